@@ -1,0 +1,1 @@
+"""The Resource Specification Language: read, evaluate and print. Internal to gramway."""

@@ -1,0 +1,83 @@
+"""Substitutions: one pass, left to right, with a scope for every `&`, `|` and `+`."""
+
+from collections import ChainMap
+from collections.abc import Mapping
+
+from rsl.errors import RslError, UndefinedVariable, did_you_mean, quoted
+from rsl.tree import (
+    Boolean,
+    Concatenation,
+    Literal,
+    Relation,
+    Request,
+    Sequence,
+    Text,
+    Value,
+    Variable,
+)
+
+# A few definitions that each repeat the last can otherwise fill any memory.
+MAX_EXPANSION = 1 << 20
+
+_Scope = ChainMap[str, str]
+
+
+def evaluate(request: Request, symbols: Mapping[str, str]) -> Request:
+    """Return the request with every variable and concatenation turned into a literal."""
+    return _Evaluation().request(request, ChainMap({}, dict(symbols)))
+
+
+class _Evaluation:
+    def __init__(self) -> None:
+        self._allowance = MAX_EXPANSION
+
+    def request(self, node: Request, scope: _Scope) -> Request:
+        if isinstance(node, Boolean):
+            inner = scope.new_child()
+            operands = tuple(self.request(operand, inner) for operand in node.operands)
+            return Boolean(node.operator, operands, offset=node.offset)
+        step = self._define if node.name == "rslsubstitution" else self._value
+        values = tuple(step(value, scope) for value in node.values)
+        return Relation(node.attribute, node.operator, values, offset=node.offset)
+
+    def _define(self, pair: Value, scope: _Scope) -> Value:
+        match self._value(pair, scope):
+            case Sequence((Literal(name), Literal(text))) as definition:
+                scope[name] = text
+                return definition
+        raise RslError(
+            "rsl_substitution takes pairs, as in (rsl_substitution=(NAME value))", pair.offset
+        )
+
+    def _value(self, node: Value, scope: _Scope) -> Value:
+        if isinstance(node, Literal):
+            return node
+        if isinstance(node, Sequence):
+            values = tuple(self._value(value, scope) for value in node.values)
+            return Sequence(values, offset=node.offset)
+        return Literal(self._text(node, scope), offset=node.offset)
+
+    def _text(self, node: Text, scope: _Scope) -> str:
+        match node:
+            case Literal(text):
+                return text
+            case Concatenation(parts):
+                return "".join(self._text(part, scope) for part in parts)
+            case Variable():
+                return self._look_up(node, scope)
+
+    def _look_up(self, variable: Variable, scope: _Scope) -> str:
+        name = self._text(variable.name, scope)
+        if name not in scope:
+            if variable.default is not None:
+                return self._text(variable.default, scope)
+            cure = did_you_mean(name, scope) or "; define it first with rsl_substitution"
+            raise UndefinedVariable(f"undefined variable {quoted(name)}{cure}", variable.offset)
+        self._allowance -= len(scope[name])
+        if self._allowance < 0:
+            raise RslError(
+                f"substitutions add more than {MAX_EXPANSION >> 20} MiB to the request; "
+                "stage bulky input as a file",
+                variable.offset,
+            )
+        return scope[name]
