@@ -1,9 +1,9 @@
 """Text to tokens, with the two rules that a grammar cannot state: depth and implicit joining."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from ply import lex
 
@@ -15,8 +15,20 @@ TOKENS = ("BOOLEAN", "OPERATOR", "WORD", "QUOTED", "OPEN", "CLOSE", "DOLLAR", "J
 
 Token = Any  # PLY's LexToken, which has no type information
 
+_Method = TypeVar("_Method", bound=Callable[..., object])
+
 # The last four are the same marks in Windows-1252, as undecodable bytes.
 _TYPOGRAPHIC_QUOTES = "\u2018\u2019\u201a\u201c\u201d\u201e\udc91\udc92\udc93\udc94"
+
+
+def rule(text: str) -> Callable[[_Method], _Method]:
+    """Give PLY a pattern or a production. A docstring would do, but `python -OO` drops those."""
+
+    def attach(method: _Method) -> _Method:
+        method.__doc__ = text
+        return method
+
+    return attach
 
 
 class _Rules:
@@ -32,14 +44,14 @@ class _Rules:
     t_DOLLAR = r"\$"
     t_JOIN = r"\#"
 
-    @lex.TOKEN(r"\(\*")
+    @rule(r"\(\*")
     def t_comment(self, token: Token) -> None:
         end = token.lexer.lexdata.find("*)", token.lexer.lexpos)
         if end < 0:
             raise RslError('this comment is never closed; end it with "*)"', token.lexpos)
         token.lexer.lexpos = end + 2
 
-    @lex.TOKEN(r"""["']|\^[\s\S]""")
+    @rule(r"""["']|\^[\s\S]""")
     def t_QUOTED(self, token: Token) -> Token:
         text, start, mark = token.lexer.lexdata, token.lexer.lexpos, token.value[-1]
         end = text.find(mark, start)
@@ -51,7 +63,7 @@ class _Rules:
         token.lexer.lexpos = end + 1
         return token
 
-    @lex.TOKEN(r"""[^ \t\r\n=!<>()"'^\#$&|+][^ \t\r\n=!<>()"'^\#$]*""")
+    @rule(r"""[^ \t\r\n=!<>()"'^\#$&|+][^ \t\r\n=!<>()"'^\#$]*""")
     def t_WORD(self, token: Token) -> Token:
         # Only at the start, so that an apostrophe in a file's name stays text.
         if token.value[0] in _TYPOGRAPHIC_QUOTES:

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 from ply import yacc
 
 from rsl.errors import RslError, quoted
-from rsl.lexer import TOKENS, Token, Tokens
+from rsl.lexer import TOKENS, Token, Tokens, rule
 from rsl.tree import Boolean, Concatenation, Literal, Relation, Request, Sequence, Variable
 
 MAX_LENGTH = 1 << 20
@@ -36,59 +36,49 @@ class _Unexpected(Exception):
     pass
 
 
-def _rule(grammar: str) -> Any:
-    """Give PLY a production. A docstring would do, but `python -OO` drops those."""
-
-    def attach(method: Any) -> Any:
-        method.__doc__ = grammar
-        return method
-
-    return attach
-
-
 class _Grammar:
     tokens = TOKENS
     start = "request"
 
-    @_rule("request : BOOLEAN operands")
+    @rule("request : BOOLEAN operands")
     def p_boolean(self, p: _Production) -> None:
         p[0] = Boolean(p[1], tuple(p[2]), offset=p.lexpos(1))
 
-    @_rule("request : literal OPERATOR values")
+    @rule("request : literal OPERATOR values")
     def p_relation(self, p: _Production) -> None:
         p[0] = Relation(p[1].text, p[2], tuple(p[3]), offset=p[1].offset)
 
-    @_rule("operand : OPEN request CLOSE")
+    @rule("operand : OPEN request CLOSE")
     def p_operand(self, p: _Production) -> None:
         p[0] = p[2]
 
-    @_rule("operands : operand \n values : value \n parts : part")
+    @rule("operands : operand \n values : value \n parts : part")
     def p_first(self, p: _Production) -> None:
         p[0] = [p[1]]
 
-    @_rule("operands : operands operand \n values : values value \n parts : parts JOIN part")
+    @rule("operands : operands operand \n values : values value \n parts : parts JOIN part")
     def p_further(self, p: _Production) -> None:
         p[1].append(p[len(p) - 1])
         p[0] = p[1]
 
-    @_rule("value : text \n part : literal")
+    @rule("value : text \n part : literal")
     def p_same(self, p: _Production) -> None:
         p[0] = p[1]
 
-    @_rule("value : OPEN values CLOSE")
+    @rule("value : OPEN values CLOSE")
     def p_sequence(self, p: _Production) -> None:
         p[0] = Sequence(tuple(p[2]), offset=p.lexpos(1))
 
-    @_rule("text : parts")
+    @rule("text : parts")
     def p_text(self, p: _Production) -> None:
         first, *others = p[1]
         p[0] = Concatenation((first, *others), offset=first.offset) if others else first
 
-    @_rule("part : DOLLAR OPEN text CLOSE \n | DOLLAR OPEN text text CLOSE")
+    @rule("part : DOLLAR OPEN text CLOSE \n | DOLLAR OPEN text text CLOSE")
     def p_variable(self, p: _Production) -> None:
         p[0] = Variable(p[3], p[4] if len(p) == 6 else None, offset=p.lexpos(1))
 
-    @_rule("literal : WORD \n | QUOTED")
+    @rule("literal : WORD \n | QUOTED")
     def p_literal(self, p: _Production) -> None:
         p[0] = Literal(p[1], offset=p.lexpos(1))
 

@@ -1,0 +1,1 @@
+"""Grid security: certificates, proxies, trust, delegation and TLS. Internal to gramway."""

@@ -1,0 +1,88 @@
+"""Blocking secure connections, for commands and job managers."""
+
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Self, TypeVar
+
+from gsi.credential import Credential
+from gsi.errors import BrokenConnection
+from gsi.framing import take_all
+from gsi.tls import Session, context_for
+from gsi.trust import TrustFolder
+
+T = TypeVar("T")
+
+CONNECT_SECONDS = 30.0
+
+_READ_BYTES = 1 << 18
+
+
+class Channel:
+    """A connection whose peer has been verified. Who that peer must be is the caller's affair."""
+
+    def __init__(self, connection: socket.socket, session: Session, trust: TrustFolder) -> None:
+        self.socket = connection
+        self.session = session
+        try:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            self.send()
+            self.read(lambda _: session.established or None)
+            self.peer = trust.verify(session.peer_chain())
+        except BaseException:
+            connection.close()
+            raise
+
+    @classmethod
+    def connect(cls, host: str, port: int, credential: Credential, trust: TrustFolder) -> Self:
+        session = Session(context_for(credential), server_name=host)
+        return cls(socket.create_connection((host, port), CONNECT_SECONDS), session, trust)
+
+    @classmethod
+    def accept(cls, connection: socket.socket, credential: Credential, trust: TrustFolder) -> Self:
+        connection.settimeout(CONNECT_SECONDS)
+        return cls(connection, Session(context_for(credential), server_name=None), trust)
+
+    def send(self, *records: bytes) -> None:
+        for record in records:
+            self.session.send(record)
+        if data := self.session.outgoing():
+            self.socket.sendall(data)
+
+    def read(self, take: Callable[[bytearray], T | None]) -> T:
+        """Wait until `take` finds a whole unit in what has arrived."""
+        while (unit := take(self.session.inbox)) is None:
+            if not self._fill():
+                raise BrokenConnection("the peer closed the connection early")
+        return unit
+
+    def receive(self) -> bytes:
+        """Whatever comes next, or nothing at the end."""
+        while not self.session.inbox and self._fill():
+            pass
+        return take_all(self.session.inbox) or b""
+
+    def _fill(self) -> bool:
+        if self.session.closed_by_peer:
+            return False
+        acknowledge_at_once(self.socket)
+        if data := self.socket.recv(_READ_BYTES):
+            self.session.receive(data)
+            self.send()
+        return bool(data)
+
+    def close(self) -> None:
+        self.socket.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def acknowledge_at_once(connection: socket.socket) -> None:
+    """Stock peers make small writes with Nagle on, so each delayed ACK would cost 40 ms."""
+    with suppress(AttributeError, OSError):  # Linux only
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)

@@ -1,0 +1,137 @@
+"""A private key with its certificates, and where the grid keeps such things."""
+
+import os
+import stat
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Self
+
+from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import ec, rsa
+
+from gsi.errors import GsiError
+from gsi.files import write_private
+
+PrivateKey = rsa.RSAPrivateKey | ec.EllipticCurvePrivateKey
+Chain = tuple[x509.Certificate, ...]
+
+KEY_BITS = 2048
+MAX_FILE_BYTES = 1 << 20
+
+
+@dataclass(frozen=True, eq=False)
+class Credential:
+    """`chain` starts with the key's own certificate and leads towards the CA."""
+
+    key: PrivateKey
+    chain: Chain
+
+    def __post_init__(self) -> None:
+        if self.key.public_key() != self.certificate.public_key():
+            raise GsiError("the key does not belong to the certificate; use a matching pair")
+
+    @property
+    def certificate(self) -> x509.Certificate:
+        return self.chain[0]
+
+    @property
+    def expires(self) -> datetime:
+        return min(certificate.not_valid_after_utc for certificate in self.chain)
+
+    @property
+    def seconds_left(self) -> float:
+        return (self.expires - datetime.now(UTC)).total_seconds()
+
+    @classmethod
+    def from_pem(cls, data: bytes, password: bytes | None = None) -> Self:
+        """Read certificates and a key, in any order. Raises `ValueError` on anything else."""
+        try:
+            # Validation takes 45 ms and guards against hostile keys. These are our own.
+            key = serialization.load_pem_private_key(
+                data, password, unsafe_skip_rsa_key_validation=True
+            )
+        except (TypeError, UnsupportedAlgorithm) as error:
+            raise ValueError(str(error)) from None
+        return cls(usable_key(key), tuple(x509.load_pem_x509_certificates(data)))
+
+    def to_pem(self) -> bytes:
+        """The layout of a proxy file: certificate, key, then the rest of the chain."""
+        first, *rest = map(certificate_pem, self.chain)
+        return b"".join([first, key_pem(self.key), *rest])
+
+    def save(self, path: Path) -> None:
+        write_private(path, self.to_pem())
+
+
+def new_key(bits: int = KEY_BITS) -> rsa.RSAPrivateKey:
+    return rsa.generate_private_key(65537, bits)
+
+
+def usable_key(key: object) -> PrivateKey:
+    if not isinstance(key, PrivateKey):
+        raise GsiError("the key is neither RSA nor elliptic-curve; get an RSA certificate")
+    return key
+
+
+def certificate_pem(certificate: x509.Certificate) -> bytes:
+    return certificate.public_bytes(serialization.Encoding.PEM)
+
+
+def key_pem(key: PrivateKey) -> bytes:
+    return key.private_bytes(
+        serialization.Encoding.PEM,
+        serialization.PrivateFormat.TraditionalOpenSSL,
+        serialization.NoEncryption(),
+    )
+
+
+def moment(when: datetime) -> str:
+    return f"{when:%Y-%m-%d %H:%M} UTC"
+
+
+def default_proxy_path() -> Path:
+    return Path(os.environ.get("X509_USER_PROXY") or f"/tmp/x509up_u{os.getuid()}")
+
+
+def read_secret(path: Path) -> bytes:
+    """Read a file that holds a private key, unless someone else could have read or planted it."""
+    with path.open("rb") as file:
+        status = os.fstat(file.fileno())
+        if status.st_uid != os.geteuid() and os.geteuid() != 0:
+            raise GsiError(f"{path} belongs to another account; use a file of your own")
+        if status.st_mode & (stat.S_IRWXG | stat.S_IRWXO):
+            raise GsiError(f"other accounts can get at {path}; run chmod 600 {path}")
+        return file.read(MAX_FILE_BYTES)
+
+
+def read_proxy(path: Path) -> Credential:
+    """The proxy in a file, expired or not."""
+    try:
+        return Credential.from_pem(read_secret(path))
+    except FileNotFoundError:
+        raise GsiError(
+            f"there is no proxy at {path}; run grid-proxy-init, or set X509_USER_PROXY"
+        ) from None
+    except OSError as error:
+        raise GsiError(
+            f"cannot read the proxy {path}: {error.strerror}; check X509_USER_PROXY"
+        ) from None
+    except ValueError:
+        raise GsiError(
+            f"{path} does not hold a proxy and its key; run grid-proxy-init to make one"
+        ) from None
+
+
+def current_proxy() -> Credential:
+    """The user's proxy, which must be valid now."""
+    path = default_proxy_path()
+    proxy = read_proxy(path)
+    if proxy.seconds_left <= 0:
+        raise GsiError(
+            f"the proxy {path} expired at {moment(proxy.expires)}; "
+            "run grid-proxy-init to make a new one"
+        )
+    return proxy

@@ -1,0 +1,53 @@
+"""Delegation: the receiver makes a key and asks, and the giver signs a proxy onto that key."""
+
+from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.serialization import Encoding
+from cryptography.x509.oid import NameOID
+
+from gsi import proxy
+from gsi.credential import Chain, Credential, PrivateKey
+from gsi.errors import BrokenConnection, GsiError
+from gsi.framing import take_der
+from gsi.trust import Peer, TrustFolder
+
+DELEGATE, NO_DELEGATION = b"D", b"0"
+
+_PLACEHOLDER = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "delegation")])
+
+
+def make_request(key: PrivateKey) -> bytes:
+    request = x509.CertificateSigningRequestBuilder(_PLACEHOLDER).sign(key, hashes.SHA256())
+    return request.public_bytes(Encoding.DER)
+
+
+def answer_request(request: bytes, giver: Credential, *, limited: bool) -> bytes:
+    """The new certificate. Only the key is taken from the request."""
+    try:
+        public_key = x509.load_der_x509_csr(request).public_key()
+    except (ValueError, UnsupportedAlgorithm):
+        raise BrokenConnection("the peer's request for a proxy is malformed") from None
+    terms = proxy.terms(proxy.LIMITED if limited else proxy.FULL)
+    return chain_der((proxy.sign_proxy(giver, public_key, terms),))
+
+
+def chain_der(chain: Chain) -> bytes:
+    return b"".join(certificate.public_bytes(Encoding.DER) for certificate in chain)
+
+
+def accept_answer(answer: bytes, key: PrivateKey, giver: Peer, trust: TrustFolder) -> Credential:
+    """Check that the answer is a valid proxy of the giver on our key.
+
+    At the gatekeeper the answer is one certificate; in a renewal its chain follows it.
+    """
+    buffer, certificates = bytearray(answer), []
+    try:
+        while der := take_der(buffer):
+            certificates.append(x509.load_der_x509_certificate(der))
+    except (ValueError, x509.InvalidVersion, BrokenConnection):
+        raise GsiError("the delegated proxy is malformed; check your client") from None
+    delegated = trust.verify(certificates + list(giver.chain) * (len(certificates) == 1))
+    if delegated.identity != giver.identity or (giver.limited and not delegated.limited):
+        raise GsiError("the delegated proxy is not made from the caller's; check your client")
+    return Credential(key, delegated.chain)

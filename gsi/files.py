@@ -1,0 +1,51 @@
+"""Files that admins edit while we run, and files that hold secrets."""
+
+import json
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+# File times are coarse, so a file this young may change again without showing it.
+_SETTLING_SECONDS = 1.0
+
+
+class FileCache(Generic[T]):
+    """Parses each file once, and again whenever it has changed."""
+
+    def __init__(self, parse: Callable[[Path], T]) -> None:
+        self._parse = parse
+        self._parsed: dict[Path, tuple[object, T]] = {}
+
+    def get(self, path: Path) -> T:
+        status = path.stat()
+        version = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        if (known := self._parsed.get(path)) and known[0] == version:
+            return known[1]
+        settled = abs(time.time() - status.st_ctime) > _SETTLING_SECONDS
+        value = self._parse(path)
+        if settled:
+            self._parsed[path] = (version, value)
+        return value
+
+
+def read_text(path: Path) -> str:
+    """A file's text, whichever Unicode encoding an editor gave it."""
+    data = path.read_bytes()
+    return data.decode(json.detect_encoding(data), "replace")
+
+
+def write_private(path: Path, data: bytes) -> None:
+    """Replace a file in one step with one that only its owner can read."""
+    descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(data)
+        os.replace(temporary, path)
+    except BaseException:
+        os.unlink(temporary)
+        raise

@@ -1,0 +1,53 @@
+"""Is this the host that the user meant? The name counts as typed: DNS has no say."""
+
+import ipaddress
+import re
+
+from cryptography import x509
+from cryptography.x509.oid import NameOID
+
+from gsi.errors import GsiError
+from gsi.names import fields
+from gsi.trust import Peer
+
+
+def check_host(peer: Peer, host: str, subject: str | None = None) -> None:
+    """Raise unless the peer is `host`, or else the `subject` (a name or `host@name`) if given."""
+    if subject and subject.startswith("/"):
+        if fields(subject) != fields(peer.identity):
+            raise GsiError(
+                f'{host} is "{peer.identity}", not "{subject}"; correct the subject in the contact'
+            )
+        return
+    wanted = subject.rpartition("@")[2] if subject else host
+    names = host_names(peer.end_entity)
+    if not any(_matches(name, wanted) for name in names):
+        listed = ascii(", ".join(names))[1:-1] or peer.identity
+        raise GsiError(
+            f"the host's certificate is for {listed}, not {wanted}; use such a name, "
+            f'or end the contact with ":{peer.identity}" if you trust it'
+        )
+
+
+def host_names(certificate: x509.Certificate) -> list[str]:
+    """The alternative names and, only if none is a DNS name, the common name."""
+    try:
+        others = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+    except x509.ExtensionNotFound:
+        others = x509.SubjectAlternativeName([])
+    common = certificate.subject.get_attributes_for_oid(NameOID.COMMON_NAME)[-1:]
+    names = others.get_values_for_type(x509.DNSName) or [
+        str(name.value).rpartition("/")[2] for name in common
+    ]
+    return names + [str(address) for address in others.get_values_for_type(x509.IPAddress)]
+
+
+def _matches(name: str, host: str) -> bool:
+    try:
+        return name == str(ipaddress.ip_address(host))
+    except ValueError:
+        pass
+    name, host = name.lower().rstrip("."), host.lower().rstrip(".")
+    if wild := re.fullmatch(r"([^.*]*)\*(\.[^.*]+\.[^*]+)", name):
+        return bool(re.fullmatch(f"{re.escape(wild[1])}[^.]*{re.escape(wild[2])}", host))
+    return name == host

@@ -1,0 +1,73 @@
+"""Distinguished names in the grid's one-line form: `/O=Lab/CN=Ada Lovelace`."""
+
+import re
+
+from cryptography import x509
+from cryptography.x509.oid import NameOID
+
+_LABELS = {
+    NameOID.BUSINESS_CATEGORY: "businessCategory",
+    NameOID.COMMON_NAME: "CN",
+    NameOID.COUNTRY_NAME: "C",
+    NameOID.DN_QUALIFIER: "dnQualifier",
+    NameOID.DOMAIN_COMPONENT: "DC",
+    NameOID.EMAIL_ADDRESS: "emailAddress",
+    NameOID.GIVEN_NAME: "GN",
+    NameOID.INITIALS: "initials",
+    NameOID.LOCALITY_NAME: "L",
+    NameOID.ORGANIZATION_IDENTIFIER: "organizationIdentifier",
+    NameOID.ORGANIZATION_NAME: "O",
+    NameOID.ORGANIZATIONAL_UNIT_NAME: "OU",
+    NameOID.POSTAL_CODE: "postalCode",
+    NameOID.PSEUDONYM: "pseudonym",
+    NameOID.SERIAL_NUMBER: "serialNumber",
+    NameOID.STATE_OR_PROVINCE_NAME: "ST",
+    NameOID.STREET_ADDRESS: "street",
+    NameOID.SURNAME: "SN",
+    NameOID.TITLE: "title",
+    NameOID.UNSTRUCTURED_NAME: "unstructuredName",
+    NameOID.USER_ID: "UID",
+    x509.ObjectIdentifier("2.5.4.13"): "description",
+    x509.ObjectIdentifier("2.5.4.41"): "name",
+}
+_ALIASES = {b"e": b"emailaddress", b"email": b"emailaddress", b"userid": b"uid"}
+
+# OpenSSL leaves a backslash bare. We do not, so that no two names share one spelling.
+_NEEDS_ESCAPE = re.compile(rb"[/+\\]|[^ -~]")
+_ESCAPE = re.compile(rb"\\{1,2}(?:x([0-9A-Fa-f]{2})|([/+\"]))")
+_FIELD_START = re.compile(rb"(?<!\\)[/+]([A-Za-z0-9.]+)=")
+
+Fields = tuple[tuple[bytes, bytes], ...]
+
+
+def one_line(name: x509.Name) -> str:
+    return "".join("/" + "+".join(_field(attribute) for attribute in rdn) for rdn in name.rdns)
+
+
+def _field(attribute: x509.NameAttribute[str | bytes]) -> str:
+    value = attribute.value
+    escaped = _NEEDS_ESCAPE.sub(_escaped, value.encode() if isinstance(value, str) else value)
+    return f"{_LABELS.get(attribute.oid, attribute.oid.dotted_string)}={escaped.decode()}"
+
+
+def _escaped(match: re.Match[bytes]) -> bytes:
+    return b"\\" + match[0] if match[0] in b"/+" else b"\\x%02X" % match[0][0]
+
+
+def fields(name: str) -> Fields:
+    """A name as people write it, reduced so that all its spellings compare equal.
+
+    A bare slash is part of a value unless a `label=` follows it. So `CN=host/a` needs no
+    escape, and yet a certificate with `/CN=` inside a value cannot pass for another.
+    """
+    lead, *rest = _FIELD_START.split(name.strip().encode(errors="surrogateescape"))
+    pairs = [(b"", lead)] if lead else []
+    pairs += zip(rest[::2], rest[1::2], strict=True)
+    return tuple(
+        (_ALIASES.get(label.lower(), label.lower()), _ESCAPE.sub(_unescaped, value).lower())
+        for label, value in pairs
+    )
+
+
+def _unescaped(match: re.Match[bytes]) -> bytes:
+    return bytes([int(match[1], 16)]) if match[1] else match[2]

@@ -1,0 +1,163 @@
+"""RFC 3820 proxy certificates: telling their kinds apart, and signing new ones."""
+
+import enum
+import secrets
+from datetime import UTC, datetime, timedelta
+
+from cryptography import x509
+from cryptography.hazmat import asn1
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes
+from cryptography.x509.oid import NameOID
+
+from gsi.credential import KEY_BITS, Chain, Credential, new_key
+from gsi.errors import GsiError
+
+PROXY_CERT_INFO = x509.ObjectIdentifier("1.3.6.1.5.5.7.1.14")
+DRAFT_PROXY_CERT_INFO = x509.ObjectIdentifier("1.3.6.1.4.1.3536.1.222")
+
+FULL = x509.ObjectIdentifier("1.3.6.1.5.5.7.21.1")
+INDEPENDENT = x509.ObjectIdentifier("1.3.6.1.5.5.7.21.2")
+LIMITED = x509.ObjectIdentifier("1.3.6.1.4.1.3536.1.1.1.9")
+
+CLOCK_SKEW = timedelta(minutes=5)
+
+
+class Kind(enum.Enum):
+    """The values are the words that `grid-proxy-info -type` prints."""
+
+    NOT_A_PROXY = "end entity credential"
+    FULL = "RFC 3820 compliant impersonation proxy"
+    LIMITED = "RFC 3820 compliant limited proxy"
+    INDEPENDENT = "RFC 3820 compliant independent proxy"
+    RESTRICTED = "RFC 3820 compliant restricted proxy"
+    DRAFT = "Proxy draft (pre-RFC) compliant proxy"
+    LEGACY = "legacy globus proxy"
+
+
+_KINDS = {FULL: Kind.FULL, LIMITED: Kind.LIMITED, INDEPENDENT: Kind.INDEPENDENT}
+
+
+@asn1.sequence
+class Policy:
+    language: x509.ObjectIdentifier
+    text: bytes | None
+
+
+@asn1.sequence
+class Terms:
+    """The proxyCertInfo extension."""
+
+    path_length: int | None
+    policy: Policy
+
+
+def terms(
+    language: x509.ObjectIdentifier = FULL,
+    *,
+    path_length: int | None = None,
+    text: bytes | None = None,
+) -> Terms:
+    return Terms(path_length=path_length, policy=Policy(language=language, text=text))
+
+
+def terms_of(certificate: x509.Certificate) -> Terms | None:
+    for extension in certificate.extensions:
+        if extension.oid == PROXY_CERT_INFO:
+            return asn1.decode_der(Terms, extension.value.public_bytes())
+    return None
+
+
+def kind_of(certificate: x509.Certificate) -> Kind:
+    if found := terms_of(certificate):
+        return _KINDS.get(found.policy.language, Kind.RESTRICTED)
+    if any(extension.oid == DRAFT_PROXY_CERT_INFO for extension in certificate.extensions):
+        return Kind.DRAFT
+    subject = list(certificate.subject)
+    if subject[:-1] == list(certificate.issuer) and subject[-1].value in ("proxy", "limited proxy"):
+        return Kind.LEGACY
+    return Kind.NOT_A_PROXY
+
+
+def identity_of(chain: Chain) -> x509.Name:
+    """Whom a chain speaks for. An independent or restricted proxy speaks only for itself."""
+    for certificate in chain:
+        if kind_of(certificate) in (Kind.NOT_A_PROXY, Kind.INDEPENDENT, Kind.RESTRICTED):
+            return certificate.subject
+    return chain[-1].issuer
+
+
+def is_limited(chain: Chain) -> bool:
+    return any(kind_of(certificate) is Kind.LIMITED for certificate in chain)
+
+
+def further_proxies(chain: Chain) -> int | None:
+    """How many more proxies the chain's path lengths allow below it; None for any number."""
+    allowed = [
+        found.path_length - below
+        for below, found in enumerate(map(terms_of, chain))
+        if found and found.path_length is not None
+    ]
+    return min(allowed, default=None)
+
+
+def sign_proxy(
+    issuer: Credential,
+    public_key: CertificatePublicKeyTypes,
+    wanted: Terms,
+    lifetime: timedelta | None = None,
+) -> x509.Certificate:
+    """A proxy of `issuer` that neither outlives it nor has more rights."""
+    if further_proxies(issuer.chain) == 0:
+        raise GsiError(
+            "your proxy's path length forbids making another from it; "
+            "run grid-proxy-init without -path-length"
+        )
+    if wanted.policy.language == FULL and is_limited(issuer.chain):
+        wanted = terms(LIMITED, path_length=wanted.path_length)
+    now = datetime.now(UTC)
+    serial = secrets.randbits(31) + 1
+    number = x509.RelativeDistinguishedName([x509.NameAttribute(NameOID.COMMON_NAME, str(serial))])
+    builder = x509.CertificateBuilder(
+        issuer_name=issuer.certificate.subject,
+        subject_name=x509.Name([*issuer.certificate.subject.rdns, number]),
+        public_key=public_key,
+        serial_number=serial,
+        not_valid_before=now - CLOCK_SKEW,
+        not_valid_after=now + lifetime
+        if lifetime is not None and lifetime < issuer.expires - now
+        else issuer.expires,
+    ).add_extension(x509.UnrecognizedExtension(PROXY_CERT_INFO, asn1.encode_der(wanted)), True)
+    # JGlobus rejects a proxy that lacks the usages of its issuer.
+    for extension in issuer.certificate.extensions:
+        if isinstance(extension.value, x509.KeyUsage):
+            builder = builder.add_extension(_for_a_proxy(extension.value), extension.critical)
+        elif isinstance(extension.value, x509.ExtendedKeyUsage):
+            builder = builder.add_extension(extension.value, extension.critical)
+    return builder.sign(issuer.key, hashes.SHA256())
+
+
+def _for_a_proxy(usage: x509.KeyUsage) -> x509.KeyUsage:
+    """RFC 3820 bars a proxy from non-repudiation and from signing as a CA."""
+    return x509.KeyUsage(
+        digital_signature=usage.digital_signature,
+        key_encipherment=usage.key_encipherment,
+        data_encipherment=usage.data_encipherment,
+        key_agreement=usage.key_agreement,
+        content_commitment=False,
+        key_cert_sign=False,
+        crl_sign=False,
+        encipher_only=False,
+        decipher_only=False,
+    )
+
+
+def make_proxy(
+    issuer: Credential,
+    lifetime: timedelta = timedelta(hours=12),
+    wanted: Terms | None = None,
+    bits: int = KEY_BITS,
+) -> Credential:
+    key = new_key(bits)
+    certificate = sign_proxy(issuer, key.public_key(), wanted or terms(), lifetime)
+    return Credential(key, (certificate, *issuer.chain))

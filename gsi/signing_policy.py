@@ -1,0 +1,64 @@
+"""`HASH.signing_policy` files, which say what names a CA may certify."""
+
+import fnmatch
+import re
+import shlex
+from dataclasses import dataclass, field
+from typing import Self
+
+from gsi.names import Fields, fields
+
+
+@dataclass
+class _Grant:
+    ca: Fields
+    may_sign: bool = False
+    subjects: list[bytes] = field(default_factory=list)
+    banned: list[bytes] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class SigningPolicy:
+    _grants: list[_Grant]
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """Raises `ValueError`, also for a condition that we would not know how to apply."""
+        words = shlex.split(text, comments=True)
+        if len(words) % 3:
+            raise ValueError("each entry takes three words")
+        grants: list[_Grant] = []
+        for keyword, value in zip(map(str.lower, words[::3]), words[2::3], strict=True):
+            if keyword == "access_id_ca":
+                grants.append(_Grant(fields(value)))
+            elif not grants:
+                raise ValueError("it must start with access_id_CA")
+            elif keyword in ("pos_rights", "neg_rights"):
+                if value.lower() == "ca:sign":
+                    grants[-1].may_sign = keyword == "pos_rights"
+            elif keyword == "cond_subjects":
+                grants[-1].subjects += _patterns(value)
+            elif keyword == "cond_banned_subjects":
+                grants[-1].banned += _patterns(value)
+            else:
+                raise ValueError(f"unknown keyword {keyword}")
+        return cls(grants)
+
+    def allows(self, ca: str, subject: str) -> bool:
+        name, issuer = _flat(subject), fields(ca)
+        return any(
+            grant.ca == issuer
+            and grant.may_sign
+            and any(fnmatch.fnmatchcase(name, pattern) for pattern in grant.subjects)
+            and not any(fnmatch.fnmatchcase(name, pattern) for pattern in grant.banned)
+            for grant in self._grants
+        )
+
+
+def _patterns(text: str) -> list[bytes]:
+    """Only `*` and `?` are wild cards."""
+    return [_flat(each).replace(b"[", b"[[]") for each in re.findall('"([^"]*)"', text) or [text]]
+
+
+def _flat(name: str) -> bytes:
+    return b"".join(b"/%s=%s" % pair if pair[0] else pair[1] for pair in fields(name))
