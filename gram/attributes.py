@@ -1,0 +1,164 @@
+"""The attributes that a request may have, and the shapes that their values take."""
+
+import re
+from collections.abc import Iterator
+from typing import NoReturn
+
+from gram.errors import Code, GramError
+from rsl.errors import did_you_mean, quoted
+from rsl.tree import Boolean, Literal, Relation, Request, Sequence, Value, canonical
+
+# Each attribute, with the error that a bad value of it gives.
+ATTRIBUTES = {
+    "arguments": Code.BAD_ARGUMENTS,
+    "count": Code.BAD_COUNT,
+    "directory": Code.BAD_DIRECTORY,
+    "dry_run": Code.BAD_DRY_RUN,
+    "environment": Code.BAD_ENVIRONMENT,
+    "executable": Code.BAD_EXECUTABLE,
+    "expiration": Code.BAD_OTHER_ATTRIBUTE,
+    "file_clean_up": Code.BAD_FILE_CLEAN_UP,
+    "file_stage_in": Code.BAD_FILE_STAGE_IN,
+    "file_stage_in_shared": Code.BAD_FILE_STAGE_IN_SHARED,
+    "file_stage_out": Code.BAD_FILE_STAGE_OUT,
+    "gass_cache": Code.BAD_GASS_CACHE,
+    "gram_my_job": Code.BAD_GRAM_MY_JOB,
+    "host_count": Code.BAD_HOST_COUNT,
+    "job_type": Code.BAD_JOB_TYPE,
+    "library_path": Code.BAD_OTHER_ATTRIBUTE,
+    "log_level": Code.BAD_OTHER_ATTRIBUTE,
+    "log_pattern": Code.BAD_OTHER_ATTRIBUTE,
+    "max_cpu_time": Code.BAD_MAX_CPU_TIME,
+    "max_memory": Code.BAD_MAX_MEMORY,
+    "max_time": Code.BAD_MAX_TIME,
+    "max_wall_time": Code.BAD_MAX_WALL_TIME,
+    "min_memory": Code.BAD_MIN_MEMORY,
+    "project": Code.BAD_PROJECT,
+    "proxy_timeout": Code.BAD_PROXY_TIMEOUT,
+    "queue": Code.BAD_QUEUE,
+    "remote_io_url": Code.BAD_REMOTE_IO_URL,
+    "restart": Code.BAD_RESTART,
+    "restart_contacts": Code.BAD_OTHER_ATTRIBUTE,
+    "rsl_substitution": Code.BAD_RSL,
+    "save_job_description": Code.BAD_OTHER_ATTRIBUTE,
+    "save_state": Code.BAD_SAVE_STATE,
+    "scratch_dir": Code.BAD_SCRATCH_DIR,
+    "stderr": Code.BAD_STDERR,
+    "stderr_position": Code.BAD_STDERR_POSITION,
+    "stdin": Code.BAD_STDIN,
+    "stdout": Code.BAD_STDOUT,
+    "stdout_position": Code.BAD_STDOUT_POSITION,
+    "two_phase": Code.BAD_TWO_PHASE,
+    "username": Code.BAD_USERNAME,
+}
+
+_BY_CANONICAL = {canonical(name): name for name in ATTRIBUTES}
+
+
+class Attributes:
+    """The relations of an evaluated request, by name. Of a repeated one, the last counts."""
+
+    def __init__(self, request: Request) -> None:
+        if isinstance(request, Relation):
+            message = 'a request starts with "&", as in &(executable=/bin/date)'
+            raise GramError(Code.BAD_RSL, message, request.offset)
+        self._relations = {_known_name(relation): relation for relation in _conjuncts(request)}
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._relations)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._relations
+
+    def refuse(self, name: str, complaint: object, code: Code | None = None) -> NoReturn:
+        offset = self._relations[name].offset if name in self else None
+        raise GramError(code or ATTRIBUTES[name], f"{name} {complaint}", offset)
+
+    def values(self, name: str) -> tuple[Value, ...]:
+        return self._relations[name].values if name in self else ()
+
+    def texts(self, name: str) -> list[str]:
+        if (texts := plain_texts(self.values(name))) is None:
+            self.refuse(name, "takes no parentheses among its values; put such text in quotes")
+        return texts
+
+    def text(self, name: str) -> str | None:
+        match self.texts(name):
+            case []:
+                return None
+            case [""]:
+                self.refuse(name, "is empty; give it a value or leave it out")
+            case [text]:
+                return text
+        self.refuse(name, "takes one value; put one that has blanks in quotes")
+
+    def pairs(self, name: str, example: str) -> list[tuple[str, str]]:
+        pairs = []
+        for value in self.values(name):
+            match value:
+                case Sequence((Literal(first), Literal(second))):
+                    pairs.append((first, second))
+                case _:
+                    self.refuse(name, f"takes pairs, as in ({name}={example})")
+        return pairs
+
+    def choice(self, name: str, *choices: str) -> str | None:
+        if (text := self.text(name)) is None:
+            return None
+        if text.strip().lower() not in choices:
+            cure = did_you_mean(text, choices) or f"; choose from {', '.join(choices)}"
+            self.refuse(name, f"cannot be {quoted(text)}{cure}")
+        return text.strip().lower()
+
+    def flag(self, name: str) -> bool:
+        return self.choice(name, "yes", "no", "true", "false") in ("yes", "true")
+
+    def whole_number(self, name: str, least: int = 0, code: Code | None = None) -> int | None:
+        """`code` is the error for a value that is no number at all, where GRAM has its own."""
+        if (text := self.text(name)) is None:
+            return None
+        if not re.fullmatch(r"\s*[-+]?[0-9]{1,9}\s*", text):
+            self.refuse(name, f"is {quoted(text)}; give a whole number of up to 9 digits", code)
+        if int(text) < least:
+            self.refuse(name, f"is {int(text)}; give {least} or more")
+        return int(text)
+
+    def minutes_as_seconds(self, name: str) -> float | None:
+        """Zero means no limit."""
+        if (text := self.text(name)) is None:
+            return None
+        if not re.fullmatch(r"\s*(?:[0-9]{1,7}(?:\.[0-9]*)?|\.[0-9]+)\s*", text):
+            self.refuse(name, f"is {quoted(text)}; give a number of minutes, such as 90 or 0.5")
+        return float(text) * 60 or None
+
+
+def plain_texts(values: tuple[Value, ...]) -> list[str] | None:
+    """The values' texts, or None if one is a sequence."""
+    texts = [value.text for value in values if isinstance(value, Literal)]
+    return texts if len(texts) == len(values) else None
+
+
+def _conjuncts(request: Request) -> Iterator[Relation]:
+    match request:
+        case Relation(operator="="):
+            yield request
+            return
+        case Boolean("&", operands):
+            for operand in operands:
+                yield from _conjuncts(operand)
+            return
+        case Boolean("+"):
+            complaint = 'a site takes one job at a time, not a "+" of them; submit each by itself'
+        case Boolean():
+            complaint = 'a site cannot choose between the alternatives of a "|"; keep only one'
+        case Relation():
+            complaint = f'a site takes only "=", not "{request.operator}"; give an exact value'
+    raise GramError(Code.BAD_RSL, complaint, request.offset)
+
+
+def _known_name(relation: Relation) -> str:
+    if relation.name not in _BY_CANONICAL:
+        cure = did_you_mean(relation.attribute, ATTRIBUTES) or "; remove it"
+        message = f"unknown attribute {quoted(relation.attribute)}{cure}"
+        raise GramError(Code.UNKNOWN_ATTRIBUTE, message, relation.offset)
+    return _BY_CANONICAL[relation.name]

@@ -1,0 +1,121 @@
+"""GRAM's envelope and its `name: value` lines, with no I/O.
+
+It only looks like HTTP: stock peers want exactly these headers, in this order and case.
+"""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from http import HTTPStatus
+
+from gram.errors import Code, GramError
+
+MAX_HEAD_BYTES = 8 << 10
+MAX_BODY_BYTES = 1 << 20
+
+COMMAND = ""  # the name under which a job contact's nameless line is kept
+
+_HEADERS = "Content-Type: application/x-globus-gram\r\nContent-Length: %d\r\n\r\n"
+_REQUEST_LINE = re.compile(rb"POST ([!-~][ -~]*) HTTP/1\.[01]\r\n")
+_STATUS_LINE = re.compile(rb"HTTP/1\.[01] (\d{3})\b")
+_LENGTH = re.compile(rb"\r\ncontent-length:[ \t]*(\d{1,18})[ \t]*\r\n", re.IGNORECASE)
+_LINE = re.compile(
+    r"""(?: (?P<name>[\w-]++) : [ ]*+ )?
+        (?: "(?P<quoted>(?:[^"\\]++|\\.)*+)" | (?P<bare>(?:[^\r\n\\]++|\\.)*+) )
+        (?: (?:\r?\n)++ | \Z )""",
+    re.VERBOSE | re.DOTALL | re.ASCII,
+)
+
+
+class Bare(str):
+    """A value that goes without quotes. JGlobus needs that for contacts."""
+
+
+Fields = Mapping[str, str | int]
+
+
+@dataclass(frozen=True)
+class Request:
+    target: str
+    fields: Fields = field(default_factory=dict)
+
+    def encode(self, host: str) -> bytes:
+        return _enclose(f"POST {self.target} HTTP/1.1\r\nHost: {host}\r\n", self.fields)
+
+
+@dataclass(frozen=True)
+class Reply:
+    fields: Fields = field(default_factory=dict)
+    status: int = 200
+
+    def encode(self) -> bytes:
+        return _enclose(f"HTTP/1.1 {self.status} {HTTPStatus(self.status).phrase}\r\n", self.fields)
+
+
+def take_request(buffer: bytearray) -> Request | None:
+    """Remove a whole request from the buffer, if one is there."""
+    if (taken := _take(buffer, _REQUEST_LINE)) is None:
+        return None
+    return Request(taken[0], _decode_fields(taken[1]))
+
+
+def take_reply(buffer: bytearray) -> Reply | None:
+    if (taken := _take(buffer, _STATUS_LINE)) is None:
+        return None
+    return Reply(_decode_fields(taken[1]), int(taken[0]))
+
+
+def number(fields: Fields, name: str) -> int:
+    if not re.fullmatch(r"-?[0-9]{1,18}", text := str(fields.get(name, "")).strip()):
+        raise GramError(Code.BAD_MESSAGE, f"a GRAM message lacks a number for {name}")
+    return int(text)
+
+
+def _take(buffer: bytearray, first_line: re.Pattern[bytes]) -> tuple[str, bytes] | None:
+    blank_line = buffer.find(b"\r\n\r\n", 0, MAX_HEAD_BYTES)
+    if blank_line < 0 and len(buffer) < MAX_HEAD_BYTES:
+        return None
+    head = bytes(buffer[: blank_line + 4])
+    if blank_line < 0 or not (start := first_line.match(head)):
+        raise GramError(Code.BAD_HTTP, "the peer does not speak GRAM; check the host and port")
+    length = int(found[1]) if (found := _LENGTH.search(head)) else 0
+    if length > MAX_BODY_BYTES:
+        raise GramError(
+            Code.TOO_LONG,
+            f"the request is longer than {MAX_BODY_BYTES >> 20} MiB; stage bulky input as a file",
+        )
+    if len(buffer) < len(head) + length:
+        return None
+    body = bytes(buffer[len(head) : len(head) + length])
+    del buffer[: len(head) + length]
+    return start[1].decode(), body
+
+
+def _enclose(start: str, fields: Fields) -> bytes:
+    lines = "".join(_encode_line(name, value) for name, value in fields.items())
+    body = lines.encode(errors="surrogateescape") + b"\0" if lines else b""
+    return (start + _HEADERS % len(body)).encode() + body
+
+
+def _encode_line(name: str, value: str | int) -> str:
+    if isinstance(value, int):
+        text = str(int(value))
+    elif isinstance(value, Bare):
+        text = value
+    else:
+        text = '"' + value.replace("\\", "\\\\").replace('"', '\\"') + '"'
+    return f"{name}: {text}\r\n" if name != COMMAND else f"{text}\r\n"
+
+
+def _decode_fields(body: bytes) -> dict[str, str]:
+    # C peers end with a NUL, and JGlobus with an empty line.
+    text = body.rstrip(b"\0").decode(errors="surrogateescape")
+    fields: dict[str, str] = {}
+    position = 0
+    while position < len(text):
+        if not (line := _LINE.match(text, position)):
+            raise GramError(Code.BAD_MESSAGE)
+        value = line["bare"] if line["quoted"] is None else line["quoted"]
+        fields[line["name"] or COMMAND] = re.sub(r"(?s)\\(.)", r"\1", value)
+        position = line.end()
+    return fields

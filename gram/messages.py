@@ -1,0 +1,187 @@
+"""What GRAM's messages say. The fixed lines keep stock's order; extensions come last."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from gram.contacts import JobContact
+from gram.envelope import COMMAND, Bare, Fields, number
+from gram.errors import Code, GramError, meaning
+from gram.states import ALL_STATES_MASK, State
+
+EXPLANATION = "gt3-failure-message"
+
+# Stock clients hang on a message that does not fit one TLS record of 16 kB.
+MAX_EXPLANATION = 2000
+MAX_HISTORY = 100
+
+# Commands that only a gramway site knows.
+OUTPUT = "gramway-output"
+CLEAN = "gramway-clean"
+
+_VERSION: Fields = {"protocol-version": 2}
+
+
+def check_version(fields: Fields) -> None:
+    if number(fields, "protocol-version") != 2:
+        raise GramError(Code.VERSION_MISMATCH)
+
+
+def command(text: str) -> Fields:
+    """A request to a job contact."""
+    return {**_VERSION, COMMAND: text}
+
+
+def explanation(text: object) -> Fields:
+    return {EXPLANATION: str(text)[:MAX_EXPLANATION]} if text else {}
+
+
+def _explained(fields: Fields) -> str:
+    """The peer's words, on one line, with nothing in them that could steer a terminal."""
+    text = str(fields.get(EXPLANATION, "")).strip()
+    return "".join(each if each.isprintable() else " " for each in text)
+
+
+def refusal(code: int, fields: Fields) -> GramError:
+    offset = number(fields, "gramway-offset") if "gramway-offset" in fields else None
+    return GramError(code, _explained(fields), offset)
+
+
+@dataclass(frozen=True)
+class JobRequest:
+    rsl: str
+    callback: str = ""
+    mask: int = ALL_STATES_MASK
+
+    def to_fields(self) -> Fields:
+        return {
+            **_VERSION,
+            "job-state-mask": self.mask,
+            "callback-url": Bare(self.callback) or "",
+            "rsl": self.rsl,
+        }
+
+    @classmethod
+    def from_fields(cls, fields: Fields) -> Self:
+        check_version(fields)
+        if "rsl" not in fields:
+            raise GramError(Code.BAD_MESSAGE, "the job request has no rsl line")
+        callback = str(fields.get("callback-url", ""))
+        return cls(str(fields["rsl"]), callback, number(fields, "job-state-mask"))
+
+
+@dataclass(frozen=True)
+class Acceptance:
+    """The gatekeeper's yes to a job request."""
+
+    contact: JobContact
+    awaits_commit: bool
+
+    def to_fields(self) -> Fields:
+        code = Code.AWAITING_COMMIT if self.awaits_commit else 0
+        return {**_VERSION, "status": code, "job-manager-url": Bare(self.contact)}
+
+    @classmethod
+    def from_fields(cls, fields: Fields) -> Self:
+        """Raises `GramError` if the answer was no."""
+        code = number(fields, "status")  # here an error number, not a state
+        if code not in (0, Code.AWAITING_COMMIT):
+            raise refusal(code, fields)
+        return cls(JobContact.parse(str(fields.get("job-manager-url", ""))), code != 0)
+
+
+def job_refused(error: GramError) -> Fields:
+    place = {} if error.offset is None else {"gramway-offset": error.offset}
+    return {**_VERSION, "status": error.code, **explanation(error), **place}
+
+
+def command_refused(error: GramError) -> Fields:
+    # No version line: with one, stock `globusrun -status` calls an unknown job DONE.
+    codes = {"status": 0, "failure-code": error.code, "job-failure-code": 0}
+    return {**_VERSION, **codes, **explanation(error)}
+
+
+def go_ahead() -> Fields:
+    """The reply that precedes the rest of a renewal, or a job's output."""
+    return {**_VERSION, "status": 0, "failure-code": 0, "job-failure-code": 0}
+
+
+def check_command_reply(fields: Fields) -> None:
+    if code := number(fields, "failure-code"):
+        raise refusal(code, fields)
+
+
+def versions(ours: str) -> Fields:
+    return {**_VERSION, "status": 0, "version": ours, "toolkit-version": f"gramway {ours}"}
+
+
+@dataclass(frozen=True)
+class OutputRequest:
+    """For a kept stream, from `offset` or its last `lines`. After the go-ahead, the output
+    comes as tokens, the last of them empty."""
+
+    stream: str
+    offset: int = 0
+    lines: int | None = None
+    follow: bool = False
+
+    def to_fields(self) -> Fields:
+        start = {"offset": self.offset} if self.lines is None else {"lines": self.lines}
+        return {**command(OUTPUT), "stream": self.stream, **start, "follow": self.follow}
+
+    @classmethod
+    def from_fields(cls, fields: Fields) -> Self:
+        if fields.get("stream") not in ("stdout", "stderr"):
+            raise GramError(Code.BAD_MESSAGE, "the stream must be stdout or stderr")
+        given = {key: abs(number(fields, key)) for key in ("offset", "lines") if key in fields}
+        follow = bool(number(fields, "follow"))
+        return cls(str(fields["stream"]), given.get("offset", 0), given.get("lines"), follow)
+
+
+@dataclass(frozen=True)
+class Status:
+    """A job as its owner sees it. A Done job has a `reason` only if its output was not taken."""
+
+    state: State
+    failure_code: int = 0
+    reason: str = ""
+    exit_code: int | None = None
+    history: tuple[tuple[State, float], ...] = ()
+
+    def to_reply(self) -> Fields:
+        codes = {"status": self.state, "failure-code": 0, "job-failure-code": self.failure_code}
+        return {**_VERSION, **codes, **self._extensions()}
+
+    def to_update(self, contact: str) -> Fields:
+        codes = {"status": self.state, "failure-code": self.failure_code}
+        return {**_VERSION, "job-manager-url": Bare(contact), **codes, **self._extensions()}
+
+    def _extensions(self) -> Fields:
+        extensions = dict(explanation(self.reason))
+        if self.exit_code is not None:
+            extensions["exit-code"] = str(self.exit_code)
+        if self.history:
+            steps = (f"{state.name}@{time:.3f}" for state, time in self.history[-MAX_HISTORY:])
+            extensions["gramway-history"] = " ".join(steps)
+        return extensions
+
+    @classmethod
+    def from_reply(cls, fields: Fields) -> Self:
+        """Raises `GramError` if the command was refused."""
+        check_command_reply(fields)
+        return cls._from(fields, number(fields, "job-failure-code"))
+
+    @classmethod
+    def from_update(cls, fields: Fields) -> Self:
+        return cls._from(fields, number(fields, "failure-code"))
+
+    @classmethod
+    def _from(cls, fields: Fields, code: int) -> Self:
+        try:
+            state = State(number(fields, "status"))
+            steps = (step.split("@") for step in str(fields.get("gramway-history", "")).split())
+            history = tuple((State[name], float(time)) for name, time in steps)
+        except (KeyError, ValueError):
+            raise GramError(Code.BAD_MESSAGE, "the site reported an unknown state") from None
+        reason = _explained(fields) or (meaning(code) if state is State.FAILED else "")
+        exit_code = number(fields, "exit-code") if "exit-code" in fields else None
+        return cls(state, code, reason, exit_code, history)

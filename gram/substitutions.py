@@ -1,0 +1,89 @@
+"""The variables that a site defines for every request."""
+
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from gram.contacts import JobContact
+from gram.description import scratch_directory
+from gram.errors import Code, GramError
+from gram.locations import CACHE_SCHEME
+from rsl.errors import RslError, UndefinedVariable
+from rsl.evaluate import evaluate
+from rsl.parser import parse
+from rsl.tree import Literal, Request, relations
+
+GASS_URL = "GLOBUSRUN_GASS_URL"  # the client defines this one
+SCRATCH = "SCRATCH_DIRECTORY"
+
+_LOCATIONS = (
+    "GLOBUS_LOCATION",
+    "GLOBUS_INSTALL_PATH",
+    "GLOBUS_TOOLS_PATH",
+    "GLOBUS_SERVICES_PATH",
+    "GLOBUS_DEPLOY_PATH",
+)
+
+
+def predefined(
+    *, home: Path, account: str, identity: str, contact: JobContact, host_subject: str
+) -> dict[str, str]:
+    system = os.uname()
+    return {
+        "HOME": str(home),
+        "LOGNAME": account,
+        "GLOBUS_ID": identity,
+        "GLOBUS_GRAM_JOB_CONTACT": str(contact),
+        "GLOBUS_GRAM_JOB_ID": f"{contact.first}.{contact.second}",
+        "GLOBUS_CACHED_STDOUT": kept_url(contact, "stdout"),
+        "GLOBUS_CACHED_STDERR": kept_url(contact, "stderr"),
+        "GLOBUS_HOST_MANUFACTURER": "pc" if "86" in system.machine else "unknown",
+        "GLOBUS_HOST_CPUTYPE": system.machine,
+        "GLOBUS_HOST_OSNAME": system.sysname,
+        "GLOBUS_HOST_OSVERSION": system.release,
+        "GLOBUS_GATEKEEPER_HOST": contact.host,
+        "GLOBUS_GATEKEEPER_PORT": str(contact.first),
+        "GLOBUS_GATEKEEPER_SUBJECT": host_subject,
+        **dict.fromkeys(_LOCATIONS, sys.prefix),
+    }
+
+
+def stand_ins() -> dict[str, str]:
+    """Every variable that a site defines, with made-up values, for use by a client."""
+    contact = JobContact("localhost", 1, 1, 1)
+    return predefined(home=Path("/"), account="-", identity="-", contact=contact, host_subject="-")
+
+
+def kept_url(contact: JobContact, stream: str) -> str:
+    return f"{CACHE_SCHEME}://{contact}{stream}"
+
+
+def parse_request(text: str) -> Request:
+    try:
+        return parse(text)
+    except RslError as error:
+        code = Code.BAD_RSL if text.strip() else Code.EMPTY_REQUEST
+        raise GramError(code, str(error), error.offset) from None
+
+
+def substitute(request: Request, symbols: Mapping[str, str], job_id: int) -> Request:
+    """Evaluate a request, in which `$(SCRATCH_DIRECTORY)` may come before `scratch_dir`."""
+    try:
+        if any(relation.name == "scratchdir" for relation in relations(request)):
+            symbols = {**symbols, SCRATCH: _scratch(request, symbols, job_id)}
+        return evaluate(request, symbols)
+    except RslError as error:
+        code = Code.UNDEFINED_VARIABLE if isinstance(error, UndefinedVariable) else Code.BAD_RSL
+        raise GramError(code, str(error), error.offset) from None
+
+
+def _scratch(request: Request, symbols: Mapping[str, str], job_id: int) -> str:
+    unknown = "\0"  # no request can hold this
+    trial = evaluate(request, {**symbols, SCRATCH: unknown})
+    *_, relation = (each for each in relations(trial) if each.name == "scratchdir")
+    match relation.values:
+        case [Literal(base)] if unknown not in base:
+            return str(scratch_directory(base, Path(symbols["HOME"]), job_id))
+    message = f"scratch_dir takes one folder, which cannot depend on {SCRATCH}; name a plain one"
+    raise GramError(Code.BAD_SCRATCH_DIR, message, relation.offset)
