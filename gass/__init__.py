@@ -1,0 +1,1 @@
+"""GASS: moving files over mutually authenticated HTTPS. Internal to gramway."""
