@@ -1,0 +1,1 @@
+"""Adapters start, watch and stop a job script on one kind of resource. Internal to gramway."""

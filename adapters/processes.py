@@ -1,0 +1,73 @@
+"""Ending a tree of processes, however it forks, hides or ignores signals."""
+
+import ctypes
+import os
+import select
+import signal
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+import psutil
+
+_PR_SET_CHILD_SUBREAPER = 36
+_prctl = ctypes.CDLL(None).prctl
+
+_RESCAN_SECONDS = 0.5  # the birth of a process makes no event that we may listen to
+_KILL_SECONDS = 30.0  # beyond this, a process is stuck in the kernel and will die when it can
+
+
+def adopt_orphans() -> None:
+    """Make this process, across exec, the parent of any descendant whose own parent dies."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+
+
+def marked(name: str, value: str) -> list[psutil.Process]:
+    """Our account's processes that were started with an environment variable."""
+    found = []
+    for process in map(_if_present, psutil.pids()):
+        with suppress(psutil.Error):
+            ours = process and process.pid != os.getpid() and process.uids().real == os.getuid()
+            if process and ours and process.environ().get(name) == value:
+                found.append(process)
+    return found
+
+
+def _if_present(pid: int) -> psutil.Process | None:
+    with suppress(psutil.Error):
+        return psutil.Process(pid)
+    return None
+
+
+def end(find: Callable[[], Iterable[psutil.Process]], grace_seconds: float) -> None:
+    """TERM all that `find` gives, then KILL what it still gives once the grace is over."""
+    kill_at = time.monotonic() + grace_seconds
+    # Those born later are spared a TERM: they are most likely a handler's clean-up.
+    _signal(_signal(find(), signal.SIGTERM), signal.SIGCONT)
+    while (now := time.monotonic()) < kill_at + _KILL_SECONDS:
+        if not (left := _signal(find(), signal.SIGKILL if now >= kill_at else 0)):
+            return
+        _await_exit(left[-1], kill_at - now if now < kill_at else _RESCAN_SECONDS)
+
+
+def _signal(processes: Iterable[psutil.Process], number: int) -> list[psutil.Process]:
+    """Returns those that were alive and ours to signal."""
+    reached = []
+    for process in processes:
+        with suppress(psutil.Error):
+            if process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
+                process.send_signal(number)
+                reached.append(process)
+    return reached
+
+
+def _await_exit(process: psutil.Process, seconds: float) -> None:
+    try:
+        descriptor = os.pidfd_open(process.pid)
+    except ProcessLookupError:
+        return
+    except OSError:  # Linux before 5.3
+        time.sleep(min(seconds, 0.05))
+        return
+    select.select([descriptor], [], [], min(seconds, _RESCAN_SECONDS))
+    os.close(descriptor)

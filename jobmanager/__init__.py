@@ -1,0 +1,1 @@
+"""The job manager: the lifecycle, and the process that drives a job through it. Internal."""

@@ -1,0 +1,48 @@
+"""Everything that can happen to a job's state. Nothing else assigns one."""
+
+import enum
+
+from gram.states import State
+
+INITIAL = State.UNSUBMITTED
+
+
+class Event(enum.StrEnum):
+    BEGUN = "begun"
+    SUBMITTED = "submitted"
+    STARTED = "started"
+    SUSPENDED = "suspended"
+    RESUMED = "resumed"
+    EXITED = "exited"
+    DELIVERED = "delivered"
+    FAILED = "failed"
+
+
+TRANSITIONS = {
+    (State.UNSUBMITTED, Event.BEGUN): State.STAGE_IN,
+    (State.UNSUBMITTED, Event.FAILED): State.FAILED,
+    (State.STAGE_IN, Event.SUBMITTED): State.PENDING,
+    (State.STAGE_IN, Event.FAILED): State.FAILED,
+    (State.PENDING, Event.STARTED): State.ACTIVE,
+    (State.PENDING, Event.EXITED): State.STAGE_OUT,  # it ran while nobody was looking
+    (State.PENDING, Event.FAILED): State.FAILED,
+    (State.ACTIVE, Event.SUSPENDED): State.SUSPENDED,
+    (State.ACTIVE, Event.EXITED): State.STAGE_OUT,
+    (State.ACTIVE, Event.FAILED): State.FAILED,
+    (State.SUSPENDED, Event.RESUMED): State.ACTIVE,
+    (State.SUSPENDED, Event.EXITED): State.STAGE_OUT,  # it ended just as it was stopped
+    (State.SUSPENDED, Event.FAILED): State.FAILED,
+    (State.STAGE_OUT, Event.DELIVERED): State.DONE,
+    (State.STAGE_OUT, Event.FAILED): State.FAILED,
+}
+
+
+class IllegalEvent(ValueError):
+    pass
+
+
+def advance(state: State, event: Event) -> State:
+    try:
+        return TRANSITIONS[state, event]
+    except KeyError:
+        raise IllegalEvent(f"a job that is {state.name} cannot have {event}") from None
