@@ -1,0 +1,1 @@
+"""A site: its folder and settings, the launcher, and the gatekeeper. Internal to gramway."""

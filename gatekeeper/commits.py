@@ -1,0 +1,57 @@
+"""Two-phase commit: a job waits for its client's word before it begins, and before clean-up."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+from gatekeeper.reactor import Reactor, Timer, cancel, spawn
+from gatekeeper.store import NoSuchJob, Store
+from gram.errors import Code, GramError
+from jobmanager.job import Job
+
+
+def commit_start(job: Job) -> Job:
+    """Saying it again is harmless, since the first reply may have been lost."""
+    _check_two_phase(job)
+    if job.failure_code == Code.COMMIT_OVERDUE:
+        raise GramError(job.failure_code, job.reason)
+    return job if job.state.is_final else replace(job, commit_by=None)
+
+
+def commit_end(job: Job) -> Job:
+    _check_two_phase(job)
+    if not job.state.is_final:
+        raise GramError(Code.NOT_NOW, "the job has not ended; commit its end when it has")
+    return replace(job, commit_by=None)
+
+
+def extend(seconds: int, job: Job) -> Job:
+    _check_two_phase(job)
+    return job if job.commit_by is None else replace(job, commit_by=job.commit_by + seconds)
+
+
+def _check_two_phase(job: Job) -> None:
+    if not job.final_commit_seconds:
+        raise GramError(Code.NO_COMMIT_EXPECTED, "the job was not submitted with two_phase")
+
+
+class CommitDeadlines:
+    def __init__(self, reactor: Reactor, store: Store) -> None:
+        self._reactor, self._store = reactor, store
+        self._timers: dict[int, Timer] = {}
+
+    def observe(self, job: Job) -> None:
+        cancel(self._timers.pop(job.id, None))
+        if job.commit_by is not None:
+            delay = max(0, job.commit_by - self._reactor.seconds())
+            self._timers[job.id] = self._reactor.callLater(delay, lambda: spawn(self._lapse(job)))
+
+    async def _lapse(self, seen: Job) -> None:
+        def lapse(job: Job) -> Job:
+            if job.commit_by != seen.commit_by:  # the client was just in time
+                return job
+            reason = "its commit did not come in time; submit it again, with a longer two_phase"
+            return replace(job.doomed(Code.COMMIT_OVERDUE, reason), commit_by=None)
+
+        self._timers.pop(seen.id, None)
+        with suppress(NoSuchJob):
+            await self._store.change(seen.id, lapse)

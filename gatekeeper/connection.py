@@ -1,0 +1,148 @@
+"""Twisted connections that a coroutine reads and writes."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from twisted.internet.defer import Deferred
+from twisted.internet.protocol import Protocol, connectionDone
+from twisted.python.failure import Failure
+
+from gatekeeper.reactor import Reactor, Timer, cancel
+from gsi.channel import acknowledge_at_once
+from gsi.errors import BrokenConnection
+from gsi.tls import Session
+from gsi.trust import Peer, TrustFolder
+
+T = TypeVar("T")
+
+_UNREAD_BYTES = 1 << 18
+_LINGER_SECONDS = 5.0
+
+
+class Connection(Protocol):
+    """Holds a bounded amount in each direction, however the peer behaves."""
+
+    transport: Any
+
+    def __init__(self) -> None:
+        self.inbox = bytearray()
+        self.on_lost: Callable[[], object] = lambda: None
+        self._is_lost = False
+        self._is_congested = False
+        self._waiter: Deferred[None] | None = None
+
+    async def read(self, take: Callable[[bytearray], T | None]) -> T:
+        """Wait until `take` finds a whole unit in what has arrived."""
+        while (unit := take(self.inbox)) is None:
+            if not self._is_lost:
+                self.transport.resumeProducing()
+            await self._wait()
+        return unit
+
+    def write(self, data: bytes) -> None:
+        self.transport.write(data)
+
+    async def drain(self) -> None:
+        """Wait until the peer has taken most of what was written, or has gone."""
+        while self._is_congested and not self._is_lost:
+            await self._wait()
+
+    def abort(self) -> None:
+        if not self._is_lost:
+            self.transport.abortConnection()
+
+    async def _wait(self) -> None:
+        if self._is_lost:
+            raise BrokenConnection("the peer closed the connection")
+        self._waiter = Deferred()
+        await self._waiter
+
+    def _wake(self) -> None:
+        if waiter := self._waiter:
+            self._waiter = None
+            waiter.callback(None)
+
+    def connectionMade(self) -> None:
+        self.transport.registerProducer(self, True)
+
+    def dataReceived(self, data: bytes) -> None:
+        self._absorb(data)
+        if len(self.inbox) > _UNREAD_BYTES:
+            self.transport.pauseProducing()  # until `read` wants more
+        self._wake()
+
+    def _absorb(self, data: bytes) -> None:
+        self.inbox += data
+
+    def connectionLost(self, reason: Failure = connectionDone) -> None:
+        self._is_lost = True
+        self._wake()
+        self.on_lost()
+
+    def pauseProducing(self) -> None:
+        self._is_congested = True
+
+    def resumeProducing(self) -> None:
+        self._is_congested = False
+        self._wake()
+
+    def stopProducing(self) -> None:
+        pass
+
+
+class SecureConnection(Connection):
+    def __init__(self, reactor: Reactor, session: Session, seconds: float) -> None:
+        """The connection is cut after `seconds`, unless `allow` says otherwise."""
+        super().__init__()
+        self.inbox = session.inbox
+        self._reactor, self._session, self._seconds = reactor, session, seconds
+        self._deadline: Timer | None = None
+        self._is_finished = False
+
+    async def handshake(self) -> None:
+        await self.read(lambda _: self._session.established or None)
+
+    def verify(self, trust: TrustFolder) -> Peer:
+        return trust.verify(self._session.peer_chain())
+
+    def send(self, *records: bytes) -> None:
+        for record in records:
+            self._session.send(record)
+        if data := self._session.outgoing():
+            self.write(data)
+
+    def allow(self, seconds: float | None) -> None:
+        cancel(self._deadline)
+        if seconds is not None and not self._is_lost:
+            self._deadline = self._reactor.callLater(seconds, self.abort)
+
+    def finish(self) -> None:
+        """Close our half. Closing both with data unread could cost the peer our answer."""
+        if not self._is_lost:
+            self._is_finished = True
+            self.allow(_LINGER_SECONDS)
+            self.transport.unregisterProducer()
+            self.transport.resumeProducing()
+            self.transport.loseWriteConnection()
+
+    def connectionMade(self) -> None:
+        super().connectionMade()
+        self.transport.setTcpNoDelay(True)
+        self.transport.setTcpKeepAlive(True)
+        self.allow(self._seconds)
+        self.send()
+
+    def _absorb(self, data: bytes) -> None:
+        if self._is_finished:
+            return
+        acknowledge_at_once(self.transport.getHandle())
+        try:
+            self._session.receive(data)
+            self.send()
+        except BrokenConnection:
+            self.send()  # the alert
+            self.finish()
+
+    def connectionLost(self, reason: Failure = connectionDone) -> None:
+        cancel(self._deadline)
+        super().connectionLost(reason)

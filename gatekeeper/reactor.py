@@ -1,0 +1,60 @@
+"""Small tools for `async def` on a Twisted reactor, which is always passed in."""
+
+import logging
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+from twisted.internet.defer import Deferred
+from twisted.internet.task import deferLater
+from twisted.internet.threads import deferToThreadPool
+from twisted.python.failure import Failure
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+# These are zope interfaces, which mypy cannot check without a plug-in.
+Reactor = Any
+Timer = Any
+
+
+def spawn(work: Coroutine[Any, Any, object]) -> None:
+    """Run a coroutine that nobody will wait for."""
+
+    def report(failure: Failure) -> None:
+        log.error("unexpected fault: %s", failure.getTraceback())
+
+    Deferred.fromCoroutine(work).addErrback(report)
+
+
+async def pause(reactor: Reactor, seconds: float) -> None:
+    await deferLater(reactor, seconds)
+
+
+async def in_thread(reactor: Reactor, work: Callable[[], T]) -> T:
+    result: T = await deferToThreadPool(reactor, reactor.getThreadPool(), work)
+    return result
+
+
+def cancel(timer: Timer | None) -> None:
+    if timer is not None and timer.active():
+        timer.cancel()
+
+
+class Descriptor:
+    """What the reactor needs of a descriptor that is not one of its transports."""
+
+    def __init__(self, number: int, on_read: Callable[[], object]) -> None:
+        self._number, self._on_read = number, on_read
+
+    def fileno(self) -> int:
+        return self._number
+
+    def doRead(self) -> None:
+        self._on_read()
+
+    def connectionLost(self, reason: Failure) -> None:
+        self._on_read()
+
+    def logPrefix(self) -> str:
+        return type(self).__name__
