@@ -1,0 +1,1 @@
+"""The client side: talking to sites, following jobs, and the stock commands. Internal."""

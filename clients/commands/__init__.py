@@ -1,0 +1,1 @@
+"""The commands that have Globus's names, flags and output."""

@@ -1,0 +1,183 @@
+"""The command line of globus-job-run and globus-job-submit, turned into a request.
+
+It is read by hand, because a flag's meaning depends on its place: after the program's name,
+everything belongs to the program.
+"""
+
+import shlex
+from collections import deque
+from dataclasses import dataclass, field, replace
+
+from clients.commands.frame import UsageError
+from clients.requests import our_file, with_predefined_names
+from rsl.errors import RslError, did_you_mean, quoted
+from rsl.parser import parse
+from rsl.source import Source
+from rsl.tree import Boolean, Relation, Request, Text, assignment, sequence
+
+OPTIONS_HELP = """\
+  -dumprsl              print the request, and contact nobody
+  -dryrun               have the site check the request, and run nothing
+  -verify               a dry run first, and then the job
+  -file FILE            read more of the command line from a file
+  CONTACT               host[:port][/service][:subject]
+  -np, -count N         start N processes
+  -host-count N         spread them over N hosts
+  -m, -maxtime MINUTES  the job's time limit
+  -p, -project NAME     the project to charge
+  -q, -queue NAME       the scheduler's queue
+  -d, -dir FOLDER       the working directory; by default your home at the site
+  -env NAME=VALUE       set a variable; repeatable
+  -stdin  [-l|-s] FILE  by default /dev/null
+  -stdout [-l|-s] FILE
+  -stderr [-l|-s] FILE
+  -x, -extrarsl RSL     further relations, such as '(max_memory=512)'; they beat the options
+  -l, -local            the file is at the site (the default)
+  -s, -stage            the file is on this machine
+
+In arguments, predefined names such as $(HOME) expand at the site, and nothing else does."""
+
+_MODES = ("-dumprsl", "-dryrun", "-verify", "-help", "-usage", "-h", "-version", "-versions")
+_PLAIN = {
+    "count": ("-np", "-count"),
+    "host_count": ("-host-count",),
+    "max_time": ("-m", "-maxtime"),
+    "project": ("-p", "-project"),
+    "queue": ("-q", "-queue"),
+    "directory": ("-d", "-dir", "-directory"),
+}
+_ATTRIBUTE_OF = {flag: attribute for attribute, flags in _PLAIN.items() for flag in flags}
+_STREAMS = ("-stdin", "-stdout", "-stderr")
+_STAGED, _LOCAL = ("-s", "-stage"), ("-l", "-local")
+_ALL = (*_MODES, *_ATTRIBUTE_OF, *_STREAMS, "-env", "-x", "-extrarsl", "-file")
+
+_MAX_FILES = 16
+
+
+@dataclass
+class JobLine:
+    modes: set[str] = field(default_factory=set)
+    contact: str | None = None
+    extra: Source = field(default_factory=lambda: Source("-x", ""))
+    _relations: dict[str, Relation] = field(default_factory=dict)
+    _words: deque[str] = field(default_factory=deque)
+    _files_read: int = 0
+
+    def read(self, arguments: list[str]) -> None:
+        self._words.extend(arguments)
+        while self._words and "executable" not in self._relations:
+            self._read_next()
+
+    def request(self) -> Boolean:
+        """Raises `RslError` for a fault in `extra`."""
+        if "executable" not in self._relations:
+            raise UsageError("name a site and a program")
+        ours = dict(self._relations)
+        extra = [_merged(operand, ours) for operand in self._extra_operands()]
+        program = [ours.pop(name) for name in ("executable", "arguments") if name in ours]
+        return Boolean("&", (*program, *ours.values(), *extra))
+
+    def _extra_operands(self) -> tuple[Request, ...]:
+        if not (text := self.extra.text).strip():
+            return ()
+        if text.lstrip().startswith("&"):
+            request = parse(text)
+        else:
+            self.extra = Source("-x", f"&{text}")
+            request = parse(self.extra.text)
+        if not isinstance(request, Boolean):
+            raise RslError("put each relation in parentheses", 0)
+        return request.operands
+
+    def _read_next(self) -> None:
+        flag = _flag(self._words[0])
+        if self.contact is not None and (flag in _STAGED + _LOCAL or not flag.startswith("-")):
+            self._set(assignment("executable", self._file("the program")))
+            if arguments := _program_arguments(self._words):
+                self._set(assignment("arguments", *map(with_predefined_names, arguments)))
+            return
+        word = self._words.popleft()
+        if not flag.startswith("-"):
+            self.contact = word
+        elif flag in _MODES:
+            self.modes.add(flag)
+        elif flag in _ATTRIBUTE_OF:
+            self._set(assignment(_ATTRIBUTE_OF[flag], with_predefined_names(self._value(flag))))
+        elif flag in _STREAMS:
+            self._set(assignment(flag[1:], self._file(flag)))
+        elif flag == "-env":
+            self._add_variable(self._value(flag))
+        elif flag in ("-x", "-extrarsl"):
+            self.extra = Source("-x", self.extra.text + self._value(flag))
+        elif flag == "-file":
+            self._insert_file(self._value(flag))
+        elif flag in _STAGED + _LOCAL:
+            raise UsageError(f"name the site before {flag}")
+        elif word != "--":
+            raise UsageError(f"unknown option {quoted(word)}{did_you_mean(word, _ALL).rstrip('?')}")
+
+    def _set(self, relation: Relation) -> None:
+        self._relations[relation.name] = relation
+
+    def _value(self, flag: str) -> str:
+        if not self._words:
+            raise UsageError(f"{flag} needs a value")
+        return self._words.popleft()
+
+    def _file(self, purpose: str) -> Text:
+        word = self._value(purpose)
+        if _flag(word) in _STAGED:
+            return our_file(self._value(word))
+        return with_predefined_names(self._value(word) if _flag(word) in _LOCAL else word)
+
+    def _add_variable(self, setting: str) -> None:
+        name, equals, value = setting.partition("=")
+        if not name or not equals:
+            raise UsageError(f"-env takes NAME=VALUE, not {quoted(setting)}")
+        earlier = self._relations.get("environment", assignment("environment")).values
+        self._set(assignment("environment", *earlier, sequence(name, with_predefined_names(value))))
+
+    def _insert_file(self, path: str) -> None:
+        self._files_read += 1
+        if self._files_read > _MAX_FILES:
+            raise UsageError(f"more than {_MAX_FILES} uses of -file; does {path} name itself?")
+        text = Source.read(path).text.replace("\r\n", "\n").replace("\\\n", "")
+        lines = (line for line in text.split("\n") if not line.lstrip().startswith("#"))
+        try:
+            words = shlex.split("\n".join(lines))
+        except ValueError:
+            raise UsageError(f"a quotation in {path} is never closed") from None
+        for word in words:
+            if word.startswith(("\u2018", "\u201c")) or "\0" in word:
+                raise UsageError(
+                    f'{path} has {quoted(word)}; use plain text, and a plain " to quote'
+                )
+        self._words.extendleft(reversed(words))
+
+
+def _flag(word: str) -> str:
+    return word[1:] if word.startswith("--") and len(word) > 3 else word
+
+
+def _program_arguments(words: deque[str]) -> list[str]:
+    """`--` and `-:` stand for themselves only when doubled."""
+    arguments = []
+    while words:
+        word = words.popleft()
+        if word not in ("--", "-:"):
+            arguments.append(word)
+        elif words and words[0] == word:
+            arguments.append(words.popleft())
+        elif word == "-:":
+            raise UsageError("a job can run at only one site; write -: twice to pass it on")
+    return arguments
+
+
+def _merged(extra: Request, ours: dict[str, Relation]) -> Request:
+    """A relation of -x replaces ours of the same name, except that environments add up."""
+    if not isinstance(extra, Relation):
+        return extra
+    beaten = ours.pop(extra.name, None)
+    if beaten and extra.name == "environment":
+        return replace(extra, values=beaten.values + extra.values)
+    return extra

@@ -1,0 +1,48 @@
+"""grid-proxy-destroy: overwrite and remove proxies."""
+
+import os
+import stat
+from contextlib import suppress
+from pathlib import Path
+
+from clients.commands.frame import Flags, command
+from gsi.credential import MAX_FILE_BYTES, default_proxy_path
+
+
+@command
+def main(arguments: list[str]) -> int:
+    flags = Flags("Remove your proxy, or the files that you name.", "grid-proxy-destroy")
+    flags.add_argument("files", nargs="*", metavar="FILE", type=Path)
+    flags.switch("-dryrun", does="only say what would be removed")
+    flags.switch("-default", does="your usual proxy as well as the named files")
+    flags.switch("-all", does="-default, and the proxies that were delegated to you in /tmp")
+    flags.switch("-debug", does="say what is removed")
+    given = flags.parse(arguments)
+    paths = list(given.files)
+    if given.default or given.all or not paths:
+        paths.append(default_proxy_path())
+    if given.all:
+        paths += filter(_is_ours, Path("/tmp").glob("x509up_p*"))
+    for path in filter(os.path.lexists, paths):
+        if given.dryrun or given.debug:
+            print(f"{'Would remove' if given.dryrun else 'Removing'} {path}")
+        if not given.dryrun:
+            _destroy(path)
+    return 0
+
+
+def _is_ours(path: Path) -> bool:
+    with suppress(OSError):
+        return path.lstat().st_uid == os.getuid()
+    return False
+
+
+def _destroy(path: Path) -> None:
+    # Never through a link: in /tmp, anybody could have pointed it at another file of ours.
+    status = path.lstat()
+    if stat.S_ISREG(status.st_mode) and status.st_nlink == 1:
+        with suppress(OSError), open(os.open(path, os.O_WRONLY | os.O_NOFOLLOW), "wb") as file:
+            file.write(bytes(min(status.st_size, MAX_FILE_BYTES)))
+            file.flush()
+            os.fsync(file.fileno())
+    path.unlink(missing_ok=True)

@@ -1,0 +1,163 @@
+"""What a command adds to a request, and what it must know about one."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from gass.server import served_path
+from gram.attributes import Attributes
+from gram.description import describe
+from gram.errors import Code, GramError
+from gram.locations import CACHE_SCHEME, Url, encode_path, parse_url
+from gram.substitutions import GASS_URL, SCRATCH, stand_ins, substitute
+from rsl.errors import RslError
+from rsl.evaluate import evaluate
+from rsl.parser import parse
+from rsl.tree import (
+    Boolean,
+    Concatenation,
+    Literal,
+    Relation,
+    Request,
+    Sequence,
+    Text,
+    Value,
+    Variable,
+    assignment,
+    relations,
+    sequence,
+    walk,
+)
+
+STREAMS = ("stdout", "stderr")
+CACHE_TAG = "anExtraTag"  # the one that stock's globus-job-get-output asks for
+
+_OUR_URL = "https://client.invalid:1"
+_PREDEFINED = re.compile(rf"\$\(({'|'.join([*stand_ins(), GASS_URL, SCRATCH])})\)")
+
+
+def as_one_job(request: Request) -> Boolean:
+    """One flat `&`, as far as scopes allow: a nested one brings down a stock job manager."""
+    if isinstance(request, Relation) or request.operator != "&":
+        Attributes(request)  # it refuses these with the right words
+        raise GramError(Code.BAD_RSL)
+    return Boolean("&", tuple(_flattened(request)), offset=request.offset)
+
+
+def _flattened(request: Boolean) -> Iterator[Request]:
+    for operand in request.operands:
+        is_plain = isinstance(operand, Boolean) and not has(operand, "rslsubstitution")
+        if isinstance(operand, Boolean) and operand.operator == "&" and is_plain:
+            yield from _flattened(operand)
+        else:
+            yield operand
+
+
+def has(request: Request, name: str) -> bool:
+    return any(relation.name == name for relation in relations(request))
+
+
+def extended(request: Boolean, *more: Relation) -> Boolean:
+    return Boolean("&", (*request.operands, *more), offset=request.offset)
+
+
+def with_predefined_names(text: str) -> Text:
+    """A word of a command line, in which `$(HOME)` and its like expand, and nothing else."""
+    pieces = enumerate(_PREDEFINED.split(text))
+    parts = [Variable(Literal(each)) if n % 2 else Literal(each) for n, each in pieces if each]
+    return Concatenation(tuple(parts)) if len(parts) > 1 else parts[0] if parts else Literal("")
+
+
+def our_file(path: str) -> Text:
+    """The URL under which the command's own server offers a file."""
+    return Concatenation(
+        (Variable(Literal(GASS_URL)), Literal(encode_path(str(Path(path).absolute()))))
+    )
+
+
+def with_kept_streams(request: Boolean) -> Boolean:
+    """Have the site keep each stream that the request sends nowhere else."""
+    contact = Variable(Literal("GLOBUS_GRAM_JOB_CONTACT"))
+    kept = (
+        assignment(
+            name, Concatenation((Literal(f"{CACHE_SCHEME}://"), contact, Literal(name))), CACHE_TAG
+        )
+        for name in STREAMS
+        if not has(request, name)
+    )
+    return extended(request, *kept)
+
+
+def with_gass_url(request: Boolean, url: str) -> Boolean:
+    definition = assignment("rsl_substitution", sequence(GASS_URL, url))
+    return Boolean("&", (definition, *request.operands), offset=request.offset)
+
+
+def uses_gass_url(request: Request) -> bool:
+    return Variable(Literal(GASS_URL)) in (
+        node for node in walk(request) if isinstance(node, Variable)
+    )
+
+
+def account_in(request: Request) -> str | None:
+    """The `username`, which the gatekeeper wants to hear before it reads any RSL."""
+    for relation in reversed(list(relations(request))):
+        match relation.name, relation.values:
+            case "username", [Literal(name)] if re.fullmatch(r"[\w.$-]+", name, re.ASCII):
+                return name
+    return None
+
+
+@dataclass(frozen=True)
+class NamedFiles:
+    """The files of ours that a request has the site read and write."""
+
+    read: list[Path]
+    written: list[Path]
+
+
+def named_files(request: Request) -> NamedFiles:
+    named = NamedFiles([], [])
+    try:
+        evaluated = evaluate(request, {**stand_ins(), SCRATCH: "/", GASS_URL: _OUR_URL})
+    except RslError:
+        return named  # the site will say what is wrong
+    for relation in relations(evaluated):
+        if relation.name in ("executable", "stdin", "filestagein", "filestageinshared"):
+            named.read.extend(_our_paths(relation.values))
+        elif relation.name in ("stdout", "stderr", "filestageout"):
+            named.written.extend(_our_paths(relation.values))
+    return named
+
+
+def _our_paths(values: tuple[Value, ...]) -> Iterator[Path]:
+    for node in walk(Sequence(values)):
+        if isinstance(node, Literal) and node.text.startswith(_OUR_URL + "/"):
+            url = parse_url(node.text)
+            if isinstance(url, Url) and "\0" not in url.path:
+                yield served_path(url.target)
+
+
+def check_writable(paths: list[Path]) -> None:
+    """Better now than when the job has run."""
+    for path in paths:
+        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+            message = f"{path} cannot be written here; check its folder and permissions"
+            raise GramError(Code.STAGING_OUT, message)
+
+
+def placed(error: GramError, request: Request, sent: str) -> GramError:
+    """A site's refusal of `sent`, pointing at the text that the user wrote for `request`."""
+    if error.offset is not None:
+        pairs = zip(walk(parse(sent)), walk(request), strict=False)
+        offset = next(
+            (ours.offset for theirs, ours in pairs if theirs.offset == error.offset), None
+        )
+        return GramError(error.code, str(error), offset)
+    try:  # a stock site gives no place, but our own reading may find the same fault
+        describe(Attributes(substitute(request, stand_ins(), 1)), Path("/"), 1)
+    except GramError as ours:
+        return ours if ours.code == error.code else error
+    return error

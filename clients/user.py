@@ -1,0 +1,75 @@
+"""The person at the keyboard: their proxy, the CAs that they trust, and their connections."""
+
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Self
+
+from gram.contacts import host_and_port
+from gram.errors import Code, GramError
+from gsi.channel import Channel
+from gsi.credential import Credential, current_proxy
+from gsi.errors import BrokenConnection, GsiError
+from gsi.names import one_line
+from gsi.proxy import identity_of
+from gsi.trust import TrustFolder
+
+REPLY_SECONDS = 120.0
+
+
+@dataclass(frozen=True)
+class User:
+    proxy: Credential
+    trust: TrustFolder
+
+    @classmethod
+    def from_environment(cls) -> Self:
+        """Raises `GsiError`."""
+        return cls(current_proxy(), TrustFolder.default())
+
+    @property
+    def identity(self) -> str:
+        return one_line(identity_of(self.proxy.chain))
+
+    @contextmanager
+    def calling(self, host: str, port: int, unreachable: Code) -> Iterator[Channel]:
+        """A connection on which every fault is a `GramError`."""
+        where = host_and_port(host, port)
+        try:
+            with self._connect(host, port, unreachable) as channel:
+                channel.socket.settimeout(REPLY_SECONDS)
+                yield channel
+        except GsiError as error:
+            raise GramError(Code.NOT_AUTHORIZED, str(error)) from None
+        except TimeoutError:
+            message = f"{where} stopped answering; try again, or tell its admin"
+            raise GramError(Code.CONNECTION_BROKE, message) from None
+        except ConnectionError as error:
+            message = f"the connection to {where} broke ({error.strerror or error}); try again"
+            raise GramError(Code.CONNECTION_BROKE, message) from None
+
+    def _connect(self, host: str, port: int, unreachable: Code) -> Channel:
+        where = host_and_port(host, port)
+        try:
+            return Channel.connect(host, port, self.proxy, self.trust)
+        except socket.gaierror:
+            message = f"there is no host called {host}; check the contact"
+        except ConnectionRefusedError:
+            message = f"nothing listens at {where}; check the port, and that the site is running"
+        except BrokenConnection as error:
+            if "alert" in str(error):
+                raise GramError(Code.NOT_AUTHORIZED, proxy_refused(where, error)) from None
+            message = f"{where} does not answer as a grid site does ({error}); check the port"
+        except OSError as error:
+            cause = error.strerror or error
+            message = f"{where} cannot be reached ({cause}); check the contact and any firewall"
+        raise GramError(unreachable, message)
+
+
+def proxy_refused(where: str, error: OSError) -> str:
+    """A stock site refuses a certificate by hanging up, and never says why."""
+    return (
+        f"{where} refused your proxy ({error.strerror or error}); "
+        "ask its admin whether it trusts your CA"
+    )

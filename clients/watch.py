@@ -1,0 +1,152 @@
+"""Following a job: callbacks for speed, and a slow poll in case they cannot get through."""
+
+import queue
+import signal
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+from clients.endpoint import open_listener
+from clients.job import RemoteJob
+from gram.contacts import JobContact
+from gram.envelope import Reply, take_request
+from gram.errors import Code, GramError
+from gram.messages import Status
+from gram.states import State
+from gsi.channel import Channel
+
+PATIENCE_SECONDS = 600.0  # for a site that cannot be reached
+
+_POLL_SECONDS, _POLL_SECONDS_WITH_CALLBACKS = 2.0, 15.0
+_PASSING_FAULTS = (Code.JOB_UNREACHABLE, Code.CONNECTION_BROKE)
+
+# Callbacks and polls can overtake each other, but a job never goes back.
+_PROGRESS = {
+    State.UNSUBMITTED: 0,
+    State.STAGE_IN: 1,
+    State.PENDING: 2,
+    State.ACTIVE: 3,
+    State.SUSPENDED: 3,
+    State.STAGE_OUT: 4,
+    State.DONE: 5,
+    State.FAILED: 5,
+}
+
+
+@dataclass(frozen=True)
+class _Update:
+    path: str
+    status: Status
+
+
+class _Interrupt:
+    pass
+
+
+class Watch:
+    """Its queue can be fed from any thread, and from a signal handler."""
+
+    def __init__(self) -> None:
+        self.has_callbacks = False
+        self._news: queue.SimpleQueue[_Update | _Interrupt | OSError] = queue.SimpleQueue()
+
+    def serve_callback(self, channel: Channel) -> None:
+        with suppress(GramError):
+            fields = channel.read(take_request).fields
+            contact = JobContact.parse(str(fields.get("job-manager-url", "")))
+            update = _Update(contact.path, Status.from_update(fields))
+            try:
+                channel.send(Reply().encode())  # first, because the news may make us exit
+            finally:
+                self._news.put(update)
+
+    def report_broken_console(self, error: OSError) -> None:
+        self._news.put(error)
+
+    @contextmanager
+    def cancelling_on(self, signals: Iterable[signal.Signals]) -> Iterator[None]:
+        """The first such signal cancels the job. A second one does not wait for that."""
+
+        def interrupt(number: int, _frame: object) -> None:
+            signal.signal(number, before[signal.Signals(number)])
+            self._news.put(_Interrupt())
+
+        before = {number: signal.getsignal(number) for number in signals}
+        for number, handler in before.items():
+            if handler != signal.SIG_IGN:
+                signal.signal(number, interrupt)
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    def changes(self, job: RemoteJob, state: State = State.UNSUBMITTED) -> Iterator[Status]:
+        """Each new state after `state`, to the last."""
+        while not state.is_final:
+            status = self._next(job)
+            if status.state != state and _PROGRESS[status.state] >= _PROGRESS[state]:
+                state = status.state
+                yield status
+
+    def _next(self, job: RemoteJob) -> Status:
+        give_up_at = time.monotonic() + PATIENCE_SECONDS
+        is_forgotten = False
+        while True:
+            try:
+                return self._hear(job)
+            except GramError as error:
+                # A stock site forgets a job as it ends, maybe just ahead of its last callback.
+                if error.code == Code.UNKNOWN_JOB and not is_forgotten:
+                    is_forgotten = True
+                elif error.code not in _PASSING_FAULTS or time.monotonic() > give_up_at:
+                    message = f"the outcome of {job.contact} is unknown: {error}"
+                    raise GramError(error.code, message) from None
+
+    def _hear(self, job: RemoteJob) -> Status:
+        seconds = _POLL_SECONDS_WITH_CALLBACKS if self.has_callbacks else _POLL_SECONDS
+        while True:
+            try:
+                news = self._news.get(timeout=seconds)
+            except queue.Empty:
+                return job.status()
+            if isinstance(news, _Update):
+                if news.path == job.contact.path:
+                    self.has_callbacks = True
+                    return news.status
+            elif isinstance(news, _Interrupt):
+                return _cancel(job)
+            elif isinstance(news, BrokenPipeError):  # as in `| head`, which ends a local program
+                _cancel(job)
+                raise news
+            else:
+                raise GramError(
+                    Code.IO,
+                    f"its output cannot be written here ({news.strerror}); the job goes on, "
+                    f"and globus-job-get-output will fetch it",
+                )
+
+
+def _cancel(job: RemoteJob) -> Status:
+    try:
+        return job.cancel()
+    except GramError as error:
+        raise GramError(Code.CANCEL_FAILED, f"it could not be cancelled: {error}") from None
+
+
+def wait_for_end(job: RemoteJob) -> Status:
+    """For a job that someone else is following, or nobody."""
+    if (status := job.status()).state.is_final:
+        return status
+    watch = Watch()
+    with open_listener(job.user, job.local_address(), watch.serve_callback) as listener:
+        callback = listener.url + "/"
+        with suppress(GramError):  # polls will do
+            status = job.register(callback)
+        try:
+            return [status, *watch.changes(job, status.state)][-1]
+        except KeyboardInterrupt:
+            with suppress(GramError):
+                job.unregister(callback)
+            raise

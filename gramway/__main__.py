@@ -1,0 +1,3 @@
+from gramway._cli import main
+
+main()

@@ -1,0 +1,39 @@
+"""A real site that lives for the length of one command."""
+
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from clients.user import User
+from gatekeeper import site
+from gatekeeper.errors import SiteError
+from gram.contacts import ServiceContact
+from gsi.credential import read_proxy
+from gsi.trust import TrustFolder
+
+
+@contextmanager
+def private_site() -> Iterator[tuple[User, ServiceContact]]:
+    with tempfile.TemporaryDirectory(prefix="gramway-", ignore_cleanup_errors=True) as name:
+        settings = site.create(Path(name), port=0)
+        log = Path(name, "log")
+        # It ends when its standard input closes, so it cannot outlive us even if we are killed.
+        with (
+            log.open("wb") as errors,
+            subprocess.Popen(
+                [sys.executable, "-P", "-m", "gatekeeper.launcher", name],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=errors,
+                start_new_session=True,  # it must survive Ctrl-C, to cancel the job
+            ) as launcher,
+        ):
+            if not (launcher.stdout and launcher.stdout.readline()):
+                said = log.read_text(errors="replace").strip().rpartition("\n")[2]
+                raise SiteError(f"a private site would not start: {said}")
+            proxy = read_proxy(Path(site.client_environment(settings)["X509_USER_PROXY"]))
+            user = User(proxy, TrustFolder(settings.trust_folder))
+            yield user, ServiceContact(settings.host, settings.port)

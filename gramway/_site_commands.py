@@ -1,0 +1,46 @@
+"""`gramway init`, `add-user`, `env` and `serve`."""
+
+import shlex
+from argparse import Namespace
+
+from clients.commands.frame import complain
+from gatekeeper import settings
+
+# `serve` becomes the launcher, which must hold no more than it needs. So each imports its own.
+
+
+def init(given: Namespace) -> int:
+    from gatekeeper.site import create
+
+    site = create(given.folder, given.port, given.service)
+    folder = shlex.quote(str(given.folder))
+    print(f"Made a site for {site.contact} in {site.folder}. To use it:\n")
+    print(f"  gramway serve {folder} &")
+    print(f'  eval "$(gramway env {folder})"')
+    print("  gramway run /bin/echo hello")
+    return 0
+
+
+def add_user(given: Namespace) -> int:
+    from gatekeeper import site
+
+    print(site.add_user(settings.load(given.folder), given.name, given.account))
+    complain(
+        "Warning: all users of a personal site run as your account. Their jobs can read your "
+        "files, each other's proxies and the site's CA key."
+    )
+    return 0
+
+
+def env(given: Namespace) -> int:
+    from gatekeeper.site import client_environment
+
+    for name, value in client_environment(settings.load(given.folder), given.user).items():
+        print(f"export {name}={shlex.quote(value)}")
+    return 0
+
+
+def serve(given: Namespace) -> int:
+    from gatekeeper import launcher
+
+    return launcher.serve(given.folder)
