@@ -4,6 +4,7 @@ import ipaddress
 import re
 import tomllib
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
@@ -113,9 +114,10 @@ def _ports(value: object) -> range:
 
 
 def _amount(value: object) -> float:
-    if not re.fullmatch(r"\s*[0-9]{1,9}(\.[0-9]+)?\s*", str(value)):
-        raise ValueError("takes a number that is 0 or more, with no unit")
-    return float(str(value))
+    with suppress(ValueError):
+        if 0 <= (amount := float(str(value))) < 1e9:
+            return amount
+    raise ValueError("takes a number that is 0 or more, with no unit")
 
 
 def _format(value: object) -> int:

@@ -31,15 +31,14 @@ def check_host(peer: Peer, host: str, subject: str | None = None) -> None:
 
 def host_names(certificate: x509.Certificate) -> list[str]:
     """The alternative names and, only if none is a DNS name, the common name."""
-    try:
-        others = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
-    except x509.ExtensionNotFound:
-        others = x509.SubjectAlternativeName([])
-    common = certificate.subject.get_attributes_for_oid(NameOID.COMMON_NAME)[-1:]
-    names = others.get_values_for_type(x509.DNSName) or [
-        str(name.value).rpartition("/")[2] for name in common
+    extensions = (extension.value for extension in certificate.extensions)
+    others = [
+        n for each in extensions if isinstance(each, x509.SubjectAlternativeName) for n in each
     ]
-    return names + [str(address) for address in others.get_values_for_type(x509.IPAddress)]
+    common = certificate.subject.get_attributes_for_oid(NameOID.COMMON_NAME)[-1:]
+    names = [name.value for name in others if isinstance(name, x509.DNSName)]
+    names = names or [str(name.value).rpartition("/")[2] for name in common]
+    return names + [str(name.value) for name in others if isinstance(name, x509.IPAddress)]
 
 
 def _matches(name: str, host: str) -> bool:

@@ -1,4 +1,61 @@
+import os
+
+import pytest
 from hypothesis import settings
+
+from lab import stock
+from support import Harness
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """Where every peer has been installed, a skip means that something is broken."""
+    report = yield
+    if report.skipped and os.environ.get("GRAMWAY_NO_SKIPS"):
+        report.outcome = "failed"
+        report.longrepr = f"GRAMWAY_NO_SKIPS is set: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(scope="session")
+def common_site(tmp_path_factory):
+    # With a quote in it, so that every test also tests our quoting of paths.
+    with Harness(tmp_path_factory.mktemp("site") / "ada's", "cancel_grace_seconds = 1") as site:
+        yield site
+
+
+@pytest.fixture
+def site(common_site):
+    """One site for all the tests that do it no harm."""
+    yield common_site
+    common_site.check_log()
+
+
+@pytest.fixture
+def new_site(tmp_path):
+    """Makes running sites, for tests that change or kill one."""
+    made = []
+
+    def make(settings_text=""):
+        made.append(Harness(tmp_path / f"site {len(made)}", settings_text))
+        made[-1].start()
+        return made[-1]
+
+    yield make
+    for each in made:
+        each.stop()
+        each.check_log()
+
+
+@pytest.fixture
+def stock_clients():
+    if missing := stock.missing_for_clients():
+        pytest.skip(missing)
+
+
+@pytest.fixture(autouse=True)
+def in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

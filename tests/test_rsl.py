@@ -1,6 +1,3 @@
-import json
-from pathlib import Path
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -11,11 +8,7 @@ from rsl.parser import MAX_LENGTH, parse
 from rsl.printer import as_json, pretty, unparse
 from rsl.source import Source
 from rsl.tree import Boolean, Concatenation, Literal, Relation, Sequence, Variable
-
-CASES = [
-    json.loads(line)
-    for line in (Path(__file__).parent / "cases/rsl.jsonl").read_bytes().splitlines()
-]
+from support import cases
 
 
 def values_of(text, **symbols):
@@ -30,7 +23,7 @@ def complaint(text):
     return Source("job.rsl", text).locate(raised.value, raised.value.offset)
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
+@pytest.mark.parametrize("case", cases("rsl.jsonl"), ids=lambda case: case["name"])
 def test_agrees_with_the_globus_library(case):
     if case["ok"]:
         tree = parse(case["rsl"])

@@ -1,0 +1,1 @@
+"""Throw-away real sites, ours and the peers', for tests and benchmarks."""

@@ -1,0 +1,83 @@
+"""A gramway site, served by its real processes."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Self
+
+import psutil
+
+from clients.user import User
+from gatekeeper import settings, site
+from gram.contacts import ServiceContact
+from gsi.credential import read_proxy
+from gsi.trust import TrustFolder
+
+BIN = Path(sys.executable).parent
+SYSTEM_PATH = "/usr/bin:/bin:/usr/sbin:/sbin"
+
+
+class OurSite:
+    def __init__(self, top: Path, settings_text: str = "", enter: Sequence[str] = ()) -> None:
+        """`enter` is a command that puts what follows it into another network."""
+        self.folder, self.home, self.log = top / "site", top / "home", top / "log"
+        self._enter = enter
+        self.home.mkdir(parents=True)
+        site.create(self.folder, port=0)
+        path = self.folder / settings.FILE_NAME
+        path.write_text(settings_text + "\n" + path.read_text())
+        self.settings = settings.load(self.folder)
+        self.contact = ServiceContact(self.settings.host, self.settings.port)
+        self.address = self.settings.contact
+
+    def start(self) -> None:
+        with self.log.open("ab") as log:
+            self.launcher = subprocess.Popen(
+                [*self._enter, BIN / "gramway", "serve", self.folder],
+                env={**os.environ, "HOME": str(self.home)},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
+            )
+        self.await_ready()
+
+    def await_ready(self) -> None:
+        line = self.launcher.stdout.readline() if self.launcher.stdout else ""
+        if line != f"ready {self.address}\n":
+            raise RuntimeError(f"the site did not start: {line}{self.log.read_text()}")
+
+    def stop(self) -> int:
+        with self.launcher:
+            self.launcher.terminate()
+        return self.launcher.returncode
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def gatekeeper(self) -> psutil.Process:
+        (found,) = (child for child in self._children() if child.name() != "gramway-manager")
+        return found
+
+    def managers(self) -> list[psutil.Process]:
+        return [child for child in self._children() if child.name() == "gramway-manager"]
+
+    def _children(self) -> list[psutil.Process]:
+        return psutil.Process(self.launcher.pid).children()
+
+    def environment(self, user: str = site.FIRST_USER, *, stock: bool = False) -> dict[str, str]:
+        """For our commands, or for Debian's."""
+        common = {"HOME": str(self.home), "CONTACT": self.address, "LC_ALL": "C.UTF-8"}
+        path = SYSTEM_PATH if stock else f"{BIN}:{SYSTEM_PATH}"
+        local = {"GLOBUS_HOSTNAME": "localhost"} if stock else {}
+        return site.client_environment(self.settings, user) | common | local | {"PATH": path}
+
+    def user(self, name: str = site.FIRST_USER) -> User:
+        proxy = read_proxy(Path(site.client_environment(self.settings, name)["X509_USER_PROXY"]))
+        return User(proxy, TrustFolder(self.settings.trust_folder))

@@ -1,0 +1,67 @@
+"""A stock Globus GRAM5 site from Debian's packages, in a network of its own."""
+
+import hashlib
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Self
+
+from lab.ours import SYSTEM_PATH
+
+ADDRESS = "localhost:2119"
+
+_SCRIPT = Path(__file__).with_name("gram5-site")
+
+
+def missing_for_clients() -> str | None:
+    """Why Debian's Globus commands cannot run here, if they cannot."""
+    found = shutil.which("globusrun", path=SYSTEM_PATH)
+    return None if found else "needs Debian's globus-gram-client-tools"
+
+
+def missing_for_site() -> str | None:
+    if os.geteuid():
+        return "needs root, to make a network namespace and an account"
+    programs = ("ip", "tini", "globus-gatekeeper", "globus-job-manager", "grid-proxy-init")
+    absent = [name for name in programs if not shutil.which(name, path=SYSTEM_PATH)]
+    return f"needs {', '.join(absent)}; see lab/gram5-site" if absent else missing_for_clients()
+
+
+class StockSite:
+    def __init__(self) -> None:
+        self.folder = Path(tempfile.mkdtemp(prefix="gram5-")).resolve()
+        self.folder.chmod(0o755)
+        self.home = self.folder / "home"
+        self.account = "g5-" + hashlib.md5(bytes(self.folder)).hexdigest()[:8]
+        # Prefixes that run a command in the site's network, as we are or as its user.
+        self.enter = ["nsenter", f"--net=/run/netns/{self.account}"]
+        self.as_user = ["bash", str(_SCRIPT), "as", str(self.folder)]
+
+    def __enter__(self) -> Self:
+        try:
+            self._script("up").check_returncode()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._script("down")
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _script(self, verb: str) -> subprocess.CompletedProcess[bytes]:
+        environment = {"PATH": SYSTEM_PATH, "QUICKACK": "1"}
+        return subprocess.run(["bash", _SCRIPT, verb, self.folder], env=environment)
+
+    def environment(self) -> dict[str, str]:
+        """For Debian's commands, run by root through `enter`, on a copy of the user's proxy."""
+        proxy = shutil.copy(self.home / "proxy.pem", self.folder / "root-proxy.pem")
+        return {
+            "PATH": SYSTEM_PATH,
+            "HOME": str(self.folder),
+            "GLOBUS_HOSTNAME": "localhost",
+            "X509_CERT_DIR": str(self.folder / "certificates"),
+            "X509_USER_PROXY": str(proxy),
+        }

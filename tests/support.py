@@ -1,0 +1,146 @@
+"""What tests share: a site with shortcuts, and ways to wait for a job."""
+
+import json
+import os
+import subprocess
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from clients.gatekeeper import ask, calling_gatekeeper, delegate
+from clients.job import RemoteJob
+from clients.requests import as_one_job
+from clients.submission import Files, Plan, Submission
+from clients.watch import wait_for_end
+from gram.envelope import Request
+from gram.messages import Acceptance, JobRequest, OutputRequest, Status
+from lab.ours import BIN, SYSTEM_PATH, OurSite
+from rsl.parser import parse
+
+KEPT = "(stdout=$(GLOBUS_CACHED_STDOUT))(stderr=$(GLOBUS_CACHED_STDERR))"
+
+
+def cases(name):
+    lines = (Path(__file__).parent / "cases" / name).read_bytes().splitlines()
+    return [json.loads(line) for line in lines]
+
+
+def q(text):
+    """Quote for RSL."""
+    return '"' + str(text).replace('"', '""') + '"'
+
+
+def sh(script, more=""):
+    """The RSL of a job that runs a shell script in the test's own folder."""
+    return f"&(executable=/bin/sh)(arguments=-c {q(script)})(directory={q(Path.cwd())}){more}"
+
+
+def run(*command, env=None, **options):
+    """Run a command of ours, which must never end in a traceback."""
+    env = env or {"PATH": f"{BIN}:{SYSTEM_PATH}", "HOME": os.getcwd(), "LC_ALL": "C.UTF-8"}
+    if "input" not in options:
+        options["stdin"] = subprocess.DEVNULL
+    done = subprocess.run(
+        list(map(str, command)), env=env, capture_output=True, errors="surrogateescape", **options
+    )
+    assert "Traceback" not in done.stderr
+    return done
+
+
+def run_case(case, env, prefix=(), folder=None):
+    """Run one of cases/jobs.jsonl. Its output goes to files, which no stray process holds open."""
+    folder = folder or Path.cwd()
+    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
+        script = ["/bin/sh", "-c", f'cd "$1" || exit; shift\n{case["script"]}', "sh", folder]
+        subprocess.run(
+            [*prefix, *script], env=env, stdin=subprocess.DEVNULL, stdout=out, stderr=err
+        )
+        out.seek(0), err.seek(0)
+        assert out.read() == case["stdout"], err.read()
+
+
+def eventually(condition, seconds=30):
+    """For the few effects that announce themselves to nobody, such as a process's exit."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return result
+
+
+class Pipe:
+    """A FIFO at which a test and its job meet."""
+
+    def __init__(self, name):
+        self.path = Path(name).absolute()
+        os.mkfifo(self.path)
+        self.path.chmod(0o666)
+
+    def hear(self):
+        return self.path.read_text().strip()
+
+    def tell(self, text="go"):
+        self.path.write_text(f"{text}\n")
+
+
+@dataclass
+class Result:
+    status: Status
+    out: str
+    err: str
+    job: RemoteJob
+
+
+class Harness(OurSite):
+    def command(self, *command, user="user", stock=False, env=(), **options):
+        return run(*command, env=self.environment(user, stock=stock) | dict(env), **options)
+
+    def spawn(self, *command, stock=False, **options):
+        options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "text": True, **options}
+        return subprocess.Popen(command, env=self.environment(stock=stock), **options)
+
+    def submit(self, rsl, user=None, callback="", mask=0xFFFFF, limited=True):
+        """Send the text just as it is, and leave."""
+        user = user or self.user()
+        with calling_gatekeeper(user, self.contact) as channel:
+            delegate(channel, user, limited=limited)
+            request = Request("/jobmanager", JobRequest(rsl, callback, mask).to_fields())
+            return RemoteJob(
+                user, Acceptance.from_fields(ask(channel, "localhost", request)).contact
+            )
+
+    def finish(self, rsl, **options):
+        return wait_for_end(self.submit(rsl, **options))
+
+    def run(self, rsl, user=None, files=Files.WRITE, **options):
+        """As `globusrun -w`, without the cost of a process."""
+        user = user or self.user()
+        with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
+            plan = Plan(
+                contact=self.contact,
+                request=as_one_job(parse(rsl)),
+                files=files,
+                consoles=(out.fileno(), err.fileno()),
+                cancel_on=(),
+                **options,
+            )
+            with Submission(user, plan) as submission:
+                job = RemoteJob(user, submission.submit())
+                status = submission.follow()
+            out.seek(0), err.seek(0)
+            return Result(status, os.fsdecode(out.read()), os.fsdecode(err.read()), job)
+
+    def job_folder(self, job):
+        return self.settings.jobs_folder / str(job.contact.second)
+
+    def check_log(self):
+        assert "Traceback" not in self.log.read_text()
+
+
+def output_of(job, stream="stdout", **options):
+    return b"".join(job.output(OutputRequest(stream, **options))).decode()
+
+
+def states_of(job):
+    return [state.name for state, _ in job.status().history]

@@ -1,0 +1,110 @@
+from pathlib import Path
+
+import pytest
+
+from gram.attributes import Attributes
+from gram.description import JobType, StageIn, StageOut, describe
+from gram.errors import GramError
+from gram.locations import Kept, Url
+from gram.substitutions import parse_request, substitute
+
+HOME = Path("/home/ada")
+
+
+def described(relations, head="&(executable=/bin/true)"):
+    request = substitute(parse_request(head + relations), {"HOME": str(HOME)}, 7)
+    return describe(Attributes(request), HOME, 7)
+
+
+@pytest.mark.parametrize(
+    ("relations", "field", "value"),
+    [
+        ("", "directory", HOME),
+        ("", "stdout", ()),
+        ("(directory=run)(executable=bin/sim)", "executable", HOME / "run/bin/sim"),
+        ("(directory=/tmp)(stdin=~/in)", "stdin", HOME / "in"),
+        ("(executable=file:///opt/a%20b)", "executable", Path("/opt/a b")),
+        ('(stdin="HTTPS://h/a b#1%.txt%41")', "stdin", Url("h", 443, "/a%20b%231%25.txt%41")),
+        ("(count=1)(&(&(count=004)))", "count", 4),
+        ("(count=4)(jobType=SINGLE)", "processes", 1),
+        ("(jobtype=Mpi)", "job_type", JobType.MPI),
+        ("(dryRun=true)", "dry_run", True),
+        ("(dry_run=No)", "dry_run", False),
+        ("(max_wall_time=10)", "max_wall_seconds", 600),
+        ("(max_cpu_time=0.5)", "max_cpu_seconds", 30),
+        ("(max_time=0)", "max_seconds", None),
+        ('(environment=(A 1)(A "")(b.c d))', "environment", {"A": "", "b.c": "d"}),
+        ("(stdout=(a)(/dev/null)(a)(b))", "stdout", (HOME / "a", HOME / "b")),
+        ("(stderr=x-gass-cache://j/stderr tag)", "stderr", (Kept("x-gass-cache://j/stderr"),)),
+        ("(directory=/run)(file_clean_up=a)", "clean_up", (Path("/run/a"),)),
+        ("(file_stage_in=(file:/a b))", "stage_in", (StageIn(Path("/a"), HOME / "b"),)),
+        (
+            "(stdout=x-gass-cache://o)(file_stage_out=(x-gass-cache://o https://h:1/o))",
+            "stage_out",
+            (StageOut(Kept("x-gass-cache://o"), Url("h", 1, "/o")),),
+        ),
+        (
+            "(directory=$(SCRATCH_DIRECTORY))(rsl_substitution=(P pool))(scratch_dir=$(P))",
+            "directory",
+            HOME / "pool/gram_scratch_7",
+        ),
+        ('(loglevel="error | Info")', "log_levels", {"ERROR", "INFO"}),
+    ],
+)
+def test_values(relations, field, value):
+    assert getattr(described(relations), field) == value
+
+
+@pytest.mark.parametrize(
+    ("relations", "code", "words"),
+    [
+        ("(exectuable=a)", 1, 'unknown attribute "exectuable"; did you mean "executable"?'),
+        ("(colour=red)", 1, "remove it"),
+        ("(count=many)", 14, "whole number"),
+        ("(count=" + "9" * 5000 + ")", 14, "whole number"),
+        ("(count=0)", 51, "1 or more"),
+        ("(maxtime=soon)", 13, "minutes"),
+        ("(max_wall_time=1:00:00)", 101, "minutes"),
+        ("(max_cpu_time=-1)", 103, "minutes"),
+        ("(max_memory=2G)", 85, "whole number"),
+        ("(min_memory=9)(max_memory=8)", 84, "at most 8"),
+        ("(job_type=mutliple)", 19, 'did you mean "multiple"?'),
+        ("(dry_run=maybe)", 53, "choose from"),
+        ("(save_state=2)", 112, "choose from"),
+        ("(gram_my_job=x)", 20, "choose from"),
+        ("(two_phase=x)", 114, "whole number"),
+        ("(executable=my program)", 55, "in quotes"),
+        ('(executable="")', 55, "is empty"),
+        ("(arguments=(a b))", 50, "no parentheses"),
+        ("(environment=A 1)", 54, "takes pairs"),
+        ('(environment=("A=B" 1))', 54, "cannot hold the name"),
+        ("(directory=https://h/x)", 52, "a path at the site"),
+        ("(stdout=my file)", 65, "quote any blanks"),
+        ("(stdin=gopher://h/x)", 64, 'cannot use "gopher" URLs'),
+        ("(stdin=https://h:99999/x)", 64, "malformed URL"),
+        ("(stdin=file:/a%00)", 64, "malformed URL"),
+        ("(file_stage_in=(in.txt in.txt))", 141, "needs a URL"),
+        ("(file_stage_out=(a))", 143, "takes pairs"),
+        ('(file_clean_up=a "")', 145, "empty file name"),
+        ('(queue="a\nb")', 37, "control character"),
+        ("(scratch_dir=$(SCRATCH_DIRECTORY))", 146, "cannot depend"),
+        ("(directory=$(SCRATCH_DIRECTORY))", 39, "undefined variable"),
+        ("(stdout_position=0)", 138, "no meaning in a new job"),
+        ("(loglevel=LOUD)", 134, "FATAL|ERROR"),
+        ("(count>=2)", 48, 'only "="'),
+        ("(|(count=1)(count=2))", 48, "keep only one"),
+    ],
+)
+def test_refusals_have_a_code_a_cure_and_a_place(relations, code, words):
+    with pytest.raises(GramError) as raised:
+        described(relations)
+    assert raised.value.code == code
+    assert words in str(raised.value)
+    assert raised.value.offset > len("&(executable=/bin/true)")
+
+
+@pytest.mark.parametrize(("text", "code"), [("&(count=1)", 81), ("count=1", 48), (" ", 42)])
+def test_requests_that_are_no_job(text, code):
+    with pytest.raises(GramError) as raised:
+        described(text, head="")
+    assert raised.value.code == code

@@ -1,0 +1,233 @@
+"""What a job is given on fork, and how it ends."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from clients.watch import wait_for_end
+from gram.errors import GramError
+from gram.states import State
+from gram.substitutions import stand_ins
+from support import KEPT, Pipe, eventually, output_of, q, sh, states_of
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_a_job_passes_through_every_state(site):
+    result = site.run(sh("exit 3"))
+    assert (result.status.state, result.status.exit_code) == (State.DONE, 3)
+    assert " ".join(states_of(result.job)) == "UNSUBMITTED STAGE_IN PENDING ACTIVE STAGE_OUT DONE"
+    eventually(lambda: not site.job_folder(result.job).exists())
+
+
+@pytest.mark.parametrize(
+    ("script", "code"), [("kill -9 $$", 137), ("kill 0", 143), ("exit 127", 127), ("exit 152", 152)]
+)
+def test_exit_codes(site, script, code):
+    status = site.run(sh(script, "(max_cpu_time=1)")).status
+    assert (status.state, status.exit_code) == (State.DONE, code)
+
+
+def test_each_process_knows_its_rank_and_they_run_together(site):
+    Pipe("meet")
+    script = (
+        "case $GRAMWAY_RANK in 0) cat meet;; 1) exit 5;; 2) echo $GRAMWAY_SIZE >meet; exit 6;; esac"
+    )
+    result = site.run(sh(script, "(count=3)"))
+    assert (result.out, result.status.exit_code) == ("3\n", 5)
+
+
+def test_a_job_starts_with_nothing_inherited(site):
+    script = "grep -e SigIgn -e SigBlk /proc/self/status; exec ls /proc/self/fd"
+    words = site.run(sh(f"[ $GRAMWAY_RANK = 1 ] || exit 0; {script}", "(count=2)")).out.split()
+    assert words == ["SigBlk:", "0" * 16, "SigIgn:", "0" * 16, "0", "1", "2", "3"]
+    names = {line.split("=")[0] for line in site.run("&(executable=/usr/bin/env)").out.splitlines()}
+    ours = {name for name in names if name.startswith(("GLOBUS_", "GRAMWAY_", "X509_"))}
+    assert names - ours - {"SHLVL", "_"} == {"HOME", "LOGNAME", "PATH", "PWD", "USER"}
+
+
+hostile = st.text("'\"`$(){};&|<>*?!#~\\ \t\r\n-=a\x81\u00e9", max_size=12) | st.just(
+    "\udc88\udcff"
+)
+
+
+@settings(max_examples=25)
+@given(st.lists(hostile, min_size=1, max_size=4), hostile, hostile)
+def test_users_text_stays_text(common_site, arguments, value, name):
+    folder = common_site.home / f"d{name}"
+    folder.mkdir(exist_ok=True)
+    program = folder / f"p{name}"
+    program.unlink(missing_ok=True)
+    program.symlink_to("/bin/sh")
+    script = 'printf "%s\\0" "$V" "$PWD" "$@"'
+    result = common_site.run(
+        f"&(executable={q(program)})(directory={q(folder)})(environment=(V {q(value)})(odd.name 1))"
+        f"(arguments=-c {q(script)} sh {' '.join(map(q, arguments))})"
+    )
+    assert result.out.split("\0")[:-1] == [value, str(folder), *arguments]
+
+
+def test_variables_that_a_shell_cannot_export(site):
+    pairs = "(a.b 1)(OPTIND x)(UID 5)(-i 2)(PATH /nowhere)(IFS /)(LD_LIBRARY_PATH /a)"
+    lines = site.run(
+        f"&(executable=/usr/bin/env)(environment={pairs})(library_path=/b)"
+    ).out.split()
+    assert {"a.b=1", "OPTIND=x", "UID=5", "-i=2", "IFS=/", "LD_LIBRARY_PATH=/a:/b"} <= set(lines)
+
+
+def test_predefined_substitutions(site):
+    names = list(stand_ins())
+    result = site.run(f"&(executable=/usr/bin/printf)(arguments=%s\\n $({') $('.join(names)}))")
+    values = dict(zip(names, result.out.splitlines(), strict=True))
+    assert values["HOME"] == str(site.home)
+    assert values["GLOBUS_ID"] == site.user().identity
+    assert values["GLOBUS_GRAM_JOB_CONTACT"] == str(result.job.contact)
+    assert values["GLOBUS_GATEKEEPER_PORT"] == str(site.contact.port)
+    assert values["GLOBUS_HOST_OSNAME"] == "Linux"
+    for old in ("INSTALL", "TOOLS", "SERVICES", "DEPLOY"):
+        assert Path(values[f"GLOBUS_{old}_PATH"], "bin/globusrun").exists()
+
+
+def test_wall_time_is_enforced_with_and_without_a_manager(site):
+    Pipe("never")
+    for status in (
+        site.run(sh("echo so far; read x <never", "(max_wall_time=0.01)")).status,
+        site.finish(sh("read x <never", "(max_time=0.01)")),
+    ):
+        assert (status.state, status.failure_code) == (State.FAILED, 9)
+        assert "wall time" in status.reason
+
+
+@pytest.mark.parametrize("defiance", ["", "trap '' XCPU;"])
+def test_cpu_time_is_enforced(site, defiance):
+    status = site.finish(sh(f"ulimit -c 0; {defiance} while :; do :; done", "(max_cpu_time=0.01)"))
+    assert (status.state, status.failure_code) == (State.FAILED, 9)
+    assert "CPU time" in status.reason
+
+
+def test_memory_is_limited(site):
+    def allocate(megabytes):
+        code = q(f"bytearray({megabytes} << 20)")
+        return site.run(f"&(executable={q(sys.executable)})(arguments=-c {code})(max_memory=300)")
+
+    assert allocate(50).status.exit_code == 0
+    assert "MemoryError" in allocate(400).err
+
+
+@pytest.mark.parametrize(
+    ("relation", "code"),
+    [
+        ("(job_type=condor)", 26),
+        ("(host_count=2)", 56),
+        ("(min_memory=999999999)", 84),
+        ("(count=99999)", 51),
+        ("(username=nobody)", 167),
+    ],
+)
+def test_what_fork_cannot_honour_is_refused(site, relation, code):
+    with pytest.raises(GramError) as raised:
+        site.submit(sh("true", relation))
+    assert raised.value.code == code
+
+
+def test_cancel_ends_the_whole_tree_with_term_and_then_kill(site):
+    pids, _ = Pipe("pids"), Pipe("never")
+    hide = "env -i setsid sh -c 'trap \"\" TERM; echo $$ >pids; read x <never' &"
+    job = site.submit(sh(f"trap 'echo terminated; exit' TERM; ({hide}); read x <>never", KEPT))
+    hidden = pids.hear()
+    status = job.cancel()
+    assert (status.state, status.failure_code) == (State.FAILED, 8)
+    assert is_gone(hidden)
+    assert output_of(job) == "terminated\n"
+    assert job.cancel() == status
+
+
+def test_cancelling_a_finished_job_changes_nothing(site):
+    assert site.run(sh("exit 4")).job.cancel().exit_code == 4
+
+
+def test_a_running_job_has_no_manager_and_its_end_is_still_seen(new_site):
+    site, started, go = new_site(), Pipe("started"), Pipe("go")
+    job = site.submit(sh("echo >started; read x <go; exit 2"))
+    started.hear()
+    eventually(lambda: not site.managers())
+    gatekeeper = site.gatekeeper()
+    assert job.status().state is State.ACTIVE
+    go.tell()
+    assert wait_for_end(job).exit_code == 2
+    assert site.gatekeeper() == gatekeeper
+
+
+def test_a_killed_job_script_fails_the_job_and_leaves_no_process(site):
+    pids, _ = Pipe("pids"), Pipe("never")
+    job = site.submit(sh("echo $$ $PPID >pids; read x <never"))
+    program, script = pids.hear().split()
+    os.kill(int(script), signal.SIGKILL)
+    status = wait_for_end(job)
+    assert status.state is State.FAILED
+    assert "outcome is unknown" in status.reason
+    assert is_gone(program)
+
+
+@pytest.mark.parametrize(
+    ("content", "code", "words"),
+    [
+        (b"#!/bin/sh\r\necho hi\r\n", 17, "dos2unix"),
+        (b"\xef\xbb\xbf#!/bin/sh\necho hi\n", 17, "dos2unix"),
+        (b"#!/opt/python9\n", 5, "needs /opt/python9"),
+        (b"#!/etc/passwd\n", 17, "could not be started"),
+    ],
+)
+def test_a_program_that_cannot_start_fails_the_job(site, content, code, words):
+    if b"passwd" in content and Path("/bin/sh").resolve().name != "dash":
+        pytest.skip("only dash tells a failed exec from an exit")
+    Path("tool").write_bytes(content)
+    Path("tool").chmod(0o755)
+    status = site.run(f"&(executable={q(Path('tool').absolute())})").status
+    assert (status.state, status.failure_code) == (State.FAILED, code)
+    assert words in status.reason
+
+
+def test_a_missing_executable_is_named(site):
+    reason = site.run("&(executable=date)").status.reason
+    assert reason.startswith(f"the executable {site.home}/date does not exist")
+    assert "bin/date?" in reason
+
+
+@pytest.mark.parametrize(
+    ("relations", "code"),
+    [
+        ("", 41),
+        ("(executable=/nope)", 5),
+        ("(directory=/nope)", 4),
+        ("(stdout=/nope/x)", 73),
+        ("(scratch_dir=/nope)", 136),
+        ("(scratch_dir=/tmp)(directory=$(SCRATCH_DIRECTORY))(stdout=out)", 41),
+        ("(file_stage_in=(file:/bin/sh tool))(executable=tool)", 41),
+    ],
+)
+def test_a_dry_run_finds_faults_and_has_no_effect(site, relations, code):
+    with pytest.raises(GramError) as raised:
+        site.submit(sh("touch ran", f"(stderr=err)(dryRun=TRUE){relations}"))
+    assert raised.value.code == code
+    assert not os.listdir()
+
+
+def test_the_log_and_description_that_a_request_asks_for(site):
+    pattern = q(f"{Path.cwd()}/$(LOGNAME)-$(DATE).log")
+    job = site.run(sh("exit 3", f"(logpattern={pattern})(savejobdescription=yes)")).job
+    (log,) = eventually(lambda: [p for p in Path().glob("*-20*.log") if "DONE" in p.read_text()])
+    assert "DONE exit_code=3" in log.read_text()
+    assert "TRACE" not in log.read_text()
+    assert '(arguments=-c "exit 3")' in (site.home / f"gram_{job.contact.second}.rsl").read_text()

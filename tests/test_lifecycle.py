@@ -1,0 +1,94 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gram.errors import Code
+from gram.states import State
+from jobmanager import protocol
+from jobmanager.job import Job, Report
+from jobmanager.lifecycle import INITIAL, TRANSITIONS, Event, IllegalEvent, advance
+
+TEXTS = "contact identity account service adapter home folder cache credential"
+NEW = Job(
+    id=1,
+    stages_in=False,
+    stages_out=False,
+    final_commit_seconds=0,
+    **dict.fromkeys(TEXTS.split(), ""),
+)
+
+
+def test_every_state_is_reachable_and_every_live_one_can_fail():
+    assert {INITIAL, *TRANSITIONS.values()} == set(State)
+    for state in State:
+        assert ((state, Event.FAILED) in TRANSITIONS) != state.is_final
+
+
+reports = st.builds(
+    Report,
+    events=st.lists(st.sampled_from(Event), max_size=2).map(tuple),
+    exit_code=st.none() | st.integers(0, 255),
+    failure_code=st.sampled_from([0, 0, 0, 9]),
+)
+HAPPY = [Event.BEGUN, Event.SUBMITTED, Event.STARTED, Event.EXITED, Event.DELIVERED]
+
+
+@given(st.integers(0, 5), st.lists(reports | st.just("cancel"), max_size=30))
+def test_no_sequence_of_reports_breaks_the_rules(head_start, steps):
+    job, history = NEW.after(Report(events=tuple(HAPPY[:head_start])), 0)
+    for step in steps:
+        before = job
+        try:
+            job, passed = (
+                (job.doomed(8, "cancelled"), []) if step == "cancel" else job.after(step, 1)
+            )
+        except IllegalEvent:
+            continue
+        history += passed
+        if before.state.is_final:
+            assert job == before
+        assert before.failure_code in (0, job.failure_code)
+        assert before.exit_code in (None, job.exit_code)
+        assert job.state.is_final == (job.ended_at is not None)
+        if job.state.is_final:
+            assert (job.state is State.FAILED) == bool(job.failure_code)
+    assert history.count(State.PENDING) <= 1
+    if job.state is State.DONE:
+        assert history[:2] + history[-2:] == [
+            State.STAGE_IN,
+            State.PENDING,
+            State.STAGE_OUT,
+            State.DONE,
+        ]
+
+
+def test_a_cancel_that_is_stored_first_beats_the_end():
+    job, _ = NEW.after(Report(events=tuple(HAPPY[:-1])), 0)
+    job, _ = job.doomed(Code.USER_CANCELLED, "cancelled").after(Report(events=(HAPPY[-1],)), 0)
+    assert (job.state, job.failure_code) == (State.FAILED, 8)
+
+
+def test_an_illegal_event_is_named():
+    with pytest.raises(IllegalEvent, match="DONE cannot have started"):
+        advance(State.DONE, Event.STARTED)
+
+
+anything = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text("a\n\x1b"),
+    st.lists,
+    max_leaves=3,
+)
+
+
+@given(st.sampled_from([Report(), protocol.Rest(1), protocol.Outcome()]), anything, st.data())
+def test_nonsense_from_a_manager_is_refused_or_harmless(message, value, data):
+    kind, fields = json.loads(protocol.encode(message)[4:])
+    fields[data.draw(st.sampled_from(sorted(fields)))] = value
+    try:
+        decoded = protocol.decode_from_manager(json.dumps([kind, fields]).encode())
+    except ValueError:
+        return
+    assert protocol.decode_from_manager(protocol.encode(decoded)[4:]) == decoded
+    assert getattr(decoded, "reason", "").isprintable()

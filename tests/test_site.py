@@ -1,0 +1,158 @@
+"""Making, setting up, serving and stopping a site."""
+
+import shlex
+import socket
+import sqlite3
+from contextlib import closing
+from datetime import timedelta
+from pathlib import Path
+
+import psutil
+import pytest
+
+from clients.watch import wait_for_end
+from gatekeeper import settings
+from gatekeeper.errors import SiteError
+from gram.states import State
+from gsi.credential import read_proxy
+from gsi.proxy import make_proxy
+from support import KEPT, Pipe, eventually, output_of, run, sh
+
+
+def loaded(text, encoding="utf-8"):
+    Path("gramway.toml").write_bytes(text.encode(encoding))
+    return settings.load(Path.cwd())
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_settings_as_people_save_them(encoding):
+    text = (
+        '\r\n  Port = "2200" \r\nKEEP-DAYS=0.5\r\nlisten = " 0.0.0.0"\r\njobs_folder = "~/j"\r\n'
+        '[Environment]\r\nOmp_Threads = 2\r\n[SERVICES.Jobmanager-X]\r\nAdapter = "Fork"'
+    )
+    site = loaded(text, encoding)
+    assert (site.port, site.keep_days, site.listen) == (2200, 0.5, "0.0.0.0")
+    assert (site.jobs_folder, site.environment) == (Path.home() / "j", {"Omp_Threads": "2"})
+    assert list(site.services) == ["jobmanager", "jobmanager-fork", "jobmanager-x"]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("\nprot = 1", ':2: unknown setting "prot"; did you mean "port"?'),
+        ("# port = 1\nport = 70000", ":2: port takes a number from 1"),
+        ("port = 1\nPORT = 2", "port is set twice"),
+        ("host = \u201cgk\u201d", ":1: \u201c is a typographic quote"),
+        ("\n\nhost = gk\n", ":3: invalid value"),
+        ('host = "gk:2119"', "with no port"),
+        ("keep_days = -1", "0 or more"),
+        ("keep_days = true", "0 or more"),
+        ('job_ports = "9,1"', "lowest and highest"),
+        ("format = 2", "upgrade gramway"),
+        ("services = 1", "must be a section"),
+        (
+            '[services.a]\nadapter = "fork"\n[services.b]\nadapter = "frok"',
+            ':4: adapter cannot be "frok"',
+        ),
+        ('[services.a]\nadapter = "fork"\nport = 1', "move it above the first [section]"),
+        ("[environment]\nA = [1]", 'NAME = "value"'),
+        ("a = " + "[" * 5000, "too deep"),
+    ],
+)
+def test_bad_settings_are_named_with_their_line(text, words):
+    with pytest.raises(SiteError) as raised:
+        loaded(text)
+    assert words in str(raised.value)
+
+
+def exports(*arguments):
+    lines = run("gramway", "env", *arguments, check=True).stdout.splitlines()
+    return dict(shlex.split(line)[1].split("=", 1) for line in lines)
+
+
+def test_init_add_user_and_env():
+    run("gramway", "init", "my site", "--port", "0", "--service", "quick=fork", check=True)
+    site = settings.load(Path("my site"))
+    assert site.folder.stat().st_mode & 0o777 == 0o700
+    assert (site.listen, site.services["jobmanager-quick"]) == ("127.0.0.1", "fork")
+    added = run("gramway", "add-user", "my site", "Ada Lovelace", check=True)
+    assert "each other's proxies" in added.stderr
+    assert f'"{added.stdout.strip()}" ' in site.grid_mapfile.read_text()
+
+    variables = exports("my site", "--user", "Ada Lovelace")
+    assert variables["GRAMWAY_SITE"] == f"localhost:{site.port}"
+    path = Path(variables["X509_USER_PROXY"])
+    make_proxy(read_proxy(path), timedelta(minutes=1)).save(path)
+    exports("my site", "--user", "Ada Lovelace")
+    assert read_proxy(path).seconds_left > 11 * 3600
+
+    for arguments, words in [
+        (["init", "my site"], "in use already"),
+        (["init", "other", "--service", "nosuch"], "choose from"),
+        (["add-user", "my site", "ada lovelace"], "already"),
+        (["add-user", "my site", "../x"], "will not do"),
+        (["add-user", "my site", "bo", "--account", "nobody"], "leave out --account"),
+        (["env", "my site", "--user", "usr"], 'did you mean "user"?'),
+        (["serve", "other"], "gramway init other"),
+    ]:
+        done = run("gramway", *arguments)
+        assert (done.returncode, words in done.stderr) == (1, True), done.stderr
+    assert not Path("other").exists()
+
+
+def test_serve_names_what_stops_it(new_site):
+    site = new_site()
+
+    def complaint():
+        done = run("gramway", "serve", site.folder)
+        assert (done.returncode, done.stdout) == (1, "")
+        return done.stderr
+
+    assert "being served already" in complaint()
+    site.stop()
+    with socket.create_server(("127.0.0.1", site.contact.port)):
+        assert f"port {site.contact.port}: Address already in use" in complaint()
+    site.settings.host_key.write_text("damaged")
+    assert "hostkey.pem; install a matching pair" in complaint()
+    with closing(sqlite3.connect(site.settings.state_folder / "jobs.sqlite")) as store:
+        store.execute("PRAGMA user_version=999")
+    assert "later gramway" in complaint()
+    site.folder.chmod(0o755)
+    assert "chmod 700" in complaint()
+
+
+def test_it_listens_only_on_loopback(site):
+    site.run(sh("true"))
+    listening = [each for each in site.gatekeeper().net_connections() if each.status == "LISTEN"]
+    assert {each.laddr.ip for each in listening} == {"127.0.0.1"}
+
+
+def test_the_site_s_own_variables_reach_jobs(new_site):
+    site = new_site('environment = { PATH = "/opt/bin:/bin", SITE = "lab" }')
+    assert (
+        site.run(sh("echo $PATH $SITE", "(environment=(SITE mine))")).out == "/opt/bin:/bin mine\n"
+    )
+
+
+def test_jobs_and_contacts_outlive_a_stop(new_site):
+    site, started, go = new_site(), Pipe("started"), Pipe("go")
+    job = site.submit(sh("echo before; echo >started; read x <go; echo after; exit 6", KEPT))
+    started.hear()
+    ours = [site.gatekeeper(), *site.managers()]
+    assert site.stop() == 0
+    eventually(lambda: all(not p.is_running() or p.status() == psutil.STATUS_ZOMBIE for p in ours))
+    go.tell()
+    site.start()
+    status = wait_for_end(job)
+    assert (status.state, status.exit_code, output_of(job)) == (State.DONE, 6, "before\nafter\n")
+
+
+def test_a_waiting_client_rides_out_the_gatekeeper_s_death(new_site):
+    site, go = new_site(), Pipe("go")
+    script = f"echo one; read x <{go.path}; echo two; exit 3"
+    with site.spawn("gramway", "run", "/bin/sh", "-c", script) as client:
+        assert client.stdout.readline() == "one\n"
+        site.gatekeeper().kill()
+        go.tell()
+        assert client.stdout.read() == "two\n"
+    assert client.returncode == 3

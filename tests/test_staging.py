@@ -1,0 +1,262 @@
+"""Files and streams, between a real site and a real client."""
+
+import os
+import socket
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from clients.submission import Files
+from clients.watch import wait_for_end
+from gass.cache import Cache
+from gass.client import Client, TransferError
+from gass.console import Console
+from gass.files import whole_file
+from gass.server import FileServer, Permission
+from gatekeeper import site as sites
+from gram.locations import encode_path, parse_url
+from gram.states import State
+from gsi.listener import Endpoint, Listener
+from support import KEPT, Pipe, eventually, output_of, q, sh
+
+
+def here(name):
+    return f"$(GLOBUSRUN_GASS_URL)#{q(encode_path(str(Path(name).absolute())))}"
+
+
+@contextmanager
+def serving(user, serve=None):
+    everything = Permission.all_but([])
+    serve = serve or FileServer(everything, everything, {}).serve
+    with Listener(Endpoint("localhost", "127.0.0.1"), user.proxy, user.trust, serve) as listener:
+        yield listener.url
+
+
+@pytest.mark.parametrize("name", ["a b", "100%41#?.txt", 'it\'s "\u6570"', "caf\udce9"])
+@pytest.mark.parametrize("content", [b"", bytes(range(256)) * 3000], ids=["empty", "binary"])
+def test_files_make_the_round_trip(site, name, content):
+    Path(name).write_bytes(content)
+    staging = f"(file_stage_in=({here(name)} in))(file_stage_out=(in {here(name + '.back')}))"
+    assert site.run(sh("true", staging)).status.state is State.DONE
+    assert Path(name + ".back").read_bytes() == content
+    assert sorted(os.listdir()) == sorted([name, name + ".back", "in"])
+
+
+def test_a_staged_in_file_can_be_the_executable(site):
+    Path("source").write_text("#!/bin/sh\necho ran\n")
+    assert (
+        site.run(sh("", f"(executable=tool)(file_stage_in=({here('source')} tool))")).out == "ran\n"
+    )
+
+
+def test_a_shared_file_is_never_stale_and_leaves_nothing_behind(site):
+    for text in ("old", "new"):
+        Path("table").write_text(text)
+        shared = (
+            f"(file_stage_in_shared=({here('table')} ref))(gass_cache={q(Path.cwd() / 'cache')})"
+        )
+        assert site.run(sh("cat ref", shared)).out == text
+        eventually(lambda: not [path for path in Path("cache").rglob("*") if path.is_file()])
+        assert not os.path.lexists("ref")
+
+
+def test_jobs_share_one_copy_of_the_same_bytes(tmp_path):
+    caches = [Cache(tmp_path, job) for job in (1, 2)]
+    entries = [cache.entry("0", "ref") for cache in caches]
+    for cache, entry in zip(caches, entries, strict=True):
+        cache.prepare()
+        cache.store(entry, [b"same"])
+    assert entries[0].samefile(entries[1])
+    caches[0].release()
+    assert entries[1].read_bytes() == b"same"
+
+
+def test_clean_up_is_relative_to_the_job_and_not_to_home(site):
+    (site.home / "precious").touch()
+    site.run(sh("touch precious", "(file_clean_up=precious)"))
+    eventually(lambda: not os.listdir())
+    assert (site.home / "precious").exists()
+
+
+def test_scratch_goes_even_if_read_only_and_links_are_not_followed(site):
+    Path("pool").mkdir(), Path("outside").mkdir(), Path("outside/keep").touch()
+    script = f"mkdir -p a/b; ln -s {Path.cwd()}/outside a/link; chmod 500 a/b a ."
+    site.run(sh(script, f"(scratch_dir={q(Path.cwd() / 'pool')})(directory=$(SCRATCH_DIRECTORY))"))
+    eventually(lambda: not os.listdir("pool"))
+    assert Path("outside/keep").exists()
+
+
+def test_a_failed_stage_out_sends_the_rest_and_deletes_nothing(site):
+    out = f"(file_stage_out=(absent {here('a')})(result {here('b')}))(file_clean_up=result)"
+    result = site.run(sh("echo 42 >result", out))
+    assert (result.status.failure_code, result.status.exit_code) == (155, 0)
+    assert "absent" in result.status.reason
+    eventually(lambda: not site.job_folder(result.job).exists())
+    assert Path("b").read_text() == Path("result").read_text() == "42\n"
+
+
+def test_a_stream_goes_to_all_its_destinations_while_the_job_runs(site):
+    go = Pipe("go")
+    with serving(site.user()) as url:
+        places = f"(stdout=(local)({url}{Path.cwd()}/remote)($(GLOBUS_CACHED_STDOUT) tag))"
+        job = site.submit(sh("echo one; read x <go; echo two", places))
+        copies = [Path("local"), Path("remote")]
+        eventually(lambda: all(path.exists() and path.read_text() == "one\n" for path in copies))
+        assert output_of(job) == "one\n"
+        go.tell()
+        wait_for_end(job)
+    assert [path.read_text() for path in copies] == [output_of(job)] * 2 == ["one\ntwo\n"] * 2
+
+
+def test_both_streams_into_one_file(site):
+    site.run(sh("echo a; echo b >&2; echo c", f"(stdout={here('all')})(stdErr={here('all')})"))
+    assert Path("all").read_text() == "a\nb\nc\n"
+
+
+def test_kept_output_can_be_staged_out(site):
+    site.run(sh("echo kept", f"{KEPT}(file_stage_out=($(GLOBUS_CACHED_STDOUT) {here('back')}))"))
+    assert Path("back").read_text() == "kept\n"
+
+
+def test_kept_output_by_tail_offset_and_follow(site):
+    go = Pipe("go")
+    job = site.submit(sh("seq 50000; read x <go; printf end", KEPT))
+    eventually(lambda: output_of(job, lines=1) == "50000\n")
+    assert output_of(job, lines=49999).startswith("2\n3\n")
+    assert output_of(job, lines=60000) == output_of(job) == "1\n" + output_of(job, offset=2)
+    with site.spawn("globus-job-get-output", "-f", "2", str(job.contact)) as follower:
+        assert follower.stdout.readline() == "49999\n"
+        go.tell()
+        assert follower.stdout.read() == "50000\nend"
+    assert follower.returncode == 0
+
+
+def test_a_process_left_behind_does_not_hold_the_job_open(site):
+    go = Pipe("go")
+    assert site.run(sh("(read x <go) & echo done")).out == "done\n"
+    go.tell()
+
+
+def test_output_that_nobody_takes_is_kept(site):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        closed = f"https://localhost:{probe.getsockname()[1]}"
+    for path, state in [("/dev/stdout", State.DONE), ("/file", State.FAILED)]:
+        job = site.submit(sh("echo precious; exit 3", f"(stdout={closed}{path})"))
+        status = wait_for_end(job)
+        assert (status.state, status.exit_code) == (state, 3)
+        assert "globus-job-get-output" in status.reason
+        assert output_of(job) == "precious\n"
+
+
+def test_cancel_stops_a_transfer_and_leaves_no_part(site):
+    source = Pipe("slow")
+    with serving(site.user()) as url:
+        job = site.submit(sh("touch ran", f"(file_stage_in=({url}{source.path} input))"))
+        with source.path.open("w"):
+            assert job.status().state is State.STAGE_IN
+            assert job.cancel().state is State.FAILED
+    eventually(lambda: os.listdir() == ["slow"])
+
+
+def test_a_transfer_that_is_cut_short_is_no_success(site):
+    def serve(channel):
+        channel.receive()
+        channel.send(b"HTTP/1.0 200 Ok\r\nContent-Length: 10\r\n\r\nhalf")
+
+    with serving(site.user(), serve) as url:
+        status = site.finish(sh("touch ran", f"(file_stage_in=({url}/x input))"))
+    assert (status.failure_code, "cut short" in status.reason) == (135, True)
+    assert not os.listdir()
+
+
+@pytest.mark.parametrize(
+    ("files", "relation", "code", "cure"),
+    [
+        (Files.NONE, "(stdin={})", 44, "needs -s"),
+        (Files.NONE, "(file_stage_out=(/etc/passwd {}))", 155, "needs -w"),
+        (Files.READ, "(file_stage_out=(/etc/passwd {}))", 155, "needs -w"),
+        (Files.READ, "(stdout={})", 73, "needs -w"),
+    ],
+)
+def test_the_client_serves_only_what_its_flags_allow(site, files, relation, code, cure):
+    Path("mine").write_text("untouched")
+    status = site.run(sh("echo x", relation.format(here("mine"))), files=files).status
+    assert (status.failure_code, cure in status.reason) == (code, True)
+    assert Path("mine").read_text() == "untouched"
+
+
+def test_a_job_cannot_fetch_the_full_proxy(site):
+    proxy = site.environment()["X509_USER_PROXY"]
+    Path("link").symlink_to(proxy)
+    for path in (proxy, "link"):
+        done = site.command(
+            "globusrun", "-s", "-r", site.address, sh("cat", f"(stdin={here(path)})")
+        )
+        assert (done.returncode, done.stdout) == (44, "")
+
+
+def test_under_globus_job_run_only_the_named_files_and_only_to_their_owner(new_site):
+    site, url_pipe, go = new_site(), Pipe("url"), Pipe("go")
+    sites.add_user(site.settings, "eve")
+    Path("named").write_text("input"), Path("secret").write_text("secret")
+    script = ["/bin/sh", "-c", "echo $0 >url; read x <go", "$(GLOBUSRUN_GASS_URL)"]
+    line = ["globus-job-run", site.address, "-d", os.getcwd(), "-stdin", "-s", "named", *script]
+    with site.spawn(*line):
+        base = url_pipe.hear() + os.getcwd()
+        user, eve = site.user(), site.user("eve")
+        client = Client(user.proxy, user.identity, user.trust)
+        assert b"".join(client.download(parse_url(f"{base}/named"))) == b"input"
+        for path in ("secret", "named/../secret"):
+            with pytest.raises(TransferError, match="403"):
+                next(client.download(parse_url(f"{base}/{path}")))
+        with pytest.raises(TransferError, match="403"), open("secret", "rb") as file:
+            client.upload(file, parse_url(f"{base}/named"))
+        with pytest.raises(ConnectionError):
+            next(Client(eve.proxy, user.identity, eve.trust).download(parse_url(f"{base}/named")))
+        go.tell()
+    with serving(eve) as url:
+        assert (
+            "neither yours nor trusted"
+            in site.finish(sh("cat", f"(stdin={url}/etc/passwd)")).reason
+        )
+
+
+def test_large_files_stream_in_bounded_memory(site):
+    with open("big", "wb") as file:
+        file.truncate(300 << 20)
+    # Each side's peak is read while it still runs: the manager is the script's parent.
+    peak = "grep VmHWM /proc/$(cut -d' ' -f4 /proc/$PPID/stat)/status >&2"
+    rsl = sh(f"cat in; {peak}; read x <go", f"(file_stage_in=({here('big')} in))(file_clean_up=in)")
+    go = Pipe("go")
+    with site.spawn("globusrun", "-s", "-r", site.address, rsl, text=False, stderr=-1) as client:
+        for _ in range(300):
+            assert len(client.stdout.read(1 << 20)) == 1 << 20
+        status = Path(f"/proc/{client.pid}/status").read_text()
+        peaks = [client.stderr.readline().split()[1], status.partition("VmHWM:")[2].split()[0]]
+        go.tell()
+    assert max(map(int, peaks)) < 120 << 10
+
+
+def test_a_console_shows_each_byte_once():
+    with open("shown", "wb") as file:
+        console = Console(file.fileno(), on_broken=None)
+        for offset, data in [(0, b"abc"), (1, b"b"), (2, b"cde"), (0, b"abcdef")]:
+            console.show(data, "job/stdout", offset)
+    assert Path("shown").read_bytes() == b"abcdef"
+
+
+def test_a_file_is_replaced_whole_or_not_at_all():
+    Path("real").write_text("old"), Path("real").chmod(0o640), Path("link").symlink_to("real")
+
+    def write(fails):
+        with whole_file(Path("link"), "us") as file:
+            file.write(b"new")
+            if fails:
+                raise TimeoutError
+
+    with pytest.raises(TimeoutError):
+        write(fails=True)
+    assert (Path("real").read_text(), len(os.listdir())) == ("old", 2)
+    write(fails=False)
+    assert (Path("real").read_text(), Path("real").stat().st_mode & 0o777) == ("new", 0o640)

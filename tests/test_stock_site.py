@@ -1,0 +1,57 @@
+"""Our commands against a stock GRAM5 site."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from lab import stock
+from lab.ours import BIN, SYSTEM_PATH
+from support import cases, run, run_case
+
+ENVIRONMENT = {"PATH": f"{BIN}:{SYSTEM_PATH}"}
+
+# A stock site forgets a job as it ends. Its own commands then say DONE, and ours say ERROR.
+UNTIL_FORGOTTEN = {
+    "await DONE\n": "await ERROR >/dev/null && echo DONE\n",
+    "-e DONE -e FAILED": "-e ERROR -e FAILED",
+}
+
+
+@pytest.fixture(scope="session")
+def stock_site():
+    if missing := stock.missing_for_site():
+        pytest.skip(missing)
+    with stock.StockSite() as site:
+        if run(*site.as_user, BIN / "gramway", "--version", env=ENVIRONMENT).returncode:
+            pytest.skip("other accounts cannot read this Python or this checkout")
+        yield site
+
+
+@pytest.mark.parametrize("case", cases("jobs.jsonl"), ids=lambda case: case["name"])
+def test_cases(stock_site, case):
+    script = case["script"]
+    for done, forgotten in UNTIL_FORGOTTEN.items():
+        script = script.replace(done, forgotten)
+    folder = Path(tempfile.mkdtemp(dir=stock_site.home))
+    shutil.chown(folder, stock_site.account)
+    prefix = [*stock_site.as_user, "env", f"CONTACT={stock.ADDRESS}"]
+    run_case({**case, "script": script}, ENVIRONMENT, prefix, folder)
+
+
+def globusrun(stock_site, *arguments):
+    return run(*stock_site.as_user, "globusrun", "-r", stock.ADDRESS, *arguments, env=ENVIRONMENT)
+
+
+def test_a_nested_request_does_not_bring_the_site_down(stock_site):
+    assert globusrun(stock_site, "-o", "&(&(executable=/bin/echo))(arguments=hi)").stdout == "hi\n"
+
+
+def test_errors_still_get_a_place_and_a_suggestion(stock_site):
+    done = globusrun(stock_site, "&(executable=/bin/true)\n (cuont=2)")
+    assert ':2:3: unknown attribute "cuont"; did you mean "count"?' in done.stderr
+
+
+def test_version(stock_site):
+    assert "Job Manager version: 15." in globusrun(stock_site, "-j").stdout
