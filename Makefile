@@ -22,9 +22,11 @@ bench: $(VENV)/installed
 clean:
 	rm -rf $(VENV) build dist *.egg-info .*_cache
 
-$(VENV)/installed: setup.cfg pyproject.toml
+$(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("gramway needs Python 3.11 or later; name one with PYTHON=...")'
 	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed: setup.cfg pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable .
 	@touch $@
 

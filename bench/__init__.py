@@ -1,0 +1,1 @@
+"""Benchmarks. Each measures gramway and a peer in the same run, and reports the ratio."""
