@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test lint bench crashes fuzz clean
 
 demo: $(VENV)/installed
 	@env -u GRAMWAY_SITE $(BIN)/gramway run /bin/sh -c 'echo "Hello from job $$GLOBUS_GRAM_JOB_CONTACT"'
@@ -18,6 +18,14 @@ lint: $(VENV)/installed-lint
 
 bench: $(VENV)/installed
 	$(BIN)/python -m bench.job_run
+
+crashes: $(VENV)/installed
+	$(BIN)/python -m bench.crashes
+
+FUZZ_SECONDS ?= 600
+fuzz: $(VENV)/installed-fuzz
+	for target in rsl gram gsi; do \
+	  $(BIN)/python -m bench.fuzz $$target -max_total_time=$(FUZZ_SECONDS) || exit; done
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info .*_cache

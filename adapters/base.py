@@ -19,12 +19,14 @@ class Submission:
     folder: Path
     script: Path
     script_log: Path
+    start_marker: Path  # the script makes this first, and does nothing if it is there
 
 
 @dataclass(frozen=True)
 class Running:
     ended: int  # a descriptor that turns readable when the script ends; the caller closes it
     deadline: float | None  # when the manager must end the job, if nothing else will
+    is_suspended: bool
 
 
 @dataclass(frozen=True)
@@ -54,3 +56,8 @@ class Adapter(Protocol):
 
     def cancel(self, job: Submission, scheduler_id: str, grace_seconds: float) -> None:
         """Return once nothing of the job is running. It may have ended already."""
+
+    def suspend(self, job: Submission, scheduler_id: str) -> None:
+        """Stop the job for now. It may be suspended already, wholly or in part."""
+
+    def resume(self, job: Submission, scheduler_id: str) -> None: ...

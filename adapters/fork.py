@@ -8,6 +8,7 @@ sees it hang up at the moment that the script ends.
 import os
 import signal
 import subprocess
+import time
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -17,8 +18,6 @@ import psutil
 from adapters import processes
 from adapters.base import Gone, Running, Submission, Unsupported
 from gram.description import JobDescription, JobType
-
-MAX_PROCESSES = 4096
 
 _MARK = "GRAMWAY_JOB_ID"
 
@@ -30,16 +29,16 @@ class Fork:
             raise Unsupported("job_type", complaint)
         if (description.host_count or 1) > 1:
             raise Unsupported("host_count", "cannot exceed 1 on fork; use a batch service")
-        if description.processes > MAX_PROCESSES:
-            raise Unsupported("count", f"cannot exceed {MAX_PROCESSES} on fork; split the job")
         if description.min_megabytes:
             each = psutil.virtual_memory().total // description.processes >> 20
             if description.min_megabytes > each:
                 raise Unsupported("min_memory", f"is more than this host has; give at most {each}")
 
     def find(self, job: Submission) -> str | None:
-        with suppress(FileNotFoundError):
-            return _pid_file(job).read_text() or None
+        # In this order, because a script that is not alive can no longer make its marker.
+        if _is_alive(job) or job.start_marker.exists():
+            with suppress(FileNotFoundError):
+                return _pid_file(job).read_text() or None
         return None
 
     def submit(self, job: Submission) -> str:
@@ -64,22 +63,52 @@ class Fork:
     def observe(self, job: Submission, scheduler_id: str) -> Running | Gone:
         if (ended := _open_if_alive(job)) is None:
             return Gone()
+        if _suspension(job).exists():
+            return Running(ended, None, is_suspended=True)
         limits = job.description.max_wall_seconds, job.description.max_seconds
         limit = min(filter(None, limits), default=None)
-        return Running(ended, limit and _pid_file(job).stat().st_mtime + limit)
+        return Running(ended, limit and _pid_file(job).stat().st_mtime + limit, is_suspended=False)
 
     def cancel(self, job: Submission, scheduler_id: str, grace_seconds: float) -> None:
         with suppress(psutil.NoSuchProcess):
-            script = psutil.Process(int(scheduler_id))
-            # The order matters: if the script lives now, its pid had not been reused just before.
-            if (ended := _open_if_alive(job)) is not None:
-                os.close(ended)
-                # Stopped, it cannot exit, and so goes on adopting all that would slip away.
-                script.send_signal(signal.SIGSTOP)
-                processes.end(lambda: script.children(recursive=True), grace_seconds)
-                processes.end(lambda: [script], grace_seconds=0)
-                return
-        processes.end(lambda: processes.marked(_MARK, str(job.job_id)), grace_seconds)
+            script = _script(job, scheduler_id)
+            # Stopped, it cannot exit, and so goes on adopting all that would slip away.
+            script.send_signal(signal.SIGSTOP)
+            processes.end(lambda: script.children(recursive=True), grace_seconds)
+            processes.end(lambda: [script], grace_seconds=0)
+            return
+        end_all_of(job.job_id, grace_seconds)
+
+    def suspend(self, job: Submission, scheduler_id: str) -> None:
+        if not _suspension(job).exists():
+            _suspension(job).touch()
+        with suppress(psutil.NoSuchProcess):
+            processes.freeze(_script(job, scheduler_id))
+
+    def resume(self, job: Submission, scheduler_id: str) -> None:
+        with suppress(psutil.NoSuchProcess):
+            processes.thaw(_script(job, scheduler_id))
+        # Wall time runs from the pid file's time, and stands still during a suspension.
+        start = _pid_file(job).stat().st_mtime + time.time() - _suspension(job).stat().st_mtime
+        os.utime(_pid_file(job), (start, start))
+        _suspension(job).unlink()
+
+
+def end_all_of(job_id: int, grace_seconds: float) -> None:
+    """For when there is no script to hold the tree together."""
+    processes.end(lambda: processes.marked(_MARK, str(job_id)), grace_seconds)
+
+
+def _script(job: Submission, pid: str) -> psutil.Process:
+    script = psutil.Process(int(pid))
+    # The order matters: if the script lives now, its pid had not been reused just before.
+    if not _is_alive(job):
+        raise psutil.NoSuchProcess(script.pid)
+    return script
+
+
+def _suspension(job: Submission) -> Path:
+    return job.folder / "suspended"
 
 
 def _fifo(job: Submission) -> Path:
@@ -94,6 +123,12 @@ def _become_script(pid_file: Path) -> None:
     # Before exec this process still holds the manager's lock, so no successor can miss the file.
     pid_file.write_text(str(os.getpid()))
     processes.adopt_orphans()
+
+
+def _is_alive(job: Submission) -> bool:
+    if (reader := _open_if_alive(job)) is not None:
+        os.close(reader)
+    return reader is not None
 
 
 def _open_if_alive(job: Submission) -> int | None:

@@ -1,4 +1,4 @@
-"""Ending a tree of processes, however it forks, hides or ignores signals."""
+"""Stopping or ending a tree of processes, however it forks, hides or ignores signals."""
 
 import ctypes
 import os
@@ -48,6 +48,20 @@ def end(find: Callable[[], Iterable[psutil.Process]], grace_seconds: float) -> N
         if not (left := _signal(find(), signal.SIGKILL if now >= kill_at else 0)):
             return
         _await_exit(left[-1], kill_at - now if now < kill_at else _RESCAN_SECONDS)
+
+
+def freeze(root: psutil.Process) -> None:
+    """Stop a tree. Any of it may fork until it is stopped, so look until nothing is new."""
+    stopped: set[psutil.Process] = set()
+    found = {root}
+    while found:
+        _signal(found, signal.SIGSTOP)
+        stopped |= found
+        found = set(root.children(recursive=True)) - stopped
+
+
+def thaw(root: psutil.Process) -> None:
+    _signal([*root.children(recursive=True), root], signal.SIGCONT)
 
 
 def _signal(processes: Iterable[psutil.Process], number: int) -> list[psutil.Process]:

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from clients.user import User, proxy_refused
+from clients.user import User
 from gram import messages
-from gram.contacts import ServiceContact, host_and_port
+from gram.contacts import ServiceContact
 from gram.envelope import Fields, Request, take_reply
-from gram.errors import Code, GramError
+from gram.errors import Code
 from gsi import delegation
 from gsi.channel import Channel
 from gsi.framing import take_byte, take_der
@@ -28,18 +28,17 @@ def calling_gatekeeper(
     """An authenticated connection, on which the next thing due is the delegation flag."""
     with user.calling(contact.host, contact.port, unreachable) as channel:
         check_host(channel.peer, contact.host, contact.subject)
-        try:
-            if channel.session.is_tls13:
-                channel.read(take_byte)  # its one token, which also means that we are accepted
-        except ConnectionError as error:
-            message = proxy_refused(host_and_port(contact.host, contact.port), error)
-            raise GramError(Code.NOT_AUTHORIZED, message) from None
+        if channel.session.is_tls13:
+            channel.read(take_byte)  # its one token
         yield channel
 
 
-def delegate(channel: Channel, user: User, *, limited: bool = True) -> None:
+def delegate(channel: Channel, user: User, *, limited: bool = True) -> bool:
+    """Returns whether the site is a gramway site."""
     channel.send(delegation.DELEGATE)
-    channel.send(delegation.answer_request(channel.read(take_der), user.proxy, limited=limited))
+    request = channel.read(take_der)
+    channel.send(delegation.answer_request(request, user.proxy, limited=limited))
+    return delegation.is_ours(request)
 
 
 def ask(channel: Channel, host: str, request: Request) -> Fields:

@@ -11,14 +11,14 @@ from gram.contacts import JobContact, ServiceContact
 from gram.envelope import Fields, Request
 from gram.errors import Code, GramError
 from gram.messages import OutputRequest, Status
-from gram.states import ALL_STATES_MASK, Signal
+from gram.states import ALL_STATES_MASK, Hold, Signal
 from gsi import delegation
 from gsi.channel import Channel
 from gsi.framing import take_token, token
 from gsi.hostname import check_host
 
 
-@dataclass(frozen=True)
+@dataclass
 class RemoteJob:
     """Every method raises `GramError` if the site cannot be asked or says no."""
 
@@ -56,6 +56,14 @@ class RemoteJob:
     def clean(self) -> Status:
         """Only at a gramway site."""
         return self._command(messages.CLEAN)
+
+    def hold(self, step: Hold) -> Status:
+        """Only at a gramway site."""
+        return self._command(f"{messages.HOLD} {step.word}")
+
+    def release(self) -> Status:
+        """Only at a gramway site."""
+        return self._command(messages.RELEASE)
 
     def output(self, request: OutputRequest) -> Iterator[bytes]:
         """Only at a gramway site."""

@@ -44,7 +44,9 @@ def read(job: RemoteJob, site: ServiceContact | None, wanted: OutputRequest) -> 
         is_last = not wanted.follow or not _is_running(job)
         with _run_at_stock_site(job, site, _READ, CACHE_TAG, url, f"+{offset + 1}") as printed:
             if printed is None:
-                raise GramError(Code.NOT_NOW, f"the site keeps no {wanted.stream} for that job")
+                raise GramError(
+                    Code.OUTPUT_NOT_KEPT, f"the site keeps no {wanted.stream} for that job"
+                )
             if wanted.lines is not None and not offset:
                 yield from deque(printed, wanted.lines)
             else:

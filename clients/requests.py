@@ -1,29 +1,23 @@
 """What a command adds to a request, and what it must know about one."""
 
-import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
-from gass.server import served_path
 from gram.attributes import Attributes
 from gram.description import describe
 from gram.errors import Code, GramError
-from gram.locations import CACHE_SCHEME, Url, encode_path, parse_url
+from gram.locations import CACHE_SCHEME, encode_path
 from gram.substitutions import GASS_URL, SCRATCH, stand_ins, substitute
-from rsl.errors import RslError
-from rsl.evaluate import evaluate
 from rsl.parser import parse
+from rsl.printer import unparse
 from rsl.tree import (
     Boolean,
     Concatenation,
     Literal,
     Relation,
     Request,
-    Sequence,
     Text,
-    Value,
     Variable,
     assignment,
     relations,
@@ -34,7 +28,6 @@ from rsl.tree import (
 STREAMS = ("stdout", "stderr")
 CACHE_TAG = "anExtraTag"  # the one that stock's globus-job-get-output asks for
 
-_OUR_URL = "https://client.invalid:1"
 _PREDEFINED = re.compile(rf"\$\(({'|'.join([*stand_ins(), GASS_URL, SCRATCH])})\)")
 
 
@@ -57,6 +50,12 @@ def _flattened(request: Boolean) -> Iterator[Request]:
 
 def has(request: Request, name: str) -> bool:
     return any(relation.name == name for relation in relations(request))
+
+
+def sends(request: Request, stream: str) -> bool:
+    """Whether it gives a stream a destination. `stdout=/dev/stdout` only says what we assume."""
+    given = [relation.values for relation in relations(request) if relation.name == stream]
+    return bool(given) and given[-1] != (Literal(f"/dev/{stream}"),)
 
 
 def extended(request: Boolean, *more: Relation) -> Boolean:
@@ -85,7 +84,7 @@ def with_kept_streams(request: Boolean) -> Boolean:
             name, Concatenation((Literal(f"{CACHE_SCHEME}://"), contact, Literal(name))), CACHE_TAG
         )
         for name in STREAMS
-        if not has(request, name)
+        if not sends(request, name) and not has(request, "restart")
     )
     return extended(request, *kept)
 
@@ -110,48 +109,11 @@ def account_in(request: Request) -> str | None:
     return None
 
 
-@dataclass(frozen=True)
-class NamedFiles:
-    """The files of ours that a request has the site read and write."""
-
-    read: list[Path]
-    written: list[Path]
-
-
-def named_files(request: Request) -> NamedFiles:
-    named = NamedFiles([], [])
-    try:
-        evaluated = evaluate(request, {**stand_ins(), SCRATCH: "/", GASS_URL: _OUR_URL})
-    except RslError:
-        return named  # the site will say what is wrong
-    for relation in relations(evaluated):
-        if relation.name in ("executable", "stdin", "filestagein", "filestageinshared"):
-            named.read.extend(_our_paths(relation.values))
-        elif relation.name in ("stdout", "stderr", "filestageout"):
-            named.written.extend(_our_paths(relation.values))
-    return named
-
-
-def _our_paths(values: tuple[Value, ...]) -> Iterator[Path]:
-    for node in walk(Sequence(values)):
-        if isinstance(node, Literal) and node.text.startswith(_OUR_URL + "/"):
-            url = parse_url(node.text)
-            if isinstance(url, Url) and "\0" not in url.path:
-                yield served_path(url.target)
-
-
-def check_writable(paths: list[Path]) -> None:
-    """Better now than when the job has run."""
-    for path in paths:
-        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-            message = f"{path} cannot be written here; check its folder and permissions"
-            raise GramError(Code.STAGING_OUT, message)
-
-
-def placed(error: GramError, request: Request, sent: str) -> GramError:
-    """A site's refusal of `sent`, pointing at the text that the user wrote for `request`."""
+def placed(error: GramError, request: Request) -> GramError:
+    """A site's refusal of a request, pointing at the user's own text and not at what we sent."""
     if error.offset is not None:
-        pairs = zip(walk(parse(sent)), walk(request), strict=False)
+        sent = unparse(request)
+        pairs = zip(walk(parse(sent, len(sent))), walk(request), strict=False)
         offset = next(
             (ours.offset for theirs, ours in pairs if theirs.offset == error.offset), None
         )

@@ -1,38 +1,32 @@
 """Submitting one job over GRAM, serving its files, and staying with it for as long as asked."""
 
 import enum
-import os
+import secrets
 import signal
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Self
 
 from clients import requests
 from clients.endpoint import open_listener
+from clients.files import Files, file_server
 from clients.gatekeeper import ask, calling_gatekeeper, delegate
 from clients.job import RemoteJob
+from clients.patience import is_passing, patiently
 from clients.user import User
 from clients.watch import Watch
 from gass.console import Console
-from gass.server import FileServer, Permission
+from gass.server import FileServer
 from gram.contacts import JobContact, ServiceContact
-from gram.envelope import Request
+from gram.envelope import Fields, Request
 from gram.errors import Code, GramError
 from gram.messages import Acceptance, JobRequest, OutputRequest, Status
 from gram.states import Signal, State
-from gsi.credential import default_proxy_path
 from rsl.printer import unparse
 from rsl.tree import Boolean, assignment
-
-
-class Files(enum.Enum):
-    """What the site may do with files on this machine."""
-
-    NONE = enum.auto()
-    NAMED = enum.auto()  # read or write just those that the request stages
-    READ = enum.auto()
-    WRITE = enum.auto()
 
 
 class Until(enum.Enum):
@@ -58,13 +52,18 @@ class Submission:
         self._user, self._plan = user, plan
         self._watch = Watch()
         self._stack = ExitStack()
-        self._callback = ""
         self._consoles = {
             name: Console(descriptor, self._watch.report_broken_console)
             for name, descriptor in zip(requests.STREAMS, plan.consoles or (), strict=False)
         }
+        self._redirected = [
+            name for name in self._consoles if not requests.sends(plan.request, name)
+        ]
+        self._request = plan.request
+        self._message: JobRequest | None = None  # once there is one, there may be a job
+        self._site_knows_repeats = False
 
-    def __enter__(self) -> "Submission":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -72,15 +71,16 @@ class Submission:
 
     def submit(self) -> JobContact | None:
         """None for a dry run that passed. Raises `GramError` if there is no job."""
+        answer = self._send_until_answered()
         try:
-            self._acceptance = self._send()
+            self._acceptance = Acceptance.from_fields(answer)
         except GramError as error:
-            if error.code != Code.DRY_RUN:
-                raise
-            return None
+            if error.code == Code.DRY_RUN:
+                return None
+            raise requests.placed(error, self._request) from None
         self._job = RemoteJob(self._user, self._acceptance.contact)
         if self._acceptance.awaits_commit:
-            self._job.signal(Signal.COMMIT_REQUEST, "commit")
+            patiently(partial(self._job.signal, Signal.COMMIT_REQUEST, "commit"))
         return self._job.contact
 
     def follow(self, on_change: Callable[[Status], object] = lambda _: None) -> Status:
@@ -90,95 +90,86 @@ class Submission:
             return status
         for status in self._watch.changes(self._job):
             on_change(status)
-            if self._plan.until is Until.STAGED_IN and status.state is not State.STAGE_IN:
+            is_needed = not status.held_before or self._plan.files is not Files.NONE
+            is_staging = status.state is State.STAGE_IN and is_needed
+            if self._plan.until is Until.STAGED_IN and not is_staging:
                 break
         self._take_leave(status)
         return status
 
-    def _send(self) -> Acceptance:
-        plan, server = self._plan, self._file_server()
-        account = None if "@" in plan.contact.service else requests.account_in(plan.request)
-        target = f"/{plan.contact.service}" + (f"@{account}" if account else "")
-        with calling_gatekeeper(self._user, plan.contact) as channel:
-            address, request = channel.socket.getsockname()[0], self._request()
-            if server:
-                files = self._stack.enter_context(open_listener(self._user, address, server.serve))
-                request = requests.with_gass_url(request, files.url)
-            if plan.until is not Until.ACCEPTED:
-                updates = open_listener(self._user, address, self._watch.serve_callback)
-                self._callback = self._stack.enter_context(updates).url + "/"
-            delegate(channel, self._user, limited=not plan.full_proxy)
-            # From here there may be a job, so Ctrl-C must wait until we can cancel it.
-            self._stack.enter_context(self._watch.cancelling_on(plan.cancel_on))
-            text = unparse(request)
-            asked = Request(target, JobRequest(text, self._callback).to_fields())
-            answer = ask(channel, plan.contact.host, asked)
+    def _send_until_answered(self) -> Fields:
+        send = partial(self._send, self._file_server())
         try:
-            return Acceptance.from_fields(answer)
+            return send()
         except GramError as error:
-            raise requests.placed(error, request, text) from None
+            if not self._message or not is_passing(error):
+                raise
+            lost = error
+        if self._site_knows_repeats:  # a stock site would run the job twice
+            try:
+                return patiently(send)
+            except GramError as error:
+                lost = error
+        message = f"the site's answer was lost ({lost}), so the job may or may not have run"
+        raise GramError(Code.MAYBE_SUBMITTED, message)
 
-    def _request(self) -> Boolean:
+    def _send(self, server: FileServer | None) -> Fields:
+        contact = self._plan.contact
+        account = None if "@" in contact.service else requests.account_in(self._plan.request)
+        target = f"/{contact.service}" + (f"@{account}" if account else "")
+        with calling_gatekeeper(self._user, contact) as channel:
+            self._site_knows_repeats = delegate(
+                channel, self._user, limited=not self._plan.full_proxy
+            )
+            self._message = self._message or self._compose(channel.socket.getsockname()[0], server)
+            return ask(channel, contact.host, Request(target, self._message.to_fields()))
+
+    def _compose(self, our_address: str, server: FileServer | None) -> JobRequest:
+        plan, callback = self._plan, ""
         added = [assignment(name, requests.our_file(f"/dev/{name}")) for name in self._redirected]
-        if self._plan.dry_run:
-            added.append(assignment("dry_run", "yes"))
-        return requests.extended(self._plan.request, *added)
-
-    @property
-    def _redirected(self) -> list[str]:
-        return [name for name in self._consoles if not requests.has(self._plan.request, name)]
+        added += [assignment("dry_run", "yes")] * plan.dry_run
+        self._request = requests.extended(plan.request, *added)
+        if server:
+            files = self._stack.enter_context(open_listener(self._user, our_address, server.serve))
+            self._request = requests.with_gass_url(self._request, files.url)
+        if plan.until is not Until.ACCEPTED:
+            updates = open_listener(self._user, our_address, self._watch.serve_callback)
+            callback = self._stack.enter_context(updates).url + "/"
+        # From here there may be a job, so Ctrl-C must wait until we can cancel it.
+        self._stack.enter_context(self._watch.cancelling_on(plan.cancel_on))
+        submission_id = secrets.token_hex(16) if self._site_knows_repeats else None
+        return JobRequest(unparse(self._request), callback, submission_id=submission_id)
 
     def _file_server(self) -> FileServer | None:
-        files = self._plan.files
+        plan = self._plan
+        if plan.files is Files.NONE and not self._consoles:
+            return None
         consoles = {Path("/dev", name): console for name, console in self._consoles.items()}
-        readable = writable = Permission.only()
-        if files is Files.NAMED:
-            named = requests.named_files(self._plan.request)
-            if named.written and self._plan.until is not Until.ENDED:
-                raise GramError(
-                    Code.STAGING_OUT,
-                    f"nobody would be here to receive {named.written[0]}; wait for the job with "
-                    "globus-job-run or globusrun -w, or leave the file at the site",
-                )
-            requests.check_writable([path for path in named.written if path not in consoles])
-            readable, writable = Permission.only(named.read), Permission.only(named.written)
-        elif files is not Files.NONE:
-            # A job has only a limited proxy, and must not be able to fetch a better one.
-            readable = Permission.all_but(_key_files())
-            writable = readable if files is Files.WRITE else writable
-        return (
-            FileServer(readable, writable, consoles)
-            if consoles or files is not Files.NONE
-            else None
-        )
+        return file_server(plan.request, plan.files, consoles, stays=plan.until is Until.ENDED)
 
     def _take_leave(self, status: Status) -> None:
         if not status.state.is_final:
             with suppress(GramError):
-                self._job.unregister(self._callback)
+                self._job.unregister(self._message.callback if self._message else "")
             return
-        is_incomplete = (
-            status.reason if status.state is State.DONE else not self._watch.has_callbacks
-        )
-        if is_incomplete and self._job.is_at_gramway:
-            self._fetch_missed_output()
+        # After Ctrl-C nobody wants to sit through a backlog.
+        if not (self._watch.was_interrupted and self._watch.has_callbacks):
+            for name, size in zip(requests.STREAMS, status.stream_sizes or (), strict=False):
+                if name in self._redirected:
+                    patiently(partial(self._fetch_missed_output, name, size))
         if self._acceptance.awaits_commit:
             with suppress(GramError):  # the site cleans up without it, only later
                 self._job.signal(Signal.COMMIT_END, "commit")
 
-    def _fetch_missed_output(self) -> None:
-        """The site could not reach us, as behind NAT, but we can reach it."""
-        for name in self._redirected:
-            console, stream = self._consoles[name], f"{self._job.contact.second}/{name}"
-            try:
-                for data in self._job.output(OutputRequest(name, console.shown(stream))):
-                    console.show(data, stream, console.shown(stream))
-            except GramError as error:
-                if error.code != Code.NOT_NOW:  # which means that it was all delivered
-                    raise
-
-
-def _key_files() -> list[Path]:
-    usual = [Path.home() / ".globus" / name for name in ("userkey.pem", "usercred.p12")]
-    named = filter(None, map(os.environ.get, ["X509_USER_KEY", "X509_USER_CERT"]))
-    return [default_proxy_path(), *usual, *map(Path, named)]
+    def _fetch_missed_output(self, name: str, size: int) -> None:
+        """The site could not reach us, as behind NAT, or we were too slow for a job that failed."""
+        console, stream = self._consoles[name], f"{self._job.contact.second}/{name}"
+        try:
+            if (offset := console.shown(stream)) < size:
+                for data in self._job.output(OutputRequest(name, offset)):
+                    console.show(data, stream, offset)
+                    offset += len(data)
+        except GramError as error:
+            if error.code != Code.OUTPUT_NOT_KEPT:  # then another client has had it
+                raise
+        console.show(b"")  # waits for a write that is still under way

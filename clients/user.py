@@ -46,6 +46,7 @@ class User:
             message = f"{where} stopped answering; try again, or tell its admin"
             raise GramError(Code.CONNECTION_BROKE, message) from None
         except ConnectionError as error:
+            _check_for_alert(where, error)
             message = f"the connection to {where} broke ({error.strerror or error}); try again"
             raise GramError(Code.CONNECTION_BROKE, message) from None
 
@@ -58,8 +59,7 @@ class User:
         except ConnectionRefusedError:
             message = f"nothing listens at {where}; check the port, and that the site is running"
         except BrokenConnection as error:
-            if "alert" in str(error):
-                raise GramError(Code.NOT_AUTHORIZED, proxy_refused(where, error)) from None
+            _check_for_alert(where, error)
             message = f"{where} does not answer as a grid site does ({error}); check the port"
         except OSError as error:
             cause = error.strerror or error
@@ -67,9 +67,8 @@ class User:
         raise GramError(unreachable, message)
 
 
-def proxy_refused(where: str, error: OSError) -> str:
-    """A stock site refuses a certificate by hanging up, and never says why."""
-    return (
-        f"{where} refused your proxy ({error.strerror or error}); "
-        "ask its admin whether it trusts your CA"
-    )
+def _check_for_alert(where: str, error: OSError) -> None:
+    """A stock site refuses a certificate with a TLS alert, and says no more than that."""
+    if isinstance(error, BrokenConnection) and " alert " in str(error):
+        message = f"{where} refused your proxy ({error}); ask its admin whether it trusts your CA"
+        raise GramError(Code.NOT_AUTHORIZED, message) from None

@@ -2,24 +2,24 @@
 
 import queue
 import signal
-import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 
 from clients.endpoint import open_listener
 from clients.job import RemoteJob
+from clients.patience import patiently
+from clients.user import User
 from gram.contacts import JobContact
 from gram.envelope import Reply, take_request
 from gram.errors import Code, GramError
 from gram.messages import Status
 from gram.states import State
 from gsi.channel import Channel
-
-PATIENCE_SECONDS = 600.0  # for a site that cannot be reached
+from gsi.errors import GsiError
 
 _POLL_SECONDS, _POLL_SECONDS_WITH_CALLBACKS = 2.0, 15.0
-_PASSING_FAULTS = (Code.JOB_UNREACHABLE, Code.CONNECTION_BROKE)
 
 # Callbacks and polls can overtake each other, but a job never goes back.
 _PROGRESS = {
@@ -48,7 +48,7 @@ class Watch:
     """Its queue can be fed from any thread, and from a signal handler."""
 
     def __init__(self) -> None:
-        self.has_callbacks = False
+        self.has_callbacks = self.was_interrupted = False
         self._news: queue.SimpleQueue[_Update | _Interrupt | OSError] = queue.SimpleQueue()
 
     def serve_callback(self, channel: Channel) -> None:
@@ -91,18 +91,17 @@ class Watch:
                 yield status
 
     def _next(self, job: RemoteJob) -> Status:
-        give_up_at = time.monotonic() + PATIENCE_SECONDS
-        is_forgotten = False
-        while True:
+        try:
             try:
-                return self._hear(job)
+                return patiently(partial(self._hear, job))
             except GramError as error:
-                # A stock site forgets a job as it ends, maybe just ahead of its last callback.
-                if error.code == Code.UNKNOWN_JOB and not is_forgotten:
-                    is_forgotten = True
-                elif error.code not in _PASSING_FAULTS or time.monotonic() > give_up_at:
-                    message = f"the outcome of {job.contact} is unknown: {error}"
-                    raise GramError(error.code, message) from None
+                if error.code != Code.UNKNOWN_JOB:
+                    raise
+            # A stock site forgets a job as it ends, maybe just ahead of its last callback.
+            return self._hear(job)
+        except GramError as error:
+            message = f"we have lost track of {job.contact}, which may well be running: {error}"
+            raise GramError(error.code, message) from None
 
     def _hear(self, job: RemoteJob) -> Status:
         seconds = _POLL_SECONDS_WITH_CALLBACKS if self.has_callbacks else _POLL_SECONDS
@@ -110,37 +109,54 @@ class Watch:
             try:
                 news = self._news.get(timeout=seconds)
             except queue.Empty:
-                return job.status()
+                return _with_valid_proxy(job).status()
             if isinstance(news, _Update):
                 if news.path == job.contact.path:
                     self.has_callbacks = True
                     return news.status
             elif isinstance(news, _Interrupt):
+                self.was_interrupted = True
                 return _cancel(job)
             elif isinstance(news, BrokenPipeError):  # as in `| head`, which ends a local program
                 _cancel(job)
                 raise news
             else:
-                raise GramError(
-                    Code.IO,
-                    f"its output cannot be written here ({news.strerror}); the job goes on, "
-                    f"and globus-job-get-output will fetch it",
-                )
+                raise GramError(Code.IO, f"its output cannot be written here: {news.strerror}")
+
+
+def _with_valid_proxy(job: RemoteJob) -> RemoteJob:
+    """A job can outlast the proxy that we started with. Its owner may have made another."""
+    if job.user.proxy.seconds_left <= 0:
+        try:
+            job.user = User.from_environment()
+        except GsiError:
+            raise GramError(
+                Code.PROXY_EXPIRING,
+                "your proxy has expired; run grid-proxy-init, and then gramway wait or "
+                "globus-job-get-output on the job",
+            ) from None
+    return job
 
 
 def _cancel(job: RemoteJob) -> Status:
     try:
-        return job.cancel()
+        return patiently(_with_valid_proxy(job).cancel)
     except GramError as error:
         raise GramError(Code.CANCEL_FAILED, f"it could not be cancelled: {error}") from None
 
 
 def wait_for_end(job: RemoteJob) -> Status:
     """For a job that someone else is following, or nobody."""
-    if (status := job.status()).state.is_final:
+    try:
+        status = job.status()
+    except GramError as error:
+        if error.code != Code.CONNECTION_BROKE:  # a closed port is more likely a wrong contact
+            raise
+        status = patiently(job.status)
+    if status.state.is_final:
         return status
     watch = Watch()
-    with open_listener(job.user, job.local_address(), watch.serve_callback) as listener:
+    with open_listener(job.user, patiently(job.local_address), watch.serve_callback) as listener:
         callback = listener.url + "/"
         with suppress(GramError):  # polls will do
             status = job.register(callback)

@@ -3,11 +3,11 @@
 import os
 import secrets
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, Self
+from typing import BinaryIO
 
 import h11
 
@@ -18,25 +18,6 @@ from gram.locations import decode_path
 from gsi.channel import Channel
 
 _LINGER_SECONDS = 2.0
-
-
-@dataclass(frozen=True)
-class Permission:
-    """A set of files. Links are resolved, so that no other name reaches a file outside it."""
-
-    _listed: frozenset[str]
-    _inverted: bool
-
-    @classmethod
-    def only(cls, paths: Iterable[Path] = ()) -> Self:
-        return cls(frozenset(map(os.path.realpath, paths)), False)
-
-    @classmethod
-    def all_but(cls, paths: Iterable[Path]) -> Self:
-        return cls(frozenset(map(os.path.realpath, paths)), True)
-
-    def __contains__(self, path: Path) -> bool:
-        return (os.path.realpath(path) in self._listed) != self._inverted
 
 
 def served_path(target: str) -> Path:
@@ -56,8 +37,8 @@ class _Refusal(Exception):
 
 @dataclass(frozen=True)
 class FileServer:
-    readable: Permission
-    writable: Permission
+    may_read: Callable[[Path], bool]
+    may_write: Callable[[Path], bool]
     consoles: Mapping[Path, Console]
 
     def serve(self, channel: Channel) -> None:
@@ -92,8 +73,8 @@ class FileServer:
             self._receive_file(http, request, path, appending)
 
     def _send_file(self, http: Conversation, path: Path) -> None:
-        if path not in self.readable:
-            raise _Refusal(403, "The client does not offer that file; globusrun needs -s")
+        if not self.may_read(path):
+            raise _Refusal(403, "The client does not offer that file; name it in the request")
         with path.open("rb") as file:
             size = os.fstat(file.fileno()).st_size  # none for a pipe
             framing = [("Content-Length", str(size))] if size else []
@@ -105,8 +86,8 @@ class FileServer:
     def _receive_file(
         self, http: Conversation, request: h11.Request, path: Path, appending: bool
     ) -> None:
-        if path not in self.writable:
-            raise _Refusal(403, "The client does not accept that file; globusrun needs -w")
+        if not self.may_write(path):
+            raise _Refusal(403, "The client does not accept that file; name it in the request")
         opened: AbstractContextManager[BinaryIO]
         if appending or header(request, STREAM_HEADER):
             opened = path.open("ab") if appending else path.open("wb")  # to be read as it grows

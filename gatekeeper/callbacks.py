@@ -1,18 +1,19 @@
 """Telling clients of changes of state: in order, with retries, and never holding up a job."""
 
 import logging
+import sqlite3
 from contextlib import suppress
-from dataclasses import replace
 
 from twisted.internet.endpoints import HostnameEndpoint, connectProtocol
 from twisted.internet.error import ConnectError, ConnectingCancelledError, DNSLookupError
 
 from gatekeeper.connection import SecureConnection
 from gatekeeper.reactor import Reactor, pause, spawn
+from gatekeeper.status import status_of
 from gatekeeper.store import NoSuchJob, Store
 from gram.contacts import CallbackContact
 from gram.envelope import Request, take_reply
-from gram.errors import GramError
+from gram.errors import Code, GramError
 from gram.messages import Status
 from gram.states import State
 from gsi.errors import GsiError
@@ -35,38 +36,53 @@ class Callbacks:
         self._reactor, self._trust, self._store = reactor, trust, store
         self._busy: set[tuple[int, str]] = set()
 
-    def start(self) -> None:
-        self._store.observers.append(lambda job: self._look_at(job.id))
+    def resume(self) -> None:
         for job_id in self._store.jobs_with_news():
-            self._look_at(job_id)
+            self.observe(self._store.job(job_id))
 
-    def _look_at(self, job_id: int) -> None:
-        for url in self._store.callback_urls(job_id):
-            if (job_id, url) not in self._busy:
-                spawn(self._catch_up(job_id, url))
+    def observe(self, job: Job) -> None:
+        for url in self._store.callback_urls(job.id):
+            if (job.id, url) not in self._busy:
+                spawn(self._catch_up(job.id, url))
+
+    def tell_of_detachment(self, job: Job) -> None:
+        """GRAM says this with a FAILED that is no state of the job's, so it is sent just once."""
+        status = Status(State.FAILED, Code.MANAGER_STOPPED, Code.MANAGER_STOPPED.meaning)
+        for url in self._store.callback_urls(job.id):
+            spawn(self._send(job, url, status))
 
     async def _catch_up(self, job_id: int, url: str) -> None:
         self._busy.add((job_id, url))
-        pauses = iter(_RETRY_SECONDS)
         try:
-            while news := self._store.news(job_id, url):
-                step, state = news[0]
-                if await self._send(self._store.job(job_id), url, state):
-                    pauses = iter(_RETRY_SECONDS)
-                    await self._store.advance_callback(job_id, url, step)
-                elif (seconds := next(pauses, None)) is not None:
-                    await pause(self._reactor, seconds)
-                else:
-                    log.info("job %d: giving up on the callback %s for now", job_id, url)
-                    pauses = iter(_RETRY_SECONDS)
-                    await self._store.advance_callback(job_id, url, news[-1][0])
-        except NoSuchJob:
-            pass
+            with suppress(NoSuchJob):
+                await self._send_news(job_id, url)
         finally:
             self._busy.remove((job_id, url))
 
-    async def _send(self, job: Job, url: str, state: State) -> bool:
-        status = replace(self._store.status(job), history=()) if state.is_final else Status(state)
+    async def _send_news(self, job_id: int, url: str) -> None:
+        pauses = iter(_RETRY_SECONDS)
+        while news := self._store.news(job_id, url):
+            (step, state), job = news[0], self._store.job(job_id)
+            if state.is_final and job.has_amendments:
+                return  # output is on its way to a new place, and a client leaves at the end
+            if not await self._send(
+                job, url, status_of(job) if state is job.state else Status(state)
+            ):
+                if (seconds := next(pauses, None)) is not None:
+                    await pause(self._reactor, seconds)
+                    continue
+                log.info("job %d: giving up on the callback %s for now", job_id, url)
+                step = news[-1][0]
+            pauses = iter(_RETRY_SECONDS)
+            await self._advance(job_id, url, step)
+
+    async def _advance(self, job_id: int, url: str, step: int) -> None:
+        while True:
+            with suppress(sqlite3.OperationalError):  # the disk is full
+                return await self._store.advance_callback(job_id, url, step)
+            await pause(self._reactor, _RETRY_SECONDS[1])
+
+    async def _send(self, job: Job, url: str, status: Status) -> bool:
         contact = CallbackContact.parse(url)
         context = context_for(self._store.credential(job.credential))
         session = Session(context, server_name=contact.host)

@@ -1,12 +1,15 @@
 """Two-phase commit: a job waits for its client's word before it begins, and before clean-up."""
 
+import sqlite3
 from contextlib import suppress
 from dataclasses import replace
 
-from gatekeeper.reactor import Reactor, Timer, cancel, spawn
+from gatekeeper.reactor import Reactor, Timer, cancel, pause, spawn
 from gatekeeper.store import NoSuchJob, Store
 from gram.errors import Code, GramError
 from jobmanager.job import Job
+
+_RETRY_SECONDS = 5.0
 
 
 def commit_start(job: Job) -> Job:
@@ -26,7 +29,7 @@ def commit_end(job: Job) -> Job:
 
 def extend(seconds: int, job: Job) -> Job:
     _check_two_phase(job)
-    return job if job.commit_by is None else replace(job, commit_by=job.commit_by + seconds)
+    return job if job.commit_by is None else replace(job, commit_by=job.commit_by + abs(seconds))
 
 
 def _check_two_phase(job: Job) -> None:
@@ -53,5 +56,9 @@ class CommitDeadlines:
             return replace(job.doomed(Code.COMMIT_OVERDUE, reason), commit_by=None)
 
         self._timers.pop(seen.id, None)
-        with suppress(NoSuchJob):
-            await self._store.change(seen.id, lapse)
+        try:
+            with suppress(NoSuchJob):
+                await self._store.change(seen.id, lapse)
+        except sqlite3.OperationalError:  # the disk is full
+            await pause(self._reactor, _RETRY_SECONDS)
+            self.observe(self._store.job(seen.id))

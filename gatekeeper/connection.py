@@ -26,15 +26,15 @@ class Connection(Protocol):
 
     def __init__(self) -> None:
         self.inbox = bytearray()
-        self.on_lost: Callable[[], object] = lambda: None
-        self._is_lost = False
+        self.on_lost: list[Callable[[], object]] = []
+        self.is_lost = False
         self._is_congested = False
         self._waiter: Deferred[None] | None = None
 
     async def read(self, take: Callable[[bytearray], T | None]) -> T:
         """Wait until `take` finds a whole unit in what has arrived."""
         while (unit := take(self.inbox)) is None:
-            if not self._is_lost:
+            if not self.is_lost:
                 self.transport.resumeProducing()
             await self._wait()
         return unit
@@ -44,15 +44,20 @@ class Connection(Protocol):
 
     async def drain(self) -> None:
         """Wait until the peer has taken most of what was written, or has gone."""
-        while self._is_congested and not self._is_lost:
+        while self._is_congested and not self.is_lost:
+            await self._wait()
+
+    async def closed_by_peer(self) -> None:
+        while not self.is_lost:
+            self.inbox.clear()
             await self._wait()
 
     def abort(self) -> None:
-        if not self._is_lost:
+        if not self.is_lost:
             self.transport.abortConnection()
 
     async def _wait(self) -> None:
-        if self._is_lost:
+        if self.is_lost:
             raise BrokenConnection("the peer closed the connection")
         self._waiter = Deferred()
         await self._waiter
@@ -75,9 +80,10 @@ class Connection(Protocol):
         self.inbox += data
 
     def connectionLost(self, reason: Failure = connectionDone) -> None:
-        self._is_lost = True
+        self.is_lost = True
         self._wake()
-        self.on_lost()
+        for notify in self.on_lost:
+            notify()
 
     def pauseProducing(self) -> None:
         self._is_congested = True
@@ -95,6 +101,7 @@ class SecureConnection(Connection):
         """The connection is cut after `seconds`, unless `allow` says otherwise."""
         super().__init__()
         self.inbox = session.inbox
+        self.on_made: Callable[[], object] = lambda: None
         self._reactor, self._session, self._seconds = reactor, session, seconds
         self._deadline: Timer | None = None
         self._is_finished = False
@@ -113,12 +120,12 @@ class SecureConnection(Connection):
 
     def allow(self, seconds: float | None) -> None:
         cancel(self._deadline)
-        if seconds is not None and not self._is_lost:
+        if seconds is not None and not self.is_lost:
             self._deadline = self._reactor.callLater(seconds, self.abort)
 
     def finish(self) -> None:
         """Close our half. Closing both with data unread could cost the peer our answer."""
-        if not self._is_lost:
+        if not self.is_lost:
             self._is_finished = True
             self.allow(_LINGER_SECONDS)
             self.transport.unregisterProducer()
@@ -129,8 +136,10 @@ class SecureConnection(Connection):
         super().connectionMade()
         self.transport.setTcpNoDelay(True)
         self.transport.setTcpKeepAlive(True)
+        self.address = str(self.transport.getPeer().host)
         self.allow(self._seconds)
         self.send()
+        self.on_made()
 
     def _absorb(self, data: bytes) -> None:
         if self._is_finished:

@@ -2,24 +2,27 @@
 
 import logging
 import sqlite3
-from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 
 from gatekeeper.access import Access
-from gatekeeper.accounts import Account
 from gatekeeper.admission import Application
+from gatekeeper.audit import Audit, Visit
 from gatekeeper.connection import SecureConnection
 from gatekeeper.gram_jobs import JobContacts, job_id_in
-from gatekeeper.jobs import Jobs
+from gatekeeper.host import Host
+from gatekeeper.intake import Intake
 from gatekeeper.keys import Keys, Offer
+from gatekeeper.listeners import Lobby
 from gatekeeper.settings import Settings
 from gatekeeper.store import Callback
 from gram import VERSION, messages
 from gram.contacts import JobContact
-from gram.envelope import Fields, Reply, Request, take_request
+from gram.envelope import MAX_BODY_BYTES, Fields, Reply, Request, take_request
 from gram.errors import Code, GramError
-from gram.states import ALL_STATES_MASK
 from gsi import delegation
-from gsi.errors import BrokenConnection, GsiError
+from gsi.credential import Credential
+from gsi.errors import GsiError
 from gsi.framing import take_byte, take_der
 from gsi.trust import Peer
 from rsl.errors import quoted
@@ -28,99 +31,124 @@ log = logging.getLogger(__name__)
 
 # Stock clients want these refusals as HTTP statuses, and all others in the body of a 200.
 _HTTP_STATUS: dict[int, int] = {
+    Code.BAD_HTTP: 400,
     Code.NOT_AUTHORIZED: 403,
     Code.UNKNOWN_SERVICE: 404,
-    Code.BAD_HTTP: 400,
+    Code.SITE_FAULT: 500,
 }
 
-_Delegation = tuple[Offer, bytes]
+
+@dataclass(frozen=True)
+class _Call:
+    caller: Peer
+    request: Request
+    delegated: tuple[Offer, bytes] | None
 
 
+@dataclass(frozen=True)
 class Gate:
-    def __init__(
-        self, site: Settings, access: Access, keys: Keys, jobs: Jobs, contacts: JobContacts
-    ) -> None:
-        self._site, self._access, self._keys = site, access, keys
-        self._jobs, self._contacts = jobs, contacts
+    site: Settings
+    host: Host
+    lobby: Lobby
+    access: Access
+    audit: Audit
+    keys: Keys
+    intake: Intake
+    contacts: JobContacts
 
     async def serve(self, connection: SecureConnection) -> None:
-        caller = None
+        visit = Visit(connection.address)
         try:
-            # Even a stranger is heard out, because only then does a client read our answer.
-            try:
-                caller = self._access.authenticate(connection)
-            finally:
-                delegated = await self._receive_delegation(connection, caller)
-                request = await connection.read(take_request)
-            if job_id_in(request.target) is not None:
-                await self._contacts.answer(connection, caller, request)
+            call = await self._hear_out(connection, visit)
+            if job_id_in(call.request.target) is not None:
+                await self.contacts.answer(connection, call.caller, call.request, visit)
                 return
-            reply = Reply(await self._answer(caller, request, delegated))
+            reply = Reply(await self._answer(connection, call, visit))
+            self.audit.record(visit)
         except GramError as error:
-            if error.code != Code.DRY_RUN:
-                log.info("refused %s: %s", caller.identity if caller else "a stranger", error)
+            self.audit.record(visit, error)
             reply = Reply(messages.job_refused(error), _HTTP_STATUS.get(error.code, 200))
         connection.send(reply.encode())
 
+    async def _hear_out(self, connection: SecureConnection, visit: Visit) -> _Call:
+        """Even a stranger is, because only then does a client read our answer.
+
+        But one who may not submit costs us no key, and little memory.
+        """
+        caller, objection = None, None
+        try:
+            caller = self.access.authenticate(connection, visit)
+            self.access.accounts_of(caller)
+        except GramError as error:
+            objection = error
+        welcome = None if objection or not caller or caller.limited else caller
+        limit = self.site.max_request_bytes if welcome else MAX_BODY_BYTES
+        try:
+            delegated = await self._receive_delegation(connection, welcome)
+            request = await connection.read(partial(take_request, limit=limit))
+        except (GramError, ConnectionError) as error:
+            raise objection or error from None
+        if caller is None:
+            raise objection or GramError(Code.NOT_AUTHORIZED)
+        return _Call(caller, request, delegated)
+
     async def _receive_delegation(
-        self, connection: SecureConnection, caller: Peer | None
-    ) -> _Delegation | None:
+        self, connection: SecureConnection, welcome: Peer | None
+    ) -> tuple[Offer, bytes] | None:
         flag = await connection.read(take_byte)
         if flag == delegation.NO_DELEGATION:
             return None
         if flag != delegation.DELEGATE:
             raise GramError(Code.BAD_HTTP, "this port speaks GRAM, not plain HTTPS; use globusrun")
-        welcome = None
-        with suppress(GramError):
-            welcome = caller if caller and self._access.account_for(caller) else None
-        offer = await self._keys.offer(welcome)
+        offer = await self.keys.offer(welcome)
         connection.send(offer.request)
         return offer, await connection.read(take_der)
 
-    async def _answer(
-        self, caller: Peer, request: Request, delegated: _Delegation | None
-    ) -> Fields:
-        is_ping = request.target.startswith("ping/")
-        service, at, wanted = request.target.removeprefix("ping").lstrip("/").partition("@")
-        account = self._access.account_for(caller, wanted if at else None)
-        if service.lower() not in self._site.services:
-            offered = ", ".join(self._site.services)
+    async def _answer(self, connection: SecureConnection, call: _Call, visit: Visit) -> Fields:
+        target, fields = call.request.target, call.request.fields
+        is_version = fields.get("command") == "version"
+        visit.action = (
+            "ping" if target.startswith("ping/") else "version" if is_version else "submit"
+        )
+        service, at, wanted = target.removeprefix("ping").lstrip("/").partition("@")
+        account = await self.access.account_for(call.caller, wanted if at else None)
+        visit.account = account.name
+        self.lobby.leave(connection)
+        if service.lower() not in self.site.services:
+            offered = ", ".join(self.site.services)
             message = f"the site has no service {quoted(service)}; use one of {offered}"
             raise GramError(Code.UNKNOWN_SERVICE, message)
-        if is_ping:
-            return {}
-        if request.fields.get("command") == "version":
-            return messages.versions(VERSION)
-        return await self._submit(caller, account, service.lower(), request, delegated)
+        if visit.action != "submit":
+            return messages.versions(VERSION) if is_version else {}
+        asked = messages.JobRequest.from_fields(fields)
+        application = Application(
+            call.caller.identity,
+            account,
+            service.lower(),
+            asked.rsl,
+            self.host.subject,
+            asked.submission_id,
+        )
+        proxy = await self._job_proxy(call, account.name)
+        callback = Callback(asked.callback, asked.mask) if asked.callback else None
+        try:
+            job = await self.intake.submit(application, proxy, callback)
+        except (sqlite3.Error, OSError) as error:
+            log.error("cannot take a job: %s", error)
+            message = f"the site could not take the job ({error}); try later, or tell its admin"
+            raise GramError(Code.IO, message) from None
+        visit.job = job.id
+        is_two_phase = bool(job.final_commit_seconds)
+        return messages.Acceptance(JobContact.parse(job.contact), is_two_phase).to_fields()
 
-    async def _submit(
-        self,
-        caller: Peer,
-        account: Account,
-        service: str,
-        request: Request,
-        delegated: _Delegation | None,
-    ) -> Fields:
-        asked = messages.JobRequest.from_fields(request.fields)
-        if not delegated:
+    async def _job_proxy(self, call: _Call, account: str) -> Credential:
+        if not call.delegated:
             raise GramError(
                 Code.NO_DELEGATION, "no proxy was delegated; delegate one with each job"
             )
-        offer, answer = delegated
+        offer, answer = call.delegated
         try:
-            given = delegation.accept_answer(answer, offer.key, caller, self._access.trust)
-            proxy = await self._keys.job_proxy(caller, account.name, offer, given)
-        except (GsiError, BrokenConnection) as error:
+            given = delegation.accept_answer(answer, offer.key, call.caller, self.access.trust)
+            return await self.keys.job_proxy(call.caller, account, offer, given)
+        except GsiError as error:
             raise GramError(Code.NO_DELEGATION, f"the delegation failed: {error}") from None
-        callback = (
-            Callback(asked.callback, asked.mask & ALL_STATES_MASK) if asked.callback else None
-        )
-        application = Application(caller.identity, account, service, asked.rsl)
-        try:
-            job = await self._jobs.submit(application, proxy, callback)
-        except sqlite3.Error as error:
-            log.error("cannot store a job: %s", error)
-            message = f"the site could not store the job ({error}); try later, or tell its admin"
-            raise GramError(Code.IO, message) from None
-        contact = JobContact.parse(job.contact)
-        return messages.Acceptance(contact, awaits_commit=job.commit_by is not None).to_fields()

@@ -3,16 +3,22 @@
 import logging
 import re
 import sqlite3
+from dataclasses import dataclass
 
+from gatekeeper import controls
 from gatekeeper.access import Access
+from gatekeeper.audit import Audit, Visit
 from gatekeeper.connection import SecureConnection
+from gatekeeper.host import Host
+from gatekeeper.intake import Intake
 from gatekeeper.jobs import Jobs
 from gatekeeper.keys import Keys
-from gatekeeper.store import Callback
+from gatekeeper.listeners import Lobby
+from gatekeeper.store import Callback, NoSuchJob
 from gram import messages
-from gram.envelope import COMMAND, Fields, Reply, Request, number, take_request
+from gram.envelope import COMMAND, Fields, Reply, Request, take_request
 from gram.errors import Code, GramError
-from gram.states import ALL_STATES_MASK, Signal
+from gram.states import ALL_STATES_MASK, Signal, hold_named
 from gsi import delegation
 from gsi.errors import GsiError
 from gsi.framing import take_token, token
@@ -36,74 +42,123 @@ def _take_request(buffer: bytearray) -> Request | None:
     return take_request(buffer)
 
 
+@dataclass(frozen=True)
 class JobContacts:
-    def __init__(self, access: Access, keys: Keys, jobs: Jobs) -> None:
-        self._access, self._keys, self._jobs = access, keys, jobs
+    host: Host
+    lobby: Lobby
+    access: Access
+    audit: Audit
+    keys: Keys
+    intake: Intake
+    jobs: Jobs
 
     async def serve(self, connection: SecureConnection) -> None:
         """A connection to an identity's port."""
+        visit = Visit(connection.address)
         try:
-            try:
-                caller = self._access.authenticate(connection)
-            finally:
-                request = await connection.read(_take_request)
+            caller = self.access.authenticate(connection, visit)
+            request = await connection.read(_take_request)
         except GramError as error:
+            self.audit.record(visit, error)
             connection.send(Reply(messages.command_refused(error)).encode())
         else:
-            await self.answer(connection, caller, request)
+            await self.answer(connection, caller, request, visit)
 
-    async def answer(self, connection: SecureConnection, caller: Peer, request: Request) -> None:
+    async def answer(
+        self, connection: SecureConnection, caller: Peer, request: Request, visit: Visit
+    ) -> None:
+        words = str(request.fields.get(COMMAND, "")).split(maxsplit=2)
+        visit.action = " ".join(words[: 2 if words[:1] == ["signal"] else 1])[:40]
+        visit.job = job_id_in(request.target)
         try:
-            messages.check_version(request.fields)
-            job = self._jobs.owned_by(caller.identity, job_id_in(request.target) or 0)
-            words = str(request.fields.get(COMMAND, "")).split(maxsplit=2)
+            try:
+                job = self._authorize(caller, request, words, visit)
+            except GramError as error:
+                self.audit.record(visit, error)
+                raise
+            self.audit.record(visit)
+            self.lobby.leave(connection)
             if words == [messages.OUTPUT]:
                 await self._send_output(connection, job, request.fields)
                 return
-            if words == ["renew"]:
-                await self._renew(connection, caller, job)
-            else:
-                connection.allow(None)  # each operation bounds its own time
-                await self._obey(job, words)
-            fields = self._jobs.status(job).to_reply()
+            await self._obey(connection, caller, job, words)
+            fields = self.jobs.status(job).to_reply()
         except GramError as error:
             fields = messages.command_refused(error)
+        except NoSuchJob:
+            fields = messages.command_refused(GramError(Code.UNKNOWN_JOB))
         except sqlite3.Error as error:
             log.error("cannot store a command: %s", error)
             message = f"the site could not store that ({error}); try later, or tell its admin"
             fields = messages.command_refused(GramError(Code.IO, message))
         connection.send(Reply(fields).encode())
 
-    async def _obey(self, job: Job, words: list[str]) -> None:
+    def _authorize(self, caller: Peer, request: Request, words: list[str], visit: Visit) -> Job:
+        messages.check_version(request.fields)
+        job = self.jobs.owned_by(caller.identity, visit.job or 0)
+        visit.account = job.account
+        # Any job holds a limited proxy, and must not be able to have files written with it.
+        if (
+            caller.limited
+            and words[:1] == ["signal"]
+            and _numbers(words[1:2], 1) == [Signal.STDIO_UPDATE]
+        ):
+            raise GramError(
+                Code.NOT_THE_OWNER, "a limited proxy cannot redirect output; use a full one"
+            )
+        return job
+
+    async def _obey(
+        self, connection: SecureConnection, caller: Peer, job: Job, words: list[str]
+    ) -> None:
+        if words == ["renew"]:
+            await self._renew(connection, caller, job)
+            return
+        connection.allow(None)  # each operation bounds its own time
         match words:
             case ["status"]:
                 pass
             case ["cancel"]:
-                await self._jobs.cancel(job)
+                await self.jobs.cancel(job)
             case ["register", mask, url]:
-                await self._jobs.register(job, Callback(url, _number(mask) & ALL_STATES_MASK))
+                await self.jobs.register(
+                    job, Callback(url, _numbers([mask], 1)[0] & ALL_STATES_MASK)
+                )
             case ["unregister", url]:
-                await self._jobs.unregister(job, url)
+                await self.jobs.unregister(job, url)
             case ["signal", signal, *argument]:
-                await self._signal(job, _number(signal), "".join(argument))
+                await self._signal(job, _numbers([signal], 1)[0], "".join(argument))
             case [messages.CLEAN]:
-                await self._jobs.clean(job)
+                await self.jobs.clean(job)
+            case [messages.HOLD, word] if step := hold_named(word):
+                await self.jobs.hold(job, step)
+            case [messages.RELEASE]:
+                await self.jobs.release(job)
             case _:
                 raise GramError(Code.UNKNOWN_COMMAND, f"{quoted(' '.join(words))} is not a command")
 
     async def _signal(self, job: Job, signal: int, argument: str) -> None:
         match signal:
             case Signal.CANCEL:
-                await self._jobs.cancel(job)
+                await self.jobs.cancel(job)
+            case Signal.SUSPEND:
+                await self.jobs.suspend(job)
+            case Signal.RESUME:
+                await self.jobs.resume(job)
+            case Signal.PRIORITY:
+                await self.jobs.prioritize(job, *_numbers(argument.split(), 1))
             case Signal.COMMIT_REQUEST:
-                await self._jobs.commit_start(job)
+                await self.jobs.commit_start(job)
             case Signal.COMMIT_EXTEND:
-                await self._jobs.extend_commit(job, _number(argument))
+                await self.jobs.extend_commit(job, *_numbers(argument.split(), 1))
+            case Signal.STDIO_UPDATE:
+                await self.intake.update_streams(job, argument, self.host.subject)
+            case Signal.STDIO_SIZE:
+                controls.check_stream_sizes(job, *_numbers(argument.split(), 2))
+            case Signal.STOP_MANAGER:
+                await self.jobs.detach(job)
             case Signal.COMMIT_END:
-                await self._jobs.commit_end(job)
-            case _ if signal in list(Signal):
-                message = f"this site does not offer the signal {Signal(signal).name}"
-                raise GramError(Code.NOT_IMPLEMENTED, message)
+                await self.jobs.commit_end(job)
             case _:
                 raise GramError(Code.UNKNOWN_SIGNAL)
 
@@ -112,27 +167,28 @@ class JobContacts:
         connection.send(Reply(messages.go_ahead()).encode())
         if await connection.read(take_token) != delegation.DELEGATE:
             raise GramError(Code.RENEWAL_FAILED, "the client did not offer a proxy")
-        offer = await self._keys.fresh_offer()
+        offer = await self.keys.fresh_offer()
         connection.send(token(offer.request))
         answer = await connection.read(take_token)
         try:
-            proxy = delegation.accept_answer(answer, offer.key, caller, self._access.trust)
+            proxy = delegation.accept_answer(answer, offer.key, caller, self.access.trust)
         except GsiError as error:
             raise GramError(Code.RENEWAL_FAILED, str(error)) from None
-        await self._jobs.renew(job, proxy)
+        await self.jobs.renew(job, proxy)
 
     async def _send_output(self, connection: SecureConnection, job: Job, fields: Fields) -> None:
-        asked = messages.OutputRequest.from_fields(fields)
-        async with self._jobs.output(job, **vars(asked)) as manager:
+        async with self.jobs.output(job, messages.OutputRequest.from_fields(fields)) as manager:
             connection.allow(None)
-            connection.on_lost = manager.abort
+            connection.on_lost.append(manager.abort)
             connection.send(Reply(messages.go_ahead()).encode())
-            while data := await manager.read(take_token):
+            while not connection.is_lost and (data := await manager.read(take_token)):
                 connection.send(token(data))
                 await connection.drain()
             connection.send(token(b""))
-            await connection.drain()
+            await connection.closed_by_peer()  # it may be a pager, with much still to read
 
 
-def _number(word: str) -> int:
-    return abs(number({"the command": word}, "the command"))
+def _numbers(words: list[str], count: int) -> list[int]:
+    if len(words) != count or not all(re.fullmatch(r"-?[0-9]{1,15}", word) for word in words):
+        raise GramError(Code.BAD_MESSAGE, f"the command needs {count} whole number(s) here")
+    return list(map(int, words))

@@ -1,80 +1,42 @@
-"""What can be done with jobs, whichever protocol asks for it. Refusals are `GramError`s."""
+"""What an owner can do with a job, whichever protocol asks. Refusals are `GramError`s."""
 
-import logging
-import secrets
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
 from functools import partial
 
-from twisted.internet.defer import Deferred
-from twisted.internet.defer import TimeoutError as TimedOut
-
-from gatekeeper import commits
-from gatekeeper.admission import Application, admit
+from gatekeeper import commits, controls
+from gatekeeper.callbacks import Callbacks
 from gatekeeper.contact_ports import ContactPorts
+from gatekeeper.effects import Effects
 from gatekeeper.manager_link import ManagerLink
 from gatekeeper.managers import Managers
-from gatekeeper.reactor import Reactor, in_thread
+from gatekeeper.redirection import Redirect
 from gatekeeper.settings import Settings
-from gatekeeper.store import Callback, NoSuchJob, Store, credential_id
-from gram.contacts import CallbackContact, JobContact
+from gatekeeper.status import status_of
+from gatekeeper.store import Callback, NoSuchJob, Store
+from gram.contacts import CallbackContact
 from gram.errors import Code, GramError
-from gram.messages import Status
+from gram.messages import OutputRequest, Status
+from gram.states import Hold, State
 from gsi.credential import Credential
 from jobmanager.job import Files, Job
-from jobmanager.protocol import Outcome, Task
-
-log = logging.getLogger(__name__)
+from jobmanager.protocol import Task
 
 MAX_CALLBACKS = 64
-
-_QUICK_RSL_LENGTH = 4096  # a longer request is parsed off the reactor
-_EFFECT_SECONDS = 15.0  # how long an answer waits for its effect, which is stored in any case
 
 
 class Jobs:
     def __init__(
         self,
-        reactor: Reactor,
         site: Settings,
         store: Store,
+        effects: Effects,
         managers: Managers,
+        callbacks: Callbacks,
         ports: ContactPorts,
-        host_subject: str,
     ) -> None:
-        self._reactor, self._site, self._store = reactor, site, store
-        self._managers, self._ports, self._host_subject = managers, ports, host_subject
-        self._waiters: dict[int, list[Deferred[Job]]] = {}
-        store.observers.append(self._wake_waiters)
-
-    async def submit(
-        self, application: Application, proxy: Credential, callback: Callback | None
-    ) -> Job:
-        """Returns once the job is on disk. A dry run that passes raises `Code.DRY_RUN`."""
-        if callback:
-            CallbackContact.parse(callback.url)
-        port = self._ports.port_for(application.identity, proxy)
-        job_id = 10**14 + secrets.randbelow(9 * 10**14)  # JavaScript can count this far
-        check = partial(
-            admit,
-            application,
-            self._site,
-            contact=JobContact(self._site.host, port, self._site.port, job_id),
-            host_subject=self._host_subject,
-            credential=credential_id(proxy),
-        )
-        is_quick = len(application.rsl) < _QUICK_RSL_LENGTH
-        admitted = check() if is_quick else await in_thread(self._reactor, check)
-        job = admitted.job
-        if admitted.description.dry_run:
-            async with self._errand(Task.CHECK, job, admitted.rsl):
-                raise GramError(Code.DRY_RUN, "it was a dry run; the request is good")
-        if seconds := admitted.description.commit_seconds:
-            job = replace(job, commit_by=self._reactor.seconds() + seconds)
-        await self._store.add(job, admitted.rsl, proxy, callback)
-        log.info("job %d: accepted from %s for %s", job.id, job.identity, job.service)
-        return job
+        self._site, self._store, self._effects = site, store, effects
+        self._managers, self._callbacks, self._ports = managers, callbacks, ports
 
     def owned_by(self, identity: str, job_id: int) -> Job:
         try:
@@ -90,18 +52,44 @@ class Jobs:
         return job
 
     def status(self, job: Job) -> Status:
-        return self._store.status(self._store.job(job.id))
+        job = self.owned_by(job.identity, job.id)  # as it is now
+        return status_of(job, self._store.history(job.id))
+
+    def output(self, job: Job, asked: OutputRequest) -> AbstractAsyncContextManager[ManagerLink]:
+        """A link from which the kept output can be read, as tokens that end with an empty one."""
+        return self._managers.errand(Task.OUTPUT, job, **vars(asked))
+
+    # Ending and pausing
 
     async def cancel(self, job: Job) -> None:
-        await self._store.change(job.id, _cancelled)
-        await self._effect(job, lambda job: job.state.is_final, self._site.cancel_grace_seconds)
+        await self._store.change(job.id, controls.cancel)
+        grace = self._site.cancel_grace_seconds
+        await self._effects.until(job.id, lambda job: job.state.is_final, grace)
 
     async def clean(self, job: Job) -> None:
         """Cancel the job and delete its files. Its record stays."""
-        await self._store.change(job.id, lambda job: _discarded(_cancelled(job)))
-        await self._effect(
-            job, lambda job: job.files is Files.GONE, self._site.cancel_grace_seconds
-        )
+        await self._store.change(job.id, controls.discard)
+        grace = self._site.cancel_grace_seconds
+        await self._effects.until(job.id, lambda job: job.files is Files.GONE, grace)
+
+    async def hold(self, job: Job, step: Hold) -> None:
+        await self._store.change(job.id, partial(controls.hold, step))
+
+    async def release(self, job: Job) -> None:
+        await self._store.change(job.id, controls.release)
+
+    async def suspend(self, job: Job) -> None:
+        await self._store.change(job.id, controls.suspend)
+        await self._effects.until(job.id, _is_as_wished)
+
+    async def resume(self, job: Job) -> None:
+        await self._store.change(job.id, controls.resume)
+        await self._effects.until(job.id, _is_as_wished)
+
+    async def prioritize(self, job: Job, priority: int) -> None:
+        await self._store.change(job.id, partial(replace, priority=priority))
+
+    # Two-phase commit
 
     async def commit_start(self, job: Job) -> None:
         await self._store.change(job.id, commits.commit_start)
@@ -112,11 +100,10 @@ class Jobs:
     async def extend_commit(self, job: Job, seconds: int) -> None:
         await self._store.change(job.id, partial(commits.extend, seconds))
 
+    # Clients that come and go
+
     async def register(self, job: Job, callback: Callback) -> None:
-        CallbackContact.parse(callback.url)
-        if len({*self._store.callback_urls(job.id), callback.url}) > MAX_CALLBACKS:
-            message = f"the job has {MAX_CALLBACKS} callbacks already; unregister one"
-            raise GramError(Code.CALLBACK_REFUSED, message)
+        self._check_room_for(job, callback)
         await self._store.add_callback(job.id, callback)
 
     async def unregister(self, job: Job, url: str) -> None:
@@ -127,71 +114,49 @@ class Jobs:
             await self.commit_end(job)
 
     async def renew(self, job: Job, proxy: Credential) -> None:
-        wanted = (await self._store.renew(job.id, proxy)).renewals
         self._ports.port_for(job.identity, proxy)
-        await self._effect(
-            job,
-            lambda job: (
-                job.renewals_installed >= wanted or job.state.is_final or not job.submitting
-            ),
-        )
+        await self._store.amend(job.id, proxy)
+        await self._effects.until(job.id, _is_amended)
 
-    @asynccontextmanager
-    async def output(self, job: Job, **options: object) -> AsyncIterator[ManagerLink]:
-        """A link from which the kept output can be read, as tokens that end with an empty one."""
-        async with self._errand(Task.OUTPUT, job, None, **options) as link:
-            yield link
+    async def redirect(self, job: Job, redirect: Redirect) -> None:
+        await self._store.amend(job.id, redirect=redirect)
+        await self._effects.until(job.id, _is_amended)
 
-    async def expire(self) -> None:
-        """Have old jobs' files removed, and forget the old jobs that have none."""
-        cutoff = self._reactor.seconds() - self._site.keep_days * 86400
-        await self._store.forget(cutoff)
-        for job_id in self._store.ended_before(cutoff):
-            await self._store.change(job_id, _discarded)
-            await self._effect(self._store.job(job_id), lambda job: job.files is Files.GONE)
-        await self._store.forget(cutoff)
-        self._ports.close_unused()
+    async def detach(self, job: Job) -> None:
+        """GRAM's "stop the manager": the job runs on, but sends nothing until a restart."""
+        if not job.state.is_final:
+            await self._store.change(job.id, partial(replace, is_detached=True))
+            self._callbacks.tell_of_detachment(job)
 
-    @asynccontextmanager
-    async def _errand(
-        self, task: Task, job: Job, rsl: str | None, **options: object
-    ) -> AsyncIterator[ManagerLink]:
-        async with self._managers.errand(task, job, rsl, options) as link:
-            outcome = None
-            with suppress(ConnectionError, ValueError):
-                outcome = await link.message()
-            if not isinstance(outcome, Outcome):
-                raise GramError(Code.SITE_FAULT)
-            if outcome.code:
-                raise GramError(outcome.code, outcome.reason)
-            yield link
+    async def restart(
+        self,
+        job: Job,
+        proxy: Credential,
+        redirect: Redirect | None,
+        callback: Callback | None,
+        *,
+        keep_callbacks: bool,
+    ) -> None:
+        """Each step can be repeated, so a client whose answer is lost just asks again."""
+        if callback and keep_callbacks:
+            self._check_room_for(job, callback)
+        await self._store.amend(job.id, proxy, redirect)
+        await self._store.take_over_callbacks(job.id, callback, keep_others=keep_callbacks)
+        await self._store.change(job.id, partial(replace, is_detached=False))
+        self._callbacks.observe(job)
+        await self._effects.until(job.id, _is_amended)
 
-    async def _effect(self, job: Job, is_seen: Callable[[Job], bool], extra: float = 0) -> None:
-        deadline = self._reactor.seconds() + _EFFECT_SECONDS + extra
-        job = self._store.job(job.id)
-        while not is_seen(job):
-            changed: Deferred[Job] = Deferred(partial(self._stop_waiting, job.id))
-            self._waiters.setdefault(job.id, []).append(changed)
-            try:
-                job = await changed.addTimeout(
-                    max(0, deadline - self._reactor.seconds()), self._reactor
-                )
-            except TimedOut:
-                return
-
-    def _stop_waiting(self, job_id: int, waiter: Deferred[Job]) -> None:
-        self._waiters[job_id].remove(waiter)
-        if not self._waiters[job_id]:
-            del self._waiters[job_id]
-
-    def _wake_waiters(self, job: Job) -> None:
-        for waiter in self._waiters.pop(job.id, []):
-            waiter.callback(job)
+    def _check_room_for(self, job: Job, callback: Callback) -> None:
+        CallbackContact.parse(callback.url)
+        if len({*self._store.callback_urls(job.id), callback.url}) > MAX_CALLBACKS:
+            message = f"the job has {MAX_CALLBACKS} callbacks already; unregister one"
+            raise GramError(Code.CALLBACK_REFUSED, message)
 
 
-def _cancelled(job: Job) -> Job:
-    return job.doomed(Code.USER_CANCELLED, "its owner cancelled it")
+def _is_as_wished(job: Job) -> bool:
+    return not job.is_with_adapter or job.wants_suspension == (job.state is State.SUSPENDED)
 
 
-def _discarded(job: Job) -> Job:
-    return replace(job, discard=True, commit_by=None)
+def _is_amended(job: Job) -> bool:
+    """Only a running program could tell the difference."""
+    return not job.has_amendments or not job.is_with_adapter

@@ -1,32 +1,35 @@
 """The launcher: the process that `gramway serve` becomes.
 
-Runs as:    whoever serves the site.
+Runs as:    root on a shared site, and otherwise whoever serves it.
 Owns:       the site's lock. It has no reactor, no threads, no network and no keys.
 Does:       start the gatekeeper, start it again when it dies, and fork job managers for it.
 If killed:  the gatekeeper and the managers exit, and jobs run on.
 
 It never sees RSL, a certificate or a user's file, so what it forks inherits no secret.
-All that the gatekeeper may say to it is in `_obey`.
+All that the gatekeeper may ask of it is in `_obey`.
 """
 
 import fcntl
 import gc
 import logging
 import os
+import pwd
 import select
 import signal
 import socket
 import subprocess
 import sys
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
-from gatekeeper import settings
-from gatekeeper.accounts import own_account
+from gatekeeper import safety, settings
+from gatekeeper.accounts import become, job_account, own_account
 from gatekeeper.errors import SiteError
-from gatekeeper.launcher_protocol import FORK_MANAGER, MAX_MESSAGE_BYTES, READY
+from gatekeeper.launcher_protocol import FORK_MANAGER, MAX_MESSAGE_BYTES, OK, OPEN, OPENABLE, READY
 from gatekeeper.logs import log_to_stderr
+from gsi.gridmap import GridMap
 from jobmanager import process
 
 log = logging.getLogger(__name__)
@@ -34,27 +37,39 @@ log = logging.getLogger(__name__)
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _RESTART_PAUSE_SECONDS = 1.0
 _STOP_SECONDS = 10.0
+_CLEAN_ENVIRONMENT = {"PATH": "/usr/local/bin:/usr/bin:/bin", "LC_CTYPE": "C.UTF-8"}
 
 
 def serve(folder: Path, lifeline: int | None = None) -> int:
     """Serve until a signal comes or `lifeline` turns readable. Returns the exit status."""
     site = settings.load(folder)
-    if site.folder.stat().st_mode & 0o077:
-        raise SiteError(f"other accounts can get at the site's keys; run chmod 700 {site.folder}")
+    keeper = safety.check_shared(site) if site.shared else None
+    if keeper is None:
+        safety.check_personal(site)
+    if not site.trust_folder.is_dir():
+        raise SiteError(f"there is no folder {site.trust_folder}; restore it, or set trust_folder")
     log_to_stderr()
     site.state_folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with (site.state_folder / "launcher.lock").open("w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise SiteError(f"{folder} is being served already; stop that first") from None
-        return _Launcher(site, lifeline).run()
+    if keeper:
+        os.chown(site.state_folder, keeper.pw_uid, keeper.pw_gid, follow_symlinks=False)
+        site.state_folder.chmod(0o700)
+    # Not in the state folder, where a gatekeeper could leave a link for root to follow.
+    lock = os.open(site.folder / "serve.lock", os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise SiteError(f"{folder} is being served already; stop that first") from None
+    return _Launcher(site, keeper, lifeline).run()
 
 
 class _Launcher:
-    def __init__(self, site: settings.Settings, lifeline: int | None) -> None:
-        self._site = site
-        self._account = own_account()
+    def __init__(
+        self, site: settings.Settings, keeper: pwd.struct_passwd | None, lifeline: int | None
+    ) -> None:
+        self._site, self._keeper = site, keeper
+        self._gridmap = GridMap(site.grid_mapfile, read=lambda path: self._safe(path).read_bytes())
+        # One that is unmapped later keeps its place, so that its jobs can be seen to their end.
+        self._accounts = set() if site.shared else {own_account().name}
         self._is_ready = False
         signalled, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._stoppers = [signalled] if lifeline is None else [signalled, lifeline]
@@ -88,6 +103,9 @@ class _Launcher:
                 stdout=subprocess.DEVNULL,
                 umask=0o077,
                 start_new_session=True,  # Ctrl-C is for us, and we stop it in good order
+                cwd="/" if self._keeper else None,
+                env=_CLEAN_ENVIRONMENT if self._keeper else None,
+                preexec_fn=partial(become, self._keeper) if self._keeper else None,
             )
         self._is_ready = False
         return ours
@@ -95,9 +113,8 @@ class _Launcher:
     def _attend(self, control: socket.socket) -> bool:
         """Returns whether the gatekeeper died, as opposed to our being told to stop."""
         with control:
-            while select.select([control.fileno(), *self._stoppers], [], [])[0] == [
-                control.fileno()
-            ]:
+            gatekeeper = control.fileno()
+            while select.select([gatekeeper, *self._stoppers], [], [])[0] == [gatekeeper]:
                 if not self._receive(control, obey=True):
                     return True
             with suppress(OSError):
@@ -123,46 +140,78 @@ class _Launcher:
         if verb == READY:
             self._is_ready = True
             with suppress(OSError):
-                os.write(sys.stdout.fileno(), f"ready {argument}\n".encode())
-        elif verb == FORK_MANAGER and descriptors and argument == self._account.name:
-            self._fork_manager(descriptors[0])
+                os.write(sys.stdout.fileno(), f"ready {self._site.contact}\n".encode())
+        elif verb == FORK_MANAGER and descriptors and self._is_mapped(argument):
+            self._fork_manager(argument, descriptors[0])
+        elif verb == OPEN and descriptors and argument in OPENABLE:
+            with suppress(OSError), socket.socket(fileno=os.dup(descriptors[0])) as answer:
+                self._pass_on(getattr(self._site, argument), answer)
         else:
             log.error("the launcher refused the gatekeeper's request %r", message)
 
-    def _fork_manager(self, connection: int) -> None:
+    def _is_mapped(self, account: str) -> bool:
+        if self._site.shared and account not in self._accounts:
+            with suppress(OSError, SiteError):
+                self._accounts |= self._gridmap.all_accounts().keys() & {account}
+        return account in self._accounts
+
+    def _safe(self, path: Path) -> Path:
+        if self._site.shared:
+            safety.check_only_root_writes(path)
+        return path
+
+    def _pass_on(self, path: Path, answer: socket.socket) -> None:
+        """The file is opened, and never read."""
+        answer.setblocking(False)
+        try:
+            file = self._safe(path).open("rb")
+        except OSError as error:
+            answer.send(os.fsencode(f"cannot read {path}: {error.strerror}; restore it"))
+        except SiteError as error:
+            answer.send(os.fsencode(str(error)))
+        else:
+            with file:
+                socket.send_fds(answer, [OK], [file.fileno()])
+
+    def _fork_manager(self, account: str, connection: int) -> None:
         # Until the child has its own handlers, a signal to it would pass for one to us.
         signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
         try:
             if os.fork() == 0:
-                _become_manager(connection)
+                self._become_manager(account, connection)
         except OSError as error:
             log.error("cannot fork a job manager: %s", error.strerror)
         finally:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
 
-
-def _become_manager(connection: int) -> NoReturn:
-    try:
-        os.setsid()
-        os.chdir("/")
-        signal.set_wakeup_fd(-1)
-        # Jobs would inherit whatever is ignored here.
-        for number in (*_STOP_SIGNALS, signal.SIGQUIT, signal.SIGCHLD):
-            signal.signal(number, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_SETMASK, [])
-        nowhere = os.open(os.devnull, os.O_RDWR)
-        os.dup2(nowhere, 0)
-        os.dup2(nowhere, 1)
-        os.dup2(connection, 3, inheritable=False)
-        os.closerange(4, os.sysconf("SC_OPEN_MAX"))
-        with suppress(OSError):
-            Path("/proc/self/comm").write_text("gramway-manager")
-        process.main(socket.socket(fileno=3))
-    except Exception:
-        log.exception("a job manager has crashed")
-    finally:
-        os._exit(0)
+    def _become_manager(self, account: str, connection: int) -> NoReturn:
+        try:
+            _leave_launcher_behind(connection)
+            if self._site.shared:
+                become(job_account(account, self._site.lowest_uid))
+                os.environ.clear()
+                os.environ.update(_CLEAN_ENVIRONMENT)
+                os.umask(0o077)
+            process.main(socket.socket(fileno=3))
+        except Exception:
+            log.exception("a job manager for %s has crashed", account)
+        finally:
+            os._exit(0)
 
 
-if __name__ == "__main__":  # a private site, which lives until its standard input closes
-    sys.exit(serve(Path(sys.argv[1]), lifeline=sys.stdin.fileno()))
+def _leave_launcher_behind(connection: int) -> None:
+    """Keep only the log and the connection, which becomes descriptor 3."""
+    signal.set_wakeup_fd(-1)
+    nowhere = os.open(os.devnull, os.O_RDWR)
+    os.dup2(nowhere, 0)
+    os.dup2(nowhere, 1)
+    os.dup2(connection, 3, inheritable=False)
+    os.closerange(4, os.sysconf("SC_OPEN_MAX"))
+    os.setsid()
+    os.chdir("/")
+    # Jobs would inherit whatever is ignored here.
+    for number in (*_STOP_SIGNALS, signal.SIGQUIT, signal.SIGCHLD):
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    with suppress(OSError):
+        Path("/proc/self/comm").write_text("gramway-manager")

@@ -1,13 +1,19 @@
 """The gatekeeper's end of its socket to the launcher."""
 
+import os
 import socket
 from collections import deque
 from collections.abc import Callable
+from pathlib import Path
 
 from twisted.internet.defer import Deferred
 
-from gatekeeper.launcher_protocol import FORK_MANAGER, READY
+from gatekeeper.errors import SiteError
+from gatekeeper.launcher_protocol import FORK_MANAGER, MAX_MESSAGE_BYTES, OK, OPEN, OPENABLE, READY
 from gatekeeper.reactor import Descriptor, Reactor
+from gatekeeper.settings import Settings
+
+_ANSWER_SECONDS = 10.0
 
 
 class LauncherLink(Descriptor):
@@ -20,8 +26,29 @@ class LauncherLink(Descriptor):
         control.setblocking(False)
         reactor.addReader(self)
 
-    def announce_ready(self, contact: str) -> None:
-        self._control.send(f"{READY} {contact}".encode())
+    def announce_ready(self) -> None:
+        self._send_now(READY, [])
+
+    def read_file(self, site: Settings, path: Path) -> bytes:
+        """This blocks, but only at the start and when the file has changed."""
+        setting = next(name for name in OPENABLE if getattr(site, name) == path)
+        ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        with ours:
+            with theirs:
+                self._send_now(f"{OPEN} {setting}", [theirs.fileno()])
+            ours.settimeout(_ANSWER_SECONDS)
+            answer, descriptors, _, _ = socket.recv_fds(ours, MAX_MESSAGE_BYTES, 1)
+        if answer != OK or not descriptors:
+            raise SiteError(os.fsdecode(answer) or f"the launcher did not open {path}")
+        with open(descriptors[0], "rb") as file:
+            return file.read()
+
+    def _send_now(self, message: str, descriptors: list[int]) -> None:
+        self._control.settimeout(_ANSWER_SECONDS)
+        try:
+            socket.send_fds(self._control, [message.encode()], descriptors)
+        finally:
+            self._control.setblocking(False)
 
     async def fork_manager(self, account: str) -> socket.socket:
         """The socket on which a new manager listens. It just closes if none can be had."""

@@ -1,6 +1,12 @@
-"""What a gatekeeper can say to its launcher: a verb, a blank and an argument, in one packet."""
+"""All that a gatekeeper can say to its launcher: a verb and its argument, in one packet."""
 
-READY = "ready"  # CONTACT
+READY = "ready"
 FORK_MANAGER = "fork-manager"  # ACCOUNT, with the socket on which the manager is to listen
+OPEN = "open"  # SETTING, with a socket for the answer: OK and a descriptor, or else a reason
 
-MAX_MESSAGE_BYTES = 1024
+OK = b"ok"
+
+# The settings that name a file which only root may be able to read.
+OPENABLE = ("host_key", "host_certificate", "grid_mapfile", "ban_list")
+
+MAX_MESSAGE_BYTES = 4096

@@ -24,10 +24,9 @@ class ManagerLink(Connection):
     @classmethod
     def open(cls, reactor: Reactor, connection: socket.socket, assignment: Assignment) -> Self:
         link = cls(assignment)
-        with connection:
-            connection.setblocking(False)
-            factory = Factory.forProtocol(lambda: link)
-            reactor.adoptStreamConnection(connection.fileno(), socket.AF_UNIX, factory)
+        connection.setblocking(False)
+        factory = Factory.forProtocol(lambda: link)
+        reactor.adoptStreamConnection(connection.fileno(), socket.AF_UNIX, factory)  # a duplicate
         link.tell(assignment)
         return link
 

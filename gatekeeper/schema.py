@@ -21,23 +21,38 @@ MIGRATIONS = [
         home TEXT NOT NULL,
         folder TEXT NOT NULL,
         cache TEXT NOT NULL,
+        accepted_at REAL NOT NULL,
+        submission_id TEXT,
         stages_in INTEGER NOT NULL,
         stages_out INTEGER NOT NULL,
+        streams_out INTEGER NOT NULL,
+        needs_slot INTEGER NOT NULL,
         final_commit_seconds INTEGER NOT NULL,
         credential TEXT NOT NULL REFERENCES credentials,
-        renewals INTEGER NOT NULL,
+        priority INTEGER NOT NULL,
+        holds INTEGER NOT NULL,
+        wants_suspension INTEGER NOT NULL,
+        is_detached INTEGER NOT NULL,
+        redirections INTEGER NOT NULL,
+        amendments INTEGER NOT NULL,
         commit_by REAL,
+        cleared_at REAL,
         discard INTEGER NOT NULL,
         revision INTEGER NOT NULL,
         state INTEGER NOT NULL,
-        submitting INTEGER NOT NULL,
         scheduler_id TEXT,
         exit_code INTEGER,
-        renewals_installed INTEGER NOT NULL,
+        stdout_size INTEGER NOT NULL,
+        stderr_size INTEGER NOT NULL,
+        amendments_applied INTEGER NOT NULL,
         files TEXT NOT NULL,
         ended_at REAL,
         failure_code INTEGER NOT NULL,
-        reason TEXT NOT NULL
+        reason TEXT NOT NULL,
+        failed_kind TEXT NOT NULL,
+        failed_source TEXT NOT NULL,
+        failed_destination TEXT NOT NULL,
+        UNIQUE (submission_id, identity)
     );
     CREATE INDEX jobs_by_credential ON jobs (credential);
     CREATE INDEX jobs_by_end ON jobs (ended_at);
@@ -45,7 +60,8 @@ MIGRATIONS = [
     -- Apart from the jobs, so that a step does not rewrite a megabyte of request.
     CREATE TABLE requests (
         job INTEGER PRIMARY KEY REFERENCES jobs ON DELETE CASCADE,
-        rsl BLOB NOT NULL  -- evaluated, so it has no variables
+        rsl BLOB NOT NULL,  -- evaluated, so it has no variables
+        redirection BLOB NOT NULL DEFAULT x''  -- the same, for later changes to its streams
     );
 
     CREATE TABLE history (

@@ -1,11 +1,13 @@
 """gramway.toml, read into checked values."""
 
 import ipaddress
+import os
 import re
 import tomllib
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -15,6 +17,8 @@ from gram.contacts import DEFAULT_PORT, DEFAULT_SERVICE, HOST, SERVICE_NAME, hos
 from gsi.files import read_text
 from gsi.listener import port_range
 from rsl.errors import did_you_mean, quoted
+from rsl.evaluate import MAX_EXPANSION
+from rsl.parser import MAX_DEPTH, MAX_LENGTH
 
 FILE_NAME = "gramway.toml"
 FORMAT = 1
@@ -22,14 +26,27 @@ MAX_BYTES = 1 << 20
 
 STANDARD_SERVICES = {DEFAULT_SERVICE: "fork", f"{DEFAULT_SERVICE}-fork": "fork"}
 
-_DEFAULT_PATHS = {
+_GRID_SECURITY_PATHS = {
     "trust_folder": "certificates",
     "host_certificate": "hostcert.pem",
     "host_key": "hostkey.pem",
     "grid_mapfile": "grid-mapfile",
-    "state_folder": "state",
-    "jobs_folder": "jobs",
-    "cache_folder": "cache",
+}
+_ACCOUNTS_PATHS = {"jobs_folder": "jobs", "cache_folder": "cache"}
+
+# The least and the most of each whole number. The defaults are in `Settings`.
+_COUNTS = {
+    "lowest_uid": (1, 1 << 32),
+    "fork_slots": (0, 1 << 20),
+    "max_request_bytes": (1 << 10, 8 << 20),
+    "max_expanded_bytes": (1 << 10, 8 << 20),
+    "max_rsl_depth": (3, MAX_DEPTH),  # any deeper could overflow Python's stack
+    "max_count": (1, 1 << 20),
+    "max_chain_length": (2, 100),
+    "max_unauthenticated": (1, 1 << 20),
+    "max_jobs": (0, 1 << 30),
+    "max_managers": (2, 1 << 20),
+    "min_free_megabytes": (0, 1 << 30),
 }
 
 
@@ -38,6 +55,8 @@ class Settings:
     """docs/site.md says what each one means."""
 
     folder: Path
+    shared: bool = False
+    lowest_uid: int = 1000
     host: str = "localhost"
     listen: str = "127.0.0.1"
     port: int = DEFAULT_PORT
@@ -46,12 +65,26 @@ class Settings:
     host_certificate: Path
     host_key: Path
     grid_mapfile: Path
+    ban_list: Path
     state_folder: Path
-    jobs_folder: Path
+    audit_log: Path
+    jobs_folder: Path  # this and the next are for `Account.place`
     cache_folder: Path
     key_reuse_seconds: float = 3600
     cancel_grace_seconds: float = 5
     keep_days: float = 7
+    fork_slots: int = 1024
+    max_request_bytes: int = MAX_LENGTH
+    max_expanded_bytes: int = MAX_EXPANSION
+    max_rsl_depth: int = MAX_DEPTH
+    max_count: int = 4096
+    max_chain_length: int = 20
+    max_unauthenticated: int = 2000
+    max_jobs: int = 200_000
+    max_managers: int = 400
+    min_free_megabytes: int = 32
+    handshake_seconds: float = 20
+    request_seconds: float = 60
     environment: dict[str, str] = field(default_factory=dict)
     services: Mapping[str, str]  # the adapter of each
 
@@ -100,12 +133,6 @@ def _address(value: object) -> str:
         raise ValueError('takes an IP address in quotes, such as "0.0.0.0" for all') from None
 
 
-def _port(value: object) -> int:
-    if not re.fullmatch(r"\s*[0-9]{1,5}\s*", str(value)) or not 0 < int(str(value)) <= 65535:
-        raise ValueError("takes a number from 1 to 65535")
-    return int(str(value))
-
-
 def _ports(value: object) -> range:
     try:
         return port_range(_text(value))
@@ -120,6 +147,24 @@ def _amount(value: object) -> float:
     raise ValueError("takes a number that is 0 or more, with no unit")
 
 
+def _seconds(value: object) -> float:
+    if not (seconds := _amount(value)):
+        raise ValueError("takes a number above 0")
+    return seconds
+
+
+def _whole(least: int, most: int, value: object) -> int:
+    if not re.fullmatch(r"\s*[0-9]{1,12}\s*", str(value)) or not least <= int(str(value)) <= most:
+        raise ValueError(f"takes a number from {least} to {most}")
+    return int(str(value))
+
+
+def _flag(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError("takes true or false, with no quotes")
+    return value
+
+
 def _format(value: object) -> int:
     if value != FORMAT:
         raise ValueError(f"is {value}, but this gramway reads only {FORMAT}; upgrade gramway")
@@ -128,14 +173,19 @@ def _format(value: object) -> int:
 
 _SCALARS: dict[str, Callable[[object], object]] = {
     "format": _format,
+    "shared": _flag,
     "host": _host,
     "listen": _address,
-    "port": _port,
+    "port": partial(_whole, 1, 65535),
     "job_ports": _ports,
     "key_reuse_seconds": _amount,
     "cancel_grace_seconds": _amount,
     "keep_days": _amount,
-    **dict.fromkeys(_DEFAULT_PATHS, _text),
+    "handshake_seconds": _seconds,
+    "request_seconds": _seconds,
+    **{key: partial(_whole, *bounds) for key, bounds in _COUNTS.items()},
+    **dict.fromkeys([*_GRID_SECURITY_PATHS, *_ACCOUNTS_PATHS], _text),
+    **dict.fromkeys(["grid_security", "ban_list", "state_folder", "audit_log"], _text),
 }
 
 
@@ -151,14 +201,33 @@ class _Reader:
             if key in _SCALARS
         }
         values.pop("format", None)
-        for key, default in _DEFAULT_PATHS.items():
-            values[key] = folder / Path(values.get(key, default)).expanduser()
+        self._resolve_paths(values, folder)
         return Settings(
             folder=folder,
             environment=self._environment(self._table("environment", given)),
             services=STANDARD_SERVICES | self._services(self._table("services", given)),
             **values,
         )
+
+    def _resolve_paths(self, values: dict[str, Any], folder: Path) -> None:
+        def resolve(key: str, default: Path) -> None:
+            values[key] = folder / os.path.expanduser(values.get(key, default))
+
+        resolve("grid_security", folder)
+        for key, name in _GRID_SECURITY_PATHS.items():
+            resolve(key, values["grid_security"] / name)
+        del values["grid_security"]
+        resolve("ban_list", folder / "ban-list")
+        resolve("state_folder", folder / "state")
+        resolve("audit_log", values["state_folder"] / "audit.log")
+        for key, name in _ACCOUNTS_PATHS.items():
+            if not values.get("shared"):
+                resolve(key, folder / name)
+            elif re.match(r"~/|/.*\{account}", text := values.get(key, f"~/.gramway/{name}")):
+                values[key] = Path(text)
+            else:
+                cure = 'start it with "~/", or give a full path with {account} in it'
+                self._refuse(f"{key} must differ for each account; {cure}", self._line_of(key))
 
     def _parse(self) -> dict[str, Any]:
         try:

@@ -2,7 +2,7 @@
 
 import os
 import sqlite3
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import lru_cache
 from pathlib import Path
@@ -13,7 +13,6 @@ from gatekeeper.database import Database
 from gatekeeper.reactor import Reactor
 from gatekeeper.schema import MIGRATIONS
 from gram.contacts import JobContact
-from gram.messages import Status
 from gram.states import State
 from gsi.credential import Credential
 from jobmanager.job import Files, Job, Report
@@ -60,25 +59,28 @@ class Store:
     def job(self, job_id: int) -> Job:
         return _select(self._database.reader, job_id)
 
-    def request(self, job_id: int) -> str:
-        return os.fsdecode(
-            self._read("SELECT rsl FROM requests WHERE job = ?", [job_id]).fetchone()[0]
-        )
+    def submitted_as(self, identity: str, submission_id: str | None) -> Job | None:
+        query = "SELECT * FROM jobs WHERE submission_id = ? AND identity = ?"
+        row = self._read(query, [submission_id, identity]).fetchone()
+        return Job.from_plain(row) if row else None
 
-    def status(self, job: Job) -> Status:
-        rows = self._read("SELECT state, time FROM history WHERE job = ? ORDER BY step", [job.id])
-        history = tuple((State(state), time) for state, time in rows)
-        if not job.state.is_final:
-            return Status(job.state, history=history)
-        return Status(job.state, job.failure_code, job.reason, job.exit_code, history)
+    def request(self, job_id: int) -> tuple[str, str]:
+        """The job's RSL, and that of its redirection or else ""."""
+        row = self._read("SELECT rsl, redirection FROM requests WHERE job = ?", [job_id]).fetchone()
+        return os.fsdecode(row[0]), os.fsdecode(row[1])
 
-    def unsettled(self) -> list[Job]:
+    def history(self, job_id: int) -> tuple[tuple[State, float], ...]:
+        rows = self._read("SELECT state, time FROM history WHERE job = ? ORDER BY step", [job_id])
+        return tuple((State(state), time) for state, time in rows)
+
+    def unsettled(self) -> Iterator[Job]:
         """The jobs for which something remains to be done or awaited."""
         rows = self._read(
-            "SELECT * FROM jobs WHERE files = ? OR (discard AND files = ?) OR commit_by NOT NULL",
+            "SELECT id FROM jobs WHERE files = ? OR commit_by NOT NULL "
+            "OR files = ? AND (discard OR amendments > amendments_applied)",
             [Files.IN_USE, Files.KEPT],
         )
-        return [Job.from_plain(row) for row in rows]
+        return (self.job(job_id) for (job_id,) in rows.fetchall())
 
     async def add(
         self, job: Job, rsl: str, credential: Credential, callback: Callback | None
@@ -86,7 +88,9 @@ class Store:
         def insert(database: sqlite3.Connection) -> None:
             _insert_credential(database, job.identity, credential)
             database.execute(_INSERT, vars(job))
-            database.execute("INSERT INTO requests VALUES (?, ?)", [job.id, os.fsencode(rsl)])
+            database.execute(
+                "INSERT INTO requests (job, rsl) VALUES (?, ?)", [job.id, os.fsencode(rsl)]
+            )
             self._record(database, job, [job.state])
             if callback:
                 _insert_callback(database, job.id, callback)
@@ -100,18 +104,36 @@ class Store:
         """`edit` is given the very latest row, in the writer's thread. It may raise."""
         return await self._update(job_id, lambda _, job: edit(job))
 
-    async def apply(self, job_id: int, report: Report) -> Job:
+    async def apply(self, job_id: int, report: Report, *, clear: bool = False) -> Job:
+        """With `clear`, a job that the report queues may start at once."""
+
         def edit(database: sqlite3.Connection, job: Job) -> Job:
             job, passed = job.after(report, self._clock())
+            job = job.cleared(self._clock()) if clear else job
             self._record(database, job, passed)
             return job
 
         return await self._update(job_id, edit)
 
-    async def renew(self, job_id: int, credential: Credential) -> Job:
+    async def amend(
+        self,
+        job_id: int,
+        credential: Credential | None = None,
+        redirect: Callable[[str], str] | None = None,
+    ) -> Job:
+        """`redirect` makes the job's new redirection from its old one."""
+
         def edit(database: sqlite3.Connection, job: Job) -> Job:
-            _insert_credential(database, job.identity, credential)
-            return replace(job, credential=credential_id(credential), renewals=job.renewals + 1)
+            if credential:
+                _insert_credential(database, job.identity, credential)
+                job = replace(job, credential=credential_id(credential))
+            if redirect:
+                query = "SELECT redirection FROM requests WHERE job = ?"
+                text = redirect(os.fsdecode(database.execute(query, [job_id]).fetchone()[0]))
+                query = "UPDATE requests SET redirection = ? WHERE job = ?"
+                database.execute(query, [os.fsencode(text), job_id])
+                job = replace(job, redirections=job.redirections + 1)
+            return replace(job, amendments=job.amendments + 1)
 
         return await self._update(job_id, edit)
 
@@ -204,6 +226,24 @@ class Store:
 
     async def add_callback(self, job_id: int, callback: Callback) -> None:
         await self._database.write(lambda database: _insert_callback(database, job_id, callback))
+
+    async def take_over_callbacks(
+        self, job_id: int, callback: Callback | None, *, keep_others: bool
+    ) -> None:
+        """For a restart: whoever is left hears the latest news again."""
+
+        def change(database: sqlite3.Connection) -> None:
+            if not keep_others:
+                database.execute("DELETE FROM callbacks WHERE job = ?", [job_id])
+            if callback:
+                _insert_callback(database, job_id, callback)
+            database.execute(
+                "UPDATE callbacks SET step = min(step, (SELECT coalesce(max(step), 1) - 1 "
+                "FROM history WHERE job = :job AND is_news)) WHERE job = :job",
+                {"job": job_id},
+            )
+
+        await self._database.write(change)
 
     async def advance_callback(self, job_id: int, url: str, step: int) -> None:
         query = "UPDATE callbacks SET step = max(step, ?) WHERE job = ? AND url = ?"

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from gram.attributes import Attributes, plain_texts
 from gram.errors import Code
-from gram.locations import Kept, Location, Url, is_url, local_path, parse_url
+from gram.locations import CACHE_SCHEME, Kept, Location, Url, is_url, local_path, parse_url
+from gram.states import Hold, hold_named
 from rsl.errors import quoted
 from rsl.tree import Sequence
 
@@ -55,6 +56,7 @@ class JobDescription:
     host_count: int | None
     queue: str | None
     project: str | None
+    priority: int
     max_seconds: float | None  # wall or CPU time, as the adapter sees fit
     max_wall_seconds: float | None
     max_cpu_seconds: float | None
@@ -70,6 +72,7 @@ class JobDescription:
     remote_io_url: str | None
 
     dry_run: bool
+    holds: Hold
     commit_seconds: int  # 0 without two-phase commit
     expiration_seconds: int
     username: str | None
@@ -94,7 +97,7 @@ def scratch_directory(base: str, home: Path, job_id: int) -> Path:
 def describe(given: Attributes, home: Path, job_id: int) -> JobDescription:
     """Raises `GramError`. Looks at no file, so it gives the same result in any process."""
     _check_inert(given)
-    files = _Files(given, home)
+    files = _Files(given, home, home)
     stdout, stderr = files.stream("stdout"), files.stream("stderr")
     scratch, cache = given.text("scratch_dir"), given.text("gass_cache")
     expiration = given.whole_number("expiration")
@@ -115,6 +118,7 @@ def describe(given: Attributes, home: Path, job_id: int) -> JobDescription:
         host_count=given.whole_number("host_count") or None,
         queue=_label(given, "queue"),
         project=_label(given, "project"),
+        priority=given.whole_number("priority", least=-(10**9)) or 0,
         max_seconds=given.minutes_as_seconds("max_time"),
         max_wall_seconds=given.minutes_as_seconds("max_wall_time"),
         max_cpu_seconds=given.minutes_as_seconds("max_cpu_time"),
@@ -128,6 +132,7 @@ def describe(given: Attributes, home: Path, job_id: int) -> JobDescription:
         cache=local_path(cache, home, home) if cache else None,
         remote_io_url=given.text("remote_io_url"),
         dry_run=given.flag("dry_run"),
+        holds=_holds(given),
         commit_seconds=given.whole_number("two_phase") or 0,
         expiration_seconds=_DEFAULT_EXPIRATION if expiration is None else expiration,
         username=given.text("username"),
@@ -135,6 +140,24 @@ def describe(given: Attributes, home: Path, job_id: int) -> JobDescription:
         log_pattern=given.text("log_pattern"),
         log_levels=_log_levels(given),
     )
+
+
+@dataclass(frozen=True)
+class Redirection:
+    """What a restart or an update of the streams changes. None leaves a thing as it is."""
+
+    stdout: tuple[Location, ...] | None = None
+    stderr: tuple[Location, ...] | None = None
+    remote_io_url: str | None = None
+
+
+def describe_redirection(given: Attributes, home: Path, directory: Path) -> Redirection:
+    files = _Files(given, home, directory)
+    for name in ("stdout_position", "stderr_position"):
+        if given.whole_number(name):
+            given.refuse(name, "must be 0; a stream is always sent again from its start")
+    streams = (files.stream(name) if name in given else None for name in ("stdout", "stderr"))
+    return Redirection(next(streams), next(streams), given.text("remote_io_url"))
 
 
 def _check_inert(given: Attributes) -> None:
@@ -155,6 +178,16 @@ def _environment(given: Attributes) -> dict[str, str]:
     return environment
 
 
+def _holds(given: Attributes) -> Hold:
+    holds = Hold(0)
+    for word in given.texts("hold_state"):
+        if (step := hold_named(word)) is None:
+            choices = ", ".join(each.word for each in Hold)
+            given.refuse("hold_state", f"cannot be {quoted(word)}; choose from {choices}")
+        holds |= step
+    return holds
+
+
 def _label(given: Attributes, name: str) -> str | None:
     if (text := given.text(name)) and not text.isprintable():
         given.refuse(name, f"has a control character in {quoted(text)}; remove it")
@@ -171,9 +204,9 @@ def _log_levels(given: Attributes) -> frozenset[str]:
 class _Files:
     """The attributes that name files."""
 
-    def __init__(self, given: Attributes, home: Path) -> None:
+    def __init__(self, given: Attributes, home: Path, start: Path) -> None:
         self._given, self._home = given, home
-        self.directory = home
+        self.directory = start
         self.directory = self.path("directory", given.text("directory") or ".")
 
     def location(self, name: str, text: str) -> Location:
@@ -212,6 +245,8 @@ class _Files:
     def _destination(self, name: str, texts: list[str] | None) -> Location:
         if texts:
             location = self.location(name, texts[0])
+            if location == Path("/dev", name):  # at the site that is nobody's, so keep it
+                location = Kept(f"{CACHE_SCHEME}://{name}")
             if len(texts) == 1 or (len(texts) == 2 and is_url(texts[0])):
                 return location
         self._given.refuse(

@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 from http import HTTPStatus
 
 from gram.errors import Code, GramError
+from rsl.errors import size
 
 MAX_HEAD_BYTES = 8 << 10
-MAX_BODY_BYTES = 1 << 20
+MAX_BODY_BYTES = 64 << 10  # ample for all but a job request
 
 COMMAND = ""  # the name under which a job contact's nameless line is kept
 
@@ -52,15 +53,15 @@ class Reply:
         return _enclose(f"HTTP/1.1 {self.status} {HTTPStatus(self.status).phrase}\r\n", self.fields)
 
 
-def take_request(buffer: bytearray) -> Request | None:
+def take_request(buffer: bytearray, limit: int = MAX_BODY_BYTES) -> Request | None:
     """Remove a whole request from the buffer, if one is there."""
-    if (taken := _take(buffer, _REQUEST_LINE)) is None:
+    if (taken := _take(buffer, _REQUEST_LINE, limit)) is None:
         return None
     return Request(taken[0], _decode_fields(taken[1]))
 
 
 def take_reply(buffer: bytearray) -> Reply | None:
-    if (taken := _take(buffer, _STATUS_LINE)) is None:
+    if (taken := _take(buffer, _STATUS_LINE, MAX_BODY_BYTES)) is None:
         return None
     return Reply(_decode_fields(taken[1]), int(taken[0]))
 
@@ -71,7 +72,7 @@ def number(fields: Fields, name: str) -> int:
     return int(text)
 
 
-def _take(buffer: bytearray, first_line: re.Pattern[bytes]) -> tuple[str, bytes] | None:
+def _take(buffer: bytearray, first_line: re.Pattern[bytes], limit: int) -> tuple[str, bytes] | None:
     blank_line = buffer.find(b"\r\n\r\n", 0, MAX_HEAD_BYTES)
     if blank_line < 0 and len(buffer) < MAX_HEAD_BYTES:
         return None
@@ -79,10 +80,10 @@ def _take(buffer: bytearray, first_line: re.Pattern[bytes]) -> tuple[str, bytes]
     if blank_line < 0 or not (start := first_line.match(head)):
         raise GramError(Code.BAD_HTTP, "the peer does not speak GRAM; check the host and port")
     length = int(found[1]) if (found := _LENGTH.search(head)) else 0
-    if length > MAX_BODY_BYTES:
+    if length > limit:
         raise GramError(
             Code.TOO_LONG,
-            f"the request is longer than {MAX_BODY_BYTES >> 20} MiB; stage bulky input as a file",
+            f"the request is longer than {size(limit)}; stage bulky input as a file",
         )
     if len(buffer) < len(head) + length:
         return None

@@ -1,7 +1,9 @@
 """GRAM's error numbers. Stock clients print their own text for each, and exit with it."""
 
 import enum
-from typing import Self
+from typing import NamedTuple, Self
+
+MAX_MESSAGE = 1500
 
 
 class Code(enum.IntEnum):
@@ -60,6 +62,7 @@ class Code(enum.IntEnum):
     NOT_EXECUTABLE = 72, "the executable lacks permission to run"
     OPENING_STDOUT = 73, "stdout could not be written"
     OPENING_STDERR = 74, "stderr could not be written"
+    OUTPUT_NOT_KEPT = 75, "the job's output is not kept at the site"
     CACHE_UNUSABLE = 76, "the file cache is unusable"
     CALLBACK_REFUSED = 77, "the callback could not be registered"
     UNKNOWN_CALLBACK = 78, "that callback is not registered"
@@ -122,13 +125,30 @@ def meaning(code: int) -> str:
     return _MEANINGS.get(code, "the site reported an error")
 
 
+class Detail(NamedTuple):
+    """Which transfer failed. `kind` is the attribute's canonical name, such as `filestagein`."""
+
+    kind: str
+    source: str
+    destination: str
+
+
 class GramError(Exception):
     """A refusal or failure. The message reads after "failed because", and names the cure.
 
     `offset` is the place in the request's text to which it refers, if any.
     """
 
-    def __init__(self, code: int, message: str = "", offset: int | None = None) -> None:
-        super().__init__(message or meaning(code))
+    def __init__(
+        self, code: int, message: str = "", offset: int | None = None, detail: Detail | None = None
+    ) -> None:
+        super().__init__(_abridged(message) or meaning(code))
         self.code = int(code)
         self.offset = offset
+        self.detail = detail
+
+
+def _abridged(message: str) -> str:
+    """The cure is at the end, so a path of absurd length must not push it out."""
+    half = MAX_MESSAGE // 2 - 2
+    return message if len(message) <= MAX_MESSAGE else f"{message[:half]}...{message[-half:]}"

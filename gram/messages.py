@@ -1,23 +1,31 @@
 """What GRAM's messages say. The fixed lines keep stock's order; extensions come last."""
 
+import re
 from dataclasses import dataclass
 from typing import Self
 
 from gram.contacts import JobContact
 from gram.envelope import COMMAND, Bare, Fields, number
-from gram.errors import Code, GramError, meaning
-from gram.states import ALL_STATES_MASK, State
+from gram.errors import Code, Detail, GramError, meaning
+from gram.states import ALL_STATES_MASK, Hold, State, hold_named
 
 EXPLANATION = "gt3-failure-message"
 
 # Stock clients hang on a message that does not fit one TLS record of 16 kB.
-MAX_EXPLANATION = 2000
+MAX_EXPLANATION = 1600
+MAX_DETAIL = 400
 MAX_HISTORY = 100
 
 # Commands that only a gramway site knows.
 OUTPUT = "gramway-output"
 CLEAN = "gramway-clean"
+HOLD = "gramway-hold"
+RELEASE = "gramway-release"
 
+_SUBMISSION_ID = "gramway-submission-id"
+
+_DETAIL_NAMES = ("gt3-failure-type", "gt3-failure-source", "gt3-failure-destination")
+_SIZE_NAMES = ("gramway-stdout-size", "gramway-stderr-size")
 _VERSION: Fields = {"protocol-version": 2}
 
 
@@ -48,9 +56,12 @@ def refusal(code: int, fields: Fields) -> GramError:
 
 @dataclass(frozen=True)
 class JobRequest:
+    """A gramway site answers a repeated `submission_id` with the job that it made before."""
+
     rsl: str
     callback: str = ""
     mask: int = ALL_STATES_MASK
+    submission_id: str | None = None
 
     def to_fields(self) -> Fields:
         return {
@@ -58,6 +69,7 @@ class JobRequest:
             "job-state-mask": self.mask,
             "callback-url": Bare(self.callback) or "",
             "rsl": self.rsl,
+            **({_SUBMISSION_ID: self.submission_id} if self.submission_id else {}),
         }
 
     @classmethod
@@ -66,7 +78,11 @@ class JobRequest:
         if "rsl" not in fields:
             raise GramError(Code.BAD_MESSAGE, "the job request has no rsl line")
         callback = str(fields.get("callback-url", ""))
-        return cls(str(fields["rsl"]), callback, number(fields, "job-state-mask"))
+        submission_id = str(fields.get(_SUBMISSION_ID, ""))
+        if not re.fullmatch(r"[!-~]{0,128}", submission_id):
+            raise GramError(Code.BAD_MESSAGE, "a submission id is up to 128 ASCII characters")
+        mask = number(fields, "job-state-mask") & ALL_STATES_MASK
+        return cls(str(fields["rsl"]), callback, mask, submission_id or None)
 
 
 @dataclass(frozen=True)
@@ -139,13 +155,20 @@ class OutputRequest:
 
 @dataclass(frozen=True)
 class Status:
-    """A job as its owner sees it. A Done job has a `reason` only if its output was not taken."""
+    """A job as its owner sees it.
+
+    `reason` says why it failed or what it waits for. A Done job has one only if its output
+    was not taken.
+    """
 
     state: State
     failure_code: int = 0
     reason: str = ""
     exit_code: int | None = None
     history: tuple[tuple[State, float], ...] = ()
+    held_before: Hold | None = None
+    detail: Detail | None = None
+    stream_sizes: tuple[int, int] | None = None  # of stdout and stderr, once it has ended
 
     def to_reply(self) -> Fields:
         codes = {"status": self.state, "failure-code": 0, "job-failure-code": self.failure_code}
@@ -162,6 +185,13 @@ class Status:
         if self.history:
             steps = (f"{state.name}@{time:.3f}" for state, time in self.history[-MAX_HISTORY:])
             extensions["gramway-history"] = " ".join(steps)
+        if self.held_before:
+            extensions["gramway-held-before"] = self.held_before.word
+        if self.stream_sizes:
+            extensions.update(zip(_SIZE_NAMES, map(str, self.stream_sizes), strict=True))
+        if self.detail:
+            texts = (text[:MAX_DETAIL] for text in self.detail)
+            extensions.update(zip(_DETAIL_NAMES, texts, strict=True))
         return extensions
 
     @classmethod
@@ -179,9 +209,27 @@ class Status:
         try:
             state = State(number(fields, "status"))
             steps = (step.split("@") for step in str(fields.get("gramway-history", "")).split())
-            history = tuple((State[name], float(time)) for name, time in steps)
+            history = tuple((State[name], _time(time)) for name, time in steps)
         except (KeyError, ValueError):
             raise GramError(Code.BAD_MESSAGE, "the site reported an unknown state") from None
         reason = _explained(fields) or (meaning(code) if state is State.FAILED else "")
         exit_code = number(fields, "exit-code") if "exit-code" in fields else None
-        return cls(state, code, reason, exit_code, history)
+        held_before = hold_named(str(fields.get("gramway-held-before", "")))
+        detail = Detail(*(str(fields.get(name, "")) for name in _DETAIL_NAMES))
+        sizes = [number(fields, name) for name in _SIZE_NAMES if name in fields]
+        return cls(
+            state,
+            code,
+            reason,
+            exit_code,
+            history,
+            held_before,
+            detail if detail.kind else None,
+            (sizes[0], sizes[1]) if len(sizes) == 2 else None,
+        )
+
+
+def _time(text: str) -> float:
+    if not 0 <= (seconds := float(text)) < 1e11:
+        raise ValueError(text)
+    return seconds

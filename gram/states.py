@@ -20,6 +20,26 @@ class State(enum.IntEnum):
         return self in (State.DONE, State.FAILED)
 
 
+class Hold(enum.IntFlag):
+    """The steps before which a job can be made to wait, in their order."""
+
+    STAGE_IN = 1
+    START = 2
+    STAGE_OUT = 4
+    CLEAN_UP = 8
+
+    @property
+    def word(self) -> str:
+        """For one step, as people write it."""
+        return str(self.name).lower().replace("_", "-")
+
+
+def hold_named(word: str) -> Hold | None:
+    folded = word.strip().lower().replace("_", "").replace("-", "")
+    named = {step.word.replace("-", ""): step for step in Hold}
+    return (named | {"pending": Hold.START}).get(folded)  # Globus 4's name for it
+
+
 class Signal(enum.IntEnum):
     CANCEL = 1
     SUSPEND = 2

@@ -10,8 +10,8 @@ from gram.description import scratch_directory
 from gram.errors import Code, GramError
 from gram.locations import CACHE_SCHEME
 from rsl.errors import RslError, UndefinedVariable
-from rsl.evaluate import evaluate
-from rsl.parser import parse
+from rsl.evaluate import MAX_EXPANSION, evaluate
+from rsl.parser import MAX_DEPTH, MAX_LENGTH, parse
 from rsl.tree import Literal, Request, relations
 
 GASS_URL = "GLOBUSRUN_GASS_URL"  # the client defines this one
@@ -59,28 +59,30 @@ def kept_url(contact: JobContact, stream: str) -> str:
     return f"{CACHE_SCHEME}://{contact}{stream}"
 
 
-def parse_request(text: str) -> Request:
+def parse_request(text: str, max_length: int = MAX_LENGTH, max_depth: int = MAX_DEPTH) -> Request:
     try:
-        return parse(text)
+        return parse(text, max_length, max_depth)
     except RslError as error:
         code = Code.BAD_RSL if text.strip() else Code.EMPTY_REQUEST
         raise GramError(code, str(error), error.offset) from None
 
 
-def substitute(request: Request, symbols: Mapping[str, str], job_id: int) -> Request:
+def substitute(
+    request: Request, symbols: Mapping[str, str], job_id: int, limit: int = MAX_EXPANSION
+) -> Request:
     """Evaluate a request, in which `$(SCRATCH_DIRECTORY)` may come before `scratch_dir`."""
     try:
         if any(relation.name == "scratchdir" for relation in relations(request)):
-            symbols = {**symbols, SCRATCH: _scratch(request, symbols, job_id)}
-        return evaluate(request, symbols)
+            symbols = {**symbols, SCRATCH: _scratch(request, symbols, job_id, limit)}
+        return evaluate(request, symbols, limit)
     except RslError as error:
         code = Code.UNDEFINED_VARIABLE if isinstance(error, UndefinedVariable) else Code.BAD_RSL
         raise GramError(code, str(error), error.offset) from None
 
 
-def _scratch(request: Request, symbols: Mapping[str, str], job_id: int) -> str:
+def _scratch(request: Request, symbols: Mapping[str, str], job_id: int, limit: int) -> str:
     unknown = "\0"  # no request can hold this
-    trial = evaluate(request, {**symbols, SCRATCH: unknown})
+    trial = evaluate(request, {**symbols, SCRATCH: unknown}, limit)
     *_, relation = (each for each in relations(trial) if each.name == "scratchdir")
     match relation.values:
         case [Literal(base)] if unknown not in base:

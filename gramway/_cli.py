@@ -3,15 +3,21 @@
 import argparse
 import importlib
 from pathlib import Path
+from typing import Any
 
-from clients.commands.frame import command, complain, whole_number
+from clients.commands.frame import complain, entry_point, whole_number
 from gatekeeper.errors import SiteError
 from gram import VERSION
 from gram.contacts import DEFAULT_PORT
+from gram.states import Hold, hold_named
+
+_STEPS = ", ".join(step.word for step in Hold)
+_STEP_HELP: dict[str, Any] = {"metavar": "STEP", "help": f"wait before {_STEPS}; by default start"}
+
+main = entry_point("gramway._cli:dispatch")
 
 
-@command
-def main(arguments: list[str]) -> int:
+def dispatch(arguments: list[str]) -> int:
     given = _Commands().parser.parse_args(arguments)
     module, _, function = given.implementation.partition(":")
     try:
@@ -74,16 +80,25 @@ class _Commands:
         )
         submit.add_argument("-r", dest="site", help="by default $GRAMWAY_SITE")
         submit.add_argument("-f", dest="file", required=True, help="- for standard input")
+        submit.add_argument(
+            "--hold", nargs="?", type=_step, const=Hold.START, action="append", **_STEP_HELP
+        )
         purposes = {
             "status": "show a job's state and history",
             "wait": "wait for a job's end, and exit with its status",
             "cancel": "end a job",
+            "hold": "make a job wait before a step",
+            "release": "let a held job go on",
+            "suspend": "stop a running job for now",
+            "resume": "continue a suspended job",
         }
         for name, purpose in purposes.items():
             parser = self._add(name, "_job_commands", purpose, '"$job"')
             parser.add_argument("job", metavar="JOB", help="the contact that `submit` printed")
             if name == "status":
                 parser.add_argument("--json", action="store_true", help="print it as JSON")
+            elif name == "hold":
+                parser.add_argument("--before", type=_step, default=Hold.START, **_STEP_HELP)
 
     def _add_site_commands(self) -> None:
         def add(name: str, purpose: str, example: str) -> argparse.ArgumentParser:
@@ -102,9 +117,12 @@ class _Commands:
             metavar="NAME[=ADAPTER]",
             help="also offer jobmanager-NAME",
         )
+        init.add_argument("--shared", action="store_true", help="for many accounts, served by root")
         add_user = add("add-user", "issue and map another identity", "~/site ada")
         add_user.add_argument("name", metavar="NAME")
-        add_user.add_argument("--account", help="the account that its jobs run under")
+        add_user.add_argument(
+            "--account", help="on a shared site, its jobs' account; by default NAME"
+        )
         add("serve", "serve a site, in the foreground", "~/site")
         env = add("env", "print what a shell needs to use a site", "~/site > site.env")
         env.add_argument("--user", default="user", metavar="NAME", help="as made by add-user")
@@ -114,6 +132,12 @@ def _port(text: str) -> int:
     if whole_number(text) > 65535:
         raise argparse.ArgumentTypeError("give a number up to 65535")
     return int(text)
+
+
+def _step(text: str) -> Hold:
+    if (step := hold_named(text)) is None:
+        raise argparse.ArgumentTypeError(f"choose from {_STEPS}")
+    return step
 
 
 def _definition(text: str) -> tuple[str, str]:

@@ -1,4 +1,4 @@
-"""`gramway run`, `submit`, `status`, `wait` and `cancel`."""
+"""`gramway run` and `submit`, and the commands for a job that exists."""
 
 import json
 import os
@@ -13,14 +13,15 @@ from functools import wraps
 from clients import requests
 from clients.commands.frame import complain
 from clients.commands.reporting import as_exit_status, exit_status
+from clients.files import Files
 from clients.job import RemoteJob
-from clients.submission import Files, Plan, Submission, Until
+from clients.submission import Plan, Submission, Until
 from clients.user import User
 from clients.watch import wait_for_end
 from gram.contacts import JobContact, ServiceContact
 from gram.errors import Code, GramError
 from gram.messages import Status
-from gram.states import State
+from gram.states import Hold, Signal, State
 from gram.substitutions import parse_request
 from rsl.source import Source
 from rsl.tree import Boolean, assignment
@@ -47,8 +48,6 @@ def run(given: Namespace) -> int:
         raise GramError(Code.EXECUTABLE_NOT_GIVEN, "name a program, as in: gramway run /bin/date")
     program, *arguments = words
     is_ours = program.startswith(("./", "../"))
-    if is_ours and not os.path.isfile(program):
-        raise GramError(Code.NO_EXECUTABLE, f"there is no file {program} here; check its name")
     executable = requests.our_file(program) if is_ours else requests.with_predefined_names(program)
     relations = [assignment("executable", executable)]
     if arguments:
@@ -85,6 +84,9 @@ def submit(given: Namespace) -> int:
     source = Source.read(given.file)
     try:
         request = requests.with_kept_streams(requests.as_one_job(parse_request(source.text)))
+        if given.hold:
+            steps = assignment("hold_state", *(step.word for step in given.hold))
+            request = requests.extended(request, steps)
         return _submit(given, request)
     except GramError as error:
         if error.offset is None:
@@ -108,7 +110,7 @@ def _submit(given: Namespace, request: Boolean) -> int:
             complain("gramway: the dry run passed; nothing was run")
             return 0
         print(job)
-        reached = submission.follow()
+        reached = submission.follow(_mention_hold)
     return _conclude(reached) if reached.state is State.FAILED else 0
 
 
@@ -125,6 +127,7 @@ def status(given: Namespace) -> int:
             "exit_code": seen.exit_code,
             "error_code": seen.failure_code or None,
             "reason": seen.reason or None,
+            "held_before": seen.held_before.word if seen.held_before else None,
             "progress": {},
             "history": steps,
         }
@@ -132,6 +135,8 @@ def status(given: Namespace) -> int:
         return 0
     exit_code = "" if seen.exit_code is None else f", exit code {seen.exit_code}"
     print(f"{seen.state.name}{exit_code}{f': {seen.reason}' if seen.reason else ''}")
+    if seen.held_before and seen.state.is_final:
+        print(f"  held before {seen.held_before.word}")
     for name, at in history:
         print(f"  {at.astimezone():%Y-%m-%d %H:%M:%S}  {name}")
     return 0
@@ -147,6 +152,42 @@ def cancel(given: Namespace) -> int:
     if _job(given).cancel().state is State.DONE:
         complain("gramway: the job had ended already")
     return 0
+
+
+@_exits_with_gram_code
+def hold(given: Namespace) -> int:
+    _job_at_gramway(given).hold(given.before)
+    return 0
+
+
+@_exits_with_gram_code
+def release(given: Namespace) -> int:
+    _job_at_gramway(given).release()
+    return 0
+
+
+@_exits_with_gram_code
+def suspend(given: Namespace) -> int:
+    if _job(given).signal(Signal.SUSPEND, "suspend").state is not State.SUSPENDED:
+        complain("gramway: the job is not running, and will not until it is resumed")
+    return 0
+
+
+@_exits_with_gram_code
+def resume(given: Namespace) -> int:
+    _job(given).signal(Signal.RESUME, "resume")
+    return 0
+
+
+def _mention_hold(status: Status) -> None:
+    if status.held_before is Hold.STAGE_IN:
+        complain("gramway: the job is held, and this command waits to give it your files")
+
+
+def _job_at_gramway(given: Namespace) -> RemoteJob:
+    if not (job := _job(given)).is_at_gramway:
+        raise GramError(Code.NOT_IMPLEMENTED, "only a gramway site can hold a job; try suspend")
+    return job
 
 
 def _job(given: Namespace) -> RemoteJob:

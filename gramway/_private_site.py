@@ -1,5 +1,6 @@
 """A real site that lives for the length of one command."""
 
+import signal
 import subprocess
 import sys
 import tempfile
@@ -17,6 +18,9 @@ from gsi.trust import TrustFolder
 
 @contextmanager
 def private_site() -> Iterator[tuple[User, ServiceContact]]:
+    for number in (signal.SIGTERM, signal.SIGHUP):  # so that the folder is removed
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
     with tempfile.TemporaryDirectory(prefix="gramway-", ignore_cleanup_errors=True) as name:
         settings = site.create(Path(name), port=0)
         log = Path(name, "log")
@@ -24,7 +28,7 @@ def private_site() -> Iterator[tuple[User, ServiceContact]]:
         with (
             log.open("wb") as errors,
             subprocess.Popen(
-                [sys.executable, "-P", "-m", "gatekeeper.launcher", name],
+                [sys.executable, "-P", "-m", "gatekeeper.private", name],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=errors,

@@ -12,23 +12,34 @@ from gatekeeper import settings
 def init(given: Namespace) -> int:
     from gatekeeper.site import create
 
-    site = create(given.folder, given.port, given.service)
+    site = create(given.folder, given.port, given.service, shared=given.shared)
     folder = shlex.quote(str(given.folder))
     print(f"Made a site for {site.contact} in {site.folder}. To use it:\n")
+    if site.shared:
+        print(f"  gramway add-user {folder} NAME --account ACCOUNT")
     print(f"  gramway serve {folder} &")
-    print(f'  eval "$(gramway env {folder})"')
+    print(f'  eval "$(gramway env {folder}{" --user NAME" if site.shared else ""})"')
     print("  gramway run /bin/echo hello")
     return 0
 
 
 def add_user(given: Namespace) -> int:
     from gatekeeper import site
+    from gsi.gridmap import GridMap
 
-    print(site.add_user(settings.load(given.folder), given.name, given.account))
-    complain(
-        "Warning: all users of a personal site run as your account. Their jobs can read your "
-        "files, each other's proxies and the site's CA key."
-    )
+    loaded = settings.load(given.folder)
+    account = site.account_for(loaded, given.name, given.account)
+    print(site.add_user(loaded, given.name, account))
+    if not loaded.shared:
+        complain(
+            "Warning: all users of a personal site run as your account. Their jobs can read your "
+            "files, each other's proxies and the site's CA key."
+        )
+    elif GridMap(loaded.grid_mapfile).all_accounts()[account] > 1:
+        complain(
+            f"Warning: another identity is mapped to {account} too. They cannot control each "
+            "other's jobs, but their jobs can read each other's proxies and files."
+        )
     return 0
 
 

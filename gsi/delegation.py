@@ -14,19 +14,24 @@ from gsi.trust import Peer, TrustFolder
 
 DELEGATE, NO_DELEGATION = b"D", b"0"
 
-_PLACEHOLDER = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "delegation")])
+_OUR_NAME = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "gramway")])
 
 
 def make_request(key: PrivateKey) -> bytes:
-    request = x509.CertificateSigningRequestBuilder(_PLACEHOLDER).sign(key, hashes.SHA256())
+    request = x509.CertificateSigningRequestBuilder(_OUR_NAME).sign(key, hashes.SHA256())
     return request.public_bytes(Encoding.DER)
+
+
+def is_ours(request: bytes) -> bool:
+    """Whether it comes from a gramway site: the only sign of one before a job is sent."""
+    return _OUR_NAME.public_bytes() in request
 
 
 def answer_request(request: bytes, giver: Credential, *, limited: bool) -> bytes:
     """The new certificate. Only the key is taken from the request."""
     try:
         public_key = x509.load_der_x509_csr(request).public_key()
-    except (ValueError, UnsupportedAlgorithm):
+    except (ValueError, x509.InvalidVersion, UnsupportedAlgorithm):
         raise BrokenConnection("the peer's request for a proxy is malformed") from None
     terms = proxy.terms(proxy.LIMITED if limited else proxy.FULL)
     return chain_der((proxy.sign_proxy(giver, public_key, terms),))

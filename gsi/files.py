@@ -1,5 +1,6 @@
 """Files that admins edit while we run, and files that hold secrets."""
 
+import errno
 import json
 import os
 import tempfile
@@ -33,14 +34,19 @@ class FileCache(Generic[T]):
         return value
 
 
-def read_text(path: Path) -> str:
+def decode(data: bytes) -> str:
     """A file's text, whichever Unicode encoding an editor gave it."""
-    data = path.read_bytes()
     return data.decode(json.detect_encoding(data), "replace")
+
+
+def read_text(path: Path) -> str:
+    return decode(path.read_bytes())
 
 
 def write_private(path: Path, data: bytes) -> None:
     """Replace a file in one step with one that only its owner can read."""
+    if path.exists() and not path.is_file():
+        raise OSError(errno.EINVAL, "it is not an ordinary file", str(path))
     descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
     try:
         with open(descriptor, "wb") as file:

@@ -1,32 +1,57 @@
-"""The grid-mapfile: which accounts an identity may use."""
+"""The grid-mapfile, which says what accounts an identity may use, and the ban list."""
 
+import json
 import logging
 import re
+from collections import Counter
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from gsi.files import FileCache, read_text
+from gsi.files import FileCache, decode
 from gsi.names import Fields, fields
 
 log = logging.getLogger(__name__)
 
+Reader = Callable[[Path], bytes]
+
 _ACCOUNT = r"[^\s,\"#/=]+"
+_QUOTED_NAME = r'"\s*(?P<quoted>/(?:[^"\\]|\\.)*)"'
 _ENTRY = re.compile(
-    rf"""(?: "\s*(?P<quoted>/(?:[^"\\]|\\.)*)" \s* | (?P<bare>/\S+) \s+ )
+    rf"""(?: {_QUOTED_NAME} \s* | (?P<bare>/\S+) \s+ )
          (?P<accounts>{_ACCOUNT}(?:\s*,\s*{_ACCOUNT})*) \s*,?\s* (?:\#.*)?""",
     re.VERBOSE,
 )
+_TYPOGRAPHIC = re.compile("[\u2018-\u201e]")
 
 
 class GridMap:
     """Changes to the file count at once. A bad line is logged and costs only itself."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, read: Reader = Path.read_bytes) -> None:
         self.path = path
-        self._cache = FileCache(_read)
+        self._cache = FileCache(lambda path: _read_map(path, read))
 
     def accounts(self, identity: str) -> list[str]:
         """The default account first; none for a stranger. Raises `OSError`."""
         return self._cache.get(self.path).get(fields(identity), [])
+
+    def all_accounts(self) -> Counter[str]:
+        """Each with the number of identities that may use it."""
+        return Counter(name for names in self._cache.get(self.path).values() for name in set(names))
+
+
+class BanList:
+    """One identity on a line, with or without quotes. No file means no bans."""
+
+    def __init__(self, path: Path, read: Reader = Path.read_bytes) -> None:
+        self.path = path
+        self._cache = FileCache(lambda path: _read_bans(path, read))
+
+    def __contains__(self, identity: str) -> bool:
+        try:
+            return fields(identity) in self._cache.get(self.path)
+        except FileNotFoundError:
+            return False
 
 
 def entry(identity: str, account: str) -> str:
@@ -34,18 +59,48 @@ def entry(identity: str, account: str) -> str:
     return f'"{escaped}" {account}\n'
 
 
-def _read(path: Path) -> dict[Fields, list[str]]:
+def append(path: Path, identity: str, account: str) -> None:
+    """In place and in the file's own encoding, so that all else in it stays as it is."""
+    with path.open("r+b") as file:
+        data = file.read()
+        encoding = json.detect_encoding(data).removesuffix("-sig")
+        if encoding in ("utf-16", "utf-32"):
+            encoding += "-le" if data.startswith(b"\xff") else "-be"
+        start = "\n" if data and not decode(data).endswith("\n") else ""
+        file.write((start + entry(identity, account)).encode(encoding))
+
+
+def _lines(path: Path, read: Reader) -> Iterator[tuple[int, str]]:
+    for number, line in enumerate(map(str.strip, decode(read(path)).splitlines()), start=1):
+        if line and not line.startswith("#"):
+            yield number, line
+
+
+def _read_map(path: Path, read: Reader) -> dict[Fields, list[str]]:
     accounts: dict[Fields, list[str]] = {}
-    for number, line in enumerate(map(str.strip, read_text(path).splitlines()), start=1):
+    for number, line in _lines(path, read):
         if found := _ENTRY.fullmatch(line):
             names = [name.strip() for name in found["accounts"].split(",")]
             accounts.setdefault(fields(found["quoted"] or found["bare"]), []).extend(names)
-        elif line and not line.startswith("#"):
-            log.warning("%s:%d: line ignored: %s", path, number, _fault(line))
+        elif _TYPOGRAPHIC.search(line):
+            _ignore(path, number, 'it has typographic quotes; retype them as plain "')
+        else:
+            _ignore(path, number, 'write it as "/O=Example/CN=Full Name" account')
     return accounts
 
 
-def _fault(line: str) -> str:
-    if re.search("[\u2018-\u201e]", line):
-        return 'it has typographic quotes; retype them as plain "'
-    return 'write it as "/O=Example/CN=Full Name" account'
+def _read_bans(path: Path, read: Reader) -> set[Fields]:
+    """A ban that is missed lets someone in, so every likely reading of a line counts."""
+    banned = set()
+    for number, line in _lines(path, read):
+        if found := re.match(rf"{_QUOTED_NAME}|['\u2018\u201c](/.*)['\u2019\u201d]", line):
+            banned.add(fields(found[1] or found[2]))
+        elif line.startswith("/"):
+            banned |= {fields(line), fields(re.split(r"\s#", line)[0]), fields(line.split()[0])}
+        else:
+            _ignore(path, number, 'write it as "/O=Example/CN=Full Name"')
+    return banned
+
+
+def _ignore(path: Path, number: int, cure: str) -> None:
+    log.warning("%s:%d: line ignored: %s", path, number, cure)

@@ -43,6 +43,9 @@ _NO_TRUSTED_ISSUER = (2, 18, 19, 20, 21)
 
 _MALFORMED = (
     ValueError,
+    KeyError,  # cryptography raises these two for odd strings in a name
+    TypeError,
+    crypto.Error,
     UnsupportedAlgorithm,
     x509.DuplicateExtension,
     x509.InvalidVersion,
@@ -63,10 +66,11 @@ class Peer:
 class TrustFolder:
     """`HASH.0`, `HASH.signing_policy` and `HASH.r0` files. Changes count at once."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, max_chain_length: int = MAX_CHAIN_LENGTH) -> None:
         if os.pathsep in str(path):
             raise GsiError(f'OpenSSL cannot use {path} because of its ":"; rename the folder')
         self.path = path
+        self._max_chain_length = max_chain_length
         self._policies = FileCache(lambda path: SigningPolicy.parse(read_text(path)))
         self._revocations = FileCache(_Revocations)
 
@@ -87,9 +91,9 @@ class TrustFolder:
         """Return who the chain belongs to, or raise `GsiError`."""
         if not presented:
             raise GsiError("no certificate was presented; run grid-proxy-init")
-        if len(presented) > MAX_CHAIN_LENGTH:
+        if len(presented) > self._max_chain_length:
             raise GsiError(
-                f"the chain has more than {MAX_CHAIN_LENGTH} certificates; "
+                f"the chain has more than {self._max_chain_length} certificates; "
                 "run grid-proxy-init on your own certificate"
             )
         try:

@@ -10,17 +10,18 @@ from gass.files import partial_name
 from gram.errors import Code
 from jobmanager.job import Files, Job
 from jobmanager.joblog import JobLog
-from jobmanager.staging import cause, shared_entries
+from jobmanager.staging import cause
 from jobmanager.streams import is_delivered
 from jobmanager.workspace import Workspace
 
 
 def clean_up(space: Workspace, job: Job, log: JobLog) -> Files:
     """Keep only what the owner has not received, unless the job is to be discarded."""
-    unsent = job.failure_code == Code.STAGING_OUT
+    has_run = job.scheduler_id is not None
+    unsent = has_run and job.stages_out and job.failure_code not in (0, Code.USER_CANCELLED)
     # `file_clean_up` acts at the job's end or never: later its names may be other files.
     if job.files is Files.IN_USE and not unsent:
-        _remove_named_files(space, log)
+        _remove_named_files(space, has_run, log)
     _release_inputs(space)
     if space.description.scratch and (job.discard or not unsent):
         _remove_tree(space.description.scratch)
@@ -37,17 +38,20 @@ def clean_up(space: Workspace, job: Job, log: JobLog) -> Files:
 def _wanted_streams(space: Workspace) -> set[Path]:
     return {
         stream.file
-        for stream in filter(space.is_spooled, space.streams)
-        if stream.file.exists() and (stream.kept or not is_delivered(space, stream))
+        for stream, size in zip(space.streams, space.stream_sizes(), strict=True)
+        if size and space.is_spooled(stream) and (stream.kept or not is_delivered(space, stream))
     }
 
 
-def _remove_named_files(space: Workspace, log: JobLog) -> None:
+def _remove_named_files(space: Workspace, has_run: bool, log: JobLog) -> None:
     if not space.proxy.exists():
         return  # the job never began, or this has been done
+    # A mistyped program must not cost its owner the input.
+    staged = {transfer.destination for transfer in space.description.stage_in}
     for path in space.description.clean_up:
         try:
-            path.unlink(missing_ok=True)
+            if has_run or path in staged:
+                path.unlink(missing_ok=True)
         except OSError as error:
             log.write("WARN", f"cannot remove {path}: {cause(error)}")
     space.proxy.unlink()
@@ -57,12 +61,8 @@ def _release_inputs(space: Workspace) -> None:
     for transfer in space.description.stage_in:
         with suppress(OSError):
             partial_name(transfer.destination, space.job_id).unlink()
-    for entry, transfer in shared_entries(space):
-        with suppress(OSError):
-            if transfer.destination.readlink() == entry:  # else another job has put its own there
-                transfer.destination.unlink()
     with suppress(OSError):
-        space.cache.release()
+        space.cache.release(each.destination for each in space.description.stage_in_shared)
 
 
 def _remove_tree(top: Path) -> None:

@@ -9,7 +9,7 @@ INITIAL = State.UNSUBMITTED
 
 class Event(enum.StrEnum):
     BEGUN = "begun"
-    SUBMITTED = "submitted"
+    QUEUED = "queued"
     STARTED = "started"
     SUSPENDED = "suspended"
     RESUMED = "resumed"
@@ -21,7 +21,7 @@ class Event(enum.StrEnum):
 TRANSITIONS = {
     (State.UNSUBMITTED, Event.BEGUN): State.STAGE_IN,
     (State.UNSUBMITTED, Event.FAILED): State.FAILED,
-    (State.STAGE_IN, Event.SUBMITTED): State.PENDING,
+    (State.STAGE_IN, Event.QUEUED): State.PENDING,
     (State.STAGE_IN, Event.FAILED): State.FAILED,
     (State.PENDING, Event.STARTED): State.ACTIVE,
     (State.PENDING, Event.EXITED): State.STAGE_OUT,  # it ran while nobody was looking

@@ -11,8 +11,8 @@ from typing import TypeVar
 
 from gsi.framing import take_token
 from jobmanager import protocol
-from jobmanager.job import Report
-from jobmanager.protocol import Assignment, FromManager, Rest, Snapshot, Stored, ToManager
+from jobmanager.job import Job, Report
+from jobmanager.protocol import Assignment, FromManager, Rest, Snapshot, Stored, Task, ToManager
 
 T = TypeVar("T")
 
@@ -40,8 +40,8 @@ class Link:
         while not isinstance(self._receive(), Stored):
             pass
 
-    def rest(self, until: float | None = None, watched: int | None = None) -> None:
-        self.send(Rest(self.job.revision, until), watched)
+    def rest(self, revision: int, until: float | None = None, watched: int | None = None) -> None:
+        self.send(Rest(revision, until), watched)
 
     def send(self, message: FromManager, descriptor: int | None = None) -> None:
         data = protocol.encode(message)
@@ -97,6 +97,9 @@ class Link:
             self._buffer += more
         message = protocol.decode_for_manager(data)
         if isinstance(message, Snapshot):
+            is_outdated = _premises(message.job) != _premises(self.job)
+            if is_outdated and self.assignment.task is Task.MANAGE:
+                raise Leave
             self.job, self.proxy = message.job, message.proxy or self.proxy
         return message
 
@@ -106,3 +109,8 @@ class Link:
             return call(*arguments)
         except OSError:
             raise Leave from None
+
+
+def _premises(job: Job) -> object:
+    """What a manager's transfers rest on. If it changes, starting afresh is simplest."""
+    return job.redirections, job.is_detached, job.discard

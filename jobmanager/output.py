@@ -35,11 +35,11 @@ def send_output(
 
 def _check_available(link: Link, space: Workspace, stream: Stream) -> None:
     if link.job.discard:
-        raise GramError(Code.NOT_NOW, "the job has been cleaned, and its output is gone")
+        raise GramError(Code.OUTPUT_NOT_KEPT, "the job has been cleaned, and its output is gone")
     if not stream.kept and not (space.is_spooled(stream) and stream.file.exists()):
         places = ", ".join(map(str, stream.copies or [stream.file]))
         raise GramError(
-            Code.NOT_NOW,
+            Code.OUTPUT_NOT_KEPT,
             f"the job's {stream.name} went to {places} and was not kept; "
             "submit with globus-job-submit or gramway submit to keep it",
         )

@@ -10,13 +10,18 @@ none of them can name a job: each concerns the one in the assignment.
 import enum
 import json
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
+from gram.errors import Detail
 from gram.messages import MAX_EXPLANATION
 from gsi.framing import token
 from jobmanager.job import Files, Job, Report
 from jobmanager.lifecycle import Event
+from rsl.errors import printable
+
+T = TypeVar("T")
 
 MAX_ASSIGNMENT_BYTES = 64 << 20
 
@@ -32,10 +37,12 @@ class Assignment:
     task: Task
     job: Job
     rsl: str
+    redirection: str  # the relations that have been given since, if any
     proxy: str
     trust_folder: str
     environment: dict[str, str]
     grace_seconds: float
+    may_stay: bool  # whether there is room for a manager that streams for as long as its job runs
     options: dict[str, Any] = field(default_factory=dict)
 
 
@@ -102,20 +109,29 @@ def decode_from_manager(data: bytes) -> FromManager:
 def _report(fields: dict[str, Any]) -> Report:
     if len(fields["events"]) > len(Event):
         raise ValueError("too many events")
-    scheduler_id, exit_code, files = fields["scheduler_id"], fields["exit_code"], fields["files"]
+
+    def optional(name: str, check: Callable[[Any], T]) -> T | None:
+        return None if fields[name] is None else check(fields[name])
+
     return Report(
         events=tuple(map(Event, fields["events"])),
-        submitting=fields["submitting"] is True,
-        scheduler_id=None if scheduler_id is None else _text(scheduler_id),
-        exit_code=None if exit_code is None else _number(exit_code, 255),
+        scheduler_id=optional("scheduler_id", _text),
+        exit_code=optional("exit_code", lambda code: _number(code, 255)),
+        stream_sizes=optional("stream_sizes", _sizes),
         failure_code=_number(fields["failure_code"], 255),
         reason=_text(fields["reason"]),
-        renewals_installed=_number(fields["renewals_installed"]),
-        files=None if files is None else Files(files),
+        detail=optional("detail", lambda texts: Detail(*map(_text, texts))),
+        amendments_applied=_number(fields["amendments_applied"]),
+        files=optional("files", Files),
     )
 
 
-def _number(value: object, most: int = 1 << 31) -> int:
+def _sizes(sizes: Any) -> tuple[int, int]:
+    stdout, stderr = sizes
+    return _number(stdout), _number(stderr)
+
+
+def _number(value: object, most: int = 1 << 62) -> int:
     if type(value) is not int or not 0 <= value <= most:
         raise ValueError("a number is out of range")
     return value
@@ -130,5 +146,4 @@ def _time(value: float) -> float:
 def _text(value: object) -> str:
     if not isinstance(value, str):
         raise ValueError("text is missing")
-    shown = value[:MAX_EXPLANATION]
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in shown)
+    return printable(value[:MAX_EXPLANATION])[:MAX_EXPLANATION]

@@ -38,7 +38,7 @@ process() {{
     trap {note_unstarted} EXIT
     cd -P {directory} || exit
     unset OLDPWD
-    exec <{stdin} >>{stdout} 2>>{stderr}
+    exec <{stdin} >>{stdout} 2>>{stderr} 3>&- 4>&-
     export GRAMWAY_RANK="$1" GRAMWAY_SIZE={size}
 {settings}
     exec {command}
@@ -47,8 +47,25 @@ process() {{
 {note_times}}}
 
 echo {record_format} >{record}.part
+{start_relays}(
 {processes}
-command -p mv {record}.part {record}
+) </dev/null 5<&- {hold_pipes}
+{await_relays}command -p mv {record}.part {record}
+"""
+
+# A stream that we send on goes through a pipe. Given the file itself, a program's
+# `echo oops >/dev/stderr` would truncate it. If the disk fills up, the program runs on.
+_RELAY = """\
+{{ command -p cat >>{file} || {{ echo unwritten >>{record}.part; command -p cat >/dev/null; }}
+}} 5>{relaying} <{pipe} &
+"""
+
+# The relays end with the program, unless it has left a process behind that holds a pipe open.
+_AWAIT_RELAYS = """\
+PATH=/usr/bin:/bin sleep 2 & timer=$!
+{ read -r _ <&5; kill -KILL $timer; } & waiter=$!
+wait $timer 2>/dev/null && kill -KILL $waiter
+wait $waiter 2>/dev/null
 """
 
 
@@ -59,14 +76,21 @@ def write_script(space: Workspace) -> None:
     settings = [f"export {name}={quote(value)}" for name, value in exported.items()]
     others = [f"{name}={value}" for name, value in environment.items() if name not in exported]
     times = quote(str(space.folder / "times"))
+    pipes = {
+        each.file: each.file.with_suffix(".pipe")
+        for each in filter(space.is_spooled, space.streams)
+    }
     text = _TEMPLATE.format(
         job_id=space.job_id,
-        started=quote(str(space.folder / "started")),
+        started=quote(str(space.submission.start_marker)),
         note_unstarted=quote(f"echo unstarted >>{record}.part"),
         directory=quote(str(description.directory)),
         stdin=quote(str(space.stdin)),
-        stdout=quote(str(space.stdout.file)),
-        stderr=quote(str(space.stderr.file)),
+        stdout=quote(str(pipes.get(space.stdout.file, space.stdout.file))),
+        stderr=quote(str(pipes.get(space.stderr.file, space.stderr.file))),
+        start_relays=_relays(space, pipes, record),
+        hold_pipes=" ".join(f"{n}>{quote(str(pipe))}" for n, pipe in enumerate(pipes.values(), 3)),
+        await_relays=_AWAIT_RELAYS if pipes else "",
         size=description.processes,
         settings="\n".join(f"    {line}" for line in settings + _limits(space)),
         command=join([*_through_env(others, space), str(space.executable), *description.arguments]),
@@ -76,6 +100,21 @@ def write_script(space: Workspace) -> None:
         processes=" |\n".join(f"process {rank}" for rank in range(description.processes)),
     )
     space.submission.script.write_bytes(os.fsencode(text))
+
+
+def _relays(space: Workspace, pipes: dict[Path, Path], record: str) -> str:
+    if not pipes:
+        return ""
+    relaying = space.folder / "relaying.pipe"
+    for pipe in [*pipes.values(), relaying]:
+        with suppress(FileExistsError):
+            os.mkfifo(pipe, 0o600)
+    names = {"record": record, "relaying": quote(str(relaying))}
+    relays = (
+        _RELAY.format(file=quote(str(file)), pipe=quote(str(pipe)), **names)
+        for file, pipe in pipes.items()
+    )
+    return f"{''.join(relays)}exec 5<{names['relaying']}\n"
 
 
 def _environment(space: Workspace) -> dict[str, str]:
@@ -142,6 +181,9 @@ def read_exit_code(space: Workspace) -> int:
     if "unstarted" in lines:
         said = _last_words(space) or "; its stderr says why"
         raise GramError(Code.COULD_NOT_RUN, f"{space.executable} could not be started{said}")
+    if "unwritten" in lines:
+        message = f"some of its output was lost{_last_words(space)}; tell the site's admin"
+        raise GramError(Code.OPENING_STDOUT, message)
     for rank, status in statuses.items():
         if _hit_cpu_limit(space, rank, status):
             raise GramError(

@@ -7,11 +7,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from gass.client import Client
-from gass.files import partial_name, whole_file
+from gass.files import whole_file
 from gass.http import CHUNK_BYTES
 from gram.description import StageIn, StageOut
-from gram.errors import Code, GramError
+from gram.errors import Code, Detail, GramError
 from gram.locations import Kept, Url
+from gram.messages import MAX_DETAIL
 from gsi.files import write_private
 from jobmanager import checks
 from jobmanager.workspace import Workspace
@@ -23,11 +24,11 @@ def cause(error: OSError) -> str:
 
 
 @contextmanager
-def failing_as(code: Code, what: str) -> Iterator[None]:
+def failing_as(code: Code, what: str, detail: Detail | None = None) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise GramError(code, f"{what}: {cause(error)}") from None
+        raise GramError(code, f"{what}: {cause(error)}", detail=detail) from None
 
 
 def stage_in(space: Workspace, client: Client) -> None:
@@ -38,28 +39,26 @@ def stage_in(space: Workspace, client: Client) -> None:
     checks.check_directory(space)
     _stage_inputs(space, client)
     for transfer in description.stage_in:
-        with failing_as(Code.STAGING_IN, _not_staged(transfer)):
+        with failing_as(Code.STAGING_IN, _not_staged(transfer), _detail("filestagein", transfer)):
             _copy_in(space, transfer, client)
-    for entry, transfer in shared_entries(space):
-        _store(space, entry, transfer.source, client, Code.STAGING_IN)
-        with failing_as(Code.STAGING_IN, _not_staged(transfer)):
-            link = partial_name(transfer.destination.parent / "link", space.job_id)
-            link.unlink(missing_ok=True)
-            link.symlink_to(entry)
-            link.replace(transfer.destination)
+    for number, transfer in enumerate(description.stage_in_shared):
+        entry = space.cache_entry(str(number), transfer.source)
+        detail = _detail("filestagein", transfer)
+        content = _store(space, StageIn(transfer.source, entry), client, Code.STAGING_IN, detail)
+        with failing_as(Code.STAGING_IN, _not_staged(transfer), detail):
+            space.cache.share(entry, content, transfer.destination)
     checks.check_staged(space)
 
 
-def shared_entries(space: Workspace) -> Iterator[tuple[Path, StageIn]]:
-    for number, transfer in enumerate(space.description.stage_in_shared):
-        yield space.cache_entry(str(number), transfer.source), transfer
+def write_remote_io_url(space: Workspace) -> None:
+    if url := space.redirection.remote_io_url or space.description.remote_io_url:
+        write_private(space.remote_io_url, os.fsencode(f"{url}\n"))
 
 
 def _furnish_folder(space: Workspace) -> None:
     for stream in filter(space.is_spooled, space.streams):
         stream.file.touch()
-    if url := space.description.remote_io_url:
-        write_private(space.remote_io_url, os.fsencode(f"{url}\n"))
+    write_remote_io_url(space)
     if space.description.save_description:
         with failing_as(Code.IO, f"cannot save the job's description in {space.home}"):
             text = os.fsencode(pretty(space.request) + "\n")
@@ -76,17 +75,20 @@ def _make_scratch(scratch: Path) -> None:
 
 
 def _stage_inputs(space: Workspace, client: Client) -> None:
-    if isinstance(source := space.description.executable, Url):
-        _store(space, space.executable, source, client, Code.STAGING_EXECUTABLE)
-    if isinstance(source := space.description.stdin, Url):
-        _store(space, space.stdin, source, client, Code.STAGING_STDIN)
+    for kind, source, entry, code in [
+        ("executable", space.description.executable, space.executable, Code.STAGING_EXECUTABLE),
+        ("stdin", space.description.stdin, space.stdin, Code.STAGING_STDIN),
+    ]:
+        if isinstance(source, Url):
+            transfer = StageIn(source, entry)
+            _store(space, transfer, client, code, _detail(kind, transfer))
 
 
-def _store(space: Workspace, entry: Path, source: Path | Url, client: Client, code: Code) -> None:
+def _store(space: Workspace, transfer: StageIn, client: Client, code: Code, detail: Detail) -> str:
     with failing_as(Code.CACHE_UNUSABLE, f"cannot use the cache {space.cache_root}"):
         space.cache.prepare()
-    with failing_as(code, f"cannot fetch {source}"):
-        space.cache.store(entry, _read(source, client))
+    with failing_as(code, f"cannot fetch {transfer.source}", detail):
+        return space.cache.store(transfer.destination, _read(transfer.source, client))
 
 
 def _copy_in(space: Workspace, transfer: StageIn, client: Client) -> None:
@@ -102,10 +104,15 @@ def stage_out(space: Workspace, client: Client) -> None:
         try:
             _copy_out(space, transfer, client)
         except OSError as error:
-            failures.append(f"{_not_staged(transfer)}: {cause(error)}")
+            failures.append((transfer, error))
     if failures:
-        others = f" (and {len(failures) - 1} more)" if len(failures) > 1 else ""
-        raise GramError(Code.STAGING_OUT, f"{failures[0]}{others}; the files stay at the site")
+        (transfer, first), others = failures[0], len(failures) - 1
+        raise GramError(
+            Code.STAGING_OUT,
+            f"{_not_staged(transfer)}: {cause(first)}{f' (and {others} more)' if others else ''}; "
+            "the files stay at the site",
+            detail=_detail("filestageout", transfer),
+        )
 
 
 def _copy_out(space: Workspace, transfer: StageOut, client: Client) -> None:
@@ -121,6 +128,10 @@ def _copy_out(space: Workspace, transfer: StageOut, client: Client) -> None:
 
 def _not_staged(transfer: StageIn | StageOut) -> str:
     return f"cannot copy {transfer.source} to {transfer.destination}"
+
+
+def _detail(kind: str, transfer: StageIn | StageOut) -> Detail:
+    return Detail(kind, str(transfer.source)[:MAX_DETAIL], str(transfer.destination)[:MAX_DETAIL])
 
 
 def _read(source: Path | Url, client: Client) -> Iterator[bytes]:

@@ -18,13 +18,18 @@ class UndefinedVariable(RslError):
     """A substitution names a variable that no scope defines."""
 
 
+def printable(text: str) -> str:
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
 def quoted(text: str) -> str:
     """Someone's text, fit for a one-line message: short, with nothing invisible in it."""
-    shown = "".join(
-        character if character.isprintable() else ascii(character)[1:-1]
-        for character in text[:_LONGEST_QUOTATION]
-    )
+    shown = printable(text[:_LONGEST_QUOTATION])
     return f'"{shown}..."' if len(text) > _LONGEST_QUOTATION else f'"{shown}"'
+
+
+def size(count: int) -> str:
+    return f"{count:,} bytes" if count % (1 << 20) else f"{count >> 20} MiB"
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

@@ -3,7 +3,7 @@
 from collections import ChainMap
 from collections.abc import Mapping
 
-from rsl.errors import RslError, UndefinedVariable, did_you_mean, quoted
+from rsl.errors import RslError, UndefinedVariable, did_you_mean, quoted, size
 from rsl.tree import (
     Boolean,
     Concatenation,
@@ -22,14 +22,16 @@ MAX_EXPANSION = 1 << 20
 _Scope = ChainMap[str, str]
 
 
-def evaluate(request: Request, symbols: Mapping[str, str]) -> Request:
+def evaluate(
+    request: Request, symbols: Mapping[str, str], max_expansion: int = MAX_EXPANSION
+) -> Request:
     """Return the request with every variable and concatenation turned into a literal."""
-    return _Evaluation().request(request, ChainMap({}, dict(symbols)))
+    return _Evaluation(max_expansion).request(request, ChainMap({}, dict(symbols)))
 
 
 class _Evaluation:
-    def __init__(self) -> None:
-        self._allowance = MAX_EXPANSION
+    def __init__(self, max_expansion: int) -> None:
+        self._allowance = self._max_expansion = max_expansion
 
     def request(self, node: Request, scope: _Scope) -> Request:
         if isinstance(node, Boolean):
@@ -76,7 +78,7 @@ class _Evaluation:
         self._allowance -= len(scope[name])
         if self._allowance < 0:
             raise RslError(
-                f"substitutions add more than {MAX_EXPANSION >> 20} MiB to the request; "
+                f"substitutions add more than {size(self._max_expansion)} to the request; "
                 "stage bulky input as a file",
                 variable.offset,
             )

@@ -9,8 +9,6 @@ from ply import lex
 
 from rsl.errors import RslError, quoted
 
-MAX_DEPTH = 100
-
 TOKENS = ("BOOLEAN", "OPERATOR", "WORD", "QUOTED", "OPEN", "CLOSE", "DOLLAR", "JOIN")
 
 Token = Any  # PLY's LexToken, which has no type information
@@ -102,7 +100,8 @@ def _prototype() -> Any:
 class Tokens:
     """The tokens of one text, as PLY's parser pulls them, and the context of the latest."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, max_depth: int) -> None:
+        self._max_depth = max_depth
         self.open: list[Token] = []  # parentheses not yet closed
         self.previous: Token = None
         self.current: Token = None
@@ -128,9 +127,9 @@ class Tokens:
 
     def _ends_joinable(self, token: Token) -> bool:
         if token.type == "OPEN":
-            if len(self.open) == MAX_DEPTH:
+            if len(self.open) == self._max_depth:
                 raise RslError(
-                    f"parentheses nest more than {MAX_DEPTH} deep; flatten the request",
+                    f"parentheses nest more than {self._max_depth} deep; flatten the request",
                     token.lexpos,
                 )
             token.opens_variable = self.current is not None and self.current.type == "DOLLAR"

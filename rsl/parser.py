@@ -6,24 +6,25 @@ from typing import Any, NoReturn
 
 from ply import yacc
 
-from rsl.errors import RslError, quoted
+from rsl.errors import RslError, quoted, size
 from rsl.lexer import TOKENS, Token, Tokens, rule
 from rsl.tree import Boolean, Concatenation, Literal, Relation, Request, Sequence, Variable
 
 MAX_LENGTH = 1 << 20
+MAX_DEPTH = 100
 
 _Production = Any  # PLY's YaccProduction
 
 
-def parse(text: str) -> Request:
+def parse(text: str, max_length: int = MAX_LENGTH, max_depth: int = MAX_DEPTH) -> Request:
     """Read one request, or raise `RslError`."""
-    if len(text) > MAX_LENGTH:
+    if len(text) > max_length:
         raise RslError(
-            f"the request is longer than {MAX_LENGTH >> 20} MiB; stage bulky input as a file"
+            f"the request is longer than {size(max_length)}; stage bulky input as a file"
         )
     if (nul := text.find("\0")) >= 0:
         raise RslError("the request holds a NUL character; save it as plain text", nul)
-    tokens = Tokens(text)
+    tokens = Tokens(text, max_depth)
     try:
         # The tables are shared but the stacks are not, so threads can parse side by side.
         request: Request = copy.copy(_prototype()).parse(lexer=tokens)
@@ -111,6 +112,8 @@ def _explain(tokens: Tokens) -> RslError:
 def _complaint(tokens: Tokens) -> str:
     found, shown = tokens.current.type, quoted(tokens.current.value)
     before = tokens.previous.type if tokens.previous is not None else None
+    if found == "WORD" and not tokens.current.value[0].isprintable():
+        return f"unexpected {shown}; retype this invisible character as a plain blank"
     if found == "JOIN":
         return 'unexpected "#"; a comment is written (* so *)'
     if before is None:

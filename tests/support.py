@@ -8,10 +8,13 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
+from clients.files import Files
 from clients.gatekeeper import ask, calling_gatekeeper, delegate
 from clients.job import RemoteJob
 from clients.requests import as_one_job
-from clients.submission import Files, Plan, Submission
+from clients.submission import Plan, Submission
 from clients.watch import wait_for_end
 from gram.envelope import Request
 from gram.messages import Acceptance, JobRequest, OutputRequest, Status
@@ -144,3 +147,10 @@ def output_of(job, stream="stdout", **options):
 
 def states_of(job):
     return [state.name for state, _ in job.status().history]
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import socket
+import subprocess
 from datetime import timedelta
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import pytest
 from forgery import forged_proxy
 from gsi.proxy import make_proxy
 from lab.ours import BIN, SYSTEM_PATH
-from support import Pipe, q, run, sh
+from support import Pipe, eventually, is_gone, q, run, sh
 
 COMMANDS = sorted(path.name for path in BIN.iterdir() if path.name.startswith(("globus", "grid-")))
 
@@ -45,6 +46,52 @@ def test_one_command_runs_a_job_with_no_site_at_all():
     assert not os.listdir("tmp")
 
 
+def test_a_private_site_leaves_nothing_behind_when_its_command_is_killed():
+    Path("tmp").mkdir()
+    env = {"PATH": f"{BIN}:{SYSTEM_PATH}", "HOME": os.getcwd(), "TMPDIR": os.path.abspath("tmp")}
+    line = ["gramway", "run", "/bin/sh", "-c", "echo $$; exec sleep 100"]
+    with subprocess.Popen(line, env=env, stdout=subprocess.PIPE) as client:
+        job = int(client.stdout.readline())
+        client.kill()
+    eventually(lambda: not os.listdir("tmp"))
+    assert is_gone(job)
+
+
+def test_closed_standard_streams(site):
+    assert (
+        site.command("sh", "-c", "gramway run /bin/sh -c 'echo a; exit 4' <&- >&- 2>&-").returncode
+        == 4
+    )
+    assert "is empty" in site.command("sh", "-c", "gramway submit -f - <&-").stderr
+
+
+def test_a_client_whose_proxy_expires_says_so_or_takes_a_new_one(new_site):
+    site, go = new_site(), Pipe("go")
+    for name in ("lapses", "renewed"):
+        make_proxy(site.user().proxy, timedelta(seconds=6)).save(Path(name))
+    # So that the test need not sit through the slow poll.
+    hasty = (
+        "import clients.watch as w; w._POLL_SECONDS_WITH_CALLBACKS = 0.2; import gramway.__main__"
+    )
+    line = [
+        "python",
+        "-c",
+        hasty,
+        "run",
+        "/bin/sh",
+        "-c",
+        f"exec 3<>{go.path}; echo a; read x <&3; echo b; exit 3",
+    ]
+    with site.spawn("env", "X509_USER_PROXY=renewed", *line) as patient:
+        assert patient.stdout.readline() == "a\n"
+        site.user().proxy.save(Path("renewed"))
+        done = site.command(*line, env={"X509_USER_PROXY": "lapses"})
+        assert (done.returncode, "run grid-proxy-init, and then" in done.stderr) == (131, True)
+        go.tell("one for each job\n")
+        assert patient.stdout.read() == "b\n"
+    assert patient.returncode == 3
+
+
 def test_exit_statuses(site):
     assert job_run(site, "/bin/sh", "-c", "exit 7").returncode == 7
     assert job_run(site, "/bin/sh", "-c", "kill -9 $$").returncode == 137
@@ -71,9 +118,9 @@ def test_arguments_survive(site):
 
 def test_env_and_extra_rsl(site):
     options = ["-env", "A=", "-env", "B=x  y", "-env", "C=1", "-np", "3"]
-    extra = ["-x", "(count=1)(environment=(C 2))"]
-    done = job_run(site, *options, *extra, "/bin/sh", "-c", 'echo "[${A-unset}][$B][$C]"')
-    assert done.stdout == "[][x  y][2]\n"
+    extra = ["-x", "(count=1)(environment=(C 2))", "-x", "(environment=(D 4))"]
+    done = job_run(site, *options, *extra, "/bin/sh", "-c", 'echo "[${A-unset}][$B][$C][$D]"')
+    assert done.stdout == "[][x  y][2][4]\n"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -157,9 +204,10 @@ def test_each_common_mistake_gets_one_line_with_its_cure(site):
 
 
 def test_files_that_could_not_come_back_stop_the_job_before_it_runs(site):
+    assert job_run(site, "-dryrun", "-s", "absent").returncode == 43
     assert "cannot be written here" in job_run(site, "-stdout", "-s", "no/such", "/bin/true").stderr
     done = site.command("globus-job-submit", site.address, "-stdout", "-s", "out", "/bin/true")
-    assert ("nobody would be here" in done.stderr, done.stdout) == (True, "")
+    assert ("nobody is here" in done.stderr, done.stdout) == (True, "")
 
 
 def test_callbacks_use_the_host_name_and_port_range(site):

@@ -1,7 +1,6 @@
 """What a job is given on fork, and how it ends."""
 
 import os
-import signal
 import sys
 from pathlib import Path
 
@@ -14,14 +13,7 @@ from clients.watch import wait_for_end
 from gram.errors import GramError
 from gram.states import State
 from gram.substitutions import stand_ins
-from support import KEPT, Pipe, eventually, output_of, q, sh, states_of
-
-
-def is_gone(pid):
-    try:
-        return psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
+from support import KEPT, Pipe, eventually, is_gone, output_of, q, sh, states_of
 
 
 def test_a_job_passes_through_every_state(site):
@@ -169,11 +161,12 @@ def test_a_running_job_has_no_manager_and_its_end_is_still_seen(new_site):
     assert site.gatekeeper() == gatekeeper
 
 
-def test_a_killed_job_script_fails_the_job_and_leaves_no_process(site):
+@pytest.mark.parametrize("generation", [0, 1], ids=["subshell", "script"])
+def test_a_killed_job_script_fails_the_job_and_leaves_no_process(site, generation):
     pids, _ = Pipe("pids"), Pipe("never")
-    job = site.submit(sh("echo $$ $PPID >pids; read x <never"))
-    program, script = pids.hear().split()
-    os.kill(int(script), signal.SIGKILL)
+    job = site.submit(sh("echo $$ >pids; read x <never"))
+    program = pids.hear()
+    psutil.Process(int(program)).parents()[generation].kill()
     status = wait_for_end(job)
     assert status.state is State.FAILED
     assert "outcome is unknown" in status.reason

@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 from gram import messages
 from gram.contacts import JobContact, ServiceContact
 from gram.envelope import COMMAND, Reply, Request, take_reply, take_request
-from gram.errors import Code, GramError
+from gram.errors import Code, Detail, GramError
 from gram.messages import JobRequest, Status
-from gram.states import State
+from gram.states import Hold, State
 
 
 def test_a_job_request_is_byte_for_byte_that_of_stock():
@@ -78,9 +78,23 @@ def test_any_body_is_read_or_refused(pieces):
 
 
 def test_the_largest_status_fits_one_tls_record():
+    wide = "\U0001f642" * 9000
     history = ((State.SUSPENDED, 2e9),) * 1000
     assert (
-        len(Reply(Status(State.FAILED, 9, "\U0001f642" * 9000, 1, history).to_reply()).encode())
+        len(
+            Reply(
+                Status(
+                    State.FAILED,
+                    9,
+                    wide,
+                    1,
+                    history,
+                    Hold.CLEAN_UP,
+                    Detail(*[wide] * 3),
+                    (1 << 60,) * 2,
+                ).to_reply()
+            ).encode()
+        )
         < 16384
     )
 

@@ -78,3 +78,30 @@ def test_a_file_is_parsed_again_only_when_it_has_changed(monkeypatch):
             path.write_text(text)
         cache.get(path)
     assert parsed == ["one", "three"]
+
+
+@pytest.mark.parametrize(
+    "before",
+    [
+        b"",
+        b"# J\xf6rg",
+        *('"/CN=a" a\r\n'.encode(each) for each in ("utf-8-sig", "utf-16", "utf-16-be")),
+    ],
+)
+def test_adding_an_entry_leaves_the_rest_of_the_file_alone(before):
+    Path("real").write_bytes(before), Path("map").symlink_to("real")
+    gridmap.append(Path("map"), JORG, "jorg")
+    assert Path("real").read_bytes().startswith(before)
+    assert gridmap.GridMap(Path("real")).accounts(JORG) == ["jorg"]
+
+
+@pytest.mark.parametrize(
+    "line", ["{}", ' "{}" ', '"{}" account # left', "\u201c{}\u201d", "'{}'", "{}  # since May"]
+)
+def test_each_way_to_write_a_ban_counts(line):
+    bans = gridmap.BanList(Path("bans"))
+    assert JORG not in bans
+    Path("bans").write_bytes(
+        f"# banned\r\n\r\n{line.format(JORG.upper())}".replace("\\X", "\\x").encode("utf-16")
+    )
+    assert (JORG in bans, "/O=Lab/CN=Bo" in bans) == (True, False)

@@ -208,6 +208,16 @@ def test_a_delegation_must_be_the_callers_and_on_our_key(trust, ca, ada):
         delegation.accept_answer(b"\x30\x03abc", key, caller, trust)
 
 
+def test_no_damage_to_a_delegated_certificate_escapes_as_another_error(trust, ada):
+    sound = delegation.chain_der(forged_proxy(ada).chain[:1])
+    caller = trust.verify(ada.chain)
+    for position in range(len(sound)):
+        for value in {0x01, 0x03, 0xFF} - {sound[position]}:
+            damaged = sound[:position] + bytes([value]) + sound[position + 1 :]
+            with pytest.raises(GsiError):
+                delegation.accept_answer(damaged, any_key(), caller, trust)
+
+
 @pytest.mark.parametrize(
     ("common_name", "dns_names", "host", "subject", "matches"),
     [

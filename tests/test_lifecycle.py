@@ -13,9 +13,8 @@ from jobmanager.lifecycle import INITIAL, TRANSITIONS, Event, IllegalEvent, adva
 TEXTS = "contact identity account service adapter home folder cache credential"
 NEW = Job(
     id=1,
-    stages_in=False,
-    stages_out=False,
-    final_commit_seconds=0,
+    accepted_at=0,
+    cleared_at=0,
     **dict.fromkeys(TEXTS.split(), ""),
 )
 
@@ -32,7 +31,7 @@ reports = st.builds(
     exit_code=st.none() | st.integers(0, 255),
     failure_code=st.sampled_from([0, 0, 0, 9]),
 )
-HAPPY = [Event.BEGUN, Event.SUBMITTED, Event.STARTED, Event.EXITED, Event.DELIVERED]
+HAPPY = [Event.BEGUN, Event.QUEUED, Event.STARTED, Event.EXITED, Event.DELIVERED]
 
 
 @given(st.integers(0, 5), st.lists(reports | st.just("cancel"), max_size=30))

@@ -105,6 +105,7 @@ def test_a_proxy_can_sign_a_proxy():
         ("-cert ca.pem", "does not belong to the certificate"),
         ("-key ca.pem", "chmod 600"),
         ("-out .globus/userkey.pem", "would overwrite"),
+        ("-out .globus", "not an ordinary file"),
         ("-out no/such", "cannot write no/such"),
         ("-verify -certdir .", "is not trusted"),
     ],

@@ -7,17 +7,18 @@ from pathlib import Path
 
 import pytest
 
-from clients.submission import Files
+from clients.files import Files, file_server
 from clients.watch import wait_for_end
-from gass.cache import Cache
 from gass.client import Client, TransferError
 from gass.console import Console
 from gass.files import whole_file
-from gass.server import FileServer, Permission
+from gass.server import FileServer
 from gatekeeper import site as sites
+from gram.errors import GramError
 from gram.locations import encode_path, parse_url
 from gram.states import State
 from gsi.listener import Endpoint, Listener
+from rsl.parser import parse
 from support import KEPT, Pipe, eventually, output_of, q, sh
 
 
@@ -27,8 +28,7 @@ def here(name):
 
 @contextmanager
 def serving(user, serve=None):
-    everything = Permission.all_but([])
-    serve = serve or FileServer(everything, everything, {}).serve
+    serve = serve or FileServer(bool, bool, {}).serve
     with Listener(Endpoint("localhost", "127.0.0.1"), user.proxy, user.trust, serve) as listener:
         yield listener.url
 
@@ -57,19 +57,60 @@ def test_a_shared_file_is_never_stale_and_leaves_nothing_behind(site):
             f"(file_stage_in_shared=({here('table')} ref))(gass_cache={q(Path.cwd() / 'cache')})"
         )
         assert site.run(sh("cat ref", shared)).out == text
-        eventually(lambda: not [path for path in Path("cache").rglob("*") if path.is_file()])
+        eventually(lambda: not list(Path("cache").glob("v1/*/*")))
         assert not os.path.lexists("ref")
 
 
-def test_jobs_share_one_copy_of_the_same_bytes(tmp_path):
-    caches = [Cache(tmp_path, job) for job in (1, 2)]
-    entries = [cache.entry("0", "ref") for cache in caches]
-    for cache, entry in zip(caches, entries, strict=True):
-        cache.prepare()
-        cache.store(entry, [b"same"])
-    assert entries[0].samefile(entries[1])
-    caches[0].release()
-    assert entries[1].read_bytes() == b"same"
+def test_a_shared_file_lasts_until_its_last_job_ends(site):
+    Path("table").write_text("shared")
+    go, shared = Pipe("go"), f"(file_stage_in_shared=(file:{Path.cwd()}/table ref))"
+    long = site.submit(sh("read x <go; cat ref; stat -L -c %h ref", shared + KEPT))
+    eventually(Path("ref").exists)
+    short = site.run(sh("stat -L -c %h ref", shared))
+    assert short.out == "3\n"  # one copy, with a link for the cache and one for each job
+    eventually(lambda: not site.job_folder(short.job).exists())
+    go.tell()
+    wait_for_end(long)
+    assert output_of(long) == "shared2\n"
+    eventually(lambda: not os.path.lexists("ref"))
+
+
+def test_a_shared_file_does_not_replace_a_real_one(site):
+    Path("ref").write_text("mine")
+    status = site.finish(sh("true", "(file_stage_in_shared=(file:/etc/passwd ref))"))
+    assert (status.failure_code, Path("ref").read_text()) == (135, "mine")
+
+
+def test_a_job_that_never_ran_cleans_up_only_what_it_staged(site):
+    Path("input").touch()
+    files = "(file_stage_in=(file:/etc/passwd staged))(file_clean_up=input staged)"
+    job = site.run(sh("", f"(executable=/nope){files}")).job
+    eventually(lambda: not site.job_folder(job).exists())
+    assert os.listdir() == ["input"]
+
+
+def test_results_of_a_job_that_hit_a_limit_stay_in_its_scratch_folder(site):
+    scratch = f"(scratch_dir={q(Path.cwd())})(directory=$(SCRATCH_DIRECTORY))(max_wall_time=0.01)"
+    job = site.run(sh("touch a; exec sleep 60", f"{scratch}(file_stage_out=(a {here('a')}))")).job
+    eventually(lambda: not site.job_folder(job).exists())
+    assert len(list(Path().glob("gram_scratch_*/a"))) == 1
+    job.clean()
+    assert not os.listdir()
+
+
+def test_writing_to_dev_stderr_truncates_nothing(site):
+    result = site.run(sh("echo first >&2; echo a >/dev/stderr; echo b; echo c | tee /dev/stdout"))
+    assert (result.out, result.err) == ("b\nc\nc\n", "first\na\n")
+    assert site.run(sh("echo hi", "(stdout=/dev/stdout)")).out == "hi\n"
+
+
+def test_a_slow_reader_gets_all_the_output_of_a_job_that_failed(site):
+    written = Pipe("written")
+    rsl = sh("head -c 30000000 /dev/zero; echo $GLOBUS_GRAM_JOB_CONTACT >written; exec sleep 60")
+    with site.spawn("globusrun", "-o", "-r", site.address, rsl, text=False) as client:
+        site.command("gramway", "cancel", written.hear(), check=True)
+        assert len(client.stdout.read()) == 30_000_000
+    assert client.returncode == 8
 
 
 def test_clean_up_is_relative_to_the_job_and_not_to_home(site):
@@ -181,19 +222,19 @@ def test_a_transfer_that_is_cut_short_is_no_success(site):
 )
 def test_the_client_serves_only_what_its_flags_allow(site, files, relation, code, cure):
     Path("mine").write_text("untouched")
-    status = site.run(sh("echo x", relation.format(here("mine"))), files=files).status
-    assert (status.failure_code, cure in status.reason) == (code, True)
-    assert Path("mine").read_text() == "untouched"
+    with pytest.raises(GramError, match=cure) as raised:
+        site.run(sh("touch ran", relation.format(here("mine"))), files=files)
+    assert (raised.value.code, os.listdir()) == (code, ["mine"])
 
 
-def test_a_job_cannot_fetch_the_full_proxy(site):
-    proxy = site.environment()["X509_USER_PROXY"]
-    Path("link").symlink_to(proxy)
-    for path in (proxy, "link"):
-        done = site.command(
-            "globusrun", "-s", "-r", site.address, sh("cat", f"(stdin={here(path)})")
-        )
-        assert (done.returncode, done.stdout) == (44, "")
+@pytest.mark.parametrize("files", Files)
+def test_what_a_job_may_help_itself_to(site, files):
+    Path("data").write_text("data"), Path("cred.p12").touch()
+    Path("link").symlink_to(site.folder / "users/user/userkey.pem")
+    server = file_server(parse("&(executable=a)"), files, {}, stays=True)
+    names = [Path(name) for name in ("data", "link", "cred.p12")]
+    assert list(map(server.may_read, names)) == [files in (Files.READ, Files.WRITE), False, False]
+    assert list(map(server.may_write, names)) == [files is Files.WRITE, False, False]
 
 
 def test_under_globus_job_run_only_the_named_files_and_only_to_their_owner(new_site):
@@ -222,18 +263,20 @@ def test_under_globus_job_run_only_the_named_files_and_only_to_their_owner(new_s
         )
 
 
-def test_large_files_stream_in_bounded_memory(site):
+def test_large_files_stream_in_bounded_memory(new_site):
+    site = new_site()
     with open("big", "wb") as file:
         file.truncate(300 << 20)
-    # Each side's peak is read while it still runs: the manager is the script's parent.
-    peak = "grep VmHWM /proc/$(cut -d' ' -f4 /proc/$PPID/stat)/status >&2"
-    rsl = sh(f"cat in; {peak}; read x <go", f"(file_stage_in=({here('big')} in))(file_clean_up=in)")
+    rsl = sh("cat in; read x <go", f"(file_stage_in=({here('big')} in))(file_clean_up=in)")
     go = Pipe("go")
-    with site.spawn("globusrun", "-s", "-r", site.address, rsl, text=False, stderr=-1) as client:
+    with site.spawn("globusrun", "-s", "-r", site.address, rsl, text=False) as client:
         for _ in range(300):
             assert len(client.stdout.read(1 << 20)) == 1 << 20
-        status = Path(f"/proc/{client.pid}/status").read_text()
-        peaks = [client.stderr.readline().split()[1], status.partition("VmHWM:")[2].split()[0]]
+        statuses = [
+            Path(f"/proc/{each.pid}/status").read_text() for each in (client, *site.managers())
+        ]
+        peaks = [status.partition("VmHWM:")[2].split()[0] for status in statuses]
+        assert len(peaks) == 2
         go.tell()
     assert max(map(int, peaks)) < 120 << 10
 

@@ -9,11 +9,8 @@ from support import Pipe, cases, run_case, sh
 
 pytestmark = pytest.mark.usefixtures("stock_clients")
 
-# Stock's globus-job-get-output and -clean call Globus programs at the site.
-CASES = [case for case in cases("jobs.jsonl") if "globus-job-clean" not in case["script"]]
 
-
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
+@pytest.mark.parametrize("case", cases("jobs.jsonl"), ids=lambda case: case["name"])
 def test_cases(site, case):
     run_case(case, site.environment(stock=True))
 

@@ -1,6 +1,7 @@
 """What all commands share: flags in Globus's style, and an end without a traceback."""
 
 import argparse
+import importlib
 import os
 import re
 import signal
@@ -8,7 +9,6 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
-from functools import wraps
 from typing import NoReturn
 
 from gram import VERSION
@@ -26,18 +26,17 @@ def program() -> str:
 
 
 def complain(message: object) -> None:
-    sys.stdout.flush()
+    with suppress(OSError):
+        sys.stdout.flush()
     print(message, file=sys.stderr, flush=True)
 
 
-def command(run: Callable[[list[str]], int]) -> Callable[[], NoReturn]:
-    """Make an entry point of a function from arguments to an exit status."""
+def entry_point(name: str) -> Callable[[], NoReturn]:
+    """`name` is `module:function`, of a function from arguments to an exit status."""
 
-    @wraps(run)
     def main() -> NoReturn:
-        for stream in (sys.stdout, sys.stderr):
-            stream.reconfigure(line_buffering=True, errors="surrogateescape")  # type: ignore[union-attr]
-        status = _status_of(run)
+        _prepare_streams()
+        status = _status_of(name)
         with suppress(OSError):
             sys.stdout.flush()
         os._exit(status)  # listeners' threads may still be inside OpenSSL
@@ -45,9 +44,19 @@ def command(run: Callable[[list[str]], int]) -> Callable[[], NoReturn]:
     return main
 
 
-def _status_of(run: Callable[[list[str]], int]) -> int:
+def _prepare_streams() -> None:
+    """A closed one becomes /dev/null, lest a socket take its number and get our output."""
+    for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:
+            os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
+            setattr(sys, name, os.fdopen(descriptor, "w" if descriptor else "r"))
+        getattr(sys, name).reconfigure(line_buffering=True, errors="surrogateescape")
+
+
+def _status_of(name: str) -> int:
+    module, _, function = name.partition(":")
     try:
-        return run(sys.argv[1:])
+        return int(getattr(importlib.import_module(module), function)(sys.argv[1:]))
     except UsageError as error:
         complain(f"{program()}: {error}; see {program()} -help")
     except (GramError, GsiError, RslError) as error:

@@ -5,11 +5,12 @@ import sys
 from argparse import Namespace
 
 from clients import gatekeeper
-from clients.commands.frame import Flags, UsageError, command, complain
+from clients.commands.frame import Flags, UsageError, complain
 from clients.commands.reporting import as_exit_status, print_status, run_job, submission_failed
+from clients.files import Files
 from clients.job import RemoteJob
 from clients.requests import as_one_job
-from clients.submission import Files, Plan, Until
+from clients.submission import Plan, Until
 from clients.user import User
 from gram.contacts import JobContact, ServiceContact
 from gram.errors import GramError
@@ -50,7 +51,6 @@ def _flags() -> Flags:
     return flags
 
 
-@command
 def main(arguments: list[str]) -> int:
     given = _flags().parse(arguments)
     try:

@@ -2,14 +2,16 @@
 
 import sys
 from argparse import Namespace
+from collections.abc import Iterable
 
 from clients import kept_output
-from clients.commands.frame import Flags, UsageError, command, program, whole_number
+from clients.commands.frame import Flags, UsageError, program, whole_number
 from clients.commands.reporting import print_status
 from clients.job import RemoteJob
 from clients.user import User
 from gram.contacts import JobContact, ServiceContact
 from gram.messages import OutputRequest
+from gram.states import State
 
 
 def _flags(description: str, *, asks: bool = False, runs_a_job: bool = False) -> Flags:
@@ -43,25 +45,22 @@ def _is_confirmed(given: Namespace, action: str) -> bool:
     return False
 
 
-@command
 def status_main(arguments: list[str]) -> int:
     given = _flags("Print a job's state, or ERROR if it cannot be learned.").parse(arguments)
     return print_status(User.from_environment(), given.job)
 
 
-@command
 def cancel_main(arguments: list[str]) -> int:
     given = _flags("End a job. Its output is kept.", asks=True).parse(arguments)
     job = _job(given)
     if not _is_confirmed(given, "cancel"):
         return 1
-    job.cancel()
+    outcome = "The job had ended already" if job.cancel().state is State.DONE else "Job canceled"
     if not given.quiet:
-        print("\nJob canceled.\nNOTE: Its output stays at the site until globus-job-clean.\n")
+        print(f"\n{outcome}.\nNOTE: Its output stays at the site until globus-job-clean.\n")
     return 0
 
 
-@command
 def clean_main(arguments: list[str]) -> int:
     description = "End a job if it still runs, and delete the output that the site keeps."
     given = _flags(description, asks=True, runs_a_job=True).parse(arguments)
@@ -76,7 +75,6 @@ def clean_main(arguments: list[str]) -> int:
     return 0
 
 
-@command
 def get_output_main(arguments: list[str]) -> int:
     flags = _flags("Print what a job has written so far.", runs_a_job=True)
     flags.switch("-out", does="its stdout (the default)")
@@ -91,7 +89,11 @@ def get_output_main(arguments: list[str]) -> int:
     follow = given.follow is not None
     stream, lines = "stderr" if given.err else "stdout", given.follow if follow else given.tail
     wanted = OutputRequest(stream, lines=lines, follow=follow)
-    for data in kept_output.read(_job(given), _site(given), wanted):
+    print_output(kept_output.read(_job(given), _site(given), wanted))
+    return 0
+
+
+def print_output(pieces: Iterable[bytes]) -> None:
+    for data in pieces:
         sys.stdout.buffer.write(data)
         sys.stdout.buffer.flush()
-    return 0

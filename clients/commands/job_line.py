@@ -72,10 +72,14 @@ class JobLine:
         """Raises `RslError` for a fault in `extra`."""
         if "executable" not in self._relations:
             raise UsageError("name a site and a program")
-        ours = dict(self._relations)
-        extra = [_merged(operand, ours) for operand in self._extra_operands()]
+        ours, others = dict(self._relations), []
+        for extra in self._extra_operands():
+            if isinstance(extra, Relation) and extra.name != "rslsubstitution":
+                ours[extra.name] = _merged(ours.pop(extra.name, None), extra)
+            else:
+                others.append(extra)
         program = [ours.pop(name) for name in ("executable", "arguments") if name in ours]
-        return Boolean("&", (*program, *ours.values(), *extra))
+        return Boolean("&", (*others, *program, *ours.values()))
 
     def _extra_operands(self) -> tuple[Request, ...]:
         if not (text := self.extra.text).strip():
@@ -127,7 +131,8 @@ class JobLine:
     def _file(self, purpose: str) -> Text:
         word = self._value(purpose)
         if _flag(word) in _STAGED:
-            return our_file(self._value(word))
+            path = self._value(word)
+            return our_file(f"/dev/{purpose[1:]}" if path == "-" and purpose in _STREAMS else path)
         return with_predefined_names(self._value(word) if _flag(word) in _LOCAL else word)
 
     def _add_variable(self, setting: str) -> None:
@@ -173,11 +178,8 @@ def _program_arguments(words: deque[str]) -> list[str]:
     return arguments
 
 
-def _merged(extra: Request, ours: dict[str, Relation]) -> Request:
-    """A relation of -x replaces ours of the same name, except that environments add up."""
-    if not isinstance(extra, Relation):
-        return extra
-    beaten = ours.pop(extra.name, None)
-    if beaten and extra.name == "environment":
-        return replace(extra, values=beaten.values + extra.values)
+def _merged(earlier: Relation | None, extra: Relation) -> Relation:
+    """A relation of -x replaces an earlier one of its name, except that environments add up."""
+    if earlier and extra.name == "environment":
+        return replace(extra, values=earlier.values + extra.values)
     return extra

@@ -4,10 +4,11 @@ import sys
 from dataclasses import replace
 
 from clients import requests
-from clients.commands.frame import command, complain, program, version
+from clients.commands.frame import complain, program, version
 from clients.commands.job_line import OPTIONS_HELP, JobLine
 from clients.commands.reporting import run_job
-from clients.submission import Files, Plan, Until
+from clients.files import Files
+from clients.submission import Plan, Until
 from clients.user import User
 from gram.contacts import ServiceContact
 from rsl.errors import RslError
@@ -24,13 +25,11 @@ example:
   {program} site.example.org -np 2 -s ./simulate --steps 100"""
 
 
-@command
 def run_main(arguments: list[str]) -> int:
     purpose = "Run a program at a site, show its output as it comes, and exit with its status."
     return _main(arguments, purpose, Until.ENDED)
 
 
-@command
 def submit_main(arguments: list[str]) -> int:
     purpose = "Start a program at a site and print the job's contact. The site keeps its output."
     return _main(arguments, purpose, Until.STAGED_IN)

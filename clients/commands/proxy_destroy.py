@@ -5,11 +5,10 @@ import stat
 from contextlib import suppress
 from pathlib import Path
 
-from clients.commands.frame import Flags, command
+from clients.commands.frame import Flags
 from gsi.credential import MAX_FILE_BYTES, default_proxy_path
 
 
-@command
 def main(arguments: list[str]) -> int:
     flags = Flags("Remove your proxy, or the files that you name.", "grid-proxy-destroy")
     flags.add_argument("files", nargs="*", metavar="FILE", type=Path)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from OpenSSL import crypto
 
-from clients.commands.frame import Flags, command, hours_and_minutes, whole_number
+from clients.commands.frame import Flags, hours_and_minutes, whole_number
 from gsi.credential import Credential, default_proxy_path, read_proxy
 from gsi.errors import GsiError
 from gsi.names import one_line
@@ -40,7 +40,6 @@ def _flags() -> Flags:
     return flags
 
 
-@command
 def main(arguments: list[str]) -> int:
     given = _flags().parse(arguments)
     path = Path(given.file or default_proxy_path())

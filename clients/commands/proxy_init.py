@@ -13,7 +13,6 @@ from cryptography import x509
 from clients.commands.frame import (
     Flags,
     UsageError,
-    command,
     complain,
     hours_and_minutes,
     whole_number,
@@ -53,7 +52,6 @@ def _flags() -> Flags:
     return flags
 
 
-@command
 def main(arguments: list[str]) -> int:
     given = _flags().parse(arguments)
     say = (lambda _: None) if given.q else print

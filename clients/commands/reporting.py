@@ -16,6 +16,8 @@ def run_job(user: User, plan: Plan, source: Source, *, quiet: bool) -> int:
     say = (lambda _: None) if quiet else print
 
     def announce(status: Status) -> None:
+        if status.held_before and not status.state.is_final:
+            complain(f"{contact}: {status.reason}")
         say(f"GLOBUS_GRAM_PROTOCOL_JOB_STATE_{status.state.name}")
         if status.state is State.DONE and status.exit_code is not None:
             say(f"exit code: {status.exit_code}")
@@ -36,7 +38,7 @@ def run_job(user: User, plan: Plan, source: Source, *, quiet: bool) -> int:
         try:
             status = submission.follow(announce)
         except GramError as error:
-            return _failed("GRAM Job", error.code, error)
+            return _failed("GRAM Job status", error.code, error)
     if status.state is State.FAILED:
         return _failed("GRAM Job", status.failure_code, status.reason)
     return exit_status(status) if plan.until is Until.ENDED else 0

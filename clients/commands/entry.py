@@ -1,0 +1,14 @@
+"""The commands' entry points. Each imports its code only once Ctrl-C can be handled."""
+
+from clients.commands.frame import entry_point
+
+globusrun = entry_point("clients.commands.globusrun:main")
+job_run = entry_point("clients.commands.job_run:run_main")
+job_submit = entry_point("clients.commands.job_run:submit_main")
+job_status = entry_point("clients.commands.job_control:status_main")
+job_cancel = entry_point("clients.commands.job_control:cancel_main")
+job_clean = entry_point("clients.commands.job_control:clean_main")
+job_get_output = entry_point("clients.commands.job_control:get_output_main")
+proxy_init = entry_point("clients.commands.proxy_init:main")
+proxy_info = entry_point("clients.commands.proxy_info:main")
+proxy_destroy = entry_point("clients.commands.proxy_destroy:main")

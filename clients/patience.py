@@ -1,0 +1,30 @@
+"""Riding out a site's restart."""
+
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from gram.errors import Code, GramError
+
+T = TypeVar("T")
+
+PATIENCE_SECONDS = 600.0
+
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 5.0
+
+
+def is_passing(error: GramError) -> bool:
+    return error.code in (Code.CANNOT_CONNECT, Code.JOB_UNREACHABLE, Code.CONNECTION_BROKE)
+
+
+def patiently(request: Callable[[], T]) -> T:
+    """Only for a request that is harmless to repeat."""
+    give_up_at, pause = time.monotonic() + PATIENCE_SECONDS, _FIRST_PAUSE_SECONDS
+    while True:
+        try:
+            return request()
+        except GramError as error:
+            if not is_passing(error) or time.monotonic() > give_up_at:
+                raise
+        time.sleep(pause)  # a site that is down cannot tell us when it is back
+        pause = min(pause * 1.5, _LONGEST_PAUSE_SECONDS)

@@ -1,0 +1,76 @@
+"""What an owner's commands change in a stored job. A manager then makes it so."""
+
+from dataclasses import replace
+
+from gram.errors import Code, GramError
+from gram.states import Hold, State
+from jobmanager.job import Files, Job
+
+
+def cancel(job: Job) -> Job:
+    return job.doomed(Code.USER_CANCELLED, "its owner cancelled it")
+
+
+def discard(job: Job) -> Job:
+    return replace(cancel(job), discard=True, commit_by=None)
+
+
+def hold(step: Hold, job: Job) -> Job:
+    if step not in job.holds and not _is_ahead(step, job):
+        is_running = step is Hold.START and job.is_with_adapter
+        cure = "; `gramway suspend` stops a running job" if is_running else ""
+        message = f"the job is {job.state.name}, too late for a hold before {step.word}{cure}"
+        raise GramError(Code.NOT_NOW, message)
+    return replace(job, holds=job.holds | step)
+
+
+def release(job: Job) -> Job:
+    """Lift the hold at which the job waits, or else the first that it would come to."""
+    ahead = (step for step in job.holds if _is_ahead(step, job))
+    if not (step := job.held_before or next(ahead, None)):
+        cure = "; `gramway resume` continues a suspended job" if job.wants_suspension else ""
+        raise GramError(Code.NOT_NOW, f"the job is not held{cure}")
+    return replace(job, holds=job.holds & ~step)
+
+
+def suspend(job: Job) -> Job:
+    """A job that has not started is kept from starting."""
+    if job.is_with_adapter:
+        return replace(job, wants_suspension=True)
+    if _is_ahead(Hold.START, job):
+        return hold(Hold.START, job)
+    raise GramError(Code.NOT_NOW, f"the job is {job.state.name}, so there is nothing to suspend")
+
+
+def resume(job: Job) -> Job:
+    if job.is_with_adapter:
+        return replace(job, wants_suspension=False)
+    if job.held_before or (Hold.START in job.holds and _is_ahead(Hold.START, job)):
+        return release(job)
+    if job.state.is_final:
+        raise GramError(Code.NOT_NOW, f"the job is {job.state.name}, so there is nothing to resume")
+    return job
+
+
+def check_stream_sizes(job: Job, stdout: int, stderr: int) -> None:
+    """A negative size is not compared."""
+    if not job.state.is_final:
+        raise GramError(Code.STILL_STREAMING)
+    pairs = (stdout, job.stdout_size), (stderr, job.stderr_size)
+    if any(0 <= theirs != ours for theirs, ours in pairs):
+        message = (
+            f"stdout has {job.stdout_size} bytes and stderr {job.stderr_size}; fetch them again"
+        )
+        raise GramError(Code.SIZES_DIFFER, message)
+
+
+def _is_ahead(step: Hold, job: Job) -> bool:
+    """Whether no manager can have begun the step."""
+    if job.state.is_final:
+        return step is Hold.CLEAN_UP and job.files is Files.IN_USE and not job.needs_manager
+    return {
+        Hold.STAGE_IN: job.state is State.UNSUBMITTED,
+        Hold.START: not job.is_cleared,
+        Hold.STAGE_OUT: job.state is not State.STAGE_OUT,
+        Hold.CLEAN_UP: True,
+    }[step]

@@ -1,0 +1,105 @@
+"""What must hold of a site's files before it is served. Each check raises `SiteError`."""
+
+import os
+import pwd
+import stat
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import adapters
+from gatekeeper.accounts import GATEKEEPER_ACCOUNT
+from gatekeeper.errors import SiteError
+from gatekeeper.settings import FILE_NAME, Settings
+
+_OUR_PACKAGES = ("rsl", "gsi", "gram", "gass", "adapters", "jobmanager", "gatekeeper", "gramway")
+_MAX_LINKS = 40
+
+
+def check_personal(site: Settings) -> None:
+    status = site.folder.stat()
+    if status.st_uid != os.geteuid():
+        raise SiteError(f"{site.folder} belongs to another account; serve it as its owner")
+    if status.st_mode & 0o077:
+        raise SiteError(f"other accounts can get at the site's keys; run chmod 700 {site.folder}")
+
+    for folder in (site.jobs_folder, site.cache_folder):
+        try:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise SiteError(f"cannot make {folder}: {error.strerror}; change {FILE_NAME}") from None
+
+
+def check_shared(site: Settings) -> pwd.struct_passwd:
+    """Returns the gatekeeper's account."""
+    if os.geteuid() != 0:
+        raise SiteError(f"{site.folder} is a shared site; serve it as root")
+    code = Path(adapters.__file__).resolve().parent.parent
+    packages = [code / name for name in _OUR_PACKAGES]
+    python = [Path(sys.executable), Path(os.__file__)]
+    ours = [site.folder / FILE_NAME, site.grid_mapfile, site.host_certificate, site.host_key]
+    trusted = [site.trust_folder, *site.trust_folder.glob("*.[0-9]")]
+    sources = [path for package in packages for path in package.rglob("*")]
+    for path in [*ours, site.ban_list, site.state_folder.parent, *trusted, *python, *sources]:
+        check_only_root_writes(path)
+    for path in [site.folder / FILE_NAME, site.trust_folder, *python, *packages]:
+        _check_all_can_read(path)
+    for key in filter(Path.exists, [site.host_key, site.folder / "ca.pem"]):
+        if key.stat().st_mode & 0o007:
+            raise SiteError(f"other accounts can get at {key}; run chmod 600 {key}")
+    return _gatekeeper_account()
+
+
+def check_only_root_writes(path: Path) -> None:
+    """Whoever can write any folder on the way to a file can replace the file."""
+    for step, status in _way_to(path):
+        # In a folder such as /tmp others can add names, but not touch ours.
+        is_guarded = status.st_mode & stat.S_ISVTX and step != path and path.exists()
+        if status.st_uid != 0:
+            raise SiteError(
+                f"{step} does not belong to root, so its owner could take over the site "
+                f"through {path}; run chown root {step}"
+            )
+        if status.st_mode & 0o022 and not is_guarded and not stat.S_ISLNK(status.st_mode):
+            raise SiteError(
+                f"others than root can write {step}, and so take over the site through {path}; "
+                f"run chmod go-w {step}"
+            )
+
+
+def _check_all_can_read(path: Path) -> None:
+    for step, status in _way_to(path):
+        needed = stat.S_IXOTH if stat.S_ISDIR(status.st_mode) else stat.S_IROTH
+        if not status.st_mode & needed:
+            raise SiteError(
+                f"other accounts cannot get at {path}, because of the mode of {step}; keep the "
+                "site, gramway and its Python where all can read them, such as in /opt"
+            )
+
+
+def _way_to(path: Path) -> Iterator[tuple[Path, os.stat_result]]:
+    """Each folder, link and file that the kernel passes on the way, as far as they exist."""
+    here, ahead, links = Path("/"), list(reversed(path.absolute().parts)), 0
+    while ahead and links <= _MAX_LINKS:
+        step = Path(os.path.normpath(here / ahead.pop()))
+        try:
+            status = step.lstat()
+        except (FileNotFoundError, NotADirectoryError):
+            return
+        yield step, status
+        if stat.S_ISLNK(status.st_mode):
+            links += 1
+            ahead += reversed(step.readlink().parts)
+        else:
+            here = step
+
+
+def _gatekeeper_account() -> pwd.struct_passwd:
+    try:
+        entry = pwd.getpwnam(GATEKEEPER_ACCOUNT)
+    except KeyError:
+        cure = f"useradd --system {GATEKEEPER_ACCOUNT}"
+        raise SiteError(f"the gatekeeper's account does not exist; run {cure}") from None
+    if entry.pw_uid == 0 or entry.pw_gid == 0:
+        raise SiteError(f"{GATEKEEPER_ACCOUNT} has root's uid or group; give it its own")
+    return entry

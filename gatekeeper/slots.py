@@ -1,0 +1,129 @@
+"""Fork's slots: one for each running job, shared fairly between identities.
+
+A free slot goes to the identity that has fewest, and of two such to the one that was served
+longer ago. Among one identity's jobs, the higher priority goes first, and then the older.
+"""
+
+import heapq
+import itertools
+import logging
+import sqlite3
+from collections import Counter
+
+from gatekeeper.reactor import Reactor, pause, spawn
+from gatekeeper.store import Store
+from jobmanager.job import Job
+
+log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 2.0
+
+_Rank = tuple[int, float, int]
+
+
+class _Queue:
+    """One identity's waiting jobs. An entry of the heap counts only while `_ranks` agrees."""
+
+    def __init__(self) -> None:
+        self._ranks: dict[int, _Rank] = {}
+        self._heap: list[_Rank] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._ranks)
+
+    def put(self, job: Job) -> None:
+        if self._ranks.get(job.id) != (rank := (-job.priority, job.accepted_at, job.id)):
+            self._ranks[job.id] = rank
+            heapq.heappush(self._heap, rank)
+        if len(self._heap) > 2 * len(self._ranks) + 16:
+            self._heap = sorted(self._ranks.values())
+
+    def remove(self, job_id: int) -> None:
+        self._ranks.pop(job_id, None)
+
+    def pop(self) -> int:
+        while True:
+            *_, job_id = rank = heapq.heappop(self._heap)
+            if self._ranks.get(job_id) == rank:
+                del self._ranks[job_id]
+                return job_id
+
+
+class Slots:
+    """All of this is rebuilt from the store at a start."""
+
+    def __init__(self, reactor: Reactor, store: Store, total: int) -> None:
+        self._reactor, self._store, self._total = reactor, store, total
+        self._queues: dict[str, _Queue] = {}
+        self._holders: set[int] = set()
+        self._promised: set[int] = set()  # holders whose clearance is on its way to the disk
+        self._held_by: Counter[str] = Counter()
+        self._last_served: dict[str, int] = {}
+        self._turns = itertools.count(1)
+        self._is_open = False
+
+    def open(self) -> None:
+        """To be called once every stored job has been observed."""
+        self._is_open = True
+        self._fill()
+
+    def observe(self, job: Job) -> None:
+        if job.id in self._promised:
+            return
+        if job.is_with_adapter and job.needs_slot:
+            self._take(job.id, job.identity)
+        elif job.id in self._holders:
+            self._holders.remove(job.id)
+            self._held_by[job.identity] -= 1
+        if job.awaits_clearance and not job.needs_slot:
+            self._promised.add(job.id)
+            spawn(self._clear(job.id))
+        elif job.awaits_clearance:
+            self._queues.setdefault(job.identity, _Queue()).put(job)
+        elif job.identity in self._queues:
+            self._queues[job.identity].remove(job.id)
+        self._fill()
+
+    def promise(self, job: Job) -> bool:
+        """Set a slot aside if one is free, so that queueing and clearing take one commit.
+
+        If so, `settle` must follow.
+        """
+        if job.needs_slot:
+            if len(self._holders) >= self._total:
+                return False
+            self._take(job.id, job.identity)
+        self._promised.add(job.id)
+        return True
+
+    def settle(self, job_id: int) -> None:
+        self._promised.discard(job_id)
+        self.observe(self._store.job(job_id))
+
+    def _take(self, job_id: int, identity: str) -> None:
+        if job_id not in self._holders:
+            self._holders.add(job_id)
+            self._held_by[identity] += 1
+            self._last_served[identity] = next(self._turns)
+
+    def _fill(self) -> None:
+        while self._is_open and len(self._holders) < self._total and self._queues:
+            identity = min(self._queues, key=self._claim)
+            if not self._queues[identity]:
+                del self._queues[identity]
+                continue
+            job_id = self._queues[identity].pop()
+            self._take(job_id, identity)
+            self._promised.add(job_id)
+            spawn(self._clear(job_id))
+
+    def _claim(self, identity: str) -> tuple[int, int]:
+        return self._held_by[identity], self._last_served.get(identity, 0)
+
+    async def _clear(self, job_id: int) -> None:
+        try:
+            await self._store.change(job_id, lambda job: job.cleared(self._reactor.seconds()))
+        except sqlite3.Error as error:
+            log.error("job %d: cannot store its start: %s", job_id, error)
+            await pause(self._reactor, _RETRY_SECONDS)
+        self.settle(job_id)
