@@ -70,4 +70,5 @@ def _allow_many_descriptors() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
-sys.exit(main(global_reactor, Path(sys.argv[1])))
+# Unfinished work is dropped as in a crash, and not unwound against a store that is closed.
+os._exit(main(global_reactor, Path(sys.argv[1])))

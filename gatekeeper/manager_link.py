@@ -10,6 +10,7 @@ from zope.interface import classImplements
 
 from gatekeeper.connection import Connection
 from gatekeeper.reactor import Reactor
+from gsi.errors import BrokenConnection
 from gsi.framing import take_token
 from jobmanager import protocol
 from jobmanager.protocol import Assignment, FromManager, ToManager
@@ -36,7 +37,7 @@ class ManagerLink(Connection):
     async def message(self) -> FromManager:
         """Raises `BrokenConnection` if it has gone, and `ValueError` if it talks nonsense."""
         await self.drain()  # one that talks and never listens must not fill our memory
-        return protocol.decode_from_manager(await self.read(take_token))
+        return protocol.decode_from_manager(await self.read(_take_message))
 
     def take_descriptor(self) -> int | None:
         descriptor, self._descriptor = self._descriptor, None
@@ -51,6 +52,13 @@ class ManagerLink(Connection):
         if self._descriptor is not None:
             os.close(self._descriptor)
         self._descriptor = descriptor
+
+
+def _take_message(buffer: bytearray) -> bytes | None:
+    try:
+        return take_token(buffer)
+    except BrokenConnection:
+        raise ValueError("a message is too long") from None
 
 
 classImplements(ManagerLink, IFileDescriptorReceiver)

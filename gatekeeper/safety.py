@@ -52,9 +52,10 @@ def check_shared(site: Settings) -> pwd.struct_passwd:
 
 def check_only_root_writes(path: Path) -> None:
     """Whoever can write any folder on the way to a file can replace the file."""
-    for step, status in _way_to(path):
-        # In a folder such as /tmp others can add names, but not touch ours.
-        is_guarded = status.st_mode & stat.S_ISVTX and step != path and path.exists()
+    way = list(_way_to(path))
+    for step, status in way:
+        # In a folder such as /tmp others can add a name, but not touch one that is root's.
+        is_guarded = status.st_mode & stat.S_ISVTX and step != way[-1][0]
         if status.st_uid != 0:
             raise SiteError(
                 f"{step} does not belong to root, so its owner could take over the site "

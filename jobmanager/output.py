@@ -1,6 +1,7 @@
 """Handing a job's kept output to the gatekeeper, which may not read the account's files."""
 
 import os
+from contextlib import suppress
 from typing import BinaryIO
 
 from gram.errors import Code, GramError
@@ -8,6 +9,7 @@ from gsi.framing import token
 from jobmanager.growth import Growth
 from jobmanager.link import Link
 from jobmanager.protocol import Outcome
+from jobmanager.staging import failing_as
 from jobmanager.workspace import Stream, Workspace
 
 _CHUNK_BYTES = 1 << 16
@@ -19,6 +21,8 @@ def send_output(
     """From `offset`, or the last `lines`; with `follow`, until the job ends."""
     wanted = space.stdout if stream == "stdout" else space.stderr
     _check_available(link, space, wanted)
+    with failing_as(Code.IO, f"cannot read the job's {stream}"), suppress(FileNotFoundError):
+        wanted.file.open("rb").close()
     link.send(Outcome())
     while follow and not wanted.file.exists() and not link.job.state.is_final:
         link.wait([])  # the file is there before the job's next step

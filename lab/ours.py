@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
@@ -20,12 +21,15 @@ SYSTEM_PATH = "/usr/bin:/bin:/usr/sbin:/sbin"
 
 
 class OurSite:
-    def __init__(self, top: Path, settings_text: str = "", enter: Sequence[str] = ()) -> None:
+    def __init__(
+        self, top: Path, settings_text: str = "", enter: Sequence[str] = (), *, shared: bool = False
+    ) -> None:
         """`enter` is a command that puts what follows it into another network."""
         self.folder, self.home, self.log = top / "site", top / "home", top / "log"
         self._enter = enter
+        self.extra_environment: dict[str, str] = {}
         self.home.mkdir(parents=True)
-        site.create(self.folder, port=0)
+        site.create(self.folder, port=0, shared=shared)
         path = self.folder / settings.FILE_NAME
         path.write_text(settings_text + "\n" + path.read_text())
         self.settings = settings.load(self.folder)
@@ -36,15 +40,12 @@ class OurSite:
         with self.log.open("ab") as log:
             self.launcher = subprocess.Popen(
                 [*self._enter, BIN / "gramway", "serve", self.folder],
-                env={**os.environ, "HOME": str(self.home)},
+                env={**os.environ, "HOME": str(self.home), **self.extra_environment},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=log,
                 text=True,
             )
-        self.await_ready()
-
-    def await_ready(self) -> None:
         line = self.launcher.stdout.readline() if self.launcher.stdout else ""
         if line != f"ready {self.address}\n":
             raise RuntimeError(f"the site did not start: {line}{self.log.read_text()}")
@@ -54,6 +55,13 @@ class OurSite:
             self.launcher.terminate()
         return self.launcher.returncode
 
+    def kill(self) -> None:
+        """All of the site's own processes at once, with no warning. Jobs are not among them."""
+        for process in [psutil.Process(self.launcher.pid), *self._children()]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        self.stop()
+
     def __enter__(self) -> Self:
         self.start()
         return self
@@ -62,11 +70,19 @@ class OurSite:
         self.stop()
 
     def gatekeeper(self) -> psutil.Process:
-        (found,) = (child for child in self._children() if child.name() != "gramway-manager")
+        (found,) = self.processes("gatekeeper")
         return found
 
     def managers(self) -> list[psutil.Process]:
-        return [child for child in self._children() if child.name() == "gramway-manager"]
+        return self.processes("serve")  # a fork keeps the launcher's command line
+
+    def processes(self, word: str) -> list[psutil.Process]:
+        """The launcher's children that have a word in their command line."""
+        found = []
+        for child in self._children():
+            with suppress(psutil.NoSuchProcess):
+                found += [child] * (word in child.cmdline())
+        return found
 
     def _children(self) -> list[psutil.Process]:
         return psutil.Process(self.launcher.pid).children()

@@ -35,12 +35,19 @@ def site(common_site):
 
 
 @pytest.fixture
-def new_site(tmp_path):
+def sites_folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("sites")
+
+
+@pytest.fixture
+def new_site(sites_folder):
     """Makes running sites, for tests that change or kill one."""
     made = []
 
-    def make(settings_text=""):
-        made.append(Harness(tmp_path / f"site {len(made)}", settings_text))
+    def make(settings_text="", sabotage=False):
+        made.append(Harness(sites_folder / f"site {len(made)}", settings_text))
+        if sabotage:
+            made[-1].allow_sabotage()
         made[-1].start()
         return made[-1]
 

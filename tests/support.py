@@ -2,22 +2,32 @@
 
 import json
 import os
+import queue
 import subprocess
 import tempfile
 import time
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+import pytest
 
 from clients.files import Files
 from clients.gatekeeper import ask, calling_gatekeeper, delegate
 from clients.job import RemoteJob
 from clients.requests import as_one_job
 from clients.submission import Plan, Submission
+from clients.user import User
 from clients.watch import wait_for_end
-from gram.envelope import Request
+from gass.server import FileServer
+from gram.envelope import Reply, Request, take_reply, take_request
+from gram.errors import GramError
+from gram.locations import encode_path
 from gram.messages import Acceptance, JobRequest, OutputRequest, Status
+from gsi import proxy
+from gsi.channel import Channel
+from gsi.listener import Endpoint, Listener
 from lab.ours import BIN, SYSTEM_PATH, OurSite
 from rsl.parser import parse
 
@@ -103,12 +113,16 @@ class Harness(OurSite):
         options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "text": True, **options}
         return subprocess.Popen(command, env=self.environment(stock=stock), **options)
 
-    def submit(self, rsl, user=None, callback="", mask=0xFFFFF, limited=True):
+    def submit(
+        self, rsl, user=None, callback="", mask=0xFFFFF, submission_id=None, service="jobmanager"
+    ):
         """Send the text just as it is, and leave."""
         user = user or self.user()
         with calling_gatekeeper(user, self.contact) as channel:
-            delegate(channel, user, limited=limited)
-            request = Request("/jobmanager", JobRequest(rsl, callback, mask).to_fields())
+            delegate(channel, user)
+            request = Request(
+                f"/{service}", JobRequest(rsl, callback, mask, submission_id).to_fields()
+            )
             return RemoteJob(
                 user, Acceptance.from_fields(ask(channel, "localhost", request)).contact
             )
@@ -134,6 +148,15 @@ class Harness(OurSite):
             out.seek(0), err.seek(0)
             return Result(status, os.fsdecode(out.read()), os.fsdecode(err.read()), job)
 
+    def allow_sabotage(self):
+        """See sabotage/sitecustomize.py."""
+        self.plan = self.folder.parent / "plan"
+        hooks = Path(__file__).parent / "sabotage"
+        self.extra_environment = {"PYTHONPATH": str(hooks), "SABOTAGE_PLAN": str(self.plan)}
+
+    def audit(self):
+        return [json.loads(line) for line in self.settings.audit_log.read_text().splitlines()]
+
     def job_folder(self, job):
         return self.settings.jobs_folder / str(job.contact.second)
 
@@ -154,3 +177,49 @@ def is_gone(pid):
         return psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def refusal(action, *arguments, **options):
+    with pytest.raises(GramError) as raised:
+        action(*arguments, **options)
+    return raised.value.code, str(raised.value)
+
+
+def with_proxy(user, *arguments, **options):
+    return User(proxy.make_proxy(user.proxy, *arguments, **options), user.trust)
+
+
+@contextmanager
+def callback(user, ignore=0):
+    heard, ignored = queue.SimpleQueue(), iter(range(ignore))
+
+    def serve(channel):
+        update = Status.from_update(channel.read(take_request).fields)
+        if next(ignored, None) is None:
+            heard.put(update)
+            channel.send(Reply().encode())
+
+    def states():
+        names = [heard.get().state.name]
+        return names if names[0] in ("DONE", "FAILED") else names + states()
+
+    with Listener(Endpoint("localhost", "127.0.0.1"), user.proxy, user.trust, serve) as listener:
+        yield listener.url + "/", states
+
+
+def raw(port, user, request):
+    """Ask a job contact with none of our client's own checks."""
+    with Channel.connect("localhost", port, user.proxy, user.trust) as channel:
+        channel.send(request)
+        return channel.read(take_reply).fields
+
+
+def here(name):
+    return f"$(GLOBUSRUN_GASS_URL)#{q(encode_path(str(Path(name).absolute())))}"
+
+
+@contextmanager
+def serving(user, serve=None):
+    serve = serve or FileServer(bool, bool, {}).serve
+    with Listener(Endpoint("localhost", "127.0.0.1"), user.proxy, user.trust, serve) as listener:
+        yield listener.url

@@ -1,8 +1,6 @@
 """The protocol at the gatekeeper and at job contacts."""
 
-import queue
 import socket
-from contextlib import contextmanager
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
@@ -17,57 +15,21 @@ from clients.watch import wait_for_end
 from forgery import crl, forged_proxy
 from gatekeeper import site as sites
 from gram import messages
-from gram.envelope import Reply, Request, take_reply, take_request
+from gram.envelope import Request, take_reply
 from gram.errors import GramError
-from gram.messages import JobRequest, Status
+from gram.messages import JobRequest
 from gram.states import Signal, State
 from gsi import proxy
 from gsi.ca import Authority
 from gsi.channel import Channel
 from gsi.credential import Credential
 from gsi.framing import take_byte
-from gsi.listener import Endpoint, Listener
 from gsi.tls import Session, context_for
-from support import KEPT, Pipe, eventually, output_of, sh
-
-
-def refusal(action, *arguments, **options):
-    with pytest.raises(GramError) as raised:
-        action(*arguments, **options)
-    return raised.value.code, str(raised.value)
-
-
-def with_proxy(user, *arguments, **options):
-    return User(proxy.make_proxy(user.proxy, *arguments, **options), user.trust)
+from support import KEPT, Pipe, callback, eventually, output_of, raw, refusal, sh, with_proxy
 
 
 def job_proxy(site, user=None, **options):
     return Credential.from_pem(site.run(sh('cat "$X509_USER_PROXY"'), user, **options).out.encode())
-
-
-@contextmanager
-def callback(user, ignore=0):
-    heard, ignored = queue.SimpleQueue(), iter(range(ignore))
-
-    def serve(channel):
-        update = Status.from_update(channel.read(take_request).fields)
-        if next(ignored, None) is None:
-            heard.put(update)
-            channel.send(Reply().encode())
-
-    def states():
-        names = [heard.get().state.name]
-        return names if names[0] in ("DONE", "FAILED") else names + states()
-
-    with Listener(Endpoint("localhost", "127.0.0.1"), user.proxy, user.trust, serve) as listener:
-        yield listener.url + "/", states
-
-
-def raw(port, user, request):
-    """Ask a job contact with none of our client's own checks."""
-    with Channel.connect("localhost", port, user.proxy, user.trust) as channel:
-        channel.send(request)
-        return channel.read(take_reply).fields
 
 
 @pytest.mark.parametrize("version", [SSL.TLS1_2_VERSION, SSL.TLS1_3_VERSION])

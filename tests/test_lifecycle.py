@@ -1,13 +1,17 @@
 import json
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gram.errors import Code
-from gram.states import State
+from gatekeeper import controls
+from gram.errors import Code, GramError
+from gram.states import Hold, State
 from jobmanager import protocol
-from jobmanager.job import Job, Report
+from jobmanager.job import Files, Job, Report
 from jobmanager.lifecycle import INITIAL, TRANSITIONS, Event, IllegalEvent, advance
 
 TEXTS = "contact identity account service adapter home folder cache credential"
@@ -67,6 +71,54 @@ def test_a_cancel_that_is_stored_first_beats_the_end():
     job, _ = NEW.after(Report(events=tuple(HAPPY[:-1])), 0)
     job, _ = job.doomed(Code.USER_CANCELLED, "cancelled").after(Report(events=(HAPPY[-1],)), 0)
     assert (job.state, job.failure_code) == (State.FAILED, 8)
+
+
+def test_a_job_cannot_start_before_it_is_cleared():
+    with pytest.raises(ValueError, match="cleared"):
+        replace(NEW, cleared_at=None).after(Report(events=tuple(HAPPY[:3])), 0)
+
+
+COMMANDS = [controls.cancel, controls.suspend, controls.resume, controls.release, controls.discard]
+COMMANDS += [partial(controls.hold, step) for step in Hold]
+NEXT_EVENT = {state: event for state, event in reversed(TRANSITIONS) if event in HAPPY}
+
+
+def take_a_step(job):
+    """What the gatekeeper and a sound manager would do next."""
+    if job.awaits_clearance:
+        return job.cleared(1)
+    if not job.needs_manager:
+        return job
+    if job.state.is_final:
+        return job.after(Report(files=Files.GONE), 1)[0]
+    if job.is_doomed:
+        event = Event.FAILED
+    elif job.state in (State.ACTIVE, State.SUSPENDED) and job.wants_suspension:
+        return (
+            job
+            if job.state is State.SUSPENDED
+            else job.after(Report(events=(Event.SUSPENDED,)), 1)[0]
+        )
+    else:
+        event = Event.RESUMED if job.state is State.SUSPENDED else NEXT_EVENT[job.state]
+    return job.after(Report(events=(event,)), 1)[0]
+
+
+@given(st.lists(st.sampled_from(COMMANDS + [take_a_step] * 6), max_size=40))
+def test_no_sequence_of_commands_passes_a_hold_or_strands_a_job(actions):
+    job = replace(NEW, cleared_at=None)
+    for action in actions:
+        before = job
+        with suppress(GramError):
+            job = action(job)
+        if action is take_a_step and before.held_before:
+            assert job == before
+        assert not (job.is_with_adapter and job.held_before)
+    for _ in range(20):
+        with suppress(GramError):
+            job = controls.resume(job)
+        job = take_a_step(job)
+    assert (job.state.is_final, job.files) == (True, Files.GONE)
 
 
 def test_an_illegal_event_is_named():

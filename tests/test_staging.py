@@ -2,7 +2,6 @@
 
 import os
 import socket
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -12,25 +11,12 @@ from clients.watch import wait_for_end
 from gass.client import Client, TransferError
 from gass.console import Console
 from gass.files import whole_file
-from gass.server import FileServer
 from gatekeeper import site as sites
 from gram.errors import GramError
-from gram.locations import encode_path, parse_url
+from gram.locations import parse_url
 from gram.states import State
-from gsi.listener import Endpoint, Listener
 from rsl.parser import parse
-from support import KEPT, Pipe, eventually, output_of, q, sh
-
-
-def here(name):
-    return f"$(GLOBUSRUN_GASS_URL)#{q(encode_path(str(Path(name).absolute())))}"
-
-
-@contextmanager
-def serving(user, serve=None):
-    serve = serve or FileServer(bool, bool, {}).serve
-    with Listener(Endpoint("localhost", "127.0.0.1"), user.proxy, user.trust, serve) as listener:
-        yield listener.url
+from support import KEPT, Pipe, eventually, here, output_of, q, serving, sh
 
 
 @pytest.mark.parametrize("name", ["a b", "100%41#?.txt", 'it\'s "\u6570"', "caf\udce9"])

@@ -1,0 +1,78 @@
+"""Python imports this into a test site's processes, so that they can be made to misbehave.
+
+The plan is a JSON file that a test writes. With `point`, the process named by `watch` counts
+the moments just before and just after a step is stored, and at that one kills the `victims`.
+With `say`, a manager whose request holds "rogue" sends those bytes instead of doing its work.
+"""
+
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+import psutil
+
+PLAN = Path(os.environ["SABOTAGE_PLAN"])
+
+
+def read_plan():
+    try:
+        return json.loads(PLAN.read_text())
+    except (OSError, ValueError):
+        return {}
+
+
+def pass_a_point(watch):
+    if (plan := read_plan()).get("watch") != watch:
+        return
+    with PLAN.with_suffix(".count").open("ab", buffering=0) as count:
+        count.write(b".")
+        if count.tell() != plan["point"]:
+            return
+    if watch == "manager" and "gatekeeper" in plan["victims"]:
+        for sibling in psutil.Process().parent().children():
+            if "gatekeeper" in sibling.cmdline():
+                sibling.kill()
+    if watch in plan["victims"]:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def sabotage_managers():
+    from jobmanager.link import Link
+    from jobmanager.manager import Manager
+
+    report, run = Link.report, Manager.run
+
+    def watched_report(link, message):
+        pass_a_point("manager")
+        report(link, message)
+        pass_a_point("manager")
+
+    def rogue_run(manager):
+        link = manager._link
+        if "rogue" not in link.assignment.rsl or not (words := read_plan().get("say")):
+            return run(manager)
+        link.send_bytes(bytes.fromhex(words))
+        while True:
+            link.wait([])
+
+    Link.report, Manager.run = watched_report, rogue_run
+
+
+def sabotage_gatekeeper():
+    from gatekeeper.store import Store
+
+    tell = Store._tell_observers
+
+    def watched_tell(store, job):
+        pass_a_point("gatekeeper")
+        tell(store, job)
+
+    Store._tell_observers = watched_tell
+
+
+if "serve" in sys.orig_argv:
+    sabotage_managers()
+elif "gatekeeper" in sys.orig_argv:
+    sabotage_gatekeeper()

@@ -1,0 +1,393 @@
+"""A site that root serves for two real accounts."""
+
+import grp
+import json
+import os
+import pwd
+import secrets
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from clients import gatekeeper
+from clients.job import RemoteJob
+from clients.user import User
+from clients.watch import wait_for_end
+from gatekeeper import safety
+from gatekeeper import site as sites
+from gatekeeper.errors import SiteError
+from gram.states import State
+from gsi import gridmap
+from gsi.ca import Authority
+from gsi.credential import certificate_pem, key_pem
+from gsi.framing import token
+from gsi.proxy import make_proxy
+from gsi.trust import TrustFolder
+from jobmanager import protocol
+from jobmanager.job import Report
+from jobmanager.lifecycle import Event
+from lab.ours import BIN
+from support import KEPT, Harness, Pipe, eventually, output_of, q, refusal, run
+
+
+def sh(script, more=""):
+    return f"&(executable=/bin/sh)(arguments=-c {q(script)}){more}"
+
+
+def system(*command):
+    subprocess.run([shutil.which(command[0], path="/usr/sbin:/usr/bin"), *command[1:]], check=True)
+
+
+@pytest.fixture(scope="session")
+def people():
+    """Ada is in a group of her own as well. Their homes are open, as on many older systems."""
+    if os.geteuid():
+        pytest.skip("needs root, to make accounts")
+    tag, homes = secrets.token_hex(3), Path(tempfile.mkdtemp())
+    homes.chmod(0o755)
+    names = {"ada": f"gw-ada-{tag}", "bob": f"gw-bob-{tag}"}
+    system("groupadd", f"gw-team-{tag}")
+    for person, name in names.items():
+        extra = ["--groups", f"gw-team-{tag}"] * (person == "ada")
+        system("useradd", "--create-home", "--home-dir", homes / person, *extra, name)
+        (homes / person).chmod(0o755)
+    yield {person: pwd.getpwnam(name) for person, name in names.items()}
+    for name in names.values():
+        system("userdel", "--force", name)
+    system("groupdel", f"gw-team-{tag}")
+    shutil.rmtree(homes)
+
+
+@pytest.fixture
+def idle(people):
+    """Made, but not yet served."""
+    top = Path(tempfile.mkdtemp())
+    top.chmod(0o755)
+    site = Harness(top, shared=True)
+    try:
+        safety.check_shared(site.settings)
+    except SiteError as error:
+        if str(top) in str(error):
+            raise
+        pytest.skip(f"this checkout cannot serve a shared site: {error}")
+    for person, entry in people.items():
+        sites.add_user(site.settings, person, entry.pw_name)
+    site.ada, site.bob = site.user("ada"), site.user("bob")
+    yield site
+    shutil.rmtree(top)
+
+
+@pytest.fixture
+def shared(idle):
+    idle.allow_sabotage()
+    with idle:
+        yield idle
+    idle.check_log()
+
+
+def pipe_for_all(site, name):
+    return Pipe(site.folder.parent / name)
+
+
+def test_who_runs_as_what(shared, people):
+    ada = people["ada"]
+    script = "grep -E '^(Uid|Gid|Groups|CapPrm)' /proc/self/status; "
+    script += "pwd; umask; env >&2; exec ls /proc/self/fd"
+    result = shared.run(sh(script), shared.ada)
+    uids, gids, groups, rights, *rest = (
+        line.split()[1:] or line for line in result.out.splitlines()
+    )
+    assert (uids, gids, rights) == ([str(ada.pw_uid)] * 4, [str(ada.pw_gid)] * 4, ["0" * 16])
+    team = grp.getgrnam(ada.pw_name.replace("ada", "team")).gr_gid
+    assert set(groups) == {str(ada.pw_gid), str(team)}
+    assert rest == [ada.pw_dir, "0077", "0", "1", "2", "3"]
+    assert "SABOTAGE" not in result.err
+    keeper = shared.gatekeeper()
+    assert set(keeper.uids()) == {pwd.getpwnam("gramway").pw_uid}
+    assert "SABOTAGE_PLAN" not in keeper.environ()
+
+
+def test_one_account_cannot_get_at_another_s_job(shared, people):
+    told, go = pipe_for_all(shared, "told"), pipe_for_all(shared, "go")
+    script = f"echo secret | tee result; echo $$ $X509_USER_PROXY >{told.path}; read x <{go.path}"
+    job = shared.submit(sh(script, KEPT), shared.ada)
+    pid, proxy = told.hear().split()
+    folder, site = Path(proxy).parent, shared.folder
+    attempts = [
+        f"kill -0 {pid}",
+        f"cat /proc/{pid}/environ",
+        f"kill -0 {shared.gatekeeper().pid}",
+        *(f"ls {path}" for path in (folder, folder.parent, site / "state", site / "users/ada")),
+        *(f"cat {path}" for path in (proxy, folder / "stdout", f"{people['ada'].pw_dir}/result")),
+        *(f"cat {site / name}" for name in ("hostkey.pem", "ca.pem", "state/jobs.sqlite")),
+        *(f"touch {path}" for path in (folder / "exit", site / "grid-mapfile", site / "ban-list")),
+    ]
+    tries = "; ".join(f"{each} >/dev/null 2>&1 && echo {q(each)}" for each in [*attempts, "true"])
+    assert shared.run(sh(tries), shared.bob).out == "true\n"
+    for relation, code in [
+        (f"(stdin={proxy})", 11),
+        (f"(file_stage_in=(file:{proxy} x))", 135),
+        (f"(stdout={folder}/stdout)", 73),
+    ]:
+        assert shared.run(sh("true", relation), shared.bob).status.failure_code == code
+
+    bobs = RemoteJob(shared.bob, job.contact)
+    for attempt in (
+        bobs.status,
+        bobs.cancel,
+        bobs.release,
+        bobs.clean,
+        bobs.renew,
+        lambda: bobs.signal(2),
+        lambda: output_of(bobs),
+    ):
+        assert refusal(attempt)[0] == 162
+    assert refusal(shared.submit, f"&(restart={job.contact})", shared.bob)[0] == 162
+    assert (
+        refusal(
+            shared.submit, sh("true"), shared.bob, service=f"jobmanager@{people['ada'].pw_name}"
+        )[0]
+        == 7
+    )
+    go.tell()
+    assert (wait_for_end(job).exit_code, output_of(job)) == (0, "secret\n")
+
+
+def test_a_link_in_place_of_a_staged_path_gains_a_job_nothing(shared, people):
+    victim = Path(people["ada"].pw_dir, "thesis")
+    shared.run(sh("echo mine >thesis"), shared.ada)
+    loot = Path(people["bob"].pw_dir, "loot")
+    for target in (shared.settings.host_key, victim):
+        out = f"(file_stage_out=(out file:{loot}))"
+        assert shared.run(sh(f"ln -sf {target} out", out), shared.bob).status.failure_code == 155
+        assert (
+            shared.run(
+                sh("true", "(file_stage_in=(file:/etc/passwd out))"), shared.bob
+            ).status.failure_code
+            == 135
+        )
+        swap = f"ln -sf {target} $(dirname $X509_USER_PROXY)/stdout"
+        job = shared.submit(sh(swap, KEPT + "(file_clean_up=out)"), shared.bob)
+        wait_for_end(job)
+        assert "Permission denied" in refusal(output_of, job)[1]
+    assert (victim.read_text(), loot.exists()) == ("mine\n", False)
+
+
+def test_a_manager_that_talks_nonsense_harms_only_its_own_job(shared):
+    go = pipe_for_all(shared, "go")
+    honest = shared.submit(sh(f"read x <{go.path}; exit 3"), shared.ada)
+    failure = json.loads(protocol.encode(Report(events=(Event.FAILED,), failure_code=9))[4:])
+    failure[1] |= {"id": honest.contact.second, "job": honest.contact.second, "account": "root"}
+    for words in [
+        b"\xff" * 100,
+        token(b"\xff{"),
+        token(b"[" * 100_000),
+        token(b'["Report", {"events": 7}]'),
+        token(b'["Rest", {"revision": 0, "until": NaN}]'),
+        protocol.encode(Report(events=(Event.DELIVERED,))),
+        protocol.encode(Report(events=(Event.BEGUN, Event.QUEUED, Event.STARTED))),
+    ]:
+        errors = shared.log.read_text().count("dropping its manager")
+        shared.plan.write_text(json.dumps({"say": words.hex()}))
+        rogue = shared.submit(sh(": rogue"), shared.bob)
+        eventually(lambda errors=errors: shared.log.read_text().count("dropping its") > errors)
+        assert rogue.status().state is State.UNSUBMITTED
+        shared.plan.unlink()
+        assert wait_for_end(rogue).state is State.DONE
+    shared.plan.write_text(json.dumps({"say": token(json.dumps(failure).encode()).hex()}))
+    assert shared.finish(sh(": rogue"), user=shared.bob).failure_code == 9
+    go.tell()
+    assert wait_for_end(honest).exit_code == 3
+
+
+def test_accounts_that_are_never_targets(shared, people):
+    for account, words in [
+        ("root", "as root"),
+        ("daemon", "system account"),
+        ("nobody", "system account"),
+        ("gramway", "the gatekeeper"),
+        ("gw-absent", "no such account"),
+    ]:
+        shared.settings.grid_mapfile.write_text(gridmap.entry(shared.ada.identity, account))
+        assert words in refusal(shared.submit, sh("true"), shared.ada)[1]
+        assert (
+            words in run("gramway", "add-user", shared.folder, "eve", "--account", account).stderr
+        )
+
+
+def test_the_launcher_checks_accounts_for_itself(idle, people):
+    """We play a gatekeeper that has been taken over."""
+    idle.settings.grid_mapfile.write_text(gridmap.entry("/CN=a", f"root,{people['ada'].pw_name}"))
+    script = f"""
+import socket, sys, threading
+from pathlib import Path
+from gatekeeper import launcher
+
+def play(control):
+    for request in sys.argv[1:]:
+        ours, theirs = socket.socketpair()
+        socket.send_fds(control, [request.encode()], [theirs.fileno()])
+        theirs.close()
+        print(request, "->", ours.recv(100), flush=True)
+    control.close()
+
+def start(_):
+    ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    threading.Thread(target=play, args=[theirs]).start()
+    return ours
+
+launcher._Launcher._start_gatekeeper = start
+launcher.process.main = lambda connection: connection.send(b"forked")
+launcher.serve(Path({str(idle.folder)!r}))
+"""
+    asked = [
+        f"fork-manager {name}" for name in (people["ada"].pw_name, people["bob"].pw_name, "root")
+    ]
+    done = subprocess.run(
+        [BIN / "python", "-c", script, *asked, "open host_key", "open folder", "open /etc/shadow"],
+        capture_output=True,
+        text=True,
+    )
+    answers = [line.partition(" -> ")[2] for line in done.stdout.splitlines()]
+    assert answers == ["b'forked'", "b''", "b''", "b'ok'", "b''", "b''"], done.stderr
+
+
+def test_identities_can_choose_and_share_accounts(shared, people):
+    ada, bob = people["ada"].pw_name, people["bob"].pw_name
+    added = run("gramway", "add-user", shared.folder, "twin", "--account", ada, check=True)
+    assert "each other's proxies" in added.stderr
+    gridmap.append(shared.settings.grid_mapfile, shared.ada.identity, bob)
+    assert shared.run(sh("id -un"), shared.ada).out == f"{ada}\n"
+    result = shared.run(sh("id -un", f"(username={bob})"), shared.ada)
+    assert result.out == f"{bob}\n"
+    hers = shared.run(sh("true"), shared.ada).job
+    assert refusal(RemoteJob(shared.user("twin"), hers.contact).status)[0] == 162
+
+
+def test_an_account_can_use_its_own_user_and_no_other(shared, people):
+    def as_ada(script):
+        ada = people["ada"]
+        return run(
+            "sh",
+            "-c",
+            script,
+            shared.folder,
+            user=ada.pw_uid,
+            group=ada.pw_gid,
+            extra_groups=[],
+            cwd="/",
+        )
+
+    done = as_ada('eval "$(gramway env "$0" --user ada)"; gramway run /usr/bin/id -un')
+    assert done.stdout == f"{people['ada'].pw_name}\n"
+    assert "another account's" in as_ada('gramway env "$0" --user bob').stderr
+    assert "as root" in as_ada('gramway serve "$0"').stderr
+    # Root must not be tricked into making Ada a proxy of the host.
+    as_ada('cd "$0/users/ada"; rm *; for f in cert key; do ln -s ../../host$f.pem user$f.pem; done')
+    assert "Permission denied" in run("gramway", "env", shared.folder, "--user", "ada").stderr
+
+
+@pytest.mark.parametrize("name", ["gramway.toml", "grid-mapfile", "certificates", ".", "ban-list"])
+def test_serve_refuses_what_others_can_write(idle, people, name):
+    path = idle.folder / name
+    path.touch()
+    mode = path.stat().st_mode
+    path.chmod(mode | 0o020)
+    assert "run chmod go-w" in run("gramway", "serve", idle.folder).stderr
+    path.chmod(mode)
+    os.chown(path, people["bob"].pw_uid, -1)
+    assert "run chown root" in run("gramway", "serve", idle.folder).stderr
+
+
+def test_serve_refuses_writable_adapter_code_links_and_closed_folders(idle, people, monkeypatch):
+    def complaint():
+        with pytest.raises(SiteError) as raised:
+            safety.check_shared(idle.settings)
+        return str(raised.value)
+
+    with monkeypatch.context() as patch:
+        copy = shutil.copytree(Path(safety.adapters.__file__).parent, idle.home / "adapters")
+        (copy / "fork.py").chmod(0o666)
+        patch.setattr(safety.adapters, "__file__", str(copy / "__init__.py"))
+        assert "chmod go-w " + str(copy / "fork.py") in complaint()
+    idle.folder.parent.chmod(0o700)
+    assert "other accounts cannot get at" in complaint()
+    idle.settings.grid_mapfile.unlink()
+    idle.settings.grid_mapfile.symlink_to(Path(people["bob"].pw_dir, "map"))
+    assert "run chown root " + people["bob"].pw_dir in complaint()
+
+
+def test_an_existing_grid_security_folder_works_as_it_is(idle, people):
+    theirs, authority = idle.home / "grid-security", Authority.create("Campus", "Grid")
+    ca_file = authority.install(theirs / "certificates")
+    for path in list(ca_file.parent.iterdir()):  # as the IGTF's packages lay them out
+        path.symlink_to(path.rename(path.with_stem("Campus-CA")).name)
+    host, user = authority.issue_host(["localhost"]), authority.issue_user("Ada")
+    for name, data, mode in [
+        ("hostcert.pem", certificate_pem(host.certificate), 0o644),
+        ("hostkey.pem", key_pem(host.key), 0o400),
+        ("grid-mapfile", f'"/O=Campus/OU=Grid/CN=Ada" {people["ada"].pw_name}\n'.encode(), 0o600),
+    ]:
+        (theirs / name).write_bytes(data)
+        (theirs / name).chmod(mode)
+    toml = idle.folder / "gramway.toml"
+    toml.write_text(f'grid_security = "{theirs}"\n{toml.read_text()}')
+    with idle:
+        visitor = User(make_proxy(user), TrustFolder(ca_file.parent))
+        assert idle.run(sh("id -un"), visitor).out == f"{people['ada'].pw_name}\n"
+
+
+def test_changes_count_without_a_restart_and_each_decision_is_audited(shared, people):
+    site, keeper = shared.settings, shared.gatekeeper()
+    job = shared.submit(sh("true"), shared.bob)
+    site.ban_list.write_text(shared.bob.identity)
+    assert "is banned" in refusal(gatekeeper.ping, shared.bob, shared.contact)[1]
+    site.ban_list.unlink()
+    job.status()
+    facts = [
+        (each["decision"], each["action"], each["identity"], each["job"]) for each in shared.audit()
+    ]
+    assert facts == [
+        ("allow", "submit", shared.bob.identity, job.contact.second),
+        ("deny", None, shared.bob.identity, None),
+        ("allow", "status", shared.bob.identity, job.contact.second),
+    ]
+    assert shared.audit()[0]["account"] == people["bob"].pw_name
+    site.ban_list.write_text(shared.bob.identity)
+    assert "is banned" in refusal(job.cancel)[1]
+
+    site.grid_mapfile.chmod(0o666)
+    assert refusal(gatekeeper.ping, shared.ada, shared.contact)[0] == 47
+    site.grid_mapfile.chmod(0o644)
+
+    def host_certificate():
+        with gatekeeper.calling_gatekeeper(shared.ada, shared.contact) as channel:
+            return channel.peer.end_entity
+
+    old, other = host_certificate(), Authority.create("Other", "Grid")
+    other.install(site.trust_folder)
+    new = other.issue_host(["localhost"])
+    site.host_certificate.write_bytes(certificate_pem(new.certificate))
+    assert host_certificate() == old
+    site.host_key.write_bytes(key_pem(new.key))
+    assert host_certificate() == new.certificate
+
+    newcomer = User(make_proxy(other.issue_user("Cy")), shared.ada.trust)
+    gridmap.append(site.grid_mapfile, newcomer.identity, people["ada"].pw_name)
+    assert shared.finish(sh("true"), user=newcomer).state is State.DONE
+    assert shared.gatekeeper() == keeper
+
+
+def test_stock_batch_commands_need_no_globus_at_the_site(shared, stock_clients):
+    def stock(*words):
+        return run(*words, env=shared.environment("ada", stock=True) | {"X509_USER_PROXY": "proxy"})
+
+    shared.ada.proxy.save(Path("proxy"))
+    job = stock("globus-job-submit", shared.address, "/usr/bin/seq", "3").stdout.strip()
+    shared.command("gramway", "wait", job, user="ada", check=True)
+    assert stock("globus-job-get-output", "-r", shared.address, "-t", "2", job).stdout == "2\n3\n"
+    assert stock("globus-job-clean", "-q", "-r", shared.address, job).returncode == 0
+    assert stock("globus-job-get-output", "-r", shared.address, job).returncode == 1
