@@ -22,7 +22,7 @@ from twisted.internet import reactor as global_reactor
 from twisted.internet.error import ReactorNotRunning
 from twisted.logger import STDLibLogObserver, globalLogBeginner
 
-from gatekeeper import assembly, settings
+from gatekeeper import assembly, settings, settings_file
 from gatekeeper.errors import SiteError
 from gatekeeper.launcher_link import LauncherLink
 from gatekeeper.logs import log_to_stderr
@@ -45,7 +45,7 @@ def main(reactor: Reactor, folder: Path) -> int:
 
     launcher = LauncherLink(reactor, socket.socket(fileno=os.dup(sys.stdin.fileno())), stop)
     try:
-        site = settings.load(folder)
+        site = settings_file.load(folder)
         _await_predecessor(site)
         store = Store(reactor, site.state_folder)
         assembly.start(reactor, site, store, launcher)

@@ -1,6 +1,5 @@
 """Putting a gatekeeper's parts together, and taking up the jobs that are in its store."""
 
-import logging
 import os
 import socket
 from functools import partial
@@ -30,9 +29,6 @@ from gatekeeper.store import Store
 from gsi.listener import listen
 from gsi.tls import GatekeeperSession
 from gsi.trust import TrustFolder
-from jobmanager.job import Files, Job
-
-log = logging.getLogger(__name__)
 
 
 def start(reactor: Reactor, site: Settings, store: Store, launcher: LauncherLink) -> None:
@@ -62,7 +58,7 @@ def start(reactor: Reactor, site: Settings, store: Store, launcher: LauncherLink
         managers.observe,
         CommitDeadlines(reactor, store).observe,
     ]
-    store.observers += [*keepers, callbacks.observe, effects.observe, _log_end]
+    store.observers += [*keepers, callbacks.observe, effects.observe]
     for job in store.unsettled():
         for observe in keepers:
             observe(job)
@@ -80,9 +76,3 @@ def _listen(site: Settings) -> socket.socket:
             f"cannot listen on {site.listen} port {site.port}: {os.strerror(error.errno or 0)}; "
             f"change `port` or `listen` in {site.folder / FILE_NAME}"
         ) from None
-
-
-def _log_end(job: Job) -> None:
-    if job.state.is_final and job.files is Files.IN_USE:
-        outcome = job.reason if job.failure_code else f"exit code {job.exit_code}"
-        log.info("job %d: %s: %s", job.id, job.state.name, outcome)

@@ -8,7 +8,7 @@ from OpenSSL import SSL
 
 from gatekeeper.errors import SiteError
 from gatekeeper.settings import Settings
-from gatekeeper.site import pair_from_pem
+from gatekeeper.users import pair_from_pem
 from gsi.errors import GsiError
 from gsi.files import FileCache
 from gsi.hostname import is_for_host

@@ -24,7 +24,7 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
-from gatekeeper import safety, settings
+from gatekeeper import safety, settings, settings_file
 from gatekeeper.accounts import become, job_account, own_account
 from gatekeeper.errors import SiteError
 from gatekeeper.launcher_protocol import FORK_MANAGER, MAX_MESSAGE_BYTES, OK, OPEN, OPENABLE, READY
@@ -42,7 +42,7 @@ _CLEAN_ENVIRONMENT = {"PATH": "/usr/local/bin:/usr/bin:/bin", "LC_CTYPE": "C.UTF
 
 def serve(folder: Path, lifeline: int | None = None) -> int:
     """Serve until a signal comes or `lifeline` turns readable. Returns the exit status."""
-    site = settings.load(folder)
+    site = settings_file.load(folder)
     keeper = safety.check_shared(site) if site.shared else None
     if keeper is None:
         safety.check_personal(site)

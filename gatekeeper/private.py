@@ -8,13 +8,13 @@ import sys
 from pathlib import Path
 
 from adapters.fork import end_all_of
-from gatekeeper import launcher, settings
+from gatekeeper import launcher, settings_file
 
 _GRACE_SECONDS = 1.0
 
 
 def main(folder: Path) -> int:
-    site = settings.load(folder)
+    site = settings_file.load(folder)
     if status := launcher.serve(folder, lifeline=sys.stdin.fileno()):
         return status  # the command wants to read the log
     for job in site.jobs_folder.glob("*/alive"):

@@ -6,13 +6,17 @@ import stat
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from types import ModuleType
 
 import adapters
 from gatekeeper.accounts import GATEKEEPER_ACCOUNT
 from gatekeeper.errors import SiteError
 from gatekeeper.settings import FILE_NAME, Settings
 
-_OUR_PACKAGES = ("rsl", "gsi", "gram", "gass", "adapters", "jobmanager", "gatekeeper", "gramway")
+_OUR_PACKAGES = (
+    *("rsl", "gsi", "gram", "gass", "adapters"),
+    *("jobmanager", "gatekeeper", "clients", "gramway"),
+)
 _MAX_LINKS = 40
 
 
@@ -39,7 +43,8 @@ def check_shared(site: Settings) -> pwd.struct_passwd:
     python = [Path(sys.executable), Path(os.__file__)]
     ours = [site.folder / FILE_NAME, site.grid_mapfile, site.host_certificate, site.host_key]
     trusted = [site.trust_folder, *site.trust_folder.glob("*.[0-9]")]
-    sources = [path for package in packages for path in package.rglob("*")]
+    sources = {path for package in packages for path in package.rglob("*")}
+    sources |= {Path(file) for each in sys.modules.copy().values() if (file := _file_of(each))}
     for path in [*ours, site.ban_list, site.state_folder.parent, *trusted, *python, *sources]:
         check_only_root_writes(path)
     for path in [site.folder / FILE_NAME, site.trust_folder, *python, *packages]:
@@ -48,6 +53,10 @@ def check_shared(site: Settings) -> pwd.struct_passwd:
         if key.stat().st_mode & 0o007:
             raise SiteError(f"other accounts can get at {key}; run chmod 600 {key}")
     return _gatekeeper_account()
+
+
+def _file_of(module: object) -> str | None:
+    return vars(module).get("__file__") if isinstance(module, ModuleType) else None
 
 
 def check_only_root_writes(path: Path) -> None:

@@ -1,5 +1,6 @@
 """Everything that a site remembers. Observers hear of a change only once it is on disk."""
 
+import logging
 import os
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +17,8 @@ from gram.contacts import JobContact
 from gram.states import State
 from gsi.credential import Credential
 from jobmanager.job import Files, Job, Report
+
+log = logging.getLogger(__name__)
 
 FILE_NAME = "jobs.sqlite"
 
@@ -113,7 +116,11 @@ class Store:
             self._record(database, job, passed)
             return job
 
-        return await self._update(job_id, edit)
+        job = await self._update(job_id, edit)
+        if report.events and job.state.is_final:
+            outcome = job.reason if job.failure_code else f"exit code {job.exit_code}"
+            log.info("job %d: %s: %s", job.id, job.state.name, outcome)
+        return job
 
     async def amend(
         self,

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from clients.user import User
-from gatekeeper import site
+from gatekeeper import site, users
 from gatekeeper.errors import SiteError
 from gram.contacts import ServiceContact
 from gsi.credential import read_proxy
@@ -38,6 +38,6 @@ def private_site() -> Iterator[tuple[User, ServiceContact]]:
             if not (launcher.stdout and launcher.stdout.readline()):
                 said = log.read_text(errors="replace").strip().rpartition("\n")[2]
                 raise SiteError(f"a private site would not start: {said}")
-            proxy = read_proxy(Path(site.client_environment(settings)["X509_USER_PROXY"]))
+            proxy = read_proxy(Path(users.client_environment(settings)["X509_USER_PROXY"]))
             user = User(proxy, TrustFolder(settings.trust_folder))
             yield user, ServiceContact(settings.host, settings.port)

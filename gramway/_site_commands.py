@@ -4,7 +4,7 @@ import shlex
 from argparse import Namespace
 
 from clients.commands.frame import complain
-from gatekeeper import settings
+from gatekeeper import settings_file
 
 # `serve` becomes the launcher, which must hold no more than it needs. So each imports its own.
 
@@ -24,12 +24,12 @@ def init(given: Namespace) -> int:
 
 
 def add_user(given: Namespace) -> int:
-    from gatekeeper import site
+    from gatekeeper import users
     from gsi.gridmap import GridMap
 
-    loaded = settings.load(given.folder)
-    account = site.account_for(loaded, given.name, given.account)
-    print(site.add_user(loaded, given.name, account))
+    loaded = settings_file.load(given.folder)
+    account = users.account_for(loaded, given.name, given.account)
+    print(users.add_user(loaded, given.name, account))
     if not loaded.shared:
         complain(
             "Warning: all users of a personal site run as your account. Their jobs can read your "
@@ -44,9 +44,9 @@ def add_user(given: Namespace) -> int:
 
 
 def env(given: Namespace) -> int:
-    from gatekeeper.site import client_environment
+    from gatekeeper.users import client_environment
 
-    for name, value in client_environment(settings.load(given.folder), given.user).items():
+    for name, value in client_environment(settings_file.load(given.folder), given.user).items():
         print(f"export {name}={shlex.quote(value)}")
     return 0
 

@@ -73,6 +73,8 @@ def append(path: Path, identity: str, account: str) -> None:
 def _lines(path: Path, read: Reader) -> Iterator[tuple[int, str]]:
     for number, line in enumerate(map(str.strip, decode(read(path)).splitlines()), start=1):
         if line and not line.startswith("#"):
+            if "\ufffd" in line:
+                log.warning("%s:%d: this name cannot match; save the file as UTF-8", path, number)
             yield number, line
 
 

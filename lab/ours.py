@@ -11,7 +11,7 @@ from typing import Self
 import psutil
 
 from clients.user import User
-from gatekeeper import settings, site
+from gatekeeper import settings, settings_file, site, users
 from gram.contacts import ServiceContact
 from gsi.credential import read_proxy
 from gsi.trust import TrustFolder
@@ -32,7 +32,7 @@ class OurSite:
         site.create(self.folder, port=0, shared=shared)
         path = self.folder / settings.FILE_NAME
         path.write_text(settings_text + "\n" + path.read_text())
-        self.settings = settings.load(self.folder)
+        self.settings = settings_file.load(self.folder)
         self.contact = ServiceContact(self.settings.host, self.settings.port)
         self.address = self.settings.contact
 
@@ -87,13 +87,13 @@ class OurSite:
     def _children(self) -> list[psutil.Process]:
         return psutil.Process(self.launcher.pid).children()
 
-    def environment(self, user: str = site.FIRST_USER, *, stock: bool = False) -> dict[str, str]:
+    def environment(self, user: str = users.FIRST_USER, *, stock: bool = False) -> dict[str, str]:
         """For our commands, or for Debian's."""
         common = {"HOME": str(self.home), "CONTACT": self.address, "LC_ALL": "C.UTF-8"}
         path = SYSTEM_PATH if stock else f"{BIN}:{SYSTEM_PATH}"
         local = {"GLOBUS_HOSTNAME": "localhost"} if stock else {}
-        return site.client_environment(self.settings, user) | common | local | {"PATH": path}
+        return users.client_environment(self.settings, user) | common | local | {"PATH": path}
 
-    def user(self, name: str = site.FIRST_USER) -> User:
-        proxy = read_proxy(Path(site.client_environment(self.settings, name)["X509_USER_PROXY"]))
+    def user(self, name: str = users.FIRST_USER) -> User:
+        proxy = read_proxy(Path(users.client_environment(self.settings, name)["X509_USER_PROXY"]))
         return User(proxy, TrustFolder(self.settings.trust_folder))

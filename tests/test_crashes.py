@@ -13,7 +13,7 @@ import pytest
 
 from clients.patience import patiently
 from clients.watch import wait_for_end
-from gatekeeper import site as sites
+from gatekeeper import users as site_users
 from gram.states import State
 from support import (
     KEPT,
@@ -136,7 +136,7 @@ def test_contacts_transfers_and_callbacks_are_taken_up_again(new_site):
 
 def test_a_submission_id_gives_the_same_job_to_its_owner_only(new_site):
     site = new_site()
-    sites.add_user(site.settings, "bob")
+    site_users.add_user(site.settings, "bob")
     users = [site.user(), site.user(), site.user("bob")]
     jobs = [site.submit(sh("echo >>runs"), user, submission_id="abc") for user in users]
     assert jobs[0].contact == jobs[1].contact != jobs[2].contact

@@ -1,6 +1,8 @@
 """The protocol at the gatekeeper and at job contacts."""
 
 import socket
+import sqlite3
+from contextlib import closing
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
@@ -13,7 +15,7 @@ from clients.job import RemoteJob
 from clients.user import User
 from clients.watch import wait_for_end
 from forgery import crl, forged_proxy
-from gatekeeper import site as sites
+from gatekeeper import users as site_users
 from gram import messages
 from gram.envelope import Request, take_reply
 from gram.errors import GramError
@@ -91,7 +93,7 @@ def test_mapping_and_revocation_count_without_a_restart(new_site):
 
 def test_a_job_answers_only_its_owner(new_site):
     site, go = new_site(), Pipe("go")
-    sites.add_user(site.settings, "eve")
+    site_users.add_user(site.settings, "eve")
     job, eve = site.submit(sh("read x <go", KEPT)), site.user("eve")
     eves_port = site.run(sh("true"), eve).job.contact.port
     assert eves_port != job.contact.port
@@ -225,7 +227,7 @@ def test_renewal_reaches_the_running_job(site):
 
 def test_a_key_that_a_job_can_read_is_certified_only_once(new_site):
     site = new_site()
-    sites.add_user(site.settings, "bob")
+    site_users.add_user(site.settings, "bob")
     user = site.user()
     first, again = job_proxy(site, user), job_proxy(site, user)
     assert first.to_pem() == again.to_pem()
@@ -265,7 +267,7 @@ def test_job_ports_can_be_confined(new_site):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     site = new_site(f'job_ports = "{port},{port}"')
-    sites.add_user(site.settings, "bob")
+    site_users.add_user(site.settings, "bob")
     assert site.submit(sh("true")).contact.port == port
     assert refusal(site.submit, sh("true"), site.user("bob"))[0] == 16
 
@@ -282,3 +284,5 @@ def test_old_jobs_go_with_their_files(new_site):
 
     eventually(is_forgotten)
     assert not list(site.settings.jobs_folder.iterdir())
+    with closing(sqlite3.connect(site.settings.state_folder / "jobs.sqlite")) as store:
+        assert store.execute("SELECT count(*) FROM credentials").fetchone() == (0,)

@@ -105,3 +105,8 @@ def test_each_way_to_write_a_ban_counts(line):
         f"# banned\r\n\r\n{line.format(JORG.upper())}".replace("\\X", "\\x").encode("utf-16")
     )
     assert (JORG in bans, "/O=Lab/CN=Bo" in bans) == (True, False)
+
+
+def test_a_name_in_another_encoding_is_pointed_out(caplog):
+    assert accounts('"/O=Lab/CN=J\u00f6rg" jorg', "/O=Lab/CN=J\u00f6rg", "latin-1") == []
+    assert "map:1: this name cannot match; save the file as UTF-8" in caplog.text

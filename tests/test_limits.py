@@ -9,7 +9,7 @@ import pytest
 
 from clients import gatekeeper
 from clients.watch import wait_for_end
-from gatekeeper import site as sites
+from gatekeeper import users as site_users
 from gram.states import Signal, State
 from support import KEPT, Pipe, eventually, output_of, refusal, sh, with_proxy
 
@@ -31,7 +31,7 @@ def test_sizes_and_counts(new_site):
     deep = with_proxy(with_proxy(site.user()))
     assert "more than 3 certificates" in refusal(gatekeeper.ping, deep, site.contact)[1]
 
-    sites.add_user(site.settings, "bob")
+    site_users.add_user(site.settings, "bob")
     waiting = [site.submit(sh("true", "(hold_state=start)")) for _ in range(2)]
     assert "max_jobs" in refusal(site.submit, sh("true"))[1]
     assert site.finish(sh("true"), user=site.user("bob")).state is State.DONE
@@ -59,7 +59,7 @@ def test_a_thousand_idle_connections_keep_nobody_out(new_site, capacity, still_o
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536), most))
     # With time-outs this long, only serving beside the idle ones can pass.
     site = new_site(f"max_unauthenticated = {capacity}\nhandshake_seconds = 9999")
-    sites.add_user(site.settings, "bob")
+    site_users.add_user(site.settings, "bob")
     users = [site.user(), site.user("bob")]
     ports = [site.contact.port, *(site.run(sh("true"), user).job.contact.port for user in users)]
     with ExitStack() as idle:
@@ -82,7 +82,7 @@ def test_a_thousand_idle_connections_keep_nobody_out(new_site, capacity, still_o
 
 def test_slots_go_by_fair_share_and_then_by_priority(new_site):
     site, go = new_site("fork_slots = 1"), Pipe("go")
-    sites.add_user(site.settings, "bob")
+    site_users.add_user(site.settings, "bob")
     ada, bob = site.user(), site.user("bob")
     blocker = site.submit(sh("read x <go"), ada)
     eventually(lambda: blocker.status().state is State.ACTIVE)
@@ -115,7 +115,7 @@ def test_slots_go_by_fair_share_and_then_by_priority(new_site):
 
 def test_a_free_slot_goes_to_whoever_has_fewest(new_site):
     site, gates = new_site("fork_slots = 3"), [Pipe(f"go{n}") for n in range(3)]
-    sites.add_user(site.settings, "bob")
+    site_users.add_user(site.settings, "bob")
     ada, bob = site.user(), site.user("bob")
     for gate, user in zip(gates, [ada, ada, bob], strict=True):
         job = site.submit(sh(f"read x <{gate.path}"), user)

@@ -17,7 +17,7 @@ from clients.job import RemoteJob
 from clients.user import User
 from clients.watch import wait_for_end
 from gatekeeper import safety
-from gatekeeper import site as sites
+from gatekeeper import users as site_users
 from gatekeeper.errors import SiteError
 from gram.states import State
 from gsi import gridmap
@@ -74,7 +74,7 @@ def idle(people):
             raise
         pytest.skip(f"this checkout cannot serve a shared site: {error}")
     for person, entry in people.items():
-        sites.add_user(site.settings, person, entry.pw_name)
+        site_users.add_user(site.settings, person, entry.pw_name)
     site.ada, site.bob = site.user("ada"), site.user("bob")
     yield site
     shutil.rmtree(top)

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from clients.watch import wait_for_end
-from gatekeeper import settings
+from gatekeeper import settings_file
 from gatekeeper.errors import SiteError
 from gram.states import State
 from gsi.credential import read_proxy
@@ -21,13 +21,13 @@ from support import KEPT, Pipe, eventually, output_of, run, sh
 
 def loaded(text, encoding="utf-8"):
     Path("gramway.toml").write_bytes(text.encode(encoding))
-    return settings.load(Path.cwd())
+    return settings_file.load(Path.cwd())
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_settings_as_people_save_them(encoding):
     text = (
-        '\r\n  Port = "2200" \r\nKEEP-DAYS=0.5\r\nlisten = " 0.0.0.0"\r\njobs_folder = "~/j"\r\n'
+        'format = "1"\r\n  Port = "2200" \r\nKEEP-DAYS=0.5\r\nlisten = " 0.0.0.0"\r\njobs_folder = "~/j"\r\n'
         '[Environment]\r\nOmp_Threads = 2\r\n[SERVICES.Jobmanager-X]\r\nAdapter = "Fork"'
     )
     site = loaded(text, encoding)
@@ -48,6 +48,7 @@ def test_settings_as_people_save_them(encoding):
         ("keep_days = -1", "0 or more"),
         ("keep_days = true", "0 or more"),
         ('job_ports = "9,1"', "lowest and highest"),
+        ("port =\u00a01", ':1: retype the invisible "\\xa0"'),
         ("format = 2", "upgrade gramway"),
         ("services = 1", "must be a section"),
         (
@@ -72,7 +73,7 @@ def exports(*arguments):
 
 def test_init_add_user_and_env():
     run("gramway", "init", "my site", "--port", "0", "--service", "quick=fork", check=True)
-    site = settings.load(Path("my site"))
+    site = settings_file.load(Path("my site"))
     assert site.folder.stat().st_mode & 0o777 == 0o700
     assert (site.listen, site.services["jobmanager-quick"]) == ("127.0.0.1", "fork")
     added = run("gramway", "add-user", "my site", "Ada Lovelace", check=True)

@@ -11,7 +11,7 @@ from clients.watch import wait_for_end
 from gass.client import Client, TransferError
 from gass.console import Console
 from gass.files import whole_file
-from gatekeeper import site as sites
+from gatekeeper import users as site_users
 from gram.errors import GramError
 from gram.locations import parse_url
 from gram.states import State
@@ -225,7 +225,7 @@ def test_what_a_job_may_help_itself_to(site, files):
 
 def test_under_globus_job_run_only_the_named_files_and_only_to_their_owner(new_site):
     site, url_pipe, go = new_site(), Pipe("url"), Pipe("go")
-    sites.add_user(site.settings, "eve")
+    site_users.add_user(site.settings, "eve")
     Path("named").write_text("input"), Path("secret").write_text("secret")
     script = ["/bin/sh", "-c", "echo $0 >url; read x <go", "$(GLOBUSRUN_GASS_URL)"]
     line = ["globus-job-run", site.address, "-d", os.getcwd(), "-stdin", "-s", "named", *script]
