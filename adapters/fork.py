@@ -77,6 +77,10 @@ class Fork:
             processes.end(lambda: script.children(recursive=True), grace_seconds)
             processes.end(lambda: [script], grace_seconds=0)
             return
+        with suppress(FileNotFoundError):
+            session, start = int(scheduler_id), job.start_marker.stat().st_mtime
+            if processes.is_session_from(session, start):
+                processes.end(partial(processes.in_session, session), grace_seconds)
         end_all_of(job.job_id, grace_seconds)
 
     def suspend(self, job: Submission, scheduler_id: str) -> None:

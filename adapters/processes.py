@@ -14,6 +14,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 _prctl = ctypes.CDLL(None).prctl
 
 _RESCAN_SECONDS = 0.5  # the birth of a process makes no event that we may listen to
+_MOMENTS = 10.0
 _KILL_SECONDS = 30.0  # beyond this, a process is stuck in the kernel and will die when it can
 
 
@@ -24,19 +25,28 @@ def adopt_orphans() -> None:
 
 def marked(name: str, value: str) -> list[psutil.Process]:
     """Our account's processes that were started with an environment variable."""
+    return _ours(lambda process: process.environ().get(name) == value)
+
+
+def in_session(session: int) -> list[psutil.Process]:
+    return _ours(lambda process: os.getsid(process.pid) == session)
+
+
+def is_session_from(session: int, start: float) -> bool:
+    """A session's number can be used again, but not within moments of its first use."""
+    with suppress(psutil.Error):
+        return any(abs(each.create_time() - start) < _MOMENTS for each in in_session(session))
+    return False
+
+
+def _ours(is_wanted: Callable[[psutil.Process], bool]) -> list[psutil.Process]:
     found = []
-    for process in map(_if_present, psutil.pids()):
-        with suppress(psutil.Error):
-            ours = process and process.pid != os.getpid() and process.uids().real == os.getuid()
-            if process and ours and process.environ().get(name) == value:
+    for pid in set(psutil.pids()) - {os.getpid()}:
+        with suppress(psutil.Error, OSError):
+            process = psutil.Process(pid)
+            if process.uids().real == os.getuid() and is_wanted(process):
                 found.append(process)
     return found
-
-
-def _if_present(pid: int) -> psutil.Process | None:
-    with suppress(psutil.Error):
-        return psutil.Process(pid)
-    return None
 
 
 def end(find: Callable[[], Iterable[psutil.Process]], grace_seconds: float) -> None:

@@ -170,6 +170,8 @@ class Submission:
                     console.show(data, stream, offset)
                     offset += len(data)
         except GramError as error:
-            if error.code != Code.OUTPUT_NOT_KEPT:  # then another client has had it
+            if error.code != Code.OUTPUT_NOT_KEPT:
                 raise
+            warning = f"Warning: the job's {name} is incomplete here; another client has had it\n"
+            self._consoles["stderr"].show(warning.encode())
         console.show(b"")  # waits for a write that is still under way

@@ -57,7 +57,7 @@ def admit(
     """`request` has been evaluated. Raises `GramError`."""
     account, adapter = application.account, site.services[application.service]
     description = _describe(request, account, contact, site, adapter)
-    if stand_in := stand_in_for(description):
+    if stand_in := None if description.dry_run else stand_in_for(description):
         request, adapter = stand_in, "fork"
         description = _describe(request, account, contact, site, adapter)
     if len(rsl := unparse(request)) > site.max_expanded_bytes:

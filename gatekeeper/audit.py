@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from logging.handlers import WatchedFileHandler
 from pathlib import Path
 
+from gatekeeper.accounts import own_account
 from gatekeeper.errors import SiteError
 from gram.errors import Code, GramError
 
@@ -31,7 +32,8 @@ class Audit:
         try:
             self._file = WatchedFileHandler(path, encoding="ascii")  # it follows logrotate
         except OSError as error:
-            raise SiteError(f"cannot write {path}: {error.strerror}; change audit_log") from None
+            cure = f"let the account {own_account().name} write it, or change audit_log"
+            raise SiteError(f"cannot write {path}: {error.strerror}; {cure}") from None
 
     def record(self, visit: Visit, refusal: GramError | None = None) -> None:
         is_denied = refusal is not None and refusal.code != Code.DRY_RUN

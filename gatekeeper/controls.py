@@ -45,10 +45,11 @@ def suspend(job: Job) -> Job:
 def resume(job: Job) -> Job:
     if job.is_with_adapter:
         return replace(job, wants_suspension=False)
-    if job.held_before or (Hold.START in job.holds and _is_ahead(Hold.START, job)):
-        return release(job)
-    if job.state.is_final:
-        raise GramError(Code.NOT_NOW, f"the job is {job.state.name}, so there is nothing to resume")
+    if Hold.START in job.holds and _is_ahead(Hold.START, job):
+        return replace(job, holds=job.holds & ~Hold.START)
+    if job.held_before or job.state.is_final:
+        cure = "; `gramway release` lifts its hold" if job.held_before else ""
+        raise GramError(Code.NOT_NOW, f"the job is {job.state.name}, not suspended{cure}")
     return job
 
 

@@ -22,8 +22,8 @@ class Effects:
         for waiter in self._waiters.pop(job.id, []):
             waiter.callback(job)
 
-    async def until(self, job_id: int, is_seen: Callable[[Job], bool], extra: float = 0) -> None:
-        """Gives up quietly after a while: the order stands in any case."""
+    async def until(self, job_id: int, is_seen: Callable[[Job], bool], extra: float = 0) -> bool:
+        """Returns whether it was seen in time. The order stands in any case."""
         deadline = self._reactor.seconds() + _PATIENCE_SECONDS + extra
         job = self._store.job(job_id)
         while not is_seen(job):
@@ -33,7 +33,8 @@ class Effects:
             try:
                 job = await changed
             except TimedOut:
-                return
+                return False
+        return True
 
     def _stop_waiting(self, job_id: int, waiter: Deferred[Job]) -> None:
         self._waiters[job_id].remove(waiter)

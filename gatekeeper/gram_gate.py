@@ -9,7 +9,7 @@ from gatekeeper.access import Access
 from gatekeeper.admission import Application
 from gatekeeper.audit import Audit, Visit
 from gatekeeper.connection import SecureConnection
-from gatekeeper.gram_jobs import JobContacts, job_id_in
+from gatekeeper.gram_jobs import JobContacts, note_request
 from gatekeeper.host import Host
 from gatekeeper.intake import Intake
 from gatekeeper.keys import Keys, Offer
@@ -60,7 +60,7 @@ class Gate:
         visit = Visit(connection.address)
         try:
             call = await self._hear_out(connection, visit)
-            if job_id_in(call.request.target) is not None:
+            if visit.job is not None:
                 await self.contacts.answer(connection, call.caller, call.request, visit)
                 return
             reply = Reply(await self._answer(connection, call, visit))
@@ -88,6 +88,9 @@ class Gate:
             request = await connection.read(partial(take_request, limit=limit))
         except (GramError, ConnectionError) as error:
             raise objection or error from None
+        note_request(visit, request)
+        if visit.job is None:
+            visit.action = _action_of(request)
         if caller is None:
             raise objection or GramError(Code.NOT_AUTHORIZED)
         return _Call(caller, request, delegated)
@@ -106,10 +109,6 @@ class Gate:
 
     async def _answer(self, connection: SecureConnection, call: _Call, visit: Visit) -> Fields:
         target, fields = call.request.target, call.request.fields
-        is_version = fields.get("command") == "version"
-        visit.action = (
-            "ping" if target.startswith("ping/") else "version" if is_version else "submit"
-        )
         service, at, wanted = target.removeprefix("ping").lstrip("/").partition("@")
         account = await self.access.account_for(call.caller, wanted if at else None)
         visit.account = account.name
@@ -119,7 +118,7 @@ class Gate:
             message = f"the site has no service {quoted(service)}; use one of {offered}"
             raise GramError(Code.UNKNOWN_SERVICE, message)
         if visit.action != "submit":
-            return messages.versions(VERSION) if is_version else {}
+            return messages.versions(VERSION) if visit.action == "version" else {}
         asked = messages.JobRequest.from_fields(fields)
         application = Application(
             call.caller.identity,
@@ -152,3 +151,9 @@ class Gate:
             return await self.keys.job_proxy(call.caller, account, offer, given)
         except GsiError as error:
             raise GramError(Code.NO_DELEGATION, f"the delegation failed: {error}") from None
+
+
+def _action_of(request: Request) -> str:
+    if request.target.startswith("ping/"):
+        return "ping"
+    return "version" if request.fields.get("command") == "version" else "submit"

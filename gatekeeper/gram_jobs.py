@@ -36,6 +36,17 @@ def job_id_in(target: str) -> int | None:
     return int(found[1]) if (found := _TARGET.fullmatch(target)) else None
 
 
+def note_request(visit: Visit, request: Request) -> None:
+    """Before any decision, so that a refusal's line in the audit log says what was refused."""
+    visit.job = job_id_in(request.target)
+    if words := _words(request):
+        visit.action = " ".join(words[: 2 if words[0] == "signal" else 1])[:40]
+
+
+def _words(request: Request) -> list[str]:
+    return str(request.fields.get(COMMAND, "")).split(maxsplit=2)
+
+
 def _take_request(buffer: bytearray) -> Request | None:
     if buffer.startswith(delegation.NO_DELEGATION):  # not due here, but some clients send it
         del buffer[0]
@@ -56,8 +67,9 @@ class JobContacts:
         """A connection to an identity's port."""
         visit = Visit(connection.address)
         try:
-            caller = self.access.authenticate(connection, visit)
             request = await connection.read(_take_request)
+            note_request(visit, request)
+            caller = self.access.authenticate(connection, visit)
         except GramError as error:
             self.audit.record(visit, error)
             connection.send(Reply(messages.command_refused(error)).encode())
@@ -67,9 +79,7 @@ class JobContacts:
     async def answer(
         self, connection: SecureConnection, caller: Peer, request: Request, visit: Visit
     ) -> None:
-        words = str(request.fields.get(COMMAND, "")).split(maxsplit=2)
-        visit.action = " ".join(words[: 2 if words[:1] == ["signal"] else 1])[:40]
-        visit.job = job_id_in(request.target)
+        words = _words(request)
         try:
             try:
                 job = self._authorize(caller, request, words, visit)

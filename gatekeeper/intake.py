@@ -80,7 +80,8 @@ class Intake:
             await self._jobs.redirect(job, redirect)
 
     async def _add(self, job: Job, rsl: str, proxy: Credential, callback: Callback | None) -> Job:
-        self._check_disk()
+        if job.needs_slot:  # the others read output or clean up, which may be the cure
+            self._check_disk()
         try:
             with self._quota.room_for(job):
                 await self._store.add(job, rsl, proxy, callback)

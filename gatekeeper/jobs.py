@@ -1,5 +1,6 @@
 """What an owner can do with a job, whichever protocol asks. Refusals are `GramError`s."""
 
+from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
 from functools import partial
@@ -53,7 +54,10 @@ class Jobs:
 
     def status(self, job: Job) -> Status:
         job = self.owned_by(job.identity, job.id)  # as it is now
-        return status_of(job, self._store.history(job.id))
+        status = status_of(job, self._store.history(job.id))
+        if job.id in self._managers.out_of_reach and not job.state.is_final:
+            return replace(status, reason="the site cannot get at it just now; tell its admin")
+        return status
 
     def output(self, job: Job, asked: OutputRequest) -> AbstractAsyncContextManager[ManagerLink]:
         """A link from which the kept output can be read, as tokens that end with an empty one."""
@@ -62,15 +66,13 @@ class Jobs:
     # Ending and pausing
 
     async def cancel(self, job: Job) -> None:
-        await self._store.change(job.id, controls.cancel)
-        grace = self._site.cancel_grace_seconds
-        await self._effects.until(job.id, lambda job: job.state.is_final, grace)
+        await self._order(job, controls.cancel, lambda job: job.state.is_final, Code.CANCEL_FAILED)
 
     async def clean(self, job: Job) -> None:
         """Cancel the job and delete its files. Its record stays."""
-        await self._store.change(job.id, controls.discard)
-        grace = self._site.cancel_grace_seconds
-        await self._effects.until(job.id, lambda job: job.files is Files.GONE, grace)
+        await self._order(
+            job, controls.discard, lambda job: job.files is Files.GONE, Code.CANCEL_FAILED
+        )
 
     async def hold(self, job: Job, step: Hold) -> None:
         await self._store.change(job.id, partial(controls.hold, step))
@@ -79,12 +81,22 @@ class Jobs:
         await self._store.change(job.id, controls.release)
 
     async def suspend(self, job: Job) -> None:
-        await self._store.change(job.id, controls.suspend)
-        await self._effects.until(job.id, _is_as_wished)
+        await self._order(job, controls.suspend, _is_as_wished, Code.SIGNAL_FAILED)
 
     async def resume(self, job: Job) -> None:
-        await self._store.change(job.id, controls.resume)
-        await self._effects.until(job.id, _is_as_wished)
+        await self._order(job, controls.resume, _is_as_wished, Code.SIGNAL_FAILED)
+
+    async def _order(
+        self, job: Job, edit: Callable[[Job], Job], is_done: Callable[[Job], bool], code: Code
+    ) -> None:
+        job = await self._store.change(job.id, edit)
+        if is_done(job):
+            return
+        is_hopeless = job.id in self._managers.out_of_reach
+        grace = self._site.cancel_grace_seconds
+        if is_hopeless or not await self._effects.until(job.id, is_done, grace):
+            message = "the site has stored that, but not yet carried it out; see the job's status"
+            raise GramError(code, message)
 
     async def prioritize(self, job: Job, priority: int) -> None:
         await self._store.change(job.id, partial(replace, priority=priority))

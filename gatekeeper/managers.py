@@ -26,6 +26,7 @@ from jobmanager.protocol import Assignment, Outcome, Rest, Snapshot, Stored, Tas
 log = logging.getLogger(__name__)
 
 _PATIENCE = 8  # managers in a row that achieve nothing, before a job that has not begun fails
+_OUT_OF_REACH = 5  # and before one that has begun is said to be out of our reach
 _STORE_RETRY_SECONDS = 1.0
 
 
@@ -36,6 +37,7 @@ class Managers:
         self._reactor, self._site, self._store = reactor, site, store
         self._launcher, self._slots = launcher, slots
         self._quota = ManagerQuota(site.max_managers)
+        self.out_of_reach: set[int] = set()
         self._managed: set[int] = set()
         self._links: defaultdict[int, set[ManagerLink]] = defaultdict(set)
         self._alarms: dict[int, Alarm] = {}
@@ -76,7 +78,9 @@ class Managers:
         self, task: Task, job: Job, rsl: str | None, options: dict[str, object]
     ) -> AsyncIterator[ManagerLink]:
         wants_to_stay = task is not Task.MANAGE or job.streams_out or bool(job.redirections)
-        async with self._quota.place(job.identity, wants_to_stay=wants_to_stay) as may_stay:
+        is_urgent = task is Task.MANAGE and job.is_doomed
+        place = self._quota.place(job.identity, wants_to_stay=wants_to_stay, is_urgent=is_urgent)
+        async with place as may_stay:
             with await self._launcher.fork_manager(job.account) as connection:
                 proxy = redirection = ""
                 if rsl is None:
@@ -124,11 +128,28 @@ class Managers:
             job = self._store.job(job_id)
             fruitless = fruitless + 1 if job.revision == before.revision else 0
             self._plan_next(job, rest, watched, fruitless)
+            self._judge_reach(job, has_worked=rest is not None, fruitless=fruitless)
             if fruitless >= _PATIENCE and job.state in (State.UNSUBMITTED, State.STAGE_IN):
                 reason = "the site could not keep a job manager running; tell its admin"
                 report = Report(events=(Event.FAILED,), failure_code=Code.SITE_FAULT, reason=reason)
                 with suppress(sqlite3.Error, ValueError):
                     await self._store.apply(job_id, report)
+
+    def _judge_reach(self, job: Job, *, has_worked: bool, fruitless: int) -> None:
+        """We may never learn of such a job's end, so it must not keep a slot from others."""
+        if has_worked or not job.needs_manager:
+            if job.id in self.out_of_reach:
+                self.out_of_reach.remove(job.id)
+                self._slots.observe(job)
+        elif fruitless >= _OUT_OF_REACH:
+            if job.id not in self.out_of_reach:
+                log.error(
+                    "job %d: no manager will run as %s; check that the account exists, is in the "
+                    "grid-mapfile and can use %s",
+                    *(job.id, job.account, job.folder),
+                )
+            self.out_of_reach.add(job.id)
+            self._slots.take_back(job)
 
     def _plan_next(self, job: Job, rest: Rest | None, watched: int | None, fruitless: int) -> None:
         now = self._reactor.seconds()

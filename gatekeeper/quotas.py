@@ -9,6 +9,9 @@ from twisted.internet.defer import DeferredSemaphore
 from gram.errors import Code, GramError
 from jobmanager.job import Job
 
+_URGENT_PLACES = 2
+_SPARE_FOR_STAND_INS = 16  # so that stock commands can still read and clean at the limit
+
 
 class JobQuota:
     def __init__(self, limit: int) -> None:
@@ -25,7 +28,8 @@ class JobQuota:
     @contextmanager
     def room_for(self, job: Job) -> Iterator[None]:
         """For the time that it takes to store the job."""
-        if len(self._unfinished[job.identity]) + self._arriving[job.identity] >= self._limit:
+        limit = self._limit + (0 if job.needs_slot else _SPARE_FOR_STAND_INS)
+        if len(self._unfinished[job.identity]) + self._arriving[job.identity] >= limit:
             raise GramError(
                 Code.NOT_NOW,
                 f"you have {self._limit} unfinished jobs, which is the site's max_jobs; "
@@ -39,13 +43,16 @@ class JobQuota:
 
 
 class ManagerQuota:
-    """A quarter of the places are only for managers that will soon leave.
+    """A quarter of the places are not for managers that stream while their jobs run.
 
-    So however many jobs stream, others can still be started, finished and cancelled.
+    Transfers can still fill those, so managers that end jobs have a few places of their own.
     """
 
     def __init__(self, limit: int) -> None:
         self._places = defaultdict[str, DeferredSemaphore](lambda: DeferredSemaphore(limit))
+        self._urgent = defaultdict[str, DeferredSemaphore](
+            lambda: DeferredSemaphore(_URGENT_PLACES)
+        )
         self._staying: Counter[str] = Counter()
         self._most_staying = limit - max(1, limit // 4)
 
@@ -53,10 +60,13 @@ class ManagerQuota:
         return self._staying[identity] < self._most_staying
 
     @asynccontextmanager
-    async def place(self, identity: str, *, wants_to_stay: bool) -> AsyncIterator[bool]:
+    async def place(
+        self, identity: str, *, wants_to_stay: bool, is_urgent: bool
+    ) -> AsyncIterator[bool]:
         """Waits for a place, and gives whether its manager may stay."""
-        async with self._places[identity]:
-            stays = wants_to_stay and self.has_room_to_stay(identity)
+        is_full = not self._places[identity].tokens
+        async with (self._urgent if is_urgent and is_full else self._places)[identity]:
+            stays = wants_to_stay and not is_urgent and self.has_room_to_stay(identity)
             self._staying[identity] += stays
             try:
                 yield stays

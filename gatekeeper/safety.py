@@ -42,8 +42,10 @@ def check_shared(site: Settings) -> pwd.struct_passwd:
     packages = [code / name for name in _OUR_PACKAGES]
     python = [Path(sys.executable), Path(os.__file__)]
     ours = [site.folder / FILE_NAME, site.grid_mapfile, site.host_certificate, site.host_key]
-    trusted = [site.trust_folder, *site.trust_folder.glob("*.[0-9]")]
+    trusted = [site.trust_folder, *site.trust_folder.glob("*")]
     sources = {path for package in packages for path in package.rglob("*")}
+    for folder in filter(Path.is_dir, map(Path, [*sys.path, sys.prefix])):
+        sources |= {folder, *folder.glob("*.pth"), *folder.glob("pyvenv.cfg")}
     sources |= {Path(file) for each in sys.modules.copy().values() if (file := _file_of(each))}
     for path in [*ours, site.ban_list, site.state_folder.parent, *trusted, *python, *sources]:
         check_only_root_writes(path)

@@ -32,14 +32,14 @@ _ACCOUNTS_PATHS = {"jobs_folder": "jobs", "cache_folder": "cache"}
 # The least and the most of each whole number. The defaults are in `Settings`.
 _COUNTS = {
     "lowest_uid": (1, 1 << 32),
-    "fork_slots": (0, 1 << 20),
+    "fork_slots": (1, 1 << 20),
     "max_request_bytes": (1 << 10, 8 << 20),
     "max_expanded_bytes": (1 << 10, 8 << 20),
     "max_rsl_depth": (3, MAX_DEPTH),  # any deeper could overflow Python's stack
     "max_count": (1, 1 << 20),
     "max_chain_length": (2, 100),
     "max_unauthenticated": (1, 1 << 20),
-    "max_jobs": (0, 1 << 30),
+    "max_jobs": (1, 1 << 30),
     "max_managers": (2, 1 << 20),
     "min_free_megabytes": (0, 1 << 30),
 }

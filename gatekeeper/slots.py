@@ -72,9 +72,8 @@ class Slots:
             return
         if job.is_with_adapter and job.needs_slot:
             self._take(job.id, job.identity)
-        elif job.id in self._holders:
-            self._holders.remove(job.id)
-            self._held_by[job.identity] -= 1
+        else:
+            self._free(job)
         if job.awaits_clearance and not job.needs_slot:
             self._promised.add(job.id)
             spawn(self._clear(job.id))
@@ -99,6 +98,16 @@ class Slots:
     def settle(self, job_id: int) -> None:
         self._promised.discard(job_id)
         self.observe(self._store.job(job_id))
+
+    def take_back(self, job: Job) -> None:
+        if job.id not in self._promised:
+            self._free(job)
+            self._fill()
+
+    def _free(self, job: Job) -> None:
+        if job.id in self._holders:
+            self._holders.remove(job.id)
+            self._held_by[job.identity] -= 1
 
     def _take(self, job_id: int, identity: str) -> None:
         if job_id not in self._holders:

@@ -23,6 +23,8 @@ def status_of(job: Job, history: tuple[tuple[State, float], ...] = ()) -> Status
 
 
 def _waiting_for(job: Job) -> str:
+    if job.is_doomed:
+        return f"it is being ended, because {job.reason}"
     if job.held_before:
         return f"it is held before {job.held_before.word}; `gramway release` lets it go on"
     if job.awaits_clearance:

@@ -30,7 +30,9 @@ def clean_up(space: Workspace, job: Job, log: JobLog) -> Files:
         _remove_tree(space.folder)
         return Files.KEPT if unsent and not job.discard else Files.GONE
     for path in set(space.folder.iterdir()) - kept - {space.folder / "lock"}:
-        if not path.name.startswith("sent."):
+        if path.is_dir() and not path.is_symlink():
+            _remove_tree(path)
+        elif not path.name.startswith("sent."):
             path.unlink()
     return Files.KEPT
 
@@ -44,7 +46,7 @@ def _wanted_streams(space: Workspace) -> set[Path]:
 
 
 def _remove_named_files(space: Workspace, has_run: bool, log: JobLog) -> None:
-    if not space.proxy.exists():
+    if not space.needs_clean_up.exists():
         return  # the job never began, or this has been done
     # A mistyped program must not cost its owner the input.
     staged = {transfer.destination for transfer in space.description.stage_in}
@@ -54,7 +56,7 @@ def _remove_named_files(space: Workspace, has_run: bool, log: JobLog) -> None:
                 path.unlink(missing_ok=True)
         except OSError as error:
             log.write("WARN", f"cannot remove {path}: {cause(error)}")
-    space.proxy.unlink()
+    space.needs_clean_up.unlink()
 
 
 def _release_inputs(space: Workspace) -> None:

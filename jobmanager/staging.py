@@ -56,6 +56,7 @@ def write_remote_io_url(space: Workspace) -> None:
 
 
 def _furnish_folder(space: Workspace) -> None:
+    space.needs_clean_up.touch()
     for stream in filter(space.is_spooled, space.streams):
         stream.file.touch()
     write_remote_io_url(space)

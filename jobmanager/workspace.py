@@ -4,6 +4,7 @@ The job's folder (layout 1) belongs to its account, and is the only channel to t
 
     lock                 held by the job's one manager
     proxy                the job's credential
+    needs-clean-up       there from stage-in until `file_clean_up` has been done
     script, script.log   the job script, and what the shell itself had to say
     started              made by the script, so that it runs at most once
     exit                 the exit record, renamed into place when all processes have ended
@@ -60,6 +61,7 @@ class Workspace:
 
         self.folder = Path(assignment.job.folder)
         self.proxy = self.folder / "proxy"
+        self.needs_clean_up = self.folder / "needs-clean-up"
         self.remote_io_url = self.folder / "remote_io_url"
         script, log = self.folder / "script", self.folder / "script.log"
         marker = self.folder / "started"

@@ -219,3 +219,21 @@ def test_a_dead_client_holds_up_neither_the_job_nor_other_callbacks(site):
         job.register(url)
         job.release()
         assert states() == ["ACTIVE", "DONE"]
+
+
+def test_resume_lifts_no_hold_that_suspend_could_not_have_set(site):
+    job = site.submit(sh("true", "(hold_state=stage-in clean-up)"))
+    held(job, Hold.STAGE_IN)
+    job.signal(Signal.SUSPEND)
+    assert job.signal(Signal.RESUME).held_before is Hold.STAGE_IN
+    job.release()
+    held(job, Hold.CLEAN_UP)
+    assert "gramway release" in refusal(job.signal, Signal.RESUME)[1]
+    job.release()
+
+
+def test_a_client_is_told_when_another_has_had_the_output(site):
+    job = site.run(sh("echo once")).job
+    eventually(lambda: not site.job_folder(job).exists())
+    again = site.run(f"&(restart={job.contact})")
+    assert (again.out, "stdout is incomplete here" in again.err) == ("", True)

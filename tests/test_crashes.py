@@ -5,7 +5,8 @@ import os
 import random
 import sqlite3
 import subprocess
-from contextlib import closing
+import threading
+from contextlib import closing, suppress
 from itertools import count
 from pathlib import Path
 
@@ -13,8 +14,10 @@ import pytest
 
 from clients.patience import patiently
 from clients.watch import wait_for_end
+from gass.server import FileServer
 from gatekeeper import users as site_users
-from gram.states import State
+from gram.errors import GramError
+from gram.states import Signal, State
 from support import (
     KEPT,
     Pipe,
@@ -24,6 +27,7 @@ from support import (
     is_gone,
     output_of,
     refusal,
+    serving,
     sh,
     states_of,
 )
@@ -132,6 +136,33 @@ def test_contacts_transfers_and_callbacks_are_taken_up_again(new_site):
         assert states()[-2:] == ["STAGE_OUT", "DONE"]
     assert (job.status().exit_code, output_of(job), Path("back").read_text()) == (2, "42\n", "42\n")
     assert job.contact.port in [each.laddr.port for each in site.gatekeeper().net_connections()]
+
+
+@pytest.mark.parametrize("direction", ["in", "out"])
+def test_a_transfer_that_a_crash_cuts_is_done_again(new_site, direction):
+    site, content, cut = new_site(), os.urandom(30 << 20), threading.Event()
+    Path("source").write_bytes(content)
+
+    def serve(channel):
+        if cut.is_set():
+            return FileServer(bool, bool, {}).serve(channel)
+        channel.receive()
+        channel.send(b"HTTP/1.1 200 OK\r\nContent-Length: 99999\r\n\r\npart")
+        site.kill()
+        return cut.set()
+
+    with serving(site.user(), serve) as url:
+        remote = url + os.getcwd()
+        pair = f"({remote}/source copy)" if direction == "in" else f"(source {remote}/copy)"
+        job = site.submit(sh("echo >>runs", f"(file_stage_{direction}={pair})(two_phase=60)"))
+        with suppress(GramError):  # the crash may swallow the answer
+            job.signal(Signal.COMMIT_REQUEST, "commit")
+        cut.wait()
+        assert not Path("copy").exists()
+        site.start()
+        assert wait_for_end(job).state is State.DONE
+    assert (Path("copy").read_bytes() == content, Path("runs").read_text()) == (True, "\n")
+    assert sorted(os.listdir()) == ["copy", "runs", "source"]
 
 
 def test_a_submission_id_gives_the_same_job_to_its_owner_only(new_site):

@@ -164,7 +164,7 @@ def test_a_running_job_has_no_manager_and_its_end_is_still_seen(new_site):
 @pytest.mark.parametrize("generation", [0, 1], ids=["subshell", "script"])
 def test_a_killed_job_script_fails_the_job_and_leaves_no_process(site, generation):
     pids, _ = Pipe("pids"), Pipe("never")
-    job = site.submit(sh("echo $$ >pids; read x <never"))
+    job = site.submit(sh("exec env -i sh -c 'echo $$ >pids; read x <never'"))
     program = pids.hear()
     psutil.Process(int(program)).parents()[generation].kill()
     status = wait_for_end(job)

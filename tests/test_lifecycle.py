@@ -115,8 +115,9 @@ def test_no_sequence_of_commands_passes_a_hold_or_strands_a_job(actions):
             assert job == before
         assert not (job.is_with_adapter and job.held_before)
     for _ in range(20):
-        with suppress(GramError):
-            job = controls.resume(job)
+        for action in (controls.resume, controls.release):
+            with suppress(GramError):
+                job = action(job)
         job = take_a_step(job)
     assert (job.state.is_final, job.files) == (True, Files.GONE)
 

@@ -141,3 +141,24 @@ def test_streaming_jobs_cannot_take_all_the_managers(new_site):
         go.tell()
     eventually(lambda: not site.managers())
     assert output_of(kept) == "kept\n"
+
+
+def test_a_cancel_gets_through_when_transfers_have_every_manager(new_site):
+    site = new_site("max_managers = 2")
+    running = site.submit(sh("exec sleep 100"))
+    eventually(lambda: running.status().state is State.ACTIVE and not site.managers())
+    Pipe("never")
+    stalled = [
+        site.submit(sh("true", f"(file_stage_in=(file:{Path.cwd()}/never x{n}))")) for n in range(2)
+    ]
+    eventually(lambda: all(job.status().state is State.STAGE_IN for job in stalled))
+    assert [job.cancel().failure_code for job in (running, *stalled)] == [8, 8, 8]
+
+
+def test_stock_commands_can_read_and_clean_at_the_limits(new_site, stock_clients):
+    site = new_site("max_jobs = 1\nfork_slots = 1")
+    job = site.submit(sh("echo so far; exec sleep 100", KEPT))
+    eventually(lambda: output_of(job))
+    at = ["-r", site.address, job.contact]
+    assert site.command("globus-job-get-output", *at, stock=True).stdout == "so far\n"
+    assert site.command("globus-job-clean", "-q", *at, stock=True).returncode == 0

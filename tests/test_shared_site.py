@@ -313,6 +313,14 @@ def test_serve_refuses_writable_adapter_code_links_and_closed_folders(idle, peop
         (copy / "fork.py").chmod(0o666)
         patch.setattr(safety.adapters, "__file__", str(copy / "__init__.py"))
         assert "chmod go-w " + str(copy / "fork.py") in complaint()
+    with monkeypatch.context() as patch:
+        (idle.home / "late.pth").touch(), (idle.home / "late.pth").chmod(0o666)
+        patch.syspath_prepend(idle.home)
+        assert "late.pth" in complaint()
+    (policy,) = idle.settings.trust_folder.glob("*.signing_policy")
+    policy.chmod(0o666)
+    assert policy.name in complaint()
+    policy.chmod(0o644)
     idle.folder.parent.chmod(0o700)
     assert "other accounts cannot get at" in complaint()
     idle.settings.grid_mapfile.unlink()
@@ -352,7 +360,7 @@ def test_changes_count_without_a_restart_and_each_decision_is_audited(shared, pe
     ]
     assert facts == [
         ("allow", "submit", shared.bob.identity, job.contact.second),
-        ("deny", None, shared.bob.identity, None),
+        ("deny", "ping", shared.bob.identity, None),
         ("allow", "status", shared.bob.identity, job.contact.second),
     ]
     assert shared.audit()[0]["account"] == people["bob"].pw_name
@@ -391,3 +399,20 @@ def test_stock_batch_commands_need_no_globus_at_the_site(shared, stock_clients):
     assert stock("globus-job-get-output", "-r", shared.address, "-t", "2", job).stdout == "2\n3\n"
     assert stock("globus-job-clean", "-q", "-r", shared.address, job).returncode == 0
     assert stock("globus-job-get-output", "-r", shared.address, job).returncode == 1
+
+
+def test_a_job_that_is_out_of_reach_says_so_and_gives_up_its_slot(idle):
+    toml, mapfile = idle.folder / "gramway.toml", idle.settings.grid_mapfile
+    toml.write_text(f"fork_slots = 1\n{toml.read_text()}")
+    mapped = mapfile.read_text()
+    with idle:
+        bobs = idle.submit(sh("exec sleep 100"), idle.bob)
+        eventually(lambda: bobs.status().state is State.ACTIVE)
+    mapfile.write_text("".join(line for line in mapped.splitlines(True) if "CN=bob" not in line))
+    with idle:
+        assert idle.finish(sh("true"), user=idle.ada).state is State.DONE
+        assert "cannot get at it" in bobs.status().reason
+        assert refusal(bobs.cancel)[0] == 31
+        assert f"job {bobs.contact.second}: no manager will run as" in idle.log.read_text()
+        mapfile.write_text(mapped)
+        assert wait_for_end(bobs).failure_code == 8

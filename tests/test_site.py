@@ -27,7 +27,8 @@ def loaded(text, encoding="utf-8"):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_settings_as_people_save_them(encoding):
     text = (
-        'format = "1"\r\n  Port = "2200" \r\nKEEP-DAYS=0.5\r\nlisten = " 0.0.0.0"\r\njobs_folder = "~/j"\r\n'
+        'format = "1"\r\n  Port = "2200" \r\nKEEP-DAYS=0.5\r\n'
+        'listen = " 0.0.0.0"\r\njobs_folder = "~/j"\r\n'
         '[Environment]\r\nOmp_Threads = 2\r\n[SERVICES.Jobmanager-X]\r\nAdapter = "Fork"'
     )
     site = loaded(text, encoding)

@@ -289,3 +289,11 @@ def test_a_file_is_replaced_whole_or_not_at_all():
     assert (Path("real").read_text(), len(os.listdir())) == ("old", 2)
     write(fails=False)
     assert (Path("real").read_text(), Path("real").stat().st_mode & 0o777) == ("new", 0o640)
+
+
+def test_what_a_job_does_to_its_own_folder_does_not_upset_clean_up(site):
+    script = 'touch junk; echo hi; mkdir -p "${X509_USER_PROXY%/*}/d/e"; rm "$X509_USER_PROXY"'
+    job = site.submit(sh(script, KEPT + "(file_clean_up=junk)"))
+    wait_for_end(job)
+    eventually(lambda: sorted(os.listdir(site.job_folder(job))) == ["lock", "stdout"])
+    assert not os.listdir()
