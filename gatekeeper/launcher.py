@@ -209,8 +209,9 @@ def _leave_launcher_behind(connection: int) -> None:
     os.closerange(4, os.sysconf("SC_OPEN_MAX"))
     os.setsid()
     os.chdir("/")
-    # Jobs would inherit whatever is ignored here.
-    for number in (*_STOP_SIGNALS, signal.SIGQUIT, signal.SIGCHLD):
+    # Jobs would inherit whatever is ignored here. Python restores the first two itself.
+    unchangeable = {signal.SIGPIPE, signal.SIGXFSZ, signal.SIGKILL, signal.SIGSTOP}
+    for number in set(signal.Signals) - unchangeable:
         signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     with suppress(OSError):
