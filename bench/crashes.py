@@ -40,7 +40,7 @@ _REQUEST = """&(directory="{work}")(executable=/bin/sh)
                mv in{number} out{number}; exit {code}")
 (file_stage_in=($(GLOBUSRUN_GASS_URL)#"{work}/source{number}" in{number}))
 (file_stage_out=(out{number} $(GLOBUSRUN_GASS_URL)#"{work}/back{number}"))
-(file_clean_up=out{number})(two_phase={two_phase})(expiration=0)"""
+(file_clean_up=out{number})(two_phase={two_phase})"""
 
 
 def run_job(site: OurSite, user: User, work: Path, number: int, dice: random.Random) -> str | None:
@@ -117,8 +117,8 @@ def leftovers(site: OurSite, descriptors: int) -> list[str]:
     return found + [f"folder {path}" for path in site.settings.jobs_folder.iterdir()]
 
 
-def once_quiet(look: Callable[[], list[str]], seconds: float = 90) -> list[str]:
-    """A last commit that a kill swallowed delays clean-up until its time has run out."""
+def once_quiet(look: Callable[[], list[str]], seconds: float = 30) -> list[str]:
+    """Clean-up comes after a job's end, and announces itself to nobody."""
     deadline = time.monotonic() + seconds
     while (found := look()) and time.monotonic() < deadline:
         time.sleep(0.5)

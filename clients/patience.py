@@ -17,9 +17,9 @@ def is_passing(error: GramError) -> bool:
     return error.code in (Code.CANNOT_CONNECT, Code.JOB_UNREACHABLE, Code.CONNECTION_BROKE)
 
 
-def patiently(request: Callable[[], T]) -> T:
+def patiently(request: Callable[[], T], seconds: float = PATIENCE_SECONDS) -> T:
     """Only for a request that is harmless to repeat."""
-    give_up_at, pause = time.monotonic() + PATIENCE_SECONDS, _FIRST_PAUSE_SECONDS
+    give_up_at, pause = time.monotonic() + seconds, _FIRST_PAUSE_SECONDS
     while True:
         try:
             return request()

@@ -28,6 +28,8 @@ from gram.states import Signal, State
 from rsl.printer import unparse
 from rsl.tree import Boolean, assignment
 
+_LAST_COMMIT_SECONDS = 30.0
+
 
 class Until(enum.Enum):
     ACCEPTED = enum.auto()
@@ -158,8 +160,9 @@ class Submission:
                 if name in self._redirected:
                     patiently(partial(self._fetch_missed_output, name, size))
         if self._acceptance.awaits_commit:
-            with suppress(GramError):  # the site cleans up without it, only later
-                self._job.signal(Signal.COMMIT_END, "commit")
+            with suppress(GramError):  # the site cleans up without it, only hours later
+                commit = partial(self._job.signal, Signal.COMMIT_END, "commit")
+                patiently(commit, _LAST_COMMIT_SECONDS)
 
     def _fetch_missed_output(self, name: str, size: int) -> None:
         """The site could not reach us, as behind NAT, or we were too slow for a job that failed."""
