@@ -42,8 +42,10 @@ def test_a_shared_file_is_never_stale_and_leaves_nothing_behind(site):
         shared = (
             f"(file_stage_in_shared=({here('table')} ref))(gass_cache={q(Path.cwd() / 'cache')})"
         )
-        assert site.run(sh("cat ref", shared)).out == text
-        eventually(lambda: not list(Path("cache").glob("v1/*/*")))
+        result = site.run(sh("cat ref", shared))
+        assert result.out == text
+        eventually(lambda job=result.job: not site.job_folder(job).exists())
+        assert not list(Path("cache").glob("v1/*/*"))
         assert not os.path.lexists("ref")
 
 
