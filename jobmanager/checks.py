@@ -74,10 +74,11 @@ def _check_interpreter(path: Path) -> None:
             f"the script {path.name} was saved for Windows (CRLF line ends or a byte order mark); "
             "convert it with dos2unix",
         )
-    if not os.path.exists(found[2].replace(b"\0", b"")):
+    interpreter = found[2].replace(b"\0", b"")
+    if not os.path.isfile(interpreter) or not os.access(interpreter, os.X_OK):
         raise GramError(
             Code.NO_EXECUTABLE,
-            f"the script {path.name} needs {os.fsdecode(found[2])}, which the site lacks; "
+            f"the script {path.name} needs {os.fsdecode(found[2])}, which cannot run here; "
             "correct its first line",
         )
 

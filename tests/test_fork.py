@@ -180,17 +180,22 @@ def test_a_killed_job_script_fails_the_job_and_leaves_no_process(site, generatio
         (b"#!/bin/sh\r\necho hi\r\n", 17, "dos2unix"),
         (b"\xef\xbb\xbf#!/bin/sh\necho hi\n", 17, "dos2unix"),
         (b"#!/opt/python9\n", 5, "needs /opt/python9"),
-        (b"#!/etc/passwd\n", 17, "could not be started"),
+        (b"#!/etc/passwd\n", 5, "needs /etc/passwd"),
     ],
 )
 def test_a_program_that_cannot_start_fails_the_job(site, content, code, words):
-    if b"passwd" in content and Path("/bin/sh").resolve().name != "dash":
-        pytest.skip("only dash tells a failed exec from an exit")
     Path("tool").write_bytes(content)
     Path("tool").chmod(0o755)
     status = site.run(f"&(executable={q(Path('tool').absolute())})").status
     assert (status.state, status.failure_code) == (State.FAILED, code)
     assert words in status.reason
+
+
+def test_an_exec_that_fails_for_another_reason_fails_the_job(site):
+    if Path("/bin/sh").resolve().name != "dash":
+        pytest.skip("only dash tells a failed exec from an exit")
+    status = site.run(f"&(executable=/bin/true)(arguments={'x' * 200_000})").status
+    assert (status.failure_code, "could not be started" in status.reason) == (17, True)
 
 
 def test_a_missing_executable_is_named(site):

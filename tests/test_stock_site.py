@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from gsi.ca import Authority
+from gsi.proxy import make_proxy
 from lab import stock
 from lab.ours import BIN, SYSTEM_PATH
 from support import cases, run, run_case
@@ -55,3 +57,10 @@ def test_errors_still_get_a_place_and_a_suggestion(stock_site):
 
 def test_version(stock_site):
     assert "Job Manager version: 15." in globusrun(stock_site, "-j").stdout
+
+
+def test_a_refused_certificate_gets_a_cure(stock_site):
+    make_proxy(Authority.create("Other", "Grid").issue_user("Eve")).save(Path("proxy"))
+    stranger = stock_site.environment() | ENVIRONMENT | {"X509_USER_PROXY": "proxy"}
+    done = run(*stock_site.enter, "globus-job-run", stock.ADDRESS, "/bin/true", env=stranger)
+    assert (done.returncode, "whether it trusts your CA" in done.stderr) == (7, True), done.stderr
