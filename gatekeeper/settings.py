@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gram.contacts import DEFAULT_PORT, DEFAULT_SERVICE, host_and_port
+from gsi.trust import MAX_CHAIN_LENGTH
 from rsl.evaluate import MAX_EXPANSION
 from rsl.parser import MAX_DEPTH, MAX_LENGTH
 
@@ -43,7 +44,7 @@ class Settings:
     max_expanded_bytes: int = MAX_EXPANSION
     max_rsl_depth: int = MAX_DEPTH
     max_count: int = 4096
-    max_chain_length: int = 20
+    max_chain_length: int = MAX_CHAIN_LENGTH
     max_unauthenticated: int = 2000
     max_jobs: int = 200_000
     max_managers: int = 400

@@ -17,7 +17,8 @@ def init(given: Namespace) -> int:
     print(f"Made a site for {site.contact} in {site.folder}. To use it:\n")
     if site.shared:
         print(f"  gramway add-user {folder} NAME --account ACCOUNT")
-    print(f"  gramway serve {folder} &")
+    print(f"  gramway serve {folder}")
+    print('\nOnce that says "ready", in another terminal:\n')
     print(f'  eval "$(gramway env {folder}{" --user NAME" if site.shared else ""})"')
     print("  gramway run /bin/echo hello")
     return 0

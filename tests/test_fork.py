@@ -10,10 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from clients.watch import wait_for_end
-from gram.errors import GramError
 from gram.states import State
 from gram.substitutions import stand_ins
-from support import KEPT, Pipe, eventually, is_gone, output_of, q, sh, states_of
+from support import KEPT, Pipe, eventually, is_gone, output_of, q, refusal, sh, states_of
 
 
 def test_a_job_passes_through_every_state(site):
@@ -129,9 +128,7 @@ def test_memory_is_limited(site):
     ],
 )
 def test_what_fork_cannot_honour_is_refused(site, relation, code):
-    with pytest.raises(GramError) as raised:
-        site.submit(sh("true", relation))
-    assert raised.value.code == code
+    assert refusal(site.submit, sh("true", relation))[0] == code
 
 
 def test_cancel_ends_the_whole_tree_with_term_and_then_kill(site):
@@ -217,9 +214,7 @@ def test_a_missing_executable_is_named(site):
     ],
 )
 def test_a_dry_run_finds_faults_and_has_no_effect(site, relations, code):
-    with pytest.raises(GramError) as raised:
-        site.submit(sh("touch ran", f"(stderr=err)(dryRun=TRUE){relations}"))
-    assert raised.value.code == code
+    assert refusal(site.submit, sh("touch ran", f"(stderr=err)(dryRun=TRUE){relations}"))[0] == code
     assert not os.listdir()
 
 

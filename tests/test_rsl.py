@@ -91,7 +91,7 @@ def test_limits():
 
 def test_the_deepest_request_allowed_is_handled():
     tree = parse("&(a=" + "x#$(N " * 99 + "end" + ")" * 100)
-    assert parse(unparse(tree)) is not None
+    assert unparse(parse(unparse(tree))) == unparse(tree)
     assert as_json(evaluate(tree, {}))["operands"][0]["values"] == ["x" * 99 + "end"]
 
 
