@@ -133,7 +133,7 @@ def test_what_fork_cannot_honour_is_refused(site, relation, code):
 
 def test_cancel_ends_the_whole_tree_with_term_and_then_kill(site):
     pids, _ = Pipe("pids"), Pipe("never")
-    hide = "env -i setsid sh -c 'trap \"\" TERM; echo $$ >pids; read x <never' &"
+    hide = "env -i setsid sh -c 'trap \"\" TERM; echo $$ >pids; exec sleep 100' &"
     job = site.submit(sh(f"trap 'echo terminated; exit' TERM; ({hide}); read x <>never", KEPT))
     hidden = pids.hear()
     status = job.cancel()
