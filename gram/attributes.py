@@ -1,7 +1,7 @@
 """The attributes that a request may have, and the shapes that their values take."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NoReturn
 
 from gram.errors import Code, GramError
@@ -10,61 +10,111 @@ from rsl.tree import Boolean, Literal, Relation, Request, Sequence, Value, canon
 
 # Each attribute, with the error that a bad value of it gives.
 ATTRIBUTES = {
+    "application": Code.BAD_EXECUTABLE,
     "arguments": Code.BAD_ARGUMENTS,
+    "barrier": Code.BAD_OTHER_ATTRIBUTE,
     "count": Code.BAD_COUNT,
+    "depends_on": Code.BAD_OTHER_ATTRIBUTE,
     "directory": Code.BAD_DIRECTORY,
     "dry_run": Code.BAD_DRY_RUN,
+    "email_address": Code.BAD_OTHER_ATTRIBUTE,
+    "email_on_abort": Code.BAD_OTHER_ATTRIBUTE,
+    "email_on_execution": Code.BAD_OTHER_ATTRIBUTE,
+    "email_on_suspend": Code.BAD_OTHER_ATTRIBUTE,
+    "email_on_termination": Code.BAD_OTHER_ATTRIBUTE,
     "environment": Code.BAD_ENVIRONMENT,
     "executable": Code.BAD_EXECUTABLE,
+    "executable_checksum": Code.BAD_EXECUTABLE,
     "expiration": Code.BAD_OTHER_ATTRIBUTE,
     "file_clean_up": Code.BAD_FILE_CLEAN_UP,
     "file_stage_in": Code.BAD_FILE_STAGE_IN,
     "file_stage_in_shared": Code.BAD_FILE_STAGE_IN_SHARED,
     "file_stage_out": Code.BAD_FILE_STAGE_OUT,
+    "file_sync_out": Code.BAD_FILE_STAGE_OUT,
     "gass_cache": Code.BAD_GASS_CACHE,
+    "gpus": Code.BAD_OTHER_ATTRIBUTE,
     "gram_my_job": Code.BAD_GRAM_MY_JOB,
     "hold_state": Code.BAD_OTHER_ATTRIBUTE,
     "host_count": Code.BAD_HOST_COUNT,
+    "interactive": Code.BAD_STDIN,
     "job_type": Code.BAD_JOB_TYPE,
+    "lease": Code.BAD_OTHER_ATTRIBUTE,
     "library_path": Code.BAD_OTHER_ATTRIBUTE,
+    "licenses": Code.BAD_OTHER_ATTRIBUTE,
     "log_level": Code.BAD_OTHER_ATTRIBUTE,
     "log_pattern": Code.BAD_OTHER_ATTRIBUTE,
     "max_cpu_time": Code.BAD_MAX_CPU_TIME,
     "max_memory": Code.BAD_MAX_MEMORY,
     "max_time": Code.BAD_MAX_TIME,
     "max_wall_time": Code.BAD_MAX_WALL_TIME,
+    "min_disk": Code.BAD_OTHER_ATTRIBUTE,
     "min_memory": Code.BAD_MIN_MEMORY,
+    "name": Code.BAD_OTHER_ATTRIBUTE,
+    "pbs_stagein": Code.BAD_OTHER_ATTRIBUTE,
+    "pbs_stageout": Code.BAD_OTHER_ATTRIBUTE,
+    "pbs_stderr": Code.BAD_OTHER_ATTRIBUTE,
+    "pbs_stdout": Code.BAD_OTHER_ATTRIBUTE,
     "priority": Code.BAD_OTHER_ATTRIBUTE,
     "project": Code.BAD_PROJECT,
     "proxy_timeout": Code.BAD_PROXY_TIMEOUT,
     "queue": Code.BAD_QUEUE,
     "remote_io_url": Code.BAD_REMOTE_IO_URL,
+    "requeue": Code.BAD_OTHER_ATTRIBUTE,
+    "reservation": Code.BAD_OTHER_ATTRIBUTE,
     "restart": Code.BAD_RESTART,
     "restart_contacts": Code.BAD_OTHER_ATTRIBUTE,
     "rsl_substitution": Code.BAD_RSL,
+    "runs_after": Code.BAD_OTHER_ATTRIBUTE,
     "save_job_description": Code.BAD_OTHER_ATTRIBUTE,
     "save_state": Code.BAD_SAVE_STATE,
     "scratch_dir": Code.BAD_SCRATCH_DIR,
+    "stage_with_proxy": Code.BAD_OTHER_ATTRIBUTE,
+    "start_time": Code.BAD_OTHER_ATTRIBUTE,
     "stderr": Code.BAD_STDERR,
     "stderr_position": Code.BAD_STDERR_POSITION,
     "stdin": Code.BAD_STDIN,
+    "stdin_checksum": Code.BAD_STDIN,
     "stdout": Code.BAD_STDOUT,
     "stdout_position": Code.BAD_STDOUT_POSITION,
+    "subjob": Code.BAD_OTHER_ATTRIBUTE,
     "two_phase": Code.BAD_TWO_PHASE,
     "username": Code.BAD_USERNAME,
 }
 
-_BY_CANONICAL = {canonical(name): name for name in ATTRIBUTES}
+# A service takes these only if its adapter honours them.
+OF_SCHEDULERS = frozenset(
+    {"host_count", "queue", "project", "reservation", "priority", "start_time", "requeue"}
+    | {"min_memory", "gpus", "min_disk", "licenses"}
+    | {name for name in ATTRIBUTES if name.startswith(("email_", "pbs_"))}
+)
+
+# A co-allocator takes these out of a multi-request, so that no site sees them.
+OF_A_SUBJOB = (
+    "resource_manager_contact",
+    "resource_manager_name",
+    "label",
+    "subjob_start_type",
+    "subjob_comms_type",
+)
+OF_A_BARRIER = ("barrier_timeout", "loose_timeout")
+
+_IN_OTHER_WORDS = {"partition": "queue", "account": "project", "nodes": "host_count"}
+
+KNOWN_BY_CANONICAL = {canonical(name): name for name in ATTRIBUTES}
 
 
 class Attributes:
     """The relations of an evaluated request, by name. Of a repeated one, the last counts."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, added: Iterable[str] = ()) -> None:
+        """`added` are the names that a service knows besides ours."""
         if isinstance(request, Relation):
             message = 'a request starts with "&", as in &(executable=/bin/date)'
             raise GramError(Code.BAD_RSL, message, request.offset)
-        self._relations = {_known_name(relation): relation for relation in _conjuncts(request)}
+        more = {canonical(name): name for name in added}
+        known = more | KNOWN_BY_CANONICAL if more else KNOWN_BY_CANONICAL
+        self._relations = {_known_name(each, known): each for each in _conjuncts(request)}
+        self.added = [name for name in self._relations if name not in ATTRIBUTES]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._relations)
@@ -74,7 +124,8 @@ class Attributes:
 
     def refuse(self, name: str, complaint: object, code: Code | None = None) -> NoReturn:
         offset = self._relations[name].offset if name in self else None
-        raise GramError(code or ATTRIBUTES[name], f"{name} {complaint}", offset)
+        code = code or ATTRIBUTES.get(name, Code.BAD_OTHER_ATTRIBUTE)
+        raise GramError(code, f"{name} {complaint}", offset)
 
     def values(self, name: str) -> tuple[Value, ...]:
         return self._relations[name].values if name in self else ()
@@ -120,7 +171,10 @@ class Attributes:
         if (text := self.text(name)) is None:
             return None
         if not re.fullmatch(r"\s*[-+]?[0-9]{1,9}\s*", text):
-            self.refuse(name, f"is {quoted(text)}; give a whole number of up to 9 digits", code)
+            unit = (
+                "megabytes, with no unit" if name.endswith(("memory", "disk")) else "up to 9 digits"
+            )
+            self.refuse(name, f"is {quoted(text)}; give a whole number of {unit}", code)
         if int(text) < least:
             self.refuse(name, f"is {int(text)}; give {least} or more")
         return int(text)
@@ -150,17 +204,21 @@ def _conjuncts(request: Request) -> Iterator[Relation]:
                 yield from _conjuncts(operand)
             return
         case Boolean("+"):
-            complaint = 'a site takes one job at a time, not a "+" of them; submit each by itself'
+            complaint = 'this takes one job, not a "+" of them; give just one'
         case Boolean():
             complaint = 'a site cannot choose between the alternatives of a "|"; keep only one'
+            complaint += ", or write +(...) around the request to have them tried in turn"
         case Relation():
             complaint = f'a site takes only "=", not "{request.operator}"; give an exact value'
     raise GramError(Code.BAD_RSL, complaint, request.offset)
 
 
-def _known_name(relation: Relation) -> str:
-    if relation.name not in _BY_CANONICAL:
-        cure = did_you_mean(relation.attribute, ATTRIBUTES) or "; remove it"
+def _known_name(relation: Relation, known: dict[str, str]) -> str:
+    if relation.name not in known:
+        meant = _IN_OTHER_WORDS.get(relation.name, relation.attribute)
+        cure = did_you_mean(meant, [*known.values(), *OF_A_SUBJOB, *OF_A_BARRIER]) or "; remove it"
+        if relation.name in map(canonical, (*OF_A_SUBJOB, *OF_A_BARRIER)):
+            cure = "; it belongs in a multi-request, which is written +(&...)(&...)"
         message = f"unknown attribute {quoted(relation.attribute)}{cure}"
         raise GramError(Code.UNKNOWN_ATTRIBUTE, message, relation.offset)
-    return _BY_CANONICAL[relation.name]
+    return known[relation.name]

@@ -59,6 +59,10 @@ class ServiceContact:
             found["subject"],
         )
 
+    def __str__(self) -> str:
+        suffix = f":{self.subject}" if self.subject else ""
+        return f"{host_and_port(self.host, self.port)}/{self.service}{suffix}"
+
 
 @dataclass(frozen=True)
 class JobContact:

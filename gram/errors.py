@@ -147,6 +147,10 @@ class GramError(Exception):
         self.offset = offset
         self.detail = detail
 
+    @property
+    def name(self) -> str:
+        return next((code.name for code in Code if code == self.code), "UNKNOWN")
+
 
 def _abridged(message: str) -> str:
     """The cure is at the end, so a path of absurd length must not push it out."""

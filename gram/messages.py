@@ -8,6 +8,7 @@ from gram.contacts import JobContact
 from gram.envelope import COMMAND, Bare, Fields, number
 from gram.errors import Code, Detail, GramError, meaning
 from gram.states import ALL_STATES_MASK, Hold, State, hold_named
+from gram.usage import Usage
 
 EXPLANATION = "gt3-failure-message"
 
@@ -43,15 +44,15 @@ def explanation(text: object) -> Fields:
     return {EXPLANATION: str(text)[:MAX_EXPLANATION]} if text else {}
 
 
-def _explained(fields: Fields) -> str:
+def _plain(fields: Fields, name: str) -> str:
     """The peer's words, on one line, with nothing in them that could steer a terminal."""
-    text = str(fields.get(EXPLANATION, "")).strip()
+    text = str(fields.get(name, "")).strip()
     return "".join(each if each.isprintable() else " " for each in text)
 
 
 def refusal(code: int, fields: Fields) -> GramError:
     offset = number(fields, "gramway-offset") if "gramway-offset" in fields else None
-    return GramError(code, _explained(fields), offset)
+    return GramError(code, _plain(fields, EXPLANATION), offset)
 
 
 @dataclass(frozen=True)
@@ -169,6 +170,17 @@ class Status:
     held_before: Hold | None = None
     detail: Detail | None = None
     stream_sizes: tuple[int, int] | None = None  # of stdout and stderr, once it has ended
+    scheduler_id: str | None = None
+    usage: Usage = Usage()  # noqa: RUF009 - it is immutable
+
+    @property
+    def has_run(self) -> bool:
+        return self.state is State.DONE or self.usage.wall_seconds is not None
+
+    @property
+    def has_left_files(self) -> bool:
+        """Whether it failed as it ran, so that its directory may tell why."""
+        return self.has_run and self.failure_code not in (0, Code.USER_CANCELLED)
 
     def to_reply(self) -> Fields:
         codes = {"status": self.state, "failure-code": 0, "job-failure-code": self.failure_code}
@@ -189,6 +201,10 @@ class Status:
             extensions["gramway-held-before"] = self.held_before.word
         if self.stream_sizes:
             extensions.update(zip(_SIZE_NAMES, map(str, self.stream_sizes), strict=True))
+        if self.scheduler_id:
+            extensions["gramway-scheduler-id"] = self.scheduler_id
+        if self.usage.known():
+            extensions["gramway-usage"] = str(self.usage)
         if self.detail:
             texts = (text[:MAX_DETAIL] for text in self.detail)
             extensions.update(zip(_DETAIL_NAMES, texts, strict=True))
@@ -212,7 +228,7 @@ class Status:
             history = tuple((State[name], _time(time)) for name, time in steps)
         except (KeyError, ValueError):
             raise GramError(Code.BAD_MESSAGE, "the site reported an unknown state") from None
-        reason = _explained(fields) or (meaning(code) if state is State.FAILED else "")
+        reason = _plain(fields, EXPLANATION) or (meaning(code) if state is State.FAILED else "")
         exit_code = number(fields, "exit-code") if "exit-code" in fields else None
         held_before = hold_named(str(fields.get("gramway-held-before", "")))
         detail = Detail(*(str(fields.get(name, "")) for name in _DETAIL_NAMES))
@@ -226,6 +242,8 @@ class Status:
             held_before,
             detail if detail.kind else None,
             (sizes[0], sizes[1]) if len(sizes) == 2 else None,
+            _plain(fields, "gramway-scheduler-id") or None,
+            Usage.parse(_plain(fields, "gramway-usage")),
         )
 
 

@@ -6,12 +6,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from gram.contacts import JobContact
-from gram.description import scratch_directory
 from gram.errors import Code, GramError
-from gram.locations import CACHE_SCHEME
+from gram.locations import CACHE_SCHEME, scratch_directory
 from rsl.errors import RslError, UndefinedVariable
 from rsl.evaluate import MAX_EXPANSION, evaluate
-from rsl.parser import MAX_DEPTH, MAX_LENGTH, parse
 from rsl.tree import Literal, Request, relations
 
 GASS_URL = "GLOBUSRUN_GASS_URL"  # the client defines this one
@@ -57,14 +55,6 @@ def stand_ins() -> dict[str, str]:
 
 def kept_url(contact: JobContact, stream: str) -> str:
     return f"{CACHE_SCHEME}://{contact}{stream}"
-
-
-def parse_request(text: str, max_length: int = MAX_LENGTH, max_depth: int = MAX_DEPTH) -> Request:
-    try:
-        return parse(text, max_length, max_depth)
-    except RslError as error:
-        code = Code.BAD_RSL if text.strip() else Code.EMPTY_REQUEST
-        raise GramError(code, str(error), error.offset) from None
 
 
 def substitute(

@@ -35,9 +35,18 @@ class Channel:
             raise
 
     @classmethod
-    def connect(cls, host: str, port: int, credential: Credential, trust: TrustFolder) -> Self:
-        session = Session(context_for(credential), server_name=host)
-        return cls(socket.create_connection((host, port), CONNECT_SECONDS), session, trust)
+    def connect(
+        cls,
+        host: str,
+        port: int,
+        credential: Credential,
+        trust: TrustFolder,
+        *,
+        asks_for_http: bool = False,
+        seconds: float = CONNECT_SECONDS,
+    ) -> Self:
+        session = Session(context_for(credential), server_name=host, asks_for_http=asks_for_http)
+        return cls(socket.create_connection((host, port), seconds), session, trust)
 
     @classmethod
     def accept(cls, connection: socket.socket, credential: Credential, trust: TrustFolder) -> Self:

@@ -102,9 +102,11 @@ def read_secret(path: Path) -> bytes:
         status = os.fstat(file.fileno())
         if status.st_uid != os.geteuid() and os.geteuid() != 0:
             raise GsiError(f"{path} belongs to another account; use a file of your own")
-        if status.st_mode & (stat.S_IRWXG | stat.S_IRWXO):
-            raise GsiError(f"other accounts can get at {path}; run chmod 600 {path}")
-        return file.read(MAX_FILE_BYTES)
+        data = file.read(MAX_FILE_BYTES)
+    is_public = b"BEGIN CERTIFICATE" in data and b"PRIVATE KEY" not in data  # the wrong file
+    if status.st_mode & (stat.S_IRWXG | stat.S_IRWXO) and not is_public:
+        raise GsiError(f"other accounts can get at {path}; run chmod 600 {path}")
+    return data
 
 
 def read_proxy(path: Path) -> Credential:

@@ -1,5 +1,7 @@
 """Delegation: the receiver makes a key and asks, and the giver signs a proxy onto that key."""
 
+from collections.abc import Callable
+
 from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes
@@ -28,13 +30,27 @@ def is_ours(request: bytes) -> bool:
 
 
 def answer_request(request: bytes, giver: Credential, *, limited: bool) -> bytes:
-    """The new certificate. Only the key is taken from the request."""
+    return chain_der((_answer(x509.load_der_x509_csr, request, giver, limited),))
+
+
+def answer_pem(request: str, giver: Credential, *, limited: bool) -> x509.Certificate:
+    return _answer(x509.load_pem_x509_csr, request.encode(), giver, limited)
+
+
+def _answer(
+    load: Callable[[bytes], x509.CertificateSigningRequest],
+    request: bytes,
+    giver: Credential,
+    limited: bool,
+) -> x509.Certificate:
+    """Only the key is taken from the request."""
     try:
-        public_key = x509.load_der_x509_csr(request).public_key()
+        public_key = load(request).public_key()
     except (ValueError, x509.InvalidVersion, UnsupportedAlgorithm):
         raise BrokenConnection("the peer's request for a proxy is malformed") from None
-    terms = proxy.terms(proxy.LIMITED if limited else proxy.FULL)
-    return chain_der((proxy.sign_proxy(giver, public_key, terms),))
+    return proxy.sign_proxy(
+        giver, public_key, proxy.terms(proxy.LIMITED if limited else proxy.FULL)
+    )
 
 
 def chain_der(chain: Chain) -> bytes:

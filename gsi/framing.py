@@ -17,7 +17,9 @@ def take_byte(buffer: bytearray) -> bytes | None:
 
 
 def take_all(buffer: bytearray) -> bytes | None:
-    return _take(buffer, 0, len(buffer)) or None
+    unit = bytes(buffer)
+    buffer.clear()
+    return unit or None
 
 
 def token(data: bytes) -> bytes:

@@ -35,6 +35,9 @@ class GridMap:
         """The default account first; none for a stranger. Raises `OSError`."""
         return self._cache.get(self.path).get(fields(identity), [])
 
+    def knows(self, name: Fields) -> bool:
+        return name in self._cache.get(self.path)
+
     def all_accounts(self) -> Counter[str]:
         """Each with the number of identities that may use it."""
         return Counter(name for names in self._cache.get(self.path).values() for name in set(names))
@@ -48,15 +51,29 @@ class BanList:
         self._cache = FileCache(lambda path: _read_bans(path, read))
 
     def __contains__(self, identity: str) -> bool:
+        return fields(identity) in self.all()
+
+    def all(self) -> set[Fields]:
         try:
-            return fields(identity) in self._cache.get(self.path)
+            return self._cache.get(self.path)
         except FileNotFoundError:
-            return False
+            return set()
+
+    def without(self, identity: str) -> str:
+        """The file's text, less the lines that can be meant for nobody else."""
+        lines = decode(self.path.read_bytes()).splitlines(keepends=True)
+        return "".join(each for each in lines if fields(identity) not in _readings(each.strip()))
 
 
 def entry(identity: str, account: str) -> str:
     escaped = identity.replace('"', '\\"')
-    return f'"{escaped}" {account}\n'
+    return f'"{escaped}" {account}'.rstrip() + "\n"
+
+
+def is_writable(identity: str) -> bool:
+    """Whether a line that is made for it is read back as the same."""
+    found = re.fullmatch(_QUOTED_NAME, entry(identity, "").strip())
+    return found is not None and fields(found["quoted"]) == fields(identity)
 
 
 def append(path: Path, identity: str, account: str) -> None:
@@ -92,16 +109,23 @@ def _read_map(path: Path, read: Reader) -> dict[Fields, list[str]]:
 
 
 def _read_bans(path: Path, read: Reader) -> set[Fields]:
-    """A ban that is missed lets someone in, so every likely reading of a line counts."""
     banned = set()
     for number, line in _lines(path, read):
-        if found := re.match(rf"{_QUOTED_NAME}|['\u2018\u201c](/.*)['\u2019\u201d]", line):
-            banned.add(fields(found[1] or found[2]))
-        elif line.startswith("/"):
-            banned |= {fields(line), fields(re.split(r"\s#", line)[0]), fields(line.split()[0])}
-        else:
+        banned |= (names := _banned_by(line))
+        if not names:
             _ignore(path, number, 'write it as "/O=Example/CN=Full Name"')
     return banned
+
+
+def _banned_by(line: str) -> set[Fields]:
+    """A ban that is missed lets someone in, so a line may also be a grid-mapfile's."""
+    return _readings(line) | ({fields(line.split()[0])} if line.startswith("/") else set())
+
+
+def _readings(line: str) -> set[Fields]:
+    if found := re.match(rf"{_QUOTED_NAME}|['\u2018\u201c](/.*)['\u2019\u201d]", line):
+        return {fields(found[1] or found[2])}
+    return {fields(line), fields(re.split(r"\s#", line)[0])} if line.startswith("/") else set()
 
 
 def _ignore(path: Path, number: int, cure: str) -> None:

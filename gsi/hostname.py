@@ -21,7 +21,7 @@ def check_host(peer: Peer, host: str, subject: str | None = None) -> None:
         return
     wanted = subject.rpartition("@")[2] if subject else host
     if not is_for_host(peer.end_entity, wanted):
-        listed = ascii(", ".join(_host_names(peer.end_entity)))[1:-1] or peer.identity
+        listed = ascii(", ".join(host_names(peer.end_entity)))[1:-1] or peer.identity
         raise GsiError(
             f"the host's certificate is for {listed}, not {wanted}; use such a name, "
             f'or end the contact with ":{peer.identity}" if you trust it'
@@ -29,10 +29,10 @@ def check_host(peer: Peer, host: str, subject: str | None = None) -> None:
 
 
 def is_for_host(certificate: x509.Certificate, host: str) -> bool:
-    return any(_matches(name, host) for name in _host_names(certificate))
+    return any(_matches(name, host) for name in host_names(certificate))
 
 
-def _host_names(certificate: x509.Certificate) -> list[str]:
+def host_names(certificate: x509.Certificate) -> list[str]:
     """The alternative names and, only if none is a DNS name, the common name."""
     extensions = (extension.value for extension in certificate.extensions)
     others = [

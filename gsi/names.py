@@ -1,6 +1,7 @@
 """Distinguished names in the grid's one-line form: `/O=Lab/CN=Ada Lovelace`."""
 
 import re
+from functools import lru_cache
 
 from cryptography import x509
 from cryptography.x509.oid import NameOID
@@ -54,6 +55,7 @@ def _escaped(match: re.Match[bytes]) -> bytes:
     return b"\\" + match[0] if match[0] in b"/+" else b"\\x%02X" % match[0][0]
 
 
+@lru_cache(maxsize=1024)
 def fields(name: str) -> Fields:
     """A name as people write it, reduced so that all its spellings compare equal.
 

@@ -3,6 +3,7 @@
 import enum
 import secrets
 from datetime import UTC, datetime, timedelta
+from functools import lru_cache
 
 from cryptography import x509
 from cryptography.hazmat import asn1
@@ -68,6 +69,7 @@ def terms_of(certificate: x509.Certificate) -> Terms | None:
     return None
 
 
+@lru_cache(maxsize=256)
 def kind_of(certificate: x509.Certificate) -> Kind:
     if found := terms_of(certificate):
         return _KINDS.get(found.policy.language, Kind.RESTRICTED)

@@ -16,15 +16,23 @@ from gsi.errors import BrokenConnection, GsiError
 
 _BUFFER = 1 << 18
 _RECORD = 1 << 14
+_HTTP = b"http/1.1"
+
+# Once it has seen a block this large freed, glibc stops giving our buffers back to the kernel,
+# which would have to clear them again for each chunk of a transfer.
+bytes(4 << 20)
 
 
-def new_context(credential: Credential) -> SSL.Context:
+def new_context(credential: Credential | None) -> SSL.Context:
+    """A client may have no credential to show."""
     context = SSL.Context(SSL.TLS_METHOD)
     context.set_min_proto_version(SSL.TLS1_2_VERSION)
     # A resumed session has no chain to verify.
     context.set_options(SSL.OP_NO_TICKET | SSL.OP_NO_RENEGOTIATION)
     context.set_session_cache_mode(SSL.SESS_CACHE_OFF)
     context.set_verify(SSL.VERIFY_PEER, lambda *_: True)
+    if credential is None:
+        return context
     try:
         context.use_certificate(credential.certificate)
         for certificate in credential.chain[1:]:
@@ -38,16 +46,25 @@ def new_context(credential: Credential) -> SSL.Context:
     return context
 
 
+def offer_http(context: SSL.Context) -> None:
+    """To clients that ask for it by ALPN, which no stock client does."""
+    context.set_alpn_select_callback(
+        lambda _, asked: _HTTP if _HTTP in asked else SSL.NO_OVERLAPPING_PROTOCOLS
+    )
+
+
 context_for = lru_cache(maxsize=256)(new_context)
 
 
 class Session:
     """One end of a connection. Plain text collects in `inbox`."""
 
-    def __init__(self, context: SSL.Context, *, server_name: str | None) -> None:
+    def __init__(
+        self, context: SSL.Context, *, server_name: str | None, asks_for_http: bool = False
+    ) -> None:
         """A client names the server that it calls; a server passes None."""
         self.inbox = bytearray()
-        self.established = False
+        self.established = self.is_http = False
         self.closed_by_peer = False
         self._is_server = server_name is None
         self._tls = SSL.Connection(context)
@@ -55,6 +72,8 @@ class Session:
             self._tls.set_accept_state()
         else:
             self._tls.set_tlsext_host_name(server_name.encode("idna"))
+            if asks_for_http:
+                self._tls.set_alpn_protos([_HTTP])
             self._tls.set_connect_state()
             self._advance()
 
@@ -95,6 +114,7 @@ class Session:
             if not self.established:
                 self._tls.do_handshake()
                 self.established = True
+                self.is_http = self._tls.get_alpn_proto_negotiated() == _HTTP
                 self._on_established()
             while True:
                 self.inbox += self._tls.recv(_RECORD)
@@ -119,6 +139,9 @@ class GatekeeperSession(Session):
         self._last_token = b""
 
     def receive(self, data: bytes) -> None:
+        if self.is_http and not self._wire:  # no HTTP client frames its records
+            super().receive(data)
+            return
         self._wire += data
         self._client_frames |= framing.is_framed(self._wire)
         while (records := framing.take_records(self._wire)) is not None:
@@ -132,7 +155,7 @@ class GatekeeperSession(Session):
     def _on_established(self) -> None:
         # The C client awaits exactly one token after its Finished, and TLS 1.3 has none to
         # give. Some OpenSSL versions add tickets regardless, so all of it goes as one token.
-        if self.is_tls13:
+        if self.is_tls13 and not self.is_http:
             self.send(b"\0")
             records = super().outgoing()
             self._last_token = framing.token(records) if self._client_frames else records

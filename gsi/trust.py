@@ -7,16 +7,19 @@ demands a CRL of every CA, so those three are applied here.
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import lru_cache
 from itertools import count, pairwise
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import rsa
+from cryptography.hazmat.primitives.serialization import Encoding
 from OpenSSL import crypto
 
 from gsi.credential import KEY_BITS, Chain, moment
@@ -27,6 +30,8 @@ from gsi.proxy import Kind, kind_of
 from gsi.signing_policy import SigningPolicy
 
 MAX_CHAIN_LENGTH = 20
+
+_MOST_KNOWN, _LONGEST_KNOWN_BYTES = 256, 32 << 10
 
 _REFUSED_KINDS = {
     Kind.LEGACY: "legacy proxies are not accepted; run grid-proxy-init without -old",
@@ -63,6 +68,23 @@ class Peer:
     limited: bool
 
 
+class _Link(NamedTuple):
+    """A certificate that a CA has signed."""
+
+    certificate: x509.Certificate
+    ca: x509.Certificate
+    stem: str  # of the CA's files
+    subject: str
+    issuer: str
+
+
+class _Built(NamedTuple):
+    peer: Peer
+    links: list[_Link]
+    starts: datetime
+    ends: datetime
+
+
 class TrustFolder:
     """`HASH.0`, `HASH.signing_policy` and `HASH.r0` files. Changes count at once."""
 
@@ -73,6 +95,10 @@ class TrustFolder:
         self._max_chain_length = max_chain_length
         self._policies = FileCache(lambda path: SigningPolicy.parse(read_text(path)))
         self._revocations = FileCache(_Revocations)
+        self._authorities = FileCache(
+            lambda path: x509.load_pem_x509_certificates(path.read_bytes())
+        )
+        self._known: dict[tuple[bytes, ...], _Built] = {}
 
     @classmethod
     def default(cls) -> Self:
@@ -97,25 +123,34 @@ class TrustFolder:
                 "run grid-proxy-init on your own certificate"
             )
         try:
-            return self._verify([_for_openssl(certificate) for certificate in presented])
+            return self._verify(presented)
         except _MALFORMED:
             raise GsiError("a certificate is malformed; get a new one") from None
 
-    def _verify(self, presented: list[crypto.X509]) -> Peer:
-        built = self._build_chain(presented)
-        chain = tuple(certificate.to_cryptography() for certificate in built)
-        kinds = _accepted_kinds(chain)
-        if (Kind.FULL, Kind.LIMITED) in pairwise(kinds):
-            raise GsiError("a limited proxy has signed a full one; run grid-proxy-init again")
-        for certificate in chain[:-1]:
-            _check_strength(certificate)
-        owner = kinds.index(Kind.NOT_A_PROXY)
-        for index in range(owner, len(chain) - 1):
-            stem = f"{built[index + 1].subject_name_hash():08x}"
-            self._check_signing_policy(stem, chain[index])
-            self._check_revocation(stem, chain[index], chain[index + 1])
-        identity = one_line(chain[owner].subject)
-        return Peer(chain[:-1] or chain, chain[owner], identity, Kind.LIMITED in kinds)
+    def _verify(self, presented: Sequence[x509.Certificate | crypto.X509]) -> Peer:
+        """Signatures are checked once. What may change is checked each time."""
+        key = tuple(map(_der, presented))
+        if not ((built := self._known.get(key)) and self._still_holds(built, key)):
+            built = _judged(self._build_chain(list(map(_for_openssl, presented))))
+            if len(self._known) >= _MOST_KNOWN:
+                self._known.clear()
+            if sum(map(len, key)) <= _LONGEST_KNOWN_BYTES:
+                self._known[key] = built
+        for link in built.links:
+            self._check_signing_policy(link)
+            self._check_revocation(link.stem, link.certificate, link.ca)
+        return built.peer
+
+    def _still_holds(self, built: _Built, presented: tuple[bytes, ...]) -> bool:
+        """It is in date, and the folder still has the root and each CA that it had to supply."""
+        supplied = [link for link in built.links[:-1] if _der(link.ca) not in presented]
+        is_in_date = built.starts <= datetime.now(UTC) < built.ends
+        return is_in_date and bool(built.links) and all(map(self._has, supplied + built.links[-1:]))
+
+    def _has(self, link: _Link) -> bool:
+        with suppress(OSError, *_MALFORMED):
+            return self._authorities.get(self.path / f"{link.stem}.0") == [link.ca]
+        return False
 
     def _build_chain(self, presented: list[crypto.X509]) -> list[crypto.X509]:
         store = crypto.X509Store()  # a kept one would never forget a CA that was removed
@@ -142,9 +177,9 @@ class TrustFolder:
             return GsiError(f'the certificate "{name}" is not valid until {when}; check the clocks')
         return GsiError(f'the certificate "{name}" is not valid ({text}); get a new one')
 
-    def _check_signing_policy(self, stem: str, certificate: x509.Certificate) -> None:
-        path = self.path / f"{stem}.signing_policy"
-        ca, subject = one_line(certificate.issuer), one_line(certificate.subject)
+    def _check_signing_policy(self, link: _Link) -> None:
+        path = self.path / f"{link.stem}.signing_policy"
+        ca, subject = link.issuer, link.subject
         try:
             policy = self._policies.get(path)
         except (OSError, ValueError) as error:
@@ -175,16 +210,20 @@ class TrustFolder:
                 ) from None
 
 
+def read_crl(path: Path) -> x509.CertificateRevocationList:
+    data = path.read_bytes()
+    load = x509.load_pem_x509_crl if b"-----BEGIN" in data else x509.load_der_x509_crl
+    try:
+        return load(data)
+    except ValueError:
+        raise ValueError("it is not a CRL") from None
+
+
 class _Revocations:
     """One CRL. Some are megabytes long, so each is indexed and verified only once."""
 
     def __init__(self, path: Path) -> None:
-        data = path.read_bytes()
-        load = x509.load_pem_x509_crl if b"-----BEGIN" in data else x509.load_der_x509_crl
-        try:
-            self._crl = load(data)
-        except ValueError:
-            raise ValueError("it is not a CRL") from None
+        self._crl = read_crl(path)
         self._serials = {entry.serial_number for entry in self._crl}
         self._signer: x509.Certificate | None = None
 
@@ -201,6 +240,38 @@ class _Revocations:
             raise ValueError(f"it ran out at {moment(due)}")
 
 
+def _judged(built: list[crypto.X509]) -> _Built:
+    chain = tuple(_parsed(_der(certificate)) for certificate in built)
+    kinds = _accepted_kinds(chain)
+    if (Kind.FULL, Kind.LIMITED) in pairwise(kinds):
+        raise GsiError("a limited proxy has signed a full one; run grid-proxy-init again")
+    for certificate in chain[:-1]:
+        _check_strength(certificate)
+    owner = kinds.index(Kind.NOT_A_PROXY)
+    links = [
+        _Link(signed, ca, f"{as_built.subject_name_hash():08x}", *_names(signed))
+        for (signed, ca), as_built in zip(pairwise(chain[owner:]), built[owner + 1 :], strict=True)
+    ]
+    peer = Peer(chain[:-1] or chain, chain[owner], _names(chain[owner])[0], Kind.LIMITED in kinds)
+    starts = max(certificate.not_valid_before_utc for certificate in chain)
+    return _Built(peer, links, starts, min(each.not_valid_after_utc for each in chain))
+
+
+# A new proxy's chain is old but for its first certificate.
+_parsed = lru_cache(maxsize=_MOST_KNOWN)(x509.load_der_x509_certificate)
+
+
+@lru_cache(maxsize=_MOST_KNOWN)
+def _names(certificate: x509.Certificate) -> tuple[str, str]:
+    return one_line(certificate.subject), one_line(certificate.issuer)
+
+
+def _der(certificate: x509.Certificate | crypto.X509) -> bytes:
+    if isinstance(certificate, crypto.X509):
+        return crypto.dump_certificate(crypto.FILETYPE_ASN1, certificate)
+    return certificate.public_bytes(Encoding.DER)
+
+
 def _for_openssl(certificate: x509.Certificate | crypto.X509) -> crypto.X509:
     if isinstance(certificate, crypto.X509):
         return certificate
@@ -215,6 +286,7 @@ def _accepted_kinds(chain: Chain) -> list[Kind]:
     return kinds
 
 
+@lru_cache(maxsize=_MOST_KNOWN)
 def _check_strength(certificate: x509.Certificate) -> None:
     key = certificate.public_key()
     if isinstance(key, rsa.RSAPublicKey) and key.key_size < KEY_BITS:

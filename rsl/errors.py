@@ -1,6 +1,5 @@
 """Faults in RSL text."""
 
-import difflib
 from collections.abc import Iterable
 
 _LONGEST_QUOTATION = 200
@@ -36,5 +35,7 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     """The end of a message that suggests the nearest known word, or "" if none is near."""
     by_folded = {candidate.lower().replace("_", ""): candidate for candidate in known}
     folded = word[:_LONGEST_QUOTATION].lower().replace("_", "")
+    import difflib
+
     nearest = difflib.get_close_matches(folded, by_folded, n=1, cutoff=0.7)
     return f"; did you mean {quoted(by_folded[nearest[0]])}?" if nearest else ""

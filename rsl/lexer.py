@@ -46,7 +46,8 @@ class _Rules:
     def t_comment(self, token: Token) -> None:
         end = token.lexer.lexdata.find("*)", token.lexer.lexpos)
         if end < 0:
-            raise RslError('this comment is never closed; end it with "*)"', token.lexpos)
+            cure = 'end it with "*)", or quote a value that starts with *'
+            raise RslError(f"this comment is never closed; {cure}", token.lexpos)
         token.lexer.lexpos = end + 2
 
     @rule(r"""["']|\^[\s\S]""")

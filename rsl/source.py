@@ -3,7 +3,7 @@
 import json
 import sys
 from dataclasses import dataclass
-from typing import BinaryIO, Self
+from typing import Self
 
 from rsl.errors import RslError
 from rsl.parser import MAX_LENGTH
@@ -17,15 +17,25 @@ class Source:
     text: str
 
     @classmethod
-    def read(cls, path: str) -> Self:
+    def read(cls, path: str, limit: int = _MAX_BYTES) -> Self:
         """Read a file, or standard input for `-`."""
         if path == "-":
-            return cls("<stdin>", _read_text(sys.stdin.buffer, "standard input"))
+            return cls.of("<stdin>", sys.stdin.buffer.read(limit + 1), limit)
         try:
             with open(path, "rb") as file:
-                return cls(path, _read_text(file, path))
+                return cls.of(path, file.read(limit + 1), limit)
         except OSError as error:
             raise RslError(f"cannot read {path}: {error.strerror}; check the name") from None
+
+    @classmethod
+    def of(cls, name: str, data: bytes, limit: int = _MAX_BYTES) -> Self:
+        if len(data) > limit:
+            raise RslError(f"{name} is longer than {limit >> 20} MiB; is it the right file?")
+        try:
+            # Bytes that are not UTF-8 may be a file's real name, so they pass through unchanged.
+            return cls(name, data.decode(json.detect_encoding(data), "surrogateescape"))
+        except UnicodeDecodeError:
+            raise RslError(f"{name} is not text; save it as UTF-8") from None
 
     def locate(self, message: object, offset: int | None) -> str:
         """Put `file:line:column: ` before a message."""
@@ -33,14 +43,3 @@ class Source:
             return f"{self.name}: {message}"
         lines = self.text[:offset].replace("\r\n", "\n").replace("\r", "\n").split("\n")
         return f"{self.name}:{len(lines)}:{len(lines[-1]) + 1}: {message}"
-
-
-def _read_text(file: BinaryIO, name: str) -> str:
-    data = file.read(_MAX_BYTES + 1)
-    if len(data) > _MAX_BYTES:
-        raise RslError(f"{name} is longer than {MAX_LENGTH >> 20} MiB; is it really RSL?")
-    try:
-        # Bytes that are not UTF-8 may be a file's real name, so they pass through unchanged.
-        return data.decode(json.detect_encoding(data), "surrogateescape")
-    except UnicodeDecodeError:
-        raise RslError(f"{name} is not text; save it as UTF-8") from None

@@ -6,6 +6,7 @@ comparisons, and nodes that a program builds have none.
 
 from __future__ import annotations
 
+import itertools
 import string
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -107,3 +108,31 @@ def relations(request: Request) -> Iterator[Relation]:
     else:
         for operand in request.operands:
             yield from relations(operand)
+
+
+def is_multi(request: Request) -> bool:
+    if isinstance(request, Relation):
+        return False
+    return request.operator == "+" or (
+        request.operator == "&" and any(map(is_multi, request.operands))
+    )
+
+
+def ways_through(request: Request, most: int) -> Iterator[tuple[Relation, ...]]:
+    """Each choice among its `|`s, flat. Past `most` of them, some may be left out."""
+    if isinstance(request, Relation):
+        yield (request,)
+    elif request.operator == "|":
+        for operand in request.operands:
+            yield from ways_through(operand, most)
+    else:
+        ways = [list(itertools.islice(ways_through(each, most), most)) for each in request.operands]
+        for way in itertools.product(*ways):
+            yield tuple(itertools.chain(*way))
+
+
+def is_ground(request: Request) -> bool:
+    """Whether it leaves nothing to choose."""
+    if isinstance(request, Relation):
+        return request.operator == "="
+    return request.operator != "|" and all(map(is_ground, request.operands))

@@ -1,0 +1,196 @@
+"""The attributes that name files."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import Any
+
+from gram.attributes import Attributes, plain_texts
+from gram.checksums import Checksum
+from gram.errors import Code
+from gram.locations import (
+    CACHE_SCHEME,
+    Kept,
+    Location,
+    Url,
+    is_url,
+    local_path,
+    names_folder,
+    parse_url,
+)
+from rsl.errors import quoted
+from rsl.tree import Sequence
+
+MAX_DESTINATIONS = 16
+
+_NOWHERE = Path(os.devnull)
+
+
+@dataclass(frozen=True)
+class _Pair:
+    _: KW_ONLY
+    checksum: Checksum | None = None
+    from_folder: bool = False  # this and the next stand for the slash that a `Path` drops
+    into_folder: bool = False
+
+
+@dataclass(frozen=True)
+class StageIn(_Pair):
+    source: Location
+    destination: Path
+
+
+@dataclass(frozen=True)
+class StageOut(_Pair):
+    source: Path | Kept
+    destination: Location
+
+
+class FileAttributes:
+    def __init__(self, given: Attributes, home: Path, start: Path) -> None:
+        self._given, self._home = given, home
+        self.directory = start
+        self.directory = self.path("directory", given.text("directory") or ".")
+
+    def location(self, name: str, text: str) -> Location:
+        if not text:
+            self._given.refuse(name, "has an empty file name; give one")
+        try:
+            return parse_url(text) if is_url(text) else local_path(text, self.directory, self._home)
+        except ValueError as error:
+            self._given.refuse(name, error)
+
+    def path(self, name: str, text: str) -> Path:
+        if not isinstance(location := self.location(name, text), Path):
+            self._given.refuse(name, f"needs a path at the site in place of {quoted(text)}")
+        return location
+
+    def one_file(self, name: str, text: str) -> Location:
+        if text.endswith("/") and is_url(text):
+            self._given.refuse(name, "names a folder; remove the / at its end, or name a file")
+        return self._named(name, self.location(name, text))
+
+    def _named(self, name: str, location: Location) -> Location:
+        """A name in the cache, other than a stream's, is the name of a file there."""
+        if isinstance(location, Kept) and not location.job_stream and not is_plain(location.key):
+            cure = f"write {CACHE_SCHEME}://NAME, with no empty part and no .."
+            self._given.refuse(name, f"cannot use {quoted(location.name)}; {cure}")
+        return location
+
+    def executable(self) -> Location:
+        if (text := self._given.text("executable")) is None:
+            complaint = "is missing; add one such as (executable=/bin/date)"
+            self._given.refuse("executable", complaint, Code.EXECUTABLE_NOT_GIVEN)
+        return self.one_file("executable", text)
+
+    def checksum_of(self, kind: str, source: Location) -> Checksum | None:
+        if (text := self._given.text(name := f"{kind}_checksum")) is None:
+            return None
+        if not isinstance(source, Url):
+            self._given.refuse(name, f"is for a fetched {kind}; remove it, or give {kind} a URL")
+        return self._checksum(name, text)
+
+    def _checksum(self, name: str, text: str) -> Checksum:
+        try:
+            return Checksum.parse(text)
+        except ValueError as error:
+            self._given.refuse(name, error)
+
+    def stream(self, name: str) -> tuple[Location, ...]:
+        """`destination`, `x-gass-cache-URL tag`, or several of those in parentheses."""
+        values = self._given.values(name)
+        groups = [value.values if isinstance(value, Sequence) else values for value in values]
+        if len(groups) > MAX_DESTINATIONS:
+            self._given.refuse(name, f"has more than {MAX_DESTINATIONS} destinations; use fewer")
+        destinations = dict.fromkeys(self._destination(name, plain_texts(each)) for each in groups)
+        if f"pbs_{name}" in self._given:  # PBS is handed the site's copy when the job has ended
+            destinations[Kept(f"{CACHE_SCHEME}://{name}")] = None
+        return tuple(destination for destination in destinations if destination != _NOWHERE)
+
+    def _destination(self, name: str, texts: list[str] | None) -> Location:
+        if texts:
+            location = self.location(name, texts[0])
+            if isinstance(location, Url):
+                location = self.one_file(name, texts[0])
+            if location == Path("/dev", name):  # at the site that is nobody's, so keep it
+                location = Kept(f"{CACHE_SCHEME}://{name}")
+            if len(texts) == 1 or (len(texts) == 2 and is_url(texts[0])):
+                return location
+        self._given.refuse(
+            name, f"takes one destination, or several as in ({name}=(one)(two)); quote any blanks"
+        )
+
+    def _url(self, name: str, text: str) -> Location:
+        if not is_url(text):
+            self._given.refuse(
+                name,
+                f"needs a URL in place of {quoted(text)}; "
+                "write $(GLOBUSRUN_GASS_URL)/path for a file of yours, file:/path for the site's",
+            )
+        return self._named(name, self.location(name, text))
+
+    def _pairs(self, name: str, example: str) -> Iterator[tuple[str, str, dict[str, Any]]]:
+        for value in self._given.values(name):
+            texts = plain_texts(value.values) if isinstance(value, Sequence) else None
+            if not texts or len(texts) not in (2, 3):
+                self._given.refuse(name, f"takes pairs, as in ({name}={example})")
+            source, destination, *rest = texts
+            checksum = self._checksum(name, rest[0]) if rest else None
+            if checksum and source.endswith("/"):
+                self._given.refuse(name, "has a checksum for a folder; give one for each file")
+            slashes = {
+                "from_folder": names_folder(source),
+                "into_folder": names_folder(destination),
+            }
+            yield source, destination, {"checksum": checksum, **slashes}
+
+    def stage_in(self, name: str) -> tuple[StageIn, ...]:
+        return tuple(
+            StageIn(self._url(name, url), self.path(name, path), **more)
+            for url, path, more in self._pairs(name, "(URL path)")
+        )
+
+    def stage_out(self) -> tuple[StageOut, ...]:
+        name, transfers = "file_stage_out", []
+        for path, url, more in self._pairs(name, "(path URL)"):
+            source = self.location(name, path)
+            source = source if isinstance(source, Kept) else self.path(name, path)
+            transfers.append(StageOut(source, self._target(name, url), **more))
+        return tuple(transfers)
+
+    def _target(self, name: str, text: str) -> Location:
+        if isinstance(location := self._url(name, text), Kept) and location.job_stream:
+            self._given.refuse(name, "cannot write to a job's stream; give another name")
+        return location
+
+    def sync_out(self) -> tuple[StageOut, ...]:
+        name = "file_sync_out"
+        if len(pairs := self._given.pairs(name, '("*.ckpt" URL)')) > MAX_DESTINATIONS:
+            self._given.refuse(name, f"has more than {MAX_DESTINATIONS} patterns; use fewer")
+        for pattern, _ in pairs:
+            if re.search(r"[*?[].*/", pattern):
+                self._given.refuse(
+                    name, f"cannot use {quoted(pattern)}; only its last part may vary"
+                )
+        return tuple(
+            StageOut(self.path(name, pattern), self._target(name, url)) for pattern, url in pairs
+        )
+
+    def clean_up(self) -> tuple[Path, ...]:
+        texts = self._given.texts(name := "file_clean_up")
+        return tuple(self.path(name, text) for text in texts if not text.endswith("/"))
+
+    def clean_up_folders(self) -> tuple[Path, ...]:
+        name, folders = "file_clean_up", []
+        for text in (text for text in self._given.texts(name) if text.endswith("/")):
+            folders.append(path := self.path(name, text))
+            if self.directory not in path.parents or ".." in path.relative_to(self.directory).parts:
+                complaint = f"cannot remove the folder {quoted(text)}"
+                self._given.refuse(name, f"{complaint}; name one inside the job's directory")
+        return tuple(folders)
+
+
+def is_plain(name: str) -> bool:
+    return not {"", ".", ".."}.intersection(name.removesuffix("/").split("/"))

@@ -1,0 +1,88 @@
+"""What a scheduler has to offer, as an adapter tells it and as a site publishes it."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple, Self
+
+from rsl.errors import did_you_mean, printable, quoted
+
+MAX_QUEUES = 1000
+
+_MAX_WORD_LENGTH = 200
+_WORDS = ("name", "arch", "opsys")
+_ARCHITECTURES = {"amd64": "x86_64", "arm64": "aarch64", "intel": "i686"}
+
+
+class Node(NamedTuple):
+    """A host that is up."""
+
+    slots: int
+    free_slots: int
+    memory: float | None = None
+    arch: str = ""
+    opsys: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Queue:
+    """None, and an empty text, is not known. One with no name is for jobs that name none."""
+
+    name: str = ""
+    is_default: bool = False
+    total_slots: int | None = None
+    free_slots: int | None = None
+    waiting_jobs: int | None = None
+    hosts: int | None = None
+    cpus: int | None = None  # if that is not the number of slots
+    memory: int | None = None  # megabytes of the largest host
+    disk: int | None = None  # free megabytes where jobs run
+    max_count: int | None = None
+    max_wall_time: int | None = None  # minutes
+    arch: str = ""
+    opsys: str = ""
+
+    @classmethod
+    def _of(cls, nodes: Iterable[Node], **more: Any) -> Self:
+        nodes = list(nodes)
+        total = sum(node.slots for node in nodes)
+        figures: dict[str, Any] = {
+            "total_slots": total,
+            "free_slots": sum(max(0, node.free_slots) for node in nodes),
+            "hosts": len(nodes),
+            "memory": int(max((node.memory or 0 for node in nodes), default=0)) or None,
+            "arch": _commonest(node.arch for node in nodes),
+            "opsys": _commonest(node.opsys for node in nodes),
+        }
+        return cls(**figures | more)
+
+
+def _commonest(words: Iterable[str]) -> str:
+    known = list(filter(None, words))
+    return max(sorted(set(known)), key=known.count, default="")
+
+
+def read_queue(given: Mapping[str, Any]) -> Queue:
+    """From anyone's values, which may all be texts. Raises `ValueError`."""
+    names = [each.name for each in fields(Queue)]
+    values: dict[str, Any] = {}
+    for name, value in given.items():
+        if name not in names:
+            raise ValueError(f"a queue has no {quoted(name)}{did_you_mean(name, names)}")
+        if name in _WORDS:
+            values[name] = printable(str(value or "")[:_MAX_WORD_LENGTH])
+        elif name == "is_default":
+            values[name] = str(value).lower() in ("true", "yes", "1")
+        elif value not in (None, ""):
+            values[name] = _whole(name, value)
+    arch = values.get("arch", "").lower()
+    values |= {"arch": _ARCHITECTURES.get(arch, arch), "opsys": values.get("opsys", "").lower()}
+    return Queue(**values)
+
+
+def _whole(name: str, value: Any) -> int:
+    try:
+        if 0 <= (number := float(value)) < 1e15:
+            return int(number)
+    except (TypeError, ValueError):
+        pass
+    raise ValueError(f"a queue's {name} takes a number, not {quoted(str(value))}")

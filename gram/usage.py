@@ -1,0 +1,38 @@
+"""The resources that a job has used."""
+
+import math
+from dataclasses import dataclass, fields, replace
+from typing import Self
+
+
+@dataclass(frozen=True, kw_only=True)
+class Usage:
+    """None is not known."""
+
+    wall_seconds: float | None = None
+    cpu_seconds: float | None = None
+    peak_megabytes: float | None = None
+
+    def known(self) -> dict[str, float]:
+        return {name: round(value, 2) for name, value in vars(self).items() if value is not None}
+
+    def updated(self, better: "Usage") -> Self:
+        """A scheduler gives 0 for what it has not measured, so that replaces no figure."""
+        ours = vars(self)
+        taken = {key: new for key, new in vars(better).items() if new or ours[key] is None}
+        return replace(self, **taken)
+
+    def __str__(self) -> str:
+        return " ".join(f"{name}={value:.15g}" for name, value in self.known().items())
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """What `str` gave, less any part that makes no sense."""
+        names, known = [field.name for field in fields(cls)], {}
+        for name, _, value in (word.partition("=") for word in text.split()):
+            try:
+                if name in names and math.isfinite(float(value)) and float(value) >= 0:
+                    known[name] = float(value)
+            except ValueError:
+                continue
+        return cls(**known)
