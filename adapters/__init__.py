@@ -1,1 +1,4 @@
-"""Adapters start, watch and stop a job script on one kind of resource. Internal to gramway."""
+"""Adapters start, watch and stop a job script on one kind of resource.
+
+Internal to gramway, but for the names that `gramway` passes on.
+"""

@@ -1,63 +1,211 @@
-"""What a job manager asks of an adapter.
+"""What an adapter for a scheduler is given, and what it must provide.
 
-`check` runs in the gatekeeper and must be quick. The rest runs in a job manager, as the job's
-account, and may block. A manager can die between any two calls, so an adapter keeps what it
-must remember in the job's folder.
+An adapter only translates. Time-outs, retries, submitting exactly once, polling in bulk and
+reading the job's exit record are done for it. It runs as the job's account, in a process that
+lives for moments, so it can remember nothing between calls.
 """
 
+import enum
+import logging
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import ClassVar, NoReturn
 
-from gram.description import JobDescription
+from adapters.commands import Command, Reply, name_of
+from adapters.errors import Refused, Unavailable
+from gram.queues import Queue
+from gram.resources import Resources
+from gram.usage import Usage
+from rsl.errors import quoted
+
+log = logging.getLogger(__name__)
+
+CLASSIC = frozenset({"host_count", "queue", "project", "min_memory"})
+MAIL = frozenset({"email_address", "email_on_execution", "email_on_termination", "email_on_abort"})
+
+NO_SUCH_ORDER = "this service's adapter cannot do that"
+OVER_WALL_TIME = "it reached its limit of wall time; raise max_wall_time or max_time"
+OVER_CPU_TIME = "it reached its limit of CPU time; raise max_cpu_time"
+OVER_MEMORY = "it reached its limit of memory; raise max_memory"
+
+_UNREACHABLE = re.compile(
+    r"(cannot|can't|unable to|failed to|could not) (connect|contact)|connection (refused|reset)"
+    r"|timed out|not responding|temporarily un|try again later",
+    re.IGNORECASE,
+)
+
+
+class Phase(enum.StrEnum):
+    """Where a scheduler says that a job is."""
+
+    PENDING = "pending"
+    RUNNING = "running"
+    SUSPENDED = "suspended"
+    ENDED = "ended"  # its script has exited, with any status
+    FAILED = "failed"  # the scheduler has ended it, as at a limit
+    STUCK = "stuck"  # it will never run on, and stays in the queue until it is cancelled
+    GONE = "gone"  # as for a job that a poll leaves out
+    UNCHANGED = "unchanged"
+
+    @property
+    def _is_over(self) -> bool:
+        return self in (Phase.ENDED, Phase.FAILED, Phase.GONE)
 
 
 @dataclass(frozen=True)
-class Submission:
-    job_id: int
-    description: JobDescription
-    folder: Path
-    script: Path
-    script_log: Path
-    start_marker: Path  # the script makes this first, and does nothing if it is there
+class Sighting:
+    phase: Phase
+    reason: str = ""  # why it waits or has failed
+    usage: Usage = Usage()  # noqa: RUF009 - it is immutable
 
 
-@dataclass(frozen=True)
-class Running:
-    ended: int  # a descriptor that turns readable when the script ends; the caller closes it
-    deadline: float | None  # when the manager must end the job, if nothing else will
-    is_suspended: bool
+@dataclass(frozen=True, kw_only=True)
+class BatchJob(Resources):
+    """Paths are those of the host on which the scheduler's commands run."""
+
+    tag: str  # unique to this submission, of letters, digits and hyphens
+    script: Path  # the file to submit; it runs once, and starts all of the job's processes
+    folder: Path  # the job's own
+    directory: Path  # where the program runs; this is a user's text, so it needs quoting
+    directives: tuple[str, ...]  # the site's
 
 
-@dataclass(frozen=True)
-class Gone:
-    """The script is no longer running. Only its exit record can say how it went."""
+class Adapter:
+    """Override `submit_command`, `poll` and `cancel`. The rest is optional."""
+
+    title: ClassVar[str] = "the scheduler"
+    #: Attributes that it passes on. Count, time and max_memory need no mention.
+    honours: ClassVar[Collection[str]] = CLASSIC
+    #: Those of max_wall_time and max_memory that the scheduler enforces. We enforce the rest.
+    enforces: ClassVar[Collection[str]] = ()
+    #: The names that the service's `options` may set, with their defaults.
+    default_options: ClassVar[Mapping[str, str]] = {}
+    directive_prefix: ClassVar[str] = "#"
+    #: The variable in which a running job finds its id.
+    id_variable: ClassVar[str] = ""
+    #: A regular expression for complaints that mean "try later".
+    busy: ClassVar[str] = ""
+
+    _attributes: ClassVar[Collection[str]] = ()  # that only this adapter knows
+    _ceilings: ClassVar[Mapping[str, int]] = {}  # that `check` keeps, for a broker to know
+    _unwanted_variables: ClassVar[Sequence[str]] = ()
+    _licenses_are_resources: ClassVar[bool] = False
+    _option_choices: ClassVar[Mapping[str, Sequence[str]]] = {}
+    _tells_kills_apart: ClassVar[bool] = False  # so that its ENDED is never a job that it killed
+    _has_one_memory_figure: ClassVar[bool] = False  # for what is reserved and for the limit
+    _wants_plain_words: ClassVar[bool] = False  # in the attributes that a site has added
+
+    user: str
+    options: Mapping[str, str]
+    _run: Callable[[Command], Reply]
+    _folders: Mapping[str, Path]  # of the jobs that a call is about
+    _grace_seconds: float
+
+    def run(self, *words: str | Path, stdin: str | Path = "", check: bool = True) -> Reply:
+        """Raises `Unavailable` if it hangs; with `check`, also that or `Refused` if it fails."""
+        command = Command(words, stdin)
+        return self._checked(command) if check else self._run(command)
+
+    def check(self, job: BatchJob) -> None:
+        """Raise `Refused` if the job cannot run as described. Run no command here."""
+
+    def submit_command(self, job: BatchJob) -> Command:
+        raise NotImplementedError("the adapter has no submit_command")
+
+    def submitted_id(self, reply: Reply) -> str | None:
+        """By default, the last line that the command printed."""
+        return reply.stdout.strip().rpartition("\n")[2].strip()
+
+    def poll(self, ids: Collection[str]) -> Mapping[str, Sighting]:
+        """A job that is left out is gone, so raise if the scheduler could not be asked.
+
+        With no ids, this is a test of whether it can be.
+        """
+        raise NotImplementedError("the adapter has no poll")
+
+    def cancel(self, job_id: str) -> None:
+        """The job may have ended already. A `Refused` is logged, and the next poll decides."""
+        raise NotImplementedError("the adapter has no cancel")
+
+    def find(self, job: BatchJob) -> str | None:
+        """The id of the job with this tag, if a submission whose answer was lost is queued."""
+        self.poll([])
+        return None
+
+    def history(self, job_id: str) -> Sighting | None:
+        """What the accounts say of a job that has ended."""
+        return None
+
+    def describe(self) -> Sequence[Queue]:
+        """The queues that take jobs, with whatever is known of each."""
+        return []
+
+    def dry_run(self, job: BatchJob) -> None:
+        """Raise `Refused` if the scheduler would refuse the job. `job.script` does not exist."""
+
+    def launcher(self, job: BatchJob) -> str | None:
+        """Shell code that runs `"$@"` once on each of the job's slots, and waits for them all.
+
+        It starts in an empty folder that every node can see. With None, all of the processes
+        start where the script runs.
+        """
+        return None
+
+    def hold(self, job_id: str) -> None:
+        raise Refused(NO_SUCH_ORDER)
+
+    def release(self, job_id: str) -> None:
+        raise Refused(NO_SUCH_ORDER)
+
+    def suspend(self, job_id: str) -> None:
+        raise Refused(NO_SUCH_ORDER)
+
+    def resume(self, job_id: str) -> None:
+        raise Refused(NO_SUCH_ORDER)
+
+    def prioritize(self, job_id: str, priority: int) -> None:
+        raise Refused(NO_SUCH_ORDER)
+
+    # The rest is for gramway's own adapters.
+
+    def _dialect(self) -> "type[Adapter]":
+        return type(self)
+
+    def _honoured(self) -> Collection[str]:
+        return self.honours
+
+    def _starts_each_process(self, job: BatchJob) -> bool:
+        """Whether the scheduler itself runs the script once for each process."""
+        return False
+
+    def _script_body(self, job: BatchJob, start: str, logged: str) -> str:
+        """`start` is the command that runs the job, and `logged` its redirections."""
+        return f"exec {start} {logged}"
+
+    def _submit(self, job: BatchJob) -> Reply:
+        return self._checked(self.submit_command(job))
+
+    def _checked(self, command: Command) -> Reply:
+        if (reply := self._run(command)).status:
+            self._fail(reply, name_of(command))
+        return reply
+
+    def _fail(self, reply: Reply, name: str) -> NoReturn:
+        said = reply.complaint
+        if reply.status < 0:
+            raise Unavailable(f"{name} died of signal {-reply.status} ({said})")
+        if _UNREACHABLE.search(said) or (self.busy and re.search(self.busy, said)):
+            raise Unavailable(said)
+        raise Refused(said)
+
+    def _sighting(self, phases: Mapping[str, Phase], state: str, reason: str = "") -> Sighting:
+        if state not in phases:
+            log.warning("%s gave the state %s, which we do not know", self.title, quoted(state))
+        return Sighting(phases.get(state, Phase.UNCHANGED), reason)
 
 
-class Unsupported(Exception):
-    """An attribute that this adapter cannot honour, and words that read after its name."""
-
-    def __init__(self, attribute: str, complaint: str) -> None:
-        super().__init__(complaint)
-        self.attribute = attribute
-
-
-class Adapter(Protocol):
-    def check(self, description: JobDescription) -> None:
-        """Raise `Unsupported` if the job could not run as described."""
-
-    def find(self, job: Submission) -> str | None:
-        """The job's id, if a manager that died had submitted it after all."""
-
-    def submit(self, job: Submission) -> str:
-        """Have the script run, and return the job's id. Raises `OSError` if it will not."""
-
-    def observe(self, job: Submission, scheduler_id: str) -> Running | Gone: ...
-
-    def cancel(self, job: Submission, scheduler_id: str, grace_seconds: float) -> None:
-        """Return once nothing of the job is running. It may have ended already."""
-
-    def suspend(self, job: Submission, scheduler_id: str) -> None:
-        """Stop the job for now. It may be suspended already, wholly or in part."""
-
-    def resume(self, job: Submission, scheduler_id: str) -> None: ...
+def rubbish(name: str, text: str) -> Unavailable:
+    """An answer that we cannot read must never pass for an empty queue."""
+    return Unavailable(f"{name} printed {quoted(text.strip())}, which we cannot read")

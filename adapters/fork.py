@@ -6,109 +6,129 @@ sees it hang up at the moment that the script ends.
 """
 
 import os
-import signal
 import subprocess
 import time
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import psutil
 
 from adapters import processes
-from adapters.base import Gone, Running, Submission, Unsupported
-from gram.description import JobDescription, JobType
+from adapters.asking import check_asked
+from adapters.errors import Unsupported
+from gram.resources import Resources
 
-_MARK = "GRAMWAY_JOB_ID"
+_UNKNOWN_PID = "unknown"
+_PATH = "/usr/local/bin:/usr/bin:/bin"
+HONOURED = ("queue", "project", "priority", "min_memory")  # it has one queue, and charges nobody
+
+
+@dataclass(frozen=True)
+class Submission:
+    job_id: int
+    wall_seconds: float | None
+    folder: Path
+    script: Path
+    script_log: Path
+    start_marker: Path  # the script makes this first, and does nothing if it is there
+
+
+@dataclass(frozen=True)
+class Running:
+    ended: int  # a descriptor that turns readable when the script ends; the caller closes it
+    deadline: float | None  # when the manager must end the job
+    is_suspended: bool
+
+
+def check(resources: Resources) -> None:
+    """Raises `Unsupported`."""
+    if (resources.host_count or 1) > 1:
+        raise Unsupported("host_count", "cannot exceed 1 on fork; use a batch service")
+    check_asked(resources, HONOURED, "fork")
+    if resources.min_megabytes:
+        each = psutil.virtual_memory().total // resources.processes >> 20
+        if resources.min_megabytes > each:
+            raise Unsupported("min_memory", f"is more than this host has; give at most {each}")
 
 
 class Fork:
-    def check(self, description: JobDescription) -> None:
-        if description.job_type not in (JobType.SINGLE, JobType.MULTIPLE):
-            complaint = f"{description.job_type} does not run on fork; use single or multiple"
-            raise Unsupported("job_type", complaint)
-        if (description.host_count or 1) > 1:
-            raise Unsupported("host_count", "cannot exceed 1 on fork; use a batch service")
-        if description.min_megabytes:
-            each = psutil.virtual_memory().total // description.processes >> 20
-            if description.min_megabytes > each:
-                raise Unsupported("min_memory", f"is more than this host has; give at most {each}")
+    """A manager can die between any two calls, so what must be remembered is in the folder."""
 
     def find(self, job: Submission) -> str | None:
+        """The job's id, if a manager that died had started it after all."""
         # In this order, because a script that is not alive can no longer make its marker.
-        if _is_alive(job) or job.start_marker.exists():
-            with suppress(FileNotFoundError):
-                return _pid_file(job).read_text() or None
-        return None
+        return _UNKNOWN_PID if _is_alive(job) or job.start_marker.exists() else None
 
     def submit(self, job: Submission) -> str:
+        """Nothing runs between fork and exec, which lets Python spare us a copy of ourselves."""
         with suppress(FileExistsError):
             os.mkfifo(_fifo(job), 0o600)
-        with open(_fifo(job), "r+b", buffering=0) as alive, job.script_log.open("ab") as log:
-            try:
-                script = subprocess.Popen(
-                    ["/bin/sh", job.script],
-                    stdin=alive,
-                    stdout=log,
-                    stderr=log,
-                    cwd="/",
-                    env={_MARK: str(job.job_id)},
-                    start_new_session=True,
-                    preexec_fn=partial(_become_script, _pid_file(job)),
-                )
-            except subprocess.SubprocessError:
-                raise OSError(f"cannot write {_pid_file(job)}") from None
+        with (
+            open(_fifo(job), "r+b", buffering=0) as alive,
+            job.script_log.open("ab", buffering=0) as log,
+            processes.marking(job.job_id),
+        ):
+            script = subprocess.Popen(
+                _command(job),
+                stdin=alive,
+                stdout=log,
+                stderr=log,
+                cwd="/",
+                env={processes.VARIABLE: str(job.job_id), "PATH": _PATH},
+                start_new_session=True,
+            )
+        script.returncode = 0  # or `subprocess` would wait for that pid, long after its reuse
         return str(script.pid)
 
-    def observe(self, job: Submission, scheduler_id: str) -> Running | Gone:
+    def observe(self, job: Submission) -> Running | None:
+        """None once the script has ended. Only its exit record can say how it went."""
         if (ended := _open_if_alive(job)) is None:
-            return Gone()
+            return None
         if _suspension(job).exists():
             return Running(ended, None, is_suspended=True)
-        limits = job.description.max_wall_seconds, job.description.max_seconds
-        limit = min(filter(None, limits), default=None)
-        return Running(ended, limit and _pid_file(job).stat().st_mtime + limit, is_suspended=False)
+        limit = job.wall_seconds
+        return Running(ended, limit and job.script.stat().st_mtime + limit, is_suspended=False)
 
     def cancel(self, job: Submission, scheduler_id: str, grace_seconds: float) -> None:
-        with suppress(psutil.NoSuchProcess):
-            script = _script(job, scheduler_id)
-            # Stopped, it cannot exit, and so goes on adopting all that would slip away.
-            script.send_signal(signal.SIGSTOP)
-            processes.end(lambda: script.children(recursive=True), grace_seconds)
-            processes.end(lambda: [script], grace_seconds=0)
-            return
-        with suppress(FileNotFoundError):
-            session, start = int(scheduler_id), job.start_marker.stat().st_mtime
-            if processes.is_session_from(session, start):
-                processes.end(partial(processes.in_session, session), grace_seconds)
-        end_all_of(job.job_id, grace_seconds)
+        """Returns once nothing of the job is running. It may have ended already."""
+        find = partial(processes.of_job, job.job_id)
+        if script := _script(job, scheduler_id):
+            processes.freeze(lambda: [script])  # so that it starts no epilogue
+        processes.end(lambda: [each for each in find() if each != script], grace_seconds)
+        if script:
+            processes.kill(script)
 
-    def suspend(self, job: Submission, scheduler_id: str) -> None:
+    def suspend(self, job: Submission) -> None:
         if not _suspension(job).exists():
             _suspension(job).touch()
-        with suppress(psutil.NoSuchProcess):
-            processes.freeze(_script(job, scheduler_id))
+        processes.freeze(partial(processes.of_job, job.job_id))
 
-    def resume(self, job: Submission, scheduler_id: str) -> None:
-        with suppress(psutil.NoSuchProcess):
-            processes.thaw(_script(job, scheduler_id))
-        # Wall time runs from the pid file's time, and stands still during a suspension.
-        start = _pid_file(job).stat().st_mtime + time.time() - _suspension(job).stat().st_mtime
-        os.utime(_pid_file(job), (start, start))
+    def resume(self, job: Submission) -> None:
+        processes.thaw(partial(processes.of_job, job.job_id))
+        # Wall time runs from the script's own time, and stands still during a suspension.
+        start = job.script.stat().st_mtime + time.time() - _suspension(job).stat().st_mtime
+        os.utime(job.script, (start, start))
         _suspension(job).unlink()
 
 
 def end_all_of(job_id: int, grace_seconds: float) -> None:
-    """For when there is no script to hold the tree together."""
-    processes.end(lambda: processes.marked(_MARK, str(job_id)), grace_seconds)
+    processes.end(partial(processes.of_job, job_id), grace_seconds)
 
 
-def _script(job: Submission, pid: str) -> psutil.Process:
-    script = psutil.Process(int(pid))
-    # The order matters: if the script lives now, its pid had not been reused just before.
-    if not _is_alive(job):
-        raise psutil.NoSuchProcess(script.pid)
-    return script
+def _command(job: Submission) -> list[str]:
+    return ["/bin/sh", str(job.script), "."]
+
+
+def _script(job: Submission, pid: str) -> psutil.Process | None:
+    """Its subshells have its command line too, but do not lead its session."""
+    pids = [int(pid)] if pid.isdigit() else [each.pid for each in processes.of_job(job.job_id)]
+    for leader in filter(None, map(partial(processes.leader_of, job.job_id), pids)):
+        with suppress(psutil.Error):
+            if leader.cmdline() == _command(job):
+                return leader
+    return None
 
 
 def _suspension(job: Submission) -> Path:
@@ -117,16 +137,6 @@ def _suspension(job: Submission) -> Path:
 
 def _fifo(job: Submission) -> Path:
     return job.folder / "alive"
-
-
-def _pid_file(job: Submission) -> Path:
-    return job.folder / "pid"
-
-
-def _become_script(pid_file: Path) -> None:
-    # Before exec this process still holds the manager's lock, so no successor can miss the file.
-    pid_file.write_text(str(os.getpid()))
-    processes.adopt_orphans()
 
 
 def _is_alive(job: Submission) -> bool:

@@ -1,77 +1,129 @@
-"""Stopping or ending a tree of processes, however it forks, hides or ignores signals."""
+"""Finding, stopping and ending a job's processes, however they fork, hide or ignore signals.
 
-import ctypes
+Each carries the job's id as its soft limit on file locks. Linux has not enforced that limit since
+2.4, so nothing has a reason to change it; every process inherits it, whatever becomes of its
+parent and its environment; and one system call reads it.
+"""
+
+import math
 import os
-import select
+import resource
 import signal
 import time
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 
 import psutil
 
-_PR_SET_CHILD_SUBREAPER = 36
-_prctl = ctypes.CDLL(None).prctl
+from adapters.descriptors import readable
 
+VARIABLE = "GRAMWAY_JOB_ID"  # the mark, if that limit is in use already
+
+_RLIMIT_LOCKS = 10
 _RESCAN_SECONDS = 0.5  # the birth of a process makes no event that we may listen to
-_MOMENTS = 10.0
 _KILL_SECONDS = 30.0  # beyond this, a process is stuck in the kernel and will die when it can
 
-
-def adopt_orphans() -> None:
-    """Make this process, across exec, the parent of any descendant whose own parent dies."""
-    _prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+Finder = Callable[[], Iterable[psutil.Process]]
 
 
-def marked(name: str, value: str) -> list[psutil.Process]:
-    """Our account's processes that were started with an environment variable."""
-    return _ours(lambda process: process.environ().get(name) == value)
+@contextmanager
+def marking(job_id: int) -> Iterator[None]:
+    """What is started inside this is the job's. It must start a session of its own."""
+    before = resource.getrlimit(_RLIMIT_LOCKS)
+    resource.setrlimit(_RLIMIT_LOCKS, (job_id, before[1]) if _can_mark() else before)
+    try:
+        yield
+    finally:
+        resource.setrlimit(_RLIMIT_LOCKS, before)
 
 
-def in_session(session: int) -> list[psutil.Process]:
-    return _ours(lambda process: os.getsid(process.pid) == session)
-
-
-def is_session_from(session: int, start: float) -> bool:
-    """A session's number can be used again, but not within moments of its first use."""
-    with suppress(psutil.Error):
-        return any(abs(each.create_time() - start) < _MOMENTS for each in in_session(session))
-    return False
-
-
-def _ours(is_wanted: Callable[[psutil.Process], bool]) -> list[psutil.Process]:
-    found = []
-    for pid in set(psutil.pids()) - {os.getpid()}:
-        with suppress(psutil.Error, OSError):
-            process = psutil.Process(pid)
-            if process.uids().real == os.getuid() and is_wanted(process):
-                found.append(process)
+def of_job(job_id: int) -> list[psutil.Process]:
+    """Those with its mark, and all others in their sessions, unless a stranger leads one."""
+    is_marked = _has_limit if _can_mark() else _has_variable
+    sessions, marked, found = {}, set(), []
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        try:  # `suppress` would double the cost of this loop
+            sessions[pid] = os.getsid(pid)
+            if is_marked(pid, job_id):
+                marked.add(pid)
+        except (OSError, psutil.Error):
+            continue
+    leaders = {sessions[pid] for pid in marked}
+    whole = {leader for leader in leaders if leader in marked or _has_ended(leader)}
+    for pid, session in sessions.items():
+        if (pid in marked or session in whole) and pid != os.getpid():
+            with suppress(OSError, psutil.Error):
+                # Again, now that we hold the very process and not just its number.
+                process = psutil.Process(pid)
+                if os.getsid(pid) in whole or is_marked(pid, job_id):
+                    found.append(process)
     return found
 
 
-def end(find: Callable[[], Iterable[psutil.Process]], grace_seconds: float) -> None:
+def leader_of(job_id: int, pid: int) -> psutil.Process | None:
+    """That process, if it is the job's and leads a session."""
+    with suppress(OSError, psutil.Error):
+        process = psutil.Process(pid)
+        if os.getsid(pid) == pid and (_has_limit if _can_mark() else _has_variable)(pid, job_id):
+            return process
+    return None
+
+
+def _can_mark() -> bool:
+    """An admin may have set the limit, or we may be part of a job ourselves."""
+    return resource.getrlimit(_RLIMIT_LOCKS)[0] == resource.RLIM_INFINITY
+
+
+def _has_ended(pid: int) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return pid != 0 and psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def _has_limit(pid: int, job_id: int) -> bool:
+    try:
+        return resource.prlimit(pid, _RLIMIT_LOCKS)[0] == job_id
+    except PermissionError:
+        os.kill(pid, 0)  # if we may, it is ours and has only changed its group
+        with open(f"/proc/{pid}/limits") as limits:
+            return any(line.split()[2:4] == ["locks", str(job_id)] for line in limits)
+
+
+def _has_variable(pid: int, job_id: int) -> bool:
+    process = psutil.Process(pid)
+    return process.uids().real == os.getuid() and process.environ().get(VARIABLE) == str(job_id)
+
+
+def end(find: Finder, grace_seconds: float) -> None:
     """TERM all that `find` gives, then KILL what it still gives once the grace is over."""
     kill_at = time.monotonic() + grace_seconds
     # Those born later are spared a TERM: they are most likely a handler's clean-up.
-    _signal(_signal(find(), signal.SIGTERM), signal.SIGCONT)
+    left = _signal(_signal(find(), signal.SIGTERM), signal.SIGCONT)
     while (now := time.monotonic()) < kill_at + _KILL_SECONDS:
-        if not (left := _signal(find(), signal.SIGKILL if now >= kill_at else 0)):
+        # Each search goes through all of the host's processes, so first see these out.
+        look_again_at = min(kill_at if now < kill_at else math.inf, now + _RESCAN_SECONDS)
+        for process in left:
+            _await_exit(process, max(0, look_again_at - time.monotonic()))
+        if not (left := _signal(find(), signal.SIGKILL if time.monotonic() >= kill_at else 0)):
             return
-        _await_exit(left[-1], kill_at - now if now < kill_at else _RESCAN_SECONDS)
 
 
-def freeze(root: psutil.Process) -> None:
-    """Stop a tree. Any of it may fork until it is stopped, so look until nothing is new."""
+def kill(process: psutil.Process) -> None:
+    """Without waking it: one that is stopped must not get to fork again."""
+    if _signal([process], signal.SIGKILL):
+        _await_exit(process, _RESCAN_SECONDS)
+
+
+def freeze(find: Finder) -> None:
+    """Any of them may fork until it is stopped, so look until nothing is new."""
     stopped: set[psutil.Process] = set()
-    found = {root}
-    while found:
+    while found := set(find()) - stopped:
         _signal(found, signal.SIGSTOP)
         stopped |= found
-        found = set(root.children(recursive=True)) - stopped
 
 
-def thaw(root: psutil.Process) -> None:
-    _signal([*root.children(recursive=True), root], signal.SIGCONT)
+def thaw(find: Finder) -> None:
+    _signal(find(), signal.SIGCONT)
 
 
 def _signal(processes: Iterable[psutil.Process], number: int) -> list[psutil.Process]:
@@ -90,8 +142,9 @@ def _await_exit(process: psutil.Process, seconds: float) -> None:
         descriptor = os.pidfd_open(process.pid)
     except ProcessLookupError:
         return
-    except OSError:  # Linux before 5.3
-        time.sleep(min(seconds, 0.05))
+    except (OSError, AttributeError):  # Linux before 5.3, or a Python built for that, as conda's is
+        if _signal([process], 0):
+            time.sleep(min(seconds, 0.05))
         return
-    select.select([descriptor], [], [], min(seconds, _RESCAN_SECONDS))
+    readable([descriptor], min(seconds, _RESCAN_SECONDS))
     os.close(descriptor)

@@ -1,0 +1,204 @@
+"""IBM Spectrum LSF, 9.1.1 and later. The states are those of bjobs(1)."""
+
+import math
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from datetime import timedelta
+from typing import ClassVar
+
+from adapters import base
+from adapters.base import Adapter, BatchJob, Phase, Sighting, rubbish
+from adapters.commands import Command, Reply
+from adapters.errors import Unavailable, Unsupported
+from adapters.units import flags, megabytes_in, minutes, seconds_in
+from gram.queues import Node, Queue
+from gram.usage import Usage
+
+_PHASES = {
+    **dict.fromkeys(["PEND", "PROV", "WAIT", "PSUSP"], Phase.PENDING),
+    "RUN": Phase.RUNNING,
+    **dict.fromkeys(["USUSP", "SSUSP"], Phase.SUSPENDED),
+    **dict.fromkeys(["DONE", "PDONE", "PERR", "EXIT"], Phase.ENDED),
+    "ZOMBI": Phase.FAILED,  # killed while its host was out of reach
+    "UNKWN": Phase.UNCHANGED,
+}
+_LIMITS = {
+    "TERM_RUNLIMIT": base.OVER_WALL_TIME,
+    "TERM_CPULIMIT": base.OVER_CPU_TIME,
+    "TERM_MEMLIMIT": base.OVER_MEMORY,
+}
+_NO_JOBS = re.compile(r"No (\w+ )?job found")
+_COUNTED_PER = {"reserve_memory_per": ("host", "slot", "job"), "limit_memory_per": ("slot", "job")}
+
+
+class Lsf(Adapter):
+    title = "LSF"
+    honours = frozenset(
+        {*base.CLASSIC, *base.MAIL, "name", "priority", "gpus", "min_disk", "licenses"}
+        | {"reservation", "start_time", "requeue"}
+    )
+    enforces = ("max_wall_time", "max_memory")
+    default_options: ClassVar[Mapping[str, str]] = {
+        name: choices[0] for name, choices in _COUNTED_PER.items()
+    }
+    directive_prefix = "#BSUB"
+    id_variable = "LSB_JOBID"
+    busy = "Please wait|LSF is down|threshold reached|Failed in an LSF library call"
+    _option_choices = _COUNTED_PER
+    _tells_kills_apart = True
+    _unwanted_variables = ("LSB_BJOBS_",)
+    _licenses_are_resources = True
+
+    def check(self, job: BatchJob) -> None:
+        if job.priority < 0:
+            raise Unsupported("priority", "starts at 1 on LSF; the site's default is half its most")
+        if job.host_count and math.ceil(job.count / _per_host(job)) != job.host_count:
+            raise Unsupported("host_count", "cannot be kept by LSF; make count a multiple of it")
+        if len(job.email_on & {"termination", "abort"}) == 1:
+            complaint = "and email_on_termination are one thing to LSF; give both or neither"
+            raise Unsupported("email_on_abort", complaint)
+
+    def submit_command(self, job: BatchJob) -> Command:
+        reserved = {
+            "mem": self._memory(job, job.min_megabytes, "reserve_memory_per"),
+            "tmp": job.disk_megabytes,
+            **job.licenses,
+        }
+        rusage = ":".join(f"{name}={value}" for name, value in reserved.items() if value)
+        span = "span[hosts=1]" if job.host_count == 1 else f"span[ptile={_per_host(job)}]"
+        start = job.start_time and job.start_time + timedelta(seconds=-job.start_time.second % 60)
+        options = {
+            "-J": job.name or job.tag,
+            "-Jd": job.tag,
+            "-env": "none",
+            "-o": "/dev/null",
+            "-n": job.count,
+            "-R": " ".join([span] * bool(job.host_count) + [f"rusage[{rusage}]"] * bool(rusage)),
+            "-q": job.queue,
+            "-P": job.project,
+            "-U": job.reservation,
+            "-W": job.wall_seconds and minutes(job.wall_seconds),
+            "-c": job.cpu_seconds and minutes(job.cpu_seconds * job.count),
+            "-M": self._memory(job, job.max_megabytes, "limit_memory_per"),
+            "-gpu": job.gpus and f"num={job.gpus}",
+            "-sp": job.priority,
+            "-b": start and f"{start:%Y:%m:%d:%H:%M}",
+            "-u": job.email_address,
+        }
+        mail = ["-B"] * ("execution" in job.email_on) + ["-N"] * ("termination" in job.email_on)
+        words = ["bsub", *flags(options), *mail, "-r" if job.requeue else "-rn"]
+        return Command(words, job.script, {"TZ": "UTC0"} if start else {})
+
+    def _memory(self, job: BatchJob, megabytes: int | None, option: str) -> str | None:
+        """Always with a unit, since each site picks that of a bare number."""
+        factor = {"slot": 1, "host": _per_host(job), "job": job.count}[self.options[option]]
+        return f"{megabytes * factor}MB" if megabytes else None
+
+    def submitted_id(self, reply: Reply) -> str | None:
+        return found[1] if (found := re.search(r"Job <(\d+)> is submitted", reply.stdout)) else None
+
+    def dry_run(self, job: BatchJob) -> None:
+        """bsub cannot try a job, but the commonest mistake can be ruled out."""
+        self.run("bqueues", *filter(None, [job.queue]))
+
+    def launcher(self, job: BatchJob) -> str:
+        return '"${LSF_BINDIR:+$LSF_BINDIR/}blaunch" "$@"'
+
+    def poll(self, ids: Collection[str]) -> Mapping[str, Sighting]:
+        rows = self._jobs("jobid stat run_time cpu_used max_mem exit_reason pend_reason")
+        return {row[0]: self._judged(*row[1:]) for row in rows if row[0] in ids}
+
+    def _judged(self, state: str, wall: str, cpu: str, peak: str, end: str, wait: str) -> Sighting:
+        seen = self._sighting(_PHASES, state)
+        if seen.phase is Phase.PENDING:
+            return replace(seen, reason="it is held" if state == "PSUSP" else wait.strip("; "))
+        usage = Usage(
+            wall_seconds=seconds_in(wall),
+            cpu_seconds=seconds_in(cpu),
+            peak_megabytes=megabytes_in(peak),
+        )
+        return replace(_failure(end) or seen, usage=usage) if seen.phase._is_over else seen
+
+    def find(self, job: BatchJob) -> str | None:
+        rows = self._jobs("jobid job_description", "-J", job.name or job.tag)
+        return next((job_id for job_id, description in rows if description == job.tag), None)
+
+    def _jobs(self, fields: str, *filters: str) -> list[list[str]]:
+        """All of the account's jobs, with those that ended within the site's CLEAN_PERIOD."""
+        reply = self.run("bjobs", "-a", *filters, "-o", f"{fields} delimiter='^'", check=False)
+        if not (heading := re.search(r"^JOBID\^.*\n", reply.stdout, re.MULTILINE)):
+            said = reply.stdout + reply.stderr
+            if _NO_JOBS.search(said) or (filters and "is not found" in said):
+                return []
+        if not heading or reply.status:
+            raise Unavailable(reply.complaint) if reply.status else rubbish("bjobs", reply.stdout)
+        width = len(fields.split())
+        rows = (line.split("^", width - 1) for line in reply.stdout[heading.end() :].splitlines())
+        return [["" if each == "-" else each for each in row] for row in rows if len(row) == width]
+
+    def history(self, job_id: str) -> Sighting | None:
+        text = re.sub(r"\n {21}", "", self.run("bhist", "-l", job_id, check=False).stdout)
+        if failure := _failure("".join(re.findall(r"Completed <exit>; (TERM_[^;]*)", text))):
+            return failure
+        has_exited = re.search(": (Done successfully|Exited with exit code)", text)
+        return Sighting(Phase.ENDED) if has_exited else None
+
+    def describe(self) -> list[Queue]:
+        """Each queue is given all of the hosts."""
+        memories = {row["HOST_NAME"]: megabytes_in(row["maxmem"]) for row in self._table("lshosts")}
+        nodes = [
+            Node(
+                int(row["MAX"]), int(row["MAX"]) - int(row["NJOBS"]), memories.get(row["HOST_NAME"])
+            )
+            for row in self._table("bhosts")
+            if row["MAX"].isdigit()
+            and row["STATUS"] in ("ok", "closed_Full", "closed_Busy", "closed_Excl")
+        ]
+        _, *parts = re.split(r"(?m)^QUEUE: (\S+)", self.run("bqueues", "-l").stdout)
+        details = dict(zip(parts[::2], parts[1::2], strict=True))
+        queues = []
+        for row in (row for row in self._table("bqueues") if row["STATUS"].startswith("Open")):
+            text = details.get(name := row["QUEUE_NAME"], "").split("DEFAULT LIMITS")
+            hard = text[0] if len(text) == 1 else text[1].partition("MAXIMUM LIMITS")[2]
+            limit = re.search(r"^ *RUNLIMIT *\n *(\d+)[\d.]* min", hard, re.MULTILINE)
+            queue = Queue._of(nodes, name=name, waiting_jobs=int(row["PEND"]))
+            is_default = "This is the default queue" in text[0]
+            queues.append(
+                replace(
+                    queue, is_default=is_default, max_wall_time=int(limit[1]) if limit else None
+                )
+            )
+        return queues
+
+    def _table(self, program: str) -> list[dict[str, str]]:
+        heading, *rows = map(str.split, self.run(program, "-w").stdout.strip().split("\n"))
+        if heading[:1] not in (["HOST_NAME"], ["QUEUE_NAME"]):
+            raise rubbish(program, " ".join(heading))
+        return [dict(zip(heading, row, strict=False)) for row in rows if len(row) > 5]
+
+    def cancel(self, job_id: str) -> None:
+        reply = self.run("bkill", job_id, check=False)
+        if reply.status and not re.search("already finished|No matching job", reply.complaint):
+            self._fail(reply, "bkill")
+
+    def suspend(self, job_id: str) -> None:
+        self.run("bstop", job_id)
+
+    def resume(self, job_id: str) -> None:
+        self.run("bresume", job_id)
+
+    hold, release = suspend, resume
+
+    def prioritize(self, job_id: str, priority: int) -> None:
+        self.run("bmod", *(["-sp", str(priority)] if priority else ["-spn"]), job_id)
+
+
+def _per_host(job: BatchJob) -> int:
+    return math.ceil(job.count / (job.host_count or 1))
+
+
+def _failure(text: str) -> Sighting | None:
+    if not (found := re.search(r"TERM_\w+", text)):
+        return None
+    return Sighting(Phase.FAILED, _LIMITS.get(found[0], text))

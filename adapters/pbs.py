@@ -1,0 +1,372 @@
+"""PBS: OpenPBS and PBS Pro, and Torque, which has the same commands with other meanings.
+
+Status is read from the text of `qstat -f`. Its JSON can be broken by any job's variables.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from shlex import quote
+from typing import ClassVar
+
+from adapters import base
+from adapters.base import Adapter, BatchJob, Phase, Sighting, rubbish
+from adapters.commands import Command, Reply
+from adapters.errors import NotInstalled, Unavailable, Unsupported
+from adapters.units import (
+    batches,
+    clock,
+    flags,
+    letters,
+    megabytes_in,
+    seconds_in,
+    shares,
+    whole_minutes_in,
+)
+from gram.queues import Node, Queue
+from gram.resources import PBS_FILES
+from gram.usage import Usage
+from rsl.errors import quoted
+
+_PHASES = {
+    **dict.fromkeys("QHWT", Phase.PENDING),
+    **dict.fromkeys("REB", Phase.RUNNING),
+    **dict.fromkeys("SU", Phase.SUSPENDED),
+    **dict.fromkeys("FXC", Phase.ENDED),
+    "M": Phase.UNCHANGED,  # moved to another server
+}
+_WAITS = {"H": "it is held", "W": "it waits for its start time, or for files to be staged"}
+_MAIL = {"abort": "a", "execution": "b", "termination": "e"}
+_DELETED = "91"  # a substate
+
+_NO_HISTORY = "not configured to maintain job history"
+_HAS_LEFT = re.compile("Unknown Job Id|Job has finished")
+_RECORD = re.compile(r"^Job Id: *(\S+)\n((?:[ \t].*\n?)*)", re.MULTILINE)
+
+# PBS gives "," and "@" meanings in these, and passes them to a shell on their way to scp.
+_PATH = r"[\w.+/=][\w.+/=-]*"
+_HOST = r"\w[\w.-]*"
+_STAGED = re.compile(rf"(?:(?P<here>{_PATH})@)?(?P<host>{_HOST}):(?P<path>{_PATH})", re.ASCII)
+_DELIVERED = re.compile(rf"(?P<host>{_HOST}:)?(?P<path>{_PATH})", re.ASCII)
+
+# pbsdsh passes on no variables, and sends what its tasks print to the job's own output.
+_LAUNCHER = """\
+if [ "$(sort -u "$PBS_NODEFILE" | wc -l)" -eq 1 ]; then
+  while read -r _; do "$@" & done <"$PBS_NODEFILE"
+  wait
+else
+  {pbsdsh} /usr/bin/env PATH="$PATH" LD_LIBRARY_PATH="$LD_LIBRARY_PATH" /bin/sh -c \\
+    'name=$0/$(uname -n).$$; exec "$@" >"$name.out" 2>"$name.err"' "$PWD" "$@"
+  cat ./*.out
+  cat ./*.err >&2
+fi"""
+
+
+class OpenPbs(Adapter):
+    title = "PBS"
+    honours = frozenset(
+        {*base.CLASSIC, *base.MAIL, *PBS_FILES, "name", "priority", "gpus", "licenses"}
+        | {"reservation", "start_time", "requeue"}
+    )
+    enforces = ("max_wall_time", "max_memory")
+    default_options: ClassVar[Mapping[str, str]] = {"project_flag": "-A"}
+    _option_choices: ClassVar = {"project_flag": ("-A", "-P")}
+    directive_prefix = "#PBS"
+    id_variable = "PBS_JOBID"
+    busy = "would exceed|Maximum number of jobs|[Pp]remature end of message|End of File"
+    _tells_kills_apart = True
+    _ceilings: ClassVar = {"priority": 1023}
+    _has_one_memory_figure = True
+    _unwanted_variables = ("PBS_DPREFIX",)
+    _licenses_are_resources = True
+
+    _pbsdsh = "pbsdsh --"
+    _with_history: ClassVar[str] = "-xf"
+    _limits: ClassVar[Mapping[int, str]] = {
+        -29: base.OVER_WALL_TIME,
+        -28: base.OVER_CPU_TIME,
+        -27: base.OVER_MEMORY,
+        -26: base.OVER_MEMORY,
+    }
+
+    def check(self, job: BatchJob) -> None:
+        if job.queue and not set(job.queue).isdisjoint("@,"):
+            raise Unsupported("queue", "takes the name of one queue at this server")
+        if not -1024 <= job.priority <= 1023:
+            raise Unsupported("priority", "is from -1024 to 1023 on PBS")
+        self._files(job)
+
+    def submit_command(self, job: BatchJob) -> Command:
+        options = {
+            "-S": "/bin/sh",
+            "-r": "y" if job.requeue else "n",
+            "-o": "/dev/null",
+            "-e": "/dev/null",
+            "-N": job.name or job.tag,
+            "-v": job.name and f"GRAMWAY_TAG={job.tag}",
+            "-q": job.queue,
+            self.options["project_flag"]: job.project,
+            "-p": job.priority,
+            "-a": job.start_time and f"{job.start_time:%Y%m%d%H%M.%S}",
+            "-m": letters(job.email_on, _MAIL),
+            "-M": job.email_address,
+        }
+        resources = {
+            "walltime": job.wall_seconds and clock(job.wall_seconds),
+            "pcput": job.cpu_seconds and clock(job.cpu_seconds),
+            "cput": job.cpu_seconds and clock(job.cpu_seconds * job.count),
+            **self._resources(job),
+        }
+        words = ["qsub", *flags(options | self._reservation(job))]
+        for name, value in resources.items():
+            words += flags({"-l": value and f"{name}={value}"})
+        for flag, value in self._files(job):
+            if flag in words and flag != "-W":
+                words[words.index(flag) + 1] = value
+            else:
+                words += [flag, value]
+        return Command(words, job.script, {"TZ": "UTC0"} if job.start_time else {})
+
+    def _resources(self, job: BatchJob) -> dict[str, object]:
+        hosts = job.host_count or (1 if job.gpus else None)
+        megabytes = job.max_megabytes or job.min_megabytes
+        chunks = (
+            f"{number}:ncpus={each}:mpiprocs={each}"
+            + (f":mem={megabytes * each}mb" if megabytes else "")
+            + (f":ngpus={job.gpus}" if job.gpus else "")
+            for number, each in shares(job.count, hosts or job.count)
+        )
+        place = "scatter" if hosts and hosts > 1 else None
+        return {"select": "+".join(chunks), "place": place, **job.licenses}
+
+    def _reservation(self, job: BatchJob) -> dict[str, object]:
+        """A reservation is a queue, named as its id is up to the dot."""
+        if job.reservation and job.queue:
+            raise Unsupported("reservation", "is a queue of its own on PBS; leave out queue")
+        return {"-q": job.reservation.partition(".")[0]} if job.reservation else {}
+
+    def _files(self, job: BatchJob) -> list[tuple[str, str]]:
+        """The flags by which PBS itself moves files."""
+        found = []
+        for name, flag in [("pbs_stdout", "-o"), ("pbs_stderr", "-e")]:
+            for text in job.attributes.get(name, ())[-1:]:
+                place = _matched(name, _DELIVERED, text, "[host:]path")
+                path = place["path"] if place["host"] else _inside(job, name, place["path"])
+                found.append((flag, f"{place['host'] or ''}{path}"))
+        for name in ("pbs_stagein", "pbs_stageout"):
+            texts = [part for text in job.attributes.get(name, ()) for part in text.split(",")]
+            files = (_matched(name, _STAGED, text, "[name@]host:path") for text in texts)
+            if listed := ",".join(
+                f"{_inside(job, name, each['here'] or Path(each['path']).name)}"
+                f"@{each['host']}:{each['path']}"
+                for each in files
+            ):
+                found.append(("-W", f"{name.removeprefix('pbs_')}={listed}"))
+        return found
+
+    def _script_body(self, job: BatchJob, start: str, logged: str) -> str:
+        copies = [
+            f"cat {quote(str(job.folder / name))}{to}"
+            for name, to in [("stdout", ""), ("stderr", " >&2")]
+            if f"pbs_{name}" in job.attributes
+        ]
+        if not copies:
+            return super()._script_body(job, start, logged)
+        return "\n".join(["trap : TERM", f"{start} {logged}", "status=$?", *copies, "exit $status"])
+
+    def submitted_id(self, reply: Reply) -> str | None:
+        found = re.findall(r"^\s*(\d+(?:\.[A-Za-z][\w.-]*)?)\s*$", reply.stdout, re.MULTILINE)
+        return found[-1] if found else None
+
+    def dry_run(self, job: BatchJob) -> None:
+        """qsub cannot try a job, but the commonest mistake can be ruled out."""
+        queue = self._reservation(job).get("-q") or job.queue
+        self.run("qstat", "-Qf", *([str(queue)] if queue else []))
+
+    def launcher(self, job: BatchJob) -> str:
+        return _LAUNCHER.format(pbsdsh=self._pbsdsh)
+
+    def poll(self, ids: Collection[str]) -> Mapping[str, Sighting]:
+        records = {_number(job_id): record for job_id, record in self._records(ids).items()}
+        return {
+            each: self._judged(records[_number(each)]) for each in ids if _number(each) in records
+        }
+
+    def _records(self, ids: Collection[str]) -> dict[str, dict[str, str]]:
+        records, flag = {}, self._with_history
+        for some in batches(list(ids)):
+            reply = self.run("qstat", flag, *some, check=False)
+            if _NO_HISTORY in reply.stderr:  # it then lists nothing at all, and exits 0
+                reply = self.run("qstat", flag := "-f", *some, check=False)
+            found = {job_id: _fields(text) for job_id, text in _RECORD.findall(reply.stdout)}
+            complaints = filter(_HAS_LEFT.search, reply.stderr.splitlines())
+            left = {number for line in complaints for number in re.findall(r"(?<= )\d+", line)}
+            # Each job must be accounted for, as the server can go down in the middle.
+            if set(map(_number, some)) - left - set(map(_number, found)):
+                raise (
+                    Unavailable(reply.complaint) if reply.status else rubbish("qstat", reply.stdout)
+                )
+            records.update(found)
+        return records
+
+    def _judged(self, record: Mapping[str, str]) -> Sighting:
+        state, comment = record.get("job_state", ""), record.get("comment", "")
+        seen = self._sighting(_PHASES, state, comment or _WAITS.get(state, ""))
+        if seen.phase is not Phase.ENDED:
+            return seen if seen.phase is Phase.PENDING else Sighting(seen.phase)
+        usage = Usage(
+            wall_seconds=seconds_in(record.get("resources_used.walltime")),
+            cpu_seconds=seconds_in(record.get("resources_used.cput")),
+            peak_megabytes=megabytes_in(record.get("resources_used.mem")),
+        )
+        if reason := self._failure(record):
+            return Sighting(Phase.FAILED, reason, usage)
+        return replace(seen, usage=usage)
+
+    def _failure(self, record: Mapping[str, str]) -> str | None:
+        comment = f" ({record['comment']})" if "comment" in record else ""
+        if not re.fullmatch(r"-?\d+", record.get("exit_status", "")):
+            return f"it was deleted before it ran{comment}"
+        if (status := int(record["exit_status"])) < 0:
+            return self._limits.get(status, f"it could not be run, with status {status}{comment}")
+        if record.get("substate") == _DELETED:
+            return "someone deleted it there"
+        if status > 128:  # our script never exits so
+            return f"its script was killed by signal {status % 128}"
+        if record.get("stageout_status") == "0":
+            return "it could not copy pbs_stageout; check the host and the path"
+        return None
+
+    def find(self, job: BatchJob) -> str | None:
+        ids = self.run("qselect", "-u", self.user, "-N", job.name or job.tag).stdout.split()
+        if job.name:
+            tagged = re.compile(rf"GRAMWAY_TAG={job.tag}\b").search
+            ids = [id_ for id_, got in self._records(ids).items() if tagged(got["variable_list"])]
+        return ids[0] if ids else None
+
+    def describe(self) -> list[Queue]:
+        """A queue has the hosts that name it, or else those that name none."""
+        nodes = defaultdict(list)
+        for host in self._listed("", "pbsnodes", "-a").values():
+            if not re.search("down|offline|unknown|stale", host.get("state", "")):
+                nodes[host.get("queue")].append(self._node(host))
+        server = next(iter(self._listed("Server: ", "qstat", "-Bf").values()), {})
+        return [
+            Queue._of(
+                nodes.get(name) or nodes[None],
+                name=name,
+                is_default=name == server.get("default_queue"),
+                waiting_jobs=sum(
+                    map(int, re.findall(r"Queued:(\d+)", queue.get("state_count", "")))
+                ),
+                max_count=queue.get("resources_max.ncpus") or queue.get("resources_max.procct"),
+                max_wall_time=whole_minutes_in(queue.get("resources_max.walltime")),
+            )
+            for name, queue in self._listed("Queue: ", "qstat", "-Qf").items()
+            if queue.get("enabled", "").lower() == "true"
+            and queue.get("from_route_only", "").lower() != "true"
+        ]
+
+    def _listed(self, title: str, *words: str) -> dict[str, dict[str, str]]:
+        found = re.findall(rf"(?m)^{title}(\S+) *\n((?:[ \t].*\n?)*)", self.run(*words).stdout)
+        return {name: _fields(text) for name, text in found}
+
+    def _node(self, host: Mapping[str, str]) -> Node:
+        slots = int(host.get("resources_available.ncpus", 0))
+        free = slots - int(host.get("resources_assigned.ncpus", 0))
+        return Node(slots, free, megabytes_in(host.get("resources_available.mem")))
+
+    def cancel(self, job_id: str) -> None:
+        reply = self.run("qdel", job_id, check=False)
+        if reply.status and not _HAS_LEFT.search(reply.stderr):
+            self._fail(reply, "qdel")
+
+    def hold(self, job_id: str) -> None:
+        self.run("qhold", job_id)
+
+    def release(self, job_id: str) -> None:
+        self.run("qrls", job_id)
+
+    def suspend(self, job_id: str) -> None:
+        self.run("qsig", "-s", "suspend", job_id)
+
+    def resume(self, job_id: str) -> None:
+        self.run("qsig", "-s", "resume", job_id)
+
+    def prioritize(self, job_id: str, priority: int) -> None:
+        self.run("qalter", "-p", str(priority), job_id)
+
+
+class Torque(OpenPbs):
+    title = "Torque"
+    _tells_kills_apart = False
+    _pbsdsh = "pbsdsh"
+    _with_history = (
+        "-f"  # here -x means XML, and ended jobs are listed for as long as they are kept
+    )
+    _limits: ClassVar[Mapping[int, str]] = {
+        -11: base.OVER_WALL_TIME,
+        -12: base.OVER_CPU_TIME,
+        -10: base.OVER_MEMORY,
+    }
+
+    def _resources(self, job: BatchJob) -> dict[str, object]:
+        hosts = job.host_count or (1 if job.gpus or job.count == 1 else None)
+        megabytes = job.max_megabytes or job.min_megabytes
+        gpus = f":gpus={job.gpus}" if job.gpus else ""
+        nodes = (f"{number}:ppn={each}{gpus}" for number, each in shares(job.count, hosts or 1))
+        return {
+            **({"nodes": "+".join(nodes)} if hosts else {"procs": job.count}),
+            "pmem": megabytes and f"{megabytes}mb",
+            "software": ":".join(f"{name}+{count}" for name, count in job.licenses.items()),
+            "advres": job.reservation,
+        }
+
+    def _reservation(self, job: BatchJob) -> dict[str, object]:
+        return {}
+
+    def _node(self, host: Mapping[str, str]) -> Node:
+        """Its jobs are listed by their slots, as in `0-3,6/71.head,7/72.head`."""
+        spans = re.findall(r"(?:^|, ?)(\d+)(?:-(\d+))?(?=[,/])", host.get("jobs", ""))
+        used = sum(int(last or first) - int(first) + 1 for first, last in spans)
+        memory = re.search(r"physmem=(\w+)", host.get("status", ""))
+        slots = int(host.get("np", 0))
+        return Node(slots, slots - used, megabytes_in(memory[1]) if memory else None)
+
+
+class Pbs(OpenPbs):
+    """Whichever of the two is installed."""
+
+    def _dialect(self) -> type[Adapter]:
+        with suppress(NotInstalled):  # a request can be shown all the same
+            reply = self.run("qstat", "--version", check=False)
+            if re.search("^version:", reply.stdout + reply.stderr, re.IGNORECASE | re.MULTILINE):
+                return Torque
+        return OpenPbs
+
+
+def _number(job_id: str) -> str:
+    """The server's name after it is written in full by one command, and cut by another."""
+    return job_id.partition(".")[0]
+
+
+def _fields(text: str) -> dict[str, str]:
+    pairs = re.findall(r"^ +(\S+) = (.*)", text.replace("\n\t", ""), re.MULTILINE)
+    # The first counts: a user's variable with a line break in it comes later.
+    return {"variable_list": ""} | {name.lower(): value.strip() for name, value in reversed(pairs)}
+
+
+def _matched(name: str, form: re.Pattern[str], text: str, example: str) -> re.Match[str]:
+    if not (found := form.fullmatch(text.strip())):
+        cure = f"write {example}, with only letters, digits and . _ + - = /"
+        raise Unsupported(name, f"cannot be {quoted(text)}; {cure}")
+    return found
+
+
+def _inside(job: BatchJob, name: str, path: str) -> Path:
+    if not re.fullmatch(_PATH, str(whole := job.directory / path), re.ASCII):
+        raise Unsupported(name, f"cannot pass {quoted(str(whole))} to PBS; use a plainer directory")
+    return whole

@@ -1,0 +1,225 @@
+"""A service's scheduler, as a manager sees it: an adapter that cannot hang or crash its caller.
+
+Every call returns, or raises `Refused` or `Unavailable`.
+"""
+
+import logging
+import re
+import signal
+import time
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from shlex import quote
+from typing import NoReturn, TypeVar
+
+from adapters import registry
+from adapters.asking import PLACEHOLDER, batch_job, check_job
+from adapters.base import Adapter, BatchJob, Phase, Sighting
+from adapters.commands import Command, Reply, Shell
+from adapters.errors import Refused, Unavailable
+from adapters.service import Service
+from gram.description import JobDescription
+from gram.queues import MAX_QUEUES, Queue, read_queue
+from gram.resources import JobType
+from gram.usage import Usage
+from gsi.masking import masked_end
+from rsl.errors import quoted
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_ID = re.compile(r"\w[!-~]{0,1499}", re.ASCII)  # never an option, and never two words
+_MOST_COMMANDS = 5  # a call may take as long as this many commands that each take their longest
+_LIBRARY = str(Path(traceback.__file__).parent)
+_OWN_CODE_SECONDS = 5.0  # beyond the time of its last command
+
+
+class _Hung(BaseException):
+    """Not an `Exception`, which an adapter might catch."""
+
+
+class Scheduler:
+    def __init__(self, service: Service, shell: Shell, account: str, grace_seconds: float) -> None:
+        self._service, self._shell, self._grace_seconds = service, shell, grace_seconds
+        self._user = service.ssh.user_for(account) if service.ssh else account
+        self._seconds, self._deadline = service.command_seconds, 0.0
+
+    @cached_property
+    def adapter(self) -> Adapter:
+        with self._guard("load"):
+            adapter = self._furnished(registry.load(self._service))
+            dialect = adapter._dialect()
+            return adapter if dialect is type(adapter) else self._furnished(dialect())
+
+    def _furnished(self, adapter: Adapter) -> Adapter:
+        def run(command: Command) -> Reply:
+            self._set_alarm()
+            variables = {**self._service.command_environment, **command.environment}
+            command = replace(command, environment=variables)
+            return self._shell.run(command, self._seconds, adapter._unwanted_variables)
+
+        adapter.user, adapter._run, adapter._grace_seconds = self._user, run, self._grace_seconds
+        adapter.options = {**adapter.default_options, **self._service.options}
+        adapter._folders = {}
+        return adapter
+
+    def job(self, description: JobDescription, folder: Path, tag: str) -> BatchJob:
+        """Checked, so that the adapter never sees what it must not pass on."""
+        job = batch_job(description, self._service, self.adapter.directive_prefix, folder, tag)
+        self._call("check", check_job, self.adapter, job, self._service)
+        return job
+
+    def launcher(self, job: BatchJob) -> str | None:
+        """For a job of several plain processes."""
+        if job.processes == 1 or job.job_type is JobType.MPI:
+            return None
+        return self._call("launcher", self.adapter.launcher, job)
+
+    def batch_script(self, job: BatchJob, job_script: Path, script_log: Path) -> str:
+        """All that the scheduler reads. It holds none of a user's text but checked words."""
+        adapter = self.adapter
+        own_id = f'"${{{adapter.id_variable}}}"' if adapter.id_variable else "''"
+        start = f"/bin/sh {quote(str(job_script))} {job.tag} {own_id}"
+        body = adapter._script_body(job, start, f">>{quote(str(script_log))} 2>&1")
+        directives = job.directives if adapter.directive_prefix else ()
+        return "\n".join(["#!/bin/sh", *directives, body, ""])
+
+    def submit_command(self, job: BatchJob) -> Command:
+        return self._call("submit", self.adapter.submit_command, job)
+
+    def submit(self, job: BatchJob) -> str:
+        reply = self._call("submit", self.adapter._submit, job)
+        job_id = self._call("submit", self.adapter.submitted_id, reply)
+        if not is_id(job_id):
+            log.warning("%s: submit gave no id: %r", self._service.name, reply)
+            said = quoted(masked_end(reply.stdout.strip(), 200))
+            raise Refused(f"it printed {said} in place of a job's id; tell the site's admin")
+        return str(job_id)
+
+    def dry_run(self, job: BatchJob) -> None:
+        self._call("dry run", self.adapter.dry_run, job)
+
+    def find(self, job: BatchJob) -> str | None:
+        job_id = self._query("find", self.adapter.find, job)
+        return job_id if is_id(job_id) else None
+
+    def poll(self, folders: Mapping[str, Path]) -> dict[str, Sighting]:
+        """A sighting for each id."""
+
+        def ask() -> dict[str, Sighting]:
+            seen = self.adapter.poll(folders.keys())
+            return {each: _sound(seen.get(each, Sighting(Phase.GONE))) for each in folders}
+
+        self.adapter._folders = folders
+        return self._query("poll", ask)
+
+    def history(self, job_id: str, seconds: float) -> Sighting | None:
+        def ask() -> Sighting | None:
+            return _sound(seen) if (seen := self.adapter.history(job_id)) else None
+
+        self._seconds = min(seconds, self._service.command_seconds)
+        try:
+            return self._query("history", ask)
+        finally:
+            self._seconds = self._service.command_seconds
+
+    def queues(self) -> list[Queue]:
+        """At least one. What the adapter leaves out, the host of its commands may tell."""
+
+        def ask() -> list[Queue]:
+            queues = [read_queue(vars(each)) for each in self.adapter.describe()][:MAX_QUEUES]
+            host = vars(_describe_host(self.adapter))
+            return [
+                Queue(
+                    **{
+                        name: host[name] if value in (None, "") else value
+                        for name, value in vars(each).items()
+                    }
+                )
+                for each in queues or [Queue()]
+            ]
+
+        return self._query("describe", ask)
+
+    def honoured(self) -> list[str]:
+        in_directives = PLACEHOLDER.findall("\n".join(self._service.directives))
+        return [*map(str, self._query("honours", self.adapter._honoured)), *in_directives]
+
+    def order(self, verb: str, job_id: str, folder: Path, *arguments: int) -> None:
+        """`verb` is cancel, hold, release, suspend, resume or prioritize."""
+        self.adapter._folders = {job_id: folder}
+        self._call(verb, getattr(self.adapter, verb), job_id, *arguments)
+
+    def _query(self, verb: str, method: Callable[..., T], *arguments: object) -> T:
+        """A query that fails says nothing about a job, whatever the reason."""
+        try:
+            return self._call(verb, method, *arguments)
+        except Refused as error:
+            raise Unavailable(str(error)) from None
+
+    def _call(self, verb: str, method: Callable[..., T], *arguments: object) -> T:
+        with self._guard(verb):
+            return method(*arguments)
+
+    @contextmanager
+    def _guard(self, verb: str) -> Iterator[None]:
+        name = self._service.name
+        signal.signal(signal.SIGALRM, _raise_hung)
+        self._deadline = time.monotonic() + _MOST_COMMANDS * self._seconds + _OWN_CODE_SECONDS
+        self._set_alarm()
+        try:
+            yield
+        except (Refused, Unavailable) as error:
+            if verb != "check":
+                log.warning("%s: %s for %s failed: %s", name, verb, self._user, error)
+            raise
+        except (Exception, SystemExit, _Hung) as error:  # noqa: BLE001 - it may be a site's code
+            frames = traceback.extract_tb(error.__traceback__)
+            others = str(Path(__file__).parent), _LIBRARY, "<frozen "
+            theirs = [each for each in frames if not each.filename.startswith(others)]
+            frame = (theirs or frames)[-1]
+            what = (
+                "hung" if isinstance(error, _Hung) else f"raised {type(error).__name__} ({error})"
+            )
+            log.error("%s: %s %s at %s:%s", name, verb, what, frame.filename, frame.lineno)
+            raise Unavailable(f"its adapter {what}; tell the site's admin") from None
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            self._deadline = 0
+
+    def _set_alarm(self) -> None:
+        if not self._deadline:  # nothing would catch it
+            return
+        if (left := self._deadline - time.monotonic()) <= 0:
+            raise _Hung
+        signal.setitimer(signal.ITIMER_REAL, min(left, self._seconds + _OWN_CODE_SECONDS))
+
+
+def _describe_host(adapter: Adapter) -> Queue:
+    text = adapter.run("/bin/sh", "-c", 'uname -sm; df -Pk "$HOME"', check=False).stdout
+    system = re.match(r"(\S+) (\S+)\n", text)
+    disk = re.search(r" (\d+) +\d+% ", text)
+    facts = {"opsys": system[1], "arch": system[2]} if system else {}
+    return read_queue({**facts, "disk": disk and int(disk[1]) >> 10})
+
+
+def is_id(text: object) -> bool:
+    return isinstance(text, str) and bool(_ID.fullmatch(text))
+
+
+def _sound(seen: Sighting) -> Sighting:
+    """A site's own adapter may have put anything into it."""
+    figures = {
+        name: float(each) for name, each in vars(seen.usage or Usage()).items() if each is not None
+    }
+    usage = Usage.parse(str(Usage(**figures)))
+    return Sighting(Phase(seen.phase), str(seen.reason or ""), usage)
+
+
+def _raise_hung(*_: object) -> NoReturn:
+    raise _Hung

@@ -1,0 +1,127 @@
+"""A site's own executable, called with a verb. docs/adapters.md is its contract."""
+
+import logging
+import os
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+from adapters.base import CLASSIC, Adapter, BatchJob, Phase, Sighting, rubbish
+from adapters.commands import Command, Reply
+from adapters.errors import Refused, Unavailable
+from adapters.units import batches
+from gram.queues import Queue, read_queue
+
+log = logging.getLogger(__name__)
+
+NO_SUCH_VERB = os.EX_USAGE
+TRY_LATER = os.EX_TEMPFAIL
+
+_PHASES = {
+    **{each.value: each for each in Phase},
+    "held": Phase.PENDING,
+    "active": Phase.RUNNING,
+    "done": Phase.ENDED,
+}
+
+# Nothing is installed on a host that we reach by SSH, so the script goes along with each call.
+_CARRIER = """\
+file=$(mktemp "$HOME/.gramway-adapter.XXXXXX") || exit 75
+cat >"$file" && chmod 700 "$file" && "$file" "$@" </dev/null
+status=$?; rm -f "$file"; exit $status"""
+
+
+class Script(Adapter):
+    def __init__(self, path: Path, *, is_carried: bool) -> None:
+        self._path, self._is_carried = path, is_carried
+
+    def _honoured(self) -> Collection[str]:
+        return self._declared
+
+    @cached_property
+    def _declared(self) -> Collection[str]:
+        with suppress(Refused):
+            return self._call("honours").stdout.lower().split() or CLASSIC
+        return CLASSIC
+
+    def submit_command(self, job: BatchJob) -> Command:
+        return self._command("submit", str(job.script), job=job)
+
+    def _submit(self, job: BatchJob) -> Reply:
+        return self._call("submit", str(job.script), job=job)
+
+    def dry_run(self, job: BatchJob) -> None:
+        self._call("check", job=job, is_optional=True)
+
+    def poll(self, ids: Collection[str]) -> Mapping[str, Sighting]:
+        seen = {}
+        for some in list(batches(list(ids))) or [[]]:
+            for line in filter(str.strip, self._call("poll", *some).stdout.splitlines()):
+                job_id, state, reason, *_ = *line.split(maxsplit=2), "", ""
+                if job_id in ids:
+                    seen[job_id] = self._sighting(_PHASES, state.lower(), reason.strip())
+                elif state.lower() not in _PHASES:
+                    raise rubbish(f"{self._path.name} poll", line)
+        return seen
+
+    def find(self, job: BatchJob) -> str | None:
+        with suppress(Refused):
+            if found := self.submitted_id(self._call("find", job.tag, job=job)):
+                return found
+        return super().find(job)
+
+    def describe(self) -> list[Queue]:
+        reply = self._call("describe", is_optional=True)
+        lines = filter(str.strip, reply.stdout.splitlines() if not reply.status else ())
+        pairs = ((word.partition("=") for word in line.split()) for line in lines)
+        try:
+            return [read_queue({name.lower(): text for name, _, text in each}) for each in pairs]
+        except ValueError as error:
+            raise Unavailable(f"{self._path.name} describe is at fault: {error}") from None
+
+    def cancel(self, job_id: str) -> None:
+        self._call("cancel", job_id)
+
+    def hold(self, job_id: str) -> None:
+        self._call("hold", job_id)
+
+    def release(self, job_id: str) -> None:
+        self._call("release", job_id)
+
+    def suspend(self, job_id: str) -> None:
+        self._call("suspend", job_id)
+
+    def resume(self, job_id: str) -> None:
+        self._call("resume", job_id)
+
+    def prioritize(self, job_id: str, priority: int) -> None:
+        self._call("prioritize", job_id, str(priority))
+
+    def _call(
+        self, verb: str, *arguments: str, job: BatchJob | None = None, is_optional: bool = False
+    ) -> Reply:
+        name = f"{self._path.name} {verb}"
+        reply = self._run(self._command(verb, *arguments, job=job))
+        if reply.status == TRY_LATER:
+            raise Unavailable(reply.complaint)
+        if reply.status == NO_SUCH_VERB:
+            if not is_optional:
+                raise Refused(f"this service's adapter has no {verb}")
+        elif reply.status:
+            self._fail(reply, name)
+        elif reply.stderr.strip():
+            log.info("%s said: %s", name, reply.complaint)
+        return reply
+
+    def _command(self, *words: str, job: BatchJob | None) -> Command:
+        variables = {f"OPTION_{name.upper()}": value for name, value in self.options.items()}
+        if job:
+            variables |= {f"RSL_{name.upper()}": value for name, value in job.asked().items()}
+            variables["GRAMWAY_TAG"] = job.tag
+        command = Command([self._path, *words], environment=variables)
+        if not self._is_carried:
+            return command
+        text = os.fsdecode(self._path.read_bytes())
+        return replace(command, words=["/bin/sh", "-c", _CARRIER, "sh", *words], stdin=text)
