@@ -5,12 +5,20 @@ import select
 import threading
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
+
+_LONGEST_LINE_BYTES = 1 << 16
+_SHARING = threading.Lock()
 
 
 class Console:
     """Shows each byte of a stream once, however often and from wherever it is sent."""
 
-    def __init__(self, descriptor: int, on_broken: Callable[[OSError], None]) -> None:
+    def __init__(
+        self, descriptor: int, on_broken: Callable[[OSError], None], prefix: str = ""
+    ) -> None:
+        """With a `prefix`, lines are shown whole, since other consoles share the descriptor."""
+        self._prefix, self._unfinished = os.fsencode(prefix), b""
         self._descriptor, self._on_broken = descriptor, on_broken
         self._shown: Counter[str] = Counter()
         self._lock = threading.Lock()
@@ -26,10 +34,22 @@ class Console:
                 self._shown[stream] = max(self._shown[stream], offset + len(data))
                 data = data[known:]
             try:
-                self._write(memoryview(data))
+                self._write_lines(data) if self._prefix else self._write(memoryview(data))
             except OSError as error:
                 self._on_broken(error)
                 raise
+
+    def finish(self) -> None:
+        if self._unfinished:
+            with suppress(OSError):
+                self.show(b"\n")
+
+    def _write_lines(self, data: bytes) -> None:
+        *lines, self._unfinished = (self._unfinished + data).split(b"\n")
+        if len(self._unfinished) > _LONGEST_LINE_BYTES:
+            lines, self._unfinished = [*lines, self._unfinished], b""
+        with _SHARING:
+            self._write(memoryview(b"".join(self._prefix + line + b"\n" for line in lines)))
 
     def _write(self, data: memoryview) -> None:
         while data:

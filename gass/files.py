@@ -3,35 +3,78 @@
 import errno
 import hashlib
 import os
-import shutil
+import re
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+_IN_CACHE = re.compile(r"/v1/(content/[0-9a-f]{64}|jobs/[0-9]+/[0-9a-f]{16}/[^/]+)$")
 
-def partial_name(path: Path, writer: object) -> Path:
+
+def partial_name(path: Path | str, writer: object) -> str:
     """The same for the same writer, so that what a crash leaves behind can be found again."""
-    digest = hashlib.sha256(os.fsencode(f"{writer}/{path.name}")).hexdigest()
-    return Path(os.path.realpath(path)).parent / f".gramway-{digest[:16]}.part"
+    digest = hashlib.sha256(os.fsencode(f"{writer}/{path}")).hexdigest()
+    return f".gramway-{digest[:16]}.part"
+
+
+def is_partial(name: str) -> bool:
+    return name.startswith(".gramway-") and name.endswith(".part")
+
+
+def with_execute_bits(mode: int) -> int:
+    """For its owner, and for whoever may read it."""
+    return mode | stat.S_IXUSR | (mode & 0o044) >> 2
+
+
+def make_executable(file: BinaryIO) -> None:
+    if stat.S_ISREG(mode := os.fstat(file.fileno()).st_mode):
+        os.fchmod(file.fileno(), with_execute_bits(stat.S_IMODE(mode)))
+
+
+def forsake_shared(path: Path) -> None:
+    """To write through a link to the cache would change the file for every job that shares it."""
+    if path.is_symlink() and _IN_CACHE.search(os.path.realpath(path)):
+        path.unlink(missing_ok=True)
 
 
 @contextmanager
-def whole_file(path: Path, writer: object) -> Iterator[BinaryIO]:
-    """Replace a file, keeping its mode. Devices and pipes are written as they are."""
-    if path.is_dir():
+def whole_file(path: Path, writer: object, mode: int | None = None) -> Iterator[BinaryIO]:
+    """Replace a file, by default keeping its mode. Devices and pipes are written as they are."""
+    is_link = os.path.islink(path)
+    if is_link:
+        forsake_shared(path)
+    old = os.stat(path).st_mode if os.path.exists(path) else None
+    if old is not None and stat.S_ISDIR(old):
         raise IsADirectoryError(errno.EISDIR, "it is a folder; name a file", str(path))
-    if path.exists() and not path.is_file():
+    if old is not None and not stat.S_ISREG(old):
         with path.open("wb") as device:
             yield device
         return
-    partial = partial_name(path, writer)
-    partial.unlink(missing_ok=True)
+    target = os.path.realpath(path) if is_link else os.fspath(path)
+    partial = os.path.join(os.path.dirname(target), partial_name(path, writer))
+    with suppress(FileNotFoundError):
+        os.unlink(partial)
     try:
-        with partial.open("xb") as file:
-            with suppress(FileNotFoundError):
-                shutil.copymode(path, partial)
+        if mode is None and old is not None:
+            mode = stat.S_IMODE(old)
+        with _create(partial, mode, path) as file:
+            if mode is not None:
+                os.fchmod(file.fileno(), mode)
             yield file
-        partial.replace(os.path.realpath(path))
-    finally:
-        partial.unlink(missing_ok=True)
+        os.replace(partial, target)
+    except BaseException:
+        with suppress(FileNotFoundError):
+            os.unlink(partial)
+        raise
+
+
+def _create(partial: str, mode: int | None, meant: Path) -> BinaryIO:
+    """Never more open than it is to be, since whoever opens it meanwhile can go on reading."""
+    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+    try:
+        return open(os.open(partial, flags, 0o666 if mode is None else mode), "wb")
+    except OSError as error:
+        error.filename = str(meant)
+        raise

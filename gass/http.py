@@ -1,10 +1,15 @@
-"""HTTP/1.1 on a secure channel, for both ends of a transfer."""
+"""HTTP/1.1, for both ends of a transfer."""
 
+import re
+import socket
 from collections.abc import Iterator
+from contextlib import suppress
+from email.utils import formatdate, parsedate_to_datetime
+from typing import Protocol
 
 import h11
 
-from gsi.channel import Channel
+from gass.storage import as_connection_faults
 from gsi.errors import BrokenConnection
 
 CHUNK_BYTES = 1 << 18
@@ -15,24 +20,50 @@ APPEND_PREFIX = "/globus-bins/GASSappend?"
 STREAM_HEADER = "gramway-stream"
 OFFSET_HEADER = "gramway-offset"
 
+EXECUTABLE_HEADER = "gramway-executable"
+FOLDER_HEADER = "gramway-folder"  # on a refusal: that is what it is
+PIPE_HEADER = "gramway-pipe"  # it cannot be fetched again
+TICK_HEADER = "gramway-tick"  # the ETag is unique to the file, and exact to so many milliseconds
+
+
+class Wire(Protocol):
+    socket: socket.socket
+
+    def send(self, data: bytes, /) -> None: ...
+
+    def receive(self) -> bytes: ...
+
+
+class Plain:
+    def __init__(self, connection: socket.socket) -> None:
+        self.socket = connection
+
+    def send(self, data: bytes) -> None:
+        self.socket.sendall(data)
+
+    def receive(self) -> bytes:
+        return self.socket.recv(CHUNK_BYTES)
+
 
 class Conversation:
-    def __init__(self, channel: Channel, role: type[h11.CLIENT] | type[h11.SERVER]) -> None:
+    def __init__(self, channel: Wire, role: type[h11.CLIENT] | type[h11.SERVER]) -> None:
         self.channel = channel
         self.machine = h11.Connection(role)
 
-    def send(self, event: h11.Event) -> None:
+    def send(self, *events: h11.Event) -> None:
         try:
-            data = self.machine.send(event)
+            data = b"".join(self.machine.send(event) or b"" for event in events)
         except h11.LocalProtocolError:
             raise BrokenConnection("the file changed its size while it was being sent") from None
         if data:
-            self.channel.send(data)
+            with as_connection_faults():
+                self.channel.send(data)
 
     def next_event(self) -> h11.Event:
         try:
             while not isinstance(event := self.machine.next_event(), h11.Event):
-                self.machine.receive_data(self.channel.receive())
+                with as_connection_faults():
+                    self.machine.receive_data(self.channel.receive())
         except h11.RemoteProtocolError:
             raise BrokenConnection("the transfer was cut short") from None
         return event
@@ -42,6 +73,22 @@ class Conversation:
             yield event.data
 
 
-def header(message: h11.Request | h11.Response, name: str) -> str | None:
+def header(
+    message: h11.Request | h11.Response | h11.InformationalResponse, name: str
+) -> str | None:
     found = (value for key, value in message.headers if key == name.encode())
     return next((value.decode("latin-1") for value in found), None)
+
+
+def whole_number(text: str | None) -> int | None:
+    return int(text) if text and re.fullmatch("[0-9]{1,18}", text) else None
+
+
+def http_date(time: float) -> str:
+    return formatdate(min(max(time, 0), 1e11), usegmt=True)
+
+
+def read_date(text: str | None) -> float | None:
+    with suppress(ValueError, OverflowError):
+        return parsedate_to_datetime(text or "").timestamp()
+    return None

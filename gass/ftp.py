@@ -1,0 +1,311 @@
+"""`ftp`, in passive mode. GridFTP builds on it."""
+
+import errno
+import ftplib
+import os
+import re
+import socket
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+
+from gass.ftp_listing import read_facts, read_long_line, read_time
+from gass.http import Plain, Wire, whole_number
+from gass.storage import (
+    MAX_FILES,
+    FileSystem,
+    Status,
+    TransferError,
+    as_connection_faults,
+    too_many_files,
+)
+from gram.locations import Url, child_of
+from rsl.errors import printable, quoted
+
+_MAX_LINE_BYTES = 16 << 10
+_MAX_REPLY_LINES = 1000
+_MAX_PROGRESS_REPLIES = 100_000
+_LASTING = re.compile(
+    "no space|quota|too large|not enough|insufficient|writing to local", re.IGNORECASE
+)
+_ABSENT = re.compile("no such file|not found|not exist|not a directory", re.IGNORECASE)
+
+
+class Control(ftplib.FTP):
+    """Its texts are Latin-1, which is to say bytes."""
+
+    def __init__(self) -> None:
+        super().__init__(encoding="latin-1")
+        self._lines = 0
+
+    def getmultiline(self) -> str:
+        self._lines = 0
+        return super().getmultiline()
+
+    def getline(self) -> str:
+        if (lines := self._lines + 1) > _MAX_REPLY_LINES:
+            raise ftplib.error_proto("a reply without end")
+        self._lines = lines
+        return self.next_line()
+
+    def next_line(self) -> str:
+        return super().getline()
+
+
+class Ftp(FileSystem):
+    def __init__(self) -> None:
+        self._control: Control | None = None
+        self._features = ""
+        self._home = "/"
+
+    def _log_in(self, url: Url) -> Control:
+        control = self._greeted(Control(), url)
+        control.login(as_sent(url.user), as_sent(url.password))
+        return control
+
+    def _greeted(self, control: Control, url: Url) -> Control:
+        self._control = control
+        control.sock = self._access.connect(url)
+        control.file = control.sock.makefile("r", encoding="latin-1", newline="\n")
+        control.getresp()
+        return control
+
+    def _data_host(self, announced: str, peer: str) -> str:
+        """A server must not send us to some other host."""
+        return peer
+
+    @contextmanager
+    def _session(self, url: Url) -> Iterator[Control]:
+        try:
+            if not self._control:
+                self._control = control = self._log_in(url)
+                with suppress(ftplib.error_perm):
+                    self._features = control.sendcmd("FEAT").upper()
+                with suppress(ftplib.error_perm):
+                    self._home = control.pwd()
+                control.voidcmd("TYPE I")
+            yield self._control
+        except EOFError:
+            raise ConnectionError("the server hung up") from None
+        except ftplib.Error as error:
+            raise _fault(str(error), is_temporary=isinstance(error, ftplib.error_temp)) from None
+
+    def _path(self, url: Url) -> str:
+        """From the root, as in Globus. `/~/x` starts where the login does."""
+        if re.search("[\r\n]", path := as_sent("/" + url.path.strip("/"))):
+            raise TransferError("FTP cannot carry a name with a line break in it; rename it")
+        return (self._home.rstrip("/") + path[2:] or "/") if f"{path}/".startswith("/~/") else path
+
+    @contextmanager
+    def _data(self, url: Url, verb: str, offset: int = 0) -> Iterator[Wire]:
+        with self._session(url) as control:
+            assert control.sock
+            peer = control.sock.getpeername()[0]
+            if ":" in peer:
+                host, port = ftplib.parse229(control.sendcmd("EPSV"), (peer,))
+            else:
+                host, port = ftplib.parse227(control.sendcmd("PASV"))
+            host = self._data_host(host, peer)
+            with self._access.connect(
+                replace(url, host=host, port=port), is_checked=host == peer
+            ) as data:
+                if offset:
+                    control.sendcmd(f"REST {offset}")
+                control.putcmd(f"{verb} {self._path(url)}")
+                try:
+                    with _on_data_connection():
+                        wire = self._opened(control, Plain(data), url)
+                    yield wire
+                except _DataFault:
+                    data.close()
+                    _hear_out(control)  # it will say why
+                    raise
+                with suppress(OSError):  # to close with anything unread would reset it
+                    data.shutdown(socket.SHUT_WR)
+                _hear_out(control)
+
+    def _opened(self, control: Control, data: Plain, url: Url) -> Wire:
+        control.getresp()
+        return data
+
+    def stat(self, url: Url) -> Status:
+        with self._session(url) as control:
+            path = self._path(url)
+            if "MLST" in self._features:
+                try:
+                    lines = control.sendcmd(f"MLST {path}").split("\n")
+                except ftplib.error_perm as error:
+                    raise _absence(str(error)) from None
+                facts = next((line.strip().partition(" ")[0] for line in lines[1:-1]), "")
+                if status := (read_facts(f"{facts} /./") or ("", Status()))[1]:
+                    return status  # else it is a link, which the older commands follow
+            try:
+                size = whole_number(control.sendcmd(f"SIZE {path}")[4:].strip())
+            except ftplib.error_perm as error:
+                with suppress(ftplib.error_perm):
+                    control.cwd(path)
+                    return Status(is_folder=True)
+                if str(error).startswith("550"):
+                    raise _absence(str(error)) from None
+                size = None
+            modified = ""
+            with suppress(ftplib.error_perm):
+                modified = control.sendcmd(f"MDTM {path}")[4:].strip()
+            version = modified and f"{modified} {size}"
+            return Status(size=size, version=version, modified=read_time(modified))
+
+    def read(self, url: Url, offset: int) -> Iterator[bytes]:
+        skipped = 0 if self._restarts(url) else offset
+        with self._data(url, "RETR", offset - skipped) as wire:
+            for chunk in _received(wire):
+                if skipped < len(chunk):
+                    yield chunk[skipped:]
+                skipped = max(0, skipped - len(chunk))
+
+    def list(self, folder: Url) -> dict[str, Status]:
+        if not self.stat(folder).is_folder:
+            raise TransferError("it is a file, not a folder; remove the / at its end")
+        has_facts = "MLST" in self._features
+        found: dict[str, Status | None] = {}
+        for line in self._lines(folder, "MLSD" if has_facts else "LIST -a"):
+            try:
+                item = read_facts(line) if has_facts else read_long_line(line)
+            except ValueError:
+                raise TransferError(f"its listing has the unknown line {quoted(line)}") from None
+            if item and item[0] not in (".", ".."):
+                found[self._name(item[0])] = item[1]
+        entries = {}
+        for name, status in found.items():
+            with suppress(FileNotFoundError):
+                entries[name] = status or self.stat(child_of(folder, name))
+        return {name: status for name, status in entries.items() if not status.is_stream}
+
+    def _name(self, listed: str) -> str:
+        return os.fsdecode(listed.encode("latin-1"))
+
+    def _lines(self, url: Url, verb: str) -> Iterator[str]:
+        rest, count = b"", 0
+        with self._data(url, verb) as wire:
+            for chunk in _received(wire):
+                *lines, rest = (rest + chunk).split(b"\n")
+                if (count := count + len(lines)) > MAX_FILES or len(rest) > _MAX_LINE_BYTES:
+                    raise too_many_files()
+                yield from filter(
+                    None, (each.removesuffix(b"\r").decode("latin-1") for each in lines)
+                )
+        yield from [rest.decode("latin-1")] * bool(rest.strip())
+
+    def make_folder(self, folder: Url) -> None:
+        with self._session(folder) as control:
+            try:
+                control.sendcmd(f"MKD {self._path(folder)}")
+            except ftplib.error_perm as error:
+                with suppress(FileNotFoundError):
+                    if self.stat(folder).is_folder:
+                        return
+                raise _absence(str(error)) from None
+
+    def close(self) -> None:
+        if self._control:
+            self._control.close()
+
+    def _put(self, url: Url, chunks: Iterable[bytes], offset: int, mode: int | None) -> None:
+        with self._data(url, "STOR", offset) as wire:
+            for chunk in chunks:
+                with _on_data_connection():
+                    wire.send(chunk)
+
+    def _kept(self, url: Url) -> int:
+        return super()._kept(url) if self._restarts(url) else 0
+
+    def _restarts(self, url: Url) -> bool:
+        with self._session(url):
+            return "REST STREAM" in self._features
+
+    def _mode_of(self, url: Url, status: Status) -> int:
+        with suppress(ValueError, TransferError):
+            for item in map(
+                read_long_line, [] if status.mode else list(self._lines(url, "LIST -a"))
+            ):
+                status = (item and item[1]) or status
+        return super()._mode_of(url, status)
+
+    def _change_mode(self, url: Url, mode: int) -> None:
+        with self._session(url) as control, suppress(ftplib.error_perm):  # not all keep modes
+            control.sendcmd(f"SITE CHMOD {mode:04o} {self._path(url)}")
+
+    def _rename(self, old: Url, new: Url) -> None:
+        with self._session(old) as control:
+            control.rename(self._path(old), self._path(new))
+
+    def _remove(self, url: Url) -> None:
+        with self._session(url) as control:
+            try:
+                control.delete(self._path(url))
+            except ftplib.error_perm as error:
+                raise _absence(str(error)) from None
+
+
+class _DataFault(ConnectionError):
+    pass
+
+
+@contextmanager
+def _on_data_connection() -> Iterator[None]:
+    try:
+        with as_connection_faults():
+            yield
+    except ConnectionError as error:
+        raise _DataFault(error.strerror or str(error)) from None
+
+
+def _received(wire: Wire) -> Iterator[bytes]:
+    while True:
+        with _on_data_connection():
+            chunk = wire.receive()
+        if not chunk:
+            return
+        yield chunk
+
+
+def _hear_out(control: Control) -> None:
+    """Past any words of progress, which come no faster than one in a few seconds."""
+    for _ in range(_MAX_PROGRESS_REPLIES):
+        if not control.getresp().startswith("1"):
+            return
+    raise ftplib.error_proto("replies without end")
+
+
+def as_sent(text: str) -> str:
+    return os.fsencode(text).decode("latin-1")
+
+
+def _words(reply: str) -> str:
+    """Of GridFTP's many lines, the one with the cause."""
+    lines = [line.strip() for line in re.split("[\r\n]+", reply) if line.strip()] or [""]
+    causes = [line for line in lines if re.search("(?i)system error|-message:", line)]
+    cause = f"{reply[:3]} {causes[-1].rpartition(': ')[2]}" if causes else " ".join(lines)
+    return (
+        f"the server answered {printable(cause.encode('latin-1').decode(errors='replace')[:300])}"
+    )
+
+
+def _fault(reply: str, *, is_temporary: bool) -> OSError:
+    """GridFTP says 500 of nearly everything, and others say 451 of a full disk."""
+    if _ABSENT.search(reply):
+        return FileNotFoundError(errno.ENOENT, f"it is not there ({_words(reply)})")
+    has_broken = re.search(
+        "(?i)broken pipe|connection (reset|refused)|timed out|end of file", reply
+    )
+    if (is_temporary or has_broken) and not _LASTING.search(reply):
+        return ConnectionError(_words(reply))
+    return TransferError(_words(reply))
+
+
+def _absence(reply: str) -> OSError:
+    """550 is all that most servers say of a file that is not there."""
+    if "denied" in reply.lower():
+        return PermissionError(errno.EACCES, _words(reply))
+    if reply.startswith("550"):
+        return FileNotFoundError(errno.ENOENT, f"it is not there ({_words(reply)})")
+    return _fault(reply, is_temporary=False)

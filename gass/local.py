@@ -1,0 +1,130 @@
+"""The files of this host."""
+
+import os
+import stat
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from io import BufferedIOBase
+from pathlib import Path
+from typing import cast
+
+from gass.files import forsake_shared
+from gass.http import CHUNK_BYTES
+from gass.storage import (
+    MAX_FILES,
+    Entry,
+    FileSystem,
+    Status,
+    TransferError,
+    status_from,
+    too_many_files,
+)
+from gram.locations import Url, parent_of
+
+STDIN, STDOUT = "/dev/stdin", "/dev/stdout"
+TICK_SECONDS = 0.02  # the kernel's clock for files is coarse
+
+_STREAMS = {STDIN: 0, STDOUT: 1}  # to open these by name would truncate or rewind a file
+
+
+class Local(FileSystem):
+    def stat(self, url: Url) -> Status:
+        return Status(is_stream=True) if url.path in _STREAMS else status_of(Path(url.path))
+
+    def read(self, url: Url, offset: int) -> Iterator[bytes]:
+        with _open(url, "rb") as file:
+            # A process that a job has left behind may write faster than we can send.
+            left = (os.fstat(file.fileno()).st_size or 1 << 62) - offset
+            if offset:
+                file.seek(offset)
+            while left > 0 and (chunk := file.read1(min(left, CHUNK_BYTES))):
+                left -= len(chunk)
+                yield chunk
+
+    def list(self, folder: Url) -> dict[str, Status]:
+        return listing_of(Path(folder.path))
+
+    def make_folder(self, folder: Url) -> None:
+        Path(folder.path).mkdir(exist_ok=True)
+
+    def _upload(self, url: Url, chunks: Iterable[bytes], entry: Entry, offset: int) -> None:
+        forsake_shared(Path(url.path))
+        super()._upload(url, chunks, entry, offset)
+
+    def _put(self, url: Url, chunks: Iterable[bytes], offset: int, mode: int | None) -> None:
+        path = Path(url.path)
+        with suppress(FileNotFoundError):
+            if not offset and not self.stat(url).is_stream:
+                path.unlink()
+        is_new = not os.path.lexists(path)
+        with _open(url, "xb" if is_new else "ab") as file:
+            if mode is not None:
+                os.fchmod(file.fileno(), mode)
+            for chunk in chunks:
+                file.write(chunk)
+                file.flush()
+
+    def _change_mode(self, url: Url, mode: int) -> None:
+        os.chmod(url.path, mode)
+
+    def _rename(self, old: Url, new: Url) -> None:
+        os.replace(old.path, new.path)
+
+    def _remove(self, url: Url) -> None:
+        os.unlink(url.path)
+
+    def _resolved(self, url: Url) -> Url:
+        return url.with_path(os.path.realpath(url.path)) if os.path.islink(url.path) else url
+
+    def _check_inside(self, url: Url, folder: Url) -> None:
+        """The folders on the way have been checked already."""
+        forsake_shared(Path(url.path))
+        if os.path.islink(path := url.path.rstrip("/")):
+            check_link(url, Path(os.path.realpath(path)), Path(os.path.realpath(folder.path)))
+
+
+def _open(url: Url, mode: str) -> BufferedIOBase:
+    place = os.dup(_STREAMS[url.path]) if url.path in _STREAMS else url.path
+    return cast(BufferedIOBase, open(place, mode))
+
+
+def check_link(link: Url, leads_to: Path, folder: Path) -> None:
+    if not leads_to.is_relative_to(folder):
+        raise TransferError(
+            f"{link.name} in {parent_of(link)} is a link that leads out of the folder; remove it"
+        )
+
+
+def status_of(path: Path) -> Status:
+    found = path.stat()
+    facts = found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
+    is_coarse = not found.st_ctime_ns % 10**9  # as on FAT and some network file systems
+    version, tick = "-".join(f"{each:x}" for each in facts), 2.0 if is_coarse else TICK_SECONDS
+    status = status_from(found.st_mode, found.st_size, found.st_mtime, version, tick)
+    if stat.S_ISREG(found.st_mode) and not found.st_size and _has_content(path):  # as in /proc
+        return replace(status, size=None, version="")
+    return status
+
+
+def _has_content(path: Path) -> bool:
+    with suppress(OSError), path.open("rb", buffering=0) as file:
+        return bool(file.read(1))
+    return False
+
+
+def listing_of(folder: Path) -> dict[str, Status]:
+    """Links are followed, but for those that lead nowhere or round in a circle."""
+    found: dict[str, Status] = {}
+    on_the_way = {os.path.realpath(each) for each in (folder, *folder.parents)}
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if len(found) >= MAX_FILES:
+                raise too_many_files()
+            if entry.is_symlink() and (
+                not os.path.exists(entry) or os.path.realpath(entry) in on_the_way
+            ):
+                continue
+            with suppress(FileNotFoundError):
+                found[entry.name] = status_of(Path(entry))
+    return {name: status for name, status in found.items() if not status.is_stream}

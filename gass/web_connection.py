@@ -1,0 +1,193 @@
+"""One HTTP connection, kept for as long as its server allows: plain, TLS, or through a relay."""
+
+import base64
+import errno
+import os
+import select
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+
+import h11
+
+from gass.access import EXPIRED, Access, untrusted
+from gass.http import FOLDER_HEADER, Conversation, Plain, Wire, header
+from gass.relay import Relayed, is_relayed
+from gass.storage import TransferError, a_folder
+from gram import VERSION
+from gram.contacts import host_and_port
+from gram.locations import USUAL_PORTS, Url
+from gsi.channel import Channel
+from gsi.credential import Credential
+from gsi.errors import BrokenConnection, GsiError, UntrustedCa
+from gsi.tls import Session, context_for
+from rsl.errors import printable
+
+REDIRECTS = (301, 302, 303, 307, 308)
+
+_PASSING_STATUSES = (408, 423, 425, 429, 500, 502, 503, 504)
+_MAX_SKIPPED_BYTES = 1 << 20
+
+
+class WebConnection:
+    def __init__(self, access: Access, url: Url, *, with_credentials: bool = True) -> None:
+        self.is_own = is_relayed(url)  # the server has our own identity, so it is GASS
+        self._has_expired = False
+        self._headers = {
+            "Host": host_and_port(url.host, url.port).removesuffix(f":{USUAL_PORTS[url.scheme]}"),
+            "User-Agent": f"gramway/{VERSION}",
+        }
+        if url.user and with_credentials:
+            login = base64.b64encode(os.fsencode(f"{url.user}:{url.password}"))
+            self._headers["Authorization"] = f"Basic {login.decode()}"
+        self._wire = self._open(access, url, with_credentials and access.shows_proxy_to_web)
+        self.socket = self._wire.socket
+        self.socket.settimeout(access.rules.stall_seconds)
+        self._http = Conversation(self._wire, h11.CLIENT)
+
+    @property
+    def is_reusable(self) -> bool:
+        is_done = self._http.machine.states == {h11.CLIENT: h11.DONE, h11.SERVER: h11.DONE}
+        watch = select.poll()
+        watch.register(self.socket, select.POLLIN)  # news now can only be that it has hung up
+        return is_done and not watch.poll(0)
+
+    def start(self, method: str, url: Url, headers: Mapping[str, str]) -> None:
+        if self._http.machine.our_state is h11.DONE:
+            self._http.machine.start_next_cycle()
+        fields = list((self._headers | dict(headers)).items())
+        self._send(h11.Request(method=method, target=url.target, headers=fields))
+
+    def write(self, data: bytes) -> None:
+        self._send(h11.Data(data))
+
+    def early_answer(self, seconds: float) -> h11.Response | None:
+        """To `Expect: 100-continue`. None means "go on". Raises `TimeoutError`."""
+        before = self.socket.gettimeout()
+        self.socket.settimeout(seconds)
+        try:
+            event = self._next_event()
+        finally:
+            self.socket.settimeout(before)
+        return self.checked(event) if isinstance(event, h11.Response) else None
+
+    def finish(self) -> h11.Response:
+        """End the request, and wait for its answer. That is a success or a redirect."""
+        self._send(h11.EndOfMessage())
+        return self.checked(self._response())
+
+    def body(self) -> Iterator[bytes]:
+        return self._http.body()
+
+    def skip_body(self) -> None:
+        """Worth it, if it is short, to keep the connection."""
+        skipped = 0
+        if self._http.machine.our_state is h11.DONE:  # and not MUST_CLOSE
+            with suppress(ConnectionError):
+                for chunk in self.body():
+                    if (skipped := skipped + len(chunk)) > _MAX_SKIPPED_BYTES:
+                        return
+
+    def checked(self, response: h11.Response) -> h11.Response:
+        if (status := response.status_code) < 300 or status in REDIRECTS:
+            return response
+        if header(response, FOLDER_HEADER):
+            raise a_folder()
+        reason = printable(response.reason.decode("latin-1")[:200])
+        words = f"the server answered {status} {reason}".rstrip()
+        if self._has_expired and status in (400, 401, 403):
+            raise TransferError(EXPIRED)
+        words += "; its folder may be missing, or closed to you" * (status == 409)
+        if status in _PASSING_STATUSES:
+            raise ConnectionError(words)
+        raise FileNotFoundError(errno.ENOENT, words) if status == 404 else Refusal(status, words)
+
+    def close(self) -> None:
+        self.socket.close()
+
+    def _send(self, event: h11.Event) -> None:
+        try:
+            self._http.send(event)
+        except (BrokenPipeError, ConnectionResetError):
+            response = None
+            with suppress(ConnectionError):
+                response = self._response()  # it may have said why before it hung up
+            if response:
+                self.checked(response)
+            raise
+
+    def _response(self) -> h11.Response:
+        for _ in range(10):
+            if isinstance(response := self._next_event(), h11.Response):
+                return response
+        raise BrokenConnection("the server keeps putting off its answer")
+
+    def _next_event(self) -> h11.Response | h11.InformationalResponse:
+        try:
+            if isinstance(event := self._http.next_event(), h11.ConnectionClosed):
+                raise BrokenConnection("the transfer was cut short")
+        except ConnectionError as error:
+            raise self._explained(error) from None
+        assert isinstance(event, h11.Response | h11.InformationalResponse)
+        return event
+
+    def _explained(self, error: ConnectionError) -> OSError:
+        if self._has_expired:
+            return TransferError(EXPIRED)
+        if " alert " in str(error):
+            cure = "if it needs no proxy, add (stage_with_proxy=no)"
+            return TransferError(f"the server refused our certificate ({error}); {cure}")
+        if "cut short" in str(error):
+            return HungUp("the server hung up without an answer")
+        return error
+
+    def _open(self, access: Access, url: Url, shows_proxy: bool) -> Wire:
+        if is_relayed(url):
+            return Relayed(access.relay_address, access.identity, url)
+        if url.scheme == "http":
+            return Plain(access.connect(url))
+        proxy = access.credential() if shows_proxy else None
+        self._has_expired = bool(proxy and proxy.seconds_left <= 0)
+        try:
+            return self._open_grid(access, url, None if self._has_expired else proxy)
+        except UntrustedCa as error:
+            return _open_public(access, url, error)
+        except GsiError as error:
+            raise (TransferError(EXPIRED) if self._has_expired else untrusted(error)) from None
+        except ConnectionError as error:
+            raise self._explained(error) from None
+
+    def _open_grid(self, access: Access, url: Url, proxy: Credential | None) -> Channel:
+        session = Session(context_for(proxy), server_name=url.host)
+        channel = Channel(access.connect(url), session, access.trust)
+        try:
+            access.check_server(channel.peer, url)
+        except GsiError:
+            channel.close()
+            raise
+        self.is_own = channel.peer.identity == access.identity
+        return channel
+
+
+class Refusal(TransferError):
+    def __init__(self, status: int, words: str) -> None:
+        super().__init__(words)
+        self.status = status
+
+
+class HungUp(BrokenConnection):
+    pass
+
+
+def _open_public(access: Access, url: Url, grid_error: GsiError) -> Wire:
+    """A server that no grid CA vouches for has no use for a proxy, but the system may trust it."""
+    import ssl
+
+    with access.connect(url) as connection:
+        try:
+            context = ssl.create_default_context()
+            return Plain(context.wrap_socket(connection, server_hostname=url.host))
+        except ssl.SSLCertVerificationError as error:
+            is_unknown = "issuer" in error.verify_message or "self" in error.verify_message
+            raise untrusted(grid_error if is_unknown else GsiError(error.verify_message)) from None
+        except ssl.SSLError as error:
+            raise BrokenConnection(f"TLS failed: {error.reason}") from None
