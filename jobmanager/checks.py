@@ -2,70 +2,101 @@
 
 import os
 import re
-import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from gram.errors import Code, GramError
+from jobmanager.disk import Disk
 from jobmanager.workspace import Workspace
 
 STREAM_CODES = {"stdout": Code.OPENING_STDOUT, "stderr": Code.OPENING_STDERR}
 
+_USUAL_PATH = ("/bin", "/usr/bin", "/usr/local/bin")
+
 
 def check_directory(space: Workspace) -> None:
-    directory = space.description.directory
-    if not os.path.isdir(directory):
-        message = f"the directory {directory} does not exist at the site; make it or name another"
-        raise GramError(Code.NO_DIRECTORY, message)
-    if not os.access(directory, os.X_OK):
-        raise GramError(Code.NO_DIRECTORY, f"the account may not enter {directory}; name another")
+    if _are_due(space, after_others=False):
+        _check_directory(space)
 
 
 def check_staged(space: Workspace) -> None:
-    _check_executable(space.executable)
-    _check_stdin(space.stdin)
-    _check_streams(space, unmade=None)
+    if _are_due(space, after_others=False):
+        _check_files(space)
+
+
+def check_before_start(space: Workspace) -> None:
+    if _are_due(space, after_others=True):
+        _check_directory(space)
+        _check_files(space)
+
+
+def _are_due(space: Workspace, *, after_others: bool) -> bool:
+    """Jobs that come first may make the files, and so may PBS; or only nodes may have them."""
+    description = space.description
+    comes_later = bool(description.depends_on or description.runs_after)
+    is_ours = "pbs_stagein" not in description.resources.attributes
+    return space.host.service.check_files and is_ours and comes_later == after_others
 
 
 def check_dry_run(space: Workspace) -> None:
     """All that can be known without making the scratch directory or staging a file."""
     description, scratch = space.description, space.description.scratch
-    if scratch and not os.access(scratch.parent, os.W_OK | os.X_OK):
+    if scratch and not space.disk.may(scratch.parent, os.W_OK | os.X_OK):
         message = f"cannot make a folder in {scratch.parent}; name another scratch_dir"
         raise GramError(Code.NO_SCRATCH_DIRECTORY, message)
+    if not _are_due(space, after_others=False):
+        return
     staged = {each.destination for each in description.stage_in + description.stage_in_shared}
 
     def is_due_now(path: object) -> bool:
-        return isinstance(path, Path) and path not in staged and path != scratch
+        return (
+            isinstance(path, Path) and staged.isdisjoint([path, *path.parents]) and path != scratch
+        )
 
     if is_due_now(description.directory):
-        check_directory(space)
+        _check_directory(space)
     if is_due_now(description.executable):
-        _check_executable(space.executable)
+        _check_executable(space.disk, space.executable)
     if is_due_now(description.stdin):
-        _check_stdin(space.stdin)
+        _check_stdin(space.disk, space.stdin)
     _check_streams(space, unmade=scratch)
 
 
-def _check_executable(path: Path) -> None:
-    if not os.path.exists(path):
-        on_path = shutil.which(path.name, path=os.defpath + ":/usr/local/bin")
+def _check_files(space: Workspace) -> None:
+    _check_executable(space.disk, space.executable)
+    _check_stdin(space.disk, space.stdin)
+    _check_streams(space, unmade=None)
+
+
+def _check_directory(space: Workspace) -> None:
+    directory = space.description.directory
+    if not _is_folder(space.disk, directory):
+        message = f"the directory {directory} does not exist at the site; make it or name another"
+        raise GramError(Code.NO_DIRECTORY, message)
+    if not space.disk.may(directory, os.X_OK):
+        raise GramError(Code.NO_DIRECTORY, f"the account may not enter {directory}; name another")
+
+
+def _check_executable(disk: Disk, path: Path) -> None:
+    if not (entry := disk.entry(path)):
+        usual = (Path(folder, path.name) for folder in _USUAL_PATH)
+        on_path = next((each for each in usual if _is_program(disk, each)), None)
         cure = (
             f"PATH is not searched; did you mean {on_path}?"
             if on_path
-            else "correct the path, or stage the program from your machine"
+            else "correct the path, or stage the program from your machine (gramway run ./NAME)"
         )
         raise GramError(Code.NO_EXECUTABLE, f"the executable {path} does not exist; {cure}")
-    if not os.path.isfile(path):
+    if not entry.is_file:
         raise GramError(Code.NOT_EXECUTABLE, f"{path} is not a file; name the program itself")
-    if not os.access(path, os.X_OK):
+    if not disk.may(path, os.X_OK):
         raise GramError(Code.NOT_EXECUTABLE, f"{path} is not executable; run chmod +x on it")
-    if os.access(path, os.R_OK):
-        _check_interpreter(path)
+    with suppress(PermissionError):
+        _check_interpreter(disk, path)
 
 
-def _check_interpreter(path: Path) -> None:
-    with path.open("rb") as file:
-        first_line = file.readline(256)
+def _check_interpreter(disk: Disk, path: Path) -> None:
+    first_line = b"".join(next(disk.read(path), b"")[:256].partition(b"\n")[:2])
     if not (found := re.match(rb"(\xef\xbb\xbf)?#![ \t]*(/\S+)", first_line)):
         return
     if found[1] or first_line.endswith(b"\r\n"):
@@ -74,8 +105,7 @@ def _check_interpreter(path: Path) -> None:
             f"the script {path.name} was saved for Windows (CRLF line ends or a byte order mark); "
             "convert it with dos2unix",
         )
-    interpreter = found[2].replace(b"\0", b"")
-    if not os.path.isfile(interpreter) or not os.access(interpreter, os.X_OK):
+    if not _is_program(disk, Path(os.fsdecode(found[2].replace(b"\0", b"")))):
         raise GramError(
             Code.NO_EXECUTABLE,
             f"the script {path.name} needs {os.fsdecode(found[2])}, which cannot run here; "
@@ -83,20 +113,32 @@ def _check_interpreter(path: Path) -> None:
         )
 
 
-def _check_stdin(path: Path) -> None:
-    if os.path.isdir(path) or not os.access(path, os.R_OK):
+def _check_stdin(disk: Disk, path: Path) -> None:
+    if _is_folder(disk, path) or not disk.may(path, os.R_OK):
         raise GramError(Code.NO_STDIN, f"there is no file {path} to read as stdin; name another")
 
 
 def _check_streams(space: Workspace, unmade: Path | None) -> None:
     for stream in space.streams:
         for path in stream.copies if space.is_spooled(stream) else [stream.file]:
-            if isinstance(path, Path) and path.parent != unmade and not _is_writable(path):
+            if (
+                isinstance(path, Path)
+                and path.parent != unmade
+                and not _is_writable(space.disk, path)
+            ):
                 message = f"cannot write {stream.name} to {path}; check its folder and permissions"
                 raise GramError(STREAM_CODES[stream.name], message)
 
 
-def _is_writable(path: Path) -> bool:
-    if os.path.exists(path):
-        return os.access(path, os.W_OK) and not os.path.isdir(path)
-    return os.path.isdir(path.parent) and os.access(path.parent, os.W_OK | os.X_OK)
+def _is_writable(disk: Disk, path: Path) -> bool:
+    if entry := disk.entry(path):
+        return not entry.is_folder and disk.may(path, os.W_OK)
+    return _is_folder(disk, path.parent) and disk.may(path.parent, os.W_OK | os.X_OK)
+
+
+def _is_folder(disk: Disk, path: Path) -> bool:
+    return bool((entry := disk.entry(path)) and entry.is_folder)
+
+
+def _is_program(disk: Disk, path: Path) -> bool:
+    return bool((entry := disk.entry(path)) and entry.is_file and disk.may(path, os.X_OK))

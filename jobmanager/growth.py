@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import ClassVar
 
 from inotify_simple import INotify, flags
 
@@ -15,19 +16,29 @@ _BATCH_SECONDS = 0.005  # a chatty job would otherwise wake us for each write
 
 
 class Growth:
-    """Closing an inotify instance takes milliseconds, so it is left to the process's end."""
+    """Closing an inotify instance takes milliseconds, so a process has one for all its life."""
+
+    shared: ClassVar[INotify | None] = None
+    _watches: ClassVar[set[int]] = set()
 
     def __init__(self, folders: Iterable[Path]) -> None:
         self._inotify = None
         self._woken_at = 0.0
+        self._is_new = True
         with suppress(OSError):
-            inotify = INotify()
+            inotify = Growth.shared = Growth.shared or INotify()
+            while self._watches:
+                with suppress(OSError):  # it has gone with its folder
+                    inotify.rm_watch(self._watches.pop())
             for folder in folders:
-                inotify.add_watch(folder, flags.MODIFY)
+                self._watches.add(inotify.add_watch(folder, flags.MODIFY | flags.MOVED_TO))
             self._inotify = inotify
 
     def wait(self, link: Link, descriptors: list[int], until: float | None) -> list[int]:
         """As `Link.wait`, but also returns when a file may have grown."""
+        if self._is_new:  # one may have, between the caller's look and our watch
+            self._is_new = False
+            return link.wait(descriptors, time.time())
         pause = _NETWORK_DISK_SECONDS if self._inotify else _NO_INOTIFY_SECONDS
         until = min(until or float("inf"), time.time() + pause)
         if not self._inotify:

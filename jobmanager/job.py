@@ -1,13 +1,27 @@
 """A job as it is stored, and how a manager's report changes it."""
 
 import enum
+import json
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
-from gram.errors import Code, Detail
+from adapters.base import Phase, Sighting
+from adapters.service import FORK
+from gram.errors import MAX_MESSAGE, Code, Detail
+from gram.moved import Moved
 from gram.states import Hold, State
-from jobmanager.lifecycle import INITIAL, Event, advance
+from gram.usage import Usage
+from jobmanager.copying import replace
+from jobmanager.lifecycle import IMPLIED, INITIAL, Event, advance
+
+PROGRESS_NAME = r"[A-Za-z_][A-Za-z0-9_.-]{0,63}"
+MAX_PROGRESS_NAMES, MAX_PROGRESS_LENGTH = 32, 200
+
+DIED_AT_BARRIER = "a process of it was killed at its barrier, before its program had started"
+NEVER = 1e11  # as a time
+ID_DIGITS = 15  # JavaScript can count this far
+LOST_ID = "?"  # of a job that has started, though no answer to its submission came
 
 
 class Files(enum.StrEnum):
@@ -16,6 +30,17 @@ class Files(enum.StrEnum):
     IN_USE = "in use"
     KEPT = "kept"  # cleaned up, but for output that the owner may still want
     GONE = "gone"
+
+
+class Order(enum.StrEnum):
+    """What a scheduler can be told. Each is the name of an adapter's method."""
+
+    CANCEL = "cancel"
+    HOLD = "hold"
+    RELEASE = "release"
+    SUSPEND = "suspend"
+    RESUME = "resume"
+    PRIORITIZE = "prioritize"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,9 +53,23 @@ class Report:
     stream_sizes: tuple[int, int] | None = None
     failure_code: int = 0
     reason: str = ""
+    caveat: str = ""  # to add to the reason that it has
     detail: Detail | None = None
     amendments_applied: int = 0
     files: Files | None = None
+    usage: Usage = Usage()  # noqa: RUF009 - it is immutable
+    progress: Mapping[str, str] = field(default_factory=dict)
+    hosts: str = ""  # all its processes are at its barrier
+    is_let_go: bool = False
+    moved: Moved | None = None
+    trouble: str = ""  # with that: why a transfer is being tried again
+
+    sighting: Sighting | None = None
+    order: Order | None = None  # it has been passed on, and carried out unless there is a refusal
+    priority: int = 0  # in that order
+    refusal: str = ""
+    is_withdrawn: bool = False  # no scheduler has it, and it is to wait for clearance again
+    wants_poll: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,30 +80,45 @@ class Job:
     identity: str
     account: str
     service: str
-    adapter: str
+    adapter: str  # its service's signature
     home: str
     folder: str
+    remote_folder: str = ""  # on the host where it runs, if that is reached by SSH
     cache: str
     accepted_at: float
     submission_id: str | None = None
+    title: str = ""
+    application: str = ""
+    project: str = ""
+    count: int = 1
+    is_confined: bool = False
+    is_interactive: bool = False
     stages_in: bool = False
     stages_out: bool = False
     streams_out: bool = False
-    needs_slot: bool = True
+    is_stand_in: bool = False  # for a stock command that reads output or cleans up
     final_commit_seconds: int = 0  # how long clean-up waits for the client's second commit
+    has_barrier: bool = False
+    lease_seconds: int = 0
+    parent: int = 0  # the job that stands for it and others, if the site co-allocates them
+    plan: str = ""  # of such a job: its subjobs and their timing, as JSON
 
     # What its owner and the gatekeeper have decided.
     credential: str
     priority: int = 0
     holds: Hold = Hold(0)  # noqa: RUF009 - flags are immutable
+    depends_on: str = ""  # this and the next are ids of jobs, until all of those have ended
+    runs_after: str = ""
     wants_suspension: bool = False
     is_detached: bool = False  # its client has said that it is leaving, and will restart it
     redirections: int = 0  # how often its streams have been given new destinations
     amendments: int = 0  # those, and renewals of its proxy
     commit_by: float | None = None  # set while a commit is awaited, at the start or the end
     cleared_at: float | None = None  # set before its submission, so: it may have been submitted
+    world: str = ""  # a `World`, as JSON, once it is to be released
     discard: bool = False  # nothing of it is to be kept
-    revision: int = 0
+    revision: int = 0  # counts the changes that can matter to a manager
+    sequence: int = 0  # orders all changes of all jobs
 
     # What its managers have reported.
     state: State = INITIAL
@@ -74,7 +128,25 @@ class Job:
     stderr_size: int = 0
     amendments_applied: int = 0
     files: Files = Files.IN_USE
+    started_at: float | None = None  # moved on by the length of each suspension
     ended_at: float | None = None
+    usage: str = ""
+    progress: str = "{}"
+    moved_in: str = "null"  # this and the next are a `Moved`, as JSON
+    moved_out: str = "null"
+    trouble: str = ""
+    hosts: str = ""
+    is_let_go: bool = False
+
+    # What its scheduler has said, and been told.
+    phase: Phase = Phase.UNCHANGED
+    phase_since: float | None = None
+    phase_reason: str = ""
+    told_held: bool = False
+    told_suspended: bool = False
+    told_priority: int = 0
+    told_to_end_at: float | None = None
+    refusal: str = ""  # of the last order
 
     # On a job that has not ended, a failure is an order to end it.
     failure_code: int = 0
@@ -85,8 +157,16 @@ class Job:
 
     @classmethod
     def from_plain(cls, plain: Mapping[str, Any]) -> Self:
-        """From a row of the store, or from JSON."""
-        return cls(**{**plain, **{name: kind(plain[name]) for name, kind in _CONVERTED.items()}})
+        """From a row of the store, or from JSON. It must have every field."""
+        return object.__new__(cls).with_plain(plain)
+
+    def with_plain(self, plain: Mapping[str, Any]) -> Self:
+        typed = {name: kind(plain[name]) for name, kind in _CONVERTED.items() if name in plain}
+        return replace(self, **{**plain, **typed})
+
+    def differences(self, before: "Job") -> dict[str, Any]:
+        old = vars(before)
+        return {name: value for name, value in vars(self).items() if value != old[name]}
 
     @property
     def is_doomed(self) -> bool:
@@ -98,17 +178,72 @@ class Job:
 
     @property
     def is_with_adapter(self) -> bool:
-        return self.is_cleared and self.state in (State.PENDING, State.ACTIVE, State.SUSPENDED)
+        is_due = self.is_cleared and not self.is_group
+        return is_due and self.state in (State.PENDING, State.ACTIVE, State.SUSPENDED)
+
+    @property
+    def is_group(self) -> bool:
+        """It has no program, folder or manager of its own."""
+        return bool(self.plan)
+
+    @property
+    def is_leased(self) -> bool:
+        return bool(self.lease_seconds) and not (
+            self.world or self.failure_code or self.state.is_final
+        )
+
+    @property
+    def is_at_barrier(self) -> bool:
+        """Or its processes are about to be."""
+        is_running = self.state is State.ACTIVE and not self.is_doomed
+        return self.has_barrier and is_running and not self.is_let_go
+
+    @property
+    def has_checked_in(self) -> bool:
+        return bool(self.hosts) and (self.is_at_barrier or self.is_let_go)
+
+    @property
+    def is_batch(self) -> bool:
+        return self.adapter != FORK
+
+    @property
+    def is_polled(self) -> bool:
+        """Also once it is gone, since some schedulers are slow to list a new job."""
+        is_known = self.is_batch and self.scheduler_id not in (None, LOST_ID)
+        return is_known and self.is_with_adapter and self.phase not in (Phase.ENDED, Phase.FAILED)
+
+    @property
+    def has_left_scheduler(self) -> bool:
+        return self.phase._is_over
+
+    @property
+    def next_order(self) -> Order | None:
+        """What its scheduler has yet to be told, a cancel aside."""
+        if not (self.is_batch and self.scheduler_id and self.is_with_adapter):
+            return None
+        if self.has_left_scheduler:
+            return None
+        if (Hold.START in self.holds) != self.told_held:
+            return Order.RELEASE if self.told_held else Order.HOLD
+        if self.state is State.PENDING:
+            return Order.PRIORITIZE if self.priority != self.told_priority else None
+        if self.wants_suspension != self.told_suspended:
+            return Order.RESUME if self.told_suspended else Order.SUSPEND
+        return None
+
+    @property
+    def awaits_other_jobs(self) -> bool:
+        return bool(self.depends_on or self.runs_after) and not self.state.is_final
 
     @property
     def awaits_clearance(self) -> bool:
         is_queued = self.state is State.PENDING and not self.is_cleared
-        return is_queued and not self.is_doomed and not self.held_before
+        return is_queued and not (self.is_doomed or self.held_before or self.awaits_other_jobs)
 
     @property
     def has_amendments(self) -> bool:
         has_folder = self.state is not State.UNSUBMITTED and self.files is not Files.GONE
-        return has_folder and self.amendments > self.amendments_applied
+        return has_folder and not self.is_group and self.amendments > self.amendments_applied
 
     @property
     def held_before(self) -> Hold | None:
@@ -124,25 +259,45 @@ class Job:
         return self.is_detached and has_results and self.state is State.STAGE_OUT
 
     @property
+    def has_unsent_results(self) -> bool:
+        """Its program ran to its end, and only the sending failed."""
+        codes = Code.STAGING_OUT, Code.OPENING_STDOUT, Code.OPENING_STDERR
+        has_run = self.exit_code is not None
+        return self.state is State.FAILED and has_run and self.failure_code in codes
+
+    @property
     def is_newsworthy(self) -> bool:
         """A callback costs a handshake, so a state with no work or waiting in it gets none."""
         idle = {
             State.UNSUBMITTED: True,  # stock `globusrun` takes it for the end
             State.STAGE_IN: not self.stages_in,
-            State.PENDING: self.is_cleared,
+            State.PENDING: self.is_cleared and not self.is_batch,
             State.STAGE_OUT: not self.stages_out,
         }
         return bool(self.held_before) or not idle.get(self.state)
 
     @property
     def needs_manager(self) -> bool:
+        if self.is_group:
+            return False
         if self.state.is_final and self.discard:
             return self.files is not Files.GONE
-        if self.is_doomed or self.has_amendments:
+        if self.is_doomed or self.has_amendments or self.next_order:
             return True
+        if self.state is State.PENDING:
+            return self.is_cleared and (not self.is_polled or self.has_left_scheduler)
         if self.commit_by is not None or self.held_before or self.awaits_restart:
             return False
-        return self.files is Files.IN_USE if self.state.is_final else not self.awaits_clearance
+        return self.files is Files.IN_USE or not self.state.is_final
+
+    def reported_json(self) -> dict[str, Any]:
+        """The keys of its status that are stored as JSON."""
+        texts = {
+            "progress": self.progress,
+            "staged_in": self.moved_in,
+            "staged_out": self.moved_out,
+        }
+        return {name: json.loads(text) for name, text in texts.items()}
 
     def doomed(self, code: int, reason: str, detail: Detail | None = None) -> Self:
         """The first cause stands, and a job that has ended keeps its outcome."""
@@ -165,9 +320,19 @@ class Job:
 
     def after(self, report: Report, now: float) -> tuple[Self, list[State]]:
         """The job once a report is applied, and the states that it passed through."""
-        job = self._with_facts(report)
-        passed = []
-        for event in report.events:
+        job, events = self._with_facts(report), report.events
+        if report.order and job.is_with_adapter:
+            job = job._told(report.order, report, now)
+        if report.sighting and job.is_with_adapter and job.scheduler_id:
+            events += IMPLIED.get((job.state, report.sighting.phase), ())
+        passed: list[State] = []
+        for event in events:
+            if event is Event.STARTED and job.is_batch and job.state is State.ACTIVE:
+                continue  # a poll saw it first
+            if passed and event in _ON_CONDITION and (job.held_before or job.has_amendments):
+                break  # its manager had not heard of that, and must look again
+            if event is Event.RETRIED:
+                job = job._reopened()
             if event is Event.FAILED:
                 job = job.doomed(Code.SITE_FAULT, "its manager gave no reason; tell the admin")
             if job.state is State.PENDING and not job.is_cleared and event is not Event.FAILED:
@@ -175,16 +340,91 @@ class Job:
             # A cancel that was stored first wins over an end that was reported later.
             overruled = event is Event.DELIVERED and job.is_doomed
             job = replace(job, state=advance(job.state, Event.FAILED if overruled else event))
+            job = job._following(event, now)
             passed.append(job.state)
+        if report.sighting and job.is_with_adapter and job.scheduler_id:
+            job = job._sighted(report.sighting, now)
         return (job._ended(now) if passed and job.state.is_final else job), passed
+
+    def _reopened(self) -> Self:
+        if not self.has_unsent_results or self.discard or self.needs_manager:
+            raise ValueError("it has no results that could be sent now")
+        return replace(
+            self,
+            failure_code=0,
+            reason="",
+            failed_kind="",
+            failed_source="",
+            failed_destination="",
+            ended_at=None,
+            commit_by=None,
+            final_commit_seconds=0,  # whoever was to commit has heard of its end
+            is_detached=False,
+            files=Files.IN_USE,
+        )
+
+    def _following(self, event: Event, now: float) -> Self:
+        if event is Event.STARTED:  # a hold that came too late is moot
+            return replace(self, started_at=now, holds=self.holds & ~Hold.START)
+        if event is Event.RESUMED and self.started_at and self.phase_since:
+            return replace(self, started_at=self.started_at + now - self.phase_since)
+        if event is Event.EXITED and self.has_barrier and not (self.world and self.hosts):
+            return self.doomed(Code.SYSTEM_CANCELLED, DIED_AT_BARRIER)
+        if event is Event.REQUEUED:
+            hosts = self.hosts if self.is_let_go else ""
+            return replace(self, wants_suspension=False, told_suspended=False, hosts=hosts)
+        return self
+
+    def _sighted(self, seen: Sighting, now: float) -> Self:
+        job = replace(
+            self,
+            phase=seen.phase,
+            phase_since=self.phase_since if seen.phase is self.phase else now,
+            phase_reason=seen.reason,
+            usage=str(Usage.parse(self.usage).updated(seen.usage)),
+        )
+        if seen.phase in (Phase.FAILED, Phase.STUCK):
+            return job.doomed(Code.SYSTEM_CANCELLED, seen.reason)
+        return job
+
+    def _told(self, order: Order, report: Report, now: float) -> Self:
+        """An order that was refused is no longer wished for."""
+        job, is_refused = replace(self, refusal=report.refusal), bool(report.refusal)
+        match order:
+            case Order.CANCEL:
+                return replace(job, told_to_end_at=now)
+            case Order.PRIORITIZE if is_refused:
+                return replace(job, priority=job.told_priority)
+            case Order.PRIORITIZE:
+                return replace(job, told_priority=report.priority)
+            case Order.SUSPEND | Order.RESUME if is_refused:
+                return replace(job, wants_suspension=job.told_suspended)
+            case Order.SUSPEND | Order.RESUME:
+                return replace(job, told_suspended=order is Order.SUSPEND)
+            case Order.HOLD if is_refused:
+                return replace(job, holds=job.holds & ~Hold.START)
+            case Order.RELEASE if is_refused and job.state is State.PENDING:
+                return replace(job, holds=job.holds | Hold.START)
+        return replace(job, told_held=order is Order.HOLD, phase_reason="")
 
     def _with_facts(self, report: Report) -> Self:
         applied = min(max(self.amendments_applied, report.amendments_applied), self.amendments)
         job = replace(self, amendments_applied=applied)
         if job.state.is_final:
             return replace(job, files=report.files or job.files)
+        if report.moved and job.state in (State.STAGE_IN, State.STAGE_OUT):
+            figures = json.dumps(vars(report.moved))
+            is_in = job.state is State.STAGE_IN
+            job = replace(job, moved_in=figures) if is_in else replace(job, moved_out=figures)
+        if report.moved or report.events:
+            job = replace(job, trouble=report.trouble)
         if report.failure_code:
             job = job.doomed(report.failure_code, report.reason, report.detail)
+        if report.caveat and not job.reason.endswith(report.caveat):
+            job = replace(job, reason=f"{job.reason}; {report.caveat}"[:MAX_MESSAGE])
+        if report.is_withdrawn and job.state is State.PENDING and not job.scheduler_id:
+            job = replace(job, cleared_at=None)
+        usage = report.usage.updated(Usage.parse(job.usage))  # the scheduler's figures come first
         stdout_size, stderr_size = report.stream_sizes or (job.stdout_size, job.stderr_size)
         return replace(
             job,
@@ -193,6 +433,10 @@ class Job:
             stdout_size=stdout_size,
             stderr_size=stderr_size,
             reason=job.reason or report.reason,
+            usage=str(usage),
+            hosts=job.hosts or report.hosts,
+            is_let_go=job.is_let_go or report.is_let_go,
+            progress=merged_progress(job.progress, report.progress),
         )
 
     def _ended(self, now: float) -> Self:
@@ -201,6 +445,16 @@ class Job:
         commit_by = now + self.final_commit_seconds if awaited else None
         return replace(self, ended_at=now, commit_by=commit_by)
 
+
+def merged_progress(stored: str, values: Mapping[str, str]) -> str:
+    """The first names keep their places."""
+    if not values:
+        return stored
+    return json.dumps(dict(list((json.loads(stored) | dict(values)).items())[:MAX_PROGRESS_NAMES]))
+
+
+# A manager reports these along with the event before them, if it sees no work in between.
+_ON_CONDITION = (Event.QUEUED, Event.DELIVERED)
 
 _NEXT_STEP = {
     State.STAGE_IN: Hold.STAGE_IN,
@@ -211,5 +465,5 @@ _NEXT_STEP = {
 }
 
 _CONVERTED: dict[str, Any] = {
-    field.name: field.type for field in fields(Job) if field.type in (bool, State, Files, Hold)
+    each.name: each.type for each in fields(Job) if each.type in (bool, State, Files, Hold, Phase)
 }

@@ -2,6 +2,7 @@
 
 import enum
 
+from adapters.base import Phase
 from gram.states import State
 
 INITIAL = State.UNSUBMITTED
@@ -13,9 +14,11 @@ class Event(enum.StrEnum):
     STARTED = "started"
     SUSPENDED = "suspended"
     RESUMED = "resumed"
+    REQUEUED = "requeued"
     EXITED = "exited"
     DELIVERED = "delivered"
     FAILED = "failed"
+    RETRIED = "retried"
 
 
 TRANSITIONS = {
@@ -27,13 +30,26 @@ TRANSITIONS = {
     (State.PENDING, Event.EXITED): State.STAGE_OUT,  # it ran while nobody was looking
     (State.PENDING, Event.FAILED): State.FAILED,
     (State.ACTIVE, Event.SUSPENDED): State.SUSPENDED,
+    (State.ACTIVE, Event.REQUEUED): State.PENDING,
     (State.ACTIVE, Event.EXITED): State.STAGE_OUT,
     (State.ACTIVE, Event.FAILED): State.FAILED,
     (State.SUSPENDED, Event.RESUMED): State.ACTIVE,
+    (State.SUSPENDED, Event.REQUEUED): State.PENDING,
     (State.SUSPENDED, Event.EXITED): State.STAGE_OUT,  # it ended just as it was stopped
     (State.SUSPENDED, Event.FAILED): State.FAILED,
     (State.STAGE_OUT, Event.DELIVERED): State.DONE,
     (State.STAGE_OUT, Event.FAILED): State.FAILED,
+    (State.FAILED, Event.RETRIED): State.STAGE_OUT,  # by its owner, if only its results were stuck
+}
+
+# What must have happened to a job that a scheduler is seen to have in a phase.
+IMPLIED = {
+    (State.PENDING, Phase.RUNNING): (Event.STARTED,),
+    (State.PENDING, Phase.SUSPENDED): (Event.STARTED, Event.SUSPENDED),
+    (State.ACTIVE, Phase.SUSPENDED): (Event.SUSPENDED,),
+    (State.ACTIVE, Phase.PENDING): (Event.REQUEUED,),
+    (State.SUSPENDED, Phase.RUNNING): (Event.RESUMED,),
+    (State.SUSPENDED, Phase.PENDING): (Event.REQUEUED,),
 }
 
 

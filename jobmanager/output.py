@@ -1,18 +1,23 @@
 """Handing a job's kept output to the gatekeeper, which may not read the account's files."""
 
 import os
+from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import BinaryIO
 
+from adapters.errors import Unavailable
 from gram.errors import Code, GramError
-from gsi.framing import token
+from gram.states import State
+from jobmanager.disk import Disk, LocalDisk
+from jobmanager.failures import failing_as
 from jobmanager.growth import Growth
 from jobmanager.link import Link
 from jobmanager.protocol import Outcome
-from jobmanager.staging import failing_as
 from jobmanager.workspace import Stream, Workspace
 
 _CHUNK_BYTES = 1 << 16
+_LARGEST_FILE = 1 << 43  # ext4 refuses to seek much further
 
 
 def send_output(
@@ -21,26 +26,43 @@ def send_output(
     """From `offset`, or the last `lines`; with `follow`, until the job ends."""
     wanted = space.stdout if stream == "stdout" else space.stderr
     _check_available(link, space, wanted)
+    if follow:
+        make_room_to_follow(link, space)
+    here = LocalDisk(space.job_id)
     with failing_as(Code.IO, f"cannot read the job's {stream}"), suppress(FileNotFoundError):
         wanted.file.open("rb").close()
-    link.send(Outcome())
+        _fetch(link, space)
+        offset = offset if lines is None else start_of_last(lines, here, wanted.file)
+    link.send(Outcome(offset=offset))
     while follow and not wanted.file.exists() and not link.job.state.is_final:
         link.wait([])  # the file is there before the job's next step
-    if wanted.file.exists():
-        growth = Growth([space.folder]) if follow else None
-        with wanted.file.open("rb", buffering=0) as file:
-            file.seek(offset if lines is None else _start_of_last(lines, file))
-            while growth and not link.job.state.is_final:
-                _send_rest(link, file)
-                growth.wait(link, [], None)
-            _send_rest(link, file)
-    link.send_bytes(token(b""))
+    growth = Growth([space.folder]) if follow else None
+    with suppress(FileNotFoundError), wanted.file.open("rb", buffering=0) as file:
+        file.seek(min(offset, _LARGEST_FILE))
+        while growth and not link.job.state.is_final:
+            link.send_pieces(_rest(file))
+            growth.wait(link, [], None)
+            with suppress(OSError, Unavailable):
+                _fetch(link, space)
+        link.send_pieces(_rest(file))
+    link.end_pieces()
+
+
+def make_room_to_follow(link: Link, space: Workspace) -> None:
+    if not link.job.state.is_final and (refusal := space.host.reserve()):
+        raise Unavailable(refusal)
+
+
+def _fetch(link: Link, space: Workspace) -> None:
+    if link.job.is_with_adapter:
+        space.fetch_streams()
 
 
 def _check_available(link: Link, space: Workspace, stream: Stream) -> None:
     if link.job.discard:
         raise GramError(Code.OUTPUT_NOT_KEPT, "the job has been cleaned, and its output is gone")
-    if not stream.kept and not (space.is_spooled(stream) and stream.file.exists()):
+    is_coming = link.job.state in (State.UNSUBMITTED, State.STAGE_IN)
+    if not stream.kept and not (space.is_spooled(stream) and (is_coming or stream.file.exists())):
         places = ", ".join(map(str, stream.copies or [stream.file]))
         raise GramError(
             Code.OUTPUT_NOT_KEPT,
@@ -49,21 +71,21 @@ def _check_available(link: Link, space: Workspace, stream: Stream) -> None:
         )
 
 
-def _send_rest(link: Link, file: BinaryIO) -> None:
+def _rest(file: BinaryIO) -> Iterator[bytes]:
     """As far as the file reaches now: a job may write faster than we can send."""
     end = os.fstat(file.fileno()).st_size
     while file.tell() < end and (chunk := file.read(_CHUNK_BYTES)):
-        link.send_bytes(token(chunk))
+        yield chunk
 
 
-def _start_of_last(lines: int, file: BinaryIO) -> int:
-    size = os.fstat(file.fileno()).st_size
+def start_of_last(lines: int, disk: Disk, path: Path) -> int:
+    size = entry.size if (entry := disk.entry(path)) else 0
     if not lines:
         return size
     end = size - 1  # a newline at the very end starts no line
     while end > 0:
         start = max(0, end - _CHUNK_BYTES)
-        block = os.pread(file.fileno(), end - start, start)
+        block = next(disk.read(path, start), b"")[: end - start]
         cut = len(block)
         while (cut := block.rfind(b"\n", 0, cut)) >= 0:
             if not (lines := lines - 1):

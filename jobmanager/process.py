@@ -5,44 +5,129 @@ Runs as:    the job's account.
 Owns:       the job's folder, for as long as it holds the lock there.
 If killed:  the job runs on, and the gatekeeper asks for another manager.
 
-It exits when there is nothing to do but wait, and as soon as the gatekeeper's socket closes.
+When there is nothing to do but wait, it gives the job back. If that job has left nothing in it,
+it then offers to take another of the same owner's. It exits when the gatekeeper's socket closes.
 """
 
+import importlib
+import os
+import signal
 import socket
-from contextlib import suppress
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import NoReturn
 
-from gram.errors import GramError
+from adapters.asking import tag_of
+from adapters.errors import Unavailable
+from adapters.service import Service
+from gram.errors import Code, GramError
+from jobmanager import live_files, post
+from jobmanager.cache_errand import tend_cache
 from jobmanager.checks import check_dry_run
-from jobmanager.link import Leave, Link
+from jobmanager.copying import replace
+from jobmanager.describing import describe_service
+from jobmanager.growth import Growth
+from jobmanager.link import Leave, Link, Resting
+from jobmanager.live_input import take_input
 from jobmanager.manager import Manager
+from jobmanager.on_scheduler import refusal_as_failure
 from jobmanager.output import send_output
+from jobmanager.progress import sweep
 from jobmanager.protocol import Outcome, Task
+from jobmanager.survey import survey
 from jobmanager.workspace import Workspace
 from rsl.parser import parse
 
 
-def preload() -> None:
+def preload(services: Iterable[Service]) -> None:
     """Do once, before any fork, what each manager would otherwise do for itself."""
     parse("&(executable=/bin/true)")
     "localhost".encode("idna")
+    if any(service.ssh for service in services):
+        importlib.import_module("jobmanager.sftp_disk")
 
 
 def main(connection: socket.socket) -> None:
     with suppress(Leave):
         link = Link(connection)
-        space = Workspace(link.assignment)
-        if link.assignment.task is Task.MANAGE:
-            Manager(link, space).run()
+        if link.assignment.task in _SURVEYS:
+            _SURVEYS[link.assignment.task](link, **link.assignment.options)
+        elif link.assignment.task is Task.MANAGE:
+            _manage(link)
         else:
-            _run_errand(link, space)
+            _run_errand(link)
+            link.await_hang_up()
 
 
-def _run_errand(link: Link, space: Workspace) -> None:
+def _manage(link: Link) -> NoReturn:
+    while True:
+        try:
+            Manager(link, Workspace(link.assignment)).run()
+        except Resting as resting:
+            rest, watched = resting.rest, resting.watched
+        is_free = _holds_only(link.fileno(), watched, Growth.shared and Growth.shared.fileno())
+        link.send(replace(rest, is_free=is_free), watched)
+        if not is_free:
+            raise Leave
+        if watched is not None:
+            os.close(watched)
+        with _reaping():
+            link.await_assignment()
+
+
+def _holds_only(*descriptors: int | None) -> bool:
+    """A transfer that was given up, say, may have left a thread or a connection."""
+    expected = 4 + sum(each is not None for each in descriptors)  # the streams, and the listing
+    with suppress(OSError):
+        return threading.active_count() == 1 and len(os.listdir("/proc/self/fd")) == expected
+    return False
+
+
+@contextmanager
+def _reaping() -> Iterator[None]:
+    """Job scripts are our children, and nobody wants their exit status."""
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    with suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+    yield
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+
+
+def _run_errand(link: Link) -> None:
+    assignment = link.assignment
     try:
-        if link.assignment.task is Task.OUTPUT:
-            send_output(link, space, **link.assignment.options)
+        if assignment.task is Task.CACHE:
+            tend_cache(link, **assignment.options)
+        elif assignment.task is Task.DESCRIBE:
+            describe_service(link)
         else:
-            check_dry_run(space)
-            link.send(Outcome())
+            _ERRANDS[assignment.task](link, Workspace(assignment), **assignment.options)
     except GramError as error:
-        link.send(Outcome(error.code, str(error)))
+        link.refuse(error)
+    except (Unavailable, OSError) as error:
+        link.refuse(GramError(Code.NOT_NOW, f"the site cannot do that just now: {error}"))
+
+
+def _dry_run(link: Link, space: Workspace) -> None:
+    check_dry_run(space)
+    if space.assignment.job.is_batch:
+        with refusal_as_failure(scheduler := space.host.scheduler):
+            scheduler.dry_run(
+                scheduler.job(space.description, space.there, tag_of(space.job_id, 1))
+            )
+    link.send(Outcome())
+
+
+_SURVEYS: dict[Task, Callable[..., None]] = {Task.POLL: survey, Task.PROGRESS: sweep}
+_ERRANDS: dict[Task, Callable[..., None]] = {
+    Task.CHECK: _dry_run,
+    Task.OUTPUT: send_output,
+    Task.READ: live_files.read_file,
+    Task.LIST: live_files.list_folder,
+    Task.WRITE: live_files.write_file,
+    Task.INPUT: take_input,
+    Task.COLLECT: post.collect,
+    Task.DELIVER: post.deliver,
+}

@@ -1,214 +1,325 @@
-"""The job script, which is the same for every adapter, and the exit record that it leaves.
+"""The job script, which is the same for every adapter.
 
 It is run by `sh` as the job's account, and outlives every process of ours. Users' text enters
-it only through `shlex.quote`.
+it only through `shlex.quote`. Its arguments are the folder for its run-once marker, the job's id
+at its scheduler and, if the scheduler starts each process by itself, that process's rank.
 """
 
-import math
 import os
 import re
-import signal
-import sys
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from shlex import join, quote
+from shlex import quote
 
-from gram.errors import Code, GramError
+from gram.resources import JobType
+from jobmanager import barrier, live_input, script_process
+from jobmanager.exit_record import FORMAT
 from jobmanager.workspace import Workspace
 
-_RECORD_FORMAT = "exit record 1"
-_CPU_GRACE_SECONDS = 2  # between SIGXCPU and SIGKILL
+_PROCESS_FILE, _RELAYING = "process", "relaying.pipe"
 
-# Names that some shell holds read-only, checks, or rewrites.
-_SHELL_OWNED = re.compile(r"BASH.*|E?UID|PPID|OPTIND|SHELLOPTS|SHLVL|LINENO|RANDOM|SECONDS|_")
-
-# Processes run as a pipeline because `&` would have them ignore SIGINT and SIGQUIT.
-_TEMPLATE = """\
+_SCRIPT = """\
 #!/bin/sh
 # Written by gramway for job {job_id}.
-set -C
-echo $$ >{started} || exit
-set +C
+gramway_folder={folder}
+{claim}
+gramway_record=$gramway_folder/record{part}
+echo {record_format} >"$gramway_record"
+export PATH
+{exports}
+{prologue}
 # A signal meant for the program must not cost us its exit status.
 trap '' HUP INT TERM
+{run}
+{epilogue}{results}true >"$gramway_folder/exit{part}"
+{exit}"""
 
-process() {{
-  (
-    trap - HUP INT TERM
-    trap {note_unstarted} EXIT
-    cd -P {directory} || exit
-    unset OLDPWD
-    exec <{stdin} >>{stdout} 2>>{stderr} 3>&- 4>&-
-    export GRAMWAY_RANK="$1" GRAMWAY_SIZE={size}
-{settings}
-    exec {command}
-  )
-  echo "status $1 $?" >>{record}.part
-{note_times}}}
+_CLAIM = """\
+{once}echo "$2" >"$gramway_folder/$1/started" || {{ echo >"$gramway_folder/$1/again"; exit 1; }}
+set +C"""
 
-echo {record_format} >{record}.part
-{start_relays}(
+# A launcher's word for a rank is only a hint: the marker is what makes each one unique.
+_CLAIM_RANK = """\
+gramway_rank=${{3:-${{PMI_RANK:-${{OMPI_COMM_WORLD_RANK:-${{PMIX_RANK:-${{SLURM_PROCID:-0}}}}}}}}}}
+gramway_next=$((0${{3:+ + {size}}}))
+{once}until echo {note} 2>/dev/null >"{marker}.$gramway_rank"; do
+  [ $gramway_next -lt {size} ] || {{ {again}exit 1; }}
+  gramway_rank=$gramway_next gramway_next=$((gramway_next + 1))
+done
+set +C"""
+
+_PROLOGUE = """\
+trap 'echo unprepared >>"$gramway_record"; true >"$gramway_folder/exit{part}"; exit 1' EXIT
+eval {code} </dev/null
+[ $? = 0 ] || exit
+trap - EXIT; set +eu"""
+
+_EPILOGUE = """\
+(export GRAMWAY_EXIT_CODE="$gramway_status"; eval {code}) </dev/null ||
+  echo untidy >>"$gramway_record"
+"""
+
+_RUN = """\
+{start_relays}trap 'echo signalled >>"$gramway_record"' TERM
+(
+trap '' TERM
 {processes}
 ) </dev/null 5<&- {hold_pipes}
-{await_relays}command -p mv {record}.part {record}
-"""
+trap '' TERM
+{await_relays}"""
 
 # A stream that we send on goes through a pipe. Given the file itself, a program's
 # `echo oops >/dev/stderr` would truncate it. If the disk fills up, the program runs on.
 _RELAY = """\
-{{ command -p cat >>{file} || {{ echo unwritten >>{record}.part; command -p cat >/dev/null; }}
+{{ command -p cat >>{file} ||
+  {{ echo unwritten >>"$gramway_record"; command -p cat >/dev/null; }}
 }} 5>{relaying} <{pipe} &
 """
 
 # The relays end with the program, unless it has left a process behind that holds a pipe open.
 _AWAIT_RELAYS = """\
-PATH=/usr/bin:/bin sleep 2 & timer=$!
-{ read -r _ <&5; kill -KILL $timer; } & waiter=$!
-wait $timer 2>/dev/null && kill -KILL $waiter
-wait $waiter 2>/dev/null
+PATH=/usr/bin:/bin sleep 2 & gramway_timer=$!
+{ read -r _ <&5; kill -KILL $gramway_timer; } & gramway_waiter=$!
+wait $gramway_timer 2>/dev/null && kill -KILL $gramway_waiter
+wait $gramway_waiter 2>/dev/null
 """
 
+# Each process has a record of its own, because appends from several hosts can be lost on NFS.
+_LAUNCH = """\
+command -p rm -rf "$gramway_folder/ranks" && command -p mkdir "$gramway_folder/ranks"
+{start_feeding}(
+  trap - HUP INT TERM
+  cd -P {directory} || exit
+  exec {redirections}
+  set -- /bin/sh "$gramway_folder/{process_file}"
+{launcher}
+)
+echo "launcher $?" >>"$gramway_record"
+{stop_feeding}command -p cat "$gramway_folder"/ranks/status.* >>"$gramway_record" 2>/dev/null"""
 
-def write_script(space: Workspace) -> None:
-    description, record = space.description, quote(str(space.folder / "exit"))
-    environment = _environment(space)
-    exported = {name: value for name, value in environment.items() if _is_exportable(name)}
-    settings = [f"export {name}={quote(value)}" for name, value in exported.items()]
-    others = [f"{name}={value}" for name, value in environment.items() if name not in exported]
-    times = quote(str(space.folder / "times"))
-    pipes = {
-        each.file: each.file.with_suffix(".pipe")
-        for each in filter(space.is_spooled, space.streams)
+_LAUNCHED = """\
+#!/bin/sh
+# Written by gramway for job {job_id}. The launcher runs it once for each process.
+gramway_folder={folder}
+{claim}
+gramway_record=$gramway_folder/ranks/status.$gramway_rank
+{exports}
+trap '' HUP INT TERM
+{function}
+gramway_process "$gramway_rank"
+{exit}"""
+
+# For the same reason, a process that the scheduler starts by itself adds its output at its end.
+_APPEND = """\
+{{ command -p flock 9 2>/dev/null; command -p cat {part} >&9; }} 9>>{file} &&
+  command -p rm -f {part} || echo unwritten >>"$gramway_record"
+"""
+
+_STATUS = """\
+gramway_status=0
+while read -r gramway_word gramway_rest; do
+  case $gramway_word.$gramway_status in
+    status.0 | launcher.0) gramway_status=${gramway_rest##* } ;;
+  esac
+done <"$gramway_record"
+"""
+
+# Grid Engine takes 99 and 100 for commands, and several schedulers take the higher for signals.
+_EXIT = "exit $((gramway_status < 99 ? gramway_status : 1))\n"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spread:
+    """How a job's processes are started. By default, side by side where the script runs."""
+
+    launcher: str | None = None  # shell code that runs "$@" once for each
+    is_by_scheduler: bool = False  # it runs the whole script once for each
+    limits_memory: bool = True
+
+
+def spread_by(space: Workspace, adapters_launcher: str | None = None) -> str | None:
+    """The launcher for a job: the site's, or else that of its adapter."""
+    resources, service = space.description.resources, space.host.service
+    is_mpi = resources.job_type is JobType.MPI
+    if text := service.mpi_launcher if is_mpi else resources.processes > 1 and service.launcher:
+        return text.strip().replace("{count}", str(resources.count)) + ' "$@"'
+    return adapters_launcher
+
+
+def write_script(space: Workspace, spread: Spread) -> None:
+    for name, text in render(space, spread).items():
+        space.disk.write(space.there / name, [os.fsencode(text)], 0o600)
+
+
+def make_pipes(space: Workspace) -> None:
+    """For a script on this host, which would otherwise need a process to do so."""
+    if pipes := _pipes(space):
+        for pipe in [*pipes.values(), space.folder / _RELAYING]:
+            with suppress(FileExistsError):
+                os.mkfifo(pipe, 0o600)
+
+
+def gather_output(space: Workspace) -> None:
+    """Add the output of processes that were killed before they could add it themselves."""
+    with suppress(OSError):
+        names = space.disk.names(space.there)
+        for stream in space.streams:
+            for name in sorted(filter(re.compile(rf"{stream.name}\.\d+").fullmatch, names)):
+                with space.disk.appending(space.as_seen_by_job(stream.file)) as append:
+                    for chunk in space.disk.read(space.there / name):
+                        append(chunk)
+                space.disk.remove(space.there / name)
+
+
+def render(space: Workspace, spread: Spread) -> dict[str, str]:
+    """The text of each file, by its name."""
+    service, resources = space.host.service, space.description.resources
+    common = {"job_id": space.job_id, "folder": quote(str(space.there))}
+    once = "" if resources.requeue else "set -C\n"
+    if spread.is_by_scheduler:
+        claim = _CLAIM_RANK.format(
+            size=resources.processes,
+            once=once,
+            note='"$2"',
+            marker="$gramway_folder/$1/started",
+            again='echo >"$gramway_folder/$1/again"; ',
+        )
+    else:
+        claim = _CLAIM.format(once=once)
+    part = ".$gramway_rank" if spread.is_by_scheduler else ""
+    if resources.requeue:
+        claim += f'\ncommand -p rm -f "$gramway_folder/exit{part}"'
+        claim += barrier.before_requeued_run(space, part[1:] or "*")
+    epilogue = _EPILOGUE.format(code=quote(service.epilogue)) if service.epilogue else ""
+    preparations = service.prologue, space.assignment.setup and f"set -e\n{space.assignment.setup}"
+    files = {
+        space.script.name: _SCRIPT.format(
+            **common,
+            claim=claim,
+            part=part,
+            record_format=quote(FORMAT),
+            exports="\n".join(script_process.site_exports(space)),
+            prologue="\n".join(
+                _PROLOGUE.format(code=quote(code), part=part) for code in preparations if code
+            ),
+            run=(_run_as_task if spread.is_by_scheduler else _run)(space, spread),
+            epilogue=_STATUS + epilogue,
+            results=_results(space),
+            exit=_EXIT,
+        )
     }
-    text = _TEMPLATE.format(
-        job_id=space.job_id,
-        started=quote(str(space.submission.start_marker)),
-        note_unstarted=quote(f"echo unstarted >>{record}.part"),
-        directory=quote(str(description.directory)),
-        stdin=quote(str(space.stdin)),
-        stdout=quote(str(pipes.get(space.stdout.file, space.stdout.file))),
-        stderr=quote(str(pipes.get(space.stderr.file, space.stderr.file))),
-        start_relays=_relays(space, pipes, record),
-        hold_pipes=" ".join(f"{n}>{quote(str(pipe))}" for n, pipe in enumerate(pipes.values(), 3)),
+    if spread.launcher:
+        is_mpi = resources.job_type is JobType.MPI
+        files[_PROCESS_FILE] = _LAUNCHED.format(
+            **common,
+            claim=_CLAIM_RANK.format(
+                size=resources.processes,
+                once="set -C\n",
+                note="launched",
+                marker="$gramway_folder/ranks/status",
+                again="",
+            ),
+            exports="\n".join(script_process.site_exports(space, if_unset=True)),
+            function=script_process.function(space, "", spread.limits_memory, has_stdin=is_mpi),
+            exit="exit $gramway_status\n" if is_mpi else "",  # so that its launcher ends the rest
+        )
+    return files
+
+
+def _pipes(space: Workspace) -> dict[Path, Path]:
+    spooled = filter(space.is_spooled, space.streams)
+    return {each.file: each.file.with_suffix(".pipe") for each in spooled}
+
+
+def _run(space: Workspace, spread: Spread) -> str:
+    pipes = _pipes(space)
+    stdout, stderr = (_there(space, pipes.get(each.file, each.file)) for each in space.streams)
+    outputs = f">>{stdout} 2>>{stderr} 3>&- 4>&-"
+    if spread.launcher:
+        function, processes = "", _launch(space, spread.launcher, outputs)
+    else:
+        function = script_process.function(space, outputs, spread.limits_memory)
+        # As a pipeline, because `&` would have them ignore SIGINT and SIGQUIT.
+        ranks = range(space.description.resources.processes)
+        processes = " |\n".join(f"gramway_process {rank}" for rank in ranks)
+    return function + _RUN.format(
+        start_relays=_relays(space, pipes),
+        processes=processes,
+        hold_pipes=" ".join(
+            f"{n}>{_there(space, pipe)}" for n, pipe in enumerate(pipes.values(), 3)
+        ),
         await_relays=_AWAIT_RELAYS if pipes else "",
-        size=description.processes,
-        settings="\n".join(f"    {line}" for line in settings + _limits(space)),
-        command=join([*_through_env(others, space), str(space.executable), *description.arguments]),
-        note_times=f'  times >{times}."$1"\n' if description.max_cpu_seconds else "",
-        record=record,
-        record_format=_RECORD_FORMAT,
-        processes=" |\n".join(f"process {rank}" for rank in range(description.processes)),
     )
-    space.submission.script.write_bytes(os.fsencode(text))
 
 
-def _relays(space: Workspace, pipes: dict[Path, Path], record: str) -> str:
+def _launch(space: Workspace, launcher: str, outputs: str) -> str:
+    is_mpi = space.description.resources.job_type is JobType.MPI
+    is_fed, stdin = is_mpi and space.description.is_interactive, script_process.stdin_of(space)
+    if is_mpi:
+        # mpiexec takes settings from the environment, and gives its own stdin to rank 0.
+        exports = script_process.request_exports(space, but="PATH")
+        directory, launcher = (
+            quote(str(space.description.directory)),
+            "\n".join([*exports, launcher]),
+        )
+    else:
+        directory, stdin = '"$gramway_folder/ranks"', ""
+    return _LAUNCH.format(
+        directory=directory,
+        redirections=f"{stdin} {outputs}".strip(),
+        process_file=_PROCESS_FILE,
+        start_feeding=live_input.start_feeding(space, "0") if is_fed else "",
+        stop_feeding=live_input.STOP_FEEDING if is_fed else "",
+        launcher=launcher,
+    )
+
+
+def _run_as_task(space: Workspace, spread: Spread) -> str:
+    parts = {
+        each.file: f'"$gramway_folder/{each.name}.$gramway_rank"'
+        for each in reversed(space.streams)
+        if each.file != Path(os.devnull)
+    }
+    stdout, stderr = (parts.get(each.file, os.devnull) for each in space.streams)
+    redirections = f">>{stdout} 2>>{stderr}"
+    appends = (_APPEND.format(part=part, file=_there(space, file)) for file, part in parts.items())
+    return (
+        script_process.function(space, redirections, spread.limits_memory)
+        + "trap 'echo signalled >>\"$gramway_record\"' TERM\n"
+        + "gramway_process \"$gramway_rank\"\ntrap '' TERM\n"
+        + "".join(appends)
+    )
+
+
+def _relays(space: Workspace, pipes: dict[Path, Path]) -> str:
     if not pipes:
         return ""
-    relaying = space.folder / "relaying.pipe"
-    for pipe in [*pipes.values(), relaying]:
-        with suppress(FileExistsError):
-            os.mkfifo(pipe, 0o600)
-    names = {"record": record, "relaying": quote(str(relaying))}
+    relaying = _there(space, space.folder / _RELAYING)
+    names = " ".join([*(_there(space, pipe) for pipe in pipes.values()), relaying])
     relays = (
-        _RELAY.format(file=quote(str(file)), pipe=quote(str(pipe)), **names)
+        _RELAY.format(file=_there(space, file), pipe=_there(space, pipe), relaying=relaying)
         for file, pipe in pipes.items()
     )
-    return f"{''.join(relays)}exec 5<{names['relaying']}\n"
+    make = f"[ -p {relaying} ] || command -p mkfifo -m 600 {names} || exit 1\n"
+    return f"{make}{''.join(relays)}exec 5<{relaying}\n"
 
 
-def _environment(space: Workspace) -> dict[str, str]:
-    assignment, description = space.assignment, space.description
-    environment = {
-        "HOME": assignment.job.home,
-        "LOGNAME": assignment.job.account,
-        "USER": assignment.job.account,
-        "PATH": "/usr/local/bin:/usr/bin:/bin",
-        "GLOBUS_LOCATION": sys.prefix,
-        "GLOBUS_GRAM_JOB_CONTACT": assignment.job.contact,
-        "GLOBUS_GASS_CACHE_DEFAULT": str(space.cache_root),
-        "X509_CERT_DIR": assignment.trust_folder,
-        "X509_USER_PROXY": str(space.proxy),
-        **assignment.environment,
-    }
-    if description.scratch:
-        environment["SCRATCH_DIRECTORY"] = str(description.scratch)
-    if description.remote_io_url:
-        environment["GLOBUS_REMOTE_IO_URL"] = str(space.remote_io_url)
-    environment.update(description.environment)
-    if description.library_path:
-        folders = filter(None, [environment.get("LD_LIBRARY_PATH"), *description.library_path])
-        environment["LD_LIBRARY_PATH"] = ":".join(folders)
-    return environment
+def _results(space: Workspace) -> str:
+    """What the manager must be able to see, on a disk that lags, before it calls the job done."""
+    if not space.assignment.job.is_batch:
+        return ""
+    lines = [
+        f"echo size {stream.name} $(command -p wc -c <{_there(space, stream.file)})"
+        for stream in filter(space.is_spooled, space.streams)
+    ]
+    lines += [
+        f"[ -e {quote(str(transfer.source))} ] && echo result {number}"
+        for number, transfer in enumerate(space.description.stage_out)
+        if isinstance(transfer.source, Path)
+    ]
+    return "{\n" + "\n".join(lines) + '\n} >>"$gramway_record"\n' if lines else ""
 
 
-def _is_exportable(name: str) -> bool:
-    return name.isascii() and name.isidentifier() and not _SHELL_OWNED.fullmatch(name)
-
-
-def _through_env(assignments: list[str], space: Workspace) -> list[str]:
-    """Only for what `export` cannot do, because `ps` shows a command line to everybody."""
-    if not assignments:
-        return []
-    # `env` would take a path with "=" for one more assignment.
-    shield = ["/usr/bin/nice", "-n", "0"] if "=" in str(space.executable) else []
-    return ["/usr/bin/env", "--", *assignments, *shield]
-
-
-def _limits(space: Workspace) -> list[str]:
-    lines = []
-    if seconds := math.ceil(space.description.max_cpu_seconds or 0):
-        lines += [f"ulimit -t {seconds + _CPU_GRACE_SECONDS}", f"ulimit -S -t {seconds}"]
-    if megabytes := space.description.max_megabytes:
-        lines.append(f"ulimit -v {megabytes << 10}")
-    return lines  # they fail only where a lower limit is in force already
-
-
-def read_exit_code(space: Workspace) -> int:
-    """That of the lowest rank that failed, once the script is gone. Raises `GramError`."""
-    try:
-        lines = (space.folder / "exit").read_text(errors="replace").splitlines()
-    except FileNotFoundError:
-        lines = []
-    found = filter(None, (re.fullmatch(r"status (\d{1,9}) (\d{1,3})", line) for line in lines))
-    statuses = dict(sorted((int(each[1]), min(int(each[2]), 255)) for each in found))
-    if lines[:1] != [_RECORD_FORMAT] or len(statuses) != space.description.processes:
-        raise GramError(
-            Code.SYSTEM_CANCELLED,
-            "its job script ended without recording an exit status, so the outcome is unknown; "
-            f"it was killed, the host restarted, or the disk is full{_last_words(space)}",
-        )
-    if "unstarted" in lines:
-        said = _last_words(space) or "; its stderr says why"
-        raise GramError(Code.COULD_NOT_RUN, f"{space.executable} could not be started{said}")
-    if "unwritten" in lines:
-        message = f"some of its output was lost{_last_words(space)}; tell the site's admin"
-        raise GramError(Code.OPENING_STDOUT, message)
-    for rank, status in statuses.items():
-        if _hit_cpu_limit(space, rank, status):
-            raise GramError(
-                Code.SYSTEM_CANCELLED,
-                f"it reached its limit of {space.description.max_cpu_seconds:g} s of CPU time; "
-                "raise max_cpu_time",
-            )
-    return next(filter(None, statuses.values()), 0)
-
-
-def _hit_cpu_limit(space: Workspace, rank: int, status: int) -> bool:
-    limit = space.description.max_cpu_seconds
-    if not limit or status - 128 not in (signal.SIGXCPU, signal.SIGKILL):
-        return False
-    times = re.findall(r"(\d+)m([\d.]+)s", _tail(space.folder / f"times.{rank}"))
-    return sum(int(minutes) * 60 + float(seconds) for minutes, seconds in times) >= 0.9 * limit
-
-
-def _last_words(space: Workspace) -> str:
-    lines = _tail(space.submission.script_log).splitlines()
-    return f" ({lines[-1].removeprefix(f'{space.submission.script}: ')})" if lines else ""
-
-
-def _tail(path: Path) -> str:
-    with suppress(OSError), path.open("rb") as file:
-        file.seek(max(0, path.stat().st_size - 1000))
-        return file.read().decode(errors="replace")
-    return ""
+def _there(space: Workspace, path: Path) -> str:
+    return quote(str(space.as_seen_by_job(path)))

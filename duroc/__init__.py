@@ -1,0 +1,1 @@
+"""Starting one request at several places at once. No I/O is done here. Internal to gramway."""
