@@ -9,9 +9,9 @@ This is the only module that touches Twisted's global reactor.
 """
 
 import fcntl
+import gc
 import logging
 import os
-import resource
 import socket
 import sys
 from contextlib import suppress
@@ -22,13 +22,17 @@ from twisted.internet import reactor as global_reactor
 from twisted.internet.error import ReactorNotRunning
 from twisted.logger import STDLibLogObserver, globalLogBeginner
 
-from gatekeeper import assembly, settings, settings_file
+from adapters import descriptors
+from gatekeeper import assembly, settings
+from gatekeeper.config import served
 from gatekeeper.errors import SiteError
 from gatekeeper.launcher_link import LauncherLink
 from gatekeeper.logs import log_to_stderr
 from gatekeeper.reactor import Reactor
-from gatekeeper.store import Store
+from gatekeeper.stored.store import Store
 from gsi.errors import GsiError
+
+_YOUNG_OBJECTS = 10_000
 
 
 def main(reactor: Reactor, folder: Path) -> int:
@@ -36,7 +40,7 @@ def main(reactor: Reactor, folder: Path) -> int:
     logging.getLogger("twisted").setLevel(logging.WARNING)
     observer: Any = STDLibLogObserver()
     globalLogBeginner.beginLoggingTo([observer], redirectStandardIO=False)
-    _allow_many_descriptors()
+    descriptors.allow_many()  # each running job holds one
 
     def stop() -> None:
         reactor.removeReader(launcher)
@@ -44,14 +48,21 @@ def main(reactor: Reactor, folder: Path) -> int:
             reactor.stop()
 
     launcher = LauncherLink(reactor, socket.socket(fileno=os.dup(sys.stdin.fileno())), stop)
+    site = None
     try:
-        site = settings_file.load(folder)
+        site = served.load(folder)
+        log_to_stderr(site.log_format)
         _await_predecessor(site)
         store = Store(reactor, site.state_folder)
         assembly.start(reactor, site, store, launcher)
     except (SiteError, GsiError, OSError) as error:
-        print(f"gramway: {error}", file=sys.stderr)
+        if site and site.log_format == "json":
+            logging.getLogger(__name__).error("%s", error)
+        else:
+            print(f"gramway: {error}", file=sys.stderr)
         return 1
+    gc.freeze()  # or each full collection would stall us, going through all that we have loaded
+    gc.set_threshold(_YOUNG_OBJECTS)
     reactor.run()
     store.close()
     return 0
@@ -61,13 +72,6 @@ def _await_predecessor(site: settings.Settings) -> None:
     """A gatekeeper whose launcher was killed needs a moment to leave. Ours is held for life."""
     lock = os.open(site.state_folder / "gatekeeper.lock", os.O_RDWR | os.O_CREAT)
     fcntl.flock(lock, fcntl.LOCK_EX)
-
-
-def _allow_many_descriptors() -> None:
-    """Each running job holds one."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 # Unfinished work is dropped as in a crash, and not unwound against a store that is closed.

@@ -16,6 +16,7 @@ from gram.errors import Code, GramError
 from gsi.errors import GsiError, UntrustedCa
 from gsi.gridmap import BanList, GridMap, Reader
 from gsi.trust import Peer, TrustFolder
+from jobmanager.job import Job
 from rsl.errors import quoted
 
 log = logging.getLogger(__name__)
@@ -37,6 +38,9 @@ class Access:
             self._gridmap.all_accounts()  # so that its faults are logged at the start
         except OSError as error:
             raise SiteError(f"cannot read {error.filename}: {error.strerror}; restore it") from None
+        for name in (name for name in site.confined if not self._gridmap.knows(name)):
+            written = b"".join(b"/%s=%s" % pair for pair in name).decode(errors="replace")
+            log.warning("[confined] names %s, who is not in the grid-mapfile; check it", written)
 
     def authenticate(self, connection: SecureConnection, visit: Visit) -> Peer:
         try:
@@ -64,6 +68,12 @@ class Access:
         except ValueError as error:
             cure = "ask the site's admin to correct the grid-mapfile"
             raise _refusal(f"you are mapped to {name}, but {error}; {cure}") from None
+
+    def check_reach(self, caller: Peer, job: Job) -> None:
+        """Owning a job is not enough to use its account's files, since rights can be withdrawn."""
+        if job.account not in self.accounts_of(caller):
+            raise _refusal(f"you are no longer mapped to {job.account}; ask the site's admin")
+        self._site.check_confinement(job)
 
     def accounts_of(self, caller: Peer) -> list[str]:
         if not (

@@ -50,6 +50,14 @@ def job_account(name: str, lowest_uid: int) -> pwd.struct_passwd:
     return entry
 
 
+def check_account(name: str, lowest_uid: int, *, shared: bool) -> None:
+    """That a site can run jobs as it. Raises `ValueError` with the reason."""
+    if shared:
+        job_account(name, lowest_uid)
+    elif name != own_account().name:
+        raise ValueError(f"a personal site runs jobs only as {own_account().name}")
+
+
 def _uid_of(name: str) -> int | None:
     try:
         return pwd.getpwnam(name).pw_uid

@@ -1,28 +1,36 @@
 """From a caller's RSL to a job that can be stored, or to a refusal. No file is touched."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from adapters.base import Unsupported
-from adapters.registry import ADAPTERS
+from adapters.checking import check_built_in
+from adapters.errors import Unsupported
+from adapters.service import Service
 from gatekeeper.accounts import Account
+from gatekeeper.applications import Application, check_confined_paths
+from gatekeeper.policy import Policy
 from gatekeeper.settings import Settings
+from gatekeeper.staging_rules import check_urls
 from gatekeeper.stock_helpers import stand_in_for
 from gram.attributes import Attributes
 from gram.contacts import JobContact
 from gram.description import JobDescription, describe
 from gram.errors import Code, GramError
 from gram.locations import Kept
-from gram.substitutions import parse_request, predefined, substitute
-from jobmanager.job import Job
-from rsl.errors import quoted, size
+from gram.reading import parse_request
+from gram.substitutions import predefined, substitute
+from jobmanager.job import NEVER, Job
+from jobmanager.on_scheduler import code_for
+from rsl.errors import printable, quoted, size
 from rsl.printer import unparse
-from rsl.tree import Request
+from rsl.tree import Boolean, Request, relations
+
+_NOWHERE = Path("/dev/null/none")
 
 
 @dataclass(frozen=True)
-class Application:
+class Petition:
     """Who asks for what, and of whom."""
 
     identity: str
@@ -31,85 +39,216 @@ class Application:
     rsl: str
     host_subject: str
     submission_id: str | None = None
+    request: Request | None = None  # the part of `rsl` that is meant, once it has been parsed
+
+    def parsed(self, site: Settings) -> Request:
+        return self.request or parse_request(self.rsl, site.max_request_bytes, site.max_rsl_depth)
 
     def evaluate(self, site: Settings, contact: JobContact) -> Request:
-        symbols = predefined(
-            home=self.account.home,
-            account=self.account.name,
+        request = self.parsed(site)
+        symbols = self.symbols(site, contact)
+        return substitute(request, symbols, contact.second, site.max_expanded_bytes)
+
+    def symbols(self, site: Settings, contact: JobContact) -> dict[str, str]:
+        account = _where_it_runs(self.account, site.services.get(self.service))
+        return predefined(
+            home=account.home,
+            account=account.name,
             identity=self.identity,
             contact=contact,
             host_subject=self.host_subject,
         )
-        request = parse_request(self.rsl, site.max_request_bytes, site.max_rsl_depth)
-        return substitute(request, symbols, contact.second, site.max_expanded_bytes)
 
 
 @dataclass(frozen=True)
 class Admitted:
     job: Job
+    attributes: Attributes
     description: JobDescription
     rsl: str
 
 
 def admit(
-    application: Application, request: Request, site: Settings, contact: JobContact, credential: str
+    petition: Petition, request: Request, site: Settings, contact: JobContact, credential: str
 ) -> Admitted:
     """`request` has been evaluated. Raises `GramError`."""
-    account, adapter = application.account, site.services[application.service]
-    description = _describe(request, account, contact, site, adapter)
-    if stand_in := None if description.dry_run else stand_in_for(description):
-        request, adapter = stand_in, "fork"
-        description = _describe(request, account, contact, site, adapter)
-    if len(rsl := unparse(request)) > site.max_expanded_bytes:
+    account, job_id = petition.account, contact.second
+    service, policy = site.services[petition.service], site.policies[petition.service]
+    there, application = _where_it_runs(account, service), application_in(request, site)
+    allowed = site.confinement_of(petition.identity)
+    if application:
+        _check_allowed(request, application.name, allowed)
+        fresh_in = None if allowed is None else there.home
+        request = application.applied(request, fresh_in=fresh_in, job_id=job_id)
+        policy = application.policy
+    description = describe(Attributes(request, policy.added), there.home, job_id)
+    if stand_in := None if description.dry_run or application else stand_in_for(description):
+        request, service, policy, there = stand_in, Service(name=service.name), Policy(), account
+    if allowed is not None:
+        _check_confined(request, policy, site, there.home, allowed, is_stand_in=bool(stand_in))
+    completed = policy.completed(request, petition.symbols(site, contact))
+    attributes = Attributes(completed, policy.added)
+    if stand_in or completed is not request:
+        description = describe(attributes, there.home, job_id)
+    if limits := policy.limits_for(attributes, description.resources):
+        completed = Boolean("&", (*relations(completed), *limits))
+        description = describe(Attributes(completed, policy.added), there.home, job_id)
+    _check(attributes, description, account, site, service)
+    check_urls(attributes, description, site.staging, is_confined=False)
+    if len(rsl := unparse(completed)) > site.max_expanded_bytes:
         raise GramError(
             Code.TOO_LONG,
             f"with its substitutions the request is longer than {size(site.max_expanded_bytes)}; "
             "stage bulky input as a file",
         )
-    waits = description.commit_seconds
+    waits, ssh, part = description.commit_seconds, service.ssh, description.part
     job = Job(
-        id=contact.second,
+        id=job_id,
         contact=str(contact),
-        identity=application.identity,
+        identity=petition.identity,
         account=account.name,
-        service=application.service,
-        adapter=adapter,
-        home=str(account.home),
-        folder=str(account.place(site.jobs_folder) / str(contact.second)),
+        service=petition.service,
+        adapter=service.signature,
+        home=str(there.home),
+        folder=str(account.place(site.jobs_folder) / str(job_id)),
+        remote_folder=str(there.place(Path(ssh.jobs_folder)) / str(job_id)) if ssh else "",
         cache=str(account.place(site.cache_folder)),
         accepted_at=time.time(),
-        submission_id=application.submission_id,
+        submission_id=petition.submission_id,
+        title=_title(description, application),
+        application=application.name if application else "",
+        project=(description.resources.project or "")[:200],
+        count=description.resources.count,
+        is_confined=allowed is not None,
+        is_interactive=description.is_interactive,
         stages_in=description.stages_in,
-        stages_out=bool(description.stage_out),
-        streams_out=_streams_out(description),
-        needs_slot=not stand_in,
+        stages_out=bool(description.stage_out or description.sync_out),
+        streams_out=_streams_out(description) or bool(description.sync_out),
+        is_stand_in=bool(stand_in),
         final_commit_seconds=waits and waits + description.expiration_seconds,
         credential=credential,
-        priority=description.priority,
+        priority=description.resources.priority,
+        told_priority=description.resources.priority,
         holds=description.holds,
-        commit_by=time.time() + waits if waits else None,
+        depends_on=" ".join(str(other.second) for other in description.depends_on),
+        runs_after=" ".join(str(other.second) for other in description.runs_after),
+        has_barrier=part.has_barrier,
+        lease_seconds=part.lease_seconds,
+        # A lease, unlike a deadline, allows for the time that the site is down.
+        commit_by=(NEVER if part.lease_seconds else time.time() + waits) if waits else None,
     )
-    return Admitted(job, description, rsl)
+    return Admitted(job, attributes, description, rsl)
 
 
-def _describe(
-    request: Request, account: Account, contact: JobContact, site: Settings, adapter: str
-) -> JobDescription:
-    attributes = Attributes(request)
-    description = describe(attributes, account.home, contact.second)
+def admit_anywhere(
+    petition: Petition, request: Request, site: Settings, contact: JobContact, credential: str
+) -> Admitted:
+    """At the service of its application, if it names one."""
+    application = application_in(request, site)
+    if application and application.service != petition.service:
+        petition = replace(petition, service=application.service)
+        request = petition.evaluate(site, contact)  # its home may be another host's
+        if application_in(request, site) is not application:
+            raise GramError(Code.BAD_EXECUTABLE, "application cannot depend on a variable")
+    return admit(petition, request, site, contact, credential)
+
+
+def nobody_s_job(site: Settings, identity: str, account: Account, service: str) -> Job:
+    """For an errand that concerns an account, and none of its jobs. It is never stored."""
+    return Job(
+        id=0,
+        contact="",
+        identity=identity,
+        account=account.name,
+        service=service,
+        adapter=site.services[service].signature,
+        home=str(account.home),
+        folder=str(account.place(site.jobs_folder) / "0"),
+        cache=str(account.place(site.cache_folder)),
+        accepted_at=0,
+        credential="",
+    )
+
+
+def application_in(request: Request, site: Settings) -> Application | None:
+    """Raises `GramError`."""
+    if not (named := [each for each in relations(request) if each.name == "application"]):
+        return None
+    given = Attributes(Boolean("&", (named[-1],)))
+    if not site.applications:
+        given.refuse(
+            "application", "means nothing here, as the site defines none; name an executable"
+        )
+    return site.applications[given.choice("application", *site.applications) or ""]
+
+
+def _check_allowed(request: Request, name: str | None, allowed: tuple[str, ...] | None) -> None:
+    if allowed is not None and name not in allowed:
+        offsets = (
+            each.offset for each in relations(request) if each.name in ("application", "executable")
+        )
+        cure = f"name one, as in (application={allowed[0]})" if allowed else "ask its admin"
+        message = (
+            f"the site lets you run only its applications ({', '.join(allowed) or 'none'}); {cure}"
+        )
+        raise GramError(Code.NOT_THE_OWNER, message, next(offsets, None))
+
+
+def _check_confined(
+    request: Request,
+    policy: Policy,
+    site: Settings,
+    home: Path,
+    allowed: tuple[str, ...],
+    *,
+    is_stand_in: bool,
+) -> None:
+    """Before the admin's own defaults are added. A stand-in has no directory, so no path fits."""
+    given = Attributes(request, policy.added)
+    description = describe(given, home, 0)
+    if "application" not in given and not is_stand_in:
+        _check_allowed(request, None, allowed)
+    check_urls(given, description, site.staging, is_confined=True)
+    check_confined_paths(
+        given, replace(description, directory=_NOWHERE) if is_stand_in else description
+    )
+
+
+def _title(description: JobDescription, application: Application | None) -> str:
+    program = description.executable
+    name = Path(program.name).name
+    title = (
+        description.resources.name
+        or description.part.label
+        or (application.name if application else name)
+    )
+    return printable(title)[:200]
+
+
+def _where_it_runs(account: Account, service: Service | None) -> Account:
+    if not service or not service.ssh:
+        return account
+    return Account(
+        service.ssh.user_for(account.name), service.ssh.home_for(account.name, account.home)
+    )
+
+
+def _check(
+    given: Attributes,
+    description: JobDescription,
+    account: Account,
+    site: Settings,
+    service: Service,
+) -> None:
     if description.username not in (None, account.name):
         complaint = f"is {quoted(description.username or '')}, but you run as {account.name} here"
-        attributes.refuse("username", f"{complaint}; remove it", Code.WRONG_ACCOUNT)
-    if description.count > site.max_count:
-        attributes.refuse(
-            "count", f"is above the site's max_count of {site.max_count}; ask for less"
-        )
+        given.refuse("username", f"{complaint}; remove it", Code.WRONG_ACCOUNT)
+    if description.resources.count > site.max_count:
+        given.refuse("count", f"is above the site's max_count of {site.max_count}; ask for less")
     try:
-        ADAPTERS[adapter].check(description)
+        check_built_in(description, service)
     except Unsupported as error:
-        code = Code.UNSUPPORTED_JOB_TYPE if error.attribute == "job_type" else None
-        attributes.refuse(error.attribute, error, code)
-    return description
+        given.refuse(error.attribute, error.complaint, code_for(error))
 
 
 def _streams_out(description: JobDescription) -> bool:

@@ -5,27 +5,44 @@ import socket
 from functools import partial
 
 from gatekeeper.access import Access
+from gatekeeper.admin.answering import AdminSocket
 from gatekeeper.audit import Audit
 from gatekeeper.callbacks import Callbacks
+from gatekeeper.changes import Changes
 from gatekeeper.commits import CommitDeadlines
+from gatekeeper.connection import SecureConnection
 from gatekeeper.contact_ports import ContactPorts
+from gatekeeper.dependencies import Dependencies
 from gatekeeper.effects import Effects
 from gatekeeper.errors import SiteError
 from gatekeeper.expiry import expire_for_ever
 from gatekeeper.gram_gate import Gate
 from gatekeeper.gram_jobs import JobContacts
+from gatekeeper.health import Health
 from gatekeeper.host import Host
+from gatekeeper.https.api import Api
+from gatekeeper.https.delegations import Delegations
+from gatekeeper.https.files import Moving
+from gatekeeper.https.information import Informing
+from gatekeeper.https.jobs import Steering
+from gatekeeper.https.subjobs import Coallocating
+from gatekeeper.https.submit import Submitting
 from gatekeeper.intake import Intake
 from gatekeeper.jobs import Jobs
 from gatekeeper.keys import Keys
 from gatekeeper.launcher_link import LauncherLink
 from gatekeeper.listeners import Listeners
 from gatekeeper.managers import Managers
+from gatekeeper.polls import Polls
 from gatekeeper.quotas import JobQuota
 from gatekeeper.reactor import Reactor, spawn
+from gatekeeper.relays import Relays
 from gatekeeper.settings import FILE_NAME, Settings
 from gatekeeper.slots import Slots
-from gatekeeper.store import Store
+from gatekeeper.stored.store import Store
+from gatekeeper.subjobs.groups import Groups
+from gatekeeper.subjobs.leases import Leases
+from gatekeeper.sweeps import Sweeps
 from gsi.listener import listen
 from gsi.tls import GatekeeperSession
 from gsi.trust import TrustFolder
@@ -39,28 +56,62 @@ def start(reactor: Reactor, site: Settings, store: Store, launcher: LauncherLink
     keys = Keys(reactor, site.key_reuse_seconds)
 
     slots, quota = Slots(reactor, store, site.fork_slots), JobQuota(site.max_jobs)
-    managers = Managers(reactor, site, store, launcher, slots)
+    relays = Relays(reactor)
+    managers = Managers(reactor, site, store, launcher, slots, relays.address)
+    changes, sweeps = Changes(reactor), Sweeps(reactor, site, store, managers)
+    polls = Polls(reactor, site, store, managers)
+    managers.hurry_poll = polls.hurry
     effects, callbacks = Effects(reactor, store), Callbacks(reactor, trust, store)
     listeners = Listeners(reactor, site)
     ports = ContactPorts(reactor, site, trust, store, listeners)
-    jobs = Jobs(site, store, effects, managers, callbacks, ports)
-    intake = Intake(reactor, site, store, jobs, managers, ports, quota)
+    jobs = Jobs(site, store, effects, managers, polls, callbacks, ports)
+    intake = Intake(reactor, site, store, jobs, managers, ports, quota, host)
+    leases = Leases(reactor, store)
 
     contacts = JobContacts(host, listeners.lobby, access, audit, keys, intake, jobs)
     gate = Gate(site, host, listeners.lobby, access, audit, keys, intake, contacts)
-    listeners.serve(_listen(site), lambda: GatekeeperSession(host.context()), gate.serve)
+    delegations = Delegations(reactor, keys, trust, site.key_reuse_seconds)
+    operations = [
+        Submitting(reactor, site, host, access, audit, delegations, intake, jobs),
+        Steering(reactor, store, jobs, intake, changes, sweeps),
+        Coallocating(store, jobs, managers, leases),
+        Moving(site, access, managers, relays),
+        Informing(reactor, site, access, managers, slots),
+    ]
+    api = Api(reactor, site, listeners.lobby, access, audit, jobs, operations)
+
+    async def serve(connection: SecureConnection) -> None:
+        await (api if connection.is_http else gate).serve(connection)
+
+    listeners.serve(_listen(site), lambda: GatekeeperSession(host.context()), serve)
     ports.start(contacts.serve)
+
+    health = Health(reactor, site, host, polls)
+    AdminSocket(reactor, site, store, jobs, sweeps, health, launcher).listen()
+    if site.monitor_port:
+        from gatekeeper.monitor.metrics import Metrics
+        from gatekeeper.monitor.server import Monitor
+
+        metrics = Metrics(site, host)
+        store.on_step.append(metrics.note_step)
+        audit.on_decision = metrics.note_request
+        Monitor(reactor, site, jobs, sweeps, health, metrics).listen()
 
     # These keep in memory what follows from the store, and so must see all of it first.
     keepers = [
         slots.observe,
         quota.observe,
         managers.observe,
+        polls.observe,
+        Dependencies(reactor, store).observe,
+        leases.observe,
+        Groups(reactor, store, managers).observe,
         CommitDeadlines(reactor, store).observe,
     ]
     store.observers += [*keepers, callbacks.observe, effects.observe]
+    store.watchers += [sweeps.observe, changes.observe]
     for job in store.unsettled():
-        for observe in keepers:
+        for observe in [*keepers, sweeps.observe]:
             observe(job)
     slots.open()
     callbacks.resume()

@@ -2,14 +2,16 @@
 
 import json
 import logging
+import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from logging.handlers import WatchedFileHandler
 from pathlib import Path
 
 from gatekeeper.accounts import own_account
 from gatekeeper.errors import SiteError
 from gram.errors import Code, GramError
+from gsi.masking import without_keys
 
 log = logging.getLogger(__name__)
 
@@ -29,8 +31,10 @@ class Visit:
 
 class Audit:
     def __init__(self, path: Path) -> None:
+        self._path = path
+        self.on_decision: Callable[[str], object] = lambda _: None
         try:
-            self._file = WatchedFileHandler(path, encoding="ascii")  # it follows logrotate
+            self._append(b"")
         except OSError as error:
             cure = f"let the account {own_account().name} write it, or change audit_log"
             raise SiteError(f"cannot write {path}: {error.strerror}; {cure}") from None
@@ -43,11 +47,21 @@ class Audit:
             "decision": "deny" if is_denied else "allow",
             **vars(visit),
             "code": refusal.code if refusal else None,
-            "reason": str(refusal) if refusal else None,
+            "reason": without_keys(str(refusal)) if refusal else None,
         }
+        self.on_decision(str(line["decision"]))
         try:
-            self._file.emit(logging.makeLogRecord({"msg": json.dumps(line)}))
+            self._append(f"{json.dumps(line)}\n".encode())
         except OSError as error:
             log.error("cannot write the audit log: %s", error.strerror)
         if is_denied:
-            log.info("refused %s at %s: %s", visit.identity or "a stranger", visit.address, refusal)
+            about, who = f"job {visit.job}: " * bool(visit.job), visit.identity or "a stranger"
+            log.info("%srefused %s at %s: %s", about, who, visit.address, refusal)
+
+    def _append(self, data: bytes) -> None:
+        """Opening it each time costs no more than looking whether it has been rotated."""
+        descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+        try:
+            os.write(descriptor, data)
+        finally:
+            os.close(descriptor)

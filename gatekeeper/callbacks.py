@@ -4,13 +4,19 @@ import logging
 import sqlite3
 from contextlib import suppress
 
-from twisted.internet.endpoints import HostnameEndpoint, connectProtocol
+from twisted.internet.endpoints import (
+    HostnameEndpoint,
+    TCP4ClientEndpoint,
+    TCP6ClientEndpoint,
+    connectProtocol,
+)
 from twisted.internet.error import ConnectError, ConnectingCancelledError, DNSLookupError
 
 from gatekeeper.connection import SecureConnection
 from gatekeeper.reactor import Reactor, pause, spawn
 from gatekeeper.status import status_of
-from gatekeeper.store import NoSuchJob, Store
+from gatekeeper.stored.job_rows import NoSuchJob
+from gatekeeper.stored.store import Store
 from gram.contacts import CallbackContact
 from gram.envelope import Request, take_reply
 from gram.errors import Code, GramError
@@ -24,7 +30,8 @@ from jobmanager.job import Job
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = (0.5, 2, 8, 30, 120, 300)
-_TRY_SECONDS = 30.0
+_TRY_SECONDS, _KNOWN_SECONDS = 30.0, 2.0
+_MOST_HOSTS = 1000
 
 _UNREACHABLE = (ConnectError, ConnectingCancelledError, DNSLookupError, ValueError)
 
@@ -35,6 +42,7 @@ class Callbacks:
     def __init__(self, reactor: Reactor, trust: TrustFolder, store: Store) -> None:
         self._reactor, self._trust, self._store = reactor, trust, store
         self._busy: set[tuple[int, str]] = set()
+        self._addresses: dict[str, str] = {}
 
     def resume(self) -> None:
         for job_id in self._store.jobs_with_news():
@@ -87,10 +95,7 @@ class Callbacks:
         context = context_for(self._store.credential(job.credential))
         session = Session(context, server_name=contact.host)
         connection = SecureConnection(self._reactor, session, _TRY_SECONDS)
-        endpoint = HostnameEndpoint(self._reactor, contact.host, contact.port, _TRY_SECONDS)
-        try:
-            await connectProtocol(endpoint, connection)
-        except _UNREACHABLE:
+        if not await self._connect(contact, connection):
             return False
         try:
             with suppress(OSError, GsiError, GramError):
@@ -99,7 +104,26 @@ class Callbacks:
                     update = Request(contact.path, status.to_update(job.contact))
                     connection.send(update.encode(contact.host))
                     await connection.read(take_reply)
+                    self._remember(contact.host, connection.address)
                     return True
+            self._addresses.pop(contact.host, None)
             return False
         finally:
             connection.finish()
+
+    async def _connect(self, contact: CallbackContact, connection: SecureConnection) -> bool:
+        if address := self._addresses.get(contact.host):
+            kind = TCP6ClientEndpoint if ":" in address else TCP4ClientEndpoint
+            endpoint = kind(self._reactor, address, contact.port, _KNOWN_SECONDS)
+            with suppress(*_UNREACHABLE):
+                return bool(await connectProtocol(endpoint, connection))
+        with suppress(*_UNREACHABLE):
+            named = HostnameEndpoint(self._reactor, contact.host, contact.port, _TRY_SECONDS)
+            return bool(await connectProtocol(named, connection))
+        return False
+
+    def _remember(self, host: str, address: str) -> None:
+        """Looking a name up takes a thread. A stale address does no harm: we check who answers."""
+        if len(self._addresses) >= _MOST_HOSTS:
+            self._addresses.clear()
+        self._addresses[host] = address

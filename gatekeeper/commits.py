@@ -2,11 +2,12 @@
 
 import sqlite3
 from contextlib import suppress
-from dataclasses import replace
 
 from gatekeeper.reactor import Reactor, Timer, cancel, pause, spawn
-from gatekeeper.store import NoSuchJob, Store
+from gatekeeper.stored.job_rows import NoSuchJob
+from gatekeeper.stored.store import Store
 from gram.errors import Code, GramError
+from jobmanager.copying import replace
 from jobmanager.job import Job
 
 _RETRY_SECONDS = 5.0

@@ -1,6 +1,7 @@
 """Twisted connections that a coroutine reads and writes."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from twisted.internet.defer import Deferred
@@ -28,8 +29,8 @@ class Connection(Protocol):
         self.inbox = bytearray()
         self.on_lost: list[Callable[[], object]] = []
         self.is_lost = False
-        self._is_congested = False
-        self._waiter: Deferred[None] | None = None
+        self._is_congested = self._is_closing = False
+        self._waiters: list[Deferred[None]] = []
 
     async def read(self, take: Callable[[bytearray], T | None]) -> T:
         """Wait until `take` finds a whole unit in what has arrived."""
@@ -40,10 +41,16 @@ class Connection(Protocol):
         return unit
 
     def write(self, data: bytes) -> None:
-        self.transport.write(data)
+        """At once if it can be, where Twisted would wait for its next turn."""
+        if not (self._is_congested or self._is_closing or self.is_lost):
+            with suppress(OSError):  # Twisted will meet it too
+                data = data[self.transport.getHandle().send(data) :]
+        if data:
+            self.transport.write(data)
+            self.transport.producerPaused = self._is_congested = True  # until it has sent that
 
     async def drain(self) -> None:
-        """Wait until the peer has taken most of what was written, or has gone."""
+        """Wait until the peer has taken what was written, or has gone."""
         while self._is_congested and not self.is_lost:
             await self._wait()
 
@@ -53,22 +60,30 @@ class Connection(Protocol):
             await self._wait()
 
     def abort(self) -> None:
+        self._is_closing = True
         if not self.is_lost:
             self.transport.abortConnection()
+
+    def close_when_sent(self) -> None:
+        self._is_closing = True
+        if not self.is_lost:
+            self.transport.unregisterProducer()
+            self.transport.loseConnection()
 
     async def _wait(self) -> None:
         if self.is_lost:
             raise BrokenConnection("the peer closed the connection")
-        self._waiter = Deferred()
-        await self._waiter
+        self._waiters.append(Deferred())
+        await self._waiters[-1]
 
     def _wake(self) -> None:
-        if waiter := self._waiter:
-            self._waiter = None
+        waiters, self._waiters = self._waiters, []
+        for waiter in waiters:
             waiter.callback(None)
 
     def connectionMade(self) -> None:
         self.transport.registerProducer(self, True)
+        self.transport.bufferSize = _UNREAD_BYTES  # for each read
 
     def dataReceived(self, data: bytes) -> None:
         self._absorb(data)
@@ -82,7 +97,7 @@ class Connection(Protocol):
     def connectionLost(self, reason: Failure = connectionDone) -> None:
         self.is_lost = True
         self._wake()
-        for notify in self.on_lost:
+        for notify in list(self.on_lost):
             notify()
 
     def pauseProducing(self) -> None:
@@ -109,6 +124,10 @@ class SecureConnection(Connection):
     async def handshake(self) -> None:
         await self.read(lambda _: self._session.established or None)
 
+    @property
+    def is_http(self) -> bool:
+        return self._session.is_http
+
     def verify(self, trust: TrustFolder) -> Peer:
         return trust.verify(self._session.peer_chain())
 
@@ -125,8 +144,8 @@ class SecureConnection(Connection):
 
     def finish(self) -> None:
         """Close our half. Closing both with data unread could cost the peer our answer."""
-        if not self.is_lost:
-            self._is_finished = True
+        if not self.is_lost and not self._is_finished:
+            self._is_finished = self._is_closing = True
             self.allow(_LINGER_SECONDS)
             self.transport.unregisterProducer()
             self.transport.resumeProducing()
@@ -144,7 +163,8 @@ class SecureConnection(Connection):
     def _absorb(self, data: bytes) -> None:
         if self._is_finished:
             return
-        acknowledge_at_once(self.transport.getHandle())
+        if not self._session.is_http:
+            acknowledge_at_once(self.transport.getHandle())
         try:
             self._session.receive(data)
             self.send()

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from gatekeeper.listeners import Handler, Listeners, Port
 from gatekeeper.reactor import Reactor, pause, spawn
 from gatekeeper.settings import Settings
-from gatekeeper.store import Store
+from gatekeeper.stored.store import Store
 from gram.errors import Code, GramError
 from gsi.credential import Credential
 from gsi.errors import GsiError

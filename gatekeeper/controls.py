@@ -1,10 +1,15 @@
 """What an owner's commands change in a stored job. A manager then makes it so."""
 
-from dataclasses import replace
-
 from gram.errors import Code, GramError
 from gram.states import Hold, State
+from jobmanager.copying import replace
 from jobmanager.job import Files, Job
+
+
+def check_single(job: Job) -> None:
+    if job.is_group:
+        message = "the job only stands for its subjobs; name one of those, which its status lists"
+        raise GramError(Code.NOT_NOW, message)
 
 
 def cancel(job: Job) -> Job:
@@ -21,7 +26,7 @@ def hold(step: Hold, job: Job) -> Job:
         cure = "; `gramway suspend` stops a running job" if is_running else ""
         message = f"the job is {job.state.name}, too late for a hold before {step.word}{cure}"
         raise GramError(Code.NOT_NOW, message)
-    return replace(job, holds=job.holds | step)
+    return replace(job, holds=job.holds | step, refusal="")
 
 
 def release(job: Job) -> Job:
@@ -29,28 +34,43 @@ def release(job: Job) -> Job:
     ahead = (step for step in job.holds if _is_ahead(step, job))
     if not (step := job.held_before or next(ahead, None)):
         cure = "; `gramway resume` continues a suspended job" if job.wants_suspension else ""
+        cure += "; a hold that was made in the scheduler is lifted there" * _is_queued(job)
         raise GramError(Code.NOT_NOW, f"the job is not held{cure}")
-    return replace(job, holds=job.holds & ~step)
+    return replace(job, holds=job.holds & ~step, refusal="")
 
 
 def suspend(job: Job) -> Job:
     """A job that has not started is kept from starting."""
-    if job.is_with_adapter:
-        return replace(job, wants_suspension=True)
+    if job.is_with_adapter and not _is_queued(job):
+        # A scheduler's admin may have undone what we told it.
+        told = job.told_suspended and job.state is State.SUSPENDED
+        return replace(job, wants_suspension=True, told_suspended=told, refusal="")
     if _is_ahead(Hold.START, job):
         return hold(Hold.START, job)
     raise GramError(Code.NOT_NOW, f"the job is {job.state.name}, so there is nothing to suspend")
 
 
 def resume(job: Job) -> Job:
-    if job.is_with_adapter:
-        return replace(job, wants_suspension=False)
+    if job.is_with_adapter and not _is_queued(job):
+        told = job.is_batch and (job.told_suspended or job.state is State.SUSPENDED)
+        return replace(job, wants_suspension=False, told_suspended=told, refusal="")
     if Hold.START in job.holds and _is_ahead(Hold.START, job):
-        return replace(job, holds=job.holds & ~Hold.START)
+        return replace(job, holds=job.holds & ~Hold.START, refusal="")
     if job.held_before or job.state.is_final:
         cure = "; `gramway release` lifts its hold" if job.held_before else ""
         raise GramError(Code.NOT_NOW, f"the job is {job.state.name}, not suspended{cure}")
     return job
+
+
+def prioritize(priority: int, job: Job) -> Job:
+    return replace(job, priority=priority, refusal="")
+
+
+def add_output(job: Job) -> Job:
+    if job.state.is_final or (job.state is State.STAGE_OUT and not job.held_before):
+        message = f"the job is {job.state.name}, too late for more outputs; try `gramway get`"
+        raise GramError(Code.NOT_NOW, message)
+    return replace(job, stages_out=True)
 
 
 def check_stream_sizes(job: Job, stdout: int, stderr: int) -> None:
@@ -65,13 +85,17 @@ def check_stream_sizes(job: Job, stdout: int, stderr: int) -> None:
         raise GramError(Code.SIZES_DIFFER, message)
 
 
+def _is_queued(job: Job) -> bool:
+    return job.is_batch and job.state is State.PENDING
+
+
 def _is_ahead(step: Hold, job: Job) -> bool:
     """Whether no manager can have begun the step."""
     if job.state.is_final:
         return step is Hold.CLEAN_UP and job.files is Files.IN_USE and not job.needs_manager
     return {
         Hold.STAGE_IN: job.state is State.UNSUBMITTED,
-        Hold.START: not job.is_cleared,
+        Hold.START: not job.is_cleared or _is_queued(job),
         Hold.STAGE_OUT: job.state is not State.STAGE_OUT,
         Hold.CLEAN_UP: True,
     }[step]

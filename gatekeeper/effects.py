@@ -7,7 +7,7 @@ from twisted.internet.defer import Deferred
 from twisted.internet.defer import TimeoutError as TimedOut
 
 from gatekeeper.reactor import Reactor
-from gatekeeper.store import Store
+from gatekeeper.stored.store import Store
 from jobmanager.job import Job
 
 _PATIENCE_SECONDS = 15.0

@@ -7,7 +7,7 @@ from gatekeeper import controls
 from gatekeeper.contact_ports import ContactPorts
 from gatekeeper.effects import Effects
 from gatekeeper.reactor import Reactor, pause
-from gatekeeper.store import Store
+from gatekeeper.stored.store import Store
 from jobmanager.job import Files
 
 log = logging.getLogger(__name__)

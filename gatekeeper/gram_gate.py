@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from gatekeeper.access import Access
-from gatekeeper.admission import Application
+from gatekeeper.admission import Petition
 from gatekeeper.audit import Audit, Visit
 from gatekeeper.connection import SecureConnection
 from gatekeeper.gram_jobs import JobContacts, note_request
@@ -15,7 +15,7 @@ from gatekeeper.intake import Intake
 from gatekeeper.keys import Keys, Offer
 from gatekeeper.listeners import Lobby
 from gatekeeper.settings import Settings
-from gatekeeper.store import Callback
+from gatekeeper.stored.store import Callback
 from gram import VERSION, messages
 from gram.contacts import JobContact
 from gram.envelope import MAX_BODY_BYTES, Fields, Reply, Request, take_request
@@ -25,7 +25,6 @@ from gsi.credential import Credential
 from gsi.errors import GsiError
 from gsi.framing import take_byte, take_der
 from gsi.trust import Peer
-from rsl.errors import quoted
 
 log = logging.getLogger(__name__)
 
@@ -113,17 +112,14 @@ class Gate:
         account = await self.access.account_for(call.caller, wanted if at else None)
         visit.account = account.name
         self.lobby.leave(connection)
-        if service.lower() not in self.site.services:
-            offered = ", ".join(self.site.services)
-            message = f"the site has no service {quoted(service)}; use one of {offered}"
-            raise GramError(Code.UNKNOWN_SERVICE, message)
+        service = self.site.service_named(service)
         if visit.action != "submit":
             return messages.versions(VERSION) if visit.action == "version" else {}
         asked = messages.JobRequest.from_fields(fields)
-        application = Application(
+        petition = Petition(
             call.caller.identity,
             account,
-            service.lower(),
+            service,
             asked.rsl,
             self.host.subject,
             asked.submission_id,
@@ -131,7 +127,7 @@ class Gate:
         proxy = await self._job_proxy(call, account.name)
         callback = Callback(asked.callback, asked.mask) if asked.callback else None
         try:
-            job = await self.intake.submit(application, proxy, callback)
+            job = await self.intake.submit(petition, proxy, callback)
         except (sqlite3.Error, OSError) as error:
             log.error("cannot take a job: %s", error)
             message = f"the site could not take the job ({error}); try later, or tell its admin"

@@ -14,7 +14,8 @@ from gatekeeper.intake import Intake
 from gatekeeper.jobs import Jobs
 from gatekeeper.keys import Keys
 from gatekeeper.listeners import Lobby
-from gatekeeper.store import Callback, NoSuchJob
+from gatekeeper.stored.job_rows import NoSuchJob
+from gatekeeper.stored.store import Callback
 from gram import messages
 from gram.envelope import COMMAND, Fields, Reply, Request, take_request
 from gram.errors import Code, GramError
@@ -107,15 +108,12 @@ class JobContacts:
         messages.check_version(request.fields)
         job = self.jobs.owned_by(caller.identity, visit.job or 0)
         visit.account = job.account
-        # Any job holds a limited proxy, and must not be able to have files written with it.
-        if (
-            caller.limited
-            and words[:1] == ["signal"]
-            and _numbers(words[1:2], 1) == [Signal.STDIO_UPDATE]
-        ):
-            raise GramError(
-                Code.NOT_THE_OWNER, "a limited proxy cannot redirect output; use a full one"
-            )
+        if words[:1] == ["signal"] and _numbers(words[1:2], 1) == [Signal.STDIO_UPDATE]:
+            # Any job holds a limited proxy, and must not be able to have files written with it.
+            if caller.limited:
+                message = "a limited proxy cannot redirect output; use a full one"
+                raise GramError(Code.NOT_THE_OWNER, message)
+            self.access.check_reach(caller, job)
         return job
 
     async def _obey(

@@ -13,7 +13,7 @@ from gsi.errors import GsiError
 from gsi.files import FileCache
 from gsi.hostname import is_for_host
 from gsi.names import one_line
-from gsi.tls import new_context
+from gsi.tls import new_context, offer_http
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +37,9 @@ class Host:
             self._complaint = str(error)
         return self._context
 
+    def has_name(self, name: str) -> bool:
+        return name.lower() == self._name.lower() or is_for_host(self._certificate, name)
+
     def _load(self) -> None:
         try:
             contents = [self._files.get(path) for path in self._paths]
@@ -46,6 +49,9 @@ class Host:
             self._tried = contents
             credential = pair_from_pem(b"\n".join(contents), *self._paths)
             self._context = new_context(credential)
+            offer_http(self._context)
+            self._certificate = credential.certificate
+            self.expires_at = credential.expires.timestamp()
             self.subject = one_line(credential.certificate.subject)
             self._complaint = ""
             if not is_for_host(credential.certificate, self._name):

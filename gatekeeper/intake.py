@@ -2,32 +2,41 @@
 
 import logging
 import secrets
-import shutil
 import sqlite3
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 from twisted.internet.defer import DeferredLock
 
-from gatekeeper import redirection
+from duroc.request import MultiRequest, Subjob, split
+from gatekeeper import controls, redirection
 from gatekeeper.accounts import Account
-from gatekeeper.admission import Application, admit
+from gatekeeper.admission import Admitted, Petition, admit_anywhere
+from gatekeeper.applications import check_confined_redirection
 from gatekeeper.contact_ports import ContactPorts
+from gatekeeper.drains import DISK_IS_FULL, obstacle_to
+from gatekeeper.host import Host
 from gatekeeper.jobs import Jobs
 from gatekeeper.managers import Managers
 from gatekeeper.quotas import JobQuota
 from gatekeeper.reactor import Reactor, in_thread
 from gatekeeper.settings import Settings
-from gatekeeper.store import Callback, Store, credential_id
+from gatekeeper.staging_rules import check_urls
+from gatekeeper.stored.store import Callback, Store, credential_id
+from gatekeeper.subjobs.admission import admit_subjobs, as_group
 from gram.attributes import Attributes
 from gram.contacts import CallbackContact, JobContact
+from gram.description import describe_redirection
 from gram.errors import Code, GramError
+from gram.locations import is_url
 from gsi.credential import Credential
-from jobmanager.job import Job
+from jobmanager.job import ID_DIGITS, Job
 from jobmanager.protocol import Task
-from rsl.tree import Request, relations
+from rsl.errors import quoted
+from rsl.tree import Boolean, Request, assignment, is_multi, relations, sequence
 
 log = logging.getLogger(__name__)
 
@@ -46,45 +55,123 @@ class Intake:
         managers: Managers,
         ports: ContactPorts,
         quota: JobQuota,
+        host: Host,
     ) -> None:
         self._reactor, self._site, self._store, self._jobs = reactor, site, store, jobs
         self._managers, self._ports, self._quota = managers, ports, quota
-        self._one_long_request = DeferredLock()
+        self._host, self._one_long_request = host, DeferredLock()
 
-    async def submit(
-        self, application: Application, proxy: Credential, callback: Callback | None
-    ) -> Job:
+    async def submit(self, petition: Petition, proxy: Credential, callback: Callback | None) -> Job:
         """Returns once the job is on disk. A dry run that passes raises `Code.DRY_RUN`."""
         if callback:
             CallbackContact.parse(callback.url)
-        if known := self._store.submitted_as(application.identity, application.submission_id):
+        if known := self._store.submitted_as(petition.identity, petition.submission_id):
             return known
-        port = self._ports.port_for(application.identity, proxy)
-        job_id = 10**14 + secrets.randbelow(9 * 10**14)  # JavaScript can count this far
-        contact = JobContact(self._site.host, port, self._site.port, job_id)
-        request = await self._evaluate(application, contact)
+        port = self._ports.port_for(petition.identity, proxy)
+        contact = self._new_contact(port)
+        parsed = await self._compute(petition, partial(petition.parsed, self._site))
+        petition = replace(petition, request=parsed)
+        if is_multi(parsed):
+            return await self._submit_group(petition, contact, proxy, callback)
+        request = await self._evaluate(petition, contact)
         if any(relation.name == "restart" for relation in relations(request)):
-            return await self._restart(application, request, proxy, callback)
-        check = partial(admit, application, request, self._site, contact, credential_id(proxy))
-        admitted = await self._compute(application, check)
+            return await self._restart(petition, request, proxy, callback)
+        check = partial(
+            admit_anywhere, petition, request, self._site, contact, credential_id(proxy)
+        )
+        admitted = await self._compute(petition, check)
+        self._check_awaited(admitted)
         if admitted.description.dry_run:
-            async with self._managers.errand(Task.CHECK, admitted.job, admitted.rsl):
-                raise GramError(Code.DRY_RUN, "it was a dry run; the request is good")
-        return await self._add(admitted.job, admitted.rsl, proxy, callback)
+            await self._dry_run([admitted])
+        return await self._add(admitted.job, admitted.rsl, petition.rsl, proxy, callback)
+
+    async def _submit_group(
+        self, petition: Petition, contact: JobContact, proxy: Credential, callback: Callback | None
+    ) -> Job:
+        def admit(site: Settings, subjob: Petition) -> Admitted:
+            own = self._new_contact(contact.port)
+            return admit_anywhere(
+                subjob, subjob.evaluate(site, own), site, own, credential_id(proxy)
+            )
+
+        def admit_all() -> tuple[MultiRequest, dict[Subjob, Admitted]]:
+            multi = split(petition.parsed(self._site))
+            return multi, admit_subjobs(petition, multi, self._site, admit, self._host.has_name)
+
+        async with self._one_long_request:  # however short its text, each subjob has all of it
+            multi, admitted = await in_thread(self._reactor, admit_all)
+        for each in admitted.values():
+            self._check_awaited(each)
+        if multi.whole.flag("dry_run"):
+            await self._dry_run(admitted.values())
+        group, subjobs = as_group(petition, multi, admitted, contact)
+        texts = (each.rsl for each in admitted.values())
+        return await self._add(
+            group, "", petition.rsl, proxy, callback, list(zip(subjobs, texts, strict=True))
+        )
+
+    def _new_contact(self, port: int) -> JobContact:
+        job_id = 10 ** (ID_DIGITS - 1) + secrets.randbelow(9 * 10 ** (ID_DIGITS - 1))
+        return JobContact(self._site.host, port, self._site.port, job_id)
+
+    async def _dry_run(self, jobs: Iterable[Admitted]) -> NoReturn:
+        for each in jobs:
+            async with self._managers.errand(Task.CHECK, each.job, each.rsl):
+                pass
+        raise GramError(Code.DRY_RUN, "it was a dry run; the request is good")
 
     async def update_streams(self, job: Job, rsl: str, host_subject: str) -> None:
         account = Account(job.account, Path(job.home))
-        application = Application(job.identity, account, job.service, rsl, host_subject)
-        request = await self._evaluate(application, JobContact.parse(job.contact))
+        petition = Petition(job.identity, account, job.service, rsl, host_subject)
+        request = await self._evaluate(petition, JobContact.parse(job.contact))
         if redirect := redirection.for_update(request):
+            self._check_places(job, request)
             await self._jobs.redirect(job, redirect)
 
-    async def _add(self, job: Job, rsl: str, proxy: Credential, callback: Callback | None) -> Job:
-        if job.needs_slot:  # the others read output or clean up, which may be the cure
-            self._check_disk()
+    async def add_output(self, job: Job, path: str, url: str) -> None:
+        if not is_url(url):
+            cure = "give one such as https://host/path, or fetch the file with `gramway get`"
+            raise GramError(Code.BAD_FILE_STAGE_OUT, f"{quoted(url)} is no URL; {cure}")
+        relation = assignment("file_stage_out", sequence(path, url))
+        self._check_places(job, Boolean("&", (relation,)))
+        await self._jobs.add_output(
+            job, redirection.for_more_output(relation, self._site.max_expanded_bytes)
+        )
+
+    def _check_places(self, job: Job, request: Request) -> None:
+        """Any directory will do, since only a path that is relative can lie inside it."""
+        self._site.check_confinement(job)
+        controls.check_single(job)
+        given, directory = Attributes(request), Path("/", secrets.token_hex(8))
+        asked = describe_redirection(given, Path("/"), directory)
+        check_urls(given, asked, self._site.staging, is_confined=job.is_confined)
+        if job.is_confined:
+            check_confined_redirection(given, asked, directory)
+
+    def _check_awaited(self, admitted: Admitted) -> None:
+        for name in ("depends_on", "runs_after"):
+            for contact in getattr(admitted.description, name):
+                try:
+                    self._jobs.owned_by(admitted.job.identity, contact.second)
+                except GramError as error:
+                    admitted.attributes.refuse(name, f"names {contact}, but {error}")
+
+    async def _add(
+        self,
+        job: Job,
+        rsl: str,
+        original: str,
+        proxy: Credential,
+        callback: Callback | None,
+        subjobs: Sequence[tuple[Job, str]] = (),
+    ) -> Job:
+        if not job.is_stand_in:  # those read output or clean up, which may be the cure
+            for service in {each.service for each, _ in subjobs} or [job.service]:
+                if obstacle := obstacle_to(self._site, service):
+                    raise GramError(Code.IO if obstacle == DISK_IS_FULL else Code.NOT_NOW, obstacle)
         try:
-            with self._quota.room_for(job):
-                await self._store.add(job, rsl, proxy, callback)
+            with self._quota.room_for(job, 1 + len(subjobs)):
+                await self._store.add(job, rsl, original, proxy, callback, subjobs)
         except sqlite3.IntegrityError:  # its twin was on its way to the disk
             if twin := self._store.submitted_as(job.identity, job.submission_id):
                 return twin
@@ -92,23 +179,15 @@ class Intake:
         log.info("job %d: accepted from %s for %s", job.id, job.identity, job.service)
         return job
 
-    def _check_disk(self) -> None:
-        """What is left is for the jobs that we have already promised to run."""
-        site = self._site
-        for folder in [site.state_folder] if site.shared else [site.state_folder, site.jobs_folder]:
-            disk = shutil.disk_usage(next(filter(Path.exists, [folder, *folder.parents])))
-            if disk.free <= min(site.min_free_megabytes << 20, disk.total // 20):
-                message = "the site's disk is full, so it takes no new jobs; tell its admin"
-                raise GramError(Code.IO, message)
-
     async def _restart(
-        self, application: Application, trial: Request, proxy: Credential, callback: Callback | None
+        self, petition: Petition, trial: Request, proxy: Credential, callback: Callback | None
     ) -> Job:
-        job = self._job_to_restart(application.identity, Attributes(trial))
+        job = self._job_to_restart(petition.identity, Attributes(trial))
         # Again, now that we know which contact the variables should name.
-        request = await self._evaluate(application, JobContact.parse(job.contact))
+        request = await self._evaluate(petition, JobContact.parse(job.contact))
         keep = Attributes(request).flag("restart_contacts")
         redirect = redirection.for_restart(request)
+        self._check_places(job, request)
         await self._jobs.restart(job, proxy, redirect, callback, keep_callbacks=keep)
         return job
 
@@ -124,11 +203,11 @@ class Intake:
                 raise GramError(Code.NOTHING_TO_RESTART, str(error)) from None
             raise
 
-    async def _evaluate(self, application: Application, contact: JobContact) -> Request:
-        return await self._compute(application, partial(application.evaluate, self._site, contact))
+    async def _evaluate(self, petition: Petition, contact: JobContact) -> Request:
+        return await self._compute(petition, partial(petition.evaluate, self._site, contact))
 
-    async def _compute(self, application: Application, work: Callable[[], T]) -> T:
-        if len(application.rsl) < _QUICK_RSL_LENGTH:
+    async def _compute(self, petition: Petition, work: Callable[[], T]) -> T:
+        if len(petition.rsl) < _QUICK_RSL_LENGTH:
             return work()
         async with self._one_long_request:  # more threads would only starve the reactor
             return await in_thread(self._reactor, work)

@@ -1,7 +1,7 @@
 """The launcher: the process that `gramway serve` becomes.
 
 Runs as:    root on a shared site, and otherwise whoever serves it.
-Owns:       the site's lock. It has no reactor, no threads, no network and no keys.
+Owns:       the site's lock, and the settings in force. It has no reactor, threads, network or keys.
 Does:       start the gatekeeper, start it again when it dies, and fork job managers for it.
 If killed:  the gatekeeper and the managers exit, and jobs run on.
 
@@ -9,12 +9,10 @@ It never sees RSL, a certificate or a user's file, so what it forks inherits no 
 All that the gatekeeper may ask of it is in `_obey`.
 """
 
-import fcntl
 import gc
 import logging
 import os
 import pwd
-import select
 import signal
 import socket
 import subprocess
@@ -24,10 +22,20 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
-from gatekeeper import safety, settings, settings_file
+from adapters.descriptors import readable
+from gatekeeper import safety, settings
 from gatekeeper.accounts import become, job_account, own_account
+from gatekeeper.config import served, settings_file
 from gatekeeper.errors import SiteError
-from gatekeeper.launcher_protocol import FORK_MANAGER, MAX_MESSAGE_BYTES, OK, OPEN, OPENABLE, READY
+from gatekeeper.launcher_protocol import (
+    FORK_MANAGER,
+    MAX_MESSAGE_BYTES,
+    OK,
+    OPEN,
+    OPENABLE,
+    READY,
+    RELOAD,
+)
 from gatekeeper.logs import log_to_stderr
 from gsi.gridmap import GridMap
 from jobmanager import process
@@ -37,40 +45,36 @@ log = logging.getLogger(__name__)
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _RESTART_PAUSE_SECONDS = 1.0
 _STOP_SECONDS = 10.0
-_CLEAN_ENVIRONMENT = {"PATH": "/usr/local/bin:/usr/bin:/bin", "LC_CTYPE": "C.UTF-8"}
+CLEAN_ENVIRONMENT = {"PATH": "/usr/local/bin:/usr/bin:/bin", "LC_CTYPE": "C.UTF-8"}
 
 
 def serve(folder: Path, lifeline: int | None = None) -> int:
     """Serve until a signal comes or `lifeline` turns readable. Returns the exit status."""
-    site = settings_file.load(folder)
-    keeper = safety.check_shared(site) if site.shared else None
-    if keeper is None:
-        safety.check_personal(site)
-    if not site.trust_folder.is_dir():
-        raise SiteError(f"there is no folder {site.trust_folder}; restore it, or set trust_folder")
-    log_to_stderr()
+    site, keeper = _checked(folder)
     site.state_folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     if keeper:
         os.chown(site.state_folder, keeper.pw_uid, keeper.pw_gid, follow_symlinks=False)
         site.state_folder.chmod(0o700)
-    # Not in the state folder, where a gatekeeper could leave a link for root to follow.
-    lock = os.open(site.folder / "serve.lock", os.O_RDWR | os.O_CREAT, 0o600)
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise SiteError(f"{folder} is being served already; stop that first") from None
+    served.claim(site.folder)
     return _Launcher(site, keeper, lifeline).run()
+
+
+def _checked(folder: Path) -> tuple[settings.Settings, pwd.struct_passwd | None]:
+    site = settings_file.load(folder)
+    process.preload(site.services.values())  # first, so that what it imports is checked too
+    return site, safety.check(site)
 
 
 class _Launcher:
     def __init__(
         self, site: settings.Settings, keeper: pwd.struct_passwd | None, lifeline: int | None
     ) -> None:
-        self._site, self._keeper = site, keeper
-        self._gridmap = GridMap(site.grid_mapfile, read=lambda path: self._safe(path).read_bytes())
+        self._keeper = keeper
+        self._take_up(site)
+        self._fallback: settings.Settings | None = None  # until new settings have been served
         # One that is unmapped later keeps its place, so that its jobs can be seen to their end.
         self._accounts = set() if site.shared else {own_account().name}
-        self._is_ready = False
+        self._is_ready = self._is_reloading = False
         signalled, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._stoppers = [signalled] if lifeline is None else [signalled, lifeline]
         signal.set_wakeup_fd(wakeup)
@@ -79,19 +83,31 @@ class _Launcher:
                 signal.signal(number, lambda *_: None)
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps; sockets tell of deaths
 
+    def _take_up(self, site: settings.Settings) -> None:
+        """A gatekeeper that starts while the admin is editing must not read those files."""
+        served.save(site)
+        log_to_stderr(site.log_format)
+        self._site = site
+        self._gridmap = GridMap(site.grid_mapfile, read=lambda path: self._safe(path).read_bytes())
+
     def run(self) -> int:
         control = self._start_gatekeeper()
-        process.preload()
         gc.freeze()  # so that no child's collector touches, and thereby copies, our pages
         has_served = False
         while self._attend(control):
             if not (has_served := has_served or self._is_ready):
                 return 1  # it has said why
-            log.error("the gatekeeper has died; starting another")
-            pause = 0 if self._is_ready else _RESTART_PAUSE_SECONDS
-            if select.select(self._stoppers, [], [], pause)[0]:
+            pause = 0 if self._is_ready or self._fallback else _RESTART_PAUSE_SECONDS
+            if self._fallback and not self._is_ready:
+                self._take_up(self._fallback)
+                self._fallback = None
+                log.error("the new settings could not be served; going back to the old ones")
+            elif not self._is_reloading:
+                log.error("the gatekeeper has died; starting another")
+            if readable(self._stoppers, pause):
                 break
             control = self._start_gatekeeper()
+        log.info("stopped; jobs run on")
         return 0
 
     def _start_gatekeeper(self) -> socket.socket:
@@ -104,25 +120,27 @@ class _Launcher:
                 umask=0o077,
                 start_new_session=True,  # Ctrl-C is for us, and we stop it in good order
                 cwd="/" if self._keeper else None,
-                env=_CLEAN_ENVIRONMENT if self._keeper else None,
+                env=CLEAN_ENVIRONMENT if self._keeper else None,
                 preexec_fn=partial(become, self._keeper) if self._keeper else None,
             )
-        self._is_ready = False
+        self._is_ready = self._is_reloading = False
         return ours
 
     def _attend(self, control: socket.socket) -> bool:
-        """Returns whether the gatekeeper died, as opposed to our being told to stop."""
+        """Returns whether another gatekeeper is due, as opposed to our being told to stop."""
         with control:
             gatekeeper = control.fileno()
-            while select.select([gatekeeper, *self._stoppers], [], [])[0] == [gatekeeper]:
+            while readable([gatekeeper, *self._stoppers]) == [gatekeeper]:
                 if not self._receive(control, obey=True):
                     return True
+                if self._is_reloading:
+                    break
             with suppress(OSError):
                 control.shutdown(socket.SHUT_WR)
             control.settimeout(_STOP_SECONDS)
             while self._receive(control, obey=False):
                 pass
-            return False
+            return self._is_reloading
 
     def _receive(self, control: socket.socket, *, obey: bool) -> bool:
         try:
@@ -138,7 +156,7 @@ class _Launcher:
     def _obey(self, message: bytes, descriptors: list[int]) -> None:
         verb, _, argument = message.decode(errors="replace").partition(" ")
         if verb == READY:
-            self._is_ready = True
+            self._is_ready, self._fallback = True, None
             with suppress(OSError):
                 os.write(sys.stdout.fileno(), f"ready {self._site.contact}\n".encode())
         elif verb == FORK_MANAGER and descriptors and self._is_mapped(argument):
@@ -146,8 +164,26 @@ class _Launcher:
         elif verb == OPEN and descriptors and argument in OPENABLE:
             with suppress(OSError), socket.socket(fileno=os.dup(descriptors[0])) as answer:
                 self._pass_on(getattr(self._site, argument), answer)
+        elif verb == RELOAD and descriptors:
+            with suppress(OSError), socket.socket(fileno=os.dup(descriptors[0])) as answer:
+                answer.setblocking(False)
+                answer.send(self._reload()[:MAX_MESSAGE_BYTES])
         else:
             log.error("the launcher refused the gatekeeper's request %r", message)
+
+    def _reload(self) -> bytes:
+        """Settings that are unusable leave the old gatekeeper at work."""
+        old = self._site
+        try:
+            site, _ = _checked(old.folder)
+            safety.check_change(old, site)
+            self._take_up(site)
+        except (SiteError, OSError) as error:
+            log.error("keeping the old settings: %s", error)
+            return os.fsencode(str(error))
+        log.info("taking up new settings")
+        self._is_reloading, self._fallback = True, old
+        return OK
 
     def _is_mapped(self, account: str) -> bool:
         if self._site.shared and account not in self._accounts:
@@ -190,7 +226,7 @@ class _Launcher:
             if self._site.shared:
                 become(job_account(account, self._site.lowest_uid))
                 os.environ.clear()
-                os.environ.update(_CLEAN_ENVIRONMENT)
+                os.environ.update(CLEAN_ENVIRONMENT)
                 os.umask(0o077)
             process.main(socket.socket(fileno=3))
         except Exception:

@@ -9,7 +9,15 @@ from pathlib import Path
 from twisted.internet.defer import Deferred
 
 from gatekeeper.errors import SiteError
-from gatekeeper.launcher_protocol import FORK_MANAGER, MAX_MESSAGE_BYTES, OK, OPEN, OPENABLE, READY
+from gatekeeper.launcher_protocol import (
+    FORK_MANAGER,
+    MAX_MESSAGE_BYTES,
+    OK,
+    OPEN,
+    OPENABLE,
+    READY,
+    RELOAD,
+)
 from gatekeeper.reactor import Descriptor, Reactor
 from gatekeeper.settings import Settings
 
@@ -32,16 +40,23 @@ class LauncherLink(Descriptor):
     def read_file(self, site: Settings, path: Path) -> bytes:
         """This blocks, but only at the start and when the file has changed."""
         setting = next(name for name in OPENABLE if getattr(site, name) == path)
+        with open(self._ask(f"{OPEN} {setting}")[0], "rb") as file:
+            return file.read()
+
+    def reload(self) -> None:
+        self._ask(RELOAD)
+
+    def _ask(self, message: str) -> list[int]:
+        """Gives the descriptors that came with its answer. Raises `SiteError`."""
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with ours:
             with theirs:
-                self._send_now(f"{OPEN} {setting}", [theirs.fileno()])
+                self._send_now(message, [theirs.fileno()])
             ours.settimeout(_ANSWER_SECONDS)
             answer, descriptors, _, _ = socket.recv_fds(ours, MAX_MESSAGE_BYTES, 1)
-        if answer != OK or not descriptors:
-            raise SiteError(os.fsdecode(answer) or f"the launcher did not open {path}")
-        with open(descriptors[0], "rb") as file:
-            return file.read()
+        if answer != OK:
+            raise SiteError(os.fsdecode(answer) or f"the launcher did not {message}")
+        return descriptors
 
     def _send_now(self, message: str, descriptors: list[int]) -> None:
         self._control.settimeout(_ANSWER_SECONDS)

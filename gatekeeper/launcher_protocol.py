@@ -3,6 +3,7 @@
 READY = "ready"
 FORK_MANAGER = "fork-manager"  # ACCOUNT, with the socket on which the manager is to listen
 OPEN = "open"  # SETTING, with a socket for the answer: OK and a descriptor, or else a reason
+RELOAD = "reload"  # with a socket for the answer: OK, and then it is replaced; or else a reason
 
 OK = b"ok"
 

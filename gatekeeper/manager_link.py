@@ -2,6 +2,7 @@
 
 import os
 import socket
+from contextlib import suppress
 from typing import Self
 
 from twisted.internet.interfaces import IFileDescriptorReceiver
@@ -10,34 +11,71 @@ from zope.interface import classImplements
 
 from gatekeeper.connection import Connection
 from gatekeeper.reactor import Reactor
+from gram.errors import Code, GramError
 from gsi.errors import BrokenConnection
 from gsi.framing import take_token
 from jobmanager import protocol
-from jobmanager.protocol import Assignment, FromManager, ToManager
+from jobmanager.job import Job, Report
+from jobmanager.protocol import Assignment, FromManager, Outcome, Stored, ToManager
 
 
 class ManagerLink(Connection):
-    def __init__(self, assignment: Assignment) -> None:
+    job: Job  # as the manager last heard of it
+
+    def __init__(self, forked_at: float) -> None:
         super().__init__()
-        self.job = assignment.job  # as the manager last heard of it
+        self.forked_at = forked_at
+        self.offset = 0  # at which an errand's pieces start
+        self.is_free = False  # it has given its job back, and would take another
         self._descriptor: int | None = None
+        self._unsent, self._is_storing = bytearray(), False  # news can wait while it waits anyway
 
     @classmethod
-    def open(cls, reactor: Reactor, connection: socket.socket, assignment: Assignment) -> Self:
-        link = cls(assignment)
+    def open(cls, reactor: Reactor, connection: socket.socket) -> Self:
+        link = cls(reactor.seconds())
         connection.setblocking(False)
         factory = Factory.forProtocol(lambda: link)
         reactor.adoptStreamConnection(connection.fileno(), socket.AF_UNIX, factory)  # a duplicate
-        link.tell(assignment)
         return link
 
+    def assign(self, assignment: Assignment) -> None:
+        self.job, self.is_free = assignment.job, False
+        self.tell(assignment)
+
     def tell(self, message: ToManager) -> None:
-        self.write(protocol.encode(message))
+        self._unsent += protocol.encode(message)
+        if isinstance(message, Stored) or not self._is_storing:
+            self.write(bytes(self._unsent))
+            self._unsent.clear()
+            self._is_storing = False
 
     async def message(self) -> FromManager:
         """Raises `BrokenConnection` if it has gone, and `ValueError` if it talks nonsense."""
         await self.drain()  # one that talks and never listens must not fill our memory
-        return protocol.decode_from_manager(await self.read(_take_message))
+        message = protocol.decode_from_manager(await self.read(_take_message))
+        self._is_storing = isinstance(message, Report)
+        return message
+
+    async def outcome(self) -> None:
+        """Raises `GramError` unless it says that all is well."""
+        outcome = None
+        with suppress(ConnectionError, ValueError):
+            outcome = await self.message()
+        if not isinstance(outcome, Outcome):
+            raise GramError(Code.SITE_FAULT)
+        if outcome.code:
+            raise GramError(outcome.code, outcome.reason)
+        self.offset = outcome.offset
+
+    async def give(self, piece: bytes) -> None:
+        if piece:
+            self.tell(piece)
+            await self.drain()
+
+    async def conclude(self) -> None:
+        """After the last piece."""
+        self.tell(b"")
+        await self.outcome()
 
     def take_descriptor(self) -> int | None:
         descriptor, self._descriptor = self._descriptor, None

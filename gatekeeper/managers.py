@@ -5,39 +5,56 @@ import logging
 import os
 import sqlite3
 from collections import defaultdict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 
 from gatekeeper.alarms import Alarm
+from gatekeeper.controls import check_single
+from gatekeeper.idle_managers import IdleManagers
 from gatekeeper.launcher_link import LauncherLink
 from gatekeeper.manager_link import ManagerLink
+from gatekeeper.pacing import Pacing
 from gatekeeper.quotas import ManagerQuota
 from gatekeeper.reactor import Reactor, pause, spawn
 from gatekeeper.settings import Settings
 from gatekeeper.slots import Slots
-from gatekeeper.store import NoSuchJob, Store
+from gatekeeper.stored.job_rows import NoSuchJob
+from gatekeeper.stored.store import Store
 from gram.errors import Code, GramError
 from gram.states import State
 from jobmanager.job import Job, Report
 from jobmanager.lifecycle import Event
-from jobmanager.protocol import Assignment, Outcome, Rest, Snapshot, Stored, Task
+from jobmanager.protocol import Assignment, Outcome, Rest, Seen, Snapshot, Stored, Task
 
 log = logging.getLogger(__name__)
 
 _PATIENCE = 8  # managers in a row that achieve nothing, before a job that has not begun fails
 _OUT_OF_REACH = 5  # and before one that has begun is said to be out of our reach
+_LONG_REST_SECONDS = 3.0
 _STORE_RETRY_SECONDS = 1.0
+_BEFORE_QUEUE = (State.UNSUBMITTED, State.STAGE_IN)
+_BRIEF_IF_NEED_BE = (Task.COLLECT, Task.DELIVER)  # running jobs may be waiting for them
 
 
 class Managers:
     def __init__(
-        self, reactor: Reactor, site: Settings, store: Store, launcher: LauncherLink, slots: Slots
+        self,
+        reactor: Reactor,
+        site: Settings,
+        store: Store,
+        launcher: LauncherLink,
+        slots: Slots,
+        relay_address: str,
     ) -> None:
         self._reactor, self._site, self._store = reactor, site, store
-        self._launcher, self._slots = launcher, slots
+        self._launcher, self._slots, self._relay_address = launcher, slots, relay_address
         self._quota = ManagerQuota(site.max_managers)
+        self._pacing = Pacing(reactor, self._quota, self._start)
+        self._idle = IdleManagers(reactor, site.idle_manager_seconds)
         self.out_of_reach: set[int] = set()
+        self.delays: dict[int, str] = {}  # what is in the way of a job that rests
+        self.hurry_poll: Callable[[Job], None] = lambda job: None
         self._managed: set[int] = set()
         self._links: defaultdict[int, set[ManagerLink]] = defaultdict(set)
         self._alarms: dict[int, Alarm] = {}
@@ -48,69 +65,122 @@ class Managers:
             if job.revision > link.job.revision:
                 is_renewed = job.credential != link.job.credential
                 proxy = self._store.proxy_pem(job.credential) if is_renewed else None
+                link.tell(Snapshot(job.differences(link.job), proxy))
                 link.job = job
-                link.tell(Snapshot(job, proxy))
         if job.id not in self._managed:
             self._disarm(job.id)
             if job.needs_manager:
-                self._wake(job.id, fruitless=0)
+                self._pacing.add(job, fruitless=0)
+            else:
+                self._pacing.remove(job)
+                self.delays.pop(job.id, None)
 
     @asynccontextmanager
     async def errand(
         self, task: Task, job: Job, rsl: str | None = None, **options: object
     ) -> AsyncIterator[ManagerLink]:
         """A manager that has agreed to one task. A job that is not stored comes with its `rsl`."""
-        if not self._quota.has_room_to_stay(job.identity):
+        check_single(job)
+        if task not in _BRIEF_IF_NEED_BE and not self._quota.has_room_to_stay(job):
             message = "you have as many job managers as the site's max_managers allows; try later"
             raise GramError(Code.NOT_NOW, message)
         async with self._manager(task, job, rsl, options) as link:
-            outcome = None
-            with suppress(ConnectionError, ValueError):
-                outcome = await link.message()
-            if not isinstance(outcome, Outcome):
-                raise GramError(Code.SITE_FAULT)
-            if outcome.code:
-                raise GramError(outcome.code, outcome.reason)
+            await link.outcome()
             yield link
 
     @asynccontextmanager
     async def _manager(
         self, task: Task, job: Job, rsl: str | None, options: dict[str, object]
     ) -> AsyncIterator[ManagerLink]:
-        wants_to_stay = task is not Task.MANAGE or job.streams_out or bool(job.redirections)
+        has_to_watch = (
+            job.streams_out or job.redirections or (job.has_barrier and not job.is_let_go)
+        )
+        wants_to_stay = bool(has_to_watch) if task is Task.MANAGE else task is not Task.DELIVER
         is_urgent = task is Task.MANAGE and job.is_doomed
-        place = self._quota.place(job.identity, wants_to_stay=wants_to_stay, is_urgent=is_urgent)
-        async with place as may_stay:
-            with await self._launcher.fork_manager(job.account) as connection:
-                proxy = redirection = ""
-                if rsl is None:
-                    job = self._store.job(job.id)  # it may have changed while we waited
-                    rsl, redirection = self._store.request(job.id)
-                    proxy = self._store.proxy_pem(job.credential)
-                assignment = Assignment(
-                    task=task,
-                    job=job,
-                    rsl=rsl,
-                    redirection=redirection,
-                    proxy=proxy,
-                    trust_folder=str(self._site.trust_folder),
-                    environment=self._site.environment,
-                    grace_seconds=self._site.cancel_grace_seconds,
-                    may_stay=may_stay,
-                    options=options,
-                )
-                link = ManagerLink.open(self._reactor, connection, assignment)
-            self._links[job.id].add(link)
+        place = self._quota.place(job, wants_to_stay=wants_to_stay, is_urgent=is_urgent)
+        try:
+            async with place as may_stay:
+                link = await self._assign(task, job, rsl, options, may_stay=may_stay)
+                self._links[job.id].add(link)
+                try:
+                    yield link
+                finally:
+                    self._links[job.id].remove(link)
+                    if not self._links[job.id]:
+                        del self._links[job.id]
+                    self._idle.keep_or_close(link)
+        finally:
+            self._pacing.fill()
+
+    async def survey(self, task: Task, jobs: Mapping[int, object]) -> tuple[dict[int, Seen], str]:
+        """One child for many jobs of an account and service. Gives news, or else the trouble."""
+        ids, news = list(jobs), {}
+        try:
+            link = await self._assign(
+                task, self._store.job(ids[0]), "", {"jobs": list(jobs.values())}
+            )
             try:
-                yield link
+                for _ in range(len(ids) + 1):
+                    if not isinstance(message := await link.message(), Seen):
+                        break
+                    news[ids[message.index]] = message
             finally:
                 link.close()
-                self._links[job.id].remove(link)
-                if not self._links[job.id]:
-                    del self._links[job.id]
+            if isinstance(message, Outcome):
+                return ({}, message.reason) if message.code else (news, "")
+        except (OSError, ValueError, LookupError) as error:
+            log.error("a %s of %d job(s) has died: %s", task, len(ids), error)
+        return {}, f"the {task} died; tell the site's admin"
+
+    async def _assign(
+        self,
+        task: Task,
+        job: Job,
+        rsl: str | None,
+        options: Mapping[str, object],
+        *,
+        may_stay: bool = False,
+    ) -> ManagerLink:
+        """A manager that counts towards no quota, and hears of no change. Close its link."""
+        if not (link := self._idle.take(job) if task is Task.MANAGE else None):
+            with await self._launcher.fork_manager(job.account) as connection:
+                link = ManagerLink.open(self._reactor, connection)
+        try:
+            proxy = redirection = ""
+            if rsl is None:
+                job = self._store.job(job.id)  # it may have changed while we waited
+                rsl, redirection = self._store.request(job.id)
+                proxy = self._store.proxy_pem(job.credential)
+            application = self._site.applications.get(job.application)
+            assignment = Assignment(
+                task=task,
+                job=job,
+                service=self._site.service_of(job),
+                rsl=rsl,
+                redirection=redirection,
+                proxy=proxy,
+                trust_folder=str(self._site.trust_folder),
+                environment=self._site.environment,
+                grace_seconds=self._site.cancel_grace_seconds,
+                may_stay=may_stay,
+                staging=self._site.staging,
+                relay_address=self._relay_address,
+                setup=application.setup if application else "",
+                progress_patterns=application.progress if application else (),
+                options=dict(options),
+            )
+        except BaseException:
+            link.close()
+            raise
+        link.assign(assignment)
+        return link
 
     def _wake(self, job_id: int, fruitless: int) -> None:
         self._disarm(job_id)
+        with suppress(NoSuchJob):
+            self._pacing.add(self._store.job(job_id), fruitless)
+
+    def _start(self, job_id: int, fruitless: int) -> None:
         self._managed.add(job_id)
         spawn(self._manage(job_id, fruitless))
 
@@ -125,11 +195,17 @@ class Managers:
                 rest, watched = await self._run_manager(before)
             finally:
                 self._managed.remove(job_id)
+                self._pacing.make_way(job_id)
             job = self._store.job(job_id)
-            fruitless = fruitless + 1 if job.revision == before.revision else 0
+            was_fruitless = _was_fruitless(before, job, rest, watched, self._reactor.seconds())
+            fruitless = fruitless + 1 if was_fruitless else 0
+            self.delays.pop(job_id, None)
+            if rest and rest.delay and job.needs_manager:
+                self.delays[job_id] = rest.delay
             self._plan_next(job, rest, watched, fruitless)
             self._judge_reach(job, has_worked=rest is not None, fruitless=fruitless)
-            if fruitless >= _PATIENCE and job.state in (State.UNSUBMITTED, State.STAGE_IN):
+            has_begun = job.state not in _BEFORE_QUEUE
+            if fruitless >= _PATIENCE and rest is None and not has_begun:
                 reason = "the site could not keep a job manager running; tell its admin"
                 report = Report(events=(Event.FAILED,), failure_code=Code.SITE_FAULT, reason=reason)
                 with suppress(sqlite3.Error, ValueError):
@@ -149,7 +225,7 @@ class Managers:
                     *(job.id, job.account, job.folder),
                 )
             self.out_of_reach.add(job.id)
-            self._slots.take_back(job)
+            self._slots.pool_of(job).take_back(job)
 
     def _plan_next(self, job: Job, rest: Rest | None, watched: int | None, fruitless: int) -> None:
         now = self._reactor.seconds()
@@ -170,8 +246,14 @@ class Managers:
             async with self._manager(Task.MANAGE, job, None, {}) as link:
                 while isinstance(message := await link.message(), Report):
                     await self._store_report(link.job, message)
+                    self.delays.pop(job.id, None)
+                    if message.wants_poll:
+                        self.hurry_poll(job)
                     link.tell(Stored())
+                    if Event.STARTED in message.events:
+                        self._pacing.make_way(job.id)
                 if isinstance(message, Rest):
+                    link.is_free = message.is_free
                     return message, link.take_descriptor()
         except ConnectionError:
             log.debug("job %d: its manager has left", job.id)
@@ -181,8 +263,8 @@ class Managers:
 
     async def _store_report(self, job: Job, report: Report) -> None:
         """While the disk is full the manager waits, and with it the job's next step."""
-        is_queued = Event.QUEUED in report.events and job.state is State.STAGE_IN
-        has_slot = is_queued and self._slots.promise(job)
+        is_queued = Event.QUEUED in report.events and job.state in _BEFORE_QUEUE
+        has_slot = is_queued and self._slots.pool_of(job).promise(job)
         try:
             for attempt in itertools.count():
                 try:
@@ -194,11 +276,22 @@ class Managers:
                     await pause(self._reactor, _STORE_RETRY_SECONDS)
         finally:
             if has_slot:
-                self._slots.settle(job.id)
+                self._slots.pool_of(job).settle(job.id)
+
+
+def _was_fruitless(
+    before: Job, job: Job, rest: Rest | None, watched: int | None, now: float
+) -> bool:
+    """A long rest paces itself, and backing off from it could overshoot the job's time limit."""
+    if job.revision != before.revision:
+        return False
+    if rest is None or rest.revision != job.revision or watched is not None:
+        return True
+    return (rest.until or now) - now < _LONG_REST_SECONDS
 
 
 def _back_off(fruitless: int) -> float:
-    """Managers that keep achieving nothing come ever more slowly, whatever they ask for."""
+    """Managers that keep achieving nothing, and ask to be back soon, come ever more slowly."""
     if fruitless < 2:
         return 0
-    return min(0.05 * 2.0**fruitless, 10) if fruitless < 40 else 300
+    return min(0.05 * 2.0**fruitless, 10) if fruitless < 40 else 60

@@ -26,26 +26,27 @@ class JobQuota:
             self._unfinished[job.identity].add(job.id)
 
     @contextmanager
-    def room_for(self, job: Job) -> Iterator[None]:
+    def room_for(self, job: Job, count: int = 1) -> Iterator[None]:
         """For the time that it takes to store the job."""
-        limit = self._limit + (0 if job.needs_slot else _SPARE_FOR_STAND_INS)
-        if len(self._unfinished[job.identity]) + self._arriving[job.identity] >= limit:
+        limit = self._limit + (_SPARE_FOR_STAND_INS if job.is_stand_in else 0)
+        if len(self._unfinished[job.identity]) + self._arriving[job.identity] + count > limit:
             raise GramError(
                 Code.NOT_NOW,
                 f"you have {self._limit} unfinished jobs, which is the site's max_jobs; "
                 "wait for some, or cancel some",
             )
-        self._arriving[job.identity] += 1
+        self._arriving[job.identity] += count
         try:
             yield
         finally:
-            self._arriving[job.identity] -= 1
+            self._arriving[job.identity] -= count
 
 
 class ManagerQuota:
     """A quarter of the places are not for managers that stream while their jobs run.
 
     Transfers can still fill those, so managers that end jobs have a few places of their own.
+    Each batch service is counted apart, so that one that hangs can starve no other.
     """
 
     def __init__(self, limit: int) -> None:
@@ -56,19 +57,25 @@ class ManagerQuota:
         self._staying: Counter[str] = Counter()
         self._most_staying = limit - max(1, limit // 4)
 
-    def has_room_to_stay(self, identity: str) -> bool:
-        return self._staying[identity] < self._most_staying
+    def has_place(self, holder: str, is_urgent: bool) -> bool:
+        return bool(self._places[holder].tokens or (is_urgent and self._urgent[holder].tokens))
+
+    def has_room_to_stay(self, job: Job) -> bool:
+        return self._staying[holder_of(job)] < self._most_staying
 
     @asynccontextmanager
-    async def place(
-        self, identity: str, *, wants_to_stay: bool, is_urgent: bool
-    ) -> AsyncIterator[bool]:
+    async def place(self, job: Job, *, wants_to_stay: bool, is_urgent: bool) -> AsyncIterator[bool]:
         """Waits for a place, and gives whether its manager may stay."""
-        is_full = not self._places[identity].tokens
-        async with (self._urgent if is_urgent and is_full else self._places)[identity]:
-            stays = wants_to_stay and not is_urgent and self.has_room_to_stay(identity)
-            self._staying[identity] += stays
+        holder = holder_of(job)
+        is_full = not self._places[holder].tokens
+        async with (self._urgent if is_urgent and is_full else self._places)[holder]:
+            stays = wants_to_stay and not is_urgent and self.has_room_to_stay(job)
+            self._staying[holder] += stays
             try:
                 yield stays
             finally:
-                self._staying[identity] -= stays
+                self._staying[holder] -= stays
+
+
+def holder_of(job: Job) -> str:
+    return f"{job.service} {job.identity}" if job.is_batch else job.identity

@@ -1,14 +1,15 @@
 """Requests that give a job's streams new destinations: a restart, or signal 7."""
 
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from pathlib import Path
 
 from gram.attributes import Attributes
 from gram.description import describe_redirection
-from gram.errors import Code
+from gram.errors import Code, GramError
 from rsl.parser import parse
 from rsl.printer import unparse
-from rsl.tree import Boolean, Request, canonical, relations
+from rsl.tree import Boolean, Relation, Request, canonical, relations
 
 Redirect = Callable[[str], str]  # from the job's redirection so far to its next one
 
@@ -37,7 +38,26 @@ def _redirect(request: Request, allowed: Collection[str], code: Code) -> Redirec
         return None
 
     def redirect(before: str) -> str:
-        old = {each.name: each for each in relations(parse(before, len(before)))} if before else {}
-        return unparse(Boolean("&", tuple((old | new).values())))
+        return unparse(Boolean("&", tuple((_relations_of(before) | new).values())))
 
     return redirect
+
+
+def for_more_output(relation: Relation, limit: int) -> Redirect:
+    """`relation` is a `file_stage_out`, whose pairs are added to any that were added before."""
+
+    def redirect(before: str) -> str:
+        old = _relations_of(before)
+        earlier = old[relation.name].values if relation.name in old else ()
+        old[relation.name] = replace(
+            relation, values=tuple(dict.fromkeys(earlier + relation.values))
+        )
+        if len(text := unparse(Boolean("&", tuple(old.values())))) > limit:
+            raise GramError(Code.TOO_LONG, "the job has too many outputs; have it pack them in one")
+        return text
+
+    return redirect
+
+
+def _relations_of(text: str) -> dict[str, Relation]:
+    return {each.name: each for each in relations(parse(text, len(text)))} if text else {}

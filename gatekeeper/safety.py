@@ -9,18 +9,52 @@ from pathlib import Path
 from types import ModuleType
 
 import adapters
+from adapters.registry import file_of
 from gatekeeper.accounts import GATEKEEPER_ACCOUNT
 from gatekeeper.errors import SiteError
 from gatekeeper.settings import FILE_NAME, Settings
+from gatekeeper.stored import schema
+from gram.site_code import split_class
 
 _OUR_PACKAGES = (
-    *("rsl", "gsi", "gram", "gass", "adapters"),
+    *("rsl", "gsi", "gram", "gass", "duroc", "adapters"),
     *("jobmanager", "gatekeeper", "clients", "gramway"),
 )
 _MAX_LINKS = 40
 
 
-def check_personal(site: Settings) -> None:
+def check(site: Settings) -> pwd.struct_passwd | None:
+    """Returns the gatekeeper's account, if it has one of its own."""
+    keeper = check_shared(site) if site.shared else None
+    if keeper is None:
+        _check_personal(site)
+    _check_state_folder(site, keeper)
+    if not site.trust_folder.is_dir():
+        raise SiteError(f"there is no folder {site.trust_folder}; restore it, or set trust_folder")
+    return keeper
+
+
+def check_change(old: Settings, new: Settings) -> None:
+    """A reload cannot try these out first."""
+    for name in ("shared", "state_folder", "listen", "port"):
+        if getattr(old, name) != getattr(new, name):
+            raise SiteError(f"a reload cannot change {name}; stop the site, and serve it again")
+
+
+def _check_state_folder(site: Settings, keeper: pwd.struct_passwd | None) -> None:
+    """It holds proxies and the admin's socket. A shared site's is given to the gatekeeper."""
+    if not (folder := site.state_folder).exists():
+        return
+    if keeper and folder.stat().st_uid != keeper.pw_uid:
+        names = [name for name in os.listdir(folder) if not name.startswith("drained.")]
+        if names and schema.FILE_NAME not in names:
+            raise SiteError(f"{folder} holds other files; give state_folder a folder of its own")
+    is_sheltered = keeper or folder.resolve().is_relative_to(site.folder)
+    if not is_sheltered and folder.stat().st_mode & 0o077:
+        raise SiteError(f"other accounts can get at users' proxies; run chmod 700 {folder}")
+
+
+def _check_personal(site: Settings) -> None:
     status = site.folder.stat()
     if status.st_uid != os.geteuid():
         raise SiteError(f"{site.folder} belongs to another account; serve it as its owner")
@@ -47,9 +81,21 @@ def check_shared(site: Settings) -> pwd.struct_passwd:
     for folder in filter(Path.is_dir, map(Path, [*sys.path, sys.prefix])):
         sources |= {folder, *folder.glob("*.pth"), *folder.glob("pyvenv.cfg")}
     sources |= {Path(file) for each in sys.modules.copy().values() if (file := _file_of(each))}
-    for path in [*ours, site.ban_list, site.state_folder.parent, *trusted, *python, *sources]:
+    # They decide what runs under every account.
+    kits = [*filter(None, map(file_of, site.services.values()))]
+    kits += [Path(split_class(each)[0]) for each in site.staging.plugins.values() if each[0] == "/"]
+    kits += [file for policy in site.policies.values() for file in policy.files]
+    for path in [
+        *ours,
+        *kits,
+        site.ban_list,
+        site.state_folder.parent,
+        *trusted,
+        *python,
+        *sources,
+    ]:
         check_only_root_writes(path)
-    for path in [site.folder / FILE_NAME, site.trust_folder, *python, *packages]:
+    for path in [site.folder / FILE_NAME, site.trust_folder, *python, *packages, *kits]:
         _check_all_can_read(path)
     for key in filter(Path.exists, [site.host_key, site.folder / "ca.pem"]):
         if key.stat().st_mode & 0o007:

@@ -1,5 +1,6 @@
 """Making a site's folder."""
 
+import json
 import os
 import pwd
 import re
@@ -7,21 +8,25 @@ import secrets
 import shutil
 import socket
 import subprocess
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from gatekeeper import settings, settings_file
+from adapters import registry
+from adapters.service import FORK
+from gatekeeper import settings
 from gatekeeper.accounts import GATEKEEPER_ACCOUNT, job_account, own_account
+from gatekeeper.config import settings_file
 from gatekeeper.errors import SiteError
 from gatekeeper.users import FIRST_USER, issue_user, save_pair, usual_modes
 from gram.contacts import DEFAULT_SERVICE, HOST, SERVICE_NAME
 from gsi.ca import Authority
+from gsi.listener import listen
 from rsl.errors import quoted
 
 _SETTINGS = """\
-# Every setting is described in gramway's docs/site.md. Restart `gramway serve` after a change.
+# Every setting is described in gramway's docs/settings.md. After a change: gramway admin reload
 format = {format}
 shared = {shared}
 
@@ -31,34 +36,46 @@ listen = "127.0.0.1"
 port = {port}
 {services}"""
 
+PATH = ("/usr/local/bin", "/usr/bin", "/bin")
+_NEEDS = {  # one of each scheduler's commands, and the variables by which they find it
+    "slurm": ("sbatch", "SLURM_CONF"),
+    "gridengine": ("qsub", "SGE_(ROOT|CELL|QMASTER_PORT|EXECD_PORT)"),
+    "condor": ("condor_submit", "CONDOR_CONFIG"),
+    "lsf": ("bsub", "LSF_(ENV|SERVER|LIB|BIN)DIR"),
+    "perl": ("perl", "PERL5LIB"),
+    **dict.fromkeys(["pbs", "openpbs", "torque"], ("qsub", "PBS_(CONF_FILE|SERVER|DEFAULT)")),
+}
+
 
 def create(
     folder: Path, port: int, services: Iterable[str] = (), *, shared: bool = False
 ) -> settings.Settings:
     """`services` are `NAME` or `NAME=ADAPTER`. Port 0 picks a free one."""
-    sections = "".join(
-        f'\n[services."{name}"]\nadapter = "{adapter}"\n'
-        for name, adapter in (settings.STANDARD_SERVICES | dict(map(_service, services))).items()
+    adapters = dict.fromkeys(settings.STANDARD_SERVICES, FORK) | dict(map(_service, services))
+    sections = "".join(_section(name, adapter, shared) for name, adapter in adapters.items())
+    text = _SETTINGS.format(
+        format=settings.FORMAT,
+        shared=str(shared).lower(),
+        port=port or free_port(),
+        services=sections,
     )
+    with usual_modes():
+        make_folder(folder, shared=shared)
+        (folder / settings.FILE_NAME).write_text(text)
+        site = settings_file.load(folder)
+        _issue_first_credentials(site)
+    return site
+
+
+def make_folder(folder: Path, *, shared: bool) -> None:
     if ":" in str(folder.resolve()):
         raise SiteError(f'OpenSSL cannot use a folder with ":" in its path; do not use {folder}')
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise SiteError(f"{folder} is in use already; name a new or empty folder")
     if shared:
         _make_gatekeeper_account()
-    text = _SETTINGS.format(
-        format=settings.FORMAT,
-        shared=str(shared).lower(),
-        port=port or _free_port(),
-        services=sections,
-    )
-    with usual_modes():
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        folder.chmod(0o755 if shared else 0o700)
-        (folder / settings.FILE_NAME).write_text(text)
-        site = settings_file.load(folder)
-        _issue_first_credentials(site)
-    return site
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    folder.chmod(0o755 if shared else 0o700)
 
 
 def _issue_first_credentials(site: settings.Settings) -> None:
@@ -109,13 +126,36 @@ def _service(text: str) -> tuple[str, str]:
     if not re.fullmatch(SERVICE_NAME, name):
         raise SiteError(f"{quoted(name)} will not do for a service; use letters, digits and -")
     try:
-        return f"{DEFAULT_SERVICE}-{name}", settings_file.check_adapter(adapter or name)
+        return f"{DEFAULT_SERVICE}-{name}", registry.resolve(adapter.strip() or name, Path.cwd())
     except ValueError as error:
-        raise SiteError(f"the adapter of {name} {error}, as in --service {name}=fork") from None
+        raise SiteError(f"the adapter of {name} {error}") from None
 
 
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
+def _section(name: str, adapter: str, shared: bool) -> str:
+    """A shared site's commands inherit nothing, so note what the scheduler needs here and now."""
+    text = f'\n[services."{name}"]\nadapter = {toml_value(adapter)}\n'
+    needed = command_environment_for(adapter)
+    return text + f"command_environment = {toml_value(needed)}\n" * bool(shared and needed)
+
+
+def command_environment_for(adapter: str) -> dict[str, str]:
+    program, pattern = _NEEDS.get(adapter, _NEEDS.get(adapter.partition(":")[0], ("", "")))
+    needed = {key: value for key, value in os.environ.items() if re.fullmatch(pattern, key)}
+    if (found := shutil.which(program)) and (place := os.path.dirname(found)) not in PATH:
+        needed["PATH"] = ":".join([place, *PATH])
+    return needed
+
+
+def toml_value(value: object) -> str:
+    if isinstance(value, Mapping):
+        pairs = (f"{toml_value(key)} = {toml_value(each)}" for key, each in value.items())
+        return f"{{ {', '.join(pairs)} }}"
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def free_port() -> int:
+    """Below those that the kernel hands out, or some connection may have it when we start."""
+    with listen("127.0.0.1", range(10_000, 20_000)) as probe:
         return int(probe.getsockname()[1])
 
 

@@ -1,4 +1,8 @@
-"""Fork's slots: one for each running job, shared fairly between identities.
+"""Slots, of which a job needs one to be cleared.
+
+On fork a job keeps its slot while it runs. At a scheduler it keeps it only until it has been
+submitted, so that a flood of jobs reaches the scheduler a few at a time, and waits here if that
+is down.
 
 A free slot goes to the identity that has fewest, and of two such to the one that was served
 longer ago. Among one identity's jobs, the higher priority goes first, and then the older.
@@ -8,17 +12,20 @@ import heapq
 import itertools
 import logging
 import sqlite3
+import sys
 from collections import Counter
 
+from adapters.service import FORK, Service
 from gatekeeper.reactor import Reactor, pause, spawn
-from gatekeeper.store import Store
+from gatekeeper.stored.store import Store
 from jobmanager.job import Job
 
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 2.0
+_SUBMISSIONS_AT_ONCE = 4  # for each account and service
 
-_Rank = tuple[int, float, int]
+_Rank = tuple[int, int, float, int]
 
 
 class _Queue:
@@ -28,11 +35,11 @@ class _Queue:
         self._ranks: dict[int, _Rank] = {}
         self._heap: list[_Rank] = []
 
-    def __bool__(self) -> bool:
-        return bool(self._ranks)
+    def __len__(self) -> int:
+        return len(self._ranks)
 
-    def put(self, job: Job) -> None:
-        if self._ranks.get(job.id) != (rank := (-job.priority, job.accepted_at, job.id)):
+    def put(self, job: Job, turn: int) -> None:
+        if self._ranks.get(job.id) != (rank := (turn, -job.priority, job.accepted_at, job.id)):
             self._ranks[job.id] = rank
             heapq.heappush(self._heap, rank)
         if len(self._heap) > 2 * len(self._ranks) + 16:
@@ -52,33 +59,78 @@ class _Queue:
 class Slots:
     """All of this is rebuilt from the store at a start."""
 
-    def __init__(self, reactor: Reactor, store: Store, total: int) -> None:
+    def __init__(self, reactor: Reactor, store: Store, fork_slots: int) -> None:
+        self._reactor, self._store, self._fork_slots = reactor, store, fork_slots
+        self._pools: dict[tuple[str, ...], Pool] = {}
+        self._is_open = False
+
+    def open(self) -> None:
+        """To be called once every stored job has been observed."""
+        self._is_open = True
+        for pool in self._pools.values():
+            pool.open()
+
+    def observe(self, job: Job) -> None:
+        self.pool_of(job).observe(job)
+
+    def use_of(self, service: Service) -> tuple[int, int]:
+        """How many of its jobs hold a slot, and how many wait for one."""
+        start = (
+            (service.signature,) if service.adapter == FORK else (service.name, service.signature)
+        )
+        uses = [pool.use for key, pool in self._pools.items() if key[: len(start)] == start]
+        return sum(held for held, _ in uses), sum(waiting for _, waiting in uses)
+
+    def pool_of(self, job: Job) -> "Pool":
+        key: tuple[str, ...]
+        if job.is_stand_in:
+            key, total = (), sys.maxsize
+        elif _is_forked(job):
+            key, total = (job.adapter,), self._fork_slots
+        else:
+            key, total = (job.service, job.adapter, job.account), _SUBMISSIONS_AT_ONCE
+        if key not in self._pools:
+            self._pools[key] = Pool(self._reactor, self._store, total, self._is_open)
+        return self._pools[key]
+
+
+def _is_forked(job: Job) -> bool:
+    return job.adapter.partition("@")[0] == FORK
+
+
+class Pool:
+    def __init__(self, reactor: Reactor, store: Store, total: int, is_open: bool) -> None:
         self._reactor, self._store, self._total = reactor, store, total
         self._queues: dict[str, _Queue] = {}
         self._holders: set[int] = set()
         self._promised: set[int] = set()  # holders whose clearance is on its way to the disk
         self._held_by: Counter[str] = Counter()
         self._last_served: dict[str, int] = {}
+        self._last_turn: dict[int, int] = {}  # of jobs that had a slot and gave it back
         self._turns = itertools.count(1)
-        self._is_open = False
+        self._is_open = is_open
+
+    @property
+    def use(self) -> tuple[int, int]:
+        return len(self._holders), sum(map(len, self._queues.values()))
 
     def open(self) -> None:
-        """To be called once every stored job has been observed."""
         self._is_open = True
         self._fill()
 
     def observe(self, job: Job) -> None:
         if job.id in self._promised:
             return
-        if job.is_with_adapter and job.needs_slot:
+        if job.id in self._holders and job.awaits_clearance:
+            self._last_turn[job.id] = next(self._turns)
+        elif job.scheduler_id or job.state.is_final:
+            self._last_turn.pop(job.id, None)
+        if job.is_with_adapter and (_is_forked(job) or not job.scheduler_id):
             self._take(job.id, job.identity)
         else:
             self._free(job)
-        if job.awaits_clearance and not job.needs_slot:
-            self._promised.add(job.id)
-            spawn(self._clear(job.id))
-        elif job.awaits_clearance:
-            self._queues.setdefault(job.identity, _Queue()).put(job)
+        if job.awaits_clearance:
+            self._queues.setdefault(job.identity, _Queue()).put(job, self._last_turn.get(job.id, 0))
         elif job.identity in self._queues:
             self._queues[job.identity].remove(job.id)
         self._fill()
@@ -88,10 +140,9 @@ class Slots:
 
         If so, `settle` must follow.
         """
-        if job.needs_slot:
-            if len(self._holders) >= self._total:
-                return False
-            self._take(job.id, job.identity)
+        if len(self._holders) >= self._total:
+            return False
+        self._take(job.id, job.identity)
         self._promised.add(job.id)
         return True
 

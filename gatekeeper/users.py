@@ -34,6 +34,10 @@ def add_user(site: settings.Settings, name: str, account: str | None = None) -> 
     if name.lower() in map(str.lower, _users(site)):
         raise SiteError(f"{site.folder} has a user {quoted(name)} already; choose another name")
     account = account_for(site, name, account)
+    if not (site.folder / "ca.pem").exists():
+        raise SiteError(
+            f"the site has no CA of its own; map the user's certificate in {site.grid_mapfile}"
+        )
     authority = Authority(_read_pair(site.folder / "ca.pem"))
     try:
         TrustFolder(site.trust_folder).verify(authority.credential.chain)
@@ -80,7 +84,12 @@ def issue_user(
 
 def client_environment(site: settings.Settings, name: str = FIRST_USER) -> dict[str, str]:
     """What commands need to reach the site as one of its users. Renews the proxy if need be."""
-    if name not in (users := _users(site)):
+    if not (users := _users(site)) and not (site.folder / "ca.pem").exists():
+        raise SiteError(
+            "the site has no CA of its own, and so no users' files; run grid-proxy-init with "
+            f"your own certificate, and export GRAMWAY_SITE={site.contact}"
+        )
+    if name not in users:
         cure = did_you_mean(name, users) or f"; add one with: gramway add-user {site.folder} NAME"
         raise SiteError(f"the site has no user {quoted(name)}{cure}")
     home = site.folder / "users" / name

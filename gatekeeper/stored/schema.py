@@ -1,5 +1,7 @@
 """The store's schema. A released step is never edited: a change is a new step at the end."""
 
+FILE_NAME = "jobs.sqlite"
+
 MIGRATIONS = [
     """
     CREATE TABLE credentials (
@@ -85,5 +87,67 @@ MIGRATIONS = [
         identity TEXT PRIMARY KEY,
         port INTEGER NOT NULL
     )
+    """,
+    """
+    ALTER TABLE jobs RENAME COLUMN needs_slot TO is_stand_in;
+    ALTER TABLE jobs ADD remote_folder TEXT NOT NULL DEFAULT '';
+    ALTER TABLE jobs ADD depends_on TEXT NOT NULL DEFAULT '';
+    ALTER TABLE jobs ADD runs_after TEXT NOT NULL DEFAULT '';
+    ALTER TABLE jobs ADD started_at REAL;
+    ALTER TABLE jobs ADD usage TEXT NOT NULL DEFAULT '';
+    ALTER TABLE jobs ADD phase TEXT NOT NULL DEFAULT 'unchanged';
+    ALTER TABLE jobs ADD phase_since REAL;
+    ALTER TABLE jobs ADD phase_reason TEXT NOT NULL DEFAULT '';
+    ALTER TABLE jobs ADD told_held INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE jobs ADD told_suspended INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE jobs ADD told_priority INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE jobs ADD told_to_end_at REAL;
+    ALTER TABLE jobs ADD refusal TEXT NOT NULL DEFAULT '';
+    UPDATE jobs SET is_stand_in = NOT is_stand_in;
+    UPDATE jobs SET started_at = cleared_at WHERE scheduler_id NOT NULL
+    """,
+    """
+    ALTER TABLE jobs ADD title TEXT NOT NULL DEFAULT '';
+    ALTER TABLE jobs ADD application TEXT NOT NULL DEFAULT '';
+    ALTER TABLE jobs ADD is_confined INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE jobs ADD is_interactive INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE jobs ADD progress TEXT NOT NULL DEFAULT '{}';
+    ALTER TABLE jobs ADD sequence INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE requests ADD original BLOB;  -- as it was sent
+    UPDATE jobs SET sequence = CAST(accepted_at * 1e6 AS INTEGER);
+    CREATE INDEX jobs_by_age ON jobs (identity, accepted_at, id);
+    CREATE INDEX jobs_by_change ON jobs (identity, sequence)
+    """,
+    """
+    ALTER TABLE jobs ADD moved_in TEXT NOT NULL DEFAULT 'null';
+    ALTER TABLE jobs ADD moved_out TEXT NOT NULL DEFAULT 'null';
+    ALTER TABLE jobs ADD trouble TEXT NOT NULL DEFAULT ''
+    """,
+    """
+    ALTER TABLE jobs ADD has_barrier INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE jobs ADD lease_seconds INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE jobs ADD parent INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE jobs ADD plan TEXT NOT NULL DEFAULT '';
+    ALTER TABLE jobs ADD world TEXT NOT NULL DEFAULT '';
+    ALTER TABLE jobs ADD hosts TEXT NOT NULL DEFAULT '';
+    ALTER TABLE jobs ADD is_let_go INTEGER NOT NULL DEFAULT 0
+    """,
+    """
+    ALTER TABLE jobs ADD project TEXT NOT NULL DEFAULT '';
+    ALTER TABLE jobs ADD count INTEGER NOT NULL DEFAULT 1;
+
+    -- Of the jobs that have been forgotten.
+    CREATE TABLE usage (
+        day TEXT,
+        identity TEXT,
+        project TEXT,
+        service TEXT,
+        jobs INTEGER NOT NULL,
+        failed INTEGER NOT NULL,
+        wall_seconds REAL NOT NULL,
+        slot_seconds REAL NOT NULL,
+        cpu_seconds REAL NOT NULL,
+        PRIMARY KEY (day, identity, project, service)
+    ) WITHOUT ROWID
     """,
 ]

@@ -1,0 +1,53 @@
+"""A whole adapter as a Python class: Slurm, cut down to what a new scheduler needs first.
+
+gramway init ~/site --service small=python:etc/adapters/small_slurm.py
+gramway adapter check ~/site small
+"""
+
+import math
+from collections.abc import Collection
+
+from gramway import Adapter, BatchJob, Command, Phase, Sighting
+
+PHASES = {
+    "PENDING": Phase.PENDING,
+    "RUNNING": Phase.RUNNING,
+    "COMPLETING": Phase.RUNNING,
+    "SUSPENDED": Phase.SUSPENDED,
+    "COMPLETED": Phase.ENDED,
+    "FAILED": Phase.ENDED,  # to Slurm that is any exit status but 0, which gramway reads itself
+    "CANCELLED": Phase.FAILED,
+    "TIMEOUT": Phase.FAILED,
+}
+
+
+class SmallSlurm(Adapter):
+    title = "Slurm"
+    honours = ("queue",)
+    directive_prefix = "#SBATCH"
+    id_variable = "SLURM_JOB_ID"
+
+    def submit_command(self, job: BatchJob) -> Command:
+        words = ["sbatch", "--parsable", "--no-requeue", "--export=NONE", "--output=/dev/null"]
+        words += [f"--job-name={job.tag}", "--nodes=1", f"--ntasks={job.count}"]
+        if job.queue:
+            words.append(f"--partition={job.queue}")
+        if job.wall_seconds:
+            words.append(f"--time={math.ceil(job.wall_seconds / 60)}")
+        return Command(words, stdin=job.script)
+
+    def poll(self, ids: Collection[str]) -> dict[str, Sighting]:
+        rows = (line.split("|", 2) for line in self._queue("%i|%T|%r", "--states=all").splitlines())
+        return {
+            job_id: Sighting(PHASES.get(state, Phase.UNCHANGED), reason)
+            for job_id, state, reason in rows
+        }
+
+    def cancel(self, job_id: str) -> None:
+        self.run("scancel", job_id)
+
+    def find(self, job: BatchJob) -> str | None:
+        return self._queue("%i", f"--name={job.tag}").strip() or None
+
+    def _queue(self, layout: str, *filters: str) -> str:
+        return self.run("squeue", "--me", "-h", "-o", layout, *filters).stdout

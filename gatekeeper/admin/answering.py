@@ -1,0 +1,110 @@
+"""The gatekeeper's end of its admin's socket."""
+
+import json
+import logging
+import os
+import socket
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from twisted.internet.defer import Deferred, DeferredList
+from twisted.internet.protocol import Factory
+
+from gatekeeper.admin.calling import socket_path
+from gatekeeper.connection import Connection
+from gatekeeper.errors import SiteError
+from gatekeeper.health import Health
+from gatekeeper.jobs import Jobs
+from gatekeeper.launcher_link import LauncherLink
+from gatekeeper.reactor import Reactor, spawn
+from gatekeeper.refusals import as_refusals
+from gatekeeper.settings import Settings
+from gatekeeper.stored.store import Store
+from gatekeeper.sweeps import Sweeps
+from gram.errors import Code, GramError
+from gram.job_json import Json
+from jobmanager.job import Files, Report
+from jobmanager.lifecycle import Event
+from jobmanager.protocol import plain_text
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class AdminSocket:
+    """Each verb is a method."""
+
+    reactor: Reactor
+    site: Settings
+    store: Store
+    jobs: Jobs
+    sweeps: Sweeps
+    health: Health
+    launcher: LauncherLink
+
+    def listen(self) -> None:
+        # The folder stays open, since Twisted removes the socket by this path as it stops.
+        path = socket_path(os.open(self.site.state_folder, os.O_PATH))
+        with socket.socket(socket.AF_UNIX) as listener:
+            with suppress(FileNotFoundError):
+                os.unlink(path)
+            listener.bind(path)
+            listener.listen()
+            listener.setblocking(False)
+            self.reactor.adoptStreamPort(
+                listener.fileno(), socket.AF_UNIX, Factory.forProtocol(self._new)
+            )
+        os.chmod(path, 0o600)  # Twisted has opened it to all
+
+    def _new(self) -> Connection:
+        self.reactor.callLater(0, spawn, self._serve(connection := Connection()))
+        return connection
+
+    async def _serve(self, connection: Connection) -> None:
+        with suppress(ConnectionError):
+            verb, arguments = json.loads(await connection.read(_take_line))
+            try:
+                with as_refusals():
+                    answer = {"result": await getattr(self, f"do_{verb}")(**arguments)}
+            except (GramError, SiteError) as error:
+                answer = {"error": str(error)}
+            connection.write(json.dumps(answer).encode() + b"\n")
+        connection.close_when_sent()
+
+    async def do_health(self) -> Json:
+        return {**self.health.report(), "pid": os.getpid()}
+
+    async def do_status(self, job: int) -> Json:
+        await self.sweeps.refresh(self.store.job(job).identity, job)
+        return self.jobs.as_json(job)
+
+    async def do_cancel(self, jobs: list[int], why: str, abandons: bool) -> list[str]:
+        """What stood in the way of each, if anything did."""
+        reason = plain_text("the site's admin cancelled it" + f": {why}" * bool(why))
+        begun = (Deferred.fromCoroutine(self._cancel(each, reason, abandons)) for each in jobs)
+        results: list[Any] = await DeferredList(list(begun), consumeErrors=True)
+        return ["" if is_done else str(result.value) for is_done, result in results]
+
+    async def _cancel(self, job_id: int, reason: str, abandons: bool) -> None:
+        log.info("job %d: %s", job_id, reason)
+        with as_refusals():
+            try:
+                await self.jobs.end(self.store.job(job_id), Code.SYSTEM_CANCELLED, reason)
+            except GramError:
+                if not abandons:
+                    message = "it has not yet ended; if it never does, add --abandon"
+                    raise GramError(Code.CANCEL_FAILED, message) from None
+                caveat = "it was abandoned, and its processes and files may remain"
+                log.warning("job %d: %s", job_id, caveat)
+                report = Report(events=(Event.FAILED,), caveat=caveat, files=Files.GONE)
+                await self.store.apply(job_id, report)
+
+    async def do_reload(self) -> int:
+        """Gives our pid, by which the caller can tell our successor."""
+        self.launcher.reload()
+        return os.getpid()
+
+
+def _take_line(buffer: bytearray) -> bytes | None:
+    return bytes(buffer) if buffer.endswith(b"\n") else None

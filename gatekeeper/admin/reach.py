@@ -1,0 +1,33 @@
+"""How an admin's command gets at the gatekeeper's state folder."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from gatekeeper.accounts import acting_as_owner_of
+from gatekeeper.errors import SiteError
+from gatekeeper.settings import Settings
+from gatekeeper.stored.records import Filter, Records, open_records
+
+
+@contextmanager
+def as_gatekeeper(site: Settings) -> Iterator[None]:
+    """The state folder is the gatekeeper's, so root trusts nothing in it."""
+    if not site.state_folder.exists():
+        raise SiteError(f"the site has never been served; run gramway serve {site.folder}")
+    if not os.access(site.state_folder, os.W_OK):
+        raise SiteError(f"{site.state_folder} is not yours; run this as whoever serves the site")
+    with acting_as_owner_of(site.state_folder):
+        yield
+
+
+@contextmanager
+def records_of(site: Settings) -> Iterator[Records]:
+    with as_gatekeeper(site), open_records(site.state_folder) as records:
+        yield records
+
+
+def check_service(site: Settings, records: Records, name: str) -> None:
+    """One that has been removed may have left jobs."""
+    if name and not records.jobs(Filter(service=name), 1):
+        site.service_meant(name)

@@ -1,0 +1,1 @@
+"""Reading gramway.toml, and the files that it names, into checked settings."""

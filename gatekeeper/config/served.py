@@ -1,0 +1,59 @@
+"""The settings in force: the launcher's lock on a site, and its copy of what it has read."""
+
+import json
+import os
+from pathlib import Path
+
+from gass.files import whole_file
+from gatekeeper.config import settings_file
+from gatekeeper.errors import SiteError
+from gatekeeper.settings import Origin, Settings
+
+# Neither is in the state folder, where a gatekeeper could leave a link for root to follow.
+_LOCK, _COPY = "serve.lock", "served.json"
+_FORMAT = 1
+
+
+def claim(folder: Path) -> None:
+    """For the life of this process. Raises `SiteError`."""
+    lock = os.open(folder / _LOCK, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        os.lockf(lock, os.F_TLOCK, 0)
+    except (BlockingIOError, PermissionError):
+        raise SiteError(f"{folder} is being served already; stop that first") from None
+
+
+def is_claimed(folder: Path) -> bool:
+    """By another process. False also for one who may not know."""
+    try:
+        lock = os.open(folder / _LOCK, os.O_RDONLY)
+    except OSError:
+        return False
+    try:
+        os.lockf(lock, os.F_TEST, 0)
+    except (BlockingIOError, PermissionError):
+        return True
+    finally:
+        os.close(lock)
+    return False
+
+
+def save(site: Settings) -> None:
+    path = site.folder / _COPY
+    data = json.dumps({"format": _FORMAT, **site.origin._asdict()}, indent=1).encode()
+    if not (path.exists() and path.read_bytes() == data):  # the disk may be full
+        with whole_file(path, "launcher", 0o644) as file:
+            file.write(data)
+
+
+def load(folder: Path) -> Settings:
+    """Whatever has become of the admin's files since. Raises `SiteError`."""
+    path = folder / _COPY
+    try:
+        copy = json.loads(path.read_bytes())
+        origin = Origin(copy["text"], copy["found"]) if copy["format"] == _FORMAT else None
+    except (OSError, ValueError, KeyError, TypeError):
+        origin = None
+    if origin is None:
+        raise SiteError(f"cannot use {path}; stop the site and serve it again, which rewrites it")
+    return settings_file.settings_from(folder, origin)

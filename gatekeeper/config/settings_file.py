@@ -1,0 +1,154 @@
+"""Reading gramway.toml into checked values."""
+
+import re
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from adapters.service import Service
+from gatekeeper.config import values as checked
+from gatekeeper.config.applications import read_applications, read_confined
+from gatekeeper.config.policies import read_facts
+from gatekeeper.config.services import ServiceReader
+from gatekeeper.config.source import Source
+from gatekeeper.config.staging import read_staging
+from gatekeeper.config.text import text_of
+from gatekeeper.errors import SiteError
+from gatekeeper.policy import Policy
+from gatekeeper.settings import FILE_NAME, FORMAT, STANDARD_SERVICES, Origin, Settings
+from gram.contacts import SERVICE_NAME
+from rsl.parser import MAX_DEPTH
+
+GRID_SECURITY_PATHS = {
+    "trust_folder": "certificates",
+    "host_certificate": "hostcert.pem",
+    "host_key": "hostkey.pem",
+    "grid_mapfile": "grid-mapfile",
+}
+_ACCOUNTS_PATHS = {"jobs_folder": "jobs", "cache_folder": "cache"}
+
+# The least and the most of each whole number. The defaults are in `Settings`.
+BOUNDS = {
+    "lowest_uid": (1, 1 << 32),
+    "fork_slots": (1, 1 << 20),
+    "max_request_bytes": (1 << 10, 8 << 20),
+    "max_expanded_bytes": (1 << 10, 8 << 20),
+    "max_rsl_depth": (3, MAX_DEPTH),  # any deeper could overflow Python's stack
+    "max_count": (1, 1 << 20),
+    "max_chain_length": (2, 100),
+    "max_unauthenticated": (1, 1 << 20),
+    "max_connections": (1, 1 << 20),
+    "max_jobs": (1, 1 << 30),
+    "max_managers": (2, 1 << 20),
+    "min_free_megabytes": (0, 1 << 30),
+}
+
+
+def load(folder: Path) -> Settings:
+    """Raises `SiteError`."""
+    try:
+        (path := folder / FILE_NAME).stat()
+    except (FileNotFoundError, NotADirectoryError):
+        raise SiteError(f"{folder} is not a site; make one with: gramway init {folder}") from None
+    except OSError:
+        pass  # and reading it says why
+    return settings_from(folder, Origin(text_of(path, "run as the site's owner"), {}))
+
+
+def _format(value: object) -> int:
+    if checked.whole(1, 1 << 30, value) != FORMAT:
+        raise ValueError(f"is {value}, but this gramway reads only {FORMAT}; upgrade gramway")
+    return FORMAT
+
+
+SCALARS: dict[str, Callable[[object], object]] = {
+    "format": _format,
+    "shared": checked.flag,
+    "host": checked.host,
+    "listen": checked.address,
+    "port": partial(checked.whole, 1, 65535),
+    "monitor_port": partial(checked.whole, 1, 65535),
+    "log_format": partial(checked.one_of, ("text", "json")),
+    "job_ports": checked.ports,
+    "key_reuse_seconds": checked.amount,
+    "idle_manager_seconds": checked.amount,
+    "cancel_grace_seconds": checked.amount,
+    "keep_days": checked.amount,
+    "handshake_seconds": checked.seconds,
+    "request_seconds": checked.seconds,
+    **{key: partial(checked.whole, *bounds) for key, bounds in BOUNDS.items()},
+    **dict.fromkeys([*GRID_SECURITY_PATHS, *_ACCOUNTS_PATHS], checked.text),
+    **dict.fromkeys(["grid_security", "ban_list", "state_folder", "audit_log"], checked.text),
+}
+
+
+def settings_from(folder: Path, origin: Origin) -> Settings:
+    """Adds to `origin` what it has to look up. Raises `SiteError`."""
+    source, folder = Source(folder / FILE_NAME, origin, SCALARS), folder.resolve()
+    given = source.known(
+        source.parse(),
+        [*SCALARS, "environment", "services", "applications", "confined", "staging", "facts"],
+    )
+    values: dict[str, Any] = {
+        key: source.checked(key, SCALARS[key], value)
+        for key, value in given.items()
+        if key in SCALARS
+    }
+    values.pop("format", None)
+    _resolve_paths(source, values, folder)
+    if values.get("monitor_port") == values.get("port", Settings.port):
+        source.refuse("monitor_port is the same as port; choose another", "monitor_port")
+    environment = source.table("environment", given)
+    source.known({name: "" for name in environment if name in SCALARS}, [])
+    services = _services(source, source.table("services", given), folder)
+    section = source.after("applications")
+    applications = read_applications(section, source.table("applications", given), services)
+    confined = read_confined(
+        source.after("confined"), source.table("confined", given), applications
+    )
+    return Settings(
+        applications=applications,
+        confined=confined,
+        staging=read_staging(source.after("staging"), source.table("staging", given), folder),
+        facts=read_facts(source, given),
+        folder=folder,
+        origin=origin,
+        environment=source.variables(environment),
+        services={name: service for name, (service, _) in services.items()},
+        policies={name: policy for name, (_, policy) in services.items()},
+        **values,
+    )
+
+
+def _resolve_paths(source: Source, values: dict[str, Any], folder: Path) -> None:
+    def resolve(key: str, default: Path) -> None:
+        values[key] = folder / source.expanded(str(values.get(key, default)))
+
+    resolve("grid_security", folder)
+    for key, name in GRID_SECURITY_PATHS.items():
+        resolve(key, values["grid_security"] / name)
+    del values["grid_security"]
+    resolve("ban_list", folder / "ban-list")
+    resolve("state_folder", folder / "state")
+    resolve("audit_log", values["state_folder"] / "audit.log")
+    for key, name in _ACCOUNTS_PATHS.items():
+        if not values.get("shared"):
+            resolve(key, folder / name)
+        elif re.match(r"~/|/.*\{account}", text := values.get(key, f"~/.gramway/{name}")):
+            values[key] = Path(text)
+        else:
+            cure = 'start it with "~/", or give a full path with {account} in it'
+            source.refuse(f"{key} must differ for each account; {cure}", key)
+
+
+def _services(
+    source: Source, table: dict[str, Any], folder: Path
+) -> dict[str, tuple[Service, Policy]]:
+    services = {}
+    for name in table:
+        if not re.fullmatch(SERVICE_NAME, name) or name.lower() in services:
+            source.refuse("a service needs a name of its own, of letters, digits and hyphens", name)
+        reader = ServiceReader(source, folder, name, source.table(name, table))
+        services[name.lower()] = reader.read()
+    return {name: (Service(name=name), Policy()) for name in STANDARD_SERVICES} | services

@@ -1,0 +1,23 @@
+"""Reading a file that an admin wrote."""
+
+import re
+from pathlib import Path
+
+from gatekeeper.errors import SiteError
+from gsi.files import read_text
+
+MAX_BYTES = 1 << 20
+
+
+def text_of(path: Path, cure: str) -> str:
+    """With Unix line ends. Raises `SiteError`, with `cure` if it cannot be opened."""
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise SiteError(f"{path} is longer than {MAX_BYTES >> 20} MiB; is it the right file?")
+        return re.sub(r"\r\n?", "\n", read_text(path))
+    except OSError as error:
+        raise SiteError(f"cannot read {path}: {error.strerror}; {cure}") from None
+
+
+def rvf_text(path: str | Path) -> str:
+    return text_of(Path(path), "correct the setting rvf")

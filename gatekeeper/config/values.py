@@ -1,0 +1,102 @@
+"""The kinds of value in gramway.toml. Each raises `ValueError`, with words to follow a name."""
+
+import ipaddress
+import re
+import subprocess
+from collections.abc import Sequence
+from contextlib import suppress
+
+from gram.contacts import HOST
+from gsi.listener import port_range
+
+
+def text(value: object) -> str:
+    if not isinstance(value, str) or not value.strip() or not value.isprintable():
+        raise ValueError('takes a line of text in quotes, "like this"')
+    return value.strip()
+
+
+def host(value: object) -> str:
+    name = text(value)
+    if not re.fullmatch(HOST, f"[{name}]" if ":" in name else name):
+        raise ValueError("takes a host's name or address, with no port")
+    return name
+
+
+def address(value: object) -> str:
+    try:
+        return str(ipaddress.ip_address(text(value).lower().replace("localhost", "127.0.0.1")))
+    except ValueError:
+        raise ValueError('takes an IP address in quotes, such as "0.0.0.0" for all') from None
+
+
+def ports(value: object) -> range:
+    try:
+        return port_range(text(value))
+    except ValueError:
+        raise ValueError('takes the lowest and highest port, as in "40000,40100"') from None
+
+
+def amount(value: object) -> float:
+    with suppress(ValueError):
+        if 0 <= (number := float(str(value))) < 1e9:
+            return number
+    raise ValueError("takes a number that is 0 or more, with no unit")
+
+
+def seconds(value: object) -> float:
+    if not (number := amount(value)):
+        raise ValueError("takes a number above 0")
+    return number
+
+
+def whole(least: int, most: int, value: object) -> int:
+    if not re.fullmatch(r"\s*[0-9]{1,12}\s*", str(value)) or not least <= int(str(value)) <= most:
+        raise ValueError(f"takes a number from {least} to {most}")
+    return int(str(value))
+
+
+def flag(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError("takes true or false, with no quotes")
+    return value
+
+
+def texts(value: object) -> tuple[str, ...]:
+    try:
+        return tuple(map(text, value if isinstance(value, list) else [value]))
+    except ValueError:
+        raise ValueError('takes a list of lines in quotes, as in ["one", "two"]') from None
+
+
+def shell_code(value: object) -> str:
+    if not isinstance(value, str) or "\0" in value:
+        raise ValueError("takes shell code in quotes, or in ''' if it has several lines")
+    parsed = subprocess.run(["/bin/sh", "-n"], input=value.encode(), capture_output=True)
+    if parsed.returncode:
+        raise ValueError(f"is not good sh ({parsed.stderr.decode(errors='replace').strip()})")
+    return value.strip()
+
+
+def attribute_values(value: object) -> list[str]:
+    values = value if isinstance(value, list) else [value]
+    if not values or not all(isinstance(each, str | int | float) for each in values):
+        raise ValueError("takes a text, a number or a list of those")
+    return [
+        {True: "yes", False: "no"}[each] if isinstance(each, bool) else str(each) for each in values
+    ]
+
+
+def fact(value: object) -> str | float | list[str]:
+    if isinstance(value, int | float) and abs(value) < 1e15:
+        return value
+    try:
+        return list(map(text, value)) if isinstance(value, list) else text(value)
+    except ValueError:
+        raise ValueError("takes a text, a number, true or false, or a list of texts") from None
+
+
+def one_of(choices: Sequence[str], value: object) -> str:
+    if (word := text(value).lower()) not in choices:
+        raise ValueError(f"takes one of {', '.join(choices)}")
+    return word

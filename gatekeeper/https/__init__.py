@@ -1,0 +1,1 @@
+"""The HTTPS and JSON face."""

@@ -1,0 +1,1 @@
+"""Metrics, health and the status page, over plain HTTP on loopback."""

@@ -1,0 +1,63 @@
+"""What jobs have used. As a job is forgotten, its share goes into a total for its day."""
+
+import sqlite3
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from gram.states import State
+from gram.usage import Usage
+
+KEYS = ("day", "identity", "project", "service")
+AMOUNTS = ("jobs", "failed", "wall_seconds", "slot_seconds", "cpu_seconds")
+
+Totals = dict[tuple[str, ...], list[float]]
+
+_ADD = (
+    f"INSERT INTO usage VALUES ({', '.join('?' * len(KEYS + AMOUNTS))}) ON CONFLICT DO UPDATE SET "
+    + ", ".join(f"{name} = {name} + excluded.{name}" for name in AMOUNTS)
+)
+
+
+def carry_over(database: sqlite3.Connection, condition: str, values: Sequence[object]) -> None:
+    """In the transaction that deletes those jobs."""
+    totals = _summed(_rows(database, condition, values))
+    database.executemany(_ADD, ((*key, *amounts) for key, amounts in totals.items()))
+
+
+def totals(database: sqlite3.Connection, by: Sequence[str], first: str, last: str) -> Totals:
+    """`by` are of `KEYS`, or month or year. The days are in UTC, and both count."""
+    database.execute("BEGIN")  # or a job that expires meanwhile would count twice, or never
+    try:
+        rows = [*database.execute("SELECT * FROM usage"), *_rows(database, "ended_at NOT NULL", [])]
+    finally:
+        database.execute("ROLLBACK")
+
+    def regrouped(row: Sequence[Any]) -> tuple[Any, ...]:
+        keys = dict(zip(KEYS, row, strict=False)) | {"month": row[0][:7], "year": row[0][:4]}
+        return *(keys[name] for name in by), *row[len(KEYS) :]
+
+    return dict(sorted(_summed(regrouped(row) for row in rows if first <= row[0] <= last).items()))
+
+
+def _rows(
+    database: sqlite3.Connection, condition: str, values: Sequence[object]
+) -> Iterator[tuple[Any, ...]]:
+    query = (
+        "SELECT accepted_at, ended_at, identity, project, service, state, count, usage FROM jobs "
+        f"WHERE ({condition}) AND NOT is_stand_in AND plan = ''"
+    )
+    for accepted_at, ended_at, *keys, state, count, text in database.execute(query, values):
+        day, used = time.strftime("%Y-%m-%d", time.gmtime(ended_at)), Usage.parse(text)
+        # The job itself can have written that figure.
+        wall = min(used.wall_seconds or 0, max(0, ended_at - accepted_at))
+        yield day, *keys, 1, state == State.FAILED, wall, wall * count, used.cpu_seconds or 0
+
+
+def _summed(rows: Iterator[tuple[Any, ...]]) -> Totals:
+    sums: Totals = defaultdict(lambda: [0] * len(AMOUNTS))
+    for row in rows:
+        key = row[: -len(AMOUNTS)]
+        sums[key] = [a + b for a, b in zip(sums[key], row[-len(AMOUNTS) :], strict=True)]
+    return sums

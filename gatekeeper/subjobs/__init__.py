@@ -1,0 +1,1 @@
+"""Multi-requests, as far as a site has a part in them."""
