@@ -13,25 +13,30 @@ from gsi.listener import Endpoint, Listener, port_range
 from rsl.errors import quoted
 
 
-def open_listener(user: User, local_address: str, serve: Callable[[Channel], None]) -> Listener:
+def open_listener(
+    user: User,
+    local_address: str,
+    serve: Callable[[Channel], None],
+    name: str = "",
+    ports: range | None = None,
+) -> Listener:
     """`local_address` is that of our connection to the site: the likeliest to work in reverse."""
     try:
-        return Listener(_endpoint(local_address), user.proxy, user.trust, serve)
+        endpoint = _endpoint(local_address, name, ports or _ports())
+        return Listener(endpoint, user.proxy, user.trust, serve)
     except OSError as error:
-        raise GramError(
-            Code.NO_CONTACT_PORT,
-            f"no port could be opened for the site to call back ({error.strerror}); "
-            "widen GLOBUS_TCP_PORT_RANGE",
-        ) from None
+        what = f"port {ports[0]} could not be opened" if ports else "no port could be opened"
+        cure = "choose another" if ports else "widen GLOBUS_TCP_PORT_RANGE"
+        raise GramError(Code.NO_CONTACT_PORT, f"{what} ({error.strerror}); {cure}") from None
 
 
-def _endpoint(local_address: str) -> Endpoint:
-    if not (name := os.environ.get("GLOBUS_HOSTNAME", "").strip().strip("[]")):
-        return Endpoint(local_address, local_address, _ports())
+def _endpoint(local_address: str, name: str, ports: range | None) -> Endpoint:
+    if not (name := os.environ.get("GLOBUS_HOSTNAME", "").strip().strip("[]") or name):
+        return Endpoint(local_address, local_address, ports)
     if not re.fullmatch(HOST, f"[{name}]" if ":" in name else name):
         message = f"GLOBUS_HOSTNAME is {quoted(name)}; set it to a host's name, with no port"
         raise GramError(Code.NO_CONTACT_PORT, message)
-    return Endpoint(name, _address_behind(name, local_address), _ports())
+    return Endpoint(name, _address_behind(name, local_address), ports)
 
 
 def _address_behind(name: str, local_address: str) -> str:

@@ -2,19 +2,34 @@
 
 import enum
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 from gass.console import Console
-from gass.server import FileServer, served_path
 from gram.errors import Code, GramError
-from gram.locations import Url, parse_url
+from gram.locations import (
+    Url,
+    decode_path,
+    is_pattern,
+    is_url,
+    matches,
+    names_folder,
+    parse_url,
+    served_path,
+)
 from gram.substitutions import GASS_URL, SCRATCH, stand_ins
+from gsi.channel import Channel
 from rsl.errors import RslError
 from rsl.evaluate import evaluate
-from rsl.tree import Literal, Request, relations, walk
+from rsl.tree import Literal, Request, is_multi, relations, walk
+
+if TYPE_CHECKING:
+    from gass.server import FileServer
 
 _OUR_URL = "https://client.invalid:1"
 _SNIFF_BYTES = 64 << 10
@@ -29,6 +44,7 @@ _WRITERS = {
     "stdout": Code.OPENING_STDOUT,
     "stderr": Code.OPENING_STDERR,
     "filestageout": Code.STAGING_OUT,
+    "filesyncout": Code.STAGING_OUT,
 }
 
 
@@ -40,31 +56,98 @@ class Files(enum.Enum):
 
 
 class _Permission:
-    """Links are resolved, so that no other name reaches a file that is not allowed."""
+    def __init__(self, *, follows_links: bool) -> None:
+        """A link in a folder of input is there to be read. One among outputs leads nowhere."""
+        self.others = False
+        self._follows_links = follows_links
+        self._files: set[str] = set()
+        self._folders: dict[Path, set[str]] = {}  # with the patterns of its names; "" is all
 
-    def __init__(self, named: Collection[Path], *, others: bool) -> None:
-        self._named, self._others = set(map(os.path.realpath, named)), others
+    def add_file(self, path: Path) -> None:
+        self._files.add(os.path.realpath(path))
 
-    def __call__(self, path: Path) -> bool:
+    def add_folder(self, path: Path, pattern: str = "") -> None:
+        folder = self._place(path)
+        self._folders[folder] = self._folders.get(folder, set()) | {pattern}
+
+    def allows(self, path: Path) -> bool:
         # A job has only a limited proxy, and must not be able to help itself to something better.
-        return os.path.realpath(path) in self._named or (self._others and not _holds_key(path))
+        is_named = os.path.realpath(path) in self._files
+        return is_named or ((self.others or self._is_inside(path)) and not holds_key(path))
+
+    def allows_folder(self, path: Path) -> bool:
+        return self.others or self._place(path) in self._folders or self._is_inside(path)
+
+    def _is_inside(self, path: Path) -> bool:
+        place = self._place(path)
+        return "" in self._folders.get(place, ()) or any(
+            not pattern or matches(step.name, pattern)
+            for step in (place, *place.parents)
+            for pattern in self._folders.get(step.parent, ())
+        )
+
+    def _place(self, path: Path) -> Path:
+        is_literal = self._follows_links and ".." not in path.parts
+        return path if is_literal else Path(os.path.realpath(path))
 
 
-def file_server(
-    request: Request, files: Files, consoles: Mapping[Path, Console], *, stays: bool
-) -> FileServer:
-    """Raises `GramError` for a transfer that is bound to fail: better now than after the job."""
-    named = list(_named_files(request))
-    read = [each for each in named if each.attribute in _READERS]
-    written = [each for each in named if each.attribute in _WRITERS and each.path not in consoles]
-    for each in read:
-        each.check_readable(allowed=files is not Files.NONE)
-    for each in written:
-        each.check_writable(allowed=files in (Files.NAMED, Files.WRITE), stays=stays)
-    return FileServer(
-        _Permission([each.path for each in read], others=files in (Files.READ, Files.WRITE)),
-        _Permission([each.path for each in written], others=files is Files.WRITE),
-        consoles,
+class Grants:
+    def __init__(self, consoles: Mapping[Path, Console] = {}) -> None:
+        self._consoles = consoles
+        self._read, self._write = _Permission(follows_links=True), _Permission(follows_links=False)
+
+    def add(self, request: Request, files: Files, *, stays: bool, checks: bool = True) -> None:
+        """Raises `GramError` for a transfer that is bound to fail: better now than later."""
+        for each in named_files(request):
+            if each.attribute in _READERS:
+                if checks:
+                    each.check_readable(allowed=files is not Files.NONE)
+                self._offer(each)
+            elif each.attribute in _WRITERS and each.path not in self._consoles:
+                if checks:
+                    each.check_writable(allowed=files in (Files.NAMED, Files.WRITE), stays=stays)
+                self._accept(each)
+        self._read.others |= files in (Files.READ, Files.WRITE)
+        self._write.others |= files is Files.WRITE
+
+    def _offer(self, named: "_Named") -> None:
+        if os.path.isdir(named.path):
+            self._read.add_folder(named.path)
+        else:
+            self._read.add_file(named.path)
+            if named.is_pattern:
+                self._read.add_folder(named.path.parent, named.path.name)
+
+    def _accept(self, named: "_Named") -> None:
+        path = named.path
+        if named.takes_folder or named.pattern:
+            self._write.add_folder(path, named.pattern)
+        if named.has_slash and named.source_name:
+            self._write.add_folder(path, "/")  # which no name matches: it may only be made
+            path /= named.source_name
+        if not named.takes_folder and not os.path.isdir(path):
+            self._write.add_file(path)
+        if named.source_name and not os.path.exists(path):  # it may turn out to be a folder
+            self._write.add_folder(path)
+
+    def serve(self, channel: Channel) -> None:
+        self._server.serve(channel)
+
+    @cached_property
+    def _server(self) -> "FileServer":
+        from gass.server import FileServer  # only now, so that the job need not wait for it
+
+        read, write = self._read, self._write
+        return FileServer(
+            read.allows, write.allows, self._consoles, read.allows_folder, write.allows_folder
+        )
+
+
+def is_url_for_the_job(request: Request) -> bool:
+    """Whether our URL goes into an argument or the like, for the job's own program to call."""
+    return any(
+        each.attribute not in (*_READERS, *_WRITERS, "rslsubstitution")
+        for each in _mentions(request)
     )
 
 
@@ -72,12 +155,37 @@ def file_server(
 class _Named:
     attribute: str
     path: Path
+    has_slash: bool
+    source: str  # at the site, if this is where it is staged out to
+
+    @property
+    def is_pattern(self) -> bool:
+        is_for_many = self.attribute.startswith("filestagein")
+        return is_for_many and is_pattern(self.path.name) and not os.path.exists(self.path)
+
+    @property
+    def takes_folder(self) -> bool:
+        return bool(self.source) and names_folder(self.source)
+
+    @property
+    def source_name(self) -> str:
+        return "" if self.takes_folder else os.path.basename(self.source)
+
+    @property
+    def pattern(self) -> str:
+        is_one = is_pattern(self.source_name) or self.attribute == "filesyncout"
+        return self.source_name if is_one else ""
 
     def check_readable(self, *, allowed: bool) -> None:
         if not allowed:
             complaint = "may not be read by the site; globusrun needs -s"
-        elif os.path.isdir(self.path):
-            complaint = "is a folder; name the files in it"
+        elif self.is_pattern:
+            names = os.listdir(self.path.parent) if os.access(self.path.parent, os.R_OK) else []
+            if any(matches(name, self.path.name) for name in names):
+                return
+            complaint = "matches nothing here; check the pattern"
+        elif os.path.isdir(self.path) and not self.attribute.startswith("filestagein"):
+            complaint = "is a folder; name a file in it"
         elif not os.access(self.path, os.R_OK):
             complaint = "cannot be read here; check its name and permissions"
         else:
@@ -85,32 +193,55 @@ class _Named:
         raise GramError(_READERS[self.attribute], f"{self.path} {complaint}")
 
     def check_writable(self, *, allowed: bool, stays: bool) -> None:
-        place = self.path if os.path.exists(self.path) else self.path.parent
+        is_folder = bool(self.source) and (self.has_slash or self.takes_folder or self.pattern)
+        places = [self.path, *self.path.parents][: None if is_folder else 2]
+        place = next(filter(os.path.exists, places), self.path)
         if not stays:
             complaint = "would come when nobody is here; wait for the job, or leave it at the site"
         elif not allowed:
             complaint = "may not be written by the site; globusrun needs -w"
-        elif os.path.isdir(self.path) or not os.access(place, os.W_OK):
+        elif (self.has_slash or self.takes_folder) and os.path.isfile(place):
+            complaint = "is not a folder here; name another"
+        elif os.path.isdir(self.path) and not is_folder:
+            complaint = "is a folder here; name a file" + ", or end it with /" * bool(self.source)
+        elif not os.access(place, os.W_OK):
             complaint = "cannot be written here; check its folder and permissions"
         else:
             return
         raise GramError(_WRITERS[self.attribute], f"{self.path} {complaint}")
 
 
-def _named_files(request: Request) -> Iterator[_Named]:
+def named_files(request: Request) -> Iterator[_Named]:
+    for attribute, text, before in _mentions(request):
+        url = None
+        with suppress(ValueError):  # the site will say what is wrong
+            url = parse_url(text) if text.startswith(_OUR_URL + "/") else None
+        if isinstance(url, Url):
+            is_output = attribute in ("filestageout", "filesyncout")
+            source = decode_path(before) if is_url(before) else before
+            yield _Named(attribute, served_path(url.target), text.endswith("/"), source * is_output)
+
+
+class _Mention(NamedTuple):
+    attribute: str
+    text: str
+    before: str  # the text before it
+
+
+def _mentions(request: Request) -> Iterator[_Mention]:
     try:
         evaluated = evaluate(request, {**stand_ins(), SCRATCH: "/", GASS_URL: _OUR_URL})
     except RslError:
         return  # the site will say what is wrong
-    for relation in {relation.name: relation for relation in relations(evaluated)}.values():
-        for node in walk(relation):
-            if isinstance(node, Literal) and node.text.startswith(_OUR_URL + "/"):
-                url = parse_url(node.text)
-                if isinstance(url, Url) and "\0" not in url.path:
-                    yield _Named(relation.name, served_path(url.target))
+    last = {relation.name: relation for relation in relations(evaluated)}
+    for relation in relations(evaluated) if is_multi(request) else last.values():
+        texts = [node.text for node in walk(relation) if isinstance(node, Literal)]
+        for before, text in pairwise(["", *texts]):
+            if _OUR_URL in text:
+                yield _Mention(relation.name, text, before)
 
 
-def _holds_key(path: Path) -> bool:
+def holds_key(path: Path) -> bool:
     if os.path.realpath(path).lower().endswith((".p12", ".pfx")):
         return True
     if os.path.isfile(path):

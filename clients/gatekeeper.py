@@ -1,7 +1,7 @@
-"""Requests to a gatekeeper. Each takes a connection of its own."""
+"""GRAM requests to a gatekeeper. Each takes a connection of its own."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from clients.user import User
 from gram import messages
@@ -9,7 +9,7 @@ from gram.contacts import ServiceContact
 from gram.envelope import Fields, Request, take_reply
 from gram.errors import Code
 from gsi import delegation
-from gsi.channel import Channel
+from gsi.channel import CONNECT_SECONDS, Channel
 from gsi.framing import take_byte, take_der
 from gsi.hostname import check_host
 
@@ -21,13 +21,35 @@ _HTTP_CODES = {
 }
 
 
+def dial(
+    user: User,
+    contact: ServiceContact,
+    unreachable: Code = Code.CANNOT_CONNECT,
+    *,
+    asks_for_http: bool = False,
+    seconds: float = CONNECT_SECONDS,
+) -> Channel:
+    """An authenticated connection. A stock site ignores a wish for HTTP, and speaks GRAM on it."""
+    with user.faults_of(contact.host, contact.port), ExitStack() as on_failure:
+        channel = user.connect(
+            contact.host, contact.port, unreachable, asks_for_http=asks_for_http, seconds=seconds
+        )
+        on_failure.enter_context(channel)
+        check_host(channel.peer, contact.host, contact.subject)
+        on_failure.pop_all()
+        return channel
+
+
 @contextmanager
 def calling_gatekeeper(
-    user: User, contact: ServiceContact, unreachable: Code = Code.CANNOT_CONNECT
+    user: User,
+    contact: ServiceContact,
+    unreachable: Code = Code.CANNOT_CONNECT,
+    dialled: Channel | None = None,
 ) -> Iterator[Channel]:
-    """An authenticated connection, on which the next thing due is the delegation flag."""
-    with user.calling(contact.host, contact.port, unreachable) as channel:
-        check_host(channel.peer, contact.host, contact.subject)
+    """A connection for GRAM, on which the next thing due is the delegation flag."""
+    channel = dialled or dial(user, contact, unreachable)
+    with user.faults_of(contact.host, contact.port), channel:
         if channel.session.is_tls13:
             channel.read(take_byte)  # its one token
         yield channel

@@ -13,11 +13,11 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import BinaryIO
 
-from clients.job import RemoteJob
+from clients.api_job import AnyJob, ApiJob
 from clients.requests import CACHE_TAG, STREAMS
 from clients.submission import Plan, Submission
 from gass.http import CHUNK_BYTES
-from gram.contacts import ServiceContact
+from gram.contacts import JobContact, ServiceContact
 from gram.errors import Code, GramError
 from gram.messages import OutputRequest
 from gram.states import State
@@ -35,7 +35,16 @@ _READ = (
 _REMOVE = 'for url; do globus-gass-cache -cleanup-url "$url" >/dev/null 2>&1 || echo no >&2; done'
 
 
-def read(job: RemoteJob, site: ServiceContact | None, wanted: OutputRequest) -> Iterator[bytes]:
+def writers(job: AnyJob) -> list[AnyJob]:
+    """The job itself, or its subjobs."""
+    if not isinstance(job, ApiJob):
+        return [job]
+    job.status()
+    contacts = [JobContact.parse(each["job"]) for each in job.facts["subjobs"]]
+    return [ApiJob(job.api, contact) for contact in contacts] or [job]
+
+
+def read(job: AnyJob, site: ServiceContact | None, wanted: OutputRequest) -> Iterator[bytes]:
     if job.is_at_gramway:
         yield from job.output(wanted)
         return
@@ -57,7 +66,7 @@ def read(job: RemoteJob, site: ServiceContact | None, wanted: OutputRequest) -> 
         time.sleep(_FOLLOW_SECONDS)  # a stock site has no way to tell us of new output
 
 
-def clean(job: RemoteJob, site: ServiceContact | None) -> None:
+def clean(job: AnyJob, site: ServiceContact | None) -> None:
     """Cancel the job if it still runs, and delete its output."""
     if job.is_at_gramway:
         job.clean()
@@ -71,7 +80,7 @@ def clean(job: RemoteJob, site: ServiceContact | None) -> None:
             raise GramError(Code.NOT_NOW, "the site could not remove the job's output")
 
 
-def _is_running(job: RemoteJob) -> bool:
+def _is_running(job: AnyJob) -> bool:
     try:
         return not job.status().state.is_final
     except GramError as error:
@@ -82,7 +91,7 @@ def _is_running(job: RemoteJob) -> bool:
 
 @contextmanager
 def _run_at_stock_site(
-    job: RemoteJob, site: ServiceContact | None, script: str, *arguments: str
+    job: AnyJob, site: ServiceContact | None, script: str, *arguments: str
 ) -> Iterator[BinaryIO | None]:
     """What the script prints, or None if it complains."""
     request = Boolean(

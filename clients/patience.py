@@ -18,13 +18,14 @@ def is_passing(error: GramError) -> bool:
 
 
 def patiently(request: Callable[[], T], seconds: float = PATIENCE_SECONDS) -> T:
-    """Only for a request that is harmless to repeat."""
+    """Only for a request that is harmless to repeat. The last try is as the time runs out."""
     give_up_at, pause = time.monotonic() + seconds, _FIRST_PAUSE_SECONDS
     while True:
         try:
             return request()
         except GramError as error:
-            if not is_passing(error) or time.monotonic() > give_up_at:
+            left = give_up_at - time.monotonic()
+            if not is_passing(error) or left <= 0:
                 raise
-        time.sleep(pause)  # a site that is down cannot tell us when it is back
+        time.sleep(min(pause, left))  # a site that is down cannot tell us when it is back
         pause = min(pause * 1.5, _LONGEST_PAUSE_SECONDS)

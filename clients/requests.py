@@ -4,10 +4,11 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from clients.files import named_files
 from gram.attributes import Attributes
-from gram.description import describe
 from gram.errors import Code, GramError
-from gram.locations import CACHE_SCHEME, encode_path
+from gram.locations import CACHE_SCHEME, encode_path, names_folder
+from gram.reading import parse_request
 from gram.substitutions import GASS_URL, SCRATCH, stand_ins, substitute
 from rsl.parser import parse
 from rsl.printer import unparse
@@ -20,6 +21,7 @@ from rsl.tree import (
     Text,
     Variable,
     assignment,
+    is_multi,
     relations,
     sequence,
     walk,
@@ -37,6 +39,16 @@ def as_one_job(request: Request) -> Boolean:
         Attributes(request)  # it refuses these with the right words
         raise GramError(Code.BAD_RSL)
     return Boolean("&", tuple(_flattened(request)), offset=request.offset)
+
+
+def for_one_site(request: Request) -> Boolean:
+    """One job, or a multi-request that the site is to co-allocate."""
+    if not is_multi(request):
+        return as_one_job(request)
+    from duroc.request import split
+
+    split(request)  # to hear of a fault from here, and not from a stock site
+    return Boolean("&", (request,), offset=request.offset)
 
 
 def _flattened(request: Boolean) -> Iterator[Request]:
@@ -58,7 +70,7 @@ def sends(request: Request, stream: str) -> bool:
     return bool(given) and given[-1] != (Literal(f"/dev/{stream}"),)
 
 
-def extended(request: Boolean, *more: Relation) -> Boolean:
+def extended(request: Boolean, *more: Request) -> Boolean:
     return Boolean("&", (*request.operands, *more), offset=request.offset)
 
 
@@ -71,9 +83,8 @@ def with_predefined_names(text: str) -> Text:
 
 def our_file(path: str) -> Text:
     """The URL under which the command's own server offers a file."""
-    return Concatenation(
-        (Variable(Literal(GASS_URL)), Literal(encode_path(str(Path(path).absolute()))))
-    )
+    whole = str(Path(path).absolute()).rstrip("/") + "/" * names_folder(path)
+    return Concatenation((Variable(Literal(GASS_URL)), Literal(encode_path(whole))))
 
 
 def with_kept_streams(request: Boolean) -> Boolean:
@@ -84,8 +95,10 @@ def with_kept_streams(request: Boolean) -> Boolean:
             name, Concatenation((Literal(f"{CACHE_SCHEME}://"), contact, Literal(name))), CACHE_TAG
         )
         for name in STREAMS
-        if not sends(request, name) and not has(request, "restart")
+        if is_multi(request) or not (sends(request, name) or has(request, "restart"))
     )
+    if is_multi(request):  # as a default, which a subjob's own beats
+        return Boolean("&", (*kept, *request.operands), offset=request.offset)
     return extended(request, *kept)
 
 
@@ -98,6 +111,29 @@ def uses_gass_url(request: Request) -> bool:
     return Variable(Literal(GASS_URL)) in (
         node for node in walk(request) if isinstance(node, Variable)
     )
+
+
+def for_rerun(text: str) -> tuple[Boolean, list[Path]]:
+    """A request that a command sent, less what tied it to that command; and our files in it."""
+
+    def is_lasting(operand: Request) -> bool:
+        if not isinstance(operand, Relation):
+            return True
+        is_our_url = (
+            operand.name == "rslsubstitution" and Literal(GASS_URL) in list(walk(operand))[2:3]
+        )
+        is_console = operand.name in STREAMS and operand.values == (
+            our_file(f"/dev/{operand.name}"),
+        )
+        return not (is_our_url or is_console or operand.name == "interactive")
+
+    request = Boolean("&", tuple(filter(is_lasting, _operands(parse_request(text)))))
+    return request, [each.path for each in named_files(request)]
+
+
+def _operands(request: Request) -> tuple[Request, ...]:
+    is_flat = isinstance(request, Boolean) and request.operator == "&" and is_multi(request)
+    return (request if is_flat else for_one_site(request)).operands  # type: ignore[union-attr]
 
 
 def account_in(request: Request) -> str | None:
@@ -118,6 +154,8 @@ def placed(error: GramError, request: Request) -> GramError:
             (ours.offset for theirs, ours in pairs if theirs.offset == error.offset), None
         )
         return GramError(error.code, str(error), offset)
+    from gram.description import describe
+
     try:  # a stock site gives no place, but our own reading may find the same fault
         describe(Attributes(substitute(request, stand_ins(), 1)), Path("/"), 1)
     except GramError as ours:

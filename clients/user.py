@@ -8,7 +8,7 @@ from typing import Self
 
 from gram.contacts import host_and_port
 from gram.errors import Code, GramError
-from gsi.channel import Channel
+from gsi.channel import CONNECT_SECONDS, Channel
 from gsi.credential import Credential, current_proxy
 from gsi.errors import BrokenConnection, GsiError
 from gsi.names import one_line
@@ -35,11 +35,14 @@ class User:
     @contextmanager
     def calling(self, host: str, port: int, unreachable: Code) -> Iterator[Channel]:
         """A connection on which every fault is a `GramError`."""
+        with self.faults_of(host, port), self.connect(host, port, unreachable) as channel:
+            yield channel
+
+    @contextmanager
+    def faults_of(self, host: str, port: int) -> Iterator[None]:
         where = host_and_port(host, port)
         try:
-            with self._connect(host, port, unreachable) as channel:
-                channel.socket.settimeout(REPLY_SECONDS)
-                yield channel
+            yield
         except GsiError as error:
             raise GramError(Code.NOT_AUTHORIZED, str(error)) from None
         except TimeoutError:
@@ -50,10 +53,22 @@ class User:
             message = f"the connection to {where} broke ({error.strerror or error}); try again"
             raise GramError(Code.CONNECTION_BROKE, message) from None
 
-    def _connect(self, host: str, port: int, unreachable: Code) -> Channel:
+    def connect(
+        self,
+        host: str,
+        port: int,
+        unreachable: Code,
+        *,
+        asks_for_http: bool = False,
+        seconds: float = CONNECT_SECONDS,
+    ) -> Channel:
         where = host_and_port(host, port)
         try:
-            return Channel.connect(host, port, self.proxy, self.trust)
+            channel = Channel.connect(
+                host, port, self.proxy, self.trust, asks_for_http=asks_for_http, seconds=seconds
+            )
+            channel.socket.settimeout(REPLY_SECONDS)
+            return channel
         except socket.gaierror:
             message = f"there is no host called {host}; check the contact"
         except ConnectionRefusedError:

@@ -1,19 +1,21 @@
-"""Following a job: callbacks for speed, and a slow poll in case they cannot get through."""
+"""Following a job: waiting at the site or callbacks for speed, and a slow poll to be sure."""
 
 import queue
 import signal
-from collections.abc import Iterable, Iterator
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 
+from clients.api_job import AnyJob, ApiJob
 from clients.endpoint import open_listener
-from clients.job import RemoteJob
 from clients.patience import patiently
 from clients.user import User
 from gram.contacts import JobContact
 from gram.envelope import Reply, take_request
 from gram.errors import Code, GramError
+from gram.job_json import Json
 from gram.messages import Status
 from gram.states import State
 from gsi.channel import Channel
@@ -61,6 +63,37 @@ class Watch:
             finally:
                 self._news.put(update)
 
+    @contextmanager
+    def listening_to(
+        self, job: ApiJob, on_facts: Callable[[Json], None], *, is_new: bool
+    ) -> Iterator[None]:
+        """Hear over HTTPS just what callbacks would tell."""
+        listener, is_over = ApiJob(job.api, job.contact, job.facts), threading.Event()
+
+        def listen() -> None:
+            told = 0 if is_new else max(_notable(listener.facts, 0), default=1) - 1
+            cursor, status = 0, Status(State.UNSUBMITTED)
+            with suppress(GramError):  # the slow poll will meet it too, and report it
+                while not status.state.is_final and not is_over.is_set():
+                    status = patiently(partial(_wait, listener, cursor, is_over, notable=True))
+                    job.facts, cursor = listener.facts, listener.facts["cursor"]
+                    on_facts(job.facts)
+                    for step, state in _notable(listener.facts, told).items():
+                        told, then = step, status if state is status.state else Status(state)
+                        self._news.put(_Update(job.contact.path, then))
+                    if listener.facts["detached"] and not status.state.is_final:
+                        stopped = Status(
+                            State.FAILED, Code.MANAGER_STOPPED, Code.MANAGER_STOPPED.meaning
+                        )
+                        self._news.put(_Update(job.contact.path, stopped))
+
+        self.has_callbacks = True
+        threading.Thread(target=listen, daemon=True).start()
+        try:
+            yield
+        finally:
+            is_over.set()
+
     def report_broken_console(self, error: OSError) -> None:
         self._news.put(error)
 
@@ -82,7 +115,7 @@ class Watch:
             for number, handler in before.items():
                 signal.signal(number, handler)
 
-    def changes(self, job: RemoteJob, state: State = State.UNSUBMITTED) -> Iterator[Status]:
+    def changes(self, job: AnyJob, state: State = State.UNSUBMITTED) -> Iterator[Status]:
         """Each new state after `state`, to the last."""
         while not state.is_final:
             status = self._next(job)
@@ -90,7 +123,7 @@ class Watch:
                 state = status.state
                 yield status
 
-    def _next(self, job: RemoteJob) -> Status:
+    def _next(self, job: AnyJob) -> Status:
         try:
             try:
                 return patiently(partial(self._hear, job))
@@ -103,7 +136,7 @@ class Watch:
             message = f"we have lost track of {job.contact}, which may well be running: {error}"
             raise GramError(error.code, message) from None
 
-    def _hear(self, job: RemoteJob) -> Status:
+    def _hear(self, job: AnyJob) -> Status:
         seconds = _POLL_SECONDS_WITH_CALLBACKS if self.has_callbacks else _POLL_SECONDS
         while True:
             try:
@@ -124,7 +157,19 @@ class Watch:
                 raise GramError(Code.IO, f"its output cannot be written here: {news.strerror}")
 
 
-def _with_valid_proxy(job: RemoteJob) -> RemoteJob:
+def _notable(facts: Json, after: int) -> dict[int, State]:
+    steps = (each for each in facts["history"] if each["notable"] and each["step"] > after)
+    return {each["step"]: State[each["state"]] for each in steps}
+
+
+def _wait(job: ApiJob, after: int | None, is_over: threading.Event, **flags: bool) -> Status:
+    if is_over.is_set():
+        raise GramError(Code.NOT_NOW)
+    _with_valid_proxy(job)
+    return job.wait(after, min(job.user.proxy.seconds_left + 1, 50), **flags)
+
+
+def _with_valid_proxy(job: AnyJob) -> AnyJob:
     """A job can outlast the proxy that we started with. Its owner may have made another."""
     if job.user.proxy.seconds_left <= 0:
         try:
@@ -138,22 +183,27 @@ def _with_valid_proxy(job: RemoteJob) -> RemoteJob:
     return job
 
 
-def _cancel(job: RemoteJob) -> Status:
+def _cancel(job: AnyJob) -> Status:
     try:
         return patiently(_with_valid_proxy(job).cancel)
     except GramError as error:
         raise GramError(Code.CANCEL_FAILED, f"it could not be cancelled: {error}") from None
 
 
-def wait_for_end(job: RemoteJob) -> Status:
-    """For a job that someone else is following, or nobody."""
+def wait_for_end(job: AnyJob, on_change: Callable[[Json], None] | None = None) -> Status:
+    """For a job that someone else is following, or nobody. Only HTTPS tells of each change."""
     try:
         status = job.status()
     except GramError as error:
         if error.code != Code.CONNECTION_BROKE:  # a closed port is more likely a wrong contact
             raise
         status = patiently(job.status)
-    if status.state.is_final:
+    while isinstance(job, ApiJob) and not status.state.is_final:
+        if on_change:
+            on_change(job.facts)
+        after = job.facts["cursor"] if on_change else None
+        status = patiently(partial(_wait, job, after, threading.Event(), progress=bool(on_change)))
+    if isinstance(job, ApiJob) or status.state.is_final:
         return status
     watch = Watch()
     with open_listener(job.user, patiently(job.local_address), watch.serve_callback) as listener:

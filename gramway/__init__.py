@@ -1,5 +1,78 @@
-"""gramway, a grid job gateway. The names in `__all__` are its whole public Python interface."""
+"""gramway, a grid job gateway. Its public Python interface is `__all__`, and that of its modules.
+
+with gramway.connect("site.example.org/jobmanager-slurm") as site:
+    job = site.submit("&(executable=/bin/date)")
+    print(job.wait().exit_code, job.output())
+"""
+
+import importlib
+from typing import TYPE_CHECKING
 
 from gram import VERSION as __version__  # noqa: N811
 
-__all__ = ["__version__"]
+if TYPE_CHECKING:
+    from adapters.base import Adapter, BatchJob, Phase, Sighting
+    from adapters.commands import Command, Reply
+    from adapters.errors import Refused, Unavailable
+    from gass.storage import Entry, Storage
+    from gram.errors import GramError as Error
+    from gram.locations import Url
+    from gram.moved import Moved
+    from gram.queues import Queue
+    from gram.usage import Usage
+    from gramway import peers, rsl
+    from gramway._coallocation import Coallocation, Subjob, coallocate
+    from gramway._job import FileInfo, Job, State, Status
+    from gramway._site import Site, as_finished, connect, local
+
+__all__ = [
+    "Adapter",
+    "BatchJob",
+    "Coallocation",
+    "Command",
+    "Entry",
+    "Error",
+    "FileInfo",
+    "Job",
+    "Moved",
+    "Phase",
+    "Queue",
+    "Refused",
+    "Reply",
+    "Sighting",
+    "Site",
+    "State",
+    "Status",
+    "Storage",
+    "Subjob",
+    "Unavailable",
+    "Url",
+    "Usage",
+    "__version__",
+    "as_finished",
+    "coallocate",
+    "connect",
+    "local",
+    "peers",
+    "rsl",
+]
+
+_HOMES = {
+    **dict.fromkeys(["FileInfo", "Job", "State", "Status"], "gramway._job"),
+    **dict.fromkeys(["Site", "as_finished", "connect", "local"], "gramway._site"),
+    **dict.fromkeys(["Entry", "Storage"], "gass.storage"),
+    **dict.fromkeys(["Coallocation", "Subjob", "coallocate"], "gramway._coallocation"),
+    "Moved": "gram.moved",
+    "Url": "gram.locations",
+}
+
+
+def __getattr__(name: str) -> object:
+    """Every command imports this package, and few need what it offers."""
+    if name not in __all__:
+        raise AttributeError(f"module 'gramway' has no attribute {name!r}")
+    if name in ("rsl", "peers"):
+        return importlib.import_module(f"gramway.{name}")
+    if name == "Error":
+        return importlib.import_module("gram.errors").GramError
+    return getattr(importlib.import_module(_HOMES.get(name, "adapters.base")), name)

@@ -11,18 +11,23 @@ from pathlib import Path
 from clients.user import User
 from gatekeeper import site, users
 from gatekeeper.errors import SiteError
+from gatekeeper.settings import FILE_NAME
 from gram.contacts import ServiceContact
 from gsi.credential import read_proxy
 from gsi.trust import TrustFolder
 
 
 @contextmanager
-def private_site() -> Iterator[tuple[User, ServiceContact]]:
+def private_site(more_settings: str = "") -> Iterator[tuple[User, ServiceContact, Path]]:
+    """Gives its user, its contact and its log."""
     for number in (signal.SIGTERM, signal.SIGHUP):  # so that the folder is removed
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
     with tempfile.TemporaryDirectory(prefix="gramway-", ignore_cleanup_errors=True) as name:
         settings = site.create(Path(name), port=0)
+        if more_settings:
+            file = Path(name, FILE_NAME)
+            file.write_text(more_settings + file.read_text().partition("[services")[0])
         log = Path(name, "log")
         # It ends when its standard input closes, so it cannot outlive us even if we are killed.
         with (
@@ -40,4 +45,4 @@ def private_site() -> Iterator[tuple[User, ServiceContact]]:
                 raise SiteError(f"a private site would not start: {said}")
             proxy = read_proxy(Path(users.client_environment(settings)["X509_USER_PROXY"]))
             user = User(proxy, TrustFolder(settings.trust_folder))
-            yield user, ServiceContact(settings.host, settings.port)
+            yield user, ServiceContact(settings.host, settings.port), log

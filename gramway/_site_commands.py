@@ -1,10 +1,14 @@
 """`gramway init`, `add-user`, `env` and `serve`."""
 
+import os
 import shlex
 from argparse import Namespace
 
 from clients.commands.frame import complain
-from gatekeeper import settings_file
+from gatekeeper.config import settings_file
+from gatekeeper.errors import SiteError
+from gram.contacts import DEFAULT_PORT
+from rsl.errors import printable
 
 # `serve` becomes the launcher, which must hold no more than it needs. So each imports its own.
 
@@ -12,7 +16,10 @@ from gatekeeper import settings_file
 def init(given: Namespace) -> int:
     from gatekeeper.site import create
 
-    site = create(given.folder, given.port, given.service, shared=given.shared)
+    if given.from_globus:
+        return _migrate(given)
+    port = DEFAULT_PORT if given.port is None else given.port
+    site = create(given.folder, port, given.service, shared=given.shared)
     folder = shlex.quote(str(given.folder))
     print(f"Made a site for {site.contact} in {site.folder}. To use it:\n")
     if site.shared:
@@ -21,6 +28,35 @@ def init(given: Namespace) -> int:
     print('\nOnce that says "ready", in another terminal:\n')
     print(f'  eval "$(gramway env {folder}{" --user NAME" if site.shared else ""})"')
     print("  gramway run /bin/echo hello")
+    return 0
+
+
+def _migrate(given: Namespace) -> int:
+    from gatekeeper.admin.globus_settings import Installation
+    from gatekeeper.admin.migration import Migration
+    from gatekeeper.site import free_port
+    from gatekeeper.users import usual_modes
+
+    if given.service:
+        raise SiteError("the services come from GRAM5; leave out --service")
+    migration = Migration(Installation.at(given.from_globus), given.shared or os.geteuid() == 0)
+    with usual_modes():
+        site = migration.write(given.folder, free_port() if given.port == 0 else given.port)
+    kind, folder = "shared" if site.shared else "personal", shlex.quote(str(given.folder))
+    print(f"Made a {kind} site for {site.contact} in {site.folder}, for every address.")
+    print(
+        "Its services:",
+        ", ".join(f"{name} ({each.adapter})" for name, each in site.services.items()),
+    )
+    print(
+        "\nNot carried over:", *(f"  {printable(each)}" for each in migration.left_behind), sep="\n"
+    )
+    print(
+        "\nStop GRAM5's gatekeeper, and then:\n",
+        f"  gramway admin check {folder}",
+        f"  gramway serve {folder}",
+        sep="\n",
+    )
     return 0
 
 

@@ -1,6 +1,7 @@
 """What all commands share: flags in Globus's style, and an end without a traceback."""
 
 import argparse
+import gc
 import importlib
 import os
 import re
@@ -15,6 +16,8 @@ from gram import VERSION
 from gram.errors import GramError
 from gsi.errors import GsiError
 from rsl.errors import RslError, quoted
+
+_YOUNG_OBJECTS = 100_000  # more than our imports make, none of which is garbage
 
 
 class UsageError(Exception):
@@ -35,6 +38,7 @@ def entry_point(name: str) -> Callable[[], NoReturn]:
     """`name` is `module:function`, of a function from arguments to an exit status."""
 
     def main() -> NoReturn:
+        gc.set_threshold(_YOUNG_OBJECTS)
         _prepare_streams()
         status = _status_of(name)
         with suppress(OSError):
@@ -61,6 +65,9 @@ def _status_of(name: str) -> int:
         complain(f"{program()}: {error}; see {program()} -help")
     except (GramError, GsiError, RslError) as error:
         complain(f"{program()}: {error}")
+    except UnicodeEncodeError as error:
+        character = ascii(error.object[error.start : error.end])
+        complain(f"{program()}: this locale has no {character}; set LC_ALL=C.UTF-8")
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:
@@ -69,6 +76,11 @@ def _status_of(name: str) -> int:
         place = f"{error.filename}: " if error.filename else ""
         print(f"{program()}: {place}{error.strerror or error}", file=sys.stderr)
     return 1
+
+
+def interrupt_on_sigterm() -> None:
+    if signal.getsignal(signal.SIGTERM) != signal.SIG_IGN:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 
 def version() -> str:

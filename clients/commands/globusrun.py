@@ -5,21 +5,22 @@ import sys
 from argparse import Namespace
 
 from clients import gatekeeper
+from clients.api_job import open_job
 from clients.commands.frame import Flags, UsageError, complain
 from clients.commands.reporting import as_exit_status, print_status, run_job, submission_failed
 from clients.files import Files
-from clients.job import RemoteJob
-from clients.requests import as_one_job
+from clients.index import contact_named, has_index
+from clients.placing import places_for
 from clients.submission import Plan, Until
 from clients.user import User
 from gram.contacts import JobContact, ServiceContact
 from gram.errors import GramError
+from gram.reading import parse, site_in
 from gram.states import Signal
 from gsi.errors import GsiError
 from rsl.errors import RslError
-from rsl.parser import parse
 from rsl.source import Source
-from rsl.tree import Relation
+from rsl.tree import Relation, is_multi
 
 _NO_CREDENTIAL, _BAD_SYNTAX = 254, 255
 
@@ -40,6 +41,7 @@ def _flags() -> Flags:
     flags.switch("-F", "-fast-batch", does="-b, without waiting unless it serves files")
     flags.switch("-n", "-no-interrupt", does="Ctrl-C leaves the job running")
     flags.switch("-D", "-full-proxy", does="delegate a full proxy, not a limited one")
+    flags.switch("-prefix", does='start each line of a "+" request\'s output with its label')
     flags.switch("-p", "-parse", does="only check the syntax")
     flags.switch("-d", "-dryrun", does="have the site check the request, and run nothing")
     flags.switch("-a", "-authenticate-only", does="only test that the site lets you in")
@@ -73,7 +75,7 @@ def main(arguments: list[str]) -> int:
 
 def _act_on_job(given: Namespace) -> int:
     contact = JobContact.parse(given.kill or given.refresh_proxy or given.stop_manager or "")
-    job = RemoteJob(User.from_environment(), contact)
+    job = open_job(User.from_environment(), contact)
     if given.kill:
         job.cancel()
     elif given.refresh_proxy:
@@ -86,7 +88,7 @@ def _act_on_job(given: Namespace) -> int:
 def _site(given: Namespace) -> ServiceContact:
     if given.resource is None:
         raise UsageError("name the site with -r")
-    return ServiceContact.parse(given.resource)
+    return contact_named(given.resource)
 
 
 def _ping(given: Namespace) -> int:
@@ -120,26 +122,47 @@ def _submit(given: Namespace) -> int:
     if given.parse and not isinstance(request, Relation):
         print("RSL Parsed Successfully...")
         return 0
-    try:
-        job = as_one_job(request)
-    except GramError as error:
-        return submission_failed(error, source)
     files = Files.WRITE if given.write_allow else Files.READ if given.server else Files.NONE
     shows_output = given.output_enable or files is not Files.NONE
     until = _until(given, files)
-    plan = Plan(
-        contact=_site(given),
-        request=job,
-        until=until,
-        files=files,
-        consoles=(sys.stdout.fileno(), sys.stderr.fileno())
-        if shows_output and until is Until.ENDED
-        else None,
-        dry_run=given.dryrun,
-        full_proxy=given.full_proxy,
-        cancel_on=() if given.no_interrupt else (signal.SIGINT,),
-    )
-    return run_job(User.from_environment(), plan, source, quiet=given.quiet or shows_output)
+    try:
+        if is_multi(request) and (until is Until.ENDED or given.resource is None):
+            from clients.commands.multi import Manner, run_multi
+
+            manner = Manner(
+                site=None if given.resource is None else _site(given),
+                is_batch=until is not Until.ENDED,
+                files=files,
+                shows_output=shows_output,
+                labels_output=given.prefix,
+                is_quiet=given.quiet or shows_output or until is not Until.ENDED,
+                dry_run=given.dryrun,
+                full_proxy=given.full_proxy,
+                cancel_on=() if given.no_interrupt else (signal.SIGINT,),
+            )
+            return run_multi(User.from_environment(), request, manner, source)
+        given.resource = (
+            given.resource if given.resource is not None else site_in(source.text) or None
+        )
+        site = None if given.resource is None and has_index() else _site(given)
+        places = places_for(user := User.from_environment(), request, site)
+    except GramError as error:
+        return submission_failed(error, source)
+    has_consoles = shows_output and until is Until.ENDED
+    plans = [
+        Plan(
+            contact=contact,
+            request=job,
+            until=until,
+            files=files,
+            consoles=(sys.stdout.fileno(), sys.stderr.fileno()) if has_consoles else None,
+            dry_run=given.dryrun,
+            full_proxy=given.full_proxy,
+            cancel_on=() if given.no_interrupt else (signal.SIGINT,),
+        )
+        for contact, job in places
+    ]
+    return run_job(user, plans, source, quiet=given.quiet or shows_output)
 
 
 def _until(given: Namespace, files: Files) -> Until:

@@ -5,9 +5,10 @@ from argparse import Namespace
 from collections.abc import Iterable
 
 from clients import kept_output
+from clients.api_job import AnyJob, open_job
 from clients.commands.frame import Flags, UsageError, program, whole_number
 from clients.commands.reporting import print_status
-from clients.job import RemoteJob
+from clients.index import contact_named
 from clients.user import User
 from gram.contacts import JobContact, ServiceContact
 from gram.messages import OutputRequest
@@ -26,13 +27,13 @@ def _flags(description: str, *, asks: bool = False, runs_a_job: bool = False) ->
     return flags
 
 
-def _job(given: Namespace) -> RemoteJob:
+def _job(given: Namespace) -> AnyJob:
     contact = JobContact.parse(given.job)
-    return RemoteJob(User.from_environment(), contact)
+    return open_job(User.from_environment(), contact)
 
 
 def _site(given: Namespace) -> ServiceContact | None:
-    return ServiceContact.parse(given.resource) if given.resource else None
+    return contact_named(given.resource) if given.resource else None
 
 
 def _is_confirmed(given: Namespace, action: str) -> bool:
@@ -89,7 +90,8 @@ def get_output_main(arguments: list[str]) -> int:
     follow = given.follow is not None
     stream, lines = "stderr" if given.err else "stdout", given.follow if follow else given.tail
     wanted = OutputRequest(stream, lines=lines, follow=follow)
-    print_output(kept_output.read(_job(given), _site(given), wanted))
+    for job in kept_output.writers(_job(given)):
+        print_output(kept_output.read(job, _site(given), wanted))
     return 0
 
 

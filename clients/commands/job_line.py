@@ -19,6 +19,7 @@ OPTIONS_HELP = """\
   -dumprsl              print the request, and contact nobody
   -dryrun               have the site check the request, and run nothing
   -verify               a dry run first, and then the job
+  -prefix               start each line of a subjob's output with its label
   -file FILE            read more of the command line from a file
   CONTACT               host[:port][/service][:subject]
   -np, -count N         start N processes
@@ -35,9 +36,22 @@ OPTIONS_HELP = """\
   -l, -local            the file is at the site (the default)
   -s, -stage            the file is on this machine
 
-In arguments, predefined names such as $(HOME) expand at the site, and nothing else does."""
+In arguments, predefined names such as $(HOME) expand at the site, and nothing else does.
 
-_MODES = ("-dumprsl", "-dryrun", "-verify", "-help", "-usage", "-h", "-version", "-versions")
+To start several subjobs together, open each with -: and its contact. Options before the first
+are for all of them, and so are arguments after -args, unless a subjob has its own."""
+
+_MODES = (
+    "-dumprsl",
+    "-dryrun",
+    "-verify",
+    "-prefix",
+    "-help",
+    "-usage",
+    "-h",
+    "-version",
+    "-versions",
+)
 _PLAIN = {
     "count": ("-np", "-count"),
     "host_count": ("-host-count",),
@@ -49,7 +63,7 @@ _PLAIN = {
 _ATTRIBUTE_OF = {flag: attribute for attribute, flags in _PLAIN.items() for flag in flags}
 _STREAMS = ("-stdin", "-stdout", "-stderr")
 _STAGED, _LOCAL = ("-s", "-stage"), ("-l", "-local")
-_ALL = (*_MODES, *_ATTRIBUTE_OF, *_STREAMS, "-env", "-x", "-extrarsl", "-file")
+_ALL = (*_MODES, *_ATTRIBUTE_OF, *_STREAMS, "-env", "-x", "-extrarsl", "-file", "-args")
 
 _MAX_FILES = 16
 
@@ -59,19 +73,49 @@ class JobLine:
     modes: set[str] = field(default_factory=set)
     contact: str | None = None
     extra: Source = field(default_factory=lambda: Source("-x", ""))
+    clauses: list["JobLine"] = field(default_factory=list)
     _relations: dict[str, Relation] = field(default_factory=dict)
     _words: deque[str] = field(default_factory=deque)
     _files_read: int = 0
 
     def read(self, arguments: list[str]) -> None:
         self._words.extend(arguments)
-        while self._words and "executable" not in self._relations:
+        self._read_clause()
+        if self._words and self.contact is not None:
+            raise UsageError(
+                "open each subjob with -:, the first too; or write -: twice to pass it on"
+            )
+        while self._words:
+            self._words.popleft()
+            clause = JobLine(self.modes, _words=self._words, _files_read=self._files_read)
+            clause._read_clause()
+            self.clauses.append(clause)
+            self._files_read = clause._files_read
+
+    def _read_clause(self) -> None:
+        while self._words and self._words[0] != "-:" and "executable" not in self._relations:
             self._read_next()
 
     def request(self) -> Boolean:
         """Raises `RslError` for a fault in `extra`."""
-        if "executable" not in self._relations:
-            raise UsageError("name a site and a program")
+        lines = self.clauses or [self]
+        if any("executable" not in line._relations for line in lines):
+            raise UsageError("name a site and a program" + " after each -:" * bool(self.clauses))
+        if not self.clauses:
+            return self._own()
+        subjobs = []
+        for number, line in enumerate(lines):
+            place = assignment("resourceManagerContact", line.contact or "")
+            label = assignment("label", f"subjob {number}")
+            try:
+                subjobs.append(Boolean("&", (place, label, *line._own().operands)))
+            except RslError:
+                self.extra = line.extra
+                raise
+        multi, shared = Boolean("+", tuple(subjobs)), self._own().operands
+        return Boolean("&", (*shared, multi)) if shared else multi
+
+    def _own(self) -> Boolean:
         ours, others = dict(self._relations), []
         for extra in self._extra_operands():
             if isinstance(extra, Relation) and extra.name != "rslsubstitution":
@@ -113,6 +157,9 @@ class JobLine:
             self._add_variable(self._value(flag))
         elif flag in ("-x", "-extrarsl"):
             self.extra = Source("-x", self.extra.text + self._value(flag))
+        elif flag == "-args" and self.contact is None:
+            if arguments := _program_arguments(self._words):
+                self._set(assignment("arguments", *map(with_predefined_names, arguments)))
         elif flag == "-file":
             self._insert_file(self._value(flag))
         elif flag in _STAGED + _LOCAL:
@@ -165,7 +212,7 @@ def _flag(word: str) -> str:
 
 
 def _program_arguments(words: deque[str]) -> list[str]:
-    """`--` and `-:` stand for themselves only when doubled."""
+    """`--` and `-:` stand for themselves only when doubled. A single `-:` ends them."""
     arguments = []
     while words:
         word = words.popleft()
@@ -174,7 +221,8 @@ def _program_arguments(words: deque[str]) -> list[str]:
         elif words and words[0] == word:
             arguments.append(words.popleft())
         elif word == "-:":
-            raise UsageError("a job can run at only one site; write -: twice to pass it on")
+            words.appendleft(word)
+            break
     return arguments
 
 

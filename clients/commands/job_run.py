@@ -8,14 +8,17 @@ from clients.commands.frame import complain, program, version
 from clients.commands.job_line import OPTIONS_HELP, JobLine
 from clients.commands.reporting import run_job
 from clients.files import Files
+from clients.index import contact_named
 from clients.submission import Plan, Until
 from clients.user import User
-from gram.contacts import ServiceContact
 from rsl.errors import RslError
 from rsl.printer import pretty
+from rsl.source import Source
+from rsl.tree import Boolean
 
 _HELP = """\
 usage: {program} [-dumprsl|-dryrun|-verify] CONTACT [OPTION...] [-l|-s] PROGRAM [ARG...]
+       {program} [OPTION...] [-args ARG...] -: CONTACT [OPTION...] PROGRAM [ARG...] -: ...
 
 {purpose}
 
@@ -45,17 +48,19 @@ def _main(arguments: list[str], purpose: str, until: Until) -> int:
         print(version())
         return 0
     try:
-        request = requests.as_one_job(line.request())
+        request = line.request() if line.clauses else requests.as_one_job(line.request())
     except RslError as error:
         complain(line.extra.locate(error, error.offset))
         return 1
+    if line.clauses and "-dumprsl" not in line.modes:
+        return _run_clauses(request, line.modes, until)
     if until is not Until.ENDED:
         request = requests.with_kept_streams(request)
     if "-dumprsl" in line.modes:
         print(pretty(request))
         return 0
     plan = Plan(
-        contact=ServiceContact.parse(line.contact or ""),
+        contact=contact_named(line.contact or ""),
         request=request,
         until=until,
         files=Files.NAMED if requests.uses_gass_url(request) else Files.NONE,
@@ -63,7 +68,19 @@ def _main(arguments: list[str], purpose: str, until: Until) -> int:
     )
     user = User.from_environment()
     if line.modes & {"-dryrun", "-verify"}:
-        if status := run_job(user, replace(plan, dry_run=True), line.extra, quiet=True):
+        if status := run_job(user, [replace(plan, dry_run=True)], line.extra, quiet=True):
             return status
         complain("Dryrun successful")
-    return 0 if "-dryrun" in line.modes else run_job(user, plan, line.extra, quiet=True)
+    return 0 if "-dryrun" in line.modes else run_job(user, [plan], line.extra, quiet=True)
+
+
+def _run_clauses(request: Boolean, modes: set[str], until: Until) -> int:
+    from clients.commands.multi import Manner, run_multi
+
+    manner = Manner(is_batch=until is not Until.ENDED, labels_output="-prefix" in modes)
+    user, source = User.from_environment(), Source("", "")
+    if modes & {"-dryrun", "-verify"}:
+        if status := run_multi(user, request, replace(manner, dry_run=True), source):
+            return status
+        complain("Dryrun successful")
+    return 0 if "-dryrun" in modes else run_multi(user, request, manner, source)

@@ -11,7 +11,9 @@ from gsi.credential import MAX_FILE_BYTES, default_proxy_path
 
 def main(arguments: list[str]) -> int:
     flags = Flags("Remove your proxy, or the files that you name.", "grid-proxy-destroy")
-    flags.add_argument("files", nargs="*", metavar="FILE", type=Path)
+    flags.add_argument(
+        "files", nargs="*", metavar="FILE", type=Path, help="by default your usual proxy"
+    )
     flags.switch("-dryrun", does="only say what would be removed")
     flags.switch("-default", does="your usual proxy as well as the named files")
     flags.switch("-all", does="-default, and the proxies that were delegated to you in /tmp")

@@ -1,8 +1,12 @@
 """Running a job for a Globus command, and saying how it went in Globus's words."""
 
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from clients.api_job import open_job
 from clients.commands.frame import complain
-from clients.job import RemoteJob
-from clients.submission import Plan, Submission, Until
+from clients.placing import submitted
+from clients.submission import Plan, Until
 from clients.user import User
 from gram.contacts import JobContact
 from gram.errors import GramError, meaning
@@ -11,7 +15,7 @@ from gram.states import State
 from rsl.source import Source
 
 
-def run_job(user: User, plan: Plan, source: Source, *, quiet: bool) -> int:
+def run_job(user: User, plans: Sequence[Plan], source: Source, *, quiet: bool) -> int:
     """Returns the exit status: the job's own, or else GRAM's number for the failure."""
     say = (lambda _: None) if quiet else print
 
@@ -22,11 +26,12 @@ def run_job(user: User, plan: Plan, source: Source, *, quiet: bool) -> int:
         if status.state is State.DONE and status.exit_code is not None:
             say(f"exit code: {status.exit_code}")
 
-    with Submission(user, plan) as submission:
+    with ExitStack() as stack:
         try:
-            contact = submission.submit()
+            submission = stack.enter_context(submitted(user, plans, complain))
         except GramError as error:
             return submission_failed(error, source)
+        plan, contact = submission.plan, submission.job.contact if submission.has_job else None
         say("globus_gram_client_callback_allow successful")
         if contact is None:
             if not quiet or not plan.dry_run:
@@ -68,7 +73,7 @@ def exit_status(status: Status) -> int:
 
 def print_status(user: User, contact: str) -> int:
     try:
-        status = RemoteJob(user, JobContact.parse(contact)).status()
+        status = open_job(user, JobContact.parse(contact)).status()
     except GramError as error:
         print("ERROR")
         return _failed("GRAM Job status", error.code, error)

@@ -1,0 +1,291 @@
+"""A job at a gramway site, over HTTPS."""
+
+import json
+import queue
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from clients.api import Api, prefers_https
+from clients.job import RemoteJob
+from clients.patience import PATIENCE_SECONDS, is_passing, patiently
+from clients.user import User
+from duroc.post import Messages, Reader
+from gram.contacts import JobContact, ServiceContact
+from gram.errors import Code, GramError
+from gram.job_json import MAX_STDIN_BYTES, Json, from_json
+from gram.messages import OutputRequest, Status
+from gram.states import Hold, Signal, State
+from gram.subjob import World
+
+_WAIT_SECONDS = 50.0
+_RETRY_SECONDS = 0.5
+_GRACE_SECONDS = 2.0  # for an answer that is on its way as a caller's time runs out
+_SIGNALS = {
+    Signal.CANCEL: ("cancel", None),
+    Signal.SUSPEND: ("suspend", None),
+    Signal.RESUME: ("resume", None),
+    Signal.STOP_MANAGER: ("detach", None),
+    Signal.COMMIT_REQUEST: ("commit", {"phase": "start"}),
+    Signal.COMMIT_END: ("commit", {"phase": "end"}),
+}
+
+
+class ApiJob:
+    """It does what a `RemoteJob` does, and more. Every method raises `GramError`."""
+
+    is_at_gramway = True
+
+    def __init__(self, api: Api, contact: JobContact, facts: Json | None = None) -> None:
+        self.api, self.contact = api, contact
+        self.facts = facts or {}  # its status, as the site last gave it
+        # No job has an id of another length, and a short one must not pass for a prefix.
+        self._path = f"/jobs/{contact.second if contact.second < 10**15 else 0:015}"
+
+    @classmethod
+    def of(cls, api: Api, facts: Json) -> "ApiJob":
+        return cls(api, JobContact.parse(facts["job"]), facts)
+
+    @property
+    def user(self) -> User:
+        return self.api.user
+
+    @user.setter
+    def user(self, user: User) -> None:
+        self.api.user = user
+        self.api.close()
+
+    def status(self) -> Status:
+        return self._ask("GET", "")
+
+    def wait(
+        self, after: int | None = None, seconds: float = _WAIT_SECONDS, **flags: bool
+    ) -> Status:
+        """For its end, or with `after` for any change since that cursor; but not for ever."""
+        return self._ask("GET", "/wait", after=after, seconds=_one_wait(seconds), **flags)
+
+    def wait_until(self, deadline: float) -> Status:
+        """As `wait`, but a site that falls silent cannot keep us long past a monotonic deadline."""
+        query = {"seconds": _one_wait(deadline - time.monotonic())}
+        self.facts = _get_by(deadline, self.api, f"{self._path}/wait", query)
+        return status_in(self.facts)
+
+    def cancel(self) -> Status:
+        return self.signal(Signal.CANCEL)
+
+    def signal(self, signal: Signal, argument: str = "") -> Status:
+        if signal is Signal.PRIORITY:
+            return self._ask("POST", "/priority", {"priority": int(argument)})
+        return self._ask("POST", f"/{_SIGNALS[signal][0]}", _SIGNALS[signal][1])
+
+    def renew(self, *, limited: bool = True) -> None:
+        self._ask("POST", "/proxy", self.api.sign_offer(limited=limited))
+
+    def clean(self) -> Status:
+        return self._ask("DELETE", "")
+
+    def hold(self, step: Hold) -> Status:
+        return self._ask("POST", "/hold", {"before": step.word})
+
+    def release(self) -> Status:
+        return self._ask("POST", "/release")
+
+    def retry(self) -> Status:
+        """With a new proxy, since the job's own may be why it failed."""
+        if self.status().state is State.FAILED:
+            self.renew()
+        return self._ask("POST", "/retry")
+
+    def renew_lease(self) -> Status:
+        return self._ask("POST", "/lease")
+
+    def let_go(self, world: World) -> Status:
+        return self._ask("POST", "/barrier", world.to_json())
+
+    def messages(self) -> Iterator[Messages]:
+        """From the first, until the job has ended."""
+        reader = Reader()
+        with self.api.exchange("GET", f"{self._path}/messages", {}, is_patient=True) as answer:
+            try:
+                yield from map(reader.feed, answer.chunks())
+            except ValueError as error:
+                raise GramError(Code.BAD_MESSAGE, str(error)) from None
+
+    def deliver(self, messages: Messages) -> None:
+        self.api.ask("POST", f"{self._path}/messages", {"messages": messages})
+
+    def add_output(self, path: str, url: str) -> Status:
+        return self._ask("POST", "/outputs", {"path": path, "url": url})
+
+    def request(self) -> str:
+        return str(self.api.ask("GET", f"{self._path}/request")["rsl"])
+
+    def output(self, request: OutputRequest) -> Iterator[bytes]:
+        return self._read(request.stream, request)
+
+    def read_file(self, path: str, request: OutputRequest) -> Iterator[bytes]:
+        return self._read("file", request, path=path)
+
+    def list_folder(self, path: str) -> list[Json]:
+        return list(self.api.ask("GET", f"{self._path}/folder", path=path)["entries"])
+
+    def write_file(self, path: str, chunks: Iterable[bytes], *, executable: bool = False) -> None:
+        query = {"path": path, "executable": executable}
+        with self.api.exchange("PUT", f"{self._path}/file", query, {}, iter(chunks)) as answer:
+            answer.json()
+
+    def write_stdin(self, data: bytes, *, end: bool = False) -> None:
+        """Waits for as long as the job is slow to read. Each piece arrives once."""
+        for start in range(0, len(data) or 1, MAX_STDIN_BYTES):
+            is_last = start + MAX_STDIN_BYTES >= len(data)
+            piece = data[start : start + MAX_STDIN_BYTES]
+            query = {"key": secrets.token_hex(8), "end": end and is_last}
+            send = partial(self.api.ask, "POST", f"{self._path}/stdin", piece, **query)
+            while not _is_taken(send):
+                pass
+
+    def _read(self, route: str, wanted: OutputRequest, **more: str) -> Iterator[bytes]:
+        """Once it has begun, a broken connection is taken up where it stopped."""
+        offset, lines, give_up_at = wanted.offset, wanted.lines, 0.0
+        while True:
+            query = {"offset": offset, "lines": lines, "follow": wanted.follow, **more}
+            try:
+                with self.api.exchange(
+                    "GET", f"{self._path}/{route}", query, is_patient=wanted.follow
+                ) as answer:
+                    offset, lines = int(answer.header("gramway-offset") or 0), None
+                    give_up_at = give_up_at or time.monotonic() + PATIENCE_SECONDS
+                    try:
+                        for chunk in answer.chunks():
+                            offset += len(chunk)
+                            give_up_at = time.monotonic() + PATIENCE_SECONDS
+                            yield bytes(chunk)
+                    finally:
+                        if wanted.follow:  # it may have been silent for days
+                            give_up_at = time.monotonic() + PATIENCE_SECONDS
+                    return
+            except GramError as error:
+                if not is_passing(error) or time.monotonic() > give_up_at:
+                    raise
+            time.sleep(_RETRY_SECONDS)  # a site that is down cannot tell us when it is back
+
+    def _ask(self, method: str, tail: str, body: Json | None = None, /, **query: object) -> Status:
+        self.facts = self.api.ask(method, self._path + tail, body, **query)
+        return status_in(self.facts)
+
+
+def _one_wait(seconds: float) -> float:
+    return round(max(0, min(seconds, _WAIT_SECONDS)), 3)
+
+
+def _get_by(deadline: float, api: Api, path: str, query: dict[str, float]) -> Json:
+    deadline = max(deadline, time.monotonic()) + _GRACE_SECONDS
+    with api.exchange("GET", path, query, deadline=deadline) as answer:
+        return dict(answer.json())
+
+
+def _is_taken(send: Callable[[], object]) -> bool:
+    try:
+        patiently(send)
+    except GramError as error:
+        if error.code not in (Code.STILL_STREAMING, Code.NOT_NOW):
+            raise
+        time.sleep(_RETRY_SECONDS * (error.code == Code.NOT_NOW))
+        return False
+    return True
+
+
+AnyJob = RemoteJob | ApiJob
+
+
+def open_job(user: User, contact: JobContact) -> AnyJob:
+    if (port := contact.gatekeeper_port) and prefers_https(user):
+        site = ServiceContact(contact.host, port, subject=contact.subject)
+        return ApiJob(Api(user, site, None, Code.JOB_UNREACHABLE), contact)
+    return RemoteJob(user, contact)
+
+
+def status_in(facts: Json) -> Status:
+    try:
+        return from_json(facts)
+    except (KeyError, TypeError, ValueError):
+        raise GramError(Code.BAD_MESSAGE, "the site gave a status that we cannot read") from None
+
+
+def jobs_at(api: Api, most: int | None = None, **filters: object) -> Iterator[Json]:
+    """The newest first."""
+    page, left = None, most if most is not None else float("inf")
+    while left > 0:
+        answer = api.ask("GET", "/jobs", page=page, limit=min(left, 1000), **filters)
+        yield from answer["jobs"]
+        if (page := answer["next"]) is None:
+            return
+        left -= len(answer["jobs"])
+
+
+def events_at(
+    api: Api, after: int | None, is_wanted: Callable[[], bool] = lambda: True
+) -> Iterator[Json]:
+    """Each changed job's status, for ever. A broken connection is taken up where it stopped."""
+    give_up_at = time.monotonic() + PATIENCE_SECONDS
+    while is_wanted():
+        try:
+            with api.exchange(
+                "GET", "/events", {"after": after}, {"Accept": "text/event-stream"}
+            ) as answer:
+                for fields in _events_in(answer.chunks()):
+                    after, give_up_at = int(fields["id"]), time.monotonic() + PATIENCE_SECONDS
+                    if "data" in fields:
+                        yield json.loads(fields["data"])
+        except GramError as error:
+            if is_wanted() and (not is_passing(error) or time.monotonic() > give_up_at):
+                raise
+        time.sleep(_RETRY_SECONDS)
+
+
+def changes_at(api: Api, after: int) -> list[Json]:
+    """Those that `events_at` would give at once, as far as the site tells them in a moment."""
+    changes, start = list[Json](), time.monotonic()
+    try:
+        while time.monotonic() < start + _GRACE_SECONDS:
+            if not (page := _get_by(start, api, "/events", {"after": after}))["jobs"]:
+                break
+            changes += page["jobs"]
+            after = page["cursor"]
+    except GramError as error:
+        if not is_passing(error):
+            raise
+    return changes
+
+
+def listen(api: Api, after: int, news: "queue.SimpleQueue[Any]") -> Callable[[], None]:
+    """Put each event into `news`, and at last maybe a `GramError`. Returns what stops it."""
+    is_wanted = threading.Event()
+    is_wanted.set()
+
+    def run() -> None:
+        try:
+            for facts in events_at(api, after, is_wanted.is_set):
+                news.put(facts)
+        except GramError as error:
+            news.put(error)
+
+    def stop() -> None:
+        is_wanted.clear()
+        api.retire()
+
+    threading.Thread(target=run, daemon=True).start()
+    return stop
+
+
+def _events_in(chunks: Iterator[bytes]) -> Iterator[dict[str, Any]]:
+    rest = b""
+    for chunk in chunks:
+        *events, rest = (rest + chunk).split(b"\n\n")
+        for event in events:
+            with suppress(ValueError):
+                yield dict(line.split(": ", 1) for line in event.decode().split("\n"))

@@ -1,0 +1,1 @@
+"""Choosing a site for a job, from what sites say of themselves."""

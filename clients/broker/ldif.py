@@ -1,0 +1,132 @@
+"""Sites' descriptions as LDIF (RFC 2849), in the LDAP rendering of GLUE 2.0."""
+
+import base64
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import groupby
+from urllib.parse import quote
+
+from clients.broker.survey import Offer, Report
+from gram.contacts import host_and_port
+
+_BASE = "GLUE2GroupID=resource,o=glue"
+_PLATFORMS = {"x86_64": "amd64", "i686": "i386"}
+
+_Values = Mapping[str, object]
+
+
+def as_ldif(reports: Iterable[Report]) -> str:
+    return "\n".join(entry for report in reports if report.info for entry in _site(report))
+
+
+def _site(report: Report) -> Iterator[str]:
+    contact = report.listing.contact
+    key = f"urn:gramway:{quote(host_and_port(contact.host, contact.port), ':')}"
+    values = {"Type": "org.globus.gram", "QualityLevel": "production"}
+    values |= {
+        "AdminDomainForeignKey": contact.host,
+        "Capability": "executionmanagement.jobexecution",
+    }
+    place = f"GLUE2ServiceID={key},{_BASE}"
+    yield _entry(
+        place,
+        Entity={"Name": report.listing.name},
+        Service={"ID": key, **values},
+        ComputingService={},
+    )
+    for name, offers in groupby(report.offers, lambda each: each.contact.service.partition("@")[0]):
+        yield from _service(place, key, f"{key}:{quote(name)}", list(offers), report)
+
+
+def _service(place: str, site: str, key: str, offers: list[Offer], report: Report) -> Iterator[str]:
+    first = offers[0]
+    state = "closed" if first.closed else "production"
+    yield _entry(
+        f"GLUE2EndpointID={key},{place}",
+        Entity={
+            "OtherInfo": [
+                f"{name}={each}"
+                for name, fact in first.added_facts.items()
+                for each in _several(fact)
+            ]
+        },
+        Endpoint={
+            "ID": key,
+            "URL": f"https://{first.contact}",
+            "InterfaceName": "org.globus.gram",
+            "ImplementationName": "gramway",
+            "ImplementationVersion": (report.info or {}).get("version"),
+            "QualityLevel": "production",
+            "HealthState": "warning" if first.trouble else "ok",
+            "HealthStateInfo": first.trouble,
+            "ServingState": state,
+            "ServiceForeignKey": site,
+        },
+        ComputingEndpoint={"JobDescription": "globus:rsl"},
+    )
+    manager = f"{key}:manager"
+    values = {"ID": manager, "ProductName": first.scheduler, "ServiceForeignKey": site}
+    yield _entry(f"GLUE2ManagerID={manager},{place}", Manager=values, ComputingManager={})
+    for name in first.applications:
+        own = f"{key}:application:{quote(name)}"
+        values = {"ID": own, "AppName": name, "ComputingManagerForeignKey": manager}
+        yield _entry(f"GLUE2ApplicationEnvironmentID={own},{place}", ApplicationEnvironment=values)
+    for offer in offers:
+        share = f"{key}:queue:{quote(offer.queue.name, '')}"
+        facts, limits = offer.facts, offer.limits
+        has_hosts = facts.keys() >= {"arch", "opsys", "memory"}
+        yield _entry(
+            f"GLUE2ShareID={share},{place}",
+            Share={
+                "ID": share,
+                "ServiceForeignKey": site,
+                "EndpointForeignKey": key,
+                "ResourceForeignKey": f"{share}:hosts" if has_hosts else None,
+            },
+            ComputingShare={
+                "ServingState": state,
+                "MappingQueue": offer.queue.name,
+                "FreeSlots": offer.queue.free_slots,
+                "UsedSlots": facts["totalslots"] - facts["freeslots"]
+                if facts.keys() >= {"totalslots", "freeslots"}
+                else None,
+                "WaitingJobs": offer.queue.waiting_jobs,
+                "MaxSlotsPerJob": int(limits["count"]) if "count" in limits else None,
+                "MaxWallTime": int(limits["maxwalltime"] * 60) if "maxwalltime" in limits else None,
+            },
+        )
+        if has_hosts:
+            yield _entry(
+                f"GLUE2ResourceID={share}:hosts,{place}",
+                Resource={"ID": f"{share}:hosts", "ManagerForeignKey": manager},
+                ExecutionEnvironment={
+                    "Platform": _PLATFORMS.get(str(facts["arch"]), facts["arch"]),
+                    "OSFamily": facts["opsys"],
+                    "MainMemorySize": facts["memory"],
+                    "TotalInstances": facts.get("hosts"),
+                    "ConnectivityIn": "UNDEFINED",
+                    "ConnectivityOut": "UNDEFINED",
+                },
+            )
+
+
+def _entry(name: str, **classes: _Values) -> str:
+    """An attribute's name starts with that of the class which declares it."""
+    pairs = [("dn", name), *(("objectClass", f"GLUE2{each}") for each in classes)]
+    pairs += [
+        (f"GLUE2{kind}{key}", str(each))
+        for kind, values in classes.items()
+        for key, value in values.items()
+        for each in _several(value)
+        if each not in (None, "")
+    ]
+    return "".join(f"{_line(*pair)}\n" for pair in dict.fromkeys(pairs))
+
+
+def _several(value: object) -> list[object]:
+    return value if isinstance(value, list) else [value]
+
+
+def _line(name: str, text: str) -> str:
+    if text.isascii() and text.isprintable() and text[0] not in " :<" and text[-1] != " ":
+        return f"{name}: {text}"
+    return f"{name}:: {base64.b64encode(text.encode(errors='replace')).decode()}"

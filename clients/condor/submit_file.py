@@ -1,0 +1,92 @@
+"""A submit file's jobs, with a word on each command that is not honoured."""
+
+import re
+from collections.abc import Callable, Iterator
+
+from clients.classad.syntax import names_in
+from clients.condor.commands import Commands
+from clients.condor.macros import Macro
+from clients.condor.statements import Setting, Statement, queued
+from clients.condor.translation import Translation
+from clients.dispatch import Order
+from clients.lines import Line
+from clients.progress import once_each
+from rsl.errors import did_you_mean
+
+HONOURED = (
+    *("executable", "arguments", "environment", "getenv", "input", "output", "error", "log"),
+    *("initialdir", "remote_initialdir", "universe", "machine_count", "jar_files", "java_vm_args"),
+    *("grid_resource", "grid_type", "globus_scheduler", "globus_rsl", "requirements", "rank"),
+    *("request_cpus", "request_memory", "request_disk", "request_gpus", "image_size", "priority"),
+    *("should_transfer_files", "transfer_executable", "transfer_input", "transfer_output"),
+    *("transfer_error", "transfer_input_files", "transfer_output_files", "transfer_output_remaps"),
+    *("hold", "batch_name", "accounting_group", "notification", "notify_user"),
+    *("allowed_job_duration", "allowed_execute_duration"),
+)
+_PERIODS = ("minute", "hour", "day_of_month", "month", "day_of_week")
+# Without these a job would do something else, so that a notice is not enough.
+REFUSED = {
+    **dict.fromkeys(
+        ["container_image", "docker_image", "my.singularityimage"],
+        "start the container from your script",
+    ),
+    **dict.fromkeys(["max_retries", "retry_until", "on_exit_remove"], "use a DAG with RETRY"),
+    **dict.fromkeys(
+        ["deferral_time", *(f"cron_{each}" for each in _PERIODS)], "use RSL with start_time"
+    ),
+    "success_exit_code": "use a DAG with a POST script",
+    "periodic_remove": "for a limit of time, use allowed_execute_duration",
+    "output_destination": "use RSL with file_stage_out",
+    "preserve_relative_paths": "list whole folders",
+    "noop_job": "use NOOP in a DAG",
+}
+# What these values ask for happens anyway.
+_USUAL = {
+    **dict.fromkeys(["stream_input", "stream_output", "stream_error", "nice_user"], "false"),
+    **dict.fromkeys(["periodic_remove", "periodic_hold", "on_exit_hold", "noop_job"], "false"),
+    **dict.fromkeys(["preserve_relative_paths", "copy_to_spool", "leave_in_queue"], "false"),
+    **dict.fromkeys(["max_retries", "success_exit_code"], "0"),
+    "on_exit_remove": "true",
+    "when_to_transfer_output": "on_exit",
+}
+
+
+def orders_of(
+    statements: list[Statement],
+    setting: Setting,
+    tell: Callable[[str], object],
+    *,
+    checks_files: bool = True,
+) -> Iterator[Order]:
+    """Raises `GramError`. `tell` hears each notice once."""
+    used, in_ads, tell = set[str](), set[str](), once_each(tell)
+
+    def notice(line: Line, words: str) -> None:
+        tell(line.says(words))
+
+    defined: dict[str, Macro] = {}
+    for line, macros in queued(statements, setting, used):
+        given = Commands(macros, line)
+        for name in (name for name in (*_USUAL, *REFUSED) if name in given):
+            if given.text(name).lower() in ("", _USUAL.get(name)):
+                continue
+            if name in REFUSED:
+                given.refuse(name, f"cannot be honoured; {REFUSED[name]}, or remove it")
+            notice(given.line(name), f"{name} is not honoured")
+        translation = Translation(given, setting.folder, notice, checks_files=checks_files)
+        yield translation.order()
+        in_ads.update(
+            name for each in translation.ad.attributes.values() for name in names_in(each)
+        )
+        defined = macros.table  # type: ignore[assignment]
+    for key, macro in defined.items():
+        is_custom = key.startswith("my.")
+        if (
+            macro.text
+            and macro.line.number
+            and key not in setting.before
+            and (key[3:] not in in_ads if is_custom else key not in used)
+        ):
+            hint = "" if key in HONOURED or is_custom else did_you_mean(key, HONOURED)
+            name = re.sub(r"(?i)^my\.", "+", macro.name)
+            notice(macro.line, f"{name} is not honoured here, and nothing refers to it{hint}")

@@ -1,0 +1,62 @@
+"""The events of a job, in the form that `condor_wait` and users' own scripts read."""
+
+import os
+from datetime import datetime
+from typing import TYPE_CHECKING
+
+from clients.api_job import ApiJob, status_in
+from gram.states import State
+from rsl.errors import printable
+
+if TYPE_CHECKING:
+    from clients.homecoming import Homecoming
+
+
+def log_submission(plan: "Homecoming", job: ApiJob) -> None:
+    accepted = status_in(job.facts).history[0][1]
+    _append(
+        plan,
+        _event(
+            plan,
+            0,
+            accepted,
+            f"Job submitted from host: <{os.uname().nodename}>\n    {job.contact}",
+        ),
+    )
+
+
+def log_end(plan: "Homecoming", job: ApiJob) -> None:
+    status, events = status_in(job.facts), ""
+    ended = status.history[-1][1]
+    if status.has_run:
+        started = next((time for state, time in status.history if state is State.ACTIVE), ended)
+        events = _event(plan, 1, started, f"Job executing on host: <{job.api.site.host}>")
+    if status.state is State.DONE:
+        usages = (
+            f"\t\tUsr {_clock(seconds)}, Sys {_clock(0)}  -  {span} {side} Usage"
+            for span in ("Run", "Total")
+            for side, seconds in [("Remote", status.usage.cpu_seconds or 0), ("Local", 0)]
+        )
+        outcome = f"\t(1) Normal termination (return value {status.exit_code})"
+        events += _event(plan, 5, ended, "\n".join(["Job terminated.", outcome, *usages]))
+    else:
+        events += _event(plan, 9, ended, f"Job was aborted.\n\t{printable(status.reason)}")
+    _append(plan, events)
+
+
+def _event(plan: "Homecoming", kind: int, time: float, text: str) -> str:
+    moment = datetime.fromtimestamp(time).astimezone()
+    job = f"{plan.cluster:03}.{plan.process:03}.000"
+    return f"{kind:03} ({job}) {moment:%Y-%m-%d %H:%M:%S} {text}\n...\n"
+
+
+def _clock(seconds: float) -> str:
+    whole = round(seconds)
+    return f"{whole // 86400} {whole // 3600 % 24:02}:{whole // 60 % 60:02}:{whole % 60:02}"
+
+
+def _append(plan: "Homecoming", text: str) -> None:
+    """In one write, since many jobs may share the file."""
+    if plan.log:
+        with open(plan.log, "ab", buffering=0) as file:
+            file.write(os.fsencode(text))

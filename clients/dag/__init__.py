@@ -1,0 +1,1 @@
+"""Workflows in DAGMan's language."""

@@ -1,0 +1,241 @@
+"""The jobs of the nodes that are in flight: sending them once, and learning each node's result."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+from clients import expected
+from clients.api_job import ApiJob, status_in
+from clients.broker.choosing import Choice
+from clients.condor.user_log import log_submission
+from clients.dag.graph import Node
+from clients.dag.journal import Journal
+from clients.dag.node_files import orders_for
+from clients.dispatch import Dispatch, Ticket
+from clients.homecoming import Homecoming, let_go
+from clients.patience import is_passing, patiently
+from clients.progress import Tell, once_each
+from clients.submission import is_surely_refused
+from gass.relay import shown
+from gram.contacts import JobContact, ServiceContact
+from gram.errors import Code, GramError
+from gram.job_json import Json
+from gram.states import Signal, State
+from rsl.parser import parse
+from rsl.printer import unparse
+from rsl.tree import Boolean
+
+# As in DAGMan.
+NOT_SUBMITTED, REMOVED = -1001, -1002
+
+_FETCHES_AT_ONCE = 4
+_WHILE_WE_WERE_AWAY = (Code.STAGING_EXECUTABLE, Code.STAGING_STDIN, Code.STAGING_IN)
+
+Ended = Callable[[Node, int, str], None]  # with its result, and why if that is not 0
+
+
+@dataclass
+class _Flight:
+    node: Node
+    index: int
+    is_adopted: bool = False  # from an earlier command
+
+
+class NodeJobs:
+    def __init__(self, dispatch: Dispatch, journal: Journal, tell: Tell, ended: Ended) -> None:
+        self._dispatch, self._journal, self._tell, self._ended = (
+            dispatch,
+            journal,
+            once_each(tell),
+            ended,
+        )
+        self._flights: dict[Ticket, _Flight] = {}
+        self._of_node: defaultdict[Node, set[Ticket]] = defaultdict(set)
+        self._failures: dict[Node, tuple[int, str]] = {}
+        self._unsent: list[Ticket] = []
+        self._pool = ThreadPoolExecutor(_FETCHES_AT_ONCE)
+        self.is_cancelling = False
+
+    def add(self, node: Node) -> None:
+        """Its jobs go out with the next `send`."""
+        try:
+            attempt = self._journal.of(node.name).attempt
+            orders = orders_for(node, attempt, expected.next_cluster, self._tell)
+            if not orders:
+                raise node.line.fault(f"{node.file} queues no job")
+            tickets = [self._dispatch.plan(each) for each in orders]
+        except GramError as error:
+            if is_passing(error):
+                raise
+            self._ended(node, NOT_SUBMITTED, f"it could not be submitted: {error}")
+            return
+        self._journal.note(node.name, jobs=list(map(_as_stored, tickets)))
+        for index, ticket in enumerate(tickets):
+            self._enlist(ticket, _Flight(node, index))
+        self._unsent += tickets
+
+    def resume(self, node: Node) -> None:
+        stored = self._journal.of(node.name).jobs
+        tickets = {index: _as_ticket(node, each) for index, each in enumerate(stored)}
+        for index, ticket in tickets.items():
+            self._enlist(ticket, _Flight(node, index, is_adopted=True))
+        for index, ticket in tickets.items():
+            if "result" in stored[index]:
+                self._dispatch.news.put(partial(self._land, ticket, *stored[index]["result"]))
+            elif not stored[index]["contact"]:
+                self._unsent.append(ticket)
+            else:
+                self._adopt(ticket, JobContact.parse(stored[index]["contact"]))
+
+    def _adopt(self, ticket: Ticket, contact: JobContact) -> None:
+        try:
+            self._dispatch.adopt(ticket, contact)
+        except GramError as error:
+            if error.code != Code.UNKNOWN_JOB:
+                raise
+            ticket.job = None
+            self._land(ticket, REMOVED, f"the site has forgotten {contact}")
+        else:
+            self._dispatch.watch(ticket)
+            self.hear(ticket)
+
+    def _enlist(self, ticket: Ticket, flight: _Flight) -> None:
+        self._flights[ticket] = flight
+        self._of_node[flight.node].add(ticket)
+
+    @property
+    def has_unsent(self) -> bool:
+        return bool(self._unsent)
+
+    def send(self) -> None:
+        """Raises `GramError` if a site is out of reach, or may or may not have taken a job."""
+        tickets, self._unsent = self._unsent, []
+        for ticket in self._dispatch.send(tickets, self._note_tries):
+            if error := ticket.error:
+                if not is_surely_refused(error) or is_passing(error):
+                    raise error
+                ticket.broker = None  # it has been counted off
+                self._land(ticket, NOT_SUBMITTED, f"it could not be submitted: {error}")
+                continue
+            assert ticket.job
+            if ticket.homecoming:
+                log_submission(ticket.homecoming, ticket.job)
+            self._note(ticket, contact=str(ticket.job.contact))
+            self._dispatch.watch(ticket)
+            if self.is_cancelling or self._flights[ticket].node in self._failures:
+                _cancel(ticket)
+            self.hear(ticket)
+
+    def _note_tries(self, tickets: list[Ticket]) -> None:
+        for ticket in tickets:
+            flight = self._flights[ticket]
+            if self._journal.of(flight.node.name).jobs[flight.index]["key"] != ticket.key:
+                self._note(ticket, **_as_stored(ticket))
+        self._journal.sync()
+
+    def _note(self, ticket: Ticket, **changes: object) -> None:
+        flight = self._flights[ticket]
+        self._journal.note(flight.node.name, index=flight.index, job=changes)
+
+    def hear(self, ticket: Ticket) -> None:
+        """Its job has changed."""
+        assert ticket.job
+        if not (status := status_in(ticket.job.facts)).state.is_final:
+            return
+        flight, code = self._flights[ticket], status.failure_code
+        was_adopted, flight.is_adopted = flight.is_adopted and not self.is_cancelling, False
+        if was_adopted and code == Code.STAGING_OUT:
+            with suppress(GramError):
+                if not ticket.job.retry().state.is_final:
+                    return
+        self._dispatch.leave(ticket)
+        if was_adopted and code in _WHILE_WE_WERE_AWAY:  # its program never ran
+            let_go(ticket.job)
+            again = Ticket(ticket.label, ticket.choices, ticket.homecoming)
+            self._of_node[flight.node].remove(ticket)
+            self._enlist(again, self._flights.pop(ticket))
+            self._unsent.append(again)
+        else:
+            self._pool.submit(self._fetch, ticket, ticket.job)
+
+    def _fetch(self, ticket: Ticket, job: ApiJob) -> None:
+        status = status_in(job.facts)
+        result, why = status.exit_code or 0, f"its job exited with {status.exit_code}"
+        if status.state is State.FAILED:
+            result, why = REMOVED, f"its job failed because {shown(status.reason)}"
+        try:
+            if ticket.homecoming:
+                ticket.homecoming.fetch(job)
+        except GramError as error:
+            if is_passing(error):
+                self._dispatch.news.put(error)
+                return
+            result, why, ticket.job = (
+                result or REMOVED,
+                why if result else f"{error}; see {job.contact}",
+                None,
+            )
+        except Exception as error:  # noqa: BLE001 - or the workflow would wait for ever
+            self._dispatch.news.put(
+                GramError(Code.BAD_MESSAGE, f"cannot fetch {job.contact}: {error!r}")
+            )
+            return
+        self._dispatch.news.put(partial(self._land, ticket, result, why))
+
+    def _land(self, ticket: Ticket, result: int, why: str) -> None:
+        self._note(ticket, result=[result, why * bool(result)])
+        node = self._flights.pop(ticket).node
+        self._of_node[node].remove(ticket)
+        if (job := ticket.job) and (job.facts["held_before"] or job.facts["two_phase"]):
+            self._journal.sync()  # since its outputs cannot be fetched again after this
+            self._pool.submit(_take_leave, job)
+        if result and node not in self._failures:
+            self._failures[node] = result, why
+            for other in self._of_node[node]:
+                _cancel(other)
+        if not self._of_node[node]:
+            del self._of_node[node]
+            self._ended(node, *self._failures.pop(node, (0, "")))
+
+    def cancel_all(self) -> None:
+        self.is_cancelling = True
+        for ticket in self._flights:
+            _cancel(ticket)
+
+    def close(self, *, waits: bool) -> None:
+        self._pool.shutdown(wait=waits, cancel_futures=not waits)
+
+
+def _cancel(ticket: Ticket) -> None:
+    if ticket.job and not status_in(ticket.job.facts).state.is_final:
+        with suppress(GramError):  # its end is awaited all the same
+            patiently(ApiJob(ticket.job.api, ticket.job.contact).cancel)
+
+
+def _take_leave(job: ApiJob) -> None:
+    let_go(job)
+    if job.facts["two_phase"]:
+        with suppress(GramError):
+            job.signal(Signal.COMMIT_END)
+
+
+def _as_stored(ticket: Ticket) -> Json:
+    choice = ticket.choices[0]
+    return {
+        "key": ticket.key,
+        "site": str(choice.contact),
+        "rsl": unparse(choice.request),
+        "homecoming": ticket.homecoming and vars(ticket.homecoming),
+        "contact": None,
+    }
+
+
+def _as_ticket(node: Node, stored: Json) -> Ticket:
+    request = parse(stored["rsl"], len(stored["rsl"]))
+    assert isinstance(request, Boolean)
+    choice = Choice(ServiceContact.parse(stored["site"]), request)
+    homecoming = stored["homecoming"] and Homecoming(**stored["homecoming"])
+    return Ticket(node.name, [choice], homecoming, key=stored["key"], may_be_there=True)

@@ -1,0 +1,228 @@
+"""The library's view of one job."""
+
+import enum
+import os
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, Self
+
+from clients import transfers
+from clients.api_job import ApiJob, status_in
+from clients.patience import PATIENCE_SECONDS, is_passing, patiently
+from clients.requests import STREAMS, for_rerun
+from gram.errors import Code, GramError
+from gram.job_json import Json
+from gram.messages import OutputRequest
+from gram.moved import Moved
+from gram.states import Signal, hold_named
+from gram.usage import Usage
+
+if TYPE_CHECKING:
+    from gramway._site import Site
+
+Stream = Literal["stdout", "stderr"]
+AnyPath = str | os.PathLike[str]
+
+
+class State(enum.StrEnum):
+    UNSUBMITTED = "UNSUBMITTED"
+    STAGE_IN = "STAGE_IN"
+    PENDING = "PENDING"
+    ACTIVE = "ACTIVE"
+    SUSPENDED = "SUSPENDED"
+    STAGE_OUT = "STAGE_OUT"
+    DONE = "DONE"
+    FAILED = "FAILED"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Status:
+    """A job at one moment. A program that exits non-zero is `DONE`, with that `exit_code`."""
+
+    id: str
+    name: str
+    service: str
+    state: State
+    exit_code: int | None
+    error_code: int | None  # GRAM's number, if it has failed
+    reason: str | None  # why it has failed, or what it waits for
+    held_before: str | None
+    scheduler_id: str | None
+    progress: Mapping[str, str]
+    staged_in: Moved | None
+    staged_out: Moved | None
+    usage: Usage
+    history: tuple[tuple[State, datetime], ...]
+    cursor: int  # for `Site.events`
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state in (State.DONE, State.FAILED)
+
+    @classmethod
+    def _of(cls, facts: Json) -> Self:
+        steps = (
+            (State(each["state"]), datetime.fromisoformat(each["time"]))
+            for each in facts["history"]
+        )
+        converted: Json = {
+            "state": State(facts["state"]),
+            "usage": status_in(facts).usage,
+            "history": tuple(steps),
+            **{name: facts[name] and Moved.of(facts[name]) for name in ("staged_in", "staged_out")},
+        }
+        return cls(**{name: facts[name] for name in cls.__dataclass_fields__} | converted)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileInfo:
+    name: str
+    kind: Literal["file", "folder", "link", "other"]
+    size: int
+    modified: datetime
+
+
+class Job:
+    """Get one from a `Site`. Each method raises `gramway.Error` if the site says no.
+
+    Paths at the site start at the job's directory, and cannot leave it.
+    """
+
+    def __init__(self, site: "Site", facts: Json) -> None:
+        self._site, self._job = site, ApiJob.of(site._api, facts)
+
+    def __repr__(self) -> str:
+        return f"<Job {self.contact}>"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Job) and other.contact == self.contact
+
+    def __hash__(self) -> int:
+        return hash(self.contact)
+
+    @property
+    def id(self) -> str:
+        return str(self._job.contact.second)
+
+    @property
+    def contact(self) -> str:
+        """What every command takes, stock Globus's too."""
+        return str(self._job.contact)
+
+    @property
+    def last_status(self) -> Status:
+        """As the site last gave it. This asks nothing."""
+        return Status._of(self._job.facts)
+
+    def subjobs(self) -> dict[str, "Job"]:
+        """By label, if it stands for a multi-request that its site co-allocates."""
+        return {each["label"]: self._site.job(each["job"]) for each in self._job.facts["subjobs"]}
+
+    def status(self) -> Status:
+        return self._after(self._job.status())
+
+    def wait(self, timeout: float | None = None) -> Status:
+        """Until it has ended, also through a restart of the site. Raises `TimeoutError`."""
+        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+
+        def left() -> float:
+            return deadline - time.monotonic()
+
+        while not self.last_status.has_ended:
+            try:
+                patiently(lambda: self._job.wait_until(deadline), min(left(), PATIENCE_SECONDS))
+            except GramError as error:
+                if not is_passing(error) or left() > 0:
+                    raise
+                state = self.last_status.state
+                raise TimeoutError(
+                    f"job {self.id} was last heard of as {state}: {error}"
+                ) from error
+            if not self.last_status.has_ended and left() <= 0:
+                raise TimeoutError(f"job {self.id} is still {self.last_status.state}")
+        return self.last_status
+
+    def cancel(self) -> Status:
+        return self._after(self._job.cancel())
+
+    def clean(self) -> Status:
+        """Cancel it, and delete the files that the site keeps for it."""
+        return self._after(self._job.clean())
+
+    def hold(self, before: str = "start") -> Status:
+        """`before` is stage-in, start, stage-out or clean-up."""
+        if (step := hold_named(before)) is None:
+            raise ValueError(f"a job cannot be held before {before!r}")
+        return self._after(self._job.hold(step))
+
+    def release(self) -> Status:
+        return self._after(self._job.release())
+
+    def suspend(self) -> Status:
+        return self._after(self._job.signal(Signal.SUSPEND))
+
+    def resume(self) -> Status:
+        return self._after(self._job.signal(Signal.RESUME))
+
+    def set_priority(self, priority: int) -> Status:
+        return self._after(self._job.signal(Signal.PRIORITY, str(priority)))
+
+    def add_output(self, path: str, url: str) -> Status:
+        """Have one more file staged out at the end."""
+        return self._after(self._job.add_output(path, url))
+
+    def retry(self) -> Status:
+        """Send again the results of a job whose stage-out has failed. `wait` tells how it went."""
+        return self._after(self._job.retry())
+
+    def rerun(self) -> "Job":
+        """A new job, from the same request. It cannot be one that used files of yours."""
+        request, files = for_rerun(self._job.request())
+        if files:
+            raise GramError(Code.STAGING_IN, "the job used files of yours; submit it anew")
+        return self._site.submit(request, service=self.last_status.service)
+
+    def output(self, stream: Stream = "stdout", *, offset: int = 0) -> bytes:
+        """What it has written so far."""
+        return b"".join(self._job.output(OutputRequest(_checked(stream), offset)))
+
+    def follow(self, stream: Stream = "stdout", *, offset: int = 0) -> Iterator[bytes]:
+        """Its output as it comes, until it has ended."""
+        return self._job.output(OutputRequest(_checked(stream), offset, follow=True))
+
+    def write(self, data: bytes | str, *, end: bool = False) -> None:
+        """To the stdin of a job with `interactive=True`. It waits while the job is slow to read."""
+        self._job.write_stdin(data.encode() if isinstance(data, str) else data, end=end)
+
+    def ls(self, path: str = ".") -> list[FileInfo]:
+        return [
+            FileInfo(
+                name=each["name"],
+                kind=each["kind"],
+                size=each["size"],
+                modified=datetime.fromisoformat(each["modified"]),
+            )
+            for each in self._job.list_folder(path)
+        ]
+
+    def read(self, path: str, *, offset: int = 0, follow: bool = False) -> Iterator[bytes]:
+        """A file as it is now, or with `follow` as it grows until the job has ended."""
+        return self._job.read_file(path, OutputRequest("", offset, follow=follow))
+
+    def get(self, remote: str, local: AnyPath) -> None:
+        transfers.get(self._job, remote, os.fspath(local))
+
+    def put(self, local: AnyPath, remote: str) -> None:
+        transfers.put(self._job, Path(local), remote)
+
+    def _after(self, _: object) -> Status:
+        return self.last_status
+
+
+def _checked(stream: Stream) -> Stream:
+    if stream not in STREAMS:
+        raise ValueError(f"there is no stream {stream!r}; name stdout or stderr")
+    return stream
