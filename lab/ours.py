@@ -1,6 +1,9 @@
 """A gramway site, served by its real processes."""
 
+import itertools
 import os
+import re
+import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -11,9 +14,13 @@ from typing import Self
 import psutil
 
 from clients.user import User
-from gatekeeper import settings, settings_file, site, users
+from gatekeeper import settings, site, users
+from gatekeeper.accounts import own_account
+from gatekeeper.config import settings_file
 from gram.contacts import ServiceContact
-from gsi.credential import read_proxy
+from gsi import gridmap
+from gsi.ca import Authority
+from gsi.credential import Credential, read_proxy
 from gsi.trust import TrustFolder
 
 BIN = Path(sys.executable).parent
@@ -22,7 +29,13 @@ SYSTEM_PATH = "/usr/bin:/bin:/usr/sbin:/sbin"
 
 class OurSite:
     def __init__(
-        self, top: Path, settings_text: str = "", enter: Sequence[str] = (), *, shared: bool = False
+        self,
+        top: Path,
+        settings_text: str = "",
+        enter: Sequence[str] = (),
+        *,
+        shared: bool = False,
+        sections: str = "",
     ) -> None:
         """`enter` is a command that puts what follows it into another network."""
         self.folder, self.home, self.log = top / "site", top / "home", top / "log"
@@ -31,10 +44,33 @@ class OurSite:
         self.home.mkdir(parents=True)
         site.create(self.folder, port=0, shared=shared)
         path = self.folder / settings.FILE_NAME
-        path.write_text(settings_text + "\n" + path.read_text())
+        path.write_text(settings_text + "\n" + path.read_text() + sections)
+        self._load()
+
+    def _load(self) -> None:
         self.settings = settings_file.load(self.folder)
         self.contact = ServiceContact(self.settings.host, self.settings.port)
         self.address = self.settings.contact
+
+    def move_to(self, address: str) -> None:
+        """Before it is served. It gets a certificate for that address."""
+        path = self.folder / settings.FILE_NAME
+        path.write_text(re.sub(r"(?m)^(host|listen) = .*", rf'\1 = "{address}"', path.read_text()))
+        self._load()
+        authority = Authority(Credential.from_pem((self.folder / "ca.pem").read_bytes()))
+        files = self.settings.host_certificate, self.settings.host_key
+        users.save_pair(authority.issue_host([address]), *files)
+
+    def let_in(self, other: "OurSite") -> None:
+        """The other's first user."""
+        if other is not self:
+            self.let_in_others(other.settings.trust_folder, other.user().identity)
+
+    def let_in_others(self, trust_folder: Path, identity: str) -> None:
+        """Each folder gets the other's CAs."""
+        for source, target in itertools.permutations([trust_folder, self.settings.trust_folder]):
+            shutil.copytree(source, target, dirs_exist_ok=True)
+        gridmap.append(self.settings.grid_mapfile, identity, own_account().name)
 
     def start(self) -> None:
         with self.log.open("ab") as log:

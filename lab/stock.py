@@ -8,6 +8,8 @@ import tempfile
 from pathlib import Path
 from typing import Self
 
+import psutil
+
 from lab.ours import SYSTEM_PATH
 
 ADDRESS = "localhost:2119"
@@ -27,6 +29,11 @@ def missing_for_site() -> str | None:
     programs = ("ip", "tini", "globus-gatekeeper", "globus-job-manager", "grid-proxy-init")
     absent = [name for name in programs if not shutil.which(name, path=SYSTEM_PATH)]
     return f"needs {', '.join(absent)}; see lab/gram5-site" if absent else missing_for_clients()
+
+
+def missing_for_library() -> str | None:
+    is_there = Path("/usr/include/globus/globus_gram_client.h").exists() and shutil.which("cc")
+    return None if is_there else "needs gcc, pkg-config and libglobus-gram-client-dev"
 
 
 class StockSite:
@@ -50,6 +57,11 @@ class StockSite:
     def __exit__(self, *_: object) -> None:
         self._script("down")
         shutil.rmtree(self.folder, ignore_errors=True)
+
+    def stop_gatekeeper(self) -> None:
+        gatekeeper = psutil.Process(int((self.folder / "gatekeeper.pid").read_text()))
+        gatekeeper.kill()
+        gatekeeper.wait()
 
     def _script(self, verb: str) -> subprocess.CompletedProcess[bytes]:
         environment = {"PATH": SYSTEM_PATH, "QUICKACK": "1"}

@@ -1,13 +1,19 @@
 import os
+import signal
 
 import pytest
 from hypothesis import settings
 
+from clusters import lab  # noqa: F401 - a fixture
 from lab import stock
-from support import Harness
+from servers import servers  # noqa: F401 - a fixture
+from support import IMPATIENT, Harness
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# A shell's `&` has this ignored, and the commands that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -20,10 +26,21 @@ def pytest_runtest_makereport():
     return report
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A module's schedulers are started once, and early, since its tests mostly wait."""
+    items.sort(key=lambda item: "lab" not in item.fixturenames)
+    for item in items:
+        if {"lab", "servers"}.intersection(item.fixturenames):
+            item.add_marker(pytest.mark.xdist_group(item.module.__name__))
+
+
 @pytest.fixture(scope="session")
 def common_site(tmp_path_factory):
     # With a quote in it, so that every test also tests our quoting of paths.
-    with Harness(tmp_path_factory.mktemp("site") / "ada's", "cancel_grace_seconds = 1") as site:
+    with Harness(
+        tmp_path_factory.mktemp("site") / "ada's", "cancel_grace_seconds = 1", sections=IMPATIENT
+    ) as site:
         yield site
 
 
@@ -32,6 +49,12 @@ def site(common_site):
     """One site for all the tests that do it no harm."""
     yield common_site
     common_site.check_log()
+
+
+@pytest.fixture
+def client(site):
+    with site.connect() as connected:
+        yield connected
 
 
 @pytest.fixture
@@ -44,8 +67,8 @@ def new_site(sites_folder):
     """Makes running sites, for tests that change or kill one."""
     made = []
 
-    def make(settings_text="", sabotage=False):
-        made.append(Harness(sites_folder / f"site {len(made)}", settings_text))
+    def make(settings_text="", sabotage=False, sections=""):
+        made.append(Harness(sites_folder / f"site {len(made)}", settings_text, sections=sections))
         if sabotage:
             made[-1].allow_sabotage()
         made[-1].start()

@@ -8,6 +8,7 @@ from cryptography.hazmat import asn1
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.x509.oid import NameOID
 
+from gatekeeper import users
 from gsi import proxy
 from gsi.credential import Credential, new_key
 
@@ -55,3 +56,12 @@ def crl(issuer, *revoked, hours=1, signer=None, encoding=serialization.Encoding.
         entry = x509.RevokedCertificateBuilder(each.certificate.serial_number, now)
         builder = builder.add_revoked_certificate(entry.build())
     return builder.sign(signer or issuer.key, hashes.SHA256()).public_bytes(encoding)
+
+
+def authority_of(site):
+    return Credential.from_pem((site.folder / "ca.pem").read_bytes())
+
+
+def replace_host(site, hours):
+    host = certify(authority_of(site), below(authority_of(site), "localhost"), hours=hours)
+    users.save_pair(host, site.settings.host_certificate, site.settings.host_key)

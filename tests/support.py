@@ -7,12 +7,14 @@ import subprocess
 import tempfile
 import time
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
 import pytest
+import requests
 
+import gramway
 from clients.files import Files
 from clients.gatekeeper import ask, calling_gatekeeper, delegate
 from clients.job import RemoteJob
@@ -20,10 +22,16 @@ from clients.requests import as_one_job
 from clients.submission import Plan, Submission
 from clients.user import User
 from clients.watch import wait_for_end
+from gass.access import Access
+from gass.copier import Copier, Transfer
+from gass.patience import Patience
+from gass.rules import Rules
 from gass.server import FileServer
+from gass.storages import Storages
+from gram.checksums import Checksum
 from gram.envelope import Reply, Request, take_reply, take_request
 from gram.errors import GramError
-from gram.locations import encode_path
+from gram.locations import encode_path, file_url, is_url, parse_url
 from gram.messages import Acceptance, JobRequest, OutputRequest, Status
 from gsi import proxy
 from gsi.channel import Channel
@@ -32,6 +40,7 @@ from lab.ours import BIN, SYSTEM_PATH, OurSite
 from rsl.parser import parse
 
 KEPT = "(stdout=$(GLOBUS_CACHED_STDOUT))(stderr=$(GLOBUS_CACHED_STDERR))"
+IMPATIENT = "\n[staging]\nretry_seconds = 1\n"
 
 
 def cases(name):
@@ -82,6 +91,15 @@ def eventually(condition, seconds=30):
     return result
 
 
+class Process(subprocess.Popen):
+    """A test that has failed or timed out would wait for ever for a plain one."""
+
+    def __exit__(self, error_type, *rest):
+        if error_type:
+            self.kill()
+        return super().__exit__(error_type, *rest)
+
+
 class Pipe:
     """A FIFO at which a test and its job meet."""
 
@@ -105,13 +123,43 @@ class Result:
     job: RemoteJob
 
 
+class Https(requests.Session):
+    def __init__(self, site, proxy):
+        super().__init__()
+        self.base, self.trust_env = f"https://{site.address}", False
+        self.cert, self.verify = str(proxy), str(site.settings.trust_folder)
+
+    def request(self, method, url, **options):
+        return super().request(
+            method, f"{self.base}/v1{url}" if ":" not in url[:6] else url, **options
+        )
+
+
 class Harness(OurSite):
+    def __init__(self, top, settings_text="", *more, **options):
+        if "idle_manager_seconds" not in settings_text:  # many tests wait for the last to exit
+            settings_text += "\nidle_manager_seconds = 0.1"
+        super().__init__(top, settings_text, *more, **options)
+
     def command(self, *command, user="user", stock=False, env=(), **options):
         return run(*command, env=self.environment(user, stock=stock) | dict(env), **options)
 
-    def spawn(self, *command, stock=False, **options):
+    def spawn(self, *command, user="user", stock=False, env=(), **options):
         options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "text": True, **options}
-        return subprocess.Popen(command, env=self.environment(stock=stock), **options)
+        return Process(command, env=self.environment(user, stock=stock) | dict(env), **options)
+
+    def gramway(self, *arguments, **options):
+        return self.command("gramway", *arguments, **options)
+
+    def connect(self, user="user", service="jobmanager"):
+        """Through the library."""
+        proxy = self.environment(user)["X509_USER_PROXY"]
+        trust = self.settings.trust_folder
+        return gramway.connect(f"{self.address}/{service}", proxy=proxy, trust=trust)
+
+    def https(self, user="user", proxy=None):
+        """A client that shares no code with ours."""
+        return Https(self, proxy or self.environment(user)["X509_USER_PROXY"])
 
     def submit(
         self, rsl, user=None, callback="", mask=0xFFFFF, submission_id=None, service="jobmanager"
@@ -130,12 +178,12 @@ class Harness(OurSite):
     def finish(self, rsl, **options):
         return wait_for_end(self.submit(rsl, **options))
 
-    def run(self, rsl, user=None, files=Files.WRITE, **options):
+    def run(self, rsl, user=None, files=Files.WRITE, service="jobmanager", **options):
         """As `globusrun -w`, without the cost of a process."""
         user = user or self.user()
         with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
             plan = Plan(
-                contact=self.contact,
+                contact=replace(self.contact, service=service),
                 request=as_one_job(parse(rsl)),
                 files=files,
                 consoles=(out.fileno(), err.fileno()),
@@ -214,8 +262,31 @@ def raw(port, user, request):
         return channel.read(take_reply).fields
 
 
+def copier_for(user, rules=None, seconds=0, **parts):
+    rules = rules or Rules()
+    access = Access(
+        credential=lambda: user.proxy,
+        identity=user.identity,
+        trust=user.trust,
+        writer=1,
+        rules=rules,
+    )
+    patience = Patience(seconds=seconds, stall_seconds=rules.stall_seconds)
+    return Copier(Storages(access), patience, **parts)
+
+
+def transfer(source, destination, checksum=None):
+    ends = (
+        parse_url(end)
+        if is_url(str(end))
+        else file_url(os.path.abspath(end) + "/" * str(end).endswith("/"))
+        for end in (source, destination)
+    )
+    return Transfer(*ends, checksum and Checksum.parse(checksum))
+
+
 def here(name):
-    return f"$(GLOBUSRUN_GASS_URL)#{q(encode_path(str(Path(name).absolute())))}"
+    return f"$(GLOBUSRUN_GASS_URL)#{q(encode_path(os.path.join(os.getcwd(), name)))}"
 
 
 @contextmanager

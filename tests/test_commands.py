@@ -14,7 +14,7 @@ import pytest
 from forgery import forged_proxy
 from gsi.proxy import make_proxy
 from lab.ours import BIN, SYSTEM_PATH
-from support import Pipe, eventually, is_gone, q, run, sh
+from support import Pipe, Process, eventually, is_gone, q, run, sh
 
 COMMANDS = sorted(path.name for path in BIN.iterdir() if path.name.startswith(("globus", "grid-")))
 
@@ -50,7 +50,7 @@ def test_a_private_site_leaves_nothing_behind_when_its_command_is_killed():
     Path("tmp").mkdir()
     env = {"PATH": f"{BIN}:{SYSTEM_PATH}", "HOME": os.getcwd(), "TMPDIR": os.path.abspath("tmp")}
     line = ["gramway", "run", "/bin/sh", "-c", "echo $$; exec sleep 100"]
-    with subprocess.Popen(line, env=env, stdout=subprocess.PIPE) as client:
+    with Process(line, env=env, stdout=subprocess.PIPE) as client:
         job = int(client.stdout.readline())
         client.kill()
     eventually(lambda: not os.listdir("tmp"))
@@ -195,7 +195,11 @@ def test_each_common_mistake_gets_one_line_with_its_cure(site):
         (f"{site.address}:host@gk", {}, "certificate is for localhost"),
         (f"localhost:{closed_port()}", {}, "nothing listens at localhost"),
         ("two words", {}, "is not a contact"),
-        (site.address, {"GLOBUS_TCP_PORT_RANGE": "many"}, "40000,40100"),
+        (
+            site.address,
+            {"GLOBUS_TCP_PORT_RANGE": "many", "GRAMWAY_PROTOCOL": "gram"},
+            "40000,40100",
+        ),
     ]:
         for command in (["globus-job-run", contact], ["gramway", "run", "-r", contact]):
             done = site.command(*command, "/bin/true", env=env)

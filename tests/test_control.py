@@ -1,8 +1,11 @@
 """Holds, suspension, signals and restart."""
 
+import itertools
 import json
 import os
 import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -40,7 +43,7 @@ def submit_file(site, rsl, *flags):
 
 def test_each_hold_stops_the_job_where_its_files_can_be_looked_at(new_site):
     site = new_site()
-    files = f"(file_stage_in=(file:/etc/passwd in))(file_stage_out=(out file:{Path.cwd()}/back))"
+    files = f"(file_stage_in=(file:/etc/shells in))(file_stage_out=(out file:{Path.cwd()}/back))"
     holds = "(holdState=StageIn pending STAGE_OUT clean-up)(file_clean_up=in out)"
     job = site.submit(sh("cp in out", files + holds))
     for step, state, present in [
@@ -237,3 +240,21 @@ def test_a_client_is_told_when_another_has_had_the_output(site):
     eventually(lambda: not site.job_folder(job).exists())
     again = site.run(f"&(restart={job.contact})")
     assert (again.out, "stdout is incomplete here" in again.err) == ("", True)
+
+
+def test_output_is_read_whole_while_its_job_keeps_changing(site):
+    job, is_over = site.submit(sh("echo said; sleep 60", KEPT)), threading.Event()
+    eventually(lambda: output_of(job))
+
+    def change():
+        for number in itertools.takewhile(lambda _: not is_over.is_set(), itertools.count()):
+            job.signal(Signal.PRIORITY, str(number))
+
+    with ThreadPoolExecutor() as pool:
+        for _ in range(3):
+            pool.submit(change)
+        try:
+            assert {output_of(job) for _ in range(60)} == {"said\n"}
+        finally:
+            is_over.set()
+    job.cancel()

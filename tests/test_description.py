@@ -1,12 +1,16 @@
+from operator import attrgetter
 from pathlib import Path
 
 import pytest
 
 from gram.attributes import Attributes
-from gram.description import JobType, StageIn, StageOut, describe
+from gram.description import describe
 from gram.errors import GramError
+from gram.file_attributes import StageIn, StageOut
 from gram.locations import Kept, Url
-from gram.substitutions import parse_request, substitute
+from gram.reading import parse_request
+from gram.resources import JobType
+from gram.substitutions import substitute
 
 HOME = Path("/home/ada")
 
@@ -25,14 +29,18 @@ def described(relations, head="&(executable=/bin/true)"):
         ("(directory=/tmp)(stdin=~/in)", "stdin", HOME / "in"),
         ("(executable=file:///opt/a%20b)", "executable", Path("/opt/a b")),
         ('(stdin="HTTPS://h/a b#1%.txt%41")', "stdin", Url("h", 443, "/a%20b%231%25.txt%41")),
-        ("(count=1)(&(&(count=004)))", "count", 4),
-        ("(count=4)(jobType=SINGLE)", "processes", 1),
-        ("(jobtype=Mpi)", "job_type", JobType.MPI),
+        ("(count=1)(&(&(count=004)))", "resources.count", 4),
+        ("(count=4)(jobType=SINGLE)", "resources.processes", 1),
+        ("(jobtype=Mpi)", "resources.job_type", JobType.MPI),
+        ("(host_count=3)", "resources.count", 3),
+        ("(max_wall_time=3)(max_time=2)", "resources.wall_seconds", 120),
+        ("(licenses=a (b 2))", "resources.licenses", {"a": 1, "b": 2}),
+        ("(email_address=a@b)(email_on_execution=yes)", "resources.email_on", {"execution"}),
         ("(dryRun=true)", "dry_run", True),
         ("(dry_run=No)", "dry_run", False),
-        ("(max_wall_time=10)", "max_wall_seconds", 600),
-        ("(max_cpu_time=0.5)", "max_cpu_seconds", 30),
-        ("(max_time=0)", "max_seconds", None),
+        ("(max_wall_time=10)", "resources.wall_seconds", 600),
+        ("(max_cpu_time=0.5)", "resources.cpu_seconds", 30),
+        ("(max_time=0)", "resources.wall_seconds", None),
         ('(environment=(A 1)(A "")(b.c d))', "environment", {"A": "", "b.c": "d"}),
         ("(stdout=(a)(/dev/null)(a)(b))", "stdout", (HOME / "a", HOME / "b")),
         ("(stderr=x-gass-cache://j/stderr tag)", "stderr", (Kept("x-gass-cache://j/stderr"),)),
@@ -52,7 +60,7 @@ def described(relations, head="&(executable=/bin/true)"):
     ],
 )
 def test_values(relations, field, value):
-    assert getattr(described(relations), field) == value
+    assert attrgetter(field)(described(relations)) == value
 
 
 @pytest.mark.parametrize(
@@ -72,6 +80,10 @@ def test_values(relations, field, value):
         ("(dry_run=maybe)", 53, "choose from"),
         ("(save_state=2)", 112, "choose from"),
         ("(gram_my_job=x)", 20, "choose from"),
+        ("(count=2)(host_count=3)", 56, "more than count"),
+        ("(start_time=2031-05-04T09:30)", 134, "with its zone"),
+        ("(licenses=(matlab none))", 134, "(matlab 2)"),
+        ('(name="a\tb")', 134, "control character"),
         ("(two_phase=x)", 114, "whole number"),
         ("(executable=my program)", 55, "in quotes"),
         ('(executable="")', 55, "is empty"),
@@ -80,7 +92,18 @@ def test_values(relations, field, value):
         ('(environment=("A=B" 1))', 54, "cannot hold the name"),
         ("(directory=https://h/x)", 52, "a path at the site"),
         ("(stdout=my file)", 65, "quote any blanks"),
-        ("(stdin=gopher://h/x)", 64, 'cannot use "gopher" URLs'),
+        ("(stdin=ftp://a%0Ab@h/x)", 64, "control character"),
+        ("(stdin=ftp://h/x/)", 64, "names a folder"),
+        ("(stdin=ftp://ada:secret@h:0/x)", 64, '"ftp://ada@h:0/x"'),
+        ("(stdin=x-gass-cache://a/../b)", 64, "no .."),
+        ("(stdin_checksum=md5:0)", 64, "for a fetched stdin"),
+        ("(file_stage_in=(file:/a b crc:1))", 141, "write it as sha256:HEX"),
+        ("(file_stage_in=(file:/a b md5:12))", 141, "takes 32 hex digits"),
+        ("(file_stage_out=(a/ file:/b/ adler32:1))", 143, "one for each file"),
+        *(
+            (f"(file_clean_up={q}/)", 145, "inside the job's directory")
+            for q in (".", "a/../..", "")
+        ),
         ("(stdin=https://h:99999/x)", 64, "malformed URL"),
         ("(stdin=file:/a%00)", 64, "malformed URL"),
         ("(file_stage_in=(in.txt in.txt))", 141, "needs a URL"),

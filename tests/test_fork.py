@@ -1,6 +1,7 @@
 """What a job is given on fork, and how it ends."""
 
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -9,10 +10,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from adapters import processes
+from adapters.fork import Fork, Submission
 from clients.watch import wait_for_end
 from gram.states import State
 from gram.substitutions import stand_ins
-from support import KEPT, Pipe, eventually, is_gone, output_of, q, refusal, sh, states_of
+from support import KEPT, Pipe, Process, eventually, is_gone, output_of, q, refusal, sh, states_of
 
 
 def test_a_job_passes_through_every_state(site):
@@ -225,3 +228,26 @@ def test_the_log_and_description_that_a_request_asks_for(site):
     assert "DONE exit_code=3" in log.read_text()
     assert "TRACE" not in log.read_text()
     assert '(arguments=-c "exit 3")' in (site.home / f"gram_{job.contact.second}.rsl").read_text()
+
+
+@pytest.mark.parametrize("is_pid_known", [True, False])
+def test_a_cancel_never_wakes_the_script_that_it_has_stopped(tmp_path, monkeypatch, is_pid_known):
+    """Woken between the end of its children and its own, a young script would start the program."""
+    script, pipe = tmp_path / "script", Pipe("ready")
+    script.write_text(f"trap '' TERM; echo >{pipe.path}; while :; do :; done")
+    job = Submission(
+        10**14 + os.getpid(), None, tmp_path, script, tmp_path / "log", tmp_path / "started"
+    )
+    pid, sent, send = Fork().submit(job), [], psutil.Process.send_signal
+    pipe.hear()
+    monkeypatch.setattr(psutil.Process, "send_signal", lambda *to: sent.append(to[1]) or send(*to))
+    Fork().cancel(job, pid if is_pid_known else Fork().find(job), grace_seconds=1)
+    assert (list(filter(None, sent)), is_gone(pid)) == ([signal.SIGSTOP, signal.SIGKILL], True)
+
+
+def test_processes_are_ended_by_a_python_that_has_no_pidfd(monkeypatch):
+    monkeypatch.delattr(os, "pidfd_open", raising=False)
+    # Not psutil's own wait: it remembers that there was a pidfd_open.
+    with Process(["sleep", "100"]) as sleeper:
+        processes.end(lambda: [psutil.Process(sleeper.pid)], 5)
+        assert sleeper.poll() == -signal.SIGTERM

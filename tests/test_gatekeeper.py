@@ -136,7 +136,7 @@ def test_bad_job_requests(site):
         assert gatekeeper.ask(channel, "localhost", request)["status"] == "29"
     assert refusal(site.submit, sh("x" * (2 << 20)))[0] == 2
     assert refusal(site.submit, "&(" * 20_000)[0] == 48
-    assert refusal(site.submit, "+(&(executable=a))")[0] == 48
+    assert refusal(site.submit, "|(&(executable=a))")[0] == 48
     code, words = refusal(gatekeeper.ping, site.user(), replace(site.contact, service="nosuch"))
     assert (code, "jobmanager-fork" in words) == (93, True)
 
@@ -159,7 +159,7 @@ def test_rubbish_on_the_port_harms_nobody(site):
 
 
 def test_callbacks_skip_idle_states_keep_their_order_and_are_retried(site):
-    staging = "(file_stage_in=(file:/etc/passwd a))(file_stage_out=(a file:/dev/null))"
+    staging = "(file_stage_in=(file:/etc/shells a))(file_stage_out=(a file:/dev/null))"
     for more, ignore, mask, expected in [
         ("", 0, 0xFFFFF, ["ACTIVE", "DONE"]),
         (staging, 1, 0xFFFFF, ["STAGE_IN", "ACTIVE", "STAGE_OUT", "DONE"]),

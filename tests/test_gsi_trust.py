@@ -1,4 +1,5 @@
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 from cryptography import x509
@@ -172,6 +173,24 @@ def test_a_removed_ca_is_distrusted_at_once_even_if_the_peer_sends_it(trust, ca,
     ca_file.unlink()
     with pytest.raises(UntrustedCa, match="Certificate Authority"):
         trust.verify(chain)
+
+
+def test_a_chain_that_has_passed_is_refused_once_it_expires_or_its_ca_is_replaced(
+    trust, ca_file, ada, monkeypatch
+):
+    hers, builds, build = forged_proxy(ada), [], trust._build_chain
+    monkeypatch.setattr(trust, "_build_chain", lambda chain: builds.append(1) or build(chain))
+    assert trust.verify(hers.chain) == trust.verify(hers.chain)
+    assert len(builds) == 1
+    with (
+        monkeypatch.context() as later
+    ):  # OpenSSL has its own clock, so it is enough that it is asked
+        later.setattr("gsi.trust.datetime", SimpleNamespace(now=lambda _: hers.expires))
+        trust.verify(hers.chain)
+    assert len(builds) == 2
+    twin = certify(ada, ada.certificate.issuer, x509.BasicConstraints(True, None), key=new_key())
+    ca_file.write_bytes(twin.certificate.public_bytes(Encoding.PEM))
+    assert refusal(trust, hers)
 
 
 def test_dates_strength_and_length(trust, ada):

@@ -4,21 +4,23 @@ from dataclasses import replace
 from functools import partial
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gatekeeper import controls
+from adapters.base import Phase, Sighting
+from gatekeeper import controls, managers
 from gram.errors import Code, GramError
 from gram.states import Hold, State
 from jobmanager import protocol
 from jobmanager.job import Files, Job, Report
 from jobmanager.lifecycle import INITIAL, TRANSITIONS, Event, IllegalEvent, advance
 
-TEXTS = "contact identity account service adapter home folder cache credential"
+TEXTS = "contact identity account service home folder cache credential"
 NEW = Job(
     id=1,
     accepted_at=0,
     cleared_at=0,
+    adapter="fork",
     **dict.fromkeys(TEXTS.split(), ""),
 )
 
@@ -31,7 +33,7 @@ def test_every_state_is_reachable_and_every_live_one_can_fail():
 
 reports = st.builds(
     Report,
-    events=st.lists(st.sampled_from(Event), max_size=2).map(tuple),
+    events=st.lists(st.sampled_from(sorted(set(Event) - {Event.RETRIED})), max_size=2).map(tuple),
     exit_code=st.none() | st.integers(0, 255),
     failure_code=st.sampled_from([0, 0, 0, 9]),
 )
@@ -57,7 +59,7 @@ def test_no_sequence_of_reports_breaks_the_rules(head_start, steps):
         assert job.state.is_final == (job.ended_at is not None)
         if job.state.is_final:
             assert (job.state is State.FAILED) == bool(job.failure_code)
-    assert history.count(State.PENDING) <= 1
+    assert history.count(State.STAGE_IN) <= 1
     if job.state is State.DONE:
         assert history[:2] + history[-2:] == [
             State.STAGE_IN,
@@ -71,6 +73,22 @@ def test_a_cancel_that_is_stored_first_beats_the_end():
     job, _ = NEW.after(Report(events=tuple(HAPPY[:-1])), 0)
     job, _ = job.doomed(Code.USER_CANCELLED, "cancelled").after(Report(events=(HAPPY[-1],)), 0)
     assert (job.state, job.failure_code) == (State.FAILED, 8)
+
+
+@pytest.mark.parametrize("steps", range(6))
+@pytest.mark.parametrize("code", [Code.STAGING_OUT, Code.USER_CANCELLED])
+def test_only_results_that_are_stuck_can_be_retried_and_not_by_a_manager(steps, code):
+    ended = Report(events=tuple(HAPPY[:steps]), exit_code=0 if steps > 3 else None)
+    job, retry = NEW.after(ended, 0)[0].doomed(code, "why"), Report(events=(Event.RETRIED,))
+    while job.needs_manager:
+        job = take_a_step(job)
+    if (steps, code) == (4, Code.STAGING_OUT):
+        assert take_a_step(job.after(retry, 2)[0]).state is State.DONE
+    else:
+        with pytest.raises(ValueError, match="no results"):
+            job.after(retry, 2)
+    with pytest.raises(ValueError, match="only an owner"):
+        protocol.decode_from_manager(protocol.encode(retry)[4:])
 
 
 def test_a_job_cannot_start_before_it_is_cleared():
@@ -122,6 +140,54 @@ def test_no_sequence_of_commands_passes_a_hold_or_strands_a_job(actions):
     assert (job.state.is_final, job.files) == (True, Files.GONE)
 
 
+PROMPT = {"hold": Phase.PENDING, "suspend": Phase.SUSPENDED, "resume": Phase.RUNNING}
+
+
+def take_a_batch_step(job, is_refused=False):
+    """As `take_a_step`, with a scheduler that obeys at once or refuses."""
+    if not job.is_with_adapter or job.is_doomed:
+        return take_a_step(job)
+    if order := job.next_order:
+        report = Report(order=order, priority=job.priority, refusal="no" * is_refused)
+        if order in PROMPT and not is_refused:
+            report = replace(report, sighting=Sighting(PROMPT[order]))
+    elif not job.scheduler_id:
+        report = Report(is_withdrawn=True) if job.held_before else Report(scheduler_id="1")
+    elif job.has_left_scheduler:
+        report = Report(events=(Event.EXITED,))
+    elif job.told_held or job.state is State.SUSPENDED:
+        return job
+    else:
+        report = Report(sighting=Sighting(Phase.ENDED if job.started_at else Phase.RUNNING))
+    assert job.needs_manager or job.is_polled  # or nobody would make that report
+    return job.after(report, 1)[0]
+
+
+def sight(phase, job):
+    return job.after(Report(sighting=Sighting(phase)), 1)[0] if job.is_polled else job
+
+
+BATCH_ACTIONS = [take_a_batch_step] * 8 + [partial(take_a_batch_step, is_refused=True)]
+BATCH_ACTIONS += [*COMMANDS, partial(controls.prioritize, 5), *(partial(sight, p) for p in Phase)]
+
+
+@settings(max_examples=500)
+@given(st.lists(st.sampled_from(BATCH_ACTIONS), max_size=40))
+def test_nothing_that_an_owner_or_a_scheduler_does_strands_a_batch_job(actions):
+    job = replace(NEW, adapter="slurm", cleared_at=None)
+    for _ in range(3):
+        job = take_a_batch_step(job)
+    for action in actions:
+        with suppress(GramError):
+            job = action(job)
+    for _ in range(30):
+        for action in (controls.resume, controls.release):
+            with suppress(GramError):
+                job = action(job)
+        job = take_a_batch_step(job)
+    assert (job.state.is_final, job.files) == (True, Files.GONE)
+
+
 def test_an_illegal_event_is_named():
     with pytest.raises(IllegalEvent, match="DONE cannot have started"):
         advance(State.DONE, Event.STARTED)
@@ -134,13 +200,32 @@ anything = st.recursive(
 )
 
 
-@given(st.sampled_from([Report(), protocol.Rest(1), protocol.Outcome()]), anything, st.data())
+MESSAGES = [Report(), protocol.Rest(1), protocol.Outcome(), protocol.Seen(0, Sighting(Phase.GONE))]
+
+
+@given(st.sampled_from(MESSAGES), anything, st.data())
 def test_nonsense_from_a_manager_is_refused_or_harmless(message, value, data):
     kind, fields = json.loads(protocol.encode(message)[4:])
-    fields[data.draw(st.sampled_from(sorted(fields)))] = value
+    fields[data.draw(st.sampled_from(sorted(vars(message))))] = value
     try:
         decoded = protocol.decode_from_manager(json.dumps([kind, fields]).encode())
     except ValueError:
         return
     assert protocol.decode_from_manager(protocol.encode(decoded)[4:]) == decoded
     assert getattr(decoded, "reason", "").isprintable()
+
+
+@pytest.mark.parametrize(
+    ("revision", "rest", "watched", "is_slowed"),
+    [
+        pytest.param(2, None, None, False, id="it changed the job"),
+        pytest.param(1, protocol.Rest(1, 105), None, False, id="it waits long, as for room"),
+        pytest.param(1, protocol.Rest(1, 101), None, True, id="it is back soon"),
+        pytest.param(1, None, None, True, id="it died"),
+        pytest.param(1, protocol.Rest(0, 105), None, True, id="its rest is out of date"),
+        pytest.param(1, protocol.Rest(1, 105), 7, True, id="its descriptor may ring at once"),
+    ],
+)
+def test_only_managers_that_could_spin_are_slowed(revision, rest, watched, is_slowed):
+    before, after = replace(NEW, revision=1), replace(NEW, revision=revision)
+    assert managers._was_fruitless(before, after, rest, watched, now=100) is is_slowed

@@ -2,12 +2,14 @@
 
 import resource
 import socket
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from clients import gatekeeper
+from clients.patience import patiently
 from clients.watch import wait_for_end
 from gatekeeper import users as site_users
 from gram.states import Signal, State
@@ -61,13 +63,19 @@ def test_a_thousand_idle_connections_keep_nobody_out(new_site, capacity, still_o
     site = new_site(f"max_unauthenticated = {capacity}\nhandshake_seconds = 9999")
     site_users.add_user(site.settings, "bob")
     users = [site.user(), site.user("bob")]
-    ports = [site.contact.port, *(site.run(sh("true"), user).job.contact.port for user in users)]
+    jobs = [site.run(sh("true"), user).job for user in users]
+    ports = [site.contact.port, *(job.contact.port for job in jobs)]
     with ExitStack() as idle:
         for number in range(1000):
             connection = idle.enter_context(
                 socket.create_connection(("127.0.0.1", ports[number % 3]))
             )
-            connection.send(b"\x16\x03"[: number % 3])
+            with suppress(ConnectionError):  # another port's backlog may have pushed it out already
+                connection.send(b"\x16\x03"[: number % 3])
+        # Until every port's backlog has been taken, one of us is not the newcomer.
+        for job in jobs:
+            patiently(job.status)
+            patiently(partial(site.submit, sh("true"), job.user))
         for user in users:
             result = site.run(sh("echo served"), user)
             assert (result.out, result.job.status().state) == ("served\n", State.DONE)

@@ -103,7 +103,8 @@ def test_a_proxy_can_sign_a_proxy():
         ("-valid soon", "such as 12:30"),
         ("-cert absent", "cannot read absent"),
         ("-cert ca.pem", "does not belong to the certificate"),
-        ("-key ca.pem", "chmod 600"),
+        ("-key ca.pem", "is not a PEM key"),
+        ("-key open", "chmod 600"),
         ("-out .globus/userkey.pem", "would overwrite"),
         ("-out .globus", "not an ordinary file"),
         ("-out no/such", "cannot write no/such"),
@@ -111,6 +112,8 @@ def test_a_proxy_can_sign_a_proxy():
     ],
 )
 def test_mistakes(flags, words):
+    shutil.copy("plain", "open")
+    Path("open").chmod(0o644)
     done = command("grid-proxy-init", *flags.split())
     assert (done.returncode, words in done.stderr) == (1, True), done.stderr
     assert not Path("proxy").exists()

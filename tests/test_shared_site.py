@@ -16,6 +16,7 @@ from clients import gatekeeper
 from clients.job import RemoteJob
 from clients.user import User
 from clients.watch import wait_for_end
+from clusters import require_shareable, system
 from gatekeeper import safety
 from gatekeeper import users as site_users
 from gatekeeper.errors import SiteError
@@ -35,10 +36,6 @@ from support import KEPT, Harness, Pipe, eventually, output_of, q, refusal, run
 
 def sh(script, more=""):
     return f"&(executable=/bin/sh)(arguments=-c {q(script)}){more}"
-
-
-def system(*command):
-    subprocess.run([shutil.which(command[0], path="/usr/sbin:/usr/bin"), *command[1:]], check=True)
 
 
 @pytest.fixture(scope="session")
@@ -67,12 +64,7 @@ def idle(people):
     top = Path(tempfile.mkdtemp())
     top.chmod(0o755)
     site = Harness(top, shared=True)
-    try:
-        safety.check_shared(site.settings)
-    except SiteError as error:
-        if str(top) in str(error):
-            raise
-        pytest.skip(f"this checkout cannot serve a shared site: {error}")
+    require_shareable(site)
     for person, entry in people.items():
         site_users.add_user(site.settings, person, entry.pw_name)
     site.ada, site.bob = site.user("ada"), site.user("bob")
@@ -165,7 +157,7 @@ def test_a_link_in_place_of_a_staged_path_gains_a_job_nothing(shared, people):
         assert shared.run(sh(f"ln -sf {target} out", out), shared.bob).status.failure_code == 155
         assert (
             shared.run(
-                sh("true", "(file_stage_in=(file:/etc/passwd out))"), shared.bob
+                sh("true", "(file_stage_in=(file:/etc/shells out))"), shared.bob
             ).status.failure_code
             == 135
         )

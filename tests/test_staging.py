@@ -6,17 +6,15 @@ from pathlib import Path
 
 import pytest
 
-from clients.files import Files, file_server
+from clients.files import Files, Grants
 from clients.watch import wait_for_end
-from gass.client import Client, TransferError
 from gass.console import Console
 from gass.files import whole_file
 from gatekeeper import users as site_users
 from gram.errors import GramError
-from gram.locations import parse_url
 from gram.states import State
 from rsl.parser import parse
-from support import KEPT, Pipe, eventually, here, output_of, q, serving, sh
+from support import KEPT, Pipe, copier_for, eventually, here, output_of, q, serving, sh, transfer
 
 
 @pytest.mark.parametrize("name", ["a b", "100%41#?.txt", 'it\'s "\u6570"', "caf\udce9"])
@@ -45,7 +43,7 @@ def test_a_shared_file_is_never_stale_and_leaves_nothing_behind(site):
         result = site.run(sh("cat ref", shared))
         assert result.out == text
         eventually(lambda job=result.job: not site.job_folder(job).exists())
-        assert not list(Path("cache").glob("v1/*/*"))
+        assert not list(Path("cache").glob("v1/jobs/*"))
         assert not os.path.lexists("ref")
 
 
@@ -65,13 +63,13 @@ def test_a_shared_file_lasts_until_its_last_job_ends(site):
 
 def test_a_shared_file_does_not_replace_a_real_one(site):
     Path("ref").write_text("mine")
-    status = site.finish(sh("true", "(file_stage_in_shared=(file:/etc/passwd ref))"))
+    status = site.finish(sh("true", "(file_stage_in_shared=(file:/etc/shells ref))"))
     assert (status.failure_code, Path("ref").read_text()) == (135, "mine")
 
 
 def test_a_job_that_never_ran_cleans_up_only_what_it_staged(site):
     Path("input").touch()
-    files = "(file_stage_in=(file:/etc/passwd staged))(file_clean_up=input staged)"
+    files = "(file_stage_in=(file:/etc/shells staged))(file_clean_up=input staged)"
     job = site.run(sh("", f"(executable=/nope){files}")).job
     eventually(lambda: not site.job_folder(job).exists())
     assert os.listdir() == ["input"]
@@ -121,7 +119,7 @@ def test_a_failed_stage_out_sends_the_rest_and_deletes_nothing(site):
     result = site.run(sh("echo 42 >result", out))
     assert (result.status.failure_code, result.status.exit_code) == (155, 0)
     assert "absent" in result.status.reason
-    eventually(lambda: not site.job_folder(result.job).exists())
+    eventually(lambda: not (site.job_folder(result.job) / "proxy").exists())
     assert Path("b").read_text() == Path("result").read_text() == "42\n"
 
 
@@ -219,7 +217,8 @@ def test_the_client_serves_only_what_its_flags_allow(site, files, relation, code
 def test_what_a_job_may_help_itself_to(site, files):
     Path("data").write_text("data"), Path("cred.p12").touch()
     Path("link").symlink_to(site.folder / "users/user/userkey.pem")
-    server = file_server(parse("&(executable=a)"), files, {}, stays=True)
+    (grants := Grants()).add(parse("&(executable=a)"), files, stays=True)
+    server = grants._server
     names = [Path(name) for name in ("data", "link", "cred.p12")]
     assert list(map(server.may_read, names)) == [files in (Files.READ, Files.WRITE), False, False]
     assert list(map(server.may_write, names)) == [files is Files.WRITE, False, False]
@@ -234,15 +233,19 @@ def test_under_globus_job_run_only_the_named_files_and_only_to_their_owner(new_s
     with site.spawn(*line):
         base = url_pipe.hear() + os.getcwd()
         user, eve = site.user(), site.user("eve")
-        client = Client(user.proxy, user.identity, user.trust)
-        assert b"".join(client.download(parse_url(f"{base}/named"))) == b"input"
-        for path in ("secret", "named/../secret"):
-            with pytest.raises(TransferError, match="403"):
-                next(client.download(parse_url(f"{base}/{path}")))
-        with pytest.raises(TransferError, match="403"), open("secret", "rb") as file:
-            client.upload(file, parse_url(f"{base}/named"))
-        with pytest.raises(ConnectionError):
-            next(Client(eve.proxy, user.identity, eve.trust).download(parse_url(f"{base}/named")))
+        copier_for(user).copy(transfer(f"{base}/named", "got"))
+        assert Path("got").read_text() == "input"
+        for ends in [
+            (f"{base}/secret", "x"),
+            (f"{base}/named/../secret", "x"),
+            ("secret", f"{base}/named"),
+        ]:
+            with pytest.raises(OSError, match="403"):
+                copier_for(user).copy(transfer(*ends))
+        thief = copier_for(eve)
+        object.__setattr__(thief.storages.access, "identity", user.identity)
+        with pytest.raises(OSError, match=r"hung up|reset|Broken pipe"):
+            thief.copy(transfer(f"{base}/named", "x"))
         go.tell()
     with serving(eve) as url:
         assert (

@@ -64,3 +64,16 @@ def test_a_refused_certificate_gets_a_cure(stock_site):
     stranger = stock_site.environment() | ENVIRONMENT | {"X509_USER_PROXY": "proxy"}
     done = run(*stock_site.enter, "globus-job-run", stock.ADDRESS, "/bin/true", env=stranger)
     assert (done.returncode, "whether it trusts your CA" in done.stderr) == (7, True), done.stderr
+
+
+def test_what_needs_a_gramway_site_is_said_plainly(stock_site):
+    def gramway(*arguments, **options):
+        env = ["env", f"GRAMWAY_SITE={stock.ADDRESS}"]
+        return run(*stock_site.as_user, *env, "gramway", *arguments, env=ENVIRONMENT, **options)
+
+    job = gramway("submit", "/bin/true", check=True).stdout.strip()
+    for arguments in (["jobs"], ["ls", job], ["attach", job], ["rerun", job]):
+        done = gramway(*arguments)
+        assert (done.returncode > 0, "gramway site" in done.stderr) == (True, True), done.stderr
+    done = gramway("run", "/bin/echo", "hi", input="text")
+    assert (done.stdout, "needs a gramway site" in done.stderr) == ("hi\n", True), done.stderr

@@ -3,6 +3,7 @@
 The plan is a JSON file that a test writes. With `point`, the process named by `watch` counts
 the moments just before and just after a step is stored, and at that one kills the `victims`.
 With `say`, a manager whose request holds "rogue" sends those bytes instead of doing its work.
+With `before_storing_id`, the first manager to have submitted its job makes that file and dies.
 """
 
 import json
@@ -32,9 +33,18 @@ def pass_a_point(watch):
             return
     if watch == "manager" and "gatekeeper" in plan["victims"]:
         for sibling in psutil.Process().parent().children():
-            if "gatekeeper" in sibling.cmdline():
+            if "gatekeeper" in (sibling.as_dict(["cmdline"])["cmdline"] or ()):  # or a zombie
                 sibling.kill()
     if watch in plan["victims"]:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def die_before_storing_id(job):
+    plan = read_plan()
+    if (marker := plan.get("before_storing_id")) and not Path(marker).exists():
+        Path(marker).touch()
+        if plan.get("lose_answer"):
+            Path(job.folder, "submitted").unlink(missing_ok=True)
         os.kill(os.getpid(), signal.SIGKILL)
 
 
@@ -45,6 +55,8 @@ def sabotage_managers():
     report, run = Link.report, Manager.run
 
     def watched_report(link, message):
+        if message.scheduler_id:
+            die_before_storing_id(link.job)
         pass_a_point("manager")
         report(link, message)
         pass_a_point("manager")
@@ -61,7 +73,7 @@ def sabotage_managers():
 
 
 def sabotage_gatekeeper():
-    from gatekeeper.store import Store
+    from gatekeeper.stored.store import Store
 
     tell = Store._tell_observers
 

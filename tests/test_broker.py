@@ -1,0 +1,230 @@
+"""Choosing a site, and making a ground request for it."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from clients import api, desk, submission
+from clients.broker.matching import RuledOut, ground, ways_of
+from clients.broker.survey import Offer
+from clusters import section
+from fakes import Puppet
+from gram.contacts import ServiceContact
+from gram.errors import Code, GramError
+from gram.queues import Queue
+from gram.reading import parse_request
+from gramway._cli import dispatch
+from rsl.printer import unparse
+from support import Harness, refusal
+
+OFFER = Offer(
+    site="big",
+    contact=ServiceContact("big"),
+    scheduler="slurm",
+    queue=Queue(name="long", total_slots=64, hosts=4, memory=16000, arch="x86_64", opsys="linux"),
+    limits={"count": 64, "maxwalltime": 600, "priority": 0},
+    attributes=frozenset(
+        {"executable", "count", "queue", "minmemory", "hostcount", "maxwalltime"}
+        | {"qos", "arguments", "rslsubstitution"}
+    ),
+    added_facts={"has_java": True, "software": ["Blast", "gromacs"], "bits": 64},
+    applications=(),
+    is_usual=True,
+    trouble="",
+    closed="",
+)
+
+
+def verdict(relations):
+    (way,) = ways_of(parse_request(f"&{relations}"))
+    try:
+        return unparse(ground(way, OFFER).request).removesuffix("(queue=long)")[1:]
+    except RuledOut as reason:
+        return str(reason)
+
+
+@pytest.mark.parametrize(
+    ("relations", "expected"),
+    [
+        ("(count=8)(memory>=4096)(arch=X86_64)", "(count=8)(min_memory=4096)"),
+        ("(count=13)(memory>4095)", "13 times 4096 MB does not fit on its host(s) of 16000 MB"),
+        ("(memory=100)(min_memory=50)", "(min_memory=50)(min_memory=100)"),
+        ("(memory>=16001)", "(memory>=16001) fails, as its memory is 16000"),
+        ("(count>=5)(count<=9)(count!=5)", "(count=6)"),
+        ("(count<100)", "(count=64)"),
+        ("(count>64)", "its count is at most 64"),
+        ("(count>=5)(count<5)", "(count<5) contradicts the rest of the request"),
+        ("(max_wall_time=601)", "its max_wall_time is at most 600"),
+        ("(host_count=5)", "it has 4 host(s) up"),
+        ("(priority<=10)", ""),
+        ("(gpus=1)", "it cannot honour gpus"),
+        ("(queue!=long)", "(queue!=long) wants another queue"),
+        ("(qos=high)(os=Linux)(hasJava=yes)(software=blast)(bits=64.0)", "(qos=high)"),
+        ("(arch=aarch64 x86_64)(software!=amber)", ""),
+        ("(arch!=x86_64)", "(arch!=x86_64) fails, as its arch is x86_64"),
+        ("(region!=eu)", 'it says nothing of "region"'),
+        ("(exectuable=a)", 'it says nothing of "exectuable"; did you mean "executable"?'),
+        ("(rsl_substitution=(N 70))(count>=$(N))", "its count is at most 64"),
+        ("(arguments=$(HOME))", "(arguments=$(HOME))"),
+    ],
+)
+def test_a_request_against_an_offer(relations, expected):
+    assert verdict(relations) == expected
+
+
+@pytest.mark.parametrize(
+    ("relations", "words"),
+    [
+        ("(memory>=4G)", "sizes are megabytes"),
+        ("(executable!=a)", 'executable takes only "="'),
+        ("(|(a=1)(a=2))" * 40, "over 64 alternatives"),
+    ],
+)
+def test_what_no_site_could_match(relations, words):
+    assert words in refusal(ways_of, parse_request(f"&{relations}"))[1]
+
+
+@pytest.fixture(scope="module")
+def grid(tmp_path_factory):
+    """Two sites, each of which lets the first one's user in."""
+    top = tmp_path_factory.mktemp("grid")
+
+    def made(name, memory):
+        facts = f'[environment]\nWHERE = "{name}"\n[facts]\nmemory = {memory}\ncpus = 32\n'
+        return Harness(top / name, sections=facts)
+
+    small, big = made("small", 40_000), made("big", 50_000)
+    small.let_in(big), big.let_in(small)
+    (top / "index").write_text(f"small {small.address}\nbig {big.address}\ndown localhost:1\n")
+    small.indexed = {"GRAMWAY_INDEX": str(top / "index"), "GRAMWAY_SITE": ""}
+    small.other = big
+    with small, big:
+        yield small
+    small.check_log(), big.check_log()
+
+
+def where(more):
+    return f'&(executable=/bin/sh)(arguments=-c "echo $WHERE $GRAMWAY_SIZE"){more}'
+
+
+def test_the_first_alternative_that_fits_is_run_and_explained(grid):
+    wants = "(|(&(count=3)(free_slots<0))(&(count=2)(site!=small)))(opsys=LINUX)(memory>=10)"
+    done = grid.gramway("run", "--explain", "-f", "-", input=where(wants), env=grid.indexed)
+    assert done.stdout == "big 2\nbig 2\n"
+    lines = done.stderr.splitlines()
+    assert (
+        lines[0] == "big/jobmanager: chosen: count 2, load 6% with this job; with (min_memory=10)"
+    )
+    assert lines[1].startswith("down: ruled out: nothing listens at localhost:1")
+    assert "small/jobmanager: ruled out: alternative 2: (site!=small) fails" in done.stderr
+    by_globusrun = grid.command("globusrun", "-o", where(wants), env=grid.indexed)
+    assert by_globusrun.stdout == done.stdout
+
+
+def test_with_no_fit_each_reason_is_given_and_nothing_is_sent(grid):
+    done = grid.gramway("submit", "-x", "(memory>45000)(site=small)", "/bin/true", env=grid.indexed)
+    assert (done.returncode, done.stdout) == (36, "")
+    assert "small/jobmanager: (memory>45000) fails, as its memory is 40000" in done.stderr
+    assert "big/jobmanager: (site=small) fails" in done.stderr
+
+
+def test_a_named_site_is_the_only_candidate(grid):
+    rsl = where("(|(site=big)(count>=2))")
+    env = {**grid.indexed, "GRAMWAY_SITE": grid.address}
+    assert grid.gramway("run", "-f", "-", input=rsl, env=env).stdout == "small 2\nsmall 2\n"
+    index = "--index", grid.indexed["GRAMWAY_INDEX"]
+    assert grid.gramway("run", *index, "-f", "-", input=rsl).stdout == "big 1\n"
+
+
+def test_subjobs_are_brokered(grid):
+    subjobs = where("(label=a)(site=big)"), where("(label=b)(memory<45000)(count>1)(count<9)")
+    rsl = "+" + "".join(f"({each})" for each in subjobs)
+    done = grid.gramway("run", "--prefix", "-f", "-", input=rsl, env=grid.indexed)
+    assert sorted(done.stdout.splitlines()) == ["a: big 1", "b: small 2", "b: small 2"]
+
+
+def test_batch_services_are_preferred_to_their_head_node_and_other_queues_are_for_need(new_site):
+    puppet = Puppet(Path("puppet"))
+    queues = "name=long max_wall_time=900", "name=usual is_default=yes max_wall_time=60"
+    puppet.on("describe", "".join(f"echo {each}\n" for each in queues))
+    puppet.on("submit", 'echo "queue=$RSL_QUEUE" >>calls; echo 1')
+    site = new_site(sections=section("it", adapter=str(puppet.path)))
+    Path("index").write_text(f"one {site.address}\n")
+    for minutes, chosen in [("30", "usual"), ("90", "long")]:
+        words = "submit", "--index", "index", "--explain", "--json", "-t", minutes, "/bin/true"
+        done = site.gramway(*words)
+        assert f"one/it queue {chosen}: chosen" in done.stderr
+        request = site.https().get(f"/jobs/{json.loads(done.stdout)['id']}/request").json()["rsl"]
+        assert ("(queue=long)" in request) == (chosen == "long")
+
+
+def two_sites(new_site, **options):
+    first, second = new_site(**options), new_site()
+    second.let_in(first)
+    Path("index").write_text(f"first {first.address}\nsecond {second.address}\n")
+    return first, second
+
+
+JOBS = {"rsl": "&(executable=/bin/true)", "submit file": "executable = /bin/true\nqueue\n"}
+
+
+@pytest.mark.parametrize("kind", JOBS)
+def test_a_refusal_moves_the_job_on(new_site, kind):
+    first, second = two_sites(new_site, settings_text="max_jobs = 1")
+    first.submit("&(executable=/bin/true)(hold_state=stage-in)")
+    done = first.gramway("submit", "--index", "index", "-f", "-", input=JOBS[kind])
+    assert f"/{second.settings.port}/" in done.stdout
+    assert "trying the next choice" in done.stderr
+
+
+@pytest.mark.parametrize("kind", JOBS)
+def test_a_job_that_may_have_been_taken_goes_nowhere_else(new_site, monkeypatch, kind):
+    """The first site stores the job, and its answer is lost for good."""
+    first, second = two_sites(new_site)
+    real = api.Api.submit
+
+    def deaf(self, *arguments, **options):
+        real(self, *arguments, **options)
+        raise GramError(Code.CONNECTION_BROKE)
+
+    monkeypatch.setattr(api.Api, "submit", deaf)
+    for module in (desk, submission):
+        monkeypatch.setattr(module, "patiently", lambda request, *_: request())
+    for name, value in (first.environment() | {"GRAMWAY_INDEX": "index"}).items():
+        monkeypatch.setenv(name, value)
+    Path("job").write_text(JOBS[kind])
+    assert dispatch(["submit", "--index", "index", "-f", "job"]) == Code.MAYBE_SUBMITTED
+    counts = [
+        len(json.loads(first.gramway("jobs", "--json", "-r", each.address).stdout))
+        for each in (first, second)
+    ]
+    assert counts == [1, 0]
+
+
+def test_a_named_site_s_facts_can_be_required(grid):
+    assert grid.gramway("run", "-x", "(opsys=linux)", "/bin/echo", "ok").stdout == "ok\n"
+    assert "(arch=vax) fails" in grid.gramway("run", "-x", "(arch=vax)", "/bin/true").stderr
+    assert "unknown attribute" in grid.gramway("run", "-x", "(cuont=1)", "/bin/true").stderr
+
+
+def test_a_job_for_a_queue_never_lands_on_fork(grid):
+    assert (
+        "it has no queues" in grid.gramway("run", "-q", "x", "/bin/true", env=grid.indexed).stderr
+    )
+
+
+def test_jobs_are_found_at_all_of_an_index_s_sites(grid):
+    def command(*words):
+        return grid.gramway(*words, env=grid.indexed)
+
+    held = [
+        command("submit", "--hold", "start", "-x", f"(site={name})", "/bin/true").stdout.strip()
+        for name in ("small", "big")
+    ]
+    assert [
+        each["job"] for each in json.loads(command("jobs", "--json", "-n", "2").stdout)
+    ] == held[::-1]
+    assert command("release", held[1].split("/")[4][:8]).returncode == 0
+    assert command("wait", held[1]).returncode == command("cancel", "--all").returncode == 0
+    assert command("wait", held[0]).returncode == 8

@@ -1,0 +1,165 @@
+"""Metrics, the health route, and the status page in a real browser."""
+
+import os
+from pathlib import Path
+
+import psutil
+import pytest
+import requests
+from prometheus_client.parser import text_string_to_metric_families
+from selenium.webdriver.common.by import By
+from selenium.webdriver.support.select import Select
+
+import forgery
+from clusters import section, until, until_reason
+from fakes import Puppet, executable
+from gatekeeper import users
+from gatekeeper.site import free_port
+from gram.states import State
+from lab import browser
+from support import Pipe, eventually, q, sh
+
+HOSTILE = ["<script>document.title=1<", "\"'><img src=x onerror=alert(1)>", "&amp;{{7*7}}"]
+
+
+@pytest.fixture
+def watched(new_site):
+    def make(**options):
+        port = free_port()
+        site = new_site(f"monitor_port = {port}", **options)
+        site.web = requests.Session()
+        site.web.trust_env = False
+        site.get = lambda path, **more: site.web.get(f"http://127.0.0.1:{port}{path}", **more)
+        return site
+
+    return make
+
+
+def page_of(site, *words):
+    return site.gramway("admin", "page", site.folder, *words).stdout.strip()
+
+
+def listeners(site):
+    sockets = site.gatekeeper().net_connections("tcp")
+    return {tuple(each.laddr) for each in sockets if each.status == psutil.CONN_LISTEN}
+
+
+def test_it_is_off_until_enabled_and_then_on_loopback(new_site, watched):
+    plain, site = new_site(), watched()
+    assert listeners(plain) == {("127.0.0.1", plain.settings.port)}
+    assert "set monitor_port" in plain.gramway("admin", "page", plain.folder).stderr
+    assert ("127.0.0.1", site.settings.monitor_port) in listeners(site)
+
+
+def test_the_page_needs_its_token_and_changes_nothing(watched):
+    site = watched()
+    assert [site.get(path).status_code for path in ("/", "/None/", "//")] == [403] * 3
+    address = page_of(site)
+    assert (site.web.get(address).status_code, page_of(site)) == (200, address)
+    assert site.web.get(address, headers={"Host": "evil.example"}).status_code == 403
+    assert site.web.post(address, data=b"x" * 1_000_000).status_code == 405
+    for query in ("job=%ff", "job=1234", "before=nan&state=x&span=y&name=%00%ff"):
+        assert site.web.get(f"{address}?{query}").status_code == (404 if "job" in query else 200)
+    assert site.web.get(page_of(site, "--new")).status_code == 200
+    assert site.web.get(address).status_code == 403
+    assert address.split("/")[-2] not in site.log.read_text()
+
+
+def test_metrics_and_health_follow_the_site(watched):
+    puppet = Puppet(Path("puppet"))
+    site = watched(sections=section("it", adapter=str(puppet.path), poll_seconds=0.2))
+
+    def metrics():
+        families = text_string_to_metric_families(site.get("/metrics").text)
+        return {
+            (each.name, *sorted(each.labels.values())): each.value
+            for family in families
+            for each in family.samples
+        }
+
+    site.finish(sh("true"))
+    site.finish("&(executable=/none)")
+    until_reason(site.submit(sh("true"), service="it"), "Priority")
+    site.gramway("status", "0000")
+    found = metrics()
+    assert found["gramway_jobs", "PENDING", "it"] == found["gramway_service_up", "it"] == 1
+    assert [
+        found["gramway_jobs_ended_total", each, "jobmanager"] for each in ("DONE", "FAILED")
+    ] == [1, 1]
+    assert (
+        found["gramway_job_wait_seconds_count", "jobmanager"]
+        == found["gramway_requests_total", "deny"]
+        == 1
+    )
+    assert site.get("/health").json()["status"] == "ok"
+    puppet.on("poll", "echo cannot connect >&2; exit 1")
+    eventually(lambda: site.get("/health").json()["status"] == "degraded")
+    assert (
+        metrics()["gramway_service_up", "it"],
+        "cannot connect" in site.get("/health").text,
+    ) == (0, False)
+    assert "cannot connect" in site.web.get(page_of(site)).text
+    forgery.replace_host(site, hours=(-2, -1))
+    assert site.get("/health").status_code == 503
+
+
+def test_the_page_in_chromium(watched):
+    if missing := browser.missing():
+        pytest.skip(missing)
+    site, started = watched(), Pipe("started")
+    users.add_user(site.settings, "ada")
+    for name in HOSTILE:
+        executable(
+            Path(name),
+            'printf "note=%s\\n" "$0" >>"$GRAMWAY_PROGRESS"; echo >started; exec sleep 100',
+        )
+        job = site.submit(
+            f"&(executable={q(Path(name).absolute())})(directory={q(os.getcwd())})(project={q(name)})"
+        )
+        started.hear()
+        until(job, State.ACTIVE)
+    site.finish(f"&(executable={q('/' + HOSTILE[1])})", user=site.user("ada"))
+
+    with browser.chromium() as page:
+
+        def column(table, number):
+            return [
+                each.text
+                for each in page.find_elements(By.CSS_SELECTOR, f"#{table} td:nth-child({number})")
+            ]
+
+        def assert_inert():
+            assert page.find_elements(By.CSS_SELECTOR, "script, img, link, iframe") == []
+            assert page.title == f"gramway at {site.address}"
+            assert (
+                page.execute_script("return performance.getEntriesByType('resource').length") == 0
+            )
+
+        page.get(page_of(site))
+        assert_inert()
+        assert column("jobs", 3) == [HOSTILE[1], *HOSTILE[::-1]]
+        assert (column("services", 3), column("services", 5)) == (["ok", "ok"], ["3", "0"])
+        bars = page.find_elements(By.CSS_SELECTOR, "svg rect")
+        assert [each.get_attribute("textContent") for each in bars][-2:] == ["3 ACTIVE", "1 FAILED"]
+        assert (
+            bars[-1].value_of_css_property("fill") == "rgb(185, 28, 28)"
+        )  # so its style is allowed
+
+        page.find_element(By.NAME, "name").send_keys(HOSTILE[1])
+        Select(page.find_element(By.NAME, "state")).select_by_value("ACTIVE")
+        page.find_element(By.TAG_NAME, "button").click()
+        eventually(lambda: "state=ACTIVE" in page.current_url)
+        assert (
+            column("jobs", 3)
+            == [page.find_element(By.NAME, "name").get_attribute("value")]
+            == [HOSTILE[1]]
+        )
+        page.find_element(By.CSS_SELECTOR, "#jobs a").click()
+        assert column("timeline", 1) == ["UNSUBMITTED", "STAGE_IN", "PENDING", "ACTIVE"]
+        assert column("progress", 2) == [str(Path(HOSTILE[1]).absolute())]
+        assert_inert()
+        page.get(f"{page_of(site)}?identity=ADA")
+        page.find_element(By.CSS_SELECTOR, "#jobs a").click()
+        assert [each for each in column("details", 2) if f"/{HOSTILE[1]}" in each]
+        assert_inert()
+    site.gramway("cancel", "--all")

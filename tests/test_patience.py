@@ -1,0 +1,23 @@
+"""How a client rides out a site that is down, on a clock of the test's own."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from clients import patience
+from gram.errors import Code, GramError
+
+
+@pytest.mark.parametrize("seconds", [0, 0.05, 4, 12, 600])
+def test_the_last_try_is_at_the_deadline_and_gives_the_reason(monkeypatch, seconds):
+    pauses, tries = [], []
+    clock = SimpleNamespace(monotonic=lambda: sum(pauses), sleep=pauses.append)
+    monkeypatch.setattr(patience, "time", clock)
+
+    def refused():
+        tries.append(clock.monotonic())
+        raise GramError(Code.CANNOT_CONNECT, "refused")
+
+    with pytest.raises(GramError, match="refused"):
+        patience.patiently(refused, seconds)
+    assert tries[-1] == pytest.approx(seconds)
