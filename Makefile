@@ -1,14 +1,29 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+OLDEST ?= python3.11
+NEWEST ?= python3.14
 
-.PHONY: demo test lint bench crashes fuzz clean
+.PHONY: demo test test-all installs docs screenshot lint bench staging duroc dag scale soak crashes fuzz clean
 
 demo: $(VENV)/installed
 	@env -u GRAMWAY_SITE $(BIN)/gramway run /bin/sh -c 'echo "Hello from job $$GLOBUS_GRAM_JOB_CONTACT"'
 
 test: $(VENV)/installed-test
-	$(BIN)/pytest -n 3
+	$(BIN)/pytest -n 4
+
+test-all: $(VENV)/installed-packaging
+	PATH="$(abspath $(BIN)):$$PATH" .ci/test-on $(OLDEST) lowest-direct
+	PATH="$(abspath $(BIN)):$$PATH" .ci/test-on $(NEWEST) highest
+
+installs: $(VENV)/installed-packaging
+	PATH="$(abspath $(BIN)):$$PATH" .ci/installs
+
+docs: $(VENV)/installed
+	$(BIN)/python -m reference
+
+screenshot: $(VENV)/installed-test
+	$(BIN)/python -m reference.screenshot
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .
@@ -16,11 +31,27 @@ lint: $(VENV)/installed-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/installed
-	$(BIN)/python -m bench.job_run
+bench: $(VENV)/installed-bench
+	$(BIN)/python -m bench.speed --plot docs/speed.svg
+
+staging: $(VENV)/installed
+	$(BIN)/python -m bench.staging
+
+duroc: $(VENV)/installed
+	$(BIN)/python -m bench.duroc
+
+dag: $(VENV)/installed
+	$(BIN)/python -m bench.dag
+
+scale: $(VENV)/installed
+	$(BIN)/python -m bench.scale
+
+soak: $(VENV)/installed
+	$(BIN)/python -m bench.soak
 
 crashes: $(VENV)/installed
 	$(BIN)/python -m bench.crashes
+	SLURM=1 $(BIN)/python -m bench.crashes 200 60
 
 FUZZ_SECONDS ?= 600
 fuzz: $(VENV)/installed-fuzz

@@ -1,6 +1,6 @@
 """The crash campaign: many jobs, with the site's processes killed at random all the while.
 
-    python -m bench.crashes [JOBS [KILLS [SEED]]]
+    python -m bench.crashes [JOBS [KILLS [SEED]]]     with SLURM=1, on a real Slurm
 
 Each job stages a file in and out, streams output, and exits with a code of its own. Its client
 stays with it throughout. The campaign fails on any job that ran twice, was lost or had a wrong
@@ -14,9 +14,9 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -27,10 +27,11 @@ from clients.patience import patiently
 from clients.requests import as_one_job
 from clients.submission import Plan, Submission
 from clients.user import User
-from gatekeeper.store import FILE_NAME
+from gatekeeper.stored.schema import FILE_NAME
 from gram.errors import GramError
 from gram.states import State
 from lab.ours import OurSite
+from lab.schedulers import cluster
 from rsl.parser import parse
 
 CLIENTS = 8
@@ -125,10 +126,21 @@ def once_quiet(look: Callable[[], list[str]], seconds: float = 30) -> list[str]:
     return found
 
 
+@contextmanager
+def _site() -> Iterator[OurSite]:
+    with ExitStack() as stack:
+        site = OurSite(Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        if os.environ.get("SLURM"):
+            site.extra_environment = stack.enter_context(cluster("slurm")).environment
+            text = (file := site.folder / "gramway.toml").read_text()
+            file.write_text(text.replace('adapter = "fork"', 'adapter = "slurm"'))
+        yield stack.enter_context(site)
+
+
 def main(count: int = 2000, wanted_kills: int = 220, seed: int = 1) -> int:
     dice, start = random.Random(seed), time.monotonic()
-    with tempfile.TemporaryDirectory() as top, OurSite(Path(top)) as site:
-        user, work = site.user(), Path(top, "home")
+    with _site() as site:
+        user, work = site.user(), site.home
         faults = [run_job(site, user, work, 0, random.Random(seed))]
         once_quiet(lambda: leftovers(site, sys.maxsize))
         descriptors = site.gatekeeper().num_fds()

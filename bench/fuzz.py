@@ -23,8 +23,9 @@ with atheris.instrument_imports(include=["rsl", "gram", "gsi", "ply"]):
     from gram.contacts import CallbackContact, JobContact, ServiceContact
     from gram.description import describe
     from gram.errors import Detail, GramError
+    from gram.reading import parse_request
     from gram.states import Hold, State
-    from gram.substitutions import parse_request, stand_ins, substitute
+    from gram.substitutions import stand_ins, substitute
     from gsi import delegation, framing
     from gsi.ca import Authority
     from gsi.credential import Credential

@@ -1,0 +1,102 @@
+"""Requests on kept connections, at ARC CE and at our site, from the same plain HTTP client."""
+
+import http.client
+import json
+import ssl
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from bench.rig import Rig, await_quiet, in_turns
+from bench.table import RATE, Row
+from lab.arc import arc_site
+from lab.network import inside
+
+CONNECTIONS, JOBS, QUERIES, RUNS = 8, 200, 4000, 3
+
+_RSL = "&(executable=/bin/true)"
+
+
+@dataclass(frozen=True)
+class _Request:
+    path: str
+    body: str | None = None
+    kind: str = "application/json"
+
+    def send(self, connection: http.client.HTTPSConnection) -> Any:
+        headers = {"Accept": "application/json", "Content-Type": self.kind}
+        connection.request("POST" if self.body else "GET", self.path, self.body, headers)
+        answer = connection.getresponse()
+        text = answer.read()
+        if answer.status >= 300 or b'"status-code":"5' in text:  # ARC's way of saying no
+            raise SystemExit(f"A request was refused: {text!r}")
+        return json.loads(text)
+
+
+def kept(at: Rig) -> Iterator[Row]:
+    given = at.site.environment()
+    ours = partial(
+        _connect, at.site.contact.port, Path(given["X509_USER_PROXY"]), given["X509_CERT_DIR"]
+    )
+    job = at.library.submit(_RSL)  # which delegates
+    job.wait()
+    statuses, accepted = list[list[float]](), list[list[float]]()
+    for _ in range(RUNS):
+        # A new ARC each time: it would take a minute over the jobs that it has accepted.
+        with arc_site() as arc:
+
+            def theirs() -> http.client.HTTPSConnection:
+                with inside(arc.namespace):
+                    return _connect(443, arc.proxy, str(arc.ca.with_name("certificates")))
+
+            submit = _Request("/arex/rest/1.0/jobs?action=new", _RSL, "application/rsl")
+            with closing(theirs()) as connection:
+                named = json.dumps({"job": {"id": submit.send(connection)["job"]["id"]}})
+            status = _Request("/arex/rest/1.0/jobs?action=status", named)
+            await_quiet()
+            figures = in_turns(
+                1,
+                partial(_rate, theirs, status, QUERIES),
+                partial(_rate, ours, _Request(f"/v1/jobs/{job.id}"), QUERIES),
+            )
+            statuses.append([each[0] for each in figures])
+            at_arc = _rate(theirs, submit, JOBS)
+        await_quiet()
+        accepted.append(
+            [at_arc, _rate(ours, _Request("/v1/jobs", json.dumps({"rsl": _RSL})), JOBS)]
+        )
+    await_quiet()
+    for work, runs in (("Jobs accepted", accepted), ("Status queries", statuses)):
+        peers, own = zip(*runs, strict=True)
+        yield Row(
+            f"{work}, {CONNECTIONS} kept connections", peers, own, 1, unit=RATE, peer="ARC CE"
+        )
+
+
+def _connect(port: int, proxy: Path, trust_folder: str) -> http.client.HTTPSConnection:
+    context = ssl.create_default_context(capath=trust_folder)
+    context.load_cert_chain(proxy)
+    context.set_alpn_protocols(["http/1.1"])
+    connection = http.client.HTTPSConnection("localhost", port, context=context)
+    connection.connect()
+    return connection
+
+
+def _rate(
+    connect: Callable[[], http.client.HTTPSConnection], request: _Request, count: int
+) -> float:
+    def repeat(connection: http.client.HTTPSConnection) -> None:
+        with closing(connection):
+            for _ in range(count // CONNECTIONS):
+                request.send(connection)
+
+    connections = [connect() for _ in range(CONNECTIONS)]
+    with ThreadPoolExecutor(CONNECTIONS) as threads:
+        start = time.perf_counter()
+        list(threads.map(repeat, connections))
+        return count / (time.perf_counter() - start)
