@@ -1,0 +1,5 @@
+from reference.pages import outdated
+
+for path, text in outdated().items():
+    path.write_text(text)
+    print(f"Rewrote {path.name}")
