@@ -21,19 +21,15 @@ from gatekeeper.settings import Settings
 from gatekeeper.slots import Slots
 from gatekeeper.stored.job_rows import NoSuchJob
 from gatekeeper.stored.store import Store
+from gatekeeper.streaks import BEFORE_QUEUE, NO_STREAK, Streak
 from gram.errors import Code, GramError
-from gram.states import State
 from jobmanager.job import Job, Report
 from jobmanager.lifecycle import Event
 from jobmanager.protocol import Assignment, Outcome, Rest, Seen, Snapshot, Stored, Task
 
 log = logging.getLogger(__name__)
 
-_PATIENCE = 8  # managers in a row that achieve nothing, before a job that has not begun fails
-_OUT_OF_REACH = 5  # and before one that has begun is said to be out of our reach
-_LONG_REST_SECONDS = 3.0
 _STORE_RETRY_SECONDS = 1.0
-_BEFORE_QUEUE = (State.UNSUBMITTED, State.STAGE_IN)
 _BRIEF_IF_NEED_BE = (Task.COLLECT, Task.DELIVER)  # running jobs may be waiting for them
 
 
@@ -70,7 +66,7 @@ class Managers:
         if job.id not in self._managed:
             self._disarm(job.id)
             if job.needs_manager:
-                self._pacing.add(job, fruitless=0)
+                self._pacing.add(job, NO_STREAK)
             else:
                 self._pacing.remove(job)
                 self.delays.pop(job.id, None)
@@ -175,20 +171,20 @@ class Managers:
         link.assign(assignment)
         return link
 
-    def _wake(self, job_id: int, fruitless: int) -> None:
+    def _wake(self, job_id: int, streak: Streak) -> None:
         self._disarm(job_id)
         with suppress(NoSuchJob):
-            self._pacing.add(self._store.job(job_id), fruitless)
+            self._pacing.add(self._store.job(job_id), streak)
 
-    def _start(self, job_id: int, fruitless: int) -> None:
+    def _start(self, job_id: int, streak: Streak) -> None:
         self._managed.add(job_id)
-        spawn(self._manage(job_id, fruitless))
+        spawn(self._manage(job_id, streak))
 
     def _disarm(self, job_id: int) -> None:
         if alarm := self._alarms.pop(job_id, None):
             alarm.disarm()
 
-    async def _manage(self, job_id: int, fruitless: int) -> None:
+    async def _manage(self, job_id: int, streak: Streak) -> None:
         with suppress(NoSuchJob):
             try:
                 before = self._store.job(job_id)
@@ -197,27 +193,25 @@ class Managers:
                 self._managed.remove(job_id)
                 self._pacing.make_way(job_id)
             job = self._store.job(job_id)
-            was_fruitless = _was_fruitless(before, job, rest, watched, self._reactor.seconds())
-            fruitless = fruitless + 1 if was_fruitless else 0
+            streak = streak.after(before, job, rest, watched, self._reactor.seconds())
             self.delays.pop(job_id, None)
             if rest and rest.delay and job.needs_manager:
                 self.delays[job_id] = rest.delay
-            self._plan_next(job, rest, watched, fruitless)
-            self._judge_reach(job, has_worked=rest is not None, fruitless=fruitless)
-            has_begun = job.state not in _BEFORE_QUEUE
-            if fruitless >= _PATIENCE and rest is None and not has_begun:
+            self._plan_next(job, rest, watched, streak)
+            self._judge_reach(job, has_worked=rest is not None, streak=streak)
+            if streak.fails(job):
                 reason = "the site could not keep a job manager running; tell its admin"
                 report = Report(events=(Event.FAILED,), failure_code=Code.SITE_FAULT, reason=reason)
                 with suppress(sqlite3.Error, ValueError):
                     await self._store.apply(job_id, report)
 
-    def _judge_reach(self, job: Job, *, has_worked: bool, fruitless: int) -> None:
+    def _judge_reach(self, job: Job, *, has_worked: bool, streak: Streak) -> None:
         """We may never learn of such a job's end, so it must not keep a slot from others."""
         if has_worked or not job.needs_manager:
             if job.id in self.out_of_reach:
                 self.out_of_reach.remove(job.id)
                 self._slots.observe(job)
-        elif fruitless >= _OUT_OF_REACH:
+        elif streak.is_out_of_reach:
             if job.id not in self.out_of_reach:
                 log.error(
                     "job %d: no manager will run as %s; check that the account exists, is in the "
@@ -227,7 +221,7 @@ class Managers:
             self.out_of_reach.add(job.id)
             self._slots.pool_of(job).take_back(job)
 
-    def _plan_next(self, job: Job, rest: Rest | None, watched: int | None, fruitless: int) -> None:
+    def _plan_next(self, job: Job, rest: Rest | None, watched: int | None, streak: Streak) -> None:
         now = self._reactor.seconds()
         is_resting = rest is not None and rest.revision == job.revision and job.needs_manager
         if not is_resting and watched is not None:
@@ -235,10 +229,10 @@ class Managers:
         if job.needs_manager:
             self._alarms[job.id] = Alarm(
                 self._reactor,
-                partial(self._wake, job.id, fruitless),
+                partial(self._wake, job.id, streak),
                 until=rest.until if rest and is_resting else now,
                 watched=watched if is_resting else None,
-                not_before=now + _back_off(fruitless),
+                not_before=now + streak.pause(job),
             )
 
     async def _run_manager(self, job: Job) -> tuple[Rest | None, int | None]:
@@ -263,7 +257,7 @@ class Managers:
 
     async def _store_report(self, job: Job, report: Report) -> None:
         """While the disk is full the manager waits, and with it the job's next step."""
-        is_queued = Event.QUEUED in report.events and job.state in _BEFORE_QUEUE
+        is_queued = Event.QUEUED in report.events and job.state in BEFORE_QUEUE
         has_slot = is_queued and self._slots.pool_of(job).promise(job)
         try:
             for attempt in itertools.count():
@@ -277,21 +271,3 @@ class Managers:
         finally:
             if has_slot:
                 self._slots.pool_of(job).settle(job.id)
-
-
-def _was_fruitless(
-    before: Job, job: Job, rest: Rest | None, watched: int | None, now: float
-) -> bool:
-    """A long rest paces itself, and backing off from it could overshoot the job's time limit."""
-    if job.revision != before.revision:
-        return False
-    if rest is None or rest.revision != job.revision or watched is not None:
-        return True
-    return (rest.until or now) - now < _LONG_REST_SECONDS
-
-
-def _back_off(fruitless: int) -> float:
-    """Managers that keep achieving nothing, and ask to be back soon, come ever more slowly."""
-    if fruitless < 2:
-        return 0
-    return min(0.05 * 2.0**fruitless, 10) if fruitless < 40 else 60

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from gatekeeper.quotas import ManagerQuota, holder_of
 from gatekeeper.reactor import Reactor, Timer, cancel
+from gatekeeper.streaks import Streak
 from gram.states import State
 from jobmanager.job import Job
 
@@ -21,16 +22,16 @@ _MOMENT_SECONDS = 0.1
 
 
 class _Line(NamedTuple):
-    """An owner's waiting jobs, the most pressing first, each with its count of fruitless turns."""
+    """An owner's waiting jobs, the most pressing first, each with its streak."""
 
-    doomed: OrderedDict[int, int]
-    begun: OrderedDict[int, int]
-    new: OrderedDict[int, int]
+    doomed: OrderedDict[int, Streak]
+    begun: OrderedDict[int, Streak]
+    new: OrderedDict[int, Streak]
 
 
 class Pacing:
     def __init__(
-        self, reactor: Reactor, quota: ManagerQuota, start: Callable[[int, int], None]
+        self, reactor: Reactor, quota: ManagerQuota, start: Callable[[int, Streak], None]
     ) -> None:
         """`start` must take the job's place in the quota at once."""
         self._reactor, self._quota, self._start = reactor, quota, start
@@ -39,14 +40,14 @@ class Pacing:
         self._counts: Counter[str] = Counter()
         self._is_filling = False
 
-    def add(self, job: Job, fruitless: int) -> None:
+    def add(self, job: Job, streak: Streak) -> None:
         if not (line := self._lines.get(holder := holder_of(job))):
             line = self._lines[holder] = _Line(OrderedDict(), OrderedDict(), OrderedDict())
         is_new = job.state is State.UNSUBMITTED
         place = line.doomed if job.is_doomed else line.new if is_new else line.begun
         if job.id not in place:
             self.remove(job)
-        place[job.id] = fruitless
+        place[job.id] = streak
         self.fill()
 
     def remove(self, job: Job) -> None:
@@ -67,11 +68,11 @@ class Pacing:
         try:
             while len(self._under_way) < _ALL and (holder := self._next_holder()):
                 line = self._lines[holder] = self._lines.pop(holder)
-                job_id, fruitless = next(filter(None, line)).popitem(last=False)
+                job_id, streak = next(filter(None, line)).popitem(last=False)
                 timer = self._reactor.callLater(_MOMENT_SECONDS, self.make_way, job_id)
                 self._under_way[job_id] = holder, timer
                 self._counts[holder] += 1
-                self._start(job_id, fruitless)
+                self._start(job_id, streak)
         finally:
             self._is_filling = False
 

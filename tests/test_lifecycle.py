@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from adapters.base import Phase, Sighting
-from gatekeeper import controls, managers
+from gatekeeper import controls
+from gatekeeper.streaks import NO_STREAK
 from gram.errors import Code, GramError
 from gram.states import Hold, State
 from jobmanager import protocol
@@ -228,4 +229,37 @@ def test_nonsense_from_a_manager_is_refused_or_harmless(message, value, data):
 )
 def test_only_managers_that_could_spin_are_slowed(revision, rest, watched, is_slowed):
     before, after = replace(NEW, revision=1), replace(NEW, revision=revision)
-    assert managers._was_fruitless(before, after, rest, watched, now=100) is is_slowed
+    assert NO_STREAK.after(before, after, rest, watched, now=100).turns == is_slowed
+
+
+DELAYED, DIED = protocol.Rest(NEW.revision, 101), None
+
+
+def streak_of(rests, job=NEW):
+    streak = NO_STREAK
+    for rest in rests:
+        streak = streak.after(job, job, rest, None, now=100)
+    return streak
+
+
+@pytest.mark.parametrize(
+    ("rests", "is_out_of_reach", "fails"),
+    [
+        pytest.param([DELAYED] * 50 + [DIED], False, False, id="one death after a long delay"),
+        pytest.param([DIED] * 7 + [DELAYED, DIED], False, False, id="one lived in between"),
+        pytest.param([DIED] * 7, True, False, id="seven deaths"),
+        pytest.param([DELAYED] + [DIED] * 8, True, True, id="eight deaths"),
+    ],
+)
+def test_only_deaths_in_a_row_count_against_a_job(rests, is_out_of_reach, fails):
+    streak = streak_of(rests)
+    assert (streak.is_out_of_reach, streak.fails(NEW)) == (is_out_of_reach, fails)
+    assert not streak.fails(replace(NEW, state=State.ACTIVE))
+
+
+def test_a_subjob_that_waits_long_at_its_barrier_is_still_looked_at_often():
+    running = replace(NEW, state=State.ACTIVE)
+    waiting = replace(running, has_barrier=True)
+    assert streak_of([DELAYED] * 50, waiting).pause(waiting) == 5
+    assert streak_of([DELAYED] * 50, running).pause(running) == 60
+    assert streak_of([DIED] * 50, waiting).pause(waiting) == 60
