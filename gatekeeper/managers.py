@@ -208,18 +208,21 @@ class Managers:
     def _judge_reach(self, job: Job, *, has_worked: bool, streak: Streak) -> None:
         """We may never learn of such a job's end, so it must not keep a slot from others."""
         if has_worked or not job.needs_manager:
-            if job.id in self.out_of_reach:
-                self.out_of_reach.remove(job.id)
-                self._slots.observe(job)
+            self._regain(job.id)
         elif streak.is_out_of_reach:
             if job.id not in self.out_of_reach:
                 log.error(
-                    "job %d: no manager will run as %s; check that the account exists, is in the "
-                    "grid-mapfile and can use %s",
+                    "job %d: no manager will run as %s, or they keep dying; check that the "
+                    "account exists, is in the grid-mapfile and can use %s",
                     *(job.id, job.account, job.folder),
                 )
             self.out_of_reach.add(job.id)
             self._slots.pool_of(job).take_back(job)
+
+    def _regain(self, job_id: int) -> None:
+        if job_id in self.out_of_reach:
+            self.out_of_reach.remove(job_id)
+            self._slots.observe(self._store.job(job_id))
 
     def _plan_next(self, job: Job, rest: Rest | None, watched: int | None, streak: Streak) -> None:
         now = self._reactor.seconds()
@@ -241,6 +244,7 @@ class Managers:
                 while isinstance(message := await link.message(), Report):
                     await self._store_report(link.job, message)
                     self.delays.pop(job.id, None)
+                    self._regain(job.id)
                     if message.wants_poll:
                         self.hurry_poll(job)
                     link.tell(Stored())

@@ -1,7 +1,9 @@
 """What to make of a job whose managers, one after another, leave it as it was."""
 
+import json
 from typing import NamedTuple
 
+from gram.moved import Moved
 from gram.states import State
 from jobmanager.job import Job
 from jobmanager.protocol import Rest
@@ -12,30 +14,40 @@ _PATIENCE = 8  # deaths in a row, before a job that has not begun fails
 _OUT_OF_REACH = 5  # and before any job is said to be out of our reach
 _LONG_REST_SECONDS = 3.0
 _BARRIER_SECONDS = 5.0  # other sites hold their nodes idle for as long as we look away
+_NO_STEP = {"revision", "sequence", "moved_in", "moved_out", "trouble"}
 
 
 class Streak(NamedTuple):
     turns: int = 0
     deaths: int = 0  # those at its end in which the manager left without a word
+    furthest: int = 0  # that any of those got with the job's transfers
 
     def after(
         self, before: Job, job: Job, rest: Rest | None, watched: int | None, now: float
     ) -> "Streak":
         """A long rest paces itself, and a pause on top could overshoot the job's time limit."""
+        if rest is None:
+            return self._after_death(before, job)
         if job.revision != before.revision:
             return NO_STREAK
-        if rest is None:
-            return Streak(self.turns + 1, self.deaths + 1)
         is_long = (rest.until or now) - now >= _LONG_REST_SECONDS
         if is_long and rest.revision == job.revision and watched is None:
             return NO_STREAK
         return Streak(self.turns + 1)
 
+    def _after_death(self, before: Job, job: Job) -> "Streak":
+        """A transfer that starts over has new figures each time, but only a record is headway."""
+        if job.differences(before).keys() - _NO_STEP:
+            return NO_STREAK
+        if (reached := _how_far(job)) > self.furthest:
+            return Streak(furthest=reached)
+        return Streak(self.turns + 1, self.deaths + 1, self.furthest)
+
     def pause(self, job: Job) -> float:
         """Managers that keep achieving nothing, and ask to be back soon, come ever more slowly."""
-        if self.turns < 2:
+        if (turns := self.deaths or self.turns) < 2:
             return 0
-        seconds = min(0.05 * 2.0**self.turns, 10) if self.turns < 40 else 60
+        seconds = min(0.05 * 2.0**turns, 10) if turns < 40 else 60
         return min(seconds, _BARRIER_SECONDS) if job.is_at_barrier and not self.deaths else seconds
 
     @property
@@ -47,3 +59,9 @@ class Streak(NamedTuple):
 
 
 NO_STREAK = Streak()
+
+
+def _how_far(job: Job) -> int:
+    figures = {State.STAGE_IN: job.moved_in, State.STAGE_OUT: job.moved_out}.get(job.state, "null")
+    moved = Moved.of(json.loads(figures) or vars(Moved()))
+    return moved.bytes + moved.files

@@ -54,13 +54,20 @@ class Link:
         while not isinstance(message := self._decode(), Assignment):
             pass  # late news of the job before
         self.assignment, self.job, self.proxy = message, message.job, message.proxy
+        self._has_reported = False
         at_hand.job = None if message.task in (Task.POLL, Task.PROGRESS) else message.job.id or None
 
     def report(self, report: Report) -> None:
         """Returns once the report is on disk, and not before."""
+        self._has_reported = True
         self.send(report)
         while not isinstance(self._receive(), Stored):
             pass
+
+    def show_life(self) -> None:
+        """Before a long silence. Any report takes back that the job is delayed or out of reach."""
+        if not self._has_reported:
+            self.report(Report())
 
     def await_hang_up(self) -> None:
         """Were we gone, its next write would fail, and it would drop what it has not yet read."""
@@ -121,6 +128,7 @@ class Link:
         Leaving is the one way to stop any transfer at once, and the next manager must be able
         to pick up from there in any case.
         """
+        self.show_life()
         result: Future[T] = Future()
         finished, finishing = os.pipe()
 

@@ -165,6 +165,39 @@ def test_a_transfer_that_a_crash_cuts_is_done_again(new_site, direction):
     assert sorted(os.listdir()) == ["copy", "runs", "source"]
 
 
+def test_a_job_fails_if_its_managers_keep_dying_in_a_transfer(new_site):
+    site, sizes = new_site(sabotage=True), count(1 << 30)
+    site.plan.write_text(json.dumps({"die": "moving"}))
+
+    def stall(channel):
+        """With a new size each time, so that every manager has news to store."""
+        channel.receive()
+        channel.send(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n" % next(sizes))
+        channel.send(bytes(1 << 20))
+        channel.receive()
+
+    with serving(site.user(), stall) as url:
+        status = site.finish(sh("touch ran", f"(file_stage_in=({url}/source copy))"))
+    assert (status.failure_code, Path("ran").exists()) == (47, False)
+    assert "could not keep a job manager running" in status.reason
+
+
+def test_a_job_is_within_reach_again_once_a_manager_stays_to_stream(new_site):
+    site = new_site("fork_slots = 1", sabotage=True)
+    job = site.submit(sh("echo up; exec sleep 100", "(stdout=(one)(two))"))
+    eventually(lambda: Path("two").exists() and Path("two").read_text())
+    site.plan.write_text(json.dumps({"die": "at once"}))
+    for manager in site.managers():
+        manager.kill()
+    eventually(lambda: "cannot get at it" in job.status().reason)
+    site.plan.unlink()
+    eventually(lambda: not job.status().reason)
+    behind = site.submit(sh("true"))
+    eventually(lambda: behind.status().state is State.PENDING)
+    assert job.cancel().failure_code == 8
+    assert wait_for_end(behind).state is State.DONE
+
+
 def test_a_submission_id_gives_the_same_job_to_its_owner_only(new_site):
     site = new_site()
     site_users.add_user(site.settings, "bob")

@@ -11,6 +11,7 @@ from adapters.base import Phase, Sighting
 from gatekeeper import controls
 from gatekeeper.streaks import NO_STREAK
 from gram.errors import Code, GramError
+from gram.moved import Moved
 from gram.states import Hold, State
 from jobmanager import protocol
 from jobmanager.job import Files, Job, Report
@@ -219,7 +220,7 @@ def test_nonsense_from_a_manager_is_refused_or_harmless(message, value, data):
 @pytest.mark.parametrize(
     ("revision", "rest", "watched", "is_slowed"),
     [
-        pytest.param(2, None, None, False, id="it changed the job"),
+        pytest.param(2, protocol.Rest(2, 101), None, False, id="it changed the job"),
         pytest.param(1, protocol.Rest(1, 105), None, False, id="it waits long, as for room"),
         pytest.param(1, protocol.Rest(1, 101), None, True, id="it is back soon"),
         pytest.param(1, None, None, True, id="it died"),
@@ -247,6 +248,8 @@ def streak_of(rests, job=NEW):
     [
         pytest.param([DELAYED] * 50 + [DIED], False, False, id="one death after a long delay"),
         pytest.param([DIED] * 7 + [DELAYED, DIED], False, False, id="one lived in between"),
+        pytest.param([DIED] * 4, False, False, id="four deaths"),
+        pytest.param([DIED] * 5, True, False, id="five deaths"),
         pytest.param([DIED] * 7, True, False, id="seven deaths"),
         pytest.param([DELAYED] + [DIED] * 8, True, True, id="eight deaths"),
     ],
@@ -254,7 +257,38 @@ def streak_of(rests, job=NEW):
 def test_only_deaths_in_a_row_count_against_a_job(rests, is_out_of_reach, fails):
     streak = streak_of(rests)
     assert (streak.is_out_of_reach, streak.fails(NEW)) == (is_out_of_reach, fails)
-    assert not streak.fails(replace(NEW, state=State.ACTIVE))
+    failing = {state for state in State if streak.fails(replace(NEW, state=state))}
+    assert failing == ({State.UNSUBMITTED, State.STAGE_IN} if fails else set())
+
+
+@pytest.mark.parametrize("deaths", [1, 5, 8])
+def test_an_earlier_delay_does_not_lengthen_the_pause_after_deaths(deaths):
+    late, early = streak_of([DELAYED] * 50 + [DIED] * deaths), streak_of([DIED] * deaths)
+    assert late.pause(NEW) == early.pause(NEW) <= 10
+
+
+@pytest.mark.parametrize(
+    ("state", "field"), [(State.STAGE_IN, "moved_in"), (State.STAGE_OUT, "moved_out")]
+)
+@pytest.mark.parametrize(
+    ("positions", "deaths"),
+    [
+        pytest.param([50, 10, 40, 20, 30], 4, id="it starts over"),
+        pytest.param([10, 20, 30, 40, 50], 0, id="it resumes"),
+    ],
+)
+def test_a_death_in_a_transfer_counts_unless_it_got_further(state, field, positions, deaths):
+    streak, job = NO_STREAK, replace(NEW, state=state)
+    for position in positions:
+        figures = {field: json.dumps(vars(Moved(bytes=position)))}
+        before, job = job, replace(job, revision=job.revision + 1, **figures)
+        streak = streak.after(before, job, DIED, None, now=100)
+    assert streak.deaths == deaths
+
+
+def test_a_death_after_a_step_does_not_count():
+    begun = replace(NEW, state=State.STAGE_IN, revision=1)
+    assert streak_of([DIED] * 7).after(NEW, begun, DIED, None, now=100) == NO_STREAK
 
 
 def test_a_subjob_that_waits_long_at_its_barrier_is_still_looked_at_often():

@@ -4,6 +4,7 @@ The plan is a JSON file that a test writes. With `point`, the process named by `
 the moments just before and just after a step is stored, and at that one kills the `victims`.
 With `say`, a manager whose request holds "rogue" sends those bytes instead of doing its work.
 With `before_storing_id`, the first manager to have submitted its job makes that file and dies.
+With `die`, every manager dies "at once", or "moving": when it has told of a transfer under way.
 """
 
 import json
@@ -48,6 +49,11 @@ def die_before_storing_id(job):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
+def die_if_planned(when):
+    if read_plan().get("die") == when:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
 def sabotage_managers():
     from jobmanager.link import Link
     from jobmanager.manager import Manager
@@ -60,8 +66,11 @@ def sabotage_managers():
         pass_a_point("manager")
         report(link, message)
         pass_a_point("manager")
+        if message.moved and not message.events:
+            die_if_planned("moving")
 
     def rogue_run(manager):
+        die_if_planned("at once")
         link = manager._link
         if "rogue" not in link.assignment.rsl or not (words := read_plan().get("say")):
             return run(manager)
