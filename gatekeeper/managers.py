@@ -188,12 +188,13 @@ class Managers:
         with suppress(NoSuchJob):
             try:
                 before = self._store.job(job_id)
-                rest, watched = await self._run_manager(before)
+                rest, watched, has_reported = await self._run_manager(before)
             finally:
                 self._managed.remove(job_id)
                 self._pacing.make_way(job_id)
             job = self._store.job(job_id)
-            streak = streak.after(before, job, rest, watched, self._reactor.seconds())
+            now = self._reactor.seconds()
+            streak = streak.after(before, job, rest, watched, now, has_reported=has_reported)
             self.delays.pop(job_id, None)
             if rest and rest.delay and job.needs_manager:
                 self.delays[job_id] = rest.delay
@@ -238,13 +239,17 @@ class Managers:
                 not_before=now + streak.pause(job),
             )
 
-    async def _run_manager(self, job: Job) -> tuple[Rest | None, int | None]:
+    async def _run_manager(self, job: Job) -> tuple[Rest | None, int | None, bool]:
+        """Its rest unless it died, the descriptor to watch, and whether it made any report."""
+        has_reported = False
         try:
             async with self._manager(Task.MANAGE, job, None, {}) as link:
                 while isinstance(message := await link.message(), Report):
                     await self._store_report(link.job, message)
-                    self.delays.pop(job.id, None)
+                    has_reported = True
                     self._regain(job.id)
+                    if not message.keeps_delay:
+                        self.delays.pop(job.id, None)
                     if message.wants_poll:
                         self.hurry_poll(job)
                     link.tell(Stored())
@@ -252,12 +257,12 @@ class Managers:
                         self._pacing.make_way(job.id)
                 if isinstance(message, Rest):
                     link.is_free = message.is_free
-                    return message, link.take_descriptor()
+                    return message, link.take_descriptor(), has_reported
         except ConnectionError:
             log.debug("job %d: its manager has left", job.id)
         except (OSError, ValueError) as error:
             log.error("job %d: dropping its manager: %s", job.id, error)
-        return None, None
+        return None, None, has_reported
 
     async def _store_report(self, job: Job, report: Report) -> None:
         """While the disk is full the manager waits, and with it the job's next step."""

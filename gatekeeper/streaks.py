@@ -14,20 +14,27 @@ _PATIENCE = 8  # deaths in a row, before a job that has not begun fails
 _OUT_OF_REACH = 5  # and before any job is said to be out of our reach
 _LONG_REST_SECONDS = 3.0
 _BARRIER_SECONDS = 5.0  # other sites hold their nodes idle for as long as we look away
-_NO_STEP = {"revision", "sequence", "moved_in", "moved_out", "trouble"}
+_NO_STEP = {"revision", "sequence", "moved_in", "moved_out", "trouble", "progress"}
 
 
 class Streak(NamedTuple):
     turns: int = 0
-    deaths: int = 0  # those at its end in which the manager left without a word
+    deaths: int = 0  # those at its end in which the manager died with nothing to show
     furthest: int = 0  # that any of those got with the job's transfers
 
     def after(
-        self, before: Job, job: Job, rest: Rest | None, watched: int | None, now: float
+        self,
+        before: Job,
+        job: Job,
+        rest: Rest | None,
+        watched: int | None,
+        now: float,
+        *,
+        has_reported: bool = False,
     ) -> "Streak":
         """A long rest paces itself, and a pause on top could overshoot the job's time limit."""
         if rest is None:
-            return self._after_death(before, job)
+            return self._after_death(before, job, has_reported)
         if job.revision != before.revision:
             return NO_STREAK
         is_long = (rest.until or now) - now >= _LONG_REST_SECONDS
@@ -35,13 +42,16 @@ class Streak(NamedTuple):
             return NO_STREAK
         return Streak(self.turns + 1)
 
-    def _after_death(self, before: Job, job: Job) -> "Streak":
+    def _after_death(self, before: Job, job: Job, has_reported: bool) -> "Streak":
         """A transfer that starts over has new figures each time, but only a record is headway."""
         if job.differences(before).keys() - _NO_STEP:
             return NO_STREAK
-        if (reached := _how_far(job)) > self.furthest:
+        if has_reported and job.is_with_adapter:  # it got at the job, and had only to watch it
+            return Streak(self.turns + 1)
+        furthest = max(self.furthest, _how_far(before))
+        if (reached := _how_far(job)) > furthest:
             return Streak(furthest=reached)
-        return Streak(self.turns + 1, self.deaths + 1, self.furthest)
+        return Streak(self.turns + 1, self.deaths + 1, furthest)
 
     def pause(self, job: Job) -> float:
         """Managers that keep achieving nothing, and ask to be back soon, come ever more slowly."""

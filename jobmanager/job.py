@@ -70,6 +70,7 @@ class Report:
     refusal: str = ""
     is_withdrawn: bool = False  # no scheduler has it, and it is to wait for clearance again
     wants_poll: bool = False
+    keeps_delay: bool = False  # other reports take back what was said to be in the job's way
 
 
 @dataclass(frozen=True, kw_only=True)

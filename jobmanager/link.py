@@ -65,9 +65,9 @@ class Link:
             pass
 
     def show_life(self) -> None:
-        """Before a long silence. Any report takes back that the job is delayed or out of reach."""
+        """Before a long silence, in which the job would still be said to be out of reach."""
         if not self._has_reported:
-            self.report(Report())
+            self.report(Report(keeps_delay=True))
 
     def await_hang_up(self) -> None:
         """Were we gone, its next write would fail, and it would drop what it has not yet read."""

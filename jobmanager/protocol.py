@@ -248,7 +248,7 @@ def plain_text(value: object) -> str:
 
 _REPORT_CHECKS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(["scheduler_id", "reason", "caveat", "trouble", "refusal"], plain_text),
-    **dict.fromkeys(["is_let_go", "is_withdrawn", "wants_poll"], bool),
+    **dict.fromkeys(["is_let_go", "is_withdrawn", "wants_poll", "keeps_delay"], bool),
     **dict.fromkeys(["exit_code", "failure_code"], lambda code: _number(code, 255)),
     "events": _events,
     "stream_sizes": _sizes,

@@ -88,6 +88,8 @@ class Shift:
     def streaming(self, ended: list[int], deadline: float | None) -> Iterator[None]:
         """Send output as it comes, with a turn for the caller each time, until there is news."""
         revision = self.job.revision  # first, since any report can bring news
+        if self.job.is_batch:
+            self.link.report(Report())  # which takes back what an earlier manager said of a delay
         self.link.show_life()
         while self.can_stream and self.job.revision == revision:
             self.space.fetch_streams()

@@ -10,6 +10,7 @@ from contextlib import closing, suppress
 from itertools import count
 from pathlib import Path
 
+import psutil
 import pytest
 
 from clients.patience import patiently
@@ -58,6 +59,12 @@ def at_every_point(site, watch, victims, scenario):
         patiently(job.status)
         if counter.stat().st_size < point:
             return point - 1
+
+
+def kill_all(processes):
+    for each in processes:
+        with suppress(psutil.NoSuchProcess):
+            each.kill()
 
 
 def is_settled(site):
@@ -187,15 +194,18 @@ def test_a_job_is_within_reach_again_once_a_manager_stays_to_stream(new_site):
     job = site.submit(sh("echo up; exec sleep 100", "(stdout=(one)(two))"))
     eventually(lambda: Path("two").exists() and Path("two").read_text())
     site.plan.write_text(json.dumps({"die": "at once"}))
-    for manager in site.managers():
-        manager.kill()
+    kill_all(site.managers())
     eventually(lambda: "cannot get at it" in job.status().reason)
     site.plan.unlink()
     eventually(lambda: not job.status().reason)
     behind = site.submit(sh("true"))
     eventually(lambda: behind.status().state is State.PENDING)
+    kill_all(killed := set(site.managers()))
+    eventually(lambda: set(site.managers()) - killed)
+    assert (job.status().reason, behind.status().state) == ("", State.PENDING)
     assert job.cancel().failure_code == 8
     assert wait_for_end(behind).state is State.DONE
+    assert site.log.read_text().count("no manager will run") == 1
 
 
 def test_a_submission_id_gives_the_same_job_to_its_owner_only(new_site):

@@ -286,6 +286,19 @@ def test_a_death_in_a_transfer_counts_unless_it_got_further(state, field, positi
     assert streak.deaths == deaths
 
 
+def test_neither_old_figures_nor_a_sweep_of_progress_pass_for_headway():
+    job = replace(NEW, state=State.STAGE_IN, moved_in=json.dumps(vars(Moved(bytes=9))))
+    assert streak_of([DIED] * 8, job).fails(job)
+    assert NO_STREAK.after(job, replace(job, progress='{"a": "1"}'), DIED, None, 100).deaths == 1
+
+
+@pytest.mark.parametrize(("state", "deaths"), [(State.ACTIVE, 0), (State.STAGE_IN, 6)])
+def test_a_manager_that_got_to_watch_its_job_ends_the_count_but_not_the_pause(state, deaths):
+    job = replace(NEW, state=state)
+    streak = streak_of([DIED] * 5, job).after(job, job, DIED, None, 100, has_reported=True)
+    assert (streak.deaths, streak.pause(job)) == (deaths, 3.2)
+
+
 def test_a_death_after_a_step_does_not_count():
     begun = replace(NEW, state=State.STAGE_IN, revision=1)
     assert streak_of([DIED] * 7).after(NEW, begun, DIED, None, now=100) == NO_STREAK
