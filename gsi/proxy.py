@@ -81,6 +81,14 @@ def kind_of(certificate: x509.Certificate) -> Kind:
     return Kind.NOT_A_PROXY
 
 
+def is_proxy_file(data: bytes) -> bool:
+    """Return True if a file's first certificate is a proxy, of any kind and age."""
+    try:
+        return kind_of(x509.load_pem_x509_certificate(data)) is not Kind.NOT_A_PROXY
+    except (ValueError, GsiError):
+        return False
+
+
 def identity_of(chain: Chain) -> x509.Name:
     """Whom a chain speaks for. An independent or restricted proxy speaks only for itself."""
     for certificate in chain:

@@ -135,3 +135,22 @@ def test_destroy_does_not_follow_a_link():
     assert command("grid-proxy-destroy", "-default", "absent").returncode == 0
     assert not os.path.lexists("proxy")
     assert b"PRIVATE KEY" in Path("plain").read_bytes()
+
+
+@pytest.mark.parametrize("name", [".globus/userkey.pem", "both.pem", "notes"])
+def test_destroy_refuses_what_is_no_proxy(name):
+    Path("both.pem").write_text(
+        Path(".globus/usercert.pem").read_text() + Path("plain").read_text()
+    )
+    Path("notes").write_text("notes")
+    before = Path(name).read_text()
+    done = command("env", f"X509_USER_PROXY={name}", "grid-proxy-destroy")
+    assert (done.returncode, "is not a proxy" in done.stderr) == (1, True)
+    assert Path(name).read_text() == before
+
+
+def test_a_new_proxy_replaces_only_an_old_one_and_can_be_destroyed():
+    assert "would overwrite the key" in command("grid-proxy-init", "-out", "plain").stderr
+    for name in ("grid-proxy-init", "grid-proxy-init", "grid-proxy-destroy"):
+        assert command(name).returncode == 0
+    assert not Path("proxy").exists()

@@ -5,8 +5,9 @@ import stat
 from contextlib import suppress
 from pathlib import Path
 
-from clients.commands.frame import Flags
+from clients.commands.frame import Flags, complain, program
 from gsi.credential import MAX_FILE_BYTES, default_proxy_path
+from gsi.proxy import is_proxy_file
 
 
 def main(arguments: list[str]) -> int:
@@ -24,12 +25,29 @@ def main(arguments: list[str]) -> int:
         paths.append(default_proxy_path())
     if given.all:
         paths += filter(_is_ours, Path("/tmp").glob("x509up_p*"))
+    status = 0
     for path in filter(os.path.lexists, paths):
+        if not _may_destroy(path):
+            complain(
+                f"{program()}: {path} is not a proxy, so it has been left as it is; "
+                "check X509_USER_PROXY, or remove the file with rm"
+            )
+            status = 1
+            continue
         if given.dryrun or given.debug:
             print(f"{'Would remove' if given.dryrun else 'Removing'} {path}")
         if not given.dryrun:
             _destroy(path)
-    return 0
+    return status
+
+
+def _may_destroy(path: Path) -> bool:
+    """Return True for a proxy, and for what holds no data: an empty file or a link."""
+    if not stat.S_ISREG(mode := path.lstat().st_mode):
+        return stat.S_ISLNK(mode)
+    with path.open("rb") as file:
+        data = file.read(MAX_FILE_BYTES)
+    return not data.strip(b"\0") or is_proxy_file(data)
 
 
 def _is_ours(path: Path) -> bool:

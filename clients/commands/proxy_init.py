@@ -17,6 +17,7 @@ from clients.commands.frame import (
     hours_and_minutes,
     whole_number,
 )
+from clients.keys import holds_key
 from gsi import longterm, proxy
 from gsi.credential import KEY_BITS, default_proxy_path, moment
 from gsi.errors import GsiError
@@ -70,6 +71,8 @@ def main(arguments: list[str]) -> int:
     is_lasting = proxy.kind_of(issuer.certificate) is proxy.Kind.NOT_A_PROXY
     if is_lasting and out.exists() and (out.samefile(key) or out.samefile(certificate)):
         raise GsiError(f"the proxy would overwrite {out}; name another file with -out")
+    if out.is_file() and holds_key(out) and not proxy.is_proxy_file(out.read_bytes()):
+        raise GsiError(f"the proxy would overwrite the key in {out}; name another file with -out")
     say(f"Your identity: {one_line(proxy.identity_of(issuer.chain))}")
     if issuer.seconds_left <= 0:
         raise GsiError(

@@ -1,0 +1,43 @@
+"""Telling private keys from other files, so that a job is never sent one by accident."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from gram.locations import matches
+
+_READ_BYTES = 64 << 10
+_MAX_DEPTH = 64
+
+# A header that is followed by the key itself, maybe inside a quoted string. Source code that
+# handles keys has the header alone.
+_BETWEEN_LINES = rb"(?:[\s\"',+]|\\[rn])*+"
+_KEY = re.compile(
+    rb"PRIVATE KEY(?: BLOCK)?-----%s(?:[A-Za-z-]+: [^\r\n\\]*+%s)*+[A-Za-z0-9+/]{40}"
+    % (_BETWEEN_LINES, _BETWEEN_LINES)
+)
+
+
+def holds_key(path: Path) -> bool:
+    if os.path.realpath(path).lower().endswith((".p12", ".pfx")):
+        return True
+    if os.path.isfile(path):
+        with suppress(OSError), path.open("rb") as file:
+            return bool(_KEY.search(file.read(_READ_BYTES)))
+    return False
+
+
+def keys_in(folder: Path, pattern: str = "", above: tuple[str, ...] = ()) -> Iterator[Path]:
+    """Yield the keys in a folder and all below it. With a pattern, only matching names count."""
+    if (real := os.path.realpath(folder)) in above or len(above) > _MAX_DEPTH:
+        return
+    with suppress(OSError):  # the transfer will say what is wrong
+        for name in sorted(os.listdir(folder)):
+            if pattern and not matches(name, pattern):
+                continue
+            if os.path.isdir(folder / name):
+                yield from keys_in(folder / name, "", (*above, real))
+            elif holds_key(folder / name):
+                yield folder / name
