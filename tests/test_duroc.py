@@ -529,3 +529,15 @@ def test_a_site_refuses_the_whole_if_it_cannot_take_a_part(site, client):
         "dry run" in refusal(client.submit, multi("(count=1)", outside=true + "(dry_run=yes)"))[1]
     )
     assert len(list(client.jobs())) == before
+
+
+@pytest.mark.parametrize("event", ["queued", "started"])
+def test_subjobs_end_although_an_admin_abandons_their_request_in_the_middle_of_a_step(
+    new_site, event
+):
+    site, never = new_site("cancel_grace_seconds = 1", sabotage=True), Pipe("never")
+    site.plan.write_text(json.dumps({"abandon_before": event}))
+    with site.connect() as client:
+        job = client.submit("+" + f"(&{script(f'read _ <{never.path}')})" * 2)
+        assert [each.wait(30).error_code for each in job.subjobs().values()] == [9, 9]
+    eventually(lambda: not list(site.settings.jobs_folder.iterdir()))

@@ -27,7 +27,7 @@ from gram.errors import GramError
 from gram.states import State
 from gram.subjob import World
 from jobmanager.job import Files, Job, Report
-from jobmanager.lifecycle import Event
+from jobmanager.lifecycle import Event, IllegalEvent
 
 log = logging.getLogger(__name__)
 
@@ -78,6 +78,8 @@ class _Group:
                 is_over = job.files is Files.GONE
             except NoSuchJob:
                 is_over = True
+            except IllegalEvent:  # an admin has abandoned the job since we read it
+                self._is_stirred = True
             except sqlite3.OperationalError as error:
                 log.error("job %d: waiting to store its step: %s", self._id, error)
                 await pause(self._reactor, _RETRY_SECONDS)
@@ -93,7 +95,7 @@ class _Group:
         standings = [_standing(terms, each) for terms, each in members.items()]
         if job.discard:
             await self._change(members.values(), controls.discard)
-        if job.is_doomed:
+        if job.failure_code:  # an abandoned job has ended before its subjobs
             await self._change(
                 members.values(), lambda each: each.doomed(job.failure_code, job.reason)
             )
@@ -157,7 +159,7 @@ class _Group:
         self, job: Job, members: dict[Terms, Job], standings: list[Standing]
     ) -> None:
         """A subjob is cleaned up once its last messages have been passed on."""
-        needed = self._post.unfinished if self._post and not job.is_doomed else ()
+        needed = self._post.unfinished if self._post and not job.failure_code else ()
         ended = (each for each in members.values() if each.state.is_final and each.id not in needed)
         await self._change(ended, _end_committed)
         if needed or not all(each.has_ended for each in standings):

@@ -5,6 +5,7 @@ the moments just before and just after a step is stored, and at that one kills t
 With `say`, a manager whose request holds "rogue" sends those bytes instead of doing its work.
 With `before_storing_id`, the first manager to have submitted its job makes that file and dies.
 With `die`, every manager dies "at once", or "moving": when it has told of a transfer under way.
+With `abandon_before`, a job that stands for subjobs is abandoned just before it has that event.
 """
 
 import json
@@ -83,14 +84,22 @@ def sabotage_managers():
 
 def sabotage_gatekeeper():
     from gatekeeper.stored.store import Store
+    from jobmanager.job import Files, Report
+    from jobmanager.lifecycle import Event
 
-    tell = Store._tell_observers
+    tell, apply = Store._tell_observers, Store.apply
 
     def watched_tell(store, job):
         pass_a_point("gatekeeper")
         tell(store, job)
 
-    Store._tell_observers = watched_tell
+    async def racing_apply(store, job_id, report, **options):
+        if store.job(job_id).is_group and read_plan().get("abandon_before") in report.events:
+            await store.change(job_id, lambda job: job.doomed(9, "the site's admin cancelled it"))
+            await apply(store, job_id, Report(events=(Event.FAILED,), files=Files.GONE))
+        return await apply(store, job_id, report, **options)
+
+    Store._tell_observers, Store.apply = watched_tell, racing_apply
 
 
 if "serve" in sys.orig_argv:
