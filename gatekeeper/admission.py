@@ -1,12 +1,13 @@
 """From a caller's RSL to a job that can be stored, or to a refusal. No file is touched."""
 
+import shlex
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from adapters.checking import check_built_in
 from adapters.errors import Unsupported
-from adapters.service import Service
+from adapters.service import FORK, Service
 from gatekeeper.accounts import Account
 from gatekeeper.applications import Application, check_confined_paths
 from gatekeeper.policy import Policy
@@ -94,6 +95,7 @@ def admit(
         completed = Boolean("&", (*relations(completed), *limits))
         description = describe(Attributes(completed, policy.added), there.home, job_id)
     _check(attributes, description, account, site, service)
+    _check_queue(attributes, description, site, service, policy)
     check_urls(attributes, description, site.staging, is_confined=False)
     if len(rsl := unparse(completed)) > site.max_expanded_bytes:
         raise GramError(
@@ -116,6 +118,11 @@ def admit(
         accepted_at=time.time(),
         submission_id=petition.submission_id,
         title=_title(description, application),
+        command=_command(description, application),
+        directory=str(description.directory if description.is_fresh else description.scratch or ""),
+        expects_fetch=bool(
+            description.results or (description.is_fresh and not description.stage_out)
+        ),
         application=application.name if application else "",
         project=(description.resources.project or "")[:200],
         count=description.resources.count,
@@ -130,8 +137,6 @@ def admit(
         priority=description.resources.priority,
         told_priority=description.resources.priority,
         holds=description.holds,
-        depends_on=" ".join(str(other.second) for other in description.depends_on),
-        runs_after=" ".join(str(other.second) for other in description.runs_after),
         has_barrier=part.has_barrier,
         lease_seconds=part.lease_seconds,
         # A lease, unlike a deadline, allows for the time that the site is down.
@@ -223,6 +228,28 @@ def _title(description: JobDescription, application: Application | None) -> str:
         or (application.name if application else name)
     )
     return printable(title)[:200]
+
+
+def _command(description: JobDescription, application: Application | None) -> str:
+    program = application.name if application else Path(description.executable.name).name
+    return printable(shlex.join([program, *description.arguments[:100]])[:200])
+
+
+def _check_queue(
+    given: Attributes, description: JobDescription, site: Settings, service: Service, policy: Policy
+) -> None:
+    """A job that asks for a queue is meant for a scheduler, and must not run on the head node."""
+    is_known = (rule := policy.rules.get("queue")) and rule.choices  # the admin has listed some
+    if description.requires_queue and "queue" in given and service.adapter == FORK and not is_known:
+        others = [name for name, each in site.services.items() if each.adapter != FORK]
+        cure = (
+            f"use a service that has queues: {', '.join(f'{site.contact}/{n}' for n in others)}"
+            if others
+            else "no service of this site has queues, so name another site, or no queue"
+        )
+        given.refuse(
+            "queue", f"cannot be honoured by {service.name}, which has no scheduler; {cure}"
+        )
 
 
 def _where_it_runs(account: Account, service: Service | None) -> Account:

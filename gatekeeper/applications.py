@@ -10,7 +10,7 @@ from gatekeeper.policy import Policy
 from gram.attributes import Attributes
 from gram.description import JobDescription, Redirection
 from gram.errors import Code
-from gram.locations import scratch_directory
+from gram.locations import fresh_directory
 from rsl.errors import quoted
 from rsl.tree import Boolean, Request, assignment, canonical, relations
 
@@ -22,9 +22,11 @@ ALWAYS_ALLOWED = frozenset(
     | {"file_stage_in", "file_stage_out", "file_sync_out", "rsl_substitution", "username"}
     | {"stdin_checksum", "stage_with_proxy", "subjob", "barrier", "lease", "gram_my_job"}
     | {"dry_run", "two_phase", "save_state", "hold_state", "depends_on", "runs_after"}
+    | {"results", "require_queue"}
 )
 NEVER_ALLOWED = frozenset(
     {"executable", "environment", "library_path", "directory", "scratch_dir", "gass_cache"}
+    | {"create_directory"}
     | {"log_level", "log_pattern", "save_job_description"}
     | {"pbs_stagein", "pbs_stageout", "pbs_stdout", "pbs_stderr"}
 )
@@ -46,16 +48,13 @@ class Application:
     def applied(self, request: Request, *, fresh_in: Path | None, job_id: int) -> Request:
         """The request as that of an ordinary job. With `fresh_in`, it is a confined identity's."""
         given = Attributes(request, self.policy.added)
-        if fresh_in:
-            self._check_confined(given)
+        directory = str(fresh_directory(fresh_in, job_id)) if fresh_in else None
+        if directory:
+            self._check_confined(given, directory)
         fixed = {"executable": self.executable, "job_type": self.job_type}
         for name in (name for name, value in fixed.items() if value and name in given):
             given.refuse(name, f"is set by the application {self.name}; remove it")
-        if fresh_in:
-            fixed |= {
-                "scratch_dir": ".",
-                "directory": str(scratch_directory(".", fresh_in, job_id)),
-            }
+        fixed["directory"] = directory
         added = (assignment(name, value) for name, value in fixed.items() if value)
         return Boolean("&", (*relations(request), *added))
 
@@ -63,8 +62,10 @@ class Application:
         """To a confined identity."""
         return canonical(attribute) in map(canonical, [*ALWAYS_ALLOWED, *self.attributes])
 
-    def _check_confined(self, given: Attributes) -> None:
+    def _check_confined(self, given: Attributes, directory: str) -> None:
         for name in (name for name in given if not self.allows(name)):
+            if name == "directory" and given.text(name) == directory:
+                continue
             given.refuse(
                 name, f"is not for you to set with {self.name}; remove it", Code.NOT_THE_OWNER
             )
@@ -85,6 +86,7 @@ def check_confined_paths(given: Attributes, description: JobDescription) -> None
         "file_stage_in_shared": _ends(staged),
         "file_stage_out": _ends(description.stage_out),
         "file_sync_out": _ends(description.sync_out),
+        "results": description.results.values(),
         "file_clean_up": description.clean_up + description.clean_up_folders,
     }
     _check_inside(given, description.directory, places)

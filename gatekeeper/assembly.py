@@ -75,7 +75,7 @@ def start(reactor: Reactor, site: Settings, store: Store, launcher: LauncherLink
         Submitting(reactor, site, host, access, audit, delegations, intake, jobs),
         Steering(reactor, store, jobs, intake, changes, sweeps),
         Coallocating(store, jobs, managers, leases),
-        Moving(site, access, managers, relays),
+        Moving(site, access, jobs, managers, relays),
         Informing(reactor, site, access, managers, slots),
     ]
     api = Api(reactor, site, listeners.lobby, access, audit, jobs, operations)
@@ -115,7 +115,7 @@ def start(reactor: Reactor, site: Settings, store: Store, launcher: LauncherLink
             observe(job)
     slots.open()
     callbacks.resume()
-    spawn(expire_for_ever(reactor, store, effects, ports, site.keep_days * 86400))
+    spawn(expire_for_ever(reactor, site, store, effects, ports))
     launcher.announce_ready()
 
 

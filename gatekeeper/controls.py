@@ -1,6 +1,7 @@
 """What an owner's commands change in a stored job. A manager then makes it so."""
 
 from gram.errors import Code, GramError
+from gram.results import Results
 from gram.states import Hold, State
 from jobmanager.copying import replace
 from jobmanager.job import Files, Job
@@ -12,12 +13,33 @@ def check_single(job: Job) -> None:
         raise GramError(Code.NOT_NOW, message)
 
 
+def check_ended(job: Job) -> None:
+    if not job.state.is_final:
+        message = f"the job is still {job.state.name}; `gramway wait` waits for it and fetches"
+        raise GramError(Code.NOT_NOW, f"{message} its results")
+
+
 def cancel(job: Job) -> Job:
     return job.doomed(Code.USER_CANCELLED, "its owner cancelled it")
 
 
 def discard(job: Job) -> Job:
     return replace(cancel(job), discard=True, commit_by=None)
+
+
+def clean(job: Job) -> Job:
+    """Discard the job at its owner's wish. Lists no longer mention any removed results."""
+    return replace(discard(job), collected=job.collected | job.removed)
+
+
+def collect(kinds: Results, passes_over_files: bool, now: float, job: Job) -> Job:
+    """Note that the owner has these results, so that the site may delete them."""
+    check_ended(job)
+    if Results.FILES in kinds:
+        job = replace(job, passes_over_files=passes_over_files)
+    if kinds in job.collected:
+        return job
+    return replace(job, collected=job.collected | kinds, collected_at=now)
 
 
 def hold(step: Hold, job: Job) -> Job:

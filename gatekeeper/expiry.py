@@ -1,33 +1,79 @@
-"""Clearing old jobs away in the background, with their folders and proxies."""
+"""Clearing old jobs away in the background, with their folders and proxies.
+
+A job with results that nobody has fetched stays, unless the admin has set `keep_results_days`.
+"""
 
 import logging
+import math
 import sqlite3
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 
 from gatekeeper import controls
 from gatekeeper.contact_ports import ContactPorts
 from gatekeeper.effects import Effects
 from gatekeeper.reactor import Reactor, pause
+from gatekeeper.settings import Settings
+from gatekeeper.stored.job_rows import NoSuchJob
 from gatekeeper.stored.store import Store
-from jobmanager.job import Files
+from gram.states import Hold
+from jobmanager.copying import replace
+from jobmanager.job import Files, Job
 
 log = logging.getLogger(__name__)
 
+_DAY_SECONDS = 86400
 _SHORTEST_ROUND_SECONDS, _LONGEST_ROUND_SECONDS = 1.0, 3600.0
+_NOTICE_SECONDS = 365 * _DAY_SECONDS  # for which a job's status tells that its results have gone
 
 
 async def expire_for_ever(
-    reactor: Reactor, store: Store, effects: Effects, ports: ContactPorts, keep_seconds: float
+    reactor: Reactor, settings: Settings, store: Store, effects: Effects, ports: ContactPorts
 ) -> None:
-    between = min(max(keep_seconds / 10, _SHORTEST_ROUND_SECONDS), _LONGEST_ROUND_SECONDS)
+    keep_seconds, results_seconds = (
+        max(days * _DAY_SECONDS, _SHORTEST_ROUND_SECONDS) if days is not None else math.inf
+        for days in (settings.keep_days, settings.keep_results_days)
+    )
+    between = max(min(keep_seconds, results_seconds) / 10, _SHORTEST_ROUND_SECONDS)
+
+    async def change_each(job_ids: list[int], edit: Callable[[Job], Job]) -> None:
+        for job_id in job_ids:  # one at a time, to disturb nobody
+            with suppress(NoSuchJob):
+                await store.change(job_id, edit)
+                await effects.until(job_id, lambda job: not job.needs_manager)
+
     while True:
-        cutoff = reactor.seconds() - max(keep_seconds, _SHORTEST_ROUND_SECONDS)
+        now = reactor.seconds()
+        cutoff = now - keep_seconds
         try:
-            await store.forget(cutoff)
-            for job_id in store.ended_before(cutoff):  # one at a time, to disturb nobody
-                await store.change(job_id, controls.discard)
-                await effects.until(job_id, lambda job: job.files is Files.GONE)
-            await store.forget(cutoff)
+            await store.forget(cutoff, now - _NOTICE_SECONDS)
+            await change_each(store.held_since(cutoff), _lift_last_hold)
+            await change_each(store.collected_before(cutoff), partial(_expire, cutoff))
+            if settings.keep_results_days is not None:
+                overdue = store.uncollected_since(now - results_seconds)
+                await change_each(overdue, partial(_remove_results, now))
+            await store.forget(cutoff, now - _NOTICE_SECONDS)
             ports.close_unused()
         except sqlite3.Error as error:
             log.error("cannot clear old jobs: %s", error)
-        await pause(reactor, between)
+        await pause(reactor, min(between, _LONGEST_ROUND_SECONDS))
+
+
+def _lift_last_hold(job: Job) -> Job:
+    """Let the clean-up run, which finds out whether the job has results."""
+    return replace(job, holds=job.holds & ~Hold.CLEAN_UP)
+
+
+def _expire(cutoff: float, job: Job) -> Job:
+    """The job is looked at again, since its owner may have had it retried meanwhile."""
+    is_old = job.files is Files.KEPT and (job.collected_at or job.ended_at or cutoff) < cutoff
+    return controls.discard(job) if is_old and not job.uncollected else job
+
+
+def _remove_results(now: float, job: Job) -> Job:
+    if job.discard or job.files is not Files.KEPT or not job.uncollected:
+        return job
+    kinds = " and ".join(job.uncollected.words)
+    log.info("job %d: removing its unfetched %s, as keep_results_days says", job.id, kinds)
+    return replace(controls.discard(job), removed=job.uncollected, removed_at=now)

@@ -14,6 +14,7 @@ from gatekeeper.intake import Intake
 from gatekeeper.jobs import Jobs
 from gatekeeper.keys import Keys
 from gatekeeper.listeners import Lobby
+from gatekeeper.manager_link import ManagerLink
 from gatekeeper.stored.job_rows import NoSuchJob
 from gatekeeper.stored.store import Callback
 from gram import messages
@@ -185,15 +186,20 @@ class JobContacts:
         await self.jobs.renew(job, proxy)
 
     async def _send_output(self, connection: SecureConnection, job: Job, fields: Fields) -> None:
-        async with self.jobs.output(job, messages.OutputRequest.from_fields(fields)) as manager:
+        async def send(manager: ManagerLink) -> int:
             connection.allow(None)
             connection.on_lost.append(manager.abort)
             connection.send(Reply(messages.go_ahead()).encode())
+            count = 0
             while not connection.is_lost and (data := await manager.read(take_token)):
                 connection.send(token(data))
                 await connection.drain()
+                count += len(data)
             connection.send(token(b""))
-            await connection.closed_by_peer()  # it may be a pager, with much still to read
+            return count
+
+        await self.jobs.send_output(job, messages.OutputRequest.from_fields(fields), send)
+        await connection.closed_by_peer()  # it may be a pager, with much still to read
 
 
 def _numbers(words: list[str], count: int) -> list[int]:

@@ -30,7 +30,7 @@ from gatekeeper.subjobs.admission import admit_subjobs, as_group
 from gram.attributes import Attributes
 from gram.contacts import CallbackContact, JobContact
 from gram.description import describe_redirection
-from gram.errors import Code, GramError
+from gram.errors import Code, GramError, NotSubmitted
 from gram.locations import is_url
 from gsi.credential import Credential
 from jobmanager.job import ID_DIGITS, Job
@@ -79,8 +79,7 @@ class Intake:
         check = partial(
             admit_anywhere, petition, request, self._site, contact, credential_id(proxy)
         )
-        admitted = await self._compute(petition, check)
-        self._check_awaited(admitted)
+        admitted = self._with_awaited_jobs(await self._compute(petition, check))
         if admitted.description.dry_run:
             await self._dry_run([admitted])
         return await self._add(admitted.job, admitted.rsl, petition.rsl, proxy, callback)
@@ -100,8 +99,7 @@ class Intake:
 
         async with self._one_long_request:  # however short its text, each subjob has all of it
             multi, admitted = await in_thread(self._reactor, admit_all)
-        for each in admitted.values():
-            self._check_awaited(each)
+        admitted = {subjob: self._with_awaited_jobs(each) for subjob, each in admitted.items()}
         if multi.whole.flag("dry_run"):
             await self._dry_run(admitted.values())
         group, subjobs = as_group(petition, multi, admitted, contact)
@@ -148,13 +146,19 @@ class Intake:
         if job.is_confined:
             check_confined_redirection(given, asked, directory)
 
-    def _check_awaited(self, admitted: Admitted) -> None:
+    def _with_awaited_jobs(self, admitted: Admitted) -> Admitted:
+        """Look up the jobs that it must wait for, and store their full ids with it."""
+        job = admitted.job
         for name in ("depends_on", "runs_after"):
-            for contact in getattr(admitted.description, name):
+            ids = []
+            for digits in getattr(admitted.description, name):
                 try:
-                    self._jobs.owned_by(admitted.job.identity, contact.second)
+                    ids.append(str(self._jobs.named(job.identity, digits).id))
                 except GramError as error:
-                    admitted.attributes.refuse(name, f"names {contact}, but {error}")
+                    admitted.attributes.refuse(name, f"names the job {digits}, but {error}")
+            if ids:
+                job = replace(job, **{name: " ".join(ids)})  # type: ignore[arg-type]
+        return admitted if job is admitted.job else replace(admitted, job=job)
 
     async def _add(
         self,
@@ -168,7 +172,8 @@ class Intake:
         if not job.is_stand_in:  # those read output or clean up, which may be the cure
             for service in {each.service for each, _ in subjobs} or [job.service]:
                 if obstacle := obstacle_to(self._site, service):
-                    raise GramError(Code.IO if obstacle == DISK_IS_FULL else Code.NOT_NOW, obstacle)
+                    code = Code.IO if obstacle == DISK_IS_FULL else Code.NOT_NOW
+                    raise NotSubmitted(code, obstacle)
         try:
             with self._quota.room_for(job, 1 + len(subjobs)):
                 await self._store.add(job, rsl, original, proxy, callback, subjobs)
@@ -176,6 +181,10 @@ class Intake:
             if twin := self._store.submitted_as(job.identity, job.submission_id):
                 return twin
             raise
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_FULL:
+                raise
+            raise NotSubmitted(Code.IO, DISK_IS_FULL) from None
         log.info("job %d: accepted from %s for %s", job.id, job.identity, job.service)
         return job
 

@@ -1,8 +1,10 @@
 """What an owner can do with a job, whichever protocol asks. Refusals are `GramError`s."""
 
 import json
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager, suppress
+import sqlite3
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -22,6 +24,8 @@ from gram.contacts import CallbackContact
 from gram.errors import Code, GramError
 from gram.job_json import Json, to_json
 from gram.messages import MAX_HISTORY, OutputRequest, Status
+from gram.moved import Moved
+from gram.results import Results
 from gram.states import Hold, State
 from gsi.credential import Credential
 from jobmanager.job import ID_DIGITS, Files, Job, Report
@@ -52,8 +56,8 @@ class Jobs:
         except NoSuchJob:
             raise GramError(
                 Code.UNKNOWN_JOB,
-                f"the site has no such job; check the contact (ended jobs are kept for "
-                f"{self._site.keep_days:g} days)",
+                f"the site has no such job; check the contact (an ended job with no results "
+                f"waiting is kept for {self._site.keep_days:g} days)",
             ) from None
         if job.identity != identity:
             raise GramError(Code.NOT_THE_OWNER, "the job is someone else's; use its owner's proxy")
@@ -117,9 +121,43 @@ class Jobs:
             return f"its scheduler cannot be asked just now: {trouble}"
         return self._managers.delays.get(job.id, "")
 
-    def output(self, job: Job, asked: OutputRequest) -> AbstractAsyncContextManager[ManagerLink]:
-        """A link from which the kept output can be read, as tokens that end with an empty one."""
-        return self._managers.errand(Task.OUTPUT, job, **vars(asked))
+    # Results
+
+    async def send_output(
+        self, job: Job, asked: OutputRequest, send: Callable[[ManagerLink], Awaitable[int]]
+    ) -> None:
+        """Have `send` pass a kept stream on, and note that it has been read if that was all.
+
+        `send` reads tokens that end with an empty one, and returns how many bytes they held.
+        """
+        async with self._managers.errand(Task.OUTPUT, job, **vars(asked)) as manager:
+            start, count = manager.offset, await send(manager)
+        with suppress(NoSuchJob, GramError, sqlite3.Error):  # it then stays as unread
+            job = self._store.job(job.id)
+            size = job.stdout_size if asked.stream == "stdout" else job.stderr_size
+            is_only_tail = asked.lines is not None and start > 0
+            if 0 < size <= start + count and not is_only_tail:
+                kind = Results[asked.stream.upper()]
+                await self._store.change(
+                    job.id, partial(controls.collect, kind, False, time.time())
+                )
+
+    async def await_clean_up(self, job: Job) -> None:
+        """Wait until the site knows which results a job that has ended has left."""
+        controls.check_ended(job)
+        await self._effects.until(job.id, lambda job: not job.needs_manager)
+
+    async def collect(
+        self, job: Job, kinds: Results, moved: Moved | None, *, passes_over_files: bool
+    ) -> None:
+        """Note that the owner has these results, and wait until the fetched files are removed."""
+
+        def edit(job: Job) -> Job:
+            if moved and job.moved_out == "null":
+                job = replace(job, moved_out=json.dumps(vars(moved)))
+            return controls.collect(kinds, passes_over_files, time.time(), job)
+
+        await self.await_clean_up(await self._store.change(job.id, edit))
 
     # Ending and pausing
 
@@ -132,7 +170,7 @@ class Jobs:
     async def clean(self, job: Job) -> None:
         """Cancel the job and delete its files. Its record stays."""
         await self._order(
-            job, controls.discard, lambda job: job.files is Files.GONE, Code.CANCEL_FAILED
+            job, controls.clean, lambda job: job.files is Files.GONE, Code.CANCEL_FAILED
         )
         for subjob in _subjobs_of(job):
             with suppress(NoSuchJob):

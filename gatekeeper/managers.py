@@ -30,7 +30,8 @@ from jobmanager.protocol import Assignment, Outcome, Rest, Seen, Snapshot, Store
 log = logging.getLogger(__name__)
 
 _STORE_RETRY_SECONDS = 1.0
-_BRIEF_IF_NEED_BE = (Task.COLLECT, Task.DELIVER)  # running jobs may be waiting for them
+# These wait for a place and are never refused, since jobs or their results depend on them.
+_BRIEF_IF_NEED_BE = (Task.COLLECT, Task.DELIVER, Task.RESULTS)
 
 
 class Managers:

@@ -59,6 +59,7 @@ class Settings:
     idle_manager_seconds: float = 10
     cancel_grace_seconds: float = 5
     keep_days: float = 7
+    keep_results_days: float | None = None
     fork_slots: int = 1024
     max_request_bytes: int = MAX_LENGTH
     max_expanded_bytes: int = MAX_EXPANSION

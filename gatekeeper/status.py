@@ -18,7 +18,7 @@ def status_of(job: Job, history: tuple[tuple[State, float], ...] = ()) -> Status
     return Status(
         job.state,
         job.failure_code,
-        job.reason,
+        "; ".join(filter(None, [job.reason, job.why_nothing_is_kept if job.removed else ""])),
         job.exit_code,
         history,
         job.held_before,

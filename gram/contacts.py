@@ -1,7 +1,7 @@
 """The names of services and jobs."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from gram.errors import Code, GramError
@@ -62,6 +62,11 @@ class ServiceContact:
     def __str__(self) -> str:
         suffix = f":{self.subject}" if self.subject else ""
         return f"{host_and_port(self.host, self.port)}/{self.service}{suffix}"
+
+    def with_service(self, service: str) -> Self:
+        """Return the contact of another service, under our account unless that names its own."""
+        _, mark, account = self.service.partition("@")
+        return replace(self, service=service if "@" in service else f"{service}{mark}{account}")
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from gram.checksums import Checksum
 from gram.contacts import JobContact
 from gram.errors import Code, GramError
 from gram.file_attributes import FileAttributes, StageIn, StageOut
-from gram.locations import Location, local_path, scratch_directory
+from gram.locations import Location, fresh_directory, local_path, scratch_directory
 from gram.resources import Resources, read_resources
 from gram.states import Hold, hold_named
 from gram.subjob import Part, read_part
@@ -29,6 +29,8 @@ class JobDescription:
     executable_checksum: Checksum | None
     arguments: tuple[str, ...]
     directory: Path
+    is_fresh: bool  # the directory is the job's own, and stays while it holds results
+    creates_directory: bool
     environment: Mapping[str, str]
     library_path: tuple[str, ...]
     stdin: Location
@@ -39,13 +41,15 @@ class JobDescription:
 
     resources: Resources
     part: Part
-    depends_on: tuple[JobContact, ...]  # jobs that must succeed first
-    runs_after: tuple[JobContact, ...]  # and jobs that must end first
+    depends_on: tuple[str, ...]  # the ids, or their first digits, of jobs that must succeed first
+    runs_after: tuple[str, ...]  # and of jobs that must end first
+    requires_queue: bool  # a service that has no queues must refuse `queue`
 
     stage_in: tuple[StageIn, ...]
     stage_in_shared: tuple[StageIn, ...]
     stage_out: tuple[StageOut, ...]
     sync_out: tuple[StageOut, ...]  # each from a pattern to a folder
+    results: Mapping[str, Path]  # the names that the owner will fetch, each with its path
     stages_with_proxy: bool
     clean_up: tuple[Path, ...]
     clean_up_folders: tuple[Path, ...]
@@ -61,6 +65,11 @@ class JobDescription:
     save_description: bool
     log_pattern: str | None
     log_levels: frozenset[str]
+
+    @property
+    def outputs(self) -> list[Location]:
+        """Return each file that is to be staged out or fetched."""
+        return [*(each.source for each in self.stage_out), *self.results.values()]
 
     @property
     def stages_in(self) -> bool:
@@ -86,6 +95,8 @@ def describe(given: Attributes, home: Path, job_id: int) -> JobDescription:
         executable_checksum=files.checksum_of("executable", executable),
         arguments=tuple(given.texts("arguments")),
         directory=files.directory,
+        is_fresh=files.directory == fresh_directory(home, job_id),
+        creates_directory=given.flag("create_directory"),
         environment=_environment(given),
         library_path=tuple(filter(None, given.texts("library_path"))),
         stdin=stdin,
@@ -95,12 +106,14 @@ def describe(given: Attributes, home: Path, job_id: int) -> JobDescription:
         stderr=stderr,
         resources=read_resources(given),
         part=read_part(given),
-        depends_on=_contacts(given, "depends_on"),
-        runs_after=_contacts(given, "runs_after"),
+        depends_on=_job_ids(given, "depends_on"),
+        runs_after=_job_ids(given, "runs_after"),
+        requires_queue=given.flag("require_queue"),
         stage_in=files.stage_in("file_stage_in"),
         stage_in_shared=files.stage_in("file_stage_in_shared"),
         stage_out=files.stage_out(),
         sync_out=files.sync_out(),
+        results=files.results(),
         stages_with_proxy="stage_with_proxy" not in given or given.flag("stage_with_proxy"),
         clean_up=files.clean_up(),
         clean_up_folders=files.clean_up_folders(),
@@ -165,13 +178,19 @@ def _holds(given: Attributes) -> Hold:
     return holds
 
 
-def _contacts(given: Attributes, name: str) -> tuple[JobContact, ...]:
+def _job_ids(given: Attributes, name: str) -> tuple[str, ...]:
     if len(texts := given.texts(name)) > MAX_AWAITED:
         given.refuse(name, f"names more than {MAX_AWAITED} jobs; put a job between")
     try:
-        return tuple(map(JobContact.parse, texts))
+        return tuple(map(_job_id, texts))
     except GramError as error:
-        given.refuse(name, f"takes the contacts of jobs: {error}")
+        given.refuse(name, f"takes the contacts of jobs, or 4 to 15 digits of their ids: {error}")
+
+
+def _job_id(text: str) -> str:
+    if re.fullmatch("[0-9]{4,15}", text.strip()):
+        return text.strip()
+    return f"{JobContact.parse(text).second:015}"  # so that a short id does not pass for a prefix
 
 
 def _log_levels(given: Attributes) -> frozenset[str]:

@@ -1,7 +1,8 @@
 """GRAM's error numbers. Stock clients print their own text for each, and exit with it."""
 
+import copyreg
 import enum
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 MAX_MESSAGE = 1500
 
@@ -147,9 +148,17 @@ class GramError(Exception):
         self.offset = offset
         self.detail = detail
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle it without a call of `__init__`, whose arguments are not those in `args`."""
+        return copyreg.__newobj__, (type(self), *self.args), vars(self)  # type: ignore[attr-defined]
+
     @property
     def name(self) -> str:
         return next((code.name for code in Code if code == self.code), "UNKNOWN")
+
+
+class NotSubmitted(GramError):
+    """A refusal that has surely left no job, although its code alone does not show that."""
 
 
 def _abridged(message: str) -> str:

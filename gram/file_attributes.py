@@ -178,6 +178,13 @@ class FileAttributes:
             StageOut(self.path(name, pattern), self._target(name, url)) for pattern, url in pairs
         )
 
+    def results(self) -> dict[str, Path]:
+        texts = self._given.texts(name := "results")
+        for text in texts:
+            if "*" in os.path.dirname(text.rstrip("/")):
+                self._given.refuse(name, f"cannot use {quoted(text)}; only its last part may vary")
+        return {text: self.path(name, text) for text in texts}
+
     def clean_up(self) -> tuple[Path, ...]:
         texts = self._given.texts(name := "file_clean_up")
         return tuple(self.path(name, text) for text in texts if not text.endswith("/"))

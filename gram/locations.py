@@ -176,6 +176,11 @@ def scratch_directory(base: str, home: Path, job_id: int) -> Path:
     return local_path(base, home, home) / f"gram_scratch_{job_id}"
 
 
+def fresh_directory(home: Path, job_id: int) -> Path:
+    """Return the directory that the site makes for one job, and keeps while it has results."""
+    return home / "gramway-jobs" / str(job_id)
+
+
 def served_path(target: str) -> Path:
     """A URL's path is absolute, but `/~/x` is in the home folder and `/./x` in the working one."""
     path = decode_path(target).lstrip("/")

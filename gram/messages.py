@@ -6,7 +6,7 @@ from typing import Self
 
 from gram.contacts import JobContact
 from gram.envelope import COMMAND, Bare, Fields, number
-from gram.errors import Code, Detail, GramError, meaning
+from gram.errors import Code, Detail, GramError, NotSubmitted, meaning
 from gram.states import ALL_STATES_MASK, Hold, State, hold_named
 from gram.usage import Usage
 
@@ -24,6 +24,7 @@ HOLD = "gramway-hold"
 RELEASE = "gramway-release"
 
 _SUBMISSION_ID = "gramway-submission-id"
+_NOT_SUBMITTED = "gramway-not-submitted"
 
 _DETAIL_NAMES = ("gt3-failure-type", "gt3-failure-source", "gt3-failure-destination")
 _SIZE_NAMES = ("gramway-stdout-size", "gramway-stderr-size")
@@ -52,7 +53,8 @@ def _plain(fields: Fields, name: str) -> str:
 
 def refusal(code: int, fields: Fields) -> GramError:
     offset = number(fields, "gramway-offset") if "gramway-offset" in fields else None
-    return GramError(code, _plain(fields, EXPLANATION), offset)
+    kind = NotSubmitted if _NOT_SUBMITTED in fields else GramError
+    return kind(code, _plain(fields, EXPLANATION), offset)
 
 
 @dataclass(frozen=True)
@@ -108,6 +110,8 @@ class Acceptance:
 
 def job_refused(error: GramError) -> Fields:
     place = {} if error.offset is None else {"gramway-offset": error.offset}
+    if isinstance(error, NotSubmitted):
+        place[_NOT_SUBMITTED] = 1
     return {**_VERSION, "status": error.code, **explanation(error), **place}
 
 
@@ -176,11 +180,6 @@ class Status:
     @property
     def has_run(self) -> bool:
         return self.state is State.DONE or self.usage.wall_seconds is not None
-
-    @property
-    def has_left_files(self) -> bool:
-        """Whether it failed as it ran, so that its directory may tell why."""
-        return self.has_run and self.failure_code not in (0, Code.USER_CANCELLED)
 
     def to_reply(self) -> Fields:
         codes = {"status": self.state, "failure-code": 0, "job-failure-code": self.failure_code}

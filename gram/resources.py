@@ -102,7 +102,8 @@ def read_resources(given: Attributes) -> Resources:
     return Resources(
         count=max(count, hosts or 1),
         job_type=job_type,
-        host_count=hosts,
+        # One process can use only the CPUs of its own host.
+        host_count=hosts or (1 if job_type is JobType.SINGLE and count > 1 else None),
         queue=_label(given, "queue"),
         project=_label(given, "project"),
         reservation=_label(given, "reservation"),

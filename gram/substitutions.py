@@ -7,13 +7,14 @@ from pathlib import Path
 
 from gram.contacts import JobContact
 from gram.errors import Code, GramError
-from gram.locations import CACHE_SCHEME, scratch_directory
+from gram.locations import CACHE_SCHEME, fresh_directory, scratch_directory
 from rsl.errors import RslError, UndefinedVariable
 from rsl.evaluate import MAX_EXPANSION, evaluate
 from rsl.tree import Literal, Request, relations
 
 GASS_URL = "GLOBUSRUN_GASS_URL"  # the client defines this one
 SCRATCH = "SCRATCH_DIRECTORY"
+FRESH = "FRESH_DIRECTORY"
 
 _LOCATIONS = (
     "GLOBUS_LOCATION",
@@ -31,6 +32,7 @@ def predefined(
     return {
         "HOME": str(home),
         "LOGNAME": account,
+        FRESH: str(fresh_directory(home, contact.second)),
         "GLOBUS_ID": identity,
         "GLOBUS_GRAM_JOB_CONTACT": str(contact),
         "GLOBUS_GRAM_JOB_ID": f"{contact.first}.{contact.second}",

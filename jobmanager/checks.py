@@ -53,13 +53,14 @@ def check_dry_run(space: Workspace) -> None:
             isinstance(path, Path) and staged.isdisjoint([path, *path.parents]) and path != scratch
         )
 
-    if is_due_now(description.directory):
+    is_to_be_made = description.is_fresh or description.creates_directory
+    if is_due_now(description.directory) and not is_to_be_made:
         _check_directory(space)
     if is_due_now(description.executable):
         _check_executable(space.disk, space.executable)
     if is_due_now(description.stdin):
         _check_stdin(space.disk, space.stdin)
-    _check_streams(space, unmade=scratch)
+    _check_streams(space, unmade=description.directory if is_to_be_made else scratch)
 
 
 def _check_files(space: Workspace) -> None:

@@ -69,6 +69,8 @@ class Disk(Protocol):
     def make_folder(self, path: Path) -> None:
         """One that is ours alone. It may be there already."""
 
+    def set_modified(self, path: Path, time: int) -> None: ...
+
     def remove(self, path: Path) -> None:
         """It may be gone already."""
 
@@ -139,6 +141,9 @@ class LocalDisk:
         status = path.lstat()
         if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid():
             raise OSError(f"someone else has taken the name {path.name}")
+
+    def set_modified(self, path: Path, time: int) -> None:
+        os.utime(path, (time, time))
 
     def remove(self, path: Path) -> None:
         path.unlink(missing_ok=True)

@@ -9,7 +9,7 @@
     unwritten           output was lost
     signalled           the script itself got SIGTERM
     size STREAM BYTES   this and the next are for a disk that lags
-    result NUMBER       that file to be staged out exists
+    result NUMBER       that file to be staged out or fetched exists
 
 The file is `record`, and is whole once an empty `exit` stands beside it. Each process that a
 scheduler started by itself has its own pair, with `.RANK` after the names.
@@ -77,7 +77,7 @@ class ExitRecord:
                     next(disk.read(space.as_seen_by_job(stream.file), size), None)
                 if space.size_there(stream) < size:
                     return False
-        results = dict(enumerate(each.source for each in space.description.stage_out))
+        results = dict(enumerate(space.description.outputs))
         sources = (results.get(number) for number in self._numbers("result"))
         return all(disk.entry(source) for source in sources if isinstance(source, Path))
 

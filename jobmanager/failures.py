@@ -28,7 +28,7 @@ def failing_as(code: Code, what: str) -> Iterator[None]:
 
 def unsent(kind: str, failures: Sequence[tuple[Transfer, OSError]]) -> GramError:
     others = f" (and {len(failures) - 1} more)" * (len(failures) > 1)
-    ways = "gramway get" + " or gramway retry" * (not is_relayed(failures[0][0].destination))
+    ways = "gramway fetch" + " or gramway retry" * (not is_relayed(failures[0][0].destination))
     ending = f"{others}; the files stay at the site, for {ways}"
     return transfer_failure(Code.STAGING_OUT, kind, *failures[0], ending=ending)
 

@@ -9,7 +9,9 @@ from typing import Any, Self
 from adapters.base import Phase, Sighting
 from adapters.service import FORK
 from gram.errors import MAX_MESSAGE, Code, Detail
+from gram.job_json import moment
 from gram.moved import Moved
+from gram.results import Results
 from gram.states import Hold, State
 from gram.usage import Usage
 from jobmanager.copying import replace
@@ -28,7 +30,7 @@ class Files(enum.StrEnum):
     """What a job has on the site's disks."""
 
     IN_USE = "in use"
-    KEPT = "kept"  # cleaned up, but for output that the owner may still want
+    KEPT = "kept"  # cleaned up, but for results that the owner may still want
     GONE = "gone"
 
 
@@ -57,6 +59,8 @@ class Report:
     detail: Detail | None = None
     amendments_applied: int = 0
     files: Files | None = None
+    results: Results = Results(0)  # noqa: RUF009 - this and the next come with `files`
+    keeps_directory: bool = False
     usage: Usage = Usage()  # noqa: RUF009 - it is immutable
     progress: Mapping[str, str] = field(default_factory=dict)
     hosts: str = ""  # all its processes are at its barrier
@@ -89,6 +93,9 @@ class Job:
     accepted_at: float
     submission_id: str | None = None
     title: str = ""
+    command: str = ""  # its program and arguments, shortened for lists
+    directory: str = ""  # the fresh or scratch directory that the site makes for it, if any
+    expects_fetch: bool = False  # its results are to be fetched, as opposed to being staged out
     application: str = ""
     project: str = ""
     count: int = 1
@@ -118,6 +125,11 @@ class Job:
     cleared_at: float | None = None  # set before its submission, so: it may have been submitted
     world: str = ""  # a `World`, as JSON, once it is to be released
     discard: bool = False  # nothing of it is to be kept
+    collected: Results = Results(0)  # noqa: RUF009 - those that its owner has fetched or read
+    collected_at: float | None = None
+    passes_over_files: bool = False  # its owner has left some of the files that it made
+    removed: Results = Results(0)  # noqa: RUF009 - uncollected results that the site has deleted
+    removed_at: float | None = None
     revision: int = 0  # counts the changes that can matter to a manager
     sequence: int = 0  # orders all changes of all jobs
 
@@ -129,6 +141,8 @@ class Job:
     stderr_size: int = 0
     amendments_applied: int = 0
     files: Files = Files.IN_USE
+    results: Results = Results(0)  # noqa: RUF009 - those that its clean-up has kept for its owner
+    keeps_directory: bool = False
     started_at: float | None = None  # moved on by the length of each suspension
     ended_at: float | None = None
     usage: str = ""
@@ -267,6 +281,48 @@ class Job:
         return self.state is State.FAILED and has_run and self.failure_code in codes
 
     @property
+    def has_run(self) -> bool:
+        return self.started_at is not None or self.exit_code is not None
+
+    @property
+    def may_have_files(self) -> bool:
+        """True if a job that has ended may have files to fetch. Its clean-up finds out."""
+        is_unsent = self.state is State.FAILED and bool(self.directory) and self.stages_out
+        return self.is_cleared and (self.expects_fetch or is_unsent) and not self.has_its_files
+
+    @property
+    def has_its_files(self) -> bool:
+        return Results.FILES in self.collected
+
+    @property
+    def uncollected(self) -> Results:
+        """The results of a job that has ended which wait for its owner to fetch or read them."""
+        if self.discard or not self.state.is_final:
+            return Results(0)
+        if self.files is Files.IN_USE:
+            return Results.FILES if self.may_have_files else Results(0)
+        return self.results & ~self.collected
+
+    @property
+    def has_files_to_remove(self) -> bool:
+        """True if its files have been fetched since its last clean-up."""
+        return Results.FILES in self.results & self.collected
+
+    @property
+    def _has_other_files(self) -> bool:
+        is_kept = self.keeps_directory and bool(self.directory) and not self.discard
+        return is_kept and Results.FILES not in self.results
+
+    @property
+    def why_nothing_is_kept(self) -> str:
+        if not self.removed_at:
+            return "the job has been cleaned, and its output and files are gone"
+        return (
+            f"the site deleted its unfetched {' and '.join(self.removed.words)} at "
+            f"{moment(self.removed_at)}, as the site's keep_results_days says"
+        )
+
+    @property
     def is_newsworthy(self) -> bool:
         """A callback costs a handshake, so a state with no work or waiting in it gets none."""
         idle = {
@@ -289,16 +345,33 @@ class Job:
             return self.is_cleared and (not self.is_polled or self.has_left_scheduler)
         if self.commit_by is not None or self.held_before or self.awaits_restart:
             return False
-        return self.files is Files.IN_USE or not self.state.is_final
+        return self.files is Files.IN_USE or self.has_files_to_remove or not self.state.is_final
 
     def reported_json(self) -> dict[str, Any]:
-        """The keys of its status that are stored as JSON."""
+        """Return the keys of its status that only the HTTPS API and the admin's tools have."""
         texts = {
             "progress": self.progress,
             "staged_in": self.moved_in,
             "staged_out": self.moved_out,
         }
-        return {name: json.loads(text) for name, text in texts.items()}
+        return {
+            **{name: json.loads(text) for name, text in texts.items()},
+            "command": self.command or self.title,
+            "account": self.account,
+            "results": self._results_json(),
+        }
+
+    def _results_json(self) -> dict[str, Any]:
+        has_directory = self.keeps_directory or self.files is Files.IN_USE
+        return {
+            "waiting": self.uncollected.words,
+            "directory": self.directory if self.directory and has_directory else None,
+            "passed_over": self._has_other_files,
+            "expects_fetch": self.expects_fetch,
+            "cleaned": self.discard,
+            "removed": self.removed.words,
+            "removed_at": moment(self.removed_at) if self.removed_at else None,
+        }
 
     def doomed(self, code: int, reason: str, detail: Detail | None = None) -> Self:
         """The first cause stands, and a job that has ended keeps its outcome."""
@@ -362,6 +435,7 @@ class Job:
             final_commit_seconds=0,  # whoever was to commit has heard of its end
             is_detached=False,
             files=Files.IN_USE,
+            results=Results(0),
         )
 
     def _following(self, event: Event, now: float) -> Self:
@@ -412,7 +486,8 @@ class Job:
         applied = min(max(self.amendments_applied, report.amendments_applied), self.amendments)
         job = replace(self, amendments_applied=applied)
         if job.state.is_final:
-            return replace(job, files=report.files or job.files)
+            kept = {name: getattr(report, name) for name in ("files", "results", "keeps_directory")}
+            return replace(job, **kept) if report.files else job
         if report.moved and job.state in (State.STAGE_IN, State.STAGE_OUT):
             figures = json.dumps(vars(report.moved))
             is_in = job.state is State.STAGE_IN
@@ -466,5 +541,7 @@ _NEXT_STEP = {
 }
 
 _CONVERTED: dict[str, Any] = {
-    each.name: each.type for each in fields(Job) if each.type in (bool, State, Files, Hold, Phase)
+    each.name: each.type
+    for each in fields(Job)
+    if each.type in (bool, State, Files, Hold, Phase, Results)
 }

@@ -180,7 +180,7 @@ class Manager:
         self._report(Report(amendments_applied=job.amendments))
 
     def _clean_up(self) -> None:
-        self._report(Report(files=clean_up(self._shift)))
+        self._report(clean_up(self._shift))
 
     def _do_without_folder(self, error: OSError) -> None:
         """A job that has not started can fail. One that has must wait for its disk to return."""

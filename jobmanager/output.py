@@ -60,7 +60,7 @@ def _fetch(link: Link, space: Workspace) -> None:
 
 def _check_available(link: Link, space: Workspace, stream: Stream) -> None:
     if link.job.discard:
-        raise GramError(Code.OUTPUT_NOT_KEPT, "the job has been cleaned, and its output is gone")
+        raise GramError(Code.OUTPUT_NOT_KEPT, link.job.why_nothing_is_kept)
     is_coming = link.job.state in (State.UNSUBMITTED, State.STAGE_IN)
     if not stream.kept and not (space.is_spooled(stream) and (is_coming or stream.file.exists())):
         places = ", ".join(map(str, stream.copies or [stream.file]))

@@ -17,7 +17,8 @@ from rsl.printer import pretty
 def stays_in_folder(space: Workspace) -> bool:
     """Whether `prepare` is quick, and has no effect anywhere else."""
     given = space.description
-    return not (space.is_remote or given.stages_in or given.scratch or given.save_description)
+    makes_folders = given.scratch or given.is_fresh or given.creates_directory
+    return not (space.is_remote or given.stages_in or makes_folders or given.save_description)
 
 
 def prepare(space: Workspace, proxy: str, transfers: Transfers, meter: Meter) -> None:
@@ -33,6 +34,9 @@ def prepare(space: Workspace, proxy: str, transfers: Transfers, meter: Meter) ->
     if scratch := description.scratch:
         with failing_as(Code.NO_SCRATCH_DIRECTORY, f"cannot make a folder in {scratch.parent}"):
             space.disk.make_folder(scratch)
+    if description.is_fresh or description.creates_directory:
+        with failing_as(Code.NO_DIRECTORY, f"cannot make the directory {description.directory}"):
+            _make_with_parents(space, description.directory)
     checks.check_directory(space)
     if description.stages_in:
         fetch_inputs(transfers, meter)
@@ -57,9 +61,14 @@ def _make_remote_folder(space: Workspace) -> None:
         message = f"there is no folder {space.home} on the service's host"
         raise GramError(Code.NO_DIRECTORY, f"{message}; ask the site's admin to set its ssh.home")
     space.has_remote_folder.touch()
-    missing = takewhile(lambda folder: not space.disk.entry(folder), space.there.parents)
-    for folder in [*reversed(list(missing)), space.there]:
-        space.disk.make_folder(folder)
+    _make_with_parents(space, space.there.parent)
+    space.disk.make_folder(space.there)
+
+
+def _make_with_parents(space: Workspace, folder: Path) -> None:
+    missing = takewhile(lambda each: not space.disk.entry(each), [folder, *folder.parents])
+    for each in reversed(list(missing)):
+        space.disk.make_folder(each)
 
 
 def _write_private(space: Workspace, path: Path, text: str) -> None:

@@ -35,6 +35,7 @@ from jobmanager.on_scheduler import refusal_as_failure
 from jobmanager.output import send_output
 from jobmanager.progress import sweep
 from jobmanager.protocol import Outcome, Task
+from jobmanager.results import send_results
 from jobmanager.survey import survey
 from jobmanager.workspace import Workspace
 from rsl.parser import parse
@@ -126,6 +127,7 @@ _ERRANDS: dict[Task, Callable[..., None]] = {
     Task.OUTPUT: send_output,
     Task.READ: live_files.read_file,
     Task.LIST: live_files.list_folder,
+    Task.RESULTS: send_results,
     Task.WRITE: live_files.write_file,
     Task.INPUT: take_input,
     Task.COLLECT: post.collect,

@@ -24,6 +24,7 @@ from gram.errors import Detail
 from gram.messages import MAX_EXPLANATION
 from gram.moved import Moved
 from gram.queues import MAX_QUEUES, Queue, read_queue
+from gram.results import Results
 from gram.subjob import HOSTS, MAX_WORLD_SIZE, size_of
 from gram.usage import Usage
 from gsi.framing import token
@@ -56,6 +57,7 @@ class Task(enum.StrEnum):
     OUTPUT = "output"
     READ = "read"
     LIST = "list"
+    RESULTS = "results"
     COLLECT = "collect"
     CACHE = "cache"  # its job is a stand-in for its identity and account
     # After that of these come the gatekeeper's pieces, and then another Outcome.
@@ -255,6 +257,8 @@ _REPORT_CHECKS: dict[str, Callable[[Any], Any]] = {
     "detail": lambda texts: Detail(*map(plain_text, texts)),
     "amendments_applied": _number,
     "files": Files,
+    "results": lambda kinds: Results(_number(kinds, sum(Results))),
+    "keeps_directory": bool,
     "usage": _usage,
     "progress": _progress,
     "hosts": _hosts,

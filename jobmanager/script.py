@@ -314,9 +314,9 @@ def _results(space: Workspace) -> str:
         for stream in filter(space.is_spooled, space.streams)
     ]
     lines += [
-        f"[ -e {quote(str(transfer.source))} ] && echo result {number}"
-        for number, transfer in enumerate(space.description.stage_out)
-        if isinstance(transfer.source, Path)
+        f"[ -e {quote(str(source))} ] && echo result {number}"
+        for number, source in enumerate(space.description.outputs)
+        if isinstance(source, Path)
     ]
     return "{\n" + "\n".join(lines) + '\n} >>"$gramway_record"\n' if lines else ""
 

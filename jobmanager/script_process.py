@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from shlex import join, quote
 
 from jobmanager import barrier, live_input, progress
+from jobmanager.inputs import Inputs
 from jobmanager.workspace import Workspace
 
 _CPU_GRACE_SECONDS = 2  # between SIGXCPU and SIGKILL
@@ -40,7 +41,9 @@ def function(
     """Its argument is the rank. With `has_stdin`, an MPI launcher has seen to that."""
     description = space.description
     is_fed = description.is_interactive and not has_stdin
-    settings = request_exports(space)
+    program, settings = str(Inputs(space).program), request_exports(space)
+    if "_CONDOR_NPROCS" in description.environment:  # a submit file's parallel job
+        settings.append('export _CONDOR_PROCNO="$1"')
     if description.library_path:
         folders = quote(":".join(description.library_path))
         settings.append(
@@ -59,7 +62,7 @@ def function(
         start_feeding=live_input.start_feeding(space, '"$1"') if is_fed else "",
         stop_feeding=live_input.STOP_FEEDING if is_fed else "",
         settings="\n".join(f"    {line}" for line in settings),
-        command=join([*_through_env(space), str(space.executable), *description.arguments]),
+        command=join([*_through_env(space, program), program, *description.arguments]),
     )
 
 
@@ -118,12 +121,12 @@ def _is_exportable(name: str) -> bool:
     return name.isascii() and name.isidentifier() and not _SHELL_OWNED.fullmatch(name)
 
 
-def _through_env(space: Workspace) -> list[str]:
+def _through_env(space: Workspace, program: str) -> list[str]:
     """Only for what `export` cannot do, because `ps` shows a command line to everybody."""
     variables = {**space.assignment.environment, **space.description.environment}
     others = [f"{name}={value}" for name, value in variables.items() if not _is_exportable(name)]
     if not others:
         return []
     # `env` would take a path with "=" for one more assignment.
-    shield = ["/usr/bin/nice", "-n", "0"] if "=" in str(space.executable) else []
+    shield = ["/usr/bin/nice", "-n", "0"] if "=" in program else []
     return ["/usr/bin/env", "--", *others, *shield]

@@ -125,6 +125,9 @@ class SftpDisk:
         if reply.status:
             raise OSError(reply.complaint)
 
+    def set_modified(self, path: Path, time: int) -> None:
+        self._sftp.utime(bytes(path), (time, time))
+
     def remove(self, path: Path) -> None:
         with suppress(FileNotFoundError):
             self._sftp.remove(bytes(path))

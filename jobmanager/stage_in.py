@@ -12,6 +12,7 @@ from gram.errors import Code
 from gram.file_attributes import StageIn
 from gram.locations import FILE_SCHEME, Location
 from jobmanager.failures import failing_as, transfer_failure
+from jobmanager.inputs import record_inputs
 from jobmanager.transfers import Transfers, here
 
 _UNREACHED_SECONDS = 10.0  # a wrong address is likelier than an outage, and nothing is lost yet
@@ -26,6 +27,7 @@ def fetch_inputs(transfers: Transfers, meter: Meter) -> None:
 class _Fetch:
     def __init__(self, transfers: Transfers, copier: Copier) -> None:
         self._transfers, self._space, self._copier = transfers, transfers.space, copier
+        self._staged: list[Path] = []
 
     def run(self) -> None:
         space, description = self._space, self._space.description
@@ -39,6 +41,8 @@ class _Fetch:
         if description.stage_in_shared:
             self._prepare_cache()
             self._files(description.stage_in_shared, Batch(self._copier, self._share))
+        if space.own_directory or description.results:
+            record_inputs(space, self._staged)
         if space.is_remote:  # it has its own copies
             space.cache.release()
         space.cache.trim()
@@ -79,11 +83,13 @@ class _Fetch:
     def _copy(self, transfer: Transfer) -> None:
         is_program = Path(transfer.destination.path) == self._space.executable
         self._copier.copy(replace(transfer, is_executable=True) if is_program else transfer)
+        self._staged.append(Path(transfer.destination.path))
 
     def _share(self, transfer: Transfer) -> None:
         link = Path(transfer.destination.path)
         if content := self._through_cache(transfer, str(link)):
             self._space.cache.link(link, content)
+        self._staged.append(link)
 
     def _through_cache(self, transfer: Transfer, slot: str) -> Path | None:
         """The cache is this host's, so a job on another gets a copy, and there is no content."""

@@ -19,6 +19,7 @@ The job's folder (layout 1) belongs to its account, and is the only channel to t
     peer, post/          the command for messages between processes, and those messages
     synced               which versions of which files have been staged out as they changed
     transfers            which staged files have been begun and finished
+    inputs               the size and time of each staged file, and the path of the program
     sent.*               how much of a stream each destination has had
 
 An adapter may add files of its own. A job that runs over SSH has a second folder on that host,
@@ -79,6 +80,7 @@ class Workspace:
         self.folder = Path(assignment.job.folder)
         self.needs_clean_up = self.folder / "needs-clean-up"
         self.journal = self.folder / "transfers"
+        self.inputs = self.folder / "inputs"
         self.has_remote_folder = self.folder / "has-remote-folder"
         self.there = Path(assignment.job.remote_folder or self.folder)  # the folder for the script
         self.proxy, self.remote_io_url = self.there / "proxy", self.there / "remote_io_url"
@@ -100,6 +102,12 @@ class Workspace:
     @property
     def disk(self) -> Disk:
         return self.host.disk
+
+    @property
+    def own_directory(self) -> Path | None:
+        """Return the job's directory if the site has made it for this job alone."""
+        given = self.description
+        return given.directory if given.is_fresh or given.directory == given.scratch else None
 
     def as_seen_by_job(self, path: Path) -> Path:
         return self.there / path.name if path.parent == self.folder else path

@@ -75,6 +75,7 @@ SCALARS: dict[str, Callable[[object], object]] = {
     "idle_manager_seconds": checked.amount,
     "cancel_grace_seconds": checked.amount,
     "keep_days": checked.amount,
+    "keep_results_days": checked.seconds,
     "handshake_seconds": checked.seconds,
     "request_seconds": checked.seconds,
     **{key: partial(checked.whole, *bounds) for key, bounds in BOUNDS.items()},

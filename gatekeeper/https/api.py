@@ -18,7 +18,7 @@ from gatekeeper.listeners import Lobby
 from gatekeeper.reactor import Reactor, pause
 from gatekeeper.refusals import as_refusals
 from gatekeeper.settings import Settings
-from gram.errors import Code, GramError
+from gram.errors import Code, GramError, NotSubmitted
 from gram.job_json import Json
 from gsi.trust import Peer
 from jobmanager.job import Job
@@ -31,7 +31,11 @@ _SMALL_BODY_BYTES = 128 << 10
 _BATCH_BODY_BYTES = 16 << 20
 _SUBJOB_BODY_BYTES = 4 << 20
 _TAKE_BYTES = ("write_file", "write_stdin")
-_REACH_FILES = (*_TAKE_BYTES, "read_file", "list_folder", "add_output", "retry", "deliver")
+_REACH_FILES = (
+    *_TAKE_BYTES,
+    *("read_file", "list_folder", "read_results", "collect_results"),
+    *("add_output", "retry", "deliver"),
+)
 
 _HTTP_STATUS = {
     403: (Code.NOT_AUTHORIZED, Code.NOT_THE_OWNER),
@@ -75,7 +79,9 @@ def dated(headers: dict[str, str]) -> dict[str, str]:
 
 
 def problem(error: GramError) -> Json:
-    place = {} if error.offset is None else {"offset": error.offset}
+    place: Json = {} if error.offset is None else {"offset": error.offset}
+    if isinstance(error, NotSubmitted):
+        place["not_submitted"] = True
     return {"error": {"code": error.code, "name": error.name, "message": str(error), **place}}
 
 
@@ -172,7 +178,7 @@ class Api:
 
     def _body_limit(self, route: Route) -> int:
         one = _SMALL_BODY_BYTES + 6 * self.site.max_request_bytes  # JSON may escape every byte
-        long = {"submit": one, "submit_many": max(one, _BATCH_BODY_BYTES)}
+        long = {"submit": one, "read_results": one, "submit_many": max(one, _BATCH_BODY_BYTES)}
         long |= dict.fromkeys(["let_go", "deliver"], _SUBJOB_BODY_BYTES)
         return long.get(route.name, _SMALL_BODY_BYTES)
 

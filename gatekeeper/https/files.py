@@ -1,21 +1,25 @@
 """The HTTPS operations that move bytes. A manager opens every file, as the job's account."""
 
 import secrets
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 
 from gatekeeper.access import Access
 from gatekeeper.admission import nobody_s_job
 from gatekeeper.https.api import Call
 from gatekeeper.https.exchange import Exchange
+from gatekeeper.jobs import Jobs
 from gatekeeper.manager_link import ManagerLink
 from gatekeeper.managers import Managers
 from gatekeeper.relays import Relays
 from gatekeeper.settings import Settings
 from gram.contacts import DEFAULT_SERVICE
 from gram.errors import Code, GramError
-from gram.job_json import MAX_STDIN_BYTES
+from gram.job_json import MAX_STDIN_BYTES, Json
+from gram.messages import OutputRequest
+from gram.moved import Moved
+from gram.results import Results
 from gsi.framing import take_token
 from jobmanager.protocol import Task
 
@@ -26,14 +30,35 @@ _BYTES = "application/octet-stream"
 class Moving:
     site: Settings
     access: Access
+    jobs: Jobs
     managers: Managers
     relays: Relays
 
     async def stdout(self, call: Call) -> None:
-        await pass_on(self.managers, call, _BYTES, Task.OUTPUT, stream="stdout", **_reading(call))
+        await self._send_output(call, "stdout")
 
     async def stderr(self, call: Call) -> None:
-        await pass_on(self.managers, call, _BYTES, Task.OUTPUT, stream="stderr", **_reading(call))
+        await self._send_output(call, "stderr")
+
+    async def _send_output(self, call: Call, stream: str) -> None:
+        async def send(manager: ManagerLink) -> int:
+            with _ending_with_connection(call, manager):
+                return await _relay_pieces(manager, call.exchange, _BYTES)
+
+        await self.jobs.send_output(call.job, OutputRequest(stream, **_reading(call)), send)
+
+    async def read_results(self, call: Call) -> None:
+        await self.jobs.await_clean_up(call.job)
+        options = {name: call.given.get(name) for name in ("names", "folders", "skip")}
+        await pass_on(self.managers, call, _BYTES, Task.RESULTS, **options)
+
+    async def collect_results(self, call: Call) -> None:
+        given = call.given
+        kinds = Results(sum({Results[each.upper()] for each in given["kinds"]}))
+        size, count = given["bytes"], given["files"]
+        moved = Moved(size, size, count, count) if count else None
+        await self.jobs.collect(call.job, kinds, moved, passes_over_files=given["keep_others"])
+        call.exchange.answer(200, self.jobs.as_json(call.job.id))
 
     async def read_file(self, call: Call) -> None:
         await pass_on(
@@ -98,23 +123,33 @@ async def pass_on(managers: Managers, call: Call, kind: str, task: Task, **optio
 async def _errand(
     managers: Managers, call: Call, task: Task, **options: object
 ) -> AsyncIterator[ManagerLink]:
-    on_lost = call.exchange.connection.on_lost
     async with managers.errand(task, call.job, None, **options) as manager:
-        on_lost.append(manager.abort)
-        try:
-            if call.exchange.connection.is_lost:
-                manager.abort()
+        with _ending_with_connection(call, manager):
             yield manager
-        finally:
-            on_lost.remove(manager.abort)
 
 
-async def _relay_pieces(manager: ManagerLink, exchange: Exchange, kind: str) -> None:
+@contextmanager
+def _ending_with_connection(call: Call, manager: ManagerLink) -> Iterator[None]:
+    on_lost = call.exchange.connection.on_lost
+    on_lost.append(manager.abort)
+    try:
+        if call.exchange.connection.is_lost:
+            manager.abort()
+        yield
+    finally:
+        on_lost.remove(manager.abort)
+
+
+async def _relay_pieces(manager: ManagerLink, exchange: Exchange, kind: str) -> int:
+    """Pass the manager's bytes on as the answer, and return how many they were."""
     exchange.start(kind, {"Gramway-Offset": str(manager.offset)} if kind == _BYTES else {})
+    count = 0
     while not exchange.connection.is_lost and (data := await manager.read(take_token)):
         await exchange.write(data)
+        count += len(data)
     exchange.end()
+    return count
 
 
-def _reading(call: Call) -> dict[str, object]:
+def _reading(call: Call) -> Json:
     return {name: call.given.get(name) for name in ("offset", "lines", "follow")}

@@ -41,7 +41,9 @@ class Steering:
         states = [State[name] for name in given.get("state", [])]
         service, name = given.get("service", "").lower(), given.get("name", "")
         jobs = self.store.listed(
-            call.caller.identity, states, service, name, page, given["limit"] + 1
+            *(call.caller.identity, states, service, name, page, given["limit"] + 1),
+            failed=given["failed"],
+            uncollected=given["uncollected"],
         )
         shown = jobs[: given["limit"]]
         following = f"{shown[-1].accepted_at!r}-{shown[-1].id}" if shown != jobs else None

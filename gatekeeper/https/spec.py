@@ -5,11 +5,13 @@ from duroc.request import MAX_SUBJOBS
 from gram import VERSION
 from gram.contacts import SERVICE_NAME
 from gram.job_json import Json
+from gram.results import Results
 from gram.states import Hold, State
 from gram.subjob import HOSTS, MAX_HOSTS_LENGTH
 
 MAX_BATCH = 1000
 MAX_PAGE = 1000
+MAX_RESULT_NAMES = 100_000
 MAX_WAIT_SECONDS = 60
 
 _TEXT: Json = {"type": "string"}
@@ -50,6 +52,7 @@ def _said(schema: Json, description: str) -> Json:
 
 _STATE = {"type": "string", "enum": [state.name for state in State]}
 _STEP = {"type": "string", "enum": [step.word for step in Hold]}
+_KINDS = _list({"enum": Results(sum(Results)).words}, maxItems=len(Results))
 _TIME = {"type": "string", "format": "date-time"}
 _SERVICE = _word(SERVICE_NAME, 200)
 _ACCOUNT = _said(_word(r"[A-Za-z0-9_.$-]+", 200), "By default, the first that you are mapped to")
@@ -68,11 +71,12 @@ _SUBMISSION = _object(
 )
 _SCHEMAS = {
     "Problem": _object(
-        "offset",
+        *("offset", "not_submitted"),
         code=_said(_whole(1, 255), "GRAM's error number"),
         name=_TEXT,
         message=_TEXT,
         offset=_said(_whole(), "The character of the RSL at fault"),
+        not_submitted=_said(_FLAG, "No job was stored, although the code allows for one."),
     ),
     "Error": _object(error=_ref("Problem")),
     "Job": _object(
@@ -80,6 +84,8 @@ _SCHEMAS = {
         job=_said(_TEXT, "Its contact"),
         service=_TEXT,
         name=_said(_TEXT, "Its name, application or program"),
+        command=_said(_TEXT, "Its program and arguments, shortened"),
+        account=_TEXT,
         state=_STATE,
         exit_code=_or_null(_whole(0, 255)),
         error_code=_or_null(_whole(1, 255)),
@@ -98,6 +104,15 @@ _SCHEMAS = {
         subjobs=_list(_object(label=_TEXT, job=_TEXT)),
         staged_in=_or_null(_ref("Moved")),
         staged_out=_or_null(_ref("Moved")),
+        results=_object(
+            waiting=_said(_KINDS, "What nobody has fetched or read. It does not expire."),
+            directory=_or_null(_said(_TEXT, "Its fresh or scratch directory, while that exists")),
+            passed_over=_said(_FLAG, "Whether that holds other files, until the job expires"),
+            expects_fetch=_said(_FLAG, "Whether its files are to be fetched, and not staged out"),
+            cleaned=_said(_FLAG, "Whether its files and output have been deleted"),
+            removed=_said(_KINDS, "What the site deleted although it was waiting"),
+            removed_at=_or_null(_TIME),
+        ),
         stdout_size=_or_null(_whole()),
         stderr_size=_or_null(_whole()),
         failed_transfer=_or_null(_object(kind=_TEXT, source=_TEXT, destination=_TEXT)),
@@ -317,6 +332,37 @@ _ABOUT_A_JOB = {
             takes_bytes=True,
         )
     },
+    "/results": {
+        "post": _operation(
+            "read_results",
+            "The result files of a job that has ended. This changes nothing.",
+            {
+                "200": {
+                    "description": "A line of JSON with the totals `files`, `bytes` and `others`, "
+                    "and then one for each entry, with `name`, `path` and `kind`. After the line "
+                    "of a `file` come its `size` bytes.",
+                    "content": _BYTES,
+                }
+            },
+            body=_object(
+                *("names", "folders", "skip"),
+                is_closed=True,
+                names=_said(_list(_PATH, maxItems=MAX_RESULT_NAMES), "By default its `results`"),
+                folders=_said({**_FLAG, "default": True}, "Whether `./` includes its folders"),
+                skip=_said(_whole(default=0), "Leave out the bytes of so many entries."),
+            ),
+        )
+    },
+    "/collected": _order(
+        "collect_results",
+        "Say that you have these results, so that the site may delete them",
+        kinds=_KINDS,
+        keep_others=_said(
+            {**_FLAG, "default": True}, "Keep the files that it made until the job expires."
+        ),
+        files=_said(_whole(default=0), "How many you have fetched, for its status"),
+        bytes=_whole(default=0),
+    ),
     "/folder": {
         "get": _operation(
             "list_folder",
@@ -420,6 +466,13 @@ _PATHS: dict[str, Json] = {
                 "state": _list(_STATE, maxItems=64),
                 "service": _SERVICE,
                 "name": {"type": "string", "maxLength": 200},
+                "failed": _said(
+                    {**_FLAG, "default": False}, "FAILED, or with a non-zero exit code"
+                ),
+                "uncollected": _said(
+                    {**_FLAG, "default": False},
+                    "Only those that may have files waiting, or have lost results",
+                ),
                 "limit": _whole(1, MAX_PAGE, default=100),
                 "page": _word(r"[0-9]{1,12}\.[0-9]{1,20}-[0-9]{1,15}", 60),
             },

@@ -64,7 +64,7 @@ class View:
         with suppress(ValueError):
             before = min(before, float(query.get("before", "")))
         texts = {name: query.get(name, "").strip() for name in ("service", "identity", "name")}
-        wanted = Filter(states=[state] if state else [], before=before, **texts)
+        wanted = Filter(states=[state] if state else [], before=before, failed=False, **texts)
         return cls(query, span if (span := query.get("span", "")) in SPANS else "hour", wanted)
 
     def read(self, records: Records, now: float) -> Facts:

@@ -6,7 +6,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields
 
+from gram.states import State
 from jobmanager.job import Job
+
+# A job has failed, as its owner sees it, also if its program has exited with an error.
+HAS_FAILED = f"(state = {State.FAILED:d} OR (state = {State.DONE:d} AND exit_code != 0))"
 
 _KEPT = 2000
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from gatekeeper.errors import SiteError
 from gatekeeper.status import status_of
-from gatekeeper.stored.job_rows import select
+from gatekeeper.stored.job_rows import HAS_FAILED, select
 from gatekeeper.stored.schema import FILE_NAME, MIGRATIONS
 from gram.job_json import Json, moment, to_json
 from gram.states import State
@@ -26,6 +26,7 @@ class Filter:
     service: str = ""
     identity: str = ""  # this and the next are any part of one, in any letter case
     name: str = ""
+    failed: bool = False
     before: float = 1e18  # the time of acceptance
 
 
@@ -61,10 +62,12 @@ class Records:
         condition = (
             "state & ? AND ? IN ('', service, replace(service, 'jobmanager-', '')) "
             "AND instr(lower(identity), lower(?)) AND instr(lower(title), lower(?)) "
+            f"AND (NOT ? OR {HAS_FAILED}) "
             "AND accepted_at < ? AND NOT is_stand_in ORDER BY accepted_at DESC LIMIT ?"
         )
         texts = wanted.service.lower(), wanted.identity, wanted.name
-        values = [sum(set(wanted.states or State)), *map(_storable, texts), wanted.before]
+        states = sum(set(wanted.states or State))
+        values = [states, *map(_storable, texts), wanted.failed, wanted.before]
         return list(select(self.database, condition, [*values, -1 if most is None else most]))
 
     def job(self, name: str) -> Job:
@@ -89,7 +92,7 @@ class Records:
             "id": str(job.id),
             "name": job.title,
             "service": job.service,
-            **{name: getattr(job, name) for name in ("identity", "account", "project", "count")},
+            **{name: getattr(job, name) for name in ("identity", "project", "count")},
             "folder": job.folder,
             "accepted": moment(job.accepted_at),
             **to_json(job.contact, status_of(job, history)),

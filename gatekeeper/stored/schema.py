@@ -150,4 +150,32 @@ MIGRATIONS = [
         PRIMARY KEY (day, identity, project, service)
     ) WITHOUT ROWID
     """,
+    """
+    ALTER TABLE jobs ADD command TEXT NOT NULL DEFAULT '';
+    ALTER TABLE jobs ADD directory TEXT NOT NULL DEFAULT '';
+    ALTER TABLE jobs ADD expects_fetch INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE jobs ADD collected INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE jobs ADD collected_at REAL;
+    ALTER TABLE jobs ADD passes_over_files INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE jobs ADD removed INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE jobs ADD removed_at REAL;
+    ALTER TABLE jobs ADD results INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE jobs ADD keeps_directory INTEGER NOT NULL DEFAULT 0;
+
+    -- Until now, the fresh directory of a job was a scratch directory in the home folder.
+    -- Such a job is given the attribute that keeps its files until they have been fetched.
+    UPDATE jobs SET directory = rtrim(home, '/') || '/gram_scratch_' || id
+    WHERE files != 'gone' AND NOT discard AND id IN (
+        SELECT job FROM requests WHERE instr(CAST(rsl AS TEXT), '(scratch_dir=.)')
+        AND CAST(rsl AS TEXT) GLOB '*(directory=*/gram_scratch_' || job || '[)"]*'
+    ) AND (files = 'in use' OR is_confined OR (stages_out AND failure_code NOT IN (0, 8)));
+    UPDATE jobs SET expects_fetch = 1 WHERE directory != '' AND (is_confined OR NOT stages_out);
+    UPDATE requests SET rsl = CAST(CAST(rsl AS TEXT) || '(results=./)' AS BLOB)
+    WHERE job IN (SELECT id FROM jobs WHERE expects_fetch);
+
+    -- Nobody knows what has been read, so all that is kept counts as unread.
+    UPDATE jobs SET keeps_directory = directory != '',
+        results = (directory != '') + 2 * (stdout_size > 0) + 4 * (stderr_size > 0)
+    WHERE files = 'kept' AND NOT discard AND NOT is_stand_in
+    """,
 ]

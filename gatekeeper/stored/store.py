@@ -15,10 +15,11 @@ from cryptography.hazmat.primitives import hashes
 from gatekeeper.reactor import Reactor
 from gatekeeper.stored import ledger
 from gatekeeper.stored.database import Database
-from gatekeeper.stored.job_rows import JobRows, select
+from gatekeeper.stored.job_rows import HAS_FAILED, JobRows, select
 from gatekeeper.stored.schema import FILE_NAME, MIGRATIONS
 from gram.contacts import JobContact
-from gram.states import State
+from gram.results import Results
+from gram.states import Hold, State
 from gsi.credential import Credential
 from jobmanager.copying import replace
 from jobmanager.job import Files, Job, Report, merged_progress
@@ -28,6 +29,10 @@ log = logging.getLogger(__name__)
 
 
 _LAST_STEP = "(SELECT coalesce(max(step), 0) FROM history WHERE job = :job)"
+_HAS_RESULTS = (
+    f"(((results & {Results.FILES:d}) | removed) & ~collected "
+    f"OR (files = '{Files.IN_USE}' AND ended_at NOT NULL))"
+)
 _UNSENT_NEWS = """
     FROM callbacks JOIN history USING (job)
     WHERE history.step > callbacks.step AND is_news AND state & mask
@@ -111,11 +116,18 @@ class Store:
         title: str = "",
         before: tuple[float, int] | None = None,
         most: int = 1,
+        *,
+        failed: bool = False,
+        uncollected: bool = False,
     ) -> list[Job]:
-        """The newest first. `before` is a job's time of acceptance and its id."""
+        """The newest first. `before` is a job's time of acceptance and its id.
+
+        With `uncollected`, only jobs that may have files waiting, or that have lost results.
+        """
         jobs = self._select(
             "identity = ? AND (accepted_at, id) < (?, ?) AND state & ? "
-            "AND ? IN ('', service) AND ? IN ('', title) AND NOT is_stand_in "
+            "AND ? IN ('', service, replace(service, 'jobmanager-', '')) AND ? IN ('', title) "
+            f"AND (NOT ? OR {HAS_FAILED}) AND (NOT ? OR {_HAS_RESULTS}) AND NOT is_stand_in "
             "ORDER BY accepted_at DESC, id DESC LIMIT ?",
             [
                 identity,
@@ -123,6 +135,8 @@ class Store:
                 sum(set(states or State)),
                 service,
                 printable(title),
+                failed,
+                uncollected,
                 most,
             ],
         )
@@ -141,8 +155,9 @@ class Store:
         """The jobs for which something remains to be done or awaited."""
         return self._select(
             "files = ? OR commit_by NOT NULL "
-            "OR files = ? AND (discard OR amendments > amendments_applied)",
-            [Files.IN_USE, Files.KEPT],
+            "OR files = ? AND (discard OR amendments > amendments_applied "
+            "OR results & collected & ?)",
+            [Files.IN_USE, Files.KEPT, Results.FILES],
         )
 
     async def add(
@@ -270,15 +285,35 @@ class Store:
 
     # Expiry
 
-    def ended_before(self, time: float) -> list[int]:
-        rows = self._read("SELECT id FROM jobs WHERE ended_at < ? AND NOT discard", [time])
-        return [job_id for (job_id,) in rows]
+    def held_since(self, time: float) -> list[int]:
+        """Return the jobs that ended before then, and are still held before their clean-up."""
+        return self._ended_before(time, f"files = '{Files.IN_USE}' AND holds & {Hold.CLEAN_UP:d}")
 
-    async def forget(self, ended_before: float) -> None:
-        """Delete the jobs that ended before then and have no files, and what only they needed."""
+    def collected_before(self, time: float) -> list[int]:
+        """Return the jobs that have kept files, of which none has been waiting since then."""
+        is_collected = "NOT results & ~collected AND coalesce(collected_at, 0) < :time"
+        return self._ended_before(time, f"files = '{Files.KEPT}' AND {is_collected}")
+
+    def uncollected_since(self, time: float) -> list[int]:
+        """Return the jobs that ended before then, and have results waiting."""
+        return self._ended_before(time, "results & ~collected")
+
+    def _ended_before(self, time: float, condition: str) -> list[int]:
+        query = f"SELECT id FROM jobs WHERE ended_at < :time AND NOT discard AND {condition}"
+        return [job_id for (job_id,) in self._read(query, {"time": time})]
+
+    async def forget(self, ended_before: float, removed_before: float) -> None:
+        """Delete the jobs that ended before then and have no files, and what only they needed.
+
+        A job whose results were removed stays longer, so that its owner can learn of that.
+        """
 
         def delete(database: sqlite3.Connection) -> None:
-            expired = "ended_at < ? AND files = ?", [ended_before, Files.GONE]
+            condition = (
+                "ended_at < ? AND coalesce(collected_at, 0) < ? AND coalesce(removed_at, 0) < ? "
+                "AND files = ? AND id NOT IN (SELECT parent FROM jobs WHERE parent)"
+            )
+            expired = condition, [ended_before, ended_before, removed_before, Files.GONE]
             ledger.carry_over(database, *expired)
             self._rows.delete(database, *expired)
             database.execute(
