@@ -7,6 +7,7 @@ import select
 import socket
 import threading
 import time
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -19,7 +20,7 @@ from clients.gatekeeper import dial
 from clients.user import REPLY_SECONDS, User
 from gass.http import Conversation, header
 from gram.contacts import ServiceContact, host_and_port
-from gram.errors import Code, GramError
+from gram.errors import Code, GramError, NotSubmitted
 from gram.job_json import Json
 from gsi import delegation, proxy
 from gsi.channel import CONNECT_SECONDS, Channel
@@ -38,6 +39,19 @@ class _Turn:
 
 
 _DELEGATING: dict[tuple[str, int], _Turn] = {}
+_ALL = weakref.WeakSet["Api"]()
+
+
+def _leave_connections_to_parent() -> None:
+    """A TLS session breaks if two processes use it, so a forked child connects for itself."""
+    _DELEGATING.clear()
+    for api in _ALL:
+        for channel in (*api._busy, *(channel for channel, _ in api._idle)):
+            channel.close()  # only the child's descriptor
+        api._idle, api._busy, api._lock = [], set(), threading.Lock()
+
+
+os.register_at_fork(after_in_child=_leave_connections_to_parent)
 
 
 def prefers_https(user: User) -> bool:
@@ -94,6 +108,7 @@ class Api:
         self._idle = [(first, Conversation(first, h11.CLIENT))] if first else []
         self._busy: set[Channel] = set()
         self._lock, self._is_retired = threading.Lock(), False
+        _ALL.add(self)
 
     def another(self) -> "Api":
         return Api(self.user, self.site, None, self._unreachable)
@@ -237,7 +252,7 @@ class Api:
 
     def _give_back(self, channel: Channel, http: Conversation, *, is_ours: bool) -> None:
         with self._lock:
-            self._busy.remove(channel)
+            self._busy.discard(channel)
             is_reusable = http.machine.states == {h11.CLIENT: h11.DONE, h11.SERVER: h11.DONE}
             if is_reusable and len(self._idle) < _MOST_IDLE and not self._is_retired:
                 http.machine.start_next_cycle()
@@ -259,6 +274,7 @@ def _head(http: Conversation) -> h11.Response | h11.InformationalResponse:
 def refusal_in(answer: Any) -> GramError:
     try:
         problem = answer["error"]
-        return GramError(problem["code"], printable(problem["message"]), problem.get("offset"))
+        kind = NotSubmitted if "not_submitted" in problem else GramError
+        return kind(problem["code"], printable(problem["message"]), problem.get("offset"))
     except (TypeError, KeyError, ValueError):
         return GramError(Code.BAD_MESSAGE, "the site refused, but not as a gramway site does")

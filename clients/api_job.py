@@ -5,8 +5,10 @@ import queue
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
 from functools import partial
 from typing import Any
 
@@ -19,8 +21,11 @@ from gram.contacts import JobContact, ServiceContact
 from gram.errors import Code, GramError
 from gram.job_json import MAX_STDIN_BYTES, Json, from_json
 from gram.messages import OutputRequest, Status
+from gram.moved import Moved
 from gram.states import Hold, Signal, State
 from gram.subjob import World
+from gsi import proxy
+from rsl.errors import printable
 
 _WAIT_SECONDS = 50.0
 _RETRY_SECONDS = 0.5
@@ -49,6 +54,11 @@ class ApiJob:
     @classmethod
     def of(cls, api: Api, facts: Json) -> "ApiJob":
         return cls(api, JobContact.parse(facts["job"]), facts)
+
+    @property
+    def service(self) -> str:
+        """Its service and account, as in a contact. Its status must have been asked for."""
+        return "@".join(filter(None, [self.facts["service"], self.facts.get("account")]))
 
     @property
     def user(self) -> User:
@@ -130,6 +140,23 @@ class ApiJob:
     def read_file(self, path: str, request: OutputRequest) -> Iterator[bytes]:
         return self._read("file", request, path=path)
 
+    def results(
+        self, names: list[str] | None, *, folders: bool, skip: int
+    ) -> Generator[bytes, None, None]:
+        """Yield the pieces of the answer that `clients.results.download` reads."""
+        asked = {"folders": folders, "skip": skip, **({} if names is None else {"names": names})}
+        body, headers = json.dumps(asked).encode(), {"Content-Type": "application/json"}
+        with self.api.exchange("POST", f"{self._path}/results", {}, headers, body) as answer:
+            yield from answer.chunks()
+
+    def collect(
+        self, kinds: Sequence[str], moved: Moved | None = None, *, keep_others: bool = True
+    ) -> Status:
+        """Say that we have these results. It returns once the site has cleaned up."""
+        figures = {"files": moved.files, "bytes": moved.bytes} if moved else {}
+        body = {"kinds": list(kinds), "keep_others": keep_others, **figures}
+        return self._ask("POST", "/collected", body)
+
     def list_folder(self, path: str) -> list[Json]:
         return list(self.api.ask("GET", f"{self._path}/folder", path=path)["entries"])
 
@@ -207,6 +234,55 @@ def open_job(user: User, contact: JobContact) -> AnyJob:
         site = ServiceContact(contact.host, port, subject=contact.subject)
         return ApiJob(Api(user, site, None, Code.JOB_UNREACHABLE), contact)
     return RemoteJob(user, contact)
+
+
+def over_https(job: AnyJob) -> ApiJob | None:
+    """Return the job with its status as HTTPS gives it, or None if HTTPS cannot reach its files."""
+    if isinstance(job, ApiJob):
+        return job
+    if not (port := job.contact.gatekeeper_port) or proxy.is_limited(job.user.proxy.chain):
+        return None
+    site = ServiceContact(job.contact.host, port, subject=job.contact.subject)
+    patiently((found := ApiJob(Api(job.user, site), job.contact)).status)
+    return found
+
+
+@dataclass(frozen=True, kw_only=True)
+class KeptResults:
+    """What a job's status says of its results."""
+
+    waiting: tuple[str, ...]
+    directory: str
+    expects_fetch: bool
+    has_other_files: bool  # in the directory, which its owner has passed over
+    is_cleaned: bool
+    removed: tuple[str, ...]
+    removed_at: datetime | None
+
+    @property
+    def has_files(self) -> bool:
+        return "files" in self.waiting
+
+    @property
+    def loss(self) -> str:
+        """A sentence that says what the site has deleted, and when."""
+        when = f"{self.removed_at.astimezone():%Y-%m-%d %H:%M:%S}" if self.removed_at else ""
+        what = printable(" and ".join(self.removed))
+        return f"the site deleted its unfetched {what} at {when}, as its keep_results_days says"
+
+
+def results_in(facts: Json) -> KeptResults:
+    results = facts.get("results") or {}  # a status that has come over GRAM has none
+    removed_at = results.get("removed_at")
+    return KeptResults(
+        waiting=tuple(results.get("waiting", ())),
+        directory=results.get("directory") or "",
+        expects_fetch=bool(results.get("expects_fetch")),
+        has_other_files=bool(results.get("passed_over")),
+        is_cleaned=bool(results.get("cleaned")),
+        removed=tuple(results.get("removed", ())),
+        removed_at=datetime.fromisoformat(removed_at) if removed_at else None,
+    )
 
 
 def status_in(facts: Json) -> Status:

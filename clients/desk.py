@@ -9,23 +9,29 @@ from clients import requests
 from clients.api import Api, refusal_in
 from clients.files import Files, Grants
 from clients.patience import is_passing, patiently
+from clients.progress import Tell
 from clients.relay import Relay
 from clients.submission import maybe_submitted
+from gass.snapshots import Snapshot, Snapshots
 from gram.errors import Code, GramError
 from gram.job_json import Json
 from rsl.printer import unparse
 from rsl.tree import Boolean
 
 _BATCH_JOBS, _BATCH_BYTES = 500, 2 << 20
+_SHARED = ("account", "service")
 _RETRY_SECONDS = 30.0  # a submission has an id, so a repeat is harmless
 
 
 class Desk:
     """Any thread may use it. Its methods raise `GramError`."""
 
-    def __init__(self, api: Api, relay_name: str | None = None) -> None:
+    def __init__(
+        self, api: Api, snapshots: Snapshots, tell: Tell, relay_name: str | None = None
+    ) -> None:
         """With the `relay_name` of an earlier one, it serves that one's jobs."""
-        self.api, self._grants, self._relay_name = api, Grants(), relay_name
+        self.api, self._relay_name = api, relay_name
+        self._grants = Grants({}, tell, snapshots.get)
         self._relay: Relay | None = None
         self._lock = threading.Lock()
 
@@ -36,14 +42,18 @@ class Desk:
             relay.close()
         self.api.close()
 
-    def serving(self, request: Boolean, *, stays: bool = True, checks: bool = True) -> Boolean:
+    def serving(
+        self, request: Boolean, inputs: Snapshot | None, *, stays: bool = True, checks: bool = True
+    ) -> Boolean:
         """The request with our URL. Those of an old job's files that are gone, it may not need."""
         if not requests.uses_gass_url(request):
             return request
         with self._lock:
             self._grants.add(request, Files.NAMED, stays=stays, checks=checks)
             self._relay = self._relay or Relay(self.api, self._grants.serve, self._relay_name)
-            return requests.with_gass_url(request, self._relay.url)
+            return requests.with_gass_url(
+                request, self._relay.url + (inputs.prefix if inputs else "")
+            )
 
     def submission(self, request: Boolean, service: str, key: str | None = None) -> Json:
         """The site keeps output that goes nowhere else."""
@@ -64,9 +74,21 @@ class Desk:
     def submit_many(
         self, asked: list[Json], seconds: float = _RETRY_SECONDS, *, may_repeat: bool = False
     ) -> Iterator[Json | GramError]:
-        """`seconds` is how long to wait for a site that cannot be reached."""
+        """Yield a status or an error for each job, even if the site refuses a whole batch.
+
+        `seconds` is how long to wait for a site that cannot be reached.
+        """
+        outage: GramError | None = None
         for batch in _batches(asked):
-            answer = self._send("/batches", {"jobs": batch}, batch[0], seconds, may_repeat)
+            try:
+                if outage:
+                    raise outage
+                answer = self._send("/batches", {"jobs": batch}, batch[0], seconds, may_repeat)
+            except GramError as error:
+                if is_passing(error):  # the later batches need not wait for the site again
+                    outage = error
+                yield from [error] * len(batch)
+                continue
             for result in answer["results"]:
                 try:
                     yield self._started(result)
@@ -117,7 +139,9 @@ def _batches(asked: list[Json]) -> Iterator[list[Json]]:
     size = 0
     for each in asked:
         is_full = len(batch) >= _BATCH_JOBS or size + len(each["rsl"]) > _BATCH_BYTES
-        if batch and (is_full or each.get("account") != batch[0].get("account")):
+        # The site refuses a whole batch for its account, or for its first job's service.
+        is_other = any(each.get(key) != first.get(key) for first in batch[:1] for key in _SHARED)
+        if batch and (is_full or is_other):
             yield batch
             batch, size = [], 0
         batch.append(each)

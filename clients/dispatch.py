@@ -5,20 +5,24 @@ import secrets
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeVar
 
 from clients import requests
 from clients.api import Api
 from clients.api_job import ApiJob, listen
 from clients.broker.choosing import Broker, Choice, Wanted
+from clients.defaults import with_defaults
 from clients.desk import Desk
-from clients.homecoming import Homecoming
+from clients.files import sources_of
 from clients.patience import is_passing, patiently
 from clients.placing import needs_broker
 from clients.progress import Tell, once_each
+from clients.results.plan import OutputPlan
 from clients.submission import is_surely_refused
+from clients.unstaged import BEFORE_QUEUE
 from clients.user import User
+from gass.snapshots import Snapshot, Snapshots
 from gram.contacts import JobContact, ServiceContact
 from gram.errors import Code, GramError
 from gram.job_json import Json
@@ -36,7 +40,7 @@ class Order:
     wanted: Wanted
     label: str
     site: str = ""  # that its file names
-    homecoming: Homecoming | None = None
+    outputs: OutputPlan | None = None
 
 
 @dataclass(eq=False)
@@ -45,10 +49,11 @@ class Ticket:
 
     label: str
     choices: list[Choice]  # the first is the present one
-    homecoming: Homecoming | None
+    outputs: OutputPlan | None
     broker: Broker | None = None
     key: str = field(default_factory=lambda: secrets.token_hex(16))
     may_be_there: bool = False  # from an earlier command
+    inputs: Snapshot | None = None  # until its job has them
     job: ApiJob | None = None
     error: GramError | None = None
 
@@ -77,6 +82,8 @@ class Dispatch:
         self._listening: dict[tuple[str, int], Api] = {}
         self._earliest: dict[tuple[str, int], int] = {}  # cursor, of the statuses that it has given
         self._watched: dict[str, Ticket] = {}
+        self._snapshots = Snapshots()
+        self._reading_files: set[Ticket] = set()  # whose inputs were too large to be copied
         self._stack = ExitStack()
 
     def __enter__(self) -> Self:
@@ -89,7 +96,8 @@ class Dispatch:
         """Nothing is sent."""
         site, wanted = self._site(order), order.wanted
         if site and not wanted.rank and not needs_broker(self._user, wanted.request, site):
-            return Ticket(order.label, [Choice(site, requests.for_one_site(wanted.request))], None)
+            request = with_defaults(requests.for_one_site(wanted.request))
+            return Ticket(order.label, [Choice(site, request)], order.outputs)
         if is_multi(wanted.request):
             raise GramError(Code.BAD_RSL, 'a "+" goes to one site here; name that with -r')
         if site not in self._brokers:
@@ -105,7 +113,19 @@ class Dispatch:
                     (broker.absentee or error) if self._patience and is_unmatched else error
                 ) from None
 
-        return Ticket(order.label, self._patiently(choose), order.homecoming, broker)
+        choices = self._patiently(choose)
+        choices = [replace(each, request=with_defaults(each.request)) for each in choices]
+        return Ticket(order.label, choices, order.outputs, broker)
+
+    def take_inputs(self, ticket: Ticket) -> None:
+        """Keep the job's input files as they are now, unless that has been done."""
+        if not ticket.inputs:
+            ticket.inputs = self._snapshots.take(sources_of(ticket.choices[0].request))
+
+    @property
+    def is_reading_files(self) -> bool:
+        """True while a job has yet to get an input that would be lost if it were changed now."""
+        return bool(self._reading_files)
 
     def _patiently(self, request: Callable[[], T]) -> T:
         try:
@@ -123,6 +143,8 @@ class Dispatch:
         for start in range(0, len(tickets), _TOGETHER):
             some = left = tickets[start : start + _TOGETHER]
             while left:
+                for ticket in left:
+                    self.take_inputs(ticket)
                 before(left)
                 groups = defaultdict(list)
                 for ticket in left:
@@ -137,7 +159,10 @@ class Dispatch:
         for ticket in tickets:
             try:
                 request = desk.serving(
-                    ticket.choices[0].request, stays=self._stays, checks=not ticket.may_be_there
+                    ticket.choices[0].request,
+                    ticket.inputs,
+                    stays=self._stays,
+                    checks=not ticket.may_be_there,
                 )
                 asked[ticket] = desk.submission(request, contact.service, ticket.key)
             except GramError as error:  # a file of ours, which no other site would mend
@@ -146,14 +171,9 @@ class Dispatch:
         seconds = (
             self._patience if may_repeat or any(len(each.choices) == 1 for each in asked) else 0
         )
-        try:
-            results = desk.submit_many(list(asked.values()), seconds, may_repeat=may_repeat)
-            for ticket, result in zip(list(asked), results, strict=True):
-                del asked[ticket]
-                self._settle(ticket, desk, result)
-        except GramError as error:
-            for ticket in asked:
-                ticket.error = error
+        results = desk.submit_many(list(asked.values()), seconds, may_repeat=may_repeat)
+        for ticket, result in zip(asked, results, strict=True):
+            self._settle(ticket, desk, result)
 
     def _settle(self, ticket: Ticket, desk: Desk, result: Json | GramError) -> None:
         if isinstance(result, GramError):
@@ -180,7 +200,8 @@ class Dispatch:
     def adopt(self, ticket: Ticket, contact: JobContact) -> None:
         """A job that an earlier command sent."""
         desk = self._desk(ticket.choices[0].contact)
-        desk.serving(ticket.choices[0].request, checks=False)
+        self.take_inputs(ticket)
+        desk.serving(ticket.choices[0].request, ticket.inputs, checks=False)
         ticket.job = ApiJob(desk.api, contact)
         self._patiently(ticket.job.status)
         self._note_cursor(ticket.job)
@@ -194,9 +215,18 @@ class Dispatch:
         assert ticket.job
         site = ticket.job.api.site
         self._watched[ticket.job.facts["job"]] = ticket
+        self._release_inputs(ticket)
         if (site.host, site.port) not in self._listening:
             api = self._listening[site.host, site.port] = ticket.job.api.another()
             self._stack.callback(listen(api, self._earliest[site.host, site.port], self.news))
+
+    def _release_inputs(self, ticket: Ticket) -> None:
+        if ticket.job and ticket.job.facts["state"] not in BEFORE_QUEUE:
+            ticket.inputs = None
+        if ticket.inputs and not ticket.inputs.is_whole:
+            self._reading_files.add(ticket)
+        else:
+            self._reading_files.discard(ticket)
 
     def leave(self, ticket: Ticket) -> None:
         if ticket.broker:
@@ -219,6 +249,7 @@ class Dispatch:
         if not (ticket and ticket.job and news["cursor"] >= ticket.job.facts["cursor"]):
             return None
         ticket.job.facts = news
+        self._release_inputs(ticket)
         return ticket
 
     def _renew_proxy(self) -> None:
@@ -239,6 +270,8 @@ class Dispatch:
 
     def _desk(self, contact: ServiceContact) -> Desk:
         if (key := (contact.host, contact.port)) not in self._desks:
-            self._desks[key] = Desk(Api(self._user, contact), self._relay_name)
+            self._desks[key] = Desk(
+                Api(self._user, contact), self._snapshots, self._tell, self._relay_name
+            )
             self._stack.callback(self._desks[key].close)
         return self._desks[key]

@@ -2,7 +2,7 @@
 
 import enum
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,6 +10,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from clients.keys import holds_key, keys_in
 from gass.console import Console
 from gram.errors import Code, GramError
 from gram.locations import (
@@ -24,15 +25,16 @@ from gram.locations import (
 )
 from gram.substitutions import GASS_URL, SCRATCH, stand_ins
 from gsi.channel import Channel
-from rsl.errors import RslError
+from rsl.errors import RslError, printable
 from rsl.evaluate import evaluate
 from rsl.tree import Literal, Request, is_multi, relations, walk
 
 if TYPE_CHECKING:
     from gass.server import FileServer
+    from gass.snapshots import Snapshot
 
 _OUR_URL = "https://client.invalid:1"
-_SNIFF_BYTES = 64 << 10
+_MOST_NAMED = 10
 
 _READERS = {
     "executable": Code.STAGING_EXECUTABLE,
@@ -92,14 +94,23 @@ class _Permission:
 
 
 class Grants:
-    def __init__(self, consoles: Mapping[Path, Console] = {}) -> None:
-        self._consoles = consoles
+    def __init__(
+        self,
+        consoles: Mapping[Path, Console] = {},
+        tell: Callable[[str], object] = lambda _: None,
+        snapshot_named: Callable[[str], "Snapshot | None"] = lambda _: None,
+    ) -> None:
+        """`tell` hears which private keys are left out of the folders and patterns to be sent."""
+        self._consoles, self._tell, self._snapshot_named = consoles, tell, snapshot_named
+        self._keys: set[Path] = set()
         self._read, self._write = _Permission(follows_links=True), _Permission(follows_links=False)
 
     def add(self, request: Request, files: Files, *, stays: bool, checks: bool = True) -> None:
         """Raises `GramError` for a transfer that is bound to fail: better now than later."""
+        keys: list[Path] = []
         for each in named_files(request):
             if each.attribute in _READERS:
+                keys += keys_in(*each.as_source)
                 if checks:
                     each.check_readable(allowed=files is not Files.NONE)
                 self._offer(each)
@@ -109,6 +120,19 @@ class Grants:
                 self._accept(each)
         self._read.others |= files in (Files.READ, Files.WRITE)
         self._write.others |= files is Files.WRITE
+        self._withhold([each for each in keys if each not in self._keys])
+
+    def _withhold(self, keys: list[Path]) -> None:
+        self._keys.update(keys)
+        if names := [str(each) for each in keys if self._is_withheld(each)]:
+            more = f" and {len(names) - _MOST_NAMED:,} more" if names[_MOST_NAMED:] else ""
+            self._tell(
+                f"private keys are not sent: {printable(', '.join(names[:_MOST_NAMED]))}{more}; "
+                "to send one, name it as an input by itself"
+            )
+
+    def _is_withheld(self, path: Path) -> bool:
+        return path in self._keys and not self._read.allows(path)
 
     def _offer(self, named: "_Named") -> None:
         if os.path.isdir(named.path):
@@ -139,8 +163,19 @@ class Grants:
 
         read, write = self._read, self._write
         return FileServer(
-            read.allows, write.allows, self._consoles, read.allows_folder, write.allows_folder
+            read.allows,
+            write.allows,
+            self._consoles,
+            read.allows_folder,
+            write.allows_folder,
+            is_withheld=self._is_withheld,
+            snapshot_named=self._snapshot_named,
         )
+
+
+def sources_of(request: Request) -> list[tuple[Path, str]]:
+    """List this machine's files that the request stages in, as `Snapshots.take` wants them."""
+    return [each.as_source for each in named_files(request) if each.attribute in _READERS]
 
 
 def is_url_for_the_job(request: Request) -> bool:
@@ -162,6 +197,11 @@ class _Named:
     def is_pattern(self) -> bool:
         is_for_many = self.attribute.startswith("filestagein")
         return is_for_many and is_pattern(self.path.name) and not os.path.exists(self.path)
+
+    @property
+    def as_source(self) -> tuple[Path, str]:
+        """The file or folder to read, with the pattern for that folder's names or else ""."""
+        return (self.path.parent, self.path.name) if self.is_pattern else (self.path, "")
 
     @property
     def takes_folder(self) -> bool:
@@ -239,12 +279,3 @@ def _mentions(request: Request) -> Iterator[_Mention]:
         for before, text in pairwise(["", *texts]):
             if _OUR_URL in text:
                 yield _Mention(relation.name, text, before)
-
-
-def holds_key(path: Path) -> bool:
-    if os.path.realpath(path).lower().endswith((".p12", ".pfx")):
-        return True
-    if os.path.isfile(path):
-        with suppress(OSError), path.open("rb") as file:
-            return b"PRIVATE KEY-----" in file.read(_SNIFF_BYTES)
-    return False

@@ -63,9 +63,7 @@ def listing_named(text: str) -> Listing:
         return replace(Listing.of(ServiceContact.parse(text)), names_service=_has_service(text))
     if not _has_service(text):
         return listing
-    return Listing(
-        listing.name, replace(listing.contact, service=ServiceContact.parse(text).service)
-    )
+    return Listing(listing.name, listing.contact.with_service(ServiceContact.parse(text).service))
 
 
 def read_index(source: Source) -> dict[str, Listing]:

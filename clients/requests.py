@@ -19,6 +19,7 @@ from rsl.tree import (
     Relation,
     Request,
     Text,
+    Value,
     Variable,
     assignment,
     is_multi,
@@ -64,10 +65,15 @@ def has(request: Request, name: str) -> bool:
     return any(relation.name == name for relation in relations(request))
 
 
+def values_of(request: Request, name: str) -> tuple[Value, ...]:
+    """Return the values that count for an attribute, by its canonical name."""
+    found = [relation.values for relation in relations(request) if relation.name == name]
+    return found[-1] if found else ()
+
+
 def sends(request: Request, stream: str) -> bool:
     """Whether it gives a stream a destination. `stdout=/dev/stdout` only says what we assume."""
-    given = [relation.values for relation in relations(request) if relation.name == stream]
-    return bool(given) and given[-1] != (Literal(f"/dev/{stream}"),)
+    return values_of(request, stream) not in ((), (Literal(f"/dev/{stream}"),))
 
 
 def extended(request: Boolean, *more: Request) -> Boolean:

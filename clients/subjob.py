@@ -254,7 +254,7 @@ def contact_of(alternative: Alternative, site: ServiceContact | None) -> Service
         if text and not text.startswith("/"):
             return contact_named(text)
         if site and text:
-            return replace(site, service=ServiceContact.parse(f"site{text}").service)
+            return site.with_service(ServiceContact.parse(f"site{text}").service)
         if site:
             return site
     except GramError as error:

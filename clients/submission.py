@@ -12,11 +12,13 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from clients import requests
 from clients.api import Api, prefers_https
 from clients.api_job import AnyJob, ApiJob
+from clients.commands.frame import complain
+from clients.defaults import for_stock_site
 from clients.endpoint import open_listener
 from clients.files import Files, Grants, is_url_for_the_job
 from clients.gatekeeper import ask, calling_gatekeeper, delegate, dial
@@ -30,7 +32,7 @@ from clients.watch import Watch
 from gass.console import Console
 from gram.contacts import JobContact, ServiceContact
 from gram.envelope import Request
-from gram.errors import Code, GramError
+from gram.errors import Code, GramError, NotSubmitted
 from gram.job_json import Json
 from gram.messages import Acceptance, JobRequest, OutputRequest, Status
 from gram.states import Signal, State
@@ -38,6 +40,9 @@ from gsi.channel import Channel
 from gsi.listener import Listener
 from rsl.printer import unparse
 from rsl.tree import Boolean, assignment
+
+if TYPE_CHECKING:
+    from gass.snapshots import Snapshot
 
 _LAST_COMMIT_SECONDS = 30.0
 _SAY_NOTHING_OF_THE_JOB = (
@@ -53,7 +58,7 @@ _Taken = tuple[AnyJob, bool]  # and whether it awaits a commit
 def is_surely_refused(error: GramError) -> bool:
     """Of a submission. A site that meets a fault of its own may have stored the job first."""
     doubtful = Code.MAYBE_SUBMITTED, Code.SITE_FAULT, Code.IO, Code.BAD_MESSAGE, Code.BAD_HTTP
-    return error.code not in doubtful
+    return isinstance(error, NotSubmitted) or error.code not in doubtful
 
 
 def maybe_submitted(lost: GramError) -> GramError:
@@ -73,6 +78,7 @@ class Plan:
     request: Boolean
     until: Until = Until.ENDED
     files: Files = Files.NONE
+    inputs: "Snapshot | None" = None  # to be served in place of the files as they are by then
     consoles: tuple[int, int] | None = None  # descriptors for streams that go nowhere else
     prefix: str = ""  # for each line that goes there
     keyboard: int | None = None  # a descriptor to pass on as stdin, where the site can take that
@@ -228,6 +234,11 @@ class Submission:
         added += [assignment("dry_run", "yes")] * plan.dry_run
         added += [assignment("interactive", "yes")] * self.takes_input
         self._request = requests.extended(plan.adapt(plan.request, bool(self._api)), *added)
+        if not self._site_knows_repeats:
+            stays, service = plan.until is Until.ENDED, plan.contact.service.partition("@")[0]
+            self._request = for_stock_site(self._request, service, stays=stays)
+            if server and requests.has(plan.request, "results"):
+                server.add(self._request, plan.files, stays=stays)
         if server:
             files: Relay | Listener
             if self._api and not is_url_for_the_job(plan.request):
@@ -235,7 +246,9 @@ class Submission:
             else:
                 files = open_listener(self._user, our_address, server.serve)
             self._stack.callback(files.close)
-            self._request = requests.with_gass_url(self._request, files.url)
+            self._request = requests.with_gass_url(
+                self._request, files.url + (plan.inputs.prefix if plan.inputs else "")
+            )
         if plan.until is not Until.ACCEPTED and not self._api:
             updates = open_listener(self._user, our_address, self._watch.serve_callback)
             callback = self._stack.enter_context(updates).url + "/"
@@ -249,7 +262,7 @@ class Submission:
         if plan.files is Files.NONE and not self._consoles:
             return None
         consoles = {Path("/dev", name): console for name, console in self._consoles.items()}
-        grants = Grants(consoles)
+        grants = Grants(consoles, lambda text: complain(f"Warning: {text}"), lambda _: plan.inputs)
         grants.add(plan.request, plan.files, stays=plan.until is Until.ENDED)
         return grants
 

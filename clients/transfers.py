@@ -2,7 +2,7 @@
 
 import os
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path, PurePosixPath
 
@@ -28,21 +28,6 @@ def get(job: ApiJob, remote: str, local: str) -> None:
         _get_file(job, remote, _made(Path(local)) / PurePosixPath(remote).name)
     else:
         _get_file(job, remote, Path(local))
-
-
-def get_any(job: ApiJob, remote: str, local: Path) -> None:
-    """A file or a folder, whichever it is, to that very path."""
-    path = PurePosixPath(remote)
-    entries = job.list_folder(str(path))
-    if [each["name"] for each in entries] != [path.name] or remote.endswith("/"):
-        return get(job, f"{path}/", str(local))
-    try:
-        _get_file(job, remote, local, entries[0]["executable"])
-    except GramError as error:  # a file lists itself, but a folder may hold just its own name
-        try:
-            get(job, f"{path}/", str(local))
-        except GramError:
-            raise error from None
 
 
 def _get_folder(job: ApiJob, remote: str, local: Path, depth: int) -> Iterator[GramError]:
@@ -79,13 +64,9 @@ def _made(folder: Path) -> Path:
 
 
 def _get_file(job: ApiJob, remote: str, local: Path, is_program: bool = False) -> None:
-    save(local, job.read_file(remote, OutputRequest("")), is_program)
-
-
-def save(local: Path, chunks: Iterable[bytes], is_program: bool = False) -> None:
     try:
         with whole_file(local, writer=secrets.token_hex()) as file:
-            file.writelines(chunks)
+            file.writelines(job.read_file(remote, OutputRequest("")))
             if is_program:
                 make_executable(file)
     except OSError as error:

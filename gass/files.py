@@ -5,7 +5,7 @@ import hashlib
 import os
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -40,7 +40,12 @@ def forsake_shared(path: Path) -> None:
 
 
 @contextmanager
-def whole_file(path: Path, writer: object, mode: int | None = None) -> Iterator[BinaryIO]:
+def whole_file(
+    path: Path,
+    writer: object,
+    mode: int | None = None,
+    rename: Callable[[str, str], None] = os.replace,
+) -> Iterator[BinaryIO]:
     """Replace a file, by default keeping its mode. Devices and pipes are written as they are."""
     is_link = os.path.islink(path)
     if is_link:
@@ -63,7 +68,7 @@ def whole_file(path: Path, writer: object, mode: int | None = None) -> Iterator[
             if mode is not None:
                 os.fchmod(file.fileno(), mode)
             yield file
-        os.replace(partial, target)
+        rename(partial, target)
     except BaseException:
         with suppress(FileNotFoundError):
             os.unlink(partial)

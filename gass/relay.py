@@ -10,6 +10,7 @@ from gsi.framing import token
 from rsl.errors import printable
 
 JOINED = b"+"
+SNAPSHOT_PREFIX = "/.snapshot-"  # with a key, before the path of a file in `gass.snapshots`
 
 _DOMAIN = ".relay.invalid"  # no resolver may know it, so no name can be mistaken for a host's
 _READ_BYTES = 1 << 18
@@ -25,7 +26,7 @@ def is_relayed(url: Url) -> bool:
 
 def shown(text: str) -> str:
     """With each relay's URL in it as its owner would put it."""
-    url = rf"https://\w+{re.escape(_DOMAIN)}(?::443)?(\S*)"
+    url = rf"https://\w+{re.escape(_DOMAIN)}(?::443)?(?:{re.escape(SNAPSHOT_PREFIX)}[\w-]+)?(\S*)"
     return re.sub(url, lambda found: f"your {printable(decode_path(found[1]))}", text)
 
 

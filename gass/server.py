@@ -31,11 +31,13 @@ from gass.http import (
     whole_number,
 )
 from gass.local import listing_of, status_of
+from gass.snapshots import Saved, Snapshot, split_target
 from gass.storage import Status, is_rewritten
 from gram.locations import decode_path, served_path
 
 _LINGER_SECONDS = 2.0
 _IDLE_SECONDS = 60.0
+_HAS_CHANGED = "An input has changed since the job was submitted; submit the job again"
 _OTHER_ERRORS = {FileNotFoundError: 404, NotADirectoryError: 404, PermissionError: 403}
 
 _Headers = list[tuple[str, str]]
@@ -59,6 +61,8 @@ class FileServer:
     may_make: Callable[[Path], bool] | None = None
     locate: Callable[[str], Path] = served_path
     cure: str = "name it in the request"
+    is_withheld: Callable[[Path], bool] = lambda _: False  # so that no listing shows it
+    snapshot_named: Callable[[str], Snapshot | None] = lambda _: None
     _drained: set[Path] = field(default_factory=set)
 
     def serve(self, channel: Wire) -> None:
@@ -83,7 +87,8 @@ class FileServer:
         appending = method == b"POST" and target.startswith(APPEND_PREFIX)
         if "%00" in target:
             raise Refusal(400, "No file name holds a NUL")
-        path = self.locate(target.removeprefix(APPEND_PREFIX))
+        key, inner = split_target(target.removeprefix(APPEND_PREFIX))
+        path = self.locate(inner)
         console = self.consoles.get(path)
         if method == b"PUT" or appending:
             if console:
@@ -96,31 +101,45 @@ class FileServer:
         if method == b"HEAD" and console:
             _respond(http, length=console.shown(header(request, STREAM_HEADER) or ""))
         elif method in (b"GET", b"HEAD"):
-            self._send_file(http, request, path)
+            self._send_file(http, request, path, self._saved(key, path))
         elif method == b"PROPFIND":
-            self._send_listing(http, target, path)
+            self._send_listing(http, target, path, self._saved(key, path))
         elif method == b"MKCOL":
             self._make_folder(http, path)
         else:
             raise Refusal(405, "Only GET, HEAD, PUT, PROPFIND and MKCOL are served")
 
-    def _send_file(self, http: Conversation, request: h11.Request, path: Path) -> None:
+    def _saved(self, key: str, path: Path) -> Saved | None:
+        """Return the file as it was when the job was submitted, if the job's URL asks for that."""
+        if not key:
+            return None
+        if not (snapshot := self.snapshot_named(key)):
+            raise Refusal(403, _HAS_CHANGED)
+        return snapshot.find(path)
+
+    def _send_file(
+        self, http: Conversation, request: h11.Request, path: Path, saved: Saved | None
+    ) -> None:
         if not self.may_read(path):
             raise Refusal(403, f"The client does not offer that file; {self.cure}")
-        if (status := status_of(path)).is_folder:
+        if (status := saved.sent_status if saved else status_of(path)).is_folder:
             raise Refusal(409, "It is a folder", (FOLDER_HEADER, "yes"))
         if request.method == b"HEAD":
             _start(http, 200, "OK", _describing(status, 0))
             http.send(h11.EndOfMessage())
+            return
+        if saved and saved.content is not None:
+            offset = _start_file(http, request, status)
+            http.send(h11.Data(saved.content[offset:]), h11.EndOfMessage())
             return
         if path in self._drained:
             raise Refusal(410, "That was a pipe, and cannot be read again")
         self._drained.update([path] * path.is_fifo())
         with path.open("rb", buffering=0) as file:
             status = status_of(opened := Path(f"/dev/fd/{file.fileno()}"))
-            asked = re.fullmatch(r"bytes=([0-9]{1,18})-", header(request, "range") or "")
-            offset = int(asked[1]) if asked and int(asked[1]) < (status.size or 0) else 0
-            _start(http, 206 if offset else 200, "OK", _describing(status, offset))
+            if saved and saved.status.version != status.version:
+                raise Refusal(403, _HAS_CHANGED)
+            offset = _start_file(http, request, status)
             left = (1 << 62 if status.size is None else status.size) - offset
             if offset:
                 file.seek(offset)
@@ -131,15 +150,25 @@ class FileServer:
                 http.send(h11.Data(chunk))
         http.send(h11.EndOfMessage())
 
-    def _send_listing(self, http: Conversation, target: str, path: Path) -> None:
+    def _send_listing(
+        self, http: Conversation, target: str, path: Path, saved: Saved | None
+    ) -> None:
         if not (self.may_list or self.may_read)(path):
             raise Refusal(403, f"The client does not offer that folder; {self.cure}")
         from gass import dav
 
         # What may not be read is listed all the same if its folder is on offer, and refused then.
         is_open = self.may_read(path)
-        entries = listing_of(path).items()
-        shown = {name: each for name, each in entries if is_open or self.may_read(path / name)}
+        entries = (
+            {name: each.status for name, each in saved.entries.items()}
+            if saved
+            else listing_of(path)
+        )
+        shown = {
+            name: each
+            for name, each in entries.items()
+            if (is_open or self.may_read(path / name)) and not self.is_withheld(path / name)
+        }
         _start(http, 207, "Multi-Status", [("Content-Type", 'application/xml; charset="utf-8"')])
         http.send(h11.Data(b"".join(dav.write_listing(decode_path(target), shown))))
         http.send(h11.EndOfMessage())
@@ -167,6 +196,14 @@ class FileServer:
             if header(request, EXECUTABLE_HEADER):
                 make_executable(file)
         _respond(http)
+
+
+def _start_file(http: Conversation, request: h11.Request, status: Status) -> int:
+    """Send the head of the answer, and return the offset at which its bytes must start."""
+    asked = re.fullmatch(r"bytes=([0-9]{1,18})-", header(request, "range") or "")
+    offset = int(asked[1]) if asked and int(asked[1]) < (status.size or 0) else 0
+    _start(http, 206 if offset else 200, "OK", _describing(status, offset))
+    return offset
 
 
 def _describing(status: Status, offset: int) -> _Headers:

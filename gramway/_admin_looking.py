@@ -54,7 +54,13 @@ def admin_status(given: Namespace) -> int:
 
 def admin_jobs(given: Namespace) -> int:
     states = [State[name] for name in given.state]
-    wanted = Filter(states=states, service=given.service, identity=given.identity, name=given.name)
+    wanted = Filter(
+        states=states,
+        service=given.service,
+        identity=given.identity,
+        name=given.name,
+        failed=given.failed,
+    )
     most = given.most if given.most is not None or given.json else _TABLE_ROWS + 1
     with records_of(site := settings_in_force(given.folder)) as records:
         check_service(site, records, given.service)

@@ -9,12 +9,14 @@ from typing import Self
 from clients import requests
 from clients.api_job import ApiJob
 from clients.coallocator import Coallocator, seconds_to
-from clients.files import Files
+from clients.defaults import with_required_queue
+from clients.files import Files, sources_of
 from clients.index import contact_named, has_index
 from clients.placing import with_places
 from clients.subjob import Common, Member
 from clients.submission import Plan
 from duroc.request import split
+from gass.snapshots import Snapshots
 from gram.contacts import ServiceContact
 from gram.errors import Code, GramError
 from gram.reading import parse_request
@@ -39,16 +41,23 @@ def coallocate(
     request = Boolean("+", tuple(map(_request, rsl))) if isinstance(rsl, list) else _request(rsl)
     if not is_multi(request):
         raise GramError(Code.BAD_RSL, 'give a list of subjobs, or a request with a "+"')
-    multi = split(Boolean("&", (_request(outside), request)) if outside else request)
+    multi = split(
+        with_required_queue(Boolean("&", (*([_request(outside)] if outside else []), request)))
+    )
     text = site or os.environ.get("GRAMWAY_SITE")
     user, usual = user_with(proxy, trust), contact_named(text) if text else None
     multi = with_places(user, multi) if has_index() and not usual else multi
+
+    snapshots = Snapshots()
+    named = (each.request for subjob in multi.subjobs for each in subjob.alternatives)
+    inputs = {each: snapshots.take(sources_of(each)) for each in named}
 
     def plan_for(contact: ServiceContact, request: Boolean, _label: str) -> Plan:
         return Plan(
             contact=contact,
             request=requests.with_kept_streams(request),
             files=Files.NAMED if requests.uses_gass_url(request) else Files.NONE,
+            inputs=inputs.get(request) or snapshots.take(sources_of(request)),
             dry_run=multi.whole.flag("dry_run"),
         )
 

@@ -14,6 +14,7 @@ from clients.dag.running import Run
 from clients.dispatch import Dispatch
 from clients.patience import PATIENCE_SECONDS
 from clients.progress import ProgressLine, bar
+from clients.results.report import Leftovers
 from gram.errors import GramError
 from gramway._naming import exits_with_gram_code, site_for
 from gramway._submit_commands import is_unplaced, somewhere
@@ -77,6 +78,9 @@ def _cancel(given: Namespace, graph: Graph, journal: Journal) -> None:
 
 def _run(given: Namespace, graph: Graph, journal: Journal, *, cancels: bool = False) -> Run:
     with (
+        Leftovers(
+            lambda text: complain(f"gramway: {text}"), is_private=journal.was_private
+        ) as leftovers,
         ProgressLine(sys.stderr) as line,
         somewhere(given, may_be_private=journal.was_private) as (user, usual),
     ):
@@ -101,7 +105,7 @@ def _run(given: Namespace, graph: Graph, journal: Journal, *, cancels: bool = Fa
             patience=0 if cancels else PATIENCE_SECONDS,
             relay_name=journal.relay_name,
         ) as dispatch:
-            run = Run(graph, journal, dispatch, given.max_jobs or sys.maxsize, tell)
+            run = Run(graph, journal, dispatch, given.max_jobs or sys.maxsize, tell, leftovers)
             run.on_done = announce
             run.run(draw if line else lambda: None, cancels=cancels)
     return run

@@ -1,10 +1,13 @@
 """Jobs as people read them. Whatever a job or a site wrote is made safe for a terminal."""
 
+import os
 import re
 import shutil
 import sys
 from datetime import UTC, datetime
+from pathlib import Path
 
+from clients.api_job import results_in
 from clients.commands.frame import complain
 from clients.progress import ProgressLine, bar, in_words, staging_of
 from gass.relay import shown
@@ -13,6 +16,7 @@ from gram.moved import Moved
 from rsl.errors import printable
 
 _SHORT_ID_DIGITS = 8
+_COMMAND_WIDTH = 48
 _USAGE = {
     "wall_seconds": "{:,.1f} s of wall time",
     "cpu_seconds": "{:,.1f} s of CPU time",
@@ -33,11 +37,14 @@ def _table(jobs: list[Json], more: tuple[str, ...]) -> str:
         for length in range(_SHORT_ID_DIGITS, 16)
         if len({job["id"][:length] for job in jobs}) == len(jobs)
     )
-    rows = [["ID", "STATE", "AGE", "SERVICE", "NAME", *map(str.upper, more), "NOTE"]]
+    heads = ["ID", "STATE", "EXIT", "AGE", "SERVICE", "NAME", *map(str.upper, more)]
+    rows = [[*heads, "WAITING", "COMMAND", "NOTE"]]
     for job in jobs:
         service = job["service"].removeprefix("jobmanager-")
-        cells = [job["id"][:digits], job["state"], _age(job), service, job["name"][:30]]
-        rows.append([*cells, *(job[name] for name in more), _note(job)])
+        exit_code = "-" if job["exit_code"] is None else str(job["exit_code"])
+        cells = [job["id"][:digits], job["state"], exit_code, _age(job), service, job["name"][:30]]
+        cells += [*(job[name] for name in more), ",".join(results_in(job).waiting) or "-"]
+        rows.append([*cells, _shortened(job.get("command", "")), _note(job)])
     return columns(rows)
 
 
@@ -57,10 +64,28 @@ def _age(job: Json) -> str:
 
 
 def _note(job: Json) -> str:
-    if job["state"] == "DONE":
-        return f"exit code {job['exit_code']}"
-    moved = staging_of(job)
-    return job["reason"] or (in_words(moved) if moved else _pairs(job["progress"]))
+    moved, progress = staging_of(job), {} if job["state"] == "DONE" else job["progress"]
+    return job["reason"] or (in_words(moved) if moved else _pairs(progress))
+
+
+def _shortened(command: str) -> str:
+    """Keep both ends, since the jobs of a sweep often differ only in their last argument."""
+    half = _COMMAND_WIDTH // 2
+    return (
+        command if len(command) <= _COMMAND_WIDTH else f"{command[: half - 3]}...{command[-half:]}"
+    )
+
+
+def fetched(files: list[Path], job: Json) -> str:
+    """Say what `gramway fetch` has brought of a job, and what is still unread."""
+    if len(files) == 1:
+        words = f"fetched {files[0]}"
+    elif files:
+        words = f"fetched {len(files):,} files into {os.path.commonpath(files)}"
+    else:
+        words = "no files are waiting"
+    unread = [each for each in results_in(job).waiting if each != "files"]
+    return f"{words}; gramway logs shows its {' and '.join(unread)}" if unread else words
 
 
 def _pairs(progress: dict[str, str]) -> str:
@@ -73,7 +98,11 @@ def story(job: Json) -> str:
     used = (
         form.format(job["usage"][name]) for name, form in _USAGE.items() if name in job["usage"]
     )
+    results = results_in(job)
     details = {
+        "command:": job.get("command"),
+        "results waiting:": ", ".join(results.waiting),
+        "directory:": results.directory,
         "held before": job["state"] in ("DONE", "FAILED") and job["held_before"],
         "progress:": _pairs(job["progress"]),
         "staged in:": job["staged_in"] and in_words(Moved.of(job["staged_in"])),

@@ -3,6 +3,7 @@
 import enum
 import os
 import time
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
@@ -10,9 +11,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self
 
 from clients import transfers
-from clients.api_job import ApiJob, status_in
+from clients.api_job import ApiJob, results_in, status_in
 from clients.patience import PATIENCE_SECONDS, is_passing, patiently
 from clients.requests import STREAMS, for_rerun
+from clients.results import pending
+from clients.results.fetch import Options, fetch_results
+from clients.results.plan import OutputPlan
 from gram.errors import Code, GramError
 from gram.job_json import Json
 from gram.messages import OutputRequest
@@ -44,6 +48,7 @@ class Status:
 
     id: str
     name: str
+    command: str
     service: str
     state: State
     exit_code: int | None
@@ -54,6 +59,9 @@ class Status:
     progress: Mapping[str, str]
     staged_in: Moved | None
     staged_out: Moved | None
+    results_waiting: tuple[str, ...]  # of files, stdout and stderr: what nobody has fetched or read
+    results_removed: tuple[str, ...]  # what the site deleted before that, at its admin's limit
+    directory: str | None  # the fresh or scratch directory at the site, while that exists
     usage: Usage
     history: tuple[tuple[State, datetime], ...]
     cursor: int  # for `Site.events`
@@ -68,13 +76,21 @@ class Status:
             (State(each["state"]), datetime.fromisoformat(each["time"]))
             for each in facts["history"]
         )
+        results = results_in(facts)
         converted: Json = {
+            "command": facts.get("command", ""),
+            "results_waiting": results.waiting,
+            "results_removed": results.removed,
+            "directory": results.directory or None,
             "state": State(facts["state"]),
             "usage": status_in(facts).usage,
             "history": tuple(steps),
             **{name: facts[name] and Moved.of(facts[name]) for name in ("staged_in", "staged_out")},
         }
-        return cls(**{name: facts[name] for name in cls.__dataclass_fields__} | converted)
+        return cls(
+            **{name: facts[name] for name in cls.__dataclass_fields__.keys() - converted},
+            **converted,
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,8 +107,11 @@ class Job:
     Paths at the site start at the job's directory, and cannot leave it.
     """
 
-    def __init__(self, site: "Site", facts: Json) -> None:
-        self._site, self._job = site, ApiJob.of(site._api, facts)
+    def __init__(self, site: "Site", facts: Json, outputs: OutputPlan | None = None) -> None:
+        self._site, self._job, self._outputs = site, ApiJob.of(site._api, facts), outputs
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Job, (self._site, self._job.facts, self._outputs)
 
     def __repr__(self) -> str:
         return f"<Job {self.contact}>"
@@ -183,7 +202,29 @@ class Job:
         request, files = for_rerun(self._job.request())
         if files:
             raise GramError(Code.STAGING_IN, "the job used files of yours; submit it anew")
-        return self._site.submit(request, service=self.last_status.service)
+        job = self._site._submit_one(request, self._job.service)
+        if plan := pending.plan_for_rerun(self._job.contact):
+            pending.remember(job._job.contact, plan)
+        return job
+
+    def fetch(self, to: AnyPath | None = None) -> list[Path]:
+        """Fetch the results of a job that has ended, and return the paths of the files.
+
+        They go into the folder `to`, by default the one from which the job was submitted. A file
+        there that has changed since then stays, and the job's gets another name, with a warning.
+        If some results cannot be fetched, the others come first, and then `Error` is raised.
+        """
+        if not self.status().has_ended:
+            raise GramError(Code.NOT_NOW, f"the job is still {self.last_status.state}; wait for it")
+        plan = self._outputs or pending.last_plan_of(self._job.contact)
+        fetched = fetch_results(
+            self._job, Options(plan=plan, to=os.fspath(to) if to else None, again=True)
+        )
+        for notice in fetched.notices:
+            warnings.warn(notice, stacklevel=2)
+        if fetched.error:
+            raise fetched.error
+        return fetched.files
 
     def output(self, stream: Stream = "stdout", *, offset: int = 0) -> bytes:
         """What it has written so far."""

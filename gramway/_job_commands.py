@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
-from clients import expected
 from clients.api_job import AnyJob, jobs_at
 from clients.commands.frame import complain
 from clients.commands.reporting import as_exit_status
+from clients.results import pending
 from gass.relay import shown
 from gram.errors import Code, GramError
 from gram.messages import Status
@@ -32,6 +32,7 @@ _CANCELS_AT_ONCE, _CANCELS_IN_MEMORY = 16, 1000
 def jobs(given: Namespace) -> int:
     most = given.most if given.most is not None or given.json else _TABLE_ROWS + 1
     filters = {"state": given.state, "service": given.service or None, "name": given.name or None}
+    filters["failed"] = given.failed or None
     everywhere = (facts for api in Namer(given).apis for facts in jobs_at(api, most, **filters))
     found = sorted(everywhere, key=lambda each: each["history"][0]["time"], reverse=True)[:most]
     if given.json:
@@ -103,7 +104,7 @@ def release(given: Namespace) -> int:
 @exits_with_gram_code
 def clean(given: Namespace) -> int:
     _order(given, job := _at_gramway(given, "do that; try globus-job-clean"), job.clean)
-    expected.forget(job.contact)
+    pending.finish(job.contact)
     return 0
 
 
@@ -141,7 +142,7 @@ def add_output(given: Namespace) -> int:
 def retry(given: Namespace) -> int:
     job = live_job(given, "retry a stage-out")
     if (detail := job.status().detail) and shown(detail.destination) != detail.destination:
-        message = "the command that was to take its files has gone; fetch them with `gramway get`"
+        message = "the command that was to take its files has gone; bring them with `gramway fetch`"
         raise GramError(Code.NOT_NOW, message)
     _order(given, job, job.retry)
     return 0

@@ -31,13 +31,6 @@ def add_submitting_commands(add: Add) -> None:
     run.add_argument("--prefix", action="store_true", help="label each line of a subjob's output")
     run.add_argument("--no-stdin", action="store_true", help="do not pass our stdin on")
     _add_request(run)
-    run.add_argument(
-        "--out",
-        action="append",
-        default=[],
-        metavar="FILE[=URL]",
-        help="fetch a file, folder/ or pattern at the end, or send it there",
-    )
 
     submit = add("submit", "_submit_commands", "submit a job and print its contact", "-f job.rsl")
     submit.usage = "gramway submit [OPTION...] (-f FILE | PROGRAM [ARG...])"
@@ -50,9 +43,6 @@ def add_submitting_commands(add: Add) -> None:
         "--interactive", action="store_true", help="take stdin from `gramway attach`"
     )
     _add_request(submit)
-    submit.add_argument(
-        "--out", action="append", default=[], metavar="FILE=URL", help="send it there at the end"
-    )
 
     rerun = _about(add, "rerun", "_submit_commands", "submit a job's request again")
     rerun.add_argument(
@@ -79,7 +69,11 @@ def _add_request(parser: argparse.ArgumentParser) -> None:
         metavar="NAME[=VALUE]",
         help="by default as here",
     )
-    flag("--dir", help="where it runs; by default home, or with --in or --out a fresh folder")
+    flag(
+        "--dir",
+        help="the folder to run in, which is made if need be; "
+        "by default home, or with --in or --out a fresh folder",
+    )
     flag(
         "--in",
         dest="inputs",
@@ -87,6 +81,13 @@ def _add_request(parser: argparse.ArgumentParser) -> None:
         default=[],
         metavar="FILE",
         help="send a file, folder, pattern or URL first",
+    )
+    flag(
+        "--out",
+        action="append",
+        default=[],
+        metavar="FILE[=URL]",
+        help="a file, folder or pattern to fetch when the job has ended, or to send to the URL",
     )
     flag("--app", metavar="NAME", help="one of the site's applications, in place of PROGRAM")
     flag("-x", dest="relations", default="", metavar="RSL", help="more relations, as '(gpus=1)'")
@@ -137,6 +138,7 @@ def _add_workflows(add: Add) -> None:
 def add_filters(parser: argparse.ArgumentParser) -> None:
     flag = parser.add_argument
     flag("--state", action="append", default=[], type=_state, help="may be repeated")
+    flag("--failed", action="store_true", help="only jobs that are FAILED or exited non-zero")
     flag("--service", default="", help="only jobs of this one")
     flag("--name", default="", help="only jobs with this one")
     flag("-n", dest="most", type=_positive, metavar="N", help="only the newest N")
@@ -186,17 +188,25 @@ def _add_steering(add: Add) -> None:
     add_filters(jobs)
     wait = add(
         "wait",
-        "_wait_command",
-        "wait for jobs, fetch a submit file's outputs, and exit with their status",
+        "_fetch_commands",
+        "wait for jobs, fetch their results, and exit with their status",
         '"$job" 7319',
     )
+    fetch = add("fetch", "_fetch_commands", "fetch the results of jobs that have ended", "--all")
     cancel = add("cancel", "_job_commands", "end jobs", '"$job" 7319')
-    for parser, which in [(wait, ", or whose outputs are still to come"), (cancel, "")]:
+    for parser, which in [
+        (wait, "have not ended, or have files waiting"),
+        (fetch, "have files waiting"),
+        (cancel, "have not ended"),
+    ]:
         _add_common(parser)
         parser.add_argument("jobs", nargs="*", metavar="JOB", help=_JOB_HELP)
-        parser.add_argument(
-            "--all", action="store_true", help=f"all of yours that have not ended{which}"
-        )
+        parser.add_argument("--all", action="store_true", help=f"all of your jobs that {which}")
+    fetch.add_argument(
+        "--to",
+        metavar="DIR",
+        help="the folder for them; by default the one that you submitted from",
+    )
     purposes = {
         "status": "show a job's state and history",
         "release": "let a held job go on",

@@ -151,7 +151,11 @@ def named_job(given: Namespace) -> AnyJob:
 
 
 def live_job(given: Namespace, wish: str) -> ApiJob:
-    if isinstance(job := named_job(given), ApiJob):
+    return as_live(named_job(given), wish)
+
+
+def as_live(job: AnyJob, wish: str) -> ApiJob:
+    if isinstance(job, ApiJob):
         return job
     if job.is_at_gramway:
         message = f"to {wish} takes a full proxy, and GRAMWAY_PROTOCOL unset; run grid-proxy-init"

@@ -1,5 +1,6 @@
 """A real site that lives for the length of one command."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from clients.commands.frame import complain
 from clients.user import User
 from gatekeeper import site, users
 from gatekeeper.errors import SiteError
@@ -15,6 +17,7 @@ from gatekeeper.settings import FILE_NAME
 from gram.contacts import ServiceContact
 from gsi.credential import read_proxy
 from gsi.trust import TrustFolder
+from rsl.errors import printable
 
 
 @contextmanager
@@ -45,4 +48,13 @@ def private_site(more_settings: str = "") -> Iterator[tuple[User, ServiceContact
                 raise SiteError(f"a private site would not start: {said}")
             proxy = read_proxy(Path(users.client_environment(settings)["X509_USER_PROXY"]))
             user = User(proxy, TrustFolder(settings.trust_folder))
-            yield user, ServiceContact(settings.host, settings.port), log
+            try:
+                yield user, ServiceContact(settings.host, settings.port), log
+            finally:
+                _tell_of_output(os.fsdecode(launcher.communicate()[0]).splitlines())
+
+
+def _tell_of_output(lines: list[str]) -> None:
+    if paths := [each for each in lines if each.startswith("/")]:
+        more = f", and in {len(paths) - 1:,} more such files" if paths[1:] else ""
+        complain(f"gramway: output that nobody has read is in {printable(paths[0])}{more}")

@@ -4,20 +4,28 @@ import os
 import queue
 import re
 import time
+import warnings
 from collections import defaultdict
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass
 from datetime import datetime
+from functools import lru_cache
 from pathlib import Path
 from typing import Self
 
 from clients import requests
 from clients.api import Api
 from clients.api_job import changes_at, events_at, jobs_at, listen
+from clients.defaults import with_defaults
 from clients.desk import Desk
+from clients.files import sources_of
 from clients.index import contact_named
+from clients.results.plan import OutputPlan
+from clients.unstaged import UnstagedJobs
 from clients.user import User
-from gram.contacts import JobContact
+from gass.snapshots import Snapshot, Snapshots
+from gram.contacts import JobContact, ServiceContact
 from gram.errors import Code, GramError
 from gram.job_json import Json
 from gram.reading import parse_request
@@ -49,7 +57,20 @@ def connect(
     """
     if not (text := site or os.environ.get("GRAMWAY_SITE")):
         raise GramError(Code.BAD_SERVICE_CONTACT, "name a site, or set GRAMWAY_SITE")
-    return Site(Api(user_with(proxy, trust), contact_named(text)))
+    paths = [os.path.abspath(each) if each else None for each in (proxy, trust)]
+    return Site(Api(user_with(proxy, trust), contact_named(text)), (paths[0], paths[1]))
+
+
+@lru_cache(maxsize=16)
+def _unpickled(
+    contact: ServiceContact,
+    paths: tuple[str | None, str | None],
+    services: tuple[str, ...],
+    applications: tuple[str, ...],
+) -> "Site":
+    """Make a `Site` in another process. It connects when it is first used."""
+    facts = {"services": services, "applications": applications}
+    return Site(Api(user_with(*paths), contact), paths, facts)
 
 
 def user_with(proxy: AnyPath | None, trust: AnyPath | None) -> User:
@@ -61,28 +82,72 @@ def user_with(proxy: AnyPath | None, trust: AnyPath | None) -> User:
 
 
 def local(path: AnyPath) -> Concatenation | Literal | Variable:
-    """A file of yours, where a request takes a URL. Keep the site open until it has moved."""
+    """A file of yours, where a request takes a URL. An input is sent as it was at submission."""
     return requests.our_file(os.fspath(path))
 
 
-class Site:
-    """Get one from `connect`. Any thread may use it. Each method raises `gramway.Error`."""
+@dataclass(frozen=True)
+class _Prepared:
+    """A job that is ready to be sent."""
+
+    asked: Json
+    inputs: Snapshot | None
+    outputs: OutputPlan | None
+
+    @property
+    def reads_files(self) -> bool:
+        """True if it has an input that was too large to be copied, and so must not change yet."""
+        return bool(self.inputs and not self.inputs.is_whole)
+
+
+class _Sender:
+    """What one process needs to submit jobs and serve their files. It has threads."""
 
     def __init__(self, api: Api) -> None:
-        self._api, self._desk = api, Desk(api)
-        facts = api.ask("GET", "")
+        self.pid, self.snapshots = os.getpid(), Snapshots()
+        self.desk = Desk(api, self.snapshots, warnings.warn)
+        self.unstaged = UnstagedJobs(api, self.snapshots)
+
+
+class Site:
+    """Get one from `connect`. Any thread or forked process may use it.
+
+    Each method raises `gramway.Error`.
+    """
+
+    def __init__(
+        self,
+        api: Api,
+        paths: tuple[str | None, str | None] = (None, None),
+        facts: Json | None = None,
+    ) -> None:
+        self._api, self._paths, self._own_sender = api, paths, _Sender(api)
+        facts = facts or api.ask("GET", "")
         self.services: tuple[str, ...] = tuple(facts["services"])
         self.applications: tuple[str, ...] = tuple(facts["applications"])
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """The paths of the proxy and the trusted CAs are pickled, and never the proxy itself."""
+        return _unpickled, (self._api.site, self._paths, self.services, self.applications)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, error_type: object, *_: object) -> None:
+        self._sender.desk.close() if error_type else self.close()
+
+    @property
+    def _sender(self) -> _Sender:
+        if self._own_sender.pid != os.getpid():  # a fork has left its threads behind
+            self._own_sender = _Sender(self._api)
+        return self._own_sender
 
     def close(self) -> None:
-        """Jobs run on, but can no longer reach your `local` files."""
-        self._desk.close()
+        """Wait until your jobs have their `local` inputs, and disconnect. The jobs run on."""
+        try:
+            self._sender.unstaged.await_all()
+        finally:
+            self._sender.desk.close()
 
     def submit(
         self,
@@ -93,23 +158,65 @@ class Site:
         **attributes: object,
     ) -> Job:
         """From RSL, from attributes, or from both. The site keeps output that goes nowhere else."""
-        asked = self._submission(request_of(rsl, attributes), service)
-        return Job(self, self._desk.submit(asked))
+        return self._submit_one(with_defaults(request_of(rsl, attributes)), service)
 
     def submit_many(
         self, descriptions: Iterable[Description], *, service: str | None = None
     ) -> list[Job | GramError]:
         """Each is RSL or a dict of attributes. One that is refused has its error in its place."""
         results: dict[int, Job | GramError] = {}
-        asked: dict[int, Json] = {}
+        unsent: dict[int, _Prepared] = {}
         for index, each in enumerate(descriptions):
             try:
-                asked[index] = self._submission(request_of(each, {}), service)
+                unsent[index] = self._prepare(with_defaults(request_of(each, {})), service)
             except GramError as error:
                 results[index] = error
-        for index, result in zip(asked, self._desk.submit_many(list(asked.values())), strict=True):
-            results[index] = result if isinstance(result, GramError) else Job(self, result)
+                continue
+            # A generator may rewrite that input for its next job.
+            if unsent[index].reads_files and not isinstance(descriptions, Collection):
+                results |= self._submit_batch(unsent)
+                unsent = {}
+        results |= self._submit_batch(unsent)
         return [results[index] for index in sorted(results)]
+
+    def _submit_one(self, request: Boolean, service: str | None) -> Job:
+        prepared = self._prepare(request, service)
+        job = self._job_from(prepared, self._sender.desk.submit(prepared.asked))
+        self._await_inputs([job] if prepared.reads_files else [])
+        return job
+
+    def _submit_batch(self, jobs: dict[int, _Prepared]) -> dict[int, Job | GramError]:
+        answers = self._sender.desk.submit_many([each.asked for each in jobs.values()])
+        results = {
+            index: answer if isinstance(answer, GramError) else self._job_from(prepared, answer)
+            for (index, prepared), answer in zip(jobs.items(), answers, strict=True)
+        }
+        reading = (job for index, job in results.items() if jobs[index].reads_files)
+        self._await_inputs([job for job in reading if isinstance(job, Job)])
+        return results
+
+    def _prepare(self, request: Boolean, service: str | None) -> _Prepared:
+        sender, inputs = self._sender, None
+        name = service or self._api.site.service
+        plain = name.partition("@")[0]
+        if plain not in self.services and f"jobmanager-{plain}" in self.services:
+            name = f"jobmanager-{name}"
+        if not requests.account_in(request):
+            name = self._api.site.with_service(name).service
+        if requests.uses_gass_url(request):
+            sender.unstaged.make_room()
+            inputs = sender.snapshots.take(sources_of(request))
+        asked = sender.desk.submission(sender.desk.serving(request, inputs), name)
+        return _Prepared(asked, inputs, OutputPlan.of(request))
+
+    def _job_from(self, prepared: _Prepared, facts: Json) -> Job:
+        if prepared.inputs:
+            self._sender.unstaged.add(facts, prepared.inputs)
+        return Job(self, facts, prepared.outputs)
+
+    def _await_inputs(self, jobs: list[Job]) -> None:
+        with suppress(GramError):  # the caller needs the jobs, whose status tells of any fault
+            self._sender.unstaged.await_staged([job._job.facts for job in jobs])
 
     def job(self, name: str | int) -> Job:
         """By its contact, its id, or the first digits of that."""
@@ -118,13 +225,18 @@ class Site:
         return Job(self, self._api.ask("GET", f"/jobs/{digits}"))
 
     def jobs(
-        self, *states: State | str, service: str | None = None, name: str | None = None
+        self,
+        *states: State | str,
+        service: str | None = None,
+        name: str | None = None,
+        failed: bool = False,
     ) -> Iterator[Job]:
-        """Yours, the newest first."""
+        """Yours, the newest first. With `failed`, those that are FAILED or exited non-zero."""
         filters = {
             "state": [str(each).upper() for each in states],
             "service": service,
             "name": name,
+            "failed": failed or None,
         }
         return (Job(self, facts) for facts in jobs_at(self._api, None, **filters))
 
@@ -132,12 +244,6 @@ class Site:
         """The status of each of your jobs whenever it has changed, from now or from a `cursor`."""
         after = self._api.ask("GET", "/events")["cursor"] if after is None else after
         return map(Status._of, events_at(self._api, after))
-
-    def _submission(self, request: Boolean, service: str | None) -> Json:
-        name = service or self._api.site.service
-        plain = name.partition("@")[0]
-        is_short = plain not in self.services and f"jobmanager-{plain}" in self.services
-        return self._desk.submission(self._desk.serving(request), "jobmanager-" * is_short + name)
 
 
 def as_finished(jobs: Iterable[Job | GramError], timeout: float | None = None) -> Iterator[Job]:
@@ -203,6 +309,8 @@ def _value(given: object) -> Value | str:
     match given:
         case bool():
             return "yes" if given else "no"
+        case Job():
+            return given.contact
         case datetime():
             return given.isoformat()
         case str() | int() | float() | os.PathLike():

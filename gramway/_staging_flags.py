@@ -1,7 +1,8 @@
-"""`--in` and `--out`, as pairs to stage. Each file or folder arrives under its last name."""
+"""`--in` and `--out`, as parts of a request. Each file or folder arrives under its last name."""
 
 import os
 from collections.abc import Iterator
+from pathlib import Path
 
 from clients.requests import our_file
 from gram.errors import Code, GramError
@@ -17,24 +18,36 @@ def staged_in(names: list[str]) -> list[Value]:
     ]
 
 
-def staged_out(texts: list[str], *, stays: bool = True) -> list[Value]:
-    """Unless the command `stays`, each needs a URL."""
-    sent: list[Value] = []
-    fetched = []
-    for text in texts:
-        name, _, url = text.partition("=")
-        if "*" in os.path.dirname(name.rstrip("/")):
-            message = f"only the last part of {quoted(name)} can be a pattern; name its folder"
-            raise GramError(Code.BAD_FILE_STAGE_OUT, message)
-        if is_url(url):
-            sent.append(sequence(name, url))
-        elif stays:
-            fetched.append(_with_slash(text, _last_part(text)))
-        else:
-            cure = "write FILE=URL, or name a --dir from which `gramway get` can fetch it"
-            message = f"nobody will be here to take {quoted(text)}; {cure}"
-            raise GramError(Code.BAD_FILE_STAGE_OUT, message)
-    return sent + [sequence(name, our_file(arrival)) for name, arrival in _arrivals(fetched)]
+def staged_out(texts: list[str]) -> list[Value]:
+    """Return a pair to stage for each `--out` that has a URL."""
+    return [sequence(name, url) for name, url in map(_split, texts) if url]
+
+
+def fetched(texts: list[str]) -> list[str]:
+    """Return the names of the other `--out`s. Raises `GramError` if they could not arrive here."""
+    names = [name for name, url in map(_split, texts) if not url]
+    if names and not os.access(".", os.W_OK):
+        message = f"the results cannot be written to {os.getcwd()}; run this in another folder"
+        raise GramError(Code.STAGING_OUT, message)
+    return [name for name, _ in _arrivals(names)]
+
+
+def sent_program(path: str, inputs: list[str]) -> str | None:
+    """Return a program's path at the site, if it is sent as part of one of the folders."""
+    for name, arrival in _arrivals([_with_slash(each, each) for each in inputs]):
+        folder, program = Path(os.path.abspath(name)), Path(os.path.abspath(path))
+        if not is_url(name) and folder in program.parents and program.is_file():
+            return os.path.join(".", os.path.normpath(arrival), program.relative_to(folder))
+    return None
+
+
+def _split(text: str) -> tuple[str, str]:
+    name, _, url = text.partition("=")
+    name, url = (name, url) if is_url(url) else (text, "")
+    if "*" in os.path.dirname(name.rstrip("/")):
+        message = f"only the last part of {quoted(name)} can be a pattern; name its folder"
+        raise GramError(Code.BAD_FILE_STAGE_OUT, message)
+    return name, url
 
 
 def _with_slash(name: str, ours: str) -> str:

@@ -5,20 +5,24 @@ import os
 import signal
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import wraps
 
 from clients import requests
-from clients.api_job import AnyJob
+from clients.api_job import AnyJob, ApiJob, over_https
 from clients.commands.frame import complain
 from clients.commands.reporting import as_exit_status, exit_status
+from clients.condor.user_log import log_submission
+from clients.defaults import FRESH_DIRECTORY, is_fresh, with_defaults, with_required_queue
 from clients.files import Files
 from clients.index import has_index
 from clients.keyboard import has_input
 from clients.placing import places_for, submitted
-from clients.submission import Plan, Until
+from clients.results import pending
+from clients.results.plan import OutputPlan
+from clients.submission import Plan, Submission, Until
 from clients.user import User
 from gass.relay import shown
 from gram.contacts import ServiceContact
@@ -26,7 +30,6 @@ from gram.errors import Code, GramError
 from gram.messages import Status
 from gram.reading import is_submit_file, parse_request, site_in
 from gram.states import Hold, State
-from gram.substitutions import SCRATCH
 from gramway._naming import (
     Command,
     exits_with_gram_code,
@@ -37,7 +40,7 @@ from gramway._naming import (
     required_site,
     site_for,
 )
-from gramway._staging_flags import staged_in, staged_out
+from gramway._staging_flags import fetched, sent_program, staged_in, staged_out
 from rsl.errors import printable, quoted
 from rsl.source import Source
 from rsl.tree import (
@@ -47,10 +50,8 @@ from rsl.tree import (
     Request,
     Text,
     Value,
-    Variable,
     assignment,
     is_multi,
-    relations,
     sequence,
 )
 
@@ -88,7 +89,14 @@ def _with_file(command: Callable[[Namespace, Request, Source], int]) -> Command:
 def run(given: Namespace, base: Request, source: Source) -> int:
     if is_multi(base):
         return _coallocate(given, base, source, is_batch=False)
-    request = _request(given, _open_ended(base), staged_out(given.out))
+    request = _request(given, _open_ended(base))
+    if is_unplaced(given) and requests.has(request, "queue"):
+        raise GramError(
+            Code.BAD_QUEUE,
+            "no site is named, so the job would run on this machine, which has no queues; "
+            "name a site and its service with -r or $GRAMWAY_SITE",
+        )
+    outputs = _plan_for(request)
     has_stdin = not (given.no_stdin or given.file == "-") and has_input(0)
     has_stdin &= not requests.has(request, "stdin")
     with somewhere(given) as (user, site):
@@ -106,17 +114,31 @@ def run(given: Namespace, base: Request, source: Source) -> int:
         with submitted(user, plans, _tell) as submission:
             if not submission.has_job:
                 return _dry_run_passed(given)
+            _remember(submission, outputs)
             if has_stdin and not submission.takes_input and not os.isatty(0):
                 complain(
                     "gramway: the job gets no stdin; that needs a gramway site and its HTTPS face"
                 )
             status = submission.follow()
-            if given.json:  # stdout is the job's
-                complain(json.dumps(facts_of(submission.job, status)))
-            code = conclude(status)
-            if given.out and not is_unplaced(given) and status.has_left_files:
-                complain(f"gramway: see what it left with: gramway ls {submission.job.contact}")
-            return code
+        if (outputs or is_fresh(request)) and (job := over_https(submission.job)):
+            from gramway._fetch_commands import end_run
+
+            return end_run(given, job, is_named=requests.has(request, "results"))
+    if given.json:  # stdout is the job's
+        complain(json.dumps(facts_of(submission.job, status)))
+    return conclude(status)
+
+
+def _plan_for(request: Boolean) -> OutputPlan | None:
+    """Plan to fetch the job's results, and find out now if that could not be remembered."""
+    if plan := OutputPlan.of(request):
+        pending.folder()
+    return plan
+
+
+def _remember(submission: Submission, outputs: OutputPlan | None) -> None:
+    if outputs and submission.job.is_at_gramway:
+        pending.remember(submission.job.contact, outputs)
 
 
 @contextmanager
@@ -161,11 +183,13 @@ def submit(given: Namespace, base: Request, source: Source) -> int:
         return _coallocate(given, base, source, is_batch=True)
     if is_multi(base):
         check_no_flags(given, *_MULTI)
-        return _submit(given, required_site(given), requests.for_one_site(base))
-    request = _request(given, _open_ended(base), staged_out(given.out, stays=False))
+        request = with_required_queue(requests.for_one_site(base))
+        return _submit(given, required_site(given), request, None)
+    request = _request(given, _open_ended(base))
     more = [assignment("hold_state", *(step.word for step in given.hold))] if given.hold else []
     more += [assignment("interactive", "yes")] * given.interactive
-    return _submit(given, site_for(given, None, ""), requests.extended(request, *more))
+    site = site_for(given, None, "")
+    return _submit(given, site, requests.extended(request, *more), _plan_for(request))
 
 
 def _coallocate(given: Namespace, request: Request, source: Source, *, is_batch: bool) -> int:
@@ -183,7 +207,8 @@ def _coallocate(given: Namespace, request: Request, source: Source, *, is_batch:
         else:
             user, site = stack.enter_context(somewhere(given))
         manner = replace(manner, site=site, cancel_on=_fatal_signals(given))
-        group = coallocate(user, request, manner, source)
+        assert isinstance(request, Boolean)
+        group = coallocate(user, with_required_queue(request), manner, source)
     if not given.json:
         return conclude_multi(group, manner)
     from gramway._coallocation import as_subjob
@@ -210,10 +235,16 @@ def rerun(given: Namespace) -> int:
             Code.STAGING_IN, f"the job used your {names}; to send that, add --send-files"
         )
     job.status()
-    return _submit(given, replace(job.api.site, service=job.facts["service"]), request)
+    # The names of the results come from the site too, unless we have planned them ourselves.
+    outputs = pending.plan_for_rerun(job.contact) or (
+        OutputPlan.for_unknown_job() if _plan_for(request) else None
+    )
+    return _submit(given, replace(job.api.site, service=job.service), request, outputs)
 
 
-def _submit(given: Namespace, site: ServiceContact | None, request: Boolean) -> int:
+def _submit(
+    given: Namespace, site: ServiceContact | None, request: Boolean, outputs: OutputPlan | None
+) -> int:
     user, serves_files = User.from_environment(), requests.uses_gass_url(request)
     plans = [
         Plan(
@@ -227,6 +258,9 @@ def _submit(given: Namespace, site: ServiceContact | None, request: Boolean) -> 
     with submitted(user, plans, _tell) as submission:
         if not submission.has_job:
             return _dry_run_passed(given)
+        _remember(submission, outputs)
+        if outputs and outputs.log and isinstance(submission.job, ApiJob):
+            log_submission(outputs, submission.job)
         if not given.json:
             print(submission.job.contact)
         reached = submission.follow(_mention_hold)
@@ -246,7 +280,7 @@ def _dry_run_passed(given: Namespace) -> int:
     return 0
 
 
-def _request(given: Namespace, base: Boolean, outputs: Iterable[Value]) -> Boolean:
+def _request(given: Namespace, base: Boolean) -> Boolean:
     """Flags beat the file's relations, but add to its lists."""
     words = given.command[1:] if given.command[:1] == ["--"] else given.command
     if not (words or given.app or base.operands):
@@ -254,7 +288,7 @@ def _request(given: Namespace, base: Boolean, outputs: Iterable[Value]) -> Boole
     if words and base.operands:
         raise GramError(Code.BAD_EXECUTABLE, "give -f FILE or a program, not both")
     program, arguments = (
-        (None, words) if given.app or not words else (_program(words[0]), words[1:])
+        (None, words) if given.app or not words else (_program(words[0], given.inputs), words[1:])
     )
     plain = {
         "executable": program,
@@ -268,12 +302,14 @@ def _request(given: Namespace, base: Boolean, outputs: Iterable[Value]) -> Boole
         "max_wall_time": given.time,
         "max_memory": given.memory,
         "directory": given.dir and requests.with_predefined_names(given.dir),
+        "create_directory": "yes" if given.dir else None,
     }
     lists: dict[str, list[Value]] = {
         "arguments": list(map(requests.with_predefined_names, arguments)),
         "environment": list(map(_variable, given.env)),
         "file_stage_in": staged_in(given.inputs),
-        "file_stage_out": list(outputs),
+        "file_stage_out": staged_out(given.out),
+        "results": list(map(Literal, fetched(given.out))),
     }
     added = [
         assignment(name, str(each) if isinstance(each, int) else each)
@@ -281,17 +317,15 @@ def _request(given: Namespace, base: Boolean, outputs: Iterable[Value]) -> Boole
         if each is not None
     ]
     added += [
-        assignment(name, *_earlier(base, name), *values) for name, values in lists.items() if values
+        assignment(name, *requests.values_of(base, name.replace("_", "")), *values)
+        for name, values in lists.items()
+        if values
     ]
     request = requests.extended(base, *added, *extra_relations(given))
-    # An application's directory is for the site to choose.
-    if (given.inputs or given.out) and not given.app and not requests.has(request, "directory"):
-        fresh = [
-            assignment("scratch_dir", "."),
-            assignment("directory", Variable(Literal(SCRATCH))),
-        ]
-        return requests.extended(request, *fresh) if not base.operands else request
-    return request
+    has_place = bool(base.operands) or requests.has(request, "directory")
+    if (given.inputs or given.out) and not has_place:
+        request = requests.extended(request, FRESH_DIRECTORY)
+    return with_defaults(request)
 
 
 def extra_relations(given: Namespace) -> list[Request]:
@@ -307,14 +341,11 @@ def _placeless(request: Request) -> Request:
     return Boolean(request.operator, tuple(map(_placeless, request.operands)))
 
 
-def _earlier(base: Boolean, name: str) -> tuple[Value, ...]:
-    found: list[Relation] = [each for each in relations(base) if each.name == name.replace("_", "")]
-    return found[-1].values if found else ()
-
-
-def _program(word: str) -> Text:
-    is_ours = word.startswith(("./", "../"))
-    return requests.our_file(word) if is_ours else requests.with_predefined_names(word)
+def _program(word: str, inputs: list[str]) -> Text:
+    if not word.startswith(("./", "../")):
+        return requests.with_predefined_names(word)
+    sent = sent_program(word, inputs)  # so that it runs beside the files of its folder
+    return Literal(sent) if sent else requests.our_file(word)
 
 
 def _variable(text: str) -> Value:

@@ -1,12 +1,11 @@
 """`gramway submit` and `run` with an HTCondor submit file."""
 
 from argparse import Namespace
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
-from clients import expected, requests
 from clients.api_job import status_in
 from clients.commands.frame import complain, interrupt_on_sigterm
 from clients.commands.reporting import as_exit_status
@@ -14,23 +13,33 @@ from clients.condor.statements import Setting, read_statements
 from clients.condor.submit_file import orders_of
 from clients.condor.user_log import log_submission
 from clients.dispatch import Dispatch, Order, Ticket
-from clients.homecoming import let_go
+from clients.results import pending
 from clients.user import User
 from gram.contacts import ServiceContact
 from gram.errors import Code, GramError
 from gram.states import State
+from gramway._fetch_commands import fetcher
 from gramway._naming import print_json, site_for
-from gramway._submit_commands import check_no_flags, conclude, extra_relations, somewhere
-from gramway._wait_command import bring_home
+from gramway._submit_commands import (
+    check_no_flags,
+    conclude,
+    extra_relations,
+    is_unplaced,
+    somewhere,
+)
 from rsl.source import Source
-from rsl.tree import Boolean
+from rsl.tree import Request
 
 
-def orders_in(source: Source, cluster: int, *, checks_files: bool = True) -> list[Order]:
+def orders_in(
+    source: Source, cluster: int, *, checks_files: bool = True, more: tuple[Request, ...] = ()
+) -> list[Order]:
     setting = Setting(folder=Path.cwd(), cluster=cluster, file=source.name, before={}, after={})
     if not (
         orders := list(
-            orders_of(read_statements(source), setting, complain, checks_files=checks_files)
+            orders_of(
+                read_statements(source), setting, complain, checks_files=checks_files, more=more
+            )
         )
     ):
         raise GramError(
@@ -45,16 +54,7 @@ def _orders(given: Namespace, source: Source) -> list[Order]:
         "a submit file",
         "put what they say in it, or use -x",
     )
-    more = extra_relations(given)
-    return [
-        replace(
-            each,
-            wanted=replace(
-                each.wanted, request=requests.as_one_job(Boolean("&", (each.wanted.request, *more)))
-            ),
-        )
-        for each in orders_in(source, expected.next_cluster())
-    ]
+    return orders_in(source, pending.next_cluster(), more=tuple(extra_relations(given)))
 
 
 def submit(given: Namespace, source: Source) -> int:
@@ -81,8 +81,10 @@ def submit(given: Namespace, source: Source) -> int:
 def run(given: Namespace, source: Source) -> int:
     orders = _orders(given, source)
     interrupt_on_sigterm()
+    may_be_private = not any(each.site for each in orders)
     with (
-        somewhere(given, may_be_private=not any(each.site for each in orders)) as (user, usual),
+        fetcher(is_private=may_be_private and is_unplaced(given)) as results,
+        somewhere(given, may_be_private=may_be_private) as (user, usual),
         _dispatch(given, user, usual, stays=True) as dispatch,
     ):
         tickets = list(map(dispatch.plan, orders))
@@ -91,15 +93,18 @@ def run(given: Namespace, source: Source) -> int:
             for ticket in dispatch.send(tickets):
                 statuses[ticket] = _admit(ticket)
                 if ticket.job:
+                    results.leftovers.expect(ticket.job)
                     dispatch.watch(ticket)
             for ticket in _as_they_reach(dispatch, tickets, lambda state: state.is_final):
-                statuses[ticket] = _bring_home(ticket)
+                assert ticket.job
+                status = conclude(status_in(ticket.job.facts), whose := f"job {ticket.label}")
+                failure = results.fetch_if_done(ticket.job, whose)
+                statuses[ticket] = status or failure
         except KeyboardInterrupt:
             for job in (each.job for each in tickets[::-1] if each.job):
                 with suppress(GramError):
-                    job.cancel()
-                    expected.forget(job.contact)
-                    let_go(job)
+                    if not State[job.facts["state"]].is_final:
+                        job.cancel()
             raise
     return next(filter(None, statuses.values()), 0)
 
@@ -117,9 +122,9 @@ def _dispatch(
 
 
 def _admit(ticket: Ticket) -> int:
-    if ticket.job and ticket.homecoming:
-        expected.expect(ticket.job.contact, vars(ticket.homecoming))
-        log_submission(ticket.homecoming, ticket.job)
+    if ticket.job and ticket.outputs:
+        pending.remember(ticket.job.contact, ticket.outputs)
+        log_submission(ticket.outputs, ticket.job)
     if not ticket.error:
         return 0
     complain(f"gramway: job {ticket.label}: {ticket.error}")
@@ -130,20 +135,15 @@ def _as_they_reach(
     dispatch: Dispatch, tickets: Iterable[Ticket], has_reached: Callable[[State], bool]
 ) -> Iterator[Ticket]:
     changed = [each for each in tickets if each.job]
-    left = set(changed)
+    left, reached = set(changed), deque[Ticket]()
     while True:
         for ticket in changed:
             if ticket.job and has_reached(State[ticket.job.facts["state"]]):
                 left.remove(ticket)
                 dispatch.leave(ticket)
-                yield ticket
+                reached.append(ticket)
+        while reached and not dispatch.is_reading_files:  # which one's results might replace
+            yield reached.popleft()
         if not left:
             return
         changed = [news] if isinstance(news := dispatch.next_news(), Ticket) else []
-
-
-def _bring_home(ticket: Ticket) -> int:
-    assert ticket.job
-    status = conclude(status_in(ticket.job.facts), f"job {ticket.label}")
-    missing = bring_home(ticket.job, lambda text: complain(f"gramway: {text}"))
-    return status or missing

@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pytest
 
+import gramway
 from clusters import until
+from fakes import executable
 from gram.states import State
 from support import Pipe, eventually, is_gone, output_of, states_of
 
@@ -121,3 +123,21 @@ def test_a_subjob_there_waits_for_one_on_fork_and_talks_to_it(lab, kind):
         assert [each.output() for each in job.subjobs().values()] == [
             b"near far far\n" * count for count in (1, 2)
         ]
+
+
+@pytest.mark.parametrize("kind", ["slurm", "fork-over-ssh"])
+def test_results_lie_in_the_account_s_own_space_until_they_are_fetched(lab, kind):
+    for name in ("kept", "changed"):
+        Path(name).write_text("old\n")
+    executable(Path("sim"), "echo new >changed; mkdir d; ls >d/list")
+    with (site := lab.site(kind)), site.connect("ada", "it") as client:
+        inputs = [(gramway.local(name), name) for name in ("kept", "changed")]
+        job = client.submit(executable=gramway.local("sim"), file_stage_in=inputs)
+        directory = Path(job.wait().directory)
+        assert (directory.parent.parent, directory.owner()) == (
+            Path(site.account.pw_dir),
+            site.account.pw_name,
+        )
+        fetched = {each.name: each.read_text() for each in job.fetch("back")}
+    assert fetched == {"changed": "new\n", "list": "changed\nd\nkept\nsim\n"}
+    assert not directory.exists()

@@ -14,11 +14,15 @@ import psutil
 import pytest
 
 from clients.patience import patiently
+from clients.placing import submitted
+from clients.requests import as_one_job
+from clients.submission import Plan
 from clients.watch import wait_for_end
 from gass.server import FileServer
 from gatekeeper import users as site_users
 from gram.errors import GramError
 from gram.states import Signal, State
+from rsl.parser import parse
 from support import (
     KEPT,
     Pipe,
@@ -249,6 +253,20 @@ def small_disk(sites_folder):
         pytest.skip("needs root, to mount a small disk")
     yield disk
     subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+def test_a_job_that_a_full_disk_refuses_goes_to_the_next_site(small_disk, new_site):
+    full, other = new_site(), new_site()
+    other.let_in(full)
+    user = full.user()
+    subprocess.run(["cp", "/dev/zero", small_disk / "filler"], capture_output=True)
+    request = as_one_job(parse("&(executable=/bin/true)"))
+    plans = [Plan(contact=each.contact, request=request, cancel_on=()) for each in (full, other)]
+    for protocol in ("https", "gram"):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("GRAMWAY_PROTOCOL", protocol)
+            with submitted(user, plans, print) as submission:
+                assert (submission.plan, submission.follow().exit_code) == (plans[1], 0)
 
 
 def test_with_the_disk_full_new_jobs_are_refused_and_old_ones_kept(small_disk, new_site):

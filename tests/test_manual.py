@@ -72,6 +72,13 @@ def test_commands(new_site):
     assert [name for name in made if not Path(name).read_text()] == []
 
 
+def test_results(new_site):
+    executable(Path("simulate"), SIMULATE)
+    touch("in.dat")
+    follow("results.md", new_site().environment())
+    assert Path("result.dat").read_text() == Path("run2/results/a").read_text() == "42\n"
+
+
 def test_staging(servers):
     store = servers.folder()
     (store / "input").mkdir()

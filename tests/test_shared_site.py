@@ -408,3 +408,14 @@ def test_a_job_that_is_out_of_reach_says_so_and_gives_up_its_slot(idle):
         assert f"job {bobs.contact.second}: no manager will run as" in idle.log.read_text()
         mapfile.write_text(mapped)
         assert wait_for_end(bobs).failure_code == 8
+
+
+def test_a_rerun_and_another_service_keep_the_account(shared, people):
+    ada, bob = (people[name].pw_name for name in ("ada", "bob"))
+    shared.settings.grid_mapfile.write_text(f'"{shared.ada.identity}" {ada},{bob}\n')
+    with shared.connect("ada", f"jobmanager@{bob}") as client:
+        first = client.submit(sh("id -un"), service="fork")
+        again = shared.gramway("rerun", first.contact, user="ada", check=True).stdout.strip()
+    with shared.connect("ada") as client:
+        for job in (client.job(first.id), client.job(again), client.job(first.id).rerun()):
+            assert (job.wait().service, job.output()) == ("jobmanager-fork", f"{bob}\n".encode())

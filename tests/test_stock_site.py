@@ -77,3 +77,17 @@ def test_what_needs_a_gramway_site_is_said_plainly(stock_site):
         assert (done.returncode > 0, "gramway site" in done.stderr) == (True, True), done.stderr
     done = gramway("run", "/bin/echo", "hi", input="text")
     assert (done.stdout, "needs a gramway site" in done.stderr) == ("hi\n", True), done.stderr
+
+
+def test_a_stock_site_sends_results_to_run_and_submit_loses_none(stock_site):
+    folder = Path(tempfile.mkdtemp(dir=stock_site.home))
+    (folder / "in").write_text("data")
+    shutil.chown(folder, stock_site.account)
+
+    def gramway(line):
+        env = ["env", "-C", folder, f"GRAMWAY_SITE={stock.ADDRESS}"]
+        return run(*stock_site.as_user, *env, "gramway", *line.split(), env=ENVIRONMENT)
+
+    done = gramway("run --in in --out out /bin/cp in out")
+    assert (done.stderr, (folder / "out").read_text()) == ("", "data")
+    assert "keeps no results" in gramway("submit --in in /bin/cp in out").stderr

@@ -59,10 +59,14 @@ def as_ours(order):
         each.name: [node.text for node in walk(each) if isinstance(node, Literal)]
         for each in relations(order.wanted.request)
     }
-    home, variables = order.homecoming, texts.get("environment", [])
+    home, variables = order.outputs, texts.get("environment", [])
     return {
         "arguments": texts.get("arguments", []),
-        "environment": dict(zip(variables[::2], variables[1::2], strict=True)),
+        "environment": {
+            name: value
+            for name, value in zip(variables[::2], variables[1::2], strict=True)
+            if not re.fullmatch(r"[A-Z_]+", name)  # HTCondor adds those only as the job starts
+        },
         "files": [
             decode_path(texts["stdin"][-1]) if "stdin" in texts else None,
             home.stdout,
@@ -130,6 +134,28 @@ def test_files_expand_as_condor_submit_expands_them(lab, monkeypatch, text):
         Path(name).touch()
     expected = list(map(as_condor_s, dry_run(lab, f"{START}{text}\n")))
     assert list(map(as_ours, orders(START + text))) == expected
+
+
+@pytest.mark.timeout(400)
+def test_a_job_has_the_variables_that_htcondor_gives_it(lab, site):
+    text = "executable = job.sh\nshould_transfer_files = YES\ntransfer_output_files = variables\n"
+    text += 'environment = "MKL_NUM_THREADS=7"\nlog = log\nqueue\n'
+    theirs = Path(lab.ada.pw_dir, "variables")
+    for folder in (theirs, Path()):
+        folder.mkdir(exist_ok=True)
+        (folder / "job.sub").write_text(text)
+        executable(folder / "job.sh", 'env | sed "s|$PWD|HERE|" >"$_CONDOR_SCRATCH_DIR/variables"')
+    subprocess.run(["chown", "-R", lab.ada.pw_name, theirs], check=True)
+    ids = {"user": lab.ada.pw_uid, "group": lab.ada.pw_gid, "env": lab.condor.environment}
+    subprocess.run(["condor_submit", "job.sub"], cwd=theirs, check=True, **ids)
+    site.gramway("run", "-f", "job.sub", check=True)
+    lab.condor.run("condor_wait", "-wait", "300", theirs / "log")
+    expected, found = (
+        {*(each / "variables").read_text().splitlines()} for each in (theirs, Path())
+    )
+    lacking = {each.partition("=")[0] for each in expected - found}
+    assert lacking == set(), expected - found
+    assert {"TMPDIR=HERE", "OMP_NUM_THREADS=1", "MKL_NUM_THREADS=7"} <= found
 
 
 @pytest.mark.timeout(400)
@@ -231,10 +257,18 @@ def test_a_site_cannot_write_through_a_link(site):
     assert (Path("precious").read_text(), "is a link here" in done.stderr) == ("mine", True)
 
 
+def test_typographic_quotes_inside_straight_ones_are_text():
+    (order,) = orders(f"{START}arguments = \"it\u2019s '\u201cso\u201d'\"\nqueue")
+    assert as_ours(order)["arguments"] == ["it\u2019s", "\u201cso\u201d"]
+
+
 def test_universes(site):
     ranks = script('echo "$GRAMWAY_RANK"') + "output = out\n"
     assert run_file(site, f"{ranks}universe = parallel\nmachine_count = 3\nqueue").returncode == 0
     assert sorted(Path("out").read_text().split()) == ["0", "1", "2"]
+    numbers = "executable = /usr/bin/printenv\narguments = _CONDOR_PROCNO _CONDOR_NPROCS\n"
+    run_file(site, f"{numbers}output = out\nuniverse = parallel\nmachine_count = 2\nqueue")
+    assert sorted(Path("out").read_text().split()) == ["0", "1", "2", "2"]
     for lines in [
         f"universe = globus\nglobusscheduler = {site.address}",
         f"universe = grid\ngrid_resource = gt2 {site.address}/jobmanager-fork",
@@ -346,6 +380,13 @@ def test_what_is_not_honoured_is_named(site):
         ("queue 100001", "at most 100,000 jobs"),
         ("queue process in a b", "process is counted for you"),
         ("+SingularityImage = 1", "cannot be honoured; start the container"),
+        ("checkpoint_exit_code = 85", ":2: checkpoint_exit_code cannot be honoured"),
+        ('+PreCmd = "setup.sh"', ":2: +PreCmd cannot be honoured; run that command"),
+        ('MY.PostCmd = "tidy.sh"', ":2: +PostCmd cannot be honoured"),
+        ("periodic_hold = JobStatus == 2", "periodic_hold cannot be honoured"),
+        ("require_gpus = Capability > 8", "require_gpus cannot be honoured"),
+        ("environment=\u201cA=1 B=2\u201d", ":2: environment has the typographic quote \u201c"),
+        ('arguments = "-m \u2018a b\u2019"', ":2: arguments has the typographic quote \u2018"),
         ("cron_month = 1", "cron_month cannot be honoured"),
         ("queue many", '"many" is no number of jobs'),
         ("queue a from (", ":2: this never ends"),

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -108,7 +108,7 @@ def _report(user: User, listing: Listing, seconds: int) -> Report:
 
 def _offers(listing: Listing, info: Json) -> Iterator[Offer]:
     """A cluster's head node is no place for brokered jobs, so fork is usual only if it is all."""
-    named, mark, account = listing.contact.service.partition("@")
+    named = listing.contact.service.partition("@")[0]
     batch = [each["name"] for each in info["services"] if each["scheduler"] != "fork"]
     usual = [named.lower()] if listing.names_service else batch or [DEFAULT_SERVICE]
     for service in info["services"]:
@@ -118,7 +118,7 @@ def _offers(listing: Listing, info: Json) -> Iterator[Offer]:
             known = {key: queue[key] for key in queue.keys() & vars(Queue())}
             yield Offer(
                 site=listing.name,
-                contact=replace(listing.contact, service=f"{name}{mark}{account}"),
+                contact=listing.contact.with_service(name),
                 scheduler=str(service["scheduler"]),
                 queue=read_queue(known),
                 limits={canonical(key): float(each) for key, each in queue["limits"].items()},

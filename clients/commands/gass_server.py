@@ -9,7 +9,7 @@ from pathlib import Path
 
 from clients.commands.frame import Flags, UsageError, whole_number
 from clients.endpoint import open_listener
-from clients.files import holds_key
+from clients.keys import holds_key
 from clients.user import User
 from gass.console import Console
 from gass.http import Wire

@@ -51,7 +51,14 @@ class Commands:
         raise self.line(name).fault(f"{name} {complaint}")
 
     def text(self, name: str) -> str:
-        return self.macros.get(key) if (key := self._key(name)) else ""
+        text = self.macros.get(key) if (key := self._key(name)) else ""
+        if mark := _typographic_quote_in(text):
+            self.refuse(
+                name,
+                f"has the typographic quote {mark}; type a straight \" or ' in its place, or, "
+                "if you mean that character, put it inside \"'...'\"",
+            )
+        return text
 
     def read(self, name: str, reader: Callable[[str], T]) -> T | None:
         try:
@@ -93,7 +100,21 @@ class Commands:
             and not any(fnmatch(name.lower(), each[1:]) for each in patterns if each[:1] == "!")
             and not re.match(r"X509_|GRAMWAY_|(?:HOME|LOGNAME|USER|PWD)$", name)  # the site's own
         }
-        return ours | (self.read("environment", _variables) or {})
+        return ours | self.own_environment()
+
+    def own_environment(self) -> dict[str, str]:
+        """Return the variables that the file itself sets."""
+        return self.read("environment", _variables) or {}
+
+
+def _typographic_quote_in(text: str) -> str:
+    """Return the first that starts a word or a value, as a word processor would have put it."""
+    if text.isascii():
+        return ""
+    # What straight quotes group is plain text: '...' in the new syntax, and else "...".
+    outside = re.sub(r"'[^']*'" if re.match(r'"', text) else r'"[^"]*"', "_", text)
+    found = re.search(r'(?:^|[\s=,;"(])([\u2018-\u201f\u00ab\u00bb])', outside)
+    return found[1] if found else ""
 
 
 def words_in(text: str) -> list[str]:

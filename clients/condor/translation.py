@@ -1,4 +1,4 @@
-"""From the commands of one job to its request, and to what is to come home."""
+"""From the commands of one job to its request, and to the plan for its results."""
 
 import math
 import os
@@ -12,14 +12,16 @@ from clients.broker.choosing import Wanted
 from clients.classad.syntax import Constant, Expression, parse
 from clients.condor.commands import Commands, words_in
 from clients.condor.matchmaking import JobAd
+from clients.defaults import FRESH_DIRECTORY
 from clients.dispatch import Order
-from clients.homecoming import Homecoming
 from clients.lines import Line
+from clients.results.plan import OutputPlan
 from gram.errors import GramError
 from gram.locations import decode_path, is_url
 from gram.reading import parse_request
+from gram.results import EVERYTHING
 from gram.states import Hold
-from gram.substitutions import SCRATCH
+from gram.substitutions import FRESH, SCRATCH
 from rsl.errors import quoted
 from rsl.tree import (
     Boolean,
@@ -40,6 +42,13 @@ _MAIL = {
     "complete": ("termination",),
     "always": ("termination", "abort"),
 }
+# HTCondor sets these to the job's number of CPUs, and those to its scratch directory.
+_THREAD_VARIABLES = (
+    *("CUBACORES", "GOMAXPROCS", "JULIA_NUM_THREADS", "MKL_NUM_THREADS", "NUMEXPR_NUM_THREADS"),
+    *("OMP_NUM_THREADS", "OMP_THREAD_LIMIT", "OPENBLAS_NUM_THREADS", "PYTHON_CPU_COUNT"),
+    *("ROOT_MAX_THREADS", "TF_LOOP_PARALLEL_ITERATIONS", "TF_NUM_THREADS"),
+)
+_SCRATCH_VARIABLES = ("_CONDOR_SCRATCH_DIR", "TMPDIR", "TMP", "TEMP")
 
 
 class Translation:
@@ -52,7 +61,9 @@ class Translation:
         notice: Callable[[Line, str], None],
         *,
         checks_files: bool,
+        more: tuple[Request, ...] = (),
     ) -> None:
+        """`more` are relations from the command line, which beat the file's."""
         self._given, self._folder, self._notice, self._checks_files = (
             given,
             folder,
@@ -64,7 +75,10 @@ class Translation:
         self._directory = Path(os.path.abspath(folder / given.text("initialdir")))
         # With no transfers, the job's files are where they are here.
         self._is_shared = given.choice("should_transfer_files", "if_needed", "yes", "no") == "no"
-        self._inputs: dict[str, int | None] = {}
+        self._added = Boolean("&", (*self._own_rsl(), *more))
+        there = given.text("remote_initialdir")
+        self._remote_directory = there or (str(self._directory) if self._is_shared else "")
+        self._is_fresh = not (self._remote_directory or requests.has(self._added, "directory"))
 
     def order(self) -> Order:
         given = self._given
@@ -73,14 +87,17 @@ class Translation:
         if self._universe == "standard":
             words = "no checkpoints are taken, and the job sees only its transfer_input_files"
             self._notice(given.line("universe"), f"the standard universe runs as vanilla: {words}")
-        operands = [*self._program(), *self._files(), *self._resources()]
-        homecoming = self._homecoming()
-        holds = [Hold.START] * given.flag("hold") + [Hold.CLEAN_UP] * homecoming.has_files
-        operands += [assignment("hold_state", *(each.word for each in holds))] * bool(holds)
-        request = Boolean("&", (*operands, *self._own_rsl()))
+        operands = [*self._program(), *self._environment(), *self._files(), *self._resources()]
+        outputs = self._outputs()
+        # A job that names any results stays at its site until they have been fetched.
+        if names := outputs.names or ([EVERYTHING] if self._is_fresh else []):
+            operands.append(assignment("results", *names))
+        if given.flag("hold"):
+            operands.append(assignment("hold_state", Hold.START.word))
+        request = requests.as_one_job(Boolean("&", (*operands, *self._added.operands)))
         wanted = Wanted(request, self.ad.rank, tuple(self._wishes()))
         label = given.macros.get("jobid")
-        return Order(wanted, label, site=self._site(), homecoming=homecoming)
+        return Order(wanted, label, site=self._site(), outputs=outputs)
 
     def _program(self) -> Iterator[Relation]:
         given = self._given
@@ -105,16 +122,33 @@ class Translation:
                 "executable", str(self._folder / program) if self._is_shared else program
             )
         yield from [assignment("arguments", *arguments)] * bool(arguments)
-        if variables := given.environment():
+
+    def _environment(self) -> Iterator[Relation]:
+        """Yield the file's variables, with those that HTCondor gives every job that it starts."""
+        given = self._given
+        variables: dict[str, Text | str] = dict(given.environment())
+        if not self._is_grid:
+            scratch = Variable(Literal(FRESH if self._is_fresh else SCRATCH))
+            if not (self._is_fresh or requests.has(self._added, "scratchdir")):
+                yield assignment("scratch_dir", ".")
+            cpus = given.whole("request_cpus") or 1
+            usual: dict[str, Text | str] = dict.fromkeys(_THREAD_VARIABLES, str(cpus))
+            usual |= dict.fromkeys(_SCRATCH_VARIABLES, scratch)
+            if directory := scratch if self._is_fresh else self._remote_directory:
+                usual["_CONDOR_JOB_IWD"] = directory
+            if self._universe == "parallel":
+                usual["_CONDOR_NPROCS"] = str(given.whole("machine_count") or 1)
+            # What `getenv` has found under these names is true only of this machine.
+            variables |= usual | given.own_environment()
+        if variables:
             yield assignment("environment", *(sequence(*each) for each in variables.items()))
 
     def _files(self) -> Iterator[Relation]:
         given = self._given
-        if there := given.text("remote_initialdir") or str(self._directory) * self._is_shared:
-            yield assignment("directory", there)
-        elif not any(requests.has(each, "directory") for each in self._own_rsl()):
-            yield assignment("scratch_dir", ".")
-            yield assignment("directory", Variable(Literal(SCRATCH)))
+        if self._remote_directory:
+            yield assignment("directory", self._remote_directory)
+        elif self._is_fresh:
+            yield FRESH_DIRECTORY
         if (stdin := given.text("input")) and stdin != os.devnull:
             is_sent = given.flag("transfer_input", default=True) and not self._is_shared
             yield assignment(
@@ -150,10 +184,8 @@ class Translation:
     def _staged(self, name: str, text: str, start: Path) -> Value:
         source, path = self._source(name, text, start), Path(os.path.abspath(start / text))
         if text.endswith("/"):  # its contents
-            self._inputs |= {each.name: _size(each) for each in path.glob("*") if not is_url(text)}
             return sequence(source, "./")
         last = Path(decode_path(text.partition("?")[0])).name if is_url(text) else path.name
-        self._inputs[last] = _size(path)
         return sequence(source, f"./{last}" + "/" * os.path.isdir(path))
 
     def _resources(self) -> Iterator[Relation]:
@@ -256,7 +288,7 @@ class Translation:
                 attributes[name.removeprefix("my.")] = tree
         return JobAd(attributes)
 
-    def _homecoming(self) -> Homecoming:
+    def _outputs(self) -> OutputPlan:
         given = self._given
 
         def home(name: str) -> str | None:
@@ -274,24 +306,19 @@ class Translation:
                 given.refuse(name, f"names {path}, which cannot be written here; check its folder")
             return str(path)
 
-        is_listed = self._is_grid or self._is_shared
-        is_listed |= any(map(given.text, ["transfer_output_files", "remote_initialdir"]))
-        return Homecoming(
+        plan = OutputPlan(
             directory=str(self._directory),
             stdout=home("output"),
             stderr=home("error"),
             log=home("log"),
-            files=given.files("transfer_output_files") if is_listed else None,
-            remaps=given.read("transfer_output_remaps", _remaps) or {},
-            inputs=self._inputs,
-            is_listed=is_listed,
             cluster=int(given.macros.get("cluster")),
             process=int(given.macros.get("process")),
         )
-
-
-def _size(path: Path) -> int | None:
-    return path.stat().st_size if path.is_file() else None
+        is_listed = given.text("transfer_output_files") or not self._is_fresh
+        return plan.with_submit_file_names(
+            given.files("transfer_output_files") if is_listed else None,
+            given.read("transfer_output_remaps", _remaps) or {},
+        )
 
 
 def _remaps(text: str) -> dict[str, str]:

@@ -2,17 +2,14 @@
 
 import os
 from datetime import datetime
-from typing import TYPE_CHECKING
 
 from clients.api_job import ApiJob, status_in
+from clients.results.plan import OutputPlan
 from gram.states import State
 from rsl.errors import printable
 
-if TYPE_CHECKING:
-    from clients.homecoming import Homecoming
 
-
-def log_submission(plan: "Homecoming", job: ApiJob) -> None:
+def log_submission(plan: OutputPlan, job: ApiJob) -> None:
     accepted = status_in(job.facts).history[0][1]
     _append(
         plan,
@@ -25,7 +22,7 @@ def log_submission(plan: "Homecoming", job: ApiJob) -> None:
     )
 
 
-def log_end(plan: "Homecoming", job: ApiJob) -> None:
+def log_end(plan: OutputPlan, job: ApiJob) -> None:
     status, events = status_in(job.facts), ""
     ended = status.history[-1][1]
     if status.has_run:
@@ -44,7 +41,7 @@ def log_end(plan: "Homecoming", job: ApiJob) -> None:
     _append(plan, events)
 
 
-def _event(plan: "Homecoming", kind: int, time: float, text: str) -> str:
+def _event(plan: OutputPlan, kind: int, time: float, text: str) -> str:
     moment = datetime.fromtimestamp(time).astimezone()
     job = f"{plan.cluster:03}.{plan.process:03}.000"
     return f"{kind:03} ({job}) {moment:%Y-%m-%d %H:%M:%S} {text}\n...\n"
@@ -55,7 +52,7 @@ def _clock(seconds: float) -> str:
     return f"{whole // 86400} {whole // 3600 % 24:02}:{whole // 60 % 60:02}:{whole % 60:02}"
 
 
-def _append(plan: "Homecoming", text: str) -> None:
+def _append(plan: OutputPlan, text: str) -> None:
     """In one write, since many jobs may share the file."""
     if plan.log:
         with open(plan.log, "ab", buffering=0) as file:

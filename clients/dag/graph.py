@@ -42,6 +42,16 @@ class Node:
     above: list["Link"] = field(default_factory=list)
     below: list["Link"] = field(default_factory=list)
 
+    def comes_after(self, other: "Node") -> bool:
+        """Return True if the other is this node, or must be done before this one starts."""
+        nodes, seen = [self], set[Link]()
+        for node in nodes:  # the nearest first
+            if node is other:
+                return True
+            nodes += (each for link in node.above if link not in seen for each in link.parents)
+            seen.update(node.above)
+        return False
+
 
 @dataclass(eq=False)
 class Link:

@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+from clients.results.plan import OutputPlan
 from gram.errors import Code, GramError
 from gram.job_json import Json
 
-FORMAT = 1
+FORMAT = 2
 
 
 @dataclass
@@ -44,6 +45,8 @@ class Journal:
         self._file.truncate(len(whole + newline))
         if not whole:
             self.clear()
+        elif self._about["format"] != FORMAT:  # for the lines that follow
+            self._append({"format": FORMAT})
 
     def __enter__(self) -> Self:
         return self
@@ -113,15 +116,26 @@ def _replay(path: Path, data: bytes) -> tuple[dict[str, Record], Json]:
         return records, {}
     try:
         head, *entries = map(json.loads, data.split(b"\n"))
-        if head["format"] != FORMAT:
-            raise GramError(Code.IO, f"{path} is of a later gramway; upgrade this one")
-        for entry in entries:
-            _apply(records, entry) if "node" in entry else head.update(entry)
+        for entry in [head, *entries]:
+            if "node" not in entry:
+                head.update(entry)
+                if head["format"] not in (1, FORMAT):
+                    raise GramError(Code.IO, f"{path} is of a later gramway; upgrade this one")
+            else:
+                _apply(records, _from_format_1(entry) if head["format"] == 1 else entry)
         return records, head | {"relay": str(head["relay"])}
     except (ValueError, LookupError, TypeError):
         raise GramError(
             Code.IO, f"{path} is damaged; remove it, and mark finished nodes DONE"
         ) from None
+
+
+def _from_format_1(entry: Json) -> Json:
+    for job in [*entry.get("jobs", []), entry.get("job", {})]:
+        if "homecoming" in job:
+            plan = job.pop("homecoming")
+            job |= {"outputs": plan and vars(OutputPlan.from_format_1(plan)), "inputs": None}
+    return entry
 
 
 def _apply(records: dict[str, Record], entry: Json) -> None:

@@ -10,7 +10,9 @@ from clients.condor.macros import Macro
 from clients.condor.statements import Setting, Statement, read_statements
 from clients.condor.submit_file import orders_of
 from clients.dag.graph import Graph, Node
+from clients.defaults import with_defaults
 from clients.dispatch import Order
+from clients.results.plan import OutputPlan
 from gram.errors import GramError
 from gram.reading import is_submit_file, parse_request, site_in
 from rsl.errors import RslError
@@ -64,7 +66,9 @@ def orders_for(
     definitions = assignment(
         "rsl_substitution", *(sequence(*each) for each in (ours | given).items())
     )
-    return [Order(Wanted(Boolean("&", (definitions, parsed))), node.name, site_in(source.text))]
+    request = Boolean("&", (definitions, parsed))
+    plan = OutputPlan.of(with_defaults(request), node.folder)
+    return [Order(Wanted(request), node.name, site_in(source.text), plan)]
 
 
 def _filled(text: str, ours: dict[str, str]) -> str:

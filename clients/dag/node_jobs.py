@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
-from clients import expected
 from clients.api_job import ApiJob, status_in
 from clients.broker.choosing import Choice
 from clients.condor.user_log import log_submission
@@ -15,15 +15,19 @@ from clients.dag.graph import Node
 from clients.dag.journal import Journal
 from clients.dag.node_files import orders_for
 from clients.dispatch import Dispatch, Ticket
-from clients.homecoming import Homecoming, let_go
 from clients.patience import is_passing, patiently
 from clients.progress import Tell, once_each
+from clients.results import pending
+from clients.results.fetch import Fetched, Options, fetch_results
+from clients.results.plan import OutputPlan
+from clients.results.report import Leftovers
 from clients.submission import is_surely_refused
 from gass.relay import shown
 from gram.contacts import JobContact, ServiceContact
 from gram.errors import Code, GramError
 from gram.job_json import Json
 from gram.states import Signal, State
+from rsl.errors import printable
 from rsl.parser import parse
 from rsl.printer import unparse
 from rsl.tree import Boolean
@@ -42,10 +46,13 @@ class _Flight:
     node: Node
     index: int
     is_adopted: bool = False  # from an earlier command
+    has_same_inputs: bool = True  # as when that command submitted it
 
 
 class NodeJobs:
-    def __init__(self, dispatch: Dispatch, journal: Journal, tell: Tell, ended: Ended) -> None:
+    def __init__(
+        self, dispatch: Dispatch, journal: Journal, tell: Tell, ended: Ended, leftovers: Leftovers
+    ) -> None:
         self._dispatch, self._journal, self._tell, self._ended = (
             dispatch,
             journal,
@@ -56,6 +63,8 @@ class NodeJobs:
         self._of_node: defaultdict[Node, set[Ticket]] = defaultdict(set)
         self._failures: dict[Node, tuple[int, str]] = {}
         self._unsent: list[Ticket] = []
+        self._leftovers = leftovers
+        self._makers: dict[Path, Node] = {}  # of the results that have been fetched
         self._pool = ThreadPoolExecutor(_FETCHES_AT_ONCE)
         self.is_cancelling = False
 
@@ -63,7 +72,7 @@ class NodeJobs:
         """Its jobs go out with the next `send`."""
         try:
             attempt = self._journal.of(node.name).attempt
-            orders = orders_for(node, attempt, expected.next_cluster, self._tell)
+            orders = orders_for(node, attempt, pending.next_cluster, self._tell)
             if not orders:
                 raise node.line.fault(f"{node.file} queues no job")
             tickets = [self._dispatch.plan(each) for each in orders]
@@ -72,6 +81,8 @@ class NodeJobs:
                 raise
             self._ended(node, NOT_SUBMITTED, f"it could not be submitted: {error}")
             return
+        for ticket in tickets:
+            self._dispatch.take_inputs(ticket)
         self._journal.note(node.name, jobs=list(map(_as_stored, tickets)))
         for index, ticket in enumerate(tickets):
             self._enlist(ticket, _Flight(node, index))
@@ -88,9 +99,10 @@ class NodeJobs:
             elif not stored[index]["contact"]:
                 self._unsent.append(ticket)
             else:
-                self._adopt(ticket, JobContact.parse(stored[index]["contact"]))
+                self._adopt(ticket, stored[index])
 
-    def _adopt(self, ticket: Ticket, contact: JobContact) -> None:
+    def _adopt(self, ticket: Ticket, stored: Json) -> None:
+        contact = JobContact.parse(stored["contact"])
         try:
             self._dispatch.adopt(ticket, contact)
         except GramError as error:
@@ -99,8 +111,17 @@ class NodeJobs:
             ticket.job = None
             self._land(ticket, REMOVED, f"the site has forgotten {contact}")
         else:
+            self._flights[ticket].has_same_inputs = stored["inputs"] in (None, _inputs_key(ticket))
+            self._expect(ticket)
             self._dispatch.watch(ticket)
             self.hear(ticket)
+
+    def _expect(self, ticket: Ticket) -> None:
+        """Remember where its results go, so that `gramway fetch` can bring them in our place."""
+        assert ticket.job
+        if ticket.outputs:
+            pending.remember(ticket.job.contact, ticket.outputs)
+        self._leftovers.expect(ticket.job, is_resumable=True)
 
     def _enlist(self, ticket: Ticket, flight: _Flight) -> None:
         self._flights[ticket] = flight
@@ -121,8 +142,9 @@ class NodeJobs:
                 self._land(ticket, NOT_SUBMITTED, f"it could not be submitted: {error}")
                 continue
             assert ticket.job
-            if ticket.homecoming:
-                log_submission(ticket.homecoming, ticket.job)
+            if ticket.outputs:
+                log_submission(ticket.outputs, ticket.job)
+            self._expect(ticket)
             self._note(ticket, contact=str(ticket.job.contact))
             self._dispatch.watch(ticket)
             if self.is_cancelling or self._flights[ticket].node in self._failures:
@@ -152,46 +174,54 @@ class NodeJobs:
                 if not ticket.job.retry().state.is_final:
                     return
         self._dispatch.leave(ticket)
-        if was_adopted and code in _WHILE_WE_WERE_AWAY:  # its program never ran
-            let_go(ticket.job)
-            again = Ticket(ticket.label, ticket.choices, ticket.homecoming)
+        if was_adopted and code in _WHILE_WE_WERE_AWAY and flight.has_same_inputs:  # it never ran
+            pending.forget(ticket.job.contact)
+            again = Ticket(ticket.label, ticket.choices, ticket.outputs)
             self._of_node[flight.node].remove(ticket)
             self._enlist(again, self._flights.pop(ticket))
             self._unsent.append(again)
         else:
-            self._pool.submit(self._fetch, ticket, ticket.job)
+            self._pool.submit(self._fetch, ticket, ticket.job, flight.node)
 
-    def _fetch(self, ticket: Ticket, job: ApiJob) -> None:
-        status = status_in(job.facts)
-        result, why = status.exit_code or 0, f"its job exited with {status.exit_code}"
-        if status.state is State.FAILED:
-            result, why = REMOVED, f"its job failed because {shown(status.reason)}"
+    def _fetch(self, ticket: Ticket, job: ApiJob, node: Node) -> None:
+        """Fetch a job's results in a thread of the pool, and hand the outcome to the main one."""
+        # A file of the same name from a node that is not above this one is a result of its own.
+        options = Options(
+            plan=ticket.outputs,
+            with_files=job.facts["state"] == State.DONE.name and ticket.outputs is not None,
+            is_protected=lambda path: not node.comes_after(self._makers.get(path, node)),
+        )
         try:
-            if ticket.homecoming:
-                ticket.homecoming.fetch(job)
+            fetched = fetch_results(job, options)
         except GramError as error:
-            if is_passing(error):
-                self._dispatch.news.put(error)
-                return
-            result, why, ticket.job = (
-                result or REMOVED,
-                why if result else f"{error}; see {job.contact}",
-                None,
-            )
+            self._dispatch.news.put(error)
         except Exception as error:  # noqa: BLE001 - or the workflow would wait for ever
             self._dispatch.news.put(
                 GramError(Code.BAD_MESSAGE, f"cannot fetch {job.contact}: {error!r}")
             )
-            return
-        self._dispatch.news.put(partial(self._land, ticket, result, why))
+        else:
+            self._makers |= dict.fromkeys(fetched.files, node)
+            self._dispatch.news.put(partial(self._conclude, ticket, job, fetched))
+
+    def _conclude(self, ticket: Ticket, job: ApiJob, fetched: Fetched) -> None:
+        status = status_in(job.facts)
+        result, why = status.exit_code or 0, f"its job exited with {status.exit_code}"
+        if status.state is State.FAILED:
+            result, why = REMOVED, f"its job failed because {shown(status.reason)}"
+        if fetched.error and not result:
+            result, why = REMOVED, f"{fetched.error}; see {job.contact}"
+        for notice in fetched.notices:
+            self._tell(f"{printable(self._flights[ticket].node.name)}: {notice}")
+        self._leftovers.note(job, is_incomplete=fetched.error is not None)
+        self._land(ticket, result, why)
 
     def _land(self, ticket: Ticket, result: int, why: str) -> None:
         self._note(ticket, result=[result, why * bool(result)])
         node = self._flights.pop(ticket).node
         self._of_node[node].remove(ticket)
-        if (job := ticket.job) and (job.facts["held_before"] or job.facts["two_phase"]):
-            self._journal.sync()  # since its outputs cannot be fetched again after this
-            self._pool.submit(_take_leave, job)
+        if (job := ticket.job) and job.facts["two_phase"]:
+            self._journal.sync()
+            self._pool.submit(_commit_end, job)
         if result and node not in self._failures:
             self._failures[node] = result, why
             for other in self._of_node[node]:
@@ -215,11 +245,13 @@ def _cancel(ticket: Ticket) -> None:
             patiently(ApiJob(ticket.job.api, ticket.job.contact).cancel)
 
 
-def _take_leave(job: ApiJob) -> None:
-    let_go(job)
-    if job.facts["two_phase"]:
-        with suppress(GramError):
-            job.signal(Signal.COMMIT_END)
+def _commit_end(job: ApiJob) -> None:
+    with suppress(GramError):  # the site cleans up without it, only hours later
+        job.signal(Signal.COMMIT_END)
+
+
+def _inputs_key(ticket: Ticket) -> str | None:
+    return ticket.inputs.key if ticket.inputs else None
 
 
 def _as_stored(ticket: Ticket) -> Json:
@@ -228,7 +260,8 @@ def _as_stored(ticket: Ticket) -> Json:
         "key": ticket.key,
         "site": str(choice.contact),
         "rsl": unparse(choice.request),
-        "homecoming": ticket.homecoming and vars(ticket.homecoming),
+        "outputs": ticket.outputs and vars(ticket.outputs),
+        "inputs": _inputs_key(ticket),
         "contact": None,
     }
 
@@ -237,5 +270,5 @@ def _as_ticket(node: Node, stored: Json) -> Ticket:
     request = parse(stored["rsl"], len(stored["rsl"]))
     assert isinstance(request, Boolean)
     choice = Choice(ServiceContact.parse(stored["site"]), request)
-    homecoming = stored["homecoming"] and Homecoming(**stored["homecoming"])
-    return Ticket(node.name, [choice], homecoming, key=stored["key"], may_be_there=True)
+    outputs = stored["outputs"] and OutputPlan(**stored["outputs"])
+    return Ticket(node.name, [choice], outputs, key=stored["key"], may_be_there=True)

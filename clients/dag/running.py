@@ -15,6 +15,7 @@ from clients.dag.node_jobs import NodeJobs
 from clients.dag.turns import Turns
 from clients.dispatch import Dispatch, Ticket
 from clients.progress import Tell
+from clients.results.report import Leftovers
 from rsl.errors import printable
 
 _SCRIPTS_AT_ONCE = 20
@@ -24,11 +25,17 @@ _CANNOT_RUN = 127
 
 class Run:
     def __init__(
-        self, graph: Graph, journal: Journal, dispatch: Dispatch, max_jobs: int, tell: Tell
+        self,
+        graph: Graph,
+        journal: Journal,
+        dispatch: Dispatch,
+        max_jobs: int,
+        tell: Tell,
+        leftovers: Leftovers,
     ) -> None:
         self._graph, self._journal, self._dispatch = graph, journal, dispatch
         self._tell = tell
-        self._jobs = NodeJobs(dispatch, journal, tell, self._jobs_ended)
+        self._jobs = NodeJobs(dispatch, journal, tell, self._jobs_ended, leftovers)
         self._countdown = Countdown(graph)
         self._turns = Turns(max_jobs, graph.max_jobs)
         self._steps: deque[Node] = deque()
@@ -143,6 +150,7 @@ class Run:
             self._scripts_due
             and len(self._scripts) < _SCRIPTS_AT_ONCE
             and self.stopped_with is None
+            and not self._dispatch.is_reading_files  # which a script might rewrite
         ):
             node, when = self._scripts_due.popleft()
             program, *words = node.scripts[when].words
@@ -179,9 +187,11 @@ class Run:
         }
         if when == "POST":
             last = record.jobs[-1] if record.jobs else {}
-            plan = last.get("homecoming")
+            plan = last.get("outputs")
             values["$JOBID"] = (
-                f"{plan['cluster']}.{plan['process']}" if plan else last.get("contact") or "-1.-1"
+                f"{plan['cluster']}.{plan['process']}"
+                if plan and plan["cluster"]
+                else last.get("contact") or "-1.-1"
             )
             values["$RETURN"] = record.result or 0
             values["$PRE_SCRIPT_RETURN"] = -1 if record.pre is None else record.pre

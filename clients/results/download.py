@@ -1,0 +1,83 @@
+"""Reading the answer in which a site sends a job's result files."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from gram.errors import Code, GramError
+from gram.job_json import Json
+
+_MAX_LINE_BYTES = 1 << 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Entry:
+    name: str  # the name or pattern that has selected it
+    path: str
+    kind: str  # file, folder, skipped, missing or error
+    size: int
+    is_program: bool
+    is_input: bool  # the job has not changed it
+    error: str
+
+
+class Download:
+    """Raises `GramError`. A file's bytes that the caller has not read are passed over."""
+
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks, self._buffer, self._left = chunks, bytearray(), 0
+        totals = self._line() or {}
+        try:
+            self.files, self.bytes, self.others = (
+                int(totals[name]) for name in ("files", "bytes", "others")
+            )
+        except (KeyError, TypeError, ValueError):
+            raise _malformed() from None
+
+    def entries(self) -> Iterator[Entry]:
+        while (fields := self._line()) is not None:
+            try:
+                entry = Entry(
+                    **{name: str(fields[name]) for name in ("name", "path", "kind")},
+                    size=max(0, int(fields.get("size", 0))),
+                    is_program=bool(fields.get("executable")),
+                    is_input=bool(fields.get("input")),
+                    error=str(fields.get("error", "")),
+                )
+            except (KeyError, TypeError, ValueError):
+                raise _malformed() from None
+            self._left = entry.size if entry.kind == "file" else 0
+            yield entry
+            for _ in self.content():
+                pass
+
+    def content(self) -> Iterator[bytes]:
+        """Yield the bytes of the last entry."""
+        while self._left:
+            if not (self._buffer or self._fill()):
+                raise _malformed()
+            chunk = bytes(self._buffer[: self._left])
+            del self._buffer[: self._left]
+            self._left -= len(chunk)
+            yield chunk
+
+    def _line(self) -> Json | None:
+        while (end := self._buffer.find(b"\n")) < 0:
+            if len(self._buffer) > _MAX_LINE_BYTES or not self._fill():
+                if self._buffer:
+                    raise _malformed()
+                return None
+        line = self._buffer[:end]
+        del self._buffer[: end + 1]
+        try:
+            return dict(json.loads(line))
+        except (ValueError, TypeError, RecursionError):
+            raise _malformed() from None
+
+    def _fill(self) -> bool:
+        self._buffer += (chunk := next(filter(None, self._chunks), b""))
+        return bool(chunk)
+
+
+def _malformed() -> GramError:
+    return GramError(Code.BAD_MESSAGE, "the site sent results that we cannot read; tell its admin")

@@ -1,0 +1,229 @@
+"""Fetching the results of a job that has ended, and then telling its site that we have them."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from clients.api_job import ApiJob, results_in, status_in
+from clients.condor.user_log import log_end
+from clients.patience import is_passing, patiently
+from clients.requests import STREAMS
+from clients.results import pending
+from clients.results.arrivals import Arrivals, Journal, Rules, open_journal
+from clients.results.download import Download, Entry
+from clients.results.plan import OutputPlan
+from gram.errors import Code, GramError
+from gram.messages import OutputRequest
+from gram.moved import Moved
+from rsl.errors import printable, quoted
+
+_MOST_NAMED = 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    plan: OutputPlan | None = None  # for a job that has none among the user's pending outputs
+    to: str | None = None  # a folder in place of the plan's
+    with_files: bool = True  # if not, only a submit file's streams and log are written
+    again: bool = False  # also fetch files that the site still has, although they are not waiting
+    on_progress: Callable[[Moved], object] = field(default=lambda _: None)
+    is_protected: Callable[[Path], bool] = field(default=lambda _: False)
+
+
+@dataclass(frozen=True)
+class Fetched:
+    files: list[Path] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)  # about files that have got other names
+    error: GramError | None = None  # why some results have not come
+
+
+def fetch_results(job: ApiJob, options: Options) -> Fetched:
+    """Fetch all that can be fetched. Raises `GramError` only if the site cannot be asked.
+
+    A later call brings just what this one has not. The job's `facts` are brought up to date.
+    """
+    results = results_in(job.facts)
+    has_work = options.again or results.has_files or results.removed
+    if not (has_work or pending.plan_of(job.contact)):
+        return Fetched()
+    with open_journal(job.contact) as journal:
+        patiently(job.status)  # another command may have fetched them meanwhile
+        return _Fetch(job, journal, options).run()
+
+
+class _Fetch:
+    def __init__(self, job: ApiJob, journal: Journal, options: Options) -> None:
+        self._job, self._journal, self._options = job, journal, options
+        self._status, self._results = status_in(job.facts), results_in(job.facts)
+        self._plan = plan = self._choose_plan()
+        rules = Rules(
+            top=Path(plan.directory),
+            submitted_at=plan.submitted_at,
+            suffix=f"{plan.cluster}.{plan.process}" if plan.cluster else job.facts["id"][:8],
+            is_repeat=self._results.has_other_files,
+            is_protected=options.is_protected,
+        )
+        self._arrivals = Arrivals(journal, rules)
+        self._faults: list[str] = []
+        self._missing: list[str] = []
+        self._moved, self._has_others = Moved(), True
+
+    def _choose_plan(self) -> OutputPlan:
+        if not (plan := pending.plan_of(self._job.contact)):
+            plan = self._options.plan or OutputPlan.for_unknown_job()
+            plan = replace(plan, stdout=None, stderr=None, log=None)  # those have been written
+        return plan.moved_to(os.path.abspath(self._options.to)) if self._options.to else plan
+
+    def run(self) -> Fetched:
+        results, options = self._results, self._options
+        if results.is_cleaned:
+            return self._without_results()
+        is_there = results.has_files or (options.again and results.has_other_files)
+        takes_files = is_there and options.with_files
+        if options.to:
+            with self._noting_faults():
+                os.makedirs(options.to, exist_ok=True)
+        self._write_streams()
+        self._write_log()
+        if takes_files and self._plan.names != []:
+            self._write_files()
+        with self._noting_faults():
+            self._arrivals.sync()
+        # If a name is missing, it may be misspelt, and the other files may be what was meant.
+        if not self._faults and not (self._missing and self._has_others):
+            self._confirm(takes_files)
+        return Fetched(list(self._arrivals.files.values()), self._notices(), self._error())
+
+    def _without_results(self) -> Fetched:
+        """Finish with a job that has been cleaned, by its owner or at the site's limit."""
+        self._write_log()
+        removed = self._results.removed
+        if removed:
+            patiently(lambda: self._job.collect(removed))
+        pending.finish(self._job.contact)
+        return Fetched(
+            error=GramError(Code.OUTPUT_NOT_KEPT, self._results.loss) if removed else None
+        )
+
+    def _confirm(self, has_files: bool) -> None:
+        """A submit file names all of its job's results, so streams that it omits are let go."""
+        kinds = [*(["files"] if has_files else []), *(STREAMS if self._plan.cluster else [])]
+        patiently(lambda: self._job.collect(kinds, self._moved, keep_others=self._has_others))
+        if not results_in(self._job.facts).has_files:
+            pending.finish(self._job.contact)
+
+    def _write_streams(self) -> None:
+        paths = dict.fromkeys([self._plan.stdout, self._plan.stderr])
+        for path in filter(None, paths if self._status.has_run else ()):
+            if not self._arrivals.has("stream", Path(path), []):
+                with self._noting_faults():
+                    patiently(lambda path=path: self._write_stream(path))  # type: ignore[misc]
+
+    def _write_stream(self, path: str) -> None:
+        """Both streams may go to one file."""
+        sizes = dict(zip(STREAMS, self._status.stream_sizes or (0, 0), strict=True))
+        names = [name for name in STREAMS if getattr(self._plan, name) == path and sizes[name]]
+        chunks = (chunk for name in names for chunk in self._job.output(OutputRequest(name)))
+        self._arrivals.save("stream", Path(path), [], chunks, is_expendable=not names)
+
+    def _write_log(self) -> None:
+        if self._plan.log and not self._journal.place_of("log"):
+            with self._noting_faults():
+                log_end(self._plan, self._job)
+                self._journal.note("log", Path(self._plan.log))
+
+    def _write_files(self) -> None:
+        earlier_faults, skip = len(self._faults), len(self._journal)
+
+        def try_once() -> int | None:
+            del self._faults[earlier_faults:], self._missing[:]
+            return self._download(skip)
+
+        with self._noting_faults():
+            while (first_lacking := patiently(try_once)) is not None:
+                skip = first_lacking
+
+    def _download(self, skip: int) -> int | None:
+        """Return the number of the first skipped entry that we lack after all, if there is one."""
+        plan = self._plan
+        with closing(self._job.results(plan.names, folders=plan.folders, skip=skip)) as chunks:
+            download = Download(chunks)
+            self._moved = Moved(0, download.bytes, 0, download.files)
+            self._has_others = download.others > 0
+            for number, entry in enumerate(download.entries()):
+                if not self._take(entry, download) and number < skip:
+                    return number
+        return None
+
+    def _take(self, entry: Entry, download: Download) -> bool:
+        """Return False if the entry has come without bytes that we need."""
+        what = quoted(entry.path if entry.kind != "missing" and entry.path else entry.name)
+        if entry.kind == "missing":
+            if self._status.has_run:
+                self._missing.append(f"{what}: {entry.error}")
+            return True
+        try:
+            if entry.kind not in ("file", "folder", "skipped"):
+                raise ValueError(entry.error)
+            chosen, parts = self._plan.place_of(entry.name, entry.path)
+        except ValueError as error:
+            self._faults.append(f"{what}: {error}")
+            return True
+        with self._noting_faults():
+            if entry.kind == "folder":
+                self._arrivals.make_folder(chosen, parts)
+            elif self._arrivals.has(entry.name, chosen, parts):
+                self._count(entry.size, files=1)
+            elif entry.kind == "skipped":
+                self._faults.append(f"{what}: the site has left it out")
+                return False
+            else:
+                self._arrivals.save(
+                    *(entry.name, chosen, parts, self._counted(download.content())),
+                    is_program=entry.is_program,
+                    is_expendable=entry.is_input,
+                )
+                self._count(0, files=1)
+        return True
+
+    def _counted(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
+        for chunk in chunks:
+            self._count(len(chunk))
+            yield chunk
+
+    def _count(self, size: int, files: int = 0) -> None:
+        moved = self._moved
+        self._moved = Moved(
+            moved.bytes + size, moved.total_bytes, moved.files + files, moved.total_files
+        )
+        self._options.on_progress(self._moved)
+
+    @contextmanager
+    def _noting_faults(self) -> Iterator[None]:
+        """Let the other results come, unless the fault is in the way to the site."""
+        try:
+            yield
+        except GramError as error:
+            if is_passing(error):
+                raise
+            self._faults.append(str(error))
+        except OSError as error:
+            place = error.filename or self._plan.directory
+            self._faults.append(f"cannot write {place}: {error.strerror or error}")
+
+    def _notices(self) -> list[str]:
+        notices = list(map(printable, self._arrivals.set_aside))
+        if more := notices[_MOST_NAMED:]:
+            ending = more[0].rpartition(" ")[2]
+            return [*notices[:_MOST_NAMED], f"so do {len(more):,} more files, such as {ending}"]
+        return notices
+
+    def _error(self) -> GramError | None:
+        if not (problems := [*self._faults, *self._missing]):
+            return None
+        named = "; ".join(problems[:_MOST_NAMED])
+        more = f"; and {len(problems) - _MOST_NAMED:,} more" if problems[_MOST_NAMED:] else ""
+        message = printable(f"not all of its results could be fetched: {named}{more}")
+        return GramError(Code.STAGING_OUT, message)

@@ -1,0 +1,146 @@
+"""What a user's commands remember between them, in `~/.local/state/gramway`.
+
+outputs/JOB.json       the plan of a job whose results have not been fetched
+outputs/JOB.arrived    the files that an unfinished fetch has put in place
+fetched/MONTH.jsonl    the plans of jobs whose results have been fetched, for `gramway rerun`
+cluster.json           the number of the last submit file's cluster
+"""
+
+import fcntl
+import json
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from clients.results.plan import OutputPlan
+from gass.files import whole_file
+from gram.contacts import JobContact
+from gram.errors import Code, GramError
+from gram.job_json import Json
+
+FORMAT = 2
+
+_MONTHS_KEPT = 3
+
+
+def _top() -> Path:
+    base = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    return Path(base, "gramway")
+
+
+def folder(name: str = "outputs") -> Path:
+    """Return one of the folders, which is made if need be. Raises `GramError`."""
+    try:
+        (path := _top() / name).mkdir(0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        message = f"cannot make {path}: {error.strerror}; set XDG_STATE_HOME to a writable folder"
+        raise GramError(Code.IO, message) from None
+    return path
+
+
+@contextmanager
+def locked(name: str) -> Iterator[None]:
+    """Keep out the user's other threads and commands that take the lock of this name."""
+    with (_top() / f"{name}.lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def next_cluster() -> int:
+    folder()
+    with locked("cluster"):
+        number = int(_read(_top() / "cluster.json").get("last", 0)) + 1
+        _write(_top() / "cluster.json", last=number)
+    return number
+
+
+def remember(job: JobContact, plan: OutputPlan) -> None:
+    folder()
+    _write(_file(job), job=str(job), plan=vars(plan))
+
+
+def plan_of(job: JobContact) -> OutputPlan | None:
+    return _plan_in(record) if (record := _read(_file(job))) else None
+
+
+def all_plans() -> Iterator[tuple[JobContact, OutputPlan]]:
+    for record in filter(None, map(_read, (_top() / "outputs").glob("*.json"))):
+        yield JobContact.parse(record["job"]), _plan_in(record)
+
+
+def arrivals_file(job: JobContact) -> Path:
+    folder()
+    return _file(job).with_suffix(".arrived")
+
+
+def finish(job: JobContact) -> None:
+    """Note that nothing more of the job is to be fetched."""
+    if record := _read(_file(job)):
+        month = folder("fetched") / f"{time.strftime('%Y-%m')}.jsonl"
+        for old in [] if month.exists() else sorted(month.parent.glob("*.jsonl"))[:-_MONTHS_KEPT]:
+            old.unlink(missing_ok=True)
+        with month.open("ab", buffering=0) as file:
+            file.write(b"\n" + json.dumps(record).encode())
+    forget(job)
+
+
+def forget(job: JobContact) -> None:
+    for path in (_file(job), _file(job).with_suffix(".arrived")):
+        with suppress(FileNotFoundError, NotADirectoryError):
+            path.unlink()
+
+
+def last_plan_of(job: JobContact) -> OutputPlan | None:
+    """Return a job's plan, also if its results have been fetched in the last few months."""
+    if plan := plan_of(job):
+        return plan
+    mark = f"/{job.first}/{job.second}/".encode()
+    for month in (_top() / "fetched").glob("*.jsonl"):
+        with month.open("rb") as file:
+            for line in (each for each in file if mark in each):
+                with suppress(ValueError):  # a crash has torn the line
+                    if JobContact.parse((record := json.loads(line))["job"]).path == job.path:
+                        return _plan_in(record)
+    return None
+
+
+def plan_for_rerun(job: JobContact) -> OutputPlan | None:
+    """Return the job's plan, made fit for a new job from the same request."""
+    if not (plan := last_plan_of(job)):
+        return None
+    return replace(
+        plan,
+        submitted_at=time.time() if plan.submitted_at else 0,
+        cluster=next_cluster() if plan.cluster else 0,
+    )
+
+
+def _plan_in(record: Json) -> OutputPlan:
+    if record["format"] == 1:
+        return OutputPlan.from_format_1(record["homecoming"])
+    return OutputPlan(**record["plan"])
+
+
+def _file(job: JobContact) -> Path:
+    return _top() / "outputs" / f"{job.host.lower()}-{job.first}-{job.second}.json"
+
+
+def _write(path: Path, **values: object) -> None:
+    with whole_file(path, os.getpid(), 0o600) as file:
+        file.write(json.dumps({"format": FORMAT, **values}).encode())
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        record = dict(json.loads(path.read_bytes()))
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except (ValueError, TypeError):
+        raise GramError(Code.IO, f"{path} is damaged; remove it") from None
+    if record.get("format") not in (1, FORMAT):
+        raise GramError(Code.IO, f"{path} is of a later gramway; upgrade this one")
+    return record

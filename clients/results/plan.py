@@ -1,0 +1,102 @@
+"""Which results of a job are fetched, and where they go. The site has no say in the places."""
+
+import os
+import time
+from dataclasses import dataclass, field, replace
+from pathlib import Path, PurePosixPath
+from typing import Self
+
+from clients.defaults import is_fresh
+from clients.requests import has, values_of
+from gram.attributes import plain_texts
+from gram.job_json import Json
+from gram.locations import is_pattern, matches
+from gram.results import EVERYTHING
+from rsl.tree import Request
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputPlan:
+    directory: str
+    names: list[str] | None = None  # None leaves the choice of files to the job's request
+    folders: bool = True  # whether the name `./` includes the job's folders
+    remaps: dict[str, str] = field(default_factory=dict)  # other places for some names
+    submitted_at: float = field(default_factory=time.time)  # no later change here is overwritten
+
+    # These are for a job from a submit file, whose cluster is never 0.
+    cluster: int = 0
+    process: int = 0
+    stdout: str | None = None
+    stderr: str | None = None
+    log: str | None = None
+
+    @classmethod
+    def of(cls, request: Request, folder: Path | str = ".") -> Self | None:
+        """Plan to fetch a request's results into a folder. None if it will have none to fetch."""
+        if has(request, "results") or (is_fresh(request) and not has(request, "filestageout")):
+            names = plain_texts(values_of(request, "results")) or None
+            return cls(directory=os.path.abspath(folder), names=names)
+        return None
+
+    @classmethod
+    def for_unknown_job(cls) -> Self:
+        """Plan for a job that was submitted elsewhere. No file here is ever replaced."""
+        return cls(directory=os.getcwd(), submitted_at=0)
+
+    @classmethod
+    def from_format_1(cls, stored: Json) -> Self:
+        """Read a plan that has been stored under the key `homecoming`."""
+        same = "directory", "submitted_at", "cluster", "process", "stdout", "stderr", "log"
+        plan = cls(**{name: stored[name] for name in same})
+        return plan.with_submit_file_names(stored["files"], stored["remaps"])
+
+    def with_submit_file_names(self, names: list[str] | None, remaps: dict[str, str]) -> Self:
+        """Apply HTCondor's rules: by default no folders, and `name/` is a folder's contents."""
+        contents = {name: "." for name in names or () if name.endswith("/")}
+        return replace(
+            self,
+            names=[EVERYTHING] if names is None else names,
+            folders=names is not None,
+            remaps=contents | remaps,
+        )
+
+    def moved_to(self, folder: str) -> Self:
+        """Return the plan with every result in another folder. The log stays where it is."""
+
+        def moved(path: str) -> str:
+            whole = Path(os.path.abspath(Path(self.directory, path)))
+            if whole.exists() and not (whole.is_file() or whole.is_dir()):
+                return path  # such as /dev/null
+            is_inside = whole.is_relative_to(self.directory)
+            return str(Path(folder, whole.relative_to(self.directory) if is_inside else whole.name))
+
+        return replace(
+            self,
+            directory=folder,
+            remaps={name: moved(path) for name, path in self.remaps.items()},
+            stdout=self.stdout and moved(self.stdout),
+            stderr=self.stderr and moved(self.stderr),
+        )
+
+    def place_of(self, name: str, path: str) -> tuple[Path, list[str]]:
+        """Split an entry's place into the path that the user chose and the parts below that.
+
+        Raises `ValueError` for an entry that the site was not asked for.
+        """
+        first, *rest = parts = path.split("/")
+        if not {"", ".", ".."}.isdisjoint(parts) or "\0" in path:
+            raise ValueError("it would lead out of the folder")
+        is_named = self.names is not None and not _means_contents(name)
+        last = PurePosixPath(name).name
+        if self.names is not None and name not in self.names:
+            raise ValueError("it was not asked for")
+        if is_named and first != last and not (is_pattern(last) and matches(first, last)):
+            raise ValueError("it was not asked for")
+        is_exact = is_named and first == last
+        if remap := (is_exact and self.remaps.get(name)) or self.remaps.get(first):
+            return Path(self.directory, remap), rest
+        return (Path(self.directory, first), rest) if is_exact else (Path(self.directory), parts)
+
+
+def _means_contents(name: str) -> bool:
+    return PurePosixPath(name).name in ("", "..") or name.rstrip("/") == "~"

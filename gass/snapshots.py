@@ -1,0 +1,147 @@
+"""Input files as they were when a job was submitted, for a server that sends them later."""
+
+import hashlib
+import os
+import re
+import threading
+import time
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from gass.local import listing_of, status_of
+from gass.relay import SNAPSHOT_PREFIX
+from gass.storage import MAX_DEPTH, Status
+from gram.locations import matches
+
+MAX_FILE_BYTES = 8 << 20
+MAX_BYTES = 128 << 20
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A file or a folder. A file with no `content` can be sent only while it is unchanged."""
+
+    status: Status
+    content: bytes | None = None
+    entries: Mapping[str, "Saved"] = field(default_factory=dict)
+
+    def walk(self, path: Path) -> Iterator[tuple[Path, "Saved"]]:
+        yield path, self
+        for name, entry in sorted(self.entries.items()):
+            yield from entry.walk(path / name)
+
+    @property
+    def sent_status(self) -> Status:
+        """A copy's version comes from its content, since two quick edits may share one time."""
+        if self.content is None:
+            return self.status
+        version = f"{hashlib.sha256(self.content).hexdigest()}-{self.status.mode}"
+        return replace(self.status, size=len(self.content), version=version)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    key: str  # it is the same in a later process, if the files have not changed
+    roots: Mapping[Path, Saved]
+    is_whole: bool  # it holds a copy of every file
+
+    @property
+    def prefix(self) -> str:
+        """The start of the path of each of the job's URLs."""
+        return f"{SNAPSHOT_PREFIX}{self.key}"
+
+    def find(self, path: Path) -> Saved | None:
+        for root in (each for each in (path, *path.parents) if each in self.roots):
+            saved: Saved | None = self.roots[root]
+            for name in path.relative_to(root).parts:
+                saved = saved and saved.entries.get(name)
+            if saved:
+                return saved
+        return None
+
+
+def split_target(target: str) -> tuple[str, str]:
+    """Split a request's target into the key of a snapshot, or else "", and the file's path."""
+    found = re.fullmatch(rf"(?s){re.escape(SNAPSHOT_PREFIX)}([0-9a-f-]+)(/.*)", target)
+    return (found[1], found[2]) if found else ("", target)
+
+
+class Snapshots:
+    """A snapshot can be served for as long as someone else holds it. Any thread may use this."""
+
+    def __init__(self) -> None:
+        self._by_key = weakref.WeakValueDictionary[str, Snapshot]()
+        self._latest = weakref.WeakValueDictionary[Path, Saved]()  # so that jobs share copies
+        self._lock, self._freed = threading.Lock(), list[int]()
+        self._used = 0
+
+    def get(self, key: str) -> Snapshot | None:
+        return self._by_key.get(key)
+
+    @property
+    def used_bytes(self) -> int:
+        with self._lock:
+            return self._count_bytes()
+
+    def take(self, sources: Iterable[tuple[Path, str]]) -> Snapshot | None:
+        """Each source is a file or a folder, with a pattern for that folder's names or else ""."""
+        roots: dict[Path, Saved] = {}
+        with self._lock:
+            for path, pattern in sources:
+                with suppress(OSError):  # the transfer will say what is wrong
+                    if saved := self._save(path, status_of(path), 0, pattern):
+                        earlier = roots.get(path, saved).entries
+                        roots[path] = (
+                            saved
+                            if earlier is saved.entries
+                            else replace(saved, entries={**earlier, **saved.entries})
+                        )
+            return self._register(roots) if roots else None
+
+    def _register(self, roots: dict[Path, Saved]) -> Snapshot:
+        digest, is_whole = hashlib.sha256(), True
+        for path, saved in (pair for root, top in roots.items() for pair in top.walk(root)):
+            digest.update(os.fsencode(f"{path}\0{saved.status.version}\0"))
+            is_whole &= saved.status.is_folder or saved.content is not None
+        key = digest.hexdigest()[:32]
+        while (known := self._by_key.get(key)) and known.roots != roots:
+            key += "-0"  # a file was rewritten within one step of its disk's clock
+        return self._by_key.setdefault(key, Snapshot(key, roots, is_whole))
+
+    def _save(self, path: Path, status: Status, depth: int, pattern: str = "") -> Saved | None:
+        latest = self._latest.get(path)
+        if status.is_folder:
+            listing = listing_of(path) if depth <= MAX_DEPTH else {}
+            inner = {
+                name: self._save(path / name, each, depth + 1) or Saved(each)
+                for name, each in listing.items()
+                if not pattern or matches(name, pattern)
+            }
+            saved = Saved(status, entries=inner)
+            return self._latest.setdefault(path, saved) if latest in (None, saved) else saved
+        if not status.version:  # a pipe or a device is read when the job asks for it
+            return None
+        if latest and latest.status == status:
+            return latest
+        is_settled = (status.modified or 0) < time.time() - status.tick
+        saved = Saved(status, self._content_of(path, status.size or 0))
+        self._used += len(saved.content or b"")
+        # This may run in any thread at any moment, so it takes no lock.
+        weakref.finalize(saved, self._freed.append, len(saved.content or b""))
+        if is_settled:
+            self._latest[path] = saved
+        return saved
+
+    def _content_of(self, path: Path, size: int) -> bytes | None:
+        if size <= MAX_FILE_BYTES and self._count_bytes() + size <= MAX_BYTES:
+            with suppress(OSError), path.open("rb") as file:
+                return file.read(size)
+        return None
+
+    def _count_bytes(self) -> int:
+        while self._freed:
+            self._used -= self._freed.pop()
+        return self._used

@@ -1,0 +1,324 @@
+"""A job runs on the input that it was given, and in the place that it was meant for."""
+
+import json
+import multiprocessing
+import pickle
+import sys
+from pathlib import Path
+
+import pytest
+
+import gramway
+from clients.dag.journal import Journal, records_in
+from clients.keys import holds_key
+from clusters import section
+from fakes import Replay, executable
+from gass import snapshots
+from gram.contacts import ServiceContact
+from gram.errors import NotSubmitted
+from gsi.credential import key_pem, new_key
+from support import Pipe, eventually, refusal, sh
+
+KEY = key_pem(new_key()).decode()
+
+
+def cat(**more):
+    return {"executable": "/bin/cat", "stdin": gramway.local("params"), **more}
+
+
+def outputs_of(jobs):
+    return [job.wait().exit_code == 0 and job.output().decode() for job in jobs]
+
+
+@pytest.mark.parametrize("is_large", [False, True], ids=["copied", "too large to copy"])
+@pytest.mark.parametrize("way", ["submit", "submit_many"])
+def test_each_job_gets_the_file_as_it_was(client, monkeypatch, way, is_large):
+    if is_large:
+        monkeypatch.setattr(snapshots, "MAX_FILE_BYTES", 0)
+
+    def descriptions():
+        for number in range(8):
+            Path("params").write_text(str(number))
+            yield cat()
+        Path("params").unlink()
+
+    many = way == "submit_many"
+    jobs = client.submit_many(descriptions()) if many else list(map(client.submit, descriptions()))
+    assert outputs_of(jobs) == list("01234567")
+
+
+def test_so_do_its_program_and_its_folders(client):
+    Path("data").mkdir()
+    jobs = []
+    for number in range(3):
+        executable(Path("sim"), f"echo {number} data/*")
+        Path(f"data/{number}").touch()
+        inputs = [(gramway.local("data/"), "data/")]
+        jobs.append(
+            client.submit(
+                executable=gramway.local("sim"), file_stage_in=inputs, hold_state="stage-in"
+            )
+        )
+    for job in jobs:
+        job.release()
+    assert outputs_of(jobs) == ["0 data/0\n", "1 data/0 data/1\n", "2 data/0 data/1 data/2\n"]
+
+
+def test_a_large_input_that_has_changed_all_the_same_fails_its_job(client, monkeypatch):
+    monkeypatch.setattr(snapshots, "MAX_FILE_BYTES", 0)
+    Path("params").write_text("old")
+    job = client.submit(cat(hold_state="stage-in"))
+    Path("params").write_text("newer")
+    job.release()
+    assert "has changed since the job was submitted" in job.wait().reason
+
+
+def test_a_site_is_closed_only_when_its_jobs_have_their_inputs(site, client):
+    Path("params").write_text("sent")
+    with site.connect() as brief:
+        jobs = brief.submit_many([cat()] * 20)
+    assert outputs_of(client.job(job.id) for job in jobs) == ["sent"] * 20
+
+
+def test_subjobs_get_the_file_as_it_was(site):
+    Path("params").write_text("old")
+    proxy, trust = site.environment()["X509_USER_PROXY"], site.settings.trust_folder
+    with gramway.coallocate([cat(label="a")], site=site.address, proxy=proxy, trust=trust) as group:
+        Path("params").write_text("new")
+        assert (group.wait(), group.job("a").output()) == (0, b"old")
+
+
+def held_node():
+    """A DAG in which B's script rewrites the input of A, whose job is held before stage-in."""
+    executable(Path("write"), 'echo "$1" >params')
+    Path("a.rsl").write_text(
+        f"&(executable=/bin/cat)(stdin=$(GLOBUSRUN_GASS_URL)/./params)(stdout={Path.cwd()}/seen)"
+        "(hold_state=stage-in)"
+    )
+    Path("w.dag").write_text("JOB A a.rsl\nSCRIPT PRE A write first\n")
+
+
+def contact_of_node(other_than=None):
+    def look():
+        jobs = (record := records_in(Path("w.dag.journal")).get("A")) and record.jobs
+        return jobs and jobs[0]["contact"] != other_than and jobs[0]["contact"]
+
+    return eventually(look)
+
+
+def test_a_node_gets_the_file_as_it_was(site):
+    held_node()
+    with site.spawn("gramway", "dag", "w.dag") as command:
+        job = contact_of_node()
+        Path("params").write_text("second\n")
+        site.gramway("release", job, check=True)
+        command.communicate()
+    assert (command.returncode, Path("seen").read_text()) == (0, "first\n")
+
+
+def test_a_node_whose_input_changed_while_nobody_was_there_does_not_run_on_it(site):
+    held_node()
+    with site.spawn("gramway", "dag", "w.dag") as command:
+        job = contact_of_node()
+        command.kill()
+    Path("params").write_text("second\n")
+    site.gramway("release", job, check=True)
+    done = site.gramway("dag", "w.dag")
+    assert (done.returncode, "A: failed" in done.stderr, Path("seen").exists()) == (1, True, False)
+
+
+def test_a_journal_of_format_1_is_taken_up():
+    plan = {
+        "directory": "/d",
+        "stdout": "/d/o",
+        "stderr": None,
+        "log": None,
+        "files": None,
+        "remaps": {},
+        "inputs": {"i": 1},
+        "is_listed": False,
+        "cluster": 4,
+        "process": 0,
+        "submitted_at": 1.0,
+    }
+    job = {"key": "k", "site": "s", "rsl": "&(a=b)", "homecoming": plan, "contact": None}
+    lines = [{"format": 1, "relay": "r"}, {"node": "A", "jobs": [job]}]
+    (path := Path("journal")).write_text("".join(f"{json.dumps(each)}\n" for each in lines))
+    with Journal(path) as journal:
+        journal.note("A", index=0, job={"contact": "c"})
+    (job,) = records_in(path)["A"].jobs
+    outputs = job["outputs"]
+    assert (outputs["names"], outputs["folders"], outputs["stdout"]) == (["./"], False, "/d/o")
+    assert (job["contact"], job["inputs"], outputs["cluster"]) == ("c", None, 4)
+
+
+def test_library_jobs_that_stage_out_one_name_have_a_directory_each(client):
+    gates = [Pipe(f"gate{number}") for number in range(2)]
+    jobs = client.submit_many(
+        {
+            "executable": "/bin/sh",
+            "arguments": ["-c", f"echo {number} >out.txt; echo >{gate.path}; read _ <{gate.path}"],
+            "file_stage_out": [("out.txt", gramway.local(f"out{number}"))],
+        }
+        for number, gate in enumerate(gates)
+    )
+    for step in (Pipe.hear, Pipe.tell):  # both have written before either ends
+        list(map(step, gates))
+    assert [job.wait().exit_code for job in jobs] == [0, 0]
+    assert [Path(f"out{number}").read_text() for number in range(2)] == ["0\n", "1\n"]
+
+
+def test_a_request_whose_program_is_in_the_home_folder_runs_there(site, client):
+    executable(site.home / "at-home", "pwd >where")
+    job = client.submit(executable="at-home", file_stage_out=[("where", gramway.local("where"))])
+    assert (job.wait().exit_code, Path("where").read_text()) == (0, f"{site.home}\n")
+
+
+def test_a_queue_is_refused_where_there_is_no_scheduler(new_site):
+    site = new_site(sections=section("jobmanager-slurm", adapter="slurm"))
+    cure = f"use a service that has queues: {site.address}/jobmanager-slurm"
+    Path("multi.rsl").write_text("+(&(executable=/bin/true)(queue=short))")
+    Path("x.sub").write_text("executable = /bin/true\nqueue")
+    for line in ["run -q short /bin/true", "run -f multi.rsl", "run -x (queue=short) -f x.sub"]:
+        done = site.gramway(*line.split())
+        assert (done.returncode, cure in done.stderr) == (37, True), line
+    with site.connect() as client:
+        assert cure in refusal(client.submit, executable="/bin/true", queue="short")[1]
+        assert list(client.jobs()) == []
+    done = site.gramway("run", "-q", "short", "/bin/true", env={"GRAMWAY_SITE": ""})
+    assert (done.returncode, "no site is named" in done.stderr) == (37, True)
+    assert site.command("globus-job-run", site.address, "-q", "short", "/bin/true").returncode == 0
+
+
+def test_one_process_has_all_its_cpus_on_one_host():
+    slurm = Replay("slurm")
+    assert "--ntasks=6 --nodes=1 " in slurm.asks("(count=6)(job_type=single)")
+    assert "--nodes=2 " in slurm.asks("(count=6)(job_type=single)(host_count=2)")
+    assert "--nodes" not in slurm.asks("(count=6)")
+    assert "span[hosts=1]" in Replay("lsf").asks("(count=6)(job_type=single)")
+    assert "select=1:ncpus=6" in Replay("openpbs").asks("(count=6)(job_type=single)")
+
+
+@pytest.mark.parametrize(
+    "line", ["run -f x.sub", "run --in src/helper.py ./src/main.py", "run --in src ./src/main.py"]
+)
+def test_a_program_runs_beside_its_inputs(site, line):
+    Path("src").mkdir()
+    Path("src/helper.py").write_text("STATUS = 7\n")
+    Path("src/main.py").write_text(f"#!{sys.executable} -B\nimport helper\nexit(helper.STATUS)\n")
+    Path("x.sub").write_text(
+        "executable = src/main.py\ntransfer_input_files = src/helper.py\nqueue"
+    )
+    done = site.gramway(*line.split())
+    assert (done.returncode, done.stderr, Path("main.py").exists()) == (7, "", False)
+
+
+def test_an_input_with_the_program_s_name_does_not_take_its_place(site):
+    Path("other").mkdir()
+    Path("other/sim").write_text("input\n")
+    executable(Path("sim"), "cat sim")
+    assert site.gramway("run", "--in", "other/sim", "./sim").stdout == "input\n"
+
+
+def test_dir_is_made(site):
+    done = site.gramway("run", "--dir", Path("new/deep").absolute(), "/bin/pwd")
+    assert done.stdout == f"{Path.cwd()}/new/deep\n"
+    assert site.gramway("run", "-x", "(directory=absent)", "/bin/true").returncode == 4
+
+
+@pytest.mark.parametrize(
+    ("text", "is_key"),
+    [
+        (KEY, True),
+        (KEY.replace("\n", "\r\n"), True),
+        (json.dumps({"private_key": KEY}), True),
+        (KEY.replace("-\n", "-\nProc-Type: 4,ENCRYPTED\nDEK-Info: AES-128-CBC,00\n\n", 1), True),
+        (
+            'START = b"-----BEGIN OPENSSH PRIVATE KEY-----"\nEND = b"-----END PRIVATE KEY-----"',
+            False,
+        ),
+        ("-----BEGIN RSA PRIVATE KEY-----\n...\n-----END RSA PRIVATE KEY-----\n", False),
+    ],
+    ids=["plain", "CRLF", "JSON", "encrypted", "source", "example"],
+)
+def test_a_key_is_told_from_a_mention_of_one(text, is_key):
+    Path("file").write_text(text)
+    assert holds_key(Path("file")) is is_key
+
+
+def test_keys_in_a_folder_are_named_and_left_out(site, client):
+    Path("env").mkdir()
+    Path("env/ssh.py").write_text('START = "-----BEGIN OPENSSH PRIVATE KEY-----"\n')
+    Path("env/id").write_text(KEY)
+    done = site.gramway("run", "--in", "env", "/bin/ls", "env")
+    assert (done.returncode, done.stdout) == (0, "ssh.py\n")
+    assert f"private keys are not sent: {Path.cwd()}/env/id;" in done.stderr
+    with pytest.warns(UserWarning, match="env/id"):
+        job = client.submit(executable="/bin/ls", file_stage_in=[(gramway.local("env/*"), "./")])
+    assert outputs_of([job]) == ["ssh.py\n"]
+    assert site.gramway("run", "--in", "env/id", "/bin/ls").stdout == "id\n"
+
+
+def test_another_service_of_a_contact_keeps_its_account():
+    contact = ServiceContact.parse("site/jobmanager@ada")
+    assert contact.with_service("jobmanager-slurm").service == "jobmanager-slurm@ada"
+    assert contact.with_service("jobmanager@bob").service == "jobmanager@bob"
+
+
+# Work that must not be lost from sight
+
+
+def test_an_unmapped_username_costs_only_its_own_job(client):
+    first, refused, last = client.submit_many(
+        [sh("true"), sh("true", "(username=nobody)"), sh("true")]
+    )
+    assert (first.wait().exit_code, refused.code, last.wait().exit_code) == (0, 7, 0)
+
+
+SHARED = None
+
+
+def submit_in_worker(number):
+    Path(f"in{number}").write_text(str(number))
+    stdin = gramway.local(f"in{number}")
+    (job := SHARED.submit(executable="/bin/cat", stdin=stdin, count=min(number, 1))).wait()
+    return job
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_site_works_in_the_workers_of_a_pool(client, monkeypatch):
+    monkeypatch.setattr(f"{__name__}.SHARED", client)
+    submit_in_worker(1)  # so that the workers inherit open connections
+    with multiprocessing.get_context("fork").Pool(3) as pool:
+        assert outputs_of(pool.map(submit_in_worker, range(2, 8))) == list("234567")
+        with pytest.raises(gramway.Error, match="count") as raised:
+            pool.map_async(submit_in_worker, [0]).get(60)
+    assert (raised.value.code, outputs_of([submit_in_worker(1)])) == (51, ["1"])
+
+
+def test_an_error_is_pickled_whole():
+    copy = pickle.loads(pickle.dumps(NotSubmitted(3, "full", 7)))
+    assert (type(copy), copy.code, str(copy), copy.offset) == (NotSubmitted, 3, "full", 7)
+
+
+def test_failed_jobs_are_found_with_their_exit_codes_and_commands(new_site):
+    site = new_site()
+    with site.connect(service="jobmanager-fork") as client:
+        jobs = [client.submit(sh(f"exit {code}")) for code in (0, 3)]
+        jobs.append(client.submit(executable="/absent"))
+        list(gramway.as_finished(jobs))
+        assert list(client.jobs(failed=True, service="fork")) == jobs[:0:-1]
+    for command in (["jobs"], ["admin", "jobs", site.folder]):
+        _, exited, failed = site.gramway(
+            *command, "--failed", "--service", "fork"
+        ).stdout.splitlines()
+        assert (exited.split()[1:3], exited.endswith("sh -c 'exit 3'")) == (["DONE", "3"], True)
+        assert failed.split()[:2] == [jobs[2].id[:8], "FAILED"]
+
+
+def test_depends_on_takes_a_short_id_or_a_job(client):
+    first = client.submit(sh("exit 3"), hold_state="start")
+    later = [client.submit(sh("true"), depends_on=each) for each in (first.id[:8], first)]
+    first.release()
+    assert [first.contact in job.wait().reason for job in later] == [True, True]
+    assert "no job of yours" in refusal(client.submit, sh("true"), runs_after="0000")[1]
