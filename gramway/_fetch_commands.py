@@ -39,6 +39,12 @@ class Fetcher:
 
     def fetch(self, job: ApiJob, options: Options, whose: str = "") -> Fetched:
         """`whose` names the job in messages, if the command has several."""
+        fetched = self.fetch_quietly(job, options)
+        self.report(job, fetched, whose)
+        return fetched
+
+    def fetch_quietly(self, job: ApiJob, options: Options) -> Fetched:
+        """Show only the progress. The caller passes what this returns to `report`."""
         drawn_at = time.monotonic()
 
         def draw(moved: Moved) -> None:
@@ -50,10 +56,12 @@ class Fetcher:
         self.leftovers.expect(job)
         fetched = fetch_results(job, replace(options, on_progress=draw))
         self.line.draw("")
+        return fetched
+
+    def report(self, job: ApiJob, fetched: Fetched, whose: str = "") -> None:
         for text in [*fetched.notices, *([fetched.error] if fetched.error else [])]:
             complain(f"gramway: {whose}: {text}" if whose else f"gramway: {text}")
         self.leftovers.note(job, is_incomplete=fetched.error is not None)
-        return fetched
 
     def fetch_if_done(self, job: ApiJob, whose: str = "") -> int:
         """Fetch for a command that has waited for its job, and return an exit status for that.
@@ -81,21 +89,22 @@ def end_run(given: Namespace, job: ApiJob, *, is_named: bool) -> int:
     If the user has named no results, the files of a job that is DONE are passed over.
     """
     job = ApiJob(job.api.another(), job.contact)  # the submission has closed its connections
-    status, failure = patiently(job.status), 0
+    status, fetched = patiently(job.status), Fetched()
+    is_done = status.state is State.DONE
     with fetcher(is_private=is_unplaced(given)) as results:
         results.leftovers.expect(job)
         try:
             if is_named:
-                failure = results.fetch_if_done(job)
+                fetched = results.fetch_quietly(job, Options(with_files=is_done))
             else:
-                patiently(partial(job.collect, ["files"] if status.state is State.DONE else []))
-                results.leftovers.note(job)
+                patiently(partial(job.collect, ["files"] if is_done else []))
                 if not results_in(job.facts).has_files:
                     pending.finish(job.contact)
         finally:
             if given.json:  # stdout is the job's
                 complain(json.dumps(job.facts))
-        if failure and status.state is State.DONE and status.exit_code:
+        results.report(job, fetched)
+        if (failure := _exit_status(fetched)) and is_done and status.exit_code:
             complain(f"gramway: the program had exited with {status.exit_code}")
         code = conclude(status)
         return code if status.state is State.FAILED else failure or code

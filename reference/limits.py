@@ -12,7 +12,9 @@ _SIZES = {
     "Files and folders in the folders of one staging attribute": (
         "{gass.storage.MAX_FILES}, {gass.storage.MAX_DEPTH} deep"
     ),
-    "Result files and folders of one job": "{gass.storage.MAX_FILES}, {gass.storage.MAX_DEPTH} deep",
+    "Result files and folders of one job": (
+        "{gass.storage.MAX_FILES}, {gass.storage.MAX_DEPTH} deep"
+    ),
     "Inputs that the library or a workflow copies at submission": (
         "{gass.snapshots.MAX_FILE_BYTES:B} a file, and {gass.snapshots.MAX_BYTES:B} in all. Others "
         "are [sent before it goes on](results.md#inputs)."

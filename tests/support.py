@@ -3,10 +3,12 @@
 import json
 import os
 import queue
+import re
+import sqlite3
 import subprocess
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -28,6 +30,7 @@ from gass.patience import Patience
 from gass.rules import Rules
 from gass.server import FileServer
 from gass.storages import Storages
+from gatekeeper.stored.schema import MIGRATIONS
 from gram.checksums import Checksum
 from gram.envelope import Reply, Request, take_reply, take_request
 from gram.errors import GramError
@@ -147,6 +150,16 @@ class Harness(OurSite):
     def spawn(self, *command, user="user", stock=False, env=(), **options):
         options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "text": True, **options}
         return Process(command, env=self.environment(user, stock=stock) | dict(env), **options)
+
+    def take_store_back_to(self, version):
+        """Remove the tables and columns that later versions have added."""
+        steps = "".join(MIGRATIONS[version:])
+        with closing(sqlite3.connect(self.settings.state_folder / "jobs.sqlite")) as store:
+            for table, column in re.findall(r"ALTER TABLE (\w+) ADD (\w+)", steps):
+                store.execute(f"ALTER TABLE {table} DROP {column}")
+            for table in re.findall(r"CREATE TABLE (\w+)", steps):
+                store.execute(f"DROP TABLE {table}")
+            store.execute(f"PRAGMA user_version = {version}")
 
     def gramway(self, *arguments, **options):
         return self.command("gramway", *arguments, **options)

@@ -350,15 +350,11 @@ def test_each_event_is_a_line_with_its_job_and_no_key(new_site, form):
     assert ("submit for" in text, "two; lines" in lines[-1], "jobs run on" in last) == (True,) * 3
 
 
-def test_a_store_of_the_version_before_is_refused_until_it_is_served(new_site):
+def test_a_store_of_an_earlier_version_is_refused_until_it_is_served(new_site):
     site = new_site()
     site.finish(sh("true"))
     site.stop()
-    with sqlite3.connect(site.settings.state_folder / "jobs.sqlite") as store:
-        store.executescript(
-            "ALTER TABLE jobs DROP project; ALTER TABLE jobs DROP count; DROP TABLE usage;"
-            "PRAGMA user_version=5"
-        )
+    site.take_store_back_to(5)
     assert "serve the site once" in admin(site, "jobs").stderr
     site.start()
     assert [each["jobs"] for each in as_json(site, "usage")] == [1]

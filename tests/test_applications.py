@@ -55,7 +55,7 @@ def test_a_confined_identity_runs_it_in_a_fresh_directory(served):
         assert client.applications == ("greet",)
         (job := client.submit(GREET)).wait()
     greeting, directory = job.output().decode().split()
-    assert (greeting, Path(directory).parent) == ("hello", served.home)
+    assert (greeting, Path(directory).parent) == ("hello", served.home / "gramway-jobs")
     Path("in").write_text("text")
     flags = "--app", "greet", "--in", "in", "--out", "out", "--", "-c", "cat in >out"
     served.gramway("run", *flags, user="guest", check=True)

@@ -329,9 +329,9 @@ def test_a_wide_join_and_a_long_chain_cost_their_size():
 
 def test_a_journal_of_a_later_format_is_left_alone(site):
     workflow(SHAPE)
-    Path("w.dag.journal").write_text('{"format": 2}\n')
+    Path("w.dag.journal").write_text('{"format": 3}\n')
     assert "upgrade" in site.gramway("dag", "--fresh", "w.dag").stderr
-    assert Path("w.dag.journal").read_text() == '{"format": 2}\n'
+    assert Path("w.dag.journal").read_text() == '{"format": 3}\n'
 
 
 def test_a_run_on_a_private_site_is_resumed_on_another():

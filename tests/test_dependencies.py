@@ -48,6 +48,7 @@ def test_only_ones_own_jobs_can_be_waited_for(new_site):
     assert "someone else's" in refusal(site.submit, sh("true", after("runs_after", theirs)))[1]
     for contact, words in [
         ("https://localhost:1/1/1/", "no such job"),
-        ("4711", "not a job contact"),
+        ("4711", "no job of yours"),
+        ("47", "not a job contact"),
     ]:
         assert words in refusal(site.submit, sh("true", f"(depends_on={contact})"))[1]

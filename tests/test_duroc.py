@@ -407,7 +407,7 @@ def test_a_subjob_whose_output_cannot_be_written_is_cancelled(site, client):
 
 
 def test_a_release_that_overtakes_the_commit_is_one(client):
-    asked = client._submission(parse("&(executable=/bin/true)(two_phase=9)(lease=9)"), None)
+    asked = client._prepare(parse("&(executable=/bin/true)(two_phase=9)(lease=9)"), None).asked
     job = ApiJob.of(client._api, client._api.submit("/jobs", asked, None, limited=True))
     job.let_go(World({}, is_relayed=False))
     assert wait_for_end(job).state is State.DONE

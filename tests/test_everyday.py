@@ -21,9 +21,9 @@ def test_a_table_short_ids_and_many_jobs_at_once(new_site):
     assert site.gramway("wait", *ended).returncode == 4
     held = [submitted(site, "--hold", "start", "/bin/true")["id"] for _ in range(2)]
     head, *rows = (line.split() for line in site.gramway("jobs").stdout.splitlines())
-    assert head == ["ID", "STATE", "AGE", "SERVICE", "NAME", "NOTE"]
+    assert head == ["ID", "STATE", "EXIT", "AGE", "SERVICE", "NAME", "WAITING", "COMMAND", "NOTE"]
     assert [row[0] for row in rows] == [each[:8] for each in ended + held]
-    assert rows[1][1:2] + rows[1][4:] == ["DONE", "sh", "exit", "code", "4"]
+    assert rows[1][1:3] + rows[1][5:6] == ["DONE", "4", "sh"]
     story = site.gramway("status", rows[1][0]).stdout
     assert re.fullmatch(r"DONE, exit code 4\n.*UNSUBMITTED\n.*ACTIVE\n.*DONE\n", story, re.DOTALL)
     assert json.loads(site.gramway("priority", held[0], 7, "--json").stdout)["priority"] == 7
@@ -36,7 +36,7 @@ def test_a_table_short_ids_and_many_jobs_at_once(new_site):
 
 def test_flags_become_attributes(site):
     flags = "-n 2 -q short -t 1:30:00 --memory 2G -e A=b=c -e LC_ALL --hold start"
-    job = submitted(site, *flags.split(), "/bin/true", "-n")
+    job = submitted(site, *flags.split(), "-x", "(require_queue=no)", "/bin/true", "-n")
     rsl = site.https().get(f"/jobs/{job['id']}/request").json()["rsl"].replace("_", "")
     site.gramway("cancel", job["id"], check=True)
     for part in ("count=2", "queue=short", "maxwalltime=90", "maxmemory=2048", "arguments=-n"):
@@ -55,7 +55,6 @@ def test_flags_become_attributes(site):
         ("run --out *.dat /bin/true", "nothing there matches"),
         ("wait 00001", "00001"),
         ("run", "name a program"),
-        ("submit --out x /bin/true", "FILE=URL"),
         ("wait", "--all"),
         ("status 12", "4 to 15 digits"),
     ],
@@ -75,7 +74,7 @@ def test_files_in_and_out_use_a_fresh_folder(site):
 def test_a_missing_result_hides_neither_the_exit_code_nor_what_is_left(site):
     done = site.gramway("run", "--out", "result", "/bin/sh", "-c", "touch part; exit 3")
     assert (done.returncode, "exited with 3" in done.stderr) == (155, True)
-    assert f"to your {Path.cwd()}/result" in done.stderr
+    assert '"result": there is no such file' in done.stderr
     assert site.gramway("ls", done.stderr.split()[-1]).stdout == "part\n"
 
 

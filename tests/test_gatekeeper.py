@@ -275,6 +275,7 @@ def test_job_ports_can_be_confined(new_site):
 def test_old_jobs_go_with_their_files(new_site):
     site = new_site("keep_days = 0.00001")
     job = site.submit(sh("echo kept", KEPT))
+    assert site.gramway("logs", "-f", job.contact).stdout == "kept\n"
 
     def is_forgotten():
         try:

@@ -64,6 +64,7 @@ def test_commands(new_site):
         ],
         swap=[
             ("file:/data", f"file:{Path.cwd()}"),
+            ("gramway run -n 4 -q short", "gramway run -n 4"),  # this site has no scheduler
             ("gramway attach", "echo pwd | gramway attach"),
         ],
     )

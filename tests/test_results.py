@@ -4,10 +4,8 @@ import json
 import os
 import re
 import signal
-import sqlite3
 import subprocess
 import sys
-from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -15,7 +13,6 @@ import pytest
 import gramway
 from clients.results.plan import OutputPlan
 from fakes import executable
-from gatekeeper.stored.schema import MIGRATIONS
 from gram.errors import GramError
 from lab.ours import BIN, SYSTEM_PATH
 from support import KEPT, Harness, Pipe, Process, eventually, refusal, run, sh
@@ -78,7 +75,8 @@ def command_for(way, has_limit):
     Path("job.dag").write_text("JOB A job.sub\n")
     program = (
         "import gramway\n"
-        f"job = gramway.connect().submit(executable=gramway.local('sim'), results='result.txt', max_wall_time={seconds / 60})\n"
+        "job = gramway.connect().submit(executable=gramway.local('sim'), results='result.txt',\n"
+        f"    max_wall_time={seconds / 60})\n"
         "job.wait().state == 'DONE' and job.fetch()\n"
     )
     return {
@@ -455,10 +453,7 @@ def test_results_from_store_6_and_pending_outputs_of_format_1_arrive(new_site):
         list(gramway.as_finished(client.jobs()))
     eventually(lambda: not site.managers())
     site.stop()
-    with closing(sqlite3.connect(site.settings.state_folder / "jobs.sqlite")) as store:
-        for column in re.findall(r"TABLE jobs ADD (\w+)", MIGRATIONS[6]):
-            store.execute(f"ALTER TABLE jobs DROP {column}")
-        store.execute("PRAGMA user_version = 6")
+    site.take_store_back_to(6)
     settings = site.folder / "gramway.toml"
     settings.write_text(f"{QUICK_EXPIRY}\n{settings.read_text()}")
     plan = {

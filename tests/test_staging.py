@@ -78,7 +78,8 @@ def test_a_job_that_never_ran_cleans_up_only_what_it_staged(site):
 def test_results_of_a_job_that_hit_a_limit_stay_in_its_scratch_folder(site):
     scratch = f"(scratch_dir={q(Path.cwd())})(directory=$(SCRATCH_DIRECTORY))(max_wall_time=0.01)"
     job = site.run(sh("touch a; exec sleep 60", f"{scratch}(file_stage_out=(a {here('a')}))")).job
-    eventually(lambda: not site.job_folder(job).exists())
+    facts = site.https().get(f"/jobs/{job.contact.second}").json()
+    assert facts["results"]["waiting"] == ["files"]
     assert len(list(Path().glob("gram_scratch_*/a"))) == 1
     job.clean()
     assert not os.listdir()

@@ -154,7 +154,8 @@ def test_a_job_has_the_variables_that_htcondor_gives_it(lab, site):
         {*(each / "variables").read_text().splitlines()} for each in (theirs, Path())
     )
     lacking = {each.partition("=")[0] for each in expected - found}
-    assert lacking == set(), expected - found
+    about_htcondor_or_gpus = r"_CONDOR_(?!SCRATCH|JOB_IWD)|_CHIRP|BATCH_SYSTEM|.*DEVICE"
+    assert [name for name in lacking if not re.match(about_htcondor_or_gpus, name)] == []
     assert {"TMPDIR=HERE", "OMP_NUM_THREADS=1", "MKL_NUM_THREADS=7"} <= found
 
 
@@ -423,16 +424,13 @@ def test_an_older_job_never_replaces_a_newer_one_s_output(new_site):
         client.job(new).release()
     assert site.gramway("wait", new).returncode == 0
     done = site.gramway("wait", "--all")
-    assert (done.returncode, "newer than the job's, which goes to out.1.0" in done.stderr) == (
-        155,
-        True,
-    )
+    assert (done.returncode, "so the job's goes to out.1.0" in done.stderr) == (155, True)
     assert [Path(name).read_text() for name in ("out", "made", "made.1.0")] == [
         "new\n",
         "new\n",
         "old\n",
     ]
-    assert "newer" not in site.gramway("wait", "--all").stderr
+    assert "goes to" not in site.gramway("wait", "--all").stderr
     assert Path("log").read_text().count("Job terminated") == 2
 
 
@@ -442,7 +440,6 @@ def test_what_run_could_not_write_comes_with_wait(site):
         + 'transfer_output_files = $(unset)\ntransfer_output_remaps = "f=new/g"\nqueue'
     )
     job = re.search(r"https://\S+/", run_file(site, text).stderr)[0]
-    assert "nothing of" in site.gramway("wait", job, env={"HOME": os.getcwd()}).stderr
     Path("new").mkdir()
     assert (site.gramway("wait", job).returncode, Path("new/g").read_text()) == (0, "1\n")
 

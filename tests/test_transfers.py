@@ -24,6 +24,7 @@ from gass.storage import Entry, TransferError
 from gatekeeper.config import settings_file
 from gatekeeper.errors import SiteError
 from gram.locations import Url, encode_path, parse_url, spelt_out
+from gsi.credential import key_pem, new_key
 from manual import examples
 from rsl.parser import parse
 from servers import plant, tree, web
@@ -355,7 +356,7 @@ def test_run_sends_and_fetches_folders_and_patterns(site):
 
 
 def test_a_folder_or_pattern_opens_nothing_else_of_the_client_s(site):
-    plant(".", {"in/a": "", "in/key": "-----BEGIN PRIVATE KEY-----", "1.txt": "", "secret": ""})
+    plant(".", {"in/a": "", "in/key": key_pem(new_key()).decode(), "1.txt": "", "secret": ""})
     Path("out").mkdir(), Path("out/link").symlink_to("..")
     pairs = f"(file_stage_in=({here('in/')} .)({here('*.txt')} .))"
     pairs += f'(file_stage_out=(o/ {here("out/")})("*.png" {here("")})(one {here("new/")}))'
@@ -499,7 +500,9 @@ def test_get_keeps_links_and_programs_and_a_folder_s_name(site):
 
 
 def test_retry_says_when_the_files_were_for_a_command_that_has_gone(site):
-    failed = site.gramway("run", "--json", "--out", "absent", "/bin/true")
+    failed = site.gramway(
+        "run", "--json", "-x", f"(file_stage_out=(absent {here('a')}))", "/bin/true"
+    )
     job = json.loads(failed.stderr.splitlines()[0])["job"]
     assert "gramway retry" not in failed.stderr
-    assert "fetch them with `gramway get`" in site.gramway("retry", job).stderr
+    assert "bring them with `gramway fetch`" in site.gramway("retry", job).stderr

@@ -56,13 +56,14 @@ def fetch_results(job: ApiJob, options: Options) -> Fetched:
 class _Fetch:
     def __init__(self, job: ApiJob, journal: Journal, options: Options) -> None:
         self._job, self._journal, self._options = job, journal, options
-        self._status, self._results = status_in(job.facts), results_in(job.facts)
+        self._status = status_in(job.facts)
+        self._results = results = results_in(job.facts)
         self._plan = plan = self._choose_plan()
         rules = Rules(
             top=Path(plan.directory),
             submitted_at=plan.submitted_at,
             suffix=f"{plan.cluster}.{plan.process}" if plan.cluster else job.facts["id"][:8],
-            is_repeat=self._results.has_other_files,
+            is_repeat=results.has_other_files or (results.expects_fetch and not results.has_files),
             is_protected=options.is_protected,
         )
         self._arrivals = Arrivals(journal, rules)
@@ -82,13 +83,14 @@ class _Fetch:
             return self._without_results()
         is_there = results.has_files or (options.again and results.has_other_files)
         takes_files = is_there and options.with_files
+        arrived = len(self._journal)
         if options.to:
             with self._noting_faults():
                 os.makedirs(options.to, exist_ok=True)
         self._write_streams()
         self._write_log()
         if takes_files and self._plan.names != []:
-            self._write_files()
+            self._write_files(skip=arrived)
         with self._noting_faults():
             self._arrivals.sync()
         # If a name is missing, it may be misspelt, and the other files may be what was meant.
@@ -134,8 +136,9 @@ class _Fetch:
                 log_end(self._plan, self._job)
                 self._journal.note("log", Path(self._plan.log))
 
-    def _write_files(self) -> None:
-        earlier_faults, skip = len(self._faults), len(self._journal)
+    def _write_files(self, skip: int) -> None:
+        """`skip` is a guess at how many files and folders an earlier fetch has brought."""
+        earlier_faults = len(self._faults)
 
         def try_once() -> int | None:
             del self._faults[earlier_faults:], self._missing[:]
