@@ -19,6 +19,7 @@ from lab.ours import OurSite
 
 SMALL, LARGE = 64 << 20, 2 << 30
 FEW, MANY, RUNS = 200, 2000, 5
+RESULTS = 500
 MOST_MEMORY_RATIO, MOST_TIME_RATIO = 1.1, MANY / FEW
 
 
@@ -28,6 +29,7 @@ def main() -> int:
         is_flat = _report_memory(top)
         with OurSite(top / "many") as ours:
             is_linear = _report_time(ours, top)
+            _report_submit_file(ours, top)
     return 0 if is_flat and is_linear else 1
 
 
@@ -93,6 +95,28 @@ def _report_time(ours: OurSite, top: Path) -> bool:
     print(f"  {FEW}: {few:.2f} s; {MANY}: {many:.2f} s")
     print(f"  the ratio is {many / few:.1f}; the target is at most {MOST_TIME_RATIO:g}")
     return many / few <= MOST_TIME_RATIO
+
+
+def _report_submit_file(ours: OurSite, top: Path) -> None:
+    """Compare a submit file with `--out`, for one job that makes many small files."""
+    (program := top / "make").write_text(
+        f"#!/bin/sh\nfor n in $(seq {RESULTS}); do echo $n >r$n; done"
+    )
+    program.chmod(0o755)
+    (top / "job.sub").write_text(f"executable = {program}\nqueue\n")
+    ways = {"--out": ["--out", "r*", "../make"], "a submit file": ["-f", "../job.sub"]}
+    times: dict[str, list[float]] = {way: [] for way in ways}
+    for _ in range(RUNS):
+        for way, words in ways.items():
+            folder, start = tempfile.mkdtemp(dir=top), time.perf_counter()
+            command = ["gramway", "run", "--no-stdin", *words]
+            subprocess.run(command, env=ours.environment(), cwd=folder, check=True)
+            times[way].append(time.perf_counter() - start)
+            if len(os.listdir(folder)) != RESULTS:
+                raise SystemExit("Some results did not arrive.")
+    named, listed = map(statistics.median, times.values())
+    print(f"A job with {RESULTS} results: the median of {RUNS} runs")
+    print(f"  --out: {named:.2f} s; a submit file: {listed:.2f} s; a ratio of {listed / named:.2f}")
 
 
 if __name__ == "__main__":
