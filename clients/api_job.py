@@ -137,6 +137,16 @@ class ApiJob:
     def output(self, request: OutputRequest) -> Iterator[bytes]:
         return self._read(request.stream, request)
 
+    def peek(self, request: OutputRequest) -> Generator[bytes, None, int]:
+        """Yield a stream without its counting as read, and return the offset of its end."""
+        return self._read(request.stream, request, peek=True)
+
+    def output_to_save(self, request: OutputRequest) -> Iterator[bytes]:
+        """Yield a stream that counts as read only once the caller has dealt with all of it."""
+        end = yield from self.peek(request)
+        if end and request.lines is None:
+            yield from self.output(OutputRequest(request.stream, end))
+
     def read_file(self, path: str, request: OutputRequest) -> Iterator[bytes]:
         return self._read("file", request, path=path)
 
@@ -150,12 +160,17 @@ class ApiJob:
             yield from answer.chunks()
 
     def collect(
-        self, kinds: Sequence[str], moved: Moved | None = None, *, keep_others: bool = True
+        self,
+        kinds: Sequence[str],
+        moved: Moved | None = None,
+        *,
+        keep_others: bool = True,
+        some_files: bool = False,
     ) -> Status:
         """Say that we have these results. It returns once the site has cleaned up."""
         figures = {"files": moved.files, "bytes": moved.bytes} if moved else {}
-        body = {"kinds": list(kinds), "keep_others": keep_others, **figures}
-        return self._ask("POST", "/collected", body)
+        body = {"kinds": list(kinds), "keep_others": keep_others, "some_files": some_files}
+        return self._ask("POST", "/collected", body | figures)
 
     def list_folder(self, path: str) -> list[Json]:
         return list(self.api.ask("GET", f"{self._path}/folder", path=path)["entries"])
@@ -175,7 +190,9 @@ class ApiJob:
             while not _is_taken(send):
                 pass
 
-    def _read(self, route: str, wanted: OutputRequest, **more: str) -> Iterator[bytes]:
+    def _read(
+        self, route: str, wanted: OutputRequest, **more: object
+    ) -> Generator[bytes, None, int]:
         """Once it has begun, a broken connection is taken up where it stopped."""
         offset, lines, give_up_at = wanted.offset, wanted.lines, 0.0
         while True:
@@ -194,7 +211,7 @@ class ApiJob:
                     finally:
                         if wanted.follow:  # it may have been silent for days
                             give_up_at = time.monotonic() + PATIENCE_SECONDS
-                    return
+                    return offset
             except GramError as error:
                 if not is_passing(error) or time.monotonic() > give_up_at:
                     raise
@@ -254,6 +271,7 @@ class KeptResults:
     waiting: tuple[str, ...]
     directory: str
     expects_fetch: bool
+    has_unsent_files: bool  # it has failed, and had files to stage out
     has_other_files: bool  # in the directory, which its owner has passed over
     is_cleaned: bool
     removed: tuple[str, ...]
@@ -278,6 +296,7 @@ def results_in(facts: Json) -> KeptResults:
         waiting=tuple(results.get("waiting", ())),
         directory=results.get("directory") or "",
         expects_fetch=bool(results.get("expects_fetch")),
+        has_unsent_files=bool(results.get("unsent")),
         has_other_files=bool(results.get("passed_over")),
         is_cleaned=bool(results.get("cleaned")),
         removed=tuple(results.get("removed", ())),

@@ -13,6 +13,7 @@ from gram.locations import is_url
 from gram.substitutions import FRESH, SCRATCH
 from rsl.tree import (
     Boolean,
+    Concatenation,
     Literal,
     Relation,
     Request,
@@ -33,7 +34,7 @@ _INPUTS, _OUTPUTS = ("filestagein", "filestageinshared"), ("filestageout", "file
 def with_defaults(request: Boolean) -> Boolean:
     """Give a job that stages files a fresh directory, and keep one with a queue off fork."""
     if not is_multi(request) and _needs_fresh_directory(request):
-        request = requests.extended(request, FRESH_DIRECTORY)
+        request = requests.extended(request, FRESH_DIRECTORY, *_in_home_folder(request))
     return with_required_queue(request)
 
 
@@ -41,7 +42,7 @@ def with_required_queue(request: Boolean) -> Boolean:
     if not requests.has(request, "queue"):
         return request
     operands = request.operands if request.operator == "&" else (request,)
-    # It comes first, so that the request's own word beats it.
+    # It comes first, so that the request's own `require_queue` overrides it.
     return Boolean("&", (assignment("require_queue", "yes"), *operands), offset=request.offset)
 
 
@@ -53,19 +54,19 @@ def _needs_fresh_directory(request: Boolean) -> bool:
     """Return True if jobs like this one would overwrite each other's files in the home folder."""
     if requests.has(request, "directory") or requests.has(request, "scratchdir"):
         return False
+    inputs, outputs = _relative_ends(request, _INPUTS, 1), _relative_ends(request, _OUTPUTS, 0)
+    return any([*inputs, *outputs, *_relative(requests.values_of(request, "results"))])
+
+
+def _in_home_folder(request: Boolean) -> Iterator[Relation]:
+    """Yield the full path of a relative `executable` or `stdin` that the job does not stage in."""
     inputs = list(_relative_ends(request, _INPUTS, 1))
-    outputs = [
-        *_relative_ends(request, _OUTPUTS, 0),
-        *_relative(requests.values_of(request, "results")),
-    ]
-    # A program or stdin that is named by a relative path, and is not sent, is in the home folder.
-    needed = _relative(
-        (*requests.values_of(request, "executable"), *requests.values_of(request, "stdin"))
-    )
-    is_sent = (
-        any(each == "." or f"{path}/".startswith(f"{each}/") for each in inputs) for path in needed
-    )
-    return bool(inputs or outputs) and all(is_sent)
+    for name in ("executable", "stdin"):
+        for path in _relative(requests.values_of(request, name)):
+            if not any(each == "." or f"{path}/".startswith(f"{each}/") for each in inputs):
+                yield assignment(
+                    name, Concatenation((Variable(Literal("HOME")), Literal(f"/{path}")))
+                )
 
 
 def _relative_ends(request: Request, names: tuple[str, ...], index: int) -> Iterator[str]:

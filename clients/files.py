@@ -2,6 +2,8 @@
 
 import enum
 import os
+import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -100,9 +102,11 @@ class Grants:
         tell: Callable[[str], object] = lambda _: None,
         snapshot_named: Callable[[str], "Snapshot | None"] = lambda _: None,
     ) -> None:
-        """`tell` hears which private keys are left out of the folders and patterns to be sent."""
+        """`tell` hears of private keys that are not sent, and results that get other names."""
         self._consoles, self._tell, self._snapshot_named = consoles, tell, snapshot_named
         self._keys: set[Path] = set()
+        self._submitted_at: dict[Path, float] = {}  # of the last job that stages out to each place
+        self._renaming = threading.Lock()
         self._read, self._write = _Permission(follows_links=True), _Permission(follows_links=False)
 
     def add(self, request: Request, files: Files, *, stays: bool, checks: bool = True) -> None:
@@ -118,6 +122,8 @@ class Grants:
                 if checks:
                     each.check_writable(allowed=files in (Files.NAMED, Files.WRITE), stays=stays)
                 self._accept(each)
+                if each.attribute == "filestageout":
+                    self._submitted_at[Path(os.path.realpath(each.path))] = time.time()
         self._read.others |= files in (Files.READ, Files.WRITE)
         self._write.others |= files is Files.WRITE
         self._withhold([each for each in keys if each not in self._keys])
@@ -154,6 +160,20 @@ class Grants:
         if named.source_name and not os.path.exists(path):  # it may turn out to be a folder
             self._write.add_folder(path)
 
+    def _put_in_place(self, partial_name: str, target_name: str) -> None:
+        """Spare a file that has changed since the submission, as a fetch does."""
+        from clients.results import changes
+
+        partial, target = Path(partial_name), Path(os.path.realpath(target_name))
+        since = max(self._submitted_at.get(each, 0) for each in (target, *target.parents))
+        with self._renaming:
+            is_taken = since and target.exists() and changes.has_changed(target, since, partial)
+            is_spared = is_taken and not changes.are_equal(partial, target)
+            place = changes.free_name(target, "new") if is_spared else target
+            os.replace(partial, place)
+        if is_spared:
+            self._tell(printable(changes.notice_of(target, changes.CHANGED, place)))
+
     def serve(self, channel: Channel) -> None:
         self._server.serve(channel)
 
@@ -170,6 +190,7 @@ class Grants:
             write.allows_folder,
             is_withheld=self._is_withheld,
             snapshot_named=self._snapshot_named,
+            put_in_place=self._put_in_place,
         )
 
 

@@ -46,7 +46,7 @@ def writers(job: AnyJob) -> list[AnyJob]:
 
 def read(job: AnyJob, site: ServiceContact | None, wanted: OutputRequest) -> Iterator[bytes]:
     if job.is_at_gramway:
-        yield from job.output(wanted)
+        yield from job.output_to_save(wanted) if isinstance(job, ApiJob) else job.output(wanted)
         return
     url, offset = kept_url(job.contact, wanted.stream), 0
     while True:

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from gass.storage import MAX_DEPTH
 from gram.locations import matches
 
 _READ_BYTES = 64 << 10
-_MAX_DEPTH = 64
 
 # A header that is followed by the key itself, maybe inside a quoted string. Source code that
 # handles keys has the header alone.
@@ -31,7 +31,7 @@ def holds_key(path: Path) -> bool:
 
 def keys_in(folder: Path, pattern: str = "", above: tuple[str, ...] = ()) -> Iterator[Path]:
     """Yield the keys in a folder and all below it. With a pattern, only matching names count."""
-    if (real := os.path.realpath(folder)) in above or len(above) > _MAX_DEPTH:
+    if (real := os.path.realpath(folder)) in above or len(above) > MAX_DEPTH:
         return
     with suppress(OSError):  # the transfer will say what is wrong
         for name in sorted(os.listdir(folder)):

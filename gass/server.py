@@ -1,6 +1,7 @@
 """The file server of a command or of `globus-gass-server`. `gsi.listener` keeps others out."""
 
 import hashlib
+import os
 import re
 import secrets
 import socket
@@ -63,6 +64,7 @@ class FileServer:
     cure: str = "name it in the request"
     is_withheld: Callable[[Path], bool] = lambda _: False  # so that no listing shows it
     snapshot_named: Callable[[str], Snapshot | None] = lambda _: None
+    put_in_place: Callable[[str, str], None] = os.replace  # for a file that has arrived whole
     _drained: set[Path] = field(default_factory=set)
 
     def serve(self, channel: Wire) -> None:
@@ -188,7 +190,7 @@ class FileServer:
         if appending or header(request, STREAM_HEADER):
             opened = path.open("ab") if appending else path.open("wb")  # to be read as it grows
         else:
-            opened = whole_file(path, writer=secrets.token_hex())
+            opened = whole_file(path, writer=secrets.token_hex(), rename=self.put_in_place)
         with opened as file:
             for chunk in _body(http):
                 file.write(chunk)

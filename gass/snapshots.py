@@ -126,7 +126,7 @@ class Snapshots:
             return None
         if latest and latest.status == status:
             return latest
-        is_settled = (status.modified or 0) < time.time() - status.tick
+        is_settled = path.stat().st_ctime < time.time() - status.tick
         saved = Saved(status, self._content_of(path, status.size or 0))
         self._used += len(saved.content or b"")
         # This may run in any thread at any moment, so it takes no lock.

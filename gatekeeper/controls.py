@@ -42,6 +42,11 @@ def collect(kinds: Results, passes_over_files: bool, now: float, job: Job) -> Jo
     return replace(job, collected=job.collected | kinds, collected_at=now)
 
 
+def collect_some(job: Job) -> Job:
+    """Note that the owner has the files that `gramway wait` brings. The others go on waiting."""
+    return replace(job, expects_fetch=False)
+
+
 def hold(step: Hold, job: Job) -> Job:
     if step not in job.holds and not _is_ahead(step, job):
         is_running = step is Hold.START and job.is_with_adapter

@@ -61,7 +61,9 @@ async def expire_for_ever(
 
 
 def _lift_last_hold(job: Job) -> Job:
-    """Let the clean-up run, which finds out whether the job has results."""
+    """Let the clean-up run, unless the hold is all that keeps files which nobody has fetched."""
+    if job.uncollected and not job.expects_fetch:
+        return job
     return replace(job, holds=job.holds & ~Hold.CLEAN_UP)
 
 
@@ -72,7 +74,8 @@ def _expire(cutoff: float, job: Job) -> Job:
 
 
 def _remove_results(now: float, job: Job) -> Job:
-    if job.discard or job.files is not Files.KEPT or not job.uncollected:
+    is_settled = job.files is Files.KEPT or (job.held_before and not job.expects_fetch)
+    if not (is_settled and job.uncollected):
         return job
     kinds = " and ".join(job.uncollected.words)
     log.info("job %d: removing its unfetched %s, as keep_results_days says", job.id, kinds)

@@ -124,7 +124,12 @@ class Jobs:
     # Results
 
     async def send_output(
-        self, job: Job, asked: OutputRequest, send: Callable[[ManagerLink], Awaitable[int]]
+        self,
+        job: Job,
+        asked: OutputRequest,
+        send: Callable[[ManagerLink], Awaitable[int]],
+        *,
+        is_peek: bool = False,
     ) -> None:
         """Have `send` pass a kept stream on, and note that it has been read if that was all.
 
@@ -136,7 +141,7 @@ class Jobs:
             job = self._store.job(job.id)
             size = job.stdout_size if asked.stream == "stdout" else job.stderr_size
             is_only_tail = asked.lines is not None and start > 0
-            if 0 < size <= start + count and not is_only_tail:
+            if 0 < size <= start + count and not (is_peek or is_only_tail):
                 kind = Results[asked.stream.upper()]
                 await self._store.change(
                     job.id, partial(controls.collect, kind, False, time.time())
@@ -148,13 +153,20 @@ class Jobs:
         await self._effects.until(job.id, lambda job: not job.needs_manager)
 
     async def collect(
-        self, job: Job, kinds: Results, moved: Moved | None, *, passes_over_files: bool
+        self,
+        job: Job,
+        kinds: Results,
+        moved: Moved | None,
+        *,
+        passes_over_files: bool,
+        is_partial: bool,
     ) -> None:
         """Note that the owner has these results, and wait until the fetched files are removed."""
 
         def edit(job: Job) -> Job:
             if moved and job.moved_out == "null":
                 job = replace(job, moved_out=json.dumps(vars(moved)))
+            job = controls.collect_some(job) if is_partial else job
             return controls.collect(kinds, passes_over_files, time.time(), job)
 
         await self.await_clean_up(await self._store.change(job.id, edit))

@@ -84,6 +84,8 @@ def fetched(files: list[Path], job: Json) -> str:
         words = f"fetched {len(files):,} files into {os.path.commonpath(files)}"
     else:
         words = "no files are waiting"
+        if not ((results := results_in(job)).expects_fetch or results.is_cleaned):
+            words += "; gramway ls shows the directory in which it ran"
     unread = [each for each in results_in(job).waiting if each != "files"]
     return f"{words}; gramway logs shows its {' and '.join(unread)}" if unread else words
 

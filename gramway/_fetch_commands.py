@@ -69,7 +69,7 @@ class Fetcher:
         The files of a job that has failed may be half written, so they stay at the site.
         """
         is_done = job.facts["state"] == State.DONE.name
-        return _exit_status(self.fetch(job, Options(with_files=is_done), whose))
+        return _exit_status(self.fetch(job, Options(with_files=is_done, has_stayed=True), whose))
 
 
 @contextmanager
@@ -95,7 +95,7 @@ def end_run(given: Namespace, job: ApiJob, *, is_named: bool) -> int:
         results.leftovers.expect(job)
         try:
             if is_named:
-                fetched = results.fetch_quietly(job, Options(with_files=is_done))
+                fetched = results.fetch_quietly(job, Options(with_files=is_done, has_stayed=True))
             else:
                 patiently(partial(job.collect, ["files"] if is_done else []))
                 if not results_in(job.facts).has_files:
@@ -139,7 +139,7 @@ def wait(given: Namespace) -> int:
 
 
 def _is_for_wait(job: ApiJob) -> bool:
-    """Return False for files that were meant for a URL. They come only with `gramway fetch`."""
+    """Return False for files that come only with `gramway fetch`, such as those for a URL."""
     results = results_in(job.facts)
     return results.expects_fetch or not results.has_files or bool(pending.plan_of(job.contact))
 
@@ -184,7 +184,7 @@ def fetch(given: Namespace) -> int:
 
 def _fetch_one(given: Namespace, results: Fetcher, job: ApiJob, whose: str) -> int:
     plan = pending.last_plan_of(job.contact)
-    fetched = results.fetch(job, Options(plan=plan, to=given.to, again=True), whose)
+    fetched = results.fetch(job, Options(plan=plan, to=given.to, is_explicit=True), whose)
     if not given.json and (fetched.files or not fetched.error):
         print(printable(f"{job.facts['id']}: {_display.fetched(fetched.files, job.facts)}"))
     return _exit_status(fetched)

@@ -15,8 +15,9 @@ from clients.api_job import ApiJob, results_in, status_in
 from clients.patience import PATIENCE_SECONDS, is_passing, patiently
 from clients.requests import STREAMS, for_rerun
 from clients.results import pending
-from clients.results.fetch import Options, fetch_results
+from clients.results.fetch import Options, fetch_results, was_fetched
 from clients.results.plan import OutputPlan
+from gass.relay import shown
 from gram.errors import Code, GramError
 from gram.job_json import Json
 from gram.messages import OutputRequest
@@ -79,6 +80,7 @@ class Status:
         results = results_in(facts)
         converted: Json = {
             "command": facts.get("command", ""),
+            "reason": facts["reason"] and shown(facts["reason"]),
             "results_waiting": results.waiting,
             "results_removed": results.removed,
             "directory": results.directory or None,
@@ -216,14 +218,18 @@ class Job:
         """
         if not self.status().has_ended:
             raise GramError(Code.NOT_NOW, f"the job is still {self.last_status.state}; wait for it")
+        is_repeat = was_fetched(self._job)
         plan = self._outputs or pending.last_plan_of(self._job.contact)
         fetched = fetch_results(
-            self._job, Options(plan=plan, to=os.fspath(to) if to else None, again=True)
+            self._job, Options(plan=plan, to=os.fspath(to) if to else None, is_explicit=True)
         )
         for notice in fetched.notices:
             warnings.warn(notice, stacklevel=2)
         if fetched.error:
             raise fetched.error
+        if is_repeat and not fetched.files:
+            message = "the job's results have been fetched before, and the site no longer has them"
+            raise GramError(Code.OUTPUT_NOT_KEPT, message)
         return fetched.files
 
     def output(self, stream: Stream = "stdout", *, offset: int = 0) -> bytes:

@@ -4,11 +4,9 @@ import os
 import queue
 import re
 import time
-import warnings
 from collections import defaultdict
 from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass
 from datetime import datetime
 from functools import lru_cache
 from pathlib import Path
@@ -18,18 +16,16 @@ from clients import requests
 from clients.api import Api
 from clients.api_job import changes_at, events_at, jobs_at, listen
 from clients.defaults import with_defaults
-from clients.desk import Desk
 from clients.files import sources_of
 from clients.index import contact_named
 from clients.results.plan import OutputPlan
-from clients.unstaged import UnstagedJobs
 from clients.user import User
-from gass.snapshots import Snapshot, Snapshots
 from gram.contacts import JobContact, ServiceContact
 from gram.errors import Code, GramError
 from gram.job_json import Json
 from gram.reading import parse_request
 from gramway._job import AnyPath, Job, State, Status
+from gramway._sender import Prepared, Sender
 from gsi.credential import current_proxy, read_proxy
 from gsi.errors import GsiError
 from gsi.trust import TrustFolder
@@ -86,29 +82,6 @@ def local(path: AnyPath) -> Concatenation | Literal | Variable:
     return requests.our_file(os.fspath(path))
 
 
-@dataclass(frozen=True)
-class _Prepared:
-    """A job that is ready to be sent."""
-
-    asked: Json
-    inputs: Snapshot | None
-    outputs: OutputPlan | None
-
-    @property
-    def reads_files(self) -> bool:
-        """True if it has an input that was too large to be copied, and so must not change yet."""
-        return bool(self.inputs and not self.inputs.is_whole)
-
-
-class _Sender:
-    """What one process needs to submit jobs and serve their files. It has threads."""
-
-    def __init__(self, api: Api) -> None:
-        self.pid, self.snapshots = os.getpid(), Snapshots()
-        self.desk = Desk(api, self.snapshots, warnings.warn)
-        self.unstaged = UnstagedJobs(api, self.snapshots)
-
-
 class Site:
     """Get one from `connect`. Any thread or forked process may use it.
 
@@ -121,7 +94,7 @@ class Site:
         paths: tuple[str | None, str | None] = (None, None),
         facts: Json | None = None,
     ) -> None:
-        self._api, self._paths, self._own_sender = api, paths, _Sender(api)
+        self._api, self._paths, self._own_sender = api, paths, Sender(api)
         facts = facts or api.ask("GET", "")
         self.services: tuple[str, ...] = tuple(facts["services"])
         self.applications: tuple[str, ...] = tuple(facts["applications"])
@@ -134,20 +107,17 @@ class Site:
         return self
 
     def __exit__(self, error_type: object, *_: object) -> None:
-        self._sender.desk.close() if error_type else self.close()
+        self._sender.close(waits=not error_type)
 
     @property
-    def _sender(self) -> _Sender:
+    def _sender(self) -> Sender:
         if self._own_sender.pid != os.getpid():  # a fork has left its threads behind
-            self._own_sender = _Sender(self._api)
+            self._own_sender = Sender(self._api, is_forked=True)
         return self._own_sender
 
     def close(self) -> None:
         """Wait until your jobs have their `local` inputs, and disconnect. The jobs run on."""
-        try:
-            self._sender.unstaged.await_all()
-        finally:
-            self._sender.desk.close()
+        self._sender.close(waits=True)
 
     def submit(
         self,
@@ -165,7 +135,7 @@ class Site:
     ) -> list[Job | GramError]:
         """Each is RSL or a dict of attributes. One that is refused has its error in its place."""
         results: dict[int, Job | GramError] = {}
-        unsent: dict[int, _Prepared] = {}
+        unsent: dict[int, Prepared] = {}
         for index, each in enumerate(descriptions):
             try:
                 unsent[index] = self._prepare(with_defaults(request_of(each, {})), service)
@@ -182,20 +152,20 @@ class Site:
     def _submit_one(self, request: Boolean, service: str | None) -> Job:
         prepared = self._prepare(request, service)
         job = self._job_from(prepared, self._sender.desk.submit(prepared.asked))
-        self._await_inputs([job] if prepared.reads_files else [])
+        self._await_inputs([job] if self._sender.must_wait_for(prepared) else [])
         return job
 
-    def _submit_batch(self, jobs: dict[int, _Prepared]) -> dict[int, Job | GramError]:
+    def _submit_batch(self, jobs: dict[int, Prepared]) -> dict[int, Job | GramError]:
         answers = self._sender.desk.submit_many([each.asked for each in jobs.values()])
         results = {
             index: answer if isinstance(answer, GramError) else self._job_from(prepared, answer)
             for (index, prepared), answer in zip(jobs.items(), answers, strict=True)
         }
-        reading = (job for index, job in results.items() if jobs[index].reads_files)
+        reading = (job for index, job in results.items() if self._sender.must_wait_for(jobs[index]))
         self._await_inputs([job for job in reading if isinstance(job, Job)])
         return results
 
-    def _prepare(self, request: Boolean, service: str | None) -> _Prepared:
+    def _prepare(self, request: Boolean, service: str | None) -> Prepared:
         sender, inputs = self._sender, None
         name = service or self._api.site.service
         plain = name.partition("@")[0]
@@ -207,11 +177,11 @@ class Site:
             sender.unstaged.make_room()
             inputs = sender.snapshots.take(sources_of(request))
         asked = sender.desk.submission(sender.desk.serving(request, inputs), name)
-        return _Prepared(asked, inputs, OutputPlan.of(request))
+        return Prepared(asked, inputs, OutputPlan.of(request))
 
-    def _job_from(self, prepared: _Prepared, facts: Json) -> Job:
+    def _job_from(self, prepared: Prepared, facts: Json) -> Job:
         if prepared.inputs:
-            self._sender.unstaged.add(facts, prepared.inputs)
+            self._sender.serve_inputs(facts, prepared.inputs)
         return Job(self, facts, prepared.outputs)
 
     def _await_inputs(self, jobs: list[Job]) -> None:

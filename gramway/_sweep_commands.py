@@ -142,7 +142,8 @@ def _as_they_reach(
                 left.remove(ticket)
                 dispatch.leave(ticket)
                 reached.append(ticket)
-        while reached and not dispatch.is_reading_files:  # which one's results might replace
+        # A result must not replace an input that another job has yet to get.
+        while reached and not dispatch.is_reading_files:
             yield reached.popleft()
         if not left:
             return

@@ -64,30 +64,30 @@ def _report(space: Workspace, job: Job, left: _Left) -> Report:
 
 def _clean_up_where_it_ran(space: Workspace, job: Job, log: JobLog) -> _Left:
     description = space.description
-    has_failed = job.failure_code not in (0, Code.USER_CANCELLED)
-    is_unsent = job.has_run and job.stages_out and has_failed
-    if not is_unsent:
+    # What the owner has asked to have deleted is spared, unless the owner has ended the job.
+    is_cut_short = job.has_run and job.has_unsent_files and job.failure_code != Code.USER_CANCELLED
+    if not is_cut_short:
         _remove_named_files(space, job, log)
     _release_inputs(space)
     if space.is_remote:
         space.disk.remove_tree(space.there)
-    left = _what_stays(space, job, is_unsent) if job.is_cleared else _Left.NOTHING
+    left = _what_stays(space, job, is_cut_short) if job.is_cleared else _Left.NOTHING
     if description.is_fresh and left is _Left.NOTHING:
         space.disk.remove_tree(description.directory)
-    needs_scratch = left is not _Left.NOTHING and (is_unsent or description.results)
+    needs_scratch = left is not _Left.NOTHING and (is_cut_short or description.results)
     if description.scratch and not needs_scratch:
         space.disk.remove_tree(description.scratch)
     return left
 
 
-def _what_stays(space: Workspace, job: Job, is_unsent: bool) -> _Left:
+def _what_stays(space: Workspace, job: Job, is_cut_short: bool) -> _Left:
     """Decide what stays. Inputs are removed here if only passed-over files are to stay."""
     description = space.description
-    keeps_scratch = is_unsent and description.scratch is not None
+    keeps_scratch = is_cut_short and description.scratch is not None
     if job.discard or not (description.is_fresh or description.results or keeps_scratch):
         return _Left.NOTHING
     files = ResultFiles(space)
-    if Results.FILES in job.collected:
+    if job.has_its_files:
         if keeps_scratch:
             return _Left.PASSED_OVER
         if not (description.is_fresh and job.passes_over_files):
@@ -127,7 +127,7 @@ def _remove_named_files(space: Workspace, job: Job, log: JobLog) -> None:
 
     A file that is also named as a result is removed when it has been fetched.
     """
-    description, is_fetched = space.description, Results.FILES in job.collected
+    description, is_fetched = space.description, job.has_its_files
     is_at_end = job.files is Files.IN_USE and space.needs_clean_up.exists()
 
     def is_due(path: Path) -> bool:

@@ -19,6 +19,7 @@ class Entry(NamedTuple):
     mode: int
     size: int
     modified: float
+    changed: float = 0  # no program can set this time; SFTP does not give it
 
     @property
     def is_folder(self) -> bool:
@@ -69,7 +70,7 @@ class Disk(Protocol):
     def make_folder(self, path: Path) -> None:
         """One that is ours alone. It may be there already."""
 
-    def set_modified(self, path: Path, time: int) -> None: ...
+    def set_modified(self, path: Path, time: float) -> None: ...
 
     def remove(self, path: Path) -> None:
         """It may be gone already."""
@@ -88,7 +89,7 @@ class LocalDisk:
     def entry(self, path: Path) -> Entry | None:
         with suppress(OSError, ValueError):
             status = path.stat()
-            return Entry(status.st_mode, status.st_size, status.st_mtime)
+            return Entry(status.st_mode, status.st_size, status.st_mtime, status.st_ctime)
         return None
 
     def may(self, path: Path, access: int) -> bool:
@@ -102,7 +103,9 @@ class LocalDisk:
         for name in self.names(folder):
             with suppress(FileNotFoundError):
                 status = (folder / name).lstat()
-                entries[name] = Entry(status.st_mode, status.st_size, status.st_mtime)
+                entries[name] = Entry(
+                    status.st_mode, status.st_size, status.st_mtime, status.st_ctime
+                )
         return entries
 
     def real_path(self, path: Path) -> Path:
@@ -142,7 +145,7 @@ class LocalDisk:
         if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid():
             raise OSError(f"someone else has taken the name {path.name}")
 
-    def set_modified(self, path: Path, time: int) -> None:
+    def set_modified(self, path: Path, time: float) -> None:
         os.utime(path, (time, time))
 
     def remove(self, path: Path) -> None:

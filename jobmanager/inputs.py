@@ -2,7 +2,6 @@
 
 import json
 import os
-from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from itertools import zip_longest
@@ -11,7 +10,8 @@ from pathlib import Path
 from jobmanager.disk import Entry, LocalDisk
 from jobmanager.workspace import Workspace
 
-_COARSEST_SECONDS = 2  # the step in which the least exact disks count a file's time
+# Some disks count a file's time in whole seconds or in twos, and so does SFTP.
+_COARSE_STEP_SECONDS, _FINE_STEP_SECONDS = 2.0, 2e-6
 
 
 class Inputs:
@@ -32,33 +32,53 @@ class Inputs:
             with suppress(OSError):  # opening a file makes NFS ask its server about it
                 space.disk.reader(path).close()
             entry = space.disk.entry(path) or entry
-        return version == [entry.size, entry.modified]
+        return version == _version_of(entry)
 
 
 def record_inputs(space: Workspace, staged: Iterable[Path]) -> None:
     """Note the size and time of each staged file, once all of them are in place."""
     program = _place_program(space)
-    by_folder = defaultdict(set)
-    for path in [*staged, *([program] if program != space.executable else [])]:
-        by_folder[path.parent].add(path.name)
-    entries = {
-        folder / name: entry
-        for folder, names in by_folder.items()
-        for name, entry in space.disk.entries(folder).items()
-        if name in names
+    paths = {*staged, *([program] if program != space.executable else [])}
+    entries = _entries_of(space, paths)
+    if any(each.modified % 1 for each in entries.values()):
+        _set_back(space, entries, _FINE_STEP_SECONDS)
+    elif space.own_directory:
+        _set_back(space, entries, _COARSE_STEP_SECONDS)
+    else:  # `make` would take a new input for older than the results of an earlier job
+        paths = set()
+    versions = {
+        os.path.normpath(path): _version_of(entry)
+        for path, entry in _entries_of(space, paths).items()
     }
-    newest = max((each.modified for each in entries.values()), default=0)
-    versions = {}
-    for path, entry in entries.items():
-        modified = entry.modified
-        # A change that the job makes at once could otherwise leave the time as it is.
-        if entry.is_file and modified > newest - _COARSEST_SECONDS:
-            with suppress(OSError):
-                space.disk.set_modified(path, earlier := int(modified) - _COARSEST_SECONDS)
-                modified = earlier
-        versions[os.path.normpath(path)] = [entry.size, modified]
     record = json.dumps({"files": versions, "program": str(program)})
     LocalDisk(space.job_id).write(space.inputs, [record.encode()], 0o600)
+
+
+def _version_of(entry: Entry) -> list[float]:
+    return [entry.size, entry.modified, entry.changed]
+
+
+def _entries_of(space: Workspace, paths: set[Path]) -> dict[Path, Entry]:
+    return {
+        folder / name: entry
+        for folder in {each.parent for each in paths}
+        for name, entry in space.disk.entries(folder).items()
+        if folder / name in paths
+    }
+
+
+def _set_back(space: Workspace, entries: dict[Path, Entry], step: float) -> None:
+    """Give each file a slightly earlier time, which no other file of its size has.
+
+    Its time then changes if the job writes to it at once, or renames another input over it.
+    """
+    earliest: dict[int, float] = {}
+    for path, entry in sorted(entries.items(), key=lambda pair: -pair[1].modified):
+        if entry.is_file:
+            time = min(entry.modified, earliest.get(entry.size, entry.modified)) - step
+            earliest[entry.size] = time
+            with suppress(OSError):
+                space.disk.set_modified(path, time)
 
 
 def _place_program(space: Workspace) -> Path:

@@ -95,7 +95,6 @@ class Job:
     title: str = ""
     command: str = ""  # its program and arguments, shortened for lists
     directory: str = ""  # the fresh or scratch directory that the site makes for it, if any
-    expects_fetch: bool = False  # its results are to be fetched, as opposed to being staged out
     application: str = ""
     project: str = ""
     count: int = 1
@@ -125,6 +124,7 @@ class Job:
     cleared_at: float | None = None  # set before its submission, so: it may have been submitted
     world: str = ""  # a `World`, as JSON, once it is to be released
     discard: bool = False  # nothing of it is to be kept
+    expects_fetch: bool = False  # `gramway wait` brings its files; otherwise only `fetch` does
     collected: Results = Results(0)  # noqa: RUF009 - those that its owner has fetched or read
     collected_at: float | None = None
     passes_over_files: bool = False  # its owner has left some of the files that it made
@@ -285,10 +285,16 @@ class Job:
         return self.started_at is not None or self.exit_code is not None
 
     @property
+    def has_unsent_files(self) -> bool:
+        """True if it was to stage files out, and has failed for any reason."""
+        return self.state is State.FAILED and self.is_cleared and self.stages_out
+
+    @property
     def may_have_files(self) -> bool:
         """True if a job that has ended may have files to fetch. Its clean-up finds out."""
-        is_unsent = self.state is State.FAILED and bool(self.directory) and self.stages_out
-        return self.is_cleared and (self.expects_fetch or is_unsent) and not self.has_its_files
+        is_spared = self.has_unsent_files or self.held_before is Hold.CLEAN_UP
+        has_files = self.expects_fetch or (is_spared and bool(self.directory))
+        return self.is_cleared and has_files and not self.has_its_files
 
     @property
     def has_its_files(self) -> bool:
@@ -368,6 +374,7 @@ class Job:
             "directory": self.directory if self.directory and has_directory else None,
             "passed_over": self._has_other_files,
             "expects_fetch": self.expects_fetch,
+            "unsent": self.has_unsent_files,
             "cleaned": self.discard,
             "removed": self.removed.words,
             "removed_at": moment(self.removed_at) if self.removed_at else None,

@@ -37,7 +37,10 @@ class Found(NamedTuple):
 
 
 class ResultFiles:
-    """The files in a job's directory, less the inputs that the job has not changed."""
+    """The files in a job's directory, less the inputs that the job has not changed.
+
+    In its methods, `may_leave` says that a name or a link may lead out of that directory.
+    """
 
     def __init__(self, space: Workspace) -> None:
         self._space, self._disk, self._inputs = space, space.disk, Inputs(space)
@@ -45,10 +48,12 @@ class ResultFiles:
 
     def default_names(self) -> Mapping[str, Path]:
         """Return the names to fetch if the owner gives none, each with its path."""
-        description = self._space.description
-        if description.results or self._space.own_directory:
-            return description.results or {EVERYTHING: self._directory}
-        return self.staged_out_names()
+        space, named = self._space, self._space.description.results
+        if space.own_directory and not named:
+            return {EVERYTHING: self._directory}
+        if named and not space.assignment.job.has_unsent_files:
+            return named
+        return {**named, **self.staged_out_names()}
 
     def staged_out_names(self) -> Mapping[str, Path]:
         sources = (each.source for each in self._space.description.stage_out)
@@ -111,33 +116,35 @@ class ResultFiles:
         requested, selected = self.default_names(), dict[tuple[str, str], Found]()
         for name in requested if names is None else names:
             source = requested.get(name, self._directory / name)
-            is_free = name in requested and source != self._directory
-            for each in islice(self._named(name, source, is_free, folders), MAX_FILES + 1):
+            may_leave = name in requested and source != self._directory
+            for each in islice(self._named(name, source, may_leave, folders), MAX_FILES + 1):
                 selected.setdefault((os.path.normpath(each.source), each.path), each)
             if len(selected) > MAX_FILES:
-                raise GramError(Code.STAGING_OUT, f"cannot fetch them: {too_many_files()}")
+                raise GramError(
+                    Code.STAGING_OUT, f"the results cannot be fetched: {too_many_files()}"
+                )
         return list(selected.values())
 
-    def _named(self, name: str, source: Path, is_free: bool, folders: bool) -> Iterator[Found]:
+    def _named(self, name: str, source: Path, may_leave: bool, folders: bool) -> Iterator[Found]:
         top = Found(name, "" if name.rstrip("/") in (".", "..", "~") else source.name, source)
-        if not is_free and not self._is_inside(source):
+        if not may_leave and not self._is_inside(source):
             yield top._replace(error="it is outside the job's directory")
         elif source == self._directory or top.path in ("", ".."):
-            inner = self._contents(top._replace(path=""), is_free, 0, folders=folders)
+            inner = self._contents(top._replace(path=""), may_leave, 0, folders=folders)
             yield from (each for each in inner if not (each.entry and each.entry.is_folder))
         elif entry := self._disk.entry(source):
             if entry.is_folder:
-                yield from self._expanded(top, entry, is_free, 0)
+                yield from self._expanded(top, entry, may_leave, 0)
             elif entry.is_file:
                 yield top._replace(entry=entry, is_input=self._inputs.is_unchanged(source, entry))
             else:
                 yield top._replace(error="it is neither a file nor a folder")
         elif is_pattern(source.name):
-            yield from self._matching(top, is_free)
+            yield from self._matching(top, may_leave)
         else:
             yield top._replace(error="there is no such file", is_missing=True)
 
-    def _matching(self, pattern: Found, is_free: bool) -> Iterator[Found]:
+    def _matching(self, pattern: Found, may_leave: bool) -> Iterator[Found]:
         folder, entries = pattern.source.parent, {}
         try:
             with suppress(FileNotFoundError, NotADirectoryError):
@@ -149,10 +156,10 @@ class ResultFiles:
             yield pattern._replace(error="nothing there matches it", is_missing=True)
         for name in names:
             found = Found(pattern.name, name, folder / name)
-            yield from self._expanded(found, entries[name], is_free, 0)
+            yield from self._expanded(found, entries[name], may_leave, 0)
 
     def _contents(
-        self, folder: Found, is_free: bool, depth: int, *, folders: bool = True
+        self, folder: Found, may_leave: bool, depth: int, *, folders: bool = True
     ) -> Iterator[Found]:
         try:
             entries = self._listing(folder.source, depth)
@@ -163,27 +170,27 @@ class ResultFiles:
             return
         for name, entry in entries.items():
             inner = Found(folder.name, os.path.join(folder.path, name), folder.source / name)
-            yield from self._expanded(inner, entry, is_free, depth + 1, folders=folders)
+            yield from self._expanded(inner, entry, may_leave, depth + 1, folders=folders)
 
     def _expanded(
-        self, found: Found, entry: Entry, is_free: bool, depth: int, *, folders: bool = True
+        self, found: Found, entry: Entry, may_leave: bool, depth: int, *, folders: bool = True
     ) -> Iterator[Found]:
         source = found.source
         if is_partial(source.name) or self._inputs.is_unchanged(source, entry):
             return
-        target = self._target_of(source, is_free) if stat.S_ISLNK(entry.mode) else entry
+        target = self._target_of(source, may_leave) if stat.S_ISLNK(entry.mode) else entry
         if target and target.is_file:
             yield found._replace(entry=target)
         elif target and target.is_folder and folders:
             yield found._replace(entry=target)
-            yield from self._contents(found, is_free, depth)
+            yield from self._contents(found, may_leave, depth)
 
-    def _target_of(self, link: Path, is_free: bool) -> Entry | None:
+    def _target_of(self, link: Path, may_leave: bool) -> Entry | None:
         """Return what a link leads to, or None if the link must not be followed."""
         with suppress(OSError):
             parent, real = self._disk.real_path(link.parent), self._disk.real_path(link)
             is_loop = parent.is_relative_to(real)
-            if not is_loop and (is_free or self._is_inside(link)):
+            if not is_loop and (may_leave or self._is_inside(link)):
                 return self._disk.entry(link)
         return None
 

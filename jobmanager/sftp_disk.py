@@ -125,7 +125,7 @@ class SftpDisk:
         if reply.status:
             raise OSError(reply.complaint)
 
-    def set_modified(self, path: Path, time: int) -> None:
+    def set_modified(self, path: Path, time: float) -> None:
         self._sftp.utime(bytes(path), (time, time))
 
     def remove(self, path: Path) -> None:

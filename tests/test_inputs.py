@@ -98,10 +98,10 @@ def held_node():
     Path("w.dag").write_text("JOB A a.rsl\nSCRIPT PRE A write first\n")
 
 
-def contact_of_node(other_than=None):
+def contact_of_node():
     def look():
         jobs = (record := records_in(Path("w.dag.journal")).get("A")) and record.jobs
-        return jobs and jobs[0]["contact"] != other_than and jobs[0]["contact"]
+        return jobs and jobs[0]["contact"]
 
     return eventually(look)
 
@@ -168,10 +168,74 @@ def test_library_jobs_that_stage_out_one_name_have_a_directory_each(client):
     assert [Path(f"out{number}").read_text() for number in range(2)] == ["0\n", "1\n"]
 
 
-def test_a_request_whose_program_is_in_the_home_folder_runs_there(site, client):
+def test_a_program_from_the_home_folder_gets_a_fresh_directory_too(site, client):
     executable(site.home / "at-home", "pwd >where")
     job = client.submit(executable="at-home", file_stage_out=[("where", gramway.local("where"))])
-    assert (job.wait().exit_code, Path("where").read_text()) == (0, f"{site.home}\n")
+    assert job.wait().exit_code == 0
+    assert Path("where").read_text() == f"{site.home}/gramway-jobs/{job.id}\n"
+
+
+def test_a_new_input_is_newer_than_the_last_job_s_result(site):
+    line = "--dir", Path("work").absolute(), "--in", "in", "--out", "out", "/bin/sh", "-c"
+    for text in "123":
+        Path("in").write_text(text)
+        site.gramway("run", *line, "[ out -nt in ] || cp in out", check=True)
+        assert Path("out").read_text() == text
+
+
+def test_a_program_that_just_ends_has_sent_its_inputs(site, client):
+    Path("params").write_text("sent")
+    job = "executable='/bin/cat', stdin=gramway.local('params')"
+    program = f"import gramway; print(*(gramway.connect().submit({job}).id for _ in range(4)))"
+    ids = site.command(sys.executable, "-c", program, check=True).stdout.split()
+    assert outputs_of(map(client.job, ids)) == ["sent"] * 4
+
+
+def test_pre_scripts_that_write_one_file_wait_for_their_turn(site):
+    executable(Path("write"), 'echo "$1" >params')
+    Path("x.sub").write_text("executable = /bin/cat\ninput = params\noutput = $(JOB)\nqueue")
+    Path("x.dag").write_text("".join(f"JOB {n} x.sub\nSCRIPT PRE {n} write {n}\n" for n in "ABC"))
+    site.gramway("dag", "--max-jobs", 1, "x.dag", check=True)
+    assert [Path(name).read_text() for name in "ABC"] == ["A\n", "B\n", "C\n"]
+
+
+def write_parent_and_child(script):
+    executable(Path("make"), f'echo "$1" >r; {script}')
+    Path("make.sub").write_text("executable = make\narguments = $(JOB)\nqueue")
+    Path("use.sub").write_text("executable = /bin/cat\ninput = r\noutput = $(JOB)\nqueue")
+
+
+def test_a_node_does_not_run_on_the_result_of_another_s_parent(site):
+    write_parent_and_child("")
+    Path("x.dag").write_text(
+        "JOB A make.sub\nJOB B make.sub\nJOB CA use.sub\nJOB CB use.sub\n"
+        "PARENT A CHILD CA\nPARENT B CHILD CB\nPRIORITY A 1\n"
+    )
+    for _ in range(2):  # the second command knows it from the journal
+        done = site.gramway("dag", "--max-jobs", 1, "x.dag")
+        assert (done.returncode, "r is not the file that B made" in done.stderr) == (1, True)
+    next(Path().glob("r.*")).replace("r")
+    site.gramway("dag", "x.dag", check=True)
+    assert (Path("CA").read_text(), Path("CB").read_text()) == ("A\n", "B\n")
+
+
+@pytest.mark.parametrize(("to", "seen"), [([], "A\n"), (["--to", "elsewhere"], None)])
+def test_a_node_runs_after_a_fetch_only_if_that_has_put_its_input_in_place(site, to, seen):
+    gate = Pipe("gate")
+    write_parent_and_child(f"read _ <{gate.path} || true")
+    Path("r").write_text("stale\n")
+    Path("w.dag").write_text("JOB A make.sub\nJOB C use.sub\nPARENT A CHILD C\n")
+    with site.spawn("gramway", "dag", "w.dag") as command:
+        job = contact_of_node()
+        gate_is_open = gate.path.open("w")  # so the job has its program
+        command.kill()
+    gate_is_open.close()
+    with site.connect() as client:
+        client.job(job).wait()
+    site.gramway("fetch", job, *to, check=True)
+    done = site.gramway("dag", "w.dag")
+    assert (Path("C").read_text() if Path("C").exists() else None) == seen
+    assert ("put them elsewhere" in done.stderr) is (seen is None)
 
 
 def test_a_queue_is_refused_where_there_is_no_scheduler(new_site):
@@ -281,18 +345,19 @@ SHARED = None
 def submit_in_worker(number):
     Path(f"in{number}").write_text(str(number))
     stdin = gramway.local(f"in{number}")
-    (job := SHARED.submit(executable="/bin/cat", stdin=stdin, count=min(number, 1))).wait()
-    return job
+    return SHARED.submit(executable="/bin/cat", stdin=stdin, count=min(number, 1))
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_site_works_in_the_workers_of_a_pool(client, monkeypatch):
     monkeypatch.setattr(f"{__name__}.SHARED", client)
-    submit_in_worker(1)  # so that the workers inherit open connections
+    submit_in_worker(1).wait()  # so that the workers inherit open connections
     with multiprocessing.get_context("fork").Pool(3) as pool:
-        assert outputs_of(pool.map(submit_in_worker, range(2, 8))) == list("234567")
         with pytest.raises(gramway.Error, match="count") as raised:
             pool.map_async(submit_in_worker, [0]).get(60)
+        jobs = pool.map(submit_in_worker, range(2, 8))
+    assert outputs_of(jobs) == list("234567")  # although the pool has killed its workers
+    jobs[0]._site.close()  # the one that they have been unpickled with
     assert (raised.value.code, outputs_of([submit_in_worker(1)])) == (51, ["1"])
 
 

@@ -11,9 +11,10 @@ from pathlib import Path
 import pytest
 
 import gramway
+from clients.results.download import Download
 from clients.results.plan import OutputPlan
 from fakes import executable
-from gram.errors import GramError
+from gram.errors import Code, GramError
 from lab.ours import BIN, SYSTEM_PATH
 from support import KEPT, Harness, Pipe, Process, eventually, refusal, run, sh
 
@@ -212,6 +213,63 @@ def test_files_that_could_not_be_staged_out_do_not_expire(forgetful):
     assert (forgetful.gramway("fetch", job).returncode, Path("r").read_text()) == (0, "42\n")
 
 
+@pytest.mark.parametrize("place", [[], ["--dir", "own"]], ids=["fresh", "own directory"])
+def test_a_file_for_a_url_waits_although_the_others_have_come(forgetful, place):
+    flags = *place, "--out", "a", "--out", "b=file:/no/such/folder/b"
+    job = ended(forgetful, *flags, "/bin/touch", "a", "b")
+    assert (forgetful.gramway("wait", job).returncode, os.listdir()) == (155, ["a"])
+    pass_an_expiry(forgetful)
+    forgetful.gramway("fetch", job, check=True)
+    assert sorted(os.listdir()) == ["a", "b"]
+
+
+def test_fetch_brings_unsent_files_from_a_directory_of_the_owner_s(site):
+    job = ended(site, "--dir", "own", "--out", "b=file:/no/such/folder/b", "/bin/touch", "b")
+    assert (site.gramway("fetch", job).returncode, os.listdir()) == (0, ["b"])
+
+
+def test_what_a_submit_file_does_not_mention_waits(new_site):
+    site = new_site(QUICK_EXPIRY)
+    executable(Path("sim"), "mkdir d; echo 1 >d/a; echo 2 >b; echo lost; echo why >&2")
+    Path("x.sub").write_text("executable = sim\noutput = /dev/null\nqueue")
+    job = submit(site, "-f", "x.sub")
+    assert site.gramway("wait", job, check=True).stderr.endswith(f"gramway fetch {job}\n")
+    pass_an_expiry(site)
+    assert (site.gramway("wait", "--all").returncode, Path("d").exists()) == (0, False)
+    assert status(site, job)["results"]["waiting"] == ["files", "stderr"]
+    site.gramway("fetch", "--all", cwd="/", check=True)
+    assert files_in().keys() == {"sim", "x.sub", "b", "d/a"}
+    assert status(site, job)["results"]["waiting"] == ["stderr"]
+
+
+def test_a_scratch_folder_that_is_held_before_clean_up_waits(forgetful, new_site):
+    """That is how the commands of the first release run a submit file."""
+    held = sh("echo 42 >r", "(scratch_dir=.)(directory=$(SCRATCH_DIRECTORY))(hold_state=clean-up)")
+    limited = new_site(f"{QUICK_EXPIRY}\nkeep_results_days = 0.00001")
+    kept, removed = (each.submit(held).contact for each in (forgetful, limited))
+    forgetful.gramway("wait", kept, check=True)
+    pass_an_expiry(forgetful)
+    assert (forgetful.gramway("fetch", kept).returncode, files_in()) == (0, {"r": "42\n"})
+    eventually(lambda: status(limited, removed)["results"]["removed"] == ["files"])
+
+
+def test_output_that_could_not_be_saved_has_not_been_read(site):
+    job = ended(site, "/bin/echo", "kept")
+    assert site.command("sh", "-c", f"gramway logs {job} >/dev/full").returncode
+    assert status(site, job)["results"]["waiting"] == ["stdout"]
+    assert site.gramway("logs", job).stdout == "kept\n"
+    eventually(lambda: status(site, job)["results"]["waiting"] == [])
+
+
+@pytest.mark.parametrize("change", ["mv b a", "touch -r a t; cat b >a; touch -r t a; rm t"])
+def test_an_input_that_changes_but_keeps_its_size_is_a_result(site, change):
+    for name in "ab":
+        Path(name).write_text(name)
+    job = ended(site, "--in", "a", "--in", "b", "/bin/sh", "-c", change)
+    site.gramway("wait", job, check=True)
+    assert files_in() == {"a": "b", "b": "b"}
+
+
 @pytest.mark.parametrize("names", [[], ["--out", "r"]], ids=["by staying", "by naming others"])
 def test_files_that_are_passed_over_stay_until_the_job_expires(site, forgetful, names):
     Path("in").touch()
@@ -317,6 +375,51 @@ def test_a_file_that_is_edited_meanwhile_stays(site):
     }
 
 
+def test_a_folder_that_is_moved_into_place_meanwhile_keeps_its_files(site):
+    Path("keep").mkdir()
+    Path("keep/r").write_text("mine")
+    job = ended(site, "--out", "d", "/bin/sh", "-c", "mkdir d; touch d/a d/r")
+    Path("keep").rename("d")
+    site.gramway("wait", job, check=True)
+    assert files_in("d") == {"a": "", "r": "mine", f"r.{job.split('/')[-2][:8]}": ""}
+
+
+def test_files_that_are_staged_out_here_replace_no_edit_and_not_each_other(client):
+    out = {"file_stage_out": [("r", gramway.local("r"))], "hold_state": "start"}
+    jobs = [
+        client.submit(executable="/bin/sh", arguments=["-c", f"echo {n} >r"], **out)
+        for n in range(2)
+    ]
+    Path("r").write_text("mine\n")
+    with pytest.warns(UserWarning, match="saved as r.new"):  # noqa: PT031
+        for job in jobs:
+            job.release()
+            job.wait()
+    assert files_in() == {"r": "mine\n", "r.new": "0\n", "r.new.2": "1\n"}
+
+
+def test_a_job_that_runs_in_this_folder_leaves_one_copy(site):
+    done = site.gramway("run", "--dir", Path.cwd(), "--out", "r", "/bin/touch", "r")
+    assert (done.returncode, done.stderr, os.listdir()) == (0, "", ["r"])
+
+
+def test_fetch_to_replaces_nothing(site):
+    Path("old").mkdir()
+    Path("old/r").write_text("mine")
+    job = ended(site, "--out", "r", "/bin/touch", "r")
+    assert "cannot make the folder" in site.gramway("fetch", job, "--to", "old/r").stderr
+    site.gramway("fetch", job, "--to", "old", check=True)
+    assert sorted(files_in("old").values()) == ["", "mine"]
+
+
+def test_a_file_in_the_place_of_a_folder_s_contents_stays_inside(site):
+    Path("here").mkdir()
+    executable(Path("here/sim"), "echo 42 >out")
+    Path("here/x.sub").write_text("executable = sim\ntransfer_output_files = out/\nqueue")
+    site.gramway("run", "-f", "x.sub", cwd="here", check=True)
+    assert (os.listdir(), Path("here/out").read_text()) == (["here"], "42\n")
+
+
 def test_five_jobs_with_the_same_names_keep_five_results(site):
     executable(Path("sim"), 'echo same >r.txt; echo "$1"')
     Path("x.sub").write_text(
@@ -337,7 +440,11 @@ def test_a_node_replaces_the_results_of_nodes_above_it_and_of_no_others(site):
     nodes = "".join(f"JOB {name} x.sub\n" for name in "ABC")
     Path("x.dag").write_text(f"{nodes}PARENT A CHILD B\nPRIORITY C -1\n")
     site.gramway("dag", "--max-jobs", 1, "x.dag", check=True)
-    assert [each.read_text() for each in sorted(Path().glob("r*"))] == ["B\n", "C\n"]
+    with Path("x.dag").open("a") as file:
+        file.write("JOB D x.sub\n")
+    site.gramway("dag", "x.dag", check=True)
+    assert Path("r").read_text() == "B\n"
+    assert sorted(each.read_text() for each in Path().glob("r.*")) == ["C\n", "D\n"]
 
 
 def test_a_job_from_elsewhere_replaces_nothing(site):
@@ -364,6 +471,18 @@ def test_a_job_cannot_choose_to_replace_what_is_hidden_or_linked(site):
     new = {"in", f"here/.profile.{suffix}", f"here/.config.{suffix}/f", f"here/link.{suffix}/f"}
     assert files_in().keys() - before.keys() == new
     assert os.listdir(directory_of(site, job)).count("out") == 1
+
+
+def test_a_job_cannot_choose_to_change_settings(site):
+    Path("proj/.git").mkdir(parents=True)
+    Path("proj/.git/config").write_text("mine")
+    Path("in").touch()
+    script = "mkdir -p proj/.git; touch proj/.git/config .profile"
+    at_home = {"env": {"HOME": os.getcwd()}, "check": True}
+    job = site.gramway("submit", "--in", "in", "/bin/sh", "-c", script, **at_home).stdout.strip()
+    site.gramway("wait", job, **at_home)
+    assert (Path("proj/.git/config").read_text(), Path(".profile").exists()) == ("mine", False)
+    assert len([*Path().glob(".profile.*"), *Path().glob("proj/.git.*/config")]) == 2
 
 
 @pytest.mark.parametrize(
@@ -441,6 +560,17 @@ def test_the_library_fetches_what_it_can_and_says_what_it_could_not(client):
     with pytest.warns(UserWarning, match="has changed"), pytest.raises(gramway.Error, match='"b"'):
         job.fetch()
     assert files_in() == {"a": "mine", f"a.{job.id[:8]}": ""}
+
+
+def test_the_library_says_when_a_command_has_taken_the_results(site, client):
+    (job := client.submit(executable="/bin/touch", arguments="r", results="r")).wait()
+    site.gramway("fetch", job.id, check=True)
+    assert "have been fetched before" in refusal(job.fetch)[1]
+
+
+def test_an_answer_that_lacks_files_is_not_taken_for_whole():
+    totals = b'{"files": 1, "bytes": 0, "others": 0}\n'
+    assert refusal(list, Download(iter([totals])).entries())[0] == Code.BAD_MESSAGE
 
 
 def test_results_from_store_6_and_pending_outputs_of_format_1_arrive(new_site):

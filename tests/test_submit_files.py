@@ -388,6 +388,7 @@ def test_what_is_not_honoured_is_named(site):
         ("require_gpus = Capability > 8", "require_gpus cannot be honoured"),
         ("environment=\u201cA=1 B=2\u201d", ":2: environment has the typographic quote \u201c"),
         ('arguments = "-m \u2018a b\u2019"', ":2: arguments has the typographic quote \u2018"),
+        ("transfer_input_files = /etc/passwd, /usr/bin/passwd", "arrive under one name"),
         ("cron_month = 1", "cron_month cannot be honoured"),
         ("queue many", '"many" is no number of jobs'),
         ("queue a from (", ":2: this never ends"),
@@ -424,13 +425,13 @@ def test_an_older_job_never_replaces_a_newer_one_s_output(new_site):
         client.job(new).release()
     assert site.gramway("wait", new).returncode == 0
     done = site.gramway("wait", "--all")
-    assert (done.returncode, "so the job's goes to out.1.0" in done.stderr) == (155, True)
+    assert (done.returncode, "is saved as out.1.0" in done.stderr) == (155, True)
     assert [Path(name).read_text() for name in ("out", "made", "made.1.0")] == [
         "new\n",
         "new\n",
         "old\n",
     ]
-    assert "goes to" not in site.gramway("wait", "--all").stderr
+    assert "saved as" not in site.gramway("wait", "--all").stderr
     assert Path("log").read_text().count("Job terminated") == 2
 
 

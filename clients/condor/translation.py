@@ -42,12 +42,13 @@ _MAIL = {
     "complete": ("termination",),
     "always": ("termination", "abort"),
 }
-# HTCondor sets these to the job's number of CPUs, and those to its scratch directory.
+# HTCondor sets these variables to the job's number of CPUs.
 _THREAD_VARIABLES = (
     *("CUBACORES", "GOMAXPROCS", "JULIA_NUM_THREADS", "MKL_NUM_THREADS", "NUMEXPR_NUM_THREADS"),
     *("OMP_NUM_THREADS", "OMP_THREAD_LIMIT", "OPENBLAS_NUM_THREADS", "PYTHON_CPU_COUNT"),
     *("ROOT_MAX_THREADS", "TF_LOOP_PARALLEL_ITERATIONS", "TF_NUM_THREADS"),
 )
+# It sets these to the job's scratch directory.
 _SCRATCH_VARIABLES = (
     *("_CONDOR_SCRATCH_DIR", "TMPDIR", "TMP", "TEMP"),
     *("APPTAINER_CACHEDIR", "SINGULARITY_CACHEDIR"),
@@ -159,7 +160,9 @@ class Translation:
             )
         for name, stream in [("output", "stdout"), ("error", "stderr")]:
             if (path := given.text(name)) and (
-                is_url(path) or not given.flag(f"transfer_{name}", default=True)
+                is_url(path)
+                or path == os.devnull
+                or not given.flag(f"transfer_{name}", default=True)
             ):
                 yield assignment(stream, path)
         sent = [
@@ -172,8 +175,9 @@ class Translation:
             sent += [("executable", given.text("executable"), self._folder)]
             sent += [("jar_files", each, self._directory) for each in given.files("jar_files")]
         if sent:
+            sources: dict[str, str] = {}
             yield assignment(
-                "file_stage_in", *(self._staged(*each) for each in dict.fromkeys(sent))
+                "file_stage_in", *(self._staged(*each, sources) for each in dict.fromkeys(sent))
             )
 
     def _source(self, name: str, text: str, start: Path, cure: str = "correct it") -> Text | str:
@@ -184,11 +188,16 @@ class Translation:
             self._given.refuse(name, f"names {path}, which cannot be read here; {cure}")
         return requests.our_file(path + "/" * (text.endswith("/") or os.path.isdir(path)))
 
-    def _staged(self, name: str, text: str, start: Path) -> Value:
+    def _staged(self, name: str, text: str, start: Path, sources: dict[str, str]) -> Value:
+        """`sources` has the earlier inputs, by the names under which they arrive."""
         source, path = self._source(name, text, start), Path(os.path.abspath(start / text))
         if text.endswith("/"):  # its contents
             return sequence(source, "./")
         last = Path(decode_path(text.partition("?")[0])).name if is_url(text) else path.name
+        whole = text if is_url(text) else str(path)
+        if (other := sources.setdefault(last, whole)) != whole and not os.path.isdir(path):
+            both = f"{quoted(other)} and {quoted(whole)}"
+            self._given.refuse(name, f"names {both}, which would arrive under one name; rename one")
         return sequence(source, f"./{last}" + "/" * os.path.isdir(path))
 
     def _resources(self) -> Iterator[Relation]:

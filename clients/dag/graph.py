@@ -1,5 +1,6 @@
 """A workflow: its nodes, and what must come before what."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -42,15 +43,17 @@ class Node:
     above: list["Link"] = field(default_factory=list)
     below: list["Link"] = field(default_factory=list)
 
-    def comes_after(self, other: "Node") -> bool:
-        """Return True if the other is this node, or must be done before this one starts."""
+    def comes_after(self, name: str) -> bool:
+        """Return True if the named node is this one, or must be done before this one starts."""
+        return any(each.name == name for each in self.with_ancestors())
+
+    def with_ancestors(self) -> Iterator["Node"]:
+        """Yield this node and all above it, the nearest first. Some may come more than once."""
         nodes, seen = [self], set[Link]()
-        for node in nodes:  # the nearest first
-            if node is other:
-                return True
+        for node in nodes:
+            yield node
             nodes += (each for link in node.above if link not in seen for each in link.parents)
             seen.update(node.above)
-        return False
 
 
 @dataclass(eq=False)

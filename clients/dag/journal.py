@@ -82,6 +82,14 @@ class Journal:
             self._about |= (entry := {"is_private": is_private})
             self._append(entry)
 
+    @property
+    def results(self) -> list[Json]:
+        """Return what earlier commands have stored with `note_results`."""
+        return list(self._about.get("results", []))
+
+    def note_results(self, node: str, places: dict[str, str]) -> None:
+        self._append({"by": node, "places": places})
+
     def of(self, node: str) -> Record:
         return self.records.setdefault(node, Record())
 
@@ -117,7 +125,9 @@ def _replay(path: Path, data: bytes) -> tuple[dict[str, Record], Json]:
     try:
         head, *entries = map(json.loads, data.split(b"\n"))
         for entry in [head, *entries]:
-            if "node" not in entry:
+            if "places" in entry:
+                head.setdefault("results", []).append(entry)
+            elif "node" not in entry:
                 head.update(entry)
                 if head["format"] not in (1, FORMAT):
                     raise GramError(Code.IO, f"{path} is of a later gramway; upgrade this one")

@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 from clients.api_job import ApiJob, status_in
 from clients.broker.choosing import Choice
@@ -14,11 +13,12 @@ from clients.condor.user_log import log_submission
 from clients.dag.graph import Node
 from clients.dag.journal import Journal
 from clients.dag.node_files import orders_for
+from clients.dag.node_results import NodeResults
 from clients.dispatch import Dispatch, Ticket
 from clients.patience import is_passing, patiently
 from clients.progress import Tell, once_each
 from clients.results import pending
-from clients.results.fetch import Fetched, Options, fetch_results
+from clients.results.fetch import Fetched, Options, fetch_results, was_fetched
 from clients.results.plan import OutputPlan
 from clients.results.report import Leftovers
 from clients.submission import is_surely_refused
@@ -64,7 +64,7 @@ class NodeJobs:
         self._failures: dict[Node, tuple[int, str]] = {}
         self._unsent: list[Ticket] = []
         self._leftovers = leftovers
-        self._makers: dict[Path, Node] = {}  # of the results that have been fetched
+        self._results = NodeResults(journal)
         self._pool = ThreadPoolExecutor(_FETCHES_AT_ONCE)
         self.is_cancelling = False
 
@@ -75,6 +75,8 @@ class NodeJobs:
             orders = orders_for(node, attempt, pending.next_cluster, self._tell)
             if not orders:
                 raise node.line.fault(f"{node.file} queues no job")
+            for order in orders:
+                self._results.check_inputs(node, order.wanted.request)
             tickets = [self._dispatch.plan(each) for each in orders]
         except GramError as error:
             if is_passing(error):
@@ -185,14 +187,19 @@ class NodeJobs:
 
     def _fetch(self, ticket: Ticket, job: ApiJob, node: Node) -> None:
         """Fetch a job's results in a thread of the pool, and hand the outcome to the main one."""
-        # A file of the same name from a node that is not above this one is a result of its own.
         options = Options(
             plan=ticket.outputs,
             with_files=job.facts["state"] == State.DONE.name and ticket.outputs is not None,
-            is_protected=lambda path: not node.comes_after(self._makers.get(path, node)),
+            is_protected=partial(self._results.is_protected, node),
+            on_arrival=partial(self._results.claim, node),
         )
         try:
-            fetched = fetch_results(job, options)
+            if node.below and was_fetched(job) and not pending.is_in_place(job.contact):
+                pending.forget(job.contact)
+                message = "another command has fetched its results, and put them elsewhere"
+                fetched = Fetched(error=GramError(Code.STAGING_OUT, message))
+            else:
+                fetched = fetch_results(job, options)
         except GramError as error:
             self._dispatch.news.put(error)
         except Exception as error:  # noqa: BLE001 - or the workflow would wait for ever
@@ -200,7 +207,6 @@ class NodeJobs:
                 GramError(Code.BAD_MESSAGE, f"cannot fetch {job.contact}: {error!r}")
             )
         else:
-            self._makers |= dict.fromkeys(fetched.files, node)
             self._dispatch.news.put(partial(self._conclude, ticket, job, fetched))
 
     def _conclude(self, ticket: Ticket, job: ApiJob, fetched: Fetched) -> None:
@@ -210,8 +216,9 @@ class NodeJobs:
             result, why = REMOVED, f"its job failed because {shown(status.reason)}"
         if fetched.error and not result:
             result, why = REMOVED, f"{fetched.error}; see {job.contact}"
+        self._results.record(node := self._flights[ticket].node, fetched.places)
         for notice in fetched.notices:
-            self._tell(f"{printable(self._flights[ticket].node.name)}: {notice}")
+            self._tell(f"{printable(node.name)}: {notice}")
         self._leftovers.note(job, is_incomplete=fetched.error is not None)
         self._land(ticket, result, why)
 

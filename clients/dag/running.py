@@ -34,7 +34,7 @@ class Run:
         leftovers: Leftovers,
     ) -> None:
         self._graph, self._journal, self._dispatch = graph, journal, dispatch
-        self._tell = tell
+        self._tell, self._max_jobs = tell, max_jobs
         self._jobs = NodeJobs(dispatch, journal, tell, self._jobs_ended, leftovers)
         self._countdown = Countdown(graph)
         self._turns = Turns(max_jobs, graph.max_jobs)
@@ -123,7 +123,7 @@ class Run:
         elif record.result is None and not node.is_noop:
             self._turns.join(node)
         elif "POST" in node.scripts:
-            self._scripts_due.append((node, "POST"))
+            self._scripts_due.appendleft((node, "POST"))  # so that no PRE script holds it up
         else:
             self._conclude(
                 node, record.result or 0, self._whys.pop(node, f"its result was {record.result}")
@@ -151,6 +151,7 @@ class Run:
             and len(self._scripts) < _SCRIPTS_AT_ONCE
             and self.stopped_with is None
             and not self._dispatch.is_reading_files  # which a script might rewrite
+            and (self._scripts_due[0][1] == "POST" or self.running < self._max_jobs)
         ):
             node, when = self._scripts_due.popleft()
             program, *words = node.scripts[when].words

@@ -1,22 +1,19 @@
 """Putting one job's results in place on this machine, without overwriting anybody's work."""
 
 import fcntl
-import filecmp
-import itertools
 import json
 import os
-import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
 from clients.keys import holds_key
 from clients.results import pending
+from clients.results.changes import CHANGED, are_equal, free_name, has_changed, has_moved, notice_of
 from gass.files import make_executable, whole_file
-from gass.local import TICK_SECONDS
 from gram.contacts import JobContact
 
 _SYNCS_AT_ONCE = 8
@@ -29,8 +26,9 @@ class Rules:
     top: Path  # the folder for the results
     submitted_at: float
     suffix: str  # for the name of a result whose own name is taken
-    is_repeat: bool  # the results have been fetched before, so equal files are the job's own
-    is_protected: Callable[[Path], bool] = field(default=lambda _: False)
+    drops_copies: bool  # a result is not saved a second time if its place holds the same bytes
+    is_protected: Callable[[Path], bool]
+    on_arrival: Callable[[Path], object]
 
 
 class Journal:
@@ -57,10 +55,8 @@ class Journal:
     def place_of(self, key: str) -> Path | None:
         """Return where a result has gone, unless it has since been changed or removed."""
         place, stamp = self._entries.get(key, ("", None))
-        with suppress(OSError):
-            if place and (_stamp(place) == stamp or stamp is None):
-                return Path(place)
-        return None
+        is_there = os.path.exists(place) and stamp in (None, _stamp(place))
+        return Path(place) if is_there else None
 
 
 @contextmanager
@@ -77,25 +73,30 @@ def _stamp(path: str) -> list[int]:
 
 
 class Arrivals:
-    """Its methods raise `OSError`. A place is a path of the user's, and the site's parts below."""
+    """The files of one fetch. Its methods raise `OSError`.
+
+    They get a place as a path that the user has `chosen`, and the `parts` that the site adds.
+    """
 
     def __init__(self, journal: Journal, rules: Rules) -> None:
-        self._journal, self._rules = journal, rules
-        self.files: dict[str, Path] = {}  # where each has gone
+        self._journal, self._rules, self.suffix = journal, rules, rules.suffix
+        self._has_moved: dict[Path, bool] = {}
+        self.places: dict[Path, Path] = {}  # where each file has gone, by its planned path
         self.set_aside: list[str] = []  # a sentence for each that has got another name
 
     def has(self, name: str, chosen: Path, parts: list[str]) -> bool:
         """Return True if an earlier try has brought this file."""
-        if place := self._journal.place_of(key := _key(name, chosen, parts)):
-            self.files[key] = place
+        if place := self._journal.place_of(_key(name, chosen, parts)):
+            self.places[chosen.joinpath(*parts)] = place
         return place is not None
 
     def make_folder(self, chosen: Path, parts: list[str]) -> Path:
         key = _key("", chosen, parts)
         if not (place := self._journal.place_of(key)):
             place = self.make_folder(chosen, parts[:-1]) / parts[-1] if parts else chosen
-            if obstacle := self._obstacle(place, is_folder=True, is_chosen=not parts):
+            if obstacle := self._obstacle(place, chosen, is_folder=True):
                 place = self._aside(place, obstacle)
+            self._is_in_moved_folder(place)
             place.mkdir(exist_ok=True)
             self._journal.note(key, place)
         return place
@@ -111,18 +112,25 @@ class Arrivals:
         is_expendable: bool = False,
     ) -> None:
         """Write a file. One that `is_expendable` is dropped if its place is taken."""
-        key = _key(name, chosen, parts)
-        place = self.make_folder(chosen, parts[:-1]) / parts[-1] if parts else chosen
-        if obstacle := self._obstacle(place, is_folder=False, is_chosen=not parts):
-            place = self._aside(place, obstacle)
+        key, planned = _key(name, chosen, parts), chosen.joinpath(*parts)
+        place = wanted = self.make_folder(chosen, parts[:-1]) / parts[-1] if parts else chosen
+        if obstacle := self._obstacle(place, chosen, is_folder=False):
+            place = free_name(wanted, self.suffix)
+        self._is_in_moved_folder(place)
 
         def rename(partial: str, target: str) -> None:
             # The choice comes last, since the user may save the file while we download it.
             with pending.locked("arrivals"):
-                if final := self._final_place(Path(partial), Path(target), is_expendable):
+                if copy := self._copy_of(Path(partial), wanted):
+                    os.unlink(partial)
+                    self.places[planned] = copy
+                elif final := self._final_place(Path(partial), Path(target), is_expendable):
+                    if obstacle:
+                        self.set_aside.append(notice_of(wanted, obstacle, final))
                     self._journal.note(key, final, partial)
+                    self._rules.on_arrival(final)
                     os.replace(partial, final)
-                    self.files[key] = final
+                    self.places[planned] = final
                 else:
                     os.unlink(partial)
 
@@ -135,7 +143,7 @@ class Arrivals:
 
     def sync(self) -> None:
         """Get all on disk, since the site is about to delete its own copies."""
-        files = set(self.files.values())
+        files = set(self.places.values())
         folders = {
             folder
             for parent in {each.parent for each in files}
@@ -145,14 +153,17 @@ class Arrivals:
         with ThreadPoolExecutor(_SYNCS_AT_ONCE) as pool:
             list(pool.map(_sync, [*filter(Path.is_file, files), *folders]))
 
-    def _obstacle(self, place: Path, *, is_folder: bool, is_chosen: bool) -> str:
+    def _obstacle(self, place: Path, chosen: Path, *, is_folder: bool) -> str:
         """Say what keeps a result from a place, whenever that was last changed."""
+        is_hidden = chosen == self._rules.top != place and place.name.startswith(".")
+        if is_hidden and place.parent == Path.home():  # programs act on such files by themselves
+            return "would be a hidden file or folder in your home folder"
         if not os.path.lexists(place):
             return ""
-        if not is_chosen:
+        if place != chosen:
             if place.is_symlink():
                 return "is a link here"
-            if place.parent == self._rules.top and place.name.startswith("."):
+            if is_hidden:
                 return "is a hidden file or folder here"
             if holds_key(place) or not (place.is_file() or place.is_dir()):
                 return "is a private key or a special file here"
@@ -160,39 +171,41 @@ class Arrivals:
             return "is a folder here" if place.is_dir() else "is not a folder here"
         return ""
 
-    def _final_place(self, partial: Path, target: Path, is_expendable: bool) -> Path | None:
-        if not target.exists():
-            return target
-        if not (self._has_changed(target, partial) or self._rules.is_protected(target)):
-            return target
-        copies = target, Path(f"{target}.{self._rules.suffix}")
-        if is_expendable or (self._rules.is_repeat and any(_same(partial, c) for c in copies)):
-            return None
-        reason = "has changed since the job was submitted" if self._rules.submitted_at else "exists"
-        return self._aside(target, reason)
+    def _is_in_moved_folder(self, place: Path) -> bool:
+        """A folder is looked at once, before our own files change its times."""
+        if (folder := place.parent) not in self._has_moved:
+            is_ours = folder.is_relative_to(self._rules.top) and folder.is_dir()
+            self._has_moved[folder] = is_ours and (
+                has_moved(folder, self._rules.submitted_at) or self._is_in_moved_folder(folder)
+            )
+        return self._has_moved[folder]
 
-    def _has_changed(self, target: Path, partial: Path) -> bool:
-        """Return True if the file has changed since the submission, by its own disk's clock."""
-        before = time.time()
-        os.utime(partial)
-        now, after = partial.stat().st_ctime, time.time()
-        ahead = max(0, now - after) + min(0, now - before + TICK_SECONDS)
-        return target.stat().st_ctime - ahead > self._rules.submitted_at
+    def _final_place(self, partial: Path, target: Path, is_expendable: bool) -> Path | None:
+        """Return None to drop the file."""
+        rules = self._rules
+        is_taken = target.exists() and (
+            has_changed(target, rules.submitted_at, partial)
+            or self._is_in_moved_folder(target)
+            or rules.is_protected(target)
+        )
+        if not is_taken:
+            return target
+        if is_expendable:
+            return None
+        return self._aside(target, CHANGED if rules.submitted_at else "exists")
+
+    def _copy_of(self, partial: Path, target: Path) -> Path | None:
+        """Return a file that is here already, and makes this one needless."""
+        places = [target, Path(f"{target}.{self.suffix}")] if self._rules.drops_copies else []
+        return next((each for each in places if are_equal(partial, each)), None)
 
     def _aside(self, place: Path, reason: str) -> Path:
-        name = f"{place}.{self._rules.suffix}"
-        names = itertools.chain([name], (f"{name}.{number}" for number in itertools.count(2)))
-        other = Path(next(each for each in names if not os.path.lexists(each)))
-        self.set_aside.append(f"{place} {reason}, so the job's goes to {other.name}")
+        self.set_aside.append(notice_of(place, reason, other := free_name(place, self.suffix)))
         return other
 
 
 def _key(name: str, chosen: Path, parts: list[str]) -> str:
     return f"{name}\0{chosen.joinpath(*parts)}"
-
-
-def _same(first: Path, second: Path) -> bool:
-    return second.is_file() and filecmp.cmp(first, second, shallow=False)
 
 
 def _sync(path: Path) -> None:

@@ -35,6 +35,7 @@ class Download:
             raise _malformed() from None
 
     def entries(self) -> Iterator[Entry]:
+        count = 0
         while (fields := self._line()) is not None:
             try:
                 entry = Entry(
@@ -47,9 +48,12 @@ class Download:
             except (KeyError, TypeError, ValueError):
                 raise _malformed() from None
             self._left = entry.size if entry.kind == "file" else 0
+            count += entry.kind in ("file", "skipped", "error")
             yield entry
             for _ in self.content():
                 pass
+        if count < self.files:
+            raise _malformed()
 
     def content(self) -> Iterator[bytes]:
         """Yield the bytes of the last entry."""

@@ -27,16 +27,28 @@ class Options:
     plan: OutputPlan | None = None  # for a job that has none among the user's pending outputs
     to: str | None = None  # a folder in place of the plan's
     with_files: bool = True  # if not, only a submit file's streams and log are written
-    again: bool = False  # also fetch files that the site still has, although they are not waiting
+    is_explicit: bool = False  # it is `fetch`, which brings more than `wait` does
+    has_stayed: bool = False  # it is `run`, so the user passes over what the plan leaves out
     on_progress: Callable[[Moved], object] = field(default=lambda _: None)
     is_protected: Callable[[Path], bool] = field(default=lambda _: False)
+    on_arrival: Callable[[Path], object] = field(default=lambda _: None)
 
 
 @dataclass(frozen=True)
 class Fetched:
-    files: list[Path] = field(default_factory=list)
+    places: dict[Path, Path] = field(default_factory=dict)  # each file, by its planned path
     notices: list[str] = field(default_factory=list)  # about files that have got other names
     error: GramError | None = None  # why some results have not come
+
+    @property
+    def files(self) -> list[Path]:
+        return list(self.places.values())
+
+
+def was_fetched(job: ApiJob) -> bool:
+    """Return True if some command or program has fetched files of the job, and none are waiting."""
+    results = results_in(job.facts)
+    return results.expects_fetch and not results.has_files and bool(job.facts["staged_out"])
 
 
 def fetch_results(job: ApiJob, options: Options) -> Fetched:
@@ -45,7 +57,7 @@ def fetch_results(job: ApiJob, options: Options) -> Fetched:
     A later call brings just what this one has not. The job's `facts` are brought up to date.
     """
     results = results_in(job.facts)
-    has_work = options.again or results.has_files or results.removed
+    has_work = options.is_explicit or results.has_files or results.removed
     if not (has_work or pending.plan_of(job.contact)):
         return Fetched()
     with open_journal(job.contact) as journal:
@@ -63,30 +75,39 @@ class _Fetch:
             top=Path(plan.directory),
             submitted_at=plan.submitted_at,
             suffix=f"{plan.cluster}.{plan.process}" if plan.cluster else job.facts["id"][:8],
-            is_repeat=results.has_other_files or (results.expects_fetch and not results.has_files),
+            # An equal file may be from an earlier fetch, or the job may have run in this folder.
+            drops_copies=not (results.has_files and results.expects_fetch and results.directory),
             is_protected=options.is_protected,
+            on_arrival=options.on_arrival,
         )
         self._arrivals = Arrivals(journal, rules)
         self._faults: list[str] = []
         self._missing: list[str] = []
         self._moved, self._has_others = Moved(), True
+        self._cannot_write = False
 
     def _choose_plan(self) -> OutputPlan:
         if not (plan := pending.plan_of(self._job.contact)):
             plan = self._options.plan or OutputPlan.for_unknown_job()
             plan = replace(plan, stdout=None, stderr=None, log=None)  # those have been written
+        if self._options.is_explicit:
+            names = None if self._results.has_unsent_files else plan.names
+            plan = replace(plan, names=names, folders=True)
         return plan.moved_to(os.path.abspath(self._options.to)) if self._options.to else plan
 
     def run(self) -> Fetched:
         results, options = self._results, self._options
         if results.is_cleaned:
             return self._without_results()
-        is_there = results.has_files or (options.again and results.has_other_files)
-        takes_files = is_there and options.with_files
+        has_more = options.is_explicit and (results.has_other_files or results.has_unsent_files)
+        takes_files = options.with_files and (results.has_files or has_more)
         arrived = len(self._journal)
         if options.to:
-            with self._noting_faults():
+            try:
                 os.makedirs(options.to, exist_ok=True)
+            except OSError as error:
+                message = f"cannot make the folder {options.to}: {error.strerror}; name another"
+                return Fetched(error=GramError(Code.STAGING_OUT, printable(message)))
         self._write_streams()
         self._write_log()
         if takes_files and self._plan.names != []:
@@ -96,7 +117,7 @@ class _Fetch:
         # If a name is missing, it may be misspelt, and the other files may be what was meant.
         if not self._faults and not (self._missing and self._has_others):
             self._confirm(takes_files)
-        return Fetched(list(self._arrivals.files.values()), self._notices(), self._error())
+        return Fetched(self._arrivals.places, self._notices(), self._error())
 
     def _without_results(self) -> Fetched:
         """Finish with a job that has been cleaned, by its owner or at the site's limit."""
@@ -110,24 +131,40 @@ class _Fetch:
         )
 
     def _confirm(self, has_files: bool) -> None:
-        """A submit file names all of its job's results, so streams that it omits are let go."""
-        kinds = [*(["files"] if has_files else []), *(STREAMS if self._plan.cluster else [])]
-        patiently(lambda: self._job.collect(kinds, self._moved, keep_others=self._has_others))
-        if not results_in(self._job.facts).has_files:
-            pending.finish(self._job.contact)
+        """Tell the site what we have. What the user has neither got nor passed over must wait."""
+        options, plan = self._options, self._plan
+        has_rest = (self._results.has_unsent_files and not options.is_explicit) or (
+            self._has_others and not (plan.folders or options.has_stayed)
+        )
+        streams = [
+            name
+            for name in STREAMS
+            if options.has_stayed or (getattr(plan, name) and self._status.has_run)
+        ]
+        patiently(
+            lambda: self._job.collect(
+                [*(["files"] if has_files and not has_rest else []), *streams],
+                self._moved,
+                keep_others=self._has_others,
+                some_files=has_files and has_rest,
+            )
+        )
+        if has_files or not results_in(self._job.facts).has_files:
+            is_in_place = not (options.to or self._arrivals.set_aside)
+            pending.finish(self._job.contact, is_in_place=is_in_place)
 
     def _write_streams(self) -> None:
         paths = dict.fromkeys([self._plan.stdout, self._plan.stderr])
         for path in filter(None, paths if self._status.has_run else ()):
             if not self._arrivals.has("stream", Path(path), []):
-                with self._noting_faults():
+                with self._noting_faults(Path(path)):
                     patiently(lambda path=path: self._write_stream(path))  # type: ignore[misc]
 
     def _write_stream(self, path: str) -> None:
         """Both streams may go to one file."""
         sizes = dict(zip(STREAMS, self._status.stream_sizes or (0, 0), strict=True))
         names = [name for name in STREAMS if getattr(self._plan, name) == path and sizes[name]]
-        chunks = (chunk for name in names for chunk in self._job.output(OutputRequest(name)))
+        chunks = (chunk for name in names for chunk in self._job.peek(OutputRequest(name)))
         self._arrivals.save("stream", Path(path), [], chunks, is_expendable=not names)
 
     def _write_log(self) -> None:
@@ -170,11 +207,13 @@ class _Fetch:
         try:
             if entry.kind not in ("file", "folder", "skipped"):
                 raise ValueError(entry.error)
-            chosen, parts = self._plan.place_of(entry.name, entry.path)
+            chosen, parts = self._plan.place_of(
+                entry.name, entry.path, is_folder=entry.kind == "folder"
+            )
         except ValueError as error:
             self._faults.append(f"{what}: {error}")
             return True
-        with self._noting_faults():
+        with self._noting_faults(chosen.joinpath(*parts)):
             if entry.kind == "folder":
                 self._arrivals.make_folder(chosen, parts)
             elif self._arrivals.has(entry.name, chosen, parts):
@@ -204,7 +243,7 @@ class _Fetch:
         self._options.on_progress(self._moved)
 
     @contextmanager
-    def _noting_faults(self) -> Iterator[None]:
+    def _noting_faults(self, place: Path | None = None) -> Iterator[None]:
         """Let the other results come, unless the fault is in the way to the site."""
         try:
             yield
@@ -213,14 +252,14 @@ class _Fetch:
                 raise
             self._faults.append(str(error))
         except OSError as error:
-            place = error.filename or self._plan.directory
-            self._faults.append(f"cannot write {place}: {error.strerror or error}")
+            name, self._cannot_write = place or error.filename or self._plan.directory, True
+            self._faults.append(f"cannot write {name}: {error.strerror or error}")
 
     def _notices(self) -> list[str]:
         notices = list(map(printable, self._arrivals.set_aside))
-        if more := notices[_MOST_NAMED:]:
-            ending = more[0].rpartition(" ")[2]
-            return [*notices[:_MOST_NAMED], f"so do {len(more):,} more files, such as {ending}"]
+        if more := len(notices[_MOST_NAMED:]):
+            suffix = self._arrivals.suffix
+            notices[_MOST_NAMED:] = [f"{more:,} more results are saved with the ending .{suffix}"]
         return notices
 
     def _error(self) -> GramError | None:
@@ -228,5 +267,6 @@ class _Fetch:
             return None
         named = "; ".join(problems[:_MOST_NAMED])
         more = f"; and {len(problems) - _MOST_NAMED:,} more" if problems[_MOST_NAMED:] else ""
-        message = printable(f"not all of its results could be fetched: {named}{more}")
+        cure = "; put that right, or use gramway fetch --to FOLDER" if self._cannot_write else ""
+        message = printable(f"not all of its results could be fetched: {named}{more}{cure}")
         return GramError(Code.STAGING_OUT, message)

@@ -77,14 +77,14 @@ def arrivals_file(job: JobContact) -> Path:
     return _file(job).with_suffix(".arrived")
 
 
-def finish(job: JobContact) -> None:
-    """Note that nothing more of the job is to be fetched."""
+def finish(job: JobContact, *, is_in_place: bool = True) -> None:
+    """Note that the job's plan has been carried out, and whether each file is where that says."""
     if record := _read(_file(job)):
         month = folder("fetched") / f"{time.strftime('%Y-%m')}.jsonl"
         for old in [] if month.exists() else sorted(month.parent.glob("*.jsonl"))[:-_MONTHS_KEPT]:
             old.unlink(missing_ok=True)
         with month.open("ab", buffering=0) as file:
-            file.write(b"\n" + json.dumps(record).encode())
+            file.write(b"\n" + json.dumps(record | {"is_in_place": is_in_place}).encode())
     forget(job)
 
 
@@ -96,15 +96,24 @@ def forget(job: JobContact) -> None:
 
 def last_plan_of(job: JobContact) -> OutputPlan | None:
     """Return a job's plan, also if its results have been fetched in the last few months."""
-    if plan := plan_of(job):
-        return plan
+    return plan_of(job) or (_plan_in(record) if (record := _finished(job)) else None)
+
+
+def is_in_place(job: JobContact) -> bool:
+    """Return True if the job's results have been fetched to the places that were planned."""
+    if record := _finished(job):
+        return bool(record["is_in_place"])
+    return _file(job).with_suffix(".arrived").exists()  # a fetch was cut in its last step
+
+
+def _finished(job: JobContact) -> Json | None:
     mark = f"/{job.first}/{job.second}/".encode()
-    for month in (_top() / "fetched").glob("*.jsonl"):
+    for month in sorted((_top() / "fetched").glob("*.jsonl")):
         with month.open("rb") as file:
             for line in (each for each in file if mark in each):
                 with suppress(ValueError):  # a crash has torn the line
                     if JobContact.parse((record := json.loads(line))["job"]).path == job.path:
-                        return _plan_in(record)
+                        return dict(record)
     return None
 
 

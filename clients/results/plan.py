@@ -61,9 +61,11 @@ class OutputPlan:
         )
 
     def moved_to(self, folder: str) -> Self:
-        """Return the plan with every result in another folder. The log stays where it is."""
+        """Return the plan for another folder, where it replaces nothing. The log does not move."""
 
         def moved(path: str) -> str:
+            if path == ".":
+                return path
             whole = Path(os.path.abspath(Path(self.directory, path)))
             if whole.exists() and not (whole.is_file() or whole.is_dir()):
                 return path  # such as /dev/null
@@ -73,12 +75,13 @@ class OutputPlan:
         return replace(
             self,
             directory=folder,
+            submitted_at=0,
             remaps={name: moved(path) for name, path in self.remaps.items()},
             stdout=self.stdout and moved(self.stdout),
             stderr=self.stderr and moved(self.stderr),
         )
 
-    def place_of(self, name: str, path: str) -> tuple[Path, list[str]]:
+    def place_of(self, name: str, path: str, *, is_folder: bool = False) -> tuple[Path, list[str]]:
         """Split an entry's place into the path that the user chose and the parts below that.
 
         Raises `ValueError` for an entry that the site was not asked for.
@@ -94,7 +97,8 @@ class OutputPlan:
             raise ValueError("it was not asked for")
         is_exact = is_named and first == last
         if remap := (is_exact and self.remaps.get(name)) or self.remaps.get(first):
-            return Path(self.directory, remap), rest
+            # A name that stands for a folder's contents may turn out to be a file.
+            return Path(self.directory, remap), rest if rest or is_folder or remap != "." else parts
         return (Path(self.directory, first), rest) if is_exact else (Path(self.directory), parts)
 
 

@@ -11,7 +11,7 @@ from rsl.errors import printable
 
 
 class Leftovers:
-    """It tells as it is closed, in one line for each kind, however many jobs there were."""
+    """At the end of its `with` block it prints one line for each kind, for all jobs together."""
 
     def __init__(self, tell: Tell, *, is_private: bool = False) -> None:
         """A private site ends with its command, but it has run its jobs on this machine."""
@@ -35,7 +35,7 @@ class Leftovers:
     def expect(self, job: ApiJob, *, is_resumable: bool = False) -> None:
         """Count a job as unfetched until `note` is called for it, in case we are interrupted.
 
-        That needs no telling if the command `is_resumable`, and its site will still be there.
+        If the command `is_resumable` and the site stays, its next run fetches the job instead.
         """
         self._followed.add(job.contact)
         if self._is_private or not is_resumable:
@@ -55,15 +55,15 @@ class Leftovers:
         if self._passed_over:
             contact, directory = next(iter(self._passed_over.items()))
             self._tell(
-                f"the other files that the job made{_others(self._passed_over)} stay at the site "
-                f"until it expires, in {printable(directory)}; see: gramway ls {contact}"
+                f"other files of {_some(self._passed_over)} stay at the site until the job "
+                f"expires, in {printable(directory)}; see: gramway ls {contact}"
             )
         if self._unfetched:
             which = next(iter(self._unfetched)) if len(self._unfetched) == 1 else "--all"
             self._tell(f"the site keeps the results that have not come; run: gramway fetch {which}")
         if self._incomplete:
             self._tell(
-                f"the site keeps the job's files{_others(self._incomplete)} for gramway fetch, get "
+                f"the site keeps the files of {_some(self._incomplete)} for gramway fetch, get "
                 f"or clean; see: gramway ls {next(iter(self._incomplete))}"
             )
 
@@ -71,8 +71,10 @@ class Leftovers:
         left = self._incomplete | self._unfetched | self._passed_over
         if folders := {job: path for job, path in left.items() if path and os.path.isdir(path)}:
             first = printable(next(iter(folders.values())))
-            self._tell(f"the files that the job has left{_others(folders)} are in {first}")
+            self._tell(f"the files of {_some(folders)} are in {first}")
 
 
-def _others(jobs: dict[JobContact, str]) -> str:
-    return f" (and those of {len(jobs) - 1:,} more)" if len(jobs) > 1 else ""
+def _some(jobs: dict[JobContact, str]) -> str:
+    """Return words for the first job, whose folder or contact the message gives."""
+    first = f"job {str(next(iter(jobs)).second)[:8]}"
+    return f"{first}, like those of {len(jobs) - 1:,} more jobs," if len(jobs) > 1 else first

@@ -45,7 +45,9 @@ class Moving:
             with _ending_with_connection(call, manager):
                 return await _relay_pieces(manager, call.exchange, _BYTES)
 
-        await self.jobs.send_output(call.job, OutputRequest(stream, **_reading(call)), send)
+        await self.jobs.send_output(
+            call.job, OutputRequest(stream, **_reading(call)), send, is_peek=call.given["peek"]
+        )
 
     async def read_results(self, call: Call) -> None:
         await self.jobs.await_clean_up(call.job)
@@ -57,7 +59,13 @@ class Moving:
         kinds = Results(sum({Results[each.upper()] for each in given["kinds"]}))
         size, count = given["bytes"], given["files"]
         moved = Moved(size, size, count, count) if count else None
-        await self.jobs.collect(call.job, kinds, moved, passes_over_files=given["keep_others"])
+        await self.jobs.collect(
+            call.job,
+            kinds,
+            moved,
+            passes_over_files=given["keep_others"],
+            is_partial=given["some_files"],
+        )
         call.exchange.answer(200, self.jobs.as_json(call.job.id))
 
     async def read_file(self, call: Call) -> None:

@@ -76,7 +76,7 @@ _SCHEMAS = {
         name=_TEXT,
         message=_TEXT,
         offset=_said(_whole(), "The character of the RSL at fault"),
-        not_submitted=_said(_FLAG, "No job was stored, although the code allows for one."),
+        not_submitted=_said(_FLAG, "The site is sure that it has not stored the job."),
     ),
     "Error": _object(error=_ref("Problem")),
     "Job": _object(
@@ -108,7 +108,8 @@ _SCHEMAS = {
             waiting=_said(_KINDS, "What nobody has fetched or read. It does not expire."),
             directory=_or_null(_said(_TEXT, "Its fresh or scratch directory, while that exists")),
             passed_over=_said(_FLAG, "Whether that holds other files, until the job expires"),
-            expects_fetch=_said(_FLAG, "Whether its files are to be fetched, and not staged out"),
+            expects_fetch=_said(_FLAG, "Whether `gramway wait` brings its files"),
+            unsent=_said(_FLAG, "Whether it has failed, and had files to stage out"),
             cleaned=_said(_FLAG, "Whether its files and output have been deleted"),
             removed=_said(_KINDS, "What the site deleted although it was waiting"),
             removed_at=_or_null(_TIME),
@@ -193,6 +194,10 @@ _READING = {
     "offset": _whole(default=0),
     "lines": _said(_whole(), "Start this many lines before the end, whatever `offset` says."),
     "follow": _said({**_FLAG, "default": False}, "Go on until the job has ended."),
+}
+_STREAM_READING = {
+    **_READING,
+    "peek": _said({**_FLAG, "default": False}, "The stream does not count as read."),
 }
 _CACHE = {"account": _ACCOUNT, "folder": {**_PATH, "description": "As in gass_cache"}}
 _PIECES = {
@@ -315,8 +320,8 @@ _ABOUT_A_JOB = {
             ),
         ),
     },
-    "/stdout": {"get": _operation("stdout", "Its stdout", {"200": _PIECES}, query=_READING)},
-    "/stderr": {"get": _operation("stderr", "Its stderr", {"200": _PIECES}, query=_READING)},
+    "/stdout": {"get": _operation("stdout", "Its stdout", {"200": _PIECES}, query=_STREAM_READING)},
+    "/stderr": {"get": _operation("stderr", "Its stderr", {"200": _PIECES}, query=_STREAM_READING)},
     "/stdin": {
         "post": _operation(
             "write_stdin",
@@ -359,6 +364,9 @@ _ABOUT_A_JOB = {
         kinds=_KINDS,
         keep_others=_said(
             {**_FLAG, "default": True}, "Keep the files that it made until the job expires."
+        ),
+        some_files=_said(
+            {**_FLAG, "default": False}, "You have some of its files. It clears `expects_fetch`."
         ),
         files=_said(_whole(default=0), "How many you have fetched, for its status"),
         bytes=_whole(default=0),

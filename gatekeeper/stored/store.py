@@ -295,8 +295,8 @@ class Store:
         return self._ended_before(time, f"files = '{Files.KEPT}' AND {is_collected}")
 
     def uncollected_since(self, time: float) -> list[int]:
-        """Return the jobs that ended before then, and have results waiting."""
-        return self._ended_before(time, "results & ~collected")
+        """Return the jobs that ended before then, and may have results waiting."""
+        return self._ended_before(time, "results & ~collected") + self.held_since(time)
 
     def _ended_before(self, time: float, condition: str) -> list[int]:
         query = f"SELECT id FROM jobs WHERE ended_at < :time AND NOT discard AND {condition}"

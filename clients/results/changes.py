@@ -1,0 +1,40 @@
+"""Telling whether a file here has changed since a job was submitted, and sparing it if so."""
+
+import filecmp
+import itertools
+import os
+import time
+from pathlib import Path
+
+from gass.local import TICK_SECONDS
+
+CHANGED = "has changed since the job was submitted"
+
+
+def has_changed(target: Path, since: float, partial: Path) -> bool:
+    """`partial` is a file of ours on the same disk, which shows how that disk's clock differs."""
+    before = time.time()
+    os.utime(partial)
+    now, after = partial.stat().st_ctime, time.time()
+    ahead = max(0, now - after) + min(0, now - before + TICK_SECONDS)
+    return target.stat().st_ctime - ahead > since
+
+
+def has_moved(folder: Path, since: float) -> bool:
+    """Return True if a folder's last change was no change of its entries, but such as a rename."""
+    status = folder.stat()
+    return status.st_ctime > max(since, status.st_mtime)
+
+
+def are_equal(first: Path, second: Path) -> bool:
+    return second.is_file() and filecmp.cmp(first, second, shallow=False)
+
+
+def free_name(place: Path, suffix: str) -> Path:
+    name = f"{place}.{suffix}"
+    names = itertools.chain([name], (f"{name}.{number}" for number in itertools.count(2)))
+    return Path(next(each for each in names if not os.path.lexists(each)))
+
+
+def notice_of(place: Path, reason: str, other: Path) -> str:
+    return f"{place} {reason}, so the job's result is saved as {other.name}"
