@@ -10,7 +10,7 @@ from gass.journal import Journal, Step
 from gass.local import STDOUT
 from gass.meter import Meter
 from gass.patience import Effort, Patience, Stopped
-from gass.storage import Download, Entry, Status, Storage, TransferError
+from gass.storage import CannotResume, Download, Entry, Status, Storage, TransferError
 from gass.storages import Storages
 from gram.checksums import Checksum, Digest, new_digest
 from gram.locations import Url, is_console, parent_of, spelt_out
@@ -99,11 +99,13 @@ class _Try:
     position: int = 0
 
     def run(self) -> Entry:
-        copier, source, destination = self.copier, self.transfer.source, self.transfer.destination
+        copier, destination = self.copier, self.transfer.destination
         step = copier.journal.step(self.transfer.origin, destination)
         if not (entry := self._as_copied(step) if step and step.is_done else None):
-            with copier.storages.use(source) as reader, copier.storages.use(destination) as writer:
-                entry = self._copy(reader, writer, step)
+            try:
+                entry = self._connect_and_copy(step)
+            except CannotResume:
+                entry = self._connect_and_copy(Step(self.transfer.origin, "", is_done=False))
             copier.journal.note(self.transfer.origin, destination, entry.version, is_done=True)
         copier.meter.note(self.share, entry.size or self.position, None, is_done=True)
         return entry
@@ -119,6 +121,11 @@ class _Try:
                     return None
             return entry if step.version and entry.version == step.version else None
         return None
+
+    def _connect_and_copy(self, step: Step | None) -> Entry:
+        use, transfer = self.copier.storages.use, self.transfer
+        with use(transfer.source) as reader, use(transfer.destination) as writer:
+            return self._copy(reader, writer, step)
 
     def _copy(self, reader: Storage, writer: Storage, step: Step | None) -> Entry:
         source, destination = self.transfer.source, self.transfer.destination

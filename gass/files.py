@@ -28,9 +28,18 @@ def with_execute_bits(mode: int) -> int:
     return mode | stat.S_IXUSR | (mode & 0o044) >> 2
 
 
+def try_chmod(file: int | str, mode: int) -> None:
+    """Set the mode of a path or an open file, unless its disk refuses, as FAT does."""
+    try:
+        os.chmod(file, mode)
+    except OSError as error:
+        if error.errno not in (errno.EPERM, errno.EACCES, errno.ENOTSUP, errno.ENOSYS):
+            raise
+
+
 def make_executable(file: BinaryIO) -> None:
     if stat.S_ISREG(mode := os.fstat(file.fileno()).st_mode):
-        os.fchmod(file.fileno(), with_execute_bits(stat.S_IMODE(mode)))
+        try_chmod(file.fileno(), with_execute_bits(stat.S_IMODE(mode)))
 
 
 def forsake_shared(path: Path) -> None:
@@ -62,11 +71,12 @@ def whole_file(
     with suppress(FileNotFoundError):
         os.unlink(partial)
     try:
-        if mode is None and old is not None:
-            mode = stat.S_IMODE(old)
-        with _create(partial, mode, path) as file:
+        old_mode = None if old is None else stat.S_IMODE(old)
+        with _create(partial, old_mode if mode is None else mode, path) as file:
             if mode is not None:
                 os.fchmod(file.fileno(), mode)
+            elif old_mode is not None:
+                try_chmod(file.fileno(), old_mode)
             yield file
         rename(partial, target)
     except BaseException:

@@ -5,18 +5,22 @@ import ftplib
 import os
 import re
 import socket
+import stat
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import cached_property, partial
 
 from gass.ftp_listing import read_facts, read_long_line, read_time
 from gass.http import Plain, Wire, whole_number
 from gass.storage import (
     MAX_FILES,
+    CannotResume,
     FileSystem,
     Status,
     TransferError,
     as_connection_faults,
+    listed_status,
     too_many_files,
 )
 from gram.locations import Url, child_of
@@ -29,6 +33,9 @@ _LASTING = re.compile(
     "no space|quota|too large|not enough|insufficient|writing to local", re.IGNORECASE
 )
 _ABSENT = re.compile("no such file|not found|not exist|not a directory", re.IGNORECASE)
+_FORBIDDEN = re.compile(
+    "^502|denied|forbidden|not (permitted|allowed|supported|implemented)", re.IGNORECASE
+)
 
 
 class Control(ftplib.FTP):
@@ -37,6 +44,13 @@ class Control(ftplib.FTP):
     def __init__(self) -> None:
         super().__init__(encoding="latin-1")
         self._lines = 0
+
+    @cached_property
+    def drops_bytes(self) -> bool:
+        """True if the server keeps only printable ASCII of a command, as Globus's does."""
+        with suppress(ftplib.error_perm):  # any other server finds this command unknown
+            return self.sendcmd("NO\xc3\xa9OP").startswith("2")
+        return False
 
     def getmultiline(self) -> str:
         self._lines = 0
@@ -88,19 +102,33 @@ class Ftp(FileSystem):
         except EOFError:
             raise ConnectionError("the server hung up") from None
         except ftplib.Error as error:
+            if not isinstance(error, ftplib.error_perm):
+                self.close()  # a caller may go on, and later replies could be out of step
             raise _fault(str(error), is_temporary=isinstance(error, ftplib.error_temp)) from None
 
     def _path(self, url: Url) -> str:
         """From the root, as in Globus. `/~/x` starts where the login does."""
         if re.search("[\r\n]", path := as_sent("/" + url.path.strip("/"))):
             raise TransferError("FTP cannot carry a name with a line break in it; rename it")
-        return (self._home.rstrip("/") + path[2:] or "/") if f"{path}/".startswith("/~/") else path
+        if f"{path}/".startswith("/~/"):
+            path = self._home.rstrip("/") + path[2:] or "/"
+        assert self._control
+        if re.search("[^ -~\t]", path) and self._control.drops_bytes:
+            raise TransferError(
+                "this FTP server drops all but printable ASCII from a path, and would use another"
+                " file; use gsiftp://, or a path in plain ASCII"
+            )
+        if re.search("\xff[\xf0-\xff]", path) and url.scheme == "ftp":
+            raise TransferError(
+                "FTP would take the byte 0xFF in this name for a command; rename it"
+            )
+        return path
 
     @contextmanager
     def _data(self, url: Url, verb: str, offset: int = 0) -> Iterator[Wire]:
         with self._session(url) as control:
             assert control.sock
-            peer = control.sock.getpeername()[0]
+            peer, path = control.sock.getpeername()[0], self._path(url)
             if ":" in peer:
                 host, port = ftplib.parse229(control.sendcmd("EPSV"), (peer,))
             else:
@@ -110,10 +138,11 @@ class Ftp(FileSystem):
                 replace(url, host=host, port=port), is_checked=host == peer
             ) as data:
                 if offset:
-                    control.sendcmd(f"REST {offset}")
-                control.putcmd(f"{verb} {self._path(url)}")
+                    with _resuming_at(offset):
+                        control.sendcmd(f"REST {offset}")
+                control.putcmd(f"{verb} {path}")
                 try:
-                    with _on_data_connection():
+                    with _resuming_at(offset), _on_data_connection():
                         wire = self._opened(control, Plain(data), url)
                     yield wire
                 except _DataFault:
@@ -130,15 +159,29 @@ class Ftp(FileSystem):
 
     def stat(self, url: Url) -> Status:
         with self._session(url) as control:
+            if "MLST" not in self._features:
+                return self._stat_without_facts(url)
+            try:
+                lines = control.sendcmd(f"MLST {self._path(url)}").split("\n")
+            except ftplib.error_perm as error:
+                raise _absence(str(error)) from None
+        status = read_facts(next((line.strip() for line in lines[1:-1]), ""))[1]
+        if status and not self._may_be_link(status):
+            return status
+        if (status := self._stat_without_facts(url)).is_folder:
+            return status
+        mode = self._listed_mode(url, "LIST -aL")
+        return replace(status, mode=mode, is_executable=bool((mode or 0) & stat.S_IXUSR))
+
+    def _may_be_link(self, status: Status) -> bool:
+        """ProFTPD calls a link a file, and gives the link's own size, time and mode."""
+        marks_links = "UNIX.SLINK" in self._features  # as GridFTP does
+        return status.mode == 0o777 and not status.is_folder and not marks_links
+
+    def _stat_without_facts(self, url: Url) -> Status:
+        """Ask with the commands that are older than MLST, which follow links."""
+        with self._session(url) as control:
             path = self._path(url)
-            if "MLST" in self._features:
-                try:
-                    lines = control.sendcmd(f"MLST {path}").split("\n")
-                except ftplib.error_perm as error:
-                    raise _absence(str(error)) from None
-                facts = next((line.strip().partition(" ")[0] for line in lines[1:-1]), "")
-                if status := (read_facts(f"{facts} /./") or ("", Status()))[1]:
-                    return status  # else it is a link, which the older commands follow
             try:
                 size = whole_number(control.sendcmd(f"SIZE {path}")[4:].strip())
             except ftplib.error_perm as error:
@@ -174,11 +217,12 @@ class Ftp(FileSystem):
                 raise TransferError(f"its listing has the unknown line {quoted(line)}") from None
             if item and item[0] not in (".", ".."):
                 found[self._name(item[0])] = item[1]
-        entries = {}
         for name, status in found.items():
-            with suppress(FileNotFoundError):
-                entries[name] = status or self.stat(child_of(folder, name))
-        return {name: status for name, status in entries.items() if not status.is_stream}
+            if not status:
+                found[name] = listed_status(partial(self.stat, child_of(folder, name)))
+            elif has_facts and self._may_be_link(status) and not status.is_stream:
+                found[name] = Status()  # the copy asks for its true size and mode
+        return {name: status for name, status in found.items() if status and not status.is_stream}
 
     def _name(self, listed: str) -> str:
         return os.fsdecode(listed.encode("latin-1"))
@@ -200,6 +244,9 @@ class Ftp(FileSystem):
             try:
                 control.sendcmd(f"MKD {self._path(folder)}")
             except ftplib.error_perm as error:
+                with suppress(ftplib.error_perm):  # a drop box may allow only this
+                    control.cwd(self._path(folder))
+                    return
                 with suppress(FileNotFoundError):
                     if self.stat(folder).is_folder:
                         return
@@ -208,6 +255,7 @@ class Ftp(FileSystem):
     def close(self) -> None:
         if self._control:
             self._control.close()
+        self._control = None
 
     def _put(self, url: Url, chunks: Iterable[bytes], offset: int, mode: int | None) -> None:
         with self._data(url, "STOR", offset) as wire:
@@ -223,12 +271,16 @@ class Ftp(FileSystem):
             return "REST STREAM" in self._features
 
     def _mode_of(self, url: Url, status: Status) -> int:
-        with suppress(ValueError, TransferError):
-            for item in map(
-                read_long_line, [] if status.mode else list(self._lines(url, "LIST -a"))
-            ):
-                status = (item and item[1]) or status
-        return super()._mode_of(url, status)
+        mode = status.mode or self._listed_mode(url, "LIST -a")
+        return super()._mode_of(url, replace(status, mode=mode))
+
+    def _listed_mode(self, url: Url, verb: str) -> int | None:
+        """Return a file's mode as a long listing shows it, if the server gives one."""
+        with suppress(ValueError, TransferError, FileNotFoundError):
+            for name, status in filter(None, map(read_long_line, list(self._lines(url, verb)))):
+                if status and self._name(name).rpartition("/")[2] == url.name:
+                    return status.mode
+        return None
 
     def _change_mode(self, url: Url, mode: int) -> None:
         with self._session(url) as control, suppress(ftplib.error_perm):  # not all keep modes
@@ -236,7 +288,12 @@ class Ftp(FileSystem):
 
     def _rename(self, old: Url, new: Url) -> None:
         with self._session(old) as control:
-            control.rename(self._path(old), self._path(new))
+            try:
+                control.rename(self._path(old), self._path(new))
+            except ftplib.error_perm as error:
+                if _FORBIDDEN.search(reply := str(error)) and not _ABSENT.search(reply):
+                    raise PermissionError(errno.EACCES, _words(reply)) from None
+                raise
 
     def _remove(self, url: Url) -> None:
         with self._session(url) as control:
@@ -257,6 +314,18 @@ def _on_data_connection() -> Iterator[None]:
             yield
     except ConnectionError as error:
         raise _DataFault(error.strerror or str(error)) from None
+
+
+@contextmanager
+def _resuming_at(offset: int) -> Iterator[None]:
+    """Recognise a refusal to resume. ProFTPD's comes as a temporary fault, but never passes."""
+    try:
+        yield
+    except (ftplib.error_perm, ftplib.error_temp) as error:
+        fault = _fault(str(error), is_temporary=isinstance(error, ftplib.error_temp))
+        if offset and (_FORBIDDEN.search(str(error)) or isinstance(fault, TransferError)):
+            raise CannotResume(_words(str(error))) from None
+        raise
 
 
 def _received(wire: Wire) -> Iterator[bytes]:

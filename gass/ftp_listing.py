@@ -17,14 +17,17 @@ _DOS_LINE = re.compile(
 )
 
 
-def read_facts(line: str) -> tuple[str, Status | None] | None:
-    """None for the folder itself and for its parent. The status is None for a link."""
+def read_facts(line: str) -> tuple[str, Status | None]:
+    """Return a name and its status, which is None for a link.
+
+    The listed folder is named "." and its parent "..", whatever the server calls them.
+    """
     text, _, name = line.partition(" ")
     facts = {
         key.lower(): value for key, _, value in (each.partition("=") for each in text.split(";"))
     }
-    if (kind := facts.get("type", "file").lower()) in ("cdir", "pdir") and "/" not in name[1:]:
-        return None
+    kind = facts.get("type", "file").lower()
+    name = {"cdir": ".", "pdir": ".."}.get(kind, name)
     if re.match("os.unix=(slink|symlink)", kind):
         return name, None
     mode = (

@@ -5,11 +5,12 @@ import stat
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from io import BufferedIOBase
 from pathlib import Path
 from typing import cast
 
-from gass.files import forsake_shared
+from gass.files import forsake_shared, try_chmod
 from gass.http import CHUNK_BYTES
 from gass.storage import (
     MAX_FILES,
@@ -17,6 +18,7 @@ from gass.storage import (
     FileSystem,
     Status,
     TransferError,
+    listed_status,
     status_from,
     too_many_files,
 )
@@ -58,15 +60,18 @@ class Local(FileSystem):
             if not offset and not self.stat(url).is_stream:
                 path.unlink()
         is_new = not os.path.lexists(path)
-        with _open(url, "xb" if is_new else "ab") as file:
+        with _open(url, "xb" if is_new else "ab", mode) as file:
             if mode is not None:
-                os.fchmod(file.fileno(), mode)
+                try_chmod(file.fileno(), mode)
             for chunk in chunks:
                 file.write(chunk)
                 file.flush()
 
     def _change_mode(self, url: Url, mode: int) -> None:
-        os.chmod(url.path, mode)
+        try_chmod(url.path, mode)
+
+    def _may_rename(self, partial: Url) -> bool:
+        return True
 
     def _rename(self, old: Url, new: Url) -> None:
         os.replace(old.path, new.path)
@@ -84,9 +89,11 @@ class Local(FileSystem):
             check_link(url, Path(os.path.realpath(path)), Path(os.path.realpath(folder.path)))
 
 
-def _open(url: Url, mode: str) -> BufferedIOBase:
+def _open(url: Url, how: str, mode: int | None = None) -> BufferedIOBase:
+    """Open a file. A new one is never more open than `mode`, even if chmod is refused."""
+    opener = partial(os.open, mode=0o666 if mode is None else mode)
     place = os.dup(_STREAMS[url.path]) if url.path in _STREAMS else url.path
-    return cast(BufferedIOBase, open(place, mode))
+    return cast(BufferedIOBase, open(place, how, opener=opener))
 
 
 def check_link(link: Url, leads_to: Path, folder: Path) -> None:
@@ -121,10 +128,8 @@ def listing_of(folder: Path) -> dict[str, Status]:
         for entry in entries:
             if len(found) >= MAX_FILES:
                 raise too_many_files()
-            if entry.is_symlink() and (
-                not os.path.exists(entry) or os.path.realpath(entry) in on_the_way
-            ):
+            if entry.is_symlink() and os.path.realpath(entry) in on_the_way:
                 continue
-            with suppress(FileNotFoundError):
-                found[entry.name] = status_of(Path(entry))
-    return {name: status for name, status in found.items() if not status.is_stream}
+            if status := listed_status(partial(status_of, Path(entry))):
+                found[entry.name] = status
+    return found

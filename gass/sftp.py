@@ -6,6 +6,7 @@ import stat
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,7 @@ from gass.storage import (
     FileSystem,
     Status,
     TransferError,
+    listed_status,
     status_from,
     too_many_files,
 )
@@ -110,16 +112,19 @@ class Sftp(FileSystem):
                         break
 
     def list(self, folder: Url) -> dict[str, Status]:
-        found = {}
-        for name, attributes in self._names(folder).items():
-            if not stat.S_ISLNK(attributes.st_mode or 0):
-                found[name] = _status(attributes)
-                continue
-            with suppress(FileNotFoundError):
-                status = self.stat(link := child_of(folder, name))
-                if not (status.is_folder and self._real(folder).is_relative_to(self._real(link))):
-                    found[name] = status
-        return {name: status for name, status in found.items() if not status.is_stream}
+        return {
+            name: status
+            for name, attributes in self._names(folder).items()
+            if (status := listed_status(partial(self._followed, folder, name, attributes)))
+        }
+
+    def _followed(self, folder: Url, name: str, listed: paramiko.SFTPAttributes) -> Status | None:
+        """Return what a name leads to, or None for a link back to a folder that holds it."""
+        if not stat.S_ISLNK(listed.st_mode or 0):
+            return _status(listed)
+        status = self.stat(link := child_of(folder, name))
+        is_loop = status.is_folder and self._real(folder).is_relative_to(self._real(link))
+        return None if is_loop else status
 
     def _names(self, folder: Url) -> dict[str, paramiko.SFTPAttributes]:
         """paramiko's own listing has no bound, and fails on a name that is not UTF-8."""
@@ -152,12 +157,13 @@ class Sftp(FileSystem):
     def close(self) -> None:
         if self._login:
             self._login.close()
+        self._login = self._client = None
 
     def _put(self, url: Url, chunks: Iterable[bytes], offset: int, mode: int | None) -> None:
         flags = SFTP_FLAG_WRITE | (0 if offset else SFTP_FLAG_CREATE | SFTP_FLAG_TRUNC)
-        with self._session(url) as sftp, _opened(sftp, url, flags) as handle:
+        with self._session(url) as sftp, _opened(sftp, url, flags, mode) as handle:
             if mode is not None:
-                sftp.chmod(_path(url), mode)
+                self._change_mode(url, mode)
             pipeline = _Pipeline(sftp)
             for chunk in chunks:
                 for start in range(0, len(chunk), _PIECE_BYTES):
@@ -170,7 +176,7 @@ class Sftp(FileSystem):
                 pipeline.answer()
 
     def _change_mode(self, url: Url, mode: int) -> None:
-        with self._session(url) as sftp:
+        with suppress(PermissionError, TransferError), self._session(url) as sftp:
             sftp.chmod(_path(url), mode)
 
     def _rename(self, old: Url, new: Url) -> None:
@@ -234,9 +240,11 @@ class _Pipeline:
 
 
 @contextmanager
-def _opened(sftp: Any, url: Url, flags: int) -> Iterator[bytes]:
+def _opened(sftp: Any, url: Url, flags: int, mode: int | None = None) -> Iterator[bytes]:
     """A handle. After a fault the connection is dropped, so we do not wait to close this."""
-    handle = sftp._request(CMD_OPEN, _path(url), flags, paramiko.SFTPAttributes())[1].get_binary()
+    attributes = paramiko.SFTPAttributes()
+    attributes.st_mode = mode  # so that a private file stays private even if chmod is refused
+    handle = sftp._request(CMD_OPEN, _path(url), flags, attributes)[1].get_binary()
     yield handle
     sftp._request(CMD_CLOSE, handle)
 

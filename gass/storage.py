@@ -2,12 +2,12 @@
 
 import errno
 import stat
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from gass.files import partial_name, with_execute_bits
+from gass.files import is_partial, partial_name, with_execute_bits
 from gram.locations import Url, child_of, parent_of
 
 if TYPE_CHECKING:
@@ -21,6 +21,10 @@ _ONE_READ_BYTES = 1 << 18
 
 class TransferError(OSError):
     """A fault that another try would not cure. Those that pass are `PASSING`."""
+
+
+class CannotResume(TransferError):
+    """The server refuses to continue a file from the middle, so the copy must start again."""
 
 
 PASSING = (ConnectionError, TimeoutError)
@@ -123,6 +127,8 @@ class Storage:
 class FileSystem(Storage):
     """Storage with renames: a file is written under a passing name, and can be added to."""
 
+    _renames_in: Url | None = None  # the last folder in which renaming was found to be allowed
+
     def stat(self, url: Url) -> Status:
         raise NotImplementedError
 
@@ -131,9 +137,11 @@ class FileSystem(Storage):
         raise NotImplementedError
 
     def _change_mode(self, url: Url, mode: int) -> None:
+        """Set a file's mode. A refusal is no fault, since not all storage keeps modes."""
         raise NotImplementedError
 
     def _rename(self, old: Url, new: Url) -> None:
+        """Rename a file, or raise `PermissionError` if the server forbids that."""
         raise NotImplementedError
 
     def _remove(self, url: Url) -> None:
@@ -144,34 +152,91 @@ class FileSystem(Storage):
 
     def _upload(self, url: Url, chunks: Iterable[bytes], entry: Entry, offset: int) -> None:
         """A file that is replaced keeps its mode."""
-        old = Status()
-        with suppress(FileNotFoundError, PermissionError):
-            old = self.stat(url)
-        if old.is_folder:
+        old = self._visible_status(url)
+        if old and old.is_folder:
             raise TransferError("the destination is a folder; end its name with / or name a file")
-        if old.is_stream:
+        if old and old.is_stream:
             self._put(url, chunks, 0, None)
             return
         partial = self._partial(url)
-        self._put(partial, chunks, offset, None if old.mode is None else old.mode | stat.S_IWUSR)
-        new = self.stat(partial)
+        if offset or self._may_rename(partial):
+            self._store(partial, chunks, entry, offset, old.mode if old else None)
+            self._rename(partial, self._resolved(url))
+        elif old:
+            raise TransferError(
+                "the destination exists and cannot be replaced safely, since the server forbids"
+                " renaming (permission denied); remove that file, or use another name"
+            )
+        else:
+            self._store_without_renaming(url, chunks, entry)
+
+    def _store(
+        self, url: Url, chunks: Iterable[bytes], entry: Entry, offset: int, old_mode: int | None
+    ) -> None:
+        """Write a file, check its size and set its mode."""
+        self._put(url, chunks, offset, None if old_mode is None else old_mode | stat.S_IWUSR)
+        new = self._visible_status(url) or Status()
         if None not in (entry.size, new.size) and new.size != entry.size:
-            self._remove(partial)
+            if is_partial(url.name):  # so that the next try does not build on it
+                self._remove(url)
             raise ConnectionError(f"only {new.size} of {entry.size} bytes have arrived")
-        if entry.is_executable or old.mode is not None:
-            mode = self._mode_of(partial, new) if old.mode is None else old.mode
+        if entry.is_executable or old_mode is not None:
+            mode = self._mode_of(url, new) if old_mode is None else old_mode
             mode = with_execute_bits(mode) if entry.is_executable else mode
             if mode != new.mode:
-                self._change_mode(partial, mode)
-        self._rename(partial, self._resolved(url))
+                self._change_mode(url, mode)
+
+    def _store_without_renaming(self, url: Url, chunks: Iterable[bytes], entry: Entry) -> None:
+        """Write a new file under its final name, and remove it again if that fails."""
+        is_created = False
+
+        def watched() -> Iterator[bytes]:
+            nonlocal is_created
+            is_created = True  # `_put` asks for data only after the server has opened the file
+            yield from chunks
+
+        try:
+            self._store(url, watched(), entry, 0, None)
+        except OSError as error:
+            if is_created and not self._remove_after_fault(url):
+                raise TransferError(
+                    f"{error.strerror or error}; an incomplete file may remain at the destination"
+                    " and cannot be removed; ask the server's admin to remove it"
+                ) from None
+            raise
+
+    def _remove_after_fault(self, url: Url) -> bool:
+        """Remove a file over a new connection, and return whether that worked."""
+        try:
+            self.close()
+            self._remove(url)
+        except OSError:
+            return False
+        return True
+
+    def _may_rename(self, partial: Url) -> bool:
+        """Ask before the part exists, since a drop box would not let us remove it either."""
+        if (folder := parent_of(partial)) != self._renames_in:
+            try:
+                self._rename(partial, partial)
+            except PermissionError:
+                return False
+            except (FileNotFoundError, TransferError):
+                pass
+            self._renames_in = folder
+        return True
+
+    def _visible_status(self, url: Url) -> Status | None:
+        """Return None if the file is not there, or if the server will not show it."""
+        with suppress(FileNotFoundError, PermissionError):
+            return self.stat(url)
+        return None
 
     def _mode_of(self, url: Url, status: Status) -> int:
         return 0o600 if status.mode is None else status.mode
 
     def _kept(self, url: Url) -> int:
-        with suppress(FileNotFoundError, PermissionError):
-            return self.stat(self._partial(url)).size or 0
-        return 0
+        return (self._visible_status(self._partial(url)) or Status()).size or 0
 
     def _abandon(self, url: Url) -> None:
         with suppress(FileNotFoundError, NotADirectoryError):
@@ -189,6 +254,20 @@ def can_resume(entry: Entry, offset: int, version: str) -> bool:
 def is_rewritten(before: Entry, after: Entry) -> bool:
     """One that has grown is taken to have been added to, as a log is."""
     return before.version != after.version and (after.size or 0) <= (before.size or 0)
+
+
+def listed_status(look_up: Callable[[], Status | None]) -> Status | None:
+    """Look up a name for a listing. Return None for what is left out, such as a broken link.
+
+    A name that cannot be examined stays listed, so that only a copy which wants it fails.
+    """
+    try:
+        status = look_up()
+    except PASSING:
+        raise
+    except OSError as error:
+        return None if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP) else Status()
+    return None if status and status.is_stream else status
 
 
 def a_folder() -> OSError:

@@ -1,12 +1,15 @@
 """Storage servers for a module's tests: real ones, and some that misbehave on cue."""
 
+import fcntl
 import http.server
 import os
 import shutil
 import socket
+import subprocess
 import tempfile
 import threading
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -15,6 +18,9 @@ import pytest
 from gram.locations import encode_path
 from lab import schedulers, storage
 from support import Harness, serving
+
+# A program that is started with these words is still root, but file modes bind it.
+OBEYING_MODES = ["setpriv", "--bounding-set=-dac_override,-dac_read_search", "--inh-caps=-all"]
 
 
 class Servers:
@@ -49,6 +55,52 @@ class Servers:
     @cached_property
     def _ftp(self):
         return self._stack.enter_context(storage.vsftpd(self.top))
+
+    def vsftpd(self, *lines):
+        """Start a vsftpd that obeys file modes, with more lines in its configuration."""
+        storage.vsftpd(folder := self.folder())  # which only writes the usual configuration
+        with (config := folder / "vsftpd.conf").open("a") as file:
+            file.writelines(f"{line}\n" for line in lines)
+        return storage._inetd("ftp", [*OBEYING_MODES, "vsftpd", config])
+
+    @contextmanager
+    def proftpd(self, *lines):
+        """Start a ProFTPD with its built-in defaults. Its one user acts as nobody."""
+        folder = Path(tempfile.mkdtemp(dir=self.top))
+        hashed = subprocess.check_output(["openssl", "passwd", "-1", "secret"], text=True).strip()
+        (users := folder / "users").write_text(f"ada:{hashed}:65534:65534::/:/bin/sh\n")
+        users.chmod(0o600)
+        usual = [
+            *("ServerType inetd", "DefaultAddress 127.0.0.1", "DefaultServer on", "UseIPv6 off"),
+            *("UseReverseDNS off", "User nobody", "Group nogroup", "ScoreboardFile off"),
+            *("DelayTable none", "WtmpLog off", "TransferLog none", f"SystemLog {folder}/log"),
+            *(f"AuthUserFile {users}", "AuthOrder mod_auth_file.c", "RequireValidShell off"),
+        ]
+        (config := folder / "proftpd.conf").write_text("\n".join([*usual, *lines, ""]))
+        with storage._inetd("ftp", [_unpacked_proftpd(), "-c", config]) as server:
+            yield replace(server, url=server.url.replace("//", "//ada:secret@"))
+
+    @cached_property
+    def _proftpd(self):
+        # By default, it waits for 10 s before it reports a failed upload.
+        return self._stack.enter_context(self.proftpd("AllowOverwrite on", "TimeoutLinger 0"))
+
+    @contextmanager
+    def plain_gridftp(self):
+        """Start a GridFTP server that lets anyone in by plain FTP, as nobody."""
+        with self.gridftp("-allow-anonymous", "-anonymous-user", "nobody") as server:
+            yield replace(server, url=server.url.replace("gsiftp", "ftp"))
+
+    @contextmanager
+    def sftp_server(self, *flags):
+        """Make sshd run OpenSSH's sftp-server with these flags, obeying file modes."""
+        key = (keys := self.sshd.client_key.with_suffix(".pub")).read_text()
+        command = " ".join([*OBEYING_MODES, "/usr/lib/openssh/sftp-server", *flags])
+        keys.write_text(f'command="{command}" {key}')
+        try:
+            yield self["sftp"]
+        finally:
+            keys.write_text(key)
 
     def gridftp(self, *flags):
         settings = self.site.settings
@@ -86,6 +138,21 @@ class Servers:
         return storage.Server(self._stack.enter_context(serving(self.user)), None)
 
     _file = storage.Server("file://", None)
+
+
+def _unpacked_proftpd():
+    """Return ProFTPD's program. It is only unpacked, since installing it would remove vsftpd."""
+    root = Path(os.environ.get("LAB_CACHE", "/var/cache/gramway-lab"), "proftpd")
+    root.mkdir(parents=True, exist_ok=True)
+    with root.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (root / "complete").exists():
+            script = """apt-get -qq -o APT::Sandbox::User=root download proftpd-core
+                for file in *.deb; do dpkg -x "$file" .; rm "$file"; done; touch complete"""
+            subprocess.run(["sh", "-ec", script], cwd=root, check=True)
+    if subprocess.run([program := root / "usr/sbin/proftpd", "-v"], capture_output=True).returncode:
+        pytest.skip("needs the libraries of ProFTPD; see .ci/run")
+    return program
 
 
 @pytest.fixture(scope="module")

@@ -14,7 +14,7 @@ from lab import storage
 from servers import Tap, plant, tree
 from support import copier_for, eventually, q, sh, transfer
 
-WITH_FOLDERS = ["https", "http", "gsiftp", "ftp", "sftp", "gass", "file"]
+WITH_FOLDERS = ["https", "http", "gsiftp", "ftp", "proftpd", "sftp", "gass", "file"]
 NAMES = [
     "a b",
     " lead",
@@ -63,7 +63,9 @@ def test_every_attribute_with_every_scheme(servers, kind):
 @pytest.mark.parametrize("kind", WITH_FOLDERS)
 def test_a_folder_makes_the_round_trip(servers, kind):
     far = servers.folder()
-    plant("a", {**{f"{name}/{name}": name for name in NAMES}, "x/y/z/tool": "run", "void": ""})
+    star = "" if kind == "proftpd" else "*"  # ProFTPD makes no folder with a * in its name
+    files = {f"{name.replace('*', star)}/{name}": name for name in NAMES}
+    plant("a", {**files, "x/y/z/tool": "run", "void": ""})
     Path("a/hollow").mkdir(), Path("a/x/y/z/tool").chmod(0o755)
     there = q(servers.url(kind, far / "new/b") + "/")
     assert servers.site.finish(sh("true", f"(file_stage_out=(a/ {there}))")).reason == ""

@@ -17,6 +17,7 @@ import gramway
 from clients.files import Files, Grants
 from gass import dav
 from gass.batch import Batch
+from gass.ftp import Ftp
 from gass.ftp_listing import read_facts, read_long_line
 from gass.meter import Meter
 from gass.rules import Rules
@@ -314,6 +315,15 @@ def test_no_listing_makes_a_parser_crash(line, data):
         read_long_line(f"?{line}")
     with pytest.raises(TransferError):
         dav.read_listing("/", [b"<" + data + b"<"])
+
+
+def test_an_ftp_listing_may_name_its_own_folder_by_path(monkeypatch):
+    """RFC 3659 allows this, though none of the real servers in these tests does it."""
+    lines = ["Type=cdir; /pub/d", "Type=cdir; d", "Type=pdir; /pub", "Type=file;Size=1; a"]
+    monkeypatch.setattr(Ftp, "stat", lambda *_: Entry(is_folder=True))
+    monkeypatch.setattr(Ftp, "_lines", lambda *_: lines)
+    (ftp := Ftp())._features = "MLST"
+    assert list(ftp.list(parse_url("ftp://localhost/pub/d/"))) == ["a"]
 
 
 def test_links_in_a_source_folder_and_pairs_that_build_on_each_other(user):
