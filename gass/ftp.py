@@ -363,6 +363,8 @@ def _fault(reply: str, *, is_temporary: bool) -> OSError:
     """GridFTP says 500 of nearly everything, and others say 451 of a full disk."""
     if _ABSENT.search(reply):
         return FileNotFoundError(errno.ENOENT, f"it is not there ({_words(reply)})")
+    if "Transfer aborted. Input/output error" in reply:  # ProFTPD's words for a short write
+        return TransferError(f"{_words(reply)}; its disk may be full")
     has_broken = re.search(
         "(?i)broken pipe|connection (reset|refused)|timed out|end of file", reply
     )

@@ -82,8 +82,7 @@ class Servers:
 
     @cached_property
     def _proftpd(self):
-        # By default, it waits for 10 s before it reports a failed upload.
-        return self._stack.enter_context(self.proftpd("AllowOverwrite on", "TimeoutLinger 0"))
+        return self._stack.enter_context(self.proftpd("AllowOverwrite on"))
 
     @contextmanager
     def plain_gridftp(self):

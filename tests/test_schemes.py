@@ -165,7 +165,8 @@ def small_disk(servers):
 def test_a_full_disk_is_named_and_leaves_no_half(servers, big, small_disk, kind):
     out = f"(file_stage_out=({big[0]} {servers.url(kind, small_disk)}/copy))"
     status = servers.site.finish(sh("true", out))
-    words = {"sftp": "may be full", "ftp": "Failure writing"}.get(kind, "No space|Insufficient")
+    special = {"sftp": "may be full", "ftp": "Failure writing", "proftpd": "may be full|No space"}
+    words = special.get(kind, "No space|Insufficient")
     assert status.failure_code == 155
     assert any(each in status.reason for each in words.split("|")), status.reason
     eventually(lambda: not os.listdir(small_disk))
