@@ -31,10 +31,6 @@ _FORMS = {
 }
 
 
-def tag_of(job_id: int, attempt: int) -> str:
-    return f"gw-{job_id}-{attempt}"
-
-
 def batch_job(
     description: JobDescription, service: Service, prefix: str, folder: Path, tag: str
 ) -> BatchJob:

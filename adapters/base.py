@@ -13,8 +13,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, NoReturn
 
-from adapters.commands import Command, Reply, name_of
+from adapters.commands import Command, Reply, Unwanted, name_of
 from adapters.errors import Refused, Unavailable
+from adapters.tags import SubmittedJob
 from gram.queues import Queue
 from gram.resources import Resources
 from gram.usage import Usage
@@ -59,6 +60,9 @@ class Sighting:
     phase: Phase
     reason: str = ""  # why it waits or has failed
     usage: Usage = Usage()  # noqa: RUF009 - it is immutable
+    #: A text of the scheduler's that holds the job's tag, such as its name. If the tag is not in
+    #: it, the id belongs to another job by now. None means that the adapter cannot tell.
+    tag: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,7 +94,7 @@ class Adapter:
 
     _attributes: ClassVar[Collection[str]] = ()  # that only this adapter knows
     _ceilings: ClassVar[Mapping[str, int]] = {}  # that `check` keeps, for a broker to know
-    _unwanted_variables: ClassVar[Sequence[str]] = ()
+    _unwanted_variables: ClassVar[Unwanted] = Unwanted()
     _licenses_are_resources: ClassVar[bool] = False
     _option_choices: ClassVar[Mapping[str, Sequence[str]]] = {}
     _tells_kills_apart: ClassVar[bool] = False  # so that its ENDED is never a job that it killed
@@ -100,7 +104,8 @@ class Adapter:
     user: str
     options: Mapping[str, str]
     _run: Callable[[Command], Reply]
-    _folders: Mapping[str, Path]  # of the jobs that a call is about
+    _jobs: Mapping[str, SubmittedJob]  # those that a call is about, by their ids
+    _site_directives: Sequence[str]  # as the settings have them
     _grace_seconds: float
 
     def run(self, *words: str | Path, stdin: str | Path = "", check: bool = True) -> Reply:
@@ -180,12 +185,37 @@ class Adapter:
         """Whether the scheduler itself runs the script once for each process."""
         return False
 
+    def _directives(self, job: BatchJob) -> Sequence[str]:
+        """Return the site's directives as they go into the file that is submitted."""
+        return job.directives
+
+    def _own_id(self, job: BatchJob) -> str:
+        """Return the shell word that gives a running job its id, as a submission gives it."""
+        return f'"${{{self.id_variable}}}"' if self.id_variable else "''"
+
     def _script_body(self, job: BatchJob, start: str, logged: str) -> str:
         """`start` is the command that runs the job, and `logged` its redirections."""
         return f"exec {start} {logged}"
 
     def _submit(self, job: BatchJob) -> Reply:
-        return self._checked(self.submit_command(job))
+        try:
+            return self._checked(self.submit_command(job))
+        except Unavailable as error:
+            if not self._can_never_fit(job, str(error)):
+                raise
+            cure = "ask for less, or ask the cluster's admin about the limit"
+            raise Refused(f"{error}; this job alone is over that limit, so {cure}") from None
+
+    def _can_never_fit(self, job: BatchJob, complaint: str) -> bool:
+        """Return True if the complaint names a limit that the end of no other job would lift."""
+        return False
+
+    def _look_up(self, ids: Collection[str]) -> Mapping[str, Sighting] | None:
+        """Ask about these jobs by id, since a list of all jobs can be stale or cut short.
+
+        An adapter whose poll asks by id gives None.
+        """
+        return None
 
     def _checked(self, command: Command) -> Reply:
         if (reply := self._run(command)).status:

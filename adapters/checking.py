@@ -3,8 +3,9 @@
 from pathlib import Path
 
 from adapters import fork, registry
-from adapters.asking import batch_job, check_job, tag_of
+from adapters.asking import batch_job, check_job
 from adapters.service import FORK, Service
+from adapters.tags import tag_of
 from gram.description import JobDescription
 
 

@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Protocol
+from typing import IO, NamedTuple, Protocol
 
 from adapters.errors import NotInstalled, Unavailable
 from gsi.masking import masked_end
@@ -55,15 +55,27 @@ class Reply:
         return "; ".join(dict.fromkeys(lines)) or f"exit status {self.status}, with no message"
 
 
+class Unwanted(NamedTuple):
+    """The variables that a command must not inherit, by the starts of their names."""
+
+    prefixes: tuple[str, ...] = ()
+    exceptions: tuple[str, ...] = ()
+
+    def covers(self, name: str) -> bool:
+        return name.startswith(self.prefixes) and not name.startswith(self.exceptions)
+
+
+NONE_UNWANTED = Unwanted()
+
+
 class Shell(Protocol):
-    def run(self, command: Command, seconds: float, unwanted: Sequence[str] = ()) -> Reply:
-        """Variables that start with one of `unwanted` are not inherited. Raises `Unavailable`."""
+    def run(self, command: Command, seconds: float, unwanted: Unwanted = NONE_UNWANTED) -> Reply:
+        """Raises `Unavailable`."""
 
 
 class LocalShell:
-    def run(self, command: Command, seconds: float, unwanted: Sequence[str] = ()) -> Reply:
-        prefixes = tuple(unwanted)
-        inherited = {key: text for key, text in os.environ.items() if not key.startswith(prefixes)}
+    def run(self, command: Command, seconds: float, unwanted: Unwanted = NONE_UNWANTED) -> Reply:
+        inherited = {name: text for name, text in os.environ.items() if not unwanted.covers(name)}
         try:
             with _input(command.stdin) as stdin:
                 process = subprocess.Popen(

@@ -9,12 +9,16 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
-from adapters import base
+from adapters import base, signals
 from adapters.base import Adapter, BatchJob, Phase, Sighting, rubbish
 from adapters.commands import Command, Reply
-from adapters.errors import Refused, Unsupported
+from adapters.errors import NotInstalled, Refused, Unsupported
+from adapters.units import batches, fewest_hosts, share
 from gram.queues import Node, Queue
 from gram.resources import JobType
 from gram.usage import Usage
@@ -39,6 +43,19 @@ _NOTIFICATIONS = {
     frozenset({"termination", "abort"}): "Always",
 }
 _RUN_TIME = "time() - JobCurrentStartDate - (CumulativeSuspensionTime ?: 0)"
+# The shadow of a parallel job, which applies its limits, never sets its JobStatus to 2.
+_IS_RUNNING = "(JobStatus == 2 || (JobStatus == 1 && CurrentHosts > 0))"
+# When its shadow holds a parallel job, HTCondor may queue it again. It keeps the hold's reason.
+_WAS_LATE = f'HoldReason =?= "{base.OVER_WALL_TIME}"'
+_PARALLEL_UNIVERSE = 11
+_LONGEST_HOLD_SECONDS = 86400  # that is waited for, if a rule of the site's would release it
+_ENDED = (
+    "TotalSubmitProcs,JobStatus,HoldReason,RemoveReason,ExitBySignal,ExitSignal,ResidentSetSize"
+)
+_POLLED = (
+    "ClusterId,ProcId,GramwayTag,JobStatus,HoldReasonCode,HoldReason,LastRejMatchReason,"
+    "PeriodicRelease"
+)
 
 
 class Condor(Adapter):
@@ -69,20 +86,26 @@ class Condor(Adapter):
     def submitted_id(self, reply: Reply) -> str | None:
         return found[1] if (found := re.search(r"^(\d+)\.0 - ", reply.stdout, re.M)) else None
 
+    def _can_never_fit(self, job: BatchJob, complaint: str) -> bool:
+        return "MAX_JOBS_PER_OWNER" in complaint and not self._ads(
+            "condor_q", self.user, wanted="ProcId"
+        )
+
     def dry_run(self, job: BatchJob) -> None:
         self.poll([])
         self.run("condor_submit", "-dry-run", "/dev/null", "-", stdin=self._description(job))
 
     def _description(self, job: BatchJob) -> str:
-        slots = _slots(job)
+        slots = self._slots(job)
         cpus, megabytes = job.count // slots, job.max_megabytes or job.min_megabytes
         start = job.start_time and math.ceil(job.start_time.timestamp())
         wall = job.wall_seconds and math.ceil(job.wall_seconds)
-        is_late = f"(JobStatus == 2 && {_RUN_TIME} > {wall})"
+        is_late = f"({_WAS_LATE} || ({_IS_RUNNING} && {_RUN_TIME} > {wall}))"
+        is_parallel = self._is_parallel(job)
         commands = {
-            "universe": "parallel" if _is_parallel(job) else "vanilla",
-            "machine_count": _is_parallel(job) and slots,
-            "+ParallelShutdownPolicy": _is_parallel(job)
+            "universe": "parallel" if is_parallel else "vanilla",
+            "machine_count": is_parallel and slots,
+            "+ParallelShutdownPolicy": is_parallel
             and self._starts_each_process(job)
             and '"WAIT_FOR_ALL"',
             "executable": "/bin/sh",
@@ -97,7 +120,9 @@ class Condor(Adapter):
             "request_memory": megabytes and f"{megabytes * cpus}M",
             "request_gpus": job.gpus,
             "request_disk": job.disk_megabytes and f"{job.disk_megabytes}M",
-            "concurrency_limits": job.asked().get("licenses"),
+            "concurrency_limits": ",".join(
+                f"{name}:{share(total, slots)}" for name, total in job.licenses.items()
+            ),
             "accounting_group": job.project,
             "priority": job.priority,
             # deferral_time would have it wait on a slot, and look as though it ran.
@@ -105,41 +130,97 @@ class Condor(Adapter):
             "periodic_hold": wall and f"{is_late} || ($(periodic_hold:false))",
             "periodic_hold_reason": wall
             and f'{is_late} ? "{base.OVER_WALL_TIME}" : ($(periodic_hold_reason:undefined))',
+            "periodic_release": wall and f"!({_WAS_LATE}) && ($(periodic_release:false))",
             "notification": _NOTIFICATIONS[job.email_on],
             "notify_user": job.email_address,
         }
         ours = [f"{name} = {value}" for name, value in commands.items() if value]
         # Later lines win, so the site's are defaults; its conditions are kept through $(...).
-        return "\n".join([*job.directives, *ours, f"queue {1 if _is_parallel(job) else slots}\n"])
+        return "\n".join([*job.directives, *ours, f"queue {1 if is_parallel else slots}\n"])
+
+    def _slots(self, job: BatchJob) -> int:
+        """Return how many slots the job takes. Each has its own GPUs, so those jobs take few."""
+        if job.host_count or not job.gpus or job.processes == 1:
+            return job.host_count or job.processes
+        least = fewest_hosts(
+            job.count, (cpus for cpus, gpus in self._slot_sizes if gpus >= job.gpus)
+        )
+        return next(slots for slots in range(least, job.count + 1) if not job.count % slots)
+
+    @cached_property
+    def _slot_sizes(self) -> list[tuple[int, int]]:
+        """The CPUs and GPUs of each slot in the pool."""
+        with suppress(NotInstalled):  # a request can be shown all the same
+            ads = self._ads("condor_status", wanted="TotalSlotCpus,TotalSlotGPUs")
+            return [(int(ad.get("TotalSlotCpus", 1)), ad.get("TotalSlotGPUs", 0)) for ad in ads]
+        return []
+
+    def _is_parallel(self, job: BatchJob) -> bool:
+        return (bool(job.host_count) or job.job_type is JobType.MPI) and self._slots(job) > 1
 
     def _starts_each_process(self, job: BatchJob) -> bool:
         return job.processes > 1 and job.job_type is not JobType.MPI
 
     def _script_body(self, job: BatchJob, start: str, logged: str) -> str:
-        # HTCondor's SIGTERM reaches only this shell, which must pass it on.
-        lines = ["trap 'trap \"\" TERM; kill -TERM 0' TERM"]
+        lines, commands = [], [f"{start} {logged}"]
         if self._starts_each_process(job):
-            each = job.count // _slots(job)
+            each = job.count // self._slots(job)
             ranks = (f"$((${{_CONDOR_PROCNO:-$1}} * {each} + {number}))" for number in range(each))
-            lines += [f"{start} {rank} {logged} &" for rank in ranks]
-        else:  # the other nodes of a parallel job are ended with the first
-            lines += ['[ "${_CONDOR_PROCNO:-0}" = 0 ] || exec sleep 999999999'] * _is_parallel(job)
-            lines.append(f"{start} {logged} &")
-        return "\n".join([*lines, "until wait; do :; done"])
+            commands = [f"{start} {rank} {logged}" for rank in ranks]
+        elif self._is_parallel(job):  # its other nodes are ended with the first
+            lines.append('[ "${_CONDOR_PROCNO:-0}" = 0 ] || exec sleep 999999999')
+        return "\n".join([*lines, signals.forwarding(signals.ALL, commands), signals.WAIT_FOR_ALL])
 
     def poll(self, ids: Collection[str]) -> Mapping[str, Sighting]:
-        wanted = "ClusterId,JobStatus,HoldReasonCode,HoldReason,LastRejMatchReason"
+        return self._sightings(ids, "-constraint", "GramwayTag =!= undefined")
+
+    def _look_up(self, ids: Collection[str]) -> Mapping[str, Sighting]:
+        seen: dict[str, Sighting] = {}
+        for some in batches(list(ids)):
+            seen |= self._sightings(some, *some)
+        return seen
+
+    def _sightings(self, ids: Collection[str], *selection: str) -> dict[str, Sighting]:
+        ads = self._ads("condor_q", *selection, wanted=_POLLED)
+        ads = [ad for ad in ads if str(ad.get("ClusterId")) in ids]
+        released = self._to_be_released([ad for ad in ads if self._judged(ad).phase is Phase.STUCK])
         clusters = defaultdict(list)
-        for ad in self._ads("condor_q", "-constraint", "GramwayTag =!= undefined", wanted=wanted):
-            clusters[str(ad.get("ClusterId"))].append(self._judged(ad))
+        for ad in ads:
+            seen = replace(self._judged(ad), tag=str(ad.get("GramwayTag", "")))
+            is_released = _process_id(ad) in released
+            clusters[str(ad["ClusterId"])].append(
+                replace(seen, phase=Phase.PENDING) if is_released else seen
+            )
         order = [*_PRECEDENCE, Phase.ENDED].index
         return {
-            each: min(clusters[each], key=lambda seen: order(seen.phase))
-            for each in ids
-            if each in clusters
+            each: min(all_seen, key=lambda seen: order(seen.phase))
+            for each, all_seen in clusters.items()
         }
 
+    def _to_be_released(self, held: list[dict[str, Any]]) -> set[str]:
+        """Return the ids of the held jobs that a rule of the site's will release within a day."""
+        if not (held := [ad for ad in held if ad.get("HoldReason") != base.OVER_WALL_TIME]):
+            return set()
+        words = "condor_config_val", "-schedd", "-dump", "-expand", "SYSTEM_PERIODIC_RELEASE"
+        settings = self.run(*words, check=False).stdout
+        rules = set(re.findall(r"(?im)^SYSTEM_PERIODIC_RELEASE(?!_NAMES)\w* = (\S.*)", settings))
+        for ad in held:
+            if found := re.fullmatch(r"/Expr\((.*)\)/|True", str(ad.get("PeriodicRelease"))):
+                rules.add(f"ClusterId == {ad['ClusterId']} && ({found[1] or 'true'})")
+        later = f"(time() + {_LONGEST_HOLD_SECONDS})"
+        rules |= {re.sub(r"(?i)\btime\(\)|\bCurrentTime\b", later, rule) for rule in rules}
+        released = set()
+        for some in batches(sorted(rules), 200):
+            condition = " || ".join(f"({rule}) =?= true" for rule in some)
+            selection = "-constraint", f"JobStatus != 3 && (JobStatus != 5 || {condition})"
+            released |= set(
+                map(_process_id, self._ads("condor_q", *selection, wanted="ClusterId,ProcId"))
+            )
+        return released & set(map(_process_id, held))
+
     def _judged(self, ad: Mapping[str, Any]) -> Sighting:
+        if ad.get("HoldReason") == base.OVER_WALL_TIME and ad.get("JobStatus") != 3:
+            return Sighting(Phase.STUCK, base.OVER_WALL_TIME)
         seen = self._sighting(_PHASES, str(ad.get("JobStatus")))
         if seen.phase is Phase.STUCK:
             is_wanted = ad.get("HoldReasonCode") in _HOLDS_BY_PEOPLE
@@ -152,13 +233,17 @@ class Condor(Adapter):
         return str(ads[0]["ClusterId"]) if ads else None
 
     def history(self, job_id: str) -> Sighting | None:
-        wanted = "JobStatus,RemoveReason,ResidentSetSize"
-        if not (ads := self._ads("condor_history", job_id, "-limit", "1", wanted=wanted)):
+        """Each process has a record. The search goes back in time, and stops at its limit."""
+        tag = f"gw-{int(self._jobs[job_id].folder.name)}-"
+        selection = "-constraint", f'ClusterId == {int(job_id)} && regexp("^{tag}", GramwayTag)'
+        if not (ads := self._ads("condor_history", *selection, "-limit", "1", wanted=_ENDED)):
             return None
-        usage = Usage(peak_megabytes=ads[0].get("ResidentSetSize", 0) / 1024)
-        if ads[0].get("JobStatus") == 3:
-            return Sighting(Phase.FAILED, f"it was removed {ads[0].get('RemoveReason', '')}", usage)
-        return Sighting(Phase.ENDED, usage=usage)
+        if (total := ads[0].get("TotalSubmitProcs", 1)) > 1:
+            ads = self._ads("condor_history", *selection, "-limit", str(total), wanted=_ENDED)
+        usage = Usage(peak_megabytes=max(ad.get("ResidentSetSize", 0) for ad in ads) / 1024)
+        if reason := next(filter(None, map(_failure, ads)), None):
+            return Sighting(Phase.FAILED, reason, usage)
+        return Sighting(Phase.ENDED if len(ads) == total else Phase.UNCHANGED, usage=usage)
 
     def describe(self) -> list[Queue]:
         """A slot of ours is a CPU. Of a slot that is carved up, each piece has an ad."""
@@ -196,6 +281,11 @@ class Condor(Adapter):
         self._act("condor_release", job_id, on_status=5)
 
     def suspend(self, job_id: str) -> None:
+        ads = self._ads("condor_q", job_id, wanted="JobUniverse")
+        if any(ad.get("JobUniverse") == _PARALLEL_UNIVERSE for ad in ads):
+            raise Refused(
+                "it would evict a job with MPI or a host_count, and its work would be lost"
+            )
         self._act("condor_suspend", job_id, on_status=2)
 
     def resume(self, job_id: str) -> None:
@@ -211,12 +301,20 @@ class Condor(Adapter):
         self.run("condor_prio", "-p", str(priority), job_id)
 
 
-def _is_parallel(job: BatchJob) -> bool:
-    return _slots(job) > 1 and (bool(job.host_count) or job.job_type is JobType.MPI)
+def _process_id(ad: Mapping[str, Any]) -> str:
+    return f"{ad.get('ClusterId')}.{ad.get('ProcId')}"
 
 
-def _slots(job: BatchJob) -> int:
-    return job.host_count or job.processes
+def _failure(ad: Mapping[str, Any]) -> str | None:
+    if ad.get("HoldReason") == base.OVER_WALL_TIME:
+        return base.OVER_WALL_TIME
+    if ad.get("JobStatus") == 3:
+        return f"it was removed {ad.get('RemoveReason', '')}"
+    return (
+        f"its script was killed by signal {ad.get('ExitSignal')}"
+        if ad.get("ExitBySignal")
+        else None
+    )
 
 
 def _quoted(argument: str) -> str:

@@ -2,15 +2,27 @@
 
 import re
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import replace
+from datetime import UTC, datetime
 from typing import ClassVar
 from xml.etree import ElementTree
 
-from adapters import base
+from adapters import base, signals
 from adapters.base import Adapter, BatchJob, Phase, Sighting, rubbish
 from adapters.commands import Command, Reply
-from adapters.errors import Unsupported
-from adapters.units import clock, flags, letters, megabytes_in, seconds_in, whole_minutes_in
+from adapters.errors import NotInstalled, Refused, Unavailable, Unsupported
+from adapters.tags import has_tag
+from adapters.units import (
+    batches,
+    clock,
+    flags,
+    letters,
+    megabytes_in,
+    seconds_in,
+    share,
+    whole_minutes_in,
+)
 from gram.queues import Node, Queue
 from gram.usage import Usage
 
@@ -30,20 +42,23 @@ _MAIL = {"abort": "a", "execution": "b", "termination": "e", "suspend": "s"}
 _MOST_EXPLAINED = 100  # `qstat -j` is heavy on the qmaster
 _ENVIRONMENT = "parallel_environment"
 _CPU_MARGIN_SECONDS = 3  # h_cpu kills outright, so let the warning from our own limit come first
+_KEYWORDS = ("all", "none", "template")  # no job may have one of them as its name
+_CAN_NEVER_RUN = "no suitable queues"
 
-# Slots on the first host need no qrsh, which only some parallel environments allow.
-# It joins its words for a shell, so it is given a name that needs no quoting.
+# Slots on the first host need no qrsh, which only some parallel environments allow. A host has
+# a line for each of its queues. qrsh joins its words for a shell, so it gets a plain name.
 _LAUNCHER = """\
 ln -s "$2" process
-via=
+read -r first _ <"$PE_HOSTFILE"
 while read -r host slots _; do
+  via="${SGE_BINARY_PATH:+$SGE_BINARY_PATH/}qrsh -inherit -nostdin -V -cwd $host"
+  [ "$host" != "$first" ] || via=
   while [ "$slots" -gt 0 ]; do
-    ${via:+$via $host} /bin/sh process </dev/null &
+    $via /bin/sh process </dev/null &
     slots=$((slots - 1))
   done
-  via="${SGE_BINARY_PATH:+$SGE_BINARY_PATH/}qrsh -inherit -nostdin -V -cwd"
 done <"$PE_HOSTFILE"
-wait"""
+"""
 
 
 class GridEngine(Adapter):
@@ -67,9 +82,29 @@ class GridEngine(Adapter):
 
     def submit_command(self, job: BatchJob) -> Command:
         # `-w e` refuses what could never run. But it takes any measured value, as mem_free, for 0.
-        verified = ["-w", "n" if job.min_megabytes else "e"]
-        zone = {"TZ": "UTC0"} if job.start_time else {}
-        return Command(["qsub", "-terse", *verified, *self._options(job)], job.script, zone)
+        return self._qsub(job, "n" if job.min_megabytes else "e")
+
+    def _qsub(self, job: BatchJob, verification: str) -> Command:
+        words = ["qsub", "-terse", "-w", verification, *self._options(job)]
+        return Command(words, job.script, {"TZ": "UTC0"} if job.start_time else {})
+
+    def _submit(self, job: BatchJob) -> Reply:
+        try:
+            return super()._submit(job)
+        except Refused as error:
+            if not self._is_false_refusal(job, error):
+                raise
+        return self._checked(self._qsub(job, "n"))
+
+    def _is_false_refusal(self, job: BatchJob, error: Refused) -> bool:
+        """Return True if even the smallest job is refused in the same way.
+
+        That happens where the site's directives or defaults ask for a measured value.
+        """
+        if _CAN_NEVER_RUN not in str(error):
+            return False
+        reply = self.run("qsub", "-w", "v", stdin=_empty_script(job), check=False)
+        return bool(reply.status) and _CAN_NEVER_RUN in reply.complaint
 
     def submitted_id(self, reply: Reply) -> str | None:
         found = re.findall(r"^(?:Your job )?(\d+)(?: \(.*)?\s*$", reply.stdout, re.MULTILINE)
@@ -77,7 +112,11 @@ class GridEngine(Adapter):
 
     def dry_run(self, job: BatchJob) -> None:
         options = self._options(replace(job, min_megabytes=None))
-        self.run("qsub", "-w", "v", *options, stdin="\n".join([*job.directives, "true\n"]))
+        try:
+            self.run("qsub", "-w", "v", *options, stdin=_empty_script(job))
+        except Refused as error:
+            if not self._is_false_refusal(job, error):
+                raise
 
     def _options(self, job: BatchJob) -> list[str]:
         resources = {
@@ -85,8 +124,7 @@ class GridEngine(Adapter):
             "h_cpu": job.cpu_seconds and clock(job.cpu_seconds + _CPU_MARGIN_SECONDS),
             "mem_free": job.min_megabytes and f"{job.min_megabytes}M",
             "h_vmem": job.max_megabytes and f"{job.max_megabytes}M",
-            "gpu": job.gpus,
-            **job.licenses,
+            **self._consumables(job),
         }
         options = {
             "-S": "/bin/sh",
@@ -94,7 +132,7 @@ class GridEngine(Adapter):
             "-o": "/dev/null",
             "-e": "/dev/null",
             "-wd": "/",
-            "-N": job.name or job.tag,
+            "-N": _name(job.name) or job.tag,
             "-ac": f"gramway={job.tag}",
             "-q": job.queue,
             "-P": job.project,
@@ -109,6 +147,25 @@ class GridEngine(Adapter):
         parallel = ["-pe", self._parallel_environment(job), str(job.count)] if is_parallel else []
         return [*flags(options), *parallel]
 
+    def _consumables(self, job: BatchJob) -> dict[str, str]:
+        """Grid Engine multiplies most of these by the number of slots, so ask for a share."""
+        hosts = job.host_count or 1
+        totals = {**({"gpu": job.gpus * hosts} if job.gpus else {}), **job.licenses}
+        kinds = self._consumable_kinds() if totals and job.count > 1 else {}
+        shares = {}
+        for name, total in totals.items():
+            default = hosts if name == "gpu" else 1
+            parts = {"YES": job.count, "HOST": hosts}.get(kinds.get(name, ""), default)
+            shares[name] = share(total, parts)
+        return shares
+
+    def _consumable_kinds(self) -> dict[str, str]:
+        """Map each resource's name and short name to YES (for each slot), JOB, HOST or NO."""
+        with suppress(NotInstalled):  # a request can be shown all the same
+            rows = map(str.split, self.run("qconf", "-sc").stdout.splitlines())
+            return {name: row[5].upper() for row in rows if len(row) > 5 for name in row[:2]}
+        return {}
+
     def _parallel_environment(self, job: BatchJob) -> str:
         """Its allocation rule is the only say that a job has in its number of hosts."""
         named = job.attributes.get(_ENVIRONMENT, ())[:1]
@@ -116,24 +173,50 @@ class GridEngine(Adapter):
             return named[0] if named else "smp"
         rules = {f"{job.count / job.host_count:g}", *["$pe_slots"] * (job.host_count == 1)}
         for name in named or self.run("qconf", "-spl").stdout.split():
-            if _fields(self.run("qconf", "-sp", name).stdout).get("allocation_rule") in rules:
+            rule = _fields(self.run("qconf", "-sp", name).stdout).get("allocation_rule")
+            if rule in rules and (named or self._is_offered(name, job)):
                 return name
         raise Unsupported(
             "host_count",
             f"needs a parallel environment that puts {job.count} slots on {job.host_count} "
-            "host(s), and none does; leave it out",
+            "host(s), and no queue offers one; leave it out",
         )
 
+    def _is_offered(self, environment: str, job: BatchJob) -> bool:
+        filters = flags({"-pe": environment, "-U": self.user, "-q": job.queue})
+        reply = self.run("qselect", *filters, check=False)
+        if reply.status and re.search(self.busy, reply.complaint):
+            raise Unavailable(reply.complaint)
+        return not reply.status and bool(reply.stdout.strip())
+
     def launcher(self, job: BatchJob) -> str:
-        return _LAUNCHER
+        return _LAUNCHER + signals.WAIT_FOR_ALL
 
     def poll(self, ids: Collection[str]) -> Mapping[str, Sighting]:
         jobs = self._elements("job_list", "qstat", "-u", self.user, "-s", "prs")
-        states = {job.findtext("JB_job_number", ""): job.findtext("state", "") for job in jobs}
-        seen = {each: self._judged(states[each]) for each in ids if each in states}
-        for job_id, reason in self._reasons(seen).items():
-            seen[job_id] = replace(seen[job_id], reason=reason)
-        return seen
+        seen = {
+            job_id: replace(
+                self._judged(job.findtext("state", "")), tag=job.findtext("JB_name", "")
+            )
+            for job in jobs
+            if (job_id := job.findtext("JB_job_number", "")) in ids
+        }
+        # Only a job's details have its reason, and its tag if it has a name of its own.
+        named = [job_id for job_id, each in seen.items() if not has_tag(each.tag or "")]
+        details = self._details({*named, *_unexplained(seen)})
+        for job_id in seen.keys() & details.keys():
+            reason = seen[job_id].reason or _reason(details[job_id], seen[job_id].phase)
+            seen[job_id] = replace(seen[job_id], reason=reason, tag=details[job_id])
+        return {
+            job_id: each
+            for job_id, each in seen.items()
+            if job_id in details or job_id not in named
+        }
+
+    def _look_up(self, ids: Collection[str]) -> Mapping[str, Sighting]:
+        """A job's details do not have its state."""
+        details = self._details(ids)
+        return {job_id: Sighting(Phase.UNCHANGED, tag=text) for job_id, text in details.items()}
 
     def _elements(self, tag: str, *words: str) -> list[ElementTree.Element]:
         text = self.run(*words, "-xml").stdout
@@ -146,43 +229,45 @@ class GridEngine(Adapter):
         letter = next((letter for letter in _PHASES if letter in state), state)
         return self._sighting(_PHASES, letter, "it is held" if state.startswith("hq") else "")
 
-    def _reasons(self, seen: Mapping[str, Sighting]) -> dict[str, str]:
-        stuck, waiting = (
-            [job_id for job_id, each in seen.items() if each.phase is phase and not each.reason]
-            for phase in (Phase.STUCK, Phase.PENDING)
-        )
-        if not (ids := (stuck + waiting)[:_MOST_EXPLAINED]):
-            return {}
-        reasons = {}
-        for record in self._details(",".join(ids)):
-            if found := re.search(r"^(?:error reason +\d+|scheduling info): +(.*)", record, re.M):
-                reasons[_fields(record).get("job_number:", "")] = found[1].strip()
-        return {each: text for each, text in reasons.items() if each in ids and text[:1] != "("}
-
     def find(self, job: BatchJob) -> str | None:
-        self.poll([])  # the next command fails alike for no job and for no qmaster
-        for record in map(_fields, self._details(job.name or job.tag)):
-            if f"gramway={job.tag}" in record.get("context:", "").split(","):
-                return record["job_number:"]
-        return None
+        details = self._details([_name(job.name) or job.tag])
+        is_tagged = re.compile(rf"gramway={job.tag}\b").search
+        return next((job_id for job_id, text in details.items() if is_tagged(text)), None)
 
-    def _details(self, which: str) -> list[str]:
-        return _records(self.run("qstat", "-j", which, check=False).stdout)
+    def _details(self, ids_or_names: Collection[str]) -> dict[str, str]:
+        records = []
+        for some in batches(sorted(ids_or_names)):
+            reply = self.run("qstat", "-j", ",".join(some), check=False)
+            if reply.status and "do not exist" not in reply.stdout + reply.stderr:
+                raise Unavailable(reply.complaint)
+            records += _records(reply.stdout)
+        return {_fields(record).get("job_number:", ""): record for record in records}
 
     def history(self, job_id: str) -> Sighting | None:
-        if not (records := _records(self.run("qacct", "-j", job_id, check=False).stdout)):
+        """The accounts have a job's name, but not its context. So a named job has no tag there."""
+        job, words = self._jobs[job_id], ["qacct", "-j", job_id]
+        if name := _name(job.name):
+            start = datetime.fromtimestamp(job.earliest_time, UTC)
+            words += ["-o", self.user, "-b", f"{start:%Y%m%d%H%M}"]
+        records = map(_fields, _records(self._run(Command(words, "", {"TZ": "UTC0"})).stdout))
+        own = [
+            record
+            for record in records
+            if record.get("jobname") == name or job.is_tagged_in(record.get("jobname", ""))
+        ]
+        if not own:
             return None
-        last = _fields(records[-1])
-        kilobytes = last.get("ru_maxrss", "")
+        last = own[-1]
         usage = Usage(
             wall_seconds=seconds_in(last.get("ru_wallclock")),
             cpu_seconds=seconds_in(last.get("cpu")),
-            peak_megabytes=megabytes_in(kilobytes + "k" * kilobytes[-1:].isdigit()),
+            # It counts kilobytes, which Son of Grid Engine prints as though they were bytes.
+            peak_megabytes=(peak := megabytes_in(last.get("ru_maxrss"))) and peak * 1024,
         )
-        code, _, words = map(str.strip, last.get("failed", "0").partition(":"))
+        code, _, cause = map(str.strip, last.get("failed", "0").partition(":"))
         if code in ("0", "24", "25"):  # the other two are of a run that was then requeued
             return Sighting(Phase.ENDED if code == "0" else Phase.UNCHANGED, usage=usage)
-        return Sighting(Phase.FAILED, _FAILURES.get(code, f"failure {code} ({words})"), usage)
+        return Sighting(Phase.FAILED, _FAILURES.get(code, f"failure {code} ({cause})"), usage)
 
     def describe(self) -> list[Queue]:
         """Jobs wait for the whole cluster, and one that names no queue may run in any."""
@@ -235,6 +320,29 @@ class GridEngine(Adapter):
 
     def prioritize(self, job_id: str, priority: int) -> None:
         self.run("qalter", "-p", str(priority), job_id)
+
+
+def _name(name: str | None) -> str | None:
+    return f"_{name}" if name and name.lower() in _KEYWORDS else name
+
+
+def _empty_script(job: BatchJob) -> str:
+    return "\n".join([*job.directives, "true\n"])
+
+
+def _unexplained(seen: Mapping[str, Sighting]) -> list[str]:
+    """Return the ids of the jobs whose reasons are worth a query, the stuck ones first."""
+    return [
+        job_id
+        for phase in (Phase.STUCK, Phase.PENDING)
+        for job_id, each in seen.items()
+        if each.phase is phase and not each.reason
+    ][:_MOST_EXPLAINED]
+
+
+def _reason(details: str, phase: Phase) -> str:
+    found = re.search(r"^(?:error reason +\d+|scheduling info): +([^ (].*)", details, re.MULTILINE)
+    return found[1].strip() if found and phase in (Phase.STUCK, Phase.PENDING) else ""
 
 
 def _records(text: str) -> list[str]:

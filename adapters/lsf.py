@@ -1,4 +1,4 @@
-"""IBM Spectrum LSF, 9.1.1 and later. The states are those of bjobs(1)."""
+"""IBM Spectrum LSF, 10.1 and later. The states are those of bjobs(1)."""
 
 import math
 import re
@@ -9,9 +9,9 @@ from typing import ClassVar
 
 from adapters import base
 from adapters.base import Adapter, BatchJob, Phase, Sighting, rubbish
-from adapters.commands import Command, Reply
+from adapters.commands import Command, Reply, Unwanted
 from adapters.errors import Unavailable, Unsupported
-from adapters.units import flags, megabytes_in, minutes, seconds_in
+from adapters.units import batches, flags, megabytes_in, minutes, seconds_in
 from gram.queues import Node, Queue
 from gram.usage import Usage
 
@@ -29,7 +29,12 @@ _LIMITS = {
     "TERM_MEMLIMIT": base.OVER_MEMORY,
 }
 _NO_JOBS = re.compile(r"No (\w+ )?job found")
-_COUNTED_PER = {"reserve_memory_per": ("host", "slot", "job"), "limit_memory_per": ("slot", "job")}
+_FIELDS = "jobid stat run_time cpu_used max_mem exit_reason pend_reason job_description job_name"
+# With "task", a request itself says what it counts. That needs LSF 10.1.0.9.
+_COUNTED_PER = {
+    "reserve_memory_per": ("task", "host", "slot", "job"),
+    "limit_memory_per": ("slot", "job"),
+}
 
 
 class Lsf(Adapter):
@@ -47,7 +52,7 @@ class Lsf(Adapter):
     busy = "Please wait|LSF is down|threshold reached|Failed in an LSF library call"
     _option_choices = _COUNTED_PER
     _tells_kills_apart = True
-    _unwanted_variables = ("LSB_BJOBS_",)
+    _unwanted_variables = Unwanted(("LSB_BJOBS_",))
     _licenses_are_resources = True
 
     def check(self, job: BatchJob) -> None:
@@ -60,11 +65,7 @@ class Lsf(Adapter):
             raise Unsupported("email_on_abort", complaint)
 
     def submit_command(self, job: BatchJob) -> Command:
-        reserved = {
-            "mem": self._memory(job, job.min_megabytes, "reserve_memory_per"),
-            "tmp": job.disk_megabytes,
-            **job.licenses,
-        }
+        reserved = {**self._reservations(job), **job.licenses}
         rusage = ":".join(f"{name}={value}" for name, value in reserved.items() if value)
         span = "span[hosts=1]" if job.host_count == 1 else f"span[ptile={_per_host(job)}]"
         start = job.start_time and job.start_time + timedelta(seconds=-job.start_time.second % 60)
@@ -80,7 +81,7 @@ class Lsf(Adapter):
             "-U": job.reservation,
             "-W": job.wall_seconds and minutes(job.wall_seconds),
             "-c": job.cpu_seconds and minutes(job.cpu_seconds * job.count),
-            "-M": self._memory(job, job.max_megabytes, "limit_memory_per"),
+            "-M": self._memory_limit(job),
             "-gpu": job.gpus and f"num={job.gpus}",
             "-sp": job.priority,
             "-b": start and f"{start:%Y:%m:%d:%H:%M}",
@@ -90,10 +91,21 @@ class Lsf(Adapter):
         words = ["bsub", *flags(options), *mail, "-r" if job.requeue else "-rn"]
         return Command(words, job.script, {"TZ": "UTC0"} if start else {})
 
-    def _memory(self, job: BatchJob, megabytes: int | None, option: str) -> str | None:
-        """Always with a unit, since each site picks that of a bare number."""
-        factor = {"slot": 1, "host": _per_host(job), "job": job.count}[self.options[option]]
-        return f"{megabytes * factor}MB" if megabytes else None
+    def _reservations(self, job: BatchJob) -> dict[str, object]:
+        """Each amount has a unit, since a site picks that of a bare number."""
+        per = self.options["reserve_memory_per"]
+        slots = {"host": _per_host(job), "job": job.count}.get(per, 1)
+        per_task, per_host = ("/task", "/host") if per == "task" else ("", "")
+        return {
+            "mem": job.min_megabytes and f"{job.min_megabytes * slots}MB{per_task}",
+            "tmp": job.disk_megabytes and f"{job.disk_megabytes}MB{per_host}",
+        }
+
+    def _memory_limit(self, job: BatchJob) -> str | None:
+        """The one process of a single job may use the memory of all its slots."""
+        is_for_job = self.options["limit_memory_per"] == "job" or job.processes == 1
+        slots = job.count if is_for_job else 1
+        return f"{job.max_megabytes * slots}MB" if job.max_megabytes else None
 
     def submitted_id(self, reply: Reply) -> str | None:
         return found[1] if (found := re.search(r"Job <(\d+)> is submitted", reply.stdout)) else None
@@ -106,8 +118,20 @@ class Lsf(Adapter):
         return '"${LSF_BINDIR:+$LSF_BINDIR/}blaunch" "$@"'
 
     def poll(self, ids: Collection[str]) -> Mapping[str, Sighting]:
-        rows = self._jobs("jobid stat run_time cpu_used max_mem exit_reason pend_reason")
-        return {row[0]: self._judged(*row[1:]) for row in rows if row[0] in ids}
+        return self._sightings(ids)
+
+    def _look_up(self, ids: Collection[str]) -> Mapping[str, Sighting]:
+        seen: dict[str, Sighting] = {}
+        for some in batches(list(ids)):
+            seen |= self._sightings(some, *some)
+        return seen
+
+    def _sightings(self, ids: Collection[str], *filters: str) -> dict[str, Sighting]:
+        return {
+            job_id: replace(self._judged(*fields), tag=f"{description} {name}")
+            for job_id, *fields, description, name in self._rows(_FIELDS, *filters)
+            if job_id in ids
+        }
 
     def _judged(self, state: str, wall: str, cpu: str, peak: str, end: str, wait: str) -> Sighting:
         seen = self._sighting(_PHASES, state)
@@ -118,20 +142,24 @@ class Lsf(Adapter):
             cpu_seconds=seconds_in(cpu),
             peak_megabytes=megabytes_in(peak),
         )
-        return replace(_failure(end) or seen, usage=usage) if seen.phase._is_over else seen
+        if not seen.phase._is_over:
+            return seen
+        # The reason stays when a job is requeued, also if its next run succeeds.
+        return replace((state in ("EXIT", "ZOMBI") and _ending(end)) or seen, usage=usage)
 
     def find(self, job: BatchJob) -> str | None:
-        rows = self._jobs("jobid job_description", "-J", job.name or job.tag)
+        rows = self._rows("jobid job_description", "-J", job.name or job.tag)
         return next((job_id for job_id, description in rows if description == job.tag), None)
 
-    def _jobs(self, fields: str, *filters: str) -> list[list[str]]:
-        """All of the account's jobs, with those that ended within the site's CLEAN_PERIOD."""
-        reply = self.run("bjobs", "-a", *filters, "-o", f"{fields} delimiter='^'", check=False)
-        if not (heading := re.search(r"^JOBID\^.*\n", reply.stdout, re.MULTILINE)):
-            said = reply.stdout + reply.stderr
-            if _NO_JOBS.search(said) or (filters and "is not found" in said):
-                return []
-        if not heading or reply.status:
+    def _rows(self, fields: str, *filters: str) -> list[list[str]]:
+        """List the account's jobs, with those that ended within the site's CLEAN_PERIOD."""
+        reply = self.run("bjobs", "-a", "-o", f"{fields} delimiter='^'", *filters, check=False)
+        said = reply.stdout + reply.stderr
+        has_unknown_jobs = bool(filters) and "is not found" in said
+        heading = re.search(r"^JOBID\^.*\n", reply.stdout, re.MULTILINE)
+        if not heading and (has_unknown_jobs or _NO_JOBS.search(said)):
+            return []
+        if not heading or (reply.status and not has_unknown_jobs):
             raise Unavailable(reply.complaint) if reply.status else rubbish("bjobs", reply.stdout)
         width = len(fields.split())
         rows = (line.split("^", width - 1) for line in reply.stdout[heading.end() :].splitlines())
@@ -139,9 +167,11 @@ class Lsf(Adapter):
 
     def history(self, job_id: str) -> Sighting | None:
         text = re.sub(r"\n {21}", "", self.run("bhist", "-l", job_id, check=False).stdout)
-        if failure := _failure("".join(re.findall(r"Completed <exit>; (TERM_[^;]*)", text))):
-            return failure
-        has_exited = re.search(": (Done successfully|Exited with exit code)", text)
+        records = filter(self._jobs[job_id].is_tagged_in, re.split(r"(?m)^(?=Job <\d+>,)", text))
+        last_run = re.split(r": (?:Dispatched|Starting)", next(records, ""))[-1]
+        if ending := _ending("".join(re.findall(r"Completed <exit>; (TERM_[^;]*)", last_run)[-1:])):
+            return ending
+        has_exited = re.search(": (Done successfully|Exited with exit code)", last_run)
         return Sighting(Phase.ENDED) if has_exited else None
 
     def describe(self) -> list[Queue]:
@@ -198,7 +228,10 @@ def _per_host(job: BatchJob) -> int:
     return math.ceil(job.count / (job.host_count or 1))
 
 
-def _failure(text: str) -> Sighting | None:
+def _ending(text: str) -> Sighting | None:
+    """Read the reason for which LSF has ended a run, if it has."""
     if not (found := re.search(r"TERM_\w+", text)):
         return None
+    if found[0].startswith("TERM_REQUEUE"):
+        return Sighting(Phase.GONE)  # the job comes back, or its exit record decides
     return Sighting(Phase.FAILED, _LIMITS.get(found[0], text))

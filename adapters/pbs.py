@@ -4,21 +4,23 @@ Status is read from the text of `qstat -f`. Its JSON can be broken by any job's 
 """
 
 import re
+import shlex
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from shlex import quote
 from typing import ClassVar
 
-from adapters import base
+from adapters import base, launch_program, signals
 from adapters.base import Adapter, BatchJob, Phase, Sighting, rubbish
-from adapters.commands import Command, Reply
+from adapters.commands import Command, Reply, Unwanted
 from adapters.errors import NotInstalled, Unavailable, Unsupported
+from adapters.pbs_limits import limit_in
 from adapters.units import (
     batches,
     clock,
+    fewest_hosts,
     flags,
     letters,
     megabytes_in,
@@ -40,7 +42,8 @@ _PHASES = {
 }
 _WAITS = {"H": "it is held", "W": "it waits for its start time, or for files to be staged"}
 _MAIL = {"abort": "a", "execution": "b", "termination": "e"}
-_DELETED = "91"  # a substate
+_DELETED, _FINISHED = "91", "92"  # substates
+_NOWHERE = "localhost:/dev/null"  # without a host, PBS would copy the stream to ours with scp
 
 _NO_HISTORY = "not configured to maintain job history"
 _HAS_LEFT = re.compile("Unknown Job Id|Job has finished")
@@ -52,16 +55,25 @@ _HOST = r"\w[\w.-]*"
 _STAGED = re.compile(rf"(?:(?P<here>{_PATH})@)?(?P<host>{_HOST}):(?P<path>{_PATH})", re.ASCII)
 _DELIVERED = re.compile(rf"(?P<host>{_HOST}:)?(?P<path>{_PATH})", re.ASCII)
 
-# pbsdsh passes on no variables, and sends what its tasks print to the job's own output.
+# pbsdsh passes on no variables, and sends what its tasks print to the job's own output. So each
+# task writes to files in the job's folder, where they are found also if the job is killed.
+# At SIGTERM, pbsdsh exits at once, though its tasks may still be saving their work.
 _LAUNCHER = """\
 if [ "$(sort -u "$PBS_NODEFILE" | wc -l)" -eq 1 ]; then
   while read -r _; do "$@" & done <"$PBS_NODEFILE"
-  wait
+  {wait}
 else
-  {pbsdsh} /usr/bin/env PATH="$PATH" LD_LIBRARY_PATH="$LD_LIBRARY_PATH" /bin/sh -c \\
-    'name=$0/$(uname -n).$$; exec "$@" >"$name.out" 2>"$name.err"' "$PWD" "$@"
-  cat ./*.out
-  cat ./*.err >&2
+  task='name=$PBS_NODENUM.$$; exec "$@" >>"$0/stdout.$name" 2>>"$0/stderr.$name"'
+  (
+    trap '' USR1 USR2 XCPU
+    exec {pbsdsh} /usr/bin/env PATH="$PATH" LD_LIBRARY_PATH="$LD_LIBRARY_PATH" \\
+      /bin/sh -c "$task" "${{PWD%/*}}" "$@" >&2
+  ) || {{
+    tries=0
+    while [ $((tries += 1)) -le 60 ] && [ "$(grep -sL ^status status.*)" ]; do sleep 1; done
+  }}
+  for part in ../stdout.[0-9]*; do cat "$part" && rm "$part"; done
+  for part in ../stderr.[0-9]*; do cat "$part" >&2 && rm "$part"; done
 fi"""
 
 
@@ -80,10 +92,11 @@ class OpenPbs(Adapter):
     _tells_kills_apart = True
     _ceilings: ClassVar = {"priority": 1023}
     _has_one_memory_figure = True
-    _unwanted_variables = ("PBS_DPREFIX",)
+    _unwanted_variables = Unwanted(("PBS_DPREFIX",))
     _licenses_are_resources = True
 
-    _pbsdsh = "pbsdsh --"
+    _pbsdsh_options = "--"
+    _gpus_field = "resources_available.ngpus"
     _with_history: ClassVar[str] = "-xf"
     _limits: ClassVar[Mapping[int, str]] = {
         -29: base.OVER_WALL_TIME,
@@ -100,11 +113,25 @@ class OpenPbs(Adapter):
         self._files(job)
 
     def submit_command(self, job: BatchJob) -> Command:
+        """Submit a command, with the site's directives as options.
+
+        A script would be the child of a login shell. That dies of any signal, and PBS then kills
+        the job at once, so its program could never save its work.
+        """
+        directives = (line.removeprefix("#PBS") for line in job.directives)
+        sites = [word for line in directives for word in shlex.split(line, comments=True)]
+        words = "qsub", *sites, *self._options(job), "--", "/bin/sh", "-l", str(job.script)
+        return Command(words, environment=_time_zone(job))
+
+    def _directives(self, job: BatchJob) -> Sequence[str]:
+        return ()
+
+    def _options(self, job: BatchJob) -> list[str]:
         options = {
             "-S": "/bin/sh",
             "-r": "y" if job.requeue else "n",
-            "-o": "/dev/null",
-            "-e": "/dev/null",
+            "-o": _NOWHERE,
+            "-e": _NOWHERE,
             "-N": job.name or job.tag,
             "-v": job.name and f"GRAMWAY_TAG={job.tag}",
             "-q": job.queue,
@@ -120,7 +147,7 @@ class OpenPbs(Adapter):
             "cput": job.cpu_seconds and clock(job.cpu_seconds * job.count),
             **self._resources(job),
         }
-        words = ["qsub", *flags(options | self._reservation(job))]
+        words = flags(options | self._reservation(job))
         for name, value in resources.items():
             words += flags({"-l": value and f"{name}={value}"})
         for flag, value in self._files(job):
@@ -128,10 +155,10 @@ class OpenPbs(Adapter):
                 words[words.index(flag) + 1] = value
             else:
                 words += [flag, value]
-        return Command(words, job.script, {"TZ": "UTC0"} if job.start_time else {})
+        return words
 
     def _resources(self, job: BatchJob) -> dict[str, object]:
-        hosts = job.host_count or (1 if job.gpus else None)
+        hosts = self._hosts(job)
         megabytes = job.max_megabytes or job.min_megabytes
         chunks = (
             f"{number}:ncpus={each}:mpiprocs={each}"
@@ -141,6 +168,34 @@ class OpenPbs(Adapter):
         )
         place = "scatter" if hosts and hosts > 1 else None
         return {"select": "+".join(chunks), "place": place, **job.licenses}
+
+    def _hosts(self, job: BatchJob) -> int | None:
+        """`gpus` is for each host, so a job that has it needs a number of hosts."""
+        if job.host_count or not job.gpus:
+            return job.host_count
+        with suppress(NotInstalled):  # a request can be shown all the same
+            hosts = self._listed("", "pbsnodes", "-a").values() if job.count > 1 else ()
+            sizes = (
+                self._node(host).slots
+                for host in hosts
+                if int(host.get(self._gpus_field, 0)) >= job.gpus
+            )
+            return fewest_hosts(job.count, sizes)
+        return 1
+
+    def _can_never_fit(self, job: BatchJob, complaint: str) -> bool:
+        if not (limit := limit_in(complaint)):
+            return False
+        queue = [limit.queue] if limit.queue else []
+        title, words = ("Queue: ", ["-Qf", *queue]) if queue else ("Server: ", ["-Bf"])
+        if any(
+            limit.is_exceeded_by(job, each)
+            for each in self._listed(title, "qstat", *words).values()
+        ):
+            return True
+        # The site's defaults may be what is over the limit. Then no other job is in the way.
+        others = {"-q": limit.queue, "-u": limit.entity.startswith("u:") and self.user}
+        return not self.run("qselect", *flags(others)).stdout.strip()
 
     def _reservation(self, job: BatchJob) -> dict[str, object]:
         """A reservation is a queue, named as its id is up to the dot."""
@@ -169,16 +224,18 @@ class OpenPbs(Adapter):
 
     def _script_body(self, job: BatchJob, start: str, logged: str) -> str:
         copies = [
-            f"cat {quote(str(job.folder / name))}{to}"
+            f"cat {shlex.quote(str(job.folder / name))}{to}"
             for name, to in [("stdout", ""), ("stderr", " >&2")]
             if f"pbs_{name}" in job.attributes
         ]
-        if not copies:
-            return super()._script_body(job, start, logged)
-        return "\n".join(["trap : TERM", f"{start} {logged}", "status=$?", *copies, "exit $status"])
+        if copies:
+            lines = [signals.OUTLIVE, f"{start} {logged}", "status=$?", *copies, "exit $status"]
+        else:
+            lines = [super()._script_body(job, start, logged)]
+        return launch_program.set_up(self, "pbsdsh", beside="qsub") + "\n".join(lines)
 
     def submitted_id(self, reply: Reply) -> str | None:
-        found = re.findall(r"^\s*(\d+(?:\.[A-Za-z][\w.-]*)?)\s*$", reply.stdout, re.MULTILINE)
+        found = re.findall(r"^\s*(\d+(?:\.\w[\w.-]*)?)\s*$", reply.stdout, re.MULTILINE)
         return found[-1] if found else None
 
     def dry_run(self, job: BatchJob) -> None:
@@ -187,12 +244,15 @@ class OpenPbs(Adapter):
         self.run("qstat", "-Qf", *([str(queue)] if queue else []))
 
     def launcher(self, job: BatchJob) -> str:
-        return _LAUNCHER.format(pbsdsh=self._pbsdsh)
+        pbsdsh = f"{launch_program.word('pbsdsh')} {self._pbsdsh_options}"
+        return _LAUNCHER.format(pbsdsh=pbsdsh, wait=signals.WAIT_FOR_ALL)
 
     def poll(self, ids: Collection[str]) -> Mapping[str, Sighting]:
         records = {_number(job_id): record for job_id, record in self._records(ids).items()}
+        listed = {each: records[_number(each)] for each in ids if _number(each) in records}
         return {
-            each: self._judged(records[_number(each)]) for each in ids if _number(each) in records
+            each: replace(self._judged(record), tag=" ".join(record.values()))
+            for each, record in listed.items()
         }
 
     def _records(self, ids: Collection[str]) -> dict[str, dict[str, str]]:
@@ -214,6 +274,8 @@ class OpenPbs(Adapter):
 
     def _judged(self, record: Mapping[str, str]) -> Sighting:
         state, comment = record.get("job_state", ""), record.get("comment", "")
+        if (state, record.get("substate")) == ("M", _FINISHED):
+            return Sighting(Phase.GONE)  # this server does not know how it ended at the other
         seen = self._sighting(_PHASES, state, comment or _WAITS.get(state, ""))
         if seen.phase is not Phase.ENDED:
             return seen if seen.phase is Phase.PENDING else Sighting(seen.phase)
@@ -236,8 +298,8 @@ class OpenPbs(Adapter):
             return "someone deleted it there"
         if status > 128:  # our script never exits so
             return f"its script was killed by signal {status % 128}"
-        if record.get("stageout_status") == "0":
-            return "it could not copy pbs_stageout; check the host and the path"
+        if record.get("stageout_status") == "0" and (copies := _copies(record)):
+            return f"it could not copy {' or '.join(copies)}; check the host and the path"
         return None
 
     def find(self, job: BatchJob) -> str | None:
@@ -302,8 +364,10 @@ class OpenPbs(Adapter):
 
 class Torque(OpenPbs):
     title = "Torque"
+    busy = f"{OpenPbs.busy}|too busy|Please (retry|try again)"
     _tells_kills_apart = False
-    _pbsdsh = "pbsdsh"
+    _pbsdsh_options = ""
+    _gpus_field = "gpus"
     _with_history = (
         "-f"  # here -x means XML, and ended jobs are listed for as long as they are kept
     )
@@ -313,14 +377,23 @@ class Torque(OpenPbs):
         -10: base.OVER_MEMORY,
     }
 
+    def submit_command(self, job: BatchJob) -> Command:
+        """Torque takes only a script."""
+        return Command(["qsub", *self._options(job)], job.script, _time_zone(job))
+
+    def _directives(self, job: BatchJob) -> Sequence[str]:
+        return job.directives
+
     def _resources(self, job: BatchJob) -> dict[str, object]:
-        hosts = job.host_count or (1 if job.gpus or job.count == 1 else None)
+        hosts = 1 if job.count == 1 else self._hosts(job)
         megabytes = job.max_megabytes or job.min_megabytes
         gpus = f":gpus={job.gpus}" if job.gpus else ""
         nodes = (f"{number}:ppn={each}{gpus}" for number, each in shares(job.count, hosts or 1))
+        # pmem is a limit for each process, but one process may use the memory of all its slots.
+        memory, slots = ("pmem", 1) if job.processes == job.count else ("mem", job.count)
         return {
             **({"nodes": "+".join(nodes)} if hosts else {"procs": job.count}),
-            "pmem": megabytes and f"{megabytes}mb",
+            memory: megabytes and f"{megabytes * slots}mb",
             "software": ":".join(f"{name}+{count}" for name, count in job.licenses.items()),
             "advres": job.reservation,
         }
@@ -348,6 +421,10 @@ class Pbs(OpenPbs):
         return OpenPbs
 
 
+def _time_zone(job: BatchJob) -> dict[str, str]:
+    return {"TZ": "UTC0"} if job.start_time else {}
+
+
 def _number(job_id: str) -> str:
     """The server's name after it is written in full by one command, and cut by another."""
     return job_id.partition(".")[0]
@@ -357,6 +434,16 @@ def _fields(text: str) -> dict[str, str]:
     pairs = re.findall(r"^ +(\S+) = (.*)", text.replace("\n\t", ""), re.MULTILINE)
     # The first counts: a user's variable with a line break in it comes later.
     return {"variable_list": ""} | {name.lower(): value.strip() for name, value in reversed(pairs)}
+
+
+def _copies(record: Mapping[str, str]) -> list[str]:
+    """Return the attributes by which a job has asked PBS to copy files at its end."""
+    fields = {"pbs_stageout": "stageout", "pbs_stdout": "output_path", "pbs_stderr": "error_path"}
+    return [
+        attribute
+        for attribute, field in fields.items()
+        if field in record and not record[field].endswith(":/dev/null")
+    ]
 
 
 def _matched(name: str, form: re.Pattern[str], text: str, example: str) -> re.Match[str]:

@@ -13,7 +13,7 @@ from typing import ClassVar
 
 from adapters import base
 from adapters.base import Adapter, BatchJob, Phase, Sighting, rubbish
-from adapters.commands import Command, Reply
+from adapters.commands import Command, Reply, Unwanted
 from adapters.errors import Refused, Unavailable
 from adapters.units import batches
 from gram.errors import Code, meaning
@@ -46,7 +46,7 @@ class Perl(Adapter):
     }
     honours = frozenset({*base.CLASSIC, *base.MAIL, "name", JobType.CONDOR})
     _wants_plain_words = True  # modules write them into directives as they are
-    _unwanted_variables = ("GLOBUS_LOCATION",)  # the driver would look for itself there
+    _unwanted_variables = Unwanted(("GLOBUS_LOCATION",))  # the driver would look for itself there
 
     def __init__(self, module: str) -> None:
         self._module = module
@@ -112,7 +112,9 @@ class Perl(Adapter):
         self._check(self._answers(self._run(self._command([(method, description)])), 1)[0])
 
     def _recalled(self, job_id: str, more: str = "") -> str:
-        return _RECALL.format(file=_file(self._folders[job_id]), job_id=_quoted(job_id), more=more)
+        return _RECALL.format(
+            file=_file(self._jobs[job_id].folder), job_id=_quoted(job_id), more=more
+        )
 
     def _command(self, calls: list[tuple[str, str]]) -> Command:
         words = ["perl", self.options["driver"], "-m", self._module, "-c", "interactive"]

@@ -38,11 +38,13 @@ class RemoteFork(Adapter):
         return Command(["/bin/sh", "-c", _START, "sh", job.script])
 
     def poll(self, ids: Collection[str]) -> Mapping[str, Sighting]:
-        processes = self._processes()
-        scripts = filter(None, (self._script(pid, processes) for pid in ids))
+        """A pid may be another process's by now. A job script has its tag in its command."""
         return {
-            each.pid: Sighting(Phase.SUSPENDED if each.state.startswith("T") else Phase.RUNNING)
-            for each in scripts
+            pid: Sighting(
+                Phase.SUSPENDED if each.state.startswith("T") else Phase.RUNNING, tag=each.command
+            )
+            for pid, each in self._processes().items()
+            if pid in ids and not each.state.startswith("Z")
         }
 
     def describe(self) -> list[Queue]:
@@ -73,7 +75,7 @@ class RemoteFork(Adapter):
     def _targets(self, job_id: str) -> list[str]:
         """The script's process group, and its descendants that have left that."""
         processes = self._processes()
-        if not (script := self._script(job_id, processes)):
+        if not (script := processes.get(job_id)):
             return []
         family = {script.pid}
         while born := {each.pid for each in processes.values() if each.parent in family} - family:
@@ -82,11 +84,6 @@ class RemoteFork(Adapter):
             f"-{script.group}",
             *(pid for pid in family if processes[pid].group != script.group),
         ]
-
-    def _script(self, pid: str, processes: Mapping[str, _Process]) -> _Process | None:
-        """A pid may be another process's by now, so the job's own id must be in its command."""
-        process = processes.get(pid)
-        return process if process and self._folders[pid].name in process.command else None
 
     def _processes(self) -> dict[str, _Process]:
         text = self.run("ps", "-ww", "-U", self.user, "-o", "pid,ppid,pgid,stat,args").stdout

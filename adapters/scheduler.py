@@ -8,8 +8,8 @@ import re
 import signal
 import time
 import traceback
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -22,6 +22,7 @@ from adapters.base import Adapter, BatchJob, Phase, Sighting
 from adapters.commands import Command, Reply, Shell
 from adapters.errors import Refused, Unavailable
 from adapters.service import Service
+from adapters.tags import SubmittedJob
 from gram.description import JobDescription
 from gram.queues import MAX_QUEUES, Queue, read_queue
 from gram.resources import JobType
@@ -65,7 +66,7 @@ class Scheduler:
 
         adapter.user, adapter._run, adapter._grace_seconds = self._user, run, self._grace_seconds
         adapter.options = {**adapter.default_options, **self._service.options}
-        adapter._folders = {}
+        adapter._jobs, adapter._site_directives = {}, self._service.directives
         return adapter
 
     def job(self, description: JobDescription, folder: Path, tag: str) -> BatchJob:
@@ -83,10 +84,10 @@ class Scheduler:
     def batch_script(self, job: BatchJob, job_script: Path, script_log: Path) -> str:
         """All that the scheduler reads. It holds none of a user's text but checked words."""
         adapter = self.adapter
-        own_id = f'"${{{adapter.id_variable}}}"' if adapter.id_variable else "''"
-        start = f"/bin/sh {quote(str(job_script))} {job.tag} {own_id}"
-        body = adapter._script_body(job, start, f">>{quote(str(script_log))} 2>&1")
-        directives = job.directives if adapter.directive_prefix else ()
+        start = f"/bin/sh {quote(str(job_script))} {job.tag} {adapter._own_id(job)}"
+        logged = f">>{quote(str(script_log))} 2>&1"
+        body = self._call("submit", adapter._script_body, job, start, logged)
+        directives = adapter._directives(job) if adapter.directive_prefix else ()
         return "\n".join(["#!/bin/sh", *directives, body, ""])
 
     def submit_command(self, job: BatchJob) -> Command:
@@ -99,7 +100,26 @@ class Scheduler:
             log.warning("%s: submit gave no id: %r", self._service.name, reply)
             said = quoted(masked_end(reply.stdout.strip(), 200))
             raise Refused(f"it printed {said} in place of a job's id; tell the site's admin")
-        return str(job_id)
+        submitted, is_ambiguous = (
+            SubmittedJob(str(job_id), job.folder),
+            "\n" in reply.stdout.strip(),
+        )
+        if type(self.adapter) in registry.BUILT_IN.values():
+            return self._confirmed_id(job, submitted)
+        with suppress(Unavailable):  # a site's own adapter may have no other way to learn the id
+            return (is_ambiguous and self.find(job)) or submitted.id
+        return submitted.id
+
+    def _confirmed_id(self, job: BatchJob, submitted: SubmittedJob) -> str:
+        """A site's wrapper of the submit command may print a number of its own."""
+        listed = self.look_up(submitted)
+        if listed and not _is_another_job(listed, submitted):
+            return submitted.id
+        if found := self.find(job):
+            return found
+        if listed:
+            raise Refused(f"it gave the id {submitted.id} of another job; tell the site's admin")
+        return submitted.id  # the job has ended already, or is not listed yet
 
     def dry_run(self, job: BatchJob) -> None:
         self._call("dry run", self.adapter.dry_run, job)
@@ -108,19 +128,37 @@ class Scheduler:
         job_id = self._query("find", self.adapter.find, job)
         return job_id if is_id(job_id) else None
 
-    def poll(self, folders: Mapping[str, Path]) -> dict[str, Sighting]:
-        """A sighting for each id."""
+    def poll(self, jobs: Collection[SubmittedJob]) -> dict[SubmittedJob, Sighting]:
+        """Return a sighting for each job. Two of them can have the same id."""
 
-        def ask() -> dict[str, Sighting]:
-            seen = self.adapter.poll(folders.keys())
-            return {each: _sound(seen.get(each, Sighting(Phase.GONE))) for each in folders}
+        def ask() -> dict[SubmittedJob, Sighting]:
+            ids = self._select(jobs)
+            seen = dict(self.adapter.poll(ids))
+            if missing := [each for each in ids if each not in seen]:
+                seen |= self.adapter._look_up(missing) or {}
+            return {job: _sighting_of(job, seen.get(job.id)) for job in jobs}
 
-        self.adapter._folders = folders
         return self._query("poll", ask)
 
-    def history(self, job_id: str, seconds: float) -> Sighting | None:
+    def look_up(self, job: SubmittedJob) -> Sighting | None:
+        """Return what the scheduler has under the job's id, which may be another job."""
+
         def ask() -> Sighting | None:
-            return _sound(seen) if (seen := self.adapter.history(job_id)) else None
+            seen = self.adapter._look_up(ids := self._select([job]))
+            return (self.adapter.poll(ids) if seen is None else seen).get(job.id)
+
+        return self._query("poll", ask)
+
+    def _select(self, jobs: Collection[SubmittedJob]) -> Collection[str]:
+        """Tell the adapter which jobs the next call is about, and return their ids."""
+        self.adapter._jobs = {job.id: job for job in jobs}
+        return self.adapter._jobs.keys()
+
+    def history(self, job: SubmittedJob, seconds: float) -> Sighting | None:
+        def ask() -> Sighting | None:
+            self._select([job])
+            seen = self.adapter.history(job.id)
+            return _sound(seen) if seen and not _is_another_job(seen, job) else None
 
         self._seconds = min(seconds, self._service.command_seconds)
         try:
@@ -150,10 +188,11 @@ class Scheduler:
         in_directives = PLACEHOLDER.findall("\n".join(self._service.directives))
         return [*map(str, self._query("honours", self.adapter._honoured)), *in_directives]
 
-    def order(self, verb: str, job_id: str, folder: Path, *arguments: int) -> None:
+    def order(self, verb: str, job: SubmittedJob, *arguments: int) -> None:
         """`verb` is cancel, hold, release, suspend, resume or prioritize."""
-        self.adapter._folders = {job_id: folder}
-        self._call(verb, getattr(self.adapter, verb), job_id, *arguments)
+        if (listed := self.look_up(job)) and _is_another_job(listed, job):
+            raise Refused(_id_is_taken(job))
+        self._call(verb, getattr(self.adapter, verb), job.id, *arguments)
 
     def _query(self, verb: str, method: Callable[..., T], *arguments: object) -> T:
         """A query that fails says nothing about a job, whatever the reason."""
@@ -210,6 +249,22 @@ def _describe_host(adapter: Adapter) -> Queue:
 
 def is_id(text: object) -> bool:
     return isinstance(text, str) and bool(_ID.fullmatch(text))
+
+
+def _is_another_job(seen: Sighting, job: SubmittedJob) -> bool:
+    return seen.tag is not None and not job.is_tagged_in(str(seen.tag))
+
+
+def _id_is_taken(job: SubmittedJob) -> str:
+    return f"its id {job.id} now belongs to another job"
+
+
+def _sighting_of(job: SubmittedJob, listed: Sighting | None) -> Sighting:
+    if listed is None:
+        return Sighting(Phase.GONE)
+    if _is_another_job(listed, job):
+        return Sighting(Phase.GONE, _id_is_taken(job))
+    return _sound(listed)
 
 
 def _sound(seen: Sighting) -> Sighting:

@@ -59,9 +59,9 @@ class Script(Adapter):
         seen = {}
         for some in list(batches(list(ids))) or [[]]:
             for line in filter(str.strip, self._call("poll", *some).stdout.splitlines()):
-                job_id, state, reason, *_ = *line.split(maxsplit=2), "", ""
+                job_id, tag, state, reason = _poll_fields(line)
                 if job_id in ids:
-                    seen[job_id] = self._sighting(_PHASES, state.lower(), reason.strip())
+                    seen[job_id] = replace(self._sighting(_PHASES, state.lower(), reason), tag=tag)
                 elif state.lower() not in _PHASES:
                     raise rubbish(f"{self._path.name} poll", line)
         return seen
@@ -125,3 +125,11 @@ class Script(Adapter):
             return command
         text = os.fsdecode(self._path.read_bytes())
         return replace(command, words=["/bin/sh", "-c", _CARRIER, "sh", *words], stdin=text)
+
+
+def _poll_fields(line: str) -> tuple[str, str | None, str, str]:
+    """Split a line of the form `ID [tag=TAG] STATE [REASON]`."""
+    job_id, *rest = line.split()
+    tag = rest.pop(0).removeprefix("tag=") if rest and rest[0].startswith("tag=") else None
+    state, *reason = rest or [""]
+    return job_id, tag, state, " ".join(reason)

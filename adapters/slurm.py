@@ -3,15 +3,17 @@
 import re
 import time
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import ClassVar
 
-from adapters import base
+from adapters import base, launch_program, signals
 from adapters.base import Adapter, BatchJob, Phase, Sighting, rubbish
-from adapters.commands import Command, Reply
-from adapters.errors import Unsupported
-from adapters.units import megabytes_in, minutes, seconds_in, whole_minutes_in
+from adapters.commands import Command, Reply, Unwanted
+from adapters.errors import Unavailable, Unsupported
+from adapters.slurm_ids import by_cluster, cluster_option, clusters_in, join_id, split_id
+from adapters.tags import SubmittedJob, has_tag
+from adapters.units import batches, megabytes_in, minutes, seconds_in, whole_minutes_in
 from gram.queues import Node, Queue
 from gram.usage import Usage
 
@@ -25,7 +27,9 @@ _ENDED_BY_SLURM = {
     "DEADLINE": "it could not end by its deadline",
     "REVOKED": "another cluster has taken it",
 }
-_WAITING = "PENDING CONFIGURING REQUEUED REQUEUE_FED REQUEUE_HOLD RESV_DEL_HOLD SPECIAL_EXIT"
+_WAITING = (
+    "PENDING CONFIGURING EXPEDITING REQUEUED REQUEUE_FED REQUEUE_HOLD RESV_DEL_HOLD SPECIAL_EXIT"
+)
 _PHASES = {
     **dict.fromkeys(_WAITING.split(), Phase.PENDING),
     **dict.fromkeys(["RUNNING", "COMPLETING", "RESIZING", "SIGNALING", "STAGE_OUT"], Phase.RUNNING),
@@ -35,6 +39,16 @@ _PHASES = {
 }
 _OUT_OF_USE = re.compile(r"DOWN(?<!_DOWN)|DRAIN|FAIL|MAINT|FUTURE|NOT_RESPONDING|\*")
 _MAIL_TYPES = {"execution": "BEGIN", "termination": "END", "abort": "FAIL"}
+_LAST_SIGNAL = 31  # Slurm reports its own failure to start a job as the signal 53
+
+# A site's filter may replace the name or the comment, but the file's name has the tag as well.
+_COLUMNS = "JobID", "State", "exit_code", "Reason", "Name", "Comment", "Command"
+_ACCOUNT_COLUMNS = "JobIDRaw,State,ExitCode,Elapsed,TotalCPU,MaxRSS,Submit,JobName,Comment"
+
+_OTHER_MEMORY = re.compile(r"\s--mem(?:-per-gpu)?[= ] *\S+")
+_SCRIPT_SIGNAL = re.compile(r"\s--signal[= ] *['\"]?R?BR?:(?:SIG)?(\w+)", re.IGNORECASE)
+
+_AWAIT_STATUS = "while wait $!; status=$?; kill -0 $! 2>/dev/null; do :; done; exit $status"
 
 
 class Slurm(Adapter):
@@ -46,25 +60,38 @@ class Slurm(Adapter):
     enforces = ("max_wall_time", "max_memory")
     directive_prefix = "#SBATCH"
     id_variable = "SLURM_JOB_ID"
-    busy = "MaxSubmit|standby mode|Zero Bytes|[Pp]rotocol authentication error|Munge"
+    busy = "(Max|Grp)Submit|standby mode|Zero Bytes|[Pp]rotocol authentication error|Munge"
     _ceilings: ClassVar = {"priority": 0}
     _tells_kills_apart = True
     _has_one_memory_figure = True
-    _unwanted_variables = ("SBATCH_", "SQUEUE_", "SACCT_", "SCANCEL_")  # options, and filters
+    # These are options and filters, or describe the job inside which the site itself runs.
+    _unwanted_variables = Unwanted(
+        ("SBATCH_", "SQUEUE_", "SACCT_", "SCANCEL_", "SLURM_"),
+        exceptions=("SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT", "SLURM_SACK_"),
+    )
 
     def check(self, job: BatchJob) -> None:
         if job.priority > 0:
             raise Unsupported("priority", "can only be lowered on Slurm; give 0 or less")
 
     def submit_command(self, job: BatchJob) -> Command:
-        return Command(["sbatch", "--parsable", *self._options(job)], stdin=job.script)
+        return Command(["sbatch", "--parsable", *self._options(job), job.script])
 
     def submitted_id(self, reply: Reply) -> str | None:
-        found = re.findall(r"^(?:Submitted batch job )?(\d+)(?:;\S+)?\s*$", reply.stdout, re.M)
-        return found[-1] if found else None
+        """A job on another cluster has an id such as `7;other`."""
+        form = r"^(?:Submitted batch job )?(\d+)(?:(?:;| on cluster )(\S+))?\s*$"
+        found = re.findall(form, reply.stdout, re.MULTILINE)
+        return join_id(*found[-1]) if found else None
+
+    def _can_never_fit(self, job: BatchJob, complaint: str) -> bool:
+        """A limit on the number of a user's jobs is 0 if even the first job is over it."""
+        if not re.search("AssocMaxSubmitJobLimit|QOSMaxSubmitJobPerUserLimit", complaint):
+            return False
+        listed = self._queue(clusters_in(job.directives), "--me")
+        return all(seen.phase._is_over for _, seen in listed)
 
     def dry_run(self, job: BatchJob) -> None:
-        script = "\n".join(["#!/bin/sh", *job.directives, "true\n"])
+        script = "\n".join(["#!/bin/sh", *self._directives(job), "true\n"])
         self.run("sbatch", "--test-only", *self._options(job), stdin=script)
 
     def _options(self, job: BatchJob) -> list[str]:
@@ -74,7 +101,8 @@ class Slurm(Adapter):
         options = {
             "job-name": job.name or job.tag,
             "comment": job.tag,
-            "export": "NONE",
+            # NONE would run the user's login on the node. Before 23.02, NIL does so too.
+            "export": not any("--export=" in line for line in job.directives) and "NIL",
             "output": "/dev/null",
             "ntasks": job.count,
             "nodes": job.host_count,
@@ -94,65 +122,136 @@ class Slurm(Adapter):
         given = (f"--{name}={value}" for name, value in options.items() if value)
         return [*given, "--requeue" if job.requeue else "--no-requeue"]
 
+    def _directives(self, job: BatchJob) -> Sequence[str]:
+        """sbatch refuses two kinds of memory request, so the job's replaces the site's."""
+        if not (job.max_megabytes or job.min_megabytes):
+            return job.directives
+        return [_OTHER_MEMORY.sub("", line) for line in job.directives]
+
     def launcher(self, job: BatchJob) -> str:
-        return f'srun --ntasks={job.count} --kill-on-bad-exit=0 --wait=0 "$@"'
+        srun = launch_program.word("srun")
+        return f'{srun} --ntasks={job.count} --kill-on-bad-exit=0 --wait=0 "$@"'
+
+    def _own_id(self, job: BatchJob) -> str:
+        has_cluster = clusters_in(job.directives)
+        return '"$SLURM_JOB_ID;$SLURM_CLUSTER_NAME"' if has_cluster else super()._own_id(job)
 
     def _script_body(self, job: BatchJob, start: str, logged: str) -> str:
-        # Else `--export=NONE` would pass on to any srun in the job, which then finds no program.
-        return f"unset SLURM_EXPORT_ENV\n{super()._script_body(job, start, logged)}"
+        # Else `--export` would pass on to any srun in the job, which then finds no program.
+        lines = ["unset SLURM_EXPORT_ENV", launch_program.set_up(self, "srun", beside="sbatch")]
+        if names := _SCRIPT_SIGNAL.findall("\n".join(job.directives)):  # sent to this shell alone
+            lines += [signals.forwarding(names[-1].upper(), [f"{start} {logged}"]), _AWAIT_STATUS]
+        else:
+            lines.append(super()._script_body(job, start, logged))
+        return "\n".join(lines)
 
     def poll(self, ids: Collection[str]) -> Mapping[str, Sighting]:
-        rows = self._queue("JobID", "State", "exit_code", "Reason")
-        return {row[0]: self._judged(*row[1:]) for row in rows if row[0] in ids}
+        """List all of the account's jobs: a list of ids is slower, and a partition can change."""
+        seen: dict[str, Sighting] = {}
+        for cluster, numbers in (by_cluster(ids) or {"": {}}).items():
+            seen |= _wanted(numbers, self._queue(cluster, "--me"))
+        return seen
 
-    def _judged(self, state: str, wait_status: str, reason: str) -> Sighting:
+    def _look_up(self, ids: Collection[str]) -> Mapping[str, Sighting]:
+        if len(ids) == 1:
+            return {each: found for each in ids if (found := self._shown_job(each))}
+        seen: dict[str, Sighting] = {}
+        for cluster, numbers in by_cluster(ids).items():
+            for first, *others in batches(list(numbers)):
+                # Given one id that it does not know, squeue fails. Given two, it leaves them out.
+                listed = self._queue(cluster, f"--jobs={','.join([first, first, *others])}")
+                seen |= _wanted(numbers, listed)
+        return seen
+
+    def _shown_job(self, job_id: str) -> Sighting | None:
+        """Unlike squeue, scontrol says in words that a job is unknown."""
+        number, cluster = split_id(job_id)
+        reply = self.run("scontrol", *cluster, "--oneliner", "show", "job", number, check=False)
+        if "Invalid job id" in reply.complaint and reply.status:
+            return None
+        if reply.status:
+            raise Unavailable(reply.complaint)
+        if "JobState" not in (job := _pairs(reply.stdout)):
+            raise rubbish("scontrol", reply.stdout)
+        seen = self._judged(job["JobState"], job.get("ExitCode", ""), job.get("Reason", ""))
+        return replace(seen, tag=reply.stdout)
+
+    def _judged(self, state: str, exit_code: str, reason: str) -> Sighting:
         if state in _ENDED_BY_SLURM:
             return Sighting(Phase.FAILED, f"{_ENDED_BY_SLURM[state]} ({state})")
         if state == "FAILED" and reason == "BadConstraints":
             return Sighting(Phase.FAILED, f"no node has what it asks for ({reason})")
-        if state == "FAILED" and wait_status.isdigit() and 0 < int(wait_status) < 128:
-            return Sighting(Phase.FAILED, f"its script was killed by signal {wait_status}")
+        if state == "FAILED" and 0 < (number := _signal_in(exit_code)) <= _LAST_SIGNAL:
+            return Sighting(Phase.FAILED, f"its script was killed by signal {number}")
         return self._sighting(_PHASES, state, "" if reason == "None" else reason)
 
     def find(self, job: BatchJob) -> str | None:
         """Some jobs that sbatch refuses are listed all the same, as FAILED."""
-        rows = self._queue("JobID", "State", "Comment")
-        return next((row[0] for row in rows if row[1] != "FAILED" and row[2] == job.tag), None)
+        is_tagged = re.compile(rf"{job.tag}\b").search
+        for job_id, (state, _, _, texts) in self._rows(clusters_in(job.directives), "--me"):
+            if state != "FAILED" and is_tagged(texts):
+                return job_id
+        return None
 
-    def _queue(self, *columns: str) -> list[list[str]]:
-        """All of the account's jobs: a list of ids is slower, and a partition can change."""
-        layout = ",".join(f"{column}:|" for column in columns)
-        text = self.run("squeue", "--me", "--all", "--states=all", f"--Format={layout}").stdout
-        if not (heading := re.search(r"^JOBID\|.*\n", text, re.M)):
+    def _queue(self, clusters: str, selection: str) -> Iterator[tuple[str, Sighting]]:
+        for job_id, (state, exit_code, reason, texts) in self._rows(clusters, selection):
+            yield job_id, replace(self._judged(state, exit_code, reason), tag=texts)
+
+    def _rows(self, clusters: str, selection: str) -> Iterator[tuple[str, list[str]]]:
+        """Yield each job's id and its other columns. The last three, of free text, stay joined."""
+        layout = ",".join(f"{column}:|" for column in _COLUMNS)
+        words = (
+            "squeue",
+            *cluster_option(clusters),
+            selection,
+            "--all",
+            "--states=all",
+            f"--Format={layout}",
+        )
+        if not re.search(r"^JOBID\|", text := self.run(*words).stdout, re.MULTILINE):
             raise rubbish("squeue", text)
-        lines = text[heading.end() :].splitlines()
-        rows = (line.removesuffix("|").split("|", len(columns) - 1) for line in lines)
-        return [row for row in rows if len(row) == len(columns)]
+        cluster = ""
+        for line in text.split("\n"):
+            number, *others = line.split("|", 4)
+            if line.startswith("CLUSTER: "):
+                cluster = line.removeprefix("CLUSTER: ").strip()
+            elif number.isdigit() and len(others) == 4:
+                yield join_id(number, cluster), others
 
     def history(self, job_id: str) -> Sighting | None:
-        columns = "JobIDRaw,State,ExitCode,Elapsed,TotalCPU,MaxRSS"
-        reply = self.run("sacct", "-nP", "-j", job_id, "-o", columns, check=False)
-        rows = [line.split("|") for line in reply.stdout.splitlines() if line.count("|") == 5]
-        if not (own := next((row for row in rows if row[0] == job_id), None)):
+        number, cluster = split_id(job_id)
+        words = "sacct", *cluster, "-nP", "--duplicates", "-j", number, "-o", _ACCOUNT_COLUMNS
+        text = self._run(Command(words, environment={"SLURM_TIME_FORMAT": "%s"})).stdout
+        runs = (_account_rows(each) for each in re.split(rf"(?m)^(?={number}\|)", text)[1:])
+        if not (own := [rows for rows in runs if rows and _is_of(self._jobs[job_id], rows[0])]):
             return None  # or the site keeps no accounts
-        _, state, exit_code, wall, cpu, _ = own
-        peak = max(megabytes_in(step[5]) or 0 for step in rows)
+        _, state, exit_code, wall, cpu, *_ = own[-1][0]
+        peak = max(megabytes_in(step[5]) or 0 for step in own[-1])
         usage = Usage(
             wall_seconds=seconds_in(wall), cpu_seconds=seconds_in(cpu), peak_megabytes=peak
         )
-        seen = self._judged(state.partition(" ")[0], exit_code.partition(":")[2], "")
-        return replace(seen, usage=usage)
+        if state == "CANCELLED":  # a person's cancel is "CANCELLED by UID"
+            return Sighting(
+                Phase.FAILED, f"it was lost, or removed by Slurm itself ({state})", usage
+            )
+        seen = self._judged(state.partition(" ")[0], exit_code, "")
+        # The record of a job that Slurm has lost can say for ever that it runs.
+        return replace(seen if seen.phase._is_over else Sighting(Phase.UNCHANGED), usage=usage)
 
     def describe(self) -> list[Queue]:
-        nodes = defaultdict(list)
-        for each in self._shown("node", "NodeName"):
+        """Of several clusters that the directives name, describe the first."""
+        nodes, cluster = (
+            defaultdict(list),
+            cluster_option(clusters_in(self._site_directives).partition(",")[0]),
+        )
+        for each in self._shown(cluster, "node", "NodeName"):
             if not _OUT_OF_USE.search(each["State"]):
                 slots = int(each.get("CPUEfctv") or each["CPUTot"])
                 system = each.get("Arch", ""), each.get("OS", "")
                 node = Node(slots, slots - int(each["CPUAlloc"]), int(each["RealMemory"]), *system)
                 for name in each.get("Partitions", "").split(","):
                     nodes[name].append(node)
-        words = "squeue", "--all", "--noheader", "--states=pending", "--format=%P"
+        words = "squeue", *cluster, "--all", "--noheader", "--states=pending", "--format=%P"
         waiting = Counter(re.split(r"[,\s]", self.run(*words).stdout))
         return [
             Queue._of(
@@ -163,24 +262,22 @@ class Slurm(Adapter):
                 max_count=int(each["TotalCPUs"]),
                 max_wall_time=whole_minutes_in(each["MaxTime"]),
             )
-            for each in self._shown("partition", "PartitionName")
+            for each in self._shown(cluster, "partition", "PartitionName")
             if each["State"] == "UP"
         ]
 
-    def _shown(self, kind: str, key: str) -> list[dict[str, str]]:
-        """The first of a name counts, since an admin's remarks come last."""
-        lines = self.run("scontrol", "--oneliner", "show", kind).stdout.splitlines()
-        pairs = (re.findall(r"(\w+)=(\S*)", line) for line in lines if line.startswith(key))
-        return [dict(reversed(each)) for each in pairs]
+    def _shown(self, cluster: list[str], kind: str, key: str) -> list[dict[str, str]]:
+        lines = self.run("scontrol", *cluster, "--oneliner", "show", kind).stdout.splitlines()
+        return [_pairs(line) for line in lines if line.startswith(key)]
 
     def cancel(self, job_id: str) -> None:
-        self.run("scancel", job_id)
+        self._order(job_id, "scancel")
 
     def hold(self, job_id: str) -> None:
-        self.run("scontrol", "uhold", job_id)
+        self._order(job_id, "scontrol", "uhold")
 
     def release(self, job_id: str) -> None:
-        self.run("scontrol", "release", job_id)
+        self._order(job_id, "scontrol", "release")
 
     # `scontrol suspend` is for admins. These stop the job as well, but its clock runs on.
 
@@ -192,10 +289,48 @@ class Slurm(Adapter):
 
     def _signal(self, job_id: str, name: str) -> None:
         """`--full` reaches the script and its children, but not the tasks of an srun."""
-        self.run("scancel", f"--signal={name}", job_id)
-        reply = self.run("scancel", "--full", f"--signal={name}", job_id)
+        self._order(job_id, "scancel", f"--signal={name}")
+        reply = self._order(job_id, "scancel", "--full", f"--signal={name}")
         if "error" in reply.stderr:  # it exits 0 all the same
             self._fail(reply, "scancel")
 
     def prioritize(self, job_id: str, priority: int) -> None:
-        self.run("scontrol", "update", f"JobId={job_id}", f"Nice={-priority}")
+        number, cluster = split_id(job_id)
+        self.run("scontrol", *cluster, "update", f"JobId={number}", f"Nice={-priority}")
+
+    def _order(self, job_id: str, program: str, *words: str) -> Reply:
+        number, cluster = split_id(job_id)
+        return self.run(program, *cluster, *words, number)
+
+
+def _wanted(
+    numbers: Mapping[str, str], listed: Iterator[tuple[str, Sighting]]
+) -> dict[str, Sighting]:
+    by_number = {job_id.partition(";")[0]: seen for job_id, seen in listed}
+    return {job_id: by_number[number] for number, job_id in numbers.items() if number in by_number}
+
+
+def _pairs(line: str) -> dict[str, str]:
+    """Read a line of scontrol. The first of a name counts, since an admin's remarks come last."""
+    return dict(reversed(re.findall(r"(\w+)=(\S*)", line)))
+
+
+def _signal_in(exit_code: str) -> int:
+    """squeue prints `CODE:SIGNAL` from 23.02, and a wait status before that."""
+    if not (found := re.fullmatch(r"(\d+:)?(\d+)", exit_code)):
+        return 0
+    return int(found[2]) if found[1] else int(found[2]) % 128
+
+
+def _account_rows(text: str) -> list[list[str]]:
+    """Split the record of one run into the job's row and the rows of its steps."""
+    width = len(_ACCOUNT_COLUMNS.split(","))
+    return [row for line in text.splitlines() if len(row := line.split("|", width - 1)) == width]
+
+
+def _is_of(job: SubmittedJob, row: list[str]) -> bool:
+    """Most sites do not store comments, so a job with a name has no tag in their accounts."""
+    *_, submitted, name, comment = row
+    if has_tag(texts := f"{name} {comment}"):
+        return job.is_tagged_in(texts)
+    return name == job.name and submitted.isdigit() and int(submitted) >= job.earliest_time

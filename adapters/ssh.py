@@ -14,14 +14,21 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from shlex import join, quote
 from typing import Any
 
 from adapters import descriptors
-from adapters.commands import MAX_OUTPUT_BYTES, Command, Reply, given_up, name_of
+from adapters.commands import (
+    MAX_OUTPUT_BYTES,
+    NONE_UNWANTED,
+    Command,
+    Reply,
+    Unwanted,
+    given_up,
+    name_of,
+)
 from adapters.errors import Barred, NotInstalled, Unavailable
 from adapters.service import Ssh
 from gsi.framing import token
@@ -104,7 +111,7 @@ class SshShell:
         self._name = f".ssh-{digest.hexdigest()[:16]}"
         self._reservation: tuple[int, Channel] | None = None
 
-    def run(self, command: Command, seconds: float, unwanted: Sequence[str] = ()) -> Reply:
+    def run(self, command: Command, seconds: float, unwanted: Unwanted = NONE_UNWANTED) -> Reply:
         channel, answer = self._open(
             {"script": _script(command, unwanted, seconds), "seconds": seconds}
         )
@@ -190,11 +197,12 @@ class SshShell:
             )
 
 
-def _script(command: Command, unwanted: Sequence[str], seconds: float) -> str:
+def _script(command: Command, unwanted: Unwanted, seconds: float) -> str:
     """For `/bin/sh` on its standard input, since a login shell may be csh, with other quoting."""
     lines = [f"printf %s {quote(_BEGINNING)}; printf %s {quote(_BEGINNING)} >&2"]
-    if unwanted:
-        edits = "".join(rf"s/^\({prefix}[A-Z0-9_]*\)=.*/\1/p;" for prefix in unwanted)
+    if unwanted.prefixes:
+        edits = "".join(f"/^{prefix}/d;" for prefix in unwanted.exceptions)
+        edits += "".join(rf"s/^\({prefix}[A-Z0-9_]*\)=.*/\1/p;" for prefix in unwanted.prefixes)
         lines.append(f"unset _none $(env | sed -n '{edits}')")
     lines += [f"export {name}={quote(value)}" for name, value in command.environment.items()]
     # Closing a channel ends no command, so a scheduler that is down would collect them.

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -47,6 +47,16 @@ def shares(count: int, hosts: int) -> list[tuple[int, int]]:
     """`count` spread evenly: pairs of a number of hosts, and what each of those gets."""
     each, more = divmod(count, hosts)
     return [pair for pair in [(more, each + 1), (hosts - more, each)] if pair[0]]
+
+
+def fewest_hosts(count: int, sizes: Iterable[int]) -> int:
+    """Return how many of the largest hosts are needed for `count` slots, or 1 if none is known."""
+    return math.ceil(count / max(filter(None, sizes), default=count))
+
+
+def share(total: int, parts: int) -> str:
+    """Return one part of a total, rounded down so that the parts never add up to more."""
+    return f"{total * 10**6 // parts / 10**6:.6f}".rstrip("0").rstrip(".")
 
 
 def flags(options: Mapping[str, object]) -> list[str]:

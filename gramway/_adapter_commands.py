@@ -5,8 +5,8 @@ import os
 import textwrap
 from argparse import Namespace
 
-from adapters.asking import tag_of
 from adapters.errors import Unavailable
+from adapters.tags import tag_of
 from clients.commands.frame import complain
 from clients.commands.reporting import as_exit_status
 from gatekeeper.accounts import own_account

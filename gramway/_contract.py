@@ -2,16 +2,21 @@
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import partial
+from pathlib import Path
 
+from adapters.base import Phase
 from adapters.errors import Refused, Unavailable
+from adapters.scheduler import Scheduler
 from adapters.script import NO_SUCH_VERB, Script
+from adapters.tags import SubmittedJob
 from clients.job import RemoteJob
 from gram.errors import Code, GramError
 from gram.messages import Status
 from gram.states import Hold, Signal, State
-from gramway._trial import Fault, Trial, described
+from gramway._trial import PROLOGUE_VARIABLE, Fault, Trial, described
 from rsl.tree import assignment, sequence
 
 PASSED, FAILED, SKIPPED = "ok", "FAIL", "skip"
@@ -22,7 +27,9 @@ _HOSTILE = [
     *("two words", "", "it's", '"quoted"', "$(echo no) `echo no` $HOME ${x}", "a\\nb %j *"),
     *("\n#SBATCH --nodes=99\n#$ -q none\n#PBS -q none\n#BSUB -q none\nqueue 9\n\n", "; exit 9 #"),
 ]
+_LIMIT_DELAY_SECONDS = 120  # some schedulers count in minutes, and look only twice in each
 _LONG = "echo running; sleep 600"
+_HOLD_MEMORY = "held=$(head -c 20000000 /dev/zero | tr '\\0' x); sleep {seconds}"
 
 
 class Skip(Exception):
@@ -35,11 +42,12 @@ def verdicts(trial: Trial) -> Iterator[tuple[str, str, str]]:
         yield (verdict := _judge(clause, trial))
         if verdict[1] == FAILED:
             return
-    # It is nearly all waiting, and can take minutes.
-    slow = (pool := ThreadPoolExecutor()).submit(_judge, wall_limit, trial.another())
+    # These are nearly all waiting, and can take minutes.
+    pool = ThreadPoolExecutor()
+    slow = [pool.submit(_judge, clause, trial.another()) for clause in (wall_limit, two_hosts)]
     pool.shutdown(wait=False)
     yield from (_judge(clause, trial) for clause in _OTHERS)
-    yield slow.result()
+    yield from (each.result() for each in slow)
 
 
 def _judge(clause: Clause, trial: Trial) -> tuple[str, str, str]:
@@ -59,10 +67,8 @@ def _judge(clause: Clause, trial: Trial) -> tuple[str, str, str]:
 
 def answers(trial: Trial) -> None:
     """The adapter loads, and its scheduler answers a poll"""
-    if trial.scheduler is None:
-        raise Skip("Fork has no scheduler.")
-    trial.scheduler.poll({})
-    if isinstance(script := trial.scheduler.adapter, Script):
+    (scheduler := _scheduler_of(trial)).poll([])
+    if isinstance(script := scheduler.adapter, Script):
         status = script._run(script._command("no-such-verb", job=None)).status
         if status != NO_SUCH_VERB:
             raise Fault(
@@ -73,9 +79,7 @@ def answers(trial: Trial) -> None:
 
 def describes(trial: Trial) -> None:
     """What it says of its queues, if anything, can be read"""
-    if trial.scheduler is None:
-        raise Skip("Fork has no scheduler.")
-    trial.scheduler.queues()
+    _scheduler_of(trial).queues()
 
 
 def runs(trial: Trial) -> None:
@@ -119,6 +123,50 @@ def cancel_running(trial: Trial) -> None:
     _cancel(trial, _running(trial))
 
 
+def identity(trial: Trial) -> None:
+    """A job is known by its tag, so an older job with the same id cannot cancel it"""
+    scheduler, job = _scheduler_of(trial), _running(trial)
+    ours = SubmittedJob(job.status().scheduler_id or "", Path(str(job.contact.second)))
+    older = SubmittedJob(ours.id, Path("1"))
+    if not (listed := scheduler.look_up(ours)):
+        raise Fault(f"The job is running, but a query for its id {ours.id} does not find it.")
+    if listed.tag is None:
+        raise Skip("The adapter's poll gives no tags.")
+    seen = scheduler.poll([ours, older])
+    _expect("phase in a poll", seen[ours].phase, Phase.RUNNING)
+    _expect("phase under another tag", seen[older].phase, Phase.GONE)
+    with suppress(Refused):
+        scheduler.order("cancel", older)
+        raise Fault("The cancel of an older job with the same id was sent to the scheduler.")
+
+
+def killed(trial: Trial) -> None:
+    """A job whose script is killed is Failed, and says so"""
+    reason = trial.until_state(trial.submit("kill -s KILL 0"), State.FAILED).reason
+    is_told = trial.scheduler and trial.scheduler.adapter._tells_kills_apart
+    if "killed" not in reason or (is_told and "outcome is unknown" in reason):
+        raise Fault(
+            f"The scheduler should say that the job was killed, but the reason is: {reason}."
+        )
+
+
+def warning_signal(trial: Trial) -> None:
+    """A program that catches a scheduler's warning signal can save its work and end"""
+    job = trial.submit("trap 'echo saved' USR2; kill -s USR2 0; sleep 1; exit 3")
+    _expect("exit code", trial.until_state(job, State.DONE).exit_code, 3)
+    _expect("stdout", trial.output(job).split()[:1], ["saved"])
+
+
+def memory(trial: Trial) -> None:
+    """A job with a name and a limit of memory runs, and its peak memory is plausible"""
+    for seconds in (1, 35):  # some schedulers measure only every 30 seconds
+        job = trial.submit(_HOLD_MEMORY.format(seconds=seconds), "(name=all)(max_memory=200)")
+        _expect("exit code", (status := trial.until_state(job, State.DONE)).exit_code, 0)
+        if not (peak := status.usage.peak_megabytes) or 0.5 < peak < 2000:
+            return
+    raise Fault(f"The job used 20 to 100 MB, but its peak memory is given as {peak} MB.")
+
+
 def cancel_early(trial: Trial) -> None:
     """A job can be cancelled before and during its submission"""
     for step in (Hold.STAGE_IN, Hold.START):
@@ -141,9 +189,7 @@ def queued(trial: Trial) -> None:
 def suspension(trial: Trial) -> None:
     """A job can be suspended and resumed, and cancelled while it is suspended"""
     job = _running(trial)
-    for signal, state in [(Signal.SUSPEND, State.SUSPENDED), (Signal.RESUME, State.ACTIVE)]:
-        _if_allowed(partial(job.signal, signal))
-        trial.until_state(job, state)
+    _suspend_and_resume(trial, job)
     job.signal(Signal.SUSPEND)
     _cancel(trial, job)
 
@@ -156,8 +202,23 @@ def cpu_limit(trial: Trial) -> None:
 def wall_limit(trial: Trial) -> None:
     """A job that is killed at its limit of wall time is Failed, and says so"""
     job = trial.submit("trap 'exit 0' TERM; sleep 600 & wait", "(max_wall_time=0.04)")
-    trial.patience += 120  # some schedulers count in minutes, and look only twice in each
+    trial.patience += _LIMIT_DELAY_SECONDS
     _expect_limit(trial, job)
+
+
+def two_hosts(trial: Trial) -> None:
+    """A job on two hosts has the prologue's variables, and keeps its output at its limit"""
+    script, rsl = f'echo "${PROLOGUE_VARIABLE}"; sleep 600', "(count=2)(host_count=2)"
+    try:
+        trial.until_state(job := trial.submit(script, rsl), State.ACTIVE)
+    except (Fault, GramError) as cause:
+        raise Skip(f"It did not start on two hosts. {cause}") from None
+    with suppress(Skip):
+        _suspend_and_resume(trial, job)
+    _cancel(trial, job)
+    trial.patience += _LIMIT_DELAY_SECONDS
+    _expect_limit(trial, job := trial.submit(script, f"{rsl}(max_wall_time=0.15)"))
+    _expect("stdout at its time limit", trial.output(job), "set\nset\n")
 
 
 def refusal(trial: Trial) -> None:
@@ -180,8 +241,14 @@ def dry_run(trial: Trial) -> None:
 _ESSENTIAL: list[Clause] = [answers, runs]
 _OTHERS: list[Clause] = [
     *(exit_codes, quoting, processes, cancel_running, cancel_early, queued, suspension),
-    *(refusal, dry_run, describes, cpu_limit),
+    *(identity, killed, warning_signal, memory, refusal, dry_run, describes, cpu_limit),
 ]
+
+
+def _scheduler_of(trial: Trial) -> Scheduler:
+    if trial.scheduler is None:
+        raise Skip("Fork has no scheduler.")
+    return trial.scheduler
 
 
 def _expect(what: str, found: object, expected: object) -> None:
@@ -198,6 +265,12 @@ def _running(trial: Trial) -> RemoteJob:
         raise Fault(f"{fault}\n{advice}") from None
     trial.until(job, "showing its output", lambda _: trial.output(job) == "running\n")
     return job
+
+
+def _suspend_and_resume(trial: Trial, job: RemoteJob) -> None:
+    for signal, state in [(Signal.SUSPEND, State.SUSPENDED), (Signal.RESUME, State.ACTIVE)]:
+        _if_allowed(partial(job.signal, signal))
+        trial.until_state(job, state)
 
 
 def _cancel(trial: Trial, job: RemoteJob) -> None:

@@ -28,6 +28,8 @@ from gramway._private_site import private_site
 from rsl.printer import unparse
 from rsl.tree import Relation, assignment
 
+PROLOGUE_VARIABLE = "GRAMWAY_CHECK"  # a trial adds it to the service's prologue
+
 _LOOK_SECONDS = 0.1  # a reason changes without a callback, and a trial must see each
 
 
@@ -140,6 +142,7 @@ def _section(site: Settings, name: str) -> dict[str, object]:
     section = {
         **{key: value for key, value in vars(service).items() if key != "name"},
         "ssh": ssh,
+        "prologue": f"export {PROLOGUE_VARIABLE}=set\n{service.prologue}",
         "rvf": list(map(str, policy.files)),
         "defaults": policy.written_defaults,
         "ceilings": policy.ceilings,

@@ -12,10 +12,10 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from adapters.asking import tag_of
 from adapters.base import BatchJob
 from adapters.errors import Refused, Unavailable
 from adapters.scheduler import is_id
+from adapters.tags import SubmittedJob, tag_of
 from jobmanager import checks, script
 from jobmanager.failures import cause
 from jobmanager.job import LOST_ID
@@ -56,7 +56,7 @@ class Attempts:
         found = scheduler.find(self._job())
         if found and not space.disk.entry(self._marker_folder) and self.forestall():
             with suppress(Refused):  # it was listed only after we had given it up
-                scheduler.order("cancel", found, space.there)
+                scheduler.order("cancel", SubmittedJob(found, space.there))
             return None
         return found or self.id_if_started()
 

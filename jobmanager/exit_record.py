@@ -8,6 +8,7 @@
     unstarted           a program could not be started
     unwritten           output was lost
     signalled           the script itself got SIGTERM
+    warned              or another signal that schedulers send, which a program may outlive
     size STREAM BYTES   this and the next are for a disk that lags
     result NUMBER       that file to be staged out or fetched exists
 
@@ -61,13 +62,18 @@ class ExitRecord:
 
     @property
     def was_signalled(self) -> bool:
-        return self._has("signalled")
+        """True if the script was told to end, or a process died of a warning that it got too."""
+        has_died = any(code > _SIGNALLED for code in self._codes)
+        return self._has("signalled") or (self._has("warned") and has_died)
 
     @property
     def is_plain(self) -> bool:
         """Whether nothing in it suggests a kill."""
-        codes = [*self._statuses.values(), *self._numbers("launcher")]
-        return not self.was_signalled and max(codes, default=0) < _SIGNALLED
+        return not self.was_signalled and max(self._codes, default=0) < _SIGNALLED
+
+    @property
+    def _codes(self) -> list[int]:
+        return [*self._statuses.values(), *self._numbers("launcher")]
 
     def are_results_visible(self) -> bool:
         space, disk = self._space, self._space.disk

@@ -11,11 +11,12 @@ from contextlib import contextmanager, suppress
 from adapters.base import OVER_WALL_TIME, Adapter, Phase, Sighting
 from adapters.errors import Refused, Unavailable, Unsupported
 from adapters.scheduler import Scheduler
+from adapters.tags import SubmittedJob
 from gram.attributes import ATTRIBUTES
 from gram.errors import Code, GramError
 from gram.states import State
 from gram.usage import Usage
-from jobmanager import script
+from jobmanager import heartbeat, script
 from jobmanager.attempts import Attempts
 from jobmanager.exit_record import ExitRecord, last_words, unknown_outcome
 from jobmanager.failures import failing_as
@@ -27,6 +28,7 @@ from jobmanager.survey import worded
 _CANCEL_AGAIN_SECONDS = 30.0
 _USAGE_SECONDS = 5.0  # for accounts that would add only figures
 _LOOK_AGAIN_SECONDS = 0.5
+_ALIVE = Phase.PENDING, Phase.RUNNING, Phase.SUSPENDED
 
 
 @contextmanager
@@ -54,6 +56,11 @@ class OnScheduler:
     @property
     def _scheduler(self) -> Scheduler:
         return self._space.host.scheduler
+
+    @property
+    def _submitted(self) -> SubmittedJob:
+        job, name = self._shift.job, self._space.description.resources.name
+        return SubmittedJob(job.scheduler_id or "", self._space.there, name, job.cleared_at or 0)
 
     def check(self) -> None:
         """A site's own adapter is asked only here, where it can harm no other service."""
@@ -98,9 +105,7 @@ class OnScheduler:
         )
 
     def _order(self, order: Order, *arguments: int) -> None:
-        self._scheduler.order(
-            order, self._shift.job.scheduler_id or "", self._space.there, *arguments
-        )
+        self._scheduler.order(order, self._submitted, *arguments)
 
     def _start_unseen(self) -> tuple[Event, ...]:
         """A job may start, or run to its end, between two polls."""
@@ -147,7 +152,7 @@ class OnScheduler:
         if not is_known and time.time() < (job.phase_since or 0) + service.lag_seconds:
             delay = "it has left the queue, and we are waiting for its results to show"
             shift.rest(time.time() + _LOOK_AGAIN_SECONDS, delay=delay)
-        if record or job.phase is not Phase.GONE or self._is_still_gone():
+        if record or job.phase is not Phase.GONE or self._is_really_gone(history):
             # After a requeue, the record may be that of an earlier run than the one that ended.
             can_tell = adapter._tells_kills_apart and not self._space.description.resources.requeue
             self._report_exit(record, history.usage, has_exited and can_tell)
@@ -156,13 +161,25 @@ class OnScheduler:
     def _was_rerun(self) -> bool:
         return any(marker.name == "again" for marker in self._attempts.markers())
 
-    def _is_still_gone(self) -> bool:
-        """The polls since the one that missed it may all have failed."""
-        job_id = self._shift.job.scheduler_id or ""
-        seen = self._scheduler.poll({job_id: self._space.there})[job_id]
-        if seen.phase is not Phase.GONE:
-            self._shift.report(Report(sighting=worded(seen, self._scheduler.adapter)))
-        return seen.phase is Phase.GONE
+    def _is_really_gone(self, history: Sighting) -> bool:
+        """A job that has no exit record is given up only if nothing shows that it lives."""
+        shift, title = self._shift, self._scheduler.adapter.title
+        # The polls since the one that missed it may all have failed.
+        seen = self._scheduler.poll([self._submitted])[self._submitted]
+        if seen.phase not in (Phase.GONE, Phase.UNCHANGED):
+            shift.report(Report(sighting=worded(seen, self._scheduler.adapter)))
+            return False
+        is_listed = seen.phase is Phase.UNCHANGED or history.phase in _ALIVE
+        if is_listed or heartbeat.is_recent(self._space):
+            if events := self._start_unseen():
+                shift.report(Report(events=events))
+            if (deadline := self._deadline()) and time.time() >= deadline:
+                raise GramError(Code.SYSTEM_CANCELLED, OVER_WALL_TIME)
+            delay = f"it is missing from the list of {title}, but has not ended"
+            shift.rest(time.time() + self._space.host.service.poll_seconds, delay=delay)
+        if seen.reason:
+            raise GramError(Code.SYSTEM_CANCELLED, f"{title} has lost it, and {seen.reason}")
+        return not ExitRecord.find(self._space)  # it may have ended while we asked
 
     def _await_lost(self) -> None:
         job, service = self._shift.job, self._space.host.service
@@ -180,8 +197,8 @@ class OnScheduler:
         if not record and self._attempts.forestall():
             raise GramError(
                 Code.COULD_NOT_RUN,
-                f"it left {title} without running its script{last_words(space)}; someone removed "
-                f"it, or its node cannot see {space.there}",
+                f"it left {title} without running its script{last_words(space)}; it was removed "
+                f"or lost there, or its node cannot see {space.there}",
             )
         markers = self._attempts.markers()
         if not (record and record.is_plain) and self._was_rerun:
@@ -208,7 +225,7 @@ class OnScheduler:
         job, seconds = self._shift.job, float("inf") if is_needed else _USAGE_SECONDS
         with suppress(Unavailable):
             if job.scheduler_id not in (None, LOST_ID):
-                seen = self._scheduler.history(job.scheduler_id or "", seconds)
+                seen = self._scheduler.history(self._submitted, seconds)
                 return seen or Sighting(Phase.UNCHANGED)
         return Sighting(Phase.UNCHANGED)
 

@@ -18,9 +18,9 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
-from adapters.asking import tag_of
 from adapters.errors import Unavailable
 from adapters.service import Service
+from adapters.tags import tag_of
 from gram.errors import Code, GramError
 from jobmanager import live_files, post
 from jobmanager.cache_errand import tend_cache

@@ -13,11 +13,12 @@ from pathlib import Path
 from shlex import quote
 
 from gram.resources import JobType
-from jobmanager import barrier, live_input, script_process
+from jobmanager import barrier, heartbeat, script_launch, script_process
 from jobmanager.exit_record import FORMAT
+from jobmanager.script_process import IGNORE_SIGNALS, RECORD_SIGNALS
 from jobmanager.workspace import Workspace
 
-_PROCESS_FILE, _RELAYING = "process", "relaying.pipe"
+_RELAYING = "relaying.pipe"
 
 _SCRIPT = """\
 #!/bin/sh
@@ -26,27 +27,17 @@ gramway_folder={folder}
 {claim}
 gramway_record=$gramway_folder/record{part}
 echo {record_format} >"$gramway_record"
-export PATH
+trap '' USR1 USR2 XCPU
+{start_heartbeat}export PATH
 {exports}
 {prologue}
-# A signal meant for the program must not cost us its exit status.
-trap '' HUP INT TERM
+{ignore_signals}
 {run}
 {epilogue}{results}true >"$gramway_folder/exit{part}"
-{exit}"""
+{stop_heartbeat}{exit}"""
 
 _CLAIM = """\
 {once}echo "$2" >"$gramway_folder/$1/started" || {{ echo >"$gramway_folder/$1/again"; exit 1; }}
-set +C"""
-
-# A launcher's word for a rank is only a hint: the marker is what makes each one unique.
-_CLAIM_RANK = """\
-gramway_rank=${{3:-${{PMI_RANK:-${{OMPI_COMM_WORLD_RANK:-${{PMIX_RANK:-${{SLURM_PROCID:-0}}}}}}}}}}
-gramway_next=$((0${{3:+ + {size}}}))
-{once}until echo {note} 2>/dev/null >"{marker}.$gramway_rank"; do
-  [ $gramway_next -lt {size} ] || {{ {again}exit 1; }}
-  gramway_rank=$gramway_next gramway_next=$((gramway_next + 1))
-done
 set +C"""
 
 _PROLOGUE = """\
@@ -61,13 +52,20 @@ _EPILOGUE = """\
 """
 
 _RUN = """\
-{start_relays}trap 'echo signalled >>"$gramway_record"' TERM
+{start_relays}{record_signals}
 (
-trap '' TERM
+{ignore_signals}
 {processes}
 ) </dev/null 5<&- {hold_pipes}
-trap '' TERM
+{conclude}
 {await_relays}"""
+
+# A scheduler that kills a job may signal the program first, and this script a moment later.
+_AWAIT_SIGNAL = """\
+if [ $gramway_status -gt 128 ] && [ $gramway_status -lt 160 ]; then
+  command -p grep -qx signalled "$gramway_record" || command -p sleep 1
+fi
+"""
 
 # A stream that we send on goes through a pipe. Given the file itself, a program's
 # `echo oops >/dev/stderr` would truncate it. If the disk fills up, the program runs on.
@@ -85,32 +83,8 @@ wait $gramway_timer 2>/dev/null && kill -KILL $gramway_waiter
 wait $gramway_waiter 2>/dev/null
 """
 
-# Each process has a record of its own, because appends from several hosts can be lost on NFS.
-_LAUNCH = """\
-command -p rm -rf "$gramway_folder/ranks" && command -p mkdir "$gramway_folder/ranks"
-{start_feeding}(
-  trap - HUP INT TERM
-  cd -P {directory} || exit
-  exec {redirections}
-  set -- /bin/sh "$gramway_folder/{process_file}"
-{launcher}
-)
-echo "launcher $?" >>"$gramway_record"
-{stop_feeding}command -p cat "$gramway_folder"/ranks/status.* >>"$gramway_record" 2>/dev/null"""
-
-_LAUNCHED = """\
-#!/bin/sh
-# Written by gramway for job {job_id}. The launcher runs it once for each process.
-gramway_folder={folder}
-{claim}
-gramway_record=$gramway_folder/ranks/status.$gramway_rank
-{exports}
-trap '' HUP INT TERM
-{function}
-gramway_process "$gramway_rank"
-{exit}"""
-
-# For the same reason, a process that the scheduler starts by itself adds its output at its end.
+# Appends from several hosts can be lost on NFS. So a process that the scheduler starts by itself
+# adds its output at its end.
 _APPEND = """\
 {{ command -p flock 9 2>/dev/null; command -p cat {part} >&9; }} 9>>{file} &&
   command -p rm -f {part} || echo unwritten >>"$gramway_record"
@@ -165,7 +139,7 @@ def gather_output(space: Workspace) -> None:
     with suppress(OSError):
         names = space.disk.names(space.there)
         for stream in space.streams:
-            for name in sorted(filter(re.compile(rf"{stream.name}\.\d+").fullmatch, names)):
+            for name in sorted(filter(re.compile(rf"{stream.name}\.[\d.]+").fullmatch, names)):
                 with space.disk.appending(space.as_seen_by_job(stream.file)) as append:
                     for chunk in space.disk.read(space.there / name):
                         append(chunk)
@@ -178,7 +152,7 @@ def render(space: Workspace, spread: Spread) -> dict[str, str]:
     common = {"job_id": space.job_id, "folder": quote(str(space.there))}
     once = "" if resources.requeue else "set -C\n"
     if spread.is_by_scheduler:
-        claim = _CLAIM_RANK.format(
+        claim = script_launch.CLAIM_RANK.format(
             size=resources.processes,
             once=once,
             note='"$2"',
@@ -193,6 +167,10 @@ def render(space: Workspace, spread: Spread) -> dict[str, str]:
         claim += barrier.before_requeued_run(space, part[1:] or "*")
     epilogue = _EPILOGUE.format(code=quote(service.epilogue)) if service.epilogue else ""
     preparations = service.prologue, space.assignment.setup and f"set -e\n{space.assignment.setup}"
+    prologue = "\n".join(
+        _PROLOGUE.format(code=quote(code), part=part) for code in preparations if code
+    )
+    is_batch = space.assignment.job.is_batch
     files = {
         space.script.name: _SCRIPT.format(
             **common,
@@ -200,29 +178,19 @@ def render(space: Workspace, spread: Spread) -> dict[str, str]:
             part=part,
             record_format=quote(FORMAT),
             exports="\n".join(script_process.site_exports(space)),
-            prologue="\n".join(
-                _PROLOGUE.format(code=quote(code), part=part) for code in preparations if code
-            ),
+            prologue=script_launch.saving_changes(prologue) if spread.launcher else prologue,
+            start_heartbeat=heartbeat.start(space) if is_batch else "",
+            stop_heartbeat=heartbeat.STOP if is_batch else "",
+            ignore_signals=IGNORE_SIGNALS,
             run=(_run_as_task if spread.is_by_scheduler else _run)(space, spread),
-            epilogue=_STATUS + epilogue,
+            epilogue=epilogue,
             results=_results(space),
             exit=_EXIT,
         )
     }
     if spread.launcher:
-        is_mpi = resources.job_type is JobType.MPI
-        files[_PROCESS_FILE] = _LAUNCHED.format(
-            **common,
-            claim=_CLAIM_RANK.format(
-                size=resources.processes,
-                once="set -C\n",
-                note="launched",
-                marker="$gramway_folder/ranks/status",
-                again="",
-            ),
-            exports="\n".join(script_process.site_exports(space, if_unset=True)),
-            function=script_process.function(space, "", spread.limits_memory, has_stdin=is_mpi),
-            exit="exit $gramway_status\n" if is_mpi else "",  # so that its launcher ends the rest
+        files[script_launch.PROCESS_FILE] = script_launch.process_script(
+            space, spread.limits_memory
         )
     return files
 
@@ -237,7 +205,7 @@ def _run(space: Workspace, spread: Spread) -> str:
     stdout, stderr = (_there(space, pipes.get(each.file, each.file)) for each in space.streams)
     outputs = f">>{stdout} 2>>{stderr} 3>&- 4>&-"
     if spread.launcher:
-        function, processes = "", _launch(space, spread.launcher, outputs)
+        function, processes = "", script_launch.launch(space, spread.launcher, outputs)
     else:
         function = script_process.function(space, outputs, spread.limits_memory)
         # As a pipeline, because `&` would have them ignore SIGINT and SIGQUIT.
@@ -245,7 +213,10 @@ def _run(space: Workspace, spread: Spread) -> str:
         processes = " |\n".join(f"gramway_process {rank}" for rank in ranks)
     return function + _RUN.format(
         start_relays=_relays(space, pipes),
+        record_signals=RECORD_SIGNALS,
+        ignore_signals=IGNORE_SIGNALS,
         processes=processes,
+        conclude=_conclude(space),
         hold_pipes=" ".join(
             f"{n}>{_there(space, pipe)}" for n, pipe in enumerate(pipes.values(), 3)
         ),
@@ -253,26 +224,9 @@ def _run(space: Workspace, spread: Spread) -> str:
     )
 
 
-def _launch(space: Workspace, launcher: str, outputs: str) -> str:
-    is_mpi = space.description.resources.job_type is JobType.MPI
-    is_fed, stdin = is_mpi and space.description.is_interactive, script_process.stdin_of(space)
-    if is_mpi:
-        # mpiexec takes settings from the environment, and gives its own stdin to rank 0.
-        exports = script_process.request_exports(space, but="PATH")
-        directory, launcher = (
-            quote(str(space.description.directory)),
-            "\n".join([*exports, launcher]),
-        )
-    else:
-        directory, stdin = '"$gramway_folder/ranks"', ""
-    return _LAUNCH.format(
-        directory=directory,
-        redirections=f"{stdin} {outputs}".strip(),
-        process_file=_PROCESS_FILE,
-        start_feeding=live_input.start_feeding(space, "0") if is_fed else "",
-        stop_feeding=live_input.STOP_FEEDING if is_fed else "",
-        launcher=launcher,
-    )
+def _conclude(space: Workspace) -> str:
+    """Return the code that finds the job's status once its processes have ended."""
+    return _STATUS + (_AWAIT_SIGNAL if space.assignment.job.is_batch else "") + IGNORE_SIGNALS
 
 
 def _run_as_task(space: Workspace, spread: Spread) -> str:
@@ -286,8 +240,7 @@ def _run_as_task(space: Workspace, spread: Spread) -> str:
     appends = (_APPEND.format(part=part, file=_there(space, file)) for file, part in parts.items())
     return (
         script_process.function(space, redirections, spread.limits_memory)
-        + "trap 'echo signalled >>\"$gramway_record\"' TERM\n"
-        + "gramway_process \"$gramway_rank\"\ntrap '' TERM\n"
+        + f'gramway_process "$gramway_rank"\n{_conclude(space)}\n'
         + "".join(appends)
     )
 

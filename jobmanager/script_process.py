@@ -6,6 +6,7 @@ import sys
 from collections.abc import Mapping
 from shlex import join, quote
 
+from adapters import signals
 from jobmanager import barrier, live_input, progress
 from jobmanager.inputs import Inputs
 from jobmanager.workspace import Workspace
@@ -17,10 +18,18 @@ _SHELL_OWNED = re.compile(
     r"BASH.*|E?UID|PPID|OPTIND|SHELLOPTS|SHLVL|LINENO|RANDOM|SECONDS|_|gramway_.*"
 )
 
+#: A signal that is meant for the program must not cost us its exit status.
+IGNORE_SIGNALS = f"trap '' {signals.ALL}"
+#: A shell runs these traps once the command that it waits for has ended.
+RECORD_SIGNALS = f"""\
+trap 'echo signalled >>"$gramway_record"' TERM
+trap 'echo warned >>"$gramway_record"' {signals.WARNINGS}"""
+
 _FUNCTION = """\
 gramway_process() {{
-{start_feeding}  (
-    trap - HUP INT TERM
+{start_feeding}  {record_signals}
+  (
+    trap - {signals}
 {before}    trap 'echo unstarted >>"$gramway_record"' EXIT
     cd -P {directory} || exit
     unset OLDPWD
@@ -55,6 +64,8 @@ def function(
     if limits_memory and (megabytes := description.resources.max_megabytes):
         settings.append(f"ulimit -v {megabytes << 10}")
     return _FUNCTION.format(
+        record_signals=RECORD_SIGNALS,
+        signals=signals.ALL,
         before="".join(f"    {line}\n" for line in barrier.before_program(space)),
         after=barrier.after_program(space),
         directory=quote(str(description.directory)),

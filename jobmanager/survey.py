@@ -5,6 +5,7 @@ from pathlib import Path
 
 from adapters.base import Adapter, Phase, Sighting
 from adapters.errors import Unavailable
+from adapters.tags import SubmittedJob
 from gram.errors import Code
 from jobmanager.host import Host
 from jobmanager.link import Link
@@ -13,14 +14,15 @@ from jobmanager.protocol import Outcome, Seen, plain_text
 
 def survey(link: Link, *, jobs: list[tuple[str, str, str, str]]) -> None:
     """Each job is its scheduler's id, its folder, and the phase and reason that are stored."""
+    submitted = [SubmittedJob(job_id, Path(folder)) for job_id, folder, _, _ in jobs]
     try:
         scheduler = Host(link.assignment).scheduler
-        seen = scheduler.poll({job_id: Path(folder) for job_id, folder, _, _ in jobs})
+        seen = scheduler.poll(submitted)
     except Unavailable as error:
         link.send(Outcome(Code.NOT_NOW, str(error)))
         return
-    for index, (job_id, _, phase, reason) in enumerate(jobs):
-        sighting = worded(seen[job_id], scheduler.adapter)
+    for index, (_, _, phase, reason) in enumerate(jobs):
+        sighting = worded(seen[submitted[index]], scheduler.adapter)
         is_news = (sighting.phase, sighting.reason) != (phase, reason)
         if is_news and sighting.phase is not Phase.UNCHANGED:
             link.send(Seen(index, sighting=sighting))

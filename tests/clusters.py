@@ -67,11 +67,14 @@ class Lab:
 
     @cached_property
     def slurm(self):
-        return self._cluster("slurm", ACCOUNTING="1", MIN_JOB_AGE="2")
+        """Debian 13's, with accounts and a second cluster."""
+        return self._cluster(
+            "slurm", DEBIAN13="1", ACCOUNTING="1", OTHER_CLUSTER="1", MIN_JOB_AGE="2"
+        )
 
     @cached_property
     def far_slurm(self):
-        """It keeps no accounts."""
+        """Debian 12's. It keeps no accounts."""
         return self._cluster("slurm", MIN_JOB_AGE="2")
 
     @cached_property

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from adapters.asking import tag_of
 from adapters.commands import Reply
 from adapters.scheduler import Scheduler
 from adapters.service import Service
+from adapters.tags import tag_of
 from gram.attributes import Attributes
 from gram.description import describe
 from gram.reading import parse_request

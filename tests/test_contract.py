@@ -16,17 +16,18 @@ from support import Pipe, eventually, is_gone, output_of, states_of
 pytestmark = pytest.mark.timeout(400)
 
 NO_QUEUE = ["A queued job", "The scheduler's refusal"]
+NO_TAGS, ONE_HOST = "A job is known by its tag", "A job on two hosts"
 # For each, the clauses that need what it does not have.
 KINDS = {
-    "fork": ["The adapter loads", "What it says", *NO_QUEUE],
+    "fork": ["The adapter loads", "What it says", *NO_QUEUE, NO_TAGS, ONE_HOST],
     "slurm": [],
-    "gridengine": [],
+    "gridengine": [ONE_HOST],
     "condor": ["The scheduler's refusal"],
     "slurm-over-ssh": [],
-    "fork-over-ssh": NO_QUEUE,
-    "script": NO_QUEUE,
-    "python-class": ["A queued job", "A job can be suspended"],
-    "fork.pm": [*NO_QUEUE, "A job can be suspended"],
+    "fork-over-ssh": [*NO_QUEUE, ONE_HOST],
+    "script": [*NO_QUEUE, ONE_HOST],
+    "python-class": ["A queued job", "A job can be suspended", ONE_HOST],
+    "fork.pm": [*NO_QUEUE, "A job can be suspended", NO_TAGS],
 }
 
 
@@ -51,7 +52,7 @@ def checks(lab):
 def test_adapter_check(checks, kind):
     text = checks[kind].communicate()[0]
     verdicts = [line.split(maxsplit=1) for line in text.splitlines()[:-1] if line[0] != " "]
-    assert len(verdicts) == 14, text
+    assert len(verdicts) == 19, text
     for verdict, title in verdicts:
         assert verdict == ("skip" if title.startswith(tuple(KINDS[kind])) else "ok"), text
     assert checks[kind].returncode == 0
@@ -92,9 +93,7 @@ def test_jobs_that_the_scheduler_has_forgotten_keep_their_true_outcomes(lab, kin
         assert states_of(ends)[2:] == ["PENDING", "ACTIVE", "STAGE_OUT", "DONE"]
         words = {"slurm": "CANCELLED", "condor": "removed"}.get(kind, "killed")
         end = eventually(lambda: (status := killed.status()).state.is_final and status, 90)
-        # Slurm signals the program before our script, and these two have no history to ask.
-        if not (kind in ("slurm-over-ssh", "python-class") and end.exit_code == 143):
-            assert (end.state, words in end.reason) == (State.FAILED, True), end
+        assert (end.state, words in end.reason) == (State.FAILED, True), end
 
 
 def kill_behind_our_back(site, kind, job_id, pid):

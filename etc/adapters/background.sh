@@ -12,10 +12,10 @@ submit) # FILE: run it, and print the job's id
   setsid --fork env -i PATH=/usr/local/bin:/usr/bin:/bin \
     sh -c 'echo $$; exec sh "$0" </dev/null >/dev/null 2>&1' "$1" | head -n 1 # waits for the id
   ;;
-poll) # ID...: print "ID STATE" for each that has not ended; fail if that cannot be known
+poll) # ID...: print "ID tag=TAG STATE" for each that has not ended; fail if that cannot be known
   processes=$(ps -A -o pid= -o stat= -o args= -ww) || exit 75
-  printf '%s\n' "$processes" | awk '/ gw-[0-9]+-|\/gw-[0-9]+-/ {
-    print $1, ($2 ~ /^T/ ? "suspended" : "running") }'
+  printf '%s\n' "$processes" | awk 'match($0, /gw-[0-9]+-[0-9]+/) {
+    print $1, "tag=" substr($0, RSTART, RLENGTH), ($2 ~ /^T/ ? "suspended" : "running") }'
   ;;
 cancel) # ID: ask nicely, then insist
   kill -s TERM -- "-$1" && kill -s CONT -- "-$1" && sleep 1

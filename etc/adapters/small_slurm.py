@@ -37,10 +37,10 @@ class SmallSlurm(Adapter):
         return Command(words, stdin=job.script)
 
     def poll(self, ids: Collection[str]) -> dict[str, Sighting]:
-        rows = (line.split("|", 2) for line in self._queue("%i|%T|%r", "--states=all").splitlines())
+        lines = self._queue("%i|%T|%r|%j", "--states=all").splitlines()
         return {
-            job_id: Sighting(PHASES.get(state, Phase.UNCHANGED), reason)
-            for job_id, state, reason in rows
+            job_id: Sighting(PHASES.get(state, Phase.UNCHANGED), reason, tag=name)
+            for job_id, state, reason, name in (line.split("|", 3) for line in lines)
         }
 
     def cancel(self, job_id: str) -> None:

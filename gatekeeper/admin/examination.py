@@ -258,7 +258,7 @@ def _ask(service: Service, account: str) -> str:
         shell: Shell = SshShell(ssh, account, Path(folder), seconds) if ssh else LocalShell()
         try:
             scheduler = Scheduler(service, shell, account, 0)
-            scheduler.poll({})
+            scheduler.poll([])
             scheduler.queues()
         except Unavailable as error:
             return str(error)

@@ -1,0 +1,113 @@
+"""The part of the job script that has a launcher start the processes, and the script they run."""
+
+from shlex import quote
+
+from adapters import signals
+from gram.resources import JobType
+from jobmanager import live_input, script_process
+from jobmanager.workspace import Workspace
+
+PROCESS_FILE = "process"
+
+# A launcher's word for a rank is only a hint: the marker is what makes each one unique.
+CLAIM_RANK = """\
+gramway_rank=${{3:-${{PMI_RANK:-${{OMPI_COMM_WORLD_RANK:-${{PMIX_RANK:-${{SLURM_PROCID:-0}}}}}}}}}}
+gramway_next=$((0${{3:+ + {size}}}))
+{once}until echo {note} 2>/dev/null >"{marker}.$gramway_rank"; do
+  [ $gramway_next -lt {size} ] || {{ {again}exit 1; }}
+  gramway_rank=$gramway_next gramway_next=$((gramway_next + 1))
+done
+set +C"""
+
+# Only the changed variables are saved, since the scheduler gives each host its own of the others.
+_SAVE_CHANGES = r"""
+gramway_names() {{ command -p env | command -p sed -n 's/^\([A-Za-z_][A-Za-z0-9_]*\)=.*/\1/p'; }}
+for gramway_name in $(gramway_names); do eval "gramway_old_$gramway_name=\$$gramway_name"; done
+{prologue}
+(
+  unset IFS
+  for gramway_name in $(gramway_names); do
+    eval "gramway_new=\$$gramway_name gramway_old=\${{gramway_old_$gramway_name-not\$gramway_new}}"
+    [ "$gramway_old" != "$gramway_new" ] || command unset "$gramway_name"
+  done
+  export -p
+) >"$gramway_folder/environment"
+"""
+
+# Each process has a record of its own, because appends from several hosts can be lost on NFS.
+# If a signal cuts a launcher's `wait` short, its processes may still be saving their work.
+_LAUNCH = """\
+command -p rm -rf "$gramway_folder/ranks" && command -p mkdir "$gramway_folder/ranks"
+{start_feeding}(
+  {outlive_signals}
+  cd -P {directory} || exit
+  exec {redirections}
+  set -- /bin/sh "$gramway_folder/{process_file}"
+{launcher}
+  gramway_status=$?
+  [ $gramway_status -le 128 ] || {wait_for_all}
+  exit $gramway_status
+)
+echo "launcher $?" >>"$gramway_record"
+{stop_feeding}command -p cat "$gramway_folder"/ranks/status.* >>"$gramway_record" 2>/dev/null"""
+
+_PROCESS = """\
+#!/bin/sh
+# Written by gramway for job {job_id}. The launcher runs it once for each process.
+gramway_folder={folder}
+{ignore_signals}
+{claim}
+gramway_record=$gramway_folder/ranks/status.$gramway_rank
+if [ "$GRAMWAY_JOB_ID" != {job_id} ]; then  # the launcher passes on no variables
+  {exports}
+  [ ! -e "$gramway_folder/environment" ] || command . "$gramway_folder/environment"
+fi
+{function}
+gramway_process "$gramway_rank"
+{exit}"""
+
+
+def saving_changes(prologue: str) -> str:
+    """Return the prologue, with code that saves the variables that it sets for the other hosts."""
+    return _SAVE_CHANGES.format(prologue=prologue).strip() if prologue else ""
+
+
+def launch(space: Workspace, launcher: str, outputs: str) -> str:
+    is_mpi = space.description.resources.job_type is JobType.MPI
+    is_fed, stdin = is_mpi and space.description.is_interactive, script_process.stdin_of(space)
+    if is_mpi:
+        # mpiexec takes settings from the environment, and gives its own stdin to rank 0.
+        launcher = "\n".join([*script_process.request_exports(space, but="PATH"), launcher])
+        directory = quote(str(space.description.directory))
+    else:
+        directory, stdin = '"$gramway_folder/ranks"', ""
+    return _LAUNCH.format(
+        outlive_signals=signals.OUTLIVE,
+        wait_for_all=signals.WAIT_FOR_ALL,
+        directory=directory,
+        redirections=f"{stdin} {outputs}".strip(),
+        process_file=PROCESS_FILE,
+        start_feeding=live_input.start_feeding(space, "0") if is_fed else "",
+        stop_feeding=live_input.STOP_FEEDING if is_fed else "",
+        launcher=launcher,
+    )
+
+
+def process_script(space: Workspace, limits_memory: bool) -> str:
+    resources = space.description.resources
+    is_mpi = resources.job_type is JobType.MPI
+    return _PROCESS.format(
+        job_id=space.job_id,
+        folder=quote(str(space.there)),
+        claim=CLAIM_RANK.format(
+            size=resources.processes,
+            once="set -C\n",
+            note="launched",
+            marker="$gramway_folder/ranks/status",
+            again="",
+        ),
+        exports="\n  ".join(script_process.site_exports(space, if_unset=True)),
+        ignore_signals=script_process.IGNORE_SIGNALS,
+        function=script_process.function(space, "", limits_memory, has_stdin=is_mpi),
+        exit="exit $gramway_status\n" if is_mpi else "",  # so that its launcher ends the rest
+    )
