@@ -43,10 +43,11 @@ command -p rm -rf "$gramway_folder/ranks" && command -p mkdir "$gramway_folder/r
   cd -P {directory} || exit
   exec {redirections}
   set -- /bin/sh "$gramway_folder/{process_file}"
+  gramway_earlier=$!
 {launcher}
   gramway_status=$?
-  [ $gramway_status -le 128 ] || {wait_for_all}
-  exit $gramway_status
+  [ $gramway_status -gt 128 ] && [ "$!" != "$gramway_earlier" ] || exit $gramway_status
+  {wait_for_all}
 )
 echo "launcher $?" >>"$gramway_record"
 {stop_feeding}command -p cat "$gramway_folder"/ranks/status.* >>"$gramway_record" 2>/dev/null"""

@@ -8,9 +8,9 @@ import socket
 import subprocess
 import tempfile
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
@@ -41,6 +41,7 @@ class Cluster:
     folder: Path
     environment: dict[str, str]  # that its commands need
     enter: Sequence[str] = ()  # puts a command into the network from which it was started
+    settings: Mapping[str, str] = field(default_factory=dict)  # of its script
 
     @property
     def namespace(self) -> str:
@@ -52,6 +53,12 @@ class Cluster:
         return subprocess.check_output(
             [*self.enter, *words], env=self.environment, text=True, cwd="/"
         )
+
+    def lose_state(self) -> None:
+        """Restart Slurm's controller without its jobs, so that it gives their ids to new ones."""
+        script = Path(__file__).with_name("slurm-site")
+        words = [*self.enter, "bash", str(script), "forget", str(self.folder)]
+        subprocess.check_call(words, env={"PATH": SYSTEM_PATH, **self.settings})
 
 
 class StartFailed(Exception):
@@ -88,7 +95,7 @@ def _cluster(name: str, enter: Sequence[str], settings: dict[str, str]) -> Itera
             lines = subprocess.check_output(words("env"), env=environment, text=True)
             exports = shlex.split(lines.replace('"$PATH"', "/usr/bin:/bin"))[1:]
             pairs = (export.split("=", 1) for export in exports)
-            yield Cluster(top / "lab", {"PATH": "/usr/bin:/bin", **dict(pairs)}, enter)
+            yield Cluster(top / "lab", {"PATH": "/usr/bin:/bin", **dict(pairs)}, enter, settings)
         finally:
             subprocess.check_call(words("down"), env=environment)
 

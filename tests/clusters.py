@@ -7,6 +7,7 @@ import secrets
 import shutil
 import subprocess
 from contextlib import ExitStack
+from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from pathlib import Path
 
@@ -68,24 +69,22 @@ class Lab:
     @cached_property
     def slurm(self):
         """Debian 13's, with accounts and a second cluster."""
-        return self._cluster(
-            "slurm", DEBIAN13="1", ACCOUNTING="1", OTHER_CLUSTER="1", MIN_JOB_AGE="2"
-        )
+        return self.start("slurm", DEBIAN13="1", ACCOUNTING="1", OTHER_CLUSTER="1", MIN_JOB_AGE="2")
 
     @cached_property
     def far_slurm(self):
         """Debian 12's. It keeps no accounts."""
-        return self._cluster("slurm", MIN_JOB_AGE="2")
+        return self.start("slurm", MIN_JOB_AGE="2")
 
     @cached_property
     def gridengine(self):
-        return self._cluster("gridengine")
+        return self.start("gridengine")
 
     @cached_property
     def condor(self):
-        return self._cluster("condor")
+        return self.start("condor")
 
-    def _cluster(self, name, **settings):
+    def start(self, name, **settings):
         return self._stack.enter_context(schedulers.cluster(name, **settings))
 
     @cached_property
@@ -145,6 +144,15 @@ class Lab:
         env = {"PATH": f"{BIN}:{SYSTEM_PATH}", "HOME": self.ada.pw_dir, "LC_ALL": "C.UTF-8"}
         return Process(command, env=env, cwd="/", text=True, **ids, **options)
 
+    def run_as_ada(self, cluster, *command):
+        return cluster.run(
+            "setpriv",
+            f"--reuid={self.ada.pw_uid}",
+            f"--regid={self.ada.pw_gid}",
+            "--clear-groups",
+            *command,
+        )
+
 
 class BatchSite(Harness):
     """Ada's jobs start in `work`, which the test can read and write as well."""
@@ -165,6 +173,10 @@ class BatchSite(Harness):
     def __exit__(self, *_):
         self.stop()
         self.check_log()
+
+
+def soon(**delay):
+    return f"(start_time={datetime.now(UTC) + timedelta(**delay):%Y-%m-%dT%H:%M:%SZ})"
 
 
 def until(job, state):

@@ -5,10 +5,24 @@ from pathlib import Path
 from adapters.commands import Reply
 from adapters.scheduler import Scheduler
 from adapters.service import Service
-from adapters.tags import tag_of
+from adapters.tags import SubmittedJob, tag_of
 from gram.attributes import Attributes
 from gram.description import describe
 from gram.reading import parse_request
+
+SQUEUE = "JOBID|STATE|EXIT_CODE|REASON|NAME|COMMENT|COMMAND|\n"
+
+
+class AnyJob(SubmittedJob):
+    """For replies whose tags are not what the test is about."""
+
+    def is_tagged_in(self, text):
+        return True
+
+
+def job_7(job_id, **more):
+    """The job of `Replay.job`, whose tag is gw-7-1."""
+    return SubmittedJob(job_id, Path("/jobs/7"), **more)
 
 
 class Replay:
@@ -32,10 +46,16 @@ class Replay:
         return self.scheduler.job(description, Path("/jobs/7"), tag_of(7, 1))
 
     def asks(self, relations=""):
-        return " ".join(self.scheduler.submit_command(self.job(relations)).words)
+        return " ".join(map(str, self.scheduler.submit_command(self.job(relations)).words))
 
     def poll(self, *ids):
-        return self.scheduler.poll(dict.fromkeys(ids, Path()))
+        seen = self.scheduler.poll([AnyJob(each, Path("/jobs/7")) for each in ids])
+        return {job.id: sighting for job, sighting in seen.items()}
+
+    def submitted_id(self):
+        """What the adapter reads from the submission's reply, before that is confirmed."""
+        adapter = self.scheduler.adapter
+        return adapter.submitted_id(adapter._submit(self.job()))
 
 
 def executable(path, text):
@@ -74,21 +94,27 @@ def mock_pbs(folder):
     (folder / "nodes").write_text("localhost\nlocalhost\n127.0.0.1\n127.0.0.1\n")
     executable(
         folder / "qsub",
-        f"""cd {folder}; echo "$*" >arguments; cat >script
-        while [ $# -gt 0 ]; do case $1 in -o) out=$2;; -e) err=$2;; esac; shift; done
-        (PBS_JOBID=1.pbs PBS_NODEFILE=$PWD/nodes sh script >"$out" 2>"$err"; echo $? >status) \\
-          </dev/null >/dev/null 2>&1 &
+        f"""cd {folder}; echo "$*" >arguments
+        while [ "$1" != -- ]; do
+          case $1 in -o) out=${{2#*:}};; -e) err=${{2#*:}};; esac; shift
+        done
+        shift
+        (PBS_JOBID=1.pbs PBS_NODEFILE=$PWD/nodes setsid env -u HOME PATH=/usr/bin:/bin "$@" \\
+          >"$out" 2>"$err" & echo $! >pid; wait $!; echo $? >status) </dev/null >/dev/null 2>&1 &
         echo 1.pbs""",
     )
     executable(
         folder / "qstat",
         f"""[ "$1" != --version ] || exec echo pbs_version = 23.06.06
-        echo 'Job Id: 1.pbs'; [ -s {folder}/status ] || exec echo '    job_state = R'
-        printf '    job_state = F\\n    Exit_status = %s\\n' "$(cat {folder}/status)" """,
+        cd {folder}; printf 'Job Id: 1.pbs\\n    Submit_arguments = %s\\n' "$(cat arguments)"
+        [ -s status ] || exec echo '    job_state = R'
+        printf '    job_state = F\\n    Exit_status = %s\\n' "$(cat status)" """,
     )
+    executable(folder / "qdel", f'kill -s KILL -- "-$(cat {folder}/pid)"')
     executable(
         folder / "pbsdsh",
-        """shift; while read -r _; do (cd /; env -i "$@" >/dev/null 2>&1) & done <"$PBS_NODEFILE"
+        """shift; cd /
+        while read -r _; do env -i PBS_NODENUM=1 "$@" >/dev/null 2>&1 & done <"$PBS_NODEFILE"
         wait""",
     )
     return {"PATH": f"{folder}:/usr/bin:/bin"}

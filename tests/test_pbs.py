@@ -1,15 +1,17 @@
 """OpenPBS on replies recorded from a real server, and Torque on replies in its documented forms."""
 
+import re
 from pathlib import Path
 
 import pytest
 
 from adapters.base import Phase
 from adapters.errors import Refused, Unavailable, Unsupported
+from adapters.tags import SubmittedJob
 from clusters import MPIEXEC, section
-from fakes import Replay, mock_pbs
+from fakes import Replay, job_7, mock_pbs
 from gram.usage import Usage
-from support import cases, q, run, sh
+from support import KEPT, cases, eventually, output_of, q, run, sh
 
 RECORDED = {case["name"]: case for case in cases("openpbs.jsonl")}
 CLASSIC = (
@@ -42,6 +44,14 @@ def answer(name):
         ("status-cancelled-running", Phase.FAILED, "someone deleted it"),
         ("status-dependency-broken", Phase.FAILED, "deleted before it ran"),
         ("status-over-wall-time", Phase.FAILED, "limit of wall time"),
+        ("status-two-hosts-running", Phase.RUNNING, ""),
+        ("status-two-hosts-over-wall-time", Phase.FAILED, "limit of wall time"),
+        ("status-tagged-exit-0", Phase.ENDED, ""),
+        ("status-tagged-sigkill", Phase.FAILED, "killed by signal 9"),
+        ("status-copy-failed", Phase.FAILED, "could not copy pbs_stdout;"),
+        ("status-null-not-copied", Phase.ENDED, ""),
+        ("status-moved", Phase.UNCHANGED, ""),
+        ("status-moved-finished", Phase.GONE, ""),
     ],
 )
 def test_each_recorded_status(name, phase, words):
@@ -76,28 +86,79 @@ def test_a_server_without_history_is_asked_again_without():
 def test_each_recorded_submission(name):
     replay, (status, stdout, stderr) = Replay("openpbs", answer(name)), answer(name)
     if not status:
-        assert replay.scheduler.submit(replay.job()) == stdout.strip()
+        assert replay.submitted_id() == stdout.strip()
         return
     with pytest.raises(Unavailable if "server-down" in name else Refused) as raised:
         replay.scheduler.submit(replay.job())
     assert stderr.splitlines()[-1] in str(raised.value)
 
 
-def test_our_flags_are_those_that_the_real_server_took():
-    ours = pbs().asks("(queue=workq)(project=p17)(count=2)(max_memory=50)").split()
-    theirs = [word for word in RECORDED["submit-held"]["argv"][1:-2] if word != "-h"]
-    pairs = set(zip(theirs[::2], theirs[1::2], strict=True)) - {("-N", "gw-held")}
-    assert pairs <= set(zip(ours[1::2], ours[2::2], strict=True))
+def test_our_command_is_the_one_that_the_real_server_took():
+    replay = Replay("openpbs", directives=("-l place=free # a comment", "-A grid"))
+    ours = replay.asks("(count=2)(host_count=2)(max_wall_time=0.083)").split()
+    theirs = re.sub(r"gw-\d+-1", "gw-7-1", " ".join(RECORDED["submit-command"]["argv"])).split()
+    assert ours == [*theirs[:-1], "/jobs/7/gw-7-1.sh"]
 
 
 def test_recorded_orders():
-    replay = pbs("release", "cancel-running", "cancel-finished", "cancel-unknown")
-    for verb, job_id in [("release", "4.pbs"), *[("cancel", "4.pbs")] * 2, ("cancel", "999.pbs")]:
-        replay.scheduler.order(verb, job_id, Path())
-    pbs("suspend-as-operator").scheduler.order("suspend", "4.pbs", Path())
+    adapter = pbs(
+        "release", "cancel-running", "cancel-finished", "cancel-unknown"
+    ).scheduler.adapter
+    adapter.release("4.pbs")
+    for job_id in ("4.pbs", "4.pbs", "999.pbs"):
+        adapter.cancel(job_id)
+    pbs("suspend-as-operator").scheduler.adapter.suspend("4.pbs")
     with pytest.raises(Refused, match="Unauthorized Request"):
-        pbs("suspend-as-owner").scheduler.order("suspend", "4.pbs", Path())
+        pbs("suspend-as-owner").scheduler.adapter.suspend("4.pbs")
+
+
+@pytest.mark.parametrize("name", ["status-two-hosts-running", "status-named"])
+def test_a_recorded_job_is_known_by_its_tag(name):
+    job_id, number = RECORDED[name]["argv"][-1], re.search(r"gw-(\d+)-1", answer(name)[1])[1]
+    jobs = SubmittedJob(job_id, Path(number)), job_7(job_id)
+    ours, older = pbs(name).scheduler.poll(jobs).values()
+    assert (ours.phase is not Phase.GONE, older.phase) == (True, Phase.GONE)
+
+
+@pytest.mark.parametrize(
+    ("relations", "replies", "outcome"),
+    [
+        ("(count=4)", ["over-queue-limit", "queue-with-limit"], Refused),
+        ("(count=3)", ["over-queue-limit", "queue-with-limit", "jobs-in-queue"], Unavailable),
+        ("(count=3)", ["over-queue-limit", "queue-with-limit", "queue-empty"], Refused),
+        ("(count=2)(max_memory=600)", ["over-server-limit", "server-with-limit"], Refused),
+        (
+            "(max_memory=600)",
+            ["over-server-limit", "server-with-limit", "jobs-in-queue"],
+            Unavailable,
+        ),
+    ],
+)
+def test_only_a_job_that_can_fit_a_limit_waits_for_it(relations, replies, outcome):
+    replay = Replay("openpbs", *map(answer, replies))
+    with pytest.raises(outcome, match="would exceed"):
+        replay.scheduler.submit(replay.job(relations))
     assert not replay.replies
+
+
+TORQUE_NODES = "small\n     np = 8\n     gpus = 1\n\nlarge\n     np = 64\n     gpus = 0\n"
+
+
+@pytest.mark.parametrize(
+    ("kind", "nodes", "count", "words"),
+    [
+        ("openpbs", answer("nodes-with-gpus"), 4, "select=1:ncpus=4:mpiprocs=4:ngpus=1 --"),
+        (
+            "openpbs",
+            answer("nodes-with-gpus"),
+            6,
+            "select=2:ncpus=3:mpiprocs=3:ngpus=1 -l place=sc",
+        ),
+        ("torque", TORQUE_NODES, 32, "nodes=4:ppn=8:gpus=1"),
+    ],
+)
+def test_a_job_with_gpus_gets_the_fewest_hosts_that_can_hold_it(kind, nodes, count, words):
+    assert words in Replay(kind, nodes).asks(f"(count={count})(gpus=1)")
 
 
 def test_a_job_is_found_by_its_tag_also_among_others_of_its_name():
@@ -138,6 +199,8 @@ def test_the_two_kinds_are_told_apart():
             "nodes=2:ppn=2:gpus=1 -l pmem=10mb",
         ),
         ("torque", "(count=4)", "-l procs=4"),
+        ("torque", "(count=4)(job_type=single)(max_memory=10)", "nodes=1:ppn=4 -l mem=40mb"),
+        ("torque", "", "-o localhost:/dev/null -e localhost:/dev/null"),
         (
             "torque",
             "(reservation=ours.1)(licenses=abaqus)",
@@ -201,7 +264,17 @@ def test_torque_states_under_an_id_of_another_length(state, status, phase, words
 
 def test_notices_around_the_id_do_no_harm():
     replay = Replay("torque", "Your balance is 1200 hours\n3.5\n1584224.head.example.org\nBye\n")
-    assert replay.scheduler.submit(replay.job()) == "1584224.head.example.org"
+    assert replay.submitted_id() == "1584224.head.example.org"
+
+
+def test_a_server_s_name_may_start_with_a_digit():
+    assert Replay("torque", "17.3com.example.org\n").submitted_id() == "17.3com.example.org"
+
+
+def test_a_torque_that_is_too_busy_is_asked_again():
+    said = "qsub: submit error (Pbs Server is currently too busy to service this request.)\n"
+    with pytest.raises(Unavailable):
+        Replay("torque", (1, "", said)).submitted_id()
 
 
 def test_the_classic_request_is_shown():
@@ -236,3 +309,20 @@ def test_the_classic_request_runs_on_a_mock(new_site, tmp_path, job_type):
     for name in ("run.out", "also"):
         assert sorted(Path(name).read_text().splitlines()) == [f"{n} {site.home}" for n in range(4)]
     assert Path("run.err").read_text() == "oops\n" * 4
+
+
+def test_processes_on_several_hosts_get_the_prologue_and_keep_their_output_at_a_kill(
+    new_site, tmp_path
+):
+    """As on a real node, pbsdsh is not on the job's PATH, and passes on no variables."""
+    prologue = 'export MODULE="it\'s\non two lines" PATH=/opt/x:$PATH; export EMPTY='
+    commands = mock_pbs(tmp_path / "pbs")
+    site = new_site(
+        sections=section("it", adapter="pbs", command_environment=commands, prologue=prologue)
+    )
+    script = 'echo "$MODULE ${PATH%%:*} ${EMPTY+set}"; echo oops >&2; : >up.$GRAMWAY_RANK; sleep 99'
+    job = site.submit(sh(script, f"(count=4)(host_count=2){KEPT}"), service="it")
+    eventually(lambda: len(list(Path().glob("up.*"))) == 4)
+    job.cancel()
+    assert output_of(job) == "it's\non two lines /opt/x set\n" * 4
+    assert output_of(job, "stderr") == "oops\n" * 4

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from clusters import MPIEXEC, until, until_reason
+from clusters import MPIEXEC, soon, until, until_reason
 from gram.errors import Code
 from gram.states import Hold, Signal, State
 from support import (
@@ -27,10 +27,6 @@ from support import (
 )
 
 pytestmark = [pytest.mark.timeout(240), pytest.mark.usefixtures("lab")]
-
-
-def soon(**delay):
-    return f"(start_time={datetime.now(UTC) + timedelta(**delay):%Y-%m-%dT%H:%M:%SZ})"
 
 
 def site_fixture(kind):
@@ -262,12 +258,14 @@ def test_a_condor_job_that_opts_in_carries_on_after_an_eviction(condor):
 
 
 def test_grid_engine_starts_processes_on_other_hosts_with_qrsh(lab, gridengine):
-    """The lab has one host, so the prologue lists it twice."""
+    """The lab has one host, so the prologue lists it under two names."""
     rules = gridengine.cluster.run("qconf", "-sp", "smp").replace("smp", "tight")
     Path("tight").write_text(re.sub(r"(control_slaves +)FALSE", r"\1TRUE", rules))
     gridengine.cluster.run("qconf", "-Ap", str(Path("tight").absolute()))
     gridengine.cluster.run("qconf", "-aattr", "queue", "pe_list", "tight", "all.q")
-    twice = 'PE_HOSTFILE=$TMPDIR/hosts; printf "localhost 1\\nlocalhost 2\\n" >"$PE_HOSTFILE"'
+    twice = (
+        'PE_HOSTFILE=$TMPDIR/hosts; printf "%s 1\\nlocalhost 2\\n" "$(hostname)" >"$PE_HOSTFILE"'
+    )
     with lab.site("gridengine", prologue=twice) as site:
         job = site.job(
             "echo $GRAMWAY_RANK ${QRSH_PORT:+qrsh}", "(count=3)(parallel_environment=tight)"

@@ -11,14 +11,16 @@ from adapters.errors import Unavailable, Unsupported
 from adapters.registry import BUILT_IN
 from clients.watch import wait_for_end
 from clusters import section, until, until_reason
-from fakes import Puppet, Replay
+from fakes import SQUEUE, Puppet, Replay, job_7
 from gram.errors import Code
 from gram.states import Hold, Signal, State
 from support import KEPT, Pipe, Process, eventually, output_of, q, refusal, sh
 
-SQUEUE = "JOBID|STATE|EXIT_CODE|REASON|\n"
 QSTAT = "<?xml version='1.0'?><job_info>{}</job_info>"
-JOB_LIST = "<job_list><JB_job_number>{}</JB_job_number><state>{}</state></job_list>"
+JOB_LIST = (
+    "<job_list><JB_job_number>{}</JB_job_number><state>{}</state>"
+    "<JB_name>gw-7-1</JB_name></job_list>"
+)
 SCHEDULERS = ["slurm", "openpbs", "torque", "lsf", "gridengine", "condor"]
 
 
@@ -138,20 +140,26 @@ def test_a_kill_is_no_success_though_the_program_exits_0(site, puppet, verdict):
         ("TIMEOUT|0|TimeLimit", Phase.FAILED, "raise max_wall_time"),
         ("FAILED|768|NonZeroExitCode", Phase.ENDED, ""),
         ("FAILED|9|RaisedSignal", Phase.FAILED, "signal 9"),
+        ("FAILED|139|RaisedSignal", Phase.FAILED, "signal 11"),  # with a core file
+        ("FAILED|0:9|RaisedSignal", Phase.FAILED, "signal 9"),
+        ("FAILED|9:0|NonZeroExitCode", Phase.ENDED, ""),
+        ("FAILED|0:53|RaisedSignal", Phase.ENDED, ""),  # Slurm could not start it
+        ("EXPEDITING|0:0|None", Phase.PENDING, ""),
         ("PENDING|0|ReqNodeNotAvail, UnavailableNodes:n[1-2]", Phase.PENDING, "Nodes:n[1-2]"),
         ("A_NEW_STATE|0|None", Phase.UNCHANGED, ""),
     ],
 )
 def test_slurm_states_that_are_easily_missed(row, phase, words):
-    seen = Replay("slurm", f"A notice\n{SQUEUE}1|{row}|\n").poll("1")["1"]
+    seen = Replay("slurm", f"A notice\n{SQUEUE}1|{row}|a|b|c|\n").poll("1")["1"]
     assert (seen.phase, words in seen.reason) == (phase, True)
 
 
 def test_states_with_more_to_them():
     accounts = (
-        "6|CANCELLED by 1003|0:0|1-00:00:01|01:02.500|\n6.batch|CANCELLED|0:15|00:01|0|2048K\n"
+        "6|CANCELLED by 1003|0:0|1-00:00:01|01:02.500||100|gw-7-1|\n"
+        "6.batch|CANCELLED|0:15|00:01|0|2048K|100|batch|\n"
     )
-    seen = Replay("slurm", accounts).scheduler.history("6", 5)
+    seen = Replay("slurm", accounts).scheduler.history(job_7("6"), 5)
     assert (seen.phase, list(seen.usage.known().values())) == (Phase.FAILED, [86401, 62.5, 2])
     states = {"Rr": Phase.RUNNING, "hr": Phase.RUNNING, "hRq": Phase.PENDING, "dr": Phase.UNCHANGED}
     listing = QSTAT.format("".join(JOB_LIST.format(state, state) for state in states))
@@ -162,15 +170,14 @@ def test_states_with_more_to_them():
 @pytest.mark.parametrize(
     ("name", "reply"),
     [
-        ("slurm", "You have 12 jobs\n345;cluster2\n"),
+        ("slurm", "You have 12 jobs\n345\n"),
         ("slurm", "Submitted batch job 345\nThank you\n"),
         ("gridengine", 'Checking\nYour job 345 ("x") has been submitted\n'),
         ("condor", "Submitting job(s)\n345.0 - 345.2\n"),
     ],
 )
 def test_what_a_sites_wrapper_adds_to_the_reply_does_no_harm(name, reply):
-    replay = Replay(name, reply)
-    assert replay.scheduler.submit(replay.job()) == "345"
+    assert Replay(name, reply).submitted_id() == "345"
 
 
 def test_another_jobs_variables_cannot_break_a_pbs_poll():
@@ -186,8 +193,8 @@ def test_another_jobs_variables_cannot_break_a_pbs_poll():
 def test_2000_pending_jobs_cost_one_or_two_calls_and_no_queue_is_named(name):
     ids = [str(number) for number in range(1, 2001)]
     listing = {
-        "slurm": SQUEUE + "".join(f"{each}|PENDING|0|Priority|\n" for each in ids),
-        "lsf": "JOBID^STAT\n" + "".join(f"{each}^PEND^-^-^-^-^-\n" for each in ids),
+        "slurm": SQUEUE + "".join(f"{each}|PENDING|0|Priority|a|b|c|\n" for each in ids),
+        "lsf": "JOBID^STAT\n" + "".join(f"{each}^PEND^-^-^-^-^-^-^-\n" for each in ids),
         "gridengine": QSTAT.format("".join(JOB_LIST.format(each, "qw") for each in ids)),
         "condor": str([{"ClusterId": each, "JobStatus": 1} for each in ids]).replace("'", '"'),
     }.get(name, "".join(f"Job Id: {each}.pbs\n    job_state = Q\n\n" for each in ids))
