@@ -9,6 +9,7 @@ import enum
 import logging
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, NoReturn
@@ -104,7 +105,7 @@ class Adapter:
     user: str
     options: Mapping[str, str]
     _run: Callable[[Command], Reply]
-    _jobs: Mapping[str, SubmittedJob]  # those that a call is about, by their ids
+    _jobs_in_call: Mapping[str, SubmittedJob]  # those that a call is about, by their ids
     _site_directives: Sequence[str]  # as the settings have them
     _grace_seconds: float
 
@@ -185,11 +186,11 @@ class Adapter:
         """Whether the scheduler itself runs the script once for each process."""
         return False
 
-    def _directives(self, job: BatchJob) -> Sequence[str]:
+    def _directives_in_file(self, job: BatchJob) -> Sequence[str]:
         """Return the site's directives as they go into the file that is submitted."""
         return job.directives
 
-    def _own_id(self, job: BatchJob) -> str:
+    def _shell_word_for_id(self, job: BatchJob) -> str:
         """Return the shell word that gives a running job its id, as a submission gives it."""
         return f'"${{{self.id_variable}}}"' if self.id_variable else "''"
 
@@ -201,7 +202,10 @@ class Adapter:
         try:
             return self._checked(self.submit_command(job))
         except Unavailable as error:
-            if not self._can_never_fit(job, str(error)):
+            can_fit = True
+            with suppress(Refused, Unavailable):
+                can_fit = not self._can_never_fit(job, str(error))
+            if can_fit:
                 raise
             cure = "ask for less, or ask the cluster's admin about the limit"
             raise Refused(f"{error}; this job alone is over that limit, so {cure}") from None
@@ -210,7 +214,7 @@ class Adapter:
         """Return True if the complaint names a limit that the end of no other job would lift."""
         return False
 
-    def _look_up(self, ids: Collection[str]) -> Mapping[str, Sighting] | None:
+    def _look_up_by_id(self, ids: Collection[str]) -> Mapping[str, Sighting] | None:
         """Ask about these jobs by id, since a list of all jobs can be stale or cut short.
 
         An adapter whose poll asks by id gives None.

@@ -97,7 +97,7 @@ class Condor(Adapter):
 
     def _description(self, job: BatchJob) -> str:
         slots = self._slots(job)
-        cpus, megabytes = job.count // slots, job.max_megabytes or job.min_megabytes
+        cpus, megabytes = math.ceil(job.count / slots), job.max_megabytes or job.min_megabytes
         start = job.start_time and math.ceil(job.start_time.timestamp())
         wall = job.wall_seconds and math.ceil(job.wall_seconds)
         is_late = f"({_WAS_LATE} || ({_IS_RUNNING} && {_RUN_TIME} > {wall}))"
@@ -142,10 +142,8 @@ class Condor(Adapter):
         """Return how many slots the job takes. Each has its own GPUs, so those jobs take few."""
         if job.host_count or not job.gpus or job.processes == 1:
             return job.host_count or job.processes
-        least = fewest_hosts(
-            job.count, (cpus for cpus, gpus in self._slot_sizes if gpus >= job.gpus)
-        )
-        return next(slots for slots in range(least, job.count + 1) if not job.count % slots)
+        sizes = (cpus for cpus, gpus in self._slot_sizes if gpus >= job.gpus)
+        return fewest_hosts(job.count, sizes)
 
     @cached_property
     def _slot_sizes(self) -> list[tuple[int, int]]:
@@ -162,19 +160,24 @@ class Condor(Adapter):
         return job.processes > 1 and job.job_type is not JobType.MPI
 
     def _script_body(self, job: BatchJob, start: str, logged: str) -> str:
-        lines, commands = [], [f"{start} {logged}"]
+        lines, commands = [], [signals.in_background(f"{start} {logged}")]
         if self._starts_each_process(job):
-            each = job.count // self._slots(job)
-            ranks = (f"$((${{_CONDOR_PROCNO:-$1}} * {each} + {number}))" for number in range(each))
-            commands = [f"{start} {rank} {logged}" for rank in ranks]
+            slots = self._slots(job)
+            each = math.ceil(job.count / slots)
+            commands = []
+            for number in range(each):
+                rank = f"$((${{_CONDOR_PROCNO:-$1}} * {each} + {number}))"
+                is_on_every_slot = (slots - 1) * each + number < job.count
+                condition = "" if is_on_every_slot else f"[ {rank} -ge {job.count} ] || "
+                commands.append(condition + signals.in_background(f"{start} {rank} {logged}"))
         elif self._is_parallel(job):  # its other nodes are ended with the first
             lines.append('[ "${_CONDOR_PROCNO:-0}" = 0 ] || exec sleep 999999999')
-        return "\n".join([*lines, signals.forwarding(signals.ALL, commands), signals.WAIT_FOR_ALL])
+        return "\n".join([*lines, signals.forwarding(signals.ALL), *commands, signals.WAIT_FOR_ALL])
 
     def poll(self, ids: Collection[str]) -> Mapping[str, Sighting]:
         return self._sightings(ids, "-constraint", "GramwayTag =!= undefined")
 
-    def _look_up(self, ids: Collection[str]) -> Mapping[str, Sighting]:
+    def _look_up_by_id(self, ids: Collection[str]) -> Mapping[str, Sighting]:
         seen: dict[str, Sighting] = {}
         for some in batches(list(ids)):
             seen |= self._sightings(some, *some)
@@ -202,7 +205,9 @@ class Condor(Adapter):
         if not (held := [ad for ad in held if ad.get("HoldReason") != base.OVER_WALL_TIME]):
             return set()
         words = "condor_config_val", "-schedd", "-dump", "-expand", "SYSTEM_PERIODIC_RELEASE"
-        settings = self.run(*words, check=False).stdout
+        settings = ""
+        with suppress(Refused):  # a pool may keep its settings from its users
+            settings = self.run(*words).stdout
         rules = set(re.findall(r"(?im)^SYSTEM_PERIODIC_RELEASE(?!_NAMES)\w* = (\S.*)", settings))
         for ad in held:
             if found := re.fullmatch(r"/Expr\((.*)\)/|True", str(ad.get("PeriodicRelease"))):
@@ -234,7 +239,7 @@ class Condor(Adapter):
 
     def history(self, job_id: str) -> Sighting | None:
         """Each process has a record. The search goes back in time, and stops at its limit."""
-        tag = f"gw-{int(self._jobs[job_id].folder.name)}-"
+        tag = f"gw-{int(self._jobs_in_call[job_id].folder.name)}-"
         selection = "-constraint", f'ClusterId == {int(job_id)} && regexp("^{tag}", GramwayTag)'
         if not (ads := self._ads("condor_history", *selection, "-limit", "1", wanted=_ENDED)):
             return None

@@ -12,7 +12,6 @@ from adapters import base, signals
 from adapters.base import Adapter, BatchJob, Phase, Sighting, rubbish
 from adapters.commands import Command, Reply
 from adapters.errors import NotInstalled, Refused, Unavailable, Unsupported
-from adapters.tags import has_tag
 from adapters.units import (
     batches,
     clock,
@@ -202,7 +201,11 @@ class GridEngine(Adapter):
             if (job_id := job.findtext("JB_job_number", "")) in ids
         }
         # Only a job's details have its reason, and its tag if it has a name of its own.
-        named = [job_id for job_id, each in seen.items() if not has_tag(each.tag or "")]
+        named = [
+            job_id
+            for job_id, each in seen.items()
+            if not self._jobs_in_call[job_id].is_tagged_in(each.tag or "")
+        ]
         details = self._details({*named, *_unexplained(seen)})
         for job_id in seen.keys() & details.keys():
             reason = seen[job_id].reason or _reason(details[job_id], seen[job_id].phase)
@@ -213,7 +216,7 @@ class GridEngine(Adapter):
             if job_id in details or job_id not in named
         }
 
-    def _look_up(self, ids: Collection[str]) -> Mapping[str, Sighting]:
+    def _look_up_by_id(self, ids: Collection[str]) -> Mapping[str, Sighting]:
         """A job's details do not have its state."""
         details = self._details(ids)
         return {job_id: Sighting(Phase.UNCHANGED, tag=text) for job_id, text in details.items()}
@@ -245,7 +248,7 @@ class GridEngine(Adapter):
 
     def history(self, job_id: str) -> Sighting | None:
         """The accounts have a job's name, but not its context. So a named job has no tag there."""
-        job, words = self._jobs[job_id], ["qacct", "-j", job_id]
+        job, words = self._jobs_in_call[job_id], ["qacct", "-j", job_id]
         if name := _name(job.name):
             start = datetime.fromtimestamp(job.earliest_time, UTC)
             words += ["-o", self.user, "-b", f"{start:%Y%m%d%H%M}"]

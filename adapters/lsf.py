@@ -120,7 +120,7 @@ class Lsf(Adapter):
     def poll(self, ids: Collection[str]) -> Mapping[str, Sighting]:
         return self._sightings(ids)
 
-    def _look_up(self, ids: Collection[str]) -> Mapping[str, Sighting]:
+    def _look_up_by_id(self, ids: Collection[str]) -> Mapping[str, Sighting]:
         seen: dict[str, Sighting] = {}
         for some in batches(list(ids)):
             seen |= self._sightings(some, *some)
@@ -167,7 +167,9 @@ class Lsf(Adapter):
 
     def history(self, job_id: str) -> Sighting | None:
         text = re.sub(r"\n {21}", "", self.run("bhist", "-l", job_id, check=False).stdout)
-        records = filter(self._jobs[job_id].is_tagged_in, re.split(r"(?m)^(?=Job <\d+>,)", text))
+        records = filter(
+            self._jobs_in_call[job_id].is_tagged_in, re.split(r"(?m)^(?=Job <\d+>,)", text)
+        )
         last_run = re.split(r": (?:Dispatched|Starting)", next(records, ""))[-1]
         if ending := _ending("".join(re.findall(r"Completed <exit>; (TERM_[^;]*)", last_run)[-1:])):
             return ending

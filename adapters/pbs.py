@@ -15,7 +15,7 @@ from typing import ClassVar
 from adapters import base, launch_program, signals
 from adapters.base import Adapter, BatchJob, Phase, Sighting, rubbish
 from adapters.commands import Command, Reply, Unwanted
-from adapters.errors import NotInstalled, Unavailable, Unsupported
+from adapters.errors import NotInstalled, Refused, Unavailable, Unsupported
 from adapters.pbs_limits import limit_in
 from adapters.units import (
     batches,
@@ -118,12 +118,11 @@ class OpenPbs(Adapter):
         A script would be the child of a login shell. That dies of any signal, and PBS then kills
         the job at once, so its program could never save its work.
         """
-        directives = (line.removeprefix("#PBS") for line in job.directives)
-        sites = [word for line in directives for word in shlex.split(line, comments=True)]
+        sites = [word for line in job.directives for word in _words_of(line)]
         words = "qsub", *sites, *self._options(job), "--", "/bin/sh", "-l", str(job.script)
         return Command(words, environment=_time_zone(job))
 
-    def _directives(self, job: BatchJob) -> Sequence[str]:
+    def _directives_in_file(self, job: BatchJob) -> Sequence[str]:
         return ()
 
     def _options(self, job: BatchJob) -> list[str]:
@@ -194,8 +193,9 @@ class OpenPbs(Adapter):
         ):
             return True
         # The site's defaults may be what is over the limit. Then no other job is in the way.
-        others = {"-q": limit.queue, "-u": limit.entity.startswith("u:") and self.user}
-        return not self.run("qselect", *flags(others)).stdout.strip()
+        # A user may not see the jobs of others, so this works only for a user's own limit.
+        own_jobs = "qselect", *flags({"-q": limit.queue, "-u": self.user})
+        return limit.entity.startswith("u:") and not self.run(*own_jobs).stdout.strip()
 
     def _reservation(self, job: BatchJob) -> dict[str, object]:
         """A reservation is a queue, named as its id is up to the dot."""
@@ -381,8 +381,12 @@ class Torque(OpenPbs):
         """Torque takes only a script."""
         return Command(["qsub", *self._options(job)], job.script, _time_zone(job))
 
-    def _directives(self, job: BatchJob) -> Sequence[str]:
+    def _directives_in_file(self, job: BatchJob) -> Sequence[str]:
         return job.directives
+
+    def _can_never_fit(self, job: BatchJob, complaint: str) -> bool:
+        """Torque puts a job off only at a limit on the number of jobs."""
+        return False
 
     def _resources(self, job: BatchJob) -> dict[str, object]:
         hosts = 1 if job.count == 1 else self._hosts(job)
@@ -419,6 +423,14 @@ class Pbs(OpenPbs):
             if re.search("^version:", reply.stdout + reply.stderr, re.IGNORECASE | re.MULTILINE):
                 return Torque
         return OpenPbs
+
+
+def _words_of(directive: str) -> list[str]:
+    try:
+        return shlex.split(directive.removeprefix("#PBS"), comments=True)
+    except ValueError:
+        message = f"the directive {quoted(directive)} has an open quote; tell the site's admin"
+        raise Refused(message) from None
 
 
 def _time_zone(job: BatchJob) -> dict[str, str]:

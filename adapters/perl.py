@@ -113,7 +113,7 @@ class Perl(Adapter):
 
     def _recalled(self, job_id: str, more: str = "") -> str:
         return _RECALL.format(
-            file=_file(self._jobs[job_id].folder), job_id=_quoted(job_id), more=more
+            file=_file(self._jobs_in_call[job_id].folder), job_id=_quoted(job_id), more=more
         )
 
     def _command(self, calls: list[tuple[str, str]]) -> Command:

@@ -75,7 +75,8 @@ class RemoteFork(Adapter):
     def _targets(self, job_id: str) -> list[str]:
         """The script's process group, and its descendants that have left that."""
         processes = self._processes()
-        if not (script := processes.get(job_id)):
+        script = processes.get(job_id)
+        if not (script and self._jobs_in_call[job_id].is_tagged_in(script.command)):
             return []
         family = {script.pid}
         while born := {each.pid for each in processes.values() if each.parent in family} - family:

@@ -66,7 +66,7 @@ class Scheduler:
 
         adapter.user, adapter._run, adapter._grace_seconds = self._user, run, self._grace_seconds
         adapter.options = {**adapter.default_options, **self._service.options}
-        adapter._jobs, adapter._site_directives = {}, self._service.directives
+        adapter._jobs_in_call, adapter._site_directives = {}, self._service.directives
         return adapter
 
     def job(self, description: JobDescription, folder: Path, tag: str) -> BatchJob:
@@ -84,10 +84,10 @@ class Scheduler:
     def batch_script(self, job: BatchJob, job_script: Path, script_log: Path) -> str:
         """All that the scheduler reads. It holds none of a user's text but checked words."""
         adapter = self.adapter
-        start = f"/bin/sh {quote(str(job_script))} {job.tag} {adapter._own_id(job)}"
+        start = f"/bin/sh {quote(str(job_script))} {job.tag} {adapter._shell_word_for_id(job)}"
         logged = f">>{quote(str(script_log))} 2>&1"
         body = self._call("submit", adapter._script_body, job, start, logged)
-        directives = adapter._directives(job) if adapter.directive_prefix else ()
+        directives = adapter._directives_in_file(job) if adapter.directive_prefix else ()
         return "\n".join(["#!/bin/sh", *directives, body, ""])
 
     def submit_command(self, job: BatchJob) -> Command:
@@ -135,7 +135,7 @@ class Scheduler:
             ids = self._select(jobs)
             seen = dict(self.adapter.poll(ids))
             if missing := [each for each in ids if each not in seen]:
-                seen |= self.adapter._look_up(missing) or {}
+                seen |= self.adapter._look_up_by_id(missing) or {}
             return {job: _sighting_of(job, seen.get(job.id)) for job in jobs}
 
         return self._query("poll", ask)
@@ -144,15 +144,15 @@ class Scheduler:
         """Return what the scheduler has under the job's id, which may be another job."""
 
         def ask() -> Sighting | None:
-            seen = self.adapter._look_up(ids := self._select([job]))
+            seen = self.adapter._look_up_by_id(ids := self._select([job]))
             return (self.adapter.poll(ids) if seen is None else seen).get(job.id)
 
         return self._query("poll", ask)
 
     def _select(self, jobs: Collection[SubmittedJob]) -> Collection[str]:
         """Tell the adapter which jobs the next call is about, and return their ids."""
-        self.adapter._jobs = {job.id: job for job in jobs}
-        return self.adapter._jobs.keys()
+        self.adapter._jobs_in_call = {job.id: job for job in jobs}
+        return self.adapter._jobs_in_call.keys()
 
     def history(self, job: SubmittedJob, seconds: float) -> Sighting | None:
         def ask() -> Sighting | None:

@@ -1,7 +1,5 @@
 """The signals that schedulers send to warn a job or to end it, and shell code that handles them."""
 
-from collections.abc import Sequence
-
 WARNINGS = "HUP INT QUIT USR1 USR2 XCPU"
 ALL = f"{WARNINGS} TERM"
 
@@ -9,16 +7,23 @@ ALL = f"{WARNINGS} TERM"
 OUTLIVE = f"trap : {ALL}"
 #: A signal ends a plain `wait` early.
 WAIT_FOR_ALL = "until wait; do :; done"
+TO_OWN_GROUP = 'kill -s "$1" 0'
 
+# A command that is started with `&` ignores INT and QUIT. Only a recent env can undo that.
 _FORWARD = """\
-forward() {{ trap '' "$1"; kill -s "$1" 0; trap "forward $1" "$1"; }}
-for name in {names}; do trap "forward $name" "$name"; done"""
+forward() {{ trap '' "$1"; {send}; trap "forward $1" "$1"; }}
+for name in {names}; do trap "forward $name" "$name"; done
+restore='env --default-signal=INT,QUIT'; $restore true 2>/dev/null || restore="""
 
 
-def forwarding(names: str, commands: Sequence[str]) -> str:
-    """Return shell code that runs the commands, and sends them the named signals that it gets.
+def forwarding(names: str, send: str = TO_OWN_GROUP) -> str:
+    """Return shell code that passes the named signals on. `send` sends the signal named in $1.
 
     It is for a scheduler that signals only the first process of a job.
     """
-    started = (f"{command} &" for command in commands)
-    return "\n".join([OUTLIVE, _FORWARD.format(names=names), *started])
+    return "\n".join([OUTLIVE, _FORWARD.format(names=names, send=send)])
+
+
+def in_background(command: str) -> str:
+    """Return shell code that starts a command, so that `forwarding` works while it runs."""
+    return f"$restore {command} &"

@@ -3,7 +3,7 @@
 import re
 import time
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import ClassVar
 
@@ -45,9 +45,11 @@ _LAST_SIGNAL = 31  # Slurm reports its own failure to start a job as the signal 
 _COLUMNS = "JobID", "State", "exit_code", "Reason", "Name", "Comment", "Command"
 _ACCOUNT_COLUMNS = "JobIDRaw,State,ExitCode,Elapsed,TotalCPU,MaxRSS,Submit,JobName,Comment"
 
+_EXPORT_NONE = re.compile(r"--export[= ] *NONE\b", re.IGNORECASE)
 _OTHER_MEMORY = re.compile(r"\s--mem(?:-per-gpu)?[= ] *\S+")
 _SCRIPT_SIGNAL = re.compile(r"\s--signal[= ] *['\"]?R?BR?:(?:SIG)?(\w+)", re.IGNORECASE)
 
+_SIGNAL_TASKS = 'scancel --signal="$1" "$SLURM_JOB_ID"'
 _AWAIT_STATUS = "while wait $!; status=$?; kill -0 $! 2>/dev/null; do :; done; exit $status"
 
 
@@ -91,7 +93,7 @@ class Slurm(Adapter):
         return all(seen.phase._is_over for _, seen in listed)
 
     def dry_run(self, job: BatchJob) -> None:
-        script = "\n".join(["#!/bin/sh", *self._directives(job), "true\n"])
+        script = "\n".join(["#!/bin/sh", *self._directives_in_file(job), "true\n"])
         self.run("sbatch", "--test-only", *self._options(job), stdin=script)
 
     def _options(self, job: BatchJob) -> list[str]:
@@ -101,8 +103,8 @@ class Slurm(Adapter):
         options = {
             "job-name": job.name or job.tag,
             "comment": job.tag,
-            # NONE would run the user's login on the node. Before 23.02, NIL does so too.
-            "export": not any("--export=" in line for line in job.directives) and "NIL",
+            # NONE runs the user's login on the node. Before 23.02, NIL does so too.
+            "export": "NONE" if _EXPORT_NONE.search("\n".join(job.directives)) else "NIL",
             "output": "/dev/null",
             "ntasks": job.count,
             "nodes": job.host_count,
@@ -122,7 +124,7 @@ class Slurm(Adapter):
         given = (f"--{name}={value}" for name, value in options.items() if value)
         return [*given, "--requeue" if job.requeue else "--no-requeue"]
 
-    def _directives(self, job: BatchJob) -> Sequence[str]:
+    def _directives_in_file(self, job: BatchJob) -> Sequence[str]:
         """sbatch refuses two kinds of memory request, so the job's replaces the site's."""
         if not (job.max_megabytes or job.min_megabytes):
             return job.directives
@@ -132,15 +134,22 @@ class Slurm(Adapter):
         srun = launch_program.word("srun")
         return f'{srun} --ntasks={job.count} --kill-on-bad-exit=0 --wait=0 "$@"'
 
-    def _own_id(self, job: BatchJob) -> str:
+    def _shell_word_for_id(self, job: BatchJob) -> str:
         has_cluster = clusters_in(job.directives)
-        return '"$SLURM_JOB_ID;$SLURM_CLUSTER_NAME"' if has_cluster else super()._own_id(job)
+        return (
+            '"$SLURM_JOB_ID;$SLURM_CLUSTER_NAME"'
+            if has_cluster
+            else super()._shell_word_for_id(job)
+        )
 
     def _script_body(self, job: BatchJob, start: str, logged: str) -> str:
         # Else `--export` would pass on to any srun in the job, which then finds no program.
         lines = ["unset SLURM_EXPORT_ENV", launch_program.set_up(self, "srun", beside="sbatch")]
         if names := _SCRIPT_SIGNAL.findall("\n".join(job.directives)):  # sent to this shell alone
-            lines += [signals.forwarding(names[-1].upper(), [f"{start} {logged}"]), _AWAIT_STATUS]
+            # At most signals, srun would kill its tasks. So Slurm is asked to signal those.
+            send = _SIGNAL_TASKS if job.processes > 1 else signals.TO_OWN_GROUP
+            lines.append(signals.forwarding(names[-1].upper(), send))
+            lines += [signals.in_background(f"{start} {logged}"), _AWAIT_STATUS]
         else:
             lines.append(super()._script_body(job, start, logged))
         return "\n".join(lines)
@@ -152,29 +161,37 @@ class Slurm(Adapter):
             seen |= _wanted(numbers, self._queue(cluster, "--me"))
         return seen
 
-    def _look_up(self, ids: Collection[str]) -> Mapping[str, Sighting]:
-        if len(ids) == 1:
-            return {each: found for each in ids if (found := self._shown_job(each))}
+    def _look_up_by_id(self, ids: Collection[str]) -> Mapping[str, Sighting]:
         seen: dict[str, Sighting] = {}
         for cluster, numbers in by_cluster(ids).items():
-            for first, *others in batches(list(numbers)):
+            for some in batches(list(numbers)) if len(numbers) > 1 else ():
                 # Given one id that it does not know, squeue fails. Given two, it leaves them out.
-                listed = self._queue(cluster, f"--jobs={','.join([first, first, *others])}")
-                seen |= _wanted(numbers, listed)
+                seen |= _wanted(
+                    numbers, self._queue(cluster, f"--jobs={','.join([some[0], *some])}")
+                )
+            if not (missing := [number for number, each in numbers.items() if each not in seen]):
+                continue
+            # Only scontrol says in words that a job is unknown. If it knows the newest, then
+            # squeue cannot be trusted, and scontrol must list them all.
+            shown = self._shown_jobs(cluster, max(missing, key=int))
+            if shown and len(missing) > 1:
+                shown = self._shown_jobs(cluster)
+            seen |= _wanted(numbers, shown)
         return seen
 
-    def _shown_job(self, job_id: str) -> Sighting | None:
-        """Unlike squeue, scontrol says in words that a job is unknown."""
-        number, cluster = split_id(job_id)
-        reply = self.run("scontrol", *cluster, "--oneliner", "show", "job", number, check=False)
-        if "Invalid job id" in reply.complaint and reply.status:
-            return None
-        if reply.status:
+    def _shown_jobs(self, cluster: str, *number: str) -> list[tuple[str, Sighting]]:
+        words = "scontrol", *cluster_option(cluster), "--oneliner", "show", "job", *number
+        if (reply := self.run(*words, check=False)).status:
+            if "Invalid job id" in reply.complaint:
+                return []
             raise Unavailable(reply.complaint)
-        if "JobState" not in (job := _pairs(reply.stdout)):
+        if not (lines := re.findall(r"(?m)^JobId=.* JobState=.*", reply.stdout)):
             raise rubbish("scontrol", reply.stdout)
-        seen = self._judged(job["JobState"], job.get("ExitCode", ""), job.get("Reason", ""))
-        return replace(seen, tag=reply.stdout)
+        shown = []
+        for line, job in zip(lines, map(_pairs, lines), strict=True):
+            seen = self._judged(job["JobState"], job.get("ExitCode", ""), job.get("Reason", ""))
+            shown.append((job["JobId"], replace(seen, tag=line)))
+        return shown
 
     def _judged(self, state: str, exit_code: str, reason: str) -> Sighting:
         if state in _ENDED_BY_SLURM:
@@ -223,7 +240,9 @@ class Slurm(Adapter):
         words = "sacct", *cluster, "-nP", "--duplicates", "-j", number, "-o", _ACCOUNT_COLUMNS
         text = self._run(Command(words, environment={"SLURM_TIME_FORMAT": "%s"})).stdout
         runs = (_account_rows(each) for each in re.split(rf"(?m)^(?={number}\|)", text)[1:])
-        if not (own := [rows for rows in runs if rows and _is_of(self._jobs[job_id], rows[0])]):
+        if not (
+            own := [rows for rows in runs if rows and _is_of(self._jobs_in_call[job_id], rows[0])]
+        ):
             return None  # or the site keeps no accounts
         _, state, exit_code, wall, cpu, *_ = own[-1][0]
         peak = max(megabytes_in(step[5]) or 0 for step in own[-1])
@@ -304,7 +323,7 @@ class Slurm(Adapter):
 
 
 def _wanted(
-    numbers: Mapping[str, str], listed: Iterator[tuple[str, Sighting]]
+    numbers: Mapping[str, str], listed: Iterable[tuple[str, Sighting]]
 ) -> dict[str, Sighting]:
     by_number = {job_id.partition(";")[0]: seen for job_id, seen in listed}
     return {job_id: by_number[number] for number, job_id in numbers.items() if number in by_number}
@@ -331,6 +350,7 @@ def _account_rows(text: str) -> list[list[str]]:
 def _is_of(job: SubmittedJob, row: list[str]) -> bool:
     """Most sites do not store comments, so a job with a name has no tag in their accounts."""
     *_, submitted, name, comment = row
-    if has_tag(texts := f"{name} {comment}"):
-        return job.is_tagged_in(texts)
-    return name == job.name and submitted.isdigit() and int(submitted) >= job.earliest_time
+    if job.is_tagged_in(f"{name} {comment}"):
+        return True
+    is_recent = submitted.isdigit() and int(submitted) >= job.earliest_time
+    return name == job.name and is_recent and not has_tag(comment)

@@ -1,6 +1,5 @@
 """A running job's own sign of life, for the times when its scheduler does not list it."""
 
-import time
 from contextlib import suppress
 
 from adapters import signals
@@ -20,18 +19,29 @@ gramway_heartbeat=$(
   echo $!
 )
 """
-STOP = "kill -ALRM $gramway_heartbeat 2>/dev/null\n"
+_STOP = "kill -ALRM $gramway_heartbeat 2>/dev/null\n"
 
 
 def start(space: Workspace) -> str:
     """Return the job script's code that rewrites a file twice in each `lag_seconds`."""
     seconds = max(1, int(space.host.service.lag_seconds / 2))
-    return _START.format(signals=signals.ALL, seconds=seconds)
+    return _START.format(signals=signals.ALL, seconds=seconds) if _has_one(space) else ""
+
+
+def stop(space: Workspace) -> str:
+    return _STOP if _has_one(space) else ""
 
 
 def is_recent(space: Workspace) -> bool:
-    path = space.there / "heartbeat"
+    """The time is compared with that of a new file, since the disk's clock may not be ours."""
+    disk, heartbeat, clock = space.disk, space.there / "heartbeat", space.there / "clock"
     with suppress(OSError):
-        list(space.disk.read(path))  # an open makes NFS ask the server
-    entry = space.disk.entry(path)
-    return entry is not None and time.time() < entry.modified + space.host.service.lag_seconds
+        list(disk.read(heartbeat))  # an open makes NFS ask the server
+        disk.write(clock, [b"\n"])
+        if (last := disk.entry(heartbeat)) and (now := disk.entry(clock)):
+            return now.modified < last.modified + space.host.service.lag_seconds
+    return False
+
+
+def _has_one(space: Workspace) -> bool:
+    return space.assignment.job.is_batch and space.host.service.lag_seconds > 0

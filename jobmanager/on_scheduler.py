@@ -28,7 +28,6 @@ from jobmanager.survey import worded
 _CANCEL_AGAIN_SECONDS = 30.0
 _USAGE_SECONDS = 5.0  # for accounts that would add only figures
 _LOOK_AGAIN_SECONDS = 0.5
-_ALIVE = Phase.PENDING, Phase.RUNNING, Phase.SUSPENDED
 
 
 @contextmanager
@@ -152,7 +151,7 @@ class OnScheduler:
         if not is_known and time.time() < (job.phase_since or 0) + service.lag_seconds:
             delay = "it has left the queue, and we are waiting for its results to show"
             shift.rest(time.time() + _LOOK_AGAIN_SECONDS, delay=delay)
-        if record or job.phase is not Phase.GONE or self._is_really_gone(history):
+        if record or job.phase is not Phase.GONE or self._is_really_gone():
             # After a requeue, the record may be that of an earlier run than the one that ended.
             can_tell = adapter._tells_kills_apart and not self._space.description.resources.requeue
             self._report_exit(record, history.usage, has_exited and can_tell)
@@ -161,7 +160,7 @@ class OnScheduler:
     def _was_rerun(self) -> bool:
         return any(marker.name == "again" for marker in self._attempts.markers())
 
-    def _is_really_gone(self, history: Sighting) -> bool:
+    def _is_really_gone(self) -> bool:
         """A job that has no exit record is given up only if nothing shows that it lives."""
         shift, title = self._shift, self._scheduler.adapter.title
         # The polls since the one that missed it may all have failed.
@@ -169,8 +168,7 @@ class OnScheduler:
         if seen.phase not in (Phase.GONE, Phase.UNCHANGED):
             shift.report(Report(sighting=worded(seen, self._scheduler.adapter)))
             return False
-        is_listed = seen.phase is Phase.UNCHANGED or history.phase in _ALIVE
-        if is_listed or heartbeat.is_recent(self._space):
+        if seen.phase is Phase.UNCHANGED or heartbeat.is_recent(self._space):
             if events := self._start_unseen():
                 shift.report(Report(events=events))
             if (deadline := self._deadline()) and time.time() >= deadline:

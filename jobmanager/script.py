@@ -29,8 +29,7 @@ gramway_record=$gramway_folder/record{part}
 echo {record_format} >"$gramway_record"
 trap '' USR1 USR2 XCPU
 {start_heartbeat}export PATH
-{exports}
-{prologue}
+{environment}
 {ignore_signals}
 {run}
 {epilogue}{results}true >"$gramway_folder/exit{part}"
@@ -167,20 +166,17 @@ def render(space: Workspace, spread: Spread) -> dict[str, str]:
         claim += barrier.before_requeued_run(space, part[1:] or "*")
     epilogue = _EPILOGUE.format(code=quote(service.epilogue)) if service.epilogue else ""
     preparations = service.prologue, space.assignment.setup and f"set -e\n{space.assignment.setup}"
-    prologue = "\n".join(
-        _PROLOGUE.format(code=quote(code), part=part) for code in preparations if code
-    )
-    is_batch = space.assignment.job.is_batch
+    prologues = (_PROLOGUE.format(code=quote(code), part=part) for code in preparations if code)
+    environment = "\n".join([*script_process.site_exports(space), *prologues])
     files = {
         space.script.name: _SCRIPT.format(
             **common,
             claim=claim,
             part=part,
             record_format=quote(FORMAT),
-            exports="\n".join(script_process.site_exports(space)),
-            prologue=script_launch.saving_changes(prologue) if spread.launcher else prologue,
-            start_heartbeat=heartbeat.start(space) if is_batch else "",
-            stop_heartbeat=heartbeat.STOP if is_batch else "",
+            environment=script_launch.saving(environment) if spread.launcher else environment,
+            start_heartbeat=heartbeat.start(space),
+            stop_heartbeat=heartbeat.stop(space),
             ignore_signals=IGNORE_SIGNALS,
             run=(_run_as_task if spread.is_by_scheduler else _run)(space, spread),
             epilogue=epilogue,

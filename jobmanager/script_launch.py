@@ -19,15 +19,17 @@ gramway_next=$((0${{3:+ + {size}}}))
 done
 set +C"""
 
-# Only the changed variables are saved, since the scheduler gives each host its own of the others.
-_SAVE_CHANGES = r"""
+# For a launcher that passes on no variables. The scheduler gives each host its own of some, so a
+# process keeps those that it has, unless the site's settings or its prologue have changed them.
+_SAVE = r"""
 gramway_names() {{ command -p env | command -p sed -n 's/^\([A-Za-z_][A-Za-z0-9_]*\)=.*/\1/p'; }}
 for gramway_name in $(gramway_names); do eval "gramway_old_$gramway_name=\$$gramway_name"; done
-{prologue}
+{code}
 (
+  echo 'gramway_own=$(export -p)'; export -p; echo 'eval "$gramway_own"'
   unset IFS
   for gramway_name in $(gramway_names); do
-    eval "gramway_new=\$$gramway_name gramway_old=\${{gramway_old_$gramway_name-not\$gramway_new}}"
+    eval "gramway_new=\$$gramway_name gramway_old=\$gramway_old_$gramway_name"
     [ "$gramway_old" != "$gramway_new" ] || command unset "$gramway_name"
   done
   export -p
@@ -59,18 +61,15 @@ gramway_folder={folder}
 {ignore_signals}
 {claim}
 gramway_record=$gramway_folder/ranks/status.$gramway_rank
-if [ "$GRAMWAY_JOB_ID" != {job_id} ]; then  # the launcher passes on no variables
-  {exports}
-  [ ! -e "$gramway_folder/environment" ] || command . "$gramway_folder/environment"
-fi
+[ "$GRAMWAY_JOB_ID" = {job_id} ] || command . "$gramway_folder/environment"
 {function}
 gramway_process "$gramway_rank"
 {exit}"""
 
 
-def saving_changes(prologue: str) -> str:
-    """Return the prologue, with code that saves the variables that it sets for the other hosts."""
-    return _SAVE_CHANGES.format(prologue=prologue).strip() if prologue else ""
+def saving(code: str) -> str:
+    """Add to the code that sets the job's variables, so that it saves them for other hosts."""
+    return _SAVE.format(code=code).strip()
 
 
 def launch(space: Workspace, launcher: str, outputs: str) -> str:
@@ -107,8 +106,7 @@ def process_script(space: Workspace, limits_memory: bool) -> str:
             marker="$gramway_folder/ranks/status",
             again="",
         ),
-        exports="\n  ".join(script_process.site_exports(space, if_unset=True)),
         ignore_signals=script_process.IGNORE_SIGNALS,
-        function=script_process.function(space, "", limits_memory, has_stdin=is_mpi),
+        function=script_process.function(space, "", limits_memory, is_launched=True),
         exit="exit $gramway_status\n" if is_mpi else "",  # so that its launcher ends the rest
     )

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from shlex import join, quote
 
 from adapters import signals
+from gram.resources import JobType
 from jobmanager import barrier, live_input, progress
 from jobmanager.inputs import Inputs
 from jobmanager.workspace import Workspace
@@ -45,10 +46,11 @@ gramway_process() {{
 
 
 def function(
-    space: Workspace, outputs: str, limits_memory: bool, *, has_stdin: bool = False
+    space: Workspace, outputs: str, limits_memory: bool, *, is_launched: bool = False
 ) -> str:
-    """Its argument is the rank. With `has_stdin`, an MPI launcher has seen to that."""
+    """Its argument is the rank. A launcher signals its processes itself, which is no kill."""
     description = space.description
+    has_stdin = is_launched and description.resources.job_type is JobType.MPI  # from its launcher
     is_fed = description.is_interactive and not has_stdin
     program, settings = str(Inputs(space).program), request_exports(space)
     if "_CONDOR_NPROCS" in description.environment:  # a submit file's parallel job
@@ -64,7 +66,7 @@ def function(
     if limits_memory and (megabytes := description.resources.max_megabytes):
         settings.append(f"ulimit -v {megabytes << 10}")
     return _FUNCTION.format(
-        record_signals=RECORD_SIGNALS,
+        record_signals="" if is_launched else RECORD_SIGNALS,
         signals=signals.ALL,
         before="".join(f"    {line}\n" for line in barrier.before_program(space)),
         after=barrier.after_program(space),
@@ -82,13 +84,10 @@ def stdin_of(space: Workspace) -> str:
     return f"<{live_input.SOURCE if space.description.is_interactive else quote(str(space.stdin))}"
 
 
-def site_exports(space: Workspace, *, if_unset: bool = False) -> list[str]:
-    """These come before the prologue. `if_unset` is for launchers, which may not pass them on."""
-    return [
-        f'[ "${{{name}+set}}" ] || ' * if_unset + f"export {name}={quote(value)}"
-        for name, value in _site_variables(space).items()
-        if _is_exportable(name)
-    ]
+def site_exports(space: Workspace) -> list[str]:
+    """These come before the prologue."""
+    variables = _site_variables(space).items()
+    return [f"export {name}={quote(value)}" for name, value in variables if _is_exportable(name)]
 
 
 def request_exports(space: Workspace, but: str = "") -> list[str]:

@@ -8,11 +8,11 @@ The job's folder (layout 1) belongs to its account, and is the only channel to t
     has-remote-folder    there until the job's files on another host have been removed
     script, script.log   the job script, and what the shell itself had to say
     process, ranks/      what a launcher runs for each process, and how those ended
-    environment          the variables that the prologue has set, for those processes
+    environment          the script's variables, for those processes
     started              made by the script, so that it runs at most once
     attempts, submitted  how often it has been given to a scheduler, and the last answer
     TAG.sh, TAG/         the file that was submitted, and the place of its `started`
-    heartbeat            rewritten by the script every few seconds, under a scheduler
+    heartbeat, clock     rewritten by the script under a scheduler, and by a manager to date that
     record, exit         the exit record, and the sign that all processes have ended
     stdout, stderr       streams that go to a URL, to several places, or are kept
     *.pipe               the pipes through which those get there

@@ -99,7 +99,7 @@ def mock_pbs(folder):
           case $1 in -o) out=${{2#*:}};; -e) err=${{2#*:}};; esac; shift
         done
         shift
-        (PBS_JOBID=1.pbs PBS_NODEFILE=$PWD/nodes setsid env -u HOME PATH=/usr/bin:/bin "$@" \\
+        (PBS_JOBID=1.pbs PBS_NODEFILE=$PWD/nodes PBS_NODENUM=0 setsid env PATH=/usr/bin:/bin "$@" \\
           >"$out" 2>"$err" & echo $! >pid; wait $!; echo $? >status) </dev/null >/dev/null 2>&1 &
         echo 1.pbs""",
     )
@@ -110,7 +110,6 @@ def mock_pbs(folder):
         [ -s status ] || exec echo '    job_state = R'
         printf '    job_state = F\\n    Exit_status = %s\\n' "$(cat status)" """,
     )
-    executable(folder / "qdel", f'kill -s KILL -- "-$(cat {folder}/pid)"')
     executable(
         folder / "pbsdsh",
         """shift; cd /

@@ -24,7 +24,7 @@ UNKNOWN_TO_SLURM = 1, "", "slurm_load_jobs error: Invalid job id specified\n"
 def listed(name, tag):
     """The replies to a poll, where job 1 runs under this tag and a name of its own."""
     if name == "gridengine":
-        job = "<JB_job_number>1</JB_job_number><JB_name>sim</JB_name><state>r</state>"
+        job = "<JB_job_number>1</JB_job_number><JB_name>after-gw-5-1</JB_name><state>r</state>"
         return [QSTAT.format(f"<job_list>{job}</job_list>"), by_id(name, tag)]
     return [f"{SQUEUE}1|RUNNING|0:0|None|sim|{tag}|x|\n" if name == "slurm" else by_id(name, tag)]
 
@@ -68,7 +68,7 @@ def test_a_job_that_a_list_leaves_out_is_asked_for_by_id(name, empty):
 
 
 def test_slurm_is_asked_for_all_missing_jobs_in_one_call():
-    replay = Replay("slurm", SQUEUE, f"{SQUEUE}2|PENDING|0:0|Priority|a|b|c|\n")
+    replay = Replay("slurm", SQUEUE, f"{SQUEUE}2|PENDING|0:0|Priority|a|b|c|\n", UNKNOWN_TO_SLURM)
     phases = [each.phase for each in replay.poll("1", "2", "3").values()]
     assert phases == [Phase.GONE, Phase.PENDING, Phase.GONE]
     assert "--jobs=1,1,2,3" in replay.commands[1].words
@@ -80,6 +80,13 @@ def test_only_slurm_s_word_that_a_job_is_unknown_counts():
         Replay("slurm", SQUEUE, "").poll("1")
 
 
+def test_a_cancel_over_ssh_spares_the_group_of_a_zombie_with_the_job_s_pid():
+    processes = "PID\n4000 1 4000 S other\n4711 4000 4000 Z [other] <defunct>\n"
+    replay = Replay("fork", processes, processes)
+    replay.scheduler.order("cancel", job_7("4711"))
+    assert [command.words[0] for command in replay.commands] == ["ps", "ps"]
+
+
 OLD = (
     "1|TIMEOUT|0:0|10:00:00|09:00:00||1000|{}|\n1.batch|CANCELLED|0:15|10:00|09:00|9G|1000|batch|\n"
 )
@@ -88,7 +95,12 @@ NEW = "1|COMPLETED|0:0|00:02|00:01||90000|{}|\n1.batch|COMPLETED|0:0|00:02|00:01
 
 @pytest.mark.parametrize(
     ("name", "old_name", "new_name"),
-    [(None, "gw-6-1", "gw-7-1"), (None, "wrap", "gw-7-1"), ("sim", "sim", "sim")],
+    [
+        (None, "gw-6-1", "gw-7-1"),
+        (None, "wrap", "gw-7-1"),
+        ("sim", "sim", "sim"),
+        ("after-gw-5-1",) * 3,
+    ],
 )
 def test_slurm_s_record_of_an_older_job_is_ignored(name, old_name, new_name):
     job, old = job_7("1", name=name, submitted_at=90000), OLD.format(old_name)

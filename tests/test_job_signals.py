@@ -36,7 +36,7 @@ def started(new_site, puppet, script, more="", **settings):
 )
 def test_a_program_can_save_its_work_at_a_warning(new_site, puppet, name, launcher):
     program = (
-        f"trap 'sleep 0.3; echo saved; exit 3' {name}; : >up.$GRAMWAY_RANK; sleep 99 & wait; exit 9"
+        f"trap 'sleep 0.3; echo saved; exit 3' {name}; sleep 99 & : >up.$GRAMWAY_RANK; wait; exit 9"
     )
     settings = {"epilogue": f"echo tidied >{Path.cwd()}/epilogue", "launcher": launcher}
     job, script = started(new_site, puppet, program, "(count=2)", **settings)
@@ -60,6 +60,20 @@ def test_a_kill_that_reaches_the_program_before_the_script_is_a_failure(new_site
     puppet.on("poll", "")
     status = wait_for_end(job)
     assert (status.state, "it was killed" in status.reason) == (State.FAILED, True)
+
+
+def test_a_launcher_that_ends_the_other_ranks_is_no_kill(new_site, puppet):
+    launcher = 'both() { setsid "$@" & read -r _ <up; "$@"; code=$?; '
+    launcher += "kill -TERM -$!; wait; return $code; }; both"
+    Pipe("up")
+    program = "[ $GRAMWAY_RANK = 0 ] || exit 5; echo >up; exec sleep 99"
+    job, script = started(
+        new_site, puppet, program, "(count=2)(job_type=mpi)", mpi_launcher=launcher
+    )
+    script.wait()
+    puppet.on("poll", "")
+    status = wait_for_end(job)
+    assert (status.state, status.exit_code) == (State.DONE, 5)
 
 
 def test_a_program_that_dies_of_a_signal_by_itself_keeps_its_code(new_site, puppet):

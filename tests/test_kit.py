@@ -94,14 +94,14 @@ def test_requests_that_the_sites_rules_refuse(rsl, code, words):
 
 def test_a_directive_can_honour_what_the_adapter_does_not():
     settings(section("it", adapter="openpbs", directives=["-l scratch={min_disk}mb"]))
-    assert "#PBS -l scratch=50mb\n" in show("(min_disk=50)").stdout
+    assert "qsub -l scratch=50mb " in show("(min_disk=50)").stdout
     settings(section("it", adapter="openpbs", directives=["-l scratch={min_disk}mb,x={project}"]))
     assert "cannot be honoured" in show("(min_disk=50)").stderr
 
 
 def test_a_ceiling_of_memory_is_a_limit_but_never_a_reservation():
     settings(section("it", adapter="lsf", ceilings={"max_memory": 900}))
-    assert "rusage[mem=100MB]' -M 900MB" in show("(min_memory=100)").stdout
+    assert "rusage[mem=100MB/task]' -M 900MB" in show("(min_memory=100)").stdout
     settings(section("it", adapter="slurm", ceilings={"min_memory": 900}))
     assert "max_memory is above" in show("(max_memory=901)").stderr
 
@@ -286,7 +286,10 @@ def test_the_loadleveler_example_on_replies_in_its_documented_forms(new_site, tm
     (tools := tmp_path / "bin").mkdir()
     reply = 'llsubmit: The job "head.example.org.12" has been submitted.'
     executable(tools / "llsubmit", f"cat >{tmp_path}/sent; echo '{reply}'")
-    executable(tools / "llq", f"cat {tmp_path}/queue")
+    executable(
+        tools / "llq",
+        f"echo $(cat {tmp_path}/queue)!$(sed -n 's/.*job_name = //p' {tmp_path}/sent)",
+    )
     Path("queue").write_text("head.example.org.12.0!I\n")
     more = {"command_environment": {"PATH": f"{tools}:/usr/bin:/bin"}, "poll_seconds": 0.1}
     adapter = str(ETC / "adapters/loadleveler.sh")

@@ -1,6 +1,8 @@
 """OpenPBS on replies recorded from a real server, and Torque on replies in its documented forms."""
 
+import os
 import re
+import signal
 from pathlib import Path
 
 import pytest
@@ -8,6 +10,7 @@ import pytest
 from adapters.base import Phase
 from adapters.errors import Refused, Unavailable, Unsupported
 from adapters.tags import SubmittedJob
+from clients.watch import wait_for_end
 from clusters import MPIEXEC, section
 from fakes import Replay, job_7, mock_pbs
 from gram.usage import Usage
@@ -139,6 +142,25 @@ def test_only_a_job_that_can_fit_a_limit_waits_for_it(relations, replies, outcom
     with pytest.raises(outcome, match="would exceed"):
         replay.scheduler.submit(replay.job(relations))
     assert not replay.replies
+
+
+@pytest.mark.parametrize(
+    ("kind", "said", "replies"),
+    [
+        ("torque", "Maximum number of jobs already in queue MSG=total number of jobs", []),
+        ("torque", "Maximum number of jobs already in queue for user MSG=total number", []),
+        ("openpbs", "would exceed queue workq's per-group limit", [answer("queues")]),
+        ("openpbs", "would exceed queue workq's per-user limit", [(170, "", "Unknown queue")]),
+    ],
+)
+def test_a_limit_that_other_jobs_may_have_filled_means_later(kind, said, replies):
+    with pytest.raises(Unavailable, match=said):
+        Replay(kind, (1, "", f"qsub: {said}\n"), *replies).submitted_id()
+
+
+def test_a_directive_with_an_open_quote_is_refused():
+    with pytest.raises(Refused, match="has an open quote"):
+        Replay("openpbs", directives=("-A ada's",)).asks()
 
 
 TORQUE_NODES = "small\n     np = 8\n     gpus = 1\n\nlarge\n     np = 64\n     gpus = 0\n"
@@ -311,18 +333,22 @@ def test_the_classic_request_runs_on_a_mock(new_site, tmp_path, job_type):
     assert Path("run.err").read_text() == "oops\n" * 4
 
 
-def test_processes_on_several_hosts_get_the_prologue_and_keep_their_output_at_a_kill(
-    new_site, tmp_path
+@pytest.mark.parametrize(("kill", "last"), [(signal.SIGKILL, ""), (signal.SIGTERM, "saved\n")])
+def test_processes_on_other_hosts_get_the_prologue_and_keep_their_output(
+    new_site, tmp_path, kill, last
 ):
-    """As on a real node, pbsdsh is not on the job's PATH, and passes on no variables."""
-    prologue = 'export MODULE="it\'s\non two lines" PATH=/opt/x:$PATH; export EMPTY='
-    commands = mock_pbs(tmp_path / "pbs")
-    site = new_site(
-        sections=section("it", adapter="pbs", command_environment=commands, prologue=prologue)
+    """As on a real node, pbsdsh is not on the PATH, passes on no variables, and dies of TERM."""
+    prologue = 'export MODULE="it\'s\non two lines" PATH=/opt/x:$PATH EMPTY= SAME=1'
+    commands = mock_pbs(tmp_path / "pbs") | {"SAME": "1"}
+    service = section("it", adapter="pbs", command_environment=commands, prologue=prologue)
+    script = (
+        "trap 'sleep 0.5; echo saved; exit' TERM; echo oops >&2; sleep 99 &"
+        'echo "$MODULE ${PATH%%:*} ${EMPTY+set} $SAME $PBS_NODENUM"; : >up.$GRAMWAY_RANK; wait'
     )
-    script = 'echo "$MODULE ${PATH%%:*} ${EMPTY+set}"; echo oops >&2; : >up.$GRAMWAY_RANK; sleep 99'
+    site = new_site(sections=service)
     job = site.submit(sh(script, f"(count=4)(host_count=2){KEPT}"), service="it")
     eventually(lambda: len(list(Path().glob("up.*"))) == 4)
-    job.cancel()
-    assert output_of(job) == "it's\non two lines /opt/x set\n" * 4
-    assert output_of(job, "stderr") == "oops\n" * 4
+    os.killpg(int(Path("pbs/pid").read_text()), kill)
+    wait_for_end(job)
+    assert output_of(job) == f"it's\non two lines /opt/x set 1 1\n{last}" * 4
+    assert output_of(job, "stderr").count("oops\n") == 4

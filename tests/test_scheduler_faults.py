@@ -15,7 +15,7 @@ from clusters import soon, until, until_reason
 from fakes import SQUEUE, Replay, executable
 from gram.errors import Code
 from gram.states import Hold, Signal, State
-from support import Pipe, eventually, output_of, refusal
+from support import Pipe, eventually, output_of, refusal, run
 
 pytestmark = pytest.mark.timeout(240)
 
@@ -60,7 +60,10 @@ def test_jobs_that_squeue_leaves_out_are_neither_failed_nor_cancelled(lab):
         until(running, State.ACTIVE), until_reason(queued, "BeginTime")
         (lab.folder / "wrapped-squeue/squeue.hides").touch()
         until(site.job("sleep 4"), State.DONE)  # by then, lag_seconds has passed several times
-        assert (running.status().state, queued.status().state) == (State.ACTIVE, State.PENDING)
+        assert (running.status().state, running.status().reason) == (State.ACTIVE, "")
+        assert queued.status().reason == "it is waiting in Slurm: BeginTime"
+        job_id = queued.hold(Hold.START).scheduler_id
+        assert lab.slurm.run("squeue", "-h", "-j", job_id, "-o", "%r") == "JobHeldUser\n"
         pipe.tell()
         assert (until(running, State.DONE).exit_code, output_of(running)) == (0, "end\n")
         queued.cancel()
@@ -121,17 +124,19 @@ def test_a_slurm_job_runs_no_login_and_its_memory_replaces_the_site_s(lab):
             "no none 70\n",
         ]
     profile.unlink()
-    assert "--export" not in Replay("slurm", directives=("--export=NONE",)).asks()
+    assert "--export=NONE" in Replay("slurm", directives=("--export NONE",)).asks()
 
 
-def test_a_warning_that_slurm_sends_to_the_script_alone_reaches_the_program(lab):
-    with lab.site("slurm", directives=["--signal=B:USR1@60"]) as site:
-        job = site.job("trap 'echo saved; exit 3' USR1; echo up; sleep 99 & wait")
-        eventually(lambda: output_of(job))
-        site.cluster.run(
-            "scancel", "--batch", "--signal=USR1", until(job, State.ACTIVE).scheduler_id
-        )
-        assert (until(job, State.DONE).exit_code, output_of(job)) == (3, "up\nsaved\n")
+@pytest.mark.parametrize(("name", "count"), [("USR1", 1), ("INT", 1), ("TERM", 2)])
+def test_a_warning_that_slurm_sends_to_the_script_alone_reaches_the_program(lab, name, count):
+    with lab.site("slurm", directives=[f"--signal=B:{name}@60"]) as site:
+        script = f"trap 'echo saved; kill $!; exit 3' {name}; sleep 99 & echo up; wait"
+        job = site.job(script, f"(count={count})")
+        eventually(lambda: output_of(job) == "up\n" * count)
+        job_id = until(job, State.ACTIVE).scheduler_id
+        site.cluster.run("scancel", "--batch", f"--signal={name}", job_id)
+        assert until(job, State.DONE).exit_code == 3
+        assert output_of(job) == "up\n" * count + "saved\n" * count
 
 
 @pytest.mark.parametrize(
@@ -191,6 +196,8 @@ def test_condor_s_system_wide_rule_of_release_counts_too():
     settings = "# Parameters\nSYSTEM_PERIODIC_RELEASE = CurrentTime > EnteredCurrentStatus + 60\n"
     replay = Replay("condor", held, settings, held)
     assert replay.poll("1")["1"].phase == "pending"
+    with pytest.raises(Unavailable):
+        Replay("condor", held, (1, "", "Can't find address for this schedd\n")).poll("1")
     assert "(time() + 86400) > EnteredCurrentStatus + 60" in replay.commands[-1].words[2]
 
 
@@ -200,11 +207,20 @@ def test_a_condor_job_s_licenses_and_gpus_are_not_multiplied_by_its_count(condor
     assert condor.cluster.run("condor_q", job_id, "-af", "ConcurrencyLimits") == "matlab:0.5\n" * 4
     job.cancel()
     slots = '[{"TotalSlotCpus": 4.0, "TotalSlotGPUs": 1}, {"TotalSlotCpus": 64.0}]'
-    for count, cpus, processes in [(4, 4, 1), (6, 3, 2)]:
+    for count, cpus, processes in [(4, 4, 1), (7, 4, 2)]:
         replay = Replay("condor", slots)
         text = replay.scheduler.submit_command(replay.job(f"(count={count})(gpus=1)")).stdin
         wanted = {"universe = vanilla", f"request_cpus = {cpus}", "request_gpus = 1"}
         assert {*wanted, f"queue {processes}"} <= set(text.splitlines())
+
+
+def test_processes_that_do_not_divide_evenly_among_condor_slots_each_run_once(tmp_path):
+    replay = Replay("condor", '[{"TotalSlotCpus": 4.0, "TotalSlotGPUs": 1}]')
+    script, log = executable(tmp_path / "script", 'echo "$3"'), tmp_path / "log"
+    text = replay.scheduler.batch_script(replay.job("(count=7)(gpus=1)"), script, log)
+    for process in "01":
+        run("/bin/sh", "-c", text, "sh", process, check=True)
+    assert sorted(log.read_text().split()) == list("0123456")
 
 
 def configure(cluster, flag, text):

@@ -32,17 +32,18 @@ submit)
   printf '%s\n' "$reply" | sed -n 's/.*The job "\([^"]*\)".* has been submitted.*/\1.0/p'
   ;;
 poll)
-  queue=$(llq -u "$(id -un)" -r %id %st) || exit 75
-  printf '%s\n' "$queue" | while IFS='!' read -r id state; do
+  queue=$(llq -u "$(id -un)" -r %id %st %jn) || exit 75
+  printf '%s\n' "$queue" | while IFS='!' read -r id state name; do
+    job="$id tag=${name%% *}"
     case $id:$state in
     *"no job status"*) ;;
-    *:I | *:D | *:P | *:NQ | *:XP) echo "$id pending" ;;
-    *:H | *:S | *:HS) echo "$id held it is held" ;;
-    *:R | *:ST | *:CP | *:CK | *:V | *:VP) echo "$id running" ;;
-    *:E | *:EP | *:MP) echo "$id suspended" ;;
-    *:C) echo "$id done" ;;
-    *:CA | *:RM | *:X | *:NR | *:TX) echo "$id failed its state is $state" ;;
-    *:?*) echo "$id unchanged" ;;
+    *:I | *:D | *:P | *:NQ | *:XP) echo "$job pending" ;;
+    *:H | *:S | *:HS) echo "$job held it is held" ;;
+    *:R | *:ST | *:CP | *:CK | *:V | *:VP) echo "$job running" ;;
+    *:E | *:EP | *:MP) echo "$job suspended" ;;
+    *:C) echo "$job done" ;;
+    *:CA | *:RM | *:X | *:NR | *:TX) echo "$job failed its state is $state" ;;
+    *:?*) echo "$job unchanged" ;;
     *) echo "$id" ;; # which gramway takes for a failed poll, not for an empty queue
     esac
   done
