@@ -301,17 +301,20 @@ class Slurm(Adapter):
     # `scontrol suspend` is for admins. These stop the job as well, but its clock runs on.
 
     def suspend(self, job_id: str) -> None:
-        self._signal(job_id, "STOP")
+        self._signal(job_id, "STOP", Phase.RUNNING)
 
     def resume(self, job_id: str) -> None:
-        self._signal(job_id, "CONT")
+        self._signal(job_id, "CONT", Phase.SUSPENDED)
 
-    def _signal(self, job_id: str, name: str) -> None:
+    def _signal(self, job_id: str, name: str, old_phase: Phase) -> None:
         """`--full` reaches the script and its children, but not the tasks of an srun."""
-        self._order(job_id, "scancel", f"--signal={name}")
         reply = self._order(job_id, "scancel", "--full", f"--signal={name}")
         if "error" in reply.stderr:  # it exits 0 all the same
             self._fail(reply, "scancel")
+        # This also waits until the node has answered the first signal.
+        self._order(job_id, "scancel", f"--signal={name}")
+        if (seen := self._look_up_by_id([job_id]).get(job_id)) and seen.phase is old_phase:
+            raise Unavailable(f"Slurm did not deliver SIG{name}, as happens while a job starts")
 
     def prioritize(self, job_id: str, priority: int) -> None:
         number, cluster = split_id(job_id)

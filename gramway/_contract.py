@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from pathlib import Path
@@ -269,16 +269,24 @@ def _running(trial: Trial) -> RemoteJob:
 
 def _suspend_and_resume(trial: Trial, job: RemoteJob) -> None:
     for signal, state in [(Signal.SUSPEND, State.SUSPENDED), (Signal.RESUME, State.ACTIVE)]:
-        _if_allowed(partial(job.signal, signal))
+        with _patience_for(Code.SIGNAL_FAILED):
+            _if_allowed(partial(job.signal, signal))
         trial.until_state(job, state)
 
 
-def _cancel(trial: Trial, job: RemoteJob) -> None:
+@contextmanager
+def _patience_for(code: Code) -> Iterator[None]:
+    """Ignore the error with which a site says that an order is taking long."""
     try:
-        job.cancel()
+        yield
     except GramError as error:
-        if error.code != Code.CANCEL_FAILED:  # which says that it is taking long
+        if error.code != code:
             raise
+
+
+def _cancel(trial: Trial, job: RemoteJob) -> None:
+    with _patience_for(Code.CANCEL_FAILED):
+        job.cancel()
     try:
         status = trial.until_state(job, State.FAILED)
     except Fault as fault:

@@ -76,6 +76,14 @@ def test_a_wrapper_of_sbatch_may_print_a_number_and_have_no_srun_beside_it(lab):
         assert output_of(job) == f"{status.scheduler_id} {lab.slurm.run('srun', '--version')}" * 2
 
 
+def test_a_suspension_that_slurm_drops_is_sent_again(lab):
+    drop = 'echo >>"$0.calls"; [ $(wc -l <"$0.calls") -le 2 ] || exec "$real" "$@"'
+    with wrapped_slurm(lab, "scancel", drop) as site:
+        until(job := site.job("sleep 99"), State.ACTIVE)
+        assert job.signal(Signal.SUSPEND).state is State.SUSPENDED
+        job.cancel()
+
+
 def test_a_job_on_another_slurm_cluster_is_followed_and_steered_there(lab):
     def there(*words):
         return lab.slurm.run("squeue", "--clusters=other", "-h", *words).splitlines()[-1:]
