@@ -9,13 +9,13 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import ClassVar
 
 from adapters import base, launch_program, signals
 from adapters.base import Adapter, BatchJob, Phase, Sighting, rubbish
 from adapters.commands import Command, Reply, Unwanted
 from adapters.errors import NotInstalled, Refused, Unavailable, Unsupported
+from adapters.pbs_files import copies_in, copy_flags
 from adapters.pbs_limits import limit_in
 from adapters.units import (
     batches,
@@ -48,12 +48,6 @@ _NOWHERE = "localhost:/dev/null"  # without a host, PBS would copy the stream to
 _NO_HISTORY = "not configured to maintain job history"
 _HAS_LEFT = re.compile("Unknown Job Id|Job has finished")
 _RECORD = re.compile(r"^Job Id: *(\S+)\n((?:[ \t].*\n?)*)", re.MULTILINE)
-
-# PBS gives "," and "@" meanings in these, and passes them to a shell on their way to scp.
-_PATH = r"[\w.+/=][\w.+/=-]*"
-_HOST = r"\w[\w.-]*"
-_STAGED = re.compile(rf"(?:(?P<here>{_PATH})@)?(?P<host>{_HOST}):(?P<path>{_PATH})", re.ASCII)
-_DELIVERED = re.compile(rf"(?P<host>{_HOST}:)?(?P<path>{_PATH})", re.ASCII)
 
 # pbsdsh passes on no variables, and sends what its tasks print to the job's own output. So each
 # task writes to files in the job's folder, where they are found also if the job is killed.
@@ -110,7 +104,7 @@ class OpenPbs(Adapter):
             raise Unsupported("queue", "takes the name of one queue at this server")
         if not -1024 <= job.priority <= 1023:
             raise Unsupported("priority", "is from -1024 to 1023 on PBS")
-        self._files(job)
+        copy_flags(job)
 
     def submit_command(self, job: BatchJob) -> Command:
         """Submit a command, with the site's directives as options.
@@ -149,7 +143,7 @@ class OpenPbs(Adapter):
         words = flags(options | self._reservation(job))
         for name, value in resources.items():
             words += flags({"-l": value and f"{name}={value}"})
-        for flag, value in self._files(job):
+        for flag, value in copy_flags(job):
             if flag in words and flag != "-W":
                 words[words.index(flag) + 1] = value
             else:
@@ -202,25 +196,6 @@ class OpenPbs(Adapter):
         if job.reservation and job.queue:
             raise Unsupported("reservation", "is a queue of its own on PBS; leave out queue")
         return {"-q": job.reservation.partition(".")[0]} if job.reservation else {}
-
-    def _files(self, job: BatchJob) -> list[tuple[str, str]]:
-        """The flags by which PBS itself moves files."""
-        found = []
-        for name, flag in [("pbs_stdout", "-o"), ("pbs_stderr", "-e")]:
-            for text in job.attributes.get(name, ())[-1:]:
-                place = _matched(name, _DELIVERED, text, "[host:]path")
-                path = place["path"] if place["host"] else _inside(job, name, place["path"])
-                found.append((flag, f"{place['host'] or ''}{path}"))
-        for name in ("pbs_stagein", "pbs_stageout"):
-            texts = [part for text in job.attributes.get(name, ()) for part in text.split(",")]
-            files = (_matched(name, _STAGED, text, "[name@]host:path") for text in texts)
-            if listed := ",".join(
-                f"{_inside(job, name, each['here'] or Path(each['path']).name)}"
-                f"@{each['host']}:{each['path']}"
-                for each in files
-            ):
-                found.append(("-W", f"{name.removeprefix('pbs_')}={listed}"))
-        return found
 
     def _script_body(self, job: BatchJob, start: str, logged: str) -> str:
         copies = [
@@ -298,7 +273,7 @@ class OpenPbs(Adapter):
             return "someone deleted it there"
         if status > 128:  # our script never exits so
             return f"its script was killed by signal {status % 128}"
-        if record.get("stageout_status") == "0" and (copies := _copies(record)):
+        if record.get("stageout_status") == "0" and (copies := copies_in(record)):
             return f"it could not copy {' or '.join(copies)}; check the host and the path"
         return None
 
@@ -446,26 +421,3 @@ def _fields(text: str) -> dict[str, str]:
     pairs = re.findall(r"^ +(\S+) = (.*)", text.replace("\n\t", ""), re.MULTILINE)
     # The first counts: a user's variable with a line break in it comes later.
     return {"variable_list": ""} | {name.lower(): value.strip() for name, value in reversed(pairs)}
-
-
-def _copies(record: Mapping[str, str]) -> list[str]:
-    """Return the attributes by which a job has asked PBS to copy files at its end."""
-    fields = {"pbs_stageout": "stageout", "pbs_stdout": "output_path", "pbs_stderr": "error_path"}
-    return [
-        attribute
-        for attribute, field in fields.items()
-        if field in record and not record[field].endswith(":/dev/null")
-    ]
-
-
-def _matched(name: str, form: re.Pattern[str], text: str, example: str) -> re.Match[str]:
-    if not (found := form.fullmatch(text.strip())):
-        cure = f"write {example}, with only letters, digits and . _ + - = /"
-        raise Unsupported(name, f"cannot be {quoted(text)}; {cure}")
-    return found
-
-
-def _inside(job: BatchJob, name: str, path: str) -> Path:
-    if not re.fullmatch(_PATH, str(whole := job.directory / path), re.ASCII):
-        raise Unsupported(name, f"cannot pass {quoted(str(whole))} to PBS; use a plainer directory")
-    return whole

@@ -70,7 +70,7 @@ def _process(
 
 
 @contextmanager
-def _inetd(
+def inetd(
     scheme: str, words: Sequence[object], environment: Mapping[str, str] = {}
 ) -> Iterator[Server]:
     """Starts the program for each connection, so there is no wait for it to listen."""
@@ -112,7 +112,7 @@ def gridftp(
     words = ["globus-gridftp-server", "-inetd", "-allow-root", "-allow-disabled-login"]
     words += ["-data-interface", "127.0.0.1", "-disable-usage-stats", "-c", os.devnull, *flags]
     own = {"GRIDMAP": str(mapfile), "GLOBUS_HOSTNAME": "localhost"}
-    return _inetd("gsiftp", words, {**environment, **own})
+    return inetd("gsiftp", words, {**environment, **own})
 
 
 def vsftpd(folder: Path) -> AbstractContextManager[Server]:
@@ -123,7 +123,7 @@ def vsftpd(folder: Path) -> AbstractContextManager[Server]:
         *("seccomp_sandbox=NO", "xferlog_enable=NO"),
     ]
     (config := folder / "vsftpd.conf").write_text("\n".join(lines) + "\n")
-    return _inetd("ftp", ["vsftpd", config])
+    return inetd("ftp", ["vsftpd", config])
 
 
 @contextmanager

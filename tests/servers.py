@@ -61,7 +61,7 @@ class Servers:
         storage.vsftpd(folder := self.folder())  # which only writes the usual configuration
         with (config := folder / "vsftpd.conf").open("a") as file:
             file.writelines(f"{line}\n" for line in lines)
-        return storage._inetd("ftp", [*OBEYING_MODES, "vsftpd", config])
+        return storage.inetd("ftp", [*OBEYING_MODES, "vsftpd", config])
 
     @contextmanager
     def proftpd(self, *lines):
@@ -77,7 +77,7 @@ class Servers:
             *(f"AuthUserFile {users}", "AuthOrder mod_auth_file.c", "RequireValidShell off"),
         ]
         (config := folder / "proftpd.conf").write_text("\n".join([*usual, *lines, ""]))
-        with storage._inetd("ftp", [_unpacked_proftpd(), "-c", config]) as server:
+        with storage.inetd("ftp", [_unpacked_proftpd(), "-c", config]) as server:
             yield replace(server, url=server.url.replace("//", "//ada:secret@"))
 
     @cached_property
