@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 
-from gass.ftp_listing import read_facts, read_long_line, read_time
+from gass.ftp_listing import facts_in, read_facts, read_long_line, read_time
 from gass.http import Plain, Wire, whole_number
 from gass.storage import (
     MAX_FILES,
@@ -158,20 +158,33 @@ class Ftp(FileSystem):
         return data
 
     def stat(self, url: Url) -> Status:
-        with self._session(url) as control:
+        with self._session(url):
             if "MLST" not in self._features:
                 return self._stat_without_facts(url)
-            try:
-                lines = control.sendcmd(f"MLST {self._path(url)}").split("\n")
-            except ftplib.error_perm as error:
-                raise _absence(str(error)) from None
-        status = read_facts(next((line.strip() for line in lines[1:-1]), ""))[1]
+        status = read_facts(self._fact_line(url))[1]
         if status and not self._may_be_link(status):
             return status
         if (status := self._stat_without_facts(url)).is_folder:
             return status
         mode = self._listed_mode(url, "LIST -aL")
         return replace(status, mode=mode, is_executable=bool((mode or 0) & stat.S_IXUSR))
+
+    def _fact_line(self, url: Url) -> str:
+        with self._session(url) as control:
+            try:
+                lines = control.sendcmd(f"MLST {self._path(url)}").split("\n")
+            except ftplib.error_perm as error:
+                raise _absence(str(error)) from None
+        return next((line.strip() for line in lines[1:-1]), "")
+
+    def _identity(self, folder: Url) -> str:
+        with self._session(folder) as control:
+            if "MLST" in self._features and (
+                unique := facts_in(self._fact_line(folder)).get("unique")
+            ):
+                return unique
+            control.cwd(self._path(folder))
+            return control.pwd()
 
     def _may_be_link(self, status: Status) -> bool:
         """ProFTPD calls a link a file, and gives the link's own size, time and mode."""
@@ -217,12 +230,21 @@ class Ftp(FileSystem):
                 raise TransferError(f"its listing has the unknown line {quoted(line)}") from None
             if item and item[0] not in (".", ".."):
                 found[self._name(item[0])] = item[1]
+        # For a folder that it may not read, vsftpd lists the folder's own line.
+        is_own_line = not has_facts and [*found] == [folder.name] and found[folder.name]
+        if is_own_line and not self._visible_status(child_of(folder, folder.name)):
+            raise PermissionError(errno.EACCES, "the server does not let you list it")
         for name, status in found.items():
-            if not status:
-                found[name] = listed_status(partial(self.stat, child_of(folder, name)))
+            if not status or (status.is_link and status.is_folder):
+                found[name] = listed_status(partial(self._followed, child_of(folder, name)))
             elif has_facts and self._may_be_link(status) and not status.is_stream:
                 found[name] = Status()  # the copy asks for its true size and mode
         return {name: status for name, status in found.items() if status and not status.is_stream}
+
+    def _followed(self, link: Url) -> Status | None:
+        """Return what a link leads to, or None for a link back to a folder that holds it."""
+        status = self.stat(link)
+        return None if status.is_folder and self._is_loop(link) else status
 
     def _name(self, listed: str) -> str:
         return os.fsdecode(listed.encode("latin-1"))
@@ -377,6 +399,7 @@ def _absence(reply: str) -> OSError:
     """550 is all that most servers say of a file that is not there."""
     if "denied" in reply.lower():
         return PermissionError(errno.EACCES, _words(reply))
-    if reply.startswith("550"):
-        return FileNotFoundError(errno.ENOENT, f"it is not there ({_words(reply)})")
+    if reply.startswith("550") and not _ABSENT.search(reply):
+        message = f"it is not there, or you may not read it ({_words(reply)})"
+        return FileNotFoundError(errno.ENOENT, message)
     return _fault(reply, is_temporary=False)

@@ -17,15 +17,17 @@ _DOS_LINE = re.compile(
 )
 
 
+def facts_in(line: str) -> dict[str, str]:
+    pairs = (each.partition("=") for each in line.partition(" ")[0].split(";"))
+    return {key.lower(): value for key, _, value in pairs}
+
+
 def read_facts(line: str) -> tuple[str, Status | None]:
     """Return a name and its status, which is None for a link.
 
     The listed folder is named "." and its parent "..", whatever the server calls them.
     """
-    text, _, name = line.partition(" ")
-    facts = {
-        key.lower(): value for key, _, value in (each.partition("=") for each in text.split(";"))
-    }
+    facts, name = facts_in(line), line.partition(" ")[2]
     kind = facts.get("type", "file").lower()
     name = {"cdir": ".", "pdir": ".."}.get(kind, name)
     if re.match("os.unix=(slink|symlink)", kind):
@@ -42,6 +44,8 @@ def read_facts(line: str) -> tuple[str, Status | None]:
         modified=read_time(modified),
         mode=mode,
         is_stream=not is_file and not kind.endswith("dir"),
+        # ProFTPD may give a link's own mode, and then does not say that it can be entered.
+        is_link="unix.slink" in facts or (mode == 0o777 and "e" not in facts.get("perm", "e")),
     )
 
 
@@ -54,7 +58,9 @@ def read_long_line(line: str) -> tuple[str, Status | None] | None:
     if not (found := _LONG_LINE.fullmatch(line)):
         raise ValueError(line)
     if found["kind"] == "l":
-        return found["name"].partition(" -> ")[0], None
+        # The name itself may hold an arrow. A link's size is the length of its target.
+        name, arrow, rest = found["name"][: -int(found["size"]) or None].rpartition(" -> ")
+        return name if arrow and not rest else found["name"].partition(" -> ")[0], None
     mode = int("".join("0" if letter in "-ST" else "1" for letter in found["mode"]), 2)
     return found["name"], Status(
         size=whole_number(found["size"]) if found["kind"] == "-" else None,

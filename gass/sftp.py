@@ -123,8 +123,10 @@ class Sftp(FileSystem):
         if not stat.S_ISLNK(listed.st_mode or 0):
             return _status(listed)
         status = self.stat(link := child_of(folder, name))
-        is_loop = status.is_folder and self._real(folder).is_relative_to(self._real(link))
-        return None if is_loop else status
+        return None if status.is_folder and self._is_loop(link) else status
+
+    def _identity(self, folder: Url) -> str:
+        return str(self._real(folder))
 
     def _names(self, folder: Url) -> dict[str, paramiko.SFTPAttributes]:
         """paramiko's own listing has no bound, and fails on a name that is not UTF-8."""

@@ -49,6 +49,7 @@ class Status(Entry):
     is_stream: bool = False  # a pipe or a device: what has passed cannot be had again
     tick: float = 1.0  # two changes within so many seconds may give one version
     is_unique: bool = False  # no other file has this version, under whatever URL
+    is_link: bool = False  # a folder that a listing shows in place of a link to it
 
 
 @dataclass(frozen=True)
@@ -149,6 +150,19 @@ class FileSystem(Storage):
 
     def _resolved(self, url: Url) -> Url:
         return url
+
+    def _identity(self, folder: Url) -> str:
+        """Return a text that is the same for all paths that lead to this folder, or else ""."""
+        return ""
+
+    def _is_loop(self, link: Url) -> bool:
+        """Return True if a link leads back to a folder on the way to it."""
+        target, folder = self._identity(link), link
+        while target and (parent := parent_of(folder)).path != folder.path:
+            with suppress(FileNotFoundError, PermissionError, TransferError):
+                if self._identity(folder := parent) == target:
+                    return True
+        return False
 
     def _upload(self, url: Url, chunks: Iterable[bytes], entry: Entry, offset: int) -> None:
         """A file that is replaced keeps its mode."""

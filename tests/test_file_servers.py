@@ -120,6 +120,43 @@ def test_proftpd_s_links_are_copied_as_what_they_lead_to(servers, lines):
     assert tree("all") == tree(far) | {"to-sub/file": (b"f", False)}
 
 
+@pytest.mark.parametrize(
+    "start",
+    [
+        pytest.param(lambda servers: nullcontext(Server("", None)), id="file"),
+        pytest.param(lambda servers: servers.sftp_server(), id="sftp"),
+        pytest.param(lambda servers: servers.vsftpd(), id="vsftpd"),
+        pytest.param(lambda servers: servers.proftpd(), id="proftpd"),
+        pytest.param(lambda servers: servers.proftpd("ShowSymlinks on"), id="proftpd-shown"),
+        pytest.param(lambda servers: servers.proftpd("ShowSymlinks off"), id="proftpd-hidden"),
+        pytest.param(lambda servers: servers.plain_gridftp(), id="gridftp"),
+    ],
+)
+def test_links_that_lead_in_a_circle_are_left_out_and_no_others(servers, start):
+    plant(far := servers.folder(), {"a/one": "1", "b/two": "2"})
+    (far / "b").chmod(0o777)
+    links = {"a/self": ".", "a/up": "..", "a/to-b": "../b", "b/to-a": "../a", "a/x -> y": "one"}
+    for name, target in links.items():
+        (far / name).symlink_to(target)
+    with start(servers) as server:
+        assert copy(servers, f"{url_of(server, far)}/", "all/") == ""
+    files = {name for name, found in tree("all").items() if found}
+    assert files == {
+        *("a/one", "a/x -> y", "a/to-b/two"),
+        *("b/two", "b/to-a/one", "b/to-a/x -> y"),
+    }
+
+
+def test_an_ftp_folder_that_may_not_be_read_is_not_just_called_missing(servers):
+    plant(far := servers.folder(), {"drop/file": "1", "locked/file": "2", "same/same/file": "3"})
+    (far / "drop").chmod(0o333), (far / "locked").chmod(0)
+    with servers.vsftpd() as server:
+        assert "not let you list it" in copy(servers, f"{url_of(server, far)}/drop/", "a/")
+        assert "you may not read it" in copy(servers, f"{url_of(server, far)}/locked/", "b/")
+        assert copy(servers, f"{url_of(server, far)}/same/", "c/") == ""
+    assert Path("c/same/file").read_text() == "3"
+
+
 def test_a_file_that_replaces_a_link_does_not_get_the_link_s_mode(servers):
     plant(far := servers.folder(), {"data": "four"})
     plant(".", {"new": "new"})
