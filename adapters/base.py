@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, NoReturn
 
+from adapters import signals
 from adapters.commands import Command, Reply, Unwanted, name_of
 from adapters.errors import Refused, Unavailable
 from adapters.tags import SubmittedJob
@@ -99,6 +100,7 @@ class Adapter:
     _licenses_are_resources: ClassVar[bool] = False
     _option_choices: ClassVar[Mapping[str, Sequence[str]]] = {}
     _tells_kills_apart: ClassVar[bool] = False  # so that its ENDED is never a job that it killed
+    _kill_notice: ClassVar[str] = ""  # a signal that it sends only to a job that it will kill
     _has_one_memory_figure: ClassVar[bool] = False  # for what is reserved and for the limit
     _wants_plain_words: ClassVar[bool] = False  # in the attributes that a site has added
 
@@ -189,6 +191,10 @@ class Adapter:
     def _directives_in_file(self, job: BatchJob) -> Sequence[str]:
         """Return the site's directives as they go into the file that is submitted."""
         return job.directives
+
+    def _warning_signals(self) -> Collection[str]:
+        """Return the names of the signals with which the scheduler warns a job."""
+        return signals.WARNINGS.split()
 
     def _shell_word_for_id(self, job: BatchJob) -> str:
         """Return the shell word that gives a running job its id, as a submission gives it."""

@@ -72,6 +72,7 @@ class GridEngine(Adapter):
     busy = "commlib error|unable to send message|failed receiving gdi|jobs are allowed per"
     _ceilings: ClassVar = {"priority": 0}
     _tells_kills_apart = True
+    _kill_notice = "USR2"  # with -notify
     _attributes = (_ENVIRONMENT,)
     _licenses_are_resources = True
 
@@ -316,6 +317,8 @@ class GridEngine(Adapter):
         self.run("qrls", job_id)
 
     def suspend(self, job_id: str) -> None:
+        if _fields(self._details([job_id]).get(job_id, "")).get("notify:", "").upper() == "TRUE":
+            raise Refused("with -notify, it would first send SIGUSR1, which ends most programs")
         self.run("qmod", "-sj", job_id)
 
     def resume(self, job_id: str) -> None:

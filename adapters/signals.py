@@ -1,7 +1,8 @@
 """The signals that schedulers send to warn a job or to end it, and shell code that handles them."""
 
-WARNINGS = "HUP INT QUIT USR1 USR2 XCPU"
-ALL = f"{WARNINGS} TERM"
+#: These announce a limit or a kill. No launcher uses them to end its own processes.
+WARNINGS = "USR1 USR2 XCPU"
+ALL = f"HUP INT QUIT {WARNINGS} TERM"
 
 #: The shell outlives the signals, and the commands that it starts still get them.
 OUTLIVE = f"trap : {ALL}"

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import ClassVar
 
-from adapters import base, launch_program, signals
+from adapters import base, launch_program, slurm_signals
 from adapters.base import Adapter, BatchJob, Phase, Sighting, rubbish
 from adapters.commands import Command, Reply, Unwanted
 from adapters.errors import Unavailable, Unsupported
@@ -47,10 +47,6 @@ _ACCOUNT_COLUMNS = "JobIDRaw,State,ExitCode,Elapsed,TotalCPU,MaxRSS,Submit,JobNa
 
 _EXPORT_NONE = re.compile(r"--export[= ] *NONE\b", re.IGNORECASE)
 _OTHER_MEMORY = re.compile(r"\s--mem(?:-per-gpu)?[= ] *\S+")
-_SCRIPT_SIGNAL = re.compile(r"\s--signal[= ] *['\"]?R?BR?:(?:SIG)?(\w+)", re.IGNORECASE)
-
-_SIGNAL_TASKS = 'scancel --signal="$1" "$SLURM_JOB_ID"'
-_AWAIT_STATUS = "while wait $!; status=$?; kill -0 $! 2>/dev/null; do :; done; exit $status"
 
 
 class Slurm(Adapter):
@@ -126,9 +122,14 @@ class Slurm(Adapter):
 
     def _directives_in_file(self, job: BatchJob) -> Sequence[str]:
         """sbatch refuses two kinds of memory request, so the job's replaces the site's."""
+        lines = [slurm_signals.sent_to_script(line) for line in job.directives]
         if not (job.max_megabytes or job.min_megabytes):
-            return job.directives
-        return [_OTHER_MEMORY.sub("", line) for line in job.directives]
+            return lines
+        return [_OTHER_MEMORY.sub("", line) for line in lines]
+
+    def _warning_signals(self) -> Collection[str]:
+        name = slurm_signals.name_in(self._site_directives)
+        return [*super()._warning_signals(), *([name] if name else [])]
 
     def launcher(self, job: BatchJob) -> str:
         srun = launch_program.word("srun")
@@ -145,11 +146,8 @@ class Slurm(Adapter):
     def _script_body(self, job: BatchJob, start: str, logged: str) -> str:
         # Else `--export` would pass on to any srun in the job, which then finds no program.
         lines = ["unset SLURM_EXPORT_ENV", launch_program.set_up(self, "srun", beside="sbatch")]
-        if names := _SCRIPT_SIGNAL.findall("\n".join(job.directives)):  # sent to this shell alone
-            # At most signals, srun would kill its tasks. So Slurm is asked to signal those.
-            send = _SIGNAL_TASKS if job.processes > 1 else signals.TO_OWN_GROUP
-            lines.append(signals.forwarding(names[-1].upper(), send))
-            lines += [signals.in_background(f"{start} {logged}"), _AWAIT_STATUS]
+        if name := slurm_signals.name_in(job.directives):
+            lines.append(slurm_signals.forwarding(name, f"{start} {logged}", job.processes))
         else:
             lines.append(super()._script_body(job, start, logged))
         return "\n".join(lines)
@@ -245,7 +243,7 @@ class Slurm(Adapter):
         ):
             return None  # or the site keeps no accounts
         _, state, exit_code, wall, cpu, *_ = own[-1][0]
-        peak = max(megabytes_in(step[5]) or 0 for step in own[-1])
+        peak = max(megabytes_in(step[5]) or 0 for step in own[-1]) or None
         usage = Usage(
             wall_seconds=seconds_in(wall), cpu_seconds=seconds_in(cpu), peak_megabytes=peak
         )

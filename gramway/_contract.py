@@ -11,10 +11,13 @@ from adapters.base import Phase
 from adapters.errors import Refused, Unavailable
 from adapters.scheduler import Scheduler
 from adapters.script import NO_SUCH_VERB, Script
-from adapters.tags import SubmittedJob
+from adapters.tags import SubmittedJob, tag_of
 from clients.job import RemoteJob
+from gram.attributes import Attributes
+from gram.description import describe
 from gram.errors import Code, GramError
 from gram.messages import Status
+from gram.reading import parse_request
 from gram.states import Hold, Signal, State
 from gramway._trial import PROLOGUE_VARIABLE, Fault, Trial, described
 from rsl.tree import assignment, sequence
@@ -130,8 +133,12 @@ def identity(trial: Trial) -> None:
     older = SubmittedJob(ours.id, Path("1"))
     if not (listed := scheduler.look_up(ours)):
         raise Fault(f"The job is running, but a query for its id {ours.id} does not find it.")
+    _expect_no_false_find(scheduler)
     if listed.tag is None:
-        raise Skip("The adapter's poll gives no tags.")
+        raise Skip("The adapter's poll gives no tags. A script prints them as: ID tag=TAG STATE")
+    if not ours.is_tagged_in(listed.tag):
+        tag = tag_of(job.contact.second, 1)
+        raise Fault(f"The job's tag is {tag}, but a poll gives {listed.tag!r}. Is it cut short?")
     seen = scheduler.poll([ours, older])
     _expect("phase in a poll", seen[ours].phase, Phase.RUNNING)
     _expect("phase under another tag", seen[older].phase, Phase.GONE)
@@ -152,9 +159,11 @@ def killed(trial: Trial) -> None:
 
 def warning_signal(trial: Trial) -> None:
     """A program that catches a scheduler's warning signal can save its work and end"""
-    job = trial.submit("trap 'echo saved' USR2; kill -s USR2 0; sleep 1; exit 3")
+    job = trial.submit("trap 'echo saved' USR1; kill -s USR1 0; sleep 1; exit 3")
     _expect("exit code", trial.until_state(job, State.DONE).exit_code, 3)
     _expect("stdout", trial.output(job).split()[:1], ["saved"])
+    if trial.scheduler:  # a program that dies of the warning has not ended well
+        trial.until_state(trial.submit("kill -s USR1 0"), State.FAILED)
 
 
 def memory(trial: Trial) -> None:
@@ -249,6 +258,14 @@ def _scheduler_of(trial: Trial) -> Scheduler:
     if trial.scheduler is None:
         raise Skip("Fork has no scheduler.")
     return trial.scheduler
+
+
+def _expect_no_false_find(scheduler: Scheduler) -> None:
+    folder, request = Path("/1"), Attributes(parse_request("&(executable=/bin/true)"))
+    with suppress(Refused):  # the adapter may accept no job as plain as this
+        never_submitted = scheduler.job(describe(request, folder, 1), folder, tag_of(1, 1))
+        if found := scheduler.find(never_submitted):
+            raise Fault(f"For a tag that no job has, find gives the id {found}. It must give none.")
 
 
 def _expect(what: str, found: object, expected: object) -> None:

@@ -8,7 +8,7 @@
     unstarted           a program could not be started
     unwritten           output was lost
     signalled           the script itself got SIGTERM
-    warned              or another signal that schedulers send, which a program may outlive
+    warned SIGNAL       or another signal that schedulers send, which a program may outlive
     size STREAM BYTES   this and the next are for a disk that lags
     result NUMBER       that file to be staged out or fetched exists
 
@@ -24,6 +24,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
+from adapters import signals
 from adapters.base import OVER_CPU_TIME
 from gram.errors import Code, GramError
 from gram.resources import JobType
@@ -60,11 +61,19 @@ class ExitRecord:
         record = cls(space, parts)
         return record if record._text.startswith(f"{FORMAT}\n") else None
 
+    def got(self, name: str) -> bool:
+        """True if the script itself got the signal with this name, such as USR1."""
+        return self._has("signalled" if name == "TERM" else f"warned {name}")
+
+    def died_of(self, name: str) -> bool:
+        """True if the script got that signal, and so did a process that did not catch it."""
+        return self.got(name) and _SIGNALLED + signal.Signals[f"SIG{name}"] in self._codes
+
     @property
     def was_signalled(self) -> bool:
-        """True if the script was told to end, or a process died of a warning that it got too."""
+        """True if the script was told to end, or got another signal and a process has died."""
         has_died = any(code > _SIGNALLED for code in self._codes)
-        return self._has("signalled") or (self._has("warned") and has_died)
+        return self.got("TERM") or (has_died and any(map(self.got, signals.ALL.split())))
 
     @property
     def is_plain(self) -> bool:
@@ -131,8 +140,8 @@ class ExitRecord:
         return GramError(Code.COULD_NOT_RUN, message)
 
     def _hit_cpu_limit(self) -> bool:
-        limit, signals = self._resources.cpu_seconds, (signal.SIGXCPU, signal.SIGKILL)
-        was_killed = any(code - _SIGNALLED in signals for code in self._statuses.values())
+        limit, numbers = self._resources.cpu_seconds, (signal.SIGXCPU, signal.SIGKILL)
+        was_killed = any(code - _SIGNALLED in numbers for code in self._statuses.values())
         return bool(limit and was_killed and max(self._cpu_seconds(), default=0) >= 0.9 * limit)
 
     def _cpu_seconds(self) -> list[float]:

@@ -47,6 +47,18 @@ def code_for(error: Unsupported) -> Code:
     return ATTRIBUTES.get(error.attribute, Code.BAD_OTHER_ATTRIBUTE)
 
 
+def _kill_in(record: ExitRecord, adapter: Adapter, was_not_killed: bool) -> str | None:
+    """A scheduler sees a normal end if a job ends at its warning. Only the record shows more."""
+    if record.got(adapter._kill_notice) or (record.was_signalled and not was_not_killed):
+        return f"it was killed, by someone or at a limit; {adapter.title} does not say which"
+    if name := next(filter(record.died_of, adapter._warning_signals()), None):
+        return (
+            f"it was killed by SIG{name}, with which {adapter.title} warns of a limit; "
+            "raise that limit, or have the program catch the signal and save its work"
+        )
+    return None
+
+
 class OnScheduler:
     def __init__(self, shift: Shift) -> None:
         self._shift, self._space = shift, shift.space
@@ -204,9 +216,8 @@ class OnScheduler:
             raise GramError(Code.SYSTEM_CANCELLED, message)
         if not record:
             raise unknown_outcome(space)
-        if record.was_signalled and not was_not_killed:
-            message = f"it was killed, by someone or at a limit; {title} does not say which"
-            raise GramError(Code.SYSTEM_CANCELLED, message)
+        if reason := _kill_in(record, self._scheduler.adapter, was_not_killed):
+            raise GramError(Code.SYSTEM_CANCELLED, reason)
         self._shift.report(
             Report(
                 events=(Event.STARTED,) * (self._shift.job.state is State.PENDING)

@@ -12,10 +12,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from shlex import quote
 
+from adapters import signals
 from gram.resources import JobType
 from jobmanager import barrier, heartbeat, script_launch, script_process
 from jobmanager.exit_record import FORMAT
-from jobmanager.script_process import IGNORE_SIGNALS, RECORD_SIGNALS
+from jobmanager.script_process import IGNORE_SIGNALS
 from jobmanager.workspace import Workspace
 
 _RELAYING = "relaying.pipe"
@@ -209,7 +210,7 @@ def _run(space: Workspace, spread: Spread) -> str:
         processes = " |\n".join(f"gramway_process {rank}" for rank in ranks)
     return function + _RUN.format(
         start_relays=_relays(space, pipes),
-        record_signals=RECORD_SIGNALS,
+        record_signals=script_process.recording(signals.ALL),
         ignore_signals=IGNORE_SIGNALS,
         processes=processes,
         conclude=_conclude(space),

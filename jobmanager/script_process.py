@@ -21,10 +21,6 @@ _SHELL_OWNED = re.compile(
 
 #: A signal that is meant for the program must not cost us its exit status.
 IGNORE_SIGNALS = f"trap '' {signals.ALL}"
-#: A shell runs these traps once the command that it waits for has ended.
-RECORD_SIGNALS = f"""\
-trap 'echo signalled >>"$gramway_record"' TERM
-trap 'echo warned >>"$gramway_record"' {signals.WARNINGS}"""
 
 _FUNCTION = """\
 gramway_process() {{
@@ -45,10 +41,18 @@ gramway_process() {{
 """
 
 
+def recording(names: str) -> str:
+    """Return traps that record these signals. They run once the awaited command has ended."""
+    lines = {name: "signalled" if name == "TERM" else f"warned {name}" for name in names.split()}
+    return "\n".join(
+        f"""trap 'echo {line} >>"$gramway_record"' {name}""" for name, line in lines.items()
+    )
+
+
 def function(
     space: Workspace, outputs: str, limits_memory: bool, *, is_launched: bool = False
 ) -> str:
-    """Its argument is the rank. A launcher signals its processes itself, which is no kill."""
+    """Its argument is the rank. If a launcher ends its own processes, that is no kill."""
     description = space.description
     has_stdin = is_launched and description.resources.job_type is JobType.MPI  # from its launcher
     is_fed = description.is_interactive and not has_stdin
@@ -66,7 +70,7 @@ def function(
     if limits_memory and (megabytes := description.resources.max_megabytes):
         settings.append(f"ulimit -v {megabytes << 10}")
     return _FUNCTION.format(
-        record_signals="" if is_launched else RECORD_SIGNALS,
+        record_signals=recording(signals.WARNINGS if is_launched else signals.ALL),
         signals=signals.ALL,
         before="".join(f"    {line}\n" for line in barrier.before_program(space)),
         after=barrier.after_program(space),

@@ -35,6 +35,14 @@ Attribute: directory
 Default: $(HOME)/runs
 """
 PYTHON_HEAD = "import time\nfrom gramway import *\nclass Ours(Adapter):\n"
+ONE_CLAUSE = """\
+import sys
+from pathlib import Path
+from gatekeeper.config import settings_file
+from gramway import _contract, _trial
+with _trial.trial_of(settings_file.load(Path.cwd()), "it", "", 30) as trial:
+    print(_contract._judge(getattr(_contract, sys.argv[1]), trial))
+"""
 
 
 def settings(text):
@@ -280,6 +288,19 @@ def test_adapter_check_tells_an_author_what_is_wrong(tmp_path):
     said = check("submit) #", "submit) echo no such class >&2; exit 3 #")
     assert "FAIL  A job runs" in said
     assert "refused it: no such class" in said
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("honours)", "find) echo 4711 ;;\nhonours)", "find gives the id 4711"),
+        ("RSTART, RLENGTH", "RSTART, 10", "Is it cut short"),
+    ],
+)
+def test_the_check_of_tags_names_a_wrong_find_and_a_cut_tag(tmp_path, old, new, words):
+    executable(tmp_path / "ours.sh", Path(BACKGROUND).read_text().replace(old, new))
+    settings(section("it", adapter="ours.sh", lag_seconds=1, poll_seconds=0.2))
+    assert words in run(BIN / "python", "-c", ONE_CLAUSE, "identity", check=True).stdout
 
 
 def test_the_loadleveler_example_on_replies_in_its_documented_forms(new_site, tmp_path):

@@ -37,7 +37,6 @@ def test_the_two_slurms_are_an_old_and_a_current_one(lab):
 def test_after_slurm_has_lost_its_state_an_old_job_touches_no_new_one(lab):
     cluster = lab.start("slurm", DEBIAN13="1")
     with lab.site("slurm", command_environment=cluster.environment) as site:
-        until(site.job("true"), State.DONE)  # the first id is not given out again
         cancelled, lost = (site.job("true", soon(days=1)) for _ in range(2))
         ids = {until_reason(job, "BeginTime").scheduler_id for job in (cancelled, lost)}
         site.stop()
@@ -145,6 +144,23 @@ def test_a_warning_that_slurm_sends_to_the_script_alone_reaches_the_program(lab,
         site.cluster.run("scancel", "--batch", f"--signal={name}", job_id)
         assert until(job, State.DONE).exit_code == 3
         assert output_of(job) == "up\n" * count + "saved\n" * count
+
+
+@pytest.mark.parametrize(("option", "count"), [("USR1", 1), ("B:10", 2), ("SIGTERM", 2)])
+def test_a_program_that_dies_of_slurm_s_warning_has_failed(lab, option, count):
+    name = "TERM" if "TERM" in option else "USR1"
+    with lab.site("slurm", directives=[f"--signal={option}@60"]) as site:
+        job = site.job("echo up; exec sleep 99", f"(count={count})")
+        eventually(lambda: output_of(job) == "up\n" * count)
+        job_id = until(job, State.ACTIVE).scheduler_id
+        site.cluster.run("scancel", "--batch", f"--signal={name}", job_id)
+        assert f"killed by SIG{name}" in until(job, State.FAILED).reason
+
+
+def test_slurm_warns_a_job_of_one_process_also_if_the_directive_has_no_b(lab):
+    with lab.site("slurm", directives=["--signal=USR1@119"]) as site:
+        job = site.job("trap 'kill $!; exit 3' USR1; sleep 200 & wait", "(max_wall_time=2)")
+        assert until(job, State.DONE).exit_code == 3
 
 
 @pytest.mark.parametrize(
@@ -279,6 +295,22 @@ def test_a_site_s_request_for_a_measured_value_refuses_no_grid_engine_job(lab):
         jobs = [site.job("true", more) for more in ("", "(count=2)")]
         assert [until(job, State.DONE).exit_code for job in jobs] == [0, 0]
         assert refusal(site.job, "true", "(dry_run=yes)")[0] == Code.DRY_RUN
+
+
+def test_with_notify_a_deleted_grid_engine_job_has_failed_and_none_is_suspended(lab):
+    with lab.site("gridengine", directives=["-notify"]) as site:
+        job = site.job("trap 'echo saved; kill $!; exit 0' USR2; sleep 99 & echo up; wait")
+        eventually(lambda: output_of(job) == "up\n")
+        job_id = until(job, State.ACTIVE).scheduler_id
+        assert "would first send SIGUSR1" in refusal(job.signal, Signal.SUSPEND)[1]
+        site.cluster.run("qdel", job_id)
+        assert "it was killed" in until(job, State.FAILED).reason
+        assert output_of(job) == "up\nsaved\n"
+
+
+def test_a_program_that_dies_at_a_soft_limit_of_grid_engine_has_failed(lab):
+    with lab.site("gridengine", directives=["-l s_rt=2"]) as site:
+        assert "killed by SIGUSR1" in until(site.job("exec sleep 99"), State.FAILED).reason
 
 
 def test_a_grid_engine_job_may_be_named_all_and_has_its_true_peak_memory(gridengine):
