@@ -223,7 +223,7 @@ class Adapter:
     def _look_up_by_id(self, ids: Collection[str]) -> Mapping[str, Sighting] | None:
         """Ask about these jobs by id, since a list of all jobs can be stale or cut short.
 
-        An adapter whose poll asks by id gives None.
+        The ids fit on one command line. An adapter whose poll asks by id gives None.
         """
         return None
 

@@ -178,10 +178,7 @@ class Condor(Adapter):
         return self._sightings(ids, "-constraint", "GramwayTag =!= undefined")
 
     def _look_up_by_id(self, ids: Collection[str]) -> Mapping[str, Sighting]:
-        seen: dict[str, Sighting] = {}
-        for some in batches(list(ids)):
-            seen |= self._sightings(some, *some)
-        return seen
+        return self._sightings(ids, *ids)
 
     def _sightings(self, ids: Collection[str], *selection: str) -> dict[str, Sighting]:
         ads = self._ads("condor_q", *selection, wanted=_POLLED)

@@ -1,4 +1,4 @@
-"""IBM Spectrum LSF, 10.1 and later. The states are those of bjobs(1)."""
+"""IBM Spectrum LSF. The states are those of bjobs(1)."""
 
 import math
 import re
@@ -11,7 +11,7 @@ from adapters import base
 from adapters.base import Adapter, BatchJob, Phase, Sighting, rubbish
 from adapters.commands import Command, Reply, Unwanted
 from adapters.errors import Unavailable, Unsupported
-from adapters.units import batches, flags, megabytes_in, minutes, seconds_in
+from adapters.units import flags, megabytes_in, minutes, seconds_in
 from gram.queues import Node, Queue
 from gram.usage import Usage
 
@@ -121,10 +121,7 @@ class Lsf(Adapter):
         return self._sightings(ids)
 
     def _look_up_by_id(self, ids: Collection[str]) -> Mapping[str, Sighting]:
-        seen: dict[str, Sighting] = {}
-        for some in batches(list(ids)):
-            seen |= self._sightings(some, *some)
-        return seen
+        return self._sightings(ids, *ids)
 
     def _sightings(self, ids: Collection[str], *filters: str) -> dict[str, Sighting]:
         return {

@@ -1,4 +1,4 @@
-"""PBS: OpenPBS and PBS Pro, and Torque, which has the same commands with other meanings.
+"""OpenPBS and PBS Pro.
 
 Status is read from the text of `qstat -f`. Its JSON can be broken by any job's variables.
 """
@@ -114,7 +114,7 @@ class OpenPbs(Adapter):
         """
         sites = [word for line in job.directives for word in _words_of(line)]
         words = "qsub", *sites, *self._options(job), "--", "/bin/sh", "-l", str(job.script)
-        return Command(words, environment=_time_zone(job))
+        return Command(words, environment=time_zone_for(job))
 
     def _directives_in_file(self, job: BatchJob) -> Sequence[str]:
         return ()
@@ -337,69 +337,6 @@ class OpenPbs(Adapter):
         self.run("qalter", "-p", str(priority), job_id)
 
 
-class Torque(OpenPbs):
-    title = "Torque"
-    busy = f"{OpenPbs.busy}|too busy|Please (retry|try again)"
-    _tells_kills_apart = False
-    _pbsdsh_options = ""
-    _gpus_field = "gpus"
-    _with_history = (
-        "-f"  # here -x means XML, and ended jobs are listed for as long as they are kept
-    )
-    _limits: ClassVar[Mapping[int, str]] = {
-        -11: base.OVER_WALL_TIME,
-        -12: base.OVER_CPU_TIME,
-        -10: base.OVER_MEMORY,
-    }
-
-    def submit_command(self, job: BatchJob) -> Command:
-        """Torque takes only a script."""
-        return Command(["qsub", *self._options(job)], job.script, _time_zone(job))
-
-    def _directives_in_file(self, job: BatchJob) -> Sequence[str]:
-        return job.directives
-
-    def _can_never_fit(self, job: BatchJob, complaint: str) -> bool:
-        """Torque puts a job off only at a limit on the number of jobs."""
-        return False
-
-    def _resources(self, job: BatchJob) -> dict[str, object]:
-        hosts = 1 if job.count == 1 else self._hosts(job)
-        megabytes = job.max_megabytes or job.min_megabytes
-        gpus = f":gpus={job.gpus}" if job.gpus else ""
-        nodes = (f"{number}:ppn={each}{gpus}" for number, each in shares(job.count, hosts or 1))
-        # pmem is a limit for each process, but one process may use the memory of all its slots.
-        memory, slots = ("pmem", 1) if job.processes == job.count else ("mem", job.count)
-        return {
-            **({"nodes": "+".join(nodes)} if hosts else {"procs": job.count}),
-            memory: megabytes and f"{megabytes * slots}mb",
-            "software": ":".join(f"{name}+{count}" for name, count in job.licenses.items()),
-            "advres": job.reservation,
-        }
-
-    def _reservation(self, job: BatchJob) -> dict[str, object]:
-        return {}
-
-    def _node(self, host: Mapping[str, str]) -> Node:
-        """Its jobs are listed by their slots, as in `0-3,6/71.head,7/72.head`."""
-        spans = re.findall(r"(?:^|, ?)(\d+)(?:-(\d+))?(?=[,/])", host.get("jobs", ""))
-        used = sum(int(last or first) - int(first) + 1 for first, last in spans)
-        memory = re.search(r"physmem=(\w+)", host.get("status", ""))
-        slots = int(host.get("np", 0))
-        return Node(slots, slots - used, megabytes_in(memory[1]) if memory else None)
-
-
-class Pbs(OpenPbs):
-    """Whichever of the two is installed."""
-
-    def _dialect(self) -> type[Adapter]:
-        with suppress(NotInstalled):  # a request can be shown all the same
-            reply = self.run("qstat", "--version", check=False)
-            if re.search("^version:", reply.stdout + reply.stderr, re.IGNORECASE | re.MULTILINE):
-                return Torque
-        return OpenPbs
-
-
 def _words_of(directive: str) -> list[str]:
     try:
         return shlex.split(directive.removeprefix("#PBS"), comments=True)
@@ -408,7 +345,8 @@ def _words_of(directive: str) -> list[str]:
         raise Refused(message) from None
 
 
-def _time_zone(job: BatchJob) -> dict[str, str]:
+def time_zone_for(job: BatchJob) -> dict[str, str]:
+    """Return the variable that makes qsub read the job's start time as UTC."""
     return {"TZ": "UTC0"} if job.start_time else {}
 
 

@@ -10,12 +10,13 @@ from adapters.base import Adapter
 from adapters.condor import Condor
 from adapters.gridengine import GridEngine
 from adapters.lsf import Lsf
-from adapters.pbs import OpenPbs, Pbs, Torque
+from adapters.pbs import OpenPbs
 from adapters.perl import Perl
 from adapters.remote_fork import RemoteFork
 from adapters.script import Script
 from adapters.service import FORK, Service
 from adapters.slurm import Slurm
+from adapters.torque import Pbs, Torque
 from gram.site_code import class_named, split_class
 from rsl.errors import did_you_mean, quoted
 

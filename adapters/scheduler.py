@@ -23,6 +23,7 @@ from adapters.commands import Command, Reply, Shell
 from adapters.errors import Refused, Unavailable
 from adapters.service import Service
 from adapters.tags import SubmittedJob
+from adapters.units import batches
 from gram.description import JobDescription
 from gram.queues import MAX_QUEUES, Queue, read_queue
 from gram.resources import JobType
@@ -134,7 +135,7 @@ class Scheduler:
         def ask() -> dict[SubmittedJob, Sighting]:
             ids = self._select(jobs)
             seen = dict(self.adapter.poll(ids))
-            if missing := [each for each in ids if each not in seen]:
+            for missing in batches([each for each in ids if each not in seen]):
                 seen |= self.adapter._look_up_by_id(missing) or {}
             return {job: _sighting_of(job, seen.get(job.id)) for job in jobs}
 

@@ -13,7 +13,7 @@ from adapters.commands import Command, Reply, Unwanted
 from adapters.errors import Unavailable, Unsupported
 from adapters.slurm_ids import by_cluster, cluster_option, clusters_in, join_id, split_id
 from adapters.tags import SubmittedJob, has_tag
-from adapters.units import batches, megabytes_in, minutes, seconds_in, whole_minutes_in
+from adapters.units import megabytes_in, minutes, seconds_in, whole_minutes_in
 from gram.queues import Node, Queue
 from gram.usage import Usage
 
@@ -121,10 +121,10 @@ class Slurm(Adapter):
         return [*given, "--requeue" if job.requeue else "--no-requeue"]
 
     def _directives_in_file(self, job: BatchJob) -> Sequence[str]:
-        """sbatch refuses two kinds of memory request, so the job's replaces the site's."""
         lines = [slurm_signals.sent_to_script(line) for line in job.directives]
         if not (job.max_megabytes or job.min_megabytes):
             return lines
+        # sbatch refuses two kinds of memory request, so the job's replaces the site's.
         return [_OTHER_MEMORY.sub("", line) for line in lines]
 
     def _warning_signals(self) -> Collection[str]:
@@ -162,11 +162,9 @@ class Slurm(Adapter):
     def _look_up_by_id(self, ids: Collection[str]) -> Mapping[str, Sighting]:
         seen: dict[str, Sighting] = {}
         for cluster, numbers in by_cluster(ids).items():
-            for some in batches(list(numbers)) if len(numbers) > 1 else ():
-                # Given one id that it does not know, squeue fails. Given two, it leaves them out.
-                seen |= _wanted(
-                    numbers, self._queue(cluster, f"--jobs={','.join([some[0], *some])}")
-                )
+            # Given one id that it does not know, squeue fails. Given two, it leaves them out.
+            if len(numbers) > 1:
+                seen |= _wanted(numbers, self._queue(cluster, f"--jobs={','.join(numbers)}"))
             if not (missing := [number for number, each in numbers.items() if each not in seen]):
                 continue
             # Only scontrol says in words that a job is unknown. If it knows the newest, then

@@ -12,6 +12,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 
 from gass.ftp_listing import facts_in, read_facts, read_long_line, read_time
+from gass.ftp_replies import absence_in, fault_in, is_forbidden, words_of
 from gass.http import Plain, Wire, whole_number
 from gass.storage import (
     MAX_FILES,
@@ -24,18 +25,11 @@ from gass.storage import (
     too_many_files,
 )
 from gram.locations import Url, child_of
-from rsl.errors import printable, quoted
+from rsl.errors import quoted
 
 _MAX_LINE_BYTES = 16 << 10
 _MAX_REPLY_LINES = 1000
 _MAX_PROGRESS_REPLIES = 100_000
-_LASTING = re.compile(
-    "no space|quota|too large|not enough|insufficient|writing to local", re.IGNORECASE
-)
-_ABSENT = re.compile("no such file|not found|not exist|not a directory", re.IGNORECASE)
-_FORBIDDEN = re.compile(
-    "^502|denied|forbidden|not (permitted|allowed|supported|implemented)", re.IGNORECASE
-)
 
 
 class Control(ftplib.FTP):
@@ -104,7 +98,7 @@ class Ftp(FileSystem):
         except ftplib.Error as error:
             if not isinstance(error, ftplib.error_perm):
                 self.close()  # a caller may go on, and later replies could be out of step
-            raise _fault(str(error), is_temporary=isinstance(error, ftplib.error_temp)) from None
+            raise fault_in(str(error), is_temporary=isinstance(error, ftplib.error_temp)) from None
 
     def _path(self, url: Url) -> str:
         """From the root, as in Globus. `/~/x` starts where the login does."""
@@ -174,7 +168,7 @@ class Ftp(FileSystem):
             try:
                 lines = control.sendcmd(f"MLST {self._path(url)}").split("\n")
             except ftplib.error_perm as error:
-                raise _absence(str(error)) from None
+                raise absence_in(str(error)) from None
         return next((line.strip() for line in lines[1:-1]), "")
 
     def _identity(self, folder: Url) -> str:
@@ -202,7 +196,7 @@ class Ftp(FileSystem):
                     control.cwd(path)
                     return Status(is_folder=True)
                 if str(error).startswith("550"):
-                    raise _absence(str(error)) from None
+                    raise absence_in(str(error)) from None
                 size = None
             modified = ""
             with suppress(ftplib.error_perm):
@@ -230,21 +224,16 @@ class Ftp(FileSystem):
                 raise TransferError(f"its listing has the unknown line {quoted(line)}") from None
             if item and item[0] not in (".", ".."):
                 found[self._name(item[0])] = item[1]
-        # For a folder that it may not read, vsftpd lists the folder's own line.
+        # For a folder that it may not read, vsftpd lists only that folder itself.
         is_own_line = not has_facts and [*found] == [folder.name] and found[folder.name]
         if is_own_line and not self._visible_status(child_of(folder, folder.name)):
             raise PermissionError(errno.EACCES, "the server does not let you list it")
         for name, status in found.items():
             if not status or (status.is_link and status.is_folder):
-                found[name] = listed_status(partial(self._followed, child_of(folder, name)))
+                found[name] = listed_status(partial(self._link_target, child_of(folder, name)))
             elif has_facts and self._may_be_link(status) and not status.is_stream:
                 found[name] = Status()  # the copy asks for its true size and mode
         return {name: status for name, status in found.items() if status and not status.is_stream}
-
-    def _followed(self, link: Url) -> Status | None:
-        """Return what a link leads to, or None for a link back to a folder that holds it."""
-        status = self.stat(link)
-        return None if status.is_folder and self._is_loop(link) else status
 
     def _name(self, listed: str) -> str:
         return os.fsdecode(listed.encode("latin-1"))
@@ -272,7 +261,7 @@ class Ftp(FileSystem):
                 with suppress(FileNotFoundError):
                     if self.stat(folder).is_folder:
                         return
-                raise _absence(str(error)) from None
+                raise absence_in(str(error)) from None
 
     def close(self) -> None:
         if self._control:
@@ -313,8 +302,8 @@ class Ftp(FileSystem):
             try:
                 control.rename(self._path(old), self._path(new))
             except ftplib.error_perm as error:
-                if _FORBIDDEN.search(reply := str(error)) and not _ABSENT.search(reply):
-                    raise PermissionError(errno.EACCES, _words(reply)) from None
+                if is_forbidden(reply := str(error)):
+                    raise PermissionError(errno.EACCES, words_of(reply)) from None
                 raise
 
     def _remove(self, url: Url) -> None:
@@ -322,7 +311,7 @@ class Ftp(FileSystem):
             try:
                 control.delete(self._path(url))
             except ftplib.error_perm as error:
-                raise _absence(str(error)) from None
+                raise absence_in(str(error)) from None
 
 
 class _DataFault(ConnectionError):
@@ -344,9 +333,9 @@ def _resuming_at(offset: int) -> Iterator[None]:
     try:
         yield
     except (ftplib.error_perm, ftplib.error_temp) as error:
-        fault = _fault(str(error), is_temporary=isinstance(error, ftplib.error_temp))
-        if offset and (_FORBIDDEN.search(str(error)) or isinstance(fault, TransferError)):
-            raise CannotResume(_words(str(error))) from None
+        fault = fault_in(str(error), is_temporary=isinstance(error, ftplib.error_temp))
+        if offset and (is_forbidden(str(error)) or isinstance(fault, TransferError)):
+            raise CannotResume(words_of(str(error))) from None
         raise
 
 
@@ -369,37 +358,3 @@ def _hear_out(control: Control) -> None:
 
 def as_sent(text: str) -> str:
     return os.fsencode(text).decode("latin-1")
-
-
-def _words(reply: str) -> str:
-    """Of GridFTP's many lines, the one with the cause."""
-    lines = [line.strip() for line in re.split("[\r\n]+", reply) if line.strip()] or [""]
-    causes = [line for line in lines if re.search("(?i)system error|-message:", line)]
-    cause = f"{reply[:3]} {causes[-1].rpartition(': ')[2]}" if causes else " ".join(lines)
-    return (
-        f"the server answered {printable(cause.encode('latin-1').decode(errors='replace')[:300])}"
-    )
-
-
-def _fault(reply: str, *, is_temporary: bool) -> OSError:
-    """GridFTP says 500 of nearly everything, and others say 451 of a full disk."""
-    if _ABSENT.search(reply):
-        return FileNotFoundError(errno.ENOENT, f"it is not there ({_words(reply)})")
-    if "Transfer aborted. Input/output error" in reply:  # ProFTPD's words for a short write
-        return TransferError(f"{_words(reply)}; its disk may be full")
-    has_broken = re.search(
-        "(?i)broken pipe|connection (reset|refused)|timed out|end of file", reply
-    )
-    if (is_temporary or has_broken) and not _LASTING.search(reply):
-        return ConnectionError(_words(reply))
-    return TransferError(_words(reply))
-
-
-def _absence(reply: str) -> OSError:
-    """550 is all that most servers say of a file that is not there."""
-    if "denied" in reply.lower():
-        return PermissionError(errno.EACCES, _words(reply))
-    if reply.startswith("550") and not _ABSENT.search(reply):
-        message = f"it is not there, or you may not read it ({_words(reply)})"
-        return FileNotFoundError(errno.ENOENT, message)
-    return _fault(reply, is_temporary=False)

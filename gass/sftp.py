@@ -112,18 +112,13 @@ class Sftp(FileSystem):
                         break
 
     def list(self, folder: Url) -> dict[str, Status]:
-        return {
-            name: status
+        found = {
+            name: listed_status(partial(self._link_target, child_of(folder, name)))
+            if stat.S_ISLNK(attributes.st_mode or 0)
+            else _status(attributes)
             for name, attributes in self._names(folder).items()
-            if (status := listed_status(partial(self._followed, folder, name, attributes)))
         }
-
-    def _followed(self, folder: Url, name: str, listed: paramiko.SFTPAttributes) -> Status | None:
-        """Return what a name leads to, or None for a link back to a folder that holds it."""
-        if not stat.S_ISLNK(listed.st_mode or 0):
-            return _status(listed)
-        status = self.stat(link := child_of(folder, name))
-        return None if status.is_folder and self._is_loop(link) else status
+        return {name: status for name, status in found.items() if status and not status.is_stream}
 
     def _identity(self, folder: Url) -> str:
         return str(self._real(folder))

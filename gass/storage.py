@@ -155,12 +155,18 @@ class FileSystem(Storage):
         """Return a text that is the same for all paths that lead to this folder, or else ""."""
         return ""
 
+    def _link_target(self, link: Url) -> Status | None:
+        """Return the status of what a link leads to, or None if the link makes a loop."""
+        status = self.stat(link)
+        return None if status.is_folder and self._is_loop(link) else status
+
     def _is_loop(self, link: Url) -> bool:
         """Return True if a link leads back to a folder on the way to it."""
         target, folder = self._identity(link), link
         while target and (parent := parent_of(folder)).path != folder.path:
+            folder = parent
             with suppress(FileNotFoundError, PermissionError, TransferError):
-                if self._identity(folder := parent) == target:
+                if self._identity(folder) == target:
                     return True
         return False
 

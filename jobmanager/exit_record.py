@@ -61,19 +61,19 @@ class ExitRecord:
         record = cls(space, parts)
         return record if record._text.startswith(f"{FORMAT}\n") else None
 
-    def got(self, name: str) -> bool:
+    def received(self, name: str) -> bool:
         """True if the script itself got the signal with this name, such as USR1."""
         return self._has("signalled" if name == "TERM" else f"warned {name}")
 
     def died_of(self, name: str) -> bool:
-        """True if the script got that signal, and so did a process that did not catch it."""
-        return self.got(name) and _SIGNALLED + signal.Signals[f"SIG{name}"] in self._codes
+        """True if the script got that signal, and a process was killed by it."""
+        return self.received(name) and _SIGNALLED + signal.Signals[f"SIG{name}"] in self._codes
 
     @property
     def was_signalled(self) -> bool:
         """True if the script was told to end, or got another signal and a process has died."""
         has_died = any(code > _SIGNALLED for code in self._codes)
-        return self.got("TERM") or (has_died and any(map(self.got, signals.ALL.split())))
+        return self.received("TERM") or (has_died and any(map(self.received, signals.ALL.split())))
 
     @property
     def is_plain(self) -> bool:

@@ -25,11 +25,11 @@ _STOP = "kill -ALRM $gramway_heartbeat 2>/dev/null\n"
 def start(space: Workspace) -> str:
     """Return the job script's code that rewrites a file twice in each `lag_seconds`."""
     seconds = max(1, int(space.host.service.lag_seconds / 2))
-    return _START.format(signals=signals.ALL, seconds=seconds) if _has_one(space) else ""
+    return _START.format(signals=signals.ALL, seconds=seconds) if _is_needed(space) else ""
 
 
 def stop(space: Workspace) -> str:
-    return _STOP if _has_one(space) else ""
+    return _STOP if _is_needed(space) else ""
 
 
 def is_recent(space: Workspace) -> bool:
@@ -43,5 +43,5 @@ def is_recent(space: Workspace) -> bool:
     return False
 
 
-def _has_one(space: Workspace) -> bool:
+def _is_needed(space: Workspace) -> bool:
     return space.assignment.job.is_batch and space.host.service.lag_seconds > 0

@@ -47,9 +47,13 @@ def code_for(error: Unsupported) -> Code:
     return ATTRIBUTES.get(error.attribute, Code.BAD_OTHER_ATTRIBUTE)
 
 
-def _kill_in(record: ExitRecord, adapter: Adapter, was_not_killed: bool) -> str | None:
-    """A scheduler sees a normal end if a job ends at its warning. Only the record shows more."""
-    if record.got(adapter._kill_notice) or (record.was_signalled and not was_not_killed):
+def _kill_reason(record: ExitRecord, adapter: Adapter, was_not_killed: bool) -> str | None:
+    """Return how the job was killed, if its record shows that.
+
+    To the scheduler, a job that ends at a warning signal has ended normally.
+    """
+    had_notice = adapter._kill_notice and record.received(adapter._kill_notice)
+    if had_notice or (record.was_signalled and not was_not_killed):
         return f"it was killed, by someone or at a limit; {adapter.title} does not say which"
     if name := next(filter(record.died_of, adapter._warning_signals()), None):
         return (
@@ -216,7 +220,7 @@ class OnScheduler:
             raise GramError(Code.SYSTEM_CANCELLED, message)
         if not record:
             raise unknown_outcome(space)
-        if reason := _kill_in(record, self._scheduler.adapter, was_not_killed):
+        if reason := _kill_reason(record, self._scheduler.adapter, was_not_killed):
             raise GramError(Code.SYSTEM_CANCELLED, reason)
         self._shift.report(
             Report(

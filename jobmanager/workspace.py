@@ -12,7 +12,8 @@ The job's folder (layout 1) belongs to its account, and is the only channel to t
     started              made by the script, so that it runs at most once
     attempts, submitted  how often it has been given to a scheduler, and the last answer
     TAG.sh, TAG/         the file that was submitted, and the place of its `started`
-    heartbeat, clock     rewritten by the script under a scheduler, and by a manager to date that
+    heartbeat            rewritten by the script while it runs under a scheduler
+    clock                rewritten by a manager, to learn the disk's time
     record, exit         the exit record, and the sign that all processes have ended
     stdout, stderr       streams that go to a URL, to several places, or are kept
     *.pipe               the pipes through which those get there

@@ -1,0 +1,77 @@
+"""Torque, which has the commands of PBS with other meanings, and how to tell the two apart."""
+
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import ClassVar
+
+from adapters import base
+from adapters.base import Adapter, BatchJob
+from adapters.commands import Command
+from adapters.errors import NotInstalled
+from adapters.pbs import OpenPbs, time_zone_for
+from adapters.units import megabytes_in, shares
+from gram.queues import Node
+
+
+class Torque(OpenPbs):
+    title = "Torque"
+    busy = f"{OpenPbs.busy}|too busy|Please (retry|try again)"
+    _tells_kills_apart = False
+    _pbsdsh_options = ""
+    _gpus_field = "gpus"
+    _with_history = (
+        "-f"  # here -x means XML, and ended jobs are listed for as long as they are kept
+    )
+    _limits: ClassVar[Mapping[int, str]] = {
+        -11: base.OVER_WALL_TIME,
+        -12: base.OVER_CPU_TIME,
+        -10: base.OVER_MEMORY,
+    }
+
+    def submit_command(self, job: BatchJob) -> Command:
+        """Torque takes only a script."""
+        return Command(["qsub", *self._options(job)], job.script, time_zone_for(job))
+
+    def _directives_in_file(self, job: BatchJob) -> Sequence[str]:
+        return job.directives
+
+    def _can_never_fit(self, job: BatchJob, complaint: str) -> bool:
+        """Torque puts a job off only at a limit on the number of jobs."""
+        return False
+
+    def _resources(self, job: BatchJob) -> dict[str, object]:
+        hosts = 1 if job.count == 1 else self._hosts(job)
+        megabytes = job.max_megabytes or job.min_megabytes
+        gpus = f":gpus={job.gpus}" if job.gpus else ""
+        nodes = (f"{number}:ppn={each}{gpus}" for number, each in shares(job.count, hosts or 1))
+        # pmem is a limit for each process, but one process may use the memory of all its slots.
+        memory, slots = ("pmem", 1) if job.processes == job.count else ("mem", job.count)
+        return {
+            **({"nodes": "+".join(nodes)} if hosts else {"procs": job.count}),
+            memory: megabytes and f"{megabytes * slots}mb",
+            "software": ":".join(f"{name}+{count}" for name, count in job.licenses.items()),
+            "advres": job.reservation,
+        }
+
+    def _reservation(self, job: BatchJob) -> dict[str, object]:
+        return {}
+
+    def _node(self, host: Mapping[str, str]) -> Node:
+        """Its jobs are listed by their slots, as in `0-3,6/71.head,7/72.head`."""
+        spans = re.findall(r"(?:^|, ?)(\d+)(?:-(\d+))?(?=[,/])", host.get("jobs", ""))
+        used = sum(int(last or first) - int(first) + 1 for first, last in spans)
+        memory = re.search(r"physmem=(\w+)", host.get("status", ""))
+        slots = int(host.get("np", 0))
+        return Node(slots, slots - used, megabytes_in(memory[1]) if memory else None)
+
+
+class Pbs(OpenPbs):
+    """Whichever of the two is installed."""
+
+    def _dialect(self) -> type[Adapter]:
+        with suppress(NotInstalled):  # a request can be shown all the same
+            reply = self.run("qstat", "--version", check=False)
+            if re.search("^version:", reply.stdout + reply.stderr, re.IGNORECASE | re.MULTILINE):
+                return Torque
+        return OpenPbs
