@@ -2,6 +2,7 @@
 
     exit record 1
     status RANK CODE    then the two lines of `times`
+    cpu limit SECONDS   the limit that the script inherited, if a process died of a signal
     launcher CODE       if there was one; `launched` comes from each process that it started
     unprepared          the site's prologue failed
     untidy              and its epilogue
@@ -140,7 +141,9 @@ class ExitRecord:
         return GramError(Code.COULD_NOT_RUN, message)
 
     def _hit_cpu_limit(self) -> bool:
-        limit, numbers = self._resources.cpu_seconds, (signal.SIGXCPU, signal.SIGKILL)
+        """The limit is the job's own, or one that its queue has set."""
+        limits = filter(None, [self._resources.cpu_seconds, *self._numbers("cpu limit")])
+        limit, numbers = min(limits, default=None), (signal.SIGXCPU, signal.SIGKILL)
         was_killed = any(code - _SIGNALLED in numbers for code in self._statuses.values())
         return bool(limit and was_killed and max(self._cpu_seconds(), default=0) >= 0.9 * limit)
 

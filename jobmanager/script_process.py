@@ -37,6 +37,7 @@ gramway_process() {{
   )
   gramway_status=$?
 {stop_feeding}{after}  {{ echo "status $1 $gramway_status"; times; }} >>"$gramway_record"
+  [ $gramway_status -le 128 ] || echo "cpu limit $(ulimit -S -t)" >>"$gramway_record"
 }}
 """
 

@@ -308,9 +308,17 @@ def test_with_notify_a_deleted_grid_engine_job_has_failed_and_none_is_suspended(
         assert output_of(job) == "up\nsaved\n"
 
 
-def test_a_program_that_dies_at_a_soft_limit_of_grid_engine_has_failed(lab):
-    with lab.site("gridengine", directives=["-l s_rt=2"]) as site:
-        assert "killed by SIGUSR1" in until(site.job("exec sleep 99"), State.FAILED).reason
+@pytest.mark.parametrize(
+    ("limit", "name", "words"),
+    [("s_rt", "USR1", "killed by SIGUSR1"), ("s_cpu", "XCPU", "limit of CPU time")],
+)
+def test_at_a_soft_limit_of_grid_engine_a_program_that_dies_has_failed(lab, limit, name, words):
+    with lab.site("gridengine", directives=[f"-l {limit}=2"]) as site:
+        dies, saves = (
+            site.job(f"{trap} while :; do :; done") for trap in ("", f"trap 'exit 3' {name};")
+        )
+        assert words in until(dies, State.FAILED).reason
+        assert until(saves, State.DONE).exit_code == 3
 
 
 def test_a_grid_engine_job_may_be_named_all_and_has_its_true_peak_memory(gridengine):
