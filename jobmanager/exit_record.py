@@ -18,6 +18,7 @@ scheduler started by itself has its own pair, with `.RANK` after the names.
 """
 
 import logging
+import math
 import os
 import re
 import signal
@@ -38,6 +39,9 @@ FORMAT = "exit record 1"
 
 _MAX_BYTES = 64 << 20  # the job can write anything here
 _SIGNALLED = 128
+# The share of its CPU limit that a process must have used, for each status to mean that limit.
+# On a busy host, `times` shows less than the kernel has counted. SIGKILL has other causes too.
+_LEAST_USE = {_SIGNALLED + signal.SIGXCPU: 0.5, _SIGNALLED + signal.SIGKILL: 0.9}
 
 
 class ExitRecord:
@@ -143,9 +147,10 @@ class ExitRecord:
     def _hit_cpu_limit(self) -> bool:
         """The limit is the job's own, or one that its queue has set."""
         limits = filter(None, [self._resources.cpu_seconds, *self._numbers("cpu limit")])
-        limit, numbers = min(limits, default=None), (signal.SIGXCPU, signal.SIGKILL)
-        was_killed = any(code - _SIGNALLED in numbers for code in self._statuses.values())
-        return bool(limit and was_killed and max(self._cpu_seconds(), default=0) >= 0.9 * limit)
+        if not (limit := min(limits, default=None)):
+            return False
+        used = max(self._cpu_seconds(), default=0) / limit
+        return any(used >= _LEAST_USE.get(code, math.inf) for code in self._statuses.values())
 
     def _cpu_seconds(self) -> list[float]:
         """For each line that `times` has printed."""

@@ -71,7 +71,7 @@ def test_slurm_is_asked_for_all_missing_jobs_in_one_call():
     replay = Replay("slurm", SQUEUE, f"{SQUEUE}2|PENDING|0:0|Priority|a|b|c|\n", UNKNOWN_TO_SLURM)
     phases = [each.phase for each in replay.poll("1", "2", "3").values()]
     assert phases == [Phase.GONE, Phase.PENDING, Phase.GONE]
-    assert "--jobs=1,1,2,3" in replay.commands[1].words
+    assert "--jobs=1,2,3" in replay.commands[1].words
 
 
 def test_only_slurm_s_word_that_a_job_is_unknown_counts():

@@ -82,3 +82,17 @@ def test_a_program_that_dies_of_a_signal_by_itself_keeps_its_code(new_site, pupp
     puppet.on("poll", "")
     status = wait_for_end(job)
     assert (status.state, status.exit_code) == (State.DONE, 143)
+
+
+@pytest.mark.parametrize(
+    ("code", "seconds", "state"),
+    [(152, 17, State.FAILED), (152, 0, State.DONE), (137, 17, State.DONE), (137, 19, State.FAILED)],
+)
+def test_a_death_near_the_queue_s_cpu_limit_is_a_failure(new_site, puppet, code, seconds, state):
+    job, script = started(new_site, puppet, f"exit {code}")
+    script.wait()
+    record = next(Path(script.args[1]).parent.glob("record"))
+    with record.open("a") as file:
+        file.write(f"cpu limit 20\n0m{seconds}.00s 0m0.00s\n")
+    puppet.on("poll", "")
+    assert wait_for_end(job).state is state
