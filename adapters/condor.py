@@ -35,7 +35,10 @@ _PHASES = {
 }
 _HOLDS_BY_PEOPLE = (1, 15)
 # Of a cluster's jobs, that which is first here speaks for all.
-_PRECEDENCE = [Phase.STUCK, Phase.RUNNING, Phase.SUSPENDED, Phase.UNCHANGED, Phase.PENDING]
+_PRECEDENCE = [
+    *(Phase.STUCK, Phase.RUNNING, Phase.SUSPENDED, Phase.UNCHANGED, Phase.PENDING),
+    *(Phase.FAILED, Phase.GONE, Phase.ENDED),
+]
 _NOTIFICATIONS = {
     frozenset[str](): "Never",
     frozenset({"abort"}): "Error",
@@ -54,7 +57,7 @@ _ENDED = (
 )
 _POLLED = (
     "ClusterId,ProcId,GramwayTag,JobStatus,HoldReasonCode,HoldReason,LastRejMatchReason,"
-    "PeriodicRelease"
+    "PeriodicRelease,TotalSubmitProcs,ExitBySignal,ExitSignal"
 )
 
 
@@ -191,11 +194,8 @@ class Condor(Adapter):
             clusters[str(ad["ClusterId"])].append(
                 replace(seen, phase=Phase.PENDING) if is_released else seen
             )
-        order = [*_PRECEDENCE, Phase.ENDED].index
-        return {
-            each: min(all_seen, key=lambda seen: order(seen.phase))
-            for each, all_seen in clusters.items()
-        }
+        totals = {str(ad["ClusterId"]): ad.get("TotalSubmitProcs", 1) for ad in ads}
+        return {each: _of_cluster(all_seen, totals[each]) for each, all_seen in clusters.items()}
 
     def _to_be_released(self, held: list[dict[str, Any]]) -> set[str]:
         """Return the ids of the held jobs that a rule of the site's will release within a day."""
@@ -227,6 +227,8 @@ class Condor(Adapter):
         if seen.phase is Phase.STUCK:
             is_wanted = ad.get("HoldReasonCode") in _HOLDS_BY_PEOPLE
             return Sighting(Phase.PENDING if is_wanted else Phase.STUCK, ad.get("HoldReason", ""))
+        if seen.phase is Phase.ENDED and (reason := _failure(ad)):
+            return Sighting(Phase.FAILED, reason)
         is_idle = seen.phase is Phase.PENDING
         return Sighting(seen.phase, ad.get("LastRejMatchReason", "").strip() if is_idle else "")
 
@@ -305,6 +307,13 @@ class Condor(Adapter):
 
 def _process_id(ad: Mapping[str, Any]) -> str:
     return f"{ad.get('ClusterId')}.{ad.get('ProcId')}"
+
+
+def _of_cluster(listed: list[Sighting], total: int) -> Sighting:
+    """Return the sighting of a whole job, given those of its processes that are still listed."""
+    # A process that has left the list may have been removed, which only the history tells.
+    unlisted = [Sighting(Phase.GONE, tag=listed[0].tag)] if len(listed) < total else []
+    return min(listed + unlisted, key=lambda seen: _PRECEDENCE.index(seen.phase))
 
 
 def _failure(ad: Mapping[str, Any]) -> str | None:

@@ -1,5 +1,6 @@
 """Real schedulers that lose their state, hide a job, or are set up in unusual ways."""
 
+import json
 import re
 import shlex
 from pathlib import Path
@@ -191,17 +192,48 @@ def test_a_parallel_condor_job_is_not_suspended_and_ends_at_its_time_limit(condo
     assert until(job, State.FAILED).reason.endswith(OVER_WALL_TIME)
 
 
-@pytest.mark.parametrize("removed", ["0", "1"])
-def test_the_removal_of_any_process_fails_a_condor_job(condor, removed):
+def remove_one_of_two_processes(site, number):
+    """Return the job. Each of its processes exits with 0, the other one after the removal."""
     script = "trap 'exit 0' TERM; : >$GRAMWAY_JOB_ID.$GRAMWAY_RANK"
     script += "; until [ -e $GRAMWAY_JOB_ID ]; do sleep 0.1; done"
-    job = condor.job(script, "(count=2)")
-    eventually(lambda: len(list(condor.work.glob(f"{job.contact.second}.*"))) == 2, 60)
-    process = f"{until(job, State.ACTIVE).scheduler_id}.{removed}"
-    condor.cluster.run("condor_rm", process)
-    eventually(lambda: not condor.cluster.run("condor_q", process, "-af", "ProcId"))
-    (condor.work / str(job.contact.second)).touch()
+    job = site.job(script, "(count=2)")
+    eventually(lambda: len(list(site.work.glob(f"{job.contact.second}.*"))) == 2, 60)
+    process = f"{until(job, State.ACTIVE).scheduler_id}.{number}"
+    site.cluster.run("condor_rm", process)
+    eventually(lambda: not site.cluster.run("condor_q", process, "-af", "ProcId"))
+    (site.work / str(job.contact.second)).touch()
+    return job
+
+
+@pytest.mark.parametrize("number", [0, 1])
+def test_the_removal_of_any_process_fails_a_condor_job(condor, number):
+    job = remove_one_of_two_processes(condor, number)
     assert "it was removed" in until(job, State.FAILED).reason
+
+
+def test_a_completed_condor_process_that_is_still_listed_does_not_hide_a_removal(lab):
+    """Each is listed for a moment. With this directive, a poll is sure to see it."""
+    with lab.site("condor", directives=["leave_in_queue = JobStatus == 4"]) as site:
+        whole = until(site.job("exit 3", "(count=2)"), State.DONE)
+        assert whole.exit_code == 3
+        cut = until(remove_one_of_two_processes(site, 0), State.FAILED)
+        assert "it was removed" in cut.reason
+        site.cluster.run("condor_rm", whole.scheduler_id, cut.scheduler_id)
+
+
+@pytest.mark.parametrize(
+    ("listed", "phase"),
+    [
+        ([{}, {}], "ended"),
+        ([{}], "gone"),  # only the history can tell how the other one ended
+        ([{}, {"ExitBySignal": True, "ExitSignal": 9}], "failed"),
+        ([{}, {"JobStatus": 2}], "running"),
+    ],
+)
+def test_a_condor_job_has_ended_normally_only_if_each_of_its_processes_has(listed, phase):
+    common = {"ClusterId": 1, "TotalSubmitProcs": 2, "JobStatus": 4}
+    ads = [common | {"ProcId": number} | ad for number, ad in enumerate(listed)]
+    assert Replay("condor", json.dumps(ads)).poll("1")["1"].phase == phase
 
 
 @pytest.mark.parametrize(("code", "state"), [(3, State.DONE), (7, State.FAILED)])
