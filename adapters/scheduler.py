@@ -8,13 +8,13 @@ import re
 import signal
 import time
 import traceback
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from shlex import quote
-from typing import NoReturn, TypeVar
+from typing import TypeVar
 
 from adapters import registry
 from adapters.asking import PLACEHOLDER, batch_job, check_job
@@ -39,6 +39,7 @@ _ID = re.compile(r"\w[!-~]{0,1499}", re.ASCII)  # never an option, and never two
 _MOST_COMMANDS = 5  # a call may take as long as this many commands that each take their longest
 _LIBRARY = str(Path(traceback.__file__).parent)
 _OWN_CODE_SECONDS = 5.0  # beyond the time of its last command
+_ALARM_SECONDS = 1.0
 
 
 class _Hung(BaseException):
@@ -53,10 +54,12 @@ class Scheduler:
 
     @cached_property
     def adapter(self) -> Adapter:
-        with self._guard("load"):
-            adapter = self._furnished(registry.load(self._service))
-            dialect = adapter._dialect()
-            return adapter if dialect is type(adapter) else self._furnished(dialect())
+        return self._guarded("load", self._load)
+
+    def _load(self) -> Adapter:
+        adapter = self._furnished(registry.load(self._service))
+        dialect = adapter._dialect()
+        return adapter if dialect is type(adapter) else self._furnished(dialect())
 
     def _furnished(self, adapter: Adapter) -> Adapter:
         def run(command: Command) -> Reply:
@@ -203,17 +206,13 @@ class Scheduler:
             raise Unavailable(str(error)) from None
 
     def _call(self, verb: str, method: Callable[..., T], *arguments: object) -> T:
-        with self._guard(verb):
-            return method(*arguments)
+        self.adapter  # noqa: B018 - loading it during the call would clear the call's alarm
+        return self._guarded(verb, method, *arguments)
 
-    @contextmanager
-    def _guard(self, verb: str) -> Iterator[None]:
+    def _guarded(self, verb: str, method: Callable[..., T], *arguments: object) -> T:
         name = self._service.name
-        signal.signal(signal.SIGALRM, _raise_hung)
-        self._deadline = time.monotonic() + _MOST_COMMANDS * self._seconds + _OWN_CODE_SECONDS
-        self._set_alarm()
         try:
-            yield
+            return self._timed(method, *arguments)
         except (Refused, Unavailable) as error:
             if verb != "check":
                 log.warning("%s: %s for %s failed: %s", name, verb, self._user, error)
@@ -228,16 +227,30 @@ class Scheduler:
             )
             log.error("%s: %s %s at %s:%s", name, verb, what, frame.filename, frame.lineno)
             raise Unavailable(f"its adapter {what}; tell the site's admin") from None
+
+    def _timed(self, method: Callable[..., T], *arguments: object) -> T:
+        signal.signal(signal.SIGALRM, self._on_alarm)
+        self._deadline = time.monotonic() + _MOST_COMMANDS * self._seconds + _OWN_CODE_SECONDS
+        try:
+            self._set_alarm()
+            return method(*arguments)
         finally:
-            signal.setitimer(signal.ITIMER_REAL, 0)
             self._deadline = 0
+            signal.setitimer(signal.ITIMER_REAL, 0)
 
     def _set_alarm(self) -> None:
         if not self._deadline:  # nothing would catch it
             return
         if (left := self._deadline - time.monotonic()) <= 0:
             raise _Hung
-        signal.setitimer(signal.ITIMER_REAL, min(left, self._seconds + _OWN_CODE_SECONDS))
+        # An alarm can strike anywhere, so the check above gets a moment to end the call first.
+        # The alarm repeats, because Python ignores an exception that is raised in a finalizer.
+        seconds = min(left + _ALARM_SECONDS, self._seconds + _OWN_CODE_SECONDS)
+        signal.setitimer(signal.ITIMER_REAL, seconds, _ALARM_SECONDS)
+
+    def _on_alarm(self, *_: object) -> None:
+        if self._deadline:
+            raise _Hung
 
 
 def _describe_host(adapter: Adapter) -> Queue:
@@ -275,7 +288,3 @@ def _sound(seen: Sighting) -> Sighting:
     }
     usage = Usage.parse(str(Usage(**figures)))
     return Sighting(Phase(seen.phase), str(seen.reason or ""), usage)
-
-
-def _raise_hung(*_: object) -> NoReturn:
-    raise _Hung

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from adapters.errors import Unavailable
 from clients.watch import wait_for_end
 from clusters import ETC, section, until, until_reason
-from fakes import Puppet, executable
+from fakes import Puppet, Replay, executable
 from gatekeeper import safety
 from gatekeeper.config import settings_file
 from gatekeeper.errors import SiteError
@@ -248,6 +249,25 @@ def test_a_broken_class_delays_only_its_own_service(new_site, body, words):
     assert site.run(sh("echo fine")).out == "fine\n"
     until_reason(jobs[0], words)
     assert "ours.py" in site.log.read_text()
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "time.sleep(20)",
+        "type('Slow', (), {'__del__': lambda _: time.sleep(20)})(); time.sleep(20)",
+    ],
+    ids=["in its first call", "after a finalizer has swallowed the alarm"],
+)
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_a_poll_that_hangs_is_ended(tmp_path, monkeypatch, code):
+    monkeypatch.setattr("adapters.scheduler._OWN_CODE_SECONDS", 0.2)
+    (path := tmp_path / "ours.py").write_text(f"{PYTHON_HEAD}    def poll(self, ids): {code}")
+    replay = Replay(f"python:{path}", command_seconds=0.1)
+    if "__del__" in code:
+        assert replay.scheduler.adapter  # so that the poll is not its first call
+    with pytest.raises(Unavailable, match="its adapter hung"):
+        replay.poll("1")
 
 
 def test_a_script_that_gives_no_id_fails_the_job_and_the_log_has_its_stderr(new_site, tmp_path):
