@@ -23,12 +23,11 @@ from gram.queues import Node, Queue
 from gram.resources import JobType
 from gram.usage import Usage
 
-# By JobStatus, of which 3 is "being removed" and 6 "sending output".
+# For a process that has not ended, by its JobStatus. 3 is "being removed", and 6 "sending output".
 _PHASES = {
     "1": Phase.PENDING,
     "2": Phase.RUNNING,
     "3": Phase.UNCHANGED,
-    "4": Phase.ENDED,
     "5": Phase.STUCK,  # HTCondor turns every error into a hold
     "6": Phase.RUNNING,
     "7": Phase.SUSPENDED,
@@ -52,13 +51,12 @@ _IS_RUNNING = "(JobStatus == 2 || (JobStatus == 1 && CurrentHosts > 0))"
 _WAS_LATE = f'HoldReason =?= "{base.OVER_WALL_TIME}"'
 _PARALLEL_UNIVERSE = 11
 _LONGEST_HOLD_SECONDS = 86400  # that is waited for, if a rule of the site's would release it
-_ENDED = (
-    "TotalSubmitProcs,JobStatus,HoldReason,RemoveReason,ExitBySignal,ExitSignal,ResidentSetSize"
+_OUTCOME = (
+    "ProcId,TotalSubmitProcs,JobStatus,JobFinishedHookDone,HoldReason,RemoveReason,"
+    "ExitBySignal,ExitSignal"
 )
-_POLLED = (
-    "ClusterId,ProcId,GramwayTag,JobStatus,HoldReasonCode,HoldReason,LastRejMatchReason,"
-    "PeriodicRelease,TotalSubmitProcs,ExitBySignal,ExitSignal"
-)
+_ENDED = f"{_OUTCOME},ResidentSetSize"
+_POLLED = f"{_OUTCOME},ClusterId,GramwayTag,HoldReasonCode,LastRejMatchReason,PeriodicRelease"
 
 
 class Condor(Adapter):
@@ -195,7 +193,7 @@ class Condor(Adapter):
                 replace(seen, phase=Phase.PENDING) if is_released else seen
             )
         totals = {str(ad["ClusterId"]): ad.get("TotalSubmitProcs", 1) for ad in ads}
-        return {each: _of_cluster(all_seen, totals[each]) for each, all_seen in clusters.items()}
+        return {each: _job_sighting(listed, totals[each]) for each, listed in clusters.items()}
 
     def _to_be_released(self, held: list[dict[str, Any]]) -> set[str]:
         """Return the ids of the held jobs that a rule of the site's will release within a day."""
@@ -221,14 +219,15 @@ class Condor(Adapter):
         return released & set(map(_process_id, held))
 
     def _judged(self, ad: Mapping[str, Any]) -> Sighting:
+        if _has_ended(ad):
+            reason = _failure(ad)
+            return Sighting(Phase.FAILED, reason) if reason else Sighting(Phase.ENDED)
         if ad.get("HoldReason") == base.OVER_WALL_TIME and ad.get("JobStatus") != 3:
             return Sighting(Phase.STUCK, base.OVER_WALL_TIME)
         seen = self._sighting(_PHASES, str(ad.get("JobStatus")))
         if seen.phase is Phase.STUCK:
             is_wanted = ad.get("HoldReasonCode") in _HOLDS_BY_PEOPLE
             return Sighting(Phase.PENDING if is_wanted else Phase.STUCK, ad.get("HoldReason", ""))
-        if seen.phase is Phase.ENDED and (reason := _failure(ad)):
-            return Sighting(Phase.FAILED, reason)
         is_idle = seen.phase is Phase.PENDING
         return Sighting(seen.phase, ad.get("LastRejMatchReason", "").strip() if is_idle else "")
 
@@ -244,6 +243,9 @@ class Condor(Adapter):
             return None
         if (total := ads[0].get("TotalSubmitProcs", 1)) > 1:
             ads = self._ads("condor_history", *selection, "-limit", str(total), wanted=_ENDED)
+        if len(ads) < total:  # a process gets its record only when it leaves the queue
+            listed = filter(_has_ended, self._ads("condor_q", *selection, wanted=_ENDED))
+            ads = list({ad.get("ProcId"): ad for ad in [*listed, *ads]}.values())
         usage = Usage(peak_megabytes=max(ad.get("ResidentSetSize", 0) for ad in ads) / 1024)
         if reason := next(filter(None, map(_failure, ads)), None):
             return Sighting(Phase.FAILED, reason, usage)
@@ -309,10 +311,15 @@ def _process_id(ad: Mapping[str, Any]) -> str:
     return f"{ad.get('ClusterId')}.{ad.get('ProcId')}"
 
 
-def _of_cluster(listed: list[Sighting], total: int) -> Sighting:
+def _has_ended(ad: Mapping[str, Any]) -> bool:
+    """A removed process has status 3 at once. It gets JobFinishedHookDone when it is dead."""
+    return ad.get("JobStatus") == 4 or (ad.get("JobStatus") == 3 and "JobFinishedHookDone" in ad)
+
+
+def _job_sighting(listed: list[Sighting], total: int) -> Sighting:
     """Return the sighting of a whole job, given those of its processes that are still listed."""
     # A process that has left the list may have been removed, which only the history tells.
-    unlisted = [Sighting(Phase.GONE, tag=listed[0].tag)] if len(listed) < total else []
+    unlisted = [Sighting(Phase.GONE, tag=listed[0].tag)] * (total - len(listed))
     return min(listed + unlisted, key=lambda seen: _PRECEDENCE.index(seen.phase))
 
 

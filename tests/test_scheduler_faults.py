@@ -200,7 +200,8 @@ def remove_one_of_two_processes(site, number):
     eventually(lambda: len(list(site.work.glob(f"{job.contact.second}.*"))) == 2, 60)
     process = f"{until(job, State.ACTIVE).scheduler_id}.{number}"
     site.cluster.run("condor_rm", process)
-    eventually(lambda: not site.cluster.run("condor_q", process, "-af", "ProcId"))
+    # It is dead when it has left the queue or has no host.
+    eventually(lambda: "1" not in site.cluster.run("condor_q", process, "-af", "CurrentHosts"))
     (site.work / str(job.contact.second)).touch()
     return job
 
@@ -211,14 +212,23 @@ def test_the_removal_of_any_process_fails_a_condor_job(condor, number):
     assert "it was removed" in until(job, State.FAILED).reason
 
 
-def test_a_completed_condor_process_that_is_still_listed_does_not_hide_a_removal(lab):
-    """Each is listed for a moment. With this directive, a poll is sure to see it."""
-    with lab.site("condor", directives=["leave_in_queue = JobStatus == 4"]) as site:
-        whole = until(site.job("exit 3", "(count=2)"), State.DONE)
+@pytest.mark.parametrize("kept", ["true", "ProcId == 1"])
+def test_a_condor_job_has_its_true_outcome_whichever_processes_stay_listed(lab, kept):
+    """A process that has ended is listed for a moment, or for as long as this directive says."""
+    with lab.site("condor", directives=[f"leave_in_queue = {kept}"]) as site:
+        # This script is signalled, so only HTCondor can tell that it has ended normally.
+        whole = until(site.job("trap '' TERM; kill 0; exit 3", "(count=2)"), State.DONE)
         assert whole.exit_code == 3
         cut = until(remove_one_of_two_processes(site, 0), State.FAILED)
         assert "it was removed" in cut.reason
-        site.cluster.run("condor_rm", whole.scheduler_id, cut.scheduler_id)
+        cancelled = site.job("sleep 100", "(count=2)")
+        running = until(cancelled, State.ACTIVE)
+        cancelled.cancel()
+        assert until(cancelled, State.FAILED).failure_code == Code.USER_CANCELLED
+        ids = [status.scheduler_id for status in (whole, cut, running)]
+        for job_id in ids:
+            site.cluster.run("condor_qedit", job_id, "LeaveJobInQueue", "false")
+        eventually(lambda: not site.cluster.run("condor_q", *ids, "-af", "ProcId"), 60)
 
 
 @pytest.mark.parametrize(
@@ -227,13 +237,19 @@ def test_a_completed_condor_process_that_is_still_listed_does_not_hide_a_removal
         ([{}, {}], "ended"),
         ([{}], "gone"),  # only the history can tell how the other one ended
         ([{}, {"ExitBySignal": True, "ExitSignal": 9}], "failed"),
+        ([{"ExitBySignal": True, "ExitSignal": 9}], "failed"),
+        ([{}, {"JobStatus": 3}], "unchanged"),  # it is still being killed
+        ([{}, {"JobStatus": 3, "JobFinishedHookDone": 1798716307}], "failed"),
         ([{}, {"JobStatus": 2}], "running"),
     ],
 )
 def test_a_condor_job_has_ended_normally_only_if_each_of_its_processes_has(listed, phase):
     common = {"ClusterId": 1, "TotalSubmitProcs": 2, "JobStatus": 4}
     ads = [common | {"ProcId": number} | ad for number, ad in enumerate(listed)]
-    assert Replay("condor", json.dumps(ads)).poll("1")["1"].phase == phase
+    replay = Replay("condor", json.dumps(ads))
+    assert replay.poll("1")["1"].phase == phase
+    asked_for = replay.commands[0].words[-1].split(",")
+    assert {name for ad in ads for name in ad} <= set(asked_for)
 
 
 @pytest.mark.parametrize(("code", "state"), [(3, State.DONE), (7, State.FAILED)])
