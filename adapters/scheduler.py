@@ -39,7 +39,7 @@ _ID = re.compile(r"\w[!-~]{0,1499}", re.ASCII)  # never an option, and never two
 _MOST_COMMANDS = 5  # a call may take as long as this many commands that each take their longest
 _LIBRARY = str(Path(traceback.__file__).parent)
 _OWN_CODE_SECONDS = 5.0  # beyond the time of its last command
-_ALARM_SECONDS = 1.0
+_ALARM_INTERVAL_SECONDS = 1.0
 
 
 class _Hung(BaseException):
@@ -243,13 +243,14 @@ class Scheduler:
             return
         if (left := self._deadline - time.monotonic()) <= 0:
             raise _Hung
-        # An alarm can strike anywhere, so the check above gets a moment to end the call first.
+        # It rings a little after the deadline, so that a call which keeps running commands is
+        # ended above, between two commands.
+        seconds = min(left + _ALARM_INTERVAL_SECONDS, self._seconds + _OWN_CODE_SECONDS)
         # The alarm repeats, because Python ignores an exception that is raised in a finalizer.
-        seconds = min(left + _ALARM_SECONDS, self._seconds + _OWN_CODE_SECONDS)
-        signal.setitimer(signal.ITIMER_REAL, seconds, _ALARM_SECONDS)
+        signal.setitimer(signal.ITIMER_REAL, seconds, _ALARM_INTERVAL_SECONDS)
 
     def _on_alarm(self, *_: object) -> None:
-        if self._deadline:
+        if self._deadline:  # otherwise the call has just ended
             raise _Hung
 
 

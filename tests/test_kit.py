@@ -252,22 +252,23 @@ def test_a_broken_class_delays_only_its_own_service(new_site, body, words):
 
 
 @pytest.mark.parametrize(
-    "code",
+    ("code", "is_first_call"),
     [
-        "time.sleep(20)",
-        "type('Slow', (), {'__del__': lambda _: time.sleep(20)})(); time.sleep(20)",
+        ("time.sleep(20)", True),
+        ("type('Slow', (), {'__del__': lambda _: time.sleep(20)})(); time.sleep(20)", False),
     ],
     ids=["in its first call", "after a finalizer has swallowed the alarm"],
 )
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-def test_a_poll_that_hangs_is_ended(tmp_path, monkeypatch, code):
-    monkeypatch.setattr("adapters.scheduler._OWN_CODE_SECONDS", 0.2)
+def test_a_poll_that_hangs_is_ended(tmp_path, monkeypatch, caplog, code, is_first_call):
+    monkeypatch.setattr("adapters.scheduler._OWN_CODE_SECONDS", 2)
     (path := tmp_path / "ours.py").write_text(f"{PYTHON_HEAD}    def poll(self, ids): {code}")
     replay = Replay(f"python:{path}", command_seconds=0.1)
-    if "__del__" in code:
-        assert replay.scheduler.adapter  # so that the poll is not its first call
+    if not is_first_call:
+        assert replay.scheduler.adapter
     with pytest.raises(Unavailable, match="its adapter hung"):
         replay.poll("1")
+    assert "poll hung" in caplog.text
 
 
 def test_a_script_that_gives_no_id_fails_the_job_and_the_log_has_its_stderr(new_site, tmp_path):
