@@ -110,12 +110,13 @@ def test_a_kill_at_every_point_of_a_suspension_and_a_cancel(new_site, watch):
     def scenario(point):
         rsl = sh("echo $$ >pids; exec sleep 100")
         job = patiently(lambda: site.submit(rsl, submission_id=f"point-{point}"))
-        pid = pids.hear()
+        process = psutil.Process(int(pids.hear()))
         assert patiently(lambda: job.signal(2)).state is State.SUSPENDED
-        assert Path(f"/proc/{pid}/stat").read_text().split()[2] == "T"
+        # A process that has been sent SIGSTOP counts as running until it next gets a CPU.
+        eventually(lambda: process.status() == psutil.STATUS_STOPPED)
         assert patiently(lambda: job.signal(3)).state is State.ACTIVE
-        assert Path(f"/proc/{pid}/stat").read_text().split()[2] != "T"
-        assert (patiently(job.cancel).failure_code, is_gone(pid)) == (8, True)
+        assert process.status() != psutil.STATUS_STOPPED
+        assert (patiently(job.cancel).failure_code, is_gone(process.pid)) == (8, True)
         return job
 
     assert at_every_point(site, watch, [watch], scenario) >= 10
