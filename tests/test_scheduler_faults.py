@@ -20,6 +20,9 @@ from support import Pipe, eventually, output_of, refusal, run
 
 pytestmark = pytest.mark.timeout(240)
 
+# A scheduler may signal a shell's child before the shell, so the child's death must not end it.
+UP_AND_IDLE = "echo up; while :; do sleep 0.1; done"
+
 
 def wrapped_slurm(lab, name, code, **settings):
     """A site whose command of this name is a wrapper. In its code, $real is the real command."""
@@ -138,8 +141,7 @@ def test_a_slurm_job_runs_no_login_and_its_memory_replaces_the_site_s(lab):
 @pytest.mark.parametrize(("name", "count"), [("USR1", 1), ("INT", 1), ("TERM", 2)])
 def test_a_warning_that_slurm_sends_to_the_script_alone_reaches_the_program(lab, name, count):
     with lab.site("slurm", directives=[f"--signal=B:{name}@60"]) as site:
-        script = f"trap 'echo saved; kill $!; exit 3' {name}; sleep 99 & echo up; wait"
-        job = site.job(script, f"(count={count})")
+        job = site.job(f"trap 'echo saved; exit 3' {name}; {UP_AND_IDLE}", f"(count={count})")
         eventually(lambda: output_of(job) == "up\n" * count)
         job_id = until(job, State.ACTIVE).scheduler_id
         site.cluster.run("scancel", "--batch", f"--signal={name}", job_id)
@@ -159,8 +161,12 @@ def test_a_program_that_dies_of_slurm_s_warning_has_failed(lab, option, count):
 
 
 def test_slurm_warns_a_job_of_one_process_also_if_the_directive_has_no_b(lab):
-    with lab.site("slurm", directives=["--signal=USR1@119"]) as site:
-        job = site.job("trap 'kill $!; exit 3' USR1; sleep 200 & wait", "(max_wall_time=2)")
+    with lab.site("slurm", directives=["--signal=USR1@300"]) as site:
+        job = site.job(f"trap 'exit 3' USR1; {UP_AND_IDLE}", "(max_wall_time=60)")
+        # Slurm warns only once, so the warning must not be due before the program has started.
+        eventually(lambda: output_of(job) == "up\n")
+        job_id = until(job, State.ACTIVE).scheduler_id
+        site.cluster.run("scontrol", "update", f"JobId={job_id}", "TimeLimit=4")
         assert until(job, State.DONE).exit_code == 3
 
 
@@ -347,7 +353,7 @@ def test_a_site_s_request_for_a_measured_value_refuses_no_grid_engine_job(lab):
 
 def test_with_notify_a_deleted_grid_engine_job_has_failed_and_none_is_suspended(lab):
     with lab.site("gridengine", directives=["-notify"]) as site:
-        job = site.job("trap 'echo saved; kill $!; exit 0' USR2; sleep 99 & echo up; wait")
+        job = site.job(f"trap 'echo saved; exit 0' USR2; {UP_AND_IDLE}")
         eventually(lambda: output_of(job) == "up\n")
         job_id = until(job, State.ACTIVE).scheduler_id
         assert "would first send SIGUSR1" in refusal(job.signal, Signal.SUSPEND)[1]
