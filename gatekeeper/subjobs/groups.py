@@ -84,7 +84,7 @@ class _Group:
                 log.error("job %d: waiting to store its step: %s", self._id, error)
                 await pause(self._reactor, _RETRY_SECONDS)
                 self._is_stirred = True
-        self._is_busy = False
+        self._is_busy = is_over  # so that a late call of `stir` cannot end the group twice
         if is_over:
             cancel(self._timer)
             self.on_over()

@@ -1,0 +1,20 @@
+"""The gatekeeper's bookkeeping of multi-requests."""
+
+from unittest.mock import Mock
+
+from twisted.internet.task import Clock
+
+from gatekeeper.stored.job_rows import NoSuchJob
+from gatekeeper.subjobs.groups import Groups
+
+
+def test_a_group_that_is_over_does_nothing_when_it_is_woken_late():
+    clock, store = Clock(), Mock(**{"job.side_effect": NoSuchJob()})
+    groups = Groups(clock, store, Mock())
+    groups.observe(Mock(id=7, is_group=True))
+    group = groups._groups[7]
+    clock.advance(0)
+    assert (groups._groups, store.job.call_count) == ({}, 1)
+    group.stir()
+    clock.advance(0)
+    assert store.job.call_count == 1
