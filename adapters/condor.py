@@ -312,7 +312,8 @@ def _process_id(ad: Mapping[str, Any]) -> str:
 
 
 def _has_ended(ad: Mapping[str, Any]) -> bool:
-    """A removed process has status 3 at once. It gets JobFinishedHookDone when it is dead."""
+    """Return whether a listed process has completed, or has been removed and is dead."""
+    # A removed process has status 3 at once, and gets JobFinishedHookDone only when it is dead.
     return ad.get("JobStatus") == 4 or (ad.get("JobStatus") == 3 and "JobFinishedHookDone" in ad)
 
 

@@ -57,35 +57,34 @@ class _Group:
     def __init__(self, reactor: Reactor, store: Store, managers: Managers, job_id: int) -> None:
         self._reactor, self._store, self._managers, self._id = reactor, store, managers, job_id
         self.on_over: Callable[[], object] = lambda: None
-        self._is_stirred = self._is_busy = False
+        self._is_stirred = self._is_busy = self._is_over = False
         self._timer: Timer | None = None
         self._barrier: Barrier | None = None
         self._post: GroupPost | None = None
 
     def stir(self) -> None:
         self._is_stirred = True
-        if not self._is_busy:
+        if not self._is_busy and not self._is_over:
             self._is_busy = True
             spawn(self._tend())
 
     async def _tend(self) -> None:
-        is_over = False
         while self._is_stirred:
             await pause(self._reactor, 0)  # so that changes that came together count as one
             self._is_stirred = False
             try:
                 await self._step(job := self._store.job(self._id))
-                is_over = job.files is Files.GONE
+                self._is_over = job.files is Files.GONE
             except NoSuchJob:
-                is_over = True
+                self._is_over = True
             except IllegalEvent:  # an admin has abandoned the job since we read it
                 self._is_stirred = True
             except sqlite3.OperationalError as error:
                 log.error("job %d: waiting to store its step: %s", self._id, error)
                 await pause(self._reactor, _RETRY_SECONDS)
                 self._is_stirred = True
-        self._is_busy = is_over  # so that a late call of `stir` cannot end the group twice
-        if is_over:
+        self._is_busy = False
+        if self._is_over:
             cancel(self._timer)
             self.on_over()
 
