@@ -7,7 +7,6 @@ sees it hang up at the moment that the script ends.
 
 import os
 import subprocess
-import time
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -28,7 +27,6 @@ HONOURED = ("queue", "project", "priority", "min_memory")  # it has one queue, a
 @dataclass(frozen=True)
 class Submission:
     job_id: int
-    wall_seconds: float | None
     folder: Path
     script: Path
     script_log: Path
@@ -38,7 +36,6 @@ class Submission:
 @dataclass(frozen=True)
 class Running:
     ended: int  # a descriptor that turns readable when the script ends; the caller closes it
-    deadline: float | None  # when the manager must end the job
     is_suspended: bool
 
 
@@ -86,10 +83,7 @@ class Fork:
         """None once the script has ended. Only its exit record can say how it went."""
         if (ended := _open_if_alive(job)) is None:
             return None
-        if _suspension(job).exists():
-            return Running(ended, None, is_suspended=True)
-        limit = job.wall_seconds
-        return Running(ended, limit and job.script.stat().st_mtime + limit, is_suspended=False)
+        return Running(ended, is_suspended=_suspension(job).exists())
 
     def cancel(self, job: Submission, scheduler_id: str, grace_seconds: float) -> None:
         """Returns once nothing of the job is running. It may have ended already."""
@@ -101,15 +95,11 @@ class Fork:
             processes.kill(script)
 
     def suspend(self, job: Submission) -> None:
-        if not _suspension(job).exists():
-            _suspension(job).touch()
+        _suspension(job).touch()
         processes.freeze(partial(processes.of_job, job.job_id))
 
     def resume(self, job: Submission) -> None:
         processes.thaw(partial(processes.of_job, job.job_id))
-        # Wall time runs from the script's own time, and stands still during a suspension.
-        start = job.script.stat().st_mtime + time.time() - _suspension(job).stat().st_mtime
-        os.utime(job.script, (start, start))
         _suspension(job).unlink()
 
 

@@ -192,6 +192,7 @@ class SshShell:
                 [sys.executable, "-P", "-m", "adapters.ssh_keeper", settings],
                 stdin=listener.fileno(),
                 stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
                 cwd="/",
                 start_new_session=True,
             )

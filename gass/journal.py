@@ -7,10 +7,10 @@ import json
 import threading
 from contextlib import suppress
 from dataclasses import astuple
-from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from gass.boot import boot_id
 from gram.locations import Url
 
 
@@ -30,7 +30,7 @@ class Journal:
                     boot, place, step = json.loads(line)
                     url, step = Url(*place), step and Step(*step)
                     # What we wrote before the host went down may never have reached its disk.
-                    is_sound = not step or url.host or boot == _boot()
+                    is_sound = not step or url.host or boot == boot_id()
                     self._steps[url] = step if is_sound else Step("", "", False)
 
     def __bool__(self) -> bool:
@@ -55,17 +55,10 @@ class Journal:
             return
         self._steps[destination] = step
         if self._path:
-            line = json.dumps([_boot(), astuple(destination), step])
+            line = json.dumps([boot_id(), astuple(destination), step])
             try:
                 with self._lock, self._path.open("a") as file:
                     file.write(f"\n{line}")
             except OSError:  # a full disk must not keep results from their owner
                 with suppress(OSError):
                     self._path.unlink()  # nor may an older line pass for the latest
-
-
-@cache
-def _boot() -> str:
-    with suppress(OSError):
-        return Path("/proc/sys/kernel/random/boot_id").read_text()[:8]
-    return ""

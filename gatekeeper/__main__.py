@@ -14,6 +14,7 @@ import logging
 import os
 import socket
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -23,12 +24,13 @@ from twisted.internet.error import ReactorNotRunning
 from twisted.logger import STDLibLogObserver, globalLogBeginner
 
 from adapters import descriptors
-from gatekeeper import assembly, settings
+from gatekeeper import assembly
 from gatekeeper.config import served
 from gatekeeper.errors import SiteError
 from gatekeeper.launcher_link import LauncherLink
 from gatekeeper.logs import log_to_stderr
 from gatekeeper.reactor import Reactor
+from gatekeeper.stored import store_file
 from gatekeeper.stored.store import Store
 from gsi.errors import GsiError
 
@@ -36,6 +38,7 @@ _YOUNG_OBJECTS = 10_000
 
 
 def main(reactor: Reactor, folder: Path) -> int:
+    reactor.seconds = time.monotonic  # so that no timer is moved when the system clock is set
     log_to_stderr()
     logging.getLogger("twisted").setLevel(logging.WARNING)
     observer: Any = STDLibLogObserver()
@@ -52,8 +55,7 @@ def main(reactor: Reactor, folder: Path) -> int:
     try:
         site = served.load(folder)
         log_to_stderr(site.log_format)
-        _await_predecessor(site)
-        store = Store(reactor, site.state_folder)
+        store = _open_store(reactor, site.state_folder)
         assembly.start(reactor, site, store, launcher)
     except (SiteError, GsiError, OSError) as error:
         if site and site.log_format == "json":
@@ -68,9 +70,20 @@ def main(reactor: Reactor, folder: Path) -> int:
     return 0
 
 
-def _await_predecessor(site: settings.Settings) -> None:
+def _open_store(reactor: Reactor, folder: Path) -> Store:
+    """The lock file is made after the first store, so it also shows that there must be one."""
+    if store_file.has_been_served(folder):
+        _await_predecessor(folder)
+        store_file.check_present(folder)
+        return Store(reactor, folder)
+    store = Store(reactor, folder)
+    _await_predecessor(folder)
+    return store
+
+
+def _await_predecessor(folder: Path) -> None:
     """A gatekeeper whose launcher was killed needs a moment to leave. Ours is held for life."""
-    lock = os.open(site.state_folder / "gatekeeper.lock", os.O_RDWR | os.O_CREAT)
+    lock = os.open(folder / store_file.LOCK_NAME, os.O_RDWR | os.O_CREAT)
     fcntl.flock(lock, fcntl.LOCK_EX)
 
 

@@ -1,7 +1,9 @@
 """Who may come in, who may submit jobs, and as which account."""
 
 import logging
+import os
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -10,13 +12,13 @@ from gatekeeper.accounts import Account, job_account, own_account
 from gatekeeper.audit import Visit
 from gatekeeper.connection import SecureConnection
 from gatekeeper.errors import SiteError
+from gatekeeper.launcher_link import LauncherLink
 from gatekeeper.reactor import Reactor, in_thread
 from gatekeeper.settings import Settings
 from gram.errors import Code, GramError
 from gsi.errors import GsiError, UntrustedCa
-from gsi.gridmap import BanList, GridMap, Reader
+from gsi.gridmap import BanList, GridMap
 from gsi.trust import Peer, TrustFolder
-from jobmanager.job import Job
 from rsl.errors import quoted
 
 log = logging.getLogger(__name__)
@@ -29,11 +31,15 @@ _ACCOUNT_CACHE_SECONDS = 30.0
 class Access:
     """Refusals are `GramError`s, whose words go to the caller."""
 
-    def __init__(self, reactor: Reactor, site: Settings, trust: TrustFolder, read: Reader) -> None:
+    def __init__(
+        self, reactor: Reactor, site: Settings, trust: TrustFolder, launcher: LauncherLink
+    ) -> None:
         self.trust = trust
-        self._reactor, self._site = reactor, site
+        self._reactor, self._site, self._launcher = reactor, site, launcher
+        read = partial(launcher.read_file, site)
         self._gridmap, self._bans = GridMap(site.grid_mapfile, read), BanList(site.ban_list, read)
-        self._accounts = {} if site.shared else {own_account().name: own_account()}
+        self._own_account = own_account()
+        self._accounts: dict[tuple[str, int], Account] = {}  # by name and `_accounts_changed_at`
         try:
             self._gridmap.all_accounts()  # so that its faults are logged at the start
         except OSError as error:
@@ -51,47 +57,63 @@ class Access:
         except GsiError as error:
             raise _refusal(f"the site refused your proxy: {error}") from None
         visit.identity = caller.identity
-        if _consult("ban list", lambda: caller.identity in self._bans):
-            raise _refusal(f'"{caller.identity}" is banned from this site; ask its admin why')
+        self.check_not_banned(caller.identity)
         return caller
+
+    def check_not_banned(self, identity: str) -> None:
+        if _consult("ban list", lambda: identity in self._bans):
+            raise _refusal(f'"{identity}" is banned from this site; ask its admin why')
 
     async def account_for(self, caller: Peer, wanted: str | None = None) -> Account:
         if caller.limited:
             raise _refusal("a limited proxy cannot submit jobs; run grid-proxy-init for a full one")
-        mapped = self.accounts_of(caller)
+        mapped = self.accounts_of(caller.identity)
         if wanted is not None and wanted not in mapped:
             choices = " or ".join(mapped)
             raise _refusal(f"you are not mapped to {quoted(wanted)} here; use {choices}")
-        name = wanted or mapped[0]
-        try:
-            return self._accounts.get(name) or await self._look_up(name)
-        except ValueError as error:
-            cure = "ask the site's admin to correct the grid-mapfile"
-            raise _refusal(f"you are mapped to {name}, but {error}; {cure}") from None
+        return await self._usable(wanted or mapped[0])
 
-    def check_reach(self, caller: Peer, job: Job) -> None:
-        """Owning a job is not enough to use its account's files, since rights can be withdrawn."""
-        if job.account not in self.accounts_of(caller):
-            raise _refusal(f"you are no longer mapped to {job.account}; ask the site's admin")
-        self._site.check_confinement(job)
+    async def check_may_act_as(self, identity: str, account: str) -> None:
+        """Owning a job is not enough to act as its account, since rights can be withdrawn."""
+        if account not in self.accounts_of(identity):
+            raise _refusal(f"you are no longer mapped to {account}; ask the site's admin")
+        await self._usable(account)
 
-    def accounts_of(self, caller: Peer) -> list[str]:
-        if not (
-            mapped := _consult("grid-mapfile", lambda: self._gridmap.accounts(caller.identity))
-        ):
+    def accounts_of(self, identity: str) -> list[str]:
+        if not (mapped := _consult("grid-mapfile", lambda: self._gridmap.accounts(identity))):
             raise _refusal(
-                f'"{caller.identity}" is not in the site\'s grid-mapfile; ask its admin to add you'
+                f'"{identity}" is not in the site\'s grid-mapfile; ask its admin to add you'
             )
         return mapped
 
+    async def _usable(self, name: str) -> Account:
+        try:
+            return await self._look_up(name)
+        except ValueError as error:
+            cure = "ask the site's admin to correct the account or the grid-mapfile"
+            raise _refusal(f"you are mapped to {name}, but {error}; {cure}") from None
+
     async def _look_up(self, name: str) -> Account:
         if not self._site.shared:
-            raise ValueError(f"this personal site runs jobs only as {own_account().name}")
+            if name != self._own_account.name:
+                raise ValueError(f"this personal site runs jobs only as {self._own_account.name}")
+            return self._own_account
+        key = name, _accounts_changed_at()
+        if account := self._accounts.get(key):
+            return account
         # The user database may be a slow server.
         entry = await in_thread(self._reactor, partial(job_account, name, self._site.lowest_uid))
-        account = self._accounts[name] = Account(name, Path(entry.pw_dir))
-        self._reactor.callLater(_ACCOUNT_CACHE_SECONDS, self._accounts.pop, name, None)
+        await self._launcher.check_expiry(name)
+        account = self._accounts[key] = Account(name, Path(entry.pw_dir))
+        self._reactor.callLater(_ACCOUNT_CACHE_SECONDS, self._accounts.pop, key, None)
         return account
+
+
+def _accounts_changed_at() -> int:
+    """Return when a local account was last changed, so that such a change counts at once."""
+    with suppress(OSError):
+        return max(os.stat(path).st_ctime_ns for path in ("/etc/passwd", "/etc/shadow"))
+    return 0
 
 
 def _consult(what: str, ask: Callable[[], T]) -> T:

@@ -2,12 +2,16 @@
 
 import os
 import pwd
+import subprocess
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 GATEKEEPER_ACCOUNT = "gramway"
+
+EXPIRED = "that account has expired"
 
 _NOBODY = (65534, 65535, (1 << 32) - 2, (1 << 32) - 1)
 
@@ -54,8 +58,21 @@ def check_account(name: str, lowest_uid: int, *, shared: bool) -> None:
     """That a site can run jobs as it. Raises `ValueError` with the reason."""
     if shared:
         job_account(name, lowest_uid)
+        if has_expired(name):
+            raise ValueError(EXPIRED)
     elif name != own_account().name:
         raise ValueError(f"a personal site runs jobs only as {own_account().name}")
+
+
+def has_expired(name: str) -> bool:
+    """Return True if the account's expiry date has come. Only root can find that out.
+
+    A locked or aged password does not count, since most grid accounts have no password.
+    """
+    command = ["getent", "shadow", "--", name]
+    entry = subprocess.run(command, env={"PATH": os.defpath}, capture_output=True).stdout
+    day = b"".join(entry.split(b":")[7:8])
+    return day.isdigit() and int(day) <= time.time() // 86400
 
 
 def _uid_of(name: str) -> int | None:

@@ -21,7 +21,8 @@ from gram.errors import Code, GramError
 from gram.locations import Kept
 from gram.reading import parse_request
 from gram.substitutions import predefined, substitute
-from jobmanager.job import NEVER, Job
+from gsi.masking import without_url_secrets
+from jobmanager.job import ID_DIGITS, NEVER, Job
 from jobmanager.on_scheduler import code_for
 from rsl.errors import printable, quoted, size
 from rsl.printer import unparse
@@ -158,6 +159,13 @@ def admit_anywhere(
     return admit(petition, request, site, contact, credential)
 
 
+def sample_job(site: Settings, account: Account, service: str, rsl: str) -> Admitted:
+    """Return what a request would become, for an admin's tool. Raises `GramError`."""
+    petition = Petition("/CN=you", account, service, rsl, "/CN=host")
+    contact = JobContact(site.host, site.port, site.port, 10 ** (ID_DIGITS - 1))
+    return admit(petition, petition.evaluate(site, contact), site, contact, "")
+
+
 def nobody_s_job(site: Settings, identity: str, account: Account, service: str) -> Job:
     """For an errand that concerns an account, and none of its jobs. It is never stored."""
     return Job(
@@ -232,7 +240,8 @@ def _title(description: JobDescription, application: Application | None) -> str:
 
 def _command(description: JobDescription, application: Application | None) -> str:
     program = application.name if application else Path(description.executable.name).name
-    return printable(shlex.join([program, *description.arguments[:100]])[:200])
+    command = shlex.join([program, *description.arguments[:100]])
+    return printable(without_url_secrets(command)[:200])  # a cut could make a password look plain
 
 
 def _check_queue(

@@ -13,6 +13,7 @@ from gatekeeper.commits import CommitDeadlines
 from gatekeeper.connection import SecureConnection
 from gatekeeper.contact_ports import ContactPorts
 from gatekeeper.dependencies import Dependencies
+from gatekeeper.disk_watch import DiskWatch
 from gatekeeper.effects import Effects
 from gatekeeper.errors import SiteError
 from gatekeeper.expiry import expire_for_ever
@@ -33,12 +34,14 @@ from gatekeeper.keys import Keys
 from gatekeeper.launcher_link import LauncherLink
 from gatekeeper.listeners import Listeners
 from gatekeeper.managers import Managers
+from gatekeeper.open_requests import OpenRequests
 from gatekeeper.polls import Polls
 from gatekeeper.quotas import JobQuota
 from gatekeeper.reactor import Reactor, spawn
 from gatekeeper.relays import Relays
 from gatekeeper.settings import FILE_NAME, Settings
 from gatekeeper.slots import Slots
+from gatekeeper.start_failures import StartFailures
 from gatekeeper.stored.store import Store
 from gatekeeper.subjobs.groups import Groups
 from gatekeeper.subjobs.leases import Leases
@@ -49,10 +52,10 @@ from gsi.trust import TrustFolder
 
 
 def start(reactor: Reactor, site: Settings, store: Store, launcher: LauncherLink) -> None:
-    read = partial(launcher.read_file, site)
-    host = Host(site, read)
+    host = Host(site, partial(launcher.read_file, site))
     trust = TrustFolder(site.trust_folder, site.max_chain_length)
-    access, audit = Access(reactor, site, trust, read), Audit(site.audit_log)
+    access, audit = Access(reactor, site, trust, launcher), Audit(site.audit_log)
+    open_requests = OpenRequests(reactor, access)
     keys = Keys(reactor, site.key_reuse_seconds)
 
     slots, quota = Slots(reactor, store, site.fork_slots), JobQuota(site.max_jobs)
@@ -65,20 +68,20 @@ def start(reactor: Reactor, site: Settings, store: Store, launcher: LauncherLink
     listeners = Listeners(reactor, site)
     ports = ContactPorts(reactor, site, trust, store, listeners)
     jobs = Jobs(site, store, effects, managers, polls, callbacks, ports)
-    intake = Intake(reactor, site, store, jobs, managers, ports, quota, host)
+    intake = Intake(reactor, site, store, jobs, managers, ports, quota, host, access)
     leases = Leases(reactor, store)
 
-    contacts = JobContacts(host, listeners.lobby, access, audit, keys, intake, jobs)
+    contacts = JobContacts(host, listeners.lobby, access, open_requests, audit, keys, intake, jobs)
     gate = Gate(site, host, listeners.lobby, access, audit, keys, intake, contacts)
     delegations = Delegations(reactor, keys, trust, site.key_reuse_seconds)
     operations = [
         Submitting(reactor, site, host, access, audit, delegations, intake, jobs),
-        Steering(reactor, store, jobs, intake, changes, sweeps),
+        Steering(reactor, store, jobs, intake, changes, sweeps, site.default_service),
         Coallocating(store, jobs, managers, leases),
         Moving(site, access, jobs, managers, relays),
-        Informing(reactor, site, access, managers, slots),
+        Informing(reactor, site, access, managers, slots, store),
     ]
-    api = Api(reactor, site, listeners.lobby, access, audit, jobs, operations)
+    api = Api(reactor, site, listeners.lobby, access, open_requests, audit, jobs, operations)
 
     async def serve(connection: SecureConnection) -> None:
         await (api if connection.is_http else gate).serve(connection)
@@ -86,7 +89,10 @@ def start(reactor: Reactor, site: Settings, store: Store, launcher: LauncherLink
     listeners.serve(_listen(site), lambda: GatekeeperSession(host.context()), serve)
     ports.start(contacts.serve)
 
-    health = Health(reactor, site, host, polls)
+    start_failures = StartFailures(reactor, polls)
+    store.on_change.append(start_failures.note_change)
+    managers.on_delay = start_failures.note_delay
+    health = Health(site, host, store, polls, start_failures)
     AdminSocket(reactor, site, store, jobs, sweeps, health, launcher).listen()
     if site.monitor_port:
         from gatekeeper.monitor.metrics import Metrics
@@ -104,6 +110,7 @@ def start(reactor: Reactor, site: Settings, store: Store, launcher: LauncherLink
         managers.observe,
         polls.observe,
         Dependencies(reactor, store).observe,
+        DiskWatch(reactor, site, store, managers).observe,
         leases.observe,
         Groups(reactor, store, managers).observe,
         CommitDeadlines(reactor, store).observe,

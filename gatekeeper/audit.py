@@ -11,7 +11,7 @@ from pathlib import Path
 from gatekeeper.accounts import own_account
 from gatekeeper.errors import SiteError
 from gram.errors import Code, GramError
-from gsi.masking import without_keys
+from gsi.masking import without_secrets
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class Audit:
             "decision": "deny" if is_denied else "allow",
             **vars(visit),
             "code": refusal.code if refusal else None,
-            "reason": without_keys(str(refusal)) if refusal else None,
+            "reason": without_secrets(str(refusal)) if refusal else None,
         }
         self.on_decision(str(line["decision"]))
         try:

@@ -1,6 +1,7 @@
 """Two-phase commit: a job waits for its client's word before it begins, and before clean-up."""
 
 import sqlite3
+import time
 from contextlib import suppress
 
 from gatekeeper.reactor import Reactor, Timer, cancel, pause, spawn
@@ -45,8 +46,9 @@ class CommitDeadlines:
 
     def observe(self, job: Job) -> None:
         cancel(self._timers.pop(job.id, None))
+        job = job.on_current_clock()
         if job.commit_by is not None:
-            delay = max(0, job.commit_by - self._reactor.seconds())
+            delay = max(0, job.commit_by - time.time())
             self._timers[job.id] = self._reactor.callLater(delay, lambda: spawn(self._lapse(job)))
 
     async def _lapse(self, seen: Job) -> None:

@@ -5,6 +5,7 @@ before the server must show a certificate. So one port cannot do for all.
 """
 
 import logging
+import math
 import socket
 from contextlib import suppress
 from dataclasses import dataclass
@@ -31,7 +32,7 @@ class _Open:
     number: int
     credential: Credential
     port: Port | None = None
-    asked_at: float = 0.0
+    asked_at: float = -math.inf
 
 
 class ContactPorts:

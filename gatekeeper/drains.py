@@ -1,14 +1,18 @@
-"""Why a service takes no new jobs: a full disk, or a file that holds its admin's reason."""
+"""Why a service takes no new jobs: a full disk, a bad store, or a file with its admin's reason."""
 
+import os
 import shutil
 from contextlib import suppress
 from pathlib import Path
 
 from gass.files import whole_file
 from gatekeeper.settings import Settings
+from jobmanager.kept_output import reserve_of
 from rsl.errors import printable
 
 DISK_IS_FULL = "the site's disk is full, so it takes no new jobs; tell its admin"
+ALL_ARE_DRAINED = "every service is drained; run gramway admin reopen"
+STORE_IS_UNUSABLE = "the site's store of jobs is unusable, so it takes no new jobs; tell its admin"
 
 
 def is_disk_full(site: Settings) -> bool:
@@ -17,11 +21,19 @@ def is_disk_full(site: Settings) -> bool:
     disks = (
         shutil.disk_usage(next(filter(Path.exists, [each, *each.parents]))) for each in folders
     )
-    return any(disk.free <= min(site.min_free_megabytes << 20, disk.total // 20) for disk in disks)
+    return any(disk.free <= reserve_of(disk.total, site.min_free_megabytes) for disk in disks)
 
 
-def obstacle_to(site: Settings, service: str) -> str | None:
+def can_make_files_in(folder: Path) -> bool:
+    """Return True if the folder is writable, or could be made."""
+    nearest = next(filter(os.path.lexists, [folder, *folder.parents]))
+    return os.path.isdir(nearest) and os.access(nearest, os.W_OK | os.X_OK)
+
+
+def obstacle_to(site: Settings, service: str, store_fault: str) -> str | None:
     """Why it takes no new jobs."""
+    if store_fault:
+        return STORE_IS_UNUSABLE
     if (reason := drained_because(site, service)) is not None:
         return f"{service} takes no new jobs for now{reason and f' ({reason})'}; try later"
     return DISK_IS_FULL if is_disk_full(site) else None

@@ -6,6 +6,7 @@ A job with results that nobody has fetched stays, unless the admin has set `keep
 import logging
 import math
 import sqlite3
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -13,10 +14,12 @@ from functools import partial
 from gatekeeper import controls
 from gatekeeper.contact_ports import ContactPorts
 from gatekeeper.effects import Effects
+from gatekeeper.expiry_clock import ExpiryClock
 from gatekeeper.reactor import Reactor, pause
 from gatekeeper.settings import Settings
 from gatekeeper.stored.job_rows import NoSuchJob
 from gatekeeper.stored.store import Store
+from gram.job_json import moment
 from gram.states import Hold
 from jobmanager.copying import replace
 from jobmanager.job import Files, Job
@@ -43,17 +46,31 @@ async def expire_for_ever(
                 await store.change(job_id, edit)
                 await effects.until(job_id, lambda job: not job.needs_manager)
 
+    async def forget(cutoff: float, now: float) -> None:
+        if count := await store.forget(cutoff, now - _NOTICE_SECONDS):
+            log.info("deleted %d job(s) that ended before %s", count, moment(cutoff))
+
+    clock, last_round, is_behind = ExpiryClock(*store.expiry_clock()), reactor.seconds(), False
     while True:
-        now = reactor.seconds()
+        system_time, was_behind = time.time(), is_behind
+        clock = clock.advanced(reactor.seconds() - last_round, system_time)
+        now, last_round, is_behind = clock.now, reactor.seconds(), clock.now < system_time
+        if is_behind and not was_behind:
+            log.warning(
+                "the clock has jumped by %.1f days, or the site was stopped for that long; "
+                "that time counts towards the expiry of jobs once the site has run for a day",
+                (system_time - now) / _DAY_SECONDS,
+            )
         cutoff = now - keep_seconds
         try:
-            await store.forget(cutoff, now - _NOTICE_SECONDS)
+            await store.set_expiry_clock(*clock)
+            await forget(cutoff, now)
             await change_each(store.held_since(cutoff), _lift_last_hold)
             await change_each(store.collected_before(cutoff), partial(_expire, cutoff))
             if settings.keep_results_days is not None:
                 overdue = store.uncollected_since(now - results_seconds)
                 await change_each(overdue, partial(_remove_results, now))
-            await store.forget(cutoff, now - _NOTICE_SECONDS)
+            await forget(cutoff, now)
             ports.close_unused()
         except sqlite3.Error as error:
             log.error("cannot clear old jobs: %s", error)

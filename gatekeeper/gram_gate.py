@@ -77,7 +77,7 @@ class Gate:
         caller, objection = None, None
         try:
             caller = self.access.authenticate(connection, visit)
-            self.access.accounts_of(caller)
+            self.access.accounts_of(caller.identity)
         except GramError as error:
             objection = error
         welcome = None if objection or not caller or caller.limited else caller

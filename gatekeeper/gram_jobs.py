@@ -15,6 +15,7 @@ from gatekeeper.jobs import Jobs
 from gatekeeper.keys import Keys
 from gatekeeper.listeners import Lobby
 from gatekeeper.manager_link import ManagerLink
+from gatekeeper.open_requests import OpenRequests
 from gatekeeper.stored.job_rows import NoSuchJob
 from gatekeeper.stored.store import Callback
 from gram import messages
@@ -32,6 +33,10 @@ log = logging.getLogger(__name__)
 
 # JGlobus sends the whole URL, and C clients only its path.
 _TARGET = re.compile(r"(?:https://[^/]+)?/\d{1,20}/(\d{1,20})/?(?::.*)?")
+
+# All others act as the job's account, and need an identity that is still mapped to it.
+_COMMANDS_FOR_ANY_OWNER = ("status", "cancel", "register", "unregister")
+_SIGNALS_FOR_ANY_OWNER = (Signal.CANCEL, Signal.STDIO_SIZE, Signal.COMMIT_END)
 
 
 def job_id_in(target: str) -> int | None:
@@ -60,6 +65,7 @@ class JobContacts:
     host: Host
     lobby: Lobby
     access: Access
+    open_requests: OpenRequests
     audit: Audit
     keys: Keys
     intake: Intake
@@ -84,14 +90,15 @@ class JobContacts:
         words = _words(request)
         try:
             try:
-                job = self._authorize(caller, request, words, visit)
+                job = await self._authorize(caller, request, words, visit)
             except GramError as error:
                 self.audit.record(visit, error)
                 raise
             self.audit.record(visit)
             self.lobby.leave(connection)
             if words == [messages.OUTPUT]:
-                await self._send_output(connection, job, request.fields)
+                with self.open_requests.watch(connection, job.identity, job.account):
+                    await self._send_output(connection, job, request.fields)
                 return
             await self._obey(connection, caller, job, words)
             fields = self.jobs.status(job).to_reply()
@@ -105,16 +112,22 @@ class JobContacts:
             fields = messages.command_refused(GramError(Code.IO, message))
         connection.send(Reply(fields).encode())
 
-    def _authorize(self, caller: Peer, request: Request, words: list[str], visit: Visit) -> Job:
+    async def _authorize(
+        self, caller: Peer, request: Request, words: list[str], visit: Visit
+    ) -> Job:
         messages.check_version(request.fields)
         job = self.jobs.owned_by(caller.identity, visit.job or 0)
         visit.account = job.account
-        if words[:1] == ["signal"] and _numbers(words[1:2], 1) == [Signal.STDIO_UPDATE]:
-            # Any job holds a limited proxy, and must not be able to have files written with it.
-            if caller.limited:
-                message = "a limited proxy cannot redirect output; use a full one"
-                raise GramError(Code.NOT_THE_OWNER, message)
-            self.access.check_reach(caller, job)
+        signal = _numbers(words[1:2], 1)[0] if words[:1] == ["signal"] else None
+        # Any job holds a limited proxy, and must not be able to have files written with it.
+        if signal == Signal.STDIO_UPDATE and caller.limited:
+            message = "a limited proxy cannot redirect output; use a full one"
+            raise GramError(Code.NOT_THE_OWNER, message)
+        if (
+            "".join(words[:1]) not in _COMMANDS_FOR_ANY_OWNER
+            and signal not in _SIGNALS_FOR_ANY_OWNER
+        ):
+            await self.access.check_may_act_as(caller.identity, job.account)
         return job
 
     async def _obey(

@@ -13,11 +13,12 @@ from twisted.internet.defer import DeferredLock
 
 from duroc.request import MultiRequest, Subjob, split
 from gatekeeper import controls, redirection
+from gatekeeper.access import Access
 from gatekeeper.accounts import Account
 from gatekeeper.admission import Admitted, Petition, admit_anywhere
 from gatekeeper.applications import check_confined_redirection
 from gatekeeper.contact_ports import ContactPorts
-from gatekeeper.drains import DISK_IS_FULL, obstacle_to
+from gatekeeper.drains import DISK_IS_FULL, STORE_IS_UNUSABLE, obstacle_to
 from gatekeeper.host import Host
 from gatekeeper.jobs import Jobs
 from gatekeeper.managers import Managers
@@ -56,10 +57,11 @@ class Intake:
         ports: ContactPorts,
         quota: JobQuota,
         host: Host,
+        access: Access,
     ) -> None:
         self._reactor, self._site, self._store, self._jobs = reactor, site, store, jobs
         self._managers, self._ports, self._quota = managers, ports, quota
-        self._host, self._one_long_request = host, DeferredLock()
+        self._host, self._access, self._one_long_request = host, access, DeferredLock()
 
     async def submit(self, petition: Petition, proxy: Credential, callback: Callback | None) -> Job:
         """Returns once the job is on disk. A dry run that passes raises `Code.DRY_RUN`."""
@@ -171,8 +173,10 @@ class Intake:
     ) -> Job:
         if not job.is_stand_in:  # those read output or clean up, which may be the cure
             for service in {each.service for each, _ in subjobs} or [job.service]:
-                if obstacle := obstacle_to(self._site, service):
-                    code = Code.IO if obstacle == DISK_IS_FULL else Code.NOT_NOW
+                if obstacle := obstacle_to(self._site, service, self._store.fault()):
+                    code = (
+                        Code.IO if obstacle in (DISK_IS_FULL, STORE_IS_UNUSABLE) else Code.NOT_NOW
+                    )
                     raise NotSubmitted(code, obstacle)
         try:
             with self._quota.room_for(job, 1 + len(subjobs)):
@@ -192,6 +196,7 @@ class Intake:
         self, petition: Petition, trial: Request, proxy: Credential, callback: Callback | None
     ) -> Job:
         job = self._job_to_restart(petition.identity, Attributes(trial))
+        await self._access.check_may_act_as(job.identity, job.account)
         # Again, now that we know which contact the variables should name.
         request = await self._evaluate(petition, JobContact.parse(job.contact))
         keep = Attributes(request).flag("restart_contacts")

@@ -17,6 +17,7 @@ import signal
 import socket
 import subprocess
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -24,10 +25,11 @@ from typing import NoReturn
 
 from adapters.descriptors import readable
 from gatekeeper import safety, settings
-from gatekeeper.accounts import become, job_account, own_account
+from gatekeeper.accounts import EXPIRED, become, has_expired, job_account, own_account
 from gatekeeper.config import served, settings_file
 from gatekeeper.errors import SiteError
 from gatekeeper.launcher_protocol import (
+    CHECK_EXPIRY,
     FORK_MANAGER,
     MAX_MESSAGE_BYTES,
     OK,
@@ -42,19 +44,18 @@ from jobmanager import process
 
 log = logging.getLogger(__name__)
 
-_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _RESTART_PAUSE_SECONDS = 1.0
 _STOP_SECONDS = 10.0
 CLEAN_ENVIRONMENT = {"PATH": "/usr/local/bin:/usr/bin:/bin", "LC_CTYPE": "C.UTF-8"}
 
+_Work = Callable[[str, socket.socket], None]  # of a child, given an account and its connection
+
 
 def serve(folder: Path, lifeline: int | None = None) -> int:
-    """Serve until a signal comes or `lifeline` turns readable. Returns the exit status."""
+    """Serve until SIGTERM or SIGINT comes, or `lifeline` turns readable. Return the exit status."""
     site, keeper = _checked(folder)
-    site.state_folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if keeper:
-        os.chown(site.state_folder, keeper.pw_uid, keeper.pw_gid, follow_symlinks=False)
-        site.state_folder.chmod(0o700)
+    safety.make_state_folder(site, keeper)
     served.claim(site.folder)
     return _Launcher(site, keeper, lifeline).run()
 
@@ -75,11 +76,11 @@ class _Launcher:
         # One that is unmapped later keeps its place, so that its jobs can be seen to their end.
         self._accounts = set() if site.shared else {own_account().name}
         self._is_ready = self._is_reloading = False
-        signalled, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        self._stoppers = [signalled] if lifeline is None else [signalled, lifeline]
+        self._signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._lifeline = [] if lifeline is None else [lifeline]
         signal.set_wakeup_fd(wakeup)
-        for number in _STOP_SIGNALS:
-            if number == signal.SIGTERM or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+        for number in _SIGNALS:
+            if number != signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN:  # as after &
                 signal.signal(number, lambda *_: None)
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps; sockets tell of deaths
 
@@ -104,7 +105,7 @@ class _Launcher:
                 log.error("the new settings could not be served; going back to the old ones")
             elif not self._is_reloading:
                 log.error("the gatekeeper has died; starting another")
-            if readable(self._stoppers, pause):
+            if self._is_told_to_stop([], pause):
                 break
             control = self._start_gatekeeper()
         log.info("stopped; jobs run on")
@@ -129,8 +130,7 @@ class _Launcher:
     def _attend(self, control: socket.socket) -> bool:
         """Returns whether another gatekeeper is due, as opposed to our being told to stop."""
         with control:
-            gatekeeper = control.fileno()
-            while readable([gatekeeper, *self._stoppers]) == [gatekeeper]:
+            while not self._is_told_to_stop([control.fileno()]):
                 if not self._receive(control, obey=True):
                     return True
                 if self._is_reloading:
@@ -141,6 +141,32 @@ class _Launcher:
             while self._receive(control, obey=False):
                 pass
             return self._is_reloading
+
+    def _is_told_to_stop(self, others: list[int], seconds: float | None = None) -> bool:
+        """Wait for that, or until one of `others` is readable. SIGHUP starts a reload."""
+        while self._signals in (
+            ready := readable([*others, self._signals, *self._lifeline], seconds)
+        ):
+            if set(os.read(self._signals, 64)) != {signal.SIGHUP}:
+                return True
+            self._start_reload()
+        return any(each in ready for each in self._lifeline)
+
+    def _start_reload(self) -> None:
+        """Another process tries the new settings first, since that means reading the host's key."""
+        module = "gatekeeper.admin.reload"
+        command = [
+            sys.executable,
+            "-P",
+            "-m",
+            module,
+            str(self._site.folder),
+            self._site.log_format,
+        ]
+        try:
+            subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
+        except OSError as error:
+            log.error("cannot start a reload: %s", error.strerror)
 
     def _receive(self, control: socket.socket, *, obey: bool) -> bool:
         try:
@@ -160,7 +186,9 @@ class _Launcher:
             with suppress(OSError):
                 os.write(sys.stdout.fileno(), f"ready {self._site.contact}\n".encode())
         elif verb == FORK_MANAGER and descriptors and self._is_mapped(argument):
-            self._fork_manager(argument, descriptors[0])
+            self._fork(self._run_manager, argument, descriptors[0])
+        elif verb == CHECK_EXPIRY and descriptors and self._is_mapped(argument):
+            self._fork(_answer_expiry, argument, descriptors[0])
         elif verb == OPEN and descriptors and argument in OPENABLE:
             with suppress(OSError), socket.socket(fileno=os.dup(descriptors[0])) as answer:
                 self._pass_on(getattr(self._site, argument), answer)
@@ -209,40 +237,56 @@ class _Launcher:
             with file:
                 socket.send_fds(answer, [OK], [file.fileno()])
 
-    def _fork_manager(self, account: str, connection: int) -> None:
+    def _fork(self, work: _Work, account: str, connection: int) -> None:
         # Until the child has its own handlers, a signal to it would pass for one to us.
-        signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+        signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
         try:
             if os.fork() == 0:
-                self._become_manager(account, connection)
+                self._run_child(work, account, connection)
         except OSError as error:
             log.error("cannot fork a job manager: %s", error.strerror)
         finally:
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
 
-    def _become_manager(self, account: str, connection: int) -> NoReturn:
+    def _run_child(self, work: _Work, account: str, connection: int) -> NoReturn:
         try:
             _leave_launcher_behind(connection)
-            if self._site.shared:
-                become(job_account(account, self._site.lowest_uid))
-                os.environ.clear()
-                os.environ.update(CLEAN_ENVIRONMENT)
-                os.umask(0o077)
-            process.main(socket.socket(fileno=3))
+            log_to_stderr(self._site.log_format)
+            work(account, socket.socket(fileno=3))
         except Exception:
             log.exception("a job manager for %s has crashed", account)
         finally:
             os._exit(0)
 
+    def _run_manager(self, account: str, connection: socket.socket) -> None:
+        if self._site.shared:
+            become(job_account(account, self._site.lowest_uid))
+            os.environ.clear()
+            os.environ.update(CLEAN_ENVIRONMENT)
+            os.umask(0o077)
+        process.main(connection)
+
+
+def _answer_expiry(account: str, connection: socket.socket) -> None:
+    """This runs in a child, since the user database may be slow and holds password hashes."""
+    with suppress(ConnectionError):
+        connection.send(EXPIRED.encode() if has_expired(account) else OK)
+
 
 def _leave_launcher_behind(connection: int) -> None:
-    """Keep only the log and the connection, which becomes descriptor 3."""
+    """Keep only the connection, as descriptor 3, and the log, as descriptor 4.
+
+    No program that a manager starts inherits either. The log may be root's terminal.
+    """
     signal.set_wakeup_fd(-1)
     nowhere = os.open(os.devnull, os.O_RDWR)
     os.dup2(nowhere, 0)
     os.dup2(nowhere, 1)
     os.dup2(connection, 3, inheritable=False)
-    os.closerange(4, os.sysconf("SC_OPEN_MAX"))
+    os.dup2(2, 4, inheritable=False)
+    os.dup2(0, 2)
+    os.closerange(5, os.sysconf("SC_OPEN_MAX"))
+    sys.stderr = open(4, "w", buffering=1, errors="backslashreplace")  # noqa: SIM115
     os.setsid()
     os.chdir("/")
     # Jobs would inherit whatever is ignored here. Python restores the first two itself.

@@ -4,12 +4,15 @@ import os
 import socket
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from twisted.internet.defer import Deferred
 
 from gatekeeper.errors import SiteError
 from gatekeeper.launcher_protocol import (
+    CHECK_EXPIRY,
     FORK_MANAGER,
     MAX_MESSAGE_BYTES,
     OK,
@@ -18,7 +21,7 @@ from gatekeeper.launcher_protocol import (
     READY,
     RELOAD,
 )
-from gatekeeper.reactor import Descriptor, Reactor
+from gatekeeper.reactor import Descriptor, Reactor, in_thread
 from gatekeeper.settings import Settings
 
 _ANSWER_SECONDS = 10.0
@@ -67,8 +70,20 @@ class LauncherLink(Descriptor):
 
     async def fork_manager(self, account: str) -> socket.socket:
         """The socket on which a new manager listens. It just closes if none can be had."""
+        return await self._fork(f"{FORK_MANAGER} {account}")
+
+    async def check_expiry(self, account: str) -> None:
+        """Raise `ValueError` with the reason, unless the account is known not to have expired."""
+        answer = b""
+        with await self._fork(f"{CHECK_EXPIRY} {account}") as child, suppress(TimeoutError):
+            child.settimeout(_ANSWER_SECONDS)
+            answer = await in_thread(self._reactor, partial(child.recv, MAX_MESSAGE_BYTES))
+        if answer != OK:
+            raise ValueError(answer.decode() or "the site could not look up that account")
+
+    async def _fork(self, message: str) -> socket.socket:
         forked: Deferred[socket.socket] = Deferred()
-        self._waiting.append((account, forked))
+        self._waiting.append((message, forked))
         if len(self._waiting) == 1:
             self.doWrite()
         return await forked
@@ -76,9 +91,9 @@ class LauncherLink(Descriptor):
     def doWrite(self) -> None:
         self._reactor.removeWriter(self)
         while self._waiting:
-            account, forked = self._waiting[0]
+            message, forked = self._waiting[0]
             try:
-                ours = self._request(account)
+                ours = self._request(message)
             except BlockingIOError:  # the launcher is behind
                 self._reactor.addWriter(self)
                 return
@@ -89,12 +104,11 @@ class LauncherLink(Descriptor):
                 self._waiting.popleft()
                 forked.callback(ours)
 
-    def _request(self, account: str) -> socket.socket:
+    def _request(self, message: str) -> socket.socket:
         ours, theirs = socket.socketpair()
         with theirs:
             try:
-                message = f"{FORK_MANAGER} {account}".encode()
-                socket.send_fds(self._control, [message], [theirs.fileno()])
+                socket.send_fds(self._control, [message.encode()], [theirs.fileno()])
             except OSError:
                 ours.close()
                 raise

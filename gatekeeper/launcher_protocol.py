@@ -2,6 +2,7 @@
 
 READY = "ready"
 FORK_MANAGER = "fork-manager"  # ACCOUNT, with the socket on which the manager is to listen
+CHECK_EXPIRY = "check-expiry"  # ACCOUNT, with a socket for the answer: OK, or else a reason
 OPEN = "open"  # SETTING, with a socket for the answer: OK and a descriptor, or else a reason
 RELOAD = "reload"  # with a socket for the answer: OK, and then it is replaced; or else a reason
 

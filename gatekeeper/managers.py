@@ -4,6 +4,7 @@ import itertools
 import logging
 import os
 import sqlite3
+import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
@@ -52,6 +53,7 @@ class Managers:
         self.out_of_reach: set[int] = set()
         self.delays: dict[int, str] = {}  # what is in the way of a job that rests
         self.hurry_poll: Callable[[Job], None] = lambda job: None
+        self.on_delay: Callable[[Job, str], None] = lambda job, reason: None
         self._managed: set[int] = set()
         self._links: defaultdict[int, set[ManagerLink]] = defaultdict(set)
         self._alarms: dict[int, Alarm] = {}
@@ -160,6 +162,7 @@ class Managers:
                 environment=self._site.environment,
                 grace_seconds=self._site.cancel_grace_seconds,
                 may_stay=may_stay,
+                reserve_megabytes=self._site.min_free_megabytes,
                 staging=self._site.staging,
                 relay_address=self._relay_address,
                 setup=application.setup if application else "",
@@ -194,11 +197,13 @@ class Managers:
                 self._managed.remove(job_id)
                 self._pacing.make_way(job_id)
             job = self._store.job(job_id)
-            now = self._reactor.seconds()
-            streak = streak.after(before, job, rest, watched, now, has_reported=has_reported)
+            streak = streak.after(
+                before, job, rest, watched, time.time(), has_reported=has_reported
+            )
             self.delays.pop(job_id, None)
             if rest and rest.delay and job.needs_manager:
                 self.delays[job_id] = rest.delay
+                self.on_delay(job, rest.delay)
             self._plan_next(job, rest, watched, streak)
             self._judge_reach(job, has_worked=rest is not None, streak=streak)
             if streak.fails(job):
@@ -227,7 +232,6 @@ class Managers:
             self._slots.observe(self._store.job(job_id))
 
     def _plan_next(self, job: Job, rest: Rest | None, watched: int | None, streak: Streak) -> None:
-        now = self._reactor.seconds()
         is_resting = rest is not None and rest.revision == job.revision and job.needs_manager
         if not is_resting and watched is not None:
             os.close(watched)
@@ -235,9 +239,9 @@ class Managers:
             self._alarms[job.id] = Alarm(
                 self._reactor,
                 partial(self._wake, job.id, streak),
-                until=rest.until if rest and is_resting else now,
+                until=rest.until if rest and is_resting else 0,
                 watched=watched if is_resting else None,
-                not_before=now + streak.pause(job),
+                least_seconds=streak.pause(job),
             )
 
     async def _run_manager(self, job: Job) -> tuple[Rest | None, int | None, bool]:

@@ -81,6 +81,10 @@ class Polls:
         """Why the last poll failed, if it did."""
         return lane.trouble if job.is_polled and (lane := self._lanes.get(_key(job))) else ""
 
+    def has_others_like(self, job: Job) -> bool:
+        """Return True if the job's account has jobs at the job's scheduler."""
+        return _key(job) in self._lanes and bool(self._lanes[_key(job)].jobs)
+
     def trouble_of(self, service: str) -> str:
         return next(
             (

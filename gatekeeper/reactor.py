@@ -1,6 +1,10 @@
-"""Small tools for `async def` on a Twisted reactor, which is always passed in."""
+"""Small tools for `async def` on a Twisted reactor, which is always passed in.
+
+The reactor's clock is monotonic and measures waits. Stored times come from `time.time`.
+"""
 
 import logging
+import sqlite3
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
@@ -22,7 +26,10 @@ def spawn(work: Coroutine[Any, Any, object]) -> None:
     """Run a coroutine that nobody will wait for."""
 
     def report(failure: Failure) -> None:
-        log.error("unexpected fault: %s", failure.getTraceback())
+        if isinstance(failure.value, sqlite3.DatabaseError):
+            log.error("cannot use the store: %s", failure.value)
+        else:
+            log.error("unexpected fault: %s", failure.getTraceback())
 
     Deferred.fromCoroutine(work).addErrback(report)
 

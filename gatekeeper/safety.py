@@ -11,6 +11,7 @@ from types import ModuleType
 import adapters
 from adapters.registry import file_of
 from gatekeeper.accounts import GATEKEEPER_ACCOUNT
+from gatekeeper.drains import is_disk_full
 from gatekeeper.errors import SiteError
 from gatekeeper.settings import FILE_NAME, Settings
 from gatekeeper.stored import schema
@@ -39,6 +40,15 @@ def check_change(old: Settings, new: Settings) -> None:
     for name in ("shared", "state_folder", "listen", "port"):
         if getattr(old, name) != getattr(new, name):
             raise SiteError(f"a reload cannot change {name}; stop the site, and serve it again")
+    if is_disk_full(new):  # the room that the store keeps does not outlast its gatekeeper
+        raise SiteError("the disk is too full for a reload; make room, or lower min_free_megabytes")
+
+
+def make_state_folder(site: Settings, keeper: pwd.struct_passwd | None) -> None:
+    site.state_folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if keeper:
+        os.chown(site.state_folder, keeper.pw_uid, keeper.pw_gid, follow_symlinks=False)
+        site.state_folder.chmod(0o700)
 
 
 def _check_state_folder(site: Settings, keeper: pwd.struct_passwd | None) -> None:

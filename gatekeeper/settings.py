@@ -22,6 +22,7 @@ from rsl.parser import MAX_DEPTH, MAX_LENGTH
 FILE_NAME = "gramway.toml"
 FORMAT = 1
 
+# These are on fork at a site that has neither `default_service` nor sections of these names.
 STANDARD_SERVICES = (DEFAULT_SERVICE, f"{DEFAULT_SERVICE}-fork")
 
 
@@ -70,12 +71,13 @@ class Settings:
     max_connections: int = 1000
     max_jobs: int = 200_000
     max_managers: int = 400
-    min_free_megabytes: int = 32
+    min_free_megabytes: int = 512
     handshake_seconds: float = 20
     request_seconds: float = 60
     environment: dict[str, str] = field(default_factory=dict)
     facts: Mapping[str, Fact] = field(default_factory=dict)
     staging: Rules = field(default_factory=Rules)
+    default_service: str = DEFAULT_SERVICE
     services: Mapping[str, Service]
     policies: Mapping[str, Policy]  # for the same names
     applications: Mapping[str, Application]
@@ -93,7 +95,9 @@ class Settings:
         return None if job.is_batch else Service(name=job.service)
 
     def service_named(self, name: str) -> str:
-        """Raises `GramError`."""
+        """Return the name under which the site has that service. Raises `GramError`."""
+        if name.lower() == DEFAULT_SERVICE:
+            return self.default_service
         if name.lower() not in self.services:
             message = (
                 f"the site has no service {quoted(name)}; use one of {', '.join(self.services)}"

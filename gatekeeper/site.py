@@ -34,7 +34,7 @@ shared = {shared}
 host = "localhost"
 listen = "127.0.0.1"
 port = {port}
-{services}"""
+{default}{services}"""
 
 PATH = ("/usr/local/bin", "/usr/bin", "/bin")
 _NEEDS = {  # one of each scheduler's commands, and the variables by which they find it
@@ -50,13 +50,23 @@ _NEEDS = {  # one of each scheduler's commands, and the variables by which they 
 def create(
     folder: Path, port: int, services: Iterable[str] = (), *, shared: bool = False
 ) -> settings.Settings:
-    """`services` are `NAME` or `NAME=ADAPTER`. Port 0 picks a free one."""
-    adapters = dict.fromkeys(settings.STANDARD_SERVICES, FORK) | dict(map(_service, services))
+    """`services` are `NAME` or `NAME=ADAPTER`. The first scheduler becomes the default service.
+
+    Port 0 picks a free one.
+    """
+    adapters, default = dict(map(_service, services)), ""
+    if scheduler := next((name for name, each in adapters.items() if each != FORK), None):
+        default = f"\n# For jobs that name no service.\ndefault_service = {toml_value(scheduler)}\n"
+        if not shared:  # on a shared site, fork would give every user the head node
+            adapters.setdefault(f"{DEFAULT_SERVICE}-{FORK}", FORK)
+    else:
+        adapters = dict.fromkeys(settings.STANDARD_SERVICES, FORK) | adapters
     sections = "".join(_section(name, adapter, shared) for name, adapter in adapters.items())
     text = _SETTINGS.format(
         format=settings.FORMAT,
         shared=str(shared).lower(),
         port=port or free_port(),
+        default=default,
         services=sections,
     )
     with usual_modes():

@@ -13,6 +13,7 @@ import itertools
 import logging
 import sqlite3
 import sys
+import time
 from collections import Counter
 
 from adapters.service import FORK, Service
@@ -182,7 +183,7 @@ class Pool:
 
     async def _clear(self, job_id: int) -> None:
         try:
-            await self._store.change(job_id, lambda job: job.cleared(self._reactor.seconds()))
+            await self._store.change(job_id, lambda job: job.cleared(time.time()))
         except sqlite3.Error as error:
             log.error("job %d: cannot store its start: %s", job_id, error)
             await pause(self._reactor, _RETRY_SECONDS)

@@ -10,12 +10,11 @@ from adapters.tags import tag_of
 from clients.commands.frame import complain
 from clients.commands.reporting import as_exit_status
 from gatekeeper.accounts import own_account
-from gatekeeper.admission import Petition, admit
+from gatekeeper.admission import sample_job
 from gatekeeper.config import settings_file
 from gatekeeper.errors import SiteError
 from gatekeeper.launcher import CLEAN_ENVIRONMENT
 from gatekeeper.settings import Settings
-from gram.contacts import JobContact
 from gram.errors import GramError
 from jobmanager import script
 from jobmanager.attempts import spread_for
@@ -23,8 +22,6 @@ from jobmanager.on_scheduler import refusal_as_failure
 from jobmanager.protocol import Assignment, Task
 from jobmanager.workspace import Workspace
 from rsl.source import Source
-
-_SAMPLE_ID = 10**14
 
 
 def adapter_show(given: Namespace) -> int:
@@ -50,9 +47,7 @@ def adapter_show(given: Namespace) -> int:
 
 
 def _workspace(site: Settings, service: str, rsl: str) -> Workspace:
-    petition = Petition("/CN=you", own_account(), service, rsl, "/CN=host")
-    contact = JobContact(site.host, site.port, site.port, _SAMPLE_ID)
-    admitted = admit(petition, petition.evaluate(site, contact), site, contact, "")
+    admitted = sample_job(site, own_account(), service, rsl)
     return Workspace(
         Assignment(
             task=Task.CHECK,

@@ -1,24 +1,17 @@
-"""The `gramway admin` commands that change a site or its jobs, and its backup."""
+"""The `gramway admin` commands that change a site or its jobs."""
 
 import os
-import shutil
-import sqlite3
-import tempfile
 from argparse import Namespace
-from collections.abc import Iterable
-from contextlib import closing, nullcontext
-from pathlib import Path
+from contextlib import nullcontext
 
 from adapters.units import batches
-from clients.commands.frame import complain, interrupt_on_sigterm
+from clients.commands.frame import complain
 from gass.files import whole_file
 from gatekeeper import drains
-from gatekeeper.accounts import acting_as_owner_of, own_account
 from gatekeeper.admin.calling import await_gatekeeper, call, settings_in_force
-from gatekeeper.admin.reach import as_gatekeeper, check_service, records_of
-from gatekeeper.audit import Audit, Visit
+from gatekeeper.admin.reach import as_gatekeeper, audit_action, check_service, records_of
 from gatekeeper.errors import SiteError
-from gatekeeper.settings import FILE_NAME, Settings
+from gatekeeper.settings import Settings
 from gatekeeper.stored import schema
 from gatekeeper.stored.records import Filter
 from gram.states import State
@@ -27,21 +20,7 @@ from gsi.names import fields
 from rsl.errors import printable, quoted
 
 _CANCELS_AT_ONCE = 100
-_BACKUP_MARK = b"gway"  # as SQLite's application id
 _UNFINISHED = [state for state in State if not state.is_final]
-
-
-def _audit(site: Settings, action: str, jobs: Iterable[int | None] = (None,)) -> None:
-    if not site.state_folder.exists():
-        return
-    admin = os.environ.get("SUDO_USER") or own_account().name
-    try:
-        with acting_as_owner_of(site.state_folder):
-            audit = Audit(site.audit_log)
-            for job in jobs:
-                audit.record(Visit("admin", action=action, account=admin, job=job))
-    except SiteError as error:
-        complain(f"Warning: {error}")
 
 
 def admin_cancel(given: Namespace) -> int:
@@ -61,7 +40,7 @@ def admin_cancel(given: Namespace) -> int:
         ):
             answers = call(site, "cancel", jobs=list(some), why=given.why, abandons=given.abandon)
             troubles |= dict(zip(some, answers, strict=True))
-    _audit(site, "abandon" if given.abandon else "cancel", troubles)
+    audit_action(site, "abandon" if given.abandon else "cancel", troubles)
     for job_id, trouble in (each for each in troubles.items() if each[1]):
         complain(printable(f"gramway: job {job_id}: {trouble}"))
     ended = len(jobs) - len(troubles)
@@ -85,7 +64,7 @@ def admin_drain(given: Namespace) -> int:
     for name in names:
         with as_gatekeeper(site) if site.state_folder.exists() else nullcontext():
             drains.drain(site, name, given.why or drains.drained_because(site, name) or "")
-        _audit(site, f"drain {name}")
+        audit_action(site, f"drain {name}")
         left = sum(counts.get((name, state), 0) for state in _UNFINISHED)
         print(f"{name} takes no new jobs; {left} have yet to end")
     return 0
@@ -96,7 +75,7 @@ def admin_reopen(given: Namespace) -> int:
     for name in _services(site, given.services):
         with as_gatekeeper(site):
             drains.reopen(site, name)
-        _audit(site, f"reopen {name}")
+        audit_action(site, f"reopen {name}")
         print(f"{name} takes jobs")
     return 0
 
@@ -106,7 +85,7 @@ def admin_ban(given: Namespace) -> int:
     if identity not in gridmap.BanList(site.ban_list):
         site.ban_list.touch(0o644)
         gridmap.append(site.ban_list, identity, "")
-    _audit(site, f"ban {identity}")
+    audit_action(site, f"ban {identity}")
     if not gridmap.GridMap(site.grid_mapfile).accounts(identity):
         complain("Warning: that identity is not in the grid-mapfile; check its spelling.")
     print(f"{identity} is banned. Its jobs run on; `gramway admin cancel --identity` ends them.")
@@ -125,7 +104,7 @@ def admin_unban(given: Namespace) -> int:
             f"a line of {site.ban_list} may mean it or a longer name, and so bans both; "
             "put that line's name in quotes, and try again"
         )
-    _audit(site, f"unban {identity}")
+    audit_action(site, f"unban {identity}")
     print(f"{identity} is no longer banned.")
     return 0
 
@@ -138,49 +117,7 @@ def _identity(given: Namespace) -> str:
 
 
 def admin_reload(given: Namespace) -> int:
-    from gatekeeper.admin.examination import Examination
+    from gatekeeper.admin.reload import reload
 
-    site = await_gatekeeper(given.folder)
-    wanted = Examination(given.folder, None, lambda _: None).rehearse_reload()
-    with as_gatekeeper(site):
-        replaced = call(site, "reload")
-    if (site := await_gatekeeper(given.folder, other_than=replaced)).origin != wanted.origin:
-        _audit(site, "reload, and fall back")
-        raise SiteError(
-            "the site could not serve those settings, and has its old ones; see its log, and "
-            f"correct {FILE_NAME} before the site is next started"
-        )
-    _audit(site, "reload")
-    print(f"{site.contact} has its new settings.")
+    print(f"{reload(given.folder).contact} has its new settings.")
     return 0
-
-
-def admin_backup(given: Namespace) -> int:
-    site, target = settings_in_force(given.folder), Path(given.file)
-    if target.resolve().is_relative_to(site.state_folder.resolve()):
-        raise SiteError(f"{target} is in the site's state folder; name a file elsewhere")
-    if target.exists() and not (target.is_file() and _is_empty_or_a_backup(target)):
-        raise SiteError(f"{target} is there already, and is no backup; name another file")
-    interrupt_on_sigterm()  # so that no copy is left behind
-    with whole_file(target, os.getpid(), 0o600) as file:
-        with (
-            records_of(site) as records,
-            tempfile.NamedTemporaryFile(dir=site.state_folder, prefix="backup-") as copy,
-        ):
-            with closing(sqlite3.connect(copy.name)) as database:
-                records.database.backup(database)
-                database.execute("PRAGMA journal_mode=DELETE")  # so that it is one file
-                database.execute(f"PRAGMA application_id={int.from_bytes(_BACKUP_MARK)}")
-                (count,) = database.execute("SELECT count(*) FROM jobs").fetchone()
-            shutil.copyfileobj(copy, file)
-        file.flush()
-        os.fsync(file.fileno())
-    print(f"{target} holds {count:,} job(s), with their proxies: keep it secret.")
-    return 0
-
-
-def _is_empty_or_a_backup(path: Path) -> bool:
-    """One that has been restored and served keeps its mark, but is in WAL mode."""
-    with path.open("rb") as file:
-        header = file.read(100)
-    return not header or (header[68:72] == _BACKUP_MARK and header[18] == 1)

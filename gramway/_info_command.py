@@ -5,7 +5,7 @@ from argparse import Namespace
 from dataclasses import replace
 
 from clients.broker.ldif import as_ldif
-from clients.broker.survey import Offer, Report, survey
+from clients.broker.survey import Offer, Report, service_meant, survey
 from clients.commands.frame import complain
 from clients.commands.reporting import as_exit_status
 from clients.index import Listing, current_index, has_index, listing_named
@@ -49,7 +49,7 @@ def _narrowed(report: Report) -> Report:
     """To its one service, if its contact names that."""
     if not (report.info and report.listing.names_service):
         return report
-    name = report.listing.contact.service.partition("@")[0].lower()
+    name = service_meant(report.listing, report.info)
     if not (services := [each for each in report.info["services"] if each["name"] == name]):
         return Report(report.listing, error=GramError(Code.UNKNOWN_SERVICE))
     offers = [each for each in report.offers if each.is_usual]

@@ -21,6 +21,7 @@ def add_site_commands(add: Add, group: Group) -> None:
     admin = group("admin", "watch and steer a site of yours", "status ~/site")
     _add_looking(_with_folder(admin, "_admin_looking"))
     _add_steering(_with_folder(admin, "_admin_steering"))
+    _add_backups(_with_folder(admin, "_admin_backups"))
     check = _with_folder(admin, "_check_commands")("check", "find the first fault of a site", "")
     check.add_argument("--account", help="as which to ask schedulers; by default the first mapped")
 
@@ -45,7 +46,7 @@ def _add_making(add: _AddAtSite) -> None:
         action="append",
         default=[],
         metavar="NAME[=ADAPTER]",
-        help="also offer jobmanager-NAME",
+        help="offer jobmanager-NAME; the first scheduler is the default service",
     )
     init.add_argument("--shared", action="store_true", help="for many accounts, served by root")
     init.add_argument(
@@ -125,8 +126,19 @@ def _add_steering(add: _AddAtSite) -> None:
         parser = add(name, purpose, "'/O=Example/CN=Full Name'")
         parser.add_argument("identity", metavar="IDENTITY", help="as in the grid-mapfile")
     add("reload", "take up changed settings; jobs run on", "")
+
+
+def _add_backups(add: _AddAtSite) -> None:
     backup = add("backup", "copy the store, also while the site runs", "jobs.backup")
     backup.add_argument("file", metavar="FILE", help="an earlier backup is replaced")
+    restore = add("restore", "replace the store of a stopped site with a backup", "jobs.backup")
+    restore.add_argument(
+        "file",
+        nargs="?",
+        metavar="FILE",
+        help="by default the copy that the site saved when its store was removed",
+    )
+    restore.add_argument("--empty", action="store_true", help="start again with no jobs")
 
 
 def _port(text: str) -> int:

@@ -1,4 +1,4 @@
-"""Keeping keys out of messages. An adapter's or a prologue's words could be a proxy's."""
+"""Keeping secrets out of messages and logs: private keys, and the secret parts of URLs."""
 
 import re
 
@@ -10,9 +10,31 @@ _KEY = re.compile(
 )
 _LONGEST_KEY = 16 << 10
 
+# In each pattern, all that follows the first group is secret.
+_URL_SECRETS = [
+    re.compile(pattern, re.IGNORECASE)
+    for pattern in (
+        r"(://[^/:\s]*:)[^/]+(?=@)",  # a password
+        r"(://)\w+(?=\.relay\.invalid)",  # the name of a relay
+        r"(/v1/relays/)\w+",
+        r"(/\.snapshot-)[\w-]+",  # the key of a job's inputs
+        r'(https?://(?:[^\s"?:]|:(?!//))*\?)(?!\.\.\.)[^\s"()]+',  # a query, which may be a token
+    )
+]
+
 
 def without_keys(text: str) -> str:
     return _KEY.sub("[a key]", text)
+
+
+def without_url_secrets(text: str) -> str:
+    for pattern in _URL_SECRETS:
+        text = pattern.sub(r"\1***", text)
+    return text
+
+
+def without_secrets(text: str) -> str:
+    return without_url_secrets(without_keys(text))
 
 
 def masked_end(text: str, length: int) -> str:

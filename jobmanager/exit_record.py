@@ -172,6 +172,12 @@ class ExitRecord:
 
 
 def unknown_outcome(space: Workspace) -> GramError:
+    if space.assignment.job.is_restored:
+        return GramError(
+            Code.MAYBE_SUBMITTED,
+            "the site was restored from a backup, and the job may have run since that was made; "
+            "look for its effects before you submit it again",
+        )
     return GramError(
         Code.SYSTEM_CANCELLED,
         "its job script ended without recording an exit status, so the outcome is unknown; "

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from adapters.base import Phase, Sighting
 from adapters.service import FORK
+from gass.boot import boot_id, boot_time
 from gram.errors import MAX_MESSAGE, Code, Detail
 from gram.job_json import moment
 from gram.moved import Moved
@@ -130,6 +131,9 @@ class Job:
     passes_over_files: bool = False  # its owner has left some of the files that it made
     removed: Results = Results(0)  # noqa: RUF009 - uncollected results that the site has deleted
     removed_at: float | None = None
+    is_restored: bool = False  # it comes from a backup, so it may have done more than is stored
+    boot_id: str = ""  # this and the next tell how the clock stood when its times were stored
+    boot_time: float = 0
     revision: int = 0  # counts the changes that can matter to a manager
     sequence: int = 0  # orders all changes of all jobs
 
@@ -285,6 +289,11 @@ class Job:
         return self.started_at is not None or self.exit_code is not None
 
     @property
+    def has_filled_disk(self) -> bool:
+        """True if the site has stopped it because its kept output was filling the disk."""
+        return self.failure_code == Code.IO and self.has_run
+
+    @property
     def has_unsent_files(self) -> bool:
         """True if it was to stage files out, and has failed for any reason."""
         return self.state is State.FAILED and self.is_cleared and self.stages_out
@@ -380,6 +389,21 @@ class Job:
             "removed_at": moment(self.removed_at) if self.removed_at else None,
         }
 
+    def on_current_clock(self) -> Self:
+        """Return the job with its times moved as far as the system clock has been set since.
+
+        Otherwise a step of the clock would count towards its time limits.
+        """
+        if self.state.is_final and self.commit_by is None:
+            return self
+        booted_at = boot_time()
+        if self.boot_id != boot_id():
+            return replace(self, boot_id=boot_id(), boot_time=booted_at)
+        if abs(step := booted_at - self.boot_time) < _LEAST_CLOCK_STEP:
+            return self
+        moved = {name: getattr(self, name) + step for name in _TIMES if getattr(self, name)}
+        return replace(self, boot_time=booted_at, **moved)
+
     def doomed(self, code: int, reason: str, detail: Detail | None = None) -> Self:
         """The first cause stands, and a job that has ended keeps its outcome."""
         if self.failure_code or self.state.is_final:
@@ -448,6 +472,8 @@ class Job:
     def _following(self, event: Event, now: float) -> Self:
         if event is Event.STARTED:  # a hold that came too late is moot
             return replace(self, started_at=now, holds=self.holds & ~Hold.START)
+        if event is Event.SUSPENDED and not self.is_batch:
+            return replace(self, phase_since=now)
         if event is Event.RESUMED and self.started_at and self.phase_since:
             return replace(self, started_at=self.started_at + now - self.phase_since)
         if event is Event.EXITED and self.has_barrier and not (self.world and self.hosts):
@@ -538,6 +564,9 @@ def merged_progress(stored: str, values: Mapping[str, str]) -> str:
 
 # A manager reports these along with the event before them, if it sees no work in between.
 _ON_CONDITION = (Event.QUEUED, Event.DELIVERED)
+
+_TIMES = ("accepted_at", "cleared_at", "started_at", "phase_since", "told_to_end_at", "commit_by")
+_LEAST_CLOCK_STEP = 5.0  # seconds; a smaller difference may come from a process that was paused
 
 _NEXT_STEP = {
     State.STAGE_IN: Hold.STAGE_IN,

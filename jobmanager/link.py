@@ -55,7 +55,7 @@ class Link:
             pass  # late news of the job before
         self.assignment, self.job, self.proxy = message, message.job, message.proxy
         self._has_reported = False
-        at_hand.job = None if message.task in (Task.POLL, Task.PROGRESS) else message.job.id or None
+        at_hand.job = None if message.task in protocol.SURVEYS else message.job.id or None
 
     def report(self, report: Report) -> None:
         """Returns once the report is on disk, and not before."""

@@ -18,9 +18,11 @@ from gram.errors import Code, GramError
 from gram.locations import is_console
 from gram.states import Hold, State
 from gram.usage import Usage
+from jobmanager import kept_output
 from jobmanager.barrier import let_go
 from jobmanager.checks import STREAM_CODES
 from jobmanager.cleanup import clean_up
+from jobmanager.exit_record import unknown_outcome
 from jobmanager.failures import cause, failing_as
 from jobmanager.job import Files, Report
 from jobmanager.lifecycle import Event
@@ -80,6 +82,8 @@ class Manager:
         job = self._link.job
         if job.is_doomed:
             return self._fail
+        if job.is_restored and not job.state.is_final and not self._has_script:
+            raise unknown_outcome(self._space)  # it never started, or has been cleaned up
         if job.has_amendments and not job.discard:
             return self._amend
         if job.is_at_barrier and job.hosts and job.world:
@@ -94,6 +98,10 @@ class Manager:
             State.DONE: self._clean_up,
             State.FAILED: self._clean_up,
         }[job.state]
+
+    @property
+    def _has_script(self) -> bool:
+        return bool(self._space.disk.entry(self._space.script))
 
     def _put_off(self, error: Unavailable) -> None:
         """Only a job that has not begun is failed by a fault that needs someone's hand."""
@@ -149,17 +157,21 @@ class Manager:
             self._shift.sync.finish(killed_at=time.time() if was_killed else None)
 
     def _fail(self) -> None:
-        killed_at = self._link.job.told_to_end_at or time.time()
+        killed_at = self._shift.job.told_to_end_at or time.time()
         self._shift.sync.stop()
         was_running, progress = self._link.job.is_with_adapter, {}
         if was_running and not self._run.end():
             return
-        job, sizes, usage = self._link.job, None, Usage.parse(self._link.job.usage)
-        if job.scheduler_id or (job.is_cleared and not job.is_batch):
+        job, sizes, usage = self._shift.job, None, Usage.parse(self._link.job.usage)
+        if job.has_filled_disk:
+            kept_output.trim(self._space.folder, self._link.assignment.reserve_megabytes)
+        if job.scheduler_id or job.is_restored or (job.is_cleared and not job.is_batch):
             sizes, progress = self._space.stream_sizes(), self._shift.progress()
-            if not job.is_detached:
+            # What a restored job has here may be older than what its destinations have.
+            may_send = not (job.is_detached or job.is_restored)
+            if may_send:
                 self._shift.feeds.finish(_FLUSH_SECONDS)
-            if was_running and not job.is_detached and not job.discard:
+            if was_running and may_send and not job.discard:
                 is_awaited = job.failure_code == Code.USER_CANCELLED
                 self._shift.sync.finish_after_kill(
                     killed_at, _FLUSH_SECONDS if is_awaited else None

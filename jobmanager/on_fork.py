@@ -5,6 +5,7 @@ import time
 
 from adapters.base import OVER_WALL_TIME
 from adapters.fork import Fork, Running, Submission
+from gass.boot import boot_time
 from gram.errors import Code, GramError
 from gram.states import State
 from jobmanager import checks, script
@@ -20,11 +21,8 @@ _LINGER_SECONDS = 0.05  # many jobs end this soon, which saves a second turn
 class OnFork:
     def __init__(self, shift: Shift) -> None:
         self._shift, self._space, self._fork = shift, shift.space, Fork()
-        space, wall_seconds = shift.space, shift.space.description.resources.wall_seconds
-        marker = space.folder / "started"
-        self._job = Submission(
-            space.job_id, wall_seconds, space.folder, space.script, space.script_log, marker
-        )
+        space, marker = shift.space, shift.space.folder / "started"
+        self._job = Submission(space.job_id, space.folder, space.script, space.script_log, marker)
 
     def check(self) -> None:
         """The gatekeeper has."""
@@ -41,13 +39,17 @@ class OnFork:
             self._conclude()
 
     def end(self) -> bool:
-        if scheduler_id := self._shift.job.scheduler_id or self._fork.find(self._job):
-            self._fork.cancel(self._job, scheduler_id, self._space.assignment.grace_seconds)
+        job = self._shift.job
+        if scheduler_id := job.scheduler_id or self._fork.find(self._job):
+            grace_seconds = 0 if job.has_filled_disk else self._space.assignment.grace_seconds
+            self._fork.cancel(self._job, scheduler_id, grace_seconds)
         return True
 
     def _start(self) -> None:
         with failing_as(Code.COULD_NOT_RUN, "the job could not be started"):
             if not (scheduler_id := self._fork.find(self._job)):
+                if self._shift.job.is_restored:
+                    raise unknown_outcome(self._space)
                 _check_no_reboot_since(self._shift.job.cleared_at or 0)
                 checks.check_before_start(self._space)
                 launcher = script.spread_by(self._space)
@@ -70,7 +72,7 @@ class OnFork:
         )
 
     def _watch(self, seen: Running) -> None:
-        if seen.deadline and time.time() >= seen.deadline:
+        if (deadline := self._shift.deadline) and time.time() >= deadline:
             raise GramError(Code.SYSTEM_CANCELLED, OVER_WALL_TIME)
         if not self._follow_wish_to_suspend(seen):
             self._wait_while_running(seen)
@@ -92,17 +94,17 @@ class OnFork:
         """Returns when there is news. With nothing to stream, the gatekeeper does the waiting."""
         shift, revision = self._shift, self._shift.job.revision
         if shift.can_stream:
-            for _ in shift.streaming([seen.ended], seen.deadline):
+            for _ in shift.streaming([seen.ended], shift.deadline):
                 pass
             return
         ended = shift.link.wait([seen.ended], time.time() + _LINGER_SECONDS)
         if not ended and shift.job.revision == revision:
-            shift.rest(seen.deadline, seen.ended)
+            shift.rest(shift.deadline, seen.ended)
 
 
 def _check_no_reboot_since(moment: float) -> None:
     """A job's folder is not synced, so after a power cut it cannot show that the job never ran."""
-    if moment < time.time() - time.clock_gettime(time.CLOCK_BOOTTIME):
+    if moment < boot_time():
         raise GramError(
             Code.MAYBE_SUBMITTED,
             "the host restarted just as it was starting, so it may have run; "

@@ -103,7 +103,10 @@ class OnScheduler:
             failing_as(Code.IO, f"cannot prepare the job in {self._space.there}"),
             refusal_as_failure(self._scheduler),
         ):
-            found = attempts.recover() if job.held_before or has_had_turn else attempts.submit()
+            may_submit = not (job.held_before or has_had_turn or job.is_restored)
+            found = attempts.submit() if may_submit else attempts.recover()
+        if job.is_restored and not found:
+            raise unknown_outcome(self._space)
         self._shift.report(Report(scheduler_id=found, is_withdrawn=not found))
 
     def _pass_on(self, order: Order) -> None:
@@ -142,11 +145,9 @@ class OnScheduler:
                 shift.report(Report(wants_poll=True))
 
     def _deadline(self) -> float | None:
-        job, limit = self._shift.job, self._space.description.resources.wall_seconds
-        if not limit or job.state is not State.ACTIVE or job.started_at is None:
-            return None
+        deadline = self._shift.deadline
         return (
-            None if "max_wall_time" in self._scheduler.adapter.enforces else job.started_at + limit
+            None if deadline and "max_wall_time" in self._scheduler.adapter.enforces else deadline
         )
 
     def _conclude(self) -> None:
@@ -208,7 +209,7 @@ class OnScheduler:
 
     def _report_exit(self, record: ExitRecord | None, usage: Usage, was_not_killed: bool) -> None:
         space, title = self._space, self._scheduler.adapter.title
-        if not record and self._attempts.forestall():
+        if not record and self._attempts.forestall() and not self._shift.job.is_restored:
             raise GramError(
                 Code.COULD_NOT_RUN,
                 f"it left {title} without running its script{last_words(space)}; it was removed "

@@ -22,7 +22,7 @@ from adapters.errors import Unavailable
 from adapters.service import Service
 from adapters.tags import tag_of
 from gram.errors import Code, GramError
-from jobmanager import live_files, post
+from jobmanager import kept_output, live_files, post
 from jobmanager.cache_errand import tend_cache
 from jobmanager.checks import check_dry_run
 from jobmanager.copying import replace
@@ -79,7 +79,7 @@ def _manage(link: Link) -> NoReturn:
 
 def _holds_only(*descriptors: int | None) -> bool:
     """A transfer that was given up, say, may have left a thread or a connection."""
-    expected = 4 + sum(each is not None for each in descriptors)  # the streams, and the listing
+    expected = 5 + sum(each is not None for each in descriptors)  # the streams, log and listing
     with suppress(OSError):
         return threading.active_count() == 1 and len(os.listdir("/proc/self/fd")) == expected
     return False
@@ -121,7 +121,11 @@ def _dry_run(link: Link, space: Workspace) -> None:
     link.send(Outcome())
 
 
-_SURVEYS: dict[Task, Callable[..., None]] = {Task.POLL: survey, Task.PROGRESS: sweep}
+_SURVEYS: dict[Task, Callable[..., None]] = {
+    Task.POLL: survey,
+    Task.PROGRESS: sweep,
+    Task.OUTPUT_SIZES: kept_output.measure,
+}
 _ERRANDS: dict[Task, Callable[..., None]] = {
     Task.CHECK: _dry_run,
     Task.OUTPUT: send_output,

@@ -66,6 +66,10 @@ class Task(enum.StrEnum):
     # In these, the job is just one of many.
     POLL = "poll"
     PROGRESS = "progress"
+    OUTPUT_SIZES = "output sizes"
+
+
+SURVEYS = (Task.POLL, Task.PROGRESS, Task.OUTPUT_SIZES)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,6 +84,7 @@ class Assignment:
     environment: dict[str, str]
     grace_seconds: float
     may_stay: bool  # whether there is room for a manager that streams for as long as its job runs
+    reserve_megabytes: int = 0  # of free space
     staging: Rules = field(default_factory=Rules)
     relay_address: str = ""
     setup: str = ""  # this and the next are its application's
@@ -114,6 +119,8 @@ class Seen:
     index: int  # among the jobs that it was given
     sighting: Sighting | None = None
     progress: dict[str, str] = field(default_factory=dict)
+    output_bytes: int = 0
+    has_lost_output: bool = False
 
 
 @dataclass(frozen=True)
@@ -172,7 +179,8 @@ def decode_from_manager(data: bytes) -> FromManager:
             return Rest(revision, until, delay, bool(fields["is_free"]))
         if kind == "Seen":
             sighting = None if fields["sighting"] is None else _sighting(fields["sighting"])
-            return Seen(_number(fields["index"]), sighting, _progress(fields["progress"]))
+            output = _number(fields["output_bytes"]), bool(fields["has_lost_output"])
+            return Seen(_number(fields["index"]), sighting, _progress(fields["progress"]), *output)
         if kind == "Described":
             queues = tuple(read_queue(dict(each)) for each in fields["queues"][:MAX_QUEUES])
             return Described(queues, tuple(map(plain_text, fields["honoured"][:MAX_QUEUES])))

@@ -1,5 +1,6 @@
 """One manager's turn at a job: what its steps have in common."""
 
+import math
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -38,7 +39,15 @@ class Shift:
 
     @property
     def job(self) -> Job:
-        return self.link.job
+        return self.link.job.on_current_clock()
+
+    @property
+    def deadline(self) -> float | None:
+        """The time at which a running job reaches its `max_wall_time`, if it has one."""
+        job, limit = self.job, self.space.description.resources.wall_seconds
+        if not limit or job.state is not State.ACTIVE or job.started_at is None:
+            return None
+        return job.started_at + limit
 
     @cached_property
     def feeds(self) -> Feeds:
@@ -91,15 +100,16 @@ class Shift:
         if self.job.is_batch:
             self.link.report(Report())  # which takes back what an earlier manager said of a delay
         self.link.show_life()
+        ends_at = time.monotonic() + (deadline - time.time() if deadline else math.inf)
         while self.can_stream and self.job.revision == revision:
             self.space.fetch_streams()
             self.feeds.wake()
             self.sync.keep_up()
             self.check_in()
             yield
-            if self.job.revision != revision or self._growth.wait(self.link, ended, deadline):
+            if self.job.revision != revision or (left := ends_at - time.monotonic()) <= 0:
                 return
-            if deadline is not None and time.time() >= deadline:
+            if self._growth.wait(self.link, ended, time.time() + left):
                 return
 
     def check_in(self) -> None:

@@ -35,6 +35,7 @@ class OurSite:
         enter: Sequence[str] = (),
         *,
         shared: bool = False,
+        services: Sequence[str] = (),
         sections: str = "",
     ) -> None:
         """`enter` is a command that puts what follows it into another network."""
@@ -42,7 +43,7 @@ class OurSite:
         self._enter = enter
         self.extra_environment: dict[str, str] = {}
         self.home.mkdir(parents=True)
-        site.create(self.folder, port=0, shared=shared)
+        site.create(self.folder, port=0, services=services, shared=shared)
         path = self.folder / settings.FILE_NAME
         path.write_text(settings_text + "\n" + path.read_text() + sections)
         self._load()

@@ -193,7 +193,8 @@ def prepend(site, line):
 
 
 def test_a_sound_site_passes_served_or_not(idle, site):
-    titles = ["settings", "permissions", "trust", "certificate", "users", "store", "audit", "port"]
+    titles = ["settings", "permissions", "trust", "certificate", "users", "store"]
+    titles += ["folder", "audit", "port", "health"]
     assert [each[:2] for each in verdicts(examine(idle))] == [("ok", each) for each in titles]
     assert "it is being served, and is ok" in examine(site).stdout
 
@@ -279,7 +280,7 @@ FAULTS = {
     "grid-mapfile: No such file": ("users", lambda site: site.settings.grid_mapfile.unlink()),
     "lets nobody in": ("users", lambda site: site.settings.grid_mapfile.write_text("")),
     "not a database": ("store", lambda site: damage_store(site, 0)),
-    "restore it": ("store", lambda site: damage_store(site, 8192)),
+    "run gramway admin restore": ("store", lambda site: damage_store(site, 8192)),
     "cannot write": ("audit", lambda site: prepend(site, 'audit_log = "none/log"')),
     "ban-list: Is a directory": ("users", lambda site: site.settings.ban_list.mkdir()),
     "get at users' proxies": ("permissions", open_state_folder),
@@ -320,7 +321,7 @@ def test_a_port_that_is_taken_and_an_account_that_is_not_mapped(idle):
     with socket.create_server(("127.0.0.1", idle.settings.port)):
         assert_fault(examine(idle), "port", "already in use")
     broken_scheduler(idle)
-    assert_fault(examine(idle, "--account", "somebody"), "it", "somebody is not mapped")
+    assert_fault(examine(idle, "--account", "somebody"), "folder", "somebody is not mapped")
 
 
 def test_a_full_disk(idle):

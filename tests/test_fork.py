@@ -235,9 +235,7 @@ def test_a_cancel_never_wakes_the_script_that_it_has_stopped(tmp_path, monkeypat
     """Woken between the end of its children and its own, a young script would start the program."""
     script, pipe = tmp_path / "script", Pipe("ready")
     script.write_text(f"trap '' TERM; echo >{pipe.path}; while :; do :; done")
-    job = Submission(
-        10**14 + os.getpid(), None, tmp_path, script, tmp_path / "log", tmp_path / "started"
-    )
+    job = Submission(10**14 + os.getpid(), tmp_path, script, tmp_path / "log", tmp_path / "started")
     pid, sent, send = Fork().submit(job), [], psutil.Process.send_signal
     pipe.hear()
     monkeypatch.setattr(psutil.Process, "send_signal", lambda *to: sent.append(to[1]) or send(*to))

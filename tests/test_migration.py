@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 
-from gatekeeper import drains
 from gatekeeper.admin.globus_settings import variables_in
 from gatekeeper.config import settings_file
 from lab import schedulers, stock
@@ -87,7 +86,6 @@ def test_settings_are_carried_over_or_listed(copy, line_end):
     assert site.host_key == copy / "etc/grid-security/hostkey.pem"
     assert {name: each.adapter for name, each in site.services.items()} == {
         "jobmanager": "gridengine",
-        "jobmanager-fork": "fork",
         "jobmanager-bare": "fork",
         "jobmanager-loadl": "perl:loadleveler",
     }
@@ -107,12 +105,9 @@ def test_settings_are_carried_over_or_listed(copy, line_end):
         "$RSL_COLOUR",
     ]
     expected += ["job-manager.rvf:1", "every job as portal", "gsiftp: this service", "LCMAPS"]
-    expected += ["grid-mapfile:2", "lack of jobmanager-fork", "no pool accounts", "VOMS lines"]
+    expected += ["grid-mapfile:2", "no pool accounts", "VOMS lines"]
     expected += ["ban-mapfile", "a leftover", "leads nowhere", "$(hostname)", "port: no variable"]
     expected += ["loadleveler.pm", "fork.pm", "the account other"]
-    assert [name for name in site.services if drains.drained_because(site, name)] == [
-        "jobmanager-fork"
-    ]
     assert "grid-proxy-init" in run("gramway", "env", "new").stderr
     assert [words for words in expected if words not in listed] == []
     assert ("PIDFILE" in listed, "SUN_MPRUN" in listed) == (False, False)

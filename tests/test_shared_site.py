@@ -16,10 +16,11 @@ from clients import gatekeeper
 from clients.job import RemoteJob
 from clients.user import User
 from clients.watch import wait_for_end
-from clusters import require_shareable, system
+from clusters import ETC, require_shareable, system
 from gatekeeper import safety
 from gatekeeper import users as site_users
 from gatekeeper.errors import SiteError
+from gatekeeper.https.spec import SPEC
 from gram.states import State
 from gsi import gridmap
 from gsi.ca import Authority
@@ -419,3 +420,86 @@ def test_a_rerun_and_another_service_keep_the_account(shared, people):
     with shared.connect("ada") as client:
         for job in (client.job(first.id), client.job(again), client.job(first.id).rerun()):
             assert (job.wait().service, job.output()) == ("jobmanager-fork", f"{bob}\n".encode())
+
+
+def test_an_identity_that_is_mapped_elsewhere_cannot_act_as_its_old_account(shared, people):
+    ada, go = people["ada"], pipe_for_all(shared, "go")
+    job = shared.submit(sh(f"echo mine; read _ <{go.path}", KEPT), shared.ada)
+    held = shared.submit(sh("touch planted", "(hold_state=start)"), shared.ada)
+    eventually(lambda: job.status().state is State.ACTIVE)
+    with shared.spawn("gramway", "logs", "-f", str(job.contact), user="ada", stderr=-1) as logs:
+        assert logs.stdout.readline() == "mine\n"
+        mapped = gridmap.entry(shared.ada.identity, people["bob"].pw_name)
+        shared.settings.grid_mapfile.write_text(mapped)
+        assert "no longer mapped" in logs.communicate()[1]
+    restart = f"&(restart={job.contact})(stdout={ada.pw_dir}/planted)"
+    for attempt in (
+        lambda: shared.submit(restart, shared.ada),
+        lambda: output_of(job),
+        lambda: job.signal(2),
+        job.renew,
+        job.clean,
+        held.release,
+    ):
+        assert "no longer mapped" in refusal(attempt)[1]
+    web, anyone_s = shared.https("ada"), {"", "/wait", "/request", "/cancel"}
+    for path, methods in SPEC["paths"].items():
+        if (tail := path.partition("/jobs/{id}")[2]) not in anyone_s:
+            for method in methods.keys() - {"parameters"}:
+                query = "?path=x" if tail in ("/file", "/folder") else ""
+                answer = web.request(method, f"/jobs/{job.contact.second}{tail}{query}")
+                assert "no longer mapped" in answer.text, (method, tail)
+    for each in (job, held):
+        each.cancel()
+        assert each.status().failure_code == 8
+    assert not Path(ada.pw_dir, "planted").exists()
+
+
+def test_an_expired_account_is_refused_and_a_locked_password_is_not(shared, people):
+    bob = people["bob"].pw_name
+    system("usermod", "--lock", "--expiredate", "2999-01-01", bob)
+    job = shared.submit(sh("echo ran", KEPT), shared.bob)
+    assert wait_for_end(job).exit_code == 0
+    system("usermod", "--expiredate", "1", bob)
+    try:
+        assert "has expired" in refusal(shared.submit, sh("true"), shared.bob)[1]
+        assert "has expired" in refusal(output_of, job)[1]
+        assert "has expired" in run("gramway", "admin", "check", shared.folder).stdout
+    finally:
+        system("usermod", "--expiredate", "", bob)
+    assert output_of(job) == "ran\n"
+
+
+def test_a_jobs_folder_that_an_account_cannot_write_is_a_fault(idle, people):
+    toml = idle.folder / "gramway.toml"
+    toml.write_text(f'jobs_folder = "/{{account}}/jobs"\n{toml.read_text()}')
+    assert "is not writable for gw-" in run("gramway", "admin", "check", idle.folder).stdout
+    with idle:
+        assert [idle.finish(sh("true"), user=idle.ada).failure_code for _ in range(3)] == [3] * 3
+        done = run("gramway", "admin", "status", idle.folder)
+    assert (done.returncode, "cannot make the job's folder" in done.stdout) == (1, True)
+
+
+def test_with_a_scheduler_nothing_runs_on_the_head_node(people, stock_clients):
+    top = Path(tempfile.mkdtemp())
+    top.chmod(0o755)
+    site = Harness(top, shared=True, services=[f"batch={ETC / 'adapters/background.sh'}"])
+    require_shareable(site)
+    site_users.add_user(site.settings, "ada", people["ada"].pw_name)
+    site.user("ada").proxy.save(Path("proxy"))
+
+    def stock(*words):
+        return run(*words, env=site.environment("ada", stock=True) | {"X509_USER_PROXY": "proxy"})
+
+    with site, site.connect("ada") as client:
+        assert client.submit(sh("true")).wait().service == "jobmanager-batch"
+        fork = {"user": site.user("ada"), "service": "jobmanager-fork"}
+        assert refusal(site.submit, sh("true"), **fork)[0] == 93
+        job = stock("globus-job-submit", site.address, "/usr/bin/seq", "3").stdout.strip()
+        assert client.job(job).wait().scheduler_id
+        assert stock("globus-job-get-output", "-r", site.address, job).stdout == "1\n2\n3\n"
+        assert stock("globus-job-clean", "-q", "-r", site.address, job).returncode == 0
+        assert len(list(client.jobs(service="jobmanager"))) == 2
+        for words in (["info", f"{site.address}/jobmanager"], ["cache"]):
+            assert site.gramway(*words, user="ada").returncode == 0
+    shutil.rmtree(top)

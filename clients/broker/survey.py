@@ -106,11 +106,17 @@ def _report(user: User, listing: Listing, seconds: int) -> Report:
         api.retire()
 
 
+def service_meant(listing: Listing, info: Json) -> str:
+    """Return the site's own name for the service in a contact, which may mean its default."""
+    name = listing.contact.service.partition("@")[0].lower()
+    defaults = (str(each["name"]) for each in info["services"] if each.get("is_default"))
+    return next(defaults, name) if name == DEFAULT_SERVICE else name
+
+
 def _offers(listing: Listing, info: Json) -> Iterator[Offer]:
     """A cluster's head node is no place for brokered jobs, so fork is usual only if it is all."""
-    named = listing.contact.service.partition("@")[0]
     batch = [each["name"] for each in info["services"] if each["scheduler"] != "fork"]
-    usual = [named.lower()] if listing.names_service else batch or [DEFAULT_SERVICE]
+    usual = [service_meant(listing, info)] if listing.names_service or not batch else batch
     for service in info["services"]:
         name = str(service["name"])
         attributes = frozenset(map(canonical, service["attributes"]))

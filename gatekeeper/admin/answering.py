@@ -75,6 +75,10 @@ class AdminSocket:
     async def do_health(self) -> Json:
         return {**self.health.report(), "pid": os.getpid()}
 
+    async def do_check_store(self) -> str:
+        await self.store.check()
+        return self.store.fault()
+
     async def do_status(self, job: int) -> Json:
         await self.sweeps.refresh(self.store.job(job).identity, job)
         return self.jobs.as_json(job)
@@ -102,6 +106,8 @@ class AdminSocket:
 
     async def do_reload(self) -> int:
         """Gives our pid, by which the caller can tell our successor."""
+        if fault := await self.do_check_store():  # the next gatekeeper would not start
+            raise SiteError(fault)
         self.launcher.reload()
         return os.getpid()
 

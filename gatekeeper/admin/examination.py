@@ -18,22 +18,32 @@ from typing import TypeVar
 from cryptography import x509
 
 from adapters.commands import LocalShell, Shell
-from adapters.errors import Unavailable
+from adapters.errors import Refused, Unavailable, Unsupported
 from adapters.scheduler import Scheduler
 from adapters.service import FORK, Service
 from adapters.ssh import SshShell
+from adapters.tags import tag_of
 from gatekeeper import safety
-from gatekeeper.accounts import acting_as_owner_of, become, check_account, job_account, own_account
+from gatekeeper.accounts import (
+    Account,
+    acting_as_owner_of,
+    become,
+    check_account,
+    job_account,
+    own_account,
+)
 from gatekeeper.admin.calling import NotServing, call, settings_in_force
+from gatekeeper.admission import Admitted, sample_job
 from gatekeeper.config import settings_file
-from gatekeeper.drains import is_disk_full
+from gatekeeper.drains import ALL_ARE_DRAINED, can_make_files_in, drained_because, is_disk_full
 from gatekeeper.errors import SiteError
 from gatekeeper.launcher import CLEAN_ENVIRONMENT
 from gatekeeper.logs import warnings_to
 from gatekeeper.settings import Settings
-from gatekeeper.stored import schema
+from gatekeeper.stored import schema, store_file
 from gatekeeper.stored.records import open_records
 from gatekeeper.users import pair_from_pem
+from gram.errors import GramError
 from gram.steps import Steps
 from gsi.credential import Credential, moment
 from gsi.errors import GsiError
@@ -63,11 +73,13 @@ class Examination:
         yield "certificate", self._certificate
         yield "users", self._users
         yield "store", self._store
+        yield "folder", self._jobs_folder
         yield "audit", self._audit
         yield "port", self._port
         for service in self._site.services.values():
             if service.signature != FORK:
                 yield service.name, partial(self._scheduler, service)
+        yield "health", self._health
 
     def rehearse_reload(self) -> Settings:
         """Tries what would leave the site of no use, and gives the new settings."""
@@ -176,13 +188,25 @@ class Examination:
         site = self._site
         if is_disk_full(site):
             raise SiteError("the disk is so full that new jobs are refused; make room on it")
-        if not (path := site.state_folder / schema.FILE_NAME).exists():
+        folder = site.state_folder
+        if not (store_file.has_been_served(folder) or (folder / schema.FILE_NAME).exists()):
             return "none yet; serve makes it"
-        with acting_as_owner_of(site.state_folder), open_records(site.state_folder) as records:
-            if (verdict := records.database.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
-                raise SiteError(f"{path} is damaged ({verdict}); restore it from a backup")
+        with suppress(NotServing):
+            if fault := call(site, "check_store"):
+                raise SiteError(fault)
+        with acting_as_owner_of(folder), open_records(folder) as records:
+            if damage := store_file.damage_in(records.database):
+                raise store_file.unusable(folder, f"is damaged ({damage})")
             count = sum(records.counts().values())
-        return f"{count:,} job(s), with {shutil.disk_usage(path).free >> 20:,} MB free"
+        return f"{count:,} job(s), with {shutil.disk_usage(folder).free >> 20:,} MB free"
+
+    def _jobs_folder(self) -> str:
+        entry, account = self._chosen_account()
+        folder = account.place(self._site.jobs_folder)
+        if not _run_as(entry, can_make_files_in, folder):
+            cure = "fix its permissions, or change jobs_folder"
+            raise SiteError(f"the jobs' folder {folder} is not writable for {account.name}; {cure}")
+        return f"{account.name} can write {folder}"
 
     def _audit(self) -> str:
         site = self._site
@@ -218,18 +242,38 @@ class Examination:
                     f"port {port} cannot be had: {os.strerror(error.errno or 0)}; {cure}"
                 ) from None
 
-    def _scheduler(self, service: Service) -> str:
-        """In a child, since an adapter is never run by root for a shared site."""
+    def _chosen_account(self) -> tuple[pwd.struct_passwd | None, Account]:
+        """Return the account that jobs are tried as, with its entry if we must become it."""
         name = self._account or self._usable[0]
         if name not in self._usable:
             raise SiteError(
                 f"{name} is not mapped; give --account one of {', '.join(self._usable[:10])}"
             )
-        entry = job_account(name, self._site.lowest_uid) if self._site.shared else None
-        if trouble := _run_as(entry, _ask, service, name):
-            cure = "check that the scheduler is up, and the service's command_environment"
-            raise SiteError(f"its scheduler cannot be asked as {name}: {trouble}; {cure}")
-        return f"its scheduler answers {name}"
+        if not self._site.shared:
+            return None, own_account()
+        entry = job_account(name, self._site.lowest_uid)
+        return entry, Account(name, Path(entry.pw_dir))
+
+    def _scheduler(self, service: Service) -> str:
+        """In a child, since an adapter is never run by root for a shared site."""
+        (entry, account), sample = self._chosen_account(), None
+        with suppress(GramError):  # the site's own rules want more of a request
+            sample = sample_job(self._site, account, service.name, "&(executable=/bin/true)")
+        if trouble := _run_as(entry, _ask, service, account.name, sample):
+            raise SiteError(trouble)
+        return f"its scheduler answers {account.name}"
+
+    def _health(self) -> str:
+        site = settings_in_force(self._folder)
+        with suppress(NotServing):
+            health = call(site, "health")
+            failing = (each for each in health["services"] if each["status"] == "failing")
+            faults = [*health["faults"], *(f"{each['name']}: {each['reason']}" for each in failing)]
+            if faults:
+                raise SiteError(faults[0])
+        if all(drained_because(site, name) is not None for name in site.services):
+            raise SiteError(ALL_ARE_DRAINED)
+        return "no fault is known"
 
 
 def _run_as(entry: pwd.struct_passwd | None, function: Callable[..., T], *arguments: object) -> T:
@@ -252,7 +296,8 @@ def _can_append(path: Path) -> bool:
     return os.path.isdir(path.parent) and os.access(path.parent, os.W_OK | os.X_OK)
 
 
-def _ask(service: Service, account: str) -> str:
+def _ask(service: Service, account: str, sample: Admitted | None) -> str:
+    """Return what is wrong with the service's scheduler, and the cure, or else ""."""
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         ssh, seconds = service.ssh, service.command_seconds
         shell: Shell = SshShell(ssh, account, Path(folder), seconds) if ssh else LocalShell()
@@ -260,8 +305,17 @@ def _ask(service: Service, account: str) -> str:
             scheduler = Scheduler(service, shell, account, 0)
             scheduler.poll([])
             scheduler.queues()
+            if sample:
+                there = Path(sample.job.remote_folder or sample.job.folder)
+                scheduler.dry_run(
+                    scheduler.job(sample.description, there, tag_of(sample.job.id, 1))
+                )
         except Unavailable as error:
-            return str(error)
+            cure = "check that the scheduler is up, and the service's command_environment"
+            return f"its scheduler cannot be asked as {account}: {error}; {cure}"
+        except (Refused, Unsupported) as error:
+            cure = "fix that, or give the service `defaults` that the scheduler accepts"
+            return f"its scheduler would refuse a plain job of {account}: {error}; {cure}"
     return ""
 
 

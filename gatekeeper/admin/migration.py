@@ -12,7 +12,7 @@ from cryptography import x509
 
 from adapters import registry
 from adapters.service import FORK
-from gatekeeper import drains, settings
+from gatekeeper import settings
 from gatekeeper.accounts import check_account
 from gatekeeper.admin.globus_settings import (
     WHERE_IT_IS,
@@ -27,7 +27,7 @@ from gatekeeper.errors import SiteError
 from gatekeeper.logs import warnings_to
 from gatekeeper.policy import Policy, read_rules
 from gatekeeper.site import PATH, command_environment_for, make_folder, toml_value
-from gram.contacts import DEFAULT_PORT, HOST, SERVICE_NAME
+from gram.contacts import DEFAULT_PORT, DEFAULT_SERVICE, HOST, SERVICE_NAME
 from gsi.files import read_text
 from gsi.gridmap import GridMap
 from gsi.hostname import host_names
@@ -100,7 +100,8 @@ class Migration:
             self._top["job_ports"] = self._environment["GLOBUS_TCP_PORT_RANGE"] = ports
             del gatekeeper["GLOBUS_TCP_PORT_RANGE"]
         self._read_services(gatekeeper)
-        missing = [name for name in settings.STANDARD_SERVICES if name not in self._services]
+        if self._services:  # with this setting, the site has no service that GRAM5 lacked
+            self._top["default_service"] = min(self._services, key=self._rank_as_default)
         for name, value in gatekeeper.items():
             self._leave(self.source.settings_file, name, value)
         for path in self.source.borrowed:
@@ -118,13 +119,12 @@ class Migration:
                 f"GRAM5's settings make no usable site ({error}); correct them in a copy of "
                 "its etc, and name the folder above that"
             ) from None
-        for name in missing:
-            drains.drain(site, name, "this site does not offer it")
-            self.left_behind.append(
-                f"the lack of {name}: a gramway site always has it, so it is drained instead"
-            )
         self.left_behind = [*dict.fromkeys(self.left_behind), "GRAM5's jobs: let them end first"]
         return site
+
+    def _rank_as_default(self, name: str) -> tuple[bool, bool]:
+        """GRAM5's own default comes first, and then a scheduler."""
+        return name != DEFAULT_SERVICE, self._services[name]["adapter"] == FORK
 
     def _port(self, text: str) -> int:
         if not (text.isdigit() and 0 < int(text) < 65536):

@@ -1,13 +1,17 @@
 """How an admin's command gets at the gatekeeper's state folder."""
 
+import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from gatekeeper.accounts import acting_as_owner_of
+from gatekeeper.accounts import acting_as_owner_of, own_account
+from gatekeeper.audit import Audit, Visit
 from gatekeeper.errors import SiteError
 from gatekeeper.settings import Settings
 from gatekeeper.stored.records import Filter, Records, open_records
+
+log = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -31,3 +35,16 @@ def check_service(site: Settings, records: Records, name: str) -> None:
     """One that has been removed may have left jobs."""
     if name and not records.jobs(Filter(service=name), 1):
         site.service_meant(name)
+
+
+def audit_action(site: Settings, action: str, jobs: Iterable[int | None] = (None,)) -> None:
+    if not site.state_folder.exists():
+        return
+    admin = os.environ.get("SUDO_USER") or own_account().name
+    try:
+        with acting_as_owner_of(site.state_folder):
+            audit = Audit(site.audit_log)
+            for job in jobs:
+                audit.record(Visit("admin", action=action, account=admin, job=job))
+    except SiteError as error:
+        log.warning("Warning: %s", error)

@@ -58,9 +58,11 @@ _PLAIN: dict[str, Callable[[object], object]] = {
 }
 KEYS = (*_PLAIN, "defaults", "ceilings")
 
+_Services = Mapping[str, tuple[Service, Policy]]
+
 
 def read_applications(
-    source: Source, table: dict[str, Any], services: Mapping[str, tuple[Service, Policy]]
+    source: Source, table: dict[str, Any], services: _Services, default_service: str
 ) -> dict[str, Application]:
     applications: dict[str, Application] = {}
     for name in table:
@@ -68,17 +70,18 @@ def read_applications(
             source.refuse("an application needs a name of its own, of letters and digits", name)
         section = source.after(name)
         given = section.known(source.table(name, table), KEYS)
-        applications[name.lower()] = _application(section, name, given, services)
+        applications[name.lower()] = _application(section, name, given, services, default_service)
     return applications
 
 
 def _application(
-    source: Source, name: str, given: dict[str, Any], services: Mapping[str, tuple[Service, Policy]]
+    source: Source, name: str, given: dict[str, Any], services: _Services, default_service: str
 ) -> Application:
     if "executable" not in given:
         source.refuse(f'{name} has no executable; add executable = "/full/path"', name)
     values = {key: source.checked(key, _PLAIN[key], given[key]) for key in _PLAIN if key in given}
     written = values.pop("service", DEFAULT_SERVICE).lower()
+    written = default_service if written == DEFAULT_SERVICE else written
     named = next(
         (each for each in (written, f"{DEFAULT_SERVICE}-{written}") if each in services), ""
     )

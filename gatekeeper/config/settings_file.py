@@ -1,7 +1,7 @@
 """Reading gramway.toml into checked values."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,8 @@ from gatekeeper.config.text import text_of
 from gatekeeper.errors import SiteError
 from gatekeeper.policy import Policy
 from gatekeeper.settings import FILE_NAME, FORMAT, STANDARD_SERVICES, Origin, Settings
-from gram.contacts import SERVICE_NAME
+from gram.contacts import DEFAULT_SERVICE, SERVICE_NAME
+from rsl.errors import quoted
 from rsl.parser import MAX_DEPTH
 
 GRID_SECURITY_PATHS = {
@@ -69,6 +70,7 @@ SCALARS: dict[str, Callable[[object], object]] = {
     "listen": checked.address,
     "port": partial(checked.whole, 1, 65535),
     "monitor_port": partial(checked.whole, 1, 65535),
+    "default_service": checked.text,
     "log_format": partial(checked.one_of, ("text", "json")),
     "job_ports": checked.ports,
     "key_reuse_seconds": checked.amount,
@@ -103,8 +105,16 @@ def settings_from(folder: Path, origin: Origin) -> Settings:
     environment = source.table("environment", given)
     source.known({name: "" for name in environment if name in SCALARS}, [])
     services = _services(source, source.table("services", given), folder)
-    section = source.after("applications")
-    applications = read_applications(section, source.table("applications", given), services)
+    if "default_service" in values:
+        values["default_service"] = _default_service(source, values["default_service"], services)
+    else:
+        services = {name: (Service(name=name), Policy()) for name in STANDARD_SERVICES} | services
+    applications = read_applications(
+        source.after("applications"),
+        source.table("applications", given),
+        services,
+        values.get("default_service", DEFAULT_SERVICE),
+    )
     confined = read_confined(
         source.after("confined"), source.table("confined", given), applications
     )
@@ -152,4 +162,18 @@ def _services(
             source.refuse("a service needs a name of its own, of letters, digits and hyphens", name)
         reader = ServiceReader(source, folder, name, source.table(name, table))
         services[name.lower()] = reader.read()
-    return {name: (Service(name=name), Policy()) for name in STANDARD_SERVICES} | services
+    return services
+
+
+def _default_service(source: Source, written: str, services: Collection[str]) -> str:
+    names = written.strip().lower(), f"{DEFAULT_SERVICE}-{written.strip().lower()}"
+    name = next((each for each in names if each in services), "")
+    if not name:
+        cure = f"use {', '.join(services)}" if services else "add a [services] section for it"
+        source.refuse(f"there is no service {quoted(written)}; {cure}", "default_service")
+    if name != DEFAULT_SERVICE and DEFAULT_SERVICE in services:
+        source.refuse(
+            f"{DEFAULT_SERVICE} is another name for {name}; remove [services.{DEFAULT_SERVICE}]",
+            "default_service",
+        )
+    return name

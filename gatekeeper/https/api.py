@@ -15,11 +15,13 @@ from gatekeeper.https.requests import Requests
 from gatekeeper.https.routes import NoRoute, Route, find_route
 from gatekeeper.jobs import Jobs
 from gatekeeper.listeners import Lobby
+from gatekeeper.open_requests import OpenRequests
 from gatekeeper.reactor import Reactor, pause
 from gatekeeper.refusals import as_refusals
 from gatekeeper.settings import Settings
 from gram.errors import Code, GramError, NotSubmitted
 from gram.job_json import Json
+from gsi.masking import without_url_secrets
 from gsi.trust import Peer
 from jobmanager.job import Job
 
@@ -36,6 +38,8 @@ _REACH_FILES = (
     *("read_file", "list_folder", "read_results", "collect_results"),
     *("add_output", "retry", "deliver"),
 )
+# All other operations on a job act as its account, and need an identity that is still mapped to it.
+_FOR_ANY_OWNER = ("status", "wait", "events", "request", "cancel")
 
 _HTTP_STATUS = {
     403: (Code.NOT_AUTHORIZED, Code.NOT_THE_OWNER),
@@ -100,6 +104,7 @@ class Api:
     site: Settings
     lobby: Lobby
     access: Access
+    open_requests: OpenRequests
     audit: Audit
     jobs: Jobs
     operations: list[object]  # each operation is a method, of its name, of one of these
@@ -130,7 +135,9 @@ class Api:
                 # The others may take hours, and are allowed by now.
                 if is_recorded := not route.name.startswith(("submit", "delegate")):
                     self.audit.record(visit)
-                await self._operation(route)(call)
+                account = None if route.name in _FOR_ANY_OWNER else visit.account
+                with self.open_requests.watch(session.connection, call.caller.identity, account):
+                    await self._operation(route)(call)
             if not is_recorded:
                 self.audit.record(visit)
         except GramError as error:
@@ -141,7 +148,7 @@ class Api:
     async def _admit(
         self, session: _Session, exchange: Exchange, visit: Visit
     ) -> tuple[Route, Call]:
-        visit.action = f"{exchange.method} {exchange.path}"[:80]
+        visit.action = without_url_secrets(f"{exchange.method} {exchange.path}"[:80])
         caller = self._authenticate(session, visit)
         if exchange.header("origin") is not None:
             # A browser that holds a user's certificate would lend it to any page.
@@ -157,8 +164,10 @@ class Api:
         if short_id := given.get("id") or given.get("job"):
             job = self.jobs.named(caller.identity, short_id)
             visit.job, visit.account = job.id, job.account
+            if route.name not in _FOR_ANY_OWNER:
+                await self.access.check_may_act_as(caller.identity, job.account)
             if route.name in _REACH_FILES:
-                self.access.check_reach(caller, job)
+                self.site.check_confinement(job)
         else:
             self._check_known(caller)
         self._leave_lobby(session, caller)
@@ -171,7 +180,7 @@ class Api:
 
     def _check_known(self, caller: Peer) -> None:
         try:
-            self.access.accounts_of(caller)
+            self.access.accounts_of(caller.identity)
         except GramError:
             if not self.jobs.has_any(caller.identity):  # one who is unmapped may see those out
                 raise

@@ -14,7 +14,6 @@ from gatekeeper.manager_link import ManagerLink
 from gatekeeper.managers import Managers
 from gatekeeper.relays import Relays
 from gatekeeper.settings import Settings
-from gram.contacts import DEFAULT_SERVICE
 from gram.errors import Code, GramError
 from gram.job_json import MAX_STDIN_BYTES, Json
 from gram.messages import OutputRequest
@@ -111,7 +110,7 @@ class Moving:
         if given.get("folder") and self.site.confinement_of(identity) is not None:
             raise GramError(Code.NOT_THE_OWNER, "the cache's folder is not for you to name")
         account = await self.access.account_for(call.caller, given.get("account"))
-        nobody_s = nobody_s_job(self.site, identity, account, DEFAULT_SERVICE)
+        nobody_s = nobody_s_job(self.site, identity, account, self.site.default_service)
         options = {"clears": clears, "url": given.get("url"), "folder": given.get("folder")}
         async with self.managers.errand(Task.CACHE, nobody_s, "", **options) as manager:
             await _relay_pieces(manager, call.exchange, "application/json")

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -21,8 +22,10 @@ from gatekeeper.policy import Policy
 from gatekeeper.reactor import Reactor, spawn
 from gatekeeper.settings import Settings
 from gatekeeper.slots import Slots
+from gatekeeper.stored.store import Store
 from gram import VERSION
 from gram.attributes import ATTRIBUTES, OF_SCHEDULERS
+from gram.contacts import DEFAULT_SERVICE
 from gram.errors import GramError
 from gram.job_json import Json, moment
 from gram.queues import Queue
@@ -52,6 +55,7 @@ class Informing:
     access: Access
     managers: Managers
     slots: Slots
+    store: Store
     _known: dict[tuple[str, str], _Known] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -80,7 +84,8 @@ class Informing:
         if not known.is_asking and not 0 <= now - known.asked_at < service.info_seconds:
             known.is_asking, known.asked_at = True, now
             spawn(self._ask(known, call.caller.identity, account, name))
-        if known.is_asking and call.given.get("service", name).lower() == name:
+        names = [name, DEFAULT_SERVICE] if name == site.default_service else [name]
+        if known.is_asking and call.given.get("service", name).lower() in names:
             with suppress(ConnectionError):
                 await self._news.next(key, call.given["seconds"], call.exchange.connection)
         described, policy = known.described or Described(), site.policies[name]
@@ -89,22 +94,23 @@ class Informing:
         queues = (self._with_own_jobs(name, each) for each in _allowed(described.queues, policy))
         return {
             "name": name,
+            "is_default": name == site.default_service,
             "scheduler": service.signature.partition("@")[0],
             "measured": moment(known.measured_at) if known.described else None,
             "trouble": known.trouble or (_SLOW if not known.described else None),
-            "closed": obstacle_to(site, name),
+            "closed": obstacle_to(site, name, self.store.fault()),
             "attributes": _accepted(described, policy),
             "facts": {**site.facts, **service.facts},
             "queues": [_published(each, limits, policy.ceilings) for each in queues],
         }
 
     async def _ask(self, known: _Known, identity: str, account: Account, name: str) -> None:
-        job = nobody_s_job(self.settings, identity, account, name)
+        job, began_at = nobody_s_job(self.settings, identity, account, name), time.time()
         try:
             async with self.managers.errand(Task.DESCRIBE, job, "") as manager:
                 if not isinstance(message := await manager.message(), Described):
                     raise ValueError("it gave no description")
-            known.described, known.measured_at, known.trouble = message, known.asked_at, ""
+            known.described, known.measured_at, known.trouble = message, began_at, ""
         except GramError as error:
             known.trouble = str(error)
         except (OSError, ValueError) as error:

@@ -12,6 +12,7 @@ from gatekeeper.jobs import Jobs
 from gatekeeper.reactor import Reactor, pause
 from gatekeeper.stored.store import Store
 from gatekeeper.sweeps import FRESH_SECONDS, Sweeps
+from gram.contacts import DEFAULT_SERVICE
 from gram.states import Hold, State, hold_named
 from jobmanager.job import Job
 
@@ -28,6 +29,7 @@ class Steering:
     intake: Intake
     changes: Changes
     sweeps: Sweeps
+    default_service: str
 
     async def status(self, call: Call) -> None:
         await self._answer_after(call, self.sweeps.refresh(call.caller.identity, call.job.id))
@@ -40,6 +42,7 @@ class Steering:
             page = float(time), int(job_id)
         states = [State[name] for name in given.get("state", [])]
         service, name = given.get("service", "").lower(), given.get("name", "")
+        service = self.default_service if service == DEFAULT_SERVICE else service
         jobs = self.store.listed(
             *(call.caller.identity, states, service, name, page, given["limit"] + 1),
             failed=given["failed"],

@@ -146,6 +146,7 @@ _SCHEMAS = {
         services=_list(
             _object(
                 name=_TEXT,
+                is_default=_said(_FLAG, "It is the one that `jobmanager` means"),
                 scheduler=_TEXT,
                 measured=_or_null(_said(_TIME, "When its scheduler last answered")),
                 trouble=_or_null(_said(_TEXT, "Why it did not answer the last time")),

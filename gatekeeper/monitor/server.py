@@ -4,6 +4,7 @@ import hmac
 import json
 import os
 import re
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -134,7 +135,7 @@ class Monitor(Resource):
         )
 
     async def _overview(self, query: dict[str, str]) -> tuple[int, Tag]:
-        view, now = page.View.of(query), self._reactor.seconds()
+        view, now = page.View.of(query), time.time()
         facts = await self._read(lambda records: view.read(records, now))
         return 200, page.overview(self._site.contact, self._health.report(), view, facts)
 
@@ -149,7 +150,7 @@ class Monitor(Resource):
         await self._sweeps.refresh(facts["identity"], int(facts["id"]))
         with suppress(LookupError):
             facts |= self._jobs.as_json(int(facts["id"]))
-        return 200, page.job(self._site.contact, facts, self._reactor.seconds())
+        return 200, page.job(self._site.contact, facts, time.time())
 
     async def _read(self, look: Callable[[Records], T]) -> T:
         def work() -> T:

@@ -4,11 +4,12 @@ Changes are made on the reactor, where they touch only memory, and synced in a t
 that made them too would have to win back the interpreter's lock after every statement.
 """
 
+import logging
 import queue
 import sqlite3
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -17,6 +18,9 @@ from twisted.internet.defer import Deferred
 
 from gatekeeper.errors import SiteError
 from gatekeeper.reactor import Reactor
+from gatekeeper.stored import backups, store_file
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -29,6 +33,21 @@ class _Write(NamedTuple):
     change: Callable[[sqlite3.Connection], Any]
     stored: Deferred[Any]
     is_slow: bool
+    checkpoints: bool
+
+
+class _Connection(sqlite3.Connection):
+    """It remembers any damage that it meets, whoever has made the query."""
+
+    damage = ""
+
+    def execute(self, sql: str, parameters: Any = (), /) -> sqlite3.Cursor:
+        try:
+            return super().execute(sql, parameters)
+        except sqlite3.DatabaseError as error:
+            if store_file.is_damage(error):
+                self.damage = str(error)
+            raise
 
 
 class Database:
@@ -50,32 +69,44 @@ class Database:
         self._is_busy = False
         self._for_thread: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         try:
+            _prepare(path, migrations)
             self._writer = _connect(path)
-            _migrate(self._writer, path, migrations)
             self._writer.execute("PRAGMA busy_timeout=0")  # the reactor must not wait for a lock
             self.reader = _connect(path)
         except sqlite3.Error as error:
-            raise SiteError(f"cannot open {path}: {error}; check the disk, or restore it") from None
+            raise store_file.explained(path.parent, error) from None
         self._thread = threading.Thread(target=self._work, name="store", daemon=True)
         self._thread.start()
 
+    @property
+    def damage(self) -> str:
+        return self._writer.damage or self.reader.damage
+
     def write(
-        self, change: Callable[[sqlite3.Connection], T], *, is_slow: bool = False
+        self,
+        change: Callable[[sqlite3.Connection], T],
+        *,
+        is_slow: bool = False,
+        checkpoints: bool = False,
     ) -> Deferred[T]:
         """Apply `change` whole or not at all. Results come once on disk, and in order.
 
-        One that `is_slow` is made in the thread.
+        One that `is_slow` is made in the thread. One that `checkpoints` comes after a checkpoint.
         """
         stored: Deferred[T] = Deferred()
-        self._waiting.append(_Write(change, stored, is_slow))
+        self._waiting.append(_Write(change, stored, is_slow or checkpoints, checkpoints))
         if not self._is_busy:
             self._is_busy = True
             self._reactor.callLater(0, self._begin)  # others may join it in this turn
         return stored
 
-    def close(self) -> None:
+    def stop(self) -> None:
+        """Wait for the commit that is under way, and make no more."""
         self._for_thread.put(None)
         self._thread.join()
+
+    def close(self) -> None:
+        self.stop()
         self.reader.close()
         self._writer.close()
 
@@ -103,7 +134,7 @@ class Database:
     def _commit(self, batch: list[_Write], answers: list[_Answer] | None) -> None:
         try:
             if answers is None:
-                self._await_lock()
+                self._await_lock(checkpoints=any(write.checkpoints for write in batch))
                 answers = list(map(self._apply, batch))
             self._writer.commit()
         except sqlite3.Error as error:
@@ -111,9 +142,11 @@ class Database:
         else:
             self._reactor.callFromThread(self._conclude, answers, True)
 
-    def _await_lock(self) -> None:
+    def _await_lock(self, *, checkpoints: bool) -> None:
         self._writer.execute("PRAGMA busy_timeout=5000")
         try:
+            if checkpoints:
+                self._writer.execute("PRAGMA wal_checkpoint(RESTART)").fetchall()
             self._writer.execute("BEGIN IMMEDIATE")
         finally:
             self._writer.execute("PRAGMA busy_timeout=0")
@@ -133,7 +166,13 @@ class Database:
     def _fail(self, batch: list[_Write], error: sqlite3.Error) -> None:
         with suppress(sqlite3.Error):
             self._writer.rollback()
-        self._conclude([partial(write.stored.errback, error) for write in batch], False)
+        is_full = getattr(error, "sqlite_errorcode", 0) == sqlite3.SQLITE_FULL
+        if is_full and not any(write.checkpoints for write in batch):
+            # After a checkpoint, the log is written from its start, in space that it has already.
+            self._waiting[:0] = [write._replace(is_slow=True, checkpoints=True) for write in batch]
+            self._conclude([], False)
+        else:
+            self._conclude([partial(write.stored.errback, error) for write in batch], False)
 
     def _conclude(self, answers: list[_Answer], is_committed: bool) -> None:
         self._on_outcome(is_committed)
@@ -144,8 +183,26 @@ class Database:
             self._reactor.callLater(0, self._begin)
 
 
-def _connect(path: Path) -> sqlite3.Connection:
-    connection = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
+def _prepare(path: Path, migrations: Sequence[str]) -> None:
+    """Check the store, and bring it up to date. A backup keeps its mark until that is done."""
+    is_backup = path.exists() and backups.is_backup(path)
+    with closing(
+        sqlite3.connect(path, isolation_level=None) if is_backup else _connect(path)
+    ) as database:
+        store_file.check_sound(path.parent)
+        _migrate(database, path, migrations)
+        if is_backup:
+            log.warning(
+                "the store is a backup; its %d unfinished job(s) may have run since, so those "
+                "that cannot be found will fail, and none will be started",
+                backups.take_up(database),
+            )
+
+
+def _connect(path: Path) -> _Connection:
+    connection = sqlite3.connect(
+        path, isolation_level=None, check_same_thread=False, factory=_Connection
+    )
     for pragma in ("journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON", "secure_delete=FAST"):
         connection.execute(f"PRAGMA {pragma}")
     return connection

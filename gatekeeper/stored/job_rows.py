@@ -55,10 +55,11 @@ class JobRows:
         writer.execute(f"UPDATE jobs SET {assignments} WHERE id = ?", [*changed.values(), job.id])
         self._on_its_way[job.id] = job
 
-    def delete(self, writer: sqlite3.Connection, condition: str, values: Sequence[object]) -> None:
+    def delete(self, writer: sqlite3.Connection, condition: str, values: Sequence[object]) -> int:
         ids = writer.execute(f"SELECT id FROM jobs WHERE {condition}", values).fetchall()
         self._on_its_way |= {job_id: None for (job_id,) in ids}
         writer.executemany("DELETE FROM jobs WHERE id = ?", ids)
+        return len(ids)
 
     def settle(self, is_committed: bool) -> None:
         for job_id, job in self._on_its_way.items():

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from gatekeeper.errors import SiteError
 from gatekeeper.status import status_of
+from gatekeeper.stored import store_file
 from gatekeeper.stored.job_rows import HAS_FAILED, select
 from gatekeeper.stored.schema import FILE_NAME, MIGRATIONS
 from gram.job_json import Json, moment, to_json
@@ -35,6 +36,8 @@ def open_records(state_folder: Path) -> Iterator["Records"]:
     """Raises `SiteError`."""
     path = state_folder / FILE_NAME
     try:
+        if store_file.has_been_served(state_folder):
+            store_file.check_present(state_folder)
         path.stat()
         with closing(
             sqlite3.connect(f"{path.as_uri()}?mode=rw", uri=True, isolation_level=None)
@@ -50,7 +53,7 @@ def open_records(state_folder: Path) -> Iterator["Records"]:
             raise
         raise SiteError(f"there is no {path} yet; serve the site once") from None
     except sqlite3.Error as error:
-        raise SiteError(f"cannot read {path}: {error}; check the disk, or restore it") from None
+        raise store_file.explained(state_folder, error) from None
 
 
 class Records:

@@ -178,4 +178,25 @@ MIGRATIONS = [
         results = (directory != '') + 2 * (stdout_size > 0) + 4 * (stderr_size > 0)
     WHERE files = 'kept' AND NOT discard AND NOT is_stand_in
     """,
+    """
+    ALTER TABLE jobs ADD is_restored INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE jobs ADD boot_id TEXT NOT NULL DEFAULT '';
+    ALTER TABLE jobs ADD boot_time REAL NOT NULL DEFAULT 0;
+
+    -- It is filled and emptied, which leaves free pages for the time when the disk is full.
+    CREATE TABLE spare (filler BLOB);
+
+    -- Its one row is a gatekeeper.expiry_clock.ExpiryClock.
+    CREATE TABLE expiry_clock (now REAL NOT NULL, doubted_seconds REAL NOT NULL);
+    INSERT INTO expiry_clock SELECT coalesce(max(time), 0), 0 FROM history;
+
+    -- Until now, only its folder knew for how long a job on fork had been suspended (state 16).
+    UPDATE jobs SET phase_since = (SELECT max(time) FROM history WHERE job = jobs.id),
+        started_at = started_at + (
+            SELECT total(next.time - this.time) FROM history this
+            JOIN history next ON next.job = this.job AND next.step = this.step + 1
+            WHERE this.job = jobs.id AND this.state = 16
+        )
+    WHERE adapter = 'fork' AND ended_at IS NULL AND started_at NOT NULL
+    """,
 ]

@@ -4,6 +4,7 @@ import itertools
 import logging
 import os
 import sqlite3
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -17,6 +18,7 @@ from gatekeeper.stored import ledger
 from gatekeeper.stored.database import Database
 from gatekeeper.stored.job_rows import HAS_FAILED, JobRows, select
 from gatekeeper.stored.schema import FILE_NAME, MIGRATIONS
+from gatekeeper.stored.upkeep import Upkeep
 from gram.contacts import JobContact
 from gram.results import Results
 from gram.states import Hold, State
@@ -61,20 +63,22 @@ class Store:
         self.observers: list[Callable[[Job], None]] = []
         self.watchers: list[Callable[[Job], None]] = []  # these hear of progress as well
         self.on_step: list[Callable[[Job, Job], None]] = [_log_step]  # with the job before it
-        self._clock = reactor.seconds
+        self.on_change: list[Callable[[Job, Job], None]] = []  # the same, also within a state
         self._rows = JobRows()
         self._database = Database(reactor, folder / FILE_NAME, MIGRATIONS, self._rows.settle)
+        self._upkeep = Upkeep(reactor, self._database, folder)
+        self.fault, self.check = self._upkeep.fault, self._upkeep.check
         self._select = partial(select, self._database.reader)
         self._read = self._database.reader.execute
         # It follows the clock, so that it keeps growing though the latest job is deleted.
         (stored,) = self._read("SELECT coalesce(max(sequence), 0) FROM jobs").fetchone()
         self.latest: int = stored  # of those that are on disk
-        self._sequences = itertools.count(max(stored + 1, int(self._clock() * 1e6)))
+        self._sequences = itertools.count(max(stored + 1, int(time.time() * 1e6)))
         # The same object each time, so that its TLS context is built once.
         self.credential = lru_cache(maxsize=256)(self._credential)
 
     def close(self) -> None:
-        self._database.close()
+        self._upkeep.close()
 
     # Jobs
 
@@ -99,9 +103,7 @@ class Store:
             "SELECT state, time, step, is_news FROM history WHERE job = ? ORDER BY 3 DESC LIMIT ?"
         )
         rows = self._read(query, [job_id, most]).fetchall()
-        return [
-            Step(State(state), time, step, bool(news)) for state, time, step, news in rows[::-1]
-        ]
+        return [Step(State(state), at, step, bool(news)) for state, at, step, news in rows[::-1]]
 
     def ids_between(self, identity: str, lowest: int, highest: int) -> list[int]:
         """Two at most."""
@@ -173,7 +175,10 @@ class Store:
 
         def insert(database: sqlite3.Connection) -> list[Job]:
             requests = [(new, rsl, os.fsencode(original)), *((*each, None) for each in subjobs)]
-            jobs = [replace(job, sequence=next(self._sequences)) for job, _, _ in requests]
+            jobs = [
+                replace(job.on_current_clock(), sequence=next(self._sequences))
+                for job, _, _ in requests
+            ]
             _insert_credential(database, new.identity, credential)
             with self._rows.inserting(database, jobs):
                 for job, text, sent in requests:
@@ -187,6 +192,7 @@ class Store:
 
         for job in await self._database.write(insert):
             self._tell_observers(job)
+        self._upkeep.keep_room()
 
     async def note_progress(self, job_id: int, values: dict[str, str]) -> None:
         """No manager cares, so this is no revision."""
@@ -210,8 +216,8 @@ class Store:
         """With `clear`, a job that the report queues may start at once."""
 
         def edit(database: sqlite3.Connection, job: Job) -> Job:
-            job, passed = job.after(report, self._clock())
-            job = job.cleared(self._clock()) if clear else job
+            job, passed = job.after(report, time.time())
+            job = job.cleared(time.time()) if clear else job
             self._record(database, job, passed)
             return job
 
@@ -246,7 +252,7 @@ class Store:
     ) -> Job:
         def update(database: sqlite3.Connection) -> tuple[Job, Job]:
             before = self._rows.latest(database, job_id)
-            if vars(job := edit(database, before)) == vars(before):
+            if vars(job := edit(database, before.on_current_clock())) == vars(before):
                 return before, before
             job = replace(job, revision=job.revision + 1, sequence=next(self._sequences))
             self._rows.update(database, job, before)
@@ -256,6 +262,8 @@ class Store:
         for note in self.on_step if job.state is not before.state else ():
             note(before, job)
         if job is not before:
+            for note in self.on_change:
+                note(before, job)
             self._tell_observers(job)
         return job
 
@@ -266,7 +274,7 @@ class Store:
                 {
                     "job": job.id,
                     "state": state,
-                    "time": self._clock(),
+                    "time": time.time(),
                     "is_news": state is job.state and job.is_newsworthy,
                 }
                 for state in passed
@@ -285,45 +293,55 @@ class Store:
 
     # Expiry
 
-    def held_since(self, time: float) -> list[int]:
+    def held_since(self, moment: float) -> list[int]:
         """Return the jobs that ended before then, and are still held before their clean-up."""
-        return self._ended_before(time, f"files = '{Files.IN_USE}' AND holds & {Hold.CLEAN_UP:d}")
+        return self._ended_before(moment, f"files = '{Files.IN_USE}' AND holds & {Hold.CLEAN_UP:d}")
 
-    def collected_before(self, time: float) -> list[int]:
+    def collected_before(self, moment: float) -> list[int]:
         """Return the jobs that have kept files, of which none has been waiting since then."""
         is_collected = "NOT results & ~collected AND coalesce(collected_at, 0) < :time"
-        return self._ended_before(time, f"files = '{Files.KEPT}' AND {is_collected}")
+        return self._ended_before(moment, f"files = '{Files.KEPT}' AND {is_collected}")
 
-    def uncollected_since(self, time: float) -> list[int]:
+    def uncollected_since(self, moment: float) -> list[int]:
         """Return the jobs that ended before then, and may have results waiting."""
-        return self._ended_before(time, "results & ~collected") + self.held_since(time)
+        return self._ended_before(moment, "results & ~collected") + self.held_since(moment)
 
-    def _ended_before(self, time: float, condition: str) -> list[int]:
+    def _ended_before(self, moment: float, condition: str) -> list[int]:
         query = f"SELECT id FROM jobs WHERE ended_at < :time AND NOT discard AND {condition}"
-        return [job_id for (job_id,) in self._read(query, {"time": time})]
+        return [job_id for (job_id,) in self._read(query, {"time": moment})]
 
-    async def forget(self, ended_before: float, removed_before: float) -> None:
+    async def forget(self, ended_before: float, removed_before: float) -> int:
         """Delete the jobs that ended before then and have no files, and what only they needed.
 
         A job whose results were removed stays longer, so that its owner can learn of that.
+        Return the number of deleted jobs.
         """
 
-        def delete(database: sqlite3.Connection) -> None:
+        def delete(database: sqlite3.Connection) -> int:
             condition = (
                 "ended_at < ? AND coalesce(collected_at, 0) < ? AND coalesce(removed_at, 0) < ? "
                 "AND files = ? AND id NOT IN (SELECT parent FROM jobs WHERE parent)"
             )
             expired = condition, [ended_before, ended_before, removed_before, Files.GONE]
             ledger.carry_over(database, *expired)
-            self._rows.delete(database, *expired)
+            count = self._rows.delete(database, *expired)
             database.execute(
                 "DELETE FROM credentials WHERE id NOT IN (SELECT credential FROM jobs)"
             )
             database.execute(
                 "DELETE FROM contact_ports WHERE identity NOT IN (SELECT identity FROM credentials)"
             )
+            return count
 
-        await self._database.write(delete, is_slow=True)
+        return await self._database.write(delete, is_slow=True)
+
+    def expiry_clock(self) -> tuple[float, float]:
+        now, doubted_seconds = self._read("SELECT * FROM expiry_clock").fetchone()
+        return now, doubted_seconds
+
+    async def set_expiry_clock(self, now: float, doubted_seconds: float) -> None:
+        query = "UPDATE expiry_clock SET now = ?, doubted_seconds = ?"
+        await self._database.write(lambda db: db.execute(query, [now, doubted_seconds]).rowcount)
 
     # Credentials and ports
 

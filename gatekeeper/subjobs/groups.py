@@ -7,6 +7,7 @@ and their commits are ours to give.
 import json
 import logging
 import sqlite3
+import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
@@ -127,7 +128,7 @@ class _Group:
 
     async def _await_barrier(self, job: Job, timing: Timing, standings: list[Standing]) -> None:
         barrier = self._barrier = self._barrier or Barrier(timing, job.accepted_at)
-        now = self._reactor.seconds()
+        barrier.began_at, now = job.on_current_clock().accepted_at, time.time()
         cancel(self._timer)
         if failure := barrier.overdue(standings, now):
             await self._store.change(job.id, lambda job: job.doomed(failure.code, failure.reason))

@@ -1,0 +1,74 @@
+"""The files of the store, and what to tell the admin when they are missing or damaged."""
+
+import os
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+from gatekeeper.errors import SiteError
+from gatekeeper.stored.schema import FILE_NAME
+
+NAMES = (f"{FILE_NAME}-wal", f"{FILE_NAME}-shm", FILE_NAME)
+LOCK_NAME = "gatekeeper.lock"
+RESCUED_NAME = "jobs.rescued"  # what a gatekeeper still had open when its store was removed
+LOST_A_FILE = "has had a file removed or replaced"
+
+
+def has_been_served(folder: Path) -> bool:
+    return (folder / LOCK_NAME).exists()
+
+
+def unusable(folder: Path, cause: str) -> SiteError:
+    cure = "stop the site, and run gramway admin restore"
+    return SiteError(f"the store of jobs, {folder / FILE_NAME}, {cause}; {cure}")
+
+
+def is_damage(error: sqlite3.Error) -> bool:
+    code = getattr(error, "sqlite_errorcode", 0) & 0xFF  # without its extension
+    return code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+
+
+def explained(folder: Path, error: sqlite3.Error) -> SiteError:
+    if is_damage(error):
+        return unusable(folder, f"is damaged ({error})")
+    return SiteError(f"cannot use {folder / FILE_NAME}: {error}; check the disk")
+
+
+def check_present(folder: Path) -> None:
+    """Raise `SiteError` if a file is lost, which SQLite would silently replace."""
+    try:
+        if not (folder / FILE_NAME).stat().st_size:
+            raise unusable(folder, "is empty")
+    except FileNotFoundError:
+        raise unusable(folder, "has been removed") from None
+    if (folder / RESCUED_NAME).exists():  # what is left may lack the latest changes
+        raise unusable(folder, LOST_A_FILE)
+
+
+def damage_in(database: sqlite3.Connection) -> str:
+    """Read every page, and return the first fault, or else ""."""
+    try:
+        (verdict,) = database.execute("PRAGMA quick_check(1)").fetchone()
+    except sqlite3.Error as error:
+        if is_damage(error):
+            return str(error)
+        raise
+    return "" if verdict == "ok" else str(verdict).rpartition("\n")[2]
+
+
+def check_sound(folder: Path) -> None:
+    """Raise `SiteError` if a page is damaged, or `sqlite3.Error` if the store cannot be read."""
+    with closing(sqlite3.connect(f"{(folder / FILE_NAME).as_uri()}?mode=rw", uri=True)) as database:
+        if damage := damage_in(database):
+            raise unusable(folder, f"is damaged ({damage})")
+
+
+def inodes(folder: Path) -> list[int | None]:
+    """Return numbers that change if one of the files is removed or replaced."""
+    found: list[int | None] = []
+    for name in NAMES:
+        try:
+            found.append(os.stat(f"{folder}/{name}").st_ino)
+        except FileNotFoundError:
+            found.append(None)
+    return found

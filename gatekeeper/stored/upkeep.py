@@ -1,0 +1,110 @@
+"""Keeping the store usable: room for the time when its disk is full, and a watch for damage."""
+
+import logging
+import shutil
+import sqlite3
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from gatekeeper.errors import SiteError
+from gatekeeper.reactor import Reactor, in_thread, pause, spawn
+from gatekeeper.stored import backups, store_file
+from gatekeeper.stored.database import Database
+
+log = logging.getLogger(__name__)
+
+_SPARE_BYTES = 2 << 20
+_LEAST_SPARE_PAGES = 128
+_CHECK_SECONDS = 30.0  # at least, between two checks of every page
+_MOST_OF_THE_TIME = 0.005  # that those may take
+
+
+class Upkeep:
+    def __init__(self, reactor: Reactor, database: Database, folder: Path) -> None:
+        self._reactor, self._database, self._folder = reactor, database, folder
+        self._inodes = store_file.inodes(folder)
+        self._fault = ""
+        self._has_room = self._is_making_room = False
+        self.keep_room()
+        spawn(self._keep_checking())
+
+    def fault(self) -> str:
+        """Return why the store must take no new jobs, with the cure, or else ""."""
+        if not self._fault:
+            try:
+                store_file.check_present(self._folder)
+                if self._is_removed:
+                    raise store_file.unusable(self._folder, store_file.LOST_A_FILE)
+                if damage := self._database.damage:
+                    raise store_file.unusable(self._folder, f"is damaged ({damage})")
+            except SiteError as error:
+                self._note(error)
+        return self._fault
+
+    async def check(self) -> None:
+        """Read every page, so that `fault` knows of damage that no query has met."""
+        try:
+            if not self.fault():
+                with suppress(sqlite3.Error):  # it is locked, or has just been removed
+                    await in_thread(self._reactor, partial(store_file.check_sound, self._folder))
+        except SiteError as error:
+            self._note(error)
+
+    def keep_room(self) -> None:
+        """See that the store has free pages and a long log, so that a change needs no new space."""
+        (pages,) = self._database.reader.execute("PRAGMA freelist_count").fetchone()
+        if not self._is_making_room and not (self._has_room and pages >= _LEAST_SPARE_PAGES):
+            self._is_making_room = True
+            spawn(self._make_room())
+
+    def close(self) -> None:
+        if self._is_removed:  # on closing, SQLite might remove files that are no longer ours
+            self._database.stop()
+            self._rescue()
+        else:
+            self._database.close()
+
+    @property
+    def _is_removed(self) -> bool:
+        return store_file.inodes(self._folder) != self._inodes
+
+    async def _keep_checking(self) -> None:
+        took = 0.0
+        while not self._fault:
+            await pause(self._reactor, max(_CHECK_SECONDS, took / _MOST_OF_THE_TIME))
+            start = self._reactor.seconds()
+            await self.check()
+            took = self._reactor.seconds() - start
+            self.keep_room()
+
+    async def _make_room(self) -> None:
+        def run(statement: str, database: sqlite3.Connection) -> None:
+            database.execute(statement)
+
+        with suppress(OSError, sqlite3.Error):  # the next call will try again
+            size = min(_SPARE_BYTES, shutil.disk_usage(self._folder).free // 8)
+            if size >= _SPARE_BYTES // 4:
+                fill = f"INSERT INTO spare VALUES (zeroblob({size}))"
+                await self._database.write(partial(run, fill), is_slow=True)
+                await self._database.write(partial(run, "DELETE FROM spare"), checkpoints=True)
+                self._has_room = True
+        self._is_making_room = False
+
+    def _note(self, error: SiteError) -> None:
+        self._fault = str(error)
+        log.error("taking no new jobs: %s", error)
+        if self._is_removed:
+            self._rescue()
+
+    def _rescue(self) -> None:
+        """Save what we still have open. It is lost when we exit."""
+        path = self._folder / store_file.RESCUED_NAME
+        try:
+            self._folder.mkdir(mode=0o700, exist_ok=True)
+            (self._folder / store_file.LOCK_NAME).touch()
+            count = backups.write_backup(self._database.reader, path)
+        except (OSError, sqlite3.Error) as error:
+            log.error("cannot save the jobs of the removed store in %s: %s", path, error)
+        else:
+            log.warning("saved the %d job(s) of the removed store in %s", count, path)

@@ -1,0 +1,92 @@
+"""A site on a small disk that fills up."""
+
+import shutil
+import subprocess
+from contextlib import contextmanager
+
+import pytest
+
+from clients.watch import wait_for_end
+from clusters import until
+from gram.states import State
+from support import KEPT, Pipe, Process, eventually, output_of, refusal, sh
+
+MEGABYTES = 200
+RESERVE = (MEGABYTES << 20) // 20
+
+
+@pytest.fixture
+def disk(sites_folder):
+    """The first new site is made on it."""
+    disk = sites_folder / "site 0"
+    disk.mkdir()
+    if subprocess.run(
+        ["mount", "-t", "tmpfs", "-o", f"size={MEGABYTES}m", "none", disk]
+    ).returncode:
+        pytest.skip("needs root, to mount a small disk")
+    yield disk
+    subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+@contextmanager
+def kept_full(disk):
+    """Whatever space is freed is taken again."""
+    script = 'while :; do head -c 1G /dev/zero >>"$0" 2>/dev/null; sleep 0.01; done'
+    with Process(["sh", "-c", script, disk / "filler"]) as filler:
+        eventually(lambda: shutil.disk_usage(disk).free == 0)
+        yield
+        filler.kill()
+
+
+@pytest.mark.parametrize("flood", ["exec yes", "trap '' TERM; sleep 1; yes >&2"])
+def test_the_job_that_floods_the_disk_is_stopped_and_others_keep_their_output(
+    disk, new_site, flood
+):
+    site, gate = new_site(), Pipe("gate")
+    innocent = site.submit(sh("echo before; read _ <gate; echo after", KEPT))
+    until(innocent, State.ACTIVE)
+    flooder = site.submit(sh(flood, KEPT))
+    status = wait_for_end(flooder)
+    assert (status.failure_code, "filling the site's disk" in status.reason) == (3, True)
+    assert RESERVE < shutil.disk_usage(disk).free < 2 * RESERVE
+    gate.tell()
+    assert (wait_for_end(innocent).exit_code, output_of(innocent)) == (0, "before\nafter\n")
+    assert site.finish(sh("true")).exit_code == 0
+    flooder.clean()
+    assert shutil.disk_usage(disk).free > (MEGABYTES - 20) << 20
+
+
+def test_on_a_low_disk_only_the_fastest_job_is_stopped(disk, new_site):
+    site, gates = new_site(), [Pipe("slow"), Pipe("fast")]
+    logging = "head -c 30M /dev/zero; echo >slow; read _ <slow; while echo; do sleep 0.1; done"
+    slow = site.submit(sh(logging, KEPT))
+    fast = site.submit(sh("read _ <fast; while head -c 200K /dev/zero; do sleep 0.1; done", KEPT))
+    gates[0].hear()
+    until(fast, State.ACTIVE)
+    eventually(lambda: (site.job_folder(slow) / "stdout").stat().st_size == 30 << 20)
+    (disk / "filler").write_bytes(bytes(shutil.disk_usage(disk).free - RESERVE + 4096))
+    for gate in gates:
+        gate.tell()
+    assert wait_for_end(fast).failure_code == 3
+    assert slow.status().state is State.ACTIVE
+    slow.cancel()
+
+
+def test_a_disk_that_stays_full_leaves_room_to_cancel_and_clean(disk, new_site):
+    site = new_site()
+    running = [site.submit(sh("exec sleep 100", KEPT)) for _ in range(3)]
+    with site.connect() as client:
+        held = client.submit_many([sh("true", "(hold_state=start)")] * 100)
+        for job in running:
+            until(job, State.ACTIVE)
+        eventually(lambda: len(list(client.jobs("PENDING"))) == 100)
+        with kept_full(disk):
+            assert "disk is full" in refusal(site.submit, sh("true"))[1]
+            assert "too full for a reload" in site.gramway("admin", "reload", site.folder).stderr
+            running[0].cancel()
+            running[1].clean()
+            done = site.gramway("admin", "cancel", site.folder, running[2].contact, "--abandon")
+            assert done.returncode == 0, done.stderr
+            for job in held:
+                job.clean()
+    assert [job.status().failure_code for job in running] == [8, 8, 9]
