@@ -96,12 +96,21 @@ def default_proxy_path() -> Path:
     return Path(os.environ.get("X509_USER_PROXY") or f"/tmp/x509up_u{os.getuid()}")
 
 
-def read_secret(path: Path) -> bytes:
-    """Read a file that holds a private key, unless someone else could have read or planted it."""
+def read_secret(path: Path, *, is_proxy: bool = False) -> bytes:
+    """Read a file that holds a private key, unless someone else could have read or planted it.
+
+    Root may read another account's long-term key, such as a service's, but never its proxy.
+    """
     with path.open("rb") as file:
         status = os.fstat(file.fileno())
         if status.st_uid != os.geteuid() and os.geteuid() != 0:
             raise GsiError(f"{path} belongs to another account; use a file of your own")
+        if status.st_uid != os.geteuid() and is_proxy:
+            raise GsiError(
+                f"the proxy {path} belongs to another account (uid {status.st_uid}), so root will "
+                "not use it; run the command as that account, without sudo, or set "
+                "X509_USER_PROXY to a proxy that root owns"
+            )
         data = file.read(MAX_FILE_BYTES)
     is_public = b"BEGIN CERTIFICATE" in data and b"PRIVATE KEY" not in data  # the wrong file
     if status.st_mode & (stat.S_IRWXG | stat.S_IRWXO) and not is_public:
@@ -112,7 +121,7 @@ def read_secret(path: Path) -> bytes:
 def read_proxy(path: Path) -> Credential:
     """The proxy in a file, expired or not."""
     try:
-        return Credential.from_pem(read_secret(path))
+        return Credential.from_pem(read_secret(path, is_proxy=True))
     except FileNotFoundError:
         raise GsiError(
             f"there is no proxy at {path}; run grid-proxy-init, or set X509_USER_PROXY"

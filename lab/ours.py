@@ -21,6 +21,7 @@ from gram.contacts import ServiceContact
 from gsi import gridmap
 from gsi.ca import Authority
 from gsi.credential import Credential, read_proxy
+from gsi.files import write_private
 from gsi.trust import TrustFolder
 
 BIN = Path(sys.executable).parent
@@ -128,8 +129,16 @@ class OurSite:
         common = {"HOME": str(self.home), "CONTACT": self.address, "LC_ALL": "C.UTF-8"}
         path = SYSTEM_PATH if stock else f"{BIN}:{SYSTEM_PATH}"
         local = {"GLOBUS_HOSTNAME": "localhost"} if stock else {}
-        return users.client_environment(self.settings, user) | common | local | {"PATH": path}
+        return self._client_environment(user) | common | local | {"PATH": path}
+
+    def _client_environment(self, user: str) -> dict[str, str]:
+        """Root gets a copy of a proxy that belongs to another account, since it refuses those."""
+        variables = users.client_environment(self.settings, user)
+        if (proxy := Path(variables["X509_USER_PROXY"])).stat().st_uid != os.geteuid():
+            write_private(copy := self.home / f"{user}.proxy", proxy.read_bytes())
+            variables["X509_USER_PROXY"] = str(copy)
+        return variables
 
     def user(self, name: str = users.FIRST_USER) -> User:
-        proxy = read_proxy(Path(users.client_environment(self.settings, name)["X509_USER_PROXY"]))
+        proxy = read_proxy(Path(self._client_environment(name)["X509_USER_PROXY"]))
         return User(proxy, TrustFolder(self.settings.trust_folder))

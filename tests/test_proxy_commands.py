@@ -154,3 +154,15 @@ def test_a_new_proxy_replaces_only_an_old_one_and_can_be_destroyed():
     for name in ("grid-proxy-init", "grid-proxy-init", "grid-proxy-destroy"):
         assert command(name).returncode == 0
     assert not Path("proxy").exists()
+
+
+def test_root_refuses_the_proxy_of_another_account():
+    if os.geteuid():
+        pytest.skip("needs root, to give a file away")
+    command("grid-proxy-init", check=True)
+    os.chown("proxy", 12345, 12345)
+    for words in (["grid-proxy-info"], ["gramway", "run", "--site", "localhost:1", "/bin/true"]):
+        done = command(*words)
+        assert done.returncode
+        assert "belongs to another account (uid 12345)" in done.stderr
+        assert "without sudo" in done.stderr
