@@ -1,7 +1,8 @@
 """GRAM requests to a gatekeeper. Each takes a connection of its own."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from functools import partial
 
 from clients.user import User
 from gram import messages
@@ -30,14 +31,16 @@ def dial(
     seconds: float = CONNECT_SECONDS,
 ) -> Channel:
     """An authenticated connection. A stock site ignores a wish for HTTP, and speaks GRAM on it."""
-    with user.faults_of(contact.host, contact.port), ExitStack() as on_failure:
-        channel = user.connect(
-            contact.host, contact.port, unreachable, asks_for_http=asks_for_http, seconds=seconds
+    check = partial(check_host, host=contact.host, subject=contact.subject)
+    with user.faults_of(contact.host, contact.port):
+        return user.connect(
+            contact.host,
+            contact.port,
+            unreachable,
+            check,
+            asks_for_http=asks_for_http,
+            seconds=seconds,
         )
-        on_failure.enter_context(channel)
-        check_host(channel.peer, contact.host, contact.subject)
-        on_failure.pop_all()
-        return channel
 
 
 @contextmanager

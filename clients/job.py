@@ -16,6 +16,7 @@ from gsi import delegation
 from gsi.channel import Channel
 from gsi.framing import take_token, token
 from gsi.hostname import check_host
+from gsi.trust import Peer
 
 
 @dataclass
@@ -90,7 +91,14 @@ class RemoteJob:
     def _calling(self) -> Iterator[Channel]:
         with ExitStack() as stack:
             try:
-                channel = stack.enter_context(self._calling_contact_port())
+                channel = stack.enter_context(
+                    self.user.calling(
+                        self.contact.host,
+                        self.contact.port,
+                        Code.JOB_UNREACHABLE,
+                        self._check_contact_port,
+                    )
+                )
             except GramError:
                 if not (port := self.contact.gatekeeper_port):
                     raise
@@ -102,15 +110,11 @@ class RemoteJob:
                 channel.send(delegation.NO_DELEGATION)
             yield channel
 
-    @contextmanager
-    def _calling_contact_port(self) -> Iterator[Channel]:
-        host = self.contact.host
-        with self.user.calling(host, self.contact.port, Code.JOB_UNREACHABLE) as channel:
-            if self.contact.subject:
-                check_host(channel.peer, host, self.contact.subject)
-            elif channel.peer.identity != self.user.identity:
-                raise GramError(
-                    Code.NOT_THE_OWNER,
-                    f'the job belongs to "{channel.peer.identity}"; use that identity\'s proxy',
-                )
-            yield channel
+    def _check_contact_port(self, peer: Peer) -> None:
+        if self.contact.subject:
+            check_host(peer, self.contact.host, self.contact.subject)
+        elif peer.identity != self.user.identity:
+            raise GramError(
+                Code.NOT_THE_OWNER,
+                f'the job belongs to "{peer.identity}"; use that identity\'s proxy',
+            )

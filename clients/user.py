@@ -1,7 +1,7 @@
 """The person at the keyboard: their proxy, the CAs that they trust, and their connections."""
 
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Self
@@ -13,7 +13,7 @@ from gsi.credential import Credential, current_proxy
 from gsi.errors import BrokenConnection, GsiError
 from gsi.names import one_line
 from gsi.proxy import identity_of
-from gsi.trust import TrustFolder
+from gsi.trust import Peer, TrustFolder
 
 REPLY_SECONDS = 120.0
 
@@ -33,9 +33,14 @@ class User:
         return one_line(identity_of(self.proxy.chain))
 
     @contextmanager
-    def calling(self, host: str, port: int, unreachable: Code) -> Iterator[Channel]:
+    def calling(
+        self, host: str, port: int, unreachable: Code, check_peer: Callable[[Peer], object]
+    ) -> Iterator[Channel]:
         """A connection on which every fault is a `GramError`."""
-        with self.faults_of(host, port), self.connect(host, port, unreachable) as channel:
+        with (
+            self.faults_of(host, port),
+            self.connect(host, port, unreachable, check_peer) as channel,
+        ):
             yield channel
 
     @contextmanager
@@ -58,6 +63,7 @@ class User:
         host: str,
         port: int,
         unreachable: Code,
+        check_peer: Callable[[Peer], object],
         *,
         asks_for_http: bool = False,
         seconds: float = CONNECT_SECONDS,
@@ -65,7 +71,13 @@ class User:
         where = host_and_port(host, port)
         try:
             channel = Channel.connect(
-                host, port, self.proxy, self.trust, asks_for_http=asks_for_http, seconds=seconds
+                host,
+                port,
+                self.proxy,
+                self.trust,
+                check_peer,
+                asks_for_http=asks_for_http,
+                seconds=seconds,
             )
             channel.socket.settimeout(REPLY_SECONDS)
             return channel

@@ -21,6 +21,7 @@ from gsi.errors import BrokenConnection, GsiError
 from gsi.framing import take_all, take_byte, take_der
 from gsi.proxy import further_proxies
 from gsi.tls import Session, context_for
+from gsi.trust import Peer
 
 T = TypeVar("T")
 
@@ -106,11 +107,13 @@ class GridFtp(Ftp):
         return control
 
     def _authenticate(self, control: _GsiControl, url: Url, giver: Credential | None) -> None:
-        session = control.session
+        session, access = control.session, self._access
+        session.check_server_with(
+            lambda chain: access.check_server(access.trust.verify(chain), url)
+        )
         control.sendcmd("AUTH GSSAPI")
-        control.exchange_until(lambda _: session.established or None)
         try:
-            self._access.check_server(self._access.trust.verify(session.peer_chain()), url)
+            control.exchange_until(lambda _: session.established or None)
         except GsiError as error:
             raise untrusted(error) from None
         if session.is_tls13:
@@ -138,14 +141,16 @@ class GridFtp(Ftp):
         if all(key.fileobj is control.sock for key, _ in ready):
             control.getresp()
         try:
-            channel = Channel(data.socket, session, self._access.trust)
+            channel = Channel(data.socket, session, self._access.trust, self._check_data_peer)
         except GsiError as error:
             raise untrusted(error) from None
-        if channel.peer.identity != self._access.identity:
-            raise TransferError("someone else has answered on the data connection")
         if self._is_private:  # which is plain TLS
             return channel
         if session.is_tls13:
             channel.read(take_byte)
         channel.send(NO_DELEGATION)
         return data
+
+    def _check_data_peer(self, peer: Peer) -> None:
+        if peer.identity != self._access.identity:
+            raise TransferError("someone else has answered on the data connection")

@@ -158,12 +158,9 @@ class WebConnection:
 
     def _open_grid(self, access: Access, url: Url, proxy: Credential | None) -> Channel:
         session = Session(context_for(proxy), server_name=url.host)
-        channel = Channel(access.connect(url), session, access.trust)
-        try:
-            access.check_server(channel.peer, url)
-        except GsiError:
-            channel.close()
-            raise
+        channel = Channel(
+            access.connect(url), session, access.trust, lambda peer: access.check_server(peer, url)
+        )
         self.is_own = channel.peer.identity == access.identity
         return channel
 

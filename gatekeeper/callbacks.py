@@ -3,7 +3,9 @@
 import logging
 import sqlite3
 from contextlib import suppress
+from functools import partial
 
+from OpenSSL import crypto
 from twisted.internet.endpoints import (
     HostnameEndpoint,
     TCP4ClientEndpoint,
@@ -94,22 +96,26 @@ class Callbacks:
         contact = CallbackContact.parse(url)
         context = context_for(self._store.credential(job.credential))
         session = Session(context, server_name=contact.host)
+        session.check_server_with(partial(self._check_owner, job))
         connection = SecureConnection(self._reactor, session, _TRY_SECONDS)
         if not await self._connect(contact, connection):
             return False
         try:
-            with suppress(OSError, GsiError, GramError):
+            with suppress(OSError, GramError):
                 await connection.handshake()
-                if connection.verify(self._trust).identity == job.identity:
-                    update = Request(contact.path, status.to_update(job.contact))
-                    connection.send(update.encode(contact.host))
-                    await connection.read(take_reply)
-                    self._remember(contact.host, connection.address)
-                    return True
+                update = Request(contact.path, status.to_update(job.contact))
+                connection.send(update.encode(contact.host))
+                await connection.read(take_reply)
+                self._remember(contact.host, connection.address)
+                return True
             self._addresses.pop(contact.host, None)
             return False
         finally:
             connection.finish()
+
+    def _check_owner(self, job: Job, chain: list[crypto.X509]) -> None:
+        if self._trust.verify(chain).identity != job.identity:
+            raise GsiError("the callback's listener is not the job's owner")
 
     async def _connect(self, contact: CallbackContact, connection: SecureConnection) -> bool:
         if address := self._addresses.get(contact.host):

@@ -10,7 +10,7 @@ from twisted.python.failure import Failure
 
 from gatekeeper.reactor import Reactor, Timer, cancel
 from gsi.channel import acknowledge_at_once
-from gsi.errors import BrokenConnection
+from gsi.errors import BrokenConnection, GsiError
 from gsi.tls import Session
 from gsi.trust import Peer, TrustFolder
 
@@ -168,7 +168,7 @@ class SecureConnection(Connection):
         try:
             self._session.receive(data)
             self.send()
-        except BrokenConnection:
+        except (BrokenConnection, GsiError):
             self.send()  # the alert
             self.finish()
 

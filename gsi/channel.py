@@ -5,11 +5,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Self, TypeVar
 
+from OpenSSL import crypto
+
 from gsi.credential import Credential
 from gsi.errors import BrokenConnection
 from gsi.framing import take_all
 from gsi.tls import Session, context_for
-from gsi.trust import TrustFolder
+from gsi.trust import Peer, TrustFolder
 
 T = TypeVar("T")
 
@@ -19,17 +21,32 @@ _READ_BYTES = 1 << 18
 
 
 class Channel:
-    """A connection whose peer has been verified. Who that peer must be is the caller's affair."""
+    """A connection whose peer has been verified."""
 
-    def __init__(self, connection: socket.socket, session: Session, trust: TrustFolder) -> None:
+    def __init__(
+        self,
+        connection: socket.socket,
+        session: Session,
+        trust: TrustFolder,
+        check_peer: Callable[[Peer], object] = lambda _: None,
+    ) -> None:
+        """`check_peer` raises if the peer is the wrong one. No refused server sees our chain."""
         self.socket = connection
         self.session = session
+
+        def verify(chain: list[crypto.X509]) -> None:
+            self.peer = trust.verify(chain)
+            check_peer(self.peer)
+
         try:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            if not session.is_server:
+                session.check_server_with(verify)
             self.send()
             self.read(lambda _: session.established or None)
-            self.peer = trust.verify(session.peer_chain())
+            if session.is_server:
+                verify(session.peer_chain())
         except BaseException:
             connection.close()
             raise
@@ -41,12 +58,13 @@ class Channel:
         port: int,
         credential: Credential,
         trust: TrustFolder,
+        check_peer: Callable[[Peer], object] = lambda _: None,
         *,
         asks_for_http: bool = False,
         seconds: float = CONNECT_SECONDS,
     ) -> Self:
         session = Session(context_for(credential), server_name=host, asks_for_http=asks_for_http)
-        return cls(socket.create_connection((host, port), seconds), session, trust)
+        return cls(socket.create_connection((host, port), seconds), session, trust, check_peer)
 
     @classmethod
     def accept(cls, connection: socket.socket, credential: Credential, trust: TrustFolder) -> Self:

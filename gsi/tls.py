@@ -3,8 +3,10 @@
 The handshake proves only that the peer holds the key of the chain that it sent. Nothing may
 be believed of a peer until `TrustFolder.verify` has passed that chain. Verifying afterwards
 keeps contexts valid when CAs change, and lets a site tell a refused user the reason.
+A client verifies as soon as it has the server's chain, before its own certificate is sent.
 """
 
+from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
 
@@ -66,7 +68,8 @@ class Session:
         self.inbox = bytearray()
         self.established = self.is_http = False
         self.closed_by_peer = False
-        self._is_server = server_name is None
+        self.is_server = server_name is None
+        self._check_server: Callable[[list[crypto.X509]], object] | None = None
         self._tls = SSL.Connection(context)
         if server_name is None:
             self._tls.set_accept_state()
@@ -76,6 +79,10 @@ class Session:
                 self._tls.set_alpn_protos([_HTTP])
             self._tls.set_connect_state()
             self._advance()
+
+    def check_server_with(self, check: Callable[[list[crypto.X509]], object]) -> None:
+        """Have `receive` pass the server's chain to `check`, which raises to refuse it."""
+        self._check_server = check
 
     def receive(self, data: bytes) -> None:
         self._tls.bio_write(data)
@@ -93,6 +100,8 @@ class Session:
             self._tls.shutdown()
 
     def outgoing(self) -> bytes:
+        if self._check_server and self.peer_chain():
+            return b""  # the server has not passed, and our certificate may be in here
         chunks = []
         with suppress(SSL.WantReadError):
             while True:
@@ -106,13 +115,13 @@ class Session:
     def peer_chain(self) -> list[crypto.X509]:
         chain = self._tls.get_peer_cert_chain() or []
         # A server's copy of the chain lacks the client's own certificate.
-        leaf = self._tls.get_peer_certificate() if self._is_server else None
+        leaf = self._tls.get_peer_certificate() if self.is_server else None
         return [leaf, *chain] if leaf else chain
 
     def _advance(self) -> None:
         try:
             if not self.established:
-                self._tls.do_handshake()
+                self._shake_hands()
                 self.established = True
                 self.is_http = self._tls.get_alpn_proto_negotiated() == _HTTP
                 self._on_established()
@@ -124,6 +133,21 @@ class Session:
             self.closed_by_peer = True
         except SSL.Error as error:
             raise BrokenConnection(f"TLS failed: {_reason(error)}") from None
+
+    def _shake_hands(self) -> None:
+        try:
+            self._tls.do_handshake()
+        except SSL.WantReadError:
+            # Under TLS 1.2, a client's certificate goes out in the middle of the handshake.
+            if self._check_server and self.peer_chain():
+                self._apply_check()
+            raise
+        self._apply_check()
+
+    def _apply_check(self) -> None:
+        if self._check_server:
+            self._check_server(self.peer_chain())
+            self._check_server = None
 
     def _on_established(self) -> None:
         pass
