@@ -10,7 +10,15 @@ from gass.journal import Journal, Step
 from gass.local import STDOUT
 from gass.meter import Meter
 from gass.patience import Effort, Patience, Stopped
-from gass.storage import CannotResume, Download, Entry, Status, Storage, TransferError
+from gass.storage import (
+    CannotResume,
+    Download,
+    Entry,
+    Status,
+    Storage,
+    TransferError,
+    exact_version,
+)
 from gass.storages import Storages
 from gram.checksums import Checksum, Digest, new_digest
 from gram.locations import Url, is_console, parent_of, spelt_out
@@ -141,7 +149,7 @@ class _Try:
                 if step and not step.is_done and not download.offset:
                     writer._abandon(destination)  # before the journal could vouch for it
                 self.copier.journal.note(
-                    self.transfer.origin, destination, entry.version, is_done=False
+                    self.transfer.origin, destination, exact_version(entry), is_done=False
                 )
                 chunks = self._checked(download)
                 first = next(chunks, b"")  # an empty file is refused before it is made

@@ -67,16 +67,17 @@ class Ftp(FileSystem):
         self._home = "/"
 
     def _log_in(self, url: Url) -> Control:
-        control = self._greeted(Control(), url)
+        control = Control()
+        control.sock = self._access.connect(url)
+        self._await_greeting(control)
         control.login(as_sent(url.user), as_sent(url.password))
         return control
 
-    def _greeted(self, control: Control, url: Url) -> Control:
+    def _await_greeting(self, control: Control) -> None:
         self._control = control
-        control.sock = self._access.connect(url)
+        assert control.sock
         control.file = control.sock.makefile("r", encoding="latin-1", newline="\n")
         control.getresp()
-        return control
 
     def _data_host(self, announced: str, peer: str) -> str:
         """A server must not send us to some other host."""

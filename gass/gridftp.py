@@ -12,6 +12,7 @@ from typing import TypeVar
 from gass.access import EXPIRED, Protection, untrusted
 from gass.ftp import Control, Ftp, as_sent
 from gass.http import Plain, Wire
+from gass.rules import not_the_owner_s
 from gass.storage import TransferError
 from gram.locations import Url
 from gsi.channel import Channel
@@ -89,7 +90,6 @@ class GridFtp(Ftp):
         protection = self._access.data_protection
         delegates = protection is not Protection.NONE and further_proxies(proxy.chain) != 0
         control = _GsiControl(Session(context_for(proxy), server_name=url.host))
-        self._greeted(control, url)
         self._authenticate(control, url, proxy if delegates else None)
         control.login(as_sent(url.user) or ":globus-mapping:", "dummy")
         with suppress(ftplib.error_perm):
@@ -108,13 +108,22 @@ class GridFtp(Ftp):
 
     def _authenticate(self, control: _GsiControl, url: Url, giver: Credential | None) -> None:
         session, access = control.session, self._access
+        control.sock = access.connect(url, will_verify=True)
+        must_be_owner = access.must_be_owner(url, control.sock)
         session.check_server_with(
-            lambda chain: access.check_server(access.trust.verify(chain), url)
+            lambda chain: access.check_server(
+                access.trust.verify(chain), url, must_be_owner=must_be_owner
+            )
         )
-        control.sendcmd("AUTH GSSAPI")
         try:
+            self._await_greeting(control)
+            control.sendcmd("AUTH GSSAPI")
             control.exchange_until(lambda _: session.established or None)
-        except GsiError as error:
+        except (GsiError, ftplib.Error) as error:
+            if must_be_owner:  # even its greeting is not for the user to see
+                raise not_the_owner_s(url) from None
+            if isinstance(error, ftplib.Error):
+                raise
             raise untrusted(error) from None
         if session.is_tls13:
             control.exchange_until(take_byte)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from gass.meter import Meter
-from gass.storage import PASSING, TransferError
+from gass.storage import PASSING, TransferError, TryLater
 from gram.locations import Url
 
 T = TypeVar("T")
@@ -59,12 +59,13 @@ class Patience:
                 result = work(effort)
             except PASSING as error:
                 words = self._words(error)
+                asked_seconds = error.seconds if isinstance(error, TryLater) else 0
             else:
                 self._answered.add(servers)
                 self._given_up[servers] = 0
                 meter.trouble = meter.trouble if tries == 1 else ""
                 return result
-            is_reached = effort.furthest or servers in self._answered
+            is_reached = asked_seconds or effort.furthest or servers in self._answered
             seconds = self.seconds if is_reached else min(self.seconds, self.unreached_seconds)
             left = effort.headway_at + seconds - time.monotonic()
             is_in_vain = self._given_up[servers] and effort.failures
@@ -72,11 +73,11 @@ class Patience:
                 is_in_vain
                 or not effort.is_repeatable
                 or effort.failures >= self.retries
-                or left <= 0
+                or left <= asked_seconds
             ):
                 break
             meter.trouble = words
-            if self.stop.wait(min(self._pause(effort.failures), left)):
+            if self.stop.wait(min(max(self._pause(effort.failures), asked_seconds), left)):
                 raise Stopped(words)
             effort.failures += 1
         self._given_up[servers] += 1

@@ -13,7 +13,22 @@ from rsl.errors import quoted
 BUILT_IN_SCHEMES = (*USUAL_PORTS, FILE_SCHEME, CACHE_SCHEME)
 
 # Where clouds hand a machine's own credentials to whoever asks.
-_METADATA = ("169.254.0.0/16", "fe80::/10", "fd00:ec2::254")
+_METADATA = (
+    *("169.254.0.0/16", "fe80::/10"),  # link-local addresses, which most clouds use
+    "100.100.100.200",  # Alibaba
+    "fd00:100::100:200",
+    "fd00:ec2::/32",  # Amazon
+    "168.63.129.16",  # Azure
+    "metadata.google.internal",  # by name too, since a web proxy may know it where we do not
+    "fd20:ce::254",
+    "fd00:a9fe:a9fe::1",  # Linode
+    "192.0.0.192",  # Oracle
+    "fd00:c1::a9fe:a9fe",
+    "fd00:42::42",  # Scaleway
+    "100.96.0.96",  # Volcengine
+)
+_NAT64 = ipaddress.ip_network("64:ff9b::/96")  # each address ends with the IPv4 one that it reaches
+_WITH_CERTIFICATES = ("https", "gsiftp")
 
 _Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 
@@ -25,6 +40,10 @@ class Rules:
     schemes: Sequence[str] | None = None
     hosts: Sequence[str] | None = None
     denied_hosts: Sequence[str] = _METADATA
+    own_ports: Sequence[int] = ()
+    guards_own_addresses: bool = (
+        False  # no setting: it is so on a shared site, and for the confined
+    )
     plugins: Mapping[str, str] = field(default_factory=dict)
     transfers_at_once: int = 4
     stall_seconds: float = 60
@@ -42,17 +61,52 @@ class Rules:
         if is_relayed(url):
             return
         self.check_scheme(url.scheme)
+        self.check_host(url, address)
+        if url.scheme not in _WITH_CERTIFICATES and self.is_for_owner_only(url, address):
+            raise not_the_owner_s(url)
+
+    def check_host(self, url: Url, address: str | None = None) -> None:
+        """`address` is "" for a host that only a web proxy can look up."""
         name, found = url.host.lower().rstrip("."), _address_in(address or url.host)
-        may_be_listed = not found and url.scheme in USUAL_PORTS
+        may_be_listed = not found and address is None and url.scheme in USUAL_PORTS
         is_listed = self.hosts is None or any(
             _fits(each, name, found) or (may_be_listed and _is_network(each)) for each in self.hosts
         )
         if not is_listed or any(_fits(each, name, found) for each in self.denied_hosts):
-            host = url.host + (f" ({address})" if address not in (None, url.host) else "")
+            host = url.host + (f" ({address})" if address and address != url.host else "")
             cure = f"it allows {', '.join(self.hosts)}" if not is_listed and self.hosts else ""
             raise TransferError(
                 f"the site does not stage to or from {host}; {cure or 'ask its admin'}"
             )
+
+    def is_for_owner_only(self, url: Url, address: str | None) -> bool:
+        """Return True if a server there may be used only if it has the identity of the job's owner.
+
+        An admin who lists `hosts` has decided on the site's own addresses too.
+        """
+        is_guarded = self.guards_own_addresses and self.hosts is None and url.scheme in USUAL_PORTS
+        return is_guarded and url.port not in self.own_ports and is_own(address or url.host)
+
+
+def not_the_owner_s(url: Url) -> TransferError:
+    return TransferError(
+        f"{url.host} is the site's own host, where it stages only with a server that has your "
+        f"identity; name the file by its path, or ask the admin to add {url.port} to own_ports"
+    )
+
+
+def is_own(text: str) -> bool:
+    """Return True if the text is one of this host's addresses."""
+    if not (address := _address_in(text)):
+        return False
+    if address.is_loopback:
+        return True
+    import psutil  # here, since commands that stage nothing should start quickly
+
+    interfaces = psutil.net_if_addrs().values()
+    return any(
+        _address_in(each.address) == address for interface in interfaces for each in interface
+    )
 
 
 def _fits(entry: str, name: str, address: _Address | None) -> bool:
@@ -76,6 +130,8 @@ def _address_in(text: str) -> _Address | None:
     except ValueError:
         return None
     address = getattr(address, "ipv4_mapped", None) or address
+    if address in _NAT64:
+        address = ipaddress.ip_address(address.packed[-4:])
     if address.is_unspecified:
         return ipaddress.ip_address("127.0.0.1" if address.version == 4 else "::1")
     return address

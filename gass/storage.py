@@ -27,6 +27,14 @@ class CannotResume(TransferError):
     """The server refuses to continue a file from the middle, so the copy must start again."""
 
 
+class TryLater(ConnectionError):
+    """The server has said how long to wait before the next try."""
+
+    def __init__(self, words: str, seconds: float) -> None:
+        super().__init__(words)
+        self.seconds = seconds
+
+
 PASSING = (ConnectionError, TimeoutError)
 
 
@@ -49,6 +57,7 @@ class Status(Entry):
     is_stream: bool = False  # a pipe or a device: what has passed cannot be had again
     tick: float = 1.0  # two changes within so many seconds may give one version
     is_unique: bool = False  # no other file has this version, under whatever URL
+    is_weak: bool = False  # its bytes may differ under the same version, so it is never resumed
     is_link: bool = False  # a folder that a listing shows in place of a link to it
 
 
@@ -268,7 +277,12 @@ class FileSystem(Storage):
 
 
 def can_resume(entry: Entry, offset: int, version: str) -> bool:
-    return bool(version) and entry.version == version and offset < (entry.size or 0)
+    return bool(version) and exact_version(entry) == version and offset < (entry.size or 0)
+
+
+def exact_version(entry: Entry) -> str:
+    """Return its version if that vouches for every byte, and else ""."""
+    return "" if isinstance(entry, Status) and entry.is_weak else entry.version
 
 
 def is_rewritten(before: Entry, after: Entry) -> bool:

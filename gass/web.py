@@ -181,6 +181,11 @@ class Web(Storage):
             raise TransferError(
                 f"the server redirects to {quoted(text.partition('?')[0])}, which is no web URL"
             )
+        if (place.scheme, found.scheme) == ("https", "http"):
+            raise TransferError(
+                f"the server redirects from https to http://{found.host}, which is not encrypted; "
+                "if that is acceptable, name the http URL yourself"
+            )
         try:
             self._access.rules.check(found)
         except TransferError as error:
@@ -196,12 +201,16 @@ def _status(connection: WebConnection, response: h11.Response) -> Status:
     size = whole_number(length)
     # Only our own server is believed in this: the cache would give its file to other URLs.
     tick = whole_number(header(response, TICK_HEADER)) if connection.is_own else None
+    # A version that is made of the file's time says nothing of changes within that second.
+    modified, now = read_date(date), read_date(header(response, "date"))
+    is_young = tick is None and modified is not None and now is not None and 0 <= now - modified < 1
     return Status(
         size=size,
         is_executable=bool(header(response, EXECUTABLE_HEADER)),
         # Apache's tag is weak for a file's first second.
         version=f"{tag.removeprefix('W/') or size} {date}" if tag or date else "",
-        modified=read_date(date),
+        is_weak=tag.startswith("W/") or is_young,
+        modified=modified,
         is_stream=bool(header(response, PIPE_HEADER)),
         tick=1.0 if tick is None else min(tick / 1000, 2.0),
         is_unique=tick is not None,

@@ -1,18 +1,21 @@
 """One HTTP connection, kept for as long as its server allows: plain, TLS, or through a relay."""
 
-import base64
 import errno
-import os
 import select
+import socket
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 
 import h11
 
+from gass import web_proxy
 from gass.access import EXPIRED, Access, untrusted
-from gass.http import FOLDER_HEADER, Conversation, Plain, Wire, header
+from gass.http import FOLDER_HEADER, Conversation, Plain, Wire, header, read_date, whole_number
 from gass.relay import Relayed, is_relayed
-from gass.storage import TransferError, a_folder
+from gass.rules import not_the_owner_s
+from gass.storage import TransferError, TryLater, a_folder
 from gram import VERSION
 from gram.contacts import host_and_port
 from gram.locations import USUAL_PORTS, Url
@@ -31,14 +34,14 @@ _MAX_SKIPPED_BYTES = 1 << 20
 class WebConnection:
     def __init__(self, access: Access, url: Url, *, with_credentials: bool = True) -> None:
         self.is_own = is_relayed(url)  # the server has our own identity, so it is GASS
-        self._has_expired = False
+        self._has_expired = self._must_be_owner = False
+        self._web_proxy = None if is_relayed(url) else web_proxy.proxy_for(access, url)
         self._headers = {
             "Host": host_and_port(url.host, url.port).removesuffix(f":{USUAL_PORTS[url.scheme]}"),
             "User-Agent": f"gramway/{VERSION}",
         }
         if url.user and with_credentials:
-            login = base64.b64encode(os.fsencode(f"{url.user}:{url.password}"))
-            self._headers["Authorization"] = f"Basic {login.decode()}"
+            self._headers["Authorization"] = web_proxy.basic_login(url)
         self._wire = self._open(access, url, with_credentials and access.shows_proxy_to_web)
         self.socket = self._wire.socket
         self.socket.settimeout(access.rules.stall_seconds)
@@ -54,8 +57,11 @@ class WebConnection:
     def start(self, method: str, url: Url, headers: Mapping[str, str]) -> None:
         if self._http.machine.our_state is h11.DONE:
             self._http.machine.start_next_cycle()
-        fields = list((self._headers | dict(headers)).items())
-        self._send(h11.Request(method=method, target=url.target, headers=fields))
+        target, fields = url.target, self._headers | dict(headers)
+        if self._web_proxy and url.scheme == "http":
+            target = web_proxy.absolute_target(url)
+            fields |= web_proxy.headers_for(self._web_proxy)
+        self._send(h11.Request(method=method, target=target, headers=list(fields.items())))
 
     def write(self, data: bytes) -> None:
         self._send(h11.Data(data))
@@ -98,6 +104,8 @@ class WebConnection:
             raise TransferError(EXPIRED)
         words += "; its folder may be missing, or closed to you" * (status == 409)
         if status in _PASSING_STATUSES:
+            if (seconds := _seconds_to_wait(response)) > 0:
+                raise TryLater(f"{words}, and asks for a wait of {seconds:,.0f} s", seconds)
             raise ConnectionError(words)
         raise FileNotFoundError(errno.ENOENT, words) if status == 404 else Refusal(status, words)
 
@@ -144,25 +152,36 @@ class WebConnection:
         if is_relayed(url):
             return Relayed(access.relay_address, access.identity, url)
         if url.scheme == "http":
-            return Plain(access.connect(url))
+            return Plain(access.connect(self._web_proxy or url, is_checked=bool(self._web_proxy)))
         proxy = access.credential() if shows_proxy else None
         self._has_expired = bool(proxy and proxy.seconds_left <= 0)
         try:
             return self._open_grid(access, url, None if self._has_expired else proxy)
-        except UntrustedCa as error:
-            return _open_public(access, url, error)
         except GsiError as error:
+            if isinstance(error, UntrustedCa) and not self._must_be_owner:
+                with self._connect_for_tls(access, url) as connection:
+                    if not self._must_be_owner:  # DNS may have given another address
+                        return _open_public(connection, url, error)
+            if self._must_be_owner and not self._has_expired:
+                raise not_the_owner_s(url) from None
             raise (TransferError(EXPIRED) if self._has_expired else untrusted(error)) from None
         except ConnectionError as error:
             raise self._explained(error) from None
 
     def _open_grid(self, access: Access, url: Url, proxy: Credential | None) -> Channel:
         session = Session(context_for(proxy), server_name=url.host)
-        channel = Channel(
-            access.connect(url), session, access.trust, lambda peer: access.check_server(peer, url)
-        )
+        connection = self._connect_for_tls(access, url)
+        check = partial(access.check_server, url=url, must_be_owner=self._must_be_owner)
+        channel = Channel(connection, session, access.trust, check)
         self.is_own = channel.peer.identity == access.identity
         return channel
+
+    def _connect_for_tls(self, access: Access, url: Url) -> socket.socket:
+        if self._web_proxy and (tunnel := web_proxy.open_tunnel(access, self._web_proxy, url)):
+            return tunnel
+        connection = access.connect(url, will_verify=True)
+        self._must_be_owner = access.must_be_owner(url, connection)
+        return connection
 
 
 class Refusal(TransferError):
@@ -175,16 +194,22 @@ class HungUp(BrokenConnection):
     pass
 
 
-def _open_public(access: Access, url: Url, grid_error: GsiError) -> Wire:
+def _seconds_to_wait(response: h11.Response) -> float:
+    """`Retry-After` holds seconds, or a date by the server's own clock."""
+    text = header(response, "retry-after")
+    now = read_date(header(response, "date")) or time.time()
+    return whole_number(text) or (read_date(text) or now) - now
+
+
+def _open_public(connection: socket.socket, url: Url, grid_error: GsiError) -> Wire:
     """A server that no grid CA vouches for has no use for a proxy, but the system may trust it."""
     import ssl
 
-    with access.connect(url) as connection:
-        try:
-            context = ssl.create_default_context()
-            return Plain(context.wrap_socket(connection, server_hostname=url.host))
-        except ssl.SSLCertVerificationError as error:
-            is_unknown = "issuer" in error.verify_message or "self" in error.verify_message
-            raise untrusted(grid_error if is_unknown else GsiError(error.verify_message)) from None
-        except ssl.SSLError as error:
-            raise BrokenConnection(f"TLS failed: {error.reason}") from None
+    try:
+        context = ssl.create_default_context()
+        return Plain(context.wrap_socket(connection, server_hostname=url.host))
+    except ssl.SSLCertVerificationError as error:
+        is_unknown = "issuer" in error.verify_message or "self" in error.verify_message
+        raise untrusted(grid_error if is_unknown else GsiError(error.verify_message)) from None
+    except ssl.SSLError as error:
+        raise BrokenConnection(f"TLS failed: {error.reason}") from None

@@ -97,7 +97,7 @@ def admit(
         description = describe(Attributes(completed, policy.added), there.home, job_id)
     _check(attributes, description, account, site, service)
     _check_queue(attributes, description, site, service, policy)
-    check_urls(attributes, description, site.staging, is_confined=False)
+    check_urls(attributes, description, site, is_confined=False)
     if len(rsl := unparse(completed)) > site.max_expanded_bytes:
         raise GramError(
             Code.TOO_LONG,
@@ -221,7 +221,7 @@ def _check_confined(
     description = describe(given, home, 0)
     if "application" not in given and not is_stand_in:
         _check_allowed(request, None, allowed)
-    check_urls(given, description, site.staging, is_confined=True)
+    check_urls(given, description, site, is_confined=True)
     check_confined_paths(
         given, replace(description, directory=_NOWHERE) if is_stand_in else description
     )

@@ -64,7 +64,7 @@ def start(reactor: Reactor, site: Settings, store: Store, launcher: LauncherLink
     changes, sweeps = Changes(reactor), Sweeps(reactor, site, store, managers)
     polls = Polls(reactor, site, store, managers)
     managers.hurry_poll = polls.hurry
-    effects, callbacks = Effects(reactor, store), Callbacks(reactor, trust, store)
+    effects, callbacks = Effects(reactor, store), Callbacks(reactor, site, trust, store)
     listeners = Listeners(reactor, site)
     ports = ContactPorts(reactor, site, trust, store, listeners)
     jobs = Jobs(site, store, effects, managers, polls, callbacks, ports)

@@ -6,16 +6,14 @@ from contextlib import suppress
 from functools import partial
 
 from OpenSSL import crypto
-from twisted.internet.endpoints import (
-    HostnameEndpoint,
-    TCP4ClientEndpoint,
-    TCP6ClientEndpoint,
-    connectProtocol,
-)
+from twisted.internet.endpoints import TCP4ClientEndpoint, TCP6ClientEndpoint, connectProtocol
 from twisted.internet.error import ConnectError, ConnectingCancelledError, DNSLookupError
 
+from gass.access import addresses_of
 from gatekeeper.connection import SecureConnection
-from gatekeeper.reactor import Reactor, pause, spawn
+from gatekeeper.reactor import Reactor, in_thread, pause, spawn
+from gatekeeper.settings import Settings
+from gatekeeper.staging_rules import check_callback
 from gatekeeper.status import status_of
 from gatekeeper.stored.job_rows import NoSuchJob
 from gatekeeper.stored.store import Store
@@ -41,8 +39,8 @@ _UNREACHABLE = (ConnectError, ConnectingCancelledError, DNSLookupError, ValueErr
 class Callbacks:
     """Each callback works through the stored history by itself, so a restart loses none."""
 
-    def __init__(self, reactor: Reactor, trust: TrustFolder, store: Store) -> None:
-        self._reactor, self._trust, self._store = reactor, trust, store
+    def __init__(self, reactor: Reactor, site: Settings, trust: TrustFolder, store: Store) -> None:
+        self._reactor, self._site, self._trust, self._store = reactor, site, trust, store
         self._busy: set[tuple[int, str]] = set()
         self._addresses: dict[str, str] = {}
 
@@ -118,14 +116,35 @@ class Callbacks:
             raise GsiError("the callback's listener is not the job's owner")
 
     async def _connect(self, contact: CallbackContact, connection: SecureConnection) -> bool:
-        if address := self._addresses.get(contact.host):
-            kind = TCP6ClientEndpoint if ":" in address else TCP4ClientEndpoint
-            endpoint = kind(self._reactor, address, contact.port, _KNOWN_SECONDS)
-            with suppress(*_UNREACHABLE):
-                return bool(await connectProtocol(endpoint, connection))
+        """Connect to the very address that was checked, whatever DNS may say the next time."""
+        known = self._addresses.get(contact.host)
+        if known and await self._reach(known, contact.port, _KNOWN_SECONDS, connection):
+            return True
+        addresses = await self._allowed_addresses(contact)
+        for address in addresses:
+            if await self._reach(address, contact.port, _TRY_SECONDS / len(addresses), connection):
+                return True
+        return False
+
+    async def _allowed_addresses(self, contact: CallbackContact) -> list[str]:
+        allowed = []
+        with suppress(OSError, ValueError):
+            for address in await in_thread(self._reactor, partial(addresses_of, contact.host)):
+                try:
+                    check_callback(self._site, contact, address)
+                    allowed.append(address)
+                except GramError:
+                    log.info("the staging rules deny a callback to %s (%s)", contact.host, address)
+        return allowed
+
+    async def _reach(
+        self, address: str, port: int, seconds: float, connection: SecureConnection
+    ) -> bool:
+        kind = TCP6ClientEndpoint if ":" in address else TCP4ClientEndpoint
         with suppress(*_UNREACHABLE):
-            named = HostnameEndpoint(self._reactor, contact.host, contact.port, _TRY_SECONDS)
-            return bool(await connectProtocol(named, connection))
+            return bool(
+                await connectProtocol(kind(self._reactor, address, port, seconds), connection)
+            )
         return False
 
     def _remember(self, host: str, address: str) -> None:

@@ -25,7 +25,7 @@ from gatekeeper.managers import Managers
 from gatekeeper.quotas import JobQuota
 from gatekeeper.reactor import Reactor, in_thread
 from gatekeeper.settings import Settings
-from gatekeeper.staging_rules import check_urls
+from gatekeeper.staging_rules import check_callback, check_urls
 from gatekeeper.stored.store import Callback, Store, credential_id
 from gatekeeper.subjobs.admission import admit_subjobs, as_group
 from gram.attributes import Attributes
@@ -66,7 +66,7 @@ class Intake:
     async def submit(self, petition: Petition, proxy: Credential, callback: Callback | None) -> Job:
         """Returns once the job is on disk. A dry run that passes raises `Code.DRY_RUN`."""
         if callback:
-            CallbackContact.parse(callback.url)
+            check_callback(self._site, CallbackContact.parse(callback.url))
         if known := self._store.submitted_as(petition.identity, petition.submission_id):
             return known
         port = self._ports.port_for(petition.identity, proxy)
@@ -144,7 +144,7 @@ class Intake:
         controls.check_single(job)
         given, directory = Attributes(request), Path("/", secrets.token_hex(8))
         asked = describe_redirection(given, Path("/"), directory)
-        check_urls(given, asked, self._site.staging, is_confined=job.is_confined)
+        check_urls(given, asked, self._site, is_confined=job.is_confined)
         if job.is_confined:
             check_confined_redirection(given, asked, directory)
 

@@ -17,6 +17,7 @@ from gatekeeper.managers import Managers
 from gatekeeper.polls import Polls
 from gatekeeper.redirection import Redirect
 from gatekeeper.settings import Settings
+from gatekeeper.staging_rules import check_callback
 from gatekeeper.status import status_of
 from gatekeeper.stored.job_rows import NoSuchJob
 from gatekeeper.stored.store import Callback, Step, Store
@@ -318,7 +319,7 @@ class Jobs:
         await self._effects.until(job.id, _is_amended)
 
     def _check_room_for(self, job: Job, callback: Callback) -> None:
-        CallbackContact.parse(callback.url)
+        check_callback(self._site, CallbackContact.parse(callback.url))
         if len({*self._store.callback_urls(job.id), callback.url}) > MAX_CALLBACKS:
             message = f"the job has {MAX_CALLBACKS} callbacks already; unregister one"
             raise GramError(Code.CALLBACK_REFUSED, message)

@@ -163,7 +163,7 @@ class Managers:
                 grace_seconds=self._site.cancel_grace_seconds,
                 may_stay=may_stay,
                 reserve_megabytes=self._site.min_free_megabytes,
-                staging=self._site.staging,
+                staging=self._site.staging_for(is_confined=job.is_confined),
                 relay_address=self._relay_address,
                 setup=application.setup if application else "",
                 progress_patterns=application.progress if application else (),

@@ -1,7 +1,7 @@
 """A site's settings, with their defaults."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -86,6 +86,10 @@ class Settings:
     @property
     def contact(self) -> str:
         return host_and_port(self.host, self.port)
+
+    def staging_for(self, *, is_confined: bool) -> Rules:
+        """Return the rules for a job. Only a personal site opens its own addresses to staging."""
+        return replace(self.staging, guards_own_addresses=self.shared or is_confined)
 
     def service_of(self, job: Job) -> Service | None:
         """None if the job is with a scheduler to which its service no longer leads."""

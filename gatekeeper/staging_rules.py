@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from gass.rules import Rules
 from gass.storage import TransferError
+from gatekeeper.settings import Settings
 from gram.attributes import Attributes
+from gram.contacts import CallbackContact
 from gram.description import JobDescription, Redirection
-from gram.errors import Code
+from gram.errors import Code, GramError
 from gram.file_attributes import StageIn, StageOut
 from gram.locations import CACHE_SCHEME, FILE_SCHEME, Kept, Location, Url
 
@@ -16,8 +17,9 @@ _FOR_CONFINED = ("https", "http", "ftp", "gsiftp")
 
 
 def check_urls(
-    given: Attributes, asked: JobDescription | Redirection, rules: Rules, *, is_confined: bool
+    given: Attributes, asked: JobDescription | Redirection, site: Settings, *, is_confined: bool
 ) -> None:
+    rules = site.staging_for(is_confined=is_confined)
     for name, location in _urls(asked):
         try:
             if isinstance(location, Url):
@@ -30,6 +32,18 @@ def check_urls(
             complaint = f"cannot use {location}, which would act with the account's own rights"
             cure = f"use {', '.join(_FOR_CONFINED)}"
             given.refuse(name, f"{complaint}; {cure}", Code.NOT_THE_OWNER)
+
+
+def check_callback(site: Settings, contact: CallbackContact, address: str | None = None) -> None:
+    """Its listener must be the job's owner in any case, so the site's own addresses will do."""
+    try:
+        site.staging.check_host(Url(contact.host, contact.port, "/"), address)
+    except TransferError:
+        raise GramError(
+            Code.CALLBACK_REFUSED,
+            f"the site's rules allow no callback to {contact.host}; ask its admin to allow that "
+            "host, or use gramway's commands, which need no callback",
+        ) from None
 
 
 def _is_the_account_s(location: Location) -> bool:

@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 
 from adapters.errors import Unavailable
-from gass.access import Access
+from gass.access import Access, proxy_variables
 from gass.copier import Copier
 from gass.journal import Journal
 from gass.local import Local
@@ -19,6 +19,7 @@ from gsi.trust import TrustFolder
 from jobmanager.workspace import Workspace
 
 HERE = "gateway"  # the scheme of this host's files, where `file` is the job's own host
+_WEB_PROXIES = proxy_variables()  # the launcher's, which imports this before it forks a manager
 
 
 class Transfers:
@@ -35,6 +36,7 @@ class Transfers:
             writer=self.space.job_id,
             rules=assignment.staging,
             relay_address=assignment.relay_address,
+            web_proxies=_WEB_PROXIES | proxy_variables(assignment.environment),
             shows_proxy_to_web=self.space.description.stages_with_proxy,
         )
 

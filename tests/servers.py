@@ -177,7 +177,7 @@ def web(answer):
             with suppress(OSError):
                 answer(self)
 
-        do_HEAD = do_PUT = do_PROPFIND = do_MKCOL = do_GET  # noqa: N815
+        do_HEAD = do_PUT = do_PROPFIND = do_MKCOL = do_CONNECT = do_GET  # noqa: N815
 
         def reply(self, status=200, body=b"", **headers):
             """With a `Content_Length` of its own, the connection is then closed."""

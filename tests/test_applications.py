@@ -97,6 +97,13 @@ def test_and_nothing_else_on_either_face(served, rsl):
     assert code == 162 or "-c id" in rsl
 
 
+def test_nor_can_it_stage_from_the_site_s_own_host(served):
+    request = GREET + "(file_stage_in=(http://127.0.0.1:1/x x))"
+    assert "site's own host" in refusal(served.submit, request, served.user("guest"))[1]
+    by_name = request.replace("127.0.0.1", "localhost")
+    assert "site's own host" in served.finish(by_name, user=served.user("guest")).reason
+
+
 def test_nor_later(served):
     guest, outside = served.user("guest"), Path("out").absolute()
     job = served.submit(GREET + KEPT + "(hold_state=start)", guest)

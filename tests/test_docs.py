@@ -57,7 +57,7 @@ def test_the_sample_has_each_setting():
     for each in in_sample():
         names[re.sub(r"\.[\w-]+", "", each.section, count=1)].add(each.name)
     assert names[""] == {*settings_file.SCALARS}
-    assert names["[staging]"] == {each.name for each in fields(Rules)}
+    assert names["[staging]"] == {each.name for each in fields(Rules)} - {"guards_own_addresses"}
     assert names["[services]"] == {*services.KEYS} - {"ssh"}
     assert names["[services.ssh]"] == {each.name for each in fields(Ssh)}
     assert names["[applications]"] == {*applications.KEYS}

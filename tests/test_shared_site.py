@@ -10,13 +10,14 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import psutil
 import pytest
 
 from clients import gatekeeper
 from clients.job import RemoteJob
 from clients.user import User
 from clients.watch import wait_for_end
-from clusters import ETC, require_shareable, system
+from clusters import ETC, require_shareable, system, until
 from gatekeeper import safety
 from gatekeeper import users as site_users
 from gatekeeper.errors import SiteError
@@ -32,7 +33,8 @@ from jobmanager import protocol
 from jobmanager.job import Report
 from jobmanager.lifecycle import Event
 from lab.ours import BIN
-from support import KEPT, Harness, Pipe, eventually, output_of, q, refusal, run
+from servers import web
+from support import KEPT, Harness, Pipe, eventually, output_of, q, refusal, run, serving
 
 
 def sh(script, more=""):
@@ -442,12 +444,12 @@ def test_an_identity_that_is_mapped_elsewhere_cannot_act_as_its_old_account(shar
         held.release,
     ):
         assert "no longer mapped" in refusal(attempt)[1]
-    web, anyone_s = shared.https("ada"), {"", "/wait", "/request", "/cancel"}
+    session, anyone_s = shared.https("ada"), {"", "/wait", "/request", "/cancel"}
     for path, methods in SPEC["paths"].items():
         if (tail := path.partition("/jobs/{id}")[2]) not in anyone_s:
             for method in methods.keys() - {"parameters"}:
                 query = "?path=x" if tail in ("/file", "/folder") else ""
-                answer = web.request(method, f"/jobs/{job.contact.second}{tail}{query}")
+                answer = session.request(method, f"/jobs/{job.contact.second}{tail}{query}")
                 assert "no longer mapped" in answer.text, (method, tail)
     for each in (job, held):
         each.cancel()
@@ -503,3 +505,32 @@ def test_with_a_scheduler_nothing_runs_on_the_head_node(people, stock_clients):
         for words in (["info", f"{site.address}/jobmanager"], ["cache"]):
             assert site.gramway(*words, user="ada").returncode == 0
     shutil.rmtree(top)
+
+
+def test_the_site_s_own_host_is_closed_to_staging_but_for_the_owner_s_server(shared):
+    with web(print) as server:
+        literal, named = (
+            f"(stdin=http://{each}:{server.server_port}/x)" for each in ("127.0.0.1", "localhost")
+        )
+        assert "site's own host" in refusal(shared.submit, sh("cat", literal), shared.ada)[1]
+        assert "site's own host" in shared.finish(sh("cat", named), user=shared.ada).reason
+    assert not server.requests
+    with serving(shared.ada) as hers:
+        request = sh("wc -l", f"(stdin={hers}/etc/shells)")
+        assert shared.finish(request, user=shared.ada).exit_code == 0
+        assert "site's own host" in shared.finish(request, user=shared.bob).reason
+
+
+def test_no_program_that_a_manager_starts_inherits_the_log(lab):
+    with lab.site("script-over-ssh") as site:
+        until(site.job("true"), State.DONE)
+        (keeper,) = (
+            each
+            for each in psutil.process_iter(["cmdline", "username"])
+            if each.info["username"] == lab.ada.pw_name
+            and "adapters.ssh_keeper" in each.info["cmdline"]
+        )
+        assert [os.readlink(f"/proc/{keeper.pid}/fd/{number}") for number in (1, 2)] == [
+            os.devnull
+        ] * 2
+        assert str(site.log) not in {each.path for each in keeper.open_files()}

@@ -22,6 +22,7 @@ def read_staging(source: Source, table: dict[str, Any], folder: Path) -> Rules:
     checks: dict[str, Callable[[object], object]] = {
         "hosts": _hosts,
         "denied_hosts": _hosts,
+        "own_ports": _ports,
         "transfers_at_once": partial(checked.whole, 1, 64),
         "stall_seconds": checked.seconds,
         "retry_seconds": checked.amount,
@@ -47,6 +48,16 @@ def _schemes(known: list[str], value: object) -> tuple[str, ...]:
         cure = did_you_mean(name, known) or f"; choose from {', '.join(known)}"
         raise ValueError(f"cannot hold {quoted(name)}{cure}")
     return names
+
+
+def _ports(value: object) -> tuple[int, ...]:
+    try:
+        return tuple(
+            checked.whole(1, 65535, each)
+            for each in (value if isinstance(value, list) else [value])
+        )
+    except ValueError:
+        raise ValueError("takes a list of ports, as in [443, 2811]") from None
 
 
 def _hosts(value: object) -> tuple[str, ...]:

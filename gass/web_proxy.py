@@ -1,0 +1,82 @@
+"""Reaching web servers through the proxies that `https_proxy` and `http_proxy` name."""
+
+import base64
+import os
+import socket
+from contextlib import suppress
+from urllib.parse import urlsplit
+
+import h11
+
+from gass.access import Access, addresses_of
+from gass.http import Conversation, Plain
+from gass.rules import is_own
+from gass.storage import TransferError
+from gram.contacts import host_and_port
+from gram.locations import USUAL_PORTS, Url, decode_path
+from rsl.errors import printable
+
+
+def proxy_for(access: Access, url: Url) -> Url | None:
+    """Return the proxy for a URL, or None if it needs none. The site's rules are applied first."""
+    if not (text := access.web_proxies.get(variable := f"{url.scheme}_proxy")):
+        return None
+    from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
+
+    exceptions = {"no": access.web_proxies.get("no_proxy", "")}
+    if proxy_bypass_environment(host_and_port(url.host, url.port), exceptions):
+        return None
+    addresses = [""]
+    with suppress(OSError):  # behind a proxy, the names of other hosts are often unknown
+        addresses = addresses_of(url.host)
+    if any(map(is_own, addresses)):
+        return None
+    for address in addresses:  # the proxy may choose any of them
+        access.rules.check(url, address)
+    return _parsed(variable, text)
+
+
+def _parsed(variable: str, text: str) -> Url:
+    with suppress(ValueError):
+        parts = urlsplit(text if "://" in text else f"http://{text}")
+        if parts.scheme == "http" and parts.hostname:
+            login = map(decode_path, [parts.username or "", parts.password or ""])
+            return Url(parts.hostname, parts.port or USUAL_PORTS["http"], "/", "http", *login)
+    raise TransferError(f"{variable} is unusable; set it to a URL such as http://host:3128")
+
+
+def basic_login(url: Url) -> str:
+    return f"Basic {base64.b64encode(os.fsencode(f'{url.user}:{url.password}')).decode()}"
+
+
+def headers_for(proxy: Url) -> dict[str, str]:
+    return {"Proxy-Authorization": basic_login(proxy)} if proxy.user else {}
+
+
+def absolute_target(url: Url) -> str:
+    """Return what stands for the URL in a request to a proxy."""
+    return f"http://{host_and_port(url.host, url.port)}{url.target}"
+
+
+def open_tunnel(access: Access, proxy: Url, url: Url) -> socket.socket | None:
+    """Return None if the proxy forbids an unusual port, such as a GASS server's. Most do."""
+    connection, target = access.connect(proxy, is_checked=True), host_and_port(url.host, url.port)
+    try:
+        http = Conversation(Plain(connection), h11.CLIENT)
+        headers = [("Host", target), *headers_for(proxy).items()]
+        http.send(h11.Request(method="CONNECT", target=target, headers=headers), h11.EndOfMessage())
+        if not isinstance(response := http.next_event(), h11.Response):
+            raise ConnectionError(f"the web proxy {proxy.host} hung up without an answer")
+    except BaseException:
+        connection.close()
+        raise
+    if (status := response.status_code) < 300:
+        return connection
+    connection.close()
+    if status == 403 and url.port != USUAL_PORTS["https"]:
+        return None
+    reason = printable(response.reason.decode("latin-1")[:200])
+    words = f"the web proxy {proxy.host} answered {status} {reason}"
+    if status >= 500:
+        raise ConnectionError(words)
+    raise TransferError(f"{words}; correct https_proxy, or add {url.host} to no_proxy")
