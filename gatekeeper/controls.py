@@ -100,8 +100,8 @@ def add_output(job: Job) -> Job:
     return replace(job, stages_out=True)
 
 
-def check_stream_sizes(job: Job, stdout: int, stderr: int) -> None:
-    """A negative size is not compared."""
+def check_stream_sizes(job: Job, stdout: int, stderr: int = -1) -> None:
+    """Compare a client's sizes with the streams'. A negative or missing size is not compared."""
     if not job.state.is_final:
         raise GramError(Code.STILL_STREAMING)
     pairs = (stdout, job.stdout_size), (stderr, job.stderr_size)

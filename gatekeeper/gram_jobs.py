@@ -163,7 +163,7 @@ class JobContacts:
             case Signal.STDIO_UPDATE:
                 await self.intake.update_streams(job, argument, self.host.subject)
             case Signal.STDIO_SIZE:
-                controls.check_stream_sizes(job, *_numbers(argument.split(), 2))
+                controls.check_stream_sizes(job, *_numbers(argument.split(), 1, 2))
             case Signal.STOP_MANAGER:
                 await self.jobs.detach(job)
             case Signal.COMMIT_END:
@@ -202,7 +202,9 @@ class JobContacts:
         await connection.closed_by_peer()  # it may be a pager, with much still to read
 
 
-def _numbers(words: list[str], count: int) -> list[int]:
-    if len(words) != count or not all(re.fullmatch(r"-?[0-9]{1,15}", word) for word in words):
-        raise GramError(Code.BAD_MESSAGE, f"the command needs {count} whole number(s) here")
+def _numbers(words: list[str], *counts: int) -> list[int]:
+    """Parse a command's arguments, whose number must be one of `counts`."""
+    if len(words) not in counts or not all(re.fullmatch(r"-?[0-9]{1,15}", word) for word in words):
+        wanted = " or ".join(map(str, counts))
+        raise GramError(Code.BAD_MESSAGE, f"the command needs {wanted} whole number(s) here")
     return list(map(int, words))

@@ -130,13 +130,13 @@ def test_suspending_a_job_that_has_not_started_holds_it(site):
 def test_stream_sizes(site):
     go = Pipe("go")
     job = site.submit(sh("echo four; echo 1 >&2; read x <go", KEPT))
-    assert refusal(job.signal, Signal.STDIO_SIZE, "5 2")[0] == 161
+    assert [refusal(job.signal, Signal.STDIO_SIZE, sizes)[0] for sizes in ("5 2", "5")] == [161] * 2
     go.tell()
     wait_for_end(job)
-    assert [job.signal(Signal.STDIO_SIZE, sizes).state for sizes in ("5 2", "-1 2")] == [
-        State.DONE
-    ] * 2
-    assert [refusal(job.signal, Signal.STDIO_SIZE, sizes)[0] for sizes in ("5 3", "5")] == [129, 91]
+    for sizes in ("5 2", "-1 2", "5", "-1"):
+        assert job.signal(Signal.STDIO_SIZE, sizes).state is State.DONE
+    for sizes, code in {"5 3": 129, "2": 129, "": 91, "five": 91, "5 2 0": 91}.items():
+        assert refusal(job.signal, Signal.STDIO_SIZE, sizes)[0] == code
 
 
 def test_an_update_moves_the_streams_and_the_remote_io_url(site):
