@@ -69,7 +69,7 @@ ATTRIBUTES = {
     "rsl_substitution": Code.BAD_RSL,
     "runs_after": Code.BAD_OTHER_ATTRIBUTE,
     "save_job_description": Code.BAD_OTHER_ATTRIBUTE,
-    "save_state": Code.BAD_SAVE_STATE,
+    "save_state": Code.SAVE_STATE_NOT_YES_OR_NO,
     "scratch_dir": Code.BAD_SCRATCH_DIR,
     "stage_with_proxy": Code.BAD_OTHER_ATTRIBUTE,
     "start_time": Code.BAD_OTHER_ATTRIBUTE,
@@ -82,6 +82,15 @@ ATTRIBUTES = {
     "subjob": Code.BAD_OTHER_ATTRIBUTE,
     "two_phase": Code.BAD_TWO_PHASE,
     "username": Code.BAD_USERNAME,
+}
+
+# Globus gives these another error when they have a list or several values in place of one.
+_NOT_ONE_VALUE = {
+    "count": Code.COUNT_NOT_A_NUMBER,
+    "gass_cache": Code.MALFORMED_GASS_CACHE,
+    "gram_my_job": Code.MALFORMED_GRAM_MY_JOB,
+    "job_type": Code.MALFORMED_JOB_TYPE,
+    "save_state": Code.BAD_SAVE_STATE,
 }
 
 # A service takes these only if its adapter honours them.
@@ -135,7 +144,8 @@ class Attributes:
 
     def texts(self, name: str) -> list[str]:
         if (texts := plain_texts(self.values(name))) is None:
-            self.refuse(name, "takes no parentheses among its values; put such text in quotes")
+            complaint = "takes no parentheses among its values; put such text in quotes"
+            self.refuse(name, complaint, _NOT_ONE_VALUE.get(name))
         return texts
 
     def text(self, name: str) -> str | None:
@@ -146,7 +156,8 @@ class Attributes:
                 self.refuse(name, "is empty; give it a value or leave it out")
             case [text]:
                 return text
-        self.refuse(name, "takes one value; put one that has blanks in quotes")
+        complaint = "takes one value; put one that has blanks in quotes"
+        self.refuse(name, complaint, _NOT_ONE_VALUE.get(name))
 
     def pairs(self, name: str, example: str) -> list[tuple[str, str]]:
         pairs = []

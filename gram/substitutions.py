@@ -8,7 +8,7 @@ from pathlib import Path
 from gram.contacts import JobContact
 from gram.errors import Code, GramError
 from gram.locations import CACHE_SCHEME, fresh_directory, scratch_directory
-from rsl.errors import RslError, UndefinedVariable
+from rsl.errors import RslError, VariableError
 from rsl.evaluate import MAX_EXPANSION, evaluate
 from rsl.tree import Literal, Request, relations
 
@@ -68,7 +68,7 @@ def substitute(
             symbols = {**symbols, SCRATCH: _scratch(request, symbols, job_id, limit)}
         return evaluate(request, symbols, limit)
     except RslError as error:
-        code = Code.UNDEFINED_VARIABLE if isinstance(error, UndefinedVariable) else Code.BAD_RSL
+        code = Code.UNDEFINED_VARIABLE if isinstance(error, VariableError) else Code.BAD_RSL
         raise GramError(code, str(error), error.offset) from None
 
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from gram.errors import Code, GramError
-from jobmanager.disk import Disk
+from jobmanager.disk import Disk, LocalDisk
 from jobmanager.workspace import Workspace
 
 STREAM_CODES = {"stdout": Code.OPENING_STDOUT, "stderr": Code.OPENING_STDERR}
@@ -44,6 +44,8 @@ def check_dry_run(space: Workspace) -> None:
     if scratch and not space.disk.may(scratch.parent, os.W_OK | os.X_OK):
         message = f"cannot make a folder in {scratch.parent}; name another scratch_dir"
         raise GramError(Code.NO_SCRATCH_DIRECTORY, message)
+    if space.needs_named_cache:
+        _check_cache(space)
     if not _are_due(space, after_others=False):
         return
     staged = {each.destination for each in description.stage_in + description.stage_in_shared}
@@ -56,17 +58,34 @@ def check_dry_run(space: Workspace) -> None:
     is_to_be_made = description.is_fresh or description.creates_directory
     if is_due_now(description.directory) and not is_to_be_made:
         _check_directory(space)
+    _check_streams(space, unmade=description.directory if is_to_be_made else scratch)
     if is_due_now(description.executable):
         _check_executable(space.disk, space.executable)
     if is_due_now(description.stdin):
         _check_stdin(space.disk, space.stdin)
-    _check_streams(space, unmade=description.directory if is_to_be_made else scratch)
 
 
 def _check_files(space: Workspace) -> None:
+    """Check in Globus's order, so that a request with two faults gets the same error."""
+    _check_streams(space, unmade=None)
     _check_executable(space.disk, space.executable)
     _check_stdin(space.disk, space.stdin)
-    _check_streams(space, unmade=None)
+
+
+def _check_cache(space: Workspace) -> None:
+    """Check that the cache could be made. It is on this host, wherever the job runs."""
+    disk, root = LocalDisk(space.job_id), space.cache_root
+    nearest = next(each for each in (root, *root.parents) if os.path.lexists(each))
+    if not (_is_folder(disk, nearest) and disk.may(nearest, os.W_OK | os.X_OK)):
+        raise unusable_cache(space, f"{nearest} is not a folder that the account may write")
+
+
+def unusable_cache(space: Workspace, cause: str) -> GramError:
+    """Return the error for a cache that cannot be used, with a cure for whoever chose it."""
+    message = f"cannot use the cache {space.cache_root}: {cause}"
+    if space.description.cache:
+        return GramError(Code.GASS_CACHE_UNUSABLE, f"{message}; name another gass_cache")
+    return GramError(Code.CACHE_UNUSABLE, f"{message}; check its permissions and your quota")
 
 
 def _check_directory(space: Workspace) -> None:

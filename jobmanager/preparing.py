@@ -8,7 +8,7 @@ from gass.meter import Meter
 from gram.errors import Code, GramError
 from jobmanager import barrier, checks
 from jobmanager.failures import failing_as
-from jobmanager.stage_in import fetch_inputs
+from jobmanager.stage_in import fetch_inputs, prepare_cache
 from jobmanager.transfers import Transfers
 from jobmanager.workspace import Workspace
 from rsl.printer import pretty
@@ -17,7 +17,7 @@ from rsl.printer import pretty
 def stays_in_folder(space: Workspace) -> bool:
     """Whether `prepare` is quick, and has no effect anywhere else."""
     given = space.description
-    makes_folders = given.scratch or given.is_fresh or given.creates_directory
+    makes_folders = given.scratch or given.cache or given.is_fresh or given.creates_directory
     return not (space.is_remote or given.stages_in or makes_folders or given.save_description)
 
 
@@ -37,6 +37,8 @@ def prepare(space: Workspace, proxy: str, transfers: Transfers, meter: Meter) ->
     if description.is_fresh or description.creates_directory:
         with failing_as(Code.NO_DIRECTORY, f"cannot make the directory {description.directory}"):
             _make_with_parents(space, description.directory)
+    if space.needs_named_cache:
+        prepare_cache(space)
     checks.check_directory(space)
     if description.stages_in:
         fetch_inputs(transfers, meter)

@@ -11,9 +11,11 @@ from gram.checksums import Checksum
 from gram.errors import Code
 from gram.file_attributes import StageIn
 from gram.locations import FILE_SCHEME, Location
-from jobmanager.failures import failing_as, transfer_failure
+from jobmanager.checks import unusable_cache
+from jobmanager.failures import cause, transfer_failure
 from jobmanager.inputs import record_inputs
 from jobmanager.transfers import Transfers, here
+from jobmanager.workspace import Workspace
 
 _UNREACHED_SECONDS = 10.0  # a wrong address is likelier than an outage, and nothing is lost yet
 
@@ -24,6 +26,14 @@ def fetch_inputs(transfers: Transfers, meter: Meter) -> None:
         _Fetch(transfers, copier).run()
 
 
+def prepare_cache(space: Workspace) -> None:
+    """Make the cache's folders. Raises `GramError`."""
+    try:
+        space.cache.prepare()
+    except OSError as error:
+        raise unusable_cache(space, cause(error)) from None
+
+
 class _Fetch:
     def __init__(self, transfers: Transfers, copier: Copier) -> None:
         self._transfers, self._space, self._copier = transfers, transfers.space, copier
@@ -32,24 +42,20 @@ class _Fetch:
     def run(self) -> None:
         space, description = self._space, self._space.description
         if space.is_fetched(description.executable):
-            self._prepare_cache()
+            prepare_cache(space)
             self._input("executable", description.executable, description.executable_checksum)
         if space.is_fetched(description.stdin):
-            self._prepare_cache()
+            prepare_cache(space)
             self._input("stdin", description.stdin, description.stdin_checksum)
         self._files(description.stage_in, Batch(self._copier, self._copy))
         if description.stage_in_shared:
-            self._prepare_cache()
+            prepare_cache(space)
             self._files(description.stage_in_shared, Batch(self._copier, self._share))
         if space.own_directory or description.results:
             record_inputs(space, self._staged)
         if space.is_remote:  # it has its own copies
             space.cache.release()
         space.cache.trim()
-
-    def _prepare_cache(self) -> None:
-        with failing_as(Code.CACHE_UNUSABLE, f"cannot use the cache {self._space.cache_root}"):
-            self._space.cache.prepare()
 
     def _input(self, kind: str, source: Location, checksum: Checksum | None) -> None:
         space, is_program = self._space, kind == "executable"

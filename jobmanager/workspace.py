@@ -112,6 +112,12 @@ class Workspace:
         given = self.description
         return given.directory if given.is_fresh or given.directory == given.scratch else None
 
+    @property
+    def needs_named_cache(self) -> bool:
+        """True if the request has `gass_cache`, and the job can see that folder or stages in."""
+        given = self.description
+        return bool(given.cache) and (given.stages_in or not self.is_remote)
+
     def as_seen_by_job(self, path: Path) -> Path:
         return self.there / path.name if path.parent == self.folder else path
 

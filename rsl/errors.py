@@ -13,8 +13,8 @@ class RslError(Exception):
         self.offset = offset
 
 
-class UndefinedVariable(RslError):
-    """A substitution names a variable that no scope defines."""
+class VariableError(RslError):
+    """A request uses a variable that no scope defines, or has a malformed definition of one."""
 
 
 def printable(text: str) -> str:

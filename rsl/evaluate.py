@@ -3,7 +3,7 @@
 from collections import ChainMap
 from collections.abc import Mapping
 
-from rsl.errors import RslError, UndefinedVariable, did_you_mean, quoted, size
+from rsl.errors import RslError, VariableError, did_you_mean, quoted, size
 from rsl.tree import (
     Boolean,
     Concatenation,
@@ -47,7 +47,7 @@ class _Evaluation:
             case Sequence((Literal(name), Literal(text))) as definition:
                 scope[name] = text
                 return definition
-        raise RslError(
+        raise VariableError(
             "rsl_substitution takes pairs, as in (rsl_substitution=(NAME value))", pair.offset
         )
 
@@ -74,7 +74,7 @@ class _Evaluation:
             if variable.default is not None:
                 return self._text(variable.default, scope)
             cure = did_you_mean(name, scope) or "; define it first with rsl_substitution"
-            raise UndefinedVariable(f"undefined variable {quoted(name)}{cure}", variable.offset)
+            raise VariableError(f"undefined variable {quoted(name)}{cure}", variable.offset)
         self._allowance -= len(scope[name])
         if self._allowance < 0:
             raise RslError(

@@ -78,7 +78,7 @@ def test_values(relations, field, value):
         ("(min_memory=9)(max_memory=8)", 84, "at most 8"),
         ("(job_type=mutliple)", 19, 'did you mean "multiple"?'),
         ("(dry_run=maybe)", 53, "choose from"),
-        ("(save_state=2)", 112, "choose from"),
+        ("(save_state=2)", 150, "choose from"),
         ("(gram_my_job=x)", 20, "choose from"),
         ("(count=2)(host_count=3)", 56, "more than count"),
         ("(start_time=2031-05-04T09:30)", 134, "with its zone"),
