@@ -78,6 +78,13 @@ def test_the_job_has_its_proxy_and_is_checked_against_that_hosts_files(far):
     assert refusal(far.job, "true", "(directory=/none)(dry_run=yes)")[0] == Code.NO_DIRECTORY
 
 
+def test_gass_cache_is_on_the_site_s_host_and_matters_only_for_staging(far):
+    cache = "(gass_cache=/dev/null/cache)(dry_run=yes)"
+    assert refusal(far.job, "true", cache)[0] == Code.DRY_RUN
+    staged = f"{cache}(file_stage_in_shared=(file:/bin/sh shell))"
+    assert refusal(far.job, "true", staged)[0] == Code.GASS_CACHE_UNUSABLE
+
+
 def test_one_connection_serves_many_jobs(lab, far):
     until(far.job("true"), State.DONE)
     before = lab.sshd.logins()
