@@ -22,6 +22,7 @@ from adapters.units import batches, fewest_hosts, share
 from gram.queues import Node, Queue
 from gram.resources import JobType
 from gram.usage import Usage
+from rsl.errors import is_plain_text
 
 # For a process that has not ended, by its JobStatus. 3 is "being removed", and 6 "sending output".
 _PHASES = {
@@ -337,7 +338,7 @@ def _failure(ad: Mapping[str, Any]) -> str | None:
 
 
 def _quoted(argument: str) -> str:
-    if not argument.isprintable():
+    if not is_plain_text(argument):
         raise Refused("it cannot be given the job's folder, whose name has a control character")
     escaped = argument.replace("'", "''").replace('"', '""').replace("$", "$(DOLLAR)")
     return f"'{escaped}'"

@@ -10,7 +10,7 @@ from gram.errors import Code, GramError
 from gram.resources import read_start_time
 from gram.subjob import read_lease
 from gram.substitutions import GASS_URL, SCRATCH, stand_ins, substitute
-from rsl.errors import quoted
+from rsl.errors import is_plain_text, quoted
 from rsl.printer import unparse
 from rsl.tree import (
     Boolean,
@@ -177,7 +177,7 @@ def _alternative(
     for name in (name for name in _NOT_IN_A_SUBJOB if name in given):
         given.refuse(name, "has no place in a multi-request; remove it")
     label = given.text("label") or f"subjob {index}"
-    if len(label) > MAX_LABEL_LENGTH or not label.isprintable():
+    if len(label) > MAX_LABEL_LENGTH or not is_plain_text(label):
         given.refuse("label", f"takes up to {MAX_LABEL_LENGTH} printable characters")
     start = Start(given.choice("subjob_start_type", *Start) or Start.STRICT)
     comms = given.choice("subjob_comms_type", "blocking-join", "independent")

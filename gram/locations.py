@@ -9,7 +9,7 @@ from typing import Self
 from urllib.parse import quote, unquote
 
 from gram.contacts import HOST, host_and_port
-from rsl.errors import quoted
+from rsl.errors import is_plain_text, quoted
 
 CACHE_SCHEME = "x-gass-cache"
 FILE_SCHEME = "file"
@@ -152,7 +152,7 @@ def parse_url(text: str) -> Location:
     target = quote(os.fsencode(path), safe="/%&=:@+,;!$'()*" + "?" * (scheme in WEB_SCHEMES))
     port = int(found["port"] or USUAL_PORTS.get(scheme, 0))
     user, password = (decode_path(found[part] or "") for part in ("user", "password"))
-    if not (user + password).isprintable():
+    if not is_plain_text(user + password):
         raise ValueError("has a URL whose user or password holds a control character; remove it")
     return Url(found["host"] or found["ipv6"], port, target, scheme, user, password)
 

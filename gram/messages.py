@@ -9,6 +9,7 @@ from gram.envelope import COMMAND, Bare, Fields, number
 from gram.errors import Code, Detail, GramError, NotSubmitted, meaning
 from gram.states import ALL_STATES_MASK, Hold, State, hold_named
 from gram.usage import Usage
+from rsl.errors import is_plain_text
 
 EXPLANATION = "gt3-failure-message"
 
@@ -48,7 +49,7 @@ def explanation(text: object) -> Fields:
 def _plain(fields: Fields, name: str) -> str:
     """The peer's words, on one line, with nothing in them that could steer a terminal."""
     text = str(fields.get(name, "")).strip()
-    return "".join(each if each.isprintable() else " " for each in text)
+    return "".join(each if is_plain_text(each) else " " for each in text)
 
 
 def refusal(code: int, fields: Fields) -> GramError:

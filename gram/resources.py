@@ -9,7 +9,7 @@ from typing import Any
 
 from gram.attributes import Attributes
 from gram.errors import Code
-from rsl.errors import quoted
+from rsl.errors import is_plain_text, quoted
 from rsl.tree import Literal, Sequence
 
 MAIL_EVENTS = ("execution", "termination", "abort", "suspend")
@@ -134,7 +134,7 @@ def _label(given: Attributes, name: str) -> str | None:
 
 def _labels(given: Attributes, name: str) -> tuple[str, ...]:
     for text in (texts := given.texts(name)):
-        if not text.isprintable():
+        if not is_plain_text(text):
             given.refuse(name, f"has a control character in {quoted(text)}; remove it")
     return tuple(texts)
 

@@ -24,7 +24,7 @@ from gatekeeper.stored.records import Filter
 from gram.states import State
 from gsi import gridmap
 from gsi.names import fields
-from rsl.errors import printable, quoted
+from rsl.errors import is_plain_text, printable, quoted
 
 _CANCELS_AT_ONCE = 100
 _BACKUP_MARK = b"gway"  # as SQLite's application id
@@ -132,7 +132,7 @@ def admin_unban(given: Namespace) -> int:
 
 def _identity(given: Namespace) -> str:
     identity = str(given.identity).strip()
-    if not (identity.isprintable() and gridmap.is_writable(identity)):
+    if not (is_plain_text(identity) and gridmap.is_writable(identity)):
         raise SiteError(f'{quoted(identity)} is no identity; write it as "/O=Example/CN=Full Name"')
     return identity
 

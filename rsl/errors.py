@@ -1,8 +1,18 @@
 """Faults in RSL text."""
 
+import re
 from collections.abc import Iterable
 
 _LONGEST_QUOTATION = 200
+
+# `str.isprintable` also rejects no-break spaces, joiners, and emoji that are newer than Python.
+_CONTROL_CHARACTER = (
+    r"[\x00-\x1f\x7f-\x9f"
+    r"\u2028\u2029"  # line and paragraph separators
+    r"\u202a-\u202e\u2066-\u206f"  # these reorder or reshape the text that follows them
+    r"\ud800-\udfff"  # bytes that were not UTF-8
+    r"\ufeff\ufff9-\ufffb\ufffe\uffff]"  # byte order marks, annotations and noncharacters
+)
 
 
 class RslError(Exception):
@@ -17,13 +27,26 @@ class UndefinedVariable(RslError):
     """A substitution names a variable that no scope defines."""
 
 
+def is_plain_text(text: str) -> bool:
+    """True if the text has no control character, line separator or bidirectional override."""
+    return text.isprintable() or not re.search(_CONTROL_CHARACTER, text)
+
+
 def printable(text: str) -> str:
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+    """Return the text with an escape in place of each character that is not plain text."""
+    if text.isprintable():
+        return text
+    return re.sub(_CONTROL_CHARACTER, lambda found: _escaped(found[0]), text)
+
+
+def _escaped(character: str) -> str:
+    return ascii(character)[1:-1]
 
 
 def quoted(text: str) -> str:
     """Someone's text, fit for a one-line message: short, with nothing invisible in it."""
-    shown = printable(text[:_LONGEST_QUOTATION])
+    start = text[:_LONGEST_QUOTATION]
+    shown = "".join(each if each.isprintable() else _escaped(each) for each in start)
     return f'"{shown}..."' if len(text) > _LONGEST_QUOTATION else f'"{shown}"'
 
 

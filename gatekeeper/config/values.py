@@ -8,10 +8,11 @@ from contextlib import suppress
 
 from gram.contacts import HOST
 from gsi.listener import port_range
+from rsl.errors import is_plain_text
 
 
 def text(value: object) -> str:
-    if not isinstance(value, str) or not value.strip() or not value.isprintable():
+    if not isinstance(value, str) or not value.strip() or not is_plain_text(value):
         raise ValueError('takes a line of text in quotes, "like this"')
     return value.strip()
 

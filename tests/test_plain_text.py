@@ -1,0 +1,81 @@
+"""Which characters count as ordinary text in names and labels, and which stay refused."""
+
+import json
+import sys
+import unicodedata
+
+import pytest
+
+from adapters import condor
+from adapters.errors import Unsupported
+from duroc.request import split
+from fakes import Replay
+from gatekeeper.config import values
+from gram import messages
+from gram.errors import GramError
+from gram.locations import parse_url
+from rsl.errors import is_plain_text, printable, quoted
+from rsl.parser import parse
+from support import q, refusal, sh
+
+ORDINARY = [
+    "run\u00a01\u202f!",  # no-break spaces
+    "\u0645\u06cc\u200c\u0631\u0648\u0645",  # Persian, with a zero-width non-joiner
+    "\U0001f469\u200d\U0001f52c",  # joined emoji
+    "\U0001f3f4\U000e0067\U000e0062\U000e0073\U000e0063\U000e0074\U000e007f",  # Scotland's flag
+    "\u5b9f\u9a13\u3000\u4e00",  # an ideographic space
+    "co\u00adop \u05d0\u200f!",  # a soft hyphen, and a right-to-left mark
+    "\U0001fae9",  # an emoji that Python 3.11 does not know
+]
+ALL_ORDINARY = "".join(ORDINARY)
+CONTROLS = "\n\t\x1b\x7f\x85\x9b\u2028\u2029\u202e\u2067\udcff"
+
+
+def test_every_control_character_line_break_and_override_is_escaped():
+    overrides = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
+    for each in map(chr, range(sys.maxunicode + 1)):
+        is_control = unicodedata.category(each) in ("Cc", "Cs", "Zl", "Zp")
+        if is_control or unicodedata.bidirectional(each) in overrides:
+            assert not is_plain_text(f"a{each}")
+            assert printable(f"\u00a0{each}") == f"\u00a0{ascii(each)[1:-1]}"
+
+
+def test_a_quotation_in_a_message_still_shows_invisible_characters():
+    assert quoted("a\u00a0b\u200c") == r'"a\xa0b\u200c"'
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda text: values.text(text),
+        lambda text: parse_url(f"ftp://ada:{text}@localhost/a").password,
+        lambda text: condor._quoted(text).strip("'"),
+        lambda text: str(messages.refusal(1, messages.explanation(text))),
+        lambda text: split(parse(f"+(&(executable=a)(label={q(text)}))")).subjobs[0].terms.label,
+    ],
+    ids=["setting", "password", "folder", "explanation", "label"],
+)
+def test_other_texts_may_have_the_same_characters(read):
+    assert read(ALL_ORDINARY.replace(" ", "")) == ALL_ORDINARY.replace(" ", "")
+
+
+def test_a_job_s_name_is_kept_listed_and_found_as_it_was_typed(site):
+    job = site.gramway("submit", "--name", ALL_ORDINARY, "/bin/true")
+    assert job.returncode == 0, job.stderr
+    for command in (["jobs"], ["admin", "jobs", site.folder]):
+        found = site.gramway(*command, "--name", ALL_ORDINARY, "--json").stdout
+        assert [each["name"] for each in json.loads(found)] == [ALL_ORDINARY]
+    assert ALL_ORDINARY in site.gramway("admin", "job", site.folder, job.stdout.strip()).stdout
+    assert "control character" in refusal(site.submit, sh("true", '(name="a\u202eb")'))[1]
+
+
+@pytest.mark.parametrize("character", CONTROLS, ids=ascii)
+def test_a_name_with_a_control_character_is_refused(character):
+    with pytest.raises(GramError, match="has a control character"):
+        Replay("slurm").job(f'(name="a{character}b")')
+
+
+@pytest.mark.parametrize("text", ORDINARY, ids=ascii)
+def test_only_plain_words_reach_a_scheduler_s_directives(text):
+    with pytest.raises(Unsupported, match="use only letters, digits"):
+        Replay("slurm", directives=("--comment={name}",)).job(f'(name="a{text}")')
