@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any, Self, TextIO
 
 from gass.relay import shown
-from gram.moved import Moved
+from gram.moved import Moved, amount, in_words, staging_of
 from rsl.errors import printable
 
 _BAR_WIDTH = 24
@@ -64,25 +64,5 @@ class ProgressLine:
             self.draw("")
 
 
-def staging_of(job: Mapping[str, Any]) -> Moved | None:
-    """That which is under way."""
-    figures = job.get({"STAGE_IN": "staged_in", "STAGE_OUT": "staged_out"}.get(job["state"], ""))
-    return Moved.of(figures) if figures else None
-
-
 def bar(percent: float) -> str:
     return f"[{'#' * int(percent * _BAR_WIDTH / 100):<{_BAR_WIDTH}}] {percent:3.0f}%"
-
-
-def in_words(moved: Moved) -> str:
-    if moved.files == moved.total_files:
-        return f"{amount(moved.bytes)} in {moved.files:,} file{'s' * (moved.files != 1)}"
-    files = f", {moved.files:,} of {moved.total_files:,} files" * (moved.total_files > 1)
-    return f"{amount(moved.bytes)} of {amount(moved.total_bytes)}{files}"
-
-
-def amount(size: float) -> str:
-    for power, unit in [(40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")]:
-        if size >= 1 << power:
-            return f"{size / (1 << power):.1f} {unit}"
-    return f"{size:.0f} B"

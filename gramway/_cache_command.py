@@ -4,8 +4,8 @@ from argparse import Namespace
 from datetime import datetime
 
 from clients.commands.frame import complain
-from clients.progress import amount
 from gram.errors import Code, GramError
+from gram.moved import amount
 from gramway._display import columns
 from gramway._naming import Namer, exits_with_gram_code, print_json
 

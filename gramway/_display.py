@@ -9,10 +9,10 @@ from pathlib import Path
 
 from clients.api_job import results_in
 from clients.commands.frame import complain
-from clients.progress import ProgressLine, bar, in_words, staging_of
+from clients.progress import ProgressLine, bar
 from gass.relay import shown
 from gram.job_json import Json
-from gram.moved import Moved
+from gram.moved import Moved, in_words, staging_of
 from rsl.errors import printable
 
 _SHORT_ID_DIGITS = 8

@@ -13,7 +13,7 @@ from functools import cache
 from pathlib import Path
 
 from clients.commands.frame import Flags, UsageError, complain, program, whole_number
-from clients.progress import ProgressLine, in_words
+from clients.progress import ProgressLine
 from gass.access import Access, Protection
 from gass.batch import Batch
 from gass.copier import Copier, Transfer
@@ -25,6 +25,7 @@ from gass.storages import Storages
 from gram.checksums import DIGITS
 from gram.errors import Code, GramError
 from gram.locations import USUAL_PORTS, Url, as_folder, file_url, is_url, parent_of, parse_url
+from gram.moved import in_words
 from gsi.credential import default_proxy_path, read_proxy
 from gsi.errors import GsiError
 from gsi.files import read_text
