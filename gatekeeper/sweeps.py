@@ -5,6 +5,7 @@ file costs the gatekeeper no more than one that writes a line.
 """
 
 import sqlite3
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -37,6 +38,7 @@ class _Known(NamedTuple):
 class _Lane:
     jobs: dict[int, _Known] = field(default_factory=dict)
     fresh_until: float = 0
+    read_at: dict[int, float] = field(default_factory=dict)  # by the last sweep that succeeded
     waiters: list[Deferred[None]] | None = None  # while a sweep is under way
 
 
@@ -75,6 +77,19 @@ class Sweeps:
             with suppress(TimedOut):
                 await waiter
 
+    async def refresh_jobs(self, jobs: Sequence[Job]) -> dict[int, float]:
+        """Refresh jobs of any owners at once. Return when each running one was last read."""
+        lanes = {id(lane): job for job in jobs for lane in self._lanes_of(job.identity, job.id)}
+        await DeferredList(
+            [Deferred.fromCoroutine(self.refresh(job.identity, job.id)) for job in lanes.values()]
+        )
+        return {
+            job.id: lane.read_at[job.id]
+            for job in jobs
+            for lane in self._lanes_of(job.identity, job.id)
+            if job.id in lane.read_at
+        }
+
     def _lanes_of(self, identity: str, only: int | None) -> list[_Lane]:
         lanes = self._lanes.get(identity, {}).values()
         return [lane for lane in lanes if (only in lane.jobs if only else lane.jobs)]
@@ -82,11 +97,14 @@ class Sweeps:
     async def _sweep(self, lane: _Lane) -> None:
         start = self._reactor.seconds()
         try:
-            news, _ = await self._managers.survey(Task.PROGRESS, dict(lane.jobs))
+            jobs = dict(lane.jobs)
+            news, trouble = await self._managers.survey(Task.PROGRESS, jobs)
             took = self._reactor.seconds() - start
             lane.fresh_until = start + max(FRESH_SECONDS, took / _MOST_OF_THE_TIME)
             notes = (self._note(job_id, seen.progress) for job_id, seen in news.items())
             await DeferredList(list(map(Deferred.fromCoroutine, notes)))
+            if not trouble:
+                lane.read_at = dict.fromkeys(jobs, start)
         finally:
             waiters, lane.waiters = lane.waiters or [], None
             for waiter in waiters:

@@ -20,6 +20,18 @@ class State(enum.IntEnum):
         return self in (State.DONE, State.FAILED)
 
 
+LIFECYCLE_ORDER = (
+    State.UNSUBMITTED,
+    State.STAGE_IN,
+    State.PENDING,
+    State.ACTIVE,
+    State.SUSPENDED,
+    State.STAGE_OUT,
+    State.DONE,
+    State.FAILED,
+)
+
+
 class Hold(enum.IntFlag):
     """The steps before which a job can be made to wait, in their order."""
 

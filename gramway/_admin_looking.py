@@ -1,115 +1,128 @@
 """The `gramway admin` commands that look. They read the store, so most work while it is down."""
 
 import csv
-import itertools
-import json
 import sys
 from argparse import Namespace
-from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 
+from adapters.units import batches
+from clients.commands.frame import complain
 from gatekeeper.admin.calling import NotServing, await_gatekeeper, call, settings_in_force
+from gatekeeper.admin.facts import (
+    ABOUT_A_JOB,
+    AUDIT_COLUMNS,
+    audit_runs,
+    done_but_failed,
+    job_facts,
+    reason_of,
+    with_job_counts,
+)
 from gatekeeper.admin.reach import as_gatekeeper, check_service, records_of
 from gatekeeper.errors import SiteError
 from gatekeeper.monitor.token import current_token, new_token
 from gatekeeper.settings import FILE_NAME, Settings
 from gatekeeper.stored import ledger
-from gatekeeper.stored.records import Filter
+from gatekeeper.stored.records import Filter, Records
 from gram.job_json import Json
-from gram.states import State
+from gram.states import LIFECYCLE_ORDER, State
 from gramway import _display
 from gramway._naming import print_json
 from rsl.errors import printable
 
 _TABLE_ROWS = 50
+_PROGRESS_SECONDS = 4.0
+_USUAL_STATES = ("PENDING", "ACTIVE", "DONE", "FAILED")  # the others are shown if they have jobs
 
 
 def admin_status(given: Namespace) -> int:
     with records_of(site := await_gatekeeper(given.folder)) as records:
-        health, counts = call(site, "health"), records.counts()
-    busy = {name for (name, state), count in counts.items() if count and not state.is_final}
-    health["services"] += [
-        {"name": name, "scheduler": None, "status": "removed", "reason": None, "drained": False}
-        for name in sorted(busy - site.services.keys())
-    ]
-    for service in health["services"]:
-        service["jobs"] = {state.name: counts.get((service["name"], state), 0) for state in State}
+        health = call(site, "health")
+        with records.snapshot():
+            services = health["services"] = with_job_counts(health["services"], records)
     if given.json:
         print_json(health)
     else:
-        shown = "PENDING", "ACTIVE", "DONE", "FAILED"
-        rows = (
-            [
-                each["name"],
-                each["status"],
-                *(str(each["jobs"][name]) for name in shown),
-                each["reason"] or "",
-            ]
-            for each in health["services"]
-        )
         print(": ".join([f"{site.contact} is {health['status']}", *health["faults"]]))
-        print(_display.columns([["SERVICE", "HEALTH", *shown, "NOTE"], *rows]))
+        print(_services_table(services))
     return int(health["status"] != "ok")
 
 
+def _services_table(services: list[Json]) -> str:
+    states = [
+        state.name
+        for state in LIFECYCLE_ORDER
+        if state.name in _USUAL_STATES or any(each["jobs"][state.name] for each in services)
+    ]
+    rows = [["SERVICE", "HEALTH", *states, "TOTAL", "NOTE"]]
+    for each in services:
+        counts = [*(each["jobs"][name] for name in states), each["total"]]
+        failed = done_but_failed(each)
+        notes = each["reason"], f"{failed} of the DONE jobs failed" if failed else ""
+        rows.append(
+            [each["name"], each["status"], *map(str, counts), "; ".join(filter(None, notes))]
+        )
+    return _display.columns(rows, is_cut=False)
+
+
 def admin_jobs(given: Namespace) -> int:
-    states = [State[name] for name in given.state]
     wanted = Filter(
-        states=states,
+        states=[State[name] for name in given.state],
         service=given.service,
         identity=given.identity,
         name=given.name,
+        id=given.id,
         failed=given.failed,
     )
-    most = given.most if given.most is not None or given.json else _TABLE_ROWS + 1
+    most = given.most if given.most is not None or given.json else _TABLE_ROWS
     with records_of(site := settings_in_force(given.folder)) as records:
         check_service(site, records, given.service)
-        found = list(map(records.as_json, records.jobs(wanted, most)))
+        times = _read_progress(site, records, wanted, most)
+        with records.snapshot():
+            matches = records.count(wanted)
+            found = [
+                records.as_json(job, {"progress_read_at": times.get(str(job.id))})
+                for job in records.jobs(wanted, most)
+            ]
     if given.json:
         print_json(found)
-    else:
-        _display.print_jobs(found, None if given.most is not None else _TABLE_ROWS, "identity")
+        return 0
+    _display.print_jobs([each | {"reason": reason_of(each)} for each in found], None, "identity")
+    if len(found) < matches:
+        complain(f"These are the newest {len(found):,} of {matches:,} jobs; -n shows more.")
     return 0
+
+
+def _read_progress(site: Settings, records: Records, wanted: Filter, most: int | None) -> Json:
+    """Have the site store the progress of the matches that run, and return when each was read."""
+    states = {State.ACTIVE, State.SUSPENDED}.intersection(wanted.states or State)
+    running = records.jobs(replace(wanted, states=list(states)), most) if states else []
+    times: Json = {}
+    with suppress(SiteError):  # the list is wanted most when the site is down or hangs
+        for some in batches([job.id for job in running]):
+            times |= call(site, "read_progress", _PROGRESS_SECONDS, jobs=some)
+    return times
 
 
 def admin_job(given: Namespace) -> int:
-    site = settings_in_force(given.folder)
+    site, live = settings_in_force(given.folder), {}
     with records_of(site) as records:
-        facts = records.as_json(job := records.job(given.job))
+        job = records.job(given.job)
         with suppress(NotServing):
-            facts |= call(site, "status", job=job.id)
-        facts |= {"request": records.request(job), "audit": list(_audit_of(site, job.id))}
+            live = call(site, "status", job=job.id)
+        facts = job_facts(site, records, job, live)
     if given.json:
         print_json(facts)
         return 0
-    about = "job", "name", "identity", "account", "service", "project", "count", "folder", "request"
-    print(
-        _display.columns(
-            [[name, str(facts[name])] for name in about if facts[name] != ""], is_cut=False
-        )
-    )
+    about = [[name.replace("_", " "), str(facts[name])] for name in ABOUT_A_JOB if facts[name]]
+    print(_display.columns(about, is_cut=False))
     print(f"\n{_display.story(facts)}\n\nRequests, in the audit log:")
-    for _, same in itertools.groupby(
-        facts["audit"], lambda each: (each["action"], each["identity"], each["decision"])
-    ):
-        first, *more = same
-        words = [
-            first[name] for name in ("time", "decision", "action", "identity", "address", "reason")
-        ]
-        print(
-            "  "
-            + printable("  ".join(map(str, filter(None, words))))
-            + f" (and {len(more)} more)" * bool(more)
-        )
+    for first, more in audit_runs(facts):
+        words = "  ".join(str(first[name]) for name in AUDIT_COLUMNS if first[name])
+        print(f"  {printable(words)}" + (f" (and {more} more)" if more else ""))
+    if facts["audit_error"]:
+        print(f"  {printable(facts['audit_error'])}")
     return 0
-
-
-def _audit_of(site: Settings, job_id: int) -> Iterator[Json]:
-    mark = f'"job": {job_id},'.encode()
-    with suppress(FileNotFoundError), site.audit_log.open("rb") as file:
-        for line in (each for each in file if mark in each):
-            with suppress(ValueError):
-                yield json.loads(line)
 
 
 def admin_usage(given: Namespace) -> int:

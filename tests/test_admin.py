@@ -195,9 +195,9 @@ def test_a_removed_service_is_shown_while_it_has_jobs(new_site):
     until(job, State.ACTIVE)
     file.write_text(file.read_text().replace(it, ""))
     admin(site, "reload")
-    assert admin(site, "status").stdout.split()[-6:] == ["it", "removed", "0", "1", "0", "0"]
+    assert admin(site, "status").stdout.split()[-7:] == ["it", "removed", "0", "1", "0", "0", "1"]
     assert admin(site, "cancel", job.contact, job.contact).stdout == "Cancelled 1 job(s)\n"
-    assert "removed" not in admin(site, "status").stdout
+    assert admin(site, "status").stdout.split()[-7:] == ["it", "removed", "0", "0", "0", "1", "1"]
 
 
 def test_what_an_admin_does_is_audited_and_slips_are_named(new_site):

@@ -377,7 +377,7 @@ def test_failed_jobs_are_found_with_their_exit_codes_and_commands(new_site):
         _, exited, failed = site.gramway(
             *command, "--failed", "--service", "fork"
         ).stdout.splitlines()
-        assert (exited.split()[1:3], exited.endswith("sh -c 'exit 3'")) == (["DONE", "3"], True)
+        assert (exited.split()[1:3], "sh -c 'exit 3'" in exited) == (["DONE", "3"], True)
         assert failed.split()[:2] == [jobs[2].id[:8], "FAILED"]
 
 

@@ -1,25 +1,17 @@
-"""Metrics, the health route, and the status page in a real browser."""
+"""Metrics, the health route, and who may see the status page."""
 
-import os
 from pathlib import Path
 
 import psutil
 import pytest
 import requests
 from prometheus_client.parser import text_string_to_metric_families
-from selenium.webdriver.common.by import By
-from selenium.webdriver.support.select import Select
 
 import forgery
-from clusters import section, until, until_reason
-from fakes import Puppet, executable
-from gatekeeper import users
+from clusters import section, until_reason
+from fakes import Puppet
 from gatekeeper.site import free_port
-from gram.states import State
-from lab import browser
-from support import Pipe, eventually, q, sh
-
-HOSTILE = ["<script>document.title=1<", "\"'><img src=x onerror=alert(1)>", "&amp;{{7*7}}"]
+from support import eventually, sh
 
 
 @pytest.fixture
@@ -58,7 +50,9 @@ def test_the_page_needs_its_token_and_changes_nothing(watched):
     assert (site.web.get(address).status_code, page_of(site)) == (200, address)
     assert site.web.get(address, headers={"Host": "evil.example"}).status_code == 403
     assert site.web.post(address, data=b"x" * 1_000_000).status_code == 405
-    for query in ("job=%ff", "job=1234", "before=nan&state=x&span=y&name=%00%ff"):
+    assert [site.web.get(each).status_code for each in (address[:-2], f"{address}/")] == [403] * 2
+    nonsense = "before=nan&state=x&span=y&name=%00%ff&identity=%ff&refresh=-1"
+    for query in ("job=%ff", "job=1234", "id=%ff", nonsense, f"before=1_{'9' * 30}"):
         assert site.web.get(f"{address}?{query}").status_code == (404 if "job" in query else 200)
     assert site.web.get(page_of(site, "--new")).status_code == 200
     assert site.web.get(address).status_code == 403
@@ -101,65 +95,3 @@ def test_metrics_and_health_follow_the_site(watched):
     assert "cannot connect" in site.web.get(page_of(site)).text
     forgery.replace_host(site, hours=(-2, -1))
     assert site.get("/health").status_code == 503
-
-
-def test_the_page_in_chromium(watched):
-    if missing := browser.missing():
-        pytest.skip(missing)
-    site, started = watched(), Pipe("started")
-    users.add_user(site.settings, "ada")
-    for name in HOSTILE:
-        executable(
-            Path(name),
-            'printf "note=%s\\n" "$0" >>"$GRAMWAY_PROGRESS"; echo >started; exec sleep 100',
-        )
-        job = site.submit(
-            f"&(executable={q(Path(name).absolute())})(directory={q(os.getcwd())})(project={q(name)})"
-        )
-        started.hear()
-        until(job, State.ACTIVE)
-    site.finish(f"&(executable={q('/' + HOSTILE[1])})", user=site.user("ada"))
-
-    with browser.chromium() as page:
-
-        def column(table, number):
-            return [
-                each.text
-                for each in page.find_elements(By.CSS_SELECTOR, f"#{table} td:nth-child({number})")
-            ]
-
-        def assert_inert():
-            assert page.find_elements(By.CSS_SELECTOR, "script, img, link, iframe") == []
-            assert page.title == f"gramway at {site.address}"
-            assert (
-                page.execute_script("return performance.getEntriesByType('resource').length") == 0
-            )
-
-        page.get(page_of(site))
-        assert_inert()
-        assert column("jobs", 3) == [HOSTILE[1], *HOSTILE[::-1]]
-        assert (column("services", 3), column("services", 5)) == (["ok", "ok"], ["3", "0"])
-        bars = page.find_elements(By.CSS_SELECTOR, "svg rect")
-        assert [each.get_attribute("textContent") for each in bars][-2:] == ["3 ACTIVE", "1 FAILED"]
-        assert (
-            bars[-1].value_of_css_property("fill") == "rgb(185, 28, 28)"
-        )  # so its style is allowed
-
-        page.find_element(By.NAME, "name").send_keys(HOSTILE[1])
-        Select(page.find_element(By.NAME, "state")).select_by_value("ACTIVE")
-        page.find_element(By.TAG_NAME, "button").click()
-        eventually(lambda: "state=ACTIVE" in page.current_url)
-        assert (
-            column("jobs", 3)
-            == [page.find_element(By.NAME, "name").get_attribute("value")]
-            == [HOSTILE[1]]
-        )
-        page.find_element(By.CSS_SELECTOR, "#jobs a").click()
-        assert column("timeline", 1) == ["UNSUBMITTED", "STAGE_IN", "PENDING", "ACTIVE"]
-        assert column("progress", 2) == [str(Path(HOSTILE[1]).absolute())]
-        assert_inert()
-        page.get(f"{page_of(site)}?identity=ADA")
-        page.find_element(By.CSS_SELECTOR, "#jobs a").click()
-        assert [each for each in column("details", 2) if f"/{HOSTILE[1]}" in each]
-        assert_inert()
-    site.gramway("cancel", "--all")

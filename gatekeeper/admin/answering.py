@@ -12,6 +12,7 @@ from twisted.internet.defer import Deferred, DeferredList
 from twisted.internet.protocol import Factory
 
 from gatekeeper.admin.calling import socket_path
+from gatekeeper.admin.live import live_facts
 from gatekeeper.connection import Connection
 from gatekeeper.errors import SiteError
 from gatekeeper.health import Health
@@ -20,10 +21,11 @@ from gatekeeper.launcher_link import LauncherLink
 from gatekeeper.reactor import Reactor, spawn
 from gatekeeper.refusals import as_refusals
 from gatekeeper.settings import Settings
+from gatekeeper.stored.job_rows import NoSuchJob
 from gatekeeper.stored.store import Store
 from gatekeeper.sweeps import Sweeps
 from gram.errors import Code, GramError
-from gram.job_json import Json
+from gram.job_json import Json, moment
 from jobmanager.job import Files, Report
 from jobmanager.lifecycle import Event
 from jobmanager.protocol import plain_text
@@ -76,8 +78,16 @@ class AdminSocket:
         return {**self.health.report(), "pid": os.getpid()}
 
     async def do_status(self, job: int) -> Json:
-        await self.sweeps.refresh(self.store.job(job).identity, job)
-        return self.jobs.as_json(job)
+        return (await live_facts(self.jobs, self.sweeps, [self.store.job(job)])).get(job, {})
+
+    async def do_read_progress(self, jobs: list[int]) -> dict[int, str]:
+        """Store the present progress of those jobs, and return when each was read."""
+        known = []
+        for job_id in jobs:
+            with suppress(NoSuchJob):
+                known.append(self.store.job(job_id))
+        times = await self.sweeps.refresh_jobs(known)
+        return {job_id: moment(time) for job_id, time in times.items()}
 
     async def do_cancel(self, jobs: list[int], why: str, abandons: bool) -> list[str]:
         """What stood in the way of each, if anything did."""

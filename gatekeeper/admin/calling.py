@@ -64,18 +64,20 @@ def await_gatekeeper(folder: Path, other_than: int | None = None) -> Settings:
 
 
 @contextmanager
-def _connected(site: Settings) -> Iterator[socket.socket]:
+def _connected(site: Settings, seconds: float) -> Iterator[socket.socket]:
     with ExitStack() as stack, socket.socket(socket.AF_UNIX) as connection:
         stack.callback(os.close, folder := os.open(site.state_folder, os.O_PATH))
-        connection.settimeout(_ANSWER_SECONDS)
+        connection.settimeout(seconds)
         connection.connect(socket_path(folder))
         yield connection
 
 
-def call(site: Settings, verb: str, **arguments: object) -> Any:
+def call(
+    site: Settings, verb: str, seconds: float = _ANSWER_SECONDS, /, **arguments: object
+) -> Any:
     """Raises `SiteError`."""
     try:
-        with _connected(site) as connection:
+        with _connected(site, seconds) as connection:
             connection.sendall(json.dumps([verb, arguments]).encode() + b"\n")
             answer = json.loads(connection.makefile("rb").readline(_MAX_ANSWER_BYTES))
     except (FileNotFoundError, ConnectionError, ValueError):

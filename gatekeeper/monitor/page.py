@@ -1,188 +1,104 @@
-"""The status page. It is built as a tree, so text can never become markup. It has no script."""
+"""The status page: the services, the plots and the list of jobs. It has no script."""
 
-import base64
-import hashlib
-import math
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from datetime import datetime
-from importlib.resources import files
-from typing import NamedTuple, Self
-from urllib.parse import urlencode
+from collections.abc import Iterable
 
 from twisted.web.template import Tag, tags
 
 from gass.relay import shown
+from gatekeeper.admin.facts import done_but_failed, reason_of
+from gatekeeper.monitor import markup
+from gatekeeper.monitor.markup import badge, table, text
 from gatekeeper.monitor.plot import plot
-from gatekeeper.stored.records import Filter, Records
+from gatekeeper.monitor.view import SPANS, Facts, Listing, View
+from gatekeeper.stored.records import DONE_BUT_FAILED
 from gram.job_json import Json
-from gram.states import State
+from gram.moved import in_words, staging_of
+from gram.states import LIFECYCLE_ORDER
 from rsl.errors import printable
 
-_STYLE = files(__package__).joinpath("page.css").read_text()
-_DIGEST = base64.b64encode(hashlib.sha256(_STYLE.encode()).digest()).decode()
-POLICY = (
-    f"default-src 'none'; style-src 'sha256-{_DIGEST}'; form-action 'self'; frame-ancestors 'none'"
-)
-
-ROWS, STEPS = 50, 60
-SPANS = {"10 minutes": 600, "hour": 3600, "day": 86400, "week": 7 * 86400}
-
-_COUNTED = (State.PENDING, State.ACTIVE, State.DONE, State.FAILED)
-_ORDER = (
-    "UNSUBMITTED",
-    "STAGE_IN",
-    "PENDING",
-    "ACTIVE",
-    "SUSPENDED",
-    "STAGE_OUT",
-    "DONE",
-    "FAILED",
-)
+_STATES = [state.name for state in LIFECYCLE_ORDER]
+_PLOTS = {
+    "Under way": [state.name for state in LIFECYCLE_ORDER if not state.is_final],
+    "Ended, in each step": ["DONE", DONE_BUT_FAILED, "FAILED"],
+}
+_FILTERS = ("id", "name", "identity", "state", "service", "failed")
+_ALL_JOBS = {"view": "jobs", "before": "", **dict.fromkeys(_FILTERS, "")}
 
 
-class Facts(NamedTuple):
-    now: float
-    counts: dict[tuple[str, State], int]
-    course: dict[State, list[int]]
-    jobs: list[Json]
-    older: float | None  # where the next page begins
-
-
-@dataclass(frozen=True)
-class View:
-    """What the address asks for. A value that makes no sense counts as none."""
-
-    query: dict[str, str]
-    span: str
-    wanted: Filter
-
-    @classmethod
-    def of(cls, query: dict[str, str]) -> Self:
-        before, state = math.inf, State.__members__.get(query.get("state", "").upper())
-        with suppress(ValueError):
-            before = min(before, float(query.get("before", "")))
-        texts = {name: query.get(name, "").strip() for name in ("service", "identity", "name")}
-        wanted = Filter(states=[state] if state else [], before=before, failed=False, **texts)
-        return cls(query, span if (span := query.get("span", "")) in SPANS else "hour", wanted)
-
-    def read(self, records: Records, now: float) -> Facts:
-        jobs, seconds = records.jobs(self.wanted, ROWS + 1), SPANS[self.span]
-        course = records.course(now - seconds, seconds / STEPS, STEPS)
-        older = jobs[ROWS - 1].accepted_at if len(jobs) > ROWS else None
-        return Facts(now, records.counts(), course, list(map(records.as_json, jobs[:ROWS])), older)
-
-    def link(self, text: str, **changes: object) -> Tag:
-        query = {name: each for name, each in (self.query | changes).items() if each}
-        return tags.a(text, href=f"?{urlencode(query)}")
-
-
-def overview(contact: str, health: Json, view: View, facts: Facts) -> Tag:
-    services = (
-        [
-            _text(each["name"]),
-            _text(each["scheduler"]),
-            [_badge(each["status"]), " ", _text(each["reason"] or "")],
-            *(f"{facts.counts.get((each['name'], state), 0):,}" for state in _COUNTED),
-        ]
-        for each in health["services"]
-    )
-    jobs = (
-        [
-            tags.a(each["id"], href=f"?job={each['id']}"),
-            _badge(each["state"]),
-            *(_text(each[name]) for name in ("name", "identity", "service")),
-            _time(each["accepted"]),
-            _note(each),
-        ]
-        for each in facts.jobs
-    )
-    spans = (
-        [tags.b(name) if name == view.span else view.link(name, span=name), " "] for name in SPANS
-    )
-    course = {State[name]: facts.course[State[name]] for name in _ORDER}
-    return _page(
+def overview(contact: str, view: View, facts: Facts) -> Tag:
+    health = facts.health
+    return markup.document(
         contact,
-        tags.p("The site is ", _badge(health["status"]), " ", "; ".join(health["faults"])),
-        tags.h2("Services"),
-        _table(
-            "services",
-            ["Service", "Scheduler", "Health", *(each.name.title() for each in _COUNTED)],
-            services,
-        ),
+        tags.p("The site is ", badge(health["status"]), " ", text("; ".join(health["faults"]))),
+        markup.dateline(view, facts.now),
+        [] if view.is_list_only else [_services(view, health["services"]), _plots(view, facts)],
+        tags.h2("Jobs"),
+        # A refresh would empty a form, so only a paused page has one.
+        _search_links(view) if view.refresh_seconds else _form(view, health["services"]),
+        _matches(view, facts.listing),
+        [_jobs(facts.jobs), tags.p(_page_links(view, facts.listing))] if facts.jobs else [],
+        refresh_seconds=view.refresh_seconds,
+    )
+
+
+def _services(view: View, services: list[Json]) -> list[Tag]:
+    def count(number: int, words: str = "", **wanted: str) -> Tag:
+        if not number:
+            return tags.span("0", class_="zero")
+        return tags.a(f"{number:,}{words}", href=view.address(**_ALL_JOBS | wanted))
+
+    def row(service: Json) -> list[object]:
+        name = service["name"]
+        cells: dict[str, list[object]] = {
+            each: [count(service["jobs"][each], service=name, state=each)] for each in _STATES
+        }
+        if failed := done_but_failed(service):
+            link = count(failed, " failed", service=name, state="DONE", failed="on")
+            cells["DONE"].append([" ", tags.small("(", link, ")")])
+        return [
+            text(name),
+            text(service["scheduler"]),
+            [badge(service["status"]), " ", text(service["reason"])],
+            *cells.values(),
+            count(service["total"], service=name),
+        ]
+
+    states = (name.replace("_", " ").capitalize() for name in _STATES)
+    headings = ["Service", "Scheduler", "Health", *states, "Total"]
+    return [tags.h2("Services"), table("services", headings, map(row, services))]
+
+
+def _plots(view: View, facts: Facts) -> list[Tag]:
+    spans = (
+        [tags.b(name) if name == view.span else tags.a(name, href=view.address(span=name)), " "]
+        for name in SPANS
+    )
+    plots = (
+        plot(title, {name: facts.course[name] for name in names}, facts.now, SPANS[view.span])
+        for title, names in _PLOTS.items()
+    )
+    return [
         tags.h2("Jobs by state"),
         tags.p("In the last: ", *spans),
-        tags.div(
-            plot(
-                "Under way",
-                {key: each for key, each in course.items() if not key.is_final},
-                facts.now,
-                SPANS[view.span],
-            ),
-            plot(
-                "Ended, in each step",
-                {key: each for key, each in course.items() if key.is_final},
-                facts.now,
-                SPANS[view.span],
-            ),
-            class_="plots",
-        ),
-        tags.h2("Jobs"),
-        _form(view, [each["name"] for each in health["services"]]),
-        _table("jobs", ["Id", "State", "Name", "Identity", "Service", "Accepted", "Note"], jobs)
-        if facts.jobs
-        else tags.p("No jobs."),
-        tags.p(view.link("Older", before=repr(facts.older)) if facts.older else ""),
-    )
-
-
-def job(contact: str, facts: Json, now: float) -> Tag:
-    labels = "name identity account service project count scheduler_id exit_code reason".split()  # noqa: SIM905
-    details = {label: facts[label] for label in labels} | facts["usage"]
-    times = [datetime.fromisoformat(each["time"]).timestamp() for each in facts["history"]]
-    ends = [*times[1:], times[-1] if State[facts["state"]].is_final else now]
-    whole = max(ends[-1] - times[0], 1e-3)
-    steps = (
-        [
-            _badge(step["state"]),
-            _time(step["time"]),
-            f"{end - start:,.1f} s",
-            tags.meter(value=f"{(end - start) / whole:.3f}"),
-        ]
-        for step, start, end in zip(facts["history"], times, ends, strict=True)
-    )
-    subjobs = [
-        [_text(each["label"]), tags.a(each["job"], href=f"?{urlencode({'job': each['job']})}")]
-        for each in facts["subjobs"]
+        tags.div(*plots, class_="plots"),
     ]
-    return _page(
-        contact,
-        tags.h2(f"Job {facts['id']} ", _badge(facts["state"])),
-        _pairs("details", {name.replace("_", " "): each for name, each in details.items()}),
-        [tags.h2("Progress"), _pairs("progress", facts["progress"])] if facts["progress"] else "",
-        [tags.h2("Subjobs"), _table("subjobs", ["Label", "Job"], subjobs)] if subjobs else "",
-        tags.h2("Timeline"),
-        _table("timeline", ["State", "From", "For", "Share"], steps),
+
+
+def _search_links(view: View) -> Tag:
+    line = tags.p(
+        tags.a("Search", href=view.address(view="jobs", refresh="0"), class_="button"),
+        class_="controls",
     )
+    if not view.wanted.failed:
+        line(tags.a("Failed only", href=view.address(view="jobs", failed="on", before="")))
+    if chosen := [key for key in _FILTERS if view.query.get(key)]:
+        words = ("failed" if key == "failed" else f"{key} {view.query[key]}" for key in chosen)
+        line(tags.a("All jobs", href=view.address(**_ALL_JOBS)))
+        line(tags.span("Filter: ", text(", ".join(words))))
+    return line
 
 
-def missing(contact: str, name: str) -> Tag:
-    return _page(contact, tags.p("There is no such job, or it has expired: ", _text(name)))
-
-
-def _page(contact: str, *body: object) -> Tag:
-    head = tags.head(
-        tags.meta(charset="utf-8"),
-        tags.meta(name="viewport", content="width=device-width"),
-        tags.title(f"gramway at {contact}"),
-        tags.style(_STYLE),
-    )
-    title = tags.h1(tags.a(f"gramway at {contact}", href="./"))
-    return tags.html(head, tags.body(title, *body), lang="en")  # type: ignore[arg-type]
-
-
-def _form(view: View, services: list[str]) -> Tag:
+def _form(view: View, services: list[Json]) -> Tag:
     def choice(name: str, options: Iterable[str]) -> Tag:
         chosen = view.query.get(name, "").lower()
         items = (
@@ -193,47 +109,68 @@ def _form(view: View, services: list[str]) -> Tag:
         )
         return tags.label(f"{name.title()} ", tags.select(*items, name=name))
 
-    def field(name: str) -> Tag:
-        return tags.label(
-            f"{name.title()} ", tags.input(name=name, value=printable(view.query.get(name, "")))
-        )
+    def field(name: str, hint: str) -> Tag:
+        value = printable(view.query.get(name, ""))
+        return tags.label(f"{name.title()} ", tags.input(name=name, value=value, placeholder=hint))
 
-    fields = choice("state", _ORDER), choice("service", services), field("identity"), field("name")
+    failed = tags.input(type="checkbox", name="failed")
     return tags.form(
-        *fields, tags.input(type="hidden", name="span", value=view.span), tags.button("Filter")
+        field("id", "first digits, or contact"),
+        field("name", "any part"),
+        field("identity", "any part"),
+        choice("state", _STATES),
+        choice("service", (each["name"] for each in services)),
+        tags.label(failed(checked="") if view.wanted.failed else failed, " Failed only"),
+        tags.input(type="hidden", name="view", value="jobs"),
+        tags.input(type="hidden", name="refresh", value="0"),
+        tags.button("Filter"),
+        class_="controls",
     )
 
 
-def _table(name: str, headings: list[str], rows: Iterable[Sequence[object]]) -> Tag:
-    body = (tags.tr(*(tags.td(cell) for cell in row)) for row in rows)  # type: ignore[arg-type]
-    return tags.table(
-        tags.thead(tags.tr(*(tags.th(each) for each in headings))), tags.tbody(*body), id=name
+def _matches(view: View, listing: Listing) -> Tag:
+    if listing.error:
+        return tags.p(text(listing.error), id="matches")
+    words = {0: "No jobs match.", 1: "1 job matches."}.get(
+        listing.matches, f"{listing.matches:,} jobs match."
     )
+    if 0 < len(listing.jobs) < listing.matches:
+        words += f" These are {listing.skipped + 1:,} to {listing.skipped + len(listing.jobs):,}."
+    return tags.p(tags.span(words, id="matches"), " ", _page_links(view, listing))
 
 
-def _pairs(name: str, values: Json) -> Tag:
+def _page_links(view: View, listing: Listing) -> list[object]:
+    cursors = {
+        "Newest": "" if listing.newer else None,
+        "Newer": listing.newer,
+        "Older": listing.older,
+    }
+    return [
+        [tags.a(label, href=view.address(view="jobs", before=cursor)), " "]
+        for label, cursor in cursors.items()
+        if cursor is not None
+    ]
+
+
+def _jobs(jobs: list[Json]) -> Tag:
     rows = (
-        tags.tr(tags.th(_text(key)), tags.td(_text(shown(str(each)))))
-        for key, each in values.items()
-        if each not in (None, "")
+        [
+            markup.job_link(job["id"], job["id"]),
+            markup.state_badge(job),
+            *(text(job[name]) for name in ("name", "identity", "service")),
+            markup.timestamp(job["accepted"]),
+            _note(job),
+        ]
+        for job in jobs
     )
-    return tags.table(tags.tbody(*rows), id=name)
+    return table("jobs", ["Id", "State", "Name", "Identity", "Service", "Accepted", "Note"], rows)
 
 
-def _note(facts: Json) -> Tag:
-    progress = " ".join(map("=".join, facts["progress"].items()))
-    ended = f"exit code {facts['exit_code']}" if facts["state"] == "DONE" else ""
-    return _text(shown(facts["reason"] or "") or ended or progress)
-
-
-def _text(text: str) -> Tag:
-    """Apart from its neighbours, so that right-to-left writing cannot reorder them."""
-    return Tag("bdi")(printable(text))
-
-
-def _badge(word: str) -> Tag:
-    return tags.span(word, class_=f"badge {word.lower()}")
-
-
-def _time(text: str) -> str:
-    return f"{text[:19].replace('T', ' ')} UTC"
+def _note(job: Json) -> list[Tag]:
+    lines = [tags.div(text(shown(reason)))] if (reason := reason_of(job)) else []
+    if moved := staging_of(job):
+        lines.append(tags.div(in_words(moved)))
+    elif job["progress"] and job["state"] in ("ACTIVE", "SUSPENDED"):
+        progress = " ".join(map("=".join, job["progress"].items()))
+        lines.append(tags.div(text(progress), " ", markup.progress_date(job)))
+    return lines

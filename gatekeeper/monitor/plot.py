@@ -5,12 +5,12 @@ from collections.abc import Iterator
 
 from twisted.web.template import Tag, tags
 
-from gram.states import State
+from gatekeeper.monitor.markup import badge, style_of
 
 _WIDTH, _HEIGHT, _LEFT, _TOP, _BOTTOM = 520, 150, 48, 8, 20
 
 
-def plot(title: str, series: dict[State, list[int]], end: float, seconds: float) -> Tag:
+def plot(title: str, series: dict[str, list[int]], end: float, seconds: float) -> Tag:
     columns = list(zip(*series.values(), strict=True))
     top = _round_up(max(map(sum, columns)))
     width, floor = (_WIDTH - _LEFT) / len(columns), _HEIGHT - _BOTTOM
@@ -19,12 +19,10 @@ def plot(title: str, series: dict[State, list[int]], end: float, seconds: float)
     def bars() -> Iterator[Tag]:
         for index, column in enumerate(columns):
             x, y = _LEFT + index * width, float(floor)
-            for state, count in (each for each in zip(series, column, strict=True) if each[1] > 0):
+            for name, count in (each for each in zip(series, column, strict=True) if each[1] > 0):
                 y -= count * scale
                 place = {"x": x, "y": y, "width": width - 1, "height": count * scale}
-                yield _shape("rect", state.name.lower(), **place)(
-                    Tag("title")(f"{count:,} {state.name}")
-                )
+                yield _shape("rect", style_of(name), **place)(Tag("title")(f"{count:,} {name}"))
 
     def axes() -> Iterator[Tag]:
         for count in (0, top // 2, top):
@@ -38,7 +36,7 @@ def plot(title: str, series: dict[State, list[int]], end: float, seconds: float)
     drawing = Tag("svg")(
         *axes(), *bars(), viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", **{"aria-label": title}
     )
-    legend = (tags.span(each.name, class_=f"badge {each.name.lower()}") for each in series)
+    legend = ([badge(name), " "] for name in series)
     return Tag("figure")(Tag("figcaption")(title), drawing, tags.p(*legend))
 
 

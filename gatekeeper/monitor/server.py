@@ -15,23 +15,27 @@ from twisted.web.resource import Resource
 from twisted.web.server import NOT_DONE_YET, Request, Site
 from twisted.web.template import Tag, flattenString
 
+from gatekeeper.admin.facts import job_facts
+from gatekeeper.admin.live import live_facts
 from gatekeeper.errors import SiteError
 from gatekeeper.health import Health
 from gatekeeper.jobs import Jobs
-from gatekeeper.monitor import page
+from gatekeeper.monitor import job_page, markup, page
 from gatekeeper.monitor.metrics import Metrics
 from gatekeeper.monitor.token import current_token
+from gatekeeper.monitor.view import View
 from gatekeeper.reactor import Reactor, in_thread, spawn
 from gatekeeper.settings import FILE_NAME, Settings
 from gatekeeper.stored.records import Records, open_records
 from gatekeeper.sweeps import Sweeps
+from jobmanager.job import Job
 
 T = TypeVar("T")
 
 _IDLE_SECONDS = 30
 _MOST_WAITING = 16
 _HEADERS = {
-    "Content-Security-Policy": page.POLICY,
+    "Content-Security-Policy": markup.POLICY,
     "Referrer-Policy": "no-referrer",
     "Cache-Control": "no-store",
     "X-Content-Type-Options": "nosniff",
@@ -120,36 +124,44 @@ class Monitor(Resource):
             counts = await self._read(Records.counts)
             return 200, CONTENT_TYPE_LATEST, self._metrics.text(counts, self._health.report())
         token = current_token(self._site.state_folder)
-        if not token or not hmac.compare_digest(request.path, f"/{token}/".encode()):
+        path = request.path.removesuffix(b"/")
+        if not token or not hmac.compare_digest(path, f"/{token}".encode()):
             return 403, _TEXT, b"Get the page's address with: gramway admin page DIR\n"
         query = {
             name.decode(errors="replace"): each[-1].decode(errors="replace")
             for name, each in request.args.items()
         }
-        status, tree = await (self._job(query["job"]) if "job" in query else self._overview(query))
+        view = View.of(query)
+        status, tree = await (self._job(view) if "job" in query else self._overview(view))
         return (
             status,
             "text/html; charset=utf-8",
             b"<!DOCTYPE html>" + await flattenString(None, tree),
         )
 
-    async def _overview(self, query: dict[str, str]) -> tuple[int, Tag]:
-        view, now = page.View.of(query), self._reactor.seconds()
-        facts = await self._read(lambda records: view.read(records, now))
-        return 200, page.overview(self._site.contact, self._health.report(), view, facts)
+    async def _overview(self, view: View) -> tuple[int, Tag]:
+        listing = await self._read(view.listing)
+        unfinished = [job for job in listing.jobs if not job.state.is_final]
+        live = await live_facts(self._jobs, self._sweeps, unfinished)
+        health, now = self._health.report(), self._reactor.seconds()
+        facts = await self._read(lambda records: view.facts(records, listing, live, health, now))
+        return 200, page.overview(self._site.contact, view, facts)
 
-    async def _job(self, name: str) -> tuple[int, Tag]:
-        def find(records: Records) -> Any:
-            with suppress(SiteError):
-                return records.as_json(records.job(name))
-            return None
+    async def _job(self, view: View) -> tuple[int, Tag]:
+        def find(records: Records) -> Job | str:
+            try:
+                return records.job(view.query["job"])
+            except SiteError as error:
+                return str(error)
 
-        if not (facts := await self._read(find)):
-            return 404, page.missing(self._site.contact, name)
-        await self._sweeps.refresh(facts["identity"], int(facts["id"]))
-        with suppress(LookupError):
-            facts |= self._jobs.as_json(int(facts["id"]))
-        return 200, page.job(self._site.contact, facts, self._reactor.seconds())
+        job = await self._read(find)
+        if isinstance(job, str):
+            return 404, job_page.missing(self._site.contact, job)
+        live = await live_facts(self._jobs, self._sweeps, [job])
+        if job.id not in live:
+            return 404, job_page.missing(self._site.contact, "it has just expired")
+        facts = await self._read(lambda records: job_facts(self._site, records, job, live[job.id]))
+        return 200, job_page.job(self._site.contact, view, facts, self._reactor.seconds())
 
     async def _read(self, look: Callable[[Records], T]) -> T:
         def work() -> T:
