@@ -16,6 +16,7 @@ from gram.states import Hold, State
 from jobmanager import protocol
 from jobmanager.job import Files, Job, Report
 from jobmanager.lifecycle import INITIAL, TRANSITIONS, Event, IllegalEvent, advance
+from rsl.errors import is_plain_text
 
 TEXTS = "contact identity account service home folder cache credential"
 NEW = Job(
@@ -214,7 +215,7 @@ def test_nonsense_from_a_manager_is_refused_or_harmless(message, value, data):
     except ValueError:
         return
     assert protocol.decode_from_manager(protocol.encode(decoded)[4:]) == decoded
-    assert getattr(decoded, "reason", "").isprintable()
+    assert is_plain_text(getattr(decoded, "reason", ""))
 
 
 @pytest.mark.parametrize(
