@@ -18,7 +18,9 @@ _JOBS, _SECONDS = 200, 480
 _WORK = """#!/bin/sh
 for step in 1 2 3 4 5 6 7 8 9 10; do
   echo "percent=${step}0" >>"$GRAMWAY_PROGRESS"; sleep "$1"
-done"""
+done
+exit "$2"
+"""
 
 
 def main() -> None:
@@ -29,6 +31,7 @@ def main() -> None:
         clients = [stack.enter_context(_client(site, name)) for name in ("climate", "genomics")]
         _submit_for_a_while(clients, top)
         with browser.chromium() as page:
+            page.set_window_size(1280, 1150)
             page.get(
                 f"http://127.0.0.1:{port}/{new_token(site.settings.state_folder)}/?span=10+minutes"
             )
@@ -51,7 +54,7 @@ def _submit_for_a_while(clients: list[gramway.Site], top: Path) -> None:
     for number in range(_JOBS):
         chance.choice(clients).submit(
             executable=chance.choice(programs),
-            arguments=chance.randint(1, 5),
+            arguments=[chance.randint(1, 5), int(number % 17 == 5)],
             max_wall_time=0.1 if number % 12 == 7 else 60,
         )
         time.sleep(_SECONDS / _JOBS)
