@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 
 from adapters.base import Adapter, BatchJob
@@ -26,7 +27,6 @@ _WORD = r"\w[\w.+/-]*"
 _FORMS = {
     "queue": (r"\w[\w.+@,-]*", ". _ + - @ ,"),
     "email_address": (r"\w[\w.+=-]*(@\w[\w.-]*)?", ". _ + - = and one @"),
-    "name": (r"[A-Za-z_][\w.+-]{,199}", ". _ + -, and start with a letter"),
     "licenses": (r"\w[\w.+@-]*", ". _ + - @"),
 }
 
@@ -36,6 +36,7 @@ def batch_job(
 ) -> BatchJob:
     """Raises `Unsupported`."""
     resources = description.resources
+    resources = replace(resources, name=resources.name and _as_word(resources.name))
     lines = filter(None, (_filled(line, resources) for line in service.directives))
     return BatchJob(
         **vars(resources),
@@ -45,6 +46,12 @@ def batch_job(
         directory=description.directory,
         directives=tuple(line if line[0] == "#" else f"{prefix} {line}".strip() for line in lines),
     )
+
+
+def _as_word(name: str) -> str:
+    """Return a job's name in a form that every scheduler takes. The site lists the true one."""
+    word = re.sub(r"[^\w.+-]+", "_", name, flags=re.ASCII)
+    return (word if re.match("[A-Za-z_]", word) else f"_{word}")[:200]
 
 
 def _filled(directive: str, resources: Resources) -> str | None:
@@ -68,7 +75,7 @@ def check_job(adapter: Adapter, job: BatchJob, service: Service) -> None:
     honoured = adapter._honoured() if needs_mention else ()
     used = [line for line in service.directives if _filled(line, job)]
     check_asked(job, [*honoured, *_mentioned(used)], service.name)
-    for name in ("queue", "project", "reservation", "name", "email_address"):
+    for name in ("queue", "project", "reservation", "email_address"):
         if text := getattr(job, name):
             _check_word(name, text)
     for name in job.attributes:

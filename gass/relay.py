@@ -25,8 +25,10 @@ def is_relayed(url: Url) -> bool:
 
 
 def shown(text: str) -> str:
-    """With each relay's URL in it as its owner would put it."""
-    url = rf"https://\w+{re.escape(_DOMAIN)}(?::443)?(?:{re.escape(SNAPSHOT_PREFIX)}[\w-]+)?(\S*)"
+    """With each relay's URL in it as its owner would put it. The URL may be masked."""
+    url = (
+        rf"https://[\w*]+{re.escape(_DOMAIN)}(?::443)?(?:{re.escape(SNAPSHOT_PREFIX)}[\w*-]+)?(\S*)"
+    )
     return re.sub(url, lambda found: f"your {printable(decode_path(found[1]))}", text)
 
 

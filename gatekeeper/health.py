@@ -10,6 +10,7 @@ from gatekeeper.settings import Settings
 from gatekeeper.start_failures import StartFailures
 from gatekeeper.stored.store import Store
 from gram.job_json import Json
+from gsi.masking import without_secrets
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,6 @@ class Health:
             "scheduler": self.site.services[name].signature,
             "status": "failing" if cause else "ok" if drained is None else "drained",
             "cause": cause,
-            "reason": troubles[cause] if cause else drained or None,
+            "reason": without_secrets(troubles[cause]) if cause else drained or None,
             "drained": drained is not None,
         }

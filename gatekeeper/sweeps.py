@@ -5,6 +5,7 @@ file costs the gatekeeper no more than one that writes a line.
 """
 
 import sqlite3
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -95,7 +96,7 @@ class Sweeps:
         return [lane for lane in lanes if (only in lane.jobs if only else lane.jobs)]
 
     async def _sweep(self, lane: _Lane) -> None:
-        start = self._reactor.seconds()
+        start, read_at = self._reactor.seconds(), time.time()
         try:
             jobs = dict(lane.jobs)
             news, trouble = await self._managers.survey(Task.PROGRESS, jobs)
@@ -104,7 +105,7 @@ class Sweeps:
             notes = (self._note(job_id, seen.progress) for job_id, seen in news.items())
             await DeferredList(list(map(Deferred.fromCoroutine, notes)))
             if not trouble:
-                lane.read_at = dict.fromkeys(jobs, start)
+                lane.read_at = dict.fromkeys(jobs, read_at)
         finally:
             waiters, lane.waiters = lane.waiters or [], None
             for waiter in waiters:

@@ -18,7 +18,7 @@ from gatekeeper.admin.facts import (
     reason_of,
     with_job_counts,
 )
-from gatekeeper.admin.reach import as_gatekeeper, check_service, records_of
+from gatekeeper.admin.reach import as_gatekeeper, records_of, service_to_filter_by
 from gatekeeper.errors import SiteError
 from gatekeeper.monitor.token import current_token, new_token
 from gatekeeper.settings import FILE_NAME, Settings
@@ -68,7 +68,6 @@ def _services_table(services: list[Json]) -> str:
 def admin_jobs(given: Namespace) -> int:
     wanted = Filter(
         states=[State[name] for name in given.state],
-        service=given.service,
         identity=given.identity,
         name=given.name,
         id=given.id,
@@ -76,7 +75,7 @@ def admin_jobs(given: Namespace) -> int:
     )
     most = given.most if given.most is not None or given.json else _TABLE_ROWS
     with records_of(site := settings_in_force(given.folder)) as records:
-        check_service(site, records, given.service)
+        wanted = replace(wanted, service=service_to_filter_by(site, records, given.service))
         times = _read_progress(site, records, wanted, most)
         with records.snapshot():
             matches = records.count(wanted)

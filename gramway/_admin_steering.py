@@ -9,7 +9,7 @@ from clients.commands.frame import complain
 from gass.files import whole_file
 from gatekeeper import drains
 from gatekeeper.admin.calling import await_gatekeeper, call, settings_in_force
-from gatekeeper.admin.reach import as_gatekeeper, audit_action, check_service, records_of
+from gatekeeper.admin.reach import as_gatekeeper, audit_action, records_of, service_to_filter_by
 from gatekeeper.errors import SiteError
 from gatekeeper.settings import Settings
 from gatekeeper.stored import schema
@@ -28,10 +28,10 @@ def admin_cancel(given: Namespace) -> int:
         raise SiteError("name jobs, or else give --identity or --service")
     identity, site = given.identity and _identity(given), await_gatekeeper(given.folder)
     with records_of(site) as records:
-        check_service(site, records, given.service)
+        service = service_to_filter_by(site, records, given.service)
         jobs = list({each.id: each for each in map(records.job, given.jobs)}.values()) or [
             each
-            for each in records.jobs(Filter(states=_UNFINISHED, service=given.service), None)
+            for each in records.jobs(Filter(states=_UNFINISHED, service=service), None)
             if not identity or fields(each.identity) == fields(identity)
         ]
         troubles: dict[int, str] = {}

@@ -28,7 +28,7 @@ def without_keys(text: str) -> str:
 
 
 def without_url_secrets(text: str) -> str:
-    for pattern in _URL_SECRETS:
+    for pattern in _URL_SECRETS if "/" in text else ():
         text = pattern.sub(r"\1***", text)
     return text
 

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import shutil
 import socket
 import sqlite3
@@ -9,6 +10,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+import requests
 
 from adapters.commands import Reply
 from clusters import section, until
@@ -17,9 +19,10 @@ from gatekeeper import users
 from gatekeeper.admin import calling
 from gatekeeper.config import served, settings_file
 from gatekeeper.errors import SiteError
+from gatekeeper.site import free_port
 from gram.states import State
 from gsi.masking import without_keys
-from support import KEPT, Harness, Pipe, eventually, refusal, run, sh
+from support import KEPT, Harness, Pipe, eventually, q, refusal, run, sh
 
 
 def admin(site, verb, *words):
@@ -325,6 +328,29 @@ def test_no_piece_of_a_key_is_passed_on_wherever_it_is_cut(start):
     key = "\n".join(["-----BEGIN PRIVATE KEY-----", *lines, "-----END PRIVATE KEY-----"])
     for more in range(300, 990, 7):
         assert Reply(1, "", f"{key}\n{'.' * more}").complaint == f"[a key]; {'.' * more}"
+
+
+def test_secrets_in_urls_are_masked_for_the_admin_and_kept_for_the_owner(new_site):
+    site = new_site(f"monitor_port = {free_port()}", sections="[staging]\nretry_seconds = 0")
+    relay = "https://secret0.relay.invalid:443/.snapshot-secret1/x"
+    urls = ["ftp://ada:secret2 x@y@127.0.0.1:1/a", "https://127.0.0.1:1/a?token=secret3", relay]
+    script = f"curl {'x' * 160} https://ada:secret4{'x' * 50}@host/"
+    jobs = [site.submit(sh(script, f"(file_stage_in=({q(url)} a))")) for url in urls[:2]]
+    jobs.append(site.submit(sh("true", f"(file_stage_out=(missing {relay}))")))
+    for job in jobs:
+        until(job, State.FAILED)
+    with site.connect() as client:
+        assert "secret2" in site.https().get(f"/jobs/{client.job(jobs[0].contact).id}/request").text
+    admin(site, "ban", site.user().identity)
+    site.https().get("/relays/secret5")
+    page = admin(site, "page").stdout.strip()
+    said = [site.log.read_text(), site.settings.audit_log.read_text(), requests.get(page).text]
+    said += [admin(site, "jobs", *more).stdout for more in ([], ["--json"])]
+    for job in jobs:
+        said += [admin(site, "job", job.contact, *more).stdout for more in ([], ["--json"])]
+        said.append(requests.get(f"{page}?job={job.contact.second}").text)
+    assert re.findall(r".{0,60}secret\d", "\n".join(said)) == []
+    assert all(part in "".join(said) for part in ("ftp://ada:***@127.0.0.1:1/a", "/a?***"))
 
 
 def test_a_key_in_place_of_a_job_s_id_is_not_quoted(new_site):

@@ -43,15 +43,14 @@ WAIT = "Cannot connect to LSF. Please wait ...\n"
         ),
         ("(email_address=a@b.org)(requeue=yes)", {}, "-u a@b.org -N -r"),
         ("(name=sweep)", {}, "-J sweep -Jd gw-7-1 -env none"),
+        ('(name="a[1-999]")', {}, "-J a_1-999_ "),
     ],
 )
 def test_what_is_asked(relations, options, words):
     assert words in Replay("lsf", options=options, licenses=("abaqus",)).asks(relations)
 
 
-@pytest.mark.parametrize(
-    "relations", ['(name="a[1-999]")', "(count=4)(host_count=3)", "(email_on_abort=yes)"]
-)
+@pytest.mark.parametrize("relations", ["(count=4)(host_count=3)", "(email_on_abort=yes)"])
 def test_what_lsf_would_misread_or_cannot_do_is_refused(relations):
     with pytest.raises(Unsupported):
         Replay("lsf").job(relations)

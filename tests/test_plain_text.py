@@ -1,13 +1,13 @@
 """Which characters count as ordinary text in names and labels, and which stay refused."""
 
 import json
+import re
 import sys
 import unicodedata
 
 import pytest
 
 from adapters import condor
-from adapters.errors import Unsupported
 from duroc.request import split
 from fakes import Replay
 from gatekeeper.config import values
@@ -77,5 +77,6 @@ def test_a_name_with_a_control_character_is_refused(character):
 
 @pytest.mark.parametrize("text", ORDINARY, ids=ascii)
 def test_only_plain_words_reach_a_scheduler_s_directives(text):
-    with pytest.raises(Unsupported, match="use only letters, digits"):
-        Replay("slurm", directives=("--comment={name}",)).job(f'(name="a{text}")')
+    job = Replay("slurm", directives=("--comment={name}",)).job(f'(name="a{text}")')
+    assert re.fullmatch(r"a[\w.+-]+", job.name, re.ASCII)
+    assert job.directives == (f"#SBATCH --comment={job.name}",)

@@ -33,6 +33,7 @@ BIG = 48 << 20  # more than any buffer on the way
 @pytest.fixture(scope="module")
 def big(servers):
     (path := servers.top / "big").write_bytes(data := os.urandom(BIG))
+    os.utime(path, (1e9, 1e9))  # Apache gives a new file a weak ETag, on which nothing is resumed
     return path, f"sha256:{hashlib.sha256(data).hexdigest()}"
 
 

@@ -1,5 +1,6 @@
 """Faults that users of other gateways and workflow tools have met, on schedulers that have them."""
 
+import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -341,5 +342,10 @@ def test_a_job_that_ran_to_its_end_keeps_its_outcome_though_it_is_started_again(
 )
 def test_no_word_can_become_an_option_a_directive_or_code(name, attribute):
     for text in ["-V", "a b", "a;b", "$(x)", "`x`", 'a"b', "a:b=1", "a\\b", "%j", "#", "ä"]:
+        if attribute == "name":  # the site keeps it, and gives the scheduler a plain word
+            assert re.fullmatch(
+                r"[A-Za-z_][\w-]*", Replay(name).job(f"(name={q(text)})").name, re.ASCII
+            )
+            continue
         with pytest.raises(Unsupported):
             Replay(name).job(f"({attribute}={q(text)})")

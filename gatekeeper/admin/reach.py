@@ -31,10 +31,9 @@ def records_of(site: Settings) -> Iterator[Records]:
         yield records
 
 
-def check_service(site: Settings, records: Records, name: str) -> None:
-    """One that has been removed may have left jobs."""
-    if name and not records.jobs(Filter(service=name), 1):
-        site.service_meant(name)
+def service_to_filter_by(site: Settings, records: Records, name: str) -> str:
+    """Return the service that an admin means. One that has been removed may have left jobs."""
+    return name if not name or records.jobs(Filter(service=name), 1) else site.service_meant(name)
 
 
 def audit_action(site: Settings, action: str, jobs: Iterable[int | None] = (None,)) -> None:

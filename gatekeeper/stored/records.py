@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
 from gatekeeper.errors import SiteError
 from gatekeeper.status import status_of
@@ -18,6 +19,7 @@ from gatekeeper.stored.job_rows import HAS_FAILED, select
 from gatekeeper.stored.schema import FILE_NAME, MIGRATIONS
 from gram.job_json import Json, moment, to_json
 from gram.states import State
+from gsi.masking import without_secrets
 from gsi.names import fields
 from jobmanager.job import ID_DIGITS, Job
 from rsl.errors import quoted
@@ -113,7 +115,7 @@ class Records:
         }
         state = State[facts["state"]]
         has_failed = state is State.FAILED or (state is State.DONE and bool(facts["exit_code"]))
-        return facts | {"failed": has_failed}
+        return dict(_masked(facts), failed=has_failed)
 
     def request(self, job: Job) -> str:
         query = "SELECT coalesce(original, rsl) FROM requests WHERE job = ?"
@@ -160,6 +162,15 @@ class Records:
         for name in (each.name for each in State if not each.is_final):
             changes[name] = list(accumulate(changes[name]))
         return {name: counts[1:] for name, counts in changes.items()}
+
+
+def _masked(value: Any) -> Any:
+    """Return a value of JSON's types without the passwords, tokens and keys in its texts."""
+    if isinstance(value, dict):
+        return {key: _masked(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_masked, value))
+    return without_secrets(value) if isinstance(value, str) else value
 
 
 def _condition(wanted: Filter) -> tuple[str, list[object]]:
