@@ -18,7 +18,7 @@ from gram.contacts import host_and_port
 from gram.locations import USUAL_PORTS, Url
 from gsi.channel import Channel
 from gsi.credential import Credential
-from gsi.errors import BrokenConnection, GsiError, UntrustedCa
+from gsi.errors import BrokenConnection, GsiError, OutsideGridTrust
 from gsi.tls import Session, context_for
 from rsl.errors import printable
 
@@ -149,7 +149,7 @@ class WebConnection:
         self._has_expired = bool(proxy and proxy.seconds_left <= 0)
         try:
             return self._open_grid(access, url, None if self._has_expired else proxy)
-        except UntrustedCa as error:
+        except OutsideGridTrust as error:
             return _open_public(access, url, error)
         except GsiError as error:
             raise (TransferError(EXPIRED) if self._has_expired else untrusted(error)) from None

@@ -51,7 +51,7 @@ from gsi.trust import TrustFolder
 def start(reactor: Reactor, site: Settings, store: Store, launcher: LauncherLink) -> None:
     read = partial(launcher.read_file, site)
     host = Host(site, read)
-    trust = TrustFolder(site.trust_folder, site.max_chain_length)
+    trust = TrustFolder(site.trust_folder, site.max_chain_length, require_crls=site.require_crls)
     access, audit = Access(reactor, site, trust, read), Audit(site.audit_log)
     keys = Keys(reactor, site.key_reuse_seconds)
 
@@ -92,7 +92,7 @@ def start(reactor: Reactor, site: Settings, store: Store, launcher: LauncherLink
         from gatekeeper.monitor.metrics import Metrics
         from gatekeeper.monitor.server import Monitor
 
-        metrics = Metrics(site, host)
+        metrics = Metrics(site, host, trust)
         store.on_step.append(metrics.note_step)
         audit.on_decision = metrics.note_request
         Monitor(reactor, site, jobs, sweeps, health, metrics).listen()

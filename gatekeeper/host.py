@@ -42,12 +42,12 @@ class Host:
 
     def _load(self) -> None:
         try:
-            contents = [self._files.get(path) for path in self._paths]
+            contents = {path: self._files.get(path) for path in self._paths}
         except OSError as error:
             raise SiteError(f"cannot read {error.filename}: {error.strerror}; restore it") from None
         if contents != self._tried:
             self._tried = contents
-            credential = pair_from_pem(b"\n".join(contents), *self._paths)
+            credential = pair_from_pem(contents)
             self._context = new_context(credential)
             offer_http(self._context)
             self._certificate = credential.certificate

@@ -161,6 +161,7 @@ class Managers:
                 grace_seconds=self._site.cancel_grace_seconds,
                 may_stay=may_stay,
                 staging=self._site.staging,
+                require_crls=self._site.require_crls,
                 relay_address=self._relay_address,
                 setup=application.setup if application else "",
                 progress_patterns=application.progress if application else (),

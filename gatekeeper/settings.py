@@ -45,6 +45,7 @@ class Settings:
     port: int = DEFAULT_PORT
     job_ports: range | None = None
     trust_folder: Path
+    require_crls: bool = False
     host_certificate: Path
     host_key: Path
     grid_mapfile: Path

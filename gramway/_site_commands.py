@@ -1,4 +1,4 @@
-"""`gramway init`, `add-user`, `env` and `serve`."""
+"""`gramway init`, `serve`, `env`, and the commands that add, renew and remove users."""
 
 import os
 import shlex
@@ -7,6 +7,7 @@ from argparse import Namespace
 from clients.commands.frame import complain
 from gatekeeper.config import settings_file
 from gatekeeper.errors import SiteError
+from gatekeeper.settings import Settings
 from gram.contacts import DEFAULT_PORT
 from rsl.errors import printable
 
@@ -62,11 +63,17 @@ def _migrate(given: Namespace) -> int:
 
 def add_user(given: Namespace) -> int:
     from gatekeeper import users
-    from gsi.gridmap import GridMap
+    from gsi.gridmap import BanList, GridMap
+    from gsi.request import requested_key
 
     loaded = settings_file.load(given.folder)
     account = users.account_for(loaded, given.name, given.account)
-    print(users.add_user(loaded, given.name, account))
+    key = requested_key(given.request) if given.request else None
+    print(identity := users.add_user(loaded, given.name, account, key))
+    if key:
+        _tell_what_to_send(loaded, given.name)
+    if identity in BanList(loaded.ban_list):
+        _warn(f"that identity is in {loaded.ban_list}; choose another name, or lift the ban")
     if not loaded.shared:
         complain(
             "Warning: all users of a personal site run as your account. Their jobs can read your "
@@ -80,10 +87,64 @@ def add_user(given: Namespace) -> int:
     return 0
 
 
+def renew_user(given: Namespace) -> int:
+    from gatekeeper import issued, users
+    from gsi.credential import moment
+    from gsi.request import requested_key
+
+    loaded = settings_file.load(given.folder)
+    if given.name is not None:
+        key = requested_key(given.request) if given.request else None
+        renewed = dict([users.renew_user(loaded, given.name, key)])
+    elif given.request:
+        raise SiteError("--request needs the user's name; give NAME")
+    elif not (renewed := users.renew_due_users(loaded)):
+        print("No certificate whose key the site holds is near its end.")
+    for name, end in renewed.items():
+        print(f"The certificate of {name} is renewed until {moment(end)}.")
+        if not issued.read(loaded).users[name].site_holds_key:
+            _tell_what_to_send(loaded, name)
+    for warning in users.expiry_warnings(loaded):
+        _warn(warning)
+    return 0
+
+
+def remove_user(given: Namespace) -> int:
+    from gatekeeper import users
+
+    loaded = settings_file.load(given.folder)
+    identity, revoked, is_banned = users.remove_user(loaded, given.name)
+    cancel = shlex.join(["gramway", "admin", "cancel", str(given.folder), "--identity", identity])
+    print(f"{identity} is removed, and {revoked} certificate(s) are revoked.")
+    print(f"Its jobs run on. To end them: {cancel}")
+    if is_banned:
+        _warn(
+            "a certificate of that user was not found, and so cannot be revoked; the identity is "
+            f"in {loaded.ban_list} instead, so give its name to nobody else"
+        )
+    return 0
+
+
+def _tell_what_to_send(site: Settings, name: str) -> None:
+    from gatekeeper.users import home_of
+
+    environment = shlex.join(["gramway", "env", str(site.folder), "--user", name])
+    complain(
+        f'On this machine, the user now runs eval "$({environment})" and grid-proxy-init.\n'
+        f"For another machine, send the user {home_of(site, name) / 'usercert.pem'} "
+        f"and the files in {site.trust_folder}."
+    )
+
+
+def _warn(text: str) -> None:
+    complain(f"Warning: {text}")
+
+
 def env(given: Namespace) -> int:
     from gatekeeper.users import client_environment
 
-    for name, value in client_environment(settings_file.load(given.folder), given.user).items():
+    loaded = settings_file.load(given.folder)
+    for name, value in client_environment(loaded, given.user, _warn).items():
         print(f"export {name}={shlex.quote(value)}")
     return 0
 

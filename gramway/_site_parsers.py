@@ -16,6 +16,7 @@ _GROUPINGS = ("identity", "project", "service", "day", "month", "year")
 
 def add_site_commands(add: Add, group: Group) -> None:
     _add_making(_with_folder(add, "_site_commands"))
+    _add_request(add)
     purpose = "look into a site's service"
     _add_adapter(_with_folder(group("adapter", purpose, "check ~/site slurm"), "_adapter_commands"))
     admin = group("admin", "watch and steer a site of yours", "status ~/site")
@@ -59,9 +60,43 @@ def _add_making(add: _AddAtSite) -> None:
     add_user = add("add-user", "issue and map another identity", "ada")
     add_user.add_argument("name", metavar="NAME", help="of letters and digits")
     add_user.add_argument("--account", help="on a shared site, its jobs' account; by default NAME")
+    add_user.add_argument(
+        "--request",
+        type=Path,
+        metavar="FILE",
+        help="certify the key of this request, and do not make a key at the site",
+    )
+    renew = add("renew-user", "give a user a certificate for another year", "ada")
+    renew.add_argument(
+        "name",
+        metavar="NAME",
+        nargs="?",
+        help="the user; by default all whose key the site holds and who have under 30 days left",
+    )
+    renew.add_argument(
+        "--request",
+        type=Path,
+        metavar="FILE",
+        help="certify the key of this request, and not the user's present key",
+    )
+    remove = add("remove-user", "revoke a user's certificates and remove the mapping", "ada")
+    remove.add_argument("name", metavar="NAME", help="the name that add-user was given")
     add("serve", "serve a site, in the foreground", "")
     env = add("env", "print what a shell needs to use a site", "> site.env")
     env.add_argument("--user", default="user", metavar="NAME", help="as made by add-user")
+
+
+def _add_request(add: Add) -> None:
+    purpose = "make your own key, and a request for a site to certify it"
+    request = add("request-certificate", "_certificate_command", purpose, "--folder ~/lab-key")
+    request.add_argument(
+        "--folder", type=Path, metavar="DIR", help="where to write both; by default ~/.globus"
+    )
+    phrase = request.add_mutually_exclusive_group()
+    phrase.add_argument(
+        "--pass-phrase-stdin", action="store_true", help="read the pass phrase from standard input"
+    )
+    phrase.add_argument("--no-pass-phrase", action="store_true", help="leave the key unencrypted")
 
 
 def _add_adapter(add: _AddAtSite) -> None:

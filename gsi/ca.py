@@ -1,7 +1,7 @@
 """A small certificate authority, for personal sites and for tests."""
 
 import ipaddress
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -9,14 +9,15 @@ from typing import Self
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.serialization import Encoding
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
-from OpenSSL import crypto
 
-from gsi.credential import Credential, PrivateKey, certificate_pem, new_key
+from gsi.credential import Credential, PublicKey, certificate_pem, new_key
 from gsi.names import one_line
 from gsi.proxy import CLOCK_SKEW
+from gsi.trust import stem_of
 
-LIFETIME = timedelta(days=3650)
+LIFETIME, USER_LIFETIME = timedelta(days=3650), timedelta(days=365)
 
 
 @dataclass(frozen=True)
@@ -35,29 +36,63 @@ class Authority:
                 x509.NameAttribute(NameOID.COMMON_NAME, "Certificate Authority"),
             ]
         )
-        certificate = _draft(name, name, key, is_ca=True).sign(key, hashes.SHA256())
+        certificate = _draft(name, name, key.public_key(), LIFETIME, is_ca=True).sign(
+            key, hashes.SHA256()
+        )
         return cls(Credential(key, (certificate,)))
 
     def issue_user(self, name: str) -> Credential:
-        return self._issue(name, [])
+        key = new_key()
+        return Credential(key, (self.certify_user(name, key.public_key()),))
+
+    def certify_user(self, name: str, key: PublicKey) -> x509.Certificate:
+        return self._certify(name, key, USER_LIFETIME, [])
 
     def issue_host(self, names: list[str]) -> Credential:
         alternatives = x509.SubjectAlternativeName(map(_general_name, names))
         # Public CAs no longer grant clientAuth to hosts, and we never need it.
         usage = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH])
-        return self._issue(f"host/{names[0]}", [alternatives, usage])
-
-    def _issue(self, common_name: str, extensions: Iterable[x509.ExtensionType]) -> Credential:
         key = new_key()
-        last = x509.NameAttribute(NameOID.COMMON_NAME, common_name)
-        subject = x509.Name([*self._namespace, last])
-        builder = _draft(self.credential.certificate.subject, subject, key, is_ca=False)
-        signer = x509.AuthorityKeyIdentifier.from_issuer_public_key(
-            self.credential.key.public_key()
+        made = self._certify(f"host/{names[0]}", key.public_key(), LIFETIME, [alternatives, usage])
+        return Credential(key, (made,))
+
+    def subject_for(self, common_name: str) -> x509.Name:
+        return x509.Name([*self._namespace, x509.NameAttribute(NameOID.COMMON_NAME, common_name)])
+
+    def sign_crl(self, revoked: Mapping[int, datetime], number: int) -> bytes:
+        """Return a CRL in PEM of these serial numbers, each with its time of revocation.
+
+        It lasts as long as the CA. An expired CRL shuts out everybody, and nothing could renew the
+        copies that clients hold, or that of a site which is down.
+        """
+        own = self.credential.certificate
+        entries = [x509.RevokedCertificateBuilder(*each).build() for each in revoked.items()]
+        start = min(datetime.now(UTC), own.not_valid_after_utc) - CLOCK_SKEW
+        crl = (
+            x509.CertificateRevocationListBuilder(
+                own.subject, start, own.not_valid_after_utc, [], entries
+            )
+            .add_extension(self._key_identifier, critical=False)
+            .add_extension(x509.CRLNumber(number), critical=False)
         )
-        for extension in [signer, *extensions]:
+        return crl.sign(self.credential.key, hashes.SHA256()).public_bytes(Encoding.PEM)
+
+    def _certify(
+        self,
+        common_name: str,
+        key: PublicKey,
+        lifetime: timedelta,
+        extensions: Iterable[x509.ExtensionType],
+    ) -> x509.Certificate:
+        issuer = self.credential.certificate.subject
+        builder = _draft(issuer, self.subject_for(common_name), key, lifetime, is_ca=False)
+        for extension in [self._key_identifier, *extensions]:
             builder = builder.add_extension(extension, critical=False)
-        return Credential(key, (builder.sign(self.credential.key, hashes.SHA256()),))
+        return builder.sign(self.credential.key, hashes.SHA256())
+
+    @property
+    def _key_identifier(self) -> x509.AuthorityKeyIdentifier:
+        return x509.AuthorityKeyIdentifier.from_issuer_public_key(self.credential.key.public_key())
 
     @property
     def _namespace(self) -> x509.Name:
@@ -66,7 +101,7 @@ class Authority:
     def install(self, trust_folder: Path) -> Path:
         """Write the certificate and signing policy, and return the certificate's path."""
         certificate = self.credential.certificate
-        stem = f"{crypto.X509.from_cryptography(certificate).subject_name_hash():08x}"
+        stem = stem_of(certificate)
         trust_folder.mkdir(parents=True, exist_ok=True)
         (trust_folder / f"{stem}.signing_policy").write_text(
             f"access_id_CA X509 '{one_line(certificate.subject)}'\n"
@@ -86,7 +121,7 @@ def _general_name(name: str) -> x509.GeneralName:
 
 
 def _draft(
-    issuer: x509.Name, subject: x509.Name, key: PrivateKey, *, is_ca: bool
+    issuer: x509.Name, subject: x509.Name, key: PublicKey, lifetime: timedelta, *, is_ca: bool
 ) -> x509.CertificateBuilder:
     now = datetime.now(UTC)
     usage = x509.KeyUsage(
@@ -102,10 +137,8 @@ def _draft(
     )
     serial = x509.random_serial_number()
     return (
-        x509.CertificateBuilder(
-            issuer, subject, key.public_key(), serial, now - CLOCK_SKEW, now + LIFETIME
-        )
+        x509.CertificateBuilder(issuer, subject, key, serial, now - CLOCK_SKEW, now + lifetime)
         .add_extension(x509.BasicConstraints(is_ca, None), critical=True)
         .add_extension(usage, critical=True)
-        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
+        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key), critical=False)
     )

@@ -12,10 +12,12 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 
+from gsi import pem
 from gsi.errors import GsiError
 from gsi.files import write_private
 
 PrivateKey = rsa.RSAPrivateKey | ec.EllipticCurvePrivateKey
+PublicKey = rsa.RSAPublicKey | ec.EllipticCurvePublicKey
 Chain = tuple[x509.Certificate, ...]
 
 KEY_BITS = 2048
@@ -51,11 +53,11 @@ class Credential:
         try:
             # Validation takes 45 ms and guards against hostile keys. These are our own.
             key = serialization.load_pem_private_key(
-                data, password, unsafe_skip_rsa_key_validation=True
+                pem.tidy(data), password, unsafe_skip_rsa_key_validation=True
             )
         except (TypeError, UnsupportedAlgorithm) as error:
             raise ValueError(str(error)) from None
-        return cls(usable_key(key), tuple(x509.load_pem_x509_certificates(data)))
+        return cls(usable_key(key), pem.read_chain(data))
 
     def to_pem(self) -> bytes:
         """The layout of a proxy file: certificate, key, then the rest of the chain."""

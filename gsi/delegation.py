@@ -8,7 +8,7 @@ from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.serialization import Encoding
 from cryptography.x509.oid import NameOID
 
-from gsi import proxy
+from gsi import pem, proxy
 from gsi.credential import Chain, Credential, PrivateKey
 from gsi.errors import BrokenConnection, GsiError
 from gsi.framing import take_der
@@ -62,11 +62,12 @@ def accept_answer(answer: bytes, key: PrivateKey, giver: Peer, trust: TrustFolde
 
     At the gatekeeper the answer is one certificate; in a renewal its chain follows it.
     """
-    buffer, certificates = bytearray(answer), []
+    buffer, ders = bytearray(answer), []
     try:
         while der := take_der(buffer):
-            certificates.append(x509.load_der_x509_certificate(der))
-    except (ValueError, x509.InvalidVersion, BrokenConnection):
+            ders.append(der)
+        certificates = list(pem.load_chain(ders))
+    except (ValueError, BrokenConnection):
         raise GsiError("the delegated proxy is malformed; check your client") from None
     delegated = trust.verify(certificates + list(giver.chain) * (len(certificates) == 1))
     if delegated.identity != giver.identity or (giver.limited and not delegated.limited):

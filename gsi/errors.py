@@ -5,7 +5,11 @@ class GsiError(Exception):
     pass
 
 
-class UntrustedCa(GsiError):
+class OutsideGridTrust(GsiError):
+    """No CA of the trust folder vouches for a chain, which says nothing against the chain."""
+
+
+class UntrustedCa(OutsideGridTrust):
     """A chain leads to a CA that is not in the trust folder."""
 
     def __init__(self, name: str, folder: object) -> None:

@@ -45,12 +45,31 @@ def read_text(path: Path) -> str:
 
 def write_private(path: Path, data: bytes) -> None:
     """Replace a file in one step with one that only its owner can read."""
+    _replace(path, data, lambda _: None)
+
+
+def write_durably(path: Path, data: bytes) -> None:
+    """Replace a file in one step, on disk. It keeps its mode and owner; all can read a new one."""
+
+    def finish(descriptor: int) -> None:
+        old = path.stat() if path.exists() else None
+        os.fchmod(descriptor, old.st_mode & 0o777 if old else 0o644)
+        if old and os.geteuid() == 0:
+            os.fchown(descriptor, old.st_uid, old.st_gid)
+        os.fsync(descriptor)
+
+    _replace(path, data, finish)
+
+
+def _replace(path: Path, data: bytes, finish: Callable[[int], None]) -> None:
     if path.exists() and not path.is_file():
         raise OSError(errno.EINVAL, "it is not an ordinary file", str(path))
     descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
     try:
         with open(descriptor, "wb") as file:
             file.write(data)
+            file.flush()
+            finish(descriptor)
         os.replace(temporary, path)
     except BaseException:
         os.unlink(temporary)

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from gsi.files import FileCache, decode
+from gsi.files import FileCache, decode, write_durably
 from gsi.names import Fields, fields
 
 log = logging.getLogger(__name__)
@@ -80,11 +80,32 @@ def append(path: Path, identity: str, account: str) -> None:
     """In place and in the file's own encoding, so that all else in it stays as it is."""
     with path.open("r+b") as file:
         data = file.read()
-        encoding = json.detect_encoding(data).removesuffix("-sig")
-        if encoding in ("utf-16", "utf-32"):
-            encoding += "-le" if data.startswith(b"\xff") else "-be"
         start = "\n" if data and not decode(data).endswith("\n") else ""
-        file.write((start + entry(identity, account)).encode(encoding))
+        file.write((start + entry(identity, account)).encode(_encoding_of(data)))
+
+
+def remove(path: Path, identity: str) -> bool:
+    """Take out an identity's lines and leave every other byte. Return whether it had any."""
+    data = path.read_bytes()
+    encoding = _encoding_of(data)
+    errors = "surrogateescape" if encoding == "utf-8" else "surrogatepass"
+    text = data.decode(encoding, errors)
+    kept = ["\ufeff"] if text.startswith("\ufeff") else []
+    for line in text.removeprefix("\ufeff").splitlines(keepends=True):
+        found = _ENTRY.fullmatch(line.strip())
+        if not found or fields(found["quoted"] or found["bare"]) != fields(identity):
+            kept.append(line)
+    if is_changed := "".join(kept) != text:
+        write_durably(path.resolve(), "".join(kept).encode(encoding, errors))
+    return is_changed
+
+
+def _encoding_of(data: bytes) -> str:
+    """Return the codec that reads and writes a file's text, with any BOM as a character."""
+    encoding = json.detect_encoding(data).removesuffix("-sig")
+    if encoding in ("utf-16", "utf-32"):
+        encoding += "-le" if data.startswith(b"\xff") else "-be"
+    return encoding
 
 
 def _lines(path: Path, read: Reader) -> Iterator[tuple[int, str]]:

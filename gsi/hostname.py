@@ -8,6 +8,7 @@ from cryptography.x509.oid import NameOID
 
 from gsi.errors import GsiError
 from gsi.names import fields
+from gsi.pem import extensions_of
 from gsi.trust import Peer
 
 
@@ -34,7 +35,7 @@ def is_for_host(certificate: x509.Certificate, host: str) -> bool:
 
 def host_names(certificate: x509.Certificate) -> list[str]:
     """The alternative names and, only if none is a DNS name, the common name."""
-    extensions = (extension.value for extension in certificate.extensions)
+    extensions = (extension.value for extension in extensions_of(certificate))
     others = [
         n for each in extensions if isinstance(each, x509.SubjectAlternativeName) for n in each
     ]

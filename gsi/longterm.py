@@ -5,14 +5,12 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
-from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.serialization import pkcs12
 
 from gsi.credential import MAX_FILE_BYTES, Credential, read_secret, usable_key
 from gsi.errors import GsiError
-
-_PEM_MARK = b"-----BEGIN "
+from gsi.pem import read_chain, tidy
 
 
 def locate(certificate: str | None, key: str | None) -> tuple[Path, Path]:
@@ -23,15 +21,15 @@ def locate(certificate: str | None, key: str | None) -> tuple[Path, Path]:
             usual / "usercert.pem"
         ).exists()
         named = str(usual / ("usercred.p12" if has_only_bundle else "usercert.pem"))
-    data = _read(Path(named), _read_public)
-    if _PEM_MARK not in data or (b"PRIVATE KEY-----" in data and not key):
+    data = tidy(_read(Path(named), _read_public))
+    if not data or (b"PRIVATE KEY-----" in data and not key):
         return Path(named), Path(key or named)
     return Path(named), Path(key or os.environ.get("X509_USER_KEY") or usual / "userkey.pem")
 
 
 def load(certificate: Path, key: Path, ask_pass_phrase: Callable[[], bytes]) -> Credential:
     """The pass phrase is asked for only if there is one."""
-    if certificate == key and _PEM_MARK not in (data := _read(key, read_secret)):
+    if certificate == key and not tidy(data := _read(key, read_secret)):
         credential = _from_bundle(data, key, ask_pass_phrase)
     else:
         credential = _from_pem(certificate, key, ask_pass_phrase)
@@ -41,9 +39,9 @@ def load(certificate: Path, key: Path, ask_pass_phrase: Callable[[], bytes]) -> 
 
 
 def _from_pem(certificate: Path, key: Path, ask_pass_phrase: Callable[[], bytes]) -> Credential:
-    public, secret = _read(certificate, _read_public), _read(key, read_secret)
+    public, secret = tidy(_read(certificate, _read_public)), tidy(_read(key, read_secret))
     try:
-        x509.load_pem_x509_certificates(public)
+        read_chain(public)
     except ValueError:
         raise GsiError(f"{certificate} is not a PEM certificate; name yours with -cert") from None
     if b"PRIVATE KEY-----" not in secret:

@@ -13,12 +13,17 @@ _LABELS = {
     NameOID.DN_QUALIFIER: "dnQualifier",
     NameOID.DOMAIN_COMPONENT: "DC",
     NameOID.EMAIL_ADDRESS: "emailAddress",
+    NameOID.GENERATION_QUALIFIER: "generationQualifier",
     NameOID.GIVEN_NAME: "GN",
     NameOID.INITIALS: "initials",
+    NameOID.JURISDICTION_COUNTRY_NAME: "jurisdictionC",
+    NameOID.JURISDICTION_LOCALITY_NAME: "jurisdictionL",
+    NameOID.JURISDICTION_STATE_OR_PROVINCE_NAME: "jurisdictionST",
     NameOID.LOCALITY_NAME: "L",
     NameOID.ORGANIZATION_IDENTIFIER: "organizationIdentifier",
     NameOID.ORGANIZATION_NAME: "O",
     NameOID.ORGANIZATIONAL_UNIT_NAME: "OU",
+    NameOID.POSTAL_ADDRESS: "postalAddress",
     NameOID.POSTAL_CODE: "postalCode",
     NameOID.PSEUDONYM: "pseudonym",
     NameOID.SERIAL_NUMBER: "serialNumber",
@@ -29,9 +34,19 @@ _LABELS = {
     NameOID.UNSTRUCTURED_NAME: "unstructuredName",
     NameOID.USER_ID: "UID",
     x509.ObjectIdentifier("2.5.4.13"): "description",
+    x509.ObjectIdentifier("2.5.4.18"): "postOfficeBox",
+    x509.ObjectIdentifier("2.5.4.19"): "physicalDeliveryOfficeName",
+    x509.ObjectIdentifier("2.5.4.20"): "telephoneNumber",
     x509.ObjectIdentifier("2.5.4.41"): "name",
+    x509.ObjectIdentifier("2.5.4.51"): "houseIdentifier",
+    x509.ObjectIdentifier("2.5.4.54"): "dmdName",
+    x509.ObjectIdentifier("2.5.4.72"): "role",
+    x509.ObjectIdentifier("0.9.2342.19200300.100.1.3"): "mail",
+    x509.ObjectIdentifier("1.2.840.113549.1.9.8"): "unstructuredAddress",
 }
-_ALIASES = {b"e": b"emailaddress", b"email": b"emailaddress", b"userid": b"uid"}
+_ALIASES = {b"e": b"emailaddress", b"email": b"emailaddress", b"userid": b"uid"} | {
+    oid.dotted_string.encode(): label.lower().encode() for oid, label in _LABELS.items()
+}
 
 # OpenSSL leaves a backslash bare. We do not, so that no two names share one spelling.
 _NEEDS_ESCAPE = re.compile(rb"[/+\\]|[^ -~]")
@@ -66,9 +81,27 @@ def fields(name: str) -> Fields:
     pairs = [(b"", lead)] if lead else []
     pairs += zip(rest[::2], rest[1::2], strict=True)
     return tuple(
-        (_ALIASES.get(label.lower(), label.lower()), _ESCAPE.sub(_unescaped, value).lower())
+        (
+            _ALIASES.get(label.lower(), label.lower()),
+            _as_utf8(_ESCAPE.sub(_unescaped, value)).lower(),
+        )
         for label, value in pairs
     )
+
+
+def _as_utf8(value: bytes) -> bytes:
+    """OpenSSL prints a BMPString or UniversalString byte by byte, which its NULs give away."""
+    if b"\0" not in value:
+        return value
+    # A signing policy's pattern may end in a plain wild card.
+    wild = (
+        b"/*" if value.endswith(b"/*") else b"*" if value[-1:] == b"*" and len(value) % 2 else b""
+    )
+    text = value.removesuffix(wild)
+    try:
+        return text.decode("utf-32-be" if text.startswith(b"\0\0") else "utf-16-be").encode() + wild
+    except UnicodeDecodeError:
+        return value
 
 
 def _unescaped(match: re.Match[bytes]) -> bytes:

@@ -13,6 +13,7 @@ from cryptography.x509.oid import NameOID
 
 from gsi.credential import KEY_BITS, Chain, Credential, new_key
 from gsi.errors import GsiError
+from gsi.pem import extensions_of, read_chain
 
 PROXY_CERT_INFO = x509.ObjectIdentifier("1.3.6.1.5.5.7.1.14")
 DRAFT_PROXY_CERT_INFO = x509.ObjectIdentifier("1.3.6.1.4.1.3536.1.222")
@@ -63,7 +64,7 @@ def terms(
 
 
 def terms_of(certificate: x509.Certificate) -> Terms | None:
-    for extension in certificate.extensions:
+    for extension in extensions_of(certificate):
         if extension.oid == PROXY_CERT_INFO:
             return asn1.decode_der(Terms, extension.value.public_bytes())
     return None
@@ -73,7 +74,7 @@ def terms_of(certificate: x509.Certificate) -> Terms | None:
 def kind_of(certificate: x509.Certificate) -> Kind:
     if found := terms_of(certificate):
         return _KINDS.get(found.policy.language, Kind.RESTRICTED)
-    if any(extension.oid == DRAFT_PROXY_CERT_INFO for extension in certificate.extensions):
+    if any(extension.oid == DRAFT_PROXY_CERT_INFO for extension in extensions_of(certificate)):
         return Kind.DRAFT
     subject = list(certificate.subject)
     if subject[:-1] == list(certificate.issuer) and subject[-1].value in ("proxy", "limited proxy"):
@@ -84,7 +85,7 @@ def kind_of(certificate: x509.Certificate) -> Kind:
 def is_proxy_file(data: bytes) -> bool:
     """Return True if a file's first certificate is a proxy, of any kind and age."""
     try:
-        return kind_of(x509.load_pem_x509_certificate(data)) is not Kind.NOT_A_PROXY
+        return kind_of(read_chain(data)[0]) is not Kind.NOT_A_PROXY
     except (ValueError, GsiError):
         return False
 
@@ -139,7 +140,7 @@ def sign_proxy(
         else issuer.expires,
     ).add_extension(x509.UnrecognizedExtension(PROXY_CERT_INFO, asn1.encode_der(wanted)), True)
     # JGlobus rejects a proxy that lacks the usages of its issuer.
-    for extension in issuer.certificate.extensions:
+    for extension in extensions_of(issuer.certificate):
         if isinstance(extension.value, x509.KeyUsage):
             builder = builder.add_extension(_for_a_proxy(extension.value), extension.critical)
         elif isinstance(extension.value, x509.ExtendedKeyUsage):

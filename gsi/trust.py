@@ -6,28 +6,33 @@ demands a CRL of every CA, so those three are applied here.
 """
 
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import count, pairwise
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar
 
 from cryptography import x509
-from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import rsa
 from cryptography.hazmat.primitives.serialization import Encoding
 from OpenSSL import crypto
 
+from gsi import pem
 from gsi.credential import KEY_BITS, Chain, moment
-from gsi.errors import GsiError, UntrustedCa
+from gsi.errors import GsiError, OutsideGridTrust, UntrustedCa
 from gsi.files import FileCache, read_text
 from gsi.names import one_line
 from gsi.proxy import Kind, kind_of
+from gsi.revocation import Crl
 from gsi.signing_policy import SigningPolicy
+
+T = TypeVar("T")
 
 MAX_CHAIN_LENGTH = 20
 
@@ -43,7 +48,7 @@ _REFUSED_KINDS = {
 }
 
 # OpenSSL's X509_V_ERR numbers.
-_NOT_YET_VALID, _EXPIRED = 9, 10
+_BAD_SIGNATURE, _NOT_YET_VALID, _EXPIRED = 7, 9, 10
 _NO_TRUSTED_ISSUER = (2, 18, 19, 20, 21)
 
 _MALFORMED = (
@@ -68,10 +73,35 @@ class Peer:
     limited: bool
 
 
+@dataclass(frozen=True)
+class TrustedCa:
+    """A CA's certificate in a file of the trust folder."""
+
+    path: Path
+    der: bytes
+    certificate: x509.Certificate
+
+    @cached_property
+    def for_openssl(self) -> crypto.X509:
+        try:
+            return crypto.load_certificate(crypto.FILETYPE_ASN1, self.der)
+        except crypto.Error:
+            raise ValueError("OpenSSL cannot read it") from None
+
+    @cached_property
+    def stem(self) -> str:
+        """The hash of its name, by which its files are found."""
+        return stem_of(self.for_openssl)
+
+    @property
+    def is_filed_by_hash(self) -> bool:
+        return self.path.stem == self.stem
+
+
 class _Link(NamedTuple):
     """A certificate that a CA has signed."""
 
-    certificate: x509.Certificate
+    serial: int
     ca: x509.Certificate
     stem: str  # of the CA's files
     subject: str
@@ -88,16 +118,16 @@ class _Built(NamedTuple):
 class TrustFolder:
     """`HASH.0`, `HASH.signing_policy` and `HASH.r0` files. Changes count at once."""
 
-    def __init__(self, path: Path, max_chain_length: int = MAX_CHAIN_LENGTH) -> None:
+    def __init__(
+        self, path: Path, max_chain_length: int = MAX_CHAIN_LENGTH, *, require_crls: bool = False
+    ) -> None:
         if os.pathsep in str(path):
             raise GsiError(f'OpenSSL cannot use {path} because of its ":"; rename the folder')
         self.path = path
         self._max_chain_length = max_chain_length
         self._policies = FileCache(lambda path: SigningPolicy.parse(read_text(path)))
-        self._revocations = FileCache(_Revocations)
-        self._authorities = FileCache(
-            lambda path: x509.load_pem_x509_certificates(path.read_bytes())
-        )
+        self._require_crls = require_crls
+        self._crls, self._cas = FileCache(Crl), FileCache(_read_cas)
         self._known: dict[tuple[bytes, ...], _Built] = {}
 
     @classmethod
@@ -136,42 +166,136 @@ class TrustFolder:
                 self._known.clear()
             if sum(map(len, key)) <= _LONGEST_KNOWN_BYTES:
                 self._known[key] = built
+        # A revocation outranks a policy's refusal, after which a web server gets another chance.
+        # A fault of a CRL does not, or it would shut out the public servers under the same root.
+        crl_faults = [self._check_revocation(link) for link in built.links]
         for link in built.links:
             self._check_signing_policy(link)
-            self._check_revocation(link.stem, link.certificate, link.ca)
+        for fault in filter(None, crl_faults):
+            raise GsiError(fault)
         return built.peer
 
     def _still_holds(self, built: _Built, presented: tuple[bytes, ...]) -> bool:
         """It is in date, and the folder still has the root and each CA that it had to supply."""
         supplied = [link for link in built.links[:-1] if _der(link.ca) not in presented]
         is_in_date = built.starts <= datetime.now(UTC) < built.ends
-        return is_in_date and bool(built.links) and all(map(self._has, supplied + built.links[-1:]))
+        needed = supplied + built.links[-1:]
+        return (
+            is_in_date and bool(needed) and all(self.has_ca(each.ca, each.stem) for each in needed)
+        )
 
-    def _has(self, link: _Link) -> bool:
+    def has_ca(self, ca: x509.Certificate, stem: str) -> bool:
         with suppress(OSError, *_MALFORMED):
-            return self._authorities.get(self.path / f"{link.stem}.0") == [link.ca]
+            return ca in self._cas_at(stem)
         return False
+
+    def _cas_at(self, stem: str) -> Iterator[x509.Certificate]:
+        for cas in self._numbered(f"{stem}.", self._cas.get):
+            yield from (ca.certificate for ca in cas)
+
+    def _numbered(self, prefix: str, read: Callable[[Path], T]) -> Iterator[T]:
+        """Read PREFIX0, PREFIX1 and so on. The first may have gone with a CA's old key."""
+        for number in count():
+            try:
+                yield read(self.path / f"{prefix}{number}")
+            except FileNotFoundError:
+                if number:
+                    return
+
+    def ca_files(self) -> list[Path]:
+        found = self.path.glob("*.*[0-9]")
+        return sorted(each for each in found if re.fullmatch(r"[0-9a-f]{8}\.\d+", each.name))
+
+    def cas_in(self, path: Path) -> list[TrustedCa]:
+        """Raises `OSError` or `ValueError`."""
+        return self._cas.get(path)
+
+    def _readable_cas(self) -> Iterator[TrustedCa]:
+        for path in self.ca_files():
+            with suppress(OSError, *_MALFORMED):
+                yield from self.cas_in(path)
+
+    def crls_of(self, ca: x509.Certificate, stem: str) -> list[Crl]:
+        """Return the CRLs that a CA has signed, current or not. A bad file is a `GsiError`."""
+
+        def read(path: Path) -> Crl:
+            try:
+                return self._crls.get(path)
+            except FileNotFoundError:
+                raise
+            except (OSError, ValueError) as error:
+                raise GsiError(_unusable(path, ca, error)) from None
+
+        named = [
+            crl for crl in self._numbered(f"{stem}.r", read) if crl.contents.issuer == ca.subject
+        ]
+        own = [crl for crl in named if crl.is_signed_by(ca)]
+        # During a key rollover two CAs have one name, and each has a CRL of its own.
+        for crl in [] if own else named:
+            with suppress(OSError, *_MALFORMED):
+                if any(map(crl.is_signed_by, self._cas_at(stem))):
+                    continue
+            raise GsiError(_unusable(crl.path, ca, "the CA did not sign it"))
+        return own
+
+    def soonest_crl_expiry(self) -> float:
+        """Return when the first CRL of a current CA runs out, or 0 if a CA lacks a usable one."""
+        times, now = [float("inf")], datetime.now(UTC)
+        for ca in self._readable_cas():
+            try:
+                if ca.is_filed_by_hash and ca.certificate.not_valid_after_utc > now:
+                    crls = self.crls_of(ca.certificate, ca.stem)
+                    times += [crl.expires.timestamp() for crl in crls if crl.expires]
+                    if self._require_crls and not crls:
+                        return 0
+            except (GsiError, *_MALFORMED):
+                return 0
+        return min(times)
 
     def _build_chain(self, presented: list[crypto.X509]) -> list[crypto.X509]:
         store = crypto.X509Store()  # a kept one would never forget a CA that was removed
         store.load_locations(None, self.path)
-        store.set_flags(crypto.X509StoreFlags.ALLOW_PROXY_CERTS)
         try:
-            return crypto.X509StoreContext(store, presented[0], presented[1:]).get_verified_chain()
+            return _chain_in(store, presented)
         except crypto.X509StoreContextError as error:
-            # To OpenSSL an old kind of proxy is merely a bad signature, which helps nobody.
-            _accepted_kinds(tuple(certificate.to_cryptography() for certificate in presented))
-            raise self._explain(error) from None
+            failure = error
+        chain = tuple(pem.load(_der(certificate)) for certificate in presented)
+        # To OpenSSL an old kind of proxy is merely a bad signature, which helps nobody.
+        _accepted_kinds(chain)
+        if failure.errors[0] in (_BAD_SIGNATURE, *_NO_TRUSTED_ISSUER):
+            # OpenSSL passes over untidy files, and of two CAs with one name it tries only one.
+            store, signers = crypto.X509Store(), self._signers_of(chain)
+            for ca in signers:
+                store.add_cert(ca.for_openssl)
+            try:
+                if signers:
+                    return _chain_in(store, presented)
+            except crypto.X509StoreContextError as error:
+                failure = error
+        raise self._explain(failure)
+
+    def _signers_of(self, chain: Chain) -> list[TrustedCa]:
+        """Return the folder's CAs that have signed a certificate of the chain, and those above."""
+        signed, signers, cas = list(chain), [], list(self._readable_cas())
+        for certificate in signed:  # which grows
+            for ca in cas:
+                is_new = ca not in signers and ca.certificate.subject == certificate.issuer
+                if is_new and ca.is_filed_by_hash and is_issued_by(certificate, ca.certificate):
+                    signers.append(ca)
+                    signed.append(ca.certificate)
+        return signers
 
     def _explain(self, error: crypto.X509StoreContextError) -> GsiError:
         code, _depth, text = error.errors
-        certificate = error.certificate.to_cryptography()
+        certificate = pem.load(_der(error.certificate))
         name = one_line(certificate.subject)
         if code in _NO_TRUSTED_ISSUER:
             return UntrustedCa(one_line(certificate.issuer), self.path)
         if code == _EXPIRED:
             when = moment(certificate.not_valid_after_utc)
-            return GsiError(f'the certificate "{name}" expired at {when}; it must be renewed')
+            is_trusted_ca = any(ca.certificate == certificate for ca in self._readable_cas())
+            kind = OutsideGridTrust if is_trusted_ca else GsiError
+            return kind(f'the certificate "{name}" expired at {when}; it must be renewed')
         if code == _NOT_YET_VALID:
             when = moment(certificate.not_valid_before_utc)
             return GsiError(f'the certificate "{name}" is not valid until {when}; check the clocks')
@@ -184,64 +308,66 @@ class TrustFolder:
             policy = self._policies.get(path)
         except (OSError, ValueError) as error:
             cause = error.strerror if isinstance(error, OSError) else error
-            raise GsiError(
+            raise OutsideGridTrust(
                 f'the signing policy {path.name} of "{ca}" is unusable ({cause}); '
                 "install the one that the CA publishes"
             ) from None
         if not policy.allows(ca, subject):
-            raise GsiError(
+            raise OutsideGridTrust(
                 f'the signing policy {path.name} does not let "{ca}" certify "{subject}"; '
                 "get a certificate from a CA that may"
             )
 
-    def _check_revocation(
-        self, stem: str, certificate: x509.Certificate, ca: x509.Certificate
-    ) -> None:
-        for number in count():
-            path = self.path / f"{stem}.r{number}"
-            try:
-                self._revocations.get(path).check(certificate, ca)
-            except FileNotFoundError:
-                return
-            except (OSError, ValueError) as error:
-                raise GsiError(
-                    f'the revocation list {path.name} of "{one_line(ca.subject)}" is unusable '
-                    f"({error}); fetch a new one"
-                ) from None
+    def _check_revocation(self, link: _Link) -> str | None:
+        """Raise if the certificate is revoked. Return why its CA's CRLs cannot be relied on."""
+        try:
+            crls = self.crls_of(link.ca, link.stem)
+        except GsiError as error:
+            return str(error)
+        if any(link.serial in crl.serials for crl in crls):
+            raise GsiError(
+                f'the certificate "{link.subject}" has been revoked; get a new one from its CA'
+            )
+        for crl in crls:
+            if crl.expires and crl.expires < datetime.now(UTC):
+                return _unusable(crl.path, link.ca, f"it ran out at {moment(crl.expires)}")
+        if self._require_crls and not crls:
+            return (
+                f'the CA "{link.issuer}" has no revocation list here, and require_crls is set; '
+                f"the site's admin must fetch {link.stem}.r0"
+            )
+        return None
 
 
-def read_crl(path: Path) -> x509.CertificateRevocationList:
-    data = path.read_bytes()
-    load = x509.load_pem_x509_crl if b"-----BEGIN" in data else x509.load_der_x509_crl
+def stem_of(ca: x509.Certificate | crypto.X509) -> str:
+    """Return the hash of a CA's name, with which the names of its files start."""
+    return f"{_for_openssl(ca).subject_name_hash():08x}"
+
+
+def is_issued_by(certificate: x509.Certificate, ca: x509.Certificate) -> bool:
     try:
-        return load(data)
-    except ValueError:
-        raise ValueError("it is not a CRL") from None
+        certificate.verify_directly_issued_by(ca)
+    except (InvalidSignature, *_MALFORMED):
+        return False
+    return True
 
 
-class _Revocations:
-    """One CRL. Some are megabytes long, so each is indexed and verified only once."""
+def _read_cas(path: Path) -> list[TrustedCa]:
+    return [TrustedCa(path, der, pem.load(der)) for der in pem.certificates_in(path.read_bytes())]
 
-    def __init__(self, path: Path) -> None:
-        self._crl = read_crl(path)
-        self._serials = {entry.serial_number for entry in self._crl}
-        self._signer: x509.Certificate | None = None
 
-    def check(self, certificate: x509.Certificate, ca: x509.Certificate) -> None:
-        if self._crl.issuer != ca.subject:
-            return  # another CA with the same hash
-        if self._signer != ca and not self._crl.is_signature_valid(ca.public_key()):  # type: ignore[arg-type]
-            raise ValueError("the CA did not sign it")
-        self._signer = ca
-        if certificate.serial_number in self._serials:
-            name = one_line(certificate.subject)
-            raise GsiError(f'the certificate "{name}" has been revoked; get a new one from its CA')
-        if (due := self._crl.next_update_utc) and due < datetime.now(UTC):
-            raise ValueError(f"it ran out at {moment(due)}")
+def _chain_in(store: crypto.X509Store, presented: list[crypto.X509]) -> list[crypto.X509]:
+    store.set_flags(crypto.X509StoreFlags.ALLOW_PROXY_CERTS)
+    return crypto.X509StoreContext(store, presented[0], presented[1:]).get_verified_chain()
+
+
+def _unusable(crl: Path, ca: x509.Certificate, cause: object) -> str:
+    name = one_line(ca.subject)
+    return f'the revocation list {crl.name} of "{name}" is unusable ({cause}); fetch a new one'
 
 
 def _judged(built: list[crypto.X509]) -> _Built:
-    chain = tuple(_parsed(_der(certificate)) for certificate in built)
+    chain = tuple(pem.load(_der(certificate)) for certificate in built)
     kinds = _accepted_kinds(chain)
     if (Kind.FULL, Kind.LIMITED) in pairwise(kinds):
         raise GsiError("a limited proxy has signed a full one; run grid-proxy-init again")
@@ -249,21 +375,21 @@ def _judged(built: list[crypto.X509]) -> _Built:
         _check_strength(certificate)
     owner = kinds.index(Kind.NOT_A_PROXY)
     links = [
-        _Link(signed, ca, f"{as_built.subject_name_hash():08x}", *_names(signed))
-        for (signed, ca), as_built in zip(pairwise(chain[owner:]), built[owner + 1 :], strict=True)
+        _Link(signed.get_serial_number(), pem.load(_der(ca)), stem_of(ca), *_names(certificate))
+        for certificate, (signed, ca) in zip(chain[owner:-1], pairwise(built[owner:]), strict=True)
     ]
     peer = Peer(chain[:-1] or chain, chain[owner], _names(chain[owner])[0], Kind.LIMITED in kinds)
     starts = max(certificate.not_valid_before_utc for certificate in chain)
     return _Built(peer, links, starts, min(each.not_valid_after_utc for each in chain))
 
 
-# A new proxy's chain is old but for its first certificate.
-_parsed = lru_cache(maxsize=_MOST_KNOWN)(x509.load_der_x509_certificate)
-
-
 @lru_cache(maxsize=_MOST_KNOWN)
 def _names(certificate: x509.Certificate) -> tuple[str, str]:
-    return one_line(certificate.subject), one_line(certificate.issuer)
+    subject = one_line(certificate.subject)
+    # It could pass for the way in which OpenSSL prints another name's BMPString.
+    if any(isinstance(each.value, str) and "\0" in each.value for each in certificate.subject):
+        raise GsiError(f'the name "{subject}" holds a NUL character; get a certificate without one')
+    return subject, one_line(certificate.issuer)
 
 
 def _der(certificate: x509.Certificate | crypto.X509) -> bytes:

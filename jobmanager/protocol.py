@@ -81,6 +81,7 @@ class Assignment:
     grace_seconds: float
     may_stay: bool  # whether there is room for a manager that streams for as long as its job runs
     staging: Rules = field(default_factory=Rules)
+    require_crls: bool = False
     relay_address: str = ""
     setup: str = ""  # this and the next are its application's
     progress_patterns: Sequence[str] = ()

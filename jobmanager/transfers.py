@@ -31,7 +31,7 @@ class Transfers:
         return Access(
             credential=lambda: _credential(self._proxy()),
             identity=assignment.job.identity,
-            trust=TrustFolder(Path(assignment.trust_folder)),
+            trust=TrustFolder(Path(assignment.trust_folder), require_crls=assignment.require_crls),
             writer=self.space.job_id,
             rules=assignment.staging,
             relay_address=assignment.relay_address,

@@ -48,7 +48,7 @@ def metrics() -> str:
             ", ".join(each._labelnames),
             each._documentation,
         ]
-        for each in vars(Metrics(unused, unused)).values()
+        for each in vars(Metrics(unused, unused, unused)).values()
         if isinstance(each, Counter | Gauge | Histogram)
     )
     return table(["Metric", "Kind", "Labels", "Meaning"], rows)

@@ -252,12 +252,11 @@ FAULTS = {
     "there is no folder": ("permissions", lambda site: shutil.rmtree(site.settings.trust_folder)),
     "holds no CA": ("trust", lambda site: ca_file(site, ".0").unlink()),
     ".0: it is malformed": ("trust", lambda site: ca_file(site, ".0").write_text("x")),
-    "00000000.0 expired": ("trust", lambda site: old_ca(site, (-2, -1))),
     "signing_policy: No such file": (
         "trust",
         lambda site: ca_file(site, ".signing_policy").unlink(),
     ),
-    ".r0: it is malformed": ("trust", lambda site: ca_file(site, ".r0").write_text("x")),
+    "is unusable (it is not a CRL)": ("trust", lambda site: ca_file(site, ".r0").write_text("x")),
     ".r0 expired": (
         "trust",
         lambda site: ca_file(site, ".r0").write_bytes(forgery.crl(authority_of(site), hours=-1)),
@@ -287,6 +286,7 @@ FAULTS = {
     "cannot be asked as": ("it", broken_scheduler),
 }
 WARNINGS = {
+    "00000000.0 expired": lambda site: old_ca(site, (-2, -1)),
     "00000000.0 expires": lambda site: old_ca(site, (-1, 48)),
     ".r0 expires": lambda site: ca_file(site, ".r0").write_bytes(forgery.crl(authority_of(site))),
     "hostcert.pem expires": lambda site: replace_host(site, (-1, 48)),

@@ -1,6 +1,8 @@
 """Metrics, the health route, and the status page in a real browser."""
 
 import os
+import re
+import time
 from pathlib import Path
 
 import psutil
@@ -13,9 +15,11 @@ from selenium.webdriver.support.select import Select
 import forgery
 from clusters import section, until, until_reason
 from fakes import Puppet, executable
+from forgery import crl
 from gatekeeper import users
 from gatekeeper.site import free_port
 from gram.states import State
+from gsi.ca import Authority
 from lab import browser
 from support import Pipe, eventually, q, sh
 
@@ -63,6 +67,22 @@ def test_the_page_needs_its_token_and_changes_nothing(watched):
     assert site.web.get(page_of(site, "--new")).status_code == 200
     assert site.web.get(address).status_code == 403
     assert address.split("/")[-2] not in site.log.read_text()
+
+
+def test_a_metric_tells_when_the_first_crl_expires(watched):
+    site = watched()
+
+    def hours_left():
+        (line,) = re.findall(r"(?m)^gramway_crl_expiry_\w+ (.*)", site.get("/metrics").text)
+        return round((float(line) - time.time()) / 3600) if float(line) else None
+
+    assert hours_left() == 3650 * 24
+    other = Authority.create("Other", "Grid")
+    path = other.install(site.settings.trust_folder).with_suffix(".r0")
+    path.write_bytes(crl(other.credential, hours=5))
+    assert hours_left() == 5
+    path.write_text("<html>")
+    assert hours_left() is None
 
 
 def test_metrics_and_health_follow_the_site(watched):

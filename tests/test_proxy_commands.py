@@ -161,7 +161,7 @@ def test_root_refuses_the_proxy_of_another_account():
         pytest.skip("needs root, to give a file away")
     command("grid-proxy-init", check=True)
     os.chown("proxy", 12345, 12345)
-    for words in (["grid-proxy-info"], ["gramway", "run", "--site", "localhost:1", "/bin/true"]):
+    for words in (["grid-proxy-info"], ["globus-job-run", "localhost:1", "/bin/true"]):
         done = command(*words)
         assert done.returncode
         assert "belongs to another account (uid 12345)" in done.stderr

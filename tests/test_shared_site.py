@@ -8,7 +8,9 @@ import secrets
 import shutil
 import subprocess
 import tempfile
+from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -277,6 +279,17 @@ def test_an_account_can_use_its_own_user_and_no_other(shared, people):
     assert done.stdout == f"{people['ada'].pw_name}\n"
     assert "another account's" in as_ada('gramway env "$0" --user bob').stderr
     assert "as root" in as_ada('gramway serve "$0"').stderr
+    assert "as root" in as_ada('gramway remove-user "$0" bob').stderr
+    as_root = run("sh", "-c", 'eval "$(gramway env "$0" --user ada)"; gramway jobs', shared.folder)
+    assert "use these settings in a shell of that account" in as_root.stderr
+    assert (as_root.returncode != 0, "so root will not use it" in as_root.stderr) == (True, True)
+    # Only root can renew her certificate.
+    with mock.patch("gsi.ca.USER_LIFETIME", timedelta(0)):
+        site_users.renew_user(shared.settings, "ada")
+    renew = 'rm -f "$0/users/ada/proxy.pem"; eval "$(gramway env "$0" --user ada)"; gramway jobs'
+    assert "gramway renew-user" in as_ada(renew).stderr
+    assert "of ada is renewed" in run("gramway", "renew-user", shared.folder).stdout
+    assert as_ada(renew).returncode == 0
     # Root must not be tricked into making Ada a proxy of the host.
     as_ada('cd "$0/users/ada"; rm *; for f in cert key; do ln -s ../../host$f.pem user$f.pem; done')
     assert "Permission denied" in run("gramway", "env", shared.folder, "--user", "ada").stderr

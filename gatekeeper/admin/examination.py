@@ -4,18 +4,14 @@ import logging
 import multiprocessing
 import os
 import pwd
-import re
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager, suppress
-from datetime import UTC, datetime, timedelta
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
-
-from cryptography import x509
 
 from adapters.commands import LocalShell, Shell
 from adapters.errors import Unavailable
@@ -25,6 +21,7 @@ from adapters.ssh import SshShell
 from gatekeeper import safety
 from gatekeeper.accounts import acting_as_owner_of, become, check_account, job_account, own_account
 from gatekeeper.admin.calling import NotServing, call, settings_in_force
+from gatekeeper.admin.certificates import CertificateChecks, reading
 from gatekeeper.config import settings_file
 from gatekeeper.drains import is_disk_full
 from gatekeeper.errors import SiteError
@@ -33,21 +30,11 @@ from gatekeeper.logs import warnings_to
 from gatekeeper.settings import Settings
 from gatekeeper.stored import schema
 from gatekeeper.stored.records import open_records
-from gatekeeper.users import pair_from_pem
 from gram.steps import Steps
-from gsi.credential import Credential, moment
-from gsi.errors import GsiError
-from gsi.files import read_text
 from gsi.gridmap import BanList, GridMap
-from gsi.hostname import is_for_host
 from gsi.listener import listen
-from gsi.names import one_line
-from gsi.signing_policy import SigningPolicy
-from gsi.trust import TrustFolder, read_crl
 
 T = TypeVar("T")
-
-_CERTIFICATE_NOTICE, _CRL_NOTICE = timedelta(days=30), timedelta(days=1)
 
 
 class Examination:
@@ -75,10 +62,11 @@ class Examination:
         self._permissions()
         site, old = self._site, settings_in_force(self._folder)
         safety.check_change(old, site)
-        self._cas()
-        host = self._host()
+        certificates = CertificateChecks(site, self._warn)
+        certificates.ca_files()
+        host = certificates.host()
         if (site.host, site.host_certificate) != (old.host, old.host_certificate):
-            self._check_name(host)
+            certificates.check_name(host)
         self._mapped()
         self._audit()
         self._port()
@@ -93,71 +81,17 @@ class Examination:
         return f"only {own_account().name} can change it"
 
     def _trust(self) -> str:
-        """One CA's fault shuts out only its own users, but the admin must hear of it."""
-        for path in (files := self._cas()):
-            with _reading(path, "install the one that the CA publishes"):
-                ca = x509.load_pem_x509_certificate(path.read_bytes())
-            self._check_date(
-                f'the CA "{one_line(ca.subject)}" in {path}',
-                ca.not_valid_after_utc,
-                _CERTIFICATE_NOTICE,
-                "replace or remove it",
-            )
-            with _reading(
-                policy := path.with_suffix(".signing_policy"),
-                "install the one that the CA publishes",
-            ):
-                SigningPolicy.parse(read_text(policy))
-        for path in (lists := _numbered(self._site.trust_folder, "r")):
-            with _reading(path, "fetch a new one"):
-                due = read_crl(path).next_update_utc
-            if due:
-                self._check_date(
-                    f"the CRL {path}", due, _CRL_NOTICE, "fetch a new one, as fetch-crl does"
-                )
-        return f"{len(files)} CA(s) and {len(lists)} CRL(s)"
-
-    def _cas(self) -> list[Path]:
-        if not (files := _numbered(folder := self._site.trust_folder, "")):
-            raise SiteError(f"{folder} holds no CA; put in HASH.0 and HASH.signing_policy")
-        return files
+        return CertificateChecks(self._site, self._warn).trust()
 
     def _certificate(self) -> str:
-        site, host = self._site, self._host()
-        what = f"the host certificate {site.host_certificate}"
-        self._check_date(what, host.expires, _CERTIFICATE_NOTICE, "renew it")
-        self._check_name(host)
-        try:
-            TrustFolder(site.trust_folder).verify(host.chain)
-        except GsiError as error:  # clients have trust folders of their own
-            self._warn(f"clients with the site's own CAs would refuse it: {error}")
-        return f"{one_line(host.certificate.subject)}, until {moment(host.expires)}"
-
-    def _host(self) -> Credential:
-        paths, contents = (self._site.host_certificate, self._site.host_key), []
-        for path in paths:
-            with _reading(path, "restore it"):
-                contents.append(path.read_bytes())
-        return pair_from_pem(b"\n".join(contents), *paths)
-
-    def _check_name(self, host: Credential) -> None:
-        site = self._site
-        if not is_for_host(host.certificate, site.host):
-            cure = "replace it, or correct the setting host"
-            raise SiteError(f"{site.host_certificate} is not for {site.host}; {cure}")
-
-    def _check_date(self, what: str, end: datetime, notice: timedelta, cure: str) -> None:
-        if end < datetime.now(UTC):
-            raise SiteError(f"{what} expired at {moment(end)}; {cure}")
-        if end < datetime.now(UTC) + notice:
-            self._warn(f"{what} expires at {moment(end)}; {cure}")
+        return CertificateChecks(self._site, self._warn).host_certificate()
 
     def _mapped(self) -> list[str]:
         site = self._site
         with warnings_to(self._warn):
-            with _reading(site.ban_list, "mend or remove it"):
+            with reading(site.ban_list, "mend or remove it"):
                 BanList(site.ban_list).all()
-            with _reading(site.grid_mapfile, "restore it"):
+            with reading(site.grid_mapfile, "restore it"):
                 return list(GridMap(site.grid_mapfile).all_accounts())
 
     def _users(self) -> str:
@@ -263,18 +197,3 @@ def _ask(service: Service, account: str) -> str:
         except Unavailable as error:
             return str(error)
     return ""
-
-
-def _numbered(folder: Path, letter: str) -> list[Path]:
-    return sorted(
-        each for each in folder.glob("*") if re.fullmatch(rf"[0-9a-f]{{8}}\.{letter}\d+", each.name)
-    )
-
-
-@contextmanager
-def _reading(path: Path, cure: str) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError) as error:
-        cause = error.strerror if isinstance(error, OSError) else "it is malformed"
-        raise SiteError(f"cannot use {path}: {cause}; {cure}") from None

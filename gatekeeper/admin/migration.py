@@ -8,8 +8,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from cryptography import x509
-
 from adapters import registry
 from adapters.service import FORK
 from gatekeeper import drains, settings
@@ -32,6 +30,7 @@ from gsi.files import read_text
 from gsi.gridmap import GridMap
 from gsi.hostname import host_names
 from gsi.listener import port_range
+from gsi.pem import read_chain
 
 _SECURITY = {  # each setting, and the variables that give it, of which the first counts
     "trust_folder": ("CERT_DIR", "X509_CERT_DIR"),
@@ -148,9 +147,7 @@ class Migration:
                 raise SiteError(f"there is no {path}; {WHERE_IT_IS}")
             self._top[key] = str(path)
         try:
-            certificate = x509.load_pem_x509_certificate(
-                Path(str(self._top["host_certificate"])).read_bytes()
-            )
+            certificate = read_chain(Path(str(self._top["host_certificate"])).read_bytes())[0]
         except ValueError:
             raise SiteError(
                 f"{self._top['host_certificate']} is no certificate; restore it"

@@ -65,6 +65,7 @@ def _format(value: object) -> int:
 SCALARS: dict[str, Callable[[object], object]] = {
     "format": _format,
     "shared": checked.flag,
+    "require_crls": checked.flag,
     "host": checked.host,
     "listen": checked.address,
     "port": partial(checked.whole, 1, 65535),

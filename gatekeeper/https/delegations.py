@@ -15,6 +15,7 @@ from gram.errors import Code, GramError
 from gsi import delegation, proxy
 from gsi.credential import Credential
 from gsi.errors import GsiError
+from gsi.pem import read_chain
 from gsi.trust import Peer, TrustFolder
 
 _OFFER_SECONDS = 300.0
@@ -50,11 +51,11 @@ class Delegations:
                 Code.NO_DELEGATION, "that offer is used up or has lapsed; ask for another"
             )
         try:
-            chain = tuple(x509.load_pem_x509_certificates(pem.encode(errors="replace")))
+            chain = read_chain(pem.encode(errors="replace"))
             return delegation.accept_answer(
                 delegation.chain_der(chain), offer.key, caller, self._trust
             )
-        except (ValueError, x509.InvalidVersion):
+        except ValueError:
             raise GramError(Code.RENEWAL_FAILED, "the certificate is not PEM; check it") from None
         except GsiError as error:
             raise GramError(Code.RENEWAL_FAILED, f"the delegation failed: {error}") from None

@@ -15,14 +15,15 @@ from gatekeeper.host import Host
 from gatekeeper.settings import Settings
 from gram.job_json import Json
 from gram.states import State
+from gsi.trust import TrustFolder
 from jobmanager.job import Job
 
 _WAITS = (0.1, 1, 10, 60, 600, 3600, 6 * 3600, 86400)
 
 
 class Metrics:
-    def __init__(self, site: Settings, host: Host) -> None:
-        self._site, self._host = site, host
+    def __init__(self, site: Settings, host: Host, trust: TrustFolder) -> None:
+        self._site, self._host, self._trust = site, host, trust
         self.registry = registry = CollectorRegistry()
         ProcessCollector(namespace="gramway_gatekeeper", registry=registry)
 
@@ -47,6 +48,11 @@ class Metrics:
         self._is_up = gauge("service_up", "0 if the last poll of its scheduler failed", "service")
         self._is_drained = gauge("service_drained", "1 if its admin has drained it", "service")
         self._expiry = gauge("host_certificate_expiry_timestamp_seconds", "When that expires")
+        self._crl_expiry = gauge(
+            "crl_expiry_timestamp_seconds",
+            "When the first CRL of an unexpired CA expires. It is 0 if one is unusable, or is "
+            "required and missing, and +Inf if there is none.",
+        )
         self._free = gauge("disk_free_bytes", "On the store's disk")
         for name in site.services:  # or a rate would miss the first
             for state in (State.DONE, State.FAILED):
@@ -72,5 +78,6 @@ class Metrics:
             self._is_up.labels(service["name"]).set(service["status"] != "failing")
             self._is_drained.labels(service["name"]).set(service["drained"])
         self._expiry.set(self._host.expires_at)
+        self._crl_expiry.set(self._trust.soonest_crl_expiry())
         self._free.set(shutil.disk_usage(self._site.state_folder).free)
         return generate_latest(self.registry)

@@ -1,0 +1,245 @@
+"""Trust folders like the published bundles of CAs, with their oddities."""
+
+import ssl
+import subprocess
+import warnings
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.x509.name import _ASN1Type
+from cryptography.x509.oid import NameOID
+
+from clients import gatekeeper
+from clients.user import User
+from forgery import any_key, below, certify, crl, forged_proxy, name
+from gatekeeper.admin.certificates import CertificateChecks
+from gatekeeper.config import settings_file
+from gatekeeper.errors import SiteError
+from gsi import gridmap, longterm, names, pem
+from gsi.ca import Authority
+from gsi.credential import Credential, certificate_pem, key_pem, new_key
+from gsi.errors import GsiError
+from gsi.files import write_private
+from gsi.proxy import make_proxy
+from gsi.trust import TrustFolder
+from lab import storage
+from support import copier_for, q, refusal, serving, sh, transfer
+
+ADA = "/O=Lab/OU=Grid/CN=Ada"
+FOLDER = Path("certificates")
+
+
+@pytest.fixture(scope="module")
+def ca():
+    return Authority.create("Lab", "Grid")
+
+
+def openssl(*words, **options):
+    return subprocess.run(["openssl", *words], capture_output=True, check=True, **options).stdout
+
+
+def check_trust(settings_text=""):
+    """Gives what `admin check` finds in the folder, and its warnings."""
+    Path("gramway.toml").write_text(settings_text)
+    warned = []
+    return CertificateChecks(settings_file.load(Path()), warned.append).trust(), warned
+
+
+def root_like(ca, key, hours):
+    """Makes a root with the same name."""
+    subject, now = ca.credential.certificate.subject, datetime.now(UTC)
+    end = now + timedelta(hours=hours)
+    builder = x509.CertificateBuilder(
+        subject, subject, key.public_key(), 1, now - timedelta(9), end
+    )
+    builder = builder.add_extension(x509.BasicConstraints(True, None), critical=True)
+    return Authority(Credential(key, (builder.sign(key, hashes.SHA256()),)))
+
+
+def test_a_check_counts_each_ca_once_and_only_warns_of_an_expired_one(ca):
+    path = ca.install(FOLDER)
+    path.with_suffix(".r0").write_bytes(crl(ca.credential, hours=99))
+    for suffix in (".0", ".r0", ".signing_policy"):  # under OpenSSL's old hash
+        (FOLDER / f"00000000{suffix}").symlink_to(path.with_suffix(suffix).name)
+    expired = root_like(Authority.create("Old", "Grid"), any_key(), hours=-1)
+    expired.install(FOLDER).with_suffix(".r0").write_bytes(crl(expired.credential, hours=-1))
+    found, (warning,) = check_trust("require_crls = true")
+    assert (found, "/O=Old" in warning, "expired" in warning) == (
+        "1 CA(s) and 1 CRL(s)",
+        True,
+        True,
+    )
+    assert TrustFolder(FOLDER).soonest_crl_expiry() > datetime.now(UTC).timestamp()
+
+
+def test_required_crls(ca):
+    path, ada = ca.install(FOLDER), ca.issue_user("Ada")
+    strict = TrustFolder(FOLDER, require_crls=True)
+    with pytest.raises(GsiError, match="require_crls is set"):
+        strict.verify(ada.chain)
+    with pytest.raises(SiteError, match="has no CRL, so require_crls refuses its users; fetch"):
+        check_trust("require_crls = true")
+    assert (strict.soonest_crl_expiry(), check_trust()) == (0, ("1 CA(s) and 0 CRL(s)", []))
+    path.with_suffix(".r0").write_bytes(crl(ca.credential))
+    assert strict.verify(ada.chain).identity == ADA
+
+
+def test_a_site_that_requires_crls_does_so_of_users_and_of_servers(new_site, ca):
+    site = new_site("require_crls = true", sections="\n[staging]\nretry_seconds = 0\n")
+    ca.install(site.settings.trust_folder)
+    stranger = User(ca.issue_user("Ada"), site.user().trust)
+    assert "require_crls" in refusal(gatekeeper.ping, stranger, site.contact)[1]
+    with serving(User(ca.issue_host(["localhost"]), stranger.trust)) as url:
+        status = site.finish(sh("true", f"(file_stage_in=({q(url + '/x')} x))"))
+    assert "require_crls" in status.reason
+
+
+@pytest.mark.parametrize("has_key_identifier", [True, False])
+def test_two_cas_with_one_name_each_have_their_own_users_and_crl(ca, has_key_identifier):
+    newer, path, trust = Authority.create("Lab", "Grid"), ca.install(FOLDER), TrustFolder(FOLDER)
+    path.with_suffix(".1").write_bytes(certificate_pem(newer.credential.certificate))
+    old, new = (
+        each.issue_user("Ada")
+        if has_key_identifier
+        else certify(each.credential, each.subject_for("Ada"))
+        for each in (ca, newer)
+    )
+
+    def accepted():
+        return [trust.verify(forged_proxy(each).chain).identity for each in (old, new)]
+
+    path.with_suffix(".r0").write_bytes(crl(newer.credential, old, hours=99))
+    assert accepted() == [ADA, ADA]  # a serial number means nothing to the other CA
+    path.with_suffix(".r1").write_bytes(crl(ca.credential, hours=99))
+    assert (accepted(), check_trust()) == ([ADA, ADA], ("2 CA(s) and 2 CRL(s)", []))
+    path.with_suffix(".r1").write_bytes(crl(ca.credential, old))
+    path.with_suffix(".r0").rename(path.with_suffix(".r2"))
+    with pytest.raises(GsiError, match="revoked"):
+        trust.verify(old.chain)
+    path.unlink()
+    assert trust.verify(new.chain).identity == ADA
+    with pytest.raises(GsiError, match=r"not trusted|not valid"):
+        trust.verify(old.chain)
+
+
+@pytest.mark.parametrize("serial", ["0", "-5"])
+def test_a_root_whose_serial_is_not_positive(ca, serial):
+    path = ca.install(FOLDER)
+    Path("key").write_bytes(key_pem(any_key()))
+    Path("more").write_text("authorityKeyIdentifier = keyid, issuer:always\n" * (serial == "0"))
+    new = ["req", "-new", "-key", "key", "-subj"]
+    root_name = names.one_line(ca.credential.certificate.subject)
+    path.write_bytes(openssl(*new, root_name, "-x509", "-days", "99", "-set_serial", serial))
+    signing = ["x509", "-req", "-CA", path, "-CAkey", "key", "-set_serial", "7", "-extfile", "more"]
+    issued = openssl(*signing, input=openssl(*new, ADA))
+    with warnings.catch_warnings(action="error"):  # as if cryptography refused them already
+        ada = Credential.from_pem(issued + key_pem(any_key()) + path.read_bytes())
+        hers = make_proxy(ada)
+        assert (len(hers.chain), TrustFolder(FOLDER).verify(hers.chain).identity) == (2, ADA)
+        assert check_trust() == ("1 CA(s) and 0 CRL(s)", [])
+
+
+UNTIDY = {
+    "double-spaced": lambda data: data.replace(b"\n", b"\n\n"),
+    "CR CR LF": lambda data: data.replace(b"\n", b"\r\r\n"),
+    "indented": lambda data: b"Here it is:\n" + data.replace(b"\n", b" \n    "),
+    "on one line": lambda data: data.replace(b"\n", b" "),
+    "UTF-16": lambda data: data.decode().encode("utf-16"),
+}
+
+
+@pytest.mark.parametrize("form", UNTIDY)
+def test_untidy_pem_files(ca, form):
+    path, ada = ca.install(FOLDER), certify(ca.credential, ca.subject_for("Ada"))
+    encrypted = ada.key.private_bytes(
+        serialization.Encoding.PEM,
+        serialization.PrivateFormat.TraditionalOpenSSL,
+        serialization.BestAvailableEncryption(b"secret"),
+    )
+    bob = certify(ca.credential, ca.subject_for("Bob"))
+    for file, data in [
+        (path, path.read_bytes()),
+        (path.with_suffix(".r0"), crl(ca.credential, bob, hours=99)),
+        (Path("cert"), certificate_pem(ada.certificate)),
+        (Path("key"), encrypted),
+    ]:
+        write_private(file, UNTIDY[form](data))
+    loaded = longterm.load(*longterm.locate("cert", "key"), lambda: b"secret")
+    assert TrustFolder(FOLDER).verify(loaded.chain).identity == ADA
+    with pytest.raises(GsiError, match="revoked"):
+        TrustFolder(FOLDER).verify(bob.chain)
+    assert check_trust() == ("1 CA(s) and 1 CRL(s)", [])
+    assert pem.tidy(UNTIDY[form](encrypted)) == encrypted
+
+
+def as_openssl_prints(credential):
+    data = certificate_pem(credential.certificate)
+    printed = openssl("x509", "-noout", "-subject", "-nameopt", "compat", input=data)
+    return printed.decode().strip().removeprefix("subject=")
+
+
+def test_each_label_is_that_of_openssl_and_its_number_matches_too(ca):
+    subject = x509.Name([x509.NameAttribute(oid, "US") for oid in names._LABELS])
+    printed = as_openssl_prints(certify(ca.credential, subject))
+    assert (names.one_line(subject), "/jurisdictionC=US/" in printed) == (printed, True)
+    assert names.fields("/1.3.6.1.4.1.311.60.2.1.3=US") == names.fields("/jurisdictionC=us")
+
+
+@pytest.mark.parametrize("kind", [_ASN1Type.BMPString, _ASN1Type.UniversalString])
+def test_a_wide_string_matches_as_openssl_prints_it_and_as_plain_text(ca, kind):
+    fields = [(NameOID.ORGANIZATION_NAME, "Lab"), (NameOID.COMMON_NAME, "J\u00f6rg/\u5c71 B")]
+    user = certify(ca.credential, x509.Name([x509.NameAttribute(*each, kind) for each in fields]))
+    printed, policy = as_openssl_prints(user), ca.install(FOLDER).with_suffix(".signing_policy")
+    policy.write_text(
+        policy.read_text().replace("/O=Lab/OU=Grid/*", printed.split("/CN")[0] + "/*")
+    )
+    identity = TrustFolder(FOLDER).verify(make_proxy(user).chain).identity
+    assert "\\x00J" in printed
+    for spelling in (printed, "/O=Lab/CN=J\u00f6rg/\u5c71 B"):
+        Path("map").write_text(f'"{spelling}" jorg\n')
+        assert gridmap.GridMap(Path("map")).accounts(identity) == ["jorg"]
+
+
+def test_a_name_cannot_imitate_a_wide_string(ca):
+    ca.install(FOLDER)
+    with pytest.raises(GsiError, match="NUL"):
+        TrustFolder(FOLDER).verify(certify(ca.credential, ca.subject_for("\0A\0d\0a")).chain)
+
+
+def test_a_public_web_server_under_a_root_that_the_grid_has_too(ca, servers, monkeypatch):
+    path = ca.install(FOLDER)
+    is_ca = x509.BasicConstraints(True, None)
+    middle = certify(ca.credential, name(("COMMON_NAME", "Public CA")), is_ca, key=new_key())
+    host = x509.SubjectAlternativeName([x509.DNSName("localhost")])
+    server = certify(middle, below(middle, "localhost"), host)
+    Path("both").write_bytes(server.to_pem())
+    Path("system").write_bytes(path.read_bytes())
+    context = ssl.create_default_context
+    # Our test certificates lack extensions on which Python 3.13 insists.
+    monkeypatch.setattr(ssl, context.__name__, lambda: lenient(context()))
+
+    def lenient(made):
+        made.verify_flags &= ~ssl.VERIFY_X509_STRICT
+        return made
+
+    with storage.apache(servers.folder(), *[Path("both").absolute()] * 2) as (_, secure):
+
+        def fetch():
+            user = User(servers.user.proxy, TrustFolder(FOLDER))
+            copier_for(user).copy(transfer(f"{secure.url}/etc/shells", "got"))
+            return Path("got").read_text() == Path("/etc/shells").read_text()
+
+        with pytest.raises(OSError, match=r"neither yours nor trusted.*signing policy"):
+            fetch()
+        monkeypatch.setenv("SSL_CERT_FILE", str(Path("system").absolute()))
+        assert fetch()
+        path.with_suffix(".r0").write_bytes(crl(ca.credential, hours=-1))
+        assert fetch()
+        path.with_suffix(".r0").write_bytes(crl(ca.credential, middle))
+        with pytest.raises(OSError, match="revoked"):
+            fetch()
+        root_like(ca, ca.credential.key, hours=-1).install(FOLDER)
+        assert fetch()  # the system has a newer certificate of that root
