@@ -21,7 +21,7 @@ from gram.contacts import host_and_port
 from gram.locations import USUAL_PORTS, Url
 from gsi.channel import Channel
 from gsi.credential import Credential
-from gsi.errors import BrokenConnection, GsiError, UntrustedCa
+from gsi.errors import BrokenConnection, GsiError, OutsideGridTrust
 from gsi.tls import Session, context_for
 from rsl.errors import printable
 
@@ -158,7 +158,7 @@ class WebConnection:
         try:
             return self._open_grid(access, url, None if self._has_expired else proxy)
         except GsiError as error:
-            if isinstance(error, UntrustedCa) and not self._must_be_owner:
+            if isinstance(error, OutsideGridTrust) and not self._must_be_owner:
                 with self._connect_for_tls(access, url) as connection:
                     if not self._must_be_owner:  # DNS may have given another address
                         return _open_public(connection, url, error)

@@ -53,7 +53,7 @@ from gsi.trust import TrustFolder
 
 def start(reactor: Reactor, site: Settings, store: Store, launcher: LauncherLink) -> None:
     host = Host(site, partial(launcher.read_file, site))
-    trust = TrustFolder(site.trust_folder, site.max_chain_length)
+    trust = TrustFolder(site.trust_folder, site.max_chain_length, require_crls=site.require_crls)
     access, audit = Access(reactor, site, trust, launcher), Audit(site.audit_log)
     open_requests = OpenRequests(reactor, access)
     keys = Keys(reactor, site.key_reuse_seconds)
@@ -98,7 +98,7 @@ def start(reactor: Reactor, site: Settings, store: Store, launcher: LauncherLink
         from gatekeeper.monitor.metrics import Metrics
         from gatekeeper.monitor.server import Monitor
 
-        metrics = Metrics(site, host)
+        metrics = Metrics(site, host, trust)
         store.on_step.append(metrics.note_step)
         audit.on_decision = metrics.note_request
         Monitor(reactor, site, jobs, sweeps, health, metrics).listen()

@@ -164,6 +164,7 @@ class Managers:
                 may_stay=may_stay,
                 reserve_megabytes=self._site.min_free_megabytes,
                 staging=self._site.staging_for(is_confined=job.is_confined),
+                require_crls=self._site.require_crls,
                 relay_address=self._relay_address,
                 setup=application.setup if application else "",
                 progress_patterns=application.progress if application else (),

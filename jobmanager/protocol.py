@@ -86,6 +86,7 @@ class Assignment:
     may_stay: bool  # whether there is room for a manager that streams for as long as its job runs
     reserve_megabytes: int = 0  # of free space
     staging: Rules = field(default_factory=Rules)
+    require_crls: bool = False
     relay_address: str = ""
     setup: str = ""  # this and the next are its application's
     progress_patterns: Sequence[str] = ()

@@ -1,5 +1,7 @@
 """Metrics, the health route, and who may see the status page."""
 
+import re
+import time
 from pathlib import Path
 
 import psutil
@@ -10,7 +12,9 @@ from prometheus_client.parser import text_string_to_metric_families
 import forgery
 from clusters import section, until_reason
 from fakes import Puppet
+from forgery import crl
 from gatekeeper.site import free_port
+from gsi.ca import Authority
 from support import eventually, sh
 
 
@@ -57,6 +61,22 @@ def test_the_page_needs_its_token_and_changes_nothing(watched):
     assert site.web.get(page_of(site, "--new")).status_code == 200
     assert site.web.get(address).status_code == 403
     assert address.split("/")[-2] not in site.log.read_text()
+
+
+def test_a_metric_tells_when_the_first_crl_expires(watched):
+    site = watched()
+
+    def hours_left():
+        (line,) = re.findall(r"(?m)^gramway_crl_expiry_\w+ (.*)", site.get("/metrics").text)
+        return round((float(line) - time.time()) / 3600) if float(line) else None
+
+    assert hours_left() == 3650 * 24
+    other = Authority.create("Other", "Grid")
+    path = other.install(site.settings.trust_folder).with_suffix(".r0")
+    path.write_bytes(crl(other.credential, hours=5))
+    assert hours_left() == 5
+    path.write_text("<html>")
+    assert hours_left() is None
 
 
 def test_metrics_and_health_follow_the_site(watched):
