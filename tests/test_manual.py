@@ -144,15 +144,15 @@ def test_site(newcomer):
 
 
 def test_operating(newcomer):
-    printed = follow(
-        "operating.md",
-        newcomer,
-        before=[("rm ~/site/state", "stop")],
-        swap=[("9119", free_port())],
-    )
+    printed = follow("operating.md", newcomer, swap=[("9119", free_port())])
     assert all(each in printed for each in ("Cancelled 1", "gramway_jobs{", "demo"))
     listed = subprocess.check_output(["gramway", "admin", "jobs", "site", "--json"], env=newcomer)
     assert ["it fills the disk" in each["reason"] for each in json.loads(listed)] == [True]
+
+
+def test_production(newcomer):
+    printed = follow("production.md", newcomer, before=[("gramway admin restore", "stop")])
+    assert "The site has 0 job(s)" in printed
 
 
 def test_applications(new_site):

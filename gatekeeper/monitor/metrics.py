@@ -45,7 +45,9 @@ class Metrics:
             registry=registry,
             buckets=_WAITS,
         )
-        self._is_up = gauge("service_up", "0 if the last poll of its scheduler failed", "service")
+        self._is_up = gauge(
+            "service_up", "0 if its scheduler cannot be asked, or it cannot start jobs", "service"
+        )
         self._is_drained = gauge("service_drained", "1 if its admin has drained it", "service")
         self._expiry = gauge("host_certificate_expiry_timestamp_seconds", "When that expires")
         self._crl_expiry = gauge(
