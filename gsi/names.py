@@ -13,17 +13,12 @@ _LABELS = {
     NameOID.DN_QUALIFIER: "dnQualifier",
     NameOID.DOMAIN_COMPONENT: "DC",
     NameOID.EMAIL_ADDRESS: "emailAddress",
-    NameOID.GENERATION_QUALIFIER: "generationQualifier",
     NameOID.GIVEN_NAME: "GN",
     NameOID.INITIALS: "initials",
-    NameOID.JURISDICTION_COUNTRY_NAME: "jurisdictionC",
-    NameOID.JURISDICTION_LOCALITY_NAME: "jurisdictionL",
-    NameOID.JURISDICTION_STATE_OR_PROVINCE_NAME: "jurisdictionST",
     NameOID.LOCALITY_NAME: "L",
     NameOID.ORGANIZATION_IDENTIFIER: "organizationIdentifier",
     NameOID.ORGANIZATION_NAME: "O",
     NameOID.ORGANIZATIONAL_UNIT_NAME: "OU",
-    NameOID.POSTAL_ADDRESS: "postalAddress",
     NameOID.POSTAL_CODE: "postalCode",
     NameOID.PSEUDONYM: "pseudonym",
     NameOID.SERIAL_NUMBER: "serialNumber",
@@ -34,10 +29,18 @@ _LABELS = {
     NameOID.UNSTRUCTURED_NAME: "unstructuredName",
     NameOID.USER_ID: "UID",
     x509.ObjectIdentifier("2.5.4.13"): "description",
+    x509.ObjectIdentifier("2.5.4.41"): "name",
+}
+# These match by label too, but are written by number: stored jobs and files are keyed by that form.
+_RARE_LABELS = {
+    NameOID.GENERATION_QUALIFIER: "generationQualifier",
+    NameOID.JURISDICTION_COUNTRY_NAME: "jurisdictionC",
+    NameOID.JURISDICTION_LOCALITY_NAME: "jurisdictionL",
+    NameOID.JURISDICTION_STATE_OR_PROVINCE_NAME: "jurisdictionST",
+    NameOID.POSTAL_ADDRESS: "postalAddress",
     x509.ObjectIdentifier("2.5.4.18"): "postOfficeBox",
     x509.ObjectIdentifier("2.5.4.19"): "physicalDeliveryOfficeName",
     x509.ObjectIdentifier("2.5.4.20"): "telephoneNumber",
-    x509.ObjectIdentifier("2.5.4.41"): "name",
     x509.ObjectIdentifier("2.5.4.51"): "houseIdentifier",
     x509.ObjectIdentifier("2.5.4.54"): "dmdName",
     x509.ObjectIdentifier("2.5.4.72"): "role",
@@ -45,7 +48,8 @@ _LABELS = {
     x509.ObjectIdentifier("1.2.840.113549.1.9.8"): "unstructuredAddress",
 }
 _ALIASES = {b"e": b"emailaddress", b"email": b"emailaddress", b"userid": b"uid"} | {
-    oid.dotted_string.encode(): label.lower().encode() for oid, label in _LABELS.items()
+    oid.dotted_string.encode(): label.lower().encode()
+    for oid, label in (_LABELS | _RARE_LABELS).items()
 }
 
 # OpenSSL leaves a backslash bare. We do not, so that no two names share one spelling.

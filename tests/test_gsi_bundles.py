@@ -182,10 +182,13 @@ def as_openssl_prints(credential):
 
 
 def test_each_label_is_that_of_openssl_and_its_number_matches_too(ca):
-    subject = x509.Name([x509.NameAttribute(oid, "US") for oid in names._LABELS])
+    oids = names._LABELS | names._RARE_LABELS
+    subject = x509.Name([x509.NameAttribute(oid, "US") for oid in oids])
     printed = as_openssl_prints(certify(ca.credential, subject))
-    assert (names.one_line(subject), "/jurisdictionC=US/" in printed) == (printed, True)
-    assert names.fields("/1.3.6.1.4.1.311.60.2.1.3=US") == names.fields("/jurisdictionC=us")
+    identity = names.one_line(subject)
+    assert names.fields(identity) == names.fields(printed)
+    assert "/jurisdictionC=US/" in printed
+    assert "/1.3.6.1.4.1.311.60.2.1.3=US/" in identity  # as stored jobs have it
 
 
 @pytest.mark.parametrize("kind", [_ASN1Type.BMPString, _ASN1Type.UniversalString])
