@@ -41,9 +41,7 @@ class Rules:
     hosts: Sequence[str] | None = None
     denied_hosts: Sequence[str] = _METADATA
     own_ports: Sequence[int] = ()
-    guards_own_addresses: bool = (
-        False  # no setting: it is so on a shared site, and for the confined
-    )
+    guards_own_addresses: bool = False  # `Settings.staging_for` sets this; it is not a setting
     plugins: Mapping[str, str] = field(default_factory=dict)
     transfers_at_once: int = 4
     stall_seconds: float = 60
@@ -66,7 +64,13 @@ class Rules:
             raise not_the_owner_s(url)
 
     def check_host(self, url: Url, address: str | None = None) -> None:
-        """`address` is "" for a host that only a web proxy can look up."""
+        """Apply `hosts` and `denied_hosts`. `address` is "" if only a web proxy can find it."""
+        written = set(self.denied_hosts).difference(_METADATA)
+        if address == "" and any(map(_is_network, written)):
+            raise TransferError(
+                f"the site cannot look up {url.host}, and so cannot tell whether denied_hosts "
+                "covers it; check the URL, or ask the site's admin"
+            )
         name, found = url.host.lower().rstrip("."), _address_in(address or url.host)
         may_be_listed = not found and address is None and url.scheme in USUAL_PORTS
         is_listed = self.hosts is None or any(

@@ -59,7 +59,7 @@ def absolute_target(url: Url) -> str:
 
 
 def open_tunnel(access: Access, proxy: Url, url: Url) -> socket.socket | None:
-    """Return None if the proxy forbids an unusual port, such as a GASS server's. Most do."""
+    """Connect through the proxy. Return None if it forbids an unusual port, as most do."""
     connection, target = access.connect(proxy, is_checked=True), host_and_port(url.host, url.port)
     try:
         http = Conversation(Plain(connection), h11.CLIENT)

@@ -55,6 +55,15 @@ class Record:
         """Return the user's name as it was issued. Identities match in any letter case."""
         return next((each for each in self.users if each.lower() == name.lower()), None)
 
+    def check(self) -> None:
+        """Raise `ValueError` or `TypeError` if a certificate, serial or time is malformed."""
+        for user in self.users.values():
+            _ = user.certificate, [int(serial, 16) for serial in user.serials]
+        self.revocation_times()
+
+    def revocation_times(self) -> dict[int, datetime]:
+        return {int(key, 16): datetime.fromisoformat(when) for key, when in self.revoked.items()}
+
     def revoke(self, user: IssuedUser) -> None:
         now = datetime.now(UTC).isoformat(timespec="seconds")
         self.revoked = dict.fromkeys(user.serials, now) | self.revoked
@@ -66,7 +75,8 @@ def read(site: Settings) -> Record:
         if stored["format"] != FORMAT:
             raise SiteError(f"{path} has format {stored['format']}; upgrade gramway")
         users = {name: IssuedUser(**each) for name, each in stored["users"].items()}
-        return Record(users, dict(stored["revoked"]))
+        (record := Record(users, dict(stored["revoked"]))).check()
+        return record
     except FileNotFoundError:
         return Record()
     except (ValueError, KeyError, TypeError, AttributeError):
@@ -77,10 +87,9 @@ def save(site: Settings, authority: Authority, record: Record) -> None:
     """Store the record, and then bring the CA's CRL into line with it."""
     text = json.dumps({"format": FORMAT, **asdict(record)}, indent=1)
     write_durably(site.folder / FILE_NAME, f"{text}\n".encode())
-    revoked = {int(key, 16): datetime.fromisoformat(when) for key, when in record.revoked.items()}
     for folder in {site.trust_folder, site.folder / "certificates"}:
         if folder.is_dir():
-            _publish(folder, authority, revoked)
+            _publish(folder, authority, record.revocation_times())
 
 
 @contextmanager

@@ -143,7 +143,7 @@ class _Launcher:
             return self._is_reloading
 
     def _is_told_to_stop(self, others: list[int], seconds: float | None = None) -> bool:
-        """Wait for that, or until one of `others` is readable. SIGHUP starts a reload."""
+        """Wait for an order to stop, or for `others` to be readable. SIGHUP starts a reload."""
         while self._signals in (
             ready := readable([*others, self._signals, *self._lifeline], seconds)
         ):

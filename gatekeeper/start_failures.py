@@ -33,7 +33,7 @@ class StartFailures:
             self._note(job.service, job.reason)
 
     def note_delay(self, job: Job, reason: str) -> None:
-        """An account that has jobs at the scheduler may just be at its limit there."""
+        """Count a submission that was put off, unless its account may just be at its limit."""
         if job.is_cleared and not job.scheduler_id and not self._polls.has_others_like(job):
             self._note(job.service, reason)
 

@@ -10,15 +10,22 @@ _KEY = re.compile(
 )
 _LONGEST_KEY = 16 << 10
 
+_NOT_A_PORT = r"""(?![0-9]*[/\s"'()?,;])"""
+_UP_TO_QUERY = r'(?:[^\s"?:]|:(?!//))*\?'
+
 # In each pattern, all that follows the first group is secret.
 _URL_SECRETS = [
     re.compile(pattern, re.IGNORECASE)
     for pattern in (
-        r"(://[^/:\s]*:)[^/]+(?=@)",  # a password
+        rf"(://[^/:\s]*:){_NOT_A_PORT}[^/]+(?=@)",  # a password
+        rf"(://[^/:\s\[]*:){_NOT_A_PORT}[^\s@]{{1,200}}(?=@)",  # one with a bare slash
+        r"(https?://)[^/:\s@]{20,}(?=@)",  # a token in place of a user
         r"(://)\w+(?=\.relay\.invalid)",  # the name of a relay
         r"(/v1/relays/)\w+",
         r"(/\.snapshot-)[\w-]+",  # the key of a job's inputs
-        r'(https?://(?:[^\s"?:]|:(?!//))*\?)(?!\.\.\.)[^\s"()]+',  # a query, which may be a token
+        # A query may be a token. Outside the web a ? is a pattern, unless a = follows.
+        rf'(://{_UP_TO_QUERY})[^\s"=()?]*=[^\s"]*',
+        rf'(https?://{_UP_TO_QUERY})(?!\.\.\.)[^\s"()]+',
     )
 ]
 

@@ -12,6 +12,7 @@ from gsi.errors import BrokenConnection
 from gsi.files import decode
 from gsi.framing import take_der
 
+_COMMENT = re.compile(r"(?m)^[ \t]*#.*")
 _BLOCK = re.compile(r"-----BEGIN ([A-Z0-9 ]+)-----([^-]*(?:-[^-]+)*)-----END \1-----")
 _HEADER = re.compile(r"(?:Proc-Type|DEK-Info): \S+")
 
@@ -23,10 +24,15 @@ _BAD_SERIAL = re.compile(
 _AUTHORITY_KEY_IDENTIFIER = re.compile(rb"(?s)\x06\x03\x55\x1d\x23\x04%s(?=\x30)" % _LENGTH)
 
 
+def _blocks(data: bytes) -> list[tuple[str, str]]:
+    """Return the label and the body of each block that has not been commented out."""
+    return _BLOCK.findall(_COMMENT.sub("", decode(data)))
+
+
 def tidy(data: bytes) -> bytes:
     """Return a file's PEM blocks in their strict form, whatever their spacing and encoding."""
     lines = []
-    for label, body in _BLOCK.findall(decode(data)):
+    for label, body in _blocks(data):
         headers, text = _HEADER.findall(body), "".join(_HEADER.sub("", body).split())
         lines += [f"-----BEGIN {label}-----", *([*headers, ""] if headers else [])]
         lines += [text[start : start + 64] for start in range(0, len(text), 64)]
@@ -38,7 +44,7 @@ def certificates_in(data: bytes) -> list[bytes]:
     """Return the DER of each certificate in a PEM file. Raises `ValueError` if there is none."""
     found = [
         binascii.a2b_base64("".join(body.split()), strict_mode=True)
-        for label, body in _BLOCK.findall(decode(data))
+        for label, body in _blocks(data)
         if label in ("CERTIFICATE", "X509 CERTIFICATE")
     ]
     if not found:

@@ -280,10 +280,14 @@ class TrustFolder:
         for certificate in signed:  # which grows
             for ca in cas:
                 is_new = ca not in signers and ca.certificate.subject == certificate.issuer
-                if is_new and ca.is_filed_by_hash and is_issued_by(certificate, ca.certificate):
+                if is_new and self._is_in_force(ca) and is_issued_by(certificate, ca.certificate):
                     signers.append(ca)
                     signed.append(ca.certificate)
         return signers
+
+    def _is_in_force(self, ca: TrustedCa) -> bool:
+        """Return False for a CA that an admin has put aside under a name such as HASH.99."""
+        return ca.is_filed_by_hash and self.has_ca(ca.certificate, ca.stem)
 
     def _explain(self, error: crypto.X509StoreContextError) -> GsiError:
         code, _depth, text = error.errors
@@ -324,7 +328,7 @@ class TrustFolder:
             crls = self.crls_of(link.ca, link.stem)
         except GsiError as error:
             return str(error)
-        if any(link.serial in crl.serials for crl in crls):
+        if any(link.serial in crl.serials for crl in [*crls, *self._crls_of_namesakes(link)]):
             raise GsiError(
                 f'the certificate "{link.subject}" has been revoked; get a new one from its CA'
             )
@@ -337,6 +341,14 @@ class TrustFolder:
                 f"the site's admin must fetch {link.stem}.r0"
             )
         return None
+
+    def _crls_of_namesakes(self, link: _Link) -> Iterator[Crl]:
+        """Yield the CRLs of the CA's other keys. After a rollover, one may list for all of them."""
+        with suppress(OSError, *_MALFORMED):
+            for other in self._cas_at(link.stem):
+                if other != link.ca and other.subject == link.ca.subject:
+                    with suppress(GsiError):
+                        yield from self.crls_of(other, link.stem)
 
 
 def stem_of(ca: x509.Certificate | crypto.X509) -> str:

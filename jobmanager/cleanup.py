@@ -65,7 +65,11 @@ def _report(space: Workspace, job: Job, left: _Left) -> Report:
 def _clean_up_where_it_ran(space: Workspace, job: Job, log: JobLog) -> _Left:
     description = space.description
     # What the owner has asked to have deleted is spared, unless the owner has ended the job.
-    is_cut_short = job.has_run and job.has_unsent_files and job.failure_code != Code.USER_CANCELLED
+    is_cut_short = (
+        _may_have_run(space, job)
+        and job.has_unsent_files
+        and job.failure_code != Code.USER_CANCELLED
+    )
     if not is_cut_short:
         _remove_named_files(space, job, log)
     _release_inputs(space)
@@ -78,6 +82,12 @@ def _clean_up_where_it_ran(space: Workspace, job: Job, log: JobLog) -> _Left:
     if description.scratch and not needs_scratch:
         space.disk.remove_tree(description.scratch)
     return left
+
+
+def _may_have_run(space: Workspace, job: Job) -> bool:
+    """A job from a backup may have left files in its directory, though no start of it is stored."""
+    place = space.description.scratch or space.description.directory
+    return job.has_run or (job.is_restored and bool(space.disk.entry(place)))
 
 
 def _what_stays(space: Workspace, job: Job, is_cut_short: bool) -> _Left:
@@ -93,7 +103,7 @@ def _what_stays(space: Workspace, job: Job, is_cut_short: bool) -> _Left:
         if not (description.is_fresh and job.passes_over_files):
             return _Left.NOTHING
         return _Left.NOTHING if files.remove_inputs() else _Left.PASSED_OVER
-    if job.has_run and (description.results or keeps_scratch):
+    if _may_have_run(space, job) and (description.results or keeps_scratch):
         return _Left.UNFETCHED
     if job.state is State.DONE and description.stage_out:
         if not files.count_others(files.select(files.staged_out_names())):

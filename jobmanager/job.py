@@ -131,6 +131,7 @@ class Job:
     passes_over_files: bool = False  # its owner has left some of the files that it made
     removed: Results = Results(0)  # noqa: RUF009 - uncollected results that the site has deleted
     removed_at: float | None = None
+    flooded_stream: str = ""  # its stdout or stderr, if it was stopped for flooding the disk
     is_restored: bool = False  # it comes from a backup, so it may have done more than is stored
     boot_id: str = ""  # this and the next tell how the clock stood when its times were stored
     boot_time: float = 0
@@ -287,11 +288,6 @@ class Job:
     @property
     def has_run(self) -> bool:
         return self.started_at is not None or self.exit_code is not None
-
-    @property
-    def has_filled_disk(self) -> bool:
-        """True if the site has stopped it because its kept output was filling the disk."""
-        return self.failure_code == Code.IO and self.has_run
 
     @property
     def has_unsent_files(self) -> bool:
@@ -465,6 +461,7 @@ class Job:
             commit_by=None,
             final_commit_seconds=0,  # whoever was to commit has heard of its end
             is_detached=False,
+            is_restored=False,
             files=Files.IN_USE,
             results=Results(0),
         )

@@ -9,7 +9,8 @@ from pathlib import Path
 from jobmanager.link import Link
 from jobmanager.protocol import Outcome, Seen
 
-_NAME = re.compile(r"std(out|err)(\.[0-9.]+)?")  # with the parts of single processes
+STREAMS = ("stdout", "stderr")
+
 _RECORD_BYTES = 1 << 16
 
 
@@ -19,30 +20,32 @@ def reserve_of(disk_bytes: int, megabytes: int) -> int:
 
 
 def measure(link: Link, *, jobs: list[str]) -> None:
-    """Each job is given by its folder."""
+    """Tell the gatekeeper the sizes of each job's streams. A job is given by its folder."""
     for index, folder in enumerate(map(Path, jobs)):
         with suppress(OSError):
-            size = sum(_sizes(folder).values())
-            link.send(Seen(index, output_bytes=size, has_lost_output=_has_lost_output(folder)))
+            stdout, stderr = (sum(_files_of(folder, stream).values()) for stream in STREAMS)
+            has_lost_output = _has_lost_output(folder)
+            link.send(Seen(index, stream_sizes=(stdout, stderr), has_lost_output=has_lost_output))
     link.send(Outcome())
 
 
-def trim(folder: Path, reserve_megabytes: int) -> None:
-    """Cut the end off a stopped job's output, so that the disk has more than its reserve again.
+def trim(folder: Path, stream: str, reserve_megabytes: int) -> None:
+    """Cut the end off a stream that has flooded the disk, so that the reserve is free again.
 
-    The first half of each file always stays, since the disk may be full for another reason.
+    The first half always stays, since the disk may be full for another reason too.
     """
     with suppress(OSError):
         disk = shutil.disk_usage(folder)
-        lacking = reserve_of(disk.total, reserve_megabytes) * 3 // 2 - disk.free
-        for path, size in sorted(_sizes(folder).items(), key=lambda each: -each[1]):
+        lacking = reserve_of(disk.total, reserve_megabytes) * 5 // 4 - disk.free
+        for path, size in sorted(_files_of(folder, stream).items(), key=lambda each: -each[1]):
             if (cut := min(lacking, size // 2)) > 0:
                 os.truncate(path, size - cut)
                 lacking -= cut
 
 
-def _sizes(folder: Path) -> dict[Path, int]:
-    paths = (path for path in folder.iterdir() if _NAME.fullmatch(path.name))
+def _files_of(folder: Path, stream: str) -> dict[Path, int]:
+    """Return the sizes of the stream's file, and of the parts that single processes write."""
+    paths = (path for path in folder.iterdir() if re.fullmatch(rf"{stream}[.0-9]*", path.name))
     return {path: path.stat().st_size for path in paths if not path.is_symlink()}
 
 

@@ -82,8 +82,8 @@ class Manager:
         job = self._link.job
         if job.is_doomed:
             return self._fail
-        if job.is_restored and not job.state.is_final and not self._has_script:
-            raise unknown_outcome(self._space)  # it never started, or has been cleaned up
+        if self._is_lost_in_restore and not job.state.is_final:
+            raise unknown_outcome(self._space)
         if job.has_amendments and not job.discard:
             return self._amend
         if job.is_at_barrier and job.hosts and job.world:
@@ -100,8 +100,16 @@ class Manager:
         }[job.state]
 
     @property
-    def _has_script(self) -> bool:
-        return bool(self._space.disk.entry(self._space.script))
+    def _is_lost_in_restore(self) -> bool:
+        """True for a job from a backup that never started, or that has ended since.
+
+        Clean-up removes the proxy even from a job whose other files stay for a retry.
+        """
+        job, space = self._link.job, self._space
+        return job.is_restored and (
+            job.failure_code == Code.MAYBE_SUBMITTED
+            or not all(map(space.disk.entry, [space.script, space.proxy]))
+        )
 
     def _put_off(self, error: Unavailable) -> None:
         """Only a job that has not begun is failed by a fault that needs someone's hand."""
@@ -163,12 +171,13 @@ class Manager:
         if was_running and not self._run.end():
             return
         job, sizes, usage = self._shift.job, None, Usage.parse(self._link.job.usage)
-        if job.has_filled_disk:
-            kept_output.trim(self._space.folder, self._link.assignment.reserve_megabytes)
+        if job.flooded_stream:
+            reserve_megabytes = self._link.assignment.reserve_megabytes
+            kept_output.trim(self._space.folder, job.flooded_stream, reserve_megabytes)
         if job.scheduler_id or job.is_restored or (job.is_cleared and not job.is_batch):
             sizes, progress = self._space.stream_sizes(), self._shift.progress()
-            # What a restored job has here may be older than what its destinations have.
-            may_send = not (job.is_detached or job.is_restored)
+            # What a lost job has here may be older than what its destinations have.
+            may_send = not (job.is_detached or self._is_lost_in_restore)
             if may_send:
                 self._shift.feeds.finish(_FLUSH_SECONDS)
             if was_running and may_send and not job.discard:

@@ -41,7 +41,7 @@ class OnFork:
     def end(self) -> bool:
         job = self._shift.job
         if scheduler_id := job.scheduler_id or self._fork.find(self._job):
-            grace_seconds = 0 if job.has_filled_disk else self._space.assignment.grace_seconds
+            grace_seconds = 0 if job.flooded_stream else self._space.assignment.grace_seconds
             self._fork.cancel(self._job, scheduler_id, grace_seconds)
         return True
 

@@ -120,7 +120,7 @@ class Seen:
     index: int  # among the jobs that it was given
     sighting: Sighting | None = None
     progress: dict[str, str] = field(default_factory=dict)
-    output_bytes: int = 0
+    stream_sizes: tuple[int, int] = (0, 0)
     has_lost_output: bool = False
 
 
@@ -180,7 +180,7 @@ def decode_from_manager(data: bytes) -> FromManager:
             return Rest(revision, until, delay, bool(fields["is_free"]))
         if kind == "Seen":
             sighting = None if fields["sighting"] is None else _sighting(fields["sighting"])
-            output = _number(fields["output_bytes"]), bool(fields["has_lost_output"])
+            output = _sizes(fields["stream_sizes"]), bool(fields["has_lost_output"])
             return Seen(_number(fields["index"]), sighting, _progress(fields["progress"]), *output)
         if kind == "Described":
             queues = tuple(read_queue(dict(each)) for each in fields["queues"][:MAX_QUEUES])

@@ -21,7 +21,7 @@ from gatekeeper.config import served, settings_file
 from gatekeeper.errors import SiteError
 from gatekeeper.site import free_port
 from gram.states import State
-from gsi.masking import without_keys
+from gsi.masking import without_keys, without_url_secrets
 from support import KEPT, Harness, Pipe, eventually, q, refusal, run, sh
 
 
@@ -432,3 +432,18 @@ def test_on_a_shared_site_only_root_is_its_admin(lab):
             == 0
         )
         assert "abandoned" in lost.status().reason
+
+
+@pytest.mark.parametrize(
+    ("text", "masked"),
+    [
+        ("gsiftp://store:2811 (timed out); tell admin@example.org", None),
+        ("https://[::1]:2119/a@b ftp://store:21/run?.dat sftp://ada@lab/x https://h/a?...", None),
+        ("https://ada:pass/word@host/x", "https://ada:***@host/x"),
+        (f"https://{'t' * 40}@host/x", "https://***@host/x"),
+        ('(a="davs://h/x?authz=a(b)c")(d=e)', '(a="davs://h/x?***")(d=e)'),
+        ("(a=https://h/x?token)(d=e)", "(a=https://h/x?***)(d=e)"),
+    ],
+)
+def test_what_is_masked_in_a_url(text, masked):
+    assert without_url_secrets(text) == (masked or text)

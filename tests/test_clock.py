@@ -62,10 +62,12 @@ def test_a_step_forward_counts_towards_no_time_limit(site):
 
 def test_a_step_back_delays_neither_a_limit_nor_a_poll(site):
     set_clock(site, "+1h")
-    gate = Pipe("gate")
-    limited = site.submit(sh("exec sleep 100", "(max_wall_time=0.05)"))
+    gate, started = Pipe("gate"), Pipe("started")
     polled = site.submit(sh("read _ <gate"), service="it")
     until(polled, State.ACTIVE)
+    limited = site.submit(sh("echo >started; exec sleep 100", "(max_wall_time=0.05)"))
+    started.hear()
+    until(limited, State.ACTIVE)
     set_clock(site, "+0")
     gate.tell()
     assert until(polled, State.DONE).exit_code == 0

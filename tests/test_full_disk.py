@@ -3,11 +3,15 @@
 import shutil
 import subprocess
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
+from twisted.internet.defer import Deferred, succeed
+from twisted.internet.task import Clock
 
 from clients.watch import wait_for_end
 from clusters import until
+from gatekeeper.disk_watch import DiskWatch
 from gram.states import State
 from support import KEPT, Pipe, Process, eventually, output_of, refusal, sh
 
@@ -60,7 +64,7 @@ def test_on_a_low_disk_only_the_fastest_job_is_stopped(disk, new_site):
     site, gates = new_site(), [Pipe("slow"), Pipe("fast")]
     logging = "head -c 30M /dev/zero; echo >slow; read _ <slow; while echo; do sleep 0.1; done"
     slow = site.submit(sh(logging, KEPT))
-    fast = site.submit(sh("read _ <fast; while head -c 200K /dev/zero; do sleep 0.1; done", KEPT))
+    fast = site.submit(sh("read _ <fast; while head -c 40K /dev/zero; do sleep 0.1; done", KEPT))
     gates[0].hear()
     until(fast, State.ACTIVE)
     eventually(lambda: (site.job_folder(slow) / "stdout").stat().st_size == 30 << 20)
@@ -68,6 +72,8 @@ def test_on_a_low_disk_only_the_fastest_job_is_stopped(disk, new_site):
     for gate in gates:
         gate.tell()
     assert wait_for_end(fast).failure_code == 3
+    assert len(output_of(fast)) >= RESERVE / 16
+    assert "cut off" not in fast.status().reason
     assert slow.status().state is State.ACTIVE
     slow.cancel()
 
@@ -90,3 +96,23 @@ def test_a_disk_that_stays_full_leaves_room_to_cancel_and_clean(disk, new_site):
             for job in held:
                 job.clean()
     assert [job.status().failure_code for job in running] == [8, 8, 9]
+
+
+def test_a_folder_that_hangs_does_not_blind_the_watch(monkeypatch):
+    clock, asked = Clock(), []
+    watch = DiskWatch(clock, None, None, None)
+
+    def space_at(place):
+        asked.append(place.account)
+        return (
+            Deferred() if place.account == "hung" else succeed(SimpleNamespace(free=2, reserve=1))
+        )
+
+    monkeypatch.setattr(watch, "_space_at", space_at)
+    for number, account in enumerate(["hung", "sound"]):
+        flags = {"is_group": False, "is_doomed": False}
+        watch.observe(
+            SimpleNamespace(id=number, account=account, folder="/x/1", state=State.ACTIVE, **flags)
+        )
+    clock.pump([2.5] * 5)
+    assert (asked.count("hung"), asked.count("sound") > 1) == (1, True)

@@ -112,7 +112,10 @@ def test_two_cas_with_one_name_each_have_their_own_users_and_crl(ca, has_key_ide
         return [trust.verify(forged_proxy(each).chain).identity for each in (old, new)]
 
     path.with_suffix(".r0").write_bytes(crl(newer.credential, old, hours=99))
-    assert accepted() == [ADA, ADA]  # a serial number means nothing to the other CA
+    with pytest.raises(GsiError, match="revoked"):  # the new key may sign the CRL for both
+        trust.verify(old.chain)
+    path.with_suffix(".r0").write_bytes(crl(newer.credential, hours=99))
+    assert accepted() == [ADA, ADA]
     path.with_suffix(".r1").write_bytes(crl(ca.credential, hours=99))
     assert (accepted(), check_trust()) == ([ADA, ADA], ("2 CA(s) and 2 CRL(s)", []))
     path.with_suffix(".r1").write_bytes(crl(ca.credential, old))
@@ -123,6 +126,20 @@ def test_two_cas_with_one_name_each_have_their_own_users_and_crl(ca, has_key_ide
     assert trust.verify(new.chain).identity == ADA
     with pytest.raises(GsiError, match=r"not trusted|not valid"):
         trust.verify(old.chain)
+
+
+@pytest.mark.parametrize(
+    "disable",
+    [
+        lambda path: path.rename(path.with_suffix(".20240101")),
+        lambda path: path.write_text(f"#{path.read_text()}"),
+    ],
+    ids=["renamed", "commented out"],
+)
+def test_a_ca_that_is_put_aside_is_not_trusted(ca, disable):
+    disable(ca.install(FOLDER))
+    with pytest.raises(GsiError, match="not trusted"):
+        TrustFolder(FOLDER).verify(ca.issue_user("Ada").chain)
 
 
 @pytest.mark.parametrize("serial", ["0", "-5"])

@@ -207,7 +207,16 @@ def test_a_revocation_that_was_made_by_hand_stays(idle):
 
 
 def test_a_record_that_cannot_be_read_is_never_replaced(idle):
-    for text, words in [("{", "damaged"), (json.dumps({"format": 2}), "upgrade gramway")]:
+    good = (idle.folder / "issued.json").read_text()
+    spoilt = [
+        "{",
+        good.replace("MII", "", 1),
+        good.replace('"revoked": {}', '"revoked": {"1:2": ""}'),
+    ]
+    for text, words in [
+        *((each, "damaged") for each in spoilt),
+        (json.dumps({"format": 2}), "upgrade gramway"),
+    ]:
         (idle.folder / "issued.json").write_text(text)
         with pytest.raises(SiteError, match=words):
             users.add_user(idle.settings, "ada")

@@ -11,7 +11,8 @@ import pytest
 from clients.watch import wait_for_end
 from clusters import ETC, QUICK, section, until
 from gram.states import State
-from support import KEPT, Pipe, eventually, output_of, refusal, run, serving, sh
+from servers import plant
+from support import KEPT, Pipe, eventually, output_of, q, refusal, run, serving, sh
 
 CURE = "run gramway admin restore"
 
@@ -27,6 +28,12 @@ def store_of(site):
 def remove_store(site):
     for each in site.settings.state_folder.glob("jobs.sqlite*"):
         each.unlink()
+
+
+def restart_from(site, backup):
+    site.stop()
+    assert admin(site, "restore", backup).returncode == 0
+    site.start()
 
 
 def damage_table(path, table):
@@ -157,15 +164,46 @@ def test_a_restored_site_runs_nothing_that_may_have_run(new_site, service, with_
     assert wait_for_end(later).exit_code == 0
 
 
+@pytest.mark.parametrize(
+    "more",
+    ["(results=$(SCRATCH_DIRECTORY)/r)", "(file_stage_out=($(SCRATCH_DIRECTORY)/r file:/none/r))"],
+)
+def test_a_restore_deletes_no_result_of_a_job_that_has_run_since(new_site, more):
+    site, script = new_site(), 'echo precious >"$SCRATCH_DIRECTORY/r"'
+    job = site.submit(sh(script, f"(scratch_dir={q(Path.cwd())})(hold_state=start){more}"))
+    until(job, State.PENDING)
+    admin(site, "backup", "copy")
+    job.release()
+    wait_for_end(job)
+    eventually(lambda: not (site.job_folder(job) / "proxy").exists())
+    restart_from(site, "copy")
+    assert wait_for_end(job).failure_code == 126
+    site.https().post(f"/jobs/{job.contact.second}/results", json={})  # it waits for the clean-up
+    assert [each.read_text() for each in Path().glob("gram_scratch_*/r")] == ["precious\n"]
+
+
+def test_a_restore_does_not_send_an_old_result_over_a_new_one(new_site):
+    site, gate = new_site(), Pipe("gate")
+    out = f"(file_stage_out=(old {q(f'file:{Path.cwd()}/later/result')}))"
+    job = site.submit(sh("read _ <gate; echo old >old", out))
+    until(job, State.ACTIVE)
+    admin(site, "backup", "copy")
+    gate.tell()
+    assert wait_for_end(job).failure_code == 155
+    eventually(lambda: not (site.job_folder(job) / "proxy").exists())
+    plant(Path("later"), {"result": "new"})
+    restart_from(site, "copy")
+    assert (wait_for_end(job).failure_code, Path("later/result").read_text()) == (126, "new")
+
+
 def test_a_backup_of_the_released_version_is_known_as_one(new_site):
     site = new_site()
     job = site.submit(sh("touch ran", "(hold_state=start)"))
     until(job, State.PENDING)
-    admin(site, "backup", "copy")
     site.stop()
-    remove_store(site)
-    shutil.copy("copy", store_of(site))
     site.take_store_back_to(6)
+    with closing(sqlite3.connect(store_of(site))) as store:  # as that version marked its copy
+        store.executescript("PRAGMA journal_mode=DELETE; PRAGMA application_id=1735876985")
     site.start()
     assert (wait_for_end(job).failure_code, Path("ran").exists()) == (126, False)
     assert json.loads(admin(site, "status", "--json").stdout)["status"] == "ok"

@@ -186,6 +186,9 @@ def test_redirects_that_are_refused(user, location, words):
         ({"hosts": ["store"], "denied_hosts": ["10.0.0.0/8"]}, "store", "10.0.0.1", False),
         ({"denied_hosts": ["127.0.0.0/8"]}, "::ffff:127.0.0.1", None, False),
         ({"denied_hosts": ["127.0.0.0/8"]}, "0", "0.0.0.0", False),
+        ({"denied_hosts": ["10.0.0.0/8"]}, "known-to-a-proxy", "", False),
+        ({"hosts": ["10.0.0.0/8"]}, "known-to-a-proxy", "", False),
+        ({}, "known-to-a-proxy", "", True),
         ({}, "innocent", "169.254.0.7", False),
     ],
 )

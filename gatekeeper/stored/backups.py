@@ -27,7 +27,7 @@ def mark(copy: sqlite3.Connection) -> int:
 
 
 def is_backup(path: Path) -> bool:
-    """A store that an earlier version has restored and served has the mark, but is in WAL mode.
+    """Return True if the file has the mark, and has not been served, which turns on WAL mode.
 
     Do not call this while the file is open: closing it would release SQLite's locks.
     """

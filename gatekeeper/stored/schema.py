@@ -179,6 +179,7 @@ MIGRATIONS = [
     WHERE files = 'kept' AND NOT discard AND NOT is_stand_in
     """,
     """
+    ALTER TABLE jobs ADD flooded_stream TEXT NOT NULL DEFAULT '';
     ALTER TABLE jobs ADD is_restored INTEGER NOT NULL DEFAULT 0;
     ALTER TABLE jobs ADD boot_id TEXT NOT NULL DEFAULT '';
     ALTER TABLE jobs ADD boot_time REAL NOT NULL DEFAULT 0;
