@@ -36,6 +36,8 @@ class WebConnection:
         self.is_own = is_relayed(url)  # the server has our own identity, so it is GASS
         self._has_expired = self._must_be_owner = False
         self._web_proxy = None if is_relayed(url) else web_proxy.proxy_for(access, url)
+        is_forwarded = self._web_proxy and url.scheme == "http"
+        self._speaker = "the server or the web proxy" if is_forwarded else "the server"
         self._headers = {
             "Host": host_and_port(url.host, url.port).removesuffix(f":{USUAL_PORTS[url.scheme]}"),
             "User-Agent": f"gramway/{VERSION}",
@@ -99,7 +101,7 @@ class WebConnection:
         if header(response, FOLDER_HEADER):
             raise a_folder()
         reason = printable(response.reason.decode("latin-1")[:200])
-        words = f"the server answered {status} {reason}".rstrip()
+        words = f"{self._speaker} answered {status} {reason}".rstrip()
         if self._has_expired and status in (400, 401, 403):
             raise TransferError(EXPIRED)
         words += "; its folder may be missing, or closed to you" * (status == 409)

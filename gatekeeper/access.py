@@ -79,6 +79,23 @@ class Access:
             raise _refusal(f"you are no longer mapped to {account}; ask the site's admin")
         await self._usable(account)
 
+    async def check_rights(self, identity: str, account: str | None) -> None:
+        """Check again, for work that was allowed earlier."""
+        self.check_not_banned(identity)
+        if account:
+            await self.check_may_act_as(identity, account)
+
+    def fault(self) -> str:
+        """Return why nobody at all can come in, or else ""."""
+        try:
+            self._bans.all()
+            self._gridmap.all_accounts()
+        except (OSError, SiteError) as error:
+            return f"the grid-mapfile or the ban list is unusable: {error}"
+        if not self.trust.has_usable_ca():
+            return "no CA is usable, since each has expired or lacks a current CRL"
+        return ""
+
     def accounts_of(self, identity: str) -> list[str]:
         if not (mapped := _consult("grid-mapfile", lambda: self._gridmap.accounts(identity))):
             raise _refusal(

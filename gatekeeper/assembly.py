@@ -46,6 +46,7 @@ from gatekeeper.stored.store import Store
 from gatekeeper.subjobs.groups import Groups
 from gatekeeper.subjobs.leases import Leases
 from gatekeeper.sweeps import Sweeps
+from gatekeeper.withheld_jobs import WithheldJobs
 from gsi.listener import listen
 from gsi.tls import GatekeeperSession
 from gsi.trust import TrustFolder
@@ -55,10 +56,10 @@ def start(reactor: Reactor, site: Settings, store: Store, launcher: LauncherLink
     host = Host(site, partial(launcher.read_file, site))
     trust = TrustFolder(site.trust_folder, site.max_chain_length, require_crls=site.require_crls)
     access, audit = Access(reactor, site, trust, launcher), Audit(site.audit_log)
-    open_requests = OpenRequests(reactor, access)
+    open_requests, withheld = OpenRequests(reactor, access), WithheldJobs(reactor, access)
     keys = Keys(reactor, site.key_reuse_seconds)
 
-    slots, quota = Slots(reactor, store, site.fork_slots), JobQuota(site.max_jobs)
+    slots, quota = Slots(reactor, store, site.fork_slots, withheld), JobQuota(site.max_jobs)
     relays = Relays(reactor)
     managers = Managers(reactor, site, store, launcher, slots, relays.address)
     changes, sweeps = Changes(reactor), Sweeps(reactor, site, store, managers)
@@ -67,7 +68,7 @@ def start(reactor: Reactor, site: Settings, store: Store, launcher: LauncherLink
     effects, callbacks = Effects(reactor, store), Callbacks(reactor, site, trust, store)
     listeners = Listeners(reactor, site)
     ports = ContactPorts(reactor, site, trust, store, listeners)
-    jobs = Jobs(site, store, effects, managers, polls, callbacks, ports)
+    jobs = Jobs(site, store, effects, managers, polls, callbacks, ports, withheld)
     intake = Intake(reactor, site, store, jobs, managers, ports, quota, host, access)
     leases = Leases(reactor, store)
 
@@ -89,10 +90,10 @@ def start(reactor: Reactor, site: Settings, store: Store, launcher: LauncherLink
     listeners.serve(_listen(site), lambda: GatekeeperSession(host.context()), serve)
     ports.start(contacts.serve)
 
-    start_failures = StartFailures(reactor, polls)
+    start_failures = StartFailures(reactor, store, polls)
     store.on_change.append(start_failures.note_change)
     managers.on_delay = start_failures.note_delay
-    health = Health(site, host, store, polls, start_failures)
+    health = Health(site, host, access, store, polls, start_failures)
     AdminSocket(reactor, site, store, jobs, sweeps, health, launcher).listen()
     if site.monitor_port:
         from gatekeeper.monitor.metrics import Metrics

@@ -3,6 +3,7 @@
 import time
 from dataclasses import dataclass
 
+from gatekeeper.access import Access
 from gatekeeper.drains import ALL_ARE_DRAINED, can_make_files_in, drained_because, is_disk_full
 from gatekeeper.host import Host
 from gatekeeper.polls import Polls
@@ -17,6 +18,7 @@ from gsi.masking import without_secrets
 class Health:
     site: Settings
     host: Host
+    access: Access
     store: Store
     polls: Polls
     start_failures: StartFailures
@@ -25,7 +27,9 @@ class Health:
         """A service's `reason` may be about a user's job. No other text is."""
         self.host.context()  # which takes up a new certificate
         services = list(map(self._service, self.site.services))
-        faults = list(filter(None, [self.store.fault(), self._jobs_folder_fault()]))
+        faults = list(
+            filter(None, [self.store.fault(), self.access.fault(), self._jobs_folder_fault()])
+        )
         if is_disk_full(self.site):
             faults.append("the disk is full")
         if self.host.expires_at < time.time():

@@ -12,6 +12,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from cryptography import x509
+from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes
 
 from gatekeeper.accounts import acting_as_owner_of
 from gatekeeper.errors import SiteError
@@ -34,6 +35,7 @@ class IssuedUser:
 
     site_holds_key: bool
     serials: list[str] = field(default_factory=list)  # in hexadecimal
+    keys: list[str] = field(default_factory=list)  # as `fingerprint` gives them
     latest: str = ""  # in PEM
     has_unknown_serial: bool = False  # it predates the record, and its certificate was not found
 
@@ -43,6 +45,7 @@ class IssuedUser:
 
     def add(self, certificate: x509.Certificate) -> None:
         self.serials.append(f"{certificate.serial_number:x}")
+        self.keys = sorted({*self.keys, fingerprint(certificate.public_key())})
         self.latest = certificate_pem(certificate).decode()
 
 
@@ -50,6 +53,7 @@ class IssuedUser:
 class Record:
     users: dict[str, IssuedUser] = field(default_factory=dict)
     revoked: dict[str, str] = field(default_factory=dict)  # the time for each serial
+    revoked_keys: list[str] = field(default_factory=list)
 
     def name_like(self, name: str) -> str | None:
         """Return the user's name as it was issued. Identities match in any letter case."""
@@ -67,6 +71,18 @@ class Record:
     def revoke(self, user: IssuedUser) -> None:
         now = datetime.now(UTC).isoformat(timespec="seconds")
         self.revoked = dict.fromkeys(user.serials, now) | self.revoked
+        self.revoked_keys = sorted({*self.revoked_keys, *user.keys})
+
+    def check_not_revoked(self, key: CertificatePublicKeyTypes) -> None:
+        if fingerprint(key) in self.revoked_keys:
+            raise SiteError(
+                "that key belongs to a certificate that was revoked, and may have been stolen; "
+                "have the user make a new one with gramway request-certificate --folder DIR"
+            )
+
+
+def fingerprint(key: CertificatePublicKeyTypes) -> str:
+    return x509.SubjectKeyIdentifier.from_public_key(key).digest.hex()
 
 
 def read(site: Settings) -> Record:
@@ -75,7 +91,7 @@ def read(site: Settings) -> Record:
         if stored["format"] != FORMAT:
             raise SiteError(f"{path} has format {stored['format']}; upgrade gramway")
         users = {name: IssuedUser(**each) for name, each in stored["users"].items()}
-        (record := Record(users, dict(stored["revoked"]))).check()
+        (record := Record(users, dict(stored["revoked"]), list(stored["revoked_keys"]))).check()
         return record
     except FileNotFoundError:
         return Record()

@@ -21,6 +21,7 @@ from gatekeeper.staging_rules import check_callback
 from gatekeeper.status import status_of
 from gatekeeper.stored.job_rows import NoSuchJob
 from gatekeeper.stored.store import Callback, Step, Store
+from gatekeeper.withheld_jobs import WithheldJobs
 from gram.contacts import CallbackContact
 from gram.errors import Code, GramError
 from gram.job_json import Json, to_json
@@ -46,10 +47,11 @@ class Jobs:
         polls: Polls,
         callbacks: Callbacks,
         ports: ContactPorts,
+        withheld: WithheldJobs,
     ) -> None:
         self._site, self._store, self._effects = site, store, effects
         self._managers, self._polls = managers, polls
-        self._callbacks, self._ports = callbacks, ports
+        self._callbacks, self._ports, self._withheld = callbacks, ports, withheld
 
     def owned_by(self, identity: str, job_id: int) -> Job:
         try:
@@ -120,7 +122,7 @@ class Jobs:
             return "the site cannot get at it just now; tell its admin"
         if trouble := self._polls.trouble(job):
             return f"its scheduler cannot be asked just now: {trouble}"
-        return self._managers.delays.get(job.id, "")
+        return self._withheld.reason_for(job) or self._managers.delays.get(job.id, "")
 
     # Results
 

@@ -55,6 +55,7 @@ _Work = Callable[[str, socket.socket], None]  # of a child, given an account and
 def serve(folder: Path, lifeline: int | None = None) -> int:
     """Serve until SIGTERM or SIGINT comes, or `lifeline` turns readable. Return the exit status."""
     site, keeper = _checked(folder)
+    safety.check_state_is_kept(site)
     safety.make_state_folder(site, keeper)
     served.claim(site.folder)
     return _Launcher(site, keeper, lifeline).run()

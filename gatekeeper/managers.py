@@ -273,7 +273,7 @@ class Managers:
     async def _store_report(self, job: Job, report: Report) -> None:
         """While the disk is full the manager waits, and with it the job's next step."""
         is_queued = Event.QUEUED in report.events and job.state in BEFORE_QUEUE
-        has_slot = is_queued and self._slots.pool_of(job).promise(job)
+        has_slot = is_queued and await self._slots.promise(job)
         try:
             for attempt in itertools.count():
                 try:

@@ -47,9 +47,7 @@ class OpenRequests:
 
     async def _check(self, identity: str, account: str | None) -> None:
         try:
-            self._access.check_not_banned(identity)
-            if account:
-                await self._access.check_may_act_as(identity, account)
+            await self._access.check_rights(identity, account)
         except GramError as error:
             for connection in list(self._connections.get((identity, account), ())):
                 if not connection.is_lost:

@@ -5,16 +5,18 @@ import pwd
 import stat
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 
 import adapters
 from adapters.registry import file_of
 from gatekeeper.accounts import GATEKEEPER_ACCOUNT
+from gatekeeper.config import served
 from gatekeeper.drains import is_disk_full
 from gatekeeper.errors import SiteError
 from gatekeeper.settings import FILE_NAME, Settings
-from gatekeeper.stored import schema
+from gatekeeper.stored import schema, store_file
 from gram.site_code import split_class
 
 _OUR_PACKAGES = (
@@ -42,6 +44,17 @@ def check_change(old: Settings, new: Settings) -> None:
             raise SiteError(f"a reload cannot change {name}; stop the site, and serve it again")
     if is_disk_full(new):  # the room that the store keeps does not outlast its gatekeeper
         raise SiteError("the disk is too full for a reload; make room, or lower min_free_megabytes")
+
+
+def check_state_is_kept(site: Settings) -> None:
+    """Raise if the state folder with which the site was last served has gone, or is not mounted."""
+    folder, last = site.state_folder, None
+    if folder.exists() and any(folder.iterdir()):
+        return
+    with suppress(SiteError):
+        last = served.load(site.folder)
+    if last and last.state_folder == folder:
+        raise store_file.unusable(folder, "has gone with its folder")
 
 
 def make_state_folder(site: Settings, keeper: pwd.struct_passwd | None) -> None:

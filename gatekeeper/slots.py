@@ -15,10 +15,13 @@ import sqlite3
 import sys
 import time
 from collections import Counter
+from contextlib import suppress
 
 from adapters.service import FORK, Service
 from gatekeeper.reactor import Reactor, pause, spawn
+from gatekeeper.stored.job_rows import NoSuchJob
 from gatekeeper.stored.store import Store
+from gatekeeper.withheld_jobs import WithheldJobs
 from jobmanager.job import Job
 
 log = logging.getLogger(__name__)
@@ -60,8 +63,12 @@ class _Queue:
 class Slots:
     """All of this is rebuilt from the store at a start."""
 
-    def __init__(self, reactor: Reactor, store: Store, fork_slots: int) -> None:
+    def __init__(
+        self, reactor: Reactor, store: Store, fork_slots: int, withheld: WithheldJobs
+    ) -> None:
         self._reactor, self._store, self._fork_slots = reactor, store, fork_slots
+        self._withheld = withheld
+        withheld.on_release = self._observe_again
         self._pools: dict[tuple[str, ...], Pool] = {}
         self._is_open = False
 
@@ -73,6 +80,14 @@ class Slots:
 
     def observe(self, job: Job) -> None:
         self.pool_of(job).observe(job)
+
+    async def promise(self, job: Job) -> bool:
+        """Set a slot aside for a job that may start, as `Pool.promise` does."""
+        return not await self._withheld.withholds(job) and self.pool_of(job).promise(job)
+
+    def _observe_again(self, job_id: int) -> None:
+        with suppress(NoSuchJob):
+            self.observe(self._store.job(job_id))
 
     def use_of(self, service: Service) -> tuple[int, int]:
         """How many of its jobs hold a slot, and how many wait for one."""
@@ -91,7 +106,9 @@ class Slots:
         else:
             key, total = (job.service, job.adapter, job.account), _SUBMISSIONS_AT_ONCE
         if key not in self._pools:
-            self._pools[key] = Pool(self._reactor, self._store, total, self._is_open)
+            self._pools[key] = Pool(
+                self._reactor, self._store, self._withheld, total, self._is_open
+            )
         return self._pools[key]
 
 
@@ -100,8 +117,10 @@ def _is_forked(job: Job) -> bool:
 
 
 class Pool:
-    def __init__(self, reactor: Reactor, store: Store, total: int, is_open: bool) -> None:
-        self._reactor, self._store, self._total = reactor, store, total
+    def __init__(
+        self, reactor: Reactor, store: Store, withheld: WithheldJobs, total: int, is_open: bool
+    ) -> None:
+        self._reactor, self._store, self._withheld, self._total = reactor, store, withheld, total
         self._queues: dict[str, _Queue] = {}
         self._holders: set[int] = set()
         self._promised: set[int] = set()  # holders whose clearance is on its way to the disk
@@ -182,6 +201,13 @@ class Pool:
         return self._held_by[identity], self._last_served.get(identity, 0)
 
     async def _clear(self, job_id: int) -> None:
+        if await self._withheld.withholds(job := self._store.job(job_id)):
+            await pause(self._reactor, 0)  # or a long queue would be emptied by recursion
+            self._promised.discard(job_id)
+            self.take_back(job)
+            if not self._withheld.reason_for(job):  # it was released meanwhile
+                self.settle(job_id)
+            return
         try:
             await self._store.change(job_id, lambda job: job.cleared(time.time()))
         except sqlite3.Error as error:

@@ -91,6 +91,7 @@ def issue_user(
             pair = authority.issue_user(name)
             certificate = pair.certificate
         else:
+            record.check_not_revoked(key)
             certificate = authority.certify_user(name, key)
         record.users[name] = issued.IssuedUser(site_holds_key=pair is not None)
         record.users[name].add(certificate)
@@ -151,6 +152,7 @@ def _renew(
             f"the certificate of {quoted(name)} is missing from {home}; "
             "run gramway remove-user, and add the user again"
         )
+    record.check_not_revoked(wanted)
     user.add(certificate := authority.certify_user(name, wanted))
     issued.save(site, authority, record)
     with acting_as_owner_of(home):

@@ -17,7 +17,7 @@ from gatekeeper.admin.calling import settings_in_force
 from gatekeeper.admin.reach import as_gatekeeper, audit_action, records_of
 from gatekeeper.config import served
 from gatekeeper.errors import SiteError
-from gatekeeper.stored import backups, schema, store_file
+from gatekeeper.stored import backups, latest_change, schema, store_file
 
 _REPLACED = "replaced"  # the folder, in the state folder, for the store that a restore replaces
 
@@ -29,17 +29,18 @@ def admin_backup(given: Namespace) -> int:
     if target.exists() and not _is_empty_or_a_backup(target):
         raise SiteError(f"{target} is there already, and is no backup; name another file")
     interrupt_on_sigterm()  # so that no copy is left behind
-    with whole_file(target, os.getpid(), 0o600) as file:
-        with (
-            records_of(site) as records,
-            tempfile.NamedTemporaryFile(dir=site.state_folder, prefix="backup-") as copy,
-        ):
-            if damage := store_file.damage_in(records.database):  # it would replace a good one
-                raise store_file.unusable(site.state_folder, f"is damaged ({damage})")
-            count = backups.write_backup(records.database, Path(copy.name))
-            shutil.copyfileobj(copy, file)
-        file.flush()
-        os.fsync(file.fileno())
+    # The copy is opened first, since the gatekeeper's account may not be able to reach it.
+    with (
+        whole_file(target, os.getpid(), 0o600) as file,
+        backups.new_copy(Path(f"/proc/self/fd/{file.fileno()}")) as copy,
+        records_of(site) as records,
+    ):
+        if damage := store_file.damage_in(records.database):  # it would replace a good one
+            raise store_file.unusable(site.state_folder, f"is damaged ({damage})")
+        try:
+            count = backups.copy_store(records.database, copy)
+        except sqlite3.OperationalError as error:
+            raise SiteError(f"cannot write {target}: {error}; name a file elsewhere") from None
     print(f"{target} holds {count:,} job(s), with their proxies: keep it secret.")
     return 0
 
@@ -64,7 +65,7 @@ def admin_restore(given: Namespace) -> int:
             count = 0
         else:
             count = _install(named or stack.enter_context(_rescued(folder)), folder)
-        has_replaced = (folder / _REPLACED).exists()
+        has_replaced = any((folder / _REPLACED).iterdir())
     audit_action(site, "restore")
     print(f"The site has {count:,} job(s), and will start none of them. Serve it again.")
     if has_replaced:
@@ -85,7 +86,7 @@ def _install(source: BinaryIO, folder: Path) -> int:
     with tempfile.NamedTemporaryFile(dir=folder, prefix="backup-") as copy:
         shutil.copyfileobj(source, copy)
         copy.flush()
-        os.fsync(copy.fileno())
+        backups.mark(copy)
         try:
             with closing(sqlite3.connect(copy.name)) as database:
                 if damage := store_file.damage_in(database):
@@ -93,7 +94,7 @@ def _install(source: BinaryIO, folder: Path) -> int:
                 (version,) = database.execute("PRAGMA user_version").fetchone()
                 if not 0 < version <= len(schema.MIGRATIONS):
                     raise sqlite3.DatabaseError("it is not from this gramway or an earlier one")
-                count = backups.mark(database)
+                count = backups.count_jobs(database)
         except sqlite3.Error as error:
             raise SiteError(f"{source.name} is no usable backup ({error}); name another") from None
         _set_aside(folder)
@@ -103,11 +104,9 @@ def _install(source: BinaryIO, folder: Path) -> int:
 
 def _set_aside(folder: Path) -> None:
     """Keep the old files, since a restore may be a mistake."""
-    names = [
-        name for name in (*store_file.NAMES, store_file.RESCUED_NAME) if (folder / name).exists()
-    ]
-    if names:
-        (folder / _REPLACED).mkdir(mode=0o700, exist_ok=True)
+    known = *store_file.NAMES, store_file.RESCUED_NAME, latest_change.NAME
+    (folder / _REPLACED).mkdir(mode=0o700, exist_ok=True)  # an empty state folder counts as lost
+    if names := [name for name in known if (folder / name).exists()]:
         place = Path(tempfile.mkdtemp(dir=folder / _REPLACED, prefix=time.strftime("%Y-%m-%d-")))
         for name in names:
             (folder / name).rename(place / name)

@@ -19,7 +19,7 @@ def request_certificate(given: Namespace) -> int:
     for path in filter(os.path.lexists, (key, request)):
         raise GsiError(
             f"{path} exists already, and is never overwritten; name another place with --folder. "
-            "To renew a certificate, the site's admin needs no new request"
+            "A renewal needs no new request, but a key that was stolen or revoked does"
         )
     pass_phrase = None if given.no_pass_phrase else _new_pass_phrase(given.pass_phrase_stdin)
     secret, public = new_key_and_request(pass_phrase)

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import signal
 from argparse import Namespace
 
 from clients.commands.frame import complain
@@ -99,7 +100,7 @@ def renew_user(given: Namespace) -> int:
     elif given.request:
         raise SiteError("--request needs the user's name; give NAME")
     elif not (renewed := users.renew_due_users(loaded)):
-        print("No certificate whose key the site holds is near its end.")
+        print("The site's CRL is current, and no certificate whose key it holds is near its end.")
     for name, end in renewed.items():
         print(f"The certificate of {name} is renewed until {moment(end)}.")
         if not issued.read(loaded).users[name].site_holds_key:
@@ -150,6 +151,7 @@ def env(given: Namespace) -> int:
 
 
 def serve(given: Namespace) -> int:
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until the launcher is there to reload
     from gatekeeper import launcher
 
     return launcher.serve(given.folder)

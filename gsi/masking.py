@@ -19,7 +19,7 @@ _URL_SECRETS = [
     for pattern in (
         rf"(://[^/:\s]*:){_NOT_A_PORT}[^/]+(?=@)",  # a password
         rf"(://[^/:\s\[]*:){_NOT_A_PORT}[^\s@]{{1,200}}(?=@)",  # one with a bare slash
-        r"(https?://)[^/:\s@]{20,}(?=@)",  # a token in place of a user
+        r"(https?://)[^/:\s@]+(?=@)",  # a token in place of a user
         r"(://)\w+(?=\.relay\.invalid)",  # the name of a relay
         r"(/v1/relays/)\w+",
         r"(/\.snapshot-)[\w-]+",  # the key of a job's inputs

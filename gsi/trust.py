@@ -5,6 +5,7 @@ nothing of proxy policies or signing policies, and its CRL check either stops at
 demands a CRL of every CA, so those three are applied here.
 """
 
+import math
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -240,17 +241,21 @@ class TrustFolder:
 
     def soonest_crl_expiry(self) -> float:
         """Return when the first CRL of a current CA runs out, or 0 if a CA lacks a usable one."""
-        times, now = [float("inf")], datetime.now(UTC)
+        return min(self._crl_expiries(), default=math.inf)
+
+    def has_usable_ca(self) -> bool:
+        return any(each > datetime.now(UTC).timestamp() for each in self._crl_expiries())
+
+    def _crl_expiries(self) -> Iterator[float]:
+        """Yield, for each current CA, when its CRLs will shut its users out."""
         for ca in self._readable_cas():
             try:
-                if ca.is_filed_by_hash and ca.certificate.not_valid_after_utc > now:
+                if ca.is_filed_by_hash and ca.certificate.not_valid_after_utc > datetime.now(UTC):
                     crls = self.crls_of(ca.certificate, ca.stem)
-                    times += [crl.expires.timestamp() for crl in crls if crl.expires]
-                    if self._require_crls and not crls:
-                        return 0
+                    times = (crl.expires.timestamp() for crl in crls if crl.expires)
+                    yield 0 if self._require_crls and not crls else min(times, default=math.inf)
             except (GsiError, *_MALFORMED):
-                return 0
-        return min(times)
+                yield 0
 
     def _build_chain(self, presented: list[crypto.X509]) -> list[crypto.X509]:
         store = crypto.X509Store()  # a kept one would never forget a CA that was removed

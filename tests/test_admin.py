@@ -104,6 +104,29 @@ def test_a_ban_ends_a_stream_that_is_open(new_site, protocol):
     admin(site, "cancel", job.contact)
 
 
+@pytest.mark.parametrize("loss", ["ban", "mapping"])
+def test_waiting_jobs_do_not_start_while_their_owner_has_no_rights(new_site, loss):
+    site, gate = new_site("fork_slots = 1"), Pipe("gate")
+    identity, mapped = users.add_user(site.settings, "ada"), site.settings.grid_mapfile
+    first = site.submit(sh("read _ <gate"))
+    until(first, State.ACTIVE)
+    waiting = [site.submit(sh("touch ran"), site.user("ada")) for _ in range(3)]
+    for job in waiting:
+        until(job, State.PENDING)
+    text = mapped.read_text()
+    if loss == "ban":
+        admin(site, "ban", identity)
+    else:
+        mapped.write_text(text.replace("CN=ada", "CN=other"))
+    gate.tell()
+    assert site.finish(sh("true")).exit_code == 0  # so they hold no slot
+    eventually(lambda: "it is not started" in as_json(site, "job", waiting[0].contact)["reason"])
+    assert not Path("ran").exists()
+    site.settings.ban_list.unlink(missing_ok=True)
+    mapped.write_text(text)
+    assert [until(job, State.DONE).exit_code for job in waiting] == [0] * 3
+
+
 def test_a_reload_takes_good_settings_and_no_others_and_jobs_run_on(new_site):
     site, gate = new_site(), Pipe("gate")
     file = site.folder / "gramway.toml"
@@ -440,7 +463,7 @@ def test_on_a_shared_site_only_root_is_its_admin(lab):
         ("gsiftp://store:2811 (timed out); tell admin@example.org", None),
         ("https://[::1]:2119/a@b ftp://store:21/run?.dat sftp://ada@lab/x https://h/a?...", None),
         ("https://ada:pass/word@host/x", "https://ada:***@host/x"),
-        (f"https://{'t' * 40}@host/x", "https://***@host/x"),
+        ("https://token@host/x", "https://***@host/x"),
         ('(a="davs://h/x?authz=a(b)c")(d=e)', '(a="davs://h/x?***")(d=e)'),
         ("(a=https://h/x?token)(d=e)", "(a=https://h/x?***)(d=e)"),
     ],

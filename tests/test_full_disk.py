@@ -13,7 +13,7 @@ from clients.watch import wait_for_end
 from clusters import until
 from gatekeeper.disk_watch import DiskWatch
 from gram.states import State
-from support import KEPT, Pipe, Process, eventually, output_of, refusal, sh
+from support import KEPT, Pipe, Process, eventually, output_of, refusal, run, sh
 
 MEGABYTES = 200
 RESERVE = (MEGABYTES << 20) // 20
@@ -96,6 +96,24 @@ def test_a_disk_that_stays_full_leaves_room_to_cancel_and_clean(disk, new_site):
             for job in held:
                 job.clean()
     assert [job.status().failure_code for job in running] == [8, 8, 9]
+
+
+def test_a_site_on_a_full_disk_can_be_backed_up_and_started_again(disk, new_site):
+    def fill():
+        subprocess.run(["sh", "-c", 'cat /dev/zero >>"$0"', disk / "filler"], capture_output=True)
+
+    site = new_site()
+    job = site.submit(sh("exec sleep 100", KEPT))
+    until(job, State.ACTIVE)
+    fill()
+    assert "holds 1 job(s)" in run("gramway", "admin", "backup", site.folder, "copy").stdout
+    for _ in range(2):
+        site.stop()
+        fill()
+        site.start()
+        fill()
+    job.clean()
+    assert job.status().failure_code == 8
 
 
 def test_a_folder_that_hangs_does_not_blind_the_watch(monkeypatch):

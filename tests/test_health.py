@@ -8,6 +8,7 @@ import requests
 
 from clusters import section, until
 from fakes import Puppet
+from gatekeeper import users
 from gatekeeper.site import free_port
 from gram.states import State
 from support import eventually, run, sh
@@ -54,6 +55,27 @@ def test_a_scheduler_that_refuses_every_job(watched):
     job = watched.submit(sh("true"), service="it")
     eventually(lambda: job.status().scheduler_id)
     assert_ok(watched)
+
+
+def test_one_user_s_bad_requests_are_not_the_service_s_fault(watched):
+    watched.puppet.on("submit", "echo too long >&2; exit 1")
+    users.add_user(watched.settings, "ada")
+    for user in ["user"] * 3 + ["ada"]:
+        assert health(watched).json()["status"] == "ok"
+        job = watched.submit(sh("true", "(max_wall_time=999)"), watched.user(user), service="it")
+        until(job, State.FAILED)
+    assert_not_ok(watched, "too long")
+
+
+def test_a_site_that_can_let_nobody_in(watched):
+    (crl,) = watched.settings.trust_folder.glob("*.r0")
+    good = crl.read_bytes()
+    crl.write_text("damaged")
+    assert "no CA is usable" in health(watched).text
+    crl.write_bytes(good)
+    assert_ok(watched)
+    watched.settings.grid_mapfile.unlink()
+    assert "grid-mapfile" in health(watched).json()["faults"][0]
 
 
 def test_a_scheduler_that_puts_off_every_job(watched):

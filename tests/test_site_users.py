@@ -93,6 +93,8 @@ def test_a_user_s_own_key_from_its_request_to_its_revocation(new_site, stock_cli
     env |= {"PATH": SYSTEM_PATH, "X509_USER_KEY": str(key), "X509_USER_CERT": "kept/usercert.pem"}
     refused = run(*verify, "-debug", env=env, input="s3cret\n")
     assert (refused.returncode, "revoked" in refused.stderr) == (1, True), refused.stderr
+    again = run("gramway", "add-user", site.folder, "eve", "--request", request)
+    assert "was revoked, and may have been stolen" in again.stderr
     assert site.command("globusrun", "-a", "-r", site.address, stock=True).returncode == 0
 
 

@@ -72,6 +72,7 @@ def test_a_store_that_is_removed_while_served_takes_no_jobs_and_loses_none(new_s
     ("harm", "words"),
     [
         (remove_store, "has been removed"),
+        (lambda site: shutil.rmtree(site.settings.state_folder), "has gone with its folder"),
         (lambda site: store_of(site).write_bytes(b""), "is empty"),
         (lambda site: store_of(site).write_bytes(b"text\n" * 1000), "is damaged"),
         (lambda site: damage_table(store_of(site), "jobs"), "is damaged"),
@@ -88,6 +89,39 @@ def test_a_site_does_not_start_on_a_bad_store(new_site, harm, words):
     assert admin(site, "restore", "--empty").returncode == 0
     site.start()
     assert site.finish(sh("true")).exit_code == 0
+
+
+def test_a_store_that_has_lost_its_log_runs_no_job_again(new_site):
+    site = new_site()
+    job = site.submit(sh("echo ran >>runs", "(hold_state=start)"))
+    until(job, State.PENDING)
+    site.stop()  # which empties the log into the store's own file
+    site.start()
+    job.release()
+    wait_for_end(job)
+    job.clean()
+    site.kill()
+    Path(f"{store_of(site)}-wal").unlink()
+    for said in (admin(site, "check").stdout, run("gramway", "serve", site.folder).stderr):
+        assert "lacks its latest changes" in said
+    assert admin(site, "restore", store_of(site)).returncode == 0
+    assert admin(site, "check").returncode == 0
+    site.start()
+    assert (wait_for_end(job).failure_code, Path("runs").read_text()) == (126, "ran\n")
+
+
+def test_a_state_folder_that_is_removed_while_served(new_site):
+    site = new_site()
+    job = site.submit(sh("true"))
+    wait_for_end(job)
+    shutil.rmtree(site.settings.state_folder)
+    assert CURE in admin(site, "status").stderr
+    assert "store of jobs is unusable" in refusal(site.submit, sh("true"))[1]
+    assert CURE in admin(site, "status").stderr
+    site.stop()
+    assert admin(site, "restore").returncode == 0
+    site.start()
+    assert job.status().exit_code == 0
 
 
 def test_damage_stops_a_running_site_from_taking_jobs_and_spoils_no_backup(new_site):

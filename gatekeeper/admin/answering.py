@@ -46,7 +46,6 @@ class AdminSocket:
     launcher: LauncherLink
 
     def listen(self) -> None:
-        # The folder stays open, since Twisted removes the socket by this path as it stops.
         path = socket_path(os.open(self.site.state_folder, os.O_PATH))
         with socket.socket(socket.AF_UNIX) as listener:
             with suppress(FileNotFoundError):
@@ -54,9 +53,11 @@ class AdminSocket:
             listener.bind(path)
             listener.listen()
             listener.setblocking(False)
-            self.reactor.adoptStreamPort(
+            port = self.reactor.adoptStreamPort(
                 listener.fileno(), socket.AF_UNIX, Factory.forProtocol(self._new)
             )
+        # Twisted would remove the socket as it stops, and fail if that has gone.
+        self.reactor.addSystemEventTrigger("before", "shutdown", self.reactor.removeReader, port)
         os.chmod(path, 0o600)  # Twisted has opened it to all
 
     def _new(self) -> Connection:

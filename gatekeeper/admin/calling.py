@@ -17,6 +17,7 @@ from gatekeeper.admin.reach import as_gatekeeper
 from gatekeeper.config import served, settings_file
 from gatekeeper.errors import SiteError
 from gatekeeper.settings import Settings
+from gatekeeper.stored import store_file
 
 log = logging.getLogger(__name__)
 
@@ -59,6 +60,9 @@ def await_gatekeeper(folder: Path, other_than: int | None = None) -> Settings:
         except NotServing:
             if not served.is_claimed(folder):
                 raise
+            with as_gatekeeper(site):  # with no store, none can start or be reached
+                if store_file.has_been_served(site.state_folder):
+                    store_file.check_present(site.state_folder)
         time.sleep(0.05)  # a gatekeeper that is not yet there cannot tell us when it is
     raise SiteError("the site's gatekeeper does not start; see its log")
 

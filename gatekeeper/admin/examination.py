@@ -37,7 +37,7 @@ from gatekeeper.errors import SiteError
 from gatekeeper.launcher import CLEAN_ENVIRONMENT
 from gatekeeper.logs import warnings_to
 from gatekeeper.settings import Settings
-from gatekeeper.stored import schema, store_file
+from gatekeeper.stored import latest_change, schema, store_file
 from gatekeeper.stored.records import open_records
 from gram.errors import GramError
 from gram.steps import Steps
@@ -122,6 +122,7 @@ class Examination:
         site = self._site
         if is_disk_full(site):
             raise SiteError("the disk is so full that new jobs are refused; make room on it")
+        safety.check_state_is_kept(site)
         folder = site.state_folder
         if not (store_file.has_been_served(folder) or (folder / schema.FILE_NAME).exists()):
             return "none yet; serve makes it"
@@ -131,6 +132,10 @@ class Examination:
         with acting_as_owner_of(folder), open_records(folder) as records:
             if damage := store_file.damage_in(records.database):
                 raise store_file.unusable(folder, f"is damaged ({damage})")
+            if records.database.execute("PRAGMA journal_mode").fetchone() == (
+                "wal",
+            ):  # not a backup
+                latest_change.check(folder, records.database)
             count = sum(records.counts().values())
         return f"{count:,} job(s), with {shutil.disk_usage(folder).free >> 20:,} MB free"
 

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from gatekeeper.accounts import acting_as_owner_of, own_account
 from gatekeeper.audit import Audit, Visit
 from gatekeeper.errors import SiteError
+from gatekeeper.safety import check_state_is_kept
 from gatekeeper.settings import Settings
 from gatekeeper.stored.records import Filter, Records, open_records
 
@@ -18,6 +19,7 @@ log = logging.getLogger(__name__)
 def as_gatekeeper(site: Settings) -> Iterator[None]:
     """The state folder is the gatekeeper's, so root trusts nothing in it."""
     if not site.state_folder.exists():
+        check_state_is_kept(site)
         raise SiteError(f"the site has never been served; run gramway serve {site.folder}")
     if not os.access(site.state_folder, os.W_OK):
         raise SiteError(f"{site.state_folder} is not yours; run this as whoever serves the site")

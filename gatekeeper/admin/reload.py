@@ -3,12 +3,14 @@
 `gramway admin reload` calls this. The launcher runs it as a program when it gets SIGHUP.
 """
 
+import fcntl
 import logging
+import os
 import signal
 import sys
 from pathlib import Path
 
-from gatekeeper.admin.calling import await_gatekeeper, call
+from gatekeeper.admin.calling import await_gatekeeper, call, settings_in_force
 from gatekeeper.admin.examination import Examination
 from gatekeeper.admin.reach import as_gatekeeper, audit_action
 from gatekeeper.errors import SiteError
@@ -39,6 +41,10 @@ def main(folder: str, log_format: str) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # the launcher ignores it, but we wait for ours
     log_to_stderr(log_format)
     try:
+        state_folder = settings_in_force(Path(folder)).state_folder
+        fcntl.flock(
+            os.open(state_folder, os.O_RDONLY), fcntl.LOCK_EX
+        )  # signals may come in a burst
         reload(Path(folder))
     except (SiteError, GsiError, OSError) as error:
         log.error("SIGHUP has changed no setting: %s", error)

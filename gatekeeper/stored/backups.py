@@ -1,29 +1,51 @@
 """Copies of the store. Each has a mark, so that a site which starts from it runs no job twice."""
 
+import os
 import sqlite3
 import time
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import IO
 
 from gram.states import Hold, State
 
-_MARK = b"gway"  # as SQLite's application id
+_MARK, _MARK_AT = b"gway", 68  # as SQLite's application id
+_NO_WAL, _MODE_AT = b"\x01\x01", 18  # so that a backup is one file
 
 _NOT_YET_SUBMITTED = "ended_at IS NULL AND cleared_at IS NULL"
 
 
 def write_backup(source: sqlite3.Connection, path: Path) -> int:
     """Copy the store as it is at one moment, and return the number of its jobs."""
-    with closing(sqlite3.connect(path)) as copy:
-        source.backup(copy)
-        return mark(copy)
+    with new_copy(path) as copy:
+        return copy_store(source, copy)
 
 
-def mark(copy: sqlite3.Connection) -> int:
-    """Make a backup of a plain copy, and return the number of its jobs."""
-    copy.execute("PRAGMA journal_mode=DELETE")  # so that it is one file
-    copy.execute(f"PRAGMA application_id={int.from_bytes(_MARK)}")
-    return int(copy.execute("SELECT count(*) FROM jobs").fetchone()[0])
+@contextmanager
+def new_copy(path: Path) -> Iterator[sqlite3.Connection]:
+    """Give an empty database to copy into, and then mark it. It needs no file but its own."""
+    with path.open("w+b") as file:
+        with closing(sqlite3.connect(path)) as copy:
+            copy.execute("PRAGMA journal_mode=OFF")
+            yield copy
+        mark(file)
+
+
+def copy_store(source: sqlite3.Connection, copy: sqlite3.Connection) -> int:
+    source.backup(copy)
+    return count_jobs(source)
+
+
+def count_jobs(database: sqlite3.Connection) -> int:
+    return int(database.execute("SELECT count(*) FROM jobs").fetchone()[0])
+
+
+def mark(file: IO[bytes]) -> None:
+    """Make a backup of a plain copy, by two fields of SQLite's header, and sync it."""
+    os.pwrite(file.fileno(), _NO_WAL, _MODE_AT)
+    os.pwrite(file.fileno(), _MARK, _MARK_AT)
+    os.fsync(file.fileno())
 
 
 def is_backup(path: Path) -> bool:
@@ -33,7 +55,7 @@ def is_backup(path: Path) -> bool:
     """
     with path.open("rb") as file:
         header = file.read(100)
-    return header[68:72] == _MARK and header[18] == 1
+    return header.startswith(_MARK, _MARK_AT) and header.startswith(_NO_WAL, _MODE_AT)
 
 
 def take_up(database: sqlite3.Connection) -> int:

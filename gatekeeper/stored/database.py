@@ -18,7 +18,7 @@ from twisted.internet.defer import Deferred
 
 from gatekeeper.errors import SiteError
 from gatekeeper.reactor import Reactor
-from gatekeeper.stored import backups, store_file
+from gatekeeper.stored import backups, latest_change, store_file
 
 log = logging.getLogger(__name__)
 
@@ -191,7 +191,10 @@ def _prepare(path: Path, migrations: Sequence[str]) -> None:
     ) as database:
         store_file.check_sound(path.parent)
         _migrate(database, path, migrations)
-        if is_backup:
+        if not is_backup:
+            latest_change.check(path.parent, database)
+        else:
+            (path.parent / latest_change.NAME).unlink(missing_ok=True)
             log.warning(
                 "the store is a backup; its %d unfinished job(s) may have run since, so those "
                 "that cannot be found will fail, and none will be started",

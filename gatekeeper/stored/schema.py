@@ -187,6 +187,10 @@ MIGRATIONS = [
     -- It is filled and emptied, which leaves free pages for the time when the disk is full.
     CREATE TABLE spare (filler BLOB);
 
+    -- Its one row has the latest sequence number at the time when jobs were last deleted.
+    CREATE TABLE forgotten (sequence INTEGER NOT NULL);
+    INSERT INTO forgotten VALUES (0);
+
     -- Its one row is a gatekeeper.expiry_clock.ExpiryClock.
     CREATE TABLE expiry_clock (now REAL NOT NULL, doubted_seconds REAL NOT NULL);
     INSERT INTO expiry_clock SELECT coalesce(max(time), 0), 0 FROM history;

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from cryptography.hazmat.primitives import hashes
 
 from gatekeeper.reactor import Reactor
-from gatekeeper.stored import ledger
+from gatekeeper.stored import latest_change, ledger
 from gatekeeper.stored.database import Database
 from gatekeeper.stored.job_rows import HAS_FAILED, JobRows, select
 from gatekeeper.stored.schema import FILE_NAME, MIGRATIONS
@@ -70,10 +70,11 @@ class Store:
         self.fault, self.check = self._upkeep.fault, self._upkeep.check
         self._select = partial(select, self._database.reader)
         self._read = self._database.reader.execute
-        # It follows the clock, so that it keeps growing though the latest job is deleted.
-        (stored,) = self._read("SELECT coalesce(max(sequence), 0) FROM jobs").fetchone()
-        self.latest: int = stored  # of those that are on disk
-        self._sequences = itertools.count(max(stored + 1, int(time.time() * 1e6)))
+        self.latest = latest_change.in_store(self._database.reader)  # of those that are on disk
+        self._note = latest_change.Note(folder)
+        self._note.write(self.latest)
+        # It follows the clock, so that clients' cursors stay valid after a restore.
+        self._sequences = itertools.count(max(self.latest + 1, int(time.time() * 1e6)))
         # The same object each time, so that its TLS context is built once.
         self.credential = lru_cache(maxsize=256)(self._credential)
 
@@ -282,6 +283,8 @@ class Store:
         )
 
     def _tell_observers(self, job: Job) -> None:
+        if job.sequence > self.latest:
+            self._note.write(job.sequence)
         for observer in self.observers:
             observer(job)
         self._tell_watchers(job)
@@ -324,7 +327,9 @@ class Store:
             )
             expired = condition, [ended_before, ended_before, removed_before, Files.GONE]
             ledger.carry_over(database, *expired)
-            count = self._rows.delete(database, *expired)
+            latest = latest_change.in_store(database)
+            if count := self._rows.delete(database, *expired):
+                database.execute("UPDATE forgotten SET sequence = ?", [latest])
             database.execute(
                 "DELETE FROM credentials WHERE id NOT IN (SELECT credential FROM jobs)"
             )

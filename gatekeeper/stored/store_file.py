@@ -1,6 +1,7 @@
 """The files of the store, and what to tell the admin when they are missing or damaged."""
 
 import os
+import shutil
 import sqlite3
 from contextlib import closing
 from pathlib import Path
@@ -11,7 +12,10 @@ from gatekeeper.stored.schema import FILE_NAME
 NAMES = (f"{FILE_NAME}-wal", f"{FILE_NAME}-shm", FILE_NAME)
 LOCK_NAME = "gatekeeper.lock"
 RESCUED_NAME = "jobs.rescued"  # what a gatekeeper still had open when its store was removed
+RESERVE_NAME = "reserve"  # it holds space for the next start while the site is stopped
 LOST_A_FILE = "has had a file removed or replaced"
+
+_LEAST_FREE_BYTES = 64 << 10  # that SQLite needs in order to open a store
 
 
 def has_been_served(folder: Path) -> bool:
@@ -20,6 +24,8 @@ def has_been_served(folder: Path) -> bool:
 
 def unusable(folder: Path, cause: str) -> SiteError:
     cure = "stop the site, and run gramway admin restore"
+    if not (folder / RESCUED_NAME).exists():
+        cure += " with a backup, or with --empty to start with no jobs"
     return SiteError(f"the store of jobs, {folder / FILE_NAME}, {cause}; {cure}")
 
 
@@ -31,6 +37,8 @@ def is_damage(error: sqlite3.Error) -> bool:
 def explained(folder: Path, error: sqlite3.Error) -> SiteError:
     if is_damage(error):
         return unusable(folder, f"is damaged ({error})")
+    if shutil.disk_usage(folder).free < _LEAST_FREE_BYTES:
+        return SiteError(f"cannot use {folder / FILE_NAME}: its disk is full; make room on it")
     return SiteError(f"cannot use {folder / FILE_NAME}: {error}; check the disk")
 
 

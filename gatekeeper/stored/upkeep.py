@@ -1,6 +1,7 @@
 """Keeping the store usable: room for the time when its disk is full, and a watch for damage."""
 
 import logging
+import os
 import shutil
 import sqlite3
 from contextlib import suppress
@@ -63,7 +64,11 @@ class Upkeep:
             self._database.stop()
             self._rescue()
         else:
-            self._database.close()
+            self._database.close()  # which removes the log, whose space we take back at once
+            with suppress(OSError), (self._folder / store_file.RESERVE_NAME).open("wb") as file:
+                os.posix_fallocate(
+                    file.fileno(), 0, min(_SPARE_BYTES, shutil.disk_usage(self._folder).free)
+                )
 
     @property
     def _is_removed(self) -> bool:
@@ -83,8 +88,8 @@ class Upkeep:
             database.execute(statement)
 
         with suppress(OSError, sqlite3.Error):  # the next call will try again
-            size = min(_SPARE_BYTES, shutil.disk_usage(self._folder).free // 8)
-            if size >= _SPARE_BYTES // 4:
+            size = min(_SPARE_BYTES, shutil.disk_usage(self._folder).free // 3)
+            if size >= _SPARE_BYTES // 16:
                 fill = f"INSERT INTO spare VALUES (zeroblob({size}))"
                 await self._database.write(partial(run, fill), is_slow=True)
                 await self._database.write(partial(run, "DELETE FROM spare"), checkpoints=True)
@@ -92,13 +97,13 @@ class Upkeep:
         self._is_making_room = False
 
     def _note(self, error: SiteError) -> None:
+        if self._is_removed and self._rescue():
+            error = store_file.unusable(self._folder, store_file.LOST_A_FILE)  # the cure is another
         self._fault = str(error)
         log.error("taking no new jobs: %s", error)
-        if self._is_removed:
-            self._rescue()
 
-    def _rescue(self) -> None:
-        """Save what we still have open. It is lost when we exit."""
+    def _rescue(self) -> bool:
+        """Save what we still have open and would lose at our exit. Return whether that worked."""
         path = self._folder / store_file.RESCUED_NAME
         try:
             self._folder.mkdir(mode=0o700, exist_ok=True)
@@ -106,5 +111,6 @@ class Upkeep:
             count = backups.write_backup(self._database.reader, path)
         except (OSError, sqlite3.Error) as error:
             log.error("cannot save the jobs of the removed store in %s: %s", path, error)
-        else:
-            log.warning("saved the %d job(s) of the removed store in %s", count, path)
+            return False
+        log.warning("saved the %d job(s) of the removed store in %s", count, path)
+        return True
