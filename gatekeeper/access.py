@@ -106,6 +106,9 @@ class Access:
     async def _usable(self, name: str) -> Account:
         try:
             return await self._look_up(name)
+        except OSError as error:
+            log.error("cannot look up the account %s: %s", name, error)
+            raise GramError(Code.SITE_FAULT, f"the site cannot look up {name}; try later") from None
         except ValueError as error:
             cure = "ask the site's admin to correct the account or the grid-mapfile"
             raise _refusal(f"you are mapped to {name}, but {error}; {cure}") from None

@@ -2,6 +2,7 @@
 
 import os
 import socket
+from contextlib import suppress
 from functools import partial
 
 from gatekeeper.access import Access
@@ -124,7 +125,13 @@ def start(reactor: Reactor, site: Settings, store: Store, launcher: LauncherLink
     slots.open()
     callbacks.resume()
     spawn(expire_for_ever(reactor, site, store, effects, ports))
-    launcher.announce_ready()
+    spawn(_announce_ready(store, launcher))
+
+
+async def _announce_ready(store: Store, launcher: LauncherLink) -> None:
+    await store.make_room()
+    with suppress(OSError):  # the launcher has gone, and we are about to stop
+        launcher.announce_ready()
 
 
 def _listen(site: Settings) -> socket.socket:

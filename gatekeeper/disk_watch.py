@@ -15,7 +15,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from twisted.internet.defer import Deferred, DeferredList
 from twisted.internet.defer import TimeoutError as TimedOut
@@ -40,6 +40,7 @@ _FASTEST_BYTES_PER_SECOND = 4 << 30  # at which a disk is expected to fill
 _QUICKEST_SECONDS, _SLOWEST_SECONDS = 0.05, 30.0
 _ANSWER_SECONDS = 2.0  # then the watch goes on without that account's folder
 _LEAST_GROWTH = 1 / 16  # of the reserve; a job that writes less is not why the disk is filling
+_EARLY_MEASUREMENTS = 3  # that are taken in any case when a disk falls below its reserve
 _FLOOD_SECONDS = 10.0  # a stream that would use up the reserve this soon is a flood
 
 
@@ -63,26 +64,66 @@ class _Growth(NamedTuple):
 
 @dataclass
 class _LowDisk:
+    sudden_loss: int  # of free space, between the last look that found enough and the next
     free: int | None = None  # when its jobs were last measured
+    measurements: int = 0
     first: dict[tuple[int, str], tuple[int, float]] = field(default_factory=dict)  # size and time
+
+    def is_due(self, space: _Space) -> bool:
+        """Return True if it has lost enough space since, for a measurement to show something."""
+        if self.free is None or self.measurements < _EARLY_MEASUREMENTS:
+            return True
+        self.free = max(self.free, space.free)
+        return self.free - space.free > min(space.reserve * _LEAST_GROWTH, self.free / 2)
 
     def growths(self, jobs: Mapping[int, Seen], reserve: int, now: float) -> Iterator[_Growth]:
         """Yield how much each stream has grown since it was first measured."""
         for job_id, seen in jobs.items():
+            # A job may fill the disk before it can be seen to grow.
+            was_too_fast = seen.has_lost_output and self.measurements <= _EARLY_MEASUREMENTS
             for stream, size in zip(STREAMS, seen.stream_sizes, strict=True):
                 first_size, first_time = self.first.setdefault((job_id, stream), (size, now))
-                if seen.has_lost_output and size >= reserve:  # it was too fast to be watched
+                if was_too_fast and size >= max(reserve, self.sudden_loss / 2):
                     yield _Growth(size, job_id, stream, is_flood=True)
                 else:
                     is_flood = size - first_size >= reserve * (now - first_time) / _FLOOD_SECONDS
                     yield _Growth(size - first_size, job_id, stream, is_flood)
 
 
+class _Question(Generic[T]):
+    """Something that is asked about many places, of which one may hang with its file server."""
+
+    def __init__(self, reactor: Reactor, ask: Callable[[_Place], Deferred[T]]) -> None:
+        self._reactor, self._ask = reactor, ask
+        self._unanswered: set[_Place] = set()
+        self._answers: dict[_Place, T] = {}
+
+    async def answers(self, places: Iterable[_Place]) -> dict[_Place, T]:
+        """Return those that come in time, and those that were too late for the last call."""
+        asked = [self._note_answer(each) for each in places if each not in self._unanswered]
+        all_done = Deferred[Any]().addTimeout(_ANSWER_SECONDS, self._reactor)
+        DeferredList(list(map(Deferred.fromCoroutine, asked))).chainDeferred(all_done)
+        with suppress(TimedOut):
+            await all_done
+        answers, self._answers = self._answers, {}
+        return answers
+
+    async def _note_answer(self, place: _Place) -> None:
+        self._unanswered.add(place)
+        try:
+            answer = await self._ask(place)
+            self._answers[place] = answer
+        finally:
+            self._unanswered.remove(place)
+
+
 class DiskWatch:
     def __init__(self, reactor: Reactor, site: Settings, store: Store, managers: Managers) -> None:
         self._reactor, self._site, self._store, self._managers = reactor, site, store, managers
         self._running: dict[_Place, dict[int, str]] = {}  # each job's folder
-        self._unanswered: set[_Place] = set()
+        self._spaces = _Question(reactor, self._space_at)
+        self._sizes = _Question(reactor, self._measure)
+        self._last_free: dict[int, int] = {}  # this and the next are by device
         self._low_disks: dict[int, _LowDisk] = {}
         self._timer: Timer | None = None
         self._is_looking = False
@@ -102,6 +143,9 @@ class DiskWatch:
 
     async def _turn(self) -> None:
         self._running = {place: jobs for place, jobs in self._running.items() if jobs}
+        if not self._running:  # what we know of the disks will be out of date
+            self._last_free.clear()
+            self._low_disks.clear()
         places, start, margin = list(self._running), self._reactor.seconds(), 0
         self._is_looking = True
         try:
@@ -116,52 +160,33 @@ class DiskWatch:
 
     async def _look(self, places: list[_Place]) -> int:
         """Return the least space that any disk has above its reserve."""
-        spaces = await self._answers(places, self._space_at)
-        low: defaultdict[int, dict[_Place, _Space]] = defaultdict(dict)
-        for place, space in spaces.items():
-            if space.free < space.reserve:
-                low[space.device][place] = space
-        self._low_disks = {device: self._low_disks.get(device, _LowDisk()) for device in low}
-        for device, on_it in low.items():
-            await self._relieve(self._low_disks[device], min(on_it.values()), on_it)
-        return min((space.free - space.reserve for space in spaces.values()), default=0)
+        on_disk: defaultdict[int, dict[_Place, _Space]] = defaultdict(dict)
+        for place, space in (await self._spaces.answers(places)).items():
+            on_disk[space.device][place] = space
+        margins = []
+        for device, spaces in on_disk.items():
+            space = min(spaces.values())
+            margins.append(space.free - space.reserve)
+            if space.free >= space.reserve:
+                self._low_disks.pop(device, None)
+                self._last_free[device] = space.free
+                continue
+            loss = self._last_free.pop(device, space.free) - space.free
+            if (disk := self._low_disks.setdefault(device, _LowDisk(loss))).is_due(space):
+                await self._relieve(disk, space, spaces)
+        return min(margins, default=0)
 
     async def _relieve(self, disk: _LowDisk, space: _Space, places: Iterable[_Place]) -> None:
-        least = space.reserve * _LEAST_GROWTH
-        # Nothing grows on a disk that is quite full, but a job may have lost output since.
-        is_filling = disk.free is None or disk.free - space.free >= min(least, disk.free / 2)
-        if not is_filling and space.free:
-            disk.free = max(disk.free or 0, space.free)
+        if not (answers := await self._sizes.answers(filter(self._running.get, places))):
             return
-        disk.free = space.free
-        answers = await self._answers(filter(self._running.get, places), self._measure)
+        disk.free, disk.measurements = space.free, disk.measurements + 1
         jobs = {job_id: seen for news, _ in answers.values() for job_id, seen in news.items()}
         fastest = max(disk.growths(jobs, space.reserve, self._reactor.seconds()), default=None)
-        if fastest and fastest.size >= least:
+        if fastest and fastest.size >= space.reserve * _LEAST_GROWTH:
             disk.first.clear()
             log.warning("job %d: stopping it, as it is filling the disk", fastest.job_id)
             with suppress(NoSuchJob, sqlite3.Error):  # a later turn will see the same
                 await self._store.change(fastest.job_id, partial(_stopped, fastest))
-
-    async def _answers(
-        self, places: Iterable[_Place], ask: Callable[[_Place], Deferred[T]]
-    ) -> dict[_Place, T]:
-        """Ask about all at once. One whose file server hangs is left out until it has answered."""
-        answers: dict[_Place, T] = {}
-
-        async def note_answer(place: _Place) -> None:
-            self._unanswered.add(place)
-            try:
-                answers[place] = await ask(place)
-            finally:
-                self._unanswered.remove(place)
-
-        asked = [note_answer(each) for each in places if each not in self._unanswered]
-        all_done = Deferred[Any]().addTimeout(_ANSWER_SECONDS, self._reactor)
-        DeferredList(list(map(Deferred.fromCoroutine, asked))).chainDeferred(all_done)
-        with suppress(TimedOut):
-            await all_done
-        return dict(answers)
 
     def _space_at(self, place: _Place) -> Deferred[_Space]:
         """Look in a new thread, since one that hangs would be lost to the reactor's pool."""

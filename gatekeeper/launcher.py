@@ -185,6 +185,8 @@ class _Launcher:
         if verb == READY:
             self._is_ready, self._fallback = True, None
             with suppress(OSError):
+                served.save(self._site)  # which now notes that there is a store
+            with suppress(OSError):
                 os.write(sys.stdout.fileno(), f"ready {self._site.contact}\n".encode())
         elif verb == FORK_MANAGER and descriptors and self._is_mapped(argument):
             self._fork(self._run_manager, argument, descriptors[0])

@@ -5,7 +5,6 @@ import pwd
 import stat
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 
@@ -48,13 +47,8 @@ def check_change(old: Settings, new: Settings) -> None:
 
 def check_state_is_kept(site: Settings) -> None:
     """Raise if the state folder with which the site was last served has gone, or is not mounted."""
-    folder, last = site.state_folder, None
-    if folder.exists() and any(folder.iterdir()):
-        return
-    with suppress(SiteError):
-        last = served.load(site.folder)
-    if last and last.state_folder == folder:
-        raise store_file.unusable(folder, "has gone with its folder")
+    if not store_file.has_trace(site.state_folder) and served.has_had_store(site):
+        raise store_file.unusable(site.state_folder, "has gone with its folder")
 
 
 def make_state_folder(site: Settings, keeper: pwd.struct_passwd | None) -> None:

@@ -22,6 +22,7 @@ from gatekeeper.reactor import Reactor, pause, spawn
 from gatekeeper.stored.job_rows import NoSuchJob
 from gatekeeper.stored.store import Store
 from gatekeeper.withheld_jobs import WithheldJobs
+from gram.errors import Code
 from jobmanager.job import Job
 
 log = logging.getLogger(__name__)
@@ -201,16 +202,27 @@ class Pool:
         return self._held_by[identity], self._last_served.get(identity, 0)
 
     async def _clear(self, job_id: int) -> None:
-        if await self._withheld.withholds(job := self._store.job(job_id)):
-            await pause(self._reactor, 0)  # or a long queue would be emptied by recursion
-            self._promised.discard(job_id)
-            self.take_back(job)
-            if not self._withheld.reason_for(job):  # it was released meanwhile
-                self.settle(job_id)
+        is_withheld = await self._withheld.withholds(job := self._store.job(job_id))
+        if is_withheld and not job.parent:
+            await self._set_aside(job)
             return
         try:
-            await self._store.change(job_id, lambda job: job.cleared(time.time()))
+            if is_withheld:  # the other subjobs would hold their slots at the barrier for ever
+                reason = self._withheld.reason_for(job)
+                await self._store.change(
+                    job_id, lambda job: job.doomed(Code.NOT_AUTHORIZED, reason)
+                )
+            else:
+                await self._store.change(job_id, lambda job: job.cleared(time.time()))
         except sqlite3.Error as error:
             log.error("job %d: cannot store its start: %s", job_id, error)
             await pause(self._reactor, _RETRY_SECONDS)
         self.settle(job_id)
+
+    async def _set_aside(self, job: Job) -> None:
+        """Give the slot of a withheld job to the next. It is queued again when it may start."""
+        await pause(self._reactor, 0)  # or a long queue would be emptied by recursion
+        self._promised.discard(job.id)
+        self.take_back(job)
+        if not self._withheld.reason_for(job):  # it was released meanwhile
+            self.settle(job.id)

@@ -13,12 +13,13 @@ from jobmanager.job import Job
 _CHECK_SECONDS = 2.0
 
 _Owner = tuple[str, str]  # an identity and an account
+_Rank = tuple[int, float]  # by which jobs get a slot
 
 
 class WithheldJobs:
     def __init__(self, reactor: Reactor, access: Access) -> None:
         self._reactor, self._access = reactor, access
-        self._withheld: dict[_Owner, tuple[str, set[int]]] = {}  # the reason, and the jobs
+        self._withheld: dict[_Owner, tuple[str, dict[int, _Rank]]] = {}  # the reason, and the jobs
         self.on_release: Callable[[int], None] = lambda job_id: None
 
     async def withholds(self, job: Job) -> bool:
@@ -26,10 +27,10 @@ class WithheldJobs:
         owner = job.identity, job.account
         refusal = "" if owner in self._withheld else await self._refusal_of(owner)
         if refusal and owner not in self._withheld:
-            self._withheld[owner] = refusal, set()
+            self._withheld[owner] = refusal, {}
             spawn(self._await_rights(owner))
         if owner in self._withheld:
-            self._withheld[owner][1].add(job.id)
+            self._withheld[owner][1][job.id] = -job.priority, job.accepted_at
         return owner in self._withheld
 
     def reason_for(self, job: Job) -> str:
@@ -40,7 +41,8 @@ class WithheldJobs:
         await pause(self._reactor, _CHECK_SECONDS)
         while await self._refusal_of(owner):
             await pause(self._reactor, _CHECK_SECONDS)
-        for job_id in self._withheld.pop(owner)[1]:
+        _, ranks = self._withheld.pop(owner)
+        for job_id in sorted(ranks, key=ranks.__getitem__):
             self.on_release(job_id)
 
     async def _refusal_of(self, owner: _Owner) -> str:

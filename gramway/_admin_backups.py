@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import BinaryIO
 
 from clients.commands.frame import interrupt_on_sigterm
-from gass.files import whole_file
 from gatekeeper import safety
 from gatekeeper.admin.calling import settings_in_force
 from gatekeeper.admin.reach import as_gatekeeper, audit_action, records_of
@@ -29,20 +28,23 @@ def admin_backup(given: Namespace) -> int:
     if target.exists() and not _is_empty_or_a_backup(target):
         raise SiteError(f"{target} is there already, and is no backup; name another file")
     interrupt_on_sigterm()  # so that no copy is left behind
-    # The copy is opened first, since the gatekeeper's account may not be able to reach it.
-    with (
-        whole_file(target, os.getpid(), 0o600) as file,
-        backups.new_copy(Path(f"/proc/self/fd/{file.fileno()}")) as copy,
-        records_of(site) as records,
-    ):
-        if damage := store_file.damage_in(records.database):  # it would replace a good one
-            raise store_file.unusable(site.state_folder, f"is damaged ({damage})")
-        try:
-            count = backups.copy_store(records.database, copy)
-        except sqlite3.OperationalError as error:
-            raise SiteError(f"cannot write {target}: {error}; name a file elsewhere") from None
+    try:
+        # The copy is opened first, since the gatekeeper's account may not be able to reach it.
+        with backups.new_backup(target) as copy, records_of(site) as records:
+            if damage := store_file.damage_in(records.database):  # it would replace a good one
+                raise store_file.unusable(site.state_folder, f"is damaged ({damage})")
+            try:
+                count = backups.copy_store(records.database, copy)
+            except sqlite3.OperationalError as error:  # which `records_of` would blame on the store
+                raise _unwritable(target, error) from None
+    except sqlite3.OperationalError as error:
+        raise _unwritable(target, error) from None
     print(f"{target} holds {count:,} job(s), with their proxies: keep it secret.")
     return 0
+
+
+def _unwritable(target: Path, error: sqlite3.Error) -> SiteError:
+    return SiteError(f"cannot write {target}: {error}; name a file elsewhere")
 
 
 def _is_empty_or_a_backup(path: Path) -> bool:
@@ -65,7 +67,8 @@ def admin_restore(given: Namespace) -> int:
             count = 0
         else:
             count = _install(named or stack.enter_context(_rescued(folder)), folder)
-        has_replaced = any((folder / _REPLACED).iterdir())
+        has_replaced = (folder / _REPLACED).exists()
+    served.save(site)  # which notes whether there is a store
     audit_action(site, "restore")
     print(f"The site has {count:,} job(s), and will start none of them. Serve it again.")
     if has_replaced:
@@ -105,8 +108,8 @@ def _install(source: BinaryIO, folder: Path) -> int:
 def _set_aside(folder: Path) -> None:
     """Keep the old files, since a restore may be a mistake."""
     known = *store_file.NAMES, store_file.RESCUED_NAME, latest_change.NAME
-    (folder / _REPLACED).mkdir(mode=0o700, exist_ok=True)  # an empty state folder counts as lost
     if names := [name for name in known if (folder / name).exists()]:
+        (folder / _REPLACED).mkdir(mode=0o700, exist_ok=True)
         place = Path(tempfile.mkdtemp(dir=folder / _REPLACED, prefix=time.strftime("%Y-%m-%d-")))
         for name in names:
             (folder / name).rename(place / name)

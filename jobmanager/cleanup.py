@@ -33,6 +33,8 @@ def clean_up(shift: Shift) -> Report:
     shift.transfers.abandon_unfinished()
     if job.has_unsent_results and not job.discard:  # all stays as it is, for another try
         _release_inputs(space)
+        with suppress(OSError):  # the disk may be full
+            space.kept_for_retry.touch()
         space.disk.remove(space.proxy)
         return _report(space, job, _Left.UNFETCHED if job.may_have_files else _Left.PASSED_OVER)
     left = _Left.NOTHING

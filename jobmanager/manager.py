@@ -101,14 +101,12 @@ class Manager:
 
     @property
     def _is_lost_in_restore(self) -> bool:
-        """True for a job from a backup that never started, or that has ended since.
-
-        Clean-up removes the proxy even from a job whose other files stay for a retry.
-        """
+        """True for a job from a backup that never started, or that has ended since."""
         job, space = self._link.job, self._space
         return job.is_restored and (
             job.failure_code == Code.MAYBE_SUBMITTED
-            or not all(map(space.disk.entry, [space.script, space.proxy]))
+            or space.kept_for_retry.exists()
+            or not space.disk.entry(space.script)
         )
 
     def _put_off(self, error: Unavailable) -> None:

@@ -5,6 +5,7 @@ The job's folder (layout 1) belongs to its account, and is the only channel to t
     lock                 held by the job's one manager
     proxy                the job's credential
     needs-clean-up       there from stage-in until `file_clean_up` has been done
+    kept-for-retry       there if clean-up has left all files, since the results were not sent
     has-remote-folder    there until the job's files on another host have been removed
     script, script.log   the job script, and what the shell itself had to say
     process, ranks/      what a launcher runs for each process, and how those ended
@@ -82,6 +83,7 @@ class Workspace:
 
         self.folder = Path(assignment.job.folder)
         self.needs_clean_up = self.folder / "needs-clean-up"
+        self.kept_for_retry = self.folder / "kept-for-retry"
         self.journal = self.folder / "transfers"
         self.inputs = self.folder / "inputs"
         self.has_remote_folder = self.folder / "has-remote-folder"

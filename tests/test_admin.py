@@ -470,3 +470,15 @@ def test_on_a_shared_site_only_root_is_its_admin(lab):
 )
 def test_what_is_masked_in_a_url(text, masked):
     assert without_url_secrets(text) == (masked or text)
+
+
+def test_a_multi_request_that_cannot_all_start_for_lack_of_rights_holds_no_slot(new_site):
+    site, gate = new_site("fork_slots = 2"), Pipe("gate")
+    identity = users.add_user(site.settings, "ada")
+    until(site.submit(sh("read _ <gate")), State.ACTIVE)
+    group = site.submit(f"+({sh('true')})({sh('true')})", site.user("ada"))
+    eventually(lambda: len(as_json(site, "jobs", "--state", "active")) == 2)
+    admin(site, "ban", identity)
+    gate.tell()
+    eventually(lambda: as_json(site, "job", group.contact)["state"] == "FAILED")
+    assert "is banned" in as_json(site, "job", group.contact)["reason"]

@@ -11,8 +11,10 @@ from twisted.internet.task import Clock
 
 from clients.watch import wait_for_end
 from clusters import until
+from gatekeeper import disk_watch
 from gatekeeper.disk_watch import DiskWatch
 from gram.states import State
+from jobmanager.protocol import Seen
 from support import KEPT, Pipe, Process, eventually, output_of, refusal, run, sh
 
 MEGABYTES = 200
@@ -78,6 +80,18 @@ def test_on_a_low_disk_only_the_fastest_job_is_stopped(disk, new_site):
     slow.cancel()
 
 
+@pytest.mark.parametrize(
+    ("sudden_loss", "measurements", "is_blamed"), [(35, 1, True), (160, 1, False), (0, 9, False)]
+)
+def test_lost_output_counts_only_if_the_job_explains_a_sudden_fill(
+    sudden_loss, measurements, is_blamed
+):
+    disk = disk_watch._LowDisk(sudden_loss << 20, free=0, measurements=measurements)
+    seen = Seen(0, stream_sizes=(30 << 20, 20), has_lost_output=True)
+    fastest = max(disk.growths({7: seen}, RESERVE, now=0))
+    assert (fastest.size, fastest.stream) == (30 << 20, "stdout") if is_blamed else not fastest.size
+
+
 def test_a_disk_that_stays_full_leaves_room_to_cancel_and_clean(disk, new_site):
     site = new_site()
     running = [site.submit(sh("exec sleep 100", KEPT)) for _ in range(3)]
@@ -118,15 +132,17 @@ def test_a_site_on_a_full_disk_can_be_backed_up_and_started_again(disk, new_site
 
 def test_a_folder_that_hangs_does_not_blind_the_watch(monkeypatch):
     clock, asked = Clock(), []
-    watch = DiskWatch(clock, None, None, None)
 
-    def space_at(place):
+    def space_at(_, place):
         asked.append(place.account)
         return (
-            Deferred() if place.account == "hung" else succeed(SimpleNamespace(free=2, reserve=1))
+            Deferred()
+            if place.account == "hung"
+            else succeed(SimpleNamespace(device=1, free=2, reserve=1))
         )
 
-    monkeypatch.setattr(watch, "_space_at", space_at)
+    monkeypatch.setattr(DiskWatch, "_space_at", space_at)
+    watch = DiskWatch(clock, None, None, None)
     for number, account in enumerate(["hung", "sound"]):
         flags = {"is_group": False, "is_doomed": False}
         watch.observe(

@@ -10,9 +10,10 @@ import pytest
 
 from clients.watch import wait_for_end
 from clusters import ETC, QUICK, section, until
+from gatekeeper.config import served
 from gram.states import State
 from servers import plant
-from support import KEPT, Pipe, eventually, output_of, q, refusal, run, serving, sh
+from support import KEPT, Harness, Pipe, eventually, output_of, q, refusal, run, serving, sh
 
 CURE = "run gramway admin restore"
 
@@ -83,6 +84,7 @@ def test_a_site_does_not_start_on_a_bad_store(new_site, harm, words):
     site.finish(sh("true"))
     site.stop()
     harm(site)
+    admin(site, "ban", "/CN=someone")  # which leaves a file in the state folder, if it can
     for said in (run("gramway", "serve", site.folder).stderr, admin(site, "check").stdout):
         assert (words in said, CURE in said) == (True, True), said
     assert "--empty" in admin(site, "restore").stderr
@@ -108,6 +110,13 @@ def test_a_store_that_has_lost_its_log_runs_no_job_again(new_site):
     assert admin(site, "check").returncode == 0
     site.start()
     assert (wait_for_end(job).failure_code, Path("runs").read_text()) == (126, "ran\n")
+
+
+def test_a_first_start_that_has_made_no_store_is_not_a_lost_store(sites_folder):
+    site = Harness(sites_folder)
+    served.save(site.settings)  # as the launcher does, before it starts a gatekeeper
+    with site:
+        assert site.finish(sh("true")).exit_code == 0
 
 
 def test_a_state_folder_that_is_removed_while_served(new_site):
@@ -162,7 +171,9 @@ def test_a_restored_site_runs_nothing_that_may_have_run(new_site, service, with_
             "unstaged": submit("unstaged", "echo sent", f"{sent}(hold_state=stage-in)"),
         }
         ended["next"] = submit("next", "", f"(depends_on={ended['held'].contact.second})")
-        running = submit("running", "read _ <gate; exit 3", "(hold_state=start)")
+        running = submit(
+            "running", 'rm "$X509_USER_PROXY"; read _ <gate; exit 3', "(hold_state=start)"
+        )
         for job in (ended["held"], ended["next"], running):
             until(job, State.PENDING)
         until(ended["unstaged"], State.STAGE_IN)

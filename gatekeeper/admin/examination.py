@@ -37,7 +37,7 @@ from gatekeeper.errors import SiteError
 from gatekeeper.launcher import CLEAN_ENVIRONMENT
 from gatekeeper.logs import warnings_to
 from gatekeeper.settings import Settings
-from gatekeeper.stored import latest_change, schema, store_file
+from gatekeeper.stored import latest_change, store_file
 from gatekeeper.stored.records import open_records
 from gram.errors import GramError
 from gram.steps import Steps
@@ -124,7 +124,7 @@ class Examination:
             raise SiteError("the disk is so full that new jobs are refused; make room on it")
         safety.check_state_is_kept(site)
         folder = site.state_folder
-        if not (store_file.has_been_served(folder) or (folder / schema.FILE_NAME).exists()):
+        if not store_file.has_trace(folder):
             return "none yet; serve makes it"
         with suppress(NotServing):
             if fault := call(site, "check_store"):

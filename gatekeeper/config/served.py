@@ -2,12 +2,14 @@
 
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from gass.files import whole_file
 from gatekeeper.config import settings_file
 from gatekeeper.errors import SiteError
 from gatekeeper.settings import Origin, Settings
+from gatekeeper.stored import store_file
 
 # Neither is in the state folder, where a gatekeeper could leave a link for root to follow.
 _LOCK, _COPY = "serve.lock", "served.json"
@@ -40,7 +42,10 @@ def is_claimed(folder: Path) -> bool:
 
 def save(site: Settings) -> None:
     path = site.folder / _COPY
-    data = json.dumps({"format": _FORMAT, **site.origin._asdict()}, indent=1).encode()
+    copy = {"format": _FORMAT, **site.origin._asdict()}
+    if not store_file.has_trace(site.state_folder):
+        copy["awaits_store"] = True
+    data = json.dumps(copy, indent=1).encode()
     if not (path.exists() and path.read_bytes() == data):  # the disk may be full
         with whole_file(path, "launcher", 0o644) as file:
             file.write(data)
@@ -57,3 +62,11 @@ def load(folder: Path) -> Settings:
     if origin is None:
         raise SiteError(f"cannot use {path}; stop the site and serve it again, which rewrites it")
     return settings_file.settings_from(folder, origin)
+
+
+def has_had_store(site: Settings) -> bool:
+    """Return True if the site was last served with a store in its present state folder."""
+    with suppress(SiteError, OSError):
+        is_same = load(site.folder).state_folder == site.state_folder
+        return is_same and "awaits_store" not in json.loads((site.folder / _COPY).read_bytes())
+    return False

@@ -8,6 +8,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import IO
 
+from gass.files import whole_file
 from gram.states import Hold, State
 
 _MARK, _MARK_AT = b"gway", 68  # as SQLite's application id
@@ -16,25 +17,23 @@ _NO_WAL, _MODE_AT = b"\x01\x01", 18  # so that a backup is one file
 _NOT_YET_SUBMITTED = "ended_at IS NULL AND cleared_at IS NULL"
 
 
-def write_backup(source: sqlite3.Connection, path: Path) -> int:
-    """Copy the store as it is at one moment, and return the number of its jobs."""
-    with new_copy(path) as copy:
-        return copy_store(source, copy)
-
-
 @contextmanager
-def new_copy(path: Path) -> Iterator[sqlite3.Connection]:
-    """Give an empty database to copy into, and then mark it. It needs no file but its own."""
-    with path.open("w+b") as file:
-        with closing(sqlite3.connect(path)) as copy:
+def new_backup(path: Path) -> Iterator[sqlite3.Connection]:
+    """Give an empty database to copy into. It replaces the file once it is whole and marked."""
+    with whole_file(path, os.getpid(), 0o600) as file:
+        with closing(sqlite3.connect(f"/proc/self/fd/{file.fileno()}")) as copy:
             copy.execute("PRAGMA journal_mode=OFF")
             yield copy
         mark(file)
 
 
 def copy_store(source: sqlite3.Connection, copy: sqlite3.Connection) -> int:
-    source.backup(copy)
-    return count_jobs(source)
+    """Copy the store as it is at one moment, and return the number of its jobs."""
+    with source:
+        source.execute("BEGIN")
+        count = count_jobs(source)
+        source.backup(copy)
+    return count
 
 
 def count_jobs(database: sqlite3.Connection) -> int:

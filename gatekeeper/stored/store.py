@@ -68,6 +68,7 @@ class Store:
         self._database = Database(reactor, folder / FILE_NAME, MIGRATIONS, self._rows.settle)
         self._upkeep = Upkeep(reactor, self._database, folder)
         self.fault, self.check = self._upkeep.fault, self._upkeep.check
+        self.make_room = self._upkeep.make_room
         self._select = partial(select, self._database.reader)
         self._read = self._database.reader.execute
         self.latest = latest_change.in_store(self._database.reader)  # of those that are on disk

@@ -22,6 +22,11 @@ def has_been_served(folder: Path) -> bool:
     return (folder / LOCK_NAME).exists()
 
 
+def has_trace(folder: Path) -> bool:
+    """Return True if the folder has a store, or shows that it has had one."""
+    return any(os.path.lexists(folder / name) for name in (FILE_NAME, LOCK_NAME))
+
+
 def unusable(folder: Path, cause: str) -> SiteError:
     cure = "stop the site, and run gramway admin restore"
     if not (folder / RESCUED_NAME).exists():

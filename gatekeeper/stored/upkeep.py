@@ -16,7 +16,6 @@ from gatekeeper.stored.database import Database
 log = logging.getLogger(__name__)
 
 _SPARE_BYTES = 2 << 20
-_LEAST_SPARE_PAGES = 128
 _CHECK_SECONDS = 30.0  # at least, between two checks of every page
 _MOST_OF_THE_TIME = 0.005  # that those may take
 
@@ -27,7 +26,6 @@ class Upkeep:
         self._inodes = store_file.inodes(folder)
         self._fault = ""
         self._has_room = self._is_making_room = False
-        self.keep_room()
         spawn(self._keep_checking())
 
     def fault(self) -> str:
@@ -53,11 +51,27 @@ class Upkeep:
             self._note(error)
 
     def keep_room(self) -> None:
-        """See that the store has free pages and a long log, so that a change needs no new space."""
-        (pages,) = self._database.reader.execute("PRAGMA freelist_count").fetchone()
-        if not self._is_making_room and not (self._has_room and pages >= _LEAST_SPARE_PAGES):
-            self._is_making_room = True
-            spawn(self._make_room())
+        """Make room again when new jobs have used up most of it."""
+        if not (self._is_making_room or (self._has_room and self._free_bytes >= _SPARE_BYTES // 4)):
+            spawn(self.make_room())
+
+    async def make_room(self) -> None:
+        """Give the store free pages and a long log, so that a change needs no new space."""
+
+        def run(statement: str, database: sqlite3.Connection) -> None:
+            database.execute(statement)
+
+        self._is_making_room = True
+        with suppress(OSError, sqlite3.Error):  # `keep_room` will try again
+            # The filler goes into the log, and from there into the pages that are not free yet.
+            free = shutil.disk_usage(self._folder).free * 31 // 32
+            size = min(_SPARE_BYTES, free, (free + self._free_bytes) // 2)
+            if size >= _SPARE_BYTES // 16:
+                fill = f"INSERT INTO spare VALUES (zeroblob({size}))"
+                await self._database.write(partial(run, fill), is_slow=True)
+                await self._database.write(partial(run, "DELETE FROM spare"), checkpoints=True)
+                self._has_room = True
+        self._is_making_room = False
 
     def close(self) -> None:
         if self._is_removed:  # on closing, SQLite might remove files that are no longer ours
@@ -69,6 +83,11 @@ class Upkeep:
                 os.posix_fallocate(
                     file.fileno(), 0, min(_SPARE_BYTES, shutil.disk_usage(self._folder).free)
                 )
+
+    @property
+    def _free_bytes(self) -> int:
+        query = "SELECT freelist_count * page_size FROM pragma_freelist_count, pragma_page_size"
+        return int(self._database.reader.execute(query).fetchone()[0])
 
     @property
     def _is_removed(self) -> bool:
@@ -83,19 +102,6 @@ class Upkeep:
             took = self._reactor.seconds() - start
             self.keep_room()
 
-    async def _make_room(self) -> None:
-        def run(statement: str, database: sqlite3.Connection) -> None:
-            database.execute(statement)
-
-        with suppress(OSError, sqlite3.Error):  # the next call will try again
-            size = min(_SPARE_BYTES, shutil.disk_usage(self._folder).free // 3)
-            if size >= _SPARE_BYTES // 16:
-                fill = f"INSERT INTO spare VALUES (zeroblob({size}))"
-                await self._database.write(partial(run, fill), is_slow=True)
-                await self._database.write(partial(run, "DELETE FROM spare"), checkpoints=True)
-                self._has_room = True
-        self._is_making_room = False
-
     def _note(self, error: SiteError) -> None:
         if self._is_removed and self._rescue():
             error = store_file.unusable(self._folder, store_file.LOST_A_FILE)  # the cure is another
@@ -108,7 +114,8 @@ class Upkeep:
         try:
             self._folder.mkdir(mode=0o700, exist_ok=True)
             (self._folder / store_file.LOCK_NAME).touch()
-            count = backups.write_backup(self._database.reader, path)
+            with backups.new_backup(path) as copy:
+                count = backups.copy_store(self._database.reader, copy)
         except (OSError, sqlite3.Error) as error:
             log.error("cannot save the jobs of the removed store in %s: %s", path, error)
             return False
