@@ -42,6 +42,12 @@ def make_executable(file: BinaryIO) -> None:
         try_chmod(file.fileno(), with_execute_bits(stat.S_IMODE(mode)))
 
 
+def can_make_files_in(folder: Path) -> bool:
+    """Return True if the folder is writable, or could be made."""
+    nearest = next(filter(os.path.lexists, [folder, *folder.parents]))
+    return os.path.isdir(nearest) and os.access(nearest, os.W_OK | os.X_OK)
+
+
 def forsake_shared(path: Path) -> None:
     """To write through a link to the cache would change the file for every job that shares it."""
     if path.is_symlink() and _IN_CACHE.search(os.path.realpath(path)):

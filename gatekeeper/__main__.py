@@ -75,7 +75,7 @@ def _open_store(reactor: Reactor, folder: Path) -> Store:
     if store_file.has_been_served(folder):
         _await_predecessor(folder)
         store_file.check_present(folder)
-        (folder / store_file.RESERVE_NAME).unlink(missing_ok=True)
+        (folder / store_file.SPARE_NAME).unlink(missing_ok=True)
         return Store(reactor, folder)
     store = Store(reactor, folder)
     _await_predecessor(folder)

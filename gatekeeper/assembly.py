@@ -101,7 +101,7 @@ def start(reactor: Reactor, site: Settings, store: Store, launcher: LauncherLink
         from gatekeeper.monitor.server import Monitor
 
         metrics = Metrics(site, host, trust)
-        store.on_step.append(metrics.note_step)
+        store.on_change.append(metrics.note_step)
         audit.on_decision = metrics.note_request
         Monitor(reactor, site, jobs, sweeps, health, metrics).listen()
 

@@ -44,9 +44,9 @@ _EARLY_MEASUREMENTS = 3  # that are taken in any case when a disk falls below it
 _FLOOD_SECONDS = 10.0  # a stream that would use up the reserve this soon is a flood
 
 
-class _Place(NamedTuple):
+class _JobsFolder(NamedTuple):
     account: str
-    jobs_folder: str
+    path: str
 
 
 class _Space(NamedTuple):
@@ -64,13 +64,15 @@ class _Growth(NamedTuple):
 
 @dataclass
 class _LowDisk:
+    """What is known of a disk since it fell below its reserve."""
+
     sudden_loss: int  # of free space, between the last look that found enough and the next
     free: int | None = None  # when its jobs were last measured
     measurements: int = 0
     first: dict[tuple[int, str], tuple[int, float]] = field(default_factory=dict)  # size and time
 
-    def is_due(self, space: _Space) -> bool:
-        """Return True if it has lost enough space since, for a measurement to show something."""
+    def needs_measuring(self, space: _Space) -> bool:
+        """Return True if it has lost enough space since the last measurement to need another."""
         if self.free is None or self.measurements < _EARLY_MEASUREMENTS:
             return True
         self.free = max(self.free, space.free)
@@ -90,15 +92,15 @@ class _LowDisk:
                     yield _Growth(size - first_size, job_id, stream, is_flood)
 
 
-class _Question(Generic[T]):
-    """Something that is asked about many places, of which one may hang with its file server."""
+class _ParallelQuery(Generic[T]):
+    """A query of many jobs' folders at once. It goes on without one whose file server hangs."""
 
-    def __init__(self, reactor: Reactor, ask: Callable[[_Place], Deferred[T]]) -> None:
+    def __init__(self, reactor: Reactor, ask: Callable[[_JobsFolder], Deferred[T]]) -> None:
         self._reactor, self._ask = reactor, ask
-        self._unanswered: set[_Place] = set()
-        self._answers: dict[_Place, T] = {}
+        self._unanswered: set[_JobsFolder] = set()
+        self._answers: dict[_JobsFolder, T] = {}
 
-    async def answers(self, places: Iterable[_Place]) -> dict[_Place, T]:
+    async def answers(self, places: Iterable[_JobsFolder]) -> dict[_JobsFolder, T]:
         """Return those that come in time, and those that were too late for the last call."""
         asked = [self._note_answer(each) for each in places if each not in self._unanswered]
         all_done = Deferred[Any]().addTimeout(_ANSWER_SECONDS, self._reactor)
@@ -108,7 +110,7 @@ class _Question(Generic[T]):
         answers, self._answers = self._answers, {}
         return answers
 
-    async def _note_answer(self, place: _Place) -> None:
+    async def _note_answer(self, place: _JobsFolder) -> None:
         self._unanswered.add(place)
         try:
             answer = await self._ask(place)
@@ -120,16 +122,16 @@ class _Question(Generic[T]):
 class DiskWatch:
     def __init__(self, reactor: Reactor, site: Settings, store: Store, managers: Managers) -> None:
         self._reactor, self._site, self._store, self._managers = reactor, site, store, managers
-        self._running: dict[_Place, dict[int, str]] = {}  # each job's folder
-        self._spaces = _Question(reactor, self._space_at)
-        self._sizes = _Question(reactor, self._measure)
+        self._running: dict[_JobsFolder, dict[int, str]] = {}  # each job's folder
+        self._spaces = _ParallelQuery(reactor, self._space_at)
+        self._sizes = _ParallelQuery(reactor, self._measure)
         self._last_free: dict[int, int] = {}  # this and the next are by device
         self._low_disks: dict[int, _LowDisk] = {}
         self._timer: Timer | None = None
         self._is_looking = False
 
     def observe(self, job: Job) -> None:
-        place = _Place(job.account, os.path.dirname(job.folder))
+        place = _JobsFolder(job.account, os.path.dirname(job.folder))
         if job.state is State.ACTIVE and not (job.is_group or job.is_doomed):
             if place not in self._running and not self._is_looking:
                 self._plan(_QUICKEST_SECONDS)
@@ -158,9 +160,9 @@ class DiskWatch:
                 took = self._reactor.seconds() - start  # it is to rest at least as long
                 self._plan(min(max(seconds, took, _QUICKEST_SECONDS), _SLOWEST_SECONDS))
 
-    async def _look(self, places: list[_Place]) -> int:
+    async def _look(self, places: list[_JobsFolder]) -> int:
         """Return the least space that any disk has above its reserve."""
-        on_disk: defaultdict[int, dict[_Place, _Space]] = defaultdict(dict)
+        on_disk: defaultdict[int, dict[_JobsFolder, _Space]] = defaultdict(dict)
         for place, space in (await self._spaces.answers(places)).items():
             on_disk[space.device][place] = space
         margins = []
@@ -172,11 +174,13 @@ class DiskWatch:
                 self._last_free[device] = space.free
                 continue
             loss = self._last_free.pop(device, space.free) - space.free
-            if (disk := self._low_disks.setdefault(device, _LowDisk(loss))).is_due(space):
-                await self._relieve(disk, space, spaces)
+            if (disk := self._low_disks.setdefault(device, _LowDisk(loss))).needs_measuring(space):
+                await self._stop_fastest(disk, space, spaces)
         return min(margins, default=0)
 
-    async def _relieve(self, disk: _LowDisk, space: _Space, places: Iterable[_Place]) -> None:
+    async def _stop_fastest(
+        self, disk: _LowDisk, space: _Space, places: Iterable[_JobsFolder]
+    ) -> None:
         if not (answers := await self._sizes.answers(filter(self._running.get, places))):
             return
         disk.free, disk.measurements = space.free, disk.measurements + 1
@@ -188,18 +192,18 @@ class DiskWatch:
             with suppress(NoSuchJob, sqlite3.Error):  # a later turn will see the same
                 await self._store.change(fastest.job_id, partial(_stopped, fastest))
 
-    def _space_at(self, place: _Place) -> Deferred[_Space]:
+    def _space_at(self, place: _JobsFolder) -> Deferred[_Space]:
         """Look in a new thread, since one that hangs would be lost to the reactor's pool."""
         answer: Deferred[_Space] = Deferred()
 
         def look() -> None:
-            space = _space_near(Path(place.jobs_folder), self._site.min_free_megabytes)
+            space = _space_near(Path(place.path), self._site.min_free_megabytes)
             self._reactor.callFromThread(answer.callback, space)
 
         threading.Thread(target=look, daemon=True).start()
         return answer
 
-    def _measure(self, place: _Place) -> Deferred[tuple[dict[int, Seen], str]]:
+    def _measure(self, place: _JobsFolder) -> Deferred[tuple[dict[int, Seen], str]]:
         jobs = dict(self._running[place])
         return Deferred.fromCoroutine(self._managers.survey(Task.OUTPUT_SIZES, jobs))
 

@@ -1,6 +1,5 @@
 """Why a service takes no new jobs: a full disk, a bad store, or a file with its admin's reason."""
 
-import os
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -22,12 +21,6 @@ def is_disk_full(site: Settings) -> bool:
         shutil.disk_usage(next(filter(Path.exists, [each, *each.parents]))) for each in folders
     )
     return any(disk.free <= reserve_of(disk.total, site.min_free_megabytes) for disk in disks)
-
-
-def can_make_files_in(folder: Path) -> bool:
-    """Return True if the folder is writable, or could be made."""
-    nearest = next(filter(os.path.lexists, [folder, *folder.parents]))
-    return os.path.isdir(nearest) and os.access(nearest, os.W_OK | os.X_OK)
 
 
 def obstacle_to(site: Settings, service: str, store_fault: str) -> str | None:

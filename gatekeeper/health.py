@@ -3,8 +3,9 @@
 import time
 from dataclasses import dataclass
 
+from gass.files import can_make_files_in
 from gatekeeper.access import Access
-from gatekeeper.drains import ALL_ARE_DRAINED, can_make_files_in, drained_because, is_disk_full
+from gatekeeper.drains import ALL_ARE_DRAINED, drained_because, is_disk_full
 from gatekeeper.host import Host
 from gatekeeper.polls import Polls
 from gatekeeper.settings import Settings

@@ -23,7 +23,8 @@ from gsi.credential import MAX_FILE_BYTES, certificate_pem
 from gsi.errors import GsiError
 from gsi.files import write_durably
 from gsi.revocation import Crl
-from gsi.trust import TrustFolder, is_issued_by, stem_of
+from gsi.trust import TrustFolder, is_issued_by
+from gsi.trust_files import stem_of
 
 FILE_NAME = "issued.json"
 FORMAT = 1

@@ -41,13 +41,13 @@ def check_change(old: Settings, new: Settings) -> None:
     for name in ("shared", "state_folder", "listen", "port"):
         if getattr(old, name) != getattr(new, name):
             raise SiteError(f"a reload cannot change {name}; stop the site, and serve it again")
-    if is_disk_full(new):  # the room that the store keeps does not outlast its gatekeeper
+    if is_disk_full(new):  # another program could take the store's spare room meanwhile
         raise SiteError("the disk is too full for a reload; make room, or lower min_free_megabytes")
 
 
 def check_state_is_kept(site: Settings) -> None:
     """Raise if the state folder with which the site was last served has gone, or is not mounted."""
-    if not store_file.has_trace(site.state_folder) and served.has_had_store(site):
+    if not store_file.has_or_had_store(site.state_folder) and served.has_had_store(site):
         raise store_file.unusable(site.state_folder, "has gone with its folder")
 
 

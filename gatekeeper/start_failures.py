@@ -21,20 +21,20 @@ _REFUSABLE = frozenset(map(canonical, [*OF_SCHEDULERS, *_LIMITS]))
 _QUICK_RSL_LENGTH = 4096
 
 
-class _Run(NamedTuple):
+class _Failures(NamedTuple):
     """Attempts that have failed one after another."""
 
     length: int = 0
     last_at: float = 0
     reason: str = ""
     identity: str = ""  # of the last
-    is_service_s_fault: bool = False  # one user's requests do not explain them all
+    blames_service: bool = False  # one user's requests do not explain them all
 
 
 class StartFailures:
     def __init__(self, reactor: Reactor, store: Store, polls: Polls) -> None:
         self._reactor, self._store, self._polls = reactor, store, polls
-        self._runs: dict[str, _Run] = {}
+        self._runs: dict[str, _Failures] = {}
 
     def note_change(self, before: Job, job: Job) -> None:
         if job.is_stand_in or job.is_group or before.scheduler_id or before.state.is_final:
@@ -52,7 +52,7 @@ class StartFailures:
 
     def trouble_of(self, service: str) -> str:
         run = self._current_run(service)
-        if run.length < _IN_A_ROW or not run.is_service_s_fault:
+        if run.length < _IN_A_ROW or not run.blames_service:
             return ""
         return (
             f"the last {run.length} attempts to start a job have failed: {run.reason}; "
@@ -61,16 +61,16 @@ class StartFailures:
 
     def _note(self, job: Job, reason: str, *, may_be_own_fault: bool) -> None:
         run = self._current_run(job.service)
-        is_another_s = run.identity not in ("", job.identity)
-        is_service_s_fault = run.is_service_s_fault or is_another_s or not may_be_own_fault
+        is_other_identity = run.identity not in ("", job.identity)
+        blames_service = run.blames_service or is_other_identity or not may_be_own_fault
         now = self._reactor.seconds()
-        self._runs[job.service] = _Run(
-            run.length + 1, now, reason, job.identity, is_service_s_fault
+        self._runs[job.service] = _Failures(
+            run.length + 1, now, reason, job.identity, blames_service
         )
 
-    def _current_run(self, service: str) -> _Run:
-        run = self._runs.get(service, _Run())
-        return run if self._reactor.seconds() < run.last_at + _MEMORY_SECONDS else _Run()
+    def _current_run(self, service: str) -> _Failures:
+        run = self._runs.get(service, _Failures())
+        return run if self._reactor.seconds() < run.last_at + _MEMORY_SECONDS else _Failures()
 
     def _is_plain(self, job: Job) -> bool:
         """Return True if the request asks for nothing that a sound scheduler might refuse."""

@@ -23,7 +23,8 @@ from gsi.errors import GsiError
 from gsi.files import write_durably, write_private
 from gsi.names import one_line
 from gsi.proxy import make_proxy
-from gsi.trust import TrustFolder, stem_of
+from gsi.trust import TrustFolder
+from gsi.trust_files import stem_of
 from rsl.errors import did_you_mean, quoted
 
 FIRST_USER = "user"

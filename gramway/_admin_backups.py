@@ -31,8 +31,7 @@ def admin_backup(given: Namespace) -> int:
     try:
         # The copy is opened first, since the gatekeeper's account may not be able to reach it.
         with backups.new_backup(target) as copy, records_of(site) as records:
-            if damage := store_file.damage_in(records.database):  # it would replace a good one
-                raise store_file.unusable(site.state_folder, f"is damaged ({damage})")
+            store_file.check_pages(site.state_folder, records.database)  # or a good one is replaced
             try:
                 count = backups.copy_store(records.database, copy)
             except sqlite3.OperationalError as error:  # which `records_of` would blame on the store

@@ -15,7 +15,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 from gsi.credential import Credential, PublicKey, certificate_pem, new_key
 from gsi.names import one_line
 from gsi.proxy import CLOCK_SKEW
-from gsi.trust import stem_of
+from gsi.trust_files import stem_of
 
 LIFETIME, USER_LIFETIME = timedelta(days=3650), timedelta(days=365)
 

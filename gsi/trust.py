@@ -5,20 +5,18 @@ nothing of proxy policies or signing policies, and its CRL check either stops at
 demands a CRL of every CA, so those three are applied here.
 """
 
-import math
 import os
-import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import cached_property, lru_cache
-from itertools import count, pairwise
+from functools import lru_cache
+from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple, Self, TypeVar
+from typing import NamedTuple, Self
 
 from cryptography import x509
-from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import rsa
 from cryptography.hazmat.primitives.serialization import Encoding
@@ -32,8 +30,7 @@ from gsi.names import one_line
 from gsi.proxy import Kind, kind_of
 from gsi.revocation import Crl
 from gsi.signing_policy import SigningPolicy
-
-T = TypeVar("T")
+from gsi.trust_files import MALFORMED, TrustedCa, TrustFiles, stem_of, to_openssl, why_unusable
 
 MAX_CHAIN_LENGTH = 20
 
@@ -52,17 +49,6 @@ _REFUSED_KINDS = {
 _BAD_SIGNATURE, _NOT_YET_VALID, _EXPIRED = 7, 9, 10
 _NO_TRUSTED_ISSUER = (2, 18, 19, 20, 21)
 
-_MALFORMED = (
-    ValueError,
-    KeyError,  # cryptography raises these two for odd strings in a name
-    TypeError,
-    crypto.Error,
-    UnsupportedAlgorithm,
-    x509.DuplicateExtension,
-    x509.InvalidVersion,
-    x509.UnsupportedGeneralNameType,
-)
-
 
 @dataclass(frozen=True)
 class Peer:
@@ -72,31 +58,6 @@ class Peer:
     end_entity: x509.Certificate
     identity: str
     limited: bool
-
-
-@dataclass(frozen=True)
-class TrustedCa:
-    """A CA's certificate in a file of the trust folder."""
-
-    path: Path
-    der: bytes
-    certificate: x509.Certificate
-
-    @cached_property
-    def for_openssl(self) -> crypto.X509:
-        try:
-            return crypto.load_certificate(crypto.FILETYPE_ASN1, self.der)
-        except crypto.Error:
-            raise ValueError("OpenSSL cannot read it") from None
-
-    @cached_property
-    def stem(self) -> str:
-        """The hash of its name, by which its files are found."""
-        return stem_of(self.for_openssl)
-
-    @property
-    def is_filed_by_hash(self) -> bool:
-        return self.path.stem == self.stem
 
 
 class _Link(NamedTuple):
@@ -116,19 +77,17 @@ class _Built(NamedTuple):
     ends: datetime
 
 
-class TrustFolder:
-    """`HASH.0`, `HASH.signing_policy` and `HASH.r0` files. Changes count at once."""
+class TrustFolder(TrustFiles):
+    """A trust folder that verifies chains by its files. Changes to those count at once."""
 
     def __init__(
         self, path: Path, max_chain_length: int = MAX_CHAIN_LENGTH, *, require_crls: bool = False
     ) -> None:
         if os.pathsep in str(path):
             raise GsiError(f'OpenSSL cannot use {path} because of its ":"; rename the folder')
-        self.path = path
+        super().__init__(path, require_crls=require_crls)
         self._max_chain_length = max_chain_length
         self._policies = FileCache(lambda path: SigningPolicy.parse(read_text(path)))
-        self._require_crls = require_crls
-        self._crls, self._cas = FileCache(Crl), FileCache(_read_cas)
         self._known: dict[tuple[bytes, ...], _Built] = {}
 
     @classmethod
@@ -155,14 +114,14 @@ class TrustFolder:
             )
         try:
             return self._verify(presented)
-        except _MALFORMED:
+        except MALFORMED:
             raise GsiError("a certificate is malformed; get a new one") from None
 
     def _verify(self, presented: Sequence[x509.Certificate | crypto.X509]) -> Peer:
         """Signatures are checked once. What may change is checked each time."""
         key = tuple(map(_der, presented))
         if not ((built := self._known.get(key)) and self._still_holds(built, key)):
-            built = _judged(self._build_chain(list(map(_for_openssl, presented))))
+            built = _judged(self._build_chain(list(map(to_openssl, presented))))
             if len(self._known) >= _MOST_KNOWN:
                 self._known.clear()
             if sum(map(len, key)) <= _LONGEST_KNOWN_BYTES:
@@ -184,78 +143,6 @@ class TrustFolder:
         return (
             is_in_date and bool(needed) and all(self.has_ca(each.ca, each.stem) for each in needed)
         )
-
-    def has_ca(self, ca: x509.Certificate, stem: str) -> bool:
-        with suppress(OSError, *_MALFORMED):
-            return ca in self._cas_at(stem)
-        return False
-
-    def _cas_at(self, stem: str) -> Iterator[x509.Certificate]:
-        for cas in self._numbered(f"{stem}.", self._cas.get):
-            yield from (ca.certificate for ca in cas)
-
-    def _numbered(self, prefix: str, read: Callable[[Path], T]) -> Iterator[T]:
-        """Read PREFIX0, PREFIX1 and so on. The first may have gone with a CA's old key."""
-        for number in count():
-            try:
-                yield read(self.path / f"{prefix}{number}")
-            except FileNotFoundError:
-                if number:
-                    return
-
-    def ca_files(self) -> list[Path]:
-        found = self.path.glob("*.*[0-9]")
-        return sorted(each for each in found if re.fullmatch(r"[0-9a-f]{8}\.\d+", each.name))
-
-    def cas_in(self, path: Path) -> list[TrustedCa]:
-        """Raises `OSError` or `ValueError`."""
-        return self._cas.get(path)
-
-    def _readable_cas(self) -> Iterator[TrustedCa]:
-        for path in self.ca_files():
-            with suppress(OSError, *_MALFORMED):
-                yield from self.cas_in(path)
-
-    def crls_of(self, ca: x509.Certificate, stem: str) -> list[Crl]:
-        """Return the CRLs that a CA has signed, current or not. A bad file is a `GsiError`."""
-
-        def read(path: Path) -> Crl:
-            try:
-                return self._crls.get(path)
-            except FileNotFoundError:
-                raise
-            except (OSError, ValueError) as error:
-                raise GsiError(_unusable(path, ca, error)) from None
-
-        named = [
-            crl for crl in self._numbered(f"{stem}.r", read) if crl.contents.issuer == ca.subject
-        ]
-        own = [crl for crl in named if crl.is_signed_by(ca)]
-        # During a key rollover two CAs have one name, and each has a CRL of its own.
-        for crl in [] if own else named:
-            with suppress(OSError, *_MALFORMED):
-                if any(map(crl.is_signed_by, self._cas_at(stem))):
-                    continue
-            raise GsiError(_unusable(crl.path, ca, "the CA did not sign it"))
-        return own
-
-    def soonest_crl_expiry(self) -> float:
-        """Return when the first CRL of a current CA runs out, or 0 if a CA lacks a usable one."""
-        return min(self._crl_expiries(), default=math.inf)
-
-    def has_usable_ca(self) -> bool:
-        return any(each > datetime.now(UTC).timestamp() for each in self._crl_expiries())
-
-    def _crl_expiries(self) -> Iterator[float]:
-        """Yield, for each current CA, when its CRLs will shut its users out."""
-        for ca in self._readable_cas():
-            try:
-                if ca.is_filed_by_hash and ca.certificate.not_valid_after_utc > datetime.now(UTC):
-                    crls = self.crls_of(ca.certificate, ca.stem)
-                    times = (crl.expires.timestamp() for crl in crls if crl.expires)
-                    yield 0 if self._require_crls and not crls else min(times, default=math.inf)
-            except (GsiError, *_MALFORMED):
-                yield 0
 
     def _build_chain(self, presented: list[crypto.X509]) -> list[crypto.X509]:
         store = crypto.X509Store()  # a kept one would never forget a CA that was removed
@@ -289,10 +176,6 @@ class TrustFolder:
                     signers.append(ca)
                     signed.append(ca.certificate)
         return signers
-
-    def _is_in_force(self, ca: TrustedCa) -> bool:
-        """Return False for a CA that an admin has put aside under a name such as HASH.99."""
-        return ca.is_filed_by_hash and self.has_ca(ca.certificate, ca.stem)
 
     def _explain(self, error: crypto.X509StoreContextError) -> GsiError:
         code, _depth, text = error.errors
@@ -339,7 +222,7 @@ class TrustFolder:
             )
         for crl in crls:
             if crl.expires and crl.expires < datetime.now(UTC):
-                return _unusable(crl.path, link.ca, f"it ran out at {moment(crl.expires)}")
+                return why_unusable(crl.path, link.ca, f"it ran out at {moment(crl.expires)}")
         if self._require_crls and not crls:
             return (
                 f'the CA "{link.issuer}" has no revocation list here, and require_crls is set; '
@@ -349,38 +232,24 @@ class TrustFolder:
 
     def _crls_of_namesakes(self, link: _Link) -> Iterator[Crl]:
         """Yield the CRLs of the CA's other keys. After a rollover, one may list for all of them."""
-        with suppress(OSError, *_MALFORMED):
+        with suppress(OSError, *MALFORMED):
             for other in self._cas_at(link.stem):
                 if other != link.ca and other.subject == link.ca.subject:
                     with suppress(GsiError):
                         yield from self.crls_of(other, link.stem)
 
 
-def stem_of(ca: x509.Certificate | crypto.X509) -> str:
-    """Return the hash of a CA's name, with which the names of its files start."""
-    return f"{_for_openssl(ca).subject_name_hash():08x}"
-
-
 def is_issued_by(certificate: x509.Certificate, ca: x509.Certificate) -> bool:
     try:
         certificate.verify_directly_issued_by(ca)
-    except (InvalidSignature, *_MALFORMED):
+    except (InvalidSignature, *MALFORMED):
         return False
     return True
-
-
-def _read_cas(path: Path) -> list[TrustedCa]:
-    return [TrustedCa(path, der, pem.load(der)) for der in pem.certificates_in(path.read_bytes())]
 
 
 def _chain_in(store: crypto.X509Store, presented: list[crypto.X509]) -> list[crypto.X509]:
     store.set_flags(crypto.X509StoreFlags.ALLOW_PROXY_CERTS)
     return crypto.X509StoreContext(store, presented[0], presented[1:]).get_verified_chain()
-
-
-def _unusable(crl: Path, ca: x509.Certificate, cause: object) -> str:
-    name = one_line(ca.subject)
-    return f'the revocation list {crl.name} of "{name}" is unusable ({cause}); fetch a new one'
 
 
 def _judged(built: list[crypto.X509]) -> _Built:
@@ -413,12 +282,6 @@ def _der(certificate: x509.Certificate | crypto.X509) -> bytes:
     if isinstance(certificate, crypto.X509):
         return crypto.dump_certificate(crypto.FILETYPE_ASN1, certificate)
     return certificate.public_bytes(Encoding.DER)
-
-
-def _for_openssl(certificate: x509.Certificate | crypto.X509) -> crypto.X509:
-    if isinstance(certificate, crypto.X509):
-        return certificate
-    return crypto.X509.from_cryptography(certificate)
 
 
 def _accepted_kinds(chain: Chain) -> list[Kind]:

@@ -5,8 +5,9 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+from gass.files import can_make_files_in
 from gram.errors import Code, GramError
-from jobmanager.disk import Disk, LocalDisk
+from jobmanager.disk import Disk
 from jobmanager.workspace import Workspace
 
 STREAM_CODES = {"stdout": Code.OPENING_STDOUT, "stderr": Code.OPENING_STDERR}
@@ -44,8 +45,8 @@ def check_dry_run(space: Workspace) -> None:
     if scratch and not space.disk.may(scratch.parent, os.W_OK | os.X_OK):
         message = f"cannot make a folder in {scratch.parent}; name another scratch_dir"
         raise GramError(Code.NO_SCRATCH_DIRECTORY, message)
-    if space.needs_named_cache:
-        _check_cache(space)
+    if space.needs_named_cache and not can_make_files_in(space.cache_root):  # it is on this host
+        raise unusable_cache(space, "it is not a folder that the account may write or make")
     if not _are_due(space, after_others=False):
         return
     staged = {each.destination for each in description.stage_in + description.stage_in_shared}
@@ -70,14 +71,6 @@ def _check_files(space: Workspace) -> None:
     _check_streams(space, unmade=None)
     _check_executable(space.disk, space.executable)
     _check_stdin(space.disk, space.stdin)
-
-
-def _check_cache(space: Workspace) -> None:
-    """Check that the cache could be made. It is on this host, wherever the job runs."""
-    disk, root = LocalDisk(space.job_id), space.cache_root
-    nearest = next(each for each in (root, *root.parents) if os.path.lexists(each))
-    if not (_is_folder(disk, nearest) and disk.may(nearest, os.W_OK | os.X_OK)):
-        raise unusable_cache(space, f"{nearest} is not a folder that the account may write")
 
 
 def unusable_cache(space: Workspace, cause: str) -> GramError:

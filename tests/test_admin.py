@@ -482,3 +482,15 @@ def test_a_multi_request_that_cannot_all_start_for_lack_of_rights_holds_no_slot(
     gate.tell()
     eventually(lambda: as_json(site, "job", group.contact)["state"] == "FAILED")
     assert "is banned" in as_json(site, "job", group.contact)["reason"]
+
+
+def test_a_program_that_a_site_s_own_code_starts_does_not_inherit_the_log(new_site):
+    Path("scheme.py").write_text(
+        "import subprocess, gramway\n"
+        "class Listing(gramway.Storage):\n"
+        "    def read(self, url, offset):\n"
+        "        yield subprocess.check_output(['ls', '-l', '/proc/self/fd/'], close_fds=False)\n"
+    )
+    site = new_site(sections=f'[staging.plugins]\nfds = "{Path("scheme.py").absolute()}"\n')
+    listed = site.run(sh("cat", "(stdin=fds://here/x)")).out
+    assert ("2 -> /dev/null" in listed, str(site.log) in listed) == (True, False), listed

@@ -57,6 +57,16 @@ def test_a_scheduler_that_refuses_every_job(watched):
     assert_ok(watched)
 
 
+def test_check_finds_a_scheduler_that_would_refuse_every_job_before_any_is_sent(lab):
+    for queue, status in [("", 0), ("absent", 1)]:
+        site = lab.site("slurm-over-ssh", **({"defaults": {"queue": queue}} if queue else {}))
+        done = admin(site, "check")
+        assert (done.returncode, "would refuse a plain job" in done.stdout) == (
+            status,
+            bool(status),
+        ), done
+
+
 def test_one_user_s_bad_requests_are_not_the_service_s_fault(watched):
     watched.puppet.on("submit", "echo too long >&2; exit 1")
     users.add_user(watched.settings, "ada")

@@ -14,6 +14,7 @@ import pytest
 from clients.watch import wait_for_end
 from gatekeeper.config import settings_file
 from gatekeeper.errors import SiteError
+from gatekeeper.site import create
 from gatekeeper.stored.schema import MIGRATIONS
 from gram.states import State
 from gsi.credential import read_proxy
@@ -53,6 +54,13 @@ def test_settings_as_people_save_them(encoding):
         ('job_ports = "9,1"', "lowest and highest"),
         ("port =\u00a01", ':1: retype the invisible "\\xa0"'),
         ("format = 2", "upgrade gramway"),
+        ('default_service = "slurm"', ':1: there is no service "slurm"; add a [services]'),
+        (
+            'default_service = "a"\n[services.a]\nadapter = "fork"\n'
+            '[services.jobmanager]\nadapter = "fork"',
+            "remove [services.jobmanager]",
+        ),
+        ("[staging]\nown_ports = [0]", ":2: own_ports takes a list of ports"),
         ("services = 1", "must be a section"),
         (
             '[services.a]\nadapter = "fork"\n[services.b]\nadapter = "frok"',
@@ -67,6 +75,19 @@ def test_bad_settings_are_named_with_their_line(text, words):
     with pytest.raises(SiteError) as raised:
         loaded(text)
     assert words in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("asked", "default", "services"),
+    [
+        ([], "jobmanager", {"jobmanager", "jobmanager-fork"}),
+        (["fork", "slurm"], "jobmanager-slurm", {"jobmanager-slurm", "jobmanager-fork"}),
+        (["slurm"], "jobmanager-slurm", {"jobmanager-slurm", "jobmanager-fork"}),
+    ],
+)
+def test_a_personal_site_s_first_scheduler_is_its_default_service(asked, default, services):
+    site = create(Path("site"), 0, asked)
+    assert (site.service_named("JobManager"), set(site.services)) == (default, services)
 
 
 def exports(*arguments):

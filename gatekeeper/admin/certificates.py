@@ -15,7 +15,8 @@ from gsi.files import read_text
 from gsi.hostname import is_for_host
 from gsi.names import one_line
 from gsi.signing_policy import SigningPolicy
-from gsi.trust import TrustedCa, TrustFolder
+from gsi.trust import TrustFolder
+from gsi.trust_files import TrustedCa
 
 _CERTIFICATE_NOTICE, _CRL_NOTICE = timedelta(days=30), timedelta(days=1)
 _INSTALL = "install the one that the CA publishes"

@@ -19,6 +19,7 @@ from adapters.scheduler import Scheduler
 from adapters.service import FORK, Service
 from adapters.ssh import SshShell
 from adapters.tags import tag_of
+from gass.files import can_make_files_in
 from gatekeeper import safety
 from gatekeeper.accounts import (
     Account,
@@ -32,7 +33,7 @@ from gatekeeper.admin.calling import NotServing, call, settings_in_force
 from gatekeeper.admin.certificates import CertificateChecks, reading
 from gatekeeper.admission import Admitted, sample_job
 from gatekeeper.config import settings_file
-from gatekeeper.drains import ALL_ARE_DRAINED, can_make_files_in, drained_because, is_disk_full
+from gatekeeper.drains import ALL_ARE_DRAINED, drained_because, is_disk_full
 from gatekeeper.errors import SiteError
 from gatekeeper.launcher import CLEAN_ENVIRONMENT
 from gatekeeper.logs import warnings_to
@@ -124,14 +125,13 @@ class Examination:
             raise SiteError("the disk is so full that new jobs are refused; make room on it")
         safety.check_state_is_kept(site)
         folder = site.state_folder
-        if not store_file.has_trace(folder):
+        if not store_file.has_or_had_store(folder):
             return "none yet; serve makes it"
         with suppress(NotServing):
             if fault := call(site, "check_store"):
                 raise SiteError(fault)
         with acting_as_owner_of(folder), open_records(folder) as records:
-            if damage := store_file.damage_in(records.database):
-                raise store_file.unusable(folder, f"is damaged ({damage})")
+            store_file.check_pages(folder, records.database)
             if records.database.execute("PRAGMA journal_mode").fetchone() == (
                 "wal",
             ):  # not a backup

@@ -43,7 +43,7 @@ def is_claimed(folder: Path) -> bool:
 def save(site: Settings) -> None:
     path = site.folder / _COPY
     copy = {"format": _FORMAT, **site.origin._asdict()}
-    if not store_file.has_trace(site.state_folder):
+    if not store_file.has_or_had_store(site.state_folder):
         copy["awaits_store"] = True
     data = json.dumps(copy, indent=1).encode()
     if not (path.exists() and path.read_bytes() == data):  # the disk may be full

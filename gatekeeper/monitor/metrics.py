@@ -61,7 +61,7 @@ class Metrics:
                 self._ended.labels(name, state.name)
 
     def note_step(self, before: Job, job: Job) -> None:
-        if job.is_stand_in:
+        if job.is_stand_in or job.state is before.state:
             return
         if job.state.is_final:
             self._ended.labels(job.service, job.state.name).inc()

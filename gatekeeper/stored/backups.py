@@ -57,7 +57,7 @@ def is_backup(path: Path) -> bool:
     return header.startswith(_MARK, _MARK_AT) and header.startswith(_NO_WAL, _MODE_AT)
 
 
-def take_up(database: sqlite3.Connection) -> int:
+def prepare_restored(database: sqlite3.Connection) -> int:
     """Make a store of a backup, and return the number of its unfinished jobs.
 
     Any job that was waiting may have been submitted since, and is now stored as such. A manager

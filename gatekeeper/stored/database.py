@@ -74,7 +74,7 @@ class Database:
             self._writer.execute("PRAGMA busy_timeout=0")  # the reactor must not wait for a lock
             self.reader = _connect(path)
         except sqlite3.Error as error:
-            raise store_file.explained(path.parent, error) from None
+            raise store_file.as_site_error(path.parent, error) from None
         self._thread = threading.Thread(target=self._work, name="store", daemon=True)
         self._thread.start()
 
@@ -168,7 +168,7 @@ class Database:
             self._writer.rollback()
         is_full = getattr(error, "sqlite_errorcode", 0) == sqlite3.SQLITE_FULL
         if is_full and not any(write.checkpoints for write in batch):
-            # After a checkpoint, the log is written from its start, in space that it has already.
+            # After a checkpoint, the WAL is written from its start, in space that it has already.
             self._waiting[:0] = [write._replace(is_slow=True, checkpoints=True) for write in batch]
             self._conclude([], False)
         else:
@@ -198,7 +198,7 @@ def _prepare(path: Path, migrations: Sequence[str]) -> None:
             log.warning(
                 "the store is a backup; its %d unfinished job(s) may have run since, so those "
                 "that cannot be found will fail, and none will be started",
-                backups.take_up(database),
+                backups.prepare_restored(database),
             )
 
 

@@ -1,6 +1,6 @@
 """A note beside the store of how far its changes have come.
 
-A store that has lost its log, or was replaced by an old copy, looks sound. It would run again
+A store that has lost its WAL file, or was replaced by an old copy, looks sound. It would run again
 the jobs that were waiting in it. The note is written after each commit, so it is never ahead.
 """
 

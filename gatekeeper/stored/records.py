@@ -64,7 +64,7 @@ def open_records(state_folder: Path) -> Iterator["Records"]:
             raise
         raise SiteError(f"there is no {path} yet; serve the site once") from None
     except sqlite3.Error as error:
-        raise store_file.explained(state_folder, error) from None
+        raise store_file.as_site_error(state_folder, error) from None
 
 
 class Records:

@@ -62,8 +62,7 @@ class Store:
     def __init__(self, reactor: Reactor, folder: Path) -> None:
         self.observers: list[Callable[[Job], None]] = []
         self.watchers: list[Callable[[Job], None]] = []  # these hear of progress as well
-        self.on_step: list[Callable[[Job, Job], None]] = [_log_step]  # with the job before it
-        self.on_change: list[Callable[[Job, Job], None]] = []  # the same, also within a state
+        self.on_change: list[Callable[[Job, Job], None]] = [_log_step]  # given the job before too
         self._rows = JobRows()
         self._database = Database(reactor, folder / FILE_NAME, MIGRATIONS, self._rows.settle)
         self._upkeep = Upkeep(reactor, self._database, folder)
@@ -261,8 +260,6 @@ class Store:
             return before, job
 
         before, job = await self._database.write(update, is_slow=is_slow)
-        for note in self.on_step if job.state is not before.state else ():
-            note(before, job)
         if job is not before:
             for note in self.on_change:
                 note(before, job)
@@ -410,7 +407,9 @@ class Store:
         return await self._database.write(lambda db: db.execute(query, [job_id, url]).rowcount > 0)
 
 
-def _log_step(_before: Job, job: Job) -> None:
+def _log_step(before: Job, job: Job) -> None:
+    if job.state is before.state:
+        return
     if job.state.is_final:
         outcome = job.reason if job.failure_code else f"exit code {job.exit_code}"
         log.info("job %d: %s: %s", job.id, job.state.name, outcome)

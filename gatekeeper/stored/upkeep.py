@@ -36,7 +36,7 @@ class Upkeep:
                 if self._is_removed:
                     raise store_file.unusable(self._folder, store_file.LOST_A_FILE)
                 if damage := self._database.damage:
-                    raise store_file.unusable(self._folder, f"is damaged ({damage})")
+                    raise store_file.damaged(self._folder, damage)
             except SiteError as error:
                 self._note(error)
         return self._fault
@@ -56,14 +56,14 @@ class Upkeep:
             spawn(self.make_room())
 
     async def make_room(self) -> None:
-        """Give the store free pages and a long log, so that a change needs no new space."""
+        """Give the store free pages and a long WAL file, so that a change needs no new space."""
 
         def run(statement: str, database: sqlite3.Connection) -> None:
             database.execute(statement)
 
         self._is_making_room = True
         with suppress(OSError, sqlite3.Error):  # `keep_room` will try again
-            # The filler goes into the log, and from there into the pages that are not free yet.
+            # The filler goes into the WAL, and from there into the pages that are not free yet.
             free = shutil.disk_usage(self._folder).free * 31 // 32
             size = min(_SPARE_BYTES, free, (free + self._free_bytes) // 2)
             if size >= _SPARE_BYTES // 16:
@@ -78,8 +78,8 @@ class Upkeep:
             self._database.stop()
             self._rescue()
         else:
-            self._database.close()  # which removes the log, whose space we take back at once
-            with suppress(OSError), (self._folder / store_file.RESERVE_NAME).open("wb") as file:
+            self._database.close()  # which removes the WAL, whose space we take back at once
+            with suppress(OSError), (self._folder / store_file.SPARE_NAME).open("wb") as file:
                 os.posix_fallocate(
                     file.fileno(), 0, min(_SPARE_BYTES, shutil.disk_usage(self._folder).free)
                 )
@@ -104,7 +104,7 @@ class Upkeep:
 
     def _note(self, error: SiteError) -> None:
         if self._is_removed and self._rescue():
-            error = store_file.unusable(self._folder, store_file.LOST_A_FILE)  # the cure is another
+            error = store_file.unusable(self._folder, store_file.LOST_A_FILE)  # with the new cure
         self._fault = str(error)
         log.error("taking no new jobs: %s", error)
 

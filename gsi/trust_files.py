@@ -1,0 +1,164 @@
+"""Reading the CAs and CRLs of a trust folder: its files `HASH.0` and `HASH.r0`."""
+
+import math
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import cached_property
+from itertools import count
+from pathlib import Path
+from typing import TypeVar
+
+from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
+from OpenSSL import crypto
+
+from gsi import pem
+from gsi.errors import GsiError
+from gsi.files import FileCache
+from gsi.names import one_line
+from gsi.revocation import Crl
+
+T = TypeVar("T")
+
+MALFORMED = (
+    ValueError,
+    KeyError,  # cryptography raises these two for odd strings in a name
+    TypeError,
+    crypto.Error,
+    UnsupportedAlgorithm,
+    x509.DuplicateExtension,
+    x509.InvalidVersion,
+    x509.UnsupportedGeneralNameType,
+)
+
+
+@dataclass(frozen=True)
+class TrustedCa:
+    """A CA's certificate in a file of the trust folder."""
+
+    path: Path
+    der: bytes
+    certificate: x509.Certificate
+
+    @cached_property
+    def for_openssl(self) -> crypto.X509:
+        try:
+            return crypto.load_certificate(crypto.FILETYPE_ASN1, self.der)
+        except crypto.Error:
+            raise ValueError("OpenSSL cannot read it") from None
+
+    @cached_property
+    def stem(self) -> str:
+        """The hash of its name, by which its files are found."""
+        return stem_of(self.for_openssl)
+
+    @property
+    def is_filed_by_hash(self) -> bool:
+        return self.path.stem == self.stem
+
+
+class TrustFiles:
+    """A file is read again only when it has changed."""
+
+    def __init__(self, path: Path, *, require_crls: bool) -> None:
+        self.path, self._require_crls = path, require_crls
+        self._crls, self._cas = FileCache(Crl), FileCache(_read_cas)
+
+    def has_ca(self, ca: x509.Certificate, stem: str) -> bool:
+        with suppress(OSError, *MALFORMED):
+            return ca in self._cas_at(stem)
+        return False
+
+    def _cas_at(self, stem: str) -> Iterator[x509.Certificate]:
+        for cas in self._numbered(f"{stem}.", self._cas.get):
+            yield from (ca.certificate for ca in cas)
+
+    def _numbered(self, prefix: str, read: Callable[[Path], T]) -> Iterator[T]:
+        """Read PREFIX0, PREFIX1 and so on. The first may have gone with a CA's old key."""
+        for number in count():
+            try:
+                yield read(self.path / f"{prefix}{number}")
+            except FileNotFoundError:
+                if number:
+                    return
+
+    def ca_files(self) -> list[Path]:
+        found = self.path.glob("*.*[0-9]")
+        return sorted(each for each in found if re.fullmatch(r"[0-9a-f]{8}\.\d+", each.name))
+
+    def cas_in(self, path: Path) -> list[TrustedCa]:
+        """Raises `OSError` or `ValueError`."""
+        return self._cas.get(path)
+
+    def _readable_cas(self) -> Iterator[TrustedCa]:
+        for path in self.ca_files():
+            with suppress(OSError, *MALFORMED):
+                yield from self.cas_in(path)
+
+    def crls_of(self, ca: x509.Certificate, stem: str) -> list[Crl]:
+        """Return the CRLs that a CA has signed, current or not. A bad file is a `GsiError`."""
+
+        def read(path: Path) -> Crl:
+            try:
+                return self._crls.get(path)
+            except FileNotFoundError:
+                raise
+            except (OSError, ValueError) as error:
+                raise GsiError(why_unusable(path, ca, error)) from None
+
+        named = [
+            crl for crl in self._numbered(f"{stem}.r", read) if crl.contents.issuer == ca.subject
+        ]
+        own = [crl for crl in named if crl.is_signed_by(ca)]
+        # During a key rollover two CAs have one name, and each has a CRL of its own.
+        for crl in [] if own else named:
+            with suppress(OSError, *MALFORMED):
+                if any(map(crl.is_signed_by, self._cas_at(stem))):
+                    continue
+            raise GsiError(why_unusable(crl.path, ca, "the CA did not sign it"))
+        return own
+
+    def soonest_crl_expiry(self) -> float:
+        """Return when the first CRL of a current CA runs out, or 0 if a CA lacks a usable one."""
+        return min(self._crl_expiries(), default=math.inf)
+
+    def has_usable_ca(self) -> bool:
+        return any(each > datetime.now(UTC).timestamp() for each in self._crl_expiries())
+
+    def _crl_expiries(self) -> Iterator[float]:
+        """Yield, for each current CA, when its CRLs will shut its users out."""
+        for ca in self._readable_cas():
+            try:
+                if ca.is_filed_by_hash and ca.certificate.not_valid_after_utc > datetime.now(UTC):
+                    crls = self.crls_of(ca.certificate, ca.stem)
+                    times = (crl.expires.timestamp() for crl in crls if crl.expires)
+                    yield 0 if self._require_crls and not crls else min(times, default=math.inf)
+            except (GsiError, *MALFORMED):
+                yield 0
+
+    def _is_in_force(self, ca: TrustedCa) -> bool:
+        """Return False for a CA that an admin has put aside under a name such as HASH.99."""
+        return ca.is_filed_by_hash and self.has_ca(ca.certificate, ca.stem)
+
+
+def stem_of(ca: x509.Certificate | crypto.X509) -> str:
+    """Return the hash of a CA's name, with which the names of its files start."""
+    return f"{to_openssl(ca).subject_name_hash():08x}"
+
+
+def to_openssl(certificate: x509.Certificate | crypto.X509) -> crypto.X509:
+    if isinstance(certificate, crypto.X509):
+        return certificate
+    return crypto.X509.from_cryptography(certificate)
+
+
+def why_unusable(crl: Path, ca: x509.Certificate, cause: object) -> str:
+    name = one_line(ca.subject)
+    return f'the revocation list {crl.name} of "{name}" is unusable ({cause}); fetch a new one'
+
+
+def _read_cas(path: Path) -> list[TrustedCa]:
+    return [TrustedCa(path, der, pem.load(der)) for der in pem.certificates_in(path.read_bytes())]
