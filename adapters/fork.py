@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 
 from adapters import processes
-from adapters.asking import check_asked
+from adapters.directives import check_asked
 from adapters.errors import Unsupported
 from gram.resources import Resources
 

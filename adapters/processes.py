@@ -16,10 +16,10 @@ from contextlib import contextmanager, suppress
 import psutil
 
 from adapters.descriptors import readable
+from common import linux
 
 VARIABLE = "GRAMWAY_JOB_ID"  # the mark, if that limit is in use already
 
-_RLIMIT_LOCKS = 10
 _RESCAN_SECONDS = 0.5  # the birth of a process makes no event that we may listen to
 _KILL_SECONDS = 30.0  # beyond this, a process is stuck in the kernel and will die when it can
 
@@ -29,19 +29,19 @@ Finder = Callable[[], Iterable[psutil.Process]]
 @contextmanager
 def marking(job_id: int) -> Iterator[None]:
     """What is started inside this is the job's. It must start a session of its own."""
-    before = resource.getrlimit(_RLIMIT_LOCKS)
-    resource.setrlimit(_RLIMIT_LOCKS, (job_id, before[1]) if _can_mark() else before)
+    before = linux.lock_limit()
+    linux.set_lock_limit(job_id if _can_mark() else before)
     try:
         yield
     finally:
-        resource.setrlimit(_RLIMIT_LOCKS, before)
+        linux.set_lock_limit(before)
 
 
 def of_job(job_id: int) -> list[psutil.Process]:
     """Those with its mark, and all others in their sessions, unless a stranger leads one."""
     is_marked = _has_limit if _can_mark() else _has_variable
     sessions, marked, found = {}, set(), []
-    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+    for pid in linux.process_ids():
         try:  # `suppress` would double the cost of this loop
             sessions[pid] = os.getsid(pid)
             if is_marked(pid, job_id):
@@ -71,7 +71,7 @@ def leader_of(job_id: int, pid: int) -> psutil.Process | None:
 
 def _can_mark() -> bool:
     """An admin may have set the limit, or we may be part of a job ourselves."""
-    return resource.getrlimit(_RLIMIT_LOCKS)[0] == resource.RLIM_INFINITY
+    return linux.lock_limit() == resource.RLIM_INFINITY
 
 
 def _has_ended(pid: int) -> bool:
@@ -81,12 +81,7 @@ def _has_ended(pid: int) -> bool:
 
 
 def _has_limit(pid: int, job_id: int) -> bool:
-    try:
-        return resource.prlimit(pid, _RLIMIT_LOCKS)[0] == job_id
-    except PermissionError:
-        os.kill(pid, 0)  # if we may, it is ours and has only changed its group
-        with open(f"/proc/{pid}/limits") as limits:
-            return any(line.split()[2:4] == ["locks", str(job_id)] for line in limits)
+    return linux.lock_limit(pid) == job_id
 
 
 def _has_variable(pid: int, job_id: int) -> bool:
@@ -138,11 +133,8 @@ def _signal(processes: Iterable[psutil.Process], number: int) -> list[psutil.Pro
 
 
 def _await_exit(process: psutil.Process, seconds: float) -> None:
-    try:
-        descriptor = os.pidfd_open(process.pid)
-    except ProcessLookupError:
-        return
-    except (OSError, AttributeError):  # Linux before 5.3, or a Python built for that, as conda's is
+    descriptor = linux.open_process(process.pid)
+    if descriptor is None:
         if _signal([process], 0):
             time.sleep(min(seconds, 0.05))
         return

@@ -17,9 +17,9 @@ from shlex import quote
 from typing import TypeVar
 
 from adapters import registry
-from adapters.asking import PLACEHOLDER, batch_job, check_job
 from adapters.base import Adapter, BatchJob, Phase, Sighting
 from adapters.commands import Command, Reply, Shell
+from adapters.directives import PLACEHOLDER, batch_job, check_job
 from adapters.errors import Refused, Unavailable
 from adapters.service import Service
 from adapters.tags import SubmittedJob

@@ -31,6 +31,7 @@ from adapters.commands import (
 )
 from adapters.errors import Barred, NotInstalled, Unavailable
 from adapters.service import Ssh
+from common import linux
 from gsi.framing import token
 
 MAX_MESSAGE_BYTES = 8 * MAX_OUTPUT_BYTES  # JSON can take six characters for a byte
@@ -167,7 +168,7 @@ class SshShell:
     def _connect(self) -> socket.socket:
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         folder = os.open(self._folder, os.O_RDONLY | os.O_DIRECTORY)
-        address = f"/proc/self/fd/{folder}/{self._name}"  # a socket's own path must be short
+        address = f"{linux.descriptor_path(folder)}/{self._name}"
         connection = socket.socket(socket.AF_UNIX)
         try:
             with suppress(FileNotFoundError, ConnectionRefusedError):

@@ -22,12 +22,12 @@ from pathlib import Path
 
 import psutil
 
-from clients.files import Files
-from clients.patience import patiently
-from clients.requests import as_one_job
-from clients.submission import Plan, Submission
-from clients.user import User
-from gatekeeper.stored.schema import FILE_NAME
+from clients.jobs.file_grants import Files
+from clients.jobs.requests import as_one_job
+from clients.jobs.submission import Plan, Submission
+from clients.transport.retry import patiently
+from clients.transport.user import User
+from gatekeeper.store.schema import FILE_NAME
 from gram.errors import GramError
 from gram.states import State
 from lab.ours import OurSite

@@ -23,7 +23,7 @@ with atheris.instrument_imports(include=["rsl", "gram", "gsi", "ply"]):
     from gram.contacts import CallbackContact, JobContact, ServiceContact
     from gram.description import describe
     from gram.errors import Detail, GramError
-    from gram.reading import parse_request
+    from gram.request_text import parse_request
     from gram.states import Hold, State
     from gram.substitutions import stand_ins, substitute
     from gsi import delegation, framing

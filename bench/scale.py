@@ -18,9 +18,9 @@ from bench.gauges import TRUE, Reading, median_ms
 from bench.rig import connect, milliseconds
 from bench.slurm_queue import slurm
 from bench.table import rounded
-from clients.requests import as_one_job
-from clients.submission import Plan, Submission
-from gatekeeper import users
+from clients.jobs.requests import as_one_job
+from clients.jobs.submission import Plan, Submission
+from gatekeeper.admin import users
 from gram.states import State
 from lab import schedulers
 from lab.ours import OurSite

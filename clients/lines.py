@@ -1,6 +1,5 @@
 """Files that people write a line at a time, and pointing at one of their lines."""
 
-import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -22,11 +21,8 @@ class Line(NamedTuple):
 
 
 def lines_of(source: Source) -> Iterator[Line]:
-    for number, text in enumerate(re.split(r"\r\n?|\n", source.text), start=1):
-        line = Line(source.name, number, text.strip().lstrip("\ufeff"))
-        if "\0" in text:
-            raise line.fault("this is not text, as it holds a NUL; save it as UTF-8")
-        yield line
+    for number, text in enumerate(source.text.split("\n"), start=1):
+        yield Line(source.name, number, text.strip())
 
 
 def statements_of(source: Source) -> Iterator[Line]:

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 from gass.copier import Copier, NoFile, Transfer
 from gass.files import is_partial
-from gass.patience import Stopped
+from gass.retry_policy import Stopped
 from gass.storage import MAX_DEPTH, MAX_FILES, Entry, TransferError, too_many_files
 from gram.locations import Url, as_folder, child_of, is_folder, is_pattern, matches, parent_of
 from rsl.errors import quoted

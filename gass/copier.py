@@ -9,7 +9,7 @@ from typing import TypeVar
 from gass.journal import Journal, Step
 from gass.local import STDOUT
 from gass.meter import Meter
-from gass.patience import Effort, Patience, Stopped
+from gass.retry_policy import Effort, Patience, Stopped
 from gass.storage import (
     CannotResume,
     Download,

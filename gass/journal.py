@@ -10,7 +10,7 @@ from dataclasses import astuple
 from pathlib import Path
 from typing import NamedTuple
 
-from gass.boot import boot_id
+from common.linux import boot_id
 from gram.locations import Url
 
 

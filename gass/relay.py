@@ -1,4 +1,4 @@
-"""URLs of a client that is reached through its site. `gatekeeper.relays` tells how."""
+"""URLs of a client that is reached through its site. `gatekeeper.faces.rest.relays` tells how."""
 
 import json
 import re

@@ -27,11 +27,11 @@ from adapters import descriptors
 from gatekeeper import assembly
 from gatekeeper.config import served
 from gatekeeper.errors import SiteError
-from gatekeeper.launcher_link import LauncherLink
 from gatekeeper.logs import log_to_stderr
-from gatekeeper.reactor import Reactor
-from gatekeeper.stored import store_file
-from gatekeeper.stored.store import Store
+from gatekeeper.managers.launcher_link import LauncherLink
+from gatekeeper.net.reactor import Reactor
+from gatekeeper.store import store_file
+from gatekeeper.store.store import Store
 from gsi.errors import GsiError
 
 _YOUNG_OBJECTS = 10_000

@@ -5,49 +5,49 @@ import socket
 from contextlib import suppress
 from functools import partial
 
-from gatekeeper.access import Access
-from gatekeeper.admin.answering import AdminSocket
-from gatekeeper.audit import Audit
-from gatekeeper.callbacks import Callbacks
-from gatekeeper.changes import Changes
-from gatekeeper.commits import CommitDeadlines
-from gatekeeper.connection import SecureConnection
-from gatekeeper.contact_ports import ContactPorts
-from gatekeeper.dependencies import Dependencies
-from gatekeeper.disk_watch import DiskWatch
-from gatekeeper.effects import Effects
+from gatekeeper.auth.audit import Audit
+from gatekeeper.auth.authorization import Access
+from gatekeeper.auth.delegations import Delegations
+from gatekeeper.auth.host_credential import Host
+from gatekeeper.auth.open_requests import OpenRequests
+from gatekeeper.auth.proxy_keys import Keys
+from gatekeeper.auth.withheld_jobs import WithheldJobs
+from gatekeeper.coallocation.groups import Groups
+from gatekeeper.coallocation.leases import Leases
+from gatekeeper.config.settings import FILE_NAME, Settings
 from gatekeeper.errors import SiteError
-from gatekeeper.expiry import expire_for_ever
-from gatekeeper.gram_gate import Gate
-from gatekeeper.gram_jobs import JobContacts
-from gatekeeper.health import Health
-from gatekeeper.host import Host
-from gatekeeper.https.api import Api
-from gatekeeper.https.delegations import Delegations
-from gatekeeper.https.files import Moving
-from gatekeeper.https.information import Informing
-from gatekeeper.https.jobs import Steering
-from gatekeeper.https.subjobs import Coallocating
-from gatekeeper.https.submit import Submitting
-from gatekeeper.intake import Intake
-from gatekeeper.jobs import Jobs
-from gatekeeper.keys import Keys
-from gatekeeper.launcher_link import LauncherLink
-from gatekeeper.listeners import Listeners
-from gatekeeper.managers import Managers
-from gatekeeper.open_requests import OpenRequests
-from gatekeeper.polls import Polls
-from gatekeeper.quotas import JobQuota
-from gatekeeper.reactor import Reactor, spawn
-from gatekeeper.relays import Relays
-from gatekeeper.settings import FILE_NAME, Settings
-from gatekeeper.slots import Slots
-from gatekeeper.start_failures import StartFailures
-from gatekeeper.stored.store import Store
-from gatekeeper.subjobs.groups import Groups
-from gatekeeper.subjobs.leases import Leases
-from gatekeeper.sweeps import Sweeps
-from gatekeeper.withheld_jobs import WithheldJobs
+from gatekeeper.faces.admin_socket import AdminSocket
+from gatekeeper.faces.gram.gatekeeper_port import Gate
+from gatekeeper.faces.gram.job_port import JobContacts
+from gatekeeper.faces.rest.api import Api
+from gatekeeper.faces.rest.files import Moving
+from gatekeeper.faces.rest.info import Informing
+from gatekeeper.faces.rest.jobs import Steering
+from gatekeeper.faces.rest.relays import Relays
+from gatekeeper.faces.rest.subjobs import Coallocating
+from gatekeeper.faces.rest.submit import Submitting
+from gatekeeper.jobs.callbacks import Callbacks
+from gatekeeper.jobs.changes import Changes
+from gatekeeper.jobs.commits import CommitDeadlines
+from gatekeeper.jobs.contact_ports import ContactPorts
+from gatekeeper.jobs.effects import Effects
+from gatekeeper.jobs.expiry import expire_for_ever
+from gatekeeper.jobs.health import Health
+from gatekeeper.jobs.intake import Intake
+from gatekeeper.jobs.service import Jobs
+from gatekeeper.managers.launcher_link import LauncherLink
+from gatekeeper.managers.pool import Managers
+from gatekeeper.net.connection import SecureConnection
+from gatekeeper.net.listeners import Listeners
+from gatekeeper.net.reactor import Reactor, spawn
+from gatekeeper.scheduling.dependencies import Dependencies
+from gatekeeper.scheduling.disk_watch import DiskWatch
+from gatekeeper.scheduling.polls import Polls
+from gatekeeper.scheduling.progress_poller import Sweeps
+from gatekeeper.scheduling.quotas import JobQuota
+from gatekeeper.scheduling.slots import Slots
+from gatekeeper.scheduling.start_failures import StartFailures
+from gatekeeper.store.store import Store
 from gsi.listener import listen
 from gsi.tls import GatekeeperSession
 from gsi.trust import TrustFolder
@@ -97,8 +97,8 @@ def start(reactor: Reactor, site: Settings, store: Store, launcher: LauncherLink
     health = Health(site, host, access, store, polls, start_failures)
     AdminSocket(reactor, site, store, jobs, sweeps, health, launcher).listen()
     if site.monitor_port:
-        from gatekeeper.monitor.metrics import Metrics
-        from gatekeeper.monitor.server import Monitor
+        from gatekeeper.faces.monitor.metrics import Metrics
+        from gatekeeper.faces.monitor.server import Monitor
 
         metrics = Metrics(site, host, trust)
         store.on_change.append(metrics.note_step)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from gsi.masking import without_secrets
-from jobmanager import at_hand
+from jobmanager import log_context
 from rsl.errors import printable
 
 _ABOUT_A_JOB = re.compile(r"job ([0-9]+): ")
@@ -20,7 +20,7 @@ class _OneLine(logging.Formatter):
         self._as_json = as_json
 
     def format(self, record: logging.LogRecord) -> str:
-        text, job = without_secrets(super().format(record)), at_hand.job
+        text, job = without_secrets(super().format(record)), log_context.job
         if found := _ABOUT_A_JOB.match(text):
             text, job = text[found.end() :], int(found[1])
         moment = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(record.created))

@@ -1,3 +1,3 @@
-from gramway._cli import main
+from gramway._cli.main import main
 
 main()

@@ -6,20 +6,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
-from clients import requests
-from clients.api_job import ApiJob
-from clients.coallocator import Coallocator, seconds_to
-from clients.defaults import with_required_queue
-from clients.files import Files, sources_of
-from clients.index import contact_named, has_index
-from clients.placing import with_places
-from clients.subjob import Common, Member
-from clients.submission import Plan
+from clients.coallocation.coallocator import Coallocator, seconds_to
+from clients.coallocation.subjob import Common, Member
+from clients.jobs import requests
+from clients.jobs.defaults import with_required_queue
+from clients.jobs.file_grants import Files, sources_of
+from clients.jobs.https_job import ApiJob
+from clients.jobs.placement import with_places
+from clients.jobs.submission import Plan
+from clients.transport.index import contact_named, has_index
 from duroc.request import split
 from gass.snapshots import Snapshots
 from gram.contacts import ServiceContact
 from gram.errors import Code, GramError
-from gram.reading import parse_request
+from gram.request_text import parse_request
 from gramway._job import AnyPath, Job
 from gramway._site import Description, Site, request_of, user_with
 from rsl.tree import Boolean, Relation, Request, is_multi

@@ -10,13 +10,13 @@ from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self
 
-from clients import transfers
-from clients.api_job import ApiJob, results_in, status_in
-from clients.patience import PATIENCE_SECONDS, is_passing, patiently
-from clients.requests import STREAMS, for_rerun
+from clients.jobs import transfers
+from clients.jobs.https_job import ApiJob, results_in, status_in
+from clients.jobs.requests import STREAMS, for_rerun
 from clients.results import pending
 from clients.results.fetch import Options, fetch_results, was_fetched
 from clients.results.plan import OutputPlan
+from clients.transport.retry import PATIENCE_SECONDS, is_passing, patiently
 from gass.relay import shown
 from gram.errors import Code, GramError
 from gram.job_json import Json

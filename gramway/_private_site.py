@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from clients.commands.frame import complain
-from clients.user import User
-from gatekeeper import site, users
+from clients.terminal.command import complain
+from clients.transport.user import User
+from gatekeeper.admin import site_folder, users
+from gatekeeper.config.settings import FILE_NAME
 from gatekeeper.errors import SiteError
-from gatekeeper.settings import FILE_NAME
 from gram.contacts import ServiceContact
 from gsi.credential import read_proxy
 from gsi.trust import TrustFolder
@@ -27,7 +27,7 @@ def private_site(more_settings: str = "") -> Iterator[tuple[User, ServiceContact
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
     with tempfile.TemporaryDirectory(prefix="gramway-", ignore_cleanup_errors=True) as name:
-        settings = site.create(Path(name), port=0)
+        settings = site_folder.create(Path(name), port=0)
         if more_settings:
             file = Path(name, FILE_NAME)
             file.write_text(more_settings + file.read_text().partition("[services")[0])
@@ -36,7 +36,7 @@ def private_site(more_settings: str = "") -> Iterator[tuple[User, ServiceContact
         with (
             log.open("wb") as errors,
             subprocess.Popen(
-                [sys.executable, "-P", "-m", "gatekeeper.private", name],
+                [sys.executable, "-P", "-m", "gatekeeper.launcher.private_site", name],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=errors,

@@ -7,10 +7,10 @@ import warnings
 from contextlib import suppress
 from dataclasses import dataclass
 
-from clients.api import Api
-from clients.desk import Desk
+from clients.jobs.input_holder import UnstagedJobs
+from clients.jobs.site_session import Desk
 from clients.results.plan import OutputPlan
-from clients.unstaged import UnstagedJobs
+from clients.transport.https_client import Api
 from gass.snapshots import Snapshot, Snapshots
 from gram.errors import GramError
 from gram.job_json import Json

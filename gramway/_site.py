@@ -12,18 +12,18 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Self
 
-from clients import requests
-from clients.api import Api
-from clients.api_job import changes_at, events_at, jobs_at, listen
-from clients.defaults import with_defaults
-from clients.files import sources_of
-from clients.index import contact_named
+from clients.jobs import requests
+from clients.jobs.defaults import with_defaults
+from clients.jobs.file_grants import sources_of
+from clients.jobs.https_job import changes_at, events_at, jobs_at, listen
 from clients.results.plan import OutputPlan
-from clients.user import User
+from clients.transport.https_client import Api
+from clients.transport.index import contact_named
+from clients.transport.user import User
 from gram.contacts import JobContact, ServiceContact
 from gram.errors import Code, GramError
 from gram.job_json import Json
-from gram.reading import parse_request
+from gram.request_text import parse_request
 from gramway._job import AnyPath, Job, State, Status
 from gramway._sender import Prepared, Sender
 from gsi.credential import current_proxy, read_proxy

@@ -2,11 +2,11 @@
 
 import socket
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Self, TypeVar
 
 from OpenSSL import crypto
 
+from common.linux import acknowledge_at_once
 from gsi.credential import Credential
 from gsi.errors import BrokenConnection
 from gsi.framing import take_all
@@ -107,9 +107,3 @@ class Channel:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def acknowledge_at_once(connection: socket.socket) -> None:
-    """Stock peers make small writes with Nagle on, so each delayed ACK would cost 40 ms."""
-    with suppress(AttributeError, OSError):  # Linux only
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)

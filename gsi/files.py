@@ -1,7 +1,6 @@
 """Files that admins edit while we run, and files that hold secrets."""
 
 import errno
-import json
 import os
 import tempfile
 import time
@@ -32,15 +31,6 @@ class FileCache(Generic[T]):
         if settled:
             self._parsed[path] = (version, value)
         return value
-
-
-def decode(data: bytes) -> str:
-    """A file's text, whichever Unicode encoding an editor gave it."""
-    return data.decode(json.detect_encoding(data), "replace")
-
-
-def read_text(path: Path) -> str:
-    return decode(path.read_bytes())
 
 
 def write_private(path: Path, data: bytes) -> None:

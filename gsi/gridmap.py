@@ -1,13 +1,13 @@
 """The grid-mapfile, which says what accounts an identity may use, and the ban list."""
 
-import json
 import logging
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from gsi.files import FileCache, decode, write_durably
+from common.text import decode
+from gsi.files import FileCache, write_durably
 from gsi.names import Fields, fields
 
 log = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ class BanList:
 
     def without(self, identity: str) -> str:
         """The file's text, less the lines that can be meant for nobody else."""
-        lines = decode(self.path.read_bytes()).splitlines(keepends=True)
+        lines = _text(self.path, self.path.read_bytes()).splitlines(keepends=True)
         return "".join(each for each in lines if fields(identity) not in _readings(each.strip()))
 
 
@@ -77,39 +77,33 @@ def is_writable(identity: str) -> bool:
 
 
 def append(path: Path, identity: str, account: str) -> None:
-    """In place and in the file's own encoding, so that all else in it stays as it is."""
+    """Add a line for an identity, and leave the rest of the file as it is."""
     with path.open("r+b") as file:
-        data = file.read()
-        start = "\n" if data and not decode(data).endswith("\n") else ""
-        file.write((start + entry(identity, account)).encode(_encoding_of(data)))
+        text = _text(path, file.read())
+        start = "\n" if text and not text.endswith("\n") else ""
+        file.write((start + entry(identity, account)).encode())
 
 
 def remove(path: Path, identity: str) -> bool:
-    """Take out an identity's lines and leave every other byte. Return whether it had any."""
-    data = path.read_bytes()
-    encoding = _encoding_of(data)
-    errors = "surrogateescape" if encoding == "utf-8" else "surrogatepass"
-    text = data.decode(encoding, errors)
-    kept = ["\ufeff"] if text.startswith("\ufeff") else []
-    for line in text.removeprefix("\ufeff").splitlines(keepends=True):
-        found = _ENTRY.fullmatch(line.strip())
+    """Take out an identity's lines and keep the others as they are. Return whether it had any."""
+    lines = path.read_bytes().splitlines(keepends=True)
+    kept = []
+    for line in lines:
+        found = _ENTRY.fullmatch(_text(path, line).strip())
         if not found or fields(found["quoted"] or found["bare"]) != fields(identity):
             kept.append(line)
-    if is_changed := "".join(kept) != text:
-        write_durably(path.resolve(), "".join(kept).encode(encoding, errors))
-    return is_changed
+    if kept != lines:
+        write_durably(path.resolve(), b"".join(kept))
+    return kept != lines
 
 
-def _encoding_of(data: bytes) -> str:
-    """Return the codec that reads and writes a file's text, with any BOM as a character."""
-    encoding = json.detect_encoding(data).removesuffix("-sig")
-    if encoding in ("utf-16", "utf-32"):
-        encoding += "-le" if data.startswith(b"\xff") else "-be"
-    return encoding
+def _text(path: Path, data: bytes) -> str:
+    """Decode leniently, so that a byte that is not UTF-8 spoils only its own line."""
+    return decode(data, str(path), "replace")
 
 
 def _lines(path: Path, read: Reader) -> Iterator[tuple[int, str]]:
-    for number, line in enumerate(map(str.strip, decode(read(path)).splitlines()), start=1):
+    for number, line in enumerate(map(str.strip, _text(path, read(path)).splitlines()), start=1):
         if line and not line.startswith("#"):
             if "\ufffd" in line:
                 log.warning("%s:%d: this name cannot match; save the file as UTF-8", path, number)

@@ -8,8 +8,8 @@ from functools import lru_cache
 from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
 
+from common.text import decode
 from gsi.errors import BrokenConnection
-from gsi.files import decode
 from gsi.framing import take_der
 
 _COMMENT = re.compile(r"(?m)^[ \t]*#.*")
@@ -26,11 +26,11 @@ _AUTHORITY_KEY_IDENTIFIER = re.compile(rb"(?s)\x06\x03\x55\x1d\x23\x04%s(?=\x30)
 
 def _blocks(data: bytes) -> list[tuple[str, str]]:
     """Return the label and the body of each block that has not been commented out."""
-    return _BLOCK.findall(_COMMENT.sub("", decode(data)))
+    return _BLOCK.findall(_COMMENT.sub("", decode(data, "PEM", "surrogateescape")))
 
 
 def tidy(data: bytes) -> bytes:
-    """Return a file's PEM blocks in their strict form, whatever their spacing and encoding."""
+    """Return a file's PEM blocks in their strict form, whatever their spacing."""
     lines = []
     for label, body in _blocks(data):
         headers, text = _HEADER.findall(body), "".join(_HEADER.sub("", body).split())

@@ -22,10 +22,11 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 from cryptography.hazmat.primitives.serialization import Encoding
 from OpenSSL import crypto
 
+from common.text import read_text
 from gsi import pem
 from gsi.credential import KEY_BITS, Chain, moment
 from gsi.errors import GsiError, OutsideGridTrust, UntrustedCa
-from gsi.files import FileCache, read_text
+from gsi.files import FileCache
 from gsi.names import one_line
 from gsi.proxy import Kind, kind_of
 from gsi.revocation import Crl
@@ -87,7 +88,9 @@ class TrustFolder(TrustFiles):
             raise GsiError(f'OpenSSL cannot use {path} because of its ":"; rename the folder')
         super().__init__(path, require_crls=require_crls)
         self._max_chain_length = max_chain_length
-        self._policies = FileCache(lambda path: SigningPolicy.parse(read_text(path)))
+        self._policies = FileCache(
+            lambda path: SigningPolicy.parse(read_text(path, "surrogateescape"))
+        )
         self._known: dict[tuple[bytes, ...], _Built] = {}
 
     @classmethod

@@ -11,9 +11,10 @@ from typing import TypeVar
 from adapters.descriptors import readable
 from gram.errors import GramError
 from gsi.framing import take_token, token
-from jobmanager import at_hand, protocol
-from jobmanager.job import Job, Report
-from jobmanager.protocol import (
+from jobmanager import log_context
+from jobmanager.model import protocol
+from jobmanager.model.job import Job, Report
+from jobmanager.model.protocol import (
     Assignment,
     FromManager,
     Outcome,
@@ -55,7 +56,7 @@ class Link:
             pass  # late news of the job before
         self.assignment, self.job, self.proxy = message, message.job, message.proxy
         self._has_reported = False
-        at_hand.job = None if message.task in protocol.SURVEYS else message.job.id or None
+        log_context.job = None if message.task in protocol.SURVEYS else message.job.id or None
 
     def report(self, report: Report) -> None:
         """Returns once the report is on disk, and not before."""

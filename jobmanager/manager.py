@@ -18,22 +18,22 @@ from gram.errors import Code, GramError
 from gram.locations import is_console
 from gram.states import Hold, State
 from gram.usage import Usage
-from jobmanager import kept_output
-from jobmanager.barrier import let_go
-from jobmanager.checks import STREAM_CODES
-from jobmanager.cleanup import clean_up
-from jobmanager.exit_record import unknown_outcome
-from jobmanager.failures import cause, failing_as
-from jobmanager.job import Files, Report
-from jobmanager.lifecycle import Event
 from jobmanager.link import Link, Resting
-from jobmanager.on_fork import OnFork
-from jobmanager.on_scheduler import OnScheduler
-from jobmanager.preparing import furnish_folder, prepare, stays_in_folder
-from jobmanager.protocol import Rest
-from jobmanager.shift import Shift
-from jobmanager.stage_out import send_results
-from jobmanager.workspace import Workspace
+from jobmanager.model.job import Files, Report
+from jobmanager.model.lifecycle import Event
+from jobmanager.model.protocol import Rest
+from jobmanager.runners.cleanup import clean_up
+from jobmanager.runners.fork import OnFork
+from jobmanager.runners.manager_run import Shift
+from jobmanager.runners.preparation import furnish_folder, prepare, stays_in_folder
+from jobmanager.runners.scheduler import OnScheduler
+from jobmanager.staging.stage_out import send_results
+from jobmanager.tasks import kept_output
+from jobmanager.workspace.barrier import let_go
+from jobmanager.workspace.checks import STREAM_CODES
+from jobmanager.workspace.exit_record import unknown_outcome
+from jobmanager.workspace.failures import cause, failing_as
+from jobmanager.workspace.layout import Workspace
 
 _FLUSH_SECONDS = 5.0  # for the last output of a job that has failed
 _LAST_PLAIN_STATUS = 128  # those above stand for signals

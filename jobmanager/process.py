@@ -21,23 +21,24 @@ from typing import NoReturn
 from adapters.errors import Unavailable
 from adapters.service import Service
 from adapters.tags import tag_of
+from common import linux
 from gram.errors import Code, GramError
-from jobmanager import kept_output, live_files, post
-from jobmanager.cache_errand import tend_cache
-from jobmanager.checks import check_dry_run
-from jobmanager.copying import replace
-from jobmanager.describing import describe_service
-from jobmanager.growth import Growth
 from jobmanager.link import Leave, Link, Resting
-from jobmanager.live_input import take_input
 from jobmanager.manager import Manager
-from jobmanager.on_scheduler import refusal_as_failure
-from jobmanager.output import send_output
-from jobmanager.progress import sweep
-from jobmanager.protocol import Outcome, Task
-from jobmanager.results import send_results
-from jobmanager.survey import survey
-from jobmanager.workspace import Workspace
+from jobmanager.model.copying import replace
+from jobmanager.model.protocol import Outcome, Task
+from jobmanager.runners.scheduler import refusal_as_failure
+from jobmanager.tasks import kept_output, live_files, messages
+from jobmanager.tasks.cache import tend_cache
+from jobmanager.tasks.live_input import take_input
+from jobmanager.tasks.output import send_output
+from jobmanager.tasks.poll import survey
+from jobmanager.tasks.progress import sweep
+from jobmanager.tasks.results import send_results
+from jobmanager.tasks.service_info import describe_service
+from jobmanager.workspace.checks import check_dry_run
+from jobmanager.workspace.file_watcher import Growth
+from jobmanager.workspace.layout import Workspace
 from rsl.parser import parse
 
 
@@ -46,7 +47,7 @@ def preload(services: Iterable[Service]) -> None:
     parse("&(executable=/bin/true)")
     "localhost".encode("idna")
     if any(service.ssh for service in services):
-        importlib.import_module("jobmanager.sftp_disk")
+        importlib.import_module("jobmanager.workspace.sftp_disk")
 
 
 def main(connection: socket.socket) -> None:
@@ -77,11 +78,11 @@ def _manage(link: Link) -> NoReturn:
             link.await_assignment()
 
 
-def _holds_only(*descriptors: int | None) -> bool:
+def _holds_only(*descriptors: object) -> bool:
     """A transfer that was given up, say, may have left a thread or a connection."""
-    expected = 5 + sum(each is not None for each in descriptors)  # the streams, log and listing
+    expected = 4 + sum(each is not None for each in descriptors)  # the three streams and the log
     with suppress(OSError):
-        return threading.active_count() == 1 and len(os.listdir("/proc/self/fd")) == expected
+        return threading.active_count() == 1 and linux.count_descriptors() == expected
     return False
 
 
@@ -134,6 +135,6 @@ _ERRANDS: dict[Task, Callable[..., None]] = {
     Task.RESULTS: send_results,
     Task.WRITE: live_files.write_file,
     Task.INPUT: take_input,
-    Task.COLLECT: post.collect,
-    Task.DELIVER: post.deliver,
+    Task.COLLECT: messages.collect,
+    Task.DELIVER: messages.deliver,
 }

@@ -13,10 +13,10 @@ from typing import Self
 
 import psutil
 
-from clients.user import User
-from gatekeeper import settings, site, users
-from gatekeeper.accounts import own_account
-from gatekeeper.config import settings_file
+from clients.transport.user import User
+from gatekeeper.admin import site_folder, users
+from gatekeeper.config import settings, settings_file
+from gatekeeper.launcher.accounts import own_account
 from gram.contacts import ServiceContact
 from gsi import gridmap
 from gsi.ca import Authority
@@ -44,7 +44,7 @@ class OurSite:
         self._enter = enter
         self.extra_environment: dict[str, str] = {}
         self.home.mkdir(parents=True)
-        site.create(self.folder, port=0, services=services, shared=shared)
+        site_folder.create(self.folder, port=0, services=services, shared=shared)
         path = self.folder / settings.FILE_NAME
         path.write_text(settings_text + "\n" + path.read_text() + sections)
         self._load()

@@ -11,8 +11,8 @@ from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from unittest import mock
 
-from clients.commands import frame
-from gramway._cli import parser_for
+from clients.terminal import command
+from gramway._cli.main import parser_for
 from reference.markdown import table
 
 
@@ -47,11 +47,11 @@ def reference() -> str:
 
 def _asked(name: str, entry: str) -> str:
     """These build their parsers as they run, so catch each as it is asked for help."""
-    with mock.patch.object(frame, "entry_point", pkgutil.resolve_name):  # which would exit
-        main = runpy.run_module("clients.commands.entry")[entry.partition(":")[2]]
+    with mock.patch.object(command, "entry_point", pkgutil.resolve_name):  # which would exit
+        main = runpy.run_module("clients.globus.entry")[entry.partition(":")[2]]
     with (
         mock.patch.object(sys, "argv", [name]),
-        mock.patch.object(frame.Flags, "print_help", autospec=True) as print_help,
+        mock.patch.object(command.Flags, "print_help", autospec=True) as print_help,
         redirect_stdout(io.StringIO()) as printed,
         suppress(SystemExit),
     ):

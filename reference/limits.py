@@ -21,56 +21,56 @@ _SIZES = {
     ),
     "A WebDAV listing": "{gass.dav.MAX_LISTING_BYTES:B}",
     "Files in an account's cache": "{gass.cache.MAX_ENTRIES}, and then the oldest are evicted",
-    "The file of `globus-url-copy -f`": "{clients.commands.url_copy.MAX_LIST_BYTES:B}",
+    "The file of `globus-url-copy -f`": "{clients.globus.url_copy.MAX_LIST_BYTES:B}",
     "A job's progress": (
-        "{jobmanager.job.MAX_PROGRESS_NAMES} names of 64 characters, with values of "
-        "{jobmanager.job.MAX_PROGRESS_LENGTH}. Only the first and last "
-        "{jobmanager.progress._END_BYTES:B} of its file are read, at most once in "
-        "{gatekeeper.sweeps.FRESH_SECONDS} s, and only when someone asks or the job ends."
+        "{jobmanager.model.job.MAX_PROGRESS_NAMES} names of 64 characters, with values of "
+        "{jobmanager.model.job.MAX_PROGRESS_LENGTH}. Only the first and last "
+        "{jobmanager.tasks.progress._END_BYTES:B} of its file are read, at most once in "
+        "{gatekeeper.scheduling.progress_poller.FRESH_SECONDS} s, and only when someone asks or the job ends."
     ),
     "Stdin that a job has not read": (
-        "{jobmanager.live_input._WINDOW} pieces of up to {gram.job_json.MAX_STDIN_BYTES:B}; "
+        "{jobmanager.tasks.live_input._WINDOW} pieces of up to {gram.job_json.MAX_STDIN_BYTES:B}; "
         "more waits"
     ),
     "An HTTPS request": (
-        "A head of {gatekeeper.https.requests.MAX_HEAD_BYTES:B}, and a body of "
-        "{gatekeeper.https.api._SMALL_BODY_BYTES:B} besides any RSL"
+        "A head of {gatekeeper.faces.rest.requests.MAX_HEAD_BYTES:B}, and a body of "
+        "{gatekeeper.faces.rest.api._SMALL_BODY_BYTES:B} besides any RSL"
     ),
     "A batch": (
-        "{gatekeeper.https.spec.MAX_BATCH} jobs and {gatekeeper.https.api._BATCH_BODY_BYTES:B}"
+        "{gatekeeper.faces.rest.spec.MAX_BATCH} jobs and {gatekeeper.faces.rest.api._BATCH_BODY_BYTES:B}"
     ),
     "Delegations that one identity has begun": (
-        "{gatekeeper.https.delegations._MAX_OFFERS}, "
-        "for {gatekeeper.https.delegations._OFFER_SECONDS} s each"
+        "{gatekeeper.auth.delegations._MAX_OFFERS}, "
+        "for {gatekeeper.auth.delegations._OFFER_SECONDS} s each"
     ),
     "An argument of a confined identity": (
-        "{gatekeeper.applications.MAX_ARGUMENT_LENGTH} characters"
+        "{gatekeeper.config.applications.MAX_ARGUMENT_LENGTH} characters"
     ),
     "Jobs in `depends_on`, and in `runs_after`": "{gram.description.MAX_AWAITED}",
     "A multi-request": (
         "{duroc.request.MAX_SUBJOBS} subjobs, of {duroc.request.MAX_ALTERNATIVES} alternatives "
         "each, and {duroc.request.MAX_TOTAL_BYTES:B} with what they share; at one site, "
-        "{gatekeeper.subjobs.admission._MAX_EXPANDED_BYTES:B} after substitution, in equal parts"
+        "{gatekeeper.jobs.group_admission._MAX_EXPANDED_BYTES:B} after substitution, in equal parts"
     ),
     "A subjob's label": "{duroc.request.MAX_LABEL_LENGTH} characters",
     "Processes that know of each other": "{gram.subjob.MAX_WORLD_SIZE}",
     "Messages between processes": (
-        "{duroc.post.MAX_TEXT_BYTES:B} each; 10,000 from a process to each other and 10,000 "
-        "exchanges; {duroc.post.MAX_MESSAGES} out of a subjob"
+        "{duroc.addresses.MAX_TEXT_BYTES:B} each; 10,000 from a process to each other and 10,000 "
+        "exchanges; {duroc.addresses.MAX_MESSAGES} out of a subjob"
     ),
-    "An index": "{clients.index.MAX_SITES} sites; at a URL, {clients.index.MAX_BYTES:B}",
-    "A brokered request": "{clients.broker.matching.MAX_WAYS} alternatives",
+    "An index": "{clients.transport.index.MAX_SITES} sites; at a URL, {clients.transport.index.MAX_BYTES:B}",
+    "A brokered request": "{clients.broker.matcher.MAX_WAYS} alternatives",
     "A submit file": (
         "{rsl.source._MAX_BYTES:B} and {clients.condor.statements.MAX_JOBS} jobs. A value: "
         "{clients.condor.macros.MAX_EXPANSION:B}, with macros "
         "{clients.condor.macros.MAX_DEPTH} deep."
     ),
     "A ClassAd expression": (
-        "{clients.classad.syntax.MAX_LENGTH:B}, {clients.classad.syntax.MAX_DEPTH} deep"
+        "{clients.condor.classad.syntax.MAX_LENGTH:B}, {clients.condor.classad.syntax.MAX_DEPTH} deep"
     ),
-    "A DAG": "{clients.dag.reading.MAX_BYTES:B} and {clients.dag.reading.MAX_NODES} nodes",
+    "A DAG": "{clients.condor.dag.parser.MAX_BYTES:B} and {clients.condor.dag.parser.MAX_NODES} nodes",
     "`licenses` of one job": "{gram.resources.MAX_LICENSES}",
-    "Callbacks of one job": "{gatekeeper.jobs.MAX_CALLBACKS}",
+    "Callbacks of one job": "{gatekeeper.jobs.service.MAX_CALLBACKS}",
     "A GRAM message": (
         "A head of {gram.envelope.MAX_HEAD_BYTES:B}, and a body of "
         "{gram.envelope.MAX_BODY_BYTES:B} unless it is a mapped user's job request"
@@ -79,23 +79,23 @@ _SIZES = {
     "`gramway.toml`, an RVF file, a file of GRAM5's": "{gatekeeper.config.text.MAX_BYTES:B}",
     "A proxy or key file": "{gsi.credential.MAX_FILE_BYTES:B}",
     "What a scheduler's command prints": "{adapters.commands.MAX_OUTPUT_BYTES:B}",
-    "Uses of `-file` in one command line": "{clients.commands.job_line._MAX_FILES}",
+    "Uses of `-file` in one command line": "{clients.globus.job_line._MAX_FILES}",
     "Connections to a command's listener": "{gsi.listener.MAX_CONNECTIONS} at once; more wait",
     "Requests that wait for the status page or the metrics": (
-        "{gatekeeper.monitor.server._MOST_WAITING}"
+        "{gatekeeper.faces.monitor.server._MOST_WAITING}"
     ),
 }
 _WAITS = {
     "For a connection that we open, and its handshake": "{gsi.channel.CONNECT_SECONDS} s",
-    "For a site's answer": "{clients.user.REPLY_SECONDS} s",
-    "For the next request on a kept connection": "{gatekeeper.https.api._IDLE_SECONDS} s",
+    "For a site's answer": "{clients.transport.user.REPLY_SECONDS} s",
+    "For the next request on a kept connection": "{gatekeeper.faces.rest.api._IDLE_SECONDS} s",
     "For a command that has lost its connection to offer a job another": (
-        "{gatekeeper.relays._ARRIVAL_SECONDS} s, then a transfer is tried again, "
+        "{gatekeeper.faces.rest.relays._ARRIVAL_SECONDS} s, then a transfer is tried again, "
         "or the output is kept"
     ),
-    "For a callback to be taken": "Pauses of {gatekeeper.callbacks._RETRY_SECONDS} s between tries",
+    "For a callback to be taken": "Pauses of {gatekeeper.jobs.callbacks._RETRY_SECONDS} s between tries",
     "For a broken stream while the job runs": (
-        "Pauses of {jobmanager.streams._RETRY_SECONDS} s. At its end, 2 more tries for a "
+        "Pauses of {jobmanager.staging.streams._RETRY_SECONDS} s. At its end, 2 more tries for a "
         "command's own stdout, and else as for any file."
     ),
 }

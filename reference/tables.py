@@ -8,10 +8,10 @@ from prometheus_client import Counter, Gauge, Histogram
 from adapters import fork
 from adapters.registry import BUILT_IN
 from adapters.service import FORK
-from gatekeeper.monitor.metrics import Metrics
+from gatekeeper.faces.monitor.metrics import Metrics
 from gram.attributes import ATTRIBUTES, OF_SCHEDULERS
 from gram.errors import Code
-from jobmanager.lifecycle import INITIAL, TRANSITIONS
+from jobmanager.model.lifecycle import INITIAL, TRANSITIONS
 from reference.markdown import table
 
 

@@ -1,10 +1,10 @@
 """RSL as someone wrote it: where it came from, and how to point at a place in it."""
 
-import json
 import sys
 from dataclasses import dataclass
 from typing import Self
 
+from common.text import NotText, decode
 from rsl.errors import RslError
 from rsl.parser import MAX_LENGTH
 
@@ -33,13 +33,13 @@ class Source:
             raise RslError(f"{name} is longer than {limit >> 20} MiB; is it the right file?")
         try:
             # Bytes that are not UTF-8 may be a file's real name, so they pass through unchanged.
-            return cls(name, data.decode(json.detect_encoding(data), "surrogateescape"))
-        except UnicodeDecodeError:
-            raise RslError(f"{name} is not text; save it as UTF-8") from None
+            return cls(name, decode(data, name, "surrogateescape"))
+        except NotText as error:
+            raise RslError(f"cannot read {name}: {error.strerror}") from None
 
     def locate(self, message: object, offset: int | None) -> str:
         """Put `file:line:column: ` before a message."""
         if offset is None:
             return f"{self.name}: {message}"
-        lines = self.text[:offset].replace("\r\n", "\n").replace("\r", "\n").split("\n")
+        lines = self.text[:offset].split("\n")
         return f"{self.name}:{len(lines)}:{len(lines[-1]) + 1}: {message}"

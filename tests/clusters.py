@@ -13,9 +13,10 @@ from pathlib import Path
 
 import pytest
 
-from gatekeeper import safety, users
+from gatekeeper.admin import users
+from gatekeeper.admin.site_folder import toml_value
 from gatekeeper.errors import SiteError
-from gatekeeper.site import toml_value
+from gatekeeper.launcher import permissions
 from lab import schedulers
 from lab.ours import BIN, SYSTEM_PATH
 from support import KEPT, Harness, Process, eventually, q
@@ -33,7 +34,7 @@ def system(*command):
 
 def require_shareable(site):
     try:
-        safety.check_shared(site.settings)
+        permissions.check_shared(site.settings)
     except SiteError as error:
         if str(site.folder.parent) in str(error):
             raise

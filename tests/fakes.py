@@ -8,7 +8,7 @@ from adapters.service import Service
 from adapters.tags import SubmittedJob, tag_of
 from gram.attributes import Attributes
 from gram.description import describe
-from gram.reading import parse_request
+from gram.request_text import parse_request
 
 SQUEUE = "JOBID|STATE|EXIT_CODE|REASON|NAME|COMMENT|COMMAND|\n"
 

@@ -8,7 +8,7 @@ from cryptography.hazmat import asn1
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.x509.oid import NameOID
 
-from gatekeeper import users
+from gatekeeper.admin import users
 from gsi import proxy
 from gsi.credential import Credential, new_key
 

@@ -17,20 +17,20 @@ import pytest
 import requests
 
 import gramway
-from clients.files import Files
-from clients.gatekeeper import ask, calling_gatekeeper, delegate
-from clients.job import RemoteJob
-from clients.requests import as_one_job
-from clients.submission import Plan, Submission
-from clients.user import User
-from clients.watch import wait_for_end
+from clients.jobs.file_grants import Files
+from clients.jobs.gram_job import RemoteJob
+from clients.jobs.requests import as_one_job
+from clients.jobs.submission import Plan, Submission
+from clients.jobs.watch import wait_for_end
+from clients.transport.gram_client import ask, calling_gatekeeper, delegate
+from clients.transport.user import User
 from gass.access import Access
 from gass.copier import Copier, Transfer
-from gass.patience import Patience
+from gass.retry_policy import Patience
 from gass.rules import Rules
 from gass.server import FileServer
 from gass.storages import Storages
-from gatekeeper.stored.schema import MIGRATIONS
+from gatekeeper.store.schema import MIGRATIONS
 from gram.checksums import Checksum
 from gram.envelope import Reply, Request, take_reply, take_request
 from gram.errors import GramError

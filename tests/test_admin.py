@@ -15,11 +15,10 @@ import requests
 from adapters.commands import Reply
 from clusters import section, until
 from fakes import Puppet
-from gatekeeper import users
-from gatekeeper.admin import calling
+from gatekeeper.admin import socket_client, users
+from gatekeeper.admin.site_folder import free_port
 from gatekeeper.config import served, settings_file
 from gatekeeper.errors import SiteError
-from gatekeeper.site import free_port
 from gram.states import State
 from gsi.masking import without_keys, without_url_secrets
 from support import KEPT, Harness, Pipe, eventually, q, refusal, run, sh
@@ -173,7 +172,7 @@ def test_settings_that_cannot_be_served_give_way_to_the_old_ones(new_site):
         assert site.finish(sh("true")).exit_code == 0
 
     file.write_text('host_key = "none"\n' + text)
-    replaced(calling.call(site.settings, "reload"))  # without the command's rehearsal
+    replaced(socket_client.call(site.settings, "reload"))  # without the command's rehearsal
     assert "going back to the old ones" in site.log.read_text()
     file.write_text("half = edited\n" + text)
     (gatekeeper := site.gatekeeper()).kill()

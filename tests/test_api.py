@@ -7,10 +7,10 @@ from pathlib import Path
 import jsonschema
 import pytest
 
-from clients.job import RemoteJob
-from clients.watch import wait_for_end
-from gatekeeper import users
-from gatekeeper.https.spec import SPEC
+from clients.jobs.gram_job import RemoteJob
+from clients.jobs.watch import wait_for_end
+from gatekeeper.admin import users
+from gatekeeper.faces.rest.spec import SPEC
 from gram.contacts import JobContact
 from gram.states import Signal
 from gsi import proxy

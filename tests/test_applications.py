@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import gramway
-from gatekeeper import users
+from gatekeeper.admin import users
 from gatekeeper.config import settings_file
 from gatekeeper.errors import SiteError
 from gram.states import Signal

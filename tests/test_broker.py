@@ -5,16 +5,17 @@ from pathlib import Path
 
 import pytest
 
-from clients import api, desk, submission
-from clients.broker.matching import RuledOut, ground, ways_of
-from clients.broker.survey import Offer
+from clients.broker.matcher import RuledOut, ground, ways_of
+from clients.broker.site_query import Offer
+from clients.jobs import site_session, submission
+from clients.transport import https_client
 from clusters import section
 from fakes import Puppet
 from gram.contacts import ServiceContact
 from gram.errors import Code, GramError
 from gram.queues import Queue
-from gram.reading import parse_request
-from gramway._cli import dispatch
+from gram.request_text import parse_request
+from gramway._cli.main import dispatch
 from rsl.printer import unparse
 from support import Harness, refusal
 
@@ -182,14 +183,14 @@ def test_a_refusal_moves_the_job_on(new_site, kind):
 def test_a_job_that_may_have_been_taken_goes_nowhere_else(new_site, monkeypatch, kind):
     """The first site stores the job, and its answer is lost for good."""
     first, second = two_sites(new_site)
-    real = api.Api.submit
+    real = https_client.Api.submit
 
     def deaf(self, *arguments, **options):
         real(self, *arguments, **options)
         raise GramError(Code.CONNECTION_BROKE)
 
-    monkeypatch.setattr(api.Api, "submit", deaf)
-    for module in (desk, submission):
+    monkeypatch.setattr(https_client.Api, "submit", deaf)
+    for module in (site_session, submission):
         monkeypatch.setattr(module, "patiently", lambda request, *_: request())
     for name, value in (first.environment() | {"GRAMWAY_INDEX": "index"}).items():
         monkeypatch.setenv(name, value)

@@ -13,7 +13,7 @@ import forgery
 from clusters import section
 from fakes import Puppet
 from forgery import authority_of, replace_host
-from gatekeeper import users
+from gatekeeper.admin import users
 from gsi import proxy
 from gsi.ca import Authority
 from gsi.credential import certificate_pem

@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clients.classad.evaluation import evaluate
-from clients.classad.functions import FUNCTIONS
-from clients.classad.syntax import MAX_DEPTH, MAX_LENGTH, parse
-from clients.classad.values import ERROR, UNDEFINED
+from clients.condor.classad.evaluation import evaluate
+from clients.condor.classad.functions import FUNCTIONS
+from clients.condor.classad.syntax import MAX_DEPTH, MAX_LENGTH, parse
+from clients.condor.classad.values import ERROR, UNDEFINED
 
 MY = {"ImageSize": "2000", "Owner": '"ada"', "Twice": "ImageSize * 2", "Memory": "7"}
 TARGET = {"Memory": 4096, "OpSys": "LINUX", "LoadAvg": 0.25, "HasJava": True}

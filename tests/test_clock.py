@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from clients.watch import wait_for_end
+from clients.jobs.watch import wait_for_end
 from clusters import ETC, QUICK, section, until
-from gatekeeper.expiry_clock import ExpiryClock
+from gatekeeper.jobs.expiry_clock import ExpiryClock
 from gram.states import State
 from support import KEPT, Harness, Pipe, eventually, run, sh
 

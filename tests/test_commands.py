@@ -70,9 +70,8 @@ def test_a_client_whose_proxy_expires_says_so_or_takes_a_new_one(new_site):
     for name in ("lapses", "renewed"):
         make_proxy(site.user().proxy, timedelta(seconds=6)).save(Path(name))
     # So that the test need not sit through the slow poll.
-    hasty = (
-        "import clients.watch as w; w._POLL_SECONDS_WITH_CALLBACKS = 0.2; import gramway.__main__"
-    )
+    hasty = "import clients.jobs.watch as w; w._POLL_SECONDS_WITH_CALLBACKS = 0.2\n"
+    hasty += "import gramway.__main__"
     line = [
         "python",
         "-c",
@@ -123,7 +122,7 @@ def test_env_and_extra_rsl(site):
     assert done.stdout == "[][x  y][2][4]\n"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_arguments_from_a_file(site, encoding):
     text = "# it's a comment\r\n-env 'A=x y' \\\r\n/bin/sh -c 'echo $A $0'\r\n\r\n"
     Path("line").write_bytes(text.encode(encoding))
@@ -163,7 +162,7 @@ def test_a_closed_pipe_ends_the_job_quietly(site):
     assert site.command("globus-job-status", done.stdout.strip()).stdout == "FAILED\n"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("command", [["globusrun", "-o"], ["gramway", "submit"]])
 def test_rsl_errors_have_a_place(site, command, encoding):
     for text, expected in [
@@ -225,7 +224,7 @@ def test_output_comes_even_if_the_site_cannot_call_back(site):
     # This client announces ports on which it does not listen, as behind a firewall.
     deaf = (
         "from gsi import listener; listener.Listener._accept = lambda self: self.close()\n"
-        "from gramway._cli import main; main()"
+        "from gramway._cli.main import main; main()"
     )
     done = site.command(
         "python", "-c", deaf, "run", "/bin/sh", "-c", "echo out; echo err >&2; exit 3"

@@ -11,8 +11,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from clients.job import RemoteJob
-from clients.watch import wait_for_end
+from clients.jobs.gram_job import RemoteJob
+from clients.jobs.watch import wait_for_end
 from gram.errors import Detail
 from gram.states import Hold, Signal, State
 from gsi import proxy

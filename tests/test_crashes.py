@@ -13,13 +13,13 @@ from pathlib import Path
 import psutil
 import pytest
 
-from clients.patience import patiently
-from clients.placing import submitted
-from clients.requests import as_one_job
-from clients.submission import Plan
-from clients.watch import wait_for_end
+from clients.jobs.placement import submitted
+from clients.jobs.requests import as_one_job
+from clients.jobs.submission import Plan
+from clients.jobs.watch import wait_for_end
+from clients.transport.retry import patiently
 from gass.server import FileServer
-from gatekeeper import users as site_users
+from gatekeeper.admin import users as site_users
 from gram.errors import GramError
 from gram.states import Signal, State
 from rsl.parser import parse

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from clients.dag.journal import records_in
-from clients.dag.reading import read_graph
+from clients.condor.dag.journal import records_in
+from clients.condor.dag.parser import read_graph
 from fakes import executable
 from lab.ours import BIN, SYSTEM_PATH
 from rsl.source import Source

@@ -8,7 +8,7 @@ from gram.description import describe
 from gram.errors import GramError
 from gram.file_attributes import StageIn, StageOut
 from gram.locations import Kept, Url
-from gram.reading import parse_request
+from gram.request_text import parse_request
 from gram.resources import JobType
 from gram.substitutions import substitute
 

@@ -19,11 +19,11 @@ from hypothesis import strategies as st
 
 import gramway
 from adapters.processes import of_job
-from clients.api_job import ApiJob
-from clients.leash import Leash
-from clients.watch import wait_for_end
+from clients.coallocation.lease import Leash
+from clients.jobs.https_job import ApiJob
+from clients.jobs.watch import wait_for_end
+from duroc.addresses import Router
 from duroc.barrier import Barrier, Standing
-from duroc.post import Router
 from duroc.request import Start, Terms, Timing, split
 from gram.errors import Code, GramError
 from gram.states import Signal, State
@@ -391,7 +391,7 @@ def test_a_failure_is_told_in_time_though_a_cancel_is_slow(coallocate, monkeypat
     with coallocate(multi("(label=a)", "(label=b)", outside=script("true"))) as it:
         assert it.ready()
         monkeypatch.setattr(ApiJob, "signal", slowly)
-        monkeypatch.setattr("clients.leash._BRIEF_SECONDS", 3600)
+        monkeypatch.setattr("clients.coallocation.lease._BRIEF_SECONDS", 3600)
         cancel(it.job("a")._job, Signal.CANCEL)
         eventually(lambda: it.subjobs["a"].state == "FAILED")
         assert refusal(it.ready, 0.1)[0] == Code.USER_CANCELLED

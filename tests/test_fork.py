@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from adapters import processes
 from adapters.fork import Fork, Submission
-from clients.watch import wait_for_end
+from clients.jobs.watch import wait_for_end
 from gram.states import State
 from gram.substitutions import stand_ins
 from support import KEPT, Pipe, Process, eventually, is_gone, output_of, q, refusal, sh, states_of

@@ -9,12 +9,12 @@ import pytest
 from twisted.internet.defer import Deferred, succeed
 from twisted.internet.task import Clock
 
-from clients.watch import wait_for_end
+from clients.jobs.watch import wait_for_end
 from clusters import until
-from gatekeeper import disk_watch
-from gatekeeper.disk_watch import DiskWatch
+from gatekeeper.scheduling import disk_watch
+from gatekeeper.scheduling.disk_watch import DiskWatch
 from gram.states import State
-from jobmanager.protocol import Seen
+from jobmanager.model.protocol import Seen
 from support import KEPT, Pipe, Process, eventually, output_of, refusal, run, sh
 
 MEGABYTES = 200

@@ -8,14 +8,14 @@ from datetime import timedelta
 from pathlib import Path
 
 import pytest
+from gram.admin import users as site_users
 from OpenSSL import SSL
 
-from clients import gatekeeper
-from clients.job import RemoteJob
-from clients.user import User
-from clients.watch import wait_for_end
+from clients.jobs.gram_job import RemoteJob
+from clients.jobs.watch import wait_for_end
+from clients.transport import gram_client
+from clients.transport.user import User
 from forgery import crl, forged_proxy
-from gatekeeper import users as site_users
 from gram import messages
 from gram.envelope import Request, take_reply
 from gram.errors import GramError
@@ -38,7 +38,7 @@ def job_proxy(site, user=None, **options):
 def test_a_job_over_each_tls_version(site, version):
     user = site.user()
     context_for(user.proxy).set_max_proto_version(version)
-    with gatekeeper.calling_gatekeeper(user, site.contact) as channel:
+    with gram_client.calling_gatekeeper(user, site.contact) as channel:
         assert channel.session.is_tls13 == (version == SSL.TLS1_3_VERSION)
     assert site.run(sh("echo hi"), user).out == "hi\n"
 
@@ -55,7 +55,7 @@ def test_strangers_are_told_why(new_site):
         (expired, "expired"),
     ]:
         for attempt in (
-            refusal(gatekeeper.ping, caller, site.contact),
+            refusal(gram_client.ping, caller, site.contact),
             refusal(site.submit, sh("true"), caller),
         ):
             assert attempt[0] == 7
@@ -80,14 +80,14 @@ def test_mapping_and_revocation_count_without_a_restart(new_site):
         (f'"{user.identity}" other', "only as"),
     ]:
         mapfile.write_text(text)
-        assert words in refusal(gatekeeper.ping, user, site.contact)[1]
+        assert words in refusal(gram_client.ping, user, site.contact)[1]
     mapfile.write_text(mapped)
     job = site.run(sh("true")).job
     (ca_file,) = site.settings.trust_folder.glob("*.0")
     ca = Credential.from_pem((site.folder / "ca.pem").read_bytes())
     owner = Credential.from_pem(b"".join(p.read_bytes() for p in site.folder.glob("users/*/user*")))
     ca_file.with_suffix(".r0").write_bytes(crl(ca, owner))
-    assert "revoked" in refusal(gatekeeper.ping, user, site.contact)[1]
+    assert "revoked" in refusal(gram_client.ping, user, site.contact)[1]
     assert "revoked" in refusal(job.status)[1]
 
 
@@ -130,14 +130,14 @@ def test_bad_requests_to_a_job(site):
 
 
 def test_bad_job_requests(site):
-    with gatekeeper.calling_gatekeeper(site.user(), site.contact) as channel:
+    with gram_client.calling_gatekeeper(site.user(), site.contact) as channel:
         channel.send(b"0")
         request = Request("/jobmanager", JobRequest(sh("true")).to_fields())
-        assert gatekeeper.ask(channel, "localhost", request)["status"] == "29"
+        assert gram_client.ask(channel, "localhost", request)["status"] == "29"
     assert refusal(site.submit, sh("x" * (2 << 20)))[0] == 2
     assert refusal(site.submit, "&(" * 20_000)[0] == 48
     assert refusal(site.submit, "|(&(executable=a))")[0] == 48
-    code, words = refusal(gatekeeper.ping, site.user(), replace(site.contact, service="nosuch"))
+    code, words = refusal(gram_client.ping, site.user(), replace(site.contact, service="nosuch"))
     assert (code, "jobmanager-fork" in words) == (93, True)
 
 

@@ -4,8 +4,8 @@ from unittest.mock import Mock
 
 from twisted.internet.task import Clock
 
-from gatekeeper.stored.job_rows import NoSuchJob
-from gatekeeper.subjobs.groups import Groups
+from gatekeeper.coallocation.groups import Groups
+from gatekeeper.store.job_rows import NoSuchJob
 
 
 def test_a_group_that_is_over_does_nothing_when_it_is_woken_late():

@@ -4,7 +4,7 @@ import select
 import time
 from types import SimpleNamespace
 
-from jobmanager.growth import Growth
+from jobmanager.workspace.file_watcher import Growth
 
 
 def test_a_write_just_before_the_watch_is_not_slept_through(tmp_path):

@@ -11,13 +11,13 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.x509.name import _ASN1Type
 from cryptography.x509.oid import NameOID
+from gram.admin.certificate_check import CertificateChecks
+from gram.config import settings_file
 
-from clients import gatekeeper
-from clients.user import User
+from clients.transport import gram_client
+from clients.transport.user import User
 from forgery import any_key, below, certify, crl, forged_proxy, name
-from gatekeeper.admin.certificates import CertificateChecks
-from gatekeeper.config import settings_file
-from gatekeeper.errors import SiteError
+from gram.errors import SiteError
 from gsi import gridmap, longterm, names, pem
 from gsi.ca import Authority
 from gsi.credential import Credential, certificate_pem, key_pem, new_key
@@ -91,7 +91,7 @@ def test_a_site_that_requires_crls_does_so_of_users_and_of_servers(new_site, ca)
     site = new_site("require_crls = true", sections="\n[staging]\nretry_seconds = 0\n")
     ca.install(site.settings.trust_folder)
     stranger = User(ca.issue_user("Ada"), site.user().trust)
-    assert "require_crls" in refusal(gatekeeper.ping, stranger, site.contact)[1]
+    assert "require_crls" in refusal(gram_client.ping, stranger, site.contact)[1]
     with serving(User(ca.issue_host(["localhost"]), stranger.trust)) as url:
         status = site.finish(sh("true", f"(file_stage_in=({q(url + '/x')} x))"))
     assert "require_crls" in status.reason
@@ -164,7 +164,6 @@ UNTIDY = {
     "CR CR LF": lambda data: data.replace(b"\n", b"\r\r\n"),
     "indented": lambda data: b"Here it is:\n" + data.replace(b"\n", b" \n    "),
     "on one line": lambda data: data.replace(b"\n", b" "),
-    "UTF-16": lambda data: data.decode().encode("utf-16"),
 }
 
 

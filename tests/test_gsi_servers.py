@@ -10,8 +10,8 @@ from dataclasses import replace
 import pytest
 from OpenSSL import SSL
 
-from clients import gatekeeper
-from clients.job import RemoteJob
+from clients.jobs.gram_job import RemoteJob
+from clients.transport import gram_client
 from forgery import authority_of
 from gram.contacts import JobContact
 from gram.errors import GramError
@@ -77,7 +77,7 @@ def test_only_the_right_host_sees_the_certificate(site, hosts, version, scheme, 
 
     def call(port):
         if scheme == "gram":
-            gatekeeper.ping(site.user(), replace(site.contact, port=port))
+            gram_client.ping(site.user(), replace(site.contact, port=port))
         copier_for(site.user()).copy(transfer(f"{scheme}://localhost:{port}/x", "got"))
 
     with recording_server(hosts[fault], version, speak) as (port, shown):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from gram.reading import is_submit_file, parse_request, site_in
+from gram.request_text import is_submit_file, parse_request, site_in
 from rsl.printer import unparse
 from support import refusal, run
 

@@ -8,8 +8,8 @@ import requests
 
 from clusters import section, until
 from fakes import Puppet
-from gatekeeper import users
-from gatekeeper.site import free_port
+from gatekeeper.admin import users
+from gatekeeper.admin.site_folder import free_port
 from gram.states import State
 from support import eventually, run, sh
 

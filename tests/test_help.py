@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from gram import VERSION
-from gramway._cli import parser_for
+from gramway._cli.main import parser_for
 from lab.ours import BIN
 from manual import TOP
 from reference.commands import scripts, subcommands

@@ -8,8 +8,8 @@ from itertools import groupby
 
 import pytest
 
-from gatekeeper.audit import Audit, Visit
-from gatekeeper.https.requests import END, MAX_HEAD_BYTES, Requests
+from gatekeeper.auth.audit import Audit, Visit
+from gatekeeper.faces.rest.requests import END, MAX_HEAD_BYTES, Requests
 from gram.errors import GramError
 
 

@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 
 import gramway
-from clients.broker.survey import TIMEOUT_SECONDS
-from clients.index import MAX_SITES, read_index
+from clients.broker.site_query import TIMEOUT_SECONDS
+from clients.transport.index import MAX_SITES, read_index
 from clusters import section, until
 from fakes import Puppet, Replay
 from gram.queues import Queue

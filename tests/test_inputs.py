@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 import gramway
-from clients.dag.journal import Journal, records_in
-from clients.keys import holds_key
+from clients.condor.dag.journal import Journal, records_in
+from clients.jobs.private_keys import holds_key
 from clusters import section
 from fakes import Replay, executable
 from gass import snapshots

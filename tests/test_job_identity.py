@@ -9,7 +9,7 @@ import pytest
 from adapters.base import Phase
 from adapters.errors import Refused, Unavailable
 from adapters.tags import SubmittedJob
-from clients.watch import wait_for_end
+from clients.jobs.watch import wait_for_end
 from clusters import section, until, until_reason
 from fakes import SQUEUE, Puppet, Replay, job_7
 from gram.states import State

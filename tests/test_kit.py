@@ -6,13 +6,13 @@ from pathlib import Path
 import pytest
 
 from adapters.errors import Unavailable
-from clients.watch import wait_for_end
+from clients.jobs.watch import wait_for_end
 from clusters import ETC, section, until, until_reason
 from fakes import Puppet, Replay, executable
-from gatekeeper import safety
+from gatekeeper.admin.site_folder import create
 from gatekeeper.config import settings_file
 from gatekeeper.errors import SiteError
-from gatekeeper.site import create
+from gatekeeper.launcher import permissions
 from gram.states import Signal, State
 from lab.ours import BIN
 from support import KEPT, Pipe, output_of, q, refusal, run, sh
@@ -40,9 +40,10 @@ ONE_CLAUSE = """\
 import sys
 from pathlib import Path
 from gatekeeper.config import settings_file
-from gramway import _contract, _trial
-with _trial.trial_of(settings_file.load(Path.cwd()), "it", "", 30) as trial:
-    print(_contract._judge(getattr(_contract, sys.argv[1]), trial))
+from gramway._adapter_check import contract
+from gramway._adapter_check import trial
+with trial.trial_of(settings_file.load(Path.cwd()), "it", "", 30) as trial:
+    print(contract._judge(getattr(contract, sys.argv[1]), trial))
 """
 
 
@@ -393,7 +394,7 @@ def test_a_shared_site_refuses_an_adapter_that_others_can_write(lab, monkeypatch
         "shared = true\n" + section("it", adapter=str(script))
     )
     with pytest.raises(SiteError, match=f"chmod go-w {site.work}"):
-        safety.check_shared(settings_file.load(site.folder))
+        permissions.check_shared(settings_file.load(site.folder))
     monkeypatch.setenv("SLURM_CONF", "/opt/slurm.conf")
     create(lab.folder / "new", 0, ["slurm"], shared=True)
     service = settings_file.load(lab.folder / "new").services["jobmanager-slurm"]

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 import gramway
-from clients.relay import Relay
+from clients.transport.relay import Relay
 from fakes import executable
 from gram.errors import Code
 from support import Pipe, eventually, refusal, sh
@@ -119,7 +119,10 @@ def test_a_wait_times_out_while_the_site_is_down(new_site):
 
 
 def test_waits_time_out_while_the_site_is_silent(new_site, monkeypatch):
-    for limit in ("clients.api.REPLY_SECONDS", "clients.api.CONNECT_SECONDS"):
+    for limit in (
+        "clients.transport.https_client.REPLY_SECONDS",
+        "clients.transport.https_client.CONNECT_SECONDS",
+    ):
         monkeypatch.setattr(limit, 3600)  # so that only the caller's time-out can end them
     site = new_site()
     job = site.connect().submit(sh("true"), hold_state="start")
@@ -159,9 +162,9 @@ def test_a_site_that_comes_back_is_asked_to_wait_only_for_what_is_left(client, m
         clock.sleep(query["seconds"])
         return job._job.facts
 
-    for module in ("gramway._job", "clients.patience", "clients.api_job"):
+    for module in ("gramway._job", "clients.transport.retry", "clients.jobs.https_job"):
         monkeypatch.setattr(f"{module}.time", clock)
-    monkeypatch.setattr("clients.api_job._get_by", get)
+    monkeypatch.setattr("clients.jobs.https_job._get_by", get)
     with pytest.raises(TimeoutError):
         job.wait(30)
     assert asked

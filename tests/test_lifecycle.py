@@ -8,14 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from adapters.base import Phase, Sighting
-from gatekeeper import controls
-from gatekeeper.streaks import NO_STREAK
+from gatekeeper.managers.backoff import NO_STREAK
 from gram.errors import Code, GramError
 from gram.moved import Moved
 from gram.states import Hold, State
-from jobmanager import protocol
-from jobmanager.job import Files, Job, Report
-from jobmanager.lifecycle import INITIAL, TRANSITIONS, Event, IllegalEvent, advance
+from jobmanager.model import controls, protocol
+from jobmanager.model.job import Files, Job, Report
+from jobmanager.model.lifecycle import INITIAL, TRANSITIONS, Event, IllegalEvent, advance
 from rsl.errors import is_plain_text
 
 TEXTS = "contact identity account service home folder cache credential"

@@ -7,11 +7,11 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+from gram.admin import users as site_users
 
-from clients import gatekeeper
-from clients.patience import patiently
-from clients.watch import wait_for_end
-from gatekeeper import users as site_users
+from clients.jobs.watch import wait_for_end
+from clients.transport import gram_client
+from clients.transport.retry import patiently
 from gram.states import Signal, State
 from support import KEPT, Pipe, eventually, output_of, refusal, sh, with_proxy
 
@@ -31,7 +31,7 @@ def test_sizes_and_counts(new_site):
         refused = refusal(site.submit, sh("true", relations))
         assert (refused[0], words in refused[1]) == (code, True), refused
     deep = with_proxy(with_proxy(site.user()))
-    assert "more than 3 certificates" in refusal(gatekeeper.ping, deep, site.contact)[1]
+    assert "more than 3 certificates" in refusal(gram_client.ping, deep, site.contact)[1]
 
     site_users.add_user(site.settings, "bob")
     waiting = [site.submit(sh("true", "(hold_state=start)")) for _ in range(2)]
@@ -44,7 +44,7 @@ def test_sizes_and_counts(new_site):
 def test_slow_handshakes_and_requests_are_cut(new_site):
     site = new_site("handshake_seconds = 2\nrequest_seconds = 0.2")
     with socket.create_connection(("localhost", site.contact.port)) as idle:
-        calling = gatekeeper.calling_gatekeeper(site.user(), site.contact)
+        calling = gram_client.calling_gatekeeper(site.user(), site.contact)
         with calling as channel, pytest.raises(ConnectionResetError):
             channel.receive()
         with pytest.raises(ConnectionResetError):

@@ -15,11 +15,11 @@ import pytest
 import gramway
 from clusters import section
 from fakes import executable
+from gatekeeper.admin.site_folder import free_port
 from gatekeeper.config import settings_file
-from gatekeeper.policy import read_rules
-from gatekeeper.site import free_port
-from gram.reading import parse_request
-from gramway._cli import parser_for
+from gatekeeper.config.policy import read_rules
+from gram.request_text import parse_request
+from gramway._cli.main import parser_for
 from lab.ours import BIN, SYSTEM_PATH
 from manual import PAGES, TOP, blocks, examples, follow
 from support import sh

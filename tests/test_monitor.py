@@ -13,7 +13,7 @@ import forgery
 from clusters import section, until_reason
 from fakes import Puppet
 from forgery import crl
-from gatekeeper.site import free_port
+from gatekeeper.admin.site_folder import free_port
 from gsi.ca import Authority
 from support import eventually, sh
 

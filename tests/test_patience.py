@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from clients import patience
+from clients.transport import retry
 from gram.errors import Code, GramError
 
 
@@ -12,12 +12,12 @@ from gram.errors import Code, GramError
 def test_the_last_try_is_at_the_deadline_and_gives_the_reason(monkeypatch, seconds):
     pauses, tries = [], []
     clock = SimpleNamespace(monotonic=lambda: sum(pauses), sleep=pauses.append)
-    monkeypatch.setattr(patience, "time", clock)
+    monkeypatch.setattr(retry, "time", clock)
 
     def refused():
         tries.append(clock.monotonic())
         raise GramError(Code.CANNOT_CONNECT, "refused")
 
     with pytest.raises(GramError, match="refused"):
-        patience.patiently(refused, seconds)
+        retry.patiently(refused, seconds)
     assert tries[-1] == pytest.approx(seconds)

@@ -10,7 +10,7 @@ import pytest
 from adapters.base import Phase
 from adapters.errors import Refused, Unavailable, Unsupported
 from adapters.tags import SubmittedJob
-from clients.watch import wait_for_end
+from clients.jobs.watch import wait_for_end
 from clusters import MPIEXEC, section
 from fakes import Replay, job_7, mock_pbs
 from gram.usage import Usage

@@ -95,9 +95,7 @@ def test_the_deepest_request_allowed_is_handled():
     assert as_json(evaluate(tree, {}))["operands"][0]["values"] == ["x" * 99 + "end"]
 
 
-@pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
-)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_files_as_windows_saves_them(tmp_path, encoding):
     path = tmp_path / "job.rsl"
     path.write_bytes("&(a=1)\r\n (b=gr\u00f6\u00dfe)\r\n".encode(encoding))

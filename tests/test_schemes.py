@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from clients.watch import wait_for_end
+from clients.jobs.watch import wait_for_end
 from gass.meter import Meter
 from gram.states import State
 from lab import storage

@@ -14,16 +14,16 @@ from unittest import mock
 
 import psutil
 import pytest
+from gram.admin import users as site_users
+from gram.faces.rest.spec import SPEC
 
-from clients import gatekeeper
-from clients.job import RemoteJob
-from clients.user import User
-from clients.watch import wait_for_end
+from clients.jobs.gram_job import RemoteJob
+from clients.jobs.watch import wait_for_end
+from clients.transport import gram_client
+from clients.transport.user import User
 from clusters import ETC, require_shareable, system, until
-from gatekeeper import safety
-from gatekeeper import users as site_users
-from gatekeeper.errors import SiteError
-from gatekeeper.https.spec import SPEC
+from gatekeeper.launcher import permissions
+from gram.errors import SiteError
 from gram.states import State
 from gsi import gridmap
 from gsi.ca import Authority
@@ -31,9 +31,9 @@ from gsi.credential import certificate_pem, key_pem
 from gsi.framing import token
 from gsi.proxy import make_proxy
 from gsi.trust import TrustFolder
-from jobmanager import protocol
-from jobmanager.job import Report
-from jobmanager.lifecycle import Event
+from jobmanager.model import protocol
+from jobmanager.model.job import Report
+from jobmanager.model.lifecycle import Event
 from lab.ours import BIN
 from servers import web
 from support import KEPT, Harness, Pipe, eventually, output_of, q, refusal, run, serving
@@ -221,7 +221,7 @@ def test_the_launcher_checks_accounts_for_itself(idle, people):
     script = f"""
 import socket, sys, threading
 from pathlib import Path
-from gatekeeper import launcher
+from gatekeeper.launcher import process
 
 def play(control):
     for request in sys.argv[1:]:
@@ -236,9 +236,9 @@ def start(_):
     threading.Thread(target=play, args=[theirs]).start()
     return ours
 
-launcher._Launcher._start_gatekeeper = start
-launcher.process.main = lambda connection: connection.send(b"forked")
-launcher.serve(Path({str(idle.folder)!r}))
+process._Launcher._start_gatekeeper = start
+process.manager_process.main = lambda connection: connection.send(b"forked")
+process.serve(Path({str(idle.folder)!r}))
 """
     asked = [
         f"fork-manager {name}" for name in (people["ada"].pw_name, people["bob"].pw_name, "root")
@@ -313,13 +313,13 @@ def test_serve_refuses_what_others_can_write(idle, people, name):
 def test_serve_refuses_writable_adapter_code_links_and_closed_folders(idle, people, monkeypatch):
     def complaint():
         with pytest.raises(SiteError) as raised:
-            safety.check_shared(idle.settings)
+            permissions.check_shared(idle.settings)
         return str(raised.value)
 
     with monkeypatch.context() as patch:
-        copy = shutil.copytree(Path(safety.adapters.__file__).parent, idle.home / "adapters")
+        copy = shutil.copytree(Path(permissions.adapters.__file__).parent, idle.home / "adapters")
         (copy / "fork.py").chmod(0o666)
-        patch.setattr(safety.adapters, "__file__", str(copy / "__init__.py"))
+        patch.setattr(permissions.adapters, "__file__", str(copy / "__init__.py"))
         assert "chmod go-w " + str(copy / "fork.py") in complaint()
     with monkeypatch.context() as patch:
         (idle.home / "late.pth").touch(), (idle.home / "late.pth").chmod(0o666)
@@ -360,7 +360,7 @@ def test_changes_count_without_a_restart_and_each_decision_is_audited(shared, pe
     site, keeper = shared.settings, shared.gatekeeper()
     job = shared.submit(sh("true"), shared.bob)
     site.ban_list.write_text(shared.bob.identity)
-    assert "is banned" in refusal(gatekeeper.ping, shared.bob, shared.contact)[1]
+    assert "is banned" in refusal(gram_client.ping, shared.bob, shared.contact)[1]
     site.ban_list.unlink()
     job.status()
     facts = [
@@ -376,11 +376,11 @@ def test_changes_count_without_a_restart_and_each_decision_is_audited(shared, pe
     assert "is banned" in refusal(job.cancel)[1]
 
     site.grid_mapfile.chmod(0o666)
-    assert refusal(gatekeeper.ping, shared.ada, shared.contact)[0] == 47
+    assert refusal(gram_client.ping, shared.ada, shared.contact)[0] == 47
     site.grid_mapfile.chmod(0o644)
 
     def host_certificate():
-        with gatekeeper.calling_gatekeeper(shared.ada, shared.contact) as channel:
+        with gram_client.calling_gatekeeper(shared.ada, shared.contact) as channel:
             return channel.peer.end_entity
 
     old, other = host_certificate(), Authority.create("Other", "Grid")

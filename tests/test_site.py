@@ -11,11 +11,11 @@ from pathlib import Path
 import psutil
 import pytest
 
-from clients.watch import wait_for_end
+from clients.jobs.watch import wait_for_end
+from gatekeeper.admin.site_folder import create
 from gatekeeper.config import settings_file
 from gatekeeper.errors import SiteError
-from gatekeeper.site import create
-from gatekeeper.stored.schema import MIGRATIONS
+from gatekeeper.store.schema import MIGRATIONS
 from gram.states import State
 from gsi.credential import read_proxy
 from gsi.proxy import make_proxy
@@ -27,7 +27,7 @@ def loaded(text, encoding="utf-8"):
     return settings_file.load(Path.cwd())
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_settings_as_people_save_them(encoding):
     text = (
         'format = "1"\r\n  Port = "2200" \r\nKEEP-DAYS=0.5\r\n'

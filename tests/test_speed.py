@@ -10,17 +10,23 @@ from pathlib import Path
 import pytest
 
 import gramway
-from clients.watch import wait_for_end
-from gatekeeper import users
+from clients.jobs.watch import wait_for_end
+from gatekeeper.admin import users
 from gram.states import Hold, State
-from jobmanager.job import Job, Report
-from jobmanager.lifecycle import Event
+from jobmanager.model.job import Job, Report
+from jobmanager.model.lifecycle import Event
 from support import Harness, Pipe, Process, eventually, is_gone, sh
 
 HEAVY = [
     *("twisted", "paramiko", "pyparsing", "jsonschema", "psutil", "asyncio", "ssl", "sqlite3"),
     *("logging", "subprocess", "ctypes", "xml", "difflib", "concurrent"),
-    *("adapters", "jobmanager", "gass.server", "gram.description", "clients.coallocator"),
+    *(
+        "adapters",
+        "jobmanager",
+        "gass.server",
+        "gram.description",
+        "clients.coallocation.coallocator",
+    ),
 ]
 KEPT_LONG = "idle_manager_seconds = 50"
 MANAGER_OF_JOB = "cut -d' ' -f4 /proc/$(cut -d' ' -f6 /proc/$$/stat)/stat"  # its script's parent

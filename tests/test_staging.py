@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from clients.files import Files, Grants
-from clients.watch import wait_for_end
+from clients.jobs.file_grants import Files, Grants
+from clients.jobs.watch import wait_for_end
 from gass.console import Console
 from gass.files import whole_file
-from gatekeeper import users as site_users
+from gatekeeper.admin import users as site_users
 from gram.errors import GramError
 from gram.states import State
 from rsl.parser import parse

@@ -16,8 +16,8 @@ from selenium.webdriver.support.wait import WebDriverWait
 
 from clusters import section, until, until_reason
 from fakes import Puppet, executable
-from gatekeeper import users
-from gatekeeper.site import free_port
+from gatekeeper.admin import users
+from gatekeeper.admin.site_folder import free_port
 from gram.states import LIFECYCLE_ORDER, State
 from lab import browser
 from support import Harness, Pipe, eventually, q, sh

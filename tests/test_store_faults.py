@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from clients.watch import wait_for_end
+from clients.jobs.watch import wait_for_end
 from clusters import ETC, QUICK, section, until
 from gatekeeper.config import served
 from gram.states import State

@@ -12,7 +12,7 @@ import pytest
 from clients.condor.commands import words_in
 from clients.condor.statements import Setting, read_statements
 from clients.condor.submit_file import orders_of
-from clients.files import named_files
+from clients.jobs.file_grants import named_files
 from fakes import executable
 from gram.locations import decode_path
 from rsl.printer import unparse

@@ -33,7 +33,7 @@ peers.barrier()
 # It stops just before the roll call, or just after it, until it is given a line.
 STEPWISE = """
 import sys, gramway
-from clients import coallocator
+from clients.coallocation import coallocator
 call_the_roll = coallocator.Coallocator._call_the_roll
 def stop(group, deadline):
     steps = [lambda: input("stopped\\n"), lambda: call_the_roll(group, deadline)]

@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gramway
-from clients.files import Files, Grants
+from clients.jobs.file_grants import Files, Grants
 from gass import dav
 from gass.batch import Batch
 from gass.ftp import Ftp

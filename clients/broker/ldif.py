@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby
 from urllib.parse import quote
 
-from clients.broker.survey import Offer, Report
+from clients.broker.site_query import Offer, Report
 from gram.contacts import host_and_port
 
 _BASE = "GLUE2GroupID=resource,o=glue"

@@ -1,1 +1,1 @@
-"""HTCondor's submit files."""
+"""HTCondor's formats: ClassAds, submit files and DAGs."""

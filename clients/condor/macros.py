@@ -6,9 +6,9 @@ import re
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from clients.classad.evaluation import evaluate
-from clients.classad.syntax import parse
-from clients.classad.values import Value
+from clients.condor.classad.evaluation import evaluate
+from clients.condor.classad.syntax import parse
+from clients.condor.classad.values import Value
 from clients.lines import Line
 from rsl.errors import quoted
 

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from clients.broker.matching import RuledOut
-from clients.broker.survey import Offer
-from clients.classad.evaluation import evaluate
-from clients.classad.syntax import Constant, Expression, names_in
-from clients.classad.values import UNDEFINED, Special, Value, truth
+from clients.broker.matcher import RuledOut
+from clients.broker.site_query import Offer
+from clients.condor.classad.evaluation import evaluate
+from clients.condor.classad.syntax import Constant, Expression, names_in
+from clients.condor.classad.values import UNDEFINED, Special, Value, truth
 from rsl.errors import printable
 
 _ARCHITECTURES = {"x86_64": "X86_64", "i686": "INTEL", "i386": "INTEL"}

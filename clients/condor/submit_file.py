@@ -3,14 +3,14 @@
 import re
 from collections.abc import Callable, Iterator
 
-from clients.classad.syntax import names_in
+from clients.condor.classad.syntax import names_in
 from clients.condor.commands import Commands
 from clients.condor.macros import Macro
 from clients.condor.statements import Setting, Statement, queued
-from clients.condor.translation import Translation
-from clients.dispatch import Order
+from clients.condor.translator import Translation
+from clients.jobs.bulk_submitter import Order
 from clients.lines import Line
-from clients.progress import once_each
+from clients.terminal.progress import once_each
 from rsl.errors import did_you_mean
 from rsl.tree import Request
 

@@ -3,7 +3,7 @@
 import os
 from datetime import datetime
 
-from clients.api_job import ApiJob, status_in
+from clients.jobs.https_job import ApiJob, status_in
 from clients.results.plan import OutputPlan
 from gram.states import State
 from rsl.errors import printable

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from clients.keys import holds_key
+from clients.jobs.private_keys import holds_key
 from clients.results import pending
 from clients.results.changes import CHANGED, are_equal, free_name, has_changed, has_moved, notice_of
 from gass.files import make_executable, whole_file

@@ -6,14 +6,14 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from clients.api_job import ApiJob, results_in, status_in
 from clients.condor.user_log import log_end
-from clients.patience import is_passing, patiently
-from clients.requests import STREAMS
+from clients.jobs.https_job import ApiJob, results_in, status_in
+from clients.jobs.requests import STREAMS
 from clients.results import pending
 from clients.results.arrivals import Arrivals, Journal, Rules, open_journal
 from clients.results.download import Download, Entry
 from clients.results.plan import OutputPlan
+from clients.transport.retry import is_passing, patiently
 from gram.errors import Code, GramError
 from gram.messages import OutputRequest
 from gram.moved import Moved

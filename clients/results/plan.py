@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Self
 
-from clients.defaults import is_fresh
-from clients.requests import has, values_of
+from clients.jobs.defaults import is_fresh
+from clients.jobs.requests import has, values_of
 from gram.attributes import plain_texts
 from gram.job_json import Json
 from gram.locations import is_pattern, matches

@@ -3,9 +3,9 @@
 import os
 from typing import Self
 
-from clients.api_job import ApiJob, results_in
-from clients.progress import Tell
+from clients.jobs.https_job import ApiJob, results_in
 from clients.results import pending
+from clients.terminal.progress import Tell
 from gram.contacts import JobContact
 from rsl.errors import printable
 

@@ -8,11 +8,11 @@ from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
 
-from gatekeeper.settings import Settings
-from gatekeeper.stored.records import Records
+from gatekeeper.config.settings import Settings
+from gatekeeper.store.records import Records
 from gram.job_json import Json
 from gram.states import LIFECYCLE_ORDER
-from jobmanager.job import Job
+from jobmanager.model.job import Job
 
 # These are keys of `job_facts`, and of each entry in its "audit".
 ABOUT_A_JOB = (

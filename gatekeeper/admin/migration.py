@@ -10,8 +10,7 @@ from pathlib import Path
 
 from adapters import registry
 from adapters.service import FORK
-from gatekeeper import settings
-from gatekeeper.accounts import check_account
+from common.text import read_text
 from gatekeeper.admin.globus_settings import (
     WHERE_IT_IS,
     Installation,
@@ -19,14 +18,14 @@ from gatekeeper.admin.globus_settings import (
     variables_in,
     words_of,
 )
-from gatekeeper.config import settings_file
+from gatekeeper.admin.site_folder import PATH, command_environment_for, make_folder, toml_value
+from gatekeeper.config import settings, settings_file
+from gatekeeper.config.policy import Policy, read_rules
 from gatekeeper.config.text import rvf_text
 from gatekeeper.errors import SiteError
+from gatekeeper.launcher.accounts import check_account
 from gatekeeper.logs import warnings_to
-from gatekeeper.policy import Policy, read_rules
-from gatekeeper.site import PATH, command_environment_for, make_folder, toml_value
 from gram.contacts import DEFAULT_PORT, DEFAULT_SERVICE, HOST, SERVICE_NAME
-from gsi.files import read_text
 from gsi.gridmap import GridMap
 from gsi.hostname import host_names
 from gsi.listener import port_range
@@ -160,7 +159,7 @@ class Migration:
             if path.exists() and (
                 any(path.iterdir())
                 if path.is_dir()
-                else re.search(r"(?m)^\s*[^#\s]", read_text(path))
+                else re.search(r"(?m)^\s*[^#\s]", read_text(path, "surrogateescape"))
             ):
                 self.left_behind.append(f"{path}: {why}")
         self._read_accounts(Path(str(self._top["grid_mapfile"])))
@@ -176,7 +175,9 @@ class Migration:
             except ValueError as error:
                 cure = "; or see lowest_uid" * ("system" in str(error))
                 self._leave(mapfile, "the account", name, f"{error}{cure}")
-        if re.search(r'(?m)^\s*"?/[^"\n=]*/(Role=|\*)|^\s*"/[^"\n=]*"', read_text(mapfile)):
+        if re.search(
+            r'(?m)^\s*"?/[^"\n=]*/(Role=|\*)|^\s*"/[^"\n=]*"', read_text(mapfile, "surrogateescape")
+        ):
             self._leave(mapfile, "its VOMS lines", "", _BESIDE_THE_CERTIFICATES["vomsdir"])
 
     def _read_services(self, gatekeeper: dict[str, str]) -> None:

@@ -10,12 +10,12 @@ import signal
 import sys
 from pathlib import Path
 
-from gatekeeper.admin.calling import await_gatekeeper, call, settings_in_force
-from gatekeeper.admin.examination import Examination
-from gatekeeper.admin.reach import as_gatekeeper, audit_action
+from gatekeeper.admin.site_check import Examination
+from gatekeeper.admin.socket_client import await_gatekeeper, call, settings_in_force
+from gatekeeper.admin.state_access import as_gatekeeper, audit_action
+from gatekeeper.config.settings import FILE_NAME, Settings
 from gatekeeper.errors import SiteError
 from gatekeeper.logs import log_to_stderr
-from gatekeeper.settings import FILE_NAME, Settings
 from gsi.errors import GsiError
 
 log = logging.getLogger(__name__)

@@ -1,122 +1,116 @@
-"""Reading the `[applications.NAME]` and `[confined]` sections of gramway.toml."""
+"""Programs that a site runs by name, and the identities that may run nothing else."""
 
+import os
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import replace
-from functools import partial
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
 
-from adapters.service import Service
-from gatekeeper.applications import NEVER_ALLOWED, Application
-from gatekeeper.config import values as checked
-from gatekeeper.config.policies import check_defaults, with_own_rules
-from gatekeeper.config.source import Source
-from gatekeeper.policy import Policy
-from gram.attributes import KNOWN_BY_CANONICAL
-from gram.contacts import DEFAULT_SERVICE, SERVICE_NAME
-from gram.resources import JobType
-from gsi.names import Fields, fields
-from rsl.errors import did_you_mean, quoted
-from rsl.tree import canonical
+from gatekeeper.config.policy import Policy
+from gram.attributes import Attributes
+from gram.description import JobDescription, Redirection
+from gram.errors import Code
+from gram.locations import fresh_directory
+from rsl.errors import quoted
+from rsl.tree import Boolean, Request, assignment, canonical, relations
 
+MAX_ARGUMENT_LENGTH = 4096  # that is matched against an admin's pattern
 
-def _patterns(value: object) -> tuple[str, ...]:
-    for pattern in (patterns := checked.texts(value)):
-        try:
-            re.compile(pattern)
-        except (re.error, OverflowError, RecursionError) as error:
-            raise ValueError(
-                f"has {quoted(pattern)}, which is no regular expression: {error}"
-            ) from None
-    return patterns
-
-
-def _progress(value: object) -> tuple[str, ...]:
-    if not all(re.compile(pattern).groupindex for pattern in _patterns(value)):
-        raise ValueError("needs a named group in each pattern, as in '(?P<percent>\\d+)% done'")
-    return _patterns(value)
+# What any client may need to send, and what can do no harm once paths are confined.
+ALWAYS_ALLOWED = frozenset(
+    {"application", "arguments", "stdin", "stdout", "stderr", "interactive"}
+    | {"file_stage_in", "file_stage_out", "file_sync_out", "rsl_substitution", "username"}
+    | {"stdin_checksum", "stage_with_proxy", "subjob", "barrier", "lease", "gram_my_job"}
+    | {"dry_run", "two_phase", "save_state", "hold_state", "depends_on", "runs_after"}
+    | {"results", "require_queue"}
+)
+NEVER_ALLOWED = frozenset(
+    {"executable", "environment", "library_path", "directory", "scratch_dir", "gass_cache"}
+    | {"create_directory"}
+    | {"log_level", "log_pattern", "save_job_description"}
+    | {"pbs_stagein", "pbs_stageout", "pbs_stdout", "pbs_stderr"}
+)
 
 
-def _setup(value: object) -> str:
-    return checked.shell_code("\n".join(checked.texts(value)) if isinstance(value, list) else value)
+@dataclass(frozen=True, kw_only=True)
+class Application:
+    name: str
+    executable: str
+    service: str
+    policy: Policy  # the service's, with the application's own defaults and ceilings
+    job_type: str | None = None
+    setup: str = ""
+    progress: tuple[str, ...] = ()
+    # These two are for confined identities.
+    arguments: tuple[str, ...] = ()
+    attributes: tuple[str, ...] = ()
+
+    def applied(self, request: Request, *, fresh_in: Path | None, job_id: int) -> Request:
+        """The request as that of an ordinary job. With `fresh_in`, it is a confined identity's."""
+        given = Attributes(request, self.policy.added)
+        directory = str(fresh_directory(fresh_in, job_id)) if fresh_in else None
+        if directory:
+            self._check_confined(given, directory)
+        fixed = {"executable": self.executable, "job_type": self.job_type}
+        for name in (name for name, value in fixed.items() if value and name in given):
+            given.refuse(name, f"is set by the application {self.name}; remove it")
+        fixed["directory"] = directory
+        added = (assignment(name, value) for name, value in fixed.items() if value)
+        return Boolean("&", (*relations(request), *added))
+
+    def allows(self, attribute: str) -> bool:
+        """To a confined identity."""
+        return canonical(attribute) in map(canonical, [*ALWAYS_ALLOWED, *self.attributes])
+
+    def _check_confined(self, given: Attributes, directory: str) -> None:
+        for name in (name for name in given if not self.allows(name)):
+            if name == "directory" and given.text(name) == directory:
+                continue
+            given.refuse(
+                name, f"is not for you to set with {self.name}; remove it", Code.NOT_THE_OWNER
+            )
+        for text in given.texts("arguments"):
+            fits = (re.fullmatch(pattern, text) for pattern in self.arguments)
+            if len(text) > MAX_ARGUMENT_LENGTH or not any(fits):
+                forms = f"only {', '.join(self.arguments)}" if self.arguments else "none"
+                given.refuse("arguments", f"cannot hold {quoted(text)}; {self.name} takes {forms}")
 
 
-def _executable(value: object) -> str:
-    if not (text := checked.text(value)).startswith("/"):
-        raise ValueError("takes the program's full path")
-    return text
-
-
-_PLAIN: dict[str, Callable[[object], object]] = {
-    "executable": _executable,
-    "service": checked.text,
-    "job_type": partial(checked.one_of, list(JobType)),
-    "setup": _setup,
-    "progress": _progress,
-    "arguments": _patterns,
-    "attributes": checked.texts,
-}
-KEYS = (*_PLAIN, "defaults", "ceilings")
-
-_Services = Mapping[str, tuple[Service, Policy]]
-
-
-def read_applications(
-    source: Source, table: dict[str, Any], services: _Services, default_service: str
-) -> dict[str, Application]:
-    applications: dict[str, Application] = {}
-    for name in table:
-        if not re.fullmatch(SERVICE_NAME, name) or name.lower() in applications:
-            source.refuse("an application needs a name of its own, of letters and digits", name)
-        section = source.after(name)
-        given = section.known(source.table(name, table), KEYS)
-        applications[name.lower()] = _application(section, name, given, services, default_service)
-    return applications
-
-
-def _application(
-    source: Source, name: str, given: dict[str, Any], services: _Services, default_service: str
-) -> Application:
-    if "executable" not in given:
-        source.refuse(f'{name} has no executable; add executable = "/full/path"', name)
-    values = {key: source.checked(key, _PLAIN[key], given[key]) for key in _PLAIN if key in given}
-    written = values.pop("service", DEFAULT_SERVICE).lower()
-    written = default_service if written == DEFAULT_SERVICE else written
-    named = next(
-        (each for each in (written, f"{DEFAULT_SERVICE}-{written}") if each in services), ""
-    )
-    if not named:
-        source.refuse(
-            f"there is no service {quoted(written)}; use {', '.join(services)}", "service"
-        )
-    service, inherited = services[named]
-    policy = with_own_rules(source, given, inherited)
-    lowest = {
-        key: min(each, inherited.ceilings.get(key, each)) for key, each in policy.ceilings.items()
+def check_confined_paths(given: Attributes, description: JobDescription) -> None:
+    staged = description.stage_in + description.stage_in_shared
+    places: dict[str, Iterable[object]] = {
+        "stdin": [description.stdin],
+        "stdout": description.stdout,
+        "stderr": description.stderr,
+        "file_stage_in": _ends(description.stage_in),
+        "file_stage_in_shared": _ends(staged),
+        "file_stage_out": _ends(description.stage_out),
+        "file_sync_out": _ends(description.sync_out),
+        "results": description.results.values(),
+        "file_clean_up": description.clean_up + description.clean_up_folders,
     }
-    policy = replace(policy, ceilings={**inherited.ceilings, **lowest})
-    check_defaults(source, service, policy)
-    known = KNOWN_BY_CANONICAL | {canonical(each): each for each in policy.added}
-    for attribute in values.get("attributes", ()):
-        if canonical(attribute) not in known:
-            cure = did_you_mean(attribute, known.values())
-            source.refuse(f"unknown attribute {quoted(attribute)}{cure}", "attributes")
-        if known[canonical(attribute)] in NEVER_ALLOWED:
-            source.refuse(f"{attribute} would undo a confinement; remove it", "attributes")
-    return Application(name=name.lower(), service=named, policy=policy, **values)
+    _check_inside(given, description.directory, places)
 
 
-def read_confined(
-    source: Source, table: dict[str, Any], applications: Mapping[str, Application]
-) -> dict[Fields, tuple[str, ...]]:
-    """A name that matches nobody would leave someone free, so each must look like an identity."""
-    confined: dict[Fields, tuple[str, ...]] = {}
-    for written, value in table.items():
-        if not re.match(r"/[\w.]+=", identity := written.strip()):
-            source.refuse('write "/O=Example/CN=Full Name" = ["application"]', written)
-        names = tuple(name.lower() for name in source.checked(written, checked.texts, value))
-        for name in (name for name in names if name not in applications):
-            cure = did_you_mean(name, applications) or "; define it under [applications]"
-            source.refuse(f"unknown application {quoted(name)}{cure}", written)
-        confined[fields(identity)] = confined.get(fields(identity), ()) + names
-    return confined
+def check_confined_redirection(
+    given: Attributes, redirection: Redirection, directory: Path
+) -> None:
+    places: dict[str, Iterable[object]] = {
+        "stdout": redirection.stdout or (),
+        "stderr": redirection.stderr or (),
+        "file_stage_out": _ends(redirection.stage_out),
+    }
+    _check_inside(given, directory, places)
+
+
+def _ends(transfers: Collection[object]) -> Iterator[object]:
+    return (end for transfer in transfers for end in vars(transfer).values())
+
+
+def _check_inside(given: Attributes, directory: Path, places: dict[str, Iterable[object]]) -> None:
+    for name, locations in places.items():
+        for path in (each for each in locations if isinstance(each, Path)):
+            is_inside = path.is_relative_to(directory) and ".." not in path.parts
+            if not is_inside and path != Path(os.devnull):
+                complaint = "names a path outside the job's own directory; give a plain file name"
+                given.refuse(name, complaint, Code.NOT_THE_OWNER)

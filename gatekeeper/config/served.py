@@ -7,9 +7,9 @@ from pathlib import Path
 
 from gass.files import whole_file
 from gatekeeper.config import settings_file
+from gatekeeper.config.settings import Origin, Settings
 from gatekeeper.errors import SiteError
-from gatekeeper.settings import Origin, Settings
-from gatekeeper.stored import store_file
+from gatekeeper.store import store_file
 
 # Neither is in the state folder, where a gatekeeper could leave a link for root to follow.
 _LOCK, _COPY = "serve.lock", "served.json"

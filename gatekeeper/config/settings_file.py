@@ -8,15 +8,15 @@ from typing import Any
 
 from adapters.service import Service
 from gatekeeper.config import values as checked
-from gatekeeper.config.applications import read_applications, read_confined
-from gatekeeper.config.policies import read_facts
-from gatekeeper.config.services import ServiceReader
+from gatekeeper.config.application_sections import read_applications, read_confined
+from gatekeeper.config.policy import Policy
+from gatekeeper.config.policy_sections import read_facts
+from gatekeeper.config.service_sections import ServiceReader
+from gatekeeper.config.settings import FILE_NAME, FORMAT, STANDARD_SERVICES, Origin, Settings
 from gatekeeper.config.source import Source
-from gatekeeper.config.staging import read_staging
+from gatekeeper.config.staging_section import read_staging
 from gatekeeper.config.text import text_of
 from gatekeeper.errors import SiteError
-from gatekeeper.policy import Policy
-from gatekeeper.settings import FILE_NAME, FORMAT, STANDARD_SERVICES, Origin, Settings
 from gram.contacts import DEFAULT_SERVICE, SERVICE_NAME
 from rsl.errors import quoted
 from rsl.parser import MAX_DEPTH

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn, Self, TypeVar
 
+from gatekeeper.config.settings import Origin
 from gatekeeper.errors import SiteError
-from gatekeeper.settings import Origin
 from rsl.errors import did_you_mean, quoted
 
 T = TypeVar("T")

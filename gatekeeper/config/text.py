@@ -1,10 +1,9 @@
 """Reading a file that an admin wrote."""
 
-import re
 from pathlib import Path
 
+from common.text import NotText, read_text
 from gatekeeper.errors import SiteError
-from gsi.files import read_text
 
 MAX_BYTES = 1 << 20
 
@@ -14,7 +13,9 @@ def text_of(path: Path, cure: str) -> str:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise SiteError(f"{path} is longer than {MAX_BYTES >> 20} MiB; is it the right file?")
-        return re.sub(r"\r\n?", "\n", read_text(path))
+        return read_text(path)
+    except NotText as error:
+        raise SiteError(f"cannot read {path}: {error.strerror}") from None
     except OSError as error:
         raise SiteError(f"cannot read {path}: {error.strerror}; {cure}") from None
 

@@ -83,9 +83,9 @@ def sabotage_managers():
 
 
 def sabotage_gatekeeper():
-    from gatekeeper.stored.store import Store
-    from jobmanager.job import Files, Report
-    from jobmanager.lifecycle import Event
+    from gatekeeper.store.store import Store
+    from jobmanager.model.job import Files, Report
+    from jobmanager.model.lifecycle import Event
 
     tell, apply = Store._tell_observers, Store.apply
 

@@ -1,0 +1,18 @@
+"""What the gatekeeper itself can ask of an adapter, with no command run and no site's code."""
+
+from pathlib import Path
+
+from adapters import fork, registry
+from adapters.directives import batch_job, check_job
+from adapters.service import FORK, Service
+from adapters.tags import tag_of
+from gram.description import JobDescription
+
+
+def check_built_in(description: JobDescription, service: Service) -> None:
+    """Raises `Unsupported`. A site's own adapter is asked later, by a manager."""
+    if service.signature == FORK:
+        fork.check(description.resources)
+    elif service.adapter in registry.BUILT_IN:
+        job = batch_job(description, service, "", Path("/"), tag_of(0, 0))
+        check_job(registry.load(service), job, service)

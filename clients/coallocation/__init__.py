@@ -1,0 +1,1 @@
+"""The client's co-allocator, which starts the subjobs of a multi-request together."""

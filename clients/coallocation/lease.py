@@ -1,0 +1,110 @@
+"""What a co-allocator says to a subjob's site.
+
+A site that is reached by GRAM has no barrier. There `two_phase` is the lease, and the commit is
+the release.
+"""
+
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+
+from clients.jobs.https_job import AnyJob, ApiJob
+from clients.transport.retry import patiently
+from duroc.request import Start, Terms, as_relations
+from gram.errors import Code, GramError
+from gram.messages import Status
+from gram.states import Signal, State
+from gram.subjob import World
+from rsl.tree import Boolean, assignment, relations, sequence
+
+_RENEWALS = 4  # in one lease
+_OUT_OF_TOUCH_LEASES = 2  # then a release or a cancel has failed
+_BRIEF_SECONDS = 4.0
+
+
+def as_subjob(terms: Terms, lease: int, request: Boolean, is_https: bool) -> Boolean:
+    waits = assignment("two_phase", str(lease))
+    if is_https:
+        return Boolean(
+            "&", (*request.operands, *as_relations(terms), waits, assignment("lease", str(lease)))
+        )
+    index = sequence("GLOBUS_DUROC_SUBJOB_INDEX", str(terms.index))
+    variables = (
+        value for each in relations(request) if each.name == "environment" for value in each.values
+    )
+    unwanted = ("environment", *["starttime"] * (terms.start is not Start.NONE))
+    kept = (each for each in relations(request) if each.name not in unwanted)
+    return Boolean("&", (*kept, assignment("environment", index, *variables), waits))
+
+
+class Leash:
+    """It renews the lease until `slacken`. Its other methods raise `GramError`."""
+
+    def __init__(self, job: AnyJob, terms: Terms, lease: int) -> None:
+        self._job, self._terms, self._lease = job, terms, lease
+        self.is_held_by_commit = not isinstance(job, ApiJob) and terms.start is not Start.NONE
+        self._is_slack = threading.Event()
+        threading.Thread(target=self._keep_renewing, daemon=True).start()
+
+    def slacken(self) -> None:
+        self._is_slack.set()
+
+    def commit(self) -> None:
+        patiently(partial(self._job.signal, Signal.COMMIT_REQUEST, "commit"))
+
+    def release(self, world: World) -> None:
+        if isinstance(self._job, ApiJob):
+            ours = world if self._terms.index in world.hosts else World({}, world.is_relayed)
+            self._in_time(partial(self._job.let_go, ours))
+        elif self.is_held_by_commit:
+            self._in_time(partial(self._job.signal, Signal.COMMIT_REQUEST, "commit"))
+
+    def hail(self) -> bool:
+        """Whether it is still at its barrier. Raises if it has failed, or its site is silent."""
+        job = self._job
+        job = ApiJob(job.api, job.contact) if isinstance(job, ApiJob) else job  # with its own facts
+        if (status := self._in_time(job.status)).state is State.FAILED:
+            raise GramError(status.failure_code, status.reason)
+        return not isinstance(job, ApiJob) or bool(job.facts["barrier"]["hosts"])
+
+    def cancel(self, *, may_be_released: bool) -> None:
+        """A silent site is not waited for if the lease will do as well."""
+        has_lease = isinstance(self._job, ApiJob) or self.is_held_by_commit
+        if may_be_released or not has_lease:
+            self._in_time(self._job.cancel)
+            return
+        try:
+            self._in_time(self._job.cancel, _BRIEF_SECONDS)
+        except GramError as error:
+            raise GramError(error.code, f"{error}; its lease will end it") from None
+
+    def _keep_renewing(self) -> None:
+        extended_to = time.monotonic()
+        while not self._is_slack.wait(self._lease / _RENEWALS):
+            with suppress(GramError):  # a site that is restarting starts the lease anew
+                if isinstance(self._job, ApiJob):
+                    self._job.renew_lease()
+                else:
+                    seconds = round(time.monotonic() - extended_to)
+                    self._job.signal(Signal.COMMIT_EXTEND, str(seconds))
+                    extended_to += seconds
+
+    def _in_time(self, request: Callable[[], Status], seconds: float | None = None) -> Status:
+        """However long a connection to a site that has gone silent would hang."""
+        seconds = seconds or _OUT_OF_TOUCH_LEASES * self._lease
+        done: Future[Status] = Future()
+
+        def ask() -> None:
+            try:
+                done.set_result(patiently(request, seconds))
+            except GramError as error:
+                done.set_exception(error)
+
+        threading.Thread(target=ask, daemon=True).start()
+        try:
+            return done.result(seconds + 1)
+        except TimeoutError:
+            raise GramError(Code.CONNECTION_BROKE, "the site has stopped answering") from None

@@ -1,1 +1,0 @@
-"""The commands that have Globus's names, flags and output."""

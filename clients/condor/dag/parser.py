@@ -1,0 +1,178 @@
+"""From a DAGMan file to a graph. Each fault names its line."""
+
+import glob
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from clients.condor.dag.graph import Abort, Graph, Link, Node, Script
+from clients.condor.macros import Macro
+from clients.lines import Line, statements_of
+from gram.errors import Code, GramError
+from rsl.errors import did_you_mean, quoted
+from rsl.source import Source
+
+MAX_NODES = 1_000_000
+MAX_BYTES = 64 << 20
+
+_ALL = "ALL_NODES"
+_NUMBER = r"[-+]?\d{1,9}"
+_VARIABLE = r'\s*(\+?[\w.]+)\s*=\s*"((?:[^"\\]|\\.)*+)"'
+# The form of each statement, and how it is to be written.
+_FORMS = {
+    "JOB": (
+        r"(\S+)\s+(\S+)((?:\s+(?:DIR\s+\S+|NOOP|DONE))*+)",
+        "NAME FILE [DIR FOLDER] [NOOP] [DONE]",
+    ),
+    "PARENT": (r"(\S.*?)\sCHILD\s(.+)", "NAME... CHILD NAME..."),
+    "SCRIPT": (r"(PRE|POST)\s+(\S+)\s+(.+)", "PRE|POST NAME PROGRAM [ARG...]"),
+    "PRE_SKIP": (rf"(\S+)\s+({_NUMBER})", "NAME STATUS"),
+    "RETRY": (
+        rf"(\S+)\s+(\d{{1,9}})(?:\s+UNLESS-EXIT\s+({_NUMBER}))?",
+        "NAME N [UNLESS-EXIT STATUS]",
+    ),
+    "VARS": (
+        rf"(\S+)(?:\s+(APPEND|PREPEND)(?=\s+[^\s=]))?((?:{_VARIABLE})++)",
+        'NAME [APPEND] macro="value"...',
+    ),
+    "PRIORITY": (rf"(\S+)\s+({_NUMBER})", "NAME NUMBER"),
+    "DONE": (r"(\S+)", "NAME"),
+    "ABORT-DAG-ON": (
+        rf"(\S+)\s+({_NUMBER})(?:\s+RETURN\s+(25[0-5]|2[0-4]\d|1?\d?\d))?",
+        "NAME STATUS [RETURN 0-255]",
+    ),
+    "CATEGORY": (r"(\S+)\s+(\S+)", "NAME CATEGORY"),
+    "MAXJOBS": (r"(\S+)\s+([1-9]\d{,8})", "CATEGORY N"),
+    "DOT": (r"(\S+)(?:\s+(?:DONT-UPDATE|UPDATE|OVERWRITE))*", "FILE"),
+}
+_NOT_HONOURED = (
+    *("SPLICE", "SUBDAG", "INCLUDE", "FINAL", "PROVISIONER", "SERVICE", "SUBMIT-DESCRIPTION"),
+    *("CONFIG", "ENV", "SET_JOB_ATTR", "NODE_STATUS_FILE", "JOBSTATE_LOG", "SAVE_POINT_FILE"),
+    *("CONNECT", "PIN_IN", "PIN_OUT", "DATA", "REJECT"),
+)
+
+
+def read_graph(source: Source, folder: Path) -> Graph:
+    """Raises `GramError`. A statement may come before the JOB that it names."""
+    reader = _Reader(folder)
+    statements = [(*_split(line), line) for line in statements_of(source)]
+    for keyword, parts, line in sorted(statements, key=lambda each: each[0] != "JOB"):
+        handle: Callable[..., None] = getattr(reader, keyword.lower().replace("-", "_"))
+        handle(line, *parts)
+    if not reader.graph.nodes:
+        raise GramError(Code.EMPTY_REQUEST, f"{source.name} has no node; add JOB NAME FILE")
+    reader.graph.check_acyclic()
+    return reader.graph
+
+
+def rescued(file: str) -> tuple[str, list[str]]:
+    """DAGMan's latest rescue file, if it has left one, and the nodes that are done by that."""
+    if not (found := sorted(glob.glob(f"{glob.escape(file)}.rescue[0-9][0-9][0-9]"))):
+        return "", []
+    words = (line.text.split() for line in statements_of(Source.read(found[-1], MAX_BYTES)))
+    return found[-1], [each[1] for each in words if len(each) == 2 and each[0].upper() == "DONE"]
+
+
+def _split(line: Line) -> tuple[str, tuple[str, ...]]:
+    word, *rest = line.text.split(maxsplit=1)
+    keyword = {"NODE": "JOB"}.get(word.upper(), word.upper())
+    if keyword in _NOT_HONOURED:
+        raise line.fault(f"{keyword} cannot be honoured; do without it")
+    if keyword not in _FORMS:
+        cure = did_you_mean(keyword, _FORMS) or f"; use {', '.join(_FORMS)}"
+        raise line.fault(f"unknown keyword {quoted(word)}{cure}")
+    if line.text.endswith("{"):
+        raise line.fault("a description within the DAG cannot be honoured; move it to a file")
+    pattern, usage = _FORMS[keyword]
+    if not (found := re.fullmatch(pattern, "".join(rest), re.IGNORECASE)):
+        raise line.fault(f"{quoted(line.text)} cannot be honoured; write {keyword} {usage}")
+    return keyword, found.groups("")[:3]
+
+
+class _Reader:
+    """It has a method for each keyword."""
+
+    def __init__(self, folder: Path) -> None:
+        self.graph, self._folder = Graph(), folder
+        self._by_folded: dict[str, list[Node]] = {}
+
+    def _node(self, line: Line, name: str) -> Node:
+        """In another letter case too, where that can mean only one."""
+        if node := self.graph.nodes.get(name):
+            return node
+        if len(alike := self._by_folded.get(name.casefold(), [])) == 1:
+            return alike[0]
+        cure = did_you_mean(name, self.graph.nodes) or "; add a JOB line for it"
+        raise line.fault(f"there is no node {quoted(name)}{cure}")
+
+    def _nodes(self, line: Line, name: str) -> Iterable[Node]:
+        return self.graph.nodes.values() if name.upper() == _ALL else [self._node(line, name)]
+
+    def job(self, line: Line, name: str, file: str, options: str) -> None:
+        if earlier := self.graph.nodes.get(name):
+            raise line.fault(
+                f"line {earlier.line.number} has a node {quoted(name)} too; rename one"
+            )
+        if name.upper() in (_ALL, "PARENT", "CHILD"):
+            raise line.fault(f"{name} is a keyword; give the node another name")
+        if len(self.graph.nodes) >= MAX_NODES:
+            raise line.fault(f"a DAG has at most {MAX_NODES:,} nodes; split it")
+        node = self.graph.nodes[name] = Node(name, file, line, self._folder)
+        self._by_folded.setdefault(name.casefold(), []).append(node)
+        words = iter(options.split())
+        for word in map(str.upper, words):
+            node.folder = self._folder / next(words) if word == "DIR" else node.folder
+            node.is_noop |= word == "NOOP"
+            node.is_done |= word == "DONE"
+
+    def parent(self, line: Line, *ends: str) -> None:
+        parents, children = (
+            [*dict.fromkeys(self._node(line, each) for each in end.split())] for end in ends
+        )
+        self.graph.links.append(link := Link(parents, children, line))
+        for node in parents:
+            node.below.append(link)
+        for node in children:
+            node.above.append(link)
+
+    def script(self, line: Line, when: str, name: str, command: str) -> None:
+        for node in self._nodes(line, name):
+            node.scripts[when.upper()] = Script(tuple(command.split()), line)
+
+    def pre_skip(self, line: Line, name: str, status: str) -> None:
+        for node in self._nodes(line, name):
+            node.skip_on = int(status)
+
+    def retry(self, line: Line, name: str, count: str, unless: str) -> None:
+        for node in self._nodes(line, name):
+            node.retries, node.unless_exit = int(count), int(unless) if unless else None
+
+    def vars(self, line: Line, name: str, when: str, text: str) -> None:
+        pairs = (
+            (re.sub(r"^\+", "MY.", key), re.sub(r'\\(["\\])', r"\1", value))
+            for key, value in re.findall(_VARIABLE, text)
+        )
+        macros = {key.lower(): Macro(key, value, line) for key, value in pairs}
+        for node in self._nodes(line, name):
+            (node.overrides if when.upper() == "APPEND" else node.variables).update(macros)
+
+    def priority(self, line: Line, name: str, number: str) -> None:
+        for node in self._nodes(line, name):
+            node.priority = int(number)
+
+    def done(self, line: Line, name: str) -> None:
+        self._node(line, name).is_done = True
+
+    def abort_dag_on(self, line: Line, name: str, on: str, status: str) -> None:
+        for node in self._nodes(line, name):
+            node.abort = Abort(int(on), int(status) if status else int(on) % 256)
+
+    def category(self, line: Line, name: str, category: str) -> None:
+        for node in self._nodes(line, name):
+            node.category = category.casefold()
+
+    def maxjobs(self, _line: Line, category: str, count: str) -> None:
+        self.graph.max_jobs[category.casefold()] = int(count)
+
+    def dot(self, _line: Line, file: str) -> None:
+        self.graph.dot_file = file

@@ -1,0 +1,171 @@
+"""globusrun: submit a request written in RSL, or act on a job."""
+
+import signal
+import sys
+from argparse import Namespace
+
+from clients.globus.reporting import as_exit_status, print_status, run_job, submission_failed
+from clients.jobs.file_grants import Files
+from clients.jobs.https_job import open_job
+from clients.jobs.placement import places_for
+from clients.jobs.submission import Plan, Until
+from clients.terminal.command import Flags, UsageError, complain
+from clients.transport import gram_client
+from clients.transport.index import contact_named, has_index
+from clients.transport.user import User
+from gram.contacts import JobContact, ServiceContact
+from gram.errors import GramError
+from gram.request_text import parse, site_in
+from gram.states import Signal
+from gsi.errors import GsiError
+from rsl.errors import RslError
+from rsl.source import Source
+from rsl.tree import Relation, is_multi
+
+_NO_CREDENTIAL, _BAD_SYNTAX = 254, 255
+
+
+def _flags() -> Flags:
+    flags = Flags(
+        "Submit a job described in RSL, and exit with its status.",
+        "globusrun -o -r site.example.org '&(executable=/bin/date)'",
+    )
+    flags.add_argument("rsl", nargs="?", metavar="RSL", help="the request, unless -f gives it")
+    flags.option("-r", "-resource", takes="CONTACT", does="host[:port][/service][:subject]")
+    flags.option("-f", "-file", takes="FILE", does="read the request from a file")
+    flags.switch("-q", "-quiet", does="do not report the job's states")
+    flags.switch("-o", "-output-enable", does="show the job's stdout and stderr; implies -q")
+    flags.switch("-s", "-server", does="-o, and the site may read $(GLOBUSRUN_GASS_URL)/path")
+    flags.switch("-w", "-write-allow", does="-s, and the site may also write such files")
+    flags.switch("-b", "-batch", does="print the job's contact, and exit once it is staged in")
+    flags.switch("-F", "-fast-batch", does="-b, without waiting unless it serves files")
+    flags.switch("-n", "-no-interrupt", does="Ctrl-C leaves the job running")
+    flags.switch("-D", "-full-proxy", does="delegate a full proxy, not a limited one")
+    flags.switch("-prefix", does='start each line of a "+" request\'s output with its label')
+    flags.switch("-p", "-parse", does="only check the syntax")
+    flags.switch("-d", "-dryrun", does="have the site check the request, and run nothing")
+    flags.switch("-a", "-authenticate-only", does="only test that the site lets you in")
+    flags.switch("-j", "-job-manager-version", does="print the site's version")
+    flags.option("-status", takes="JOB", does="print a job's state")
+    flags.option("-k", "-kill", takes="JOB", does="cancel a job")
+    flags.option("-y", "-refresh-proxy", takes="JOB", does="give a job your current proxy")
+    flags.option("-stop-manager", takes="JOB", does="have the site stop managing a job")
+    return flags
+
+
+def main(arguments: list[str]) -> int:
+    given = _flags().parse(arguments)
+    try:
+        if given.status is not None:
+            return print_status(User.from_environment(), given.status)
+        if (given.kill, given.refresh_proxy, given.stop_manager) != (None, None, None):
+            return _act_on_job(given)
+        if given.authenticate_only:
+            return _ping(given)
+        if given.job_manager_version:
+            return _print_versions(given)
+        return _submit(given)
+    except GsiError as error:
+        complain(f"globusrun: {error}")
+        return _NO_CREDENTIAL
+    except GramError as error:
+        complain(f"globusrun: {error} (error code {error.code})")
+        return as_exit_status(error.code)
+
+
+def _act_on_job(given: Namespace) -> int:
+    contact = JobContact.parse(given.kill or given.refresh_proxy or given.stop_manager or "")
+    job = open_job(User.from_environment(), contact)
+    if given.kill:
+        job.cancel()
+    elif given.refresh_proxy:
+        job.renew(limited=not given.full_proxy)
+    else:
+        job.signal(Signal.STOP_MANAGER)
+    return 0
+
+
+def _site(given: Namespace) -> ServiceContact:
+    if given.resource is None:
+        raise UsageError("name the site with -r")
+    return contact_named(given.resource)
+
+
+def _ping(given: Namespace) -> int:
+    site, user = _site(given), User.from_environment()
+    try:
+        gram_client.ping(user, site)
+    except GramError as error:
+        print(f"\nGRAM Authentication test failure: {error}")
+        return 1
+    print("\nGRAM Authentication test successful")
+    return 0
+
+
+def _print_versions(given: Namespace) -> int:
+    site = _site(given)
+    versions = gram_client.versions(User.from_environment(), site)
+    print(f"Toolkit version: {versions.get('toolkit-version', 'unknown')}")
+    print(f"Job Manager version: {versions.get('version', 'unknown')}")
+    return 0
+
+
+def _submit(given: Namespace) -> int:
+    if (given.rsl is None) == (given.file is None):
+        raise UsageError("give one request, either as an argument or with -f")
+    source = Source("<command line>", given.rsl) if given.file is None else Source.read(given.file)
+    try:
+        request = parse(source.text)
+    except RslError as error:
+        complain(source.locate(error, error.offset))
+        return _BAD_SYNTAX
+    if given.parse and not isinstance(request, Relation):
+        print("RSL Parsed Successfully...")
+        return 0
+    files = Files.WRITE if given.write_allow else Files.READ if given.server else Files.NONE
+    shows_output = given.output_enable or files is not Files.NONE
+    until = _until(given, files)
+    try:
+        if is_multi(request) and (until is Until.ENDED or given.resource is None):
+            from clients.globus.multi import Manner, run_multi
+
+            manner = Manner(
+                site=None if given.resource is None else _site(given),
+                is_batch=until is not Until.ENDED,
+                files=files,
+                shows_output=shows_output,
+                labels_output=given.prefix,
+                is_quiet=given.quiet or shows_output or until is not Until.ENDED,
+                dry_run=given.dryrun,
+                full_proxy=given.full_proxy,
+                cancel_on=() if given.no_interrupt else (signal.SIGINT,),
+            )
+            return run_multi(User.from_environment(), request, manner, source)
+        given.resource = (
+            given.resource if given.resource is not None else site_in(source.text) or None
+        )
+        site = None if given.resource is None and has_index() else _site(given)
+        places = places_for(user := User.from_environment(), request, site)
+    except GramError as error:
+        return submission_failed(error, source)
+    has_consoles = shows_output and until is Until.ENDED
+    plans = [
+        Plan(
+            contact=contact,
+            request=job,
+            until=until,
+            files=files,
+            consoles=(sys.stdout.fileno(), sys.stderr.fileno()) if has_consoles else None,
+            dry_run=given.dryrun,
+            full_proxy=given.full_proxy,
+            cancel_on=() if given.no_interrupt else (signal.SIGINT,),
+        )
+        for contact, job in places
+    ]
+    return run_job(user, plans, source, quiet=given.quiet or shows_output)
+
+
+def _until(given: Namespace, files: Files) -> Until:
+    if given.fast_batch and files is Files.NONE:
+        return Until.ACCEPTED
+    return Until.STAGED_IN if given.batch or given.fast_batch else Until.ENDED

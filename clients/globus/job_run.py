@@ -1,0 +1,86 @@
+"""globus-job-run and globus-job-submit: a job from a command line, with no RSL to write."""
+
+import sys
+from dataclasses import replace
+
+from clients.globus.job_line import OPTIONS_HELP, JobLine
+from clients.globus.reporting import run_job
+from clients.jobs import requests
+from clients.jobs.file_grants import Files
+from clients.jobs.submission import Plan, Until
+from clients.terminal.command import complain, program, version
+from clients.transport.index import contact_named
+from clients.transport.user import User
+from rsl.errors import RslError
+from rsl.printer import pretty
+from rsl.source import Source
+from rsl.tree import Boolean
+
+_HELP = """\
+usage: {program} [-dumprsl|-dryrun|-verify] CONTACT [OPTION...] [-l|-s] PROGRAM [ARG...]
+       {program} [OPTION...] [-args ARG...] -: CONTACT [OPTION...] PROGRAM [ARG...] -: ...
+
+{purpose}
+
+{options}
+
+example:
+  {program} site.example.org -np 2 -s ./simulate --steps 100"""
+
+
+def run_main(arguments: list[str]) -> int:
+    purpose = "Run a program at a site, show its output as it comes, and exit with its status."
+    return _main(arguments, purpose, Until.ENDED)
+
+
+def submit_main(arguments: list[str]) -> int:
+    purpose = "Start a program at a site and print the job's contact. The site keeps its output."
+    return _main(arguments, purpose, Until.STAGED_IN)
+
+
+def _main(arguments: list[str], purpose: str, until: Until) -> int:
+    line = JobLine()
+    line.read(arguments)
+    if line.modes & {"-help", "-usage", "-h"}:
+        print(_HELP.format(program=program(), purpose=purpose, options=OPTIONS_HELP))
+        return 0
+    if line.modes & {"-version", "-versions"}:
+        print(version())
+        return 0
+    try:
+        request = line.request() if line.clauses else requests.as_one_job(line.request())
+    except RslError as error:
+        complain(line.extra.locate(error, error.offset))
+        return 1
+    if line.clauses and "-dumprsl" not in line.modes:
+        return _run_clauses(request, line.modes, until)
+    if until is not Until.ENDED:
+        request = requests.with_kept_streams(request)
+    if "-dumprsl" in line.modes:
+        print(pretty(request))
+        return 0
+    plan = Plan(
+        contact=contact_named(line.contact or ""),
+        request=request,
+        until=until,
+        files=Files.NAMED if requests.uses_gass_url(request) else Files.NONE,
+        consoles=(sys.stdout.fileno(), sys.stderr.fileno()) if until is Until.ENDED else None,
+    )
+    user = User.from_environment()
+    if line.modes & {"-dryrun", "-verify"}:
+        if status := run_job(user, [replace(plan, dry_run=True)], line.extra, quiet=True):
+            return status
+        complain("Dryrun successful")
+    return 0 if "-dryrun" in line.modes else run_job(user, [plan], line.extra, quiet=True)
+
+
+def _run_clauses(request: Boolean, modes: set[str], until: Until) -> int:
+    from clients.globus.multi import Manner, run_multi
+
+    manner = Manner(is_batch=until is not Until.ENDED, labels_output="-prefix" in modes)
+    user, source = User.from_environment(), Source("", "")
+    if modes & {"-dryrun", "-verify"}:
+        if status := run_multi(user, request, replace(manner, dry_run=True), source):
+            return status
+        complain("Dryrun successful")
+    return 0 if "-dryrun" in modes else run_multi(user, request, manner, source)

@@ -1,0 +1,85 @@
+"""Running a job for a Globus command, and saying how it went in Globus's words."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from clients.jobs.https_job import open_job
+from clients.jobs.placement import submitted
+from clients.jobs.submission import Plan, Until
+from clients.terminal.command import complain
+from clients.transport.user import User
+from gram.contacts import JobContact
+from gram.errors import GramError, meaning
+from gram.messages import Status
+from gram.states import State
+from rsl.source import Source
+
+
+def run_job(user: User, plans: Sequence[Plan], source: Source, *, quiet: bool) -> int:
+    """Returns the exit status: the job's own, or else GRAM's number for the failure."""
+    say = (lambda _: None) if quiet else print
+
+    def announce(status: Status) -> None:
+        if status.held_before and not status.state.is_final:
+            complain(f"{contact}: {status.reason}")
+        say(f"GLOBUS_GRAM_PROTOCOL_JOB_STATE_{status.state.name}")
+        if status.state is State.DONE and status.exit_code is not None:
+            say(f"exit code: {status.exit_code}")
+
+    with ExitStack() as stack:
+        try:
+            submission = stack.enter_context(submitted(user, plans, complain))
+        except GramError as error:
+            return submission_failed(error, source)
+        plan, contact = submission.plan, submission.job.contact if submission.has_job else None
+        say("globus_gram_client_callback_allow successful")
+        if contact is None:
+            if not quiet or not plan.dry_run:
+                complain("Dryrun successful")
+            return 0
+        say("GRAM Job submission successful")
+        if plan.until is not Until.ENDED:
+            print(contact)
+        try:
+            status = submission.follow(announce)
+        except GramError as error:
+            return _failed("GRAM Job status", error.code, error)
+    if status.state is State.FAILED:
+        return _failed("GRAM Job", status.failure_code, status.reason)
+    return exit_status(status) if plan.until is Until.ENDED else 0
+
+
+def submission_failed(error: GramError, source: Source) -> int:
+    if error.offset is None:
+        return _failed("GRAM Job submission", error.code, error)
+    complain(source.locate(error, error.offset))
+    return _failed("GRAM Job submission", error.code, meaning(error.code))
+
+
+def _failed(what: str, code: int, reason: object) -> int:
+    complain(f"{what} failed because {reason} (error code {code})")
+    return as_exit_status(code)
+
+
+def as_exit_status(code: int) -> int:
+    return code if 0 < code < 256 else 1
+
+
+def exit_status(status: Status) -> int:
+    if status.state is State.FAILED:
+        return as_exit_status(status.failure_code)
+    return status.exit_code or 0
+
+
+def print_status(user: User, contact: str) -> int:
+    try:
+        status = open_job(user, JobContact.parse(contact)).status()
+    except GramError as error:
+        print("ERROR")
+        return _failed("GRAM Job status", error.code, error)
+    print(status.state.name)
+    if status.state is State.DONE and status.exit_code is not None:
+        print(f"exit code: {status.exit_code}")
+    if status.state is State.FAILED:
+        _failed("GRAM Job", status.failure_code, status.reason)
+    return 0

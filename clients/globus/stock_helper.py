@@ -1,0 +1,38 @@
+"""What a site runs, as a job, for stock `globus-job-get-output` and `globus-job-clean`.
+
+Those scripts see no exit status. The first fails on any text on stderr, and the second on a "1".
+"""
+
+from clients.globus.job_control import print_output
+from clients.jobs.gram_job import RemoteJob
+from clients.terminal.command import entry_point
+from clients.transport.user import User
+from gram.contacts import JobContact
+from gram.errors import Code, GramError
+from gram.messages import OutputRequest
+from gsi.errors import GsiError
+
+
+def main(arguments: list[str]) -> int:
+    if arguments[0] == "output":
+        _, contact, stream, tail, follow = arguments
+        lines = next((int(count) for count in (tail, follow) if count.isdecimal()), None)
+        print_output(_job(contact).output(OutputRequest(stream, 0, lines, follow != "no")))
+        return 0
+    try:
+        _job(arguments[1]).clean()
+    except (GramError, GsiError):
+        print(1)
+        raise
+    print(0)
+    return 0
+
+
+def _job(text: str) -> RemoteJob:
+    if not (contact := JobContact.parse(text)).gatekeeper_port:
+        raise GramError(Code.UNKNOWN_JOB, "that job is not this site's; name its own with -r")
+    return RemoteJob(User.from_environment(), contact)
+
+
+if __name__ == "__main__":
+    entry_point("__main__:main")()

@@ -1,0 +1,1 @@
+"""The job handle, and the code that submits and follows jobs."""

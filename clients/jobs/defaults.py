@@ -1,0 +1,117 @@
+"""What `gramway` and the library add to a request, and how a stock site is asked for the same.
+
+The Globus commands add none of this.
+"""
+
+import os
+from collections.abc import Iterator
+
+from clients.jobs import requests
+from gram.attributes import plain_texts
+from gram.errors import Code, GramError
+from gram.locations import is_url
+from gram.substitutions import FRESH, SCRATCH
+from rsl.tree import (
+    Boolean,
+    Concatenation,
+    Literal,
+    Relation,
+    Request,
+    Sequence,
+    Value,
+    Variable,
+    assignment,
+    is_multi,
+    relations,
+    sequence,
+)
+
+FRESH_DIRECTORY = assignment("directory", Variable(Literal(FRESH)))
+
+_INPUTS, _OUTPUTS = ("filestagein", "filestageinshared"), ("filestageout", "filesyncout")
+
+
+def with_defaults(request: Boolean) -> Boolean:
+    """Give a job that stages files a fresh directory, and keep one with a queue off fork."""
+    if not is_multi(request) and _needs_fresh_directory(request):
+        request = requests.extended(request, FRESH_DIRECTORY, *_in_home_folder(request))
+    return with_required_queue(request)
+
+
+def with_required_queue(request: Boolean) -> Boolean:
+    if not requests.has(request, "queue"):
+        return request
+    operands = request.operands if request.operator == "&" else (request,)
+    # It comes first, so that the request's own `require_queue` overrides it.
+    return Boolean("&", (assignment("require_queue", "yes"), *operands), offset=request.offset)
+
+
+def is_fresh(request: Request) -> bool:
+    return requests.values_of(request, "directory") == FRESH_DIRECTORY.values
+
+
+def _needs_fresh_directory(request: Boolean) -> bool:
+    """Return True if jobs like this one would overwrite each other's files in the home folder."""
+    if requests.has(request, "directory") or requests.has(request, "scratchdir"):
+        return False
+    inputs, outputs = _relative_ends(request, _INPUTS, 1), _relative_ends(request, _OUTPUTS, 0)
+    return any([*inputs, *outputs, *_relative(requests.values_of(request, "results"))])
+
+
+def _in_home_folder(request: Boolean) -> Iterator[Relation]:
+    """Yield the full path of a relative `executable` or `stdin` that the job does not stage in."""
+    inputs = list(_relative_ends(request, _INPUTS, 1))
+    for name in ("executable", "stdin"):
+        for path in _relative(requests.values_of(request, name)):
+            if not any(each == "." or f"{path}/".startswith(f"{each}/") for each in inputs):
+                yield assignment(
+                    name, Concatenation((Variable(Literal("HOME")), Literal(f"/{path}")))
+                )
+
+
+def _relative_ends(request: Request, names: tuple[str, ...], index: int) -> Iterator[str]:
+    for pair in (each for name in names for each in requests.values_of(request, name)):
+        if isinstance(pair, Sequence):
+            yield from _relative(pair.values[index : index + 1])
+
+
+def _relative(values: tuple[Value, ...]) -> Iterator[str]:
+    for text in (each.text for each in values if isinstance(each, Literal)):
+        if not (is_url(text) or text.startswith(("/", "~/")) or text == "~"):
+            yield os.path.normpath(text)
+
+
+def for_stock_site(request: Boolean, service: str, *, stays: bool) -> Boolean:
+    """Return the request in the attributes that Globus has. Raises `GramError`.
+
+    A stock site keeps no results, so it must send them to a command that `stays`.
+    """
+    if requests.has(request, "requirequeue") and service.lower() == "jobmanager-fork":
+        message = f"queue cannot be honoured by {service}, which has no scheduler; name another"
+        raise GramError(Code.BAD_QUEUE, f"{message} service, or no queue")
+    ours = ("requirequeue", "createdirectory", "results")
+    if not (is_fresh(request) or any(each.name in ours for each in relations(request))):
+        return request
+    names = plain_texts(requests.values_of(request, "results")) or []
+    would_be_lost = names or (is_fresh(request) and not requests.has(request, "filestageout"))
+    if would_be_lost and not stays:
+        raise GramError(
+            Code.BAD_FILE_STAGE_OUT,
+            "a stock Globus site keeps no results for gramway fetch; use gramway run, or give "
+            "--out FILE=URL, or a --dir and no --out",
+        )
+    added: list[Relation] = []
+    if names:
+        pairs = (sequence(name, requests.our_file(os.path.basename(name))) for name in names)
+        earlier = requests.values_of(request, "filestageout")
+        added.append(assignment("file_stage_out", *earlier, *pairs))
+    if is_fresh(request):
+        added += [] if requests.has(request, "scratchdir") else [assignment("scratch_dir", ".")]
+        added.append(assignment("directory", Variable(Literal(SCRATCH))))
+    dropped = {*ours, *(each.name for each in added)}
+    kept = (
+        each
+        for each in request.operands
+        if not (isinstance(each, Relation) and each.name in dropped)
+    )
+    return Boolean("&", (*kept, *added), offset=request.offset)

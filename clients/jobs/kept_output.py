@@ -1,0 +1,112 @@
+"""The output that a site keeps for a batch job.
+
+A gramway site is simply asked. A stock site has no such request, so a small job is run there
+that calls its `globus-gass-cache`.
+"""
+
+import os
+import tempfile
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import BinaryIO
+
+from clients.jobs.https_job import AnyJob, ApiJob
+from clients.jobs.requests import CACHE_TAG, STREAMS
+from clients.jobs.submission import Plan, Submission
+from gass.http import CHUNK_BYTES
+from gram.contacts import JobContact, ServiceContact
+from gram.errors import Code, GramError
+from gram.messages import OutputRequest
+from gram.states import State
+from gram.substitutions import kept_url
+from rsl.tree import Boolean, assignment
+
+_FOLLOW_SECONDS = 2.0
+
+# Stock sends no exit code, so these say on stderr if they fail. $1 is the tag and $2 the URL.
+_FIND_TOOLS = "PATH=$PATH:$GLOBUS_LOCATION/bin:/usr/bin:/bin; "
+_READ = (
+    'file=$(globus-gass-cache -query -t "$1" "$2" 2>/dev/null); '
+    '[ -f "$file" ] || { echo missing >&2; exit; }; tail -c "$3" "$file"'
+)
+_REMOVE = 'for url; do globus-gass-cache -cleanup-url "$url" >/dev/null 2>&1 || echo no >&2; done'
+
+
+def writers(job: AnyJob) -> list[AnyJob]:
+    """The job itself, or its subjobs."""
+    if not isinstance(job, ApiJob):
+        return [job]
+    job.status()
+    contacts = [JobContact.parse(each["job"]) for each in job.facts["subjobs"]]
+    return [ApiJob(job.api, contact) for contact in contacts] or [job]
+
+
+def read(job: AnyJob, site: ServiceContact | None, wanted: OutputRequest) -> Iterator[bytes]:
+    if job.is_at_gramway:
+        yield from job.output_to_save(wanted) if isinstance(job, ApiJob) else job.output(wanted)
+        return
+    url, offset = kept_url(job.contact, wanted.stream), 0
+    while True:
+        is_last = not wanted.follow or not _is_running(job)
+        with _run_at_stock_site(job, site, _READ, CACHE_TAG, url, f"+{offset + 1}") as printed:
+            if printed is None:
+                raise GramError(
+                    Code.OUTPUT_NOT_KEPT, f"the site keeps no {wanted.stream} for that job"
+                )
+            if wanted.lines is not None and not offset:
+                yield from deque(printed, wanted.lines)
+            else:
+                yield from iter(partial(printed.read, CHUNK_BYTES), b"")
+            offset += printed.tell()
+        if is_last:
+            return
+        time.sleep(_FOLLOW_SECONDS)  # a stock site has no way to tell us of new output
+
+
+def clean(job: AnyJob, site: ServiceContact | None) -> None:
+    """Cancel the job if it still runs, and delete its output."""
+    if job.is_at_gramway:
+        job.clean()
+        return
+    if _is_running(job):
+        with suppress(GramError):  # it may have ended in the meantime
+            job.cancel()
+    urls = [kept_url(job.contact, stream) for stream in STREAMS]
+    with _run_at_stock_site(job, site, _REMOVE, *urls) as printed:
+        if printed is None:
+            raise GramError(Code.NOT_NOW, "the site could not remove the job's output")
+
+
+def _is_running(job: AnyJob) -> bool:
+    try:
+        return not job.status().state.is_final
+    except GramError as error:
+        if error.code in (Code.UNKNOWN_JOB, Code.JOB_UNREACHABLE):  # as stock ends a job
+            return False
+        raise
+
+
+@contextmanager
+def _run_at_stock_site(
+    job: AnyJob, site: ServiceContact | None, script: str, *arguments: str
+) -> Iterator[BinaryIO | None]:
+    """What the script prints, or None if it complains."""
+    request = Boolean(
+        "&",
+        (
+            assignment("executable", "/bin/sh"),
+            assignment("arguments", "-c", _FIND_TOOLS + script, "sh", *arguments),
+        ),
+    )
+    with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
+        contact = site or ServiceContact(job.contact.host)
+        plan = Plan(contact=contact, request=request, consoles=(out.fileno(), err.fileno()))
+        with Submission(job.user, plan) as submission:
+            submission.submit()
+            if (status := submission.follow()).state is State.FAILED:
+                raise GramError(status.failure_code, status.reason)
+        out.seek(0)
+        yield None if os.fstat(err.fileno()).st_size else out

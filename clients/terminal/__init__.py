@@ -1,0 +1,1 @@
+"""What all commands share: parsing flags, printing errors and showing progress."""

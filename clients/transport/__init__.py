@@ -1,0 +1,1 @@
+"""Connections to a site, by GRAM or by HTTPS."""

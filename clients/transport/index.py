@@ -1,0 +1,127 @@
+"""An index: a file that lists sites under short names."""
+
+import os
+import re
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from clients.lines import lines_of
+from clients.transport.user import User
+from gram.contacts import HOST, ServiceContact, host_and_port
+from gram.errors import Code, GramError
+from gram.locations import Url, is_url, parse_url
+from rsl.errors import RslError, quoted
+from rsl.source import Source
+
+VARIABLE = "GRAMWAY_INDEX"
+MAX_SITES = 1000
+MAX_BYTES = 1 << 20
+
+_NAME = r"[A-Za-z][\w-]{,63}"  # with no dot or colon, so that it hides few hosts
+_STALL_SECONDS = 10
+_KEPT_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Listing:
+    name: str
+    contact: ServiceContact
+    names_service: bool = True
+
+    @classmethod
+    def of(cls, contact: ServiceContact) -> "Listing":
+        return cls(host_and_port(contact.host, contact.port), contact)
+
+
+def has_index() -> bool:
+    return bool(os.environ.get(VARIABLE, "").strip())
+
+
+def current_index() -> Mapping[str, Listing]:
+    """By name, in lower case. Empty if there is none. Raises `GramError`."""
+    if not has_index():
+        return {}
+    place = os.environ[VARIABLE].strip()
+    try:
+        if is_url(place):
+            return _fetched(place, int(time.monotonic() / _KEPT_SECONDS))
+        return read_index(Source.read(os.path.expanduser(place)))
+    except RslError as error:
+        raise GramError(Code.BAD_SERVICE_CONTACT, f"the index is unusable: {error}") from None
+
+
+def contact_named(text: str) -> ServiceContact:
+    """A contact, or `NAME[/SERVICE]` from the index. Raises `GramError`."""
+    return listing_named(text).contact
+
+
+def listing_named(text: str) -> Listing:
+    found = re.fullmatch(rf"({_NAME})(/[^:]*)?", text.strip(), re.ASCII)
+    if not found or not (listing := current_index().get(found[1].lower())):
+        return replace(Listing.of(ServiceContact.parse(text)), names_service=_has_service(text))
+    if not _has_service(text):
+        return listing
+    return Listing(listing.name, listing.contact.with_service(ServiceContact.parse(text).service))
+
+
+def read_index(source: Source) -> dict[str, Listing]:
+    listings: dict[str, Listing] = {}
+    code = Code.BAD_SERVICE_CONTACT
+    for line in lines_of(source):
+        if not (text := re.split(r"(?:^|\s)#", line.text)[0].strip()):
+            continue
+        if not (found := re.fullmatch(rf"({_NAME})(?:\s*=\s*|\s+)(\S.*)", text, re.ASCII)):
+            cure = "write a name of letters, digits, - and _, then a blank and a contact"
+            raise line.fault(f"{quoted(text)} lists no site; {cure}", code)
+        if (name := found[1].lower()) in listings:
+            raise line.fault(f"{name} is listed twice; rename one", code)
+        if len(listings) >= MAX_SITES:
+            raise line.fault(f"an index lists at most {MAX_SITES} sites; split it", code)
+        try:
+            contact = ServiceContact.parse(re.sub("(?i)^https://", "", found[2]))
+        except GramError as error:
+            raise line.fault(str(error), code) from None
+        contact = replace(contact, host=contact.host.lower(), service=contact.service.lower())
+        listings[name] = Listing(name, contact, _has_service(found[2]))
+    if not listings:
+        raise GramError(code, f"{source.name} lists no site; add a line of a name and a contact")
+    return listings
+
+
+def _has_service(contact: str) -> bool:
+    return bool(re.match(rf"(?i)\s*(?:https://)?+{HOST}(?::\d*)?/\w", contact))
+
+
+@lru_cache(maxsize=1)
+def _fetched(text: str, _period: int) -> dict[str, Listing]:
+    from gass.access import Access
+    from gass.rules import Rules
+    from gass.storages import Storages
+
+    try:
+        if not isinstance(url := parse_url(text), Url):
+            return read_index(Source.read(str(url)))
+    except ValueError as error:
+        raise RslError(f"{VARIABLE} {error}") from None
+    user, data = User.from_environment(), bytearray()
+    access = Access(
+        credential=lambda: user.proxy,
+        identity=user.identity,
+        trust=user.trust,
+        writer=os.getpid(),
+        rules=Rules(stall_seconds=_STALL_SECONDS),
+    )
+    try:
+        with (
+            Storages(access) as storages,
+            storages.use(url) as storage,
+            storage._download(url) as download,
+        ):
+            for chunk in download.chunks:
+                if len(data := data + chunk) > MAX_BYTES:
+                    raise OSError(f"it is longer than {MAX_BYTES >> 20} MiB")
+    except OSError as error:
+        raise RslError(f"cannot fetch {url}: {error.strerror or error}; check the URL") from None
+    return read_index(Source.of(str(url), bytes(data)))

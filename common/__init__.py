@@ -1,0 +1,1 @@
+"""Code that any program needs: reading text, retrying, and the calls that only Linux has."""

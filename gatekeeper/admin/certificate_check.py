@@ -1,0 +1,126 @@
+"""What `gramway admin check` looks at in the trust folder and among a site's certificates."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from common.text import read_text
+from gatekeeper.admin import users
+from gatekeeper.admin.users import pair_from_pem
+from gatekeeper.config.settings import Settings
+from gatekeeper.errors import SiteError
+from gsi.credential import Credential, moment
+from gsi.errors import GsiError
+from gsi.hostname import is_for_host
+from gsi.names import one_line
+from gsi.signing_policy import SigningPolicy
+from gsi.trust import TrustFolder
+from gsi.trust_files import TrustedCa
+
+_CERTIFICATE_NOTICE, _CRL_NOTICE = timedelta(days=30), timedelta(days=1)
+_INSTALL = "install the one that the CA publishes"
+
+
+class CertificateChecks:
+    """Each check says what it found, or raises `SiteError` or `GsiError`."""
+
+    def __init__(self, site: Settings, warn: Callable[[str], object]) -> None:
+        self._site, self._warn = site, warn
+        self._trust = TrustFolder(site.trust_folder, require_crls=site.require_crls)
+
+    def trust(self) -> str:
+        """One CA's fault shuts out only its own users, but the admin must hear of it."""
+        cas: dict[bytes, TrustedCa] = {}  # bundles have each CA under two hashes
+        for path in self.ca_files():
+            with reading(path, _INSTALL):
+                for ca in self._trust.cas_in(path):
+                    if ca.der not in cas or ca.is_filed_by_hash:
+                        cas[ca.der] = ca
+        current = [ca for ca in cas.values() if self._is_current(ca)]
+        if not current:
+            raise SiteError(f"every CA in {self._trust.path} has expired; install current ones")
+        crls = set()
+        for ca in current:
+            with reading(policy := ca.path.with_suffix(".signing_policy"), _INSTALL):
+                SigningPolicy.parse(read_text(policy, "surrogateescape"))
+            if ca.is_filed_by_hash:
+                crls |= self._checked_crls(ca)
+            else:
+                self._warn(f"{ca.path} is not used; rename its files to {ca.stem}.*")
+        return f"{len(current)} CA(s) and {len(crls)} CRL(s)"
+
+    def ca_files(self) -> list[Path]:
+        if not (files := self._trust.ca_files()):
+            folder = self._trust.path
+            raise SiteError(f"{folder} holds no CA; put in HASH.0 and HASH.signing_policy")
+        return files
+
+    def _is_current(self, ca: TrustedCa) -> bool:
+        """Published bundles hold expired CAs, which do no harm, so that is only a warning."""
+        what = f'the CA "{one_line(ca.certificate.subject)}" in {ca.path}'
+        try:
+            end = ca.certificate.not_valid_after_utc
+            self._check_date(what, end, _CERTIFICATE_NOTICE, "replace or remove it")
+        except SiteError as error:
+            self._warn(str(error))
+            return False
+        return True
+
+    def _checked_crls(self, ca: TrustedCa) -> set[Path]:
+        crls = self._trust.crls_of(ca.certificate, ca.stem)
+        if self._site.require_crls and not crls:
+            is_own = users.is_own_ca(self._site, ca.certificate)
+            cure = "fetch it, as fetch-crl does, or remove the CA"
+            raise SiteError(
+                f'the CA "{one_line(ca.certificate.subject)}" in {ca.path} has no CRL, so '
+                "require_crls refuses its users; "
+                + (f"run gramway renew-user {self._site.folder}" if is_own else cure)
+            )
+        for crl in crls:
+            if crl.expires:
+                cure = "fetch a new one, as fetch-crl does"
+                self._check_date(f"the CRL {crl.path}", crl.expires, _CRL_NOTICE, cure)
+        return {crl.path for crl in crls}
+
+    def host_certificate(self) -> str:
+        host = self.host()
+        what = f"the host certificate {self._site.host_certificate}"
+        self._check_date(what, host.expires, _CERTIFICATE_NOTICE, "renew it")
+        self.check_name(host)
+        try:
+            TrustFolder(self._site.trust_folder).verify(host.chain)
+        except GsiError as error:  # clients have trust folders of their own
+            self._warn(f"clients with the site's own CAs would refuse it: {error}")
+        for warning in users.expiry_warnings(self._site):
+            self._warn(warning)
+        return f"{one_line(host.certificate.subject)}, until {moment(host.expires)}"
+
+    def host(self) -> Credential:
+        contents = {}
+        for path in (self._site.host_certificate, self._site.host_key):
+            with reading(path, "restore it"):
+                contents[path] = path.read_bytes()
+        return pair_from_pem(contents)
+
+    def check_name(self, host: Credential) -> None:
+        site = self._site
+        if not is_for_host(host.certificate, site.host):
+            cure = "replace it, or correct the setting host"
+            raise SiteError(f"{site.host_certificate} is not for {site.host}; {cure}")
+
+    def _check_date(self, what: str, end: datetime, notice: timedelta, cure: str) -> None:
+        if end < datetime.now(UTC):
+            raise SiteError(f"{what} expired at {moment(end)}; {cure}")
+        if end < datetime.now(UTC) + notice:
+            self._warn(f"{what} expires at {moment(end)}; {cure}")
+
+
+@contextmanager
+def reading(path: Path, cure: str) -> Iterator[None]:
+    """Turn a failure to read or parse a file into a `SiteError`."""
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        cause = error.strerror if isinstance(error, OSError) else "it is malformed"
+        raise SiteError(f"cannot use {path}: {cause}; {cure}") from None

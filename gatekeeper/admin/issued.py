@@ -1,0 +1,151 @@
+"""`issued.json`: the record of what a site's CA has issued to users, and of what it has revoked.
+
+A user's own folder cannot serve as that record, since on a shared site the user can change it.
+"""
+
+import fcntl
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+
+from cryptography import x509
+from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes
+
+from gatekeeper.config.settings import Settings
+from gatekeeper.errors import SiteError
+from gatekeeper.launcher.accounts import acting_as_owner_of
+from gsi import pem
+from gsi.ca import Authority
+from gsi.credential import MAX_FILE_BYTES, certificate_pem
+from gsi.errors import GsiError
+from gsi.files import write_durably
+from gsi.revocation import Crl
+from gsi.trust import TrustFolder, is_issued_by
+from gsi.trust_files import stem_of
+
+FILE_NAME = "issued.json"
+FORMAT = 1
+
+
+@dataclass
+class IssuedUser:
+    """The certificates of one name."""
+
+    site_holds_key: bool
+    serials: list[str] = field(default_factory=list)  # in hexadecimal
+    keys: list[str] = field(default_factory=list)  # as `fingerprint` gives them
+    latest: str = ""  # in PEM
+    has_unknown_serial: bool = False  # it predates the record, and its certificate was not found
+
+    @property
+    def certificate(self) -> x509.Certificate | None:
+        return pem.read_chain(self.latest.encode())[0] if self.latest else None
+
+    def add(self, certificate: x509.Certificate) -> None:
+        self.serials.append(f"{certificate.serial_number:x}")
+        self.keys = sorted({*self.keys, fingerprint(certificate.public_key())})
+        self.latest = certificate_pem(certificate).decode()
+
+
+@dataclass
+class Record:
+    users: dict[str, IssuedUser] = field(default_factory=dict)
+    revoked: dict[str, str] = field(default_factory=dict)  # the time for each serial
+    revoked_keys: list[str] = field(default_factory=list)
+
+    def name_like(self, name: str) -> str | None:
+        """Return the user's name as it was issued. Identities match in any letter case."""
+        return next((each for each in self.users if each.lower() == name.lower()), None)
+
+    def check(self) -> None:
+        """Raise `ValueError` or `TypeError` if a certificate, serial or time is malformed."""
+        for user in self.users.values():
+            _ = user.certificate, [int(serial, 16) for serial in user.serials]
+        self.revocation_times()
+
+    def revocation_times(self) -> dict[int, datetime]:
+        return {int(key, 16): datetime.fromisoformat(when) for key, when in self.revoked.items()}
+
+    def revoke(self, user: IssuedUser) -> None:
+        now = datetime.now(UTC).isoformat(timespec="seconds")
+        self.revoked = dict.fromkeys(user.serials, now) | self.revoked
+        self.revoked_keys = sorted({*self.revoked_keys, *user.keys})
+
+    def check_not_revoked(self, key: CertificatePublicKeyTypes) -> None:
+        if fingerprint(key) in self.revoked_keys:
+            raise SiteError(
+                "that key belongs to a certificate that was revoked, and may have been stolen; "
+                "have the user make a new one with gramway request-certificate --folder DIR"
+            )
+
+
+def fingerprint(key: CertificatePublicKeyTypes) -> str:
+    return x509.SubjectKeyIdentifier.from_public_key(key).digest.hex()
+
+
+def read(site: Settings) -> Record:
+    try:
+        stored = json.loads((path := site.folder / FILE_NAME).read_bytes())
+        if stored["format"] != FORMAT:
+            raise SiteError(f"{path} has format {stored['format']}; upgrade gramway")
+        users = {name: IssuedUser(**each) for name, each in stored["users"].items()}
+        (record := Record(users, dict(stored["revoked"]), list(stored["revoked_keys"]))).check()
+        return record
+    except FileNotFoundError:
+        return Record()
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise SiteError(f"{path} is damaged; restore it from a backup") from None
+
+
+def save(site: Settings, authority: Authority, record: Record) -> None:
+    """Store the record, and then bring the CA's CRL into line with it."""
+    text = json.dumps({"format": FORMAT, **asdict(record)}, indent=1)
+    write_durably(site.folder / FILE_NAME, f"{text}\n".encode())
+    for folder in {site.trust_folder, site.folder / "certificates"}:
+        if folder.is_dir():
+            _publish(folder, authority, record.revocation_times())
+
+
+@contextmanager
+def editing(site: Settings, authority: Authority) -> Iterator[Record]:
+    """Give the record, with any users that it lacked, to one command at a time."""
+    with (site.folder / "ca.pem").open("rb") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        record = read(site)
+        for home in filter(Path.is_dir, sorted(site.folder.glob("users/*"))):
+            if home.name not in record.users:
+                record.users[home.name] = _found_in(home, authority)
+        yield record
+
+
+def _found_in(home: Path, authority: Authority) -> IssuedUser:
+    """Take up a user from before the record. Only this CA's certificates for that name count."""
+    user, ca = IssuedUser(site_holds_key=True), authority.credential.certificate
+    for path in (home / "proxy.pem", home / "usercert.pem"):
+        with suppress(OSError, ValueError), acting_as_owner_of(home):
+            if path.is_file() and path.stat().st_size < MAX_FILE_BYTES:
+                for each in pem.read_chain(path.read_bytes()):
+                    if each.subject == authority.subject_for(home.name) and is_issued_by(each, ca):
+                        user.add(each)
+    user.serials = sorted(set(user.serials))
+    user.has_unknown_serial = not user.serials
+    return user
+
+
+def _publish(folder: Path, authority: Authority, revoked: dict[int, datetime]) -> None:
+    """Sign a CRL unless the present one will do. Entries that an admin has made by hand stay."""
+    ca = authority.credential.certificate
+    present: list[Crl] = []
+    with suppress(GsiError):  # a damaged one is replaced
+        present = TrustFolder(folder).crls_of(ca, stem_of(ca))
+    lasting = [crl for crl in present if crl.expires == ca.not_valid_after_utc]
+    if lasting and all(crl in lasting and revoked.keys() <= crl.serials for crl in present):
+        return
+    listed = {e.serial_number: e.revocation_date_utc for crl in present for e in crl.contents}
+    # The time serves as the CRL's number, which must grow also when the last CRL has been lost.
+    data = authority.sign_crl(listed | revoked, int(datetime.now(UTC).timestamp() * 1000))
+    for path in [crl.path for crl in present] or [folder / f"{stem_of(ca)}.r0"]:
+        write_durably(path, data)

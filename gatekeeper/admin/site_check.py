@@ -1,0 +1,258 @@
+"""What `gramway admin check` looks at. Each step says what it found, or raises its fault."""
+
+import logging
+import multiprocessing
+import os
+import pwd
+import shutil
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from adapters.commands import LocalShell, Shell
+from adapters.errors import Refused, Unavailable, Unsupported
+from adapters.scheduler import Scheduler
+from adapters.service import FORK, Service
+from adapters.ssh import SshShell
+from adapters.tags import tag_of
+from gass.files import can_make_files_in
+from gatekeeper.admin.certificate_check import CertificateChecks, reading
+from gatekeeper.admin.socket_client import NotServing, call, settings_in_force
+from gatekeeper.config import settings_file
+from gatekeeper.config.settings import Settings
+from gatekeeper.errors import SiteError
+from gatekeeper.jobs.admission import Admitted, sample_job
+from gatekeeper.launcher import permissions
+from gatekeeper.launcher.accounts import (
+    Account,
+    acting_as_owner_of,
+    become,
+    check_account,
+    job_account,
+    own_account,
+)
+from gatekeeper.launcher.process import CLEAN_ENVIRONMENT
+from gatekeeper.logs import warnings_to
+from gatekeeper.scheduling.drains import ALL_ARE_DRAINED, drained_because, is_disk_full
+from gatekeeper.store import latest_change, store_file
+from gatekeeper.store.records import open_records
+from gram.errors import GramError
+from gram.steps import Steps
+from gsi.gridmap import BanList, GridMap
+from gsi.listener import listen
+
+T = TypeVar("T")
+
+
+class Examination:
+    """Its steps raise `SiteError`, `GsiError` or `OSError`."""
+
+    def __init__(self, folder: Path, account: str | None, warn: Callable[[str], object]) -> None:
+        self._folder, self._account, self._warn = folder, account, warn
+
+    def steps(self) -> Steps:
+        yield "settings", self._settings
+        yield "permissions", self._permissions
+        yield "trust", self._trust
+        yield "certificate", self._certificate
+        yield "users", self._users
+        yield "store", self._store
+        yield "folder", self._jobs_folder
+        yield "audit", self._audit
+        yield "port", self._port
+        for service in self._site.services.values():
+            if service.signature != FORK:
+                yield service.name, partial(self._scheduler, service)
+        yield "health", self._health
+
+    def rehearse_reload(self) -> Settings:
+        """Tries what would leave the site of no use, and gives the new settings."""
+        self._settings()
+        self._permissions()
+        site, old = self._site, settings_in_force(self._folder)
+        permissions.check_change(old, site)
+        certificates = CertificateChecks(site, self._warn)
+        certificates.ca_files()
+        host = certificates.host()
+        if (site.host, site.host_certificate) != (old.host, old.host_certificate):
+            certificates.check_name(host)
+        self._mapped()
+        self._audit()
+        self._port()
+        return site
+
+    def _settings(self) -> str:
+        self._site = site = settings_file.load(self._folder)
+        return f"a {'shared' if site.shared else 'personal'} site, with {', '.join(site.services)}"
+
+    def _permissions(self) -> str:
+        self._keeper = permissions.check(self._site)
+        return f"only {own_account().name} can change it"
+
+    def _trust(self) -> str:
+        return CertificateChecks(self._site, self._warn).trust()
+
+    def _certificate(self) -> str:
+        return CertificateChecks(self._site, self._warn).host_certificate()
+
+    def _mapped(self) -> list[str]:
+        site = self._site
+        with warnings_to(self._warn):
+            with reading(site.ban_list, "mend or remove it"):
+                BanList(site.ban_list).all()
+            with reading(site.grid_mapfile, "restore it"):
+                return list(GridMap(site.grid_mapfile).all_accounts())
+
+    def _users(self) -> str:
+        site, self._usable = self._site, []
+        for name in self._mapped():
+            try:
+                check_account(name, site.lowest_uid, shared=site.shared)
+                self._usable.append(name)
+            except ValueError as error:
+                self._warn(f"{site.grid_mapfile} names {name}, but {error}; correct it")
+        if not self._usable:
+            raise SiteError(f"{site.grid_mapfile} lets nobody in; map an identity to an account")
+        return f"{len(self._usable)} account(s) are mapped"
+
+    def _store(self) -> str:
+        site = self._site
+        if is_disk_full(site):
+            raise SiteError("the disk is so full that new jobs are refused; make room on it")
+        permissions.check_state_is_kept(site)
+        folder = site.state_folder
+        if not store_file.has_or_had_store(folder):
+            return "none yet; serve makes it"
+        with suppress(NotServing):
+            if fault := call(site, "check_store"):
+                raise SiteError(fault)
+        with acting_as_owner_of(folder), open_records(folder) as records:
+            store_file.check_pages(folder, records.database)
+            if records.database.execute("PRAGMA journal_mode").fetchone() == (
+                "wal",
+            ):  # not a backup
+                latest_change.check(folder, records.database)
+            count = sum(records.counts().values())
+        return f"{count:,} job(s), with {shutil.disk_usage(folder).free >> 20:,} MB free"
+
+    def _jobs_folder(self) -> str:
+        entry, account = self._chosen_account()
+        folder = account.place(self._site.jobs_folder)
+        if not _run_as(entry, can_make_files_in, folder):
+            cure = "fix its permissions, or change jobs_folder"
+            raise SiteError(f"the jobs' folder {folder} is not writable for {account.name}; {cure}")
+        return f"{account.name} can write {folder}"
+
+    def _audit(self) -> str:
+        site = self._site
+        is_to_come = site.audit_log.parent == site.state_folder and not os.path.lexists(
+            site.audit_log
+        )
+        if not (is_to_come or _run_as(self._keeper, _can_append, site.audit_log)):
+            name = self._keeper.pw_name if self._keeper else own_account().name
+            raise SiteError(f"{name} cannot write {site.audit_log}; let it, or change audit_log")
+        return str(site.audit_log)
+
+    def _port(self) -> str:
+        site, served = self._site, settings_in_force(self._folder)
+        with suppress(NotServing):
+            status = call(served, "health")["status"]
+            self._check_ports(ours={served.port, served.monitor_port})
+            if served.origin != site.origin:
+                self._warn("it is being served with other settings; run gramway admin reload")
+            return f"it is being served, and is {status}"
+        self._check_ports(ours=set())
+        return f"{site.port} is free; it is not being served"
+
+    def _check_ports(self, ours: set[int | None]) -> None:
+        site = self._site
+        ports = [("port", site.listen, site.port), ("monitor_port", "127.0.0.1", site.monitor_port)]
+        for key, address, port in ports:
+            try:
+                if port and port not in ours:
+                    listen(address, range(port, port + 1)).close()
+            except OSError as error:
+                cure = f"stop what has it, or change {key}"
+                raise SiteError(
+                    f"port {port} cannot be had: {os.strerror(error.errno or 0)}; {cure}"
+                ) from None
+
+    def _chosen_account(self) -> tuple[pwd.struct_passwd | None, Account]:
+        """Return the account that jobs are tried as, with its entry if we must become it."""
+        name = self._account or self._usable[0]
+        if name not in self._usable:
+            raise SiteError(
+                f"{name} is not mapped; give --account one of {', '.join(self._usable[:10])}"
+            )
+        if not self._site.shared:
+            return None, own_account()
+        entry = job_account(name, self._site.lowest_uid)
+        return entry, Account(name, Path(entry.pw_dir))
+
+    def _scheduler(self, service: Service) -> str:
+        """In a child, since an adapter is never run by root for a shared site."""
+        (entry, account), sample = self._chosen_account(), None
+        with suppress(GramError):  # the site's own rules want more of a request
+            sample = sample_job(self._site, account, service.name, "&(executable=/bin/true)")
+        if trouble := _run_as(entry, _ask, service, account.name, sample):
+            raise SiteError(trouble)
+        return f"its scheduler answers {account.name}"
+
+    def _health(self) -> str:
+        site = settings_in_force(self._folder)
+        with suppress(NotServing):
+            health = call(site, "health")
+            failing = (each for each in health["services"] if each["status"] == "failing")
+            faults = [*health["faults"], *(f"{each['name']}: {each['reason']}" for each in failing)]
+            if faults:
+                raise SiteError(faults[0])
+        if all(drained_because(site, name) is not None for name in site.services):
+            raise SiteError(ALL_ARE_DRAINED)
+        return "no fault is known"
+
+
+def _run_as(entry: pwd.struct_passwd | None, function: Callable[..., T], *arguments: object) -> T:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork"), _enter, (entry,)) as child:
+        return child.submit(function, *arguments).result()
+
+
+def _enter(entry: pwd.struct_passwd | None) -> None:
+    logging.disable()  # whatever it would log is raised as well
+    if entry:
+        become(entry)
+        os.environ.clear()
+        os.environ.update(CLEAN_ENVIRONMENT)
+
+
+def _can_append(path: Path) -> bool:
+    path = Path(os.path.realpath(path))
+    if os.path.exists(path):
+        return not path.is_dir() and os.access(path, os.W_OK)
+    return os.path.isdir(path.parent) and os.access(path.parent, os.W_OK | os.X_OK)
+
+
+def _ask(service: Service, account: str, sample: Admitted | None) -> str:
+    """Return what is wrong with the service's scheduler, and the cure, or else ""."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        ssh, seconds = service.ssh, service.command_seconds
+        shell: Shell = SshShell(ssh, account, Path(folder), seconds) if ssh else LocalShell()
+        try:
+            scheduler = Scheduler(service, shell, account, 0)
+            scheduler.poll([])
+            scheduler.queues()
+            if sample:
+                there = Path(sample.job.remote_folder or sample.job.folder)
+                scheduler.dry_run(
+                    scheduler.job(sample.description, there, tag_of(sample.job.id, 1))
+                )
+        except Unavailable as error:
+            cure = "check that the scheduler is up, and the service's command_environment"
+            return f"its scheduler cannot be asked as {account}: {error}; {cure}"
+        except (Refused, Unsupported) as error:
+            cure = "fix that, or give the service `defaults` that the scheduler accepts"
+            return f"its scheduler would refuse a plain job of {account}: {error}; {cure}"
+    return ""

@@ -1,0 +1,67 @@
+"""The audit log: one line of JSON for each request that is allowed or denied."""
+
+import json
+import logging
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+from gatekeeper.errors import SiteError
+from gatekeeper.launcher.accounts import own_account
+from gram.errors import Code, GramError
+from gsi.masking import without_secrets
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+
+
+@dataclass
+class Visit:
+    """What is known of a request so far."""
+
+    address: str
+    identity: str | None = None
+    action: str | None = None
+    account: str | None = None
+    job: int | None = None
+
+
+class Audit:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.on_decision: Callable[[str], object] = lambda _: None
+        try:
+            self._append(b"")
+        except OSError as error:
+            cure = f"let the account {own_account().name} write it, or change audit_log"
+            raise SiteError(f"cannot write {path}: {error.strerror}; {cure}") from None
+
+    def record(self, visit: Visit, refusal: GramError | None = None) -> None:
+        is_denied = refusal is not None and refusal.code != Code.DRY_RUN
+        line = {
+            "format": FORMAT,
+            "time": datetime.now(UTC).isoformat("T", "milliseconds"),
+            "decision": "deny" if is_denied else "allow",
+            **vars(visit),
+            "code": refusal.code if refusal else None,
+            "reason": without_secrets(str(refusal)) if refusal else None,
+        }
+        self.on_decision(str(line["decision"]))
+        try:
+            self._append(f"{json.dumps(line)}\n".encode())
+        except OSError as error:
+            log.error("cannot write the audit log: %s", error.strerror)
+        if is_denied:
+            about, who = f"job {visit.job}: " * bool(visit.job), visit.identity or "a stranger"
+            log.info("%srefused %s at %s: %s", about, who, visit.address, refusal)
+
+    def _append(self, data: bytes) -> None:
+        """Opening it each time costs no more than looking whether it has been rotated."""
+        descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+        try:
+            os.write(descriptor, data)
+        finally:
+            os.close(descriptor)

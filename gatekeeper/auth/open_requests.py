@@ -1,0 +1,55 @@
+"""Ending requests that are still being answered when their caller loses the right to them."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from gatekeeper.auth.authorization import Access
+from gatekeeper.net.connection import Connection
+from gatekeeper.net.reactor import Reactor, pause, spawn
+from gram.errors import GramError
+
+log = logging.getLogger(__name__)
+
+_CHECK_SECONDS = 1.0
+
+
+class OpenRequests:
+    def __init__(self, reactor: Reactor, access: Access) -> None:
+        self._reactor, self._access = reactor, access
+        self._connections: defaultdict[tuple[str, str | None], set[Connection]] = defaultdict(set)
+        self._is_watching = False
+
+    @contextmanager
+    def watch(self, connection: Connection, identity: str, account: str | None) -> Iterator[None]:
+        """Cut the connection if the identity is banned, or may no longer act as the account."""
+        key = identity, account
+        self._connections[key].add(connection)
+        if not self._is_watching:
+            self._is_watching = True
+            spawn(self._keep_checking())
+        try:
+            yield
+        finally:
+            self._connections[key].remove(connection)
+            if not self._connections[key]:
+                del self._connections[key]
+
+    async def _keep_checking(self) -> None:
+        try:
+            while self._connections:
+                await pause(self._reactor, _CHECK_SECONDS)
+                for identity, account in list(self._connections):
+                    await self._check(identity, account)
+        finally:
+            self._is_watching = False
+
+    async def _check(self, identity: str, account: str | None) -> None:
+        try:
+            await self._access.check_rights(identity, account)
+        except GramError as error:
+            for connection in list(self._connections.get((identity, account), ())):
+                if not connection.is_lost:
+                    log.info("ending an open request of %s: %s", identity, error)
+                    connection.abort()

@@ -1,0 +1,129 @@
+"""A site's settings, with their defaults."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from adapters.service import Fact, Service
+from gass.rules import Rules
+from gatekeeper.config.applications import Application
+from gatekeeper.config.policy import Policy
+from gram.contacts import DEFAULT_PORT, DEFAULT_SERVICE, host_and_port
+from gram.errors import Code, GramError
+from gsi.names import Fields
+from gsi.names import fields as name_fields
+from gsi.trust import MAX_CHAIN_LENGTH
+from jobmanager.model.job import Job
+from rsl.errors import quoted
+from rsl.evaluate import MAX_EXPANSION
+from rsl.parser import MAX_DEPTH, MAX_LENGTH
+
+FILE_NAME = "gramway.toml"
+FORMAT = 1
+
+# These are on fork at a site that has neither `default_service` nor sections of these names.
+STANDARD_SERVICES = (DEFAULT_SERVICE, f"{DEFAULT_SERVICE}-fork")
+
+
+class Origin(NamedTuple):
+    """All that settings were read from, so that reading them again gives the same."""
+
+    text: str
+    found: dict[str, Any]  # about the other files that the text names, in JSON's types
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """etc/gramway.toml says what each one means."""
+
+    folder: Path
+    origin: Origin = field(repr=False, compare=False)
+    shared: bool = False
+    lowest_uid: int = 1000
+    host: str = "localhost"
+    listen: str = "127.0.0.1"
+    port: int = DEFAULT_PORT
+    job_ports: range | None = None
+    trust_folder: Path
+    require_crls: bool = False
+    host_certificate: Path
+    host_key: Path
+    grid_mapfile: Path
+    ban_list: Path
+    state_folder: Path
+    audit_log: Path
+    jobs_folder: Path  # this and the next are for `Account.place`
+    cache_folder: Path
+    monitor_port: int | None = None
+    log_format: str = "text"
+    key_reuse_seconds: float = 3600
+    idle_manager_seconds: float = 10
+    cancel_grace_seconds: float = 5
+    keep_days: float = 7
+    keep_results_days: float | None = None
+    fork_slots: int = 1024
+    max_request_bytes: int = MAX_LENGTH
+    max_expanded_bytes: int = MAX_EXPANSION
+    max_rsl_depth: int = MAX_DEPTH
+    max_count: int = 4096
+    max_chain_length: int = MAX_CHAIN_LENGTH
+    max_unauthenticated: int = 2000
+    max_connections: int = 1000
+    max_jobs: int = 200_000
+    max_managers: int = 400
+    min_free_megabytes: int = 512
+    handshake_seconds: float = 20
+    request_seconds: float = 60
+    environment: dict[str, str] = field(default_factory=dict)
+    facts: Mapping[str, Fact] = field(default_factory=dict)
+    staging: Rules = field(default_factory=Rules)
+    default_service: str = DEFAULT_SERVICE
+    services: Mapping[str, Service]
+    policies: Mapping[str, Policy]  # for the same names
+    applications: Mapping[str, Application]
+    confined: Mapping[Fields, tuple[str, ...]]
+
+    @property
+    def contact(self) -> str:
+        return host_and_port(self.host, self.port)
+
+    def staging_for(self, *, is_confined: bool) -> Rules:
+        """Return the rules for a job. Only a personal site opens its own addresses to staging."""
+        return replace(self.staging, guards_own_addresses=self.shared or is_confined)
+
+    def service_of(self, job: Job) -> Service | None:
+        """None if the job is with a scheduler to which its service no longer leads."""
+        service = self.services.get(job.service)
+        if service and service.signature == job.adapter and not job.is_stand_in:
+            return service
+        return None if job.is_batch else Service(name=job.service)
+
+    def service_named(self, name: str) -> str:
+        """Return the name under which the site has that service. Raises `GramError`."""
+        if name.lower() == DEFAULT_SERVICE:
+            return self.default_service
+        if name.lower() not in self.services:
+            message = (
+                f"the site has no service {quoted(name)}; use one of {', '.join(self.services)}"
+            )
+            raise GramError(Code.UNKNOWN_SERVICE, message)
+        return name.lower()
+
+    def service_meant(self, name: str) -> str:
+        """By an admin, who may leave out "jobmanager-". Raises `GramError`."""
+        longer = f"{DEFAULT_SERVICE}-{name.lower()}"
+        return self.service_named(
+            longer if longer in self.services and name.lower() not in self.services else name
+        )
+
+    def check_confinement(self, job: Job) -> None:
+        """A stand-in, or a job from before its owner was confined, runs in the account's home."""
+        is_at_large = job.is_stand_in or not job.is_confined
+        if is_at_large and self.confinement_of(job.identity) is not None:
+            message = "you are confined to applications, and that job is none; submit one"
+            raise GramError(Code.NOT_THE_OWNER, message)
+
+    def confinement_of(self, identity: str) -> tuple[str, ...] | None:
+        """The applications that it may run, or None if it may run anything."""
+        return self.confined.get(name_fields(identity)) if self.confined else None

@@ -1,0 +1,1 @@
+"""The GRAM face, which stock Globus clients use."""

@@ -1,0 +1,1 @@
+"""The metrics, the health check and the status page, over plain HTTP on loopback."""

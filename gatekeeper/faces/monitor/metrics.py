@@ -1,0 +1,85 @@
+"""A site's figures, for Prometheus. No label holds a user's text."""
+
+import shutil
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    ProcessCollector,
+    generate_latest,
+)
+
+from gatekeeper.auth.host_credential import Host
+from gatekeeper.config.settings import Settings
+from gram.job_json import Json
+from gram.states import State
+from gsi.trust import TrustFolder
+from jobmanager.model.job import Job
+
+_WAITS = (0.1, 1, 10, 60, 600, 3600, 6 * 3600, 86400)
+
+
+class Metrics:
+    def __init__(self, site: Settings, host: Host, trust: TrustFolder) -> None:
+        self._site, self._host, self._trust = site, host, trust
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(namespace="gramway_gatekeeper", registry=registry)
+
+        def gauge(name: str, meaning: str, *labels: str) -> Gauge:
+            return Gauge(f"gramway_{name}", meaning, labels, registry=registry)
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"gramway_{name}", meaning, labels, registry=registry)
+
+        self._jobs = gauge("jobs", "Jobs in the store", "service", "state")
+        self._ended = counter(
+            "jobs_ended", "Jobs that have become DONE or FAILED", "service", "state"
+        )
+        self._requests = counter("requests", "Requests, as in the audit log", "decision")
+        self._waits = Histogram(
+            "gramway_job_wait_seconds",
+            "From a job's acceptance to its start",
+            ["service"],
+            registry=registry,
+            buckets=_WAITS,
+        )
+        self._is_up = gauge(
+            "service_up", "0 if its scheduler cannot be asked, or it cannot start jobs", "service"
+        )
+        self._is_drained = gauge("service_drained", "1 if its admin has drained it", "service")
+        self._expiry = gauge("host_certificate_expiry_timestamp_seconds", "When that expires")
+        self._crl_expiry = gauge(
+            "crl_expiry_timestamp_seconds",
+            "When the first CRL of an unexpired CA expires. It is 0 if one is unusable, or is "
+            "required and missing, and +Inf if there is none.",
+        )
+        self._free = gauge("disk_free_bytes", "On the store's disk")
+        for name in site.services:  # or a rate would miss the first
+            for state in (State.DONE, State.FAILED):
+                self._ended.labels(name, state.name)
+
+    def note_step(self, before: Job, job: Job) -> None:
+        if job.is_stand_in or job.state is before.state:
+            return
+        if job.state.is_final:
+            self._ended.labels(job.service, job.state.name).inc()
+        if job.started_at and not before.started_at:
+            self._waits.labels(job.service).observe(max(0, job.started_at - job.accepted_at))
+
+    def note_request(self, decision: str) -> None:
+        self._requests.labels(decision).inc()
+
+    def text(self, counts: dict[tuple[str, State], int], health: Json) -> bytes:
+        self._jobs.clear()
+        none = {(name, state): 0 for name in self._site.services for state in State}
+        for (service, state), count in (none | counts).items():
+            self._jobs.labels(service, state.name).set(count)
+        for service in health["services"]:
+            self._is_up.labels(service["name"]).set(service["status"] != "failing")
+            self._is_drained.labels(service["name"]).set(service["drained"])
+        self._expiry.set(self._host.expires_at)
+        self._crl_expiry.set(self._trust.soonest_crl_expiry())
+        self._free.set(shutil.disk_usage(self._site.state_folder).free)
+        return generate_latest(self.registry)

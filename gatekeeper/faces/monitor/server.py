@@ -1,0 +1,175 @@
+"""The monitor's routes. Whatever reads many rows does so in a thread, one at a time."""
+
+import hmac
+import json
+import os
+import re
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from prometheus_client import CONTENT_TYPE_LATEST, disable_created_metrics
+from twisted.internet.defer import DeferredLock
+from twisted.internet.error import CannotListenError
+from twisted.web.resource import Resource
+from twisted.web.server import NOT_DONE_YET, Request, Site
+from twisted.web.template import Tag, flattenString
+
+from gatekeeper.admin.facts import job_facts
+from gatekeeper.config.settings import FILE_NAME, Settings
+from gatekeeper.errors import SiteError
+from gatekeeper.faces.monitor import job_page, markup, page
+from gatekeeper.faces.monitor.metrics import Metrics
+from gatekeeper.faces.monitor.token import current_token
+from gatekeeper.faces.monitor.view import View
+from gatekeeper.jobs.health import Health
+from gatekeeper.jobs.live_details import live_facts
+from gatekeeper.jobs.service import Jobs
+from gatekeeper.net.reactor import Reactor, in_thread, spawn
+from gatekeeper.scheduling.progress_poller import Sweeps
+from gatekeeper.store.records import Records, open_records
+from jobmanager.model.job import Job
+
+T = TypeVar("T")
+
+_IDLE_SECONDS = 30
+_MOST_WAITING = 16
+_HEADERS = {
+    "Content-Security-Policy": markup.POLICY,
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-store",
+    "X-Content-Type-Options": "nosniff",
+}
+_TEXT = "text/plain; charset=utf-8"
+
+_Answer = tuple[int, str, bytes]
+
+
+class _NoBody(Request):
+    def gotLength(self, length: int | None) -> None:
+        Request.gotLength(self, 0)
+
+    def handleContentChunk(self, data: bytes) -> None:
+        """Nothing here takes one, and Twisted would spool any amount to the disk."""
+
+
+class Monitor(Resource):
+    isLeaf = True  # noqa: N815
+
+    def __init__(
+        self,
+        reactor: Reactor,
+        site: Settings,
+        jobs: Jobs,
+        sweeps: Sweeps,
+        health: Health,
+        metrics: Metrics,
+    ) -> None:
+        Resource.__init__(self)
+        self._reactor, self._site, self._jobs, self._sweeps = reactor, site, jobs, sweeps
+        self._health, self._metrics = health, metrics
+        self._turn = DeferredLock()
+
+    def listen(self) -> None:
+        disable_created_metrics()
+        factory = Site(self, _NoBody, timeout=_IDLE_SECONDS, reactor=self._reactor)
+        factory.log = lambda request: None  # type: ignore[method-assign]  # the token is in it
+        try:
+            self._reactor.listenTCP(self._site.monitor_port, factory, interface="127.0.0.1")
+        except CannotListenError as error:
+            raise SiteError(
+                f"cannot listen on port {error.port}: {os.strerror(error.socketError.errno)}; "
+                f"change `monitor_port` in {self._site.folder / FILE_NAME}"
+            ) from None
+
+    def render_GET(self, request: Any) -> int:
+        request.notifyFinish().addErrback(lambda _: None)
+        spawn(self._answer(request))
+        return NOT_DONE_YET
+
+    async def _answer(self, request: Any) -> None:
+        status, kind, body = 500, _TEXT, b"See the site's log.\n"
+        try:
+            status, kind, body = await self._route(request)
+        except SiteError as error:
+            status, body = 503, f"{error}\n".encode(errors="replace")
+        finally:
+            request.setResponseCode(status)
+            for name, value in {
+                **_HEADERS,
+                "Content-Type": kind,
+                "Content-Length": str(len(body)),
+            }.items():
+                request.setHeader(name, value)
+            with suppress(RuntimeError):  # the caller has left
+                request.write(body)
+                request.finish()
+
+    async def _route(self, request: Any) -> _Answer:
+        # A page elsewhere can have its own name lead to loopback, but cannot send ours.
+        if not re.fullmatch(
+            r"(localhost|127\.0\.0\.1|\[::1\])(:\d+)?", request.getHeader("Host") or "localhost"
+        ):
+            return 403, _TEXT, b"Call this as localhost.\n"
+        if request.path == b"/health":
+            report = self._health.report()
+            for service in report["services"]:
+                del service["reason"]  # a scheduler's words may be about a user's job
+            return (
+                503 if report["faults"] else 200,
+                "application/json",
+                json.dumps(report).encode() + b"\n",
+            )
+        if request.path == b"/metrics":
+            counts = await self._read(Records.counts)
+            return 200, CONTENT_TYPE_LATEST, self._metrics.text(counts, self._health.report())
+        token = current_token(self._site.state_folder)
+        path = request.path.removesuffix(b"/")
+        if not token or not hmac.compare_digest(path, f"/{token}".encode()):
+            return 403, _TEXT, b"Get the page's address with: gramway admin page DIR\n"
+        query = {
+            name.decode(errors="replace"): each[-1].decode(errors="replace")
+            for name, each in request.args.items()
+        }
+        view = View.of(query)
+        status, tree = await (self._job(view) if "job" in query else self._overview(view))
+        return (
+            status,
+            "text/html; charset=utf-8",
+            b"<!DOCTYPE html>" + await flattenString(None, tree),
+        )
+
+    async def _overview(self, view: View) -> tuple[int, Tag]:
+        listing = await self._read(view.listing)
+        unfinished = [job for job in listing.jobs if not job.state.is_final]
+        live = await live_facts(self._jobs, self._sweeps, unfinished)
+        health, now = self._health.report(), time.time()
+        facts = await self._read(lambda records: view.facts(records, listing, live, health, now))
+        return 200, page.overview(self._site.contact, view, facts)
+
+    async def _job(self, view: View) -> tuple[int, Tag]:
+        def find(records: Records) -> Job | str:
+            try:
+                return records.job(view.query["job"])
+            except SiteError as error:
+                return str(error)
+
+        job = await self._read(find)
+        if isinstance(job, str):
+            return 404, job_page.missing(self._site.contact, job)
+        live = await live_facts(self._jobs, self._sweeps, [job])
+        if job.id not in live:
+            return 404, job_page.missing(self._site.contact, "it has just expired")
+        facts = await self._read(lambda records: job_facts(self._site, records, job, live[job.id]))
+        return 200, job_page.job(self._site.contact, view, facts, time.time())
+
+    async def _read(self, look: Callable[[Records], T]) -> T:
+        def work() -> T:
+            with open_records(self._site.state_folder) as records:
+                return look(records)
+
+        if len(self._turn.waiting) >= _MOST_WAITING:
+            raise SiteError("too many are asking; try again")
+        async with self._turn:
+            return await in_thread(self._reactor, work)

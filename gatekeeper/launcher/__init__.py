@@ -1,0 +1,1 @@
+"""The launcher, which is the only process of a site that runs as root."""

@@ -1,0 +1,114 @@
+"""The Unix accounts that jobs run under, and becoming one."""
+
+import os
+import pwd
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from common import linux
+
+GATEKEEPER_ACCOUNT = "gramway"
+
+EXPIRED = "that account has expired"
+
+_NOBODY = (65534, 65535, (1 << 32) - 2, (1 << 32) - 1)
+
+
+@dataclass(frozen=True)
+class Account:
+    name: str
+    home: Path
+
+    def place(self, setting: Path) -> Path:
+        """A folder from the settings, in which `~` and `{account}` stand for this account's."""
+        path = Path(str(setting).replace("{account}", self.name))
+        return self.home.joinpath(*path.parts[1:]) if path.parts[0] == "~" else path
+
+
+def own_account() -> Account:
+    """The one account of a personal site. In a container it may have no name."""
+    try:
+        entry = pwd.getpwuid(os.geteuid())
+        name, home = entry.pw_name, entry.pw_dir
+    except KeyError:
+        name, home = f"uid{os.geteuid()}", "/"
+    return Account(name, Path(os.environ.get("HOME") or home).absolute())
+
+
+def job_account(name: str, lowest_uid: int) -> pwd.struct_passwd:
+    """An account that a shared site may run jobs as. Raises `ValueError` with the reason."""
+    try:
+        entry = pwd.getpwnam(name)
+    except (KeyError, ValueError):
+        raise ValueError("there is no such account") from None
+    if entry.pw_uid == 0 or entry.pw_gid == 0:
+        raise ValueError("jobs never run as root, or with its group")
+    if entry.pw_uid == _uid_of(GATEKEEPER_ACCOUNT):
+        raise ValueError("jobs never run as the gatekeeper")
+    if entry.pw_uid < lowest_uid or entry.pw_uid in _NOBODY:
+        raise ValueError("jobs never run as a system account")
+    if not os.path.isabs(entry.pw_dir):
+        raise ValueError("it has no home folder")
+    return entry
+
+
+def check_account(name: str, lowest_uid: int, *, shared: bool) -> None:
+    """That a site can run jobs as it. Raises `ValueError` with the reason."""
+    if shared:
+        job_account(name, lowest_uid)
+        if has_expired(name):
+            raise ValueError(EXPIRED)
+    elif name != own_account().name:
+        raise ValueError(f"a personal site runs jobs only as {own_account().name}")
+
+
+def has_expired(name: str) -> bool:
+    """Return True if the account's expiry date has come. Only root can find that out.
+
+    A locked or aged password does not count, since most grid accounts have no password.
+    """
+    command = ["getent", "shadow", "--", name]
+    entry = subprocess.run(command, env={"PATH": os.defpath}, capture_output=True).stdout
+    day = b"".join(entry.split(b":")[7:8])
+    return day.isdigit() and int(day) <= time.time() // 86400
+
+
+def _uid_of(name: str) -> int | None:
+    try:
+        return pwd.getpwnam(name).pw_uid
+    except KeyError:
+        return None
+
+
+def become(entry: pwd.struct_passwd) -> None:
+    """Give up root for good."""
+    os.initgroups(entry.pw_name, entry.pw_gid)
+    linux.set_ids(entry.pw_uid, entry.pw_gid)
+    try:
+        os.setuid(0)
+    except PermissionError:
+        return
+    raise RuntimeError("root could be regained")
+
+
+@contextmanager
+def acting_as_owner_of(folder: Path) -> Iterator[None]:
+    """Root must not follow the links that a folder's owner may have put into it."""
+    status = folder.stat()
+    if os.geteuid() != 0 or status.st_uid == 0:
+        yield
+        return
+    gid, groups = os.getegid(), os.getgroups()
+    try:
+        os.setgroups([])
+        os.setegid(status.st_gid)
+        os.seteuid(status.st_uid)
+        yield
+    finally:
+        os.seteuid(0)
+        os.setegid(gid)
+        os.setgroups(groups)

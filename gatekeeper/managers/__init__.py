@@ -1,0 +1,1 @@
+"""The gatekeeper's side of the job managers: starting them, and storing their reports."""

@@ -1,0 +1,39 @@
+"""Managers that have given a job back, and wait a little for another.
+
+A fork of Python, with the pages that it then copies, costs more than all the rest of a short job.
+A manager has seen its jobs' proxies, so it serves only one identity, under one account.
+"""
+
+from gatekeeper.managers.manager_link import ManagerLink
+from gatekeeper.net.reactor import Reactor, Timer, cancel
+from jobmanager.model.job import Job
+
+_MOST = 16  # each holds some 7 MB of its own
+_LIFE_SECONDS = 60.0  # so that a change to an account's groups soon counts
+
+
+class IdleManagers:
+    def __init__(self, reactor: Reactor, seconds: float) -> None:
+        self._reactor, self._seconds = reactor, seconds
+        self._timers: dict[ManagerLink, Timer] = {}  # the longest idle first
+
+    def take(self, job: Job) -> ManagerLink | None:
+        for link in reversed(self._timers):
+            is_owners = (link.job.identity, link.job.account) == (job.identity, job.account)
+            if is_owners and not link.is_lost:
+                cancel(self._timers.pop(link))
+                return link
+        return None
+
+    def keep_or_close(self, link: ManagerLink) -> None:
+        left = min(self._seconds, link.forked_at + _LIFE_SECONDS - self._reactor.seconds())
+        if not link.is_free or left <= 0:
+            link.close()
+            return
+        self._timers[link] = self._reactor.callLater(left, self._dismiss, link)
+        if len(self._timers) > _MOST:
+            self._dismiss(next(iter(self._timers)))
+
+    def _dismiss(self, link: ManagerLink) -> None:
+        cancel(self._timers.pop(link))
+        link.close()

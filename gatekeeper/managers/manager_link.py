@@ -1,0 +1,102 @@
+"""The gatekeeper's end of a socket to one job manager, which it does not trust."""
+
+import os
+import socket
+from contextlib import suppress
+from typing import Self
+
+from twisted.internet.interfaces import IFileDescriptorReceiver
+from twisted.internet.protocol import Factory
+from zope.interface import classImplements
+
+from gatekeeper.net.connection import Connection
+from gatekeeper.net.reactor import Reactor
+from gram.errors import Code, GramError
+from gsi.errors import BrokenConnection
+from gsi.framing import take_token
+from jobmanager.model import protocol
+from jobmanager.model.job import Job, Report
+from jobmanager.model.protocol import Assignment, FromManager, Outcome, Stored, ToManager
+
+
+class ManagerLink(Connection):
+    job: Job  # as the manager last heard of it
+
+    def __init__(self, forked_at: float) -> None:
+        super().__init__()
+        self.forked_at = forked_at
+        self.offset = 0  # at which an errand's pieces start
+        self.is_free = False  # it has given its job back, and would take another
+        self._descriptor: int | None = None
+        self._unsent, self._is_storing = bytearray(), False  # news can wait while it waits anyway
+
+    @classmethod
+    def open(cls, reactor: Reactor, connection: socket.socket) -> Self:
+        link = cls(reactor.seconds())
+        connection.setblocking(False)
+        factory = Factory.forProtocol(lambda: link)
+        reactor.adoptStreamConnection(connection.fileno(), socket.AF_UNIX, factory)  # a duplicate
+        return link
+
+    def assign(self, assignment: Assignment) -> None:
+        self.job, self.is_free = assignment.job, False
+        self.tell(assignment)
+
+    def tell(self, message: ToManager) -> None:
+        self._unsent += protocol.encode(message)
+        if isinstance(message, Stored) or not self._is_storing:
+            self.write(bytes(self._unsent))
+            self._unsent.clear()
+            self._is_storing = False
+
+    async def message(self) -> FromManager:
+        """Raises `BrokenConnection` if it has gone, and `ValueError` if it talks nonsense."""
+        await self.drain()  # one that talks and never listens must not fill our memory
+        message = protocol.decode_from_manager(await self.read(_take_message))
+        self._is_storing = isinstance(message, Report)
+        return message
+
+    async def outcome(self) -> None:
+        """Raises `GramError` unless it says that all is well."""
+        outcome = None
+        with suppress(ConnectionError, ValueError):
+            outcome = await self.message()
+        if not isinstance(outcome, Outcome):
+            raise GramError(Code.SITE_FAULT)
+        if outcome.code:
+            raise GramError(outcome.code, outcome.reason)
+        self.offset = outcome.offset
+
+    async def give(self, piece: bytes) -> None:
+        if piece:
+            self.tell(piece)
+            await self.drain()
+
+    async def conclude(self) -> None:
+        """After the last piece."""
+        self.tell(b"")
+        await self.outcome()
+
+    def take_descriptor(self) -> int | None:
+        descriptor, self._descriptor = self._descriptor, None
+        return descriptor
+
+    def close(self) -> None:
+        self.abort()
+        if (descriptor := self.take_descriptor()) is not None:
+            os.close(descriptor)
+
+    def fileDescriptorReceived(self, descriptor: int) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+        self._descriptor = descriptor
+
+
+def _take_message(buffer: bytearray) -> bytes | None:
+    try:
+        return take_token(buffer)
+    except BrokenConnection:
+        raise ValueError("a message is too long") from None
+
+
+classImplements(ManagerLink, IFileDescriptorReceiver)

@@ -1,1 +1,0 @@
-"""Metrics, health and the status page, over plain HTTP on loopback."""

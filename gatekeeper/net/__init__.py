@@ -1,0 +1,1 @@
+"""Connections, listening ports and timers on the Twisted reactor."""

@@ -1,0 +1,1 @@
+"""The SQLite database in which a site keeps its jobs."""

@@ -1,0 +1,207 @@
+"""The store's schema. A released step is never edited: a change is a new step at the end."""
+
+FILE_NAME = "jobs.sqlite"
+
+MIGRATIONS = [
+    """
+    CREATE TABLE credentials (
+        id TEXT PRIMARY KEY,  -- the certificate's SHA-256
+        identity TEXT NOT NULL,
+        expires REAL NOT NULL,
+        pem TEXT NOT NULL
+    );
+    CREATE INDEX credentials_by_identity ON credentials (identity, expires);
+
+    -- The columns are the fields of jobmanager.model.job.Job.
+    CREATE TABLE jobs (
+        id INTEGER PRIMARY KEY,
+        contact TEXT NOT NULL,
+        identity TEXT NOT NULL,
+        account TEXT NOT NULL,
+        service TEXT NOT NULL,
+        adapter TEXT NOT NULL,
+        home TEXT NOT NULL,
+        folder TEXT NOT NULL,
+        cache TEXT NOT NULL,
+        accepted_at REAL NOT NULL,
+        submission_id TEXT,
+        stages_in INTEGER NOT NULL,
+        stages_out INTEGER NOT NULL,
+        streams_out INTEGER NOT NULL,
+        needs_slot INTEGER NOT NULL,
+        final_commit_seconds INTEGER NOT NULL,
+        credential TEXT NOT NULL REFERENCES credentials,
+        priority INTEGER NOT NULL,
+        holds INTEGER NOT NULL,
+        wants_suspension INTEGER NOT NULL,
+        is_detached INTEGER NOT NULL,
+        redirections INTEGER NOT NULL,
+        amendments INTEGER NOT NULL,
+        commit_by REAL,
+        cleared_at REAL,
+        discard INTEGER NOT NULL,
+        revision INTEGER NOT NULL,
+        state INTEGER NOT NULL,
+        scheduler_id TEXT,
+        exit_code INTEGER,
+        stdout_size INTEGER NOT NULL,
+        stderr_size INTEGER NOT NULL,
+        amendments_applied INTEGER NOT NULL,
+        files TEXT NOT NULL,
+        ended_at REAL,
+        failure_code INTEGER NOT NULL,
+        reason TEXT NOT NULL,
+        failed_kind TEXT NOT NULL,
+        failed_source TEXT NOT NULL,
+        failed_destination TEXT NOT NULL,
+        UNIQUE (submission_id, identity)
+    );
+    CREATE INDEX jobs_by_credential ON jobs (credential);
+    CREATE INDEX jobs_by_end ON jobs (ended_at);
+
+    -- Apart from the jobs, so that a step does not rewrite a megabyte of request.
+    CREATE TABLE requests (
+        job INTEGER PRIMARY KEY REFERENCES jobs ON DELETE CASCADE,
+        rsl BLOB NOT NULL,  -- evaluated, so it has no variables
+        redirection BLOB NOT NULL DEFAULT x''  -- the same, for later changes to its streams
+    );
+
+    CREATE TABLE history (
+        job INTEGER REFERENCES jobs ON DELETE CASCADE,
+        step INTEGER,
+        state INTEGER NOT NULL,
+        time REAL NOT NULL,
+        is_news INTEGER NOT NULL,  -- whether it is worth a callback
+        PRIMARY KEY (job, step)
+    ) WITHOUT ROWID;
+
+    CREATE TABLE callbacks (
+        job INTEGER REFERENCES jobs ON DELETE CASCADE,
+        url TEXT,
+        mask INTEGER NOT NULL,
+        step INTEGER NOT NULL,  -- the last step of the history that has been dealt with
+        PRIMARY KEY (job, url)
+    ) WITHOUT ROWID;
+
+    CREATE TABLE contact_ports (
+        identity TEXT PRIMARY KEY,
+        port INTEGER NOT NULL
+    )
+    """,
+    """
+    ALTER TABLE jobs RENAME COLUMN needs_slot TO is_stand_in;
+    ALTER TABLE jobs ADD remote_folder TEXT NOT NULL DEFAULT '';
+    ALTER TABLE jobs ADD depends_on TEXT NOT NULL DEFAULT '';
+    ALTER TABLE jobs ADD runs_after TEXT NOT NULL DEFAULT '';
+    ALTER TABLE jobs ADD started_at REAL;
+    ALTER TABLE jobs ADD usage TEXT NOT NULL DEFAULT '';
+    ALTER TABLE jobs ADD phase TEXT NOT NULL DEFAULT 'unchanged';
+    ALTER TABLE jobs ADD phase_since REAL;
+    ALTER TABLE jobs ADD phase_reason TEXT NOT NULL DEFAULT '';
+    ALTER TABLE jobs ADD told_held INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE jobs ADD told_suspended INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE jobs ADD told_priority INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE jobs ADD told_to_end_at REAL;
+    ALTER TABLE jobs ADD refusal TEXT NOT NULL DEFAULT '';
+    UPDATE jobs SET is_stand_in = NOT is_stand_in;
+    UPDATE jobs SET started_at = cleared_at WHERE scheduler_id NOT NULL
+    """,
+    """
+    ALTER TABLE jobs ADD title TEXT NOT NULL DEFAULT '';
+    ALTER TABLE jobs ADD application TEXT NOT NULL DEFAULT '';
+    ALTER TABLE jobs ADD is_confined INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE jobs ADD is_interactive INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE jobs ADD progress TEXT NOT NULL DEFAULT '{}';
+    ALTER TABLE jobs ADD sequence INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE requests ADD original BLOB;  -- as it was sent
+    UPDATE jobs SET sequence = CAST(accepted_at * 1e6 AS INTEGER);
+    CREATE INDEX jobs_by_age ON jobs (identity, accepted_at, id);
+    CREATE INDEX jobs_by_change ON jobs (identity, sequence)
+    """,
+    """
+    ALTER TABLE jobs ADD moved_in TEXT NOT NULL DEFAULT 'null';
+    ALTER TABLE jobs ADD moved_out TEXT NOT NULL DEFAULT 'null';
+    ALTER TABLE jobs ADD trouble TEXT NOT NULL DEFAULT ''
+    """,
+    """
+    ALTER TABLE jobs ADD has_barrier INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE jobs ADD lease_seconds INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE jobs ADD parent INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE jobs ADD plan TEXT NOT NULL DEFAULT '';
+    ALTER TABLE jobs ADD world TEXT NOT NULL DEFAULT '';
+    ALTER TABLE jobs ADD hosts TEXT NOT NULL DEFAULT '';
+    ALTER TABLE jobs ADD is_let_go INTEGER NOT NULL DEFAULT 0
+    """,
+    """
+    ALTER TABLE jobs ADD project TEXT NOT NULL DEFAULT '';
+    ALTER TABLE jobs ADD count INTEGER NOT NULL DEFAULT 1;
+
+    -- Of the jobs that have been forgotten.
+    CREATE TABLE usage (
+        day TEXT,
+        identity TEXT,
+        project TEXT,
+        service TEXT,
+        jobs INTEGER NOT NULL,
+        failed INTEGER NOT NULL,
+        wall_seconds REAL NOT NULL,
+        slot_seconds REAL NOT NULL,
+        cpu_seconds REAL NOT NULL,
+        PRIMARY KEY (day, identity, project, service)
+    ) WITHOUT ROWID
+    """,
+    """
+    ALTER TABLE jobs ADD command TEXT NOT NULL DEFAULT '';
+    ALTER TABLE jobs ADD directory TEXT NOT NULL DEFAULT '';
+    ALTER TABLE jobs ADD expects_fetch INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE jobs ADD collected INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE jobs ADD collected_at REAL;
+    ALTER TABLE jobs ADD passes_over_files INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE jobs ADD removed INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE jobs ADD removed_at REAL;
+    ALTER TABLE jobs ADD results INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE jobs ADD keeps_directory INTEGER NOT NULL DEFAULT 0;
+
+    -- Until now, the fresh directory of a job was a scratch directory in the home folder.
+    -- Such a job is given the attribute that keeps its files until they have been fetched.
+    UPDATE jobs SET directory = rtrim(home, '/') || '/gram_scratch_' || id
+    WHERE files != 'gone' AND NOT discard AND id IN (
+        SELECT job FROM requests WHERE instr(CAST(rsl AS TEXT), '(scratch_dir=.)')
+        AND CAST(rsl AS TEXT) GLOB '*(directory=*/gram_scratch_' || job || '[)"]*'
+    ) AND (files = 'in use' OR is_confined OR (stages_out AND failure_code NOT IN (0, 8)));
+    UPDATE jobs SET expects_fetch = 1 WHERE directory != '' AND (is_confined OR NOT stages_out);
+    UPDATE requests SET rsl = CAST(CAST(rsl AS TEXT) || '(results=./)' AS BLOB)
+    WHERE job IN (SELECT id FROM jobs WHERE expects_fetch);
+
+    -- Nobody knows what has been read, so all that is kept counts as unread.
+    UPDATE jobs SET keeps_directory = directory != '',
+        results = (directory != '') + 2 * (stdout_size > 0) + 4 * (stderr_size > 0)
+    WHERE files = 'kept' AND NOT discard AND NOT is_stand_in
+    """,
+    """
+    ALTER TABLE jobs ADD flooded_stream TEXT NOT NULL DEFAULT '';
+    ALTER TABLE jobs ADD is_restored INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE jobs ADD boot_id TEXT NOT NULL DEFAULT '';
+    ALTER TABLE jobs ADD boot_time REAL NOT NULL DEFAULT 0;
+
+    -- It is filled and emptied, which leaves free pages for the time when the disk is full.
+    CREATE TABLE spare (filler BLOB);
+
+    -- Its one row has the latest sequence number at the time when jobs were last deleted.
+    CREATE TABLE forgotten (sequence INTEGER NOT NULL);
+    INSERT INTO forgotten VALUES (0);
+
+    -- Its one row is a gatekeeper.jobs.expiry_clock.ExpiryClock.
+    CREATE TABLE expiry_clock (now REAL NOT NULL, doubted_seconds REAL NOT NULL);
+    INSERT INTO expiry_clock SELECT coalesce(max(time), 0), 0 FROM history;
+
+    -- Until now, only its folder knew for how long a job on fork had been suspended (state 16).
+    UPDATE jobs SET phase_since = (SELECT max(time) FROM history WHERE job = jobs.id),
+        started_at = started_at + (
+            SELECT total(next.time - this.time) FROM history this
+            JOIN history next ON next.job = this.job AND next.step = this.step + 1
+            WHERE this.job = jobs.id AND this.state = 16
+        )
+    WHERE adapter = 'fork' AND ended_at IS NULL AND started_at NOT NULL
+    """,
+]

@@ -1,0 +1,97 @@
+"""The files of the store, and what to tell the admin when they are missing or damaged."""
+
+import os
+import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+from gatekeeper.errors import SiteError
+from gatekeeper.store.schema import FILE_NAME
+
+NAMES = (f"{FILE_NAME}-wal", f"{FILE_NAME}-shm", FILE_NAME)
+LOCK_NAME = "gatekeeper.lock"
+RESCUED_NAME = "jobs.rescued"  # what a gatekeeper still had open when its store was removed
+SPARE_NAME = "spare"  # it holds space for the next start while the site is stopped
+LOST_A_FILE = "has had a file removed or replaced"
+
+_LEAST_FREE_BYTES = 64 << 10  # that SQLite needs in order to open a store
+
+
+def has_been_served(folder: Path) -> bool:
+    """Return True if a gatekeeper has opened a store in the folder, so that it must have one."""
+    return (folder / LOCK_NAME).exists()
+
+
+def has_or_had_store(folder: Path) -> bool:
+    """Return True if the folder has a store, or shows that it has had one."""
+    return any(os.path.lexists(folder / name) for name in (FILE_NAME, LOCK_NAME))
+
+
+def unusable(folder: Path, cause: str) -> SiteError:
+    """Return the error for a store that must not be served, with its cure."""
+    cure = "stop the site, and run gramway admin restore"
+    if not (folder / RESCUED_NAME).exists():
+        cure += " with a backup, or with --empty to start with no jobs"
+    return SiteError(f"the store of jobs, {folder / FILE_NAME}, {cause}; {cure}")
+
+
+def damaged(folder: Path, damage: object) -> SiteError:
+    return unusable(folder, f"is damaged ({damage})")
+
+
+def is_damage(error: sqlite3.Error) -> bool:
+    code = getattr(error, "sqlite_errorcode", 0) & 0xFF  # without its extension
+    return code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+
+
+def as_site_error(folder: Path, error: sqlite3.Error) -> SiteError:
+    if is_damage(error):
+        return damaged(folder, error)
+    if shutil.disk_usage(folder).free < _LEAST_FREE_BYTES:
+        return SiteError(f"cannot use {folder / FILE_NAME}: its disk is full; make room on it")
+    return SiteError(f"cannot use {folder / FILE_NAME}: {error}; check the disk")
+
+
+def check_present(folder: Path) -> None:
+    """Raise `SiteError` if a file is lost, which SQLite would silently replace."""
+    try:
+        if not (folder / FILE_NAME).stat().st_size:
+            raise unusable(folder, "is empty")
+    except FileNotFoundError:
+        raise unusable(folder, "has been removed") from None
+    if (folder / RESCUED_NAME).exists():  # what is left may lack the latest changes
+        raise unusable(folder, LOST_A_FILE)
+
+
+def damage_in(database: sqlite3.Connection) -> str:
+    """Read every page, and return the first fault, or else ""."""
+    try:
+        (verdict,) = database.execute("PRAGMA quick_check(1)").fetchone()
+    except sqlite3.Error as error:
+        if is_damage(error):
+            return str(error)
+        raise
+    return "" if verdict == "ok" else str(verdict).rpartition("\n")[2]
+
+
+def check_pages(folder: Path, database: sqlite3.Connection) -> None:
+    if damage := damage_in(database):
+        raise damaged(folder, damage)
+
+
+def check_sound(folder: Path) -> None:
+    """Check every page on a new connection. Raises `SiteError`, or `sqlite3.Error`."""
+    with closing(sqlite3.connect(f"{(folder / FILE_NAME).as_uri()}?mode=rw", uri=True)) as database:
+        check_pages(folder, database)
+
+
+def inodes(folder: Path) -> list[int | None]:
+    """Return numbers that change if one of the files is removed or replaced."""
+    found: list[int | None] = []
+    for name in NAMES:
+        try:
+            found.append(os.stat(f"{folder}/{name}").st_ino)
+        except FileNotFoundError:
+            found.append(None)
+    return found

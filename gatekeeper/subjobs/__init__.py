@@ -1,1 +1,0 @@
-"""Multi-requests, as far as a site has a part in them."""

@@ -1,0 +1,1 @@
+"""The test suite that `gramway adapter check` runs against a service."""

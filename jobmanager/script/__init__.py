@@ -1,0 +1,1 @@
+"""The shell script that runs a job's processes."""

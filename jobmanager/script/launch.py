@@ -1,0 +1,113 @@
+"""The part of the job script that has a launcher start the processes, and the script they run."""
+
+from shlex import quote
+
+from adapters import signals
+from gram.resources import JobType
+from jobmanager.script import process
+from jobmanager.tasks import live_input
+from jobmanager.workspace.layout import Workspace
+
+PROCESS_FILE = "process"
+
+# A launcher's word for a rank is only a hint: the marker is what makes each one unique.
+CLAIM_RANK = """\
+gramway_rank=${{3:-${{PMI_RANK:-${{OMPI_COMM_WORLD_RANK:-${{PMIX_RANK:-${{SLURM_PROCID:-0}}}}}}}}}}
+gramway_next=$((0${{3:+ + {size}}}))
+{once}until echo {note} 2>/dev/null >"{marker}.$gramway_rank"; do
+  [ $gramway_next -lt {size} ] || {{ {again}exit 1; }}
+  gramway_rank=$gramway_next gramway_next=$((gramway_next + 1))
+done
+set +C"""
+
+# For a launcher that passes on no variables. The scheduler gives each host its own of some, so a
+# process keeps those that it has, unless the site's settings or its prologue have changed them.
+_SAVE = r"""
+gramway_names() {{ command -p env | command -p sed -n 's/^\([A-Za-z_][A-Za-z0-9_]*\)=.*/\1/p'; }}
+for gramway_name in $(gramway_names); do eval "gramway_old_$gramway_name=\$$gramway_name"; done
+{code}
+(
+  echo 'gramway_own=$(export -p)'; export -p; echo 'eval "$gramway_own"'
+  unset IFS
+  for gramway_name in $(gramway_names); do
+    eval "gramway_new=\$$gramway_name gramway_old=\$gramway_old_$gramway_name"
+    [ "$gramway_old" != "$gramway_new" ] || command unset "$gramway_name"
+  done
+  export -p
+) >"$gramway_folder/environment"
+"""
+
+# Each process has a record of its own, because appends from several hosts can be lost on NFS.
+# If a signal cuts a launcher's `wait` short, its processes may still be saving their work.
+_LAUNCH = """\
+command -p rm -rf "$gramway_folder/ranks" && command -p mkdir "$gramway_folder/ranks"
+{start_feeding}(
+  {outlive_signals}
+  cd -P {directory} || exit
+  exec {redirections}
+  set -- /bin/sh "$gramway_folder/{process_file}"
+  gramway_earlier=$!
+{launcher}
+  gramway_status=$?
+  [ $gramway_status -gt 128 ] && [ "$!" != "$gramway_earlier" ] || exit $gramway_status
+  {wait_for_all}
+)
+echo "launcher $?" >>"$gramway_record"
+{stop_feeding}command -p cat "$gramway_folder"/ranks/status.* >>"$gramway_record" 2>/dev/null"""
+
+_PROCESS = """\
+#!/bin/sh
+# Written by gramway for job {job_id}. The launcher runs it once for each process.
+gramway_folder={folder}
+{ignore_signals}
+{claim}
+gramway_record=$gramway_folder/ranks/status.$gramway_rank
+[ "$GRAMWAY_JOB_ID" = {job_id} ] || command . "$gramway_folder/environment"
+{function}
+gramway_process "$gramway_rank"
+{exit}"""
+
+
+def saving(code: str) -> str:
+    """Add to the code that sets the job's variables, so that it saves them for other hosts."""
+    return _SAVE.format(code=code).strip()
+
+
+def launch(space: Workspace, launcher: str, outputs: str) -> str:
+    is_mpi = space.description.resources.job_type is JobType.MPI
+    is_fed, stdin = is_mpi and space.description.is_interactive, process.stdin_of(space)
+    if is_mpi:
+        # mpiexec takes settings from the environment, and gives its own stdin to rank 0.
+        launcher = "\n".join([*process.request_exports(space, but="PATH"), launcher])
+        directory = quote(str(space.description.directory))
+    else:
+        directory, stdin = '"$gramway_folder/ranks"', ""
+    return _LAUNCH.format(
+        outlive_signals=signals.OUTLIVE,
+        wait_for_all=signals.WAIT_FOR_ALL,
+        directory=directory,
+        redirections=f"{stdin} {outputs}".strip(),
+        process_file=PROCESS_FILE,
+        start_feeding=live_input.start_feeding(space, "0") if is_fed else "",
+        stop_feeding=live_input.STOP_FEEDING if is_fed else "",
+        launcher=launcher,
+    )
+
+
+def process_script(space: Workspace, limits_memory: bool) -> str:
+    resources = space.description.resources
+    is_mpi = resources.job_type is JobType.MPI
+    return _PROCESS.format(
+        job_id=space.job_id,
+        folder=quote(str(space.there)),
+        claim=CLAIM_RANK.format(
+            size=resources.processes,
+            once="set -C\n",
+            note="launched",
+            marker="$gramway_folder/ranks/status",
+            again="",
+        ),
+        ignore_signals=process.IGNORE_SIGNALS,
+        function=process.function(space, "", limits_memory, is_launched=True),
+        exit="exit $gramway_status\n" if is_mpi else "",  # so that its launcher ends the rest
+    )

@@ -1,0 +1,1 @@
+"""The transfer of a job's input, output and results."""

@@ -1,0 +1,1 @@
+"""Short tasks that a manager does for the gatekeeper, such as reading a file or polling."""

@@ -1,0 +1,55 @@
+"""The space that jobs' stdout and stderr take in their folders, when the disk is nearly full."""
+
+import os
+import re
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from jobmanager.link import Link
+from jobmanager.model.protocol import Outcome, Seen
+
+STREAMS = ("stdout", "stderr")
+
+_RECORD_BYTES = 1 << 16
+
+
+def reserve_of(disk_bytes: int, megabytes: int) -> int:
+    """Return the bytes that are to stay free on a disk of this size."""
+    return min(megabytes << 20, disk_bytes // 20)
+
+
+def measure(link: Link, *, jobs: list[str]) -> None:
+    """Tell the gatekeeper the sizes of each job's streams. A job is given by its folder."""
+    for index, folder in enumerate(map(Path, jobs)):
+        with suppress(OSError):
+            stdout, stderr = (sum(_files_of(folder, stream).values()) for stream in STREAMS)
+            has_lost_output = _has_lost_output(folder)
+            link.send(Seen(index, stream_sizes=(stdout, stderr), has_lost_output=has_lost_output))
+    link.send(Outcome())
+
+
+def trim(folder: Path, stream: str, reserve_megabytes: int) -> None:
+    """Cut the end off a stream that has flooded the disk, so that the reserve is free again.
+
+    The first half always stays, since the disk may be full for another reason too.
+    """
+    with suppress(OSError):
+        disk = shutil.disk_usage(folder)
+        lacking = reserve_of(disk.total, reserve_megabytes) * 5 // 4 - disk.free
+        for path, size in sorted(_files_of(folder, stream).items(), key=lambda each: -each[1]):
+            if (cut := min(lacking, size // 2)) > 0:
+                os.truncate(path, size - cut)
+                lacking -= cut
+
+
+def _files_of(folder: Path, stream: str) -> dict[Path, int]:
+    """Return the sizes of the stream's file, and of the parts that single processes write."""
+    paths = (path for path in folder.iterdir() if re.fullmatch(rf"{stream}[.0-9]*", path.name))
+    return {path: path.stat().st_size for path in paths if not path.is_symlink()}
+
+
+def _has_lost_output(folder: Path) -> bool:
+    with suppress(OSError), open(os.open(folder / "record", os.O_NONBLOCK), "rb") as record:
+        return b"\nunwritten\n" in (record.read(_RECORD_BYTES) or b"")
+    return False

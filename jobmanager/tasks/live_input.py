@@ -1,0 +1,105 @@
+"""Input for a job that is running, by way of its folder, which is all that reaches every node.
+
+Each piece is a file `input/NUMBER.KEY`, and an empty one is the end. The job script passes them
+to the program in order, and marks each with `input/.NUMBER.KEY` when it has.
+"""
+
+import fcntl
+import os
+import time
+from contextlib import suppress
+
+from gram.errors import Code, GramError
+from gram.states import State
+from jobmanager.link import Link
+from jobmanager.model.protocol import Outcome
+from jobmanager.workspace.failures import failing_as
+from jobmanager.workspace.layout import Workspace
+
+_WINDOW = 4  # pieces that may wait, and pieces that are remembered against a repeat
+_PATIENCE_SECONDS = 20.0
+_LOOK_SECONDS = 0.01, 0.2  # at first, and at the slowest; a shared disk gives no event
+_END = "end."  # no key has a dot
+
+_FEED = """\
+gramway_feed() {{
+  gramway_idle=0{open_bell}
+  while [ -d "$gramway_folder/input" ]; do
+    for gramway_piece in "$gramway_folder"/input/[0-9]*; do
+      gramway_mark=$gramway_folder/input/.${{gramway_piece##*/}}
+      [ ! -e "$gramway_mark" ] && [ -e "$gramway_piece" ] || continue
+      [ -s "$gramway_piece" ] && command -p cat "$gramway_piece" || return
+      echo >"$gramway_mark"
+      gramway_idle=0
+    done
+    {wait}
+  done
+}}
+gramway_input=/dev/null gramway_feeder=
+if [ {rank} = 0 ]; then
+  gramway_input=$gramway_folder/input.pipe
+  [ -p "$gramway_input" ] || command -p mkfifo -m 600 "$gramway_input" "$gramway_folder/bell.pipe"
+  gramway_feed >"$gramway_input" 2>/dev/null 3>&- 4>&- &
+  gramway_feeder=$!
+fi
+"""
+_AWAIT_BELL = "read -r _ <&6"
+_AWAIT_A_WHILE = """\
+[ $((gramway_idle += 1)) -lt 200 ] && gramway_pause=0.05 || gramway_pause=0.25
+    command -p sleep $gramway_pause"""
+
+SOURCE = '"$gramway_input"'
+STOP_FEEDING = '[ -z "$gramway_feeder" ] || kill -KILL $gramway_feeder 2>/dev/null\n'
+
+
+def start_feeding(space: Workspace, rank: str) -> str:
+    """Shell code after which `SOURCE` is the stdin for the process of that rank."""
+    if space.assignment.job.is_batch:  # a FIFO does not reach across hosts
+        return _FEED.format(rank=rank, open_bell="", wait=_AWAIT_A_WHILE)
+    return _FEED.format(
+        rank=rank, open_bell='; exec 6<>"$gramway_folder/bell.pipe"', wait=_AWAIT_BELL
+    )
+
+
+def take_input(link: Link, space: Workspace, *, key: str, end: bool) -> None:
+    link.send(Outcome())
+    data = b"".join(link.pieces())
+    deadline, pause = time.time() + _PATIENCE_SECONDS, _LOOK_SECONDS[0]
+    with failing_as(Code.IO, "cannot pass on the job's input"):
+        while not _add(link, space, key, data, end):
+            if time.time() > deadline:
+                raise GramError(Code.STILL_STREAMING, "the job is slow to read; send that again")
+            link.wait([], time.time() + pause)
+            pause = min(2 * pause, _LOOK_SECONDS[1])
+    with suppress(OSError):
+        os.write(os.open(space.folder / "bell.pipe", os.O_WRONLY | os.O_NONBLOCK), b"\n")
+    link.send(Outcome())
+
+
+def _add(link: Link, space: Workspace, key: str, data: bytes, end: bool) -> bool:
+    """Returns whether there was room."""
+    job, disk, folder = link.job, space.disk, space.there / "input"
+    if job.state is State.STAGE_OUT or job.state.is_final:
+        raise GramError(Code.BAD_STDIN, "the job's program has ended, and takes no more input")
+    if job.state in (State.UNSUBMITTED, State.STAGE_IN):
+        return False
+    with (space.folder / "input.lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        names = disk.names(folder)
+        pieces = sorted(name for name in names if name[0].isdigit())
+        keys = [name.partition(".")[2] for name in pieces]
+        is_new = bool(data) and key not in keys
+        if is_new and _END in keys:
+            raise GramError(Code.BAD_STDIN, "the job's input has been ended, and takes no more")
+        passed = [name for name in pieces if f".{name}" in names]
+        if is_new and len(pieces) - len(passed) >= _WINDOW:
+            return False
+        number = int(pieces[-1].partition(".")[0]) if pieces else 0
+        if is_new:
+            disk.write(folder / f"{number + 1:012}.{key}", [data], 0o600)
+        if end and _END not in keys:
+            disk.write(folder / f"{number + 2:012}.{_END}", [], 0o600)
+        for name in passed[:-_WINDOW]:  # the piece first, or the script would take it for new
+            disk.remove(folder / name)
+            disk.remove(folder / f".{name}")
+    return True
