@@ -8,7 +8,7 @@ from typing import Literal
 Errors = Literal["strict", "surrogateescape", "replace"]
 
 
-class NotText(OSError, ValueError):
+class NotText(OSError):
     """A file is not UTF-8 text. Code that handles an unreadable file handles this too."""
 
     def __init__(self, name: object, cause: str) -> None:

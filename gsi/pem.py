@@ -8,7 +8,6 @@ from functools import lru_cache
 from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
 
-from common.text import decode
 from gsi.errors import BrokenConnection
 from gsi.framing import take_der
 
@@ -26,7 +25,7 @@ _AUTHORITY_KEY_IDENTIFIER = re.compile(rb"(?s)\x06\x03\x55\x1d\x23\x04%s(?=\x30)
 
 def _blocks(data: bytes) -> list[tuple[str, str]]:
     """Return the label and the body of each block that has not been commented out."""
-    return _BLOCK.findall(_COMMENT.sub("", decode(data, "PEM", "surrogateescape")))
+    return _BLOCK.findall(_COMMENT.sub("", data.decode("utf-8-sig", "replace")))
 
 
 def tidy(data: bytes) -> bytes:

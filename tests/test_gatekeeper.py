@@ -8,7 +8,6 @@ from datetime import timedelta
 from pathlib import Path
 
 import pytest
-from gram.admin import users as site_users
 from OpenSSL import SSL
 
 from clients.jobs.gram_job import RemoteJob
@@ -16,6 +15,7 @@ from clients.jobs.watch import wait_for_end
 from clients.transport import gram_client
 from clients.transport.user import User
 from forgery import crl, forged_proxy
+from gatekeeper.admin import users as site_users
 from gram import messages
 from gram.envelope import Request, take_reply
 from gram.errors import GramError

@@ -11,13 +11,13 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.x509.name import _ASN1Type
 from cryptography.x509.oid import NameOID
-from gram.admin.certificate_check import CertificateChecks
-from gram.config import settings_file
 
 from clients.transport import gram_client
 from clients.transport.user import User
 from forgery import any_key, below, certify, crl, forged_proxy, name
-from gram.errors import SiteError
+from gatekeeper.admin.certificate_check import CertificateChecks
+from gatekeeper.config import settings_file
+from gatekeeper.errors import SiteError
 from gsi import gridmap, longterm, names, pem
 from gsi.ca import Authority
 from gsi.credential import Credential, certificate_pem, key_pem, new_key

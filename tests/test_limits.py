@@ -7,11 +7,11 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-from gram.admin import users as site_users
 
 from clients.jobs.watch import wait_for_end
 from clients.transport import gram_client
 from clients.transport.retry import patiently
+from gatekeeper.admin import users as site_users
 from gram.states import Signal, State
 from support import KEPT, Pipe, eventually, output_of, refusal, sh, with_proxy
 

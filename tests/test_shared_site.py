@@ -14,16 +14,16 @@ from unittest import mock
 
 import psutil
 import pytest
-from gram.admin import users as site_users
-from gram.faces.rest.spec import SPEC
 
 from clients.jobs.gram_job import RemoteJob
 from clients.jobs.watch import wait_for_end
 from clients.transport import gram_client
 from clients.transport.user import User
 from clusters import ETC, require_shareable, system, until
+from gatekeeper.admin import users as site_users
+from gatekeeper.errors import SiteError
+from gatekeeper.faces.rest.spec import SPEC
 from gatekeeper.launcher import permissions
-from gram.errors import SiteError
 from gram.states import State
 from gsi import gridmap
 from gsi.ca import Authority
