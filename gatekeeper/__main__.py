@@ -27,8 +27,8 @@ from adapters import descriptors
 from gatekeeper import assembly
 from gatekeeper.config import served
 from gatekeeper.errors import SiteError
+from gatekeeper.launcher_link import LauncherLink
 from gatekeeper.logs import log_to_stderr
-from gatekeeper.managers.launcher_link import LauncherLink
 from gatekeeper.net.reactor import Reactor
 from gatekeeper.store import store_file
 from gatekeeper.store.store import Store

@@ -5,48 +5,51 @@ import socket
 from contextlib import suppress
 from functools import partial
 
-from gatekeeper.auth.audit import Audit
-from gatekeeper.auth.authorization import Access
+from gatekeeper.auth.audit import AuditLog
+from gatekeeper.auth.authentication import Authenticator
+from gatekeeper.auth.authorization import Authorizer
 from gatekeeper.auth.delegations import Delegations
 from gatekeeper.auth.host_credential import Host
 from gatekeeper.auth.open_requests import OpenRequests
 from gatekeeper.auth.proxy_keys import Keys
-from gatekeeper.auth.withheld_jobs import WithheldJobs
 from gatekeeper.coallocation.groups import Groups
 from gatekeeper.coallocation.leases import Leases
 from gatekeeper.config.settings import FILE_NAME, Settings
 from gatekeeper.errors import SiteError
 from gatekeeper.faces.admin_socket import AdminSocket
-from gatekeeper.faces.gram.gatekeeper_port import Gate
-from gatekeeper.faces.gram.job_port import JobContacts
-from gatekeeper.faces.rest.api import Api
-from gatekeeper.faces.rest.files import Moving
-from gatekeeper.faces.rest.info import Informing
-from gatekeeper.faces.rest.jobs import Steering
+from gatekeeper.faces.gram.gatekeeper_port import GatekeeperPort
+from gatekeeper.faces.gram.job_port import JobPort
+from gatekeeper.faces.rest.api import RestFace
+from gatekeeper.faces.rest.files import FileRoutes
+from gatekeeper.faces.rest.info import InfoRoutes
+from gatekeeper.faces.rest.jobs import JobRoutes
 from gatekeeper.faces.rest.relays import Relays
-from gatekeeper.faces.rest.subjobs import Coallocating
-from gatekeeper.faces.rest.submit import Submitting
+from gatekeeper.faces.rest.submit import SubmitRoutes
 from gatekeeper.jobs.callbacks import Callbacks
 from gatekeeper.jobs.changes import Changes
 from gatekeeper.jobs.commits import CommitDeadlines
 from gatekeeper.jobs.contact_ports import ContactPorts
 from gatekeeper.jobs.effects import Effects
 from gatekeeper.jobs.expiry import expire_for_ever
+from gatekeeper.jobs.guard import Guard
 from gatekeeper.jobs.health import Health
 from gatekeeper.jobs.intake import Intake
-from gatekeeper.jobs.service import Jobs
-from gatekeeper.managers.launcher_link import LauncherLink
+from gatekeeper.jobs.orders import Orders
+from gatekeeper.jobs.service import JobService
+from gatekeeper.jobs.views import JobViews
+from gatekeeper.launcher_link import LauncherLink
 from gatekeeper.managers.pool import Managers
 from gatekeeper.net.connection import SecureConnection
 from gatekeeper.net.listeners import Listeners
 from gatekeeper.net.reactor import Reactor, spawn
+from gatekeeper.polling.disk_watch import DiskWatch
+from gatekeeper.polling.polls import Polls
+from gatekeeper.polling.progress_poller import ProgressPoller
+from gatekeeper.polling.start_failures import StartFailures
 from gatekeeper.scheduling.dependencies import Dependencies
-from gatekeeper.scheduling.disk_watch import DiskWatch
-from gatekeeper.scheduling.polls import Polls
-from gatekeeper.scheduling.progress_poller import Sweeps
 from gatekeeper.scheduling.quotas import JobQuota
 from gatekeeper.scheduling.slots import Slots
-from gatekeeper.scheduling.start_failures import StartFailures
+from gatekeeper.scheduling.withheld_jobs import WithheldJobs
 from gatekeeper.store.store import Store
 from gsi.listener import listen
 from gsi.tls import GatekeeperSession
@@ -56,46 +59,52 @@ from gsi.trust import TrustFolder
 def start(reactor: Reactor, site: Settings, store: Store, launcher: LauncherLink) -> None:
     host = Host(site, partial(launcher.read_file, site))
     trust = TrustFolder(site.trust_folder, site.max_chain_length, require_crls=site.require_crls)
-    access, audit = Access(reactor, site, trust, launcher), Audit(site.audit_log)
-    open_requests, withheld = OpenRequests(reactor, access), WithheldJobs(reactor, access)
+    authorizer, audit = Authorizer(reactor, site, trust, launcher), AuditLog(site.audit_log)
+    withheld = WithheldJobs(reactor, authorizer)
     keys = Keys(reactor, site.key_reuse_seconds)
 
     slots, quota = Slots(reactor, store, site.fork_slots, withheld), JobQuota(site.max_jobs)
     relays = Relays(reactor)
     managers = Managers(reactor, site, store, launcher, slots, relays.address)
-    changes, sweeps = Changes(reactor), Sweeps(reactor, site, store, managers)
+    changes, sweeps = Changes(reactor), ProgressPoller(reactor, site, store, managers)
     polls = Polls(reactor, site, store, managers)
     managers.hurry_poll = polls.hurry
     effects, callbacks = Effects(reactor, store), Callbacks(reactor, site, trust, store)
     listeners = Listeners(reactor, site)
     ports = ContactPorts(reactor, site, trust, store, listeners)
-    jobs = Jobs(site, store, effects, managers, polls, callbacks, ports, withheld)
-    intake = Intake(reactor, site, store, jobs, managers, ports, quota, host, access)
     leases = Leases(reactor, store)
 
-    contacts = JobContacts(host, listeners.lobby, access, open_requests, audit, keys, intake, jobs)
-    gate = Gate(site, host, listeners.lobby, access, audit, keys, intake, contacts)
-    delegations = Delegations(reactor, keys, trust, site.key_reuse_seconds)
-    operations = [
-        Submitting(reactor, site, host, access, audit, delegations, intake, jobs),
-        Steering(reactor, store, jobs, intake, changes, sweeps, site.default_service),
-        Coallocating(store, jobs, managers, leases),
-        Moving(site, access, jobs, managers, relays),
-        Informing(reactor, site, access, managers, slots, store),
+    guard = Guard(site, store, authorizer, OpenRequests(reactor, authorizer), audit)
+    orders = Orders(site, store, effects, managers)
+    intake = Intake(reactor, site, store, guard, orders, callbacks, ports, quota, host)
+    jobs = JobService(
+        *(reactor, site, store, guard, intake, orders, managers),
+        *(sweeps, changes, callbacks, ports, leases),
+    )
+    views = JobViews(store, managers, polls, sweeps, withheld)
+
+    authenticator = Authenticator(reactor, trust, authorizer)
+    gram_parts = listeners.lobby, authenticator, trust, keys, jobs, views
+    routes = [
+        SubmitRoutes(jobs, views, Delegations(reactor, keys, trust, site.key_reuse_seconds)),
+        JobRoutes(jobs, views),
+        FileRoutes(jobs, relays),
+        InfoRoutes(reactor, site, guard, managers, slots, store),
     ]
-    api = Api(reactor, site, listeners.lobby, access, open_requests, audit, jobs, operations)
+    gram = GatekeeperPort(*gram_parts)
+    rest = RestFace(listeners.lobby, authenticator, jobs, views, routes)
 
     async def serve(connection: SecureConnection) -> None:
-        await (api if connection.is_http else gate).serve(connection)
+        await (rest if connection.is_http else gram).serve(connection)
 
     listeners.serve(_listen(site), lambda: GatekeeperSession(host.context()), serve)
-    ports.start(contacts.serve)
+    ports.start(JobPort(*gram_parts).serve)
 
     start_failures = StartFailures(reactor, store, polls)
     store.on_change.append(start_failures.note_change)
     managers.on_delay = start_failures.note_delay
-    health = Health(site, host, access, store, polls, start_failures)
-    AdminSocket(reactor, site, store, jobs, sweeps, health, launcher).listen()
+    health = Health(site, host, authorizer, store, polls, start_failures)
+    AdminSocket(reactor, site, store, orders, views, health, launcher).listen()
     if site.monitor_port:
         from gatekeeper.faces.monitor.metrics import Metrics
         from gatekeeper.faces.monitor.server import Monitor
@@ -103,24 +112,32 @@ def start(reactor: Reactor, site: Settings, store: Store, launcher: LauncherLink
         metrics = Metrics(site, host, trust)
         store.on_change.append(metrics.note_step)
         audit.on_decision = metrics.note_request
-        Monitor(reactor, site, jobs, sweeps, health, metrics).listen()
+        Monitor(reactor, site, views, health, metrics).listen()
 
-    # These keep in memory what follows from the store, and so must see all of it first.
-    keepers = [
-        slots.observe,
-        quota.observe,
-        managers.observe,
-        polls.observe,
-        Dependencies(reactor, store).observe,
-        DiskWatch(reactor, site, store, managers).observe,
-        leases.observe,
-        Groups(reactor, store, managers).observe,
-        CommitDeadlines(reactor, store).observe,
+    # These keep in memory what follows from the store, so at the start they see every open job.
+    stateful = [
+        slots.observe,  # gives a waiting job a slot, and takes it back
+        quota.observe,  # counts each identity's jobs
+        managers.observe,  # starts a manager, or tells the present one of the change
+        polls.observe,  # lists the jobs to ask each scheduler about
+        Dependencies(reactor, store).observe,  # frees or fails the jobs that wait for this one
+        DiskWatch(reactor, site, store, managers).observe,  # lists the jobs whose output may grow
+        leases.observe,  # starts and stops a subjob's lease
+        Groups(reactor, store, managers).observe,  # takes a group's next step
+        CommitDeadlines(reactor, store).observe,  # fails a job whose commit is late
     ]
-    store.observers += [*keepers, callbacks.observe, effects.observe]
-    store.watchers += [sweeps.observe, changes.observe]
+    store.observers += [
+        *stateful,
+        callbacks.observe,  # sends the new state to GRAM clients
+        effects.observe,  # ends the wait of a request for its order's effect
+    ]
+    # These are also told of new progress, which no manager needs to know of.
+    store.watchers += [
+        sweeps.observe,  # lists the running jobs whose progress can be read
+        changes.observe,  # wakes the HTTPS clients that wait for a change
+    ]
     for job in store.unsettled():
-        for observe in [*keepers, sweeps.observe]:
+        for observe in [*stateful, sweeps.observe]:
             observe(job)
     slots.open()
     callbacks.resume()

@@ -13,7 +13,8 @@ from gram.errors import GramError
 from gsi.framing import take_token, token
 from jobmanager import log_context
 from jobmanager.model import protocol
-from jobmanager.model.job import Job, Report
+from jobmanager.model.columns import with_columns
+from jobmanager.model.job import Job
 from jobmanager.model.protocol import (
     Assignment,
     FromManager,
@@ -24,6 +25,7 @@ from jobmanager.model.protocol import (
     Task,
     ToManager,
 )
+from jobmanager.model.reports import Report
 
 T = TypeVar("T")
 
@@ -143,11 +145,11 @@ class Link:
         worker = threading.Thread(target=run, daemon=True)
         worker.start()
         due = time.time() + _MEANWHILE_SECONDS
-        while not self.job.is_doomed and not self.wait([finished], due if meanwhile else None):
+        while not self.job.is_failing and not self.wait([finished], due if meanwhile else None):
             if meanwhile and time.time() >= due:
                 meanwhile()
                 due = time.time() + _MEANWHILE_SECONDS
-        if self.job.is_doomed:
+        if self.job.is_failing:
             raise Leave
         worker.join()
         os.close(finished)
@@ -155,7 +157,7 @@ class Link:
 
     def _receive(self) -> ToManager:
         if isinstance(message := self._decode(), Snapshot):
-            job = self.job.with_plain(message.changes)
+            job = with_columns(self.job, message.changes)
             if _premises(job) != _premises(self.job) and self.assignment.task is Task.MANAGE:
                 raise Leave
             self.job, self.proxy = job, message.proxy or self.proxy
@@ -178,4 +180,4 @@ class Link:
 
 def _premises(job: Job) -> object:
     """What a manager's transfers rest on. If it changes, starting afresh is simplest."""
-    return job.redirections, job.is_detached, job.discard
+    return job.control.redirections, job.control.is_detached, job.control.discard

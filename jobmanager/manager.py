@@ -19,9 +19,10 @@ from gram.locations import is_console
 from gram.states import Hold, State
 from gram.usage import Usage
 from jobmanager.link import Link, Resting
-from jobmanager.model.job import Files, Report
 from jobmanager.model.lifecycle import Event
 from jobmanager.model.protocol import Rest
+from jobmanager.model.record import Files
+from jobmanager.model.reports import Report
 from jobmanager.runners.cleanup import clean_up
 from jobmanager.runners.fork import OnFork
 from jobmanager.runners.manager_run import Shift
@@ -74,19 +75,19 @@ class Manager:
             except Unavailable as error:
                 self._put_off(error)
         revision = self._link.job.revision
-        if self._link.job.held_before is Hold.STAGE_OUT and not self._link.job.is_detached:
+        if self._link.job.held_before is Hold.STAGE_OUT and not self._link.job.control.is_detached:
             self._link.attend(self._shift.feeds.finish)  # the hold is for files, not for a watcher
         raise Resting(Rest(revision))
 
     def _next_step(self) -> Callable[[], None]:
         job = self._link.job
-        if job.is_doomed:
+        if job.is_failing:
             return self._fail
         if self._is_lost_in_restore and not job.state.is_final:
             raise unknown_outcome(self._space)
-        if job.has_amendments and not job.discard:
+        if job.has_amendments and not job.control.discard:
             return self._amend
-        if job.is_at_barrier and job.hosts and job.world:
+        if job.is_at_barrier and job.status.hosts and job.control.world:
             return self._let_go
         return {
             State.UNSUBMITTED: self._begin,
@@ -103,8 +104,8 @@ class Manager:
     def _is_lost_in_restore(self) -> bool:
         """True for a job from a backup that never started, or that has ended since."""
         job, space = self._link.job, self._space
-        return job.is_restored and (
-            job.failure_code == Code.MAYBE_SUBMITTED
+        return job.status.is_restored and (
+            job.status.failure_code == Code.MAYBE_SUBMITTED
             or space.kept_for_retry.exists()
             or not space.disk.entry(space.script)
         )
@@ -112,7 +113,7 @@ class Manager:
     def _put_off(self, error: Unavailable) -> None:
         """Only a job that has not begun is failed by a fault that needs someone's hand."""
         job = self._link.job
-        if isinstance(error, Barred) and job.state is State.STAGE_IN and not job.is_doomed:
+        if isinstance(error, Barred) and job.state is State.STAGE_IN and not job.is_failing:
             self._report(Report(failure_code=Code.COULD_NOT_RUN, reason=str(error)))
         else:
             self._shift.rest(time.time() + _RETRY_SECONDS, delay=f"it is delayed: {error}")
@@ -120,7 +121,7 @@ class Manager:
     def _begin(self) -> None:
         """What touches only the job's own folder need not wait for a step to be stored."""
         events = [Event.BEGUN]
-        if stays_in_folder(self._space) and Hold.STAGE_IN not in self._link.job.holds:
+        if stays_in_folder(self._space) and Hold.STAGE_IN not in self._link.job.control.holds:
             with suppress(GramError, OSError, Unavailable):  # stage-in will meet it again
                 self._run.check()
                 prepare(self._space, self._link.proxy, self._shift.transfers, Meter())
@@ -136,7 +137,7 @@ class Manager:
 
     def _let_go(self) -> None:
         let_go(self._space, self._link.job)
-        self._report(Report(is_let_go=True))
+        self._report(Report(is_released=True))
 
     def _stage_out(self) -> None:
         undelivered = self._link.attend(self._shift.feeds.finish)
@@ -156,35 +157,39 @@ class Manager:
 
     def _send_files(self, meter: Meter) -> None:
         """A result that is missing must not cost the job its last checkpoint."""
-        was_killed = (self._link.job.exit_code or 0) > _LAST_PLAIN_STATUS
+        was_killed = (self._link.job.status.exit_code or 0) > _LAST_PLAIN_STATUS
         try:
             send_results(self._shift.transfers, meter)
         finally:
             self._shift.sync.finish(killed_at=time.time() if was_killed else None)
 
     def _fail(self) -> None:
-        killed_at = self._shift.job.told_to_end_at or time.time()
+        killed_at = self._shift.job.status.sent_cancel_at or time.time()
         self._shift.sync.stop()
         was_running, progress = self._link.job.is_with_adapter, {}
         if was_running and not self._run.end():
             return
-        job, sizes, usage = self._shift.job, None, Usage.parse(self._link.job.usage)
-        if job.flooded_stream:
+        job, sizes, usage = self._shift.job, None, self._link.job.status.usage
+        if job.status.flooded_stream:
             reserve_megabytes = self._link.assignment.reserve_megabytes
-            kept_output.trim(self._space.folder, job.flooded_stream, reserve_megabytes)
-        if job.scheduler_id or job.is_restored or (job.is_cleared and not job.is_batch):
+            kept_output.trim(self._space.folder, job.status.flooded_stream, reserve_megabytes)
+        if (
+            job.status.scheduler_id
+            or job.status.is_restored
+            or (job.may_submit and not job.is_batch)
+        ):
             sizes, progress = self._space.stream_sizes(), self._shift.progress()
             # What a lost job has here may be older than what its destinations have.
-            may_send = not (job.is_detached or self._is_lost_in_restore)
+            may_send = not (job.control.is_detached or self._is_lost_in_restore)
             if may_send:
                 self._shift.feeds.finish(_FLUSH_SECONDS)
-            if was_running and may_send and not job.discard:
-                is_awaited = job.failure_code == Code.USER_CANCELLED
+            if was_running and may_send and not job.control.discard:
+                is_awaited = job.status.failure_code == Code.USER_CANCELLED
                 self._shift.sync.finish_after_kill(
                     killed_at, _FLUSH_SECONDS if is_awaited else None
                 )
-        if job.started_at and usage.wall_seconds is None:
-            usage = Usage(wall_seconds=max(0, time.time() - job.started_at))
+        if job.status.started_at and usage.wall_seconds is None:
+            usage = Usage(wall_seconds=max(0, time.time() - job.status.started_at))
         self._report(
             Report(events=(Event.FAILED,), stream_sizes=sizes, usage=usage, progress=progress)
         )
@@ -196,7 +201,7 @@ class Manager:
             self._link.attend(self._shift.feeds.finish)
         else:
             furnish_folder(self._space, self._link.proxy)
-        self._report(Report(amendments_applied=job.amendments))
+        self._report(Report(amendments_applied=job.control.amendments))
 
     def _clean_up(self) -> None:
         self._report(clean_up(self._shift))
@@ -204,9 +209,9 @@ class Manager:
     def _do_without_folder(self, error: OSError) -> None:
         """A job that has not started can fail. One that has must wait for its disk to return."""
         job = self._link.job
-        if job.is_cleared:
+        if job.may_submit:
             raise error
         if not job.state.is_final:
-            reason = f"cannot make the job's folder {job.folder}: {cause(error)}"
+            reason = f"cannot make the job's folder {job.spec.folder}: {cause(error)}"
             self._report(Report(events=(Event.FAILED,), failure_code=Code.IO, reason=reason))
         self._report(Report(files=Files.GONE))

@@ -23,10 +23,10 @@ _SIZES = {
     "Files in an account's cache": "{gass.cache.MAX_ENTRIES}, and then the oldest are evicted",
     "The file of `globus-url-copy -f`": "{clients.globus.url_copy.MAX_LIST_BYTES:B}",
     "A job's progress": (
-        "{jobmanager.model.job.MAX_PROGRESS_NAMES} names of 64 characters, with values of "
-        "{jobmanager.model.job.MAX_PROGRESS_LENGTH}. Only the first and last "
+        "{jobmanager.model.reports.MAX_PROGRESS_NAMES} names of 64 characters, with values of "
+        "{jobmanager.model.reports.MAX_PROGRESS_LENGTH}. Only the first and last "
         "{jobmanager.tasks.progress._END_BYTES:B} of its file are read, at most once in "
-        "{gatekeeper.scheduling.progress_poller.FRESH_SECONDS} s, and only when someone asks or the job ends."
+        "{gatekeeper.polling.progress_poller.FRESH_SECONDS} s, and only when someone asks or the job ends."
     ),
     "Stdin that a job has not read": (
         "{jobmanager.tasks.live_input._WINDOW} pieces of up to {gram.job_json.MAX_STDIN_BYTES:B}; "
@@ -70,7 +70,7 @@ _SIZES = {
     ),
     "A DAG": "{clients.condor.dag.parser.MAX_BYTES:B} and {clients.condor.dag.parser.MAX_NODES} nodes",
     "`licenses` of one job": "{gram.resources.MAX_LICENSES}",
-    "Callbacks of one job": "{gatekeeper.jobs.service.MAX_CALLBACKS}",
+    "Callbacks of one job": "{gatekeeper.jobs.callbacks.MAX_CALLBACKS}",
     "A GRAM message": (
         "A head of {gram.envelope.MAX_HEAD_BYTES:B}, and a body of "
         "{gram.envelope.MAX_BODY_BYTES:B} unless it is a mapped user's job request"

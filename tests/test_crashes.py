@@ -230,7 +230,7 @@ def test_a_job_that_may_have_started_before_a_reboot_is_not_run_again(new_site):
     eventually(lambda: job.status().held_before)
     site.stop()
     with closing(sqlite3.connect(site.settings.state_folder / "jobs.sqlite")) as store, store:
-        store.execute("UPDATE jobs SET holds = 0, cleared_at = 1")
+        store.execute("UPDATE jobs SET holds = 0, approved_at = 1")
     site.start()
     assert (wait_for_end(job).failure_code, Path("ran").exists()) == (126, False)
 

@@ -11,8 +11,8 @@ from twisted.internet.task import Clock
 
 from clients.jobs.watch import wait_for_end
 from clusters import until
-from gatekeeper.scheduling import disk_watch
-from gatekeeper.scheduling.disk_watch import DiskWatch
+from gatekeeper.polling import disk_watch
+from gatekeeper.polling.disk_watch import DiskWatch
 from gram.states import State
 from jobmanager.model.protocol import Seen
 from support import KEPT, Pipe, Process, eventually, output_of, refusal, run, sh

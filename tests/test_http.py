@@ -8,7 +8,7 @@ from itertools import groupby
 
 import pytest
 
-from gatekeeper.auth.audit import Audit, Visit
+from gatekeeper.auth.audit import AuditEntry, AuditLog
 from gatekeeper.faces.rest.requests import END, MAX_HEAD_BYTES, Requests
 from gram.errors import GramError
 
@@ -84,10 +84,10 @@ def test_one_who_sends_many_requests_ahead_takes_turns_with_others(new_site):
 
 
 def test_the_audit_log_goes_on_after_a_rotation_that_went_wrong(tmp_path):
-    audit = Audit(path := tmp_path / "audit.log")
+    audit = AuditLog(path := tmp_path / "audit.log")
     path.unlink()
     path.mkdir()
-    audit.record(Visit("lost"))
+    audit.record(AuditEntry("lost"))
     path.rmdir()
-    audit.record(Visit("kept"))
+    audit.record(AuditEntry("kept"))
     assert json.loads(path.read_text())["address"] == "kept"

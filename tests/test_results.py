@@ -375,7 +375,7 @@ def test_a_file_that_is_edited_meanwhile_stays(site):
     }
 
 
-def test_a_folder_that_is_moved_into_place_meanwhile_keeps_its_files(site):
+def test_a_folder_that_is_staged_into_place_meanwhile_keeps_its_files(site):
     Path("keep").mkdir()
     Path("keep/r").write_text("mine")
     job = ended(site, "--out", "d", "/bin/sh", "-c", "mkdir d; touch d/a d/r")

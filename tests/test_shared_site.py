@@ -32,8 +32,8 @@ from gsi.framing import token
 from gsi.proxy import make_proxy
 from gsi.trust import TrustFolder
 from jobmanager.model import protocol
-from jobmanager.model.job import Report
 from jobmanager.model.lifecycle import Event
+from jobmanager.model.reports import Report
 from lab.ours import BIN
 from servers import web
 from support import KEPT, Harness, Pipe, eventually, output_of, q, refusal, run, serving

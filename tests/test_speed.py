@@ -13,8 +13,9 @@ import gramway
 from clients.jobs.watch import wait_for_end
 from gatekeeper.admin import users
 from gram.states import Hold, State
-from jobmanager.model.job import Job, Report
+from jobmanager.model.job import Job
 from jobmanager.model.lifecycle import Event
+from jobmanager.model.reports import Report
 from support import Harness, Pipe, Process, eventually, is_gone, sh
 
 HEAVY = [
@@ -143,10 +144,14 @@ def test_a_cancel_spares_the_jobs_that_its_manager_started_before_and_after(new_
     ],
 )
 def test_two_steps_in_one_report_pass_no_order_that_came_meanwhile(state, events, since, reached):
-    texts = ["contact", "identity", "account", "service", "home", "folder", "cache", "credential"]
-    fixed = {"id": 1, "adapter": "fork", "accepted_at": 0, **dict.fromkeys(texts, "")}
-    job = Job(**fixed, state=state, **since)
-    assert job.after(Report(events=events), 0)[0].state is reached
+    texts = ["contact", "identity", "account", "service", "home", "folder", "cache"]
+    from jobmanager.model.columns import with_columns
+    from jobmanager.model.record import JobSpec
+    from jobmanager.model.reports import apply
+
+    job = Job(id=1, spec=JobSpec(adapter="fork", **dict.fromkeys(texts, "")))
+    job = with_columns(job, {"state": state, **since})
+    assert apply(job, Report(events=events), 0)[0].state is reached
 
 
 def test_a_store_that_another_program_has_locked_holds_up_only_writes(new_site):

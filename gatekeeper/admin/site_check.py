@@ -245,7 +245,7 @@ def _ask(service: Service, account: str, sample: Admitted | None) -> str:
             scheduler.poll([])
             scheduler.queues()
             if sample:
-                there = Path(sample.job.remote_folder or sample.job.folder)
+                there = Path(sample.job.spec.remote_folder or sample.job.spec.folder)
                 scheduler.dry_run(
                     scheduler.job(sample.description, there, tag_of(sample.job.id, 1))
                 )

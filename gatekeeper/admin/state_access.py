@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from gatekeeper.auth.audit import Audit, Visit
+from gatekeeper.auth.audit import AuditEntry, AuditLog
 from gatekeeper.config.settings import Settings
 from gatekeeper.errors import SiteError
 from gatekeeper.launcher.accounts import acting_as_owner_of, own_account
@@ -44,8 +44,8 @@ def audit_action(site: Settings, action: str, jobs: Iterable[int | None] = (None
     admin = os.environ.get("SUDO_USER") or own_account().name
     try:
         with acting_as_owner_of(site.state_folder):
-            audit = Audit(site.audit_log)
+            audit = AuditLog(site.audit_log)
             for job in jobs:
-                audit.record(Visit("admin", action=action, account=admin, job=job))
+                audit.record(AuditEntry("admin", action=action, account=admin, job=job))
     except SiteError as error:
         log.warning("Warning: %s", error)

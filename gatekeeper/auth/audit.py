@@ -3,7 +3,8 @@
 import json
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -19,17 +20,18 @@ FORMAT = 1
 
 
 @dataclass
-class Visit:
-    """What is known of a request so far."""
+class AuditEntry:
+    """What is known so far about one request."""
 
     address: str
     identity: str | None = None
     action: str | None = None
     account: str | None = None
     job: int | None = None
+    is_recorded: bool = False
 
 
-class Audit:
+class AuditLog:
     def __init__(self, path: Path) -> None:
         self._path = path
         self.on_decision: Callable[[str], object] = lambda _: None
@@ -39,13 +41,29 @@ class Audit:
             cure = f"let the account {own_account().name} write it, or change audit_log"
             raise SiteError(f"cannot write {path}: {error.strerror}; {cure}") from None
 
-    def record(self, visit: Visit, refusal: GramError | None = None) -> None:
+    @contextmanager
+    def recording(self, entry: AuditEntry) -> Iterator[None]:
+        """Record a request as denied if `GramError` is raised inside this, or else as allowed."""
+        try:
+            yield
+        except GramError as error:
+            self.record(entry, error)
+            raise
+        finally:
+            self.record(entry)
+
+    def record(self, entry: AuditEntry, refusal: GramError | None = None) -> None:
+        """Write a request's line, unless it has one already."""
+        if entry.is_recorded:
+            return
+        entry.is_recorded = True
         is_denied = refusal is not None and refusal.code != Code.DRY_RUN
         line = {
             "format": FORMAT,
             "time": datetime.now(UTC).isoformat("T", "milliseconds"),
             "decision": "deny" if is_denied else "allow",
-            **vars(visit),
+            "address": entry.address,
+            **{name: getattr(entry, name) for name in ("identity", "action", "account", "job")},
             "code": refusal.code if refusal else None,
             "reason": without_secrets(str(refusal)) if refusal else None,
         }
@@ -55,8 +73,9 @@ class Audit:
         except OSError as error:
             log.error("cannot write the audit log: %s", error.strerror)
         if is_denied:
-            about, who = f"job {visit.job}: " * bool(visit.job), visit.identity or "a stranger"
-            log.info("%srefused %s at %s: %s", about, who, visit.address, refusal)
+            about = f"job {entry.job}: " if entry.job else ""
+            caller = entry.identity or "an unknown caller"
+            log.info("%srefused %s at %s: %s", about, caller, entry.address, refusal)
 
     def _append(self, data: bytes) -> None:
         """Opening it each time costs no more than looking whether it has been rotated."""

@@ -1,4 +1,4 @@
-"""Who may come in, who may submit jobs, and as which account."""
+"""Authorization: whether an identity is banned, and which accounts it may use."""
 
 import logging
 import os
@@ -8,17 +8,14 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from gatekeeper.auth.audit import Visit
 from gatekeeper.config.settings import Settings
 from gatekeeper.errors import SiteError
 from gatekeeper.launcher.accounts import Account, job_account, own_account
-from gatekeeper.managers.launcher_link import LauncherLink
-from gatekeeper.net.connection import SecureConnection
+from gatekeeper.launcher_link import LauncherLink
 from gatekeeper.net.reactor import Reactor, in_thread
 from gram.errors import Code, GramError
-from gsi.errors import GsiError, UntrustedCa
 from gsi.gridmap import BanList, GridMap
-from gsi.trust import Peer, TrustFolder
+from gsi.trust import TrustFolder
 from rsl.errors import quoted
 
 log = logging.getLogger(__name__)
@@ -28,13 +25,13 @@ T = TypeVar("T")
 _ACCOUNT_CACHE_SECONDS = 30.0
 
 
-class Access:
-    """Refusals are `GramError`s, whose words go to the caller."""
+class Authorizer:
+    """Its checks raise `GramError`, whose message is sent to the caller."""
 
     def __init__(
         self, reactor: Reactor, site: Settings, trust: TrustFolder, launcher: LauncherLink
     ) -> None:
-        self.trust = trust
+        self._trust = trust
         self._reactor, self._site, self._launcher = reactor, site, launcher
         read = partial(launcher.read_file, site)
         self._gridmap, self._bans = GridMap(site.grid_mapfile, read), BanList(site.ban_list, read)
@@ -48,35 +45,21 @@ class Access:
             written = b"".join(b"/%s=%s" % pair for pair in name).decode(errors="replace")
             log.warning("[confined] names %s, who is not in the grid-mapfile; check it", written)
 
-    def authenticate(self, connection: SecureConnection, visit: Visit) -> Peer:
-        try:
-            caller = connection.verify(self.trust)
-        except UntrustedCa as error:
-            message = f'the site does not trust your CA "{error.name}"; ask its admin to add it'
-            raise _refusal(message) from None
-        except GsiError as error:
-            raise _refusal(f"the site refused your proxy: {error}") from None
-        visit.identity = caller.identity
-        self.check_not_banned(caller.identity)
-        return caller
-
     def check_not_banned(self, identity: str) -> None:
         if _consult("ban list", lambda: identity in self._bans):
-            raise _refusal(f'"{identity}" is banned from this site; ask its admin why')
+            raise refusal(f'"{identity}" is banned from this site; ask its admin why')
 
-    async def account_for(self, caller: Peer, wanted: str | None = None) -> Account:
-        if caller.limited:
-            raise _refusal("a limited proxy cannot submit jobs; run grid-proxy-init for a full one")
-        mapped = self.accounts_of(caller.identity)
+    async def account_for(self, identity: str, wanted: str | None) -> Account:
+        mapped = self.accounts_of(identity)
         if wanted is not None and wanted not in mapped:
             choices = " or ".join(mapped)
-            raise _refusal(f"you are not mapped to {quoted(wanted)} here; use {choices}")
+            raise refusal(f"you are not mapped to {quoted(wanted)} here; use {choices}")
         return await self._usable(wanted or mapped[0])
 
     async def check_may_act_as(self, identity: str, account: str) -> None:
         """Owning a job is not enough to act as its account, since rights can be withdrawn."""
         if account not in self.accounts_of(identity):
-            raise _refusal(f"you are no longer mapped to {account}; ask the site's admin")
+            raise refusal(f"you are no longer mapped to {account}; ask the site's admin")
         await self._usable(account)
 
     async def check_rights(self, identity: str, account: str | None) -> None:
@@ -92,13 +75,13 @@ class Access:
             self._gridmap.all_accounts()
         except (OSError, SiteError) as error:
             return f"the grid-mapfile or the ban list is unusable: {error}"
-        if not self.trust.has_usable_ca():
+        if not self._trust.has_usable_ca():
             return "no CA is usable, since each has expired or lacks a current CRL"
         return ""
 
     def accounts_of(self, identity: str) -> list[str]:
         if not (mapped := _consult("grid-mapfile", lambda: self._gridmap.accounts(identity))):
-            raise _refusal(
+            raise refusal(
                 f'"{identity}" is not in the site\'s grid-mapfile; ask its admin to add you'
             )
         return mapped
@@ -111,7 +94,7 @@ class Access:
             raise GramError(Code.SITE_FAULT, f"the site cannot look up {name}; try later") from None
         except ValueError as error:
             cure = "ask the site's admin to correct the account or the grid-mapfile"
-            raise _refusal(f"you are mapped to {name}, but {error}; {cure}") from None
+            raise refusal(f"you are mapped to {name}, but {error}; {cure}") from None
 
     async def _look_up(self, name: str) -> Account:
         if not self._site.shared:
@@ -145,5 +128,5 @@ def _consult(what: str, ask: Callable[[], T]) -> T:
         raise GramError(Code.SITE_FAULT, f"the site's {what} is unusable; tell its admin") from None
 
 
-def _refusal(message: str) -> GramError:
+def refusal(message: str) -> GramError:
     return GramError(Code.NOT_AUTHORIZED, message)

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from gatekeeper.auth.authorization import Access
+from gatekeeper.auth.authorization import Authorizer
 from gatekeeper.net.connection import Connection
 from gatekeeper.net.reactor import Reactor, pause, spawn
 from gram.errors import GramError
@@ -16,7 +16,7 @@ _CHECK_SECONDS = 1.0
 
 
 class OpenRequests:
-    def __init__(self, reactor: Reactor, access: Access) -> None:
+    def __init__(self, reactor: Reactor, access: Authorizer) -> None:
         self._reactor, self._access = reactor, access
         self._connections: defaultdict[tuple[str, str | None], set[Connection]] = defaultdict(set)
         self._is_watching = False

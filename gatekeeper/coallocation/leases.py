@@ -3,11 +3,8 @@
 Renewals are not stored. Nobody can renew while the site is down, so a start gives a whole lease.
 """
 
-import sqlite3
-from contextlib import suppress
-
 from gatekeeper.net.reactor import Reactor, Timer, cancel, spawn
-from gatekeeper.store.job_rows import NoSuchJob
+from gatekeeper.store.errors import retry_until_stored
 from gatekeeper.store.store import Store
 from gram.errors import Code
 from jobmanager.model.job import Job
@@ -28,16 +25,18 @@ class Leases:
         cancel(self._timers.pop(job.id, None))
         if job.is_leased:
             self._timers[job.id] = self._reactor.callLater(
-                job.lease_seconds, lambda: spawn(self._lapse(job))
+                job.spec.lease_seconds, lambda: spawn(self._lapse(job))
             )
 
     async def _lapse(self, seen: Job) -> None:
-        def lapse(job: Job) -> Job:
-            reason = f"its co-allocator was silent for {job.lease_seconds} s, before the release"
-            return job.doomed(Code.COMMIT_OVERDUE, reason) if job.is_leased else job
+        timer = self._timers.get(seen.id)
 
-        try:
-            with suppress(NoSuchJob):
-                await self._store.change(seen.id, lapse)
-        except sqlite3.OperationalError:  # the disk is full
-            self.renew(seen)
+        def lapse(job: Job) -> Job:
+            if self._timers.get(job.id) is not timer:  # It was renewed while the disk was full.
+                return job
+            reason = (
+                f"its co-allocator was silent for {job.spec.lease_seconds} s, before the release"
+            )
+            return job.with_failure(Code.COMMIT_OVERDUE, reason) if job.is_leased else job
+
+        await retry_until_stored(self._reactor, seen.id, lambda: self._store.change(seen.id, lapse))

@@ -11,8 +11,8 @@ from gatekeeper.store.store import Store
 from gram.errors import GramError
 from gram.subjob import World
 from gsi.framing import take_token
-from jobmanager.model.job import Files
 from jobmanager.model.protocol import Task
+from jobmanager.model.record import Files
 
 _RETRY_SECONDS = 0.5
 
@@ -46,11 +46,11 @@ class GroupPost:
     async def _collect(self, index: int) -> bool:
         """Returns whether that is all."""
         job, reader = self._store.job(self._jobs[index]), Reader()
-        if job.files is not Files.IN_USE:
+        if job.status.files is not Files.IN_USE:
             return True
-        is_all = job.state.is_final and bool(job.failure_code)
+        is_all = job.state.is_final and bool(job.status.failure_code)
         with suppress(GramError, ConnectionError, ValueError):
-            async with self._managers.errand(Task.COLLECT, job) as manager:
+            async with self._managers.task(Task.COLLECT, job) as manager:
                 while data := await manager.read(take_token):
                     messages = reader.feed(data)
                     await self._deliver(self._router.route(index, messages))
@@ -69,6 +69,6 @@ class GroupPost:
         if (job := self._store.job(job_id)).state.is_final:
             return True
         with suppress(GramError, ConnectionError):
-            async with self._managers.errand(Task.DELIVER, job, messages=messages):
+            async with self._managers.task(Task.DELIVER, job, messages=messages):
                 return True
         return False

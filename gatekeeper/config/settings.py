@@ -94,10 +94,10 @@ class Settings:
 
     def service_of(self, job: Job) -> Service | None:
         """None if the job is with a scheduler to which its service no longer leads."""
-        service = self.services.get(job.service)
-        if service and service.signature == job.adapter and not job.is_stand_in:
+        service = self.services.get(job.spec.service)
+        if service and service.signature == job.spec.adapter and not job.spec.is_helper:
             return service
-        return None if job.is_batch else Service(name=job.service)
+        return None if job.is_batch else Service(name=job.spec.service)
 
     def service_named(self, name: str) -> str:
         """Return the name under which the site has that service. Raises `GramError`."""
@@ -119,8 +119,8 @@ class Settings:
 
     def check_confinement(self, job: Job) -> None:
         """A stand-in, or a job from before its owner was confined, runs in the account's home."""
-        is_at_large = job.is_stand_in or not job.is_confined
-        if is_at_large and self.confinement_of(job.identity) is not None:
+        is_at_large = job.spec.is_helper or not job.spec.is_confined
+        if is_at_large and self.confinement_of(job.spec.identity) is not None:
             message = "you are confined to applications, and that job is none; submit one"
             raise GramError(Code.NOT_THE_OWNER, message)
 

@@ -6,6 +6,7 @@ import os
 import socket
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from twisted.internet.defer import Deferred, DeferredList
@@ -15,21 +16,22 @@ from common import linux
 from gatekeeper.admin.socket_client import socket_path
 from gatekeeper.config.settings import Settings
 from gatekeeper.errors import SiteError
-from gatekeeper.faces.refusals import as_refusals
 from gatekeeper.jobs.health import Health
-from gatekeeper.jobs.live_details import live_facts
-from gatekeeper.jobs.service import Jobs
-from gatekeeper.managers.launcher_link import LauncherLink
+from gatekeeper.jobs.orders import Orders
+from gatekeeper.jobs.views import JobViews
+from gatekeeper.launcher_link import LauncherLink
 from gatekeeper.net.connection import Connection
 from gatekeeper.net.reactor import Reactor, spawn
-from gatekeeper.scheduling.progress_poller import Sweeps
+from gatekeeper.store.errors import as_gram_errors
 from gatekeeper.store.job_rows import NoSuchJob
 from gatekeeper.store.store import Store
 from gram.errors import Code, GramError
 from gram.job_json import Json, moment
-from jobmanager.model.job import Files, Report
+from jobmanager.model.job import Job
 from jobmanager.model.lifecycle import Event
 from jobmanager.model.protocol import plain_text
+from jobmanager.model.record import Files
+from jobmanager.model.reports import Report
 
 log = logging.getLogger(__name__)
 
@@ -41,8 +43,8 @@ class AdminSocket:
     reactor: Reactor
     site: Settings
     store: Store
-    jobs: Jobs
-    sweeps: Sweeps
+    orders: Orders
+    views: JobViews
     health: Health
     launcher: LauncherLink
 
@@ -69,7 +71,7 @@ class AdminSocket:
         with suppress(ConnectionError):
             verb, arguments = json.loads(await connection.read(_take_line))
             try:
-                with as_refusals():
+                with as_gram_errors():
                     answer = {"result": await getattr(self, f"do_{verb}")(**arguments)}
             except (GramError, SiteError) as error:
                 answer = {"error": str(error)}
@@ -84,7 +86,7 @@ class AdminSocket:
         return self.store.fault()
 
     async def do_status(self, job: int) -> Json:
-        return (await live_facts(self.jobs, self.sweeps, [self.store.job(job)])).get(job, {})
+        return (await self.views.for_admin([self.store.job(job)])).get(job, {})
 
     async def do_read_progress(self, jobs: list[int]) -> dict[int, str]:
         """Store the present progress of those jobs, and return when each was read."""
@@ -92,7 +94,7 @@ class AdminSocket:
         for job_id in jobs:
             with suppress(NoSuchJob):
                 known.append(self.store.job(job_id))
-        times = await self.sweeps.refresh_jobs(known)
+        times = await self.views.progress.refresh_jobs(known)
         return {job_id: moment(time) for job_id, time in times.items()}
 
     async def do_cancel(self, jobs: list[int], why: str, abandons: bool) -> list[str]:
@@ -104,16 +106,17 @@ class AdminSocket:
 
     async def _cancel(self, job_id: int, reason: str, abandons: bool) -> None:
         log.info("job %d: %s", job_id, reason)
-        with as_refusals():
+        with as_gram_errors():
             try:
-                await self.jobs.end(self.store.job(job_id), Code.SYSTEM_CANCELLED, reason)
+                fail = partial(Job.with_failure, code=Code.SYSTEM_CANCELLED, reason=reason)
+                await self.orders.stop(self.store.job(job_id), fail)
             except GramError:
                 if not abandons:
                     message = "it has not yet ended; if it never does, add --abandon"
                     raise GramError(Code.CANCEL_FAILED, message) from None
                 caveat = "it was abandoned, and its processes and files may remain"
                 log.warning("job %d: %s", job_id, caveat)
-                report = Report(events=(Event.FAILED,), caveat=caveat, files=Files.GONE)
+                report = Report(events=(Event.FAILED,), reason_suffix=caveat, files=Files.GONE)
                 await self.store.apply(job_id, report)
 
     async def do_reload(self) -> int:

@@ -23,6 +23,7 @@ from gram.request_text import parse_request
 from gram.substitutions import predefined, substitute
 from gsi.masking import without_url_secrets
 from jobmanager.model.job import ID_DIGITS, NEVER, Job
+from jobmanager.model.record import JobControl, JobSpec, JobStatus
 from jobmanager.runners.scheduler import code_for
 from rsl.errors import printable, quoted, size
 from rsl.printer import unparse
@@ -32,7 +33,7 @@ _NOWHERE = Path("/dev/null/none")
 
 
 @dataclass(frozen=True)
-class Petition:
+class SubmitRequest:
     """Who asks for what, and of whom."""
 
     identity: str
@@ -71,7 +72,7 @@ class Admitted:
 
 
 def admit(
-    petition: Petition, request: Request, site: Settings, contact: JobContact, credential: str
+    petition: SubmitRequest, request: Request, site: Settings, contact: JobContact
 ) -> Admitted:
     """`request` has been evaluated. Raises `GramError`."""
     account, job_id = petition.account, contact.second
@@ -105,8 +106,7 @@ def admit(
             "stage bulky input as a file",
         )
     waits, ssh, part = description.commit_seconds, service.ssh, description.part
-    job = Job(
-        id=job_id,
+    spec = JobSpec(
         contact=str(contact),
         identity=petition.identity,
         account=account.name,
@@ -116,38 +116,40 @@ def admit(
         folder=str(account.place(site.jobs_folder) / str(job_id)),
         remote_folder=str(there.place(Path(ssh.jobs_folder)) / str(job_id)) if ssh else "",
         cache=str(account.place(site.cache_folder)),
-        accepted_at=time.time(),
         submission_id=petition.submission_id,
         title=_title(description, application),
         command=_command(description, application),
         directory=str(description.directory if description.is_fresh else description.scratch or ""),
-        expects_fetch=bool(
-            description.results or (description.is_fresh and not description.stage_out)
-        ),
         application=application.name if application else "",
         project=(description.resources.project or "")[:200],
         count=description.resources.count,
         is_confined=allowed is not None,
         is_interactive=description.is_interactive,
         stages_in=description.stages_in,
-        stages_out=bool(description.stage_out or description.sync_out),
         streams_out=_streams_out(description) or bool(description.sync_out),
-        is_stand_in=bool(stand_in),
-        final_commit_seconds=waits and waits + description.expiration_seconds,
-        credential=credential,
-        priority=description.resources.priority,
-        told_priority=description.resources.priority,
-        holds=description.holds,
+        is_helper=bool(stand_in),
         has_barrier=part.has_barrier,
         lease_seconds=part.lease_seconds,
-        # A lease, unlike a deadline, allows for the time that the site is down.
-        commit_by=(NEVER if part.lease_seconds else time.time() + waits) if waits else None,
     )
+    now, priority = time.time(), description.resources.priority
+    control = JobControl(
+        priority=priority,
+        holds=description.holds,
+        stages_out=bool(description.stage_out or description.sync_out),
+        expects_fetch=bool(
+            description.results or (description.is_fresh and not description.stage_out)
+        ),
+        final_commit_seconds=waits and waits + description.expiration_seconds,
+        # A lease, unlike a deadline, allows for the time that the site is down.
+        commit_deadline=(NEVER if part.lease_seconds else now + waits) if waits else None,
+    )
+    status = JobStatus(accepted_at=now, sent_priority=priority)
+    job = Job(id=job_id, spec=spec, control=control, status=status)
     return Admitted(job, attributes, description, rsl)
 
 
 def admit_anywhere(
-    petition: Petition, request: Request, site: Settings, contact: JobContact, credential: str
+    petition: SubmitRequest, request: Request, site: Settings, contact: JobContact
 ) -> Admitted:
     """At the service of its application, if it names one."""
     application = application_in(request, site)
@@ -156,20 +158,19 @@ def admit_anywhere(
         request = petition.evaluate(site, contact)  # its home may be another host's
         if application_in(request, site) is not application:
             raise GramError(Code.BAD_EXECUTABLE, "application cannot depend on a variable")
-    return admit(petition, request, site, contact, credential)
+    return admit(petition, request, site, contact)
 
 
 def sample_job(site: Settings, account: Account, service: str, rsl: str) -> Admitted:
     """Return what a request would become, for an admin's tool. Raises `GramError`."""
-    petition = Petition("/CN=you", account, service, rsl, "/CN=host")
+    petition = SubmitRequest("/CN=you", account, service, rsl, "/CN=host")
     contact = JobContact(site.host, site.port, site.port, 10 ** (ID_DIGITS - 1))
-    return admit(petition, petition.evaluate(site, contact), site, contact, "")
+    return admit(petition, petition.evaluate(site, contact), site, contact)
 
 
-def nobody_s_job(site: Settings, identity: str, account: Account, service: str) -> Job:
+def placeholder_job(site: Settings, identity: str, account: Account, service: str) -> Job:
     """For an errand that concerns an account, and none of its jobs. It is never stored."""
-    return Job(
-        id=0,
+    spec = JobSpec(
         contact="",
         identity=identity,
         account=account.name,
@@ -178,9 +179,8 @@ def nobody_s_job(site: Settings, identity: str, account: Account, service: str) 
         home=str(account.home),
         folder=str(account.place(site.jobs_folder) / "0"),
         cache=str(account.place(site.cache_folder)),
-        accepted_at=0,
-        credential="",
     )
+    return Job(id=0, spec=spec)
 
 
 def application_in(request: Request, site: Settings) -> Application | None:

@@ -1,7 +1,6 @@
 """Telling clients of changes of state: in order, with retries, and never holding up a job."""
 
 import logging
-import sqlite3
 from contextlib import suppress
 from functools import partial
 
@@ -14,9 +13,10 @@ from gatekeeper.config.settings import Settings
 from gatekeeper.jobs.staging_rules import check_callback
 from gatekeeper.net.connection import SecureConnection
 from gatekeeper.net.reactor import Reactor, in_thread, pause, spawn
+from gatekeeper.store.errors import retry_until_stored
 from gatekeeper.store.job_rows import NoSuchJob
 from gatekeeper.store.status import status_of
-from gatekeeper.store.store import Store
+from gatekeeper.store.store import Callback, Store
 from gram.contacts import CallbackContact
 from gram.envelope import Request, take_reply
 from gram.errors import Code, GramError
@@ -28,6 +28,8 @@ from gsi.trust import TrustFolder
 from jobmanager.model.job import Job
 
 log = logging.getLogger(__name__)
+
+MAX_CALLBACKS = 64
 
 _RETRY_SECONDS = (0.5, 2, 8, 30, 120, 300)
 _TRY_SECONDS, _KNOWN_SECONDS = 30.0, 2.0
@@ -52,6 +54,15 @@ class Callbacks:
         for url in self._store.callback_urls(job.id):
             if (job.id, url) not in self._busy:
                 spawn(self._catch_up(job.id, url))
+
+    def check_room(self, job: Job, callback: Callback) -> None:
+        """Raise `GramError` unless the job may be given this callback."""
+        if not job.control.proxy_id:
+            raise GramError(Code.CALLBACK_REFUSED, "the job has no proxy to call back with")
+        check_callback(self._site, CallbackContact.parse(callback.url))
+        if len({*self._store.callback_urls(job.id), callback.url}) > MAX_CALLBACKS:
+            message = f"the job has {MAX_CALLBACKS} callbacks already; unregister one"
+            raise GramError(Code.CALLBACK_REFUSED, message)
 
     def tell_of_detachment(self, job: Job) -> None:
         """GRAM says this with a FAILED that is no state of the job's, so it is sent just once."""
@@ -82,17 +93,12 @@ class Callbacks:
                 log.info("job %d: giving up on the callback %s for now", job_id, url)
                 step = news[-1][0]
             pauses = iter(_RETRY_SECONDS)
-            await self._advance(job_id, url, step)
-
-    async def _advance(self, job_id: int, url: str, step: int) -> None:
-        while True:
-            with suppress(sqlite3.OperationalError):  # the disk is full
-                return await self._store.advance_callback(job_id, url, step)
-            await pause(self._reactor, _RETRY_SECONDS[1])
+            advance = partial(self._store.advance_callback, job_id, url, step)
+            await retry_until_stored(self._reactor, job_id, advance)
 
     async def _send(self, job: Job, url: str, status: Status) -> bool:
         contact = CallbackContact.parse(url)
-        context = context_for(self._store.credential(job.credential))
+        context = context_for(self._store.credential(job.control.proxy_id))
         session = Session(context, server_name=contact.host)
         session.check_server_with(partial(self._check_owner, job))
         connection = SecureConnection(self._reactor, session, _TRY_SECONDS)
@@ -101,7 +107,7 @@ class Callbacks:
         try:
             with suppress(OSError, GramError):
                 await connection.handshake()
-                update = Request(contact.path, status.to_update(job.contact))
+                update = Request(contact.path, status.to_update(job.spec.contact))
                 connection.send(update.encode(contact.host))
                 await connection.read(take_reply)
                 self._remember(contact.host, connection.address)
@@ -112,7 +118,7 @@ class Callbacks:
             connection.finish()
 
     def _check_owner(self, job: Job, chain: list[crypto.X509]) -> None:
-        if self._trust.verify(chain).identity != job.identity:
+        if self._trust.verify(chain).identity != job.spec.identity:
             raise GsiError("the callback's listener is not the job's owner")
 
     async def _connect(self, contact: CallbackContact, connection: SecureConnection) -> bool:

@@ -15,7 +15,7 @@ class Changes:
 
     def observe(self, job: Job) -> None:
         self.announce(job.id)
-        self.announce(job.identity)
+        self.announce(job.spec.identity)
 
     def announce(self, subject: object) -> None:
         for waiter in self._waiters.pop(subject, ()):

@@ -21,8 +21,8 @@ from gatekeeper.store.store import Store
 from gram.job_json import moment
 from gram.states import Hold
 from jobmanager.model import controls
-from jobmanager.model.copying import replace
-from jobmanager.model.job import Files, Job
+from jobmanager.model.job import Job
+from jobmanager.model.record import Files
 
 log = logging.getLogger(__name__)
 
@@ -79,21 +79,26 @@ async def expire_for_ever(
 
 def _lift_last_hold(job: Job) -> Job:
     """Let the clean-up run, unless the hold is all that keeps files which nobody has fetched."""
-    if job.uncollected and not job.expects_fetch:
+    if job.uncollected and not job.control.expects_fetch:
         return job
-    return replace(job, holds=job.holds & ~Hold.CLEAN_UP)
+    return job.with_control(holds=job.control.holds & ~Hold.CLEAN_UP)
 
 
 def _expire(cutoff: float, job: Job) -> Job:
     """The job is looked at again, since its owner may have had it retried meanwhile."""
-    is_old = job.files is Files.KEPT and (job.collected_at or job.ended_at or cutoff) < cutoff
+    is_old = (
+        job.status.files is Files.KEPT
+        and (job.status.collected_at or job.status.ended_at or cutoff) < cutoff
+    )
     return controls.discard(job) if is_old and not job.uncollected else job
 
 
 def _remove_results(now: float, job: Job) -> Job:
-    is_settled = job.files is Files.KEPT or (job.held_before and not job.expects_fetch)
+    is_settled = job.status.files is Files.KEPT or (
+        job.held_before and not job.control.expects_fetch
+    )
     if not (is_settled and job.uncollected):
         return job
     kinds = " and ".join(job.uncollected.words)
     log.info("job %d: removing its unfetched %s, as keep_results_days says", job.id, kinds)
-    return replace(controls.discard(job), removed=job.uncollected, removed_at=now)
+    return controls.discard(job).with_status(removed=job.uncollected, removed_at=now)

@@ -6,23 +6,23 @@ from dataclasses import replace
 
 from adapters.service import FORK
 from duroc.request import Alternative, MultiRequest, Start, Subjob, as_relations
-from gatekeeper.coallocation.groups import plan_of
 from gatekeeper.config.settings import Settings
-from gatekeeper.jobs.admission import Admitted, Petition
+from gatekeeper.jobs.admission import Admitted, SubmitRequest
 from gram.contacts import JobContact, ServiceContact
 from gram.errors import Code, GramError
 from jobmanager.model.job import NEVER, Job
+from jobmanager.model.record import GroupMember, GroupPlan, JobControl, JobSpec, JobStatus
 from rsl.errors import quoted
 from rsl.tree import Boolean
 
 _MAX_EXPANDED_BYTES = 8 << 20  # of all the subjobs together
 _FINAL_COMMIT_SECONDS = 10**8  # ours is sure to come
 
-Admit = Callable[[Settings, Petition], Admitted]
+Admit = Callable[[Settings, SubmitRequest], Admitted]
 
 
 def admit_subjobs(
-    petition: Petition,
+    petition: SubmitRequest,
     multi: MultiRequest,
     site: Settings,
     admit: Admit,
@@ -56,7 +56,10 @@ def admit_subjobs(
 
 
 def _service(
-    alternative: Alternative, petition: Petition, site: Settings, is_ours: Callable[[str], bool]
+    alternative: Alternative,
+    petition: SubmitRequest,
+    site: Settings,
+    is_ours: Callable[[str], bool],
 ) -> str:
     if not (text := alternative.contact) or text.startswith("/"):
         return text[1:] or petition.service
@@ -72,38 +75,39 @@ def _service(
 
 
 def as_group(
-    petition: Petition, multi: MultiRequest, admitted: dict[Subjob, Admitted], contact: JobContact
+    petition: SubmitRequest,
+    multi: MultiRequest,
+    admitted: dict[Subjob, Admitted],
+    contact: JobContact,
 ) -> tuple[Job, list[Job]]:
     subjobs = [
-        replace(
-            each.job,
-            parent=contact.second,
-            commit_by=NEVER,
-            final_commit_seconds=_FINAL_COMMIT_SECONDS,
+        replace(job, spec=replace(job.spec, parent=contact.second)).with_control(
+            commit_deadline=NEVER, final_commit_seconds=_FINAL_COMMIT_SECONDS
         )
-        for each in admitted.values()
+        for job in (each.job for each in admitted.values())
     ]
-    waits, now = multi.whole.whole_number("two_phase") or 0, time.time()
-    first = subjobs[0]
-    group = Job(
-        id=contact.second,
+    members = tuple(
+        GroupMember(subjob.terms, each.job.id, each.job.spec.contact)
+        for subjob, each in admitted.items()
+    )
+    spec = JobSpec(
         contact=str(contact),
-        identity=first.identity,
-        account=first.account,
+        identity=subjobs[0].spec.identity,
+        account=subjobs[0].spec.account,
         service=petition.service,
         adapter=FORK,
-        home=first.home,
+        home=subjobs[0].spec.home,
         folder="",
         cache="",
-        accepted_at=now,
-        cleared_at=now,
         submission_id=petition.submission_id,
-        title=" + ".join(each.terms.label for each in admitted)[:200],
-        is_confined=first.is_confined,
-        stages_in=any(each.stages_in for each in subjobs),
-        credential=first.credential,
-        final_commit_seconds=waits,
-        commit_by=now + waits if waits else None,
-        plan=plan_of(multi.timing, zip((each.terms for each in admitted), subjobs, strict=True)),
+        title=" + ".join(member.terms.label for member in members)[:200],
+        is_confined=subjobs[0].spec.is_confined,
+        stages_in=any(job.spec.stages_in for job in subjobs),
+        plan=GroupPlan(multi.timing, members),
     )
-    return group, subjobs
+    waits, now = multi.whole.whole_number("two_phase") or 0, time.time()
+    control = JobControl(
+        approved_at=now, final_commit_seconds=waits, commit_deadline=now + waits if waits else None
+    )
+    status = JobStatus(accepted_at=now)
+    return Job(id=contact.second, spec=spec, control=control, status=status), subjobs

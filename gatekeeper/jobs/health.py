@@ -4,12 +4,12 @@ import time
 from dataclasses import dataclass
 
 from gass.files import can_make_files_in
-from gatekeeper.auth.authorization import Access
+from gatekeeper.auth.authorization import Authorizer
 from gatekeeper.auth.host_credential import Host
 from gatekeeper.config.settings import Settings
+from gatekeeper.polling.polls import Polls
+from gatekeeper.polling.start_failures import StartFailures
 from gatekeeper.scheduling.drains import ALL_ARE_DRAINED, drained_because, is_disk_full
-from gatekeeper.scheduling.polls import Polls
-from gatekeeper.scheduling.start_failures import StartFailures
 from gatekeeper.store.store import Store
 from gram.job_json import Json
 from gsi.masking import without_secrets
@@ -19,7 +19,7 @@ from gsi.masking import without_secrets
 class Health:
     site: Settings
     host: Host
-    access: Access
+    access: Authorizer
     store: Store
     polls: Polls
     start_failures: StartFailures

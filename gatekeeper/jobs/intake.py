@@ -4,7 +4,7 @@ import logging
 import secrets
 import sqlite3
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import NoReturn, TypeVar
@@ -12,22 +12,22 @@ from typing import NoReturn, TypeVar
 from twisted.internet.defer import DeferredLock
 
 from duroc.request import MultiRequest, Subjob, split
-from gatekeeper.auth.authorization import Access
 from gatekeeper.auth.host_credential import Host
 from gatekeeper.config.applications import check_confined_redirection
 from gatekeeper.config.settings import Settings
 from gatekeeper.jobs import redirection
-from gatekeeper.jobs.admission import Admitted, Petition, admit_anywhere
+from gatekeeper.jobs.admission import Admitted, SubmitRequest, admit_anywhere
+from gatekeeper.jobs.callbacks import Callbacks
 from gatekeeper.jobs.contact_ports import ContactPorts
 from gatekeeper.jobs.group_admission import admit_subjobs, as_group
-from gatekeeper.jobs.service import Jobs
+from gatekeeper.jobs.guard import Guard
+from gatekeeper.jobs.orders import Orders
 from gatekeeper.jobs.staging_rules import check_callback, check_urls
 from gatekeeper.launcher.accounts import Account
-from gatekeeper.managers.pool import Managers
 from gatekeeper.net.reactor import Reactor, in_thread
 from gatekeeper.scheduling.drains import DISK_IS_FULL, STORE_IS_UNUSABLE, obstacle_to
 from gatekeeper.scheduling.quotas import JobQuota
-from gatekeeper.store.store import Callback, Store, credential_id
+from gatekeeper.store.store import Callback, Store
 from gram.attributes import Attributes
 from gram.contacts import CallbackContact, JobContact
 from gram.description import describe_redirection
@@ -47,30 +47,36 @@ T = TypeVar("T")
 _QUICK_RSL_LENGTH = 4096  # a longer request is read off the reactor
 
 
+@dataclass(frozen=True)
 class Intake:
-    def __init__(
-        self,
-        reactor: Reactor,
-        site: Settings,
-        store: Store,
-        jobs: Jobs,
-        managers: Managers,
-        ports: ContactPorts,
-        quota: JobQuota,
-        host: Host,
-        access: Access,
-    ) -> None:
-        self._reactor, self._site, self._store, self._jobs = reactor, site, store, jobs
-        self._managers, self._ports, self._quota = managers, ports, quota
-        self._host, self._access, self._one_long_request = host, access, DeferredLock()
+    """The job service calls it once the principal has been checked."""
 
-    async def submit(self, petition: Petition, proxy: Credential, callback: Callback | None) -> Job:
+    _reactor: Reactor
+    _site: Settings
+    _store: Store
+    _guard: Guard
+    _orders: Orders
+    _callbacks: Callbacks
+    _ports: ContactPorts
+    _quota: JobQuota
+    _host: Host
+    _one_long_request: DeferredLock = field(default_factory=DeferredLock)
+
+    def request(
+        self, identity: str, account: Account, service: str, rsl: str, submission_id: str | None
+    ) -> SubmitRequest:
+        return SubmitRequest(identity, account, service, rsl, self._host.subject, submission_id)
+
+    async def submit(
+        self, petition: SubmitRequest, proxy: Credential | None, callback: Callback | None
+    ) -> Job:
         """Returns once the job is on disk. A dry run that passes raises `Code.DRY_RUN`."""
         if callback:
             check_callback(self._site, CallbackContact.parse(callback.url))
         if known := self._store.submitted_as(petition.identity, petition.submission_id):
             return known
-        port = self._ports.port_for(petition.identity, proxy)
+        # Only stock clients need a port of the owner's, and it must present the owner's proxy.
+        port = self._ports.port_for(petition.identity, proxy) if proxy else self._site.port
         contact = self._new_contact(port)
         parsed = await self._compute(petition, partial(petition.parsed, self._site))
         petition = replace(petition, request=parsed)
@@ -79,22 +85,22 @@ class Intake:
         request = await self._evaluate(petition, contact)
         if any(relation.name == "restart" for relation in relations(request)):
             return await self._restart(petition, request, proxy, callback)
-        check = partial(
-            admit_anywhere, petition, request, self._site, contact, credential_id(proxy)
-        )
+        check = partial(admit_anywhere, petition, request, self._site, contact)
         admitted = self._with_awaited_jobs(await self._compute(petition, check))
         if admitted.description.dry_run:
             await self._dry_run([admitted])
         return await self._add(admitted.job, admitted.rsl, petition.rsl, proxy, callback)
 
     async def _submit_group(
-        self, petition: Petition, contact: JobContact, proxy: Credential, callback: Callback | None
+        self,
+        petition: SubmitRequest,
+        contact: JobContact,
+        proxy: Credential | None,
+        callback: Callback | None,
     ) -> Job:
-        def admit(site: Settings, subjob: Petition) -> Admitted:
+        def admit(site: Settings, subjob: SubmitRequest) -> Admitted:
             own = self._new_contact(contact.port)
-            return admit_anywhere(
-                subjob, subjob.evaluate(site, own), site, own, credential_id(proxy)
-            )
+            return admit_anywhere(subjob, subjob.evaluate(site, own), site, own)
 
         def admit_all() -> tuple[MultiRequest, dict[Subjob, Admitted]]:
             multi = split(petition.parsed(self._site))
@@ -117,17 +123,17 @@ class Intake:
 
     async def _dry_run(self, jobs: Iterable[Admitted]) -> NoReturn:
         for each in jobs:
-            async with self._managers.errand(Task.CHECK, each.job, each.rsl):
+            async with self._orders.managers.task(Task.CHECK, each.job, each.rsl):
                 pass
         raise GramError(Code.DRY_RUN, "it was a dry run; the request is good")
 
-    async def update_streams(self, job: Job, rsl: str, host_subject: str) -> None:
-        account = Account(job.account, Path(job.home))
-        petition = Petition(job.identity, account, job.service, rsl, host_subject)
-        request = await self._evaluate(petition, JobContact.parse(job.contact))
+    async def update_streams(self, job: Job, rsl: str) -> None:
+        account = Account(job.spec.account, Path(job.spec.home))
+        petition = self.request(job.spec.identity, account, job.spec.service, rsl, None)
+        request = await self._evaluate(petition, JobContact.parse(job.spec.contact))
         if redirect := redirection.for_update(request):
             self._check_places(job, request)
-            await self._jobs.redirect(job, redirect)
+            await self._orders.amend(job, None, redirect)
 
     async def add_output(self, job: Job, path: str, url: str) -> None:
         if not is_url(url):
@@ -135,9 +141,8 @@ class Intake:
             raise GramError(Code.BAD_FILE_STAGE_OUT, f"{quoted(url)} is no URL; {cure}")
         relation = assignment("file_stage_out", sequence(path, url))
         self._check_places(job, Boolean("&", (relation,)))
-        await self._jobs.add_output(
-            job, redirection.for_more_output(relation, self._site.max_expanded_bytes)
-        )
+        redirect = redirection.for_more_output(relation, self._site.max_expanded_bytes)
+        await self._store.amend(job.id, redirect=redirect, first=controls.add_output)
 
     def _check_places(self, job: Job, request: Request) -> None:
         """Any directory will do, since only a path that is relative can lie inside it."""
@@ -145,8 +150,8 @@ class Intake:
         controls.check_single(job)
         given, directory = Attributes(request), Path("/", secrets.token_hex(8))
         asked = describe_redirection(given, Path("/"), directory)
-        check_urls(given, asked, self._site, is_confined=job.is_confined)
-        if job.is_confined:
+        check_urls(given, asked, self._site, is_confined=job.spec.is_confined)
+        if job.spec.is_confined:
             check_confined_redirection(given, asked, directory)
 
     def _with_awaited_jobs(self, admitted: Admitted) -> Admitted:
@@ -156,11 +161,11 @@ class Intake:
             ids = []
             for digits in getattr(admitted.description, name):
                 try:
-                    ids.append(str(self._jobs.named(job.identity, digits).id))
+                    ids.append(self._guard.named_job(job.spec.identity, digits).id)
                 except GramError as error:
                     admitted.attributes.refuse(name, f"names the job {digits}, but {error}")
             if ids:
-                job = replace(job, **{name: " ".join(ids)})  # type: ignore[arg-type]
+                job = job.with_control(**{name: tuple(ids)})  # type: ignore[arg-type]
         return admitted if job is admitted.job else replace(admitted, job=job)
 
     async def _add(
@@ -168,12 +173,12 @@ class Intake:
         job: Job,
         rsl: str,
         original: str,
-        proxy: Credential,
+        proxy: Credential | None,
         callback: Callback | None,
         subjobs: Sequence[tuple[Job, str]] = (),
     ) -> Job:
-        if not job.is_stand_in:  # those read output or clean up, which may be the cure
-            for service in {each.service for each, _ in subjobs} or [job.service]:
+        if not job.spec.is_helper:  # those read output or clean up, which may be the cure
+            for service in {each.spec.service for each, _ in subjobs} or [job.spec.service]:
                 if obstacle := obstacle_to(self._site, service, self._store.fault()):
                     code = (
                         Code.IO if obstacle in (DISK_IS_FULL, STORE_IS_UNUSABLE) else Code.NOT_NOW
@@ -183,32 +188,43 @@ class Intake:
             with self._quota.room_for(job, 1 + len(subjobs)):
                 await self._store.add(job, rsl, original, proxy, callback, subjobs)
         except sqlite3.IntegrityError:  # its twin was on its way to the disk
-            if twin := self._store.submitted_as(job.identity, job.submission_id):
+            if twin := self._store.submitted_as(job.spec.identity, job.spec.submission_id):
                 return twin
             raise
         except sqlite3.OperationalError as error:
             if error.sqlite_errorcode != sqlite3.SQLITE_FULL:
                 raise
             raise NotSubmitted(Code.IO, DISK_IS_FULL) from None
-        log.info("job %d: accepted from %s for %s", job.id, job.identity, job.service)
+        log.info("job %d: accepted from %s for %s", job.id, job.spec.identity, job.spec.service)
         return job
 
     async def _restart(
-        self, petition: Petition, trial: Request, proxy: Credential, callback: Callback | None
+        self,
+        petition: SubmitRequest,
+        trial: Request,
+        proxy: Credential | None,
+        callback: Callback | None,
     ) -> Job:
         job = self._job_to_restart(petition.identity, Attributes(trial))
-        await self._access.check_may_act_as(job.identity, job.account)
+        await self._guard.authorizer.check_may_act_as(job.spec.identity, job.spec.account)
         # Again, now that we know which contact the variables should name.
-        request = await self._evaluate(petition, JobContact.parse(job.contact))
+        request = await self._evaluate(petition, JobContact.parse(job.spec.contact))
         keep = Attributes(request).flag("restart_contacts")
         redirect = redirection.for_restart(request)
         self._check_places(job, request)
-        await self._jobs.restart(job, proxy, redirect, callback, keep_callbacks=keep)
+        if callback and keep:
+            self._callbacks.check_room(job, callback)
+        # Each of these steps can be repeated, so a client whose reply is lost just asks again.
+        await self._store.amend(job.id, proxy, redirect)
+        await self._store.take_over_callbacks(job.id, callback, keep_others=keep)
+        await self._store.change(job.id, lambda job: job.with_control(is_detached=False))
+        self._callbacks.observe(job)
+        await self._orders.await_amendments(job)
         return job
 
     def _job_to_restart(self, identity: str, given: Attributes) -> Job:
         try:
-            return self._jobs.owned_by(
+            return self._guard.owned_job(
                 identity, JobContact.parse(given.text("restart") or "").second
             )
         except GramError as error:
@@ -218,10 +234,10 @@ class Intake:
                 raise GramError(Code.NOTHING_TO_RESTART, str(error)) from None
             raise
 
-    async def _evaluate(self, petition: Petition, contact: JobContact) -> Request:
+    async def _evaluate(self, petition: SubmitRequest, contact: JobContact) -> Request:
         return await self._compute(petition, partial(petition.evaluate, self._site, contact))
 
-    async def _compute(self, petition: Petition, work: Callable[[], T]) -> T:
+    async def _compute(self, petition: SubmitRequest, work: Callable[[], T]) -> T:
         if len(petition.rsl) < _QUICK_RSL_LENGTH:
             return work()
         async with self._one_long_request:  # more threads would only starve the reactor

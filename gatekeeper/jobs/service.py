@@ -1,350 +1,389 @@
-"""What an owner can do with a job, whichever protocol asks. Refusals are `GramError`s."""
+"""The job service: everything that a principal can do with jobs, whichever face they use.
 
-import json
+Each operation checks the principal's right and writes the audit log itself, through the `Guard`.
+It raises `GramError` if it is refused or fails.
+"""
+
+import secrets
 import sqlite3
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass
 from functools import partial
+from typing import Any, Concatenate, ParamSpec
 
-from gatekeeper.auth.withheld_jobs import WithheldJobs
+from gatekeeper.auth.principal import Principal, Right
+from gatekeeper.coallocation.leases import Leases
 from gatekeeper.config.settings import Settings
 from gatekeeper.jobs import commits
+from gatekeeper.jobs.admission import placeholder_job
 from gatekeeper.jobs.callbacks import Callbacks
+from gatekeeper.jobs.changes import Changes
 from gatekeeper.jobs.contact_ports import ContactPorts
-from gatekeeper.jobs.effects import Effects
-from gatekeeper.jobs.redirection import Redirect
-from gatekeeper.jobs.staging_rules import check_callback
+from gatekeeper.jobs.guard import Guard
+from gatekeeper.jobs.intake import Intake
+from gatekeeper.jobs.orders import Orders
 from gatekeeper.managers.manager_link import ManagerLink
 from gatekeeper.managers.pool import Managers
-from gatekeeper.scheduling.polls import Polls
+from gatekeeper.net.connection import Connection
+from gatekeeper.net.reactor import Reactor
+from gatekeeper.polling.progress_poller import FRESH_SECONDS, ProgressPoller
 from gatekeeper.store.job_rows import NoSuchJob
-from gatekeeper.store.status import status_of
-from gatekeeper.store.store import Callback, Step, Store
-from gram.contacts import CallbackContact
+from gatekeeper.store.store import Callback, Store
 from gram.errors import Code, GramError
-from gram.job_json import Json, to_json
-from gram.messages import MAX_HISTORY, OutputRequest, Status
+from gram.job_json import Json
+from gram.messages import OutputRequest
 from gram.moved import Moved
 from gram.results import Results
 from gram.states import Hold, State
+from gram.subjob import World
 from gsi.credential import Credential
 from jobmanager.model import controls
-from jobmanager.model.job import ID_DIGITS, Files, Job, Report
+from jobmanager.model.job import Job
 from jobmanager.model.lifecycle import Event
 from jobmanager.model.protocol import Task
+from jobmanager.model.reports import Report
 
-MAX_CALLBACKS = 64
+P = ParamSpec("P")
+
+# The face's part of a task: it passes bytes between its client and a manager, and counts them.
+Transfer = Callable[[ManagerLink], Awaitable[int]]
+
+_Method = Callable[Concatenate["JobService", Job, P], Awaitable[None]]
+_Operation = Callable[Concatenate["JobService", Principal, int, P], Coroutine[Any, Any, Job]]
+
+CHANGES_AT_ONCE = 100
 
 
-class Jobs:
-    def __init__(
+def _needs(right: Right) -> Callable[[_Method[P]], _Operation[P]]:
+    """Turn `method(job, ...)` into the operation `method(principal, job_id, ...)`.
+
+    The operation passes the guard first, and returns the job as it is afterwards.
+    """
+
+    def decorate(method: _Method[P]) -> _Operation[P]:
+        async def operation(
+            self: "JobService", who: Principal, job_id: int, /, *args: P.args, **kwargs: P.kwargs
+        ) -> Job:
+            async with self.guard.on_job(who, right, job_id) as job:
+                await method(self, job, *args, **kwargs)
+                return self.store.job(job_id)
+
+        return operation
+
+    return decorate
+
+
+@dataclass(frozen=True)
+class JobService:
+    reactor: Reactor
+    settings: Settings
+    store: Store
+    guard: Guard
+    intake: Intake
+    orders: Orders
+    managers: Managers
+    progress: ProgressPoller
+    changes: Changes
+    callbacks: Callbacks
+    ports: ContactPorts
+    leases: Leases
+
+    # Submitting
+
+    async def submit(
         self,
-        site: Settings,
-        store: Store,
-        effects: Effects,
-        managers: Managers,
-        polls: Polls,
-        callbacks: Callbacks,
-        ports: ContactPorts,
-        withheld: WithheldJobs,
+        principal: Principal,
+        service: str,
+        rsl: str,
+        submission_id: str | None,
+        callback: Callback | None = None,
+    ) -> Job:
+        """Store a new job, or return the one that has this submission id already."""
+        async with self.guard.on_account(principal) as account:
+            service = self.settings.service_named(service)
+            request = self.intake.request(principal.identity, account, service, rsl, submission_id)
+            job = await self.intake.submit(request, principal.credential, callback)
+            principal.audit_entry.job = job.id
+            return job
+
+    @_needs(Right.CONTROL)
+    async def commit_start(self, job: Job) -> None:
+        await self.store.change(job.id, commits.commit_start)
+
+    @_needs(Right.CONTROL)
+    async def extend_commit(self, job: Job, seconds: int) -> None:
+        await self.store.change(job.id, partial(commits.extend, seconds))
+
+    @_needs(Right.FOLLOW)
+    async def commit_end(self, job: Job) -> None:
+        await self.store.change(job.id, commits.commit_end)
+
+    # Following
+
+    @_needs(Right.STATUS)
+    async def status(self, job: Job, *, with_progress: bool = False) -> None:
+        if with_progress:
+            await self.progress.refresh(job.spec.identity, job.id)
+
+    @_needs(Right.STATUS)
+    async def wait(
+        self,
+        job: Job,
+        client: Connection,
+        seconds: float,
+        after: int | None,
+        *,
+        only_notable: bool,
+        with_progress: bool,
     ) -> None:
-        self._site, self._store, self._effects = site, store, effects
-        self._managers, self._polls = managers, polls
-        self._callbacks, self._ports, self._withheld = callbacks, ports, withheld
-
-    def owned_by(self, identity: str, job_id: int) -> Job:
-        try:
-            job = self._store.job(job_id)
-        except NoSuchJob:
-            raise GramError(
-                Code.UNKNOWN_JOB,
-                f"the site has no such job; check the contact (an ended job with no results "
-                f"waiting is kept for {self._site.keep_days:g} days)",
-            ) from None
-        if job.identity != identity:
-            raise GramError(Code.NOT_THE_OWNER, "the job is someone else's; use its owner's proxy")
-        return job
-
-    def named(self, identity: str, digits: str) -> Job:
-        """By its id, or by as many of its first digits as tell it from the identity's others."""
-        digits = digits.strip()
-        lowest, highest = (int(digits.ljust(ID_DIGITS, filler)) for filler in "09")
-        ids = [lowest] if lowest == highest else self._store.ids_between(identity, lowest, highest)
-        if len(ids) > 1:
-            message = f"several of your jobs have ids that start with {digits}; give more digits"
-            raise GramError(Code.BAD_JOB_CONTACT, message)
-        if not ids:
-            raise GramError(
-                Code.UNKNOWN_JOB, f"no job of yours has an id that starts with {digits}"
+        """Wait until a job has ended, or has changed since the sequence number `after`."""
+        deadline = self.reactor.seconds() + seconds
+        while True:
+            if with_progress:
+                await self.progress.refresh(job.spec.identity, job.id)
+            job, left = self.store.job(job.id), deadline - self.reactor.seconds()
+            has_changed = job.state.is_final or (after is not None and job.sequence > after)
+            has_changed &= not only_notable or job.is_notable or job.control.is_detached
+            # After a restart, the output of a job that has ended may be on its way to a new place.
+            if left <= 0 or (has_changed and not (job.state.is_final and job.has_amendments)):
+                return
+            await self.changes.next(
+                job.id, min(left, FRESH_SECONDS) if with_progress else left, client
             )
-        return self.owned_by(identity, ids[0])
 
-    def has_any(self, identity: str) -> bool:
-        return bool(self._store.listed(identity))
+    async def list_jobs(self, principal: Principal, *args: Any, **filters: Any) -> list[Job]:
+        """Return the principal's jobs. The other arguments are those of `Store.listed`."""
+        async with self.guard.on_site(principal, Right.FOLLOW):
+            await self.progress.refresh(principal.identity)
+            return self.store.listed(principal.identity, *args, **filters)
 
-    def status(self, job: Job) -> Status:
-        job = self.owned_by(job.identity, job.id)  # as it is now
-        return self._status(job, self._store.history(job.id, MAX_HISTORY))
+    async def changed_jobs(
+        self, principal: Principal, job_id: int | None, after: int | None, seconds: float
+    ) -> tuple[list[Job], int]:
+        """Wait up to `seconds` for changes since a cursor. Return the jobs and the next cursor."""
+        guard, identity, deadline = self.guard, principal.identity, self.reactor.seconds() + seconds
+        if after is None:
+            after = 0 if job_id else self.store.latest
+        right = Right.FOLLOW
+        async with (
+            guard.on_job(principal, right, job_id) if job_id else guard.on_site(principal, right)
+        ):
+            while True:
+                await self.progress.refresh(identity, job_id)
+                jobs = self.store.changed_since(identity, after, job_id, CHANGES_AT_ONCE)
+                left = deadline - self.reactor.seconds()
+                if jobs or left <= 0:
+                    return jobs, jobs[-1].sequence if jobs else after
+                if self.progress.has_running(identity, job_id):
+                    left = min(left, FRESH_SECONDS)
+                await self.changes.next(job_id or identity, left, principal.connection)
 
-    def as_json(self, which: Job | int) -> Json:
-        job = self._store.job(which) if isinstance(which, int) else which
-        steps = self._store.history(job.id, MAX_HISTORY)
-        while steps and steps[-1].state is not job.state:  # it was stored since we read the job
-            steps.pop()
-        common = to_json(job.contact, self._status(job, steps))
-        for shown, step in zip(common["history"], steps, strict=True):
-            shown |= {"step": step.number, "notable": step.is_news}
-        return {
-            "id": str(job.id),
-            "name": job.title,
-            "service": job.service,
-            **common,
-            **job.reported_json(),
-            "barrier": _barrier_of(job),
-            "subjobs": [{"label": each["label"], "job": each["job"]} for each in _subjobs_of(job)],
-            "priority": job.priority,
-            "interactive": job.is_interactive,
-            "two_phase": bool(job.final_commit_seconds),
-            "detached": job.is_detached,
-            "cursor": job.sequence,
-        }
+    async def original_request(self, principal: Principal, job_id: int) -> str:
+        async with self.guard.on_job(principal, Right.FOLLOW, job_id):
+            return self.store.original_request(job_id)
 
-    def _status(self, job: Job, steps: list[Step]) -> Status:
-        status = status_of(job, tuple((step.state, step.time) for step in steps))
-        if obstacle := "" if job.state.is_final else self._obstacle(job):
-            reasons = [status.reason] * job.is_doomed + [obstacle]
-            return replace(status, reason="; but ".join(reasons))
-        return status
+    @_needs(Right.FOLLOW)
+    async def register(self, job: Job, callback: Callback) -> None:
+        self.callbacks.check_room(job, callback)
+        await self.store.add_callback(job.id, callback)
 
-    def _obstacle(self, job: Job) -> str:
-        if job.id in self._managers.out_of_reach:
-            return "the site cannot get at it just now; tell its admin"
-        if trouble := self._polls.trouble(job):
-            return f"its scheduler cannot be asked just now: {trouble}"
-        return self._withheld.reason_for(job) or self._managers.delays.get(job.id, "")
+    @_needs(Right.FOLLOW)
+    async def unregister(self, job: Job, url: str) -> None:
+        if not await self.store.remove_callback(job.id, url):
+            raise GramError(Code.UNKNOWN_CALLBACK)
+        # If no callback is left, no client will commit the job's end.
+        awaits_commit = job.state.is_final and job.control.commit_deadline
+        if awaits_commit and not self.store.callback_urls(job.id):
+            await self.store.change(job.id, commits.commit_end)
 
-    # Results
+    @_needs(Right.FOLLOW)
+    async def check_stream_sizes(self, job: Job, *sizes: int) -> None:
+        controls.check_stream_sizes(job, *sizes)
 
-    async def send_output(
-        self,
-        job: Job,
-        asked: OutputRequest,
-        send: Callable[[ManagerLink], Awaitable[int]],
-        *,
-        is_peek: bool = False,
-    ) -> None:
-        """Have `send` pass a kept stream on, and note that it has been read if that was all.
+    # Controlling
 
-        `send` reads tokens that end with an empty one, and returns how many bytes they held.
-        """
-        async with self._managers.errand(Task.OUTPUT, job, **vars(asked)) as manager:
-            start, count = manager.offset, await send(manager)
-        with suppress(NoSuchJob, GramError, sqlite3.Error):  # it then stays as unread
-            job = self._store.job(job.id)
-            size = job.stdout_size if asked.stream == "stdout" else job.stderr_size
-            is_only_tail = asked.lines is not None and start > 0
-            if 0 < size <= start + count and not (is_peek or is_only_tail):
-                kind = Results[asked.stream.upper()]
-                await self._store.change(
-                    job.id, partial(controls.collect, kind, False, time.time())
-                )
-
-    async def await_clean_up(self, job: Job) -> None:
-        """Wait until the site knows which results a job that has ended has left."""
-        controls.check_ended(job)
-        await self._effects.until(job.id, lambda job: not job.needs_manager)
-
-    async def collect(
-        self,
-        job: Job,
-        kinds: Results,
-        moved: Moved | None,
-        *,
-        passes_over_files: bool,
-        is_partial: bool,
-    ) -> None:
-        """Note that the owner has these results, and wait until the fetched files are removed."""
-
-        def edit(job: Job) -> Job:
-            if moved and job.moved_out == "null":
-                job = replace(job, moved_out=json.dumps(vars(moved)))
-            job = controls.collect_some(job) if is_partial else job
-            return controls.collect(kinds, passes_over_files, time.time(), job)
-
-        await self.await_clean_up(await self._store.change(job.id, edit))
-
-    # Ending and pausing
-
+    @_needs(Right.CANCEL)
     async def cancel(self, job: Job) -> None:
-        await self._order(job, controls.cancel, _has_ended, Code.CANCEL_FAILED)
+        await self.orders.stop(job, controls.cancel)
 
-    async def end(self, job: Job, code: Code, reason: str) -> None:
-        await self._order(job, lambda job: job.doomed(code, reason), _has_ended, Code.CANCEL_FAILED)
-
+    @_needs(Right.CONTROL)
     async def clean(self, job: Job) -> None:
-        """Cancel the job and delete its files. Its record stays."""
-        await self._order(
-            job, controls.clean, lambda job: job.files is Files.GONE, Code.CANCEL_FAILED
-        )
-        for subjob in _subjobs_of(job):
-            with suppress(NoSuchJob):
-                await self.clean(self._store.job(subjob["id"]))
+        await self.orders.clean(job)
 
+    @_needs(Right.CONTROL)
     async def hold(self, job: Job, step: Hold) -> None:
-        job = await self._steer(job, partial(controls.hold, step))
-        if step is Hold.START and job.started_at and job.state is not State.PENDING:
-            cure = "`gramway suspend` stops a running job"
-            raise GramError(Code.NOT_NOW, f"the job started before it could be held; {cure}")
+        job = await self.orders.send_to_scheduler(job, partial(controls.hold, step))
+        if step is Hold.START and job.status.started_at and job.state is not State.PENDING:
+            hint = "`gramway suspend` stops a running job"
+            raise GramError(Code.NOT_NOW, f"the job started before it could be held; {hint}")
 
+    @_needs(Right.CONTROL)
     async def release(self, job: Job) -> None:
-        await self._steer(job, controls.release)
+        await self.orders.send_to_scheduler(job, controls.release)
 
+    @_needs(Right.CONTROL)
     async def suspend(self, job: Job) -> None:
-        await self._steer(job, controls.suspend, _is_as_wished)
+        await self.orders.send_to_scheduler(job, controls.suspend, _is_suspended_as_wanted)
 
+    @_needs(Right.CONTROL)
     async def resume(self, job: Job) -> None:
-        await self._steer(job, controls.resume, _is_as_wished)
+        await self.orders.send_to_scheduler(job, controls.resume, _is_suspended_as_wanted)
 
+    @_needs(Right.CONTROL)
+    async def prioritize(self, job: Job, priority: int) -> None:
+        application = self.settings.applications.get(job.spec.application)
+        if job.spec.is_confined and not (application and application.allows("priority")):
+            raise GramError(Code.NOT_THE_OWNER, "you may not set a priority; ask the site's admin")
+        policy = application.policy if application else self.settings.policies.get(job.spec.service)
+        if policy:
+            policy.check_priority(priority)
+        await self.orders.send_to_scheduler(job, partial(controls.prioritize, priority))
+
+    @_needs(Right.CONTROL)
+    async def renew(self, job: Job, receive_proxy: Callable[[], Awaitable[Credential]]) -> None:
+        """Give a job and its subjobs a new proxy."""
+        proxy = await receive_proxy()
+        self.ports.port_for(job.spec.identity, proxy)
+        for subjob in job.subjobs:
+            with suppress(NoSuchJob):
+                await self.store.amend(subjob.id, proxy)
+        await self.orders.amend(job, proxy, None)
+
+    @_needs(Right.CONTROL)
+    async def detach(self, job: Job) -> None:
+        """Do GRAM's "stop the manager": the job runs on, but sends nothing until a restart."""
+        controls.check_single(job)
+        if not job.state.is_final:
+            await self.store.change(job.id, lambda job: job.with_control(is_detached=True))
+            self.callbacks.tell_of_detachment(job)
+
+    # Output and files
+
+    @_needs(Right.REDIRECT)
+    async def redirect(self, job: Job, rsl: str) -> None:
+        await self.intake.update_streams(job, rsl)
+
+    @_needs(Right.FILES)
+    async def add_output(self, job: Job, path: str, url: str) -> None:
+        await self.intake.add_output(job, path, url)
+
+    @_needs(Right.FILES)
     async def retry(self, job: Job) -> None:
-        """Send again the results that could not be sent."""
-        self._site.check_confinement(job)
+        """Stage out again the results that could not be sent."""
         if job.has_unsent_results:
-            await self._effects.until(job.id, lambda job: not job.needs_manager)
+            await self.orders.await_clean_up(job)
         try:
-            await self._store.apply(job.id, Report(events=(Event.RETRIED,)))
+            await self.store.apply(job.id, Report(events=(Event.RETRIED,)))
         except ValueError:
-            why = "it has been cleaned" if job.discard else f"it is {job.state.name}"
-            if job.state is State.FAILED and not job.discard:
+            why = "it has been cleaned" if job.control.discard else f"it is {job.state.name}"
+            if job.state is State.FAILED and not job.control.discard:
                 why = "the site is busy with it" if job.has_unsent_results else "it failed earlier"
             message = f"only a failed stage-out can be retried, and {why}; see `gramway rerun`"
             raise GramError(Code.NOT_NOW, message) from None
 
-    async def prioritize(self, job: Job, priority: int) -> None:
-        application = self._site.applications.get(job.application)
-        if job.is_confined and not (application and application.allows("priority")):
-            raise GramError(Code.NOT_THE_OWNER, "priority is not for you to set; ask the admin")
-        if policy := application.policy if application else self._site.policies.get(job.service):
-            policy.check_priority(priority)
-        await self._steer(job, partial(controls.prioritize, priority))
-
-    async def _steer(
-        self, job: Job, edit: Callable[[Job], Job], is_done: Callable[[Job], bool] = bool
-    ) -> Job:
-        """An order that a scheduler may have to be told, and may refuse."""
-
-        controls.check_single(job)
-
-        def is_answered(job: Job) -> bool:
-            return bool(job.refusal) or (not job.next_order and is_done(job))
-
-        job = await self._order(job, edit, is_answered, Code.SIGNAL_FAILED)
-        if job.refusal:
-            raise GramError(Code.SIGNAL_FAILED, job.refusal)
-        return job
-
-    async def _order(
-        self, job: Job, edit: Callable[[Job], Job], is_done: Callable[[Job], bool], code: Code
-    ) -> Job:
-        job = await self._store.change(job.id, edit)
-        if is_done(job):
-            return job
-        is_hopeless = job.id in self._managers.out_of_reach
-        grace = self._site.cancel_grace_seconds
-        if is_hopeless or not await self._effects.until(job.id, is_done, grace):
-            message = "the site has stored that, but not yet carried it out; see the job's status"
-            raise GramError(code, message)
-        return self._store.job(job.id)
-
-    # Two-phase commit
-
-    async def commit_start(self, job: Job) -> None:
-        await self._store.change(job.id, commits.commit_start)
-
-    async def commit_end(self, job: Job) -> None:
-        await self._store.change(job.id, commits.commit_end)
-
-    async def extend_commit(self, job: Job, seconds: int) -> None:
-        await self._store.change(job.id, partial(commits.extend, seconds))
-
-    # Clients that come and go
-
-    async def register(self, job: Job, callback: Callback) -> None:
-        self._check_room_for(job, callback)
-        await self._store.add_callback(job.id, callback)
-
-    async def unregister(self, job: Job, url: str) -> None:
-        if not await self._store.remove_callback(job.id, url):
-            raise GramError(Code.UNKNOWN_CALLBACK)
-        # With nobody left to hear of the end, nobody will commit it.
-        if job.state.is_final and job.commit_by and not self._store.callback_urls(job.id):
-            await self.commit_end(job)
-
-    async def renew(self, job: Job, proxy: Credential) -> None:
-        self._ports.port_for(job.identity, proxy)
-        for subjob in _subjobs_of(job):
-            with suppress(NoSuchJob):
-                await self._store.amend(subjob["id"], proxy)
-        await self._store.amend(job.id, proxy)
-        await self._effects.until(job.id, _is_amended)
-
-    async def redirect(self, job: Job, redirect: Redirect) -> None:
-        await self._store.amend(job.id, redirect=redirect)
-        await self._effects.until(job.id, _is_amended)
-
-    async def add_output(self, job: Job, redirect: Redirect) -> None:
-        await self._store.amend(job.id, redirect=redirect, first=controls.add_output)
-
-    async def detach(self, job: Job) -> None:
-        """GRAM's "stop the manager": the job runs on, but sends nothing until a restart."""
-        controls.check_single(job)
-        if not job.state.is_final:
-            await self._store.change(job.id, partial(replace, is_detached=True))
-            self._callbacks.tell_of_detachment(job)
-
-    async def restart(
-        self,
-        job: Job,
-        proxy: Credential,
-        redirect: Redirect | None,
-        callback: Callback | None,
-        *,
-        keep_callbacks: bool,
+    @_needs(Right.CONTROL)
+    async def read_output(
+        self, job: Job, request: OutputRequest, send: Transfer, *, is_peek: bool = False
     ) -> None:
-        """Each step can be repeated, so a client whose answer is lost just asks again."""
-        if callback and keep_callbacks:
-            self._check_room_for(job, callback)
-        await self._store.amend(job.id, proxy, redirect)
-        await self._store.take_over_callbacks(job.id, callback, keep_others=keep_callbacks)
-        await self._store.change(job.id, partial(replace, is_detached=False))
-        self._callbacks.observe(job)
-        await self._effects.until(job.id, _is_amended)
+        """Send a kept stream, and note that the owner has collected it if they have read it all."""
+        async with self.managers.task(Task.OUTPUT, job, **vars(request)) as manager:
+            start, count = manager.offset, await send(manager)
+        with suppress(NoSuchJob, GramError, sqlite3.Error):  # The stream then counts as unread.
+            status = self.store.job(job.id).status
+            size = status.stdout_size if request.stream == "stdout" else status.stderr_size
+            is_only_tail = request.lines is not None and start > 0
+            if 0 < size <= start + count and not (is_peek or is_only_tail):
+                kind = Results[request.stream.upper()]
+                await self.store.change(job.id, partial(controls.collect, kind, False, time.time()))
 
-    def _check_room_for(self, job: Job, callback: Callback) -> None:
-        check_callback(self._site, CallbackContact.parse(callback.url))
-        if len({*self._store.callback_urls(job.id), callback.url}) > MAX_CALLBACKS:
-            message = f"the job has {MAX_CALLBACKS} callbacks already; unregister one"
-            raise GramError(Code.CALLBACK_REFUSED, message)
+    @_needs(Right.FILES)
+    async def read_file(self, job: Job, /, send: Transfer, path: str, **part: object) -> None:
+        await self._run(Task.READ, job, send, path=path, **part)
+
+    @_needs(Right.FILES)
+    async def list_folder(self, job: Job, send: Transfer, path: str) -> None:
+        await self._run(Task.LIST, job, send, path=path)
+
+    @_needs(Right.FILES)
+    async def write_file(self, job: Job, receive: Transfer, path: str, is_executable: bool) -> None:
+        await self._run(Task.WRITE, job, receive, path=path, is_executable=is_executable)
+
+    @_needs(Right.FILES)
+    async def write_stdin(self, job: Job, receive: Transfer, key: str | None, end: bool) -> None:
+        """Add to a job's stdin. A piece whose `key` has been seen before is dropped."""
+        if not job.spec.is_interactive:
+            message = "the job takes no input as it runs; submit it with (interactive=yes)"
+            raise GramError(Code.BAD_STDIN, message)
+        await self._run(
+            Task.INPUT, job, receive, key=(key or secrets.token_hex(8)).strip(), end=end
+        )
+
+    @_needs(Right.FILES)
+    async def read_results(self, job: Job, /, send: Transfer, **selection: object) -> None:
+        await self.orders.await_clean_up(job)
+        await self._run(Task.RESULTS, job, send, **selection)
+
+    @_needs(Right.FILES)
+    async def collect_results(
+        self, job: Job, kinds: Results, moved: Moved | None, *, skips_files: bool, is_partial: bool
+    ) -> None:
+        """Note that the owner has these results, and wait until the fetched files are removed."""
+
+        def edit(job: Job) -> Job:
+            job = job.with_status(staged_out=job.status.staged_out or moved)
+            if is_partial:  # The owner has the files that `gramway wait` fetches; others may wait.
+                job = job.with_control(expects_fetch=False)
+            return controls.collect(kinds, skips_files, time.time(), job)
+
+        await self.orders.await_clean_up(await self.store.change(job.id, edit))
+
+    async def list_cache(
+        self,
+        principal: Principal,
+        send: Transfer,
+        url: str | None,
+        folder: str | None,
+        clears: bool,
+    ) -> None:
+        """Send the list of the principal's cached files, and remove them if it `clears`."""
+        async with self.guard.on_account(principal) as account:
+            if folder and self.settings.confinement_of(principal.identity) is not None:
+                raise GramError(Code.NOT_THE_OWNER, "you may not name the cache's folder")
+            service = self.settings.default_service
+            job = placeholder_job(self.settings, principal.identity, account, service)
+            options = {"clears": clears, "url": url, "folder": folder}
+            async with self.managers.task(Task.CACHE, job, "", **options) as manager:
+                await send(manager)
+
+    # Subjobs
+
+    @_needs(Right.CONTROL)
+    async def renew_lease(self, job: Job) -> None:
+        self.leases.renew(job)
+
+    @_needs(Right.CONTROL)
+    async def release_barrier(self, job: Job, world: World) -> None:
+        world.check_size()
+        await self.store.change(job.id, partial(controls.release_barrier, world))
+
+    @_needs(Right.CONTROL)
+    async def read_messages(self, job: Job, send: Transfer) -> None:
+        await self._run(Task.COLLECT, job, send)
+
+    @_needs(Right.FILES)
+    async def deliver_messages(self, job: Job, messages: list[Json]) -> None:
+        if not job.control.world:
+            raise GramError(Code.NOT_NOW, "the job takes no messages until it is released")
+        if not job.state.is_final:
+            async with self.managers.task(Task.DELIVER, job, messages=messages):
+                pass
+
+    async def _run(self, task: Task, job: Job, transfer: Transfer, **options: object) -> None:
+        async with self.managers.task(task, job, None, **options) as manager:
+            await transfer(manager)
 
 
-def _subjobs_of(job: Job) -> list[Json]:
-    return list(json.loads(job.plan)["subjobs"]) if job.is_group else []
-
-
-def _barrier_of(job: Job) -> Json | None:
-    hosts = job.hosts if job.has_checked_in or job.is_let_go else None
-    return {"hosts": hosts, "released": bool(job.world)} if job.has_barrier else None
-
-
-def _has_ended(job: Job) -> bool:
-    return job.state.is_final
-
-
-def _is_as_wished(job: Job) -> bool:
-    return not job.is_with_adapter or job.wants_suspension == (job.state is State.SUSPENDED)
-
-
-def _is_amended(job: Job) -> bool:
-    """Only a running program could tell the difference."""
-    return not job.has_amendments or not job.is_with_adapter
+def _is_suspended_as_wanted(job: Job) -> bool:
+    return not job.is_with_adapter or job.control.wants_suspension == (job.state is State.SUSPENDED)

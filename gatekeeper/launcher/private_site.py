@@ -17,7 +17,7 @@ from gatekeeper.errors import SiteError
 from gatekeeper.launcher import process
 from gram.locations import fresh_directory
 from gram.results import Results
-from jobmanager.model.job import Files
+from jobmanager.model.record import Files
 
 _GRACE_SECONDS = 1.0
 
@@ -45,9 +45,13 @@ def _save_unread_output(site: Settings) -> None:
     with open_records(site.state_folder) as records:
         for file in files:
             job, kind = records.job(file.parent.name), Results[file.name.upper()]
-            is_unread = not job.streams_out if job.files is Files.IN_USE else kind in job.results
-            if is_unread and kind not in job.collected:
-                folder = fresh_directory(Path(job.home), job.id)
+            is_unread = (
+                not job.spec.streams_out
+                if job.status.files is Files.IN_USE
+                else kind in job.status.results
+            )
+            if is_unread and kind not in job.status.collected:
+                folder = fresh_directory(Path(job.spec.home), job.id)
                 folder.mkdir(0o700, parents=True, exist_ok=True)
                 place = shutil.move(file, folder / f"{job.id}.{file.name}")
                 with suppress(OSError):  # the command may have been killed

@@ -1,10 +1,9 @@
 """What to make of a job whose managers, one after another, leave it as it was."""
 
-import json
 from typing import NamedTuple
 
-from gram.moved import Moved
 from gram.states import State
+from jobmanager.model.columns import changed_columns
 from jobmanager.model.job import Job
 from jobmanager.model.protocol import Rest
 
@@ -14,7 +13,7 @@ _PATIENCE = 8  # deaths in a row, before a job that has not begun fails
 _OUT_OF_REACH = 5  # and before any job is said to be out of our reach
 _LONG_REST_SECONDS = 3.0
 _BARRIER_SECONDS = 5.0  # other sites hold their nodes idle for as long as we look away
-_NO_STEP = {"revision", "sequence", "moved_in", "moved_out", "trouble", "progress"}
+_NO_STEP = {"revision", "sequence", "staged_in", "staged_out", "transfer_error", "progress"}
 
 
 class Streak(NamedTuple):
@@ -44,7 +43,7 @@ class Streak(NamedTuple):
 
     def _after_death(self, before: Job, job: Job, has_reported: bool) -> "Streak":
         """A transfer that starts over has new figures each time, but only a record is headway."""
-        if job.differences(before).keys() - _NO_STEP:
+        if changed_columns(job, before).keys() - _NO_STEP:
             return NO_STREAK
         if has_reported and job.is_with_adapter:  # it got at the job, and had only to watch it
             return Streak(self.turns + 1)
@@ -72,6 +71,6 @@ NO_STREAK = Streak()
 
 
 def _how_far(job: Job) -> int:
-    figures = {State.STAGE_IN: job.moved_in, State.STAGE_OUT: job.moved_out}.get(job.state, "null")
-    moved = Moved.of(json.loads(figures) or vars(Moved()))
-    return moved.bytes + moved.files
+    figures = {State.STAGE_IN: job.status.staged_in, State.STAGE_OUT: job.status.staged_out}
+    moved = figures.get(job.state)
+    return moved.bytes + moved.files if moved else 0

@@ -19,7 +19,10 @@ class IdleManagers:
 
     def take(self, job: Job) -> ManagerLink | None:
         for link in reversed(self._timers):
-            is_owners = (link.job.identity, link.job.account) == (job.identity, job.account)
+            is_owners = (link.job.spec.identity, link.job.spec.account) == (
+                job.spec.identity,
+                job.spec.account,
+            )
             if is_owners and not link.is_lost:
                 cancel(self._timers.pop(link))
                 return link

@@ -2,7 +2,8 @@
 
 import os
 import socket
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Self
 
 from twisted.internet.interfaces import IFileDescriptorReceiver
@@ -15,8 +16,9 @@ from gram.errors import Code, GramError
 from gsi.errors import BrokenConnection
 from gsi.framing import take_token
 from jobmanager.model import protocol
-from jobmanager.model.job import Job, Report
+from jobmanager.model.job import Job
 from jobmanager.model.protocol import Assignment, FromManager, Outcome, Stored, ToManager
+from jobmanager.model.reports import Report
 
 
 class ManagerLink(Connection):
@@ -66,6 +68,17 @@ class ManagerLink(Connection):
         if outcome.code:
             raise GramError(outcome.code, outcome.reason)
         self.offset = outcome.offset
+
+    @contextmanager
+    def ending_with(self, client: Connection) -> Iterator[None]:
+        """Inside this, stop the manager if the client that it works for disconnects."""
+        client.on_lost.append(self.abort)
+        try:
+            if client.is_lost:
+                self.abort()
+            yield
+        finally:
+            client.on_lost.remove(self.abort)
 
     async def give(self, piece: bytes) -> None:
         if piece:

@@ -1,6 +1,5 @@
 """Seeing to it that a job has a manager whenever there is something to do, and only then."""
 
-import itertools
 import logging
 import os
 import sqlite3
@@ -11,26 +10,28 @@ from contextlib import asynccontextmanager, suppress
 from functools import partial
 
 from gatekeeper.config.settings import Settings
+from gatekeeper.launcher_link import LauncherLink
 from gatekeeper.managers.alarms import Alarm
 from gatekeeper.managers.backoff import BEFORE_QUEUE, NO_STREAK, Streak
 from gatekeeper.managers.idle_managers import IdleManagers
-from gatekeeper.managers.launcher_link import LauncherLink
 from gatekeeper.managers.manager_link import ManagerLink
 from gatekeeper.managers.ready_queue import Pacing
-from gatekeeper.net.reactor import Reactor, pause, spawn
+from gatekeeper.net.reactor import Reactor, spawn
 from gatekeeper.scheduling.quotas import ManagerQuota
 from gatekeeper.scheduling.slots import Slots
+from gatekeeper.store.errors import retry_until_stored
 from gatekeeper.store.job_rows import NoSuchJob
 from gatekeeper.store.store import Store
 from gram.errors import Code, GramError
+from jobmanager.model.columns import changed_columns
 from jobmanager.model.controls import check_single
-from jobmanager.model.job import Job, Report
+from jobmanager.model.job import Job
 from jobmanager.model.lifecycle import Event
 from jobmanager.model.protocol import Assignment, Outcome, Rest, Seen, Snapshot, Stored, Task
+from jobmanager.model.reports import Report
 
 log = logging.getLogger(__name__)
 
-_STORE_RETRY_SECONDS = 1.0
 # These wait for a place and are never refused, since jobs or their results depend on them.
 _BRIEF_IF_NEED_BE = (Task.COLLECT, Task.DELIVER, Task.RESULTS)
 
@@ -62,9 +63,9 @@ class Managers:
         """To be called with each stored change, and at the start with each unsettled job."""
         for link in self._links.get(job.id, ()):
             if job.revision > link.job.revision:
-                is_renewed = job.credential != link.job.credential
-                proxy = self._store.proxy_pem(job.credential) if is_renewed else None
-                link.tell(Snapshot(job.differences(link.job), proxy))
+                is_renewed = job.control.proxy_id != link.job.control.proxy_id
+                proxy = self._store.proxy_pem(job.control.proxy_id) if is_renewed else None
+                link.tell(Snapshot(changed_columns(job, link.job), proxy))
                 link.job = job
         if job.id not in self._managed:
             self._disarm(job.id)
@@ -75,7 +76,7 @@ class Managers:
                 self.delays.pop(job.id, None)
 
     @asynccontextmanager
-    async def errand(
+    async def task(
         self, task: Task, job: Job, rsl: str | None = None, **options: object
     ) -> AsyncIterator[ManagerLink]:
         """A manager that has agreed to one task. A job that is not stored comes with its `rsl`."""
@@ -92,10 +93,12 @@ class Managers:
         self, task: Task, job: Job, rsl: str | None, options: dict[str, object]
     ) -> AsyncIterator[ManagerLink]:
         has_to_watch = (
-            job.streams_out or job.redirections or (job.has_barrier and not job.is_let_go)
+            job.spec.streams_out
+            or job.control.redirections
+            or (job.spec.has_barrier and not job.status.is_released)
         )
         wants_to_stay = bool(has_to_watch) if task is Task.MANAGE else task is not Task.DELIVER
-        is_urgent = task is Task.MANAGE and job.is_doomed
+        is_urgent = task is Task.MANAGE and job.is_failing
         place = self._quota.place(job, wants_to_stay=wants_to_stay, is_urgent=is_urgent)
         try:
             async with place as may_stay:
@@ -142,15 +145,15 @@ class Managers:
     ) -> ManagerLink:
         """A manager that counts towards no quota, and hears of no change. Close its link."""
         if not (link := self._idle.take(job) if task is Task.MANAGE else None):
-            with await self._launcher.fork_manager(job.account) as connection:
+            with await self._launcher.fork_manager(job.spec.account) as connection:
                 link = ManagerLink.open(self._reactor, connection)
         try:
             proxy = redirection = ""
             if rsl is None:
                 job = self._store.job(job.id)  # it may have changed while we waited
                 rsl, redirection = self._store.request(job.id)
-                proxy = self._store.proxy_pem(job.credential)
-            application = self._site.applications.get(job.application)
+                proxy = self._store.proxy_pem(job.control.proxy_id)
+            application = self._site.applications.get(job.spec.application)
             assignment = Assignment(
                 task=task,
                 job=job,
@@ -163,7 +166,7 @@ class Managers:
                 grace_seconds=self._site.cancel_grace_seconds,
                 may_stay=may_stay,
                 reserve_megabytes=self._site.min_free_megabytes,
-                staging=self._site.staging_for(is_confined=job.is_confined),
+                staging=self._site.staging_for(is_confined=job.spec.is_confined),
                 require_crls=self._site.require_crls,
                 relay_address=self._relay_address,
                 setup=application.setup if application else "",
@@ -222,7 +225,7 @@ class Managers:
                 log.error(
                     "job %d: no manager will run as %s, or they keep dying; check that the "
                     "account exists, is in the grid-mapfile and can use %s",
-                    *(job.id, job.account, job.folder),
+                    *(job.id, job.spec.account, job.spec.folder),
                 )
             self.out_of_reach.add(job.id)
             self._slots.pool_of(job).take_back(job)
@@ -275,14 +278,8 @@ class Managers:
         is_queued = Event.QUEUED in report.events and job.state in BEFORE_QUEUE
         has_slot = is_queued and await self._slots.promise(job)
         try:
-            for attempt in itertools.count():
-                try:
-                    await self._store.apply(job.id, report, clear=has_slot)
-                    return
-                except sqlite3.OperationalError as error:
-                    if not attempt:
-                        log.error("job %d: waiting to store its step: %s", job.id, error)
-                    await pause(self._reactor, _STORE_RETRY_SECONDS)
+            store = partial(self._store.apply, job.id, report, clear=has_slot)
+            await retry_until_stored(self._reactor, job.id, store)
         finally:
             if has_slot:
                 self._slots.pool_of(job).settle(job.id)

@@ -44,7 +44,7 @@ class Pacing:
         if not (line := self._lines.get(holder := holder_of(job))):
             line = self._lines[holder] = _Line(OrderedDict(), OrderedDict(), OrderedDict())
         is_new = job.state is State.UNSUBMITTED
-        place = line.doomed if job.is_doomed else line.new if is_new else line.begun
+        place = line.doomed if job.is_failing else line.new if is_new else line.begun
         if job.id not in place:
             self.remove(job)
         place[job.id] = streak

@@ -5,20 +5,17 @@ job that it has forgotten for a success, and Grid Engine any end. None knows of 
 jobs at another service.
 """
 
-import sqlite3
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 
-from gatekeeper.net.reactor import Reactor, pause, spawn
+from gatekeeper.net.reactor import Reactor, spawn
+from gatekeeper.store.errors import retry_until_stored
 from gatekeeper.store.job_rows import NoSuchJob
 from gatekeeper.store.store import Store
 from gram.errors import Code
 from gram.states import State
 from jobmanager.model.job import Job
-
-_RETRY_SECONDS = 2.0
 
 
 class Dependencies:
@@ -40,8 +37,8 @@ class Dependencies:
                 self._settle(waiter, job.id, job)
 
     def _begin(self, job: Job) -> None:
-        awaited = dict.fromkeys(map(int, job.runs_after.split()), False)
-        self._awaited[job.id] = awaited | dict.fromkeys(map(int, job.depends_on.split()), True)
+        awaited = dict.fromkeys(job.control.runs_after, False)
+        self._awaited[job.id] = awaited | dict.fromkeys(job.control.depends_on, True)
         for other_id in list(self._awaited[job.id]):
             other = None  # if it has expired, we saw it end well long ago
             with suppress(NoSuchJob):
@@ -53,17 +50,15 @@ class Dependencies:
 
     def _settle(self, job_id: int, other_id: int, other: Job | None) -> None:
         must_succeed = self._awaited[job_id].pop(other_id)
-        if other and must_succeed and (other.state is State.FAILED or other.exit_code):
-            outcome = "failed" if other.state is State.FAILED else f"exited with {other.exit_code}"
-            reason = f"it depends on {other.contact}, which {outcome}"
-            spawn(self._change(job_id, lambda job: job.doomed(Code.SYSTEM_CANCELLED, reason)))
+        if other and must_succeed and (other.state is State.FAILED or other.status.exit_code):
+            outcome = (
+                "failed" if other.state is State.FAILED else f"exited with {other.status.exit_code}"
+            )
+            reason = f"it depends on {other.spec.contact}, which {outcome}"
+            spawn(self._change(job_id, lambda job: job.with_failure(Code.SYSTEM_CANCELLED, reason)))
             self._awaited[job_id][other_id] = True  # so that the rest can never free it
         elif not self._awaited[job_id]:
-            spawn(self._change(job_id, lambda job: replace(job, depends_on="", runs_after="")))
+            spawn(self._change(job_id, lambda job: job.with_control(depends_on=(), runs_after=())))
 
     async def _change(self, job_id: int, edit: Callable[[Job], Job]) -> None:
-        while True:
-            with suppress(sqlite3.OperationalError):  # the disk is full
-                await self._store.change(job_id, edit)
-                return
-            await pause(self._reactor, _RETRY_SECONDS)
+        await retry_until_stored(self._reactor, job_id, lambda: self._store.change(job_id, edit))

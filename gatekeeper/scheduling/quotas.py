@@ -21,25 +21,28 @@ class JobQuota:
 
     def observe(self, job: Job) -> None:
         if job.state.is_final:
-            self._unfinished[job.identity].discard(job.id)
+            self._unfinished[job.spec.identity].discard(job.id)
         else:
-            self._unfinished[job.identity].add(job.id)
+            self._unfinished[job.spec.identity].add(job.id)
 
     @contextmanager
     def room_for(self, job: Job, count: int = 1) -> Iterator[None]:
         """For the time that it takes to store the job."""
-        limit = self._limit + (_SPARE_FOR_STAND_INS if job.is_stand_in else 0)
-        if len(self._unfinished[job.identity]) + self._arriving[job.identity] + count > limit:
+        limit = self._limit + (_SPARE_FOR_STAND_INS if job.spec.is_helper else 0)
+        if (
+            len(self._unfinished[job.spec.identity]) + self._arriving[job.spec.identity] + count
+            > limit
+        ):
             raise GramError(
                 Code.NOT_NOW,
                 f"you have {self._limit} unfinished jobs, which is the site's max_jobs; "
                 "wait for some, or cancel some",
             )
-        self._arriving[job.identity] += count
+        self._arriving[job.spec.identity] += count
         try:
             yield
         finally:
-            self._arriving[job.identity] -= count
+            self._arriving[job.spec.identity] -= count
 
 
 class ManagerQuota:
@@ -78,4 +81,4 @@ class ManagerQuota:
 
 
 def holder_of(job: Job) -> str:
-    return f"{job.service} {job.identity}" if job.is_batch else job.identity
+    return f"{job.spec.service} {job.spec.identity}" if job.is_batch else job.spec.identity

@@ -11,15 +11,16 @@ longer ago. Among one identity's jobs, the higher priority goes first, and then 
 import heapq
 import itertools
 import logging
-import sqlite3
 import sys
 import time
 from collections import Counter
 from contextlib import suppress
+from functools import partial
 
 from adapters.service import FORK, Service
-from gatekeeper.auth.withheld_jobs import WithheldJobs
 from gatekeeper.net.reactor import Reactor, pause, spawn
+from gatekeeper.scheduling.withheld_jobs import WithheldJobs
+from gatekeeper.store.errors import retry_until_stored
 from gatekeeper.store.job_rows import NoSuchJob
 from gatekeeper.store.store import Store
 from gram.errors import Code
@@ -27,7 +28,6 @@ from jobmanager.model.job import Job
 
 log = logging.getLogger(__name__)
 
-_RETRY_SECONDS = 2.0
 _SUBMISSIONS_AT_ONCE = 4  # for each account and service
 
 _Rank = tuple[int, int, float, int]
@@ -44,7 +44,9 @@ class _Queue:
         return len(self._ranks)
 
     def put(self, job: Job, turn: int) -> None:
-        if self._ranks.get(job.id) != (rank := (turn, -job.priority, job.accepted_at, job.id)):
+        if self._ranks.get(job.id) != (
+            rank := (turn, -job.control.priority, job.status.accepted_at, job.id)
+        ):
             self._ranks[job.id] = rank
             heapq.heappush(self._heap, rank)
         if len(self._heap) > 2 * len(self._ranks) + 16:
@@ -100,12 +102,15 @@ class Slots:
 
     def pool_of(self, job: Job) -> "Pool":
         key: tuple[str, ...]
-        if job.is_stand_in:
+        if job.spec.is_helper:
             key, total = (), sys.maxsize
         elif _is_forked(job):
-            key, total = (job.adapter,), self._fork_slots
+            key, total = (job.spec.adapter,), self._fork_slots
         else:
-            key, total = (job.service, job.adapter, job.account), _SUBMISSIONS_AT_ONCE
+            key, total = (
+                (job.spec.service, job.spec.adapter, job.spec.account),
+                _SUBMISSIONS_AT_ONCE,
+            )
         if key not in self._pools:
             self._pools[key] = Pool(
                 self._reactor, self._store, self._withheld, total, self._is_open
@@ -114,7 +119,7 @@ class Slots:
 
 
 def _is_forked(job: Job) -> bool:
-    return job.adapter.partition("@")[0] == FORK
+    return job.spec.adapter.partition("@")[0] == FORK
 
 
 class Pool:
@@ -142,18 +147,20 @@ class Pool:
     def observe(self, job: Job) -> None:
         if job.id in self._promised:
             return
-        if job.id in self._holders and job.awaits_clearance:
+        if job.id in self._holders and job.awaits_approval:
             self._last_turn[job.id] = next(self._turns)
-        elif job.scheduler_id or job.state.is_final:
+        elif job.status.scheduler_id or job.state.is_final:
             self._last_turn.pop(job.id, None)
-        if job.is_with_adapter and (_is_forked(job) or not job.scheduler_id):
-            self._take(job.id, job.identity)
+        if job.is_with_adapter and (_is_forked(job) or not job.status.scheduler_id):
+            self._take(job.id, job.spec.identity)
         else:
             self._free(job)
-        if job.awaits_clearance:
-            self._queues.setdefault(job.identity, _Queue()).put(job, self._last_turn.get(job.id, 0))
-        elif job.identity in self._queues:
-            self._queues[job.identity].remove(job.id)
+        if job.awaits_approval:
+            self._queues.setdefault(job.spec.identity, _Queue()).put(
+                job, self._last_turn.get(job.id, 0)
+            )
+        elif job.spec.identity in self._queues:
+            self._queues[job.spec.identity].remove(job.id)
         self._fill()
 
     def promise(self, job: Job) -> bool:
@@ -163,7 +170,7 @@ class Pool:
         """
         if len(self._holders) >= self._total:
             return False
-        self._take(job.id, job.identity)
+        self._take(job.id, job.spec.identity)
         self._promised.add(job.id)
         return True
 
@@ -179,7 +186,7 @@ class Pool:
     def _free(self, job: Job) -> None:
         if job.id in self._holders:
             self._holders.remove(job.id)
-            self._held_by[job.identity] -= 1
+            self._held_by[job.spec.identity] -= 1
 
     def _take(self, job_id: int, identity: str) -> None:
         if job_id not in self._holders:
@@ -196,27 +203,24 @@ class Pool:
             job_id = self._queues[identity].pop()
             self._take(job_id, identity)
             self._promised.add(job_id)
-            spawn(self._clear(job_id))
+            spawn(retry_until_stored(self._reactor, job_id, partial(self._clear, job_id)))
 
     def _claim(self, identity: str) -> tuple[int, int]:
         return self._held_by[identity], self._last_served.get(identity, 0)
 
     async def _clear(self, job_id: int) -> None:
         is_withheld = await self._withheld.withholds(job := self._store.job(job_id))
-        if is_withheld and not job.parent:
+        if is_withheld and not job.spec.parent:
             await self._set_aside(job)
             return
-        try:
-            if is_withheld:  # the other subjobs would hold their slots at the barrier for ever
-                reason = self._withheld.reason_for(job)
-                await self._store.change(
-                    job_id, lambda job: job.doomed(Code.NOT_AUTHORIZED, reason)
-                )
-            else:
-                await self._store.change(job_id, lambda job: job.cleared(time.time()))
-        except sqlite3.Error as error:
-            log.error("job %d: cannot store its start: %s", job_id, error)
-            await pause(self._reactor, _RETRY_SECONDS)
+        reason = self._withheld.reason_for(job)
+
+        def edit(job: Job) -> Job:
+            if is_withheld:  # The other subjobs would hold their slots at the barrier for ever.
+                return job.with_failure(Code.NOT_AUTHORIZED, reason)
+            return job.with_approval(time.time())
+
+        await self._store.change(job_id, edit)
         self.settle(job_id)
 
     async def _set_aside(self, job: Job) -> None:

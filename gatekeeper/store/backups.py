@@ -15,7 +15,7 @@ from gram.states import Hold, State
 _MARK, _MARK_AT = b"gway", 68  # as SQLite's application id
 _NO_WAL, _MODE_AT = b"\x01\x01", 18  # so that a backup is one file
 
-_NOT_YET_SUBMITTED = "ended_at IS NULL AND cleared_at IS NULL"
+_NOT_YET_SUBMITTED = "ended_at IS NULL AND approved_at IS NULL"
 
 
 @contextmanager
@@ -73,8 +73,8 @@ def prepare_restored(database: sqlite3.Connection) -> int:
             values,
         )
         database.execute(
-            "UPDATE jobs SET state = :pending, cleared_at = :now, holds = holds & ~:holds, "
-            f"commit_by = NULL, depends_on = '', runs_after = '' WHERE {_NOT_YET_SUBMITTED}",
+            "UPDATE jobs SET state = :pending, approved_at = :now, holds = holds & ~:holds, "
+            f"commit_deadline = NULL, depends_on = '', runs_after = '' WHERE {_NOT_YET_SUBMITTED}",
             values,
         )
         database.execute("PRAGMA application_id=0")

@@ -4,9 +4,9 @@ import sqlite3
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import fields
 
 from gram.states import State
+from jobmanager.model import columns
 from jobmanager.model.job import Job
 
 # A job has failed, as its owner sees it, also if its program has exited with an error.
@@ -14,9 +14,8 @@ HAS_FAILED = f"(state = {State.FAILED:d} OR (state = {State.DONE:d} AND exit_cod
 
 _KEPT = 2000
 
-_COLUMNS = [field.name for field in fields(Job)]
-_SELECT = f"SELECT {', '.join(_COLUMNS)} FROM jobs WHERE "
-_INSERT = f"INSERT INTO jobs ({', '.join(_COLUMNS)}) VALUES (:{', :'.join(_COLUMNS)})"
+_SELECT = f"SELECT {', '.join(columns.NAMES)} FROM jobs WHERE "
+_INSERT = f"INSERT INTO jobs ({', '.join(columns.NAMES)}) VALUES (:{', :'.join(columns.NAMES)})"
 
 
 class NoSuchJob(LookupError):
@@ -45,12 +44,12 @@ class JobRows:
     @contextmanager
     def inserting(self, writer: sqlite3.Connection, jobs: Sequence[Job]) -> Iterator[None]:
         """What refers to them is inserted inside this."""
-        writer.executemany(_INSERT, map(vars, jobs))
+        writer.executemany(_INSERT, map(columns.to_columns, jobs))
         yield
         self._on_its_way |= {job.id: job for job in jobs}
 
     def update(self, writer: sqlite3.Connection, job: Job, before: Job) -> None:
-        changed = job.differences(before)
+        changed = columns.changed_columns(job, before)
         assignments = ", ".join(f"{name} = ?" for name in changed)
         writer.execute(f"UPDATE jobs SET {assignments} WHERE id = ?", [*changed.values(), job.id])
         self._on_its_way[job.id] = job
@@ -76,7 +75,7 @@ class JobRows:
 
 def select(database: sqlite3.Connection, condition: str, values: Sequence[object]) -> Iterator[Job]:
     rows = database.execute(_SELECT + condition, values)
-    return (Job.from_plain(dict(zip(_COLUMNS, row, strict=True))) for row in rows)
+    return (columns.from_columns(dict(zip(columns.NAMES, row, strict=True))) for row in rows)
 
 
 def _one(database: sqlite3.Connection, job_id: int) -> Job:

@@ -46,7 +46,7 @@ def _rows(
 ) -> Iterator[tuple[Any, ...]]:
     query = (
         "SELECT accepted_at, ended_at, identity, project, service, state, count, usage FROM jobs "
-        f"WHERE ({condition}) AND NOT is_stand_in AND plan = ''"
+        f"WHERE ({condition}) AND NOT is_helper AND plan = ''"
     )
     for accepted_at, ended_at, *keys, state, count, text in database.execute(query, values):
         day, used = time.strftime("%Y-%m-%d", time.gmtime(ended_at)), Usage.parse(text)

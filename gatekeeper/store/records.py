@@ -16,8 +16,8 @@ from gatekeeper.errors import SiteError
 from gatekeeper.store import store_file
 from gatekeeper.store.job_rows import HAS_FAILED, select
 from gatekeeper.store.schema import FILE_NAME, MIGRATIONS
-from gatekeeper.store.status import status_of
-from gram.job_json import Json, moment, to_json
+from gatekeeper.store.status import Step, json_of
+from gram.job_json import Json, moment
 from gram.states import State
 from gsi.masking import without_secrets
 from gsi.names import fields
@@ -96,21 +96,16 @@ class Records:
 
     def as_json(self, job: Job, more: Json | None = None) -> Json:
         """Return what an admin is told of a job. `more` adds to what is stored, or replaces it."""
-        query = "SELECT state, time FROM history WHERE job = ? ORDER BY step"
-        history = tuple(
-            (State(state), time) for state, time in self.database.execute(query, [job.id])
-        )
+        query = "SELECT state, time, step, is_notable FROM history WHERE job = ? ORDER BY step"
+        steps = [Step(State(row[0]), *row[1:]) for row in self.database.execute(query, [job.id])]
         facts = {
-            "id": str(job.id),
-            "name": job.title,
-            "service": job.service,
-            **{name: getattr(job, name) for name in ("identity", "project", "count")},
-            "folder": job.folder,
-            "accepted": moment(job.accepted_at),
-            **to_json(job.contact, status_of(job, history)),
-            **job.reported_json(),
+            **json_of(job, steps),
+            **{
+                name: getattr(job.spec, name) for name in ("identity", "project", "count", "folder")
+            },
+            "accepted": moment(job.status.accepted_at),
             "progress_read_at": None,
-            "refused_order": job.refusal or None,
+            "refused_order": job.status.order_error or None,
             **(more or {}),
         }
         state = State[facts["state"]]
@@ -123,12 +118,12 @@ class Records:
 
     def counts(self) -> dict[tuple[str, State], int]:
         """By service and state."""
-        query = "SELECT service, state, count(*) FROM jobs WHERE NOT is_stand_in GROUP BY 1, 2"
+        query = "SELECT service, state, count(*) FROM jobs WHERE NOT is_helper GROUP BY 1, 2"
         return {(service, State(state)): n for service, state, n in self.database.execute(query)}
 
     def failed_counts(self) -> dict[str, int]:
         """Return, by service, how many jobs are FAILED or have exited non-zero."""
-        query = f"SELECT service, count(*) FROM jobs WHERE {HAS_FAILED} AND NOT is_stand_in"
+        query = f"SELECT service, count(*) FROM jobs WHERE {HAS_FAILED} AND NOT is_helper"
         return dict(self.database.execute(f"{query} GROUP BY 1"))
 
     @contextmanager
@@ -150,7 +145,7 @@ class Records:
                 max(0, min(:steps, CAST((now.time - :start) / :step + 1 AS INT))), count(*)
             FROM jobs CROSS JOIN history now ON now.job = jobs.id
             LEFT JOIN history before ON before.job = now.job AND before.step = now.step - 1
-            WHERE coalesce(ended_at, :start) >= :start AND NOT is_stand_in GROUP BY 1, 2, 3, 4"""
+            WHERE coalesce(ended_at, :start) >= :start AND NOT is_helper GROUP BY 1, 2, 3, 4"""
         changes = {name: [0] * (steps + 1) for name in (*State.__members__, DONE_BUT_FAILED)}
         for state, before, is_non_zero, index, count in self.database.execute(
             query, {"start": start, "step": step, "steps": steps}
@@ -175,7 +170,7 @@ def _masked(value: Any) -> Any:
 
 def _condition(wanted: Filter) -> tuple[str, list[object]]:
     """Return the filter as SQL, and the values of its parameters."""
-    parts: dict[str, Sequence[object]] = {"NOT is_stand_in": ()}
+    parts: dict[str, Sequence[object]] = {"NOT is_helper": ()}
     if wanted.states:
         parts["state & ?"] = [sum(set(wanted.states))]
     if wanted.service:

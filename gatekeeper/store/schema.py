@@ -12,7 +12,7 @@ MIGRATIONS = [
     );
     CREATE INDEX credentials_by_identity ON credentials (identity, expires);
 
-    -- The columns are the fields of jobmanager.model.job.Job.
+    -- The columns are the fields of a Job and of its parts; see jobmanager/model/columns.py.
     CREATE TABLE jobs (
         id INTEGER PRIMARY KEY,
         contact TEXT NOT NULL,
@@ -203,5 +203,41 @@ MIGRATIONS = [
             WHERE this.job = jobs.id AND this.state = 16
         )
     WHERE adapter = 'fork' AND ended_at IS NULL AND started_at NOT NULL
+    """,
+    """
+    ALTER TABLE jobs RENAME is_stand_in TO is_helper;
+    ALTER TABLE jobs RENAME commit_by TO commit_deadline;
+    ALTER TABLE jobs RENAME cleared_at TO approved_at;
+    ALTER TABLE jobs RENAME moved_in TO staged_in;
+    ALTER TABLE jobs RENAME moved_out TO staged_out;
+    ALTER TABLE jobs RENAME trouble TO transfer_error;
+    ALTER TABLE jobs RENAME passes_over_files TO has_skipped_files;
+    ALTER TABLE jobs RENAME is_let_go TO is_released;
+    ALTER TABLE jobs RENAME told_held TO sent_hold;
+    ALTER TABLE jobs RENAME told_suspended TO sent_suspend;
+    ALTER TABLE jobs RENAME told_priority TO sent_priority;
+    ALTER TABLE jobs RENAME told_to_end_at TO sent_cancel_at;
+    ALTER TABLE jobs RENAME refusal TO order_error;
+    ALTER TABLE history RENAME is_news TO is_notable;
+
+    -- A job may have no proxy. A value that is absent is stored as '' in every column of JSON.
+    ALTER TABLE jobs ADD proxy_id TEXT REFERENCES credentials;
+    ALTER TABLE jobs RENAME failed_kind TO failure_detail;
+    UPDATE jobs SET proxy_id = credential,
+        staged_in = iif(staged_in = 'null', '', staged_in),
+        staged_out = iif(staged_out = 'null', '', staged_out),
+        failure_detail = iif(
+            failure_detail = '', '', json_array(failure_detail, failed_source, failed_destination)
+        );
+    DROP INDEX jobs_by_credential;
+    ALTER TABLE jobs DROP credential;
+    ALTER TABLE jobs DROP failed_source;
+    ALTER TABLE jobs DROP failed_destination;
+    CREATE INDEX jobs_by_proxy ON jobs (proxy_id);
+
+    -- The module that helper jobs run has moved.
+    UPDATE requests SET rsl = CAST(replace(
+        CAST(rsl AS TEXT), 'clients.commands.stock_helper', 'clients.globus.stock_helper'
+    ) AS BLOB) WHERE job IN (SELECT id FROM jobs WHERE is_helper)
     """,
 ]

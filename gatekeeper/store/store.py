@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import NamedTuple
 
 from cryptography.hazmat.primitives import hashes
 
@@ -18,13 +17,17 @@ from gatekeeper.store import latest_change, ledger
 from gatekeeper.store.database import Database
 from gatekeeper.store.job_rows import HAS_FAILED, JobRows, select
 from gatekeeper.store.schema import FILE_NAME, MIGRATIONS
+from gatekeeper.store.status import Step
 from gatekeeper.store.upkeep import Upkeep
 from gram.contacts import JobContact
 from gram.results import Results
 from gram.states import Hold, State
 from gsi.credential import Credential
+from jobmanager.model import reports
 from jobmanager.model.copying import replace
-from jobmanager.model.job import Files, Job, Report, merged_progress
+from jobmanager.model.job import Job
+from jobmanager.model.record import Files
+from jobmanager.model.reports import Report, merged_progress
 from rsl.errors import printable
 
 log = logging.getLogger(__name__)
@@ -37,7 +40,7 @@ _HAS_RESULTS = (
 )
 _UNSENT_NEWS = """
     FROM callbacks JOIN history USING (job)
-    WHERE history.step > callbacks.step AND is_news AND state & mask
+    WHERE history.step > callbacks.step AND is_notable AND state & mask
 """
 
 
@@ -45,17 +48,6 @@ _UNSENT_NEWS = """
 class Callback:
     url: str
     mask: int
-
-
-class Step(NamedTuple):
-    state: State
-    time: float
-    number: int
-    is_news: bool
-
-
-def credential_id(credential: Credential) -> str:
-    return credential.certificate.fingerprint(hashes.SHA256()).hex()
 
 
 class Store:
@@ -100,10 +92,8 @@ class Store:
         return os.fsdecode(self._read(query, [job_id]).fetchone()[0])
 
     def history(self, job_id: int, most: int) -> list[Step]:
-        query = (
-            "SELECT state, time, step, is_news FROM history WHERE job = ? ORDER BY 3 DESC LIMIT ?"
-        )
-        rows = self._read(query, [job_id, most]).fetchall()
+        query = "SELECT state, time, step, is_notable FROM history WHERE job = ?"
+        rows = self._read(f"{query} ORDER BY step DESC LIMIT ?", [job_id, most]).fetchall()
         return [Step(State(state), at, step, bool(news)) for state, at, step, news in rows[::-1]]
 
     def ids_between(self, identity: str, lowest: int, highest: int) -> list[int]:
@@ -130,7 +120,7 @@ class Store:
         jobs = self._select(
             "identity = ? AND (accepted_at, id) < (?, ?) AND state & ? "
             "AND ? IN ('', service, replace(service, 'jobmanager-', '')) AND ? IN ('', title) "
-            f"AND (NOT ? OR {HAS_FAILED}) AND (NOT ? OR {_HAS_RESULTS}) AND NOT is_stand_in "
+            f"AND (NOT ? OR {HAS_FAILED}) AND (NOT ? OR {_HAS_RESULTS}) AND NOT is_helper "
             "ORDER BY accepted_at DESC, id DESC LIMIT ?",
             [
                 identity,
@@ -149,7 +139,7 @@ class Store:
         if only:
             return [job] if (job := self.job(only)).sequence > sequence else []
         jobs = self._select(
-            "identity = ? AND sequence > ? AND NOT is_stand_in ORDER BY sequence LIMIT ?",
+            "identity = ? AND sequence > ? AND NOT is_helper ORDER BY sequence LIMIT ?",
             [identity, sequence, most],
         )
         return list(jobs)
@@ -157,7 +147,7 @@ class Store:
     def unsettled(self) -> Iterator[Job]:
         """The jobs for which something remains to be done or awaited."""
         return self._select(
-            "files = ? OR commit_by NOT NULL "
+            "files = ? OR commit_deadline NOT NULL "
             "OR files = ? AND (discard OR amendments > amendments_applied "
             "OR results & collected & ?)",
             [Files.IN_USE, Files.KEPT, Results.FILES],
@@ -168,7 +158,7 @@ class Store:
         new: Job,
         rsl: str,
         original: str,
-        credential: Credential,
+        credential: Credential | None,
         callback: Callback | None,
         subjobs: Sequence[tuple[Job, str]] = (),
     ) -> None:
@@ -176,11 +166,13 @@ class Store:
 
         def insert(database: sqlite3.Connection) -> list[Job]:
             requests = [(new, rsl, os.fsencode(original)), *((*each, None) for each in subjobs)]
+            proxy_id = (
+                _insert_credential(database, new.spec.identity, credential) if credential else None
+            )
             jobs = [
-                replace(job.on_current_clock(), sequence=next(self._sequences))
-                for job, _, _ in requests
+                job.on_current_clock().with_control(proxy_id=proxy_id) for job, _, _ in requests
             ]
-            _insert_credential(database, new.identity, credential)
+            jobs = [replace(job, sequence=next(self._sequences)) for job in jobs]
             with self._rows.inserting(database, jobs):
                 for job, text, sent in requests:
                     query = "INSERT INTO requests (job, rsl, original) VALUES (?, ?, ?)"
@@ -188,7 +180,8 @@ class Store:
                     self._record(database, job, [job.state])
                 if callback:
                     _insert_callback(database, new.id, callback)
-                _note_port(database, new)
+                if credential:
+                    _note_port(database, new)
             return jobs
 
         for job in await self._database.write(insert):
@@ -202,8 +195,8 @@ class Store:
             before = self._rows.latest(database, job_id)
             if before.state not in (State.ACTIVE, State.SUSPENDED):  # its manager has read the last
                 return before
-            progress = merged_progress(before.progress, values)
-            job = replace(before, progress=progress, sequence=next(self._sequences))
+            progress = merged_progress(before.status.progress, values)
+            job = replace(before.with_status(progress=progress), sequence=next(self._sequences))
             self._rows.update(database, job, before)
             return job
 
@@ -217,8 +210,8 @@ class Store:
         """With `clear`, a job that the report queues may start at once."""
 
         def edit(database: sqlite3.Connection, job: Job) -> Job:
-            job, passed = job.after(report, time.time())
-            job = job.cleared(time.time()) if clear else job
+            job, passed = reports.apply(job, report, time.time())
+            job = job.with_approval(time.time()) if clear else job
             self._record(database, job, passed)
             return job
 
@@ -236,15 +229,15 @@ class Store:
         def edit(database: sqlite3.Connection, job: Job) -> Job:
             job = first(job)
             if credential:
-                _insert_credential(database, job.identity, credential)
-                job = replace(job, credential=credential_id(credential))
+                proxy_id = _insert_credential(database, job.spec.identity, credential)
+                job = job.with_control(proxy_id=proxy_id)
             if redirect:
                 query = "SELECT redirection FROM requests WHERE job = ?"
                 text = redirect(os.fsdecode(database.execute(query, [job_id]).fetchone()[0]))
                 query = "UPDATE requests SET redirection = ? WHERE job = ?"
                 database.execute(query, [os.fsencode(text), job_id])
-                job = replace(job, redirections=job.redirections + 1)
-            return replace(job, amendments=job.amendments + 1)
+                job = job.with_control(redirections=job.control.redirections + 1)
+            return job.with_control(amendments=job.control.amendments + 1)
 
         return await self._update(job_id, edit, is_slow=bool(redirect))  # that parses RSL
 
@@ -253,7 +246,8 @@ class Store:
     ) -> Job:
         def update(database: sqlite3.Connection) -> tuple[Job, Job]:
             before = self._rows.latest(database, job_id)
-            if vars(job := edit(database, before.on_current_clock())) == vars(before):
+            job = edit(database, before.on_current_clock())
+            if job == before:
                 return before, before
             job = replace(job, revision=job.revision + 1, sequence=next(self._sequences))
             self._rows.update(database, job, before)
@@ -268,13 +262,13 @@ class Store:
 
     def _record(self, database: sqlite3.Connection, job: Job, passed: Sequence[State]) -> None:
         database.executemany(
-            f"INSERT INTO history VALUES (:job, {_LAST_STEP} + 1, :state, :time, :is_news)",
+            f"INSERT INTO history VALUES (:job, {_LAST_STEP} + 1, :state, :time, :is_notable)",
             [
                 {
                     "job": job.id,
                     "state": state,
                     "time": time.time(),
-                    "is_news": state is job.state and job.is_newsworthy,
+                    "is_notable": state is job.state and job.is_notable,
                 }
                 for state in passed
             ],
@@ -329,7 +323,8 @@ class Store:
             if count := self._rows.delete(database, *expired):
                 database.execute("UPDATE forgotten SET sequence = ?", [latest])
             database.execute(
-                "DELETE FROM credentials WHERE id NOT IN (SELECT credential FROM jobs)"
+                "DELETE FROM credentials "
+                "WHERE NOT EXISTS (SELECT 1 FROM jobs WHERE proxy_id = credentials.id)"
             )
             database.execute(
                 "DELETE FROM contact_ports WHERE identity NOT IN (SELECT identity FROM credentials)"
@@ -348,10 +343,10 @@ class Store:
 
     # Credentials and ports
 
-    def proxy_pem(self, credential: str) -> str:
-        return str(
-            self._read("SELECT pem FROM credentials WHERE id = ?", [credential]).fetchone()[0]
-        )
+    def proxy_pem(self, proxy_id: str | None) -> str:
+        """Return a stored proxy, or "" for the `proxy_id` of a job that has none."""
+        rows = self._read("SELECT pem FROM credentials WHERE id = ?", [proxy_id])
+        return "".join(pem for (pem,) in rows)
 
     def _credential(self, credential: str) -> Credential:
         return Credential.from_pem(self.proxy_pem(credential).encode())
@@ -392,7 +387,7 @@ class Store:
                 _insert_callback(database, job_id, callback)
             database.execute(
                 "UPDATE callbacks SET step = min(step, (SELECT coalesce(max(step), 1) - 1 "
-                "FROM history WHERE job = :job AND is_news)) WHERE job = :job",
+                "FROM history WHERE job = :job AND is_notable)) WHERE job = :job",
                 {"job": job_id},
             )
 
@@ -411,25 +406,31 @@ def _log_step(before: Job, job: Job) -> None:
     if job.state is before.state:
         return
     if job.state.is_final:
-        outcome = job.reason if job.failure_code else f"exit code {job.exit_code}"
+        outcome = (
+            job.status.reason if job.status.failure_code else f"exit code {job.status.exit_code}"
+        )
         log.info("job %d: %s: %s", job.id, job.state.name, outcome)
-    elif job.is_newsworthy:
-        known_as = f" as {job.scheduler_id}" if job.is_batch and job.scheduler_id else ""
+    elif job.is_notable:
+        known_as = (
+            f" as {job.status.scheduler_id}" if job.is_batch and job.status.scheduler_id else ""
+        )
         log.info("job %d: %s%s", job.id, job.state.name, known_as)
 
 
-def _insert_credential(database: sqlite3.Connection, identity: str, credential: Credential) -> None:
-    known = "SELECT 1 FROM credentials WHERE id = ?"
-    if not database.execute(known, [name := credential_id(credential)]).fetchone():
+def _insert_credential(database: sqlite3.Connection, identity: str, credential: Credential) -> str:
+    """Store a proxy unless it is there already, and return its id."""
+    name = credential.certificate.fingerprint(hashes.SHA256()).hex()
+    if not database.execute("SELECT 1 FROM credentials WHERE id = ?", [name]).fetchone():
         row = [name, identity, credential.expires.timestamp(), credential.to_pem().decode()]
         database.execute("INSERT INTO credentials VALUES (?, ?, ?, ?)", row)
+    return name
 
 
 def _note_port(database: sqlite3.Connection, job: Job) -> None:
     database.execute(
         "INSERT INTO contact_ports VALUES (:identity, :port) "
         "ON CONFLICT (identity) DO UPDATE SET port = :port WHERE port != :port",
-        {"identity": job.identity, "port": JobContact.parse(job.contact).port},
+        {"identity": job.spec.identity, "port": JobContact.parse(job.spec.contact).port},
     )
 
 

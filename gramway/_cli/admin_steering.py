@@ -37,7 +37,7 @@ def admin_cancel(given: Namespace) -> int:
         jobs = list({each.id: each for each in map(records.job, given.jobs)}.values()) or [
             each
             for each in records.jobs(Filter(states=_UNFINISHED, service=service), None)
-            if not identity or fields(each.identity) == fields(identity)
+            if not identity or fields(each.spec.identity) == fields(identity)
         ]
         troubles: dict[int, str] = {}
         for some in batches(

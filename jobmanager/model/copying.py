@@ -1,4 +1,4 @@
-"""`dataclasses.replace` for our plain frozen classes. On a `Job` it is twenty times as fast."""
+"""A `dataclasses.replace` for plain frozen classes that is twenty times as fast on large ones."""
 
 from typing import TYPE_CHECKING
 

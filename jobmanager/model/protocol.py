@@ -28,17 +28,12 @@ from gram.results import Results
 from gram.subjob import HOSTS, MAX_WORLD_SIZE, size_of
 from gram.usage import Usage
 from gsi.framing import token
+from jobmanager.model.columns import Columns, from_columns, to_columns
 from jobmanager.model.copying import replace
-from jobmanager.model.job import (
-    MAX_PROGRESS_LENGTH,
-    MAX_PROGRESS_NAMES,
-    PROGRESS_NAME,
-    Files,
-    Job,
-    Order,
-    Report,
-)
+from jobmanager.model.job import Job, Order
 from jobmanager.model.lifecycle import Event
+from jobmanager.model.record import Files
+from jobmanager.model.reports import MAX_PROGRESS_LENGTH, MAX_PROGRESS_NAMES, PROGRESS_NAME, Report
 from rsl.errors import printable
 
 MAX_ASSIGNMENT_BYTES = 64 << 20
@@ -95,7 +90,7 @@ class Assignment:
 
 @dataclass(frozen=True)
 class Snapshot:
-    changes: dict[str, Any]  # of the job's fields, since the manager last heard
+    changes: Columns  # of the job's fields, since the manager last heard
     proxy: str | None = None  # only when it has been renewed
 
 
@@ -147,6 +142,8 @@ def encode(message: ToManager | FromManager) -> bytes:
     fields = vars(message)
     if isinstance(message, Report):  # most of it is no news
         fields = {name: value for name, value in fields.items() if value != _NO_NEWS[name]}
+    elif isinstance(message, Assignment):
+        fields = {**fields, "job": to_columns(message.job)}
     return token(_ENCODER.encode([type(message).__name__, fields]).encode())
 
 
@@ -158,7 +155,7 @@ def decode_for_manager(data: bytes) -> ToManager:
         return Stored()
     if kind == "Snapshot":
         return Snapshot(**fields)
-    fields["job"] = Job.from_plain(fields["job"])
+    fields["job"] = from_columns(fields["job"])
     service = fields["service"] and Service.from_plain(fields["service"])
     typed = {
         "task": Task(fields["task"]),
@@ -258,8 +255,10 @@ def plain_text(value: object) -> str:
 
 
 _REPORT_CHECKS: dict[str, Callable[[Any], Any]] = {
-    **dict.fromkeys(["scheduler_id", "reason", "caveat", "trouble", "refusal"], plain_text),
-    **dict.fromkeys(["is_let_go", "is_withdrawn", "wants_poll", "keeps_delay"], bool),
+    **dict.fromkeys(
+        ["scheduler_id", "reason", "reason_suffix", "transfer_error", "order_error"], plain_text
+    ),
+    **dict.fromkeys(["is_released", "is_withdrawn", "wants_poll", "keeps_delay"], bool),
     **dict.fromkeys(["exit_code", "failure_code"], lambda code: _number(code, 255)),
     "events": _events,
     "stream_sizes": _sizes,

@@ -8,7 +8,9 @@ from gram.errors import Code
 from gram.locations import Kept, matches
 from gram.results import Results
 from gram.states import State
-from jobmanager.model.job import Files, Job, Report
+from jobmanager.model.job import Job
+from jobmanager.model.record import Files
+from jobmanager.model.reports import Report
 from jobmanager.runners.manager_run import Shift
 from jobmanager.staging.stage_out import results_of
 from jobmanager.staging.streams import is_delivered
@@ -31,7 +33,7 @@ def clean_up(shift: Shift) -> Report:
     """Keep only what the owner has not received, unless the job is to be discarded."""
     space, job = shift.space, shift.job
     shift.transfers.abandon_unfinished()
-    if job.has_unsent_results and not job.discard:  # all stays as it is, for another try
+    if job.has_unsent_results and not job.control.discard:  # all stays as it is, for another try
         _release_inputs(space)
         with suppress(OSError):  # the disk may be full
             space.kept_for_retry.touch()
@@ -41,7 +43,7 @@ def clean_up(shift: Shift) -> Report:
     # A host that was never reached has nothing of the job's, and may never answer.
     if not space.is_remote or space.has_remote_folder.exists():
         left = _clean_up_where_it_ran(space, job, shift.log)
-    kept = set() if job.discard else {each.file for each in _kept_streams(space)}
+    kept = set() if job.control.discard else {each.file for each in _kept_streams(space)}
     if left is not _Left.NOTHING:
         kept |= {space.inputs, space.has_remote_folder}
     here = LocalDisk(writer=job.id)
@@ -59,7 +61,7 @@ def clean_up(shift: Shift) -> Report:
 def _report(space: Workspace, job: Job, left: _Left) -> Report:
     results = Results.FILES if left is _Left.UNFETCHED else Results(0)
     for stream in _kept_streams(space):
-        if not job.is_stand_in and not _has_reached_owner(space, job, stream):
+        if not job.spec.is_helper and not _has_reached_owner(space, job, stream):
             results |= Results[stream.file.name.upper()]  # the two streams may share one file
     return Report(files=Files.KEPT, results=results, keeps_directory=left is not _Left.NOTHING)
 
@@ -70,14 +72,14 @@ def _clean_up_where_it_ran(space: Workspace, job: Job, log: JobLog) -> _Left:
     is_cut_short = (
         _may_have_run(space, job)
         and job.has_unsent_files
-        and job.failure_code != Code.USER_CANCELLED
+        and job.status.failure_code != Code.USER_CANCELLED
     )
     if not is_cut_short:
         _remove_named_files(space, job, log)
     _release_inputs(space)
     if space.is_remote:
         space.disk.remove_tree(space.there)
-    left = _what_stays(space, job, is_cut_short) if job.is_cleared else _Left.NOTHING
+    left = _what_stays(space, job, is_cut_short) if job.may_submit else _Left.NOTHING
     if description.is_fresh and left is _Left.NOTHING:
         space.disk.remove_tree(description.directory)
     needs_scratch = left is not _Left.NOTHING and (is_cut_short or description.results)
@@ -89,20 +91,20 @@ def _clean_up_where_it_ran(space: Workspace, job: Job, log: JobLog) -> _Left:
 def _may_have_run(space: Workspace, job: Job) -> bool:
     """A job from a backup may have left files in its directory, though no start of it is stored."""
     place = space.description.scratch or space.description.directory
-    return job.has_run or (job.is_restored and bool(space.disk.entry(place)))
+    return job.has_run or (job.status.is_restored and bool(space.disk.entry(place)))
 
 
 def _what_stays(space: Workspace, job: Job, is_cut_short: bool) -> _Left:
     """Decide what stays. Inputs are removed here if only passed-over files are to stay."""
     description = space.description
     keeps_scratch = is_cut_short and description.scratch is not None
-    if job.discard or not (description.is_fresh or description.results or keeps_scratch):
+    if job.control.discard or not (description.is_fresh or description.results or keeps_scratch):
         return _Left.NOTHING
     files = ResultFiles(space)
-    if job.has_its_files:
+    if job.has_collected_files:
         if keeps_scratch:
             return _Left.PASSED_OVER
-        if not (description.is_fresh and job.passes_over_files):
+        if not (description.is_fresh and job.status.has_skipped_files):
             return _Left.NOTHING
         return _Left.NOTHING if files.remove_inputs() else _Left.PASSED_OVER
     if _may_have_run(space, job) and (description.results or keeps_scratch):
@@ -139,12 +141,12 @@ def _remove_named_files(space: Workspace, job: Job, log: JobLog) -> None:
 
     A file that is also named as a result is removed when it has been fetched.
     """
-    description, is_fetched = space.description, job.has_its_files
-    is_at_end = job.files is Files.IN_USE and space.needs_clean_up.exists()
+    description, is_fetched = space.description, job.has_collected_files
+    is_at_end = job.status.files is Files.IN_USE and space.needs_clean_up.exists()
 
     def is_due(path: Path) -> bool:
         if job.has_run and _holds_results(space, path):
-            return (is_at_end and (is_fetched or job.discard)) or job.has_files_to_remove
+            return (is_at_end and (is_fetched or job.control.discard)) or job.has_files_to_remove
         return is_at_end
 
     # A mistyped program must not cost its owner the input.

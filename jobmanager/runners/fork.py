@@ -8,8 +8,8 @@ from adapters.fork import Fork, Running, Submission
 from common.linux import boot_time
 from gram.errors import Code, GramError
 from gram.states import State
-from jobmanager.model.job import Report
 from jobmanager.model.lifecycle import Event
+from jobmanager.model.reports import Report
 from jobmanager.runners.manager_run import Shift
 from jobmanager.script import job_script
 from jobmanager.workspace import checks
@@ -41,17 +41,17 @@ class OnFork:
 
     def end(self) -> bool:
         job = self._shift.job
-        if scheduler_id := job.scheduler_id or self._fork.find(self._job):
-            grace_seconds = 0 if job.flooded_stream else self._space.assignment.grace_seconds
+        if scheduler_id := job.status.scheduler_id or self._fork.find(self._job):
+            grace_seconds = 0 if job.status.flooded_stream else self._space.assignment.grace_seconds
             self._fork.cancel(self._job, scheduler_id, grace_seconds)
         return True
 
     def _start(self) -> None:
         with failing_as(Code.COULD_NOT_RUN, "the job could not be started"):
             if not (scheduler_id := self._fork.find(self._job)):
-                if self._shift.job.is_restored:
+                if self._shift.job.status.is_restored:
                     raise unknown_outcome(self._space)
-                _check_no_reboot_since(self._shift.job.cleared_at or 0)
+                _check_no_reboot_since(self._shift.job.control.approved_at or 0)
                 checks.check_before_start(self._space)
                 launcher = job_script.spread_by(self._space)
                 job_script.write_script(self._space, job_script.Spread(launcher=launcher))
@@ -81,13 +81,13 @@ class OnFork:
     def _follow_wish_to_suspend(self, seen: Running) -> bool:
         """Returns whether anything changed. A manager may have died halfway through either."""
         job = self._shift.job
-        if job.wants_suspension:
+        if job.control.wants_suspension:
             self._fork.suspend(self._job)
         elif seen.is_suspended:
             self._fork.resume(self._job)
-        if job.wants_suspension == (job.state is State.SUSPENDED):
-            return job.wants_suspension != seen.is_suspended
-        event = Event.SUSPENDED if job.wants_suspension else Event.RESUMED
+        if job.control.wants_suspension == (job.state is State.SUSPENDED):
+            return job.control.wants_suspension != seen.is_suspended
+        event = Event.SUSPENDED if job.control.wants_suspension else Event.RESUMED
         self._shift.report(Report(events=(event,)))
         return True
 

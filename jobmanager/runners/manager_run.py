@@ -13,9 +13,10 @@ from gram.errors import Code, GramError
 from gram.moved import Moved
 from gram.states import State
 from jobmanager.link import Link, Resting
-from jobmanager.model.job import DIED_AT_BARRIER, Job, Report
+from jobmanager.model.job import Job
 from jobmanager.model.lifecycle import Event
 from jobmanager.model.protocol import Rest
+from jobmanager.model.reports import DIED_AT_BARRIER, Report
 from jobmanager.staging.stage_out import results_of
 from jobmanager.staging.streams import Feeds
 from jobmanager.staging.sync import Sync
@@ -45,9 +46,9 @@ class Shift:
     def deadline(self) -> float | None:
         """The time at which a running job reaches its `max_wall_time`, if it has one."""
         job, limit = self.job, self.space.description.resources.wall_seconds
-        if not limit or job.state is not State.ACTIVE or job.started_at is None:
+        if not limit or job.state is not State.ACTIVE or job.status.started_at is None:
             return None
-        return job.started_at + limit
+        return job.status.started_at + limit
 
     @cached_property
     def feeds(self) -> Feeds:
@@ -75,12 +76,12 @@ class Shift:
     @cached_property
     def _growth(self) -> Growth:
         folders = {stream.file.parent for stream in self.space.streams if stream.copies}
-        is_watchable = self.job.has_barrier and not self.space.is_remote
+        is_watchable = self.job.spec.has_barrier and not self.space.is_remote
         return Growth([*folders, *[self.space.there / "arrived"] * is_watchable])
 
     @property
     def can_stream(self) -> bool:
-        may_send = self.link.assignment.may_stay and not self.job.is_detached
+        may_send = self.link.assignment.may_stay and not self.job.control.is_detached
         has_work = self.job.is_at_barrier or bool(self.space.description.sync_out)
         has_copies = any(stream.copies for stream in self.space.streams)
         has_room = may_send and (has_copies or has_work) and self._is_room_reserved
@@ -114,12 +115,12 @@ class Shift:
 
     def check_in(self) -> None:
         """Tell of a subjob's processes, once they are all at its barrier."""
-        if not self.job.is_at_barrier or (self.job.world and self.job.hosts):
+        if not self.job.is_at_barrier or (self.job.control.world and self.job.status.hosts):
             return
         if has_lost_a_process(self.space):
             if not self.space.description.resources.requeue:
                 raise GramError(Code.SYSTEM_CANCELLED, DIED_AT_BARRIER)
-        elif not self.job.hosts and (hosts := arrivals(self.space)):
+        elif not self.job.status.hosts and (hosts := arrivals(self.space)):
             self.report(Report(hosts=hosts))
 
     def move(self, work: Callable[[Meter], None]) -> Moved | None:
@@ -130,7 +131,7 @@ class Shift:
             nonlocal told
             if (news := (meter.moved, meter.trouble)) != told:
                 moved, trouble = told = news
-                self.link.report(Report(moved=moved, trouble=trouble))
+                self.link.report(Report(moved=moved, transfer_error=trouble))
 
         try:
             self.link.attend(lambda: work(meter), tell)
@@ -141,7 +142,9 @@ class Shift:
 
     def rest(self, until: float | None, watched: int | None = None, delay: str = "") -> NoReturn:
         """Leave the waiting to the gatekeeper. `delay` tells the owner what is in the way."""
-        if self.job.is_at_barrier and not self.job.hosts:  # no event will tell of its arrival
+        if (
+            self.job.is_at_barrier and not self.job.status.hosts
+        ):  # no event will tell of its arrival
             until = min(until or float("inf"), time.time() + _ARRIVAL_SECONDS)
         if self._lack_of_room:
             until = min(until or float("inf"), self._next_try_for_room())
@@ -152,7 +155,7 @@ class Shift:
 
     def _next_try_for_room(self) -> float:
         now, (least, most) = time.time(), _ROOM_SECONDS
-        age = now - (self.job.started_at or now)
+        age = now - (self.job.status.started_at or now)
         return now + min(max(age / 10, least), most)
 
     def report(self, report: Report) -> None:
@@ -160,8 +163,8 @@ class Shift:
         self.link.report(report)
         job = self.job
         if report.scheduler_id:
-            self.log.write("DEBUG", f"submitted to {job.service} as {report.scheduler_id}")
+            self.log.write("DEBUG", f"submitted to {job.spec.service} as {report.scheduler_id}")
         if report.events:
             level = "ERROR" if job.state is State.FAILED else "INFO"
-            exit_code = "" if job.exit_code is None else f" exit_code={job.exit_code}"
-            self.log.write(level, f"{job.state.name}{exit_code} {job.reason}".rstrip())
+            exit_code = "" if job.status.exit_code is None else f" exit_code={job.status.exit_code}"
+            self.log.write(level, f"{job.state.name}{exit_code} {job.status.reason}".rstrip())

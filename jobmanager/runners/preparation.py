@@ -53,7 +53,8 @@ def furnish_folder(space: Workspace, proxy: str) -> None:
         stream.file.touch()
     if space.description.is_interactive:
         space.disk.make_folder(space.there / "input")
-    _write_private(space, space.proxy, proxy)
+    if proxy:
+        _write_private(space, space.proxy, proxy)
     if url := space.redirection.remote_io_url or space.description.remote_io_url:
         _write_private(space, space.remote_io_url, f"{url}\n")
 

@@ -16,8 +16,9 @@ from gram.attributes import ATTRIBUTES
 from gram.errors import Code, GramError
 from gram.states import State
 from gram.usage import Usage
-from jobmanager.model.job import LOST_ID, Order, Report
+from jobmanager.model.job import LOST_ID, Order
 from jobmanager.model.lifecycle import Event
+from jobmanager.model.reports import Report
 from jobmanager.runners.attempts import Attempts
 from jobmanager.runners.manager_run import Shift
 from jobmanager.script import job_script
@@ -76,7 +77,9 @@ class OnScheduler:
     @property
     def _submitted(self) -> SubmittedJob:
         job, name = self._shift.job, self._space.description.resources.name
-        return SubmittedJob(job.scheduler_id or "", self._space.there, name, job.cleared_at or 0)
+        return SubmittedJob(
+            job.status.scheduler_id or "", self._space.there, name, job.control.approved_at or 0
+        )
 
     def check(self) -> None:
         """A site's own adapter is asked only here, where it can harm no other service."""
@@ -85,11 +88,11 @@ class OnScheduler:
 
     def step(self) -> None:
         job = self._shift.job
-        if not job.scheduler_id:
+        if not job.status.scheduler_id:
             self._submit()
         elif job.next_order:
             self._pass_on(job.next_order)
-        elif job.has_left_scheduler or job.scheduler_id == LOST_ID:
+        elif job.has_left_scheduler or job.status.scheduler_id == LOST_ID:
             self._conclude()
         else:
             self._watch()
@@ -98,29 +101,29 @@ class OnScheduler:
         attempts, job = self._attempts, self._shift.job
         # One that the scheduler keeps putting off, as at a full queue, gives others their turn.
         has_had_turn = (
-            time.time() > (job.cleared_at or 0) + self._space.host.service.command_seconds
+            time.time() > (job.control.approved_at or 0) + self._space.host.service.command_seconds
         )
         with (
             failing_as(Code.IO, f"cannot prepare the job in {self._space.there}"),
             refusal_as_failure(self._scheduler),
         ):
-            may_submit = not (job.held_before or has_had_turn or job.is_restored)
+            may_submit = not (job.held_before or has_had_turn or job.status.is_restored)
             found = attempts.submit() if may_submit else attempts.recover()
-        if job.is_restored and not found:
+        if job.status.is_restored and not found:
             raise unknown_outcome(self._space)
         self._shift.report(Report(scheduler_id=found, is_withdrawn=not found))
 
     def _pass_on(self, order: Order) -> None:
         job, refusal = self._shift.job, ""
         try:
-            if job.scheduler_id == LOST_ID:
+            if job.status.scheduler_id == LOST_ID:
                 raise Refused("the job's id there was lost")
-            self._order(order, *[job.priority] * (order is Order.PRIORITIZE))
+            self._order(order, *[job.control.priority] * (order is Order.PRIORITIZE))
         except Refused as error:
             refusal = f"{self._scheduler.adapter.title} would not {order} it: {error}"
         events = self._start_unseen() if order is Order.HOLD else ()
         self._shift.report(
-            Report(events=events, order=order, priority=job.priority, refusal=refusal)
+            Report(events=events, order=order, priority=job.control.priority, order_error=refusal)
         )
 
     def _order(self, order: Order, *arguments: int) -> None:
@@ -129,7 +132,7 @@ class OnScheduler:
     def _start_unseen(self) -> tuple[Event, ...]:
         """A job may start, or run to its end, between two polls."""
         job = self._shift.job
-        is_unseen = job.state is State.PENDING and job.started_at is None
+        is_unseen = job.state is State.PENDING and job.status.started_at is None
         return (Event.STARTED,) if is_unseen and self._attempts.markers() else ()
 
     def _watch(self) -> None:
@@ -155,21 +158,24 @@ class OnScheduler:
         """The scheduler knows best whether it killed the job, and the record how the job exited."""
         shift, job, service = self._shift, self._shift.job, self._space.host.service
         record = ExitRecord.find(self._space)
-        if job.scheduler_id == LOST_ID and not record:
+        if job.status.scheduler_id == LOST_ID and not record:
             self._await_lost()
             return
         is_plain = record is not None and record.is_plain
-        history = self._history(is_needed=job.phase is Phase.GONE and not is_plain)
-        if job.phase is Phase.GONE and history.phase is Phase.FAILED:
+        history = self._history(is_needed=job.status.phase is Phase.GONE and not is_plain)
+        if job.status.phase is Phase.GONE and history.phase is Phase.FAILED:
             shift.report(Report(sighting=worded(history, self._scheduler.adapter)))
             return
-        adapter, has_exited = self._scheduler.adapter, Phase.ENDED in (job.phase, history.phase)
+        adapter, has_exited = (
+            self._scheduler.adapter,
+            Phase.ENDED in (job.status.phase, history.phase),
+        )
         is_settled = is_plain or has_exited or type(adapter).history is Adapter.history
         is_known = (record and is_settled and record.are_results_visible()) or self._was_rerun
-        if not is_known and time.time() < (job.phase_since or 0) + service.lag_seconds:
+        if not is_known and time.time() < (job.status.phase_since or 0) + service.lag_seconds:
             delay = "it has left the queue, and we are waiting for its results to show"
             shift.rest(time.time() + _LOOK_AGAIN_SECONDS, delay=delay)
-        if record or job.phase is not Phase.GONE or self._is_really_gone():
+        if record or job.status.phase is not Phase.GONE or self._is_really_gone():
             # After a requeue, the record may be that of an earlier run than the one that ended.
             can_tell = adapter._tells_kills_apart and not self._space.description.resources.requeue
             self._report_exit(record, history.usage, has_exited and can_tell)
@@ -202,7 +208,7 @@ class OnScheduler:
         limit = self._space.description.resources.wall_seconds
         if job.state is State.PENDING:
             self._shift.report(Report(events=(Event.STARTED,)))
-        elif limit and time.time() > (job.started_at or 0) + limit + service.lag_seconds:
+        elif limit and time.time() > (job.status.started_at or 0) + limit + service.lag_seconds:
             raise GramError(Code.SYSTEM_CANCELLED, OVER_WALL_TIME)
         else:
             delay = "its id was lost, so we can only wait for its end"
@@ -210,7 +216,7 @@ class OnScheduler:
 
     def _report_exit(self, record: ExitRecord | None, usage: Usage, was_not_killed: bool) -> None:
         space, title = self._space, self._scheduler.adapter.title
-        if not record and self._attempts.forestall() and not self._shift.job.is_restored:
+        if not record and self._attempts.forestall() and not self._shift.job.status.is_restored:
             raise GramError(
                 Code.COULD_NOT_RUN,
                 f"it left {title} without running its script{last_words(space)}; it was removed "
@@ -239,7 +245,7 @@ class OnScheduler:
         """Accounts that cannot be read are like accounts that lag: the job is over either way."""
         job, seconds = self._shift.job, float("inf") if is_needed else _USAGE_SECONDS
         with suppress(Unavailable):
-            if job.scheduler_id not in (None, LOST_ID):
+            if job.status.scheduler_id not in (None, LOST_ID):
                 seen = self._scheduler.history(self._submitted, seconds)
                 return seen or Sighting(Phase.UNCHANGED)
         return Sighting(Phase.UNCHANGED)
@@ -247,15 +253,15 @@ class OnScheduler:
     def end(self) -> bool:
         """Returns whether nothing of the job is running, or can start."""
         job = self._shift.job
-        if not job.scheduler_id:
+        if not job.status.scheduler_id:
             return self._end_unconfirmed()
         is_forestalled = self._attempts.forestall()
-        if job.scheduler_id == LOST_ID and not ExitRecord.find(self._space):
-            self._shift.report(Report(caveat="its id was lost, so it may still be running"))
+        if job.status.scheduler_id == LOST_ID and not ExitRecord.find(self._space):
+            self._shift.report(Report(reason_suffix="its id was lost, so it may still be running"))
         elif job.is_polled and not self._cancel(is_forestalled):
             return False
         events = self._start_unseen()
-        if events or job.started_at:
+        if events or job.status.started_at:
             job_script.gather_output(self._space)
             usage = self._history(is_needed=False).usage
             self._shift.report(Report(events=events, usage=usage))
@@ -273,12 +279,12 @@ class OnScheduler:
     def _cancel(self, is_forestalled: bool) -> bool:
         """A job that has started is over only when a poll says so."""
         job = self._shift.job
-        if job.phase is Phase.GONE:
-            if job.told_to_end_at is None and not ExitRecord.find(self._space):
+        if job.status.phase is Phase.GONE:
+            if job.status.sent_cancel_at is None and not ExitRecord.find(self._space):
                 with suppress(Refused):  # it may only be missing from the list
                     self._order(Order.CANCEL)
             return True
-        if time.time() < (again := (job.told_to_end_at or 0) + _CANCEL_AGAIN_SECONDS):
+        if time.time() < (again := (job.status.sent_cancel_at or 0) + _CANCEL_AGAIN_SECONDS):
             self._shift.rest(again)
         with suppress(Refused):
             self._order(Order.CANCEL)

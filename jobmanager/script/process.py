@@ -106,18 +106,19 @@ def request_exports(space: Workspace, but: str = "") -> list[str]:
 
 def _site_variables(space: Workspace) -> Mapping[str, str]:
     assignment, description, service = space.assignment, space.description, space.host.service
-    account = assignment.job.account
+    account = assignment.job.spec.account
     user = service.ssh.user_for(account) if service.ssh else account
     variables = {
-        "HOME": assignment.job.home,
+        "HOME": assignment.job.spec.home,
         "LOGNAME": user,
         "USER": user,
         "GRAMWAY_JOB_ID": str(space.job_id),
         "GRAMWAY_PROGRESS": str(space.there / progress.FILE_NAME),
         "GRAMWAY_SIZE": str(description.resources.processes),
-        "GLOBUS_GRAM_JOB_CONTACT": assignment.job.contact,
-        "X509_USER_PROXY": str(space.proxy),
+        "GLOBUS_GRAM_JOB_CONTACT": assignment.job.spec.contact,
     }
+    if assignment.proxy:
+        variables["X509_USER_PROXY"] = str(space.proxy)
     if not space.is_remote:
         variables["GLOBUS_LOCATION"] = sys.prefix
         variables["GLOBUS_GASS_CACHE_DEFAULT"] = str(space.cache_root)

@@ -31,7 +31,7 @@ class Transfers:
         assignment = self.space.assignment
         return Access(
             credential=lambda: _credential(self._proxy()),
-            identity=assignment.job.identity,
+            identity=assignment.job.spec.identity,
             trust=TrustFolder(Path(assignment.trust_folder), require_crls=assignment.require_crls),
             writer=self.space.job_id,
             rules=assignment.staging,
@@ -83,6 +83,6 @@ def here(path: Path) -> Url:
 
 
 @lru_cache(maxsize=1)
-def _credential(pem: str) -> Credential:
+def _credential(pem: str) -> Credential | None:
     """The same object each time, so that its TLS context is built once."""
-    return Credential.from_pem(pem.encode())
+    return Credential.from_pem(pem.encode()) if pem else None

@@ -14,8 +14,12 @@ from jobmanager.workspace.failures import failing_as
 
 def tend_cache(link: Link, *, clears: bool, url: str | None, folder: str | None) -> None:
     job, megabytes = link.job, link.assignment.staging.cache_megabytes
-    root = local_path(folder, Path(job.home), Path(job.home)) if folder else Path(job.cache)
-    cache = Cache(root, job.identity, job.id, megabytes)
+    root = (
+        local_path(folder, Path(job.spec.home), Path(job.spec.home))
+        if folder
+        else Path(job.spec.cache)
+    )
+    cache = Cache(root, job.spec.identity, job.id, megabytes)
     with failing_as(Code.CACHE_UNUSABLE, f"cannot use the cache {root}"):
         removed, items = cache.clear(url) if clears else [], cache.items()
     entries = [

@@ -25,7 +25,7 @@ def collect(link: Link, space: Workspace) -> None:
 
     With no room for a manager that stays, it is only the first.
     """
-    if not link.job.world:
+    if not link.job.control.world:
         raise GramError(Code.NOT_NOW, "the job has no messages until it is released")
     may_stay = link.assignment.may_stay and not space.host.reserve()
     link.send(Outcome())

@@ -59,7 +59,7 @@ def _fetch(link: Link, space: Workspace) -> None:
 
 
 def _check_available(link: Link, space: Workspace, stream: Stream) -> None:
-    if link.job.discard:
+    if link.job.control.discard:
         raise GramError(Code.OUTPUT_NOT_KEPT, link.job.why_nothing_is_kept)
     is_coming = link.job.state in (State.UNSUBMITTED, State.STAGE_IN)
     if not stream.kept and not (space.is_spooled(stream) and (is_coming or stream.file.exists())):

@@ -1,6 +1,5 @@
 """Reading what a job says of its own progress, at a cost that does not grow with what it writes."""
 
-import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,8 +8,8 @@ from pathlib import Path
 
 from adapters.errors import Unavailable
 from jobmanager.link import Link
-from jobmanager.model.job import MAX_PROGRESS_LENGTH, PROGRESS_NAME, merged_progress
 from jobmanager.model.protocol import Outcome, Seen
+from jobmanager.model.reports import MAX_PROGRESS_LENGTH, PROGRESS_NAME, merged_progress
 from jobmanager.workspace.disk import Disk
 from jobmanager.workspace.host import Host
 from rsl.errors import printable
@@ -22,13 +21,13 @@ _SEARCHED_LENGTH = 400  # of a line, since a search can take the square of that
 _LINE = re.compile(rf"\s*({PROGRESS_NAME})\s*=(.*)")
 
 
-def sweep(link: Link, *, jobs: list[tuple[str, list[str], str]]) -> None:
+def sweep(link: Link, *, jobs: list[tuple[str, list[str], dict[str, str]]]) -> None:
     """Each job is its folder, its application's patterns, and the progress that is stored."""
     with suppress(Unavailable):
         disk = Host(link.assignment).disk
         for index, (folder, patterns, stored) in enumerate(jobs):
             values = read_progress(disk, Path(folder), patterns)
-            if json.loads(merged_progress(stored, values)) != json.loads(stored):
+            if merged_progress(stored, values) != stored:
                 link.send(Seen(index, progress=values))
     link.send(Outcome())
 
@@ -42,7 +41,7 @@ def read_progress(disk: Disk, folder: Path, patterns: Iterable[str]) -> dict[str
                 values |= {key: text for key, text in found.groupdict().items() if text is not None}
     for found in filter(None, map(_LINE.fullmatch, _lines(disk, folder / FILE_NAME))):
         values[found[1]] = found[2]
-    return dict(json.loads(merged_progress("{}", _tidy(values))))
+    return dict(merged_progress({}, _tidy(values)))
 
 
 def _tidy(values: Mapping[str, str]) -> dict[str, str]:

@@ -213,7 +213,7 @@ def send_results(
 
     The owner has the first `skip` entries already, so their bytes are left out.
     """
-    if link.job.discard:
+    if link.job.control.discard:
         raise GramError(Code.OUTPUT_NOT_KEPT, link.job.why_nothing_is_kept)
     files = ResultFiles(space)
     selected = files.select(names, folders=folders)

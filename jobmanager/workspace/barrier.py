@@ -4,7 +4,6 @@ Each process notes its host in `arrived/RANK` and waits for the file `release`, 
 code with what it needs to know of the others. So the program itself needs no change.
 """
 
-import json
 import os
 from contextlib import suppress
 from importlib.resources import files
@@ -106,8 +105,9 @@ def arrivals(space: Workspace) -> str:
 
 def world_of(space: Workspace, job: Job) -> World:
     """One that the others do not know of is a world of its own."""
-    index, world = space.description.part.index, World.from_json(json.loads(job.world))
-    return world if index in world.hosts else World({index: job.hosts}, is_relayed=False)
+    index, world = space.description.part.index, job.control.world
+    assert world
+    return world if index in world.hosts else World({index: job.status.hosts}, is_relayed=False)
 
 
 def let_go(space: Workspace, job: Job) -> None:

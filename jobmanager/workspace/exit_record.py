@@ -172,7 +172,7 @@ class ExitRecord:
 
 
 def unknown_outcome(space: Workspace) -> GramError:
-    if space.assignment.job.is_restored:
+    if space.assignment.job.status.is_restored:
         return GramError(
             Code.MAYBE_SUBMITTED,
             "the site was restored from a backup, and the job may have run since that was made; "

@@ -23,7 +23,7 @@ class JobLog:
         if level not in self._levels:
             return
         now, home, job = datetime.now(UTC), self._space.home, self._space.assignment.job
-        names = {"DATE": f"{now:%Y%m%d}", "HOME": str(home), "LOGNAME": job.account}
+        names = {"DATE": f"{now:%Y%m%d}", "HOME": str(home), "LOGNAME": job.spec.account}
         name = re.sub(r"\$\((\w+)\)", lambda found: names.get(found[1], found[0]), self._pattern)
         line = f"{now:%Y-%m-%dT%H:%M:%SZ} {level} job={job.id} {ascii(str(message))[1:-1]}\n"
         # A log that cannot be written is no reason to fail the job.

@@ -71,23 +71,25 @@ class Workspace:
     def __init__(self, assignment: Assignment) -> None:
         self.assignment = assignment
         self.job_id = assignment.job.id
-        self.home = Path(assignment.job.home)
+        self.home = Path(assignment.job.spec.home)
         self.request = parse(assignment.rsl, len(assignment.rsl))
         admitted = (relation.attribute for relation in relations(self.request))
         self.description = describe(Attributes(self.request, admitted), self.home, self.job_id)
         self.host = Host(assignment)
-        self.is_remote = bool(assignment.job.remote_folder)
-        self.cache_root = self.description.cache or Path(assignment.job.cache)
+        self.is_remote = bool(assignment.job.spec.remote_folder)
+        self.cache_root = self.description.cache or Path(assignment.job.spec.cache)
         megabytes = assignment.staging.cache_megabytes
-        self.cache = Cache(self.cache_root, assignment.job.identity, self.job_id, megabytes)
+        self.cache = Cache(self.cache_root, assignment.job.spec.identity, self.job_id, megabytes)
 
-        self.folder = Path(assignment.job.folder)
+        self.folder = Path(assignment.job.spec.folder)
         self.needs_clean_up = self.folder / "needs-clean-up"
         self.kept_for_retry = self.folder / "kept-for-retry"
         self.journal = self.folder / "transfers"
         self.inputs = self.folder / "inputs"
         self.has_remote_folder = self.folder / "has-remote-folder"
-        self.there = Path(assignment.job.remote_folder or self.folder)  # the folder for the script
+        self.there = Path(
+            assignment.job.spec.remote_folder or self.folder
+        )  # the folder for the script
         self.proxy, self.remote_io_url = self.there / "proxy", self.there / "remote_io_url"
         self.script, self.script_log = self.there / "script", self.there / "script.log"
 

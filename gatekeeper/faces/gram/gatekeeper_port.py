@@ -1,20 +1,13 @@
 """GRAM on the gatekeeper's own port: ping, version, and job requests."""
 
-import logging
-import sqlite3
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
-from gatekeeper.auth.audit import Audit, Visit
-from gatekeeper.auth.authorization import Access
-from gatekeeper.auth.host_credential import Host
-from gatekeeper.auth.proxy_keys import Keys, Offer
-from gatekeeper.config.settings import Settings
-from gatekeeper.faces.gram.job_port import JobContacts, note_request
-from gatekeeper.jobs.admission import Petition
-from gatekeeper.jobs.intake import Intake
+from gatekeeper.auth.audit import AuditEntry
+from gatekeeper.auth.principal import Principal, Right
+from gatekeeper.auth.proxy_keys import Offer
+from gatekeeper.faces.gram.job_port import JobPort, note_request
 from gatekeeper.net.connection import SecureConnection
-from gatekeeper.net.listeners import Lobby
 from gatekeeper.store.store import Callback
 from gram import VERSION, messages
 from gram.contacts import JobContact
@@ -26,8 +19,6 @@ from gsi.errors import GsiError
 from gsi.framing import take_byte, take_der
 from gsi.trust import Peer
 
-log = logging.getLogger(__name__)
-
 # Stock clients want these refusals as HTTP statuses, and all others in the body of a 200.
 _HTTP_STATUS: dict[int, int] = {
     Code.BAD_HTTP: 400,
@@ -36,115 +27,97 @@ _HTTP_STATUS: dict[int, int] = {
     Code.SITE_FAULT: 500,
 }
 
-
-@dataclass(frozen=True)
-class _Call:
-    caller: Peer
-    request: Request
-    delegated: tuple[Offer, bytes] | None
+_Delegation = tuple[Offer, bytes]  # the key that was offered, and the certificate for it
 
 
 @dataclass(frozen=True)
-class Gate:
-    site: Settings
-    host: Host
-    lobby: Lobby
-    access: Access
-    audit: Audit
-    keys: Keys
-    intake: Intake
-    contacts: JobContacts
+class GatekeeperPort(JobPort):
+    """It also takes the commands of `JobPort`, for clients that cannot use a job's own port."""
 
     async def serve(self, connection: SecureConnection) -> None:
-        visit = Visit(connection.address)
+        entry = AuditEntry(connection.address)
         try:
-            call = await self._hear_out(connection, visit)
-            if visit.job is not None:
-                await self.contacts.answer(connection, call.caller, call.request, visit)
+            principal, request, delegated = await self._read(connection, entry)
+            if entry.job is not None:
+                await self.run_command(principal, request)
                 return
-            reply = Reply(await self._answer(connection, call, visit))
-            self.audit.record(visit)
+            reply = Reply(await self._serve_request(principal, request, delegated))
         except GramError as error:
-            self.audit.record(visit, error)
+            self.jobs.guard.audit.record(entry, error)
             reply = Reply(messages.job_refused(error), _HTTP_STATUS.get(error.code, 200))
         connection.send(reply.encode())
 
-    async def _hear_out(self, connection: SecureConnection, visit: Visit) -> _Call:
-        """Even a stranger is, because only then does a client read our answer.
+    async def _read(
+        self, connection: SecureConnection, entry: AuditEntry
+    ) -> tuple[Principal, Request, _Delegation | None]:
+        """Read a whole request even if it will be refused, since a client reads no reply before.
 
-        But one who may not submit costs us no key, and little memory.
+        A caller who may not submit costs no new key, and little memory.
         """
-        caller, objection = None, None
+        principal, refusal = None, None
         try:
-            caller = self.access.authenticate(connection, visit)
-            self.access.accounts_of(caller.identity)
+            principal = self.authenticator.authenticate(connection, entry)
+            self.jobs.guard.authorizer.accounts_of(principal.identity)
         except GramError as error:
-            objection = error
-        welcome = None if objection or not caller or caller.limited else caller
-        limit = self.site.max_request_bytes if welcome else MAX_BODY_BYTES
+            refusal = error
+        may_submit = principal and not refusal and Right.SUBMIT in principal.rights
+        peer = principal.peer if principal and may_submit else None
+        limit = self.jobs.settings.max_request_bytes if peer else MAX_BODY_BYTES
         try:
-            delegated = await self._receive_delegation(connection, welcome)
+            delegated = await self._receive_delegation(connection, peer)
             request = await connection.read(partial(take_request, limit=limit))
         except (GramError, ConnectionError) as error:
-            raise objection or error from None
-        note_request(visit, request)
-        if visit.job is None:
-            visit.action = _action_of(request)
-        if caller is None:
-            raise objection or GramError(Code.NOT_AUTHORIZED)
-        return _Call(caller, request, delegated)
+            raise refusal or error from None
+        note_request(entry, request)
+        if entry.job is None:
+            entry.action = _action_of(request)
+        if principal is None:
+            raise refusal or GramError(Code.NOT_AUTHORIZED)
+        return principal, request, delegated
 
     async def _receive_delegation(
-        self, connection: SecureConnection, welcome: Peer | None
-    ) -> tuple[Offer, bytes] | None:
+        self, connection: SecureConnection, peer: Peer | None
+    ) -> _Delegation | None:
         flag = await connection.read(take_byte)
         if flag == delegation.NO_DELEGATION:
             return None
         if flag != delegation.DELEGATE:
             raise GramError(Code.BAD_HTTP, "this port speaks GRAM, not plain HTTPS; use globusrun")
-        offer = await self.keys.offer(welcome)
+        offer = await self.keys.offer(peer)
         connection.send(offer.request)
         return offer, await connection.read(take_der)
 
-    async def _answer(self, connection: SecureConnection, call: _Call, visit: Visit) -> Fields:
-        target, fields = call.request.target, call.request.fields
-        service, at, wanted = target.removeprefix("ping").lstrip("/").partition("@")
-        account = await self.access.account_for(call.caller, wanted if at else None)
-        visit.account = account.name
-        self.lobby.leave(connection)
-        service = self.site.service_named(service)
-        if visit.action != "submit":
-            return messages.versions(VERSION) if visit.action == "version" else {}
-        asked = messages.JobRequest.from_fields(fields)
-        petition = Petition(
-            call.caller.identity,
-            account,
-            service,
-            asked.rsl,
-            self.host.subject,
-            asked.submission_id,
-        )
-        proxy = await self._job_proxy(call, account.name)
+    async def _serve_request(
+        self, principal: Principal, request: Request, delegated: _Delegation | None
+    ) -> Fields:
+        entry, guard = principal.audit_entry, self.jobs.guard
+        service, at_sign, account = request.target.removeprefix("ping").lstrip("/").partition("@")
+        principal = replace(principal, account=account if at_sign else None)
+        entry.account = (await guard.account_for(principal)).name
+        self.lobby.leave(principal.connection)
+        self.jobs.settings.service_named(service)
+        if entry.action != "submit":
+            async with guard.on_account(principal):
+                return messages.versions(VERSION) if entry.action == "version" else {}
+        asked = messages.JobRequest.from_fields(request.fields)
+        proxy = await self._job_proxy(principal.peer, entry.account, delegated)
         callback = Callback(asked.callback, asked.mask) if asked.callback else None
-        try:
-            job = await self.intake.submit(petition, proxy, callback)
-        except (sqlite3.Error, OSError) as error:
-            log.error("cannot take a job: %s", error)
-            message = f"the site could not take the job ({error}); try later, or tell its admin"
-            raise GramError(Code.IO, message) from None
-        visit.job = job.id
-        is_two_phase = bool(job.final_commit_seconds)
-        return messages.Acceptance(JobContact.parse(job.contact), is_two_phase).to_fields()
+        job = await self.jobs.submit(
+            replace(principal, credential=proxy), service, asked.rsl, asked.submission_id, callback
+        )
+        is_two_phase = bool(job.control.final_commit_seconds)
+        return messages.Acceptance(JobContact.parse(job.spec.contact), is_two_phase).to_fields()
 
-    async def _job_proxy(self, call: _Call, account: str) -> Credential:
-        if not call.delegated:
-            raise GramError(
-                Code.NO_DELEGATION, "no proxy was delegated; delegate one with each job"
-            )
-        offer, answer = call.delegated
+    async def _job_proxy(
+        self, peer: Peer | None, account: str, delegated: _Delegation | None
+    ) -> Credential:
+        if not delegated or not peer:
+            message = "no proxy was delegated; delegate one with each job"
+            raise GramError(Code.NO_DELEGATION, message)
+        offer, certificate = delegated
         try:
-            given = delegation.accept_answer(answer, offer.key, call.caller, self.access.trust)
-            return await self.keys.job_proxy(call.caller, account, offer, given)
+            proxy = delegation.accept_answer(certificate, offer.key, peer, self.trust)
+            return await self.keys.job_proxy(peer, account, offer, proxy)
         except GsiError as error:
             raise GramError(Code.NO_DELEGATION, f"the delegation failed: {error}") from None
 

@@ -61,12 +61,14 @@ class Metrics:
                 self._ended.labels(name, state.name)
 
     def note_step(self, before: Job, job: Job) -> None:
-        if job.is_stand_in or job.state is before.state:
+        if job.spec.is_helper or job.state is before.state:
             return
         if job.state.is_final:
-            self._ended.labels(job.service, job.state.name).inc()
-        if job.started_at and not before.started_at:
-            self._waits.labels(job.service).observe(max(0, job.started_at - job.accepted_at))
+            self._ended.labels(job.spec.service, job.state.name).inc()
+        if job.status.started_at and not before.status.started_at:
+            self._waits.labels(job.spec.service).observe(
+                max(0, job.status.started_at - job.status.accepted_at)
+            )
 
     def note_request(self, decision: str) -> None:
         self._requests.labels(decision).inc()

@@ -24,10 +24,8 @@ from gatekeeper.faces.monitor.metrics import Metrics
 from gatekeeper.faces.monitor.token import current_token
 from gatekeeper.faces.monitor.view import View
 from gatekeeper.jobs.health import Health
-from gatekeeper.jobs.live_details import live_facts
-from gatekeeper.jobs.service import Jobs
+from gatekeeper.jobs.views import JobViews
 from gatekeeper.net.reactor import Reactor, in_thread, spawn
-from gatekeeper.scheduling.progress_poller import Sweeps
 from gatekeeper.store.records import Records, open_records
 from jobmanager.model.job import Job
 
@@ -61,13 +59,12 @@ class Monitor(Resource):
         self,
         reactor: Reactor,
         site: Settings,
-        jobs: Jobs,
-        sweeps: Sweeps,
+        views: JobViews,
         health: Health,
         metrics: Metrics,
     ) -> None:
         Resource.__init__(self)
-        self._reactor, self._site, self._jobs, self._sweeps = reactor, site, jobs, sweeps
+        self._reactor, self._site, self._views = reactor, site, views
         self._health, self._metrics = health, metrics
         self._turn = DeferredLock()
 
@@ -143,7 +140,7 @@ class Monitor(Resource):
     async def _overview(self, view: View) -> tuple[int, Tag]:
         listing = await self._read(view.listing)
         unfinished = [job for job in listing.jobs if not job.state.is_final]
-        live = await live_facts(self._jobs, self._sweeps, unfinished)
+        live = await self._views.for_admin(unfinished)
         health, now = self._health.report(), time.time()
         facts = await self._read(lambda records: view.facts(records, listing, live, health, now))
         return 200, page.overview(self._site.contact, view, facts)
@@ -158,7 +155,7 @@ class Monitor(Resource):
         job = await self._read(find)
         if isinstance(job, str):
             return 404, job_page.missing(self._site.contact, job)
-        live = await live_facts(self._jobs, self._sweeps, [job])
+        live = await self._views.for_admin([job])
         if job.id not in live:
             return 404, job_page.missing(self._site.contact, "it has just expired")
         facts = await self._read(lambda records: job_facts(self._site, records, job, live[job.id]))

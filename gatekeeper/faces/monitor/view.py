@@ -101,4 +101,4 @@ class View:
 
 
 def _cursor(job: Job) -> str:
-    return f"{job.accepted_at!r}_{job.id}"
+    return f"{job.status.accepted_at!r}_{job.id}"

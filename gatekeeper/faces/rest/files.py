@@ -1,162 +1,124 @@
-"""The HTTPS operations that move bytes. A manager opens every file, as the job's account."""
+"""The routes that transfer bytes. A manager opens every file, as the job's account."""
 
-import secrets
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
+from functools import partial
 
-from gatekeeper.auth.authorization import Access
-from gatekeeper.config.settings import Settings
+from gatekeeper.auth.principal import Right
 from gatekeeper.faces.rest.api import Call
 from gatekeeper.faces.rest.exchange import Exchange
 from gatekeeper.faces.rest.relays import Relays
-from gatekeeper.jobs.admission import nobody_s_job
-from gatekeeper.jobs.service import Jobs
+from gatekeeper.jobs.service import JobService, Transfer
 from gatekeeper.managers.manager_link import ManagerLink
-from gatekeeper.managers.pool import Managers
 from gram.errors import Code, GramError
 from gram.job_json import MAX_STDIN_BYTES, Json
 from gram.messages import OutputRequest
 from gram.moved import Moved
 from gram.results import Results
 from gsi.framing import take_token
-from jobmanager.model.protocol import Task
+from jobmanager.model.job import Job
 
-_BYTES = "application/octet-stream"
+_BYTES, _JSON = "application/octet-stream", "application/json"
 
 
 @dataclass(frozen=True)
-class Moving:
-    site: Settings
-    access: Access
-    jobs: Jobs
-    managers: Managers
+class FileRoutes:
+    jobs: JobService
     relays: Relays
 
-    async def stdout(self, call: Call) -> None:
-        await self._send_output(call, "stdout")
+    async def stdout(self, call: Call, stream: str = "stdout") -> None:
+        request, is_peek = OutputRequest(stream, **_part(call)), call.args["peek"]
+        await self.jobs.read_output(*call.target, request, _reply(call), is_peek=is_peek)
 
     async def stderr(self, call: Call) -> None:
-        await self._send_output(call, "stderr")
-
-    async def _send_output(self, call: Call, stream: str) -> None:
-        async def send(manager: ManagerLink) -> int:
-            with _ending_with_connection(call, manager):
-                return await _relay_pieces(manager, call.exchange, _BYTES)
-
-        await self.jobs.send_output(
-            call.job, OutputRequest(stream, **_reading(call)), send, is_peek=call.given["peek"]
-        )
+        await self.stdout(call, "stderr")
 
     async def read_results(self, call: Call) -> None:
-        await self.jobs.await_clean_up(call.job)
-        options = {name: call.given.get(name) for name in ("names", "folders", "skip")}
-        await pass_on(self.managers, call, _BYTES, Task.RESULTS, **options)
+        selection = {name: call.args.get(name) for name in ("names", "folders", "skip")}
+        await self.jobs.read_results(*call.target, _reply(call), **selection)
 
-    async def collect_results(self, call: Call) -> None:
-        given = call.given
-        kinds = Results(sum({Results[each.upper()] for each in given["kinds"]}))
-        size, count = given["bytes"], given["files"]
+    async def collect_results(self, call: Call) -> Job:
+        args = call.args
+        kinds = Results(sum({Results[kind.upper()] for kind in args["kinds"]}))
+        size, count = args["bytes"], args["files"]
         moved = Moved(size, size, count, count) if count else None
-        await self.jobs.collect(
-            call.job,
+        return await self.jobs.collect_results(
+            *call.target,
             kinds,
             moved,
-            passes_over_files=given["keep_others"],
-            is_partial=given["some_files"],
+            skips_files=args["keep_others"],
+            is_partial=args["some_files"],
         )
-        call.exchange.answer(200, self.jobs.as_json(call.job.id))
 
     async def read_file(self, call: Call) -> None:
-        await pass_on(
-            self.managers, call, _BYTES, Task.READ, path=call.given["path"], **_reading(call)
-        )
+        await self.jobs.read_file(*call.target, _reply(call), call.args["path"], **_part(call))
 
     async def list_folder(self, call: Call) -> None:
-        await pass_on(self.managers, call, "application/json", Task.LIST, path=call.given["path"])
+        await self.jobs.list_folder(*call.target, _reply(call, _JSON), call.args["path"])
+
+    async def collect(self, call: Call) -> None:
+        await self.jobs.read_messages(*call.target, _reply(call, "application/x-ndjson"))
 
     async def write_file(self, call: Call) -> None:
-        options = {"path": call.given["path"], "is_executable": call.given["executable"]}
-        async with _errand(self.managers, call, Task.WRITE, **options) as manager:
-            async for chunk in call.exchange.chunks():
-                await manager.give(chunk)
-                if manager.is_lost:
-                    break
-            await manager.conclude()
+        receive = partial(_receive, call.exchange, call.exchange.chunks())
+        await self.jobs.write_file(
+            *call.target, receive, call.args["path"], call.args["executable"]
+        )
         call.exchange.answer(204)
 
     async def write_stdin(self, call: Call) -> None:
         data = await call.exchange.body(MAX_STDIN_BYTES)
-        if not call.job.is_interactive:
-            message = "the job takes no input as it runs; submit it with (interactive=yes)"
-            raise GramError(Code.BAD_STDIN, message)
-        options = {
-            "key": call.given.get("key", secrets.token_hex(8)).strip(),
-            "end": call.given["end"],
-        }
-        async with _errand(self.managers, call, Task.INPUT, **options) as manager:
-            await manager.give(data)
-            await manager.conclude()
+
+        async def chunks() -> AsyncIterator[bytes]:
+            yield data
+
+        receive = partial(_receive, call.exchange, chunks())
+        await self.jobs.write_stdin(*call.target, receive, call.args.get("key"), call.args["end"])
         call.exchange.answer(204)
 
-    async def list_cache(self, call: Call) -> None:
-        await self._tend_cache(call, clears=False)
+    async def list_cache(self, call: Call, clears: bool = False) -> None:
+        url, folder = call.args.get("url"), call.args.get("folder")
+        await self.jobs.list_cache(call.principal, _reply(call, _JSON), url, folder, clears)
 
     async def clear_cache(self, call: Call) -> None:
-        await self._tend_cache(call, clears=True)
-
-    async def _tend_cache(self, call: Call, *, clears: bool) -> None:
-        identity, given = call.caller.identity, call.given
-        if given.get("folder") and self.site.confinement_of(identity) is not None:
-            raise GramError(Code.NOT_THE_OWNER, "the cache's folder is not for you to name")
-        account = await self.access.account_for(call.caller, given.get("account"))
-        nobody_s = nobody_s_job(self.site, identity, account, self.site.default_service)
-        options = {"clears": clears, "url": given.get("url"), "folder": given.get("folder")}
-        async with self.managers.errand(Task.CACHE, nobody_s, "", **options) as manager:
-            await _relay_pieces(manager, call.exchange, "application/json")
+        await self.list_cache(call, clears=True)
 
     async def relay(self, call: Call) -> None:
-        if (call.exchange.header("upgrade") or "").lower() != "gass":
-            raise GramError(Code.BAD_MESSAGE, "a relay needs the header Upgrade: gass")
-        await self.relays.offer(call.caller.identity, call.given["name"], call.exchange)
+        async with self.jobs.guard.on_site(call.principal, Right.FILES):
+            if (call.exchange.header("upgrade") or "").lower() != "gass":
+                raise GramError(Code.BAD_MESSAGE, "a relay needs the header Upgrade: gass")
+            await self.relays.offer(call.principal.identity, call.args["name"], call.exchange)
 
 
-async def pass_on(managers: Managers, call: Call, kind: str, task: Task, **options: object) -> None:
-    async with _errand(managers, call, task, **options) as manager:
-        await _relay_pieces(manager, call.exchange, kind)
+def _reply(call: Call, content_type: str = _BYTES) -> Transfer:
+    """Return the transfer that sends a manager's bytes as the response."""
+
+    async def send(manager: ManagerLink) -> int:
+        exchange, count = call.exchange, 0
+        headers = {"Gramway-Offset": str(manager.offset)} if content_type == _BYTES else {}
+        with manager.ending_with(exchange.connection):
+            exchange.start(content_type, headers)
+            while not exchange.connection.is_lost and (data := await manager.read(take_token)):
+                await exchange.write(data)
+                count += len(data)
+            exchange.end()
+        return count
+
+    return send
 
 
-@asynccontextmanager
-async def _errand(
-    managers: Managers, call: Call, task: Task, **options: object
-) -> AsyncIterator[ManagerLink]:
-    async with managers.errand(task, call.job, None, **options) as manager:
-        with _ending_with_connection(call, manager):
-            yield manager
-
-
-@contextmanager
-def _ending_with_connection(call: Call, manager: ManagerLink) -> Iterator[None]:
-    on_lost = call.exchange.connection.on_lost
-    on_lost.append(manager.abort)
-    try:
-        if call.exchange.connection.is_lost:
-            manager.abort()
-        yield
-    finally:
-        on_lost.remove(manager.abort)
-
-
-async def _relay_pieces(manager: ManagerLink, exchange: Exchange, kind: str) -> int:
-    """Pass the manager's bytes on as the answer, and return how many they were."""
-    exchange.start(kind, {"Gramway-Offset": str(manager.offset)} if kind == _BYTES else {})
+async def _receive(exchange: Exchange, chunks: AsyncIterator[bytes], manager: ManagerLink) -> int:
     count = 0
-    while not exchange.connection.is_lost and (data := await manager.read(take_token)):
-        await exchange.write(data)
-        count += len(data)
-    exchange.end()
+    with manager.ending_with(exchange.connection):
+        async for chunk in chunks:
+            await manager.give(chunk)
+            count += len(chunk)
+            if manager.is_lost:
+                break
+        await manager.conclude()
     return count
 
 
-def _reading(call: Call) -> Json:
-    return {name: call.given.get(name) for name in ("offset", "lines", "follow")}
+def _part(call: Call) -> Json:
+    """Return which part of a file or stream is requested."""
+    return {name: call.args.get(name) for name in ("offset", "lines", "follow")}

@@ -11,12 +11,14 @@ from twisted.internet.defer import Deferred, gatherResults
 
 from adapters import registry
 from adapters.service import FORK
-from gatekeeper.auth.authorization import Access
+from gatekeeper.auth.principal import Right
 from gatekeeper.config.policy import Policy
 from gatekeeper.config.settings import Settings
-from gatekeeper.faces.rest.api import Call
-from gatekeeper.jobs.admission import nobody_s_job
+from gatekeeper.faces.rest.api import Call, dated
+from gatekeeper.faces.rest.spec import SPEC
+from gatekeeper.jobs.admission import placeholder_job
 from gatekeeper.jobs.changes import Changes
+from gatekeeper.jobs.guard import Guard
 from gatekeeper.launcher.accounts import Account
 from gatekeeper.managers.pool import Managers
 from gatekeeper.net.reactor import Reactor, spawn
@@ -49,10 +51,10 @@ class _Known:
 
 
 @dataclass
-class Informing:
+class InfoRoutes:
     reactor: Reactor
     settings: Settings
-    access: Access
+    guard: Guard
     managers: Managers
     slots: Slots
     store: Store
@@ -61,14 +63,30 @@ class Informing:
     def __post_init__(self) -> None:
         self._news = Changes(self.reactor)
 
+    async def describe(self, call: Call) -> None:
+        async with self.guard.on_site(call.principal, Right.STATUS):
+            call.exchange.answer(200, SPEC)
+
+    async def site(self, call: Call) -> None:
+        async with self.guard.on_site(call.principal, Right.FOLLOW):
+            allowed = self.settings.confinement_of(call.principal.identity)
+            fields = {
+                "version": VERSION,
+                "identity": call.principal.identity,
+                "services": list(self.settings.services),
+                "applications": list(self.settings.applications if allowed is None else allowed),
+            }
+            call.exchange.answer(200, fields, dated({}))
+
     async def info(self, call: Call) -> None:
-        identity = call.caller.identity
-        account = await self.access.account_for(call.caller, call.given.get("account"))
-        asked = (self._service(call, account, name) for name in self.settings.services)
+        identity = call.principal.identity
+        async with self.guard.on_account(call.principal) as account:
+            asked = (self._service(call, account, name) for name in self.settings.services)
+            services = await gatherResults(map(Deferred.fromCoroutine, asked), True)
         allowed = self.settings.confinement_of(identity)
         facts = {
             "version": VERSION,
-            "services": await gatherResults(map(Deferred.fromCoroutine, asked), True),
+            "services": services,
             "applications": [
                 {"name": name, "service": each.service}
                 for name, each in self.settings.applications.items()
@@ -83,11 +101,11 @@ class Informing:
         now = self.reactor.seconds()
         if not known.is_asking and not 0 <= now - known.asked_at < service.info_seconds:
             known.is_asking, known.asked_at = True, now
-            spawn(self._ask(known, call.caller.identity, account, name))
+            spawn(self._ask(known, call.principal.identity, account, name))
         names = [name, DEFAULT_SERVICE] if name == site.default_service else [name]
-        if known.is_asking and call.given.get("service", name).lower() in names:
+        if known.is_asking and call.args.get("service", name).lower() in names:
             with suppress(ConnectionError):
-                await self._news.next(key, call.given["seconds"], call.exchange.connection)
+                await self._news.next(key, call.args["seconds"], call.exchange.connection)
         described, policy = known.described or Described(), site.policies[name]
         kind = registry.BUILT_IN.get(service.adapter)
         limits = {"count": site.max_count, **(kind._ceilings if kind else {})}
@@ -105,9 +123,9 @@ class Informing:
         }
 
     async def _ask(self, known: _Known, identity: str, account: Account, name: str) -> None:
-        job, began_at = nobody_s_job(self.settings, identity, account, name), time.time()
+        job, began_at = placeholder_job(self.settings, identity, account, name), time.time()
         try:
-            async with self.managers.errand(Task.DESCRIBE, job, "") as manager:
+            async with self.managers.task(Task.DESCRIBE, job, "") as manager:
                 if not isinstance(message := await manager.message(), Described):
                     raise ValueError("it gave no description")
             known.described, known.measured_at, known.trouble = message, began_at, ""

@@ -1,148 +1,121 @@
-"""The HTTPS operations that follow and steer jobs."""
+"""The routes that follow and control jobs and subjobs."""
 
 import json
 import re
-from collections.abc import Awaitable
 from dataclasses import dataclass
 
 from gatekeeper.faces.rest.api import Call
-from gatekeeper.jobs.changes import Changes
-from gatekeeper.jobs.intake import Intake
-from gatekeeper.jobs.service import Jobs
-from gatekeeper.net.reactor import Reactor, pause
-from gatekeeper.scheduling.progress_poller import FRESH_SECONDS, Sweeps
-from gatekeeper.store.store import Store
+from gatekeeper.jobs.service import CHANGES_AT_ONCE, JobService
+from gatekeeper.jobs.views import JobViews
+from gatekeeper.net.reactor import pause
 from gram.contacts import DEFAULT_SERVICE
 from gram.states import Hold, State, hold_named
+from gram.subjob import World
 from jobmanager.model.job import Job
 
-_EVENTS_AT_ONCE = 100
-_GATHERING_SECONDS = 0.02  # so that a busy owner's changes go many at a time
-_HEARTBEAT_SECONDS = 15.0  # so that a NAT keeps the connection, and a client can tell it is dead
+_GATHERING_SECONDS = 0.02  # With this pause, the changes of a busy owner are sent many at a time.
+_HEARTBEAT_SECONDS = 15.0  # A NAT then keeps the connection, and a client can tell if it is dead.
 
 
 @dataclass(frozen=True)
-class Steering:
-    reactor: Reactor
-    store: Store
-    jobs: Jobs
-    intake: Intake
-    changes: Changes
-    sweeps: Sweeps
-    default_service: str
+class JobRoutes:
+    jobs: JobService
+    views: JobViews
 
-    async def status(self, call: Call) -> None:
-        await self._answer_after(call, self.sweeps.refresh(call.caller.identity, call.job.id))
+    async def status(self, call: Call) -> Job:
+        return await self.jobs.status(*call.target, with_progress=True)
 
     async def list_jobs(self, call: Call) -> None:
-        given, page = call.given, None
-        await self.sweeps.refresh(call.caller.identity)
-        if "page" in given:
-            time, _, job_id = given["page"].partition("-")
+        args, page = call.args, None
+        if "page" in args:
+            time, _, job_id = args["page"].partition("-")
             page = float(time), int(job_id)
-        states = [State[name] for name in given.get("state", [])]
-        service, name = given.get("service", "").lower(), given.get("name", "")
-        service = self.default_service if service == DEFAULT_SERVICE else service
-        jobs = self.store.listed(
-            *(call.caller.identity, states, service, name, page, given["limit"] + 1),
-            failed=given["failed"],
-            uncollected=given["uncollected"],
+        states = [State[name] for name in args.get("state", [])]
+        service, name = args.get("service", "").lower(), args.get("name", "")
+        service = self.jobs.settings.default_service if service == DEFAULT_SERVICE else service
+        jobs = await self.jobs.list_jobs(
+            *(call.principal, states, service, name, page, args["limit"] + 1),
+            failed=args["failed"],
+            uncollected=args["uncollected"],
         )
-        shown = jobs[: given["limit"]]
-        following = f"{shown[-1].accepted_at!r}-{shown[-1].id}" if shown != jobs else None
-        call.exchange.answer(200, {"jobs": list(map(self.jobs.as_json, shown)), "next": following})
+        shown = jobs[: args["limit"]]
+        next_page = f"{shown[-1].status.accepted_at!r}-{shown[-1].id}" if shown != jobs else None
+        call.exchange.answer(200, {"jobs": list(map(self.views.as_json, shown)), "next": next_page})
 
-    async def wait(self, call: Call) -> None:
-        given, connection = call.given, call.exchange.connection
-        deadline = self.reactor.seconds() + given["seconds"]
-        while True:
-            if given["progress"]:
-                await self.sweeps.refresh(call.caller.identity, call.job.id)
-            job, left = self.store.job(call.job.id), deadline - self.reactor.seconds()
-            has_changed = job.state.is_final or job.sequence > given.get("after", job.sequence)
-            has_changed &= not given["notable"] or job.is_newsworthy or job.is_detached
-            # After a restart, the output of a job that has ended may be on its way to a new place.
-            if left <= 0 or (has_changed and not (job.state.is_final and job.has_amendments)):
-                break
-            await self.changes.next(
-                job.id, min(left, FRESH_SECONDS) if given["progress"] else left, connection
-            )
-        call.exchange.answer(200, self.jobs.as_json(job))
+    async def wait(self, call: Call) -> Job:
+        return await self.jobs.wait(
+            *call.target,
+            call.exchange.connection,
+            call.args["seconds"],
+            call.args.get("after"),
+            only_notable=call.args["notable"],
+            with_progress=call.args["progress"],
+        )
 
     async def events(self, call: Call) -> None:
-        exchange, identity = call.exchange, call.caller.identity
-        only = call.job.id if "job" in call.given else None
+        exchange = call.exchange
         resumed = re.fullmatch("[0-9]{1,18}", exchange.header("last-event-id") or "")
-        after = int(resumed[0]) if resumed else call.given.get("after")
-        if after is None:
-            after = 0 if only else self.store.latest
+        after = int(resumed[0]) if resumed else call.args.get("after")
+        jobs, cursor = await self.jobs.changed_jobs(call.principal, call.job_id, after, 0)
         if "text/event-stream" not in (exchange.header("accept") or ""):
-            await self.sweeps.refresh(identity, only)
-            jobs = self.store.changed_since(identity, after, only, _EVENTS_AT_ONCE)
-            cursor = jobs[-1].sequence if jobs else after
-            exchange.answer(200, {"jobs": list(map(self.jobs.as_json, jobs)), "cursor": cursor})
+            exchange.answer(200, {"jobs": list(map(self.views.as_json, jobs)), "cursor": cursor})
             return
         exchange.start("text/event-stream", {"Cache-Control": "no-store"})
-        written_at = float("-inf")
-        # Nothing is queued for a slow reader: it gets each job as it is when its turn comes.
+        # Nothing is queued for a slow reader: it gets each job as it is when it is read.
         while not exchange.connection.is_lost:
-            call.confirm()
-            await self.sweeps.refresh(identity, only)
-            jobs = self.store.changed_since(identity, after, only, _EVENTS_AT_ONCE)
-            if jobs or self.reactor.seconds() >= written_at + _HEARTBEAT_SECONDS:
-                after, written_at = jobs[-1].sequence if jobs else after, self.reactor.seconds()
-                await exchange.write(
-                    "".join(map(self._event, jobs)).encode() or b"id: %d\n\n" % after
-                )
-                await pause(self.reactor, _GATHERING_SECONDS * (len(jobs) < _EVENTS_AT_ONCE))
-            else:
-                seconds = (
-                    FRESH_SECONDS if self.sweeps.has_running(identity, only) else _HEARTBEAT_SECONDS
-                )
-                await self.changes.next(only or identity, seconds, exchange.connection)
+            await exchange.write("".join(map(self._event, jobs)).encode() or b"id: %d\n\n" % cursor)
+            await pause(self.jobs.reactor, _GATHERING_SECONDS if len(jobs) < CHANGES_AT_ONCE else 0)
+            jobs, cursor = await self.jobs.changed_jobs(
+                call.principal, call.job_id, cursor, _HEARTBEAT_SECONDS
+            )
+            call.authenticate_again()
 
     def _event(self, job: Job) -> str:
-        return f"id: {job.sequence}\nevent: job\ndata: {json.dumps(self.jobs.as_json(job))}\n\n"
+        return f"id: {job.sequence}\nevent: job\ndata: {json.dumps(self.views.as_json(job))}\n\n"
 
     async def request(self, call: Call) -> None:
-        call.exchange.answer(200, {"rsl": self.store.original_request(call.job.id)})
+        call.exchange.answer(200, {"rsl": await self.jobs.original_request(*call.target)})
 
-    async def cancel(self, call: Call) -> None:
-        await self._answer_after(call, self.jobs.cancel(call.job))
+    async def cancel(self, call: Call) -> Job:
+        return await self.jobs.cancel(*call.target)
 
-    async def clean(self, call: Call) -> None:
-        await self._answer_after(call, self.jobs.clean(call.job))
+    async def clean(self, call: Call) -> Job:
+        return await self.jobs.clean(*call.target)
 
-    async def hold(self, call: Call) -> None:
-        step = hold_named(call.given["before"]) or Hold.START
-        await self._answer_after(call, self.jobs.hold(call.job, step))
+    async def hold(self, call: Call) -> Job:
+        return await self.jobs.hold(*call.target, hold_named(call.args["before"]) or Hold.START)
 
-    async def release(self, call: Call) -> None:
-        await self._answer_after(call, self.jobs.release(call.job))
+    async def release(self, call: Call) -> Job:
+        return await self.jobs.release(*call.target)
 
-    async def suspend(self, call: Call) -> None:
-        await self._answer_after(call, self.jobs.suspend(call.job))
+    async def suspend(self, call: Call) -> Job:
+        return await self.jobs.suspend(*call.target)
 
-    async def resume(self, call: Call) -> None:
-        await self._answer_after(call, self.jobs.resume(call.job))
+    async def resume(self, call: Call) -> Job:
+        return await self.jobs.resume(*call.target)
 
-    async def retry(self, call: Call) -> None:
-        await self._answer_after(call, self.jobs.retry(call.job))
+    async def retry(self, call: Call) -> Job:
+        return await self.jobs.retry(*call.target)
 
-    async def prioritize(self, call: Call) -> None:
-        await self._answer_after(call, self.jobs.prioritize(call.job, int(call.given["priority"])))
+    async def prioritize(self, call: Call) -> Job:
+        return await self.jobs.prioritize(*call.target, int(call.args["priority"]))
 
-    async def commit(self, call: Call) -> None:
-        commit = self.jobs.commit_start if call.given["phase"] == "start" else self.jobs.commit_end
-        await self._answer_after(call, commit(call.job))
+    async def commit(self, call: Call) -> Job:
+        commit = self.jobs.commit_start if call.args["phase"] == "start" else self.jobs.commit_end
+        return await commit(*call.target)
 
-    async def detach(self, call: Call) -> None:
-        await self._answer_after(call, self.jobs.detach(call.job))
+    async def detach(self, call: Call) -> Job:
+        return await self.jobs.detach(*call.target)
 
-    async def add_output(self, call: Call) -> None:
-        adding = self.intake.add_output(call.job, call.given["path"], call.given["url"])
-        await self._answer_after(call, adding)
+    async def add_output(self, call: Call) -> Job:
+        return await self.jobs.add_output(*call.target, call.args["path"], call.args["url"])
 
-    async def _answer_after(self, call: Call, work: Awaitable[object]) -> None:
-        await work
-        call.exchange.answer(200, self.jobs.as_json(call.job.id))
+    async def renew_lease(self, call: Call) -> Job:
+        return await self.jobs.renew_lease(*call.target)
+
+    async def let_go(self, call: Call) -> Job:
+        return await self.jobs.release_barrier(*call.target, World.from_json(call.args))
+
+    async def deliver(self, call: Call) -> None:
+        await self.jobs.deliver_messages(*call.target, call.args["messages"])
+        call.exchange.answer(204)

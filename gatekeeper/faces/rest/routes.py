@@ -68,7 +68,6 @@ def _complaint(error: ValidationError) -> str:
 @dataclass(frozen=True)
 class Route:
     name: str
-    is_for_limited: bool
     parameters: _Schema
     body: _Schema | None
 
@@ -123,7 +122,6 @@ def _route(item: Json, operation: Json) -> Route:
     body = operation.get("requestBody", {}).get("content", {}).get("application/json")
     return Route(
         operation["operationId"],
-        operation["x-limited-proxy"],
         _Schema(parameters, "the query"),
         body and _Schema(body["schema"], "the body"),
     )

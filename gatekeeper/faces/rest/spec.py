@@ -2,6 +2,7 @@
 
 from duroc import addresses
 from duroc.request import MAX_SUBJOBS
+from gatekeeper.auth.principal import LIMITED_OVER_HTTPS, Right
 from gram import VERSION
 from gram.contacts import SERVICE_NAME
 from gram.job_json import Json
@@ -212,6 +213,17 @@ def _json(schema: Json, description: str = "Done") -> Json:
     return {"description": description, "content": {"application/json": {"schema": schema}}}
 
 
+def right_for(operation: str) -> Right:
+    """Return the right without which a request is refused before its body is read."""
+    if operation in ("describe", "status", "wait"):
+        return Right.STATUS
+    if operation in ("site", "list_jobs", "events", "request"):
+        return Right.FOLLOW
+    if operation in ("submit", "submit_many", "offer", "delegate"):
+        return Right.SUBMIT
+    return Right.CANCEL if operation == "cancel" else Right.CONTROL
+
+
 def _operation(
     name: str,
     summary: str,
@@ -220,7 +232,6 @@ def _operation(
     query: Json | None = None,
     body: Json | None = None,
     takes_bytes: bool = False,
-    for_limited: bool = False,
 ) -> Json:
     operation: Json = {
         "operationId": name,
@@ -230,7 +241,7 @@ def _operation(
             for key, schema in (query or {}).items()
         ],
         "responses": {**(answers or {"200": _json(_JOB)}), "default": _json(_ref("Error"), "No")},
-        "x-limited-proxy": for_limited,
+        "x-limited-proxy": right_for(name) in LIMITED_OVER_HTTPS,
     }
     if body:
         content = {"application/json": {"schema": body}}
@@ -241,12 +252,12 @@ def _operation(
 def _order(name: str, summary: str, **body: Json) -> Json:
     optional = (key for key, schema in body.items() if "default" in schema)
     schema = _object(*optional, is_closed=True, **body) if body else None
-    return {"post": _operation(name, summary, body=schema, for_limited=name == "cancel")}
+    return {"post": _operation(name, summary, body=schema)}
 
 
 _ABOUT_A_JOB = {
     "": {
-        "get": _operation("status", "A job's status", for_limited=True),
+        "get": _operation("status", "A job's status"),
         "delete": _operation("clean", "Cancel it, and delete its files. Its status stays."),
     },
     "/wait": {
@@ -266,7 +277,6 @@ _ABOUT_A_JOB = {
                     {**_FLAG, "default": False}, "Sit out a state with no work in it."
                 ),
             },
-            for_limited=True,
         )
     },
     "/request": {
@@ -441,9 +451,7 @@ _PATHS: dict[str, Json] = {
             },
         )
     },
-    "/v1/openapi.json": {
-        "get": _operation("describe", "This", {"200": _json({"type": "object"})}, for_limited=True)
-    },
+    "/v1/openapi.json": {"get": _operation("describe", "This", {"200": _json({"type": "object"})})},
     "/v1/delegations": {
         "post": _operation(
             "offer",

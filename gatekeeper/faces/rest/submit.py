@@ -1,127 +1,92 @@
-"""The HTTPS operations by which jobs come to be."""
+"""The routes that delegate proxies and submit jobs."""
 
 from dataclasses import dataclass, replace
 
 from twisted.internet.defer import Deferred, gatherResults
 
 from adapters.units import batches
-from gatekeeper.auth.audit import Audit, Visit
-from gatekeeper.auth.authorization import Access
 from gatekeeper.auth.delegations import Delegations, kind_of
-from gatekeeper.auth.host_credential import Host
-from gatekeeper.config.settings import Settings
-from gatekeeper.faces.refusals import as_refusals
-from gatekeeper.faces.rest.api import Call, dated, problem
-from gatekeeper.faces.rest.spec import SPEC
-from gatekeeper.jobs.admission import Petition
-from gatekeeper.jobs.intake import Intake
-from gatekeeper.jobs.service import Jobs
-from gatekeeper.launcher.accounts import Account
-from gatekeeper.net.reactor import Reactor, pause
-from gram import VERSION
+from gatekeeper.auth.principal import Principal, Right
+from gatekeeper.faces.rest.api import Call, problem
+from gatekeeper.jobs.service import JobService
+from gatekeeper.jobs.views import JobViews
+from gatekeeper.net.reactor import pause
 from gram.contacts import DEFAULT_SERVICE
 from gram.errors import Code, GramError
 from gram.job_json import Json, moment
 from gsi.credential import Credential
+from jobmanager.model.job import Job
 
 _COMMITTED_TOGETHER = 50
 
-_Means = dict[tuple[str | None, str | None], tuple[Account, Credential]]
-
 
 @dataclass(frozen=True)
-class Submitting:
-    reactor: Reactor
-    settings: Settings
-    host: Host
-    access: Access
-    audit: Audit
+class SubmitRoutes:
+    jobs: JobService
+    views: JobViews
     delegations: Delegations
-    intake: Intake
-    jobs: Jobs
-
-    async def describe(self, call: Call) -> None:
-        call.exchange.answer(200, SPEC)
-
-    async def site(self, call: Call) -> None:
-        allowed = self.settings.confinement_of(call.caller.identity)
-        facts = {
-            "version": VERSION,
-            "identity": call.caller.identity,
-            "services": list(self.settings.services),
-            "applications": list(self.settings.applications if allowed is None else allowed),
-        }
-        call.exchange.answer(200, facts, dated({}))
 
     async def offer(self, call: Call) -> None:
-        name, request = await self.delegations.offer(call.caller)
+        async with self.jobs.guard.on_site(call.principal, Right.SUBMIT):
+            name, request = await self.delegations.offer(call.principal)
         call.exchange.answer(201, {"offer": name, "request": request})
 
     async def delegate(self, call: Call) -> None:
-        account = await self.access.account_for(call.caller, call.given.get("account"))
-        call.visit.account = account.name
-        proxy = self.delegations.accept(call.caller, call.given["offer"], call.given["certificate"])
-        self.delegations.hold(call.caller, account.name, proxy)
-        call.exchange.answer(
-            200, {"proxy": kind_of(proxy), "expires": moment(proxy.expires.timestamp())}
-        )
+        async with self.jobs.guard.on_account(call.principal) as account:
+            proxy = await self._accept(call)
+            self.delegations.hold(call.principal, account.name, proxy)
+        expires = moment(proxy.expires.timestamp())
+        call.exchange.answer(200, {"proxy": kind_of(proxy), "expires": expires})
 
-    async def renew(self, call: Call) -> None:
-        proxy = self.delegations.accept(call.caller, call.given["offer"], call.given["certificate"])
-        await self.jobs.renew(call.job, proxy)
-        call.exchange.answer(200, self.jobs.as_json(call.job.id))
+    async def renew(self, call: Call) -> Job:
+        return await self.jobs.renew(*call.target, lambda: self._accept(call))
+
+    async def _accept(self, call: Call) -> Credential:
+        return self.delegations.accept(call.principal, call.args["offer"], call.args["certificate"])
 
     async def submit(self, call: Call) -> None:
-        means = await self._means(call, [call.given])
-        answer = await self._submit(call, call.given, means, call.visit)
-        call.exchange.answer(200 if "dry_run" in answer else 201, answer)
+        (principal,) = await self._with_proxies(call.principal, [call.args])
+        response = await self._submit(principal, call.args)
+        call.exchange.answer(200 if "dry_run" in response else 201, response)
 
     async def submit_many(self, call: Call) -> None:
-        means = await self._means(call, call.given["jobs"])
-
-        async def result(asked: Json) -> Json:
-            visit = replace(call.visit, action="submit")
+        async def result(principal: Principal, request: Json) -> Json:
+            entry = replace(
+                principal.audit_entry, action="submit"
+            )  # Each job has its own audit line.
             try:
-                with as_refusals():
-                    answer = await self._submit(call, asked, means, visit)
+                return await self._submit(replace(principal, audit_entry=entry), request)
             except GramError as error:
-                self.audit.record(visit, error)
                 return problem(error)
-            self.audit.record(visit)
-            return answer
 
-        results = []
-        for some in batches(call.given["jobs"], _COMMITTED_TOGETHER):
-            begun = []
-            for each in some:
-                begun.append(Deferred.fromCoroutine(result(each)))
-                await pause(self.reactor, 0)  # others must not wait while we parse them all
-            results += await gatherResults(begun)
+        requests, results = call.args["jobs"], []
+        pairs = list(zip(await self._with_proxies(call.principal, requests), requests, strict=True))
+        for batch in batches(pairs, _COMMITTED_TOGETHER):
+            started = []
+            for principal, request in batch:
+                started.append(Deferred.fromCoroutine(result(principal, request)))
+                await pause(self.jobs.reactor, 0)  # Other clients must not wait for all of them.
+            results += await gatherResults(started)
         call.exchange.answer(200, {"results": results})
 
-    async def _means(self, call: Call, requests: list[Json]) -> _Means:
-        """The account and the proxy for each kind of request. Without all, none is taken."""
-        means = {}
-        for asked in requests:
-            if (key := (asked.get("account"), asked.get("proxy"))) not in means:
-                account = await self.access.account_for(call.caller, key[0])
-                self.settings.service_named(asked.get("service", DEFAULT_SERVICE))
-                means[key] = account, self.delegations.take(call.caller, account.name, key[1])
-        return means
+    async def _with_proxies(self, principal: Principal, requests: list[Json]) -> list[Principal]:
+        """Return the principal with each request's account and proxy, or else refuse them all."""
+        keys = [(request.get("account"), request.get("proxy")) for request in requests]
+        principals = {}
+        for key, request in zip(keys, requests, strict=True):
+            if key not in principals:
+                account = await self.jobs.guard.account_for(replace(principal, account=key[0]))
+                self.jobs.settings.service_named(request.get("service", DEFAULT_SERVICE))
+                proxy = self.delegations.take(principal, account.name, key[1])
+                principals[key] = replace(principal, account=account.name, credential=proxy)
+        return [principals[key] for key in keys]
 
-    async def _submit(self, call: Call, asked: Json, means: _Means, visit: Visit) -> Json:
-        account, proxy = means[asked.get("account"), asked.get("proxy")]
-        visit.account = account.name
-        service = self.settings.service_named(asked.get("service", DEFAULT_SERVICE))
-        identity, subject = call.caller.identity, self.host.subject
-        petition = Petition(
-            identity, account, service, asked["rsl"], subject, asked.get("submission_id")
-        )
+    async def _submit(self, principal: Principal, request: Json) -> Json:
+        service, key = request.get("service", DEFAULT_SERVICE), request.get("submission_id")
         try:
-            job = await self.intake.submit(petition, proxy, None)
+            job = await self.jobs.submit(principal, service, request["rsl"], key)
         except GramError as error:
             if error.code == Code.DRY_RUN:
                 return {"dry_run": True}
             raise
-        visit.job = job.id
-        return self.jobs.as_json(job.id)
+        return self.views.as_json(self.jobs.store.job(job.id))

@@ -5,7 +5,7 @@ They wait and do not fail, since a grid-mapfile may be wrong for a moment while 
 
 from collections.abc import Callable
 
-from gatekeeper.auth.authorization import Access
+from gatekeeper.auth.authorization import Authorizer
 from gatekeeper.net.reactor import Reactor, pause, spawn
 from gram.errors import GramError
 from jobmanager.model.job import Job
@@ -17,25 +17,25 @@ _Rank = tuple[int, float]  # by which jobs get a slot
 
 
 class WithheldJobs:
-    def __init__(self, reactor: Reactor, access: Access) -> None:
+    def __init__(self, reactor: Reactor, access: Authorizer) -> None:
         self._reactor, self._access = reactor, access
         self._withheld: dict[_Owner, tuple[str, dict[int, _Rank]]] = {}  # the reason, and the jobs
         self.on_release: Callable[[int], None] = lambda job_id: None
 
     async def withholds(self, job: Job) -> bool:
         """Return True if the job must not start now. `on_release` then hears when it may."""
-        owner = job.identity, job.account
+        owner = job.spec.identity, job.spec.account
         refusal = "" if owner in self._withheld else await self._refusal_of(owner)
         if refusal and owner not in self._withheld:
             self._withheld[owner] = refusal, {}
             spawn(self._await_rights(owner))
         if owner in self._withheld:
-            self._withheld[owner][1][job.id] = -job.priority, job.accepted_at
+            self._withheld[owner][1][job.id] = -job.control.priority, job.status.accepted_at
         return owner in self._withheld
 
     def reason_for(self, job: Job) -> str:
-        reason, _ = self._withheld.get((job.identity, job.account), ("", ()))
-        return f"it is not started, because {reason}" if reason and job.awaits_clearance else ""
+        reason, _ = self._withheld.get((job.spec.identity, job.spec.account), ("", ()))
+        return f"it is not started, because {reason}" if reason and job.awaits_approval else ""
 
     async def _await_rights(self, owner: _Owner) -> None:
         await pause(self._reactor, _CHECK_SECONDS)

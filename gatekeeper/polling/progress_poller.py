@@ -6,7 +6,7 @@ file costs the gatekeeper no more than one that writes a line.
 
 import sqlite3
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -32,7 +32,7 @@ _PATIENCE_SECONDS = 2.0  # then the stored values will do
 class _Known(NamedTuple):
     folder: str
     patterns: tuple[str, ...]
-    progress: str
+    progress: Mapping[str, str]
 
 
 @dataclass
@@ -43,19 +43,21 @@ class _Lane:
     waiters: list[Deferred[None]] | None = None  # while a sweep is under way
 
 
-class Sweeps:
+class ProgressPoller:
     def __init__(self, reactor: Reactor, site: Settings, store: Store, managers: Managers) -> None:
         self._reactor, self._site, self._store, self._managers = reactor, site, store, managers
         self._lanes: dict[str, dict[tuple[str, str, str], _Lane]] = {}
 
     def observe(self, job: Job) -> None:
-        key = job.account, job.service, job.adapter
+        key = job.spec.account, job.spec.service, job.spec.adapter
         if job.state in (State.ACTIVE, State.SUSPENDED) and not job.is_group:
-            application = self._site.applications.get(job.application)
+            application = self._site.applications.get(job.spec.application)
             patterns = application.progress if application else ()
-            lane = self._lanes.setdefault(job.identity, {}).setdefault(key, _Lane())
-            lane.jobs[job.id] = _Known(job.remote_folder or job.folder, patterns, job.progress)
-        elif known := self._lanes.get(job.identity, {}).get(key):
+            lane = self._lanes.setdefault(job.spec.identity, {}).setdefault(key, _Lane())
+            lane.jobs[job.id] = _Known(
+                job.spec.remote_folder or job.spec.folder, patterns, job.status.progress
+            )
+        elif known := self._lanes.get(job.spec.identity, {}).get(key):
             known.jobs.pop(job.id, None)
 
     def has_running(self, identity: str, only: int | None = None) -> bool:
@@ -80,14 +82,19 @@ class Sweeps:
 
     async def refresh_jobs(self, jobs: Sequence[Job]) -> dict[int, float]:
         """Refresh jobs of any owners at once. Return when each running one was last read."""
-        lanes = {id(lane): job for job in jobs for lane in self._lanes_of(job.identity, job.id)}
+        lanes = {
+            id(lane): job for job in jobs for lane in self._lanes_of(job.spec.identity, job.id)
+        }
         await DeferredList(
-            [Deferred.fromCoroutine(self.refresh(job.identity, job.id)) for job in lanes.values()]
+            [
+                Deferred.fromCoroutine(self.refresh(job.spec.identity, job.id))
+                for job in lanes.values()
+            ]
         )
         return {
             job.id: lane.read_at[job.id]
             for job in jobs
-            for lane in self._lanes_of(job.identity, job.id)
+            for lane in self._lanes_of(job.spec.identity, job.id)
             if job.id in lane.read_at
         }
 

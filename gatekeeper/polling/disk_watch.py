@@ -27,7 +27,6 @@ from gatekeeper.store.job_rows import NoSuchJob
 from gatekeeper.store.store import Store
 from gram.errors import Code
 from gram.states import State
-from jobmanager.model.copying import replace
 from jobmanager.model.job import Job
 from jobmanager.model.protocol import Seen, Task
 from jobmanager.tasks.kept_output import STREAMS, reserve_of
@@ -131,11 +130,11 @@ class DiskWatch:
         self._is_looking = False
 
     def observe(self, job: Job) -> None:
-        place = _JobsFolder(job.account, os.path.dirname(job.folder))
-        if job.state is State.ACTIVE and not (job.is_group or job.is_doomed):
+        place = _JobsFolder(job.spec.account, os.path.dirname(job.spec.folder))
+        if job.state is State.ACTIVE and not (job.is_group or job.is_failing):
             if place not in self._running and not self._is_looking:
                 self._plan(_QUICKEST_SECONDS)
-            self._running.setdefault(place, {})[job.id] = job.folder
+            self._running.setdefault(place, {})[job.id] = job.spec.folder
         elif place in self._running:
             self._running[place].pop(job.id, None)
 
@@ -218,10 +217,12 @@ def _space_near(folder: Path, reserve_megabytes: int) -> _Space:
 
 
 def _stopped(growth: _Growth, job: Job) -> Job:
-    if job.state is not State.ACTIVE or job.is_doomed:
+    if job.state is not State.ACTIVE or job.is_failing:
         return job
     reason = f"its {growth.stream} was filling the site's disk, so it was stopped"
     if growth.is_flood:
-        job = replace(job, flooded_stream=growth.stream)
+        job = job.with_status(flooded_stream=growth.stream)
         reason += ", and the end of that output may be cut off"
-    return job.doomed(Code.IO, f"{reason}; have it write less, and free space with `gramway clean`")
+    return job.with_failure(
+        Code.IO, f"{reason}; have it write less, and free space with `gramway clean`"
+    )

@@ -4,7 +4,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from gatekeeper.net.reactor import Reactor
-from gatekeeper.scheduling.polls import Polls
+from gatekeeper.polling.polls import Polls
 from gatekeeper.store.store import Store
 from gram.attributes import OF_SCHEDULERS
 from gram.errors import Code, GramError
@@ -37,17 +37,22 @@ class StartFailures:
         self._runs: dict[str, _Failures] = {}
 
     def note_change(self, before: Job, job: Job) -> None:
-        if job.is_stand_in or job.is_group or before.scheduler_id or before.state.is_final:
+        if (
+            job.spec.is_helper
+            or job.is_group
+            or before.status.scheduler_id
+            or before.state.is_final
+        ):
             return
-        if job.scheduler_id:
-            self._runs.pop(job.service, None)
-        elif job.state is State.FAILED and job.failure_code in _CODES:
-            is_own_fault = job.failure_code == Code.COULD_NOT_RUN and not self._is_plain(job)
-            self._note(job, job.reason, may_be_own_fault=is_own_fault)
+        if job.status.scheduler_id:
+            self._runs.pop(job.spec.service, None)
+        elif job.state is State.FAILED and job.status.failure_code in _CODES:
+            is_own_fault = job.status.failure_code == Code.COULD_NOT_RUN and not self._is_plain(job)
+            self._note(job, job.status.reason, may_be_own_fault=is_own_fault)
 
     def note_delay(self, job: Job, reason: str) -> None:
         """Count a submission that was put off, unless its account may just be at its limit."""
-        if job.is_cleared and not job.scheduler_id and not self._polls.has_others_like(job):
+        if job.may_submit and not job.status.scheduler_id and not self._polls.has_others_like(job):
             self._note(job, reason, may_be_own_fault=False)
 
     def trouble_of(self, service: str) -> str:
@@ -60,12 +65,12 @@ class StartFailures:
         )
 
     def _note(self, job: Job, reason: str, *, may_be_own_fault: bool) -> None:
-        run = self._current_run(job.service)
-        is_other_identity = run.identity not in ("", job.identity)
+        run = self._current_run(job.spec.service)
+        is_other_identity = run.identity not in ("", job.spec.identity)
         blames_service = run.blames_service or is_other_identity or not may_be_own_fault
         now = self._reactor.seconds()
-        self._runs[job.service] = _Failures(
-            run.length + 1, now, reason, job.identity, blames_service
+        self._runs[job.spec.service] = _Failures(
+            run.length + 1, now, reason, job.spec.identity, blames_service
         )
 
     def _current_run(self, service: str) -> _Failures:

@@ -12,8 +12,9 @@ from gatekeeper.managers.pool import Managers
 from gatekeeper.net.reactor import Reactor, Timer, cancel, spawn
 from gatekeeper.store.job_rows import NoSuchJob
 from gatekeeper.store.store import Store
-from jobmanager.model.job import Job, Report
+from jobmanager.model.job import Job
 from jobmanager.model.protocol import Seen, Task
+from jobmanager.model.reports import Report
 
 _FIRST_SECONDS = 0.2  # a job needs this long to start, at the very least
 _QUICKEST_SECONDS = 1.0
@@ -62,9 +63,11 @@ class Polls:
             if not lane:
                 service = self._site.service_of(job)
                 lane = self._lanes[_key(job)] = _Lane(service.poll_seconds if service else 60)
-            folder = job.remote_folder or job.folder
-            lane.jobs[job.id] = _Known(job.scheduler_id or "", folder, job.phase, job.phase_reason)
-            told = job.told_held, job.told_suspended, job.told_to_end_at
+            folder = job.spec.remote_folder or job.spec.folder
+            lane.jobs[job.id] = _Known(
+                job.status.scheduler_id or "", folder, job.status.phase, job.status.phase_reason
+            )
+            told = job.status.sent_hold, job.status.sent_suspend, job.status.sent_cancel_at
             if lane.told.get(job.id) != told:
                 lane.told[job.id] = told
                 self.hurry(job)
@@ -125,4 +128,4 @@ class Polls:
 
 
 def _key(job: Job) -> tuple[str, str, str]:
-    return job.account, job.service, job.adapter
+    return job.spec.account, job.spec.service, job.spec.adapter

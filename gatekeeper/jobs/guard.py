@@ -1,0 +1,115 @@
+"""The checks before every operation, and its line in the audit log."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+from gatekeeper.auth.audit import AuditLog
+from gatekeeper.auth.authorization import Authorizer
+from gatekeeper.auth.open_requests import OpenRequests
+from gatekeeper.auth.principal import Principal, Right
+from gatekeeper.config.settings import Settings
+from gatekeeper.launcher.accounts import Account
+from gatekeeper.store.errors import as_gram_errors
+from gatekeeper.store.job_rows import NoSuchJob
+from gatekeeper.store.store import Store
+from gram.errors import Code, GramError
+from jobmanager.model.job import ID_DIGITS, Job
+
+
+@dataclass(frozen=True)
+class Guard:
+    """An operation runs inside one of the `on_` methods, which raise `GramError` to refuse it."""
+
+    settings: Settings
+    store: Store
+    authorizer: Authorizer
+    open_requests: OpenRequests
+    audit: AuditLog
+
+    @asynccontextmanager
+    async def on_job(self, principal: Principal, right: Right, job_id: int) -> AsyncIterator[Job]:
+        """Allow an operation on one of the principal's jobs."""
+        with self.audit.recording(principal.audit_entry), as_gram_errors():
+            job = await self.check_job(principal, right, job_id)
+            self.audit.record(principal.audit_entry)  # The operation may take hours.
+            account = job.spec.account if right.acts_as_account else None
+            with self.open_requests.watch(principal.connection, principal.identity, account):
+                yield job
+
+    @asynccontextmanager
+    async def on_site(self, principal: Principal, right: Right) -> AsyncIterator[None]:
+        """Allow an operation that needs no particular job and no account."""
+        entry = principal.audit_entry
+        with self.audit.recording(entry), as_gram_errors():
+            self.check_site(principal, right)
+            self.audit.record(entry)
+            with self.open_requests.watch(principal.connection, principal.identity, None):
+                yield
+
+    @asynccontextmanager
+    async def on_account(self, principal: Principal) -> AsyncIterator[Account]:
+        """Allow an operation as the principal's account. The audit log gets its outcome."""
+        entry = principal.audit_entry
+        with self.audit.recording(entry), as_gram_errors():
+            account = await self.account_for(principal)
+            entry.account = account.name
+            yield account
+
+    async def account_for(self, principal: Principal) -> Account:
+        """Return the account under which the principal's new jobs would run."""
+        _check_right(principal, Right.SUBMIT)
+        return await self.authorizer.account_for(principal.identity, principal.account)
+
+    async def check_job(self, principal: Principal, right: Right, job_id: int) -> Job:
+        """Return a job if the principal owns it and has this right to it."""
+        job, entry = self.owned_job(principal.identity, job_id), principal.audit_entry
+        entry.job, entry.account = job.id, job.spec.account
+        _check_right(principal, right)
+        if right.acts_as_account:
+            await self.authorizer.check_may_act_as(principal.identity, job.spec.account)
+        if right is Right.FILES:
+            self.settings.check_confinement(job)
+        return job
+
+    def check_site(self, principal: Principal, right: Right) -> None:
+        """Refuse a principal who lacks a right, or who has neither an account nor any job."""
+        _check_right(principal, right)
+        try:
+            self.authorizer.accounts_of(principal.identity)
+        except GramError:
+            if not self.store.listed(principal.identity):
+                raise
+
+    def owned_job(self, identity: str, job_id: int) -> Job:
+        try:
+            job = self.store.job(job_id)
+        except NoSuchJob:
+            raise GramError(
+                Code.UNKNOWN_JOB,
+                f"the site has no such job; check the contact (an ended job with no results "
+                f"waiting is kept for {self.settings.keep_days:g} days)",
+            ) from None
+        if job.spec.identity != identity:
+            raise GramError(Code.NOT_THE_OWNER, "the job is someone else's; use its owner's proxy")
+        return job
+
+    def named_job(self, identity: str, digits: str) -> Job:
+        """Return the one job of an identity whose id starts with these digits."""
+        digits = digits.strip()
+        lowest, highest = (int(digits.ljust(ID_DIGITS, filler)) for filler in "09")
+        ids = [lowest] if lowest == highest else self.store.ids_between(identity, lowest, highest)
+        if len(ids) > 1:
+            message = f"several of your jobs have ids that start with {digits}; give more digits"
+            raise GramError(Code.BAD_JOB_CONTACT, message)
+        if not ids:
+            message = f"no job of yours has an id that starts with {digits}"
+            raise GramError(Code.UNKNOWN_JOB, message)
+        return self.owned_job(identity, ids[0])
+
+
+def _check_right(principal: Principal, right: Right) -> None:
+    if right not in principal.rights:
+        code = Code.NOT_THE_OWNER if right is Right.REDIRECT else Code.NOT_AUTHORIZED
+        message = f"a limited proxy cannot {right.value}; run grid-proxy-init for a full one"
+        raise GramError(code, message)

@@ -1,0 +1,84 @@
+"""Storing an order for a job, and waiting until a manager has carried it out."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from gatekeeper.config.settings import Settings
+from gatekeeper.jobs.effects import Effects
+from gatekeeper.jobs.redirection import Redirect
+from gatekeeper.managers.pool import Managers
+from gatekeeper.store.job_rows import NoSuchJob
+from gatekeeper.store.store import Store
+from gram.errors import Code, GramError
+from gsi.credential import Credential
+from jobmanager.model import controls
+from jobmanager.model.job import Job
+from jobmanager.model.record import Files
+
+Edit = Callable[[Job], Job]
+Condition = Callable[[Job], bool]
+
+
+@dataclass(frozen=True)
+class Orders:
+    """The caller must have checked who gives the order. An order that times out still stands."""
+
+    settings: Settings
+    store: Store
+    effects: Effects
+    managers: Managers
+
+    async def stop(self, job: Job, edit: Edit) -> None:
+        """Store an `edit` that makes the job fail, and wait until the job has ended."""
+        await self._give(job, edit, lambda job: job.state.is_final, Code.CANCEL_FAILED)
+
+    async def clean(self, job: Job) -> None:
+        """Cancel a job and its subjobs, and wait until their files are deleted."""
+        await self._give(job, controls.clean, _has_no_files, Code.CANCEL_FAILED)
+        for subjob in job.subjobs:
+            with suppress(NoSuchJob):
+                await self.clean(self.store.job(subjob.id))
+
+    async def send_to_scheduler(self, job: Job, edit: Edit, is_done: Condition = bool) -> Job:
+        """Store an order that the job's scheduler may have to carry out, and may refuse."""
+        controls.check_single(job)
+
+        def has_outcome(job: Job) -> bool:
+            return bool(job.status.order_error) or (not job.next_order and is_done(job))
+
+        job = await self._give(job, edit, has_outcome, Code.SIGNAL_FAILED)
+        if job.status.order_error:
+            raise GramError(Code.SIGNAL_FAILED, job.status.order_error)
+        return job
+
+    async def amend(self, job: Job, proxy: Credential | None, redirect: Redirect | None) -> None:
+        """Give a job a new proxy or new destinations for its streams."""
+        await self.store.amend(job.id, proxy, redirect)
+        await self.await_amendments(job)
+
+    async def await_amendments(self, job: Job) -> None:
+        """Wait until a running job's amendments are applied. Other jobs cannot notice them."""
+        await self.effects.until(
+            job.id, lambda job: not (job.has_amendments and job.is_with_adapter)
+        )
+
+    async def await_clean_up(self, job: Job) -> None:
+        """Wait until the site knows which results a job that has ended has left."""
+        controls.check_ended(job)
+        await self.effects.until(job.id, lambda job: not job.needs_manager)
+
+    async def _give(self, job: Job, edit: Edit, is_done: Condition, code: Code) -> Job:
+        job = await self.store.change(job.id, edit)
+        if is_done(job):
+            return job
+        is_hopeless = job.id in self.managers.out_of_reach
+        grace = self.settings.cancel_grace_seconds
+        if is_hopeless or not await self.effects.until(job.id, is_done, grace):
+            message = "the site has stored the order, but not yet carried it out"
+            raise GramError(code, f"{message}; see the job's status")
+        return self.store.job(job.id)
+
+
+def _has_no_files(job: Job) -> bool:
+    return job.status.files is Files.GONE

@@ -1,0 +1,67 @@
+"""A job's status, with what only the running gatekeeper knows: its delays and its live progress."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from gatekeeper.managers.pool import Managers
+from gatekeeper.polling.polls import Polls
+from gatekeeper.polling.progress_poller import ProgressPoller
+from gatekeeper.scheduling.withheld_jobs import WithheldJobs
+from gatekeeper.store.job_rows import NoSuchJob
+from gatekeeper.store.status import json_of, status_of
+from gatekeeper.store.store import Store
+from gram.job_json import Json, moment
+from gram.messages import MAX_HISTORY, Status
+from jobmanager.model.job import Job
+
+
+@dataclass(frozen=True)
+class JobViews:
+    store: Store
+    managers: Managers
+    polls: Polls
+    progress: ProgressPoller
+    withheld: WithheldJobs
+
+    def status(self, job: Job) -> Status:
+        return status_of(job, self.store.history(job.id, MAX_HISTORY), self._delay(job))
+
+    def as_json(self, job: Job) -> Json:
+        steps = self.store.history(job.id, MAX_HISTORY)
+        while steps and steps[-1].state is not job.state:  # The job has changed since it was read.
+            steps.pop()
+        fields = json_of(job, steps, self._delay(job))
+        for entry, step in zip(fields["history"], steps, strict=True):
+            entry |= {"step": step.number, "notable": step.is_notable}
+        hosts = job.status.hosts if job.has_checked_in or job.status.is_released else None
+        barrier = {"hosts": hosts, "released": job.control.world is not None}
+        return fields | {
+            "barrier": barrier if job.spec.has_barrier else None,
+            "subjobs": [
+                {"label": terms.label, "job": contact} for terms, _, contact in job.subjobs
+            ],
+            "priority": job.control.priority,
+            "interactive": job.spec.is_interactive,
+            "two_phase": bool(job.control.final_commit_seconds),
+            "detached": job.control.is_detached,
+            "cursor": job.sequence,
+        }
+
+    async def for_admin(self, jobs: Sequence[Job]) -> dict[int, Json]:
+        """Return each job's present status, by its id. A job that has just expired is left out."""
+        times, statuses = await self.progress.refresh_jobs(jobs), {}
+        for job in jobs:
+            read_at = {"progress_read_at": moment(times[job.id]) if job.id in times else None}
+            with suppress(NoSuchJob):
+                statuses[job.id] = self.as_json(self.store.job(job.id)) | read_at
+        return statuses
+
+    def _delay(self, job: Job) -> str:
+        if job.state.is_final:
+            return ""
+        if job.id in self.managers.out_of_reach:
+            return "the job's account or folder is unavailable; tell the site's admin"
+        if error := self.polls.trouble(job):
+            return f"its scheduler cannot be asked just now: {error}"
+        return self.withheld.reason_for(job) or self.managers.delays.get(job.id, "")

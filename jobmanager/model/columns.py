@@ -1,0 +1,106 @@
+"""A job as named numbers and texts: the columns of its row, which a manager also gets as JSON."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import fields
+from typing import Any
+
+from adapters.base import Phase
+from duroc.request import Start, Terms, Timing
+from gram.errors import Detail
+from gram.moved import Moved
+from gram.results import Results
+from gram.states import Hold, State
+from gram.subjob import World
+from gram.usage import Usage
+from jobmanager.model.copying import replace
+from jobmanager.model.job import Job
+from jobmanager.model.record import Files, GroupMember, GroupPlan, JobControl, JobSpec, JobStatus
+
+Columns = Mapping[str, Any]
+
+_PARTS: dict[str, type] = {"spec": JobSpec, "control": JobControl, "status": JobStatus}
+_FIELDS = [
+    field for kind in (Job, *_PARTS.values()) for field in fields(kind) if field.name not in _PARTS
+]
+_NAMES_IN = {part: {field.name for field in fields(kind)} for part, kind in _PARTS.items()}
+
+NAMES = [field.name for field in _FIELDS]
+
+
+def to_columns(job: Job) -> Columns:
+    values = vars(job) | vars(job.spec) | vars(job.control) | vars(job.status)
+    return _converted({name: values[name] for name in NAMES}, _WRITERS)
+
+
+def changed_columns(job: Job, before: Job) -> Columns:
+    """Return the columns in which a job differs from an earlier version of it."""
+    changes = {}
+    for new, old in ((job, before), (job.control, before.control), (job.status, before.status)):
+        old_values = vars(old)
+        for name, value in vars(new).items() if new is not old else ():
+            if name not in _PARTS and value != old_values[name]:
+                changes[name] = value
+    return _converted(changes, _WRITERS)
+
+
+def from_columns(columns: Columns) -> Job:
+    """Return the job that has these columns, which must be complete."""
+    parts: Columns = {part: object.__new__(kind) for part, kind in _PARTS.items()}
+    return with_columns(replace(object.__new__(Job), **parts), columns)
+
+
+def with_columns(job: Job, columns: Columns) -> Job:
+    values = _converted(dict(columns), _READERS)
+    for part, names in _NAMES_IN.items():
+        changes = {name: values.pop(name) for name in names.intersection(values)}
+        values[part] = replace(getattr(job, part), **changes)
+    return replace(job, **values)
+
+
+def _converted(
+    values: dict[str, Any], converters: Mapping[str, Callable[[Any], Any]]
+) -> dict[str, Any]:
+    for name in converters.keys() & values.keys():
+        values[name] = converters[name](values[name])
+    return values
+
+
+def _as_json(read: Callable[[Any], object], write: Callable[[Any], object]) -> tuple[Any, Any]:
+    """Return the converters for a value that is stored as JSON, or as "" if it is None."""
+    return (
+        lambda text: read(json.loads(text)) if text else None,
+        lambda value: "" if value is None else json.dumps(write(value)),
+    )
+
+
+def _read_plan(plan: dict[str, Any]) -> GroupPlan:
+    members = []
+    for subjob in plan["subjobs"]:
+        job_id, contact, start = subjob.pop("id"), subjob.pop("job"), Start(subjob.pop("start"))
+        members.append(GroupMember(Terms(**subjob, start=start), job_id, contact))
+    return GroupPlan(Timing(**plan["timing"]), tuple(members))
+
+
+def _write_plan(plan: GroupPlan) -> dict[str, Any]:
+    subjobs = [{**vars(terms), "id": job_id, "job": job} for terms, job_id, job in plan.members]
+    return {"timing": vars(plan.timing), "subjobs": subjobs}
+
+
+# For each type of field that SQLite lacks: how a column is read, and how it is written.
+_CONVERTERS: dict[object, tuple[Any, Any]] = {
+    **{kind: (kind, None) for kind in (bool, State, Files, Hold, Phase, Results)},
+    Usage: (Usage.parse, str),
+    tuple[int, ...]: (
+        lambda ids: tuple(map(int, ids.split())),
+        lambda ids: " ".join(map(str, ids)),
+    ),
+    Mapping[str, str]: (json.loads, json.dumps),
+    Moved | None: _as_json(Moved.of, vars),
+    Detail | None: _as_json(Detail._make, list),
+    World | None: _as_json(World.from_json, World.to_json),
+    GroupPlan | None: _as_json(_read_plan, _write_plan),
+}
+_BY_NAME = {field.name: _CONVERTERS[field.type] for field in _FIELDS if field.type in _CONVERTERS}
+_READERS = {name: read for name, (read, _) in _BY_NAME.items()}
+_WRITERS = {name: write for name, (_, write) in _BY_NAME.items() if write}

@@ -1,0 +1,193 @@
+"""A manager's report, and how it changes a job. `apply` is where a job's state changes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from adapters.base import Phase, Sighting
+from gram.errors import MAX_MESSAGE, Code, Detail
+from gram.moved import Moved
+from gram.results import Results
+from gram.states import Hold, State
+from gram.usage import Usage
+from jobmanager.model.job import Job, Order
+from jobmanager.model.lifecycle import IMPLIED, Event, advance
+from jobmanager.model.record import NO_RESULTS, Files
+
+PROGRESS_NAME = r"[A-Za-z_][A-Za-z0-9_.-]{0,63}"
+MAX_PROGRESS_NAMES, MAX_PROGRESS_LENGTH = 32, 200
+
+DIED_AT_BARRIER = "a process of it was killed at its barrier, before its program had started"
+
+# A manager reports these together with the event before them, if it sees no work in between.
+_CONDITIONAL_EVENTS = (Event.QUEUED, Event.DELIVERED)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """A step that a manager has taken or is about to take. A default value changes nothing."""
+
+    events: tuple[Event, ...] = ()
+    scheduler_id: str | None = None
+    exit_code: int | None = None
+    stream_sizes: tuple[int, int] | None = None
+    failure_code: int = 0
+    reason: str = ""
+    reason_suffix: str = ""  # a text to add to the reason that the job has already
+    detail: Detail | None = None
+    amendments_applied: int = 0
+    files: Files | None = None
+    results: Results = NO_RESULTS  # It counts only together with `files`, as does the next.
+    keeps_directory: bool = False
+    usage: Usage = field(default_factory=Usage)
+    progress: Mapping[str, str] = field(default_factory=dict)
+    hosts: str = ""  # It is set when all of the job's processes are at the barrier.
+    is_released: bool = False
+    moved: Moved | None = None
+    transfer_error: str = ""  # why a transfer is being retried
+
+    sighting: Sighting | None = None
+    order: Order | None = None  # an order that has been sent to the scheduler
+    priority: int = 0  # the priority in that order
+    order_error: str = ""  # why the scheduler refused that order
+    is_withdrawn: bool = False  # No scheduler has the job, and it needs a new approval.
+    wants_poll: bool = False
+    keeps_delay: bool = False  # Without this, a report ends the delay that the status shows.
+
+
+def apply(job: Job, report: Report, now: float) -> tuple[Job, list[State]]:
+    """Return the job after a report, and the states through which it has passed."""
+    job, events = _with_observations(job, report), report.events
+    if report.order and job.is_with_adapter:
+        job = _after_order(job, report.order, report, now)
+    if report.sighting and job.is_with_adapter and job.status.scheduler_id:
+        events += IMPLIED.get((job.state, report.sighting.phase), ())
+    passed: list[State] = []
+    for event in events:
+        if event is Event.STARTED and job.is_batch and job.state is State.ACTIVE:
+            continue  # A poll has seen the start first.
+        if passed and event in _CONDITIONAL_EVENTS and (job.held_before or job.has_amendments):
+            break  # The manager did not know of the hold or amendment, and must look again.
+        job = _after_event(job, event, now)
+        passed.append(job.state)
+    if report.sighting and job.is_with_adapter and job.status.scheduler_id:
+        job = _after_sighting(job, report.sighting, now)
+    return (_ended(job, now) if passed and job.state.is_final else job), passed
+
+
+def merged_progress(stored: Mapping[str, str], new: Mapping[str, str]) -> Mapping[str, str]:
+    """Return the stored values with the new ones. Beyond the limit, new names are dropped."""
+    return dict(list({**stored, **new}.items())[:MAX_PROGRESS_NAMES]) if new else stored
+
+
+def _after_event(job: Job, event: Event, now: float) -> Job:
+    if event is Event.RETRIED:
+        job = _reopened(job)
+    if event is Event.FAILED:
+        job = job.with_failure(Code.SITE_FAULT, "its manager gave no reason; tell the admin")
+    if job.state is State.PENDING and not job.may_submit and event is not Event.FAILED:
+        raise ValueError("a job cannot start before its submission has been approved")
+    # A cancel that was stored first wins over an end that was reported later.
+    is_overruled = event is Event.DELIVERED and job.is_failing
+    job = job.with_status(state=advance(job.state, Event.FAILED if is_overruled else event))
+    status = job.status
+    match event:
+        case Event.STARTED:  # A hold that came too late has no effect.
+            job = job.with_control(holds=job.control.holds & ~Hold.START)
+            return job.with_status(started_at=now)
+        case Event.SUSPENDED if not job.is_batch:
+            return job.with_status(phase_since=now)
+        case Event.RESUMED if status.started_at and status.phase_since:
+            return job.with_status(started_at=status.started_at + now - status.phase_since)
+        case Event.EXITED if job.spec.has_barrier and not (job.control.world and status.hosts):
+            return job.with_failure(Code.SYSTEM_CANCELLED, DIED_AT_BARRIER)
+        case Event.REQUEUED:
+            hosts = status.hosts if status.is_released else ""
+            job = job.with_control(wants_suspension=False)
+            return job.with_status(sent_suspend=False, hosts=hosts)
+    return job
+
+
+def _reopened(job: Job) -> Job:
+    """Return a job whose stage-out has failed as it was before that."""
+    if not job.has_unsent_results or job.control.discard or job.needs_manager:
+        raise ValueError("the job has no results that could be sent now")
+    # The client that was to commit the job's end has already been told of it.
+    job = job.with_control(commit_deadline=None, final_commit_seconds=0, is_detached=False)
+    job = job.with_status(failure_code=0, reason="", failure_detail=None, ended_at=None)
+    return job.with_status(is_restored=False, files=Files.IN_USE, results=NO_RESULTS)
+
+
+def _ended(job: Job, now: float) -> Job:
+    is_abandoned = job.control.discard or job.status.failure_code == Code.COMMIT_OVERDUE
+    seconds = job.control.final_commit_seconds
+    deadline = now + seconds if seconds and not is_abandoned else None
+    return job.with_status(ended_at=now).with_control(commit_deadline=deadline)
+
+
+def _after_sighting(job: Job, sighting: Sighting, now: float) -> Job:
+    job = job.with_status(
+        phase=sighting.phase,
+        phase_since=job.status.phase_since if sighting.phase is job.status.phase else now,
+        phase_reason=sighting.reason,
+        usage=job.status.usage.updated(sighting.usage),
+    )
+    if sighting.phase in (Phase.FAILED, Phase.STUCK):
+        return job.with_failure(Code.SYSTEM_CANCELLED, sighting.reason)
+    return job
+
+
+def _after_order(job: Job, order: Order, report: Report, now: float) -> Job:
+    """Note an order that has been sent. If the scheduler refused it, it is no longer wanted."""
+    job, is_refused = job.with_status(order_error=report.order_error), bool(report.order_error)
+    match order:
+        case Order.CANCEL:
+            return job.with_status(sent_cancel_at=now)
+        case Order.PRIORITIZE if is_refused:
+            return job.with_control(priority=job.status.sent_priority)
+        case Order.PRIORITIZE:
+            return job.with_status(sent_priority=report.priority)
+        case Order.SUSPEND | Order.RESUME if is_refused:
+            return job.with_control(wants_suspension=job.status.sent_suspend)
+        case Order.SUSPEND | Order.RESUME:
+            return job.with_status(sent_suspend=order is Order.SUSPEND)
+        case Order.HOLD if is_refused:
+            return job.with_control(holds=job.control.holds & ~Hold.START)
+        case Order.RELEASE if is_refused and job.state is State.PENDING:
+            return job.with_control(holds=job.control.holds | Hold.START)
+    return job.with_status(sent_hold=order is Order.HOLD, phase_reason="")
+
+
+def _with_observations(job: Job, report: Report) -> Job:
+    """Return the job with everything in a report that is not an event, an order or a sighting."""
+    applied = max(job.status.amendments_applied, report.amendments_applied)
+    job = job.with_status(amendments_applied=min(applied, job.control.amendments))
+    if job.state.is_final:
+        if not report.files:
+            return job
+        job = job.with_status(files=report.files, results=report.results)
+        return job.with_status(keeps_directory=report.keeps_directory)
+    if report.moved and job.state is State.STAGE_IN:
+        job = job.with_status(staged_in=report.moved)
+    if report.moved and job.state is State.STAGE_OUT:
+        job = job.with_status(staged_out=report.moved)
+    if report.moved or report.events:
+        job = job.with_status(transfer_error=report.transfer_error)
+    if report.failure_code:
+        job = job.with_failure(report.failure_code, report.reason, report.detail)
+    status, reason = job.status, job.status.reason
+    if not reason.endswith(report.reason_suffix):  # A repeated report does not add it twice.
+        reason = f"{reason}; {report.reason_suffix}"[:MAX_MESSAGE]
+    if report.is_withdrawn and job.state is State.PENDING and not status.scheduler_id:
+        job = job.with_control(approved_at=None)
+    stdout_size, stderr_size = report.stream_sizes or (status.stdout_size, status.stderr_size)
+    return job.with_status(
+        scheduler_id=status.scheduler_id or report.scheduler_id,
+        exit_code=report.exit_code if status.exit_code is None else status.exit_code,
+        stdout_size=stdout_size,
+        stderr_size=stderr_size,
+        reason=reason or report.reason,
+        usage=report.usage.updated(status.usage),  # The scheduler's figures come first.
+        hosts=status.hosts or report.hosts,
+        is_released=status.is_released or report.is_released,
+        progress=merged_progress(status.progress, report.progress),
+    )
