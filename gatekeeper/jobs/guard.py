@@ -58,14 +58,14 @@ class Guard:
 
     async def account_for(self, principal: Principal) -> Account:
         """Return the account under which the principal's new jobs would run."""
-        _check_right(principal, Right.SUBMIT)
+        check_right(principal, Right.SUBMIT)
         return await self.authorizer.account_for(principal.identity, principal.account)
 
     async def check_job(self, principal: Principal, right: Right, job_id: int) -> Job:
         """Return a job if the principal owns it and has this right to it."""
         job, entry = self.owned_job(principal.identity, job_id), principal.audit_entry
         entry.job, entry.account = job.id, job.spec.account
-        _check_right(principal, right)
+        check_right(principal, right)
         if right.acts_as_account:
             await self.authorizer.check_may_act_as(principal.identity, job.spec.account)
         if right is Right.FILES:
@@ -74,7 +74,7 @@ class Guard:
 
     def check_site(self, principal: Principal, right: Right) -> None:
         """Refuse a principal who lacks a right, or who has neither an account nor any job."""
-        _check_right(principal, right)
+        check_right(principal, right)
         try:
             self.authorizer.accounts_of(principal.identity)
         except GramError:
@@ -108,7 +108,7 @@ class Guard:
         return self.owned_job(identity, ids[0])
 
 
-def _check_right(principal: Principal, right: Right) -> None:
+def check_right(principal: Principal, right: Right) -> None:
     if right not in principal.rights:
         code = Code.NOT_THE_OWNER if right is Right.REDIRECT else Code.NOT_AUTHORIZED
         message = f"a limited proxy cannot {right.value}; run grid-proxy-init for a full one"

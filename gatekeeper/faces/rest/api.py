@@ -13,6 +13,7 @@ from gatekeeper.faces.rest.exchange import Exchange
 from gatekeeper.faces.rest.requests import Requests
 from gatekeeper.faces.rest.routes import NoRoute, Route, find_route
 from gatekeeper.faces.rest.spec import right_for
+from gatekeeper.jobs.guard import check_right
 from gatekeeper.jobs.service import JobService
 from gatekeeper.jobs.views import JobViews
 from gatekeeper.net.connection import SecureConnection
@@ -132,8 +133,9 @@ class RestFace:
             raise GramError(Code.NOT_AUTHORIZED, message)
         route, in_path = find_route(exchange.method, exchange.path)
         entry.action = route.name
-        args = route.arguments(in_path, exchange.query)
         guard, right = self.jobs.guard, right_for(route.name)
+        check_right(principal, right)
+        args = route.arguments(in_path, exchange.query)
         if digits := args.get("id") or args.get("job"):
             await guard.check_job(principal, right, guard.named_job(principal.identity, digits).id)
         else:
