@@ -1,3 +1,5 @@
+"""The program that rewrites the outdated pages of the manual."""
+
 from reference.pages import outdated
 
 for path, text in outdated().items():

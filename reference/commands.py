@@ -1,4 +1,7 @@
-"""Every command's flags, from the parsers themselves. Their own layout differs between Pythons."""
+"""The command reference, made from the parsers of all commands.
+
+The tables are built here because argparse's own layout differs between Python versions.
+"""
 
 import argparse
 import io
@@ -12,32 +15,34 @@ from pathlib import Path
 from unittest import mock
 
 from clients.terminal import command
-from gramway._cli.main import parser_for
+from gramway._cli.main import whole_parser
 from reference.markdown import table
 
 
 def scripts() -> dict[str, str]:
-    """The installed commands, each with its entry point."""
-    (setup := ConfigParser()).read(Path(__file__).parent.parent / "setup.cfg")
+    """Return the names of the installed commands, each with its entry point."""
+    setup = ConfigParser()
+    setup.read(Path(__file__).parent.parent / "setup.cfg")
     lines = setup["options.entry_points"]["console_scripts"].strip().splitlines()
     return dict(line.split(" = ") for line in lines)
 
 
 def subcommands(
-    name: str = "gramway", parser: argparse.ArgumentParser | None = None
+    parser: argparse.ArgumentParser | None = None,
 ) -> Iterator[tuple[str, argparse.ArgumentParser]]:
-    parser = parser or parser_for([])
-    groups = [each for each in parser._actions if isinstance(each, argparse._SubParsersAction)]
-    if not groups:
-        yield name, parser
-    for word, inner in (pair for group in groups for pair in group.choices.items()):
-        yield from subcommands(f"{name} {word}", inner)
+    """Yield the full name and the parser of each `gramway` command."""
+    for action in (parser or whole_parser())._actions:
+        if isinstance(action, argparse._SubParsersAction):
+            for subparser in action.choices.values():
+                yield from subcommands(subparser)
+    if parser and parser.get_default("implementation"):
+        yield parser.prog, parser
 
 
 def reference() -> str:
-    sections = {name: _described(name, parser) for name, parser in subcommands()}
+    sections = {name: _section(name, parser) for name, parser in subcommands()}
     sections |= {
-        name: _asked(name, entry) for name, entry in scripts().items() if name != "gramway"
+        name: _globus_section(name, entry) for name, entry in scripts().items() if name != "gramway"
     }
     contents = ", ".join(f"[`{name}`](#{name.replace(' ', '-')})" for name in sections)
     return "\n".join(
@@ -45,9 +50,9 @@ def reference() -> str:
     )
 
 
-def _asked(name: str, entry: str) -> str:
-    """These build their parsers as they run, so catch each as it is asked for help."""
-    with mock.patch.object(command, "entry_point", pkgutil.resolve_name):  # which would exit
+def _globus_section(name: str, entry: str) -> str:
+    """Describe a Globus command. It builds its parser as it runs, so run it with `-help`."""
+    with mock.patch.object(command, "entry_point", pkgutil.resolve_name):  # The real one exits.
         main = runpy.run_module("clients.globus.entry")[entry.partition(":")[2]]
     with (
         mock.patch.object(sys, "argv", [name]),
@@ -57,15 +62,16 @@ def _asked(name: str, entry: str) -> str:
     ):
         main(["-help"])
     if print_help.called:
-        return _described(name, print_help.call_args.args[0])
+        return _section(name, print_help.call_args.args[0])
     return f"```text\n{printed.getvalue()}```\n"
 
 
-def _described(name: str, parser: argparse.ArgumentParser) -> str:
-    actions = [each for each in parser._actions if each.dest not in ("help", "version")]
-    rows = [[_form(each), each.help or ""] for each in actions if each.help != argparse.SUPPRESS]
-    options = ["[OPTION...]"] * any(each.option_strings for each in actions)
-    operands = (_operand(each) for each in actions if not each.option_strings)
+def _section(name: str, parser: argparse.ArgumentParser) -> str:
+    """Return a command's description, usage, table of arguments and example, in Markdown."""
+    actions = [action for action in parser._actions if action.dest not in ("help", "version")]
+    rows = [[_syntax(arg), arg.help or ""] for arg in actions if arg.help != argparse.SUPPRESS]
+    options = ["[OPTION...]"] if any(action.option_strings for action in actions) else []
+    operands = (_operand(action) for action in actions if not action.option_strings)
     usage = parser.usage or " ".join([name, *options, *operands])
     example = str(parser.epilog).splitlines()[-1].strip()
     return (
@@ -83,7 +89,7 @@ def _operand(action: argparse.Action) -> str:
     return {"?": "[{}]", "*": "[{}...]"}.get(str(action.nargs), "{}").format(_placeholder(action))
 
 
-def _form(action: argparse.Action) -> str:
+def _syntax(action: argparse.Action) -> str:
     if not action.option_strings:
         return f"`{_placeholder(action)}`"
     value = "" if action.nargs == 0 else f" {_operand(action)}"

@@ -1,4 +1,7 @@
-"""The limits that no setting changes. `{module.NAME}` is that constant, and `:B` makes it bytes."""
+"""The tables of limits that no setting changes.
+
+In a text, `{module.NAME}` stands for that constant's value, and `:B` formats the value as bytes.
+"""
 
 import pkgutil
 import re
@@ -17,7 +20,7 @@ _SIZES = {
     ),
     "Inputs that the library or a workflow copies at submission": (
         "{gass.snapshots.MAX_FILE_BYTES:B} a file, and {gass.snapshots.MAX_BYTES:B} in all. Others "
-        "are [sent before it goes on](results.md#inputs)."
+        "are [sent before the submission returns](results.md#inputs)."
     ),
     "A WebDAV listing": "{gass.dav.MAX_LISTING_BYTES:B}",
     "Files in an account's cache": "{gass.cache.MAX_ENTRIES}, and then the oldest are evicted",
@@ -33,13 +36,13 @@ _SIZES = {
         "more waits"
     ),
     "An HTTPS request": (
-        "A head of {gatekeeper.faces.rest.requests.MAX_HEAD_BYTES:B}, and a body of "
+        "A header section of {gatekeeper.faces.rest.requests.MAX_HEAD_BYTES:B}, and a body of "
         "{gatekeeper.faces.rest.api._SMALL_BODY_BYTES:B} besides any RSL"
     ),
     "A batch": (
         "{gatekeeper.faces.rest.spec.MAX_BATCH} jobs and {gatekeeper.faces.rest.api._BATCH_BODY_BYTES:B}"
     ),
-    "Delegations that one identity has begun": (
+    "Unfinished delegations of one identity": (
         "{gatekeeper.auth.delegations._MAX_OFFERS}, "
         "for {gatekeeper.auth.delegations._OFFER_SECONDS} s each"
     ),
@@ -53,9 +56,9 @@ _SIZES = {
         "{gatekeeper.jobs.group_admission._MAX_EXPANDED_BYTES:B} after substitution, in equal parts"
     ),
     "A subjob's label": "{duroc.request.MAX_LABEL_LENGTH} characters",
-    "Processes that know of each other": "{gram.subjob.MAX_WORLD_SIZE}",
+    "Processes of one co-allocated job": "{gram.subjob.MAX_WORLD_SIZE}",
     "Messages between processes": (
-        "{duroc.addresses.MAX_TEXT_BYTES:B} each; 10,000 from a process to each other and 10,000 "
+        "{duroc.addresses.MAX_TEXT_BYTES:B} each; 10,000 from one process to another, and 10,000 "
         "exchanges; {duroc.addresses.MAX_MESSAGES} out of a subjob"
     ),
     "An index": "{clients.transport.index.MAX_SITES} sites; at a URL, {clients.transport.index.MAX_BYTES:B}",
@@ -72,13 +75,13 @@ _SIZES = {
     "`licenses` of one job": "{gram.resources.MAX_LICENSES}",
     "Callbacks of one job": "{gatekeeper.jobs.service.MAX_CALLBACKS}",
     "A GRAM message": (
-        "A head of {gram.envelope.MAX_HEAD_BYTES:B}, and a body of "
+        "A header section of {gram.envelope.MAX_HEAD_BYTES:B}, and a body of "
         "{gram.envelope.MAX_BODY_BYTES:B} unless it is a mapped user's job request"
     ),
     "A handshake token or delegated certificate": "{gsi.framing.MAX_TOKEN_BYTES:B}",
-    "`gramway.toml`, an RVF file, a file of GRAM5's": "{gatekeeper.config.text.MAX_BYTES:B}",
+    "`gramway.toml`, an RVF file, a GRAM5 settings file": "{gatekeeper.config.text.MAX_BYTES:B}",
     "A proxy or key file": "{gsi.credential.MAX_FILE_BYTES:B}",
-    "What a scheduler's command prints": "{adapters.commands.MAX_OUTPUT_BYTES:B}",
+    "The output of a scheduler's command": "{adapters.commands.MAX_OUTPUT_BYTES:B}",
     "Uses of `-file` in one command line": "{clients.globus.job_line._MAX_FILES}",
     "Connections to a command's listener": "{gsi.listener.MAX_CONNECTIONS} at once; more wait",
     "Requests that wait for the status page or the metrics": (
@@ -86,17 +89,17 @@ _SIZES = {
     ),
 }
 _WAITS = {
-    "For a connection that we open, and its handshake": "{gsi.channel.CONNECT_SECONDS} s",
-    "For a site's answer": "{clients.transport.user.REPLY_SECONDS} s",
+    "For an outgoing connection and its handshake": "{gsi.channel.CONNECT_SECONDS} s",
+    "For a site's reply": "{clients.transport.user.REPLY_SECONDS} s",
     "For the next request on a kept connection": "{gatekeeper.faces.rest.api._IDLE_SECONDS} s",
-    "For a command that has lost its connection to offer a job another": (
+    "For a command to reconnect after it has lost its connection for a job's files or output": (
         "{gatekeeper.faces.rest.relays._ARRIVAL_SECONDS} s, then a transfer is tried again, "
         "or the output is kept"
     ),
-    "For a callback to be taken": "Pauses of {gatekeeper.jobs.callbacks._RETRY_SECONDS} s between tries",
-    "For a broken stream while the job runs": (
-        "Pauses of {jobmanager.staging.streams._RETRY_SECONDS} s. At its end, 2 more tries for a "
-        "command's own stdout, and else as for any file."
+    "For a callback to be accepted": "Pauses of {gatekeeper.jobs.callbacks._RETRY_SECONDS} s between tries",
+    "For a broken output stream to work again while the job runs": (
+        "Pauses of {jobmanager.staging.streams._RETRY_SECONDS} s. When the job ends, a command's "
+        "own stdout gets 2 more tries, and other destinations are retried like any file."
     ),
 }
 
@@ -109,9 +112,10 @@ def waits() -> str:
     return _table(["Wait", "Time"], _WAITS)
 
 
-def _table(heads: list[str], rows: dict[str, str]) -> str:
+def _table(headings: list[str], rows: dict[str, str]) -> str:
     return table(
-        heads, ([what, re.sub(r"\{([\w.]+)(:B)?\}", _value, text)] for what, text in rows.items())
+        headings,
+        ([name, re.sub(r"\{([\w.]+)(:B)?\}", _value, text)] for name, text in rows.items()),
     )
 
 
@@ -119,4 +123,6 @@ def _value(field: re.Match[str]) -> str:
     value = pkgutil.resolve_name(field[1])
     if field[2]:
         return f"{value >> 20} MiB" if value >> 20 else f"{value >> 10} KiB"
-    return ", ".join(f"{each:,.10g}" for each in (value if isinstance(value, tuple) else [value]))
+    return ", ".join(
+        f"{number:,.10g}" for number in (value if isinstance(value, tuple) else [value])
+    )

@@ -1,9 +1,9 @@
-"""Which part goes under which name."""
+"""The generated parts by the names of their blocks, and the pages that need rewriting."""
 
 from pathlib import Path
 
 from reference import commands, limits, settings, tables
-from reference.markdown import filled
+from reference.markdown import fill_blocks
 
 DOCS = Path(__file__).parent.parent / "docs"
 
@@ -20,6 +20,6 @@ _PARTS = {
 
 
 def outdated() -> dict[Path, str]:
-    """With the text that each should have."""
-    due = {path: filled(path.read_text(), _PARTS) for path in DOCS.glob("*.md")}
-    return {path: text for path, text in due.items() if text != path.read_text()}
+    """Return the pages whose generated parts are out of date, each with its correct text."""
+    pages = {path: fill_blocks(path.read_text(), _PARTS) for path in DOCS.glob("*.md")}
+    return {path: text for path, text in pages.items() if text != path.read_text()}

@@ -1,4 +1,4 @@
-"""The README's picture: a real site's status page, after eight minutes of made-up jobs."""
+"""The README's picture: a real site's status page, after eight minutes of sample jobs."""
 
 import random
 import tempfile
@@ -26,11 +26,11 @@ exit "$2"
 
 def main() -> None:
     with ExitStack() as stack:
-        top, port = Path(stack.enter_context(tempfile.TemporaryDirectory())), free_port()
-        site = stack.enter_context(OurSite(top, f"monitor_port = {port}\nfork_slots = 12"))
+        folder, port = Path(stack.enter_context(tempfile.TemporaryDirectory())), free_port()
+        site = stack.enter_context(OurSite(folder, f"monitor_port = {port}\nfork_slots = 12"))
         drains.drain(site.settings, "jobmanager-fork", "back at noon")
         clients = [stack.enter_context(_client(site, name)) for name in ("climate", "genomics")]
-        _submit_for_a_while(clients, top)
+        _submit_for_a_while(clients, folder)
         with browser.chromium() as page:
             page.set_window_size(1280, 1150)
             page.get(
@@ -47,15 +47,18 @@ def _client(site: OurSite, name: str) -> gramway.Site:
     return gramway.connect(site.address, proxy=proxy, trust=site.settings.trust_folder)
 
 
-def _submit_for_a_while(clients: list[gramway.Site], top: Path) -> None:
-    chance, programs = random.Random(1), [top / name for name in ("ocean", "align", "assemble")]
+def _submit_for_a_while(clients: list[gramway.Site], folder: Path) -> None:
+    generator, programs = (
+        random.Random(1),
+        [folder / name for name in ("ocean", "align", "assemble")],
+    )
     for program in programs:
         program.write_text(_WORK)
         program.chmod(0o755)
     for number in range(_JOBS):
-        chance.choice(clients).submit(
-            executable=chance.choice(programs),
-            arguments=[chance.randint(1, 5), int(number % 17 == 5)],
+        generator.choice(clients).submit(
+            executable=generator.choice(programs),
+            arguments=[generator.randint(1, 5), int(number % 17 == 5)],
             max_wall_time=0.1 if number % 12 == 7 else 60,
         )
         time.sleep(_SECONDS / _JOBS)

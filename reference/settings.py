@@ -1,4 +1,4 @@
-"""The settings, from etc/gramway.toml. A test holds that file against the code."""
+"""The settings reference, from etc/gramway.toml. A test compares that file with the code."""
 
 import re
 from collections.abc import Iterator
@@ -15,23 +15,26 @@ _HEADING = re.compile(r"## (.*)(?:\n#(\[.*\]))?")
 _SETTING = re.compile(r'((?:# .*\n)+)#(\w+|"[^"]*") = (.*?)(?:  # default: (.*))?')
 
 
-class Setting(NamedTuple):
+class SampleSetting(NamedTuple):
+    """A setting as the sample file describes it."""
+
     title: str
     section: str
     name: str
     value: str
-    default: str | None  # None if that is the value
+    default: str | None  # None if `value` is the default
     meaning: str
 
 
-def in_sample() -> Iterator[Setting]:
+def in_sample() -> Iterator[SampleSetting]:
+    """Yield the settings of the sample file, in order."""
     title = section = ""
     for block in SAMPLE.read_text().strip().split("\n\n")[1:]:
         if heading := _HEADING.fullmatch(block):
             title, section = heading[1], heading[2] or ""
-        elif found := _SETTING.fullmatch(block):
-            meaning = " ".join(line[2:] for line in found[1].splitlines())
-            yield Setting(title, section, found[2], found[3], found[4], meaning)
+        elif match := _SETTING.fullmatch(block):
+            meaning = " ".join(line[2:] for line in match[1].splitlines())
+            yield SampleSetting(title, section, match[2], match[3], match[4], meaning)
         else:
             raise ValueError(f"neither a heading nor a setting: {block}")
 
@@ -39,16 +42,16 @@ def in_sample() -> Iterator[Setting]:
 def reference() -> str:
     return "\n".join(
         f"## {title}\n\n"
-        + f"Under `{section}`.\n\n" * bool(section)
+        + (f"Under `{section}`.\n\n" if section else "")
         + table(["Setting", "Default", "Meaning"], map(_row, settings))
-        for (title, section), settings in groupby(in_sample(), lambda each: each[:2])
+        for (title, section), settings in groupby(in_sample(), lambda setting: setting[:2])
     )
 
 
-def _row(setting: Setting) -> list[str]:
-    words = [re.sub(r": docs/(\S+)$", r" ([more](\1)).", setting.meaning)]
+def _row(setting: SampleSetting) -> list[str]:
+    sentences = [re.sub(r": docs/(\S+)$", r" ([more](\1)).", setting.meaning)]
     if setting.default:
-        words.append(f"Example: `{setting.value}`")
+        sentences.append(f"Example: `{setting.value}`")
     if not setting.section and setting.name in BOUNDS:
-        words.append("From {:,} to {:,}.".format(*BOUNDS[setting.name]))
-    return [f"`{setting.name}`", setting.default or f"`{setting.value}`", " ".join(words)]
+        sentences.append("From {:,} to {:,}.".format(*BOUNDS[setting.name]))
+    return [f"`{setting.name}`", setting.default or f"`{setting.value}`", " ".join(sentences)]

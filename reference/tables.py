@@ -1,4 +1,4 @@
-"""The lifecycle, the errors, the attributes and the metrics."""
+"""The lifecycle diagram, and the tables of errors, attributes and metrics."""
 
 from types import SimpleNamespace
 from typing import Any
@@ -17,8 +17,8 @@ from reference.markdown import table
 
 def lifecycle() -> str:
     arrows = (
-        f"    {state.name} --> {following.name}: {event}\n"
-        for (state, event), following in TRANSITIONS.items()
+        f"    {state.name} --> {next_state.name}: {event}\n"
+        for (state, event), next_state in TRANSITIONS.items()
     )
     return f"```mermaid\nstateDiagram-v2\n    [*] --> {INITIAL.name}\n{''.join(arrows)}```\n"
 
@@ -32,7 +32,7 @@ def attributes() -> str:
     honoured = {name: kind.honours for name, kind in BUILT_IN.items() if name != "pbs"}
     honoured[FORK] = fork.HONOURED
     rows = (
-        [f"`{name}`", *("yes" * (name in each) for each in honoured.values())]
+        [f"`{name}`", *("yes" if name in names else "" for names in honoured.values())]
         for name in ATTRIBUTES
         if name in OF_SCHEDULERS
     )
@@ -43,12 +43,12 @@ def metrics() -> str:
     unused: Any = SimpleNamespace(services=())
     rows = (
         [
-            f"`{each._name}{'_total' * (each._type == 'counter')}`",
-            each._type,
-            ", ".join(each._labelnames),
-            each._documentation,
+            f"`{metric._name}{'_total' if metric._type == 'counter' else ''}`",
+            metric._type,
+            ", ".join(metric._labelnames),
+            metric._documentation,
         ]
-        for each in vars(Metrics(unused, unused, unused)).values()
-        if isinstance(each, Counter | Gauge | Histogram)
+        for metric in vars(Metrics(unused, unused, unused)).values()
+        if isinstance(metric, Counter | Gauge | Histogram)
     )
     return table(["Metric", "Kind", "Labels", "Meaning"], rows)

@@ -1,4 +1,4 @@
-"""Jobs as people read them. Whatever a job or a site wrote is made safe for a terminal."""
+"""Jobs as text for people. Whatever a job or a site wrote is made safe for a terminal."""
 
 import os
 import re
@@ -15,6 +15,7 @@ from gram.job_json import Json
 from gram.moved import Moved, in_words, staging_of
 from rsl.errors import printable
 
+TABLE_ROWS = 50  # how many jobs a list shows without -n
 _SHORT_ID_DIGITS = 8
 _COMMAND_WIDTH = 48
 _USAGE = {
@@ -24,42 +25,43 @@ _USAGE = {
 }
 
 
-def print_jobs(jobs: list[Json], most: int | None, *more: str) -> None:
-    """They are given with the newest first. `more` are further keys to show."""
-    print(_table(jobs[:most][::-1], more) if jobs else "No jobs.")
-    if jobs[:most] != jobs:
-        complain(f"These are the newest {most}; -n shows more.")
+def print_jobs(jobs: list[Json], limit: int | None, *extra_keys: str) -> None:
+    """Print a table of the newest `limit` jobs, from a list that has the newest first."""
+    print(_table(jobs[:limit][::-1], extra_keys) if jobs else "No jobs.")
+    if jobs[:limit] != jobs:
+        complain(f"These are the newest {limit}; -n shows more.")
 
 
-def _table(jobs: list[Json], more: tuple[str, ...]) -> str:
+def _table(jobs: list[Json], extra_keys: tuple[str, ...]) -> str:
     digits = next(
         length
         for length in range(_SHORT_ID_DIGITS, 16)
         if len({job["id"][:length] for job in jobs}) == len(jobs)
     )
-    heads = ["ID", "STATE", "EXIT", "AGE", "SERVICE", "NAME", *map(str.upper, more)]
+    heads = ["ID", "STATE", "EXIT", "AGE", "SERVICE", "NAME", *map(str.upper, extra_keys)]
     rows = [[*heads, "WAITING", "COMMAND", "NOTE"]]
     for job in jobs:
         service = job["service"].removeprefix("jobmanager-")
         exit_code = "-" if job["exit_code"] is None else str(job["exit_code"])
         cells = [job["id"][:digits], job["state"], exit_code, _age(job), service, job["name"][:30]]
-        cells += [*(job[name] for name in more), ",".join(results_in(job).waiting) or "-"]
+        cells += [*(job[name] for name in extra_keys), ",".join(results_in(job).waiting) or "-"]
         rows.append([*cells, _shortened(job.get("command", "")), _note(job)])
     return columns(rows)
 
 
 def columns(cells: list[list[str]], *, is_cut: bool = True) -> str:
+    """Align rows of cells. With `is_cut`, lines are cut at the terminal's width."""
     rows = [list(map(printable, row)) for row in cells]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    room = shutil.get_terminal_size().columns if is_cut and sys.stdout.isatty() else None
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip()[:room] for row in rows)
+    max_width = shutil.get_terminal_size().columns if is_cut and sys.stdout.isatty() else None
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip()[:max_width] for row in rows)
 
 
 def _age(job: Json) -> str:
-    born = datetime.fromisoformat(job["history"][0]["time"])
-    seconds = max(0, (datetime.now(UTC) - born).total_seconds())
+    created = datetime.fromisoformat(job["history"][0]["time"])
+    seconds = max(0, (datetime.now(UTC) - created).total_seconds())
     units = [(86400, "d"), (3600, "h"), (60, "m")]
-    size, unit = next((each for each in units if seconds >= 2 * each[0]), (1, "s"))
+    size, unit = next((pair for pair in units if seconds >= 2 * pair[0]), (1, "s"))
     return f"{seconds // size:.0f}{unit}"
 
 
@@ -69,32 +71,34 @@ def _note(job: Json) -> str:
 
 
 def _shortened(command: str) -> str:
-    """Keep both ends, since the jobs of a sweep often differ only in their last argument."""
+    """Shorten a command in its middle, since similar jobs often differ in the last argument."""
     half = _COMMAND_WIDTH // 2
     return (
         command if len(command) <= _COMMAND_WIDTH else f"{command[: half - 3]}...{command[-half:]}"
     )
 
 
-def fetched(files: list[Path], job: Json) -> str:
-    """Say what `gramway fetch` has brought of a job, and what is still unread."""
+def fetch_summary(files: list[Path], job: Json) -> str:
+    """Describe what `gramway fetch` has downloaded of a job, and what is still unread."""
+    results = results_in(job)
     if len(files) == 1:
-        words = f"fetched {files[0]}"
+        summary = f"fetched {files[0]}"
     elif files:
-        words = f"fetched {len(files):,} files into {os.path.commonpath(files)}"
+        summary = f"fetched {len(files):,} files into {os.path.commonpath(files)}"
     else:
-        words = "no files are waiting"
-        if not ((results := results_in(job)).expects_fetch or results.is_cleaned):
-            words += "; gramway ls shows the directory in which it ran"
-    unread = [each for each in results_in(job).waiting if each != "files"]
-    return f"{words}; gramway logs shows its {' and '.join(unread)}" if unread else words
+        summary = "no files are waiting"
+        if not (results.expects_fetch or results.is_cleaned):
+            summary += "; gramway ls shows the directory in which it ran"
+    unread = [kind for kind in results.waiting if kind != "files"]
+    return f"{summary}; gramway logs shows its {' and '.join(unread)}" if unread else summary
 
 
 def _pairs(progress: dict[str, str]) -> str:
     return " ".join(f"{name}={value}" for name, value in progress.items())
 
 
-def story(job: Json) -> str:
+def job_details(job: Json) -> str:
+    """Return a job's state, details and history, as `gramway status` prints them."""
     exit_code = "" if job["exit_code"] is None else f", exit code {job['exit_code']}"
     lines = [job["state"] + exit_code + (f": {job['reason']}" if job["reason"] else "")]
     used = (
@@ -113,7 +117,7 @@ def story(job: Json) -> str:
         "used": ", ".join(used),
     }
     lines += [f"  {label} {text}" for label, text in details.items() if text]
-    lines += [f"  {each['label']}: {each['job']}" for each in job["subjobs"]]
+    lines += [f"  {subjob['label']}: {subjob['job']}" for subjob in job["subjobs"]]
     for step in job["history"]:
         moment = datetime.fromisoformat(step["time"]).astimezone()
         lines.append(f"  {moment:%Y-%m-%d %H:%M:%S}  {step['state']}")
@@ -121,11 +125,12 @@ def story(job: Json) -> str:
 
 
 def progress_of(job: Json, line: ProgressLine) -> str:
+    """Return the progress line of a job that `gramway wait` is waiting for."""
     if moved := staging_of(job):
         figures = line.transfer((job["job"], job["state"]), moved, job["reason"] or "")
         return f"{job['state']} {figures}"
-    progress, drawn = dict(job["progress"]), ""
-    if found := re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]*)?) ?%?", progress.get("percent", "")):
-        drawn = bar(min(float(found[1]), 100))
+    progress, bar_text = dict(job["progress"]), ""
+    if match := re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]*)?) ?%?", progress.get("percent", "")):
+        bar_text = bar(min(float(match[1]), 100))
         del progress["percent"]
-    return " ".join(filter(None, [job["state"], drawn, _pairs(progress), job["reason"]]))
+    return " ".join(filter(None, [job["state"], bar_text, _pairs(progress), job["reason"]]))

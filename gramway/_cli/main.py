@@ -1,92 +1,192 @@
-"""The `gramway` command. A sub-command's code is imported only when it is chosen."""
+"""The table of `gramway` commands, and the code that parses a command line and runs one.
 
-import argparse
+To add a command, add a row to `COMMANDS`, and write the module that the row names. That module has
+a function with the last word of the command's name, under `@command` or a variant of it.
+Only the chosen command's module is imported, since importing all takes longer than a short job.
+"""
+
 import importlib
 import os
-from functools import partial
-from typing import Any
+from argparse import SUPPRESS, ArgumentParser, Namespace, RawDescriptionHelpFormatter
+from typing import NoReturn
 
 from clients.terminal.command import complain, entry_point
 from gatekeeper.errors import SiteError
 from gram import VERSION
-from gramway._cli.job_parsers import Add, add_other_job_commands, add_submitting_commands
+from gramway._cli.flags import command, flag
+from rsl.errors import quoted
+
+# Under each heading of `--help`, the rows hold a command's name, its module and its summary.
+# A row with no module is a parent of other commands.
+COMMANDS = {
+    "Run jobs": [
+        ("run", "run", "run a program as a job, show its output and wait for it"),
+        ("submit", "submit", "submit a job and print its contact"),
+        ("rerun", "rerun", "submit an earlier job's request again"),
+    ],
+    "Follow and control jobs": [
+        ("jobs", "jobs", "list your jobs"),
+        ("status", "status", "show a job's state and history"),
+        ("wait", "wait", "wait for jobs, fetch results, exit with their status"),
+        ("cancel", "cancel", "cancel jobs"),
+        ("hold", "control", "make a job wait before a step"),
+        ("release", "control", "let a held job continue"),
+        ("suspend", "control", "pause a running job"),
+        ("resume", "control", "continue a suspended job"),
+        ("priority", "control", "change a job's priority"),
+        ("clean", "control", "cancel a job, and delete the files that the site keeps"),
+    ],
+    "Files and output": [
+        ("logs", "logs", "show a job's output, or one of its files"),
+        ("attach", "logs", "connect your terminal to a job's stdin and output"),
+        ("fetch", "fetch", "download the results of jobs that have ended"),
+        ("ls", "files", "list the files in a job's directory"),
+        ("get", "files", "download a file or folder from a job's directory"),
+        ("put", "files", "upload a file to a job's directory"),
+        ("add-output", "control", "add a file to those that a job stages out"),
+        ("retry", "control", "retry a job's failed stage-out"),
+        ("cache", "cache", "list or clear your files in a site's cache"),
+    ],
+    "Workflows": [("dag", "dag", "run a DAGMan workflow, or resume it")],
+    "Check and inspect": [
+        ("check", "check", "test each step of running a job at a site"),
+        ("info", "info", "show the services, queues and free slots of sites"),
+        ("rsl", "rsl", "check a job description file, and print it as RSL"),
+    ],
+    "Set up your account": [
+        ("request-certificate", "request_certificate", "make a key and a certificate request"),
+        ("completion", "main", "print a shell script that completes these commands"),
+    ],
+    "Run a site": [
+        ("init", "init", "create a site, with its own CA and a first user"),
+        ("serve", "serve", "run a site in the foreground"),
+        ("env", "users", "print the environment variables for using a site"),
+        ("add-user", "users", "issue a certificate to a new user, and map the user"),
+        ("renew-user", "users", "renew a user's certificate for another year"),
+        ("remove-user", "users", "revoke a user's certificates and remove the mapping"),
+        ("admin", "", "monitor and control a site that you run"),
+        ("adapter", "", "inspect and test a service's scheduler adapter"),
+    ],
+    "Monitor the site": [
+        ("admin status", "admin.status", "show the health of the site and its services"),
+        ("admin jobs", "admin.jobs", "list the jobs of all users"),
+        ("admin job", "admin.job", "show a job's details, history and audit records"),
+        ("admin usage", "admin.usage", "show the total resources that jobs have used"),
+        ("admin page", "admin.page", "print the status page's address, with its token"),
+        ("admin check", "admin.check", "check the site's set-up, and stop at the first error"),
+    ],
+    "Control jobs, services and users": [
+        ("admin cancel", "admin.cancel", "cancel the jobs of any user"),
+        ("admin drain", "admin.drain", "make services refuse new jobs"),
+        ("admin reopen", "admin.drain", "make drained services accept jobs again"),
+        ("admin ban", "admin.ban", "refuse all requests from an identity"),
+        ("admin unban", "admin.ban", "remove an identity from the ban list"),
+        ("admin reload", "admin.reload", "apply changed settings; jobs keep running"),
+    ],
+    "Back up and restore": [
+        ("admin backup", "admin.backup", "copy the job store, even while the site runs"),
+        ("admin restore", "admin.restore", "replace a stopped site's job store with a backup"),
+    ],
+    "Commands": [
+        ("adapter show", "adapter", "print the command and scripts that a request would produce"),
+        ("adapter check", "adapter", "test that a service keeps the adapter contract"),
+    ],
+}
+_PARENT_EXAMPLES = {
+    "": "run /bin/echo hello",
+    "admin": "status ~/site",
+    "adapter": "check ~/site slurm",
+}
 
 main = entry_point("gramway._cli.main:dispatch")
 
 
 def dispatch(arguments: list[str]) -> int:
-    given = parser_for(arguments[:1]).parse_args(arguments)
-    if getattr(given, "index", None):  # so that names work wherever a contact is read
-        os.environ["GRAMWAY_INDEX"] = given.index
-    module, _, function = given.implementation.partition(":")
+    """Run the command that the arguments name, and return its exit status."""
+    args = _top_parser(arguments).parse_args(arguments)
+    if getattr(args, "index", None):  # The index's site names then work wherever a contact is read.
+        os.environ["GRAMWAY_INDEX"] = args.index
     try:
-        return int(getattr(importlib.import_module(f"gramway._cli.{module}"), function)(given))
+        return int(args.implementation(args) or 0)
     except SiteError as error:
         complain(f"gramway: {error}")
         return 1
 
 
-def completion(given: argparse.Namespace) -> int:
+def whole_parser() -> ArgumentParser:
+    """Return a parser that has every command, for shell completion and the manual."""
+    return _top_parser(None)
+
+
+@command(
+    "bash >> ~/.bash_completion",
+    flag("bash|zsh|tcsh", "the shell that you use", dest="shell", choices=["bash", "zsh", "tcsh"]),
+)
+def completion(args: Namespace) -> None:
     import shtab
 
-    script = shtab.complete(parser_for([]), given.shell)
-    print(
-        script.replace("complete -o ", "complete -o default -o ")
-    )  # files, where nothing else fits
-    return 0
+    script = shtab.complete(whole_parser(), args.shell)
+    # With `-o default`, bash completes file names where nothing else fits.
+    print(script.replace("complete -o ", "complete -o default -o "))
 
 
-def parser_for(first: list[str]) -> argparse.ArgumentParser:
-    """Building all of it would take as long as the job that `run` is most often given."""
-    parser = argparse.ArgumentParser(
-        "gramway", **_about("run jobs at grid sites, or be one", "run /bin/echo hello")
-    )
-    add = partial(_add, _subcommands(parser), "")
-    add_submitting_commands(add)
-    if first not in (["run"], ["submit"]):
-        from gramway._cli.site_parsers import add_site_commands
-
-        def group(name: str, purpose: str, example: str) -> Add:
-            return partial(_add, _subcommands(add(name, "", purpose, example)), f"{name} ")
-
-        add_other_job_commands(add)
-        add_site_commands(add, group)
-        shells = add(
-            "completion",
-            "main",
-            "print a script that completes these commands",
-            "bash >> ~/.bash_completion",
-        )
-        shells.add_argument("shell", choices=["bash", "zsh", "tcsh"], help="yours")
+def _top_parser(arguments: list[str] | None) -> ArgumentParser:
+    parser = ArgumentParser("gramway", allow_abbrev=False)
+    _fill_parser(parser, "", "", "run jobs at grid sites, or run a site of your own", arguments)
     return parser
 
 
-def _subcommands(parser: argparse.ArgumentParser) -> Any:
-    if parser.prog == "gramway":
-        _add_version(parser)
-    return parser.add_subparsers(metavar="COMMAND", required=True)
+def _fill_parser(
+    parser: ArgumentParser, name: str, module: str, summary: str, arguments: list[str] | None
+) -> None:
+    """Give a command's parser its help, and its flags or its sub-commands.
 
-
-def _add(
-    commands: Any, group: str, name: str, module: str, purpose: str, example: str
-) -> argparse.ArgumentParser:
-    parser: argparse.ArgumentParser = commands.add_parser(
-        name, help=purpose, **_about(purpose, f"{group}{name} {example}")
-    )
-    function = f"{group}{name}".replace(" ", "_").replace("-", "_")
-    parser.set_defaults(implementation=f"{module}:{function}")
-    _add_version(parser)
-    return parser
-
-
-def _add_version(parser: argparse.ArgumentParser) -> None:
+    `arguments` are those after the command's name. If they are None, all sub-commands are added.
+    """
     parser.add_argument("--version", action="version", version=f"gramway {VERSION}")
+    if module:
+        function = name.split()[-1].replace("-", "_")
+        spec = getattr(importlib.import_module(f"gramway._cli.{module}"), function)
+        parser.set_defaults(implementation=spec.function)
+        parser.usage, example = spec.usage, spec.example
+        for add_flag in spec.flags:
+            add_flag(parser)
+    else:
+        parser.usage, example = f"{parser.prog} COMMAND [ARG...]", _PARENT_EXAMPLES[name]
+        _add_subcommands(parser, name, arguments)
+    parser.description = f"{summary[0].upper()}{summary[1:]}."
+    parser.epilog = f"example:\n  {parser.prog} {example}"
+    parser.formatter_class = RawDescriptionHelpFormatter
 
 
-def _about(purpose: str, example: str) -> dict[str, Any]:
-    return {
-        "description": f"{purpose[0].upper()}{purpose[1:]}.",
-        "epilog": f"example:\n  gramway {example}",
-        "formatter_class": argparse.RawDescriptionHelpFormatter,
-        "allow_abbrev": False,
+def _add_subcommands(parser: ArgumentParser, parent: str, arguments: list[str] | None) -> None:
+    """List the parent's commands in its help, and add a parser for the chosen one, or for all."""
+    rows = {
+        row[0].split()[-1]: (heading, *row)
+        for heading, group in COMMANDS.items()
+        for row in group
+        if row[0].rpartition(" ")[0] == parent
     }
+    if arguments and arguments[0] not in (*rows, "-h", "--help", "--version"):
+        _reject_unknown_command(parser, arguments[0], list(rows))
+    # The headings replace argparse's own list, but completion skips whatever has no help.
+    text = None if arguments is None else SUPPRESS
+    subparsers = parser.add_subparsers(
+        prog=parser.prog, metavar="COMMAND", required=True, help=text
+    )
+    width, listings = max(map(len, rows)), dict[str, list[str]]()
+    for word, (heading, name, module, summary) in rows.items():
+        listings.setdefault(heading, []).append(f"{word:{width}}  {summary}")
+        if arguments is None or arguments[:1] == [word]:
+            subparser = subparsers.add_parser(word, help=summary, allow_abbrev=False)
+            _fill_parser(subparser, name, module, summary, arguments and arguments[1:])
+    for heading, lines in listings.items():
+        parser.add_argument_group(heading, "\n".join(lines))
+
+
+def _reject_unknown_command(parser: ArgumentParser, word: str, names: list[str]) -> NoReturn:
+    from difflib import get_close_matches
+
+    matches = get_close_matches(word.lower(), names, 1)
+    hint = f'did you mean "{matches[0]}"?' if matches else f"see {parser.prog} --help"
+    parser.error(f"unknown command {quoted(word)}; {hint}")

@@ -1,4 +1,4 @@
-"""What `gramway check` tries, in the order in which a job needs it."""
+"""The `gramway check` command, which tests each thing that a job needs, in order."""
 
 import os
 import re
@@ -7,7 +7,7 @@ import socket
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from argparse import Namespace
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from email.utils import parsedate_to_datetime
@@ -27,6 +27,8 @@ from gram.messages import Status
 from gram.request_text import parse_request
 from gram.states import State
 from gram.steps import Steps
+from gramway._cli.checklist import Checklist
+from gramway._cli.flags import command, flag, number_flag
 from gsi.credential import current_proxy, moment
 from gsi.errors import GsiError, UntrustedCa
 from gsi.names import one_line
@@ -34,23 +36,37 @@ from gsi.proxy import identity_of, is_limited
 from gsi.trust import TrustFolder
 from rsl.errors import quoted
 
-_SKEW_SECONDS = 300  # by which a new proxy is dated back
+_SKEW_SECONDS = 300  # how far into the past a new proxy's start is set
 _PROXY_NOTICE = timedelta(hours=1)
 
 
-class Diagnosis:
-    """Each step says what it found, or raises `GramError` or `GsiError`."""
+@command(
+    "gk.example.org",
+    flag("[SITE]", "the site to check (default: $GRAMWAY_SITE)"),
+    flag(
+        "-x RSL",
+        "add RSL relations to the test job, such as '(queue=short)'",
+        dest="relations",
+        default="",
+    ),
+    number_flag(
+        "--patience SECONDS", "how long to wait for the test job (default: 120)", default=120
+    ),
+)
+def check(args: Namespace) -> int:
+    site = args.site or os.environ.get("GRAMWAY_SITE")
+    if not site:
+        raise GramError(Code.BAD_SERVICE_CONTACT, "name a site, or set GRAMWAY_SITE")
+    checklist = Checklist()
+    return checklist.run(ClientChecks(site, args.relations, args.patience, checklist).steps())
 
-    def __init__(
-        self,
-        site: str,
-        relations: str,
-        seconds: float,
-        warn: Callable[[str], object],
-        trace: Callable[[str], object],
-    ) -> None:
+
+class ClientChecks:
+    """The steps of the check. Each returns its result, or raises `GramError` or `GsiError`."""
+
+    def __init__(self, site: str, relations: str, seconds: float, checklist: Checklist) -> None:
         self._site, self._relations, self._seconds = site, relations, seconds
-        self._warn, self._trace = warn, trace
+        self._warn, self._trace = checklist.warn, checklist.trace
         self._refusal: GramError | None = None
 
     def steps(self) -> Steps:
@@ -59,62 +75,65 @@ class Diagnosis:
 
     def _proxy_step(self) -> str:
         self._proxy = proxy = current_proxy()
-        if (start := proxy.certificate.not_valid_before_utc) > datetime.now(UTC):
+        start = proxy.certificate.not_valid_before_utc
+        if start > datetime.now(UTC):
             raise GsiError(
-                f"it is not valid until {moment(start)}; set the clock, and run grid-proxy-init"
+                f"the proxy is not valid until {moment(start)}; "
+                "set the clock, and run grid-proxy-init"
             )
         if is_limited(proxy.chain):
-            raise GsiError(
-                "it is a limited proxy, which cannot submit; run grid-proxy-init without -limited"
-            )
+            raise GsiError("a limited proxy cannot submit; run grid-proxy-init without -limited")
         if proxy.expires < datetime.now(UTC) + _PROXY_NOTICE:
-            self._warn("it expires within the hour; run grid-proxy-init")
+            self._warn("the proxy expires within the hour; run grid-proxy-init")
         return f"{one_line(identity_of(proxy.chain))}, until {moment(proxy.expires)}"
 
     def _trust_step(self) -> str:
-        self._user = User(self._proxy, trust := TrustFolder.default())
+        trust = TrustFolder.default()
+        self._user = User(self._proxy, trust)
         if not any(trust.path.glob("*.0")):
             raise GsiError(f"{trust.path} holds no CA; get its files from the site's admin")
         try:
             trust.verify(self._proxy.chain)
-        except UntrustedCa as error:  # only a stock site, which calls us back, minds that
+        except UntrustedCa as error:  # This matters only for callbacks from a stock site.
             self._warn(str(error))
         return str(trust.path)
 
     def _name_step(self) -> str:
         self._contact = contact = contact_named(self._site)
         try:
-            found = socket.getaddrinfo(contact.host, contact.port, type=socket.SOCK_STREAM)
+            addresses = socket.getaddrinfo(contact.host, contact.port, type=socket.SOCK_STREAM)
         except socket.gaierror:
             raise GramError(
-                Code.CANNOT_CONNECT, f"there is no host called {contact.host}; check the contact"
+                Code.CANNOT_CONNECT, f"host {contact.host} not found; check the contact"
             ) from None
         if contact.subject and not re.search("[=@]", contact.subject):
-            self._warn(f"{quoted(contact.subject)} is no port, and is taken for the site's subject")
-        return f"{contact.host} is {', '.join(dict.fromkeys(str(each[-1][0]) for each in found))}"
+            self._warn(f"{quoted(contact.subject)} is not a port; it is read as the site's subject")
+        return f"{contact.host} is {', '.join(dict.fromkeys(str(row[-1][0]) for row in addresses))}"
 
     def _connection_step(self) -> str:
-        contact, self._site_time = self._contact, None
+        contact, self._offset = self._contact, None
         with gram_client.dial(self._user, contact, asks_for_http=True) as channel:
             if channel.session.is_http:
                 with self._user.faults_of(contact.host, contact.port):
-                    self._site_time = _time_of(
+                    self._offset = _clock_offset(
                         Conversation(channel, h11.CLIENT), host_and_port(contact.host, contact.port)
                     )
             kind = "gramway" if channel.session.is_http else "stock Globus"
             return f"port {contact.port} is {kind}, as {channel.peer.identity}"
 
     def _clock_step(self) -> str:
-        if self._site_time is None:
-            return "not known, as the site does not tell its time"
-        seconds = round(self._site_time)
-        told = f"the site's is {abs(seconds)} s {'ahead of' if seconds > 0 else 'behind'} yours"
+        if self._offset is None:
+            return "not known, as the site does not report its time"
+        seconds = round(self._offset)
+        difference = (
+            f"the site's clock is {abs(seconds)} s {'ahead of' if seconds > 0 else 'behind'} yours"
+        )
         if abs(seconds) > _SKEW_SECONDS:
             raise GramError(
                 Code.NOT_AUTHORIZED,
-                f"{told}, so new proxies are refused; have the wrong one follow NTP",
+                f"{difference}, so new proxies are refused; correct the wrong clock with NTP",
             )
-        return told if abs(seconds) > 2 else "it agrees with the site's"
+        return difference if abs(seconds) > 2 else "your clock agrees with the site's"
 
     def _mapping_step(self) -> str:
         try:
@@ -128,23 +147,22 @@ class Diagnosis:
     def _service_step(self) -> str:
         if self._refusal:
             raise self._refusal
-        if self._site_time is not None:
+        if self._offset is not None:
             from clients.broker.site_query import survey
             from clients.transport.index import Listing
 
             (report,) = survey(self._user, [Listing.of(self._contact)], is_patient=True)
-            for offer in (each for each in report.offers if each.is_usual):
-                if fault := offer.closed or (
-                    offer.trouble and f"{offer.trouble}; tell the site's admin"
-                ):
-                    raise GramError(Code.NOT_NOW, fault)
+            for offer in (offer for offer in report.offers if offer.is_usual):
+                if offer.closed or offer.trouble:
+                    message = offer.closed or f"{offer.trouble}; tell the site's admin"
+                    raise GramError(Code.NOT_NOW, message)
                 return f"{self._contact.service} takes jobs, for {offer.scheduler}"
         return f"{self._contact.service} exists"
 
     def _job_step(self) -> str:
-        word = secrets.token_hex(4)
+        token = secrets.token_hex(4)
         request = requests.as_one_job(
-            parse_request(f"&(executable=/bin/echo)(arguments={word}){self._relations}")
+            parse_request(f"&(executable=/bin/echo)(arguments={token}){self._relations}")
         )
         with tempfile.TemporaryFile() as output:
             plan = Plan(contact=self._contact, request=request, consoles=(output.fileno(),) * 2)
@@ -152,16 +170,19 @@ class Diagnosis:
                 status = self._follow(submission)
             printed = os.fsdecode(os.pread(output.fileno(), 1 << 16, 0))
         if status.state is State.FAILED:
-            raise GramError(status.failure_code, f"it failed because {shown(status.reason)}")
-        if status.exit_code or word not in printed:
-            what = f"it exited with {status.exit_code or 0} and printed {quoted(printed.strip())}"
+            raise GramError(status.failure_code, f"the job failed because {shown(status.reason)}")
+        if status.exit_code or token not in printed:
+            outcome = (
+                f"the job exited with {status.exit_code or 0} and printed {quoted(printed.strip())}"
+            )
             raise GramError(
                 Code.COULD_NOT_RUN,
-                f"{what}, where /bin/echo should print {word}; tell the site's admin",
+                f"{outcome}, where /bin/echo should print {token}; tell the site's admin",
             )
-        return "it ran, and its output came back"
+        return "the job ran, and its output came back"
 
     def _follow(self, submission: Submission) -> Status:
+        """Submit the test job and print its states. Cancel it if it does not end in time."""
         start, stuck = time.monotonic(), list[Status]()
 
         def trace(text: object) -> None:
@@ -173,32 +194,33 @@ class Diagnosis:
                 submission.job.cancel()
 
         if not submission.submit():
-            raise GramError(Code.DRY_RUN, "a dry run is no test; leave that out")
+            raise GramError(Code.DRY_RUN, "a dry run does not test the site; leave out dry_run")
         trace(f"accepted as {submission.job.contact}")
-        (timer := threading.Timer(self._seconds, give_up)).start()
+        timer = threading.Timer(self._seconds, give_up)
+        timer.start()
         try:
             status = submission.follow(lambda status: trace(status.state.name))
         finally:
             timer.cancel()
         if stuck and status.state is State.FAILED:
-            why = f" ({shown(stuck[0].reason)})" * bool(stuck[0].reason)
-            cure = "try later, another queue with -x, or more --patience"
+            reason = f" ({shown(stuck[0].reason)})" if stuck[0].reason else ""
+            hint = "try later, another queue with -x, or more --patience"
             raise GramError(
                 Code.NOT_NOW,
-                f"it was still {stuck[0].state.name} after {self._seconds:g} s{why}, "
-                f"and is cancelled; {cure}",
+                f"the job was still {stuck[0].state.name} after {self._seconds:g} s{reason}, "
+                f"and is cancelled; {hint}",
             )
         return status
 
 
-def _time_of(http: Conversation, host: str) -> float:
-    """How far the site's clock is ahead. Even a refusal tells that."""
+def _clock_offset(http: Conversation, host: str) -> float:
+    """Return how many seconds the site's clock is ahead. Even an error reply has a date."""
     http.send(h11.Request(method="GET", target="/v1", headers=[("Host", host)]), h11.EndOfMessage())
-    if not isinstance(head := http.next_event(), h11.Response) or not (
-        date := header(head, "date")
-    ):
-        raise GramError(Code.BAD_MESSAGE, "it is a web server, but no grid site; check the port")
+    head = http.next_event()
+    date = header(head, "date") if isinstance(head, h11.Response) else None
+    if not date:
+        raise GramError(Code.BAD_MESSAGE, "this is a web server, not a grid site; check the port")
     try:
         return parsedate_to_datetime(date).timestamp() + 0.5 - time.time()
     except ValueError:
-        raise GramError(Code.BAD_MESSAGE, "its date cannot be read; check the port") from None
+        raise GramError(Code.BAD_MESSAGE, "the server's date is invalid; check the port") from None

@@ -1,4 +1,4 @@
-"""`gramway request-certificate`."""
+"""The `gramway request-certificate` command."""
 
 import getpass
 import os
@@ -7,28 +7,37 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
+from gramway._cli.flags import command, flag, one_of, switch
 from gsi.errors import GsiError
 from gsi.request import new_key_and_request
 
 _SHORTEST_PASS_PHRASE, _LONGEST_PASS_PHRASE = 4, 1023  # as in OpenSSL, which stock commands use
 
 
-def request_certificate(given: Namespace) -> int:
-    folder = (given.folder or Path.home() / ".globus").absolute()
+@command(
+    "--folder ~/lab-key",
+    flag("--folder DIR", "the folder for both files (default: ~/.globus)", type=Path),
+    one_of(
+        switch("--pass-phrase-stdin", "read the pass phrase from standard input"),
+        switch("--no-pass-phrase", "leave the key unencrypted"),
+    ),
+)
+def request_certificate(args: Namespace) -> None:
+    folder = (args.folder or Path.home() / ".globus").absolute()
     key, request = folder / "userkey.pem", folder / "usercert_request.pem"
     for path in filter(os.path.lexists, (key, request)):
         raise GsiError(
-            f"{path} exists already, and is never overwritten; name another place with --folder. "
+            f"{path} already exists, and is never overwritten; name another place with --folder. "
             "A renewal needs no new request, but a key that was stolen or revoked does"
         )
-    pass_phrase = None if given.no_pass_phrase else _new_pass_phrase(given.pass_phrase_stdin)
-    secret, public = new_key_and_request(pass_phrase)
+    pass_phrase = None if args.no_pass_phrase else _new_pass_phrase(args.pass_phrase_stdin)
+    key_pem, request_pem = new_key_and_request(pass_phrase)
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    for path, data, mode in [(key, secret, 0o600), (request, public, 0o644)]:
+    for path, data, mode in [(key, key_pem, 0o600), (request, request_pem, 0o644)]:
         with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
             file.write(data)
     certificate = folder / "usercert.pem"
-    flags = shlex.join(["-cert", str(certificate), "-key", str(key)]) if given.folder else ""
+    flags = shlex.join(["-cert", str(certificate), "-key", str(key)]) if args.folder else ""
     print(
         f"Your key is in {key}. Give it to nobody. Next:\n",
         f"1. Send {request} to the site's admin, who runs:",
@@ -39,7 +48,6 @@ def request_certificate(given: Namespace) -> int:
         f"     grid-proxy-init {flags}".rstrip(),
         sep="\n",
     )
-    return 0
 
 
 def _new_pass_phrase(from_stdin: bool) -> bytes:

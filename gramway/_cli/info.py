@@ -1,4 +1,4 @@
-"""`gramway info`."""
+"""The `gramway info` command."""
 
 import os
 from argparse import Namespace
@@ -7,52 +7,66 @@ from dataclasses import replace
 from clients.broker.ldif import as_ldif
 from clients.broker.site_query import Offer, Report, service_meant, survey
 from clients.globus.reporting import as_exit_status
-from clients.terminal.command import complain
 from clients.transport.index import Listing, current_index, has_index, listing_named
 from clients.transport.user import User
 from gram.errors import Code, GramError
-from gramway._cli.display import columns
-from gramway._cli.naming import exits_with_gram_code, print_json, required_site
+from gramway._cli import display
+from gramway._cli.flags import INDEX, JSON, flag, switch
+from gramway._cli.lookup import required_site
+from gramway._cli.reporting import client_command, print_json, warn
 from rsl.errors import printable
 
 _HEADING = "SITE SERVICE QUEUE SLOTS FREE WAITING HOSTS MEMORY MINUTES ARCH OPSYS"
 
 
-@exits_with_gram_code
-def info(given: Namespace) -> int:
-    """It fails only if no site answers."""
-    reports = list(map(_narrowed, survey(User.from_environment(), _listings(given))))
-    if given.json:
+@client_command(
+    "--index sites.txt",
+    flag("-r SITE", "a site to show, the same as SITE"),
+    JSON,
+    INDEX,
+    flag(
+        "SITE",
+        "a site to show (default: all sites of the index, or else $GRAMWAY_SITE)",
+        dest="sites",
+        nargs="*",
+    ),
+    switch("--ldif", "print the result as LDIF, in the GLUE 2.0 schema"),
+)
+def info(args: Namespace) -> int:
+    """Show the sites. The command fails only if no site replies."""
+    reports = list(map(_only_named_service, survey(User.from_environment(), _listings(args))))
+    if args.json:
         print_json(list(map(_as_json, reports)))
-    elif given.ldif:
+    elif args.ldif:
         print(as_ldif(reports), end="")
-    elif offers := [offer for each in reports for offer in each.offers]:
-        print(columns([_HEADING.split(), *map(_row, offers)]))
+    elif offers := [offer for report in reports for offer in report.offers]:
+        print(display.columns([_HEADING.split(), *map(_row, offers)]))
         for note in dict.fromkeys(note for offer in offers for note in _notes(offer)):
             print(printable(note))
-    errors = [(each.listing.name, each.error) for each in reports if each.error]
+    errors = [(report.listing.name, report.error) for report in reports if report.error]
     for name, error in errors:
-        complain(f"gramway: {name}: {error}")
+        warn(f"{name}: {error}")
     return as_exit_status(errors[0][1].code) if len(errors) == len(reports) else 0
 
 
-def _listings(given: Namespace) -> list[Listing]:
-    if names := [*given.sites, *filter(None, [given.site])]:
+def _listings(args: Namespace) -> list[Listing]:
+    if names := [*args.sites, *filter(None, [args.site])]:
         return list(map(listing_named, names))
     if has_index():
         return list(current_index().values())
-    required_site(given)
+    required_site(args)
     return [listing_named(os.environ["GRAMWAY_SITE"])]
 
 
-def _narrowed(report: Report) -> Report:
-    """To its one service, if its contact names that."""
+def _only_named_service(report: Report) -> Report:
+    """Reduce a report to one service, if the site's contact names a service."""
     if not (report.info and report.listing.names_service):
         return report
     name = service_meant(report.listing, report.info)
-    if not (services := [each for each in report.info["services"] if each["name"] == name]):
+    services = [service for service in report.info["services"] if service["name"] == name]
+    if not services:
         return Report(report.listing, error=GramError(Code.UNKNOWN_SERVICE))
-    offers = [each for each in report.offers if each.is_usual]
+    offers = [offer for offer in report.offers if offer.is_usual]
     return replace(report, info={**report.info, "services": services}, offers=offers)
 
 
@@ -67,32 +81,26 @@ def _as_json(report: Report) -> object:
 
 
 def _row(offer: Offer) -> list[str]:
-    queue = offer.queue.name + "*" * offer.queue.is_default if offer.queue.name else "-"
+    mark = "*" if offer.queue.is_default else ""
+    queue = offer.queue.name + mark if offer.queue.name else "-"
     figures = (
         offer.facts.get(name, "-")
         for name in ("totalslots", "freeslots", "waitingjobs", "hosts", "memory")
     )
     minutes = f"{offer.limits['maxwalltime']:.15g}" if "maxwalltime" in offer.limits else "-"
     system = (offer.facts.get(name, "-") for name in ("arch", "opsys"))
-    return [
-        offer.site,
-        offer.contact.service,
-        queue,
-        *map(str, figures),
-        minutes,
-        *map(str, system),
-    ]
+    return list(map(str, [offer.site, offer.contact.service, queue, *figures, minutes, *system]))
 
 
 def _notes(offer: Offer) -> list[str]:
-    facts = (
-        f"{name}={','.join(each) if isinstance(each, list) else each}"
-        for name, each in offer.added_facts.items()
+    pairs = (
+        f"{name}={','.join(value) if isinstance(value, list) else value}"
+        for name, value in offer.added_facts.items()
     )
     notes = [
         offer.closed,
         offer.trouble,
-        f"applications: {', '.join(offer.applications)}" * bool(offer.applications),
-        " ".join(facts),
+        f"applications: {', '.join(offer.applications)}" if offer.applications else "",
+        " ".join(pairs),
     ]
     return [f"{offer.site}/{offer.contact.service}: {note}" for note in notes if note]

@@ -1,0 +1,151 @@
+"""The lookup of the site and the jobs that a command's arguments name."""
+
+import os
+import re
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+
+from clients.jobs.https_job import AnyJob, ApiJob, jobs_at, open_job
+from clients.transport.https_client import Api
+from clients.transport.index import contact_named, current_index, has_index
+from clients.transport.user import User
+from gram.contacts import JobContact, ServiceContact
+from gram.errors import Code, GramError
+from gram.states import State
+from gramway._cli.reporting import warn
+
+
+def named_site(args: Namespace) -> ServiceContact | None:
+    """Return the site of `-r` or $GRAMWAY_SITE, if any. `--index` overrides the variable."""
+    default = None if getattr(args, "index", None) else os.environ.get("GRAMWAY_SITE")
+    text = args.site if args.site is not None else default or None
+    return None if text is None else contact_named(text)
+
+
+def site_for(
+    args: Namespace, default: ServiceContact | None, in_file: str
+) -> ServiceContact | None:
+    """Return the site for a job whose own file may name one, or None if the broker chooses."""
+    if in_file and args.site is None:
+        return contact_named(in_file)
+    return default or (named_site(args) if has_index() else required_site(args))
+
+
+def required_site(args: Namespace) -> ServiceContact:
+    if not (contact := named_site(args)):
+        raise GramError(Code.BAD_SERVICE_CONTACT, "name a site with -r, or set GRAMWAY_SITE")
+    return contact
+
+
+def has_no_site(args: Namespace) -> bool:
+    """True if neither a site nor an index is named."""
+    return not has_index() and not named_site(args)
+
+
+@contextmanager
+def user_and_site(
+    args: Namespace, *, may_be_private: bool = True
+) -> Iterator[tuple[User, ServiceContact | None]]:
+    """Yield the user and the site, which is None if the broker chooses from the index.
+
+    If neither a site nor an index is named, a private site runs for the length of the block.
+    """
+    if not (may_be_private and has_no_site(args)):
+        yield User.from_environment(), named_site(args)
+        return
+    from gramway._private_site import private_site
+
+    with private_site() as (user, contact, _):
+        yield user, contact
+
+
+class JobFinder:
+    """A finder of the jobs that a command names. The jobs of one site share its connections."""
+
+    def __init__(self, args: Namespace) -> None:
+        self._args = args
+        self._apis: dict[tuple[str, int], Api] = {}
+
+    @cached_property
+    def user(self) -> User:
+        return User.from_environment()
+
+    def api(self) -> Api:
+        site = required_site(self._args)
+        return self._apis.setdefault((site.host, site.port), Api(self.user, site))
+
+    @cached_property
+    def apis(self) -> list[Api]:
+        """The clients of the named site, or else of the index's sites that reply."""
+        if named_site(self._args) or not has_index():
+            return [self.api()]
+        from clients.broker.site_query import survey
+
+        reports = survey(self.user, list(current_index().values()))
+        for report in (report for report in reports if report.error):
+            warn(f"leaving out {report.listing.name}: {report.error}")
+        contacts = (report.listing.contact for report in reports if report.info)
+        sites = {(contact.host, contact.port): contact for contact in contacts}
+        if not sites:
+            raise GramError(Code.CANNOT_CONNECT, "no site of the index answers; see gramway check")
+        return [self._apis.setdefault(key, Api(self.user, site)) for key, site in sites.items()]
+
+    def jobs(self) -> list[AnyJob]:
+        """Return the named jobs, or with --all the unfinished jobs, oldest first."""
+        if bool(self._args.jobs) == self._args.all:
+            raise GramError(Code.BAD_JOB_CONTACT, "name one or more jobs, or give --all")
+        if not self._args.all:
+            return list(map(self.job, self._args.jobs))
+        states = [state.name for state in State if not state.is_final]
+        rows = ((api, row) for api in self.apis for row in jobs_at(api, state=states))
+        return [ApiJob(api, JobContact.parse(row["job"])) for api, row in rows][::-1]  # type: ignore[return-value]
+
+    def _by_digits(self, digits: str) -> ApiJob:
+        matches = []
+        for api in self.apis:
+            try:
+                matches.append(ApiJob.of(api, api.ask("GET", f"/jobs/{digits}")))
+            except GramError as error:
+                if error.code != Code.UNKNOWN_JOB or (api is self.apis[-1] and not matches):
+                    raise
+        if len(matches) > 1:
+            raise GramError(
+                Code.BAD_JOB_CONTACT, f"jobs at several sites start with {digits}; give more digits"
+            )
+        return matches[0]
+
+    def job(self, text: str) -> AnyJob:
+        """Return the job with this contact, or whose id starts with these digits."""
+        if re.fullmatch(r"[0-9]{4,15}", text.strip()):
+            return self._by_digits(text.strip())
+        if text.strip().isdigit():
+            raise GramError(Code.BAD_JOB_CONTACT, "give from 4 to 15 digits of a job's id")
+        contact = JobContact.parse(text)
+        if isinstance(job := open_job(self.user, contact), ApiJob):
+            job.api = self._apis.setdefault((job.api.site.host, job.api.site.port), job.api)
+        return job
+
+
+def named_job(args: Namespace) -> AnyJob:
+    return JobFinder(args).job(args.job)
+
+
+def named_https_job(args: Namespace, action: str) -> ApiJob:
+    return require_https(named_job(args), action)
+
+
+def require_https(job: AnyJob, action: str) -> ApiJob:
+    """Return the job if it is reached by HTTPS. Otherwise raise an error that names `action`."""
+    if isinstance(job, ApiJob):
+        return job
+    if job.is_at_gramway:
+        message = (
+            f"to {action}, you need a full proxy, and GRAMWAY_PROTOCOL must be unset; "
+            "run grid-proxy-init"
+        )
+        raise GramError(Code.NOT_AUTHORIZED, message)
+    raise GramError(
+        Code.NOT_IMPLEMENTED, f"only a gramway site can {action}, and this site is stock Globus"
+    )

@@ -1,0 +1,70 @@
+"""How commands report errors, JSON results and the end of a job."""
+
+import json
+import sys
+from argparse import Namespace
+from collections.abc import Callable
+from functools import partial
+
+from clients.globus.reporting import as_exit_status, exit_status
+from clients.jobs.https_job import AnyJob, ApiJob
+from clients.terminal.command import complain
+from gass.relay import shown
+from gram.errors import GramError
+from gram.job_json import Json, to_json
+from gram.messages import Status
+from gram.states import State
+from gramway._cli.flags import JOB, SITE, CommandSpec, Flag, Implementation
+
+
+def client_command(
+    example: str, *flags: Flag, usage: str | None = None
+) -> Callable[[Implementation], CommandSpec]:
+    """Return a decorator like `command`, for a command that exits with a `GramError`'s code."""
+    return lambda function: CommandSpec(partial(_run_client, function), example, flags, usage)
+
+
+def job_command(example: str, *flags: Flag) -> Callable[[Implementation], CommandSpec]:
+    """Return a decorator like `client_command`, for a command whose first argument is a job."""
+    return client_command(f'"$job" {example}'.strip(), SITE, JOB, *flags)
+
+
+def _run_client(function: Implementation, args: Namespace) -> int | None:
+    try:
+        return function(args)
+    except GramError as error:
+        warn(error)
+        if getattr(args, "json", False):
+            print_json({"error": {"code": error.code, "name": error.name, "message": str(error)}})
+        return as_exit_status(error.code)
+
+
+def warn(message: object) -> None:
+    """Print a message on stderr, after the program's name."""
+    complain(f"gramway: {message}")
+
+
+def print_json(value: object) -> None:
+    json.dump(value, sys.stdout, indent=2)
+    print()
+
+
+def job_json(job: AnyJob, status: Status) -> Json:
+    """Return a job as `--json` prints it. `status` must be the job's latest status."""
+    return job.facts if isinstance(job, ApiJob) else to_json(str(job.contact), status)
+
+
+def print_jobs_as_json(args: Namespace, results: list[tuple[AnyJob, Status]]) -> None:
+    """With `--json`, print the jobs: an object if one job was named, and otherwise a list."""
+    if args.json:
+        documents = [job_json(job, status) for job, status in results]
+        print_json(documents[0] if len(args.jobs) == 1 else documents)
+
+
+def report_end(status: Status, label: str = "the job") -> int:
+    """Print the reason if a job has failed, and return the exit status for the job."""
+    if status.state is State.FAILED:
+        reason = shown(status.reason)
+        note = f" (its program had exited with {status.exit_code})" if status.exit_code else ""
+        warn(f"{label} failed because {reason}{note}")
+    return exit_status(status)
