@@ -20,7 +20,7 @@ _SIZES = {
     ),
     "Inputs that the library or a workflow copies at submission": (
         "{gass.snapshots.MAX_FILE_BYTES:B} a file, and {gass.snapshots.MAX_BYTES:B} in all. Others "
-        "are [sent before the submission returns](results.md#inputs)."
+        "are [sent before the program continues](results.md#inputs)."
     ),
     "A WebDAV listing": "{gass.dav.MAX_LISTING_BYTES:B}",
     "Files in an account's cache": "{gass.cache.MAX_ENTRIES}, and then the oldest are evicted",

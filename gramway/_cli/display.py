@@ -33,11 +33,8 @@ def print_jobs(jobs: list[Json], limit: int | None, *extra_keys: str) -> None:
 
 
 def _table(jobs: list[Json], extra_keys: tuple[str, ...]) -> str:
-    digits = next(
-        length
-        for length in range(_SHORT_ID_DIGITS, 16)
-        if len({job["id"][:length] for job in jobs}) == len(jobs)
-    )
+    lengths = range(_SHORT_ID_DIGITS, 16)
+    digits = next(size for size in lengths if len({job["id"][:size] for job in jobs}) == len(jobs))
     heads = ["ID", "STATE", "EXIT", "AGE", "SERVICE", "NAME", *map(str.upper, extra_keys)]
     rows = [[*heads, "WAITING", "COMMAND", "NOTE"]]
     for job in jobs:

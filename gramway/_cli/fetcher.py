@@ -55,8 +55,8 @@ class ResultFetcher:
         return fetched
 
     def report(self, job: ApiJob, fetched: Fetched, label: str = "") -> None:
-        for text in [*fetched.notices, *([fetched.error] if fetched.error else [])]:
-            warn(f"{label}: {text}" if label else f"gramway: {text}")
+        for text in [*fetched.notices, *filter(None, [fetched.error])]:
+            warn(f"{label}: {text}" if label else text)
         self.leftovers.note(job, is_incomplete=fetched.error is not None)
 
 

@@ -51,9 +51,8 @@ def flag(syntax: str, text: str, **options: Any) -> Flag:
 
 def switch(names: str, text: str, **options: Any) -> Flag:
     """Declare a flag that takes no value."""
-    return lambda parser: parser.add_argument(
-        *names.split(), action="store_true", help=text, **options
-    )
+    options |= {"action": "store_true", "help": text}
+    return lambda parser: parser.add_argument(*names.split(), **options)
 
 
 def one_of(*flags: Flag) -> Flag:

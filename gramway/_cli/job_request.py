@@ -56,7 +56,7 @@ REQUEST_FLAGS = (
     ),
     repeatable(
         "-e --env NAME[=VALUE]",
-        "set an environment variable (default VALUE: its value here); may be repeated",
+        "set an environment variable; without VALUE, copy the local one; may be repeated",
     ),
     flag(
         "--dir DIR",

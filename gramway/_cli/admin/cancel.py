@@ -32,11 +32,9 @@ def cancel(args: Namespace) -> int:
     identity, settings = args.identity and checked_identity(args), await_gatekeeper(args.folder)
     with records_of(settings) as records:
         service = service_to_filter_by(settings, records, args.service)
-        jobs = list({job.id: job for job in map(records.job, args.jobs)}.values()) or [
-            job
-            for job in records.jobs(Filter(states=_UNFINISHED, service=service), None)
-            if not identity or fields(job.identity) == fields(identity)
-        ]
+        named = list({job.id: job for job in map(records.job, args.jobs)}.values())
+        jobs = named or records.jobs(Filter(states=_UNFINISHED, service=service), None)
+        jobs = [job for job in jobs if not identity or fields(job.identity) == fields(identity)]
         errors: dict[int, str] = {}
         for batch in batches([job.id for job in jobs if not job.state.is_final], _CANCELS_AT_ONCE):
             replies = call(

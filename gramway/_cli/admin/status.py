@@ -30,11 +30,8 @@ def status(args: Namespace) -> int:
 
 
 def _services_table(services: list[Json]) -> str:
-    states = [
-        state.name
-        for state in LIFECYCLE_ORDER
-        if state.name in _USUAL_STATES or any(service["jobs"][state.name] for service in services)
-    ]
+    in_use = {name for service in services for name, count in service["jobs"].items() if count}
+    states = [state.name for state in LIFECYCLE_ORDER if state.name in (*_USUAL_STATES, *in_use)]
     rows = [["SERVICE", "HEALTH", *states, "TOTAL", "NOTE"]]
     for service in services:
         counts = [*(service["jobs"][name] for name in states), service["total"]]
