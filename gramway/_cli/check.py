@@ -103,8 +103,9 @@ class ClientChecks:
         try:
             addresses = socket.getaddrinfo(contact.host, contact.port, type=socket.SOCK_STREAM)
         except socket.gaierror:
-            message = f"host {contact.host} not found; check the contact"
-            raise GramError(Code.CANNOT_CONNECT, message) from None
+            raise GramError(
+                Code.CANNOT_CONNECT, f"host {contact.host} not found; check the contact"
+            ) from None
         if contact.subject and not re.search("[=@]", contact.subject):
             self._warn(f"{quoted(contact.subject)} is not a port; it is read as the site's subject")
         return f"{contact.host} is {', '.join(dict.fromkeys(str(row[-1][0]) for row in addresses))}"

@@ -74,8 +74,9 @@ def _install(source: BinaryIO, folder: Path) -> int:
                     raise sqlite3.DatabaseError("it is not from this gramway or an earlier one")
                 count = backups.count_jobs(database)
         except sqlite3.Error as error:
-            message = f"{source.name} is not a usable backup ({error}); name another"
-            raise SiteError(message) from None
+            raise SiteError(
+                f"{source.name} is not a usable backup ({error}); name another"
+            ) from None
         _set_aside(folder)
         os.link(copy.name, folder / schema.FILE_NAME)
     return count
