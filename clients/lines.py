@@ -1,4 +1,4 @@
-"""Files that people write a line at a time, and pointing at one of their lines."""
+"""The lines of a file that a person wrote, with their positions for error messages."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -11,13 +11,14 @@ from rsl.source import Source
 class Line(NamedTuple):
     file: str
     number: int
-    text: str  # with no blanks around it
+    text: str  # without leading or trailing spaces
 
-    def says(self, message: str) -> str:
+    def locate(self, message: str) -> str:
+        """Return the message with `file:line: ` before it."""
         return f"{printable(self.file)}:{self.number}: {message}"
 
-    def fault(self, message: str, code: int = Code.BAD_RSL) -> GramError:
-        return GramError(code, self.says(message))
+    def error(self, message: str, code: int = Code.BAD_RSL) -> GramError:
+        return GramError(code, self.locate(message))
 
 
 def lines_of(source: Source) -> Iterator[Line]:
@@ -26,13 +27,13 @@ def lines_of(source: Source) -> Iterator[Line]:
 
 
 def statements_of(source: Source) -> Iterator[Line]:
-    """With no comments or empty lines. A line that ends with a backslash goes on in the next."""
-    begun: list[Line] = []
+    """Yield the lines that are not comments or empty. A final backslash continues a line."""
+    parts: list[Line] = []
     for line in (*lines_of(source), Line(source.name, 0, "")):
         if line.text.startswith("#"):
             continue
-        begun.append(line._replace(text=line.text.removesuffix("\\")))
+        parts.append(line._replace(text=line.text.removesuffix("\\")))
         if not line.text.endswith("\\"):
-            if text := "".join(each.text for each in begun).strip():
-                yield begun[0]._replace(text=text)
-            begun = []
+            if text := "".join(part.text for part in parts).strip():
+                yield parts[0]._replace(text=text)
+            parts = []

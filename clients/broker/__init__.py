@@ -1,1 +1,1 @@
-"""Choosing a site for a job, from what sites say of themselves."""
+"""The broker, which chooses a site for a job from the descriptions that sites give."""

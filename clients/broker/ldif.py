@@ -26,27 +26,32 @@ def _site(report: Report) -> Iterator[str]:
         "AdminDomainForeignKey": contact.host,
         "Capability": "executionmanagement.jobexecution",
     }
-    place = f"GLUE2ServiceID={key},{_BASE}"
+    parent_dn = f"GLUE2ServiceID={key},{_BASE}"
     yield _entry(
-        place,
+        parent_dn,
         Entity={"Name": report.listing.name},
         Service={"ID": key, **values},
         ComputingService={},
     )
-    for name, offers in groupby(report.offers, lambda each: each.contact.service.partition("@")[0]):
-        yield from _service(place, key, f"{key}:{quote(name)}", list(offers), report)
+    for name, offers in groupby(
+        report.offers, lambda offer: offer.contact.service.partition("@")[0]
+    ):
+        yield from _service(parent_dn, key, f"{key}:{quote(name)}", list(offers), report)
 
 
-def _service(place: str, site: str, key: str, offers: list[Offer], report: Report) -> Iterator[str]:
+def _service(
+    parent_dn: str, site: str, key: str, offers: list[Offer], report: Report
+) -> Iterator[str]:
+    """Yield the entries of a service: its endpoint, manager, applications and queues."""
     first = offers[0]
     state = "closed" if first.closed else "production"
     yield _entry(
-        f"GLUE2EndpointID={key},{place}",
+        f"GLUE2EndpointID={key},{parent_dn}",
         Entity={
             "OtherInfo": [
-                f"{name}={each}"
+                f"{name}={value}"
                 for name, fact in first.added_facts.items()
-                for each in _several(fact)
+                for value in _as_list(fact)
             ]
         },
         Endpoint={
@@ -56,8 +61,8 @@ def _service(place: str, site: str, key: str, offers: list[Offer], report: Repor
             "ImplementationName": "gramway",
             "ImplementationVersion": (report.info or {}).get("version"),
             "QualityLevel": "production",
-            "HealthState": "warning" if first.trouble else "ok",
-            "HealthStateInfo": first.trouble,
+            "HealthState": "warning" if first.service_error else "ok",
+            "HealthStateInfo": first.service_error,
             "ServingState": state,
             "ServiceForeignKey": site,
         },
@@ -65,17 +70,19 @@ def _service(place: str, site: str, key: str, offers: list[Offer], report: Repor
     )
     manager = f"{key}:manager"
     values = {"ID": manager, "ProductName": first.scheduler, "ServiceForeignKey": site}
-    yield _entry(f"GLUE2ManagerID={manager},{place}", Manager=values, ComputingManager={})
+    yield _entry(f"GLUE2ManagerID={manager},{parent_dn}", Manager=values, ComputingManager={})
     for name in first.applications:
-        own = f"{key}:application:{quote(name)}"
-        values = {"ID": own, "AppName": name, "ComputingManagerForeignKey": manager}
-        yield _entry(f"GLUE2ApplicationEnvironmentID={own},{place}", ApplicationEnvironment=values)
+        app_id = f"{key}:application:{quote(name)}"
+        values = {"ID": app_id, "AppName": name, "ComputingManagerForeignKey": manager}
+        yield _entry(
+            f"GLUE2ApplicationEnvironmentID={app_id},{parent_dn}", ApplicationEnvironment=values
+        )
     for offer in offers:
         share = f"{key}:queue:{quote(offer.queue.name, '')}"
         facts, limits = offer.facts, offer.limits
         has_hosts = facts.keys() >= {"arch", "opsys", "memory"}
         yield _entry(
-            f"GLUE2ShareID={share},{place}",
+            f"GLUE2ShareID={share},{parent_dn}",
             Share={
                 "ID": share,
                 "ServiceForeignKey": site,
@@ -96,7 +103,7 @@ def _service(place: str, site: str, key: str, offers: list[Offer], report: Repor
         )
         if has_hosts:
             yield _entry(
-                f"GLUE2ResourceID={share}:hosts,{place}",
+                f"GLUE2ResourceID={share}:hosts,{parent_dn}",
                 Resource={"ID": f"{share}:hosts", "ManagerForeignKey": manager},
                 ExecutionEnvironment={
                     "Platform": _PLATFORMS.get(str(facts["arch"]), facts["arch"]),
@@ -110,19 +117,19 @@ def _service(place: str, site: str, key: str, offers: list[Offer], report: Repor
 
 
 def _entry(name: str, **classes: _Values) -> str:
-    """An attribute's name starts with that of the class which declares it."""
-    pairs = [("dn", name), *(("objectClass", f"GLUE2{each}") for each in classes)]
+    """Return one LDIF entry. An attribute's name starts with the name of its class."""
+    pairs = [("dn", name), *(("objectClass", f"GLUE2{kind}") for kind in classes)]
     pairs += [
-        (f"GLUE2{kind}{key}", str(each))
+        (f"GLUE2{kind}{key}", str(item))
         for kind, values in classes.items()
         for key, value in values.items()
-        for each in _several(value)
-        if each not in (None, "")
+        for item in _as_list(value)
+        if item not in (None, "")
     ]
     return "".join(f"{_line(*pair)}\n" for pair in dict.fromkeys(pairs))
 
 
-def _several(value: object) -> list[object]:
+def _as_list(value: object) -> list[object]:
     return value if isinstance(value, list) else [value]
 
 

@@ -1,4 +1,4 @@
-"""Ranking the places that could run a job."""
+"""The ranking of the queues that could run a job."""
 
 import math
 import threading
@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
-from clients.broker.matcher import Ground, Need, RuledOut, ground, ways_of
+from clients.broker.matcher import ResolvedRequest, Requirement, RuledOut, ground, ways_of
 from clients.broker.site_query import Offer, survey
 from clients.terminal.progress import Tell
 from clients.transport.index import Listing, current_index
@@ -20,199 +20,215 @@ from gram.errors import Code, GramError
 from rsl.printer import unparse
 from rsl.tree import Boolean, Relation, Request
 
-_FRESH_SECONDS = 30.0
-_MOST_REASONS = 8
+_REFRESH_SECONDS = 30.0
+_MAX_REASONS = 8
 
-
-_Fit = tuple[tuple[float, ...], Offer, Ground]  # the lowest of the first is the best
+_Fit = tuple[tuple[float, ...], Offer, ResolvedRequest]  # The lowest sort key is the best.
+_Rejection = tuple[str, str]  # a site or queue, and why it cannot run the job
 
 
 @dataclass(frozen=True)
 class Wanted:
+    """A job's request, with its preferences for the choice of a queue."""
+
     request: Request
-    rank: Callable[[Offer], float] | None = None  # the higher, the better; raises `RuledOut`
-    wishes: tuple[Relation, ...] = ()  # for services that take them
+    rank: Callable[[Offer], float] | None = None  # higher is better; may raise `RuledOut`
+    optional: tuple[Relation, ...] = ()  # sent only to services that support them
 
     @property
     def whole(self) -> Request:
         operands = self.request.operands if isinstance(self.request, Boolean) else (self.request,)
-        return Boolean("&", (*operands, *self.wishes))
+        return Boolean("&", (*operands, *self.optional))
 
 
 @dataclass(frozen=True)
 class Choice:
+    """A service that can run a job, and the request to send to it."""
+
     contact: ServiceContact
     request: Boolean
     offer: Offer | None = None
     count: int = 1
-    unmet: tuple[Relation, ...] = ()  # of the wishes
+    unmet: tuple[Relation, ...] = ()  # the optional relations that were left out
 
     def __str__(self) -> str:
         return str(self.offer or self.contact)
 
 
 class Broker:
-    """It counts the jobs that it has placed, so that a sweep spreads. For one thread."""
+    """Chooses queues for jobs. Use a broker from one thread only.
+
+    It counts the jobs that it has placed, so that many jobs are spread over the queues.
+    """
 
     def __init__(
         self, user: User, site: ServiceContact | None, explain: Tell | None = None
     ) -> None:
-        """With no `site`, it chooses from the index."""
+        """Query `site`, or every site in the index if `site` is None."""
         self.user, self._explain, self._is_named = user, explain, site is not None
         self._listings = [Listing.of(site)] if site else list(current_index().values())
-        self._told: set[str] = set()
+        self._explained: set[_Rejection] = set()
         self._has_chosen = False
-        self._survey()
+        self._refresh()
 
-    def _survey(self) -> None:
-        self._asked_at = math.inf
+    def _refresh(self) -> None:
+        self._queried_at = math.inf
         self._reports = survey(self.user, self._listings, is_patient=self._is_named)
-        self._placed, self._asked_at = Counter[Offer](), time.monotonic()
+        self._placed, self._queried_at = Counter[Offer](), time.monotonic()
 
     def choices(self, wanted: Wanted, label: str = "") -> list[Choice]:
-        """The best first, which is taken to be used. Raises `GramError` if there is none."""
-        ways = ways_of(wanted.request)
-        if time.monotonic() > self._asked_at + _FRESH_SECONDS:
-            self._asked_at = math.inf  # meanwhile, a site that is down holds up nobody
-            threading.Thread(target=self._survey, daemon=True).start()
-        fits, reasons = self._fits(ways, wanted)
-        if not fits and self._has_chosen:  # what we know may be out of date
-            self._survey()
-            fits, reasons = self._fits(ways, wanted)
+        """Return the suitable queues, the best first, and count the job as placed in the first.
+
+        Raises `GramError` if no queue is suitable.
+        """
+        alternatives = ways_of(wanted.request)
+        if time.monotonic() > self._queried_at + _REFRESH_SECONDS:
+            # Refresh in the background, so that a site that is down delays no job.
+            self._queried_at = math.inf
+            threading.Thread(target=self._refresh, daemon=True).start()
+        fits, reasons = self._fits(alternatives, wanted)
+        if not fits and self._has_chosen:  # The sites' reports may be out of date.
+            self._refresh()
+            fits, reasons = self._fits(alternatives, wanted)
         self._has_chosen = True
         if not fits:
-            raise self._refusal(reasons)
-        fits.sort(key=lambda each: each[0])
+            raise self._no_site_error(reasons)
+        fits.sort(key=lambda fit: fit[0])
         if self._explain:
-            lines = [self._account(*each, is_first=each is fits[0]) for each in fits]
-            for line in (*lines, *(each for each in reasons if each not in self._told)):
+            lines = [self._describe_fit(*fit, is_first=fit is fits[0]) for fit in fits]
+            lines += [_explanation(*reason) for reason in reasons if reason not in self._explained]
+            for line in lines:
                 self._explain(f"{label}: {line}" if label else line)
-            self._told.update(reasons)
-        choices = [_choice(offer, found, wanted.wishes) for _, offer, found in fits]
+            self._explained.update(reasons)
+        choices = [_choice(offer, resolved, wanted.optional) for _, offer, resolved in fits]
         self.count(choices[0], +1)
         return choices
 
-    def _fits(self, ways: list[list[Need]], wanted: Wanted) -> tuple[list[_Fit], list[str]]:
-        reasons, fits = self._absentees(), list[_Fit]()
-        for number, way in enumerate(ways):
-            which = f"alternative {number + 1}: " * (len(ways) > 1)
-            for queues in self._services(way):
+    def _fits(
+        self, alternatives: list[list[Requirement]], wanted: Wanted
+    ) -> tuple[list[_Fit], list[_Rejection]]:
+        """Return each service's first suitable queue, and the reasons for rejecting others."""
+        reasons, fits = self._unavailable_sites(), list[_Fit]()
+        for number, needs in enumerate(alternatives):
+            prefix = f"alternative {number + 1}: " if len(alternatives) > 1 else ""
+            for queues in self._services(needs):
                 for offer in queues:
                     try:
-                        found, rank = self._matched(way, wanted, offer)
+                        resolved, rank = self._match(needs, wanted, offer)
                     except RuledOut as reason:
-                        reasons.append(f"{offer}: ruled out: {which}{reason}")
+                        reasons.append((str(offer), f"{prefix}{reason}"))
                     else:
-                        load = self._load(offer, found.count)
-                        fits.append(
-                            ((bool(offer.trouble), -rank, load > 1, number, load), offer, found)
-                        )
+                        load = self._load(offer, resolved.count)
+                        key = bool(offer.service_error), -rank, load > 1, number, load
+                        fits.append((key, offer, resolved))
                         break
         return fits, reasons
 
-    def _matched(self, way: Sequence[Need], wanted: Wanted, offer: Offer) -> tuple[Ground, float]:
+    def _match(
+        self, needs: Sequence[Requirement], wanted: Wanted, offer: Offer
+    ) -> tuple[ResolvedRequest, float]:
         if offer.closed:
             raise RuledOut(offer.closed)
-        for need in way:
+        for need in needs:
             name, is_exact = need.relation.name, need.relation.operator == "="
             if name == "application" and not need.is_met_by(list(offer.applications)):
                 raise RuledOut(f"it does not offer {need}")
             if name == "queue" and is_exact and offer.scheduler == "fork" and not self._is_named:
                 raise RuledOut("it has no queues")
-        return ground(way, offer), wanted.rank(offer) if wanted.rank else 0
+        return ground(needs, offer), wanted.rank(offer) if wanted.rank else 0
 
     @property
     def absentee(self) -> GramError | None:
-        """The fault of a site that may yet come back."""
-        return next(
-            (each.error for each in self._reports if each.error and is_passing(each.error)), None
-        )
+        """Return the error of a site that is only temporarily unavailable, if there is one."""
+        errors = (report.error for report in self._reports)
+        return next((error for error in errors if error and is_passing(error)), None)
 
     def count(self, choice: Choice, sign: int) -> None:
-        """A job has gone there, or has left."""
+        """Count a job as placed in a queue (`sign` is +1), or as gone from it (-1)."""
         if choice.offer:
             self._placed[choice.offer] += sign * choice.count
 
     def placed(self, subjob: Subjob) -> Subjob:
-        """With places for those of its alternatives that name none."""
+        """Return the subjob with sites chosen for the alternatives that name no site."""
         alternatives: list[Alternative] = []
-        for is_named, some in groupby(subjob.alternatives, lambda each: bool(each.contact)):
+        for is_named, group in groupby(subjob.alternatives, lambda option: bool(option.contact)):
             if is_named:
-                alternatives += some
+                alternatives += group
                 continue
-            ways = tuple(each.request for each in some)
-            wanted = Wanted(Boolean("|", ways, offset=ways[0].offset))
-            for each in self.choices(wanted, subjob.terms.label):
-                alternatives.append(Alternative(str(each.contact), each.request, ways[0].offset))
+            requests = tuple(option.request for option in group)
+            offset = requests[0].offset
+            wanted = Wanted(Boolean("|", requests, offset=offset))
+            for choice in self.choices(wanted, subjob.terms.label):
+                alternatives.append(Alternative(str(choice.contact), choice.request, offset))
         return replace(subjob, alternatives=tuple(alternatives[:MAX_ALTERNATIVES]))
 
-    def _absentees(self) -> list[str]:
-        unknown = "it has no such service"
+    def _unavailable_sites(self) -> list[_Rejection]:
         return [
-            f"{each.listing.name}: ruled out: {each.error or unknown}"
-            for each in self._reports
-            if not any(offer.is_usual for offer in each.offers)
+            (report.listing.name, str(report.error or "it has no such service"))
+            for report in self._reports
+            if not any(offer.is_usual for offer in report.offers)
         ]
 
-    def _services(self, way: Sequence[Need]) -> Iterator[list[Offer]]:
-        """The queues of each. Its default comes first, since others are for special needs."""
-        named = {each.relation.name: each for each in way}
+    def _services(self, needs: Sequence[Requirement]) -> Iterator[list[Offer]]:
+        """Yield each service's queues. The default comes first, as others are for special needs."""
+        named = {need.relation.name: need for need in needs}
         application = named.get("application")
         for report in self._reports:
             offers = [
-                each
-                for each in report.offers
-                if application and application.is_met_by(list(each.applications))
+                offer
+                for offer in report.offers
+                if application and application.is_met_by(list(offer.applications))
             ]
-            for _, some in groupby(
-                offers or [each for each in report.offers if each.is_usual],
-                lambda each: each.contact,
-            ):
-                queues = sorted(some, key=lambda each: not each.queue.is_default)
-                yield [each for each in queues if each.queue.name or "queue" not in named] or queues
+            offers = offers or [offer for offer in report.offers if offer.is_usual]
+            for _, group in groupby(offers, lambda offer: offer.contact):
+                queues = sorted(group, key=lambda offer: not offer.queue.is_default)
+                with_names = [offer for offer in queues if offer.queue.name]
+                yield with_names if with_names and "queue" in named else queues
 
     def _load(self, offer: Offer, count: int) -> float:
-        """The share of its CPUs that would be wanted. One that does not say counts as full."""
+        """Return the share of a queue's CPUs in demand. A queue of unknown size counts as full."""
         queue, placed = offer.queue, self._placed[offer]
-        if not (cpus := min(offer.facts.get("cpus", 0), queue.total_slots or math.inf)):
+        cpus = min(offer.facts.get("cpus", 0), queue.total_slots or math.inf)
+        if not cpus:
             return 1 + max(0, placed) + count
-        busy = (queue.total_slots or 0) - (
-            queue.total_slots or 0 if queue.free_slots is None else queue.free_slots
-        )
+        busy = 0 if queue.free_slots is None else (queue.total_slots or 0) - queue.free_slots
         return float(max(0, busy + (queue.waiting_jobs or 0) + placed) + count) / float(cpus)
 
-    def _account(
-        self, key: tuple[float, ...], offer: Offer, found: Ground, *, is_first: bool
+    def _describe_fit(
+        self, key: tuple[float, ...], offer: Offer, resolved: ResolvedRequest, *, is_first: bool
     ) -> str:
+        """Return the line that `--explain` prints for a suitable queue."""
         _, rank, _, _, load = key
-        grounds = [f"rank {-rank:g}"] * bool(rank) + [f"load {load:.0%} with this job"]
-        grounds += [offer.trouble] * bool(offer.trouble)
-        decided = "".join(f"({unparse(each)})" for each in found.decided)
-        verdict = "chosen" if is_first else "would do"
-        told = f"{offer}: {verdict}: count {found.count}, {', '.join(grounds)}"
-        return f"{told}; with {decided}" if decided else told
+        figures = [f"rank {-rank:g}" if rank else "", f"load {load:.0%} with this job"]
+        details = ", ".join(filter(None, [*figures, offer.service_error]))
+        decided = "".join(f"({unparse(relation)})" for relation in resolved.decided)
+        verdict = "chosen" if is_first else "suitable"
+        text = f"{offer}: {verdict}: count {resolved.count}, {details}"
+        return f"{text}; with {decided}" if decided else text
 
-    def _refusal(self, reasons: list[str]) -> GramError:
-        errors = [each.error for each in self._reports]
+    def _no_site_error(self, reasons: list[_Rejection]) -> GramError:
+        errors = [report.error for report in self._reports]
         if self._is_named and errors[0]:
             return errors[0]
-        shown = reasons if self._explain else reasons[:_MOST_REASONS]
-        lines = [each.replace(": ruled out", "", 1) for each in shown]
-        lines += [f"and {len(reasons) - len(shown)} more, which --explain shows"] * (
-            shown != reasons
-        )
+        lines = []
         if self._explain:
             for reason in reasons:
-                self._explain(reason)
-            lines = []
-        head = "no site can run the job; ask for less, or see `gramway info`"
+                self._explain(_explanation(*reason))
+        else:
+            lines = [f"{name}: {cause}" for name, cause in reasons[:_MAX_REASONS]]
+            if len(reasons) > _MAX_REASONS:
+                lines.append(f"and {len(reasons) - _MAX_REASONS} more, which --explain shows")
+        head = "no site can run the job; request less, or see `gramway info`"
         code = Code.CANNOT_CONNECT if all(errors) else Code.UNSUPPORTED_VALUE
         return GramError(code, "\n  ".join([head, *lines]))
 
 
-def _choice(offer: Offer, found: Ground, wishes: tuple[Relation, ...]) -> Choice:
-    met = tuple(each for each in wishes if offer.accepts(each.name))
-    unmet = tuple(each for each in wishes if each not in met)
-    return Choice(
-        offer.contact, Boolean("&", (*met, *found.request.operands)), offer, found.count, unmet
-    )
+def _explanation(name: str, cause: str) -> str:
+    return f"{name}: ruled out: {cause}"
+
+
+def _choice(offer: Offer, resolved: ResolvedRequest, optional: tuple[Relation, ...]) -> Choice:
+    supported = tuple(relation for relation in optional if offer.accepts(relation.name))
+    unmet = tuple(relation for relation in optional if relation not in supported)
+    request = Boolean("&", (*supported, *resolved.request.operands))
+    return Choice(offer.contact, request, offer, resolved.count, unmet)

@@ -1,4 +1,4 @@
-"""Asking sites, side by side, what they offer."""
+"""The site query, which asks sites in parallel what they offer."""
 
 import threading
 import time
@@ -19,7 +19,8 @@ from rsl.tree import canonical
 
 TIMEOUT_SECONDS = 5.0
 
-_SCHEDULER_SECONDS, _PATIENT_SECONDS = 2, 60
+# How long a site may wait for its scheduler before it replies.
+_SCHEDULER_SECONDS, _LONG_SCHEDULER_SECONDS = 2, 60
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -30,27 +31,24 @@ class Offer:
     contact: ServiceContact
     scheduler: str
     queue: Queue
-    limits: Mapping[str, float]  # this and the next two are by canonical name
-    attributes: frozenset[str] | None  # None if it could not say
-    added_facts: Mapping[str, Any]
+    limits: Mapping[str, float]  # by canonical name, as are the next two fields
+    attributes: frozenset[str] | None  # those that the service supports; None if unknown
+    added_facts: Mapping[str, Any]  # the service's `facts` setting
     applications: tuple[str, ...]
-    is_usual: bool  # whether jobs go there that name no application
-    trouble: str
-    closed: str
+    is_usual: bool  # whether it takes jobs that name no application
+    service_error: str  # what is wrong with the service, or ""
+    closed: str  # why the service takes no jobs, or ""
 
     def __str__(self) -> str:
-        queue = f" queue {self.queue.name}" * bool(self.queue.name)
+        queue = f" queue {self.queue.name}" if self.queue.name else ""
         return printable(f"{self.site}/{self.contact.service}{queue}")
 
     @cached_property
     def facts(self) -> Mapping[str, Any]:
-        """By canonical name. What is not known is left out."""
-        figures = {
-            **{
-                name: each
-                for name, each in vars(self.queue).items()
-                if name not in ("name", "is_default")
-            },
+        """Return the known properties of the queue, by canonical name."""
+        values = dict(vars(self.queue))
+        del values["name"], values["is_default"]
+        values |= {
             "site": self.site,
             "service": self.contact.service,
             "scheduler": self.scheduler,
@@ -58,7 +56,7 @@ class Offer:
             "cpus": self.queue.cpus or self.queue.total_slots,
             **self.added_facts,
         }
-        return {canonical(name): each for name, each in figures.items() if each not in (None, "")}
+        return {canonical(name): value for name, value in values.items() if value not in (None, "")}
 
     def accepts(self, name: str) -> bool:
         return self.attributes is None or name in self.attributes
@@ -66,6 +64,8 @@ class Offer:
 
 @dataclass
 class Report:
+    """The result of querying one site: its description and offers, or an error."""
+
     listing: Listing
     info: Json | None = None
     error: GramError | None = None
@@ -73,14 +73,16 @@ class Report:
 
 
 def survey(user: User, listings: Sequence[Listing], *, is_patient: bool = False) -> list[Report]:
-    """However many sites are down, this takes one time-out."""
-    seconds = _PATIENT_SECONDS if is_patient else _SCHEDULER_SECONDS
+    """Query sites in parallel. This takes at most one time-out, however many sites are down."""
+    seconds = _LONG_SCHEDULER_SECONDS if is_patient else _SCHEDULER_SECONDS
     timeout = TIMEOUT_SECONDS - _SCHEDULER_SECONDS + seconds
-    late = GramError(Code.CANNOT_CONNECT, f"it gave no answer in {timeout:g} s; tell its admin")
-    reports = [Report(each, error=late) for each in listings]
+    timed_out = GramError(
+        Code.CANNOT_CONNECT, f"the query timed out after {timeout:g} s; tell the site's admin"
+    )
+    reports = [Report(listing, error=timed_out) for listing in listings]
 
     def ask(index: int) -> None:
-        reports[index] = _report(user, listings[index], seconds)
+        reports[index] = _query_site(user, listings[index], seconds)
 
     threads = [threading.Thread(target=ask, args=[n], daemon=True) for n in range(len(listings))]
     deadline = time.monotonic() + timeout
@@ -91,7 +93,7 @@ def survey(user: User, listings: Sequence[Listing], *, is_patient: bool = False)
     return list(reports)
 
 
-def _report(user: User, listing: Listing, seconds: int) -> Report:
+def _query_site(user: User, listing: Listing, seconds: int) -> Report:
     api = Api(user, listing.contact)
     service, _, account = listing.contact.service.partition("@")
     try:
@@ -101,48 +103,55 @@ def _report(user: User, listing: Listing, seconds: int) -> Report:
     except GramError as error:
         return Report(listing, error=error)
     except (KeyError, TypeError, ValueError, AttributeError):
-        return Report(listing, error=GramError(Code.BAD_MESSAGE, "we cannot read its description"))
+        return Report(
+            listing, error=GramError(Code.BAD_MESSAGE, "the site's description is invalid")
+        )
     finally:
         api.retire()
 
 
 def service_meant(listing: Listing, info: Json) -> str:
-    """Return the site's own name for the service in a contact, which may mean its default."""
+    """Return the site's name for the service in a contact, which may be the default service."""
     name = listing.contact.service.partition("@")[0].lower()
-    defaults = (str(each["name"]) for each in info["services"] if each.get("is_default"))
+    defaults = (str(service["name"]) for service in info["services"] if service.get("is_default"))
     return next(defaults, name) if name == DEFAULT_SERVICE else name
 
 
 def _offers(listing: Listing, info: Json) -> Iterator[Offer]:
-    """A cluster's head node is no place for brokered jobs, so fork is usual only if it is all."""
-    batch = [each["name"] for each in info["services"] if each["scheduler"] != "fork"]
-    usual = [service_meant(listing, info)] if listing.names_service or not batch else batch
+    """Yield an offer for each queue of each service.
+
+    Brokered jobs should not run on a cluster's head node. So a fork service is general-purpose only
+    if the contact names it, or if the site has no batch service.
+    """
+    batch = [service["name"] for service in info["services"] if service["scheduler"] != "fork"]
+    general = [service_meant(listing, info)] if listing.names_service or not batch else batch
     for service in info["services"]:
         name = str(service["name"])
         attributes = frozenset(map(canonical, service["attributes"]))
         for queue in service["queues"] or [{"is_default": True, "limits": {}}]:
-            known = {key: queue[key] for key in queue.keys() & vars(Queue())}
+            fields = {key: queue[key] for key in queue.keys() & vars(Queue())}
             yield Offer(
                 site=listing.name,
                 contact=listing.contact.with_service(name),
                 scheduler=str(service["scheduler"]),
-                queue=read_queue(known),
-                limits={canonical(key): float(each) for key, each in queue["limits"].items()},
+                queue=read_queue(fields),
+                limits={canonical(key): float(limit) for key, limit in queue["limits"].items()},
                 attributes=attributes if service["measured"] else None,
-                added_facts=_sound(service["facts"]),
+                added_facts=_typed_facts(service["facts"]),
                 applications=tuple(
-                    str(each["name"]) for each in info["applications"] if each["service"] == name
+                    str(app["name"]) for app in info["applications"] if app["service"] == name
                 ),
-                is_usual=name in usual,
-                trouble=printable(service["trouble"] or ""),
+                is_usual=name in general,
+                service_error=printable(service["trouble"] or ""),
                 closed=printable(service["closed"] or ""),
             )
 
 
-def _sound(facts: Json) -> Json:
-    figures = {name: facts[name] for name in facts.keys() & {"memory", "disk", "cpus", "hosts"}}
+def _typed_facts(facts: Json) -> Json:
+    """Return a service's added facts, with each value converted to its expected type."""
+    numbers = {name: facts[name] for name in facts.keys() & {"memory", "disk", "cpus", "hosts"}}
     others = {
-        name: each if isinstance(each, str | int | float) else list(map(str, each))
-        for name, each in facts.items()
+        name: value if isinstance(value, str | int | float) else list(map(str, value))
+        for name, value in facts.items()
     }
-    return others | {name: int(each) for name, each in figures.items()}
+    return others | {name: int(value) for name, value in numbers.items()}

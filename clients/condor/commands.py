@@ -1,4 +1,4 @@
-"""One job's commands, as typed values. Each fault names its line."""
+"""The submit commands of one job, as typed values. Each error names its line."""
 
 import math
 import os
@@ -29,16 +29,19 @@ SPELLINGS = {
 }
 
 
-class Commands:
+class JobCommands:
+    """The submit commands of one job. Its methods raise `GramError` for an invalid value."""
+
     def __init__(self, macros: Macros, queue: Line) -> None:
         self.macros, self._queue = macros, queue
 
     def _key(self, name: str) -> str | None:
-        """Most can be written as their ClassAd attribute is, with no underscores."""
+        """Return the spelling of a command that the file uses, or None.
+
+        Most commands can also be written like their ClassAd attribute, without underscores.
+        """
         keys = name, name.replace("_", ""), *SPELLINGS.get(name, ())
-        return next(
-            (key for key in keys if key in self.macros.own or key in self.macros.table), None
-        )
+        return next(filter(self.macros.is_defined, keys), None)
 
     def __contains__(self, name: str) -> bool:
         return self._key(name) is not None
@@ -47,11 +50,12 @@ class Commands:
         macro = self.macros.table.get(self._key(name) or "")
         return macro.line if macro else self._queue
 
-    def refuse(self, name: str, complaint: object) -> NoReturn:
-        raise self.line(name).fault(f"{name} {complaint}")
+    def refuse(self, name: str, problem: object) -> NoReturn:
+        raise self.line(name).error(f"{name} {problem}")
 
     def text(self, name: str) -> str:
-        text = self.macros.get(key) if (key := self._key(name)) else ""
+        key = self._key(name)
+        text = self.macros.get(key) if key else ""
         if mark := _typographic_quote_in(text):
             self.refuse(
                 name,
@@ -62,15 +66,17 @@ class Commands:
 
     def read(self, name: str, reader: Callable[[str], T]) -> T | None:
         try:
-            return reader(text) if (text := self.text(name)) else None
+            text = self.text(name)
+            return reader(text) if text else None
         except ValueError as error:
             self.refuse(name, error)
 
     def choice(self, name: str, *choices: str) -> str:
-        """The first is the default."""
-        if (text := self.text(name).lower() or choices[0]) not in choices:
-            cure = did_you_mean(text, choices) or f"; choose from {', '.join(choices)}"
-            self.refuse(name, f"cannot be {quoted(text)}{cure}")
+        """Return the command's value, which must be one of `choices`. The first is the default."""
+        text = self.text(name).lower() or choices[0]
+        if text not in choices:
+            hint = did_you_mean(text, choices) or f"; choose from {', '.join(choices)}"
+            self.refuse(name, f"cannot be {quoted(text)}{hint}")
         return text
 
     def flag(self, name: str, *, default: bool = False) -> bool:
@@ -78,29 +84,34 @@ class Commands:
             return default
         return self.choice(name, "true", "false", "yes", "no", "t", "f", "1", "0")[0] in "ty1"
 
-    def whole(self, name: str) -> int | None:
+    def integer(self, name: str) -> int | None:
         return self.read(name, lambda text: int(number_in(text)))
 
     def megabytes(self, name: str, unit: str) -> int | None:
         return self.read(name, lambda text: _megabytes(text, unit))
 
     def files(self, name: str) -> list[str]:
-        return [each.strip() for each in self.text(name).strip('"').split(",") if each.strip()]
+        return [path.strip() for path in self.text(name).strip('"').split(",") if path.strip()]
 
-    def starting(self, prefix: str) -> Iterator[Macro]:
-        return (each for key, each in self.macros.table.items() if key.startswith(prefix))
+    def with_prefix(self, prefix: str) -> Iterator[Macro]:
+        return (macro for key, macro in self.macros.table.items() if key.startswith(prefix))
 
     def environment(self) -> dict[str, str]:
-        wanted = re.split(r"[\s,;]+", self.text("getenv").lower())
-        patterns = ["*" if each in ("true", "yes") else each for each in wanted]
-        ours = {
+        """Return the variables that `getenv` copies, and those that the file sets."""
+        requested = re.split(r"[\s,;]+", self.text("getenv").lower())
+        patterns = ["*" if word in ("true", "yes") else word for word in requested]
+        inherited = {
             name: value
             for name, value in os.environ.items()
-            if any(fnmatch(name.lower(), each) for each in patterns)
-            and not any(fnmatch(name.lower(), each[1:]) for each in patterns if each[:1] == "!")
-            and not re.match(r"X509_|GRAMWAY_|(?:HOME|LOGNAME|USER|PWD)$", name)  # the site's own
+            if any(fnmatch(name.lower(), pattern) for pattern in patterns)
+            and not any(
+                fnmatch(name.lower(), pattern[1:]) for pattern in patterns if pattern[:1] == "!"
+            )
+            and not re.match(
+                r"X509_|GRAMWAY_|(?:HOME|LOGNAME|USER|PWD)$", name
+            )  # the site sets these
         }
-        return ours | self.own_environment()
+        return inherited | self.own_environment()
 
     def own_environment(self) -> dict[str, str]:
         """Return the variables that the file itself sets."""
@@ -108,30 +119,31 @@ class Commands:
 
 
 def _typographic_quote_in(text: str) -> str:
-    """Return the first that starts a word or a value, as a word processor would have put it."""
+    """Return the first curly quote that starts a word or value, as a word processor puts it."""
     if text.isascii():
         return ""
-    # What straight quotes group is plain text: '...' in the new syntax, and else "...".
+    # Text in straight quotes is not checked. The new syntax uses '...', and the old one "...".
     outside = re.sub(r"'[^']*'" if re.match(r'"', text) else r'"[^"]*"', "_", text)
-    found = re.search(r'(?:^|[\s=,;"(])([\u2018-\u201f\u00ab\u00bb])', outside)
-    return found[1] if found else ""
+    match = re.search(r'(?:^|[\s=,;"(])([\u2018-\u201f\u00ab\u00bb])', outside)
+    return match[1] if match else ""
 
 
 def words_in(text: str) -> list[str]:
-    """In the new syntax if it starts with a quote, and else in the old."""
+    """Split arguments by HTCondor's new syntax if they start with a quote, else by the old."""
     if not text.startswith('"'):
         if re.search(r'(?<!\\)"', text):
             raise ValueError(
-                'has a bare "; write \\", or put all in "..." and group words with \'...\''
+                'has an unescaped "; write \\", or put all in "..." and group words with \'...\''
             )
         return re.findall(r"\S+", text.replace('\\"', '"'), re.ASCII)
-    if not (found := re.fullmatch(r'"((?:[^"]|"")*+)"', text)):
-        raise ValueError('has a stray "; write "" for one inside the outer pair')
-    if (inner := found[1].replace('""', '"')).count("'") % 2:
+    if not (match := re.fullmatch(r'"((?:[^"]|"")*+)"', text)):
+        raise ValueError('has an unpaired "; write "" for one inside the outer pair')
+    inner = match[1].replace('""', '"')
+    if inner.count("'") % 2:
         raise ValueError("has a ' that is not closed; write '' for one inside '...'")
     words = re.findall(r"(?:[^\s']|'[^']*')+", inner, re.ASCII)
     return [
-        re.sub(r"'((?:[^']|'')*)'", lambda part: part[1].replace("''", "'"), each) for each in words
+        re.sub(r"'((?:[^']|'')*)'", lambda part: part[1].replace("''", "'"), word) for word in words
     ]
 
 
@@ -147,10 +159,10 @@ def _variables(text: str) -> dict[str, str]:
 
 
 def _megabytes(text: str, unit: str) -> int:
-    found = re.fullmatch(r"(?i)(\d{1,15}(?:\.\d*)?)\s*(?:([kmgt])(?:i?b|eg|ig)?)?", text, re.ASCII)
+    match = re.fullmatch(r"(?i)(\d{1,15}(?:\.\d*)?)\s*(?:([kmgt])(?:i?b|eg|ig)?)?", text, re.ASCII)
     try:
-        number = float(found[1]) if found else number_in(text)
+        number = float(match[1]) if match else number_in(text)
     except ValueError:
         raise ValueError(f"is {quoted(text)}; give a constant size, such as 512M or 2G") from None
-    power = "kmgt".index(((found and found[2]) or unit).lower()) - 1
+    power = "kmgt".index(((match and match[2]) or unit).lower()) - 1
     return max(0, math.ceil(number * 1024.0**power))

@@ -1,4 +1,4 @@
-"""A job's Requirements and Rank, held against what a site says of a queue."""
+"""The evaluation of a job's Requirements and Rank against a site's description of a queue."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,36 +11,37 @@ from clients.condor.classad.values import UNDEFINED, Special, Value, truth
 from rsl.errors import printable
 
 _ARCHITECTURES = {"x86_64": "X86_64", "i686": "INTEL", "i386": "INTEL"}
-_MOST_SHOWN = 8
+_MAX_SHOWN = 8
 
 
 @dataclass(frozen=True)
 class JobAd:
-    attributes: Mapping[str, Expression]  # in lower case, and maybe with requirements and rank
+    """A job's ClassAd."""
+
+    attributes: Mapping[str, Expression]  # by lower-case name; may have requirements and rank
 
     def rank(self, offer: Offer) -> float:
-        """Raises `RuledOut`. Only a requirement that is true is met."""
+        """Return the offer's Rank. Raises `RuledOut` unless Requirements is exactly true."""
         machine = machine_ad(offer)
         requirements = self.attributes.get("requirements", Constant(True))
-        if (verdict := truth(evaluate(requirements, self.attributes, machine))) is not True:
-            names = [
-                each
-                for each in dict.fromkeys(names_in(requirements))
-                if each not in self.attributes
-            ]
+        result = truth(evaluate(requirements, self.attributes, machine))
+        if result is not True:
+            mentioned = dict.fromkeys(names_in(requirements))
+            names = [name for name in mentioned if name not in self.attributes]
             values = (
-                f"{name} is {_shown(machine.get(name, UNDEFINED))}" for name in names[:_MOST_SHOWN]
+                f"{name} is {_format_value(machine.get(name, UNDEFINED))}"
+                for name in names[:_MAX_SHOWN]
             )
-            grounds = ", ".join(filter(None, [*values, offer.trouble]))
-            raise RuledOut(
-                printable(f"Requirements is {_shown(verdict)}{grounds and ', where '}{grounds}")
-            )
+            details = ", ".join(filter(None, [*values, offer.service_error]))
+            where = f", where {details}" if details else ""
+            raise RuledOut(printable(f"Requirements is {_format_value(result)}{where}"))
         rank = evaluate(self.attributes.get("rank", Constant(0)), self.attributes, machine)
         return float(rank) if isinstance(rank, int | float) and rank == rank else 0
 
 
 def machine_ad(offer: Offer) -> dict[str, Value]:
-    facts, added = offer.facts, {name.lower(): each for name, each in offer.added_facts.items()}
+    """Return an offer as a machine ClassAd, with HTCondor's names and units."""
+    facts, added = offer.facts, {name.lower(): value for name, value in offer.added_facts.items()}
     ad = {"name": offer.site, "machine": offer.contact.host, "queue": offer.queue.name}
     ad |= {"hasfiletransfer": True, **added, **facts}  # type: ignore[dict-item]
     changed: dict[str, Value] = {}
@@ -50,14 +51,14 @@ def machine_ad(offer: Offer) -> dict[str, Value]:
         changed["opsys"] = str(facts["opsys"]).upper()
     if "disk" in facts:
         changed["disk"] = facts["disk"] << 10
-    if "cpus" in facts:  # of one host, as in HTCondor
+    if "cpus" in facts:  # HTCondor counts the CPUs of one host.
         changed["cpus"] = changed["totalcpus"] = facts["cpus"] // (facts.get("hosts") or 1)
     return {
-        name: tuple(each) if isinstance(each, list) else each for name, each in ad.items()
+        name: tuple(value) if isinstance(value, list) else value for name, value in ad.items()
     } | changed
 
 
-def _shown(value: Value) -> str:
+def _format_value(value: Value) -> str:
     if isinstance(value, Special):
         return value.value
     return f'"{value}"' if isinstance(value, str) else str(value).lower()

@@ -1,4 +1,4 @@
-"""From a submit file's text to the macros of each job that it queues."""
+"""The statements of a submit file, and the macros of each job that they queue."""
 
 import glob
 import os
@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from clients.condor.macros import NAME, Macro, Macros, number_in, with_earlier_self
+from clients.condor.macros import NAME, Macro, Macros, number_in, expand_self_reference
 from clients.lines import Line, lines_of, statements_of
 from rsl.errors import RslError, quoted
 from rsl.source import Source
@@ -23,10 +23,10 @@ _SLICE = r"(?:\[\s*(-?\d{1,9})?\s*:\s*(-?\d{1,9})?\s*(?::\s*([1-9]\d{,8})?\s*)?\
 
 
 @dataclass(frozen=True)
-class _Queue:
+class _QueueStatement:
     line: Line
     text: str
-    rows: tuple[str, ...] | None  # from the lines that follow it
+    rows: tuple[str, ...] | None  # the items, if they are on the lines that follow
 
 
 @dataclass(frozen=True)
@@ -36,95 +36,99 @@ class _Branch:
     condition: str
 
 
-Statement = Macro | _Queue | _Branch
+Statement = Macro | _QueueStatement | _Branch
 
 
 def read_statements(source: Source) -> list[Statement]:
-    """Raises `GramError` for a fault of syntax."""
+    """Parse a submit file. Raises `GramError` for a syntax error."""
     statements: list[Statement] = []
     lines, open_ifs = statements_of(source), list[Line]()
     for line in lines:
-        if found := _QUEUE.fullmatch(line.text):
-            has_rows = found[1].count("(") > found[1].count(")") and _KEYWORD.search(found[1])
-            statements.append(
-                _Queue(line, found[1], _until(lines, ")", line) if has_rows else None)
-            )
-        elif found := _BRANCH.fullmatch(line.text):
-            statements.append(_Branch(line, word := found[1].lower(), found[2]))
-            if word != "if" and not open_ifs:
-                raise line.fault(f"{word} has no if before it; remove it")
-            open_ifs = (
-                [*open_ifs, line] if word == "if" else open_ifs[: -1 if word == "endif" else None]
-            )
-        elif found := _ASSIGNMENT.fullmatch(line.text):
-            text = "\n".join(_until(lines, f"@{found[3]}", line)) if found[2] else found[3]
-            statements.append(Macro(re.sub(r"^\+", "MY.", found[1]), text, line))
+        if match := _QUEUE.fullmatch(line.text):
+            has_rows = match[1].count("(") > match[1].count(")") and _KEYWORD.search(match[1])
+            rows = _read_block(lines, ")", line) if has_rows else None
+            statements.append(_QueueStatement(line, match[1], rows))
+        elif match := _BRANCH.fullmatch(line.text):
+            word = match[1].lower()
+            statements.append(_Branch(line, word, match[2]))
+            if word == "if":
+                open_ifs.append(line)
+            elif not open_ifs:
+                raise line.error(f"{word} has no if before it; remove it")
+            elif word == "endif":
+                open_ifs.pop()
+        elif match := _ASSIGNMENT.fullmatch(line.text):
+            text = "\n".join(_read_block(lines, f"@{match[3]}", line)) if match[2] else match[3]
+            statements.append(Macro(re.sub(r"^\+", "MY.", match[1]), text, line))
         elif re.match(r"(?i)(include|use|error|warning)\b[\w ]*:", line.text):
-            raise line.fault(
-                f"{quoted(line.text)} cannot be honoured; write out what it stands for"
-            )
+            raise line.error(f"{quoted(line.text)} is not supported; put its content here")
         else:
-            raise line.fault(f"{quoted(line.text)} is no command; write NAME = VALUE, or queue")
+            raise line.error(f"{quoted(line.text)} is not a command; write NAME = VALUE, or queue")
     if open_ifs:
-        raise open_ifs[-1].fault("this if has no endif; add one")
+        raise open_ifs[-1].error("this if has no endif; add one")
     return statements
 
 
-def _until(lines: Iterator[Line], end: str, start: Line) -> tuple[str, ...]:
+def _read_block(lines: Iterator[Line], end: str, start: Line) -> tuple[str, ...]:
+    """Consume the lines up to one that starts with `end`, and return their texts."""
     texts: list[str] = []
     for line in lines:
         if line.text.lower().startswith(end.lower()):
             return tuple(texts)
         texts.append(line.text)
-    raise start.fault(f"this never ends; add a line that starts with {end}")
+    raise start.error(f"this block is not closed; add a line that starts with {end}")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Setting:
-    """What a file is expanded with."""
+    """The values from outside a submit file that its expansion needs."""
 
-    folder: Path  # that its relative paths start at
+    folder: Path  # where relative paths start
     cluster: int
     file: str
-    before: Mapping[str, Macro]  # which its own definitions beat
-    after: Mapping[str, Macro]  # which beat its own
+    before: Mapping[str, Macro]  # the file's own definitions override these
+    after: Mapping[str, Macro]  # these override the file's own definitions
 
 
-def queued(
-    statements: list[Statement], setting: Setting, used: set[str]
+def queued_jobs(
+    statements: list[Statement], context: Setting, used: set[str]
 ) -> Iterator[tuple[Line, Macros]]:
-    """Use each before asking for the next, as later lines change its macros."""
-    table, process = _predefined(setting.file) | dict(setting.before), 0
-    common = dict.fromkeys(["cluster", "clusterid"], str(setting.cluster))
-    branches: list[bool | None] = []  # None once no other arm can be taken
+    """Yield the queue line and the macros of each job.
+
+    Use each job's macros before taking the next job, because later lines change them.
+    """
+    table, process = _predefined(context.file) | dict(context.before), 0
+    common = dict.fromkeys(["cluster", "clusterid"], str(context.cluster))
+    # One for each open `if`: whether its current branch is taken, or None if no later one can be.
+    branches: list[bool | None] = []
     for statement in statements:
-        now = Macros(table, common, used)
+        macros = Macros(table, common, used)
         if isinstance(statement, _Branch):
-            _branch(branches, statement, now)
+            _apply_branch(branches, statement, macros)
         elif branches and not branches[-1]:
             continue
         elif isinstance(statement, Macro):
             key = statement.name.lower()
             table[key] = statement._replace(
-                text=with_earlier_self(key, statement.text, table.get(key))
+                text=expand_self_reference(key, statement.text, table.get(key))
             )
         else:
-            table |= setting.after
-            count, items = _items(statement, now, setting.folder)
+            table |= context.after
+            count, items = _items(statement, macros, context.folder)
             if process + count * len(items) > MAX_JOBS:
-                raise statement.line.fault(f"a file queues at most {MAX_JOBS:,} jobs; split it")
+                raise statement.line.error(f"a file queues at most {MAX_JOBS:,} jobs; split it")
             for index, item in items:
                 for step in range(count):
                     numbers = {"step": step, "row": index, "itemindex": index}
-                    own = {name: str(each) for name, each in numbers.items() if name not in table}
+                    own = {name: str(value) for name, value in numbers.items() if name not in table}
                     own |= dict.fromkeys(["process", "procid"], str(process))
-                    own["jobid"] = f"{setting.cluster}.{process}"
+                    own["jobid"] = f"{context.cluster}.{process}"
                     yield statement.line, Macros(table, common | own | item, used)
                     process += 1
 
 
 def _predefined(file: str) -> dict[str, Macro]:
-    """Those that HTCondor takes from the submitting host."""
+    """Return the macros that HTCondor takes from the submitting host."""
     now, system = time.localtime(), os.uname()
     texts = {"submit_file": file.replace("$", "$(DOLLAR)"), "submit_time": str(int(time.time()))}
     texts |= {
@@ -135,97 +139,90 @@ def _predefined(file: str) -> dict[str, Macro]:
     return {name: Macro(name, text, Line(file, 0, "")) for name, text in texts.items()}
 
 
-def _branch(branches: list[bool | None], branch: _Branch, macros: Macros) -> None:
+def _apply_branch(branches: list[bool | None], branch: _Branch, macros: Macros) -> None:
     if branch.word == "if":
         branches.append(False if not branches or branches[-1] else None)
     if branch.word == "endif":
         branches.pop()
     elif branches[-1] is False:
-        branches[-1] = branch.word == "else" or _holds(branch, macros)
+        branches[-1] = branch.word == "else" or _is_true(branch, macros)
     else:
         branches[-1] = None
 
 
-def _holds(branch: _Branch, macros: Macros) -> bool:
+def _is_true(branch: _Branch, macros: Macros) -> bool:
+    """True if the condition of an `if` or `elif` is met."""
     text = macros.expand(branch.condition, branch.line).strip()
-    if found := re.fullmatch(r"(?i)(!?)\s*(?:defined\b\s*(\S*)|(yes)|no|)", text):
-        name = found[2] or ""
-        is_set = bool(macros.get(name) if re.fullmatch(NAME, name) else name or found[3])
-        return is_set != bool(found[1])
+    if match := re.fullmatch(r"(?i)(!?)\s*(?:defined\b\s*(\S*)|(yes)|no|)", text):
+        name = match[2] or ""
+        is_set = bool(macros.get(name) if re.fullmatch(NAME, name) else name or match[3])
+        return is_set != bool(match[1])
     try:
         return bool(number_in(text))
     except ValueError:
-        raise branch.line.fault(
-            f"{quoted(text)} cannot be decided; write defined NAME, or a constant expression"
+        raise branch.line.error(
+            f"{quoted(text)} is an invalid condition; write defined NAME, or a constant expression"
         ) from None
 
 
 def _items(
-    queue: _Queue, macros: Macros, folder: Path
+    queue: _QueueStatement, macros: Macros, folder: Path
 ) -> tuple[int, list[tuple[int, dict[str, str]]]]:
+    """Return a queue statement's number of jobs for each item, and its numbered items."""
     head, *rest = _KEYWORD.split(macros.expand(queue.text, queue.line), maxsplit=1)
     words = re.split(r"[\s,]+", head.strip())
-    start = max(
-        (
-            n + 1
-            for n, each in enumerate(words)
-            if not (rest and re.fullmatch(r"[A-Za-z_][\w.]*|", each))
-        ),
-        default=0,
-    )
+    # The words at the end name the variables, and those before them give the count.
+    start = len(words)
+    while rest and start and re.fullmatch(r"[A-Za-z_][\w.]*|", words[start - 1]):
+        start -= 1
     try:
         if (count := int(number_in(" ".join(words[:start]) or "1"))) < 0:
             raise ValueError
     except ValueError:
-        cure = "write queue N, or queue NAME in, from or matching ..."
-        raise queue.line.fault(f"{quoted(head.strip())} is no number of jobs; {cure}") from None
+        hint = "write queue N, or queue NAME in, from or matching ..."
+        raise queue.line.error(f"{quoted(head.strip())} is not a number of jobs; {hint}") from None
     if not rest:
         return count, [(0, {})]
-    names = [each.lower() for each in words[start:] if each] or ["item"]
+    names = [word.lower() for word in words[start:] if word] or ["item"]
     for name in {"cluster", "clusterid", "process", "procid"}.intersection(names):
-        raise queue.line.fault(f"{name} is counted for you; give the items another name")
-    found = re.fullmatch(rf"(?is)\s*(?:(files|dirs)(?=$|[\s(\[]))?\s*{_SLICE}\s*(.*)", rest[1])
-    assert found
-    kind, text = (
-        rest[0].lower(),
-        found[5].strip() if rest[0].lower() == "matching" or not found[1] else rest[1].strip(),
-    )
+        raise queue.line.error(f"{name} is set automatically; give the items another name")
+    match = re.fullmatch(rf"(?is)\s*(?:(files|dirs)(?=$|[\s(\[]))?\s*{_SLICE}\s*(.*)", rest[1])
+    assert match
+    kind = rest[0].lower()
+    text = match[5].strip() if kind == "matching" or not match[1] else rest[1].strip()
     rows = _rows(queue, kind, text, folder)
     if kind == "matching":
-        rows = _matches(rows, (found[1] or "").lower(), folder)
-    chosen = slice(*(int(each) if each else None for each in found.group(2, 3, 4)))
+        rows = _matches(rows, (match[1] or "").lower(), folder)
+    chosen = slice(*(int(bound) if bound else None for bound in match.group(2, 3, 4)))
     return count, [(index, _fields(names, row)) for index, row in list(enumerate(rows))[chosen]]
 
 
-def _rows(queue: _Queue, kind: str, text: str, folder: Path) -> list[str]:
+def _rows(queue: _QueueStatement, kind: str, text: str, folder: Path) -> list[str]:
     if text.startswith("("):
-        rows = [
-            text[1:] if queue.rows is not None else text[1:].removesuffix(")"),
-            *(queue.rows or ()),
-        ]
+        rows = [text[1:].removesuffix(")")] if queue.rows is None else [text[1:], *queue.rows]
     elif kind != "from":
         rows = [text]
     elif text.endswith("|") or text in ("", "-"):
-        raise queue.line.fault(
+        raise queue.line.error(
             "items cannot come from a command or from stdin; name a file of them"
         )
     else:
         try:
             rows = [line.text for line in lines_of(Source.read(str(folder / text)))]
         except RslError as error:
-            raise queue.line.fault(str(error)) from None
+            raise queue.line.error(str(error)) from None
     rows = rows if kind == "from" else re.split(r"[\s,]+", " ".join(rows))
     return list(filter(None, map(str.strip, rows)))
 
 
 def _matches(patterns: list[str], kind: str, folder: Path) -> list[str]:
-    names = (name for each in patterns for name in sorted(glob.glob(each, root_dir=folder)))
-    marked = (name.rstrip("/") + "/" * os.path.isdir(folder / name) for name in names)
+    names = (name for pattern in patterns for name in sorted(glob.glob(pattern, root_dir=folder)))
+    marked = (name.rstrip("/") + ("/" if os.path.isdir(folder / name) else "") for name in names)
     unwanted = {"files": True, "dirs": False}.get(kind)
     return [name for name in dict.fromkeys(marked) if name.endswith("/") is not unwanted]
 
 
 def _fields(names: list[str], row: str) -> dict[str, str]:
-    """The last takes the rest of the row."""
+    """Split a row into the named variables. The last variable takes the rest of the row."""
     values = re.split(r"\s*,\s*|\s+", row, maxsplit=len(names) - 1) if len(names) > 1 else [row]
     return dict.fromkeys(names, "") | dict(zip(names, values, strict=False))

@@ -1,4 +1,4 @@
-"""The events of a job, in the form that `condor_wait` and users' own scripts read."""
+"""The user log: a job's events, in the format that `condor_wait` and users' scripts read."""
 
 import os
 from datetime import datetime
@@ -11,15 +11,8 @@ from rsl.errors import printable
 
 def log_submission(plan: OutputPlan, job: ApiJob) -> None:
     accepted = status_in(job.facts).history[0][1]
-    _append(
-        plan,
-        _event(
-            plan,
-            0,
-            accepted,
-            f"Job submitted from host: <{os.uname().nodename}>\n    {job.contact}",
-        ),
-    )
+    text = f"Job submitted from host: <{os.uname().nodename}>\n    {job.contact}"
+    _append(plan, _event(plan, 0, accepted, text))
 
 
 def log_end(plan: OutputPlan, job: ApiJob) -> None:
@@ -30,7 +23,7 @@ def log_end(plan: OutputPlan, job: ApiJob) -> None:
         events = _event(plan, 1, started, f"Job executing on host: <{job.api.site.host}>")
     if status.state is State.DONE:
         usages = (
-            f"\t\tUsr {_clock(seconds)}, Sys {_clock(0)}  -  {span} {side} Usage"
+            f"\t\tUsr {_duration(seconds)}, Sys {_duration(0)}  -  {span} {side} Usage"
             for span in ("Run", "Total")
             for side, seconds in [("Remote", status.usage.cpu_seconds or 0), ("Local", 0)]
         )
@@ -47,13 +40,13 @@ def _event(plan: OutputPlan, kind: int, time: float, text: str) -> str:
     return f"{kind:03} ({job}) {moment:%Y-%m-%d %H:%M:%S} {text}\n...\n"
 
 
-def _clock(seconds: float) -> str:
-    whole = round(seconds)
-    return f"{whole // 86400} {whole // 3600 % 24:02}:{whole // 60 % 60:02}:{whole % 60:02}"
+def _duration(seconds: float) -> str:
+    total = round(seconds)
+    return f"{total // 86400} {total // 3600 % 24:02}:{total // 60 % 60:02}:{total % 60:02}"
 
 
 def _append(plan: OutputPlan, text: str) -> None:
-    """In one write, since many jobs may share the file."""
+    """Append to the log in a single write, because many jobs may share the file."""
     if plan.log:
         with open(plan.log, "ab", buffering=0) as file:
             file.write(os.fsencode(text))

@@ -1,7 +1,7 @@
-"""The command line of globus-job-run and globus-job-submit, turned into a request.
+"""The translation of a globus-job-run or globus-job-submit command line into a request.
 
-It is read by hand, because a flag's meaning depends on its place: after the program's name,
-everything belongs to the program.
+It does not use argparse, because a flag's meaning depends on its position: everything after the
+program's name belongs to the program.
 """
 
 import shlex
@@ -16,43 +16,36 @@ from rsl.source import Source
 from rsl.tree import Boolean, Relation, Request, Text, assignment, sequence
 
 OPTIONS_HELP = """\
-  -dumprsl              print the request, and contact nobody
-  -dryrun               have the site check the request, and run nothing
-  -verify               a dry run first, and then the job
+  -dumprsl              print the request without contacting a site
+  -dryrun               have the site check the request without running it
+  -verify               do a dry run first, and then run the job
   -prefix               start each line of a subjob's output with its label
   -file FILE            read more of the command line from a file
   CONTACT               host[:port][/service][:subject]
   -np, -count N         start N processes
-  -host-count N         spread them over N hosts
+  -host-count N         spread the processes over N hosts
   -m, -maxtime MINUTES  the job's time limit
   -p, -project NAME     the project to charge
-  -q, -queue NAME       the scheduler's queue
-  -d, -dir FOLDER       the working directory; by default your home at the site
-  -env NAME=VALUE       set a variable; repeatable
-  -stdin  [-l|-s] FILE  by default /dev/null
-  -stdout [-l|-s] FILE
-  -stderr [-l|-s] FILE
-  -x, -extrarsl RSL     further relations, such as '(max_memory=512)'; they beat the options
+  -q, -queue NAME       the scheduler's queue or partition
+  -d, -dir FOLDER       the working directory; by default your home folder at the site
+  -env NAME=VALUE       set an environment variable; may be repeated
+  -stdin  [-l|-s] FILE  the job's standard input; by default /dev/null
+  -stdout [-l|-s] FILE  the file for the job's standard output
+  -stderr [-l|-s] FILE  the file for the job's standard error
+  -x, -extrarsl RSL     more RSL relations, such as '(max_memory=512)'; they override the options
   -l, -local            the file is at the site (the default)
   -s, -stage            the file is on this machine
 
-In arguments, predefined names such as $(HOME) expand at the site, and nothing else does.
+In arguments, predefined names such as $(HOME) are expanded at the site. Nothing else is.
 
-To start several subjobs together, open each with -: and its contact. Options before the first
-are for all of them, and so are arguments after -args, unless a subjob has its own."""
+To start several subjobs together, begin each with -: and its contact. Options before the first -:
+and arguments after -args apply to every subjob that does not give its own."""
 
 _MODES = (
-    "-dumprsl",
-    "-dryrun",
-    "-verify",
-    "-prefix",
-    "-help",
-    "-usage",
-    "-h",
-    "-version",
-    "-versions",
+    *("-dumprsl", "-dryrun", "-verify", "-prefix"),
+    *("-help", "-usage", "-h", "-version", "-versions"),
 )
-_PLAIN = {
+_FLAGS_BY_ATTRIBUTE = {
     "count": ("-np", "-count"),
     "host_count": ("-host-count",),
     "max_time": ("-m", "-maxtime"),
@@ -60,16 +53,20 @@ _PLAIN = {
     "queue": ("-q", "-queue"),
     "directory": ("-d", "-dir", "-directory"),
 }
-_ATTRIBUTE_OF = {flag: attribute for attribute, flags in _PLAIN.items() for flag in flags}
+_ATTRIBUTE_OF = {
+    flag: attribute for attribute, flags in _FLAGS_BY_ATTRIBUTE.items() for flag in flags
+}
 _STREAMS = ("-stdin", "-stdout", "-stderr")
 _STAGED, _LOCAL = ("-s", "-stage"), ("-l", "-local")
-_ALL = (*_MODES, *_ATTRIBUTE_OF, *_STREAMS, "-env", "-x", "-extrarsl", "-file", "-args")
+_ALL_FLAGS = (*_MODES, *_ATTRIBUTE_OF, *_STREAMS, "-env", "-x", "-extrarsl", "-file", "-args")
 
 _MAX_FILES = 16
 
 
 @dataclass
 class JobLine:
+    """A parsed command line, or one subjob's clause in it."""
+
     modes: set[str] = field(default_factory=set)
     contact: str | None = None
     extra: Source = field(default_factory=lambda: Source("-x", ""))
@@ -97,36 +94,38 @@ class JobLine:
             self._read_next()
 
     def request(self) -> Boolean:
-        """Raises `RslError` for a fault in `extra`."""
+        """Return the request. Raises `RslError` if the RSL in `extra` is invalid."""
         lines = self.clauses or [self]
         if any("executable" not in line._relations for line in lines):
-            raise UsageError("name a site and a program" + " after each -:" * bool(self.clauses))
+            where = " after each -:" if self.clauses else ""
+            raise UsageError(f"name a site and a program{where}")
         if not self.clauses:
-            return self._own()
+            return self._own_request()
         subjobs = []
         for number, line in enumerate(lines):
-            place = assignment("resourceManagerContact", line.contact or "")
+            contact = assignment("resourceManagerContact", line.contact or "")
             label = assignment("label", f"subjob {number}")
             try:
-                subjobs.append(Boolean("&", (place, label, *line._own().operands)))
+                subjobs.append(Boolean("&", (contact, label, *line._own_request().operands)))
             except RslError:
                 self.extra = line.extra
                 raise
-        multi, shared = Boolean("+", tuple(subjobs)), self._own().operands
+        multi, shared = Boolean("+", tuple(subjobs)), self._own_request().operands
         return Boolean("&", (*shared, multi)) if shared else multi
 
-    def _own(self) -> Boolean:
-        ours, others = dict(self._relations), []
+    def _own_request(self) -> Boolean:
+        relations, others = dict(self._relations), []
         for extra in self._extra_operands():
             if isinstance(extra, Relation) and extra.name != "rslsubstitution":
-                ours[extra.name] = _merged(ours.pop(extra.name, None), extra)
+                relations[extra.name] = _merged(relations.pop(extra.name, None), extra)
             else:
                 others.append(extra)
-        program = [ours.pop(name) for name in ("executable", "arguments") if name in ours]
-        return Boolean("&", (*others, *program, *ours.values()))
+        program = [relations.pop(name) for name in ("executable", "arguments") if name in relations]
+        return Boolean("&", (*others, *program, *relations.values()))
 
     def _extra_operands(self) -> tuple[Request, ...]:
-        if not (text := self.extra.text).strip():
+        text = self.extra.text
+        if not text.strip():
             return ()
         if text.lstrip().startswith("&"):
             request = parse(text)
@@ -141,8 +140,7 @@ class JobLine:
         flag = _flag(self._words[0])
         if self.contact is not None and (flag in _STAGED + _LOCAL or not flag.startswith("-")):
             self._set(assignment("executable", self._file("the program")))
-            if arguments := _program_arguments(self._words):
-                self._set(assignment("arguments", *map(with_predefined_names, arguments)))
+            self._read_arguments()
             return
         word = self._words.popleft()
         if not flag.startswith("-"):
@@ -158,14 +156,19 @@ class JobLine:
         elif flag in ("-x", "-extrarsl"):
             self.extra = Source("-x", self.extra.text + self._value(flag))
         elif flag == "-args" and self.contact is None:
-            if arguments := _program_arguments(self._words):
-                self._set(assignment("arguments", *map(with_predefined_names, arguments)))
+            self._read_arguments()
         elif flag == "-file":
             self._insert_file(self._value(flag))
         elif flag in _STAGED + _LOCAL:
             raise UsageError(f"name the site before {flag}")
         elif word != "--":
-            raise UsageError(f"unknown option {quoted(word)}{did_you_mean(word, _ALL).rstrip('?')}")
+            raise UsageError(
+                f"unknown option {quoted(word)}{did_you_mean(word, _ALL_FLAGS).rstrip('?')}"
+            )
+
+    def _read_arguments(self) -> None:
+        if arguments := _program_arguments(self._words):
+            self._set(assignment("arguments", *map(with_predefined_names, arguments)))
 
     def _set(self, relation: Relation) -> None:
         self._relations[relation.name] = relation
@@ -200,7 +203,7 @@ class JobLine:
         except ValueError:
             raise UsageError(f"a quotation in {path} is never closed") from None
         for word in words:
-            if word.startswith(("\u2018", "\u201c")) or "\0" in word:
+            if word.startswith(("\u2018", "\u201c")):
                 raise UsageError(
                     f'{path} has {quoted(word)}; use plain text, and a plain " to quote'
                 )
@@ -212,7 +215,7 @@ def _flag(word: str) -> str:
 
 
 def _program_arguments(words: deque[str]) -> list[str]:
-    """`--` and `-:` stand for themselves only when doubled. A single `-:` ends them."""
+    """Consume arguments up to a single `-:`. A literal `--` or `-:` must be written twice."""
     arguments = []
     while words:
         word = words.popleft()
@@ -227,7 +230,7 @@ def _program_arguments(words: deque[str]) -> list[str]:
 
 
 def _merged(earlier: Relation | None, extra: Relation) -> Relation:
-    """A relation of -x replaces an earlier one of its name, except that environments add up."""
+    """Return a relation of -x, which replaces an earlier one, except that environments combine."""
     if earlier and extra.name == "environment":
         return replace(extra, values=earlier.values + extra.values)
     return extra

@@ -1,1 +1,1 @@
-"""Fetching the results of jobs, for commands, submit files, DAGs and the library alike."""
+"""The fetching of job results, for commands, submit files, DAGs and the library."""

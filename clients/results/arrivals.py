@@ -1,4 +1,4 @@
-"""Putting one job's results in place on this machine, without overwriting anybody's work."""
+"""The writing of one job's results on this machine, without overwriting anyone's work."""
 
 import fcntl
 import json
@@ -16,55 +16,55 @@ from clients.results.changes import CHANGED, are_equal, free_name, has_changed, 
 from gass.files import make_executable, whole_file
 from gram.contacts import JobContact
 
-_SYNCS_AT_ONCE = 8
+_MAX_PARALLEL_SYNCS = 8
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rules:
-    """What decides whether a file here may be replaced, and where a result goes if not."""
+class OverwriteRules:
+    """The rules for whether a local file may be replaced, and where a result goes if not."""
 
     top: Path  # the folder for the results
     submitted_at: float
     suffix: str  # for the name of a result whose own name is taken
-    drops_copies: bool  # a result is not saved a second time if its place holds the same bytes
+    drops_copies: bool  # whether to skip a result if an identical file is already there
     is_protected: Callable[[Path], bool]
     on_arrival: Callable[[Path], object]
 
 
-class Journal:
-    """The results that have arrived, so that a fetch that was cut does not bring them again."""
+class FetchJournal:
+    """The results saved so far, so that a fetch that was interrupted need not repeat them."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self._entries: dict[str, tuple[str, list[int] | None]] = {}
         file.seek(0)
         for line in file:
-            with suppress(ValueError):  # a crash has torn the line
+            with suppress(ValueError):  # A crash may have cut the line short.
                 key, place, stamp = json.loads(line)
                 self._entries[key] = place, stamp
 
     def __len__(self) -> int:
         return len(self._entries)
 
-    def note(self, key: str, place: Path, file: str | None = None) -> None:
-        """Note a result's place. `file` is what is about to be renamed to that place."""
+    def record(self, key: str, place: Path, file: str | None = None) -> None:
+        """Record a result's path. `file` is the temporary file that will be renamed to it."""
         self._entries[key] = str(place), _stamp(file) if file else None
         self._file.write(b"\n" + json.dumps([key, *self._entries[key]]).encode())
         self._file.flush()
 
     def place_of(self, key: str) -> Path | None:
-        """Return where a result has gone, unless it has since been changed or removed."""
+        """Return where a result was saved, unless it has since been changed or removed."""
         place, stamp = self._entries.get(key, ("", None))
-        is_there = os.path.exists(place) and stamp in (None, _stamp(place))
-        return Path(place) if is_there else None
+        is_intact = os.path.exists(place) and stamp in (None, _stamp(place))
+        return Path(place) if is_intact else None
 
 
 @contextmanager
-def open_journal(job: JobContact) -> Iterator[Journal]:
+def open_journal(job: JobContact) -> Iterator[FetchJournal]:
     """Wait until no other command is fetching the job's results, and keep others out."""
     with pending.arrivals_file(job).open("a+b") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
-        yield Journal(file)
+        yield FetchJournal(file)
 
 
 def _stamp(path: str) -> list[int]:
@@ -72,20 +72,21 @@ def _stamp(path: str) -> list[int]:
     return [status.st_ino, status.st_size, status.st_mtime_ns]
 
 
-class Arrivals:
-    """The files of one fetch. Its methods raise `OSError`.
+class ResultWriter:
+    """Writes the files of one fetch. Its methods raise `OSError`.
 
-    They get a place as a path that the user has `chosen`, and the `parts` that the site adds.
+    They take a destination in two pieces: the path that the user has `chosen`, and the `parts`
+    below it that the site adds.
     """
 
-    def __init__(self, journal: Journal, rules: Rules) -> None:
+    def __init__(self, journal: FetchJournal, rules: OverwriteRules) -> None:
         self._journal, self._rules, self.suffix = journal, rules, rules.suffix
         self._has_moved: dict[Path, bool] = {}
-        self.places: dict[Path, Path] = {}  # where each file has gone, by its planned path
-        self.set_aside: list[str] = []  # a sentence for each that has got another name
+        self.places: dict[Path, Path] = {}  # each file's actual path, by its planned path
+        self.rename_notices: list[str] = []  # a message for each file saved under another name
 
     def has(self, name: str, chosen: Path, parts: list[str]) -> bool:
-        """Return True if an earlier try has brought this file."""
+        """True if an earlier attempt has saved this file."""
         if place := self._journal.place_of(_key(name, chosen, parts)):
             self.places[chosen.joinpath(*parts)] = place
         return place is not None
@@ -94,11 +95,11 @@ class Arrivals:
         key = _key("", chosen, parts)
         if not (place := self._journal.place_of(key)):
             place = self.make_folder(chosen, parts[:-1]) / parts[-1] if parts else chosen
-            if obstacle := self._obstacle(place, chosen, is_folder=True):
-                place = self._aside(place, obstacle)
+            if conflict := self._conflict(place, chosen, is_folder=True):
+                place = self._choose_other_name(place, conflict)
             self._is_in_moved_folder(place)
             place.mkdir(exist_ok=True)
-            self._journal.note(key, place)
+            self._journal.record(key, place)
         return place
 
     def save(
@@ -111,23 +112,23 @@ class Arrivals:
         is_program: bool = False,
         is_expendable: bool = False,
     ) -> None:
-        """Write a file. One that `is_expendable` is dropped if its place is taken."""
+        """Write a file. If it `is_expendable`, it is dropped when its path is taken."""
         key, planned = _key(name, chosen, parts), chosen.joinpath(*parts)
-        place = wanted = self.make_folder(chosen, parts[:-1]) / parts[-1] if parts else chosen
-        if obstacle := self._obstacle(place, chosen, is_folder=False):
-            place = free_name(wanted, self.suffix)
+        place = preferred = self.make_folder(chosen, parts[:-1]) / parts[-1] if parts else chosen
+        if conflict := self._conflict(place, chosen, is_folder=False):
+            place = free_name(preferred, self.suffix)
         self._is_in_moved_folder(place)
 
         def rename(partial: str, target: str) -> None:
-            # The choice comes last, since the user may save the file while we download it.
+            # The name is chosen last, because the user may edit the file during the download.
             with pending.locked("arrivals"):
-                if copy := self._copy_of(Path(partial), wanted):
+                if copy := self._copy_of(Path(partial), preferred):
                     os.unlink(partial)
                     self.places[planned] = copy
                 elif final := self._final_place(Path(partial), Path(target), is_expendable):
-                    if obstacle:
-                        self.set_aside.append(notice_of(wanted, obstacle, final))
-                    self._journal.note(key, final, partial)
+                    if conflict:
+                        self.rename_notices.append(notice_of(preferred, conflict, final))
+                    self._journal.record(key, final, partial)
                     self._rules.on_arrival(final)
                     os.replace(partial, final)
                     self.places[planned] = final
@@ -138,25 +139,25 @@ class Arrivals:
             file.writelines(chunks)
             if is_program:
                 make_executable(file)
-        if not place.is_file():  # a pipe or a device has had it
-            self._journal.note(key, place)
+        if not place.is_file():  # The data went to a pipe or a device.
+            self._journal.record(key, place)
 
     def sync(self) -> None:
-        """Get all on disk, since the site is about to delete its own copies."""
+        """Sync all files to disk, because the site is about to delete its own copies."""
         files = set(self.places.values())
         folders = {
             folder
-            for parent in {each.parent for each in files}
+            for parent in {file.parent for file in files}
             for folder in (parent, *parent.parents)
             if folder == parent or folder.is_relative_to(self._rules.top)
         }
-        with ThreadPoolExecutor(_SYNCS_AT_ONCE) as pool:
+        with ThreadPoolExecutor(_MAX_PARALLEL_SYNCS) as pool:
             list(pool.map(_sync, [*filter(Path.is_file, files), *folders]))
 
-    def _obstacle(self, place: Path, chosen: Path, *, is_folder: bool) -> str:
-        """Say what keeps a result from a place, whenever that was last changed."""
+    def _conflict(self, place: Path, chosen: Path, *, is_folder: bool) -> str:
+        """Return why a result may not be saved at a path, whatever that path's age, or ""."""
         is_hidden = chosen == self._rules.top != place and place.name.startswith(".")
-        if is_hidden and place.parent == Path.home():  # programs act on such files by themselves
+        if is_hidden and place.parent == Path.home():  # Programs act on such files at startup.
             return "would be a hidden file or folder in your home folder"
         if not os.path.lexists(place):
             return ""
@@ -172,16 +173,20 @@ class Arrivals:
         return ""
 
     def _is_in_moved_folder(self, place: Path) -> bool:
-        """A folder is looked at once, before our own files change its times."""
-        if (folder := place.parent) not in self._has_moved:
-            is_ours = folder.is_relative_to(self._rules.top) and folder.is_dir()
-            self._has_moved[folder] = is_ours and (
+        """True if a folder above the path has been moved since the job was submitted.
+
+        Each folder is checked only once, before writing results changes its times.
+        """
+        folder = place.parent
+        if folder not in self._has_moved:
+            is_inside = folder.is_relative_to(self._rules.top) and folder.is_dir()
+            self._has_moved[folder] = is_inside and (
                 has_moved(folder, self._rules.submitted_at) or self._is_in_moved_folder(folder)
             )
         return self._has_moved[folder]
 
     def _final_place(self, partial: Path, target: Path, is_expendable: bool) -> Path | None:
-        """Return None to drop the file."""
+        """Return the path to give a downloaded file, or None to drop the file."""
         rules = self._rules
         is_taken = target.exists() and (
             has_changed(target, rules.submitted_at, partial)
@@ -192,15 +197,16 @@ class Arrivals:
             return target
         if is_expendable:
             return None
-        return self._aside(target, CHANGED if rules.submitted_at else "exists")
+        return self._choose_other_name(target, CHANGED if rules.submitted_at else "exists")
 
     def _copy_of(self, partial: Path, target: Path) -> Path | None:
-        """Return a file that is here already, and makes this one needless."""
+        """Return an existing file with the same content, which makes the download unnecessary."""
         places = [target, Path(f"{target}.{self.suffix}")] if self._rules.drops_copies else []
-        return next((each for each in places if are_equal(partial, each)), None)
+        return next((place for place in places if are_equal(partial, place)), None)
 
-    def _aside(self, place: Path, reason: str) -> Path:
-        self.set_aside.append(notice_of(place, reason, other := free_name(place, self.suffix)))
+    def _choose_other_name(self, place: Path, reason: str) -> Path:
+        other = free_name(place, self.suffix)
+        self.rename_notices.append(notice_of(place, reason, other))
         return other
 
 
@@ -209,7 +215,7 @@ def _key(name: str, chosen: Path, parts: list[str]) -> str:
 
 
 def _sync(path: Path) -> None:
-    with suppress(PermissionError):  # a folder may be writable, but not readable
+    with suppress(PermissionError):  # A folder may be writable but not readable.
         descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)

@@ -1,4 +1,4 @@
-"""Telling whether a file here has changed since a job was submitted, and sparing it if so."""
+"""The checks that protect local files which have changed since a job was submitted."""
 
 import filecmp
 import itertools
@@ -12,7 +12,11 @@ CHANGED = "has changed since the job was submitted"
 
 
 def has_changed(target: Path, since: float, partial: Path) -> bool:
-    """`partial` is a file of ours on the same disk, which shows how that disk's clock differs."""
+    """True if `target` has changed after the time `since`.
+
+    `partial` is a temporary file on the same disk. It is touched to measure that disk's clock
+    offset.
+    """
     before = time.time()
     os.utime(partial)
     now, after = partial.stat().st_ctime, time.time()
@@ -21,7 +25,7 @@ def has_changed(target: Path, since: float, partial: Path) -> bool:
 
 
 def has_moved(folder: Path, since: float) -> bool:
-    """Return True if a folder's last change was no change of its entries, but such as a rename."""
+    """True if a folder was renamed or the like after `since`, and not written to after that."""
     status = folder.stat()
     return status.st_ctime > max(since, status.st_mtime)
 
@@ -33,7 +37,7 @@ def are_equal(first: Path, second: Path) -> bool:
 def free_name(place: Path, suffix: str) -> Path:
     name = f"{place}.{suffix}"
     names = itertools.chain([name], (f"{name}.{number}" for number in itertools.count(2)))
-    return Path(next(each for each in names if not os.path.lexists(each)))
+    return Path(next(candidate for candidate in names if not os.path.lexists(candidate)))
 
 
 def notice_of(place: Path, reason: str, other: Path) -> str:

@@ -1,4 +1,4 @@
-"""Reading the answer in which a site sends a job's result files."""
+"""The parser of the response in which a site sends a job's result files."""
 
 import json
 from collections.abc import Iterator
@@ -11,21 +11,23 @@ _MAX_LINE_BYTES = 1 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
-class Entry:
-    name: str  # the name or pattern that has selected it
+class ResultEntry:
+    """The header of one file or folder in the response."""
+
+    name: str  # the name or pattern that selected the entry
     path: str
     kind: str  # file, folder, skipped, missing or error
     size: int
     is_program: bool
-    is_input: bool  # the job has not changed it
+    is_input: bool  # whether it is an input that the job did not change
     error: str
 
 
 class Download:
-    """Raises `GramError`. A file's bytes that the caller has not read are passed over."""
+    """A response that is being read. Its methods raise `GramError`."""
 
     def __init__(self, chunks: Iterator[bytes]) -> None:
-        self._chunks, self._buffer, self._left = chunks, bytearray(), 0
+        self._chunks, self._buffer, self._bytes_left = chunks, bytearray(), 0
         totals = self._line() or {}
         try:
             self.files, self.bytes, self.others = (
@@ -34,11 +36,12 @@ class Download:
         except (KeyError, TypeError, ValueError):
             raise _malformed() from None
 
-    def entries(self) -> Iterator[Entry]:
+    def entries(self) -> Iterator[ResultEntry]:
+        """Yield each entry. File content that the caller does not read is skipped."""
         count = 0
         while (fields := self._line()) is not None:
             try:
-                entry = Entry(
+                entry = ResultEntry(
                     **{name: str(fields[name]) for name in ("name", "path", "kind")},
                     size=max(0, int(fields.get("size", 0))),
                     is_program=bool(fields.get("executable")),
@@ -47,7 +50,7 @@ class Download:
                 )
             except (KeyError, TypeError, ValueError):
                 raise _malformed() from None
-            self._left = entry.size if entry.kind == "file" else 0
+            self._bytes_left = entry.size if entry.kind == "file" else 0
             count += entry.kind in ("file", "skipped", "error")
             yield entry
             for _ in self.content():
@@ -56,13 +59,13 @@ class Download:
             raise _malformed()
 
     def content(self) -> Iterator[bytes]:
-        """Yield the bytes of the last entry."""
-        while self._left:
+        """Yield the bytes of the current entry."""
+        while self._bytes_left:
             if not (self._buffer or self._fill()):
                 raise _malformed()
-            chunk = bytes(self._buffer[: self._left])
-            del self._buffer[: self._left]
-            self._left -= len(chunk)
+            chunk = bytes(self._buffer[: self._bytes_left])
+            del self._buffer[: self._bytes_left]
+            self._bytes_left -= len(chunk)
             yield chunk
 
     def _line(self) -> Json | None:
@@ -79,9 +82,10 @@ class Download:
             raise _malformed() from None
 
     def _fill(self) -> bool:
-        self._buffer += (chunk := next(filter(None, self._chunks), b""))
+        chunk = next(filter(None, self._chunks), b"")
+        self._buffer += chunk
         return bool(chunk)
 
 
 def _malformed() -> GramError:
-    return GramError(Code.BAD_MESSAGE, "the site sent results that we cannot read; tell its admin")
+    return GramError(Code.BAD_MESSAGE, "the site sent malformed results; tell its admin")

@@ -1,4 +1,4 @@
-"""Fetching the results of a job that has ended, and then telling its site that we have them."""
+"""The fetching of an ended job's results, and the confirmation to its site."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -10,8 +10,8 @@ from clients.condor.user_log import log_end
 from clients.jobs.https_job import ApiJob, results_in, status_in
 from clients.jobs.requests import STREAMS
 from clients.results import pending
-from clients.results.arrivals import Arrivals, Journal, Rules, open_journal
-from clients.results.download import Download, Entry
+from clients.results.arrivals import ResultWriter, FetchJournal, OverwriteRules, open_journal
+from clients.results.download import Download, ResultEntry
 from clients.results.plan import OutputPlan
 from clients.transport.retry import is_passing, patiently
 from gram.errors import Code, GramError
@@ -19,16 +19,16 @@ from gram.messages import OutputRequest
 from gram.moved import Moved
 from rsl.errors import printable, quoted
 
-_MOST_NAMED = 5
+_MAX_NAMED = 5
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
     plan: OutputPlan | None = None  # for a job that has none among the user's pending outputs
-    to: str | None = None  # a folder in place of the plan's
+    to: str | None = None  # a folder to use instead of the plan's
     with_files: bool = True  # if not, only a submit file's streams and log are written
-    is_explicit: bool = False  # it is `fetch`, which brings more than `wait` does
-    has_stayed: bool = False  # it is `run`, so the user passes over what the plan leaves out
+    is_explicit: bool = False  # true for `fetch`, which downloads more than `wait` does
+    has_stayed: bool = False  # true for `run`, whose user wants only what the plan names
     on_progress: Callable[[Moved], object] = field(default=lambda _: None)
     is_protected: Callable[[Path], bool] = field(default=lambda _: False)
     on_arrival: Callable[[Path], object] = field(default=lambda _: None)
@@ -37,8 +37,8 @@ class Options:
 @dataclass(frozen=True)
 class Fetched:
     places: dict[Path, Path] = field(default_factory=dict)  # each file, by its planned path
-    notices: list[str] = field(default_factory=list)  # about files that have got other names
-    error: GramError | None = None  # why some results have not come
+    notices: list[str] = field(default_factory=list)  # about files saved under other names
+    error: GramError | None = None  # why some results were not fetched
 
     @property
     def files(self) -> list[Path]:
@@ -46,32 +46,34 @@ class Fetched:
 
 
 def was_fetched(job: ApiJob) -> bool:
-    """Return True if some command or program has fetched files of the job, and none are waiting."""
+    """True if a command or program has fetched files of the job, and none remain to fetch."""
     results = results_in(job.facts)
     return results.expects_fetch and not results.has_files and bool(job.facts["staged_out"])
 
 
 def fetch_results(job: ApiJob, options: Options) -> Fetched:
-    """Fetch all that can be fetched. Raises `GramError` only if the site cannot be asked.
+    """Fetch all that can be fetched. Raises `GramError` only if the site cannot be reached.
 
-    A later call brings just what this one has not. The job's `facts` are brought up to date.
+    A later call fetches only what this one did not. The job's status is updated.
     """
     results = results_in(job.facts)
     has_work = options.is_explicit or results.has_files or results.removed
     if not (has_work or pending.plan_of(job.contact)):
         return Fetched()
     with open_journal(job.contact) as journal:
-        patiently(job.status)  # another command may have fetched them meanwhile
-        return _Fetch(job, journal, options).run()
+        patiently(job.status)  # Another command may have fetched the results meanwhile.
+        return _ResultFetcher(job, journal, options).run()
 
 
-class _Fetch:
-    def __init__(self, job: ApiJob, journal: Journal, options: Options) -> None:
+class _ResultFetcher:
+    """One fetch of one job's results."""
+
+    def __init__(self, job: ApiJob, journal: FetchJournal, options: Options) -> None:
         self._job, self._journal, self._options = job, journal, options
         self._status = status_in(job.facts)
         self._results = results = results_in(job.facts)
         self._plan = plan = self._choose_plan()
-        rules = Rules(
+        rules = OverwriteRules(
             top=Path(plan.directory),
             submitted_at=plan.submitted_at,
             suffix=f"{plan.cluster}.{plan.process}" if plan.cluster else job.facts["id"][:8],
@@ -80,8 +82,8 @@ class _Fetch:
             is_protected=options.is_protected,
             on_arrival=options.on_arrival,
         )
-        self._arrivals = Arrivals(journal, rules)
-        self._faults: list[str] = []
+        self._writer = ResultWriter(journal, rules)
+        self._errors: list[str] = []
         self._missing: list[str] = []
         self._moved, self._has_others = Moved(), True
         self._cannot_write = False
@@ -89,7 +91,7 @@ class _Fetch:
     def _choose_plan(self) -> OutputPlan:
         if not (plan := pending.plan_of(self._job.contact)):
             plan = self._options.plan or OutputPlan.for_unknown_job()
-            plan = replace(plan, stdout=None, stderr=None, log=None)  # those have been written
+            plan = replace(plan, stdout=None, stderr=None, log=None)  # These are already written.
         if self._options.is_explicit:
             names = None if self._results.has_unsent_files else plan.names
             plan = replace(plan, names=names, folders=True)
@@ -106,18 +108,18 @@ class _Fetch:
             try:
                 os.makedirs(options.to, exist_ok=True)
             except OSError as error:
-                message = f"cannot make the folder {options.to}: {error.strerror}; name another"
+                message = f"cannot create the folder {options.to}: {error.strerror}; name another"
                 return Fetched(error=GramError(Code.STAGING_OUT, printable(message)))
         self._write_streams()
         self._write_log()
         if takes_files and self._plan.names != []:
             self._write_files(skip=arrived)
-        with self._noting_faults():
-            self._arrivals.sync()
+        with self._collecting_errors():
+            self._writer.sync()
         # If a name is missing, it may be misspelt, and the other files may be what was meant.
-        if not self._faults and not (self._missing and self._has_others):
+        if not self._errors and not (self._missing and self._has_others):
             self._confirm(takes_files)
-        return Fetched(self._arrivals.places, self._notices(), self._error())
+        return Fetched(self._writer.places, self._notices(), self._error())
 
     def _without_results(self) -> Fetched:
         """Finish with a job that has been cleaned, by its owner or at the site's limit."""
@@ -131,7 +133,7 @@ class _Fetch:
         )
 
     def _confirm(self, has_files: bool) -> None:
-        """Tell the site what we have. What the user has neither got nor passed over must wait."""
+        """Tell the site what was fetched. It keeps what the user neither received nor declined."""
         options, plan = self._options, self._plan
         has_rest = (self._results.has_unsent_files and not options.is_explicit) or (
             self._has_others and not (plan.folders or options.has_stayed)
@@ -150,59 +152,59 @@ class _Fetch:
             )
         )
         if has_files or not results_in(self._job.facts).has_files:
-            is_in_place = not (options.to or self._arrivals.set_aside)
+            is_in_place = not (options.to or self._writer.rename_notices)
             pending.finish(self._job.contact, is_in_place=is_in_place)
 
     def _write_streams(self) -> None:
         paths = dict.fromkeys([self._plan.stdout, self._plan.stderr])
         for path in filter(None, paths if self._status.has_run else ()):
-            if not self._arrivals.has("stream", Path(path), []):
-                with self._noting_faults(Path(path)):
+            if not self._writer.has("stream", Path(path), []):
+                with self._collecting_errors(Path(path)):
                     patiently(lambda path=path: self._write_stream(path))  # type: ignore[misc]
 
     def _write_stream(self, path: str) -> None:
-        """Both streams may go to one file."""
+        """Write stdout, stderr or both to `path`, as the plan says."""
         sizes = dict(zip(STREAMS, self._status.stream_sizes or (0, 0), strict=True))
         names = [name for name in STREAMS if getattr(self._plan, name) == path and sizes[name]]
         chunks = (chunk for name in names for chunk in self._job.peek(OutputRequest(name)))
-        self._arrivals.save("stream", Path(path), [], chunks, is_expendable=not names)
+        self._writer.save("stream", Path(path), [], chunks, is_expendable=not names)
 
     def _write_log(self) -> None:
         if self._plan.log and not self._journal.place_of("log"):
-            with self._noting_faults():
+            with self._collecting_errors():
                 log_end(self._plan, self._job)
-                self._journal.note("log", Path(self._plan.log))
+                self._journal.record("log", Path(self._plan.log))
 
     def _write_files(self, skip: int) -> None:
-        """`skip` is a guess at how many files and folders an earlier fetch has brought."""
-        earlier_faults = len(self._faults)
+        """Download the files. `skip` estimates how many entries an earlier fetch has saved."""
+        earlier_errors = len(self._errors)
 
         def try_once() -> int | None:
-            del self._faults[earlier_faults:], self._missing[:]
+            del self._errors[earlier_errors:], self._missing[:]
             return self._download(skip)
 
-        with self._noting_faults():
-            while (first_lacking := patiently(try_once)) is not None:
-                skip = first_lacking
+        with self._collecting_errors():
+            while (first_missing := patiently(try_once)) is not None:
+                skip = first_missing
 
     def _download(self, skip: int) -> int | None:
-        """Return the number of the first skipped entry that we lack after all, if there is one."""
+        """Download once. Return the number of the first skipped entry that is needed, if any."""
         plan = self._plan
         with closing(self._job.results(plan.names, folders=plan.folders, skip=skip)) as chunks:
             download = Download(chunks)
             self._moved = Moved(0, download.bytes, 0, download.files)
             self._has_others = download.others > 0
             for number, entry in enumerate(download.entries()):
-                if not self._take(entry, download) and number < skip:
+                if not self._save_entry(entry, download) and number < skip:
                     return number
         return None
 
-    def _take(self, entry: Entry, download: Download) -> bool:
-        """Return False if the entry has come without bytes that we need."""
-        what = quoted(entry.path if entry.kind != "missing" and entry.path else entry.name)
+    def _save_entry(self, entry: ResultEntry, download: Download) -> bool:
+        """Save one entry. Return False if the site skipped content that is needed."""
+        label = quoted(entry.path if entry.kind != "missing" and entry.path else entry.name)
         if entry.kind == "missing":
             if self._status.has_run:
-                self._missing.append(f"{what}: {entry.error}")
+                self._missing.append(f"{label}: {entry.error}")
             return True
         try:
             if entry.kind not in ("file", "folder", "skipped"):
@@ -211,18 +213,18 @@ class _Fetch:
                 entry.name, entry.path, is_folder=entry.kind == "folder"
             )
         except ValueError as error:
-            self._faults.append(f"{what}: {error}")
+            self._errors.append(f"{label}: {error}")
             return True
-        with self._noting_faults(chosen.joinpath(*parts)):
+        with self._collecting_errors(chosen.joinpath(*parts)):
             if entry.kind == "folder":
-                self._arrivals.make_folder(chosen, parts)
-            elif self._arrivals.has(entry.name, chosen, parts):
+                self._writer.make_folder(chosen, parts)
+            elif self._writer.has(entry.name, chosen, parts):
                 self._count(entry.size, files=1)
             elif entry.kind == "skipped":
-                self._faults.append(f"{what}: the site has left it out")
+                self._errors.append(f"{label}: the site did not send it")
                 return False
             else:
-                self._arrivals.save(
+                self._writer.save(
                     *(entry.name, chosen, parts, self._counted(download.content())),
                     is_program=entry.is_program,
                     is_expendable=entry.is_input,
@@ -243,30 +245,30 @@ class _Fetch:
         self._options.on_progress(self._moved)
 
     @contextmanager
-    def _noting_faults(self, place: Path | None = None) -> Iterator[None]:
-        """Let the other results come, unless the fault is in the way to the site."""
+    def _collecting_errors(self, place: Path | None = None) -> Iterator[None]:
+        """Record an error and go on with other results, but raise a temporary network error."""
         try:
             yield
         except GramError as error:
             if is_passing(error):
                 raise
-            self._faults.append(str(error))
+            self._errors.append(str(error))
         except OSError as error:
             name, self._cannot_write = place or error.filename or self._plan.directory, True
-            self._faults.append(f"cannot write {name}: {error.strerror or error}")
+            self._errors.append(f"cannot write {name}: {error.strerror or error}")
 
     def _notices(self) -> list[str]:
-        notices = list(map(printable, self._arrivals.set_aside))
-        if more := len(notices[_MOST_NAMED:]):
-            suffix = self._arrivals.suffix
-            notices[_MOST_NAMED:] = [f"{more:,} more results are saved with the ending .{suffix}"]
+        notices = list(map(printable, self._writer.rename_notices))
+        if more := len(notices[_MAX_NAMED:]):
+            suffix = self._writer.suffix
+            notices[_MAX_NAMED:] = [f"{more:,} more results are saved with the suffix .{suffix}"]
         return notices
 
     def _error(self) -> GramError | None:
-        if not (problems := [*self._faults, *self._missing]):
+        if not (problems := [*self._errors, *self._missing]):
             return None
-        named = "; ".join(problems[:_MOST_NAMED])
-        more = f"; and {len(problems) - _MOST_NAMED:,} more" if problems[_MOST_NAMED:] else ""
-        cure = "; put that right, or use gramway fetch --to FOLDER" if self._cannot_write else ""
-        message = printable(f"not all of its results could be fetched: {named}{more}{cure}")
+        named = "; ".join(problems[:_MAX_NAMED])
+        more = f"; and {len(problems) - _MAX_NAMED:,} more" if problems[_MAX_NAMED:] else ""
+        hint = "; fix that, or use gramway fetch --to FOLDER" if self._cannot_write else ""
+        message = printable(f"not all of its results could be fetched: {named}{more}{hint}")
         return GramError(Code.STAGING_OUT, message)

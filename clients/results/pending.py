@@ -1,4 +1,4 @@
-"""What a user's commands remember between them, in `~/.local/state/gramway`.
+"""The state that a user's commands share, in `~/.local/state/gramway`.
 
 outputs/JOB.json       the plan of a job whose results have not been fetched
 outputs/JOB.arrived    the files that an unfinished fetch has put in place
@@ -27,25 +27,26 @@ FORMAT = 2
 _MONTHS_KEPT = 3
 
 
-def _top() -> Path:
+def _state_folder() -> Path:
     base = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
     return Path(base, "gramway")
 
 
 def folder(name: str = "outputs") -> Path:
-    """Return one of the folders, which is made if need be. Raises `GramError`."""
+    """Return one of the state folders, and create it if necessary. Raises `GramError`."""
+    path = _state_folder() / name
     try:
-        (path := _top() / name).mkdir(0o700, parents=True, exist_ok=True)
+        path.mkdir(0o700, parents=True, exist_ok=True)
     except OSError as error:
-        message = f"cannot make {path}: {error.strerror}; set XDG_STATE_HOME to a writable folder"
+        message = f"cannot create {path}: {error.strerror}; set XDG_STATE_HOME to a writable folder"
         raise GramError(Code.IO, message) from None
     return path
 
 
 @contextmanager
 def locked(name: str) -> Iterator[None]:
-    """Keep out the user's other threads and commands that take the lock of this name."""
-    with (_top() / f"{name}.lock").open("a") as lock:
+    """Hold the lock of this name against the user's other threads and commands."""
+    with (_state_folder() / f"{name}.lock").open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
 
@@ -53,8 +54,8 @@ def locked(name: str) -> Iterator[None]:
 def next_cluster() -> int:
     folder()
     with locked("cluster"):
-        number = int(_read(_top() / "cluster.json").get("last", 0)) + 1
-        _write(_top() / "cluster.json", last=number)
+        number = int(_read(_state_folder() / "cluster.json").get("last", 0)) + 1
+        _write(_state_folder() / "cluster.json", last=number)
     return number
 
 
@@ -64,11 +65,12 @@ def remember(job: JobContact, plan: OutputPlan) -> None:
 
 
 def plan_of(job: JobContact) -> OutputPlan | None:
-    return _plan_in(record) if (record := _read(_file(job))) else None
+    record = _read(_file(job))
+    return _plan_in(record) if record else None
 
 
 def all_plans() -> Iterator[tuple[JobContact, OutputPlan]]:
-    for record in filter(None, map(_read, (_top() / "outputs").glob("*.json"))):
+    for record in filter(None, map(_read, (_state_folder() / "outputs").glob("*.json"))):
         yield JobContact.parse(record["job"]), _plan_in(record)
 
 
@@ -78,7 +80,7 @@ def arrivals_file(job: JobContact) -> Path:
 
 
 def finish(job: JobContact, *, is_in_place: bool = True) -> None:
-    """Note that the job's plan has been carried out, and whether each file is where that says."""
+    """Record that a job's results are fetched, and whether all are at their planned paths."""
     if record := _read(_file(job)):
         month = folder("fetched") / f"{time.strftime('%Y-%m')}.jsonl"
         for old in [] if month.exists() else sorted(month.parent.glob("*.jsonl"))[:-_MONTHS_KEPT]:
@@ -96,29 +98,31 @@ def forget(job: JobContact) -> None:
 
 def last_plan_of(job: JobContact) -> OutputPlan | None:
     """Return a job's plan, also if its results have been fetched in the last few months."""
-    return plan_of(job) or (_plan_in(record) if (record := _finished(job)) else None)
+    record = _read(_file(job)) or _finished_record(job)
+    return _plan_in(record) if record else None
 
 
 def is_in_place(job: JobContact) -> bool:
-    """Return True if the job's results have been fetched to the places that were planned."""
-    if record := _finished(job):
+    """True if the job's results have been fetched to their planned paths."""
+    if record := _finished_record(job):
         return bool(record["is_in_place"])
-    return _file(job).with_suffix(".arrived").exists()  # a fetch was cut in its last step
+    return _file(job).with_suffix(".arrived").exists()  # A fetch was interrupted in its last step.
 
 
-def _finished(job: JobContact) -> Json | None:
+def _finished_record(job: JobContact) -> Json | None:
     mark = f"/{job.first}/{job.second}/".encode()
-    for month in sorted((_top() / "fetched").glob("*.jsonl")):
+    for month in sorted((_state_folder() / "fetched").glob("*.jsonl")):
         with month.open("rb") as file:
-            for line in (each for each in file if mark in each):
-                with suppress(ValueError):  # a crash has torn the line
-                    if JobContact.parse((record := json.loads(line))["job"]).path == job.path:
+            for line in (row for row in file if mark in row):
+                with suppress(ValueError):  # A crash may have cut the line short.
+                    record = json.loads(line)
+                    if JobContact.parse(record["job"]).path == job.path:
                         return dict(record)
     return None
 
 
 def plan_for_rerun(job: JobContact) -> OutputPlan | None:
-    """Return the job's plan, made fit for a new job from the same request."""
+    """Return the job's plan, adjusted for a new job from the same request."""
     if not (plan := last_plan_of(job)):
         return None
     return replace(
@@ -135,7 +139,7 @@ def _plan_in(record: Json) -> OutputPlan:
 
 
 def _file(job: JobContact) -> Path:
-    return _top() / "outputs" / f"{job.host.lower()}-{job.first}-{job.second}.json"
+    return _state_folder() / "outputs" / f"{job.host.lower()}-{job.first}-{job.second}.json"
 
 
 def _write(path: Path, **values: object) -> None:
@@ -151,5 +155,5 @@ def _read(path: Path) -> dict[str, Any]:
     except (ValueError, TypeError):
         raise GramError(Code.IO, f"{path} is damaged; remove it") from None
     if record.get("format") not in (1, FORMAT):
-        raise GramError(Code.IO, f"{path} is of a later gramway; upgrade this one")
+        raise GramError(Code.IO, f"{path} is from a later gramway; upgrade gramway")
     return record

@@ -1,4 +1,4 @@
-"""Which results of a job are fetched, and where they go. The site has no say in the places."""
+"""The output plan: which results are fetched, and to where. The site cannot choose the paths."""
 
 import os
 import time
@@ -17,11 +17,13 @@ from rsl.tree import Request
 
 @dataclass(frozen=True, kw_only=True)
 class OutputPlan:
+    """A job's output plan. Its field names are keys in stored files."""
+
     directory: str
     names: list[str] | None = None  # None leaves the choice of files to the job's request
     folders: bool = True  # whether the name `./` includes the job's folders
-    remaps: dict[str, str] = field(default_factory=dict)  # other places for some names
-    submitted_at: float = field(default_factory=time.time)  # no later change here is overwritten
+    remaps: dict[str, str] = field(default_factory=dict)  # other local paths for some names
+    submitted_at: float = field(default_factory=time.time)  # files changed later are kept
 
     # These are for a job from a submit file, whose cluster is never 0.
     cluster: int = 0
@@ -32,7 +34,7 @@ class OutputPlan:
 
     @classmethod
     def of(cls, request: Request, folder: Path | str = ".") -> Self | None:
-        """Plan to fetch a request's results into a folder. None if it will have none to fetch."""
+        """Return a plan to fetch a request's results into a folder, or None if it has none."""
         if has(request, "results") or (is_fresh(request) and not has(request, "filestageout")):
             names = plain_texts(values_of(request, "results")) or None
             return cls(directory=os.path.abspath(folder), names=names)
@@ -40,7 +42,7 @@ class OutputPlan:
 
     @classmethod
     def for_unknown_job(cls) -> Self:
-        """Plan for a job that was submitted elsewhere. No file here is ever replaced."""
+        """Return a plan for a job that was submitted elsewhere. It replaces no local file."""
         return cls(directory=os.getcwd(), submitted_at=0)
 
     @classmethod
@@ -66,11 +68,13 @@ class OutputPlan:
         def moved(path: str) -> str:
             if path == ".":
                 return path
-            whole = Path(os.path.abspath(Path(self.directory, path)))
-            if whole.exists() and not (whole.is_file() or whole.is_dir()):
-                return path  # such as /dev/null
-            is_inside = whole.is_relative_to(self.directory)
-            return str(Path(folder, whole.relative_to(self.directory) if is_inside else whole.name))
+            absolute = Path(os.path.abspath(Path(self.directory, path)))
+            if absolute.exists() and not (absolute.is_file() or absolute.is_dir()):
+                return path  # It is a special file, such as /dev/null.
+            is_inside = absolute.is_relative_to(self.directory)
+            return str(
+                Path(folder, absolute.relative_to(self.directory) if is_inside else absolute.name)
+            )
 
         return replace(
             self,
@@ -82,9 +86,9 @@ class OutputPlan:
         )
 
     def place_of(self, name: str, path: str, *, is_folder: bool = False) -> tuple[Path, list[str]]:
-        """Split an entry's place into the path that the user chose and the parts below that.
+        """Split an entry's destination into the path that the user chose and the parts below it.
 
-        Raises `ValueError` for an entry that the site was not asked for.
+        Raises `ValueError` for an entry that was not requested from the site.
         """
         first, *rest = parts = path.split("/")
         if not {"", ".", ".."}.isdisjoint(parts) or "\0" in path:
@@ -92,9 +96,9 @@ class OutputPlan:
         is_named = self.names is not None and not _means_contents(name)
         last = PurePosixPath(name).name
         if self.names is not None and name not in self.names:
-            raise ValueError("it was not asked for")
+            raise ValueError("it was not requested")
         if is_named and first != last and not (is_pattern(last) and matches(first, last)):
-            raise ValueError("it was not asked for")
+            raise ValueError("it was not requested")
         is_exact = is_named and first == last
         if remap := (is_exact and self.remaps.get(name)) or self.remaps.get(first):
             # A name that stands for a folder's contents may turn out to be a file.

@@ -1,4 +1,4 @@
-"""Telling a command's user which results have stayed at a site, and how to get them."""
+"""The report that tells a user which results are still at a site, and how to fetch them."""
 
 import os
 from typing import Self
@@ -11,14 +11,14 @@ from rsl.errors import printable
 
 
 class Leftovers:
-    """At the end of its `with` block it prints one line for each kind, for all jobs together."""
+    """Prints one line for each kind of unfetched result, at the end of its `with` block."""
 
-    def __init__(self, tell: Tell, *, is_private: bool = False) -> None:
-        """A private site ends with its command, but it has run its jobs on this machine."""
-        self._tell, self._is_private = tell, is_private
+    def __init__(self, notify: Tell, *, is_private: bool = False) -> None:
+        """Set `is_private` for a site that runs jobs on this machine and ends with the command."""
+        self._notify, self._is_private = notify, is_private
         self._unfetched: dict[JobContact, str] = {}
         self._incomplete: dict[JobContact, str] = {}
-        self._passed_over: dict[JobContact, str] = {}
+        self._not_requested: dict[JobContact, str] = {}
         self._followed: set[JobContact] = set()
 
     def __enter__(self) -> Self:
@@ -26,55 +26,58 @@ class Leftovers:
 
     def __exit__(self, *_: object) -> None:
         if self._is_private:
-            self._tell_of_folders()
+            self._report_folders()
             for contact in self._followed:
                 pending.forget(contact)
         else:
-            self._tell_of_jobs()
+            self._report_jobs()
 
     def expect(self, job: ApiJob, *, is_resumable: bool = False) -> None:
-        """Count a job as unfetched until `note` is called for it, in case we are interrupted.
+        """Count a job as unfetched until `record_end`, in case the command is interrupted.
 
-        If the command `is_resumable` and the site stays, its next run fetches the job instead.
+        If the command `is_resumable` and the site keeps running, its next run fetches the job
+        instead.
         """
         self._followed.add(job.contact)
         if self._is_private or not is_resumable:
             self._unfetched[job.contact] = results_in(job.facts).directory
 
     def note(self, job: ApiJob, *, is_incomplete: bool = False) -> None:
-        """Note what is left of a job that has ended. `is_incomplete` says that a fetch failed."""
+        """Record what remains of an ended job. `is_incomplete` means that a fetch failed."""
         results = results_in(job.facts)
         self._unfetched.pop(job.contact, None)
         if results.has_files:
             kind = self._incomplete if is_incomplete else self._unfetched
             kind[job.contact] = results.directory
         elif results.has_other_files:
-            self._passed_over[job.contact] = results.directory
+            self._not_requested[job.contact] = results.directory
 
-    def _tell_of_jobs(self) -> None:
-        if self._passed_over:
-            contact, directory = next(iter(self._passed_over.items()))
-            self._tell(
-                f"other files of {_some(self._passed_over)} stay at the site until the job "
-                f"expires, in {printable(directory)}; see: gramway ls {contact}"
+    def _report_jobs(self) -> None:
+        if self._not_requested:
+            contact, directory = next(iter(self._not_requested.items()))
+            self._notify(
+                f"other files of {_job_phrase(self._not_requested)} stay at the site until "
+                f"the job expires, in {printable(directory)}; see: gramway ls {contact}"
             )
         if self._unfetched:
             which = next(iter(self._unfetched)) if len(self._unfetched) == 1 else "--all"
-            self._tell(f"the site keeps the results that have not come; run: gramway fetch {which}")
+            self._notify(f"the site keeps the unfetched results; run: gramway fetch {which}")
         if self._incomplete:
-            self._tell(
-                f"the site keeps the files of {_some(self._incomplete)} for gramway fetch, get "
-                f"or clean; see: gramway ls {next(iter(self._incomplete))}"
+            self._notify(
+                f"the site keeps the files of {_job_phrase(self._incomplete)} for gramway fetch, "
+                f"get or clean; see: gramway ls {next(iter(self._incomplete))}"
             )
 
-    def _tell_of_folders(self) -> None:
-        left = self._incomplete | self._unfetched | self._passed_over
-        if folders := {job: path for job, path in left.items() if path and os.path.isdir(path)}:
+    def _report_folders(self) -> None:
+        remaining = self._incomplete | self._unfetched | self._not_requested
+        if folders := {
+            job: path for job, path in remaining.items() if path and os.path.isdir(path)
+        }:
             first = printable(next(iter(folders.values())))
-            self._tell(f"the files of {_some(folders)} are in {first}")
+            self._notify(f"the files of {_job_phrase(folders)} are in {first}")
 
 
-def _some(jobs: dict[JobContact, str]) -> str:
-    """Return words for the first job, whose folder or contact the message gives."""
+def _job_phrase(jobs: dict[JobContact, str]) -> str:
+    """Describe the jobs by the first one, whose folder or contact the message gives."""
     first = f"job {str(next(iter(jobs)).second)[:8]}"
     return f"{first}, like those of {len(jobs) - 1:,} more jobs," if len(jobs) > 1 else first

@@ -1,4 +1,4 @@
-"""What all commands share: flags in Globus's style, and an end without a traceback."""
+"""What all commands share: Globus-style flags, and error messages in place of tracebacks."""
 
 import argparse
 import gc
@@ -17,7 +17,7 @@ from gram.errors import GramError
 from gsi.errors import GsiError
 from rsl.errors import RslError, quoted
 
-_YOUNG_OBJECTS = 100_000  # more than our imports make, none of which is garbage
+_GC_THRESHOLD = 100_000  # The imports create fewer objects than this, and none is garbage.
 
 
 class UsageError(Exception):
@@ -35,21 +35,21 @@ def complain(message: object) -> None:
 
 
 def entry_point(name: str) -> Callable[[], NoReturn]:
-    """`name` is `module:function`, of a function from arguments to an exit status."""
+    """Return a main function for `module:function`, which maps arguments to an exit status."""
 
     def main() -> NoReturn:
-        gc.set_threshold(_YOUNG_OBJECTS)
+        gc.set_threshold(_GC_THRESHOLD)
         _prepare_streams()
-        status = _status_of(name)
+        status = _run_command(name)
         with suppress(OSError):
             sys.stdout.flush()
-        os._exit(status)  # listeners' threads may still be inside OpenSSL
+        os._exit(status)  # A normal exit is unsafe while listener threads may be inside OpenSSL.
 
     return main
 
 
 def _prepare_streams() -> None:
-    """A closed one becomes /dev/null, lest a socket take its number and get our output."""
+    """Open /dev/null for a closed standard stream, so that no socket gets its descriptor."""
     for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
         if getattr(sys, name) is None:
             os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
@@ -57,7 +57,7 @@ def _prepare_streams() -> None:
         getattr(sys, name).reconfigure(line_buffering=True, errors="surrogateescape")
 
 
-def _status_of(name: str) -> int:
+def _run_command(name: str) -> int:
     module, _, function = name.partition(":")
     try:
         return int(getattr(importlib.import_module(module), function)(sys.argv[1:]))
@@ -88,7 +88,7 @@ def version() -> str:
 
 
 class Flags(argparse.ArgumentParser):
-    """Long flags take one dash, as in Globus, or two."""
+    """A parser whose long flags take one dash, as in Globus, or two."""
 
     def __init__(self, description: str, example: str) -> None:
         super().__init__(
@@ -98,7 +98,7 @@ class Flags(argparse.ArgumentParser):
             add_help=False,
             allow_abbrev=False,
         )
-        self.add_argument("-help", "-usage", action="help", help="show this text")
+        self.add_argument("-help", "-usage", action="help", help="show this help text")
         self.add_argument("-version", "-versions", action="version", version=version())
 
     def switch(self, *names: str, does: str) -> None:
@@ -111,9 +111,9 @@ class Flags(argparse.ArgumentParser):
 
     def parse(self, arguments: list[str]) -> argparse.Namespace:
         known = self._option_string_actions
-        spelt = [each[1:] if each[:2] == "--" and each[1:] in known else each for each in arguments]
+        normalized = [arg[1:] if arg[:2] == "--" and arg[1:] in known else arg for arg in arguments]
         return self.parse_args(
-            ["-help" if each == "-h" and each not in known else each for each in spelt]
+            ["-help" if arg == "-h" and arg not in known else arg for arg in normalized]
         )
 
     def error(self, message: str) -> NoReturn:
@@ -131,6 +131,6 @@ def whole_number(text: str) -> int:
 
 
 def hours_and_minutes(text: str) -> timedelta:
-    if not (found := re.fullmatch(r"([0-9]{1,6})(?::([0-9]{1,6}))?", text)):
+    if not (match := re.fullmatch(r"([0-9]{1,6})(?::([0-9]{1,6}))?", text)):
         raise argparse.ArgumentTypeError(f"{quoted(text)} is not a time such as 12:30")
-    return timedelta(hours=int(found[1]), minutes=int(found[2] or 0))
+    return timedelta(hours=int(match[1]), minutes=int(match[2] or 0))

@@ -1,4 +1,4 @@
-"""One line on a terminal that tells how far a long piece of work has come."""
+"""The progress line that a long operation shows on a terminal."""
 
 import shutil
 import threading
@@ -13,20 +13,21 @@ from rsl.errors import printable
 
 _BAR_WIDTH = 24
 
-Tell = Callable[[str], object]
+Tell = Callable[[str], object]  # shows a message to the user
 
 
-def once_each(tell: Tell) -> Tell:
-    return cache(tell)
+def once_each(notify: Tell) -> Tell:
+    """Wrap a function so that it shows each distinct message only once."""
+    return cache(notify)
 
 
 class ProgressLine:
-    """It is drawn over itself. It is false where there is no terminal to draw on."""
+    """A line that is redrawn in place. The object is false if the output is not a terminal."""
 
     def __init__(self, file: TextIO) -> None:
         self._file, self._is_drawn = file, False
-        self._is_over, self._lock = False, threading.Lock()
-        self._first: tuple[object, float, int] = (None, 0, 0)
+        self._is_closed, self._lock = False, threading.Lock()
+        self._step_start: tuple[object, float, int] = (None, 0, 0)
 
     def __bool__(self) -> bool:
         return self._file.isatty()
@@ -36,27 +37,28 @@ class ProgressLine:
 
     def __exit__(self, *_: object) -> None:
         self.draw("")
-        self._is_over = True
+        self._is_closed = True
 
     def draw(self, text: str) -> None:
         with self._lock:
-            if self and (text or self._is_drawn) and not self._is_over:
+            if self and (text or self._is_drawn) and not self._is_closed:
                 width = shutil.get_terminal_size().columns - 1
                 self._file.write(f"\r{printable(shown(text))[:width]}\x1b[K")
                 self._file.flush()
                 self._is_drawn = bool(text)
 
-    def transfer(self, step: object, moved: Moved, trouble: str = "") -> str:
+    def transfer(self, step: object, moved: Moved, error: str = "") -> str:
+        """Return a transfer's progress bar, with its rate since `step` began, or with the error."""
         now = time.monotonic()
-        if self._first[0] != step:
-            self._first = step, now, moved.bytes
-        _, since, before = self._first
+        if self._step_start[0] != step:
+            self._step_start = step, now, moved.bytes
+        _, since, before = self._step_start
         share = moved.bytes / moved.total_bytes if moved.total_bytes else 0
         rate = f", {amount(max(0, moved.bytes - before) / (now - since))}/s" if now > since else ""
-        return f"{bar(100 * share)} {trouble or in_words(moved) + rate}"
+        return f"{bar(100 * share)} {error or in_words(moved) + rate}"
 
     def show_staging(self, job: Mapping[str, Any]) -> None:
-        """From a job's status. A quick transfer has no figures there until it is over."""
+        """Draw the staging progress in a job's status. A quick transfer has none until it ends."""
         moved = staging_of(job)
         if moved and moved.files < moved.total_files:
             self.draw(f"{job['state']} {self.transfer(job['state'], moved, job['reason'] or '')}")

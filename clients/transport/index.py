@@ -1,4 +1,4 @@
-"""An index: a file that lists sites under short names."""
+"""The site index, which is a file that lists sites under short names."""
 
 import os
 import re
@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import Self
 
 from clients.lines import lines_of
 from clients.transport.user import User
@@ -19,19 +20,21 @@ VARIABLE = "GRAMWAY_INDEX"
 MAX_SITES = 1000
 MAX_BYTES = 1 << 20
 
-_NAME = r"[A-Za-z][\w-]{,63}"  # with no dot or colon, so that it hides few hosts
+_NAME = r"[A-Za-z][\w-]{,63}"  # It has no dot or colon, so few host names can clash with it.
 _STALL_SECONDS = 10
-_KEPT_SECONDS = 60
+_CACHE_SECONDS = 60
 
 
 @dataclass(frozen=True)
 class Listing:
+    """A site's name and contact."""
+
     name: str
     contact: ServiceContact
-    names_service: bool = True
+    names_service: bool = True  # whether the user wrote a service in the contact
 
     @classmethod
-    def of(cls, contact: ServiceContact) -> "Listing":
+    def of(cls, contact: ServiceContact) -> Self:
         return cls(host_and_port(contact.host, contact.port), contact)
 
 
@@ -40,26 +43,30 @@ def has_index() -> bool:
 
 
 def current_index() -> Mapping[str, Listing]:
-    """By name, in lower case. Empty if there is none. Raises `GramError`."""
+    """Return the user's index by lower-case name, or {} if there is none. Raises `GramError`."""
     if not has_index():
         return {}
-    place = os.environ[VARIABLE].strip()
+    location = os.environ[VARIABLE].strip()
     try:
-        if is_url(place):
-            return _fetched(place, int(time.monotonic() / _KEPT_SECONDS))
-        return read_index(Source.read(os.path.expanduser(place)))
+        if is_url(location):
+            return _download_index(location, int(time.monotonic() / _CACHE_SECONDS))
+        return read_index(Source.read(os.path.expanduser(location)))
     except RslError as error:
         raise GramError(Code.BAD_SERVICE_CONTACT, f"the index is unusable: {error}") from None
 
 
 def contact_named(text: str) -> ServiceContact:
-    """A contact, or `NAME[/SERVICE]` from the index. Raises `GramError`."""
+    """Return the contact for a contact string or an index's `NAME[/SERVICE]`.
+
+    Raises `GramError`.
+    """
     return listing_named(text).contact
 
 
 def listing_named(text: str) -> Listing:
-    found = re.fullmatch(rf"({_NAME})(/[^:]*)?", text.strip(), re.ASCII)
-    if not found or not (listing := current_index().get(found[1].lower())):
+    match = re.fullmatch(rf"({_NAME})(/[^:]*)?", text.strip(), re.ASCII)
+    listing = current_index().get(match[1].lower()) if match else None
+    if not listing:
         return replace(Listing.of(ServiceContact.parse(text)), names_service=_has_service(text))
     if not _has_service(text):
         return listing
@@ -72,21 +79,22 @@ def read_index(source: Source) -> dict[str, Listing]:
     for line in lines_of(source):
         if not (text := re.split(r"(?:^|\s)#", line.text)[0].strip()):
             continue
-        if not (found := re.fullmatch(rf"({_NAME})(?:\s*=\s*|\s+)(\S.*)", text, re.ASCII)):
-            cure = "write a name of letters, digits, - and _, then a blank and a contact"
-            raise line.fault(f"{quoted(text)} lists no site; {cure}", code)
-        if (name := found[1].lower()) in listings:
-            raise line.fault(f"{name} is listed twice; rename one", code)
+        if not (match := re.fullmatch(rf"({_NAME})(?:\s*=\s*|\s+)(\S.*)", text, re.ASCII)):
+            hint = "write a name of letters, digits, - and _, then a space and a contact"
+            raise line.error(f"{quoted(text)} lists no site; {hint}", code)
+        name = match[1].lower()
+        if name in listings:
+            raise line.error(f"{name} is listed twice; rename one", code)
         if len(listings) >= MAX_SITES:
-            raise line.fault(f"an index lists at most {MAX_SITES} sites; split it", code)
+            raise line.error(f"an index lists at most {MAX_SITES} sites; split it", code)
         try:
-            contact = ServiceContact.parse(re.sub("(?i)^https://", "", found[2]))
+            contact = ServiceContact.parse(re.sub("(?i)^https://", "", match[2]))
         except GramError as error:
-            raise line.fault(str(error), code) from None
+            raise line.error(str(error), code) from None
         contact = replace(contact, host=contact.host.lower(), service=contact.service.lower())
-        listings[name] = Listing(name, contact, _has_service(found[2]))
+        listings[name] = Listing(name, contact, _has_service(match[2]))
     if not listings:
-        raise GramError(code, f"{source.name} lists no site; add a line of a name and a contact")
+        raise GramError(code, f"{source.name} lists no site; add a line with a name and a contact")
     return listings
 
 
@@ -95,13 +103,15 @@ def _has_service(contact: str) -> bool:
 
 
 @lru_cache(maxsize=1)
-def _fetched(text: str, _period: int) -> dict[str, Listing]:
+def _download_index(text: str, _period: int) -> dict[str, Listing]:
+    """Download an index. `_period` changes with time, which makes the cached copy expire."""
     from gass.access import Access
     from gass.rules import Rules
     from gass.storages import Storages
 
     try:
-        if not isinstance(url := parse_url(text), Url):
+        url = parse_url(text)
+        if not isinstance(url, Url):
             return read_index(Source.read(str(url)))
     except ValueError as error:
         raise RslError(f"{VARIABLE} {error}") from None
@@ -120,7 +130,8 @@ def _fetched(text: str, _period: int) -> dict[str, Listing]:
             storage._download(url) as download,
         ):
             for chunk in download.chunks:
-                if len(data := data + chunk) > MAX_BYTES:
+                data += chunk
+                if len(data) > MAX_BYTES:
                     raise OSError(f"it is longer than {MAX_BYTES >> 20} MiB")
     except OSError as error:
         raise RslError(f"cannot fetch {url}: {error.strerror or error}; check the URL") from None

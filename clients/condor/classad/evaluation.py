@@ -1,10 +1,10 @@
-"""The value of an expression, between a job's ad and a machine's."""
+"""The evaluation of an expression against a job's ad and a machine's ad."""
 
 from collections.abc import Mapping
 from functools import partial
 
-from clients.condor.classad.functions import FUNCTIONS, called
-from clients.condor.classad.syntax import Call, Chain, Constant, Expression, Reference
+from clients.condor.classad.functions import FUNCTIONS, call_function
+from clients.condor.classad.syntax import Operation, Chain, Constant, Expression, Reference
 from clients.condor.classad.values import (
     ERROR,
     UNDEFINED,
@@ -20,17 +20,18 @@ from clients.condor.classad.values import (
 def evaluate(
     tree: Expression, my: Mapping[str, Expression] = {}, target: Mapping[str, Value] = {}
 ) -> Value:
-    """The ads' names are in lower case."""
+    """Return an expression's value. The keys of `my` and `target` must be in lower case."""
     try:
-        return _Evaluation(my, target).value(tree)
+        return _AdEvaluator(my, target).value(tree)
     except RecursionError:
         return ERROR
 
 
-class _Evaluation:
+class _AdEvaluator:
     def __init__(self, my: Mapping[str, Expression], target: Mapping[str, Value]) -> None:
         self._my, self._target = my, target
-        self._known: dict[str, Value] = {}  # or a few that each name the last twice take for ever
+        # Without a cache, attributes that each use the previous one twice take exponential time.
+        self._cache: dict[str, Value] = {}
 
     def value(self, tree: Expression) -> Value:
         match tree:
@@ -40,33 +41,40 @@ class _Evaluation:
                 return self._look_up(scope, name)
             case Chain(first, rest):
                 value = self.value(first)
-                for sign, operand in rest:
-                    if sign in ("&&", "||"):
-                        value = logical(sign, value, partial(self.value, operand))
+                for symbol, operand in rest:
+                    if symbol in ("&&", "||"):
+                        value = logical(symbol, value, partial(self.value, operand))
                     else:
-                        value = binary(sign, value, self.value(operand))
+                        value = binary(symbol, value, self.value(operand))
                 return value
-            case Call():
+            case Operation():
                 return self._call(tree)
 
-    def _call(self, call: Call) -> Value:
+    def _call(self, call: Operation) -> Value:
         match call.name, call.operands:
             case "?", (condition, yes, no):
-                known = truth(self.value(condition))
-                return known if isinstance(known, Special) else self.value(yes if known else no)
+                is_true = truth(self.value(condition))
+                return (
+                    is_true if isinstance(is_true, Special) else self.value(yes if is_true else no)
+                )
             case "?:", (first, fallback):
-                return self.value(fallback) if (value := self.value(first)) is UNDEFINED else value
+                value = self.value(first)
+                return self.value(fallback) if value is UNDEFINED else value
             case "{}", operands:
                 return tuple(map(self.value, operands))
         values = list(map(self.value, call.operands))
-        return called(call.name, values) if call.name in FUNCTIONS else unary(call.name, values[0])
+        return (
+            call_function(call.name, values)
+            if call.name in FUNCTIONS
+            else unary(call.name, values[0])
+        )
 
     def _look_up(self, scope: str, name: str) -> Value:
         if scope != "target" and name in self._my:
-            if name not in self._known:
-                self._known[name] = ERROR  # for as long as meeting it again is a circle
-                self._known[name] = self.value(self._my[name])
-            return self._known[name]
+            if name not in self._cache:
+                self._cache[name] = ERROR  # A circular reference gets this value.
+                self._cache[name] = self.value(self._my[name])
+            return self._cache[name]
         if scope != "my" and name in self._target:
             return self._target[name]
-        return called("time", []) if (scope, name) == ("", "currenttime") else UNDEFINED
+        return call_function("time", []) if (scope, name) == ("", "currenttime") else UNDEFINED

@@ -1,4 +1,4 @@
-"""From an expression's text to its tree."""
+"""The parser of ClassAd expressions, and the nodes of its tree."""
 
 import re
 from collections.abc import Iterator
@@ -8,21 +8,22 @@ from functools import cache, lru_cache
 import pyparsing as pp
 
 from clients.condor.classad.functions import FUNCTIONS
-from clients.condor.classad.values import ERROR, UNDEFINED, Value, wrapped
+from clients.condor.classad.values import ERROR, UNDEFINED, Value, to_int64
 from rsl.errors import did_you_mean, quoted
 
 MAX_LENGTH = 64 << 10
 MAX_DEPTH = 32
 
-# From the loosest to the tightest.
+# The binary operators, from the lowest precedence to the highest.
 _LEVELS = (
     *(("||",), ("&&",), ("|",), ("^",), ("&",)),
     *(("==", "!=", "=?=", "=!=", "is", "isnt"), ("<", "<=", ">", ">=")),
     *(("<<", ">>", ">>>"), ("+", "-"), ("*", "/", "%")),
 )
-_WORDS: dict[str, Value] = {"true": True, "false": False, "undefined": UNDEFINED, "error": ERROR}
+_KEYWORDS: dict[str, Value] = {"true": True, "false": False, "undefined": UNDEFINED, "error": ERROR}
 _NAME = r"[A-Za-z_]\w*"
-_TEXT = r'"(?:\\"(?!\s*$)|[^"])*"'  # a backslash is plain, but before a quote that is not the last
+# A backslash escapes only a quote, and not the quote that ends the expression.
+_TEXT = r'"(?:\\"(?!\s*$)|[^"])*"'
 
 
 @dataclass(frozen=True)
@@ -37,8 +38,8 @@ class Reference:
 
 
 @dataclass(frozen=True)
-class Call:
-    """A function, or else `{}`, `?`, `?:` or a unary operator."""
+class Operation:
+    """A function call, a list (`{}`), a conditional (`?` or `?:`) or a unary operator."""
 
     name: str
     operands: tuple["Expression", ...]
@@ -46,18 +47,21 @@ class Call:
 
 @dataclass(frozen=True)
 class Chain:
-    """Operators of one level. It is flat, so that a long one costs no recursion."""
+    """Operators of equal precedence. The chain is flat, so a long one needs no recursion."""
 
     first: "Expression"
     rest: tuple[tuple[str, "Expression"], ...]
 
 
-Expression = Constant | Reference | Call | Chain
+Expression = Constant | Reference | Operation | Chain
 
 
 @lru_cache(maxsize=1024)
 def parse(text: str) -> Expression:
-    """Raises `ValueError`, with words that read after the name of what the text is for."""
+    """Return the tree of an expression.
+
+    Raises `ValueError`, whose message is meant to follow the name of the command with this text.
+    """
     if len(text) > MAX_LENGTH:
         raise ValueError(f"is longer than {MAX_LENGTH >> 10} KiB; shorten it")
     try:
@@ -68,9 +72,9 @@ def parse(text: str) -> Expression:
         raise ValueError(f"nests deeper than {MAX_DEPTH}; flatten it") from None
     except pp.ParseBaseException as error:
         rest = text[error.loc :].strip()
-        cure = 'write "==" to compare' if rest[:1] == "=" else "check its operators and quotes"
+        hint = 'write "==" to compare' if rest[:1] == "=" else "check its operators and quotes"
         place = f"at {quoted(rest[:40])}" if rest else "at its end"
-        raise ValueError(f"is not a ClassAd expression, {place}; {cure}") from None
+        raise ValueError(f"is not a ClassAd expression, {place}; {hint}") from None
     return tree
 
 
@@ -78,10 +82,10 @@ def names_in(tree: Expression) -> Iterator[str]:
     match tree:
         case Reference(name=name):
             yield name
-        case Call(operands=operands):
-            yield from (name for each in operands for name in names_in(each))
+        case Operation(operands=operands):
+            yield from (name for operand in operands for name in names_in(operand))
         case Chain(first, rest):
-            yield from names_in(Call("", (first, *(each for _, each in rest))))
+            yield from names_in(Operation("", (first, *(operand for _, operand in rest))))
 
 
 def _depth(text: str) -> int:
@@ -94,37 +98,39 @@ def _depth(text: str) -> int:
 
 @cache
 def _grammar() -> pp.ParserElement:
-    """With `-`, a fault is reported where it is, and nothing is tried twice."""
-    whole, term = pp.Forward(), pp.Forward()
-    some = pp.Opt(whole + (pp.Suppress(",") - whole)[...])
+    """Build the grammar. Its `-` stops backtracking, so an error is reported at its position."""
+    expression, term = pp.Forward(), pp.Forward()
+    operands = pp.Opt(expression + (pp.Suppress(",") - expression)[...])
     number = pp.Regex(r"(?:\d+\.\d*|\.\d+|\d+)(?:[eE][-+]?\d+)?(?!\w)", re.ASCII)
-    call = pp.Regex(rf"{_NAME}(?=\s*\()", re.ASCII) - pp.Suppress("(") - some - pp.Suppress(")")
+    call = pp.Regex(rf"{_NAME}(?=\s*\()", re.ASCII) - pp.Suppress("(") - operands - pp.Suppress(")")
     name = pp.Regex(rf"(?:(?:my|target)\s*\.\s*)?{_NAME}", re.ASCII | re.IGNORECASE)
     atom = (
-        number.set_parse_action(lambda found: _number(found[0]))
-        | pp.Regex(_TEXT).set_parse_action(lambda found: _text(found[0]))
-        | call.set_parse_action(lambda found: _call(*found))
-        | name.set_parse_action(lambda found: _named(found[0]))
-        | pp.Suppress("(") - whole - pp.Suppress(")")
-        | ("{" - some - pp.Suppress("}")).set_parse_action(lambda found: Call("{}", (*found[1:],)))
+        number.set_parse_action(lambda tokens: _number(tokens[0]))
+        | pp.Regex(_TEXT).set_parse_action(lambda tokens: _text(tokens[0]))
+        | call.set_parse_action(lambda tokens: _call(*tokens))
+        | name.set_parse_action(lambda tokens: _named(tokens[0]))
+        | pp.Suppress("(") - expression - pp.Suppress(")")
+        | ("{" - operands - pp.Suppress("}")).set_parse_action(
+            lambda tokens: Operation("{}", (*tokens[1:],))
+        )
     )
     unary = (pp.one_of("- + ! ~") - term).set_parse_action(
-        lambda found: Call(found[0], (found[1],))
+        lambda tokens: Operation(tokens[0], (tokens[1],))
     )
     term <<= unary | atom
-    signs = sorted((sign for level in _LEVELS for sign in level), key=len, reverse=True)
-    forms = (rf"{sign}\b" if sign.isalpha() else re.escape(sign) for sign in signs)
+    symbols = sorted((symbol for level in _LEVELS for symbol in level), key=len, reverse=True)
+    forms = (rf"{symbol}\b" if symbol.isalpha() else re.escape(symbol) for symbol in symbols)
     flat = term + (pp.Regex("|".join(forms), re.IGNORECASE) - term)[...]
-    flat.set_parse_action(lambda found: _chained(list(found), 0))
-    choice = pp.Suppress("?") - pp.Opt(whole) - pp.Suppress(":") - whole
-    whole <<= (flat + pp.Opt(choice)).set_parse_action(_choice)
-    return whole.parse_with_tabs()
+    flat.set_parse_action(lambda tokens: _chained(list(tokens), 0))
+    choice = pp.Suppress("?") - pp.Opt(expression) - pp.Suppress(":") - expression
+    expression <<= (flat + pp.Opt(choice)).set_parse_action(_conditional)
+    return expression.parse_with_tabs()
 
 
 def _number(text: str) -> Constant:
     if not text.isdigit():
         return Constant(float(text))
-    if len(text) > 19 or wrapped(int(text)) != int(text):
+    if len(text) > 19 or to_int64(int(text)) != int(text):
         raise ValueError(f"has the number {quoted(text)}, which is too large; write it as 1e19")
     return Constant(int(text))
 
@@ -135,35 +141,38 @@ def _text(written: str) -> Constant:
 
 def _named(text: str) -> Expression:
     scope, _, name = (part.strip() for part in text.lower().rpartition("."))
-    return Constant(_WORDS[name]) if name in _WORDS and not scope else Reference(scope, name)
+    return Constant(_KEYWORDS[name]) if name in _KEYWORDS and not scope else Reference(scope, name)
 
 
 def _call(name: str, *operands: Expression) -> Expression:
     if name.lower() == "ifthenelse":
-        return Call("?", operands) if len(operands) == 3 else Constant(ERROR)
+        return Operation("?", operands) if len(operands) == 3 else Constant(ERROR)
     if name.lower() not in FUNCTIONS:
-        cure = did_you_mean(name, [*FUNCTIONS, "ifThenElse"]) or "; do without it"
-        raise ValueError(f"calls {quoted(name)}, a function that gramway lacks{cure}")
-    return Call(name.lower(), operands)
+        hint = did_you_mean(name, [*FUNCTIONS, "ifThenElse"]) or "; remove the call"
+        raise ValueError(f"calls {quoted(name)}, a function that is not supported{hint}")
+    return Operation(name.lower(), operands)
 
 
-def _choice(found: pp.ParseResults) -> Expression:
-    """One operand stands for itself, two are `a ?: b`, and three `a ? b : c`."""
-    operands: tuple[Expression, ...] = tuple(found)
+def _conditional(tokens: pp.ParseResults) -> Expression:
+    """Build `a ?: b` from two operands, or `a ? b : c` from three. Return a single one as it is."""
+    operands: tuple[Expression, ...] = tuple(tokens)
     return (
-        operands[0] if len(operands) == 1 else Call("?:" if len(operands) == 2 else "?", operands)
+        operands[0]
+        if len(operands) == 1
+        else Operation("?:" if len(operands) == 2 else "?", operands)
     )
 
 
 def _chained(items: list[Expression | str], level: int) -> Expression:
+    """Group a flat list of operands and operators by precedence, starting at `level`."""
     if len(items) == 1 and not isinstance(items[0], str):
         return items[0]
-    signs, groups = [], [list[Expression | str]()]
+    symbols, groups = [], [list[Expression | str]()]
     for item in items:
         if isinstance(item, str) and item.lower() in _LEVELS[level]:
-            signs.append(item.lower())
+            symbols.append(item.lower())
             groups.append([])
         else:
             groups[-1].append(item)
     first, *rest = (_chained(group, level + 1) for group in groups)
-    return Chain(first, tuple(zip(signs, rest, strict=True))) if rest else first
+    return Chain(first, tuple(zip(symbols, rest, strict=True))) if rest else first

@@ -1,4 +1,4 @@
-"""Values, and the operators on them. None raises: what makes no sense is `ERROR`."""
+"""ClassAd values and their operators. An invalid operation gives `ERROR`, and never raises."""
 
 import enum
 import math
@@ -40,7 +40,8 @@ _ON_BITS: dict[str, Callable[[int, int], int]] = {
 }
 
 
-def wrapped(number: int) -> int:
+def to_int64(number: int) -> int:
+    """Return a number wrapped around to a signed 64-bit integer."""
     return (number + (1 << _BITS - 1)) % (1 << _BITS) - (1 << _BITS - 1)
 
 
@@ -50,72 +51,74 @@ def truth(value: Value) -> bool | Special:
     return UNDEFINED if value is UNDEFINED else ERROR
 
 
-def strictly(*values: Value) -> Special | None:
-    """What a strict operation gives for these, if they decide it."""
-    return next((each for each in (ERROR, UNDEFINED) if each in values), None)
+def special_among(*values: Value) -> Special | None:
+    """Return ERROR or UNDEFINED if one is among the values, as a strict operation must."""
+    return next((special for special in (ERROR, UNDEFINED) if special in values), None)
 
 
 def folded(text: str) -> bytes:
-    """Only ASCII has letter case here."""
+    """Return text in lower case for comparing. In ClassAds, only ASCII letters have case."""
     return text.encode(errors="surrogateescape").lower()
 
 
-def unary(sign: str, value: Value) -> Value:
+def unary(symbol: str, value: Value) -> Value:
     if isinstance(value, Special):
         return value
-    if sign == "!":
-        return ERROR if (known := truth(value)) is ERROR else not known
+    if symbol == "!":
+        return ERROR if truth(value) is ERROR else not value
     if type(value) is int:
-        return wrapped({"-": -value, "+": value, "~": ~value}[sign])
-    if type(value) is float and sign != "~":
-        return -value if sign == "-" else value
+        return to_int64({"-": -value, "+": value, "~": ~value}[symbol])
+    if type(value) is float and symbol != "~":
+        return -value if symbol == "-" else value
     return ERROR
 
 
-def logical(sign: str, left: Value, right: Callable[[], Value]) -> Value:
-    decisive = sign == "||"
+def logical(symbol: str, left: Value, right: Callable[[], Value]) -> Value:
+    decisive = symbol == "||"
     if (first := truth(left)) is decisive or first is ERROR:
         return first
     second = truth(right())
     return second if second is decisive or second is ERROR or first is not UNDEFINED else UNDEFINED
 
 
-def binary(sign: str, left: Value, right: Value) -> Value:
-    if sign in ("=?=", "is", "=!=", "isnt"):
+def binary(symbol: str, left: Value, right: Value) -> Value:
+    if symbol in ("=?=", "is", "=!=", "isnt"):
         if isinstance(left, tuple) and isinstance(right, tuple):
             return ERROR
-        return (type(left) is type(right) and left == right) == (sign in ("=?=", "is"))
-    if decided := strictly(left, right):
-        return decided
-    if isinstance(left, str) and isinstance(right, str) and sign in _COMPARISONS:
-        return _COMPARISONS[sign](folded(left), folded(right))
+        return (type(left) is type(right) and left == right) == (symbol in ("=?=", "is"))
+    if special := special_among(left, right):
+        return special
+    if isinstance(left, str) and isinstance(right, str) and symbol in _COMPARISONS:
+        return _COMPARISONS[symbol](folded(left), folded(right))
     if not (isinstance(left, int | float) and isinstance(right, int | float)):
         return ERROR
-    if sign in _ON_BITS:
-        return wrapped(_ON_BITS[sign](left, right)) if type(left) is type(right) is int else ERROR
+    if symbol in _ON_BITS:
+        return (
+            to_int64(_ON_BITS[symbol](left, right)) if type(left) is type(right) is int else ERROR
+        )
     if isinstance(left, int) and isinstance(right, int):
-        return _on_whole_numbers(sign, left, right)
-    return _on_reals(sign, float(left), float(right))
+        return _on_integers(symbol, left, right)
+    return _on_reals(symbol, float(left), float(right))
 
 
-def _on_whole_numbers(sign: str, left: int, right: int) -> Value:
-    if sign in _COMPARISONS:
-        return _COMPARISONS[sign](left, right)
-    if sign in _ARITHMETIC:
-        return wrapped(_ARITHMETIC[sign](left, right))
+def _on_integers(symbol: str, left: int, right: int) -> Value:
+    if symbol in _COMPARISONS:
+        return _COMPARISONS[symbol](left, right)
+    if symbol in _ARITHMETIC:
+        return to_int64(_ARITHMETIC[symbol](left, right))
     if not right:
         return ERROR
-    quotient = abs(left) // abs(right) * (-1 if (left < 0) != (right < 0) else 1)  # as in C
-    return wrapped(quotient if sign == "/" else left - quotient * right)
+    quotient = abs(left) // abs(right) * (-1 if (left < 0) != (right < 0) else 1)  # C rounds to 0.
+    return to_int64(quotient if symbol == "/" else left - quotient * right)
 
 
-def _on_reals(sign: str, left: float, right: float) -> Value:
-    if sign in _COMPARISONS:
-        return _COMPARISONS[sign](left, right)
-    if sign == "%":
+def _on_reals(symbol: str, left: float, right: float) -> Value:
+    if symbol in _COMPARISONS:
+        return _COMPARISONS[symbol](left, right)
+    if symbol == "%":
         return ERROR
-    if sign == "/":
+    if symbol == "/":
         result = left / right if right else left * math.copysign(math.inf, right)
     else:
-        result = _ARITHMETIC[sign](left, right)
-    return ERROR if result == math.inf else result  # HTCondor lets -inf and NaN pass
+        result = _ARITHMETIC[symbol](left, right)
+    return ERROR if result == math.inf else result  # HTCondor allows -inf and NaN.

@@ -1,4 +1,4 @@
-"""A workflow: its nodes, and what must come before what."""
+"""The graph of a DAG: its nodes and their dependencies."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -8,19 +8,21 @@ from clients.condor.macros import Macro
 from clients.lines import Line
 from rsl.errors import printable
 
-_MOST_SHOWN = 10
+_MAX_SHOWN = 10
 
 
 @dataclass(frozen=True)
-class Script:
+class NodeScript:
     words: tuple[str, ...]
     line: Line
 
 
 @dataclass(frozen=True)
-class Abort:
-    on: int
-    status: int
+class AbortRule:
+    """A node's ABORT-DAG-ON rule."""
+
+    result: int  # the node's result that aborts the DAG
+    status: int  # the command's exit status
 
 
 @dataclass(eq=False)
@@ -31,34 +33,36 @@ class Node:
     folder: Path
     is_noop: bool = False
     is_done: bool = False
-    scripts: dict[str, Script] = field(default_factory=dict)  # by PRE and POST
-    skip_on: int | None = None
+    scripts: dict[str, NodeScript] = field(default_factory=dict)  # by PRE and POST
+    skip_on: int | None = None  # the PRE script's exit status that skips the node
     retries: int = 0
     unless_exit: int | None = None
     priority: int = 0
     category: str = ""
-    abort: Abort | None = None
+    abort: AbortRule | None = None
     variables: dict[str, Macro] = field(default_factory=dict)
-    overrides: dict[str, Macro] = field(default_factory=dict)
-    above: list["Link"] = field(default_factory=list)
-    below: list["Link"] = field(default_factory=list)
+    overrides: dict[str, Macro] = field(default_factory=dict)  # from VARS APPEND
+    parent_links: list["ParentLink"] = field(default_factory=list)
+    child_links: list["ParentLink"] = field(default_factory=list)
 
     def comes_after(self, name: str) -> bool:
         """Return True if the named node is this one, or must be done before this one starts."""
-        return any(each.name == name for each in self.with_ancestors())
+        return any(node.name == name for node in self.with_ancestors())
 
     def with_ancestors(self) -> Iterator["Node"]:
-        """Yield this node and all above it, the nearest first. Some may come more than once."""
-        nodes, seen = [self], set[Link]()
+        """Yield this node and its ancestors, the nearest first. A node may be repeated."""
+        nodes, seen = [self], set[ParentLink]()
         for node in nodes:
             yield node
-            nodes += (each for link in node.above if link not in seen for each in link.parents)
-            seen.update(node.above)
+            nodes += (
+                parent for link in node.parent_links if link not in seen for parent in link.parents
+            )
+            seen.update(node.parent_links)
 
 
 @dataclass(eq=False)
-class Link:
-    """One PARENT line. A thousand parents of a thousand children are not a million edges."""
+class ParentLink:
+    """One PARENT line. It is kept whole, because separate edges could number in the millions."""
 
     parents: list[Node]
     children: list[Node]
@@ -68,30 +72,34 @@ class Link:
 @dataclass
 class Graph:
     nodes: dict[str, Node] = field(default_factory=dict)
-    links: list[Link] = field(default_factory=list)
+    links: list[ParentLink] = field(default_factory=list)
     max_jobs: dict[str, int] = field(default_factory=dict)  # by category
     dot_file: str | None = None
 
     def check_acyclic(self) -> None:
-        """Raises `GramError` at the line that closes a cycle."""
-        countdown = Countdown(self)
-        free = [node for node in self.nodes.values() if not node.above]
-        left = set(self.nodes.values())
-        while free:
-            left.remove(node := free.pop())
-            free += countdown.finish(node)
-        if not left:
+        """Raise `GramError` if the graph has a cycle, naming the line that closes it."""
+        counter = DependencyCounter(self)
+        ready = [node for node in self.nodes.values() if not node.parent_links]
+        remaining = set(self.nodes.values())
+        while ready:
+            node = ready.pop()
+            remaining.remove(node)
+            ready += counter.finish(node)
+        if not remaining:
             return
-        trail: dict[Node, Link] = {}
-        node = next(each for each in self.nodes.values() if each in left)
+        trail: dict[Node, ParentLink] = {}
+        node = next(start for start in self.nodes.values() if start in remaining)
         while node not in trail:
-            trail[node] = next(link for link in node.above if not left.isdisjoint(link.parents))
-            node = next(each for each in trail[node].parents if each in left)
+            trail[node] = next(
+                link for link in node.parent_links if not remaining.isdisjoint(link.parents)
+            )
+            node = next(parent for parent in trail[node].parents if parent in remaining)
         cycle = list(trail)[list(trail).index(node) :][::-1]
-        line = max((trail[each].line for each in cycle), key=lambda each: each.number)
-        names = [each.name for each in cycle[:_MOST_SHOWN]] + ["..."] * (len(cycle) > _MOST_SHOWN)
-        path = printable(" -> ".join([*names, cycle[0].name]))
-        raise line.fault(f"this closes a cycle, {path}; remove one of its links")
+        line = max((trail[member].line for member in cycle), key=lambda link_line: link_line.number)
+        names = [member.name for member in cycle[:_MAX_SHOWN]]
+        ellipsis = ["..."] if len(cycle) > _MAX_SHOWN else []
+        path = printable(" -> ".join([*names, *ellipsis, cycle[0].name]))
+        raise line.error(f"this closes a cycle, {path}; remove one of its links")
 
     def as_dot(self, colours: dict[str, str]) -> str:
         lines = ["digraph workflow {", "  node [shape=box, style=filled, fillcolor=white];"]
@@ -100,27 +108,30 @@ class Graph:
             lines.append(f"  {_dot_name(name)}{colour};")
         for link in self.links:
             ends = (
-                "{" + " ".join(_dot_name(each.name) for each in end) + "}"
+                "{" + " ".join(_dot_name(node.name) for node in end) + "}"
                 for end in (link.parents, link.children)
             )
             lines.append(f"  {' -> '.join(ends)};")
         return "\n".join([*lines, "}\n"])
 
 
-class Countdown:
+class DependencyCounter:
+    """A count, for each node, of the dependencies that have not finished."""
+
     def __init__(self, graph: Graph) -> None:
         self._parents_left = {link: len(link.parents) for link in graph.links}
-        self._links_left = {node: len(node.above) for node in graph.nodes.values()}
+        self._links_left = {node: len(node.parent_links) for node in graph.nodes.values()}
 
     def finish(self, node: Node) -> list[Node]:
-        """Those that this sets free."""
-        free = []
-        for link in node.below:
+        """Count a node as done, and return the children that have become ready."""
+        ready = []
+        for link in node.child_links:
             self._parents_left[link] -= 1
             for child in () if self._parents_left[link] else link.children:
                 self._links_left[child] -= 1
-                free += [child] * (not self._links_left[child])
-        return free
+                if not self._links_left[child]:
+                    ready.append(child)
+        return ready
 
 
 def _dot_name(name: str) -> str:

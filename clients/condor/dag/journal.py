@@ -1,4 +1,4 @@
-"""What a workflow has done, as lines of JSON that are on disk before their effect."""
+"""A DAG's journal: JSON lines that record each step, and reach the disk before it takes effect."""
 
 import fcntl
 import json
@@ -17,18 +17,21 @@ FORMAT = 2
 
 @dataclass
 class Record:
-    """Of a node's present attempt."""
+    """The state of a node's current attempt."""
 
     attempt: int = 0
     is_done: bool = False
-    has_failed: bool = False  # in the last run, so that the next begins it anew
+    has_failed: bool = False  # in the last run; the next run starts the node again
     pre: int | None = None  # the exit status of its PRE script
-    jobs: list[Json] = field(default_factory=list)  # each as it was, or was about to be, sent
-    result: int | None = None  # of all its jobs
+    jobs: list[Json] = field(default_factory=list)  # the jobs that were sent, or about to be
+    result: int | None = None  # the combined result of the node's jobs
 
 
 class Journal:
-    """Raises `GramError`. Its lock keeps a second command from running the same workflow."""
+    """An open journal. Its methods raise `GramError`.
+
+    It holds a lock, which keeps a second command from running the same DAG.
+    """
 
     def __init__(self, path: Path) -> None:
         self._is_dirty = False
@@ -40,12 +43,12 @@ class Journal:
                 Code.NOT_NOW, "another command is running this DAG; stop that first"
             ) from None
         self._file.seek(0)
-        whole, newline, _ = self._file.read().rpartition(b"\n")  # a crash may have torn the last
-        self.records, self._about = _replay(path, whole)
-        self._file.truncate(len(whole + newline))
-        if not whole:
+        complete, newline, _ = self._file.read().rpartition(b"\n")  # A crash may cut the last line.
+        self.records, self._header = _replay(path, complete)
+        self._file.truncate(len(complete + newline))
+        if not complete:
             self.clear()
-        elif self._about["format"] != FORMAT:  # for the lines that follow
+        elif self._header["format"] != FORMAT:  # The lines that follow have the new format.
             self._append({"format": FORMAT})
 
     def __enter__(self) -> Self:
@@ -56,46 +59,53 @@ class Journal:
 
     def clear(self) -> None:
         self._file.truncate(0)
-        self.records, self._about = {}, {"format": FORMAT, "relay": secrets.token_hex(16)}
-        self._append(self._about)
+        self.records, self._header = {}, {"format": FORMAT, "relay": secrets.token_hex(16)}
+        self._append(self._header)
         self.sync()
 
     @property
     def relay_name(self) -> str:
-        return str(self._about["relay"])
+        return str(self._header["relay"])
 
     def in_flight(self) -> list[str]:
-        return [name for name, each in self.records.items() if each.jobs and each.result is None]
+        """Return the names of the nodes that have jobs but no result yet."""
+        return [
+            name for name, record in self.records.items() if record.jobs and record.result is None
+        ]
 
     def abandon(self) -> None:
-        """Have the jobs that are in flight sent anew."""
+        """Drop the records of unfinished jobs, so that the jobs are submitted again."""
         for name in self.in_flight():
             self.note(name, jobs=[])
 
     @property
     def was_private(self) -> bool:
-        """Whether the last command's site, and so each of its jobs, has ended with it."""
-        return bool(self._about.get("is_private"))
+        """True if the last command used a private site, so that its jobs ended with it."""
+        return bool(self._header.get("is_private"))
 
     def begin(self, *, is_private: bool) -> None:
         if is_private != self.was_private:
-            self._about |= (entry := {"is_private": is_private})
-            self._append(entry)
+            self._header["is_private"] = is_private
+            self._append({"is_private": is_private})
 
     @property
     def results(self) -> list[Json]:
-        """Return what earlier commands have stored with `note_results`."""
-        return list(self._about.get("results", []))
+        """Return what earlier commands have stored with `add_results`."""
+        return list(self._header.get("results", []))
 
-    def note_results(self, node: str, places: dict[str, str]) -> None:
+    def add_results(self, node: str, places: dict[str, str]) -> None:
         self._append({"by": node, "places": places})
 
-    def of(self, node: str) -> Record:
+    def record_of(self, node: str) -> Record:
         return self.records.setdefault(node, Record())
 
     def note(self, node: str, **changes: Any) -> None:
-        """`attempt` begins a new record. `index` and `job` change one of its jobs."""
-        _apply(self.records, entry := {"node": node, **changes})
+        """Change a node's record.
+
+        `attempt` starts a new record. `index` and `job` change one job in the record.
+        """
+        entry = {"node": node, **changes}
+        _apply(self.records, entry)
         self._append(entry)
 
     def _append(self, entry: Json) -> None:
@@ -103,7 +113,7 @@ class Journal:
         self._is_dirty = True
 
     def flush(self) -> None:
-        """Enough for what must outlast a kill, but could be done again after a power cut."""
+        """Write out buffered lines. They then survive a kill, but maybe not a power failure."""
         self._file.flush()
 
     def sync(self) -> None:
@@ -114,7 +124,7 @@ class Journal:
 
 
 def records_in(path: Path) -> dict[str, Record]:
-    """For one who only looks."""
+    """Return a journal's records, without locking or changing the file."""
     return _replay(path, path.read_bytes().rpartition(b"\n")[0])[0] if path.exists() else {}
 
 
@@ -130,7 +140,7 @@ def _replay(path: Path, data: bytes) -> tuple[dict[str, Record], Json]:
             elif "node" not in entry:
                 head.update(entry)
                 if head["format"] not in (1, FORMAT):
-                    raise GramError(Code.IO, f"{path} is of a later gramway; upgrade this one")
+                    raise GramError(Code.IO, f"{path} is from a later gramway; upgrade gramway")
             else:
                 _apply(records, _from_format_1(entry) if head["format"] == 1 else entry)
         return records, head | {"relay": str(head["relay"])}
@@ -150,7 +160,8 @@ def _from_format_1(entry: Json) -> Json:
 
 def _apply(records: dict[str, Record], entry: Json) -> None:
     changes = dict(entry)
-    if (node := changes.pop("node")) not in records or "attempt" in changes:
+    node = changes.pop("node")
+    if node not in records or "attempt" in changes:
         records[node] = Record()
     if "index" in changes:
         records[node].jobs[changes["index"]] |= changes["job"]

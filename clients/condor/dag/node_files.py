@@ -13,6 +13,7 @@ from clients.condor.submit_file import orders_of
 from clients.jobs.bulk_submitter import Order
 from clients.jobs.defaults import with_defaults
 from clients.results.plan import OutputPlan
+from clients.terminal.progress import Tell
 from gram.errors import GramError
 from gram.request_text import is_submit_file, parse_request, site_in
 from rsl.errors import RslError
@@ -21,71 +22,84 @@ from rsl.tree import Boolean, Request, assignment, canonical, sequence
 
 
 def check_files(graph: Graph, is_done: Callable[[Node], bool]) -> bool:
-    """Returns whether any names a site. Raises `GramError`. An empty one is left to a script."""
+    """Check the files of unfinished nodes, and return True if any of them names a site.
+
+    An empty file is accepted, because a script may write it later. Raises `GramError`.
+    """
     names_site = False
-    for node in (each for each in graph.nodes.values() if not is_done(each)):
+    for node in (node for node in graph.nodes.values() if not is_done(node)):
         if not node.folder.is_dir():
-            raise node.line.fault(f"there is no folder {node.folder}; make it, or correct DIR")
+            raise node.line.error(f"folder not found: {node.folder}; create it, or correct DIR")
         for script in node.scripts.values():
-            if not os.path.isfile(path := node.folder / script.words[0]):
-                raise script.line.fault(f"there is no script {path}; correct its path")
+            path = node.folder / script.words[0]
+            if not os.path.isfile(path):
+                raise script.line.error(f"script not found: {path}; correct its path")
             if not os.access(path, os.X_OK):
-                raise script.line.fault(f"{path} is not executable; run chmod +x on it")
-        if not node.is_noop and (source := _source(node)).text.strip():
-            names_site |= _names_site(source)
+                raise script.line.error(f"{path} is not executable; run chmod +x on it")
+        if not node.is_noop:
+            names_site |= _names_site(_source(node))
     return names_site
 
 
-def orders_for(
-    node: Node, attempt: int, cluster: Callable[[], int], tell: Callable[[str], object]
-) -> list[Order]:
-    """The file is read now, since a script may have written it. Raises `GramError`."""
-    parsed = _parsed(source := _source(node))
-    ours = {"JOB": node.name, "RETRY": str(attempt)}
+def orders_for(node: Node, attempt: int, cluster: Callable[[], int], notify: Tell) -> list[Order]:
+    """Return the orders for a node's jobs. Raises `GramError`.
+
+    The node's file is read only now, because a script may have written it.
+    """
+    source = _source(node)
+    parsed = _parsed(source)
+    predefined = {"JOB": node.name, "RETRY": str(attempt)}
     if isinstance(parsed, list):
-        ours |= dict.fromkeys(["DAG_NODE_NAME", "NODE_NAME"], node.name)
+        predefined |= dict.fromkeys(["DAG_NODE_NAME", "NODE_NAME"], node.name)
         before = {
             name.lower(): Macro(name, text.replace("$", "$(DOLLAR)"), node.line)
-            for name, text in ours.items()
+            for name, text in predefined.items()
         }
         variables, overrides = (
-            {key: each._replace(text=_filled(each.text, ours)) for key, each in table.items()}
+            {
+                key: macro._replace(text=_substitute(macro.text, predefined))
+                for key, macro in table.items()
+            }
             for table in (node.variables, node.overrides)
         )
-        setting = Setting(
+        context = Setting(
             folder=node.folder,
             cluster=cluster(),
             file=node.file,
             before=before | variables,
             after=overrides,
         )
-        return list(orders_of(parsed, setting, tell))
-    given = {
-        each.name: _filled(each.text, ours) for each in (node.variables | node.overrides).values()
+        return list(orders_of(parsed, context, notify))
+    values = {
+        macro.name: _substitute(macro.text, predefined)
+        for macro in (node.variables | node.overrides).values()
     }
     definitions = assignment(
-        "rsl_substitution", *(sequence(*each) for each in (ours | given).items())
+        "rsl_substitution", *(sequence(*pair) for pair in (predefined | values).items())
     )
     request = Boolean("&", (definitions, parsed))
     plan = OutputPlan.of(with_defaults(request), node.folder)
     return [Order(Wanted(request), node.name, site_in(source.text), plan)]
 
 
-def _filled(text: str, ours: dict[str, str]) -> str:
-    return re.sub(r"(?i)\$\((JOB|RETRY)\)", lambda found: ours[found[1].upper()], text)
+def _substitute(text: str, predefined: dict[str, str]) -> str:
+    return re.sub(r"(?i)\$\((JOB|RETRY)\)", lambda match: predefined[match[1].upper()], text)
 
 
 def _source(node: Node) -> Source:
     try:
         return Source.read(os.path.relpath(node.folder / node.file))
     except RslError as error:
-        raise node.line.fault(str(error)) from None
+        raise node.line.error(str(error)) from None
 
 
 @lru_cache(maxsize=64)
 def _names_site(source: Source) -> bool:
-    if isinstance(parsed := _parsed(source), list):
-        names = (canonical(each.name) for each in parsed if isinstance(each, Macro))
+    if not source.text.strip():
+        return False
+    parsed = _parsed(source)
+    if isinstance(parsed, list):
+        names = (canonical(macro.name) for macro in parsed if isinstance(macro, Macro))
         return not {"gridresource", "globusscheduler"}.isdisjoint(names)
     return bool(site_in(source.text))
 

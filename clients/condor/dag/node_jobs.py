@@ -1,4 +1,4 @@
-"""The jobs of the nodes that are in flight: sending them once, and learning each node's result."""
+"""The jobs of a DAG's active nodes."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -32,72 +32,79 @@ from rsl.parser import parse
 from rsl.printer import unparse
 from rsl.tree import Boolean
 
-# As in DAGMan.
+# DAGMan gives a node these results.
 NOT_SUBMITTED, REMOVED = -1001, -1002
 
-_FETCHES_AT_ONCE = 4
-_WHILE_WE_WERE_AWAY = (Code.STAGING_EXECUTABLE, Code.STAGING_STDIN, Code.STAGING_IN)
+_MAX_PARALLEL_FETCHES = 4
+# A job fails with these codes if no command was running to serve its input files.
+_STAGE_IN_ERRORS = (Code.STAGING_EXECUTABLE, Code.STAGING_STDIN, Code.STAGING_IN)
 
-Ended = Callable[[Node, int, str], None]  # with its result, and why if that is not 0
+OnNodeEnd = Callable[[Node, int, str], None]  # takes the result, and the reason if it is not 0
 
 
 @dataclass
-class _Flight:
+class _NodeJob:
+    """One job of a node, from its planning until its result is recorded."""
+
     node: Node
     index: int
-    is_adopted: bool = False  # from an earlier command
-    has_same_inputs: bool = True  # as when that command submitted it
+    is_adopted: bool = False  # whether an earlier command submitted the job
+    has_same_inputs: bool = True  # whether its inputs are unchanged since then
 
 
 class NodeJobs:
+    """Submits each job exactly once, fetches its results, and reports each node's result."""
+
     def __init__(
-        self, dispatch: Dispatch, journal: Journal, tell: Tell, ended: Ended, leftovers: Leftovers
+        self,
+        dispatch: Dispatch,
+        journal: Journal,
+        notify: Tell,
+        on_end: OnNodeEnd,
+        leftovers: Leftovers,
     ) -> None:
-        self._dispatch, self._journal, self._tell, self._ended = (
-            dispatch,
-            journal,
-            once_each(tell),
-            ended,
-        )
-        self._flights: dict[Ticket, _Flight] = {}
-        self._of_node: defaultdict[Node, set[Ticket]] = defaultdict(set)
+        self._dispatch, self._journal = dispatch, journal
+        self._notify, self._on_end = once_each(notify), on_end
+        self._node_jobs: dict[Ticket, _NodeJob] = {}
+        self._tickets_by_node: defaultdict[Node, set[Ticket]] = defaultdict(set)
         self._failures: dict[Node, tuple[int, str]] = {}
         self._unsent: list[Ticket] = []
         self._leftovers = leftovers
         self._results = NodeResults(journal)
-        self._pool = ThreadPoolExecutor(_FETCHES_AT_ONCE)
+        self._pool = ThreadPoolExecutor(_MAX_PARALLEL_FETCHES)
         self.is_cancelling = False
 
     def add(self, node: Node) -> None:
-        """Its jobs go out with the next `send`."""
+        """Plan a node's jobs. The next call of `send` submits them."""
         try:
-            attempt = self._journal.of(node.name).attempt
-            orders = orders_for(node, attempt, pending.next_cluster, self._tell)
+            attempt = self._journal.record_of(node.name).attempt
+            orders = orders_for(node, attempt, pending.next_cluster, self._notify)
             if not orders:
-                raise node.line.fault(f"{node.file} queues no job")
+                raise node.line.error(f"{node.file} queues no job")
             for order in orders:
                 self._results.check_inputs(node, order.wanted.request)
-            tickets = [self._dispatch.plan(each) for each in orders]
+            tickets = [self._dispatch.plan(order) for order in orders]
         except GramError as error:
             if is_passing(error):
                 raise
-            self._ended(node, NOT_SUBMITTED, f"it could not be submitted: {error}")
+            self._on_end(node, NOT_SUBMITTED, f"it could not be submitted: {error}")
             return
         for ticket in tickets:
             self._dispatch.take_inputs(ticket)
         self._journal.note(node.name, jobs=list(map(_as_stored, tickets)))
         for index, ticket in enumerate(tickets):
-            self._enlist(ticket, _Flight(node, index))
+            self._track(ticket, _NodeJob(node, index))
         self._unsent += tickets
 
     def resume(self, node: Node) -> None:
-        stored = self._journal.of(node.name).jobs
-        tickets = {index: _as_ticket(node, each) for index, each in enumerate(stored)}
+        """Continue with the jobs that an earlier command recorded for a node."""
+        stored = self._journal.record_of(node.name).jobs
+        tickets = {index: _as_ticket(node, job) for index, job in enumerate(stored)}
         for index, ticket in tickets.items():
-            self._enlist(ticket, _Flight(node, index, is_adopted=True))
+            self._track(ticket, _NodeJob(node, index, is_adopted=True))
         for index, ticket in tickets.items():
             if "result" in stored[index]:
-                self._dispatch.news.put(partial(self._land, ticket, *stored[index]["result"]))
+                self._dispatch.news.put(partial(self._finish_job, ticket, *stored[index]["result"]))
             elif not stored[index]["contact"]:
                 self._unsent.append(ticket)
             else:
@@ -111,82 +118,94 @@ class NodeJobs:
             if error.code != Code.UNKNOWN_JOB:
                 raise
             ticket.job = None
-            self._land(ticket, REMOVED, f"the site has forgotten {contact}")
+            self._finish_job(ticket, REMOVED, f"the site no longer knows {contact}")
         else:
-            self._flights[ticket].has_same_inputs = stored["inputs"] in (None, _inputs_key(ticket))
-            self._expect(ticket)
+            self._node_jobs[ticket].has_same_inputs = stored["inputs"] in (
+                None,
+                _inputs_key(ticket),
+            )
+            self._save_pending(ticket)
             self._dispatch.watch(ticket)
-            self.hear(ticket)
+            self.on_update(ticket)
 
-    def _expect(self, ticket: Ticket) -> None:
-        """Remember where its results go, so that `gramway fetch` can bring them in our place."""
+    def _save_pending(self, ticket: Ticket) -> None:
+        """Save the job's output plan, so that `gramway fetch` can also fetch its results."""
         assert ticket.job
         if ticket.outputs:
             pending.remember(ticket.job.contact, ticket.outputs)
         self._leftovers.expect(ticket.job, is_resumable=True)
 
-    def _enlist(self, ticket: Ticket, flight: _Flight) -> None:
-        self._flights[ticket] = flight
-        self._of_node[flight.node].add(ticket)
+    def _track(self, ticket: Ticket, node_job: _NodeJob) -> None:
+        self._node_jobs[ticket] = node_job
+        self._tickets_by_node[node_job.node].add(ticket)
 
     @property
     def has_unsent(self) -> bool:
         return bool(self._unsent)
 
     def send(self) -> None:
-        """Raises `GramError` if a site is out of reach, or may or may not have taken a job."""
+        """Submit the planned jobs.
+
+        Raises `GramError` if a site is unreachable, or if it is unknown whether a site took a job.
+        """
         tickets, self._unsent = self._unsent, []
-        for ticket in self._dispatch.send(tickets, self._note_tries):
+        for ticket in self._dispatch.send(tickets, self._record_attempts):
             if error := ticket.error:
                 if not is_surely_refused(error) or is_passing(error):
                     raise error
-                ticket.broker = None  # it has been counted off
-                self._land(ticket, NOT_SUBMITTED, f"it could not be submitted: {error}")
+                ticket.broker = None  # The broker has already stopped counting this job.
+                self._finish_job(ticket, NOT_SUBMITTED, f"it could not be submitted: {error}")
                 continue
             assert ticket.job
             if ticket.outputs:
                 log_submission(ticket.outputs, ticket.job)
-            self._expect(ticket)
-            self._note(ticket, contact=str(ticket.job.contact))
+            self._save_pending(ticket)
+            self._update_journal(ticket, contact=str(ticket.job.contact))
             self._dispatch.watch(ticket)
-            if self.is_cancelling or self._flights[ticket].node in self._failures:
+            if self.is_cancelling or self._node_jobs[ticket].node in self._failures:
                 _cancel(ticket)
-            self.hear(ticket)
+            self.on_update(ticket)
 
-    def _note_tries(self, tickets: list[Ticket]) -> None:
+    def _record_attempts(self, tickets: list[Ticket]) -> None:
+        """Write each submission's key to the journal before the request is sent."""
         for ticket in tickets:
-            flight = self._flights[ticket]
-            if self._journal.of(flight.node.name).jobs[flight.index]["key"] != ticket.key:
-                self._note(ticket, **_as_stored(ticket))
+            node_job = self._node_jobs[ticket]
+            if (
+                self._journal.record_of(node_job.node.name).jobs[node_job.index]["key"]
+                != ticket.key
+            ):
+                self._update_journal(ticket, **_as_stored(ticket))
         self._journal.sync()
 
-    def _note(self, ticket: Ticket, **changes: object) -> None:
-        flight = self._flights[ticket]
-        self._journal.note(flight.node.name, index=flight.index, job=changes)
+    def _update_journal(self, ticket: Ticket, **changes: object) -> None:
+        node_job = self._node_jobs[ticket]
+        self._journal.note(node_job.node.name, index=node_job.index, job=changes)
 
-    def hear(self, ticket: Ticket) -> None:
-        """Its job has changed."""
+    def on_update(self, ticket: Ticket) -> None:
+        """Handle a change of a job's status. If the job has ended, start fetching its results."""
         assert ticket.job
-        if not (status := status_in(ticket.job.facts)).state.is_final:
+        status = status_in(ticket.job.facts)
+        if not status.state.is_final:
             return
-        flight, code = self._flights[ticket], status.failure_code
-        was_adopted, flight.is_adopted = flight.is_adopted and not self.is_cancelling, False
+        node_job, code = self._node_jobs[ticket], status.failure_code
+        was_adopted, node_job.is_adopted = node_job.is_adopted and not self.is_cancelling, False
         if was_adopted and code == Code.STAGING_OUT:
             with suppress(GramError):
                 if not ticket.job.retry().state.is_final:
                     return
         self._dispatch.leave(ticket)
-        if was_adopted and code in _WHILE_WE_WERE_AWAY and flight.has_same_inputs:  # it never ran
+        if was_adopted and code in _STAGE_IN_ERRORS and node_job.has_same_inputs:
+            # The job never ran, so it is safe to submit it again.
             pending.forget(ticket.job.contact)
-            again = Ticket(ticket.label, ticket.choices, ticket.outputs)
-            self._of_node[flight.node].remove(ticket)
-            self._enlist(again, self._flights.pop(ticket))
-            self._unsent.append(again)
+            new_ticket = Ticket(ticket.label, ticket.choices, ticket.outputs)
+            self._tickets_by_node[node_job.node].remove(ticket)
+            self._track(new_ticket, self._node_jobs.pop(ticket))
+            self._unsent.append(new_ticket)
         else:
-            self._pool.submit(self._fetch, ticket, ticket.job, flight.node)
+            self._pool.submit(self._fetch, ticket, ticket.job, node_job.node)
 
     def _fetch(self, ticket: Ticket, job: ApiJob, node: Node) -> None:
-        """Fetch a job's results in a thread of the pool, and hand the outcome to the main one."""
+        """Fetch a job's results in a pool thread, and pass the outcome to the main thread."""
         options = Options(
             plan=ticket.outputs,
             with_files=job.facts["state"] == State.DONE.name and ticket.outputs is not None,
@@ -194,7 +213,7 @@ class NodeJobs:
             on_arrival=partial(self._results.claim, node),
         )
         try:
-            if node.below and was_fetched(job) and not pending.is_in_place(job.contact):
+            if node.child_links and was_fetched(job) and not pending.is_in_place(job.contact):
                 pending.forget(job.contact)
                 message = "another command has fetched its results, and put them elsewhere"
                 fetched = Fetched(error=GramError(Code.STAGING_OUT, message))
@@ -202,44 +221,46 @@ class NodeJobs:
                 fetched = fetch_results(job, options)
         except GramError as error:
             self._dispatch.news.put(error)
-        except Exception as error:  # noqa: BLE001 - or the workflow would wait for ever
+        except Exception as error:  # noqa: BLE001 - otherwise the DAG would wait forever
             self._dispatch.news.put(
                 GramError(Code.BAD_MESSAGE, f"cannot fetch {job.contact}: {error!r}")
             )
         else:
-            self._dispatch.news.put(partial(self._conclude, ticket, job, fetched))
+            self._dispatch.news.put(partial(self._on_fetched, ticket, job, fetched))
 
-    def _conclude(self, ticket: Ticket, job: ApiJob, fetched: Fetched) -> None:
+    def _on_fetched(self, ticket: Ticket, job: ApiJob, fetched: Fetched) -> None:
         status = status_in(job.facts)
-        result, why = status.exit_code or 0, f"its job exited with {status.exit_code}"
+        result, reason = status.exit_code or 0, f"its job exited with {status.exit_code}"
         if status.state is State.FAILED:
-            result, why = REMOVED, f"its job failed because {shown(status.reason)}"
+            result, reason = REMOVED, f"its job failed because {shown(status.reason)}"
         if fetched.error and not result:
-            result, why = REMOVED, f"{fetched.error}; see {job.contact}"
-        self._results.record(node := self._flights[ticket].node, fetched.places)
+            result, reason = REMOVED, f"{fetched.error}; see {job.contact}"
+        node = self._node_jobs[ticket].node
+        self._results.record(node, fetched.places)
         for notice in fetched.notices:
-            self._tell(f"{printable(node.name)}: {notice}")
+            self._notify(f"{printable(node.name)}: {notice}")
         self._leftovers.note(job, is_incomplete=fetched.error is not None)
-        self._land(ticket, result, why)
+        self._finish_job(ticket, result, reason)
 
-    def _land(self, ticket: Ticket, result: int, why: str) -> None:
-        self._note(ticket, result=[result, why * bool(result)])
-        node = self._flights.pop(ticket).node
-        self._of_node[node].remove(ticket)
-        if (job := ticket.job) and job.facts["two_phase"]:
+    def _finish_job(self, ticket: Ticket, result: int, reason: str) -> None:
+        """Record a job's result. A failure cancels the node's other jobs."""
+        self._update_journal(ticket, result=[result, reason if result else ""])
+        node = self._node_jobs.pop(ticket).node
+        self._tickets_by_node[node].remove(ticket)
+        if ticket.job and ticket.job.facts["two_phase"]:
             self._journal.sync()
-            self._pool.submit(_commit_end, job)
+            self._pool.submit(_commit_end, ticket.job)
         if result and node not in self._failures:
-            self._failures[node] = result, why
-            for other in self._of_node[node]:
+            self._failures[node] = result, reason
+            for other in self._tickets_by_node[node]:
                 _cancel(other)
-        if not self._of_node[node]:
-            del self._of_node[node]
-            self._ended(node, *self._failures.pop(node, (0, "")))
+        if not self._tickets_by_node[node]:
+            del self._tickets_by_node[node]
+            self._on_end(node, *self._failures.pop(node, (0, "")))
 
     def cancel_all(self) -> None:
         self.is_cancelling = True
-        for ticket in self._flights:
+        for ticket in self._node_jobs:
             _cancel(ticket)
 
     def close(self, *, waits: bool) -> None:
@@ -248,12 +269,12 @@ class NodeJobs:
 
 def _cancel(ticket: Ticket) -> None:
     if ticket.job and not status_in(ticket.job.facts).state.is_final:
-        with suppress(GramError):  # its end is awaited all the same
+        with suppress(GramError):  # The runner still waits for the job to end.
             patiently(ApiJob(ticket.job.api, ticket.job.contact).cancel)
 
 
 def _commit_end(job: ApiJob) -> None:
-    with suppress(GramError):  # the site cleans up without it, only hours later
+    with suppress(GramError):  # Without the signal, the site cleans up some hours later.
         job.signal(Signal.COMMIT_END)
 
 

@@ -1,11 +1,11 @@
-"""From a DAGMan file to a graph. Each fault names its line."""
+"""The parser of DAGMan files. Each error names its line."""
 
 import glob
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from clients.condor.dag.graph import Abort, Graph, Link, Node, Script
+from clients.condor.dag.graph import AbortRule, Graph, ParentLink, Node, NodeScript
 from clients.condor.macros import Macro
 from clients.lines import Line, statements_of
 from gram.errors import Code, GramError
@@ -18,7 +18,7 @@ MAX_BYTES = 64 << 20
 _ALL = "ALL_NODES"
 _NUMBER = r"[-+]?\d{1,9}"
 _VARIABLE = r'\s*(\+?[\w.]+)\s*=\s*"((?:[^"\\]|\\.)*+)"'
-# The form of each statement, and how it is to be written.
+# For each keyword, the pattern of its arguments and the usage text for error messages.
 _FORMS = {
     "JOB": (
         r"(\S+)\s+(\S+)((?:\s+(?:DIR\s+\S+|NOOP|DONE))*+)",
@@ -45,7 +45,7 @@ _FORMS = {
     "MAXJOBS": (r"(\S+)\s+([1-9]\d{,8})", "CATEGORY N"),
     "DOT": (r"(\S+)(?:\s+(?:DONT-UPDATE|UPDATE|OVERWRITE))*", "FILE"),
 }
-_NOT_HONOURED = (
+_UNSUPPORTED = (
     *("SPLICE", "SUBDAG", "INCLUDE", "FINAL", "PROVISIONER", "SERVICE", "SUBMIT-DESCRIPTION"),
     *("CONFIG", "ENV", "SET_JOB_ATTR", "NODE_STATUS_FILE", "JOBSTATE_LOG", "SAVE_POINT_FILE"),
     *("CONNECT", "PIN_IN", "PIN_OUT", "DATA", "REJECT"),
@@ -53,72 +53,75 @@ _NOT_HONOURED = (
 
 
 def read_graph(source: Source, folder: Path) -> Graph:
-    """Raises `GramError`. A statement may come before the JOB that it names."""
-    reader = _Reader(folder)
+    """Parse a DAG. A statement may come before the JOB that it names. Raises `GramError`."""
+    builder = _GraphBuilder(folder)
     statements = [(*_split(line), line) for line in statements_of(source)]
-    for keyword, parts, line in sorted(statements, key=lambda each: each[0] != "JOB"):
-        handle: Callable[..., None] = getattr(reader, keyword.lower().replace("-", "_"))
+    for keyword, parts, line in sorted(statements, key=lambda statement: statement[0] != "JOB"):
+        handle: Callable[..., None] = getattr(builder, keyword.lower().replace("-", "_"))
         handle(line, *parts)
-    if not reader.graph.nodes:
+    if not builder.graph.nodes:
         raise GramError(Code.EMPTY_REQUEST, f"{source.name} has no node; add JOB NAME FILE")
-    reader.graph.check_acyclic()
-    return reader.graph
+    builder.graph.check_acyclic()
+    return builder.graph
 
 
 def rescued(file: str) -> tuple[str, list[str]]:
-    """DAGMan's latest rescue file, if it has left one, and the nodes that are done by that."""
-    if not (found := sorted(glob.glob(f"{glob.escape(file)}.rescue[0-9][0-9][0-9]"))):
+    """Return the path of DAGMan's latest rescue file ("" if none), and the nodes it marks DONE."""
+    if not (paths := sorted(glob.glob(f"{glob.escape(file)}.rescue[0-9][0-9][0-9]"))):
         return "", []
-    words = (line.text.split() for line in statements_of(Source.read(found[-1], MAX_BYTES)))
-    return found[-1], [each[1] for each in words if len(each) == 2 and each[0].upper() == "DONE"]
+    rows = (line.text.split() for line in statements_of(Source.read(paths[-1], MAX_BYTES)))
+    return paths[-1], [row[1] for row in rows if len(row) == 2 and row[0].upper() == "DONE"]
 
 
 def _split(line: Line) -> tuple[str, tuple[str, ...]]:
     word, *rest = line.text.split(maxsplit=1)
     keyword = {"NODE": "JOB"}.get(word.upper(), word.upper())
-    if keyword in _NOT_HONOURED:
-        raise line.fault(f"{keyword} cannot be honoured; do without it")
+    if keyword in _UNSUPPORTED:
+        raise line.error(f"{keyword} is not supported; remove it")
     if keyword not in _FORMS:
-        cure = did_you_mean(keyword, _FORMS) or f"; use {', '.join(_FORMS)}"
-        raise line.fault(f"unknown keyword {quoted(word)}{cure}")
+        hint = did_you_mean(keyword, _FORMS) or f"; use {', '.join(_FORMS)}"
+        raise line.error(f"unknown keyword {quoted(word)}{hint}")
     if line.text.endswith("{"):
-        raise line.fault("a description within the DAG cannot be honoured; move it to a file")
+        raise line.error("an inline submit description is not supported; move it to a file")
     pattern, usage = _FORMS[keyword]
-    if not (found := re.fullmatch(pattern, "".join(rest), re.IGNORECASE)):
-        raise line.fault(f"{quoted(line.text)} cannot be honoured; write {keyword} {usage}")
-    return keyword, found.groups("")[:3]
+    if not (match := re.fullmatch(pattern, "".join(rest), re.IGNORECASE)):
+        raise line.error(
+            f"{quoted(line.text)} is invalid or not supported; write {keyword} {usage}"
+        )
+    return keyword, match.groups("")[:3]
 
 
-class _Reader:
-    """It has a method for each keyword."""
+class _GraphBuilder:
+    """The builder of a graph, with one method for each keyword."""
 
     def __init__(self, folder: Path) -> None:
         self.graph, self._folder = Graph(), folder
-        self._by_folded: dict[str, list[Node]] = {}
+        self._by_folded_name: dict[str, list[Node]] = {}
 
     def _node(self, line: Line, name: str) -> Node:
-        """In another letter case too, where that can mean only one."""
+        """Return the named node. Letter case is ignored if only one node then matches."""
         if node := self.graph.nodes.get(name):
             return node
-        if len(alike := self._by_folded.get(name.casefold(), [])) == 1:
-            return alike[0]
-        cure = did_you_mean(name, self.graph.nodes) or "; add a JOB line for it"
-        raise line.fault(f"there is no node {quoted(name)}{cure}")
+        candidates = self._by_folded_name.get(name.casefold(), [])
+        if len(candidates) == 1:
+            return candidates[0]
+        hint = did_you_mean(name, self.graph.nodes) or "; add a JOB line for it"
+        raise line.error(f"there is no node {quoted(name)}{hint}")
 
     def _nodes(self, line: Line, name: str) -> Iterable[Node]:
         return self.graph.nodes.values() if name.upper() == _ALL else [self._node(line, name)]
 
     def job(self, line: Line, name: str, file: str, options: str) -> None:
         if earlier := self.graph.nodes.get(name):
-            raise line.fault(
+            raise line.error(
                 f"line {earlier.line.number} has a node {quoted(name)} too; rename one"
             )
         if name.upper() in (_ALL, "PARENT", "CHILD"):
-            raise line.fault(f"{name} is a keyword; give the node another name")
+            raise line.error(f"{name} is a keyword; give the node another name")
         if len(self.graph.nodes) >= MAX_NODES:
-            raise line.fault(f"a DAG has at most {MAX_NODES:,} nodes; split it")
+            raise line.error(f"a DAG has at most {MAX_NODES:,} nodes; split it")
         node = self.graph.nodes[name] = Node(name, file, line, self._folder)
-        self._by_folded.setdefault(name.casefold(), []).append(node)
+        self._by_folded_name.setdefault(name.casefold(), []).append(node)
         words = iter(options.split())
         for word in map(str.upper, words):
             node.folder = self._folder / next(words) if word == "DIR" else node.folder
@@ -127,17 +130,18 @@ class _Reader:
 
     def parent(self, line: Line, *ends: str) -> None:
         parents, children = (
-            [*dict.fromkeys(self._node(line, each) for each in end.split())] for end in ends
+            [*dict.fromkeys(self._node(line, name) for name in end.split())] for end in ends
         )
-        self.graph.links.append(link := Link(parents, children, line))
+        link = ParentLink(parents, children, line)
+        self.graph.links.append(link)
         for node in parents:
-            node.below.append(link)
+            node.child_links.append(link)
         for node in children:
-            node.above.append(link)
+            node.parent_links.append(link)
 
     def script(self, line: Line, when: str, name: str, command: str) -> None:
         for node in self._nodes(line, name):
-            node.scripts[when.upper()] = Script(tuple(command.split()), line)
+            node.scripts[when.upper()] = NodeScript(tuple(command.split()), line)
 
     def pre_skip(self, line: Line, name: str, status: str) -> None:
         for node in self._nodes(line, name):
@@ -163,9 +167,9 @@ class _Reader:
     def done(self, line: Line, name: str) -> None:
         self._node(line, name).is_done = True
 
-    def abort_dag_on(self, line: Line, name: str, on: str, status: str) -> None:
+    def abort_dag_on(self, line: Line, name: str, result: str, status: str) -> None:
         for node in self._nodes(line, name):
-            node.abort = Abort(int(on), int(status) if status else int(on) % 256)
+            node.abort = AbortRule(int(result), int(status) if status else int(result) % 256)
 
     def category(self, line: Line, name: str, category: str) -> None:
         for node in self._nodes(line, name):

@@ -1,4 +1,4 @@
-"""Whose turn it is to be submitted, within the limits on nodes in flight."""
+"""The queue of nodes that are ready to be submitted."""
 
 import heapq
 import itertools
@@ -7,39 +7,41 @@ from collections.abc import Mapping
 
 from clients.condor.dag.graph import Node
 
-_Place = tuple[int, int, Node]
+_HeapEntry = tuple[int, int, Node]  # the negated priority, the order of arrival, and the node
 
 
-class Turns:
-    def __init__(self, most: int, most_by_category: Mapping[str, int]) -> None:
-        self._most, self._most_by_category = most, most_by_category
-        self._line: list[_Place] = []
-        self._aside: defaultdict[str, list[_Place]] = defaultdict(list)  # while theirs is full
-        self._by_category: Counter[str] = Counter()
+class ReadyQueue:
+    """Ready nodes in order of priority, with limits on how many may be active at once."""
+
+    def __init__(self, limit: int, category_limits: Mapping[str, int]) -> None:
+        self._limit, self._category_limits = limit, category_limits
+        self._heap: list[_HeapEntry] = []
+        # Nodes wait here, by category, while their category is at its limit.
+        self._blocked: defaultdict[str, list[_HeapEntry]] = defaultdict(list)
+        self._active_by_category: Counter[str] = Counter()
         self._numbers = itertools.count()
-        self.in_flight = 0
+        self.active_count = 0
 
-    def join(self, node: Node) -> None:
-        heapq.heappush(self._line, (-node.priority, next(self._numbers), node))
+    def add(self, node: Node) -> None:
+        heapq.heappush(self._heap, (-node.priority, next(self._numbers), node))
 
     def next(self) -> Node | None:
-        """It is then in flight."""
-        while self._line and self.in_flight < self._most:
-            *_, node = place = heapq.heappop(self._line)
-            if self._by_category[node.category] < self._most_by_category.get(
-                node.category, self._most
-            ):
-                self.take_off(node)
+        """Return the next node that the limits allow, and count it as active."""
+        while self._heap and self.active_count < self._limit:
+            *_, node = entry = heapq.heappop(self._heap)
+            limit = self._category_limits.get(node.category, self._limit)
+            if self._active_by_category[node.category] < limit:
+                self.mark_active(node)
                 return node
-            heapq.heappush(self._aside[node.category], place)
+            heapq.heappush(self._blocked[node.category], entry)
         return None
 
-    def take_off(self, node: Node) -> None:
-        self.in_flight += 1
-        self._by_category[node.category] += 1
+    def mark_active(self, node: Node) -> None:
+        self.active_count += 1
+        self._active_by_category[node.category] += 1
 
-    def land(self, node: Node) -> None:
-        self.in_flight -= 1
-        self._by_category[node.category] -= 1
-        if aside := self._aside.get(node.category):
-            heapq.heappush(self._line, heapq.heappop(aside))
+    def mark_finished(self, node: Node) -> None:
+        self.active_count -= 1
+        self._active_by_category[node.category] -= 1
+        if blocked := self._blocked.get(node.category):
+            heapq.heappush(self._heap, heapq.heappop(blocked))
