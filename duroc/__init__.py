@@ -1,1 +1,1 @@
-"""Starting one request at several places at once. No I/O is done here. Internal to gramway."""
+"""Co-allocation: starting one request at several sites at once. No I/O. Internal to gramway."""

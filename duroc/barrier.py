@@ -1,4 +1,4 @@
-"""The decisions of a co-allocator, be it a client or a gatekeeper."""
+"""The decisions that a co-allocator makes, in a client or in the gatekeeper."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -10,10 +10,10 @@ from gram.subjob import World
 
 @dataclass(frozen=True, kw_only=True)
 class Standing:
-    """What is known of a subjob."""
+    """The status of a subjob, as its co-allocator knows it."""
 
     terms: Terms
-    hosts: str | None = None  # once it has checked in; empty if it is to be no one's peer
+    hosts: str | None = None  # set when it reaches the barrier; empty if hidden from the others
     has_ended: bool = False
     failure_code: int = 0
     reason: str = ""
@@ -22,6 +22,7 @@ class Standing:
 
     @property
     def is_awaited(self) -> bool:
+        """True if the subjob is expected at the barrier and has not arrived yet."""
         return self.terms.start is not Start.NONE and self.hosts is None and not self.has_ended
 
 
@@ -31,67 +32,82 @@ class Failure:
     reason: str
 
 
-def failure_in(standings: Sequence[Standing]) -> Failure | None:
-    """That which ends the whole request."""
-    failed = [each for each in standings if each.failure_code]
-    fatal = [each for each in failed if each.terms.start is Start.STRICT]
-    for each in fatal or (failed if len(failed) == len(standings) else []):
-        return Failure(each.failure_code, f"{each.terms.label} failed: {each.reason}")
+def failure_in(subjobs: Sequence[Standing]) -> Failure | None:
+    """Return the failure that fails the whole request: of a strict subjob, or of all subjobs."""
+    failed = [subjob for subjob in subjobs if subjob.failure_code]
+    fatal = [subjob for subjob in failed if subjob.terms.start is Start.STRICT]
+    for subjob in fatal or (failed if len(failed) == len(subjobs) else []):
+        return Failure(subjob.failure_code, f"{subjob.terms.label} failed: {subjob.reason}")
     return None
 
 
 @dataclass
 class Barrier:
+    """The rules for when the subjobs are released, and when the wait for them times out."""
+
     timing: Timing
     began_at: float
-    _strict_in_at: float | None = None
+    _strict_arrived_at: float | None = None
 
-    def is_ready(self, standings: Sequence[Standing], now: float) -> bool:
-        """Loose subjobs are waited for only a little longer than the strict ones."""
-        awaited = [each for each in standings if each.is_awaited]
-        is_anyone_in = any(each.hosts is not None and not each.has_ended for each in standings)
-        if any(each.terms.start is Start.STRICT for each in awaited) or (
-            awaited and not is_anyone_in
-        ):
-            self._strict_in_at = None
-            return False
-        self._strict_in_at = self._strict_in_at or now
-        is_patient = now < min(
-            self._strict_in_at + self.timing.loose_seconds, self._deadline(standings)
+    def is_ready(self, subjobs: Sequence[Standing], now: float) -> bool:
+        """True if the subjobs can be released.
+
+        Loose subjobs are waited for only a little longer than the strict ones.
+        """
+        awaited = [subjob for subjob in subjobs if subjob.is_awaited]
+        has_any_arrived = any(
+            subjob.hosts is not None and not subjob.has_ended for subjob in subjobs
         )
-        return now >= _not_before(standings) and not (awaited and is_patient)
+        if any(subjob.terms.start is Start.STRICT for subjob in awaited) or (
+            awaited and not has_any_arrived
+        ):
+            self._strict_arrived_at = None
+            return False
+        self._strict_arrived_at = self._strict_arrived_at or now
+        waits_for_loose = now < min(
+            self._strict_arrived_at + self.timing.loose_seconds, self._deadline(subjobs)
+        )
+        return now >= _not_before(subjobs) and not (awaited and waits_for_loose)
 
-    def overdue(self, standings: Sequence[Standing], now: float) -> Failure | None:
-        if now < self._deadline(standings) or self.is_ready(standings, now):
+    def overdue(self, subjobs: Sequence[Standing], now: float) -> Failure | None:
+        """Return a failure if the barrier has timed out."""
+        if now < self._deadline(subjobs) or self.is_ready(subjobs, now):
             return None
-        late = ", ".join(each.terms.label for each in standings if each.is_awaited)
+        late = ", ".join(subjob.terms.label for subjob in subjobs if subjob.is_awaited)
         reason = f"{late} did not reach the barrier in time; give a longer barrier_timeout"
         return Failure(Code.COMMIT_OVERDUE, reason)
 
-    def next_moment(self, standings: Sequence[Standing], now: float) -> float | None:
-        """When its answers may change by themselves."""
-        loose = self._strict_in_at + self.timing.loose_seconds if self._strict_in_at else 0
-        moments = self._deadline(standings), _not_before(standings), loose
-        return min((each for each in moments if now < each < float("inf")), default=None)
+    def next_moment(self, subjobs: Sequence[Standing], now: float) -> float | None:
+        """Return the next time at which the barrier may become ready or time out by itself."""
+        loose = (
+            self._strict_arrived_at + self.timing.loose_seconds if self._strict_arrived_at else 0
+        )
+        times = self._deadline(subjobs), _not_before(subjobs), loose
+        return min((time for time in times if now < time < float("inf")), default=None)
 
-    def _deadline(self, standings: Sequence[Standing]) -> float:
-        start = max(self.began_at, _not_before(standings))
+    def _deadline(self, subjobs: Sequence[Standing]) -> float:
+        start = max(self.began_at, _not_before(subjobs))
         return start + (self.timing.barrier_seconds or float("inf"))
 
 
-def _not_before(standings: Sequence[Standing]) -> float:
-    return max((each.terms.not_before for each in standings if not each.has_ended), default=0)
+def _not_before(subjobs: Sequence[Standing]) -> float:
+    return max((subjob.terms.not_before for subjob in subjobs if not subjob.has_ended), default=0)
 
 
-def world_of(standings: Iterable[Standing], *, is_relayed: bool) -> World:
-    """Those who will know of each other."""
-    visible = (each for each in standings if not (each.terms.is_hidden or each.has_ended))
-    return World({each.terms.index: each.hosts for each in visible if each.hosts}, is_relayed)
-
-
-def decisive(standings: Iterable[Standing]) -> Standing | None:
-    """The first that did not end well. A loose one that dropped out early has no say."""
-    counted = (
-        each for each in standings if each.was_released or each.terms.start is not Start.LOOSE
+def world_of(subjobs: Iterable[Standing], *, is_relayed: bool) -> World:
+    """Return the subjobs that will see each other after the release."""
+    visible = (subjob for subjob in subjobs if not (subjob.terms.is_hidden or subjob.has_ended))
+    return World(
+        {subjob.terms.index: subjob.hosts for subjob in visible if subjob.hosts}, is_relayed
     )
-    return next((each for each in counted if each.failure_code or each.exit_code), None)
+
+
+def decisive(subjobs: Iterable[Standing]) -> Standing | None:
+    """Return the first subjob that failed or exited with an error. It decides the result.
+
+    A loose subjob that ended before the release does not count.
+    """
+    counted = (
+        subjob for subjob in subjobs if subjob.was_released or subjob.terms.start is not Start.LOOSE
+    )
+    return next((subjob for subjob in counted if subjob.failure_code or subjob.exit_code), None)

@@ -2,9 +2,9 @@
 # Written by gramway. It lets the processes of a job send each other lines of text.
 usage='usage: "$GRAMWAY_PEER" [-t SECONDS] send RANK TEXT | receive RANK | exchange TEXT | barrier'
 PATH=/usr/bin:/bin LC_ALL=C
-post=$GRAMWAY_POST me=$GRAMWAY_WORLD_RANK size=$GRAMWAY_WORLD_SIZE deadline=
-# The ranks from $first to just below $end share our folder.
-first=$((me - GRAMWAY_RANK)) end=$((me - GRAMWAY_RANK + GRAMWAY_SIZE))
+folder=$GRAMWAY_POST own_rank=$GRAMWAY_WORLD_RANK size=$GRAMWAY_WORLD_SIZE deadline=
+# The ranks from $first to $end - 1 share this process's folder.
+first=$((own_rank - GRAMWAY_RANK)) end=$((own_rank - GRAMWAY_RANK + GRAMWAY_SIZE))
 
 fail() {
   printf 'gramway peer: %s\n' "$2" >&2
@@ -15,60 +15,60 @@ is_number() {
   case $1 in '' | *[!0-9]* | 0?* | ????????*) return 1 ;; esac
 }
 
-is_near() {
+is_local() {
   [ "$1" != all ] && [ "$1" -ge $first ] && [ "$1" -lt $end ]
 }
 
 check_rank() {
   is_number "$1" && [ "$1" -lt "$size" ] || fail 2 "give a rank from 0 to $((size - 1))"
-  is_near "$1" || check_relay
+  is_local "$1" || check_relay
 }
 
 check_relay() {
   [ "$GRAMWAY_RELAYED" = yes ] ||
-    fail 1 'no co-allocator has stayed to reach the other subjobs; wait for the request'
+    fail 1 'no co-allocator is running to reach the other subjobs; submit the request and wait for it'
 }
 
-# $number is how often we have done that before.
-recall() {
-  number=0 tally=$post/count.$me.$1
-  [ ! -s "$tally" ] || read -r number <"$tally"
-  [ "$number" -lt 10000 ] || fail 1 'that is the 10,001st such message; connect directly'
+# Set $number to how many messages of the kind $1 this process has sent or received.
+load_count() {
+  number=0 count_file=$folder/count.$own_rank.$1
+  [ ! -s "$count_file" ] || read -r number <"$count_file"
+  [ "$number" -lt 10000 ] || fail 1 'the limit of 10,000 such messages is reached; connect directly'
 }
 
-remember() {
-  echo $((number + 1)) >"$tally"
+save_count() {
+  echo $((number + 1)) >"$count_file"
 }
 
 write() {
-  printf '%s\n' "$2" >"$post/part.$me.$$" && mv "$post/part.$me.$$" "$1" || exit 1
+  printf '%s\n' "$2" >"$folder/part.$own_rank.$$" && mv "$folder/part.$own_rank.$$" "$1" || exit 1
 }
 
 put() {
   case $2 in *'
-'*) fail 2 'a message is one line; encode it' ;; esac
+'*) fail 2 'a message is one line; encode its newlines' ;; esac
   [ ${#2} -le 4096 ] || fail 2 'a message has at most 4096 bytes; connect directly'
-  if [ "$1" = all ] || is_near "$1"; then write "$post/$me.$1.$number" "$2"; fi
-  if ! is_near "$1" && [ "$size" -gt $((end - first)) ]; then
-    write "$post/out/$me.$1.$number" "$2"
+  if [ "$1" = all ] || is_local "$1"; then write "$folder/$own_rank.$1.$number" "$2"; fi
+  if ! is_local "$1" && [ "$size" -gt $((end - first)) ]; then
+    write "$folder/out/$own_rank.$1.$number" "$2"
   fi
 }
 
-# $text is the message from $1 to $2.
+# Wait for the next message from rank $1 to $2, and put it in $text.
 take() {
-  file=$post/$1.$2.$number gone=$post/gone.$1 tries=0
-  if is_near "$1"; then gone=$post/out/left.$(($1 - first)); else : >>"$post/out/listening"; fi
+  file=$folder/$1.$2.$number gone=$folder/gone.$1 tries=0
+  if is_local "$1"; then gone=$folder/out/left.$(($1 - first)); else : >>"$folder/out/listening"; fi
   until [ -e "$file" ]; do
-    [ -d "$post" ] || fail 1 'the job has ended'
-    [ ! -e "$gone" ] || has_gone=$1
-    for range in "$post"/ended.*; do
+    [ -d "$folder" ] || fail 1 'the job has ended'
+    [ ! -e "$gone" ] || ended_rank=$1
+    for range in "$folder"/ended.*; do
       range=${range##*/ended.}
-      [ "$range" = '*' ] || [ "$1" -lt "${range%.*}" ] || [ "$1" -ge "${range#*.}" ] || has_gone=$1
+      [ "$range" = '*' ] || [ "$1" -lt "${range%.*}" ] || [ "$1" -ge "${range#*.}" ] || ended_rank=$1
     done
-    : "$post"/none* "$post"/out/none* # a listing makes NFS look again
+    : "$folder"/none* "$folder"/out/none* # Listing a folder refreshes the NFS cache.
     [ ! -e "$file" ] || break
-    [ "$has_gone" != "$1" ] || fail 1 "rank $1 has ended without sending it"
-    [ -z "$deadline" ] || [ "$(date +%s)" -le "$deadline" ] || fail 3 "rank $1 sent nothing in time"
+    [ "$ended_rank" != "$1" ] || fail 1 "rank $1 has ended without sending the message"
+    [ -z "$deadline" ] || [ "$(date +%s)" -le "$deadline" ] || fail 3 "timed out waiting for rank $1"
     if [ $((tries += 1)) -lt 100 ]; then sleep 0.02; else sleep 0.2; fi
   done
   IFS= read -r text <"$file"
@@ -76,28 +76,28 @@ take() {
 
 exchange() {
   [ "$size" -eq $((end - first)) ] || check_relay
-  recall all
-  [ -e "$post/$me.all.$number" ] || put all "$1" # it is there if we timed out before
+  load_count all
+  [ -e "$folder/$own_rank.all.$number" ] || put all "$1" # It exists if an earlier call timed out.
   rank=0 texts=
   while [ $rank -lt "$size" ]; do
     take $rank all
     texts="$texts$text
 " rank=$((rank + 1))
   done
-  remember
+  save_count
 }
 
-[ -n "$post" ] || fail 2 'this is for the processes of a job'
+[ -n "$folder" ] || fail 2 'this command works only in the processes of a job'
 [ "$size" -gt 1 ] || first=0 end=1
-mkdir -p "$post" || exit
-has_gone=
+mkdir -p "$folder" || exit
+ended_rank=
 if [ "$1" = -t ] && is_number "$2"; then
   deadline=$(($(date +%s) + $2))
   shift 2
 fi
 case $1.$# in
-send.3) check_rank "$2" && recall "to.$2" && put "$2" "$3" && remember ;;
-receive.2) check_rank "$2" && recall "from.$2" && take "$2" "$me" && remember && printf '%s\n' "$text" ;;
+send.3) check_rank "$2" && load_count "to.$2" && put "$2" "$3" && save_count ;;
+receive.2) check_rank "$2" && load_count "from.$2" && take "$2" "$own_rank" && save_count && printf '%s\n' "$text" ;;
 exchange.2) exchange "$2" && printf %s "$texts" ;;
 barrier.1) exchange '' ;;
 *) fail 2 "$usage" ;;

@@ -1,4 +1,4 @@
-"""Taking a multi-request apart, into subjobs that a site can take one by one."""
+"""The splitting of a multi-request into subjobs, each of which a site can run as one job."""
 
 import enum
 import itertools
@@ -29,11 +29,11 @@ MAX_ALTERNATIVES = 16
 MAX_TOTAL_BYTES = 2 << 20
 MAX_LABEL_LENGTH = 64
 
-_MAX_EXPANSION = 64 << 10  # in the definitions and in our own attributes
+_MAX_EXPANSION = 64 << 10  # for variable definitions and the co-allocator's attributes
 _CONTACTS = ("resource_manager_contact", "resource_manager_name")
-OF_THE_WHOLE = (*OF_A_BARRIER, "lease", "two_phase", "dry_run")
-_OF_THE_WHOLE = frozenset(map(canonical, OF_THE_WHOLE))
-_OURS = frozenset(map(canonical, (*OF_A_SUBJOB, *OF_THE_WHOLE)))
+_SHARED_ONLY = (*OF_A_BARRIER, "lease", "two_phase", "dry_run")
+_CANONICAL_SHARED_ONLY = frozenset(map(canonical, _SHARED_ONLY))
+_COALLOCATOR_ATTRIBUTES = frozenset(map(canonical, (*OF_A_SUBJOB, *_SHARED_ONLY)))
 _NOT_IN_A_SUBJOB = ("barrier", "subjob", "restart")
 
 
@@ -45,7 +45,7 @@ class Start(enum.StrEnum):
 
 @dataclass(frozen=True, kw_only=True)
 class Terms:
-    """How a subjob takes part."""
+    """The way in which a subjob takes part in its multi-request. The fields are stored."""
 
     index: int
     label: str
@@ -56,8 +56,10 @@ class Terms:
 
 @dataclass(frozen=True)
 class Alternative:
-    contact: str  # empty for the site at hand, or else just `/SERVICE` there
-    request: Boolean  # with none of the attributes of this module
+    """One site and request with which a subjob may be run."""
+
+    contact: str  # empty for the current site, or only `/SERVICE` for a service of that site
+    request: Boolean  # without the co-allocator's attributes
     offset: int | None
 
 
@@ -69,8 +71,10 @@ class Subjob:
 
 @dataclass(frozen=True, kw_only=True)
 class Timing:
+    """The time limits of a multi-request. The fields are stored."""
+
     barrier_seconds: float | None = None
-    loose_seconds: float = 15  # for loose subjobs, once the strict ones are in
+    loose_seconds: float = 15  # the wait for loose subjobs after the strict ones have arrived
     lease_seconds: int = 30
 
 
@@ -78,148 +82,170 @@ class Timing:
 class MultiRequest:
     subjobs: tuple[Subjob, ...]
     timing: Timing
-    shared: tuple[Request, ...]  # what stands outside the `+`
-    whole: Attributes
+    shared: tuple[Request, ...]  # the operands outside the `+`
+    whole: Attributes  # those that apply to the whole request
 
     def another(self, request: Request, index: int, label: str = "") -> Subjob:
-        """As if it had stood in the request."""
+        """Return a new subjob, built as if it had been part of this request."""
         if is_multi(request):
             raise GramError(Code.BAD_RSL, 'give one subjob, with no "+"', request.offset)
-        _check_places(request, ())
-        named = (assignment("label", label),) * bool(label)
+        _check_shared_only(request, ())
+        named = [assignment("label", label)] if label else []
         return _subjob((*self.shared, *named), request, index)
 
 
 def split(request: Request) -> MultiRequest:
-    """What stands around a `+` reaches each of its subjobs. Raises `GramError`."""
+    """Split a multi-request. Each subjob inherits what is outside its `+`. Raise `GramError`."""
     subjobs: list[Subjob] = []
-    shared, size = _shared(request), 0
-    _check_places(request, shared)
-    for outer, node in _parts(request, ()):
-        subjobs.append(subjob := _subjob(outer, node, len(subjobs)))
-        size += sum(len(unparse(each.request)) for each in subjob.alternatives)
+    shared, size = _shared_operands(request), 0
+    _check_shared_only(request, shared)
+    for outer, node in _subjob_nodes(request, ()):
+        subjob = _subjob(outer, node, len(subjobs))
+        subjobs.append(subjob)
+        size += sum(len(unparse(choice.request)) for choice in subjob.alternatives)
         if len(subjobs) > MAX_SUBJOBS or size > MAX_TOTAL_BYTES:
             limits = f"{MAX_SUBJOBS} subjobs, or {MAX_TOTAL_BYTES >> 20} MiB in all"
             raise GramError(Code.TOO_LONG, f"the request has over {limits}; split it", node.offset)
-        if any(each.terms.label == subjob.terms.label for each in subjobs[:-1]):
+        if any(other.terms.label == subjob.terms.label for other in subjobs[:-1]):
             message = f"two subjobs have the label {quoted(subjob.terms.label)}; change one"
             raise GramError(Code.BAD_RSL, message, node.offset)
     if not subjobs:
         raise GramError(Code.BAD_RSL, 'the "+" has no subjob; add one', request.offset)
-    whole = _read(Boolean("&", shared), OF_THE_WHOLE)
-    usual = Timing()
+    whole = _read_attributes(Boolean("&", shared), _SHARED_ONLY)
+    defaults = Timing()
     loose = whole.minutes_as_seconds("loose_timeout") or 0
     timing = Timing(
         barrier_seconds=whole.minutes_as_seconds("barrier_timeout"),
-        loose_seconds=loose if "loose_timeout" in whole else usual.loose_seconds,
-        lease_seconds=read_lease(whole) or usual.lease_seconds,
+        loose_seconds=loose if "loose_timeout" in whole else defaults.loose_seconds,
+        lease_seconds=read_lease(whole) or defaults.lease_seconds,
     )
     return MultiRequest(tuple(subjobs), timing, shared, whole)
 
 
-def _check_places(request: Request, shared: tuple[Request, ...]) -> None:
-    outermost = {id(each) for each in relations(Boolean("&", shared))}
+def _check_shared_only(request: Request, shared: tuple[Request, ...]) -> None:
+    """Refuse an attribute of the whole request that is written inside a subjob."""
+    outermost = {id(relation) for relation in relations(Boolean("&", shared))}
     for relation in relations(request):
-        if relation.name in _OF_THE_WHOLE and id(relation) not in outermost:
-            cure = f'put it outside the "+", as in &({relation.attribute}=...)(+...)'
-            message = f"{relation.attribute} is for the whole request; {cure}"
+        if relation.name in _CANONICAL_SHARED_ONLY and id(relation) not in outermost:
+            hint = f'put it outside the "+", as in &({relation.attribute}=...)(+...)'
+            message = f"{relation.attribute} is for the whole request; {hint}"
             raise GramError(Code.BAD_RSL, message, relation.offset)
 
 
-def _shared(request: Request) -> tuple[Request, ...]:
+def _shared_operands(request: Request) -> tuple[Request, ...]:
     assert isinstance(request, Boolean)
     if request.operator == "+":
-        return tuple(each for each in request.operands if isinstance(each, Relation))
+        return tuple(operand for operand in request.operands if isinstance(operand, Relation))
     inner = next(filter(is_multi, request.operands))
-    return (*(each for each in request.operands if not is_multi(each)), *_shared(inner))
+    return (
+        *(operand for operand in request.operands if not is_multi(operand)),
+        *_shared_operands(inner),
+    )
 
 
-def _parts(
+def _subjob_nodes(
     request: Request, outer: tuple[Request, ...]
 ) -> Iterator[tuple[tuple[Request, ...], Request]]:
+    """Yield each subjob's node, with the operands that it inherits."""
     if not isinstance(request, Boolean) or not is_multi(request):
         yield outer, request
         return
-    # Under a "+", a relation by itself is no job.
+    # A single relation under a "+" is shared. It is not a subjob.
     is_shared = (
-        (lambda each: isinstance(each, Relation))
+        (lambda operand: isinstance(operand, Relation))
         if request.operator == "+"
-        else (lambda each: not is_multi(each))
+        else (lambda operand: not is_multi(operand))
     )
     outer = (*outer, *filter(is_shared, request.operands))
     for operand in itertools.filterfalse(is_shared, request.operands):
-        yield from _parts(operand, outer)
+        yield from _subjob_nodes(operand, outer)
 
 
 def _subjob(outer: tuple[Request, ...], node: Request, index: int) -> Subjob:
-    whole, most = Boolean("&", (*outer, node)), MAX_ALTERNATIVES + 1
-    for each in (
-        each for each in walk(whole) if isinstance(each, Boolean) and each.operator == "+"
-    ):
-        raise GramError(Code.BAD_RSL, 'a "+" cannot be an alternative; move it out', each.offset)
-    # Flat, since a nested `&` brings down a stock job manager.
-    choices = list(itertools.islice(ways_through(whole, most), most))
+    whole, limit = Boolean("&", (*outer, node)), MAX_ALTERNATIVES + 1
+    for part in walk(whole):
+        if isinstance(part, Boolean) and part.operator == "+":
+            raise GramError(
+                Code.BAD_RSL, 'a "+" cannot be an alternative; move it outside the "|"', part.offset
+            )
+    # Flatten the request, because a nested `&` crashes a stock job manager.
+    choices = list(itertools.islice(ways_through(whole, limit), limit))
     if len(choices) > MAX_ALTERNATIVES:
         message = f"a subjob has more than {MAX_ALTERNATIVES} alternatives; give fewer"
         raise GramError(Code.TOO_LONG, message, node.offset)
-    found = [_alternative(operands, index, node.offset) for operands in choices]
-    if len({terms for terms, _ in found}) > 1:
+    parsed = [_alternative(operands, index, node.offset) for operands in choices]
+    if len({terms for terms, _ in parsed}) > 1:
         message = "a subjob's alternatives differ in label, type or start time; put those outside"
         raise GramError(Code.BAD_RSL, message, node.offset)
-    return Subjob(found[0][0], tuple(alternative for _, alternative in found))
+    return Subjob(parsed[0][0], tuple(alternative for _, alternative in parsed))
 
 
 def _alternative(
     operands: tuple[Relation, ...], index: int, offset: int | None
 ) -> tuple[Terms, Alternative]:
+    """Return the terms, the contact and the request that one choice of relations gives."""
     names = (*OF_A_SUBJOB, *_NOT_IN_A_SUBJOB, "gram_my_job", "start_time")
-    given = _read(Boolean("&", operands), names)
-    for name in (name for name in _NOT_IN_A_SUBJOB if name in given):
-        given.refuse(name, "has no place in a multi-request; remove it")
-    label = given.text("label") or f"subjob {index}"
+    attributes = _read_attributes(Boolean("&", operands), names)
+    for name in (name for name in _NOT_IN_A_SUBJOB if name in attributes):
+        attributes.refuse(name, "is not allowed in a multi-request; remove it")
+    label = attributes.text("label") or f"subjob {index}"
     if len(label) > MAX_LABEL_LENGTH or not is_plain_text(label):
-        given.refuse("label", f"takes up to {MAX_LABEL_LENGTH} printable characters")
-    start = Start(given.choice("subjob_start_type", *Start) or Start.STRICT)
-    comms = given.choice("subjob_comms_type", "blocking-join", "independent")
-    moment = read_start_time(given)
+        attributes.refuse("label", f"takes up to {MAX_LABEL_LENGTH} printable characters")
+    start = Start(attributes.choice("subjob_start_type", *Start) or Start.STRICT)
+    comms = attributes.choice("subjob_comms_type", "blocking-join", "independent")
+    start_time = read_start_time(attributes)
     terms = Terms(
         index=index,
         label=label,
         start=start,
         is_hidden="independent"
-        in (comms, given.choice("gram_my_job", "collective", "independent")),
-        not_before=moment.timestamp() if moment and start is not Start.NONE else 0,
+        in (comms, attributes.choice("gram_my_job", "collective", "independent")),
+        not_before=start_time.timestamp() if start_time and start is not Start.NONE else 0,
     )
     names_of = {canonical(name): name for name in _CONTACTS}
-    last = next((each for each in operands[::-1] if each.name in names_of), None)
-    contact = (given.text(names_of[last.name]) or "").strip() if last else ""
-    place = last.offset if last else offset
-    return terms, Alternative(contact, Boolean("&", _once(operands), offset=offset), place)
+    last = next((relation for relation in operands[::-1] if relation.name in names_of), None)
+    contact = (attributes.text(names_of[last.name]) or "").strip() if last else ""
+    contact_offset = last.offset if last else offset
+    return terms, Alternative(
+        contact, Boolean("&", _merge_repeated(operands), offset=offset), contact_offset
+    )
 
 
-def _once(operands: tuple[Relation, ...]) -> tuple[Relation, ...]:
-    """Of a repeated attribute the last counts, but environments add up."""
+def _merge_repeated(operands: tuple[Relation, ...]) -> tuple[Relation, ...]:
+    """Keep only the last of a repeated attribute, but join the values of `environment`."""
     kept: dict[object, Relation] = {}
-    for number, each in enumerate(each for each in operands if each.name not in _OURS):
-        stands_alone = each.name == "rslsubstitution" or each.operator != "="
-        earlier = kept.pop(key := number if stands_alone else each.name, None)
-        adds = earlier and each.name == "environment"
-        kept[key] = replace(each, values=earlier.values + each.values) if earlier and adds else each
+    for number, relation in enumerate(
+        relation for relation in operands if relation.name not in _COALLOCATOR_ATTRIBUTES
+    ):
+        stands_alone = relation.name == "rslsubstitution" or relation.operator != "="
+        key = number if stands_alone else relation.name
+        earlier = kept.pop(key, None)
+        adds = earlier and relation.name == "environment"
+        kept[key] = (
+            replace(relation, values=earlier.values + relation.values)
+            if earlier and adds
+            else relation
+        )
     return tuple(kept.values())
 
 
-def _read(request: Boolean, names: tuple[str, ...]) -> Attributes:
-    """Just those attributes. A site's variables get made-up values."""
+def _read_attributes(request: Boolean, names: tuple[str, ...]) -> Attributes:
+    """Evaluate only the named attributes. The site's variables get placeholder values."""
     wanted = {*map(canonical, names)}
-    needed = (each for each in relations(request) if each.name in (*wanted, "rslsubstitution"))
+    needed = (
+        relation for relation in relations(request) if relation.name in (*wanted, "rslsubstitution")
+    )
     symbols = {**stand_ins(), GASS_URL: "", SCRATCH: ""}
     evaluated = substitute(Boolean("&", tuple(needed)), symbols, 0, _MAX_EXPANSION)
     return Attributes(
-        Boolean("&", tuple(e for e in relations(evaluated) if e.name in wanted)), names
+        Boolean(
+            "&", tuple(relation for relation in relations(evaluated) if relation.name in wanted)
+        ),
+        names,
     )
 
 
 def as_relations(terms: Terms) -> tuple[Relation, ...]:
-    """What a gramway site is told of a subjob's part."""
-    barrier = [assignment("barrier", "yes")] * (terms.start is not Start.NONE)
+    """Return the relations that tell a gramway site how a subjob takes part."""
+    barrier = [] if terms.start is Start.NONE else [assignment("barrier", "yes")]
     return assignment("subjob", str(terms.index), terms.label), *barrier

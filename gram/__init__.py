@@ -1,3 +1,3 @@
-"""The GRAM protocol's vocabulary: states, errors, contacts, messages. Internal to gramway."""
+"""The types of the GRAM protocol: states, errors, contacts and messages. Internal to gramway."""
 
 VERSION = "0.1.0"

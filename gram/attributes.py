@@ -1,4 +1,4 @@
-"""The attributes that a request may have, and the shapes that their values take."""
+"""The attributes that a request may have, and the reading of their values."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -8,7 +8,7 @@ from gram.errors import Code, GramError
 from rsl.errors import did_you_mean, quoted
 from rsl.tree import Boolean, Literal, Relation, Request, Sequence, Value, canonical
 
-# Each attribute, with the error that a bad value of it gives.
+# Each attribute, with the error code for an invalid value.
 ATTRIBUTES = {
     "application": Code.BAD_EXECUTABLE,
     "arguments": Code.BAD_ARGUMENTS,
@@ -84,7 +84,7 @@ ATTRIBUTES = {
     "username": Code.BAD_USERNAME,
 }
 
-# Globus gives these another error when they have a list or several values in place of one.
+# Globus uses a different code for these when they have a list or several values in place of one.
 _NOT_ONE_VALUE = {
     "count": Code.COUNT_NOT_A_NUMBER,
     "gass_cache": Code.MALFORMED_GASS_CACHE,
@@ -93,14 +93,14 @@ _NOT_ONE_VALUE = {
     "save_state": Code.BAD_SAVE_STATE,
 }
 
-# A service takes these only if its adapter honours them.
+# A service accepts these only if its adapter supports them.
 OF_SCHEDULERS = frozenset(
     {"host_count", "queue", "project", "reservation", "priority", "start_time", "requeue"}
     | {"min_memory", "gpus", "min_disk", "licenses"}
     | {name for name in ATTRIBUTES if name.startswith(("email_", "pbs_"))}
 )
 
-# A co-allocator takes these out of a multi-request, so that no site sees them.
+# A co-allocator removes these from a multi-request, so no site sees them.
 OF_A_SUBJOB = (
     "resource_manager_contact",
     "resource_manager_name",
@@ -110,22 +110,24 @@ OF_A_SUBJOB = (
 )
 OF_A_BARRIER = ("barrier_timeout", "loose_timeout")
 
-_IN_OTHER_WORDS = {"partition": "queue", "account": "project", "nodes": "host_count"}
+_SLURM_NAMES = {"partition": "queue", "account": "project", "nodes": "host_count"}
 
 KNOWN_BY_CANONICAL = {canonical(name): name for name in ATTRIBUTES}
 
 
 class Attributes:
-    """The relations of an evaluated request, by name. Of a repeated one, the last counts."""
+    """The relations of an evaluated request, by name. If one is repeated, the last one is used."""
 
     def __init__(self, request: Request, added: Iterable[str] = ()) -> None:
-        """`added` are the names that a service knows besides ours."""
+        """`added` has the names of the extra attributes that a service defines."""
         if isinstance(request, Relation):
             message = 'a request starts with "&", as in &(executable=/bin/date)'
             raise GramError(Code.BAD_RSL, message, request.offset)
-        more = {canonical(name): name for name in added}
-        known = more | KNOWN_BY_CANONICAL if more else KNOWN_BY_CANONICAL
-        self._relations = {_known_name(each, known): each for each in _conjuncts(request)}
+        extra = {canonical(name): name for name in added}
+        known = extra | KNOWN_BY_CANONICAL if extra else KNOWN_BY_CANONICAL
+        self._relations = {
+            _known_name(relation, known): relation for relation in _flat_relations(request)
+        }
         self.added = [name for name in self._relations if name not in ATTRIBUTES]
 
     def __iter__(self) -> Iterator[str]:
@@ -134,18 +136,19 @@ class Attributes:
     def __contains__(self, name: str) -> bool:
         return name in self._relations
 
-    def refuse(self, name: str, complaint: object, code: Code | None = None) -> NoReturn:
+    def refuse(self, name: str, problem: object, code: Code | None = None) -> NoReturn:
+        """Raise a `GramError` whose message is the attribute's name followed by `problem`."""
         offset = self._relations[name].offset if name in self else None
         code = code or ATTRIBUTES.get(name, Code.BAD_OTHER_ATTRIBUTE)
-        raise GramError(code, f"{name} {complaint}", offset)
+        raise GramError(code, f"{name} {problem}", offset)
 
     def values(self, name: str) -> tuple[Value, ...]:
         return self._relations[name].values if name in self else ()
 
     def texts(self, name: str) -> list[str]:
         if (texts := plain_texts(self.values(name))) is None:
-            complaint = "takes no parentheses among its values; put such text in quotes"
-            self.refuse(name, complaint, _NOT_ONE_VALUE.get(name))
+            problem = "takes no parentheses among its values; put such text in quotes"
+            self.refuse(name, problem, _NOT_ONE_VALUE.get(name))
         return texts
 
     def text(self, name: str) -> str | None:
@@ -156,8 +159,8 @@ class Attributes:
                 self.refuse(name, "is empty; give it a value or leave it out")
             case [text]:
                 return text
-        complaint = "takes one value; put one that has blanks in quotes"
-        self.refuse(name, complaint, _NOT_ONE_VALUE.get(name))
+        problem = "takes one value; put a value that has spaces in quotes"
+        self.refuse(name, problem, _NOT_ONE_VALUE.get(name))
 
     def pairs(self, name: str, example: str) -> list[tuple[str, str]]:
         pairs = []
@@ -173,15 +176,15 @@ class Attributes:
         if (text := self.text(name)) is None:
             return None
         if text.strip().lower() not in choices:
-            cure = did_you_mean(text, choices) or f"; choose from {', '.join(choices)}"
-            self.refuse(name, f"cannot be {quoted(text)}{cure}")
+            hint = did_you_mean(text, choices) or f"; choose from {', '.join(choices)}"
+            self.refuse(name, f"cannot be {quoted(text)}{hint}")
         return text.strip().lower()
 
     def flag(self, name: str) -> bool:
         return self.choice(name, "yes", "no", "true", "false") in ("yes", "true")
 
-    def whole_number(self, name: str, least: int = 0, code: Code | None = None) -> int | None:
-        """`code` is the error for a value that is no number at all, where GRAM has its own."""
+    def whole_number(self, name: str, minimum: int = 0, code: Code | None = None) -> int | None:
+        """Return an integer value. `code` is GRAM's own code, if any, for a non-numeric value."""
         if (text := self.text(name)) is None:
             return None
         if not re.fullmatch(r"\s*[-+]?[0-9]{1,9}\s*", text):
@@ -189,12 +192,12 @@ class Attributes:
                 "megabytes, with no unit" if name.endswith(("memory", "disk")) else "up to 9 digits"
             )
             self.refuse(name, f"is {quoted(text)}; give a whole number of {unit}", code)
-        if int(text) < least:
-            self.refuse(name, f"is {int(text)}; give {least} or more")
+        if int(text) < minimum:
+            self.refuse(name, f"is {int(text)}; give {minimum} or more")
         return int(text)
 
     def minutes_as_seconds(self, name: str) -> float | None:
-        """Zero means no limit."""
+        """Return a time limit in seconds, or None if it is missing or 0, which means no limit."""
         if (text := self.text(name)) is None:
             return None
         if not re.fullmatch(r"\s*(?:[0-9]{1,7}(?:\.[0-9]*)?|\.[0-9]+)\s*", text):
@@ -203,36 +206,39 @@ class Attributes:
 
 
 def plain_texts(values: tuple[Value, ...]) -> list[str] | None:
-    """The values' texts, or None if one is a sequence."""
+    """Return the text of each value, or None if any value is a sequence."""
     texts = [value.text for value in values if isinstance(value, Literal)]
     return texts if len(texts) == len(values) else None
 
 
-def _conjuncts(request: Request) -> Iterator[Relation]:
+def _flat_relations(request: Request) -> Iterator[Relation]:
+    """Yield the relations of a request. Refuse any operator other than `&` and `=`."""
     match request:
         case Relation(operator="="):
             yield request
             return
         case Boolean("&", operands):
             for operand in operands:
-                yield from _conjuncts(operand)
+                yield from _flat_relations(operand)
             return
         case Boolean("+"):
-            complaint = 'this takes one job, not a "+" of them; give just one'
+            problem = 'one job is expected here, not a "+" of several jobs; give just one'
         case Boolean():
-            complaint = 'a site cannot choose between the alternatives of a "|"; keep only one'
-            complaint += ", or write +(...) around the request to have them tried in turn"
+            problem = 'a site cannot choose between the alternatives of a "|"; keep only one'
+            problem += ", or write +(...) around the request to have them tried in turn"
         case Relation():
-            complaint = f'a site takes only "=", not "{request.operator}"; give an exact value'
-    raise GramError(Code.BAD_RSL, complaint, request.offset)
+            problem = f'a site takes only "=", not "{request.operator}"; give an exact value'
+    raise GramError(Code.BAD_RSL, problem, request.offset)
 
 
 def _known_name(relation: Relation, known: dict[str, str]) -> str:
     if relation.name not in known:
-        meant = _IN_OTHER_WORDS.get(relation.name, relation.attribute)
-        cure = did_you_mean(meant, [*known.values(), *OF_A_SUBJOB, *OF_A_BARRIER]) or "; remove it"
+        intended = _SLURM_NAMES.get(relation.name, relation.attribute)
+        hint = (
+            did_you_mean(intended, [*known.values(), *OF_A_SUBJOB, *OF_A_BARRIER]) or "; remove it"
+        )
         if relation.name in map(canonical, (*OF_A_SUBJOB, *OF_A_BARRIER)):
-            cure = "; it belongs in a multi-request, which is written +(&...)(&...)"
-        message = f"unknown attribute {quoted(relation.attribute)}{cure}"
+            hint = "; it belongs in a multi-request, which is written +(&...)(&...)"
+        message = f"unknown attribute {quoted(relation.attribute)}{hint}"
         raise GramError(Code.UNKNOWN_ATTRIBUTE, message, relation.offset)
     return known[relation.name]

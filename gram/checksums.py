@@ -1,4 +1,4 @@
-"""A checksum as a request gives it: `sha256:HEX`."""
+"""Checksums in the form that a request uses: `sha256:HEX`."""
 
 import hashlib
 import re
@@ -24,12 +24,13 @@ class Checksum:
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """Raises `ValueError`, with words that read after the attribute's name."""
+        """Parse a checksum. The message of a `ValueError` is to follow the attribute's name."""
         name, _, value = (part.strip() for part in text.lower().partition(":"))
-        if (digits := DIGITS.get(name := name.replace("-", ""))) is None:
-            cure = f"write it as sha256:HEX, or with {', '.join(list(DIGITS)[1:])}"
-            raise ValueError(f"has {quoted(text)} in place of a checksum; {cure}")
-        if name == "adler32" and value:  # many tools drop its leading zeros
+        name = name.replace("-", "")
+        if (digits := DIGITS.get(name)) is None:
+            hint = f"write it as sha256:HEX, or with {', '.join(list(DIGITS)[1:])}"
+            raise ValueError(f"has {quoted(text)} in place of a checksum; {hint}")
+        if name == "adler32" and value:  # Many tools drop its leading zeros.
             value = value.zfill(digits)
         if not re.fullmatch(f"[0-9a-f]{{{digits}}}", value):
             raise ValueError(f"has the checksum {quoted(text)}; {name} takes {digits} hex digits")

@@ -1,4 +1,4 @@
-"""The names of services and jobs."""
+"""The contacts (addresses) of services, jobs and callbacks."""
 
 import re
 from dataclasses import dataclass, replace
@@ -20,7 +20,7 @@ _SERVICE = re.compile(
     re.ASCII,
 )
 _JOB = re.compile(
-    rf"https://{HOST}:(?P<port>\d{{1,5}})/(?P<first>\d{{1,20}})/(?P<second>\d{{1,20}})/?"
+    rf"https://{HOST}:(?P<port>\d{{1,5}})/(?P<site_port>\d{{1,20}})/(?P<job_id>\d{{1,20}})/?"
     r"(?::(?P<subject>.+))?",
     re.ASCII,
 )
@@ -31,14 +31,14 @@ def host_and_port(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def _match(form: re.Pattern[str], text: str) -> re.Match[str] | None:
-    found = form.fullmatch(text.strip())
-    return found if found and 0 < int(found["port"] or DEFAULT_PORT) <= 65535 else None
+def _match(pattern: re.Pattern[str], text: str) -> re.Match[str] | None:
+    match = pattern.fullmatch(text.strip())
+    return match if match and 0 < int(match["port"] or DEFAULT_PORT) <= 65535 else None
 
 
 @dataclass(frozen=True)
 class ServiceContact:
-    """`host[:port][/service][:subject]`."""
+    """The address of a service: `host[:port][/service][:subject]`."""
 
     host: str
     port: int = DEFAULT_PORT
@@ -47,16 +47,16 @@ class ServiceContact:
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        if not (found := _match(_SERVICE, text)):
+        if not (match := _match(_SERVICE, text)):
             raise GramError(
                 Code.BAD_SERVICE_CONTACT,
                 f"{quoted(text)} is not a contact; write host[:port][/service][:subject]",
             )
         return cls(
-            found["host"] or found["ipv6"],
-            int(found["port"] or DEFAULT_PORT),
-            found["service"] or DEFAULT_SERVICE,
-            found["subject"],
+            match["host"] or match["ipv6"],
+            int(match["port"] or DEFAULT_PORT),
+            match["service"] or DEFAULT_SERVICE,
+            match["subject"],
         )
 
     def __str__(self) -> str:
@@ -64,31 +64,34 @@ class ServiceContact:
         return f"{host_and_port(self.host, self.port)}/{self.service}{suffix}"
 
     def with_service(self, service: str) -> Self:
-        """Return the contact of another service, under our account unless that names its own."""
+        """Return the contact of another service. Keep the `@account` unless `service` has one."""
         _, mark, account = self.service.partition("@")
         return replace(self, service=service if "@" in service else f"{service}{mark}{account}")
 
 
 @dataclass(frozen=True)
 class JobContact:
-    """`https://host:port/NUMBER/NUMBER/`. On a gramway site: its own port, then the job's id."""
+    """The address of a job: `https://host:port/SITE_PORT/JOB_ID/`.
+
+    On a stock site, the two numbers in the path only identify the job, and neither is a port.
+    """
 
     host: str
-    port: int
-    first: int
+    port: int  # where GRAM requests about the job are sent
+    first: int  # the port of the gatekeeper
     second: int
     subject: str | None = None
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        if not (found := _match(_JOB, text)):
+        if not (match := _match(_JOB, text)):
             raise GramError(
                 Code.BAD_JOB_CONTACT,
                 f"{quoted(text)} is not a job contact; give the https://host:port/NUMBER/NUMBER/ "
                 "that was printed when the job was submitted",
             )
-        numbers = int(found["port"]), int(found["first"]), int(found["second"])
-        return cls(found["host"] or found["ipv6"], *numbers, found["subject"])
+        numbers = int(match["port"]), int(match["site_port"]), int(match["job_id"])
+        return cls(match["host"] or match["ipv6"], *numbers, match["subject"])
 
     @property
     def path(self) -> str:
@@ -96,7 +99,7 @@ class JobContact:
 
     @property
     def gatekeeper_port(self) -> int | None:
-        """Known only for a gramway site: stock's first number is far too large for a port."""
+        """The port of a gramway site, or None for a stock site, whose number is far too large."""
         return self.first if 0 < self.first <= 65535 else None
 
     def __str__(self) -> str:
@@ -106,7 +109,7 @@ class JobContact:
 
 @dataclass(frozen=True)
 class CallbackContact:
-    """`https://host:port/path`, where a client listens for changes of state."""
+    """The address at which a client listens for state changes: `https://host:port/path`."""
 
     host: str
     port: int
@@ -114,9 +117,9 @@ class CallbackContact:
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        if not (found := _match(_CALLBACK, text)):
+        if not (match := _match(_CALLBACK, text)):
             raise GramError(
                 Code.CALLBACK_REFUSED,
                 f"{quoted(text)} is not a callback contact; write https://host:port/",
             )
-        return cls(found["host"] or found["ipv6"], int(found["port"]), found["path"] or "/")
+        return cls(match["host"] or match["ipv6"], int(match["port"]), match["path"] or "/")

@@ -1,6 +1,6 @@
-"""GRAM's envelope and its `name: value` lines, with no I/O.
+"""The encoding of GRAM messages: the headers and the `name: value` lines. There is no I/O here.
 
-It only looks like HTTP: stock peers want exactly these headers, in this order and case.
+The format only looks like HTTP. Stock peers need exactly these headers, in this order and case.
 """
 
 import re
@@ -12,9 +12,9 @@ from gram.errors import Code, GramError
 from rsl.errors import size
 
 MAX_HEAD_BYTES = 8 << 10
-MAX_BODY_BYTES = 64 << 10  # ample for all but a job request
+MAX_BODY_BYTES = 64 << 10  # enough for every message except a job request
 
-COMMAND = ""  # the name under which a job contact's nameless line is kept
+COMMAND = ""  # the key for the line without a name, in a request to a job contact
 
 _HEADERS = "Content-Type: application/x-globus-gram\r\nContent-Length: %d\r\n\r\n"
 _REQUEST_LINE = re.compile(rb"POST ([!-~][ -~]*) HTTP/1\.[01]\r\n")
@@ -29,7 +29,7 @@ _LINE = re.compile(
 
 
 class Bare(str):
-    """A value that goes without quotes. JGlobus needs that for contacts."""
+    """A value that is sent without quotes. JGlobus needs contacts in this form."""
 
 
 Fields = Mapping[str, str | int]
@@ -41,7 +41,7 @@ class Request:
     fields: Fields = field(default_factory=dict)
 
     def encode(self, host: str) -> bytes:
-        return _enclose(f"POST {self.target} HTTP/1.1\r\nHost: {host}\r\n", self.fields)
+        return _encode_message(f"POST {self.target} HTTP/1.1\r\nHost: {host}\r\n", self.fields)
 
 
 @dataclass(frozen=True)
@@ -50,11 +50,13 @@ class Reply:
     status: int = 200
 
     def encode(self) -> bytes:
-        return _enclose(f"HTTP/1.1 {self.status} {HTTPStatus(self.status).phrase}\r\n", self.fields)
+        return _encode_message(
+            f"HTTP/1.1 {self.status} {HTTPStatus(self.status).phrase}\r\n", self.fields
+        )
 
 
 def take_request(buffer: bytearray, limit: int = MAX_BODY_BYTES) -> Request | None:
-    """Remove a whole request from the buffer, if one is there."""
+    """Remove a request from the buffer and return it, or return None if it is not complete."""
     if (taken := _take(buffer, _REQUEST_LINE, limit)) is None:
         return None
     return Request(taken[0], _decode_fields(taken[1]))
@@ -67,7 +69,9 @@ def take_reply(buffer: bytearray) -> Reply | None:
 
 
 def number(fields: Fields, name: str) -> int:
-    if not re.fullmatch(r"-?[0-9]{1,18}", text := str(fields.get(name, "")).strip()):
+    """Return a field as an integer, or raise `GramError`."""
+    text = str(fields.get(name, "")).strip()
+    if not re.fullmatch(r"-?[0-9]{1,18}", text):
         raise GramError(Code.BAD_MESSAGE, f"a GRAM message lacks a number for {name}")
     return int(text)
 
@@ -77,13 +81,14 @@ def _take(buffer: bytearray, first_line: re.Pattern[bytes], limit: int) -> tuple
     if blank_line < 0 and len(buffer) < MAX_HEAD_BYTES:
         return None
     head = bytes(buffer[: blank_line + 4])
-    if blank_line < 0 or not (start := first_line.match(head)):
+    start = first_line.match(head)
+    if blank_line < 0 or not start:
         raise GramError(Code.BAD_HTTP, "the peer does not speak GRAM; check the host and port")
-    length = int(found[1]) if (found := _LENGTH.search(head)) else 0
+    length = int(match[1]) if (match := _LENGTH.search(head)) else 0
     if length > limit:
         raise GramError(
             Code.TOO_LONG,
-            f"the request is longer than {size(limit)}; stage bulky input as a file",
+            f"the request is longer than {size(limit)}; stage large input as a file",
         )
     if len(buffer) < len(head) + length:
         return None
@@ -92,7 +97,7 @@ def _take(buffer: bytearray, first_line: re.Pattern[bytes], limit: int) -> tuple
     return start[1].decode(), body
 
 
-def _enclose(start: str, fields: Fields) -> bytes:
+def _encode_message(start: str, fields: Fields) -> bytes:
     lines = "".join(_encode_line(name, value) for name, value in fields.items())
     body = lines.encode(errors="surrogateescape") + b"\0" if lines else b""
     return (start + _HEADERS % len(body)).encode() + body

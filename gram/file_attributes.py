@@ -1,4 +1,4 @@
-"""The attributes that name files."""
+"""The reading of the attributes that name files."""
 
 import os
 import re
@@ -29,83 +29,97 @@ _NOWHERE = Path(os.devnull)
 
 
 @dataclass(frozen=True)
-class _Pair:
+class _TransferOptions:
     _: KW_ONLY
     checksum: Checksum | None = None
-    from_folder: bool = False  # this and the next stand for the slash that a `Path` drops
+    # A `Path` drops a trailing slash, so these two fields record it.
+    from_folder: bool = False
     into_folder: bool = False
 
 
 @dataclass(frozen=True)
-class StageIn(_Pair):
+class StageIn(_TransferOptions):
     source: Location
     destination: Path
 
 
 @dataclass(frozen=True)
-class StageOut(_Pair):
+class StageOut(_TransferOptions):
     source: Path | Kept
     destination: Location
 
 
 class FileAttributes:
-    def __init__(self, given: Attributes, home: Path, start: Path) -> None:
-        self._given, self._home = given, home
+    """A reader of a request's file attributes, which resolves paths in the job's directory."""
+
+    def __init__(self, attributes: Attributes, home: Path, start: Path) -> None:
+        self._attributes, self._home = attributes, home
         self.directory = start
-        self.directory = self.path("directory", given.text("directory") or ".")
+        self.directory = self.path("directory", attributes.text("directory") or ".")
 
     def location(self, name: str, text: str) -> Location:
         if not text:
-            self._given.refuse(name, "has an empty file name; give one")
+            self._attributes.refuse(name, "has an empty file name; give one")
         try:
             return parse_url(text) if is_url(text) else local_path(text, self.directory, self._home)
         except ValueError as error:
-            self._given.refuse(name, error)
+            self._attributes.refuse(name, error)
 
     def path(self, name: str, text: str) -> Path:
-        if not isinstance(location := self.location(name, text), Path):
-            self._given.refuse(name, f"needs a path at the site in place of {quoted(text)}")
+        location = self.location(name, text)
+        if not isinstance(location, Path):
+            self._attributes.refuse(name, f"needs a path at the site in place of {quoted(text)}")
         return location
 
     def one_file(self, name: str, text: str) -> Location:
         if text.endswith("/") and is_url(text):
-            self._given.refuse(name, "names a folder; remove the / at its end, or name a file")
-        return self._named(name, self.location(name, text))
+            self._attributes.refuse(name, "names a folder; remove the / at its end, or name a file")
+        return self._check_cache_name(name, self.location(name, text))
 
-    def _named(self, name: str, location: Location) -> Location:
-        """A name in the cache, other than a stream's, is the name of a file there."""
+    def _check_cache_name(self, name: str, location: Location) -> Location:
+        """Return the location, but refuse a cache URL that is neither a stream nor a safe path."""
         if isinstance(location, Kept) and not location.job_stream and not is_plain(location.key):
-            cure = f"write {CACHE_SCHEME}://NAME, with no empty part and no .."
-            self._given.refuse(name, f"cannot use {quoted(location.name)}; {cure}")
+            hint = f"write {CACHE_SCHEME}://NAME, with no empty part and no .."
+            self._attributes.refuse(name, f"cannot use {quoted(location.name)}; {hint}")
         return location
 
     def executable(self) -> Location:
-        if (text := self._given.text("executable")) is None:
-            complaint = "is missing; add one such as (executable=/bin/date)"
-            self._given.refuse("executable", complaint, Code.EXECUTABLE_NOT_GIVEN)
+        if (text := self._attributes.text("executable")) is None:
+            problem = "is missing; add one such as (executable=/bin/date)"
+            self._attributes.refuse("executable", problem, Code.EXECUTABLE_NOT_GIVEN)
         return self.one_file("executable", text)
 
     def checksum_of(self, kind: str, source: Location) -> Checksum | None:
-        if (text := self._given.text(name := f"{kind}_checksum")) is None:
+        name = f"{kind}_checksum"
+        if (text := self._attributes.text(name)) is None:
             return None
         if not isinstance(source, Url):
-            self._given.refuse(name, f"is for a fetched {kind}; remove it, or give {kind} a URL")
+            self._attributes.refuse(
+                name, f"is for a fetched {kind}; remove it, or give {kind} a URL"
+            )
         return self._checksum(name, text)
 
     def _checksum(self, name: str, text: str) -> Checksum:
         try:
             return Checksum.parse(text)
         except ValueError as error:
-            self._given.refuse(name, error)
+            self._attributes.refuse(name, error)
 
     def stream(self, name: str) -> tuple[Location, ...]:
-        """`destination`, `x-gass-cache-URL tag`, or several of those in parentheses."""
-        values = self._given.values(name)
+        """Return the destinations of stdout or stderr.
+
+        The value is `destination`, `x-gass-cache-URL tag`, or several of those in parentheses.
+        """
+        values = self._attributes.values(name)
         groups = [value.values if isinstance(value, Sequence) else values for value in values]
         if len(groups) > MAX_DESTINATIONS:
-            self._given.refuse(name, f"has more than {MAX_DESTINATIONS} destinations; use fewer")
-        destinations = dict.fromkeys(self._destination(name, plain_texts(each)) for each in groups)
-        if f"pbs_{name}" in self._given:  # PBS is handed the site's copy when the job has ended
+            self._attributes.refuse(
+                name, f"has more than {MAX_DESTINATIONS} destinations; use fewer"
+            )
+        destinations = dict.fromkeys(
+            self._destination(name, plain_texts(group)) for group in groups
+        )
+        if f"pbs_{name}" in self._attributes:  # PBS gets the site's copy when the job has ended.
             destinations[Kept(f"{CACHE_SCHEME}://{name}")] = None
         return tuple(destination for destination in destinations if destination != _NOWHERE)
 
@@ -114,32 +128,32 @@ class FileAttributes:
             location = self.location(name, texts[0])
             if isinstance(location, Url):
                 location = self.one_file(name, texts[0])
-            if location == Path("/dev", name):  # at the site that is nobody's, so keep it
+            if location == Path("/dev", name):  # Nobody reads that at the site, so keep the output.
                 location = Kept(f"{CACHE_SCHEME}://{name}")
             if len(texts) == 1 or (len(texts) == 2 and is_url(texts[0])):
                 return location
-        self._given.refuse(
-            name, f"takes one destination, or several as in ({name}=(one)(two)); quote any blanks"
+        self._attributes.refuse(
+            name, f"takes one destination, or several as in ({name}=(one)(two)); quote any spaces"
         )
 
     def _url(self, name: str, text: str) -> Location:
         if not is_url(text):
-            self._given.refuse(
+            self._attributes.refuse(
                 name,
                 f"needs a URL in place of {quoted(text)}; "
                 "write $(GLOBUSRUN_GASS_URL)/path for a file of yours, file:/path for the site's",
             )
-        return self._named(name, self.location(name, text))
+        return self._check_cache_name(name, self.location(name, text))
 
-    def _pairs(self, name: str, example: str) -> Iterator[tuple[str, str, dict[str, Any]]]:
-        for value in self._given.values(name):
+    def _transfers(self, name: str, example: str) -> Iterator[tuple[str, str, dict[str, Any]]]:
+        for value in self._attributes.values(name):
             texts = plain_texts(value.values) if isinstance(value, Sequence) else None
             if not texts or len(texts) not in (2, 3):
-                self._given.refuse(name, f"takes pairs, as in ({name}={example})")
+                self._attributes.refuse(name, f"takes pairs, as in ({name}={example})")
             source, destination, *rest = texts
             checksum = self._checksum(name, rest[0]) if rest else None
             if checksum and source.endswith("/"):
-                self._given.refuse(name, "has a checksum for a folder; give one for each file")
+                self._attributes.refuse(name, "has a checksum for a folder; give one for each file")
             slashes = {
                 "from_folder": names_folder(source),
                 "into_folder": names_folder(destination),
@@ -148,56 +162,62 @@ class FileAttributes:
 
     def stage_in(self, name: str) -> tuple[StageIn, ...]:
         return tuple(
-            StageIn(self._url(name, url), self.path(name, path), **more)
-            for url, path, more in self._pairs(name, "(URL path)")
+            StageIn(self._url(name, url), self.path(name, path), **options)
+            for url, path, options in self._transfers(name, "(URL path)")
         )
 
     def stage_out(self) -> tuple[StageOut, ...]:
         name, transfers = "file_stage_out", []
-        for path, url, more in self._pairs(name, "(path URL)"):
+        for path, url, options in self._transfers(name, "(path URL)"):
             source = self.location(name, path)
             source = source if isinstance(source, Kept) else self.path(name, path)
-            transfers.append(StageOut(source, self._target(name, url), **more))
+            transfers.append(StageOut(source, self._output_url(name, url), **options))
         return tuple(transfers)
 
-    def _target(self, name: str, text: str) -> Location:
-        if isinstance(location := self._url(name, text), Kept) and location.job_stream:
-            self._given.refuse(name, "cannot write to a job's stream; give another name")
+    def _output_url(self, name: str, text: str) -> Location:
+        location = self._url(name, text)
+        if isinstance(location, Kept) and location.job_stream:
+            self._attributes.refuse(name, "cannot write to a job's stream; give another name")
         return location
 
     def sync_out(self) -> tuple[StageOut, ...]:
         name = "file_sync_out"
-        if len(pairs := self._given.pairs(name, '("*.ckpt" URL)')) > MAX_DESTINATIONS:
-            self._given.refuse(name, f"has more than {MAX_DESTINATIONS} patterns; use fewer")
+        pairs = self._attributes.pairs(name, '("*.ckpt" URL)')
+        if len(pairs) > MAX_DESTINATIONS:
+            self._attributes.refuse(name, f"has more than {MAX_DESTINATIONS} patterns; use fewer")
         for pattern, _ in pairs:
             if re.search(r"[*?[].*/", pattern):
-                self._given.refuse(
-                    name, f"cannot use {quoted(pattern)}; only its last part may vary"
+                self._attributes.refuse(
+                    name, f"cannot use {quoted(pattern)}; only its last part may have wildcards"
                 )
         return tuple(
-            StageOut(self.path(name, pattern), self._target(name, url)) for pattern, url in pairs
+            StageOut(self.path(name, pattern), self._output_url(name, url))
+            for pattern, url in pairs
         )
 
     def results(self) -> dict[str, Path]:
-        texts = self._given.texts(name := "results")
+        texts = self._attributes.texts("results")
         for text in texts:
             if "*" in os.path.dirname(text.rstrip("/")):
-                self._given.refuse(name, f"cannot use {quoted(text)}; only its last part may vary")
-        return {text: self.path(name, text) for text in texts}
+                problem = f"cannot use {quoted(text)}; only its last part may have wildcards"
+                self._attributes.refuse("results", problem)
+        return {text: self.path("results", text) for text in texts}
 
     def clean_up(self) -> tuple[Path, ...]:
-        texts = self._given.texts(name := "file_clean_up")
-        return tuple(self.path(name, text) for text in texts if not text.endswith("/"))
+        texts = self._attributes.texts("file_clean_up")
+        return tuple(self.path("file_clean_up", text) for text in texts if not text.endswith("/"))
 
     def clean_up_folders(self) -> tuple[Path, ...]:
         name, folders = "file_clean_up", []
-        for text in (text for text in self._given.texts(name) if text.endswith("/")):
-            folders.append(path := self.path(name, text))
+        for text in (text for text in self._attributes.texts(name) if text.endswith("/")):
+            path = self.path(name, text)
+            folders.append(path)
             if self.directory not in path.parents or ".." in path.relative_to(self.directory).parts:
-                complaint = f"cannot remove the folder {quoted(text)}"
-                self._given.refuse(name, f"{complaint}; name one inside the job's directory")
+                problem = f"cannot remove the folder {quoted(text)}"
+                self._attributes.refuse(name, f"{problem}; name one inside the job's directory")
         return tuple(folders)
 
 
 def is_plain(name: str) -> bool:
+    """True if a relative path has no part that is empty, `.` or `..`."""
     return not {"", ".", ".."}.intersection(name.removesuffix("/").split("/"))

@@ -1,4 +1,4 @@
-"""GT4's XML job descriptions, as RSL."""
+"""The translation of GT4's XML job descriptions into RSL."""
 
 import re
 from collections import defaultdict
@@ -11,7 +11,8 @@ from gram.contacts import DEFAULT_SERVICE, HOST, host_and_port
 from gram.locations import decode_path, is_url
 from gram.states import Hold
 from gram.substitutions import GASS_URL, SCRATCH, stand_ins
-from rsl.errors import RslError, did_you_mean, quoted, size
+from rsl.errors import RslError, did_you_mean, quoted
+from rsl.parser import check_length
 from rsl.tree import (
     Boolean,
     Concatenation,
@@ -27,7 +28,7 @@ from rsl.tree import (
     walk,
 )
 
-_PLAIN = {
+_SIMPLE_ELEMENTS = {
     **{name: name for name in ("executable", "directory", "stdin", "stdout", "stderr", "count")},
     "project": "project",
     "queue": "queue",
@@ -40,13 +41,13 @@ _PLAIN = {
     "minMemory": "min_memory",
     "localUserId": "username",
 }
-# The job's own proxy does for all of these.
+# These are ignored, because the job's own proxy is used for all of them.
 _CREDENTIALS = ("jobCredentialEndpoint", "stagingCredentialEndpoint", "transferCredentialEndpoint")
-_OF_A_JOB = (
-    *(*_PLAIN, "argument", "environment", "libraryPath", "holdState", "factoryEndpoint"),
+_JOB_ELEMENTS = (
+    *(*_SIMPLE_ELEMENTS, "argument", "environment", "libraryPath", "holdState", "factoryEndpoint"),
     *("fileStageIn", "fileStageOut", "fileCleanUp", "extensions", *_CREDENTIALS),
 )
-_TUNING = ("allOrNone", "maxAttempts", "rftOptions", "deleteOptions", *_CREDENTIALS)
+_IGNORED_OPTIONS = ("allOrNone", "maxAttempts", "rftOptions", "deleteOptions", *_CREDENTIALS)
 _HOLDS = {
     "stagein": Hold.STAGE_IN,
     "pending": Hold.START,
@@ -60,104 +61,105 @@ _VARIABLES = {
     "GLOBUS_SCRATCH_DIR": SCRATCH,
     "GLOBUS_JOB_ID": "GLOBUS_GRAM_JOB_ID",
 }
-_CONTAINER_PORT = "8443"  # GT4's own, at which no gatekeeper listens
+_FILE_URL = r"(?is)^file:/+(\$\{GLOBUS_(?:USER_HOME|SCRATCH_DIR))?"
+_CONTAINER_PORT = "8443"  # GT4's default port, on which no gatekeeper listens
 
 
-class Description(NamedTuple):
+class Gt4Request(NamedTuple):
     request: Request
-    contact: str  # of a single job's factoryEndpoint, if it has one
+    contact: str  # from the factoryEndpoint of a single job, or empty
 
 
 @dataclass
 class _Element:
+    """An XML element, with its text in pieces and its offset for error messages."""
+
     name: str
     offset: int
     pieces: list[str] = field(default_factory=list)
     children: list["_Element"] = field(default_factory=list)
 
-    def refuse(self, complaint: str) -> NoReturn:
-        raise RslError(f"<{quoted(self.name)[1:-1]}> {complaint}", self.offset)
+    def refuse(self, problem: str) -> NoReturn:
+        raise RslError(f"<{quoted(self.name)[1:-1]}> {problem}", self.offset)
 
     def parts(self, *known: str) -> defaultdict[str, list["_Element"]]:
-        """By our spelling of their names."""
-        spelt, found = {canonical(each): each for each in known}, defaultdict(list)
+        """Return the children, grouped by their name as `known` spells it. Refuse any others."""
+        spellings, children = {canonical(name): name for name in known}, defaultdict(list)
         if stray := "".join(self.pieces).strip():
             self.refuse(f"holds the text {quoted(stray)}; put it into an element, or remove it")
         for child in self.children:
-            if canonical(child.name) not in spelt:
-                cure = did_you_mean(child.name, known) or "; remove it"
-                child.refuse(f"cannot be honoured in <{self.name}>{cure}")
-            found[spelt[canonical(child.name)]].append(child)
-        return found
+            if canonical(child.name) not in spellings:
+                hint = did_you_mean(child.name, known) or "; remove it"
+                child.refuse(f"is not supported in <{self.name}>{hint}")
+            children[spellings[canonical(child.name)]].append(child)
+        return children
 
     def only(self, name: str, *others: str) -> "_Element":
-        if len(found := self.parts(name, *others)[name]) != 1:
+        """Return the one child called `name`. Other children must have a name in `others`."""
+        children = self.parts(name, *others)[name]
+        if len(children) != 1:
             self.refuse(f"takes one <{name}>")
-        return found[0]
+        return children[0]
 
-    def text(self, *, keeps_blanks: bool = False) -> str:
+    def text(self, *, keep_spaces: bool = False) -> str:
         for child in self.children:
-            child.refuse(f"has no place in <{self.name}>, which takes text; write < as &lt;")
+            child.refuse(f"is not allowed in <{self.name}>, which takes text; write < as &lt;")
         text = "".join(self.pieces)
         is_laid_out = "\n" in text[: len(text) - len(text.lstrip())]
-        return text if keeps_blanks and not is_laid_out else text.strip()
+        return text if keep_spaces and not is_laid_out else text.strip()
 
     def value(self, text: str | None = None) -> Text:
-        """Other `${names}` are left for a shell."""
+        """Return the text with `${GLOBUS...}` as RSL variables. Other names are left to a shell."""
         parts: list[Literal | Variable] = []
-        for index, piece in enumerate(
-            re.split(r"(?i)\$\{(GLOBUS\w*)\}", self.text() if text is None else text)
-        ):
+        pieces = re.split(r"(?i)\$\{(GLOBUS\w*)\}", self.text() if text is None else text)
+        for index, piece in enumerate(pieces):
             if index % 2 and piece.upper() not in _VARIABLES:
-                cure = did_you_mean(piece, _VARIABLES) or "; remove it"
-                self.refuse(f"has the unknown variable {quoted(piece)}{cure}")
-            parts += [
-                Variable(Literal(_VARIABLES[piece.upper()])) if index % 2 else Literal(piece)
-            ] * bool(piece)
+                hint = did_you_mean(piece, _VARIABLES) or "; remove it"
+                self.refuse(f"has the unknown variable {quoted(piece)}{hint}")
+            if piece:
+                parts.append(
+                    Variable(Literal(_VARIABLES[piece.upper()])) if index % 2 else Literal(piece)
+                )
         return Concatenation(tuple(parts)) if len(parts) > 1 else parts[0] if parts else Literal("")
 
 
-def read(text: str, max_length: int, max_depth: int) -> Description:
-    """Raises `RslError`."""
-    if len(text) > max_length:
-        raise RslError(
-            f"the request is longer than {size(max_length)}; stage bulky input as a file"
-        )
-    root = _tree(text, max_depth)
+def read(text: str, max_length: int, max_depth: int) -> Gt4Request:
+    """Translate a `<job>` or a `<multiJob>`, or raise `RslError`."""
+    check_length(text, max_length)
+    root = _parse_xml(text, max_depth)
     if canonical(root.name) == "job":
-        relations, contact = _job(root.parts(*_OF_A_JOB))
-        return Description(Boolean("&", relations, offset=root.offset), contact)
+        relations, contact = _job(root.parts(*_JOB_ELEMENTS))
+        return Gt4Request(Boolean("&", relations, offset=root.offset), contact)
     if canonical(root.name) != "multijob":
-        root.refuse("is no job description; start with <job> or <multiJob>")
-    parts = root.parts(*_OF_A_JOB, "job")
+        root.refuse("is not a job description; start with <job> or <multiJob>")
+    parts = root.parts(*_JOB_ELEMENTS, "job")
     if not parts["job"]:
         root.refuse("has no <job>; add one")
     subjobs = []
     for element in parts["job"]:
-        relations, contact = _job(element.parts(*_OF_A_JOB))
-        place = [assignment("resource_manager_contact", contact)] * bool(contact)
+        relations, contact = _job(element.parts(*_JOB_ELEMENTS))
+        place = [assignment("resource_manager_contact", contact)] if contact else []
         subjobs.append(Boolean("&", (*place, *relations), offset=element.offset))
     shared = (*_job(parts)[0], assignment("subjob_start_type", "no-barrier"))
-    return Description(
-        Boolean("&", (*shared, Boolean("+", tuple(subjobs))), offset=root.offset), ""
-    )
+    return Gt4Request(Boolean("&", (*shared, Boolean("+", tuple(subjobs))), offset=root.offset), "")
 
 
 def _job(parts: defaultdict[str, list[_Element]]) -> tuple[tuple[Relation, ...], str]:
-    for name in (*_PLAIN, "holdState", "factoryEndpoint"):
-        for second in parts[name][1:]:
-            second.refuse("is given twice; remove one")
-    found = [
-        _relation(_PLAIN[name], parts[name], [parts[name][0].value()])
-        for name in _PLAIN
+    """Return the relations and the contact that the children of a `<job>` give."""
+    for name in (*_SIMPLE_ELEMENTS, "holdState", "factoryEndpoint"):
+        for repeated in parts[name][1:]:
+            repeated.refuse("is given twice; remove one")
+    relations = [
+        _relation(_SIMPLE_ELEMENTS[name], parts[name], [parts[name][0].value()])
+        for name in _SIMPLE_ELEMENTS
         if parts[name] and parts[name][0].text()
     ]
     lists: dict[tuple[str, str], list[Value]] = {
         ("arguments", "argument"): [
-            each.value(each.text(keeps_blanks=True)) for each in parts["argument"]
+            element.value(element.text(keep_spaces=True)) for element in parts["argument"]
         ],
         ("environment", "environment"): list(map(_variable, parts["environment"])),
-        ("library_path", "libraryPath"): [each.value() for each in parts["libraryPath"]],
+        ("library_path", "libraryPath"): [element.value() for element in parts["libraryPath"]],
         ("hold_state", "holdState"): list(map(_hold, parts["holdState"])),
         ("file_stage_in", "fileStageIn"): [
             sequence(_url(source), _path(destination))
@@ -168,21 +170,22 @@ def _job(parts: defaultdict[str, list[_Element]]) -> tuple[tuple[Relation, ...],
             for source, destination in _transfers(parts["fileStageOut"])
         ],
         ("file_clean_up", "fileCleanUp"): [
-            _path(deletion.only("file", *_TUNING))
-            for each in parts["fileCleanUp"]
-            for deletion in each.parts("deletion", *_TUNING)["deletion"]
+            _path(deletion.only("file", *_IGNORED_OPTIONS))
+            for element in parts["fileCleanUp"]
+            for deletion in element.parts("deletion", *_IGNORED_OPTIONS)["deletion"]
         ],
     }
-    found += [
+    relations += [
         _relation(name, parts[tag], values) for (name, tag), values in lists.items() if values
     ]
-    for each in (child for element in parts["extensions"] for child in element.children):
-        if each.children:
-            each.refuse("cannot be honoured; an extension holds one attribute's value")
-        found.append(_relation(each.name, [each], [each.value()]))  # as in GT4, a site's own
-    if Variable(Literal(SCRATCH)) in walk(Boolean("&", tuple(found))):
-        found.append(assignment("scratch_dir", "."))
-    return tuple(found), "".join(map(_contact, parts["factoryEndpoint"]))
+    for extension in (child for element in parts["extensions"] for child in element.children):
+        if extension.children:
+            extension.refuse("is not supported; an extension holds one attribute's value")
+        # As in GT4, an extension is an attribute that the site defines.
+        relations.append(_relation(extension.name, [extension], [extension.value()]))
+    if Variable(Literal(SCRATCH)) in walk(Boolean("&", tuple(relations))):
+        relations.append(assignment("scratch_dir", "."))
+    return tuple(relations), "".join(map(_contact, parts["factoryEndpoint"]))
 
 
 def _relation(name: str, elements: list[_Element], values: list[Value]) -> Relation:
@@ -191,9 +194,7 @@ def _relation(name: str, elements: list[_Element], values: list[Value]) -> Relat
 
 def _variable(element: _Element) -> Value:
     value = element.only("value", "name")
-    return sequence(
-        element.only("name", "value").text(), value.value(value.text(keeps_blanks=True))
-    )
+    return sequence(element.only("name", "value").text(), value.value(value.text(keep_spaces=True)))
 
 
 def _hold(element: _Element) -> Value:
@@ -203,29 +204,33 @@ def _hold(element: _Element) -> Value:
 
 
 def _transfers(elements: list[_Element]) -> Iterator[tuple[_Element, _Element]]:
-    for transfer in (
-        each for element in elements for each in element.parts("transfer", *_TUNING)["transfer"]
-    ):
-        source = transfer.only("sourceUrl", "destinationUrl", *_TUNING)
-        yield source, transfer.only("destinationUrl", "sourceUrl", *_TUNING)
+    for element in elements:
+        for transfer in element.parts("transfer", *_IGNORED_OPTIONS)["transfer"]:
+            source = transfer.only("sourceUrl", "destinationUrl", *_IGNORED_OPTIONS)
+            yield source, transfer.only("destinationUrl", "sourceUrl", *_IGNORED_OPTIONS)
+
+    def _url(element: _Element) -> Text:
+        text = re.sub(_FILE_URL, lambda match: f"file://{match[1] or '/'}", element.text())
+        return element.value(text)
+
+    def _path(element: _Element) -> Text:
+        text = element.text()
+        if match := re.fullmatch(f"{_FILE_URL}(.*)", text):
+            return element.value((match[1] or "/") + decode_path(match[2]))
+        if is_url(text):
+            element.refuse("is a file at the site; write it as file:///path")
+        return element.value()
 
 
 def _url(element: _Element) -> Text:
-    return element.value(
-        re.sub(
-            r"(?i)^file:/+(\$\{GLOBUS_(?:USER_HOME|SCRATCH_DIR))?",
-            lambda found: f"file://{found[1] or '/'}",
-            element.text(),
-        )
-    )
+    text = re.sub(_FILE_URL, lambda match: f"file://{match[1] or '/'}", element.text())
+    return element.value(text)
 
 
 def _path(element: _Element) -> Text:
-    if found := re.fullmatch(
-        r"(?is)file:/+(\$\{GLOBUS_(?:USER_HOME|SCRATCH_DIR))?(.*)", text := element.text()
-    ):
-        return element.value((found[1] or "/") + decode_path(found[2]))
-    if is_url(text):
+    if match := re.fullmatch(f"{_FILE_URL}(.*)", element.text()):
+        return element.value((match[1] or "/") + decode_path(match[2]))
+    if is_url(element.text()):
         element.refuse("is a file at the site; write it as file:///path")
     return element.value()
 
@@ -233,54 +238,52 @@ def _path(element: _Element) -> Text:
 def _contact(endpoint: _Element) -> str:
     references = "ReferenceProperties", "ReferenceParameters"
     address = endpoint.only("Address", *references)
-    if not (
-        found := re.match(
-            rf"(?i)(?:https?://)?{HOST}(?::(?P<port>\d{{1,5}}))?(/|$)", address.text()
-        )
-    ):
+    match = re.match(rf"(?i)(?:https?://)?{HOST}(?::(?P<port>\d{{1,5}}))?(/|$)", address.text())
+    if not match:
         address.refuse("takes a URL, as in https://host/wsrf/services/ManagedJobFactoryService")
-    host, port = (found["host"] or found["ipv6"]).lower(), found["port"] or _CONTAINER_PORT
+    host, port = (match["host"] or match["ipv6"]).lower(), match["port"] or _CONTAINER_PORT
     place = host_and_port(host, int(port)).removesuffix(f":{_CONTAINER_PORT}")
     kinds = [
-        each.only("ResourceID").text().lower() for each in endpoint.children if each is not address
+        element.only("ResourceID").text().lower()
+        for element in endpoint.children
+        if element is not address
     ]
     return f"{place}/{DEFAULT_SERVICE}-{kinds[0]}" if kinds else place
 
 
-def _tree(text: str, max_depth: int) -> _Element:
-    """With no DOCTYPE there can be no entity to expand or to fetch."""
-    start = len(text) - len(body := re.sub(r"(?i)^[\s\ufeff]*(<\?xml\b[^>]*>)?", "", text))
-    is_latin = bool(
-        re.search(r"(?i)8859-1|latin|1252", text[:start]) and re.search("[\udc80-\udcff]", body)
-    )
-    line_starts = [start, *(start + found.end() for found in re.finditer(r"\r\n?|\n", body))]
-    parser, open_elements = (
-        expat.ParserCreate("ISO-8859-1" if is_latin else "UTF-8"),
-        [_Element("", 0)],
-    )
+def _parse_xml(text: str, max_depth: int) -> _Element:
+    """Return the root element. A DOCTYPE is refused, so no entity can be expanded or fetched."""
+    body = re.sub(r"(?i)^\s*(<\?xml\b[^>]*>)?", "", text)
+    start = len(text) - len(body)
+    # Lines are counted as expat counts them. Text from the network may have any line ends.
+    line_starts = [start, *(start + match.end() for match in re.finditer(r"\r\n?|\n", body))]
+    parser, open_elements = expat.ParserCreate("UTF-8"), [_Element("", 0)]
 
-    def here() -> int:
+    def current_offset() -> int:
         return line_starts[parser.CurrentLineNumber - 1] + parser.CurrentColumnNumber
 
     def begin(name: str, _attributes: object) -> None:
-        open_elements[-1].children.append(element := _Element(name.rpartition(":")[2], here()))
+        element = _Element(name.rpartition(":")[2], current_offset())
+        open_elements[-1].children.append(element)
         open_elements.append(element)
         if len(open_elements) > max_depth:
             element.refuse(f"nests deeper than {max_depth}; flatten the description")
 
     def refuse_doctype(*_: object) -> None:
-        raise RslError("a job description has no DOCTYPE and no entities; remove it", here())
+        raise RslError(
+            "a job description has no DOCTYPE and no entities; remove the DOCTYPE", current_offset()
+        )
 
     parser.StartElementHandler, parser.StartDoctypeDeclHandler = begin, refuse_doctype
     parser.EndElementHandler = lambda _: open_elements.pop()
     parser.CharacterDataHandler = lambda piece: open_elements[-1].pieces.append(piece)
     try:
-        parser.Parse(body.encode(errors="surrogateescape"), True)
+        parser.Parse(body.encode(), True)
     except expat.ExpatError as error:
-        cure = "close each element, write & as &amp; and < as &lt;, and save it as UTF-8"
+        hint = "close each element, and write & as &amp; and < as &lt;"
         raise RslError(
-            f"the XML is malformed ({expat.ErrorString(error.code)}); {cure}", here()
+            f"the XML is malformed ({expat.ErrorString(error.code)}); {hint}", current_offset()
         ) from None
-    except UnicodeError:
-        raise RslError("the XML holds half a character; save it as UTF-8") from None
+    except UnicodeEncodeError as error:
+        raise RslError("the XML is not UTF-8 text; save it as UTF-8", start + error.start) from None
     return open_elements[0].children[0]

@@ -1,4 +1,4 @@
-"""What both ends of the HTTPS face share: a job's status as JSON, which `--json` prints too."""
+"""A job's status as JSON, which the REST face sends, its client reads, and `--json` prints."""
 
 from collections.abc import Mapping
 from datetime import UTC, datetime
@@ -17,7 +17,7 @@ MAX_STDIN_BYTES = 1 << 20  # in one request
 
 
 def to_json(contact: str, status: Status) -> Json:
-    """The part that every site can give, a stock one too."""
+    """Return the status fields that every site can give, including a stock site."""
     stdout_size, stderr_size = status.stream_sizes or (None, None)
     return {
         "job": contact,
@@ -41,7 +41,7 @@ def to_json(contact: str, status: Status) -> Json:
 
 
 def from_json(json: Mapping[str, Any]) -> Status:
-    """Raises `KeyError`, `TypeError` or `ValueError` on what no site of ours would send."""
+    """Parse a status. Raise `KeyError`, `TypeError` or `ValueError` if the JSON is invalid."""
     sizes = json["stdout_size"], json["stderr_size"]
     steps = ((step["state"], datetime.fromisoformat(step["time"])) for step in json["history"])
     return Status(
@@ -58,6 +58,6 @@ def from_json(json: Mapping[str, Any]) -> Status:
     )
 
 
-@lru_cache(maxsize=4096)  # a job's history is shown again with each change
+@lru_cache(maxsize=4096)  # A job's whole history is formatted again after each change.
 def moment(time: float) -> str:
     return datetime.fromtimestamp(time, UTC).isoformat("T", "milliseconds")

@@ -1,4 +1,4 @@
-"""Where a job's files are: at the site, behind a URL, or among those that the site keeps."""
+"""The locations of a job's files: a path at the site, a URL, or a name in the site's cache."""
 
 import os
 import re
@@ -30,7 +30,7 @@ _JOB_STREAM = re.compile(r"(?:https://)?[^/]+/[0-9]+/([0-9]{1,18})/+(?:dev/)?(st
 
 @dataclass(frozen=True)
 class Url:
-    """A file or, if it ends with a slash, a folder. As text it shows no password or token."""
+    """The URL of a file, or of a folder if it ends with a slash. `str` hides its secrets."""
 
     host: str
     port: int
@@ -70,8 +70,8 @@ class Kept:
 
     @property
     def job_stream(self) -> tuple[int, str] | None:
-        """The job and the stream, if it is one of the names that a job's contact gives."""
-        return (int(found[1]), found[2]) if (found := _JOB_STREAM.fullmatch(self.key)) else None
+        """The job id and the stream's name, if this URL names a job's stdout or stderr."""
+        return (int(match[1]), match[2]) if (match := _JOB_STREAM.fullmatch(self.key)) else None
 
     def __str__(self) -> str:
         return self.name
@@ -81,12 +81,13 @@ Location = Path | Url | Kept
 
 
 def spelt_out(location: Location) -> str:
-    """With nothing hidden, so that it can be parsed again."""
-    if not isinstance(url := location, Url):
+    """Return a location as text with its password and query, so that it can be parsed again."""
+    if not isinstance(location, Url):
         return str(location)
-    login = ":".join(quote(os.fsencode(each), "") for each in (url.user, url.password)).rstrip(":")
-    place = host_and_port(url.host, url.port).removesuffix(":0")
-    return f"{url.scheme}://{login}{'@' * bool(login)}{place}{url.target}"
+    parts = location.user, location.password
+    login = ":".join(quote(os.fsencode(part), "") for part in parts).rstrip(":")
+    address = host_and_port(location.host, location.port).removesuffix(":0")
+    return f"{location.scheme}://{login}{'@' if login else ''}{address}{location.target}"
 
 
 def file_url(path: Path | str, scheme: str = FILE_SCHEME) -> Url:
@@ -94,7 +95,7 @@ def file_url(path: Path | str, scheme: str = FILE_SCHEME) -> Url:
 
 
 def is_console(location: object) -> bool:
-    """Whether it names a client's own stdout or stderr, which cannot be rewritten."""
+    """True if the location is a client's own stdout or stderr, which cannot be rewritten."""
     is_gass = isinstance(location, Url) and location.scheme in WEB_SCHEMES
     return is_gass and bool(re.fullmatch("/+dev/std(out|err)", location.target))  # type: ignore[attr-defined]
 
@@ -132,29 +133,30 @@ def local_path(text: str, directory: Path, home: Path) -> Path:
 
 
 def parse_url(text: str) -> Location:
-    """Raises `ValueError`, with words that read after the attribute's name."""
+    """Parse a URL. The message of a `ValueError` is to follow the attribute's name."""
     scheme = text.partition(":")[0].lower()
     if scheme == CACHE_SCHEME:
         return Kept(text)
     if "%00" in text or "\0" in text:
-        found = None
+        match = None
     elif scheme == FILE_SCHEME:
-        if found := _FILE.fullmatch(text):
-            return Path(decode_path(found[1]))
+        if match := _FILE.fullmatch(text):
+            return Path(decode_path(match[1]))
     else:
-        found = _REMOTE.fullmatch(text)
-    if not found or not 0 < int(found["port"] or 1) <= 65535:
+        match = _REMOTE.fullmatch(text)
+    if not match or not 0 < int(match["port"] or 1) <= 65535:
         form = "file:///path" if scheme == FILE_SCHEME else f"{scheme}://host:port/path"
         shown = re.sub(r"(?<=//)([^/:@]*):[^/]*@", r"\1@", text).partition("?")[0]
         raise ValueError(f"has the malformed URL {quoted(shown)}; write {form}")
     # People paste file names into URLs as they are, so encode only what is not yet encoded.
-    path = _STRAY_PERCENT.sub("%25", found["path"])
-    target = quote(os.fsencode(path), safe="/%&=:@+,;!$'()*" + "?" * (scheme in WEB_SCHEMES))
-    port = int(found["port"] or USUAL_PORTS.get(scheme, 0))
-    user, password = (decode_path(found[part] or "") for part in ("user", "password"))
+    path = _STRAY_PERCENT.sub("%25", match["path"])
+    safe = "/%&=:@+,;!$'()*" + ("?" if scheme in WEB_SCHEMES else "")
+    target = quote(os.fsencode(path), safe)
+    port = int(match["port"] or USUAL_PORTS.get(scheme, 0))
+    user, password = (decode_path(match[part] or "") for part in ("user", "password"))
     if not is_plain_text(user + password):
         raise ValueError("has a URL whose user or password holds a control character; remove it")
-    return Url(found["host"] or found["ipv6"], port, target, scheme, user, password)
+    return Url(match["host"] or match["ipv6"], port, target, scheme, user, password)
 
 
 def is_pattern(name: str) -> bool:
@@ -162,12 +164,12 @@ def is_pattern(name: str) -> bool:
 
 
 def matches(name: str, pattern: str) -> bool:
-    """As in a shell, where only a pattern that starts with a dot matches a name that does."""
+    """True if the name matches as in a shell, where a wildcard does not match a leading dot."""
     return fnmatchcase(name, pattern) and (pattern.startswith(".") or not name.startswith("."))
 
 
 def names_folder(text: str) -> bool:
-    """The query of a URL has no say."""
+    """True if a path or URL is written as a folder. The query of a URL is ignored."""
     text = text.partition("?")[0] if text.lower().startswith("http") and is_url(text) else text
     return text.endswith(("/", "/.")) or text in (".", "..", "~")
 
@@ -182,7 +184,10 @@ def fresh_directory(home: Path, job_id: int) -> Path:
 
 
 def served_path(target: str) -> Path:
-    """A URL's path is absolute, but `/~/x` is in the home folder and `/./x` in the working one."""
+    """Return the local path that the path of a URL names.
+
+    The path is absolute, but `/~/x` is in the home folder and `/./x` in the working folder.
+    """
     path = decode_path(target).lstrip("/")
     if path.startswith("~/"):
         return Path.home() / path[2:].lstrip("/")

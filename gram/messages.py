@@ -1,4 +1,4 @@
-"""What GRAM's messages say. The fixed lines keep stock's order; extensions come last."""
+"""The fields of GRAM's messages. Stock Globus's fields keep their order; extensions come last."""
 
 import re
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from rsl.errors import is_plain_text
 
 EXPLANATION = "gt3-failure-message"
 
-# Stock clients hang on a message that does not fit one TLS record of 16 kB.
+# Stock clients hang on a message that does not fit in one TLS record of 16 kB.
 MAX_EXPLANATION = 1600
 MAX_DETAIL = 400
 MAX_HISTORY = 100
@@ -38,7 +38,7 @@ def check_version(fields: Fields) -> None:
 
 
 def command(text: str) -> Fields:
-    """A request to a job contact."""
+    """Return the fields of a request to a job contact."""
     return {**_VERSION, COMMAND: text}
 
 
@@ -46,21 +46,22 @@ def explanation(text: object) -> Fields:
     return {EXPLANATION: str(text)[:MAX_EXPLANATION]} if text else {}
 
 
-def _plain(fields: Fields, name: str) -> str:
-    """The peer's words, on one line, with nothing in them that could steer a terminal."""
+def _plain_text(fields: Fields, name: str) -> str:
+    """Return a field's text on one line, without characters that could control a terminal."""
     text = str(fields.get(name, "")).strip()
-    return "".join(each if is_plain_text(each) else " " for each in text)
+    return "".join(char if is_plain_text(char) else " " for char in text)
 
 
 def refusal(code: int, fields: Fields) -> GramError:
+    """Return the error that a site's refusal describes."""
     offset = number(fields, "gramway-offset") if "gramway-offset" in fields else None
     kind = NotSubmitted if _NOT_SUBMITTED in fields else GramError
-    return kind(code, _plain(fields, EXPLANATION), offset)
+    return kind(code, _plain_text(fields, EXPLANATION), offset)
 
 
 @dataclass(frozen=True)
 class JobRequest:
-    """A gramway site answers a repeated `submission_id` with the job that it made before."""
+    """A request for a new job. For a repeated `submission_id`, gramway returns the earlier job."""
 
     rsl: str
     callback: str = ""
@@ -91,7 +92,7 @@ class JobRequest:
 
 @dataclass(frozen=True)
 class Acceptance:
-    """The gatekeeper's yes to a job request."""
+    """The gatekeeper's reply when it accepts a job request."""
 
     contact: JobContact
     awaits_commit: bool
@@ -102,28 +103,28 @@ class Acceptance:
 
     @classmethod
     def from_fields(cls, fields: Fields) -> Self:
-        """Raises `GramError` if the answer was no."""
-        code = number(fields, "status")  # here an error number, not a state
+        """Parse the reply. Raise `GramError` if the job was refused."""
+        code = number(fields, "status")  # In this message it is an error code, not a state.
         if code not in (0, Code.AWAITING_COMMIT):
             raise refusal(code, fields)
         return cls(JobContact.parse(str(fields.get("job-manager-url", ""))), code != 0)
 
 
 def job_refused(error: GramError) -> Fields:
-    place = {} if error.offset is None else {"gramway-offset": error.offset}
+    extensions = {} if error.offset is None else {"gramway-offset": error.offset}
     if isinstance(error, NotSubmitted):
-        place[_NOT_SUBMITTED] = 1
-    return {**_VERSION, "status": error.code, **explanation(error), **place}
+        extensions[_NOT_SUBMITTED] = 1
+    return {**_VERSION, "status": error.code, **explanation(error), **extensions}
 
 
 def command_refused(error: GramError) -> Fields:
-    # No version line: with one, stock `globusrun -status` calls an unknown job DONE.
+    # Send no "version" field. With one, stock `globusrun -status` reports an unknown job as DONE.
     codes = {"status": 0, "failure-code": error.code, "job-failure-code": 0}
     return {**_VERSION, **codes, **explanation(error)}
 
 
 def go_ahead() -> Fields:
-    """The reply that precedes the rest of a renewal, or a job's output."""
+    """Return the reply that accepts a command, before a proxy renewal or a job's output follows."""
     return {**_VERSION, "status": 0, "failure-code": 0, "job-failure-code": 0}
 
 
@@ -132,14 +133,16 @@ def check_command_reply(fields: Fields) -> None:
         raise refusal(code, fields)
 
 
-def versions(ours: str) -> Fields:
-    return {**_VERSION, "status": 0, "version": ours, "toolkit-version": f"gramway {ours}"}
+def versions(version: str) -> Fields:
+    return {**_VERSION, "status": 0, "version": version, "toolkit-version": f"gramway {version}"}
 
 
 @dataclass(frozen=True)
 class OutputRequest:
-    """For a kept stream, from `offset` or its last `lines`. After the go-ahead, the output
-    comes as tokens, the last of them empty."""
+    """A request for a stream that the site keeps, from `offset` or for its last `lines`.
+
+    After the site's reply, the output follows as tokens. The last token is empty.
+    """
 
     stream: str
     offset: int = 0
@@ -154,17 +157,17 @@ class OutputRequest:
     def from_fields(cls, fields: Fields) -> Self:
         if fields.get("stream") not in ("stdout", "stderr"):
             raise GramError(Code.BAD_MESSAGE, "the stream must be stdout or stderr")
-        given = {key: abs(number(fields, key)) for key in ("offset", "lines") if key in fields}
+        start = {key: abs(number(fields, key)) for key in ("offset", "lines") if key in fields}
         follow = bool(number(fields, "follow"))
-        return cls(str(fields["stream"]), given.get("offset", 0), given.get("lines"), follow)
+        return cls(str(fields["stream"]), start.get("offset", 0), start.get("lines"), follow)
 
 
 @dataclass(frozen=True)
 class Status:
-    """A job as its owner sees it.
+    """The status of a job, as its owner sees it.
 
-    `reason` says why it failed or what it waits for. A Done job has one only if its output
-    was not taken.
+    `reason` says why the job failed or what it waits for. A DONE job has a reason only if its
+    output could not be delivered.
     """
 
     state: State
@@ -174,7 +177,7 @@ class Status:
     history: tuple[tuple[State, float], ...] = ()
     held_before: Hold | None = None
     detail: Detail | None = None
-    stream_sizes: tuple[int, int] | None = None  # of stdout and stderr, once it has ended
+    stream_sizes: tuple[int, int] | None = None  # of stdout and stderr, after the job has ended
     scheduler_id: str | None = None
     usage: Usage = Usage()  # noqa: RUF009 - it is immutable
 
@@ -212,23 +215,25 @@ class Status:
 
     @classmethod
     def from_reply(cls, fields: Fields) -> Self:
-        """Raises `GramError` if the command was refused."""
+        """Parse a reply. Raise `GramError` if the command was refused."""
         check_command_reply(fields)
-        return cls._from(fields, number(fields, "job-failure-code"))
+        return cls._parse(fields, number(fields, "job-failure-code"))
 
     @classmethod
     def from_update(cls, fields: Fields) -> Self:
-        return cls._from(fields, number(fields, "failure-code"))
+        return cls._parse(fields, number(fields, "failure-code"))
 
     @classmethod
-    def _from(cls, fields: Fields, code: int) -> Self:
+    def _parse(cls, fields: Fields, code: int) -> Self:
         try:
             state = State(number(fields, "status"))
             steps = (step.split("@") for step in str(fields.get("gramway-history", "")).split())
-            history = tuple((State[name], _time(time)) for name, time in steps)
+            history = tuple((State[name], _parse_time(time)) for name, time in steps)
         except (KeyError, ValueError):
             raise GramError(Code.BAD_MESSAGE, "the site reported an unknown state") from None
-        reason = _plain(fields, EXPLANATION) or (meaning(code) if state is State.FAILED else "")
+        reason = _plain_text(fields, EXPLANATION) or (
+            meaning(code) if state is State.FAILED else ""
+        )
         exit_code = number(fields, "exit-code") if "exit-code" in fields else None
         held_before = hold_named(str(fields.get("gramway-held-before", "")))
         detail = Detail(*(str(fields.get(name, "")) for name in _DETAIL_NAMES))
@@ -242,12 +247,12 @@ class Status:
             held_before,
             detail if detail.kind else None,
             (sizes[0], sizes[1]) if len(sizes) == 2 else None,
-            _plain(fields, "gramway-scheduler-id") or None,
-            Usage.parse(_plain(fields, "gramway-usage")),
+            _plain_text(fields, "gramway-scheduler-id") or None,
+            Usage.parse(_plain_text(fields, "gramway-usage")),
         )
 
 
-def _time(text: str) -> float:
+def _parse_time(text: str) -> float:
     if not 0 <= (seconds := float(text)) < 1e11:
         raise ValueError(text)
     return seconds

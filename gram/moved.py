@@ -1,4 +1,4 @@
-"""How far staging has come."""
+"""The progress of staging, in bytes and files."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Any, Self
 
 @dataclass(frozen=True)
 class Moved:
-    """The totals grow as folders are listed and sizes are learned."""
+    """The bytes and files transferred so far. Totals grow as folders and sizes become known."""
 
     bytes: int = 0
     total_bytes: int = 0
@@ -15,21 +15,21 @@ class Moved:
     total_files: int = 0
 
     @classmethod
-    def of(cls, figures: Mapping[str, int]) -> Self:
-        """From JSON, which may have gained keys."""
-        return cls(*(figures[name] for name in vars(cls())))
+    def of(cls, counts: Mapping[str, int]) -> Self:
+        """Build the counts from JSON, and ignore any keys that a newer site adds."""
+        return cls(*(counts[name] for name in vars(cls())))
 
 
 def staging_of(job: Mapping[str, Any]) -> Moved | None:
-    """Return the figures of the staging that is under way, if any, from a job's status."""
-    figures = job.get({"STAGE_IN": "staged_in", "STAGE_OUT": "staged_out"}.get(job["state"], ""))
-    return Moved.of(figures) if figures else None
+    """Return the progress of the staging that is running, if any, from a job's status."""
+    counts = job.get({"STAGE_IN": "staged_in", "STAGE_OUT": "staged_out"}.get(job["state"], ""))
+    return Moved.of(counts) if counts else None
 
 
 def in_words(moved: Moved) -> str:
     if moved.files == moved.total_files:
-        return f"{amount(moved.bytes)} in {moved.files:,} file{'s' * (moved.files != 1)}"
-    files = f", {moved.files:,} of {moved.total_files:,} files" * (moved.total_files > 1)
+        return f"{amount(moved.bytes)} in {moved.files:,} file{'' if moved.files == 1 else 's'}"
+    files = f", {moved.files:,} of {moved.total_files:,} files" if moved.total_files > 1 else ""
     return f"{amount(moved.bytes)} of {amount(moved.total_bytes)}{files}"
 
 

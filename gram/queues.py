@@ -1,4 +1,4 @@
-"""What a scheduler has to offer, as an adapter tells it and as a site publishes it."""
+"""The queues of a scheduler, as an adapter reports them and as a site publishes them."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
@@ -8,13 +8,13 @@ from rsl.errors import did_you_mean, printable, quoted
 
 MAX_QUEUES = 1000
 
-_MAX_WORD_LENGTH = 200
-_WORDS = ("name", "arch", "opsys")
+_MAX_TEXT_LENGTH = 200
+_TEXT_FIELDS = ("name", "arch", "opsys")
 _ARCHITECTURES = {"amd64": "x86_64", "arm64": "aarch64", "intel": "i686"}
 
 
 class Node(NamedTuple):
-    """A host that is up."""
+    """A compute host that is up."""
 
     slots: int
     free_slots: int
@@ -25,7 +25,10 @@ class Node(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Queue:
-    """None, and an empty text, is not known. One with no name is for jobs that name none."""
+    """A queue of a scheduler. None or an empty text means that a value is not known.
+
+    A queue without a name is for the jobs that name no queue.
+    """
 
     name: str = ""
     is_default: bool = False
@@ -33,7 +36,7 @@ class Queue:
     free_slots: int | None = None
     waiting_jobs: int | None = None
     hosts: int | None = None
-    cpus: int | None = None  # if that is not the number of slots
+    cpus: int | None = None  # only if it differs from the number of slots
     memory: int | None = None  # megabytes of the largest host
     disk: int | None = None  # free megabytes where jobs run
     max_count: int | None = None
@@ -42,44 +45,44 @@ class Queue:
     opsys: str = ""
 
     @classmethod
-    def _of(cls, nodes: Iterable[Node], **more: Any) -> Self:
+    def _of(cls, nodes: Iterable[Node], **overrides: Any) -> Self:
         nodes = list(nodes)
         total = sum(node.slots for node in nodes)
-        figures: dict[str, Any] = {
+        totals: dict[str, Any] = {
             "total_slots": total,
             "free_slots": sum(max(0, node.free_slots) for node in nodes),
             "hosts": len(nodes),
             "memory": int(max((node.memory or 0 for node in nodes), default=0)) or None,
-            "arch": _commonest(node.arch for node in nodes),
-            "opsys": _commonest(node.opsys for node in nodes),
+            "arch": _most_common(node.arch for node in nodes),
+            "opsys": _most_common(node.opsys for node in nodes),
         }
-        return cls(**figures | more)
+        return cls(**totals | overrides)
 
 
-def _commonest(words: Iterable[str]) -> str:
-    known = list(filter(None, words))
+def _most_common(texts: Iterable[str]) -> str:
+    known = list(filter(None, texts))
     return max(sorted(set(known)), key=known.count, default="")
 
 
-def read_queue(given: Mapping[str, Any]) -> Queue:
-    """From anyone's values, which may all be texts. Raises `ValueError`."""
-    names = [each.name for each in fields(Queue)]
+def read_queue(reported: Mapping[str, Any]) -> Queue:
+    """Build a queue from untrusted values, which may all be text. Raise `ValueError`."""
+    names = [field.name for field in fields(Queue)]
     values: dict[str, Any] = {}
-    for name, value in given.items():
+    for name, value in reported.items():
         if name not in names:
             raise ValueError(f"a queue has no {quoted(name)}{did_you_mean(name, names)}")
-        if name in _WORDS:
-            values[name] = printable(str(value or "")[:_MAX_WORD_LENGTH])
+        if name in _TEXT_FIELDS:
+            values[name] = printable(str(value or "")[:_MAX_TEXT_LENGTH])
         elif name == "is_default":
             values[name] = str(value).lower() in ("true", "yes", "1")
         elif value not in (None, ""):
-            values[name] = _whole(name, value)
+            values[name] = _whole_number(name, value)
     arch = values.get("arch", "").lower()
     values |= {"arch": _ARCHITECTURES.get(arch, arch), "opsys": values.get("opsys", "").lower()}
     return Queue(**values)
 
 
-def _whole(name: str, value: Any) -> int:
+def _whole_number(name: str, value: Any) -> int:
     try:
         if 0 <= (number := float(value)) < 1e15:
             return int(number)

@@ -1,4 +1,4 @@
-"""A request from its text, which is RSL or else GT4's XML."""
+"""The parsing of a request's text, which is RSL or GT4 XML."""
 
 import re
 
@@ -14,7 +14,10 @@ def is_xml(text: str) -> bool:
 
 
 def is_submit_file(text: str) -> bool:
-    """HTCondor's. One that starts as only RSL or XML can is not, whatever it holds in quotes."""
+    """True if the text is an HTCondor submit file.
+
+    Text that starts like RSL or XML is never a submit file, whatever it has in quotes.
+    """
     is_other = re.match(r"\s*(?:[<&|(]|\+\s*\()", text)
     return not is_other and bool(
         re.search(r"(?i)(?:^|[\r\n])[ \t]*+queue(?![\w.])(?!\s*+[!<>@]?=)", text)
@@ -22,7 +25,7 @@ def is_submit_file(text: str) -> bool:
 
 
 def parse(text: str, max_length: int = MAX_LENGTH, max_depth: int = MAX_DEPTH) -> Request:
-    """Raises `RslError`."""
+    """Parse RSL or XML, or raise `RslError`."""
     if is_xml(text):
         from gram import gt4
 
@@ -34,11 +37,14 @@ def parse(text: str, max_length: int = MAX_LENGTH, max_depth: int = MAX_DEPTH) -
     except RslError:
         is_lines = re.match(r"\s*[\w#].*[\r\n]", text)
         if is_lines and re.search(r"(?im)^[ \t]*executable *=", text):
-            raise RslError("this is no RSL, and a submit file needs a queue statement") from None
+            raise RslError(
+                "the text is not RSL, and a submit file needs a queue statement"
+            ) from None
         raise
 
 
 def parse_request(text: str, max_length: int = MAX_LENGTH, max_depth: int = MAX_DEPTH) -> Request:
+    """Parse RSL or XML, or raise `GramError`."""
     try:
         return parse(text, max_length, max_depth)
     except RslError as error:
@@ -47,7 +53,7 @@ def parse_request(text: str, max_length: int = MAX_LENGTH, max_depth: int = MAX_
 
 
 def site_in(text: str) -> str:
-    """The contact that a sound description of one job gives, as only XML can."""
+    """Return the contact in a valid description of one job, or "". Only XML can have one."""
     if not is_xml(text):
         return ""
     from gram import gt4

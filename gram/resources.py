@@ -1,4 +1,4 @@
-"""What a request asks of a scheduler, as checked values that name no file of the job's."""
+"""The resources that a job requests from a scheduler, as checked values without file names."""
 
 import enum
 import re
@@ -26,7 +26,7 @@ class JobType(enum.StrEnum):
 
 @dataclass(frozen=True, kw_only=True)
 class Resources:
-    """None, and whatever is empty, was not asked for."""
+    """The resources of a request. None or an empty value means that it was not requested."""
 
     count: int
     job_type: JobType
@@ -37,11 +37,11 @@ class Resources:
     name: str | None
     priority: int
     start_time: datetime | None
-    _has_barrier: bool = False  # which keeps the start time, if the scheduler cannot
+    _has_barrier: bool = False  # the barrier enforces the start time if the scheduler cannot
     requeue: bool
 
     wall_seconds: float | None
-    cpu_seconds: float | None  # this and the memories are for each of `count`
+    cpu_seconds: float | None  # this and the memory limits are for each of `count`
     min_megabytes: int | None
     max_megabytes: int | None
     gpus: int | None  # this and the disk are for each host
@@ -49,16 +49,16 @@ class Resources:
     licenses: Mapping[str, int]
 
     email_address: str | None
-    email_on: frozenset[str]  # of MAIL_EVENTS
-    attributes: Mapping[str, tuple[str, ...]]  # those that only some services have
+    email_on: frozenset[str]  # a subset of MAIL_EVENTS
+    attributes: Mapping[str, tuple[str, ...]]  # the attributes that only some services have
 
     @property
     def processes(self) -> int:
-        """How many copies of the program run."""
+        """The number of copies of the program that run."""
         return 1 if self.job_type is JobType.SINGLE else self.count
 
     def asked(self) -> dict[str, str]:
-        """Each attribute that asks for something, with its value as text."""
+        """Return each attribute that requests something, with its value as text."""
         values: dict[str, Any] = {
             "count": self.count,
             "job_type": self.job_type,
@@ -88,73 +88,80 @@ def _minutes(seconds: float | None) -> int | None:
     return (seconds and int(-(-seconds // 60))) or None
 
 
-def read_resources(given: Attributes) -> Resources:
-    """Raises `GramError`."""
-    least, most = given.whole_number("min_memory"), given.whole_number("max_memory")
-    if least and most and least > most:
-        given.refuse("min_memory", f"is more than max_memory; give at most {most}")
-    hosts = given.whole_number("host_count") or None
-    count = given.whole_number("count", least=1, code=Code.COUNT_NOT_A_NUMBER) or hosts or 1
-    job_type = JobType(given.choice("job_type", *JobType) or JobType.MULTIPLE)
+def read_resources(attributes: Attributes) -> Resources:
+    """Return the resources of a request, or raise `GramError`."""
+    min_memory, max_memory = (
+        attributes.whole_number("min_memory"),
+        attributes.whole_number("max_memory"),
+    )
+    if min_memory and max_memory and min_memory > max_memory:
+        attributes.refuse("min_memory", f"is more than max_memory; give at most {max_memory}")
+    hosts = attributes.whole_number("host_count") or None
+    count = attributes.whole_number("count", minimum=1, code=Code.COUNT_NOT_A_NUMBER) or hosts or 1
+    job_type = JobType(attributes.choice("job_type", *JobType) or JobType.MULTIPLE)
     if hosts and count < hosts and job_type is not JobType.SINGLE:
-        given.refuse("host_count", f"is more than count, the total of processes; give {count}")
-    walls = [given.minutes_as_seconds(name) for name in ("max_wall_time", "max_time")]
+        attributes.refuse("host_count", f"is more than count, the total of processes; give {count}")
+    wall_limits = [attributes.minutes_as_seconds(name) for name in ("max_wall_time", "max_time")]
     return Resources(
         count=max(count, hosts or 1),
         job_type=job_type,
         # One process can use only the CPUs of its own host.
         host_count=hosts or (1 if job_type is JobType.SINGLE and count > 1 else None),
-        queue=_label(given, "queue"),
-        project=_label(given, "project"),
-        reservation=_label(given, "reservation"),
-        name=_label(given, "name"),
-        priority=given.whole_number("priority", least=-(10**9)) or 0,
-        start_time=read_start_time(given),
-        _has_barrier=given.flag("barrier"),
-        requeue=given.flag("requeue"),
-        wall_seconds=min(filter(None, walls), default=None),
-        cpu_seconds=given.minutes_as_seconds("max_cpu_time"),
-        min_megabytes=least or None,
-        max_megabytes=most or None,
-        gpus=given.whole_number("gpus") or None,
-        disk_megabytes=given.whole_number("min_disk") or None,
-        licenses=dict(_licenses(given)),
-        email_address=_label(given, "email_address"),
-        email_on=_mail_events(given),
+        queue=_plain_text(attributes, "queue"),
+        project=_plain_text(attributes, "project"),
+        reservation=_plain_text(attributes, "reservation"),
+        name=_plain_text(attributes, "name"),
+        priority=attributes.whole_number("priority", minimum=-(10**9)) or 0,
+        start_time=read_start_time(attributes),
+        _has_barrier=attributes.flag("barrier"),
+        requeue=attributes.flag("requeue"),
+        wall_seconds=min(filter(None, wall_limits), default=None),
+        cpu_seconds=attributes.minutes_as_seconds("max_cpu_time"),
+        min_megabytes=min_memory or None,
+        max_megabytes=max_memory or None,
+        gpus=attributes.whole_number("gpus") or None,
+        disk_megabytes=attributes.whole_number("min_disk") or None,
+        licenses=dict(_licenses(attributes)),
+        email_address=_plain_text(attributes, "email_address"),
+        email_on=_mail_events(attributes),
         attributes={
-            name: _labels(given, name) for name in (*PBS_FILES, *given.added) if name in given
+            name: _plain_texts(attributes, name)
+            for name in (*PBS_FILES, *attributes.added)
+            if name in attributes
         },
     )
 
 
-def _label(given: Attributes, name: str) -> str | None:
-    _labels(given, name)
-    return given.text(name)
+def _plain_text(attributes: Attributes, name: str) -> str | None:
+    _plain_texts(attributes, name)
+    return attributes.text(name)
 
 
-def _labels(given: Attributes, name: str) -> tuple[str, ...]:
-    for text in (texts := given.texts(name)):
+def _plain_texts(attributes: Attributes, name: str) -> tuple[str, ...]:
+    texts = attributes.texts(name)
+    for text in texts:
         if not is_plain_text(text):
-            given.refuse(name, f"has a control character in {quoted(text)}; remove it")
+            attributes.refuse(name, f"has a control character in {quoted(text)}; remove it")
     return tuple(texts)
 
 
-def read_start_time(given: Attributes) -> datetime | None:
-    if (text := given.text("start_time")) is None:
+def read_start_time(attributes: Attributes) -> datetime | None:
+    if (text := attributes.text("start_time")) is None:
         return None
     try:
-        moment = datetime.fromisoformat(text.strip().upper())
-        if moment.tzinfo and 2000 <= moment.year < 2100:
-            return moment.astimezone(UTC)
+        time = datetime.fromisoformat(text.strip().upper())
+        if time.tzinfo and 2000 <= time.year < 2100:
+            return time.astimezone(UTC)
     except ValueError:
         pass
-    complaint = f"is {quoted(text)}; give a time with its zone, as in 2031-05-04T09:30Z"
-    given.refuse("start_time", f"{complaint} or 2031-05-04T11:30+02:00")
+    problem = f"is {quoted(text)}; give a time with its zone, as in 2031-05-04T09:30Z"
+    attributes.refuse("start_time", f"{problem} or 2031-05-04T11:30+02:00")
 
 
-def _licenses(given: Attributes) -> Iterator[tuple[str, int]]:
-    if len(values := given.values("licenses")) > MAX_LICENSES:
-        given.refuse("licenses", f"names more than {MAX_LICENSES}; ask for fewer")
+def _licenses(attributes: Attributes) -> Iterator[tuple[str, int]]:
+    values = attributes.values("licenses")
+    if len(values) > MAX_LICENSES:
+        attributes.refuse("licenses", f"names more than {MAX_LICENSES}; request fewer")
     for value in values:
         match value:
             case Literal(name):
@@ -162,11 +169,11 @@ def _licenses(given: Attributes) -> Iterator[tuple[str, int]]:
             case Sequence((Literal(name), Literal(count))) if re.fullmatch("[1-9][0-9]{,5}", count):
                 yield name, int(count)
             case _:
-                given.refuse("licenses", "takes names, or pairs as in (licenses=(matlab 2))")
+                attributes.refuse("licenses", "takes names, or pairs as in (licenses=(matlab 2))")
 
 
-def _mail_events(given: Attributes) -> frozenset[str]:
+def _mail_events(attributes: Attributes) -> frozenset[str]:
     names = {event: f"email_on_{event}" for event in MAIL_EVENTS}
-    if "email_address" in given and not any(name in given for name in names.values()):
-        return frozenset({"termination", "abort"})  # an address alone would otherwise do nothing
-    return frozenset(event for event, name in names.items() if given.flag(name))
+    if "email_address" in attributes and not any(name in attributes for name in names.values()):
+        return frozenset({"termination", "abort"})  # Otherwise the address would have no effect.
+    return frozenset(event for event, name in names.items() if attributes.flag(name))

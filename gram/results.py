@@ -2,7 +2,7 @@
 
 import enum
 
-EVERYTHING = "./"  # as a name in the attribute `results`: all that is new or changed
+EVERYTHING = "./"  # in the attribute `results`, this means every new or changed file
 
 
 class Results(enum.IntFlag):
@@ -12,5 +12,5 @@ class Results(enum.IntFlag):
 
     @property
     def words(self) -> list[str]:
-        """Return the name of each kind in the set, as a job's status spells it."""
-        return [str(each.name).lower() for each in self]
+        """The name of each kind in the set, as a job's status spells it."""
+        return [str(kind.name).lower() for kind in self]

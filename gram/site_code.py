@@ -1,4 +1,4 @@
-"""Loading a class that a site has written. Neither the gatekeeper nor root ever does."""
+"""The loading of a class that a site has written. The gatekeeper and root never do this."""
 
 import importlib.util
 import re
@@ -11,12 +11,15 @@ T = TypeVar("T")
 
 
 def split_class(text: str) -> tuple[str, str]:
-    """`FILE.py:CLASS` or `FILE`."""
-    return (found[1], found[2]) if (found := re.fullmatch(r"(.*\.py):(\w+)", text)) else (text, "")
+    """Split `FILE.py:CLASS` into the file and the class. For a plain `FILE` the class is empty."""
+    return (match[1], match[2]) if (match := re.fullmatch(r"(.*\.py):(\w+)", text)) else (text, "")
 
 
 def class_named(text: str, base: type[T], group: str) -> type[T]:
-    """`text` is a file's full path, maybe with its class, or an entry point of the group."""
+    """Load a subclass of `base`.
+
+    `text` is a file's full path, with an optional `:CLASS`, or an entry point in `group`.
+    """
     if not text.startswith("/"):
         loaded: type[T] = entry_points(group=group)[text].load()
         return loaded
@@ -25,16 +28,17 @@ def class_named(text: str, base: type[T], group: str) -> type[T]:
     assert spec
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     module.__file__ = path
-    exec(compile(Path(path).read_bytes(), path, "exec"), vars(module))  # an import writes a cache
-    found = [
-        each
-        for key, each in vars(module).items()
-        if isinstance(each, type) and issubclass(each, base)
-        if key == name or (not name and each.__module__ == spec.name)
+    # A normal import would write a bytecode cache beside the file.
+    exec(compile(Path(path).read_bytes(), path, "exec"), vars(module))
+    classes = [
+        value
+        for key, value in vars(module).items()
+        if isinstance(value, type) and issubclass(value, base)
+        if key == name or (not name and value.__module__ == spec.name)
     ]
-    if len(found) != 1:
+    if len(classes) != 1:
         raise TypeError(
-            f"{path} has {len(found)} such subclasses of gramway.{base.__name__}; "
+            f"{path} has {len(classes)} such subclasses of gramway.{base.__name__}; "
             "define one, or name it as in python:FILE:CLASS"
         )
-    return found[0]
+    return classes[0]

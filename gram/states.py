@@ -1,4 +1,4 @@
-"""The states of a job, numbered as on the wire."""
+"""The states of a job, its holds and its signals. States and signals have GRAM's numbers."""
 
 import enum
 
@@ -33,7 +33,7 @@ LIFECYCLE_ORDER = (
 
 
 class Hold(enum.IntFlag):
-    """The steps before which a job can be made to wait, in their order."""
+    """The steps before which a job can be held, in their order."""
 
     STAGE_IN = 1
     START = 2
@@ -42,14 +42,14 @@ class Hold(enum.IntFlag):
 
     @property
     def word(self) -> str:
-        """For one step, as people write it."""
+        """The name of a single step, as users write it."""
         return str(self.name).lower().replace("_", "-")
 
 
 def hold_named(word: str) -> Hold | None:
     folded = word.strip().lower().replace("_", "").replace("-", "")
     named = {step.word.replace("-", ""): step for step in Hold}
-    return (named | {"pending": Hold.START}).get(folded)  # Globus 4's name for it
+    return (named | {"pending": Hold.START}).get(folded)  # "pending" is the name in Globus 4.
 
 
 class Signal(enum.IntEnum):

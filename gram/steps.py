@@ -1,4 +1,4 @@
-"""The steps of a check. Each has a title, and says what it found or raises its fault."""
+"""The steps of a check: each is a title, and a function that returns a result or raises."""
 
 from collections.abc import Callable, Iterator
 

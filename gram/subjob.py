@@ -1,4 +1,4 @@
-"""What makes a job one subjob of a multi-request, and what it learns of the others."""
+"""The role of a job as a subjob of a multi-request, and what it learns of the other subjobs."""
 
 import itertools
 import re
@@ -14,45 +14,48 @@ MAX_LEASE_SECONDS = 3600
 MAX_HOSTS_LENGTH = 100_000
 MAX_WORLD_SIZE = 65_536
 
-# The host of each process, with a run of one host as `NAME*COUNT`.
+# The host of each process. A host that is repeated is written as `NAME*COUNT`.
 _RUN = r"[A-Za-z0-9_.:-]{1,64}(?:\*[1-9][0-9]{0,6})?"
 HOSTS = rf"{_RUN}(?: {_RUN})*"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Part:
+    """The role of a job in a multi-request. The defaults describe an ordinary job."""
+
     index: int = 0
-    label: str = ""  # empty for a job that is no subjob
+    label: str = ""  # empty if the job is not a subjob
     has_barrier: bool = False
     lease_seconds: int = 0
     is_solitary: bool = False  # each of its processes is hidden from the others
 
 
-def read_part(given: Attributes) -> Part:
+def read_part(attributes: Attributes) -> Part:
     index, label = "0", ""
-    if "subjob" in given:
-        index, label, *rest = [*given.texts("subjob"), ""]
+    if "subjob" in attributes:
+        index, label, *rest = [*attributes.texts("subjob"), ""]
         if rest != [""] or not re.fullmatch("[0-9]{1,6}", index) or not label:
-            given.refuse("subjob", "takes an index and a label, as in (subjob=0 sea)")
+            attributes.refuse("subjob", "takes an index and a label, as in (subjob=0 sea)")
     return Part(
         index=int(index),
         label=label,
-        has_barrier=given.flag("barrier"),
-        lease_seconds=read_lease(given) or 0,
-        is_solitary=given.choice("gram_my_job", "collective", "independent") == "independent",
+        has_barrier=attributes.flag("barrier"),
+        lease_seconds=read_lease(attributes) or 0,
+        is_solitary=attributes.choice("gram_my_job", "collective", "independent") == "independent",
     )
 
 
-def read_lease(given: Attributes) -> int | None:
-    if ((seconds := given.whole_number("lease", least=1)) or 0) > MAX_LEASE_SECONDS:
-        given.refuse("lease", f"takes at most {MAX_LEASE_SECONDS} seconds")
+def read_lease(attributes: Attributes) -> int | None:
+    seconds = attributes.whole_number("lease", minimum=1)
+    if seconds and seconds > MAX_LEASE_SECONDS:
+        attributes.refuse("lease", f"takes at most {MAX_LEASE_SECONDS} seconds")
     return seconds
 
 
 def pack_hosts(hosts: Iterable[str]) -> str:
-    tidy = (re.sub(r"[^A-Za-z0-9_.:-]", "_", host)[:64] or "unknown" for host in hosts)
-    runs = ((host, len(list(run))) for host, run in itertools.groupby(tidy))
-    return " ".join(host + f"*{count}" * (count > 1) for host, count in runs)
+    names = (re.sub(r"[^A-Za-z0-9_.:-]", "_", host)[:64] or "unknown" for host in hosts)
+    runs = ((host, len(list(run))) for host, run in itertools.groupby(names))
+    return " ".join(f"{host}*{count}" if count > 1 else host for host, count in runs)
 
 
 def host_runs(hosts: str) -> list[tuple[str, int]]:
@@ -67,14 +70,16 @@ def size_of(hosts: str) -> int:
 
 @dataclass(frozen=True)
 class World:
-    """The subjobs that know of each other, by index. Ranks run through them in that order."""
+    """The subjobs that can see each other, by index. Ranks are numbered in order of index."""
 
     hosts: Mapping[int, str]
-    is_relayed: bool  # whether a co-allocator stays, to carry messages between them
+    is_relayed: bool  # a co-allocator keeps running to carry messages between them
 
     @classmethod
     def from_json(cls, json: Mapping[str, Any]) -> Self:
-        return cls({each["index"]: each["hosts"] for each in json["subjobs"]}, json["relayed"])
+        return cls(
+            {subjob["index"]: subjob["hosts"] for subjob in json["subjobs"]}, json["relayed"]
+        )
 
     def to_json(self) -> dict[str, Any]:
         subjobs = [{"index": index, "hosts": hosts} for index, hosts in self.hosts.items()]
@@ -84,7 +89,8 @@ class World:
     def ranks(self) -> dict[int, range]:
         ranks, first = {}, 0
         for index, hosts in sorted(self.hosts.items()):
-            ranks[index] = range(first, first := first + size_of(hosts))
+            ranks[index] = range(first, first + size_of(hosts))
+            first = ranks[index].stop
         return ranks
 
     @property

@@ -12,7 +12,7 @@ from rsl.errors import RslError, VariableError
 from rsl.evaluate import MAX_EXPANSION, evaluate
 from rsl.tree import Literal, Request, relations
 
-GASS_URL = "GLOBUSRUN_GASS_URL"  # the client defines this one
+GASS_URL = "GLOBUSRUN_GASS_URL"  # The client defines this variable.
 SCRATCH = "SCRATCH_DIRECTORY"
 FRESH = "FRESH_DIRECTORY"
 
@@ -50,7 +50,7 @@ def predefined(
 
 
 def stand_ins() -> dict[str, str]:
-    """Every variable that a site defines, with made-up values, for use by a client."""
+    """Return every variable that a site defines, with placeholder values, for use by a client."""
     contact = JobContact("localhost", 1, 1, 1)
     return predefined(home=Path("/"), account="-", identity="-", contact=contact, host_subject="-")
 
@@ -73,9 +73,10 @@ def substitute(
 
 
 def _scratch(request: Request, symbols: Mapping[str, str], job_id: int, limit: int) -> str:
-    unknown = "\0"  # no request can hold this
+    """Return the scratch directory, by evaluating the request with a placeholder for it."""
+    unknown = "\0"  # No request can contain a NUL.
     trial = evaluate(request, {**symbols, SCRATCH: unknown}, limit)
-    *_, relation = (each for each in relations(trial) if each.name == "scratchdir")
+    *_, relation = (relation for relation in relations(trial) if relation.name == "scratchdir")
     match relation.values:
         case [Literal(base)] if unknown not in base:
             return str(scratch_directory(base, Path(symbols["HOME"]), job_id))

@@ -7,7 +7,7 @@ from typing import Self
 
 @dataclass(frozen=True, kw_only=True)
 class Usage:
-    """None is not known."""
+    """The time and memory that a job has used. None means that a value is not known."""
 
     wall_seconds: float | None = None
     cpu_seconds: float | None = None
@@ -16,10 +16,10 @@ class Usage:
     def known(self) -> dict[str, float]:
         return {name: round(value, 2) for name, value in vars(self).items() if value is not None}
 
-    def updated(self, better: "Usage") -> Self:
-        """A scheduler gives 0 for what it has not measured, so that replaces no figure."""
-        ours = vars(self)
-        taken = {key: new for key, new in vars(better).items() if new or ours[key] is None}
+    def updated(self, newer: "Usage") -> Self:
+        """Return this usage with newer values. A 0 replaces no value: it means "not measured"."""
+        current = vars(self)
+        taken = {key: new for key, new in vars(newer).items() if new or current[key] is None}
         return replace(self, **taken)
 
     def __str__(self) -> str:
@@ -27,7 +27,7 @@ class Usage:
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """What `str` gave, less any part that makes no sense."""
+        """Parse the text that `str` gives, and skip any part that is invalid."""
         names, known = [field.name for field in fields(cls)], {}
         for name, _, value in (word.partition("=") for word in text.split()):
             try:

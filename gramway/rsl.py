@@ -1,4 +1,4 @@
-"""RSL as text and as a tree. All of these names are public.
+"""Functions that parse, evaluate and print RSL, and its syntax tree. All of these are public.
 
 >>> request = parse("&(executable=$(HOME)/sim)(count=4)")
 >>> unparse(evaluate(request, {"HOME": "/home/ada"}))

@@ -22,7 +22,7 @@ LIFETIME, USER_LIFETIME = timedelta(days=3650), timedelta(days=365)
 
 @dataclass(frozen=True)
 class Authority:
-    """It certifies names that share all but the last field of its own."""
+    """A CA that certifies names which differ from its own name only in the last field."""
 
     credential: Credential
 
@@ -36,7 +36,7 @@ class Authority:
                 x509.NameAttribute(NameOID.COMMON_NAME, "Certificate Authority"),
             ]
         )
-        certificate = _draft(name, name, key.public_key(), LIFETIME, is_ca=True).sign(
+        certificate = _certificate_builder(name, name, key.public_key(), LIFETIME, is_ca=True).sign(
             key, hashes.SHA256()
         )
         return cls(Credential(key, (certificate,)))
@@ -50,27 +50,29 @@ class Authority:
 
     def issue_host(self, names: list[str]) -> Credential:
         alternatives = x509.SubjectAlternativeName(map(_general_name, names))
-        # Public CAs no longer grant clientAuth to hosts, and we never need it.
+        # Public CAs no longer grant clientAuth to hosts, and gramway never needs it.
         usage = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH])
         key = new_key()
-        made = self._certify(f"host/{names[0]}", key.public_key(), LIFETIME, [alternatives, usage])
-        return Credential(key, (made,))
+        certificate = self._certify(
+            f"host/{names[0]}", key.public_key(), LIFETIME, [alternatives, usage]
+        )
+        return Credential(key, (certificate,))
 
     def subject_for(self, common_name: str) -> x509.Name:
         return x509.Name([*self._namespace, x509.NameAttribute(NameOID.COMMON_NAME, common_name)])
 
     def sign_crl(self, revoked: Mapping[int, datetime], number: int) -> bytes:
-        """Return a CRL in PEM of these serial numbers, each with its time of revocation.
+        """Return a CRL in PEM that lists these serial numbers, each with its time of revocation.
 
-        It lasts as long as the CA. An expired CRL shuts out everybody, and nothing could renew the
-        copies that clients hold, or that of a site which is down.
+        The CRL lasts as long as the CA. An expired CRL locks out every user, and nothing could
+        renew the copies that clients have, or the copy of a site that is down.
         """
-        own = self.credential.certificate
-        entries = [x509.RevokedCertificateBuilder(*each).build() for each in revoked.items()]
-        start = min(datetime.now(UTC), own.not_valid_after_utc) - CLOCK_SKEW
+        ca = self.credential.certificate
+        entries = [x509.RevokedCertificateBuilder(*entry).build() for entry in revoked.items()]
+        start = min(datetime.now(UTC), ca.not_valid_after_utc) - CLOCK_SKEW
         crl = (
             x509.CertificateRevocationListBuilder(
-                own.subject, start, own.not_valid_after_utc, [], entries
+                ca.subject, start, ca.not_valid_after_utc, [], entries
             )
             .add_extension(self._key_identifier, critical=False)
             .add_extension(x509.CRLNumber(number), critical=False)
@@ -85,7 +87,9 @@ class Authority:
         extensions: Iterable[x509.ExtensionType],
     ) -> x509.Certificate:
         issuer = self.credential.certificate.subject
-        builder = _draft(issuer, self.subject_for(common_name), key, lifetime, is_ca=False)
+        builder = _certificate_builder(
+            issuer, self.subject_for(common_name), key, lifetime, is_ca=False
+        )
         for extension in [self._key_identifier, *extensions]:
             builder = builder.add_extension(extension, critical=False)
         return builder.sign(self.credential.key, hashes.SHA256())
@@ -120,7 +124,7 @@ def _general_name(name: str) -> x509.GeneralName:
         return x509.DNSName(name)
 
 
-def _draft(
+def _certificate_builder(
     issuer: x509.Name, subject: x509.Name, key: PublicKey, lifetime: timedelta, *, is_ca: bool
 ) -> x509.CertificateBuilder:
     now = datetime.now(UTC)

@@ -21,7 +21,7 @@ _READ_BYTES = 1 << 18
 
 
 class Channel:
-    """A connection whose peer has been verified."""
+    """A blocking TLS connection whose peer has been verified."""
 
     def __init__(
         self,
@@ -30,7 +30,10 @@ class Channel:
         trust: TrustFolder,
         check_peer: Callable[[Peer], object] = lambda _: None,
     ) -> None:
-        """`check_peer` raises if the peer is the wrong one. No refused server sees our chain."""
+        """Do the handshake. `check_peer` raises an error to refuse the peer.
+
+        A server that is refused never sees this side's certificate chain.
+        """
         self.socket = connection
         self.session = session
 
@@ -78,14 +81,14 @@ class Channel:
             self.socket.sendall(data)
 
     def read(self, take: Callable[[bytearray], T | None]) -> T:
-        """Wait until `take` finds a whole unit in what has arrived."""
+        """Wait until `take` finds a whole unit in the received bytes, and return that unit."""
         while (unit := take(self.session.inbox)) is None:
             if not self._fill():
                 raise BrokenConnection("the peer closed the connection early")
         return unit
 
     def receive(self) -> bytes:
-        """Whatever comes next, or nothing at the end."""
+        """Return the next bytes that arrive, or no bytes at the end of the stream."""
         while not self.session.inbox and self._fill():
             pass
         return take_all(self.session.inbox) or b""

@@ -1,4 +1,4 @@
-"""A private key with its certificates, and where the grid keeps such things."""
+"""A private key with its certificates, and the files in which grid users keep them."""
 
 import os
 import stat
@@ -26,7 +26,7 @@ MAX_FILE_BYTES = 1 << 20
 
 @dataclass(frozen=True, eq=False)
 class Credential:
-    """`chain` starts with the key's own certificate and leads towards the CA."""
+    """A key and its chain, which starts with the key's own certificate and leads to the CA."""
 
     key: PrivateKey
     chain: Chain
@@ -49,9 +49,9 @@ class Credential:
 
     @classmethod
     def from_pem(cls, data: bytes, password: bytes | None = None) -> Self:
-        """Read certificates and a key, in any order. Raises `ValueError` on anything else."""
+        """Read certificates and a key, in any order. Raise `ValueError` for other data."""
         try:
-            # Validation takes 45 ms and guards against hostile keys. These are our own.
+            # Validation takes 45 ms. It guards against hostile keys, but this is the user's own.
             key = serialization.load_pem_private_key(
                 pem.tidy(data), password, unsafe_skip_rsa_key_validation=True
             )
@@ -60,7 +60,7 @@ class Credential:
         return cls(usable_key(key), pem.read_chain(data))
 
     def to_pem(self) -> bytes:
-        """The layout of a proxy file: certificate, key, then the rest of the chain."""
+        """Return PEM in the order of a proxy file: certificate, key, the rest of the chain."""
         first, *rest = map(certificate_pem, self.chain)
         return b"".join([first, key_pem(self.key), *rest])
 
@@ -99,7 +99,7 @@ def default_proxy_path() -> Path:
 
 
 def read_secret(path: Path, *, is_proxy: bool = False) -> bytes:
-    """Read a file that holds a private key, unless someone else could have read or planted it.
+    """Read a file with a private key. Refuse it if another user could have read or written it.
 
     Root may read another account's long-term key, such as a service's, but never its proxy.
     """
@@ -114,19 +114,21 @@ def read_secret(path: Path, *, is_proxy: bool = False) -> bytes:
                 "X509_USER_PROXY to a proxy that root owns"
             )
         data = file.read(MAX_FILE_BYTES)
-    is_public = b"BEGIN CERTIFICATE" in data and b"PRIVATE KEY" not in data  # the wrong file
+    # A file with only a certificate was named by mistake, and its mode does not matter.
+    is_public = b"BEGIN CERTIFICATE" in data and b"PRIVATE KEY" not in data
     if status.st_mode & (stat.S_IRWXG | stat.S_IRWXO) and not is_public:
-        raise GsiError(f"other accounts can get at {path}; run chmod 600 {path}")
+        mode = stat.S_IMODE(status.st_mode)
+        raise GsiError(f"{path} is accessible to other users (mode {mode:o}); run chmod 600 {path}")
     return data
 
 
 def read_proxy(path: Path) -> Credential:
-    """The proxy in a file, expired or not."""
+    """Return the proxy in a file, even if it has expired."""
     try:
         return Credential.from_pem(read_secret(path, is_proxy=True))
     except FileNotFoundError:
         raise GsiError(
-            f"there is no proxy at {path}; run grid-proxy-init, or set X509_USER_PROXY"
+            f"no proxy found at {path}; run grid-proxy-init, or set X509_USER_PROXY"
         ) from None
     except OSError as error:
         raise GsiError(
@@ -134,12 +136,13 @@ def read_proxy(path: Path) -> Credential:
         ) from None
     except ValueError:
         raise GsiError(
-            f"{path} does not hold a proxy and its key; run grid-proxy-init to make one"
+            f"{path} does not contain a proxy and its key ({pem.ENCODING_HINT}); "
+            "run grid-proxy-init to make one"
         ) from None
 
 
 def current_proxy() -> Credential:
-    """The user's proxy, which must be valid now."""
+    """Return the user's proxy. Raise `GsiError` if it is missing or has expired."""
     path = default_proxy_path()
     proxy = read_proxy(path)
     if proxy.seconds_left <= 0:

@@ -1,4 +1,4 @@
-"""Delegation: the receiver makes a key and asks, and the giver signs a proxy onto that key."""
+"""Delegation: the receiver makes a key and sends a request, and the delegator signs a proxy."""
 
 from collections.abc import Callable
 
@@ -16,40 +16,40 @@ from gsi.trust import Peer, TrustFolder
 
 DELEGATE, NO_DELEGATION = b"D", b"0"
 
-_OUR_NAME = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "gramway")])
+_GRAMWAY_NAME = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "gramway")])
 
 
 def make_request(key: PrivateKey) -> bytes:
-    request = x509.CertificateSigningRequestBuilder(_OUR_NAME).sign(key, hashes.SHA256())
+    request = x509.CertificateSigningRequestBuilder(_GRAMWAY_NAME).sign(key, hashes.SHA256())
     return request.public_bytes(Encoding.DER)
 
 
 def is_ours(request: bytes) -> bool:
-    """Whether it comes from a gramway site: the only sign of one before a job is sent."""
-    return _OUR_NAME.public_bytes() in request
+    """True if a gramway site made the request. Nothing else shows that before a job is sent."""
+    return _GRAMWAY_NAME.public_bytes() in request
 
 
-def answer_request(request: bytes, giver: Credential, *, limited: bool) -> bytes:
-    return chain_der((_answer(x509.load_der_x509_csr, request, giver, limited),))
+def answer_request(request: bytes, delegator: Credential, *, limited: bool) -> bytes:
+    return chain_der((_sign_request(x509.load_der_x509_csr, request, delegator, limited),))
 
 
-def answer_pem(request: str, giver: Credential, *, limited: bool) -> x509.Certificate:
-    return _answer(x509.load_pem_x509_csr, request.encode(), giver, limited)
+def answer_pem(request: str, delegator: Credential, *, limited: bool) -> x509.Certificate:
+    return _sign_request(x509.load_pem_x509_csr, request.encode(), delegator, limited)
 
 
-def _answer(
+def _sign_request(
     load: Callable[[bytes], x509.CertificateSigningRequest],
     request: bytes,
-    giver: Credential,
+    delegator: Credential,
     limited: bool,
 ) -> x509.Certificate:
-    """Only the key is taken from the request."""
+    """Sign a proxy for the key in a request. The rest of the request is ignored."""
     try:
         public_key = load(request).public_key()
     except (ValueError, x509.InvalidVersion, UnsupportedAlgorithm):
         raise BrokenConnection("the peer's request for a proxy is malformed") from None
     return proxy.sign_proxy(
-        giver, public_key, proxy.terms(proxy.LIMITED if limited else proxy.FULL)
+        delegator, public_key, proxy.terms(proxy.LIMITED if limited else proxy.FULL)
     )
 
 
@@ -57,19 +57,20 @@ def chain_der(chain: Chain) -> bytes:
     return b"".join(certificate.public_bytes(Encoding.DER) for certificate in chain)
 
 
-def accept_answer(answer: bytes, key: PrivateKey, giver: Peer, trust: TrustFolder) -> Credential:
-    """Check that the answer is a valid proxy of the giver on our key.
+def accept_answer(reply: bytes, key: PrivateKey, delegator: Peer, trust: TrustFolder) -> Credential:
+    """Return the delegated credential, if the reply is a valid proxy of `delegator` for `key`.
 
-    At the gatekeeper the answer is one certificate; in a renewal its chain follows it.
+    In a submission the reply is one certificate. In a renewal, its chain follows it.
     """
-    buffer, ders = bytearray(answer), []
+    buffer, ders = bytearray(reply), []
     try:
         while der := take_der(buffer):
             ders.append(der)
         certificates = list(pem.load_chain(ders))
     except (ValueError, BrokenConnection):
         raise GsiError("the delegated proxy is malformed; check your client") from None
-    delegated = trust.verify(certificates + list(giver.chain) * (len(certificates) == 1))
-    if delegated.identity != giver.identity or (giver.limited and not delegated.limited):
-        raise GsiError("the delegated proxy is not made from the caller's; check your client")
+    issuers = delegator.chain if len(certificates) == 1 else ()
+    delegated = trust.verify([*certificates, *issuers])
+    if delegated.identity != delegator.identity or (delegator.limited and not delegated.limited):
+        raise GsiError("the delegated proxy is not made from the caller's proxy; check your client")
     return Credential(key, delegated.chain)

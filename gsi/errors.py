@@ -1,4 +1,4 @@
-"""Faults of credentials and secure connections. Each message names the cause and the cure."""
+"""Errors of credentials and secure connections. Each message gives the cause and a hint."""
 
 
 class GsiError(Exception):
@@ -6,7 +6,7 @@ class GsiError(Exception):
 
 
 class OutsideGridTrust(GsiError):
-    """No CA of the trust folder vouches for a chain, which says nothing against the chain."""
+    """No CA in the trust folder covers the chain. The chain may still be valid elsewhere."""
 
 
 class UntrustedCa(OutsideGridTrust):
@@ -21,4 +21,12 @@ class UntrustedCa(OutsideGridTrust):
 
 
 class BrokenConnection(ConnectionError):
-    """The peer hung up early, or does not speak TLS as we do."""
+    """The peer closed the connection early, or does not speak the expected protocol."""
+
+
+class TlsAlert(BrokenConnection):
+    """The peer sent a TLS alert, usually because it refuses this side's certificate."""
+
+
+class TruncatedMessage(BrokenConnection):
+    """The connection ended, or broke the protocol, before a whole HTTP message had arrived."""

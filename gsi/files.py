@@ -1,4 +1,4 @@
-"""Files that admins edit while we run, and files that hold secrets."""
+"""A cache of files that admins edit while a site runs, and safe ways to replace a file."""
 
 import errno
 import os
@@ -10,12 +10,12 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
-# File times are coarse, so a file this young may change again without showing it.
+# File times are coarse, so a file that changed this recently may change again with the same time.
 _SETTLING_SECONDS = 1.0
 
 
 class FileCache(Generic[T]):
-    """Parses each file once, and again whenever it has changed."""
+    """A cache that parses each file once, and again whenever the file has changed."""
 
     def __init__(self, parse: Callable[[Path], T]) -> None:
         self._parse = parse
@@ -24,8 +24,9 @@ class FileCache(Generic[T]):
     def get(self, path: Path) -> T:
         status = path.stat()
         version = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-        if (known := self._parsed.get(path)) and known[0] == version:
-            return known[1]
+        cached = self._parsed.get(path)
+        if cached and cached[0] == version:
+            return cached[1]
         settled = abs(time.time() - status.st_ctime) > _SETTLING_SECONDS
         value = self._parse(path)
         if settled:
@@ -34,12 +35,12 @@ class FileCache(Generic[T]):
 
 
 def write_private(path: Path, data: bytes) -> None:
-    """Replace a file in one step with one that only its owner can read."""
+    """Replace a file atomically with one that only its owner can read."""
     _replace(path, data, lambda _: None)
 
 
 def write_durably(path: Path, data: bytes) -> None:
-    """Replace a file in one step, on disk. It keeps its mode and owner; all can read a new one."""
+    """Replace a file atomically and sync it. Keep its mode and owner; a new file gets mode 644."""
 
     def finish(descriptor: int) -> None:
         old = path.stat() if path.exists() else None
@@ -53,7 +54,7 @@ def write_durably(path: Path, data: bytes) -> None:
 
 def _replace(path: Path, data: bytes, finish: Callable[[int], None]) -> None:
     if path.exists() and not path.is_file():
-        raise OSError(errno.EINVAL, "it is not an ordinary file", str(path))
+        raise OSError(errno.EINVAL, "not a regular file", str(path))
     descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
     try:
         with open(descriptor, "wb") as file:

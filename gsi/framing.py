@@ -1,8 +1,8 @@
-"""Cutting a stream of bytes into GSI's units, with no I/O.
+"""The splitting of a byte stream into GSI's units, with no I/O.
 
-A `take_*` function removes one unit from the front of a buffer and returns it, or returns
-None and leaves the buffer alone if the unit has not all arrived. Blocking and asynchronous
-connections both read by trying such a function after each arrival.
+A `take_*` function removes one unit from the front of a buffer and returns it. If the unit is
+not complete yet, the function returns None and leaves the buffer unchanged. Both blocking and
+asynchronous connections read by calling such a function whenever bytes arrive.
 """
 
 from gsi.errors import BrokenConnection
@@ -27,39 +27,39 @@ def token(data: bytes) -> bytes:
 
 
 def take_token(buffer: bytearray, limit: int = MAX_TOKEN_BYTES) -> bytes | None:
-    """What stands behind a four-byte length."""
+    """Take one token: a four-byte length and then the data. Return only the data."""
     if len(buffer) < 4:
         return None
-    return _take(buffer, 4, 4 + _checked(int.from_bytes(buffer[:4]), limit))
+    return _take(buffer, 4, 4 + _checked_size(int.from_bytes(buffer[:4]), limit))
 
 
 def take_der(buffer: bytearray) -> bytes | None:
-    """One DER sequence, such as a certificate or a request for one."""
+    """Take one DER sequence, such as a certificate or a certificate request."""
     if len(buffer) < 2:
         return None
     if buffer[0] != 0x30:
-        raise BrokenConnection("the peer sent something else where a certificate was due")
+        raise BrokenConnection("the peer sent other data where a certificate was expected")
     if buffer[1] < 0x80:
         return _take(buffer, 0, 2 + buffer[1])
     head = 2 + (buffer[1] & 0x7F)
     if len(buffer) < head:
         return None
-    return _take(buffer, 0, _checked(head + int.from_bytes(buffer[2:head])))
+    return _take(buffer, 0, _checked_size(head + int.from_bytes(buffer[2:head])))
 
 
 def is_framed(buffer: bytearray) -> bool:
-    """Whether the buffer starts with a token's length, not with a TLS record."""
+    """True if the buffer starts with the length of a token, and not with a TLS record."""
     return bool(buffer) and buffer[0] not in _TLS_RECORD_TYPES
 
 
 def take_records(buffer: bytearray) -> bytes | None:
-    """A bare TLS record or a token of them: the C client mixes the two on one connection."""
+    """Take a bare TLS record or a token of records. The C client mixes both on one connection."""
     if is_framed(buffer):
         return take_token(buffer)
     return _take(buffer, 0, 5 + int.from_bytes(buffer[3:5])) if len(buffer) >= 5 else None
 
 
-def _checked(size: int, limit: int = MAX_TOKEN_BYTES) -> int:
+def _checked_size(size: int, limit: int = MAX_TOKEN_BYTES) -> int:
     if size > limit:
         raise BrokenConnection("the peer does not speak GSI")
     return size

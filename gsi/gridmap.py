@@ -1,4 +1,4 @@
-"""The grid-mapfile, which says what accounts an identity may use, and the ban list."""
+"""The grid-mapfile, which lists the accounts that each identity may use, and the ban list."""
 
 import logging
 import re
@@ -12,7 +12,7 @@ from gsi.names import Fields, fields
 
 log = logging.getLogger(__name__)
 
-Reader = Callable[[Path], bytes]
+FileReader = Callable[[Path], bytes]
 
 _ACCOUNT = r"[^\s,\"#/=]+"
 _QUOTED_NAME = r'"\s*(?P<quoted>/(?:[^"\\]|\\.)*)"'
@@ -25,28 +25,28 @@ _TYPOGRAPHIC = re.compile("[\u2018-\u201e]")
 
 
 class GridMap:
-    """Changes to the file count at once. A bad line is logged and costs only itself."""
+    """A grid-mapfile. Changes apply at once. An invalid line is logged and skipped."""
 
-    def __init__(self, path: Path, read: Reader = Path.read_bytes) -> None:
+    def __init__(self, path: Path, read: FileReader = Path.read_bytes) -> None:
         self.path = path
         self._cache = FileCache(lambda path: _read_map(path, read))
 
     def accounts(self, identity: str) -> list[str]:
-        """The default account first; none for a stranger. Raises `OSError`."""
+        """Return the identity's accounts, if any, with the default one first. Raise `OSError`."""
         return self._cache.get(self.path).get(fields(identity), [])
 
     def knows(self, name: Fields) -> bool:
         return name in self._cache.get(self.path)
 
     def all_accounts(self) -> Counter[str]:
-        """Each with the number of identities that may use it."""
+        """Return each account with the number of identities that may use it."""
         return Counter(name for names in self._cache.get(self.path).values() for name in set(names))
 
 
 class BanList:
-    """One identity on a line, with or without quotes. No file means no bans."""
+    """A file with one banned identity on each line, quoted or not. No file means no bans."""
 
-    def __init__(self, path: Path, read: Reader = Path.read_bytes) -> None:
+    def __init__(self, path: Path, read: FileReader = Path.read_bytes) -> None:
         self.path = path
         self._cache = FileCache(lambda path: _read_bans(path, read))
 
@@ -60,9 +60,11 @@ class BanList:
             return set()
 
     def without(self, identity: str) -> str:
-        """The file's text, less the lines that can be meant for nobody else."""
-        lines = _text(self.path, self.path.read_bytes()).splitlines(keepends=True)
-        return "".join(each for each in lines if fields(identity) not in _readings(each.strip()))
+        """Return the file's text without the lines that clearly name this identity."""
+        lines = _decode(self.path, self.path.read_bytes()).splitlines(keepends=True)
+        return "".join(
+            line for line in lines if fields(identity) not in _possible_names(line.strip())
+        )
 
 
 def entry(identity: str, account: str) -> str:
@@ -71,77 +73,81 @@ def entry(identity: str, account: str) -> str:
 
 
 def is_writable(identity: str) -> bool:
-    """Whether a line that is made for it is read back as the same."""
-    found = re.fullmatch(_QUOTED_NAME, entry(identity, "").strip())
-    return found is not None and fields(found["quoted"]) == fields(identity)
+    """True if a grid-mapfile line for the identity would be read back as the same identity."""
+    match = re.fullmatch(_QUOTED_NAME, entry(identity, "").strip())
+    return match is not None and fields(match["quoted"]) == fields(identity)
 
 
 def append(path: Path, identity: str, account: str) -> None:
     """Add a line for an identity, and leave the rest of the file as it is."""
     with path.open("r+b") as file:
-        text = _text(path, file.read())
+        text = _decode(path, file.read())
         start = "\n" if text and not text.endswith("\n") else ""
         file.write((start + entry(identity, account)).encode())
 
 
 def remove(path: Path, identity: str) -> bool:
-    """Take out an identity's lines and keep the others as they are. Return whether it had any."""
+    """Remove an identity's lines, and leave the others unchanged. Return True if it had any."""
     lines = path.read_bytes().splitlines(keepends=True)
     kept = []
     for line in lines:
-        found = _ENTRY.fullmatch(_text(path, line).strip())
-        if not found or fields(found["quoted"] or found["bare"]) != fields(identity):
+        match = _ENTRY.fullmatch(_decode(path, line).strip())
+        if not match or fields(match["quoted"] or match["bare"]) != fields(identity):
             kept.append(line)
     if kept != lines:
         write_durably(path.resolve(), b"".join(kept))
     return kept != lines
 
 
-def _text(path: Path, data: bytes) -> str:
+def _decode(path: Path, data: bytes) -> str:
     """Decode leniently, so that a byte that is not UTF-8 spoils only its own line."""
     return decode(data, str(path), "replace")
 
 
-def _lines(path: Path, read: Reader) -> Iterator[tuple[int, str]]:
-    for number, line in enumerate(map(str.strip, _text(path, read(path)).splitlines()), start=1):
+def _lines(path: Path, read: FileReader) -> Iterator[tuple[int, str]]:
+    for number, line in enumerate(map(str.strip, _decode(path, read(path)).splitlines()), start=1):
         if line and not line.startswith("#"):
             if "\ufffd" in line:
                 log.warning("%s:%d: this name cannot match; save the file as UTF-8", path, number)
             yield number, line
 
 
-def _read_map(path: Path, read: Reader) -> dict[Fields, list[str]]:
+def _read_map(path: Path, read: FileReader) -> dict[Fields, list[str]]:
     accounts: dict[Fields, list[str]] = {}
     for number, line in _lines(path, read):
-        if found := _ENTRY.fullmatch(line):
-            names = [name.strip() for name in found["accounts"].split(",")]
-            accounts.setdefault(fields(found["quoted"] or found["bare"]), []).extend(names)
+        if match := _ENTRY.fullmatch(line):
+            names = [name.strip() for name in match["accounts"].split(",")]
+            accounts.setdefault(fields(match["quoted"] or match["bare"]), []).extend(names)
         elif _TYPOGRAPHIC.search(line):
-            _ignore(path, number, 'it has typographic quotes; retype them as plain "')
+            _warn_ignored(path, number, 'the line has typographic quotes; retype them as plain "')
         else:
-            _ignore(path, number, 'write it as "/O=Example/CN=Full Name" account')
+            _warn_ignored(path, number, 'write it as "/O=Example/CN=Full Name" account')
     return accounts
 
 
-def _read_bans(path: Path, read: Reader) -> set[Fields]:
+def _read_bans(path: Path, read: FileReader) -> set[Fields]:
     banned = set()
     for number, line in _lines(path, read):
-        banned |= (names := _banned_by(line))
+        names = _banned_by(line)
+        banned |= names
         if not names:
-            _ignore(path, number, 'write it as "/O=Example/CN=Full Name"')
+            _warn_ignored(path, number, 'write it as "/O=Example/CN=Full Name"')
     return banned
 
 
 def _banned_by(line: str) -> set[Fields]:
-    """A ban that is missed lets someone in, so a line may also be a grid-mapfile's."""
-    return _readings(line) | ({fields(line.split()[0])} if line.startswith("/") else set())
+    """Return every name that a line may ban, also if it is written as a grid-mapfile line.
+
+    The line is read generously, because a ban that is missed would let the user in.
+    """
+    return _possible_names(line) | ({fields(line.split()[0])} if line.startswith("/") else set())
 
 
-def _readings(line: str) -> set[Fields]:
-    if found := re.match(rf"{_QUOTED_NAME}|['\u2018\u201c](/.*)['\u2019\u201d]", line):
-        return {fields(found[1] or found[2])}
+def _possible_names(line: str) -> set[Fields]:
+    if match := re.match(rf"{_QUOTED_NAME}|['\u2018\u201c](/.*)['\u2019\u201d]", line):
+        return {fields(match[1] or match[2])}
     return {fields(line), fields(re.split(r"\s#", line)[0])} if line.startswith("/") else set()
 
 
-def _ignore(path: Path, number: int, cure: str) -> None:
-    log.warning("%s:%d: line ignored: %s", path, number, cure)
+def _warn_ignored(path: Path, number: int, hint: str) -> None:
+    log.warning("%s:%d: line ignored: %s", path, number, hint)

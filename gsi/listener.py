@@ -1,4 +1,4 @@
-"""A threaded server that talks only to its own identity, for callbacks and file transfers."""
+"""A threaded server that accepts only its own identity, for callbacks and file transfers."""
 
 import errno
 import random
@@ -22,7 +22,7 @@ MAX_CONNECTIONS = 256
 
 @dataclass(frozen=True)
 class Endpoint:
-    """Where to listen, and the name by which others get there."""
+    """The address and ports to listen on, and the host name by which others connect."""
 
     host: str
     address: str
@@ -30,15 +30,15 @@ class Endpoint:
 
 
 def port_range(text: str) -> range:
-    """Read `MIN,MAX`, as in GLOBUS_TCP_PORT_RANGE. Raises `ValueError`."""
-    found = re.fullmatch(r"\s*(\d{1,5})(?:\s*[,-]\s*|\s+)(\d{1,5})\s*", text)
-    if not found or not 0 < int(found[1]) <= int(found[2]) <= 65535:
+    """Parse `MIN,MAX`, as in GLOBUS_TCP_PORT_RANGE. Raise `ValueError`."""
+    match = re.fullmatch(r"\s*(\d{1,5})(?:\s*[,-]\s*|\s+)(\d{1,5})\s*", text)
+    if not match or not 0 < int(match[1]) <= int(match[2]) <= 65535:
         raise ValueError("give the lowest and highest port, as in 40000,40100")
-    return range(int(found[1]), int(found[2]) + 1)
+    return range(int(match[1]), int(match[2]) + 1)
 
 
 def listen(address: str, ports: range | None) -> socket.socket:
-    """Listen on a free port of the range, or on any."""
+    """Listen on a free port of the range, or on any free port if there is no range."""
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     for port in random.sample(ports, len(ports)) if ports else [0]:
         try:
@@ -56,6 +56,8 @@ def https_url(host: str, port: int) -> str:
 
 
 class Listener:
+    """A server that calls `serve` in a new thread for each connection of its own identity."""
+
     def __init__(
         self,
         endpoint: Endpoint,
@@ -65,30 +67,32 @@ class Listener:
     ) -> None:
         self._credential, self._trust, self._serve = credential, trust, serve
         self._identity = one_line(identity_of(credential.chain))
-        self._places = threading.Semaphore(MAX_CONNECTIONS)
+        self._free_slots = threading.Semaphore(MAX_CONNECTIONS)
         self._socket = listen(endpoint.address, endpoint.ports)
         self.url = https_url(endpoint.host, self._socket.getsockname()[1])
         threading.Thread(target=self._accept, daemon=True).start()
 
     def _accept(self) -> None:
         with self._socket, suppress(OSError):
-            while self._places.acquire():
+            while self._free_slots.acquire():
                 connection, _ = self._socket.accept()
-                threading.Thread(target=self._converse, args=[connection], daemon=True).start()
+                threading.Thread(
+                    target=self._handle_connection, args=[connection], daemon=True
+                ).start()
 
-    def _converse(self, connection: socket.socket) -> None:
-        # Strangers and broken connections are dropped without a word.
+    def _handle_connection(self, connection: socket.socket) -> None:
+        # Other identities and broken connections are dropped silently.
         with connection, suppress(OSError, GsiError):
             try:
                 channel = Channel.accept(connection, self._credential, self._trust)
                 if channel.peer.identity == self._identity:
                     self._serve(channel)
             finally:
-                self._places.release()
+                self._free_slots.release()
 
     def close(self) -> None:
         with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)  # unlike close, this wakes `accept`
+            self._socket.shutdown(socket.SHUT_RDWR)  # Unlike close, this wakes `accept`.
 
     def __enter__(self) -> Self:
         return self

@@ -1,4 +1,4 @@
-"""A user's own certificate and key, in the forms in which CAs and browsers hand them out."""
+"""A user's long-term certificate and key, in the formats that CAs and browsers export."""
 
 import os
 import warnings
@@ -10,32 +10,32 @@ from cryptography.hazmat.primitives.serialization import pkcs12
 
 from gsi.credential import MAX_FILE_BYTES, Credential, read_secret, usable_key
 from gsi.errors import GsiError
-from gsi.pem import read_chain, tidy
+from gsi.pem import ENCODING_HINT, read_chain, tidy
 
 
 def locate(certificate: str | None, key: str | None) -> tuple[Path, Path]:
-    """The files to use: those named, those of the environment, or those in ~/.globus."""
-    usual = Path.home() / ".globus"
-    if not (named := certificate or os.environ.get("X509_USER_CERT")):
-        has_only_bundle = (usual / "usercred.p12").exists() and not (
-            usual / "usercert.pem"
-        ).exists()
-        named = str(usual / ("usercred.p12" if has_only_bundle else "usercert.pem"))
+    """Return the certificate and key files: from the arguments, the environment or ~/.globus."""
+    folder = Path.home() / ".globus"
+    named = certificate or os.environ.get("X509_USER_CERT")
+    if not named:
+        bundle, pem_file = folder / "usercred.p12", folder / "usercert.pem"
+        named = str(bundle if bundle.exists() and not pem_file.exists() else pem_file)
     data = tidy(_read(Path(named), _read_public))
     if not data or (b"PRIVATE KEY-----" in data and not key):
         return Path(named), Path(key or named)
-    return Path(named), Path(key or os.environ.get("X509_USER_KEY") or usual / "userkey.pem")
+    return Path(named), Path(key or os.environ.get("X509_USER_KEY") or folder / "userkey.pem")
 
 
 def load(certificate: Path, key: Path, ask_pass_phrase: Callable[[], bytes]) -> Credential:
-    """The pass phrase is asked for only if there is one."""
-    if certificate == key and not tidy(data := _read(key, read_secret)):
+    """Load a credential from PEM or PKCS#12. Ask for a pass phrase only if the key has one."""
+    data = _read(key, read_secret) if certificate == key else None
+    if data is not None and not tidy(data):
         credential = _from_bundle(data, key, ask_pass_phrase)
     else:
         credential = _from_pem(certificate, key, ask_pass_phrase)
     own, *others = credential.chain
-    # Peers have the root, or must not take ours.
-    return Credential(credential.key, (own, *(c for c in others if c.issuer != c.subject)))
+    # Leave out the root. A peer either has it already, or must not accept it from here.
+    return Credential(credential.key, (own, *(ca for ca in others if ca.issuer != ca.subject)))
 
 
 def _from_pem(certificate: Path, key: Path, ask_pass_phrase: Callable[[], bytes]) -> Credential:
@@ -43,9 +43,11 @@ def _from_pem(certificate: Path, key: Path, ask_pass_phrase: Callable[[], bytes]
     try:
         read_chain(public)
     except ValueError:
-        raise GsiError(f"{certificate} is not a PEM certificate; name yours with -cert") from None
+        raise GsiError(
+            f"{certificate} is not a PEM certificate ({ENCODING_HINT}); name yours with -cert"
+        ) from None
     if b"PRIVATE KEY-----" not in secret:
-        raise GsiError(f"{key} is not a PEM key; name yours with -key")
+        raise GsiError(f"{key} is not a PEM key ({ENCODING_HINT}); name yours with -key")
     password = ask_pass_phrase() if b"ENCRYPTED" in secret else None
     try:
         return Credential.from_pem(
@@ -54,26 +56,28 @@ def _from_pem(certificate: Path, key: Path, ask_pass_phrase: Callable[[], bytes]
     except ValueError:
         if password is None:
             raise GsiError(f"the key in {key} is damaged; restore it from a copy") from None
-        raise GsiError(f"that is not the pass phrase of {key}; try again") from None
+        raise GsiError(f"wrong pass phrase for {key}; try again") from None
 
 
 def _from_bundle(data: bytes, path: Path, ask_pass_phrase: Callable[[], bytes]) -> Credential:
     if not data.startswith(b"\x30"):
-        raise GsiError(f"{path} is neither PEM nor PKCS#12; name your certificate with -cert")
+        raise GsiError(
+            f"{path} is neither PEM nor PKCS#12 ({ENCODING_HINT}); name your certificate with -cert"
+        )
     try:
         bundle = _open_bundle(data, None) or _open_bundle(data, ask_pass_phrase())
     except UnsupportedAlgorithm:
-        raise GsiError(f"{path} uses a cipher that we lack; convert it with openssl") from None
+        raise GsiError(f"{path} uses an unsupported cipher; convert it with openssl") from None
     if bundle is None:
-        raise GsiError(f"that is not the pass phrase of {path}, or it is not PKCS#12; try again")
+        raise GsiError(f"wrong pass phrase for {path}, or the file is not PKCS#12; try again")
     if bundle.key is None or bundle.cert is None:
         raise GsiError(f"{path} lacks the key or its certificate; export it again with both")
-    chain = tuple(each.certificate for each in (bundle.cert, *bundle.additional_certs))
+    chain = tuple(entry.certificate for entry in (bundle.cert, *bundle.additional_certs))
     return Credential(usable_key(bundle.key), chain)
 
 
 def _open_bundle(data: bytes, password: bytes | None) -> pkcs12.PKCS12KeyAndCertificates | None:
-    # Browsers and Java write BER, about which the user can do nothing.
+    # Browsers and Java write BER. The user cannot change that, so hide the warning about it.
     with warnings.catch_warnings(action="ignore"):
         try:
             return pkcs12.load_pkcs12(data, password or None)

@@ -1,10 +1,10 @@
-"""Keeping secrets out of messages and logs: private keys, and the secret parts of URLs."""
+"""The masking of private keys and of the secret parts of URLs, in messages and logs."""
 
 import re
 
 _KEY = re.compile(
     r"-----BEGIN [A-Z ]*PRIVATE KEY-----.*?(?:-----END [A-Z ]*KEY-----|\Z)"
-    # Lines of one whose start was cut off. What parts them is none of base64's own characters.
+    # This matches the lines of a key whose start was cut off. Their separator is not base64.
     r"|(?:[A-Za-z0-9+/]{64}[^\w+/]{1,3}){2,}[A-Za-z0-9+/=]*",
     re.DOTALL,
 )
@@ -18,12 +18,12 @@ _URL_SECRETS = [
     re.compile(pattern, re.IGNORECASE)
     for pattern in (
         rf"(://[^/:\s]*:){_NOT_A_PORT}[^/]+(?=@)",  # a password
-        rf"(://[^/:\s\[]*:){_NOT_A_PORT}[^\s@]{{1,200}}(?=@)",  # one with a bare slash
+        rf"(://[^/:\s\[]*:){_NOT_A_PORT}[^\s@]{{1,200}}(?=@)",  # a password with a bare slash
         r"(https?://)[^/:\s@]+(?=@)",  # a token in place of a user
         r"(://)\w+(?=\.relay\.invalid)",  # the name of a relay
         r"(/v1/relays/)\w+",
         r"(/\.snapshot-)[\w-]+",  # the key of a job's inputs
-        # A query may be a token. Outside the web a ? is a pattern, unless a = follows.
+        # A query may be a token. In other schemes than HTTP, ? is a wildcard unless = follows.
         rf'(://{_UP_TO_QUERY})[^\s"=()?]*=[^\s"]*',
         rf'(https?://{_UP_TO_QUERY})(?!\.\.\.)[^\s"()]+',
     )
@@ -45,5 +45,8 @@ def without_secrets(text: str) -> str:
 
 
 def masked_end(text: str, length: int) -> str:
-    """Masked before it is cut, since a piece of a key looks like any word."""
+    """Return the last `length` characters of the text, with keys masked.
+
+    The text is masked before it is cut, because a piece of a key cannot be recognized.
+    """
     return without_keys(text[-length - _LONGEST_KEY :])[-length:]

@@ -31,7 +31,7 @@ _LABELS = {
     x509.ObjectIdentifier("2.5.4.13"): "description",
     x509.ObjectIdentifier("2.5.4.41"): "name",
 }
-# These match by label too, but are written by number: stored jobs and files are keyed by that form.
+# These are matched by label too, but written by number, since stored jobs and files use that form.
 _RARE_LABELS = {
     NameOID.GENERATION_QUALIFIER: "generationQualifier",
     NameOID.JURISDICTION_COUNTRY_NAME: "jurisdictionC",
@@ -52,7 +52,7 @@ _ALIASES = {b"e": b"emailaddress", b"email": b"emailaddress", b"userid": b"uid"}
     for oid, label in (_LABELS | _RARE_LABELS).items()
 }
 
-# OpenSSL leaves a backslash bare. We do not, so that no two names share one spelling.
+# Unlike OpenSSL, escape a backslash too, so that two names never have the same spelling.
 _NEEDS_ESCAPE = re.compile(rb"[/+\\]|[^ -~]")
 _ESCAPE = re.compile(rb"\\{1,2}(?:x([0-9A-Fa-f]{2})|([/+\"]))")
 _FIELD_START = re.compile(rb"(?<!\\)[/+]([A-Za-z0-9.]+)=")
@@ -76,10 +76,10 @@ def _escaped(match: re.Match[bytes]) -> bytes:
 
 @lru_cache(maxsize=1024)
 def fields(name: str) -> Fields:
-    """A name as people write it, reduced so that all its spellings compare equal.
+    """Return the fields of a written name, normalized so that all its spellings compare equal.
 
     A bare slash is part of a value unless a `label=` follows it. So `CN=host/a` needs no
-    escape, and yet a certificate with `/CN=` inside a value cannot pass for another.
+    escape, but a certificate with `/CN=` inside a value still cannot imitate another name.
     """
     lead, *rest = _FIELD_START.split(name.strip().encode(errors="surrogateescape"))
     pairs = [(b"", lead)] if lead else []
@@ -94,16 +94,22 @@ def fields(name: str) -> Fields:
 
 
 def _as_utf8(value: bytes) -> bytes:
-    """OpenSSL prints a BMPString or UniversalString byte by byte, which its NULs give away."""
+    """Convert a BMPString or UniversalString to UTF-8.
+
+    OpenSSL prints those types byte by byte, so their NUL bytes identify them.
+    """
     if b"\0" not in value:
         return value
-    # A signing policy's pattern may end in a plain wild card.
-    wild = (
+    # A signing policy's pattern may end in a wildcard of single bytes.
+    wildcard = (
         b"/*" if value.endswith(b"/*") else b"*" if value[-1:] == b"*" and len(value) % 2 else b""
     )
-    text = value.removesuffix(wild)
+    text = value.removesuffix(wildcard)
     try:
-        return text.decode("utf-32-be" if text.startswith(b"\0\0") else "utf-16-be").encode() + wild
+        return (
+            text.decode("utf-32-be" if text.startswith(b"\0\0") else "utf-16-be").encode()
+            + wildcard
+        )
     except UnicodeDecodeError:
         return value
 

@@ -1,4 +1,4 @@
-"""RFC 3820 proxy certificates: telling their kinds apart, and signing new ones."""
+"""RFC 3820 proxy certificates: their kinds, and the signing of new ones."""
 
 import enum
 import secrets
@@ -26,7 +26,7 @@ CLOCK_SKEW = timedelta(minutes=5)
 
 
 class Kind(enum.Enum):
-    """The values are the words that `grid-proxy-info -type` prints."""
+    """The kinds of certificate. The values are the texts that `grid-proxy-info -type` prints."""
 
     NOT_A_PROXY = "end entity credential"
     FULL = "RFC 3820 compliant impersonation proxy"
@@ -72,8 +72,8 @@ def terms_of(certificate: x509.Certificate) -> Terms | None:
 
 @lru_cache(maxsize=256)
 def kind_of(certificate: x509.Certificate) -> Kind:
-    if found := terms_of(certificate):
-        return _KINDS.get(found.policy.language, Kind.RESTRICTED)
+    if info := terms_of(certificate):
+        return _KINDS.get(info.policy.language, Kind.RESTRICTED)
     if any(extension.oid == DRAFT_PROXY_CERT_INFO for extension in extensions_of(certificate)):
         return Kind.DRAFT
     subject = list(certificate.subject)
@@ -91,7 +91,7 @@ def is_proxy_file(data: bytes) -> bool:
 
 
 def identity_of(chain: Chain) -> x509.Name:
-    """Whom a chain speaks for. An independent or restricted proxy speaks only for itself."""
+    """Return the identity of a chain. An independent or restricted proxy is its own identity."""
     for certificate in chain:
         if kind_of(certificate) in (Kind.NOT_A_PROXY, Kind.INDEPENDENT, Kind.RESTRICTED):
             return certificate.subject
@@ -103,11 +103,11 @@ def is_limited(chain: Chain) -> bool:
 
 
 def further_proxies(chain: Chain) -> int | None:
-    """How many more proxies the chain's path lengths allow below it; None for any number."""
+    """Return how many more levels of proxies the chain allows, or None if there is no limit."""
     allowed = [
-        found.path_length - below
-        for below, found in enumerate(map(terms_of, chain))
-        if found and found.path_length is not None
+        info.path_length - below
+        for below, info in enumerate(map(terms_of, chain))
+        if info and info.path_length is not None
     ]
     return min(allowed, default=None)
 
@@ -115,17 +115,17 @@ def further_proxies(chain: Chain) -> int | None:
 def sign_proxy(
     issuer: Credential,
     public_key: CertificatePublicKeyTypes,
-    wanted: Terms,
+    info: Terms,
     lifetime: timedelta | None = None,
 ) -> x509.Certificate:
-    """A proxy of `issuer` that neither outlives it nor has more rights."""
+    """Sign a proxy of `issuer`. The proxy never lasts longer or has more rights than `issuer`."""
     if further_proxies(issuer.chain) == 0:
         raise GsiError(
             "your proxy's path length forbids making another from it; "
             "run grid-proxy-init without -path-length"
         )
-    if wanted.policy.language == FULL and is_limited(issuer.chain):
-        wanted = terms(LIMITED, path_length=wanted.path_length)
+    if info.policy.language == FULL and is_limited(issuer.chain):
+        info = terms(LIMITED, path_length=info.path_length)
     now = datetime.now(UTC)
     serial = secrets.randbits(31) + 1
     number = x509.RelativeDistinguishedName([x509.NameAttribute(NameOID.COMMON_NAME, str(serial))])
@@ -138,18 +138,18 @@ def sign_proxy(
         not_valid_after=now + lifetime
         if lifetime is not None and lifetime < issuer.expires - now
         else issuer.expires,
-    ).add_extension(x509.UnrecognizedExtension(PROXY_CERT_INFO, asn1.encode_der(wanted)), True)
+    ).add_extension(x509.UnrecognizedExtension(PROXY_CERT_INFO, asn1.encode_der(info)), True)
     # JGlobus rejects a proxy that lacks the usages of its issuer.
     for extension in extensions_of(issuer.certificate):
         if isinstance(extension.value, x509.KeyUsage):
-            builder = builder.add_extension(_for_a_proxy(extension.value), extension.critical)
+            builder = builder.add_extension(_proxy_key_usage(extension.value), extension.critical)
         elif isinstance(extension.value, x509.ExtendedKeyUsage):
             builder = builder.add_extension(extension.value, extension.critical)
     return builder.sign(issuer.key, hashes.SHA256())
 
 
-def _for_a_proxy(usage: x509.KeyUsage) -> x509.KeyUsage:
-    """RFC 3820 bars a proxy from non-repudiation and from signing as a CA."""
+def _proxy_key_usage(usage: x509.KeyUsage) -> x509.KeyUsage:
+    """Return the key usage without non-repudiation and CA signing, which RFC 3820 forbids."""
     return x509.KeyUsage(
         digital_signature=usage.digital_signature,
         key_encipherment=usage.key_encipherment,
@@ -166,9 +166,9 @@ def _for_a_proxy(usage: x509.KeyUsage) -> x509.KeyUsage:
 def make_proxy(
     issuer: Credential,
     lifetime: timedelta = timedelta(hours=12),
-    wanted: Terms | None = None,
+    info: Terms | None = None,
     bits: int = KEY_BITS,
 ) -> Credential:
     key = new_key(bits)
-    certificate = sign_proxy(issuer, key.public_key(), wanted or terms(), lifetime)
+    certificate = sign_proxy(issuer, key.public_key(), info or terms(), lifetime)
     return Credential(key, (certificate, *issuer.chain))

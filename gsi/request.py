@@ -1,4 +1,4 @@
-"""Certificate requests, by which a CA certifies a key that it never sees."""
+"""Certificate requests, with which a CA certifies a user without seeing the private key."""
 
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from gsi import pem
 from gsi.credential import KEY_BITS, MAX_FILE_BYTES, new_key
 from gsi.errors import GsiError
 
-_CURE = "have the user make one with gramway request-certificate"
+_HINT = "have the user make one with gramway request-certificate"
 
 
 def new_key_and_request(pass_phrase: bytes | None) -> tuple[bytes, bytes]:
@@ -25,13 +25,13 @@ def new_key_and_request(pass_phrase: bytes | None) -> tuple[bytes, bytes]:
         if pass_phrase
         else serialization.NoEncryption()
     )
-    form = serialization.Encoding.PEM
-    secret = key.private_bytes(form, serialization.PrivateFormat.PKCS8, encryption)
-    return secret, request.public_bytes(form)
+    encoding = serialization.Encoding.PEM
+    secret = key.private_bytes(encoding, serialization.PrivateFormat.PKCS8, encryption)
+    return secret, request.public_bytes(encoding)
 
 
 def requested_key(path: Path) -> rsa.RSAPublicKey:
-    """Return the key of a request in PEM or DER. All else in a request is ignored."""
+    """Return the public key of a request in PEM or DER. The rest of the request is ignored."""
     with path.open("rb") as file:
         data = file.read(MAX_FILE_BYTES)
     try:
@@ -39,11 +39,13 @@ def requested_key(path: Path) -> rsa.RSAPublicKey:
         request = x509.load_pem_x509_csr(text) if text else x509.load_der_x509_csr(data)
         key, is_signed = request.public_key(), request.is_signature_valid
     except (ValueError, x509.InvalidVersion, UnsupportedAlgorithm):
-        raise GsiError(f"{path} is not a certificate request; {_CURE}") from None
+        raise GsiError(
+            f"{path} is not a certificate request ({pem.ENCODING_HINT}); {_HINT}"
+        ) from None
     if text.count(b"REQUEST-----\n") > 2:
-        raise GsiError(f"{path} holds several requests; give a file with only this user's")
+        raise GsiError(f"{path} holds several requests; give a file with only this user's request")
     if not isinstance(key, rsa.RSAPublicKey) or key.key_size < KEY_BITS:
-        raise GsiError(f"the key in {path} is not an RSA key of {KEY_BITS} bits or more; {_CURE}")
+        raise GsiError(f"the key in {path} is not an RSA key of {KEY_BITS} bits or more; {_HINT}")
     if not is_signed:
-        raise GsiError(f"the signature of {path} is wrong, or uses MD5 or SHA-1; {_CURE}")
+        raise GsiError(f"the signature of {path} is wrong, or uses MD5 or SHA-1; {_HINT}")
     return key

@@ -12,7 +12,7 @@ class Crl:
     """One CRL. Some are megabytes long, so each is indexed and verified only once."""
 
     def __init__(self, path: Path) -> None:
-        """Read it in PEM or DER. Raises `OSError` or `ValueError`."""
+        """Read a file in PEM or DER. Raise `OSError` or `ValueError`."""
         self.path, data = path, path.read_bytes()
         try:
             is_der = data.startswith(b"\x30") and b"-----BEGIN" not in data
@@ -20,7 +20,7 @@ class Crl:
                 x509.load_der_x509_crl(data) if is_der else x509.load_pem_x509_crl(pem.tidy(data))
             )
         except (ValueError, x509.InvalidVersion):
-            raise ValueError("it is not a CRL") from None
+            raise ValueError(f"the file is not a CRL; {pem.ENCODING_HINT}") from None
         self.expires = self.contents.next_update_utc
         self._signers: dict[x509.Certificate, bool] = {}
 

@@ -1,4 +1,4 @@
-"""`HASH.signing_policy` files, which say what names a CA may certify."""
+"""The `HASH.signing_policy` files, which list the names that a CA may certify."""
 
 import fnmatch
 import re
@@ -23,7 +23,7 @@ class SigningPolicy:
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """Raises `ValueError`, also for a condition that we would not know how to apply."""
+        """Parse a policy. Raise `ValueError` if it is invalid or has an unsupported condition."""
         words = shlex.split(text, comments=True)
         if len(words) % 3:
             raise ValueError("each entry takes three words")
@@ -32,7 +32,7 @@ class SigningPolicy:
             if keyword == "access_id_ca":
                 grants.append(_Grant(fields(value)))
             elif not grants:
-                raise ValueError("it must start with access_id_CA")
+                raise ValueError("the file must start with access_id_CA")
             elif keyword in ("pos_rights", "neg_rights"):
                 if value.lower() == "ca:sign":
                     grants[-1].may_sign = keyword == "pos_rights"
@@ -45,7 +45,7 @@ class SigningPolicy:
         return cls(grants)
 
     def allows(self, ca: str, subject: str) -> bool:
-        name, issuer = _flat(subject), fields(ca)
+        name, issuer = _normalized(subject), fields(ca)
         return any(
             grant.ca == issuer
             and grant.may_sign
@@ -56,9 +56,11 @@ class SigningPolicy:
 
 
 def _patterns(text: str) -> list[bytes]:
-    """Only `*` and `?` are wild cards."""
-    return [_flat(each).replace(b"[", b"[[]") for each in re.findall('"([^"]*)"', text) or [text]]
+    """Return the `fnmatch` patterns in a value. Only `*` and `?` are wildcards."""
+    return [
+        _normalized(name).replace(b"[", b"[[]") for name in re.findall('"([^"]*)"', text) or [text]
+    ]
 
 
-def _flat(name: str) -> bytes:
+def _normalized(name: str) -> bytes:
     return b"".join(b"/%s=%s" % pair if pair[0] else pair[1] for pair in fields(name))

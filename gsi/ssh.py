@@ -1,4 +1,4 @@
-"""Logging in by SSH with an account's keys, to a host whose key is known. It is slow to import."""
+"""SSH login with an account's keys, to a host whose key is known. This is slow to import."""
 
 import logging
 import socket
@@ -7,22 +7,31 @@ from pathlib import Path
 
 import paramiko
 
+from common.text import NotText, read_text
 from gsi.errors import GsiError
 
 _SYSTEM_KNOWN_HOSTS = "/etc/ssh/ssh_known_hosts"
+_PARAMIKO_TIMEOUT = "timeout"  # Only this word in paramiko's text tells a time-out from a refusal.
 
-# It logs tracebacks of the very faults that it raises.
+# paramiko logs a traceback for each error that it also raises.
 logging.getLogger("paramiko").addHandler(logging.NullHandler())
 logging.getLogger("paramiko").propagate = False
+
+
+class LoginTimeout(paramiko.SSHException):
+    """The host did not reply to the login in time. Unlike a refusal, this may be temporary."""
 
 
 def log_in(
     connection: socket.socket, user: str, host: str, port: int, *, known_hosts: str, key: str = ""
 ) -> paramiko.SSHClient:
-    """A refusal by either side is a `GsiError`. With no `key`, the usual ones are tried."""
+    """Log in over an open connection. Raise `GsiError` if either side refuses the other.
+
+    Without `key`, the account's default keys and its SSH agent are tried.
+    """
     client, seconds = paramiko.SSHClient(), connection.gettimeout()
-    client.set_missing_host_key_policy(_Stranger(known_hosts))
-    _learn_host_keys(client, [_SYSTEM_KNOWN_HOSTS, known_hosts])
+    client.set_missing_host_key_policy(_RefuseUnknownHost(known_hosts))
+    _load_host_keys(client, [_SYSTEM_KNOWN_HOSTS, known_hosts])
     try:
         client.connect(
             host,
@@ -38,19 +47,21 @@ def log_in(
         )
     except Exception as error:
         transport = client.get_transport()
-        is_up = bool(transport and transport.is_active() and transport.initial_kex_done)
+        is_connected = bool(transport and transport.is_active() and transport.initial_kex_done)
         client.close()
         if isinstance(error, paramiko.BadHostKeyException):
-            cure = "if it was changed on purpose, replace its line"
-            raise GsiError(f"{host} has another host key than {known_hosts} says; {cure}") from None
-        if is_up and not isinstance(error, GsiError) and "timeout" not in str(error):
-            cure = "add the account's key to its authorized_keys there, with no pass phrase"
-            raise GsiError(f"cannot log in to {user}@{host} by SSH; {cure}") from None
-        raise
+            hint = "if it was changed on purpose, replace its line"
+            raise GsiError(f"{host} has another host key than {known_hosts} says; {hint}") from None
+        if not is_connected or isinstance(error, GsiError):
+            raise
+        if _PARAMIKO_TIMEOUT in str(error):
+            raise LoginTimeout(f"the SSH login to {user}@{host} timed out") from None
+        hint = "add the account's key to its authorized_keys there, with no pass phrase"
+        raise GsiError(f"cannot log in to {user}@{host} by SSH; {hint}") from None
     return client
 
 
-class _Stranger(paramiko.MissingHostKeyPolicy):
+class _RefuseUnknownHost(paramiko.MissingHostKeyPolicy):
     def __init__(self, known_hosts: str) -> None:
         self._known_hosts = known_hosts
 
@@ -61,15 +72,18 @@ class _Stranger(paramiko.MissingHostKeyPolicy):
         )
 
 
-def _learn_host_keys(client: paramiko.SSHClient, files: list[str]) -> None:
-    """Line by line, because paramiko gives up on a whole file at a marker such as @revoked."""
+def _load_host_keys(client: paramiko.SSHClient, files: list[str]) -> None:
+    """Load host keys line by line, because paramiko rejects a file with a marker like @revoked."""
     lines: list[list[str]] = []
     for file in files:
-        with suppress(OSError):
-            lines += map(str.split, Path(file).read_text("utf-8-sig", "replace").splitlines())
-    revoked = {words[3] for words in lines if words[:1] == ["@revoked"] and len(words) > 3}
-    for words in lines:
-        if len(words) > 2 and words[0][0] not in "#@" and words[2] not in revoked:
+        try:
+            lines += map(str.split, read_text(Path(file), "replace").splitlines())
+        except OSError as error:
+            if isinstance(error, NotText):  # To skip such a file could hide a revoked key.
+                raise GsiError(f"cannot read {file}: {error}") from None
+    revoked = {fields[3] for fields in lines if fields[:1] == ["@revoked"] and len(fields) > 3}
+    for fields in lines:
+        if len(fields) > 2 and fields[0][0] not in "#@" and fields[2] not in revoked:
             with suppress(Exception):
-                if entry := paramiko.hostkeys.HostKeyEntry.from_line(" ".join(words)):
+                if entry := paramiko.hostkeys.HostKeyEntry.from_line(" ".join(fields)):
                     client.get_host_keys()._entries.append(entry)  # type: ignore[attr-defined]

@@ -1,8 +1,8 @@
-"""TLS with no I/O: bytes from the network go in, and bytes for it come out.
+"""TLS with no I/O: a session takes bytes from the network and returns bytes to send.
 
-The handshake proves only that the peer holds the key of the chain that it sent. Nothing may
-be believed of a peer until `TrustFolder.verify` has passed that chain. Verifying afterwards
-keeps contexts valid when CAs change, and lets a site tell a refused user the reason.
+The handshake proves only that the peer has the key of the chain that it sent. Do not trust a
+peer until `TrustFolder.verify` has accepted that chain. Because verification is a separate step,
+contexts stay valid when CAs change, and a site can tell a refused user the reason.
 A client verifies as soon as it has the server's chain, before its own certificate is sent.
 """
 
@@ -14,19 +14,19 @@ from OpenSSL import SSL, crypto
 
 from gsi import framing
 from gsi.credential import Credential
-from gsi.errors import BrokenConnection, GsiError
+from gsi.errors import BrokenConnection, GsiError, TlsAlert
 
-_BUFFER = 1 << 18
-_RECORD = 1 << 14
+_BUFFER_BYTES = 1 << 18
+_RECORD_BYTES = 1 << 14
 _HTTP = b"http/1.1"
 
-# Once it has seen a block this large freed, glibc stops giving our buffers back to the kernel,
-# which would have to clear them again for each chunk of a transfer.
+# After a block of this size has been freed, glibc stops returning freed buffers to the kernel.
+# Otherwise the kernel would have to clear them again for each chunk of a transfer.
 bytes(4 << 20)
 
 
 def new_context(credential: Credential | None) -> SSL.Context:
-    """A client may have no credential to show."""
+    """Return a new TLS context. `credential` is None for a client that shows no certificate."""
     context = SSL.Context(SSL.TLS_METHOD)
     context.set_min_proto_version(SSL.TLS1_2_VERSION)
     # A resumed session has no chain to verify.
@@ -49,9 +49,9 @@ def new_context(credential: Credential | None) -> SSL.Context:
 
 
 def offer_http(context: SSL.Context) -> None:
-    """To clients that ask for it by ALPN, which no stock client does."""
+    """Offer HTTP to clients that request it by ALPN. No stock client does."""
     context.set_alpn_select_callback(
-        lambda _, asked: _HTTP if _HTTP in asked else SSL.NO_OVERLAPPING_PROTOCOLS
+        lambda _, offered: _HTTP if _HTTP in offered else SSL.NO_OVERLAPPING_PROTOCOLS
     )
 
 
@@ -59,12 +59,12 @@ context_for = lru_cache(maxsize=256)(new_context)
 
 
 class Session:
-    """One end of a connection. Plain text collects in `inbox`."""
+    """One end of a TLS connection. Decrypted bytes collect in `inbox`."""
 
     def __init__(
         self, context: SSL.Context, *, server_name: str | None, asks_for_http: bool = False
     ) -> None:
-        """A client names the server that it calls; a server passes None."""
+        """Start a session. A client passes the server's name, and a server passes None."""
         self.inbox = bytearray()
         self.established = self.is_http = False
         self.closed_by_peer = False
@@ -81,7 +81,7 @@ class Session:
             self._advance()
 
     def check_server_with(self, check: Callable[[list[crypto.X509]], object]) -> None:
-        """Have `receive` pass the server's chain to `check`, which raises to refuse it."""
+        """Make `receive` pass the server's chain to `check`, which raises an error to refuse it."""
         self._check_server = check
 
     def receive(self, data: bytes) -> None:
@@ -89,23 +89,24 @@ class Session:
         self._advance()
 
     def send(self, data: bytes) -> None:
-        """Each call starts a new record. Stock peers depend on where records end."""
+        """Encrypt data, starting a new record. Stock peers depend on where records end."""
         try:
             self._tls.sendall(data)
         except SSL.Error as error:
-            raise BrokenConnection(f"TLS failed: {_reason(error)}") from None
+            raise _connection_error(error) from None
 
     def finish(self) -> None:
         with suppress(SSL.Error):
             self._tls.shutdown()
 
     def outgoing(self) -> bytes:
+        """Return the bytes that must now be sent to the peer."""
         if self._check_server and self.peer_chain():
-            return b""  # the server has not passed, and our certificate may be in here
+            return b""  # The server is not verified, so do not send the client's certificate.
         chunks = []
         with suppress(SSL.WantReadError):
             while True:
-                chunks.append(self._tls.bio_read(_BUFFER))
+                chunks.append(self._tls.bio_read(_BUFFER_BYTES))
         return b"".join(chunks)
 
     @property
@@ -126,13 +127,13 @@ class Session:
                 self.is_http = self._tls.get_alpn_proto_negotiated() == _HTTP
                 self._on_established()
             while True:
-                self.inbox += self._tls.recv(_RECORD)
+                self.inbox += self._tls.recv(_RECORD_BYTES)
         except SSL.WantReadError:
             pass
         except SSL.ZeroReturnError:
             self.closed_by_peer = True
         except SSL.Error as error:
-            raise BrokenConnection(f"TLS failed: {_reason(error)}") from None
+            raise _connection_error(error) from None
 
     def _shake_hands(self) -> None:
         try:
@@ -154,7 +155,7 @@ class Session:
 
 
 class GatekeeperSession(Session):
-    """The server's end on a gatekeeper's port, where GSI wraps TLS in habits of its own."""
+    """The server's end of a connection to the gatekeeper, where GSI adds its own framing to TLS."""
 
     def __init__(self, context: SSL.Context) -> None:
         super().__init__(context, server_name=None)
@@ -163,7 +164,7 @@ class GatekeeperSession(Session):
         self._last_token = b""
 
     def receive(self, data: bytes) -> None:
-        if self.is_http and not self._wire:  # no HTTP client frames its records
+        if self.is_http and not self._wire:  # An HTTP client never frames its records.
             super().receive(data)
             return
         self._wire += data
@@ -177,12 +178,18 @@ class GatekeeperSession(Session):
         return token + super().outgoing()
 
     def _on_established(self) -> None:
-        # The C client awaits exactly one token after its Finished, and TLS 1.3 has none to
-        # give. Some OpenSSL versions add tickets regardless, so all of it goes as one token.
+        # The C client waits for exactly one token after its Finished message, but TLS 1.3 sends
+        # none. Some OpenSSL versions add tickets anyway, so send everything as one token.
         if self.is_tls13 and not self.is_http:
             self.send(b"\0")
             records = super().outgoing()
             self._last_token = framing.token(records) if self._client_frames else records
+
+
+def _connection_error(error: SSL.Error) -> BrokenConnection:
+    reason = _reason(error)
+    # OpenSSL's reason for an alert from the peer is like "tlsv1 alert unknown ca".
+    return (TlsAlert if " alert " in reason else BrokenConnection)(f"TLS failed: {reason}")
 
 
 def _reason(error: SSL.Error) -> str:

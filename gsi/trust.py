@@ -1,8 +1,8 @@
-"""Deciding who a chain of certificates belongs to.
+"""The verification of a certificate chain, which gives the identity of its owner.
 
-OpenSSL builds the chain and checks signatures, dates, proxy names and path lengths. It knows
-nothing of proxy policies or signing policies, and its CRL check either stops at the proxy or
-demands a CRL of every CA, so those three are applied here.
+OpenSSL builds the chain and checks signatures, dates, proxy names and path lengths. This module
+checks proxy policies, signing policies and CRLs. OpenSSL does not know the first two, and its
+CRL check either stops at the proxy or requires a CRL from every CA.
 """
 
 import os
@@ -35,12 +35,12 @@ from gsi.trust_files import MALFORMED, TrustedCa, TrustFiles, stem_of, to_openss
 
 MAX_CHAIN_LENGTH = 20
 
-_MOST_KNOWN, _LONGEST_KNOWN_BYTES = 256, 32 << 10
+_MAX_CACHED_CHAINS, _MAX_CACHED_CHAIN_BYTES = 256, 32 << 10
 
 _REFUSED_KINDS = {
     Kind.LEGACY: "legacy proxies are not accepted; run grid-proxy-init without -old",
     Kind.DRAFT: "pre-RFC proxies are not accepted; run grid-proxy-init without -draft",
-    Kind.INDEPENDENT: "an independent proxy does not stand for its owner; "
+    Kind.INDEPENDENT: "an independent proxy does not have its owner's identity; "
     "run grid-proxy-init without -independent",
     Kind.RESTRICTED: "the proxy carries a policy that cannot be enforced here; "
     "run grid-proxy-init without -policy",
@@ -53,7 +53,7 @@ _NO_TRUSTED_ISSUER = (2, 18, 19, 20, 21)
 
 @dataclass(frozen=True)
 class Peer:
-    """A verified chain, without its root."""
+    """A verified peer: its identity, and its chain without the root."""
 
     chain: Chain
     end_entity: x509.Certificate
@@ -61,25 +61,27 @@ class Peer:
     limited: bool
 
 
-class _Link(NamedTuple):
+class _ChainLink(NamedTuple):
     """A certificate that a CA has signed."""
 
     serial: int
     ca: x509.Certificate
-    stem: str  # of the CA's files
+    stem: str  # the name of the CA's files, without the suffix
     subject: str
     issuer: str
 
 
-class _Built(NamedTuple):
+class _VerifiedChain(NamedTuple):
+    """A chain whose signatures have been checked, and the period in which it is valid."""
+
     peer: Peer
-    links: list[_Link]
+    links: list[_ChainLink]
     starts: datetime
     ends: datetime
 
 
 class TrustFolder(TrustFiles):
-    """A trust folder that verifies chains by its files. Changes to those count at once."""
+    """A folder of trusted CAs, against which chains are verified. Changes apply at once."""
 
     def __init__(
         self, path: Path, max_chain_length: int = MAX_CHAIN_LENGTH, *, require_crls: bool = False
@@ -91,23 +93,23 @@ class TrustFolder(TrustFiles):
         self._policies = FileCache(
             lambda path: SigningPolicy.parse(read_text(path, "surrogateescape"))
         )
-        self._known: dict[tuple[bytes, ...], _Built] = {}
+        self._cached_chains: dict[tuple[bytes, ...], _VerifiedChain] = {}
 
     @classmethod
     def default(cls) -> Self:
-        if named := os.environ.get("X509_CERT_DIR"):
-            if not os.path.isdir(named):
-                raise GsiError(f"X509_CERT_DIR names {named}, which is not a folder; correct it")
-            return cls(Path(named))
-        usual = [os.path.expanduser("~/.globus/certificates"), "/etc/grid-security/certificates"]
-        for path in filter(os.path.isdir, usual):
+        if folder := os.environ.get("X509_CERT_DIR"):
+            if not os.path.isdir(folder):
+                raise GsiError(f"X509_CERT_DIR names {folder}, which is not a folder; correct it")
+            return cls(Path(folder))
+        defaults = [os.path.expanduser("~/.globus/certificates"), "/etc/grid-security/certificates"]
+        for path in filter(os.path.isdir, defaults):
             return cls(Path(path))
         raise GsiError(
-            f"there are no trusted CAs in {' or '.join(usual)}; set X509_CERT_DIR to their folder"
+            f"there are no trusted CAs in {' or '.join(defaults)}; set X509_CERT_DIR to their folder"
         )
 
     def verify(self, presented: Sequence[x509.Certificate | crypto.X509]) -> Peer:
-        """Return who the chain belongs to, or raise `GsiError`."""
+        """Return the verified owner of the chain, or raise `GsiError`."""
         if not presented:
             raise GsiError("no certificate was presented; run grid-proxy-init")
         if len(presented) > self._max_chain_length:
@@ -121,44 +123,46 @@ class TrustFolder(TrustFiles):
             raise GsiError("a certificate is malformed; get a new one") from None
 
     def _verify(self, presented: Sequence[x509.Certificate | crypto.X509]) -> Peer:
-        """Signatures are checked once. What may change is checked each time."""
+        """Verify a chain. Signatures are checked once, but all that may change on every call."""
         key = tuple(map(_der, presented))
-        if not ((built := self._known.get(key)) and self._still_holds(built, key)):
-            built = _judged(self._build_chain(list(map(to_openssl, presented))))
-            if len(self._known) >= _MOST_KNOWN:
-                self._known.clear()
-            if sum(map(len, key)) <= _LONGEST_KNOWN_BYTES:
-                self._known[key] = built
-        # A revocation outranks a policy's refusal, after which a web server gets another chance.
-        # A fault of a CRL does not, or it would shut out the public servers under the same root.
-        crl_faults = [self._check_revocation(link) for link in built.links]
+        built = self._cached_chains.get(key)
+        if not (built and self._is_still_valid(built, key)):
+            built = _check_chain(self._build_chain(list(map(to_openssl, presented))))
+            if len(self._cached_chains) >= _MAX_CACHED_CHAINS:
+                self._cached_chains.clear()
+            if sum(map(len, key)) <= _MAX_CACHED_CHAIN_BYTES:
+                self._cached_chains[key] = built
+        # Report a revocation before a policy's refusal, since a web server that the policy refuses
+        # is then checked against the system's CAs. Report an unusable CRL last, or it would
+        # block the public servers under the same root.
+        crl_errors = [self._check_revocation(link) for link in built.links]
         for link in built.links:
             self._check_signing_policy(link)
-        for fault in filter(None, crl_faults):
-            raise GsiError(fault)
+        for message in filter(None, crl_errors):
+            raise GsiError(message)
         return built.peer
 
-    def _still_holds(self, built: _Built, presented: tuple[bytes, ...]) -> bool:
-        """It is in date, and the folder still has the root and each CA that it had to supply."""
+    def _is_still_valid(self, built: _VerifiedChain, presented: tuple[bytes, ...]) -> bool:
+        """True if the chain is current, and the folder still has its root and the CAs it added."""
         supplied = [link for link in built.links[:-1] if _der(link.ca) not in presented]
-        is_in_date = built.starts <= datetime.now(UTC) < built.ends
+        is_current = built.starts <= datetime.now(UTC) < built.ends
         needed = supplied + built.links[-1:]
         return (
-            is_in_date and bool(needed) and all(self.has_ca(each.ca, each.stem) for each in needed)
+            is_current and bool(needed) and all(self.has_ca(link.ca, link.stem) for link in needed)
         )
 
     def _build_chain(self, presented: list[crypto.X509]) -> list[crypto.X509]:
-        store = crypto.X509Store()  # a kept one would never forget a CA that was removed
+        store = crypto.X509Store()  # A reused store would keep a CA that has been removed.
         store.load_locations(None, self.path)
         try:
             return _chain_in(store, presented)
         except crypto.X509StoreContextError as error:
             failure = error
         chain = tuple(pem.load(_der(certificate)) for certificate in presented)
-        # To OpenSSL an old kind of proxy is merely a bad signature, which helps nobody.
+        # OpenSSL reports an old kind of proxy only as a bad signature, so check the kinds first.
         _accepted_kinds(chain)
         if failure.errors[0] in (_BAD_SIGNATURE, *_NO_TRUSTED_ISSUER):
-            # OpenSSL passes over untidy files, and of two CAs with one name it tries only one.
+            # OpenSSL skips badly formatted files, and tries only one of two CAs with one name.
             store, signers = crypto.X509Store(), self._signers_of(chain)
             for ca in signers:
                 store.add_cert(ca.for_openssl)
@@ -167,20 +171,20 @@ class TrustFolder(TrustFiles):
                     return _chain_in(store, presented)
             except crypto.X509StoreContextError as error:
                 failure = error
-        raise self._explain(failure)
+        raise self._verification_error(failure)
 
     def _signers_of(self, chain: Chain) -> list[TrustedCa]:
-        """Return the folder's CAs that have signed a certificate of the chain, and those above."""
+        """Return the folder's CAs that signed a certificate of the chain, and their issuers."""
         signed, signers, cas = list(chain), [], list(self._readable_cas())
-        for certificate in signed:  # which grows
+        for certificate in signed:  # The list grows during the loop.
             for ca in cas:
                 is_new = ca not in signers and ca.certificate.subject == certificate.issuer
-                if is_new and self._is_in_force(ca) and is_issued_by(certificate, ca.certificate):
+                if is_new and self._is_enabled(ca) and is_issued_by(certificate, ca.certificate):
                     signers.append(ca)
                     signed.append(ca.certificate)
         return signers
 
-    def _explain(self, error: crypto.X509StoreContextError) -> GsiError:
+    def _verification_error(self, error: crypto.X509StoreContextError) -> GsiError:
         code, _depth, text = error.errors
         certificate = pem.load(_der(error.certificate))
         name = one_line(certificate.subject)
@@ -196,7 +200,7 @@ class TrustFolder(TrustFiles):
             return GsiError(f'the certificate "{name}" is not valid until {when}; check the clocks')
         return GsiError(f'the certificate "{name}" is not valid ({text}); get a new one')
 
-    def _check_signing_policy(self, link: _Link) -> None:
+    def _check_signing_policy(self, link: _ChainLink) -> None:
         path = self.path / f"{link.stem}.signing_policy"
         ca, subject = link.issuer, link.subject
         try:
@@ -210,22 +214,22 @@ class TrustFolder(TrustFiles):
         if not policy.allows(ca, subject):
             raise OutsideGridTrust(
                 f'the signing policy {path.name} does not let "{ca}" certify "{subject}"; '
-                "get a certificate from a CA that may"
+                "get a certificate from a CA that may certify this name"
             )
 
-    def _check_revocation(self, link: _Link) -> str | None:
-        """Raise if the certificate is revoked. Return why its CA's CRLs cannot be relied on."""
+    def _check_revocation(self, link: _ChainLink) -> str | None:
+        """Raise `GsiError` if the certificate is revoked. Return any error in its CA's CRLs."""
         try:
             crls = self.crls_of(link.ca, link.stem)
         except GsiError as error:
             return str(error)
-        if any(link.serial in crl.serials for crl in [*crls, *self._crls_of_namesakes(link)]):
+        if any(link.serial in crl.serials for crl in [*crls, *self._crls_of_other_keys(link)]):
             raise GsiError(
                 f'the certificate "{link.subject}" has been revoked; get a new one from its CA'
             )
         for crl in crls:
             if crl.expires and crl.expires < datetime.now(UTC):
-                return why_unusable(crl.path, link.ca, f"it ran out at {moment(crl.expires)}")
+                return why_unusable(crl.path, link.ca, f"it expired at {moment(crl.expires)}")
         if self._require_crls and not crls:
             return (
                 f'the CA "{link.issuer}" has no revocation list here, and require_crls is set; '
@@ -233,8 +237,8 @@ class TrustFolder(TrustFiles):
             )
         return None
 
-    def _crls_of_namesakes(self, link: _Link) -> Iterator[Crl]:
-        """Yield the CRLs of the CA's other keys. After a rollover, one may list for all of them."""
+    def _crls_of_other_keys(self, link: _ChainLink) -> Iterator[Crl]:
+        """Yield the CRLs of the CA's other keys. After a key rollover, one CRL may cover all."""
         with suppress(OSError, *MALFORMED):
             for other in self._cas_at(link.stem):
                 if other != link.ca and other.subject == link.ca.subject:
@@ -255,7 +259,8 @@ def _chain_in(store: crypto.X509Store, presented: list[crypto.X509]) -> list[cry
     return crypto.X509StoreContext(store, presented[0], presented[1:]).get_verified_chain()
 
 
-def _judged(built: list[crypto.X509]) -> _Built:
+def _check_chain(built: list[crypto.X509]) -> _VerifiedChain:
+    """Check the proxy kinds and the key strengths in a chain that OpenSSL has built."""
     chain = tuple(pem.load(_der(certificate)) for certificate in built)
     kinds = _accepted_kinds(chain)
     if (Kind.FULL, Kind.LIMITED) in pairwise(kinds):
@@ -264,19 +269,23 @@ def _judged(built: list[crypto.X509]) -> _Built:
         _check_strength(certificate)
     owner = kinds.index(Kind.NOT_A_PROXY)
     links = [
-        _Link(signed.get_serial_number(), pem.load(_der(ca)), stem_of(ca), *_names(certificate))
+        _ChainLink(
+            signed.get_serial_number(), pem.load(_der(ca)), stem_of(ca), *_names(certificate)
+        )
         for certificate, (signed, ca) in zip(chain[owner:-1], pairwise(built[owner:]), strict=True)
     ]
     peer = Peer(chain[:-1] or chain, chain[owner], _names(chain[owner])[0], Kind.LIMITED in kinds)
     starts = max(certificate.not_valid_before_utc for certificate in chain)
-    return _Built(peer, links, starts, min(each.not_valid_after_utc for each in chain))
+    return _VerifiedChain(
+        peer, links, starts, min(certificate.not_valid_after_utc for certificate in chain)
+    )
 
 
-@lru_cache(maxsize=_MOST_KNOWN)
+@lru_cache(maxsize=_MAX_CACHED_CHAINS)
 def _names(certificate: x509.Certificate) -> tuple[str, str]:
     subject = one_line(certificate.subject)
-    # It could pass for the way in which OpenSSL prints another name's BMPString.
-    if any(isinstance(each.value, str) and "\0" in each.value for each in certificate.subject):
+    # A name with a NUL could imitate the way in which OpenSSL prints another name's BMPString.
+    if any(isinstance(part.value, str) and "\0" in part.value for part in certificate.subject):
         raise GsiError(f'the name "{subject}" holds a NUL character; get a certificate without one')
     return subject, one_line(certificate.issuer)
 
@@ -295,7 +304,7 @@ def _accepted_kinds(chain: Chain) -> list[Kind]:
     return kinds
 
 
-@lru_cache(maxsize=_MOST_KNOWN)
+@lru_cache(maxsize=_MAX_CACHED_CHAINS)
 def _check_strength(certificate: x509.Certificate) -> None:
     key = certificate.public_key()
     if isinstance(key, rsa.RSAPublicKey) and key.key_size < KEY_BITS:

@@ -1,4 +1,4 @@
-"""Reading the CAs and CRLs of a trust folder: its files `HASH.0` and `HASH.r0`."""
+"""The CAs and CRLs of a trust folder, which are in its files `HASH.0` and `HASH.r0`."""
 
 import math
 import re
@@ -48,11 +48,11 @@ class TrustedCa:
         try:
             return crypto.load_certificate(crypto.FILETYPE_ASN1, self.der)
         except crypto.Error:
-            raise ValueError("OpenSSL cannot read it") from None
+            raise ValueError("OpenSSL cannot read the certificate") from None
 
     @cached_property
     def stem(self) -> str:
-        """The hash of its name, by which its files are found."""
+        """The hash of the CA's name, with which the names of its files start."""
         return stem_of(self.for_openssl)
 
     @property
@@ -61,7 +61,7 @@ class TrustedCa:
 
 
 class TrustFiles:
-    """A file is read again only when it has changed."""
+    """The files of a trust folder. A file is read again only when it has changed."""
 
     def __init__(self, path: Path, *, require_crls: bool) -> None:
         self.path, self._require_crls = path, require_crls
@@ -77,7 +77,7 @@ class TrustFiles:
             yield from (ca.certificate for ca in cas)
 
     def _numbered(self, prefix: str, read: Callable[[Path], T]) -> Iterator[T]:
-        """Read PREFIX0, PREFIX1 and so on. The first may have gone with a CA's old key."""
+        """Read PREFIX0, PREFIX1 and so on. PREFIX0 may have been removed with a CA's old key."""
         for number in count():
             try:
                 yield read(self.path / f"{prefix}{number}")
@@ -86,11 +86,11 @@ class TrustFiles:
                     return
 
     def ca_files(self) -> list[Path]:
-        found = self.path.glob("*.*[0-9]")
-        return sorted(each for each in found if re.fullmatch(r"[0-9a-f]{8}\.\d+", each.name))
+        paths = self.path.glob("*.*[0-9]")
+        return sorted(path for path in paths if re.fullmatch(r"[0-9a-f]{8}\.\d+", path.name))
 
     def cas_in(self, path: Path) -> list[TrustedCa]:
-        """Raises `OSError` or `ValueError`."""
+        """Return the CAs in one file. Raise `OSError` or `ValueError`."""
         return self._cas.get(path)
 
     def _readable_cas(self) -> Iterator[TrustedCa]:
@@ -99,7 +99,7 @@ class TrustFiles:
                 yield from self.cas_in(path)
 
     def crls_of(self, ca: x509.Certificate, stem: str) -> list[Crl]:
-        """Return the CRLs that a CA has signed, current or not. A bad file is a `GsiError`."""
+        """Return the CRLs that a CA has signed, even expired ones. A bad file raises `GsiError`."""
 
         def read(path: Path) -> Crl:
             try:
@@ -122,14 +122,14 @@ class TrustFiles:
         return own
 
     def soonest_crl_expiry(self) -> float:
-        """Return when the first CRL of a current CA runs out, or 0 if a CA lacks a usable one."""
+        """Return when the first CRL of a current CA expires, or 0 if a CA has no usable CRL."""
         return min(self._crl_expiries(), default=math.inf)
 
     def has_usable_ca(self) -> bool:
-        return any(each > datetime.now(UTC).timestamp() for each in self._crl_expiries())
+        return any(expiry > datetime.now(UTC).timestamp() for expiry in self._crl_expiries())
 
     def _crl_expiries(self) -> Iterator[float]:
-        """Yield, for each current CA, when its CRLs will shut its users out."""
+        """Yield, for each current CA, the time from which its CRLs will lock out its users."""
         for ca in self._readable_cas():
             try:
                 if ca.is_filed_by_hash and ca.certificate.not_valid_after_utc > datetime.now(UTC):
@@ -139,8 +139,8 @@ class TrustFiles:
             except (GsiError, *MALFORMED):
                 yield 0
 
-    def _is_in_force(self, ca: TrustedCa) -> bool:
-        """Return False for a CA that an admin has put aside under a name such as HASH.99."""
+    def _is_enabled(self, ca: TrustedCa) -> bool:
+        """False for a CA that an admin has disabled by renaming its file, such as to HASH.99."""
         return ca.is_filed_by_hash and self.has_ca(ca.certificate, ca.stem)
 
 

@@ -1,1 +1,1 @@
-"""The Resource Specification Language: read, evaluate and print. Internal to gramway."""
+"""The Resource Specification Language (RSL): parse, evaluate and print. Internal to gramway."""

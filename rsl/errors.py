@@ -1,4 +1,4 @@
-"""Faults in RSL text."""
+"""Errors in RSL text, and helpers that put a user's text safely into a message."""
 
 import re
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ _CONTROL_CHARACTER = (
 
 
 class RslError(Exception):
-    """A fault, with the offset in the text where it lies, if it lies at one place."""
+    """An error in RSL text. `offset` is its position in the text, if it has one."""
 
     def __init__(self, message: str, offset: int | None = None) -> None:
         super().__init__(message)
@@ -24,7 +24,7 @@ class RslError(Exception):
 
 
 class VariableError(RslError):
-    """A request uses a variable that no scope defines, or has a malformed definition of one."""
+    """An error for a variable that is undefined, or whose definition is malformed."""
 
 
 def is_plain_text(text: str) -> bool:
@@ -36,7 +36,7 @@ def printable(text: str) -> str:
     """Return the text with an escape in place of each character that is not plain text."""
     if text.isprintable():
         return text
-    return re.sub(_CONTROL_CHARACTER, lambda found: _escaped(found[0]), text)
+    return re.sub(_CONTROL_CHARACTER, lambda match: _escaped(match[0]), text)
 
 
 def _escaped(character: str) -> str:
@@ -44,18 +44,19 @@ def _escaped(character: str) -> str:
 
 
 def quoted(text: str) -> str:
-    """Someone's text, fit for a one-line message: short, with nothing invisible in it."""
+    """Return untrusted text in quotes for a one-line message, shortened and safe to print."""
     start = text[:_LONGEST_QUOTATION]
-    shown = "".join(each if each.isprintable() else _escaped(each) for each in start)
+    shown = "".join(char if char.isprintable() else _escaped(char) for char in start)
     return f'"{shown}..."' if len(text) > _LONGEST_QUOTATION else f'"{shown}"'
 
 
 def size(count: int) -> str:
+    """Return a number of bytes as text, in MiB if it is a whole number of MiB."""
     return f"{count:,} bytes" if count % (1 << 20) else f"{count >> 20} MiB"
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """The end of a message that suggests the nearest known word, or "" if none is near."""
+    """Return the end of a message that suggests the most similar known word, or "" if none."""
     by_folded = {candidate.lower().replace("_", ""): candidate for candidate in known}
     folded = word[:_LONGEST_QUOTATION].lower().replace("_", "")
     import difflib

@@ -1,4 +1,4 @@
-"""Substitutions: one pass, left to right, with a scope for every `&`, `|` and `+`."""
+"""The substitution of variables: one pass from the left, with a scope per `&`, `|` and `+`."""
 
 from collections import ChainMap
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ from rsl.tree import (
     Variable,
 )
 
-# A few definitions that each repeat the last can otherwise fill any memory.
+# Without a limit, a few definitions that each repeat the previous one could fill any memory.
 MAX_EXPANSION = 1 << 20
 
 _Scope = ChainMap[str, str]
@@ -26,12 +26,14 @@ def evaluate(
     request: Request, symbols: Mapping[str, str], max_expansion: int = MAX_EXPANSION
 ) -> Request:
     """Return the request with every variable and concatenation turned into a literal."""
-    return _Evaluation(max_expansion).request(request, ChainMap({}, dict(symbols)))
+    return _Substitution(max_expansion).request(request, ChainMap({}, dict(symbols)))
 
 
-class _Evaluation:
+class _Substitution:
+    """One evaluation of a request, which counts how much text the variables add."""
+
     def __init__(self, max_expansion: int) -> None:
-        self._allowance = self._max_expansion = max_expansion
+        self._bytes_left = self._max_expansion = max_expansion
 
     def request(self, node: Request, scope: _Scope) -> Request:
         if isinstance(node, Boolean):
@@ -73,13 +75,13 @@ class _Evaluation:
         if name not in scope:
             if variable.default is not None:
                 return self._text(variable.default, scope)
-            cure = did_you_mean(name, scope) or "; define it first with rsl_substitution"
-            raise VariableError(f"undefined variable {quoted(name)}{cure}", variable.offset)
-        self._allowance -= len(scope[name])
-        if self._allowance < 0:
+            hint = did_you_mean(name, scope) or "; define it first with rsl_substitution"
+            raise VariableError(f"undefined variable {quoted(name)}{hint}", variable.offset)
+        self._bytes_left -= len(scope[name])
+        if self._bytes_left < 0:
             raise RslError(
                 f"substitutions add more than {size(self._max_expansion)} to the request; "
-                "stage bulky input as a file",
+                "stage large input as a file",
                 variable.offset,
             )
         return scope[name]

@@ -1,4 +1,4 @@
-"""Text to tokens, with the two rules that a grammar cannot state: depth and implicit joining."""
+"""The RSL lexer, with two rules that a grammar cannot state: nesting depth and implicit joining."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -15,12 +15,12 @@ Token = Any  # PLY's LexToken, which has no type information
 
 _Method = TypeVar("_Method", bound=Callable[..., object])
 
-# The last four are the same marks in Windows-1252, as undecodable bytes.
+# The last four are the same quotes in Windows-1252, as bytes that could not be decoded.
 _TYPOGRAPHIC_QUOTES = "\u2018\u2019\u201a\u201c\u201d\u201e\udc91\udc92\udc93\udc94"
 
 
 def rule(text: str) -> Callable[[_Method], _Method]:
-    """Give PLY a pattern or a production. A docstring would do, but `python -OO` drops those."""
+    """Attach a pattern or a production for PLY. `python -OO` would drop a real docstring."""
 
     def attach(method: _Method) -> _Method:
         method.__doc__ = text
@@ -30,7 +30,7 @@ def rule(text: str) -> Callable[[_Method], _Method]:
 
 
 class _Rules:
-    """PLY tries the methods first, in the order in which they stand."""
+    """The token rules. PLY tries the methods first, in the order of their definition."""
 
     tokens = TOKENS
 
@@ -46,8 +46,8 @@ class _Rules:
     def t_comment(self, token: Token) -> None:
         end = token.lexer.lexdata.find("*)", token.lexer.lexpos)
         if end < 0:
-            cure = 'end it with "*)", or quote a value that starts with *'
-            raise RslError(f"this comment is never closed; {cure}", token.lexpos)
+            hint = 'end it with "*)", or quote a value that starts with *'
+            raise RslError(f"this comment is never closed; {hint}", token.lexpos)
         token.lexer.lexpos = end + 2
 
     @rule(r"""["']|\^[\s\S]""")
@@ -57,37 +57,38 @@ class _Rules:
         while end >= 0 and text.startswith(mark * 2, end):
             end = text.find(mark, end + 2)
         if end < 0:
-            raise RslError(_unclosed_quote(mark, text[start:]), token.lexpos)
+            raise RslError(_unclosed_quote_message(mark, text[start:]), token.lexpos)
         token.value = text[start:end].replace(mark * 2, mark)
         token.lexer.lexpos = end + 1
         return token
 
     @rule(r"""[^ \t\r\n=!<>()"'^\#$&|+][^ \t\r\n=!<>()"'^\#$]*""")
     def t_WORD(self, token: Token) -> Token:
-        # Only at the start, so that an apostrophe in a file's name stays text.
+        # Check only the first character, so that a file name may contain an apostrophe.
         if token.value[0] in _TYPOGRAPHIC_QUOTES:
             raise RslError(
-                f"{_named(token.value[0])} is a typographic quote, as word processors make; "
-                'retype it and its partner as plain "',
+                f"{_decoded(token.value[0])} is a typographic quote from a word processor; "
+                'retype both quotes as plain "',
                 token.lexpos,
             )
         return token
 
     def t_error(self, token: Token) -> NoReturn:
         raise RslError(
-            f"unexpected {quoted(token.value[0])}; put a value that holds it in quotes",
+            f"unexpected {quoted(token.value[0])}; put a value that contains it in quotes",
             token.lexpos,
         )
 
 
-def _named(mark: str) -> str:
+def _decoded(mark: str) -> str:
+    """Return the typographic quote that a character or a Windows-1252 byte stands for."""
     return mark.encode(errors="surrogateescape").decode("cp1252") if mark > "\udc00" else mark
 
 
-def _unclosed_quote(mark: str, rest: str) -> str:
+def _unclosed_quote_message(mark: str, rest: str) -> str:
     if lookalike := re.search(f"[{_TYPOGRAPHIC_QUOTES}]", rest):
         return (
-            f"this quotation is never closed: {_named(lookalike[0])} is a typographic quote; "
+            f"this quotation is never closed: {_decoded(lookalike[0])} is a typographic quote; "
             f"retype it as a plain {mark}"
         )
     return f"this quotation is never closed; end it with {quoted(mark)[1:-1]}"
@@ -99,7 +100,7 @@ def _prototype() -> Any:
 
 
 class Tokens:
-    """The tokens of one text, as PLY's parser pulls them, and the context of the latest."""
+    """The tokens of one text for PLY's parser, with the context that error messages need."""
 
     def __init__(self, text: str, max_depth: int) -> None:
         self._max_depth = max_depth
@@ -115,7 +116,7 @@ class Tokens:
         return self.current
 
     def _joined(self) -> Iterator[Token]:
-        """Put a `#` between a variable and an unquoted word or a variable that touches it."""
+        """Yield the tokens, with a `#` between variables and unquoted words that touch."""
         joinable_at = -1
         while token := self._lexer.token():
             if token.lexpos == joinable_at and token.type in ("WORD", "DOLLAR"):
@@ -127,6 +128,7 @@ class Tokens:
             yield token
 
     def _ends_joinable(self, token: Token) -> bool:
+        """Track open parentheses. Return True if the token ends an unquoted word or a variable."""
         if token.type == "OPEN":
             if len(self.open) == self._max_depth:
                 raise RslError(

@@ -1,4 +1,4 @@
-"""The grammar, and what to tell someone whose text breaks it."""
+"""The RSL grammar, and the messages for syntax errors."""
 
 import copy
 from functools import cache
@@ -16,28 +16,34 @@ MAX_DEPTH = 100
 _Production = Any  # PLY's YaccProduction
 
 
-def parse(text: str, max_length: int = MAX_LENGTH, max_depth: int = MAX_DEPTH) -> Request:
-    """Read one request, or raise `RslError`."""
+def check_length(text: str, max_length: int) -> None:
     if len(text) > max_length:
         raise RslError(
-            f"the request is longer than {size(max_length)}; stage bulky input as a file"
+            f"the request is longer than {size(max_length)}; stage large input as a file"
         )
+
+
+def parse(text: str, max_length: int = MAX_LENGTH, max_depth: int = MAX_DEPTH) -> Request:
+    """Parse one request, or raise `RslError`."""
+    check_length(text, max_length)
     if (nul := text.find("\0")) >= 0:
-        raise RslError("the request holds a NUL character; save it as plain text", nul)
+        raise RslError("the request contains a NUL character; save it as plain text", nul)
     tokens = Tokens(text, max_depth)
     try:
-        # The tables are shared but the stacks are not, so threads can parse side by side.
+        # The copy shares the tables but not the stacks, so threads can parse at the same time.
         request: Request = copy.copy(_prototype()).parse(lexer=tokens)
-    except _Unexpected:
-        raise _explain(tokens) from None
+    except _UnexpectedToken:
+        raise _syntax_error(tokens) from None
     return request
 
 
-class _Unexpected(Exception):
+class _UnexpectedToken(Exception):
     pass
 
 
 class _Grammar:
+    """The productions for PLY, each with the action that builds its node."""
+
     tokens = TOKENS
     start = "request"
 
@@ -58,7 +64,7 @@ class _Grammar:
         p[0] = [p[1]]
 
     @rule("operands : operands operand \n values : values value \n parts : parts JOIN part")
-    def p_further(self, p: _Production) -> None:
+    def p_append(self, p: _Production) -> None:
         p[1].append(p[len(p) - 1])
         p[0] = p[1]
 
@@ -84,7 +90,7 @@ class _Grammar:
         p[0] = Literal(p[1], offset=p.lexpos(1))
 
     def p_error(self, token: Token) -> NoReturn:
-        raise _Unexpected
+        raise _UnexpectedToken
 
 
 @cache
@@ -92,46 +98,46 @@ def _prototype() -> Any:
     return yacc.yacc(module=_Grammar(), write_tables=False, debug=False)
 
 
-def _explain(tokens: Tokens) -> RslError:
-    """Say what is wrong, judging by the unexpected token and the one before it."""
-    found, before = tokens.current, tokens.previous
-    if found is None and before is None:
+def _syntax_error(tokens: Tokens) -> RslError:
+    """Return the error that best explains the unexpected token, given the token before it."""
+    token, previous = tokens.current, tokens.previous
+    if token is None and previous is None:
         return RslError("the request is empty; write one such as &(executable=/bin/date)", 0)
-    if before is not None and before.type == "DOLLAR":
-        return RslError('write a variable as $(NAME), and a plain "$" in quotes', before.lexpos)
-    if before is not None and before.type == "JOIN":
-        return RslError('"#" joins two values; a comment is written (* so *)', before.lexpos)
-    if found is None and tokens.open:
+    if previous is not None and previous.type == "DOLLAR":
+        return RslError('write a variable as $(NAME), and a plain "$" in quotes', previous.lexpos)
+    if previous is not None and previous.type == "JOIN":
+        return RslError('"#" joins two values; write a comment as (* text *)', previous.lexpos)
+    if token is None and tokens.open:
         return RslError('this "(" is never closed; add a ")"', tokens.open[-1].lexpos)
-    if found is None:
-        message = f"the request stops at {quoted(before.value)}; write &(attribute=value)..."
-        return RslError(message, before.lexpos)
-    return RslError(_complaint(tokens), found.lexpos)
+    if token is None:
+        message = f"the request stops at {quoted(previous.value)}; write &(attribute=value)..."
+        return RslError(message, previous.lexpos)
+    return RslError(_unexpected_token_message(tokens), token.lexpos)
 
 
-def _complaint(tokens: Tokens) -> str:
-    found, shown = tokens.current.type, quoted(tokens.current.value)
-    before = tokens.previous.type if tokens.previous is not None else None
-    if found == "WORD" and not tokens.current.value[0].isprintable():
-        return f"unexpected {shown}; retype this invisible character as a plain blank"
-    if found == "JOIN":
-        return 'unexpected "#"; a comment is written (* so *)'
-    if before is None:
+def _unexpected_token_message(tokens: Tokens) -> str:
+    kind, shown = tokens.current.type, quoted(tokens.current.value)
+    previous_kind = tokens.previous.type if tokens.previous is not None else None
+    if kind == "WORD" and not tokens.current.value[0].isprintable():
+        return f"unexpected {shown}; retype this invisible character as a plain space"
+    if kind == "JOIN":
+        return 'unexpected "#"; write a comment as (* text *)'
+    if previous_kind is None:
         return 'a request starts with "&", as in &(executable=/bin/date)'
-    if found == "CLOSE" and before == "OPERATOR":
+    if kind == "CLOSE" and previous_kind == "OPERATOR":
         return 'a value is missing; write an empty one as ""'
-    if found == "CLOSE" and before == "OPEN":
+    if kind == "CLOSE" and previous_kind == "OPEN":
         return "these parentheses are empty; fill them or remove them"
-    if found == "CLOSE" and before == "CLOSE":
+    if kind == "CLOSE" and previous_kind == "CLOSE":
         return 'this ")" closes nothing; remove it'
-    if found == "BOOLEAN" and before == "CLOSE":
-        return f"{shown} stands once, before its operands, as in &(a=1)(b=2)"
-    if found in ("BOOLEAN", "OPERATOR") and before != "OPEN":
-        return f'unexpected {shown}; put a value that holds it in quotes, or add a missing ")"'
-    if before == "OPEN":
+    if kind == "BOOLEAN" and previous_kind == "CLOSE":
+        return f"write {shown} only once, before its operands, as in &(a=1)(b=2)"
+    if kind in ("BOOLEAN", "OPERATOR") and previous_kind != "OPEN":
+        return f'unexpected {shown}; put a value that contains it in quotes, or add a missing ")"'
+    if previous_kind == "OPEN":
         return f"unexpected {shown}; a relation starts with the name of an attribute"
-    if before in ("BOOLEAN", "CLOSE"):
-        return f"unexpected {shown}; each relation stands in parentheses, as in &(a=1)(b=2)"
+    if previous_kind in ("BOOLEAN", "CLOSE"):
+        return f"unexpected {shown}; put each relation in parentheses, as in &(a=1)(b=2)"
     if any(parenthesis.opens_variable for parenthesis in tokens.open):
         return f"unexpected {shown}; write $(NAME) or $(NAME default), or put the text in quotes"
     return f'expected "=" after {quoted(tokens.previous.value)}, not {shown}'

@@ -1,4 +1,4 @@
-"""Trees to text. Whatever is printed parses back to the same tree, also in stock Globus."""
+"""The RSL printer. Printed text parses back to the same tree, also in stock Globus."""
 
 import re
 
@@ -8,31 +8,34 @@ _NEEDS_NO_QUOTES = re.compile(r"[A-Za-z0-9_./:,@%-]+")
 
 
 def unparse(request: Request) -> str:
-    """The request on one line, but for newlines inside its values."""
+    """Return the request as one line of text, except for newlines inside its values."""
     if isinstance(request, Boolean):
-        return request.operator + "".join(f"({unparse(each)})" for each in request.operands)
+        return request.operator + "".join(f"({unparse(operand)})" for operand in request.operands)
     return f"{_literal(request.attribute)}{request.operator}{_values(request.values)}"
 
 
 def pretty(request: Request, indent: str = "") -> str:
-    """The request with one relation on a line."""
+    """Return the request as text with one relation on each line."""
     if isinstance(request, Relation):
         return unparse(request)
-    operands = (f"({pretty(each, indent + '  ')})" for each in request.operands)
+    operands = (f"({pretty(operand, indent + '  ')})" for operand in request.operands)
     return request.operator + f"\n{indent} ".join(operands)
 
 
 def as_json(request: Request) -> object:
-    """An evaluated request as plain data, with canonical attribute names."""
+    """Return an evaluated request as JSON data, with canonical attribute names."""
     if isinstance(request, Boolean):
-        return {"op": request.operator, "operands": [as_json(each) for each in request.operands]}
-    values = [_plain(value) for value in request.values]
+        return {
+            "op": request.operator,
+            "operands": [as_json(operand) for operand in request.operands],
+        }
+    values = [_json_value(value) for value in request.values]
     return {"attribute": request.name, "op": request.operator, "values": values}
 
 
-def _plain(value: Value) -> object:
+def _json_value(value: Value) -> object:
     if isinstance(value, Sequence):
-        return [_plain(each) for each in value.values]
+        return [_json_value(item) for item in value.values]
     if isinstance(value, Literal):
         return value.text
     raise ValueError("the request has not been evaluated")

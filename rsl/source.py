@@ -1,4 +1,4 @@
-"""RSL as someone wrote it: where it came from, and how to point at a place in it."""
+"""The text of a user's file with the file's name, for messages that point to a line."""
 
 import sys
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from common.text import NotText, decode
 from rsl.errors import RslError
 from rsl.parser import MAX_LENGTH
 
-_MAX_BYTES = 4 * MAX_LENGTH  # no encoding needs more for a request that the parser takes
+_MAX_BYTES = 4 * MAX_LENGTH  # UTF-8 needs at most four bytes for a character.
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Source:
     @classmethod
     def of(cls, name: str, data: bytes, limit: int = _MAX_BYTES) -> Self:
         if len(data) > limit:
-            raise RslError(f"{name} is longer than {limit >> 20} MiB; is it the right file?")
+            raise RslError(f"{name} is larger than {limit >> 20} MiB; is it the right file?")
         try:
             # Bytes that are not UTF-8 may be a file's real name, so they pass through unchanged.
             return cls(name, decode(data, name, "surrogateescape"))
@@ -38,7 +38,7 @@ class Source:
             raise RslError(f"cannot read {name}: {error.strerror}") from None
 
     def locate(self, message: object, offset: int | None) -> str:
-        """Put `file:line:column: ` before a message."""
+        """Return the message with `file:line:column: ` before it."""
         if offset is None:
             return f"{self.name}: {message}"
         lines = self.text[:offset].split("\n")

@@ -1,7 +1,7 @@
-"""The tree of a request.
+"""The syntax tree of a request.
 
-Every node knows the offset of its text, for error messages. Offsets do not count in
-comparisons, and nodes that a program builds have none.
+Every node has the offset of its text, for error messages. Comparisons ignore offsets, and
+nodes that a program builds have none.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ class Literal(Node):
 
 @dataclass(frozen=True, slots=True)
 class Variable(Node):
-    """`$(NAME)` or `$(NAME default)`."""
+    """A reference to a variable: `$(NAME)` or `$(NAME default)`."""
 
     name: Text
     default: Text | None = None
@@ -44,7 +44,7 @@ class Sequence(Node):
 
 @dataclass(frozen=True, slots=True)
 class Relation(Node):
-    """`attribute operator values`, with the attribute as it was written."""
+    """A relation `attribute operator values`. The attribute keeps its original spelling."""
 
     attribute: str
     operator: str
@@ -57,7 +57,7 @@ class Relation(Node):
 
 @dataclass(frozen=True, slots=True)
 class Boolean(Node):
-    """`&`, `|` or `+` with its operands."""
+    """An operator `&`, `|` or `+` with its operands."""
 
     operator: str
     operands: tuple[Request, ...]
@@ -69,12 +69,12 @@ Request = Relation | Boolean
 
 
 def canonical(attribute: str) -> str:
-    """Attribute names ignore ASCII case and underscores."""
+    """Return an attribute's name in lower case and without underscores, for comparisons."""
     return attribute.translate(_CANONICAL)
 
 
 def assignment(attribute: str, *values: Value | str) -> Relation:
-    """Build `attribute = values`."""
+    """Return the relation `attribute = values`."""
     return Relation(attribute, "=", _as_values(values))
 
 
@@ -87,7 +87,7 @@ def _as_values(values: tuple[Value | str, ...]) -> tuple[Value, ...]:
 
 
 def walk(node: Node) -> Iterator[Node]:
-    """The node and all beneath it, in the order of the text."""
+    """Yield the node and all nodes below it, in the order of the text."""
     pending = [node]
     while pending:
         node = pending.pop()
@@ -102,7 +102,7 @@ def walk(node: Node) -> Iterator[Node]:
 
 
 def relations(request: Request) -> Iterator[Relation]:
-    """Every relation at any depth, in the order of the text."""
+    """Yield every relation at any depth, in the order of the text."""
     if isinstance(request, Relation):
         yield request
     else:
@@ -111,6 +111,7 @@ def relations(request: Request) -> Iterator[Relation]:
 
 
 def is_multi(request: Request) -> bool:
+    """True if the request is a multi-request: a `+`, possibly inside `&`."""
     if isinstance(request, Relation):
         return False
     return request.operator == "+" or (
@@ -118,21 +119,27 @@ def is_multi(request: Request) -> bool:
     )
 
 
-def ways_through(request: Request, most: int) -> Iterator[tuple[Relation, ...]]:
-    """Each choice among its `|`s, flat. Past `most` of them, some may be left out."""
+def ways_through(request: Request, limit: int) -> Iterator[tuple[Relation, ...]]:
+    """Yield the relations of each way to choose among the request's `|` operands.
+
+    The first `limit` alternatives are always yielded. Later ones may be left out.
+    """
     if isinstance(request, Relation):
         yield (request,)
     elif request.operator == "|":
         for operand in request.operands:
-            yield from ways_through(operand, most)
+            yield from ways_through(operand, limit)
     else:
-        ways = [list(itertools.islice(ways_through(each, most), most)) for each in request.operands]
-        for way in itertools.product(*ways):
-            yield tuple(itertools.chain(*way))
+        choices = [
+            list(itertools.islice(ways_through(operand, limit), limit))
+            for operand in request.operands
+        ]
+        for combination in itertools.product(*choices):
+            yield tuple(itertools.chain(*combination))
 
 
 def is_ground(request: Request) -> bool:
-    """Whether it leaves nothing to choose."""
+    """True if the request leaves nothing to choose: it has no `|`, and only `=` relations."""
     if isinstance(request, Relation):
         return request.operator == "="
     return request.operator != "|" and all(map(is_ground, request.operands))
