@@ -10,6 +10,7 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 
 from gram.subjob import World
 
@@ -53,17 +54,14 @@ class Router:
 
     def departures(self, sender: int, messages: Mapping[str, str]) -> dict[int, Messages]:
         """Return notices of ranks that have exited. Deliver them after the result of `route`."""
-        return self._notify_listeners(
-            sender, [match[0] for match, _ in self._new_messages(sender, messages, _GONE)]
-        )
+        return self._notify(sender, [m[0] for m, _ in self._new_messages(sender, messages, _GONE)])
 
     def farewell(self, sender: int) -> dict[int, Messages]:
         """Return notices that a whole subjob has ended, so that no process waits for it."""
-        return self._notify_listeners(
-            sender, [f"ended.{self._ranks[sender].start}.{self._ranks[sender].stop}"]
-        )
+        ranks = self._ranks[sender]
+        return self._notify(sender, [f"ended.{ranks.start}.{ranks.stop}"])
 
-    def _notify_listeners(self, sender: int, names: list[str]) -> dict[int, Messages]:
+    def _notify(self, sender: int, names: list[str]) -> dict[int, Messages]:
         notices = dict.fromkeys(names, "")
         self._exit_notices |= notices
         return dict.fromkeys(self._listeners - {sender}, notices) if notices else {}
@@ -90,12 +88,10 @@ class Reader:
     def feed(self, data: bytes) -> Messages:
         """Return the messages that `data` completes. Raise `ValueError` if one is malformed."""
         *lines, self._rest = (self._rest + data).split(b"\n")
-        try:
+        with suppress(TypeError, RecursionError):
             pairs = [json.loads(line) for line in lines if line]
             if len(self._rest) <= _MAX_LINE_BYTES:
                 return {str(name): str(text) for name, text in pairs}
-        except (TypeError, RecursionError):
-            pass
         raise ValueError("the messages are malformed")
 
 

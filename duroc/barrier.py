@@ -47,27 +47,21 @@ class Barrier:
 
     timing: Timing
     began_at: float
-    _strict_arrived_at: float | None = None
+    _strict_in_at: float | None = None
 
     def is_ready(self, subjobs: Sequence[Standing], now: float) -> bool:
         """True if the subjobs can be released.
 
         Loose subjobs are waited for only a little longer than the strict ones.
         """
-        awaited = [subjob for subjob in subjobs if subjob.is_awaited]
-        has_any_arrived = any(
-            subjob.hosts is not None and not subjob.has_ended for subjob in subjobs
-        )
-        if any(subjob.terms.start is Start.STRICT for subjob in awaited) or (
-            awaited and not has_any_arrived
-        ):
-            self._strict_arrived_at = None
+        awaited = {subjob.terms.start for subjob in subjobs if subjob.is_awaited}
+        has_arrivals = any(subjob.hosts is not None and not subjob.has_ended for subjob in subjobs)
+        if Start.STRICT in awaited or (awaited and not has_arrivals):
+            self._strict_in_at = None
             return False
-        self._strict_arrived_at = self._strict_arrived_at or now
-        waits_for_loose = now < min(
-            self._strict_arrived_at + self.timing.loose_seconds, self._deadline(subjobs)
-        )
-        return now >= _not_before(subjobs) and not (awaited and waits_for_loose)
+        self._strict_in_at = self._strict_in_at or now
+        loose_until = min(self._loose_deadline(), self._deadline(subjobs))
+        return now >= _not_before(subjobs) and not (awaited and now < loose_until)
 
     def overdue(self, subjobs: Sequence[Standing], now: float) -> Failure | None:
         """Return a failure if the barrier has timed out."""
@@ -79,11 +73,11 @@ class Barrier:
 
     def next_moment(self, subjobs: Sequence[Standing], now: float) -> float | None:
         """Return the next time at which the barrier may become ready or time out by itself."""
-        loose = (
-            self._strict_arrived_at + self.timing.loose_seconds if self._strict_arrived_at else 0
-        )
-        times = self._deadline(subjobs), _not_before(subjobs), loose
+        times = self._deadline(subjobs), _not_before(subjobs), self._loose_deadline()
         return min((time for time in times if now < time < float("inf")), default=None)
+
+    def _loose_deadline(self) -> float:
+        return self._strict_in_at + self.timing.loose_seconds if self._strict_in_at else 0
 
     def _deadline(self, subjobs: Sequence[Standing]) -> float:
         start = max(self.began_at, _not_before(subjobs))
@@ -97,9 +91,8 @@ def _not_before(subjobs: Sequence[Standing]) -> float:
 def world_of(subjobs: Iterable[Standing], *, is_relayed: bool) -> World:
     """Return the subjobs that will see each other after the release."""
     visible = (subjob for subjob in subjobs if not (subjob.terms.is_hidden or subjob.has_ended))
-    return World(
-        {subjob.terms.index: subjob.hosts for subjob in visible if subjob.hosts}, is_relayed
-    )
+    hosts = {subjob.terms.index: subjob.hosts for subjob in visible if subjob.hosts}
+    return World(hosts, is_relayed)
 
 
 def decisive(subjobs: Iterable[Standing]) -> Standing | None:
@@ -107,7 +100,8 @@ def decisive(subjobs: Iterable[Standing]) -> Standing | None:
 
     A loose subjob that ended before the release does not count.
     """
-    counted = (
-        subjob for subjob in subjobs if subjob.was_released or subjob.terms.start is not Start.LOOSE
-    )
-    return next((subjob for subjob in counted if subjob.failure_code or subjob.exit_code), None)
+    for subjob in subjobs:
+        is_counted = subjob.was_released or subjob.terms.start is not Start.LOOSE
+        if is_counted and (subjob.failure_code or subjob.exit_code):
+            return subjob
+    return None

@@ -36,6 +36,8 @@ _CANONICAL_SHARED_ONLY = frozenset(map(canonical, _SHARED_ONLY))
 _COALLOCATOR_ATTRIBUTES = frozenset(map(canonical, (*OF_A_SUBJOB, *_SHARED_ONLY)))
 _NOT_IN_A_SUBJOB = ("barrier", "subjob", "restart")
 
+_Operands = tuple[Request, ...]
+
 
 class Start(enum.StrEnum):
     STRICT = "strict-barrier"
@@ -112,12 +114,11 @@ def split(request: Request) -> MultiRequest:
     if not subjobs:
         raise GramError(Code.BAD_RSL, 'the "+" has no subjob; add one', request.offset)
     whole = _read_attributes(Boolean("&", shared), _SHARED_ONLY)
-    defaults = Timing()
     loose = whole.minutes_as_seconds("loose_timeout") or 0
     timing = Timing(
         barrier_seconds=whole.minutes_as_seconds("barrier_timeout"),
-        loose_seconds=loose if "loose_timeout" in whole else defaults.loose_seconds,
-        lease_seconds=read_lease(whole) or defaults.lease_seconds,
+        loose_seconds=loose if "loose_timeout" in whole else Timing.loose_seconds,
+        lease_seconds=read_lease(whole) or Timing.lease_seconds,
     )
     return MultiRequest(tuple(subjobs), timing, shared, whole)
 
@@ -132,41 +133,38 @@ def _check_shared_only(request: Request, shared: tuple[Request, ...]) -> None:
             raise GramError(Code.BAD_RSL, message, relation.offset)
 
 
-def _shared_operands(request: Request) -> tuple[Request, ...]:
+def _partition(request: Boolean) -> tuple[list[Request], list[Request]]:
+    """Return the operands that the subjobs share, and those that are or contain subjobs."""
+    shared, inner = list[Request](), list[Request]()
+    for operand in request.operands:
+        # A single relation under a "+" is shared. It is not a subjob.
+        is_inner = isinstance(operand, Boolean) if request.operator == "+" else is_multi(operand)
+        (inner if is_inner else shared).append(operand)
+    return shared, inner
+
+
+def _shared_operands(request: Request) -> _Operands:
     assert isinstance(request, Boolean)
-    if request.operator == "+":
-        return tuple(operand for operand in request.operands if isinstance(operand, Relation))
-    inner = next(filter(is_multi, request.operands))
-    return (
-        *(operand for operand in request.operands if not is_multi(operand)),
-        *_shared_operands(inner),
-    )
+    shared, inner = _partition(request)
+    return tuple(shared) if request.operator == "+" else (*shared, *_shared_operands(inner[0]))
 
 
-def _subjob_nodes(
-    request: Request, outer: tuple[Request, ...]
-) -> Iterator[tuple[tuple[Request, ...], Request]]:
+def _subjob_nodes(request: Request, outer: _Operands) -> Iterator[tuple[_Operands, Request]]:
     """Yield each subjob's node, with the operands that it inherits."""
-    if not isinstance(request, Boolean) or not is_multi(request):
+    if isinstance(request, Boolean) and is_multi(request):
+        shared, inner = _partition(request)
+        for operand in inner:
+            yield from _subjob_nodes(operand, (*outer, *shared))
+    else:
         yield outer, request
-        return
-    # A single relation under a "+" is shared. It is not a subjob.
-    is_shared = (
-        (lambda operand: isinstance(operand, Relation))
-        if request.operator == "+"
-        else (lambda operand: not is_multi(operand))
-    )
-    outer = (*outer, *filter(is_shared, request.operands))
-    for operand in itertools.filterfalse(is_shared, request.operands):
-        yield from _subjob_nodes(operand, outer)
 
 
 def _subjob(outer: tuple[Request, ...], node: Request, index: int) -> Subjob:
     whole, limit = Boolean("&", (*outer, node)), MAX_ALTERNATIVES + 1
-    for part in walk(whole):
-        if isinstance(part, Boolean) and part.operator == "+":
+    for plus in walk(whole):
+        if isinstance(plus, Boolean) and plus.operator == "+":
             raise GramError(
-                Code.BAD_RSL, 'a "+" cannot be an alternative; move it outside the "|"', part.offset
+                Code.BAD_RSL, 'a "+" cannot be an alternative; move it out', plus.offset
             )
     # Flatten the request, because a nested `&` crashes a stock job manager.
     choices = list(itertools.islice(ways_through(whole, limit), limit))
@@ -205,44 +203,34 @@ def _alternative(
     names_of = {canonical(name): name for name in _CONTACTS}
     last = next((relation for relation in operands[::-1] if relation.name in names_of), None)
     contact = (attributes.text(names_of[last.name]) or "").strip() if last else ""
-    contact_offset = last.offset if last else offset
-    return terms, Alternative(
-        contact, Boolean("&", _merge_repeated(operands), offset=offset), contact_offset
-    )
+    request = Boolean("&", _merge_repeated(operands), offset=offset)
+    return terms, Alternative(contact, request, last.offset if last else offset)
 
 
 def _merge_repeated(operands: tuple[Relation, ...]) -> tuple[Relation, ...]:
     """Keep only the last of a repeated attribute, but join the values of `environment`."""
     kept: dict[object, Relation] = {}
-    for number, relation in enumerate(
-        relation for relation in operands if relation.name not in _COALLOCATOR_ATTRIBUTES
-    ):
-        stands_alone = relation.name == "rslsubstitution" or relation.operator != "="
-        key = number if stands_alone else relation.name
+    for number, relation in enumerate(operands):
+        may_repeat = relation.name == "rslsubstitution" or relation.operator != "="
+        key = number if may_repeat else relation.name
         earlier = kept.pop(key, None)
-        adds = earlier and relation.name == "environment"
-        kept[key] = (
-            replace(relation, values=earlier.values + relation.values)
-            if earlier and adds
-            else relation
-        )
+        if earlier and relation.name == "environment":
+            kept[key] = replace(relation, values=earlier.values + relation.values)
+        elif relation.name not in _COALLOCATOR_ATTRIBUTES:
+            kept[key] = relation
     return tuple(kept.values())
 
 
 def _read_attributes(request: Boolean, names: tuple[str, ...]) -> Attributes:
     """Evaluate only the named attributes. The site's variables get placeholder values."""
     wanted = {*map(canonical, names)}
-    needed = (
-        relation for relation in relations(request) if relation.name in (*wanted, "rslsubstitution")
-    )
     symbols = {**stand_ins(), GASS_URL: "", SCRATCH: ""}
-    evaluated = substitute(Boolean("&", tuple(needed)), symbols, 0, _MAX_EXPANSION)
-    return Attributes(
-        Boolean(
-            "&", tuple(relation for relation in relations(evaluated) if relation.name in wanted)
-        ),
-        names,
-    )
+    evaluated = substitute(_only(request, {*wanted, "rslsubstitution"}), symbols, 0, _MAX_EXPANSION)
+    return Attributes(_only(evaluated, wanted), names)
+
+
+def _only(request: Request, names: set[str]) -> Boolean:
+    return Boolean("&", tuple(node for node in relations(request) if node.name in names))
 
 
 def as_relations(terms: Terms) -> tuple[Relation, ...]:

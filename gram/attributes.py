@@ -109,6 +109,7 @@ OF_A_SUBJOB = (
     "subjob_comms_type",
 )
 OF_A_BARRIER = ("barrier_timeout", "loose_timeout")
+_MULTI_ONLY = (*OF_A_SUBJOB, *OF_A_BARRIER)
 
 _SLURM_NAMES = {"partition": "queue", "account": "project", "nodes": "host_count"}
 
@@ -224,8 +225,10 @@ def _flat_relations(request: Request) -> Iterator[Relation]:
         case Boolean("+"):
             problem = 'one job is expected here, not a "+" of several jobs; give just one'
         case Boolean():
-            problem = 'a site cannot choose between the alternatives of a "|"; keep only one'
-            problem += ", or write +(...) around the request to have them tried in turn"
+            problem = (
+                'a site cannot choose between the alternatives of a "|"; keep only one, '
+                "or write +(...) around the request to have them tried in turn"
+            )
         case Relation():
             problem = f'a site takes only "=", not "{request.operator}"; give an exact value'
     raise GramError(Code.BAD_RSL, problem, request.offset)
@@ -234,10 +237,8 @@ def _flat_relations(request: Request) -> Iterator[Relation]:
 def _known_name(relation: Relation, known: dict[str, str]) -> str:
     if relation.name not in known:
         intended = _SLURM_NAMES.get(relation.name, relation.attribute)
-        hint = (
-            did_you_mean(intended, [*known.values(), *OF_A_SUBJOB, *OF_A_BARRIER]) or "; remove it"
-        )
-        if relation.name in map(canonical, (*OF_A_SUBJOB, *OF_A_BARRIER)):
+        hint = did_you_mean(intended, [*known.values(), *_MULTI_ONLY]) or "; remove it"
+        if relation.name in map(canonical, _MULTI_ONLY):
             hint = "; it belongs in a multi-request, which is written +(&...)(&...)"
         message = f"unknown attribute {quoted(relation.attribute)}{hint}"
         raise GramError(Code.UNKNOWN_ATTRIBUTE, message, relation.offset)

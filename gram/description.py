@@ -148,8 +148,8 @@ def describe_redirection(attributes: Attributes, home: Path, directory: Path) ->
     for name in ("stdout_position", "stderr_position"):
         if attributes.whole_number(name):
             attributes.refuse(name, "must be 0; a stream is always sent again from its start")
-    streams = (files.stream(name) if name in attributes else None for name in ("stdout", "stderr"))
-    stdout, stderr = streams
+    stdout = files.stream("stdout") if "stdout" in attributes else None
+    stderr = files.stream("stderr") if "stderr" in attributes else None
     return Redirection(stdout, stderr, attributes.text("remote_io_url"), files.stage_out())
 
 

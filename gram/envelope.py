@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from http import HTTPStatus
 
 from gram.errors import Code, GramError
-from rsl.errors import size
+from rsl.errors import too_long_message
 
 MAX_HEAD_BYTES = 8 << 10
 MAX_BODY_BYTES = 64 << 10  # enough for every message except a job request
@@ -41,7 +41,7 @@ class Request:
     fields: Fields = field(default_factory=dict)
 
     def encode(self, host: str) -> bytes:
-        return _encode_message(f"POST {self.target} HTTP/1.1\r\nHost: {host}\r\n", self.fields)
+        return _encode(f"POST {self.target} HTTP/1.1\r\nHost: {host}\r\n", self.fields)
 
 
 @dataclass(frozen=True)
@@ -50,22 +50,18 @@ class Reply:
     status: int = 200
 
     def encode(self) -> bytes:
-        return _encode_message(
-            f"HTTP/1.1 {self.status} {HTTPStatus(self.status).phrase}\r\n", self.fields
-        )
+        return _encode(f"HTTP/1.1 {self.status} {HTTPStatus(self.status).phrase}\r\n", self.fields)
 
 
 def take_request(buffer: bytearray, limit: int = MAX_BODY_BYTES) -> Request | None:
     """Remove a request from the buffer and return it, or return None if it is not complete."""
-    if (taken := _take(buffer, _REQUEST_LINE, limit)) is None:
-        return None
-    return Request(taken[0], _decode_fields(taken[1]))
+    taken = _take(buffer, _REQUEST_LINE, limit)
+    return Request(taken[0], _decode_fields(taken[1])) if taken else None
 
 
 def take_reply(buffer: bytearray) -> Reply | None:
-    if (taken := _take(buffer, _STATUS_LINE, MAX_BODY_BYTES)) is None:
-        return None
-    return Reply(_decode_fields(taken[1]), int(taken[0]))
+    taken = _take(buffer, _STATUS_LINE, MAX_BODY_BYTES)
+    return Reply(_decode_fields(taken[1]), int(taken[0])) if taken else None
 
 
 def number(fields: Fields, name: str) -> int:
@@ -86,10 +82,7 @@ def _take(buffer: bytearray, first_line: re.Pattern[bytes], limit: int) -> tuple
         raise GramError(Code.BAD_HTTP, "the peer does not speak GRAM; check the host and port")
     length = int(match[1]) if (match := _LENGTH.search(head)) else 0
     if length > limit:
-        raise GramError(
-            Code.TOO_LONG,
-            f"the request is longer than {size(limit)}; stage large input as a file",
-        )
+        raise GramError(Code.TOO_LONG, too_long_message(limit))
     if len(buffer) < len(head) + length:
         return None
     body = bytes(buffer[len(head) : len(head) + length])
@@ -97,7 +90,7 @@ def _take(buffer: bytearray, first_line: re.Pattern[bytes], limit: int) -> tuple
     return start[1].decode(), body
 
 
-def _encode_message(start: str, fields: Fields) -> bytes:
+def _encode(start: str, fields: Fields) -> bytes:
     lines = "".join(_encode_line(name, value) for name, value in fields.items())
     body = lines.encode(errors="surrogateescape") + b"\0" if lines else b""
     return (start + _HEADERS % len(body)).encode() + body

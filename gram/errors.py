@@ -25,7 +25,7 @@ class Code(enum.IntEnum):
     NO_EXECUTABLE = 5, "the executable was not found"
     NOT_AUTHORIZED = (
         7,
-        "the site refused you (permission denied); ask its admin to map your identity",
+        "permission denied; ask the site's admin to map your identity",
     )
     USER_CANCELLED = 8, "the job's owner cancelled it"
     SYSTEM_CANCELLED = 9, "the site stopped the job"

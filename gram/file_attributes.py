@@ -21,10 +21,11 @@ from gram.locations import (
     parse_url,
 )
 from rsl.errors import quoted
-from rsl.tree import Sequence
+from rsl.tree import Sequence, Value
 
 MAX_DESTINATIONS = 16
 
+_WILDCARD_HINT = "only its last part may have wildcards"
 _NOWHERE = Path(os.devnull)
 
 
@@ -53,40 +54,40 @@ class FileAttributes:
     """A reader of a request's file attributes, which resolves paths in the job's directory."""
 
     def __init__(self, attributes: Attributes, home: Path, start: Path) -> None:
-        self._attributes, self._home = attributes, home
+        self._attributes, self._refuse, self._home = attributes, attributes.refuse, home
         self.directory = start
         self.directory = self.path("directory", attributes.text("directory") or ".")
 
     def location(self, name: str, text: str) -> Location:
         if not text:
-            self._attributes.refuse(name, "has an empty file name; give one")
+            self._refuse(name, "has an empty file name; give one")
         try:
             return parse_url(text) if is_url(text) else local_path(text, self.directory, self._home)
         except ValueError as error:
-            self._attributes.refuse(name, error)
+            self._refuse(name, error)
 
     def path(self, name: str, text: str) -> Path:
         location = self.location(name, text)
         if not isinstance(location, Path):
-            self._attributes.refuse(name, f"needs a path at the site in place of {quoted(text)}")
+            self._refuse(name, f"needs a path at the site in place of {quoted(text)}")
         return location
 
     def one_file(self, name: str, text: str) -> Location:
         if text.endswith("/") and is_url(text):
-            self._attributes.refuse(name, "names a folder; remove the / at its end, or name a file")
+            self._refuse(name, "names a folder; remove the / at its end, or name a file")
         return self._check_cache_name(name, self.location(name, text))
 
     def _check_cache_name(self, name: str, location: Location) -> Location:
         """Return the location, but refuse a cache URL that is neither a stream nor a safe path."""
         if isinstance(location, Kept) and not location.job_stream and not is_plain(location.key):
             hint = f"write {CACHE_SCHEME}://NAME, with no empty part and no .."
-            self._attributes.refuse(name, f"cannot use {quoted(location.name)}; {hint}")
+            self._refuse(name, f"cannot use {quoted(location.name)}; {hint}")
         return location
 
     def executable(self) -> Location:
         if (text := self._attributes.text("executable")) is None:
             problem = "is missing; add one such as (executable=/bin/date)"
-            self._attributes.refuse("executable", problem, Code.EXECUTABLE_NOT_GIVEN)
+            self._refuse("executable", problem, Code.EXECUTABLE_NOT_GIVEN)
         return self.one_file("executable", text)
 
     def checksum_of(self, kind: str, source: Location) -> Checksum | None:
@@ -94,16 +95,14 @@ class FileAttributes:
         if (text := self._attributes.text(name)) is None:
             return None
         if not isinstance(source, Url):
-            self._attributes.refuse(
-                name, f"is for a fetched {kind}; remove it, or give {kind} a URL"
-            )
+            self._refuse(name, f"is for a fetched {kind}; remove it, or give {kind} a URL")
         return self._checksum(name, text)
 
     def _checksum(self, name: str, text: str) -> Checksum:
         try:
             return Checksum.parse(text)
         except ValueError as error:
-            self._attributes.refuse(name, error)
+            self._refuse(name, error)
 
     def stream(self, name: str) -> tuple[Location, ...]:
         """Return the destinations of stdout or stderr.
@@ -113,18 +112,14 @@ class FileAttributes:
         values = self._attributes.values(name)
         groups = [value.values if isinstance(value, Sequence) else values for value in values]
         if len(groups) > MAX_DESTINATIONS:
-            self._attributes.refuse(
-                name, f"has more than {MAX_DESTINATIONS} destinations; use fewer"
-            )
-        destinations = dict.fromkeys(
-            self._destination(name, plain_texts(group)) for group in groups
-        )
+            self._refuse(name, f"has more than {MAX_DESTINATIONS} destinations; use fewer")
+        destinations = dict.fromkeys(self._destination(name, group) for group in groups)
         if f"pbs_{name}" in self._attributes:  # PBS gets the site's copy when the job has ended.
             destinations[Kept(f"{CACHE_SCHEME}://{name}")] = None
         return tuple(destination for destination in destinations if destination != _NOWHERE)
 
-    def _destination(self, name: str, texts: list[str] | None) -> Location:
-        if texts:
+    def _destination(self, name: str, values: tuple[Value, ...]) -> Location:
+        if texts := plain_texts(values):
             location = self.location(name, texts[0])
             if isinstance(location, Url):
                 location = self.one_file(name, texts[0])
@@ -132,13 +127,13 @@ class FileAttributes:
                 location = Kept(f"{CACHE_SCHEME}://{name}")
             if len(texts) == 1 or (len(texts) == 2 and is_url(texts[0])):
                 return location
-        self._attributes.refuse(
+        self._refuse(
             name, f"takes one destination, or several as in ({name}=(one)(two)); quote any spaces"
         )
 
     def _url(self, name: str, text: str) -> Location:
         if not is_url(text):
-            self._attributes.refuse(
+            self._refuse(
                 name,
                 f"needs a URL in place of {quoted(text)}; "
                 "write $(GLOBUSRUN_GASS_URL)/path for a file of yours, file:/path for the site's",
@@ -149,16 +144,13 @@ class FileAttributes:
         for value in self._attributes.values(name):
             texts = plain_texts(value.values) if isinstance(value, Sequence) else None
             if not texts or len(texts) not in (2, 3):
-                self._attributes.refuse(name, f"takes pairs, as in ({name}={example})")
+                self._refuse(name, f"takes pairs, as in ({name}={example})")
             source, destination, *rest = texts
             checksum = self._checksum(name, rest[0]) if rest else None
             if checksum and source.endswith("/"):
-                self._attributes.refuse(name, "has a checksum for a folder; give one for each file")
-            slashes = {
-                "from_folder": names_folder(source),
-                "into_folder": names_folder(destination),
-            }
-            yield source, destination, {"checksum": checksum, **slashes}
+                self._refuse(name, "has a checksum for a folder; give one for each file")
+            flags = {"from_folder": names_folder(source), "into_folder": names_folder(destination)}
+            yield source, destination, {"checksum": checksum, **flags}
 
     def stage_in(self, name: str) -> tuple[StageIn, ...]:
         return tuple(
@@ -177,19 +169,17 @@ class FileAttributes:
     def _output_url(self, name: str, text: str) -> Location:
         location = self._url(name, text)
         if isinstance(location, Kept) and location.job_stream:
-            self._attributes.refuse(name, "cannot write to a job's stream; give another name")
+            self._refuse(name, "cannot write to a job's stream; give another name")
         return location
 
     def sync_out(self) -> tuple[StageOut, ...]:
         name = "file_sync_out"
         pairs = self._attributes.pairs(name, '("*.ckpt" URL)')
         if len(pairs) > MAX_DESTINATIONS:
-            self._attributes.refuse(name, f"has more than {MAX_DESTINATIONS} patterns; use fewer")
+            self._refuse(name, f"has more than {MAX_DESTINATIONS} patterns; use fewer")
         for pattern, _ in pairs:
             if re.search(r"[*?[].*/", pattern):
-                self._attributes.refuse(
-                    name, f"cannot use {quoted(pattern)}; only its last part may have wildcards"
-                )
+                self._refuse(name, f"cannot use {quoted(pattern)}; {_WILDCARD_HINT}")
         return tuple(
             StageOut(self.path(name, pattern), self._output_url(name, url))
             for pattern, url in pairs
@@ -199,8 +189,7 @@ class FileAttributes:
         texts = self._attributes.texts("results")
         for text in texts:
             if "*" in os.path.dirname(text.rstrip("/")):
-                problem = f"cannot use {quoted(text)}; only its last part may have wildcards"
-                self._attributes.refuse("results", problem)
+                self._refuse("results", f"cannot use {quoted(text)}; {_WILDCARD_HINT}")
         return {text: self.path("results", text) for text in texts}
 
     def clean_up(self) -> tuple[Path, ...]:
@@ -214,7 +203,7 @@ class FileAttributes:
             folders.append(path)
             if self.directory not in path.parents or ".." in path.relative_to(self.directory).parts:
                 problem = f"cannot remove the folder {quoted(text)}"
-                self._attributes.refuse(name, f"{problem}; name one inside the job's directory")
+                self._refuse(name, f"{problem}; name one inside the job's directory")
         return tuple(folders)
 
 

@@ -11,8 +11,7 @@ from gram.contacts import DEFAULT_SERVICE, HOST, host_and_port
 from gram.locations import decode_path, is_url
 from gram.states import Hold
 from gram.substitutions import GASS_URL, SCRATCH, stand_ins
-from rsl.errors import RslError, did_you_mean, quoted
-from rsl.parser import check_length
+from rsl.errors import RslError, did_you_mean, quoted, too_long_message
 from rsl.tree import (
     Boolean,
     Concatenation,
@@ -113,19 +112,20 @@ class _Element:
         parts: list[Literal | Variable] = []
         pieces = re.split(r"(?i)\$\{(GLOBUS\w*)\}", self.text() if text is None else text)
         for index, piece in enumerate(pieces):
-            if index % 2 and piece.upper() not in _VARIABLES:
+            if index % 2 == 0:
+                parts += [Literal(piece)] if piece else []
+            elif piece.upper() in _VARIABLES:
+                parts.append(Variable(Literal(_VARIABLES[piece.upper()])))
+            else:
                 hint = did_you_mean(piece, _VARIABLES) or "; remove it"
                 self.refuse(f"has the unknown variable {quoted(piece)}{hint}")
-            if piece:
-                parts.append(
-                    Variable(Literal(_VARIABLES[piece.upper()])) if index % 2 else Literal(piece)
-                )
         return Concatenation(tuple(parts)) if len(parts) > 1 else parts[0] if parts else Literal("")
 
 
 def read(text: str, max_length: int, max_depth: int) -> Gt4Request:
     """Translate a `<job>` or a `<multiJob>`, or raise `RslError`."""
-    check_length(text, max_length)
+    if len(text) > max_length:
+        raise RslError(too_long_message(max_length))
     root = _parse_xml(text, max_depth)
     if canonical(root.name) == "job":
         relations, contact = _job(root.parts(*_JOB_ELEMENTS))
@@ -259,11 +259,11 @@ def _parse_xml(text: str, max_depth: int) -> _Element:
     line_starts = [start, *(start + match.end() for match in re.finditer(r"\r\n?|\n", body))]
     parser, open_elements = expat.ParserCreate("UTF-8"), [_Element("", 0)]
 
-    def current_offset() -> int:
+    def offset() -> int:
         return line_starts[parser.CurrentLineNumber - 1] + parser.CurrentColumnNumber
 
     def begin(name: str, _attributes: object) -> None:
-        element = _Element(name.rpartition(":")[2], current_offset())
+        element = _Element(name.rpartition(":")[2], offset())
         open_elements[-1].children.append(element)
         open_elements.append(element)
         if len(open_elements) > max_depth:
@@ -271,7 +271,7 @@ def _parse_xml(text: str, max_depth: int) -> _Element:
 
     def refuse_doctype(*_: object) -> None:
         raise RslError(
-            "a job description has no DOCTYPE and no entities; remove the DOCTYPE", current_offset()
+            "a job description has no DOCTYPE and no entities; remove the DOCTYPE", offset()
         )
 
     parser.StartElementHandler, parser.StartDoctypeDeclHandler = begin, refuse_doctype
@@ -282,7 +282,7 @@ def _parse_xml(text: str, max_depth: int) -> _Element:
     except expat.ExpatError as error:
         hint = "close each element, and write & as &amp; and < as &lt;"
         raise RslError(
-            f"the XML is malformed ({expat.ErrorString(error.code)}); {hint}", current_offset()
+            f"the XML is malformed ({expat.ErrorString(error.code)}); {hint}", offset()
         ) from None
     except UnicodeEncodeError as error:
         raise RslError("the XML is not UTF-8 text; save it as UTF-8", start + error.start) from None

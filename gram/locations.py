@@ -54,8 +54,7 @@ class Url:
     def __str__(self) -> str:
         if not self.host:
             return self.path
-        shown = replace(self, password="", target=re.sub(r"\?.+", "?...", self.target))
-        return spelt_out(shown)
+        return spelt_out(replace(self, password="", target=re.sub(r"\?.+", "?...", self.target)))
 
 
 @dataclass(frozen=True)
@@ -96,8 +95,11 @@ def file_url(path: Path | str, scheme: str = FILE_SCHEME) -> Url:
 
 def is_console(location: object) -> bool:
     """True if the location is a client's own stdout or stderr, which cannot be rewritten."""
-    is_gass = isinstance(location, Url) and location.scheme in WEB_SCHEMES
-    return is_gass and bool(re.fullmatch("/+dev/std(out|err)", location.target))  # type: ignore[attr-defined]
+    return (
+        isinstance(location, Url)
+        and location.scheme in WEB_SCHEMES
+        and bool(re.fullmatch("/+dev/std(out|err)", location.target))
+    )
 
 
 def is_folder(url: Url) -> bool:

@@ -194,23 +194,20 @@ class Status:
         return {**_VERSION, "job-manager-url": Bare(contact), **codes, **self._extensions()}
 
     def _extensions(self) -> Fields:
-        extensions = dict(explanation(self.reason))
-        if self.exit_code is not None:
-            extensions["exit-code"] = str(self.exit_code)
-        if self.history:
-            steps = (f"{state.name}@{time:.3f}" for state, time in self.history[-MAX_HISTORY:])
-            extensions["gramway-history"] = " ".join(steps)
-        if self.held_before:
-            extensions["gramway-held-before"] = self.held_before.word
-        if self.stream_sizes:
-            extensions.update(zip(_SIZE_NAMES, map(str, self.stream_sizes), strict=True))
-        if self.scheduler_id:
-            extensions["gramway-scheduler-id"] = self.scheduler_id
-        if self.usage.known():
-            extensions["gramway-usage"] = str(self.usage)
+        steps = (f"{state.name}@{time:.3f}" for state, time in self.history[-MAX_HISTORY:])
+        texts = {
+            **explanation(self.reason),
+            "exit-code": "" if self.exit_code is None else str(self.exit_code),
+            "gramway-history": " ".join(steps),
+            "gramway-held-before": self.held_before.word if self.held_before else "",
+            **dict(zip(_SIZE_NAMES, map(str, self.stream_sizes or ()), strict=False)),
+            "gramway-scheduler-id": self.scheduler_id,
+            "gramway-usage": str(self.usage),
+        }
+        extensions = {name: text for name, text in texts.items() if text}
         if self.detail:
-            texts = (text[:MAX_DETAIL] for text in self.detail)
-            extensions.update(zip(_DETAIL_NAMES, texts, strict=True))
+            for name, text in zip(_DETAIL_NAMES, self.detail, strict=True):
+                extensions[name] = text[:MAX_DETAIL]
         return extensions
 
     @classmethod
@@ -231,20 +228,15 @@ class Status:
             history = tuple((State[name], _parse_time(time)) for name, time in steps)
         except (KeyError, ValueError):
             raise GramError(Code.BAD_MESSAGE, "the site reported an unknown state") from None
-        reason = _plain_text(fields, EXPLANATION) or (
-            meaning(code) if state is State.FAILED else ""
-        )
-        exit_code = number(fields, "exit-code") if "exit-code" in fields else None
-        held_before = hold_named(str(fields.get("gramway-held-before", "")))
         detail = Detail(*(str(fields.get(name, "")) for name in _DETAIL_NAMES))
         sizes = [number(fields, name) for name in _SIZE_NAMES if name in fields]
         return cls(
             state,
             code,
-            reason,
-            exit_code,
+            _plain_text(fields, EXPLANATION) or (meaning(code) if state is State.FAILED else ""),
+            number(fields, "exit-code") if "exit-code" in fields else None,
             history,
-            held_before,
+            hold_named(str(fields.get("gramway-held-before", ""))),
             detail if detail.kind else None,
             (sizes[0], sizes[1]) if len(sizes) == 2 else None,
             _plain_text(fields, "gramway-scheduler-id") or None,

@@ -1,6 +1,7 @@
 """The queues of a scheduler, as an adapter reports them and as a site publishes them."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple, Self
 
@@ -47,9 +48,8 @@ class Queue:
     @classmethod
     def _of(cls, nodes: Iterable[Node], **overrides: Any) -> Self:
         nodes = list(nodes)
-        total = sum(node.slots for node in nodes)
         totals: dict[str, Any] = {
-            "total_slots": total,
+            "total_slots": sum(node.slots for node in nodes),
             "free_slots": sum(max(0, node.free_slots) for node in nodes),
             "hosts": len(nodes),
             "memory": int(max((node.memory or 0 for node in nodes), default=0)) or None,
@@ -83,9 +83,7 @@ def read_queue(reported: Mapping[str, Any]) -> Queue:
 
 
 def _whole_number(name: str, value: Any) -> int:
-    try:
-        if 0 <= (number := float(value)) < 1e15:
-            return int(number)
-    except (TypeError, ValueError):
-        pass
+    with suppress(TypeError, ValueError):
+        if 0 <= float(value) < 1e15:
+            return int(float(value))
     raise ValueError(f"a queue's {name} takes a number, not {quoted(str(value))}")

@@ -37,9 +37,7 @@ def parse(text: str, max_length: int = MAX_LENGTH, max_depth: int = MAX_DEPTH) -
     except RslError:
         is_lines = re.match(r"\s*[\w#].*[\r\n]", text)
         if is_lines and re.search(r"(?im)^[ \t]*executable *=", text):
-            raise RslError(
-                "the text is not RSL, and a submit file needs a queue statement"
-            ) from None
+            raise RslError("this is not RSL, and a submit file needs a queue statement") from None
         raise
 
 

@@ -3,6 +3,7 @@
 import enum
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
@@ -90,10 +91,8 @@ def _minutes(seconds: float | None) -> int | None:
 
 def read_resources(attributes: Attributes) -> Resources:
     """Return the resources of a request, or raise `GramError`."""
-    min_memory, max_memory = (
-        attributes.whole_number("min_memory"),
-        attributes.whole_number("max_memory"),
-    )
+    min_memory = attributes.whole_number("min_memory")
+    max_memory = attributes.whole_number("max_memory")
     if min_memory and max_memory and min_memory > max_memory:
         attributes.refuse("min_memory", f"is more than max_memory; give at most {max_memory}")
     hosts = attributes.whole_number("host_count") or None
@@ -148,12 +147,10 @@ def _plain_texts(attributes: Attributes, name: str) -> tuple[str, ...]:
 def read_start_time(attributes: Attributes) -> datetime | None:
     if (text := attributes.text("start_time")) is None:
         return None
-    try:
+    with suppress(ValueError):
         time = datetime.fromisoformat(text.strip().upper())
         if time.tzinfo and 2000 <= time.year < 2100:
             return time.astimezone(UTC)
-    except ValueError:
-        pass
     problem = f"is {quoted(text)}; give a time with its zone, as in 2031-05-04T09:30Z"
     attributes.refuse("start_time", f"{problem} or 2031-05-04T11:30+02:00")
 

@@ -5,7 +5,7 @@ import re
 import sys
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, cast
 
 T = TypeVar("T")
 
@@ -21,8 +21,7 @@ def class_named(text: str, base: type[T], group: str) -> type[T]:
     `text` is a file's full path, with an optional `:CLASS`, or an entry point in `group`.
     """
     if not text.startswith("/"):
-        loaded: type[T] = entry_points(group=group)[text].load()
-        return loaded
+        return cast(type[T], entry_points(group=group)[text].load())
     path, name = split_class(text)
     spec = importlib.util.spec_from_loader(f"gramway_site_{Path(path).stem}", None)
     assert spec

@@ -77,9 +77,7 @@ class World:
 
     @classmethod
     def from_json(cls, json: Mapping[str, Any]) -> Self:
-        return cls(
-            {subjob["index"]: subjob["hosts"] for subjob in json["subjobs"]}, json["relayed"]
-        )
+        return cls({row["index"]: row["hosts"] for row in json["subjobs"]}, json["relayed"])
 
     def to_json(self) -> dict[str, Any]:
         subjobs = [{"index": index, "hosts": hosts} for index, hosts in self.hosts.items()]

@@ -1,6 +1,6 @@
 """The resources that a job has used."""
 
-import math
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from typing import Self
 
@@ -30,9 +30,7 @@ class Usage:
         """Parse the text that `str` gives, and skip any part that is invalid."""
         names, known = [field.name for field in fields(cls)], {}
         for name, _, value in (word.partition("=") for word in text.split()):
-            try:
-                if name in names and math.isfinite(float(value)) and float(value) >= 0:
+            with suppress(ValueError):
+                if name in names and 0 <= float(value) < float("inf"):
                     known[name] = float(value)
-            except ValueError:
-                continue
         return cls(**known)

@@ -14,7 +14,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from gsi.credential import Credential, PublicKey, certificate_pem, new_key
 from gsi.names import one_line
-from gsi.proxy import CLOCK_SKEW
+from gsi.proxy import CLOCK_SKEW, key_usage
 from gsi.trust_files import stem_of
 
 LIFETIME, USER_LIFETIME = timedelta(days=3650), timedelta(days=365)
@@ -36,7 +36,7 @@ class Authority:
                 x509.NameAttribute(NameOID.COMMON_NAME, "Certificate Authority"),
             ]
         )
-        certificate = _certificate_builder(name, name, key.public_key(), LIFETIME, is_ca=True).sign(
+        certificate = _builder(name, name, key.public_key(), LIFETIME, is_ca=True).sign(
             key, hashes.SHA256()
         )
         return cls(Credential(key, (certificate,)))
@@ -53,10 +53,8 @@ class Authority:
         # Public CAs no longer grant clientAuth to hosts, and gramway never needs it.
         usage = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH])
         key = new_key()
-        certificate = self._certify(
-            f"host/{names[0]}", key.public_key(), LIFETIME, [alternatives, usage]
-        )
-        return Credential(key, (certificate,))
+        host = self._certify(f"host/{names[0]}", key.public_key(), LIFETIME, [alternatives, usage])
+        return Credential(key, (host,))
 
     def subject_for(self, common_name: str) -> x509.Name:
         return x509.Name([*self._namespace, x509.NameAttribute(NameOID.COMMON_NAME, common_name)])
@@ -87,9 +85,7 @@ class Authority:
         extensions: Iterable[x509.ExtensionType],
     ) -> x509.Certificate:
         issuer = self.credential.certificate.subject
-        builder = _certificate_builder(
-            issuer, self.subject_for(common_name), key, lifetime, is_ca=False
-        )
+        builder = _builder(issuer, self.subject_for(common_name), key, lifetime, is_ca=False)
         for extension in [self._key_identifier, *extensions]:
             builder = builder.add_extension(extension, critical=False)
         return builder.sign(self.credential.key, hashes.SHA256())
@@ -124,21 +120,12 @@ def _general_name(name: str) -> x509.GeneralName:
         return x509.DNSName(name)
 
 
-def _certificate_builder(
+def _builder(
     issuer: x509.Name, subject: x509.Name, key: PublicKey, lifetime: timedelta, *, is_ca: bool
 ) -> x509.CertificateBuilder:
     now = datetime.now(UTC)
-    usage = x509.KeyUsage(
-        digital_signature=True,
-        key_encipherment=not is_ca,
-        key_cert_sign=is_ca,
-        crl_sign=is_ca,
-        content_commitment=False,
-        data_encipherment=False,
-        key_agreement=False,
-        encipher_only=False,
-        decipher_only=False,
-    )
+    purposes = ["key_cert_sign", "crl_sign"] if is_ca else ["key_encipherment"]
+    usage = key_usage(["digital_signature", *purposes])
     serial = x509.random_serial_number()
     return (
         x509.CertificateBuilder(issuer, subject, key, serial, now - CLOCK_SKEW, now + lifetime)

@@ -98,6 +98,12 @@ def default_proxy_path() -> Path:
     return Path(os.environ.get("X509_USER_PROXY") or f"/tmp/x509up_u{os.getuid()}")
 
 
+def read_public(path: Path) -> bytes:
+    """Read a file that holds no secret, such as a certificate."""
+    with path.open("rb") as file:
+        return file.read(MAX_FILE_BYTES)
+
+
 def read_secret(path: Path, *, is_proxy: bool = False) -> bytes:
     """Read a file with a private key. Refuse it if another user could have read or written it.
 

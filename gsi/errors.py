@@ -2,7 +2,7 @@
 
 
 class GsiError(Exception):
-    pass
+    """A credential is unusable, or a peer is not trusted."""
 
 
 class OutsideGridTrust(GsiError):
@@ -30,3 +30,8 @@ class TlsAlert(BrokenConnection):
 
 class TruncatedMessage(BrokenConnection):
     """The connection ended, or broke the protocol, before a whole HTTP message had arrived."""
+
+
+def connection_error(message: str) -> BrokenConnection:
+    """Return the error for a message with OpenSSL's reason, such as "tlsv1 alert unknown ca"."""
+    return TlsAlert(message) if " alert " in message else BrokenConnection(message)

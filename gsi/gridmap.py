@@ -89,14 +89,15 @@ def append(path: Path, identity: str, account: str) -> None:
 def remove(path: Path, identity: str) -> bool:
     """Remove an identity's lines, and leave the others unchanged. Return True if it had any."""
     lines = path.read_bytes().splitlines(keepends=True)
-    kept = []
-    for line in lines:
-        match = _ENTRY.fullmatch(_decode(path, line).strip())
-        if not match or fields(match["quoted"] or match["bare"]) != fields(identity):
-            kept.append(line)
+    kept = [line for line in lines if _name_in(_decode(path, line)) != fields(identity)]
     if kept != lines:
         write_durably(path.resolve(), b"".join(kept))
     return kept != lines
+
+
+def _name_in(line: str) -> Fields | None:
+    match = _ENTRY.fullmatch(line.strip())
+    return fields(match["quoted"] or match["bare"]) if match else None
 
 
 def _decode(path: Path, data: bytes) -> str:

@@ -2,6 +2,7 @@
 
 import ipaddress
 import re
+from contextlib import suppress
 
 from cryptography import x509
 from cryptography.x509.oid import NameOID
@@ -35,13 +36,9 @@ def is_for_host(certificate: x509.Certificate, host: str) -> bool:
 
 def host_names(certificate: x509.Certificate) -> list[str]:
     """Return the alternative names, and also the common name if none of them is a DNS name."""
-    extensions = (extension.value for extension in extensions_of(certificate))
-    alternatives = [
-        name
-        for value in extensions
-        if isinstance(value, x509.SubjectAlternativeName)
-        for name in value
-    ]
+    values = (extension.value for extension in extensions_of(certificate))
+    lists = (value for value in values if isinstance(value, x509.SubjectAlternativeName))
+    alternatives = [name for names in lists for name in names]
     common = certificate.subject.get_attributes_for_oid(NameOID.COMMON_NAME)[-1:]
     names = [name.value for name in alternatives if isinstance(name, x509.DNSName)]
     names = names or [str(name.value).rpartition("/")[2] for name in common]
@@ -49,10 +46,8 @@ def host_names(certificate: x509.Certificate) -> list[str]:
 
 
 def _matches(name: str, host: str) -> bool:
-    try:
+    with suppress(ValueError):
         return name == str(ipaddress.ip_address(host))
-    except ValueError:
-        pass
     name, host = name.lower().rstrip("."), host.lower().rstrip(".")
     if wildcard := re.fullmatch(r"([^.*]*)\*(\.[^.*]+\.[^*]+)", name):
         return bool(re.fullmatch(f"{re.escape(wildcard[1])}[^.]*{re.escape(wildcard[2])}", host))

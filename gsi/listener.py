@@ -6,9 +6,8 @@ import re
 import socket
 import threading
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
-from typing import Self
 
 from gsi.channel import Channel
 from gsi.credential import Credential
@@ -55,7 +54,7 @@ def https_url(host: str, port: int) -> str:
     return f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}"
 
 
-class Listener:
+class Listener(AbstractContextManager["Listener"]):
     """A server that calls `serve` in a new thread for each connection of its own identity."""
 
     def __init__(
@@ -76,11 +75,9 @@ class Listener:
         with self._socket, suppress(OSError):
             while self._free_slots.acquire():
                 connection, _ = self._socket.accept()
-                threading.Thread(
-                    target=self._handle_connection, args=[connection], daemon=True
-                ).start()
+                threading.Thread(target=self._handle, args=[connection], daemon=True).start()
 
-    def _handle_connection(self, connection: socket.socket) -> None:
+    def _handle(self, connection: socket.socket) -> None:
         # Other identities and broken connections are dropped silently.
         with connection, suppress(OSError, GsiError):
             try:
@@ -93,9 +90,6 @@ class Listener:
     def close(self) -> None:
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)  # Unlike close, this wakes `accept`.
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

@@ -3,12 +3,13 @@
 import os
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.serialization import pkcs12
 
-from gsi.credential import MAX_FILE_BYTES, Credential, read_secret, usable_key
+from gsi.credential import Credential, read_public, read_secret, usable_key
 from gsi.errors import GsiError
 from gsi.pem import ENCODING_HINT, read_chain, tidy
 
@@ -20,7 +21,7 @@ def locate(certificate: str | None, key: str | None) -> tuple[Path, Path]:
     if not named:
         bundle, pem_file = folder / "usercred.p12", folder / "usercert.pem"
         named = str(bundle if bundle.exists() and not pem_file.exists() else pem_file)
-    data = tidy(_read(Path(named), _read_public))
+    data = tidy(_read(Path(named), read_public))
     if not data or (b"PRIVATE KEY-----" in data and not key):
         return Path(named), Path(key or named)
     return Path(named), Path(key or os.environ.get("X509_USER_KEY") or folder / "userkey.pem")
@@ -39,7 +40,7 @@ def load(certificate: Path, key: Path, ask_pass_phrase: Callable[[], bytes]) -> 
 
 
 def _from_pem(certificate: Path, key: Path, ask_pass_phrase: Callable[[], bytes]) -> Credential:
-    public, secret = tidy(_read(certificate, _read_public)), tidy(_read(key, read_secret))
+    public, secret = tidy(_read(certificate, read_public)), tidy(_read(key, read_secret))
     try:
         read_chain(public)
     except ValueError:
@@ -78,16 +79,9 @@ def _from_bundle(data: bytes, path: Path, ask_pass_phrase: Callable[[], bytes]) 
 
 def _open_bundle(data: bytes, password: bytes | None) -> pkcs12.PKCS12KeyAndCertificates | None:
     # Browsers and Java write BER. The user cannot change that, so hide the warning about it.
-    with warnings.catch_warnings(action="ignore"):
-        try:
-            return pkcs12.load_pkcs12(data, password or None)
-        except ValueError:
-            return None
-
-
-def _read_public(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return file.read(MAX_FILE_BYTES)
+    with warnings.catch_warnings(action="ignore"), suppress(ValueError):
+        return pkcs12.load_pkcs12(data, password or None)
+    return None
 
 
 def _read(path: Path, read: Callable[[Path], bytes]) -> bytes:

@@ -63,11 +63,8 @@ def read_chain(data: bytes) -> tuple[x509.Certificate, ...]:
 
 def load_chain(ders: list[bytes]) -> tuple[x509.Certificate, ...]:
     """Load a chain that may be sent to a peer. Leave out a root that `load` had to renumber."""
-    loaded = [(load(der), der) for der in ders]
-    exact = tuple(
-        certificate for certificate, der in loaded if certificate.public_bytes(Encoding.DER) == der
-    )
-    return exact or tuple(certificate for certificate, _ in loaded)
+    exact = [der for der in ders if load(der).public_bytes(Encoding.DER) == der]
+    return tuple(map(load, exact or ders))
 
 
 @lru_cache(maxsize=256)
@@ -79,13 +76,11 @@ def load(der: bytes) -> x509.Certificate:
     on a root's serial number or on its own signature.
     """
     try:
-        if match := _BAD_SERIAL.match(der):
-            copy = x509.load_der_x509_certificate(_with_one_at(der, match.end() - 1))
-            if copy.subject == copy.issuer:
-                return copy
-            with warnings.catch_warnings(action="ignore"):  # The user cannot fix the serial.
-                return x509.load_der_x509_certificate(der)
-        return x509.load_der_x509_certificate(der)
+        if not (match := _BAD_SERIAL.match(der)):
+            return x509.load_der_x509_certificate(der)
+        copy = x509.load_der_x509_certificate(_with_one_at(der, match.end() - 1))
+        with warnings.catch_warnings(action="ignore"):  # The user cannot fix the serial number.
+            return copy if copy.subject == copy.issuer else x509.load_der_x509_certificate(der)
     except (x509.InvalidVersion, KeyError, TypeError) as error:  # Odd names raise the last two.
         raise ValueError(str(error)) from None
 

@@ -2,6 +2,7 @@
 
 import enum
 import secrets
+from collections.abc import Container
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 
@@ -23,6 +24,10 @@ INDEPENDENT = x509.ObjectIdentifier("1.3.6.1.5.5.7.21.2")
 LIMITED = x509.ObjectIdentifier("1.3.6.1.4.1.3536.1.1.1.9")
 
 CLOCK_SKEW = timedelta(minutes=5)
+
+# The uses of a key. RFC 3820 forbids non-repudiation and signing as a CA to a proxy.
+_PROXY_USES = ("digital_signature", "key_encipherment", "data_encipherment", "key_agreement")
+_OTHER_USES = ("content_commitment", "key_cert_sign", "crl_sign", "encipher_only", "decipher_only")
 
 
 class Kind(enum.Enum):
@@ -142,25 +147,16 @@ def sign_proxy(
     # JGlobus rejects a proxy that lacks the usages of its issuer.
     for extension in extensions_of(issuer.certificate):
         if isinstance(extension.value, x509.KeyUsage):
-            builder = builder.add_extension(_proxy_key_usage(extension.value), extension.critical)
+            uses = [use for use in _PROXY_USES if getattr(extension.value, use)]
+            builder = builder.add_extension(key_usage(uses), extension.critical)
         elif isinstance(extension.value, x509.ExtendedKeyUsage):
             builder = builder.add_extension(extension.value, extension.critical)
     return builder.sign(issuer.key, hashes.SHA256())
 
 
-def _proxy_key_usage(usage: x509.KeyUsage) -> x509.KeyUsage:
-    """Return the key usage without non-repudiation and CA signing, which RFC 3820 forbids."""
-    return x509.KeyUsage(
-        digital_signature=usage.digital_signature,
-        key_encipherment=usage.key_encipherment,
-        data_encipherment=usage.data_encipherment,
-        key_agreement=usage.key_agreement,
-        content_commitment=False,
-        key_cert_sign=False,
-        crl_sign=False,
-        encipher_only=False,
-        decipher_only=False,
-    )
+def key_usage(allowed: Container[str]) -> x509.KeyUsage:
+    """Return the extension that allows only the named uses of a key."""
+    return x509.KeyUsage(**{use: use in allowed for use in (*_PROXY_USES, *_OTHER_USES)})
 
 
 def make_proxy(

@@ -9,7 +9,7 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 from cryptography.x509.oid import NameOID
 
 from gsi import pem
-from gsi.credential import KEY_BITS, MAX_FILE_BYTES, new_key
+from gsi.credential import KEY_BITS, new_key, read_public
 from gsi.errors import GsiError
 
 _HINT = "have the user make one with gramway request-certificate"
@@ -32,8 +32,7 @@ def new_key_and_request(pass_phrase: bytes | None) -> tuple[bytes, bytes]:
 
 def requested_key(path: Path) -> rsa.RSAPublicKey:
     """Return the public key of a request in PEM or DER. The rest of the request is ignored."""
-    with path.open("rb") as file:
-        data = file.read(MAX_FILE_BYTES)
+    data = read_public(path)
     try:
         text = pem.tidy(data)
         request = x509.load_pem_x509_csr(text) if text else x509.load_der_x509_csr(data)

@@ -3,6 +3,7 @@
 import logging
 import socket
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import paramiko
@@ -61,13 +62,13 @@ def log_in(
     return client
 
 
+@dataclass
 class _RefuseUnknownHost(paramiko.MissingHostKeyPolicy):
-    def __init__(self, known_hosts: str) -> None:
-        self._known_hosts = known_hosts
+    known_hosts: str
 
     def missing_host_key(self, client: object, hostname: str, key: paramiko.PKey) -> None:
         raise GsiError(
-            f"the host key of {hostname} ({key.fingerprint}) is not in {self._known_hosts}; "
+            f"the host key of {hostname} ({key.fingerprint}) is not in {self.known_hosts}; "
             "check it, and add it with ssh-keyscan"
         )
 

@@ -14,7 +14,7 @@ from OpenSSL import SSL, crypto
 
 from gsi import framing
 from gsi.credential import Credential
-from gsi.errors import BrokenConnection, GsiError, TlsAlert
+from gsi.errors import GsiError, connection_error
 
 _BUFFER_BYTES = 1 << 18
 _RECORD_BYTES = 1 << 14
@@ -66,8 +66,7 @@ class Session:
     ) -> None:
         """Start a session. A client passes the server's name, and a server passes None."""
         self.inbox = bytearray()
-        self.established = self.is_http = False
-        self.closed_by_peer = False
+        self.established = self.is_http = self.closed_by_peer = False
         self.is_server = server_name is None
         self._check_server: Callable[[list[crypto.X509]], object] | None = None
         self._tls = SSL.Connection(context)
@@ -93,7 +92,7 @@ class Session:
         try:
             self._tls.sendall(data)
         except SSL.Error as error:
-            raise _connection_error(error) from None
+            raise connection_error(f"TLS failed: {_reason(error)}") from None
 
     def finish(self) -> None:
         with suppress(SSL.Error):
@@ -133,7 +132,7 @@ class Session:
         except SSL.ZeroReturnError:
             self.closed_by_peer = True
         except SSL.Error as error:
-            raise _connection_error(error) from None
+            raise connection_error(f"TLS failed: {_reason(error)}") from None
 
     def _shake_hands(self) -> None:
         try:
@@ -151,7 +150,7 @@ class Session:
             self._check_server = None
 
     def _on_established(self) -> None:
-        pass
+        """Do what a subclass needs after the handshake."""
 
 
 class GatekeeperSession(Session):
@@ -184,12 +183,6 @@ class GatekeeperSession(Session):
             self.send(b"\0")
             records = super().outgoing()
             self._last_token = framing.token(records) if self._client_frames else records
-
-
-def _connection_error(error: SSL.Error) -> BrokenConnection:
-    reason = _reason(error)
-    # OpenSSL's reason for an alert from the peer is like "tlsv1 alert unknown ca".
-    return (TlsAlert if " alert " in reason else BrokenConnection)(f"TLS failed: {reason}")
 
 
 def _reason(error: SSL.Error) -> str:

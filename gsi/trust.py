@@ -61,7 +61,7 @@ class Peer:
     limited: bool
 
 
-class _ChainLink(NamedTuple):
+class _Link(NamedTuple):
     """A certificate that a CA has signed."""
 
     serial: int
@@ -75,7 +75,7 @@ class _VerifiedChain(NamedTuple):
     """A chain whose signatures have been checked, and the period in which it is valid."""
 
     peer: Peer
-    links: list[_ChainLink]
+    links: list[_Link]
     starts: datetime
     ends: datetime
 
@@ -105,7 +105,7 @@ class TrustFolder(TrustFiles):
         for path in filter(os.path.isdir, defaults):
             return cls(Path(path))
         raise GsiError(
-            f"there are no trusted CAs in {' or '.join(defaults)}; set X509_CERT_DIR to their folder"
+            f"no trusted CAs found in {' or '.join(defaults)}; set X509_CERT_DIR to their folder"
         )
 
     def verify(self, presented: Sequence[x509.Certificate | crypto.X509]) -> Peer:
@@ -200,7 +200,7 @@ class TrustFolder(TrustFiles):
             return GsiError(f'the certificate "{name}" is not valid until {when}; check the clocks')
         return GsiError(f'the certificate "{name}" is not valid ({text}); get a new one')
 
-    def _check_signing_policy(self, link: _ChainLink) -> None:
+    def _check_signing_policy(self, link: _Link) -> None:
         path = self.path / f"{link.stem}.signing_policy"
         ca, subject = link.issuer, link.subject
         try:
@@ -217,7 +217,7 @@ class TrustFolder(TrustFiles):
                 "get a certificate from a CA that may certify this name"
             )
 
-    def _check_revocation(self, link: _ChainLink) -> str | None:
+    def _check_revocation(self, link: _Link) -> str | None:
         """Raise `GsiError` if the certificate is revoked. Return any error in its CA's CRLs."""
         try:
             crls = self.crls_of(link.ca, link.stem)
@@ -237,7 +237,7 @@ class TrustFolder(TrustFiles):
             )
         return None
 
-    def _crls_of_other_keys(self, link: _ChainLink) -> Iterator[Crl]:
+    def _crls_of_other_keys(self, link: _Link) -> Iterator[Crl]:
         """Yield the CRLs of the CA's other keys. After a key rollover, one CRL may cover all."""
         with suppress(OSError, *MALFORMED):
             for other in self._cas_at(link.stem):
@@ -269,16 +269,13 @@ def _check_chain(built: list[crypto.X509]) -> _VerifiedChain:
         _check_strength(certificate)
     owner = kinds.index(Kind.NOT_A_PROXY)
     links = [
-        _ChainLink(
-            signed.get_serial_number(), pem.load(_der(ca)), stem_of(ca), *_names(certificate)
-        )
+        _Link(signed.get_serial_number(), pem.load(_der(ca)), stem_of(ca), *_names(certificate))
         for certificate, (signed, ca) in zip(chain[owner:-1], pairwise(built[owner:]), strict=True)
     ]
     peer = Peer(chain[:-1] or chain, chain[owner], _names(chain[owner])[0], Kind.LIMITED in kinds)
     starts = max(certificate.not_valid_before_utc for certificate in chain)
-    return _VerifiedChain(
-        peer, links, starts, min(certificate.not_valid_after_utc for certificate in chain)
-    )
+    ends = min(certificate.not_valid_after_utc for certificate in chain)
+    return _VerifiedChain(peer, links, starts, ends)
 
 
 @lru_cache(maxsize=_MAX_CACHED_CHAINS)

@@ -55,6 +55,10 @@ def size(count: int) -> str:
     return f"{count:,} bytes" if count % (1 << 20) else f"{count >> 20} MiB"
 
 
+def too_long_message(limit: int) -> str:
+    return f"the request is longer than {size(limit)}; stage large input as a file"
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """Return the end of a message that suggests the most similar known word, or "" if none."""
     by_folded = {candidate.lower().replace("_", ""): candidate for candidate in known}

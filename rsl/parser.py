@@ -2,11 +2,11 @@
 
 import copy
 from functools import cache
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from ply import yacc
 
-from rsl.errors import RslError, quoted, size
+from rsl.errors import RslError, quoted, too_long_message
 from rsl.lexer import TOKENS, Token, Tokens, rule
 from rsl.tree import Boolean, Concatenation, Literal, Relation, Request, Sequence, Variable
 
@@ -16,29 +16,22 @@ MAX_DEPTH = 100
 _Production = Any  # PLY's YaccProduction
 
 
-def check_length(text: str, max_length: int) -> None:
-    if len(text) > max_length:
-        raise RslError(
-            f"the request is longer than {size(max_length)}; stage large input as a file"
-        )
-
-
 def parse(text: str, max_length: int = MAX_LENGTH, max_depth: int = MAX_DEPTH) -> Request:
     """Parse one request, or raise `RslError`."""
-    check_length(text, max_length)
+    if len(text) > max_length:
+        raise RslError(too_long_message(max_length))
     if (nul := text.find("\0")) >= 0:
         raise RslError("the request contains a NUL character; save it as plain text", nul)
     tokens = Tokens(text, max_depth)
     try:
         # The copy shares the tables but not the stacks, so threads can parse at the same time.
-        request: Request = copy.copy(_prototype()).parse(lexer=tokens)
+        return cast(Request, copy.copy(_prototype()).parse(lexer=tokens))
     except _UnexpectedToken:
         raise _syntax_error(tokens) from None
-    return request
 
 
 class _UnexpectedToken(Exception):
-    pass
+    """A syntax error, which `parse` turns into an `RslError` with an explanation."""
 
 
 class _Grammar:
