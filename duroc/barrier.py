@@ -91,8 +91,7 @@ def _not_before(subjobs: Sequence[Standing]) -> float:
 def world_of(subjobs: Iterable[Standing], *, is_relayed: bool) -> World:
     """Return the subjobs that will see each other after the release."""
     visible = (subjob for subjob in subjobs if not (subjob.terms.is_hidden or subjob.has_ended))
-    hosts = {subjob.terms.index: subjob.hosts for subjob in visible if subjob.hosts}
-    return World(hosts, is_relayed)
+    return World({job.terms.index: job.hosts for job in visible if job.hosts}, is_relayed)
 
 
 def decisive(subjobs: Iterable[Standing]) -> Standing | None:
@@ -100,8 +99,5 @@ def decisive(subjobs: Iterable[Standing]) -> Standing | None:
 
     A loose subjob that ended before the release does not count.
     """
-    for subjob in subjobs:
-        is_counted = subjob.was_released or subjob.terms.start is not Start.LOOSE
-        if is_counted and (subjob.failure_code or subjob.exit_code):
-            return subjob
-    return None
+    counted = (job for job in subjobs if job.was_released or job.terms.start is not Start.LOOSE)
+    return next((subjob for subjob in counted if subjob.failure_code or subjob.exit_code), None)

@@ -236,8 +236,7 @@ def _path(element: _Element) -> Text:
 
 
 def _contact(endpoint: _Element) -> str:
-    references = "ReferenceProperties", "ReferenceParameters"
-    address = endpoint.only("Address", *references)
+    address = endpoint.only("Address", "ReferenceProperties", "ReferenceParameters")
     match = re.match(rf"(?i)(?:https?://)?{HOST}(?::(?P<port>\d{{1,5}}))?(/|$)", address.text())
     if not match:
         address.refuse("takes a URL, as in https://host/wsrf/services/ManagedJobFactoryService")

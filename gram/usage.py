@@ -18,8 +18,7 @@ class Usage:
 
     def updated(self, newer: "Usage") -> Self:
         """Return this usage with newer values. A 0 replaces no value: it means "not measured"."""
-        current = vars(self)
-        taken = {key: new for key, new in vars(newer).items() if new or current[key] is None}
+        taken = {key: new for key, new in vars(newer).items() if new or vars(self)[key] is None}
         return replace(self, **taken)
 
     def __str__(self) -> str:

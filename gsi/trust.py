@@ -29,9 +29,8 @@ from gsi.errors import GsiError, OutsideGridTrust, UntrustedCa
 from gsi.files import FileCache
 from gsi.names import one_line
 from gsi.proxy import Kind, kind_of
-from gsi.revocation import Crl
 from gsi.signing_policy import SigningPolicy
-from gsi.trust_files import MALFORMED, TrustedCa, TrustFiles, stem_of, to_openssl, why_unusable
+from gsi.trust_files import MALFORMED, Crl, TrustedCa, TrustFiles, stem_of, to_openssl, why_unusable
 
 MAX_CHAIN_LENGTH = 20
 
