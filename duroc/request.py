@@ -161,9 +161,8 @@ def _subjob_nodes(request: Request, outer: _Operands) -> Iterator[tuple[_Operand
 
 def _subjob(outer: tuple[Request, ...], node: Request, index: int) -> Subjob:
     whole, limit = Boolean("&", (*outer, node)), MAX_ALTERNATIVES + 1
-    for plus in walk(whole):
-        if isinstance(plus, Boolean) and plus.operator == "+":
-            raise GramError(Code.BAD_RSL, 'a "+" is not allowed in a "|"; move it out', plus.offset)
+    for plus in (op for op in walk(whole) if isinstance(op, Boolean) and op.operator == "+"):
+        raise GramError(Code.BAD_RSL, 'a "+" cannot be an alternative; move it out', plus.offset)
     # Flatten the request, because a nested `&` crashes a stock job manager.
     choices = list(itertools.islice(ways_through(whole, limit), limit))
     if len(choices) > MAX_ALTERNATIVES:
