@@ -1,13 +1,13 @@
 """The resources that a job has used."""
 
-import math
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from typing import Self
 
 
 @dataclass(frozen=True, kw_only=True)
 class Usage:
-    """None is not known."""
+    """The time and memory that a job has used. None means that a value is not known."""
 
     wall_seconds: float | None = None
     cpu_seconds: float | None = None
@@ -16,10 +16,9 @@ class Usage:
     def known(self) -> dict[str, float]:
         return {name: round(value, 2) for name, value in vars(self).items() if value is not None}
 
-    def updated(self, better: "Usage") -> Self:
-        """A scheduler gives 0 for what it has not measured, so that replaces no figure."""
-        ours = vars(self)
-        taken = {key: new for key, new in vars(better).items() if new or ours[key] is None}
+    def updated(self, newer: "Usage") -> Self:
+        """Return this usage with newer values. A 0 replaces no value: it means "not measured"."""
+        taken = {key: new for key, new in vars(newer).items() if new or vars(self)[key] is None}
         return replace(self, **taken)
 
     def __str__(self) -> str:
@@ -27,12 +26,10 @@ class Usage:
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """What `str` gave, less any part that makes no sense."""
+        """Parse the text that `str` gives, and skip any part that is invalid."""
         names, known = [field.name for field in fields(cls)], {}
         for name, _, value in (word.partition("=") for word in text.split()):
-            try:
-                if name in names and math.isfinite(float(value)) and float(value) >= 0:
+            with suppress(ValueError):
+                if name in names and 0 <= float(value) < float("inf"):
                     known[name] = float(value)
-            except ValueError:
-                continue
         return cls(**known)
