@@ -25,9 +25,9 @@ _INSTALL = "install the one that the CA publishes"
 class CertificateChecks:
     """Each check says what it found, or raises `SiteError` or `GsiError`."""
 
-    def __init__(self, site: Settings, warn: Callable[[str], object]) -> None:
-        self._site, self._warn = site, warn
-        self._trust = TrustFolder(site.trust_folder, require_crls=site.require_crls)
+    def __init__(self, settings: Settings, warn: Callable[[str], object]) -> None:
+        self._settings, self._warn = settings, warn
+        self._trust = TrustFolder(settings.trust_folder, require_crls=settings.require_crls)
 
     def trust(self) -> str:
         """One CA's fault shuts out only its own users, but the admin must hear of it."""
@@ -69,58 +69,58 @@ class CertificateChecks:
 
     def _checked_crls(self, ca: TrustedCa) -> set[Path]:
         crls = self._trust.crls_of(ca.certificate, ca.stem)
-        if self._site.require_crls and not crls:
-            is_own = users.is_own_ca(self._site, ca.certificate)
-            cure = "fetch it, as fetch-crl does, or remove the CA"
+        if self._settings.require_crls and not crls:
+            is_own = users.is_own_ca(self._settings, ca.certificate)
+            hint = "fetch it, as fetch-crl does, or remove the CA"
             raise SiteError(
                 f'the CA "{one_line(ca.certificate.subject)}" in {ca.path} has no CRL, so '
                 "require_crls refuses its users; "
-                + (f"run gramway renew-user {self._site.folder}" if is_own else cure)
+                + (f"run gramway renew-user {self._settings.folder}" if is_own else hint)
             )
         for crl in crls:
             if crl.expires:
-                cure = "fetch a new one, as fetch-crl does"
-                self._check_date(f"the CRL {crl.path}", crl.expires, _CRL_NOTICE, cure)
+                hint = "fetch a new one, as fetch-crl does"
+                self._check_date(f"the CRL {crl.path}", crl.expires, _CRL_NOTICE, hint)
         return {crl.path for crl in crls}
 
     def host_certificate(self) -> str:
         host = self.host()
-        what = f"the host certificate {self._site.host_certificate}"
+        what = f"the host certificate {self._settings.host_certificate}"
         self._check_date(what, host.expires, _CERTIFICATE_NOTICE, "renew it")
         self.check_name(host)
         try:
-            TrustFolder(self._site.trust_folder).verify(host.chain)
+            TrustFolder(self._settings.trust_folder).verify(host.chain)
         except GsiError as error:  # clients have trust folders of their own
             self._warn(f"clients with the site's own CAs would refuse it: {error}")
-        for warning in users.expiry_warnings(self._site):
+        for warning in users.expiry_warnings(self._settings):
             self._warn(warning)
         return f"{one_line(host.certificate.subject)}, until {moment(host.expires)}"
 
     def host(self) -> Credential:
         contents = {}
-        for path in (self._site.host_certificate, self._site.host_key):
+        for path in (self._settings.host_certificate, self._settings.host_key):
             with reading(path, "restore it"):
                 contents[path] = path.read_bytes()
         return pair_from_pem(contents)
 
     def check_name(self, host: Credential) -> None:
-        site = self._site
-        if not is_for_host(host.certificate, site.host):
-            cure = "replace it, or correct the setting host"
-            raise SiteError(f"{site.host_certificate} is not for {site.host}; {cure}")
+        settings = self._settings
+        if not is_for_host(host.certificate, settings.host):
+            hint = "replace it, or correct the setting host"
+            raise SiteError(f"{settings.host_certificate} is not for {settings.host}; {hint}")
 
-    def _check_date(self, what: str, end: datetime, notice: timedelta, cure: str) -> None:
+    def _check_date(self, what: str, end: datetime, notice: timedelta, hint: str) -> None:
         if end < datetime.now(UTC):
-            raise SiteError(f"{what} expired at {moment(end)}; {cure}")
+            raise SiteError(f"{what} expired at {moment(end)}; {hint}")
         if end < datetime.now(UTC) + notice:
-            self._warn(f"{what} expires at {moment(end)}; {cure}")
+            self._warn(f"{what} expires at {moment(end)}; {hint}")
 
 
 @contextmanager
-def reading(path: Path, cure: str) -> Iterator[None]:
+def reading(path: Path, hint: str) -> Iterator[None]:
     """Turn a failure to read or parse a file into a `SiteError`."""
     try:
         yield
     except (OSError, ValueError) as error:
         cause = error.strerror if isinstance(error, OSError) else "it is malformed"
-        raise SiteError(f"cannot use {path}: {cause}; {cure}") from None
+        raise SiteError(f"cannot use {path}: {cause}; {hint}") from None

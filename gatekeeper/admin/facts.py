@@ -45,13 +45,13 @@ def done_but_failed(service: Json) -> int:
     return int(service["failed"] - service["jobs"]["FAILED"])
 
 
-def job_facts(site: Settings, records: Records, job: Job, live: Json) -> Json:
+def job_facts(settings: Settings, records: Records, job: Job, live: Json) -> Json:
     """Return all that is told of one job. `live` is from the gatekeeper, if that is running."""
     audit, error = [], None
     try:
-        audit = list(_audit_of(site.audit_log, job.id))
+        audit = list(_audit_of(settings.audit_log, job.id))
     except OSError as cause:
-        error = f"cannot read {site.audit_log}: {cause.strerror}"
+        error = f"cannot read {settings.audit_log}: {cause.strerror}"
     more = {"request": records.request(job), "audit": audit, "audit_error": error}
     return records.as_json(job, live | more)
 

@@ -86,9 +86,9 @@ def fingerprint(key: CertificatePublicKeyTypes) -> str:
     return x509.SubjectKeyIdentifier.from_public_key(key).digest.hex()
 
 
-def read(site: Settings) -> Record:
+def read(settings: Settings) -> Record:
     try:
-        stored = json.loads((path := site.folder / FILE_NAME).read_bytes())
+        stored = json.loads((path := settings.folder / FILE_NAME).read_bytes())
         if stored["format"] != FORMAT:
             raise SiteError(f"{path} has format {stored['format']}; upgrade gramway")
         users = {name: IssuedUser(**each) for name, each in stored["users"].items()}
@@ -100,22 +100,22 @@ def read(site: Settings) -> Record:
         raise SiteError(f"{path} is damaged; restore it from a backup") from None
 
 
-def save(site: Settings, authority: Authority, record: Record) -> None:
+def save(settings: Settings, authority: Authority, record: Record) -> None:
     """Store the record, and then bring the CA's CRL into line with it."""
     text = json.dumps({"format": FORMAT, **asdict(record)}, indent=1)
-    write_durably(site.folder / FILE_NAME, f"{text}\n".encode())
-    for folder in {site.trust_folder, site.folder / "certificates"}:
+    write_durably(settings.folder / FILE_NAME, f"{text}\n".encode())
+    for folder in {settings.trust_folder, settings.folder / "certificates"}:
         if folder.is_dir():
             _publish(folder, authority, record.revocation_times())
 
 
 @contextmanager
-def editing(site: Settings, authority: Authority) -> Iterator[Record]:
+def editing(settings: Settings, authority: Authority) -> Iterator[Record]:
     """Give the record, with any users that it lacked, to one command at a time."""
-    with (site.folder / "ca.pem").open("rb") as lock:
+    with (settings.folder / "ca.pem").open("rb") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        record = read(site)
-        for home in filter(Path.is_dir, sorted(site.folder.glob("users/*"))):
+        record = read(settings)
+        for home in filter(Path.is_dir, sorted(settings.folder.glob("users/*"))):
             if home.name not in record.users:
                 record.users[home.name] = _found_in(home, authority)
         yield record

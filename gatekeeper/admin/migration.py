@@ -19,7 +19,8 @@ from gatekeeper.admin.globus_settings import (
     words_of,
 )
 from gatekeeper.admin.site_folder import PATH, command_environment_for, make_folder, toml_value
-from gatekeeper.config import settings, settings_file
+from gatekeeper.config import settings_file
+from gatekeeper.config.settings import FILE_NAME, FORMAT, Settings
 from gatekeeper.config.policy import Policy, read_rules
 from gatekeeper.config.text import rvf_text
 from gatekeeper.errors import SiteError
@@ -88,9 +89,9 @@ class Migration:
     _services: dict[str, dict[str, object]] = field(default_factory=dict)
     _copies: dict[str, Path] = field(default_factory=dict)
 
-    def write(self, folder: Path, port: int | None) -> settings.Settings:
+    def write(self, folder: Path, port: int | None) -> Settings:
         gatekeeper = self.source.gatekeeper(self.left_behind.append)
-        self._top |= {"format": settings.FORMAT, "shared": self.shared, "listen": "0.0.0.0"}
+        self._top |= {"format": FORMAT, "shared": self.shared, "listen": "0.0.0.0"}
         self._top["port"] = port or self._port(gatekeeper.pop("PORT", str(DEFAULT_PORT)))
         gatekeeper.pop("PORT", None)
         self._read_security(gatekeeper)
@@ -108,8 +109,8 @@ class Migration:
         try:
             for name, original in self._copies.items():
                 (folder / name).write_bytes(original.read_bytes())
-            (folder / settings.FILE_NAME).write_text(self._text())
-            site = settings_file.load(folder)
+            (folder / FILE_NAME).write_text(self._text())
+            settings = settings_file.load(folder)
         except (SiteError, OSError) as error:
             for each in list(folder.iterdir()):
                 each.unlink()
@@ -118,7 +119,7 @@ class Migration:
                 "its etc, and name the folder above that"
             ) from None
         self.left_behind = [*dict.fromkeys(self.left_behind), "GRAM5's jobs: let them end first"]
-        return site
+        return settings
 
     def _rank_as_default(self, name: str) -> tuple[bool, bool]:
         """GRAM5's own default comes first, and then a scheduler."""
@@ -171,10 +172,10 @@ class Migration:
             try:
                 if name[0] == ".":
                     raise ValueError(_BESIDE_THE_CERTIFICATES["gridmapdir"])
-                check_account(name, settings.Settings.lowest_uid, shared=self.shared)
+                check_account(name, Settings.lowest_uid, shared=self.shared)
             except ValueError as error:
-                cure = "; or see lowest_uid" * ("system" in str(error))
-                self._leave(mapfile, "the account", name, f"{error}{cure}")
+                hint = "; or see lowest_uid" * ("system" in str(error))
+                self._leave(mapfile, "the account", name, f"{error}{hint}")
         if re.search(
             r'(?m)^\s*"?/[^"\n=]*/(Role=|\*)|^\s*"/[^"\n=]*"', read_text(mapfile, "surrogateescape")
         ):

@@ -23,18 +23,18 @@ log = logging.getLogger(__name__)
 
 def reload(folder: Path) -> Settings:
     """Return the new settings once they are served. Raises `SiteError`, `GsiError` or `OSError`."""
-    site = await_gatekeeper(folder)
+    settings = await_gatekeeper(folder)
     wanted = Examination(folder, None, lambda _: None).rehearse_reload()
-    with as_gatekeeper(site):
-        replaced = call(site, "reload")
-    if (site := await_gatekeeper(folder, other_than=replaced)).origin != wanted.origin:
-        audit_action(site, "reload, and fall back")
+    with as_gatekeeper(settings):
+        replaced = call(settings, "reload")
+    if (settings := await_gatekeeper(folder, other_than=replaced)).origin != wanted.origin:
+        audit_action(settings, "reload, and fall back")
         raise SiteError(
             "the site could not serve those settings, and has its old ones; see its log, and "
             f"correct {FILE_NAME} before the site is next started"
         )
-    audit_action(site, "reload")
-    return site
+    audit_action(settings, "reload")
+    return settings
 
 
 def main(folder: str, log_format: str) -> None:

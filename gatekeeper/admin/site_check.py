@@ -55,7 +55,7 @@ class Examination:
         self._folder, self._account, self._warn = folder, account, warn
 
     def steps(self) -> Steps:
-        yield "settings", self._settings
+        yield "settings", self._read_settings
         yield "permissions", self._permissions
         yield "trust", self._trust
         yield "certificate", self._certificate
@@ -64,71 +64,71 @@ class Examination:
         yield "folder", self._jobs_folder
         yield "audit", self._audit
         yield "port", self._port
-        for service in self._site.services.values():
+        for service in self._settings.services.values():
             if service.signature != FORK:
                 yield service.name, partial(self._scheduler, service)
         yield "health", self._health
 
     def rehearse_reload(self) -> Settings:
         """Tries what would leave the site of no use, and gives the new settings."""
-        self._settings()
+        self._read_settings()
         self._permissions()
-        site, old = self._site, settings_in_force(self._folder)
-        permissions.check_change(old, site)
-        certificates = CertificateChecks(site, self._warn)
+        settings, old = self._settings, settings_in_force(self._folder)
+        permissions.check_change(old, settings)
+        certificates = CertificateChecks(settings, self._warn)
         certificates.ca_files()
         host = certificates.host()
-        if (site.host, site.host_certificate) != (old.host, old.host_certificate):
+        if (settings.host, settings.host_certificate) != (old.host, old.host_certificate):
             certificates.check_name(host)
         self._mapped()
         self._audit()
         self._port()
-        return site
+        return settings
 
-    def _settings(self) -> str:
-        self._site = site = settings_file.load(self._folder)
-        return f"a {'shared' if site.shared else 'personal'} site, with {', '.join(site.services)}"
+    def _read_settings(self) -> str:
+        self._settings = settings = settings_file.load(self._folder)
+        return f"a {'shared' if settings.shared else 'personal'} site, with {', '.join(settings.services)}"
 
     def _permissions(self) -> str:
-        self._keeper = permissions.check(self._site)
+        self._keeper = permissions.check(self._settings)
         return f"only {own_account().name} can change it"
 
     def _trust(self) -> str:
-        return CertificateChecks(self._site, self._warn).trust()
+        return CertificateChecks(self._settings, self._warn).trust()
 
     def _certificate(self) -> str:
-        return CertificateChecks(self._site, self._warn).host_certificate()
+        return CertificateChecks(self._settings, self._warn).host_certificate()
 
     def _mapped(self) -> list[str]:
-        site = self._site
+        settings = self._settings
         with warnings_to(self._warn):
-            with reading(site.ban_list, "mend or remove it"):
-                BanList(site.ban_list).all()
-            with reading(site.grid_mapfile, "restore it"):
-                return list(GridMap(site.grid_mapfile).all_accounts())
+            with reading(settings.ban_list, "mend or remove it"):
+                BanList(settings.ban_list).all()
+            with reading(settings.grid_mapfile, "restore it"):
+                return list(GridMap(settings.grid_mapfile).all_accounts())
 
     def _users(self) -> str:
-        site, self._usable = self._site, []
+        settings, self._usable = self._settings, []
         for name in self._mapped():
             try:
-                check_account(name, site.lowest_uid, shared=site.shared)
+                check_account(name, settings.lowest_uid, shared=settings.shared)
                 self._usable.append(name)
             except ValueError as error:
-                self._warn(f"{site.grid_mapfile} names {name}, but {error}; correct it")
+                self._warn(f"{settings.grid_mapfile} names {name}, but {error}; correct it")
         if not self._usable:
-            raise SiteError(f"{site.grid_mapfile} lets nobody in; map an identity to an account")
+            raise SiteError(f"{settings.grid_mapfile} lets nobody in; map an identity to an account")
         return f"{len(self._usable)} account(s) are mapped"
 
     def _store(self) -> str:
-        site = self._site
-        if is_disk_full(site):
+        settings = self._settings
+        if is_disk_full(settings):
             raise SiteError("the disk is so full that new jobs are refused; make room on it")
-        permissions.check_state_is_kept(site)
-        folder = site.state_folder
+        permissions.check_state_is_kept(settings)
+        folder = settings.state_folder
         if not store_file.has_or_had_store(folder):
             return "none yet; serve makes it"
         with suppress(NotServing):
-            if fault := call(site, "check_store"):
+            if fault := call(settings, "check_store"):
                 raise SiteError(fault)
         with acting_as_owner_of(folder), open_records(folder) as records:
             store_file.check_pages(folder, records.database)
@@ -141,44 +141,44 @@ class Examination:
 
     def _jobs_folder(self) -> str:
         entry, account = self._chosen_account()
-        folder = account.place(self._site.jobs_folder)
+        folder = account.place(self._settings.jobs_folder)
         if not _run_as(entry, can_make_files_in, folder):
-            cure = "fix its permissions, or change jobs_folder"
-            raise SiteError(f"the jobs' folder {folder} is not writable for {account.name}; {cure}")
+            hint = "fix its permissions, or change jobs_folder"
+            raise SiteError(f"the jobs' folder {folder} is not writable for {account.name}; {hint}")
         return f"{account.name} can write {folder}"
 
     def _audit(self) -> str:
-        site = self._site
-        is_to_come = site.audit_log.parent == site.state_folder and not os.path.lexists(
-            site.audit_log
+        settings = self._settings
+        is_to_come = settings.audit_log.parent == settings.state_folder and not os.path.lexists(
+            settings.audit_log
         )
-        if not (is_to_come or _run_as(self._keeper, _can_append, site.audit_log)):
+        if not (is_to_come or _run_as(self._keeper, _can_append, settings.audit_log)):
             name = self._keeper.pw_name if self._keeper else own_account().name
-            raise SiteError(f"{name} cannot write {site.audit_log}; let it, or change audit_log")
-        return str(site.audit_log)
+            raise SiteError(f"{name} cannot write {settings.audit_log}; let it, or change audit_log")
+        return str(settings.audit_log)
 
     def _port(self) -> str:
-        site, served = self._site, settings_in_force(self._folder)
+        settings, served = self._settings, settings_in_force(self._folder)
         with suppress(NotServing):
             status = call(served, "health")["status"]
             self._check_ports(ours={served.port, served.monitor_port})
-            if served.origin != site.origin:
+            if served.origin != settings.origin:
                 self._warn("it is being served with other settings; run gramway admin reload")
             return f"it is being served, and is {status}"
         self._check_ports(ours=set())
-        return f"{site.port} is free; it is not being served"
+        return f"{settings.port} is free; it is not being served"
 
     def _check_ports(self, ours: set[int | None]) -> None:
-        site = self._site
-        ports = [("port", site.listen, site.port), ("monitor_port", "127.0.0.1", site.monitor_port)]
+        settings = self._settings
+        ports = [("port", settings.listen, settings.port), ("monitor_port", "127.0.0.1", settings.monitor_port)]
         for key, address, port in ports:
             try:
                 if port and port not in ours:
                     listen(address, range(port, port + 1)).close()
             except OSError as error:
-                cure = f"stop what has it, or change {key}"
+                hint = f"stop what has it, or change {key}"
                 raise SiteError(
-                    f"port {port} cannot be had: {os.strerror(error.errno or 0)}; {cure}"
+                    f"port {port} cannot be had: {os.strerror(error.errno or 0)}; {hint}"
                 ) from None
 
     def _chosen_account(self) -> tuple[pwd.struct_passwd | None, Account]:
@@ -188,29 +188,29 @@ class Examination:
             raise SiteError(
                 f"{name} is not mapped; give --account one of {', '.join(self._usable[:10])}"
             )
-        if not self._site.shared:
+        if not self._settings.shared:
             return None, own_account()
-        entry = job_account(name, self._site.lowest_uid)
+        entry = job_account(name, self._settings.lowest_uid)
         return entry, Account(name, Path(entry.pw_dir))
 
     def _scheduler(self, service: Service) -> str:
         """In a child, since an adapter is never run by root for a shared site."""
         (entry, account), sample = self._chosen_account(), None
         with suppress(GramError):  # the site's own rules want more of a request
-            sample = sample_job(self._site, account, service.name, "&(executable=/bin/true)")
+            sample = sample_job(self._settings, account, service.name, "&(executable=/bin/true)")
         if trouble := _run_as(entry, _ask, service, account.name, sample):
             raise SiteError(trouble)
         return f"its scheduler answers {account.name}"
 
     def _health(self) -> str:
-        site = settings_in_force(self._folder)
+        settings = settings_in_force(self._folder)
         with suppress(NotServing):
-            health = call(site, "health")
+            health = call(settings, "health")
             failing = (each for each in health["services"] if each["status"] == "failing")
             faults = [*health["faults"], *(f"{each['name']}: {each['reason']}" for each in failing)]
             if faults:
                 raise SiteError(faults[0])
-        if all(drained_because(site, name) is not None for name in site.services):
+        if all(drained_because(settings, name) is not None for name in settings.services):
             raise SiteError(ALL_ARE_DRAINED)
         return "no fault is known"
 
@@ -250,9 +250,9 @@ def _ask(service: Service, account: str, sample: Admitted | None) -> str:
                     scheduler.job(sample.description, there, tag_of(sample.job.id, 1))
                 )
         except Unavailable as error:
-            cure = "check that the scheduler is up, and the service's command_environment"
-            return f"its scheduler cannot be asked as {account}: {error}; {cure}"
+            hint = "check that the scheduler is up, and the service's command_environment"
+            return f"its scheduler cannot be asked as {account}: {error}; {hint}"
         except (Refused, Unsupported) as error:
-            cure = "fix that, or give the service `defaults` that the scheduler accepts"
-            return f"its scheduler would refuse a plain job of {account}: {error}; {cure}"
+            hint = "fix that, or give the service `defaults` that the scheduler accepts"
+            return f"its scheduler would refuse a plain job of {account}: {error}; {hint}"
     return ""

@@ -16,7 +16,8 @@ from pathlib import Path
 from adapters import registry
 from adapters.service import FORK
 from gatekeeper.admin.users import FIRST_USER, issue_user, save_pair, usual_modes
-from gatekeeper.config import settings, settings_file
+from gatekeeper.config import settings_file
+from gatekeeper.config.settings import FILE_NAME, FORMAT, STANDARD_SERVICES, Settings
 from gatekeeper.errors import SiteError
 from gatekeeper.launcher.accounts import GATEKEEPER_ACCOUNT, job_account, own_account
 from gram.contacts import DEFAULT_SERVICE, HOST, SERVICE_NAME
@@ -48,7 +49,7 @@ _NEEDS = {  # one of each scheduler's commands, and the variables by which they 
 
 def create(
     folder: Path, port: int, services: Iterable[str] = (), *, shared: bool = False
-) -> settings.Settings:
+) -> Settings:
     """`services` are `NAME` or `NAME=ADAPTER`. The first scheduler becomes the default service.
 
     Port 0 picks a free one.
@@ -59,10 +60,10 @@ def create(
         if not shared:  # on a shared site, fork would give every user the head node
             adapters.setdefault(f"{DEFAULT_SERVICE}-{FORK}", FORK)
     else:
-        adapters = dict.fromkeys(settings.STANDARD_SERVICES, FORK) | adapters
+        adapters = dict.fromkeys(STANDARD_SERVICES, FORK) | adapters
     sections = "".join(_section(name, adapter, shared) for name, adapter in adapters.items())
     text = _SETTINGS.format(
-        format=settings.FORMAT,
+        format=FORMAT,
         shared=str(shared).lower(),
         port=port or free_port(),
         default=default,
@@ -70,10 +71,10 @@ def create(
     )
     with usual_modes():
         make_folder(folder, shared=shared)
-        (folder / settings.FILE_NAME).write_text(text)
-        site = settings_file.load(folder)
-        _issue_first_credentials(site)
-    return site
+        (folder / FILE_NAME).write_text(text)
+        settings = settings_file.load(folder)
+        _issue_first_credentials(settings)
+    return settings
 
 
 def make_folder(folder: Path, *, shared: bool) -> None:
@@ -87,17 +88,17 @@ def make_folder(folder: Path, *, shared: bool) -> None:
     folder.chmod(0o755 if shared else 0o700)
 
 
-def _issue_first_credentials(site: settings.Settings) -> None:
+def _issue_first_credentials(settings: Settings) -> None:
     # Each CA has a name of its own, so that one trust folder can hold several sites'.
     authority = Authority.create("gramway", f"site-{secrets.token_hex(4)}")
-    authority.install(site.trust_folder)
-    authority.credential.save(site.folder / "ca.pem")
-    site.grid_mapfile.write_text('# "IDENTITY" account\n')
+    authority.install(settings.trust_folder)
+    authority.credential.save(settings.folder / "ca.pem")
+    settings.grid_mapfile.write_text('# "IDENTITY" account\n')
     account = own_account().name
     with ThreadPoolExecutor() as pool:  # making keys is nearly all of the time
         host = pool.submit(authority.issue_host, _host_names())
-        issue_user(site, authority, FIRST_USER, _sudo_account(site) if site.shared else account)
-        save_pair(host.result(), site.host_certificate, site.host_key)
+        issue_user(settings, authority, FIRST_USER, _sudo_account(settings) if settings.shared else account)
+        save_pair(host.result(), settings.host_certificate, settings.host_key)
 
 
 def _make_gatekeeper_account() -> None:
@@ -122,10 +123,10 @@ def _exists(account: str) -> bool:
     return False
 
 
-def _sudo_account(site: settings.Settings) -> str | None:
+def _sudo_account(settings: Settings) -> str | None:
     """Root is never a target, so the first user is whoever ran sudo, or is left unmapped."""
     with suppress(ValueError):
-        return job_account(os.environ.get("SUDO_USER", ""), site.lowest_uid).pw_name
+        return job_account(os.environ.get("SUDO_USER", ""), settings.lowest_uid).pw_name
     return None
 
 

@@ -54,39 +54,39 @@ def await_gatekeeper(folder: Path, other_than: int | None = None) -> Settings:
     give_up_at = time.monotonic() + _START_SECONDS
     while time.monotonic() < give_up_at:
         try:
-            with as_gatekeeper(site := settings_in_force(folder)):
-                pid = call(site, "health")["pid"]
+            with as_gatekeeper(settings := settings_in_force(folder)):
+                pid = call(settings, "health")["pid"]
             if pid != other_than:
                 return settings_in_force(folder)  # again, as a fall-back may have come between
         except NotServing:
             if not served.is_claimed(folder):
                 raise
-            with as_gatekeeper(site):  # with no store, none can start or be reached
-                if store_file.has_been_served(site.state_folder):
-                    store_file.check_present(site.state_folder)
+            with as_gatekeeper(settings):  # with no store, none can start or be reached
+                if store_file.has_been_served(settings.state_folder):
+                    store_file.check_present(settings.state_folder)
         time.sleep(0.05)  # a gatekeeper that is not yet there cannot tell us when it is
     raise SiteError("the site's gatekeeper does not start; see its log")
 
 
 @contextmanager
-def _connected(site: Settings, seconds: float) -> Iterator[socket.socket]:
+def _connected(settings: Settings, seconds: float) -> Iterator[socket.socket]:
     with ExitStack() as stack, socket.socket(socket.AF_UNIX) as connection:
-        stack.callback(os.close, folder := linux.open_path(site.state_folder))
+        stack.callback(os.close, folder := linux.open_path(settings.state_folder))
         connection.settimeout(seconds)
         connection.connect(socket_path(folder))
         yield connection
 
 
 def call(
-    site: Settings, verb: str, seconds: float = _ANSWER_SECONDS, /, **arguments: object
+    settings: Settings, verb: str, seconds: float = _ANSWER_SECONDS, /, **arguments: object
 ) -> Any:
     """Raises `SiteError`."""
     try:
-        with _connected(site, seconds) as connection:
+        with _connected(settings, seconds) as connection:
             connection.sendall(json.dumps([verb, arguments]).encode() + b"\n")
             answer = json.loads(connection.makefile("rb").readline(_MAX_ANSWER_BYTES))
     except (FileNotFoundError, ConnectionError, ValueError):
-        raise NotServing(f"the site is not being served; run gramway serve {site.folder}") from None
+        raise NotServing(f"the site is not being served; run gramway serve {settings.folder}") from None
     except TimeoutError:
         raise SiteError("the gatekeeper does not answer; see the site's log") from None
     if "error" in answer:

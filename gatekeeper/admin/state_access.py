@@ -16,35 +16,35 @@ log = logging.getLogger(__name__)
 
 
 @contextmanager
-def as_gatekeeper(site: Settings) -> Iterator[None]:
+def as_gatekeeper(settings: Settings) -> Iterator[None]:
     """The state folder is the gatekeeper's, so root trusts nothing in it."""
-    if not site.state_folder.exists():
-        check_state_is_kept(site)
-        raise SiteError(f"the site has never been served; run gramway serve {site.folder}")
-    if not os.access(site.state_folder, os.W_OK):
-        raise SiteError(f"{site.state_folder} is not yours; run this as whoever serves the site")
-    with acting_as_owner_of(site.state_folder):
+    if not settings.state_folder.exists():
+        check_state_is_kept(settings)
+        raise SiteError(f"the site has never been served; run gramway serve {settings.folder}")
+    if not os.access(settings.state_folder, os.W_OK):
+        raise SiteError(f"{settings.state_folder} is not yours; run this as whoever serves the site")
+    with acting_as_owner_of(settings.state_folder):
         yield
 
 
 @contextmanager
-def records_of(site: Settings) -> Iterator[Records]:
-    with as_gatekeeper(site), open_records(site.state_folder) as records:
+def records_of(settings: Settings) -> Iterator[Records]:
+    with as_gatekeeper(settings), open_records(settings.state_folder) as records:
         yield records
 
 
-def service_to_filter_by(site: Settings, records: Records, name: str) -> str:
+def service_to_filter_by(settings: Settings, records: Records, name: str) -> str:
     """Return the service that an admin means. One that has been removed may have left jobs."""
-    return name if not name or records.jobs(Filter(service=name), 1) else site.service_meant(name)
+    return name if not name or records.jobs(Filter(service=name), 1) else settings.service_meant(name)
 
 
-def audit_action(site: Settings, action: str, jobs: Iterable[int | None] = (None,)) -> None:
-    if not site.state_folder.exists():
+def audit_action(settings: Settings, action: str, jobs: Iterable[int | None] = (None,)) -> None:
+    if not settings.state_folder.exists():
         return
     admin = os.environ.get("SUDO_USER") or own_account().name
     try:
-        with acting_as_owner_of(site.state_folder):
-            audit = Audit(site.audit_log)
+        with acting_as_owner_of(settings.state_folder):
+            audit = Audit(settings.audit_log)
             for job in jobs:
                 audit.record(Visit("admin", action=action, account=admin, job=job))
     except SiteError as error:

@@ -99,8 +99,8 @@ def _application(
     known = KNOWN_BY_CANONICAL | {canonical(each): each for each in policy.added}
     for attribute in values.get("attributes", ()):
         if canonical(attribute) not in known:
-            cure = did_you_mean(attribute, known.values())
-            source.refuse(f"unknown attribute {quoted(attribute)}{cure}", "attributes")
+            hint = did_you_mean(attribute, known.values())
+            source.refuse(f"unknown attribute {quoted(attribute)}{hint}", "attributes")
         if known[canonical(attribute)] in NEVER_ALLOWED:
             source.refuse(f"{attribute} would undo a confinement; remove it", "attributes")
     return Application(name=name.lower(), service=named, policy=policy, **values)
@@ -116,7 +116,7 @@ def read_confined(
             source.refuse('write "/O=Example/CN=Full Name" = ["application"]', written)
         names = tuple(name.lower() for name in source.checked(written, checked.texts, value))
         for name in (name for name in names if name not in applications):
-            cure = did_you_mean(name, applications) or "; define it under [applications]"
-            source.refuse(f"unknown application {quoted(name)}{cure}", written)
+            hint = did_you_mean(name, applications) or "; define it under [applications]"
+            source.refuse(f"unknown application {quoted(name)}{hint}", written)
         confined[fields(identity)] = confined.get(fields(identity), ()) + names
     return confined

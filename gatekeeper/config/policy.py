@@ -89,11 +89,11 @@ class Policy:
             allowed |= {"true", "false"} if allowed == {"yes", "no"} else set()
             for text in given.texts(name) if allowed else ():
                 if text.strip().lower() not in allowed:
-                    cure = (
+                    hint = (
                         did_you_mean(text, rule.choices)
                         or f"; choose from {', '.join(rule.choices)}"
                     )
-                    given.refuse(name, f"cannot be {quoted(text)}{cure}")
+                    given.refuse(name, f"cannot be {quoted(text)}{hint}")
 
     def _respelt(self, relation: Relation) -> Relation:
         """An adapter then meets one spelling of a name, and of each allowed value."""
@@ -165,8 +165,8 @@ def read_rules(files: Iterable[tuple[Path, str]]) -> dict[str, Rule]:
 def _applies(place: str, text: str) -> bool:
     for word in (words := text.upper().split()):
         if word not in _OCCASIONS:
-            cure = did_you_mean(word, _OCCASIONS) or f"; write {_SUBMIT}, or nothing"
-            raise SiteError(f"{place}: unknown occasion {quoted(word)}{cure}")
+            hint = did_you_mean(word, _OCCASIONS) or f"; write {_SUBMIT}, or nothing"
+            raise SiteError(f"{place}: unknown occasion {quoted(word)}{hint}")
     return _SUBMIT in words
 
 

@@ -29,8 +29,8 @@ def _with_defaults(section: Source, given: dict[str, Any], policy: Policy) -> Po
     known = KNOWN_BY_CANONICAL | {canonical(name): name for name in policy.added}
     for written, value in source.table("defaults", given).items():
         if (key := canonical(written.replace("-", "_"))) not in known:
-            cure = did_you_mean(written, known.values()) or "; add it in an RVF file"
-            source.refuse(f"unknown attribute {quoted(written)}{cure}", written)
+            hint = did_you_mean(written, known.values()) or "; add it in an RVF file"
+            source.refuse(f"unknown attribute {quoted(written)}{hint}", written)
         texts = source.checked(written, checked.attribute_values, value)
         rules[key] = replace(rules.get(key, Rule(known[key])), default=tuple(map(Literal, texts)))
     return replace(policy, rules=rules, written_defaults=source.table("defaults", given))
@@ -56,8 +56,8 @@ def _ceilings(section: Source, given: dict[str, Any]) -> dict[str, float]:
     ceilings = {}
     for written, value in source.table("ceilings", given).items():
         if (name := known.get(canonical(written.replace("-", "_")))) is None:
-            cure = did_you_mean(written, CEILINGS) or f"; choose from {', '.join(CEILINGS)}"
-            source.refuse(f"{quoted(written)} can have no ceiling{cure}", written)
+            hint = did_you_mean(written, CEILINGS) or f"; choose from {', '.join(CEILINGS)}"
+            source.refuse(f"{quoted(written)} can have no ceiling{hint}", written)
         least = 1 if name in ("max_memory", "count") else 0
         check = (
             checked.seconds if name.endswith("time") else partial(checked.whole, least, 10**9 - 1)

@@ -49,14 +49,14 @@ def _lines(path: Path, text: str) -> Iterator[tuple[str, Line]]:
     try:
         found = _grammar().parse_string(text, parse_all=True)
     except pp.ParseException as error:
-        cure = 'write lines as "Key: value", and close each quote'
+        hint = 'write lines as "Key: value", and close each quote'
         raise SiteError(
-            f"{path}:{error.lineno}: cannot read {quoted(error.line)}; {cure}"
+            f"{path}:{error.lineno}: cannot read {quoted(error.line)}; {hint}"
         ) from None
     known, number, counted = {key.lower(): key for key in _KEYS}, 1, 0
     for start, (key, value), _ in found:
         number, counted = number + text.count("\n", counted, start), start
         if (folded := key.lower().replace("_", "").replace("-", "")) not in known:
-            cure = did_you_mean(key, _KEYS) or f"; use {', '.join(_KEYS)}"
-            raise SiteError(f"{path}:{number}: unknown key {quoted(key)}{cure}")
+            hint = did_you_mean(key, _KEYS) or f"; use {', '.join(_KEYS)}"
+            raise SiteError(f"{path}:{number}: unknown key {quoted(key)}{hint}")
         yield known[folded], Line(f"{path}:{number}", value.strip())

@@ -40,10 +40,10 @@ def is_claimed(folder: Path) -> bool:
     return False
 
 
-def save(site: Settings) -> None:
-    path = site.folder / _COPY
-    copy = {"format": _FORMAT, **site.origin._asdict()}
-    if not store_file.has_or_had_store(site.state_folder):
+def save(settings: Settings) -> None:
+    path = settings.folder / _COPY
+    copy = {"format": _FORMAT, **settings.origin._asdict()}
+    if not store_file.has_or_had_store(settings.state_folder):
         copy["awaits_store"] = True
     data = json.dumps(copy, indent=1).encode()
     if not (path.exists() and path.read_bytes() == data):  # the disk may be full
@@ -64,9 +64,9 @@ def load(folder: Path) -> Settings:
     return settings_file.settings_from(folder, origin)
 
 
-def has_had_store(site: Settings) -> bool:
+def has_had_store(settings: Settings) -> bool:
     """Return True if the site was last served with a store in its present state folder."""
     with suppress(SiteError, OSError):
-        is_same = load(site.folder).state_folder == site.state_folder
-        return is_same and "awaits_store" not in json.loads((site.folder / _COPY).read_bytes())
+        is_same = load(settings.folder).state_folder == settings.state_folder
+        return is_same and "awaits_store" not in json.loads((settings.folder / _COPY).read_bytes())
     return False

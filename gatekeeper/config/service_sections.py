@@ -137,5 +137,5 @@ class ServiceReader:
         known = [*ATTRIBUTES, *policy.added]
         for name in re.findall(PLACEHOLDER, "\n".join(service.directives)):
             if canonical(name) not in map(canonical, known):
-                cure = did_you_mean(name, known) or "; add it in an RVF file"
-                self._source.refuse(f"{{{name}}} is no attribute{cure}", "directives")
+                hint = did_you_mean(name, known) or "; add it in an RVF file"
+                self._source.refuse(f"{{{name}}} is no attribute{hint}", "directives")

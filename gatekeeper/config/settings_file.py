@@ -150,8 +150,8 @@ def _resolve_paths(source: Source, values: dict[str, Any], folder: Path) -> None
         elif re.match(r"~/|/.*\{account}", text := values.get(key, f"~/.gramway/{name}")):
             values[key] = Path(text)
         else:
-            cure = 'start it with "~/", or give a full path with {account} in it'
-            source.refuse(f"{key} must differ for each account; {cure}", key)
+            hint = 'start it with "~/", or give a full path with {account} in it'
+            source.refuse(f"{key} must differ for each account; {hint}", key)
 
 
 def _services(
@@ -170,8 +170,8 @@ def _default_service(source: Source, written: str, services: Collection[str]) ->
     names = written.strip().lower(), f"{DEFAULT_SERVICE}-{written.strip().lower()}"
     name = next((each for each in names if each in services), "")
     if not name:
-        cure = f"use {', '.join(services)}" if services else "add a [services] section for it"
-        source.refuse(f"there is no service {quoted(written)}; {cure}", "default_service")
+        hint = f"use {', '.join(services)}" if services else "add a [services] section for it"
+        source.refuse(f"there is no service {quoted(written)}; {hint}", "default_service")
     if name != DEFAULT_SERVICE and DEFAULT_SERVICE in services:
         source.refuse(
             f"{DEFAULT_SERVICE} is another name for {name}; remove [services.{DEFAULT_SERVICE}]",

@@ -50,8 +50,8 @@ class Source:
                 self.refuse(f"{key} is set twice; remove one", written)
             if key not in names:
                 misplaced = "; move it above the first [section]" if key in self._topmost else ""
-                cure = misplaced or did_you_mean(key, names) or "; remove it"
-                self.refuse(f"unknown setting {quoted(written)}{cure}", written)
+                hint = misplaced or did_you_mean(key, names) or "; remove it"
+                self.refuse(f"unknown setting {quoted(written)}{hint}", written)
             folded[key] = value
         return folded
 

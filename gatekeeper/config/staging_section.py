@@ -45,8 +45,8 @@ def read_staging(source: Source, table: dict[str, Any], folder: Path) -> Rules:
 def _schemes(known: list[str], value: object) -> tuple[str, ...]:
     names = tuple(each.lower().rstrip(":/") for each in checked.texts(value))
     for name in (name for name in names if name not in known):
-        cure = did_you_mean(name, known) or f"; choose from {', '.join(known)}"
-        raise ValueError(f"cannot hold {quoted(name)}{cure}")
+        hint = did_you_mean(name, known) or f"; choose from {', '.join(known)}"
+        raise ValueError(f"cannot hold {quoted(name)}{hint}")
     return names
 
 

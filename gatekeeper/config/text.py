@@ -8,7 +8,7 @@ from gatekeeper.errors import SiteError
 MAX_BYTES = 1 << 20
 
 
-def text_of(path: Path, cure: str) -> str:
+def text_of(path: Path, hint: str) -> str:
     """With Unix line ends. Raises `SiteError`, with `cure` if it cannot be opened."""
     try:
         if path.stat().st_size > MAX_BYTES:
@@ -17,7 +17,7 @@ def text_of(path: Path, cure: str) -> str:
     except NotText as error:
         raise SiteError(f"cannot read {path}: {error.strerror}") from None
     except OSError as error:
-        raise SiteError(f"cannot read {path}: {error.strerror}; {cure}") from None
+        raise SiteError(f"cannot read {path}: {error.strerror}; {hint}") from None
 
 
 def rvf_text(path: str | Path) -> str:

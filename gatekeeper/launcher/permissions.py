@@ -25,14 +25,14 @@ _OUR_PACKAGES = (
 _MAX_LINKS = 40
 
 
-def check(site: Settings) -> pwd.struct_passwd | None:
+def check(settings: Settings) -> pwd.struct_passwd | None:
     """Returns the gatekeeper's account, if it has one of its own."""
-    keeper = check_shared(site) if site.shared else None
+    keeper = check_shared(settings) if settings.shared else None
     if keeper is None:
-        _check_personal(site)
-    _check_state_folder(site, keeper)
-    if not site.trust_folder.is_dir():
-        raise SiteError(f"there is no folder {site.trust_folder}; restore it, or set trust_folder")
+        _check_personal(settings)
+    _check_state_folder(settings, keeper)
+    if not settings.trust_folder.is_dir():
+        raise SiteError(f"there is no folder {settings.trust_folder}; restore it, or set trust_folder")
     return keeper
 
 
@@ -45,76 +45,76 @@ def check_change(old: Settings, new: Settings) -> None:
         raise SiteError("the disk is too full for a reload; make room, or lower min_free_megabytes")
 
 
-def check_state_is_kept(site: Settings) -> None:
+def check_state_is_kept(settings: Settings) -> None:
     """Raise if the state folder with which the site was last served has gone, or is not mounted."""
-    if not store_file.has_or_had_store(site.state_folder) and served.has_had_store(site):
-        raise store_file.unusable(site.state_folder, "has gone with its folder")
+    if not store_file.has_or_had_store(settings.state_folder) and served.has_had_store(settings):
+        raise store_file.unusable(settings.state_folder, "has gone with its folder")
 
 
-def make_state_folder(site: Settings, keeper: pwd.struct_passwd | None) -> None:
-    site.state_folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+def make_state_folder(settings: Settings, keeper: pwd.struct_passwd | None) -> None:
+    settings.state_folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     if keeper:
-        os.chown(site.state_folder, keeper.pw_uid, keeper.pw_gid, follow_symlinks=False)
-        site.state_folder.chmod(0o700)
+        os.chown(settings.state_folder, keeper.pw_uid, keeper.pw_gid, follow_symlinks=False)
+        settings.state_folder.chmod(0o700)
 
 
-def _check_state_folder(site: Settings, keeper: pwd.struct_passwd | None) -> None:
+def _check_state_folder(settings: Settings, keeper: pwd.struct_passwd | None) -> None:
     """It holds proxies and the admin's socket. A shared site's is given to the gatekeeper."""
-    if not (folder := site.state_folder).exists():
+    if not (folder := settings.state_folder).exists():
         return
     if keeper and folder.stat().st_uid != keeper.pw_uid:
         names = [name for name in os.listdir(folder) if not name.startswith("drained.")]
         if names and schema.FILE_NAME not in names:
             raise SiteError(f"{folder} holds other files; give state_folder a folder of its own")
-    is_sheltered = keeper or folder.resolve().is_relative_to(site.folder)
+    is_sheltered = keeper or folder.resolve().is_relative_to(settings.folder)
     if not is_sheltered and folder.stat().st_mode & 0o077:
         raise SiteError(f"other accounts can get at users' proxies; run chmod 700 {folder}")
 
 
-def _check_personal(site: Settings) -> None:
-    status = site.folder.stat()
+def _check_personal(settings: Settings) -> None:
+    status = settings.folder.stat()
     if status.st_uid != os.geteuid():
-        raise SiteError(f"{site.folder} belongs to another account; serve it as its owner")
+        raise SiteError(f"{settings.folder} belongs to another account; serve it as its owner")
     if status.st_mode & 0o077:
-        raise SiteError(f"other accounts can get at the site's keys; run chmod 700 {site.folder}")
+        raise SiteError(f"other accounts can get at the site's keys; run chmod 700 {settings.folder}")
 
-    for folder in (site.jobs_folder, site.cache_folder):
+    for folder in (settings.jobs_folder, settings.cache_folder):
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         except OSError as error:
             raise SiteError(f"cannot make {folder}: {error.strerror}; change {FILE_NAME}") from None
 
 
-def check_shared(site: Settings) -> pwd.struct_passwd:
+def check_shared(settings: Settings) -> pwd.struct_passwd:
     """Returns the gatekeeper's account."""
     if os.geteuid() != 0:
-        raise SiteError(f"{site.folder} is a shared site; serve it as root")
+        raise SiteError(f"{settings.folder} is a shared site; serve it as root")
     code = Path(adapters.__file__).resolve().parent.parent
     packages = [code / name for name in _OUR_PACKAGES]
     python = [Path(sys.executable), Path(os.__file__)]
-    ours = [site.folder / FILE_NAME, site.grid_mapfile, site.host_certificate, site.host_key]
-    trusted = [site.trust_folder, *site.trust_folder.glob("*")]
+    ours = [settings.folder / FILE_NAME, settings.grid_mapfile, settings.host_certificate, settings.host_key]
+    trusted = [settings.trust_folder, *settings.trust_folder.glob("*")]
     sources = {path for package in packages for path in package.rglob("*")}
     for folder in filter(Path.is_dir, map(Path, [*sys.path, sys.prefix])):
         sources |= {folder, *folder.glob("*.pth"), *folder.glob("pyvenv.cfg")}
     sources |= {Path(file) for each in sys.modules.copy().values() if (file := _file_of(each))}
     # They decide what runs under every account.
-    kits = [*filter(None, map(file_of, site.services.values()))]
-    kits += [Path(split_class(each)[0]) for each in site.staging.plugins.values() if each[0] == "/"]
-    kits += [file for policy in site.policies.values() for file in policy.files]
+    kits = [*filter(None, map(file_of, settings.services.values()))]
+    kits += [Path(split_class(each)[0]) for each in settings.staging.plugins.values() if each[0] == "/"]
+    kits += [file for policy in settings.policies.values() for file in policy.files]
     for path in [
         *ours,
         *kits,
-        site.ban_list,
-        site.state_folder.parent,
+        settings.ban_list,
+        settings.state_folder.parent,
         *trusted,
         *python,
         *sources,
     ]:
         check_only_root_writes(path)
-    for path in [site.folder / FILE_NAME, site.trust_folder, *python, *packages, *kits]:
+    for path in [settings.folder / FILE_NAME, settings.trust_folder, *python, *packages, *kits]:
         _check_all_can_read(path)
-    for key in filter(Path.exists, [site.host_key, site.folder / "ca.pem"]):
+    for key in filter(Path.exists, [settings.host_key, settings.folder / "ca.pem"]):
         if key.stat().st_mode & 0o007:
             raise SiteError(f"other accounts can get at {key}; run chmod 600 {key}")
     return _gatekeeper_account()
@@ -173,8 +173,8 @@ def _gatekeeper_account() -> pwd.struct_passwd:
     try:
         entry = pwd.getpwnam(GATEKEEPER_ACCOUNT)
     except KeyError:
-        cure = f"useradd --system {GATEKEEPER_ACCOUNT}"
-        raise SiteError(f"the gatekeeper's account does not exist; run {cure}") from None
+        hint = f"useradd --system {GATEKEEPER_ACCOUNT}"
+        raise SiteError(f"the gatekeeper's account does not exist; run {hint}") from None
     if entry.pw_uid == 0 or entry.pw_gid == 0:
         raise SiteError(f"{GATEKEEPER_ACCOUNT} has root's uid or group; give it its own")
     return entry

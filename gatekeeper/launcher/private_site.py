@@ -23,26 +23,26 @@ _GRACE_SECONDS = 1.0
 
 
 def main(folder: Path) -> int:
-    site = settings_file.load(folder)
+    settings = settings_file.load(folder)
     if status := process.serve(folder, lifeline=sys.stdin.fileno()):
         return status  # the command wants to read the log
-    is_own = site.jobs_folder.is_relative_to(site.folder)  # a trial borrows a real site's
-    for job in site.jobs_folder.glob("*/alive") if is_own else ():
+    is_own = settings.jobs_folder.is_relative_to(settings.folder)  # a trial borrows a real site's
+    for job in settings.jobs_folder.glob("*/alive") if is_own else ():
         end_all_of(int(job.parent.name), _GRACE_SECONDS)
     if is_own:
         with suppress(OSError, SiteError):  # the keys must go in any case
-            _save_unread_output(site)
+            _save_unread_output(settings)
     shutil.rmtree(folder, ignore_errors=True)
     return 0
 
 
-def _save_unread_output(site: Settings) -> None:
+def _save_unread_output(settings: Settings) -> None:
     """Move each unread stream out of the site's folder, and print its new path for the command."""
-    if not (files := [each for each in site.jobs_folder.glob("*/std???") if each.stat().st_size]):
+    if not (files := [each for each in settings.jobs_folder.glob("*/std???") if each.stat().st_size]):
         return
     from gatekeeper.store.records import open_records  # the launcher needs no database
 
-    with open_records(site.state_folder) as records:
+    with open_records(settings.state_folder) as records:
         for file in files:
             job, kind = records.job(file.parent.name), Results[file.name.upper()]
             is_unread = not job.streams_out if job.files is Files.IN_USE else kind in job.results

@@ -25,7 +25,8 @@ from typing import NoReturn
 
 from adapters.descriptors import readable
 from common import linux
-from gatekeeper.config import served, settings, settings_file
+from gatekeeper.config import served, settings_file
+from gatekeeper.config.settings import Settings
 from gatekeeper.errors import SiteError
 from gatekeeper.launcher import permissions
 from gatekeeper.launcher.accounts import EXPIRED, become, has_expired, job_account, own_account
@@ -55,28 +56,28 @@ _Work = Callable[[str, socket.socket], None]  # of a child, given an account and
 
 def serve(folder: Path, lifeline: int | None = None) -> int:
     """Serve until SIGTERM or SIGINT comes, or `lifeline` turns readable. Return the exit status."""
-    site, keeper = _checked(folder)
-    permissions.check_state_is_kept(site)
-    permissions.make_state_folder(site, keeper)
-    served.claim(site.folder)
-    return _Launcher(site, keeper, lifeline).run()
+    settings, keeper = _checked(folder)
+    permissions.check_state_is_kept(settings)
+    permissions.make_state_folder(settings, keeper)
+    served.claim(settings.folder)
+    return _Launcher(settings, keeper, lifeline).run()
 
 
-def _checked(folder: Path) -> tuple[settings.Settings, pwd.struct_passwd | None]:
-    site = settings_file.load(folder)
-    manager_process.preload(site.services.values())  # first, so that what it imports is checked too
-    return site, permissions.check(site)
+def _checked(folder: Path) -> tuple[Settings, pwd.struct_passwd | None]:
+    settings = settings_file.load(folder)
+    manager_process.preload(settings.services.values())  # first, so that what it imports is checked too
+    return settings, permissions.check(settings)
 
 
 class _Launcher:
     def __init__(
-        self, site: settings.Settings, keeper: pwd.struct_passwd | None, lifeline: int | None
+        self, settings: Settings, keeper: pwd.struct_passwd | None, lifeline: int | None
     ) -> None:
         self._keeper = keeper
-        self._take_up(site)
-        self._fallback: settings.Settings | None = None  # until new settings have been served
+        self._take_up(settings)
+        self._fallback: Settings | None = None  # until new settings have been served
         # One that is unmapped later keeps its place, so that its jobs can be seen to their end.
-        self._accounts = set() if site.shared else {own_account().name}
+        self._accounts = set() if settings.shared else {own_account().name}
         self._is_ready = self._is_reloading = False
         self._signals, wakeup = linux.nonblocking_pipe()
         self._lifeline = [] if lifeline is None else [lifeline]
@@ -86,12 +87,12 @@ class _Launcher:
                 signal.signal(number, lambda *_: None)
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps; sockets tell of deaths
 
-    def _take_up(self, site: settings.Settings) -> None:
+    def _take_up(self, settings: Settings) -> None:
         """A gatekeeper that starts while the admin is editing must not read those files."""
-        served.save(site)
-        log_to_stderr(site.log_format)
-        self._site = site
-        self._gridmap = GridMap(site.grid_mapfile, read=lambda path: self._safe(path).read_bytes())
+        served.save(settings)
+        log_to_stderr(settings.log_format)
+        self._settings = settings
+        self._gridmap = GridMap(settings.grid_mapfile, read=lambda path: self._safe(path).read_bytes())
 
     def run(self) -> int:
         control = self._start_gatekeeper()
@@ -117,7 +118,7 @@ class _Launcher:
         ours, theirs = linux.packet_socket_pair()
         with theirs:
             subprocess.Popen(
-                [sys.executable, "-P", "-m", "gatekeeper", str(self._site.folder)],
+                [sys.executable, "-P", "-m", "gatekeeper", str(self._settings.folder)],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 umask=0o077,
@@ -162,8 +163,8 @@ class _Launcher:
             "-P",
             "-m",
             module,
-            str(self._site.folder),
-            self._site.log_format,
+            str(self._settings.folder),
+            self._settings.log_format,
         ]
         try:
             subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
@@ -186,16 +187,16 @@ class _Launcher:
         if verb == READY:
             self._is_ready, self._fallback = True, None
             with suppress(OSError):
-                served.save(self._site)  # which now notes that there is a store
+                served.save(self._settings)  # which now notes that there is a store
             with suppress(OSError):
-                os.write(sys.stdout.fileno(), f"ready {self._site.contact}\n".encode())
+                os.write(sys.stdout.fileno(), f"ready {self._settings.contact}\n".encode())
         elif verb == FORK_MANAGER and descriptors and self._is_mapped(argument):
             self._fork(self._run_manager, argument, descriptors[0])
         elif verb == CHECK_EXPIRY and descriptors and self._is_mapped(argument):
             self._fork(_answer_expiry, argument, descriptors[0])
         elif verb == OPEN and descriptors and argument in OPENABLE:
             with suppress(OSError), socket.socket(fileno=os.dup(descriptors[0])) as answer:
-                self._pass_on(getattr(self._site, argument), answer)
+                self._pass_on(getattr(self._settings, argument), answer)
         elif verb == RELOAD and descriptors:
             with suppress(OSError), socket.socket(fileno=os.dup(descriptors[0])) as answer:
                 answer.setblocking(False)
@@ -205,11 +206,11 @@ class _Launcher:
 
     def _reload(self) -> bytes:
         """Settings that are unusable leave the old gatekeeper at work."""
-        old = self._site
+        old = self._settings
         try:
-            site, _ = _checked(old.folder)
-            permissions.check_change(old, site)
-            self._take_up(site)
+            settings, _ = _checked(old.folder)
+            permissions.check_change(old, settings)
+            self._take_up(settings)
         except (SiteError, OSError) as error:
             log.error("keeping the old settings: %s", error)
             return os.fsencode(str(error))
@@ -218,13 +219,13 @@ class _Launcher:
         return OK
 
     def _is_mapped(self, account: str) -> bool:
-        if self._site.shared and account not in self._accounts:
+        if self._settings.shared and account not in self._accounts:
             with suppress(OSError, SiteError):
                 self._accounts |= self._gridmap.all_accounts().keys() & {account}
         return account in self._accounts
 
     def _safe(self, path: Path) -> Path:
-        if self._site.shared:
+        if self._settings.shared:
             permissions.check_only_root_writes(path)
         return path
 
@@ -255,7 +256,7 @@ class _Launcher:
     def _run_child(self, work: _Work, account: str, connection: int) -> NoReturn:
         try:
             _leave_launcher_behind(connection)
-            log_to_stderr(self._site.log_format)
+            log_to_stderr(self._settings.log_format)
             work(account, socket.socket(fileno=3))
         except Exception:
             log.exception("a job manager for %s has crashed", account)
@@ -263,8 +264,8 @@ class _Launcher:
             os._exit(0)
 
     def _run_manager(self, account: str, connection: socket.socket) -> None:
-        if self._site.shared:
-            become(job_account(account, self._site.lowest_uid))
+        if self._settings.shared:
+            become(job_account(account, self._settings.lowest_uid))
             os.environ.clear()
             os.environ.update(CLEAN_ENVIRONMENT)
             os.umask(0o077)

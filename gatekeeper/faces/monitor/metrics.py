@@ -22,8 +22,8 @@ _WAITS = (0.1, 1, 10, 60, 600, 3600, 6 * 3600, 86400)
 
 
 class Metrics:
-    def __init__(self, site: Settings, host: Host, trust: TrustFolder) -> None:
-        self._site, self._host, self._trust = site, host, trust
+    def __init__(self, settings: Settings, host: Host, trust: TrustFolder) -> None:
+        self._settings, self._host, self._trust = settings, host, trust
         self.registry = registry = CollectorRegistry()
         ProcessCollector(namespace="gramway_gatekeeper", registry=registry)
 
@@ -56,7 +56,7 @@ class Metrics:
             "required and missing, and +Inf if there is none.",
         )
         self._free = gauge("disk_free_bytes", "On the store's disk")
-        for name in site.services:  # or a rate would miss the first
+        for name in settings.services:  # or a rate would miss the first
             for state in (State.DONE, State.FAILED):
                 self._ended.labels(name, state.name)
 
@@ -73,7 +73,7 @@ class Metrics:
 
     def text(self, counts: dict[tuple[str, State], int], health: Json) -> bytes:
         self._jobs.clear()
-        none = {(name, state): 0 for name in self._site.services for state in State}
+        none = {(name, state): 0 for name in self._settings.services for state in State}
         for (service, state), count in (none | counts).items():
             self._jobs.labels(service, state.name).set(count)
         for service in health["services"]:
@@ -81,5 +81,5 @@ class Metrics:
             self._is_drained.labels(service["name"]).set(service["drained"])
         self._expiry.set(self._host.expires_at)
         self._crl_expiry.set(self._trust.soonest_crl_expiry())
-        self._free.set(shutil.disk_usage(self._site.state_folder).free)
+        self._free.set(shutil.disk_usage(self._settings.state_folder).free)
         return generate_latest(self.registry)

@@ -60,14 +60,14 @@ class Monitor(Resource):
     def __init__(
         self,
         reactor: Reactor,
-        site: Settings,
+        settings: Settings,
         jobs: Jobs,
         sweeps: Sweeps,
         health: Health,
         metrics: Metrics,
     ) -> None:
         Resource.__init__(self)
-        self._reactor, self._site, self._jobs, self._sweeps = reactor, site, jobs, sweeps
+        self._reactor, self._settings, self._jobs, self._sweeps = reactor, settings, jobs, sweeps
         self._health, self._metrics = health, metrics
         self._turn = DeferredLock()
 
@@ -76,11 +76,11 @@ class Monitor(Resource):
         factory = Site(self, _NoBody, timeout=_IDLE_SECONDS, reactor=self._reactor)
         factory.log = lambda request: None  # type: ignore[method-assign]  # the token is in it
         try:
-            self._reactor.listenTCP(self._site.monitor_port, factory, interface="127.0.0.1")
+            self._reactor.listenTCP(self._settings.monitor_port, factory, interface="127.0.0.1")
         except CannotListenError as error:
             raise SiteError(
                 f"cannot listen on port {error.port}: {os.strerror(error.socketError.errno)}; "
-                f"change `monitor_port` in {self._site.folder / FILE_NAME}"
+                f"change `monitor_port` in {self._settings.folder / FILE_NAME}"
             ) from None
 
     def render_GET(self, request: Any) -> int:
@@ -124,7 +124,7 @@ class Monitor(Resource):
         if request.path == b"/metrics":
             counts = await self._read(Records.counts)
             return 200, CONTENT_TYPE_LATEST, self._metrics.text(counts, self._health.report())
-        token = current_token(self._site.state_folder)
+        token = current_token(self._settings.state_folder)
         path = request.path.removesuffix(b"/")
         if not token or not hmac.compare_digest(path, f"/{token}".encode()):
             return 403, _TEXT, b"Get the page's address with: gramway admin page DIR\n"
@@ -146,7 +146,7 @@ class Monitor(Resource):
         live = await live_facts(self._jobs, self._sweeps, unfinished)
         health, now = self._health.report(), time.time()
         facts = await self._read(lambda records: view.facts(records, listing, live, health, now))
-        return 200, page.overview(self._site.contact, view, facts)
+        return 200, page.overview(self._settings.contact, view, facts)
 
     async def _job(self, view: View) -> tuple[int, Tag]:
         def find(records: Records) -> Job | str:
@@ -157,16 +157,16 @@ class Monitor(Resource):
 
         job = await self._read(find)
         if isinstance(job, str):
-            return 404, job_page.missing(self._site.contact, job)
+            return 404, job_page.missing(self._settings.contact, job)
         live = await live_facts(self._jobs, self._sweeps, [job])
         if job.id not in live:
-            return 404, job_page.missing(self._site.contact, "it has just expired")
-        facts = await self._read(lambda records: job_facts(self._site, records, job, live[job.id]))
-        return 200, job_page.job(self._site.contact, view, facts, time.time())
+            return 404, job_page.missing(self._settings.contact, "it has just expired")
+        facts = await self._read(lambda records: job_facts(self._settings, records, job, live[job.id]))
+        return 200, job_page.job(self._settings.contact, view, facts, time.time())
 
     async def _read(self, look: Callable[[Records], T]) -> T:
         def work() -> T:
-            with open_records(self._site.state_folder) as records:
+            with open_records(self._settings.state_folder) as records:
                 return look(records)
 
         if len(self._turn.waiting) >= _MOST_WAITING:
