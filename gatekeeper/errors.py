@@ -1,5 +1,5 @@
-"""Faults that an admin must mend."""
+"""The error for a problem that the site's admin must fix."""
 
 
 class SiteError(Exception):
-    """The message names the cause and the cure."""
+    """A problem with a site's settings, files or host. The message says why, and how to fix it."""

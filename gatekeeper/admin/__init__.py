@@ -1,1 +1,1 @@
-"""What a site's admin does to it: looking, steering, checking and migrating."""
+"""The code behind the admin's commands, which create, migrate, check and reload a site."""

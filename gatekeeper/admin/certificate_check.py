@@ -1,4 +1,4 @@
-"""What `gramway admin check` looks at in the trust folder and among a site's certificates."""
+"""The checks that `gramway admin check` makes of the trust folder and the site's certificates."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from common.text import read_text
 from gatekeeper.admin import users
-from gatekeeper.admin.users import pair_from_pem
+from gatekeeper.ca.key_pairs import pair_from_pem
 from gatekeeper.config.settings import Settings
 from gatekeeper.errors import SiteError
 from gsi.credential import Credential, moment
@@ -18,22 +18,25 @@ from gsi.signing_policy import SigningPolicy
 from gsi.trust import TrustFolder
 from gsi.trust_files import TrustedCa
 
-_CERTIFICATE_NOTICE, _CRL_NOTICE = timedelta(days=30), timedelta(days=1)
-_INSTALL = "install the one that the CA publishes"
+_CERTIFICATE_WARNING_TIME, _CRL_WARNING_TIME = timedelta(days=30), timedelta(days=1)
+_INSTALL_HINT = "install the file that the CA publishes"
 
 
 class CertificateChecks:
-    """Each check says what it found, or raises `SiteError` or `GsiError`."""
+    """Checks that each return a summary, or raise `SiteError` or `GsiError`."""
 
     def __init__(self, settings: Settings, warn: Callable[[str], object]) -> None:
         self._settings, self._warn = settings, warn
         self._trust = TrustFolder(settings.trust_folder, require_crls=settings.require_crls)
 
     def trust(self) -> str:
-        """One CA's fault shuts out only its own users, but the admin must hear of it."""
-        cas: dict[bytes, TrustedCa] = {}  # bundles have each CA under two hashes
+        """Check every CA with its signing policy and CRLs.
+
+        A broken CA shuts out only its own users, but it is still reported as an error.
+        """
+        cas: dict[bytes, TrustedCa] = {}  # Bundles hold each CA under two hashes.
         for path in self.ca_files():
-            with reading(path, _INSTALL):
+            with reading(path, _INSTALL_HINT):
                 for ca in self._trust.cas_in(path):
                     if ca.der not in cas or ca.is_filed_by_hash:
                         cas[ca.der] = ca
@@ -42,7 +45,8 @@ class CertificateChecks:
             raise SiteError(f"every CA in {self._trust.path} has expired; install current ones")
         crls = set()
         for ca in current:
-            with reading(policy := ca.path.with_suffix(".signing_policy"), _INSTALL):
+            policy = ca.path.with_suffix(".signing_policy")
+            with reading(policy, _INSTALL_HINT):
                 SigningPolicy.parse(read_text(policy, "surrogateescape"))
             if ca.is_filed_by_hash:
                 crls |= self._checked_crls(ca)
@@ -51,23 +55,29 @@ class CertificateChecks:
         return f"{len(current)} CA(s) and {len(crls)} CRL(s)"
 
     def ca_files(self) -> list[Path]:
-        if not (files := self._trust.ca_files()):
+        """Return the CA files in the trust folder, of which there must be at least one."""
+        files = self._trust.ca_files()
+        if not files:
             folder = self._trust.path
             raise SiteError(f"{folder} holds no CA; put in HASH.0 and HASH.signing_policy")
         return files
 
     def _is_current(self, ca: TrustedCa) -> bool:
-        """Published bundles hold expired CAs, which do no harm, so that is only a warning."""
-        what = f'the CA "{one_line(ca.certificate.subject)}" in {ca.path}'
+        """True if a CA has not expired.
+
+        An expired CA is only a warning, since published bundles hold some, and they do no harm.
+        """
+        subject = f'the CA "{one_line(ca.certificate.subject)}" in {ca.path}'
         try:
-            end = ca.certificate.not_valid_after_utc
-            self._check_date(what, end, _CERTIFICATE_NOTICE, "replace or remove it")
+            expiry = ca.certificate.not_valid_after_utc
+            self._check_date(subject, expiry, _CERTIFICATE_WARNING_TIME, "replace or remove it")
         except SiteError as error:
             self._warn(str(error))
             return False
         return True
 
     def _checked_crls(self, ca: TrustedCa) -> set[Path]:
+        """Check that a CA's CRLs are current and, if required, present. Return their paths."""
         crls = self._trust.crls_of(ca.certificate, ca.stem)
         if self._settings.require_crls and not crls:
             is_own = users.is_own_ca(self._settings, ca.certificate)
@@ -80,23 +90,26 @@ class CertificateChecks:
         for crl in crls:
             if crl.expires:
                 hint = "fetch a new one, as fetch-crl does"
-                self._check_date(f"the CRL {crl.path}", crl.expires, _CRL_NOTICE, hint)
+                self._check_date(f"the CRL {crl.path}", crl.expires, _CRL_WARNING_TIME, hint)
         return {crl.path for crl in crls}
 
     def host_certificate(self) -> str:
+        """Check the host's certificate, and warn of users' certificates that expire soon."""
         host = self.host()
-        what = f"the host certificate {self._settings.host_certificate}"
-        self._check_date(what, host.expires, _CERTIFICATE_NOTICE, "renew it")
+        subject = f"the host certificate {self._settings.host_certificate}"
+        self._check_date(subject, host.expires, _CERTIFICATE_WARNING_TIME, "renew it")
         self.check_name(host)
         try:
             TrustFolder(self._settings.trust_folder).verify(host.chain)
-        except GsiError as error:  # clients have trust folders of their own
-            self._warn(f"clients with the site's own CAs would refuse it: {error}")
+        # This is only a warning, since clients have their own trust folders.
+        except GsiError as error:
+            self._warn(f"clients with the site's own CAs would refuse the certificate: {error}")
         for warning in users.expiry_warnings(self._settings):
             self._warn(warning)
         return f"{one_line(host.certificate.subject)}, until {moment(host.expires)}"
 
     def host(self) -> Credential:
+        """Return the host's certificate and key."""
         contents = {}
         for path in (self._settings.host_certificate, self._settings.host_key):
             with reading(path, "restore it"):
@@ -109,11 +122,13 @@ class CertificateChecks:
             hint = "replace it, or correct the setting host"
             raise SiteError(f"{settings.host_certificate} is not for {settings.host}; {hint}")
 
-    def _check_date(self, what: str, end: datetime, notice: timedelta, hint: str) -> None:
-        if end < datetime.now(UTC):
-            raise SiteError(f"{what} expired at {moment(end)}; {hint}")
-        if end < datetime.now(UTC) + notice:
-            self._warn(f"{what} expires at {moment(end)}; {hint}")
+    def _check_date(
+        self, subject: str, expiry: datetime, warning_time: timedelta, hint: str
+    ) -> None:
+        if expiry < datetime.now(UTC):
+            raise SiteError(f"{subject} expired at {moment(expiry)}; {hint}")
+        if expiry < datetime.now(UTC) + warning_time:
+            self._warn(f"{subject} expires at {moment(expiry)}; {hint}")
 
 
 @contextmanager

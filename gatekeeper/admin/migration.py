@@ -1,4 +1,4 @@
-"""The site that does what a GRAM5 installation did, and a list of what it cannot do."""
+"""Migration from GRAM5: a new site with the same settings, and a list of what was left out."""
 
 import os
 import re
@@ -12,7 +12,7 @@ from adapters import registry
 from adapters.service import FORK
 from common.text import read_text
 from gatekeeper.admin.globus_settings import (
-    WHERE_IT_IS,
+    LOCATION_HINT,
     Installation,
     flags_in,
     variables_in,
@@ -20,11 +20,11 @@ from gatekeeper.admin.globus_settings import (
 )
 from gatekeeper.admin.site_folder import PATH, command_environment_for, make_folder, toml_value
 from gatekeeper.config import settings_file
-from gatekeeper.config.settings import FILE_NAME, FORMAT, Settings
 from gatekeeper.config.policy import Policy, read_rules
+from gatekeeper.config.settings import FILE_NAME, FORMAT, Settings
 from gatekeeper.config.text import rvf_text
 from gatekeeper.errors import SiteError
-from gatekeeper.launcher.accounts import check_account
+from gatekeeper.launcher.accounts import SystemAccountError, check_account
 from gatekeeper.logs import warnings_to
 from gram.contacts import DEFAULT_PORT, DEFAULT_SERVICE, HOST, SERVICE_NAME
 from gsi.gridmap import GridMap
@@ -32,38 +32,41 @@ from gsi.hostname import host_names
 from gsi.listener import port_range
 from gsi.pem import read_chain
 
-_SECURITY = {  # each setting, and the variables that give it, of which the first counts
+# For each setting, the GRAM5 variables that can give it. The first that is set is used.
+_SECURITY_VARIABLES = {
     "trust_folder": ("CERT_DIR", "X509_CERT_DIR"),
     "host_certificate": ("CERT_FILE", "X509_USER_CERT"),
     "host_key": ("KEY_FILE", "X509_USER_KEY"),
     "grid_mapfile": ("GRIDMAP",),
 }
-_BESIDE_THE_CERTIFICATES = {
+_UNSUPPORTED_SECURITY_FILES = {
     "gsi-authz.conf": "there are no callouts, such as LCMAPS; ONLY the grid-mapfile maps users",
-    "ban-mapfile": "these bans DO NOT COUNT; repeat them with `gramway admin ban`",
-    "ban_users.db": "these bans DO NOT COUNT; repeat them with `gramway admin ban`",
+    "ban-mapfile": "these bans are NOT APPLIED; repeat them with `gramway admin ban`",
+    "ban_users.db": "these bans are NOT APPLIED; repeat them with `gramway admin ban`",
     "gridmapdir": "there are no pool accounts; map each identity",
     **dict.fromkeys(["vomsdir", "voms-mapfile"], "VOMS attributes are not read; map each identity"),
 }
 _LEFTOVER = re.compile(r".*(\.(dpkg-\w+|ucf-\w+|rpm(new|save|orig)|bak|old|orig|swp)|~)")
-_LOGS = "gramway logs to stderr, and has an audit log"
-_WHY_NOT = {
+_LOG_REASON = "gramway logs to stderr, and has an audit log"
+_UNSUPPORTED_REASONS = {
     **dict.fromkeys(
         ["LOG", "LOG_FACILITY", "-log-pattern", "-log-levels", "-stdio-log", "-enable-syslog"],
-        _LOGS,
+        _LOG_REASON,
     ),
-    **dict.fromkeys(["-audit-directory", "-acctfile"], "`gramway admin usage` gives the accounts"),
+    **dict.fromkeys(
+        ["-audit-directory", "-acctfile"], "`gramway admin usage` gives the accounting data"
+    ),
     **dict.fromkeys(["KERBEROS_ENABLED", "KMAP", "-k", "-globuskmap"], "gramway has no Kerberos"),
     "-cache-location": "set cache_folder, to a path that differs for each account",
     "-x509-cert-dir": "jobs get the gatekeeper's trust_folder",
     "NICE_LEVEL": "set Nice= in the systemd unit",
     "-scratch-dir-base": "a relative scratch_dir starts at the account's home",
-    "-enable-callout": "only the grid-mapfile and the ban list decide who may come in",
+    "-enable-callout": "only the grid-mapfile and the ban list decide who has access",
     "LSF_PROFILE": "put the variables that it sets into command_environment",
     "CPU_PER_NODE": "count and host_count are passed on as they are",
 }
-# These serve GRAM5's own machinery, which has no counterpart to set.
-_MOOT = frozenset(
+# These only configure GRAM5's internals, so they are left out without a report.
+_IGNORED = frozenset(
     {"PIDFILE", "GRID_SERVICES", "-type", "-conf", "-home", "-state-file-dir", "-seg-module"}
     | {"-globus-toolkit-version", "-usagestats-targets", "-disable-usagestats"}
     | {"LOG_PATH", "LOG_FILE", "SLURM_PATH", "CLUSTER", "VALIDATE_PES", "VALIDATE_QUEUES", "-inetd"}
@@ -79,41 +82,49 @@ _VARIABLES = frozenset(
 
 @dataclass
 class Migration:
-    """Raises `SiteError`. The installation is left as it is, and its certificates stay in use."""
+    """One migration from GRAM5. Its methods raise `SiteError`.
+
+    The installation is not changed, and the new site uses its certificates where they are.
+    """
 
     source: Installation
     shared: bool
     left_behind: list[str] = field(default_factory=list)
-    _top: dict[str, object] = field(default_factory=dict)
+    _top_level: dict[str, object] = field(default_factory=dict)
     _environment: dict[str, str] = field(default_factory=dict)
     _services: dict[str, dict[str, object]] = field(default_factory=dict)
-    _copies: dict[str, Path] = field(default_factory=dict)
+    _files_to_copy: dict[str, Path] = field(default_factory=dict)
 
     def write(self, folder: Path, port: int | None) -> Settings:
-        gatekeeper = self.source.gatekeeper(self.left_behind.append)
-        self._top |= {"format": FORMAT, "shared": self.shared, "listen": "0.0.0.0"}
-        self._top["port"] = port or self._port(gatekeeper.pop("PORT", str(DEFAULT_PORT)))
+        """Create the new site in a folder, and return its settings."""
+        gatekeeper = self.source.gatekeeper_settings(self.left_behind.append)
+        self._top_level |= {"format": FORMAT, "shared": self.shared, "listen": "0.0.0.0"}
+        self._top_level["port"] = port or self._parse_port(
+            gatekeeper.pop("PORT", str(DEFAULT_PORT))
+        )
         gatekeeper.pop("PORT", None)
         self._read_security(gatekeeper)
-        if _is_range(ports := gatekeeper.get("GLOBUS_TCP_PORT_RANGE", "")):
-            self._top["job_ports"] = self._environment["GLOBUS_TCP_PORT_RANGE"] = ports
+        ports = gatekeeper.get("GLOBUS_TCP_PORT_RANGE", "")
+        if _is_port_range(ports):
+            self._top_level["job_ports"] = self._environment["GLOBUS_TCP_PORT_RANGE"] = ports
             del gatekeeper["GLOBUS_TCP_PORT_RANGE"]
         self._read_services(gatekeeper)
-        if self._services:  # with this setting, the site has no service that GRAM5 lacked
-            self._top["default_service"] = min(self._services, key=self._rank_as_default)
+        # With `default_service` set, the site has no service that GRAM5 lacked.
+        if self._services:
+            self._top_level["default_service"] = min(self._services, key=self._rank_as_default)
         for name, value in gatekeeper.items():
-            self._leave(self.source.settings_file, name, value)
-        for path in self.source.borrowed:
+            self._report_skipped(self.source.settings_file, name, value)
+        for path in self.source.taken_from_host:
             self.left_behind.append(f"{path}: the copy lacks it, so this host's is used; check it")
         make_folder(folder, shared=self.shared)
         try:
-            for name, original in self._copies.items():
+            for name, original in self._files_to_copy.items():
                 (folder / name).write_bytes(original.read_bytes())
-            (folder / FILE_NAME).write_text(self._text())
+            (folder / FILE_NAME).write_text(self._settings_text())
             settings = settings_file.load(folder)
         except (SiteError, OSError) as error:
-            for each in list(folder.iterdir()):
-                each.unlink()
+            for file in list(folder.iterdir()):
+                file.unlink()
             raise SiteError(
                 f"GRAM5's settings make no usable site ({error}); correct them in a copy of "
                 "its etc, and name the folder above that"
@@ -122,100 +133,114 @@ class Migration:
         return settings
 
     def _rank_as_default(self, name: str) -> tuple[bool, bool]:
-        """GRAM5's own default comes first, and then a scheduler."""
+        """Return a sort key that puts GRAM5's own default service first, and then schedulers."""
         return name != DEFAULT_SERVICE, self._services[name]["adapter"] == FORK
 
-    def _port(self, text: str) -> int:
+    def _parse_port(self, text: str) -> int:
         if not (text.isdigit() and 0 < int(text) < 65536):
             raise SiteError(
-                f"{self.source.settings_file} has the port {text}; name one with --port"
+                f"{self.source.settings_file} has the invalid port {text}; name a port with --port"
             )
         return int(text)
 
-    def _leave(self, file: Path | None, name: str, value: str, why: str = "") -> None:
-        if name not in _MOOT and value.lower() not in ("no", "false", "undefined"):
-            why = why or _WHY_NOT.get(name, "gramway has no such setting")
-            self.left_behind.append(f"{file}: {f'{name} {value}'.strip()}: {why}")
+    def _report_skipped(self, file: Path | None, name: str, value: str, reason: str = "") -> None:
+        """List a setting as not carried over, unless it is ignored or was turned off."""
+        if name not in _IGNORED and value.lower() not in ("no", "false", "undefined"):
+            reason = reason or _UNSUPPORTED_REASONS.get(name, "gramway has no such setting")
+            self.left_behind.append(f"{file}: {f'{name} {value}'.strip()}: {reason}")
 
     def _read_security(self, gatekeeper: dict[str, str]) -> None:
-        usual = self.source.first("etc/grid-security", "grid-security") or self.source.root
-        for key, variables in _SECURITY.items():
-            named = [gatekeeper.pop(each) for each in variables if each in gatekeeper]
+        """Take the paths of the certificates and the grid-mapfile, and the host's name."""
+        security_folder = (
+            self.source.first_existing("etc/grid-security", "grid-security") or self.source.root
+        )
+        for key, variables in _SECURITY_VARIABLES.items():
+            paths = [gatekeeper.pop(variable) for variable in variables if variable in gatekeeper]
             name = settings_file.GRID_SECURITY_PATHS[key]
-            path = self.source.place(named[0]) if named else self.source.followed(usual / name)
+            path = (
+                self.source.resolve(paths[0])
+                if paths
+                else self.source.follow_links(security_folder / name)
+            )
             if not path.exists():
-                raise SiteError(f"there is no {path}; {WHERE_IT_IS}")
-            self._top[key] = str(path)
+                raise SiteError(f"there is no {path}; {LOCATION_HINT}")
+            self._top_level[key] = str(path)
         try:
-            certificate = read_chain(Path(str(self._top["host_certificate"])).read_bytes())[0]
+            certificate = read_chain(Path(str(self._top_level["host_certificate"])).read_bytes())[0]
         except ValueError:
             raise SiteError(
-                f"{self._top['host_certificate']} is no certificate; restore it"
+                f"{self._top_level['host_certificate']} is not a certificate; restore it"
             ) from None
-        self._top["host"] = next(
-            (each for each in host_names(certificate) if "*" not in each), os.uname().nodename
+        self._top_level["host"] = next(
+            (name for name in host_names(certificate) if "*" not in name), os.uname().nodename
         )
-        for name, why in _BESIDE_THE_CERTIFICATES.items():
-            path = usual / name
+        for name, reason in _UNSUPPORTED_SECURITY_FILES.items():
+            path = security_folder / name
             if path.exists() and (
                 any(path.iterdir())
                 if path.is_dir()
                 else re.search(r"(?m)^\s*[^#\s]", read_text(path, "surrogateescape"))
             ):
-                self.left_behind.append(f"{path}: {why}")
-        self._read_accounts(Path(str(self._top["grid_mapfile"])))
+                self.left_behind.append(f"{path}: {reason}")
+        self._read_accounts(Path(str(self._top_level["grid_mapfile"])))
 
     def _read_accounts(self, mapfile: Path) -> None:
+        """Report the entries of the grid-mapfile that the new site cannot use."""
         with warnings_to(self.left_behind.append):
             accounts = GridMap(mapfile).all_accounts()
         for name in accounts:
             try:
                 if name[0] == ".":
-                    raise ValueError(_BESIDE_THE_CERTIFICATES["gridmapdir"])
+                    raise ValueError(_UNSUPPORTED_SECURITY_FILES["gridmapdir"])
                 check_account(name, Settings.lowest_uid, shared=self.shared)
             except ValueError as error:
-                hint = "; or see lowest_uid" * ("system" in str(error))
-                self._leave(mapfile, "the account", name, f"{error}{hint}")
+                hint = "; or see lowest_uid" if isinstance(error, SystemAccountError) else ""
+                self._report_skipped(mapfile, "the account", name, f"{error}{hint}")
         if re.search(
             r'(?m)^\s*"?/[^"\n=]*/(Role=|\*)|^\s*"/[^"\n=]*"', read_text(mapfile, "surrogateescape")
         ):
-            self._leave(mapfile, "its VOMS lines", "", _BESIDE_THE_CERTIFICATES["vomsdir"])
+            self._report_skipped(
+                mapfile, "its VOMS lines", "", _UNSUPPORTED_SECURITY_FILES["vomsdir"]
+            )
 
     def _read_services(self, gatekeeper: dict[str, str]) -> None:
-        named = gatekeeper.get("GRID_SERVICES")
+        """Read each file in GRAM5's grid-services folder."""
+        configured = gatekeeper.get("GRID_SERVICES")
         folder = (
-            self.source.place(named)
-            if named
-            else self.source.first("etc/grid-services", "grid-services", "services")
+            self.source.resolve(configured)
+            if configured
+            else self.source.first_existing("etc/grid-services", "grid-services", "services")
         )
         if not folder or not folder.is_dir():
             raise SiteError(
-                f"there is no {folder or self.source.root / 'etc/grid-services'}; {WHERE_IT_IS}"
+                f"there is no {folder or self.source.root / 'etc/grid-services'}; {LOCATION_HINT}"
             )
         for file in sorted(folder.iterdir()):
-            if (target := self.source.followed(file)).is_dir():
+            target = self.source.follow_links(file)
+            if target.is_dir():
                 continue
             if _LEFTOVER.fullmatch(file.name) or not target.exists():
-                why = "it looks like a leftover" if target.exists() else "its link leads nowhere"
-                self._leave(file, "this service", "", why)
+                reason = "it looks like a leftover" if target.exists() else "it is a broken link"
+                self._report_skipped(file, "this service", "", reason)
             elif (
                 len(words := words_of(target)) < 3
                 or "job" not in Path(words[2]).name
                 or not re.fullmatch(SERVICE_NAME, file.name)
             ):
-                self._leave(file, "this service", "", "it is no job manager")
+                self._report_skipped(file, "this service", "", "it is not a job manager")
             elif words[1] != "-":
-                self._leave(file, "this service", "", f"it ran every job as {words[1]}")
+                self._report_skipped(file, "this service", "", f"it ran every job as {words[1]}")
             else:
                 self._read_service(file, words[3:])
 
     def _read_service(self, file: Path, words: list[str]) -> None:
-        flags = [(file, *each) for each in flags_in(words)]
-        for path in [self.source.place(value) for _, flag, value in flags if flag == "-conf"]:
-            flags[:0] = [(path, *each) for each in flags_in(words_of(path))]
+        """Add the service for one job manager, given the words of its command line."""
+        flags = [(file, *pair) for pair in flags_in(words)]
+        for path in [self.source.resolve(value) for _, flag, value in flags if flag == "-conf"]:
+            flags[:0] = [(path, *pair) for pair in flags_in(words_of(path))]
         kind = ([FORK] + [value.lower() for _, flag, value in flags if flag == "-type"])[-1]
         if not re.fullmatch(r"\w+", kind, re.ASCII):
-            return self._leave(file, "this service", "", "its -type is no name")
+            return self._report_skipped(file, "this service", "", "its -type is not a valid name")
         for origin, flag, value in flags:
             self._read_flag(origin, flag, value)
         adapter = f"perl:{kind}"
@@ -229,45 +254,57 @@ class Migration:
         self._read_rvf(kind, service)
 
     def _read_flag(self, origin: Path, flag: str, value: str) -> None:
+        """Turn a flag of a job manager into a setting, or report it as not carried over."""
         per_account = value.replace("$(HOME)", "~").replace("$(LOGNAME)", "{account}")
         if flag == "-globus-gatekeeper-host" and not re.fullmatch(HOST, value):
-            self._leave(origin, flag, value, "that is no host's name; see the setting host")
+            self._report_skipped(
+                origin, flag, value, "the host name is invalid; see the setting host"
+            )
         elif flag == "-globus-gatekeeper-host":
-            self._top["host"] = value
-        elif flag == "-globus-tcp-port-range" and _is_range(value):
-            self._top["job_ports"] = self._environment["GLOBUS_TCP_PORT_RANGE"] = value
+            self._top_level["host"] = value
+        elif flag == "-globus-tcp-port-range" and _is_port_range(value):
+            self._top_level["job_ports"] = self._environment["GLOBUS_TCP_PORT_RANGE"] = value
         elif flag == "-extra-envvars":
-            for name, equals, text in (each.partition("=") for each in value.split(",")):
+            for name, equals, text in (entry.partition("=") for entry in value.split(",")):
                 if name in settings_file.SCALARS or not re.fullmatch(
                     r"[A-Za-z_]\w*", name, re.ASCII
                 ):
-                    self._leave(
-                        origin, flag, name, "no variable can have that name here; rename it"
+                    self._report_skipped(
+                        origin, flag, name, "no variable can have this name in gramway; rename it"
                     )
                 elif equals:
                     self._environment[name] = text
                 else:
-                    self._leave(origin, flag, name, "give its value under [environment]")
+                    self._report_skipped(origin, flag, name, "give its value under [environment]")
         elif (
             flag == "-cache-location"
             and self.shared
             and re.fullmatch(r"(~/|/.*\{account})[^$]*", per_account)
         ):
-            self._top["cache_folder"] = per_account
+            self._top_level["cache_folder"] = per_account
         elif flag == "-globus-job-dir" and self.shared and value.startswith("/"):
-            self._leave(origin, flag, value, "jobs' folders are in ~/.gramway; see jobs_folder")
+            self._report_skipped(
+                origin, flag, value, "jobs' folders are in ~/.gramway; see jobs_folder"
+            )
         else:
-            self._leave(origin, flag, value)
+            self._report_skipped(origin, flag, value)
 
     def _read_scheduler(self, kind: str, service: dict[str, object]) -> None:
-        file = self.source.first(f"etc/globus/globus-{kind}.conf")
-        given = variables_in(file, self.left_behind.append) if file else {}
-        if (more := given.pop("SGE_CONFIG", None)) and self.source.place(more).exists():
-            known = {name: each for name, each in given.items() if each != "undefined"}
-            inherited = variables_in(self.source.place(more), self.left_behind.append)
-            given = {name: inherited[name] for name in inherited.keys() & _VARIABLES} | known
+        """Add the settings in globus-KIND.conf to a service that has a built-in adapter."""
+        file = self.source.first_existing(f"etc/globus/globus-{kind}.conf")
+        scheduler_settings = variables_in(file, self.left_behind.append) if file else {}
+        if (included := scheduler_settings.pop("SGE_CONFIG", None)) and self.source.resolve(
+            included
+        ).exists():
+            known = {
+                name: value for name, value in scheduler_settings.items() if value != "undefined"
+            }
+            inherited = variables_in(self.source.resolve(included), self.left_behind.append)
+            scheduler_settings = {
+                name: inherited[name] for name in inherited.keys() & _VARIABLES
+            } | known
         variables = command_environment_for(str(service["adapter"]))
-        for name, value in given.items():
+        for name, value in scheduler_settings.items():
             if name in _COMMANDS and os.path.isabs(value):
                 folders = variables.get("PATH", ":".join(PATH)).split(":")
                 if os.path.dirname(value) not in folders:
@@ -280,42 +317,42 @@ class Migration:
                     launcher if name == "MPIEXEC" else service.get("mpi_launcher", launcher)
                 )
             elif (name, value) != ("CPU_PER_NODE", "1"):
-                self._leave(file, name, value)
+                self._report_skipped(file, name, value)
         service |= {"command_environment": variables} if variables else {}
         self.left_behind.append(
             f'your changes to {kind}.pm, if any: adapter = "perl:{kind}" runs that module'
         )
 
     def _read_rvf(self, kind: str, service: dict[str, object]) -> None:
-        """Those of a Perl module are read where they are."""
-        names = [
-            "job-manager.rvf",
-            *[f"{kind}.rvf"] * (not str(service["adapter"]).startswith("perl:")),
-        ]
+        """Add the RVF files that a service needs. Those of a Perl module are read where they are."""
+        is_perl = str(service["adapter"]).startswith("perl:")
+        names = ["job-manager.rvf"] if is_perl else ["job-manager.rvf", f"{kind}.rvf"]
         usable = []
-        for path in filter(None, (self.source.first(f"etc/globus/gram/{name}") for name in names)):
+        for path in filter(
+            None, (self.source.first_existing(f"etc/globus/gram/{name}") for name in names)
+        ):
             try:
                 added = Policy(read_rules([(path, rvf_text(path))])).added
             except SiteError as error:
                 self.left_behind.append(f"{error} (the whole file is left out)")
                 continue
             usable.append(path.name)
-            self._copies[path.name] = path
+            self._files_to_copy[path.name] = path
             for name in added:
-                why = f"use it in a directive, or as $RSL_{name.upper()} in a prologue"
-                self._leave(path, "the effect of", name, why)
+                reason = f"use it in a directive, or as $RSL_{name.upper()} in a prologue"
+                self._report_skipped(path, "the effect of", name, reason)
         service |= {"rvf": usable} if usable else {}
 
-    def _text(self) -> str:
+    def _settings_text(self) -> str:
         sections: dict[str, Mapping[str, object]] = {
-            "": self._top,
+            "": self._top_level,
             "[environment]": self._environment,
         }
         sections |= {
-            f"[services.{toml_value(name)}]": each for name, each in self._services.items()
+            f"[services.{toml_value(name)}]": keys for name, keys in self._services.items()
         }
         blocks = (
-            "\n".join([title, *(f"{key} = {toml_value(each)}" for key, each in values.items())])
+            "\n".join([title, *(f"{key} = {toml_value(value)}" for key, value in values.items())])
             for title, values in sections.items()
             if values
         )
@@ -326,7 +363,7 @@ class Migration:
         )
 
 
-def _is_range(text: str) -> bool:
+def _is_port_range(text: str) -> bool:
     try:
         return bool(port_range(text))
     except ValueError:

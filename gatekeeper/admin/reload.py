@@ -1,6 +1,7 @@
-"""Having a running site take up its settings again.
+"""The reload of a running site's settings.
 
-`gramway admin reload` calls this. The launcher runs it as a program when it gets SIGHUP.
+`gramway admin reload` calls this. On SIGHUP the launcher runs it as a program, under its own
+account, which is root on a shared site.
 """
 
 import fcntl
@@ -22,15 +23,19 @@ log = logging.getLogger(__name__)
 
 
 def reload(folder: Path) -> Settings:
-    """Return the new settings once they are served. Raises `SiteError`, `GsiError` or `OSError`."""
+    """Test the new settings, have the site load them, and return them once they are in force.
+
+    Raises `SiteError`, `GsiError` or `OSError`.
+    """
     settings = await_gatekeeper(folder)
-    wanted = Examination(folder, None, lambda _: None).rehearse_reload()
+    new_settings = Examination(folder, None, lambda _: None).rehearse_reload()
     with as_gatekeeper(settings):
-        replaced = call(settings, "reload")
-    if (settings := await_gatekeeper(folder, other_than=replaced)).origin != wanted.origin:
+        old_pid = call(settings, "reload")
+    settings = await_gatekeeper(folder, other_than=old_pid)
+    if settings.origin != new_settings.origin:
         audit_action(settings, "reload, and fall back")
         raise SiteError(
-            "the site could not serve those settings, and has its old ones; see its log, and "
+            "the site could not start with the new settings, and uses the old ones; see its log, and "
             f"correct {FILE_NAME} before the site is next started"
         )
     audit_action(settings, "reload")
@@ -38,13 +43,13 @@ def reload(folder: Path) -> Settings:
 
 
 def main(folder: str, log_format: str) -> None:
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # the launcher ignores it, but we wait for ours
+    # The launcher ignores SIGCHLD, but this process waits for its children.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     log_to_stderr(log_format)
     try:
         state_folder = settings_in_force(Path(folder)).state_folder
-        fcntl.flock(
-            os.open(state_folder, os.O_RDONLY), fcntl.LOCK_EX
-        )  # signals may come in a burst
+        # Several signals may come at once, so reloads take turns.
+        fcntl.flock(os.open(state_folder, os.O_RDONLY), fcntl.LOCK_EX)
         reload(Path(folder))
     except (SiteError, GsiError, OSError) as error:
         log.error("SIGHUP has changed no setting: %s", error)

@@ -1,4 +1,4 @@
-"""What `gramway admin check` looks at. Each step says what it found, or raises its fault."""
+"""The steps of `gramway admin check`. Each returns a summary, or raises an error."""
 
 import logging
 import multiprocessing
@@ -30,12 +30,11 @@ from gatekeeper.launcher import permissions
 from gatekeeper.launcher.accounts import (
     Account,
     acting_as_owner_of,
-    become,
+    become_job_account,
     check_account,
     job_account,
     own_account,
 )
-from gatekeeper.launcher.process import CLEAN_ENVIRONMENT
 from gatekeeper.logs import warnings_to
 from gatekeeper.scheduling.drains import ALL_ARE_DRAINED, drained_because, is_disk_full
 from gatekeeper.store import latest_change, store_file
@@ -49,7 +48,7 @@ T = TypeVar("T")
 
 
 class Examination:
-    """Its steps raise `SiteError`, `GsiError` or `OSError`."""
+    """The checks of one site. They raise `SiteError`, `GsiError` or `OSError`."""
 
     def __init__(self, folder: Path, account: str | None, warn: Callable[[str], object]) -> None:
         self._folder, self._account, self._warn = folder, account, warn
@@ -70,7 +69,7 @@ class Examination:
         yield "health", self._health
 
     def rehearse_reload(self) -> Settings:
-        """Tries what would leave the site of no use, and gives the new settings."""
+        """Run the checks whose failure would make the site unusable. Return the new settings."""
         self._read_settings()
         self._permissions()
         settings, old = self._settings, settings_in_force(self._folder)
@@ -80,7 +79,7 @@ class Examination:
         host = certificates.host()
         if (settings.host, settings.host_certificate) != (old.host, old.host_certificate):
             certificates.check_name(host)
-        self._mapped()
+        self._mapped_accounts()
         self._audit()
         self._port()
         return settings
@@ -90,8 +89,8 @@ class Examination:
         return f"a {'shared' if settings.shared else 'personal'} site, with {', '.join(settings.services)}"
 
     def _permissions(self) -> str:
-        self._keeper = permissions.check(self._settings)
-        return f"only {own_account().name} can change it"
+        self._gatekeeper_account = permissions.check(self._settings)
+        return f"only {own_account().name} can change the site"
 
     def _trust(self) -> str:
         return CertificateChecks(self._settings, self._warn).trust()
@@ -99,42 +98,43 @@ class Examination:
     def _certificate(self) -> str:
         return CertificateChecks(self._settings, self._warn).host_certificate()
 
-    def _mapped(self) -> list[str]:
+    def _mapped_accounts(self) -> list[str]:
         settings = self._settings
         with warnings_to(self._warn):
-            with reading(settings.ban_list, "mend or remove it"):
+            with reading(settings.ban_list, "fix or remove it"):
                 BanList(settings.ban_list).all()
             with reading(settings.grid_mapfile, "restore it"):
                 return list(GridMap(settings.grid_mapfile).all_accounts())
 
     def _users(self) -> str:
-        settings, self._usable = self._settings, []
-        for name in self._mapped():
+        settings, self._usable_accounts = self._settings, []
+        for name in self._mapped_accounts():
             try:
                 check_account(name, settings.lowest_uid, shared=settings.shared)
-                self._usable.append(name)
+                self._usable_accounts.append(name)
             except ValueError as error:
                 self._warn(f"{settings.grid_mapfile} names {name}, but {error}; correct it")
-        if not self._usable:
-            raise SiteError(f"{settings.grid_mapfile} lets nobody in; map an identity to an account")
-        return f"{len(self._usable)} account(s) are mapped"
+        if not self._usable_accounts:
+            raise SiteError(
+                f"{settings.grid_mapfile} maps no usable account; map an identity to an account"
+            )
+        return f"{len(self._usable_accounts)} account(s) are mapped"
 
     def _store(self) -> str:
         settings = self._settings
         if is_disk_full(settings):
-            raise SiteError("the disk is so full that new jobs are refused; make room on it")
+            raise SiteError("the disk is so full that new jobs are refused; free some space")
         permissions.check_state_is_kept(settings)
         folder = settings.state_folder
         if not store_file.has_or_had_store(folder):
-            return "none yet; serve makes it"
+            return "there is no store yet; gramway serve creates it"
         with suppress(NotServing):
-            if fault := call(settings, "check_store"):
-                raise SiteError(fault)
+            if error := call(settings, "check_store"):
+                raise SiteError(error)
         with acting_as_owner_of(folder), open_records(folder) as records:
             store_file.check_pages(folder, records.database)
-            if records.database.execute("PRAGMA journal_mode").fetchone() == (
-                "wal",
-            ):  # not a backup
+            (journal_mode,) = records.database.execute("PRAGMA journal_mode").fetchone()
+            if journal_mode == "wal":  # A backup has another mode.
                 latest_change.check(folder, records.database)
             count = sum(records.counts().values())
         return f"{count:,} job(s), with {shutil.disk_usage(folder).free >> 20:,} MB free"
@@ -149,44 +149,54 @@ class Examination:
 
     def _audit(self) -> str:
         settings = self._settings
-        is_to_come = settings.audit_log.parent == settings.state_folder and not os.path.lexists(
-            settings.audit_log
+        will_be_created = (
+            settings.audit_log.parent == settings.state_folder
+            and not os.path.lexists(settings.audit_log)
         )
-        if not (is_to_come or _run_as(self._keeper, _can_append, settings.audit_log)):
-            name = self._keeper.pw_name if self._keeper else own_account().name
-            raise SiteError(f"{name} cannot write {settings.audit_log}; let it, or change audit_log")
+        if not (
+            will_be_created or _run_as(self._gatekeeper_account, _can_append, settings.audit_log)
+        ):
+            name = (
+                self._gatekeeper_account.pw_name if self._gatekeeper_account else own_account().name
+            )
+            raise SiteError(
+                f"{name} cannot write {settings.audit_log}; fix its permissions, or change audit_log"
+            )
         return str(settings.audit_log)
 
     def _port(self) -> str:
-        settings, served = self._settings, settings_in_force(self._folder)
+        settings, in_force = self._settings, settings_in_force(self._folder)
         with suppress(NotServing):
-            status = call(served, "health")["status"]
-            self._check_ports(ours={served.port, served.monitor_port})
-            if served.origin != settings.origin:
-                self._warn("it is being served with other settings; run gramway admin reload")
-            return f"it is being served, and is {status}"
-        self._check_ports(ours=set())
-        return f"{settings.port} is free; it is not being served"
+            status = call(in_force, "health")["status"]
+            self._check_ports(own_ports={in_force.port, in_force.monitor_port})
+            if in_force.origin != settings.origin:
+                self._warn("the site is being served with other settings; run gramway admin reload")
+            return f"the site is being served, and is {status}"
+        self._check_ports(own_ports=set())
+        return f"{settings.port} is free; the site is not being served"
 
-    def _check_ports(self, ours: set[int | None]) -> None:
+    def _check_ports(self, own_ports: set[int | None]) -> None:
         settings = self._settings
-        ports = [("port", settings.listen, settings.port), ("monitor_port", "127.0.0.1", settings.monitor_port)]
+        ports = [
+            ("port", settings.listen, settings.port),
+            ("monitor_port", "127.0.0.1", settings.monitor_port),
+        ]
         for key, address, port in ports:
             try:
-                if port and port not in ours:
+                if port and port not in own_ports:
                     listen(address, range(port, port + 1)).close()
             except OSError as error:
-                hint = f"stop what has it, or change {key}"
+                hint = f"stop the program that uses it, or change {key}"
                 raise SiteError(
-                    f"port {port} cannot be had: {os.strerror(error.errno or 0)}; {hint}"
+                    f"cannot listen on port {port}: {os.strerror(error.errno or 0)}; {hint}"
                 ) from None
 
     def _chosen_account(self) -> tuple[pwd.struct_passwd | None, Account]:
-        """Return the account that jobs are tried as, with its entry if we must become it."""
-        name = self._account or self._usable[0]
-        if name not in self._usable:
+        """Return the account to test jobs as, with its entry if root must switch to it."""
+        name = self._account or self._usable_accounts[0]
+        if name not in self._usable_accounts:
             raise SiteError(
-                f"{name} is not mapped; give --account one of {', '.join(self._usable[:10])}"
+                f"{name} is not mapped; give --account one of {', '.join(self._usable_accounts[:10])}"
             )
         if not self._settings.shared:
             return None, own_account()
@@ -194,38 +204,42 @@ class Examination:
         return entry, Account(name, Path(entry.pw_dir))
 
     def _scheduler(self, service: Service) -> str:
-        """In a child, since an adapter is never run by root for a shared site."""
+        """Query a service's scheduler. This uses a child, since root must never run an adapter."""
         (entry, account), sample = self._chosen_account(), None
-        with suppress(GramError):  # the site's own rules want more of a request
+        with suppress(GramError):  # The site's rules may require more attributes.
             sample = sample_job(self._settings, account, service.name, "&(executable=/bin/true)")
-        if trouble := _run_as(entry, _ask, service, account.name, sample):
-            raise SiteError(trouble)
+        if error := _run_as(entry, _query_scheduler, service, account.name, sample):
+            raise SiteError(error)
         return f"its scheduler answers {account.name}"
 
     def _health(self) -> str:
         settings = settings_in_force(self._folder)
         with suppress(NotServing):
             health = call(settings, "health")
-            failing = (each for each in health["services"] if each["status"] == "failing")
-            faults = [*health["faults"], *(f"{each['name']}: {each['reason']}" for each in failing)]
-            if faults:
-                raise SiteError(faults[0])
+            failing = (service for service in health["services"] if service["status"] == "failing")
+            errors = [
+                *health["faults"],
+                *(f"{service['name']}: {service['reason']}" for service in failing),
+            ]
+            if errors:
+                raise SiteError(errors[0])
         if all(drained_because(settings, name) is not None for name in settings.services):
             raise SiteError(ALL_ARE_DRAINED)
-        return "no fault is known"
+        return "no error is known"
 
 
 def _run_as(entry: pwd.struct_passwd | None, function: Callable[..., T], *arguments: object) -> T:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork"), _enter, (entry,)) as child:
+    """Call a function in a child process, under the given account if there is one."""
+    with ProcessPoolExecutor(
+        1, multiprocessing.get_context("fork"), _start_child, (entry,)
+    ) as child:
         return child.submit(function, *arguments).result()
 
 
-def _enter(entry: pwd.struct_passwd | None) -> None:
-    logging.disable()  # whatever it would log is raised as well
+def _start_child(entry: pwd.struct_passwd | None) -> None:
+    logging.disable()  # Every error that would be logged is also raised.
     if entry:
-        become(entry)
-        os.environ.clear()
-        os.environ.update(CLEAN_ENVIRONMENT)
+        become_job_account(entry)
 
 
 def _can_append(path: Path) -> bool:
@@ -235,8 +249,8 @@ def _can_append(path: Path) -> bool:
     return os.path.isdir(path.parent) and os.access(path.parent, os.W_OK | os.X_OK)
 
 
-def _ask(service: Service, account: str, sample: Admitted | None) -> str:
-    """Return what is wrong with the service's scheduler, and the cure, or else ""."""
+def _query_scheduler(service: Service, account: str, sample: Admitted | None) -> str:
+    """Return an error message if the scheduler is down or would refuse the job, or else ""."""
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         ssh, seconds = service.ssh, service.command_seconds
         shell: Shell = SshShell(ssh, account, Path(folder), seconds) if ssh else LocalShell()
@@ -245,14 +259,14 @@ def _ask(service: Service, account: str, sample: Admitted | None) -> str:
             scheduler.poll([])
             scheduler.queues()
             if sample:
-                there = Path(sample.job.remote_folder or sample.job.folder)
+                job_folder = Path(sample.job.remote_folder or sample.job.folder)
                 scheduler.dry_run(
-                    scheduler.job(sample.description, there, tag_of(sample.job.id, 1))
+                    scheduler.job(sample.description, job_folder, tag_of(sample.job.id, 1))
                 )
         except Unavailable as error:
             hint = "check that the scheduler is up, and the service's command_environment"
             return f"its scheduler cannot be asked as {account}: {error}; {hint}"
         except (Refused, Unsupported) as error:
-            hint = "fix that, or give the service `defaults` that the scheduler accepts"
+            hint = "fix the cause, or give the service `defaults` that the scheduler accepts"
             return f"its scheduler would refuse a plain job of {account}: {error}; {hint}"
     return ""

@@ -1,4 +1,4 @@
-"""Making a site's folder."""
+"""The creation of a site's folder, with its gramway.toml, its CA and its first user."""
 
 import json
 import os
@@ -15,7 +15,8 @@ from pathlib import Path
 
 from adapters import registry
 from adapters.service import FORK
-from gatekeeper.admin.users import FIRST_USER, issue_user, save_pair, usual_modes
+from gatekeeper.admin.users import FIRST_USER, issue_user, usual_modes
+from gatekeeper.ca.key_pairs import save_pair
 from gatekeeper.config import settings_file
 from gatekeeper.config.settings import FILE_NAME, FORMAT, STANDARD_SERVICES, Settings
 from gatekeeper.errors import SiteError
@@ -25,7 +26,7 @@ from gsi.ca import Authority
 from gsi.listener import listen
 from rsl.errors import quoted
 
-_SETTINGS = """\
+_SETTINGS_TEMPLATE = """\
 # Every setting is described in gramway's docs/settings.md. After a change: gramway admin reload
 format = {format}
 shared = {shared}
@@ -37,7 +38,8 @@ port = {port}
 {default}{services}"""
 
 PATH = ("/usr/local/bin", "/usr/bin", "/bin")
-_NEEDS = {  # one of each scheduler's commands, and the variables by which they find it
+# For each scheduler: one of its commands, and a pattern for the variables that its commands need.
+_SCHEDULER_ENVIRONMENTS = {
     "slurm": ("sbatch", "SLURM_CONF"),
     "gridengine": ("qsub", "SGE_(ROOT|CELL|QMASTER_PORT|EXECD_PORT)"),
     "condor": ("condor_submit", "CONDOR_CONFIG"),
@@ -50,19 +52,22 @@ _NEEDS = {  # one of each scheduler's commands, and the variables by which they 
 def create(
     folder: Path, port: int, services: Iterable[str] = (), *, shared: bool = False
 ) -> Settings:
-    """`services` are `NAME` or `NAME=ADAPTER`. The first scheduler becomes the default service.
+    """Create a site, and return its settings. Port 0 picks a free port.
 
-    Port 0 picks a free one.
+    Each of `services` is `NAME` or `NAME=ADAPTER`. The first scheduler becomes the default service.
     """
-    adapters, default = dict(map(_service, services)), ""
-    if scheduler := next((name for name, each in adapters.items() if each != FORK), None):
+    adapters, default = dict(map(_parse_service, services)), ""
+    if scheduler := next((name for name, adapter in adapters.items() if adapter != FORK), None):
         default = f"\n# For jobs that name no service.\ndefault_service = {toml_value(scheduler)}\n"
-        if not shared:  # on a shared site, fork would give every user the head node
+        # On a shared site, fork would let every user run jobs on the head node.
+        if not shared:
             adapters.setdefault(f"{DEFAULT_SERVICE}-{FORK}", FORK)
     else:
         adapters = dict.fromkeys(STANDARD_SERVICES, FORK) | adapters
-    sections = "".join(_section(name, adapter, shared) for name, adapter in adapters.items())
-    text = _SETTINGS.format(
+    sections = "".join(
+        _service_section(name, adapter, shared) for name, adapter in adapters.items()
+    )
+    text = _SETTINGS_TEMPLATE.format(
         format=FORMAT,
         shared=str(shared).lower(),
         port=port or free_port(),
@@ -78,10 +83,13 @@ def create(
 
 
 def make_folder(folder: Path, *, shared: bool) -> None:
+    """Create an empty folder for a site. For a shared site, also add the gatekeeper's account."""
     if ":" in str(folder.resolve()):
         raise SiteError(f'OpenSSL cannot use a folder with ":" in its path; do not use {folder}')
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise SiteError(f"{folder} is in use already; name a new or empty folder")
+        raise SiteError(
+            f"{folder} already exists and is not an empty folder; name a new or empty folder"
+        )
     if shared:
         _make_gatekeeper_account()
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -89,15 +97,18 @@ def make_folder(folder: Path, *, shared: bool) -> None:
 
 
 def _issue_first_credentials(settings: Settings) -> None:
+    """Create the site's CA, the host's certificate and the first user."""
     # Each CA has a name of its own, so that one trust folder can hold several sites'.
     authority = Authority.create("gramway", f"site-{secrets.token_hex(4)}")
     authority.install(settings.trust_folder)
     authority.credential.save(settings.folder / "ca.pem")
     settings.grid_mapfile.write_text('# "IDENTITY" account\n')
     account = own_account().name
-    with ThreadPoolExecutor() as pool:  # making keys is nearly all of the time
+    with ThreadPoolExecutor() as pool:  # Making keys takes nearly all of the time.
         host = pool.submit(authority.issue_host, _host_names())
-        issue_user(settings, authority, FIRST_USER, _sudo_account(settings) if settings.shared else account)
+        issue_user(
+            settings, authority, FIRST_USER, _sudo_account(settings) if settings.shared else account
+        )
         save_pair(host.result(), settings.host_certificate, settings.host_key)
 
 
@@ -106,69 +117,84 @@ def _make_gatekeeper_account() -> None:
         raise SiteError("only root can make a shared site; use sudo, or leave out --shared")
     options = ["--system", "--user-group", "--home-dir", "/nonexistent", "--shell", "/bin/false"]
     useradd = shutil.which("useradd", path="/usr/sbin:/sbin:/usr/bin") or "useradd"
-    if not _exists(GATEKEEPER_ACCOUNT):
-        done = subprocess.run(
+    if not _account_exists(GATEKEEPER_ACCOUNT):
+        result = subprocess.run(
             [useradd, *options, GATEKEEPER_ACCOUNT], capture_output=True, text=True
         )
-        if not _exists(GATEKEEPER_ACCOUNT):
-            said = done.stderr.strip()
+        if not _account_exists(GATEKEEPER_ACCOUNT):
+            cause = result.stderr.strip()
             raise SiteError(
-                f"cannot add the account {GATEKEEPER_ACCOUNT} ({said}); add it yourself"
+                f"cannot add the account {GATEKEEPER_ACCOUNT} ({cause}); add it yourself"
             )
 
 
-def _exists(account: str) -> bool:
+def _account_exists(account: str) -> bool:
     with suppress(KeyError):
         return bool(pwd.getpwnam(account))
     return False
 
 
 def _sudo_account(settings: Settings) -> str | None:
-    """Root is never a target, so the first user is whoever ran sudo, or is left unmapped."""
+    """Return the account that ran sudo, if it may run jobs. The first user is mapped to it.
+
+    Otherwise the first user stays unmapped, since jobs never run as root.
+    """
     with suppress(ValueError):
         return job_account(os.environ.get("SUDO_USER", ""), settings.lowest_uid).pw_name
     return None
 
 
-def _service(text: str) -> tuple[str, str]:
+def _parse_service(text: str) -> tuple[str, str]:
     name, _, adapter = text.partition("=")
     name = name.strip().lower().removeprefix(f"{DEFAULT_SERVICE}-")
     if not re.fullmatch(SERVICE_NAME, name):
-        raise SiteError(f"{quoted(name)} will not do for a service; use letters, digits and -")
+        raise SiteError(f"{quoted(name)} is an invalid service name; use letters, digits and -")
     try:
         return f"{DEFAULT_SERVICE}-{name}", registry.resolve(adapter.strip() or name, Path.cwd())
     except ValueError as error:
         raise SiteError(f"the adapter of {name} {error}") from None
 
 
-def _section(name: str, adapter: str, shared: bool) -> str:
-    """A shared site's commands inherit nothing, so note what the scheduler needs here and now."""
+def _service_section(name: str, adapter: str, shared: bool) -> str:
+    """Return the section of gramway.toml for a service.
+
+    On a shared site the scheduler's commands inherit no variables, so the section records them.
+    """
     text = f'\n[services."{name}"]\nadapter = {toml_value(adapter)}\n'
     needed = command_environment_for(adapter)
-    return text + f"command_environment = {toml_value(needed)}\n" * bool(shared and needed)
+    if shared and needed:
+        text += f"command_environment = {toml_value(needed)}\n"
+    return text
 
 
 def command_environment_for(adapter: str) -> dict[str, str]:
-    program, pattern = _NEEDS.get(adapter, _NEEDS.get(adapter.partition(":")[0], ("", "")))
+    """Return the variables of this process that an adapter's commands need, with `PATH` if need be."""
+    program, pattern = _SCHEDULER_ENVIRONMENTS.get(
+        adapter, _SCHEDULER_ENVIRONMENTS.get(adapter.partition(":")[0], ("", ""))
+    )
     needed = {key: value for key, value in os.environ.items() if re.fullmatch(pattern, key)}
-    if (found := shutil.which(program)) and (place := os.path.dirname(found)) not in PATH:
-        needed["PATH"] = ":".join([place, *PATH])
+    program_folder = os.path.dirname(shutil.which(program) or "")
+    if program_folder and program_folder not in PATH:
+        needed["PATH"] = ":".join([program_folder, *PATH])
     return needed
 
 
 def toml_value(value: object) -> str:
     if isinstance(value, Mapping):
-        pairs = (f"{toml_value(key)} = {toml_value(each)}" for key, each in value.items())
+        pairs = (f"{toml_value(key)} = {toml_value(item)}" for key, item in value.items())
         return f"{{ {', '.join(pairs)} }}"
     return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 def free_port() -> int:
-    """Below those that the kernel hands out, or some connection may have it when we start."""
+    """Return a free port below the kernel's ephemeral range.
+
+    A connection could take a port inside that range before the site starts.
+    """
     with listen("127.0.0.1", range(10_000, 20_000)) as probe:
         return int(probe.getsockname()[1])
 
 
 def _host_names() -> list[str]:
-    ours = [name for name in [socket.gethostname()] if re.fullmatch(HOST, name)]
-    return list(dict.fromkeys(["localhost", *ours, "127.0.0.1", "::1"]))
+    own_names = [name for name in [socket.gethostname()] if re.fullmatch(HOST, name)]
+    return list(dict.fromkeys(["localhost", *own_names, "127.0.0.1", "::1"]))

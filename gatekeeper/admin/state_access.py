@@ -1,4 +1,4 @@
-"""How an admin's command gets at the gatekeeper's state folder."""
+"""Access by the admin's commands to the gatekeeper's state folder, store and audit log."""
 
 import logging
 import os
@@ -17,12 +17,14 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def as_gatekeeper(settings: Settings) -> Iterator[None]:
-    """The state folder is the gatekeeper's, so root trusts nothing in it."""
+    """Act as the owner of the state folder, so that root does not trust the files in it."""
     if not settings.state_folder.exists():
         check_state_is_kept(settings)
         raise SiteError(f"the site has never been served; run gramway serve {settings.folder}")
     if not os.access(settings.state_folder, os.W_OK):
-        raise SiteError(f"{settings.state_folder} is not yours; run this as whoever serves the site")
+        raise SiteError(
+            f"permission denied for {settings.state_folder}; run this as the user who serves the site"
+        )
     with acting_as_owner_of(settings.state_folder):
         yield
 
@@ -34,11 +36,14 @@ def records_of(settings: Settings) -> Iterator[Records]:
 
 
 def service_to_filter_by(settings: Settings, records: Records, name: str) -> str:
-    """Return the service that an admin means. One that has been removed may have left jobs."""
-    return name if not name or records.jobs(Filter(service=name), 1) else settings.service_meant(name)
+    """Return the full name of a service. The name of a removed service counts if it has jobs."""
+    return (
+        name if not name or records.jobs(Filter(service=name), 1) else settings.service_meant(name)
+    )
 
 
 def audit_action(settings: Settings, action: str, jobs: Iterable[int | None] = (None,)) -> None:
+    """Record an admin's action in the audit log, once for each job. A failure is only a warning."""
     if not settings.state_folder.exists():
         return
     admin = os.environ.get("SUDO_USER") or own_account().name

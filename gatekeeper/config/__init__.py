@@ -1,1 +1,1 @@
-"""Reading gramway.toml, and the files that it names, into checked settings."""
+"""The site's settings, as read and checked from gramway.toml and the files that it names."""

@@ -14,9 +14,10 @@ from gram.locations import fresh_directory
 from rsl.errors import quoted
 from rsl.tree import Boolean, Request, assignment, canonical, relations
 
-MAX_ARGUMENT_LENGTH = 4096  # that is matched against an admin's pattern
+MAX_ARGUMENT_LENGTH = 4096  # the longest argument that is matched against an admin's pattern
 
-# What any client may need to send, and what can do no harm once paths are confined.
+# A confined identity may always send these attributes. Clients need them, and they can do no harm
+# while paths are confined.
 ALWAYS_ALLOWED = frozenset(
     {"application", "arguments", "stdin", "stdout", "stderr", "interactive"}
     | {"file_stage_in", "file_stage_out", "file_sync_out", "rsl_substitution", "username"}
@@ -24,6 +25,7 @@ ALWAYS_ALLOWED = frozenset(
     | {"dry_run", "two_phase", "save_state", "hold_state", "depends_on", "runs_after"}
     | {"results", "require_queue"}
 )
+# An application may not allow these, since each would let a job escape the confinement.
 NEVER_ALLOWED = frozenset(
     {"executable", "environment", "library_path", "directory", "scratch_dir", "gass_cache"}
     | {"create_directory"}
@@ -34,6 +36,8 @@ NEVER_ALLOWED = frozenset(
 
 @dataclass(frozen=True, kw_only=True)
 class Application:
+    """A program that users run by name, from an `[applications.NAME]` section."""
+
     name: str
     executable: str
     service: str
@@ -41,76 +45,86 @@ class Application:
     job_type: str | None = None
     setup: str = ""
     progress: tuple[str, ...] = ()
-    # These two are for confined identities.
+    # These two apply only to confined identities.
     arguments: tuple[str, ...] = ()
     attributes: tuple[str, ...] = ()
 
     def applied(self, request: Request, *, fresh_in: Path | None, job_id: int) -> Request:
-        """The request as that of an ordinary job. With `fresh_in`, it is a confined identity's."""
-        given = Attributes(request, self.policy.added)
+        """Turn a request for this application into an ordinary request.
+
+        For a confined identity, `fresh_in` is the home folder in which the job gets a new
+        directory.
+        """
+        attributes = Attributes(request, self.policy.added)
         directory = str(fresh_directory(fresh_in, job_id)) if fresh_in else None
         if directory:
-            self._check_confined(given, directory)
+            self._check_confined(attributes, directory)
         fixed = {"executable": self.executable, "job_type": self.job_type}
-        for name in (name for name, value in fixed.items() if value and name in given):
-            given.refuse(name, f"is set by the application {self.name}; remove it")
+        for name in (name for name, value in fixed.items() if value and name in attributes):
+            attributes.refuse(name, f"is set by the application {self.name}; remove it")
         fixed["directory"] = directory
         added = (assignment(name, value) for name, value in fixed.items() if value)
         return Boolean("&", (*relations(request), *added))
 
     def allows(self, attribute: str) -> bool:
-        """To a confined identity."""
+        """True if a confined identity may send this attribute."""
         return canonical(attribute) in map(canonical, [*ALWAYS_ALLOWED, *self.attributes])
 
-    def _check_confined(self, given: Attributes, directory: str) -> None:
-        for name in (name for name in given if not self.allows(name)):
-            if name == "directory" and given.text(name) == directory:
+    def _check_confined(self, attributes: Attributes, directory: str) -> None:
+        for name in (name for name in attributes if not self.allows(name)):
+            if name == "directory" and attributes.text(name) == directory:
                 continue
-            given.refuse(
-                name, f"is not for you to set with {self.name}; remove it", Code.NOT_THE_OWNER
+            attributes.refuse(
+                name, f"is not permitted for you with {self.name}; remove it", Code.NOT_THE_OWNER
             )
-        for text in given.texts("arguments"):
-            fits = (re.fullmatch(pattern, text) for pattern in self.arguments)
-            if len(text) > MAX_ARGUMENT_LENGTH or not any(fits):
+        for text in attributes.texts("arguments"):
+            matches = (re.fullmatch(pattern, text) for pattern in self.arguments)
+            if len(text) > MAX_ARGUMENT_LENGTH or not any(matches):
                 forms = f"only {', '.join(self.arguments)}" if self.arguments else "none"
-                given.refuse("arguments", f"cannot hold {quoted(text)}; {self.name} takes {forms}")
+                attributes.refuse(
+                    "arguments", f"cannot hold {quoted(text)}; {self.name} takes {forms}"
+                )
 
 
-def check_confined_paths(given: Attributes, description: JobDescription) -> None:
+def check_confined_paths(attributes: Attributes, description: JobDescription) -> None:
+    """Refuse a confined job that names a local path outside its own directory."""
     staged = description.stage_in + description.stage_in_shared
-    places: dict[str, Iterable[object]] = {
+    locations_by_attribute: dict[str, Iterable[object]] = {
         "stdin": [description.stdin],
         "stdout": description.stdout,
         "stderr": description.stderr,
-        "file_stage_in": _ends(description.stage_in),
-        "file_stage_in_shared": _ends(staged),
-        "file_stage_out": _ends(description.stage_out),
-        "file_sync_out": _ends(description.sync_out),
+        "file_stage_in": _sources_and_targets(description.stage_in),
+        "file_stage_in_shared": _sources_and_targets(staged),
+        "file_stage_out": _sources_and_targets(description.stage_out),
+        "file_sync_out": _sources_and_targets(description.sync_out),
         "results": description.results.values(),
         "file_clean_up": description.clean_up + description.clean_up_folders,
     }
-    _check_inside(given, description.directory, places)
+    _check_inside(attributes, description.directory, locations_by_attribute)
 
 
 def check_confined_redirection(
-    given: Attributes, redirection: Redirection, directory: Path
+    attributes: Attributes, redirection: Redirection, directory: Path
 ) -> None:
-    places: dict[str, Iterable[object]] = {
+    """Refuse new destinations for a confined job's output that are outside its directory."""
+    locations_by_attribute: dict[str, Iterable[object]] = {
         "stdout": redirection.stdout or (),
         "stderr": redirection.stderr or (),
-        "file_stage_out": _ends(redirection.stage_out),
+        "file_stage_out": _sources_and_targets(redirection.stage_out),
     }
-    _check_inside(given, directory, places)
+    _check_inside(attributes, directory, locations_by_attribute)
 
 
-def _ends(transfers: Collection[object]) -> Iterator[object]:
+def _sources_and_targets(transfers: Collection[object]) -> Iterator[object]:
     return (end for transfer in transfers for end in vars(transfer).values())
 
 
-def _check_inside(given: Attributes, directory: Path, places: dict[str, Iterable[object]]) -> None:
-    for name, locations in places.items():
-        for path in (each for each in locations if isinstance(each, Path)):
+def _check_inside(
+    attributes: Attributes, directory: Path, locations_by_attribute: dict[str, Iterable[object]]
+) -> None:
+    for name, locations in locations_by_attribute.items():
+        for path in (location for location in locations if isinstance(location, Path)):
             is_inside = path.is_relative_to(directory) and ".." not in path.parts
             if not is_inside and path != Path(os.devnull):
-                complaint = "names a path outside the job's own directory; give a plain file name"
-                given.refuse(name, complaint, Code.NOT_THE_OWNER)
+                message = "names a path outside the job's own directory; give a plain file name"
+                attributes.refuse(name, message, Code.NOT_THE_OWNER)

@@ -1,4 +1,4 @@
-"""What a site allows at a service: further attributes, their values, defaults and ceilings."""
+"""A service's rules for requests: added attributes, allowed values, defaults and ceilings."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -15,23 +15,31 @@ from rsl.errors import did_you_mean, quoted
 from rsl.tree import Boolean, Relation, Request, Value, assignment, canonical, relations
 
 _SUBMIT = "GLOBUS_GRAM_JOB_SUBMIT"
-_OCCASIONS = (
+_REQUEST_KINDS = (
     _SUBMIT,
     "GLOBUS_GRAM_JOB_MANAGER_RESTART",
     "GLOBUS_GRAM_JOB_MANAGER_STDIO_UPDATE",
 )
-_TWINS = {"max_wall_time": "max_time", "max_memory": "min_memory", "min_memory": "max_memory"}
+# If a request lacks the first attribute, an error about its ceiling names the second.
+_ALTERNATIVE_NAMES = {
+    "max_wall_time": "max_time",
+    "max_memory": "min_memory",
+    "min_memory": "max_memory",
+}
 # A request that has the second gets no default for the first, which could contradict it.
-_RIVALS = [
+_CONFLICTING_PAIRS = [
     *(("maxwalltime", "maxtime"), ("maxtime", "maxwalltime")),
     *(("maxmemory", "minmemory"), ("minmemory", "maxmemory"), ("count", "hostcount")),
 ]
-_LIMITS = ("max_wall_time", "max_cpu_time", "max_memory")  # of which none means no end
+# A job that lacks one of these limits is unlimited.
+_LIMITS = ("max_wall_time", "max_cpu_time", "max_memory")
 CEILINGS = (*_LIMITS, "min_memory", "count", "host_count", "gpus", "min_disk", "priority")
 
 
 @dataclass(frozen=True)
 class Rule:
+    """What a service allows for one attribute."""
+
     name: str
     choices: tuple[str, ...] = ()
     default: tuple[Value, ...] = ()
@@ -41,28 +49,32 @@ class Rule:
 
 @dataclass(frozen=True)
 class Policy:
+    """The rules and ceilings that a service or an application applies to each request."""
+
     rules: Mapping[str, Rule] = field(default_factory=dict)  # by canonical name
     ceilings: Mapping[str, float] = field(default_factory=dict)
-    has_one_memory_figure: bool = False  # so that a limit is a reservation too
-    # Where the rules came from.
+    # True if the scheduler reserves as much memory as a job's memory limit.
+    has_one_memory_figure: bool = False
+    # These two record where the rules came from.
     files: tuple[Path, ...] = ()
     written_defaults: Mapping[str, object] = field(default_factory=dict)
 
     @property
     def added(self) -> list[str]:
+        """The names of the attributes that the site adds to the standard ones."""
         rules = self.rules.items()
         return [
             rule.name for key, rule in rules if key not in KNOWN_BY_CANONICAL and rule.is_allowed
         ]
 
     def completed(self, request: Request, symbols: Mapping[str, str]) -> Request:
-        """With the defaults, and our spelling of added attributes. Raises `GramError`."""
+        """Check a request, add the defaults, and normalize its spelling. Raises `GramError`."""
         if not self.rules and not self.ceilings:
             return request
-        given = Attributes(request, self.added)
-        self._check(given)
-        present = set(map(canonical, given))
-        present |= {first for first, second in _RIVALS if second in present}
+        attributes = Attributes(request, self.added)
+        self._check(attributes)
+        present = set(map(canonical, attributes))
+        present |= {first for first, second in _CONFLICTING_PAIRS if second in present}
         absent = [rule for key, rule in self.rules.items() if key not in present]
         for rule in (rule for rule in absent if rule.is_required and not rule.default):
             choices = f", one of {', '.join(rule.choices)}" if rule.choices else ""
@@ -70,43 +82,48 @@ class Policy:
             raise GramError(Code.ATTRIBUTE_MISSING, message)
         defaults = [assignment(rule.name, *rule.default) for rule in absent if rule.default]
         added = relations(substitute(Boolean("&", tuple(defaults)), symbols, 0)) if defaults else ()
-        # A default has no place in the user's text to which an error could point.
-        placeless = (replace(each, offset=None) for each in added)
-        return Boolean("&", (*map(self._respelt, relations(request)), *placeless))
+        # A default has no position in the user's text to which an error could point.
+        without_offsets = (replace(item, offset=None) for item in added)
+        return Boolean("&", (*map(self._normalize_spelling, relations(request)), *without_offsets))
 
     def check_priority(self, priority: int) -> None:
-        """For a change after the submission. Raises `GramError`."""
-        given = Attributes(Boolean("&", (assignment("priority", str(priority)),)))
-        self._check(given)
-        self.limits_for(given, read_resources(given))
+        """Check a priority that is set after the submission. Raises `GramError`."""
+        attributes = Attributes(Boolean("&", (assignment("priority", str(priority)),)))
+        self._check(attributes)
+        self.limits_for(attributes, read_resources(attributes))
 
-    def _check(self, given: Attributes) -> None:
-        for name in given:
+    def _check(self, attributes: Attributes) -> None:
+        for name in attributes:
             rule = self.rules.get(canonical(name), Rule(name))
             if not rule.is_allowed:
-                given.refuse(name, "is not allowed at this service; remove it")
+                attributes.refuse(name, "is not allowed at this service; remove it")
             allowed = {choice.lower() for choice in rule.choices}
             allowed |= {"true", "false"} if allowed == {"yes", "no"} else set()
-            for text in given.texts(name) if allowed else ():
+            for text in attributes.texts(name) if allowed else ():
                 if text.strip().lower() not in allowed:
                     hint = (
                         did_you_mean(text, rule.choices)
                         or f"; choose from {', '.join(rule.choices)}"
                     )
-                    given.refuse(name, f"cannot be {quoted(text)}{hint}")
+                    attributes.refuse(name, f"cannot be {quoted(text)}{hint}")
 
-    def _respelt(self, relation: Relation) -> Relation:
-        """An adapter then meets one spelling of a name, and of each allowed value."""
-        if (rule := self.rules.get(relation.name)) is None:
+    def _normalize_spelling(self, relation: Relation) -> Relation:
+        """Spell a name and its values as the rule does, so that adapters see one spelling."""
+        rule = self.rules.get(relation.name)
+        if rule is None:
             return relation
-        spelt = {choice.lower(): choice for choice in rule.choices}
+        spellings = {choice.lower(): choice for choice in rule.choices}
         values = [
-            spelt.get(getattr(each, "text", "").strip().lower(), each) for each in relation.values
+            spellings.get(getattr(item, "text", "").strip().lower(), item)
+            for item in relation.values
         ]
         return replace(assignment(rule.name, *values), offset=relation.offset)
 
-    def limits_for(self, given: Attributes, resources: Resources) -> list[Relation]:
-        """Refuses what is above a ceiling. A limit that the job leaves out becomes its ceiling."""
+    def limits_for(self, attributes: Attributes, resources: Resources) -> list[Relation]:
+        """Refuse a request that is above a ceiling, and return the limits to add to it.
+
+        A limit that the request leaves out is set to its ceiling.
+        """
         amounts = {
             "max_wall_time": (resources.wall_seconds or 0) / 60,
             "max_cpu_time": (resources.cpu_seconds or 0) / 60,
@@ -114,31 +131,35 @@ class Policy:
         }
         if self.has_one_memory_figure:
             amounts["min_memory"] = amounts["max_memory"]
-        asked = resources.asked()
+        requested = resources.asked()
         for name, ceiling in self.ceilings.items():
-            if round(amounts.get(name, float(asked.get(name, 0))), 6) > ceiling:
-                other = _TWINS.get(name, name)
-                complaint = f"is above the site's ceiling; give at most {ceiling:.15g}"
-                given.refuse(name if name in given else other, complaint)
+            if round(amounts.get(name, float(requested.get(name, 0))), 6) > ceiling:
+                other = _ALTERNATIVE_NAMES.get(name, name)
+                message = f"is above the site's ceiling; give at most {ceiling:.15g}"
+                attributes.refuse(name if name in attributes else other, message)
         implied = _LIMITS[:-1] if self.has_one_memory_figure else _LIMITS
-        unlimited = (name for name in implied if name in self.ceilings and name not in asked)
+        unlimited = (name for name in implied if name in self.ceilings and name not in requested)
         return [assignment(name, f"{self.ceilings[name]:.15g}") for name in unlimited]
 
 
 def read_rules(files: Iterable[tuple[Path, str]]) -> dict[str, Rule]:
-    """A later record amends an earlier one of the same attribute. Raises `SiteError`."""
+    """Return the rules in the texts of RVF files. Raises `SiteError`.
+
+    A later record for an attribute amends an earlier one.
+    """
     rules: dict[str, Rule] = {}
     for path, text in files:
-        from gatekeeper.config.rvf import records  # pyparsing takes 80 ms to import
+        # This is imported late, because pyparsing takes 80 ms to import.
+        from gatekeeper.config.rvf import records
 
         for record in records(path, text):
-            place, written = record["Attribute"].place, record["Attribute"].value.lower()
+            location, written = record["Attribute"].location, record["Attribute"].value.lower()
             if not re.fullmatch(r"[a-z]\w{,63}", written, re.ASCII):
-                raise SiteError(f"{place}: name an attribute with letters, digits and _")
+                raise SiteError(f"{location}: name an attribute with letters, digits and _")
             key = canonical(written)
             rule = rules.get(key, Rule(KNOWN_BY_CANONICAL.get(key, written)))
             applies = {
-                name: _applies(line.place, line.value)
+                name: _applies_to_submit(line.location, line.value)
                 for name, line in record.items()
                 if name.endswith("When")
             }
@@ -148,7 +169,8 @@ def read_rules(files: Iterable[tuple[Path, str]]) -> dict[str, Rule]:
                 )
             if "Default" in record:
                 rule = replace(
-                    rule, default=_values(record["Default"].place, record["Default"].value)
+                    rule,
+                    default=_parse_default(record["Default"].location, record["Default"].value),
                 )
             rules[key] = replace(
                 rule,
@@ -162,20 +184,22 @@ def read_rules(files: Iterable[tuple[Path, str]]) -> dict[str, Rule]:
     }
 
 
-def _applies(place: str, text: str) -> bool:
-    for word in (words := text.upper().split()):
-        if word not in _OCCASIONS:
-            hint = did_you_mean(word, _OCCASIONS) or f"; write {_SUBMIT}, or nothing"
-            raise SiteError(f"{place}: unknown occasion {quoted(word)}{hint}")
+def _applies_to_submit(location: str, text: str) -> bool:
+    """True if the value of a key such as `ValidWhen` lists the submission of a job."""
+    words = text.upper().split()
+    for word in words:
+        if word not in _REQUEST_KINDS:
+            hint = did_you_mean(word, _REQUEST_KINDS) or f"; write {_SUBMIT}, or nothing"
+            raise SiteError(f"{location}: unknown kind of request {quoted(word)}{hint}")
     return _SUBMIT in words
 
 
-def _values(place: str, text: str) -> tuple[Value, ...]:
+def _parse_default(location: str, text: str) -> tuple[Value, ...]:
     if not text:
         return ()
     try:
         request = parse_request(f"&(default={text})")
         substitute(request, stand_ins(), 0)
     except GramError as error:
-        raise SiteError(f"{place}: the default is not usable RSL: {error}") from None
+        raise SiteError(f"{location}: the default is not valid RSL: {error}") from None
     return next(relations(request)).values

@@ -1,4 +1,4 @@
-"""The settings in force: the launcher's lock on a site, and its copy of what it has read."""
+"""The launcher's lock on a site, and its saved copy of the settings in force."""
 
 import json
 import os
@@ -11,22 +11,24 @@ from gatekeeper.config.settings import Origin, Settings
 from gatekeeper.errors import SiteError
 from gatekeeper.store import store_file
 
-# Neither is in the state folder, where a gatekeeper could leave a link for root to follow.
+# Neither file is in the state folder, where the gatekeeper could leave a link for root to follow.
 _LOCK, _COPY = "serve.lock", "served.json"
 _FORMAT = 1
 
 
 def claim(folder: Path) -> None:
-    """For the life of this process. Raises `SiteError`."""
+    """Lock the site until this process exits. Raises `SiteError` if it is locked already."""
     lock = os.open(folder / _LOCK, os.O_RDWR | os.O_CREAT, 0o600)
     try:
         os.lockf(lock, os.F_TLOCK, 0)
     except (BlockingIOError, PermissionError):
-        raise SiteError(f"{folder} is being served already; stop that first") from None
+        raise SiteError(
+            f"{folder} is being served already; stop the running gramway serve first"
+        ) from None
 
 
 def is_claimed(folder: Path) -> bool:
-    """By another process. False also for one who may not know."""
+    """True if another process has locked the site. False also if the lock file is unreadable."""
     try:
         lock = os.open(folder / _LOCK, os.O_RDONLY)
     except OSError:
@@ -41,18 +43,20 @@ def is_claimed(folder: Path) -> bool:
 
 
 def save(settings: Settings) -> None:
+    """Write the copy of the settings, and record in it whether the site has a store yet."""
     path = settings.folder / _COPY
     copy = {"format": _FORMAT, **settings.origin._asdict()}
     if not store_file.has_or_had_store(settings.state_folder):
         copy["awaits_store"] = True
     data = json.dumps(copy, indent=1).encode()
-    if not (path.exists() and path.read_bytes() == data):  # the disk may be full
+    # An unchanged copy is not written again, since the disk may be full.
+    if not (path.exists() and path.read_bytes() == data):
         with whole_file(path, "launcher", 0o644) as file:
             file.write(data)
 
 
 def load(folder: Path) -> Settings:
-    """Whatever has become of the admin's files since. Raises `SiteError`."""
+    """Return the saved settings, even if the admin's files have changed. Raises `SiteError`."""
     path = folder / _COPY
     try:
         copy = json.loads(path.read_bytes())

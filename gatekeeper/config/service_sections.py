@@ -1,4 +1,4 @@
-"""Reading a `[services.NAME]` section of gramway.toml."""
+"""The reader of a `[services.NAME]` section of gramway.toml."""
 
 import os
 import re
@@ -16,17 +16,17 @@ from adapters.service import FORK, Service, Ssh
 from gatekeeper.config import values as checked
 from gatekeeper.config.policy import Policy, Rule, read_rules
 from gatekeeper.config.policy_sections import check_defaults, read_facts, with_own_rules
-from gatekeeper.config.source import Source
+from gatekeeper.config.source import SettingsSource
 from gatekeeper.config.text import rvf_text
 from gram.attributes import ATTRIBUTES
 from rsl.errors import did_you_mean
 from rsl.tree import canonical
 
-_PLAIN: dict[str, Callable[[object], object]] = {
-    "command_seconds": checked.seconds,
-    "poll_seconds": checked.seconds,
-    "lag_seconds": checked.amount,
-    "info_seconds": checked.amount,
+_VALUE_CHECKS: dict[str, Callable[[object], object]] = {
+    "command_seconds": checked.positive,
+    "poll_seconds": checked.positive,
+    "lag_seconds": checked.non_negative,
+    "info_seconds": checked.non_negative,
     "mpi_launcher": checked.shell_code,
     "launcher": checked.shell_code,
     "prologue": checked.shell_code,
@@ -36,30 +36,34 @@ _PLAIN: dict[str, Callable[[object], object]] = {
     "check_files": checked.flag,
 }
 _TABLES = ("ssh", "options", "command_environment", "defaults", "ceilings", "facts")
-KEYS = ("adapter", "rvf", *_PLAIN, *_TABLES)
+KEYS = ("adapter", "rvf", *_VALUE_CHECKS, *_TABLES)
 
-_SSH: dict[str, Callable[[object], object]] = {
+_SSH_CHECKS: dict[str, Callable[[object], object]] = {
     **dict.fromkeys((field.name for field in fields(Ssh)), checked.text),
     "host": checked.host,
-    "port": partial(checked.whole, 1, 65535),
+    "port": partial(checked.integer, 1, 65535),
 }
 _GLOBUS_RVF_FOLDERS = ("/usr/share/globus/globus_gram_job_manager", "/etc/globus/gram")
 
 
 class ServiceReader:
-    """Its methods raise `SiteError`."""
+    """A reader of one service's section. Its methods raise `SiteError`."""
 
-    def __init__(self, source: Source, folder: Path, name: str, table: dict[str, Any]) -> None:
-        self._source, self._folder, self._name = source.after(name), folder, name
-        self._given = self._source.known(table, KEYS)
+    def __init__(
+        self, source: SettingsSource, folder: Path, name: str, table: dict[str, Any]
+    ) -> None:
+        self._source, self._folder, self._name = source.section(name), folder, name
+        self._entries = self._source.normalize_keys(table, KEYS)
 
     def read(self) -> tuple[Service, Policy]:
-        source, given = self._source, self._given
-        if "adapter" not in given:
+        source, entries = self._source, self._entries
+        if "adapter" not in entries:
             source.refuse(f'{self._name} has no adapter; add adapter = "fork"', self._name)
-        adapter = source.checked("adapter", self._adapter, given["adapter"])
+        adapter = source.check("adapter", self._adapter, entries["adapter"])
         values = {
-            key: source.checked(key, _PLAIN[key], given[key]) for key in _PLAIN if key in given
+            key: source.check(key, _VALUE_CHECKS[key], entries[key])
+            for key in _VALUE_CHECKS
+            if key in entries
         }
         if adapter == FORK:
             values.setdefault("lag_seconds", 0)
@@ -68,67 +72,76 @@ class ServiceReader:
                 source.refuse(f"{adapter} reads no directives; use a prologue", "directives")
             if adapter.startswith("/") and not line.startswith("#"):
                 source.refuse(
-                    'for a script, write each directive whole, with its "#"', "directives"
+                    'for a script, write each directive in full, with its "#"', "directives"
                 )
-        kind = Perl if adapter.startswith("perl:") else registry.BUILT_IN.get(adapter)
+        adapter_class = Perl if adapter.startswith("perl:") else registry.BUILT_IN.get(adapter)
         service = Service(
             name=self._name.lower(),
             adapter=adapter,
-            ssh=self._ssh() if "ssh" in given else None,
-            options=self._options(kind),
-            command_environment=source.variables(source.table("command_environment", given)),
-            facts=read_facts(source, given),
+            ssh=self._ssh() if "ssh" in entries else None,
+            options=self._options(adapter_class),
+            command_environment=source.variables(source.table("command_environment", entries)),
+            facts=read_facts(source, entries),
             **values,
         )
-        policy = self._policy(adapter, kind)
+        policy = self._policy(adapter, adapter_class)
         self._check_placeholders(service, policy)
         check_defaults(source, service, policy)
         return service, policy
 
     def _adapter(self, value: object) -> str:
         resolve = partial(registry.resolve, folder=self._folder)
-        return self._source.found("adapter", checked.text(value), resolve)
+        return self._source.look_up("adapter", checked.text(value), resolve)
 
     def _ssh(self) -> Ssh:
-        source = self._source.after("ssh")
-        given = source.known(source.table("ssh", self._given), _SSH)
-        if "host" not in given:
+        source = self._source.section("ssh")
+        entries = source.normalize_keys(source.table("ssh", self._entries), _SSH_CHECKS)
+        if "host" not in entries:
             source.refuse('ssh has no host; add host = "login.example.org"', "ssh")
-        values = {key: source.checked(key, _SSH[key], value) for key, value in given.items()}
+        values = {key: source.check(key, _SSH_CHECKS[key], value) for key, value in entries.items()}
         if values.get("key", "").endswith(".pub"):
-            source.refuse("key is the private one; leave out .pub", "key")
+            source.refuse("key must name the private key; leave out .pub", "key")
         for key in {"key", "known_hosts"} & values.keys():
-            if not values[key].startswith("~/"):  # which is each account's own
+            if not values[key].startswith("~/"):  # `~` is expanded later, for each account.
                 values[key] = str(self._folder / values[key])
-        for key, starts in [("home", ("/",)), ("jobs_folder", ("/", "~/"))]:
-            if not values.get(key, "/").startswith(starts):
-                source.refuse(f"{key} is on that host; start it with {' or '.join(starts)}", key)
+        for key, prefixes in [("home", ("/",)), ("jobs_folder", ("/", "~/"))]:
+            if not values.get(key, "/").startswith(prefixes):
+                source.refuse(
+                    f"{key} is a path on the SSH host; start it with {' or '.join(prefixes)}", key
+                )
         return Ssh(**values)
 
-    def _options(self, kind: type[Adapter] | None) -> dict[str, str]:
-        table = self._source.table("options", self._given)
-        if kind:
-            table = self._source.known(table, kind.default_options)
+    def _options(self, adapter_class: type[Adapter] | None) -> dict[str, str]:
+        table = self._source.table("options", self._entries)
+        if adapter_class:
+            table = self._source.normalize_keys(table, adapter_class.default_options)
         options = {name.lower(): text for name, text in self._source.variables(table).items()}
-        for name, choices in (kind._option_choices if kind else {}).items():
+        for name, choices in (adapter_class._option_choices if adapter_class else {}).items():
             if options.get(name, choices[0]) not in choices:
                 self._source.refuse(f"{name} takes one of {', '.join(choices)}", name)
         return options
 
-    def _policy(self, adapter: str, kind: type[Adapter] | None) -> Policy:
-        source, given = self._source, self._given
-        named = source.checked("rvf", checked.texts, given.get("rvf", []))
-        files = [self._folder / source.expanded(name) for name in named]
-        if kind is Perl:  # where Globus would look
-            usual = (f"{folder}/{adapter[5:]}.rvf" for folder in _GLOBUS_RVF_FOLDERS)
+    def _policy(self, adapter: str, adapter_class: type[Adapter] | None) -> Policy:
+        source, entries = self._source, self._entries
+        rvf_names = source.check("rvf", checked.texts, entries.get("rvf", []))
+        files = [self._folder / source.expand_home(name) for name in rvf_names]
+        if adapter_class is Perl:  # Read the module's RVF files from where Globus would.
+            globus_paths = (f"{folder}/{adapter[5:]}.rvf" for folder in _GLOBUS_RVF_FOLDERS)
             files = [
-                Path(each) for each in usual if source.found("file", each, os.path.exists)
+                Path(path) for path in globus_paths if source.look_up("file", path, os.path.exists)
             ] + files
-        own = {canonical(name): Rule(name) for name in (kind._attributes if kind else ())}
-        is_one = bool(kind and kind._has_one_memory_figure)
-        texts = [(each, source.found("rvf", str(each), rvf_text)) for each in files]
-        policy = Policy(own | read_rules(texts), has_one_memory_figure=is_one, files=tuple(files))
-        return with_own_rules(source, given, policy)
+        adapter_rules = {
+            canonical(name): Rule(name)
+            for name in (adapter_class._attributes if adapter_class else ())
+        }
+        has_one_figure = bool(adapter_class and adapter_class._has_one_memory_figure)
+        texts = [(path, source.look_up("rvf", str(path), rvf_text)) for path in files]
+        policy = Policy(
+            adapter_rules | read_rules(texts),
+            has_one_memory_figure=has_one_figure,
+            files=tuple(files),
+        )
+        return with_own_rules(source, entries, policy)
 
     def _check_placeholders(self, service: Service, policy: Policy) -> None:
         for key in ("launcher", "mpi_launcher"):
@@ -138,4 +151,4 @@ class ServiceReader:
         for name in re.findall(PLACEHOLDER, "\n".join(service.directives)):
             if canonical(name) not in map(canonical, known):
                 hint = did_you_mean(name, known) or "; add it in an RVF file"
-                self._source.refuse(f"{{{name}}} is no attribute{hint}", "directives")
+                self._source.refuse(f"{{{name}}} is not a known attribute{hint}", "directives")

@@ -22,20 +22,20 @@ from rsl.parser import MAX_DEPTH, MAX_LENGTH
 FILE_NAME = "gramway.toml"
 FORMAT = 1
 
-# These are on fork at a site that has neither `default_service` nor sections of these names.
+# These services use fork, unless the site sets `default_service` or has sections of these names.
 STANDARD_SERVICES = (DEFAULT_SERVICE, f"{DEFAULT_SERVICE}-fork")
 
 
 class Origin(NamedTuple):
-    """All that settings were read from, so that reading them again gives the same."""
+    """The inputs from which settings were read. Reading them again gives the same settings."""
 
-    text: str
-    found: dict[str, Any]  # about the other files that the text names, in JSON's types
+    text: str  # the text of gramway.toml
+    found: dict[str, Any]  # the results of `SettingsSource.look_up`, in JSON's types
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """etc/gramway.toml says what each one means."""
+    """A site's settings. etc/gramway.toml says what each one means."""
 
     folder: Path
     origin: Origin = field(repr=False, compare=False)
@@ -53,7 +53,8 @@ class Settings:
     ban_list: Path
     state_folder: Path
     audit_log: Path
-    jobs_folder: Path  # this and the next are for `Account.place`
+    # This and `cache_folder` may hold `~` or `{account}`; see `Account.expand`.
+    jobs_folder: Path
     cache_folder: Path
     monitor_port: int | None = None
     log_format: str = "text"
@@ -80,7 +81,7 @@ class Settings:
     staging: Rules = field(default_factory=Rules)
     default_service: str = DEFAULT_SERVICE
     services: Mapping[str, Service]
-    policies: Mapping[str, Policy]  # for the same names
+    policies: Mapping[str, Policy]  # by the name of the service
     applications: Mapping[str, Application]
     confined: Mapping[Fields, tuple[str, ...]]
 
@@ -93,14 +94,14 @@ class Settings:
         return replace(self.staging, guards_own_addresses=self.shared or is_confined)
 
     def service_of(self, job: Job) -> Service | None:
-        """None if the job is with a scheduler to which its service no longer leads."""
+        """Return a job's service, or None if that no longer uses the scheduler that has the job."""
         service = self.services.get(job.service)
         if service and service.signature == job.adapter and not job.is_stand_in:
             return service
         return None if job.is_batch else Service(name=job.service)
 
     def service_named(self, name: str) -> str:
-        """Return the name under which the site has that service. Raises `GramError`."""
+        """Return the site's own name for a service that a client names. Raises `GramError`."""
         if name.lower() == DEFAULT_SERVICE:
             return self.default_service
         if name.lower() not in self.services:
@@ -111,19 +112,27 @@ class Settings:
         return name.lower()
 
     def service_meant(self, name: str) -> str:
-        """By an admin, who may leave out "jobmanager-". Raises `GramError`."""
-        longer = f"{DEFAULT_SERVICE}-{name.lower()}"
+        """Return the full name of a service, given with or without "jobmanager-".
+
+        This is for names that an admin types. Raises `GramError`.
+        """
+        full_name = f"{DEFAULT_SERVICE}-{name.lower()}"
         return self.service_named(
-            longer if longer in self.services and name.lower() not in self.services else name
+            full_name if full_name in self.services and name.lower() not in self.services else name
         )
 
     def check_confinement(self, job: Job) -> None:
-        """A stand-in, or a job from before its owner was confined, runs in the account's home."""
-        is_at_large = job.is_stand_in or not job.is_confined
-        if is_at_large and self.confinement_of(job.identity) is not None:
-            message = "you are confined to applications, and that job is none; submit one"
+        """Raise `GramError` if a job's owner is confined but the job is not.
+
+        Such a job runs in the account's home. It is a helper job, or is older than the confinement.
+        """
+        is_unconfined = job.is_stand_in or not job.is_confined
+        if is_unconfined and self.confinement_of(job.identity) is not None:
+            message = (
+                "you are confined to applications, and this job is not one; submit an application"
+            )
             raise GramError(Code.NOT_THE_OWNER, message)
 
     def confinement_of(self, identity: str) -> tuple[str, ...] | None:
-        """The applications that it may run, or None if it may run anything."""
+        """Return the applications that an identity may run, or None if it may run anything."""
         return self.confined.get(name_fields(identity)) if self.confined else None

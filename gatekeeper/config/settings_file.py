@@ -1,4 +1,4 @@
-"""Reading gramway.toml into checked values."""
+"""The reader of gramway.toml, which checks each value and builds a `Settings`."""
 
 import re
 from collections.abc import Callable, Collection
@@ -13,7 +13,7 @@ from gatekeeper.config.policy import Policy
 from gatekeeper.config.policy_sections import read_facts
 from gatekeeper.config.service_sections import ServiceReader
 from gatekeeper.config.settings import FILE_NAME, FORMAT, STANDARD_SERVICES, Origin, Settings
-from gatekeeper.config.source import Source
+from gatekeeper.config.source import SettingsSource
 from gatekeeper.config.staging_section import read_staging
 from gatekeeper.config.text import text_of
 from gatekeeper.errors import SiteError
@@ -27,15 +27,15 @@ GRID_SECURITY_PATHS = {
     "host_key": "hostkey.pem",
     "grid_mapfile": "grid-mapfile",
 }
-_ACCOUNTS_PATHS = {"jobs_folder": "jobs", "cache_folder": "cache"}
+_PER_ACCOUNT_PATHS = {"jobs_folder": "jobs", "cache_folder": "cache"}
 
-# The least and the most of each whole number. The defaults are in `Settings`.
+# The lowest and highest value of each integer setting. The defaults are in `Settings`.
 BOUNDS = {
     "lowest_uid": (1, 1 << 32),
     "fork_slots": (1, 1 << 20),
     "max_request_bytes": (1 << 10, 8 << 20),
     "max_expanded_bytes": (1 << 10, 8 << 20),
-    "max_rsl_depth": (3, MAX_DEPTH),  # any deeper could overflow Python's stack
+    "max_rsl_depth": (3, MAX_DEPTH),  # Deeper nesting could overflow Python's stack.
     "max_count": (1, 1 << 20),
     "max_chain_length": (2, 100),
     "max_unauthenticated": (1, 1 << 20),
@@ -47,83 +47,87 @@ BOUNDS = {
 
 
 def load(folder: Path) -> Settings:
-    """Raises `SiteError`."""
+    """Read the settings of the site in a folder. Raises `SiteError`."""
+    path = folder / FILE_NAME
     try:
-        (path := folder / FILE_NAME).stat()
+        path.stat()
     except (FileNotFoundError, NotADirectoryError):
         raise SiteError(f"{folder} is not a site; make one with: gramway init {folder}") from None
     except OSError:
-        pass  # and reading it says why
+        pass  # Reading the file will report the error.
     return settings_from(folder, Origin(text_of(path, "run as the site's owner"), {}))
 
 
-def _format(value: object) -> int:
-    if checked.whole(1, 1 << 30, value) != FORMAT:
+def _check_format(value: object) -> int:
+    if checked.integer(1, 1 << 30, value) != FORMAT:
         raise ValueError(f"is {value}, but this gramway reads only {FORMAT}; upgrade gramway")
     return FORMAT
 
 
 SCALARS: dict[str, Callable[[object], object]] = {
-    "format": _format,
+    "format": _check_format,
     "shared": checked.flag,
     "require_crls": checked.flag,
     "host": checked.host,
     "listen": checked.address,
-    "port": partial(checked.whole, 1, 65535),
-    "monitor_port": partial(checked.whole, 1, 65535),
+    "port": partial(checked.integer, 1, 65535),
+    "monitor_port": partial(checked.integer, 1, 65535),
     "default_service": checked.text,
     "log_format": partial(checked.one_of, ("text", "json")),
     "job_ports": checked.ports,
-    "key_reuse_seconds": checked.amount,
-    "idle_manager_seconds": checked.amount,
-    "cancel_grace_seconds": checked.amount,
-    "keep_days": checked.amount,
-    "keep_results_days": checked.seconds,
-    "handshake_seconds": checked.seconds,
-    "request_seconds": checked.seconds,
-    **{key: partial(checked.whole, *bounds) for key, bounds in BOUNDS.items()},
-    **dict.fromkeys([*GRID_SECURITY_PATHS, *_ACCOUNTS_PATHS], checked.text),
+    "key_reuse_seconds": checked.non_negative,
+    "idle_manager_seconds": checked.non_negative,
+    "cancel_grace_seconds": checked.non_negative,
+    "keep_days": checked.non_negative,
+    "keep_results_days": checked.positive,
+    "handshake_seconds": checked.positive,
+    "request_seconds": checked.positive,
+    **{key: partial(checked.integer, *bounds) for key, bounds in BOUNDS.items()},
+    **dict.fromkeys([*GRID_SECURITY_PATHS, *_PER_ACCOUNT_PATHS], checked.text),
     **dict.fromkeys(["grid_security", "ban_list", "state_folder", "audit_log"], checked.text),
 }
 
 
 def settings_from(folder: Path, origin: Origin) -> Settings:
-    """Adds to `origin` what it has to look up. Raises `SiteError`."""
-    source, folder = Source(folder / FILE_NAME, origin, SCALARS), folder.resolve()
-    given = source.known(
+    """Build settings from their text. Raises `SiteError`.
+
+    Whatever has to be looked up in other files is added to `origin`.
+    """
+    source, folder = SettingsSource(folder / FILE_NAME, origin, SCALARS), folder.resolve()
+    entries = source.normalize_keys(
         source.parse(),
         [*SCALARS, "environment", "services", "applications", "confined", "staging", "facts"],
     )
     values: dict[str, Any] = {
-        key: source.checked(key, SCALARS[key], value)
-        for key, value in given.items()
+        key: source.check(key, SCALARS[key], value)
+        for key, value in entries.items()
         if key in SCALARS
     }
     values.pop("format", None)
     _resolve_paths(source, values, folder)
     if values.get("monitor_port") == values.get("port", Settings.port):
         source.refuse("monitor_port is the same as port; choose another", "monitor_port")
-    environment = source.table("environment", given)
-    source.known({name: "" for name in environment if name in SCALARS}, [])
-    services = _services(source, source.table("services", given), folder)
+    environment = source.table("environment", entries)
+    source.normalize_keys({name: "" for name in environment if name in SCALARS}, [])
+    services = _read_services(source, source.table("services", entries), folder)
     if "default_service" in values:
         values["default_service"] = _default_service(source, values["default_service"], services)
     else:
         services = {name: (Service(name=name), Policy()) for name in STANDARD_SERVICES} | services
     applications = read_applications(
-        source.after("applications"),
-        source.table("applications", given),
+        source.section("applications"),
+        source.table("applications", entries),
         services,
         values.get("default_service", DEFAULT_SERVICE),
     )
     confined = read_confined(
-        source.after("confined"), source.table("confined", given), applications
+        source.section("confined"), source.table("confined", entries), applications
     )
     return Settings(
         applications=applications,
         confined=confined,
-        staging=read_staging(source.after("staging"), source.table("staging", given), folder),
-        facts=read_facts(source, given),
+        staging=read_staging(source.section("staging"), source.table("staging", entries), folder),
+        facts=read_facts(source, entries),
         folder=folder,
         origin=origin,
         environment=source.variables(environment),
@@ -133,9 +137,11 @@ def settings_from(folder: Path, origin: Origin) -> Settings:
     )
 
 
-def _resolve_paths(source: Source, values: dict[str, Any], folder: Path) -> None:
+def _resolve_paths(source: SettingsSource, values: dict[str, Any], folder: Path) -> None:
+    """Make each path in `values` absolute, and fill in the defaults of those that are missing."""
+
     def resolve(key: str, default: Path) -> None:
-        values[key] = folder / source.expanded(str(values.get(key, default)))
+        values[key] = folder / source.expand_home(str(values.get(key, default)))
 
     resolve("grid_security", folder)
     for key, name in GRID_SECURITY_PATHS.items():
@@ -144,7 +150,7 @@ def _resolve_paths(source: Source, values: dict[str, Any], folder: Path) -> None
     resolve("ban_list", folder / "ban-list")
     resolve("state_folder", folder / "state")
     resolve("audit_log", values["state_folder"] / "audit.log")
-    for key, name in _ACCOUNTS_PATHS.items():
+    for key, name in _PER_ACCOUNT_PATHS.items():
         if not values.get("shared"):
             resolve(key, folder / name)
         elif re.match(r"~/|/.*\{account}", text := values.get(key, f"~/.gramway/{name}")):
@@ -154,21 +160,21 @@ def _resolve_paths(source: Source, values: dict[str, Any], folder: Path) -> None
             source.refuse(f"{key} must differ for each account; {hint}", key)
 
 
-def _services(
-    source: Source, table: dict[str, Any], folder: Path
+def _read_services(
+    source: SettingsSource, table: dict[str, Any], folder: Path
 ) -> dict[str, tuple[Service, Policy]]:
     services = {}
     for name in table:
         if not re.fullmatch(SERVICE_NAME, name) or name.lower() in services:
-            source.refuse("a service needs a name of its own, of letters, digits and hyphens", name)
+            source.refuse("a service needs a unique name of letters, digits and hyphens", name)
         reader = ServiceReader(source, folder, name, source.table(name, table))
         services[name.lower()] = reader.read()
     return services
 
 
-def _default_service(source: Source, written: str, services: Collection[str]) -> str:
+def _default_service(source: SettingsSource, written: str, services: Collection[str]) -> str:
     names = written.strip().lower(), f"{DEFAULT_SERVICE}-{written.strip().lower()}"
-    name = next((each for each in names if each in services), "")
+    name = next((name for name in names if name in services), "")
     if not name:
         hint = f"use {', '.join(services)}" if services else "add a [services] section for it"
         source.refuse(f"there is no service {quoted(written)}; {hint}", "default_service")

@@ -1,4 +1,4 @@
-"""The text of gramway.toml, as people really write it, and pointing at a line of it."""
+"""The text of gramway.toml: lenient access to its keys, and errors that name a line."""
 
 import os
 import re
@@ -16,83 +16,95 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Source:
-    """Its methods raise `SiteError`."""
+class SettingsSource:
+    """gramway.toml, or one section of it. Its methods raise `SiteError` with a line number."""
 
     _path: Path
     _origin: Origin
-    _topmost: Collection[str]  # the settings that belong above every section
-    _start: int = 1  # the line from which keys are looked for
+    _top_level_keys: Collection[str]  # the settings that belong above every section
+    _start: int = 1  # the line at which the search for a key starts
 
     def parse(self) -> dict[str, Any]:
         try:
             return tomllib.loads(self._origin.text)
         except RecursionError:
-            raise SiteError(f"{self._path} nests too deep; is it the right file?") from None
+            raise SiteError(f"{self._path} is nested too deeply; is it the right file?") from None
         except ValueError as error:
-            what, _, place = str(error).partition(" (at ")
-            number = int(found[1]) if (found := re.match(r"line (\d+)", place)) else None
+            cause, _, position = str(error).partition(" (at ")
+            match = re.match(r"line (\d+)", position)
+            number = int(match[1]) if match else None
             line = self._origin.text.split("\n")[number - 1 if number else -1]
             if mark := re.search("[\u2018-\u201e]", line):
                 self._refuse_at(f'{mark[0]} is a typographic quote; retype it as a plain "', number)
-            if hidden := next(
-                (each for each in line if each.isspace() and each not in " \t"), None
-            ):
-                self._refuse_at(f"retype the invisible {quoted(hidden)} as a plain blank", number)
-            self._refuse_at(f'{what.lower()}; write each setting once, as name = "value"', number)
+            if hidden := re.search(r"[^\S \t]", line):
+                self._refuse_at(
+                    f"retype the invisible {quoted(hidden[0])} as a plain space", number
+                )
+            self._refuse_at(f'{cause.lower()}; write each setting once, as name = "value"', number)
 
-    def known(self, table: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
-        """Keys count in any letter case, and with hyphens for underscores."""
-        folded: dict[str, Any] = {}
+    def normalize_keys(self, table: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
+        """Return a table with its keys in lower case and with `_` for `-`. Refuse unknown keys."""
+        normalized: dict[str, Any] = {}
         for written, value in table.items():
             key = written.lower().replace("-", "_")
-            if key in folded:
+            if key in normalized:
                 self.refuse(f"{key} is set twice; remove one", written)
             if key not in names:
-                misplaced = "; move it above the first [section]" if key in self._topmost else ""
+                misplaced = (
+                    "; move it above the first [section]" if key in self._top_level_keys else ""
+                )
                 hint = misplaced or did_you_mean(key, names) or "; remove it"
                 self.refuse(f"unknown setting {quoted(written)}{hint}", written)
-            folded[key] = value
-        return folded
+            normalized[key] = value
+        return normalized
 
-    def table(self, key: str, given: dict[str, Any]) -> dict[str, Any]:
-        if not isinstance(table := given.get(key, {}), dict):
+    def table(self, key: str, entries: dict[str, Any]) -> dict[str, Any]:
+        """Return the table under a key, which is empty if the key is missing."""
+        table = entries.get(key, {})
+        if not isinstance(table, dict):
             self.refuse(f"{key} must be a section, with its name in [ ], or a table in {{ }}", key)
         return table
 
     def variables(self, table: dict[str, Any]) -> dict[str, str]:
+        """Return a table of environment variables, after checking its names and values."""
         for name, value in table.items():
             is_name = name.isascii() and name.isidentifier()
             if not is_name or type(value) not in (str, int) or "\0" in str(value):
                 self.refuse('write a variable as NAME = "value"', name)
         return {name: str(value) for name, value in table.items()}
 
-    def checked(self, key: str, check: Callable[[object], Any], value: object) -> Any:
+    def check(self, key: str, check: Callable[[object], Any], value: object) -> Any:
+        """Return `check(value)`. A `ValueError` is reported at the line of the key."""
         try:
             return check(value)
         except ValueError as error:
             self.refuse(f"{key} {error}", key)
 
-    def found(self, kind: str, name: str, look: Callable[[str], T]) -> T:
-        """Every look outside the text goes through this, and is taken only once."""
-        if (key := f"{kind} {name}") not in self._origin.found:
-            self._origin.found[key] = look(name)
-        answer: T = self._origin.found[key]
-        return answer
+    def look_up(self, kind: str, name: str, find: Callable[[str], T]) -> T:
+        """Return `find(name)`, and record the result in the settings' origin.
 
-    def expanded(self, path: str) -> str:
-        """A `~` is the home of whoever serves the site, and not the gatekeeper's."""
-        return self.found("path", path, os.path.expanduser) if path.startswith("~") else path
+        Every look-up outside the text must use this, so that the saved copy gives the same
+        settings.
+        """
+        key = f"{kind} {name}"
+        if key not in self._origin.found:
+            self._origin.found[key] = find(name)
+        result: T = self._origin.found[key]
+        return result
 
-    def after(self, key: str) -> Self:
-        """For the keys of a section."""
+    def expand_home(self, path: str) -> str:
+        """Expand `~` to the home of the user who serves the site, which is not the gatekeeper's."""
+        return self.look_up("path", path, os.path.expanduser) if path.startswith("~") else path
+
+    def section(self, key: str) -> Self:
+        """Return a source that searches for keys from the line of a section's name."""
         return replace(self, _start=self._line_of(key) or self._start)
 
     def refuse(self, message: str, key: str) -> NoReturn:
         self._refuse_at(message, self._line_of(key))
 
     def _line_of(self, key: str) -> int | None:
-        """tomllib keeps no positions, so look for the key."""
+        """Return the number of the line that sets a key. tomllib keeps no positions, so search."""
         name = re.escape(key).replace("_", "[_-]")
         pattern = re.compile(rf"""(?:[^#=]*?|[^#]*[{{,]\s*)(?<![\w-]){name}["']?\s*[=.\]]""", re.I)
         lines = enumerate(self._origin.text.split("\n")[self._start - 1 :], start=self._start)

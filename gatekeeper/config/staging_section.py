@@ -1,4 +1,4 @@
-"""The `[staging]` section of gramway.toml."""
+"""The reader of the `[staging]` section of gramway.toml."""
 
 import ipaddress
 import os
@@ -12,38 +12,38 @@ from typing import Any
 from gass.plugins import ENTRY_POINTS
 from gass.rules import BUILT_IN_SCHEMES, Rules
 from gatekeeper.config import values as checked
-from gatekeeper.config.source import Source
+from gatekeeper.config.source import SettingsSource
 from gram.locations import SCHEME_NAME
 from gram.site_code import split_class
 from rsl.errors import did_you_mean, quoted
 
 
-def read_staging(source: Source, table: dict[str, Any], folder: Path) -> Rules:
+def read_staging(source: SettingsSource, table: dict[str, Any], folder: Path) -> Rules:
     checks: dict[str, Callable[[object], object]] = {
         "hosts": _hosts,
         "denied_hosts": _hosts,
         "own_ports": _ports,
-        "transfers_at_once": partial(checked.whole, 1, 64),
-        "stall_seconds": checked.seconds,
-        "retry_seconds": checked.amount,
-        "cache_megabytes": partial(checked.whole, 0, 1 << 36),
+        "transfers_at_once": partial(checked.integer, 1, 64),
+        "stall_seconds": checked.positive,
+        "retry_seconds": checked.non_negative,
+        "cache_megabytes": partial(checked.integer, 0, 1 << 36),
     }
-    given = source.known(table, [*checks, "schemes", "plugins"])
+    entries = source.normalize_keys(table, [*checks, "schemes", "plugins"])
     plugins: dict[str, str] = {}
-    for written, value in source.table("plugins", given).items():
+    for written, value in source.table("plugins", entries).items():
         name = written.lower()
         if not re.fullmatch(SCHEME_NAME, name) or name in (*BUILT_IN_SCHEMES, *plugins):
-            source.refuse("a scheme needs a name of its own, of letters and digits", written)
-        plugins[name] = source.checked(written, partial(_plugin, source, folder), value)
+            source.refuse("a scheme needs a unique name of letters and digits", written)
+        plugins[name] = source.check(written, partial(_plugin, source, folder), value)
     checks["schemes"] = partial(_schemes, [*BUILT_IN_SCHEMES, *plugins])
-    values = {key: source.checked(key, checks[key], given[key]) for key in given if key in checks}
+    values = {key: source.check(key, checks[key], entries[key]) for key in entries if key in checks}
     if "denied_hosts" in values:
         values["denied_hosts"] += tuple(Rules.denied_hosts)
     return Rules(plugins=plugins, **values)
 
 
 def _schemes(known: list[str], value: object) -> tuple[str, ...]:
-    names = tuple(each.lower().rstrip(":/") for each in checked.texts(value))
+    names = tuple(item.lower().rstrip(":/") for item in checked.texts(value))
     for name in (name for name in names if name not in known):
         hint = did_you_mean(name, known) or f"; choose from {', '.join(known)}"
         raise ValueError(f"cannot hold {quoted(name)}{hint}")
@@ -53,18 +53,19 @@ def _schemes(known: list[str], value: object) -> tuple[str, ...]:
 def _ports(value: object) -> tuple[int, ...]:
     try:
         return tuple(
-            checked.whole(1, 65535, each)
-            for each in (value if isinstance(value, list) else [value])
+            checked.integer(1, 65535, item)
+            for item in (value if isinstance(value, list) else [value])
         )
     except ValueError:
         raise ValueError("takes a list of ports, as in [443, 2811]") from None
 
 
 def _hosts(value: object) -> tuple[str, ...]:
-    return tuple(_host(each.lower().rstrip(".")) for each in checked.texts(value))
+    return tuple(_host(item.lower().rstrip(".")) for item in checked.texts(value))
 
 
 def _host(text: str) -> str:
+    """Return a host pattern, address or network in its normal form."""
     try:
         return str(ipaddress.ip_network(text.replace("[", "").replace("]", ""), strict=False))
     except ValueError:
@@ -76,19 +77,22 @@ def _host(text: str) -> str:
     raise ValueError(f"cannot hold {quoted(text)}; write {forms}, with no port")
 
 
-def _plugin(source: Source, folder: Path, value: object) -> str:
+def _plugin(source: SettingsSource, folder: Path, value: object) -> str:
     text = checked.text(value).removeprefix("python:")
-    return source.found("plugin", text, partial(_find_plugin, folder))
+    return source.look_up("plugin", text, partial(_find_plugin, folder))
 
 
 def _find_plugin(folder: Path, text: str) -> str:
+    """Return a plug-in as an absolute `FILE[:CLASS]`, or as the name of an entry point."""
     file, name = split_class(text)
-    if (path := folder / os.path.expanduser(file)).is_file():
+    path = folder / os.path.expanduser(file)
+    if path.is_file():
         try:
-            compile(path.read_bytes(), path, "exec")  # which runs none of it
+            # This checks the syntax, and runs none of the code.
+            compile(path.read_bytes(), path, "exec")
         except (OSError, SyntaxError, ValueError) as error:
             raise ValueError(f"names {path}, which cannot be loaded: {error}") from None
-        return f"{os.path.abspath(path)}{name and ':'}{name}"
+        return f"{os.path.abspath(path)}{':' if name else ''}{name}"
     if text in entry_points(group=ENTRY_POINTS).names:
         return text
     raise ValueError(f"names {path}, which is neither a file nor an entry point; correct the path")

@@ -1,4 +1,4 @@
-"""Reading a file that an admin wrote."""
+"""The text of a file that an admin wrote."""
 
 from pathlib import Path
 
@@ -9,7 +9,7 @@ MAX_BYTES = 1 << 20
 
 
 def text_of(path: Path, hint: str) -> str:
-    """With Unix line ends. Raises `SiteError`, with `cure` if it cannot be opened."""
+    """Return a file's text. Raises `SiteError`, which has `hint` if the file cannot be opened."""
     try:
         if path.stat().st_size > MAX_BYTES:
             raise SiteError(f"{path} is longer than {MAX_BYTES >> 20} MiB; is it the right file?")

@@ -1,4 +1,7 @@
-"""The kinds of value in gramway.toml. Each raises `ValueError`, with words to follow a name."""
+"""Checks for the kinds of value in gramway.toml.
+
+Each returns the value, or raises `ValueError` with a message that follows the setting's name.
+"""
 
 import ipaddress
 import re
@@ -38,22 +41,26 @@ def ports(value: object) -> range:
         raise ValueError('takes the lowest and highest port, as in "40000,40100"') from None
 
 
-def amount(value: object) -> float:
+def non_negative(value: object) -> float:
     with suppress(ValueError):
         if 0 <= (number := float(str(value))) < 1e9:
             return number
     raise ValueError("takes a number that is 0 or more, with no unit")
 
 
-def seconds(value: object) -> float:
-    if not (number := amount(value)):
+def positive(value: object) -> float:
+    number = non_negative(value)
+    if not number:
         raise ValueError("takes a number above 0")
     return number
 
 
-def whole(least: int, most: int, value: object) -> int:
-    if not re.fullmatch(r"\s*[0-9]{1,12}\s*", str(value)) or not least <= int(str(value)) <= most:
-        raise ValueError(f"takes a number from {least} to {most}")
+def integer(lowest: int, highest: int, value: object) -> int:
+    if (
+        not re.fullmatch(r"\s*[0-9]{1,12}\s*", str(value))
+        or not lowest <= int(str(value)) <= highest
+    ):
+        raise ValueError(f"takes a number from {lowest} to {highest}")
     return int(str(value))
 
 
@@ -71,20 +78,22 @@ def texts(value: object) -> tuple[str, ...]:
 
 
 def shell_code(value: object) -> str:
+    """Check the syntax of shell code, without running it."""
     if not isinstance(value, str) or "\0" in value:
         raise ValueError("takes shell code in quotes, or in ''' if it has several lines")
     parsed = subprocess.run(["/bin/sh", "-n"], input=value.encode(), capture_output=True)
     if parsed.returncode:
-        raise ValueError(f"is not good sh ({parsed.stderr.decode(errors='replace').strip()})")
+        raise ValueError(f"is not valid sh ({parsed.stderr.decode(errors='replace').strip()})")
     return value.strip()
 
 
 def attribute_values(value: object) -> list[str]:
+    """Return a default's values as RSL writes them, with "yes" and "no" for true and false."""
     values = value if isinstance(value, list) else [value]
-    if not values or not all(isinstance(each, str | int | float) for each in values):
+    if not values or not all(isinstance(item, str | int | float) for item in values):
         raise ValueError("takes a text, a number or a list of those")
     return [
-        {True: "yes", False: "no"}[each] if isinstance(each, bool) else str(each) for each in values
+        {True: "yes", False: "no"}[item] if isinstance(item, bool) else str(item) for item in values
     ]
 
 
@@ -98,6 +107,7 @@ def fact(value: object) -> str | float | list[str]:
 
 
 def one_of(choices: Sequence[str], value: object) -> str:
-    if (word := text(value).lower()) not in choices:
+    choice = text(value).lower()
+    if choice not in choices:
         raise ValueError(f"takes one of {', '.join(choices)}")
-    return word
+    return choice

@@ -1,4 +1,4 @@
-"""The Unix accounts that jobs run under, and becoming one."""
+"""The Unix accounts that jobs run under, and the switch from root to one of them."""
 
 import os
 import pwd
@@ -13,9 +13,15 @@ from common import linux
 
 GATEKEEPER_ACCOUNT = "gramway"
 
-EXPIRED = "that account has expired"
+EXPIRED = "the account has expired"
 
-_NOBODY = (65534, 65535, (1 << 32) - 2, (1 << 32) - 1)
+CLEAN_ENVIRONMENT = {"PATH": "/usr/local/bin:/usr/bin:/bin", "LC_CTYPE": "C.UTF-8"}
+
+_NOBODY_UIDS = (65534, 65535, (1 << 32) - 2, (1 << 32) - 1)
+
+
+class SystemAccountError(ValueError):
+    """An account's uid is below `lowest_uid`, or is that of `nobody`."""
 
 
 @dataclass(frozen=True)
@@ -24,13 +30,16 @@ class Account:
     home: Path
 
     def place(self, setting: Path) -> Path:
-        """A folder from the settings, in which `~` and `{account}` stand for this account's."""
+        """Return a folder from the settings, with `~` and `{account}` filled in."""
         path = Path(str(setting).replace("{account}", self.name))
         return self.home.joinpath(*path.parts[1:]) if path.parts[0] == "~" else path
 
 
 def own_account() -> Account:
-    """The one account of a personal site. In a container it may have no name."""
+    """Return this process's account, which runs all the jobs of a personal site.
+
+    In a container the account may have no name.
+    """
     try:
         entry = pwd.getpwuid(os.geteuid())
         name, home = entry.pw_name, entry.pw_dir
@@ -40,7 +49,7 @@ def own_account() -> Account:
 
 
 def job_account(name: str, lowest_uid: int) -> pwd.struct_passwd:
-    """An account that a shared site may run jobs as. Raises `ValueError` with the reason."""
+    """Return the entry of an account that a shared site may run jobs as, or raise `ValueError`."""
     try:
         entry = pwd.getpwnam(name)
     except (KeyError, ValueError):
@@ -49,15 +58,15 @@ def job_account(name: str, lowest_uid: int) -> pwd.struct_passwd:
         raise ValueError("jobs never run as root, or with its group")
     if entry.pw_uid == _uid_of(GATEKEEPER_ACCOUNT):
         raise ValueError("jobs never run as the gatekeeper")
-    if entry.pw_uid < lowest_uid or entry.pw_uid in _NOBODY:
-        raise ValueError("jobs never run as a system account")
+    if entry.pw_uid < lowest_uid or entry.pw_uid in _NOBODY_UIDS:
+        raise SystemAccountError("jobs never run as a system account")
     if not os.path.isabs(entry.pw_dir):
-        raise ValueError("it has no home folder")
+        raise ValueError("the account has no home folder")
     return entry
 
 
 def check_account(name: str, lowest_uid: int, *, shared: bool) -> None:
-    """That a site can run jobs as it. Raises `ValueError` with the reason."""
+    """Raise `ValueError`, with the reason, unless the site can run jobs as this account."""
     if shared:
         job_account(name, lowest_uid)
         if has_expired(name):
@@ -85,19 +94,29 @@ def _uid_of(name: str) -> int | None:
 
 
 def become(entry: pwd.struct_passwd) -> None:
-    """Give up root for good."""
+    """Switch from root to an account, with no way back."""
     os.initgroups(entry.pw_name, entry.pw_gid)
     linux.set_ids(entry.pw_uid, entry.pw_gid)
     try:
         os.setuid(0)
     except PermissionError:
         return
-    raise RuntimeError("root could be regained")
+    raise RuntimeError("the process could become root again after giving up root")
+
+
+def become_job_account(entry: pwd.struct_passwd) -> None:
+    """Switch from root to an account, and drop root's environment too."""
+    become(entry)
+    os.environ.clear()
+    os.environ.update(CLEAN_ENVIRONMENT)
 
 
 @contextmanager
 def acting_as_owner_of(folder: Path) -> Iterator[None]:
-    """Root must not follow the links that a folder's owner may have put into it."""
+    """Use the rights of a folder's owner for a while, if this process is root.
+
+    The owner may have put links into the folder, which must not be followed with root's rights.
+    """
     status = folder.stat()
     if os.geteuid() != 0 or status.st_uid == 0:
         yield

@@ -1,7 +1,7 @@
-"""The launcher of a private site, which lives until its standard input closes.
+"""The launcher of a private (temporary) site, which runs until its standard input closes.
 
-However its command ends, even by SIGKILL, neither a job nor a key is left behind.
-The jobs' fresh directories stay, and output that nobody has read is moved into them.
+No job or key is left behind, even if the command that started the site is killed by SIGKILL. The
+jobs' fresh directories stay, and output that nobody has read is moved into them.
 """
 
 import os
@@ -23,14 +23,16 @@ _GRACE_SECONDS = 1.0
 
 
 def main(folder: Path) -> int:
+    """Serve the site, then kill its jobs and delete its folder. Return the exit status."""
     settings = settings_file.load(folder)
-    if status := process.serve(folder, lifeline=sys.stdin.fileno()):
-        return status  # the command wants to read the log
-    is_own = settings.jobs_folder.is_relative_to(settings.folder)  # a trial borrows a real site's
-    for job in settings.jobs_folder.glob("*/alive") if is_own else ():
+    if status := process.serve(folder, stop_descriptor=sys.stdin.fileno()):
+        return status  # The folder stays, so that the command can read the log.
+    # A check of an adapter uses the jobs folder of a real site, which must be left alone.
+    owns_jobs_folder = settings.jobs_folder.is_relative_to(settings.folder)
+    for job in settings.jobs_folder.glob("*/alive") if owns_jobs_folder else ():
         end_all_of(int(job.parent.name), _GRACE_SECONDS)
-    if is_own:
-        with suppress(OSError, SiteError):  # the keys must go in any case
+    if owns_jobs_folder:
+        with suppress(OSError, SiteError):  # The keys must be deleted in any case.
             _save_unread_output(settings)
     shutil.rmtree(folder, ignore_errors=True)
     return 0
@@ -38,9 +40,11 @@ def main(folder: Path) -> int:
 
 def _save_unread_output(settings: Settings) -> None:
     """Move each unread stream out of the site's folder, and print its new path for the command."""
-    if not (files := [each for each in settings.jobs_folder.glob("*/std???") if each.stat().st_size]):
+    files = [file for file in settings.jobs_folder.glob("*/std???") if file.stat().st_size]
+    if not files:
         return
-    from gatekeeper.store.records import open_records  # the launcher needs no database
+    # This is imported late, because the launcher itself needs no database.
+    from gatekeeper.store.records import open_records
 
     with open_records(settings.state_folder) as records:
         for file in files:
@@ -49,9 +53,9 @@ def _save_unread_output(settings: Settings) -> None:
             if is_unread and kind not in job.collected:
                 folder = fresh_directory(Path(job.home), job.id)
                 folder.mkdir(0o700, parents=True, exist_ok=True)
-                place = shutil.move(file, folder / f"{job.id}.{file.name}")
-                with suppress(OSError):  # the command may have been killed
-                    os.write(sys.stdout.fileno(), os.fsencode(f"{place}\n"))
+                new_path = shutil.move(file, folder / f"{job.id}.{file.name}")
+                with suppress(OSError):  # The command may have been killed.
+                    os.write(sys.stdout.fileno(), os.fsencode(f"{new_path}\n"))
 
 
 if __name__ == "__main__":

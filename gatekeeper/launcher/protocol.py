@@ -1,14 +1,15 @@
-"""All that a gatekeeper can say to its launcher: a verb and its argument, in one packet."""
+"""The requests that the gatekeeper can send to the launcher: a verb and an argument in a packet."""
 
-READY = "ready"
-FORK_MANAGER = "fork-manager"  # ACCOUNT, with the socket on which the manager is to listen
-CHECK_EXPIRY = "check-expiry"  # ACCOUNT, with a socket for the answer: OK, or else a reason
-OPEN = "open"  # SETTING, with a socket for the answer: OK and a descriptor, or else a reason
-RELOAD = "reload"  # with a socket for the answer: OK, and then it is replaced; or else a reason
+# Each request but READY comes with a socket. The reply on it is OK or an error message.
+READY = "ready"  # The gatekeeper is listening.
+FORK_MANAGER = "fork-manager"  # Takes an account. There is no reply: the manager gets the socket.
+CHECK_EXPIRY = "check-expiry"  # Takes an account.
+OPEN = "open"  # Takes the name of a setting. OK comes with a descriptor of the file.
+RELOAD = "reload"  # After OK, the launcher replaces the gatekeeper.
 
 OK = b"ok"
 
-# The settings that name a file which only root may be able to read.
+# The settings whose files the launcher will open, since they may be readable by root alone.
 OPENABLE = ("host_key", "host_certificate", "grid_mapfile", "ban_list")
 
 MAX_MESSAGE_BYTES = 4096

@@ -1,4 +1,7 @@
-"""Why a service takes no new jobs: a full disk, a bad store, or a file with its admin's reason."""
+"""The reasons for a service to refuse new jobs: a drain, a full disk or an unusable store.
+
+A service is drained while the state folder has a file `drained.SERVICE` with the admin's reason.
+"""
 
 import shutil
 from contextlib import suppress
@@ -15,39 +18,45 @@ STORE_IS_UNUSABLE = "the site's store of jobs is unusable, so it takes no new jo
 
 
 def is_disk_full(settings: Settings) -> bool:
-    """What is left is for the jobs that we have already promised to run."""
-    folders = [settings.state_folder] if settings.shared else [settings.state_folder, settings.jobs_folder]
+    """True if free space is down to the reserve, which is kept for jobs already accepted."""
+    folders = (
+        [settings.state_folder]
+        if settings.shared
+        else [settings.state_folder, settings.jobs_folder]
+    )
     disks = (
-        shutil.disk_usage(next(filter(Path.exists, [each, *each.parents]))) for each in folders
+        shutil.disk_usage(next(filter(Path.exists, [folder, *folder.parents])))
+        for folder in folders
     )
     return any(disk.free <= reserve_of(disk.total, settings.min_free_megabytes) for disk in disks)
 
 
-def obstacle_to(settings: Settings, service: str, store_fault: str) -> str | None:
-    """Why it takes no new jobs."""
-    if store_fault:
+def obstacle_to(settings: Settings, service: str, store_error: str) -> str | None:
+    """Return why a service refuses new jobs, or None if it accepts them."""
+    if store_error:
         return STORE_IS_UNUSABLE
     if (reason := drained_because(settings, service)) is not None:
-        return f"{service} takes no new jobs for now{reason and f' ({reason})'}; try later"
+        return f"{service} takes no new jobs for now{f' ({reason})' if reason else ''}; try later"
     return DISK_IS_FULL if is_disk_full(settings) else None
 
 
 def drained_because(settings: Settings, service: str) -> str | None:
-    with suppress(FileNotFoundError), open(_file(settings, service), "rb") as file:
+    """Return the admin's reason for a drain, which may be "", or None if there is no drain."""
+    with suppress(FileNotFoundError), open(_drain_file(settings, service), "rb") as file:
         return printable(file.read(1000).decode(errors="replace").strip())
     return None
 
 
 def drain(settings: Settings, service: str, reason: str) -> None:
-    """A site can be drained before it is first served."""
+    """Make a service refuse new jobs. This also works before the site is first served."""
     settings.state_folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with whole_file(Path(_file(settings, service)), "admin", 0o644) as file:
+    with whole_file(Path(_drain_file(settings, service)), "admin", 0o644) as file:
         file.write(reason.encode(errors="replace"))
 
 
 def reopen(settings: Settings, service: str) -> None:
-    Path(_file(settings, service)).unlink(missing_ok=True)
+    Path(_drain_file(settings, service)).unlink(missing_ok=True)
 
 
-def _file(settings: Settings, service: str) -> str:
+def _drain_file(settings: Settings, service: str) -> str:
     return f"{settings.state_folder}/drained.{service}"

@@ -1,4 +1,4 @@
-"""The parts of the status pages. They are trees, so text can never become markup."""
+"""HTML elements for the status pages. They are trees, so a user's text can never become markup."""
 
 import base64
 import hashlib
@@ -35,52 +35,53 @@ def document(contact: str, *body: object, refresh_seconds: int = 0) -> Tag:
 
 
 def dateline(view: View, now: float, *, can_change: bool = True) -> Tag:
-    """Say when the page was made, and offer to pause or resume its refreshing."""
+    """Return a line with the time of the page, and a link to pause or resume its refreshing."""
     line = tags.p("As of ", timestamp(moment(now)), ". ", id="dateline")
     if not can_change:
         return line
     if view.refresh_seconds:
         pause = tags.a("Pause", href=view.address(refresh="0"))
-        return line(f"It refreshes every {view.refresh_seconds} s. ", pause)
+        return line(f"The page refreshes every {view.refresh_seconds} s. ", pause)
     return line("Refreshing is paused. ", tags.a("Resume", href=view.address(refresh="")))
 
 
 def table(name: str, headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Tag:
-    """Each cell names its column, since a narrow window shows no row of headings."""
+    """Return a table. Each cell names its column, since a narrow window hides the headings."""
 
     def cell(heading: str, content: object) -> Tag:
         return tags.td(content, **{"data-label": heading})  # type: ignore[arg-type]
 
     body = (tags.tr(*map(cell, headings, row)) for row in rows)
-    head = tags.thead(tags.tr(*(tags.th(each) for each in headings)))
+    head = tags.thead(tags.tr(*(tags.th(heading) for heading in headings)))
     return tags.div(tags.table(head, tags.tbody(*body), id=name), class_="rows")
 
 
 def pairs(name: str, values: Mapping[str, object]) -> Tag:
+    """Return a table of names and values, without the empty values."""
     rows = (
-        tags.tr(tags.th(text(key)), tags.td(each if isinstance(each, Tag) else text(str(each))))
-        for key, each in values.items()
-        if each not in (None, "")
+        tags.tr(tags.th(text(key)), tags.td(value if isinstance(value, Tag) else text(str(value))))
+        for key, value in values.items()
+        if value not in (None, "")
     )
     return tags.table(tags.tbody(*rows), id=name, class_="pairs")
 
 
-def text(words: str | None) -> Tag | str:
-    """Isolate someone's text, so that right-to-left writing cannot reorder its neighbours."""
-    return Tag("bdi")(printable(words)) if words else ""
+def text(content: str | None) -> Tag | str:
+    """Return a user's text in an element that keeps right-to-left writing from affecting others."""
+    return Tag("bdi")(printable(content)) if content else ""
 
 
 def job_link(label: str, job: str) -> Tag:
     return tags.a(label, href=f"?{urlencode({'job': job})}")
 
 
-def style_of(words: str) -> str:
+def style_of(label: str) -> str:
     """Return the CSS class that has the colour of a state, or of a service's health."""
-    return re.sub(r"\W+", "-", words.lower())
+    return re.sub(r"\W+", "-", label.lower())
 
 
-def badge(words: str) -> Tag:
-    return tags.span(words, class_=f"badge {style_of(words)}")
+def badge(label: str) -> Tag:
+    return tags.span(label, class_=f"badge {style_of(label)}")
 
 
 def state_badge(job: Json) -> Tag:
@@ -88,7 +89,7 @@ def state_badge(job: Json) -> Tag:
 
 
 def progress_date(job: Json) -> Tag | str:
-    """Say how old the progress of a running job is. That of any other job is final."""
+    """Return a note of when a running job's progress was read. Other jobs' progress is final."""
     if job["state"] not in ("ACTIVE", "SUSPENDED"):
         return ""
     if not job["progress_read_at"]:

@@ -1,4 +1,4 @@
-"""A site's figures, for Prometheus. No label holds a user's text."""
+"""A site's metrics, for Prometheus. No label holds a user's text."""
 
 import shutil
 
@@ -18,7 +18,7 @@ from gram.states import State
 from gsi.trust import TrustFolder
 from jobmanager.model.job import Job
 
-_WAITS = (0.1, 1, 10, 60, 600, 3600, 6 * 3600, 86400)
+_WAIT_BUCKETS = (0.1, 1, 10, 60, 600, 3600, 6 * 3600, 86400)
 
 
 class Metrics:
@@ -27,11 +27,11 @@ class Metrics:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(namespace="gramway_gatekeeper", registry=registry)
 
-        def gauge(name: str, meaning: str, *labels: str) -> Gauge:
-            return Gauge(f"gramway_{name}", meaning, labels, registry=registry)
+        def gauge(name: str, description: str, *labels: str) -> Gauge:
+            return Gauge(f"gramway_{name}", description, labels, registry=registry)
 
-        def counter(name: str, meaning: str, *labels: str) -> Counter:
-            return Counter(f"gramway_{name}", meaning, labels, registry=registry)
+        def counter(name: str, description: str, *labels: str) -> Counter:
+            return Counter(f"gramway_{name}", description, labels, registry=registry)
 
         self._jobs = gauge("jobs", "Jobs in the store", "service", "state")
         self._ended = counter(
@@ -40,27 +40,35 @@ class Metrics:
         self._requests = counter("requests", "Requests, as in the audit log", "decision")
         self._waits = Histogram(
             "gramway_job_wait_seconds",
-            "From a job's acceptance to its start",
+            "The time from a job's acceptance to its start",
             ["service"],
             registry=registry,
-            buckets=_WAITS,
+            buckets=_WAIT_BUCKETS,
         )
         self._is_up = gauge(
-            "service_up", "0 if its scheduler cannot be asked, or it cannot start jobs", "service"
+            "service_up",
+            "0 if the service cannot reach its scheduler or cannot start jobs",
+            "service",
         )
-        self._is_drained = gauge("service_drained", "1 if its admin has drained it", "service")
-        self._expiry = gauge("host_certificate_expiry_timestamp_seconds", "When that expires")
+        self._is_drained = gauge(
+            "service_drained", "1 if the admin has drained the service", "service"
+        )
+        self._expiry = gauge(
+            "host_certificate_expiry_timestamp_seconds", "When the host certificate expires"
+        )
         self._crl_expiry = gauge(
             "crl_expiry_timestamp_seconds",
             "When the first CRL of an unexpired CA expires. It is 0 if one is unusable, or is "
             "required and missing, and +Inf if there is none.",
         )
-        self._free = gauge("disk_free_bytes", "On the store's disk")
-        for name in settings.services:  # or a rate would miss the first
+        self._free = gauge("disk_free_bytes", "Free space on the store's disk")
+        # Each counter starts at 0, or Prometheus's rate() would miss the first job.
+        for name in settings.services:
             for state in (State.DONE, State.FAILED):
                 self._ended.labels(name, state.name)
 
     def note_step(self, before: Job, job: Job) -> None:
+        """Update the metrics for a change to a job."""
         if job.is_stand_in or job.state is before.state:
             return
         if job.state.is_final:
@@ -72,9 +80,10 @@ class Metrics:
         self._requests.labels(decision).inc()
 
     def text(self, counts: dict[tuple[str, State], int], health: Json) -> bytes:
+        """Return the current metrics in Prometheus's text format."""
         self._jobs.clear()
-        none = {(name, state): 0 for name in self._settings.services for state in State}
-        for (service, state), count in (none | counts).items():
+        zeros = {(name, state): 0 for name in self._settings.services for state in State}
+        for (service, state), count in (zeros | counts).items():
             self._jobs.labels(service, state.name).set(count)
         for service in health["services"]:
             self._is_up.labels(service["name"]).set(service["status"] != "failing")

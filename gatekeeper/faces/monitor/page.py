@@ -1,4 +1,4 @@
-"""The status page: the services, the plots and the list of jobs. It has no script."""
+"""The main status page: the services, the plots and the list of jobs. It has no JavaScript."""
 
 from collections.abc import Iterable
 
@@ -9,7 +9,7 @@ from gatekeeper.admin.facts import done_but_failed, reason_of
 from gatekeeper.faces.monitor import markup
 from gatekeeper.faces.monitor.markup import badge, table, text
 from gatekeeper.faces.monitor.plot import plot
-from gatekeeper.faces.monitor.view import SPANS, Facts, Listing, View
+from gatekeeper.faces.monitor.view import SPANS, JobListing, OverviewData, View
 from gatekeeper.store.records import DONE_BUT_FAILED
 from gram.job_json import Json
 from gram.moved import in_words, staging_of
@@ -18,39 +18,39 @@ from rsl.errors import printable
 
 _STATES = [state.name for state in LIFECYCLE_ORDER]
 _PLOTS = {
-    "Under way": [state.name for state in LIFECYCLE_ORDER if not state.is_final],
-    "Ended, in each step": ["DONE", DONE_BUT_FAILED, "FAILED"],
+    "In progress": [state.name for state in LIFECYCLE_ORDER if not state.is_final],
+    "Ended in each interval": ["DONE", DONE_BUT_FAILED, "FAILED"],
 }
 _FILTERS = ("id", "name", "identity", "state", "service", "failed")
 _ALL_JOBS = {"view": "jobs", "before": "", **dict.fromkeys(_FILTERS, "")}
 
 
-def overview(contact: str, view: View, facts: Facts) -> Tag:
-    health = facts.health
+def overview(contact: str, view: View, data: OverviewData) -> Tag:
+    health = data.health
     return markup.document(
         contact,
         tags.p("The site is ", badge(health["status"]), " ", text("; ".join(health["faults"]))),
-        markup.dateline(view, facts.now),
-        [] if view.is_list_only else [_services(view, health["services"]), _plots(view, facts)],
+        markup.dateline(view, data.now),
+        [] if view.is_list_only else [_services(view, health["services"]), _plots(view, data)],
         tags.h2("Jobs"),
-        # A refresh would empty a form, so only a paused page has one.
+        # A refresh would clear a form, so only a paused page has one.
         _search_links(view) if view.refresh_seconds else _form(view, health["services"]),
-        _matches(view, facts.listing),
-        [_jobs(facts.jobs), tags.p(_page_links(view, facts.listing))] if facts.jobs else [],
+        _matches(view, data.listing),
+        [_jobs(data.jobs), tags.p(_page_links(view, data.listing))] if data.jobs else [],
         refresh_seconds=view.refresh_seconds,
     )
 
 
 def _services(view: View, services: list[Json]) -> list[Tag]:
-    def count(number: int, words: str = "", **wanted: str) -> Tag:
+    def count(number: int, suffix: str = "", **filters: str) -> Tag:
         if not number:
             return tags.span("0", class_="zero")
-        return tags.a(f"{number:,}{words}", href=view.address(**_ALL_JOBS | wanted))
+        return tags.a(f"{number:,}{suffix}", href=view.address(**_ALL_JOBS | filters))
 
     def row(service: Json) -> list[object]:
         name = service["name"]
         cells: dict[str, list[object]] = {
-            each: [count(service["jobs"][each], service=name, state=each)] for each in _STATES
+            state: [count(service["jobs"][state], service=name, state=state)] for state in _STATES
         }
         if failed := done_but_failed(service):
             link = count(failed, " failed", service=name, state="DONE", failed="on")
@@ -68,13 +68,15 @@ def _services(view: View, services: list[Json]) -> list[Tag]:
     return [tags.h2("Services"), table("services", headings, map(row, services))]
 
 
-def _plots(view: View, facts: Facts) -> list[Tag]:
+def _plots(view: View, data: OverviewData) -> list[Tag]:
     spans = (
         [tags.b(name) if name == view.span else tags.a(name, href=view.address(span=name)), " "]
         for name in SPANS
     )
     plots = (
-        plot(title, {name: facts.course[name] for name in names}, facts.now, SPANS[view.span])
+        plot(
+            title, {name: data.counts_over_time[name] for name in names}, data.now, SPANS[view.span]
+        )
         for title, names in _PLOTS.items()
     )
     return [
@@ -89,12 +91,12 @@ def _search_links(view: View) -> Tag:
         tags.a("Search", href=view.address(view="jobs", refresh="0"), class_="button"),
         class_="controls",
     )
-    if not view.wanted.failed:
+    if not view.filter.failed:
         line(tags.a("Failed only", href=view.address(view="jobs", failed="on", before="")))
     if chosen := [key for key in _FILTERS if view.query.get(key)]:
-        words = ("failed" if key == "failed" else f"{key} {view.query[key]}" for key in chosen)
+        terms = ("failed" if key == "failed" else f"{key} {view.query[key]}" for key in chosen)
         line(tags.a("All jobs", href=view.address(**_ALL_JOBS)))
-        line(tags.span("Filter: ", text(", ".join(words))))
+        line(tags.span("Filter: ", text(", ".join(terms))))
     return line
 
 
@@ -103,9 +105,11 @@ def _form(view: View, services: list[Json]) -> Tag:
         chosen = view.query.get(name, "").lower()
         items = (
             tags.option(
-                each or "any", value=each, **({"selected": ""} if each.lower() == chosen else {})
+                option or "any",
+                value=option,
+                **({"selected": ""} if option.lower() == chosen else {}),
             )
-            for each in ("", *options)
+            for option in ("", *options)
         )
         return tags.label(f"{name.title()} ", tags.select(*items, name=name))
 
@@ -119,8 +123,8 @@ def _form(view: View, services: list[Json]) -> Tag:
         field("name", "any part"),
         field("identity", "any part"),
         choice("state", _STATES),
-        choice("service", (each["name"] for each in services)),
-        tags.label(failed(checked="") if view.wanted.failed else failed, " Failed only"),
+        choice("service", (service["name"] for service in services)),
+        tags.label(failed(checked="") if view.filter.failed else failed, " Failed only"),
         tags.input(type="hidden", name="view", value="jobs"),
         tags.input(type="hidden", name="refresh", value="0"),
         tags.button("Filter"),
@@ -128,18 +132,18 @@ def _form(view: View, services: list[Json]) -> Tag:
     )
 
 
-def _matches(view: View, listing: Listing) -> Tag:
+def _matches(view: View, listing: JobListing) -> Tag:
     if listing.error:
         return tags.p(text(listing.error), id="matches")
-    words = {0: "No jobs match.", 1: "1 job matches."}.get(
+    summary = {0: "No jobs match.", 1: "1 job matches."}.get(
         listing.matches, f"{listing.matches:,} jobs match."
     )
     if 0 < len(listing.jobs) < listing.matches:
-        words += f" These are {listing.skipped + 1:,} to {listing.skipped + len(listing.jobs):,}."
-    return tags.p(tags.span(words, id="matches"), " ", _page_links(view, listing))
+        summary += f" These are {listing.skipped + 1:,} to {listing.skipped + len(listing.jobs):,}."
+    return tags.p(tags.span(summary, id="matches"), " ", _page_links(view, listing))
 
 
-def _page_links(view: View, listing: Listing) -> list[object]:
+def _page_links(view: View, listing: JobListing) -> list[object]:
     cursors = {
         "Newest": "" if listing.newer else None,
         "Newer": listing.newer,
@@ -167,7 +171,9 @@ def _jobs(jobs: list[Json]) -> Tag:
 
 
 def _note(job: Json) -> list[Tag]:
-    lines = [tags.div(text(shown(reason)))] if (reason := reason_of(job)) else []
+    """Return the last cell of a job's row: its reason, and its staging or its progress."""
+    reason = reason_of(job)
+    lines = [tags.div(text(shown(reason)))] if reason else []
     if moved := staging_of(job):
         lines.append(tags.div(in_words(moved)))
     elif job["progress"] and job["state"] in ("ACTIVE", "SUSPENDED"):

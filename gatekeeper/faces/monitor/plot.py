@@ -1,4 +1,4 @@
-"""Counts over time, as stacked bars in SVG."""
+"""A plot of counts over time, as stacked bars in SVG."""
 
 import time
 from collections.abc import Iterator
@@ -11,27 +11,30 @@ _WIDTH, _HEIGHT, _LEFT, _TOP, _BOTTOM = 520, 150, 48, 8, 20
 
 
 def plot(title: str, series: dict[str, list[int]], end: float, seconds: float) -> Tag:
+    """Return a figure of the series, which cover the `seconds` before the time `end`."""
     columns = list(zip(*series.values(), strict=True))
     top = _round_up(max(map(sum, columns)))
-    width, floor = (_WIDTH - _LEFT) / len(columns), _HEIGHT - _BOTTOM
-    scale = (floor - _TOP) / top
+    width, baseline = (_WIDTH - _LEFT) / len(columns), _HEIGHT - _BOTTOM
+    scale = (baseline - _TOP) / top
 
     def bars() -> Iterator[Tag]:
         for index, column in enumerate(columns):
-            x, y = _LEFT + index * width, float(floor)
-            for name, count in (each for each in zip(series, column, strict=True) if each[1] > 0):
+            x, y = _LEFT + index * width, float(baseline)
+            for name, count in (pair for pair in zip(series, column, strict=True) if pair[1] > 0):
                 y -= count * scale
-                place = {"x": x, "y": y, "width": width - 1, "height": count * scale}
-                yield _shape("rect", style_of(name), **place)(Tag("title")(f"{count:,} {name}"))
+                box = {"x": x, "y": y, "width": width - 1, "height": count * scale}
+                yield _shape("rect", style_of(name), **box)(Tag("title")(f"{count:,} {name}"))
 
     def axes() -> Iterator[Tag]:
         for count in (0, top // 2, top):
-            y = floor - count * scale
+            y = baseline - count * scale
             yield _shape("line", "rule", x1=_LEFT, x2=_WIDTH, y1=y, y2=y)
             yield _shape("text", "end", x=_LEFT - 6, y=y + 4)(f"{count:,}")
-        for share, anchor in [(0, "start"), (0.5, "middle"), (1, "end")]:
-            label = time.strftime("%a %H:%M UTC", time.gmtime(end - seconds * (1 - share)))
-            yield _shape("text", anchor, x=_LEFT + share * (_WIDTH - _LEFT), y=_HEIGHT - 4)(label)
+        for fraction, anchor in [(0, "start"), (0.5, "middle"), (1, "end")]:
+            label = time.strftime("%a %H:%M UTC", time.gmtime(end - seconds * (1 - fraction)))
+            yield _shape("text", anchor, x=_LEFT + fraction * (_WIDTH - _LEFT), y=_HEIGHT - 4)(
+                label
+            )
 
     drawing = Tag("svg")(
         *axes(), *bars(), viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", **{"aria-label": title}
@@ -40,12 +43,12 @@ def plot(title: str, series: dict[str, list[int]], end: float, seconds: float) -
     return Tag("figure")(Tag("figcaption")(title), drawing, tags.p(*legend))
 
 
-def _shape(name: str, kind: str, **places: float) -> Tag:
-    return Tag(name)(class_=kind, **{key: f"{each:.1f}" for key, each in places.items()})
+def _shape(name: str, kind: str, **coordinates: float) -> Tag:
+    return Tag(name)(class_=kind, **{key: f"{value:.1f}" for key, value in coordinates.items()})
 
 
 def _round_up(count: int) -> int:
-    """To an even number that is easy to read."""
+    """Round up to 2, 4, 6 or 10 times a power of ten, for the top of an axis."""
     return int(
         next(
             step * 10**power

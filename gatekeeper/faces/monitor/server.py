@@ -1,4 +1,4 @@
-"""The monitor's routes. Whatever reads many rows does so in a thread, one at a time."""
+"""The monitor's HTTP routes: /health, /metrics and the status pages."""
 
 import hmac
 import json
@@ -34,7 +34,7 @@ from jobmanager.model.job import Job
 T = TypeVar("T")
 
 _IDLE_SECONDS = 30
-_MOST_WAITING = 16
+_MAX_WAITING = 16
 _HEADERS = {
     "Content-Security-Policy": markup.POLICY,
     "Referrer-Policy": "no-referrer",
@@ -43,18 +43,20 @@ _HEADERS = {
 }
 _TEXT = "text/plain; charset=utf-8"
 
-_Answer = tuple[int, str, bytes]
+_Response = tuple[int, str, bytes]
 
 
-class _NoBody(Request):
+class _BodilessRequest(Request):
     def gotLength(self, length: int | None) -> None:
         Request.gotLength(self, 0)
 
     def handleContentChunk(self, data: bytes) -> None:
-        """Nothing here takes one, and Twisted would spool any amount to the disk."""
+        """Discard the body. No route takes one, and Twisted would write any amount to the disk."""
 
 
 class Monitor(Resource):
+    """The monitor face: a read-only web server on loopback."""
+
     isLeaf = True  # noqa: N815
 
     def __init__(
@@ -69,12 +71,13 @@ class Monitor(Resource):
         Resource.__init__(self)
         self._reactor, self._settings, self._jobs, self._sweeps = reactor, settings, jobs, sweeps
         self._health, self._metrics = health, metrics
-        self._turn = DeferredLock()
+        self._read_lock = DeferredLock()
 
     def listen(self) -> None:
         disable_created_metrics()
-        factory = Site(self, _NoBody, timeout=_IDLE_SECONDS, reactor=self._reactor)
-        factory.log = lambda request: None  # type: ignore[method-assign]  # the token is in it
+        factory = Site(self, _BodilessRequest, timeout=_IDLE_SECONDS, reactor=self._reactor)
+        # Requests are not logged, since their paths hold the token.
+        factory.log = lambda request: None  # type: ignore[method-assign]
         try:
             self._reactor.listenTCP(self._settings.monitor_port, factory, interface="127.0.0.1")
         except CannotListenError as error:
@@ -85,37 +88,38 @@ class Monitor(Resource):
 
     def render_GET(self, request: Any) -> int:
         request.notifyFinish().addErrback(lambda _: None)
-        spawn(self._answer(request))
+        spawn(self._respond(request))
         return NOT_DONE_YET
 
-    async def _answer(self, request: Any) -> None:
-        status, kind, body = 500, _TEXT, b"See the site's log.\n"
+    async def _respond(self, request: Any) -> None:
+        status, content_type, body = 500, _TEXT, b"See the site's log.\n"
         try:
-            status, kind, body = await self._route(request)
+            status, content_type, body = await self._route(request)
         except SiteError as error:
             status, body = 503, f"{error}\n".encode(errors="replace")
         finally:
             request.setResponseCode(status)
             for name, value in {
                 **_HEADERS,
-                "Content-Type": kind,
+                "Content-Type": content_type,
                 "Content-Length": str(len(body)),
             }.items():
                 request.setHeader(name, value)
-            with suppress(RuntimeError):  # the caller has left
+            with suppress(RuntimeError):  # The client has disconnected.
                 request.write(body)
                 request.finish()
 
-    async def _route(self, request: Any) -> _Answer:
-        # A page elsewhere can have its own name lead to loopback, but cannot send ours.
+    async def _route(self, request: Any) -> _Response:
+        # This stops DNS rebinding. A web page can make its own host name resolve to loopback, but
+        # it cannot send "localhost" as the Host header.
         if not re.fullmatch(
             r"(localhost|127\.0\.0\.1|\[::1\])(:\d+)?", request.getHeader("Host") or "localhost"
         ):
-            return 403, _TEXT, b"Call this as localhost.\n"
+            return 403, _TEXT, b"The host name in the address must be localhost.\n"
         if request.path == b"/health":
             report = self._health.report()
             for service in report["services"]:
-                del service["reason"]  # a scheduler's words may be about a user's job
+                del service["reason"]  # A scheduler's message may be about a user's job.
             return (
                 503 if report["faults"] else 200,
                 "application/json",
@@ -129,8 +133,8 @@ class Monitor(Resource):
         if not token or not hmac.compare_digest(path, f"/{token}".encode()):
             return 403, _TEXT, b"Get the page's address with: gramway admin page DIR\n"
         query = {
-            name.decode(errors="replace"): each[-1].decode(errors="replace")
-            for name, each in request.args.items()
+            name.decode(errors="replace"): values[-1].decode(errors="replace")
+            for name, values in request.args.items()
         }
         view = View.of(query)
         status, tree = await (self._job(view) if "job" in query else self._overview(view))
@@ -145,8 +149,10 @@ class Monitor(Resource):
         unfinished = [job for job in listing.jobs if not job.state.is_final]
         live = await live_facts(self._jobs, self._sweeps, unfinished)
         health, now = self._health.report(), time.time()
-        facts = await self._read(lambda records: view.facts(records, listing, live, health, now))
-        return 200, page.overview(self._settings.contact, view, facts)
+        overview_data = await self._read(
+            lambda records: view.overview_data(records, listing, live, health, now)
+        )
+        return 200, page.overview(self._settings.contact, view, overview_data)
 
     async def _job(self, view: View) -> tuple[int, Tag]:
         def find(records: Records) -> Job | str:
@@ -160,16 +166,20 @@ class Monitor(Resource):
             return 404, job_page.missing(self._settings.contact, job)
         live = await live_facts(self._jobs, self._sweeps, [job])
         if job.id not in live:
-            return 404, job_page.missing(self._settings.contact, "it has just expired")
-        facts = await self._read(lambda records: job_facts(self._settings, records, job, live[job.id]))
-        return 200, job_page.job(self._settings.contact, view, facts, time.time())
+            return 404, job_page.missing(self._settings.contact, "the job has just expired")
+        overview_data = await self._read(
+            lambda records: job_facts(self._settings, records, job, live[job.id])
+        )
+        return 200, job_page.job(self._settings.contact, view, overview_data, time.time())
 
-    async def _read(self, look: Callable[[Records], T]) -> T:
-        def work() -> T:
+    async def _read(self, query: Callable[[Records], T]) -> T:
+        """Run a query of the store in a thread, one at a time, so that it delays no job."""
+
+        def read() -> T:
             with open_records(self._settings.state_folder) as records:
-                return look(records)
+                return query(records)
 
-        if len(self._turn.waiting) >= _MOST_WAITING:
-            raise SiteError("too many are asking; try again")
-        async with self._turn:
-            return await in_thread(self._reactor, work)
+        if len(self._read_lock.waiting) >= _MAX_WAITING:
+            raise SiteError("too many requests are waiting; try again")
+        async with self._read_lock:
+            return await in_thread(self._reactor, read)

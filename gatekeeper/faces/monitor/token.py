@@ -1,4 +1,4 @@
-"""The secret in the status page's address."""
+"""The secret token in the status page's address."""
 
 import secrets
 from contextlib import suppress
@@ -14,6 +14,8 @@ def current_token(state_folder: Path) -> str | None:
 
 
 def new_token(state_folder: Path) -> str:
+
+    token = secrets.token_hex(24)
     with whole_file(state_folder / "page-token", "admin", 0o600) as file:
-        file.write((token := secrets.token_hex(24)).encode())
+        file.write(token.encode())
     return token

@@ -1,4 +1,4 @@
-"""What the status page's address asks for, and the queries of the store that answer it."""
+"""The options in the status page's address, and the queries of the store that they need."""
 
 import re
 from dataclasses import dataclass, replace
@@ -20,41 +20,44 @@ _STEPS = 60
 _CURSOR = re.compile(r"([0-9]{1,12}(?:\.[0-9]+)?)_([0-9]{1,15})")
 
 
-class Listing(NamedTuple):
+class JobListing(NamedTuple):
     """One page of the jobs that match."""
 
     jobs: list[Job]
     matches: int = 0
     skipped: int = 0  # the matches that are on newer pages
-    newer: str | None = None  # this and the next are values of `before`; the newest page has ""
+    # This and `older` are values for `before` in the address. That of the newest page is "".
+    newer: str | None = None
     older: str | None = None
     error: str = ""  # what is wrong with the filter
 
 
-class Facts(NamedTuple):
+class OverviewData(NamedTuple):
+    """All that the main status page shows."""
+
     now: float
     health: Json  # with the counts of each service's jobs
-    course: dict[str, list[int]]
-    listing: Listing
-    jobs: list[Json]  # those of the listing
+    counts_over_time: dict[str, list[int]]
+    listing: JobListing
+    jobs: list[Json]  # the details of the jobs in the listing
 
 
 @dataclass(frozen=True)
 class View:
-    """What the address asks for. A value that makes no sense counts as none."""
+    """The options in a page's address. An invalid value is treated as missing."""
 
     query: dict[str, str]
     span: str
-    wanted: Filter
+    filter: Filter
     refresh_seconds: int  # 0 while it is paused
-    is_list_only: bool  # without the services and the plots
+    is_list_only: bool  # True to leave out the services and the plots
 
     @classmethod
     def of(cls, query: dict[str, str]) -> Self:
         state = State.__members__.get(query.get("state", "").upper())
         cursor = _CURSOR.fullmatch(query.get("before", ""))
         texts = {key: query.get(key, "").strip() for key in ("service", "identity", "name", "id")}
-        wanted = Filter(
+        filter = Filter(
             states=[state] if state else [],
             failed=bool(query.get("failed")),
             before=(float(cursor[1]), int(cursor[2])) if cursor else None,
@@ -64,40 +67,43 @@ class View:
         return cls(
             query,
             span if span in SPANS else "hour",
-            wanted,
+            filter,
             int(seconds[0]) if seconds else REFRESH_SECONDS,
             query.get("view") == "jobs",
         )
 
     def address(self, **changes: str) -> str:
         """Return the relative address of this view with changes. An empty value is left out."""
-        return "?" + urlencode({key: each for key, each in (self.query | changes).items() if each})
+        return "?" + urlencode(
+            {key: value for key, value in (self.query | changes).items() if value}
+        )
 
-    def listing(self, records: Records) -> Listing:
-        all_pages = replace(self.wanted, before=None)
+    def listing(self, records: Records) -> JobListing:
+        """Return the requested page of jobs, with the cursors of the pages beside it."""
+        all_pages = replace(self.filter, before=None)
         with records.snapshot():
             try:
-                jobs = records.jobs(self.wanted, ROWS)
+                jobs = records.jobs(self.filter, ROWS)
             except SiteError as error:
-                return Listing([], error=str(error))
+                return JobListing([], error=str(error))
             matches = records.count(all_pages)
-            skipped = matches - records.count(self.wanted) if self.wanted.before else 0
+            skipped = matches - records.count(self.filter) if self.filter.before else 0
             newer = "" if skipped else None
             if skipped > ROWS:
                 newer = _cursor(records.jobs(all_pages, 1, skip=skipped - ROWS - 1)[0])
         older = _cursor(jobs[-1]) if skipped + len(jobs) < matches else None
-        return Listing(jobs, matches, skipped, newer, older)
+        return JobListing(jobs, matches, skipped, newer, older)
 
-    def facts(
-        self, records: Records, listing: Listing, live: dict[int, Json], health: Json, now: float
-    ) -> Facts:
-        seconds, course = SPANS[self.span], {}
+    def overview_data(
+        self, records: Records, listing: JobListing, live: dict[int, Json], health: Json, now: float
+    ) -> OverviewData:
+        seconds, counts_over_time = SPANS[self.span], {}
         with records.snapshot():
             if not self.is_list_only:
-                course = records.course(now - seconds, seconds / _STEPS, _STEPS)
+                counts_over_time = records.course(now - seconds, seconds / _STEPS, _STEPS)
             services = with_job_counts(health["services"], records)
             jobs = [records.as_json(job, live.get(job.id)) for job in listing.jobs]
-        return Facts(now, health | {"services": services}, course, listing, jobs)
+        return OverviewData(now, health | {"services": services}, counts_over_time, listing, jobs)
 
 
 def _cursor(job: Job) -> str:
