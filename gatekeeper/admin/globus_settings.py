@@ -32,8 +32,8 @@ _MAX_LINKS = 40
 # Without a limit, variables that are made of each other could fill the memory.
 _MAX_VALUE = 4096
 
-# shlex cannot split these files: it drops the quotes that decide whether `$A` is expanded, takes the
-# `#` in `a=x#y` for a comment, and does not join lines that end in a backslash.
+# shlex cannot split these files. It drops the quotes that decide whether `$A` is expanded, takes
+# the `#` in `a=x#y` for a comment, and does not join lines that end in a backslash.
 _WORD = re.compile(
     r"""(?:[^\S\n]|\\\n)*(?:#[^\n]*|((?:[^\s'"\\;]|\\.?|'[^']*'|"(?:[^"\\]|\\.)*")+|;|\n)|\Z)""",
     re.DOTALL,
@@ -117,7 +117,7 @@ def _lines(path: Path) -> Iterator[tuple[int, list[str]]]:
     A line may continue on the next, as in a shell.
     """
     text = text_of(path, "restore it, or run this as root") + "\n\n"
-    words, offset, number, first_existing = list[str](), 0, 1, 1
+    words, offset, number, first_number = list[str](), 0, 1, 1
     while offset < len(text):
         match = _WORD.match(text, offset)
         if not match:
@@ -127,10 +127,10 @@ def _lines(path: Path) -> Iterator[tuple[int, list[str]]]:
             words += filter(None, [match[1]])
         elif not (words and words[-1] in _OPERATORS):
             if words:
-                yield first_existing, words
-            words, first_existing = [], number
+                yield first_number, words
+            words, first_number = [], number
     if words:
-        yield first_existing, words
+        yield first_number, words
 
 
 def _unquoted(word: str) -> str:

@@ -222,11 +222,10 @@ class Migration:
             if _LEFTOVER.fullmatch(file.name) or not target.exists():
                 reason = "it looks like a leftover" if target.exists() else "it is a broken link"
                 self._report_skipped(file, "this service", "", reason)
-            elif (
-                len(words := words_of(target)) < 3
-                or "job" not in Path(words[2]).name
-                or not re.fullmatch(SERVICE_NAME, file.name)
-            ):
+                continue
+            words = words_of(target)
+            is_manager = len(words) >= 3 and "job" in Path(words[2]).name
+            if not is_manager or not re.fullmatch(SERVICE_NAME, file.name):
                 self._report_skipped(file, "this service", "", "it is not a job manager")
             elif words[1] != "-":
                 self._report_skipped(file, "this service", "", f"it ran every job as {words[1]}")
@@ -292,19 +291,14 @@ class Migration:
     def _read_scheduler(self, kind: str, service: dict[str, object]) -> None:
         """Add the settings in globus-KIND.conf to a service that has a built-in adapter."""
         file = self.source.first_existing(f"etc/globus/globus-{kind}.conf")
-        scheduler_settings = variables_in(file, self.left_behind.append) if file else {}
-        if (included := scheduler_settings.pop("SGE_CONFIG", None)) and self.source.resolve(
-            included
-        ).exists():
-            known = {
-                name: value for name, value in scheduler_settings.items() if value != "undefined"
-            }
+        conf = variables_in(file, self.left_behind.append) if file else {}
+        included = conf.pop("SGE_CONFIG", None)
+        if included and self.source.resolve(included).exists():
+            known = {name: value for name, value in conf.items() if value != "undefined"}
             inherited = variables_in(self.source.resolve(included), self.left_behind.append)
-            scheduler_settings = {
-                name: inherited[name] for name in inherited.keys() & _VARIABLES
-            } | known
+            conf = {name: inherited[name] for name in inherited.keys() & _VARIABLES} | known
         variables = command_environment_for(str(service["adapter"]))
-        for name, value in scheduler_settings.items():
+        for name, value in conf.items():
             if name in _COMMANDS and os.path.isabs(value):
                 folders = variables.get("PATH", ":".join(PATH)).split(":")
                 if os.path.dirname(value) not in folders:
@@ -324,7 +318,7 @@ class Migration:
         )
 
     def _read_rvf(self, kind: str, service: dict[str, object]) -> None:
-        """Add the RVF files that a service needs. Those of a Perl module are read where they are."""
+        """Add the RVF files that a service needs. A Perl module's are read where they are."""
         is_perl = str(service["adapter"]).startswith("perl:")
         names = ["job-manager.rvf"] if is_perl else ["job-manager.rvf", f"{kind}.rvf"]
         usable = []

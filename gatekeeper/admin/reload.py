@@ -35,8 +35,8 @@ def reload(folder: Path) -> Settings:
     if settings.origin != new_settings.origin:
         audit_action(settings, "reload, and fall back")
         raise SiteError(
-            "the site could not start with the new settings, and uses the old ones; see its log, and "
-            f"correct {FILE_NAME} before the site is next started"
+            "the site could not start with the new settings, and uses the old ones; "
+            f"see its log, and correct {FILE_NAME} before the site is next started"
         )
     audit_action(settings, "reload")
     return settings

@@ -86,7 +86,8 @@ class Examination:
 
     def _read_settings(self) -> str:
         self._settings = settings = settings_file.load(self._folder)
-        return f"a {'shared' if settings.shared else 'personal'} site, with {', '.join(settings.services)}"
+        kind = "shared" if settings.shared else "personal"
+        return f"a {kind} site, with {', '.join(settings.services)}"
 
     def _permissions(self) -> str:
         self._gatekeeper_account = permissions.check(self._settings)
@@ -160,7 +161,8 @@ class Examination:
                 self._gatekeeper_account.pw_name if self._gatekeeper_account else own_account().name
             )
             raise SiteError(
-                f"{name} cannot write {settings.audit_log}; fix its permissions, or change audit_log"
+                f"{name} cannot write {settings.audit_log}; "
+                "fix its permissions, or change audit_log"
             )
         return str(settings.audit_log)
 
@@ -196,7 +198,8 @@ class Examination:
         name = self._account or self._usable_accounts[0]
         if name not in self._usable_accounts:
             raise SiteError(
-                f"{name} is not mapped; give --account one of {', '.join(self._usable_accounts[:10])}"
+                f"{name} is not mapped; "
+                f"give --account one of {', '.join(self._usable_accounts[:10])}"
             )
         if not self._settings.shared:
             return None, own_account()

@@ -168,7 +168,7 @@ def _service_section(name: str, adapter: str, shared: bool) -> str:
 
 
 def command_environment_for(adapter: str) -> dict[str, str]:
-    """Return the variables of this process that an adapter's commands need, with `PATH` if need be."""
+    """Return the variables of this process that an adapter's commands need, perhaps with `PATH`."""
     program, pattern = _SCHEDULER_ENVIRONMENTS.get(
         adapter, _SCHEDULER_ENVIRONMENTS.get(adapter.partition(":")[0], ("", ""))
     )

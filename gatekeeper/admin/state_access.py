@@ -23,7 +23,7 @@ def as_gatekeeper(settings: Settings) -> Iterator[None]:
         raise SiteError(f"the site has never been served; run gramway serve {settings.folder}")
     if not os.access(settings.state_folder, os.W_OK):
         raise SiteError(
-            f"permission denied for {settings.state_folder}; run this as the user who serves the site"
+            f"permission denied for {settings.state_folder}; run this as the site's owner"
         )
     with acting_as_owner_of(settings.state_folder):
         yield

@@ -59,7 +59,8 @@ def add_user(
     if not TrustFolder(settings.trust_folder).has_ca(ca, stem_of(ca)):
         raise SiteError(
             f"{settings.trust_folder} does not hold the site's own CA; copy in the files of "
-            f"{settings.folder / 'certificates'}, or map the user's own certificate in the grid-mapfile"
+            f"{settings.folder / 'certificates'}, "
+            "or map the user's own certificate in the grid-mapfile"
         )
     with usual_modes():
         return issue_user(settings, authority, name, account, key)
@@ -149,7 +150,7 @@ def renew_due_users(settings: Settings) -> dict[str, datetime]:
 def _renew(
     settings: Settings,
     authority: Authority,
-    record: issued.Record,
+    record: issued.IssuedRecord,
     name: str,
     key: PublicKey | None = None,
 ) -> datetime:

@@ -56,14 +56,14 @@ def check_state_is_kept(settings: Settings) -> None:
         raise store_file.unusable(settings.state_folder, "has gone with its folder")
 
 
-def make_state_folder(settings: Settings, gatekeeper_account: pwd.struct_passwd | None) -> None:
+def make_state_folder(settings: Settings, owner: pwd.struct_passwd | None) -> None:
     """Create the state folder if need be. On a shared site, give it to the gatekeeper's account."""
     settings.state_folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if gatekeeper_account:
+    if owner:
         os.chown(
             settings.state_folder,
-            gatekeeper_account.pw_uid,
-            gatekeeper_account.pw_gid,
+            owner.pw_uid,
+            owner.pw_gid,
             follow_symlinks=False,
         )
         settings.state_folder.chmod(0o700)
@@ -71,7 +71,8 @@ def make_state_folder(settings: Settings, gatekeeper_account: pwd.struct_passwd 
 
 def _check_state_folder(settings: Settings, gatekeeper_account: pwd.struct_passwd | None) -> None:
     """Check that the state folder is private, since it holds proxies and the admin's socket."""
-    if not (folder := settings.state_folder).exists():
+    folder = settings.state_folder
+    if not folder.exists():
         return
     if gatekeeper_account and folder.stat().st_uid != gatekeeper_account.pw_uid:
         names = [name for name in os.listdir(folder) if not name.startswith("drained.")]
@@ -104,12 +105,8 @@ def check_shared(settings: Settings) -> pwd.struct_passwd:
     code = Path(adapters.__file__).resolve().parent.parent
     packages = [code / name for name in _PACKAGES]
     python = [Path(sys.executable), Path(os.__file__)]
-    site_files = [
-        settings.folder / FILE_NAME,
-        settings.grid_mapfile,
-        settings.host_certificate,
-        settings.host_key,
-    ]
+    site_files = [settings.folder / FILE_NAME, settings.grid_mapfile]
+    site_files += [settings.host_certificate, settings.host_key]
     trust_files = [settings.trust_folder, *settings.trust_folder.glob("*")]
     sources = {path for package in packages for path in package.rglob("*")}
     for folder in filter(Path.is_dir, map(Path, [*sys.path, sys.prefix])):
@@ -123,15 +120,8 @@ def check_shared(settings: Settings) -> pwd.struct_passwd:
         if plugin[0] == "/"
     ]
     site_code += [file for policy in settings.policies.values() for file in policy.files]
-    for path in [
-        *site_files,
-        *site_code,
-        settings.ban_list,
-        settings.state_folder.parent,
-        *trust_files,
-        *python,
-        *sources,
-    ]:
+    state = [settings.ban_list, settings.state_folder.parent]
+    for path in [*site_files, *site_code, *state, *trust_files, *python, *sources]:
         check_only_root_writes(path)
     for path in [
         settings.folder / FILE_NAME,

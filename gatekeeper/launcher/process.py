@@ -79,20 +79,18 @@ class _Launcher:
         gatekeeper_account: pwd.struct_passwd | None,
         stop_descriptor: int | None,
     ) -> None:
-        self._gatekeeper_account = gatekeeper_account
+        self._run_as = gatekeeper_account  # None on a personal site
         self._use_settings(settings)
         # The old settings are kept until a gatekeeper has started with the new ones.
         self._fallback: Settings | None = None
-        # An account stays allowed after it is unmapped, so that its jobs can be managed until they
-        # end.
+        # An unmapped account stays allowed, so that its jobs can be managed until they end.
         self._allowed_accounts = set() if settings.shared else {own_account().name}
         self._is_ready = self._is_reloading = False
         self._signals, wakeup = linux.nonblocking_pipe()
         self._stop_descriptors = [] if stop_descriptor is None else [stop_descriptor]
         signal.set_wakeup_fd(wakeup)
         for number in children.LAUNCHER_SIGNALS:
-            # A shell ignores SIGINT for a command that it starts with &, and it should stay
-            # ignored.
+            # A shell ignores SIGINT for a command that it starts with &. Keep that so.
             if number != signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, lambda *_: None)
         # The kernel reaps the children. A closed socket shows that a child has died.
@@ -101,8 +99,7 @@ class _Launcher:
     def _use_settings(self, settings: Settings) -> None:
         """Make these the settings in force.
 
-        The gatekeeper reads the saved copy, since the admin may be editing the files when it
-        starts.
+        Each new gatekeeper reads the saved copy, since the admin may be editing the files.
         """
         served.save(settings)
         log_to_stderr(settings.log_format)
@@ -145,11 +142,9 @@ class _Launcher:
                 umask=0o077,
                 # Ctrl-C must reach only the launcher, which then stops the gatekeeper cleanly.
                 start_new_session=True,
-                cwd="/" if self._gatekeeper_account else None,
-                env=CLEAN_ENVIRONMENT if self._gatekeeper_account else None,
-                preexec_fn=partial(become, self._gatekeeper_account)
-                if self._gatekeeper_account
-                else None,
+                cwd="/" if self._run_as else None,
+                env=CLEAN_ENVIRONMENT if self._run_as else None,
+                preexec_fn=partial(become, self._run_as) if self._run_as else None,
             )
         self._is_ready = self._is_reloading = False
         return launcher_end

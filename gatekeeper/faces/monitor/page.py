@@ -91,7 +91,7 @@ def _search_links(view: View) -> Tag:
         tags.a("Search", href=view.address(view="jobs", refresh="0"), class_="button"),
         class_="controls",
     )
-    if not view.filter.failed:
+    if not view.job_filter.failed:
         line(tags.a("Failed only", href=view.address(view="jobs", failed="on", before="")))
     if chosen := [key for key in _FILTERS if view.query.get(key)]:
         terms = ("failed" if key == "failed" else f"{key} {view.query[key]}" for key in chosen)
@@ -124,7 +124,7 @@ def _form(view: View, services: list[Json]) -> Tag:
         field("identity", "any part"),
         choice("state", _STATES),
         choice("service", (service["name"] for service in services)),
-        tags.label(failed(checked="") if view.filter.failed else failed, " Failed only"),
+        tags.label(failed(checked="") if view.job_filter.failed else failed, " Failed only"),
         tags.input(type="hidden", name="view", value="jobs"),
         tags.input(type="hidden", name="refresh", value="0"),
         tags.button("Filter"),

@@ -48,7 +48,7 @@ class View:
 
     query: dict[str, str]
     span: str
-    filter: Filter
+    job_filter: Filter
     refresh_seconds: int  # 0 while it is paused
     is_list_only: bool  # True to leave out the services and the plots
 
@@ -57,7 +57,7 @@ class View:
         state = State.__members__.get(query.get("state", "").upper())
         cursor = _CURSOR.fullmatch(query.get("before", ""))
         texts = {key: query.get(key, "").strip() for key in ("service", "identity", "name", "id")}
-        filter = Filter(
+        job_filter = Filter(
             states=[state] if state else [],
             failed=bool(query.get("failed")),
             before=(float(cursor[1]), int(cursor[2])) if cursor else None,
@@ -67,7 +67,7 @@ class View:
         return cls(
             query,
             span if span in SPANS else "hour",
-            filter,
+            job_filter,
             int(seconds[0]) if seconds else REFRESH_SECONDS,
             query.get("view") == "jobs",
         )
@@ -80,14 +80,14 @@ class View:
 
     def listing(self, records: Records) -> JobListing:
         """Return the requested page of jobs, with the cursors of the pages beside it."""
-        all_pages = replace(self.filter, before=None)
+        all_pages = replace(self.job_filter, before=None)
         with records.snapshot():
             try:
-                jobs = records.jobs(self.filter, ROWS)
+                jobs = records.jobs(self.job_filter, ROWS)
             except SiteError as error:
                 return JobListing([], error=str(error))
             matches = records.count(all_pages)
-            skipped = matches - records.count(self.filter) if self.filter.before else 0
+            skipped = matches - records.count(self.job_filter) if self.job_filter.before else 0
             newer = "" if skipped else None
             if skipped > ROWS:
                 newer = _cursor(records.jobs(all_pages, 1, skip=skipped - ROWS - 1)[0])
