@@ -7,7 +7,7 @@ from pathlib import Path
 
 from common.text import read_text
 from gatekeeper.admin import users
-from gatekeeper.ca.key_pairs import pair_from_pem
+from gatekeeper.ca.key_pairs import read_pair
 from gatekeeper.config.settings import Settings
 from gatekeeper.errors import SiteError
 from gsi.credential import Credential, moment
@@ -58,8 +58,7 @@ class CertificateChecks:
         """Return the CA files in the trust folder, of which there must be at least one."""
         files = self._trust.ca_files()
         if not files:
-            folder = self._trust.path
-            raise SiteError(f"{folder} holds no CA; put in HASH.0 and HASH.signing_policy")
+            raise SiteError(f"{self._trust.path} holds no CA; add HASH.0 and HASH.signing_policy")
         return files
 
     def _is_current(self, ca: TrustedCa) -> bool:
@@ -95,7 +94,7 @@ class CertificateChecks:
 
     def host_certificate(self) -> str:
         """Check the host's certificate, and warn of users' certificates that expire soon."""
-        host = self.host()
+        host = read_pair(self._settings.host_certificate, self._settings.host_key)
         subject = f"the host certificate {self._settings.host_certificate}"
         self._check_date(subject, host.expires, _CERTIFICATE_WARNING_TIME, "renew it")
         self.check_name(host)
@@ -107,14 +106,6 @@ class CertificateChecks:
         for warning in users.expiry_warnings(self._settings):
             self._warn(warning)
         return f"{one_line(host.certificate.subject)}, until {moment(host.expires)}"
-
-    def host(self) -> Credential:
-        """Return the host's certificate and key."""
-        contents = {}
-        for path in (self._settings.host_certificate, self._settings.host_key):
-            with reading(path, "restore it"):
-                contents[path] = path.read_bytes()
-        return pair_from_pem(contents)
 
     def check_name(self, host: Credential) -> None:
         settings = self._settings

@@ -3,7 +3,6 @@
 import os
 import re
 import shlex
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -39,7 +38,7 @@ _SECURITY_VARIABLES = {
     "host_key": ("KEY_FILE", "X509_USER_KEY"),
     "grid_mapfile": ("GRIDMAP",),
 }
-_UNSUPPORTED_SECURITY_FILES = {
+_UNSUPPORTED_FILES = {
     "gsi-authz.conf": "there are no callouts, such as LCMAPS; ONLY the grid-mapfile maps users",
     "ban-mapfile": "these bans are NOT APPLIED; repeat them with `gramway admin ban`",
     "ban_users.db": "these bans are NOT APPLIED; repeat them with `gramway admin ban`",
@@ -47,6 +46,7 @@ _UNSUPPORTED_SECURITY_FILES = {
     **dict.fromkeys(["vomsdir", "voms-mapfile"], "VOMS attributes are not read; map each identity"),
 }
 _LEFTOVER = re.compile(r".*(\.(dpkg-\w+|ucf-\w+|rpm(new|save|orig)|bak|old|orig|swp)|~)")
+_VOMS_LINE = re.compile(r'(?m)^\s*"?/[^"\n=]*/(Role=|\*)|^\s*"/[^"\n=]*"')
 _LOG_REASON = "gramway logs to stderr, and has an audit log"
 _UNSUPPORTED_REASONS = {
     **dict.fromkeys(
@@ -90,30 +90,31 @@ class Migration:
     source: Installation
     shared: bool
     left_behind: list[str] = field(default_factory=list)
-    _top_level: dict[str, object] = field(default_factory=dict)
-    _environment: dict[str, str] = field(default_factory=dict)
+    _general: dict[str, object] = field(default_factory=dict)  # the settings above all sections
+    _environment: dict[str, object] = field(default_factory=dict)
     _services: dict[str, dict[str, object]] = field(default_factory=dict)
     _files_to_copy: dict[str, Path] = field(default_factory=dict)
 
     def write(self, folder: Path, port: int | None) -> Settings:
         """Create the new site in a folder, and return its settings."""
         gatekeeper = self.source.gatekeeper_settings(self.left_behind.append)
-        self._top_level |= {"format": FORMAT, "shared": self.shared, "listen": "0.0.0.0"}
-        self._top_level["port"] = port or self._parse_port(
-            gatekeeper.pop("PORT", str(DEFAULT_PORT))
-        )
-        gatekeeper.pop("PORT", None)
+        self._general |= {"format": FORMAT, "shared": self.shared, "listen": "0.0.0.0"}
+        old_port = gatekeeper.pop("PORT", str(DEFAULT_PORT))
+        if not port and not (old_port.isdigit() and 0 < int(old_port) < 65536):
+            message = f"has the invalid port {old_port}; name a port with --port"
+            raise SiteError(f"{self.source.settings_file} {message}")
+        self._general["port"] = port or int(old_port)
         self._read_security(gatekeeper)
         ports = gatekeeper.get("GLOBUS_TCP_PORT_RANGE", "")
         if _is_port_range(ports):
-            self._top_level["job_ports"] = self._environment["GLOBUS_TCP_PORT_RANGE"] = ports
+            self._general["job_ports"] = self._environment["GLOBUS_TCP_PORT_RANGE"] = ports
             del gatekeeper["GLOBUS_TCP_PORT_RANGE"]
         self._read_services(gatekeeper)
         # With `default_service` set, the site has no service that GRAM5 lacked.
         if self._services:
-            self._top_level["default_service"] = min(self._services, key=self._rank_as_default)
+            self._general["default_service"] = min(self._services, key=self._rank_as_default)
         for name, value in gatekeeper.items():
-            self._report_skipped(self.source.settings_file, name, value)
+            self._skip(self.source.settings_file, name, value)
         for path in self.source.taken_from_host:
             self.left_behind.append(f"{path}: the copy lacks it, so this host's is used; check it")
         make_folder(folder, shared=self.shared)
@@ -136,14 +137,7 @@ class Migration:
         """Return a sort key that puts GRAM5's own default service first, and then schedulers."""
         return name != DEFAULT_SERVICE, self._services[name]["adapter"] == FORK
 
-    def _parse_port(self, text: str) -> int:
-        if not (text.isdigit() and 0 < int(text) < 65536):
-            raise SiteError(
-                f"{self.source.settings_file} has the invalid port {text}; name a port with --port"
-            )
-        return int(text)
-
-    def _report_skipped(self, file: Path | None, name: str, value: str, reason: str = "") -> None:
+    def _skip(self, file: Path | None, name: str, value: str, reason: str = "") -> None:
         """List a setting as not carried over, unless it is ignored or was turned off."""
         if name not in _IGNORED and value.lower() not in ("no", "false", "undefined"):
             reason = reason or _UNSUPPORTED_REASONS.get(name, "gramway has no such setting")
@@ -151,38 +145,33 @@ class Migration:
 
     def _read_security(self, gatekeeper: dict[str, str]) -> None:
         """Take the paths of the certificates and the grid-mapfile, and the host's name."""
-        security_folder = (
-            self.source.first_existing("etc/grid-security", "grid-security") or self.source.root
-        )
+        source = self.source
+        folder = source.first_existing("etc/grid-security", "grid-security") or source.root
         for key, variables in _SECURITY_VARIABLES.items():
             paths = [gatekeeper.pop(variable) for variable in variables if variable in gatekeeper]
             name = settings_file.GRID_SECURITY_PATHS[key]
-            path = (
-                self.source.resolve(paths[0])
-                if paths
-                else self.source.follow_links(security_folder / name)
-            )
+            path = source.resolve(paths[0]) if paths else source.follow_links(folder / name)
             if not path.exists():
                 raise SiteError(f"there is no {path}; {LOCATION_HINT}")
-            self._top_level[key] = str(path)
+            self._general[key] = str(path)
         try:
-            certificate = read_chain(Path(str(self._top_level["host_certificate"])).read_bytes())[0]
+            certificate = read_chain(Path(str(self._general["host_certificate"])).read_bytes())[0]
         except ValueError:
             raise SiteError(
-                f"{self._top_level['host_certificate']} is not a certificate; restore it"
+                f"{self._general['host_certificate']} is not a certificate; restore it"
             ) from None
-        self._top_level["host"] = next(
+        self._general["host"] = next(
             (name for name in host_names(certificate) if "*" not in name), os.uname().nodename
         )
-        for name, reason in _UNSUPPORTED_SECURITY_FILES.items():
-            path = security_folder / name
+        for name, reason in _UNSUPPORTED_FILES.items():
+            path = folder / name
             if path.exists() and (
                 any(path.iterdir())
                 if path.is_dir()
                 else re.search(r"(?m)^\s*[^#\s]", read_text(path, "surrogateescape"))
             ):
                 self.left_behind.append(f"{path}: {reason}")
-        self._read_accounts(Path(str(self._top_level["grid_mapfile"])))
+        self._read_accounts(Path(str(self._general["grid_mapfile"])))
 
     def _read_accounts(self, mapfile: Path) -> None:
         """Report the entries of the grid-mapfile that the new site cannot use."""
@@ -191,17 +180,13 @@ class Migration:
         for name in accounts:
             try:
                 if name[0] == ".":
-                    raise ValueError(_UNSUPPORTED_SECURITY_FILES["gridmapdir"])
+                    raise ValueError(_UNSUPPORTED_FILES["gridmapdir"])
                 check_account(name, Settings.lowest_uid, shared=self.shared)
             except ValueError as error:
                 hint = "; or see lowest_uid" if isinstance(error, SystemAccountError) else ""
-                self._report_skipped(mapfile, "the account", name, f"{error}{hint}")
-        if re.search(
-            r'(?m)^\s*"?/[^"\n=]*/(Role=|\*)|^\s*"/[^"\n=]*"', read_text(mapfile, "surrogateescape")
-        ):
-            self._report_skipped(
-                mapfile, "its VOMS lines", "", _UNSUPPORTED_SECURITY_FILES["vomsdir"]
-            )
+                self._skip(mapfile, "the account", name, f"{error}{hint}")
+        if _VOMS_LINE.search(read_text(mapfile, "surrogateescape")):
+            self._skip(mapfile, "its VOMS lines", "", _UNSUPPORTED_FILES["vomsdir"])
 
     def _read_services(self, gatekeeper: dict[str, str]) -> None:
         """Read each file in GRAM5's grid-services folder."""
@@ -221,14 +206,14 @@ class Migration:
                 continue
             if _LEFTOVER.fullmatch(file.name) or not target.exists():
                 reason = "it looks like a leftover" if target.exists() else "it is a broken link"
-                self._report_skipped(file, "this service", "", reason)
+                self._skip(file, "this service", "", reason)
                 continue
             words = words_of(target)
             is_manager = len(words) >= 3 and "job" in Path(words[2]).name
             if not is_manager or not re.fullmatch(SERVICE_NAME, file.name):
-                self._report_skipped(file, "this service", "", "it is not a job manager")
+                self._skip(file, "this service", "", "it is not a job manager")
             elif words[1] != "-":
-                self._report_skipped(file, "this service", "", f"it ran every job as {words[1]}")
+                self._skip(file, "this service", "", f"it ran every job as {words[1]}")
             else:
                 self._read_service(file, words[3:])
 
@@ -239,7 +224,7 @@ class Migration:
             flags[:0] = [(path, *pair) for pair in flags_in(words_of(path))]
         kind = ([FORK] + [value.lower() for _, flag, value in flags if flag == "-type"])[-1]
         if not re.fullmatch(r"\w+", kind, re.ASCII):
-            return self._report_skipped(file, "this service", "", "its -type is not a valid name")
+            return self._skip(file, "this service", "", "its -type is not a valid name")
         for origin, flag, value in flags:
             self._read_flag(origin, flag, value)
         adapter = f"perl:{kind}"
@@ -256,37 +241,29 @@ class Migration:
         """Turn a flag of a job manager into a setting, or report it as not carried over."""
         per_account = value.replace("$(HOME)", "~").replace("$(LOGNAME)", "{account}")
         if flag == "-globus-gatekeeper-host" and not re.fullmatch(HOST, value):
-            self._report_skipped(
-                origin, flag, value, "the host name is invalid; see the setting host"
-            )
+            self._skip(origin, flag, value, "the host name is invalid; see the setting host")
         elif flag == "-globus-gatekeeper-host":
-            self._top_level["host"] = value
+            self._general["host"] = value
         elif flag == "-globus-tcp-port-range" and _is_port_range(value):
-            self._top_level["job_ports"] = self._environment["GLOBUS_TCP_PORT_RANGE"] = value
+            self._general["job_ports"] = self._environment["GLOBUS_TCP_PORT_RANGE"] = value
         elif flag == "-extra-envvars":
             for name, equals, text in (entry.partition("=") for entry in value.split(",")):
-                if name in settings_file.SCALARS or not re.fullmatch(
-                    r"[A-Za-z_]\w*", name, re.ASCII
-                ):
-                    self._report_skipped(
-                        origin, flag, name, "no variable can have this name in gramway; rename it"
-                    )
+                if name in settings_file.SCALARS or not (name.isascii() and name.isidentifier()):
+                    self._skip(origin, flag, name, "no variable can have this name; rename it")
                 elif equals:
                     self._environment[name] = text
                 else:
-                    self._report_skipped(origin, flag, name, "give its value under [environment]")
+                    self._skip(origin, flag, name, "give its value under [environment]")
         elif (
             flag == "-cache-location"
             and self.shared
             and re.fullmatch(r"(~/|/.*\{account})[^$]*", per_account)
         ):
-            self._top_level["cache_folder"] = per_account
+            self._general["cache_folder"] = per_account
         elif flag == "-globus-job-dir" and self.shared and value.startswith("/"):
-            self._report_skipped(
-                origin, flag, value, "jobs' folders are in ~/.gramway; see jobs_folder"
-            )
+            self._skip(origin, flag, value, "jobs' folders are in ~/.gramway; see jobs_folder")
         else:
-            self._report_skipped(origin, flag, value)
+            self._skip(origin, flag, value)
 
     def _read_scheduler(self, kind: str, service: dict[str, object]) -> None:
         """Add the settings in globus-KIND.conf to a service that has a built-in adapter."""
@@ -311,7 +288,7 @@ class Migration:
                     launcher if name == "MPIEXEC" else service.get("mpi_launcher", launcher)
                 )
             elif (name, value) != ("CPU_PER_NODE", "1"):
-                self._report_skipped(file, name, value)
+                self._skip(file, name, value)
         service |= {"command_environment": variables} if variables else {}
         self.left_behind.append(
             f'your changes to {kind}.pm, if any: adapter = "perl:{kind}" runs that module'
@@ -320,11 +297,9 @@ class Migration:
     def _read_rvf(self, kind: str, service: dict[str, object]) -> None:
         """Add the RVF files that a service needs. A Perl module's are read where they are."""
         is_perl = str(service["adapter"]).startswith("perl:")
-        names = ["job-manager.rvf"] if is_perl else ["job-manager.rvf", f"{kind}.rvf"]
-        usable = []
-        for path in filter(
-            None, (self.source.first_existing(f"etc/globus/gram/{name}") for name in names)
-        ):
+        names, usable = ["job-manager"] if is_perl else ["job-manager", kind], []
+        paths = (self.source.first_existing(f"etc/globus/gram/{name}.rvf") for name in names)
+        for path in filter(None, paths):
             try:
                 added = Policy(read_rules([(path, rvf_text(path))])).added
             except SiteError as error:
@@ -334,14 +309,11 @@ class Migration:
             self._files_to_copy[path.name] = path
             for name in added:
                 reason = f"use it in a directive, or as $RSL_{name.upper()} in a prologue"
-                self._report_skipped(path, "the effect of", name, reason)
+                self._skip(path, "the effect of", name, reason)
         service |= {"rvf": usable} if usable else {}
 
     def _settings_text(self) -> str:
-        sections: dict[str, Mapping[str, object]] = {
-            "": self._top_level,
-            "[environment]": self._environment,
-        }
+        sections = {"": self._general, "[environment]": self._environment}
         sections |= {
             f"[services.{toml_value(name)}]": keys for name, keys in self._services.items()
         }

@@ -22,19 +22,13 @@ from adapters.tags import tag_of
 from gass.files import can_make_files_in
 from gatekeeper.admin.certificate_check import CertificateChecks, reading
 from gatekeeper.admin.socket_client import NotServing, call, settings_in_force
+from gatekeeper.ca.key_pairs import read_pair
 from gatekeeper.config import settings_file
 from gatekeeper.config.settings import Settings
 from gatekeeper.errors import SiteError
 from gatekeeper.jobs.admission import Admitted, sample_job
-from gatekeeper.launcher import permissions
-from gatekeeper.launcher.accounts import (
-    Account,
-    acting_as_owner_of,
-    become_job_account,
-    check_account,
-    job_account,
-    own_account,
-)
+from gatekeeper.launcher import accounts, permissions
+from gatekeeper.launcher.accounts import Account, acting_as_owner_of, job_account, own_account
 from gatekeeper.logs import warnings_to
 from gatekeeper.scheduling.drains import ALL_ARE_DRAINED, drained_because, is_disk_full
 from gatekeeper.store import latest_change, store_file
@@ -56,8 +50,9 @@ class Examination:
     def steps(self) -> Steps:
         yield "settings", self._read_settings
         yield "permissions", self._permissions
-        yield "trust", self._trust
-        yield "certificate", self._certificate
+        certificates = CertificateChecks(self._settings, self._warn)
+        yield "trust", certificates.trust
+        yield "certificate", certificates.host_certificate
         yield "users", self._users
         yield "store", self._store
         yield "folder", self._jobs_folder
@@ -76,7 +71,7 @@ class Examination:
         permissions.check_change(old, settings)
         certificates = CertificateChecks(settings, self._warn)
         certificates.ca_files()
-        host = certificates.host()
+        host = read_pair(settings.host_certificate, settings.host_key)
         if (settings.host, settings.host_certificate) != (old.host, old.host_certificate):
             certificates.check_name(host)
         self._mapped_accounts()
@@ -90,14 +85,8 @@ class Examination:
         return f"a {kind} site, with {', '.join(settings.services)}"
 
     def _permissions(self) -> str:
-        self._gatekeeper_account = permissions.check(self._settings)
+        self._gatekeeper = permissions.check(self._settings)
         return f"only {own_account().name} can change the site"
-
-    def _trust(self) -> str:
-        return CertificateChecks(self._settings, self._warn).trust()
-
-    def _certificate(self) -> str:
-        return CertificateChecks(self._settings, self._warn).host_certificate()
 
     def _mapped_accounts(self) -> list[str]:
         settings = self._settings
@@ -108,18 +97,18 @@ class Examination:
                 return list(GridMap(settings.grid_mapfile).all_accounts())
 
     def _users(self) -> str:
-        settings, self._usable_accounts = self._settings, []
+        settings, self._accounts = self._settings, []
         for name in self._mapped_accounts():
             try:
-                check_account(name, settings.lowest_uid, shared=settings.shared)
-                self._usable_accounts.append(name)
+                accounts.check_account(name, settings.lowest_uid, shared=settings.shared)
+                self._accounts.append(name)
             except ValueError as error:
                 self._warn(f"{settings.grid_mapfile} names {name}, but {error}; correct it")
-        if not self._usable_accounts:
+        if not self._accounts:
             raise SiteError(
                 f"{settings.grid_mapfile} maps no usable account; map an identity to an account"
             )
-        return f"{len(self._usable_accounts)} account(s) are mapped"
+        return f"{len(self._accounts)} account(s) are mapped"
 
     def _store(self) -> str:
         settings = self._settings
@@ -154,12 +143,8 @@ class Examination:
             settings.audit_log.parent == settings.state_folder
             and not os.path.lexists(settings.audit_log)
         )
-        if not (
-            will_be_created or _run_as(self._gatekeeper_account, _can_append, settings.audit_log)
-        ):
-            name = (
-                self._gatekeeper_account.pw_name if self._gatekeeper_account else own_account().name
-            )
+        if not (will_be_created or _run_as(self._gatekeeper, _can_append, settings.audit_log)):
+            name = self._gatekeeper.pw_name if self._gatekeeper else own_account().name
             raise SiteError(
                 f"{name} cannot write {settings.audit_log}; "
                 "fix its permissions, or change audit_log"
@@ -195,11 +180,10 @@ class Examination:
 
     def _chosen_account(self) -> tuple[pwd.struct_passwd | None, Account]:
         """Return the account to test jobs as, with its entry if root must switch to it."""
-        name = self._account or self._usable_accounts[0]
-        if name not in self._usable_accounts:
+        name = self._account or self._accounts[0]
+        if name not in self._accounts:
             raise SiteError(
-                f"{name} is not mapped; "
-                f"give --account one of {', '.join(self._usable_accounts[:10])}"
+                f"{name} is not mapped; give --account one of {', '.join(self._accounts[:10])}"
             )
         if not self._settings.shared:
             return None, own_account()
@@ -242,7 +226,7 @@ def _run_as(entry: pwd.struct_passwd | None, function: Callable[..., T], *argume
 def _start_child(entry: pwd.struct_passwd | None) -> None:
     logging.disable()  # Every error that would be logged is also raised.
     if entry:
-        become_job_account(entry)
+        accounts.become_job_account(entry)
 
 
 def _can_append(path: Path) -> bool:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import pwd
 import re
 import secrets
 import shutil
@@ -20,7 +19,7 @@ from gatekeeper.ca.key_pairs import save_pair
 from gatekeeper.config import settings_file
 from gatekeeper.config.settings import FILE_NAME, FORMAT, STANDARD_SERVICES, Settings
 from gatekeeper.errors import SiteError
-from gatekeeper.launcher.accounts import GATEKEEPER_ACCOUNT, job_account, own_account
+from gatekeeper.launcher.accounts import GATEKEEPER_ACCOUNT, job_account, own_account, uid_of
 from gram.contacts import DEFAULT_SERVICE, HOST, SERVICE_NAME
 from gsi.ca import Authority
 from gsi.listener import listen
@@ -117,21 +116,15 @@ def _make_gatekeeper_account() -> None:
         raise SiteError("only root can make a shared site; use sudo, or leave out --shared")
     options = ["--system", "--user-group", "--home-dir", "/nonexistent", "--shell", "/bin/false"]
     useradd = shutil.which("useradd", path="/usr/sbin:/sbin:/usr/bin") or "useradd"
-    if not _account_exists(GATEKEEPER_ACCOUNT):
+    if uid_of(GATEKEEPER_ACCOUNT) is None:
         result = subprocess.run(
             [useradd, *options, GATEKEEPER_ACCOUNT], capture_output=True, text=True
         )
-        if not _account_exists(GATEKEEPER_ACCOUNT):
-            cause = result.stderr.strip()
+        if uid_of(GATEKEEPER_ACCOUNT) is None:
             raise SiteError(
-                f"cannot add the account {GATEKEEPER_ACCOUNT} ({cause}); add it yourself"
+                f"cannot add the account {GATEKEEPER_ACCOUNT} ({result.stderr.strip()}); "
+                "add it yourself"
             )
-
-
-def _account_exists(account: str) -> bool:
-    with suppress(KeyError):
-        return bool(pwd.getpwnam(account))
-    return False
 
 
 def _sudo_account(settings: Settings) -> str | None:

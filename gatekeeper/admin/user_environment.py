@@ -66,10 +66,7 @@ def client_environment(
 
 
 def _renew_proxy(
-    settings: Settings,
-    name: str,
-    user: issued.IssuedUser | None,
-    warn: Callable[[str], object],
+    settings: Settings, name: str, user: issued.IssuedUser | None, warn: Callable[[str], object]
 ) -> None:
     """Make a new proxy. First renew a certificate that expires soon, or else warn about it."""
     home = home_of(settings, name)

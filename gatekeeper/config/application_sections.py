@@ -88,11 +88,7 @@ def _read_application(
     """Read one application's section. Of its ceiling and its service's, the lower applies."""
     if "executable" not in entries:
         source.refuse(f'{name} has no executable; add executable = "/full/path"', name)
-    values = {
-        key: source.check(key, _VALUE_CHECKS[key], entries[key])
-        for key in _VALUE_CHECKS
-        if key in entries
-    }
+    values = source.check_all(_VALUE_CHECKS, entries)
     written = values.pop("service", DEFAULT_SERVICE).lower()
     written = default_service if written == DEFAULT_SERVICE else written
     service_name = next(

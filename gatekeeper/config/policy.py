@@ -163,15 +163,10 @@ def read_rules(files: Iterable[tuple[Path, str]]) -> dict[str, Rule]:
                 for name, line in record.items()
                 if name.endswith("When")
             }
-            if "Values" in record:
-                rule = replace(
-                    rule, choices=tuple(record["Values"].value.replace(", ", " ").split())
-                )
-            if "Default" in record:
-                rule = replace(
-                    rule,
-                    default=_parse_default(record["Default"].location, record["Default"].value),
-                )
+            if line := record.get("Values"):
+                rule = replace(rule, choices=tuple(line.value.replace(", ", " ").split()))
+            if line := record.get("Default"):
+                rule = replace(rule, default=_parse_default(line.location, line.value))
             rules[key] = replace(
                 rule,
                 default=rule.default if applies.get("DefaultWhen", True) else (),

@@ -60,11 +60,7 @@ class ServiceReader:
         if "adapter" not in entries:
             source.refuse(f'{self._name} has no adapter; add adapter = "fork"', self._name)
         adapter = source.check("adapter", self._adapter, entries["adapter"])
-        values = {
-            key: source.check(key, _VALUE_CHECKS[key], entries[key])
-            for key in _VALUE_CHECKS
-            if key in entries
-        }
+        values = source.check_all(_VALUE_CHECKS, entries)
         if adapter == FORK:
             values.setdefault("lag_seconds", 0)
         for line in values.get("directives", ()):
@@ -98,7 +94,7 @@ class ServiceReader:
         entries = source.normalize_keys(source.table("ssh", self._entries), _SSH_CHECKS)
         if "host" not in entries:
             source.refuse('ssh has no host; add host = "login.example.org"', "ssh")
-        values = {key: source.check(key, _SSH_CHECKS[key], value) for key, value in entries.items()}
+        values = source.check_all(_SSH_CHECKS, entries)
         if values.get("key", "").endswith(".pub"):
             source.refuse("key must name the private key; leave out .pub", "key")
         for key in {"key", "known_hosts"} & values.keys():

@@ -98,11 +98,7 @@ def settings_from(folder: Path, origin: Origin) -> Settings:
         source.parse(),
         [*SCALARS, "environment", "services", "applications", "confined", "staging", "facts"],
     )
-    values: dict[str, Any] = {
-        key: source.check(key, SCALARS[key], value)
-        for key, value in entries.items()
-        if key in SCALARS
-    }
+    values = source.check_all(SCALARS, entries)
     values.pop("format", None)
     _resolve_paths(source, values, folder)
     if values.get("monitor_port") == values.get("port", Settings.port):

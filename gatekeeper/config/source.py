@@ -3,7 +3,7 @@
 import os
 import re
 import tomllib
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn, Self, TypeVar
@@ -79,6 +79,12 @@ class SettingsSource:
             return check(value)
         except ValueError as error:
             self.refuse(f"{key} {error}", key)
+
+    def check_all(
+        self, checks: Mapping[str, Callable[[object], object]], entries: dict[str, Any]
+    ) -> dict[str, Any]:
+        """Return the checked value of each entry that has a check."""
+        return {key: self.check(key, checks[key], entries[key]) for key in entries if key in checks}
 
     def look_up(self, kind: str, name: str, find: Callable[[str], T]) -> T:
         """Return `find(name)`, and record the result in the settings' origin.

@@ -36,7 +36,7 @@ def read_staging(source: SettingsSource, table: dict[str, Any], folder: Path) ->
             source.refuse("a scheme needs a unique name of letters and digits", written)
         plugins[name] = source.check(written, partial(_plugin, source, folder), value)
     checks["schemes"] = partial(_schemes, [*BUILT_IN_SCHEMES, *plugins])
-    values = {key: source.check(key, checks[key], entries[key]) for key in entries if key in checks}
+    values = source.check_all(checks, entries)
     if "denied_hosts" in values:
         values["denied_hosts"] += tuple(Rules.denied_hosts)
     return Rules(plugins=plugins, **values)
@@ -51,11 +51,9 @@ def _schemes(known: list[str], value: object) -> tuple[str, ...]:
 
 
 def _ports(value: object) -> tuple[int, ...]:
+    ports = value if isinstance(value, list) else [value]
     try:
-        return tuple(
-            checked.integer(1, 65535, item)
-            for item in (value if isinstance(value, list) else [value])
-        )
+        return tuple(checked.integer(1, 65535, port) for port in ports)
     except ValueError:
         raise ValueError("takes a list of ports, as in [443, 2811]") from None
 

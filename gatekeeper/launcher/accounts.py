@@ -5,7 +5,7 @@ import pwd
 import subprocess
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -56,7 +56,7 @@ def job_account(name: str, lowest_uid: int) -> pwd.struct_passwd:
         raise ValueError("there is no such account") from None
     if entry.pw_uid == 0 or entry.pw_gid == 0:
         raise ValueError("jobs never run as root, or with its group")
-    if entry.pw_uid == _uid_of(GATEKEEPER_ACCOUNT):
+    if entry.pw_uid == uid_of(GATEKEEPER_ACCOUNT):
         raise ValueError("jobs never run as the gatekeeper")
     if entry.pw_uid < lowest_uid or entry.pw_uid in _NOBODY_UIDS:
         raise SystemAccountError("jobs never run as a system account")
@@ -86,11 +86,10 @@ def has_expired(name: str) -> bool:
     return day.isdigit() and int(day) <= time.time() // 86400
 
 
-def _uid_of(name: str) -> int | None:
-    try:
+def uid_of(name: str) -> int | None:
+    with suppress(KeyError):
         return pwd.getpwnam(name).pw_uid
-    except KeyError:
-        return None
+    return None
 
 
 def become(entry: pwd.struct_passwd) -> None:

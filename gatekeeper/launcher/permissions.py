@@ -60,12 +60,7 @@ def make_state_folder(settings: Settings, owner: pwd.struct_passwd | None) -> No
     """Create the state folder if need be. On a shared site, give it to the gatekeeper's account."""
     settings.state_folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     if owner:
-        os.chown(
-            settings.state_folder,
-            owner.pw_uid,
-            owner.pw_gid,
-            follow_symlinks=False,
-        )
+        os.chown(settings.state_folder, owner.pw_uid, owner.pw_gid, follow_symlinks=False)
         settings.state_folder.chmod(0o700)
 
 

@@ -29,18 +29,8 @@ from common import linux
 from gatekeeper.config import served, settings_file
 from gatekeeper.config.settings import Settings
 from gatekeeper.errors import SiteError
-from gatekeeper.launcher import children, permissions
+from gatekeeper.launcher import children, permissions, protocol
 from gatekeeper.launcher.accounts import CLEAN_ENVIRONMENT, become, own_account
-from gatekeeper.launcher.protocol import (
-    CHECK_EXPIRY,
-    FORK_MANAGER,
-    MAX_MESSAGE_BYTES,
-    OK,
-    OPEN,
-    OPENABLE,
-    READY,
-    RELOAD,
-)
 from gatekeeper.logs import log_to_stderr
 from gsi.gridmap import GridMap
 from jobmanager import process as manager_process
@@ -74,12 +64,9 @@ class _Launcher:
     """The supervisor of the gatekeeper, and the handler of its requests."""
 
     def __init__(
-        self,
-        settings: Settings,
-        gatekeeper_account: pwd.struct_passwd | None,
-        stop_descriptor: int | None,
+        self, settings: Settings, run_as: pwd.struct_passwd | None, stop_descriptor: int | None
     ) -> None:
-        self._run_as = gatekeeper_account  # None on a personal site
+        self._run_as = run_as  # the gatekeeper's account, or None on a personal site
         self._use_settings(settings)
         # The old settings are kept until a gatekeeper has started with the new ones.
         self._fallback: Settings | None = None
@@ -192,7 +179,7 @@ class _Launcher:
     def _receive(self, control: socket.socket, *, handle: bool) -> bool:
         """Read one request, and carry it out if `handle` is set. Return False at end of file."""
         try:
-            message, descriptors, _, _ = socket.recv_fds(control, MAX_MESSAGE_BYTES, 1)
+            message, descriptors, _, _ = socket.recv_fds(control, protocol.MAX_MESSAGE_BYTES, 1)
         except OSError:
             return False
         if message and handle:
@@ -204,23 +191,23 @@ class _Launcher:
     def _handle_request(self, message: bytes, descriptors: list[int]) -> None:
         """Check and carry out one request. The gatekeeper is not trusted."""
         verb, _, argument = message.decode(errors="replace").partition(" ")
-        if verb == READY:
+        if verb == protocol.READY:
             self._is_ready, self._fallback = True, None
             with suppress(OSError):
                 served.save(self._settings)  # The copy now records that there is a store.
             with suppress(OSError):
                 os.write(sys.stdout.fileno(), f"ready {self._settings.contact}\n".encode())
-        elif verb == FORK_MANAGER and descriptors and self._is_mapped(argument):
+        elif verb == protocol.FORK_MANAGER and descriptors and self._is_mapped(argument):
             children.fork(children.run_manager, self._settings, argument, descriptors[0])
-        elif verb == CHECK_EXPIRY and descriptors and self._is_mapped(argument):
+        elif verb == protocol.CHECK_EXPIRY and descriptors and self._is_mapped(argument):
             children.fork(children.report_expiry, self._settings, argument, descriptors[0])
-        elif verb == OPEN and descriptors and argument in OPENABLE:
+        elif verb == protocol.OPEN and descriptors and argument in protocol.OPENABLE:
             with suppress(OSError), socket.socket(fileno=os.dup(descriptors[0])) as reply:
                 self._send_open_file(getattr(self._settings, argument), reply)
-        elif verb == RELOAD and descriptors:
+        elif verb == protocol.RELOAD and descriptors:
             with suppress(OSError), socket.socket(fileno=os.dup(descriptors[0])) as reply:
                 reply.setblocking(False)
-                reply.send(self._reload()[:MAX_MESSAGE_BYTES])
+                reply.send(self._reload()[: protocol.MAX_MESSAGE_BYTES])
         else:
             log.error("the launcher refused the gatekeeper's request %r", message)
 
@@ -236,7 +223,7 @@ class _Launcher:
             return os.fsencode(str(error))
         log.info("loading new settings")
         self._is_reloading, self._fallback = True, old
-        return OK
+        return protocol.OK
 
     def _is_mapped(self, account: str) -> bool:
         if self._settings.shared and account not in self._allowed_accounts:
@@ -261,4 +248,4 @@ class _Launcher:
             reply.send(os.fsencode(str(error)))
         else:
             with file:
-                socket.send_fds(reply, [OK], [file.fileno()])
+                socket.send_fds(reply, [protocol.OK], [file.fileno()])

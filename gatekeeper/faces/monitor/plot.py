@@ -49,11 +49,5 @@ def _shape(name: str, kind: str, **coordinates: float) -> Tag:
 
 def _round_up(count: int) -> int:
     """Round up to 2, 4, 6 or 10 times a power of ten, for the top of an axis."""
-    return int(
-        next(
-            step * 10**power
-            for power in range(20)
-            for step in (2, 4, 6, 10)
-            if step * 10**power >= count
-        )
-    )
+    tops = (step * 10**power for power in range(20) for step in (2, 4, 6, 10))
+    return int(next(top for top in tops if top >= count))

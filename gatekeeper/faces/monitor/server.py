@@ -99,11 +99,8 @@ class Monitor(Resource):
             status, body = 503, f"{error}\n".encode(errors="replace")
         finally:
             request.setResponseCode(status)
-            for name, value in {
-                **_HEADERS,
-                "Content-Type": content_type,
-                "Content-Length": str(len(body)),
-            }.items():
+            headers = {**_HEADERS, "Content-Type": content_type, "Content-Length": str(len(body))}
+            for name, value in headers.items():
                 request.setHeader(name, value)
             with suppress(RuntimeError):  # The client has disconnected.
                 request.write(body)
@@ -120,11 +117,8 @@ class Monitor(Resource):
             report = self._health.report()
             for service in report["services"]:
                 del service["reason"]  # A scheduler's message may be about a user's job.
-            return (
-                503 if report["faults"] else 200,
-                "application/json",
-                json.dumps(report).encode() + b"\n",
-            )
+            status = 503 if report["faults"] else 200
+            return status, "application/json", json.dumps(report).encode() + b"\n"
         if request.path == b"/metrics":
             counts = await self._read(Records.counts)
             return 200, CONTENT_TYPE_LATEST, self._metrics.text(counts, self._health.report())
@@ -138,11 +132,8 @@ class Monitor(Resource):
         }
         view = View.of(query)
         status, tree = await (self._job(view) if "job" in query else self._overview(view))
-        return (
-            status,
-            "text/html; charset=utf-8",
-            b"<!DOCTYPE html>" + await flattenString(None, tree),
-        )
+        html = b"<!DOCTYPE html>" + await flattenString(None, tree)
+        return status, "text/html; charset=utf-8", html
 
     async def _overview(self, view: View) -> tuple[int, Tag]:
         listing = await self._read(view.listing)
