@@ -1,4 +1,4 @@
-"""What `gramway admin check` looks at. Each step says what it found, or raises its fault."""
+"""The steps of `gramway admin check`. Each returns a summary, or raises an error."""
 
 import logging
 import multiprocessing
@@ -22,20 +22,13 @@ from adapters.tags import tag_of
 from gass.files import can_make_files_in
 from gatekeeper.admin.certificate_check import CertificateChecks, reading
 from gatekeeper.admin.socket_client import NotServing, call, settings_in_force
+from gatekeeper.ca.key_pairs import read_pair
 from gatekeeper.config import settings_file
 from gatekeeper.config.settings import Settings
 from gatekeeper.errors import SiteError
 from gatekeeper.jobs.admission import Admitted, sample_job
-from gatekeeper.launcher import permissions
-from gatekeeper.launcher.accounts import (
-    Account,
-    acting_as_owner_of,
-    become,
-    check_account,
-    job_account,
-    own_account,
-)
-from gatekeeper.launcher.process import CLEAN_ENVIRONMENT
+from gatekeeper.launcher import accounts, permissions
+from gatekeeper.launcher.accounts import Account, acting_as_owner_of, job_account, own_account
 from gatekeeper.logs import warnings_to
 from gatekeeper.scheduling.drains import ALL_ARE_DRAINED, drained_because, is_disk_full
 from gatekeeper.store import latest_change, store_file
@@ -49,183 +42,191 @@ T = TypeVar("T")
 
 
 class Examination:
-    """Its steps raise `SiteError`, `GsiError` or `OSError`."""
+    """The checks of one site. They raise `SiteError`, `GsiError` or `OSError`."""
 
     def __init__(self, folder: Path, account: str | None, warn: Callable[[str], object]) -> None:
         self._folder, self._account, self._warn = folder, account, warn
 
     def steps(self) -> Steps:
-        yield "settings", self._settings
+        yield "settings", self._read_settings
         yield "permissions", self._permissions
-        yield "trust", self._trust
-        yield "certificate", self._certificate
+        certificates = CertificateChecks(self._settings, self._warn)
+        yield "trust", certificates.trust
+        yield "certificate", certificates.host_certificate
         yield "users", self._users
         yield "store", self._store
         yield "folder", self._jobs_folder
         yield "audit", self._audit
         yield "port", self._port
-        for service in self._site.services.values():
+        for service in self._settings.services.values():
             if service.signature != FORK:
                 yield service.name, partial(self._scheduler, service)
         yield "health", self._health
 
     def rehearse_reload(self) -> Settings:
-        """Tries what would leave the site of no use, and gives the new settings."""
-        self._settings()
+        """Run the checks whose failure would make the site unusable. Return the new settings."""
+        self._read_settings()
         self._permissions()
-        site, old = self._site, settings_in_force(self._folder)
-        permissions.check_change(old, site)
-        certificates = CertificateChecks(site, self._warn)
+        settings, old = self._settings, settings_in_force(self._folder)
+        permissions.check_change(old, settings)
+        certificates = CertificateChecks(settings, self._warn)
         certificates.ca_files()
-        host = certificates.host()
-        if (site.host, site.host_certificate) != (old.host, old.host_certificate):
+        host = read_pair(settings.host_certificate, settings.host_key)
+        if (settings.host, settings.host_certificate) != (old.host, old.host_certificate):
             certificates.check_name(host)
-        self._mapped()
+        self._mapped_accounts()
         self._audit()
         self._port()
-        return site
+        return settings
 
-    def _settings(self) -> str:
-        self._site = site = settings_file.load(self._folder)
-        return f"a {'shared' if site.shared else 'personal'} site, with {', '.join(site.services)}"
+    def _read_settings(self) -> str:
+        self._settings = settings = settings_file.load(self._folder)
+        kind = "shared" if settings.shared else "personal"
+        return f"a {kind} site, with {', '.join(settings.services)}"
 
     def _permissions(self) -> str:
-        self._keeper = permissions.check(self._site)
-        return f"only {own_account().name} can change it"
+        self._gatekeeper = permissions.check(self._settings)
+        return f"only {own_account().name} can change the site"
 
-    def _trust(self) -> str:
-        return CertificateChecks(self._site, self._warn).trust()
-
-    def _certificate(self) -> str:
-        return CertificateChecks(self._site, self._warn).host_certificate()
-
-    def _mapped(self) -> list[str]:
-        site = self._site
+    def _mapped_accounts(self) -> list[str]:
+        settings = self._settings
         with warnings_to(self._warn):
-            with reading(site.ban_list, "mend or remove it"):
-                BanList(site.ban_list).all()
-            with reading(site.grid_mapfile, "restore it"):
-                return list(GridMap(site.grid_mapfile).all_accounts())
+            with reading(settings.ban_list, "fix or remove it"):
+                BanList(settings.ban_list).all()
+            with reading(settings.grid_mapfile, "restore it"):
+                return list(GridMap(settings.grid_mapfile).all_accounts())
 
     def _users(self) -> str:
-        site, self._usable = self._site, []
-        for name in self._mapped():
+        settings, self._accounts = self._settings, []
+        for name in self._mapped_accounts():
             try:
-                check_account(name, site.lowest_uid, shared=site.shared)
-                self._usable.append(name)
+                accounts.check_account(name, settings.lowest_uid, shared=settings.shared)
+                self._accounts.append(name)
             except ValueError as error:
-                self._warn(f"{site.grid_mapfile} names {name}, but {error}; correct it")
-        if not self._usable:
-            raise SiteError(f"{site.grid_mapfile} lets nobody in; map an identity to an account")
-        return f"{len(self._usable)} account(s) are mapped"
+                self._warn(f"{settings.grid_mapfile} names {name}, but {error}; correct it")
+        if not self._accounts:
+            raise SiteError(
+                f"{settings.grid_mapfile} maps no usable account; map an identity to an account"
+            )
+        return f"{len(self._accounts)} account(s) are mapped"
 
     def _store(self) -> str:
-        site = self._site
-        if is_disk_full(site):
-            raise SiteError("the disk is so full that new jobs are refused; make room on it")
-        permissions.check_state_is_kept(site)
-        folder = site.state_folder
+        settings = self._settings
+        if is_disk_full(settings):
+            raise SiteError("the disk is so full that new jobs are refused; free some space")
+        permissions.check_state_is_kept(settings)
+        folder = settings.state_folder
         if not store_file.has_or_had_store(folder):
-            return "none yet; serve makes it"
+            return "there is no store yet; gramway serve creates it"
         with suppress(NotServing):
-            if fault := call(site, "check_store"):
-                raise SiteError(fault)
+            if error := call(settings, "check_store"):
+                raise SiteError(error)
         with acting_as_owner_of(folder), open_records(folder) as records:
             store_file.check_pages(folder, records.database)
-            if records.database.execute("PRAGMA journal_mode").fetchone() == (
-                "wal",
-            ):  # not a backup
+            (journal_mode,) = records.database.execute("PRAGMA journal_mode").fetchone()
+            if journal_mode == "wal":  # A backup has another mode.
                 latest_change.check(folder, records.database)
             count = sum(records.counts().values())
         return f"{count:,} job(s), with {shutil.disk_usage(folder).free >> 20:,} MB free"
 
     def _jobs_folder(self) -> str:
         entry, account = self._chosen_account()
-        folder = account.place(self._site.jobs_folder)
+        folder = account.place(self._settings.jobs_folder)
         if not _run_as(entry, can_make_files_in, folder):
-            cure = "fix its permissions, or change jobs_folder"
-            raise SiteError(f"the jobs' folder {folder} is not writable for {account.name}; {cure}")
+            hint = "fix its permissions, or change jobs_folder"
+            raise SiteError(f"the jobs' folder {folder} is not writable for {account.name}; {hint}")
         return f"{account.name} can write {folder}"
 
     def _audit(self) -> str:
-        site = self._site
-        is_to_come = site.audit_log.parent == site.state_folder and not os.path.lexists(
-            site.audit_log
+        settings = self._settings
+        will_be_created = (
+            settings.audit_log.parent == settings.state_folder
+            and not os.path.lexists(settings.audit_log)
         )
-        if not (is_to_come or _run_as(self._keeper, _can_append, site.audit_log)):
-            name = self._keeper.pw_name if self._keeper else own_account().name
-            raise SiteError(f"{name} cannot write {site.audit_log}; let it, or change audit_log")
-        return str(site.audit_log)
+        if not (will_be_created or _run_as(self._gatekeeper, _can_append, settings.audit_log)):
+            name = self._gatekeeper.pw_name if self._gatekeeper else own_account().name
+            raise SiteError(
+                f"{name} cannot write {settings.audit_log}; "
+                "fix its permissions, or change audit_log"
+            )
+        return str(settings.audit_log)
 
     def _port(self) -> str:
-        site, served = self._site, settings_in_force(self._folder)
+        settings, in_force = self._settings, settings_in_force(self._folder)
         with suppress(NotServing):
-            status = call(served, "health")["status"]
-            self._check_ports(ours={served.port, served.monitor_port})
-            if served.origin != site.origin:
-                self._warn("it is being served with other settings; run gramway admin reload")
-            return f"it is being served, and is {status}"
-        self._check_ports(ours=set())
-        return f"{site.port} is free; it is not being served"
+            status = call(in_force, "health")["status"]
+            self._check_ports(own_ports={in_force.port, in_force.monitor_port})
+            if in_force.origin != settings.origin:
+                self._warn("the site is being served with other settings; run gramway admin reload")
+            return f"the site is being served, and is {status}"
+        self._check_ports(own_ports=set())
+        return f"{settings.port} is free; the site is not being served"
 
-    def _check_ports(self, ours: set[int | None]) -> None:
-        site = self._site
-        ports = [("port", site.listen, site.port), ("monitor_port", "127.0.0.1", site.monitor_port)]
+    def _check_ports(self, own_ports: set[int | None]) -> None:
+        settings = self._settings
+        ports = [
+            ("port", settings.listen, settings.port),
+            ("monitor_port", "127.0.0.1", settings.monitor_port),
+        ]
         for key, address, port in ports:
             try:
-                if port and port not in ours:
+                if port and port not in own_ports:
                     listen(address, range(port, port + 1)).close()
             except OSError as error:
-                cure = f"stop what has it, or change {key}"
+                hint = f"stop the program that uses it, or change {key}"
                 raise SiteError(
-                    f"port {port} cannot be had: {os.strerror(error.errno or 0)}; {cure}"
+                    f"cannot listen on port {port}: {os.strerror(error.errno or 0)}; {hint}"
                 ) from None
 
     def _chosen_account(self) -> tuple[pwd.struct_passwd | None, Account]:
-        """Return the account that jobs are tried as, with its entry if we must become it."""
-        name = self._account or self._usable[0]
-        if name not in self._usable:
+        """Return the account to test jobs as, with its entry if root must switch to it."""
+        name = self._account or self._accounts[0]
+        if name not in self._accounts:
             raise SiteError(
-                f"{name} is not mapped; give --account one of {', '.join(self._usable[:10])}"
+                f"{name} is not mapped; give --account one of {', '.join(self._accounts[:10])}"
             )
-        if not self._site.shared:
+        if not self._settings.shared:
             return None, own_account()
-        entry = job_account(name, self._site.lowest_uid)
+        entry = job_account(name, self._settings.lowest_uid)
         return entry, Account(name, Path(entry.pw_dir))
 
     def _scheduler(self, service: Service) -> str:
-        """In a child, since an adapter is never run by root for a shared site."""
+        """Query a service's scheduler. This uses a child, since root must never run an adapter."""
         (entry, account), sample = self._chosen_account(), None
-        with suppress(GramError):  # the site's own rules want more of a request
-            sample = sample_job(self._site, account, service.name, "&(executable=/bin/true)")
-        if trouble := _run_as(entry, _ask, service, account.name, sample):
-            raise SiteError(trouble)
+        with suppress(GramError):  # The site's rules may require more attributes.
+            sample = sample_job(self._settings, account, service.name, "&(executable=/bin/true)")
+        if error := _run_as(entry, _query_scheduler, service, account.name, sample):
+            raise SiteError(error)
         return f"its scheduler answers {account.name}"
 
     def _health(self) -> str:
-        site = settings_in_force(self._folder)
+        settings = settings_in_force(self._folder)
         with suppress(NotServing):
-            health = call(site, "health")
-            failing = (each for each in health["services"] if each["status"] == "failing")
-            faults = [*health["faults"], *(f"{each['name']}: {each['reason']}" for each in failing)]
-            if faults:
-                raise SiteError(faults[0])
-        if all(drained_because(site, name) is not None for name in site.services):
+            health = call(settings, "health")
+            failing = (service for service in health["services"] if service["status"] == "failing")
+            errors = [
+                *health["faults"],
+                *(f"{service['name']}: {service['reason']}" for service in failing),
+            ]
+            if errors:
+                raise SiteError(errors[0])
+        if all(drained_because(settings, name) is not None for name in settings.services):
             raise SiteError(ALL_ARE_DRAINED)
-        return "no fault is known"
+        return "no error is known"
 
 
 def _run_as(entry: pwd.struct_passwd | None, function: Callable[..., T], *arguments: object) -> T:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork"), _enter, (entry,)) as child:
+    """Call a function in a child process, under the given account if there is one."""
+    with ProcessPoolExecutor(
+        1, multiprocessing.get_context("fork"), _start_child, (entry,)
+    ) as child:
         return child.submit(function, *arguments).result()
 
 
-def _enter(entry: pwd.struct_passwd | None) -> None:
-    logging.disable()  # whatever it would log is raised as well
+def _start_child(entry: pwd.struct_passwd | None) -> None:
+    logging.disable()  # Every error that would be logged is also raised.
     if entry:
-        become(entry)
-        os.environ.clear()
-        os.environ.update(CLEAN_ENVIRONMENT)
+        accounts.become_job_account(entry)
 
 
 def _can_append(path: Path) -> bool:
@@ -235,8 +236,8 @@ def _can_append(path: Path) -> bool:
     return os.path.isdir(path.parent) and os.access(path.parent, os.W_OK | os.X_OK)
 
 
-def _ask(service: Service, account: str, sample: Admitted | None) -> str:
-    """Return what is wrong with the service's scheduler, and the cure, or else ""."""
+def _query_scheduler(service: Service, account: str, sample: Admitted | None) -> str:
+    """Return an error message if the scheduler is down or would refuse the job, or else ""."""
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         ssh, seconds = service.ssh, service.command_seconds
         shell: Shell = SshShell(ssh, account, Path(folder), seconds) if ssh else LocalShell()
@@ -245,14 +246,14 @@ def _ask(service: Service, account: str, sample: Admitted | None) -> str:
             scheduler.poll([])
             scheduler.queues()
             if sample:
-                there = Path(sample.job.spec.remote_folder or sample.job.spec.folder)
+                job_folder = Path(sample.job.remote_folder or sample.job.folder)
                 scheduler.dry_run(
-                    scheduler.job(sample.description, there, tag_of(sample.job.id, 1))
+                    scheduler.job(sample.description, job_folder, tag_of(sample.job.id, 1))
                 )
         except Unavailable as error:
-            cure = "check that the scheduler is up, and the service's command_environment"
-            return f"its scheduler cannot be asked as {account}: {error}; {cure}"
+            hint = "check that the scheduler is up, and the service's command_environment"
+            return f"its scheduler cannot be asked as {account}: {error}; {hint}"
         except (Refused, Unsupported) as error:
-            cure = "fix that, or give the service `defaults` that the scheduler accepts"
-            return f"its scheduler would refuse a plain job of {account}: {error}; {cure}"
+            hint = "fix the cause, or give the service `defaults` that the scheduler accepts"
+            return f"its scheduler would refuse a plain job of {account}: {error}; {hint}"
     return ""

@@ -1,4 +1,4 @@
-"""Reading a file that an admin wrote."""
+"""The text of a file that an admin wrote."""
 
 from pathlib import Path
 
@@ -8,8 +8,8 @@ from gatekeeper.errors import SiteError
 MAX_BYTES = 1 << 20
 
 
-def text_of(path: Path, cure: str) -> str:
-    """With Unix line ends. Raises `SiteError`, with `cure` if it cannot be opened."""
+def text_of(path: Path, hint: str) -> str:
+    """Return a file's text. Raises `SiteError`, which has `hint` if the file cannot be opened."""
     try:
         if path.stat().st_size > MAX_BYTES:
             raise SiteError(f"{path} is longer than {MAX_BYTES >> 20} MiB; is it the right file?")
@@ -17,7 +17,7 @@ def text_of(path: Path, cure: str) -> str:
     except NotText as error:
         raise SiteError(f"cannot read {path}: {error.strerror}") from None
     except OSError as error:
-        raise SiteError(f"cannot read {path}: {error.strerror}; {cure}") from None
+        raise SiteError(f"cannot read {path}: {error.strerror}; {hint}") from None
 
 
 def rvf_text(path: str | Path) -> str:
