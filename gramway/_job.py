@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self
 
 from clients.jobs import transfers
-from clients.jobs.https_job import ApiJob, results_in, status_in
+from clients.jobs.https_job import ApiJob
+from clients.jobs.https_job import results_in
+from clients.jobs.https_job import status_in
 from clients.jobs.requests import STREAMS, for_rerun
 from clients.results import pending
 from clients.results.fetch import Options, fetch_results, was_fetched
@@ -111,6 +113,7 @@ class Job:
 
     def __init__(self, site: "Site", facts: Json, outputs: OutputPlan | None = None) -> None:
         self._site, self._job, self._outputs = site, ApiJob.of(site._api, facts), outputs
+        self._job.reloads_proxy = False  # The caller may have named a proxy of its own.
 
     def __reduce__(self) -> tuple[object, ...]:
         return Job, (self._site, self._job.facts, self._outputs)
@@ -148,22 +151,16 @@ class Job:
     def wait(self, timeout: float | None = None) -> Status:
         """Until it has ended, also through a restart of the site. Raises `TimeoutError`."""
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-
-        def left() -> float:
-            return deadline - time.monotonic()
-
-        while not self.last_status.has_ended:
-            try:
-                patiently(lambda: self._job.wait_until(deadline), min(left(), PATIENCE_SECONDS))
-            except GramError as error:
-                if not is_passing(error) or left() > 0:
-                    raise
-                state = self.last_status.state
-                raise TimeoutError(
-                    f"job {self.id} was last heard of as {state}: {error}"
-                ) from error
-            if not self.last_status.has_ended and left() <= 0:
-                raise TimeoutError(f"job {self.id} is still {self.last_status.state}")
+        try:
+            for _ in () if self.last_status.has_ended else self._job.follow(deadline=deadline):
+                pass
+        except GramError as error:
+            if not is_passing(error) or time.monotonic() < deadline:
+                raise
+            state = self.last_status.state
+            raise TimeoutError(f"job {self.id} was last heard of as {state}: {error}") from error
+        if not self.last_status.has_ended:
+            raise TimeoutError(f"job {self.id} is still {self.last_status.state}")
         return self.last_status
 
     def cancel(self) -> Status:

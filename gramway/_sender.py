@@ -8,7 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from clients.jobs.input_holder import UnstagedJobs
-from clients.jobs.site_session import Desk
+from clients.jobs.site_session import HttpsSession, NewJob
+from clients.jobs.file_grants import Grants
 from clients.results.plan import OutputPlan
 from clients.transport.https_client import Api
 from gass.snapshots import Snapshot, Snapshots
@@ -20,7 +21,7 @@ from gram.job_json import Json
 class Prepared:
     """A job that is ready to be sent."""
 
-    asked: Json
+    job: NewJob
     inputs: Snapshot | None
     outputs: OutputPlan | None
 
@@ -35,7 +36,7 @@ class Sender:
 
     def __init__(self, api: Api, *, is_forked: bool = False) -> None:
         self.pid, self.snapshots = os.getpid(), Snapshots()
-        self.desk = Desk(api, self.snapshots, warnings.warn)
+        self.desk = HttpsSession(api, Grants({}, warnings.warn, self.snapshots.get))
         self.unstaged = UnstagedJobs(api, self.snapshots)
         self._is_worker = is_forked or multiprocessing.parent_process() is not None
         self._waits_at_exit = False

@@ -15,7 +15,10 @@ from typing import Self
 from clients.jobs import requests
 from clients.jobs.defaults import with_defaults
 from clients.jobs.file_grants import sources_of
-from clients.jobs.https_job import changes_at, events_at, jobs_at, listen
+from clients.jobs.events import changes_at
+from clients.jobs.events import events_at
+from clients.jobs.events import jobs_at
+from clients.jobs.events import listen
 from clients.results.plan import OutputPlan
 from clients.transport.https_client import Api
 from clients.transport.index import contact_named
@@ -29,6 +32,7 @@ from gramway._sender import Prepared, Sender
 from gsi.credential import current_proxy, read_proxy
 from gsi.errors import GsiError
 from gsi.trust import TrustFolder
+from clients.jobs.https_job import ApiJob
 from rsl.tree import (
     Boolean,
     Concatenation,
@@ -151,12 +155,12 @@ class Site:
 
     def _submit_one(self, request: Boolean, service: str | None) -> Job:
         prepared = self._prepare(request, service)
-        job = self._job_from(prepared, self._sender.desk.submit(prepared.asked))
+        job = self._job_from(prepared, self._sender.desk.start(prepared.job))
         self._await_inputs([job] if self._sender.must_wait_for(prepared) else [])
         return job
 
     def _submit_batch(self, jobs: dict[int, Prepared]) -> dict[int, Job | GramError]:
-        answers = self._sender.desk.submit_many([each.asked for each in jobs.values()])
+        answers = self._sender.desk.start_many([each.job for each in jobs.values()])
         results = {
             index: answer if isinstance(answer, GramError) else self._job_from(prepared, answer)
             for (index, prepared), answer in zip(jobs.items(), answers, strict=True)
@@ -176,13 +180,14 @@ class Site:
         if requests.uses_gass_url(request):
             sender.unstaged.make_room()
             inputs = sender.snapshots.take(sources_of(request))
-        asked = sender.desk.submission(sender.desk.serving(request, inputs), name)
-        return Prepared(asked, inputs, OutputPlan.of(request))
+        return Prepared(
+            sender.desk.batch_job(request, name, inputs), inputs, OutputPlan.of(request)
+        )
 
-    def _job_from(self, prepared: Prepared, facts: Json) -> Job:
+    def _job_from(self, prepared: Prepared, job: ApiJob) -> Job:
         if prepared.inputs:
-            self._sender.serve_inputs(facts, prepared.inputs)
-        return Job(self, facts, prepared.outputs)
+            self._sender.serve_inputs(job.facts, prepared.inputs)
+        return Job(self, job.facts, prepared.outputs)
 
     def _await_inputs(self, jobs: list[Job]) -> None:
         with suppress(GramError):  # the caller needs the jobs, whose status tells of any fault

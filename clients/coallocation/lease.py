@@ -11,7 +11,8 @@ from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 
-from clients.jobs.https_job import AnyJob, ApiJob
+from clients.jobs.handle import AnyJob
+from clients.jobs.https_job import ApiJob
 from clients.transport.retry import patiently
 from duroc.request import Start, Terms, as_relations
 from gram.errors import Code, GramError
@@ -19,6 +20,7 @@ from gram.messages import Status
 from gram.states import Signal, State
 from gram.subjob import World
 from rsl.tree import Boolean, assignment, relations, sequence
+import copy
 
 _RENEWALS = 4  # in one lease
 _OUT_OF_TOUCH_LEASES = 2  # then a release or a cancel has failed
@@ -45,34 +47,29 @@ class Leash:
 
     def __init__(self, job: AnyJob, terms: Terms, lease: int) -> None:
         self._job, self._terms, self._lease = job, terms, lease
-        self.is_held_by_commit = not isinstance(job, ApiJob) and terms.start is not Start.NONE
+        self.is_held_by_commit = not job.has_barrier and terms.start is not Start.NONE
         self._is_slack = threading.Event()
         threading.Thread(target=self._keep_renewing, daemon=True).start()
 
     def slacken(self) -> None:
         self._is_slack.set()
 
-    def commit(self) -> None:
-        patiently(partial(self._job.signal, Signal.COMMIT_REQUEST, "commit"))
-
     def release(self, world: World) -> None:
-        if isinstance(self._job, ApiJob):
+        if self._job.has_barrier or self.is_held_by_commit:
             ours = world if self._terms.index in world.hosts else World({}, world.is_relayed)
-            self._in_time(partial(self._job.let_go, ours))
-        elif self.is_held_by_commit:
-            self._in_time(partial(self._job.signal, Signal.COMMIT_REQUEST, "commit"))
+            self._in_time(partial(self._job.release_barrier, ours))
 
     def hail(self) -> bool:
-        """Whether it is still at its barrier. Raises if it has failed, or its site is silent."""
-        job = self._job
-        job = ApiJob(job.api, job.contact) if isinstance(job, ApiJob) else job  # with its own facts
-        if (status := self._in_time(job.status)).state is State.FAILED:
+        """Return True if the subjob is still at its barrier. Raise if it has failed or is lost."""
+        job = copy.copy(self._job)  # Another thread changes the fields of the original.
+        status = self._in_time(job.status)
+        if status.state is State.FAILED:
             raise GramError(status.failure_code, status.reason)
-        return not isinstance(job, ApiJob) or bool(job.facts["barrier"]["hosts"])
+        return not job.has_barrier or bool(job.facts["barrier"]["hosts"])
 
     def cancel(self, *, may_be_released: bool) -> None:
         """A silent site is not waited for if the lease will do as well."""
-        has_lease = isinstance(self._job, ApiJob) or self.is_held_by_commit
+        has_lease = self._job.has_barrier or self.is_held_by_commit
         if may_be_released or not has_lease:
             self._in_time(self._job.cancel)
             return
@@ -82,15 +79,9 @@ class Leash:
             raise GramError(error.code, f"{error}; its lease will end it") from None
 
     def _keep_renewing(self) -> None:
-        extended_to = time.monotonic()
         while not self._is_slack.wait(self._lease / _RENEWALS):
             with suppress(GramError):  # a site that is restarting starts the lease anew
-                if isinstance(self._job, ApiJob):
-                    self._job.renew_lease()
-                else:
-                    seconds = round(time.monotonic() - extended_to)
-                    self._job.signal(Signal.COMMIT_EXTEND, str(seconds))
-                    extended_to += seconds
+                self._job.renew_lease()
 
     def _in_time(self, request: Callable[[], Status], seconds: float | None = None) -> Status:
         """However long a connection to a site that has gone silent would hang."""

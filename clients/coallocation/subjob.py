@@ -13,7 +13,7 @@ from typing import Any
 
 from clients.coallocation.condition import News
 from clients.coallocation.lease import Leash, as_subjob
-from clients.jobs.https_job import AnyJob
+from clients.jobs.handle import AnyJob
 from clients.jobs.submission import Plan, Submission
 from clients.transport.index import contact_named
 from clients.transport.user import User
@@ -143,7 +143,7 @@ class Member:
                 self._move_on(Failure(status.failure_code, status.reason))
             common.wait(lambda: not self.has_post or self.dropped)
             with suppress(GramError):
-                submission.take_leave(status)
+                submission.finish(status)
 
     def _move_on(self, failure: Failure) -> None:
         """To its next alternative, unless its program may have run."""
@@ -169,8 +169,10 @@ class Member:
                 common.wait(lambda: self.dropped or self.is_told)
             elif common.wait(lambda: self.dropped or common.is_committed) and not self.dropped:
                 with suppress(GramError):  # its status will say what has become of it
-                    leash.commit()
-            return submission.await_end(self._on_status, self._on_facts)
+                    submission.job.commit()
+            for status in submission.states(self._on_facts):
+                self._on_status(status)
+            return status
         except GramError:  # it is about to count as failed, so it must not run on
             with suppress(GramError):
                 leash.cancel(may_be_released=False)

@@ -3,7 +3,8 @@
 import os
 from datetime import datetime
 
-from clients.jobs.https_job import ApiJob, status_in
+from clients.jobs.https_job import ApiJob
+from clients.jobs.https_job import status_in
 from clients.results.plan import OutputPlan
 from gram.states import State
 from rsl.errors import printable

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 
 from clients.globus.reporting import print_status
 from clients.jobs import kept_output
-from clients.jobs.https_job import AnyJob, open_job
+from clients.jobs.handle import AnyJob
+from clients.jobs.https_job import open_job
 from clients.terminal.command import Flags, UsageError, program, whole_number
 from clients.transport.index import contact_named
 from clients.transport.user import User

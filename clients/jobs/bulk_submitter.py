@@ -11,12 +11,13 @@ from typing import Any, Self, TypeVar
 from clients.broker.ranking import Broker, Choice, Wanted
 from clients.jobs import requests
 from clients.jobs.defaults import with_defaults
-from clients.jobs.file_grants import sources_of
-from clients.jobs.https_job import ApiJob, listen
+from clients.jobs.file_grants import Grants, sources_of
+from clients.jobs.https_job import ApiJob
+from clients.jobs.events import listen
 from clients.jobs.input_holder import BEFORE_QUEUE
 from clients.jobs.placement import needs_broker
 from clients.jobs.site_session import Desk
-from clients.jobs.submission import is_surely_refused
+from clients.jobs.site_session import is_surely_refused
 from clients.results.plan import OutputPlan
 from clients.terminal.progress import Tell, once_each
 from clients.transport.https_client import Api
@@ -158,28 +159,26 @@ class Dispatch:
         desk, asked = self._desk(contact), {}
         for ticket in tickets:
             try:
-                request = desk.serving(
-                    ticket.choices[0].request,
-                    ticket.inputs,
+                asked[ticket] = desk.batch_job(
+                    *(ticket.choices[0].request, contact.service, ticket.inputs, ticket.key),
                     stays=self._stays,
                     checks=not ticket.may_be_there,
                 )
-                asked[ticket] = desk.submission(request, contact.service, ticket.key)
             except GramError as error:  # a file of ours, which no other site would mend
                 ticket.error, ticket.choices = error, ticket.choices[:1]
         may_repeat = tickets[0].may_be_there
         seconds = (
             self._patience if may_repeat or any(len(each.choices) == 1 for each in asked) else 0
         )
-        results = desk.submit_many(list(asked.values()), seconds, may_repeat=may_repeat)
+        results = desk.start_many(list(asked.values()), seconds, may_exist=may_repeat)
         for ticket, result in zip(asked, results, strict=True):
-            self._settle(ticket, desk, result)
+            self._settle(ticket, result)
 
-    def _settle(self, ticket: Ticket, desk: Desk, result: Json | GramError) -> None:
+    def _settle(self, ticket: Ticket, result: ApiJob | GramError) -> None:
         if isinstance(result, GramError):
             ticket.error = result
             return
-        ticket.job, ticket.error = ApiJob.of(desk.api, result), None
+        ticket.job, ticket.error = result, None
         self._note_cursor(ticket.job)
         for wish in ticket.choices[0].unmet:
             self._tell(f"{ticket.choices[0]} does not honour {wish.attribute}")
@@ -201,7 +200,9 @@ class Dispatch:
         """A job that an earlier command sent."""
         desk = self._desk(ticket.choices[0].contact)
         self.take_inputs(ticket)
-        desk.serving(ticket.choices[0].request, ticket.inputs, checks=False)
+        desk.batch_job(
+            ticket.choices[0].request, "", ticket.inputs, checks=False
+        )  # This serves its files.
         ticket.job = ApiJob(desk.api, contact)
         self._patiently(ticket.job.status)
         self._note_cursor(ticket.job)
@@ -270,8 +271,10 @@ class Dispatch:
 
     def _desk(self, contact: ServiceContact) -> Desk:
         if (key := (contact.host, contact.port)) not in self._desks:
-            self._desks[key] = Desk(
-                Api(self._user, contact), self._snapshots, self._tell, self._relay_name
+            self._desks[key] = HttpsSession(
+                Api(self._user, contact),
+                Grants({}, self._tell, self._snapshots.get),
+                self._relay_name,
             )
             self._stack.callback(self._desks[key].close)
         return self._desks[key]

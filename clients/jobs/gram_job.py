@@ -1,4 +1,4 @@
-"""Requests to a job's contact. Each takes a connection of its own."""
+"""The job handle that speaks GRAM. Each request takes a connection of its own."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,18 +17,49 @@ from gsi.channel import Channel
 from gsi.framing import take_token, token
 from gsi.hostname import check_host
 from gsi.trust import Peer
+import math
+import queue
+import time
+from contextlib import suppress
+from clients.jobs.handle import JobHandle, Update, Wake
+from clients.transport.endpoint import open_listener
+from clients.transport.retry import patiently
+from gram.envelope import Reply, take_request
+from gram.job_json import to_json
+from gram.subjob import World
 
 
-@dataclass
-class RemoteJob:
-    """Every method raises `GramError` if the site cannot be asked or says no."""
+_POLL_SECONDS, _POLL_SECONDS_WITH_CALLBACKS = 2.0, 15.0
 
-    user: User
-    contact: JobContact
 
-    @property
-    def is_at_gramway(self) -> bool:
-        return self.contact.gatekeeper_port is not None
+class CallbackListener:
+    """A port at which a site reports the states of jobs."""
+
+    def __init__(self, user: User, address: str) -> None:
+        self.statuses: queue.SimpleQueue[tuple[str, Status]] = queue.SimpleQueue()
+        listener = open_listener(user, address, self._serve)
+        self.url, self.close = listener.url + "/", listener.close
+
+    def _serve(self, channel: Channel) -> None:
+        with suppress(GramError):
+            fields = channel.read(take_request).fields
+            contact = JobContact.parse(str(fields.get("job-manager-url", "")))
+            status = Status.from_update(fields)
+            try:
+                channel.send(Reply().encode())  # This comes first: the status may end the process.
+            finally:
+                self.statuses.put((contact.path, status))
+
+
+class RemoteJob(JobHandle):
+    has_barrier = gets_updates = False
+
+    def __init__(
+        self, user: User, contact: JobContact, callbacks: CallbackListener | None = None
+    ) -> None:
+        self.user, self.contact, self.fields, self._callbacks = user, contact, {}, callbacks
+        self.is_at_gramway = contact.gatekeeper_port is not None
+        self._extended_to = time.monotonic()
 
     def status(self) -> Status:
         return self._command("status")
@@ -55,19 +86,15 @@ class RemoteJob:
             messages.check_command_reply(read_reply(channel))
 
     def clean(self) -> Status:
-        """Only at a gramway site."""
         return self._command(messages.CLEAN)
 
     def hold(self, step: Hold) -> Status:
-        """Only at a gramway site."""
         return self._command(f"{messages.HOLD} {step.word}")
 
     def release(self) -> Status:
-        """Only at a gramway site."""
         return self._command(messages.RELEASE)
 
     def output(self, request: OutputRequest) -> Iterator[bytes]:
-        """Only at a gramway site."""
         with self._calling() as channel:
             messages.check_command_reply(self._ask(channel, request.to_fields()))
             if request.follow:
@@ -75,14 +102,66 @@ class RemoteJob:
             while data := channel.read(take_token):
                 yield data
 
-    def local_address(self) -> str:
-        """Our own address, as the site sees it."""
+    def renew_lease(self) -> None:
+        """Move the deadline of the first commit by the time that has passed."""
+        seconds = round(time.monotonic() - self._extended_to)
+        self.signal(Signal.COMMIT_EXTEND, str(seconds))
+        self._extended_to += seconds
+
+    def release_barrier(self, world: World) -> Status:
+        return self.signal(Signal.COMMIT_REQUEST, "commit")
+
+    def stop_callbacks(self) -> None:
+        if self._callbacks:
+            with suppress(GramError):
+                self.unregister(self._callbacks.url)
+
+    def follow(self, wake: Wake = Wake.END, deadline: float = math.inf) -> Iterator[Update]:
+        with ExitStack() as stack:
+            if not self._callbacks:
+                self._callbacks = CallbackListener(self.user, patiently(self._local_address))
+                stack.callback(setattr, self, "_callbacks", None)
+                stack.callback(self._callbacks.close)
+                with suppress(GramError):  # Polls are enough.
+                    self._callbacks.statuses.put(("", self.register(self._callbacks.url)))
+            try:
+                yield from super().follow(wake, deadline)
+            except KeyboardInterrupt:
+                self.stop_callbacks()
+                raise
+
+    def _next_update(self, wake: Wake, previous: Update | None, deadline: float) -> Update:
+        try:
+            status = self._await_callback()
+        except GramError as error:
+            if error.code != Code.UNKNOWN_JOB:
+                raise
+            # A stock site deletes a job as it ends, maybe just before its last callback arrives.
+            status = self._await_callback()
+        self.fields = to_json(str(self.contact), status)
+        return Update(status, self.fields, [status])
+
+    def _await_callback(self) -> Status:
+        """Return the status of the next callback. If none comes soon, ask the site."""
+        seconds = _POLL_SECONDS_WITH_CALLBACKS if self.gets_updates else _POLL_SECONDS
+        with suppress(queue.Empty):
+            while self._callbacks:
+                path, status = self._callbacks.statuses.get(timeout=seconds)
+                if path in ("", self.contact.path):  # The reply to `register` has no path.
+                    self.gets_updates |= bool(path)
+                    return status
+        self.use_valid_proxy()
+        return self.status()
+
+    def _local_address(self) -> str:
         with self._calling() as channel:
             return str(channel.socket.getsockname()[0])
 
     def _command(self, text: str) -> Status:
         with self._calling() as channel:
-            return Status.from_reply(self._ask(channel, messages.command(text)))
+            status = Status.from_reply(self._ask(channel, messages.command(text)))
+        self.fields = to_json(str(self.contact), status)
+        return status
 
     def _ask(self, channel: Channel, fields: Fields) -> Fields:
         return ask(channel, self.contact.host, Request(self.contact.path, fields))

@@ -1,4 +1,4 @@
-"""A job at a gramway site, over HTTPS."""
+"""The job handle that speaks HTTPS, which only a gramway site offers."""
 
 import json
 import queue
@@ -26,10 +26,11 @@ from gram.states import Hold, Signal, State
 from gram.subjob import World
 from gsi import proxy
 from rsl.errors import printable
+from clients.jobs.handle import JobHandle, Update, Wake
 
 _WAIT_SECONDS = 50.0
-_RETRY_SECONDS = 0.5
-_GRACE_SECONDS = 2.0  # for an answer that is on its way as a caller's time runs out
+RETRY_PAUSE_SECONDS = 0.5
+GRACE_SECONDS = 2.0  # for an answer that is on its way as a caller's time runs out
 _SIGNALS = {
     Signal.CANCEL: ("cancel", None),
     Signal.SUSPEND: ("suspend", None),
@@ -40,14 +41,13 @@ _SIGNALS = {
 }
 
 
-class ApiJob:
-    """It does what a `RemoteJob` does, and more. Every method raises `GramError`."""
-
-    is_at_gramway = True
+class ApiJob(JobHandle):
+    """Beyond what every handle does, it can reach the job's files, results, stdin and messages."""
 
     def __init__(self, api: Api, contact: JobContact, facts: Json | None = None) -> None:
         self.api, self.contact = api, contact
-        self.facts = facts or {}  # its status, as the site last gave it
+        self.facts = facts or {}
+        self.is_two_phase = bool(self.facts.get("two_phase"))
         # No job has an id of another length, and a short one must not pass for a prefix.
         self._path = f"/jobs/{contact.second if contact.second < 10**15 else 0:015}"
 
@@ -72,17 +72,9 @@ class ApiJob:
     def status(self) -> Status:
         return self._ask("GET", "")
 
-    def wait(
-        self, after: int | None = None, seconds: float = _WAIT_SECONDS, **flags: bool
-    ) -> Status:
-        """For its end, or with `after` for any change since that cursor; but not for ever."""
-        return self._ask("GET", "/wait", after=after, seconds=_one_wait(seconds), **flags)
-
-    def wait_until(self, deadline: float) -> Status:
-        """As `wait`, but a site that falls silent cannot keep us long past a monotonic deadline."""
-        query = {"seconds": _one_wait(deadline - time.monotonic())}
-        self.facts = _get_by(deadline, self.api, f"{self._path}/wait", query)
-        return status_in(self.facts)
+    def subjobs(self) -> Sequence["ApiJob"]:
+        self.status()
+        return [ApiJob(self.api, JobContact.parse(entry["job"])) for entry in self.facts["subjobs"]]
 
     def cancel(self) -> Status:
         return self.signal(Signal.CANCEL)
@@ -110,10 +102,10 @@ class ApiJob:
             self.renew()
         return self._ask("POST", "/retry")
 
-    def renew_lease(self) -> Status:
-        return self._ask("POST", "/lease")
+    def renew_lease(self) -> None:
+        self._ask("POST", "/lease")
 
-    def let_go(self, world: World) -> Status:
+    def release_barrier(self, world: World) -> Status:
         return self._ask("POST", "/barrier", world.to_json())
 
     def messages(self) -> Iterator[Messages]:
@@ -142,7 +134,6 @@ class ApiJob:
         return self._read(request.stream, request, peek=True)
 
     def output_to_save(self, request: OutputRequest) -> Iterator[bytes]:
-        """Yield a stream that counts as read only once the caller has dealt with all of it."""
         end = yield from self.peek(request)
         if end and request.lines is None:
             yield from self.output(OutputRequest(request.stream, end))
@@ -190,6 +181,27 @@ class ApiJob:
             while not _is_taken(send):
                 pass
 
+    def _next_update(self, wake: Wake, previous: Update | None, deadline: float) -> Update:
+        self.use_valid_proxy()
+        # The wait ends just after the proxy expires, so that a new proxy is loaded in time.
+        proxy_seconds = max(0, self.user.proxy.seconds_left) + 1
+        seconds = min(deadline - time.monotonic(), proxy_seconds, _WAIT_SECONDS)
+        cursor = previous.fields["cursor"] if previous else 0
+        query = {
+            "seconds": round(max(0, seconds), 3),
+            "after": None if wake is Wake.END else cursor,
+            "notable": wake is Wake.STATE,
+            "progress": wake is Wake.PROGRESS,
+        }
+        fields = self.facts = get_by_deadline(deadline, self.api, f"{self._path}/wait", query)
+        status = status_in(fields)
+        last_step = max(_notable_states(previous.fields), default=0) if previous else 0
+        states = (state for step, state in _notable_states(fields).items() if step > last_step)
+        reached = [status if state is status.state else Status(state) for state in states]
+        if fields["detached"] and not status.state.is_final:  # This ends a client, as in GRAM.
+            reached.append(Status(State.FAILED, Code.MANAGER_STOPPED, Code.MANAGER_STOPPED.meaning))
+        return Update(status, fields, reached)
+
     def _read(
         self, route: str, wanted: OutputRequest, **more: object
     ) -> Generator[bytes, None, int]:
@@ -215,19 +227,19 @@ class ApiJob:
             except GramError as error:
                 if not is_passing(error) or time.monotonic() > give_up_at:
                     raise
-            time.sleep(_RETRY_SECONDS)  # a site that is down cannot tell us when it is back
+            time.sleep(RETRY_PAUSE_SECONDS)  # a site that is down cannot tell us when it is back
 
     def _ask(self, method: str, tail: str, body: Json | None = None, /, **query: object) -> Status:
         self.facts = self.api.ask(method, self._path + tail, body, **query)
         return status_in(self.facts)
 
 
-def _one_wait(seconds: float) -> float:
-    return round(max(0, min(seconds, _WAIT_SECONDS)), 3)
+def _notable_states(fields: Json) -> dict[int, State]:
+    return {step["step"]: State[step["state"]] for step in fields["history"] if step["notable"]}
 
 
-def _get_by(deadline: float, api: Api, path: str, query: dict[str, float]) -> Json:
-    deadline = max(deadline, time.monotonic()) + _GRACE_SECONDS
+def get_by_deadline(deadline: float, api: Api, path: str, query: Json) -> Json:
+    deadline = max(deadline, time.monotonic()) + GRACE_SECONDS
     with api.exchange("GET", path, query, deadline=deadline) as answer:
         return dict(answer.json())
 
@@ -238,12 +250,9 @@ def _is_taken(send: Callable[[], object]) -> bool:
     except GramError as error:
         if error.code not in (Code.STILL_STREAMING, Code.NOT_NOW):
             raise
-        time.sleep(_RETRY_SECONDS * (error.code == Code.NOT_NOW))
+        time.sleep(RETRY_PAUSE_SECONDS * (error.code == Code.NOT_NOW))
         return False
     return True
-
-
-AnyJob = RemoteJob | ApiJob
 
 
 def open_job(user: User, contact: JobContact) -> AnyJob:
@@ -309,78 +318,3 @@ def status_in(facts: Json) -> Status:
         return from_json(facts)
     except (KeyError, TypeError, ValueError):
         raise GramError(Code.BAD_MESSAGE, "the site gave a status that we cannot read") from None
-
-
-def jobs_at(api: Api, most: int | None = None, **filters: object) -> Iterator[Json]:
-    """The newest first."""
-    page, left = None, most if most is not None else float("inf")
-    while left > 0:
-        answer = api.ask("GET", "/jobs", page=page, limit=min(left, 1000), **filters)
-        yield from answer["jobs"]
-        if (page := answer["next"]) is None:
-            return
-        left -= len(answer["jobs"])
-
-
-def events_at(
-    api: Api, after: int | None, is_wanted: Callable[[], bool] = lambda: True
-) -> Iterator[Json]:
-    """Each changed job's status, for ever. A broken connection is taken up where it stopped."""
-    give_up_at = time.monotonic() + PATIENCE_SECONDS
-    while is_wanted():
-        try:
-            with api.exchange(
-                "GET", "/events", {"after": after}, {"Accept": "text/event-stream"}
-            ) as answer:
-                for fields in _events_in(answer.chunks()):
-                    after, give_up_at = int(fields["id"]), time.monotonic() + PATIENCE_SECONDS
-                    if "data" in fields:
-                        yield json.loads(fields["data"])
-        except GramError as error:
-            if is_wanted() and (not is_passing(error) or time.monotonic() > give_up_at):
-                raise
-        time.sleep(_RETRY_SECONDS)
-
-
-def changes_at(api: Api, after: int) -> list[Json]:
-    """Those that `events_at` would give at once, as far as the site tells them in a moment."""
-    changes, start = list[Json](), time.monotonic()
-    try:
-        while time.monotonic() < start + _GRACE_SECONDS:
-            if not (page := _get_by(start, api, "/events", {"after": after}))["jobs"]:
-                break
-            changes += page["jobs"]
-            after = page["cursor"]
-    except GramError as error:
-        if not is_passing(error):
-            raise
-    return changes
-
-
-def listen(api: Api, after: int, news: "queue.SimpleQueue[Any]") -> Callable[[], None]:
-    """Put each event into `news`, and at last maybe a `GramError`. Returns what stops it."""
-    is_wanted = threading.Event()
-    is_wanted.set()
-
-    def run() -> None:
-        try:
-            for facts in events_at(api, after, is_wanted.is_set):
-                news.put(facts)
-        except GramError as error:
-            news.put(error)
-
-    def stop() -> None:
-        is_wanted.clear()
-        api.retire()
-
-    threading.Thread(target=run, daemon=True).start()
-    return stop
-
-
-def _events_in(chunks: Iterator[bytes]) -> Iterator[dict[str, Any]]:
-    rest = b""
-    for chunk in chunks:
-        *events, rest = (rest + chunk).split(b"\n\n")
-        for event in events:
-            with suppress(ValueError):
-                yield dict(line.split(": ", 1) for line in event.decode().split("\n"))

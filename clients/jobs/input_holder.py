@@ -4,11 +4,13 @@ import threading
 from collections.abc import Iterable
 from functools import partial
 
-from clients.jobs.https_job import ApiJob, jobs_at
+from clients.jobs.https_job import ApiJob
+from clients.jobs.events import jobs_at
 from clients.transport.https_client import Api
 from clients.transport.retry import patiently
 from gass.snapshots import MAX_BYTES, Snapshot, Snapshots
 from gram.job_json import Json
+from clients.jobs.handle import Wake
 
 BEFORE_QUEUE = ("UNSUBMITTED", "STAGE_IN")
 
@@ -48,8 +50,10 @@ class UnstagedJobs:
         """Wait until each job has its inputs, or waits for its owner before it takes them."""
         for facts in jobs:
             job = ApiJob.of(self._api, facts)
+            job.reloads_proxy = False
+            updates = job.follow(Wake.CHANGE)
             while job.facts["state"] in BEFORE_QUEUE and not job.facts["held_before"]:
-                patiently(partial(job.wait, job.facts["cursor"]))
+                next(updates)
 
     def _drop_staged(self) -> None:
         with self._lock:

@@ -8,12 +8,13 @@ import os
 import tempfile
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import BinaryIO
 
-from clients.jobs.https_job import AnyJob, ApiJob
+from clients.jobs.handle import AnyJob
+from clients.jobs.https_job import ApiJob
 from clients.jobs.requests import CACHE_TAG, STREAMS
 from clients.jobs.submission import Plan, Submission
 from gass.http import CHUNK_BYTES
@@ -35,18 +36,14 @@ _READ = (
 _REMOVE = 'for url; do globus-gass-cache -cleanup-url "$url" >/dev/null 2>&1 || echo no >&2; done'
 
 
-def writers(job: AnyJob) -> list[AnyJob]:
-    """The job itself, or its subjobs."""
-    if not isinstance(job, ApiJob):
-        return [job]
-    job.status()
-    contacts = [JobContact.parse(each["job"]) for each in job.facts["subjobs"]]
-    return [ApiJob(job.api, contact) for contact in contacts] or [job]
+def writers(job: AnyJob) -> Sequence[AnyJob]:
+    """Return the jobs that write a job's output: its subjobs, or else the job itself."""
+    return job.subjobs() or [job]
 
 
 def read(job: AnyJob, site: ServiceContact | None, wanted: OutputRequest) -> Iterator[bytes]:
     if job.is_at_gramway:
-        yield from job.output_to_save(wanted) if isinstance(job, ApiJob) else job.output(wanted)
+        yield from job.output_to_save(wanted)
         return
     url, offset = kept_url(job.contact, wanted.stream), 0
     while True:

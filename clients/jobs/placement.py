@@ -68,7 +68,7 @@ def submitted(user: User, plans: Sequence[Plan], tell: Tell) -> Iterator[Submiss
             try:
                 submission.submit()
             except GramError as error:
-                if plan is plans[-1] or not submission.can_go_elsewhere(error):
+                if plan is plans[-1] or not submission.may_try_elsewhere:
                     raise
                 tell(f"trying the next choice, as {plan.contact} refused: {error}")
                 continue

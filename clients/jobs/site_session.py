@@ -1,149 +1,321 @@
-"""Handing jobs to one gramway site on kept connections, and serving their files."""
+"""The one way to submit: a session with a site, which also serves the files that its jobs need.
+
+A gramway site is reached by HTTPS, and never connects to the client. Any other site gets GRAM.
+"""
 
 import secrets
 import threading
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import partial
+from typing import TYPE_CHECKING, NamedTuple, Self, TypeVar
 
 from clients.jobs import requests
 from clients.jobs.file_grants import Files, Grants
-from clients.jobs.submission import maybe_submitted
-from clients.terminal.progress import Tell
-from clients.transport.https_client import Api, refusal_in
+from clients.jobs.gram_job import CallbackListener, RemoteJob
+from clients.jobs.handle import JobHandle
+from clients.jobs.https_job import ApiJob
+from clients.transport.endpoint import open_listener
+from clients.transport.gram_client import ask, calling_gatekeeper, delegate, dial
+from clients.transport.https_client import Api, prefers_https, refusal_in
 from clients.transport.relay import Relay
-from clients.transport.retry import is_passing, patiently
-from gass.snapshots import Snapshot, Snapshots
-from gram.errors import Code, GramError
+from clients.transport.retry import PATIENCE_SECONDS, is_passing, patiently
+from clients.transport.user import User
+from gram.contacts import ServiceContact
+from gram.envelope import Request
+from gram.errors import Code, GramError, NotSubmitted
 from gram.job_json import Json
+from gram.messages import Acceptance, JobRequest
+from gsi.channel import Channel
+from gsi.listener import Listener
 from rsl.printer import unparse
 from rsl.tree import Boolean
 
+if TYPE_CHECKING:
+    from gass.snapshots import Snapshot
+
+T = TypeVar("T")
+
 _BATCH_JOBS, _BATCH_BYTES = 500, 2 << 20
-_SHARED = ("account", "service")
-_RETRY_SECONDS = 30.0  # a submission has an id, so a repeat is harmless
+_RETRY_SECONDS = 30.0
+
+# After these errors, an earlier try at the same submission may still have made a job.
+_NOT_ABOUT_THE_JOB = Code.NOT_AUTHORIZED, Code.UNKNOWN_SERVICE, Code.SITE_FAULT, Code.BAD_HTTP
 
 
-class Desk:
-    """Any thread may use it. Its methods raise `GramError`."""
+class NewJob(NamedTuple):
+    """A request that is ready to be sent."""
 
-    def __init__(
-        self, api: Api, snapshots: Snapshots, tell: Tell, relay_name: str | None = None
-    ) -> None:
-        """With the `relay_name` of an earlier one, it serves that one's jobs."""
-        self.api, self._relay_name = api, relay_name
-        self._grants = Grants({}, tell, snapshots.get)
-        self._relay: Relay | None = None
+    rsl: str
+    service: str
+    account: str
+    key: str  # A gramway site makes only one job of all the submissions with this id.
+
+    @classmethod
+    def of(cls, request: Boolean, service: str, key: str | None = None) -> Self:
+        name, _, account = service.partition("@")
+        account = account or requests.account_in(request) or ""
+        return cls(unparse(request), name, account, key or secrets.token_hex(16))
+
+
+class SiteSession(ABC):
+    """Its methods raise `GramError`."""
+
+    is_https = is_gramway = True
+
+    def __init__(self, user: User, grants: Grants, address: str, full_proxy: bool) -> None:
+        """`address` is this machine's, on its connection to the site."""
+        self._user, self.grants, self._address = user, grants, address
+        self._is_limited = not full_proxy
+        self._file_server: Relay | Listener | None = None
         self._lock = threading.Lock()
+
+    @abstractmethod
+    def submit(self, job: NewJob, *, is_followed: bool = False) -> JobHandle:
+        """Submit a job, and leave any commit to the caller. A dry run raises `Code.DRY_RUN`."""
+
+    def with_file_url(
+        self, request: Boolean, inputs: "Snapshot | None", *, listens: bool = False
+    ) -> Boolean:
+        """Start serving the granted files, and return the request with their URL."""
+        with self._lock:
+            server = self._file_server = self._file_server or self._open_file_server(listens)
+        return requests.with_gass_url(request, server.url + (inputs.prefix if inputs else ""))
 
     def close(self) -> None:
         with self._lock:
-            relay, self._relay = self._relay, None
-        if relay:
-            relay.close()
-        self.api.close()
+            server, self._file_server = self._file_server, None
+        if server:
+            server.close()
 
-    def serving(
-        self, request: Boolean, inputs: Snapshot | None, *, stays: bool = True, checks: bool = True
-    ) -> Boolean:
-        """The request with our URL. Those of an old job's files that are gone, it may not need."""
-        if not requests.uses_gass_url(request):
-            return request
-        with self._lock:
-            self._grants.add(request, Files.NAMED, stays=stays, checks=checks)
-            self._relay = self._relay or Relay(self.api, self._grants.serve, self._relay_name)
-            return requests.with_gass_url(
-                request, self._relay.url + (inputs.prefix if inputs else "")
-            )
+    def _open_file_server(self, listens: bool) -> Relay | Listener:
+        return open_listener(self._user, self._address, self.grants.serve)
 
-    def submission(self, request: Boolean, service: str, key: str | None = None) -> Json:
-        """The site keeps output that goes nowhere else."""
-        name, _, account = service.partition("@")
-        account = account or requests.account_in(request) or ""
-        return {
-            "rsl": unparse(requests.with_kept_streams(request)),
-            "service": name,
-            "submission_id": key or secrets.token_hex(16),
-            "proxy": "limited",
-            **({"account": account} if account else {}),
-        }
+    def _send_once(
+        self,
+        send: Callable[[], T],
+        outage_seconds: float,
+        retry_seconds: float,
+        *,
+        may_exist: bool = False,
+        is_batch: bool = False,
+    ) -> T:
+        """Send a submission so that no job runs twice, or else raise `Code.MAYBE_SUBMITTED`.
 
-    def submit(self, asked: Json) -> Json:
-        """The job's status."""
-        return self._started(self._send("/jobs", asked, asked, _RETRY_SECONDS))
-
-    def submit_many(
-        self, asked: list[Json], seconds: float = _RETRY_SECONDS, *, may_repeat: bool = False
-    ) -> Iterator[Json | GramError]:
-        """Yield a status or an error for each job, even if the site refuses a whole batch.
-
-        `seconds` is how long to wait for a site that cannot be reached.
+        It waits `outage_seconds` for a site that is down, and at least `retry_seconds` if a reply
+        has been lost. It `may_exist` already if an earlier command has sent it.
         """
-        outage: GramError | None = None
-        for batch in _batches(asked):
-            try:
-                if outage:
-                    raise outage
-                answer = self._send("/batches", {"jobs": batch}, batch[0], seconds, may_repeat)
-            except GramError as error:
-                if is_passing(error):  # the later batches need not wait for the site again
-                    outage = error
-                yield from [error] * len(batch)
-                continue
-            for result in answer["results"]:
-                try:
-                    yield self._started(result)
-                except GramError as error:
-                    yield error
 
-    def _send(
-        self, path: str, body: Json, first: Json, seconds: float, may_repeat: bool = False
-    ) -> Json:
-        def send() -> Json:
-            nonlocal may_repeat
+        def attempt() -> T:
+            nonlocal may_exist
             try:
-                return self.api.submit(path, body, first.get("account"), limited=True)
+                return send()
             except GramError as error:
-                may_repeat |= error.code == Code.CONNECTION_BROKE
+                may_exist |= error.code == Code.CONNECTION_BROKE
                 raise
 
         try:
             try:
-                return send()
+                return attempt()
             except GramError as error:
-                if not is_passing(error) or not (seconds or may_repeat):
+                # A stock site would run the job twice.
+                if not (self.is_gramway and is_passing(error) and (outage_seconds or may_exist)):
                     raise
-            return patiently(send, max(seconds, _RETRY_SECONDS))
+            return patiently(attempt, max(outage_seconds, retry_seconds))
         except GramError as error:
-            # Only a refusal of one job by itself says that an earlier try has left nothing.
-            is_in_doubt = may_repeat and (body is not first or is_passing(error))
-            raise maybe_submitted(error) if is_in_doubt else error from None
+            is_unclear = is_batch or is_passing(error) or error.code in _NOT_ABOUT_THE_JOB
+            raise _maybe_submitted(error) if may_exist and is_unclear else error from None
 
-    def _started(self, answer: Json) -> Json:
-        if "error" in answer:
-            raise refusal_in(answer)
-        if "dry_run" in answer:
+
+class GramSession(SiteSession):
+    """A session for one job. Only the delegation shows whether the site is a gramway site."""
+
+    is_https = False
+
+    def __init__(
+        self,
+        user: User,
+        contact: ServiceContact,
+        grants: Grants,
+        channel: Channel,
+        full_proxy: bool,
+    ) -> None:
+        super().__init__(user, grants, channel.socket.getsockname()[0], full_proxy)
+        self._contact, self._stack = contact, ExitStack()
+        self._unused = [self._delegate(channel)]
+
+    def submit(self, job: NewJob, *, is_followed: bool = False) -> JobHandle:
+        callbacks = None
+        if is_followed:
+            callbacks = CallbackListener(self._user, self._address)
+            self._stack.callback(callbacks.close)
+        key = job.key if self.is_gramway else None
+        message = JobRequest(job.rsl, callbacks.url if callbacks else "", submission_id=key)
+        target = f"/{job.service}@{job.account}" if job.account else f"/{job.service}"
+
+        def send() -> Acceptance:
+            channel, cleanup = self._unused.pop() if self._unused else self._delegate(None)
+            with cleanup:
+                reply = ask(channel, self._contact.host, Request(target, message.to_fields()))
+            return Acceptance.from_fields(reply)
+
+        acceptance = self._send_once(send, 0, PATIENCE_SECONDS)
+        handle = RemoteJob(self._user, acceptance.contact, callbacks)
+        handle.is_two_phase = acceptance.awaits_commit
+        return handle
+
+    def close(self) -> None:
+        super().close()
+        self._stack.close()
+
+    def _delegate(self, channel: Channel | None) -> tuple[Channel, ExitStack]:
+        """Return a connection that has delegated a proxy, and what closes it."""
+        with ExitStack() as stack:
+            call = calling_gatekeeper(self._user, self._contact, dialled=channel)
+            channel = stack.enter_context(call)
+            self.is_gramway = delegate(channel, self._user, limited=self._is_limited)
+            return channel, self._stack.enter_context(stack.pop_all())
+
+
+class HttpsSession(SiteSession):
+    """A session for any number of jobs, which any thread may use."""
+
+    def __init__(
+        self,
+        api: Api,
+        grants: Grants,
+        relay_name: str | None = None,
+        address: str = "",
+        full_proxy: bool = False,
+    ) -> None:
+        """With the `relay_name` of an earlier session, it serves the files of that one's jobs."""
+        super().__init__(api.user, grants, address, full_proxy)
+        self.api, self._relay_name = api, relay_name
+
+    def batch_job(
+        self,
+        request: Boolean,
+        service: str,
+        inputs: "Snapshot | None",
+        key: str | None = None,
+        **grant: bool,
+    ) -> NewJob:
+        """Prepare a job whose output the site keeps. `grant` is passed on to `Grants.add`."""
+        if requests.uses_gass_url(request):
+            with self._lock:
+                self.grants.add(request, Files.NAMED, **{"stays": True, **grant})
+            request = self.with_file_url(request, inputs)
+        return NewJob.of(requests.with_kept_streams(request), service, key)
+
+    def submit(self, job: NewJob, *, is_followed: bool = False) -> ApiJob:
+        send = partial(self._post, "/jobs", self._body(job), job.account)
+        return self._handle(self._send_once(send, 0, PATIENCE_SECONDS))
+
+    def start(self, job: NewJob) -> ApiJob:
+        """Submit and commit a job, and wait a little if the site is down."""
+        send = partial(self._post, "/jobs", self._body(job), job.account)
+        return _committed(self._handle(self._send_once(send, _RETRY_SECONDS, _RETRY_SECONDS)))
+
+    def start_many(
+        self, jobs: list[NewJob], seconds: float = _RETRY_SECONDS, *, may_exist: bool = False
+    ) -> Iterator[ApiJob | GramError]:
+        """Submit and commit jobs. Yield a handle or an error for each, in order.
+
+        `seconds` is how long to wait for a site that is down.
+        """
+        outage: GramError | None = None
+        for batch in _batches(jobs):
+            body = {"jobs": list(map(self._body, batch))}
+            send = partial(self._post, "/batches", body, batch[0].account)
+            try:
+                if outage:
+                    raise outage
+                reply = self._send_once(
+                    send, seconds, _RETRY_SECONDS, may_exist=may_exist, is_batch=True
+                )
+            except GramError as error:
+                if is_passing(error):  # The later batches need not wait for the site again.
+                    outage = error
+                yield from [error] * len(batch)
+                continue
+            for result in reply["results"]:
+                try:
+                    yield _committed(self._handle(result))
+                except GramError as error:
+                    yield error
+
+    def close(self) -> None:
+        super().close()
+        if self._address:  # `open_session` has made the client for this session alone.
+            self.api.retire()
+        self.api.close()
+
+    def _open_file_server(self, listens: bool) -> Relay | Listener:
+        if listens:
+            return super()._open_file_server(listens)
+        return Relay(self.api, self.grants.serve, self._relay_name)
+
+    def _body(self, job: NewJob) -> Json:
+        proxy = "limited" if self._is_limited else "full"
+        body = {"rsl": job.rsl, "service": job.service, "submission_id": job.key, "proxy": proxy}
+        return body | {"account": job.account} if job.account else body
+
+    def _post(self, path: str, body: Json, account: str) -> Json:
+        return self.api.submit(path, body, account, limited=self._is_limited)
+
+    def _handle(self, reply: Json) -> ApiJob:
+        if "error" in reply:
+            raise refusal_in(reply)
+        if "dry_run" in reply:
             raise GramError(Code.DRY_RUN, "it was a dry run; the request is good")
-        if not answer["two_phase"] or answer["state"] != "UNSUBMITTED":
-            return answer
+        return ApiJob.of(self.api, reply)
+
+
+def open_session(
+    user: User, contact: ServiceContact, grants: Grants, *, full_proxy: bool
+) -> SiteSession:
+    """Connect to a site, with the best protocol that it and the user's proxy allow."""
+    channel = dial(user, contact, asks_for_http=prefers_https(user))
+    if not channel.session.is_http:
+        return GramSession(user, contact, grants, channel, full_proxy)
+    address = channel.socket.getsockname()[0]
+    return HttpsSession(Api(user, contact, channel), grants, None, address, full_proxy)
+
+
+def is_surely_refused(error: GramError) -> bool:
+    """True if a submission that failed with this error has made no job, so it may go elsewhere."""
+    # A site that meets an error of its own may have stored the job first.
+    doubtful = Code.MAYBE_SUBMITTED, Code.SITE_FAULT, Code.IO, Code.BAD_MESSAGE, Code.BAD_HTTP
+    return isinstance(error, NotSubmitted) or error.code not in doubtful
+
+
+def _maybe_submitted(error: GramError) -> GramError:
+    message = f"the site's reply was lost ({error}), so the job may or may not have run"
+    return GramError(Code.MAYBE_SUBMITTED, message)
+
+
+def _committed(job: ApiJob) -> ApiJob:
+    if job.is_two_phase and job.fields["state"] == "UNSUBMITTED":
         try:
-            commit = partial(
-                self.api.ask, "POST", f"/jobs/{answer['id']}/commit", {"phase": "start"}
-            )
-            return dict(patiently(commit, _RETRY_SECONDS))
+            job.commit(seconds=_RETRY_SECONDS)
         except GramError as error:
-            raise maybe_submitted(error) from None
+            raise _maybe_submitted(error) from None
+    return job
 
 
-def _batches(asked: list[Json]) -> Iterator[list[Json]]:
-    batch: list[Json] = []
+def _batches(jobs: list[NewJob]) -> Iterator[list[NewJob]]:
+    batch: list[NewJob] = []
     size = 0
-    for each in asked:
-        is_full = len(batch) >= _BATCH_JOBS or size + len(each["rsl"]) > _BATCH_BYTES
+    for job in jobs:
+        is_full = len(batch) >= _BATCH_JOBS or size + len(job.rsl) > _BATCH_BYTES
         # The site refuses a whole batch for its account, or for its first job's service.
-        is_other = any(each.get(key) != first.get(key) for first in batch[:1] for key in _SHARED)
-        if batch and (is_full or is_other):
+        if batch and (
+            is_full or (job.account, job.service) != (batch[0].account, batch[0].service)
+        ):
             yield batch
             batch, size = [], 0
-        batch.append(each)
-        size += len(each["rsl"])
-    yield from [batch] * bool(batch)
+        batch.append(job)
+        size += len(job.rsl)
+    if batch:
+        yield batch

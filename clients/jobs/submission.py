@@ -1,13 +1,11 @@
-"""Submitting one job, serving its files, and staying with it for as long as asked.
-
-A gramway site is asked over HTTPS, and never connects to us. Any other gets GRAM.
-"""
+"""Running one job in the foreground: submitting it, showing its output, and following it."""
 
 import enum
-import secrets
+import queue
 import signal
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -17,56 +15,43 @@ from typing import TYPE_CHECKING, Self
 from clients.jobs import requests
 from clients.jobs.defaults import for_stock_site
 from clients.jobs.file_grants import Files, Grants, is_url_for_the_job
-from clients.jobs.gram_job import RemoteJob
-from clients.jobs.https_job import AnyJob, ApiJob
+from clients.jobs.handle import JobHandle, Wake
+from clients.jobs.https_job import ApiJob
+from clients.jobs.site_session import NewJob, SiteSession, is_surely_refused, open_session
 from clients.jobs.stdin_forwarder import forward_input
-from clients.jobs.watch import Watch
 from clients.terminal.command import complain
 from clients.terminal.progress import ProgressLine
-from clients.transport.endpoint import open_listener
-from clients.transport.gram_client import ask, calling_gatekeeper, delegate, dial
-from clients.transport.https_client import Api, prefers_https
-from clients.transport.relay import Relay
-from clients.transport.retry import is_passing, patiently
+from clients.transport.retry import patiently
 from clients.transport.user import User
 from gass.console import Console
 from gram.contacts import JobContact, ServiceContact
-from gram.envelope import Request
-from gram.errors import Code, GramError, NotSubmitted
+from gram.errors import Code, GramError
 from gram.job_json import Json
-from gram.messages import Acceptance, JobRequest, OutputRequest, Status
+from gram.messages import OutputRequest, Status
 from gram.states import Signal, State
-from gsi.channel import Channel
-from gsi.listener import Listener
-from rsl.printer import unparse
 from rsl.tree import Boolean, assignment
 
 if TYPE_CHECKING:
     from gass.snapshots import Snapshot
 
 _LAST_COMMIT_SECONDS = 30.0
-_SAY_NOTHING_OF_THE_JOB = (
-    Code.NOT_AUTHORIZED,
-    Code.UNKNOWN_SERVICE,
-    Code.SITE_FAULT,
-    Code.BAD_HTTP,
-)
 
-_Taken = tuple[AnyJob, bool]  # and whether it awaits a commit
-
-
-def is_surely_refused(error: GramError) -> bool:
-    """Of a submission. A site that meets a fault of its own may have stored the job first."""
-    doubtful = Code.MAYBE_SUBMITTED, Code.SITE_FAULT, Code.IO, Code.BAD_MESSAGE, Code.BAD_HTTP
-    return isinstance(error, NotSubmitted) or error.code not in doubtful
-
-
-def maybe_submitted(lost: GramError) -> GramError:
-    message = f"the site's answer was lost ({lost}), so the job may or may not have run"
-    return GramError(Code.MAYBE_SUBMITTED, message)
+# Callbacks and replies can overtake each other, so a state before the present one is ignored.
+_RANKS = {
+    State.UNSUBMITTED: 0,
+    State.STAGE_IN: 1,
+    State.PENDING: 2,
+    State.ACTIVE: 3,
+    State.SUSPENDED: 3,
+    State.STAGE_OUT: 4,
+    State.DONE: 5,
+    State.FAILED: 5,
+}
 
 
 class Until(enum.Enum):
+    """How long a command stays with its job."""
+
     ACCEPTED = enum.auto()
     STAGED_IN = enum.auto()
     ENDED = enum.auto()
@@ -74,225 +59,202 @@ class Until(enum.Enum):
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
+    """A request, its site, and what the command does for the job."""
+
     contact: ServiceContact
     request: Boolean
     until: Until = Until.ENDED
     files: Files = Files.NONE
-    inputs: "Snapshot | None" = None  # to be served in place of the files as they are by then
+    inputs: "Snapshot | None" = None  # copies of the input files, which are served in their place
     consoles: tuple[int, int] | None = None  # descriptors for streams that go nowhere else
-    prefix: str = ""  # for each line that goes there
-    keyboard: int | None = None  # a descriptor to pass on as stdin, where the site can take that
+    prefix: str = ""  # a text to put before each line of those streams
+    keyboard: int | None = None  # a descriptor to forward as stdin, if the site can take that
     dry_run: bool = False
     full_proxy: bool = False
     cancel_on: tuple[signal.Signals, ...] = (signal.SIGINT,)
-    # The request as it is to be sent, given whether that is over HTTPS.
+    # This returns the request to send. Its second argument is True if the site speaks HTTPS.
     adapt: Callable[[Boolean, bool], Boolean] = lambda request, _: request
 
 
 class Submission:
+    job: JobHandle
+
     def __init__(self, user: User, plan: Plan) -> None:
-        self._user, self.plan = user, plan
-        self._watch = Watch()
+        self._user, self.plan, self._request = user, plan, plan.request
         self._stack = ExitStack()
+        # Any thread may add to this, and so may a signal handler.
+        self._events: queue.SimpleQueue[Status | BaseException] = queue.SimpleQueue()
         self._consoles = {
-            name: Console(descriptor, self._watch.report_broken_console, plan.prefix)
+            name: Console(descriptor, self._events.put, plan.prefix)
             for name, descriptor in zip(requests.STREAMS, plan.consoles or (), strict=False)
         }
-        self._redirected = [
-            name for name in self._consoles if not requests.sends(plan.request, name)
-        ]
-        self._request = plan.request
-        self._message: JobRequest | None = None  # once there is one, there may be a job
-        self._site_knows_repeats = False
-        self._api: Api | None = None
-        self._has_dialled = self.has_job = False
-
-    @property
-    def takes_input(self) -> bool:
-        return self._api is not None and self.plan.keyboard is not None
+        self._shown = [name for name in self._consoles if not requests.sends(plan.request, name)]
+        self.has_job = self.takes_input = self.may_try_elsewhere = False
+        self._was_interrupted = self._is_closed = False
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._is_closed = True
         for console in self._consoles.values():
             console.finish()
         self._stack.close()
 
     def submit(self, *, commits: bool = True) -> JobContact | None:
-        """None for a dry run that passed. Raises `GramError` if there is no job."""
+        """Return the job's contact, or None for a dry run that passed.
+
+        After a `GramError`, `may_try_elsewhere` is True if the site caused it and has no job.
+        """
+        plan, job = self.plan, None
         try:
-            self.job, self._awaits_commit = self._send_until_answered()
+            grants = self._grants()
+            self.may_try_elsewhere = True
+            session = open_session(self._user, plan.contact, grants, full_proxy=plan.full_proxy)
+            self._stack.callback(session.close)
+            job = NewJob.of(self._prepare(session), plan.contact.service)
+            # From here on there may be a job, so Ctrl-C must wait until it can be cancelled.
+            self._catch_signals()
+            self.job = session.submit(job, is_followed=plan.until is not Until.ACCEPTED)
         except GramError as error:
             if error.code == Code.DRY_RUN:
                 return None
+            self.may_try_elsewhere &= not job or is_surely_refused(error)
             raise requests.placed(error, self._request) from None
-        self.has_job = True
-        if self._awaits_commit and commits:
-            patiently(partial(self.job.signal, Signal.COMMIT_REQUEST, "commit"))
+        self.has_job, self.may_try_elsewhere = True, False
+        if self.job.is_two_phase and commits:
+            self.job.commit()
         return self.job.contact
 
-    def can_go_elsewhere(self, error: GramError) -> bool:
-        """After `submit` has raised it: whether the fault is the site's, and left no job."""
-        return (
-            self._has_dialled
-            and not self.has_job
-            and (not self._message or is_surely_refused(error))
-        )
-
     def follow(self, on_change: Callable[[Status], object] = lambda _: None) -> Status:
-        """The status at the point that the plan waits for."""
+        """Follow the job as far as the plan says, and return its status at that point."""
         status = Status(State.UNSUBMITTED)
         if self.plan.until is Until.ACCEPTED:
             return status
-        self._listen(self._stack.enter_context(ProgressLine(sys.stderr)).show_staging)
-        for status in self._watch.changes(self.job):
+        for status in self.states(self._stack.enter_context(ProgressLine(sys.stderr)).show_staging):
             on_change(status)
             is_needed = not status.held_before or self.plan.files is not Files.NONE
             is_staging = status.state is State.STAGE_IN and is_needed
             if self.plan.until is Until.STAGED_IN and not is_staging:
                 break
-        self.take_leave(status)
+        self.finish(status)
         return status
 
-    def await_end(
-        self, on_change: Callable[[Status], None], on_facts: Callable[[Json], None]
-    ) -> Status:
-        """In place of `follow`, whatever the plan says. `take_leave` is then left to the caller."""
-        self._listen(on_facts)
-        for status in self._watch.changes(self.job):
-            on_change(status)
-        return status
+    def states(self, on_update: Callable[[Json], None]) -> Iterator[Status]:
+        """Yield each new state of the job, up to its end. The caller must then call `finish`."""
+        threading.Thread(target=self._queue_updates, args=[on_update], daemon=True).start()
+        if self.plan.keyboard is not None and isinstance(self.job, ApiJob):
+            forward_input(self.plan.keyboard, self.job)
+        state = State.UNSUBMITTED
+        while not state.is_final:
+            status = self._next_status()
+            if status.state != state and _RANKS[status.state] >= _RANKS[state]:
+                state = status.state
+                yield status
 
-    def _listen(self, on_facts: Callable[[Json], None]) -> None:
-        if isinstance(self.job, ApiJob):
-            self._stack.enter_context(
-                self._watch.listening_to(self.job, on_facts, is_new=not self._is_restart)
-            )
-            if self.plan.keyboard is not None:
-                forward_input(self.plan.keyboard, self.job)
+    def finish(self, status: Status) -> None:
+        """Leave the job. If it has ended, first show the output that has not arrived."""
+        if not status.state.is_final:
+            self.job.stop_callbacks()
+            return
+        if not (self._was_interrupted and self.job.gets_updates):  # Ctrl-C skips any backlog.
+            for name, size in zip(requests.STREAMS, status.stream_sizes or (), strict=False):
+                if name in self._shown:
+                    patiently(partial(self._show_missed_output, name, size))
+        if self.job.is_two_phase:
+            with suppress(GramError):  # Without it the site cleans up too, but hours later.
+                self.job.commit(Signal.COMMIT_END, _LAST_COMMIT_SECONDS)
 
-    @property
-    def _is_restart(self) -> bool:
-        return requests.has(self.plan.request, "restart")
-
-    def _send_until_answered(self) -> _Taken:
-        send = partial(self._send, self._file_server())
-        self._has_dialled = True
-        try:
-            return send()
-        except GramError as error:
-            if not self._message or not is_passing(error):
-                raise
-            lost = error
-        if self._site_knows_repeats:  # a stock site would run the job twice
-            try:
-                return patiently(send)
-            except GramError as error:
-                if not is_passing(error) and error.code not in _SAY_NOTHING_OF_THE_JOB:
-                    raise
-                lost = error
-        raise maybe_submitted(lost)
-
-    def _send(self, server: Grants | None) -> _Taken:
-        contact = self.plan.contact
-        service, _, account = contact.service.partition("@")
-        account = account or requests.account_in(self.plan.request) or ""
-        if not self._api:
-            channel = dial(self._user, contact, asks_for_http=prefers_https(self._user))
-            if not channel.session.is_http:
-                return self._send_by_gram(channel, f"/{service}{account and '@'}{account}", server)
-            self._api, self._site_knows_repeats = Api(self._user, contact, channel), True
-            self._stack.callback(self._api.retire)
-            self._message = self._compose(channel.socket.getsockname()[0], server)
-        assert self._message
-        limited = not self.plan.full_proxy
-        asked = {
-            "rsl": self._message.rsl,
-            "service": service,
-            "submission_id": self._message.submission_id,
-            "proxy": "limited" if limited else "full",
-            **({"account": account} if account else {}),
-        }
-        if "dry_run" in (facts := self._api.submit("/jobs", asked, account, limited=limited)):
-            raise GramError(Code.DRY_RUN)
-        return ApiJob.of(self._api, facts), facts["two_phase"]
-
-    def _send_by_gram(self, dialled: Channel, target: str, server: Grants | None) -> _Taken:
-        contact = self.plan.contact
-        with calling_gatekeeper(self._user, contact, dialled=dialled) as channel:
-            limited = not self.plan.full_proxy
-            self._site_knows_repeats = delegate(channel, self._user, limited=limited)
-            self._message = self._message or self._compose(channel.socket.getsockname()[0], server)
-            answer = ask(channel, contact.host, Request(target, self._message.to_fields()))
-        acceptance = Acceptance.from_fields(answer)
-        return RemoteJob(self._user, acceptance.contact), acceptance.awaits_commit
-
-    def _compose(self, our_address: str, server: Grants | None) -> JobRequest:
-        plan, callback = self.plan, ""
-        added = [assignment(name, requests.our_file(f"/dev/{name}")) for name in self._redirected]
-        added += [assignment("dry_run", "yes")] * plan.dry_run
-        added += [assignment("interactive", "yes")] * self.takes_input
-        self._request = requests.extended(plan.adapt(plan.request, bool(self._api)), *added)
-        if not self._site_knows_repeats:
-            stays, service = plan.until is Until.ENDED, plan.contact.service.partition("@")[0]
-            self._request = for_stock_site(self._request, service, stays=stays)
-            if server and requests.has(plan.request, "results"):
-                server.add(self._request, plan.files, stays=stays)
-        if server:
-            files: Relay | Listener
-            if self._api and not is_url_for_the_job(plan.request):
-                files = Relay(self._api, server.serve)
-            else:
-                files = open_listener(self._user, our_address, server.serve)
-            self._stack.callback(files.close)
-            self._request = requests.with_gass_url(
-                self._request, files.url + (plan.inputs.prefix if plan.inputs else "")
-            )
-        if plan.until is not Until.ACCEPTED and not self._api:
-            updates = open_listener(self._user, our_address, self._watch.serve_callback)
-            callback = self._stack.enter_context(updates).url + "/"
-        # From here there may be a job, so Ctrl-C must wait until we can cancel it.
-        self._stack.enter_context(self._watch.cancelling_on(plan.cancel_on))
-        submission_id = secrets.token_hex(16) if self._site_knows_repeats else None
-        return JobRequest(unparse(self._request), callback, submission_id=submission_id)
-
-    def _file_server(self) -> Grants | None:
+    def _grants(self) -> Grants:
         plan = self.plan
-        if plan.files is Files.NONE and not self._consoles:
-            return None
         consoles = {Path("/dev", name): console for name, console in self._consoles.items()}
         grants = Grants(consoles, lambda text: complain(f"Warning: {text}"), lambda _: plan.inputs)
-        grants.add(plan.request, plan.files, stays=plan.until is Until.ENDED)
+        if self._serves_files:
+            grants.add(plan.request, plan.files, stays=plan.until is Until.ENDED)
         return grants
 
-    def take_leave(self, status: Status) -> None:
-        if not status.state.is_final:
-            with suppress(GramError):
-                if isinstance(self.job, RemoteJob) and self._message:
-                    self.job.unregister(self._message.callback)
-            return
-        # After Ctrl-C nobody wants to sit through a backlog.
-        if not (self._watch.was_interrupted and self._watch.has_callbacks):
-            for name, size in zip(requests.STREAMS, status.stream_sizes or (), strict=False):
-                if name in self._redirected:
-                    patiently(partial(self._fetch_missed_output, name, size))
-        if self._awaits_commit:
-            with suppress(GramError):  # the site cleans up without it, only hours later
-                commit = partial(self.job.signal, Signal.COMMIT_END, "commit")
-                patiently(commit, _LAST_COMMIT_SECONDS)
+    @property
+    def _serves_files(self) -> bool:
+        return self.plan.files is not Files.NONE or bool(self._consoles)
 
-    def _fetch_missed_output(self, name: str, size: int) -> None:
-        """The site could not reach us, as behind NAT, or we were too slow for a job that failed."""
-        console, stream = self._consoles[name], f"{self.job.contact.second}/{name}"
+    def _prepare(self, session: SiteSession) -> Boolean:
+        """Return the request as this site needs it, and start serving its files."""
+        plan, stays = self.plan, self.plan.until is Until.ENDED
+        self.takes_input = session.is_https and plan.keyboard is not None
+        added = [assignment(name, requests.our_file(f"/dev/{name}")) for name in self._shown]
+        flags = {"dry_run": plan.dry_run, "interactive": self.takes_input}
+        added += [assignment(name, "yes") for name, is_set in flags.items() if is_set]
+        self._request = requests.extended(plan.adapt(plan.request, session.is_https), *added)
+        if not session.is_gramway:
+            service = plan.contact.service.partition("@")[0]
+            self._request = for_stock_site(self._request, service, stays=stays)
+            if self._serves_files and requests.has(plan.request, "results"):
+                session.grants.add(self._request, plan.files, stays=stays)
+        if self._serves_files:
+            listens = is_url_for_the_job(plan.request)
+            self._request = session.with_file_url(self._request, plan.inputs, listens=listens)
+        return self._request
+
+    def _catch_signals(self) -> None:
+        """Have the first signal cancel the job. A second one does not wait for that."""
+
+        def interrupt(number: int, _frame: object) -> None:
+            signal.signal(number, handlers[signal.Signals(number)])
+            self._events.put(KeyboardInterrupt())
+
+        handlers = {number: signal.getsignal(number) for number in self.plan.cancel_on}
+        for number, handler in handlers.items():
+            if handler != signal.SIG_IGN:
+                self._stack.callback(signal.signal, number, handler)
+                signal.signal(number, interrupt)
+
+    def _queue_updates(self, on_update: Callable[[Json], None]) -> None:
+        """Follow the job in a thread, so that the caller can also react to signals."""
+        skips_history = requests.has(self.plan.request, "restart")
         try:
-            if (offset := console.shown(stream)) < size:
-                for data in self.job.output(OutputRequest(name, offset)):
-                    console.show(data, stream, offset)
-                    offset += len(data)
+            for update in self.job.follow(Wake.STATE):
+                if self._is_closed:
+                    return
+                on_update(update.fields)
+                for status in update.reached[-1:] if skips_history else update.reached:
+                    self._events.put(status)
+                skips_history = False
+        except Exception as error:  # noqa: BLE001 - `_next_status` raises it again
+            self._events.put(error)
+
+    def _next_status(self) -> Status:
+        match event := self._events.get():
+            case Status():
+                return event
+            case KeyboardInterrupt():
+                self._was_interrupted = True
+                return self._cancel()
+            case BrokenPipeError():  # As in `| head`, which also ends a local program.
+                self._cancel()
+            case OSError():
+                message = f"the job's output cannot be written here: {event.strerror}"
+                raise GramError(Code.IO, message)
+        raise event
+
+    def _cancel(self) -> Status:
+        try:
+            self.job.use_valid_proxy()
+            return patiently(self.job.cancel)
+        except GramError as error:
+            message = f"{self.job.contact} could not be cancelled, and may still be running"
+            raise GramError(Code.CANCEL_FAILED, f"{message}: {error}") from None
+
+    def _show_missed_output(self, name: str, size: int) -> None:
+        """Fetch what the site could not send, as to a client behind NAT, or for a failed job."""
+        console, stream = self._consoles[name], f"{self.job.contact.second}/{name}"
+        offset = console.shown(stream)
+        try:
+            for data in self.job.output(OutputRequest(name, offset)) if offset < size else ():
+                console.show(data, stream, offset)
+                offset += len(data)
         except GramError as error:
             if error.code != Code.OUTPUT_NOT_KEPT:
                 raise
             warning = f"Warning: the job's {name} is incomplete here; another client has had it\n"
             self._consoles["stderr"].show(warning.encode())
-        console.show(b"")  # waits for a write that is still under way
+        console.show(b"")  # This waits for a write that is still under way.

@@ -7,7 +7,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from clients.condor.user_log import log_end
-from clients.jobs.https_job import ApiJob, results_in, status_in
+from clients.jobs.https_job import ApiJob
+from clients.jobs.https_job import results_in
+from clients.jobs.https_job import status_in
 from clients.jobs.requests import STREAMS
 from clients.results import pending
 from clients.results.arrivals import ResultWriter, FetchJournal, OverwriteRules, open_journal

@@ -3,7 +3,8 @@
 import os
 from typing import Self
 
-from clients.jobs.https_job import ApiJob, results_in
+from clients.jobs.https_job import ApiJob
+from clients.jobs.https_job import results_in
 from clients.results import pending
 from clients.terminal.progress import Tell
 from gram.contacts import JobContact

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from clients.globus.reporting import as_exit_status
-from clients.jobs.https_job import AnyJob
+from clients.jobs.handle import AnyJob
 from gram.errors import GramError
 from gram.messages import Status
 from gram.states import State
@@ -36,7 +36,7 @@ def cancel(args: Namespace) -> int:
             failure = failure or as_exit_status(error.code)
         else:
             if args.json:
-                results.append((job, status))
+                results.append(job)
             if status.state is State.DONE:
                 warn(f"{label} had ended already")
     print_jobs_as_json(args, results[::-1] if args.all else results)

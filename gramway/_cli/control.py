@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from clients.jobs.https_job import AnyJob
+from clients.jobs.handle import AnyJob
 from clients.results import pending
 from gass.relay import shown
 from gram.errors import Code, GramError
@@ -10,7 +10,7 @@ from gram.messages import Status
 from gram.states import Hold, Signal, State
 from gramway._cli.flags import HOLD_STEPS, JSON, flag, hold_step
 from gramway._cli.lookup import named_https_job, named_job
-from gramway._cli.reporting import job_command, job_json, print_json, warn
+from gramway._cli.reporting import job_command, print_json, warn
 
 
 @job_command(
@@ -90,7 +90,7 @@ def _send_signal(args: Namespace, signal: Signal, argument: str) -> Status:
 def _report(args: Namespace, job: AnyJob, status: Status) -> Status:
     """Print the job if `--json` was given, and return its status."""
     if args.json:
-        print_json(job_json(job, status))
+        print_json(job.facts)
     return status
 
 

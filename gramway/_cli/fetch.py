@@ -3,7 +3,9 @@
 from argparse import Namespace
 
 from clients.globus.reporting import as_exit_status
-from clients.jobs.https_job import ApiJob, over_https, status_in
+from clients.jobs.https_job import ApiJob
+from clients.jobs.https_job import over_https
+from clients.jobs.https_job import status_in
 from clients.results import pending
 from clients.results.fetch import Options
 from gram.errors import Code, GramError
@@ -58,7 +60,7 @@ def fetch(args: Namespace) -> int:
                 failures.append(as_exit_status(error.code))
         if args.all and not (jobs or args.json):
             print("No job has files waiting.")
-    print_jobs_as_json(args, [(job, status_in(job.facts)) for job in jobs])
+    print_jobs_as_json(args, jobs)
     return next(filter(None, failures), 0)
 
 

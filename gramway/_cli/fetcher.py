@@ -10,7 +10,9 @@ from dataclasses import replace
 from functools import partial
 
 from clients.globus.reporting import as_exit_status
-from clients.jobs.https_job import ApiJob, jobs_at, results_in
+from clients.jobs.https_job import ApiJob
+from clients.jobs.events import jobs_at
+from clients.jobs.https_job import results_in
 from clients.results import pending
 from clients.results.fetch import Fetched, Options, fetch_results
 from clients.results.report import Leftovers

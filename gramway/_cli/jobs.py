@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from clients.jobs.https_job import jobs_at
+from clients.jobs.events import jobs_at
 from gramway._cli import display
 from gramway._cli.flags import JOB_FILTERS, JSON, SITE
 from gramway._cli.lookup import JobFinder

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from clients.globus.job_control import print_output
 from clients.jobs import kept_output
-from clients.jobs.https_job import AnyJob
+from clients.jobs.handle import AnyJob
 from clients.jobs.requests import STREAMS
 from clients.jobs.stdin_forwarder import forward_input, has_input
 from clients.jobs.watch import wait_for_end

@@ -7,7 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 
-from clients.jobs.https_job import AnyJob, ApiJob, jobs_at, open_job
+from clients.jobs.handle import AnyJob
+from clients.jobs.https_job import ApiJob
+from clients.jobs.events import jobs_at
+from clients.jobs.https_job import open_job
 from clients.transport.https_client import Api
 from clients.transport.index import contact_named, current_index, has_index
 from clients.transport.user import User

@@ -3,11 +3,12 @@
 import json
 import sys
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from clients.globus.reporting import as_exit_status, exit_status
-from clients.jobs.https_job import AnyJob, ApiJob
+from clients.jobs.handle import AnyJob
+from clients.jobs.https_job import ApiJob
 from clients.terminal.command import complain
 from gass.relay import shown
 from gram.errors import GramError
@@ -49,15 +50,10 @@ def print_json(value: object) -> None:
     print()
 
 
-def job_json(job: AnyJob, status: Status) -> Json:
-    """Return a job as `--json` prints it. `status` must be the job's latest status."""
-    return job.facts if isinstance(job, ApiJob) else to_json(str(job.contact), status)
-
-
-def print_jobs_as_json(args: Namespace, results: list[tuple[AnyJob, Status]]) -> None:
+def print_jobs_as_json(args: Namespace, jobs: Sequence[AnyJob]) -> None:
     """With `--json`, print the jobs: an object if one job was named, and otherwise a list."""
     if args.json:
-        documents = [job_json(job, status) for job, status in results]
+        documents = [job.facts for job in jobs]
         print_json(documents[0] if len(args.jobs) == 1 else documents)
 
 

@@ -17,7 +17,7 @@ from gram.errors import Code, GramError
 from gramway._cli.flags import SITE_OR_PRIVATE, switch
 from gramway._cli.job_request import REQUEST_FLAGS
 from gramway._cli.lookup import has_no_site, user_and_site
-from gramway._cli.reporting import client_command, job_json, report_end, warn
+from gramway._cli.reporting import client_command, report_end, warn
 from gramway._cli.submission import (
     cancel_signals,
     explainer,
@@ -76,5 +76,5 @@ def _run_job(args: Namespace, request: Boolean) -> int:
 
             return finish_run(args, job, is_named=requests.has(request, "results"))
     if args.json:  # Stdout carries the job's output.
-        complain(json.dumps(job_json(submission.job, status)))
+        complain(json.dumps(submission.job.facts))
     return report_end(status)

@@ -5,11 +5,11 @@ from argparse import Namespace
 from gramway._cli import display
 from gramway._cli.flags import JSON
 from gramway._cli.lookup import named_job
-from gramway._cli.reporting import job_command, job_json, print_json
+from gramway._cli.reporting import job_command, print_json
 
 
 @job_command("", JSON)
 def status(args: Namespace) -> None:
     job = named_job(args)
-    details = job_json(job, job.status())
-    print_json(details) if args.json else print(display.job_details(details))
+    job.status()
+    print_json(job.facts) if args.json else print(display.job_details(job.facts))

@@ -26,7 +26,7 @@ from gram.request_text import is_submit_file, parse_request, site_in
 from gram.states import Hold, State
 from gramway._cli.job_request import build_request, check_no_flags
 from gramway._cli.lookup import has_no_site, named_site, required_site, user_and_site
-from gramway._cli.reporting import job_json, print_json, report_end, warn
+from gramway._cli.reporting import print_json, report_end, warn
 from rsl.source import Source
 from rsl.tree import Boolean, Request, is_multi
 
@@ -107,7 +107,8 @@ def submit_job(
             print(submission.job.contact)
         reached = submission.follow(_warn_if_held)
         if args.json:
-            print_json(job_json(submission.job, submission.job.status()))
+            submission.job.status()
+            print_json(submission.job.facts)
     return report_end(reached) if reached.state is State.FAILED else 0
 
 

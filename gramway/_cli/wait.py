@@ -4,7 +4,10 @@ from argparse import Namespace
 from collections.abc import Sequence
 from functools import partial
 
-from clients.jobs.https_job import AnyJob, ApiJob, over_https, results_in
+from clients.jobs.handle import AnyJob
+from clients.jobs.https_job import ApiJob
+from clients.jobs.https_job import over_https
+from clients.jobs.https_job import results_in
 from clients.jobs.watch import wait_for_end
 from clients.results import pending
 from clients.results.fetch import Options
@@ -46,7 +49,7 @@ def wait(args: Namespace) -> int:
                 fetched = results.fetch(part, Options(with_files=_wait_fetches_files(part)), label)
                 failures.append(fetch_exit_status(fetched))
         line.draw("")
-        print_jobs_as_json(args, list(zip(jobs, statuses, strict=True)))
+        print_jobs_as_json(args, jobs)
         return next(filter(None, [*map(report_end, statuses, names), *failures]), 0)
 
 

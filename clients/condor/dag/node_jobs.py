@@ -14,7 +14,8 @@ from clients.condor.dag.node_files import orders_for
 from clients.condor.dag.node_results import NodeResults
 from clients.condor.user_log import log_submission
 from clients.jobs.bulk_submitter import Dispatch, Ticket
-from clients.jobs.https_job import ApiJob, status_in
+from clients.jobs.https_job import ApiJob
+from clients.jobs.https_job import status_in
 from clients.jobs.submission import is_surely_refused
 from clients.results import pending
 from clients.results.fetch import Fetched, Options, fetch_results, was_fetched

@@ -1,0 +1,143 @@
+"""The job handle: what a client can do with a job, whether it uses GRAM or HTTPS."""
+
+import enum
+import math
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from clients.transport.retry import PATIENCE_SECONDS, patiently
+from clients.transport.user import User
+from gram.contacts import JobContact
+from gram.errors import Code, GramError
+from gram.job_json import Json
+from gram.messages import OutputRequest, Status
+from gram.states import Hold, Signal
+from gram.subjob import World
+from gsi.errors import GsiError
+
+
+class Wake(enum.Enum):
+    """What a client that follows a job wants to be told of. GRAM tells only of states."""
+
+    END = enum.auto()
+    STATE = enum.auto()  # each change while the job is in a state where it works or waits
+    CHANGE = enum.auto()
+    PROGRESS = enum.auto()  # each change, and the progress that the job reports
+
+
+class Update(NamedTuple):
+    status: Status
+    fields: Json  # the same status as JSON, which has more over HTTPS
+    reached: Sequence[Status]  # the states that the job has reached since the update before
+
+
+class JobHandle(ABC):
+    """Every method raises `GramError` if the site cannot be reached or refuses."""
+
+    user: User
+    contact: JobContact
+    fields: Json  # the status as JSON, as the site last gave it
+    is_two_phase = False  # This is known only for a job that has just been submitted.
+    is_at_gramway = True  # If not, the site is stock Globus, which cannot clean, hold or release.
+    has_barrier = True  # If not, a subjob waits for its first commit instead.
+    gets_updates = True  # If not, no callback has arrived, so the site may be unable to reach us.
+    reloads_proxy = True  # An expired proxy is replaced by the user's present one.
+
+    @abstractmethod
+    def status(self) -> Status: ...
+
+    @abstractmethod
+    def signal(self, signal: Signal, argument: str = "") -> Status: ...
+
+    @abstractmethod
+    def cancel(self) -> Status: ...
+
+    @abstractmethod
+    def renew(self, *, limited: bool = True) -> None:
+        """Delegate a new proxy to the job."""
+
+    @abstractmethod
+    def clean(self) -> Status: ...
+
+    @abstractmethod
+    def hold(self, step: Hold) -> Status: ...
+
+    @abstractmethod
+    def release(self) -> Status: ...
+
+    @abstractmethod
+    def output(self, request: OutputRequest) -> Iterator[bytes]: ...
+
+    @abstractmethod
+    def renew_lease(self) -> None:
+        """Keep the site from ending a subjob that has not been released yet."""
+
+    @abstractmethod
+    def release_barrier(self, world: World) -> Status: ...
+
+    @abstractmethod
+    def _next_update(self, wake: Wake, previous: Update | None, deadline: float) -> Update:
+        """Wait for a change, but for a limited time, and return the job as it is then."""
+
+    def output_to_save(self, request: OutputRequest) -> Iterator[bytes]:
+        """Yield a stream that counts as read only once the caller has handled all of it."""
+        return self.output(request)
+
+    def subjobs(self) -> Sequence["JobHandle"]:
+        """Return the subjobs of a multi-request that the site co-allocates, if it can list them."""
+        return ()
+
+    def stop_callbacks(self) -> None:  # noqa: B027 - only GRAM has callbacks
+        """Tell the site that this client no longer follows the job."""
+
+    def commit(
+        self, phase: Signal = Signal.COMMIT_REQUEST, seconds: float = PATIENCE_SECONDS
+    ) -> Status:
+        return patiently(partial(self.signal, phase, "commit"), seconds)
+
+    def follow(self, wake: Wake = Wake.END, deadline: float = math.inf) -> Iterator[Update]:
+        """Yield updates until the job has ended or the monotonic `deadline` has passed.
+
+        This goes on through a restart of the site. An update may repeat the one before.
+        """
+        update = None
+        while not update or not (update.status.state.is_final or time.monotonic() >= deadline):
+            seconds = min(deadline - time.monotonic(), PATIENCE_SECONDS)
+            try:
+                update = patiently(partial(self._next_update, wake, update, deadline), seconds)
+            except GramError as error:
+                message = f"lost track of {self.contact}, which may still be running: {error}"
+                raise GramError(error.code, message) from None
+            yield update
+
+    def use_valid_proxy(self) -> None:
+        """Load the user's new proxy if the job has outlasted the one that the command had."""
+        if self.reloads_proxy and self.user.proxy.seconds_left <= 0:
+            try:
+                self.user = User.from_environment()
+            except GsiError:
+                raise GramError(
+                    Code.PROXY_EXPIRING,
+                    "your proxy has expired; run grid-proxy-init, and then gramway wait or "
+                    "globus-job-get-output on the job",
+                ) from None
+
+
+def wait_for_end(job: JobHandle, on_change: Callable[[Json], None] | None = None) -> Status:
+    """Return the last status of a job that this process has not submitted."""
+    try:
+        status = job.status()
+    except GramError as error:
+        if error.code != Code.CONNECTION_BROKE:  # A closed port is more likely a wrong contact.
+            raise
+        status = patiently(job.status)
+    for update in (
+        () if status.state.is_final else job.follow(Wake.PROGRESS if on_change else Wake.END)
+    ):
+        status = update.status
+        if on_change and not status.state.is_final:
+            on_change(update.fields)
+    return status
