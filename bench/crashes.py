@@ -1,9 +1,9 @@
-"""The crash campaign: many jobs, with the site's processes killed at random all the while.
+"""The crash test: many jobs run while the site's processes are killed at random.
 
     python -m bench.crashes [JOBS [KILLS [SEED]]]     with SLURM=1, on a real Slurm
 
 Each job stages a file in and out, streams output, and exits with a code of its own. Its client
-stays with it throughout. The campaign fails on any job that ran twice, was lost or had a wrong
+stays connected throughout. The test fails on any job that ran twice, was lost or had a wrong
 outcome, and on any process, descriptor, port or folder that is left over.
 """
 
@@ -44,10 +44,10 @@ _REQUEST = """&(directory="{work}")(executable=/bin/sh)
 (file_clean_up=out{number})(two_phase={two_phase})"""
 
 
-def run_job(site: OurSite, user: User, work: Path, number: int, dice: random.Random) -> str | None:
-    """Returns what went wrong, if anything did."""
-    lines, code = dice.randrange(1, 20_000), dice.randrange(256)
-    details = {"pause": dice.choice([0, 0, 0.05, 0.5]), "two_phase": dice.choice([0, 0, 60])}
+def run_job(site: OurSite, user: User, work: Path, number: int, rng: random.Random) -> str | None:
+    """Run one job, and return what went wrong, or None."""
+    lines, code = rng.randrange(1, 20_000), rng.randrange(256)
+    details = {"pause": rng.choice([0, 0, 0.05, 0.5]), "two_phase": rng.choice([0, 0, 60])}
     request = as_one_job(parse(_REQUEST.format(work=work, number=number, code=code, **details)))
     (work / f"source{number}").write_text(str(lines))
     with tempfile.TemporaryFile() as out:
@@ -61,69 +61,69 @@ def run_job(site: OurSite, user: User, work: Path, number: int, dice: random.Ran
         )
         try:
             with Submission(user, plan) as submission:
-                patiently(submission.submit)  # as a user would, when told that the site is down
+                patiently(submission.submit)  # A user would also retry while the site is down.
                 status = submission.follow()
         except GramError as error:
             return f"lost: {error}"
         out.seek(0)
-        shown = out.read().decode()
+        output = out.read().decode()
     if (status.state, status.exit_code) != (State.DONE, code):
         return f"wrong outcome: {status}"
-    if shown != "".join(f"{line}\n" for line in range(1, lines + 1)) + "end\n":
+    if output != "".join(f"{line}\n" for line in range(1, lines + 1)) + "end\n":
         return "wrong output"
     return None if (work / f"back{number}").read_text() == str(lines) else "wrong file"
 
 
-def kill_one(site: OurSite, dice: random.Random) -> str | None:
-    """Returns what was killed, if anything was there to kill."""
-    (kind,) = dice.choices(["manager", "gatekeeper", "launcher", "all"], weights=[5, 3, 1, 1])
+def kill_one(site: OurSite, rng: random.Random) -> str | None:
+    """Kill a random process of the site. Return its kind, or None if there was none to kill."""
+    (kind,) = rng.choices(["manager", "gatekeeper", "launcher", "all"], weights=[5, 3, 1, 1])
     if kind in ("launcher", "all"):
         site.kill() if kind == "all" else site.launcher.kill()
         site.stop()
         site.start()
         return kind
-    if victims := site.managers() if kind == "manager" else site.processes("gatekeeper"):
+    if candidates := site.managers() if kind == "manager" else site.processes("gatekeeper"):
         with suppress(psutil.NoSuchProcess):
-            dice.choice(victims).kill()
+            rng.choice(candidates).kill()
             return kind
     return None
 
 
 def kill_throughout(
-    site: OurSite, jobs: list[Future[str | None]], wanted: int, dice: random.Random
+    site: OurSite, jobs: list[Future[str | None]], count: int, rng: random.Random
 ) -> Counter[str]:
     kills: Counter[str] = Counter()
-    marks = sorted(dice.sample(range(len(jobs) - 2 * CLIENTS), wanted))
+    marks = sorted(rng.sample(range(len(jobs) - 2 * CLIENTS), count))
     for mark in marks:
         wait([jobs[mark]])
-        time.sleep(dice.uniform(0, 0.1))  # to land anywhere in other jobs' steps
-        while not (kind := kill_one(site, dice)):
+        time.sleep(rng.uniform(0, 0.1))  # The kill should hit any step of the other jobs.
+        while not (kind := kill_one(site, rng)):
             pass
         kills[kind] += not jobs[-1].done()
     return kills
 
 
 def leftovers(site: OurSite, descriptors: int) -> list[str]:
-    gatekeeper, found = site.gatekeeper(), []
+    gatekeeper, leaks = site.gatekeeper(), []
     expected = {os.getpid(), site.launcher.pid, gatekeeper.pid}
     for process in psutil.process_iter(["cmdline"]):
-        words = " ".join(process.info["cmdline"] or ())
+        command_line = " ".join(process.info["cmdline"] or ())
         with suppress(psutil.Error):
-            is_ours = str(site.folder) in words or str(site.folder) in str(process.environ())
-            found += [f"process {words}"] * (is_ours and process.pid not in expected)
+            is_ours = str(site.folder) in command_line or str(site.folder) in str(process.environ())
+            leaks += [f"process {command_line}"] * (is_ours and process.pid not in expected)
     if gatekeeper.num_fds() > descriptors:
-        found.append(f"{gatekeeper.num_fds() - descriptors} descriptors")
-    if len(ports := gatekeeper.net_connections()) != 2:  # its own, and the one identity's
-        found.append(f"sockets {ports}")
-    return found + [f"folder {path}" for path in site.settings.jobs_folder.iterdir()]
+        leaks.append(f"{gatekeeper.num_fds() - descriptors} descriptors")
+    if len(ports := gatekeeper.net_connections()) != 2:  # the main port and one job port
+        leaks.append(f"sockets {ports}")
+    return leaks + [f"folder {path}" for path in site.settings.jobs_folder.iterdir()]
 
 
-def once_quiet(look: Callable[[], list[str]], seconds: float = 30) -> list[str]:
-    """Clean-up comes after a job's end, and announces itself to nobody."""
+def wait_until_clean(check: Callable[[], list[str]], seconds: float = 30) -> list[str]:
+    """Repeat `check` until it finds nothing or time runs out. Clean-up sends no event."""
     deadline = time.monotonic() + seconds
-    while (found := look()) and time.monotonic() < deadline:
+    while (problems := check()) and time.monotonic() < deadline:
         time.sleep(0.5)
-    return found
+    return problems
 
 
 @contextmanager
@@ -137,21 +137,21 @@ def _site() -> Iterator[OurSite]:
         yield stack.enter_context(site)
 
 
-def main(count: int = 2000, wanted_kills: int = 220, seed: int = 1) -> int:
-    dice, start = random.Random(seed), time.monotonic()
+def main(count: int = 2000, kill_count: int = 220, seed: int = 1) -> int:
+    rng, start = random.Random(seed), time.monotonic()
     with _site() as site:
         user, work = site.user(), site.home
-        faults = [run_job(site, user, work, 0, random.Random(seed))]
-        once_quiet(lambda: leftovers(site, sys.maxsize))
+        errors = [run_job(site, user, work, 0, random.Random(seed))]
+        wait_until_clean(lambda: leftovers(site, sys.maxsize))
         descriptors = site.gatekeeper().num_fds()
         with ThreadPoolExecutor(CLIENTS) as pool:
             jobs = [
-                pool.submit(run_job, site, user, work, number, random.Random(dice.random()))
+                pool.submit(run_job, site, user, work, number, random.Random(rng.random()))
                 for number in range(1, count)
             ]
-            kills = kill_throughout(site, jobs, wanted_kills, dice)
-        faults += [job.result() for job in jobs]
-        left = once_quiet(partial(leftovers, site, descriptors))
+            kills = kill_throughout(site, jobs, kill_count, rng)
+        errors += [job.result() for job in jobs]
+        left = wait_until_clean(partial(leftovers, site, descriptors))
         runs = Counter((work / "runs").read_text().split())
         with closing(sqlite3.connect(site.settings.state_folder / FILE_NAME)) as store:
             (stored,) = store.execute("SELECT count(*) FROM jobs").fetchone()
@@ -159,10 +159,10 @@ def main(count: int = 2000, wanted_kills: int = 220, seed: int = 1) -> int:
             "run twice": [number for number, times in runs.items() if times > 1],
             "never run": [number for number in range(count) if str(number) not in runs],
             "stored twice": [stored - count] * (stored != count),
-            "lost or wrong": [f"{n}: {fault}" for n, fault in enumerate(faults) if fault],
+            "lost or wrong": [f"{n}: {error}" for n, error in enumerate(errors) if error],
             "left over": left,
-            "crashes of our own": [
-                x for x in site.log.read_text().splitlines() if "Traceback" in x
+            "tracebacks in the log": [
+                line for line in site.log.read_text().splitlines() if "Traceback" in line
             ],
         }
     print(

@@ -11,14 +11,14 @@ from typing import NamedTuple
 from bench import gauges
 from lab.ours import OurSite
 
-SIZES, RUNS, MOST_RATIO = (1000, 10_000), 3, 10
+SIZES, RUNS, MAX_RATIO = (1000, 10_000), 3, 10
 WIDTH = 100
 
 
 class Cost(NamedTuple):
     seconds: float
-    cpu_seconds: float  # this and the next are the command's own
-    megabytes: float
+    cpu_seconds: float  # of the command alone
+    megabytes: float  # the command's peak memory
 
 
 def main() -> int:
@@ -27,18 +27,18 @@ def main() -> int:
         for size in SIZES:
             with gauges.new_site() as site:
                 costs[size].append(_cost(site, size))
-    small, large = ([*map(statistics.median, zip(*each, strict=True))] for each in costs.values())
+    small, large = ([*map(statistics.median, zip(*runs, strict=True))] for runs in costs.values())
     ratios = [after / before for before, after in zip(small, large, strict=True)]
     print(
         "| Nodes | Seconds | The command's CPU seconds | Its peak memory, MB |\n|---|---|---|---|"
     )
     for name, figures in zip((*SIZES, "Ratio"), (small, large, ratios), strict=True):
-        print(f"| {name} | {' | '.join(f'{each:.1f}' for each in figures)} |")
-    return int(max(ratios) > MOST_RATIO)
+        print(f"| {name} | {' | '.join(f'{figure:.1f}' for each in figures)} |")
+    return int(max(ratios) > MAX_RATIO)
 
 
 def _cost(site: OurSite, size: int) -> Cost:
-    """Each node has two parents in the layer above, and its output comes home."""
+    """Run a workflow. Each node has two parents in the layer above, and its output is fetched."""
     folder = site.folder.with_name("work")
     (folder / "out").mkdir(parents=True)
     (folder / "node.sub").write_text(
@@ -47,8 +47,8 @@ def _cost(site: OurSite, size: int) -> Cost:
     )
     lines = [f"JOB n{number} node.sub" for number in range(size)]
     for number in range(WIDTH, size):
-        beside = number - number % WIDTH + (number + 1) % WIDTH
-        lines.append(f"PARENT n{number - WIDTH} n{beside - WIDTH} CHILD n{number}")
+        neighbour = number - number % WIDTH + (number + 1) % WIDTH
+        lines.append(f"PARENT n{number - WIDTH} n{neighbour - WIDTH} CHILD n{number}")
     (folder / "work.dag").write_text("\n".join(lines))
     start = time.monotonic()
     command = subprocess.Popen(
@@ -57,14 +57,14 @@ def _cost(site: OurSite, size: int) -> Cost:
         env=site.environment(),
         stdout=subprocess.DEVNULL,
     )
-    _, status, used = os.wait4(command.pid, 0)
+    _, status, usage = os.wait4(command.pid, 0)
     seconds = time.monotonic() - start
     outputs = [
-        each for each in Path(folder, "out").iterdir() if each.read_text() == f"{each.name}\n"
+        file for file in Path(folder, "out").iterdir() if file.read_text() == f"{file.name}\n"
     ]
     if status or len(outputs) != size or gauges.count_jobs(site, "true") != size:
-        raise SystemExit("The workflow went wrong.")
-    return Cost(seconds, used.ru_utime + used.ru_stime, used.ru_maxrss / 1000)
+        raise SystemExit("The workflow failed, or some outputs are missing.")
+    return Cost(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1000)
 
 
 if __name__ == "__main__":

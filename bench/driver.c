@@ -12,8 +12,8 @@
 #include <unistd.h>
 
 static globus_mutex_t mutex;
-static globus_cond_t news;
-static int answered, done;
+static globus_cond_t changed;
+static int replies, done;
 
 static void check(int error) {
   if (error) {
@@ -25,14 +25,14 @@ static void check(int error) {
 static void count(int *counter) {
   globus_mutex_lock(&mutex);
   ++*counter;
-  globus_cond_signal(&news);
+  globus_cond_signal(&changed);
   globus_mutex_unlock(&mutex);
 }
 
-static void on_answer(void *unused, globus_gram_protocol_error_t error, const char *job,
+static void on_reply(void *unused, globus_gram_protocol_error_t error, const char *job,
                       globus_gram_protocol_job_state_t state, globus_gram_protocol_error_t failure) {
   check(error);
-  count(&answered);
+  count(&replies);
 }
 
 static void on_end(void *unused, char *job, int state, int error) {
@@ -42,7 +42,7 @@ static void on_end(void *unused, char *job, int state, int error) {
 
 static void await(int *counter, int least) {
   globus_mutex_lock(&mutex);
-  while (*counter < least) globus_cond_wait(&news, &mutex);
+  while (*counter < least) globus_cond_wait(&changed, &mutex);
   globus_mutex_unlock(&mutex);
 }
 
@@ -59,22 +59,22 @@ int main(int argc, char **argv) {
   char *callback;
   check(globus_module_activate(GLOBUS_GRAM_CLIENT_MODULE));
   globus_mutex_init(&mutex, NULL);
-  globus_cond_init(&news, NULL);
+  globus_cond_init(&changed, NULL);
   check(globus_gram_client_callback_allow(on_end, NULL, &callback));
   srand(getpid());
   double start = now();
   for (int sent = 1; sent <= jobs; sent++) {
     check(globus_gram_client_register_job_request(argv[1], "&(executable=/bin/true)", ends, callback,
-                                                  GLOBUS_GRAM_CLIENT_NO_ATTR, on_answer, NULL));
-    await(&answered, at_once ? sent - at_once + 1 : sent);
+                                                  GLOBUS_GRAM_CLIENT_NO_ATTR, on_reply, NULL));
+    await(&replies, at_once ? sent - at_once + 1 : sent);
     if (!at_once || sent == jobs) {
       await(&done, sent);
       printf("%f\n", now() - start);
-      if (sent < jobs) usleep(rand() % 1000000); /* or each would just miss stock's poll */
+      if (sent < jobs) usleep(rand() % 1000000); /* Avoid a fixed phase with the stock site's poll. */
       start = now();
     }
   }
-  /* A site would go on calling if its last callback had no answer. */
+  /* A site would keep calling if its last callback had no reply. */
   globus_gram_client_callback_disallow(callback);
   return 0;
 }

@@ -1,8 +1,8 @@
-"""How closely together subjobs start, and how the time of a request grows with their number.
+"""A benchmark of how closely together subjobs start, and of how a request's time grows.
 
-Two sites with default settings share the subjobs, each of which prints the time. One that ends
-at once is cleaned up while others have yet to start, so the spread is also taken with one that
-runs on.
+Two sites with default settings share the subjobs, each of which prints the time. A subjob that
+ends at once is cleaned up while others have yet to start, so the spread is also measured with a
+program that keeps running.
 """
 
 import statistics
@@ -15,11 +15,11 @@ from pathlib import Path
 from lab.ours import OurSite
 
 FEW, MANY, WARM_UPS, RUNS = 2, 16, 1, 15
-MOST_SPREAD_MS, MOST_RATIO = 100, 3
-ENDS, RUNS_ON = "ends at once", "runs on for 1 s"
+MAX_SPREAD_MS, MAX_RATIO = 100, 3
+ENDS, KEEPS_RUNNING = "ends at once", "keeps running for 1 s"
 PROGRAMS = {
     ENDS: '(executable=/bin/date)(arguments="+%s%N")',
-    RUNS_ON: '(executable=/bin/sh)(arguments=-c "date +%s%N; exec sleep 1")',
+    KEEPS_RUNNING: '(executable=/bin/sh)(arguments=-c "date +%s%N; exec sleep 1")',
 }
 
 Runs = dict[tuple[str, int], list[tuple[float, float]]]
@@ -39,31 +39,31 @@ def main() -> int:
 
 
 def _run(program: str, sites: list[OurSite], environment: dict[str, str]) -> tuple[float, float]:
-    """The whole command's time, and the spread of the starts, in milliseconds."""
+    """Return the whole command's time and the spread of the start times, in milliseconds."""
     subjobs = "".join(f"(&(resourceManagerContact={site.address}))" for site in sites)
     start = time.perf_counter()
     output = subprocess.check_output(
         ["globusrun", "-o", f"&{program}(+{subjobs})"], env=environment
     )
-    took, starts = time.perf_counter() - start, list(map(int, output.split()))
+    duration, starts = time.perf_counter() - start, list(map(int, output.split()))
     if len(starts) != len(sites):
         raise SystemExit(f"{len(starts)} of {len(sites)} subjobs ran.")
-    return took * 1000, (max(starts) - min(starts)) / 1e6
+    return duration * 1000, (max(starts) - min(starts)) / 1e6
 
 
 def _report(runs: Runs) -> int:
     print(f"globusrun -o at two sites: the median of {RUNS} runs, and the worst")
-    took, spread = {}, {}
+    duration, spread = {}, {}
     for case, measured in runs.items():
         times, spreads = zip(*measured, strict=True)
-        took[case], spread[case] = statistics.median(times), statistics.median(spreads)
+        duration[case], spread[case] = statistics.median(times), statistics.median(spreads)
         print(
-            f"  {case[1]:2} subjobs whose program {case[0]}: {took[case]:4.0f} ms "
+            f"  {case[1]:2} subjobs whose program {case[0]}: {duration[case]:4.0f} ms "
             f"({max(times):.0f}); they start within {spread[case]:.0f} ms ({max(spreads):.0f})"
         )
-    ratio = took[ENDS, MANY] / took[ENDS, FEW]
-    print(f"  the ratio is {ratio:.1f}; the aims are under {MOST_RATIO}, and {MOST_SPREAD_MS} ms")
-    return 0 if ratio < MOST_RATIO and max(spread.values()) < MOST_SPREAD_MS else 1
+    ratio = duration[ENDS, MANY] / duration[ENDS, FEW]
+    print(f"  the ratio is {ratio:.1f}; the targets are under {MAX_RATIO}, and {MAX_SPREAD_MS} ms")
+    return 0 if ratio < MAX_RATIO and max(spread.values()) < MAX_SPREAD_MS else 1
 
 
 if __name__ == "__main__":

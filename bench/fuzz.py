@@ -1,4 +1,4 @@
-"""Coverage-guided fuzzing of the parsers that strangers and users can reach.
+"""Coverage-guided fuzzing of the parsers that users and unauthenticated callers can reach.
 
     python -m bench.fuzz rsl|gram|gsi [libFuzzer's flags, or a saved input to replay]
 
@@ -60,7 +60,7 @@ def rsl_seeds() -> Iterator[bytes]:
 
 
 def fuzz_gram(data: bytes) -> None:
-    # Wrapping the input in a sound head as well lets mutations reach the body's parser.
+    # Wrapping the input in a valid HTTP head as well lets mutations reach the body's parser.
     wrapped = b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n" % len(data) + data
     for message in (data, wrapped):
         with suppress(GramError):
@@ -71,8 +71,8 @@ def fuzz_gram(data: bytes) -> None:
 
 
 def _read_fields(fields: envelope.Fields) -> None:
-    again = envelope.take_reply(bytearray(envelope.Reply(fields).encode()))
-    assert again == envelope.Reply(fields)
+    round_trip = envelope.take_reply(bytearray(envelope.Reply(fields).encode()))
+    assert round_trip == envelope.Reply(fields)
     readers = (
         messages.JobRequest.from_fields,
         messages.Acceptance.from_fields,
@@ -139,8 +139,8 @@ def gsi_seeds() -> Iterator[bytes]:
     proxy, _ = _credentials()
     hello = Session(context_for(proxy), server_name="localhost").outgoing()
     request = delegation.make_request(proxy.key)
-    answer = delegation.answer_request(request, proxy, limited=True)
-    yield from (hello, framing.token(hello), request, answer, delegation.chain_der(proxy.chain))
+    reply = delegation.answer_request(request, proxy, limited=True)
+    yield from (hello, framing.token(hello), request, reply, delegation.chain_der(proxy.chain))
 
 
 _TARGETS = {

@@ -1,4 +1,4 @@
-"""Readings of a site under load."""
+"""Measurements of a site under load."""
 
 import sqlite3
 import statistics
@@ -12,20 +12,22 @@ from typing import NamedTuple
 import psutil
 
 import gramway
-from bench.rig import in_turns, milliseconds
+from bench.rig import measure_alternately, milliseconds
 from gram.states import State
 from lab.ours import OurSite
 from lab.schedulers import open_folder
 
 TRUE = "&(executable=/bin/true)"
 
-_PATIENCE_SECONDS = 1800
+_TIMEOUT_SECONDS = 1800
 
 
 class Reading(NamedTuple):
+    """One measured value, with its upper limit if it has one."""
+
     name: str
     value: float
-    most: float | None = None
+    limit: float | None = None
 
 
 @contextmanager
@@ -35,7 +37,7 @@ def new_site(settings_text: str = "") -> Iterator[OurSite]:
 
 
 def processes(site: OurSite) -> list[psutil.Process]:
-    """Ours, and not the jobs'."""
+    """Return the site's own processes, without those of the jobs."""
     return [psutil.Process(site.launcher.pid), site.gatekeeper(), *site.managers()]
 
 
@@ -48,12 +50,12 @@ def total(site: OurSite, read: Callable[[psutil.Process], float]) -> float:
 
 
 def megabytes(site: OurSite) -> float:
-    """Shared pages count once."""
+    """Return the memory of the site's processes. Shared pages count once."""
     return total(site, lambda process: process.memory_full_info().pss) / 1e6
 
 
 def heap_megabytes(site: OurSite) -> float:
-    """Without mapped files, whose share changes with what else runs on the host."""
+    """Return the memory without mapped files, whose share depends on the host's other work."""
 
     def read(process: psutil.Process) -> float:
         text = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
@@ -67,27 +69,27 @@ def peak_megabytes(process: psutil.Process) -> float:
 
 
 def cpu_percent(site: OurSite, seconds: float) -> float:
-    """Of one core, in the processes that live all through."""
+    """Return the percentage of one core used by the processes that last the whole period."""
     before = {process: sum(process.cpu_times()[:2]) for process in processes(site)}
     time.sleep(seconds)
     used = total(
-        site, lambda each: sum(each.cpu_times()[:2]) - before[each] if each in before else 0
+        site, lambda child: sum(child.cpu_times()[:2]) - before[child] if child in before else 0
     )
     return used / seconds * 100
 
 
 def disk_bytes(*folders: Path) -> int:
-    """Files may go while `du` looks, which makes it complain."""
+    """Return the folders' disk usage. `du` may fail on files that vanish, which is ignored."""
     done = subprocess.run(["du", "-scB1", *folders], capture_output=True, text=True)
     return int(done.stdout.split()[-2])
 
 
 def median_ms(work: Callable[[], object], runs: int = 100) -> float:
     def measure() -> float:
-        time.sleep(0.02)  # so that no run meets what the last has set going
+        time.sleep(0.02)  # Let the background work of the previous run finish.
         return milliseconds(work)
 
-    return statistics.median(in_turns(runs, measure)[0])
+    return statistics.median(measure_alternately(runs, measure)[0])
 
 
 def run_one(site: gramway.Site) -> None:
@@ -103,25 +105,28 @@ def submit_all(site: gramway.Site, rsl: str, count: int, service: str | None = N
 
 
 def count_jobs(site: OurSite, condition: str) -> int:
-    """From the store itself, so that looking adds nothing to the gatekeeper's load."""
+    """Count jobs in the store directly, which adds nothing to the gatekeeper's load."""
     with closing(sqlite3.connect(site.settings.state_folder / "jobs.sqlite")) as store:
         return int(store.execute(f"SELECT count(*) FROM jobs WHERE {condition}").fetchone()[0])
 
 
 def await_jobs(site: OurSite, condition: str, count: int) -> None:
-    give_up_at = time.monotonic() + _PATIENCE_SECONDS
-    while (found := count_jobs(site, condition)) != count:
-        if time.monotonic() > give_up_at:
-            raise SystemExit(f"{found} jobs, not {count}, have {condition}.")
-        time.sleep(0.1 + abs(count - found) / 5000)
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
+    while (actual := count_jobs(site, condition)) != count:
+        if time.monotonic() > deadline:
+            raise SystemExit(f"{actual} jobs, not {count}, have {condition}.")
+        time.sleep(0.1 + abs(count - actual) / 5000)
 
 
 def cancel_all(site: OurSite) -> float:
-    """Returns the seconds until the first user's are cancelled, and their files gone."""
-    mine, start = f"identity = '{site.user().identity}'", time.monotonic()
-    count = count_jobs(site, f"{mine} AND ended_at IS NULL")
+    """Cancel the first user's jobs. Return the seconds until their files are removed."""
+    is_owner, start = f"identity = '{site.user().identity}'", time.monotonic()
+    count = count_jobs(site, f"{is_owner} AND ended_at IS NULL")
     subprocess.run(["gramway", "cancel", "--all"], env=site.environment(), check=True)
-    await_jobs(site, f"{mine} AND files = 'in use'", 0)
-    if count_jobs(site, f"{mine} AND state = {State.FAILED.value} AND failure_code = 8") != count:
+    await_jobs(site, f"{is_owner} AND files = 'in use'", 0)
+    if (
+        count_jobs(site, f"{is_owner} AND state = {State.FAILED.value} AND failure_code = 8")
+        != count
+    ):
         raise SystemExit("Not every job was cancelled.")
     return time.monotonic() - start

@@ -1,4 +1,4 @@
-"""Requests on kept connections, at ARC CE and at our site, from the same plain HTTP client."""
+"""A benchmark of requests on persistent connections to ARC CE and to gramway, with one client."""
 
 import http.client
 import json
@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from bench.rig import Rig, await_quiet, in_turns
+from bench.rig import Rig, wait_until_idle, measure_alternately
 from bench.table import RATE, Row
 from lab.arc import arc_site
 from lab.network import inside
@@ -26,28 +26,31 @@ _RSL = "&(executable=/bin/true)"
 class _Request:
     path: str
     body: str | None = None
-    kind: str = "application/json"
+    content_type: str = "application/json"
 
     def send(self, connection: http.client.HTTPSConnection) -> Any:
-        headers = {"Accept": "application/json", "Content-Type": self.kind}
+        headers = {"Accept": "application/json", "Content-Type": self.content_type}
         connection.request("POST" if self.body else "GET", self.path, self.body, headers)
-        answer = connection.getresponse()
-        text = answer.read()
-        if answer.status >= 300 or b'"status-code":"5' in text:  # ARC's way of saying no
+        response = connection.getresponse()
+        text = response.read()
+        if response.status >= 300 or b'"status-code":"5' in text:  # ARC's error is in the body.
             raise SystemExit(f"A request was refused: {text!r}")
         return json.loads(text)
 
 
-def kept(at: Rig) -> Iterator[Row]:
-    given = at.site.environment()
+def kept(setup: Rig) -> Iterator[Row]:
+    environment = setup.site.environment()
     ours = partial(
-        _connect, at.site.contact.port, Path(given["X509_USER_PROXY"]), given["X509_CERT_DIR"]
+        _connect,
+        setup.site.contact.port,
+        Path(environment["X509_USER_PROXY"]),
+        environment["X509_CERT_DIR"],
     )
-    job = at.library.submit(_RSL)  # which delegates
+    job = setup.library.submit(_RSL)  # This also delegates a proxy.
     job.wait()
     statuses, accepted = list[list[float]](), list[list[float]]()
     for _ in range(RUNS):
-        # A new ARC each time: it would take a minute over the jobs that it has accepted.
+        # Start a new ARC each time, since it needs a minute to run the jobs that it has accepted.
         with arc_site() as arc:
 
             def theirs() -> http.client.HTTPSConnection:
@@ -56,21 +59,21 @@ def kept(at: Rig) -> Iterator[Row]:
 
             submit = _Request("/arex/rest/1.0/jobs?action=new", _RSL, "application/rsl")
             with closing(theirs()) as connection:
-                named = json.dumps({"job": {"id": submit.send(connection)["job"]["id"]}})
-            status = _Request("/arex/rest/1.0/jobs?action=status", named)
-            await_quiet()
-            figures = in_turns(
+                job_ids = json.dumps({"job": {"id": submit.send(connection)["job"]["id"]}})
+            status = _Request("/arex/rest/1.0/jobs?action=status", job_ids)
+            wait_until_idle()
+            figures = measure_alternately(
                 1,
                 partial(_rate, theirs, status, QUERIES),
                 partial(_rate, ours, _Request(f"/v1/jobs/{job.id}"), QUERIES),
             )
-            statuses.append([each[0] for each in figures])
+            statuses.append([values[0] for values in figures])
             at_arc = _rate(theirs, submit, JOBS)
-        await_quiet()
+        wait_until_idle()
         accepted.append(
             [at_arc, _rate(ours, _Request("/v1/jobs", json.dumps({"rsl": _RSL})), JOBS)]
         )
-    await_quiet()
+    wait_until_idle()
     for work, runs in (("Jobs accepted", accepted), ("Status queries", statuses)):
         peers, own = zip(*runs, strict=True)
         yield Row(

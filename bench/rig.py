@@ -1,4 +1,4 @@
-"""The sites that `speed` compares, and the means of timing them."""
+"""The sites that `speed` compares, and helpers for timing them."""
 
 import os
 import random
@@ -20,26 +20,26 @@ from lab.ours import OurSite
 
 @dataclass(frozen=True)
 class Client:
-    """Debian's commands or ours, and the site that they call."""
+    """The stock commands or gramway's, with the site that they call."""
 
     address: str
     environment: dict[str, str]
 
-    def run(self, *words: str | Path) -> str:
+    def run(self, *command: str | Path) -> str:
         return subprocess.check_output(
-            words, env=self.environment, stdin=subprocess.DEVNULL, text=True
+            command, env=self.environment, stdin=subprocess.DEVNULL, text=True
         )
 
-    def timed(self, *words: str | Path, runs_a_job: bool = True) -> Callable[[], float]:
-        """In milliseconds, with its output thrown away."""
+    def timed(self, *command: str | Path, runs_a_job: bool = True) -> Callable[[], float]:
+        """Return a function that runs a command, discards its output and returns milliseconds."""
 
         def call() -> None:
             nowhere = subprocess.DEVNULL
-            subprocess.run(words, env=self.environment, stdin=nowhere, stdout=nowhere, check=True)
+            subprocess.run(command, env=self.environment, stdin=nowhere, stdout=nowhere, check=True)
 
         def measure() -> float:
             if runs_a_job and self.address == stock.ADDRESS:
-                time.sleep(random.random())  # or we would keep step with its poll for ended jobs
+                time.sleep(random.random())  # Avoid a fixed phase with the stock site's poll.
             return milliseconds(call)
 
         return measure
@@ -47,6 +47,8 @@ class Client:
 
 @dataclass(frozen=True)
 class Rig:
+    """The running sites and the clients that a benchmark uses."""
+
     top: Path
     site: OurSite
     stock: Client
@@ -59,7 +61,7 @@ class Rig:
 
 @contextmanager
 def rig() -> Iterator[Rig]:
-    """All in the stock site's network, which has the tuning that suits stock best."""
+    """Start all sites in the stock site's network, which is tuned in the stock site's favour."""
     with ExitStack() as stack:
         top = stack.enter_context(schedulers.open_folder("speed-"))
         theirs = stack.enter_context(stock.StockSite())
@@ -86,15 +88,15 @@ def rig() -> Iterator[Rig]:
 
 
 def connect(site: OurSite, user: str = "user") -> gramway.Site:
-    given = site.environment(user)
+    environment = site.environment(user)
     return gramway.connect(
-        site.address, proxy=given["X509_USER_PROXY"], trust=given["X509_CERT_DIR"]
+        site.address, proxy=environment["X509_USER_PROXY"], trust=environment["X509_CERT_DIR"]
     )
 
 
 def _build_driver(top: Path) -> Path:
-    asked = ["pkg-config", "--cflags", "--libs", "globus-gram-client", "globus-common"]
-    flags = shlex.split(subprocess.check_output(asked, text=True))
+    command = ["pkg-config", "--cflags", "--libs", "globus-gram-client", "globus-common"]
+    flags = shlex.split(subprocess.check_output(command, text=True))
     source, program = Path(__file__).with_name("driver.c"), top / "driver"
     subprocess.run(["cc", "-O2", "-o", program, source, *flags], check=True)
     return program
@@ -106,24 +108,26 @@ def milliseconds(work: Callable[[], object]) -> float:
     return (time.perf_counter() - start) * 1000
 
 
-def in_turns(runs: int, *works: Callable[[], float], warm_ups: int = 1) -> list[list[float]]:
-    """The figures of each. Taking turns lets drift in the machine's speed hit all alike."""
+def measure_alternately(
+    runs: int, *works: Callable[[], float], warm_ups: int = 1
+) -> list[list[float]]:
+    """Return each function's measurements. They alternate, so a drift in speed affects all."""
     rounds = [[work() for work in works] for _ in range(warm_ups + runs)]
-    return [list(each) for each in zip(*rounds[warm_ups:], strict=True)]
+    return [list(values) for values in zip(*rounds[warm_ups:], strict=True)]
 
 
 def others_cpu_seconds() -> float:
-    """All that the machine has spent, but on this process and the commands that it has run.
+    """Return the machine's CPU time, without this process and the commands that it has run.
 
-    So it misses no process of a site's, however short-lived, nor the kernel's work for them.
+    This includes even a site's shortest processes, and the kernel's work for them.
     """
     machine, ours = psutil.cpu_times(), os.times()
     unused = machine.idle + machine.iowait + machine.steal
     return time.monotonic() * (os.cpu_count() or 1) - unused - sum(ours[:4])
 
 
-def await_quiet() -> None:
-    """Neither site may be measured while the other is busy. No event tells of that."""
+def wait_until_idle() -> None:
+    """Poll until the machine is idle, so that no site is measured while another is busy."""
     for _ in range(120):
         before = others_cpu_seconds()
         time.sleep(0.5)

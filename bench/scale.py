@@ -1,4 +1,4 @@
-"""One site under heavy loads, each also at a tenth of its size."""
+"""A benchmark of one site under heavy loads. Each load also runs at a tenth of its size."""
 
 import argparse
 import multiprocessing
@@ -31,7 +31,7 @@ _TICK = "&(executable=/bin/sh)(arguments=-c 'while date +%s%N; do sleep 1; done'
 
 
 def waiting(count: int) -> Iterator[Reading]:
-    """The site has one slot, which another identity's job has taken."""
+    """Measure pending jobs. The site has one slot, which another identity's job has taken."""
     with gauges.new_site("fork_slots = 1") as site, ExitStack() as stack:
         users.add_user(site.settings, "other")
         client = stack.enter_context(connect(site))
@@ -46,23 +46,21 @@ def waiting(count: int) -> Iterator[Reading]:
         yield Reading("The gatekeeper's peak memory, MB", gauges.peak_megabytes(site.gatekeeper()))
         yield Reading("Memory, MB", gauges.megabytes(site), 300)
         time.sleep(site.settings.idle_manager_seconds + 1)
-        yield Reading("CPU at rest, %", gauges.cpu_percent(site, 20), 1)
+        yield Reading("CPU when idle, %", gauges.cpu_percent(site, 20), 1)
         for name, probe in probes.items():
-            yield Reading(
-                f"{name}, over its time on an empty site", median_ms(probe) / empty[name], 2
-            )
+            yield Reading(f"{name}, relative to an empty site", median_ms(probe) / empty[name], 2)
         site.kill()
         restart = milliseconds(site.start) + milliseconds(blocker.status)
-        yield Reading("From a restart to an answer, s", restart / 1000, 10)
+        yield Reading("From a restart to a reply, s", restart / 1000, 10)
         yield Reading("`gramway cancel --all`, s", gauges.cancel_all(site), 600)
 
 
 def running(count: int) -> Iterator[Reading]:
-    """A fifth of them print the time each second, to a client that stays."""
+    """Measure running jobs. A fifth of them print the time each second to a connected client."""
     with gauges.new_site() as site, connect(site) as client, ThreadPoolExecutor(count) as threads:
         reader, writer = os.pipe()
         delays = list[float]()
-        threading.Thread(target=_note_delays, args=[reader, delays], daemon=True).start()
+        threading.Thread(target=_record_delays, args=[reader, delays], daemon=True).start()
         request, user = as_one_job(parse(_TICK)), site.user()
         plan = Plan(contact=site.contact, request=request, consoles=(writer, 2), cancel_on=())
 
@@ -87,27 +85,27 @@ def running(count: int) -> Iterator[Reading]:
             yield Reading("Memory, MB", gauges.megabytes(site))
             yield Reading("Another job, ms", median_ms(partial(gauges.run_one, client), 30))
         finally:
-            took = gauges.cancel_all(site)
-        yield Reading("`gramway cancel --all`, s", took)
-        for each in streams:
-            each.result()
+            cancel_seconds = gauges.cancel_all(site)
+        yield Reading("`gramway cancel --all`, s", cancel_seconds)
+        for future in streams:
+            future.result()
         os.close(writer)
 
 
-def _note_delays(reader: int, delays: list[float]) -> None:
+def _record_delays(reader: int, delays: list[float]) -> None:
     with open(reader, "rb") as lines:
         for line in lines:
             delays.append((time.time_ns() - int(line)) / 1e6)
 
 
 def identities(count: int) -> Iterator[Reading]:
-    """All at once, each connects, delegates and runs ten jobs."""
+    """Measure many identities at once. Each connects, delegates and runs ten jobs."""
     with gauges.new_site() as site, ExitStack() as stack, ThreadPoolExecutor(count) as threads:
         names = [f"user{number}" for number in range(count)]
         for name in names:
             users.add_user(site.settings, name)
 
-        def visit(name: str) -> gramway.Site:
+        def run_jobs(name: str) -> gramway.Site:
             client = connect(site, name)
             jobs = gramway.as_finished(client.submit_many([TRUE] * 10))
             if [job.last_status.exit_code for job in jobs] != [0] * 10:
@@ -115,7 +113,7 @@ def identities(count: int) -> Iterator[Reading]:
             return client
 
         start = time.monotonic()
-        clients = list(map(stack.enter_context, threads.map(visit, names)))
+        clients = list(map(stack.enter_context, threads.map(run_jobs, names)))
         yield Reading("Until all jobs are done, s", time.monotonic() - start)
         yield Reading("Memory, MB", gauges.megabytes(site))
         yield Reading("The gatekeeper's descriptors", site.gatekeeper().num_fds())
@@ -123,7 +121,7 @@ def identities(count: int) -> Iterator[Reading]:
 
 
 def flood(count: int) -> Iterator[Reading]:
-    """Another process sends that many jobs on eight connections, as fast as the site takes them."""
+    """Measure one job's time while another process floods the site on eight connections."""
     with gauges.new_site() as site:
         users.add_user(site.settings, "other")
         with connect(site, "other") as client:
@@ -137,9 +135,11 @@ def flood(count: int) -> Iterator[Reading]:
                 flooder.join(0.05)
         if flooder.exitcode:
             raise SystemExit("The flood has failed.")
-        yield Reading("Another identity's job as a rule, ms", usual)
-        yield Reading("In the flood, over that", statistics.median(times) / usual, 5)
-        yield Reading("95th percentile, over that", statistics.quantiles(times, n=20)[-1] / usual)
+        yield Reading("Another identity's job with no flood, ms", usual)
+        yield Reading(
+            "Median in the flood, relative to no flood", statistics.median(times) / usual, 5
+        )
+        yield Reading("95th percentile, relative", statistics.quantiles(times, n=20)[-1] / usual)
 
 
 def _flood(site: OurSite, count: int) -> None:
@@ -159,26 +159,31 @@ LOADS: dict[str, tuple[Callable[[int], Iterator[Reading]], int]] = {
 
 def main() -> int:
     parser = argparse.ArgumentParser("python -m bench.scale", description=__doc__)
-    parser.add_argument("loads", nargs="*", metavar="LOAD", help=f"of {', '.join(LOADS)}")
-    parser.add_argument("--tenth", action="store_true", help="only the smaller size")
-    given = parser.parse_args()
-    if unknown := set(given.loads) - set(LOADS):
+    parser.add_argument(
+        "loads", nargs="*", metavar="LOAD", help=f"the loads to run: {', '.join(LOADS)}"
+    )
+    parser.add_argument("--tenth", action="store_true", help="run only the smaller size")
+    args = parser.parse_args()
+    if unknown := set(args.loads) - set(LOADS):
         parser.error(f"there is no load {unknown.pop()}; choose from {', '.join(LOADS)}")
-    if "slurm" in (names := given.loads or list(LOADS)) and (missing := schedulers.missing()):
+    if "slurm" in (names := args.loads or list(LOADS)) and (missing := schedulers.missing()):
         parser.exit(2, f"This benchmark {missing}.\n")
-    are_met = [_report(name, given.tenth) for name in names]
+    are_met = [_report(name, args.tenth) for name in names]
     return 0 if all(are_met) else 1
 
 
 def _report(name: str, only_tenth: bool) -> bool:
     load, size = LOADS[name]
     sizes, is_met = [size // 10, size][: 1 if only_tenth else 2], True
-    print(f"\n| {name} | {' | '.join(f'{each:,}' for each in sizes)} | At most |")
+    print(f"\n| {name} | {' | '.join(f'{count:,}' for count in sizes)} | At most |")
     print("|---" * (len(sizes) + 2) + "|", flush=True)
-    for readings in zip(*[list(load(each)) for each in sizes], strict=True):
-        most, figures = readings[0].most, " | ".join(rounded(each.value) for each in readings)
-        is_missed = most is not None and any(each.value > most for each in readings)
-        target = "" if most is None else f"**{most:g}: missed**" if is_missed else f"{most:g}"
+    for readings in zip(*[list(load(count)) for count in sizes], strict=True):
+        limit, figures = (
+            readings[0].limit,
+            " | ".join(rounded(reading.value) for reading in readings),
+        )
+        is_missed = limit is not None and any(reading.value > limit for reading in readings)
+        target = "" if limit is None else f"**{limit:g}: missed**" if is_missed else f"{limit:g}"
         print(f"| {readings[0].name} | {figures} | {target} |", flush=True)
         is_met &= not is_missed
     return is_met

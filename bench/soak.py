@@ -1,4 +1,4 @@
-"""Mixed work on one site for twenty minutes, or as many as are given, to see what grows."""
+"""A soak test: mixed work on one site, by default for twenty minutes, to find leaks."""
 
 import os
 import sys
@@ -13,7 +13,7 @@ from bench.rig import Client, connect
 from lab import stock
 from lab.ours import OurSite
 
-SAMPLES, MOST_GROWTH = 10, 1.05
+SAMPLES, MAX_GROWTH = 10, 1.05
 
 
 class Sample(NamedTuple):
@@ -40,21 +40,25 @@ def main(minutes: float = 20) -> int:
             figures = f"{last.jobs:,} | {last.megabytes:.1f} | {last.descriptors} | {disk:.1f}"
             print(f"| {minutes * number / SAMPLES:g} | {figures} |", flush=True)
         errors = [line for line in site.log.read_text().splitlines() if " INFO " not in line]
-    # The first samples see caches fill.
-    growths = [max(each[-3:]) / max(each[2:5]) for each in zip(*rows, strict=True)]
-    print("Late over early:", *(f"{each:.2f}" for each in growths), f"; at most {MOST_GROWTH}")
+    # The first samples are skipped, since caches are still filling.
+    growths = [max(column[-3:]) / max(column[2:5]) for column in zip(*rows, strict=True)]
+    print(
+        "Growth from early to late:",
+        *(f"{growth:.2f}" for growth in growths),
+        f"; at most {MAX_GROWTH}",
+    )
     print(*errors, sep="\n", end="")
-    return int(max(growths) > MOST_GROWTH or bool(errors))
+    return int(max(growths) > MAX_GROWTH or bool(errors))
 
 
 def _round(site: OurSite, client: gramway.Site) -> None:
-    ours, theirs = (Client(site.address, site.environment(stock=each)) for each in (False, True))
+    ours, theirs = (Client(site.address, site.environment(stock=flag)) for flag in (False, True))
     source, back = site.folder.with_name("source"), site.folder.with_name("back")
     source.write_bytes(os.urandom(10_000))
     with ThreadPoolExecutor() as threads:
         commands = [
-            threads.submit(each.run, "globus-job-run", site.address, "/bin/echo", "hello")
-            for each in (ours, theirs)
+            threads.submit(caller.run, "globus-job-run", site.address, "/bin/echo", "hello")
+            for caller in (ours, theirs)
         ]
         staged = client.submit(
             executable="/bin/mv",
@@ -65,19 +69,19 @@ def _round(site: OurSite, client: gramway.Site) -> None:
         sleeper = client.submit(executable="/bin/sleep", arguments=600)
         echoes = client.submit_many(["&(executable=/bin/echo)(arguments=hello)"] * 10)
         *_, last = gramway.as_finished(echoes)
-        results = [each.result() for each in commands] + [last.output().decode()]
+        results = [future.result() for future in commands] + [last.output().decode()]
     is_right = results == ["hello\n"] * 3 and staged.wait().exit_code == 0
     if not (is_right and back.read_bytes() == source.read_bytes() and sleeper.cancel().has_ended):
-        raise SystemExit("A job went wrong.")
+        raise SystemExit("A job had a wrong result.")
 
 
 def _sample(site: OurSite) -> Sample:
-    """Of the two processes that live on. The store's log is left out, as it is reused."""
+    """Measure the launcher and the gatekeeper. The store's log is reused, so it is left out."""
     gauges.await_jobs(site, "files = 'in use'", 0)
     time.sleep(site.settings.idle_manager_seconds + 1)
     launcher, gatekeeper, *managers = gauges.processes(site)
     if managers:
-        raise SystemExit("A manager has stayed.")
+        raise SystemExit("An idle manager has not exited.")
     store = Path(site.settings.state_folder, "jobs.sqlite")
     return Sample(
         gauges.count_jobs(site, "true"),

@@ -1,6 +1,6 @@
-"""gramway beside stock GRAM5, ARC CE and OpenSSH, on the same work in the same run.
+"""A comparison of gramway with stock GRAM5, ARC CE and OpenSSH, on the same work in one run.
 
-Our site has its default settings, so every step is synced to disk.
+The gramway site has its default settings, so every step is synced to disk.
 """
 
 import argparse
@@ -14,7 +14,15 @@ from pathlib import Path
 
 import gramway
 from bench import kept
-from bench.rig import Client, Rig, await_quiet, in_turns, milliseconds, others_cpu_seconds, rig
+from bench.rig import (
+    Client,
+    Rig,
+    wait_until_idle,
+    measure_alternately,
+    milliseconds,
+    others_cpu_seconds,
+    rig,
+)
 from bench.table import HEAD, RATE, Row, plot
 from lab import arc, stock
 
@@ -23,16 +31,16 @@ QUIET = f"{TRUE}(stdout=/dev/null)(stderr=/dev/null)"  # stock's default; our li
 LARGE, SMALL_FILES, MANY_JOBS = 256 << 20, 200, 5000
 
 
-def commands(at: Rig) -> Iterator[Row]:
-    theirs, at_ours, ours, run, ssh, tuned_ssh = in_turns(
+def commands(setup: Rig) -> Iterator[Row]:
+    theirs, at_ours, ours, run, ssh, tuned_ssh = measure_alternately(
         30,
         *(
-            each.timed("globus-job-run", each.address, "/bin/true")
-            for each in (at.stock, at.stock_at_ours, at.ours)
+            client.timed("globus-job-run", client.address, "/bin/true")
+            for client in (setup.stock, setup.stock_at_ours, setup.ours)
         ),
-        at.ours.timed("gramway", "run", "/bin/true"),
-        at.ours.timed(*at.ssh, "127.0.0.1", "true"),
-        at.ours.timed(*at.ssh, "-o", "KexAlgorithms=curve25519-sha256", "127.0.0.1", "true"),
+        setup.ours.timed("gramway", "run", "/bin/true"),
+        setup.ours.timed(*setup.ssh, "127.0.0.1", "true"),
+        setup.ours.timed(*setup.ssh, "-o", "KexAlgorithms=curve25519-sha256", "127.0.0.1", "true"),
     )
     yield Row("Stock `globus-job-run /bin/true`", theirs, at_ours, 4)
     for work, figures in (("Our `globus-job-run`", ours), ("`gramway run`", run)):
@@ -41,29 +49,35 @@ def commands(at: Rig) -> Iterator[Row]:
         yield Row(work, tuned_ssh, figures, peer="`ssh`, curve25519")
 
 
-def queries(at: Rig) -> Iterator[Row]:
-    both = at.stock, at.stock_at_ours
-    pings = (each.timed("globusrun", "-a", "-r", each.address, runs_a_job=False) for each in both)
-    theirs, ours = in_turns(60, *pings)
+def queries(setup: Rig) -> Iterator[Row]:
+    both = setup.stock, setup.stock_at_ours
+    pings = (
+        caller.timed("globusrun", "-a", "-r", caller.address, runs_a_job=False) for caller in both
+    )
+    theirs, ours = measure_alternately(60, *pings)
     yield Row("Stock ping", theirs, ours, 1)
     rsl = "&(executable=/bin/sleep)(arguments=600)"
     jobs = {
-        each.run("globusrun", "-q", "-b", "-r", each.address, rsl).strip(): each for each in both
+        caller.run("globusrun", "-q", "-b", "-r", caller.address, rsl).strip(): caller
+        for caller in both
     }
-    theirs, ours = in_turns(
-        60, *(by.timed("globus-job-status", job, runs_a_job=False) for job, by in jobs.items())
+    theirs, ours = measure_alternately(
+        60,
+        *(owner.timed("globus-job-status", job, runs_a_job=False) for job, owner in jobs.items()),
     )
     for job, client in jobs.items():
         client.run("globusrun", "-k", job)
     yield Row("Stock status", theirs, ours, 1)
 
 
-def warm(at: Rig) -> Iterator[Row]:
+def warm(setup: Rig) -> Iterator[Row]:
     theirs, ours = list[float](), list[float]()
     for _ in range(3):
-        seconds = at.stock.run(at.driver, at.stock.address, "11", "0").split()[1:]
-        theirs += [float(each) * 1000 for each in seconds]
-        ours += in_turns(50, partial(milliseconds, partial(run_all, at.library, 1)))[0]
+        seconds = setup.stock.run(setup.driver, setup.stock.address, "11", "0").split()[1:]
+        theirs += [float(value) * 1000 for value in seconds]
+        ours += measure_alternately(50, partial(milliseconds, partial(run_all, setup.library, 1)))[
+            0
+        ]
     yield Row("Submit to Done, from a warm client", theirs, ours, 25)
 
 
@@ -76,26 +90,26 @@ def run_all(site: gramway.Site, count: int, rsl: str = TRUE) -> None:
         raise SystemExit("A job has failed.")
 
 
-def rates(at: Rig) -> Iterator[Row]:
+def rates(setup: Rig) -> Iterator[Row]:
     def by_driver(client: Client, count: int) -> float:
-        return float(client.run(at.driver, client.address, str(count), "8"))
+        return float(client.run(setup.driver, client.address, str(count), "8"))
 
     def by_library(rsl: str, count: int) -> float:
-        return milliseconds(partial(run_all, at.library, count, rsl)) / 1000
+        return milliseconds(partial(run_all, setup.library, count, rsl)) / 1000
 
     works: list[tuple[Callable[[int], float], int]] = [
-        (partial(by_driver, at.stock), 200),
-        (partial(by_driver, at.stock_at_ours), 500),
+        (partial(by_driver, setup.stock), 200),
+        (partial(by_driver, setup.stock_at_ours), 500),
         (partial(by_library, QUIET), MANY_JOBS),
         (partial(by_library, TRUE), MANY_JOBS),
     ]
     rate, cpu = [list[float]() for _ in works], [list[float]() for _ in works]
-    await_quiet()
+    wait_until_idle()
     for _ in range(3):
         for index, (work, count) in enumerate(works):
             before = others_cpu_seconds()
             rate[index].append(count / work(count))
-            await_quiet()  # for its clean-up
+            wait_until_idle()  # Include the clean-up.
             cpu[index].append((others_cpu_seconds() - before) * 1000 / count)
     yield Row("Completed jobs, stock library, 8 at a time", rate[0], rate[1], 10, unit=RATE)
     yield Row("Completed jobs, our library", rate[0], rate[2], 25, unit=RATE)
@@ -105,80 +119,88 @@ def rates(at: Rig) -> Iterator[Row]:
     yield Row("The same, keeping its output", cpu[0], cpu[3], 20)
 
 
-def transfers(at: Rig) -> Iterator[Row]:
-    (top := at.top / "files").mkdir(0o777)
+def transfers(setup: Rig) -> Iterator[Row]:
+    (top := setup.top / "files").mkdir(0o777)
     sizes = {"large": LARGE} | dict.fromkeys(map(str, range(SMALL_FILES)), 1024)
     for name, size in sizes.items():
         (top / name).write_bytes(os.urandom(size))
     url, small = f"$(GLOBUSRUN_GASS_URL){top}", list(sizes)[1:]
 
-    def staging(way: str, names: list[str]) -> str:
-        pair = f"({url}/{{0}} {{0}})" if way == "in" else f"({top}/{{0}} {url}/{{0}}.back)"
-        return f"(file_stage_{way}={''.join(map(pair.format, names))})"
+    def staging(direction: str, names: list[str]) -> str:
+        pair = f"({url}/{{0}} {{0}})" if direction == "in" else f"({top}/{{0}} {url}/{{0}}.back)"
+        return f"(file_stage_{direction}={''.join(map(pair.format, names))})"
 
-    def race(runs: int, flag: str, rsl: str, back: list[str]) -> list[list[float]]:
+    def compare(runs: int, flag: str, rsl: str, returned: list[str]) -> list[list[float]]:
         def run(client: Client) -> float:
-            took = client.timed("globusrun", "-q", flag, "-r", client.address, rsl)()
-            for name in back:
+            elapsed = client.timed("globusrun", "-q", flag, "-r", client.address, rsl)()
+            for name in returned:
                 subprocess.run(["cmp", top / name, top / f"{name}.back"], check=True)
                 (top / f"{name}.back").unlink()
-            os.sync()  # or the next run would pay for this one's writes
-            return took
+            os.sync()  # Otherwise the next run would wait for this run's writes.
+            return elapsed
 
-        return in_turns(runs, partial(run, at.stock), partial(run, at.ours), warm_ups=0)
+        return measure_alternately(
+            runs, partial(run, setup.stock), partial(run, setup.ours), warm_ups=0
+        )
 
-    is_whole = f"&(executable=/bin/sh)(arguments=-c 'test $(wc -c <large) = {LARGE} && rm large')"
-    shown = f"&(executable=/bin/cat)(arguments={top}/large)"
-    for client in (at.stock, at.ours):
-        client.run("sh", "-c", f'globusrun -q -o -r {client.address} "{shown}" | cmp - {top}/large')
+    check_size = f"&(executable=/bin/sh)(arguments=-c 'test $(wc -c <large) = {LARGE} && rm large')"
+    print_large = f"&(executable=/bin/cat)(arguments={top}/large)"
+    for client in (setup.stock, setup.ours):
+        client.run(
+            "sh", "-c", f'globusrun -q -o -r {client.address} "{print_large}" | cmp - {top}/large'
+        )
     all_small = TRUE + staging("in", small) + staging("out", small)
     for work, target, (theirs, ours) in [
         (
             "256 MiB of stdout",
             1.5,
-            race(7, "-o", shown, []),
+            compare(7, "-o", print_large, []),
         ),
-        ("256 MiB staged in", 1.5, race(7, "-s", is_whole + staging("in", ["large"]), [])),
-        ("256 MiB staged out", 1.5, race(7, "-w", TRUE + staging("out", ["large"]), ["large"])),
-        (f"{SMALL_FILES} files of 1 KiB, in and out", 20, race(3, "-w", all_small, small)),
+        ("256 MiB staged in", 1.5, compare(7, "-s", check_size + staging("in", ["large"]), [])),
+        ("256 MiB staged out", 1.5, compare(7, "-w", TRUE + staging("out", ["large"]), ["large"])),
+        (f"{SMALL_FILES} files of 1 KiB, in and out", 20, compare(3, "-w", all_small, small)),
     ]:
         yield Row(work, theirs, ours, target)
 
 
-def lines(at: Rig) -> Iterator[Row]:
+def lines(setup: Rig) -> Iterator[Row]:
     program = "for _ in $(seq 30); do date +%s%N; sleep 0.1; done"
 
     def delays(client: Client) -> list[float]:
-        words = ["globusrun", "-o", "-r", client.address]
-        words.append(f"&(executable=/bin/sh)(arguments=-c '{program}')")
-        with subprocess.Popen(words, env=client.environment, stdout=subprocess.PIPE) as command:
+        arguments = ["globusrun", "-o", "-r", client.address]
+        arguments.append(f"&(executable=/bin/sh)(arguments=-c '{program}')")
+        with subprocess.Popen(arguments, env=client.environment, stdout=subprocess.PIPE) as command:
             return [(time.time_ns() - int(line)) / 1e6 for line in command.stdout or ()]
 
-    yield Row("A printed line reaching the client", delays(at.stock), delays(at.ours), most=50)
+    yield Row(
+        "A printed line reaching the client", delays(setup.stock), delays(setup.ours), limit=50
+    )
 
 
 GROUPS = {
-    each.__name__: each for each in (commands, queries, warm, lines, transfers, rates, kept.kept)
+    group.__name__: group for group in (commands, queries, warm, lines, transfers, rates, kept.kept)
 }
 
 
 def main() -> int:
     parser = argparse.ArgumentParser("python -m bench.speed", description=__doc__)
-    parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"of {', '.join(GROUPS)}")
-    parser.add_argument("--plot", type=Path, metavar="FILE.svg")
-    given = parser.parse_args()
-    if unknown := set(given.groups) - set(GROUPS):
+    parser.add_argument(
+        "groups", nargs="*", metavar="GROUP", help=f"the groups to run: {', '.join(GROUPS)}"
+    )
+    parser.add_argument("--plot", type=Path, metavar="FILE.svg", help="also write a plot")
+    args = parser.parse_args()
+    if unknown := set(args.groups) - set(GROUPS):
         parser.error(f"there is no group {unknown.pop()}; choose from {', '.join(GROUPS)}")
     if missing := stock.missing_for_site() or stock.missing_for_library() or arc.missing():
         parser.exit(2, f"This benchmark {missing}.\n")
     rows = []
     print(HEAD)
-    with rig() as at:
-        for row in (row for name in given.groups or GROUPS for row in GROUPS[name](at)):
+    with rig() as setup:
+        for row in (row for name in args.groups or GROUPS for row in GROUPS[name](setup)):
             print(row, flush=True)
             rows.append(row)
-    if given.plot:
-        plot(rows, given.plot)
+    if args.plot:
+        plot(rows, args.plot)
     return 0 if all(row.is_met for row in rows) else 1
 
 

@@ -1,6 +1,6 @@
-"""Whether staging needs more memory for a large file, or more time for each of many files.
+"""A benchmark of how staging's memory grows with file size, and its time with the file count.
 
-Our command sends files to a site with default settings, and fetches them back.
+`gramway run` sends files to a site with default settings, and fetches them back.
 """
 
 import os
@@ -20,7 +20,7 @@ from lab.ours import OurSite
 SMALL, LARGE = 64 << 20, 2 << 30
 FEW, MANY, RUNS = 200, 2000, 5
 RESULTS = 500
-MOST_MEMORY_RATIO, MOST_TIME_RATIO = 1.1, MANY / FEW
+MAX_MEMORY_RATIO, MAX_TIME_RATIO = 1.1, MANY / FEW
 
 
 def main() -> int:
@@ -34,8 +34,8 @@ def main() -> int:
 
 
 def _round_trip(site: OurSite, folder: Path) -> subprocess.Popen[bytes]:
-    words = ["gramway", "run", "--in", "in", "--out", "out/", "/bin/mv", "in", "out"]
-    return subprocess.Popen(words, env=site.environment(), cwd=folder, stdin=subprocess.DEVNULL)
+    arguments = ["gramway", "run", "--in", "in", "--out", "out/", "/bin/mv", "in", "out"]
+    return subprocess.Popen(arguments, env=site.environment(), cwd=folder, stdin=subprocess.DEVNULL)
 
 
 def _check(process: subprocess.Popen[bytes], folder: Path) -> None:
@@ -51,7 +51,7 @@ def _report_memory(top: Path) -> bool:
         (folder := top / str(size) / "in").mkdir(parents=True)
         with (folder / "file").open("wb") as file:
             file.writelines(os.urandom(1 << 20) for _ in range(size >> 20))
-        with OurSite(top / f"site-{size}") as site:  # a new one, since a peak is for good
+        with OurSite(top / f"site-{size}") as site:  # a new site, since a peak cannot be reset
             start, command = time.perf_counter(), _round_trip(site, folder.parent)
             peaks[size] = _peaks(site, command)
             seconds = time.perf_counter() - start
@@ -60,17 +60,17 @@ def _report_memory(top: Path) -> bool:
         figures = ", ".join(f"{name} {peak:.0f}" for name, peak in peaks[size].items())
         print(f"  {size >> 20:5} MiB: {figures}; {2 * size / seconds / (1 << 20):.0f} MiB/s")
     ratio = max(peaks[LARGE][name] / peak for name, peak in peaks[SMALL].items())
-    print(f"  the worst ratio is {ratio:.2f}; the target is {MOST_MEMORY_RATIO}")
-    return ratio <= MOST_MEMORY_RATIO
+    print(f"  the worst ratio is {ratio:.2f}; the target is {MAX_MEMORY_RATIO}")
+    return ratio <= MAX_MEMORY_RATIO
 
 
 def _peaks(site: OurSite, command: subprocess.Popen[bytes]) -> dict[str, float]:
-    """The kernel's own high-water marks, read for as long as each process lives."""
+    """Return each process's peak memory, read from the kernel for as long as it runs."""
     peaks = dict.fromkeys(["command", "gatekeeper", "manager"], 0.0)
     (waiter := threading.Thread(target=command.wait)).start()
     while waiter.is_alive():
         pids = [("command", command.pid), ("gatekeeper", site.gatekeeper().pid)]
-        for name, pid in pids + [("manager", each.pid) for each in site.managers()]:
+        for name, pid in pids + [("manager", manager.pid) for manager in site.managers()]:
             with suppress(OSError, IndexError, psutil.Error):
                 status = Path(f"/proc/{pid}/status").read_text()
                 peaks[name] = max(peaks[name], int(status.split("VmHWM:")[1].split()[0]) / 1024)
@@ -93,8 +93,8 @@ def _report_time(ours: OurSite, top: Path) -> bool:
     few, many = (statistics.median(times[count]) for count in (FEW, MANY))
     print(f"Files of 1 KiB, in and out: the median of {RUNS} runs")
     print(f"  {FEW}: {few:.2f} s; {MANY}: {many:.2f} s")
-    print(f"  the ratio is {many / few:.1f}; the target is at most {MOST_TIME_RATIO:g}")
-    return many / few <= MOST_TIME_RATIO
+    print(f"  the ratio is {many / few:.1f}; the target is at most {MAX_TIME_RATIO:g}")
+    return many / few <= MAX_TIME_RATIO
 
 
 def _report_submit_file(ours: OurSite, top: Path) -> None:
@@ -104,14 +104,14 @@ def _report_submit_file(ours: OurSite, top: Path) -> None:
     )
     program.chmod(0o755)
     (top / "job.sub").write_text(f"executable = {program}\nqueue\n")
-    ways = {"--out": ["--out", "r*", "../make"], "a submit file": ["-f", "../job.sub"]}
-    times: dict[str, list[float]] = {way: [] for way in ways}
+    methods = {"--out": ["--out", "r*", "../make"], "a submit file": ["-f", "../job.sub"]}
+    times: dict[str, list[float]] = {method: [] for method in methods}
     for _ in range(RUNS):
-        for way, words in ways.items():
+        for method, arguments in methods.items():
             folder, start = tempfile.mkdtemp(dir=top), time.perf_counter()
-            command = ["gramway", "run", "--no-stdin", *words]
+            command = ["gramway", "run", "--no-stdin", *arguments]
             subprocess.run(command, env=ours.environment(), cwd=folder, check=True)
-            times[way].append(time.perf_counter() - start)
+            times[method].append(time.perf_counter() - start)
             if len(os.listdir(folder)) != RESULTS:
                 raise SystemExit("Some results did not arrive.")
     named, listed = map(statistics.median, times.values())

@@ -1,4 +1,4 @@
-"""Measured rows, as Markdown and as a plot."""
+"""Benchmark results, as a Markdown table and as a plot."""
 
 import statistics
 from collections.abc import Sequence
@@ -6,33 +6,35 @@ from dataclasses import dataclass
 from pathlib import Path
 
 RATE = "/s"
-HEAD = "| Work | Peer | It | gramway | Ratio | Target |\n|---|---|---|---|---|---|"
+HEAD = "| Work | Peer | Peer's figure | gramway | Ratio | Target |\n|---|---|---|---|---|---|"
 
 
 @dataclass(frozen=True)
 class Row:
+    """One kind of work, measured for a peer and for gramway."""
+
     work: str
     theirs: Sequence[float]
     ours: Sequence[float]
-    target: float | None = None  # for the ratio
-    most: float | None = None  # for our own worst figure
+    target: float | None = None  # the lowest acceptable ratio
+    limit: float | None = None  # the limit on gramway's worst figure
     unit: str = " ms"
     peer: str = "GRAM5"
 
     @property
     def ratio(self) -> float:
-        """Above 1, we are ahead."""
+        """The ratio of the medians. Above 1, gramway is faster."""
         ratio = statistics.median(self.theirs) / statistics.median(self.ours)
         return 1 / ratio if self.unit == RATE else ratio
 
     @property
     def is_met(self) -> bool:
-        return self.ratio >= (self.target or 0) and max(self.ours) <= (self.most or float("inf"))
+        return self.ratio >= (self.target or 0) and max(self.ours) <= (self.limit or float("inf"))
 
     def __str__(self) -> str:
-        target = f"{self.most:g}{self.unit}" if self.most else f"{self.target or 0:g}"
+        target = f"{self.limit:g}{self.unit}" if self.limit else f"{self.target or 0:g}"
         target = "" if target == "0" else target if self.is_met else f"**{target}: missed**"
-        figures = (with_spread(each, self.unit) for each in (self.theirs, self.ours))
+        figures = (with_spread(values, self.unit) for values in (self.theirs, self.ours))
         return f"| {' | '.join([self.work, self.peer, *figures, rounded(self.ratio), target])} |"
 
 

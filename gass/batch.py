@@ -1,4 +1,4 @@
-"""From pairs that may name folders and patterns to single files, copied side by side."""
+"""A batch of transfers, whose folders and patterns are expanded and copied in parallel."""
 
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -6,9 +6,9 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
-from gass.copier import Copier, NoFile, Transfer
+from gass.copier import Copier, SourceNotAFile, Transfer
 from gass.files import is_partial
-from gass.retry_policy import Stopped
+from gass.retry_policy import TransferStopped
 from gass.storage import MAX_DEPTH, MAX_FILES, Entry, TransferError, too_many_files
 from gram.locations import Url, as_folder, child_of, is_folder, is_pattern, matches, parent_of
 from rsl.errors import quoted
@@ -16,7 +16,9 @@ from rsl.errors import quoted
 T = TypeVar("T")
 
 
-class Failure(NamedTuple):
+class TransferFailure(NamedTuple):
+    """A transfer that failed, with its error."""
+
     transfer: Transfer
     error: OSError
 
@@ -26,13 +28,17 @@ class Failure(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Folder:
+class _FolderToList:
+    """A source folder that has yet to be listed."""
+
     pair: Transfer
     pattern: str = ""
     depth: int = 0
 
 
 class Batch:
+    """A set of transfers. The first failure stops the others, unless `keeps_going` is set."""
+
     def __init__(
         self,
         copier: Copier,
@@ -41,117 +47,132 @@ class Batch:
         keeps_going: bool = False,
         recurses: bool = True,
     ) -> None:
-        """`copy` deals with one file, in place of the copier's own way."""
+        """Prepare a batch. If `copy` is given, it copies each file in place of `copier.copy`."""
         self._copier, self._copy = copier, copy or copier.copy
         self._keeps_going, self._recurses = keeps_going, recurses
-        self._failures: list[Failure] = []
-        self._folders: list[_Folder] = []
+        self._failures: list[TransferFailure] = []
+        self._folders: list[_FolderToList] = []
         self._files: list[Transfer] = []
         self._sources: dict[Url, Url] = {}
-        self._count = 0
+        self._entry_count = 0
 
-    def run(self, pairs: Iterable[Transfer]) -> list[Failure]:
-        """As if one after the other: a pair may read, or replace, what an earlier one wrote."""
+    def run(self, pairs: Iterable[Transfer]) -> list[TransferFailure]:
+        """Copy all pairs, and return the failures.
+
+        The result is as if they were copied in order: a pair may read or replace what an earlier
+        one wrote.
+        """
         group: list[Transfer] = []
-        read, written = _Region(), _Region()
+        read, written = _UrlSet(), _UrlSet()
         for pair in pairs:
             try:
-                source, destination = _reach_of(pair)
+                source, destination = _extent_of(pair)
             except TransferError as error:
                 self._fail(pair, error)
                 continue
             if source in written or destination in written or destination in read:
-                self._run_together(group)
-                group, read, written = [], _Region(), _Region()
+                self._run_group(group)
+                group, read, written = [], _UrlSet(), _UrlSet()
             group.append(pair)
             read.add(source)
             written.add(destination)
-        self._run_together(group)
+        self._run_group(group)
         return self._failures
 
     def _fail(self, pair: Transfer, error: OSError) -> None:
-        self._failures.append(Failure(pair, error.with_traceback(None)))
+        self._failures.append(TransferFailure(pair, error.with_traceback(None)))
         if not self._keeps_going:
             self._copier.patience.stop.set()
 
-    def _run_together(self, pairs: list[Transfer]) -> None:
-        self._folders = [_Folder(pair) for pair in pairs if is_folder(pair.source)]
+    def _run_group(self, pairs: list[Transfer]) -> None:
+        """Copy pairs that do not depend on each other."""
+        self._folders = [_FolderToList(pair) for pair in pairs if is_folder(pair.source)]
         singles = [pair for pair in pairs if not is_folder(pair.source)]
-        into = {pair.destination: pair for pair in singles if is_folder(pair.destination)}
-        self._each(list(into.values()), lambda pair: self._copier.make_folder(pair.destination))
+        into_folders = {pair.destination: pair for pair in singles if is_folder(pair.destination)}
+        self._in_parallel(
+            list(into_folders.values()), lambda pair: self._copier.make_folder(pair.destination)
+        )
         self._files = singles
         while self._folders or self._files:
             while self._folders:
                 folders, self._folders = self._folders, []
-                self._each(folders, self._open)
-            files, self._files = list(filter(self._may_arrive, self._files)), []
-            for each in files:
-                self._copier.meter.note(_named(each).destination, 0, each.size)
-            self._each(files, self._copy_or_expand)
+                self._in_parallel(folders, self._expand_folder)
+            files, self._files = list(filter(self._claim_destination, self._files)), []
+            for file in files:
+                self._copier.meter.note(_with_file_name(file).destination, 0, file.size)
+            self._in_parallel(files, self._copy_or_expand)
 
-    def _may_arrive(self, pair: Transfer) -> bool:
-        """Only a pair that names the very file may replace what another has brought."""
-        other = self._sources.setdefault(_named(pair).destination, pair.source)
+    def _claim_destination(self, pair: Transfer) -> bool:
+        """True unless a file from a listing would replace one that came from another source.
+
+        In that case the pair is recorded as failed.
+        """
+        other = self._sources.setdefault(_with_file_name(pair).destination, pair.source)
         if pair.inside and other != pair.source:
-            self._fail(pair, TransferError(f"{other} has that place already; rename one"))
+            self._fail(pair, TransferError(f"{other} has the same destination; rename one of them"))
         return other == pair.source or not pair.inside
 
     def _copy_or_expand(self, pair: Transfer) -> None:
-        named = _named(pair)
+        """Copy a file. If the source turns out to be a folder or a pattern, queue its listing."""
+        named = _with_file_name(pair)
         try:
             self._copy(named)
-        except NoFile as error:
+        except SourceNotAFile as error:
             may_be_several = not pair.checksum and not pair.inside
             if may_be_several and error.is_folder:
-                self._folders.append(_Folder(named))
+                self._folders.append(_FolderToList(named))
             elif may_be_several and is_pattern(pair.source.name):
-                self._folders.append(_Folder(pair, pair.source.name))
+                self._folders.append(_FolderToList(pair, pair.source.name))
             elif may_be_several and "*" in parent_of(pair.source).path:
                 raise TransferError("only the last part of a path can be a pattern") from None
             else:
                 raise
             self._copier.meter.drop(named.destination)
 
-    def _open(self, folder: _Folder) -> None:
+    def _expand_folder(self, folder: _FolderToList) -> None:
+        """List a source folder, make its destination, and queue the files and folders in it."""
         pair = folder.pair
         source = parent_of(pair.source) if folder.pattern else as_folder(pair.source)
         destination, top = as_folder(pair.destination), pair.inside or as_folder(pair.destination)
         if folder.depth > MAX_DEPTH:
-            raise TransferError(f"it is over {MAX_DEPTH} folders deep; is there a loop of links?")
+            raise TransferError(
+                f"the source is over {MAX_DEPTH} folders deep; check for link loops"
+            )
         entries = self._copier.ask(source, lambda storage: storage.list(source))
-        chosen = _chosen(entries, folder.pattern)
-        self._count += len(chosen)
-        if self._count > MAX_FILES:
+        selected = _select(entries, folder.pattern)
+        self._entry_count += len(selected)
+        if self._entry_count > MAX_FILES:
             self._copier.patience.stop.set()
             raise too_many_files()
         if pair.inside:
             self._copier.ask(destination, lambda storage: storage._check_inside(destination, top))
         self._copier.make_folder(destination)
-        for name, entry in chosen.items():
-            ends = child_of(source, name), child_of(destination, name)
-            inner = Transfer(*ends, None, entry.is_executable, entry.size, top)
+        for name, entry in selected.items():
+            urls = child_of(source, name), child_of(destination, name)
+            child = Transfer(*urls, None, entry.is_executable, entry.size, top)
             if not entry.is_folder:
-                self._files.append(inner)
-            elif self._recurses and as_folder(inner.source) != top:  # not the copy itself
-                self._folders.append(_Folder(inner, depth=folder.depth + 1))
+                self._files.append(child)
+            elif self._recurses and as_folder(child.source) != top:  # Skip the copy itself.
+                self._folders.append(_FolderToList(child, depth=folder.depth + 1))
 
-    def _each(self, items: Sequence[T], work: Callable[[T], object]) -> None:
+    def _in_parallel(self, items: Sequence[T], work: Callable[[T], object]) -> None:
+        """Call `work` for each item on several threads, and record each `OSError` as a failure."""
         stop, remaining = self._copier.patience.stop, iter(items)
-        surprises: list[BaseException] = []
+        unexpected_errors: list[BaseException] = []
 
         def run() -> None:
             for item in remaining:
                 if stop.is_set():
                     return
                 try:
-                    with suppress(Stopped):
+                    with suppress(TransferStopped):
                         work(item)
                 except OSError as error:
-                    pair = item.pair if isinstance(item, _Folder) else item
+                    pair = item.pair if isinstance(item, _FolderToList) else item
                     assert isinstance(pair, Transfer)
                     self._fail(pair, error)
                 except BaseException as error:  # noqa: BLE001 - raised again below
-                    surprises.append(error)
+                    unexpected_errors.append(error)
                     stop.set()
 
         count = min(len(items), self._copier.storages.access.rules.transfers_at_once)
@@ -161,57 +182,59 @@ class Batch:
         run()
         for thread in threads:
             thread.join()
-        for surprise in surprises:
-            raise surprise
+        for unexpected in unexpected_errors:
+            raise unexpected
 
 
-def _named(pair: Transfer) -> Transfer:
-    """A file that goes into a folder keeps its name."""
+def _with_file_name(pair: Transfer) -> Transfer:
+    """Return the pair with the file's name added, if its destination is a folder."""
     if is_folder(pair.source) or not is_folder(pair.destination):
         return pair
-    return replace(pair, destination=child_of(pair.destination, _safe(pair.source.name)))
+    return replace(pair, destination=child_of(pair.destination, _checked_name(pair.source.name)))
 
 
-def _chosen(entries: Mapping[str, Entry], pattern: str) -> dict[str, Entry]:
-    chosen = {
-        _safe(name): entry
+def _select(entries: Mapping[str, Entry], pattern: str) -> dict[str, Entry]:
+    """Return the entries that match the pattern, or all if it is "", without partial files."""
+    selected = {
+        _checked_name(name): entry
         for name, entry in sorted(entries.items())
         if not is_partial(name) and (not pattern or matches(name, pattern))
     }
-    if pattern and not chosen:
-        raise TransferError(f"nothing there matches {quoted(pattern)}")
-    return chosen
+    if pattern and not selected:
+        raise TransferError(f"no file in the folder matches {quoted(pattern)}")
+    return selected
 
 
-def _safe(name: str) -> str:
+def _checked_name(name: str) -> str:
     if name in ("", ".", "..") or "/" in name or "\0" in name:
-        raise TransferError(f"{quoted(name)} cannot be the name of a file in a folder")
+        raise TransferError(f"{quoted(name)} is an invalid file name")
     return name
 
 
-def _reach_of(pair: Transfer) -> tuple[Url, Url]:
-    """The most that it may read and write."""
+def _extent_of(pair: Transfer) -> tuple[Url, Url]:
+    """Return the widest URLs that a pair may read and write."""
     if is_pattern(pair.source.name) and not is_folder(pair.source):
         return parent_of(pair.source), pair.destination
-    return pair.source, _named(pair).destination
+    return pair.source, _with_file_name(pair).destination
 
 
-class _Region:
-    """Files and folders. It has a place that is one of them, lies in one, or holds one."""
+class _UrlSet:
+    """A set of files and folders. A URL is `in` it if it equals, is inside or contains one."""
 
     def __init__(self) -> None:
-        self._places: set[object] = set()
+        self._members: set[object] = set()
         self._folders: set[object] = set()
 
     def add(self, url: Url) -> None:
-        self._folders.update(way := self._way_to(url))
-        self._places.add(way[-1])
+        prefixes = self._prefixes_of(url)
+        self._folders.update(prefixes)
+        self._members.add(prefixes[-1])
 
     def __contains__(self, url: Url) -> bool:
-        way = self._way_to(url)
-        return way[-1] in self._folders or not self._places.isdisjoint(way)
+        prefixes = self._prefixes_of(url)
+        return prefixes[-1] in self._folders or not self._members.isdisjoint(prefixes)
 
     @staticmethod
-    def _way_to(url: Url) -> list[object]:
+    def _prefixes_of(url: Url) -> list[object]:
         parts = (url.scheme, url.host, url.port, *filter(None, url.path.split("/")))
         return [parts[:end] for end in range(3, len(parts) + 1)]

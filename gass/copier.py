@@ -1,4 +1,4 @@
-"""Copying one file between any two storages: resumed, checked, and whole or not at all."""
+"""The copy of one file between any two storages. It is resumable, verified and atomic."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -6,15 +6,15 @@ from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import TypeVar
 
-from gass.journal import Journal, Step
+from gass.journal import Journal, TransferStep
 from gass.local import STDOUT
 from gass.meter import Meter
-from gass.retry_policy import Effort, Patience, Stopped
+from gass.retry_policy import RetryState, Patience, TransferStopped
 from gass.storage import (
     CannotResume,
-    Download,
+    OpenDownload,
     Entry,
-    Status,
+    FileStatus,
     Storage,
     TransferError,
     exact_version,
@@ -28,20 +28,22 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, slots=True)
 class Transfer:
+    """A source and a destination, with what is known about the file."""
+
     source: Url
     destination: Url
     checksum: Checksum | None = None
-    is_executable: bool = False  # if not, the source may still say that it is
-    size: int | None = None  # as a listing gave it
-    inside: Url | None = None  # the folder that a listing has put it in
+    is_executable: bool = False  # True makes the copy executable even if the source is not
+    size: int | None = None  # the size in the folder's listing
+    inside: Url | None = None  # for a file from a listing, the folder that it must not leave
 
     @property
     def origin(self) -> str:
-        """A copy that was made without the checksum is not this one."""
+        """The source's key in the journal. It includes the checksum, so unverified copies differ."""
         return f"{spelt_out(self.source)} {self.checksum or ''}"
 
 
-class NoFile(OSError):
+class SourceNotAFile(OSError):
     """The source is missing or is a folder. Its name may mean several files."""
 
     def __init__(self, error: OSError) -> None:
@@ -51,75 +53,89 @@ class NoFile(OSError):
 
 @dataclass(frozen=True)
 class Copier:
-    """Its methods raise `OSError`, once trying again has been given up."""
+    """The copier of single files. Its methods retry, and raise `OSError` when they give up."""
 
     storages: Storages
     patience: Patience
     journal: Journal = field(default_factory=Journal)
     meter: Meter = field(default_factory=Meter)
 
-    def ask(self, url: Url, question: Callable[[Storage], T]) -> T:
-        def once(_: Effort) -> T:
-            with self.storages.use(url) as storage:
-                return question(storage)
+    def ask(self, url: Url, operation: Callable[[Storage], T]) -> T:
+        """Call `operation` with a connection to the URL's storage, and retry temporary errors."""
 
-        return self.patience.persist(once, self.meter, url)
+        def try_once(_: RetryState) -> T:
+            with self.storages.use(url) as storage:
+                return operation(storage)
+
+        return self.patience.run(try_once, self.meter, url)
 
     def make_folder(self, folder: Url) -> None:
         try:
             self.ask(folder, lambda storage: storage.make_folder(folder))
         except FileNotFoundError:
-            if (parent := parent_of(folder)).path == folder.path:
+            if parent_of(folder).path == folder.path:
                 raise
-            self.make_folder(parent)
+            self.make_folder(parent_of(folder))
             self.ask(folder, lambda storage: storage.make_folder(folder))
 
     def checksum(self, url: Url, algorithm: str) -> Checksum:
         return self.ask(url, lambda storage: Checksum.of(algorithm, storage.read(url, 0)))
 
     def copy(self, transfer: Transfer, counted_as: Url | None = None) -> Entry:
-        """Returns what the source was when it was read."""
-        ends, share = (transfer.source, transfer.destination), counted_as or transfer.destination
+        """Copy a file, and return the source's entry as it was when it was read.
+
+        The meter counts the file under the URL `counted_as`, by default its destination.
+        """
+        urls, meter_key = (
+            (transfer.source, transfer.destination),
+            counted_as or transfer.destination,
+        )
         try:
-            return self.patience.persist(
-                lambda effort: _Try(self, transfer, effort, share).run(), self.meter, *ends
+            return self.patience.run(
+                lambda retry_state: _CopyAttempt(self, transfer, retry_state, meter_key).run(),
+                self.meter,
+                *urls,
             )
         except OSError:
-            if (
-                step := self.journal.step(transfer.origin, transfer.destination)
-            ) and not step.is_done:
+            step = self.journal.step(transfer.origin, transfer.destination)
+            if step and not step.is_done:
                 self.abandon(transfer.destination)
             raise
 
     def abandon(self, destination: Url) -> None:
-        """Remove what an unfinished copy has left, if its server will have that now."""
+        """Remove the partial file of an unfinished copy, if its server allows that now."""
         with suppress(OSError), self.storages.use(destination) as storage:
             storage._abandon(destination)
-        self.journal.forget(destination)
+        self.journal.remove(destination)
 
 
 @dataclass
-class _Try:
+class _CopyAttempt:
+    """One attempt to copy a file."""
+
     copier: Copier
     transfer: Transfer
-    effort: Effort
-    share: Url
+    retry_state: RetryState
+    meter_key: Url
     position: int = 0
 
     def run(self) -> Entry:
         copier, destination = self.copier, self.transfer.destination
         step = copier.journal.step(self.transfer.origin, destination)
-        if not (entry := self._as_copied(step) if step and step.is_done else None):
+        entry = self._already_copied(step) if step and step.is_done else None
+        if not entry:
             try:
                 entry = self._connect_and_copy(step)
             except CannotResume:
-                entry = self._connect_and_copy(Step(self.transfer.origin, "", is_done=False))
-            copier.journal.note(self.transfer.origin, destination, entry.version, is_done=True)
-        copier.meter.note(self.share, entry.size or self.position, None, is_done=True)
+                entry = self._connect_and_copy(
+                    TransferStep(self.transfer.origin, "", is_done=False)
+                )
+            copier.journal.record(self.transfer.origin, destination, entry.version, is_done=True)
+        copier.meter.note(self.meter_key, entry.size or self.position, None, is_done=True)
         return entry
 
-    def _as_copied(self, step: Step) -> Entry | None:
-        """The source, if an earlier manager has done the work."""
+    def _already_copied(self, step: TransferStep) -> Entry | None:
+        """Return the source's entry if an earlier manager has copied this version, or else None."""
         storages, transfer = self.copier.storages, self.transfer
         with suppress(FileNotFoundError):
             with storages.use(transfer.source) as reader:
@@ -130,97 +146,109 @@ class _Try:
             return entry if step.version and entry.version == step.version else None
         return None
 
-    def _connect_and_copy(self, step: Step | None) -> Entry:
+    def _connect_and_copy(self, step: TransferStep | None) -> Entry:
         use, transfer = self.copier.storages.use, self.transfer
         with use(transfer.source) as reader, use(transfer.destination) as writer:
             return self._copy(reader, writer, step)
 
-    def _copy(self, reader: Storage, writer: Storage, step: Step | None) -> Entry:
+    def _copy(self, reader: Storage, writer: Storage, step: TransferStep | None) -> Entry:
+        """Copy the data. Resume a partial file if the source still has the journal's version."""
         source, destination = self.transfer.source, self.transfer.destination
         if self.transfer.inside:
             writer._check_inside(destination, self.transfer.inside)
         version = step.version if step and not step.is_done else ""
-        kept, is_open = writer._kept(destination) if version else 0, False
+        partial_size, is_source_open = writer._partial_size(destination) if version else 0, False
         try:
-            with reader._download(source, kept, version) as download:
+            with reader._download(source, partial_size, version) as download:
                 entry = download.entry
-                is_stream = isinstance(entry, Status) and entry.is_stream
-                self.effort.is_repeatable = not (is_stream or _cannot_be_rewritten(destination))
+                is_stream = isinstance(entry, FileStatus) and entry.is_stream
+                self.retry_state.is_repeatable = not (
+                    is_stream or _cannot_be_rewritten(destination)
+                )
                 if step and not step.is_done and not download.offset:
-                    writer._abandon(destination)  # before the journal could vouch for it
-                self.copier.journal.note(
+                    writer._abandon(destination)  # Remove old data before the journal is updated.
+                self.copier.journal.record(
                     self.transfer.origin, destination, exact_version(entry), is_done=False
                 )
-                chunks = self._checked(download)
-                first = next(chunks, b"")  # an empty file is refused before it is made
-                is_open = True
-                wanted = replace(
+                chunks = self._verified_chunks(download)
+                first = next(chunks, b"")  # A failure here leaves no empty destination file.
+                is_source_open = True
+                new_entry = replace(
                     entry, is_executable=entry.is_executable or self.transfer.is_executable
                 )
-                writer._upload(
-                    destination, chain([first] * bool(first), chunks), wanted, download.offset
-                )
+                chunks = chain([first] if first else [], chunks)
+                writer._upload(destination, chunks, new_entry, download.offset)
                 return entry
         except (FileNotFoundError, IsADirectoryError) as error:
-            if not is_open:
-                raise NoFile(error) from None
+            if not is_source_open:
+                raise SourceNotAFile(error) from None
             if isinstance(error, FileNotFoundError):
-                cure = "make it, or end the destination with / to have it made"
                 raise TransferError(
-                    f"there is no folder {parent_of(destination)}; {cure}"
+                    f"the folder {parent_of(destination)} was not found; "
+                    "make it, or end the destination with / to have it made"
                 ) from None
             raise
 
-    def _checked(self, download: Download) -> Iterator[bytes]:
-        """It raises before a file that is wrong could pass for whole, so its end is held back."""
+    def _verified_chunks(self, download: OpenDownload) -> Iterator[bytes]:
+        """Yield the download's chunks, and check its size and checksum.
+
+        The last chunk waits for the checks, so that a wrong file never looks complete.
+        """
         size, self.position, last = download.entry.size, download.offset, b""
         digest = self._digest_so_far(download.offset)
         for chunk in download.chunks:
             if self.copier.patience.stop.is_set():
-                raise Stopped("it was stopped")
+                raise TransferStopped("the transfer was stopped")
             self.position += len(chunk)
             if size is not None and self.position > size:
-                raise self._afresh(ConnectionError("the file grew while it was being read"))
+                raise self._without_resume(ConnectionError("the file grew while it was being read"))
             if digest:
                 digest.update(chunk)
-            self.effort.reach(self.position)
-            self.copier.meter.note(self.share, self.position, size or self.transfer.size)
+            self.retry_state.record_progress(self.position)
+            self.copier.meter.note(self.meter_key, self.position, size or self.transfer.size)
             if self.position == size:
                 last += chunk
             else:
                 yield chunk
-        if self.position < (least := (self.transfer.size or 0) if size is None else size):
-            raise ConnectionError(
-                f"the transfer was cut short, at {self.position} of {least} bytes"
-            )
+        size = (self.transfer.size or 0) if size is None else size
+        if self.position < size:
+            raise ConnectionError(f"the transfer was cut short, at {self.position} of {size} bytes")
         self._verify(digest, download)
-        yield from [last] * bool(last)
+        yield from [last] if last else []
 
     def _digest_so_far(self, offset: int) -> Digest | None:
-        if not (checksum := self.transfer.checksum):
+        """Return a digest of the first `offset` bytes, or None if no checksum is required."""
+        if not self.transfer.checksum:
             return None
-        digest, destination = new_digest(checksum.algorithm), self.transfer.destination
+        digest, destination = (
+            new_digest(self.transfer.checksum.algorithm),
+            self.transfer.destination,
+        )
         if offset:
-            near = self.transfer.source if destination.host else destination
-            with self.copier.storages.use(near) as storage:
-                for chunk in storage.read(
-                    near if near is not destination else storage._partial(near), 0
-                ):
+            url = self.transfer.source if destination.host else destination
+            with self.copier.storages.use(url) as storage:
+                for chunk in storage.read(storage._partial(url) if url is destination else url, 0):
                     digest.update(chunk[:offset])
-                    if not (offset := max(0, offset - len(chunk))) and not near.host:
-                        break  # a server's connection must be read to its end
+                    offset = max(0, offset - len(chunk))
+                    if not offset and not url.host:
+                        break  # Only a local file can be left before its end.
         return digest
 
-    def _verify(self, digest: Digest | None, download: Download) -> None:
-        wanted = self.transfer.checksum
-        if digest and wanted and (found := digest.hexdigest()) != wanted.value:
-            words = f"its {wanted.algorithm} is {found}, not {wanted.value}"
+    def _verify(self, digest: Digest | None, download: OpenDownload) -> None:
+        expected = self.transfer.checksum
+        if digest and expected and digest.hexdigest() != expected.value:
+            message = (
+                f"the file's {expected.algorithm} is {digest.hexdigest()}, not {expected.value}"
+            )
             if download.offset:
-                raise self._afresh(ConnectionError(words))
-            raise TransferError(f"{words}; correct the checksum, or the file")
+                raise self._without_resume(ConnectionError(message))
+            raise TransferError(f"{message}; correct the checksum, or the file")
 
-    def _afresh(self, error: OSError) -> OSError:
-        self.copier.journal.note(self.transfer.origin, self.transfer.destination, "", is_done=False)
+    def _without_resume(self, error: OSError) -> OSError:
+        """Make the next attempt start from the first byte, and return `error`."""
+        self.copier.journal.record(
+            self.transfer.origin, self.transfer.destination, "", is_done=False
+        )
         return error
 
 

@@ -1,4 +1,4 @@
-"""WebDAV's listings, with no I/O. Our GASS server gives them too, which is how folders move."""
+"""The reading and writing of WebDAV listings, with no I/O. The GASS server uses them too."""
 
 import posixpath
 from collections.abc import Iterable, Iterator, Mapping
@@ -6,56 +6,60 @@ from typing import cast
 from xml.etree.ElementTree import Element, ParseError, XMLPullParser
 
 from gass.http import http_date, read_date, whole_number
-from gass.storage import MAX_FILES, Entry, TransferError, too_many_files
+from gass.storage import MAX_FILES, NOT_A_FOLDER, Entry, TransferError, too_many_files
 from gram.locations import decode_path, encode_path
 from rsl.errors import quoted
 
 MAX_LISTING_BYTES = 256 << 20
 
-_HEAD = '<?xml version="1.0" encoding="utf-8"?>\n'
-_SPACES = 'xmlns:D="DAV:" xmlns:A="http://apache.org/dav/props/"'  # Apache's has the execute bit
-_WANTED = "<D:resourcetype/><D:getcontentlength/><D:getlastmodified/><A:executable/>"
+_PROLOG = '<?xml version="1.0" encoding="utf-8"?>\n'
+# Apache's namespace has the execute bit.
+_NAMESPACES = 'xmlns:D="DAV:" xmlns:A="http://apache.org/dav/props/"'
+_FIELDS = "<D:resourcetype/><D:getcontentlength/><D:getlastmodified/><A:executable/>"
 
-ASK = f"{_HEAD}<D:propfind {_SPACES}><D:prop>{_WANTED}</D:prop></D:propfind>".encode()
+PROPFIND = f"{_PROLOG}<D:propfind {_NAMESPACES}><D:prop>{_FIELDS}</D:prop></D:propfind>".encode()
 MAKE_EXECUTABLE = (
-    f"{_HEAD}<D:propertyupdate {_SPACES}><D:set><D:prop><A:executable>T</A:executable>"
+    f"{_PROLOG}<D:propertyupdate {_NAMESPACES}><D:set><D:prop><A:executable>T</A:executable>"
     "</D:prop></D:set></D:propertyupdate>"
 ).encode()
 
 
 def write_listing(folder: str, entries: Mapping[str, Entry]) -> Iterator[bytes]:
-    """`folder` is a path as it was asked for."""
-    yield f"{_HEAD}<D:multistatus {_SPACES}>".encode()
+    """Yield a folder's listing as XML. `folder` is the path as the client requested it."""
+    yield f"{_PROLOG}<D:multistatus {_NAMESPACES}>".encode()
     for name, entry in [("", Entry(is_folder=True)), *entries.items()]:
-        facts = {
-            "D:resourcetype": "<D:collection/>" * entry.is_folder,
+        properties = {
+            "D:resourcetype": "<D:collection/>" if entry.is_folder else "",
             "D:getcontentlength": entry.size,
             "D:getlastmodified": entry.modified and http_date(entry.modified),
-            "A:executable": "FT"[entry.is_executable],
+            "A:executable": "T" if entry.is_executable else "F",
         }
-        known = "".join(f"<{key}>{text}</{key}>" for key, text in facts.items() if text is not None)
+        xml = "".join(
+            f"<{key}>{text}</{key}>" for key, text in properties.items() if text is not None
+        )
         href = encode_path(f"{folder.rstrip('/')}/{name}")
         yield (
-            f"<D:response><D:href>{href}</D:href><D:propstat><D:prop>{known}</D:prop>"
+            f"<D:response><D:href>{href}</D:href><D:propstat><D:prop>{xml}</D:prop>"
             "<D:status>HTTP/1.1 200 OK</D:status></D:propstat></D:response>\n"
         ).encode()
     yield b"</D:multistatus>\n"
 
 
 def read_listing(folder: str, chunks: Iterable[bytes]) -> dict[str, Entry]:
-    """The names are the server's word. Whoever uses them must check them."""
+    """Return the entries of a listing. The caller must check the names, which a server chose."""
     entries: dict[str, Entry] = {}
-    ways = {folder.rstrip("/"), posixpath.normpath(f"/{folder.lstrip('/')}").rstrip("/")}
+    own_paths = {folder.rstrip("/"), posixpath.normpath(f"/{folder.lstrip('/')}").rstrip("/")}
     for response in _responses(chunks):
         href = (response.findtext("{DAV:}href") or "").strip()
         path = decode_path("/" + href.split("/", 3)[-1] if "://" in href[:8] else href).rstrip("/")
-        if path in ways:
+        parent, slash, name = path.rpartition("/")
+        if path in own_paths:
             if not _entry(response).is_folder:
-                raise TransferError("it is a file, not a folder; remove the / at its end")
-        elif (parts := path.rpartition("/"))[0] in ways or not parts[1]:
-            entries[parts[2]] = _entry(response)
+                raise TransferError(NOT_A_FOLDER)
+        elif parent in own_paths or not slash:
+            entries[name] = _entry(response)
         else:
-            raise TransferError(f"the server's listing names {quoted(href)}, which is not in it")
+            raise TransferError(f"the server lists {quoted(href)}, which is outside the folder")
         if len(entries) > MAX_FILES:
             raise too_many_files()
     return entries
@@ -68,9 +72,10 @@ def _responses(chunks: Iterable[bytes]) -> Iterator[Element]:
         for chunk in chunks:
             # Entities could make a short text expand without end. A NUL would hide them.
             if b"<!ENTITY" in tail + chunk or b"\0" in chunk:
-                raise ParseError("it declares entities, or is not UTF-8")
-            if (size := size + len(chunk)) > MAX_LISTING_BYTES:
-                raise ParseError(f"it is longer than {MAX_LISTING_BYTES >> 20} MiB")
+                raise ParseError("the XML declares entities, or is not UTF-8")
+            size += len(chunk)
+            if size > MAX_LISTING_BYTES:
+                raise ParseError(f"the XML is longer than {MAX_LISTING_BYTES >> 20} MiB")
             tail = (tail + chunk)[-8:]
             parser.feed(chunk)
             for _, element in cast(Iterable[tuple[str, Element]], parser.read_events()):
@@ -79,12 +84,12 @@ def _responses(chunks: Iterable[bytes]) -> Iterator[Element]:
                     element.clear()
         parser.close()
     except (ParseError, LookupError, ValueError) as error:
-        raise TransferError(f"the server's listing cannot be read ({error})") from None
+        raise TransferError(f"the server's listing is invalid ({error})") from None
 
 
 def _entry(response: Element) -> Entry:
     def text(tag: str) -> str:
-        return next(filter(None, (each.text for each in response.iter(tag))), "").strip()
+        return next(filter(None, (element.text for element in response.iter(tag))), "").strip()
 
     return Entry(
         size=whole_number(text("{DAV:}getcontentlength")),

@@ -1,69 +1,85 @@
-"""Fetching a file through the cache: once for all who want it, and never stale."""
+"""The fetch of a file through the cache. Jobs share one download, and never get an old version."""
 
 import math
 import time
 from contextlib import suppress
 from pathlib import Path
 
-from gass.cache import Cache, Source
+from gass.cache import Cache, SourceRecord
 from gass.copier import Copier, Transfer
 from gass.relay import shown
-from gass.storage import Entry, Status
+from gass.storage import Entry, FileStatus
 from gram.locations import Url, spelt_out
 
-_OLD_SECONDS = 86400.0  # more than any server's clock is wrong by
-_CLOCKS: dict[object, float] = {}  # how far each server's is at least ahead of our monotonic one
+_OLD_SECONDS = 86400.0  # more than the error of any server's clock
+# For each server, a lower bound on how far its clock is ahead of the local monotonic clock.
+_CLOCKS: dict[object, float] = {}
 
 
 def fetch_once(cache: Cache, copier: Copier, transfer: Transfer, counted_as: Url) -> Path:
-    """The destination is the job's entry. Returns the place that all its users share."""
-    source, entry, wanted_at = transfer.source, Path(transfer.destination.path), time.time()
-    seen = Entry()
-    with suppress(OSError):  # the fetch itself will say what is wrong
-        seen = copier.ask(source, lambda storage: storage.stat(source))
-    settled_at = _settled_at(source, seen)
-    # Each command serves its files under a URL of its own.
-    name = seen.version if isinstance(seen, Status) and seen.is_unique else spelt_out(source)
-    with cache.source(name, str(transfer.checksum)) as record:
-        known = Source.read(record)
-        is_fresh = known and _is_fresh(known, seen, wanted_at, bool(transfer.checksum))
-        if known and is_fresh and (content := cache.take(known, entry)):
+    """Put the source at the job's cache entry, and return the path of the shared content.
+
+    The transfer's destination is that entry.
+    """
+    source, entry, requested_at = transfer.source, Path(transfer.destination.path), time.time()
+    current = Entry()
+    with suppress(OSError):  # The fetch will report the error.
+        current = copier.ask(source, lambda storage: storage.stat(source))
+    settled_at = _settled_at(source, current)
+    # Each command serves its files under a different URL, so a unique version is a better key.
+    name = (
+        current.version
+        if isinstance(current, FileStatus) and current.is_unique
+        else spelt_out(source)
+    )
+    with cache.source(name, str(transfer.checksum)) as record_file:
+        cached = SourceRecord.read(record_file)
+        is_fresh = cached and _is_fresh(cached, current, requested_at, bool(transfer.checksum))
+        if cached and is_fresh and (content := cache.reuse(cached, entry)):
             copier.meter.note(counted_as, 0, 0, is_done=True)
             return content
         time.sleep(max(0, settled_at - time.monotonic()))
         entry.parent.mkdir(exist_ok=True)
-        began_at, got = time.time(), copier.copy(transfer, counted_as)
-        content, stamp = cache.pool(entry)
-        is_stream = isinstance(got, Status) and got.is_stream
-        if got.version == seen.version or not (seen.version or is_stream):
-            Source(
+        began_at, fetched = time.time(), copier.copy(transfer, counted_as)
+        content, stamp = cache.add_content(entry)
+        is_stream = isinstance(fetched, FileStatus) and fetched.is_stream
+        if fetched.version == current.version or not (current.version or is_stream):
+            SourceRecord(
                 identity=cache.identity,
                 url=shown(str(source)),
-                version=seen.version,
-                began_at=began_at * (not is_stream),
+                version=current.version,
+                began_at=0.0 if is_stream else began_at,
                 content=content.name,
                 stamp=stamp,
-            ).write(record)
+            ).write(record_file)
         return content
 
 
-def _is_fresh(known: Source, seen: Entry, wanted_at: float, has_checksum: bool) -> bool:
-    """With no version to go by, only a fetch that began after we asked is sure to be."""
-    if seen.version:
-        return known.version == seen.version
-    return has_checksum or wanted_at <= known.began_at <= time.time()
+def _is_fresh(
+    cached: SourceRecord, current: Entry, requested_at: float, has_checksum: bool
+) -> bool:
+    """True if the cached content is current.
+
+    If the source has no version, that needs a checksum or a fetch that began after the request.
+    """
+    if current.version:
+        return cached.version == current.version
+    return has_checksum or requested_at <= cached.began_at <= time.time()
 
 
-def _settled_at(source: Url, seen: Entry) -> float:
-    """When a change is sure to give another version: many servers tell times to the second."""
+def _settled_at(source: Url, entry: Entry) -> float:
+    """Return the monotonic time after which any change to the file gives a new version.
+
+    Many servers report times only to the second.
+    """
     now = time.monotonic()
-    if not seen.version or (seen.modified or math.inf) < time.time() - _OLD_SECONDS:
+    if not entry.version or (entry.modified or math.inf) < time.time() - _OLD_SECONDS:
         return now
-    if seen.modified is None:  # an ETag may well be made of one
-        return now + 1.1 * seen.tick if isinstance(seen, Status) else now
-    server, tick = (source.host, source.port), seen.tick if isinstance(seen, Status) else 1.0
-    # A file's time shows that the server's clock has come so far, which settles the older ones.
+    if entry.modified is None:  # An ETag may be derived from the time.
+        return now + 1.1 * entry.tick if isinstance(entry, FileStatus) else now
+    server, tick = (source.host, source.port), entry.tick if isinstance(entry, FileStatus) else 1.0
+    # The server's clock has reached this file's time, so older files there need no wait.
     ahead = _CLOCKS.get(server, -math.inf)
-    if seen.modified <= time.time():
-        ahead = _CLOCKS[server] = max(ahead, seen.modified - now)
-    return min(seen.modified - ahead, now) + 1.1 * tick
+    if entry.modified <= time.time():
+        ahead = _CLOCKS[server] = max(ahead, entry.modified - now)
+    return min(entry.modified - ahead, now) + 1.1 * tick

@@ -1,4 +1,4 @@
-"""Writing a file so that it appears under its name only when whole."""
+"""Atomic writes and file modes. A file appears under its name only when it is complete."""
 
 import errno
 import hashlib
@@ -14,7 +14,10 @@ _IN_CACHE = re.compile(r"/v1/(content/[0-9a-f]{64}|jobs/[0-9]+/[0-9a-f]{16}/[^/]
 
 
 def partial_name(path: Path | str, writer: object) -> str:
-    """The same for the same writer, so that what a crash leaves behind can be found again."""
+    """Return the temporary name under which a file is written.
+
+    It is always the same for one writer, so a file that a crash left behind can be found.
+    """
     digest = hashlib.sha256(os.fsencode(f"{writer}/{path}")).hexdigest()
     return f".gramway-{digest[:16]}.part"
 
@@ -24,12 +27,12 @@ def is_partial(name: str) -> bool:
 
 
 def with_execute_bits(mode: int) -> int:
-    """For its owner, and for whoever may read it."""
+    """Return the mode with execute permission for the owner and for all who may read."""
     return mode | stat.S_IXUSR | (mode & 0o044) >> 2
 
 
 def try_chmod(file: int | str, mode: int) -> None:
-    """Set the mode of a path or an open file, unless its disk refuses, as FAT does."""
+    """Set the mode of a path or an open file. Ignore a file system that refuses, as FAT does."""
     try:
         os.chmod(file, mode)
     except OSError as error:
@@ -48,8 +51,8 @@ def can_make_files_in(folder: Path) -> bool:
     return os.path.isdir(nearest) and os.access(nearest, os.W_OK | os.X_OK)
 
 
-def forsake_shared(path: Path) -> None:
-    """To write through a link to the cache would change the file for every job that shares it."""
+def remove_cache_link(path: Path) -> None:
+    """Remove a link into the cache, since a write through it would change other jobs' files."""
     if path.is_symlink() and _IN_CACHE.search(os.path.realpath(path)):
         path.unlink(missing_ok=True)
 
@@ -61,13 +64,16 @@ def whole_file(
     mode: int | None = None,
     rename: Callable[[str, str], None] = os.replace,
 ) -> Iterator[BinaryIO]:
-    """Replace a file, by default keeping its mode. Devices and pipes are written as they are."""
+    """Open a file for atomic replacement, by default with its old mode.
+
+    Devices and pipes are written directly.
+    """
     is_link = os.path.islink(path)
     if is_link:
-        forsake_shared(path)
+        remove_cache_link(path)
     old = os.stat(path).st_mode if os.path.exists(path) else None
     if old is not None and stat.S_ISDIR(old):
-        raise IsADirectoryError(errno.EISDIR, "it is a folder; name a file", str(path))
+        raise IsADirectoryError(errno.EISDIR, "the path is a folder; name a file", str(path))
     if old is not None and not stat.S_ISREG(old):
         with path.open("wb") as device:
             yield device
@@ -91,11 +97,14 @@ def whole_file(
         raise
 
 
-def _create(partial: str, mode: int | None, meant: Path) -> BinaryIO:
-    """Never more open than it is to be, since whoever opens it meanwhile can go on reading."""
+def _create(partial: str, mode: int | None, final_path: Path) -> BinaryIO:
+    """Create a partial file. Errors name `final_path`.
+
+    The mode is set at creation, since anyone who opens the file before a chmod can keep reading.
+    """
     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
     try:
         return open(os.open(partial, flags, 0o666 if mode is None else mode), "wb")
     except OSError as error:
-        error.filename = str(meant)
+        error.filename = str(final_path)
         raise

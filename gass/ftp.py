@@ -1,4 +1,4 @@
-"""`ftp`, in passive mode. GridFTP builds on it."""
+"""The `ftp` scheme, in passive mode. GridFTP builds on it."""
 
 import errno
 import ftplib
@@ -11,16 +11,17 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 
-from gass.ftp_listing import facts_in, read_facts, read_long_line, read_time
-from gass.ftp_replies import absence_in, fault_in, is_forbidden, words_of
-from gass.http import Plain, Wire, whole_number
+from gass.ftp_listing import mlst_fields, read_facts, read_long_line, read_time
+from gass.ftp_replies import error_for_lookup, error_for_reply, is_forbidden, describe_reply
+from gass.http import PlainStream, Wire, whole_number
 from gass.storage import (
     MAX_FILES,
+    NOT_A_FOLDER,
     CannotResume,
     FileSystem,
-    Status,
+    FileStatus,
     TransferError,
-    as_connection_faults,
+    as_connection_errors,
     listed_status,
     too_many_files,
 )
@@ -32,8 +33,8 @@ _MAX_REPLY_LINES = 1000
 _MAX_PROGRESS_REPLIES = 100_000
 
 
-class Control(ftplib.FTP):
-    """Its texts are Latin-1, which is to say bytes."""
+class FtpControl(ftplib.FTP):
+    """An FTP control connection. Its text is Latin-1, so each character stands for one byte."""
 
     def __init__(self) -> None:
         super().__init__(encoding="latin-1")
@@ -42,7 +43,7 @@ class Control(ftplib.FTP):
     @cached_property
     def drops_bytes(self) -> bool:
         """True if the server keeps only printable ASCII of a command, as Globus's does."""
-        with suppress(ftplib.error_perm):  # any other server finds this command unknown
+        with suppress(ftplib.error_perm):  # Other servers reject this command as unknown.
             return self.sendcmd("NO\xc3\xa9OP").startswith("2")
         return False
 
@@ -51,9 +52,9 @@ class Control(ftplib.FTP):
         return super().getmultiline()
 
     def getline(self) -> str:
-        if (lines := self._lines + 1) > _MAX_REPLY_LINES:
-            raise ftplib.error_proto("a reply without end")
-        self._lines = lines
+        self._lines += 1
+        if self._lines > _MAX_REPLY_LINES:
+            raise ftplib.error_proto("with too many lines")
         return self.next_line()
 
     def next_line(self) -> str:
@@ -61,30 +62,33 @@ class Control(ftplib.FTP):
 
 
 class Ftp(FileSystem):
+    """A connection to an FTP server."""
+
     def __init__(self) -> None:
-        self._control: Control | None = None
+        self._control: FtpControl | None = None
         self._features = ""
         self._home = "/"
 
-    def _log_in(self, url: Url) -> Control:
-        control = Control()
+    def _log_in(self, url: Url) -> FtpControl:
+        control = FtpControl()
         control.sock = self._access.connect(url)
         self._await_greeting(control)
-        control.login(as_sent(url.user), as_sent(url.password))
+        control.login(as_latin1(url.user), as_latin1(url.password))
         return control
 
-    def _await_greeting(self, control: Control) -> None:
+    def _await_greeting(self, control: FtpControl) -> None:
         self._control = control
         assert control.sock
         control.file = control.sock.makefile("r", encoding="latin-1", newline="\n")
         control.getresp()
 
     def _data_host(self, announced: str, peer: str) -> str:
-        """A server must not send us to some other host."""
+        """Return the host for data connections. A server must not redirect them to another host."""
         return peer
 
     @contextmanager
-    def _session(self, url: Url) -> Iterator[Control]:
+    def _session(self, url: Url) -> Iterator[FtpControl]:
+        """Yield the control connection, logged in, and turn ftplib's errors into `OSError`."""
         try:
             if not self._control:
                 self._control = control = self._log_in(url)
@@ -95,16 +99,19 @@ class Ftp(FileSystem):
                 control.voidcmd("TYPE I")
             yield self._control
         except EOFError:
-            raise ConnectionError("the server hung up") from None
+            raise ConnectionError("the server closed the connection") from None
         except ftplib.Error as error:
             if not isinstance(error, ftplib.error_perm):
-                self.close()  # a caller may go on, and later replies could be out of step
-            raise fault_in(str(error), is_temporary=isinstance(error, ftplib.error_temp)) from None
+                self.close()  # Later replies might be matched with the wrong commands.
+            raise error_for_reply(
+                str(error), is_temporary=isinstance(error, ftplib.error_temp)
+            ) from None
 
     def _path(self, url: Url) -> str:
-        """From the root, as in Globus. `/~/x` starts where the login does."""
-        if re.search("[\r\n]", path := as_sent("/" + url.path.strip("/"))):
-            raise TransferError("FTP cannot carry a name with a line break in it; rename it")
+        """Return the path to send. As in Globus it is absolute, and `/~/` is the login folder."""
+        path = as_latin1("/" + url.path.strip("/"))
+        if re.search("[\r\n]", path):
+            raise TransferError("FTP does not allow a line break in a name; rename the file")
         if f"{path}/".startswith("/~/"):
             path = self._home.rstrip("/") + path[2:] or "/"
         assert self._control
@@ -114,13 +121,12 @@ class Ftp(FileSystem):
                 " file; use gsiftp://, or a path in plain ASCII"
             )
         if re.search("\xff[\xf0-\xff]", path) and url.scheme == "ftp":
-            raise TransferError(
-                "FTP would take the byte 0xFF in this name for a command; rename it"
-            )
+            raise TransferError("FTP reads the byte 0xFF in a name as a command; rename the file")
         return path
 
     @contextmanager
-    def _data(self, url: Url, verb: str, offset: int = 0) -> Iterator[Wire]:
+    def _data_connection(self, url: Url, verb: str, offset: int = 0) -> Iterator[Wire]:
+        """Open a data connection for a command, and read the command's final reply afterwards."""
         with self._session(url) as control:
             assert control.sock
             peer, path = control.sock.getpeername()[0], self._path(url)
@@ -138,56 +144,57 @@ class Ftp(FileSystem):
                 control.putcmd(f"{verb} {path}")
                 try:
                     with _resuming_at(offset), _on_data_connection():
-                        wire = self._opened(control, Plain(data), url)
+                        wire = self._start_data(control, PlainStream(data), url)
                     yield wire
-                except _DataFault:
+                except _DataConnectionError:
                     data.close()
-                    _hear_out(control)  # it will say why
+                    _read_final_reply(control)  # The server's reply gives the cause.
                     raise
-                with suppress(OSError):  # to close with anything unread would reset it
+                with suppress(OSError):  # A close with unread data would reset the connection.
                     data.shutdown(socket.SHUT_WR)
-                _hear_out(control)
+                _read_final_reply(control)
 
-    def _opened(self, control: Control, data: Plain, url: Url) -> Wire:
+    def _start_data(self, control: FtpControl, data: PlainStream, url: Url) -> Wire:
+        """Wait until the server starts the transfer, and return the stream for its data."""
         control.getresp()
         return data
 
-    def stat(self, url: Url) -> Status:
+    def stat(self, url: Url) -> FileStatus:
         with self._session(url):
             if "MLST" not in self._features:
-                return self._stat_without_facts(url)
-        status = read_facts(self._fact_line(url))[1]
+                return self._stat_without_mlst(url)
+        status = read_facts(self._mlst_line(url))[1]
         if status and not self._may_be_link(status):
             return status
-        if (status := self._stat_without_facts(url)).is_folder:
+        status = self._stat_without_mlst(url)
+        if status.is_folder:
             return status
         mode = self._listed_mode(url, "LIST -aL")
         return replace(status, mode=mode, is_executable=bool((mode or 0) & stat.S_IXUSR))
 
-    def _fact_line(self, url: Url) -> str:
+    def _mlst_line(self, url: Url) -> str:
         with self._session(url) as control:
             try:
                 lines = control.sendcmd(f"MLST {self._path(url)}").split("\n")
             except ftplib.error_perm as error:
-                raise absence_in(str(error)) from None
+                raise error_for_lookup(str(error)) from None
         return next((line.strip() for line in lines[1:-1]), "")
 
-    def _identity(self, folder: Url) -> str:
+    def _folder_id(self, folder: Url) -> str:
         with self._session(folder) as control:
-            if "MLST" in self._features and (
-                unique := facts_in(self._fact_line(folder)).get("unique")
-            ):
+            fields = mlst_fields(self._mlst_line(folder)) if "MLST" in self._features else {}
+            if unique := fields.get("unique"):
                 return unique
             control.cwd(self._path(folder))
             return control.pwd()
 
-    def _may_be_link(self, status: Status) -> bool:
-        """ProFTPD calls a link a file, and gives the link's own size, time and mode."""
-        marks_links = "UNIX.SLINK" in self._features  # as GridFTP does
+    def _may_be_link(self, status: FileStatus) -> bool:
+        """True if a file may be a link. ProFTPD lists a link as a file, with the link's details."""
+        marks_links = "UNIX.SLINK" in self._features  # GridFTP does this.
         return status.mode == 0o777 and not status.is_folder and not marks_links
 
-    def _stat_without_facts(self, url: Url) -> Status:
-        """Ask with the commands that are older than MLST, which follow links."""
+    def _stat_without_mlst(self, url: Url) -> FileStatus:
+        """Return a status from the commands that are older than MLST, which follow links."""
         with self._session(url) as control:
             path = self._path(url)
             try:
@@ -195,74 +202,76 @@ class Ftp(FileSystem):
             except ftplib.error_perm as error:
                 with suppress(ftplib.error_perm):
                     control.cwd(path)
-                    return Status(is_folder=True)
+                    return FileStatus(is_folder=True)
                 if str(error).startswith("550"):
-                    raise absence_in(str(error)) from None
+                    raise error_for_lookup(str(error)) from None
                 size = None
             modified = ""
             with suppress(ftplib.error_perm):
                 modified = control.sendcmd(f"MDTM {path}")[4:].strip()
             version = modified and f"{modified} {size}"
-            return Status(size=size, version=version, modified=read_time(modified))
+            return FileStatus(size=size, version=version, modified=read_time(modified))
 
     def read(self, url: Url, offset: int) -> Iterator[bytes]:
-        skipped = 0 if self._restarts(url) else offset
-        with self._data(url, "RETR", offset - skipped) as wire:
-            for chunk in _received(wire):
+        skipped = 0 if self._can_restart(url) else offset
+        with self._data_connection(url, "RETR", offset - skipped) as wire:
+            for chunk in _receive_all(wire):
                 if skipped < len(chunk):
                     yield chunk[skipped:]
                 skipped = max(0, skipped - len(chunk))
 
-    def list(self, folder: Url) -> dict[str, Status]:
+    def list(self, folder: Url) -> dict[str, FileStatus]:
         if not self.stat(folder).is_folder:
-            raise TransferError("it is a file, not a folder; remove the / at its end")
-        has_facts = "MLST" in self._features
-        found: dict[str, Status | None] = {}
-        for line in self._lines(folder, "MLSD" if has_facts else "LIST -a"):
+            raise TransferError(NOT_A_FOLDER)
+        has_mlst = "MLST" in self._features
+        statuses: dict[str, FileStatus | None] = {}
+        for line in self._lines(folder, "MLSD" if has_mlst else "LIST -a"):
             try:
-                item = read_facts(line) if has_facts else read_long_line(line)
+                item = read_facts(line) if has_mlst else read_long_line(line)
             except ValueError:
-                raise TransferError(f"its listing has the unknown line {quoted(line)}") from None
+                raise TransferError(f"the listing has an invalid line: {quoted(line)}") from None
             if item and item[0] not in (".", ".."):
-                found[self._name(item[0])] = item[1]
+                statuses[self._name(item[0])] = item[1]
         # For a folder that it may not read, vsftpd lists only that folder itself.
-        is_own_line = not has_facts and [*found] == [folder.name] and found[folder.name]
+        is_own_line = not has_mlst and [*statuses] == [folder.name] and statuses[folder.name]
         if is_own_line and not self._visible_status(child_of(folder, folder.name)):
-            raise PermissionError(errno.EACCES, "the server does not let you list it")
-        for name, status in found.items():
+            raise PermissionError(errno.EACCES, "permission denied to list the folder")
+        for name, status in statuses.items():
             if not status or (status.is_link and status.is_folder):
-                found[name] = listed_status(partial(self._link_target, child_of(folder, name)))
-            elif has_facts and self._may_be_link(status) and not status.is_stream:
-                found[name] = Status()  # the copy asks for its true size and mode
-        return {name: status for name, status in found.items() if status and not status.is_stream}
+                statuses[name] = listed_status(partial(self._link_target, child_of(folder, name)))
+            elif has_mlst and self._may_be_link(status) and not status.is_stream:
+                statuses[name] = FileStatus()  # The copy will request the real size and mode.
+        return {
+            name: status for name, status in statuses.items() if status and not status.is_stream
+        }
 
     def _name(self, listed: str) -> str:
         return os.fsdecode(listed.encode("latin-1"))
 
     def _lines(self, url: Url, verb: str) -> Iterator[str]:
         rest, count = b"", 0
-        with self._data(url, verb) as wire:
-            for chunk in _received(wire):
+        with self._data_connection(url, verb) as wire:
+            for chunk in _receive_all(wire):
                 *lines, rest = (rest + chunk).split(b"\n")
-                if (count := count + len(lines)) > MAX_FILES or len(rest) > _MAX_LINE_BYTES:
+                count += len(lines)
+                if count > MAX_FILES or len(rest) > _MAX_LINE_BYTES:
                     raise too_many_files()
-                yield from filter(
-                    None, (each.removesuffix(b"\r").decode("latin-1") for each in lines)
-                )
-        yield from [rest.decode("latin-1")] * bool(rest.strip())
+                texts = (line.removesuffix(b"\r").decode("latin-1") for line in lines)
+                yield from filter(None, texts)
+        yield from [rest.decode("latin-1")] if rest.strip() else []
 
     def make_folder(self, folder: Url) -> None:
         with self._session(folder) as control:
             try:
                 control.sendcmd(f"MKD {self._path(folder)}")
             except ftplib.error_perm as error:
-                with suppress(ftplib.error_perm):  # a drop box may allow only this
+                with suppress(ftplib.error_perm):  # A drop box may allow CWD but not stat.
                     control.cwd(self._path(folder))
                     return
                 with suppress(FileNotFoundError):
                     if self.stat(folder).is_folder:
                         return
-                raise absence_in(str(error)) from None
+                raise error_for_lookup(str(error)) from None
 
     def close(self) -> None:
         if self._control:
@@ -270,19 +279,19 @@ class Ftp(FileSystem):
         self._control = None
 
     def _put(self, url: Url, chunks: Iterable[bytes], offset: int, mode: int | None) -> None:
-        with self._data(url, "STOR", offset) as wire:
+        with self._data_connection(url, "STOR", offset) as wire:
             for chunk in chunks:
                 with _on_data_connection():
                     wire.send(chunk)
 
-    def _kept(self, url: Url) -> int:
-        return super()._kept(url) if self._restarts(url) else 0
+    def _partial_size(self, url: Url) -> int:
+        return super()._partial_size(url) if self._can_restart(url) else 0
 
-    def _restarts(self, url: Url) -> bool:
+    def _can_restart(self, url: Url) -> bool:
         with self._session(url):
             return "REST STREAM" in self._features
 
-    def _mode_of(self, url: Url, status: Status) -> int:
+    def _mode_of(self, url: Url, status: FileStatus) -> int:
         mode = status.mode or self._listed_mode(url, "LIST -a")
         return super()._mode_of(url, replace(status, mode=mode))
 
@@ -295,7 +304,7 @@ class Ftp(FileSystem):
         return None
 
     def _change_mode(self, url: Url, mode: int) -> None:
-        with self._session(url) as control, suppress(ftplib.error_perm):  # not all keep modes
+        with self._session(url) as control, suppress(ftplib.error_perm):  # CHMOD is optional.
             control.sendcmd(f"SITE CHMOD {mode:04o} {self._path(url)}")
 
     def _rename(self, old: Url, new: Url) -> None:
@@ -303,8 +312,8 @@ class Ftp(FileSystem):
             try:
                 control.rename(self._path(old), self._path(new))
             except ftplib.error_perm as error:
-                if is_forbidden(reply := str(error)):
-                    raise PermissionError(errno.EACCES, words_of(reply)) from None
+                if is_forbidden(str(error)):
+                    raise PermissionError(errno.EACCES, describe_reply(str(error))) from None
                 raise
 
     def _remove(self, url: Url) -> None:
@@ -312,35 +321,38 @@ class Ftp(FileSystem):
             try:
                 control.delete(self._path(url))
             except ftplib.error_perm as error:
-                raise absence_in(str(error)) from None
+                raise error_for_lookup(str(error)) from None
 
 
-class _DataFault(ConnectionError):
-    pass
+class _DataConnectionError(ConnectionError):
+    """A failure of the data connection, which the control connection may explain."""
 
 
 @contextmanager
 def _on_data_connection() -> Iterator[None]:
     try:
-        with as_connection_faults():
+        with as_connection_errors():
             yield
     except ConnectionError as error:
-        raise _DataFault(error.strerror or str(error)) from None
+        raise _DataConnectionError(error.strerror or str(error)) from None
 
 
 @contextmanager
 def _resuming_at(offset: int) -> Iterator[None]:
-    """Recognise a refusal to resume. ProFTPD's comes as a temporary fault, but never passes."""
+    """Raise `CannotResume` if the server refuses to resume at `offset`.
+
+    ProFTPD reports this refusal as a temporary error, but it is permanent.
+    """
     try:
         yield
     except (ftplib.error_perm, ftplib.error_temp) as error:
-        fault = fault_in(str(error), is_temporary=isinstance(error, ftplib.error_temp))
-        if offset and (is_forbidden(str(error)) or isinstance(fault, TransferError)):
-            raise CannotResume(words_of(str(error))) from None
+        converted = error_for_reply(str(error), is_temporary=isinstance(error, ftplib.error_temp))
+        if offset and (is_forbidden(str(error)) or isinstance(converted, TransferError)):
+            raise CannotResume(describe_reply(str(error))) from None
         raise
 
 
-def _received(wire: Wire) -> Iterator[bytes]:
+def _receive_all(wire: Wire) -> Iterator[bytes]:
     while True:
         with _on_data_connection():
             chunk = wire.receive()
@@ -349,13 +361,14 @@ def _received(wire: Wire) -> Iterator[bytes]:
         yield chunk
 
 
-def _hear_out(control: Control) -> None:
-    """Past any words of progress, which come no faster than one in a few seconds."""
+def _read_final_reply(control: FtpControl) -> None:
+    """Read a transfer's final reply. Skip progress replies, which come seconds apart."""
     for _ in range(_MAX_PROGRESS_REPLIES):
         if not control.getresp().startswith("1"):
             return
-    raise ftplib.error_proto("replies without end")
+    raise ftplib.error_proto("with too many progress replies")
 
 
-def as_sent(text: str) -> str:
+def as_latin1(text: str) -> str:
+    """Return the text as `FtpControl` sends it, with one character for each byte."""
     return os.fsencode(text).decode("latin-1")

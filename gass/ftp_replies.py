@@ -1,4 +1,4 @@
-"""What the error replies of FTP servers mean. Their codes say too little, so their words decide."""
+"""The meaning of FTP error replies. Their codes say too little, so their text is matched."""
 
 import errno
 import re
@@ -6,48 +6,49 @@ import re
 from gass.storage import TransferError
 from rsl.errors import printable
 
-_LASTING = re.compile(
+_PERMANENT = re.compile(
     "no space|quota|too large|not enough|insufficient|writing to local", re.IGNORECASE
 )
-_ABSENT = re.compile("no such file|not found|not exist|not a directory", re.IGNORECASE)
+_NOT_FOUND = re.compile("no such file|not found|not exist|not a directory", re.IGNORECASE)
 _FORBIDDEN = re.compile(
     "^502|denied|forbidden|not (permitted|allowed|supported|implemented)", re.IGNORECASE
 )
 
 
 def is_forbidden(reply: str) -> bool:
-    return bool(_FORBIDDEN.search(reply)) and not _ABSENT.search(reply)
+    return bool(_FORBIDDEN.search(reply)) and not _NOT_FOUND.search(reply)
 
 
-def words_of(reply: str) -> str:
-    """Of GridFTP's many lines, the one with the cause."""
+def describe_reply(reply: str) -> str:
+    """Return a message that quotes a reply. Of GridFTP's many lines, it quotes only the cause."""
     lines = [line.strip() for line in re.split("[\r\n]+", reply) if line.strip()] or [""]
     causes = [line for line in lines if re.search("(?i)system error|-message:", line)]
     cause = f"{reply[:3]} {causes[-1].rpartition(': ')[2]}" if causes else " ".join(lines)
-    return (
-        f"the server answered {printable(cause.encode('latin-1').decode(errors='replace')[:300])}"
-    )
+    return "the server replied " + printable(cause.encode("latin-1").decode(errors="replace")[:300])
 
 
-def fault_in(reply: str, *, is_temporary: bool) -> OSError:
-    """GridFTP says 500 of nearly everything, and others say 451 of a full disk."""
-    if _ABSENT.search(reply):
-        return FileNotFoundError(errno.ENOENT, f"it is not there ({words_of(reply)})")
-    if "Transfer aborted. Input/output error" in reply:  # ProFTPD's words for a short write
-        return TransferError(f"{words_of(reply)}; its disk may be full")
+def error_for_reply(reply: str, *, is_temporary: bool) -> OSError:
+    """Return the exception for an error reply.
+
+    GridFTP replies 500 to nearly everything, and other servers reply 451 when their disk is full.
+    """
+    if _NOT_FOUND.search(reply):
+        return FileNotFoundError(errno.ENOENT, f"the path was not found ({describe_reply(reply)})")
+    if "Transfer aborted. Input/output error" in reply:  # ProFTPD says this after a short write.
+        return TransferError(f"{describe_reply(reply)}; its disk may be full")
     has_broken = re.search(
         "(?i)broken pipe|connection (reset|refused)|timed out|end of file", reply
     )
-    if (is_temporary or has_broken) and not _LASTING.search(reply):
-        return ConnectionError(words_of(reply))
-    return TransferError(words_of(reply))
+    if (is_temporary or has_broken) and not _PERMANENT.search(reply):
+        return ConnectionError(describe_reply(reply))
+    return TransferError(describe_reply(reply))
 
 
-def absence_in(reply: str) -> OSError:
-    """550 is all that most servers say of a file that is not there."""
+def error_for_lookup(reply: str) -> OSError:
+    """Return the exception for a failed look-up. Most servers report a missing file as just 550."""
     if "denied" in reply.lower():
-        return PermissionError(errno.EACCES, words_of(reply))
-    if reply.startswith("550") and not _ABSENT.search(reply):
-        message = f"it is not there, or you may not read it ({words_of(reply)})"
+        return PermissionError(errno.EACCES, describe_reply(reply))
+    if reply.startswith("550") and not _NOT_FOUND.search(reply):
+        message = f"the path was not found, or you may not read it ({describe_reply(reply)})"
         return FileNotFoundError(errno.ENOENT, message)
-    return fault_in(reply, is_temporary=False)
+    return error_for_reply(reply, is_temporary=False)

@@ -1,4 +1,4 @@
-"""HTTP/1.1, for both ends of a transfer."""
+"""Blocking HTTP/1.1, for both the client and the server of a transfer."""
 
 import re
 import socket
@@ -9,24 +9,26 @@ from typing import Protocol
 
 import h11
 
-from gass.storage import as_connection_faults
+from gass.storage import as_connection_errors
 from gsi.errors import BrokenConnection
 
 CHUNK_BYTES = 1 << 18
 
 APPEND_PREFIX = "/globus-bins/GASSappend?"
 
-# With these two, a console can tell which bytes it has shown when an upload starts again.
+# These two headers let a console skip the bytes that it has shown when an upload restarts.
 STREAM_HEADER = "gramway-stream"
 OFFSET_HEADER = "gramway-offset"
 
 EXECUTABLE_HEADER = "gramway-executable"
-FOLDER_HEADER = "gramway-folder"  # on a refusal: that is what it is
-PIPE_HEADER = "gramway-pipe"  # it cannot be fetched again
-TICK_HEADER = "gramway-tick"  # the ETag is unique to the file, and exact to so many milliseconds
+FOLDER_HEADER = "gramway-folder"  # in an error response: the path is a folder
+PIPE_HEADER = "gramway-pipe"  # the file cannot be fetched twice
+TICK_HEADER = "gramway-tick"  # the ETag is unique to the file; its time resolution, in ms
 
 
 class Wire(Protocol):
+    """A connected stream of bytes: plain, TLS or relayed."""
+
     socket: socket.socket
 
     def send(self, data: bytes, /) -> None: ...
@@ -34,7 +36,9 @@ class Wire(Protocol):
     def receive(self) -> bytes: ...
 
 
-class Plain:
+class PlainStream:
+    """A stream that uses a socket directly."""
+
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
 
@@ -46,6 +50,8 @@ class Plain:
 
 
 class Conversation:
+    """One end of an HTTP connection, which sends and receives h11 events."""
+
     def __init__(self, channel: Wire, role: type[h11.CLIENT] | type[h11.SERVER]) -> None:
         self.channel = channel
         self.machine = h11.Connection(role)
@@ -56,13 +62,13 @@ class Conversation:
         except h11.LocalProtocolError:
             raise BrokenConnection("the file changed its size while it was being sent") from None
         if data:
-            with as_connection_faults():
+            with as_connection_errors():
                 self.channel.send(data)
 
     def next_event(self) -> h11.Event:
         try:
             while not isinstance(event := self.machine.next_event(), h11.Event):
-                with as_connection_faults():
+                with as_connection_errors():
                     self.machine.receive_data(self.channel.receive())
         except h11.RemoteProtocolError:
             raise BrokenConnection("the transfer was cut short") from None
@@ -76,8 +82,8 @@ class Conversation:
 def header(
     message: h11.Request | h11.Response | h11.InformationalResponse, name: str
 ) -> str | None:
-    found = (value for key, value in message.headers if key == name.encode())
-    return next((value.decode("latin-1") for value in found), None)
+    values = (value for key, value in message.headers if key == name.encode())
+    return next((value.decode("latin-1") for value in values), None)
 
 
 def whole_number(text: str | None) -> int | None:

@@ -1,6 +1,7 @@
-"""Which files have been begun and finished, kept where the next manager finds it.
+"""The journal of started and finished transfers, which the job's next manager reads.
 
-One JSON line a step: the destination, the source and its version, and whether it is done.
+Each step is a line of JSON: the boot id, the destination, the source, its version, and whether
+the copy is done.
 """
 
 import json
@@ -14,43 +15,47 @@ from common.linux import boot_id
 from gram.locations import Url
 
 
-class Step(NamedTuple):
+class TransferStep(NamedTuple):
+    """The last recorded state of the copy to one destination."""
+
     source: str
     version: str
     is_done: bool
 
 
 class Journal:
+    """The last step for each destination. Without a path, it is kept only in memory."""
+
     def __init__(self, path: Path | None = None) -> None:
         self._path, self._lock = path, threading.Lock()
-        self._steps: dict[Url, Step | None] = {}
+        self._steps: dict[Url, TransferStep | None] = {}
         with suppress(OSError):
             for line in path.read_text().splitlines() if path else ():
-                with suppress(ValueError, TypeError):  # a crash may have torn the last
-                    boot, place, step = json.loads(line)
-                    url, step = Url(*place), step and Step(*step)
-                    # What we wrote before the host went down may never have reached its disk.
-                    is_sound = not step or url.host or boot == boot_id()
-                    self._steps[url] = step if is_sound else Step("", "", False)
+                with suppress(ValueError, TypeError):  # A crash may have left half a line.
+                    boot, url_fields, step = json.loads(line)
+                    url, step = Url(*url_fields), step and TransferStep(*step)
+                    # A local file from before a reboot may never have reached the disk.
+                    is_reliable = not step or url.host or boot == boot_id()
+                    self._steps[url] = step if is_reliable else TransferStep("", "", False)
 
     def __bool__(self) -> bool:
         return bool(self._steps)
 
-    def step(self, source: str, destination: Url) -> Step | None:
-        """With no version if it was of another source."""
+    def step(self, source: str, destination: Url) -> TransferStep | None:
+        """Return the destination's last step. It has no version if its source was different."""
         step = self._steps.get(destination)
-        return Step("", "", False) if step and step.source != source else step
+        return TransferStep("", "", False) if step and step.source != source else step
 
     def unfinished(self) -> list[Url]:
         return [url for url, step in self._steps.items() if step and not step.is_done]
 
-    def note(self, source: str, destination: Url, version: str, *, is_done: bool) -> None:
-        self._write(destination, Step(source, version, is_done))
+    def record(self, source: str, destination: Url, version: str, *, is_done: bool) -> None:
+        self._write(destination, TransferStep(source, version, is_done))
 
-    def forget(self, destination: Url) -> None:
+    def remove(self, destination: Url) -> None:
         self._write(destination, None)
 
-    def _write(self, destination: Url, step: Step | None) -> None:
+    def _write(self, destination: Url, step: TransferStep | None) -> None:
         if self._steps.get(destination) == step:
             return
         self._steps[destination] = step
@@ -59,6 +64,6 @@ class Journal:
             try:
                 with self._lock, self._path.open("a") as file:
                     file.write(f"\n{line}")
-            except OSError:  # a full disk must not keep results from their owner
+            except OSError:  # A full disk must not prevent the transfer of results.
                 with suppress(OSError):
-                    self._path.unlink()  # nor may an older line pass for the latest
+                    self._path.unlink()  # An older line must not be read as the latest.

@@ -1,4 +1,4 @@
-"""The files of this host."""
+"""The `file` scheme: the files of this host."""
 
 import os
 import stat
@@ -10,13 +10,13 @@ from io import BufferedIOBase
 from pathlib import Path
 from typing import cast
 
-from gass.files import forsake_shared, try_chmod
+from gass.files import remove_cache_link, try_chmod
 from gass.http import CHUNK_BYTES
 from gass.storage import (
     MAX_FILES,
     Entry,
     FileSystem,
-    Status,
+    FileStatus,
     TransferError,
     listed_status,
     status_from,
@@ -25,18 +25,18 @@ from gass.storage import (
 from gram.locations import Url, parent_of
 
 STDIN, STDOUT = "/dev/stdin", "/dev/stdout"
-TICK_SECONDS = 0.02  # the kernel's clock for files is coarse
+TICK_SECONDS = 0.02  # the resolution of the kernel's file times
 
-_STREAMS = {STDIN: 0, STDOUT: 1}  # to open these by name would truncate or rewind a file
+_STREAMS = {STDIN: 0, STDOUT: 1}  # Opening these by name would truncate or rewind a file.
 
 
 class Local(FileSystem):
-    def stat(self, url: Url) -> Status:
-        return Status(is_stream=True) if url.path in _STREAMS else status_of(Path(url.path))
+    def stat(self, url: Url) -> FileStatus:
+        return FileStatus(is_stream=True) if url.path in _STREAMS else status_of(Path(url.path))
 
     def read(self, url: Url, offset: int) -> Iterator[bytes]:
         with _open(url, "rb") as file:
-            # A process that a job has left behind may write faster than we can send.
+            # A process that a job has left behind may write faster than the file is sent.
             left = (os.fstat(file.fileno()).st_size or 1 << 62) - offset
             if offset:
                 file.seek(offset)
@@ -44,14 +44,14 @@ class Local(FileSystem):
                 left -= len(chunk)
                 yield chunk
 
-    def list(self, folder: Url) -> dict[str, Status]:
+    def list(self, folder: Url) -> dict[str, FileStatus]:
         return listing_of(Path(folder.path))
 
     def make_folder(self, folder: Url) -> None:
         Path(folder.path).mkdir(exist_ok=True)
 
     def _upload(self, url: Url, chunks: Iterable[bytes], entry: Entry, offset: int) -> None:
-        forsake_shared(Path(url.path))
+        remove_cache_link(Path(url.path))
         super()._upload(url, chunks, entry, offset)
 
     def _put(self, url: Url, chunks: Iterable[bytes], offset: int, mode: int | None) -> None:
@@ -83,17 +83,18 @@ class Local(FileSystem):
         return url.with_path(os.path.realpath(url.path)) if os.path.islink(url.path) else url
 
     def _check_inside(self, url: Url, folder: Url) -> None:
-        """The folders on the way have been checked already."""
-        forsake_shared(Path(url.path))
-        if os.path.islink(path := url.path.rstrip("/")):
+        """Raise if the path is a link that leaves the folder. Its parents are already checked."""
+        remove_cache_link(Path(url.path))
+        path = url.path.rstrip("/")
+        if os.path.islink(path):
             check_link(url, Path(os.path.realpath(path)), Path(os.path.realpath(folder.path)))
 
 
-def _open(url: Url, how: str, mode: int | None = None) -> BufferedIOBase:
-    """Open a file. A new one is never more open than `mode`, even if chmod is refused."""
+def _open(url: Url, open_mode: str, mode: int | None = None) -> BufferedIOBase:
+    """Open a file. A new file never has more permissions than `mode`, even if chmod is refused."""
     opener = partial(os.open, mode=0o666 if mode is None else mode)
-    place = os.dup(_STREAMS[url.path]) if url.path in _STREAMS else url.path
-    return cast(BufferedIOBase, open(place, how, opener=opener))
+    file = os.dup(_STREAMS[url.path]) if url.path in _STREAMS else url.path
+    return cast(BufferedIOBase, open(file, open_mode, opener=opener))
 
 
 def check_link(link: Url, leads_to: Path, folder: Path) -> None:
@@ -103,13 +104,13 @@ def check_link(link: Url, leads_to: Path, folder: Path) -> None:
         )
 
 
-def status_of(path: Path) -> Status:
-    found = path.stat()
-    facts = found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
-    is_coarse = not found.st_ctime_ns % 10**9  # as on FAT and some network file systems
-    version, tick = "-".join(f"{each:x}" for each in facts), 2.0 if is_coarse else TICK_SECONDS
-    status = status_from(found.st_mode, found.st_size, found.st_mtime, version, tick)
-    if stat.S_ISREG(found.st_mode) and not found.st_size and _has_content(path):  # as in /proc
+def status_of(path: Path) -> FileStatus:
+    info = path.stat()
+    fields = info.st_dev, info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns
+    is_coarse = not info.st_ctime_ns % 10**9  # true on FAT and some network file systems
+    version, tick = "-".join(f"{field:x}" for field in fields), 2.0 if is_coarse else TICK_SECONDS
+    status = status_from(info.st_mode, info.st_size, info.st_mtime, version, tick)
+    if stat.S_ISREG(info.st_mode) and not info.st_size and _has_content(path):  # as in /proc
         return replace(status, size=None, version="")
     return status
 
@@ -120,16 +121,16 @@ def _has_content(path: Path) -> bool:
     return False
 
 
-def listing_of(folder: Path) -> dict[str, Status]:
-    """Links are followed, but for those that lead nowhere or round in a circle."""
-    found: dict[str, Status] = {}
-    on_the_way = {os.path.realpath(each) for each in (folder, *folder.parents)}
+def listing_of(folder: Path) -> dict[str, FileStatus]:
+    """Return a folder's entries. Follow links, but leave out broken links and loops."""
+    statuses: dict[str, FileStatus] = {}
+    ancestors = {os.path.realpath(path) for path in (folder, *folder.parents)}
     with os.scandir(folder) as entries:
         for entry in entries:
-            if len(found) >= MAX_FILES:
+            if len(statuses) >= MAX_FILES:
                 raise too_many_files()
-            if entry.is_symlink() and os.path.realpath(entry) in on_the_way:
+            if entry.is_symlink() and os.path.realpath(entry) in ancestors:
                 continue
             if status := listed_status(partial(status_of, Path(entry))):
-                found[entry.name] = status
-    return found
+                statuses[entry.name] = status
+    return statuses

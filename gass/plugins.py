@@ -1,4 +1,4 @@
-"""A site's own scheme. Its code runs only in managers, as the job's account."""
+"""Plugins that add a site's own URL schemes. They run only in managers, as the job's account."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -14,20 +14,20 @@ ENTRY_POINTS = "gramway.schemes"
 @cache
 def load_plugin(name: str) -> Callable[[], Storage]:
     with _guard():
-        return partial(_Guarded, class_named(name, Storage, ENTRY_POINTS))
+        return partial(_GuardedPlugin, class_named(name, Storage, ENTRY_POINTS))
 
 
-class _Guarded(Storage):
-    """A bug in it fails one transfer, with a reason, and not the job's manager."""
+class _GuardedPlugin(Storage):
+    """A wrapper that makes a plugin's bug fail one transfer, and not the job's manager."""
 
-    def __init__(self, kind: type[Storage]) -> None:
+    def __init__(self, plugin_class: type[Storage]) -> None:
         with _guard():
-            self._plugin = kind()
+            self._plugin = plugin_class()
 
     @contextmanager
     def _calling(self, url: Url | None = None) -> Iterator[Storage]:
         if url and ".." in url.path.split("/"):
-            raise TransferError('a path of this scheme cannot hold ".."')
+            raise TransferError('a path of this scheme cannot contain ".."')
         self._plugin._access = self._access
         with _guard():
             yield self._plugin
@@ -59,7 +59,7 @@ class _Guarded(Storage):
 
 def _checked(entry: object) -> Entry:
     if not isinstance(entry, Entry) or not isinstance(entry.size, int | None):
-        raise TypeError(f"it gave {entry!r} in place of a gramway.Entry")
+        raise TypeError(f"the plugin returned {entry!r} in place of a gramway.Entry")
     return entry
 
 
@@ -69,8 +69,6 @@ def _guard() -> Iterator[None]:
         yield
     except OSError:
         raise
-    except Exception as error:  # noqa: BLE001 - it is not our code
-        words = f"{type(error).__name__}: {error}"
-        raise TransferError(
-            f"the site's code for that scheme failed ({words}); tell its admin"
-        ) from None
+    except Exception as error:  # noqa: BLE001 - a plugin can raise anything
+        cause = f"{type(error).__name__}: {error}"
+        raise TransferError(f"the URL's plugin failed ({cause}); tell the site's admin") from None

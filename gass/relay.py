@@ -1,18 +1,17 @@
-"""URLs of a client that is reached through its site. `gatekeeper.faces.rest.relays` tells how."""
+"""The URLs of a client that is reached through its site. See `gatekeeper.faces.rest.relays`."""
 
 import json
 import re
 import socket
-from typing import Self
 
 from gram.locations import Url, decode_path
 from gsi.framing import token
 from rsl.errors import printable
 
 JOINED = b"+"
-SNAPSHOT_PREFIX = "/.snapshot-"  # with a key, before the path of a file in `gass.snapshots`
+SNAPSHOT_PREFIX = "/.snapshot-"  # followed by a key and a path; see `gass.snapshots`
 
-_DOMAIN = ".relay.invalid"  # no resolver may know it, so no name can be mistaken for a host's
+_DOMAIN = ".relay.invalid"  # a reserved domain, so no real host has such a name
 _READ_BYTES = 1 << 18
 
 
@@ -25,15 +24,15 @@ def is_relayed(url: Url) -> bool:
 
 
 def shown(text: str) -> str:
-    """With each relay's URL in it as its owner would put it. The URL may be masked."""
+    """Return the text with each relay URL, masked or not, replaced by "your PATH"."""
     url = (
         rf"https://[\w*]+{re.escape(_DOMAIN)}(?::443)?(?:{re.escape(SNAPSHOT_PREFIX)}[\w*-]+)?(\S*)"
     )
-    return re.sub(url, lambda found: f"your {printable(decode_path(found[1]))}", text)
+    return re.sub(url, lambda match: f"your {printable(decode_path(match[1]))}", text)
 
 
-class Relayed:
-    """As a `Channel`, to the gatekeeper's local socket. The gatekeeper has proved the far end."""
+class RelayStream:
+    """A stream to a client through the gatekeeper, which has authenticated that client."""
 
     def __init__(self, address: str, identity: str, url: Url) -> None:
         self.socket = socket.socket(socket.AF_UNIX)
@@ -45,16 +44,10 @@ class Relayed:
                 raise ConnectionError
         except OSError:
             self.socket.close()
-            raise ConnectionError("the command that was to serve it is not connected") from None
+            raise ConnectionError("the command that serves the file is not connected") from None
 
     def send(self, data: bytes) -> None:
         self.socket.sendall(data)
 
     def receive(self) -> bytes:
         return self.socket.recv(_READ_BYTES)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.socket.close()

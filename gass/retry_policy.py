@@ -1,4 +1,4 @@
-"""Trying again after faults that may pass, and knowing when to stop."""
+"""The policy for retrying transfers after temporary errors."""
 
 import itertools
 import random
@@ -9,93 +9,102 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from common.retry import Backoff
 from gass.meter import Meter
-from gass.storage import PASSING, TransferError, TryLater
+from gass.storage import TEMPORARY_ERRORS, TransferError, TryLater
 from gram.locations import Url
 
 T = TypeVar("T")
 
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 30.0
-_HOPELESS = 16  # files in a row, before the rest of a server's are not even tried
+_BACKOFF = Backoff(first=0.25, longest=30.0)
+_MAX_FAILED_FILES = 16  # After this many in a row, a server's other files are not tried.
 
 
-class Stopped(TransferError):
-    """Another transfer has failed, and this one is no longer wanted."""
+class TransferStopped(TransferError):
+    """The transfer was stopped because another one has failed."""
 
 
 @dataclass
-class Effort:
-    """One piece of work. It has made headway when it has come further than ever before."""
+class RetryState:
+    """The state of one operation across its retries. Progress means a new furthest position."""
 
-    headway_at: float = field(default_factory=time.monotonic)
+    progress_at: float = field(default_factory=time.monotonic)
     is_repeatable: bool = True
     failures: int = 0
     furthest: int = 0
 
-    def reach(self, position: int) -> None:
+    def record_progress(self, position: int) -> None:
         if position > self.furthest:
-            self.furthest, self.headway_at, self.failures = position, time.monotonic(), 0
+            self.furthest, self.progress_at, self.failures = position, time.monotonic(), 0
 
 
 @dataclass(kw_only=True)
 class Patience:
-    seconds: float  # without headway
-    stall_seconds: float
-    unreached_seconds: float = float("inf")  # for servers that have not once answered
-    retries: float = float("inf")
-    pause_seconds: float | None = None  # in place of backing off
-    stop: threading.Event = field(default_factory=threading.Event)
-    _given_up: Counter[object] = field(default_factory=Counter)  # in a row
-    _last_words: dict[object, str] = field(default_factory=dict)
-    _answered: set[object] = field(default_factory=set)
+    """The limits on retries, and the record of which servers keep failing."""
 
-    def persist(self, work: Callable[[Effort], T], meter: Meter, *urls: Url) -> T:
-        """Once it has waited in vain for one file, the next get a try but no wait."""
-        servers, effort = _servers(urls), Effort()
-        if servers and self._given_up[servers] >= _HOPELESS:
-            raise TransferError(f"it was not tried, because {self._last_words[servers]}")
+    seconds: float  # how long to retry without progress
+    stall_seconds: float
+    unreached_seconds: float = float("inf")  # the same, for servers that have never replied
+    retries: float = float("inf")
+    pause_seconds: float | None = None  # a fixed pause, in place of the back-off
+    stop: threading.Event = field(default_factory=threading.Event)
+    _failed_files: Counter[object] = field(default_factory=Counter)  # consecutive failures
+    _last_errors: dict[object, str] = field(default_factory=dict)
+    _reached: set[object] = field(default_factory=set)
+
+    def run(self, work: Callable[[RetryState], T], meter: Meter, *urls: Url) -> T:
+        """Call `work`, and retry it after temporary errors.
+
+        After the retries for one file have failed, later files on the same servers get only the
+        first retry.
+        """
+        servers = frozenset((url.scheme, url.host, url.port) for url in urls if url.host)
+        retry_state = RetryState()
+        if servers and self._failed_files[servers] >= _MAX_FAILED_FILES:
+            raise TransferError(f"the file was skipped, because {self._last_errors[servers]}")
         for tries in itertools.count(1):
             try:
-                result = work(effort)
-            except PASSING as error:
-                words = self._words(error)
-                asked_seconds = error.seconds if isinstance(error, TryLater) else 0
+                result = work(retry_state)
+            except TEMPORARY_ERRORS as error:
+                message = self._describe(error)
+                retry_after = error.seconds if isinstance(error, TryLater) else 0
             else:
-                self._answered.add(servers)
-                self._given_up[servers] = 0
+                self._reached.add(servers)
+                self._failed_files[servers] = 0
                 meter.trouble = meter.trouble if tries == 1 else ""
                 return result
-            is_reached = asked_seconds or effort.furthest or servers in self._answered
+            is_reached = retry_after or retry_state.furthest or servers in self._reached
             seconds = self.seconds if is_reached else min(self.seconds, self.unreached_seconds)
-            left = effort.headway_at + seconds - time.monotonic()
-            is_in_vain = self._given_up[servers] and effort.failures
+            seconds_left = retry_state.progress_at + seconds - time.monotonic()
+            keeps_failing = self._failed_files[servers] and retry_state.failures
             if (
-                is_in_vain
-                or not effort.is_repeatable
-                or effort.failures >= self.retries
-                or left <= asked_seconds
+                keeps_failing
+                or not retry_state.is_repeatable
+                or retry_state.failures >= self.retries
+                or seconds_left <= retry_after
             ):
                 break
-            meter.trouble = words
-            if self.stop.wait(min(max(self._pause(effort.failures), asked_seconds), left)):
-                raise Stopped(words)
-            effort.failures += 1
-        self._given_up[servers] += 1
-        self._last_words[servers] = words
-        raise TransferError(words + f" (tried {tries} times)" * (tries > 1))
+            meter.trouble = message
+            if self.stop.wait(
+                min(max(self._pause(retry_state.failures), retry_after), seconds_left)
+            ):
+                raise TransferStopped(message)
+            retry_state.failures += 1
+        self._failed_files[servers] += 1
+        self._last_errors[servers] = message
+        raise TransferError(f"{message} (tried {tries} times)" if tries > 1 else message)
 
     def _pause(self, failures: int) -> float:
-        """None at first, since a kept connection may simply have been closed."""
+        """Return the seconds to wait before a retry.
+
+        The first retry is immediate, since the server may only have closed an idle connection.
+        """
         if self.pause_seconds is not None:
             return self.pause_seconds
-        longest = min(_FIRST_PAUSE_SECONDS * 2.0 ** min(failures, 20), _LONGEST_PAUSE_SECONDS)
+        longest = _BACKOFF.pause(failures)
         return random.uniform(longest / 2, longest) if failures else 0
 
-    def _words(self, error: OSError) -> str:
+    def _describe(self, error: OSError) -> str:
         if isinstance(error, TimeoutError):
-            return f"the server stalled for {self.stall_seconds:g} s"
+            return f"timed out: the server stalled for {self.stall_seconds:g} s"
         return error.strerror or str(error)
-
-
-def _servers(urls: tuple[Url, ...]) -> frozenset[object]:
-    return frozenset((url.scheme, url.host, url.port) for url in urls if url.host)

@@ -12,14 +12,14 @@ from rsl.errors import quoted
 
 BUILT_IN_SCHEMES = (*USUAL_PORTS, FILE_SCHEME, CACHE_SCHEME)
 
-# Where clouds hand a machine's own credentials to whoever asks.
+# The metadata services of clouds, which give a machine's credentials to any local caller.
 _METADATA = (
     *("169.254.0.0/16", "fe80::/10"),  # link-local addresses, which most clouds use
     "100.100.100.200",  # Alibaba
     "fd00:100::100:200",
     "fd00:ec2::/32",  # Amazon
     "168.63.129.16",  # Azure
-    "metadata.google.internal",  # by name too, since a web proxy may know it where we do not
+    "metadata.google.internal",  # by name too, since a web proxy may be able to resolve it
     "fd20:ce::254",
     "fd00:a9fe:a9fe::1",  # Linode
     "192.0.0.192",  # Oracle
@@ -27,7 +27,7 @@ _METADATA = (
     "fd00:42::42",  # Scaleway
     "100.96.0.96",  # Volcengine
 )
-_NAT64 = ipaddress.ip_network("64:ff9b::/96")  # each address ends with the IPv4 one that it reaches
+_NAT64 = ipaddress.ip_network("64:ff9b::/96")  # Each ends with the IPv4 address that it reaches.
 _WITH_CERTIFICATES = ("https", "gsiftp")
 
 _Address = ipaddress.IPv4Address | ipaddress.IPv6Address
@@ -35,13 +35,13 @@ _Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 
 @dataclass(frozen=True, kw_only=True)
 class Rules:
-    """etc/gramway.toml says what each one means. The checks raise `TransferError`."""
+    """The `[staging]` settings, which etc/gramway.toml explains. Checks raise `TransferError`."""
 
     schemes: Sequence[str] | None = None
     hosts: Sequence[str] | None = None
     denied_hosts: Sequence[str] = _METADATA
     own_ports: Sequence[int] = ()
-    guards_own_addresses: bool = False  # `Settings.staging_for` sets this; it is not a setting
+    guards_own_addresses: bool = False  # not a setting; `Settings.staging_for` sets it
     plugins: Mapping[str, str] = field(default_factory=dict)
     transfers_at_once: int = 4
     stall_seconds: float = 60
@@ -51,48 +51,49 @@ class Rules:
     def check_scheme(self, scheme: str) -> None:
         allowed = [*BUILT_IN_SCHEMES, *self.plugins] if self.schemes is None else self.schemes
         if scheme not in allowed:
-            cure = f"use {', '.join(allowed)}" if allowed else "ask the site's admin"
-            raise TransferError(f"{quoted(scheme)} URLs are not taken here; {cure}")
+            hint = f"use {', '.join(allowed)}" if allowed else "ask the site's admin"
+            raise TransferError(f"{quoted(scheme)} URLs are not allowed at this site; {hint}")
 
     def check(self, url: Url, address: str | None = None) -> None:
-        """With no `address`, all that can be told without asking DNS."""
+        """Check a URL against all rules. With no `address`, skip the checks that need DNS."""
         if is_relayed(url):
             return
         self.check_scheme(url.scheme)
         self.check_host(url, address)
         if url.scheme not in _WITH_CERTIFICATES and self.is_for_owner_only(url, address):
-            raise not_the_owner_s(url)
+            raise own_host_error(url)
 
     def check_host(self, url: Url, address: str | None = None) -> None:
         """Apply `hosts` and `denied_hosts`. `address` is "" if only a web proxy can find it."""
-        written = set(self.denied_hosts).difference(_METADATA)
-        if address == "" and any(map(_is_network, written)):
+        configured = set(self.denied_hosts).difference(_METADATA)
+        if address == "" and any(map(_is_network, configured)):
             raise TransferError(
                 f"the site cannot look up {url.host}, and so cannot tell whether denied_hosts "
                 "covers it; check the URL, or ask the site's admin"
             )
-        name, found = url.host.lower().rstrip("."), _address_in(address or url.host)
-        may_be_listed = not found and address is None and url.scheme in USUAL_PORTS
+        name, ip = url.host.lower().rstrip("."), _address_in(address or url.host)
+        may_be_listed = not ip and address is None and url.scheme in USUAL_PORTS
         is_listed = self.hosts is None or any(
-            _fits(each, name, found) or (may_be_listed and _is_network(each)) for each in self.hosts
+            _matches(entry, name, ip) or (may_be_listed and _is_network(entry))
+            for entry in self.hosts
         )
-        if not is_listed or any(_fits(each, name, found) for each in self.denied_hosts):
+        if not is_listed or any(_matches(entry, name, ip) for entry in self.denied_hosts):
             host = url.host + (f" ({address})" if address and address != url.host else "")
-            cure = f"it allows {', '.join(self.hosts)}" if not is_listed and self.hosts else ""
+            hint = f"use {', '.join(self.hosts)}" if not is_listed and self.hosts else ""
             raise TransferError(
-                f"the site does not stage to or from {host}; {cure or 'ask its admin'}"
+                f"the site does not stage to or from {host}; {hint or 'ask its admin'}"
             )
 
     def is_for_owner_only(self, url: Url, address: str | None) -> bool:
-        """Return True if a server there may be used only if it has the identity of the job's owner.
+        """True if a server at this address must have the identity of the job's owner.
 
-        An admin who lists `hosts` has decided on the site's own addresses too.
+        If the admin has set `hosts`, that setting alone decides on the site's own addresses.
         """
         is_guarded = self.guards_own_addresses and self.hosts is None and url.scheme in USUAL_PORTS
         return is_guarded and url.port not in self.own_ports and is_own(address or url.host)
 
 
-def not_the_owner_s(url: Url) -> TransferError:
+def own_host_error(url: Url) -> TransferError:
     return TransferError(
         f"{url.host} is the site's own host, where it stages only with a server that has your "
         f"identity; name the file by its path, or ask the admin to add {url.port} to own_ports"
@@ -105,15 +106,15 @@ def is_own(text: str) -> bool:
         return False
     if address.is_loopback:
         return True
-    import psutil  # here, since commands that stage nothing should start quickly
+    import psutil  # It is slow to import, and commands that stage nothing do not need it.
 
     interfaces = psutil.net_if_addrs().values()
     return any(
-        _address_in(each.address) == address for interface in interfaces for each in interface
+        _address_in(item.address) == address for interface in interfaces for item in interface
     )
 
 
-def _fits(entry: str, name: str, address: _Address | None) -> bool:
+def _matches(entry: str, name: str, address: _Address | None) -> bool:
     if _is_network(entry):
         return address is not None and address in ipaddress.ip_network(entry)
     return fnmatchcase(name, entry)
@@ -128,7 +129,7 @@ def _is_network(entry: str) -> bool:
 
 
 def _address_in(text: str) -> _Address | None:
-    """Where a connection to it would end up."""
+    """Return the address that a connection to `text` would reach, or None for a host name."""
     try:
         address = ipaddress.ip_address(text.partition("%")[0])
     except ValueError:

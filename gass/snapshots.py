@@ -13,7 +13,7 @@ from pathlib import Path
 
 from gass.local import listing_of, status_of
 from gass.relay import SNAPSHOT_PREFIX
-from gass.storage import MAX_DEPTH, Status
+from gass.storage import MAX_DEPTH, FileStatus
 from gram.locations import matches
 
 MAX_FILE_BYTES = 8 << 20
@@ -21,10 +21,10 @@ MAX_BYTES = 128 << 20
 
 
 @dataclass(frozen=True)
-class Saved:
-    """A file or a folder. A file with no `content` can be sent only while it is unchanged."""
+class SavedEntry:
+    """A file or folder in a snapshot. A file with no `content` is sent only if it is unchanged."""
 
-    status: Status
+    status: FileStatus
     content: bytes | None = None
     entries: Mapping[str, "Saved"] = field(default_factory=dict)
 
@@ -34,8 +34,8 @@ class Saved:
             yield from entry.walk(path / name)
 
     @property
-    def sent_status(self) -> Status:
-        """A copy's version comes from its content, since two quick edits may share one time."""
+    def sent_status(self) -> FileStatus:
+        """The status to send. A copy's version is a hash, since two edits may have one time."""
         if self.content is None:
             return self.status
         version = f"{hashlib.sha256(self.content).hexdigest()}-{self.status.mode}"
@@ -44,18 +44,20 @@ class Saved:
 
 @dataclass(frozen=True)
 class Snapshot:
-    key: str  # it is the same in a later process, if the files have not changed
-    roots: Mapping[Path, Saved]
-    is_whole: bool  # it holds a copy of every file
+    """The input files of one job, as they were at its submission."""
+
+    key: str  # the same in a later process, if the files have not changed
+    roots: Mapping[Path, SavedEntry]
+    is_whole: bool  # True if the snapshot has a copy of every file
 
     @property
     def prefix(self) -> str:
         """The start of the path of each of the job's URLs."""
         return f"{SNAPSHOT_PREFIX}{self.key}"
 
-    def find(self, path: Path) -> Saved | None:
-        for root in (each for each in (path, *path.parents) if each in self.roots):
-            saved: Saved | None = self.roots[root]
+    def find(self, path: Path) -> SavedEntry | None:
+        for root in (parent for parent in (path, *path.parents) if parent in self.roots):
+            saved: SavedEntry | None = self.roots[root]
             for name in path.relative_to(root).parts:
                 saved = saved and saved.entries.get(name)
             if saved:
@@ -65,16 +67,16 @@ class Snapshot:
 
 def split_target(target: str) -> tuple[str, str]:
     """Split a request's target into the key of a snapshot, or else "", and the file's path."""
-    found = re.fullmatch(rf"(?s){re.escape(SNAPSHOT_PREFIX)}([0-9a-f-]+)(/.*)", target)
-    return (found[1], found[2]) if found else ("", target)
+    match = re.fullmatch(rf"(?s){re.escape(SNAPSHOT_PREFIX)}([0-9a-f-]+)(/.*)", target)
+    return (match[1], match[2]) if match else ("", target)
 
 
 class Snapshots:
-    """A snapshot can be served for as long as someone else holds it. Any thread may use this."""
+    """A thread-safe set of snapshots. Each stays for as long as other code refers to it."""
 
     def __init__(self) -> None:
         self._by_key = weakref.WeakValueDictionary[str, Snapshot]()
-        self._latest = weakref.WeakValueDictionary[Path, Saved]()  # so that jobs share copies
+        self._latest = weakref.WeakValueDictionary[Path, SavedEntry]()  # so that jobs share copies
         self._lock, self._freed = threading.Lock(), list[int]()
         self._used = 0
 
@@ -87,11 +89,11 @@ class Snapshots:
             return self._count_bytes()
 
     def take(self, sources: Iterable[tuple[Path, str]]) -> Snapshot | None:
-        """Each source is a file or a folder, with a pattern for that folder's names or else ""."""
-        roots: dict[Path, Saved] = {}
+        """Take a snapshot. Each source is a path with a pattern for the names in it, or ""."""
+        roots: dict[Path, SavedEntry] = {}
         with self._lock:
             for path, pattern in sources:
-                with suppress(OSError):  # the transfer will say what is wrong
+                with suppress(OSError):  # The transfer will report the error.
                     if saved := self._save(path, status_of(path), 0, pattern):
                         earlier = roots.get(path, saved).entries
                         roots[path] = (
@@ -101,35 +103,37 @@ class Snapshots:
                         )
             return self._register(roots) if roots else None
 
-    def _register(self, roots: dict[Path, Saved]) -> Snapshot:
+    def _register(self, roots: dict[Path, SavedEntry]) -> Snapshot:
         digest, is_whole = hashlib.sha256(), True
         for path, saved in (pair for root, top in roots.items() for pair in top.walk(root)):
             digest.update(os.fsencode(f"{path}\0{saved.status.version}\0"))
             is_whole &= saved.status.is_folder or saved.content is not None
         key = digest.hexdigest()[:32]
-        while (known := self._by_key.get(key)) and known.roots != roots:
-            key += "-0"  # a file was rewritten within one step of its disk's clock
+        while (existing := self._by_key.get(key)) and existing.roots != roots:
+            key += "-0"  # A file was rewritten within one tick of its file system's clock.
         return self._by_key.setdefault(key, Snapshot(key, roots, is_whole))
 
-    def _save(self, path: Path, status: Status, depth: int, pattern: str = "") -> Saved | None:
+    def _save(
+        self, path: Path, status: FileStatus, depth: int, pattern: str = ""
+    ) -> SavedEntry | None:
         latest = self._latest.get(path)
         if status.is_folder:
             listing = listing_of(path) if depth <= MAX_DEPTH else {}
-            inner = {
-                name: self._save(path / name, each, depth + 1) or Saved(each)
-                for name, each in listing.items()
+            children = {
+                name: self._save(path / name, child, depth + 1) or SavedEntry(child)
+                for name, child in listing.items()
                 if not pattern or matches(name, pattern)
             }
-            saved = Saved(status, entries=inner)
+            saved = SavedEntry(status, entries=children)
             return self._latest.setdefault(path, saved) if latest in (None, saved) else saved
-        if not status.version:  # a pipe or a device is read when the job asks for it
+        if not status.version:  # A pipe or a device is read only when the job requests it.
             return None
         if latest and latest.status == status:
             return latest
         is_settled = path.stat().st_ctime < time.time() - status.tick
-        saved = Saved(status, self._content_of(path, status.size or 0))
+        saved = SavedEntry(status, self._content_of(path, status.size or 0))
         self._used += len(saved.content or b"")
-        # This may run in any thread at any moment, so it takes no lock.
+        # The finalizer may run in any thread at any moment, so it takes no lock.
         weakref.finalize(saved, self._freed.append, len(saved.content or b""))
         if is_settled:
             self._latest[path] = saved

@@ -1,4 +1,4 @@
-"""What a URL scheme must be able to do. docs/staging.md is the contract for a site's own."""
+"""The interface of a URL scheme. docs/staging.md describes it for a site's own schemes."""
 
 import errno
 import stat
@@ -15,12 +15,13 @@ if TYPE_CHECKING:
 
 MAX_FILES = 250_000
 MAX_DEPTH = 64
+NOT_A_FOLDER = "the path is a file, not a folder; remove the / at its end"
 
 _ONE_READ_BYTES = 1 << 18
 
 
 class TransferError(OSError):
-    """A fault that another try would not cure. Those that pass are `PASSING`."""
+    """A permanent error, which a retry would not fix. See also `TEMPORARY_ERRORS`."""
 
 
 class CannotResume(TransferError):
@@ -30,17 +31,17 @@ class CannotResume(TransferError):
 class TryLater(ConnectionError):
     """The server has said how long to wait before the next try."""
 
-    def __init__(self, words: str, seconds: float) -> None:
-        super().__init__(words)
+    def __init__(self, message: str, seconds: float) -> None:
+        super().__init__(message)
         self.seconds = seconds
 
 
-PASSING = (ConnectionError, TimeoutError)
+TEMPORARY_ERRORS = (ConnectionError, TimeoutError)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Entry:
-    """A file or folder, as far as its server tells."""
+    """What a server reports about a file or folder."""
 
     size: int | None = None
     is_folder: bool = False
@@ -50,28 +51,31 @@ class Entry:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Status(Entry):
-    """The more that our own schemes can tell."""
+class FileStatus(Entry):
+    """An `Entry` with the extra details that the built-in schemes report."""
 
     mode: int | None = None
-    is_stream: bool = False  # a pipe or a device: what has passed cannot be had again
-    tick: float = 1.0  # two changes within so many seconds may give one version
-    is_unique: bool = False  # no other file has this version, under whatever URL
+    is_stream: bool = False  # a pipe or a device: its data cannot be read twice
+    tick: float = 1.0  # two changes within this many seconds may have the same version
+    is_unique: bool = False  # no other file has this version, under any URL
     is_weak: bool = False  # its bytes may differ under the same version, so it is never resumed
     is_link: bool = False  # a folder that a listing shows in place of a link to it
 
 
 @dataclass(frozen=True)
-class Download:
+class OpenDownload:
+    """An open download, whose chunks start at `offset`."""
+
     entry: Entry
     offset: int
     chunks: Iterator[bytes]
 
 
 class Storage:
-    """A connection to one server, used by one thread at a time and closed after any fault.
+    """A connection to one server, used by one thread at a time and closed after any error.
 
-    Faults are `OSError`s. After a `ConnectionError` or a `TimeoutError`, another is tried.
+    Errors are `OSError`s. After a `ConnectionError` or a `TimeoutError`, the transfer is retried on
+    a new connection.
     """
 
     _access: "Access"
@@ -82,30 +86,34 @@ class Storage:
         return credential.to_pem() if (credential := self._access.credential()) else None
 
     def stat(self, url: Url) -> Entry:
-        """Raises `FileNotFoundError`. With no version, a file is neither resumed nor reused."""
+        """Return the entry for a URL, or raise `FileNotFoundError`.
+
+        A file with no version is neither resumed nor reused.
+        """
         return Entry()
 
     def read(self, url: Url, offset: int) -> Iterable[bytes]:
         raise TransferError(f"{url.scheme} URLs cannot be read here")
 
     def write(self, url: Url, chunks: Iterable[bytes], entry: Entry) -> None:
-        """It must appear only when whole: if `chunks` raises, leave things as they were."""
+        """Write a file atomically. If `chunks` raises, leave the destination as it was."""
         raise TransferError(f"{url.scheme} URLs cannot be written here")
 
     def list(self, folder: Url) -> Mapping[str, Entry]:
         raise TransferError(f"{folder.scheme} folders cannot be listed here; name each file")
 
     def make_folder(self, folder: Url) -> None:
-        """It may be there already. `FileNotFoundError` asks for its parent to be made first."""
+        """Make a folder, unless it exists. Raise `FileNotFoundError` to have its parent made."""
 
     def close(self) -> None:
         pass
 
     @contextmanager
-    def _download(self, url: Url, offset: int = 0, version: str = "") -> Iterator[Download]:
-        """From `offset` if the file still has that version, and else from its start."""
-        if (entry := self.stat(url)).is_folder:
-            raise a_folder()
+    def _download(self, url: Url, offset: int = 0, version: str = "") -> Iterator[OpenDownload]:
+        """Open a download at `offset` if the file still has `version`, or else at its start."""
+        entry = self.stat(url)
+        if entry.is_folder:
+            raise folder_error()
         offset = offset if can_resume(entry, offset, version) else 0
 
         def chunks() -> Iterator[bytes]:
@@ -114,40 +122,40 @@ class Storage:
                 raise ConnectionError("the file changed while it was being read")
 
         with closing(chunks()) as opened:  # type: ignore[type-var]
-            yield Download(entry, offset, opened)
+            yield OpenDownload(entry, offset, opened)
 
     def _upload(self, url: Url, chunks: Iterable[bytes], entry: Entry, offset: int) -> None:
         self.write(url, chunks, entry)
 
-    def _kept(self, url: Url) -> int:
-        """How much an upload that was cut short has left to build on."""
+    def _partial_size(self, url: Url) -> int:
+        """Return how many bytes of an interrupted upload can be reused."""
         return 0
 
     def _partial(self, url: Url) -> Url:
-        """Where that is."""
+        """Return the URL of an upload's partial file."""
         return url
 
     def _abandon(self, url: Url) -> None:
-        """Remove it."""
+        """Remove an upload's partial file."""
 
     def _check_inside(self, url: Url, folder: Url) -> None:
-        """Raise if a link leads it out of the folder."""
+        """Raise if a symbolic link takes `url` out of the folder."""
 
 
 class FileSystem(Storage):
-    """Storage with renames: a file is written under a passing name, and can be added to."""
+    """A storage that can rename and append, so a file is written under a temporary name."""
 
     _renames_in: Url | None = None  # the last folder in which renaming was found to be allowed
 
-    def stat(self, url: Url) -> Status:
+    def stat(self, url: Url) -> FileStatus:
         raise NotImplementedError
 
     def _put(self, url: Url, chunks: Iterable[bytes], offset: int, mode: int | None) -> None:
-        """`mode` is to be set as soon as can be."""
+        """Write chunks from `offset` on. Set `mode`, if it is given, as early as possible."""
         raise NotImplementedError
 
     def _change_mode(self, url: Url, mode: int) -> None:
-        """Set a file's mode. A refusal is no fault, since not all storage keeps modes."""
+        """Set a file's mode. Ignore a refusal, since not all storage keeps modes."""
         raise NotImplementedError
 
     def _rename(self, old: Url, new: Url) -> None:
@@ -160,27 +168,27 @@ class FileSystem(Storage):
     def _resolved(self, url: Url) -> Url:
         return url
 
-    def _identity(self, folder: Url) -> str:
+    def _folder_id(self, folder: Url) -> str:
         """Return a text that is the same for all paths that lead to this folder, or else ""."""
         return ""
 
-    def _link_target(self, link: Url) -> Status | None:
+    def _link_target(self, link: Url) -> FileStatus | None:
         """Return the status of what a link leads to, or None if the link makes a loop."""
         status = self.stat(link)
         return None if status.is_folder and self._is_loop(link) else status
 
     def _is_loop(self, link: Url) -> bool:
-        """Return True if a link leads back to a folder on the way to it."""
-        target, folder = self._identity(link), link
+        """Return True if a link leads to one of its own parent folders."""
+        target, folder = self._folder_id(link), link
         while target and (parent := parent_of(folder)).path != folder.path:
             folder = parent
             with suppress(FileNotFoundError, PermissionError, TransferError):
-                if self._identity(folder) == target:
+                if self._folder_id(folder) == target:
                     return True
         return False
 
     def _upload(self, url: Url, chunks: Iterable[bytes], entry: Entry, offset: int) -> None:
-        """A file that is replaced keeps its mode."""
+        """Write a partial file and rename it. A file that is replaced keeps its mode."""
         old = self._visible_status(url)
         if old and old.is_folder:
             raise TransferError("the destination is a folder; end its name with / or name a file")
@@ -204,9 +212,9 @@ class FileSystem(Storage):
     ) -> None:
         """Write a file, check its size and set its mode."""
         self._put(url, chunks, offset, None if old_mode is None else old_mode | stat.S_IWUSR)
-        new = self._visible_status(url) or Status()
+        new = self._visible_status(url) or FileStatus()
         if None not in (entry.size, new.size) and new.size != entry.size:
-            if is_partial(url.name):  # so that the next try does not build on it
+            if is_partial(url.name):  # The next attempt must not resume from this file.
                 self._remove(url)
             raise ConnectionError(f"only {new.size} of {entry.size} bytes have arrived")
         if entry.is_executable or old_mode is not None:
@@ -221,20 +229,20 @@ class FileSystem(Storage):
 
         def watched() -> Iterator[bytes]:
             nonlocal is_created
-            is_created = True  # `_put` asks for data only after the server has opened the file
+            is_created = True  # `_put` reads data only after the server has opened the file.
             yield from chunks
 
         try:
             self._store(url, watched(), entry, 0, None)
         except OSError as error:
-            if is_created and not self._remove_after_fault(url):
+            if is_created and not self._remove_after_error(url):
                 raise TransferError(
                     f"{error.strerror or error}; an incomplete file may remain at the destination"
                     " and cannot be removed; ask the server's admin to remove it"
                 ) from None
             raise
 
-    def _remove_after_fault(self, url: Url) -> bool:
+    def _remove_after_error(self, url: Url) -> bool:
         """Remove a file over a new connection, and return whether that worked."""
         try:
             self.close()
@@ -244,28 +252,31 @@ class FileSystem(Storage):
         return True
 
     def _may_rename(self, partial: Url) -> bool:
-        """Ask before the part exists, since a drop box would not let us remove it either."""
-        if (folder := parent_of(partial)) != self._renames_in:
+        """True if the server allows renames in the partial file's folder.
+
+        This is tested before the file exists, since a drop box would not allow its removal either.
+        """
+        if parent_of(partial) != self._renames_in:
             try:
                 self._rename(partial, partial)
             except PermissionError:
                 return False
             except (FileNotFoundError, TransferError):
                 pass
-            self._renames_in = folder
+            self._renames_in = parent_of(partial)
         return True
 
-    def _visible_status(self, url: Url) -> Status | None:
-        """Return None if the file is not there, or if the server will not show it."""
+    def _visible_status(self, url: Url) -> FileStatus | None:
+        """Return a file's status, or None if it is missing or the server will not show it."""
         with suppress(FileNotFoundError, PermissionError):
             return self.stat(url)
         return None
 
-    def _mode_of(self, url: Url, status: Status) -> int:
+    def _mode_of(self, url: Url, status: FileStatus) -> int:
         return 0o600 if status.mode is None else status.mode
 
-    def _kept(self, url: Url) -> int:
-        return (self._visible_status(self._partial(url)) or Status()).size or 0
+    def _partial_size(self, url: Url) -> int:
+        return (self._visible_status(self._partial(url)) or FileStatus()).size or 0
 
     def _abandon(self, url: Url) -> None:
         with suppress(FileNotFoundError, NotADirectoryError):
@@ -281,40 +292,42 @@ def can_resume(entry: Entry, offset: int, version: str) -> bool:
 
 
 def exact_version(entry: Entry) -> str:
-    """Return its version if that vouches for every byte, and else ""."""
-    return "" if isinstance(entry, Status) and entry.is_weak else entry.version
+    """Return the entry's version if it guarantees identical bytes, or else ""."""
+    return "" if isinstance(entry, FileStatus) and entry.is_weak else entry.version
 
 
 def is_rewritten(before: Entry, after: Entry) -> bool:
-    """One that has grown is taken to have been added to, as a log is."""
+    """True if a file has changed without growing. A file that grew counts as appended to."""
     return before.version != after.version and (after.size or 0) <= (before.size or 0)
 
 
-def listed_status(look_up: Callable[[], Status | None]) -> Status | None:
+def listed_status(look_up: Callable[[], FileStatus | None]) -> FileStatus | None:
     """Look up a name for a listing. Return None for what is left out, such as a broken link.
 
     A name that cannot be examined stays listed, so that only a copy which wants it fails.
     """
     try:
         status = look_up()
-    except PASSING:
+    except TEMPORARY_ERRORS:
         raise
     except OSError as error:
-        return None if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP) else Status()
+        return None if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP) else FileStatus()
     return None if status and status.is_stream else status
 
 
-def a_folder() -> OSError:
-    return IsADirectoryError(errno.EISDIR, "it is a folder; name a file in it")
+def folder_error() -> OSError:
+    return IsADirectoryError(errno.EISDIR, "the path is a folder; name a file in it")
 
 
 def too_many_files() -> OSError:
     return TransferError(f"there are more than {MAX_FILES:,} files; pack them in an archive")
 
 
-def status_from(mode: int, size: int, modified: float, version: str, tick: float = 1.0) -> Status:
+def status_from(
+    mode: int, size: int, modified: float, version: str, tick: float = 1.0
+) -> FileStatus:
     is_file = stat.S_ISREG(mode)
-    return Status(
+    return FileStatus(
         size=size if is_file else None,
         is_folder=stat.S_ISDIR(mode),
         is_executable=is_file and bool(mode & stat.S_IXUSR),
@@ -327,11 +340,14 @@ def status_from(mode: int, size: int, modified: float, version: str, tick: float
 
 
 @contextmanager
-def as_connection_faults() -> Iterator[None]:
-    """For work on a socket alone, where "no route to host" and the like may pass too."""
+def as_connection_errors() -> Iterator[None]:
+    """Turn a socket's errors, such as "no route to host", into temporary `ConnectionError`s.
+
+    Use this only around code that touches nothing but a socket.
+    """
     try:
         yield
-    except (*PASSING, TransferError):
+    except (*TEMPORARY_ERRORS, TransferError):
         raise
     except OSError as error:
         raise ConnectionError(f"the connection broke ({error.strerror or error})") from None

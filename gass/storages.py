@@ -1,4 +1,4 @@
-"""The storage for each scheme, and keeping connections for the next file."""
+"""The storage class for each scheme, and a pool of open connections."""
 
 import importlib
 import threading
@@ -11,54 +11,55 @@ from gass.access import Access
 from gass.local import Local
 from gass.plugins import load_plugin
 from gass.storage import Storage, TransferError
-from gass.web import Web
+from gass.web import WebStorage
 from gram.locations import FILE_SCHEME, Url
 
-# Imported when they are first needed.
-_REMOTE = {"ftp": "gass.ftp:Ftp", "gsiftp": "gass.gridftp:GridFtp", "sftp": "gass.sftp:Sftp"}
+# These classes are imported when they are first needed.
+_REMOTE = {"ftp": "gass.ftp:Ftp", "gsiftp": "gass.gridftp:GridFtpStorage", "sftp": "gass.sftp:Sftp"}
 
-Maker = Callable[[], Storage]
+_Factory = Callable[[], Storage]
 
 
 class Storages:
-    """Any thread may use it."""
+    """A thread-safe pool of storage connections."""
 
-    def __init__(self, access: Access, own: Mapping[str, Maker] = {}) -> None:
-        """`own` serve URLs with no host, which no rule concerns."""
+    def __init__(self, access: Access, local_schemes: Mapping[str, _Factory] = {}) -> None:
+        """Make an empty pool. `local_schemes` serve URLs with no host, to which no rule applies."""
         self.access = access
-        self._own = {FILE_SCHEME: Local, **own}
+        self._local_schemes = {FILE_SCHEME: Local, **local_schemes}
         self._idle: defaultdict[object, list[Storage]] = defaultdict(list)
         self._lock = threading.Lock()
 
     @contextmanager
     def use(self, url: Url) -> Iterator[Storage]:
+        """Yield a connection for the URL, and keep it for reuse unless there was an error."""
         with self._lock:
             idle = self._idle[url.scheme, url.host, url.port, url.user, url.password]
             storage = idle.pop() if idle else None
         if storage is None:
-            storage = self._maker(url)()
+            storage = self._factory_for(url)()
             storage._access = self.access
         try:
             yield storage
         except BaseException:
-            _close(storage)  # it may be in the middle of something
+            _close(storage)  # The connection may be in the middle of a request.
             raise
         idle.append(storage)
 
-    def _maker(self, url: Url) -> Maker:
+    def _factory_for(self, url: Url) -> _Factory:
         if not url.host:
-            return self._own[url.scheme]
+            return self._local_schemes[url.scheme]
         self.access.rules.check(url)
         if plugin := self.access.rules.plugins.get(url.scheme):
             return load_plugin(plugin)
         if url.scheme not in _REMOTE:
-            return Web
+            return WebStorage
         module, _, name = _REMOTE[url.scheme].partition(":")
         try:
-            maker: Maker = getattr(importlib.import_module(module), name)
+            factory: _Factory = getattr(importlib.import_module(module), name)
         except ImportError as error:
             raise TransferError(f"{url.scheme} cannot be used here ({error})") from None
-        return maker
+        return factory
 
     def __enter__(self) -> Self:
         return self

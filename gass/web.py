@@ -1,4 +1,4 @@
-"""`https` and `http`: GASS, web servers, and WebDAV."""
+"""The `https` and `http` schemes: GASS servers, web servers and WebDAV."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -18,29 +18,40 @@ from gass.http import (
     whole_number,
 )
 from gass.relay import is_relayed
-from gass.storage import Download, Entry, Status, Storage, TransferError, a_folder, can_resume
-from gass.web_connection import REDIRECTS, HungUp, Refusal, WebConnection
+from gass.storage import (
+    OpenDownload,
+    Entry,
+    FileStatus,
+    Storage,
+    TransferError,
+    folder_error,
+    can_resume,
+)
+from gass.web_connection import REDIRECTS, HungUp, HttpStatusError, WebConnection
 from gram.locations import WEB_SCHEMES, Url, as_folder, parse_url, spelt_out
 from rsl.errors import quoted
 
 MAX_REDIRECTS = 10
 
-_CONTINUE_SECONDS = 3.0  # for a server to say whether it wants an upload, or sends it elsewhere
-_AS_IT_IS = {"Accept-Encoding": "identity"}
+_CONTINUE_SECONDS = 3.0  # how long to wait for a server to accept or redirect an upload
+_UNCOMPRESSED = {"Accept-Encoding": "identity"}
 _XML = {"Content-Type": 'application/xml; charset="utf-8"'}
 
-_Answer = tuple[WebConnection, h11.Response, Url]
+_Exchange = tuple[WebConnection, h11.Response, Url]
 
 
-class Web(Storage):
+class WebStorage(Storage):
+    """The connections to a web server, and to the server that it redirects to."""
+
     def __init__(self) -> None:
-        self._connections: dict[bool, tuple[object, WebConnection]] = {}  # at home, and elsewhere
+        # The key is True for the requested server, and False for the target of a redirect.
+        self._connections: dict[bool, tuple[object, WebConnection]] = {}
         self._ignores_expect = False
 
     def stat(self, url: Url) -> Entry:
         try:
-            connection, response, _ = self._ask("HEAD", url, _AS_IT_IS)
-        except (HungUp, Refusal):  # stock GASS knows no HEAD, and a signed URL is for GET alone
+            connection, response, _ = self._request("HEAD", url, _UNCOMPRESSED)
+        except (HungUp, HttpStatusError):  # Stock GASS and signed URLs do not support HEAD.
             return Entry()
         connection.skip_body()
         return _status(connection, response)
@@ -50,55 +61,59 @@ class Web(Storage):
             yield from download.chunks
 
     @contextmanager
-    def _download(self, url: Url, offset: int = 0, version: str = "") -> Iterator[Download]:
-        yield (self._rest(url, offset, version) if offset else None) or self._whole(url)
+    def _download(self, url: Url, offset: int = 0, version: str = "") -> Iterator[OpenDownload]:
+        yield (self._download_rest(url, offset, version) if offset else None) or self._download_all(
+            url
+        )
 
-    def _whole(self, url: Url) -> Download:
-        connection, response, final = self._ask("GET", url, _AS_IT_IS)
-        if final.path == f"{url.path}/":  # what it would send is a page about the folder
-            raise a_folder()
+    def _download_all(self, url: Url) -> OpenDownload:
+        connection, response, final = self._request("GET", url, _UNCOMPRESSED)
+        if final.path == f"{url.path}/":  # The body would be the folder's index page.
+            raise folder_error()
         if response.status_code not in (200, 203):
-            raise ConnectionError(f"the server answered {response.status_code}, with no file")
-        return Download(_status(connection, response), 0, connection.body())
+            raise ConnectionError(f"the server replied {response.status_code}, with no file")
+        return OpenDownload(_status(connection, response), 0, connection.body())
 
-    def _rest(self, url: Url, offset: int, version: str) -> Download | None:
-        with suppress(Refusal):
-            headers = _AS_IT_IS | {"Range": f"bytes={offset}-"}
-            connection, response, _ = self._ask("GET", url, headers)
+    def _download_rest(self, url: Url, offset: int, version: str) -> OpenDownload | None:
+        with suppress(HttpStatusError):
+            headers = _UNCOMPRESSED | {"Range": f"bytes={offset}-"}
+            connection, response, _ = self._request("GET", url, headers)
             status = _status(connection, response)
             if response.status_code == 200:
-                return Download(status, 0, connection.body())
+                return OpenDownload(status, 0, connection.body())
             is_rest = (header(response, "content-range") or "").startswith(f"bytes {offset}-")
             if is_rest and can_resume(status, offset, version):
-                return Download(status, offset, connection.body())
+                return OpenDownload(status, offset, connection.body())
         return None
 
     def write(self, url: Url, chunks: Iterable[bytes], entry: Entry) -> None:
-        place = url
+        current_url = url
         for _ in range(MAX_REDIRECTS + 1):
-            connection = self._connection(url, place)
-            if not (response := self._begin_upload(connection, place, entry)):
+            connection = self._connection(url, current_url)
+            if not (response := self._begin_upload(connection, current_url, entry)):
                 for chunk in chunks:
                     connection.write(chunk)
                 if (response := connection.finish()).status_code not in REDIRECTS:
                     break
                 if entry.size != 0:
-                    raise TransferError("the server redirected too late; name the final URL")
+                    raise TransferError(
+                        "the server redirected after the upload; name the final URL"
+                    )
             elif response.status_code not in REDIRECTS:
-                raise TransferError("the server answered without taking the file")
-            place = self._redirected(place, response)
+                raise TransferError("the server replied without receiving the file")
+            current_url = self._redirect_target(current_url, response)
         else:
-            raise _endless()
+            raise _too_many_redirects()
         connection.skip_body()
         if entry.is_executable and not connection.is_own:
-            with suppress(OSError):  # few servers keep modes
-                self._ask("PROPPATCH", url, _XML, dav.MAKE_EXECUTABLE)[0].skip_body()
+            with suppress(OSError):  # Few servers store modes.
+                self._request("PROPPATCH", url, _XML, dav.MAKE_EXECUTABLE)[0].skip_body()
 
     def _begin_upload(
         self, connection: WebConnection, url: Url, entry: Entry
     ) -> h11.Response | None:
-        """Gives an answer, if one comes before the file has been sent."""
-        # Stock GASS servers hang up on a length of zero.
+        """Send an upload's headers. Return the response if it comes before the body is sent."""
+        # Stock GASS servers close the connection on a length of zero.
         may_be_stock = connection.is_own or url.scheme == "http"
         is_chunked = entry.size is None or (not entry.size and may_be_stock)
         headers = {"Transfer-Encoding": "chunked"} if is_chunked else _length(entry.size or 0)
@@ -108,31 +123,34 @@ class Web(Storage):
             return None
         connection.start("PUT", url, headers | {"Expect": "100-continue"})
         try:
-            return connection.early_answer(_CONTINUE_SECONDS)
+            return connection.early_response(_CONTINUE_SECONDS)
         except TimeoutError:
             self._ignores_expect = True
             return None
 
     def list(self, folder: Url) -> dict[str, Entry]:
         try:
-            connection, response, final = self._ask(
-                "PROPFIND", as_folder(folder), _XML | {"Depth": "1"}, dav.ASK
+            connection, response, final = self._request(
+                "PROPFIND", as_folder(folder), _XML | {"Depth": "1"}, dav.PROPFIND
             )
             if response.status_code == 207:
                 return dav.read_listing(final.path, connection.body())
-        except Refusal as refusal:
+        except HttpStatusError as refusal:
             if refusal.status not in (400, 405, 501):
                 raise
         except HungUp:
             if not self._connections[True][1].is_own:
                 raise
-        raise TransferError("the server lists no folders, which takes WebDAV; name each file")
+        raise TransferError("the server cannot list folders (it has no WebDAV); name each file")
 
     def make_folder(self, folder: Url) -> None:
-        """If it will not, the folder is there, or needs no making, or the upload will say why."""
+        """Make a folder, and ignore most refusals.
+
+        After a refusal the folder exists, or is not needed, or the upload will report the cause.
+        """
         try:
-            self._ask("MKCOL", as_folder(folder), _length(0))[0].skip_body()
-        except Refusal as refusal:
+            self._request("MKCOL", as_folder(folder), _length(0))[0].skip_body()
+        except HttpStatusError as refusal:
             if refusal.status == 409:
                 raise FileNotFoundError(str(refusal)) from None
         except HungUp:
@@ -143,68 +161,75 @@ class Web(Storage):
         for _, connection in self._connections.values():
             connection.close()
 
-    def _ask(self, method: str, url: Url, headers: Mapping[str, str], body: bytes = b"") -> _Answer:
-        place = url
+    def _request(
+        self, method: str, url: Url, headers: Mapping[str, str], body: bytes = b""
+    ) -> _Exchange:
+        """Send a request and follow redirects. Return the connection, response and final URL."""
+        current_url = url
         for _ in range(MAX_REDIRECTS + 1):
-            connection = self._connection(url, place)
-            connection.start(method, place, {**headers, **(_length(len(body)) if body else {})})
+            connection = self._connection(url, current_url)
+            connection.start(
+                method, current_url, {**headers, **(_length(len(body)) if body else {})}
+            )
             if body:
                 connection.write(body)
             if (response := connection.finish()).status_code not in REDIRECTS:
-                return connection, response, place
+                return connection, response, current_url
             connection.skip_body()
-            place = self._redirected(place, response)
-        raise _endless()
+            current_url = self._redirect_target(current_url, response)
+        raise _too_many_redirects()
 
-    def _connection(self, url: Url, place: Url) -> WebConnection:
-        """Only the server that the request has named gets the proxy and the password."""
-        is_home = (origin := _origin(place)) == _origin(url)
-        kept_origin, kept = self._connections.get(is_home, (None, None))
-        if kept and kept_origin == origin and kept.is_reusable:
-            return kept
-        if kept:
-            kept.close()
+    def _connection(self, url: Url, current_url: Url) -> WebConnection:
+        """Return a connection for `current_url`. Only `url`'s own server gets the credentials."""
+        origin = _origin(current_url)
+        is_original = origin == _origin(url)
+        existing_origin, existing = self._connections.get(is_original, (None, None))
+        if existing and existing_origin == origin and existing.is_reusable:
+            return existing
+        if existing:
+            existing.close()
         connection = WebConnection(
-            self._access, url if is_home else place, with_credentials=is_home
+            self._access, url if is_original else current_url, with_credentials=is_original
         )
-        self._connections[is_home] = origin, connection
+        self._connections[is_original] = origin, connection
         return connection
 
-    def _redirected(self, place: Url, response: h11.Response) -> Url:
+    def _redirect_target(self, current_url: Url, response: h11.Response) -> Url:
+        """Return the target of a redirect, or raise if it is not allowed."""
         location = (dict(response.headers).get(b"location") or b"").partition(b"#")[0]
-        text, found = location.decode("utf-8", "surrogateescape"), None
+        text, target = location.decode("utf-8", "surrogateescape"), None
         with suppress(ValueError):
-            found = parse_url(
-                re.sub(r"^\w+://[^/?]*(?=\?|$)", r"\g<0>/", urljoin(spelt_out(place), text))
+            target = parse_url(
+                re.sub(r"^\w+://[^/?]*(?=\?|$)", r"\g<0>/", urljoin(spelt_out(current_url), text))
             )
-        if not isinstance(found, Url) or found.scheme not in WEB_SCHEMES or is_relayed(found):
+        if not isinstance(target, Url) or target.scheme not in WEB_SCHEMES or is_relayed(target):
             raise TransferError(
-                f"the server redirects to {quoted(text.partition('?')[0])}, which is no web URL"
+                f"the server redirects to {quoted(text.partition('?')[0])}, which is not a web URL"
             )
-        if (place.scheme, found.scheme) == ("https", "http"):
+        if (current_url.scheme, target.scheme) == ("https", "http"):
             raise TransferError(
-                f"the server redirects from https to http://{found.host}, which is not encrypted; "
+                f"the server redirects from https to http://{target.host}, which is not encrypted; "
                 "if that is acceptable, name the http URL yourself"
             )
         try:
-            self._access.rules.check(found)
+            self._access.rules.check(target)
         except TransferError as error:
             raise TransferError(f"the server redirects, but {error}") from None
-        return replace(found, user="", password="")
+        return replace(target, user="", password="")
 
 
-def _status(connection: WebConnection, response: h11.Response) -> Status:
+def _status(connection: WebConnection, response: h11.Response) -> FileStatus:
     length = header(response, "content-length")
     if response.status_code == 206:
         length = (header(response, "content-range") or "").rpartition("/")[2]
     tag, date = header(response, "etag") or "", header(response, "last-modified") or ""
     size = whole_number(length)
-    # Only our own server is believed in this: the cache would give its file to other URLs.
+    # Only the user's own server is trusted here, since the cache gives the file to other URLs.
     tick = whole_number(header(response, TICK_HEADER)) if connection.is_own else None
-    # A version that is made of the file's time says nothing of changes within that second.
+    # A version that is derived from the file's time misses changes within that second.
     modified, now = read_date(date), read_date(header(response, "date"))
     is_young = tick is None and modified is not None and now is not None and 0 <= now - modified < 1
-    return Status(
+    return FileStatus(
         size=size,
         is_executable=bool(header(response, EXECUTABLE_HEADER)),
         # Apache's tag is weak for a file's first second.
@@ -225,5 +250,5 @@ def _length(size: int) -> dict[str, str]:
     return {"Content-Length": str(size)}
 
 
-def _endless() -> TransferError:
+def _too_many_redirects() -> TransferError:
     return TransferError(f"the server redirects more than {MAX_REDIRECTS} times; check the URL")

@@ -1,4 +1,4 @@
-"""One HTTP connection, kept for as long as its server allows: plain, TLS, or through a relay."""
+"""A reusable HTTP connection to a server: plain, TLS, or through a relay."""
 
 import errno
 import select
@@ -11,11 +11,19 @@ from functools import partial
 import h11
 
 from gass import web_proxy
-from gass.access import EXPIRED, Access, untrusted
-from gass.http import FOLDER_HEADER, Conversation, Plain, Wire, header, read_date, whole_number
-from gass.relay import Relayed, is_relayed
-from gass.rules import not_the_owner_s
-from gass.storage import TransferError, TryLater, a_folder
+from gass.access import PROXY_EXPIRED, Access, untrusted_error
+from gass.http import (
+    FOLDER_HEADER,
+    Conversation,
+    PlainStream,
+    Wire,
+    header,
+    read_date,
+    whole_number,
+)
+from gass.relay import RelayStream, is_relayed
+from gass.rules import own_host_error
+from gass.storage import TransferError, TryLater, folder_error
 from gram import VERSION
 from gram.contacts import host_and_port
 from gram.locations import USUAL_PORTS, Url
@@ -27,17 +35,19 @@ from rsl.errors import printable
 
 REDIRECTS = (301, 302, 303, 307, 308)
 
-_PASSING_STATUSES = (408, 423, 425, 429, 500, 502, 503, 504)
+_TEMPORARY_STATUSES = (408, 423, 425, 429, 500, 502, 503, 504)
 _MAX_SKIPPED_BYTES = 1 << 20
 
 
 class WebConnection:
+    """The client's end of one HTTP connection."""
+
     def __init__(self, access: Access, url: Url, *, with_credentials: bool = True) -> None:
-        self.is_own = is_relayed(url)  # the server has our own identity, so it is GASS
+        self.is_own = is_relayed(url)  # True if the server has the user's identity, as GASS has
         self._has_expired = self._must_be_owner = False
         self._web_proxy = None if is_relayed(url) else web_proxy.proxy_for(access, url)
         is_forwarded = self._web_proxy and url.scheme == "http"
-        self._speaker = "the server or the web proxy" if is_forwarded else "the server"
+        self._responder = "the server or the web proxy" if is_forwarded else "the server"
         self._headers = {
             "Host": host_and_port(url.host, url.port).removesuffix(f":{USUAL_PORTS[url.scheme]}"),
             "User-Agent": f"gramway/{VERSION}",
@@ -53,7 +63,7 @@ class WebConnection:
     def is_reusable(self) -> bool:
         is_done = self._http.machine.states == {h11.CLIENT: h11.DONE, h11.SERVER: h11.DONE}
         watch = select.poll()
-        watch.register(self.socket, select.POLLIN)  # news now can only be that it has hung up
+        watch.register(self.socket, select.POLLIN)  # An idle socket is readable only if closed.
         return is_done and not watch.poll(0)
 
     def start(self, method: str, url: Url, headers: Mapping[str, str]) -> None:
@@ -68,8 +78,11 @@ class WebConnection:
     def write(self, data: bytes) -> None:
         self._send(h11.Data(data))
 
-    def early_answer(self, seconds: float) -> h11.Response | None:
-        """To `Expect: 100-continue`. None means "go on". Raises `TimeoutError`."""
+    def early_response(self, seconds: float) -> h11.Response | None:
+        """Return the response to `Expect: 100-continue`, or None if the body may be sent.
+
+        Raise `TimeoutError` if the server is silent for `seconds`.
+        """
         before = self.socket.gettimeout()
         self.socket.settimeout(seconds)
         try:
@@ -79,7 +92,7 @@ class WebConnection:
         return self.checked(event) if isinstance(event, h11.Response) else None
 
     def finish(self) -> h11.Response:
-        """End the request, and wait for its answer. That is a success or a redirect."""
+        """End the request and return its response, which is a success or a redirect."""
         self._send(h11.EndOfMessage())
         return self.checked(self._response())
 
@@ -87,29 +100,37 @@ class WebConnection:
         return self._http.body()
 
     def skip_body(self) -> None:
-        """Worth it, if it is short, to keep the connection."""
+        """Read and discard a short body, so that the connection can be reused."""
         skipped = 0
         if self._http.machine.our_state is h11.DONE:  # and not MUST_CLOSE
             with suppress(ConnectionError):
                 for chunk in self.body():
-                    if (skipped := skipped + len(chunk)) > _MAX_SKIPPED_BYTES:
+                    skipped += len(chunk)
+                    if skipped > _MAX_SKIPPED_BYTES:
                         return
 
     def checked(self, response: h11.Response) -> h11.Response:
+        """Return a success or a redirect. For any other response, raise the matching error."""
         if (status := response.status_code) < 300 or status in REDIRECTS:
             return response
         if header(response, FOLDER_HEADER):
-            raise a_folder()
+            raise folder_error()
         reason = printable(response.reason.decode("latin-1")[:200])
-        words = f"{self._speaker} answered {status} {reason}".rstrip()
+        message = f"{self._responder} replied {status} {reason}".rstrip()
         if self._has_expired and status in (400, 401, 403):
-            raise TransferError(EXPIRED)
-        words += "; its folder may be missing, or closed to you" * (status == 409)
-        if status in _PASSING_STATUSES:
+            raise TransferError(PROXY_EXPIRED)
+        message += (
+            "; the folder may be missing, or you may lack permission" if status == 409 else ""
+        )
+        if status in _TEMPORARY_STATUSES:
             if (seconds := _seconds_to_wait(response)) > 0:
-                raise TryLater(f"{words}, and asks for a wait of {seconds:,.0f} s", seconds)
-            raise ConnectionError(words)
-        raise FileNotFoundError(errno.ENOENT, words) if status == 404 else Refusal(status, words)
+                raise TryLater(f"{message}, and asks for a wait of {seconds:,.0f} s", seconds)
+            raise ConnectionError(message)
+        raise (
+            FileNotFoundError(errno.ENOENT, message)
+            if status == 404
+            else HttpStatusError(status, message)
+        )
 
     def close(self) -> None:
         self.socket.close()
@@ -120,7 +141,7 @@ class WebConnection:
         except (BrokenPipeError, ConnectionResetError):
             response = None
             with suppress(ConnectionError):
-                response = self._response()  # it may have said why before it hung up
+                response = self._response()  # The server may have sent the cause before closing.
             if response:
                 self.checked(response)
             raise
@@ -129,7 +150,7 @@ class WebConnection:
         for _ in range(10):
             if isinstance(response := self._next_event(), h11.Response):
                 return response
-        raise BrokenConnection("the server keeps putting off its answer")
+        raise BrokenConnection("the server sent too many interim responses")
 
     def _next_event(self) -> h11.Response | h11.InformationalResponse:
         try:
@@ -142,7 +163,7 @@ class WebConnection:
 
     def _explained(self, error: ConnectionError) -> OSError:
         if self._has_expired:
-            return TransferError(EXPIRED)
+            return TransferError(PROXY_EXPIRED)
         if " alert " in str(error):
             cure = "if it needs no proxy, add (stage_with_proxy=no)"
             return TransferError(f"the server refused our certificate ({error}); {cure}")
@@ -152,9 +173,11 @@ class WebConnection:
 
     def _open(self, access: Access, url: Url, shows_proxy: bool) -> Wire:
         if is_relayed(url):
-            return Relayed(access.relay_address, access.identity, url)
+            return RelayStream(access.relay_address, access.identity, url)
         if url.scheme == "http":
-            return Plain(access.connect(self._web_proxy or url, is_checked=bool(self._web_proxy)))
+            return PlainStream(
+                access.connect(self._web_proxy or url, is_checked=bool(self._web_proxy))
+            )
         proxy = access.credential() if shows_proxy else None
         self._has_expired = bool(proxy and proxy.seconds_left <= 0)
         try:
@@ -162,11 +185,13 @@ class WebConnection:
         except GsiError as error:
             if isinstance(error, OutsideGridTrust) and not self._must_be_owner:
                 with self._connect_for_tls(access, url) as connection:
-                    if not self._must_be_owner:  # DNS may have given another address
+                    if not self._must_be_owner:  # DNS may have returned another address.
                         return _open_public(connection, url, error)
             if self._must_be_owner and not self._has_expired:
-                raise not_the_owner_s(url) from None
-            raise (TransferError(EXPIRED) if self._has_expired else untrusted(error)) from None
+                raise own_host_error(url) from None
+            raise (
+                TransferError(PROXY_EXPIRED) if self._has_expired else untrusted_error(error)
+            ) from None
         except ConnectionError as error:
             raise self._explained(error) from None
 
@@ -186,32 +211,36 @@ class WebConnection:
         return connection
 
 
-class Refusal(TransferError):
-    def __init__(self, status: int, words: str) -> None:
-        super().__init__(words)
+class HttpStatusError(TransferError):
+    """An HTTP response that reports a permanent error."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
         self.status = status
 
 
 class HungUp(BrokenConnection):
-    pass
+    """The server closed the connection without sending a response."""
 
 
 def _seconds_to_wait(response: h11.Response) -> float:
-    """`Retry-After` holds seconds, or a date by the server's own clock."""
+    """Return the wait in `Retry-After`, which holds seconds or a date by the server's clock."""
     text = header(response, "retry-after")
     now = read_date(header(response, "date")) or time.time()
     return whole_number(text) or (read_date(text) or now) - now
 
 
 def _open_public(connection: socket.socket, url: Url, grid_error: GsiError) -> Wire:
-    """A server that no grid CA vouches for has no use for a proxy, but the system may trust it."""
+    """Start TLS with the system's CAs and no proxy, for a server that no grid CA has signed."""
     import ssl
 
     try:
         context = ssl.create_default_context()
-        return Plain(context.wrap_socket(connection, server_hostname=url.host))
+        return PlainStream(context.wrap_socket(connection, server_hostname=url.host))
     except ssl.SSLCertVerificationError as error:
         is_unknown = "issuer" in error.verify_message or "self" in error.verify_message
-        raise untrusted(grid_error if is_unknown else GsiError(error.verify_message)) from None
+        raise untrusted_error(
+            grid_error if is_unknown else GsiError(error.verify_message)
+        ) from None
     except ssl.SSLError as error:
         raise BrokenConnection(f"TLS failed: {error.reason}") from None

@@ -1,4 +1,4 @@
-"""Reaching web servers through the proxies that `https_proxy` and `http_proxy` name."""
+"""The web proxies that `https_proxy` and `http_proxy` name."""
 
 import base64
 import os
@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 import h11
 
 from gass.access import Access, addresses_of
-from gass.http import Conversation, Plain
+from gass.http import Conversation, PlainStream
 from gass.rules import is_own
 from gass.storage import TransferError
 from gram.contacts import host_and_port
@@ -19,7 +19,8 @@ from rsl.errors import printable
 
 def proxy_for(access: Access, url: Url) -> Url | None:
     """Return the proxy for a URL, or None if it needs none. The site's rules are applied first."""
-    if not (text := access.web_proxies.get(variable := f"{url.scheme}_proxy")):
+    variable = f"{url.scheme}_proxy"
+    if not access.web_proxies.get(variable):
         return None
     from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
 
@@ -27,22 +28,22 @@ def proxy_for(access: Access, url: Url) -> Url | None:
     if proxy_bypass_environment(host_and_port(url.host, url.port), exceptions):
         return None
     addresses = [""]
-    with suppress(OSError):  # behind a proxy, the names of other hosts are often unknown
+    with suppress(OSError):  # Behind a proxy, DNS often does not know other hosts.
         addresses = addresses_of(url.host)
     if any(map(is_own, addresses)):
         return None
-    for address in addresses:  # the proxy may choose any of them
+    for address in addresses:  # The proxy may choose any of them.
         access.rules.check(url, address)
-    return _parsed(variable, text)
+    return _parse_proxy(variable, access.web_proxies[variable])
 
 
-def _parsed(variable: str, text: str) -> Url:
+def _parse_proxy(variable: str, text: str) -> Url:
     with suppress(ValueError):
         parts = urlsplit(text if "://" in text else f"http://{text}")
         if parts.scheme == "http" and parts.hostname:
             login = map(decode_path, [parts.username or "", parts.password or ""])
             return Url(parts.hostname, parts.port or USUAL_PORTS["http"], "/", "http", *login)
-    raise TransferError(f"{variable} is unusable; set it to a URL such as http://host:3128")
+    raise TransferError(f"{variable} is invalid; set it to a URL such as http://host:3128")
 
 
 def basic_login(url: Url) -> str:
@@ -54,7 +55,7 @@ def headers_for(proxy: Url) -> dict[str, str]:
 
 
 def absolute_target(url: Url) -> str:
-    """Return what stands for the URL in a request to a proxy."""
+    """Return the URL in the form that a request to a proxy needs."""
     return f"http://{host_and_port(url.host, url.port)}{url.target}"
 
 
@@ -62,11 +63,11 @@ def open_tunnel(access: Access, proxy: Url, url: Url) -> socket.socket | None:
     """Connect through the proxy. Return None if it forbids an unusual port, as most do."""
     connection, target = access.connect(proxy, is_checked=True), host_and_port(url.host, url.port)
     try:
-        http = Conversation(Plain(connection), h11.CLIENT)
+        http = Conversation(PlainStream(connection), h11.CLIENT)
         headers = [("Host", target), *headers_for(proxy).items()]
         http.send(h11.Request(method="CONNECT", target=target, headers=headers), h11.EndOfMessage())
         if not isinstance(response := http.next_event(), h11.Response):
-            raise ConnectionError(f"the web proxy {proxy.host} hung up without an answer")
+            raise ConnectionError(f"the web proxy {proxy.host} closed the connection with no reply")
     except BaseException:
         connection.close()
         raise
@@ -76,7 +77,7 @@ def open_tunnel(access: Access, proxy: Url, url: Url) -> socket.socket | None:
     if status == 403 and url.port != USUAL_PORTS["https"]:
         return None
     reason = printable(response.reason.decode("latin-1")[:200])
-    words = f"the web proxy {proxy.host} answered {status} {reason}"
+    message = f"the web proxy {proxy.host} replied {status} {reason}"
     if status >= 500:
-        raise ConnectionError(words)
-    raise TransferError(f"{words}; correct https_proxy, or add {url.host} to no_proxy")
+        raise ConnectionError(message)
+    raise TransferError(f"{message}; correct https_proxy, or add {url.host} to no_proxy")

@@ -1,1 +1,1 @@
-"""Throw-away real sites, ours and the peers', for tests and benchmarks."""
+"""Temporary real sites, of gramway and of its peers, for tests and benchmarks."""

@@ -15,14 +15,14 @@ _SCRIPT = Path(__file__).with_name("arc-site")
 
 
 def missing() -> str | None:
-    """Why ARC cannot run here, if it cannot."""
-    is_there = shutil.which("arcproxy", path=SYSTEM_PATH) and Path("/usr/share/arc").is_dir()
-    return None if is_there else "needs ARC CE; the head of lab/arc-site names its packages"
+    """Return why ARC cannot run here, or None if it can."""
+    is_installed = shutil.which("arcproxy", path=SYSTEM_PATH) and Path("/usr/share/arc").is_dir()
+    return None if is_installed else "needs ARC CE; the head of lab/arc-site names its packages"
 
 
 @dataclass(frozen=True)
 class ArcSite:
-    """It listens at https://localhost/arex."""
+    """A running ARC CE, which listens at https://localhost/arex."""
 
     namespace: str
     ca: Path

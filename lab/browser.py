@@ -1,4 +1,4 @@
-"""Debian's Chromium, with no screen and no way out of loopback."""
+"""Debian's Chromium, headless and limited to loopback."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

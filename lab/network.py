@@ -10,12 +10,12 @@ from typing import IO, Self
 from lab.ours import SYSTEM_PATH
 
 
-def _ip(*words: str) -> None:
-    subprocess.run(["ip", *words], env={"PATH": SYSTEM_PATH}, check=True)
+def _ip(*arguments: str) -> None:
+    subprocess.run(["ip", *arguments], env={"PATH": SYSTEM_PATH}, check=True)
 
 
 class Network(ExitStack):
-    """A hub with a bridge. `enter` puts a command there."""
+    """A hub namespace with a bridge. `enter` is a prefix that runs a command in the hub."""
 
     def __enter__(self) -> Self:
         self._count = 1
@@ -32,7 +32,7 @@ class Network(ExitStack):
         return name
 
     def join(self, namespace: str) -> str:
-        """Returns its address."""
+        """Connect a namespace to the bridge, and return its address."""
         self._count += 1
         port, address = f"port{self._count}", f"10.77.0.{self._count}"
         ours = ["link", "add", port, "up", "master", "bridge0", "type", "veth"]
@@ -48,7 +48,7 @@ def entering(namespace: str) -> list[str]:
 
 @contextmanager
 def inside(namespace: str) -> Iterator[None]:
-    """Put this thread there. Its sockets and children stay there."""
+    """Move this thread into a namespace. Sockets and children made there stay there."""
     with open("/proc/thread-self/ns/net") as ours, open(f"/run/netns/{namespace}") as theirs:
         _enter(theirs)
         try:

@@ -29,6 +29,8 @@ SYSTEM_PATH = "/usr/bin:/bin:/usr/sbin:/sbin"
 
 
 class OurSite:
+    """A gramway site in a temporary folder."""
+
     def __init__(
         self,
         top: Path,
@@ -39,7 +41,7 @@ class OurSite:
         services: Sequence[str] = (),
         sections: str = "",
     ) -> None:
-        """`enter` is a command that puts what follows it into another network."""
+        """Create the site. `enter` is a prefix that runs a command in another network."""
         self.folder, self.home, self.log = top / "site", top / "home", top / "log"
         self._enter = enter
         self.extra_environment: dict[str, str] = {}
@@ -55,7 +57,7 @@ class OurSite:
         self.address = self.settings.contact
 
     def move_to(self, address: str) -> None:
-        """Before it is served. It gets a certificate for that address."""
+        """Give the site another address and a certificate for it. Call this before `start`."""
         path = self.folder / settings.FILE_NAME
         path.write_text(re.sub(r"(?m)^(host|listen) = .*", rf'\1 = "{address}"', path.read_text()))
         self._load()
@@ -64,12 +66,12 @@ class OurSite:
         users.save_pair(authority.issue_host([address]), *files)
 
     def let_in(self, other: "OurSite") -> None:
-        """The other's first user."""
+        """Authorize the other site's first user at this site."""
         if other is not self:
             self.let_in_others(other.settings.trust_folder, other.user().identity)
 
     def let_in_others(self, trust_folder: Path, identity: str) -> None:
-        """Each folder gets the other's CAs."""
+        """Authorize an identity, and copy the CAs of each trust folder to the other."""
         for source, target in itertools.permutations([trust_folder, self.settings.trust_folder]):
             shutil.copytree(source, target, dirs_exist_ok=True)
         gridmap.append(self.settings.grid_mapfile, identity, own_account().name)
@@ -94,7 +96,7 @@ class OurSite:
         return self.launcher.returncode
 
     def kill(self) -> None:
-        """All of the site's own processes at once, with no warning. Jobs are not among them."""
+        """Kill all of the site's own processes at once, but not its jobs."""
         for process in [psutil.Process(self.launcher.pid), *self._children()]:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
@@ -108,32 +110,32 @@ class OurSite:
         self.stop()
 
     def gatekeeper(self) -> psutil.Process:
-        (found,) = self.processes("gatekeeper")
-        return found
+        (process,) = self.processes("gatekeeper")
+        return process
 
     def managers(self) -> list[psutil.Process]:
-        return self.processes("serve")  # a fork keeps the launcher's command line
+        return self.processes("serve")  # A fork keeps the launcher's command line.
 
     def processes(self, word: str) -> list[psutil.Process]:
-        """The launcher's children that have a word in their command line."""
-        found = []
+        """Return the launcher's children that have `word` in their command line."""
+        matches = []
         for child in self._children():
             with suppress(psutil.NoSuchProcess):
-                found += [child] * (word in child.cmdline())
-        return found
+                matches += [child] * (word in child.cmdline())
+        return matches
 
     def _children(self) -> list[psutil.Process]:
         return psutil.Process(self.launcher.pid).children()
 
     def environment(self, user: str = users.FIRST_USER, *, stock: bool = False) -> dict[str, str]:
-        """For our commands, or for Debian's."""
+        """Return the environment for gramway's commands, or with `stock` for Debian's."""
         common = {"HOME": str(self.home), "CONTACT": self.address, "LC_ALL": "C.UTF-8"}
         path = SYSTEM_PATH if stock else f"{BIN}:{SYSTEM_PATH}"
         local = {"GLOBUS_HOSTNAME": "localhost"} if stock else {}
         return self._client_environment(user) | common | local | {"PATH": path}
 
     def _client_environment(self, user: str) -> dict[str, str]:
-        """Root gets a copy of a proxy that belongs to another account, since it refuses those."""
+        """Return a user's variables. Another account's proxy is copied, as clients refuse it."""
         variables = users.client_environment(self.settings, user)
         if (proxy := Path(variables["X509_USER_PROXY"])).stat().st_uid != os.geteuid():
             write_private(copy := self.home / f"{user}.proxy", proxy.read_bytes())

@@ -21,7 +21,7 @@ _PROGRAMS = ("ip", "socat", "slurmctld", "munged", "slurmdbd", "mariadbd", "patc
 
 
 def missing() -> str | None:
-    """Why the schedulers cannot run here, if they cannot."""
+    """Return why the schedulers cannot run here, or None if they can."""
     if os.geteuid():
         return "needs root, to make network namespaces and accounts"
     absent = [name for name in _PROGRAMS if not shutil.which(name, path=SYSTEM_PATH)]
@@ -30,7 +30,7 @@ def missing() -> str | None:
 
 @contextmanager
 def open_folder(prefix: str) -> Iterator[Path]:
-    """Its path is short, and every account can reach it."""
+    """Yield a temporary folder that has a short path and that every account can enter."""
     with tempfile.TemporaryDirectory(prefix=prefix, dir="/tmp", ignore_cleanup_errors=True) as name:
         Path(name).chmod(0o755)
         yield Path(name)
@@ -38,36 +38,38 @@ def open_folder(prefix: str) -> Iterator[Path]:
 
 @dataclass(frozen=True)
 class Cluster:
+    """A running scheduler."""
+
     folder: Path
-    environment: dict[str, str]  # that its commands need
-    enter: Sequence[str] = ()  # puts a command into the network from which it was started
-    settings: Mapping[str, str] = field(default_factory=dict)  # of its script
+    environment: dict[str, str]  # the variables that the scheduler's commands need
+    enter: Sequence[str] = ()  # a prefix that runs a command in the cluster's client network
+    settings: Mapping[str, str] = field(default_factory=dict)  # the variables for its script
 
     @property
     def namespace(self) -> str:
-        """Slurm's, in which its jobs run."""
+        """The network namespace in which Slurm and its jobs run."""
         return f"slurm-{hashlib.md5(bytes(self.folder)).hexdigest()[:7]}"
 
-    def run(self, *words: str) -> str:
-        """As its admin."""
+    def run(self, *command: str) -> str:
+        """Run a command as the cluster's admin, and return its output."""
         return subprocess.check_output(
-            [*self.enter, *words], env=self.environment, text=True, cwd="/"
+            [*self.enter, *command], env=self.environment, text=True, cwd="/"
         )
 
     def lose_state(self) -> None:
         """Restart Slurm's controller without its jobs, so that it gives their ids to new ones."""
         script = Path(__file__).with_name("slurm-site")
-        words = [*self.enter, "bash", str(script), "forget", str(self.folder)]
-        subprocess.check_call(words, env={"PATH": SYSTEM_PATH, **self.settings})
+        command = [*self.enter, "bash", str(script), "forget", str(self.folder)]
+        subprocess.check_call(command, env={"PATH": SYSTEM_PATH, **self.settings})
 
 
 class StartFailed(Exception):
-    """With what the script and the daemons said."""
+    """A cluster did not start. The message has the output of its script and daemons."""
 
 
 @contextmanager
 def cluster(name: str, enter: Sequence[str] = (), **settings: str) -> Iterator[Cluster]:
-    """`name` is slurm, gridengine or condor. The head of its script lists the `settings`."""
+    """Start slurm, gridengine or condor. The head of each one's script lists its `settings`."""
     with ExitStack() as stack:
         try:
             started = stack.enter_context(_cluster(name, enter, settings))
@@ -84,24 +86,24 @@ def _cluster(name: str, enter: Sequence[str], settings: dict[str, str]) -> Itera
     environment = {**os.environ, "PATH": SYSTEM_PATH, **settings}
     with open_folder(f"{name}-") as top:
 
-        def words(verb: str) -> list[str]:
+        def command(verb: str) -> list[str]:
             return [*enter, "bash", str(script), verb, str(top / "lab")]
 
         try:
             with (top / "up.log").open("w") as log:
-                if subprocess.call(words("up"), env=environment, stdout=log, stderr=log):
+                if subprocess.call(command("up"), env=environment, stdout=log, stderr=log):
                     logs = [top / "up.log", *top.glob("lab/start.log")]
-                    raise StartFailed("\n".join(each.read_text()[-2000:] for each in logs))
-            lines = subprocess.check_output(words("env"), env=environment, text=True)
+                    raise StartFailed("\n".join(file.read_text()[-2000:] for file in logs))
+            lines = subprocess.check_output(command("env"), env=environment, text=True)
             exports = shlex.split(lines.replace('"$PATH"', "/usr/bin:/bin"))[1:]
             pairs = (export.split("=", 1) for export in exports)
             yield Cluster(top / "lab", {"PATH": "/usr/bin:/bin", **dict(pairs)}, enter, settings)
         finally:
-            subprocess.check_call(words("down"), env=environment)
+            subprocess.check_call(command("down"), env=environment)
 
 
 class Sshd:
-    """It lets `client_key` in to every account."""
+    """An SSH server that accepts `client_key` for every account."""
 
     def __init__(self, folder: Path, uses_pam: bool) -> None:
         self.client_key, self.known_hosts = folder / "client", folder / "known_hosts"
@@ -126,8 +128,8 @@ class Sshd:
         Path("/run/sshd").mkdir(mode=0o755, exist_ok=True)
         program = shutil.which("sshd", path=SYSTEM_PATH) or "sshd"
         with self.log.open("ab") as log:
-            words = [program, "-D", "-e", "-f", str(self._config)]
-            self._daemon = subprocess.Popen(words, stderr=subprocess.PIPE, start_new_session=True)
+            command = [program, "-D", "-e", "-f", str(self._config)]
+            self._daemon = subprocess.Popen(command, stderr=subprocess.PIPE, start_new_session=True)
             assert self._daemon.stderr
             while b"listening" not in (line := self._daemon.stderr.readline()):
                 if not line:
@@ -135,7 +137,7 @@ class Sshd:
             self._copier = subprocess.Popen(["cat"], stdin=self._daemon.stderr, stdout=log)
 
     def stop(self) -> None:
-        """With no warning, and its connections too."""
+        """Kill the server and all of its connections."""
         daemon = psutil.Process(self._daemon.pid)
         for process in [daemon, *daemon.children(recursive=True)]:
             with suppress(psutil.NoSuchProcess):

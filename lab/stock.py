@@ -18,9 +18,9 @@ _SCRIPT = Path(__file__).with_name("gram5-site")
 
 
 def missing_for_clients() -> str | None:
-    """Why Debian's Globus commands cannot run here, if they cannot."""
-    found = shutil.which("globusrun", path=SYSTEM_PATH)
-    return None if found else "needs Debian's globus-gram-client-tools"
+    """Return why Debian's Globus commands cannot run here, or None if they can."""
+    program = shutil.which("globusrun", path=SYSTEM_PATH)
+    return None if program else "needs Debian's globus-gram-client-tools"
 
 
 def missing_for_site() -> str | None:
@@ -32,8 +32,8 @@ def missing_for_site() -> str | None:
 
 
 def missing_for_library() -> str | None:
-    is_there = Path("/usr/include/globus/globus_gram_client.h").exists() and shutil.which("cc")
-    return None if is_there else "needs gcc, pkg-config and libglobus-gram-client-dev"
+    is_installed = Path("/usr/include/globus/globus_gram_client.h").exists() and shutil.which("cc")
+    return None if is_installed else "needs gcc, pkg-config and libglobus-gram-client-dev"
 
 
 class StockSite:
@@ -42,7 +42,7 @@ class StockSite:
         self.folder.chmod(0o755)
         self.home = self.folder / "home"
         self.account = "g5-" + hashlib.md5(bytes(self.folder)).hexdigest()[:8]
-        # Prefixes that run a command in the site's network, as we are or as its user.
+        # Prefixes that run a command in the site's network, as the caller or as the site's user.
         self.enter = ["nsenter", f"--net=/run/netns/{self.account}"]
         self.as_user = ["bash", str(_SCRIPT), "as", str(self.folder)]
 
@@ -68,7 +68,7 @@ class StockSite:
         return subprocess.run(["bash", _SCRIPT, verb, self.folder], env=environment)
 
     def environment(self) -> dict[str, str]:
-        """For Debian's commands, run by root through `enter`, on a copy of the user's proxy."""
+        """Return the environment for Debian's commands, with a copy of the proxy for root."""
         proxy = shutil.copy(self.home / "proxy.pem", self.folder / "root-proxy.pem")
         return {
             "PATH": SYSTEM_PATH,

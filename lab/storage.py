@@ -1,7 +1,7 @@
 """Real storage servers from Debian, on loopback only, for as long as a `with` lasts.
 
-Each serves the files of this host under their own paths, as the account that we run as or,
-where it will not be root, as nobody.
+Each serves the files of this host under their own paths, as the current account or,
+if it refuses to run as root, as nobody.
 """
 
 import os
@@ -26,7 +26,7 @@ _APACHE_MODULES = ("mpm_event", "authz_core", "dav", "dav_fs", "ssl", "alias")
 
 
 def missing() -> str | None:
-    """Why the servers cannot run here, if they cannot."""
+    """Return why the servers cannot run here, or None if they can."""
     if os.geteuid():
         return "needs root, as vsftpd and sshd do"
     absent = [name for name in (*_PROGRAMS, "sshd") if not shutil.which(name, path=SYSTEM_PATH)]
@@ -36,13 +36,13 @@ def missing() -> str | None:
 @dataclass(frozen=True)
 class Server:
     url: str
-    cut: Callable[[], None]  # kills whatever is serving a connection
+    cut: Callable[[], None]  # kills the processes that serve connections
 
 
 def kill_children(pid: int) -> None:
     for child in psutil.Process(pid).children(recursive=True):
         with suppress(psutil.NoSuchProcess):
-            if child.name() != "cat":  # which carries a log
+            if child.name() != "cat":  # `cat` copies a log.
                 child.kill()
 
 
@@ -53,10 +53,10 @@ def free_port() -> int:
 
 @contextmanager
 def _process(
-    words: Sequence[object], environment: Mapping[str, str] = {}, **options: object
+    command: Sequence[object], environment: Mapping[str, str] = {}, **options: object
 ) -> Iterator[subprocess.Popen[str]]:
     with subprocess.Popen(  # type: ignore[call-overload]
-        list(map(str, words)),
+        list(map(str, command)),
         env={**environment, "PATH": SYSTEM_PATH},
         start_new_session=True,
         text=True,
@@ -71,9 +71,9 @@ def _process(
 
 @contextmanager
 def inetd(
-    scheme: str, words: Sequence[object], environment: Mapping[str, str] = {}
+    scheme: str, command: Sequence[object], environment: Mapping[str, str] = {}
 ) -> Iterator[Server]:
-    """Starts the program for each connection, so there is no wait for it to listen."""
+    """Start the program for each connection, so there is no wait for it to listen."""
     children: list[subprocess.Popen[bytes]] = []
 
     def serve(listener: socket.socket) -> None:
@@ -82,7 +82,7 @@ def inetd(
                 with listener.accept()[0] as connection:
                     children.append(
                         subprocess.Popen(
-                            list(map(str, words)),
+                            list(map(str, command)),
                             env={**environment, "PATH": SYSTEM_PATH},
                             stdin=connection.fileno(),
                             stdout=connection.fileno(),
@@ -107,12 +107,12 @@ def inetd(
 def gridftp(
     folder: Path, environment: Mapping[str, str], identity: str, *flags: str
 ) -> AbstractContextManager[Server]:
-    """`environment` names its X509_ files."""
+    """Start a GridFTP server. `environment` has the X509_ variables that name its files."""
     (mapfile := folder / "gridftp-mapfile").write_text(f'"{identity}" root\n')
-    words = ["globus-gridftp-server", "-inetd", "-allow-root", "-allow-disabled-login"]
-    words += ["-data-interface", "127.0.0.1", "-disable-usage-stats", "-c", os.devnull, *flags]
+    command = ["globus-gridftp-server", "-inetd", "-allow-root", "-allow-disabled-login"]
+    command += ["-data-interface", "127.0.0.1", "-disable-usage-stats", "-c", os.devnull, *flags]
     own = {"GRIDMAP": str(mapfile), "GLOBUS_HOSTNAME": "localhost"}
-    return inetd("gsiftp", words, {**environment, **own})
+    return inetd("gsiftp", command, {**environment, **own})
 
 
 def vsftpd(folder: Path) -> AbstractContextManager[Server]:
@@ -128,7 +128,7 @@ def vsftpd(folder: Path) -> AbstractContextManager[Server]:
 
 @contextmanager
 def apache(folder: Path, certificate: Path, key: Path) -> Iterator[tuple[Server, Server]]:
-    """WebDAV, by http and by https. Its log of requests is `access.log`."""
+    """Start a WebDAV server for http and https. It logs requests to `access.log`."""
     plain, secure = free_port(), free_port()
     (state := folder / "apache").mkdir()
     os.chown(state, pwd.getpwnam("nobody").pw_uid, -1)
@@ -147,8 +147,8 @@ def apache(folder: Path, certificate: Path, key: Path) -> Iterator[tuple[Server,
         "</VirtualHost>",
     ]
     (config := folder / "apache.conf").write_text("\n".join(lines) + "\n")
-    words = ["apache2", "-DFOREGROUND", "-d", state, "-f", config]
-    with _process(words, stdout=subprocess.PIPE) as server:
+    command = ["apache2", "-DFOREGROUND", "-d", state, "-f", config]
+    with _process(command, stdout=subprocess.PIPE) as server:
         if not any("resuming normal operations" in line for line in server.stdout or ()):
             raise RuntimeError("Apache did not start")
         threading.Thread(target=list, args=[server.stdout], daemon=True).start()
@@ -158,7 +158,7 @@ def apache(folder: Path, certificate: Path, key: Path) -> Iterator[tuple[Server,
 
 @contextmanager
 def gass_server(environment: Mapping[str, str], *flags: str) -> Iterator[str]:
-    """Stock's. It cannot be kept to loopback, but it admits only its own identity."""
-    words = ["globus-gass-server", *flags]
-    with _process(words, environment, stdout=subprocess.PIPE) as server:
+    """Start the stock GASS server. It listens everywhere, but admits only its own identity."""
+    command = ["globus-gass-server", *flags]
+    with _process(command, environment, stdout=subprocess.PIPE) as server:
         yield server.stdout.readline().strip() if server.stdout else ""

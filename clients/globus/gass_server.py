@@ -13,55 +13,56 @@ from clients.transport.endpoint import open_listener
 from clients.transport.user import User
 from gass.console import Console
 from gass.http import Wire
-from gass.server import FileServer, Refusal
+from gass.server import FileRequestRefused, FileServer
 from gram.locations import decode_path, served_path
 
 _SHUTDOWN = Path("/dev/globus_gass_client_shutdown")
-_USUAL = "ltuowre"
+_DEFAULT_LETTERS = "ltuowre"
 _FLAGS = {
-    ("-r", "-read"): "let files be read",
-    ("-w", "-write"): "let files be written",
-    ("-o",): "write /dev/stdout to our stdout",
-    ("-e",): "write /dev/stderr to our stderr",
-    ("-t", "-tilde-expand"): "take /~/ for your home",
-    ("-u", "-user-expand"): "take /~NAME/ for that account's",
-    ("-c", "-client-shutdown"): "exit when globus-gass-server-shutdown asks",
-    ("-l", "-linebuffer"): "no effect: output is not buffered",
-    ("-s", "-silent"): "do not print the URL",
-    ("-i", "-insecure"): "not offered: it would give your files to anyone",
+    ("-r", "-read"): "allow clients to read files",
+    ("-w", "-write"): "allow clients to write files",
+    ("-o",): "send uploads to /dev/stdout to the server's stdout",
+    ("-e",): "send uploads to /dev/stderr to the server's stderr",
+    ("-t", "-tilde-expand"): "expand /~/ to your home folder",
+    ("-u", "-user-expand"): "expand /~NAME/ to the home folder of the account NAME",
+    ("-c", "-client-shutdown"): "exit when globus-gass-server-shutdown requests it",
+    ("-l", "-linebuffer"): "ignored, because output is never buffered",
+    ("-s", "-silent"): "do not print the server's URL",
+    ("-i", "-insecure"): "refused, because anyone could then read and write your files",
 }
 
 
 def main(arguments: list[str]) -> int:
     flags = Flags(
         "Serve this machine's files to your own identity, and print the server's URL.\n"
-        f"With none of -{' -'.join(_USUAL)} -c, all but the last are on.",
+        f"The default is -{' -'.join(_DEFAULT_LETTERS)}, unless you give one of these or -c.",
         "globus-gass-server -r -t -p 40000",
     )
-    for names, purpose in _FLAGS.items():
+    for names, help_text in _FLAGS.items():
         flags.add_argument(
-            *names, action="append_const", const=names[0][1], dest="on", help=purpose
+            *names, action="append_const", const=names[0][1], dest="on", help=help_text
         )
-    flags.option("-n", takes="LETTERS", does="turn those flags off")
-    flags.option("-p", takes="PORT", does="by default a free one", parse=whole_number)
-    given = flags.parse(arguments)
-    on, off = set(given.on or ()), set(given.n or "")
+    flags.option("-n", takes="LETTERS", does="turn off the flags with these letters")
+    flags.option("-p", takes="PORT", does="the port (default: any free port)", parse=whole_number)
+    args = flags.parse(arguments)
+    on, off = set(args.on or ()), set(args.n or "")
     if "i" in on:
         raise UsageError("-i would let anyone read and write your files; use a proxy")
-    if not off <= set(f"{_USUAL}sc") or (given.p or 0) > 65535:
-        raise UsageError(f"-n takes letters of {_USUAL}sc, and -p a port up to 65535")
-    letters = (on if on - {"s"} else on | set(_USUAL)) - off
+    if not off <= set(f"{_DEFAULT_LETTERS}sc") or (args.p or 0) > 65535:
+        raise UsageError(f"-n takes letters of {_DEFAULT_LETTERS}sc, and -p a port up to 65535")
+    letters = (on if on - {"s"} else on | set(_DEFAULT_LETTERS)) - off
     ended = threading.Event()
-    server = _server(letters, asked := threading.local())
+    shutdown = threading.local()  # gets an attribute in the thread that is told to shut down
+    server = _server(letters, shutdown)
 
     def serve(channel: Wire) -> None:
         try:
             server.serve(channel)
         finally:
-            if vars(asked):
+            if vars(shutdown):
                 ended.set()
 
-    ports = range(given.p, given.p + 1) if given.p else None
+    ports = range(args.p, args.p + 1) if args.p else None
     with open_listener(User.from_environment(), "", serve, socket.gethostname(), ports) as listener:
         if "s" not in letters:
             print(listener.url)
@@ -69,17 +70,20 @@ def main(arguments: list[str]) -> int:
     return 0
 
 
-def _server(letters: set[str], asked: threading.local) -> FileServer:
+def _server(letters: set[str], shutdown: threading.local) -> FileServer:
+    """Return a server that allows what the flags with these letters allow."""
+
     def locate(target: str) -> Path:
-        if not (found := re.fullmatch(r"(?s)/+(~[^/]*)(.*)", decode_path(target))):
+        if not (match := re.fullmatch(r"(?s)/+(~[^/]*)(.*)", decode_path(target))):
             path = served_path(target)
-        elif (flag := "t" if found[1] == "~" else "u") in letters:
-            path = Path("/", os.path.expanduser(found[1]) + found[2])
+        elif (flag := "t" if match[1] == "~" else "u") in letters:
+            path = Path("/", os.path.expanduser(match[1]) + match[2])
         else:
-            raise Refusal(403, f"The server takes {found[1]} only with -{flag}")
+            raise FileRequestRefused(403, f"The server expands {match[1]} only with -{flag}")
         if path == _SHUTDOWN:
-            vars(asked).update({"to_end": True} if "c" in letters else {})
-            raise Refusal(400, "Bad Request", ("Connection", "close"))  # as stock's, either way
+            vars(shutdown).update({"is_requested": True} if "c" in letters else {})
+            # The stock server sends this response whether or not it shuts down.
+            raise FileRequestRefused(400, "Bad Request", ("Connection", "close"))
         return path
 
     def allows(letter: str, path: Path) -> bool:
@@ -96,5 +100,5 @@ def _server(letters: set[str], asked: threading.local) -> FileServer:
             if letter in letters
         },
         locate=locate,
-        cure="it needs -r or -w, and serves no private key",
+        hint="the server needs -r or -w, and never serves a private key",
     )

@@ -1,4 +1,4 @@
-"""grid-proxy-info: describe a proxy, or test whether it will last."""
+"""grid-proxy-info: describe a proxy, or test whether it is valid for long enough."""
 
 from argparse import Namespace
 from pathlib import Path
@@ -11,72 +11,73 @@ from gsi.errors import GsiError
 from gsi.names import one_line
 from gsi.proxy import identity_of, kind_of
 
-_FACTS = {
-    ("-s", "-subject"): "its name",
-    ("-i", "-issuer"): "the name of its signer",
-    ("-identity",): "whom it stands for",
-    ("-type",): "its kind",
-    ("-strength",): "its key's size in bits",
-    ("-path",): "its file",
-    ("-timeleft",): "the seconds until it expires, or -1",
-    ("-text",): "the whole certificate",
-    ("-all",): "a summary (the default)",
+_FIELD_FLAGS = {
+    ("-s", "-subject"): "print the proxy's subject",
+    ("-i", "-issuer"): "print the subject of the proxy's issuer",
+    ("-identity",): "print the identity that the proxy represents",
+    ("-type",): "print the proxy's type",
+    ("-strength",): "print the key size in bits",
+    ("-path",): "print the path of the proxy file",
+    ("-timeleft",): "print the seconds until the proxy expires, or -1 if it has expired",
+    ("-text",): "print the whole certificate",
+    ("-all",): "print a summary (the default)",
 }
 
 
 def _flags() -> Flags:
     flags = Flags("Describe your proxy.", "grid-proxy-info -exists -valid 2:00 || grid-proxy-init")
-    flags.option("-f", "-file", takes="FILE", does="$X509_USER_PROXY, or else /tmp/x509up_uUID")
-    for names, does in _FACTS.items():
+    does = "the proxy file (default: $X509_USER_PROXY, or else /tmp/x509up_uUID)"
+    flags.option("-f", "-file", takes="FILE", does=does)
+    for names, does in _FIELD_FLAGS.items():
         flags.add_argument(
-            *names, action="append_const", dest="facts", const=names[-1][1:], help=does
+            *names, action="append_const", dest="fields", const=names[-1][1:], help=does
         )
     flags.switch("-rfc2253", does="print names in RFC 2253's form")
-    flags.switch("-e", "-exists", does="only exit 0 if the proxy is valid, and 1 if not")
-    does = "with -e, the time that must be left"
+    flags.switch("-e", "-exists", does="exit with 0 if the proxy is valid, and with 1 if not")
+    does = "with -e, the time for which the proxy must still be valid"
     flags.option("-v", "-valid", "-h", "-hours", takes="H:M", parse=hours_and_minutes, does=does)
-    flags.option("-b", "-bits", takes="N", parse=whole_number, does="with -e, the least key size")
-    flags.switch("-d", "-debug", does="with -e, say what is wrong")
+    flags.option("-b", "-bits", takes="N", parse=whole_number, does="with -e, the minimum key size")
+    flags.switch("-d", "-debug", does="with -e, print why the proxy cannot be read")
     return flags
 
 
 def main(arguments: list[str]) -> int:
-    given = _flags().parse(arguments)
-    path = Path(given.file or default_proxy_path())
+    args = _flags().parse(arguments)
+    path = Path(args.file or default_proxy_path())
     try:
         proxy = read_proxy(path)
     except GsiError:
-        if given.exists and not given.debug:
+        if args.exists and not args.debug:
             return 1
         raise
-    facts = _facts(proxy, path, given)
-    for name in given.facts or ([] if given.exists else ["all"]):
-        print(facts[name])
-    needed = given.valid.total_seconds() if given.valid else 0
-    is_good = proxy.seconds_left > needed and proxy.key.key_size >= (given.bits or 0)
-    return 1 if given.exists and not is_good else 0
+    fields = _fields(proxy, path, args)
+    for name in args.fields or ([] if args.exists else ["all"]):
+        print(fields[name])
+    seconds_needed = args.valid.total_seconds() if args.valid else 0
+    is_valid = proxy.seconds_left > seconds_needed and proxy.key.key_size >= (args.bits or 0)
+    return 1 if args.exists and not is_valid else 0
 
 
-def _facts(proxy: Credential, path: Path, given: Namespace) -> dict[str, object]:
-    certificate, left = proxy.certificate, int(proxy.seconds_left)
+def _fields(proxy: Credential, path: Path, args: Namespace) -> dict[str, object]:
+    certificate, seconds_left = proxy.certificate, int(proxy.seconds_left)
     names = {
         "subject": certificate.subject,
         "issuer": certificate.issuer,
         "identity": identity_of(proxy.chain),
     }
-    facts: dict[str, object] = {
-        key: name.rfc4514_string() if given.rfc2253 else one_line(name)
+    fields: dict[str, object] = {
+        key: name.rfc4514_string() if args.rfc2253 else one_line(name)
         for key, name in names.items()
     }
-    facts |= {"type": kind_of(certificate).value, "strength": proxy.key.key_size, "path": path}
-    minutes, seconds = divmod(max(left, 0), 60)
-    summary = facts | {
+    fields |= {"type": kind_of(certificate).value, "strength": proxy.key.key_size, "path": path}
+    minutes, seconds = divmod(max(seconds_left, 0), 60)
+    summary = fields | {
         "strength": f"{proxy.key.key_size} bits",
         "timeleft": f"{minutes // 60}:{minutes % 60:02}:{seconds:02}",
     }
     text = crypto.dump_certificate(crypto.FILETYPE_TEXT, crypto.X509.from_cryptography(certificate))
-    return facts | {
-        "timeleft": left if left > 0 else -1,
+    return fields | {
+        "timeleft": seconds_left if seconds_left > 0 else -1,
         "text": text.decode(errors="replace").rstrip(),
         "all": "\n".join(f"{key:9}: {value}" for key, value in summary.items()),
     }

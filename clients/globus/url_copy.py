@@ -9,7 +9,7 @@ import threading
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from clients.terminal.command import Flags, UsageError, complain, program, whole_number
@@ -37,6 +37,7 @@ from rsl.errors import printable, quoted
 MAX_LIST_BYTES = 64 << 20
 
 _REDRAW_SECONDS = 0.5
+_IGNORED = "ignored; accepted for compatibility with Globus"
 _TUNING_SWITCHES = ("-b", "-binary", "-fast", "-pp", "-pipeline", "-notpt", "-g2", "-no-g2", "-dp")
 _TUNING_OPTIONS = ("-p", "-parallel", "-tcp-bs", "-tcp-buffer-size", "-bs", "-block-size")
 
@@ -47,72 +48,83 @@ def _flags() -> Flags:
         f"{', '.join(USUAL_PORTS)} or file. A folder ends with /, and SOURCE may be a pattern.",
         "globus-url-copy -r -cd results/ gsiftp://store.example.org/data/run7/",
     )
-    flags.add_argument("urls", nargs="*", metavar="SOURCE DESTINATION", help="unless -f or -list")
-    flags.option("-f", takes="FILE", does="a source and a destination on each line")
-    flags.option("-list", takes="URL", does="list a folder")
-    flags.switch("-r", "-recurse", does="folders in folders too")
-    flags.switch("-cd", "-create-dest", does="make the destination's folder")
-    flags.switch("-c", "-continue-on-error", does="go on with the other files")
-    flags.switch("-q", "-quiet", does="show no progress bar")
-    flags.switch("-v", "-verbose", does="name each file")
-    flags.switch("-vb", "-verbose-perf", does="and say how much has moved")
-    flags.switch("-sync", does="skip the files that are there already")
-    flags.option(
-        "-sync-level", takes="N", does="by name 0, size 1, time 2, checksum 3", parse=whole_number
+    number = partial(flags.option, takes="N", parse=whole_number)
+    seconds = partial(number, takes="SECONDS")
+    flags.add_argument(
+        "urls",
+        nargs="*",
+        metavar="SOURCE DESTINATION",
+        help="what to copy, and where to; not with -f or -list",
     )
-    flags.switch("-verify-checksum", does="read each copy back")
-    flags.option("-checksum-alg", takes="NAME", does=", ".join(DIGITS), parse=str.lower)
-    flags.switch("-rst", "-restart", does="try again 5 times, not 2")
-    flags.option("-rst-retries", takes="N", does="or so often; 0 is for ever", parse=whole_number)
-    flags.option("-rst-interval", takes="SECONDS", does="between tries", parse=whole_number)
-    flags.option("-rst-timeout", takes="SECONDS", does="for all tries", parse=whole_number)
-    flags.option("-st", "-stall-timeout", takes="SECONDS", does="600", parse=whole_number)
-    flags.option("-cc", "-concurrency", takes="N", does="files at once; 4", parse=whole_number)
-    flags.option("-s", "-subject", takes="NAME", does="that both servers have")
-    flags.option("-ss", "-source-subject", takes="NAME", does="that the source has")
-    flags.option("-ds", "-dest-subject", takes="NAME", does="that the destination has")
-    flags.option("-cred", takes="FILE", does="another proxy", parse=Path)
+    flags.option("-f", takes="FILE", does="read a source and a destination from each line of FILE")
+    flags.option("-list", takes="URL", does="list the folder at URL, and copy nothing")
+    flags.switch("-r", "-recurse", does="copy subfolders too")
+    flags.switch("-cd", "-create-dest", does="make the destination's folder if it is missing")
+    flags.switch("-c", "-continue-on-error", does="copy the other files after one has failed")
+    flags.switch("-q", "-quiet", does="show no progress bar")
+    flags.switch("-v", "-verbose", does="print the name of each copied file")
+    flags.switch("-vb", "-verbose-perf", does="print each file's name, and the total amount copied")
+    flags.switch("-sync", does="skip files that are up to date at the destination")
+    number(
+        "-sync-level", does="skip files by name (0), size (1), time (2, default) or checksum (3)"
+    )
+    flags.switch("-verify-checksum", does="read each copy back, and compare its checksum")
+    algorithms = f"the checksum algorithm: {', '.join(DIGITS)} (default: md5)"
+    flags.option("-checksum-alg", takes="NAME", does=algorithms, parse=str.lower)
+    flags.switch("-rst", "-restart", does="retry a failed transfer 5 times, instead of 2")
+    number("-rst-retries", does="the number of retries; 0 means no limit")
+    seconds("-rst-interval", does="the pause between retries")
+    seconds("-rst-timeout", does="stop retrying after this long without progress")
+    seconds("-st", "-stall-timeout", does="the time-out for a silent server (default: 600)")
+    number("-cc", "-concurrency", does="the number of files to copy at once (default: 4)")
+    flags.option("-s", "-subject", takes="NAME", does="the certificate subject of both servers")
+    flags.option("-ss", "-source-subject", takes="NAME", does="the source's certificate subject")
+    flags.option("-ds", "-dest-subject", takes="NAME", does="the destination's certificate subject")
+    flags.option(
+        "-cred", takes="FILE", does="use this proxy file, not your default one", parse=Path
+    )
     flags.switch("-nodcau", does="leave GridFTP's data unprotected, and delegate nothing")
     flags.switch("-dcpriv", "-dcsafe", does="fail if GridFTP's data cannot be encrypted")
-    flags.add_argument(*_TUNING_SWITCHES, "-ipv6", action="store_true", help="no effect")
-    flags.add_argument(*_TUNING_OPTIONS, metavar="N", help="no effect")
+    flags.add_argument(*_TUNING_SWITCHES, "-ipv6", action="store_true", help=_IGNORED)
+    flags.add_argument(*_TUNING_OPTIONS, metavar="N", help=_IGNORED)
     return flags
 
 
 def main(arguments: list[str]) -> int:
-    given = _flags().parse(arguments)
-    if len(given.urls) != (0 if given.f or given.list else 2) or (given.f and given.list):
+    args = _flags().parse(arguments)
+    if len(args.urls) != (0 if args.f or args.list else 2) or (args.f and args.list):
         raise UsageError("give a source and a destination, or -f, or -list")
-    if given.checksum_alg not in (None, *DIGITS) or (given.sync_level or 0) > 3:
+    if args.checksum_alg not in (None, *DIGITS) or (args.sync_level or 0) > 3:
         raise UsageError(f"-checksum-alg takes {', '.join(DIGITS)}, and -sync-level 0 to 3")
-    if given.list:
-        pairs = [Transfer(folder := as_folder(_url(given.list, "")), folder)]
+    if args.list:
+        folder = as_folder(_url(args.list, ""))
+        pairs = [Transfer(folder, folder)]
     else:
-        pairs = list(_pairs_in(given.f)) if given.f else [_pair(*given.urls)]
-    if given.verify_checksum and "-" in given.urls:
-        raise UsageError("-verify-checksum cannot read - again; use a file")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that no part is left
-    with Storages(_access(given, pairs)) as storages:
-        copier = Copier(storages, _patience(given, storages.access.rules))
-        return _list(copier, pairs[0].source) if given.list else _Run(given, copier).copy_all(pairs)
+        pairs = list(_pairs_in(args.f)) if args.f else [_pair(*args.urls)]
+    if args.verify_checksum and "-" in args.urls:
+        raise UsageError("-verify-checksum cannot read stdin or stdout twice; use a file")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Remove partial files on SIGTERM.
+    with Storages(_access(args, pairs)) as storages:
+        copier = Copier(storages, _retry_policy(args, storages.access.rules))
+        return (
+            _list(copier, pairs[0].source) if args.list else _CopyRun(args, copier).copy_all(pairs)
+        )
 
 
-def _url(text: str, dash: str) -> Url:
-    if text == "-" and dash:
-        return file_url(dash)
+def _url(text: str, dash_path: str) -> Url:
+    """Return the URL for an argument. "-" stands for `dash_path`, unless that is empty."""
+    if text == "-" and dash_path:
+        return file_url(dash_path)
     try:
-        found = parse_url(text) if is_url(text) else Path(text).absolute()
+        location = parse_url(text) if is_url(text) else Path(text).absolute()
     except ValueError as error:
         raise UsageError(f"the command {error}") from None
-    if isinstance(found, Path) and text:
-        return (
-            as_folder(file_url(found))
-            if text.endswith(("/", "/.")) or text == "."
-            else file_url(found)
-        )
-    if not isinstance(found, Url) or found.scheme not in USUAL_PORTS:
+    if isinstance(location, Path) and text:
+        is_folder = text.endswith(("/", "/.")) or text == "."
+        return as_folder(file_url(location)) if is_folder else file_url(location)
+    if not isinstance(location, Url) or location.scheme not in USUAL_PORTS:
         raise UsageError(f"cannot use {quoted(text)}; give a path, or {', '.join(USUAL_PORTS)} URL")
-    return found
+    return location
 
 
 def _pair(source: str, destination: str) -> Transfer:
@@ -125,48 +137,48 @@ def _pairs_in(name: str) -> Iterator[Transfer]:
     for number, line in enumerate(read_text(Path(name), "surrogateescape").split("\n"), start=1):
         if not line.strip() or line.lstrip().startswith("#"):
             continue
-        words = [a or b for a, b in re.findall(r'"([^"]*)"|(\S+)', line)]
+        fields = [in_quotes or bare for in_quotes, bare in re.findall(r'"([^"]*)"|(\S+)', line)]
         try:
-            if len(words) != 2 or line.count('"') % 2:
+            if len(fields) != 2 or line.count('"') % 2:
                 raise UsageError('write a source and a destination, each in " " if it has blanks')
-            yield _pair(*words)
+            yield _pair(*fields)
         except UsageError as error:
             raise GramError(Code.IO, f"{name}:{number}: {error}") from None
 
 
-def _access(given: Namespace, pairs: list[Transfer]) -> Access:
-    """Only grid servers need a proxy and trusted CAs."""
-    path, proxy, trust = given.cred or default_proxy_path(), None, TrustFolder(Path(os.devnull))
+def _access(args: Namespace, pairs: list[Transfer]) -> Access:
+    """Return the access settings. Only grid servers need a proxy and trusted CAs."""
+    path, proxy, trust = args.cred or default_proxy_path(), None, TrustFolder(Path(os.devnull))
     schemes = {url.scheme for pair in pairs for url in (pair.source, pair.destination)}
     if schemes & {"gsiftp", "https"}:
-        if given.cred or "gsiftp" in schemes or path.exists():
+        if args.cred or "gsiftp" in schemes or path.exists():
             proxy = read_proxy(path)
         if "gsiftp" in schemes or os.environ.get("X509_CERT_DIR"):
             trust = TrustFolder.default()
         with suppress(GsiError):
             trust = TrustFolder.default()
-    ends = ((pair.source, given.source_subject) for pair in pairs)
-    named = [*ends, *((pair.destination, given.dest_subject) for pair in pairs)]
-    wanted = Protection.NONE if given.nodcau else Protection.WANTED
-    stall = 600 if given.stall_timeout is None else given.stall_timeout or 1e6
+    sources = ((pair.source, args.source_subject) for pair in pairs)
+    subjects = [*sources, *((pair.destination, args.dest_subject) for pair in pairs)]
+    protection = Protection.NONE if args.nodcau else Protection.WANTED
+    stall_seconds = 600 if args.stall_timeout is None else args.stall_timeout or 1e6
     return Access(
         credential=lambda: proxy,
         identity=one_line(identity_of(proxy.chain)) if proxy else "",
         trust=trust,
         writer=secrets.token_hex(),
-        rules=Rules(transfers_at_once=min(given.concurrency or 4, 64), stall_seconds=stall),
-        data_protection=Protection.REQUIRED if given.dcpriv else wanted,
-        subjects={(url.host, url.port): own or given.subject for url, own in named},
+        rules=Rules(transfers_at_once=min(args.concurrency or 4, 64), stall_seconds=stall_seconds),
+        data_protection=Protection.REQUIRED if args.dcpriv else protection,
+        subjects={(url.host, url.port): subject or args.subject for url, subject in subjects},
     )
 
 
-def _patience(given: Namespace, rules: Rules) -> Patience:
-    usual = 5 if given.restart or given.rst_interval or given.rst_timeout else 2
+def _retry_policy(args: Namespace, rules: Rules) -> Patience:
+    default_retries = 5 if args.restart or args.rst_interval or args.rst_timeout else 2
     return Patience(
-        seconds=given.rst_timeout or float("inf"),
+        seconds=args.rst_timeout or float("inf"),
         stall_seconds=rules.stall_seconds,
-        retries=usual if given.rst_retries is None else given.rst_retries or float("inf"),
-        pause_seconds=given.rst_interval or None,
+        retries=default_retries if args.rst_retries is None else args.rst_retries or float("inf"),
+        pause_seconds=args.rst_interval or None,
     )
 
 
@@ -177,28 +189,28 @@ def _list(copier: Copier, folder: Url) -> int:
         raise GramError(Code.IO, f"cannot list {folder}: {error.strerror or error}") from None
     print(folder)
     for name, entry in sorted(entries.items()):
-        print(f"    {printable(name)}{'/' * entry.is_folder}")
+        print(f"    {printable(name)}{'/' if entry.is_folder else ''}")
     print()
     return 0
 
 
-class _Run:
-    def __init__(self, given: Namespace, copier: Copier) -> None:
-        self._given, self._copier = given, copier
-        self._line = ProgressLine(sys.stderr)
-        self._algorithm = given.checksum_alg or "md5"
+class _CopyRun:
+    """One run of the command, with its progress bar."""
+
+    def __init__(self, args: Namespace, copier: Copier) -> None:
+        self._args, self._copier = args, copier
+        self._progress = ProgressLine(sys.stderr)
+        self._algorithm = args.checksum_alg or "md5"
         self._make_folder = cache(copier.make_folder)
-        self._is_piping = False
+        self._copies_to_stdout = False
 
     def copy_all(self, pairs: list[Transfer]) -> int:
-        given, copier, ended = self._given, self._copier, threading.Event()
-        self._is_piping = any(pair.destination == file_url(STDOUT) for pair in pairs)
-        batch = Batch(
-            copier, self._copy, keeps_going=given.continue_on_error, recurses=given.recurse
-        )
+        args, copier, ended = self._args, self._copier, threading.Event()
+        self._copies_to_stdout = any(pair.destination == file_url(STDOUT) for pair in pairs)
+        batch = Batch(copier, self._copy, keeps_going=args.continue_on_error, recurses=args.recurse)
         threading.Thread(target=self._keep_drawing, args=[ended], daemon=True).start()
         try:
-            with self._line:
+            with self._progress:
                 failures = batch.run(pairs)
         except KeyboardInterrupt:
             copier.patience.stop.set()
@@ -209,47 +221,48 @@ class _Run:
             ended.set()
         for failure in failures:
             complain(printable(f"{program()}: {failure}"))
-        if given.verbose_perf:
-            self._say(in_words(copier.meter.moved))
+        if args.verbose_perf:
+            self._print(in_words(copier.meter.moved))
         return int(bool(failures))
 
     def _keep_drawing(self, ended: threading.Event) -> None:
         meter = self._copier.meter
-        while self._line and not self._given.quiet and not ended.wait(_REDRAW_SECONDS):
-            self._line.draw(self._line.transfer("copy", meter.moved, meter.trouble))
+        while self._progress and not self._args.quiet and not ended.wait(_REDRAW_SECONDS):
+            self._progress.draw(self._progress.transfer("copy", meter.moved, meter.trouble))
 
-    def _say(self, text: str) -> None:
-        self._line.draw("")
-        (sys.stderr if self._is_piping else sys.stdout).write(printable(text) + "\n")
+    def _print(self, text: str) -> None:
+        self._progress.draw("")
+        (sys.stderr if self._copies_to_stdout else sys.stdout).write(printable(text) + "\n")
 
     def _copy(self, transfer: Transfer) -> None:
-        given, copier = self._given, self._copier
-        if (given.sync or given.sync_level is not None) and self._is_current(transfer):
+        args, copier = self._args, self._copier
+        if (args.sync or args.sync_level is not None) and self._is_current(transfer):
             copier.meter.drop(transfer.destination)
             return
-        if given.create_dest and not transfer.inside:
+        if args.create_dest and not transfer.inside:
             self._make_folder(parent_of(transfer.destination))
         copier.copy(transfer)
-        if given.verify_checksum and not self._have_one_checksum(transfer):
-            raise TransferError(f"the copy has another {self._algorithm}; copy it again")
-        if given.verbose or given.verbose_perf:
-            self._say(f"{transfer.source} -> {transfer.destination}")
+        if args.verify_checksum and not self._checksums_match(transfer):
+            raise TransferError(f"the copy's {self._algorithm} checksum is wrong; copy it again")
+        if args.verbose or args.verbose_perf:
+            self._print(f"{transfer.source} -> {transfer.destination}")
 
     def _is_current(self, transfer: Transfer) -> bool:
-        level = 2 if self._given.sync_level is None else self._given.sync_level
+        """True if the destination is up to date, as -sync-level defines that."""
+        level = 2 if self._args.sync_level is None else self._args.sync_level
         try:
             new, old = (self._stat(url) for url in (transfer.source, transfer.destination))
-        except OSError:  # the copy will say what is wrong
+        except OSError:  # The copy will report the error.
             return False
         if new.is_folder or old.size is None or (level and new.size != old.size):
             return False
         if level == 2:
             return bool(old.modified and new.modified and int(old.modified) >= int(new.modified))
-        return level < 2 or self._have_one_checksum(transfer)
+        return level < 2 or self._checksums_match(transfer)
 
     def _stat(self, url: Url) -> Entry:
         return self._copier.ask(url, lambda storage: storage.stat(url))
 
-    def _have_one_checksum(self, transfer: Transfer) -> bool:
-        ends = transfer.source, transfer.destination
-        return len({self._copier.checksum(url, self._algorithm) for url in ends}) == 1
+    def _checksums_match(self, transfer: Transfer) -> bool:
+        urls = transfer.source, transfer.destination
+        return len({self._copier.checksum(url, self._algorithm) for url in urls}) == 1
