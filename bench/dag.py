@@ -33,7 +33,7 @@ def main() -> int:
         "| Nodes | Seconds | The command's CPU seconds | Its peak memory, MB |\n|---|---|---|---|"
     )
     for name, figures in zip((*SIZES, "Ratio"), (small, large, ratios), strict=True):
-        print(f"| {name} | {' | '.join(f'{figure:.1f}' for each in figures)} |")
+        print(f"| {name} | {' | '.join(f'{figure:.1f}' for figure in figures)} |")
     return int(max(ratios) > MAX_RATIO)
 
 

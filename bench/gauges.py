@@ -12,7 +12,7 @@ from typing import NamedTuple
 import psutil
 
 import gramway
-from bench.rig import measure_alternately, milliseconds
+from bench.rig import interleave, milliseconds
 from gram.states import State
 from lab.ours import OurSite
 from lab.schedulers import open_folder
@@ -89,7 +89,7 @@ def median_ms(work: Callable[[], object], runs: int = 100) -> float:
         time.sleep(0.02)  # Let the background work of the previous run finish.
         return milliseconds(work)
 
-    return statistics.median(measure_alternately(runs, measure)[0])
+    return statistics.median(interleave(runs, measure)[0])
 
 
 def run_one(site: gramway.Site) -> None:
@@ -120,12 +120,12 @@ def await_jobs(site: OurSite, condition: str, count: int) -> None:
 
 def cancel_all(site: OurSite) -> float:
     """Cancel the first user's jobs. Return the seconds until their files are removed."""
-    is_owner, start = f"identity = '{site.user().identity}'", time.monotonic()
-    count = count_jobs(site, f"{is_owner} AND ended_at IS NULL")
+    owned, start = f"identity = '{site.user().identity}'", time.monotonic()
+    count = count_jobs(site, f"{owned} AND ended_at IS NULL")
     subprocess.run(["gramway", "cancel", "--all"], env=site.environment(), check=True)
-    await_jobs(site, f"{is_owner} AND files = 'in use'", 0)
+    await_jobs(site, f"{owned} AND files = 'in use'", 0)
     if (
-        count_jobs(site, f"{is_owner} AND state = {State.FAILED.value} AND failure_code = 8")
+        count_jobs(site, f"{owned} AND state = {State.FAILED.value} AND failure_code = 8")
         != count
     ):
         raise SystemExit("Not every job was cancelled.")

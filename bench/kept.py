@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from bench.rig import Rig, wait_until_idle, measure_alternately
+from bench.rig import Rig, await_idle, interleave
 from bench.table import RATE, Row
 from lab.arc import arc_site
 from lab.network import inside
@@ -38,15 +38,15 @@ class _Request:
         return json.loads(text)
 
 
-def kept(setup: Rig) -> Iterator[Row]:
-    environment = setup.site.environment()
+def kept(rig: Rig) -> Iterator[Row]:
+    environment = rig.site.environment()
     ours = partial(
         _connect,
-        setup.site.contact.port,
+        rig.site.contact.port,
         Path(environment["X509_USER_PROXY"]),
         environment["X509_CERT_DIR"],
     )
-    job = setup.library.submit(_RSL)  # This also delegates a proxy.
+    job = rig.library.submit(_RSL)  # This also delegates a proxy.
     job.wait()
     statuses, accepted = list[list[float]](), list[list[float]]()
     for _ in range(RUNS):
@@ -61,19 +61,19 @@ def kept(setup: Rig) -> Iterator[Row]:
             with closing(theirs()) as connection:
                 job_ids = json.dumps({"job": {"id": submit.send(connection)["job"]["id"]}})
             status = _Request("/arex/rest/1.0/jobs?action=status", job_ids)
-            wait_until_idle()
-            figures = measure_alternately(
+            await_idle()
+            figures = interleave(
                 1,
                 partial(_rate, theirs, status, QUERIES),
                 partial(_rate, ours, _Request(f"/v1/jobs/{job.id}"), QUERIES),
             )
             statuses.append([values[0] for values in figures])
             at_arc = _rate(theirs, submit, JOBS)
-        wait_until_idle()
+        await_idle()
         accepted.append(
             [at_arc, _rate(ours, _Request("/v1/jobs", json.dumps({"rsl": _RSL})), JOBS)]
         )
-    wait_until_idle()
+    await_idle()
     for work, runs in (("Jobs accepted", accepted), ("Status queries", statuses)):
         peers, own = zip(*runs, strict=True)
         yield Row(

@@ -60,7 +60,7 @@ class Rig:
 
 
 @contextmanager
-def rig() -> Iterator[Rig]:
+def start_rig() -> Iterator[Rig]:
     """Start all sites in the stock site's network, which is tuned in the stock site's favour."""
     with ExitStack() as stack:
         top = stack.enter_context(schedulers.open_folder("speed-"))
@@ -108,7 +108,7 @@ def milliseconds(work: Callable[[], object]) -> float:
     return (time.perf_counter() - start) * 1000
 
 
-def measure_alternately(
+def interleave(
     runs: int, *works: Callable[[], float], warm_ups: int = 1
 ) -> list[list[float]]:
     """Return each function's measurements. They alternate, so a drift in speed affects all."""
@@ -126,7 +126,7 @@ def others_cpu_seconds() -> float:
     return time.monotonic() * (os.cpu_count() or 1) - unused - sum(ours[:4])
 
 
-def wait_until_idle() -> None:
+def await_idle() -> None:
     """Poll until the machine is idle, so that no site is measured while another is busy."""
     for _ in range(120):
         before = others_cpu_seconds()

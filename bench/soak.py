@@ -43,7 +43,7 @@ def main(minutes: float = 20) -> int:
     # The first samples are skipped, since caches are still filling.
     growths = [max(column[-3:]) / max(column[2:5]) for column in zip(*rows, strict=True)]
     print(
-        "Growth from early to late:",
+        "Growth:",
         *(f"{growth:.2f}" for growth in growths),
         f"; at most {MAX_GROWTH}",
     )

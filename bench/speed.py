@@ -17,11 +17,11 @@ from bench import kept
 from bench.rig import (
     Client,
     Rig,
-    wait_until_idle,
-    measure_alternately,
+    await_idle,
+    interleave,
     milliseconds,
     others_cpu_seconds,
-    rig,
+    start_rig,
 )
 from bench.table import HEAD, RATE, Row, plot
 from lab import arc, stock
@@ -31,16 +31,16 @@ QUIET = f"{TRUE}(stdout=/dev/null)(stderr=/dev/null)"  # stock's default; our li
 LARGE, SMALL_FILES, MANY_JOBS = 256 << 20, 200, 5000
 
 
-def commands(setup: Rig) -> Iterator[Row]:
-    theirs, at_ours, ours, run, ssh, tuned_ssh = measure_alternately(
+def commands(rig: Rig) -> Iterator[Row]:
+    theirs, at_ours, ours, run, ssh, tuned_ssh = interleave(
         30,
         *(
             client.timed("globus-job-run", client.address, "/bin/true")
-            for client in (setup.stock, setup.stock_at_ours, setup.ours)
+            for client in (rig.stock, rig.stock_at_ours, rig.ours)
         ),
-        setup.ours.timed("gramway", "run", "/bin/true"),
-        setup.ours.timed(*setup.ssh, "127.0.0.1", "true"),
-        setup.ours.timed(*setup.ssh, "-o", "KexAlgorithms=curve25519-sha256", "127.0.0.1", "true"),
+        rig.ours.timed("gramway", "run", "/bin/true"),
+        rig.ours.timed(*rig.ssh, "127.0.0.1", "true"),
+        rig.ours.timed(*rig.ssh, "-o", "KexAlgorithms=curve25519-sha256", "127.0.0.1", "true"),
     )
     yield Row("Stock `globus-job-run /bin/true`", theirs, at_ours, 4)
     for work, figures in (("Our `globus-job-run`", ours), ("`gramway run`", run)):
@@ -49,19 +49,19 @@ def commands(setup: Rig) -> Iterator[Row]:
         yield Row(work, tuned_ssh, figures, peer="`ssh`, curve25519")
 
 
-def queries(setup: Rig) -> Iterator[Row]:
-    both = setup.stock, setup.stock_at_ours
+def queries(rig: Rig) -> Iterator[Row]:
+    both = rig.stock, rig.stock_at_ours
     pings = (
-        caller.timed("globusrun", "-a", "-r", caller.address, runs_a_job=False) for caller in both
+        user.timed("globusrun", "-a", "-r", user.address, runs_a_job=False) for user in both
     )
-    theirs, ours = measure_alternately(60, *pings)
+    theirs, ours = interleave(60, *pings)
     yield Row("Stock ping", theirs, ours, 1)
     rsl = "&(executable=/bin/sleep)(arguments=600)"
     jobs = {
-        caller.run("globusrun", "-q", "-b", "-r", caller.address, rsl).strip(): caller
-        for caller in both
+        user.run("globusrun", "-q", "-b", "-r", user.address, rsl).strip(): user
+        for user in both
     }
-    theirs, ours = measure_alternately(
+    theirs, ours = interleave(
         60,
         *(owner.timed("globus-job-status", job, runs_a_job=False) for job, owner in jobs.items()),
     )
@@ -70,14 +70,12 @@ def queries(setup: Rig) -> Iterator[Row]:
     yield Row("Stock status", theirs, ours, 1)
 
 
-def warm(setup: Rig) -> Iterator[Row]:
+def warm(rig: Rig) -> Iterator[Row]:
     theirs, ours = list[float](), list[float]()
     for _ in range(3):
-        seconds = setup.stock.run(setup.driver, setup.stock.address, "11", "0").split()[1:]
+        seconds = rig.stock.run(rig.driver, rig.stock.address, "11", "0").split()[1:]
         theirs += [float(value) * 1000 for value in seconds]
-        ours += measure_alternately(50, partial(milliseconds, partial(run_all, setup.library, 1)))[
-            0
-        ]
+        ours += interleave(50, partial(milliseconds, partial(run_all, rig.library, 1)))[0]
     yield Row("Submit to Done, from a warm client", theirs, ours, 25)
 
 
@@ -90,26 +88,26 @@ def run_all(site: gramway.Site, count: int, rsl: str = TRUE) -> None:
         raise SystemExit("A job has failed.")
 
 
-def rates(setup: Rig) -> Iterator[Row]:
+def rates(rig: Rig) -> Iterator[Row]:
     def by_driver(client: Client, count: int) -> float:
-        return float(client.run(setup.driver, client.address, str(count), "8"))
+        return float(client.run(rig.driver, client.address, str(count), "8"))
 
     def by_library(rsl: str, count: int) -> float:
-        return milliseconds(partial(run_all, setup.library, count, rsl)) / 1000
+        return milliseconds(partial(run_all, rig.library, count, rsl)) / 1000
 
     works: list[tuple[Callable[[int], float], int]] = [
-        (partial(by_driver, setup.stock), 200),
-        (partial(by_driver, setup.stock_at_ours), 500),
+        (partial(by_driver, rig.stock), 200),
+        (partial(by_driver, rig.stock_at_ours), 500),
         (partial(by_library, QUIET), MANY_JOBS),
         (partial(by_library, TRUE), MANY_JOBS),
     ]
     rate, cpu = [list[float]() for _ in works], [list[float]() for _ in works]
-    wait_until_idle()
+    await_idle()
     for _ in range(3):
         for index, (work, count) in enumerate(works):
             before = others_cpu_seconds()
             rate[index].append(count / work(count))
-            wait_until_idle()  # Include the clean-up.
+            await_idle()  # Include the clean-up.
             cpu[index].append((others_cpu_seconds() - before) * 1000 / count)
     yield Row("Completed jobs, stock library, 8 at a time", rate[0], rate[1], 10, unit=RATE)
     yield Row("Completed jobs, our library", rate[0], rate[2], 25, unit=RATE)
@@ -119,8 +117,8 @@ def rates(setup: Rig) -> Iterator[Row]:
     yield Row("The same, keeping its output", cpu[0], cpu[3], 20)
 
 
-def transfers(setup: Rig) -> Iterator[Row]:
-    (top := setup.top / "files").mkdir(0o777)
+def transfers(rig: Rig) -> Iterator[Row]:
+    (top := rig.top / "files").mkdir(0o777)
     sizes = {"large": LARGE} | dict.fromkeys(map(str, range(SMALL_FILES)), 1024)
     for name, size in sizes.items():
         (top / name).write_bytes(os.urandom(size))
@@ -139,23 +137,17 @@ def transfers(setup: Rig) -> Iterator[Row]:
             os.sync()  # Otherwise the next run would wait for this run's writes.
             return elapsed
 
-        return measure_alternately(
-            runs, partial(run, setup.stock), partial(run, setup.ours), warm_ups=0
-        )
+        return interleave(runs, partial(run, rig.stock), partial(run, rig.ours), warm_ups=0)
 
     check_size = f"&(executable=/bin/sh)(arguments=-c 'test $(wc -c <large) = {LARGE} && rm large')"
-    print_large = f"&(executable=/bin/cat)(arguments={top}/large)"
-    for client in (setup.stock, setup.ours):
+    cat = f"&(executable=/bin/cat)(arguments={top}/large)"
+    for client in (rig.stock, rig.ours):
         client.run(
-            "sh", "-c", f'globusrun -q -o -r {client.address} "{print_large}" | cmp - {top}/large'
+            "sh", "-c", f'globusrun -q -o -r {client.address} "{cat}" | cmp - {top}/large'
         )
     all_small = TRUE + staging("in", small) + staging("out", small)
     for work, target, (theirs, ours) in [
-        (
-            "256 MiB of stdout",
-            1.5,
-            compare(7, "-o", print_large, []),
-        ),
+        ("256 MiB of stdout", 1.5, compare(7, "-o", cat, [])),
         ("256 MiB staged in", 1.5, compare(7, "-s", check_size + staging("in", ["large"]), [])),
         ("256 MiB staged out", 1.5, compare(7, "-w", TRUE + staging("out", ["large"]), ["large"])),
         (f"{SMALL_FILES} files of 1 KiB, in and out", 20, compare(3, "-w", all_small, small)),
@@ -163,7 +155,7 @@ def transfers(setup: Rig) -> Iterator[Row]:
         yield Row(work, theirs, ours, target)
 
 
-def lines(setup: Rig) -> Iterator[Row]:
+def lines(rig: Rig) -> Iterator[Row]:
     program = "for _ in $(seq 30); do date +%s%N; sleep 0.1; done"
 
     def delays(client: Client) -> list[float]:
@@ -172,9 +164,7 @@ def lines(setup: Rig) -> Iterator[Row]:
         with subprocess.Popen(arguments, env=client.environment, stdout=subprocess.PIPE) as command:
             return [(time.time_ns() - int(line)) / 1e6 for line in command.stdout or ()]
 
-    yield Row(
-        "A printed line reaching the client", delays(setup.stock), delays(setup.ours), limit=50
-    )
+    yield Row("A printed line reaching the client", delays(rig.stock), delays(rig.ours), limit=50)
 
 
 GROUPS = {
@@ -185,7 +175,7 @@ GROUPS = {
 def main() -> int:
     parser = argparse.ArgumentParser("python -m bench.speed", description=__doc__)
     parser.add_argument(
-        "groups", nargs="*", metavar="GROUP", help=f"the groups to run: {', '.join(GROUPS)}"
+        "groups", nargs="*", metavar="GROUP", help=f"any of {', '.join(GROUPS)}"
     )
     parser.add_argument("--plot", type=Path, metavar="FILE.svg", help="also write a plot")
     args = parser.parse_args()
@@ -195,8 +185,8 @@ def main() -> int:
         parser.exit(2, f"This benchmark {missing}.\n")
     rows = []
     print(HEAD)
-    with rig() as setup:
-        for row in (row for name in args.groups or GROUPS for row in GROUPS[name](setup)):
+    with start_rig() as rig:
+        for row in (row for name in args.groups or GROUPS for row in GROUPS[name](rig)):
             print(row, flush=True)
             rows.append(row)
     if args.plot:

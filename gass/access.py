@@ -105,5 +105,5 @@ def addresses_of(host: str) -> list[str]:
     return [str(address[0]) for *_, address in results]
 
 
-def untrusted_error(error: Exception) -> TransferError:
+def trust_error(error: Exception) -> TransferError:
     return TransferError(f"the server is not trusted and does not have your identity: {error}")

@@ -87,12 +87,11 @@ class Batch:
     def _run_group(self, pairs: list[Transfer]) -> None:
         """Copy pairs that do not depend on each other."""
         self._folders = [_FolderToList(pair) for pair in pairs if is_folder(pair.source)]
-        singles = [pair for pair in pairs if not is_folder(pair.source)]
-        into_folders = {pair.destination: pair for pair in singles if is_folder(pair.destination)}
+        self._files = [pair for pair in pairs if not is_folder(pair.source)]
+        to_folders = {pair.destination: pair for pair in self._files if is_folder(pair.destination)}
         self._in_parallel(
-            list(into_folders.values()), lambda pair: self._copier.make_folder(pair.destination)
+            list(to_folders.values()), lambda pair: self._copier.make_folder(pair.destination)
         )
-        self._files = singles
         while self._folders or self._files:
             while self._folders:
                 folders, self._folders = self._folders, []
@@ -136,7 +135,7 @@ class Batch:
         destination, top = as_folder(pair.destination), pair.inside or as_folder(pair.destination)
         if folder.depth > MAX_DEPTH:
             raise TransferError(
-                f"the source is over {MAX_DEPTH} folders deep; check for link loops"
+                f"the source is over {MAX_DEPTH} folders deep; check its links"
             )
         entries = self._copier.ask(source, lambda storage: storage.list(source))
         selected = _select(entries, folder.pattern)

@@ -160,7 +160,7 @@ class Cache:
         self.trim()
 
     def trim(self) -> None:
-        """Delete unused content, least recently used first, until the cache is within its limits."""
+        """Delete unused content, least recently used first, until the cache fits its limits."""
         if not self._trim_marker.exists():
             return
         with self._locked():

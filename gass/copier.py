@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import TypeVar
 
-from gass.journal import Journal, TransferStep
+from gass.journal import Journal, CopyStep
 from gass.local import STDOUT
 from gass.meter import Meter
 from gass.retry_policy import RetryState, Patience, TransferStopped
@@ -14,7 +14,7 @@ from gass.storage import (
     CannotResume,
     OpenDownload,
     Entry,
-    FileStatus,
+    FileInfo,
     Storage,
     TransferError,
     exact_version,
@@ -39,7 +39,7 @@ class Transfer:
 
     @property
     def origin(self) -> str:
-        """The source's key in the journal. It includes the checksum, so unverified copies differ."""
+        """The source's key in the journal. A copy made without the checksum has another key."""
         return f"{spelt_out(self.source)} {self.checksum or ''}"
 
 
@@ -78,6 +78,9 @@ class Copier:
             self.make_folder(parent_of(folder))
             self.ask(folder, lambda storage: storage.make_folder(folder))
 
+    def stat(self, url: Url) -> Entry:
+        return self.ask(url, lambda storage: storage.stat(url))
+
     def checksum(self, url: Url, algorithm: str) -> Checksum:
         return self.ask(url, lambda storage: Checksum.of(algorithm, storage.read(url, 0)))
 
@@ -86,13 +89,13 @@ class Copier:
 
         The meter counts the file under the URL `counted_as`, by default its destination.
         """
-        urls, meter_key = (
+        urls, key = (
             (transfer.source, transfer.destination),
             counted_as or transfer.destination,
         )
         try:
             return self.patience.run(
-                lambda retry_state: _CopyAttempt(self, transfer, retry_state, meter_key).run(),
+                lambda state: _CopyAttempt(self, transfer, state, key).run(),
                 self.meter,
                 *urls,
             )
@@ -115,8 +118,8 @@ class _CopyAttempt:
 
     copier: Copier
     transfer: Transfer
-    retry_state: RetryState
-    meter_key: Url
+    state: RetryState
+    key: Url
     position: int = 0
 
     def run(self) -> Entry:
@@ -128,13 +131,13 @@ class _CopyAttempt:
                 entry = self._connect_and_copy(step)
             except CannotResume:
                 entry = self._connect_and_copy(
-                    TransferStep(self.transfer.origin, "", is_done=False)
+                    CopyStep(self.transfer.origin, "", is_done=False)
                 )
             copier.journal.record(self.transfer.origin, destination, entry.version, is_done=True)
-        copier.meter.note(self.meter_key, entry.size or self.position, None, is_done=True)
+        copier.meter.note(self.key, entry.size or self.position, None, is_done=True)
         return entry
 
-    def _already_copied(self, step: TransferStep) -> Entry | None:
+    def _already_copied(self, step: CopyStep) -> Entry | None:
         """Return the source's entry if an earlier manager has copied this version, or else None."""
         storages, transfer = self.copier.storages, self.transfer
         with suppress(FileNotFoundError):
@@ -146,12 +149,12 @@ class _CopyAttempt:
             return entry if step.version and entry.version == step.version else None
         return None
 
-    def _connect_and_copy(self, step: TransferStep | None) -> Entry:
+    def _connect_and_copy(self, step: CopyStep | None) -> Entry:
         use, transfer = self.copier.storages.use, self.transfer
         with use(transfer.source) as reader, use(transfer.destination) as writer:
             return self._copy(reader, writer, step)
 
-    def _copy(self, reader: Storage, writer: Storage, step: TransferStep | None) -> Entry:
+    def _copy(self, reader: Storage, writer: Storage, step: CopyStep | None) -> Entry:
         """Copy the data. Resume a partial file if the source still has the journal's version."""
         source, destination = self.transfer.source, self.transfer.destination
         if self.transfer.inside:
@@ -161,10 +164,9 @@ class _CopyAttempt:
         try:
             with reader._download(source, partial_size, version) as download:
                 entry = download.entry
-                is_stream = isinstance(entry, FileStatus) and entry.is_stream
-                self.retry_state.is_repeatable = not (
-                    is_stream or _cannot_be_rewritten(destination)
-                )
+                is_stream = isinstance(entry, FileInfo) and entry.is_stream
+                is_stdout = is_console(destination) or (not destination.host and destination.path == STDOUT)
+                self.state.is_repeatable = not (is_stream or is_stdout)
                 if step and not step.is_done and not download.offset:
                     writer._abandon(destination)  # Remove old data before the journal is updated.
                 self.copier.journal.record(
@@ -204,8 +206,8 @@ class _CopyAttempt:
                 raise self._without_resume(ConnectionError("the file grew while it was being read"))
             if digest:
                 digest.update(chunk)
-            self.retry_state.record_progress(self.position)
-            self.copier.meter.note(self.meter_key, self.position, size or self.transfer.size)
+            self.state.record_progress(self.position)
+            self.copier.meter.note(self.key, self.position, size or self.transfer.size)
             if self.position == size:
                 last += chunk
             else:
@@ -237,12 +239,12 @@ class _CopyAttempt:
     def _verify(self, digest: Digest | None, download: OpenDownload) -> None:
         expected = self.transfer.checksum
         if digest and expected and digest.hexdigest() != expected.value:
-            message = (
+            cause = (
                 f"the file's {expected.algorithm} is {digest.hexdigest()}, not {expected.value}"
             )
             if download.offset:
-                raise self._without_resume(ConnectionError(message))
-            raise TransferError(f"{message}; correct the checksum, or the file")
+                raise self._without_resume(ConnectionError(cause))
+            raise TransferError(f"{cause}; correct the checksum, or the file")
 
     def _without_resume(self, error: OSError) -> OSError:
         """Make the next attempt start from the first byte, and return `error`."""
@@ -250,7 +252,3 @@ class _CopyAttempt:
             self.transfer.origin, self.transfer.destination, "", is_done=False
         )
         return error
-
-
-def _cannot_be_rewritten(url: Url) -> bool:
-    return is_console(url) or (not url.host and url.path == STDOUT)

@@ -28,14 +28,14 @@ def write_listing(folder: str, entries: Mapping[str, Entry]) -> Iterator[bytes]:
     """Yield a folder's listing as XML. `folder` is the path as the client requested it."""
     yield f"{_PROLOG}<D:multistatus {_NAMESPACES}>".encode()
     for name, entry in [("", Entry(is_folder=True)), *entries.items()]:
-        properties = {
+        fields = {
             "D:resourcetype": "<D:collection/>" if entry.is_folder else "",
             "D:getcontentlength": entry.size,
             "D:getlastmodified": entry.modified and http_date(entry.modified),
             "A:executable": "T" if entry.is_executable else "F",
         }
         xml = "".join(
-            f"<{key}>{text}</{key}>" for key, text in properties.items() if text is not None
+            f"<{key}>{text}</{key}>" for key, text in fields.items() if text is not None
         )
         href = encode_path(f"{folder.rstrip('/')}/{name}")
         yield (

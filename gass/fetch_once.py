@@ -8,7 +8,7 @@ from pathlib import Path
 from gass.cache import Cache, SourceRecord
 from gass.copier import Copier, Transfer
 from gass.relay import shown
-from gass.storage import Entry, FileStatus
+from gass.storage import Entry, FileInfo
 from gram.locations import Url, spelt_out
 
 _OLD_SECONDS = 86400.0  # more than the error of any server's clock
@@ -22,19 +22,19 @@ def fetch_once(cache: Cache, copier: Copier, transfer: Transfer, counted_as: Url
     The transfer's destination is that entry.
     """
     source, entry, requested_at = transfer.source, Path(transfer.destination.path), time.time()
-    current = Entry()
+    latest = Entry()
     with suppress(OSError):  # The fetch will report the error.
-        current = copier.ask(source, lambda storage: storage.stat(source))
-    settled_at = _settled_at(source, current)
+        latest = copier.stat(source)
+    settled_at = _settled_at(source, latest)
     # Each command serves its files under a different URL, so a unique version is a better key.
     name = (
-        current.version
-        if isinstance(current, FileStatus) and current.is_unique
+        latest.version
+        if isinstance(latest, FileInfo) and latest.is_unique
         else spelt_out(source)
     )
     with cache.source(name, str(transfer.checksum)) as record_file:
         cached = SourceRecord.read(record_file)
-        is_fresh = cached and _is_fresh(cached, current, requested_at, bool(transfer.checksum))
+        is_fresh = cached and _is_fresh(cached, latest, requested_at, bool(transfer.checksum))
         if cached and is_fresh and (content := cache.reuse(cached, entry)):
             copier.meter.note(counted_as, 0, 0, is_done=True)
             return content
@@ -42,12 +42,12 @@ def fetch_once(cache: Cache, copier: Copier, transfer: Transfer, counted_as: Url
         entry.parent.mkdir(exist_ok=True)
         began_at, fetched = time.time(), copier.copy(transfer, counted_as)
         content, stamp = cache.add_content(entry)
-        is_stream = isinstance(fetched, FileStatus) and fetched.is_stream
-        if fetched.version == current.version or not (current.version or is_stream):
+        is_stream = isinstance(fetched, FileInfo) and fetched.is_stream
+        if fetched.version == latest.version or not (latest.version or is_stream):
             SourceRecord(
                 identity=cache.identity,
                 url=shown(str(source)),
-                version=current.version,
+                version=latest.version,
                 began_at=0.0 if is_stream else began_at,
                 content=content.name,
                 stamp=stamp,
@@ -56,14 +56,14 @@ def fetch_once(cache: Cache, copier: Copier, transfer: Transfer, counted_as: Url
 
 
 def _is_fresh(
-    cached: SourceRecord, current: Entry, requested_at: float, has_checksum: bool
+    cached: SourceRecord, latest: Entry, requested_at: float, has_checksum: bool
 ) -> bool:
     """True if the cached content is current.
 
     If the source has no version, that needs a checksum or a fetch that began after the request.
     """
-    if current.version:
-        return cached.version == current.version
+    if latest.version:
+        return cached.version == latest.version
     return has_checksum or requested_at <= cached.began_at <= time.time()
 
 
@@ -76,8 +76,8 @@ def _settled_at(source: Url, entry: Entry) -> float:
     if not entry.version or (entry.modified or math.inf) < time.time() - _OLD_SECONDS:
         return now
     if entry.modified is None:  # An ETag may be derived from the time.
-        return now + 1.1 * entry.tick if isinstance(entry, FileStatus) else now
-    server, tick = (source.host, source.port), entry.tick if isinstance(entry, FileStatus) else 1.0
+        return now + 1.1 * entry.tick if isinstance(entry, FileInfo) else now
+    server, tick = (source.host, source.port), entry.tick if isinstance(entry, FileInfo) else 1.0
     # The server's clock has reached this file's time, so older files there need no wait.
     ahead = _CLOCKS.get(server, -math.inf)
     if entry.modified <= time.time():

@@ -12,14 +12,14 @@ from dataclasses import replace
 from functools import cached_property, partial
 
 from gass.ftp_listing import mlst_fields, read_facts, read_long_line, read_time
-from gass.ftp_replies import error_for_lookup, error_for_reply, is_forbidden, describe_reply
+from gass.ftp_replies import lookup_error, reply_error, is_forbidden, describe_reply
 from gass.http import PlainStream, Wire, whole_number
 from gass.storage import (
     MAX_FILES,
     NOT_A_FOLDER,
     CannotResume,
     FileSystem,
-    FileStatus,
+    FileInfo,
     TransferError,
     as_connection_errors,
     listed_status,
@@ -64,10 +64,9 @@ class FtpControl(ftplib.FTP):
 class Ftp(FileSystem):
     """A connection to an FTP server."""
 
-    def __init__(self) -> None:
-        self._control: FtpControl | None = None
-        self._features = ""
-        self._home = "/"
+    _control: FtpControl | None = None
+    _features = ""
+    _home = "/"
 
     def _log_in(self, url: Url) -> FtpControl:
         control = FtpControl()
@@ -103,7 +102,7 @@ class Ftp(FileSystem):
         except ftplib.Error as error:
             if not isinstance(error, ftplib.error_perm):
                 self.close()  # Later replies might be matched with the wrong commands.
-            raise error_for_reply(
+            raise reply_error(
                 str(error), is_temporary=isinstance(error, ftplib.error_temp)
             ) from None
 
@@ -159,7 +158,7 @@ class Ftp(FileSystem):
         control.getresp()
         return data
 
-    def stat(self, url: Url) -> FileStatus:
+    def stat(self, url: Url) -> FileInfo:
         with self._session(url):
             if "MLST" not in self._features:
                 return self._stat_without_mlst(url)
@@ -177,7 +176,7 @@ class Ftp(FileSystem):
             try:
                 lines = control.sendcmd(f"MLST {self._path(url)}").split("\n")
             except ftplib.error_perm as error:
-                raise error_for_lookup(str(error)) from None
+                raise lookup_error(str(error)) from None
         return next((line.strip() for line in lines[1:-1]), "")
 
     def _folder_id(self, folder: Url) -> str:
@@ -188,12 +187,12 @@ class Ftp(FileSystem):
             control.cwd(self._path(folder))
             return control.pwd()
 
-    def _may_be_link(self, status: FileStatus) -> bool:
+    def _may_be_link(self, status: FileInfo) -> bool:
         """True if a file may be a link. ProFTPD lists a link as a file, with the link's details."""
         marks_links = "UNIX.SLINK" in self._features  # GridFTP does this.
         return status.mode == 0o777 and not status.is_folder and not marks_links
 
-    def _stat_without_mlst(self, url: Url) -> FileStatus:
+    def _stat_without_mlst(self, url: Url) -> FileInfo:
         """Return a status from the commands that are older than MLST, which follow links."""
         with self._session(url) as control:
             path = self._path(url)
@@ -202,15 +201,15 @@ class Ftp(FileSystem):
             except ftplib.error_perm as error:
                 with suppress(ftplib.error_perm):
                     control.cwd(path)
-                    return FileStatus(is_folder=True)
+                    return FileInfo(is_folder=True)
                 if str(error).startswith("550"):
-                    raise error_for_lookup(str(error)) from None
+                    raise lookup_error(str(error)) from None
                 size = None
             modified = ""
             with suppress(ftplib.error_perm):
                 modified = control.sendcmd(f"MDTM {path}")[4:].strip()
             version = modified and f"{modified} {size}"
-            return FileStatus(size=size, version=version, modified=read_time(modified))
+            return FileInfo(size=size, version=version, modified=read_time(modified))
 
     def read(self, url: Url, offset: int) -> Iterator[bytes]:
         skipped = 0 if self._can_restart(url) else offset
@@ -220,29 +219,29 @@ class Ftp(FileSystem):
                     yield chunk[skipped:]
                 skipped = max(0, skipped - len(chunk))
 
-    def list(self, folder: Url) -> dict[str, FileStatus]:
+    def list(self, folder: Url) -> dict[str, FileInfo]:
         if not self.stat(folder).is_folder:
             raise TransferError(NOT_A_FOLDER)
         has_mlst = "MLST" in self._features
-        statuses: dict[str, FileStatus | None] = {}
+        listing: dict[str, FileInfo | None] = {}
         for line in self._lines(folder, "MLSD" if has_mlst else "LIST -a"):
             try:
                 item = read_facts(line) if has_mlst else read_long_line(line)
             except ValueError:
                 raise TransferError(f"the listing has an invalid line: {quoted(line)}") from None
             if item and item[0] not in (".", ".."):
-                statuses[self._name(item[0])] = item[1]
+                listing[self._name(item[0])] = item[1]
         # For a folder that it may not read, vsftpd lists only that folder itself.
-        is_own_line = not has_mlst and [*statuses] == [folder.name] and statuses[folder.name]
+        is_own_line = not has_mlst and [*listing] == [folder.name] and listing[folder.name]
         if is_own_line and not self._visible_status(child_of(folder, folder.name)):
             raise PermissionError(errno.EACCES, "permission denied to list the folder")
-        for name, status in statuses.items():
+        for name, status in listing.items():
             if not status or (status.is_link and status.is_folder):
-                statuses[name] = listed_status(partial(self._link_target, child_of(folder, name)))
+                listing[name] = listed_status(partial(self._link_target, child_of(folder, name)))
             elif has_mlst and self._may_be_link(status) and not status.is_stream:
-                statuses[name] = FileStatus()  # The copy will request the real size and mode.
+                listing[name] = FileInfo()  # The copy will request the real size and mode.
         return {
-            name: status for name, status in statuses.items() if status and not status.is_stream
+            name: status for name, status in listing.items() if status and not status.is_stream
         }
 
     def _name(self, listed: str) -> str:
@@ -271,7 +270,7 @@ class Ftp(FileSystem):
                 with suppress(FileNotFoundError):
                     if self.stat(folder).is_folder:
                         return
-                raise error_for_lookup(str(error)) from None
+                raise lookup_error(str(error)) from None
 
     def close(self) -> None:
         if self._control:
@@ -291,7 +290,7 @@ class Ftp(FileSystem):
         with self._session(url):
             return "REST STREAM" in self._features
 
-    def _mode_of(self, url: Url, status: FileStatus) -> int:
+    def _mode_of(self, url: Url, status: FileInfo) -> int:
         mode = status.mode or self._listed_mode(url, "LIST -a")
         return super()._mode_of(url, replace(status, mode=mode))
 
@@ -321,7 +320,7 @@ class Ftp(FileSystem):
             try:
                 control.delete(self._path(url))
             except ftplib.error_perm as error:
-                raise error_for_lookup(str(error)) from None
+                raise lookup_error(str(error)) from None
 
 
 class _DataConnectionError(ConnectionError):
@@ -346,7 +345,7 @@ def _resuming_at(offset: int) -> Iterator[None]:
     try:
         yield
     except (ftplib.error_perm, ftplib.error_temp) as error:
-        converted = error_for_reply(str(error), is_temporary=isinstance(error, ftplib.error_temp))
+        converted = reply_error(str(error), is_temporary=isinstance(error, ftplib.error_temp))
         if offset and (is_forbidden(str(error)) or isinstance(converted, TransferError)):
             raise CannotResume(describe_reply(str(error))) from None
         raise

@@ -27,7 +27,7 @@ def describe_reply(reply: str) -> str:
     return "the server replied " + printable(cause.encode("latin-1").decode(errors="replace")[:300])
 
 
-def error_for_reply(reply: str, *, is_temporary: bool) -> OSError:
+def reply_error(reply: str, *, is_temporary: bool) -> OSError:
     """Return the exception for an error reply.
 
     GridFTP replies 500 to nearly everything, and other servers reply 451 when their disk is full.
@@ -44,11 +44,11 @@ def error_for_reply(reply: str, *, is_temporary: bool) -> OSError:
     return TransferError(describe_reply(reply))
 
 
-def error_for_lookup(reply: str) -> OSError:
+def lookup_error(reply: str) -> OSError:
     """Return the exception for a failed look-up. Most servers report a missing file as just 550."""
     if "denied" in reply.lower():
         return PermissionError(errno.EACCES, describe_reply(reply))
     if reply.startswith("550") and not _NOT_FOUND.search(reply):
         message = f"the path was not found, or you may not read it ({describe_reply(reply)})"
         return FileNotFoundError(errno.ENOENT, message)
-    return error_for_reply(reply, is_temporary=False)
+    return reply_error(reply, is_temporary=False)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
-from gass.access import PROXY_EXPIRED, Protection, untrusted_error
+from gass.access import PROXY_EXPIRED, Protection, trust_error
 from gass.ftp import FtpControl, Ftp, as_latin1
 from gass.http import PlainStream, Wire
 from gass.rules import own_host_error
@@ -81,10 +81,8 @@ class _GsiControl(FtpControl):
 class GridFtpStorage(Ftp):
     """A connection to a GridFTP server."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._proxy: Credential | None = None  # set if data connections are authenticated
-        self._encrypts_data = False
+    _proxy: Credential | None = None  # set if data connections are authenticated
+    _encrypts_data = False
 
     def _log_in(self, url: Url) -> FtpControl:
         if not (proxy := self._access.credential()):
@@ -130,7 +128,7 @@ class GridFtpStorage(Ftp):
                 raise own_host_error(url) from None
             if isinstance(error, ftplib.Error):
                 raise
-            raise untrusted_error(error) from None
+            raise trust_error(error) from None
         if session.is_tls13:
             control.exchange_until(take_byte)
         session.send(DELEGATE if issuer else NO_DELEGATION)
@@ -158,7 +156,7 @@ class GridFtpStorage(Ftp):
         try:
             channel = Channel(data.socket, session, self._access.trust, self._check_data_peer)
         except GsiError as error:
-            raise untrusted_error(error) from None
+            raise trust_error(error) from None
         if self._encrypts_data:  # An encrypted data connection is ordinary TLS.
             return channel
         if session.is_tls13:

@@ -2,6 +2,7 @@
 
 import re
 import socket
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from email.utils import formatdate, parsedate_to_datetime
@@ -90,11 +91,20 @@ def whole_number(text: str | None) -> int | None:
     return int(text) if text and re.fullmatch("[0-9]{1,18}", text) else None
 
 
-def http_date(time: float) -> str:
-    return formatdate(min(max(time, 0), 1e11), usegmt=True)
+def http_date(seconds: float) -> str:
+    return formatdate(min(max(seconds, 0), 1e11), usegmt=True)
 
 
 def read_date(text: str | None) -> float | None:
     with suppress(ValueError, OverflowError):
         return parsedate_to_datetime(text or "").timestamp()
     return None
+
+
+def retry_after(response: h11.Response) -> float:
+    """Return the wait in `Retry-After`, which holds seconds or a date by the server's clock."""
+    text = header(response, "retry-after")
+    now = read_date(header(response, "date")) or time.time()
+    return whole_number(text) or (read_date(text) or now) - now
+
+

@@ -15,7 +15,7 @@ from common.linux import boot_id
 from gram.locations import Url
 
 
-class TransferStep(NamedTuple):
+class CopyStep(NamedTuple):
     """The last recorded state of the copy to one destination."""
 
     source: str
@@ -28,34 +28,34 @@ class Journal:
 
     def __init__(self, path: Path | None = None) -> None:
         self._path, self._lock = path, threading.Lock()
-        self._steps: dict[Url, TransferStep | None] = {}
+        self._steps: dict[Url, CopyStep | None] = {}
         with suppress(OSError):
             for line in path.read_text().splitlines() if path else ():
                 with suppress(ValueError, TypeError):  # A crash may have left half a line.
                     boot, url_fields, step = json.loads(line)
-                    url, step = Url(*url_fields), step and TransferStep(*step)
+                    url, step = Url(*url_fields), step and CopyStep(*step)
                     # A local file from before a reboot may never have reached the disk.
                     is_reliable = not step or url.host or boot == boot_id()
-                    self._steps[url] = step if is_reliable else TransferStep("", "", False)
+                    self._steps[url] = step if is_reliable else CopyStep("", "", False)
 
     def __bool__(self) -> bool:
         return bool(self._steps)
 
-    def step(self, source: str, destination: Url) -> TransferStep | None:
+    def step(self, source: str, destination: Url) -> CopyStep | None:
         """Return the destination's last step. It has no version if its source was different."""
         step = self._steps.get(destination)
-        return TransferStep("", "", False) if step and step.source != source else step
+        return CopyStep("", "", False) if step and step.source != source else step
 
     def unfinished(self) -> list[Url]:
         return [url for url, step in self._steps.items() if step and not step.is_done]
 
     def record(self, source: str, destination: Url, version: str, *, is_done: bool) -> None:
-        self._write(destination, TransferStep(source, version, is_done))
+        self._write(destination, CopyStep(source, version, is_done))
 
     def remove(self, destination: Url) -> None:
         self._write(destination, None)
 
-    def _write(self, destination: Url, step: TransferStep | None) -> None:
+    def _write(self, destination: Url, step: CopyStep | None) -> None:
         if self._steps.get(destination) == step:
             return
         self._steps[destination] = step

@@ -16,7 +16,7 @@ from gass.storage import (
     MAX_FILES,
     Entry,
     FileSystem,
-    FileStatus,
+    FileInfo,
     TransferError,
     listed_status,
     status_from,
@@ -31,8 +31,8 @@ _STREAMS = {STDIN: 0, STDOUT: 1}  # Opening these by name would truncate or rewi
 
 
 class Local(FileSystem):
-    def stat(self, url: Url) -> FileStatus:
-        return FileStatus(is_stream=True) if url.path in _STREAMS else status_of(Path(url.path))
+    def stat(self, url: Url) -> FileInfo:
+        return FileInfo(is_stream=True) if url.path in _STREAMS else status_of(Path(url.path))
 
     def read(self, url: Url, offset: int) -> Iterator[bytes]:
         with _open(url, "rb") as file:
@@ -44,7 +44,7 @@ class Local(FileSystem):
                 left -= len(chunk)
                 yield chunk
 
-    def list(self, folder: Url) -> dict[str, FileStatus]:
+    def list(self, folder: Url) -> dict[str, FileInfo]:
         return listing_of(Path(folder.path))
 
     def make_folder(self, folder: Url) -> None:
@@ -104,7 +104,7 @@ def check_link(link: Url, leads_to: Path, folder: Path) -> None:
         )
 
 
-def status_of(path: Path) -> FileStatus:
+def status_of(path: Path) -> FileInfo:
     info = path.stat()
     fields = info.st_dev, info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns
     is_coarse = not info.st_ctime_ns % 10**9  # true on FAT and some network file systems
@@ -121,9 +121,9 @@ def _has_content(path: Path) -> bool:
     return False
 
 
-def listing_of(folder: Path) -> dict[str, FileStatus]:
+def listing_of(folder: Path) -> dict[str, FileInfo]:
     """Return a folder's entries. Follow links, but leave out broken links and loops."""
-    statuses: dict[str, FileStatus] = {}
+    statuses: dict[str, FileInfo] = {}
     ancestors = {os.path.realpath(path) for path in (folder, *folder.parents)}
     with os.scandir(folder) as entries:
         for entry in entries:

@@ -12,8 +12,8 @@ class Meter:
 
     def __init__(self) -> None:
         self.trouble = ""  # why a transfer is being retried
-        self._files: dict[object, tuple[int, int, bool]] = {}  # position, size, is_done
-        self._sums = (0, 0, 0)
+        self._files: dict[object, tuple[int, ...]] = {}  # position, size, is_done
+        self._sums = [0, 0, 0]
         self._lock = threading.Lock()
 
     @property
@@ -25,13 +25,12 @@ class Meter:
     def note(self, file: object, position: int, size: int | None, *, is_done: bool = False) -> None:
         new = position, max(position, min(size or 0, _MAX_FILE_BYTES)), is_done
         with self._lock:
-            self._update_sums(self._files.get(file), new)
+            self._update_sums(self._files.get(file, (0, 0, 0)), new)
             self._files[file] = new
 
     def drop(self, file: object) -> None:
         with self._lock:
-            self._update_sums(self._files.pop(file, None), (0, 0, False))
+            self._update_sums(self._files.pop(file, (0, 0, 0)), (0, 0, 0))
 
-    def _update_sums(self, old: tuple[int, int, bool] | None, new: tuple[int, int, bool]) -> None:
-        (moved, total, files), old = self._sums, old or (0, 0, False)
-        self._sums = moved + new[0] - old[0], total + new[1] - old[1], files + new[2] - old[2]
+    def _update_sums(self, old: tuple[int, ...], new: tuple[int, ...]) -> None:
+        self._sums = [total + new[index] - old[index] for index, total in enumerate(self._sums)]

@@ -3,6 +3,7 @@
 import json
 import re
 import socket
+from contextlib import suppress
 
 from gram.locations import Url, decode_path
 from gsi.framing import token
@@ -12,7 +13,6 @@ JOINED = b"+"
 SNAPSHOT_PREFIX = "/.snapshot-"  # followed by a key and a path; see `gass.snapshots`
 
 _DOMAIN = ".relay.invalid"  # a reserved domain, so no real host has such a name
-_READ_BYTES = 1 << 18
 
 
 def relay_url(name: str) -> str:
@@ -31,23 +31,13 @@ def shown(text: str) -> str:
     return re.sub(url, lambda match: f"your {printable(decode_path(match[1]))}", text)
 
 
-class RelayStream:
-    """A stream to a client through the gatekeeper, which has authenticated that client."""
-
-    def __init__(self, address: str, identity: str, url: Url) -> None:
-        self.socket = socket.socket(socket.AF_UNIX)
-        name = url.host.lower().removesuffix(_DOMAIN)
-        try:
-            self.socket.connect(address)
-            self.send(token(json.dumps([identity, name]).encode()))
-            if self.socket.recv(1) != JOINED:
-                raise ConnectionError
-        except OSError:
-            self.socket.close()
-            raise ConnectionError("the command that serves the file is not connected") from None
-
-    def send(self, data: bytes) -> None:
-        self.socket.sendall(data)
-
-    def receive(self) -> bytes:
-        return self.socket.recv(_READ_BYTES)
+def connect_relay(address: str, identity: str, url: Url) -> socket.socket:
+    """Connect to a client through the gatekeeper, which has authenticated that client."""
+    connection, name = socket.socket(socket.AF_UNIX), url.host.lower().removesuffix(_DOMAIN)
+    with suppress(OSError):
+        connection.connect(address)
+        connection.sendall(token(json.dumps([identity, name]).encode()))
+        if connection.recv(1) == JOINED:
+            return connection
+    connection.close()
+    raise ConnectionError("the command that serves the file is not connected")

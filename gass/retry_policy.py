@@ -59,40 +59,40 @@ class Patience:
         first retry.
         """
         servers = frozenset((url.scheme, url.host, url.port) for url in urls if url.host)
-        retry_state = RetryState()
+        state, stalled = RetryState(), f"timed out (stalled for {self.stall_seconds:g} s)"
         if servers and self._failed_files[servers] >= _MAX_FAILED_FILES:
             raise TransferError(f"the file was skipped, because {self._last_errors[servers]}")
         for tries in itertools.count(1):
             try:
-                result = work(retry_state)
+                result = work(state)
             except TEMPORARY_ERRORS as error:
-                message = self._describe(error)
+                cause = stalled if isinstance(error, TimeoutError) else error.strerror or str(error)
                 retry_after = error.seconds if isinstance(error, TryLater) else 0
             else:
                 self._reached.add(servers)
                 self._failed_files[servers] = 0
                 meter.trouble = meter.trouble if tries == 1 else ""
                 return result
-            is_reached = retry_after or retry_state.furthest or servers in self._reached
+            is_reached = retry_after or state.furthest or servers in self._reached
             seconds = self.seconds if is_reached else min(self.seconds, self.unreached_seconds)
-            seconds_left = retry_state.progress_at + seconds - time.monotonic()
-            keeps_failing = self._failed_files[servers] and retry_state.failures
+            left = state.progress_at + seconds - time.monotonic()
+            keeps_failing = self._failed_files[servers] and state.failures
             if (
                 keeps_failing
-                or not retry_state.is_repeatable
-                or retry_state.failures >= self.retries
-                or seconds_left <= retry_after
+                or not state.is_repeatable
+                or state.failures >= self.retries
+                or left <= retry_after
             ):
                 break
-            meter.trouble = message
+            meter.trouble = cause
             if self.stop.wait(
-                min(max(self._pause(retry_state.failures), retry_after), seconds_left)
+                min(max(self._pause(state.failures), retry_after), left)
             ):
-                raise TransferStopped(message)
-            retry_state.failures += 1
+                raise TransferStopped(cause)
+            state.failures += 1
         self._failed_files[servers] += 1
-        self._last_errors[servers] = message
-        raise TransferError(f"{message} (tried {tries} times)" if tries > 1 else message)
+        self._last_errors[servers] = cause
+        raise TransferError(f"{cause} (tried {tries} times)" if tries > 1 else cause)
 
     def _pause(self, failures: int) -> float:
         """Return the seconds to wait before a retry.
@@ -103,8 +103,3 @@ class Patience:
             return self.pause_seconds
         longest = _BACKOFF.pause(failures)
         return random.uniform(longest / 2, longest) if failures else 0
-
-    def _describe(self, error: OSError) -> str:
-        if isinstance(error, TimeoutError):
-            return f"timed out: the server stalled for {self.stall_seconds:g} s"
-        return error.strerror or str(error)

@@ -33,7 +33,7 @@ from gass.http import (
 )
 from gass.local import listing_of, status_of
 from gass.snapshots import SavedEntry, Snapshot, split_target
-from gass.storage import FileStatus, is_rewritten
+from gass.storage import FileInfo, is_rewritten
 from gram.locations import decode_path, served_path
 
 _LINGER_SECONDS = 2.0
@@ -203,7 +203,7 @@ class FileServer:
         _respond(http)
 
 
-def _start_file(http: Conversation, request: h11.Request, status: FileStatus) -> int:
+def _start_file(http: Conversation, request: h11.Request, status: FileInfo) -> int:
     """Send the response's headers, and return the offset at which its body must start."""
     requested = re.fullmatch(r"bytes=([0-9]{1,18})-", header(request, "range") or "")
     offset = int(requested[1]) if requested and int(requested[1]) < (status.size or 0) else 0
@@ -211,7 +211,7 @@ def _start_file(http: Conversation, request: h11.Request, status: FileStatus) ->
     return offset
 
 
-def _file_headers(status: FileStatus, offset: int) -> _Headers:
+def _file_headers(status: FileInfo, offset: int) -> _Headers:
     flags = {EXECUTABLE_HEADER: status.is_executable, PIPE_HEADER: status.is_stream}
     headers = [(name, "yes") for name, is_set in flags.items() if is_set]
     if status.size is None:

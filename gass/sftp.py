@@ -32,7 +32,7 @@ from gass.storage import (
     MAX_FILES,
     TEMPORARY_ERRORS,
     FileSystem,
-    FileStatus,
+    FileInfo,
     TransferError,
     listed_status,
     status_from,
@@ -50,9 +50,8 @@ _PIECES_IN_FLIGHT = 64
 class Sftp(FileSystem):
     """A connection to an SFTP server."""
 
-    def __init__(self) -> None:
-        self._login: paramiko.SSHClient | None = None
-        self._client: Any = None  # paramiko accepts paths as bytes, but its type stubs do not.
+    _login: paramiko.SSHClient | None = None
+    _client: Any = None  # paramiko accepts paths as bytes, but its type stubs do not.
 
     def _connect(self, url: Url) -> paramiko.SFTPClient:
         if url.password:
@@ -84,7 +83,7 @@ class Sftp(FileSystem):
             ) from None
         except paramiko.SFTPError:
             raise TransferError(
-                "invalid SFTP reply; the login scripts must print nothing"
+                "invalid SFTP reply; login scripts must print nothing"
             ) from None
         except (*TEMPORARY_ERRORS, TransferError):
             raise
@@ -97,7 +96,7 @@ class Sftp(FileSystem):
             hint = "; its disk may be full" if str(error) == "Failure" else ""
             raise TransferError(f"the server replied {printable(str(error)[:200])}{hint}") from None
 
-    def stat(self, url: Url) -> FileStatus:
+    def stat(self, url: Url) -> FileInfo:
         with self._session(url) as sftp:
             return _status(sftp.stat(_path(url)))
 
@@ -110,7 +109,8 @@ class Sftp(FileSystem):
                     while requested < size and len(pipeline) < _PIECES_IN_FLIGHT:
                         pipeline.send(CMD_READ, handle, int64(requested), _PIECE_BYTES)
                         requested += _PIECE_BYTES
-                    data = pipeline.data()[: size - offset]
+                    reply = pipeline.next_reply()
+                    data = reply.get_binary()[: size - offset] if reply else b""
                     if not data:
                         return
                     offset += len(data)
@@ -118,15 +118,15 @@ class Sftp(FileSystem):
                     if len(data) < _PIECE_BYTES:
                         break
 
-    def list(self, folder: Url) -> dict[str, FileStatus]:
-        statuses = {
+    def list(self, folder: Url) -> dict[str, FileInfo]:
+        listing = {
             name: listed_status(partial(self._link_target, child_of(folder, name)))
             if stat.S_ISLNK(attributes.st_mode or 0)
             else _status(attributes)
             for name, attributes in self._names(folder).items()
         }
         return {
-            name: status for name, status in statuses.items() if status and not status.is_stream
+            name: status for name, status in listing.items() if status and not status.is_stream
         }
 
     def _folder_id(self, folder: Url) -> str:
@@ -240,9 +240,6 @@ class _Pipeline:
             self._sftp._convert_status(message)
         return None
 
-    def data(self) -> bytes:
-        return message.get_binary() if (message := self.next_reply()) else b""
-
     def _async_response(self, kind: int, message: paramiko.Message, number: int) -> None:
         self._replies[number] = kind, message
 
@@ -263,12 +260,12 @@ def _path(url: Url) -> bytes:
     return os.fsencode("." + path[2:] if url.host and f"{path}/".startswith("/~/") else path)
 
 
-def _status(attributes: paramiko.SFTPAttributes) -> FileStatus:
-    if attributes.st_size is None and stat.S_ISREG(attributes.st_mode or stat.S_IFREG):
+def _status(info: paramiko.SFTPAttributes) -> FileInfo:
+    if info.st_size is None and stat.S_ISREG(info.st_mode or stat.S_IFREG):
         raise TransferError("the server does not report the file's size")
-    mode = attributes.st_mode or 0o600
+    mode = info.st_mode or 0o600
     mode |= 0 if stat.S_IFMT(mode) else stat.S_IFREG
     version = (
-        f"{attributes.st_mtime}-{attributes.st_size}" if attributes.st_mtime is not None else ""
+        f"{info.st_mtime}-{info.st_size}" if info.st_mtime is not None else ""
     )
-    return status_from(mode, attributes.st_size or 0, attributes.st_mtime or 0, version)
+    return status_from(mode, info.st_size or 0, info.st_mtime or 0, version)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from gass.local import listing_of, status_of
 from gass.relay import SNAPSHOT_PREFIX
-from gass.storage import MAX_DEPTH, FileStatus
+from gass.storage import MAX_DEPTH, FileInfo
 from gram.locations import matches
 
 MAX_FILE_BYTES = 8 << 20
@@ -24,17 +24,17 @@ MAX_BYTES = 128 << 20
 class SavedEntry:
     """A file or folder in a snapshot. A file with no `content` is sent only if it is unchanged."""
 
-    status: FileStatus
+    status: FileInfo
     content: bytes | None = None
-    entries: Mapping[str, "Saved"] = field(default_factory=dict)
+    entries: Mapping[str, "SavedEntry"] = field(default_factory=dict)
 
-    def walk(self, path: Path) -> Iterator[tuple[Path, "Saved"]]:
+    def walk(self, path: Path) -> Iterator[tuple[Path, "SavedEntry"]]:
         yield path, self
         for name, entry in sorted(self.entries.items()):
             yield from entry.walk(path / name)
 
     @property
-    def sent_status(self) -> FileStatus:
+    def sent_status(self) -> FileInfo:
         """The status to send. A copy's version is a hash, since two edits may have one time."""
         if self.content is None:
             return self.status
@@ -114,7 +114,7 @@ class Snapshots:
         return self._by_key.setdefault(key, Snapshot(key, roots, is_whole))
 
     def _save(
-        self, path: Path, status: FileStatus, depth: int, pattern: str = ""
+        self, path: Path, status: FileInfo, depth: int, pattern: str = ""
     ) -> SavedEntry | None:
         latest = self._latest.get(path)
         if status.is_folder:

@@ -5,7 +5,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Self
+from typing import Self, cast
 
 from gass.access import Access
 from gass.local import Local
@@ -56,10 +56,9 @@ class Storages:
             return WebStorage
         module, _, name = _REMOTE[url.scheme].partition(":")
         try:
-            factory: _Factory = getattr(importlib.import_module(module), name)
+            return cast(_Factory, getattr(importlib.import_module(module), name))
         except ImportError as error:
             raise TransferError(f"{url.scheme} cannot be used here ({error})") from None
-        return factory
 
     def __enter__(self) -> Self:
         return self

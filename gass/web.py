@@ -21,13 +21,13 @@ from gass.relay import is_relayed
 from gass.storage import (
     OpenDownload,
     Entry,
-    FileStatus,
+    FileInfo,
     Storage,
     TransferError,
     folder_error,
     can_resume,
 )
-from gass.web_connection import REDIRECTS, HungUp, HttpStatusError, WebConnection
+from gass.web_connection import REDIRECTS, HungUp, HttpError, WebConnection
 from gram.locations import WEB_SCHEMES, Url, as_folder, parse_url, spelt_out
 from rsl.errors import quoted
 
@@ -51,7 +51,7 @@ class WebStorage(Storage):
     def stat(self, url: Url) -> Entry:
         try:
             connection, response, _ = self._request("HEAD", url, _UNCOMPRESSED)
-        except (HungUp, HttpStatusError):  # Stock GASS and signed URLs do not support HEAD.
+        except (HungUp, HttpError):  # Stock GASS and signed URLs do not support HEAD.
             return Entry()
         connection.skip_body()
         return _status(connection, response)
@@ -62,11 +62,11 @@ class WebStorage(Storage):
 
     @contextmanager
     def _download(self, url: Url, offset: int = 0, version: str = "") -> Iterator[OpenDownload]:
-        yield (self._download_rest(url, offset, version) if offset else None) or self._download_all(
+        yield (self._get_rest(url, offset, version) if offset else None) or self._get_all(
             url
         )
 
-    def _download_all(self, url: Url) -> OpenDownload:
+    def _get_all(self, url: Url) -> OpenDownload:
         connection, response, final = self._request("GET", url, _UNCOMPRESSED)
         if final.path == f"{url.path}/":  # The body would be the folder's index page.
             raise folder_error()
@@ -74,8 +74,8 @@ class WebStorage(Storage):
             raise ConnectionError(f"the server replied {response.status_code}, with no file")
         return OpenDownload(_status(connection, response), 0, connection.body())
 
-    def _download_rest(self, url: Url, offset: int, version: str) -> OpenDownload | None:
-        with suppress(HttpStatusError):
+    def _get_rest(self, url: Url, offset: int, version: str) -> OpenDownload | None:
+        with suppress(HttpError):
             headers = _UNCOMPRESSED | {"Range": f"bytes={offset}-"}
             connection, response, _ = self._request("GET", url, headers)
             status = _status(connection, response)
@@ -87,21 +87,21 @@ class WebStorage(Storage):
         return None
 
     def write(self, url: Url, chunks: Iterable[bytes], entry: Entry) -> None:
-        current_url = url
+        target = url
         for _ in range(MAX_REDIRECTS + 1):
-            connection = self._connection(url, current_url)
-            if not (response := self._begin_upload(connection, current_url, entry)):
+            connection = self._connection(url, target)
+            if not (response := self._begin_upload(connection, target, entry)):
                 for chunk in chunks:
                     connection.write(chunk)
                 if (response := connection.finish()).status_code not in REDIRECTS:
                     break
                 if entry.size != 0:
                     raise TransferError(
-                        "the server redirected after the upload; name the final URL"
+                        "the server redirected too late; name the final URL"
                     )
             elif response.status_code not in REDIRECTS:
                 raise TransferError("the server replied without receiving the file")
-            current_url = self._redirect_target(current_url, response)
+            target = self._redirect_target(target, response)
         else:
             raise _too_many_redirects()
         connection.skip_body()
@@ -135,7 +135,7 @@ class WebStorage(Storage):
             )
             if response.status_code == 207:
                 return dav.read_listing(final.path, connection.body())
-        except HttpStatusError as refusal:
+        except HttpError as refusal:
             if refusal.status not in (400, 405, 501):
                 raise
         except HungUp:
@@ -150,7 +150,7 @@ class WebStorage(Storage):
         """
         try:
             self._request("MKCOL", as_folder(folder), _length(0))[0].skip_body()
-        except HttpStatusError as refusal:
+        except HttpError as refusal:
             if refusal.status == 409:
                 raise FileNotFoundError(str(refusal)) from None
         except HungUp:
@@ -165,23 +165,23 @@ class WebStorage(Storage):
         self, method: str, url: Url, headers: Mapping[str, str], body: bytes = b""
     ) -> _Exchange:
         """Send a request and follow redirects. Return the connection, response and final URL."""
-        current_url = url
+        target = url
         for _ in range(MAX_REDIRECTS + 1):
-            connection = self._connection(url, current_url)
+            connection = self._connection(url, target)
             connection.start(
-                method, current_url, {**headers, **(_length(len(body)) if body else {})}
+                method, target, {**headers, **(_length(len(body)) if body else {})}
             )
             if body:
                 connection.write(body)
             if (response := connection.finish()).status_code not in REDIRECTS:
-                return connection, response, current_url
+                return connection, response, target
             connection.skip_body()
-            current_url = self._redirect_target(current_url, response)
+            target = self._redirect_target(target, response)
         raise _too_many_redirects()
 
-    def _connection(self, url: Url, current_url: Url) -> WebConnection:
-        """Return a connection for `current_url`. Only `url`'s own server gets the credentials."""
-        origin = _origin(current_url)
+    def _connection(self, url: Url, target: Url) -> WebConnection:
+        """Return a connection for `target`. Only `url`'s own server gets the credentials."""
+        origin = _origin(target)
         is_original = origin == _origin(url)
         existing_origin, existing = self._connections.get(is_original, (None, None))
         if existing and existing_origin == origin and existing.is_reusable:
@@ -189,36 +189,36 @@ class WebStorage(Storage):
         if existing:
             existing.close()
         connection = WebConnection(
-            self._access, url if is_original else current_url, with_credentials=is_original
+            self._access, url if is_original else target, with_credentials=is_original
         )
         self._connections[is_original] = origin, connection
         return connection
 
-    def _redirect_target(self, current_url: Url, response: h11.Response) -> Url:
+    def _redirect_target(self, target: Url, response: h11.Response) -> Url:
         """Return the target of a redirect, or raise if it is not allowed."""
         location = (dict(response.headers).get(b"location") or b"").partition(b"#")[0]
-        text, target = location.decode("utf-8", "surrogateescape"), None
+        text, redirect = location.decode("utf-8", "surrogateescape"), None
         with suppress(ValueError):
-            target = parse_url(
-                re.sub(r"^\w+://[^/?]*(?=\?|$)", r"\g<0>/", urljoin(spelt_out(current_url), text))
+            redirect = parse_url(
+                re.sub(r"^\w+://[^/?]*(?=\?|$)", r"\g<0>/", urljoin(spelt_out(target), text))
             )
-        if not isinstance(target, Url) or target.scheme not in WEB_SCHEMES or is_relayed(target):
+        if not isinstance(redirect, Url) or redirect.scheme not in WEB_SCHEMES or is_relayed(redirect):
             raise TransferError(
                 f"the server redirects to {quoted(text.partition('?')[0])}, which is not a web URL"
             )
-        if (current_url.scheme, target.scheme) == ("https", "http"):
+        if (target.scheme, redirect.scheme) == ("https", "http"):
             raise TransferError(
-                f"the server redirects from https to http://{target.host}, which is not encrypted; "
+                f"the server redirects from https to http://{redirect.host}, which is not encrypted; "
                 "if that is acceptable, name the http URL yourself"
             )
         try:
-            self._access.rules.check(target)
+            self._access.rules.check(redirect)
         except TransferError as error:
             raise TransferError(f"the server redirects, but {error}") from None
-        return replace(target, user="", password="")
+        return replace(redirect, user="", password="")
 
 
-def _status(connection: WebConnection, response: h11.Response) -> FileStatus:
+def _status(connection: WebConnection, response: h11.Response) -> FileInfo:
     length = header(response, "content-length")
     if response.status_code == 206:
         length = (header(response, "content-range") or "").rpartition("/")[2]
@@ -229,7 +229,7 @@ def _status(connection: WebConnection, response: h11.Response) -> FileStatus:
     # A version that is derived from the file's time misses changes within that second.
     modified, now = read_date(date), read_date(header(response, "date"))
     is_young = tick is None and modified is not None and now is not None and 0 <= now - modified < 1
-    return FileStatus(
+    return FileInfo(
         size=size,
         is_executable=bool(header(response, EXECUTABLE_HEADER)),
         # Apache's tag is weak for a file's first second.

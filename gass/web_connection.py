@@ -3,7 +3,6 @@
 import errno
 import select
 import socket
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial
@@ -11,17 +10,16 @@ from functools import partial
 import h11
 
 from gass import web_proxy
-from gass.access import PROXY_EXPIRED, Access, untrusted_error
+from gass.access import PROXY_EXPIRED, Access, trust_error
 from gass.http import (
     FOLDER_HEADER,
     Conversation,
     PlainStream,
     Wire,
     header,
-    read_date,
-    whole_number,
+    retry_after
 )
-from gass.relay import RelayStream, is_relayed
+from gass.relay import connect_relay, is_relayed
 from gass.rules import own_host_error
 from gass.storage import TransferError, TryLater, folder_error
 from gram import VERSION
@@ -71,7 +69,7 @@ class WebConnection:
             self._http.machine.start_next_cycle()
         target, fields = url.target, self._headers | dict(headers)
         if self._web_proxy and url.scheme == "http":
-            target = web_proxy.absolute_target(url)
+            target = f"http://{host_and_port(url.host, url.port)}{url.target}"
             fields |= web_proxy.headers_for(self._web_proxy)
         self._send(h11.Request(method=method, target=target, headers=list(fields.items())))
 
@@ -116,20 +114,20 @@ class WebConnection:
         if header(response, FOLDER_HEADER):
             raise folder_error()
         reason = printable(response.reason.decode("latin-1")[:200])
-        message = f"{self._responder} replied {status} {reason}".rstrip()
+        text = f"{self._responder} replied {status} {reason}".rstrip()
         if self._has_expired and status in (400, 401, 403):
             raise TransferError(PROXY_EXPIRED)
-        message += (
-            "; the folder may be missing, or you may lack permission" if status == 409 else ""
+        text += (
+            "; the folder may be missing, or permission denied" if status == 409 else ""
         )
         if status in _TEMPORARY_STATUSES:
-            if (seconds := _seconds_to_wait(response)) > 0:
-                raise TryLater(f"{message}, and asks for a wait of {seconds:,.0f} s", seconds)
-            raise ConnectionError(message)
+            if (seconds := retry_after(response)) > 0:
+                raise TryLater(f"{text}, and asks for a wait of {seconds:,.0f} s", seconds)
+            raise ConnectionError(text)
         raise (
-            FileNotFoundError(errno.ENOENT, message)
+            FileNotFoundError(errno.ENOENT, text)
             if status == 404
-            else HttpStatusError(status, message)
+            else HttpError(status, text)
         )
 
     def close(self) -> None:
@@ -173,7 +171,7 @@ class WebConnection:
 
     def _open(self, access: Access, url: Url, shows_proxy: bool) -> Wire:
         if is_relayed(url):
-            return RelayStream(access.relay_address, access.identity, url)
+            return PlainStream(connect_relay(access.relay_address, access.identity, url))
         if url.scheme == "http":
             return PlainStream(
                 access.connect(self._web_proxy or url, is_checked=bool(self._web_proxy))
@@ -190,7 +188,7 @@ class WebConnection:
             if self._must_be_owner and not self._has_expired:
                 raise own_host_error(url) from None
             raise (
-                TransferError(PROXY_EXPIRED) if self._has_expired else untrusted_error(error)
+                TransferError(PROXY_EXPIRED) if self._has_expired else trust_error(error)
             ) from None
         except ConnectionError as error:
             raise self._explained(error) from None
@@ -211,23 +209,16 @@ class WebConnection:
         return connection
 
 
-class HttpStatusError(TransferError):
+class HttpError(TransferError):
     """An HTTP response that reports a permanent error."""
 
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(message)
+    def __init__(self, status: int, text: str) -> None:
+        super().__init__(text)
         self.status = status
 
 
 class HungUp(BrokenConnection):
     """The server closed the connection without sending a response."""
-
-
-def _seconds_to_wait(response: h11.Response) -> float:
-    """Return the wait in `Retry-After`, which holds seconds or a date by the server's clock."""
-    text = header(response, "retry-after")
-    now = read_date(header(response, "date")) or time.time()
-    return whole_number(text) or (read_date(text) or now) - now
 
 
 def _open_public(connection: socket.socket, url: Url, grid_error: GsiError) -> Wire:
@@ -239,7 +230,7 @@ def _open_public(connection: socket.socket, url: Url, grid_error: GsiError) -> W
         return PlainStream(context.wrap_socket(connection, server_hostname=url.host))
     except ssl.SSLCertVerificationError as error:
         is_unknown = "issuer" in error.verify_message or "self" in error.verify_message
-        raise untrusted_error(
+        raise trust_error(
             grid_error if is_unknown else GsiError(error.verify_message)
         ) from None
     except ssl.SSLError as error:

@@ -54,11 +54,6 @@ def headers_for(proxy: Url) -> dict[str, str]:
     return {"Proxy-Authorization": basic_login(proxy)} if proxy.user else {}
 
 
-def absolute_target(url: Url) -> str:
-    """Return the URL in the form that a request to a proxy needs."""
-    return f"http://{host_and_port(url.host, url.port)}{url.target}"
-
-
 def open_tunnel(access: Access, proxy: Url, url: Url) -> socket.socket | None:
     """Connect through the proxy. Return None if it forbids an unusual port, as most do."""
     connection, target = access.connect(proxy, is_checked=True), host_and_port(url.host, url.port)

@@ -17,7 +17,7 @@ def main(arguments: list[str]) -> int:
         nargs="*",
         metavar="FILE",
         type=Path,
-        help="the files to remove (default: your proxy)",
+        help="the proxy files to remove",
     )
     flags.switch("-dryrun", does="print what would be removed, and remove nothing")
     flags.switch("-default", does="remove your default proxy as well as the named files")

@@ -33,6 +33,7 @@ def _flags() -> Flags:
         "Make a proxy, so that no pass phrase is needed for a while.",
         "grid-proxy-init -valid 24:00",
     )
+    does = "the proxy's lifetime (default: 12:00)"
     number = partial(flags.option, takes="N", parse=whole_number)
     file = partial(flags.option, takes="FILE")
     flags.option(
@@ -40,7 +41,7 @@ def _flags() -> Flags:
         "-hours",
         takes="H:M",
         parse=hours_and_minutes,
-        does="the proxy's lifetime (default: 12:00)",
+        does=does,
     )
     number("-bits", does=f"the size of the proxy's key in bits (default: {KEY_BITS})")
     file("-cert", does="your certificate, as PEM or PKCS#12 (default: ~/.globus/usercert.pem)")
@@ -56,7 +57,7 @@ def _flags() -> Flags:
     flags.option("-pl", "-policy-language", takes="OID", does="the language of the proxy's policy")
     flags.switch("-rfc", does="make an RFC 3820 proxy (always the case)")
     flags.switch(
-        "-old", "-draft", does="refused, because no current site accepts these proxy formats"
+        "-old", "-draft", does="refused: no current site accepts these proxy formats"
     )
     flags.switch("-q", does="print nothing except errors")
     flags.switch("-debug", does="print the names of the files that are used")

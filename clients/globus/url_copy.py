@@ -21,7 +21,7 @@ from gass.copier import Copier, Transfer
 from gass.local import STDIN, STDOUT
 from gass.retry_policy import Patience
 from gass.rules import Rules
-from gass.storage import Entry, TransferError
+from gass.storage import TransferError
 from gass.storages import Storages
 from gram.checksums import DIGITS
 from gram.errors import Code, GramError
@@ -54,7 +54,7 @@ def _flags() -> Flags:
         "urls",
         nargs="*",
         metavar="SOURCE DESTINATION",
-        help="what to copy, and where to; not with -f or -list",
+        help="the two URLs or paths",
     )
     flags.option("-f", takes="FILE", does="read a source and a destination from each line of FILE")
     flags.option("-list", takes="URL", does="list the folder at URL, and copy nothing")
@@ -66,7 +66,7 @@ def _flags() -> Flags:
     flags.switch("-vb", "-verbose-perf", does="print each file's name, and the total amount copied")
     flags.switch("-sync", does="skip files that are up to date at the destination")
     number(
-        "-sync-level", does="skip files by name (0), size (1), time (2, default) or checksum (3)"
+        "-sync-level", does="compare by name (0), size (1), time (2, default) or checksum (3)"
     )
     flags.switch("-verify-checksum", does="read each copy back, and compare its checksum")
     algorithms = f"the checksum algorithm: {', '.join(DIGITS)} (default: md5)"
@@ -107,7 +107,7 @@ def main(arguments: list[str]) -> int:
     with Storages(_access(args, pairs)) as storages:
         copier = Copier(storages, _retry_policy(args, storages.access.rules))
         return (
-            _list(copier, pairs[0].source) if args.list else _CopyRun(args, copier).copy_all(pairs)
+            _list(copier, pairs[0].source) if args.list else _Copy(args, copier).copy_all(pairs)
         )
 
 
@@ -194,7 +194,7 @@ def _list(copier: Copier, folder: Url) -> int:
     return 0
 
 
-class _CopyRun:
+class _Copy:
     """One run of the command, with its progress bar."""
 
     def __init__(self, args: Namespace, copier: Copier) -> None:
@@ -251,7 +251,7 @@ class _CopyRun:
         """True if the destination is up to date, as -sync-level defines that."""
         level = 2 if self._args.sync_level is None else self._args.sync_level
         try:
-            new, old = (self._stat(url) for url in (transfer.source, transfer.destination))
+            new, old = map(self._copier.stat, (transfer.source, transfer.destination))
         except OSError:  # The copy will report the error.
             return False
         if new.is_folder or old.size is None or (level and new.size != old.size):
@@ -259,9 +259,6 @@ class _CopyRun:
         if level == 2:
             return bool(old.modified and new.modified and int(old.modified) >= int(new.modified))
         return level < 2 or self._checksums_match(transfer)
-
-    def _stat(self, url: Url) -> Entry:
-        return self._copier.ask(url, lambda storage: storage.stat(url))
 
     def _checksums_match(self, transfer: Transfer) -> bool:
         urls = transfer.source, transfer.destination
