@@ -124,9 +124,6 @@ def cancel_all(site: OurSite) -> float:
     count = count_jobs(site, f"{owned} AND ended_at IS NULL")
     subprocess.run(["gramway", "cancel", "--all"], env=site.environment(), check=True)
     await_jobs(site, f"{owned} AND files = 'in use'", 0)
-    if (
-        count_jobs(site, f"{owned} AND state = {State.FAILED.value} AND failure_code = 8")
-        != count
-    ):
+    if count_jobs(site, f"{owned} AND state = {State.FAILED.value} AND failure_code = 8") != count:
         raise SystemExit("Not every job was cancelled.")
     return time.monotonic() - start

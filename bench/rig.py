@@ -60,7 +60,7 @@ class Rig:
 
 
 @contextmanager
-def start_rig() -> Iterator[Rig]:
+def new_rig() -> Iterator[Rig]:
     """Start all sites in the stock site's network, which is tuned in the stock site's favour."""
     with ExitStack() as stack:
         top = stack.enter_context(schedulers.open_folder("speed-"))
@@ -108,15 +108,13 @@ def milliseconds(work: Callable[[], object]) -> float:
     return (time.perf_counter() - start) * 1000
 
 
-def interleave(
-    runs: int, *works: Callable[[], float], warm_ups: int = 1
-) -> list[list[float]]:
+def interleave(runs: int, *works: Callable[[], float], warm_ups: int = 1) -> list[list[float]]:
     """Return each function's measurements. They alternate, so a drift in speed affects all."""
     rounds = [[work() for work in works] for _ in range(warm_ups + runs)]
     return [list(values) for values in zip(*rounds[warm_ups:], strict=True)]
 
 
-def others_cpu_seconds() -> float:
+def site_cpu_seconds() -> float:
     """Return the machine's CPU time, without this process and the commands that it has run.
 
     This includes even a site's shortest processes, and the kernel's work for them.
@@ -129,8 +127,8 @@ def others_cpu_seconds() -> float:
 def await_idle() -> None:
     """Poll until the machine is idle, so that no site is measured while another is busy."""
     for _ in range(120):
-        before = others_cpu_seconds()
+        before = site_cpu_seconds()
         time.sleep(0.5)
-        if others_cpu_seconds() - before < 0.05:
+        if site_cpu_seconds() - before < 0.05:
             return
     raise SystemExit("The machine is busy with something else.")

@@ -136,9 +136,7 @@ def flood(count: int) -> Iterator[Reading]:
         if flooder.exitcode:
             raise SystemExit("The flood has failed.")
         yield Reading("Another identity's job with no flood, ms", usual)
-        yield Reading(
-            "Median in the flood, relative", statistics.median(times) / usual, 5
-        )
+        yield Reading("Median in the flood, relative", statistics.median(times) / usual, 5)
         yield Reading("95th percentile, relative", statistics.quantiles(times, n=20)[-1] / usual)
 
 
@@ -159,9 +157,7 @@ LOADS: dict[str, tuple[Callable[[int], Iterator[Reading]], int]] = {
 
 def main() -> int:
     parser = argparse.ArgumentParser("python -m bench.scale", description=__doc__)
-    parser.add_argument(
-        "loads", nargs="*", metavar="LOAD", help=f"any of {', '.join(LOADS)}"
-    )
+    parser.add_argument("loads", nargs="*", metavar="LOAD", help=f"any of {', '.join(LOADS)}")
     parser.add_argument("--tenth", action="store_true", help="run only the smaller size")
     args = parser.parse_args()
     if unknown := set(args.loads) - set(LOADS):
@@ -178,10 +174,7 @@ def _report(name: str, only_tenth: bool) -> bool:
     print(f"\n| {name} | {' | '.join(f'{count:,}' for count in sizes)} | At most |")
     print("|---" * (len(sizes) + 2) + "|", flush=True)
     for readings in zip(*[list(load(count)) for count in sizes], strict=True):
-        limit, figures = (
-            readings[0].limit,
-            " | ".join(rounded(item.value) for item in readings),
-        )
+        limit, figures = (readings[0].limit, " | ".join(rounded(item.value) for item in readings))
         is_missed = limit is not None and any(item.value > limit for item in readings)
         target = "" if limit is None else f"**{limit:g}: missed**" if is_missed else f"{limit:g}"
         print(f"| {readings[0].name} | {figures} | {target} |", flush=True)

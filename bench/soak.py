@@ -42,11 +42,7 @@ def main(minutes: float = 20) -> int:
         errors = [line for line in site.log.read_text().splitlines() if " INFO " not in line]
     # The first samples are skipped, since caches are still filling.
     growths = [max(column[-3:]) / max(column[2:5]) for column in zip(*rows, strict=True)]
-    print(
-        "Growth:",
-        *(f"{growth:.2f}" for growth in growths),
-        f"; at most {MAX_GROWTH}",
-    )
+    print("Growth:", *(f"{growth:.2f}" for growth in growths), f"; at most {MAX_GROWTH}")
     print(*errors, sep="\n", end="")
     return int(max(growths) > MAX_GROWTH or bool(errors))
 

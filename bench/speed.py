@@ -14,15 +14,7 @@ from pathlib import Path
 
 import gramway
 from bench import kept
-from bench.rig import (
-    Client,
-    Rig,
-    await_idle,
-    interleave,
-    milliseconds,
-    others_cpu_seconds,
-    start_rig,
-)
+from bench.rig import Client, Rig, await_idle, interleave, milliseconds, new_rig, site_cpu_seconds
 from bench.table import HEAD, RATE, Row, plot
 from lab import arc, stock
 
@@ -51,15 +43,12 @@ def commands(rig: Rig) -> Iterator[Row]:
 
 def queries(rig: Rig) -> Iterator[Row]:
     both = rig.stock, rig.stock_at_ours
-    pings = (
-        user.timed("globusrun", "-a", "-r", user.address, runs_a_job=False) for user in both
-    )
+    pings = (user.timed("globusrun", "-a", "-r", user.address, runs_a_job=False) for user in both)
     theirs, ours = interleave(60, *pings)
     yield Row("Stock ping", theirs, ours, 1)
     rsl = "&(executable=/bin/sleep)(arguments=600)"
     jobs = {
-        user.run("globusrun", "-q", "-b", "-r", user.address, rsl).strip(): user
-        for user in both
+        user.run("globusrun", "-q", "-b", "-r", user.address, rsl).strip(): user for user in both
     }
     theirs, ours = interleave(
         60,
@@ -105,10 +94,10 @@ def rates(rig: Rig) -> Iterator[Row]:
     await_idle()
     for _ in range(3):
         for index, (work, count) in enumerate(works):
-            before = others_cpu_seconds()
+            before = site_cpu_seconds()
             rate[index].append(count / work(count))
             await_idle()  # Include the clean-up.
-            cpu[index].append((others_cpu_seconds() - before) * 1000 / count)
+            cpu[index].append((site_cpu_seconds() - before) * 1000 / count)
     yield Row("Completed jobs, stock library, 8 at a time", rate[0], rate[1], 10, unit=RATE)
     yield Row("Completed jobs, our library", rate[0], rate[2], 25, unit=RATE)
     yield Row("The same, keeping their output", rate[0], rate[3], 25, unit=RATE)
@@ -142,9 +131,7 @@ def transfers(rig: Rig) -> Iterator[Row]:
     check_size = f"&(executable=/bin/sh)(arguments=-c 'test $(wc -c <large) = {LARGE} && rm large')"
     cat = f"&(executable=/bin/cat)(arguments={top}/large)"
     for client in (rig.stock, rig.ours):
-        client.run(
-            "sh", "-c", f'globusrun -q -o -r {client.address} "{cat}" | cmp - {top}/large'
-        )
+        client.run("sh", "-c", f'globusrun -q -o -r {client.address} "{cat}" | cmp - {top}/large')
     all_small = TRUE + staging("in", small) + staging("out", small)
     for work, target, (theirs, ours) in [
         ("256 MiB of stdout", 1.5, compare(7, "-o", cat, [])),
@@ -174,9 +161,7 @@ GROUPS = {
 
 def main() -> int:
     parser = argparse.ArgumentParser("python -m bench.speed", description=__doc__)
-    parser.add_argument(
-        "groups", nargs="*", metavar="GROUP", help=f"any of {', '.join(GROUPS)}"
-    )
+    parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"any of {', '.join(GROUPS)}")
     parser.add_argument("--plot", type=Path, metavar="FILE.svg", help="also write a plot")
     args = parser.parse_args()
     if unknown := set(args.groups) - set(GROUPS):
@@ -185,7 +170,7 @@ def main() -> int:
         parser.exit(2, f"This benchmark {missing}.\n")
     rows = []
     print(HEAD)
-    with start_rig() as rig:
+    with new_rig() as rig:
         for row in (row for name in args.groups or GROUPS for row in GROUPS[name](rig)):
             print(row, flush=True)
             rows.append(row)

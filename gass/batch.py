@@ -134,9 +134,7 @@ class Batch:
         source = parent_of(pair.source) if folder.pattern else as_folder(pair.source)
         destination, top = as_folder(pair.destination), pair.inside or as_folder(pair.destination)
         if folder.depth > MAX_DEPTH:
-            raise TransferError(
-                f"the source is over {MAX_DEPTH} folders deep; check its links"
-            )
+            raise TransferError(f"the source is over {MAX_DEPTH} folders deep; check its links")
         entries = self._copier.ask(source, lambda storage: storage.list(source))
         selected = _select(entries, folder.pattern)
         self._entry_count += len(selected)

@@ -6,15 +6,15 @@ from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import TypeVar
 
-from gass.journal import Journal, CopyStep
+from gass.journal import CopyStep, Journal
 from gass.local import STDOUT
 from gass.meter import Meter
-from gass.retry_policy import RetryState, Patience, TransferStopped
+from gass.retry_policy import Patience, RetryState, TransferStopped
 from gass.storage import (
     CannotResume,
-    OpenDownload,
     Entry,
-    FileInfo,
+    FileStat,
+    OpenDownload,
     Storage,
     TransferError,
     exact_version,
@@ -89,15 +89,10 @@ class Copier:
 
         The meter counts the file under the URL `counted_as`, by default its destination.
         """
-        urls, key = (
-            (transfer.source, transfer.destination),
-            counted_as or transfer.destination,
-        )
+        urls, key = ((transfer.source, transfer.destination), counted_as or transfer.destination)
         try:
             return self.patience.run(
-                lambda state: _CopyAttempt(self, transfer, state, key).run(),
-                self.meter,
-                *urls,
+                lambda state: _CopyAttempt(self, transfer, state, key).run(), self.meter, *urls
             )
         except OSError:
             step = self.journal.step(transfer.origin, transfer.destination)
@@ -109,7 +104,7 @@ class Copier:
         """Remove the partial file of an unfinished copy, if its server allows that now."""
         with suppress(OSError), self.storages.use(destination) as storage:
             storage._abandon(destination)
-        self.journal.remove(destination)
+        self.journal.record(destination, None)
 
 
 @dataclass
@@ -119,22 +114,19 @@ class _CopyAttempt:
     copier: Copier
     transfer: Transfer
     state: RetryState
-    key: Url
+    key: Url  # under which the meter counts the file
     position: int = 0
 
     def run(self) -> Entry:
-        copier, destination = self.copier, self.transfer.destination
-        step = copier.journal.step(self.transfer.origin, destination)
+        step = self.copier.journal.step(self.transfer.origin, self.transfer.destination)
         entry = self._already_copied(step) if step and step.is_done else None
         if not entry:
             try:
                 entry = self._connect_and_copy(step)
             except CannotResume:
-                entry = self._connect_and_copy(
-                    CopyStep(self.transfer.origin, "", is_done=False)
-                )
-            copier.journal.record(self.transfer.origin, destination, entry.version, is_done=True)
-        copier.meter.note(self.key, entry.size or self.position, None, is_done=True)
+                entry = self._connect_and_copy(CopyStep(self.transfer.origin, "", is_done=False))
+            self._record(entry.version, is_done=True)
+        self.copier.meter.note(self.key, entry.size or self.position, None, is_done=True)
         return entry
 
     def _already_copied(self, step: CopyStep) -> Entry | None:
@@ -164,14 +156,14 @@ class _CopyAttempt:
         try:
             with reader._download(source, partial_size, version) as download:
                 entry = download.entry
-                is_stream = isinstance(entry, FileInfo) and entry.is_stream
-                is_stdout = is_console(destination) or (not destination.host and destination.path == STDOUT)
+                is_stream = isinstance(entry, FileStat) and entry.is_stream
+                is_stdout = is_console(destination) or (
+                    not destination.host and destination.path == STDOUT
+                )
                 self.state.is_repeatable = not (is_stream or is_stdout)
                 if step and not step.is_done and not download.offset:
                     writer._abandon(destination)  # Remove old data before the journal is updated.
-                self.copier.journal.record(
-                    self.transfer.origin, destination, exact_version(entry), is_done=False
-                )
+                self._record(exact_version(entry))
                 chunks = self._verified_chunks(download)
                 first = next(chunks, b"")  # A failure here leaves no empty destination file.
                 is_source_open = True
@@ -203,7 +195,8 @@ class _CopyAttempt:
                 raise TransferStopped("the transfer was stopped")
             self.position += len(chunk)
             if size is not None and self.position > size:
-                raise self._without_resume(ConnectionError("the file grew while it was being read"))
+                self._record("")
+                raise ConnectionError("the file grew while it was being read")
             if digest:
                 digest.update(chunk)
             self.state.record_progress(self.position)
@@ -220,12 +213,9 @@ class _CopyAttempt:
 
     def _digest_so_far(self, offset: int) -> Digest | None:
         """Return a digest of the first `offset` bytes, or None if no checksum is required."""
-        if not self.transfer.checksum:
+        if not (checksum := self.transfer.checksum):
             return None
-        digest, destination = (
-            new_digest(self.transfer.checksum.algorithm),
-            self.transfer.destination,
-        )
+        digest, destination = new_digest(checksum.algorithm), self.transfer.destination
         if offset:
             url = self.transfer.source if destination.host else destination
             with self.copier.storages.use(url) as storage:
@@ -239,16 +229,13 @@ class _CopyAttempt:
     def _verify(self, digest: Digest | None, download: OpenDownload) -> None:
         expected = self.transfer.checksum
         if digest and expected and digest.hexdigest() != expected.value:
-            cause = (
-                f"the file's {expected.algorithm} is {digest.hexdigest()}, not {expected.value}"
-            )
+            cause = f"the file's {expected.algorithm} is {digest.hexdigest()}, not {expected.value}"
             if download.offset:
-                raise self._without_resume(ConnectionError(cause))
+                self._record("")
+                raise ConnectionError(cause)
             raise TransferError(f"{cause}; correct the checksum, or the file")
 
-    def _without_resume(self, error: OSError) -> OSError:
-        """Make the next attempt start from the first byte, and return `error`."""
-        self.copier.journal.record(
-            self.transfer.origin, self.transfer.destination, "", is_done=False
-        )
-        return error
+    def _record(self, version: str, *, is_done: bool = False) -> None:
+        """Write a step to the journal. With no version, the next attempt cannot resume."""
+        step = CopyStep(self.transfer.origin, version, is_done)
+        self.copier.journal.record(self.transfer.destination, step)

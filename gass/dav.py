@@ -11,6 +11,7 @@ from gram.locations import decode_path, encode_path
 from rsl.errors import quoted
 
 MAX_LISTING_BYTES = 256 << 20
+XML_HEADERS = {"Content-Type": 'application/xml; charset="utf-8"'}
 
 _PROLOG = '<?xml version="1.0" encoding="utf-8"?>\n'
 # Apache's namespace has the execute bit.
@@ -34,9 +35,7 @@ def write_listing(folder: str, entries: Mapping[str, Entry]) -> Iterator[bytes]:
             "D:getlastmodified": entry.modified and http_date(entry.modified),
             "A:executable": "T" if entry.is_executable else "F",
         }
-        xml = "".join(
-            f"<{key}>{text}</{key}>" for key, text in fields.items() if text is not None
-        )
+        xml = "".join(f"<{key}>{text}</{key}>" for key, text in fields.items() if text is not None)
         href = encode_path(f"{folder.rstrip('/')}/{name}")
         yield (
             f"<D:response><D:href>{href}</D:href><D:propstat><D:prop>{xml}</D:prop>"

@@ -8,7 +8,7 @@ from pathlib import Path
 from gass.cache import Cache, SourceRecord
 from gass.copier import Copier, Transfer
 from gass.relay import shown
-from gass.storage import Entry, FileInfo
+from gass.storage import Entry, FileStat
 from gram.locations import Url, spelt_out
 
 _OLD_SECONDS = 86400.0  # more than the error of any server's clock
@@ -28,9 +28,7 @@ def fetch_once(cache: Cache, copier: Copier, transfer: Transfer, counted_as: Url
     settled_at = _settled_at(source, latest)
     # Each command serves its files under a different URL, so a unique version is a better key.
     name = (
-        latest.version
-        if isinstance(latest, FileInfo) and latest.is_unique
-        else spelt_out(source)
+        latest.version if isinstance(latest, FileStat) and latest.is_unique else spelt_out(source)
     )
     with cache.source(name, str(transfer.checksum)) as record_file:
         cached = SourceRecord.read(record_file)
@@ -42,7 +40,7 @@ def fetch_once(cache: Cache, copier: Copier, transfer: Transfer, counted_as: Url
         entry.parent.mkdir(exist_ok=True)
         began_at, fetched = time.time(), copier.copy(transfer, counted_as)
         content, stamp = cache.add_content(entry)
-        is_stream = isinstance(fetched, FileInfo) and fetched.is_stream
+        is_stream = isinstance(fetched, FileStat) and fetched.is_stream
         if fetched.version == latest.version or not (latest.version or is_stream):
             SourceRecord(
                 identity=cache.identity,
@@ -55,9 +53,7 @@ def fetch_once(cache: Cache, copier: Copier, transfer: Transfer, counted_as: Url
         return content
 
 
-def _is_fresh(
-    cached: SourceRecord, latest: Entry, requested_at: float, has_checksum: bool
-) -> bool:
+def _is_fresh(cached: SourceRecord, latest: Entry, requested_at: float, has_checksum: bool) -> bool:
     """True if the cached content is current.
 
     If the source has no version, that needs a checksum or a fetch that began after the request.
@@ -76,8 +72,8 @@ def _settled_at(source: Url, entry: Entry) -> float:
     if not entry.version or (entry.modified or math.inf) < time.time() - _OLD_SECONDS:
         return now
     if entry.modified is None:  # An ETag may be derived from the time.
-        return now + 1.1 * entry.tick if isinstance(entry, FileInfo) else now
-    server, tick = (source.host, source.port), entry.tick if isinstance(entry, FileInfo) else 1.0
+        return now + 1.1 * entry.tick if isinstance(entry, FileStat) else now
+    server, tick = (source.host, source.port), entry.tick if isinstance(entry, FileStat) else 1.0
     # The server's clock has reached this file's time, so older files there need no wait.
     ahead = _CLOCKS.get(server, -math.inf)
     if entry.modified <= time.time():

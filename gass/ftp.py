@@ -12,14 +12,14 @@ from dataclasses import replace
 from functools import cached_property, partial
 
 from gass.ftp_listing import mlst_fields, read_facts, read_long_line, read_time
-from gass.ftp_replies import lookup_error, reply_error, is_forbidden, describe_reply
+from gass.ftp_replies import describe_reply, is_forbidden, lookup_error, reply_error
 from gass.http import PlainStream, Wire, whole_number
 from gass.storage import (
     MAX_FILES,
     NOT_A_FOLDER,
     CannotResume,
+    FileStat,
     FileSystem,
-    FileInfo,
     TransferError,
     as_connection_errors,
     listed_status,
@@ -158,7 +158,7 @@ class Ftp(FileSystem):
         control.getresp()
         return data
 
-    def stat(self, url: Url) -> FileInfo:
+    def stat(self, url: Url) -> FileStat:
         with self._session(url):
             if "MLST" not in self._features:
                 return self._stat_without_mlst(url)
@@ -187,12 +187,12 @@ class Ftp(FileSystem):
             control.cwd(self._path(folder))
             return control.pwd()
 
-    def _may_be_link(self, status: FileInfo) -> bool:
+    def _may_be_link(self, status: FileStat) -> bool:
         """True if a file may be a link. ProFTPD lists a link as a file, with the link's details."""
         marks_links = "UNIX.SLINK" in self._features  # GridFTP does this.
         return status.mode == 0o777 and not status.is_folder and not marks_links
 
-    def _stat_without_mlst(self, url: Url) -> FileInfo:
+    def _stat_without_mlst(self, url: Url) -> FileStat:
         """Return a status from the commands that are older than MLST, which follow links."""
         with self._session(url) as control:
             path = self._path(url)
@@ -201,7 +201,7 @@ class Ftp(FileSystem):
             except ftplib.error_perm as error:
                 with suppress(ftplib.error_perm):
                     control.cwd(path)
-                    return FileInfo(is_folder=True)
+                    return FileStat(is_folder=True)
                 if str(error).startswith("550"):
                     raise lookup_error(str(error)) from None
                 size = None
@@ -209,7 +209,7 @@ class Ftp(FileSystem):
             with suppress(ftplib.error_perm):
                 modified = control.sendcmd(f"MDTM {path}")[4:].strip()
             version = modified and f"{modified} {size}"
-            return FileInfo(size=size, version=version, modified=read_time(modified))
+            return FileStat(size=size, version=version, modified=read_time(modified))
 
     def read(self, url: Url, offset: int) -> Iterator[bytes]:
         skipped = 0 if self._can_restart(url) else offset
@@ -219,11 +219,11 @@ class Ftp(FileSystem):
                     yield chunk[skipped:]
                 skipped = max(0, skipped - len(chunk))
 
-    def list(self, folder: Url) -> dict[str, FileInfo]:
+    def list(self, folder: Url) -> dict[str, FileStat]:
         if not self.stat(folder).is_folder:
             raise TransferError(NOT_A_FOLDER)
         has_mlst = "MLST" in self._features
-        listing: dict[str, FileInfo | None] = {}
+        listing: dict[str, FileStat | None] = {}
         for line in self._lines(folder, "MLSD" if has_mlst else "LIST -a"):
             try:
                 item = read_facts(line) if has_mlst else read_long_line(line)
@@ -239,10 +239,8 @@ class Ftp(FileSystem):
             if not status or (status.is_link and status.is_folder):
                 listing[name] = listed_status(partial(self._link_target, child_of(folder, name)))
             elif has_mlst and self._may_be_link(status) and not status.is_stream:
-                listing[name] = FileInfo()  # The copy will request the real size and mode.
-        return {
-            name: status for name, status in listing.items() if status and not status.is_stream
-        }
+                listing[name] = FileStat()  # The copy will request the real size and mode.
+        return {name: status for name, status in listing.items() if status and not status.is_stream}
 
     def _name(self, listed: str) -> str:
         return os.fsdecode(listed.encode("latin-1"))
@@ -290,7 +288,7 @@ class Ftp(FileSystem):
         with self._session(url):
             return "REST STREAM" in self._features
 
-    def _mode_of(self, url: Url, status: FileInfo) -> int:
+    def _mode_of(self, url: Url, status: FileStat) -> int:
         mode = status.mode or self._listed_mode(url, "LIST -a")
         return super()._mode_of(url, replace(status, mode=mode))
 

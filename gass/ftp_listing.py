@@ -6,7 +6,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 
 from gass.http import whole_number
-from gass.storage import FileInfo
+from gass.storage import FileStat
 
 _LONG_LINE = re.compile(
     r"(?P<kind>[-dlpscb])(?P<mode>[-rwxsStT]{9})\S*\s.*?(?P<size>[0-9]+) "
@@ -22,7 +22,7 @@ def mlst_fields(line: str) -> dict[str, str]:
     return {key.lower(): value for key, _, value in pairs}
 
 
-def read_facts(line: str) -> tuple[str, FileInfo | None]:
+def read_facts(line: str) -> tuple[str, FileStat | None]:
     """Return a name and its status, which is None for a link.
 
     The listed folder is named "." and its parent "..", whatever the server calls them.
@@ -35,7 +35,7 @@ def read_facts(line: str) -> tuple[str, FileInfo | None]:
     bits = fields.get("unix.mode", "")
     mode = int(bits, 8) & 0o777 if re.fullmatch("[0-7]+", bits) else None
     is_file, modified = kind == "file", fields.get("modify", "")
-    return name, FileInfo(
+    return name, FileStat(
         size=whole_number(fields.get("size")) if is_file else None,
         is_folder=kind.endswith("dir"),
         is_executable=is_file and bool((mode or 0) & stat.S_IXUSR),
@@ -48,7 +48,7 @@ def read_facts(line: str) -> tuple[str, FileInfo | None]:
     )
 
 
-def read_long_line(line: str) -> tuple[str, FileInfo | None] | None:
+def read_long_line(line: str) -> tuple[str, FileStat | None] | None:
     """Return a name and its status, which is None for a link. Return None for the total line.
 
     Raise `ValueError` if the line has an unknown form.
@@ -56,7 +56,7 @@ def read_long_line(line: str) -> tuple[str, FileInfo | None] | None:
     if re.fullmatch(r"total [0-9]+", line):
         return None
     if match := _DOS_LINE.fullmatch(line):
-        return match["name"], FileInfo(
+        return match["name"], FileStat(
             size=whole_number(match["size"]), is_folder=not match["size"]
         )
     if not (match := _LONG_LINE.fullmatch(line)):
@@ -66,7 +66,7 @@ def read_long_line(line: str) -> tuple[str, FileInfo | None] | None:
         name, arrow, rest = match["name"][: -int(match["size"]) or None].rpartition(" -> ")
         return name if arrow and not rest else match["name"].partition(" -> ")[0], None
     mode = int("".join("0" if letter in "-ST" else "1" for letter in match["mode"]), 2)
-    return match["name"], FileInfo(
+    return match["name"], FileStat(
         size=whole_number(match["size"]) if match["kind"] == "-" else None,
         is_folder=match["kind"] == "d",
         is_executable=match["kind"] == "-" and bool(mode & stat.S_IXUSR),

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 from gass.access import PROXY_EXPIRED, Protection, trust_error
-from gass.ftp import FtpControl, Ftp, as_latin1
+from gass.ftp import Ftp, FtpControl, as_latin1
 from gass.http import PlainStream, Wire
 from gass.rules import own_host_error
 from gass.storage import TransferError

@@ -83,8 +83,7 @@ class Conversation:
 def header(
     message: h11.Request | h11.Response | h11.InformationalResponse, name: str
 ) -> str | None:
-    values = (value for key, value in message.headers if key == name.encode())
-    return next((value.decode("latin-1") for value in values), None)
+    return next((v.decode("latin-1") for k, v in message.headers if k == name.encode()), None)
 
 
 def whole_number(text: str | None) -> int | None:
@@ -106,5 +105,3 @@ def retry_after(response: h11.Response) -> float:
     text = header(response, "retry-after")
     now = read_date(header(response, "date")) or time.time()
     return whole_number(text) or (read_date(text) or now) - now
-
-

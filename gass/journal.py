@@ -49,13 +49,8 @@ class Journal:
     def unfinished(self) -> list[Url]:
         return [url for url, step in self._steps.items() if step and not step.is_done]
 
-    def record(self, source: str, destination: Url, version: str, *, is_done: bool) -> None:
-        self._write(destination, CopyStep(source, version, is_done))
-
-    def remove(self, destination: Url) -> None:
-        self._write(destination, None)
-
-    def _write(self, destination: Url, step: CopyStep | None) -> None:
+    def record(self, destination: Url, step: CopyStep | None) -> None:
+        """Store a destination's latest step. None removes the destination."""
         if self._steps.get(destination) == step:
             return
         self._steps[destination] = step

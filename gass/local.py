@@ -15,8 +15,8 @@ from gass.http import CHUNK_BYTES
 from gass.storage import (
     MAX_FILES,
     Entry,
+    FileStat,
     FileSystem,
-    FileInfo,
     TransferError,
     listed_status,
     status_from,
@@ -31,8 +31,8 @@ _STREAMS = {STDIN: 0, STDOUT: 1}  # Opening these by name would truncate or rewi
 
 
 class Local(FileSystem):
-    def stat(self, url: Url) -> FileInfo:
-        return FileInfo(is_stream=True) if url.path in _STREAMS else status_of(Path(url.path))
+    def stat(self, url: Url) -> FileStat:
+        return FileStat(is_stream=True) if url.path in _STREAMS else status_of(Path(url.path))
 
     def read(self, url: Url, offset: int) -> Iterator[bytes]:
         with _open(url, "rb") as file:
@@ -44,7 +44,7 @@ class Local(FileSystem):
                 left -= len(chunk)
                 yield chunk
 
-    def list(self, folder: Url) -> dict[str, FileInfo]:
+    def list(self, folder: Url) -> dict[str, FileStat]:
         return listing_of(Path(folder.path))
 
     def make_folder(self, folder: Url) -> None:
@@ -59,8 +59,7 @@ class Local(FileSystem):
         with suppress(FileNotFoundError):
             if not offset and not self.stat(url).is_stream:
                 path.unlink()
-        is_new = not os.path.lexists(path)
-        with _open(url, "xb" if is_new else "ab", mode) as file:
+        with _open(url, "ab" if os.path.lexists(path) else "xb", mode) as file:
             if mode is not None:
                 try_chmod(file.fileno(), mode)
             for chunk in chunks:
@@ -104,7 +103,7 @@ def check_link(link: Url, leads_to: Path, folder: Path) -> None:
         )
 
 
-def status_of(path: Path) -> FileInfo:
+def status_of(path: Path) -> FileStat:
     info = path.stat()
     fields = info.st_dev, info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns
     is_coarse = not info.st_ctime_ns % 10**9  # true on FAT and some network file systems
@@ -121,9 +120,9 @@ def _has_content(path: Path) -> bool:
     return False
 
 
-def listing_of(folder: Path) -> dict[str, FileInfo]:
+def listing_of(folder: Path) -> dict[str, FileStat]:
     """Return a folder's entries. Follow links, but leave out broken links and loops."""
-    statuses: dict[str, FileInfo] = {}
+    statuses: dict[str, FileStat] = {}
     ancestors = {os.path.realpath(path) for path in (folder, *folder.parents)}
     with os.scandir(folder) as entries:
         for entry in entries:

@@ -85,9 +85,7 @@ class Patience:
             ):
                 break
             meter.trouble = cause
-            if self.stop.wait(
-                min(max(self._pause(state.failures), retry_after), left)
-            ):
+            if self.stop.wait(min(max(self._pause(state.failures), retry_after), left)):
                 raise TransferStopped(cause)
             state.failures += 1
         self._failed_files[servers] += 1

@@ -33,7 +33,7 @@ from gass.http import (
 )
 from gass.local import listing_of, status_of
 from gass.snapshots import SavedEntry, Snapshot, split_target
-from gass.storage import FileInfo, is_rewritten
+from gass.storage import FileStat, is_rewritten
 from gram.locations import decode_path, served_path
 
 _LINGER_SECONDS = 2.0
@@ -172,11 +172,9 @@ class FileServer:
             for name, status in entries.items()
             if (is_readable or self.may_read(path / name)) and not self.is_withheld(path / name)
         }
-        _send_head(
-            http, 207, "Multi-Status", [("Content-Type", 'application/xml; charset="utf-8"')]
-        )
-        http.send(h11.Data(b"".join(dav.write_listing(decode_path(target), listed))))
-        http.send(h11.EndOfMessage())
+        _send_head(http, 207, "Multi-Status", list(dav.XML_HEADERS.items()))
+        xml = dav.write_listing(decode_path(target), listed)
+        http.send(h11.Data(b"".join(xml)), h11.EndOfMessage())
 
     def _make_folder(self, http: Conversation, path: Path) -> None:
         if not (self.may_make or self.may_write)(path):
@@ -203,7 +201,7 @@ class FileServer:
         _respond(http)
 
 
-def _start_file(http: Conversation, request: h11.Request, status: FileInfo) -> int:
+def _start_file(http: Conversation, request: h11.Request, status: FileStat) -> int:
     """Send the response's headers, and return the offset at which its body must start."""
     requested = re.fullmatch(r"bytes=([0-9]{1,18})-", header(request, "range") or "")
     offset = int(requested[1]) if requested and int(requested[1]) < (status.size or 0) else 0
@@ -211,7 +209,7 @@ def _start_file(http: Conversation, request: h11.Request, status: FileInfo) -> i
     return offset
 
 
-def _file_headers(status: FileInfo, offset: int) -> _Headers:
+def _file_headers(status: FileStat, offset: int) -> _Headers:
     flags = {EXECUTABLE_HEADER: status.is_executable, PIPE_HEADER: status.is_stream}
     headers = [(name, "yes") for name, is_set in flags.items() if is_set]
     if status.size is None:

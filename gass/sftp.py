@@ -31,8 +31,8 @@ from gass.local import check_link
 from gass.storage import (
     MAX_FILES,
     TEMPORARY_ERRORS,
+    FileStat,
     FileSystem,
-    FileInfo,
     TransferError,
     listed_status,
     status_from,
@@ -82,9 +82,7 @@ class Sftp(FileSystem):
                 f"the SSH connection broke ({error or 'it was closed'})"
             ) from None
         except paramiko.SFTPError:
-            raise TransferError(
-                "invalid SFTP reply; login scripts must print nothing"
-            ) from None
+            raise TransferError("invalid SFTP reply; login scripts must print nothing") from None
         except (*TEMPORARY_ERRORS, TransferError):
             raise
         except OSError as error:
@@ -96,7 +94,7 @@ class Sftp(FileSystem):
             hint = "; its disk may be full" if str(error) == "Failure" else ""
             raise TransferError(f"the server replied {printable(str(error)[:200])}{hint}") from None
 
-    def stat(self, url: Url) -> FileInfo:
+    def stat(self, url: Url) -> FileStat:
         with self._session(url) as sftp:
             return _status(sftp.stat(_path(url)))
 
@@ -118,16 +116,14 @@ class Sftp(FileSystem):
                     if len(data) < _PIECE_BYTES:
                         break
 
-    def list(self, folder: Url) -> dict[str, FileInfo]:
+    def list(self, folder: Url) -> dict[str, FileStat]:
         listing = {
             name: listed_status(partial(self._link_target, child_of(folder, name)))
             if stat.S_ISLNK(attributes.st_mode or 0)
             else _status(attributes)
             for name, attributes in self._names(folder).items()
         }
-        return {
-            name: status for name, status in listing.items() if status and not status.is_stream
-        }
+        return {name: status for name, status in listing.items() if status and not status.is_stream}
 
     def _folder_id(self, folder: Url) -> str:
         return str(self._real_path(folder))
@@ -260,12 +256,10 @@ def _path(url: Url) -> bytes:
     return os.fsencode("." + path[2:] if url.host and f"{path}/".startswith("/~/") else path)
 
 
-def _status(info: paramiko.SFTPAttributes) -> FileInfo:
+def _status(info: paramiko.SFTPAttributes) -> FileStat:
     if info.st_size is None and stat.S_ISREG(info.st_mode or stat.S_IFREG):
         raise TransferError("the server does not report the file's size")
     mode = info.st_mode or 0o600
     mode |= 0 if stat.S_IFMT(mode) else stat.S_IFREG
-    version = (
-        f"{info.st_mtime}-{info.st_size}" if info.st_mtime is not None else ""
-    )
+    version = f"{info.st_mtime}-{info.st_size}" if info.st_mtime is not None else ""
     return status_from(mode, info.st_size or 0, info.st_mtime or 0, version)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from gass.local import listing_of, status_of
 from gass.relay import SNAPSHOT_PREFIX
-from gass.storage import MAX_DEPTH, FileInfo
+from gass.storage import MAX_DEPTH, FileStat
 from gram.locations import matches
 
 MAX_FILE_BYTES = 8 << 20
@@ -24,7 +24,7 @@ MAX_BYTES = 128 << 20
 class SavedEntry:
     """A file or folder in a snapshot. A file with no `content` is sent only if it is unchanged."""
 
-    status: FileInfo
+    status: FileStat
     content: bytes | None = None
     entries: Mapping[str, "SavedEntry"] = field(default_factory=dict)
 
@@ -34,7 +34,7 @@ class SavedEntry:
             yield from entry.walk(path / name)
 
     @property
-    def sent_status(self) -> FileInfo:
+    def sent_status(self) -> FileStat:
         """The status to send. A copy's version is a hash, since two edits may have one time."""
         if self.content is None:
             return self.status
@@ -77,8 +77,7 @@ class Snapshots:
     def __init__(self) -> None:
         self._by_key = weakref.WeakValueDictionary[str, Snapshot]()
         self._latest = weakref.WeakValueDictionary[Path, SavedEntry]()  # so that jobs share copies
-        self._lock, self._freed = threading.Lock(), list[int]()
-        self._used = 0
+        self._lock, self._freed, self._used = threading.Lock(), list[int](), 0
 
     def get(self, key: str) -> Snapshot | None:
         return self._by_key.get(key)
@@ -114,7 +113,7 @@ class Snapshots:
         return self._by_key.setdefault(key, Snapshot(key, roots, is_whole))
 
     def _save(
-        self, path: Path, status: FileInfo, depth: int, pattern: str = ""
+        self, path: Path, status: FileStat, depth: int, pattern: str = ""
     ) -> SavedEntry | None:
         latest = self._latest.get(path)
         if status.is_folder:

@@ -51,7 +51,7 @@ class Entry:
 
 
 @dataclass(frozen=True, kw_only=True)
-class FileInfo(Entry):
+class FileStat(Entry):
     """An `Entry` with the extra details that the built-in schemes report."""
 
     mode: int | None = None
@@ -147,7 +147,7 @@ class FileSystem(Storage):
 
     _renames_in: Url | None = None  # the last folder in which renaming was found to be allowed
 
-    def stat(self, url: Url) -> FileInfo:
+    def stat(self, url: Url) -> FileStat:
         raise NotImplementedError
 
     def _put(self, url: Url, chunks: Iterable[bytes], offset: int, mode: int | None) -> None:
@@ -172,7 +172,7 @@ class FileSystem(Storage):
         """Return a text that is the same for all paths that lead to this folder, or else ""."""
         return ""
 
-    def _link_target(self, link: Url) -> FileInfo | None:
+    def _link_target(self, link: Url) -> FileStat | None:
         """Return the status of what a link leads to, or None if the link makes a loop."""
         status = self.stat(link)
         return None if status.is_folder and self._is_loop(link) else status
@@ -212,7 +212,7 @@ class FileSystem(Storage):
     ) -> None:
         """Write a file, check its size and set its mode."""
         self._put(url, chunks, offset, None if old_mode is None else old_mode | stat.S_IWUSR)
-        new = self._visible_status(url) or FileInfo()
+        new = self._visible_status(url) or FileStat()
         if None not in (entry.size, new.size) and new.size != entry.size:
             if is_partial(url.name):  # The next attempt must not resume from this file.
                 self._remove(url)
@@ -235,21 +235,16 @@ class FileSystem(Storage):
         try:
             self._store(url, watched(), entry, 0, None)
         except OSError as error:
-            if is_created and not self._remove_after_error(url):
+            try:
+                if is_created:
+                    self.close()  # The removal needs a new connection.
+                    self._remove(url)
+            except OSError:
                 raise TransferError(
                     f"{error.strerror or error}; an incomplete file may remain at the destination"
                     " and cannot be removed; ask the server's admin to remove it"
                 ) from None
             raise
-
-    def _remove_after_error(self, url: Url) -> bool:
-        """Remove a file over a new connection, and return whether that worked."""
-        try:
-            self.close()
-            self._remove(url)
-        except OSError:
-            return False
-        return True
 
     def _may_rename(self, partial: Url) -> bool:
         """True if the server allows renames in the partial file's folder.
@@ -266,17 +261,17 @@ class FileSystem(Storage):
             self._renames_in = parent_of(partial)
         return True
 
-    def _visible_status(self, url: Url) -> FileInfo | None:
+    def _visible_status(self, url: Url) -> FileStat | None:
         """Return a file's status, or None if it is missing or the server will not show it."""
         with suppress(FileNotFoundError, PermissionError):
             return self.stat(url)
         return None
 
-    def _mode_of(self, url: Url, status: FileInfo) -> int:
+    def _mode_of(self, url: Url, status: FileStat) -> int:
         return 0o600 if status.mode is None else status.mode
 
     def _partial_size(self, url: Url) -> int:
-        return (self._visible_status(self._partial(url)) or FileInfo()).size or 0
+        return (self._visible_status(self._partial(url)) or FileStat()).size or 0
 
     def _abandon(self, url: Url) -> None:
         with suppress(FileNotFoundError, NotADirectoryError):
@@ -293,7 +288,7 @@ def can_resume(entry: Entry, offset: int, version: str) -> bool:
 
 def exact_version(entry: Entry) -> str:
     """Return the entry's version if it guarantees identical bytes, or else ""."""
-    return "" if isinstance(entry, FileInfo) and entry.is_weak else entry.version
+    return "" if isinstance(entry, FileStat) and entry.is_weak else entry.version
 
 
 def is_rewritten(before: Entry, after: Entry) -> bool:
@@ -301,7 +296,7 @@ def is_rewritten(before: Entry, after: Entry) -> bool:
     return before.version != after.version and (after.size or 0) <= (before.size or 0)
 
 
-def listed_status(look_up: Callable[[], FileInfo | None]) -> FileInfo | None:
+def listed_status(look_up: Callable[[], FileStat | None]) -> FileStat | None:
     """Look up a name for a listing. Return None for what is left out, such as a broken link.
 
     A name that cannot be examined stays listed, so that only a copy which wants it fails.
@@ -311,7 +306,7 @@ def listed_status(look_up: Callable[[], FileInfo | None]) -> FileInfo | None:
     except TEMPORARY_ERRORS:
         raise
     except OSError as error:
-        return None if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP) else FileInfo()
+        return None if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP) else FileStat()
     return None if status and status.is_stream else status
 
 
@@ -323,11 +318,9 @@ def too_many_files() -> OSError:
     return TransferError(f"there are more than {MAX_FILES:,} files; pack them in an archive")
 
 
-def status_from(
-    mode: int, size: int, modified: float, version: str, tick: float = 1.0
-) -> FileInfo:
+def status_from(mode: int, size: int, modified: float, version: str, tick: float = 1.0) -> FileStat:
     is_file = stat.S_ISREG(mode)
-    return FileInfo(
+    return FileStat(
         size=size if is_file else None,
         is_folder=stat.S_ISDIR(mode),
         is_executable=is_file and bool(mode & stat.S_IXUSR),

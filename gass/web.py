@@ -9,25 +9,18 @@ from urllib.parse import urljoin
 import h11
 
 from gass import dav
-from gass.http import (
-    EXECUTABLE_HEADER,
-    PIPE_HEADER,
-    TICK_HEADER,
-    header,
-    read_date,
-    whole_number,
-)
+from gass.http import EXECUTABLE_HEADER, PIPE_HEADER, TICK_HEADER, header, read_date, whole_number
 from gass.relay import is_relayed
 from gass.storage import (
-    OpenDownload,
     Entry,
-    FileInfo,
+    FileStat,
+    OpenDownload,
     Storage,
     TransferError,
-    folder_error,
     can_resume,
+    folder_error,
 )
-from gass.web_connection import REDIRECTS, HungUp, HttpError, WebConnection
+from gass.web_connection import REDIRECTS, HttpError, HungUp, WebConnection
 from gram.locations import WEB_SCHEMES, Url, as_folder, parse_url, spelt_out
 from rsl.errors import quoted
 
@@ -35,7 +28,6 @@ MAX_REDIRECTS = 10
 
 _CONTINUE_SECONDS = 3.0  # how long to wait for a server to accept or redirect an upload
 _UNCOMPRESSED = {"Accept-Encoding": "identity"}
-_XML = {"Content-Type": 'application/xml; charset="utf-8"'}
 
 _Exchange = tuple[WebConnection, h11.Response, Url]
 
@@ -62,9 +54,7 @@ class WebStorage(Storage):
 
     @contextmanager
     def _download(self, url: Url, offset: int = 0, version: str = "") -> Iterator[OpenDownload]:
-        yield (self._get_rest(url, offset, version) if offset else None) or self._get_all(
-            url
-        )
+        yield (self._get_rest(url, offset, version) if offset else None) or self._get_all(url)
 
     def _get_all(self, url: Url) -> OpenDownload:
         connection, response, final = self._request("GET", url, _UNCOMPRESSED)
@@ -96,9 +86,7 @@ class WebStorage(Storage):
                 if (response := connection.finish()).status_code not in REDIRECTS:
                     break
                 if entry.size != 0:
-                    raise TransferError(
-                        "the server redirected too late; name the final URL"
-                    )
+                    raise TransferError("the server redirected too late; name the final URL")
             elif response.status_code not in REDIRECTS:
                 raise TransferError("the server replied without receiving the file")
             target = self._redirect_target(target, response)
@@ -107,7 +95,7 @@ class WebStorage(Storage):
         connection.skip_body()
         if entry.is_executable and not connection.is_own:
             with suppress(OSError):  # Few servers store modes.
-                self._request("PROPPATCH", url, _XML, dav.MAKE_EXECUTABLE)[0].skip_body()
+                self._request("PROPPATCH", url, dav.XML_HEADERS, dav.MAKE_EXECUTABLE)[0].skip_body()
 
     def _begin_upload(
         self, connection: WebConnection, url: Url, entry: Entry
@@ -131,12 +119,12 @@ class WebStorage(Storage):
     def list(self, folder: Url) -> dict[str, Entry]:
         try:
             connection, response, final = self._request(
-                "PROPFIND", as_folder(folder), _XML | {"Depth": "1"}, dav.PROPFIND
+                "PROPFIND", as_folder(folder), dav.XML_HEADERS | {"Depth": "1"}, dav.PROPFIND
             )
             if response.status_code == 207:
                 return dav.read_listing(final.path, connection.body())
-        except HttpError as refusal:
-            if refusal.status not in (400, 405, 501):
+        except HttpError as error:
+            if error.status not in (400, 405, 501):
                 raise
         except HungUp:
             if not self._connections[True][1].is_own:
@@ -150,9 +138,9 @@ class WebStorage(Storage):
         """
         try:
             self._request("MKCOL", as_folder(folder), _length(0))[0].skip_body()
-        except HttpError as refusal:
-            if refusal.status == 409:
-                raise FileNotFoundError(str(refusal)) from None
+        except HttpError as error:
+            if error.status == 409:
+                raise FileNotFoundError(str(error)) from None
         except HungUp:
             if not self._connections[True][1].is_own:
                 raise
@@ -168,9 +156,7 @@ class WebStorage(Storage):
         target = url
         for _ in range(MAX_REDIRECTS + 1):
             connection = self._connection(url, target)
-            connection.start(
-                method, target, {**headers, **(_length(len(body)) if body else {})}
-            )
+            connection.start(method, target, {**headers, **(_length(len(body)) if body else {})})
             if body:
                 connection.write(body)
             if (response := connection.finish()).status_code not in REDIRECTS:
@@ -202,7 +188,11 @@ class WebStorage(Storage):
             redirect = parse_url(
                 re.sub(r"^\w+://[^/?]*(?=\?|$)", r"\g<0>/", urljoin(spelt_out(target), text))
             )
-        if not isinstance(redirect, Url) or redirect.scheme not in WEB_SCHEMES or is_relayed(redirect):
+        if (
+            not isinstance(redirect, Url)
+            or redirect.scheme not in WEB_SCHEMES
+            or is_relayed(redirect)
+        ):
             raise TransferError(
                 f"the server redirects to {quoted(text.partition('?')[0])}, which is not a web URL"
             )
@@ -218,7 +208,7 @@ class WebStorage(Storage):
         return replace(redirect, user="", password="")
 
 
-def _status(connection: WebConnection, response: h11.Response) -> FileInfo:
+def _status(connection: WebConnection, response: h11.Response) -> FileStat:
     length = header(response, "content-length")
     if response.status_code == 206:
         length = (header(response, "content-range") or "").rpartition("/")[2]
@@ -229,7 +219,7 @@ def _status(connection: WebConnection, response: h11.Response) -> FileInfo:
     # A version that is derived from the file's time misses changes within that second.
     modified, now = read_date(date), read_date(header(response, "date"))
     is_young = tick is None and modified is not None and now is not None and 0 <= now - modified < 1
-    return FileInfo(
+    return FileStat(
         size=size,
         is_executable=bool(header(response, EXECUTABLE_HEADER)),
         # Apache's tag is weak for a file's first second.

@@ -11,14 +11,7 @@ import h11
 
 from gass import web_proxy
 from gass.access import PROXY_EXPIRED, Access, trust_error
-from gass.http import (
-    FOLDER_HEADER,
-    Conversation,
-    PlainStream,
-    Wire,
-    header,
-    retry_after
-)
+from gass.http import FOLDER_HEADER, Conversation, PlainStream, Wire, header, retry_after
 from gass.relay import connect_relay, is_relayed
 from gass.rules import own_host_error
 from gass.storage import TransferError, TryLater, folder_error
@@ -117,18 +110,12 @@ class WebConnection:
         text = f"{self._responder} replied {status} {reason}".rstrip()
         if self._has_expired and status in (400, 401, 403):
             raise TransferError(PROXY_EXPIRED)
-        text += (
-            "; the folder may be missing, or permission denied" if status == 409 else ""
-        )
+        text += "; the folder may be missing, or permission denied" if status == 409 else ""
         if status in _TEMPORARY_STATUSES:
             if (seconds := retry_after(response)) > 0:
                 raise TryLater(f"{text}, and asks for a wait of {seconds:,.0f} s", seconds)
             raise ConnectionError(text)
-        raise (
-            FileNotFoundError(errno.ENOENT, text)
-            if status == 404
-            else HttpError(status, text)
-        )
+        raise (FileNotFoundError(errno.ENOENT, text) if status == 404 else HttpError(status, text))
 
     def close(self) -> None:
         self.socket.close()
@@ -230,8 +217,6 @@ def _open_public(connection: socket.socket, url: Url, grid_error: GsiError) -> W
         return PlainStream(context.wrap_socket(connection, server_hostname=url.host))
     except ssl.SSLCertVerificationError as error:
         is_unknown = "issuer" in error.verify_message or "self" in error.verify_message
-        raise trust_error(
-            grid_error if is_unknown else GsiError(error.verify_message)
-        ) from None
+        raise trust_error(grid_error if is_unknown else GsiError(error.verify_message)) from None
     except ssl.SSLError as error:
         raise BrokenConnection(f"TLS failed: {error.reason}") from None

@@ -13,11 +13,7 @@ from gsi.proxy import is_proxy_file
 def main(arguments: list[str]) -> int:
     flags = Flags("Remove your proxy, or the files that you name.", "grid-proxy-destroy")
     flags.add_argument(
-        "files",
-        nargs="*",
-        metavar="FILE",
-        type=Path,
-        help="the proxy files to remove",
+        "files", nargs="*", metavar="FILE", type=Path, help="the proxy files to remove"
     )
     flags.switch("-dryrun", does="print what would be removed, and remove nothing")
     flags.switch("-default", does="remove your default proxy as well as the named files")

@@ -11,13 +11,7 @@ from pathlib import Path
 from cryptography import x509
 
 from clients.jobs.private_keys import holds_key
-from clients.terminal.command import (
-    Flags,
-    UsageError,
-    complain,
-    hours_and_minutes,
-    whole_number,
-)
+from clients.terminal.command import Flags, UsageError, complain, hours_and_minutes, whole_number
 from gsi import longterm, proxy
 from gsi.credential import KEY_BITS, default_proxy_path, moment
 from gsi.errors import GsiError
@@ -34,16 +28,9 @@ def _flags() -> Flags:
         "grid-proxy-init -valid 24:00",
     )
     does = "the proxy's lifetime (default: 12:00)"
-    number = partial(flags.option, takes="N", parse=whole_number)
     file = partial(flags.option, takes="FILE")
-    flags.option(
-        "-valid",
-        "-hours",
-        takes="H:M",
-        parse=hours_and_minutes,
-        does=does,
-    )
-    number("-bits", does=f"the size of the proxy's key in bits (default: {KEY_BITS})")
+    flags.option("-valid", "-hours", takes="H:M", parse=hours_and_minutes, does=does)
+    flags.option("-bits", takes="N", parse=whole_number, does=f"the key size (default: {KEY_BITS})")
     file("-cert", does="your certificate, as PEM or PKCS#12 (default: ~/.globus/usercert.pem)")
     file("-key", does="your private key, as PEM (default: ~/.globus/userkey.pem)")
     file("-out", does="the file to write (default: $X509_USER_PROXY, or else /tmp/x509up_uUID)")
@@ -52,13 +39,11 @@ def _flags() -> Flags:
     flags.option("-certdir", takes="FOLDER", does="the folder of trusted CAs, for -verify")
     flags.switch("-limited", does="make a limited proxy, which cannot submit jobs")
     flags.switch("-independent", does="make a proxy that has none of your rights")
-    number("-path-length", does="allow at most N further levels of delegation")
+    flags.option("-path-length", takes="N", parse=whole_number, does="allow N levels of delegation")
     file("-policy", does="put the policy from FILE into the proxy; needs -pl")
     flags.option("-pl", "-policy-language", takes="OID", does="the language of the proxy's policy")
     flags.switch("-rfc", does="make an RFC 3820 proxy (always the case)")
-    flags.switch(
-        "-old", "-draft", does="refused: no current site accepts these proxy formats"
-    )
+    flags.switch("-old", "-draft", does="refused: no current site accepts these proxy formats")
     flags.switch("-q", does="print nothing except errors")
     flags.switch("-debug", does="print the names of the files that are used")
     return flags

@@ -49,12 +49,8 @@ def _flags() -> Flags:
         "globus-url-copy -r -cd results/ gsiftp://store.example.org/data/run7/",
     )
     number = partial(flags.option, takes="N", parse=whole_number)
-    seconds = partial(number, takes="SECONDS")
     flags.add_argument(
-        "urls",
-        nargs="*",
-        metavar="SOURCE DESTINATION",
-        help="the two URLs or paths",
+        "urls", nargs="*", metavar="SOURCE DESTINATION", help="the two URLs or paths"
     )
     flags.option("-f", takes="FILE", does="read a source and a destination from each line of FILE")
     flags.option("-list", takes="URL", does="list the folder at URL, and copy nothing")
@@ -65,17 +61,16 @@ def _flags() -> Flags:
     flags.switch("-v", "-verbose", does="print the name of each copied file")
     flags.switch("-vb", "-verbose-perf", does="print each file's name, and the total amount copied")
     flags.switch("-sync", does="skip files that are up to date at the destination")
-    number(
-        "-sync-level", does="compare by name (0), size (1), time (2, default) or checksum (3)"
-    )
+    number("-sync-level", does="compare by name (0), size (1), time (2, default) or checksum (3)")
     flags.switch("-verify-checksum", does="read each copy back, and compare its checksum")
-    algorithms = f"the checksum algorithm: {', '.join(DIGITS)} (default: md5)"
-    flags.option("-checksum-alg", takes="NAME", does=algorithms, parse=str.lower)
+    flags.option(
+        "-checksum-alg", takes="NAME", does=f"use one of {', '.join(DIGITS)}", parse=str.lower
+    )
     flags.switch("-rst", "-restart", does="retry a failed transfer 5 times, instead of 2")
     number("-rst-retries", does="the number of retries; 0 means no limit")
-    seconds("-rst-interval", does="the pause between retries")
-    seconds("-rst-timeout", does="stop retrying after this long without progress")
-    seconds("-st", "-stall-timeout", does="the time-out for a silent server (default: 600)")
+    number("-rst-interval", takes="SECONDS", does="the pause between retries")
+    number("-rst-timeout", takes="SECONDS", does="stop retrying after this long without progress")
+    number("-st", "-stall-timeout", takes="SECONDS", does="the time-out for a stall (default: 600)")
     number("-cc", "-concurrency", does="the number of files to copy at once (default: 4)")
     flags.option("-s", "-subject", takes="NAME", does="the certificate subject of both servers")
     flags.option("-ss", "-source-subject", takes="NAME", does="the source's certificate subject")
@@ -107,7 +102,7 @@ def main(arguments: list[str]) -> int:
     with Storages(_access(args, pairs)) as storages:
         copier = Copier(storages, _retry_policy(args, storages.access.rules))
         return (
-            _list(copier, pairs[0].source) if args.list else _Copy(args, copier).copy_all(pairs)
+            _list(copier, pairs[0].source) if args.list else _CopyRun(args, copier).copy_all(pairs)
         )
 
 
@@ -194,7 +189,7 @@ def _list(copier: Copier, folder: Url) -> int:
     return 0
 
 
-class _Copy:
+class _CopyRun:
     """One run of the command, with its progress bar."""
 
     def __init__(self, args: Namespace, copier: Copier) -> None:
