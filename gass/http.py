@@ -83,7 +83,8 @@ class Conversation:
 def header(
     message: h11.Request | h11.Response | h11.InformationalResponse, name: str
 ) -> str | None:
-    return next((v.decode("latin-1") for k, v in message.headers if k == name.encode()), None)
+    values = (value for key, value in message.headers if key == name.encode())
+    return next((value.decode("latin-1") for value in values), None)
 
 
 def whole_number(text: str | None) -> int | None:

@@ -173,8 +173,8 @@ class FileServer:
             if (is_readable or self.may_read(path / name)) and not self.is_withheld(path / name)
         }
         _send_head(http, 207, "Multi-Status", list(dav.XML_HEADERS.items()))
-        xml = dav.write_listing(decode_path(target), listed)
-        http.send(h11.Data(b"".join(xml)), h11.EndOfMessage())
+        body = b"".join(dav.write_listing(decode_path(target), listed))
+        http.send(h11.Data(body), h11.EndOfMessage())
 
     def _make_folder(self, http: Conversation, path: Path) -> None:
         if not (self.may_make or self.may_write)(path):

@@ -198,7 +198,7 @@ class WebStorage(Storage):
             )
         if (target.scheme, redirect.scheme) == ("https", "http"):
             raise TransferError(
-                f"the server redirects from https to http://{redirect.host}, which is not encrypted; "
+                f"the server redirects from https to http://{redirect.host}, which is unencrypted; "
                 "if that is acceptable, name the http URL yourself"
             )
         try:
