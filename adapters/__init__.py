@@ -1,4 +1,4 @@
-"""Adapters start, watch and stop a job script on one kind of resource.
+"""The adapters, each of which starts, watches and stops job scripts on one kind of scheduler.
 
-Internal to gramway, but for the names that `gramway` passes on.
+This package is internal, except for the names that the `gramway` package exports.
 """

@@ -1,8 +1,8 @@
-"""What an adapter for a scheduler is given, and what it must provide.
+"""The `Adapter` base class, and the types that an adapter receives and returns.
 
-An adapter only translates. Time-outs, retries, submitting exactly once, polling in bulk and
-reading the job's exit record are done for it. It runs as the job's account, in a process that
-lives for moments, so it can remember nothing between calls.
+An adapter only translates. gramway handles time-outs, retries, submitting exactly once, polling in
+bulk and reading the job's exit record. An adapter runs as the job's account, in a short-lived
+process, so it cannot remember anything between calls.
 """
 
 import enum
@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import ClassVar, NoReturn
 
 from adapters import signals
-from adapters.commands import Command, Reply, Unwanted, name_of
+from adapters.commands import Command, Reply, VariableFilter, name_of
 from adapters.errors import Refused, Unavailable
 from adapters.tags import SubmittedJob
 from gram.queues import Queue
@@ -28,10 +28,16 @@ log = logging.getLogger(__name__)
 CLASSIC = frozenset({"host_count", "queue", "project", "min_memory"})
 MAIL = frozenset({"email_address", "email_on_execution", "email_on_termination", "email_on_abort"})
 
-NO_SUCH_ORDER = "this service's adapter cannot do that"
-OVER_WALL_TIME = "it reached its limit of wall time; raise max_wall_time or max_time"
-OVER_CPU_TIME = "it reached its limit of CPU time; raise max_cpu_time"
-OVER_MEMORY = "it reached its limit of memory; raise max_memory"
+NOT_SUPPORTED = "this service's adapter does not support that operation"
+
+# `gramway adapter check` requires these words in the reason of a job that was killed, or was
+# killed at a limit. The error code is the same for every job that a scheduler has stopped.
+KILLED, LIMIT = "killed", "limit"
+OVER_WALL_TIME = f"the job reached its {LIMIT} of wall time; raise max_wall_time or max_time"
+OVER_CPU_TIME = f"the job reached its {LIMIT} of CPU time; raise max_cpu_time"
+OVER_MEMORY = f"the job reached its {LIMIT} of memory; raise max_memory"
+KILLED_BY_SIGNAL = f"the job script was {KILLED} by signal"
+HELD = "the job is held"
 
 _UNREACHABLE = re.compile(
     r"(cannot|can't|unable to|failed to|could not) (connect|contact)|connection (refused|reset)"
@@ -41,15 +47,15 @@ _UNREACHABLE = re.compile(
 
 
 class Phase(enum.StrEnum):
-    """Where a scheduler says that a job is."""
+    """The state of a job, as its scheduler reports it."""
 
     PENDING = "pending"
     RUNNING = "running"
     SUSPENDED = "suspended"
-    ENDED = "ended"  # its script has exited, with any status
-    FAILED = "failed"  # the scheduler has ended it, as at a limit
-    STUCK = "stuck"  # it will never run on, and stays in the queue until it is cancelled
-    GONE = "gone"  # as for a job that a poll leaves out
+    ENDED = "ended"  # the job script has exited, with any status
+    FAILED = "failed"  # the scheduler has stopped the job, for example at a limit
+    STUCK = "stuck"  # the job cannot continue, and stays in the queue until it is cancelled
+    GONE = "gone"  # the scheduler does not list the job
     UNCHANGED = "unchanged"
 
     @property
@@ -59,60 +65,69 @@ class Phase(enum.StrEnum):
 
 @dataclass(frozen=True)
 class Sighting:
+    """What a scheduler reports about one job at one time."""
+
     phase: Phase
-    reason: str = ""  # why it waits or has failed
+    reason: str = ""  # why the job waits or has failed
     usage: Usage = Usage()  # noqa: RUF009 - it is immutable
-    #: A text of the scheduler's that holds the job's tag, such as its name. If the tag is not in
-    #: it, the id belongs to another job by now. None means that the adapter cannot tell.
+    #: A text from the scheduler that contains the job's tag, such as the job's name. If it lacks
+    #: the tag, the id now belongs to another job. None means that the adapter cannot tell.
     tag: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class BatchJob(Resources):
-    """Paths are those of the host on which the scheduler's commands run."""
+    """A job to submit. Its paths are on the host where the scheduler's commands run."""
 
-    tag: str  # unique to this submission, of letters, digits and hyphens
+    tag: str  # unique to this submission; has only letters, digits and hyphens
     script: Path  # the file to submit; it runs once, and starts all of the job's processes
-    folder: Path  # the job's own
-    directory: Path  # where the program runs; this is a user's text, so it needs quoting
-    directives: tuple[str, ...]  # the site's
+    folder: Path  # the job's own folder
+    directory: Path  # where the program runs; the user chose this text, so it needs quoting
+    directives: tuple[str, ...]  # the site's directives, with the job's values filled in
 
 
 class Adapter:
-    """Override `submit_command`, `poll` and `cancel`. The rest is optional."""
+    """The interface to one kind of scheduler.
+
+    Override `submit_command`, `poll` and `cancel`. The rest is optional.
+    """
 
     title: ClassVar[str] = "the scheduler"
-    #: Attributes that it passes on. Count, time and max_memory need no mention.
+    #: The attributes that the adapter passes on. Count, times and max_memory need not be listed.
     honours: ClassVar[Collection[str]] = CLASSIC
-    #: Those of max_wall_time and max_memory that the scheduler enforces. We enforce the rest.
+    #: Which of max_wall_time and max_memory the scheduler enforces. gramway enforces the others.
     enforces: ClassVar[Collection[str]] = ()
     #: The names that the service's `options` may set, with their defaults.
     default_options: ClassVar[Mapping[str, str]] = {}
     directive_prefix: ClassVar[str] = "#"
     #: The variable in which a running job finds its id.
     id_variable: ClassVar[str] = ""
-    #: A regular expression for complaints that mean "try later".
+    #: A regular expression for the scheduler's error messages that mean "try later".
     busy: ClassVar[str] = ""
 
-    _attributes: ClassVar[Collection[str]] = ()  # that only this adapter knows
-    _ceilings: ClassVar[Mapping[str, int]] = {}  # that `check` keeps, for a broker to know
-    _unwanted_variables: ClassVar[Unwanted] = Unwanted()
+    _attributes: ClassVar[Collection[str]] = ()  # attributes that only this adapter knows
+    _ceilings: ClassVar[Mapping[str, int]] = {}  # maximums that `check` enforces, for brokers
+    _unwanted_variables: ClassVar[VariableFilter] = VariableFilter()
     _licenses_are_resources: ClassVar[bool] = False
     _option_choices: ClassVar[Mapping[str, Sequence[str]]] = {}
-    _tells_kills_apart: ClassVar[bool] = False  # so that its ENDED is never a job that it killed
-    _kill_notice: ClassVar[str] = ""  # a signal that it sends only to a job that it will kill
-    _has_one_memory_figure: ClassVar[bool] = False  # for what is reserved and for the limit
-    _wants_plain_words: ClassVar[bool] = False  # in the attributes that a site has added
+    _tells_kills_apart: ClassVar[bool] = False  # if so, a killed job is never just ENDED
+    _kill_notice: ClassVar[str] = ""  # a signal that is sent only just before a kill
+    _has_one_memory_figure: ClassVar[bool] = False  # the reservation is also the limit
+    _needs_plain_words: ClassVar[bool] = False  # as values of attributes that a site has added
 
     user: str
     options: Mapping[str, str]
     _run: Callable[[Command], Reply]
-    _jobs_in_call: Mapping[str, SubmittedJob]  # those that a call is about, by their ids
-    _site_directives: Sequence[str]  # as the settings have them
+    _jobs_in_call: Mapping[str, SubmittedJob]  # the jobs that the current call is about, by id
+    _site_directives: Sequence[str]  # as written in the settings, with their placeholders
     _grace_seconds: float
 
     def run(self, *words: str | Path, stdin: str | Path = "", check: bool = True) -> Reply:
-        """Raises `Unavailable` if it hangs; with `check`, also that or `Refused` if it fails."""
+        """Run a command on the scheduler's host, and return its reply.
+
+        Raises `Unavailable` if the command times out. With `check`, a command that fails raises
+        `Refused` or `Unavailable`.
+        """
         command = Command(words, stdin)
         return self._checked(command) if check else self._run(command)
 
@@ -123,69 +138,77 @@ class Adapter:
         raise NotImplementedError("the adapter has no submit_command")
 
     def submitted_id(self, reply: Reply) -> str | None:
-        """By default, the last line that the command printed."""
+        """Return the job's id from the submit command's reply. By default it is the last line."""
         return reply.stdout.strip().rpartition("\n")[2].strip()
 
     def poll(self, ids: Collection[str]) -> Mapping[str, Sighting]:
-        """A job that is left out is gone, so raise if the scheduler could not be asked.
+        """Return a sighting for each of these jobs that the scheduler lists.
 
-        With no ids, this is a test of whether it can be.
+        A job that is left out counts as gone, so raise if the scheduler could not be asked. With no
+        ids, the call tests whether the scheduler responds.
         """
         raise NotImplementedError("the adapter has no poll")
 
     def cancel(self, job_id: str) -> None:
-        """The job may have ended already. A `Refused` is logged, and the next poll decides."""
+        """Cancel a job, which may have ended already.
+
+        A `Refused` is only logged, and the next poll decides the job's state.
+        """
         raise NotImplementedError("the adapter has no cancel")
 
     def find(self, job: BatchJob) -> str | None:
-        """The id of the job with this tag, if a submission whose answer was lost is queued."""
+        """Return the id of the queued job that has `job.tag`, if any.
+
+        This is called when the reply to a submission was lost.
+        """
         self.poll([])
         return None
 
     def history(self, job_id: str) -> Sighting | None:
-        """What the accounts say of a job that has ended."""
+        """Return what the scheduler's accounting records say about a job that has ended."""
         return None
 
     def describe(self) -> Sequence[Queue]:
-        """The queues that take jobs, with whatever is known of each."""
+        """Return the queues that accept jobs, with whatever is known about each."""
         return []
 
     def dry_run(self, job: BatchJob) -> None:
         """Raise `Refused` if the scheduler would refuse the job. `job.script` does not exist."""
 
     def launcher(self, job: BatchJob) -> str | None:
-        """Shell code that runs `"$@"` once on each of the job's slots, and waits for them all.
+        """Return shell code that runs `"$@"` once on each of the job's slots, and waits for all.
 
-        It starts in an empty folder that every node can see. With None, all of the processes
-        start where the script runs.
+        The code starts in an empty folder that every node can see. If this returns None, all of the
+        processes start where the job script runs.
         """
         return None
 
     def hold(self, job_id: str) -> None:
-        raise Refused(NO_SUCH_ORDER)
+        raise Refused(NOT_SUPPORTED)
 
     def release(self, job_id: str) -> None:
-        raise Refused(NO_SUCH_ORDER)
+        raise Refused(NOT_SUPPORTED)
 
     def suspend(self, job_id: str) -> None:
-        raise Refused(NO_SUCH_ORDER)
+        raise Refused(NOT_SUPPORTED)
 
     def resume(self, job_id: str) -> None:
-        raise Refused(NO_SUCH_ORDER)
+        raise Refused(NOT_SUPPORTED)
 
     def prioritize(self, job_id: str, priority: int) -> None:
-        raise Refused(NO_SUCH_ORDER)
+        raise Refused(NOT_SUPPORTED)
 
     # The rest is for gramway's own adapters.
 
     def _dialect(self) -> "type[Adapter]":
+        """Return the adapter class for the variant of the scheduler that is installed."""
         return type(self)
 
     def _honoured(self) -> Collection[str]:
         return self.honours
 
     def _starts_each_process(self, job: BatchJob) -> bool:
-        """Whether the scheduler itself runs the script once for each process."""
+        """True if the scheduler itself runs the script once for each process."""
         return False
 
     def _directives_in_file(self, job: BatchJob) -> Sequence[str]:
@@ -197,14 +220,15 @@ class Adapter:
         return signals.WARNINGS.split()
 
     def _shell_word_for_id(self, job: BatchJob) -> str:
-        """Return the shell word that gives a running job its id, as a submission gives it."""
+        """Return the shell word that gives a running job its id, in the form that submit prints."""
         return f'"${{{self.id_variable}}}"' if self.id_variable else "''"
 
-    def _script_body(self, job: BatchJob, start: str, logged: str) -> str:
-        """`start` is the command that runs the job, and `logged` its redirections."""
-        return f"exec {start} {logged}"
+    def _script_body(self, job: BatchJob, start: str, redirects: str) -> str:
+        """Return the batch script's commands. `start` runs the job, and `redirects` logs it."""
+        return f"exec {start} {redirects}"
 
     def _submit(self, job: BatchJob) -> Reply:
+        """Run the submit command. A job that can never fit a limit is refused, not retried."""
         try:
             return self._checked(self.submit_command(job))
         except Unavailable as error:
@@ -213,39 +237,46 @@ class Adapter:
                 can_fit = not self._can_never_fit(job, str(error))
             if can_fit:
                 raise
-            cure = "ask for less, or ask the cluster's admin about the limit"
-            raise Refused(f"{error}; this job alone is over that limit, so {cure}") from None
+            hint = "request less, or ask the cluster's admin about the limit"
+            raise Refused(f"{error}; this job alone is over that limit, so {hint}") from None
 
-    def _can_never_fit(self, job: BatchJob, complaint: str) -> bool:
-        """Return True if the complaint names a limit that the end of no other job would lift."""
+    def _can_never_fit(self, job: BatchJob, message: str) -> bool:
+        """True if `message` names a limit that the job would exceed even with no other jobs."""
         return False
 
     def _look_up_by_id(self, ids: Collection[str]) -> Mapping[str, Sighting] | None:
-        """Ask about these jobs by id, since a list of all jobs can be stale or cut short.
+        """Query these jobs by id, because a list of all jobs can be stale or truncated.
 
-        The ids fit on one command line. An adapter whose poll asks by id gives None.
+        The ids fit on one command line. An adapter whose poll already queries by id returns None.
         """
         return None
 
     def _checked(self, command: Command) -> Reply:
-        if (reply := self._run(command)).status:
+        reply = self._run(command)
+        if reply.status:
             self._fail(reply, name_of(command))
         return reply
 
     def _fail(self, reply: Reply, name: str) -> NoReturn:
-        said = reply.complaint
+        """Raise `Unavailable` if a command's failure looks temporary, or else `Refused`."""
+        message = reply.complaint
         if reply.status < 0:
-            raise Unavailable(f"{name} died of signal {-reply.status} ({said})")
-        if _UNREACHABLE.search(said) or (self.busy and re.search(self.busy, said)):
-            raise Unavailable(said)
-        raise Refused(said)
+            raise Unavailable(f"{name} was killed by signal {-reply.status} ({message})")
+        if _UNREACHABLE.search(message) or (self.busy and re.search(self.busy, message)):
+            raise Unavailable(message)
+        raise Refused(message)
 
     def _sighting(self, phases: Mapping[str, Phase], state: str, reason: str = "") -> Sighting:
         if state not in phases:
-            log.warning("%s gave the state %s, which we do not know", self.title, quoted(state))
+            log.warning("%s reported the unknown job state %s", self.title, quoted(state))
         return Sighting(phases.get(state, Phase.UNCHANGED), reason)
 
 
-def rubbish(name: str, text: str) -> Unavailable:
-    """An answer that we cannot read must never pass for an empty queue."""
-    return Unavailable(f"{name} printed {quoted(text.strip())}, which we cannot read")
+def failed_query(name: str, reply: Reply) -> Unavailable:
+    """Return the error for a query whose reply does not hold the expected list of jobs."""
+    return Unavailable(reply.complaint) if reply.status else unparsable(name, reply.stdout)
+
+
+def unparsable(name: str, text: str) -> Unavailable:
+    """Return the error for output that cannot be parsed, which must never mean an empty queue."""
+    return Unavailable(f"{name} printed {quoted(text.strip())}, which gramway cannot parse")

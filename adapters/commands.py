@@ -1,4 +1,4 @@
-"""Running a scheduler's commands, with a limit on their time and on their output."""
+"""The local runner of a scheduler's commands, which limits their time and their output."""
 
 import os
 import re
@@ -20,20 +20,20 @@ from gsi.masking import masked_end
 MAX_OUTPUT_BYTES = 64 << 20
 
 _EXIT_CHECK_SECONDS = 0.05
-_LATE_WORDS_SECONDS = 2.0
-_WORDS_BYTES = 1000
+_LATE_OUTPUT_SECONDS = 2.0
+_MESSAGE_BYTES = 1000
 
 
 @dataclass(frozen=True)
 class Command:
-    """No shell reads `words`. `stdin` is a text, or the file that holds one."""
+    """A command to run without a shell. `stdin` is a text, or the path of a file to read."""
 
     words: Sequence[str | Path]
     stdin: str | Path = ""
     environment: Mapping[str, str] = field(default_factory=dict)
 
     def __str__(self) -> str:
-        """As one would type it."""
+        """Return the command as it would be typed in a shell."""
         variables = [f"{name}={shlex.quote(value)}" for name, value in self.environment.items()]
         line = " ".join([*variables, shlex.join(map(str, self.words))])
         if isinstance(self.stdin, Path):
@@ -43,41 +43,45 @@ class Command:
 
 @dataclass(frozen=True)
 class Reply:
+    """The exit status and the output of a command."""
+
     status: int
     stdout: str
     stderr: str
 
     @property
     def complaint(self) -> str:
-        """What a command that failed had to say, on one line."""
-        text = masked_end(self.stderr.strip() or self.stdout.strip(), _WORDS_BYTES)
+        """The error message of a command that failed, on one line."""
+        text = masked_end(self.stderr.strip() or self.stdout.strip(), _MESSAGE_BYTES)
         lines = filter(None, map(str.strip, text.splitlines()))
         return "; ".join(dict.fromkeys(lines)) or f"exit status {self.status}, with no message"
 
 
-class Unwanted(NamedTuple):
-    """The variables that a command must not inherit, by the starts of their names."""
+class VariableFilter(NamedTuple):
+    """The environment variables that a command must not inherit, by prefixes of their names."""
 
     prefixes: tuple[str, ...] = ()
     exceptions: tuple[str, ...] = ()
 
-    def covers(self, name: str) -> bool:
+    def excludes(self, name: str) -> bool:
         return name.startswith(self.prefixes) and not name.startswith(self.exceptions)
 
 
-NONE_UNWANTED = Unwanted()
+NO_FILTER = VariableFilter()
 
 
 class Shell(Protocol):
-    def run(self, command: Command, seconds: float, unwanted: Unwanted = NONE_UNWANTED) -> Reply:
-        """Raises `Unavailable`."""
+    """A way to run commands, on this host or on another."""
+
+    def run(self, command: Command, seconds: float, unwanted: VariableFilter = NO_FILTER) -> Reply:
+        """Run a command for at most `seconds`. Raises `Unavailable`."""
 
 
 class LocalShell:
-    def run(self, command: Command, seconds: float, unwanted: Unwanted = NONE_UNWANTED) -> Reply:
-        inherited = {name: text for name, text in os.environ.items() if not unwanted.covers(name)}
+    def run(self, command: Command, seconds: float, unwanted: VariableFilter = NO_FILTER) -> Reply:
+        inherited = {name: text for name, text in os.environ.items() if not unwanted.excludes(name)}
         try:
-            with _input(command.stdin) as stdin:
+            with _open_stdin(command.stdin) as stdin:
                 process = subprocess.Popen(
                     command.words,
                     stdin=stdin,
@@ -91,7 +95,7 @@ class LocalShell:
             raise NotInstalled(command.words[0], error.strerror) from None
         with process:
             try:
-                return _collect(process, name_of(command), seconds)
+                return _collect_reply(process, name_of(command), seconds)
             except BaseException:
                 with suppress(OSError):
                     os.killpg(process.pid, signal.SIGKILL)
@@ -99,19 +103,21 @@ class LocalShell:
 
 
 def name_of(command: Command) -> str:
-    """For messages: the program, and a script's verb."""
+    """Return a command's name for messages: the program, and its verb if it has one."""
     program, *rest = map(str, command.words)
     return " ".join([Path(program).name, *filter(re.compile("[a-z]+").fullmatch, rest[:1])])
 
 
-def given_up(name: str, seconds: float, stdout: bytes, stderr: bytes) -> Unavailable:
-    is_flood = len(stdout) + len(stderr) > MAX_OUTPUT_BYTES
-    what = f"printed over {MAX_OUTPUT_BYTES >> 20} MiB" if is_flood else f"took over {seconds:g} s"
-    said = Reply(0, "", os.fsdecode(stderr))
-    return Unavailable(f"{name} {what}" + (f" ({said.complaint})" if said.stderr.strip() else ""))
+def limit_exceeded(name: str, seconds: float, stdout: bytes, stderr: bytes) -> Unavailable:
+    """Return the error for a command that was stopped at its limit of time or of output."""
+    what = f"timed out after {seconds:g} s"
+    if len(stdout) + len(stderr) > MAX_OUTPUT_BYTES:
+        what = f"printed over {MAX_OUTPUT_BYTES >> 20} MiB"
+    reply = Reply(0, "", os.fsdecode(stderr))
+    return Unavailable(f"{name} {what}" + (f" ({reply.complaint})" if reply.stderr.strip() else ""))
 
 
-def _input(stdin: str | Path) -> IO[bytes]:
+def _open_stdin(stdin: str | Path) -> IO[bytes]:
     if isinstance(stdin, Path) or not stdin:
         return open(stdin or os.devnull, "rb")
     file = tempfile.TemporaryFile()  # noqa: SIM115 - the caller closes it
@@ -120,10 +126,12 @@ def _input(stdin: str | Path) -> IO[bytes]:
     return file
 
 
-def _collect(process: subprocess.Popen[bytes], name: str, seconds: float) -> Reply:
-    """The command's exit ends this, since a job that it has started may hold its pipes open.
+def _collect_reply(process: subprocess.Popen[bytes], name: str, seconds: float) -> Reply:
+    """Read a command's output until the command exits.
 
-    But one that has printed nothing may have left that to a child, as with `setsid --fork`.
+    This does not wait for the pipes to close, because a job that the command has started may hold
+    them open. But if the command has printed nothing, it waits a little longer, because a child may
+    print in its place, as with `setsid --fork`.
     """
     deadline, stdout, stderr = time.monotonic() + seconds, bytearray(), bytearray()
     with selectors.PollSelector() as pipes:
@@ -131,18 +139,19 @@ def _collect(process: subprocess.Popen[bytes], name: str, seconds: float) -> Rep
             pipes.register(pipe or 0, selectors.EVENT_READ, output)
         while pipes.get_map():
             if time.monotonic() > deadline or len(stdout) + len(stderr) > MAX_OUTPUT_BYTES:
-                raise given_up(name, seconds, bytes(stdout), bytes(stderr))
+                raise limit_exceeded(name, seconds, bytes(stdout), bytes(stderr))
             has_exited = process.poll() is not None
-            lingering = 0 if stdout or process.returncode else _LATE_WORDS_SECONDS
-            ready = pipes.select(lingering if has_exited else _EXIT_CHECK_SECONDS)
+            late_seconds = 0 if stdout or process.returncode else _LATE_OUTPUT_SECONDS
+            ready = pipes.select(late_seconds if has_exited else _EXIT_CHECK_SECONDS)
             if not ready and has_exited:
                 break
             for key, _ in ready:
-                key.data.extend(data := os.read(key.fd, 1 << 16))
-                if not data:
+                if data := os.read(key.fd, 1 << 16):
+                    key.data.extend(data)
+                else:
                     pipes.unregister(key.fileobj)
     try:
         status = process.wait(max(0, deadline - time.monotonic()))
     except subprocess.TimeoutExpired:
-        raise given_up(name, seconds, bytes(stdout), bytes(stderr)) from None
+        raise limit_exceeded(name, seconds, bytes(stdout), bytes(stderr)) from None
     return Reply(status, os.fsdecode(bytes(stdout)), os.fsdecode(bytes(stderr)))

@@ -1,7 +1,7 @@
-"""HTCondor, on a pool that shares the jobs' folders.
+"""The adapter for an HTCondor pool that shares the jobs' folders.
 
-Each process of a job is an HTCondor job of its own in one cluster, so they may run at different
-times. With `host_count` or MPI they are one job of the parallel universe.
+Each process of a job is a separate HTCondor job in one cluster, so the processes may run at
+different times. With `host_count` or MPI they are one job in the parallel universe.
 """
 
 import json
@@ -11,11 +11,11 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from adapters import base, signals
-from adapters.base import Adapter, BatchJob, Phase, Sighting, rubbish
+from adapters.base import Adapter, BatchJob, Phase, Sighting, unparsable
 from adapters.commands import Command, Reply
 from adapters.errors import NotInstalled, Refused, Unsupported
 from adapters.units import batches, fewest_hosts, share
@@ -24,7 +24,7 @@ from gram.resources import JobType
 from gram.usage import Usage
 from rsl.errors import is_plain_text
 
-# For a process that has not ended, by its JobStatus. 3 is "being removed", and 6 "sending output".
+# The phase of an unfinished process, by JobStatus. 3 is "being removed", 6 is "sending output".
 _PHASES = {
     "1": Phase.PENDING,
     "2": Phase.RUNNING,
@@ -33,8 +33,8 @@ _PHASES = {
     "6": Phase.RUNNING,
     "7": Phase.SUSPENDED,
 }
-_HOLDS_BY_PEOPLE = (1, 15)
-# Of a cluster's jobs, that which is first here speaks for all.
+_MANUAL_HOLD_CODES = (1, 15)
+# A cluster's phase is the first in this list that any of its processes has.
 _PRECEDENCE = [
     *(Phase.STUCK, Phase.RUNNING, Phase.SUSPENDED, Phase.UNCHANGED, Phase.PENDING),
     *(Phase.FAILED, Phase.GONE, Phase.ENDED),
@@ -48,16 +48,20 @@ _NOTIFICATIONS = {
 _RUN_TIME = "time() - JobCurrentStartDate - (CumulativeSuspensionTime ?: 0)"
 # The shadow of a parallel job, which applies its limits, never sets its JobStatus to 2.
 _IS_RUNNING = "(JobStatus == 2 || (JobStatus == 1 && CurrentHosts > 0))"
-# When its shadow holds a parallel job, HTCondor may queue it again. It keeps the hold's reason.
-_WAS_LATE = f'HoldReason =?= "{base.OVER_WALL_TIME}"'
+# HTCondor stores this text with queued jobs, and polls compare it exactly, so it must not change.
+_WALL_TIME_HOLD = "it reached its limit of wall time; raise max_wall_time or max_time"
+# HTCondor may requeue a parallel job that its shadow has held, but it keeps the hold's reason.
+_WAS_OVER_TIME = f'HoldReason =?= "{_WALL_TIME_HOLD}"'
 _PARALLEL_UNIVERSE = 11
-_LONGEST_HOLD_SECONDS = 86400  # that is waited for, if a rule of the site's would release it
-_OUTCOME = (
+_LONGEST_HOLD_SECONDS = 86400  # a held job is kept if a pool's rule releases it within this time
+_OUTCOME_ATTRIBUTES = (
     "ProcId,TotalSubmitProcs,JobStatus,JobFinishedHookDone,HoldReason,RemoveReason,"
     "ExitBySignal,ExitSignal"
 )
-_ENDED = f"{_OUTCOME},ResidentSetSize"
-_POLLED = f"{_OUTCOME},ClusterId,GramwayTag,HoldReasonCode,LastRejMatchReason,PeriodicRelease"
+_HISTORY_ATTRIBUTES = f"{_OUTCOME_ATTRIBUTES},ResidentSetSize"
+_POLL_ATTRIBUTES = (
+    f"{_OUTCOME_ATTRIBUTES},ClusterId,GramwayTag,HoldReasonCode,LastRejMatchReason,PeriodicRelease"
+)
 
 
 class Condor(Adapter):
@@ -67,7 +71,7 @@ class Condor(Adapter):
         | {"start_time", "requeue", JobType.CONDOR}
     ) - {"queue", "email_on_execution"}
     enforces = ("max_wall_time", "max_memory")
-    directive_prefix = ""  # they go into the submit description
+    directive_prefix = ""  # the directives go into the submit description
     id_variable = "CONDOR_CLUSTER"
     busy = "MAX_JOBS_(SUBMITTED|PER_OWNER)|Can't find address|Failed to fetch ads|SECMAN"
     _tells_kills_apart = True
@@ -80,29 +84,30 @@ class Condor(Adapter):
     def submit_command(self, job: BatchJob) -> Command:
         if self.user == "root":
             raise Refused(
-                "it runs root's jobs under another account, which cannot enter their folders; "
-                "serve the site from an ordinary account, or make it a shared one"
+                "HTCondor runs root's jobs under another account, which cannot enter their "
+                "folders; serve the site from an ordinary account, or make it a shared site"
             )
         return Command(["condor_submit", "-terse", "-"], self._description(job))
 
     def submitted_id(self, reply: Reply) -> str | None:
-        return found[1] if (found := re.search(r"^(\d+)\.0 - ", reply.stdout, re.M)) else None
+        match = re.search(r"^(\d+)\.0 - ", reply.stdout, re.MULTILINE)
+        return match[1] if match else None
 
-    def _can_never_fit(self, job: BatchJob, complaint: str) -> bool:
-        return "MAX_JOBS_PER_OWNER" in complaint and not self._ads(
-            "condor_q", self.user, wanted="ProcId"
-        )
+    def _can_never_fit(self, job: BatchJob, message: str) -> bool:
+        is_user_limit = "MAX_JOBS_PER_OWNER" in message
+        return is_user_limit and not self._ads("condor_q", self.user, attributes="ProcId")
 
     def dry_run(self, job: BatchJob) -> None:
         self.poll([])
         self.run("condor_submit", "-dry-run", "/dev/null", "-", stdin=self._description(job))
 
     def _description(self, job: BatchJob) -> str:
+        """Return the submit description that condor_submit reads."""
         slots = self._slots(job)
         cpus, megabytes = math.ceil(job.count / slots), job.max_megabytes or job.min_megabytes
         start = job.start_time and math.ceil(job.start_time.timestamp())
         wall = job.wall_seconds and math.ceil(job.wall_seconds)
-        is_late = f"({_WAS_LATE} || ({_IS_RUNNING} && {_RUN_TIME} > {wall}))"
+        is_over_time = f"({_WAS_OVER_TIME} || ({_IS_RUNNING} && {_RUN_TIME} > {wall}))"
         is_parallel = self._is_parallel(job)
         commands = {
             "universe": "parallel" if is_parallel else "vanilla",
@@ -127,21 +132,21 @@ class Condor(Adapter):
             ),
             "accounting_group": job.project,
             "priority": job.priority,
-            # deferral_time would have it wait on a slot, and look as though it ran.
+            # deferral_time would make the job wait on a slot, where it would seem to run.
             "requirements": start and f"($(requirements:true)) && time() >= {start}",
-            "periodic_hold": wall and f"{is_late} || ($(periodic_hold:false))",
+            "periodic_hold": wall and f"{is_over_time} || ($(periodic_hold:false))",
             "periodic_hold_reason": wall
-            and f'{is_late} ? "{base.OVER_WALL_TIME}" : ($(periodic_hold_reason:undefined))',
-            "periodic_release": wall and f"!({_WAS_LATE}) && ($(periodic_release:false))",
+            and f'{is_over_time} ? "{_WALL_TIME_HOLD}" : ($(periodic_hold_reason:undefined))',
+            "periodic_release": wall and f"!({_WAS_OVER_TIME}) && ($(periodic_release:false))",
             "notification": _NOTIFICATIONS[job.email_on],
             "notify_user": job.email_address,
         }
-        ours = [f"{name} = {value}" for name, value in commands.items() if value]
-        # Later lines win, so the site's are defaults; its conditions are kept through $(...).
-        return "\n".join([*job.directives, *ours, f"queue {1 if is_parallel else slots}\n"])
+        lines = [f"{name} = {value}" for name, value in commands.items() if value]
+        # Later lines win, so the site's directives are defaults. $(...) keeps their conditions.
+        return "\n".join([*job.directives, *lines, f"queue {1 if is_parallel else slots}\n"])
 
     def _slots(self, job: BatchJob) -> int:
-        """Return how many slots the job takes. Each has its own GPUs, so those jobs take few."""
+        """Return how many slots the job takes. GPUs are per slot, so a GPU job takes few."""
         if job.host_count or not job.gpus or job.processes == 1:
             return job.host_count or job.processes
         sizes = (cpus for cpus, gpus in self._slot_sizes if gpus >= job.gpus)
@@ -150,8 +155,8 @@ class Condor(Adapter):
     @cached_property
     def _slot_sizes(self) -> list[tuple[int, int]]:
         """The CPUs and GPUs of each slot in the pool."""
-        with suppress(NotInstalled):  # a request can be shown all the same
-            ads = self._ads("condor_status", wanted="TotalSlotCpus,TotalSlotGPUs")
+        with suppress(NotInstalled):  # `gramway adapter show` must work without HTCondor
+            ads = self._ads("condor_status", attributes="TotalSlotCpus,TotalSlotGPUs")
             return [(int(ad.get("TotalSlotCpus", 1)), ad.get("TotalSlotGPUs", 0)) for ad in ads]
         return []
 
@@ -161,18 +166,18 @@ class Condor(Adapter):
     def _starts_each_process(self, job: BatchJob) -> bool:
         return job.processes > 1 and job.job_type is not JobType.MPI
 
-    def _script_body(self, job: BatchJob, start: str, logged: str) -> str:
-        lines, commands = [], [signals.in_background(f"{start} {logged}")]
+    def _script_body(self, job: BatchJob, start: str, redirects: str) -> str:
+        lines, commands = [], [signals.in_background(f"{start} {redirects}")]
         if self._starts_each_process(job):
             slots = self._slots(job)
-            each = math.ceil(job.count / slots)
+            per_slot = math.ceil(job.count / slots)
             commands = []
-            for number in range(each):
-                rank = f"$((${{_CONDOR_PROCNO:-$1}} * {each} + {number}))"
-                is_on_every_slot = (slots - 1) * each + number < job.count
+            for number in range(per_slot):
+                rank = f"$((${{_CONDOR_PROCNO:-$1}} * {per_slot} + {number}))"
+                is_on_every_slot = (slots - 1) * per_slot + number < job.count
                 condition = "" if is_on_every_slot else f"[ {rank} -ge {job.count} ] || "
-                commands.append(condition + signals.in_background(f"{start} {rank} {logged}"))
-        elif self._is_parallel(job):  # its other nodes are ended with the first
+                commands.append(condition + signals.in_background(f"{start} {rank} {redirects}"))
+        elif self._is_parallel(job):  # the other nodes only wait, and end with the first
             lines.append('[ "${_CONDOR_PROCNO:-0}" = 0 ] || exec sleep 999999999')
         return "\n".join([*lines, signals.forwarding(signals.ALL), *commands, signals.WAIT_FOR_ALL])
 
@@ -183,69 +188,78 @@ class Condor(Adapter):
         return self._sightings(ids, *ids)
 
     def _sightings(self, ids: Collection[str], *selection: str) -> dict[str, Sighting]:
-        ads = self._ads("condor_q", *selection, wanted=_POLLED)
+        ads = self._ads("condor_q", *selection, attributes=_POLL_ATTRIBUTES)
         ads = [ad for ad in ads if str(ad.get("ClusterId")) in ids]
-        released = self._to_be_released([ad for ad in ads if self._judged(ad).phase is Phase.STUCK])
+        released = self._to_be_released(
+            [ad for ad in ads if self._to_sighting(ad).phase is Phase.STUCK]
+        )
         clusters = defaultdict(list)
         for ad in ads:
-            seen = replace(self._judged(ad), tag=str(ad.get("GramwayTag", "")))
+            sighting = replace(self._to_sighting(ad), tag=str(ad.get("GramwayTag", "")))
             is_released = _process_id(ad) in released
             clusters[str(ad["ClusterId"])].append(
-                replace(seen, phase=Phase.PENDING) if is_released else seen
+                replace(sighting, phase=Phase.PENDING) if is_released else sighting
             )
         totals = {str(ad["ClusterId"]): ad.get("TotalSubmitProcs", 1) for ad in ads}
-        return {each: _job_sighting(listed, totals[each]) for each, listed in clusters.items()}
+        return {
+            job_id: _job_sighting(listed, totals[job_id]) for job_id, listed in clusters.items()
+        }
 
     def _to_be_released(self, held: list[dict[str, Any]]) -> set[str]:
-        """Return the ids of the held jobs that a rule of the site's will release within a day."""
-        if not (held := [ad for ad in held if ad.get("HoldReason") != base.OVER_WALL_TIME]):
+        """Return the ids of the held jobs that a rule of the pool will release within a day."""
+        held = [ad for ad in held if ad.get("HoldReason") != _WALL_TIME_HOLD]
+        if not held:
             return set()
         words = "condor_config_val", "-schedd", "-dump", "-expand", "SYSTEM_PERIODIC_RELEASE"
         settings = ""
-        with suppress(Refused):  # a pool may keep its settings from its users
+        with suppress(Refused):  # a pool may hide its settings from its users
             settings = self.run(*words).stdout
         rules = set(re.findall(r"(?im)^SYSTEM_PERIODIC_RELEASE(?!_NAMES)\w* = (\S.*)", settings))
         for ad in held:
-            if found := re.fullmatch(r"/Expr\((.*)\)/|True", str(ad.get("PeriodicRelease"))):
-                rules.add(f"ClusterId == {ad['ClusterId']} && ({found[1] or 'true'})")
+            if match := re.fullmatch(r"/Expr\((.*)\)/|True", str(ad.get("PeriodicRelease"))):
+                rules.add(f"ClusterId == {ad['ClusterId']} && ({match[1] or 'true'})")
         later = f"(time() + {_LONGEST_HOLD_SECONDS})"
         rules |= {re.sub(r"(?i)\btime\(\)|\bCurrentTime\b", later, rule) for rule in rules}
         released = set()
-        for some in batches(sorted(rules), 200):
-            condition = " || ".join(f"({rule}) =?= true" for rule in some)
+        for batch in batches(sorted(rules), 200):
+            condition = " || ".join(f"({rule}) =?= true" for rule in batch)
             selection = "-constraint", f"JobStatus != 3 && (JobStatus != 5 || {condition})"
-            released |= set(
-                map(_process_id, self._ads("condor_q", *selection, wanted="ClusterId,ProcId"))
-            )
+            ads = self._ads("condor_q", *selection, attributes="ClusterId,ProcId")
+            released.update(map(_process_id, ads))
         return released & set(map(_process_id, held))
 
-    def _judged(self, ad: Mapping[str, Any]) -> Sighting:
+    def _to_sighting(self, ad: Mapping[str, Any]) -> Sighting:
         if _has_ended(ad):
             reason = _failure(ad)
             return Sighting(Phase.FAILED, reason) if reason else Sighting(Phase.ENDED)
-        if ad.get("HoldReason") == base.OVER_WALL_TIME and ad.get("JobStatus") != 3:
+        if ad.get("HoldReason") == _WALL_TIME_HOLD and ad.get("JobStatus") != 3:
             return Sighting(Phase.STUCK, base.OVER_WALL_TIME)
-        seen = self._sighting(_PHASES, str(ad.get("JobStatus")))
-        if seen.phase is Phase.STUCK:
-            is_wanted = ad.get("HoldReasonCode") in _HOLDS_BY_PEOPLE
-            return Sighting(Phase.PENDING if is_wanted else Phase.STUCK, ad.get("HoldReason", ""))
-        is_idle = seen.phase is Phase.PENDING
-        return Sighting(seen.phase, ad.get("LastRejMatchReason", "").strip() if is_idle else "")
+        sighting = self._sighting(_PHASES, str(ad.get("JobStatus")))
+        if sighting.phase is Phase.STUCK:
+            is_manual = ad.get("HoldReasonCode") in _MANUAL_HOLD_CODES
+            return Sighting(Phase.PENDING if is_manual else Phase.STUCK, ad.get("HoldReason", ""))
+        is_idle = sighting.phase is Phase.PENDING
+        return Sighting(sighting.phase, ad.get("LastRejMatchReason", "").strip() if is_idle else "")
 
     def find(self, job: BatchJob) -> str | None:
-        ads = self._ads("condor_q", "-constraint", f'GramwayTag == "{job.tag}"', wanted="ClusterId")
+        ads = self._ads(
+            "condor_q", "-constraint", f'GramwayTag == "{job.tag}"', attributes="ClusterId"
+        )
         return str(ads[0]["ClusterId"]) if ads else None
 
     def history(self, job_id: str) -> Sighting | None:
-        """Each process has a record. The search goes back in time, and stops at its limit."""
+        """Read the record of each process. The search runs backwards, and stops at `-limit`."""
         tag = f"gw-{int(self._jobs_in_call[job_id].folder.name)}-"
         selection = "-constraint", f'ClusterId == {int(job_id)} && regexp("^{tag}", GramwayTag)'
-        if not (ads := self._ads("condor_history", *selection, "-limit", "1", wanted=_ENDED)):
+        query = partial(self._ads, attributes=_HISTORY_ATTRIBUTES)
+        ads = query("condor_history", *selection, "-limit", "1")
+        if not ads:
             return None
-        if (total := ads[0].get("TotalSubmitProcs", 1)) > 1:
-            ads = self._ads("condor_history", *selection, "-limit", str(total), wanted=_ENDED)
+        total = ads[0].get("TotalSubmitProcs", 1)
+        if total > 1:
+            ads = query("condor_history", *selection, "-limit", str(total))
         if len(ads) < total:  # a process gets its record only when it leaves the queue
-            listed = filter(_has_ended, self._ads("condor_q", *selection, wanted=_ENDED))
+            listed = filter(_has_ended, query("condor_q", *selection))
             ads = list({ad.get("ProcId"): ad for ad in [*listed, *ads]}.values())
         usage = Usage(peak_megabytes=max(ad.get("ResidentSetSize", 0) for ad in ads) / 1024)
         if reason := next(filter(None, map(_failure, ads)), None):
@@ -253,10 +267,10 @@ class Condor(Adapter):
         return Sighting(Phase.ENDED if len(ads) == total else Phase.UNCHANGED, usage=usage)
 
     def describe(self) -> list[Queue]:
-        """A slot of ours is a CPU. Of a slot that is carved up, each piece has an ad."""
-        wanted = "Machine,State,Cpus,Memory,TotalSlotMemory,Arch,OpSys"
+        """Return one queue, with a slot for each CPU. A partitioned slot has an ad per part."""
+        attributes = "Machine,State,Cpus,Memory,TotalSlotMemory,Arch,OpSys"
         machines = defaultdict(list)
-        for ad in self._ads("condor_status", wanted=wanted):
+        for ad in self._ads("condor_status", attributes=attributes):
             if ad.get("State") not in ("Owner", "Drained"):
                 machines[ad.get("Machine")].append(ad)
         nodes = (
@@ -268,31 +282,31 @@ class Condor(Adapter):
             )
             for ads in machines.values()
         )
-        idle = self._ads("condor_q", "-allusers", "-constraint", "JobStatus == 1", wanted="ProcId")
+        idle = self._ads(
+            "condor_q", "-allusers", "-constraint", "JobStatus == 1", attributes="ProcId"
+        )
         return [Queue._of(nodes, waiting_jobs=len(idle))]
 
-    def _ads(self, *words: str, wanted: str) -> list[dict[str, Any]]:
-        text = self.run(*words, "-json", "-attributes", wanted).stdout
+    def _ads(self, *words: str, attributes: str) -> list[dict[str, Any]]:
+        text = self.run(*words, "-json", "-attributes", attributes).stdout
         try:
             return list(map(dict, json.loads(text.strip() or "[]")))
         except (ValueError, TypeError):
-            raise rubbish(words[0], text) from None
+            raise unparsable(words[0], text) from None
 
     def cancel(self, job_id: str) -> None:
         self.run("condor_rm", job_id)
 
     def hold(self, job_id: str) -> None:
-        self._act("condor_hold", job_id, on_status=1)  # it would kill a job that is running
+        self._act("condor_hold", job_id, on_status=1)  # a hold would kill a running job
 
     def release(self, job_id: str) -> None:
         self._act("condor_release", job_id, on_status=5)
 
     def suspend(self, job_id: str) -> None:
-        ads = self._ads("condor_q", job_id, wanted="JobUniverse")
+        ads = self._ads("condor_q", job_id, attributes="JobUniverse")
         if any(ad.get("JobUniverse") == _PARALLEL_UNIVERSE for ad in ads):
-            raise Refused(
-                "it would evict a job with MPI or a host_count, and its work would be lost"
-            )
+            raise Refused("HTCondor would evict a job with MPI or a host_count, and lose its work")
         self._act("condor_suspend", job_id, on_status=2)
 
     def resume(self, job_id: str) -> None:
@@ -313,32 +327,28 @@ def _process_id(ad: Mapping[str, Any]) -> str:
 
 
 def _has_ended(ad: Mapping[str, Any]) -> bool:
-    """Return whether a listed process has completed, or has been removed and is dead."""
+    """True if a listed process has completed, or has been removed and is dead."""
     # A removed process has status 3 at once, and gets JobFinishedHookDone only when it is dead.
     return ad.get("JobStatus") == 4 or (ad.get("JobStatus") == 3 and "JobFinishedHookDone" in ad)
 
 
 def _job_sighting(listed: list[Sighting], total: int) -> Sighting:
     """Return the sighting of a whole job, given those of its processes that are still listed."""
-    # A process that has left the list may have been removed, which only the history tells.
+    # A process that has left the list may have been removed, which only the history shows.
     unlisted = [Sighting(Phase.GONE, tag=listed[0].tag)] * (total - len(listed))
-    return min(listed + unlisted, key=lambda seen: _PRECEDENCE.index(seen.phase))
+    return min(listed + unlisted, key=lambda sighting: _PRECEDENCE.index(sighting.phase))
 
 
 def _failure(ad: Mapping[str, Any]) -> str | None:
-    if ad.get("HoldReason") == base.OVER_WALL_TIME:
+    if ad.get("HoldReason") == _WALL_TIME_HOLD:
         return base.OVER_WALL_TIME
     if ad.get("JobStatus") == 3:
-        return f"it was removed {ad.get('RemoveReason', '')}"
-    return (
-        f"its script was killed by signal {ad.get('ExitSignal')}"
-        if ad.get("ExitBySignal")
-        else None
-    )
+        return f"the job was removed {ad.get('RemoveReason', '')}"
+    return f"{base.KILLED_BY_SIGNAL} {ad.get('ExitSignal')}" if ad.get("ExitBySignal") else None
 
 
 def _quoted(argument: str) -> str:
     if not is_plain_text(argument):
-        raise Refused("it cannot be given the job's folder, whose name has a control character")
+        raise Refused("HTCondor cannot use the job's folder, whose name has a control character")
     escaped = argument.replace("'", "''").replace('"', '""').replace("$", "$(DOLLAR)")
     return f"'{escaped}'"

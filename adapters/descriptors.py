@@ -1,4 +1,4 @@
-"""Getting past the 1,024 descriptors that are the usual soft limit, and all that `select` takes."""
+"""Support for more than 1,024 descriptors, which is the usual soft limit and that of `select`."""
 
 import resource
 import select
@@ -7,16 +7,19 @@ from contextlib import suppress
 
 
 def allow_many() -> None:
-    """Not for a process that starts jobs, which would inherit it."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    """Raise the soft limit on open files to the hard limit.
+
+    Do not call this in a process that starts jobs, because they would inherit the limit.
+    """
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
 
 
 def readable(descriptors: Iterable[int], seconds: float | None = None) -> list[int]:
-    """Wait until a read of any would not block, or the time is up. Returns all such."""
-    watch = select.poll()
+    """Wait until any descriptor is readable or `seconds` pass, and return the readable ones."""
+    poller = select.poll()
     for descriptor in descriptors:
-        watch.register(descriptor, select.POLLIN)
+        poller.register(descriptor, select.POLLIN)
     milliseconds = None if seconds is None else max(seconds, 0) * 1000
-    return [descriptor for descriptor, _ in watch.poll(milliseconds)]
+    return [descriptor for descriptor, _ in poller.poll(milliseconds)]

@@ -1,4 +1,4 @@
-"""What a job may ask of a service, and the site's directives, in which its words may appear."""
+"""The checks of a job's request against a service, and the filling in of site directives."""
 
 import re
 from collections.abc import Collection
@@ -14,15 +14,16 @@ from gram.resources import PBS_FILES, JobType, Resources
 from rsl.errors import quoted
 from rsl.tree import canonical
 
-# The job script and the manager see to these, whatever the scheduler does.
-# The site itself lists a job by its name, whatever the scheduler does with it.
+# The job script and the manager handle these, whatever the scheduler supports. The name is among
+# them because the site itself lists a job by its name.
 ALWAYS_HONOURED = frozenset(
     {"count", "job_type", "name", "max_wall_time", "max_cpu_time", "max_memory"}
 )
 
 PLACEHOLDER = re.compile(r"(?<!\$)\{(\w+)\}")
 
-# Each scheduler has its own separators and expansions, and none has a sure way to quote.
+# Each scheduler has its own separators and expansions, and none has a reliable way to quote.
+# So a user's value must be a plain word. `_FORMS` has the pattern and punctuation of exceptions.
 _WORD = r"\w[\w.+/-]*"
 _FORMS = {
     "queue": (r"\w[\w.+@,-]*", ". _ + - @ ,"),
@@ -34,10 +35,10 @@ _FORMS = {
 def batch_job(
     description: JobDescription, service: Service, prefix: str, folder: Path, tag: str
 ) -> BatchJob:
-    """Raises `Unsupported`."""
+    """Build the `BatchJob` for a job's description. Raises `Unsupported`."""
     resources = description.resources
     resources = replace(resources, name=resources.name and _as_word(resources.name))
-    lines = filter(None, (_filled(line, resources) for line in service.directives))
+    lines = filter(None, (_fill_in(line, resources) for line in service.directives))
     return BatchJob(
         **vars(resources),
         tag=tag,
@@ -49,66 +50,70 @@ def batch_job(
 
 
 def _as_word(name: str) -> str:
-    """Return a job's name in a form that every scheduler takes. The site lists the true one."""
+    """Return a job's name in a form that every scheduler accepts. The site lists the original."""
     word = re.sub(r"[^\w.+-]+", "_", name, flags=re.ASCII)
     return (word if re.match("[A-Za-z_]", word) else f"_{word}")[:200]
 
 
-def _filled(directive: str, resources: Resources) -> str | None:
-    """None if it mentions an attribute that the job does not have."""
-    asked = {canonical(name): (name, value) for name, value in resources.asked().items()}
-    if not asked.keys() >= _mentioned([directive]):
+def _fill_in(directive: str, resources: Resources) -> str | None:
+    """Return a directive with the job's values, or None if it names a value that the job lacks."""
+    requested = {canonical(name): (name, value) for name, value in resources.asked().items()}
+    if not requested.keys() >= _placeholder_names([directive]):
         return None
-    for name, value in map(asked.__getitem__, _mentioned([directive])):
-        if name not in ATTRIBUTES or name in PBS_FILES:  # `check_asked` sees to the others
+    for name, value in map(requested.__getitem__, _placeholder_names([directive])):
+        if name not in ATTRIBUTES or name in PBS_FILES:  # `check_job` checks the others
             _check_word(name, value)
-    return PLACEHOLDER.sub(lambda found: asked[canonical(found[1])][1], directive)
+    return PLACEHOLDER.sub(lambda match: requested[canonical(match[1])][1], directive)
 
 
-def _mentioned(directives: Collection[str]) -> set[str]:
+def _placeholder_names(directives: Collection[str]) -> set[str]:
+    """Return the canonical names of the attributes that the directives' placeholders name."""
     return {canonical(name) for line in directives for name in PLACEHOLDER.findall(line)}
 
 
 def check_job(adapter: Adapter, job: BatchJob, service: Service) -> None:
-    """Raises `Refused`. For a built-in adapter, this runs no command."""
-    needs_mention = job.asked().keys() - ALWAYS_HONOURED or job.job_type is JobType.CONDOR
-    honoured = adapter._honoured() if needs_mention else ()
-    used = [line for line in service.directives if _filled(line, job)]
-    check_asked(job, [*honoured, *_mentioned(used)], service.name)
+    """Raise `Refused` if the service cannot run the job. A built-in adapter runs no command here."""
+    needs_support = job.asked().keys() - ALWAYS_HONOURED or job.job_type is JobType.CONDOR
+    honoured = adapter._honoured() if needs_support else ()
+    used_directives = [line for line in service.directives if _fill_in(line, job)]
+    check_supported(job, [*honoured, *_placeholder_names(used_directives)], service.name)
     for name in ("queue", "project", "reservation", "email_address"):
         if text := getattr(job, name):
             _check_word(name, text)
     for name in job.attributes:
-        if (adapter._wants_plain_words and name not in PBS_FILES) or name in adapter._attributes:
+        if (adapter._needs_plain_words and name not in PBS_FILES) or name in adapter._attributes:
             for text in job.attributes[name]:
                 _check_word(name, text)
     _check_licenses(job, service, is_strict=adapter._licenses_are_resources)
-    is_spread = job.job_type is JobType.MULTIPLE and (job.host_count or 1) > 1
-    if is_spread and not (
+    is_multi_host = job.job_type is JobType.MULTIPLE and (job.host_count or 1) > 1
+    if is_multi_host and not (
         service.launcher or adapter._starts_each_process(job) or adapter.launcher(job)
     ):
         raise Unsupported(
-            "host_count",
-            "needs a launcher, and this service has none; use job_type single or mpi",
+            "host_count", "needs a launcher, and this service has none; use job_type single or mpi"
         )
     adapter.check(job)
 
 
-def check_asked(resources: Resources, honoured: Collection[str], service: str) -> None:
-    """What cannot be honoured is refused, and never dropped."""
+def check_supported(resources: Resources, honoured: Collection[str], service: str) -> None:
+    """Raise `Unsupported` for an attribute that the service would otherwise silently drop."""
     known = set(map(canonical, [*honoured, *ALWAYS_HONOURED]))
     if resources.job_type is JobType.CONDOR and JobType.CONDOR not in known:
         raise Unsupported("job_type", f"condor does not run on {service}; use single or multiple")
     for name in resources.asked():
-        is_moot = name == "host_count" and resources.host_count == 1
-        is_moot |= name == "start_time" and resources._has_barrier
-        if name in ATTRIBUTES and canonical(name) not in known and not is_moot:
-            cure = "remove it, or use another service"
-            raise Unsupported(name, f"cannot be honoured by {service}; {cure}")
+        has_no_effect = name == "host_count" and resources.host_count == 1
+        has_no_effect |= name == "start_time" and resources._has_barrier
+        if name in ATTRIBUTES and canonical(name) not in known and not has_no_effect:
+            detail = f"is not supported by {service}; remove it, or use another service"
+            raise Unsupported(name, detail)
 
 
 def _check_licenses(job: BatchJob, service: Service, *, is_strict: bool) -> None:
-    """Where a licence is a resource like any other, a free choice of name could ask for all."""
+    """Raise `Unsupported` for a licence that the service does not list.
+
+    `is_strict` requires the list even if it is empty. That is for schedulers on which a licence is
+    an ordinary resource, where a free choice of name could request any resource.
+    """
     for name in job.licenses:
         _check_word("licenses", name)
         if (is_strict or service.licenses) and name not in service.licenses:
@@ -117,6 +122,8 @@ def _check_licenses(job: BatchJob, service: Service, *, is_strict: bool) -> None
 
 
 def _check_word(name: str, text: str) -> None:
-    form, marks = _FORMS.get(name, (_WORD, ". _ + - /"))
-    if not re.fullmatch(form, text, re.ASCII):
-        raise Unsupported(name, f"cannot be {quoted(text)}; use only letters, digits and {marks}")
+    pattern, punctuation = _FORMS.get(name, (_WORD, ". _ + - /"))
+    if not re.fullmatch(pattern, text, re.ASCII):
+        raise Unsupported(
+            name, f"cannot be {quoted(text)}; use only letters, digits and {punctuation}"
+        )

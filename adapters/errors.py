@@ -1,27 +1,29 @@
-"""The two ways in which a scheduler fails to do as asked. They must never be confused."""
+"""The errors of adapters. A refusal must never be confused with an unavailable scheduler."""
 
 
 class Refused(Exception):
-    """The scheduler was asked, and said no. The text reaches the job's owner."""
+    """The scheduler received the request and refused it. The job's owner sees the message."""
 
 
 class Unavailable(Exception):
-    """The scheduler could not be asked, or its answer was lost. We will ask again."""
+    """The scheduler could not be reached, or its reply was lost. gramway will retry."""
 
 
 class Unsupported(Refused):
-    """An attribute that a service cannot honour, and words that read after its name."""
+    """A service cannot honour an attribute. In the message, `detail` follows its name."""
 
-    def __init__(self, attribute: str, complaint: str) -> None:
-        super().__init__(f"{attribute} {complaint}")
-        self.attribute, self.complaint = attribute, complaint
+    def __init__(self, attribute: str, detail: str) -> None:
+        super().__init__(f"{attribute} {detail}")
+        self.attribute, self.detail = attribute, detail
 
 
 class Barred(Unavailable):
-    """Asking again will not help until someone has mended a key or a setting."""
+    """A retry will not help until someone has fixed a key or a setting."""
 
 
 class NotInstalled(Unavailable):
+    """One of the scheduler's commands, or the adapter's script, could not be started."""
+
     def __init__(self, program: object, cause: object) -> None:
-        cure = "the site's admin should check the service's PATH, or its script's first line"
-        super().__init__(f"cannot run {program} ({cause}); {cure}")
+        hint = "the site's admin should check the service's PATH, or its script's first line"
+        super().__init__(f"cannot run {program} ({cause}); {hint}")

@@ -1,8 +1,8 @@
-"""Jobs as processes on the site's own host.
+"""The fork service, which runs jobs as processes on the site's own host.
 
-The script's standard input is the writing end of a FIFO in the job's folder. That is a lock
-which cannot go stale, and an event too: whoever opens the reading end, at any later time,
-sees it hang up at the moment that the script ends.
+The job script's standard input is the writing end of a FIFO in the job's folder. The FIFO is a lock
+that cannot go stale. It is also an event: a process that opens the reading end, at any later time,
+sees a hang-up at the moment when the script ends.
 """
 
 import os
@@ -15,57 +15,67 @@ from pathlib import Path
 import psutil
 
 from adapters import processes
-from adapters.directives import check_asked
+from adapters.directives import check_supported
 from adapters.errors import Unsupported
 from gram.resources import Resources
 
 _UNKNOWN_PID = "unknown"
 _PATH = "/usr/local/bin:/usr/bin:/bin"
-HONOURED = ("queue", "project", "priority", "min_memory")  # it has one queue, and charges nobody
+HONOURED = ("queue", "project", "priority", "min_memory")  # fork has one queue and no accounting
 
 
 @dataclass(frozen=True)
 class Submission:
+    """The id and the files of a job on the fork service."""
+
     job_id: int
     folder: Path
     script: Path
     script_log: Path
-    start_marker: Path  # the script makes this first, and does nothing if it is there
+    start_marker: Path  # the script creates this first, and does nothing if it already exists
 
 
 @dataclass(frozen=True)
 class Running:
+    """The state of a job script that is still running."""
+
     ended: int  # a descriptor that turns readable when the script ends; the caller closes it
     is_suspended: bool
 
 
 def check(resources: Resources) -> None:
-    """Raises `Unsupported`."""
+    """Raise `Unsupported` if the fork service cannot provide these resources."""
     if (resources.host_count or 1) > 1:
         raise Unsupported("host_count", "cannot exceed 1 on fork; use a batch service")
-    check_asked(resources, HONOURED, "fork")
+    check_supported(resources, HONOURED, "fork")
     if resources.min_megabytes:
-        each = psutil.virtual_memory().total // resources.processes >> 20
-        if resources.min_megabytes > each:
-            raise Unsupported("min_memory", f"is more than this host has; give at most {each}")
+        available = psutil.virtual_memory().total // resources.processes >> 20
+        if resources.min_megabytes > available:
+            raise Unsupported("min_memory", f"exceeds this host's memory; give at most {available}")
 
 
 class Fork:
-    """A manager can die between any two calls, so what must be remembered is in the folder."""
+    """The operations on a job's local processes.
+
+    A manager can die between any two calls, so all state is kept in the job's folder.
+    """
 
     def find(self, job: Submission) -> str | None:
-        """The job's id, if a manager that died had started it after all."""
-        # In this order, because a script that is not alive can no longer make its marker.
+        """Return the job's id if an earlier manager started the job before it died."""
+        # The order matters: a script that is not alive can no longer create its marker.
         return _UNKNOWN_PID if _is_alive(job) or job.start_marker.exists() else None
 
     def submit(self, job: Submission) -> str:
-        """Nothing runs between fork and exec, which lets Python spare us a copy of ourselves."""
+        """Start the job script, and return its pid.
+
+        No Python code runs between fork and exec, so Python can avoid copying this process.
+        """
         with suppress(FileExistsError):
             os.mkfifo(_fifo(job), 0o600)
         with (
             open(_fifo(job), "r+b", buffering=0) as alive,
             job.script_log.open("ab", buffering=0) as log,
-            processes.marking(job.job_id),
+            processes.mark_children(job.job_id),
         ):
             script = subprocess.Popen(
                 _command(job),
@@ -76,31 +86,30 @@ class Fork:
                 env={processes.VARIABLE: str(job.job_id), "PATH": _PATH},
                 start_new_session=True,
             )
-        script.returncode = 0  # or `subprocess` would wait for that pid, long after its reuse
+        script.returncode = 0  # otherwise `subprocess` would wait for the pid long after its reuse
         return str(script.pid)
 
     def observe(self, job: Submission) -> Running | None:
-        """None once the script has ended. Only its exit record can say how it went."""
-        if (ended := _open_if_alive(job)) is None:
-            return None
-        return Running(ended, is_suspended=_suspension(job).exists())
+        """Return the script's state, or None if it has ended. The exit record has the outcome."""
+        ended = _open_if_alive(job)
+        return None if ended is None else Running(ended, _suspended_marker(job).exists())
 
     def cancel(self, job: Submission, scheduler_id: str, grace_seconds: float) -> None:
-        """Returns once nothing of the job is running. It may have ended already."""
+        """Stop all of the job's processes, and wait until none runs. The job may have ended."""
         find = partial(processes.of_job, job.job_id)
-        if script := _script(job, scheduler_id):
-            processes.freeze(lambda: [script])  # so that it starts no epilogue
-        processes.end(lambda: [each for each in find() if each != script], grace_seconds)
+        if script := _find_script(job, scheduler_id):
+            processes.suspend(lambda: [script])  # so that it starts no epilogue
+        processes.end(lambda: [process for process in find() if process != script], grace_seconds)
         if script:
             processes.kill(script)
 
     def suspend(self, job: Submission) -> None:
-        _suspension(job).touch()
-        processes.freeze(partial(processes.of_job, job.job_id))
+        _suspended_marker(job).touch()
+        processes.suspend(partial(processes.of_job, job.job_id))
 
     def resume(self, job: Submission) -> None:
-        processes.thaw(partial(processes.of_job, job.job_id))
-        _suspension(job).unlink()
+        processes.resume(partial(processes.of_job, job.job_id))
+        _suspended_marker(job).unlink()
 
 
 def end_all_of(job_id: int, grace_seconds: float) -> None:
@@ -111,17 +120,19 @@ def _command(job: Submission) -> list[str]:
     return ["/bin/sh", str(job.script), "."]
 
 
-def _script(job: Submission, pid: str) -> psutil.Process | None:
-    """Its subshells have its command line too, but do not lead its session."""
-    pids = [int(pid)] if pid.isdigit() else [each.pid for each in processes.of_job(job.job_id)]
-    for leader in filter(None, map(partial(processes.leader_of, job.job_id), pids)):
+def _find_script(job: Submission, pid: str) -> psutil.Process | None:
+    """Find the job script's process. Its subshells share its command line, but lead no session."""
+    pids = (
+        [int(pid)] if pid.isdigit() else [process.pid for process in processes.of_job(job.job_id)]
+    )
+    for leader in filter(None, map(partial(processes.session_leader, job.job_id), pids)):
         with suppress(psutil.Error):
             if leader.cmdline() == _command(job):
                 return leader
     return None
 
 
-def _suspension(job: Submission) -> Path:
+def _suspended_marker(job: Submission) -> Path:
     return job.folder / "suspended"
 
 
@@ -130,12 +141,14 @@ def _fifo(job: Submission) -> Path:
 
 
 def _is_alive(job: Submission) -> bool:
-    if (reader := _open_if_alive(job)) is not None:
+    reader = _open_if_alive(job)
+    if reader is not None:
         os.close(reader)
     return reader is not None
 
 
 def _open_if_alive(job: Submission) -> int | None:
+    """Return the reading end of the job's FIFO, or None if no script holds the writing end."""
     try:
         reader = os.open(_fifo(job), os.O_RDONLY | os.O_NONBLOCK)
     except FileNotFoundError:

@@ -1,4 +1,4 @@
-"""Grid Engine. The states are those of qstat(1), and the failures those of sge_status(5)."""
+"""The adapter for Grid Engine. Its states are in qstat(1), and its failures in sge_status(5)."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -9,7 +9,7 @@ from typing import ClassVar
 from xml.etree import ElementTree
 
 from adapters import base, signals
-from adapters.base import Adapter, BatchJob, Phase, Sighting, rubbish
+from adapters.base import Adapter, BatchJob, Phase, Sighting, unparsable
 from adapters.commands import Command, Reply
 from adapters.errors import NotInstalled, Refused, Unavailable, Unsupported
 from adapters.units import (
@@ -25,7 +25,7 @@ from adapters.units import (
 from gram.queues import Node, Queue
 from gram.usage import Usage
 
-# A state is a set of letters, of which the first here decides.
+# A state is a set of letters. The first letter in this table that it contains gives the phase.
 _PHASES = {
     "d": Phase.UNCHANGED,  # being deleted
     "E": Phase.STUCK,
@@ -34,13 +34,13 @@ _PHASES = {
     **dict.fromkeys("qwh", Phase.PENDING),
 }
 _FAILURES = {
-    "37": "it reached its limit of wall time, CPU time or memory; raise that limit",
-    "100": "it was killed there, by someone or at a limit",
+    "37": f"the job reached its {base.LIMIT} of wall time, CPU time or memory; raise that limit",
+    "100": f"the job was {base.KILLED} in Grid Engine, by someone or at a {base.LIMIT}",
 }
 _MAIL = {"abort": "a", "execution": "b", "termination": "e", "suspend": "s"}
-_MOST_EXPLAINED = 100  # `qstat -j` is heavy on the qmaster
+_MAX_REASON_QUERIES = 100  # `qstat -j` puts a heavy load on the qmaster
 _ENVIRONMENT = "parallel_environment"
-_CPU_MARGIN_SECONDS = 3  # h_cpu kills outright, so let the warning from our own limit come first
+_CPU_MARGIN_SECONDS = 3  # h_cpu kills at once, so the job script's own limit must warn first
 _KEYWORDS = ("all", "none", "template")  # no job may have one of them as its name
 _CAN_NEVER_RUN = "no suitable queues"
 
@@ -81,7 +81,8 @@ class GridEngine(Adapter):
             raise Unsupported("priority", "can only be lowered on Grid Engine; give -1023 to 0")
 
     def submit_command(self, job: BatchJob) -> Command:
-        # `-w e` refuses what could never run. But it takes any measured value, as mem_free, for 0.
+        # `-w e` refuses a job that could never run. But it assumes 0 for every measured value,
+        # such as mem_free.
         return self._qsub(job, "n" if job.min_megabytes else "e")
 
     def _qsub(self, job: BatchJob, verification: str) -> Command:
@@ -97,9 +98,9 @@ class GridEngine(Adapter):
         return self._checked(self._qsub(job, "n"))
 
     def _is_false_refusal(self, job: BatchJob, error: Refused) -> bool:
-        """Return True if even the smallest job is refused in the same way.
+        """True if even the smallest job is refused with "no suitable queues".
 
-        That happens where the site's directives or defaults ask for a measured value.
+        That happens where the site's directives or defaults request a measured value.
         """
         if _CAN_NEVER_RUN not in str(error):
             return False
@@ -107,8 +108,8 @@ class GridEngine(Adapter):
         return bool(reply.status) and _CAN_NEVER_RUN in reply.complaint
 
     def submitted_id(self, reply: Reply) -> str | None:
-        found = re.findall(r"^(?:Your job )?(\d+)(?: \(.*)?\s*$", reply.stdout, re.MULTILINE)
-        return found[-1] if found else None
+        matches = re.findall(r"^(?:Your job )?(\d+)(?: \(.*)?\s*$", reply.stdout, re.MULTILINE)
+        return matches[-1] if matches else None
 
     def dry_run(self, job: BatchJob) -> None:
         options = self._options(replace(job, min_megabytes=None))
@@ -148,7 +149,7 @@ class GridEngine(Adapter):
         return [*flags(options), *parallel]
 
     def _consumables(self, job: BatchJob) -> dict[str, str]:
-        """Grid Engine multiplies most of these by the number of slots, so ask for a share."""
+        """Return the GPUs and licences to request, per slot or host where Grid Engine multiplies."""
         hosts = job.host_count or 1
         totals = {**({"gpu": job.gpus * hosts} if job.gpus else {}), **job.licenses}
         kinds = self._consumable_kinds() if totals and job.count > 1 else {}
@@ -161,17 +162,18 @@ class GridEngine(Adapter):
 
     def _consumable_kinds(self) -> dict[str, str]:
         """Map each resource's name and short name to YES (for each slot), JOB, HOST or NO."""
-        with suppress(NotInstalled):  # a request can be shown all the same
+        with suppress(NotInstalled):  # `gramway adapter show` must work without Grid Engine
             rows = map(str.split, self.run("qconf", "-sc").stdout.splitlines())
             return {name: row[5].upper() for row in rows if len(row) > 5 for name in row[:2]}
         return {}
 
     def _parallel_environment(self, job: BatchJob) -> str:
-        """Its allocation rule is the only say that a job has in its number of hosts."""
+        """Choose a parallel environment. Only its allocation rule can set the number of hosts."""
         named = job.attributes.get(_ENVIRONMENT, ())[:1]
         if not job.host_count:
             return named[0] if named else "smp"
-        rules = {f"{job.count / job.host_count:g}", *["$pe_slots"] * (job.host_count == 1)}
+        per_host = f"{job.count / job.host_count:g}"
+        rules = {per_host, "$pe_slots"} if job.host_count == 1 else {per_host}
         for name in named or self.run("qconf", "-spl").stdout.split():
             rule = _fields(self.run("qconf", "-sp", name).stdout).get("allocation_rule")
             if rule in rules and (named or self._is_offered(name, job)):
@@ -179,7 +181,7 @@ class GridEngine(Adapter):
         raise Unsupported(
             "host_count",
             f"needs a parallel environment that puts {job.count} slots on {job.host_count} "
-            "host(s), and no queue offers one; leave it out",
+            "host(s), and no queue offers one; remove host_count",
         )
 
     def _is_offered(self, environment: str, job: BatchJob) -> bool:
@@ -194,31 +196,26 @@ class GridEngine(Adapter):
 
     def poll(self, ids: Collection[str]) -> Mapping[str, Sighting]:
         jobs = self._elements("job_list", "qstat", "-u", self.user, "-s", "prs")
-        seen = {
-            job_id: replace(
-                self._judged(job.findtext("state", "")), tag=job.findtext("JB_name", "")
-            )
-            for job in jobs
-            if (job_id := job.findtext("JB_job_number", "")) in ids
-        }
+        sightings = {}
+        for job in jobs:
+            job_id, name = job.findtext("JB_job_number", ""), job.findtext("JB_name", "")
+            if job_id in ids:
+                sightings[job_id] = replace(self._to_sighting(job.findtext("state", "")), tag=name)
         # Only a job's details have its reason, and its tag if it has a name of its own.
-        named = [
+        untagged = {
             job_id
-            for job_id, each in seen.items()
-            if not self._jobs_in_call[job_id].is_tagged_in(each.tag or "")
-        ]
-        details = self._details({*named, *_unexplained(seen)})
-        for job_id in seen.keys() & details.keys():
-            reason = seen[job_id].reason or _reason(details[job_id], seen[job_id].phase)
-            seen[job_id] = replace(seen[job_id], reason=reason, tag=details[job_id])
-        return {
-            job_id: each
-            for job_id, each in seen.items()
-            if job_id in details or job_id not in named
+            for job_id, sighting in sightings.items()
+            if not self._jobs_in_call[job_id].is_tagged_in(sighting.tag or "")
         }
+        details = self._details({*untagged, *_unexplained(sightings)})
+        for job_id in sightings.keys() & details.keys():
+            reason = sightings[job_id].reason or _reason(details[job_id], sightings[job_id].phase)
+            sightings[job_id] = replace(sightings[job_id], reason=reason, tag=details[job_id])
+        gone = untagged - details.keys()
+        return {job_id: sighting for job_id, sighting in sightings.items() if job_id not in gone}
 
     def _look_up_by_id(self, ids: Collection[str]) -> Mapping[str, Sighting]:
-        """A job's details do not have its state."""
+        """Return only the tags, since a job's details do not include its state."""
         details = self._details(ids)
         return {job_id: Sighting(Phase.UNCHANGED, tag=text) for job_id, text in details.items()}
 
@@ -227,11 +224,11 @@ class GridEngine(Adapter):
         try:
             return list(ElementTree.fromstring(text[text.index("<?xml") :]).iter(tag))
         except (ValueError, ElementTree.ParseError):
-            raise rubbish(words[0], text) from None
+            raise unparsable(words[0], text) from None
 
-    def _judged(self, state: str) -> Sighting:
+    def _to_sighting(self, state: str) -> Sighting:
         letter = next((letter for letter in _PHASES if letter in state), state)
-        return self._sighting(_PHASES, letter, "it is held" if state.startswith("hq") else "")
+        return self._sighting(_PHASES, letter, base.HELD if state.startswith("hq") else "")
 
     def find(self, job: BatchJob) -> str | None:
         details = self._details([_name(job.name) or job.tag])
@@ -240,72 +237,76 @@ class GridEngine(Adapter):
 
     def _details(self, ids_or_names: Collection[str]) -> dict[str, str]:
         records = []
-        for some in batches(sorted(ids_or_names)):
-            reply = self.run("qstat", "-j", ",".join(some), check=False)
+        for batch in batches(sorted(ids_or_names)):
+            reply = self.run("qstat", "-j", ",".join(batch), check=False)
             if reply.status and "do not exist" not in reply.stdout + reply.stderr:
                 raise Unavailable(reply.complaint)
             records += _records(reply.stdout)
         return {_fields(record).get("job_number:", ""): record for record in records}
 
     def history(self, job_id: str) -> Sighting | None:
-        """The accounts have a job's name, but not its context. So a named job has no tag there."""
+        """Read the job's accounting record.
+
+        A record has the job's name but not its context, so a job with its own name has no tag
+        there.
+        """
         job, words = self._jobs_in_call[job_id], ["qacct", "-j", job_id]
         if name := _name(job.name):
             start = datetime.fromtimestamp(job.earliest_time, UTC)
             words += ["-o", self.user, "-b", f"{start:%Y%m%d%H%M}"]
         records = map(_fields, _records(self._run(Command(words, "", {"TZ": "UTC0"})).stdout))
-        own = [
+        job_records = [
             record
             for record in records
             if record.get("jobname") == name or job.is_tagged_in(record.get("jobname", ""))
         ]
-        if not own:
+        if not job_records:
             return None
-        last = own[-1]
+        last = job_records[-1]
+        peak = megabytes_in(last.get("ru_maxrss"))
         usage = Usage(
             wall_seconds=seconds_in(last.get("ru_wallclock")),
             cpu_seconds=seconds_in(last.get("cpu")),
-            # It counts kilobytes, which Son of Grid Engine prints as though they were bytes.
-            peak_megabytes=(peak := megabytes_in(last.get("ru_maxrss"))) and peak * 1024,
+            # ru_maxrss counts kilobytes, which Son of Grid Engine prints as though they were bytes.
+            peak_megabytes=peak and peak * 1024,
         )
         code, _, cause = map(str.strip, last.get("failed", "0").partition(":"))
-        if code in ("0", "24", "25"):  # the other two are of a run that was then requeued
+        if code in ("0", "24", "25"):  # 24 and 25 belong to a run that was then requeued
             return Sighting(Phase.ENDED if code == "0" else Phase.UNCHANGED, usage=usage)
         return Sighting(Phase.FAILED, _FAILURES.get(code, f"failure {code} ({cause})"), usage)
 
     def describe(self) -> list[Queue]:
-        """Jobs wait for the whole cluster, and one that names no queue may run in any."""
+        """Return the queues. If there are several, an unnamed one for the cluster comes first.
+
+        Jobs wait for the whole cluster, and a job that names no queue may run in any.
+        """
         hosts = (
             {value.get("name"): value.text or "" for value in host}
             for host in self._elements("host", "qhost")
         )
         nodes = [
-            Node(0, 0, megabytes_in(each["mem_total"]), each["arch_string"].partition("-")[2])
-            for each in hosts
-            if each.get("load_avg", "-") != "-"
+            Node(0, 0, megabytes_in(host["mem_total"]), host["arch_string"].partition("-")[2])
+            for host in hosts
+            if host.get("load_avg", "-") != "-"
         ]
         waiting = len(self._elements("job_list", "qstat", "-u", "*", "-s", "p"))
-        whole = Queue._of(nodes, is_default=True, waiting_jobs=waiting)
-        queues = []
-        for summary in self._elements("cluster_queue_summary", "qstat", "-g", "c"):
-            used, free, most = (
-                int(summary.findtext(each, "0")) for each in ("used", "available", "total")
-            )
-            limit = _fields(
-                self.run("qconf", "-sq", name := summary.findtext("name", "")).stdout
-            ).get("h_rt")
-            queue = replace(
-                whole, name=name, is_default=False, total_slots=used + free, free_slots=free
-            )
-            queues.append(replace(queue, max_count=most, max_wall_time=whole_minutes_in(limit)))
-        total, free = (
-            sum(getattr(each, name) for each in queues) for name in ("total_slots", "free_slots")
+        cluster = Queue._of(nodes, is_default=True, waiting_jobs=waiting)
+        summaries = self._elements("cluster_queue_summary", "qstat", "-g", "c")
+        queues = [self._describe_queue(summary, cluster) for summary in summaries]
+        if len(queues) == 1:
+            return queues
+        total = sum(queue.total_slots or 0 for queue in queues)
+        free = sum(queue.free_slots or 0 for queue in queues)
+        return [replace(cluster, total_slots=total, free_slots=free), *queues]
+
+    def _describe_queue(self, summary: ElementTree.Element, cluster: Queue) -> Queue:
+        used, free, size = (
+            int(summary.findtext(tag, "0")) for tag in ("used", "available", "total")
         )
-        return (
-            queues
-            if len(queues) == 1
-            else [replace(whole, total_slots=total, free_slots=free), *queues]
-        )
+        name = summary.findtext("name", "")
+        limit = _fields(self.run("qconf", "-sq", name).stdout).get("h_rt")
+        queue = replace(cluster, name=name, is_default=False, max_wall_time=whole_minutes_in(limit))
+        return replace(queue, total_slots=used + free, free_slots=free, max_count=size)
 
     def cancel(self, job_id: str) -> None:
         self.run("qdel", job_id)
@@ -318,7 +319,7 @@ class GridEngine(Adapter):
 
     def suspend(self, job_id: str) -> None:
         if _fields(self._details([job_id]).get(job_id, "")).get("notify:", "").upper() == "TRUE":
-            raise Refused("with -notify, it would first send SIGUSR1, which ends most programs")
+            raise Refused("with -notify, qmod would first send SIGUSR1, which kills most programs")
         self.run("qmod", "-sj", job_id)
 
     def resume(self, job_id: str) -> None:
@@ -336,19 +337,19 @@ def _empty_script(job: BatchJob) -> str:
     return "\n".join([*job.directives, "true\n"])
 
 
-def _unexplained(seen: Mapping[str, Sighting]) -> list[str]:
+def _unexplained(sightings: Mapping[str, Sighting]) -> list[str]:
     """Return the ids of the jobs whose reasons are worth a query, the stuck ones first."""
     return [
         job_id
         for phase in (Phase.STUCK, Phase.PENDING)
-        for job_id, each in seen.items()
-        if each.phase is phase and not each.reason
-    ][:_MOST_EXPLAINED]
+        for job_id, sighting in sightings.items()
+        if sighting.phase is phase and not sighting.reason
+    ][:_MAX_REASON_QUERIES]
 
 
 def _reason(details: str, phase: Phase) -> str:
-    found = re.search(r"^(?:error reason +\d+|scheduling info): +([^ (].*)", details, re.MULTILINE)
-    return found[1].strip() if found and phase in (Phase.STUCK, Phase.PENDING) else ""
+    match = re.search(r"^(?:error reason +\d+|scheduling info): +([^ (].*)", details, re.MULTILINE)
+    return match[1].strip() if match and phase in (Phase.STUCK, Phase.PENDING) else ""
 
 
 def _records(text: str) -> list[str]:

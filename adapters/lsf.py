@@ -1,4 +1,4 @@
-"""IBM Spectrum LSF. The states are those of bjobs(1)."""
+"""The adapter for IBM Spectrum LSF. The states are those of bjobs(1)."""
 
 import math
 import re
@@ -8,9 +8,9 @@ from datetime import timedelta
 from typing import ClassVar
 
 from adapters import base
-from adapters.base import Adapter, BatchJob, Phase, Sighting, rubbish
-from adapters.commands import Command, Reply, Unwanted
-from adapters.errors import Unavailable, Unsupported
+from adapters.base import Adapter, BatchJob, Phase, Sighting, unparsable
+from adapters.commands import Command, Reply, VariableFilter
+from adapters.errors import Unsupported
 from adapters.units import flags, megabytes_in, minutes, seconds_in
 from gram.queues import Node, Queue
 from gram.usage import Usage
@@ -20,7 +20,7 @@ _PHASES = {
     "RUN": Phase.RUNNING,
     **dict.fromkeys(["USUSP", "SSUSP"], Phase.SUSPENDED),
     **dict.fromkeys(["DONE", "PDONE", "PERR", "EXIT"], Phase.ENDED),
-    "ZOMBI": Phase.FAILED,  # killed while its host was out of reach
+    "ZOMBI": Phase.FAILED,  # killed while its host was unreachable
     "UNKWN": Phase.UNCHANGED,
 }
 _LIMITS = {
@@ -28,9 +28,10 @@ _LIMITS = {
     "TERM_CPULIMIT": base.OVER_CPU_TIME,
     "TERM_MEMLIMIT": base.OVER_MEMORY,
 }
+_MAIL_FLAGS = {"execution": "-B", "termination": "-N"}
 _NO_JOBS = re.compile(r"No (\w+ )?job found")
 _FIELDS = "jobid stat run_time cpu_used max_mem exit_reason pend_reason job_description job_name"
-# With "task", a request itself says what it counts. That needs LSF 10.1.0.9.
+# With "task", the request states its own unit, such as MB/task. That needs LSF 10.1.0.9.
 _COUNTED_PER = {
     "reserve_memory_per": ("task", "host", "slot", "job"),
     "limit_memory_per": ("slot", "job"),
@@ -52,22 +53,25 @@ class Lsf(Adapter):
     busy = "Please wait|LSF is down|threshold reached|Failed in an LSF library call"
     _option_choices = _COUNTED_PER
     _tells_kills_apart = True
-    _unwanted_variables = Unwanted(("LSB_BJOBS_",))
+    _unwanted_variables = VariableFilter(("LSB_BJOBS_",))
     _licenses_are_resources = True
 
     def check(self, job: BatchJob) -> None:
         if job.priority < 0:
-            raise Unsupported("priority", "starts at 1 on LSF; the site's default is half its most")
+            raise Unsupported(
+                "priority", "must be at least 1 on LSF; the default is half the limit"
+            )
         if job.host_count and math.ceil(job.count / _per_host(job)) != job.host_count:
-            raise Unsupported("host_count", "cannot be kept by LSF; make count a multiple of it")
+            raise Unsupported("host_count", "must divide count on LSF; make count a multiple of it")
         if len(job.email_on & {"termination", "abort"}) == 1:
-            complaint = "and email_on_termination are one thing to LSF; give both or neither"
-            raise Unsupported("email_on_abort", complaint)
+            detail = "and email_on_termination are one option in LSF; give both or neither"
+            raise Unsupported("email_on_abort", detail)
 
     def submit_command(self, job: BatchJob) -> Command:
         reserved = {**self._reservations(job), **job.licenses}
         rusage = ":".join(f"{name}={value}" for name, value in reserved.items() if value)
         span = "span[hosts=1]" if job.host_count == 1 else f"span[ptile={_per_host(job)}]"
+        needs = [span if job.host_count else "", f"rusage[{rusage}]" if rusage else ""]
         start = job.start_time and job.start_time + timedelta(seconds=-job.start_time.second % 60)
         options = {
             "-J": job.name or job.tag,
@@ -75,7 +79,7 @@ class Lsf(Adapter):
             "-env": "none",
             "-o": "/dev/null",
             "-n": job.count,
-            "-R": " ".join([span] * bool(job.host_count) + [f"rusage[{rusage}]"] * bool(rusage)),
+            "-R": " ".join(filter(None, needs)),
             "-q": job.queue,
             "-P": job.project,
             "-U": job.reservation,
@@ -87,12 +91,12 @@ class Lsf(Adapter):
             "-b": start and f"{start:%Y:%m:%d:%H:%M}",
             "-u": job.email_address,
         }
-        mail = ["-B"] * ("execution" in job.email_on) + ["-N"] * ("termination" in job.email_on)
+        mail = [flag for event, flag in _MAIL_FLAGS.items() if event in job.email_on]
         words = ["bsub", *flags(options), *mail, "-r" if job.requeue else "-rn"]
         return Command(words, job.script, {"TZ": "UTC0"} if start else {})
 
     def _reservations(self, job: BatchJob) -> dict[str, object]:
-        """Each amount has a unit, since a site picks that of a bare number."""
+        """Return the amounts to reserve, with units, since each cluster has its own default unit."""
         per = self.options["reserve_memory_per"]
         slots = {"host": _per_host(job), "job": job.count}.get(per, 1)
         per_task, per_host = ("/task", "/host") if per == "task" else ("", "")
@@ -102,16 +106,17 @@ class Lsf(Adapter):
         }
 
     def _memory_limit(self, job: BatchJob) -> str | None:
-        """The one process of a single job may use the memory of all its slots."""
+        """Return the value for -M. A job's only process may use the memory of all its slots."""
         is_for_job = self.options["limit_memory_per"] == "job" or job.processes == 1
         slots = job.count if is_for_job else 1
         return f"{job.max_megabytes * slots}MB" if job.max_megabytes else None
 
     def submitted_id(self, reply: Reply) -> str | None:
-        return found[1] if (found := re.search(r"Job <(\d+)> is submitted", reply.stdout)) else None
+        match = re.search(r"Job <(\d+)> is submitted", reply.stdout)
+        return match[1] if match else None
 
     def dry_run(self, job: BatchJob) -> None:
-        """bsub cannot try a job, but the commonest mistake can be ruled out."""
+        """Check that the queue exists, since bsub has no way to test a job."""
         self.run("bqueues", *filter(None, [job.queue]))
 
     def launcher(self, job: BatchJob) -> str:
@@ -125,24 +130,28 @@ class Lsf(Adapter):
 
     def _sightings(self, ids: Collection[str], *filters: str) -> dict[str, Sighting]:
         return {
-            job_id: replace(self._judged(*fields), tag=f"{description} {name}")
+            job_id: replace(self._to_sighting(*fields), tag=f"{description} {name}")
             for job_id, *fields, description, name in self._rows(_FIELDS, *filters)
             if job_id in ids
         }
 
-    def _judged(self, state: str, wall: str, cpu: str, peak: str, end: str, wait: str) -> Sighting:
-        seen = self._sighting(_PHASES, state)
-        if seen.phase is Phase.PENDING:
-            return replace(seen, reason="it is held" if state == "PSUSP" else wait.strip("; "))
+    def _to_sighting(
+        self, state: str, wall: str, cpu: str, peak: str, end: str, wait: str
+    ) -> Sighting:
+        sighting = self._sighting(_PHASES, state)
+        if sighting.phase is Phase.PENDING:
+            return replace(sighting, reason=base.HELD if state == "PSUSP" else wait.strip("; "))
         usage = Usage(
             wall_seconds=seconds_in(wall),
             cpu_seconds=seconds_in(cpu),
             peak_megabytes=megabytes_in(peak),
         )
-        if not seen.phase._is_over:
-            return seen
-        # The reason stays when a job is requeued, also if its next run succeeds.
-        return replace((state in ("EXIT", "ZOMBI") and _ending(end)) or seen, usage=usage)
+        if not sighting.phase._is_over:
+            return sighting
+        # The reason stays when a job is requeued, even if its next run succeeds.
+        return replace(
+            (state in ("EXIT", "ZOMBI") and _parse_termination(end)) or sighting, usage=usage
+        )
 
     def find(self, job: BatchJob) -> str | None:
         rows = self._rows("jobid job_description", "-J", job.name or job.tag)
@@ -151,30 +160,31 @@ class Lsf(Adapter):
     def _rows(self, fields: str, *filters: str) -> list[list[str]]:
         """List the account's jobs, with those that ended within the site's CLEAN_PERIOD."""
         reply = self.run("bjobs", "-a", "-o", f"{fields} delimiter='^'", *filters, check=False)
-        said = reply.stdout + reply.stderr
-        has_unknown_jobs = bool(filters) and "is not found" in said
+        output = reply.stdout + reply.stderr
+        has_unknown_jobs = bool(filters) and "is not found" in output
         heading = re.search(r"^JOBID\^.*\n", reply.stdout, re.MULTILINE)
-        if not heading and (has_unknown_jobs or _NO_JOBS.search(said)):
+        if not heading and (has_unknown_jobs or _NO_JOBS.search(output)):
             return []
         if not heading or (reply.status and not has_unknown_jobs):
-            raise Unavailable(reply.complaint) if reply.status else rubbish("bjobs", reply.stdout)
+            raise base.failed_query("bjobs", reply)
         width = len(fields.split())
         rows = (line.split("^", width - 1) for line in reply.stdout[heading.end() :].splitlines())
-        return [["" if each == "-" else each for each in row] for row in rows if len(row) == width]
+        return [["" if cell == "-" else cell for cell in row] for row in rows if len(row) == width]
 
     def history(self, job_id: str) -> Sighting | None:
         text = re.sub(r"\n {21}", "", self.run("bhist", "-l", job_id, check=False).stdout)
-        records = filter(
-            self._jobs_in_call[job_id].is_tagged_in, re.split(r"(?m)^(?=Job <\d+>,)", text)
-        )
-        last_run = re.split(r": (?:Dispatched|Starting)", next(records, ""))[-1]
-        if ending := _ending("".join(re.findall(r"Completed <exit>; (TERM_[^;]*)", last_run)[-1:])):
+        records = re.split(r"(?m)^(?=Job <\d+>,)", text)
+        record = next(filter(self._jobs_in_call[job_id].is_tagged_in, records), "")
+        last_run = re.split(r": (?:Dispatched|Starting)", record)[-1]
+        if ending := _parse_termination(
+            "".join(re.findall(r"Completed <exit>; (TERM_[^;]*)", last_run)[-1:])
+        ):
             return ending
         has_exited = re.search(": (Done successfully|Exited with exit code)", last_run)
         return Sighting(Phase.ENDED) if has_exited else None
 
     def describe(self) -> list[Queue]:
-        """Each queue is given all of the hosts."""
+        """Return the open queues, and count all of the hosts for each."""
         memories = {row["HOST_NAME"]: megabytes_in(row["maxmem"]) for row in self._table("lshosts")}
         nodes = [
             Node(
@@ -188,22 +198,20 @@ class Lsf(Adapter):
         details = dict(zip(parts[::2], parts[1::2], strict=True))
         queues = []
         for row in (row for row in self._table("bqueues") if row["STATUS"].startswith("Open")):
-            text = details.get(name := row["QUEUE_NAME"], "").split("DEFAULT LIMITS")
+            name = row["QUEUE_NAME"]
+            text = details.get(name, "").split("DEFAULT LIMITS")
             hard = text[0] if len(text) == 1 else text[1].partition("MAXIMUM LIMITS")[2]
             limit = re.search(r"^ *RUNLIMIT *\n *(\d+)[\d.]* min", hard, re.MULTILINE)
             queue = Queue._of(nodes, name=name, waiting_jobs=int(row["PEND"]))
             is_default = "This is the default queue" in text[0]
-            queues.append(
-                replace(
-                    queue, is_default=is_default, max_wall_time=int(limit[1]) if limit else None
-                )
-            )
+            max_minutes = int(limit[1]) if limit else None
+            queues.append(replace(queue, is_default=is_default, max_wall_time=max_minutes))
         return queues
 
     def _table(self, program: str) -> list[dict[str, str]]:
         heading, *rows = map(str.split, self.run(program, "-w").stdout.strip().split("\n"))
         if heading[:1] not in (["HOST_NAME"], ["QUEUE_NAME"]):
-            raise rubbish(program, " ".join(heading))
+            raise unparsable(program, " ".join(heading))
         return [dict(zip(heading, row, strict=False)) for row in rows if len(row) > 5]
 
     def cancel(self, job_id: str) -> None:
@@ -227,10 +235,10 @@ def _per_host(job: BatchJob) -> int:
     return math.ceil(job.count / (job.host_count or 1))
 
 
-def _ending(text: str) -> Sighting | None:
-    """Read the reason for which LSF has ended a run, if it has."""
-    if not (found := re.search(r"TERM_\w+", text)):
+def _parse_termination(text: str) -> Sighting | None:
+    """Return the sighting for a TERM_ reason in `text`, if LSF has stopped the run."""
+    if not (match := re.search(r"TERM_\w+", text)):
         return None
-    if found[0].startswith("TERM_REQUEUE"):
+    if match[0].startswith("TERM_REQUEUE"):
         return Sighting(Phase.GONE)  # the job comes back, or its exit record decides
-    return Sighting(Phase.FAILED, _LIMITS.get(found[0], text))
+    return Sighting(Phase.FAILED, _LIMITS.get(match[0], text))

@@ -1,6 +1,6 @@
-"""OpenPBS and PBS Pro.
+"""The adapter for OpenPBS and PBS Pro.
 
-Status is read from the text of `qstat -f`. Its JSON can be broken by any job's variables.
+It reads the text output of `qstat -f`, because any job's variables can break the JSON output.
 """
 
 import re
@@ -12,8 +12,8 @@ from dataclasses import replace
 from typing import ClassVar
 
 from adapters import base, launch_program, signals
-from adapters.base import Adapter, BatchJob, Phase, Sighting, rubbish
-from adapters.commands import Command, Reply, Unwanted
+from adapters.base import Adapter, BatchJob, Phase, Sighting, unparsable
+from adapters.commands import Command, Reply, VariableFilter
 from adapters.errors import NotInstalled, Refused, Unavailable, Unsupported
 from adapters.pbs_files import copies_in, copy_flags
 from adapters.pbs_limits import limit_in
@@ -40,17 +40,17 @@ _PHASES = {
     **dict.fromkeys("FXC", Phase.ENDED),
     "M": Phase.UNCHANGED,  # moved to another server
 }
-_WAITS = {"H": "it is held", "W": "it waits for its start time, or for files to be staged"}
+_WAIT_REASONS = {"H": base.HELD, "W": "the job waits for its start time, or for files to be staged"}
 _MAIL = {"abort": "a", "execution": "b", "termination": "e"}
 _DELETED, _FINISHED = "91", "92"  # substates
-_NOWHERE = "localhost:/dev/null"  # without a host, PBS would copy the stream to ours with scp
+_DISCARD = "localhost:/dev/null"  # without a host, PBS would send the stream here with scp
 
 _NO_HISTORY = "not configured to maintain job history"
 _HAS_LEFT = re.compile("Unknown Job Id|Job has finished")
 _RECORD = re.compile(r"^Job Id: *(\S+)\n((?:[ \t].*\n?)*)", re.MULTILINE)
 
 # pbsdsh passes on no variables, and sends what its tasks print to the job's own output. So each
-# task writes to files in the job's folder, where they are found also if the job is killed.
+# task writes to files in the job's folder, where they can be found even if the job is killed.
 # At SIGTERM, pbsdsh exits at once, though its tasks may still be saving their work.
 _LAUNCHER = """\
 if [ "$(sort -u "$PBS_NODEFILE" | wc -l)" -eq 1 ]; then
@@ -86,12 +86,12 @@ class OpenPbs(Adapter):
     _tells_kills_apart = True
     _ceilings: ClassVar = {"priority": 1023}
     _has_one_memory_figure = True
-    _unwanted_variables = Unwanted(("PBS_DPREFIX",))
+    _unwanted_variables = VariableFilter(("PBS_DPREFIX",))
     _licenses_are_resources = True
 
     _pbsdsh_options = "--"
     _gpus_field = "resources_available.ngpus"
-    _with_history: ClassVar[str] = "-xf"
+    _history_flag: ClassVar[str] = "-xf"
     _limits: ClassVar[Mapping[int, str]] = {
         -29: base.OVER_WALL_TIME,
         -28: base.OVER_CPU_TIME,
@@ -101,19 +101,19 @@ class OpenPbs(Adapter):
 
     def check(self, job: BatchJob) -> None:
         if job.queue and not set(job.queue).isdisjoint("@,"):
-            raise Unsupported("queue", "takes the name of one queue at this server")
+            raise Unsupported("queue", "must be the name of one queue at this server")
         if not -1024 <= job.priority <= 1023:
-            raise Unsupported("priority", "is from -1024 to 1023 on PBS")
+            raise Unsupported("priority", "must be from -1024 to 1023 on PBS")
         copy_flags(job)
 
     def submit_command(self, job: BatchJob) -> Command:
-        """Submit a command, with the site's directives as options.
+        """Submit a command instead of a script, with the site's directives as options.
 
-        A script would be the child of a login shell. That dies of any signal, and PBS then kills
-        the job at once, so its program could never save its work.
+        A script would be the child of a login shell. Any signal kills that shell, and PBS then
+        kills the job at once, so the job's program could never save its work.
         """
-        sites = [word for line in job.directives for word in _words_of(line)]
-        words = "qsub", *sites, *self._options(job), "--", "/bin/sh", "-l", str(job.script)
+        from_site = [word for line in job.directives for word in _words_of(line)]
+        words = "qsub", *from_site, *self._options(job), "--", "/bin/sh", "-l", str(job.script)
         return Command(words, environment=time_zone_for(job))
 
     def _directives_in_file(self, job: BatchJob) -> Sequence[str]:
@@ -123,8 +123,8 @@ class OpenPbs(Adapter):
         options = {
             "-S": "/bin/sh",
             "-r": "y" if job.requeue else "n",
-            "-o": _NOWHERE,
-            "-e": _NOWHERE,
+            "-o": _DISCARD,
+            "-e": _DISCARD,
             "-N": job.name or job.tag,
             "-v": job.name and f"GRAMWAY_TAG={job.tag}",
             "-q": job.queue,
@@ -154,20 +154,20 @@ class OpenPbs(Adapter):
         hosts = self._hosts(job)
         megabytes = job.max_megabytes or job.min_megabytes
         chunks = (
-            f"{number}:ncpus={each}:mpiprocs={each}"
-            + (f":mem={megabytes * each}mb" if megabytes else "")
+            f"{number}:ncpus={slots}:mpiprocs={slots}"
+            + (f":mem={megabytes * slots}mb" if megabytes else "")
             + (f":ngpus={job.gpus}" if job.gpus else "")
-            for number, each in shares(job.count, hosts or job.count)
+            for number, slots in shares(job.count, hosts or job.count)
         )
         place = "scatter" if hosts and hosts > 1 else None
         return {"select": "+".join(chunks), "place": place, **job.licenses}
 
     def _hosts(self, job: BatchJob) -> int | None:
-        """`gpus` is for each host, so a job that has it needs a number of hosts."""
+        """Return the number of hosts. A job with `gpus` needs one, as GPUs are per host."""
         if job.host_count or not job.gpus:
             return job.host_count
-        with suppress(NotInstalled):  # a request can be shown all the same
-            hosts = self._listed("", "pbsnodes", "-a").values() if job.count > 1 else ()
+        with suppress(NotInstalled):  # `gramway adapter show` must work without PBS
+            hosts = self._read_records("", "pbsnodes", "-a").values() if job.count > 1 else ()
             sizes = (
                 self._node(host).slots
                 for host in hosts
@@ -176,45 +176,43 @@ class OpenPbs(Adapter):
             return fewest_hosts(job.count, sizes)
         return 1
 
-    def _can_never_fit(self, job: BatchJob, complaint: str) -> bool:
-        if not (limit := limit_in(complaint)):
+    def _can_never_fit(self, job: BatchJob, message: str) -> bool:
+        if not (limit := limit_in(message)):
             return False
         queue = [limit.queue] if limit.queue else []
         title, words = ("Queue: ", ["-Qf", *queue]) if queue else ("Server: ", ["-Bf"])
-        if any(
-            limit.is_exceeded_by(job, each)
-            for each in self._listed(title, "qstat", *words).values()
-        ):
+        records = self._read_records(title, "qstat", *words).values()
+        if any(limit.is_exceeded_by(job, record) for record in records):
             return True
-        # The site's defaults may be what is over the limit. Then no other job is in the way.
+        # The cluster's defaults may put the job over the limit. That is so if no other job exists.
         # A user may not see the jobs of others, so this works only for a user's own limit.
         own_jobs = "qselect", *flags({"-q": limit.queue, "-u": self.user})
         return limit.entity.startswith("u:") and not self.run(*own_jobs).stdout.strip()
 
     def _reservation(self, job: BatchJob) -> dict[str, object]:
-        """A reservation is a queue, named as its id is up to the dot."""
+        """Return the option for a reservation: a queue that is named by its id, up to the dot."""
         if job.reservation and job.queue:
             raise Unsupported("reservation", "is a queue of its own on PBS; leave out queue")
         return {"-q": job.reservation.partition(".")[0]} if job.reservation else {}
 
-    def _script_body(self, job: BatchJob, start: str, logged: str) -> str:
+    def _script_body(self, job: BatchJob, start: str, redirects: str) -> str:
         copies = [
-            f"cat {shlex.quote(str(job.folder / name))}{to}"
-            for name, to in [("stdout", ""), ("stderr", " >&2")]
+            f"cat {shlex.quote(str(job.folder / name))}{redirect}"
+            for name, redirect in [("stdout", ""), ("stderr", " >&2")]
             if f"pbs_{name}" in job.attributes
         ]
         if copies:
-            lines = [signals.OUTLIVE, f"{start} {logged}", "status=$?", *copies, "exit $status"]
+            lines = [signals.OUTLIVE, f"{start} {redirects}", "status=$?", *copies, "exit $status"]
         else:
-            lines = [super()._script_body(job, start, logged)]
+            lines = [super()._script_body(job, start, redirects)]
         return launch_program.set_up(self, "pbsdsh", beside="qsub") + "\n".join(lines)
 
     def submitted_id(self, reply: Reply) -> str | None:
-        found = re.findall(r"^\s*(\d+(?:\.\w[\w.-]*)?)\s*$", reply.stdout, re.MULTILINE)
-        return found[-1] if found else None
+        matches = re.findall(r"^\s*(\d+(?:\.\w[\w.-]*)?)\s*$", reply.stdout, re.MULTILINE)
+        return matches[-1] if matches else None
 
     def dry_run(self, job: BatchJob) -> None:
-        """qsub cannot try a job, but the commonest mistake can be ruled out."""
+        """Check that the queue exists, since qsub has no way to test a job."""
         queue = self._reservation(job).get("-q") or job.queue
         self.run("qstat", "-Qf", *([str(queue)] if queue else []))
 
@@ -224,36 +222,36 @@ class OpenPbs(Adapter):
 
     def poll(self, ids: Collection[str]) -> Mapping[str, Sighting]:
         records = {_number(job_id): record for job_id, record in self._records(ids).items()}
-        listed = {each: records[_number(each)] for each in ids if _number(each) in records}
+        listed = {job_id: records[_number(job_id)] for job_id in ids if _number(job_id) in records}
         return {
-            each: replace(self._judged(record), tag=" ".join(record.values()))
-            for each, record in listed.items()
+            job_id: replace(self._to_sighting(record), tag=" ".join(record.values()))
+            for job_id, record in listed.items()
         }
 
     def _records(self, ids: Collection[str]) -> dict[str, dict[str, str]]:
-        records, flag = {}, self._with_history
-        for some in batches(list(ids)):
-            reply = self.run("qstat", flag, *some, check=False)
-            if _NO_HISTORY in reply.stderr:  # it then lists nothing at all, and exits 0
-                reply = self.run("qstat", flag := "-f", *some, check=False)
-            found = {job_id: _fields(text) for job_id, text in _RECORD.findall(reply.stdout)}
-            complaints = filter(_HAS_LEFT.search, reply.stderr.splitlines())
-            left = {number for line in complaints for number in re.findall(r"(?<= )\d+", line)}
-            # Each job must be accounted for, as the server can go down in the middle.
-            if set(map(_number, some)) - left - set(map(_number, found)):
-                raise (
-                    Unavailable(reply.complaint) if reply.status else rubbish("qstat", reply.stdout)
-                )
-            records.update(found)
+        """Return the fields of `qstat -f` for each of these jobs that PBS still has."""
+        records, flag = {}, self._history_flag
+        for batch in batches(list(ids)):
+            reply = self.run("qstat", flag, *batch, check=False)
+            if _NO_HISTORY in reply.stderr:  # qstat then lists nothing, and exits with 0
+                flag = "-f"
+                reply = self.run("qstat", flag, *batch, check=False)
+            listed = {job_id: _fields(text) for job_id, text in _RECORD.findall(reply.stdout)}
+            error_lines = filter(_HAS_LEFT.search, reply.stderr.splitlines())
+            gone = {number for line in error_lines for number in re.findall(r"(?<= )\d+", line)}
+            # Each job must be accounted for, because the server can go down during the listing.
+            if set(map(_number, batch)) - gone - set(map(_number, listed)):
+                raise base.failed_query("qstat", reply)
+            records.update(listed)
         return records
 
-    def _judged(self, record: Mapping[str, str]) -> Sighting:
+    def _to_sighting(self, record: Mapping[str, str]) -> Sighting:
         state, comment = record.get("job_state", ""), record.get("comment", "")
         if (state, record.get("substate")) == ("M", _FINISHED):
-            return Sighting(Phase.GONE)  # this server does not know how it ended at the other
-        seen = self._sighting(_PHASES, state, comment or _WAITS.get(state, ""))
-        if seen.phase is not Phase.ENDED:
-            return seen if seen.phase is Phase.PENDING else Sighting(seen.phase)
+            return Sighting(Phase.GONE)  # the job ended at another server, with an unknown result
+        sighting = self._sighting(_PHASES, state, comment or _WAIT_REASONS.get(state, ""))
+        if sighting.phase is not Phase.ENDED:
+            return sighting if sighting.phase is Phase.PENDING else Sighting(sighting.phase)
         usage = Usage(
             wall_seconds=seconds_in(record.get("resources_used.walltime")),
             cpu_seconds=seconds_in(record.get("resources_used.cput")),
@@ -261,36 +259,38 @@ class OpenPbs(Adapter):
         )
         if reason := self._failure(record):
             return Sighting(Phase.FAILED, reason, usage)
-        return replace(seen, usage=usage)
+        return replace(sighting, usage=usage)
 
     def _failure(self, record: Mapping[str, str]) -> str | None:
+        """Return why PBS stopped a finished job, or None if its script exited by itself."""
         comment = f" ({record['comment']})" if "comment" in record else ""
         if not re.fullmatch(r"-?\d+", record.get("exit_status", "")):
-            return f"it was deleted before it ran{comment}"
-        if (status := int(record["exit_status"])) < 0:
-            return self._limits.get(status, f"it could not be run, with status {status}{comment}")
+            return f"the job was deleted before it ran{comment}"
+        status = int(record["exit_status"])
+        if status < 0:
+            return self._limits.get(status, f"the job could not run, with status {status}{comment}")
         if record.get("substate") == _DELETED:
-            return "someone deleted it there"
-        if status > 128:  # our script never exits so
-            return f"its script was killed by signal {status % 128}"
+            return "someone deleted the job in PBS"
+        if status > 128:  # the job script never exits with such a status
+            return f"{base.KILLED_BY_SIGNAL} {status % 128}"
         if record.get("stageout_status") == "0" and (copies := copies_in(record)):
-            return f"it could not copy {' or '.join(copies)}; check the host and the path"
+            return f"PBS could not copy {' or '.join(copies)}; check the host and the path"
         return None
 
     def find(self, job: BatchJob) -> str | None:
         ids = self.run("qselect", "-u", self.user, "-N", job.name or job.tag).stdout.split()
         if job.name:
-            tagged = re.compile(rf"GRAMWAY_TAG={job.tag}\b").search
-            ids = [id_ for id_, got in self._records(ids).items() if tagged(got["variable_list"])]
+            tag, records = re.compile(rf"GRAMWAY_TAG={job.tag}\b"), self._records(ids)
+            ids = [job_id for job_id in records if tag.search(records[job_id]["variable_list"])]
         return ids[0] if ids else None
 
     def describe(self) -> list[Queue]:
-        """A queue has the hosts that name it, or else those that name none."""
+        """Return the queues. Each has the hosts that name it, or else those that name no queue."""
         nodes = defaultdict(list)
-        for host in self._listed("", "pbsnodes", "-a").values():
+        for host in self._read_records("", "pbsnodes", "-a").values():
             if not re.search("down|offline|unknown|stale", host.get("state", "")):
                 nodes[host.get("queue")].append(self._node(host))
-        server = next(iter(self._listed("Server: ", "qstat", "-Bf").values()), {})
+        server = next(iter(self._read_records("Server: ", "qstat", "-Bf").values()), {})
         return [
             Queue._of(
                 nodes.get(name) or nodes[None],
@@ -302,14 +302,15 @@ class OpenPbs(Adapter):
                 max_count=queue.get("resources_max.ncpus") or queue.get("resources_max.procct"),
                 max_wall_time=whole_minutes_in(queue.get("resources_max.walltime")),
             )
-            for name, queue in self._listed("Queue: ", "qstat", "-Qf").items()
+            for name, queue in self._read_records("Queue: ", "qstat", "-Qf").items()
             if queue.get("enabled", "").lower() == "true"
             and queue.get("from_route_only", "").lower() != "true"
         ]
 
-    def _listed(self, title: str, *words: str) -> dict[str, dict[str, str]]:
-        found = re.findall(rf"(?m)^{title}(\S+) *\n((?:[ \t].*\n?)*)", self.run(*words).stdout)
-        return {name: _fields(text) for name, text in found}
+    def _read_records(self, title: str, *words: str) -> dict[str, dict[str, str]]:
+        """Run a command, and parse each record whose first line is `title` and a name."""
+        records = re.findall(rf"(?m)^{title}(\S+) *\n((?:[ \t].*\n?)*)", self.run(*words).stdout)
+        return {name: _fields(text) for name, text in records}
 
     def _node(self, host: Mapping[str, str]) -> Node:
         slots = int(host.get("resources_available.ncpus", 0))
@@ -341,7 +342,7 @@ def _words_of(directive: str) -> list[str]:
     try:
         return shlex.split(directive.removeprefix("#PBS"), comments=True)
     except ValueError:
-        message = f"the directive {quoted(directive)} has an open quote; tell the site's admin"
+        message = f"the directive {quoted(directive)} has an unclosed quote; tell the site's admin"
         raise Refused(message) from None
 
 
@@ -351,11 +352,11 @@ def time_zone_for(job: BatchJob) -> dict[str, str]:
 
 
 def _number(job_id: str) -> str:
-    """The server's name after it is written in full by one command, and cut by another."""
+    """Return an id without the server's name, which some commands print in full and others cut."""
     return job_id.partition(".")[0]
 
 
 def _fields(text: str) -> dict[str, str]:
     pairs = re.findall(r"^ +(\S+) = (.*)", text.replace("\n\t", ""), re.MULTILINE)
-    # The first counts: a user's variable with a line break in it comes later.
+    # If a name repeats, use the first. A user's variable with a line break can imitate a field.
     return {"variable_list": ""} | {name.lower(): value.strip() for name, value in reversed(pairs)}

@@ -1,6 +1,6 @@
-"""Whether a job that PBS has put off at a limit can ever be accepted.
+"""The test of whether a job that PBS has refused at a limit can ever be accepted.
 
-PBS says "would exceed" when other jobs have used a limit up, and when the job alone is over it.
+PBS says "would exceed" both when other jobs have used up a limit and when the job alone is over it.
 """
 
 import re
@@ -13,8 +13,8 @@ from adapters.units import megabytes_in, seconds_in
 _LETTERS = {"user": "u", "group": "g", "project": "p"}
 
 
-class Limit(NamedTuple):
-    """The limit that a complaint of qsub names."""
+class PbsLimit(NamedTuple):
+    """The limit that an error message of qsub names."""
 
     entity: str  # as PBS writes it, such as `u:ada`, `g:PBS_GENERIC` or `o:PBS_ALL`
     resource: str  # empty for a limit on the number of jobs
@@ -22,30 +22,35 @@ class Limit(NamedTuple):
     counts_only_waiting_jobs: bool
 
     def is_exceeded_by(self, job: BatchJob, settings: Mapping[str, str]) -> bool:
-        """`settings` are those of the limit's queue or server. In doubt, this returns False."""
+        """True only if the job alone is surely over the limit in its queue's or server's settings."""
         kind = "queued_jobs_threshold" if self.counts_only_waiting_jobs else "max_queued"
         entries = settings.get(f"{kind}_res.{self.resource}" if self.resource else kind, "")
-        if not (found := re.search(rf"\[{re.escape(self.entity)}=([^]]*)]", entries)):
+        if not (match := re.search(rf"\[{re.escape(self.entity)}=([^]]*)]", entries)):
             return False
-        read = megabytes_in if self.resource == "mem" else seconds_in  # which reads numbers too
-        most, asked = read(found[1]), _amounts(job).get(self.resource)
-        return most is not None and asked is not None and asked > most
+        parse = (
+            megabytes_in if self.resource == "mem" else seconds_in
+        )  # which parses plain numbers too
+        maximum, requested = parse(match[1]), _amounts(job).get(self.resource)
+        return maximum is not None and requested is not None and requested > maximum
 
 
-def limit_in(complaint: str) -> Limit | None:
-    if not (found := re.search(r"(would exceed|Maximum number of jobs)[^;]*", complaint)):
+def limit_in(message: str) -> PbsLimit | None:
+    """Return the limit that an error message of qsub names, if any."""
+    if not (match := re.search(r"(would exceed|Maximum number of jobs)[^;]*", message)):
         return None
-    text, entity = found[0], "o:PBS_ALL"
-    if general := re.search(r"per-(user|group|project)", text):
-        entity = f"{_LETTERS[general[1]]}:PBS_GENERIC"
+    text, entity = match[0], "o:PBS_ALL"
+    if generic := re.search(r"per-(user|group|project)", text):
+        entity = f"{_LETTERS[generic[1]]}:PBS_GENERIC"
     elif named := re.search(r"(user|group|project) ([^\s']+)", text):
         entity = f"{_LETTERS[named[1]]}:{named[2]}"
     resource, queue = (re.search(rf"{word} ([^\s']+)", text) for word in ("resource", "queue"))
-    return Limit(entity, resource[1] if resource else "", queue[1] if queue else "", "'Q'" in text)
+    return PbsLimit(
+        entity, resource[1] if resource else "", queue[1] if queue else "", "'Q'" in text
+    )
 
 
 def _amounts(job: BatchJob) -> dict[str, float | None]:
-    """Return the least that a job counts for at each kind of limit."""
+    """Return the least that a job adds to the count of each kind of limit."""
     megabytes = job.max_megabytes or job.min_megabytes
     return {
         "": 1,

@@ -1,7 +1,8 @@
-"""A Globus Perl module, run by Globus's own driver, with our script as the job's program.
+"""The adapter for a Globus Perl module, which Globus's own driver runs.
 
-A module's word on how a job ended is not used: one calls an exit status of 1 FAILED, and another
-calls a kill at a limit DONE. The exit record decides.
+The job script is fields to the module as the job's program. What a module says about how a job ended
+is ignored: one reports an exit status of 1 as FAILED, and another reports a kill at a limit as
+DONE. The exit record decides.
 """
 
 import logging
@@ -12,8 +13,8 @@ from pathlib import Path
 from typing import ClassVar
 
 from adapters import base
-from adapters.base import Adapter, BatchJob, Phase, Sighting, rubbish
-from adapters.commands import Command, Reply, Unwanted
+from adapters.base import Adapter, BatchJob, Phase, Sighting, unparsable
+from adapters.commands import Command, Reply, VariableFilter
 from adapters.errors import Refused, Unavailable
 from adapters.units import batches
 from gram.errors import Code, meaning
@@ -31,13 +32,13 @@ _PHASES = {
     str(State.DONE.value): Phase.GONE,
     str(State.FAILED.value): Phase.GONE,
 }
-_POLLS_IN_ONE_PROCESS = 100  # each runs a command of its own, and they share one time limit
+_POLLS_IN_ONE_PROCESS = 100  # each poll runs its own command, and all share one time limit
 
-# The description is kept, since a module may look at any of it when it polls.
-_KEEP = "open(my $f, '>', {file}); print $f {text}; close $f; do {file}"
-_RECALL = "my $d = do {file} || {{}}; $d->{{jobid}} = [{job_id}]; {more} $d"
-# The driver keeps quiet about a module that it cannot load until it has to use it.
-_LOAD = "eval {{require Globus::GRAM::JobManager::{}}} and exit 0; print STDERR $@; exit 1"
+# The description is saved, since a module may read any of it when it polls.
+_SAVE_DESCRIPTION = "open(my $f, '>', {file}); print $f {text}; close $f; do {file}"
+_LOAD_DESCRIPTION = "my $d = do {file} || {{}}; $d->{{jobid}} = [{job_id}]; {edits} $d"
+# The driver does not report a module that it cannot load until it has to use the module.
+_LOAD_MODULE = "eval {{require Globus::GRAM::JobManager::{}}} and exit 0; print STDERR $@; exit 1"
 
 
 class Perl(Adapter):
@@ -45,19 +46,21 @@ class Perl(Adapter):
         "driver": "/usr/share/globus/globus-job-manager-script.pl"
     }
     honours = frozenset({*base.CLASSIC, *base.MAIL, "name", JobType.CONDOR})
-    _wants_plain_words = True  # modules write them into directives as they are
-    _unwanted_variables = Unwanted(("GLOBUS_LOCATION",))  # the driver would look for itself there
+    _needs_plain_words = True  # modules write them into directives as they are
+    _unwanted_variables = VariableFilter(
+        ("GLOBUS_LOCATION",)
+    )  # the driver would look for itself there
 
     def __init__(self, module: str) -> None:
         self._module = module
 
     def _starts_each_process(self, job: BatchJob) -> bool:
-        return job.processes > 1  # the module knows how, on its own scheduler
+        return job.processes > 1  # the module starts them in its own scheduler's way
 
     def submit_command(self, job: BatchJob) -> Command:
-        given = {canonical(name): [value] for name, value in job.asked().items()}
-        given |= {canonical(name): list(texts) for name, texts in job.attributes.items()}
-        given |= {
+        fields = {canonical(name): [value] for name, value in job.asked().items()}
+        fields |= {canonical(name): list(texts) for name, texts in job.attributes.items()}
+        fields |= {
             "executable": ["/bin/sh"],  # modules put this, unquoted, into commands of their own
             "arguments": [str(job.script)],
             "directory": ["/"],
@@ -66,34 +69,39 @@ class Perl(Adapter):
             "jobdir": [str(job.folder / "perl")],
             **{stream: [os.devnull] for stream in ("stdin", "stdout", "stderr")},
         }
-        pairs = (f"{name} => [{', '.join(map(_quoted, texts))}]" for name, texts in given.items())
+        pairs = (f"{name} => [{', '.join(map(_quoted, texts))}]" for name, texts in fields.items())
         environment = "environment => [['PATH', '/usr/local/bin:/usr/bin:/bin']]"
         text = _quoted(f"+{{{', '.join([*pairs, environment])}}}")
-        return self._command([("submit", _KEEP.format(file=_file(job.folder), text=text))])
+        code = _SAVE_DESCRIPTION.format(file=_file(job.folder), text=text)
+        return self._command([("submit", code)])
 
     def _submit(self, job: BatchJob) -> Reply:
-        reply = self._run(self.submit_command(job))
-        self._check(self._answers(reply, 1)[0])
-        return reply
+        return self._run_call(self.submit_command(job))
 
     def submitted_id(self, reply: Reply) -> str | None:
-        return self._answers(reply, 1)[0].get("JOB_ID")
+        return self._parse_responses(reply, 1)[0].get("JOB_ID")
 
     def poll(self, ids: Collection[str]) -> Mapping[str, Sighting]:
-        seen = {}
-        if not ids:  # a site is being checked
-            self._answers(self._run(self._command([("poll", _LOAD.format(self._module))])), 0)
-        for some in batches(list(ids), _POLLS_IN_ONE_PROCESS):
-            reply = self._run(self._command([("poll", self._recalled(each)) for each in some]))
-            for job_id, answer in zip(some, self._answers(reply, len(some)), strict=True):
-                if "ERROR" in answer:
-                    log.warning("%s could not poll %s: %s", self._module, job_id, _words(answer))
-                state = answer.get("JOB_STATE", str(State.UNSUBMITTED.value))  # "no news"
-                seen[job_id] = self._sighting(_PHASES, state)
-        return seen
+        sightings = {}
+        if not ids:  # this poll only tests that the module loads
+            command = self._command([("poll", _LOAD_MODULE.format(self._module))])
+            self._parse_responses(self._run(command), 0)
+        for batch in batches(list(ids), _POLLS_IN_ONE_PROCESS):
+            calls = [("poll", self._saved_description(job_id)) for job_id in batch]
+            reply = self._run(self._command(calls))
+            for job_id, response in zip(
+                batch, self._parse_responses(reply, len(batch)), strict=True
+            ):
+                if "ERROR" in response:
+                    log.warning(
+                        "%s could not poll %s: %s", self._module, job_id, _error_text(response)
+                    )
+                state = response.get("JOB_STATE", str(State.UNSUBMITTED.value))  # unchanged
+                sightings[job_id] = self._sighting(_PHASES, state)
+        return sightings
 
     def cancel(self, job_id: str) -> None:
-        self._order("cancel", self._recalled(job_id))
+        self._order("cancel", self._saved_description(job_id))
 
     def suspend(self, job_id: str) -> None:
         self._signal(job_id, Signal.SUSPEND)
@@ -105,45 +113,50 @@ class Perl(Adapter):
         self._signal(job_id, Signal.PRIORITY, priority)
 
     def _signal(self, job_id: str, signal: Signal, argument: int = 0) -> None:
-        more = f"$d->{{signal}} = [{signal:d}]; $d->{{signalarg}} = [{argument}];"
-        self._order("signal", self._recalled(job_id, more))
+        edits = f"$d->{{signal}} = [{signal:d}]; $d->{{signalarg}} = [{argument}];"
+        self._order("signal", self._saved_description(job_id, edits))
 
     def _order(self, method: str, description: str) -> None:
-        self._check(self._answers(self._run(self._command([(method, description)])), 1)[0])
+        self._run_call(self._command([(method, description)]))
 
-    def _recalled(self, job_id: str, more: str = "") -> str:
-        return _RECALL.format(
-            file=_file(self._jobs_in_call[job_id].folder), job_id=_quoted(job_id), more=more
-        )
+    def _saved_description(self, job_id: str, edits: str = "") -> str:
+        file = _file(self._jobs_in_call[job_id].folder)
+        return _LOAD_DESCRIPTION.format(file=file, job_id=_quoted(job_id), edits=edits)
 
     def _command(self, calls: list[tuple[str, str]]) -> Command:
         words = ["perl", self.options["driver"], "-m", self._module, "-c", "interactive"]
         return Command(words, "".join(f"{method}\n{text}\n\n" for method, text in calls) + "quit\n")
 
-    def _answers(self, reply: Reply, count: int) -> list[dict[str, str]]:
-        """Each ends with an empty line."""
-        answers: list[dict[str, str]] = [{}]
+    def _parse_responses(self, reply: Reply, count: int) -> list[dict[str, str]]:
+        """Parse the driver's `count` responses, each of which ends with an empty line."""
+        responses: list[dict[str, str]] = [{}]
         for line in reply.stdout.splitlines():
-            if found := re.fullmatch(r"GRAM_SCRIPT_(\w+):(.*)", line):
-                answers[-1][found[1]] = found[2].replace("\\n", "\n").strip()
+            if match := re.fullmatch(r"GRAM_SCRIPT_(\w+):(.*)", line):
+                responses[-1][match[1]] = match[2].replace("\\n", "\n").strip()
             elif not line:
-                answers.append({})
+                responses.append({})
         if reply.status:
             raise Unavailable(f"the Perl module {self._module} died: {reply.complaint}")
-        if len(answers) != count + 1:
-            raise rubbish(f"the Perl module {self._module}", reply.stdout)
-        return answers[:-1]
+        if len(responses) != count + 1:
+            raise unparsable(f"the Perl module {self._module}", reply.stdout)
+        return responses[:-1]
 
-    def _check(self, answer: Mapping[str, str]) -> None:
-        if answer.get("ERROR") == str(Code.NOT_IMPLEMENTED.value):
-            raise Refused(base.NO_SUCH_ORDER)
-        if "ERROR" in answer:
-            self._fail(Reply(1, "", _words(answer)), self._module)
+    def _run_call(self, command: Command) -> Reply:
+        """Run one call of the module, and raise the error that the module reports, if any."""
+        reply = self._run(command)
+        response = self._parse_responses(reply, 1)[0]
+        if "ERROR" not in response:
+            return reply
+        if response["ERROR"] == str(Code.NOT_IMPLEMENTED.value):
+            raise Refused(base.NOT_SUPPORTED)
+        if response.get("GT3_FAILURE_MESSAGE"):  # only the module's own text can mean "try later"
+            self._fail(Reply(1, "", _error_text(response)), self._module)
+        raise Refused(_error_text(response))
 
 
-def _words(answer: Mapping[str, str]) -> str:
-    code = int(answer["ERROR"]) if answer["ERROR"].isdigit() else 0
-    return answer.get("GT3_FAILURE_MESSAGE") or f"{meaning(code)} (error {code})"
+def _error_text(response: Mapping[str, str]) -> str:
+    code = int(response["ERROR"]) if response["ERROR"].isdigit() else 0
+    return response.get("GT3_FAILURE_MESSAGE") or f"{meaning(code)} (error {code})"
 
 
 def _file(folder: Path) -> str:
@@ -151,6 +164,6 @@ def _file(folder: Path) -> str:
 
 
 def _quoted(text: str) -> str:
-    """On one line, because an empty one would end the description."""
+    """Return a Perl string on one line, because an empty line would end the description."""
     escaped = text.replace("\\", "\\\\").replace("'", "\\'").replace("\n", "'.\"\\n\".'")
     return f"'{escaped}'"

@@ -1,8 +1,8 @@
-"""Finding, stopping and ending a job's processes, however they fork, hide or ignore signals.
+"""The search for a job's processes, and their signals, even if they fork or ignore signals.
 
-Each carries the job's id as its soft limit on file locks. Linux has not enforced that limit since
-2.4, so nothing has a reason to change it; every process inherits it, whatever becomes of its
-parent and its environment; and one system call reads it.
+Each process is marked with the job's id, as its soft limit on file locks. Linux has not enforced
+that limit since 2.4, so no program has a reason to change it. Every process inherits the limit,
+whatever happens to its parent and its environment, and one system call reads it.
 """
 
 import math
@@ -18,17 +18,17 @@ import psutil
 from adapters.descriptors import readable
 from common import linux
 
-VARIABLE = "GRAMWAY_JOB_ID"  # the mark, if that limit is in use already
+VARIABLE = "GRAMWAY_JOB_ID"  # the mark that is used if the limit on file locks is already set
 
-_RESCAN_SECONDS = 0.5  # the birth of a process makes no event that we may listen to
-_KILL_SECONDS = 30.0  # beyond this, a process is stuck in the kernel and will die when it can
+_RESCAN_SECONDS = 0.5  # an ordinary user gets no event when a process is created
+_KILL_SECONDS = 30.0  # after this, a process is stuck in the kernel and will die when it can
 
 Finder = Callable[[], Iterable[psutil.Process]]
 
 
 @contextmanager
-def marking(job_id: int) -> Iterator[None]:
-    """What is started inside this is the job's. It must start a session of its own."""
+def mark_children(job_id: int) -> Iterator[None]:
+    """Mark the processes that are started in this block. Each must start its own session."""
     before = linux.lock_limit()
     linux.set_lock_limit(job_id if _can_mark() else before)
     try:
@@ -38,9 +38,13 @@ def marking(job_id: int) -> Iterator[None]:
 
 
 def of_job(job_id: int) -> list[psutil.Process]:
-    """Those with its mark, and all others in their sessions, unless a stranger leads one."""
+    """Return the processes that have the job's mark, and the others in their sessions.
+
+    A session whose leader is alive and unmarked is not the job's, so only its marked processes
+    count.
+    """
     is_marked = _has_limit if _can_mark() else _has_variable
-    sessions, marked, found = {}, set(), []
+    sessions, marked, processes = {}, set(), []
     for pid in linux.process_ids():
         try:  # `suppress` would double the cost of this loop
             sessions[pid] = os.getsid(pid)
@@ -49,19 +53,19 @@ def of_job(job_id: int) -> list[psutil.Process]:
         except (OSError, psutil.Error):
             continue
     leaders = {sessions[pid] for pid in marked}
-    whole = {leader for leader in leaders if leader in marked or _has_ended(leader)}
+    job_sessions = {leader for leader in leaders if leader in marked or _has_ended(leader)}
     for pid, session in sessions.items():
-        if (pid in marked or session in whole) and pid != os.getpid():
+        if (pid in marked or session in job_sessions) and pid != os.getpid():
             with suppress(OSError, psutil.Error):
-                # Again, now that we hold the very process and not just its number.
+                # Check again with the process object, since the pid may have been reused.
                 process = psutil.Process(pid)
-                if os.getsid(pid) in whole or is_marked(pid, job_id):
-                    found.append(process)
-    return found
+                if os.getsid(pid) in job_sessions or is_marked(pid, job_id):
+                    processes.append(process)
+    return processes
 
 
-def leader_of(job_id: int, pid: int) -> psutil.Process | None:
-    """That process, if it is the job's and leads a session."""
+def session_leader(job_id: int, pid: int) -> psutil.Process | None:
+    """Return the process with this pid, if it belongs to the job and leads a session."""
     with suppress(OSError, psutil.Error):
         process = psutil.Process(pid)
         if os.getsid(pid) == pid and (_has_limit if _can_mark() else _has_variable)(pid, job_id):
@@ -70,7 +74,7 @@ def leader_of(job_id: int, pid: int) -> psutil.Process | None:
 
 
 def _can_mark() -> bool:
-    """An admin may have set the limit, or we may be part of a job ourselves."""
+    """True if the limit is free. An admin may have set it, or this process may be in a job."""
     return linux.lock_limit() == resource.RLIM_INFINITY
 
 
@@ -90,39 +94,40 @@ def _has_variable(pid: int, job_id: int) -> bool:
 
 
 def end(find: Finder, grace_seconds: float) -> None:
-    """TERM all that `find` gives, then KILL what it still gives once the grace is over."""
+    """Send TERM to all that `find` returns, and KILL to whatever is left after the grace period."""
     kill_at = time.monotonic() + grace_seconds
-    # Those born later are spared a TERM: they are most likely a handler's clean-up.
-    left = _signal(_signal(find(), signal.SIGTERM), signal.SIGCONT)
+    # Processes that start later get no TERM, since they are probably a handler's clean-up.
+    alive = _signal(_signal(find(), signal.SIGTERM), signal.SIGCONT)
     while (now := time.monotonic()) < kill_at + _KILL_SECONDS:
-        # Each search goes through all of the host's processes, so first see these out.
-        look_again_at = min(kill_at if now < kill_at else math.inf, now + _RESCAN_SECONDS)
-        for process in left:
-            _await_exit(process, max(0, look_again_at - time.monotonic()))
-        if not (left := _signal(find(), signal.SIGKILL if time.monotonic() >= kill_at else 0)):
+        # Each search goes through all of the host's processes, so wait for these first.
+        rescan_at = min(kill_at if now < kill_at else math.inf, now + _RESCAN_SECONDS)
+        for process in alive:
+            _wait_for_exit(process, max(0, rescan_at - time.monotonic()))
+        alive = _signal(find(), signal.SIGKILL if time.monotonic() >= kill_at else 0)
+        if not alive:
             return
 
 
 def kill(process: psutil.Process) -> None:
-    """Without waking it: one that is stopped must not get to fork again."""
+    """Kill a process without sending CONT first, so that a stopped one cannot fork again."""
     if _signal([process], signal.SIGKILL):
-        _await_exit(process, _RESCAN_SECONDS)
+        _wait_for_exit(process, _RESCAN_SECONDS)
 
 
-def freeze(find: Finder) -> None:
-    """Any of them may fork until it is stopped, so look until nothing is new."""
+def suspend(find: Finder) -> None:
+    """Send STOP until no new process is found, since each can fork until it is stopped."""
     stopped: set[psutil.Process] = set()
-    while found := set(find()) - stopped:
-        _signal(found, signal.SIGSTOP)
-        stopped |= found
+    while running := set(find()) - stopped:
+        _signal(running, signal.SIGSTOP)
+        stopped |= running
 
 
-def thaw(find: Finder) -> None:
+def resume(find: Finder) -> None:
     _signal(find(), signal.SIGCONT)
 
 
 def _signal(processes: Iterable[psutil.Process], number: int) -> list[psutil.Process]:
-    """Returns those that were alive and ours to signal."""
+    """Send a signal, and return the processes that were alive and could be signalled."""
     reached = []
     for process in processes:
         with suppress(psutil.Error):
@@ -132,7 +137,7 @@ def _signal(processes: Iterable[psutil.Process], number: int) -> list[psutil.Pro
     return reached
 
 
-def _await_exit(process: psutil.Process, seconds: float) -> None:
+def _wait_for_exit(process: psutil.Process, seconds: float) -> None:
     descriptor = linux.open_process(process.pid)
     if descriptor is None:
         if _signal([process], 0):

@@ -1,4 +1,4 @@
-"""The adapters that a service can name."""
+"""The table of built-in adapters, and the loading of the adapter that a service names."""
 
 import os
 import re
@@ -23,7 +23,7 @@ from rsl.errors import did_you_mean, quoted
 ENTRY_POINTS = "gramway.adapters"
 
 BUILT_IN: Mapping[str, type[Adapter]] = {
-    FORK: RemoteFork,  # on this host, fork needs no scheduler's machinery: see fork.py
+    FORK: RemoteFork,  # only for fork over SSH; fork on this host is in fork.py
     "slurm": Slurm,
     "pbs": Pbs,
     "openpbs": OpenPbs,
@@ -36,31 +36,38 @@ _ALIASES = {"sge": "gridengine", "htcondor": "condor", "pbspro": "openpbs"}
 
 
 def resolve(text: str, folder: Path) -> str:
-    """An adapter as someone named it, in its one form. Raises `ValueError`. Runs none of it."""
+    """Return the canonical form of an `adapter` setting, without running the adapter's code.
+
+    Raises `ValueError` with a message that follows the setting's name.
+    """
     kind, _, rest = text.partition(":")
-    if (name := _ALIASES.get(text.lower(), text.lower())) in BUILT_IN:
+    name = _ALIASES.get(text.lower(), text.lower())
+    if name in BUILT_IN:
         return name
     if kind.lower() == "perl":
-        if not re.fullmatch(r"\w+", module := rest.strip().rpartition("::")[2], re.ASCII):
+        module = rest.strip().rpartition("::")[2]
+        if not re.fullmatch(r"\w+", module, re.ASCII):
             raise ValueError("takes a module's name after perl:, as in perl:fork")
         return f"perl:{module}"
     is_python = kind.lower() == "python"
     text = rest.strip() if is_python else text
-    file, named = split_class(text)
-    if (path := folder / os.path.expanduser(file)).is_file():
+    file, class_name = split_class(text)
+    path = folder / os.path.expanduser(file)
+    if path.is_file():
         path = Path(os.path.abspath(path))
-        if is_python or named or (path.suffix == ".py" and not os.access(path, os.X_OK)):
-            return f"python:{path}{named and ':'}{named}"
+        if is_python or class_name or (path.suffix == ".py" and not os.access(path, os.X_OK)):
+            return f"python:{path}{class_name and ':'}{class_name}"
         return _checked_script(path)
     if "/" in file or "." in file:
         raise ValueError(f"names {path}, which is not a file; correct the path")
     if text in entry_points(group=ENTRY_POINTS).names:
         return f"python:{text}"
-    cure = f"; choose from {', '.join(BUILT_IN)}, a script's path, python:FILE or perl:MODULE"
-    raise ValueError(f"cannot be {quoted(text)}{did_you_mean(text, BUILT_IN) or cure}")
+    hint = f"; choose from {', '.join(BUILT_IN)}, a script's path, python:FILE or perl:MODULE"
+    raise ValueError(f"cannot be {quoted(text)}{did_you_mean(text, BUILT_IN) or hint}")
 
 
 def _checked_script(path: Path) -> str:
+    """Return a script's path, or raise `ValueError` if the kernel could not execute the file."""
     if not os.access(path, os.X_OK):
         raise ValueError(f"names {path}, which is not executable; run chmod +x on it")
     with path.open("rb") as file:
@@ -71,13 +78,16 @@ def _checked_script(path: Path) -> str:
 
 
 def file_of(service: Service) -> Path | None:
-    """The site's own code, if the adapter is that."""
+    """Return the adapter's file, if the adapter is a site's own script or Python file."""
     text = split_class(service.adapter.removeprefix("python:"))[0]
     return Path(text) if text.startswith("/") else None
 
 
 def load(service: Service) -> Adapter:
-    """This may run a site's own code, so it is never called by the gatekeeper or by root."""
+    """Create a service's adapter.
+
+    This may run a site's own code, so the gatekeeper and root never call it.
+    """
     kind, _, name = service.adapter.partition(":")
     if service.adapter in BUILT_IN:
         return BUILT_IN[service.adapter]()
@@ -85,4 +95,4 @@ def load(service: Service) -> Adapter:
         return Perl(name)
     if kind == "python":
         return class_named(name, Adapter, ENTRY_POINTS)()
-    return Script(Path(service.adapter), is_carried=service.ssh is not None)
+    return Script(Path(service.adapter), is_remote=service.ssh is not None)

@@ -1,9 +1,9 @@
-"""Fork on a host that we reach by SSH, with that host's own `ps` and `kill`."""
+"""The fork adapter for a host that is reached by SSH. It uses that host's `ps` and `kill`."""
 
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from adapters.base import Adapter, BatchJob, Phase, Sighting, rubbish
+from adapters.base import Adapter, BatchJob, Phase, Sighting, unparsable
 from adapters.commands import Command
 from gram.queues import Queue
 
@@ -12,7 +12,7 @@ start='echo $$; exec env -i PATH=/usr/local/bin:/usr/bin:/bin /bin/sh "$0" >/dev
 exec </dev/null 2>/dev/null
 setsid -f /bin/sh -c "$start" "$1" || { /bin/sh -c "$start" "$1" & }"""
 
-_END = """\
+_TERMINATE = """\
 tenths=$1 script=$2; shift 2
 kill -s TERM -- "$@"; kill -s CONT -- "$@"
 while [ "$tenths" -gt 0 ] && ps -o stat= -p "$script" | grep -qv Z; do
@@ -21,7 +21,7 @@ done
 kill -s KILL -- "$@"; true"""
 
 
-class _Process(NamedTuple):
+class _PsRow(NamedTuple):
     pid: str
     parent: str
     group: str
@@ -31,20 +31,20 @@ class _Process(NamedTuple):
 
 class RemoteFork(Adapter):
     title = "the remote host"
-    honours = ("queue", "project", "priority")  # as on fork
+    honours = ("queue", "project", "priority")  # as on the local fork service
     id_variable = "$"
 
     def submit_command(self, job: BatchJob) -> Command:
         return Command(["/bin/sh", "-c", _START, "sh", job.script])
 
     def poll(self, ids: Collection[str]) -> Mapping[str, Sighting]:
-        """A pid may be another process's by now. A job script has its tag in its command."""
+        """List the job scripts. A pid may have been reused, so the command line is the tag."""
         return {
             pid: Sighting(
-                Phase.SUSPENDED if each.state.startswith("T") else Phase.RUNNING, tag=each.command
+                Phase.SUSPENDED if row.state.startswith("T") else Phase.RUNNING, tag=row.command
             )
-            for pid, each in self._processes().items()
-            if pid in ids and not each.state.startswith("Z")
+            for pid, row in self._processes().items()
+            if pid in ids and not row.state.startswith("Z")
         }
 
     def describe(self) -> list[Queue]:
@@ -56,7 +56,13 @@ class RemoteFork(Adapter):
     def cancel(self, job_id: str) -> None:
         if targets := self._targets(job_id):
             self.run(
-                "/bin/sh", "-c", _END, "sh", f"{self._grace_seconds * 10:.0f}", job_id, *targets
+                "/bin/sh",
+                "-c",
+                _TERMINATE,
+                "sh",
+                f"{self._grace_seconds * 10:.0f}",
+                job_id,
+                *targets,
             )
 
     def suspend(self, job_id: str) -> None:
@@ -66,29 +72,27 @@ class RemoteFork(Adapter):
         self._signal(job_id, "CONT")
 
     def prioritize(self, job_id: str, priority: int) -> None:
-        """It has its slot already."""
+        """Do nothing, since the job is already running."""
 
     def _signal(self, job_id: str, name: str) -> None:
         if targets := self._targets(job_id):
             self.run("/bin/sh", "-c", 'kill -s "$0" -- "$@"; true', name, *targets)
 
     def _targets(self, job_id: str) -> list[str]:
-        """The script's process group, and its descendants that have left that."""
+        """Return the script's process group, and the descendants that have left that group."""
         processes = self._processes()
         script = processes.get(job_id)
         if not (script and self._jobs_in_call[job_id].is_tagged_in(script.command)):
             return []
-        family = {script.pid}
-        while born := {each.pid for each in processes.values() if each.parent in family} - family:
-            family |= born
-        return [
-            f"-{script.group}",
-            *(pid for pid in family if processes[pid].group != script.group),
-        ]
+        tree = {script.pid}
+        while children := {row.pid for row in processes.values() if row.parent in tree} - tree:
+            tree |= children
+        outside_group = [pid for pid in tree if processes[pid].group != script.group]
+        return [f"-{script.group}", *outside_group]
 
-    def _processes(self) -> dict[str, _Process]:
+    def _processes(self) -> dict[str, _PsRow]:
         text = self.run("ps", "-ww", "-U", self.user, "-o", "pid,ppid,pgid,stat,args").stdout
         heading, *rows = [line.split(maxsplit=4) for line in text.splitlines()] or [[]]
         if heading[:1] != ["PID"]:
-            raise rubbish("ps", text)
-        return {row[0]: _Process(*row) for row in rows if len(row) == len(_Process._fields)}
+            raise unparsable("ps", text)
+        return {row[0]: _PsRow(*row) for row in rows if len(row) == len(_PsRow._fields)}

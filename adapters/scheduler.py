@@ -1,4 +1,4 @@
-"""A service's scheduler, as a manager sees it: an adapter that cannot hang or crash its caller.
+"""The wrapper through which managers call an adapter, so that it cannot hang or crash them.
 
 Every call returns, or raises `Refused` or `Unavailable`.
 """
@@ -35,18 +35,20 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_ID = re.compile(r"\w[!-~]{0,1499}", re.ASCII)  # never an option, and never two words
-_MOST_COMMANDS = 5  # a call may take as long as this many commands that each take their longest
-_LIBRARY = str(Path(traceback.__file__).parent)
-_OWN_CODE_SECONDS = 5.0  # beyond the time of its last command
+_ID = re.compile(r"\w[!-~]{0,1499}", re.ASCII)  # cannot be read as an option or as two words
+_MAX_COMMANDS = 5  # the time-out of a whole call is this many times that of one command
+_STANDARD_LIBRARY = str(Path(traceback.__file__).parent)
+_OWN_CODE_SECONDS = 5.0  # allowed for the adapter's own code, on top of its commands' time
 _ALARM_INTERVAL_SECONDS = 1.0
 
 
-class _Hung(BaseException):
-    """Not an `Exception`, which an adapter might catch."""
+class _CallTimedOut(BaseException):
+    """An adapter's call timed out. This is not an `Exception`, which the adapter might catch."""
 
 
 class Scheduler:
+    """One service's scheduler, as one account uses it through the service's adapter."""
+
     def __init__(self, service: Service, shell: Shell, account: str, grace_seconds: float) -> None:
         self._service, self._shell, self._grace_seconds = service, shell, grace_seconds
         self._user = service.ssh.user_for(account) if service.ssh else account
@@ -57,11 +59,13 @@ class Scheduler:
         return self._guarded("load", self._load)
 
     def _load(self) -> Adapter:
-        adapter = self._furnished(registry.load(self._service))
+        adapter = self._configure(registry.load(self._service))
         dialect = adapter._dialect()
-        return adapter if dialect is type(adapter) else self._furnished(dialect())
+        return adapter if dialect is type(adapter) else self._configure(dialect())
 
-    def _furnished(self, adapter: Adapter) -> Adapter:
+    def _configure(self, adapter: Adapter) -> Adapter:
+        """Give a new adapter its account, its options and its way to run commands."""
+
         def run(command: Command) -> Reply:
             self._set_alarm()
             variables = {**self._service.command_environment, **command.environment}
@@ -74,23 +78,23 @@ class Scheduler:
         return adapter
 
     def job(self, description: JobDescription, folder: Path, tag: str) -> BatchJob:
-        """Checked, so that the adapter never sees what it must not pass on."""
+        """Build and check a `BatchJob`, so that the adapter never gets an unsafe value."""
         job = batch_job(description, self._service, self.adapter.directive_prefix, folder, tag)
         self._call("check", check_job, self.adapter, job, self._service)
         return job
 
     def launcher(self, job: BatchJob) -> str | None:
-        """For a job of several plain processes."""
+        """Return the adapter's launcher code, if the job has several processes and is not MPI."""
         if job.processes == 1 or job.job_type is JobType.MPI:
             return None
         return self._call("launcher", self.adapter.launcher, job)
 
     def batch_script(self, job: BatchJob, job_script: Path, script_log: Path) -> str:
-        """All that the scheduler reads. It holds none of a user's text but checked words."""
+        """Return the script that is submitted. The only user's text in it is checked words."""
         adapter = self.adapter
         start = f"/bin/sh {quote(str(job_script))} {job.tag} {adapter._shell_word_for_id(job)}"
-        logged = f">>{quote(str(script_log))} 2>&1"
-        body = self._call("submit", adapter._script_body, job, start, logged)
+        redirects = f">>{quote(str(script_log))} 2>&1"
+        body = self._call("submit", adapter._script_body, job, start, redirects)
         directives = adapter._directives_in_file(job) if adapter.directive_prefix else ()
         return "\n".join(["#!/bin/sh", *directives, body, ""])
 
@@ -98,31 +102,31 @@ class Scheduler:
         return self._call("submit", self.adapter.submit_command, job)
 
     def submit(self, job: BatchJob) -> str:
+        """Submit a job, and return its id at the scheduler."""
         reply = self._call("submit", self.adapter._submit, job)
         job_id = self._call("submit", self.adapter.submitted_id, reply)
         if not is_id(job_id):
             log.warning("%s: submit gave no id: %r", self._service.name, reply)
-            said = quoted(masked_end(reply.stdout.strip(), 200))
-            raise Refused(f"it printed {said} in place of a job's id; tell the site's admin")
-        submitted, is_ambiguous = (
-            SubmittedJob(str(job_id), job.folder),
-            "\n" in reply.stdout.strip(),
-        )
+            output = quoted(masked_end(reply.stdout.strip(), 200))
+            raise Refused(f"submit printed {output} in place of a job's id; tell the site's admin")
+        submitted = SubmittedJob(str(job_id), job.folder)
         if type(self.adapter) in registry.BUILT_IN.values():
             return self._confirmed_id(job, submitted)
         with suppress(Unavailable):  # a site's own adapter may have no other way to learn the id
-            return (is_ambiguous and self.find(job)) or submitted.id
+            if "\n" in reply.stdout.strip():  # with several lines, the last may not be the id
+                return self.find(job) or submitted.id
         return submitted.id
 
     def _confirmed_id(self, job: BatchJob, submitted: SubmittedJob) -> str:
-        """A site's wrapper of the submit command may print a number of its own."""
+        """Return the job's true id. A site's wrapper of submit may have printed another number."""
         listed = self.look_up(submitted)
         if listed and not _is_another_job(listed, submitted):
             return submitted.id
-        if found := self.find(job):
-            return found
+        if found_id := self.find(job):
+            return found_id
         if listed:
-            raise Refused(f"it gave the id {submitted.id} of another job; tell the site's admin")
+            hint = "tell the site's admin"
+            raise Refused(f"submit gave the id {submitted.id} of another job; {hint}")
         return submitted.id  # the job has ended already, or is not listed yet
 
     def dry_run(self, job: BatchJob) -> None:
@@ -133,73 +137,70 @@ class Scheduler:
         return job_id if is_id(job_id) else None
 
     def poll(self, jobs: Collection[SubmittedJob]) -> dict[SubmittedJob, Sighting]:
-        """Return a sighting for each job. Two of them can have the same id."""
+        """Return a sighting for each job. Two of the jobs can have the same id."""
 
-        def ask() -> dict[SubmittedJob, Sighting]:
-            ids = self._select(jobs)
-            seen = dict(self.adapter.poll(ids))
-            for missing in batches([each for each in ids if each not in seen]):
-                seen |= self.adapter._look_up_by_id(missing) or {}
-            return {job: _sighting_of(job, seen.get(job.id)) for job in jobs}
+        def query() -> dict[SubmittedJob, Sighting]:
+            ids = self._set_jobs_in_call(jobs)
+            sightings = dict(self.adapter.poll(ids))
+            for missing in batches([job_id for job_id in ids if job_id not in sightings]):
+                sightings |= self.adapter._look_up_by_id(missing) or {}
+            return {job: _sighting_of(job, sightings.get(job.id)) for job in jobs}
 
-        return self._query("poll", ask)
+        return self._query("poll", query)
 
     def look_up(self, job: SubmittedJob) -> Sighting | None:
         """Return what the scheduler has under the job's id, which may be another job."""
 
-        def ask() -> Sighting | None:
-            seen = self.adapter._look_up_by_id(ids := self._select([job]))
-            return (self.adapter.poll(ids) if seen is None else seen).get(job.id)
+        def query() -> Sighting | None:
+            ids = self._set_jobs_in_call([job])
+            sightings = self.adapter._look_up_by_id(ids)
+            return (self.adapter.poll(ids) if sightings is None else sightings).get(job.id)
 
-        return self._query("poll", ask)
+        return self._query("poll", query)
 
-    def _select(self, jobs: Collection[SubmittedJob]) -> Collection[str]:
+    def _set_jobs_in_call(self, jobs: Collection[SubmittedJob]) -> Collection[str]:
         """Tell the adapter which jobs the next call is about, and return their ids."""
         self.adapter._jobs_in_call = {job.id: job for job in jobs}
         return self.adapter._jobs_in_call.keys()
 
     def history(self, job: SubmittedJob, seconds: float) -> Sighting | None:
-        def ask() -> Sighting | None:
-            self._select([job])
-            seen = self.adapter.history(job.id)
-            return _sound(seen) if seen and not _is_another_job(seen, job) else None
+        """Return a job's accounting record, allowing at most `seconds` for each command."""
+
+        def query() -> Sighting | None:
+            self._set_jobs_in_call([job])
+            record = self.adapter.history(job.id)
+            return _validated(record) if record and not _is_another_job(record, job) else None
 
         self._seconds = min(seconds, self._service.command_seconds)
         try:
-            return self._query("history", ask)
+            return self._query("history", query)
         finally:
             self._seconds = self._service.command_seconds
 
     def queues(self) -> list[Queue]:
-        """At least one. What the adapter leaves out, the host of its commands may tell."""
+        """Return at least one queue. Details that the adapter omits come from its host."""
 
-        def ask() -> list[Queue]:
-            queues = [read_queue(vars(each)) for each in self.adapter.describe()][:MAX_QUEUES]
-            host = vars(_describe_host(self.adapter))
-            return [
-                Queue(
-                    **{
-                        name: host[name] if value in (None, "") else value
-                        for name, value in vars(each).items()
-                    }
-                )
-                for each in queues or [Queue()]
-            ]
+        def query() -> list[Queue]:
+            queues = [read_queue(vars(queue)) for queue in self.adapter.describe()][:MAX_QUEUES]
+            host = _describe_host(self.adapter)
+            return [_with_defaults(queue, host) for queue in queues or [Queue()]]
 
-        return self._query("describe", ask)
+        return self._query("describe", query)
 
     def honoured(self) -> list[str]:
+        """Return the attributes that the adapter or the site's directives pass on."""
         in_directives = PLACEHOLDER.findall("\n".join(self._service.directives))
         return [*map(str, self._query("honours", self.adapter._honoured)), *in_directives]
 
     def order(self, verb: str, job: SubmittedJob, *arguments: int) -> None:
-        """`verb` is cancel, hold, release, suspend, resume or prioritize."""
-        if (listed := self.look_up(job)) and _is_another_job(listed, job):
-            raise Refused(_id_is_taken(job))
+        """Tell the scheduler to cancel, hold, release, suspend, resume or prioritize a job."""
+        listed = self.look_up(job)
+        if listed and _is_another_job(listed, job):
+            raise Refused(_reused_id_message(job))
         self._call(verb, getattr(self.adapter, verb), job.id, *arguments)
 
     def _query(self, verb: str, method: Callable[..., T], *arguments: object) -> T:
-        """A query that fails says nothing about a job, whatever the reason."""
+        """Make a call that only reads. Any failure is `Unavailable`: it says nothing of a job."""
         try:
             return self._call(verb, method, *arguments)
         except Refused as error:
@@ -210,6 +211,7 @@ class Scheduler:
         return self._guarded(verb, method, *arguments)
 
     def _guarded(self, verb: str, method: Callable[..., T], *arguments: object) -> T:
+        """Make a call with a time-out, log its errors, and turn a crash into `Unavailable`."""
         name = self._service.name
         try:
             return self._timed(method, *arguments)
@@ -217,20 +219,19 @@ class Scheduler:
             if verb != "check":
                 log.warning("%s: %s for %s failed: %s", name, verb, self._user, error)
             raise
-        except (Exception, SystemExit, _Hung) as error:  # noqa: BLE001 - it may be a site's code
+        except (Exception, SystemExit, _CallTimedOut) as error:  # noqa: BLE001 - a site's code
             frames = traceback.extract_tb(error.__traceback__)
-            others = str(Path(__file__).parent), _LIBRARY, "<frozen "
-            theirs = [each for each in frames if not each.filename.startswith(others)]
-            frame = (theirs or frames)[-1]
-            what = (
-                "hung" if isinstance(error, _Hung) else f"raised {type(error).__name__} ({error})"
-            )
+            skipped = str(Path(__file__).parent), _STANDARD_LIBRARY, "<frozen "
+            site_frames = [frame for frame in frames if not frame.filename.startswith(skipped)]
+            frame = (site_frames or frames)[-1]
+            is_timeout = isinstance(error, _CallTimedOut)
+            what = "timed out" if is_timeout else f"raised {type(error).__name__} ({error})"
             log.error("%s: %s %s at %s:%s", name, verb, what, frame.filename, frame.lineno)
-            raise Unavailable(f"its adapter {what}; tell the site's admin") from None
+            raise Unavailable(f"the service's adapter {what}; tell the site's admin") from None
 
     def _timed(self, method: Callable[..., T], *arguments: object) -> T:
         signal.signal(signal.SIGALRM, self._on_alarm)
-        self._deadline = time.monotonic() + _MOST_COMMANDS * self._seconds + _OWN_CODE_SECONDS
+        self._deadline = time.monotonic() + _MAX_COMMANDS * self._seconds + _OWN_CODE_SECONDS
         try:
             self._set_alarm()
             return method(*arguments)
@@ -239,53 +240,59 @@ class Scheduler:
             signal.setitimer(signal.ITIMER_REAL, 0)
 
     def _set_alarm(self) -> None:
-        if not self._deadline:  # nothing would catch it
+        if not self._deadline:  # no call is under way, so nothing would catch the exception
             return
-        if (left := self._deadline - time.monotonic()) <= 0:
-            raise _Hung
-        # It rings a little after the deadline, so that a call which keeps running commands is
-        # ended above, between two commands.
-        seconds = min(left + _ALARM_INTERVAL_SECONDS, self._seconds + _OWN_CODE_SECONDS)
+        seconds_left = self._deadline - time.monotonic()
+        if seconds_left <= 0:
+            raise _CallTimedOut
+        # The alarm is set for a little after the deadline, so that a call which keeps running
+        # commands is stopped above, between two commands.
+        seconds = min(seconds_left + _ALARM_INTERVAL_SECONDS, self._seconds + _OWN_CODE_SECONDS)
         # The alarm repeats, because Python ignores an exception that is raised in a finalizer.
         signal.setitimer(signal.ITIMER_REAL, seconds, _ALARM_INTERVAL_SECONDS)
 
     def _on_alarm(self, *_: object) -> None:
         if self._deadline:  # otherwise the call has just ended
-            raise _Hung
+            raise _CallTimedOut
+
+
+def _with_defaults(queue: Queue, defaults: Queue) -> Queue:
+    known = {name: value for name, value in vars(queue).items() if value not in (None, "")}
+    return replace(defaults, **known)
 
 
 def _describe_host(adapter: Adapter) -> Queue:
+    """Return the system, architecture and free disk space of the host that runs the commands."""
     text = adapter.run("/bin/sh", "-c", 'uname -sm; df -Pk "$HOME"', check=False).stdout
     system = re.match(r"(\S+) (\S+)\n", text)
     disk = re.search(r" (\d+) +\d+% ", text)
-    facts = {"opsys": system[1], "arch": system[2]} if system else {}
-    return read_queue({**facts, "disk": disk and int(disk[1]) >> 10})
+    fields = {"opsys": system[1], "arch": system[2]} if system else {}
+    return read_queue({**fields, "disk": disk and int(disk[1]) >> 10})
 
 
 def is_id(text: object) -> bool:
+    """True if `text` is safe to use as a scheduler's job id."""
     return isinstance(text, str) and bool(_ID.fullmatch(text))
 
 
-def _is_another_job(seen: Sighting, job: SubmittedJob) -> bool:
-    return seen.tag is not None and not job.is_tagged_in(str(seen.tag))
+def _is_another_job(sighting: Sighting, job: SubmittedJob) -> bool:
+    return sighting.tag is not None and not job.is_tagged_in(str(sighting.tag))
 
 
-def _id_is_taken(job: SubmittedJob) -> str:
-    return f"its id {job.id} now belongs to another job"
+def _reused_id_message(job: SubmittedJob) -> str:
+    return f"the id {job.id} now belongs to another job"
 
 
 def _sighting_of(job: SubmittedJob, listed: Sighting | None) -> Sighting:
     if listed is None:
         return Sighting(Phase.GONE)
     if _is_another_job(listed, job):
-        return Sighting(Phase.GONE, _id_is_taken(job))
-    return _sound(listed)
+        return Sighting(Phase.GONE, _reused_id_message(job))
+    return _validated(listed)
 
 
-def _sound(seen: Sighting) -> Sighting:
-    """A site's own adapter may have put anything into it."""
-    figures = {
-        name: float(each) for name, each in vars(seen.usage or Usage()).items() if each is not None
-    }
-    usage = Usage.parse(str(Usage(**figures)))
-    return Sighting(Phase(seen.phase), str(seen.reason or ""), usage)
+def _validated(sighting: Sighting) -> Sighting:
+    """Return a copy with the right types, since a site's own adapter may return anything."""
+    figures = vars(sighting.usage or Usage())
+    usage = Usage(**{name: float(value) for name, value in figures.items() if value is not None})
+    return Sighting(Phase(sighting.phase), str(sighting.reason or ""), Usage.parse(str(usage)))

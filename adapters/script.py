@@ -1,4 +1,4 @@
-"""A site's own executable, called with a verb. docs/adapters.md is its contract."""
+"""The adapter for a site's own executable, which is called with a verb. See docs/adapters.md."""
 
 import logging
 import os
@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from adapters.base import CLASSIC, Adapter, BatchJob, Phase, Sighting, rubbish
+from adapters.base import CLASSIC, Adapter, BatchJob, Phase, Sighting, unparsable
 from adapters.commands import Command, Reply
 from adapters.errors import Refused, Unavailable
 from adapters.units import batches
@@ -20,28 +20,28 @@ NO_SUCH_VERB = os.EX_USAGE
 TRY_LATER = os.EX_TEMPFAIL
 
 _PHASES = {
-    **{each.value: each for each in Phase},
+    **{phase.value: phase for phase in Phase},
     "held": Phase.PENDING,
     "active": Phase.RUNNING,
     "done": Phase.ENDED,
 }
 
-# Nothing is installed on a host that we reach by SSH, so the script goes along with each call.
-_CARRIER = """\
+# Nothing is installed on a host that is reached by SSH, so each call sends the script there.
+_COPY_AND_RUN = """\
 file=$(mktemp "$HOME/.gramway-adapter.XXXXXX") || exit 75
 cat >"$file" && chmod 700 "$file" && "$file" "$@" </dev/null
 status=$?; rm -f "$file"; exit $status"""
 
 
 class Script(Adapter):
-    def __init__(self, path: Path, *, is_carried: bool) -> None:
-        self._path, self._is_carried = path, is_carried
+    def __init__(self, path: Path, *, is_remote: bool) -> None:
+        self._path, self._is_remote = path, is_remote
 
     def _honoured(self) -> Collection[str]:
-        return self._declared
+        return self._declared_attributes
 
     @cached_property
-    def _declared(self) -> Collection[str]:
+    def _declared_attributes(self) -> Collection[str]:
         with suppress(Refused):
             return self._call("honours").stdout.lower().split() or CLASSIC
         return CLASSIC
@@ -56,30 +56,34 @@ class Script(Adapter):
         self._call("check", job=job, is_optional=True)
 
     def poll(self, ids: Collection[str]) -> Mapping[str, Sighting]:
-        seen = {}
-        for some in list(batches(list(ids))) or [[]]:
-            for line in filter(str.strip, self._call("poll", *some).stdout.splitlines()):
+        sightings = {}
+        for batch in list(batches(list(ids))) or [[]]:
+            for line in filter(str.strip, self._call("poll", *batch).stdout.splitlines()):
                 job_id, tag, state, reason = _poll_fields(line)
                 if job_id in ids:
-                    seen[job_id] = replace(self._sighting(_PHASES, state.lower(), reason), tag=tag)
+                    sightings[job_id] = replace(
+                        self._sighting(_PHASES, state.lower(), reason), tag=tag
+                    )
                 elif state.lower() not in _PHASES:
-                    raise rubbish(f"{self._path.name} poll", line)
-        return seen
+                    raise unparsable(f"{self._path.name} poll", line)
+        return sightings
 
     def find(self, job: BatchJob) -> str | None:
         with suppress(Refused):
-            if found := self.submitted_id(self._call("find", job.tag, job=job)):
-                return found
+            if job_id := self.submitted_id(self._call("find", job.tag, job=job)):
+                return job_id
         return super().find(job)
 
     def describe(self) -> list[Queue]:
         reply = self._call("describe", is_optional=True)
         lines = filter(str.strip, reply.stdout.splitlines() if not reply.status else ())
-        pairs = ((word.partition("=") for word in line.split()) for line in lines)
+        rows = ((word.partition("=") for word in line.split()) for line in lines)
         try:
-            return [read_queue({name.lower(): text for name, _, text in each}) for each in pairs]
+            return [read_queue({name.lower(): text for name, _, text in row}) for row in rows]
         except ValueError as error:
-            raise Unavailable(f"{self._path.name} describe is at fault: {error}") from None
+            raise Unavailable(
+                f"{self._path.name} describe printed an invalid line: {error}"
+            ) from None
 
     def cancel(self, job_id: str) -> None:
         self._call("cancel", job_id)
@@ -102,17 +106,18 @@ class Script(Adapter):
     def _call(
         self, verb: str, *arguments: str, job: BatchJob | None = None, is_optional: bool = False
     ) -> Reply:
+        """Run the script with a verb, and turn its exit status into a reply or an error."""
         name = f"{self._path.name} {verb}"
         reply = self._run(self._command(verb, *arguments, job=job))
         if reply.status == TRY_LATER:
             raise Unavailable(reply.complaint)
         if reply.status == NO_SUCH_VERB:
             if not is_optional:
-                raise Refused(f"this service's adapter has no {verb}")
+                raise Refused(f"this service's adapter does not support {verb}")
         elif reply.status:
             self._fail(reply, name)
         elif reply.stderr.strip():
-            log.info("%s said: %s", name, reply.complaint)
+            log.info("%s wrote to stderr: %s", name, reply.complaint)
         return reply
 
     def _command(self, *words: str, job: BatchJob | None) -> Command:
@@ -121,10 +126,10 @@ class Script(Adapter):
             variables |= {f"RSL_{name.upper()}": value for name, value in job.asked().items()}
             variables["GRAMWAY_TAG"] = job.tag
         command = Command([self._path, *words], environment=variables)
-        if not self._is_carried:
+        if not self._is_remote:
             return command
         text = os.fsdecode(self._path.read_bytes())
-        return replace(command, words=["/bin/sh", "-c", _CARRIER, "sh", *words], stdin=text)
+        return replace(command, words=["/bin/sh", "-c", _COPY_AND_RUN, "sh", *words], stdin=text)
 
 
 def _poll_fields(line: str) -> tuple[str, str | None, str, str]:

@@ -1,4 +1,4 @@
-"""How one of a site's services runs its jobs. etc/gramway.toml says what each setting means."""
+"""The settings of one service. etc/gramway.toml explains each of them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ Fact = str | float | bool | list[str]
 
 @dataclass(frozen=True, kw_only=True)
 class Ssh:
-    """In each text, `{account}` stands for the job's account."""
+    """The settings for a scheduler on another host. `{account}` stands for the job's account."""
 
     host: str
     port: int = 22
@@ -25,14 +25,16 @@ class Ssh:
     def user_for(self, account: str) -> str:
         return self.user.replace("{account}", account)
 
-    def home_for(self, account: str, home_here: Path) -> Path:
+    def home_for(self, account: str, local_home: Path) -> Path:
         if self.home:
             return Path(self.home.replace("{account}", account))
-        return home_here if self.user_for(account) == account else Path("/home", self.user)
+        return local_home if self.user_for(account) == account else Path("/home", self.user)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Service:
+    """The settings that say how one of a site's services runs its jobs."""
+
     name: str
     adapter: str = FORK  # a built-in's name, a script's path, `python:...` or `perl:MODULE`
     ssh: Ssh | None = None
@@ -58,7 +60,10 @@ class Service:
 
     @property
     def signature(self) -> str:
-        """Stored with a job: its scheduler's id means nothing to a service with another."""
+        """The kind and host of the scheduler.
+
+        This is stored with a job, because its scheduler id is valid only for the same signature.
+        """
         kind = "script" if self.adapter.startswith("/") else self.adapter
         kind = "python" if kind.startswith("python:") else kind
         return f"{kind}@{self.ssh.host}" if self.ssh else kind

@@ -1,12 +1,12 @@
-"""The signals that schedulers send to warn a job or to end it, and shell code that handles them."""
+"""The signals that schedulers send to warn or kill a job, and shell code that handles them."""
 
-#: These announce a limit or a kill. No launcher uses them to end its own processes.
+#: These announce a limit or a kill. No launcher uses them to stop its own processes.
 WARNINGS = "USR1 USR2 XCPU"
 ALL = f"HUP INT QUIT {WARNINGS} TERM"
 
-#: The shell outlives the signals, and the commands that it starts still get them.
+#: With this, the shell survives the signals, and the commands that it starts still get them.
 OUTLIVE = f"trap : {ALL}"
-#: A signal ends a plain `wait` early.
+#: This is a loop because a signal interrupts a single `wait`.
 WAIT_FOR_ALL = "until wait; do :; done"
 TO_OWN_GROUP = 'kill -s "$1" 0'
 
@@ -18,9 +18,9 @@ restore='env --default-signal=INT,QUIT'; $restore true 2>/dev/null || restore=""
 
 
 def forwarding(names: str, send: str = TO_OWN_GROUP) -> str:
-    """Return shell code that passes the named signals on. `send` sends the signal named in $1.
+    """Return shell code that forwards the named signals. `send` sends the signal named in $1.
 
-    It is for a scheduler that signals only the first process of a job.
+    This is for a scheduler that signals only the first process of a job.
     """
     return "\n".join([OUTLIVE, _FORWARD.format(names=names, send=send)])
 

@@ -1,4 +1,4 @@
-"""Slurm. The states are those of squeue(1)."""
+"""The adapter for Slurm. The states are those of squeue(1)."""
 
 import re
 import time
@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import ClassVar
 
 from adapters import base, launch_program, slurm_signals
-from adapters.base import Adapter, BatchJob, Phase, Sighting, rubbish
-from adapters.commands import Command, Reply, Unwanted
+from adapters.base import Adapter, BatchJob, Phase, Sighting, unparsable
+from adapters.commands import Command, Reply, VariableFilter
 from adapters.errors import Unavailable, Unsupported
 from adapters.slurm_ids import by_cluster, cluster_option, clusters_in, join_id, split_id
 from adapters.tags import SubmittedJob, has_tag
@@ -20,12 +20,12 @@ from gram.usage import Usage
 _ENDED_BY_SLURM = {
     "TIMEOUT": base.OVER_WALL_TIME,
     "OUT_OF_MEMORY": base.OVER_MEMORY,
-    "CANCELLED": "someone cancelled it there",
-    "PREEMPTED": "it was preempted; add (requeue=yes) if it can start again",
-    "NODE_FAIL": "a node failed; submit it again",
-    "BOOT_FAIL": "a node would not boot; submit it again",
-    "DEADLINE": "it could not end by its deadline",
-    "REVOKED": "another cluster has taken it",
+    "CANCELLED": "someone cancelled the job in Slurm",
+    "PREEMPTED": "the job was preempted; add (requeue=yes) if it can start again",
+    "NODE_FAIL": "a node failed; submit the job again",
+    "BOOT_FAIL": "a node failed to boot; submit the job again",
+    "DEADLINE": "the job could not finish by its deadline",
+    "REVOKED": "another cluster has taken the job",
 }
 _WAITING = (
     "PENDING CONFIGURING EXPEDITING REQUEUED REQUEUE_FED REQUEUE_HOLD RESV_DEL_HOLD SPECIAL_EXIT"
@@ -41,9 +41,9 @@ _OUT_OF_USE = re.compile(r"DOWN(?<!_DOWN)|DRAIN|FAIL|MAINT|FUTURE|NOT_RESPONDING
 _MAIL_TYPES = {"execution": "BEGIN", "termination": "END", "abort": "FAIL"}
 _LAST_SIGNAL = 31  # Slurm reports its own failure to start a job as the signal 53
 
-# A site's filter may replace the name or the comment, but the file's name has the tag as well.
+# A site's filter may replace the name or the comment, but the script's name has the tag as well.
 _COLUMNS = "JobID", "State", "exit_code", "Reason", "Name", "Comment", "Command"
-_ACCOUNT_COLUMNS = "JobIDRaw,State,ExitCode,Elapsed,TotalCPU,MaxRSS,Submit,JobName,Comment"
+_SACCT_COLUMNS = "JobIDRaw,State,ExitCode,Elapsed,TotalCPU,MaxRSS,Submit,JobName,Comment"
 
 _EXPORT_NONE = re.compile(r"--export[= ] *NONE\b", re.IGNORECASE)
 _OTHER_MEMORY = re.compile(r"\s--mem(?:-per-gpu)?[= ] *\S+")
@@ -62,8 +62,8 @@ class Slurm(Adapter):
     _ceilings: ClassVar = {"priority": 0}
     _tells_kills_apart = True
     _has_one_memory_figure = True
-    # These are options and filters, or describe the job inside which the site itself runs.
-    _unwanted_variables = Unwanted(
+    # These variables set options and filters, or describe a job in which the site itself runs.
+    _unwanted_variables = VariableFilter(
         ("SBATCH_", "SQUEUE_", "SACCT_", "SCANCEL_", "SLURM_"),
         exceptions=("SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT", "SLURM_SACK_"),
     )
@@ -76,17 +76,17 @@ class Slurm(Adapter):
         return Command(["sbatch", "--parsable", *self._options(job), job.script])
 
     def submitted_id(self, reply: Reply) -> str | None:
-        """A job on another cluster has an id such as `7;other`."""
-        form = r"^(?:Submitted batch job )?(\d+)(?:(?:;| on cluster )(\S+))?\s*$"
-        found = re.findall(form, reply.stdout, re.MULTILINE)
-        return join_id(*found[-1]) if found else None
+        """Return the id that sbatch printed. On another cluster, it has the form `7;other`."""
+        pattern = r"^(?:Submitted batch job )?(\d+)(?:(?:;| on cluster )(\S+))?\s*$"
+        matches = re.findall(pattern, reply.stdout, re.MULTILINE)
+        return join_id(*matches[-1]) if matches else None
 
-    def _can_never_fit(self, job: BatchJob, complaint: str) -> bool:
-        """A limit on the number of a user's jobs is 0 if even the first job is over it."""
-        if not re.search("AssocMaxSubmitJobLimit|QOSMaxSubmitJobPerUserLimit", complaint):
+    def _can_never_fit(self, job: BatchJob, message: str) -> bool:
+        """True if the user's first job is over the limit on jobs, which must then be 0."""
+        if not re.search("AssocMaxSubmitJobLimit|QOSMaxSubmitJobPerUserLimit", message):
             return False
         listed = self._queue(clusters_in(job.directives), "--me")
-        return all(seen.phase._is_over for _, seen in listed)
+        return all(sighting.phase._is_over for _, sighting in listed)
 
     def dry_run(self, job: BatchJob) -> None:
         script = "\n".join(["#!/bin/sh", *self._directives_in_file(job), "true\n"])
@@ -94,7 +94,7 @@ class Slurm(Adapter):
 
     def _options(self, job: BatchJob) -> list[str]:
         megabytes = job.max_megabytes or job.min_megabytes
-        # From now, so that no time zone comes into it.
+        # The start time is given relative to now, so that time zones do not matter.
         delay = job.start_time and max(0, round(job.start_time.timestamp() - time.time() + 0.5))
         options = {
             "job-name": job.name or job.tag,
@@ -115,10 +115,10 @@ class Slurm(Adapter):
             "nice": -job.priority,
             "begin": delay and f"now+{delay}",
             "mail-user": job.email_address,
-            "mail-type": ",".join(sorted(_MAIL_TYPES[each] for each in job.email_on)),
+            "mail-type": ",".join(sorted(_MAIL_TYPES[event] for event in job.email_on)),
         }
-        given = (f"--{name}={value}" for name, value in options.items() if value)
-        return [*given, "--requeue" if job.requeue else "--no-requeue"]
+        words = (f"--{name}={value}" for name, value in options.items() if value)
+        return [*words, "--requeue" if job.requeue else "--no-requeue"]
 
     def _directives_in_file(self, job: BatchJob) -> Sequence[str]:
         lines = [slurm_signals.sent_to_script(line) for line in job.directives]
@@ -136,70 +136,74 @@ class Slurm(Adapter):
         return f'{srun} --ntasks={job.count} --kill-on-bad-exit=0 --wait=0 "$@"'
 
     def _shell_word_for_id(self, job: BatchJob) -> str:
-        has_cluster = clusters_in(job.directives)
-        return (
-            '"$SLURM_JOB_ID;$SLURM_CLUSTER_NAME"'
-            if has_cluster
-            else super()._shell_word_for_id(job)
-        )
+        if clusters_in(job.directives):
+            return '"$SLURM_JOB_ID;$SLURM_CLUSTER_NAME"'
+        return super()._shell_word_for_id(job)
 
-    def _script_body(self, job: BatchJob, start: str, logged: str) -> str:
-        # Else `--export` would pass on to any srun in the job, which then finds no program.
+    def _script_body(self, job: BatchJob, start: str, redirects: str) -> str:
+        # Otherwise any srun in the job would inherit `--export`, and then find no program.
         lines = ["unset SLURM_EXPORT_ENV", launch_program.set_up(self, "srun", beside="sbatch")]
         if name := slurm_signals.name_in(job.directives):
-            lines.append(slurm_signals.forwarding(name, f"{start} {logged}", job.processes))
+            lines.append(slurm_signals.forwarding(name, f"{start} {redirects}", job.processes))
         else:
-            lines.append(super()._script_body(job, start, logged))
+            lines.append(super()._script_body(job, start, redirects))
         return "\n".join(lines)
 
     def poll(self, ids: Collection[str]) -> Mapping[str, Sighting]:
-        """List all of the account's jobs: a list of ids is slower, and a partition can change."""
-        seen: dict[str, Sighting] = {}
+        """List all the account's jobs. A query by ids is slower, and a partition can change."""
+        sightings: dict[str, Sighting] = {}
         for cluster, numbers in (by_cluster(ids) or {"": {}}).items():
-            seen |= _wanted(numbers, self._queue(cluster, "--me"))
-        return seen
+            sightings |= _select_jobs(numbers, self._queue(cluster, "--me"))
+        return sightings
 
     def _look_up_by_id(self, ids: Collection[str]) -> Mapping[str, Sighting]:
-        seen: dict[str, Sighting] = {}
+        sightings: dict[str, Sighting] = {}
         for cluster, numbers in by_cluster(ids).items():
             # Given one id that it does not know, squeue fails. Given two, it leaves them out.
             if len(numbers) > 1:
-                seen |= _wanted(numbers, self._queue(cluster, f"--jobs={','.join(numbers)}"))
-            if not (missing := [number for number, each in numbers.items() if each not in seen]):
+                sightings |= _select_jobs(
+                    numbers, self._queue(cluster, f"--jobs={','.join(numbers)}")
+                )
+            missing = [number for number, job_id in numbers.items() if job_id not in sightings]
+            if not missing:
                 continue
-            # Only scontrol says in words that a job is unknown. If it knows the newest, then
-            # squeue cannot be trusted, and scontrol must list them all.
-            shown = self._shown_jobs(cluster, max(missing, key=int))
+            # Only scontrol says explicitly that a job is unknown. If it knows the newest missing
+            # job, then squeue cannot be trusted, and scontrol must list all jobs.
+            shown = self._show_jobs(cluster, max(missing, key=int))
             if shown and len(missing) > 1:
-                shown = self._shown_jobs(cluster)
-            seen |= _wanted(numbers, shown)
-        return seen
+                shown = self._show_jobs(cluster)
+            sightings |= _select_jobs(numbers, shown)
+        return sightings
 
-    def _shown_jobs(self, cluster: str, *number: str) -> list[tuple[str, Sighting]]:
+    def _show_jobs(self, cluster: str, *number: str) -> list[tuple[str, Sighting]]:
+        """Return the ids and sightings from `scontrol show job`, for one job or for all."""
         words = "scontrol", *cluster_option(cluster), "--oneliner", "show", "job", *number
-        if (reply := self.run(*words, check=False)).status:
+        reply = self.run(*words, check=False)
+        if reply.status:
             if "Invalid job id" in reply.complaint:
                 return []
             raise Unavailable(reply.complaint)
         if not (lines := re.findall(r"(?m)^JobId=.* JobState=.*", reply.stdout)):
-            raise rubbish("scontrol", reply.stdout)
+            raise unparsable("scontrol", reply.stdout)
         shown = []
-        for line, job in zip(lines, map(_pairs, lines), strict=True):
-            seen = self._judged(job["JobState"], job.get("ExitCode", ""), job.get("Reason", ""))
-            shown.append((job["JobId"], replace(seen, tag=line)))
+        for line, job in zip(lines, map(_parse_fields, lines), strict=True):
+            sighting = self._to_sighting(
+                job["JobState"], job.get("ExitCode", ""), job.get("Reason", "")
+            )
+            shown.append((job["JobId"], replace(sighting, tag=line)))
         return shown
 
-    def _judged(self, state: str, exit_code: str, reason: str) -> Sighting:
+    def _to_sighting(self, state: str, exit_code: str, reason: str) -> Sighting:
         if state in _ENDED_BY_SLURM:
             return Sighting(Phase.FAILED, f"{_ENDED_BY_SLURM[state]} ({state})")
         if state == "FAILED" and reason == "BadConstraints":
-            return Sighting(Phase.FAILED, f"no node has what it asks for ({reason})")
-        if state == "FAILED" and 0 < (number := _signal_in(exit_code)) <= _LAST_SIGNAL:
-            return Sighting(Phase.FAILED, f"its script was killed by signal {number}")
+            return Sighting(Phase.FAILED, f"no node has what the job requests ({reason})")
+        if state == "FAILED" and 0 < _signal_in(exit_code) <= _LAST_SIGNAL:
+            return Sighting(Phase.FAILED, f"{base.KILLED_BY_SIGNAL} {_signal_in(exit_code)}")
         return self._sighting(_PHASES, state, "" if reason == "None" else reason)
 
     def find(self, job: BatchJob) -> str | None:
-        """Some jobs that sbatch refuses are listed all the same, as FAILED."""
+        """Find a job by its tag. FAILED ones are skipped, as sbatch lists some that it refused."""
         is_tagged = re.compile(rf"{job.tag}\b").search
         for job_id, (state, _, _, texts) in self._rows(clusters_in(job.directives), "--me"):
             if state != "FAILED" and is_tagged(texts):
@@ -208,21 +212,15 @@ class Slurm(Adapter):
 
     def _queue(self, clusters: str, selection: str) -> Iterator[tuple[str, Sighting]]:
         for job_id, (state, exit_code, reason, texts) in self._rows(clusters, selection):
-            yield job_id, replace(self._judged(state, exit_code, reason), tag=texts)
+            yield job_id, replace(self._to_sighting(state, exit_code, reason), tag=texts)
 
     def _rows(self, clusters: str, selection: str) -> Iterator[tuple[str, list[str]]]:
         """Yield each job's id and its other columns. The last three, of free text, stay joined."""
         layout = ",".join(f"{column}:|" for column in _COLUMNS)
-        words = (
-            "squeue",
-            *cluster_option(clusters),
-            selection,
-            "--all",
-            "--states=all",
-            f"--Format={layout}",
-        )
-        if not re.search(r"^JOBID\|", text := self.run(*words).stdout, re.MULTILINE):
-            raise rubbish("squeue", text)
+        options = selection, "--all", "--states=all", f"--Format={layout}"
+        text = self.run("squeue", *cluster_option(clusters), *options).stdout
+        if not re.search(r"^JOBID\|", text, re.MULTILINE):
+            raise unparsable("squeue", text)
         cluster = ""
         for line in text.split("\n"):
             number, *others = line.split("|", 4)
@@ -233,57 +231,54 @@ class Slurm(Adapter):
 
     def history(self, job_id: str) -> Sighting | None:
         number, cluster = split_id(job_id)
-        words = "sacct", *cluster, "-nP", "--duplicates", "-j", number, "-o", _ACCOUNT_COLUMNS
+        words = "sacct", *cluster, "-nP", "--duplicates", "-j", number, "-o", _SACCT_COLUMNS
         text = self._run(Command(words, environment={"SLURM_TIME_FORMAT": "%s"})).stdout
-        runs = (_account_rows(each) for each in re.split(rf"(?m)^(?={number}\|)", text)[1:])
-        if not (
-            own := [rows for rows in runs if rows and _is_of(self._jobs_in_call[job_id], rows[0])]
-        ):
-            return None  # or the site keeps no accounts
-        _, state, exit_code, wall, cpu, *_ = own[-1][0]
-        peak = max(megabytes_in(step[5]) or 0 for step in own[-1]) or None
+        runs = map(_accounting_rows, re.split(rf"(?m)^(?={number}\|)", text)[1:])
+        job_runs = [
+            rows for rows in runs if rows and _is_record_of(self._jobs_in_call[job_id], rows[0])
+        ]
+        if not job_runs:
+            return None  # this also happens if the cluster keeps no accounting records
+        _, state, exit_code, wall, cpu, *_ = job_runs[-1][0]
+        peak = max(megabytes_in(step[5]) or 0 for step in job_runs[-1]) or None
         usage = Usage(
             wall_seconds=seconds_in(wall), cpu_seconds=seconds_in(cpu), peak_megabytes=peak
         )
         if state == "CANCELLED":  # a person's cancel is "CANCELLED by UID"
-            return Sighting(
-                Phase.FAILED, f"it was lost, or removed by Slurm itself ({state})", usage
-            )
-        seen = self._judged(state.partition(" ")[0], exit_code, "")
-        # The record of a job that Slurm has lost can say for ever that it runs.
-        return replace(seen if seen.phase._is_over else Sighting(Phase.UNCHANGED), usage=usage)
+            return Sighting(Phase.FAILED, f"Slurm itself lost or removed the job ({state})", usage)
+        record = self._to_sighting(state.partition(" ")[0], exit_code, "")
+        # The record of a job that Slurm has lost can stay in the state RUNNING for ever.
+        return replace(record if record.phase._is_over else Sighting(Phase.UNCHANGED), usage=usage)
 
     def describe(self) -> list[Queue]:
-        """Of several clusters that the directives name, describe the first."""
-        nodes, cluster = (
-            defaultdict(list),
-            cluster_option(clusters_in(self._site_directives).partition(",")[0]),
-        )
-        for each in self._shown(cluster, "node", "NodeName"):
-            if not _OUT_OF_USE.search(each["State"]):
-                slots = int(each.get("CPUEfctv") or each["CPUTot"])
-                system = each.get("Arch", ""), each.get("OS", "")
-                node = Node(slots, slots - int(each["CPUAlloc"]), int(each["RealMemory"]), *system)
-                for name in each.get("Partitions", "").split(","):
+        """Return the partitions. If the directives name several clusters, use the first."""
+        cluster = cluster_option(clusters_in(self._site_directives).partition(",")[0])
+        nodes = defaultdict(list)
+        for host in self._show(cluster, "node", "NodeName"):
+            if not _OUT_OF_USE.search(host["State"]):
+                slots = int(host.get("CPUEfctv") or host["CPUTot"])
+                system = host.get("Arch", ""), host.get("OS", "")
+                node = Node(slots, slots - int(host["CPUAlloc"]), int(host["RealMemory"]), *system)
+                for name in host.get("Partitions", "").split(","):
                     nodes[name].append(node)
         words = "squeue", *cluster, "--all", "--noheader", "--states=pending", "--format=%P"
         waiting = Counter(re.split(r"[,\s]", self.run(*words).stdout))
         return [
             Queue._of(
-                nodes[name := each["PartitionName"]],
-                name=name,
-                is_default=each["Default"] == "YES",
-                waiting_jobs=waiting[name],
-                max_count=int(each["TotalCPUs"]),
-                max_wall_time=whole_minutes_in(each["MaxTime"]),
+                nodes[partition["PartitionName"]],
+                name=partition["PartitionName"],
+                is_default=partition["Default"] == "YES",
+                waiting_jobs=waiting[partition["PartitionName"]],
+                max_count=int(partition["TotalCPUs"]),
+                max_wall_time=whole_minutes_in(partition["MaxTime"]),
             )
-            for each in self._shown(cluster, "partition", "PartitionName")
-            if each["State"] == "UP"
+            for partition in self._show(cluster, "partition", "PartitionName")
+            if partition["State"] == "UP"
         ]
 
-    def _shown(self, cluster: list[str], kind: str, key: str) -> list[dict[str, str]]:
+    def _show(self, cluster: list[str], kind: str, key: str) -> list[dict[str, str]]:
         lines = self.run("scontrol", *cluster, "--oneliner", "show", kind).stdout.splitlines()
-        return [_pairs(line) for line in lines if line.startswith(key)]
+        return [_parse_fields(line) for line in lines if line.startswith(key)]
 
     def cancel(self, job_id: str) -> None:
         self._order(job_id, "scancel")
@@ -294,7 +289,7 @@ class Slurm(Adapter):
     def release(self, job_id: str) -> None:
         self._order(job_id, "scontrol", "release")
 
-    # `scontrol suspend` is for admins. These stop the job as well, but its clock runs on.
+    # Only admins may use `scontrol suspend`. Signals also stop a job, but its wall time runs on.
 
     def suspend(self, job_id: str) -> None:
         self._signal(job_id, "STOP", Phase.RUNNING)
@@ -303,13 +298,14 @@ class Slurm(Adapter):
         self._signal(job_id, "CONT", Phase.SUSPENDED)
 
     def _signal(self, job_id: str, name: str, old_phase: Phase) -> None:
-        """`--full` reaches the script and its children, but not the tasks of an srun."""
+        """Signal the script and then the tasks of any srun, which `--full` does not reach."""
         reply = self._order(job_id, "scancel", "--full", f"--signal={name}")
-        if "error" in reply.stderr:  # it exits 0 all the same
+        if "error" in reply.stderr:  # scancel exits with 0 even then
             self._fail(reply, "scancel")
         # This also waits until the node has answered the first signal.
         self._order(job_id, "scancel", f"--signal={name}")
-        if (seen := self._look_up_by_id([job_id]).get(job_id)) and seen.phase is old_phase:
+        sighting = self._look_up_by_id([job_id]).get(job_id)
+        if sighting and sighting.phase is old_phase:
             raise Unavailable(f"Slurm did not deliver SIG{name}, as happens while a job starts")
 
     def prioritize(self, job_id: str, priority: int) -> None:
@@ -321,33 +317,38 @@ class Slurm(Adapter):
         return self.run(program, *cluster, *words, number)
 
 
-def _wanted(
+def _select_jobs(
     numbers: Mapping[str, str], listed: Iterable[tuple[str, Sighting]]
 ) -> dict[str, Sighting]:
-    by_number = {job_id.partition(";")[0]: seen for job_id, seen in listed}
+    """Return the listed sightings whose job numbers are in `numbers`, by their full ids."""
+    by_number = {job_id.partition(";")[0]: sighting for job_id, sighting in listed}
     return {job_id: by_number[number] for number, job_id in numbers.items() if number in by_number}
 
 
-def _pairs(line: str) -> dict[str, str]:
-    """Read a line of scontrol. The first of a name counts, since an admin's remarks come last."""
+def _parse_fields(line: str) -> dict[str, str]:
+    """Parse a line of scontrol. If a name repeats, use the first: an admin's comments come last."""
     return dict(reversed(re.findall(r"(\w+)=(\S*)", line)))
 
 
 def _signal_in(exit_code: str) -> int:
-    """squeue prints `CODE:SIGNAL` from 23.02, and a wait status before that."""
-    if not (found := re.fullmatch(r"(\d+:)?(\d+)", exit_code)):
+    """Return the signal in an exit code: `CODE:SIGNAL` from Slurm 23.02, a wait status before."""
+    if not (match := re.fullmatch(r"(\d+:)?(\d+)", exit_code)):
         return 0
-    return int(found[2]) if found[1] else int(found[2]) % 128
+    return int(match[2]) if match[1] else int(match[2]) % 128
 
 
-def _account_rows(text: str) -> list[list[str]]:
+def _accounting_rows(text: str) -> list[list[str]]:
     """Split the record of one run into the job's row and the rows of its steps."""
-    width = len(_ACCOUNT_COLUMNS.split(","))
-    return [row for line in text.splitlines() if len(row := line.split("|", width - 1)) == width]
+    width = len(_SACCT_COLUMNS.split(","))
+    rows = (line.split("|", width - 1) for line in text.splitlines())
+    return [row for row in rows if len(row) == width]
 
 
-def _is_of(job: SubmittedJob, row: list[str]) -> bool:
-    """Most sites do not store comments, so a job with a name has no tag in their accounts."""
+def _is_record_of(job: SubmittedJob, row: list[str]) -> bool:
+    """True if an accounting row belongs to the job.
+
+    Most clusters do not store comments, so a job that has a name has no tag in their records.
+    """
     *_, submitted, name, comment = row
     if job.is_tagged_in(f"{name} {comment}"):
         return True

@@ -9,8 +9,8 @@ _CLUSTERS = re.compile(r"\s(?:--clusters?[= ]|-M) *['\"]?(\w[\w.,-]*)")
 
 def clusters_in(directives: Sequence[str]) -> str:
     """Return the clusters that the directives name, with commas between them."""
-    found = _CLUSTERS.findall(" " + "\n ".join(directives))
-    return found[-1] if found else ""
+    matches = _CLUSTERS.findall(" " + "\n ".join(directives))
+    return matches[-1] if matches else ""
 
 
 def cluster_option(clusters: str) -> list[str]:

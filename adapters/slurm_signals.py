@@ -1,4 +1,4 @@
-"""The warning that a directive such as `--signal=USR1@60` has Slurm send before a time limit."""
+"""The warning signal that Slurm sends before a time limit, given `--signal=USR1@60` or such."""
 
 import re
 import signal
@@ -7,22 +7,22 @@ from collections.abc import Iterable
 from adapters import signals
 
 _OPTION = re.compile(r"""((?:^|\s)--signal[= ] *['"]?)(?:B?(R?)B?:)?(?:SIG)?(\w+)""", re.IGNORECASE)
-_NAMES = {str(each.value): each.name.removeprefix("SIG") for each in signal.Signals}
+_NAMES = {str(number.value): number.name.removeprefix("SIG") for number in signal.Signals}
 
-# At most signals, srun would kill its tasks. So Slurm is asked to signal those, and the job
-# script gets the signal by itself, to record it.
+# srun kills its tasks when it gets almost any signal. So Slurm is asked to signal the tasks, and
+# the job script is signalled separately, so that it can record the signal.
 _TO_TASKS = 'kill -s "$1" $!; scancel --signal="$1" "$SLURM_JOB_ID"'
 _AWAIT_STATUS = "while wait $!; status=$?; kill -0 $! 2>/dev/null; do :; done; exit $status"
 
 
 def name_in(directives: Iterable[str]) -> str | None:
-    """Return the name of the signal that the directives ask for, if any."""
-    found = _OPTION.findall("\n".join(directives))
-    return _NAMES.get(found[-1][2], found[-1][2].upper()) if found else None
+    """Return the name of the signal that the directives request, if any."""
+    matches = _OPTION.findall("\n".join(directives))
+    return _NAMES.get(matches[-1][2], matches[-1][2].upper()) if matches else None
 
 
 def sent_to_script(directive: str) -> str:
-    """Add `B:`. Without it, Slurm signals only the tasks of an srun, which not every job has."""
+    """Add `B:` to --signal. Without it, Slurm signals only srun's tasks, which some jobs lack."""
     return _OPTION.sub(r"\1\2B:\3", directive)
 
 

@@ -1,8 +1,9 @@
-"""Commands and files on another host, through the account's connection keeper.
+"""The client of the SSH keeper, which runs commands and SFTP on another host.
 
-Managers live for moments, so the SSH connection itself is held by `adapters.ssh_keeper`. Each
-connection to that process's socket is one SSH channel: a JSON request, a JSON answer, and then
-for SFTP its bytes. One that reserves room for streams has no channel, and lasts as long as they do.
+Managers are short-lived, so the process `adapters.ssh_keeper` holds the SSH connection itself. Each
+connection to the keeper's socket is one SSH channel: a JSON request, a JSON response, and then the
+bytes of SFTP if that was requested. A connection that reserves room for streams has no channel, and
+stays open as long as the streams do.
 """
 
 import fcntl
@@ -22,11 +23,11 @@ from typing import Any
 from adapters import descriptors
 from adapters.commands import (
     MAX_OUTPUT_BYTES,
-    NONE_UNWANTED,
+    NO_FILTER,
     Command,
     Reply,
-    Unwanted,
-    given_up,
+    VariableFilter,
+    limit_exceeded,
     name_of,
 )
 from adapters.errors import Barred, NotInstalled, Unavailable
@@ -36,16 +37,19 @@ from gsi.framing import token
 
 MAX_MESSAGE_BYTES = 8 * MAX_OUTPUT_BYTES  # JSON can take six characters for a byte
 
-_BEGINNING = "gramway begins here\n"  # what comes before it is the login shell's chatter
+_START_MARKER = "gramway begins here\n"  # any output before this is from the login shell
 _NOT_FOUND = 127
-# As a shell reports them. Other statuses above 128 are PBS's own.
-_CRASHES = {128 + each: -each for each in (signal.SIGABRT, signal.SIGKILL, signal.SIGSEGV)}
-_OWNER = os.getpid()  # of the launcher, which imports this before it forks a manager
-_KEEPER_SECONDS = 10.0  # its own time, beyond that of connecting and of the command
+# These are the statuses that a shell reports for a crash. Other statuses above 128 are PBS's own.
+_CRASHES = {128 + sig: -sig for sig in (signal.SIGABRT, signal.SIGKILL, signal.SIGSEGV)}
+_LAUNCHER_PID = os.getpid()  # the launcher imports this module before it forks a manager
+_KEEPER_SECONDS = 10.0  # allowed for the keeper itself, on top of connecting and the command
 
 
 class Channel:
-    """A socket on which any trouble is `Unavailable`, and so never passes for a file's fault."""
+    """A socket between a manager and the SSH keeper.
+
+    Every error is raised as `Unavailable`, so that it is never mistaken for an error about a file.
+    """
 
     def __init__(self, connection: socket.socket, host: str) -> None:
         self._socket, self._host = connection, host
@@ -55,23 +59,23 @@ class Channel:
         try:
             return self._socket.send(data)
         except OSError as error:
-            raise self._loss(error) from None
+            raise self._mark_lost(error) from None
 
     def recv(self, size: int) -> bytes:
         try:
             if data := self._socket.recv(size):
                 return data
         except OSError as error:
-            raise self._loss(error) from None
-        raise self._loss(None)
+            raise self._mark_lost(error) from None
+        raise self._mark_lost(None)
 
-    def tell(self, message: dict[str, Any]) -> None:
+    def send_message(self, message: dict[str, Any]) -> None:
         data = memoryview(token(json.dumps(message).encode()))
         while data:
             data = data[self.send(data) :]  # type: ignore[arg-type]
 
-    def hear(self) -> dict[str, Any]:
-        return dict(json.loads(self._exactly(int.from_bytes(self._exactly(4)))))
+    def receive_message(self) -> dict[str, Any]:
+        return dict(json.loads(self._read_exactly(int.from_bytes(self._read_exactly(4)))))
 
     def close(self) -> None:
         self._socket.close()
@@ -80,25 +84,27 @@ class Channel:
         return self._socket.fileno()
 
     def get_name(self) -> str:
-        """paramiko wants it for its log."""
+        """Return the host's name, which paramiko needs for its log."""
         return self._host
 
-    def _exactly(self, size: int) -> bytes:
+    def _read_exactly(self, size: int) -> bytes:
         data = bytearray()
         while len(data) < min(size, MAX_MESSAGE_BYTES):
             data += self.recv(size - len(data))
         return bytes(data)
 
-    def _loss(self, error: OSError | None) -> Unavailable:
+    def _mark_lost(self, error: OSError | None) -> Unavailable:
         self.is_lost = True
-        what = "has stalled" if isinstance(error, TimeoutError) else "broke"
+        what = "timed out" if isinstance(error, TimeoutError) else "was lost"
         return Unavailable(f"the SSH connection to {self._host} {what}")
 
 
 class SshShell:
-    def __init__(self, ssh: Ssh, account: str, meeting_place: Path, seconds: float) -> None:
-        """`meeting_place` is a folder here that only the account can enter."""
-        self._host, self._folder, self._seconds = ssh.host, meeting_place, seconds
+    """A `Shell` that runs commands on another host, through the account's SSH keeper."""
+
+    def __init__(self, ssh: Ssh, account: str, socket_folder: Path, seconds: float) -> None:
+        """`socket_folder` is a local folder that only the account can enter."""
+        self._host, self._folder, self._seconds = ssh.host, socket_folder, seconds
         self._settings = {
             "host": ssh.host,
             "port": ssh.port,
@@ -106,66 +112,69 @@ class SshShell:
             "key": ssh.key.replace("{account}", account),
             "known_hosts": ssh.known_hosts.replace("{account}", account),
             "seconds": seconds,
-            "owner": _OWNER,
+            "owner": _LAUNCHER_PID,
         }
         digest = hashlib.sha256(repr([socket.gethostname(), self._settings]).encode())
         self._name = f".ssh-{digest.hexdigest()[:16]}"
         self._reservation: tuple[int, Channel] | None = None
 
-    def run(self, command: Command, seconds: float, unwanted: Unwanted = NONE_UNWANTED) -> Reply:
-        channel, answer = self._open(
-            {"script": _script(command, unwanted, seconds), "seconds": seconds}
-        )
+    def run(self, command: Command, seconds: float, unwanted: VariableFilter = NO_FILTER) -> Reply:
+        script = _script(command, unwanted, seconds)
+        channel, response = self._open({"script": script, "seconds": seconds})
         channel.close()
-        stdout, stderr = (answer[each].partition(_BEGINNING)[2] for each in ("stdout", "stderr"))
-        if answer["status"] is None:
-            raise given_up(name_of(command), seconds, os.fsencode(stdout), os.fsencode(stderr))
-        if _BEGINNING not in answer["stdout"]:
-            said = Reply(answer["status"], answer["stdout"], answer["stderr"]).complaint
-            raise Unavailable(f"{self._host} would not run /bin/sh ({said})")
-        status = answer["status"]
+        stdout, stderr = (response[key].partition(_START_MARKER)[2] for key in ("stdout", "stderr"))
+        if response["status"] is None:
+            raise limit_exceeded(
+                name_of(command), seconds, os.fsencode(stdout), os.fsencode(stderr)
+            )
+        if _START_MARKER not in response["stdout"]:
+            message = Reply(response["status"], response["stdout"], response["stderr"]).complaint
+            raise Unavailable(f"{self._host} could not run /bin/sh ({message})")
+        status = response["status"]
         reply = Reply(_CRASHES.get(status, status), stdout, stderr)
         if reply.status == _NOT_FOUND:
             raise NotInstalled(f"{command.words[0]} on {self._host}", reply.complaint)
         return reply
 
     def sftp(self) -> Channel:
+        """Open an SFTP channel. If the keeper has restarted, renew the reservation first."""
         if self._reservation:
-            streams, held = self._reservation
-            has_keeper_gone = descriptors.readable([held.fileno()], 0)
+            streams, reserving_channel = self._reservation
+            has_keeper_gone = descriptors.readable([reserving_channel.fileno()], 0)
             if has_keeper_gone and (refusal := self.reserve(streams)):
                 raise Unavailable(refusal)
         return self._open({"script": None, "seconds": 0})[0]
 
     def reserve(self, streams: int) -> str:
-        """Before keeping so many SFTP channels until a job ends. Gives the refusal, if any."""
-        channel, answer = self._ask({"streams": streams, "seconds": 0})
-        if refusal := answer.get("error", ""):
+        """Reserve SFTP channels that will stay open until a job ends. Return the refusal, or ""."""
+        channel, response = self._send_request({"streams": streams, "seconds": 0})
+        if refusal := response.get("error", ""):
             channel.close()
         else:
             self._reservation = streams, channel
         return str(refusal)
 
     def _open(self, request: dict[str, Any]) -> tuple[Channel, dict[str, Any]]:
-        channel, answer = self._ask(request)
-        if error_text := answer.get("error"):
+        channel, response = self._send_request(request)
+        if error_text := response.get("error"):
             channel.close()
-            raise (Barred if answer["is_barred"] else Unavailable)(error_text)
-        return channel, answer
+            raise (Barred if response["is_barred"] else Unavailable)(error_text)
+        return channel, response
 
-    def _ask(self, request: dict[str, Any]) -> tuple[Channel, dict[str, Any]]:
+    def _send_request(self, request: dict[str, Any]) -> tuple[Channel, dict[str, Any]]:
         try:
             connection = self._connect()
         except OSError as error:
             raise Unavailable(f"cannot start the SSH keeper in {self._folder}: {error}") from None
         connection.settimeout(2 * self._seconds + request["seconds"] + _KEEPER_SECONDS)
         channel = Channel(connection, self._host)
-        channel.tell(request)
-        answer = channel.hear()
+        channel.send_message(request)
+        response = channel.receive_message()
         connection.settimeout(self._seconds)
-        return channel, answer
+        return channel, response
 
     def _connect(self) -> socket.socket:
+        """Connect to the keeper, and start one if none is listening."""
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         folder = os.open(self._folder, os.O_RDONLY | os.O_DIRECTORY)
         address = f"{linux.descriptor_path(folder)}/{self._name}"
@@ -199,20 +208,20 @@ class SshShell:
             )
 
 
-def _script(command: Command, unwanted: Unwanted, seconds: float) -> str:
-    """For `/bin/sh` on its standard input, since a login shell may be csh, with other quoting."""
-    lines = [f"printf %s {quote(_BEGINNING)}; printf %s {quote(_BEGINNING)} >&2"]
+def _script(command: Command, unwanted: VariableFilter, seconds: float) -> str:
+    """Return a script for the standard input of `/bin/sh`, since the login shell may be csh."""
+    lines = [f"printf %s {quote(_START_MARKER)}; printf %s {quote(_START_MARKER)} >&2"]
     if unwanted.prefixes:
         edits = "".join(f"/^{prefix}/d;" for prefix in unwanted.exceptions)
         edits += "".join(rf"s/^\({prefix}[A-Z0-9_]*\)=.*/\1/p;" for prefix in unwanted.prefixes)
         lines.append(f"unset _none $(env | sed -n '{edits}')")
     lines += [f"export {name}={quote(value)}" for name, value in command.environment.items()]
-    # Closing a channel ends no command, so a scheduler that is down would collect them.
+    # Closing a channel does not stop its command, so they would pile up if the scheduler is down.
     limit = f"$(command -v timeout >/dev/null && echo timeout -s KILL {math.ceil(seconds) + 2})"
     words = f"{limit} {join(map(str, command.words))}"
     if isinstance(command.stdin, Path) or not command.stdin:
         lines.append(f"{words} <{quote(str(command.stdin or os.devnull))}")
     else:
         lines.append(f"printf %s {quote(command.stdin)} | {words}")
-    # In braces, so that nothing runs if the connection breaks before all of it has arrived.
+    # With braces, nothing runs if the connection breaks before the whole script has arrived.
     return "{\n" + "\n".join(lines) + "\n}\n"

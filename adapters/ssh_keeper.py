@@ -3,7 +3,7 @@
 Started by: the first manager that needs it, with a listening socket as standard input.
 Runs as:    the job's account.
 Owns:       the connections, each of which carries as many channels as the server allows.
-If killed:  whatever was under way is tried again, through a new one.
+If killed:  whatever was under way is retried, through a new keeper.
 
 It exits with the site's launcher, or when it has been idle for a while.
 """
@@ -33,27 +33,27 @@ from gsi.ssh import log_in
 _IDLE_SECONDS = 600.0
 _CHECK_SECONDS = 1.0
 _KEEPALIVE_SECONDS = 30
-_REST_AFTER_FAILURE_SECONDS = 1.0
-_REST_AFTER_REFUSAL_SECONDS = 10.0  # servers ban an address that keeps failing to log in
+_PAUSE_AFTER_FAILURE_SECONDS = 1.0
+_PAUSE_AFTER_REFUSAL_SECONDS = 10.0  # servers ban an address that keeps failing to log in
 _CHUNK_BYTES = 1 << 16
 
-_BROKEN = (OSError, EOFError, paramiko.SSHException)
+_CONNECTION_ERRORS = (OSError, EOFError, paramiko.SSHException)
 
 
-class _Quota:
-    """A share of the limit on open files. If they ran out, every channel would be lost."""
+class _DescriptorQuota:
+    """A share of the limit on open files. If descriptors ran out, every channel would be lost."""
 
     def __init__(self, what: str, one_in: int) -> None:
         self._what, self._one_in = what, one_in
         self._used, self._lock = 0, threading.Lock()
 
     @contextmanager
-    def places(self, host: str, count: int = 1) -> Iterator[None]:
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // self._one_in
+    def reserve(self, host: str, count: int = 1) -> Iterator[None]:
+        maximum = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // self._one_in
         with self._lock:
-            if self._used + count > most:
+            if self._used + count > maximum:
                 raise Unavailable(
-                    f"only {most} {self._what} can be open to {host} by SSH; "
+                    f"only {maximum} {self._what} can be open to {host} by SSH; "
                     "for more, the site's admin must raise the hard limit on open files"
                 )
             self._used += count
@@ -65,15 +65,19 @@ class _Quota:
 
 
 # A channel takes three descriptors, and a share of a connection's.
-_TRANSFERS, _COMMANDS = _Quota("streams and transfers", one_in=5), _Quota("commands", one_in=20)
-# A stream keeps its channel until its job has ended, and a job needs a channel in order to end.
-_STREAMS = _Quota("streams", one_in=10)
+_TRANSFERS = _DescriptorQuota("streams and transfers", one_in=5)
+_COMMANDS = _DescriptorQuota("commands", one_in=20)
+# A stream keeps its channel until its job has ended, and a job needs another channel to end.
+# So streams may use only half of the quota of transfers.
+_STREAMS = _DescriptorQuota("streams", one_in=10)
 
 
-class _Connections:
+class _ConnectionPool:
+    """The SSH connections to one host. Another is opened when all of them are full."""
+
     def __init__(self, settings: dict[str, Any]) -> None:
         self._settings = settings
-        self._who = f"{settings['user']}@{settings['host']}"
+        self._destination = f"{settings['user']}@{settings['host']}"
         self._clients: list[paramiko.SSHClient] = []
         self._lock = threading.Lock()
         self._failure: tuple[float, Unavailable] | None = None
@@ -85,18 +89,19 @@ class _Connections:
             for client in self._clients[::-1]:  # the newest is the likeliest to have room
                 try:
                     return self._session(client)
-                except paramiko.ChannelException:  # it has all the channels that it may
+                except paramiko.ChannelException:  # the server allows no more channels on this one
                     continue
-                except _BROKEN:
+                except _CONNECTION_ERRORS:
                     client.close()
                     self._clients.remove(client)
             try:
-                channel = self._session(client := self._connect())
+                client = self._connect()
+                channel = self._session(client)
             except Barred as error:
-                self._failure = time.monotonic() + _REST_AFTER_REFUSAL_SECONDS, error
-            except _BROKEN as error:
-                failure = Unavailable(f"cannot connect to {self._who} by SSH: {error}")
-                self._failure = time.monotonic() + _REST_AFTER_FAILURE_SECONDS, failure
+                self._failure = time.monotonic() + _PAUSE_AFTER_REFUSAL_SECONDS, error
+            except _CONNECTION_ERRORS as error:
+                failure = Unavailable(f"cannot connect to {self._destination} by SSH: {error}")
+                self._failure = time.monotonic() + _PAUSE_AFTER_FAILURE_SECONDS, failure
             else:
                 self._clients.append(client)
                 return channel
@@ -115,66 +120,67 @@ class _Connections:
             raise Barred(f"cannot read the SSH key {key}; the site's admin must provide it")
         connection = socket.create_connection((settings["host"], settings["port"]), seconds)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        who = settings["user"], settings["host"], settings["port"]
+        destination = settings["user"], settings["host"], settings["port"]
         try:
-            return log_in(connection, *who, known_hosts=known_hosts, key=key)
+            return log_in(connection, *destination, known_hosts=known_hosts, key=key)
         except GsiError as error:
             raise Barred(str(error)) from None
 
 
-def _serve(connection: socket.socket, connections: _Connections, host: str) -> None:
+def _serve(connection: socket.socket, connections: _ConnectionPool, host: str) -> None:
+    """Handle one request from a manager: a reservation, an SFTP channel or a command."""
     manager = Channel(connection, host)
-    with connection, suppress(Unavailable, *_BROKEN), ExitStack() as stack:
-        request = manager.hear()
+    with connection, suppress(Unavailable, *_CONNECTION_ERRORS), ExitStack() as stack:
+        request = manager.receive_message()
         try:
             if streams := request.get("streams"):
-                with _STREAMS.places(host, streams):
-                    manager.tell({})
+                with _STREAMS.reserve(host, streams):
+                    manager.send_message({})
                     connection.recv(1)  # until the manager exits
                 return
             is_sftp = request["script"] is None
-            stack.enter_context((_TRANSFERS if is_sftp else _COMMANDS).places(host))
+            stack.enter_context((_TRANSFERS if is_sftp else _COMMANDS).reserve(host))
             channel = stack.enter_context(connections.channel())
         except Unavailable as error:
-            manager.tell({"error": str(error), "is_barred": isinstance(error, Barred)})
+            manager.send_message({"error": str(error), "is_barred": isinstance(error, Barred)})
             return
         if is_sftp:
             channel.invoke_subsystem("sftp")
-            manager.tell({})
-            _pump(connection, channel)
+            manager.send_message({})
+            _copy_both_ways(connection, channel)
         else:
-            manager.tell(_run(channel, request["script"], request["seconds"]))
+            manager.send_message(_run(channel, request["script"], request["seconds"]))
 
 
-def _pump(connection: socket.socket, channel: paramiko.Channel) -> None:
-    """One way at a time will do, since one side's messages are always few and short."""
+def _copy_both_ways(connection: socket.socket, channel: paramiko.Channel) -> None:
+    """Relay SFTP. One direction at a time is enough, as one side's messages are few and short."""
     while True:
         ready = descriptors.readable([connection.fileno(), channel.fileno()])
-        is_ours = channel.fileno() not in ready
-        source, sink = (connection, channel) if is_ours else (channel, connection)
+        is_outgoing = channel.fileno() not in ready
+        source, sink = (connection, channel) if is_outgoing else (channel, connection)
         if not (data := source.recv(_CHUNK_BYTES)):
             return
         sink.sendall(data)
 
 
 def _run(channel: paramiko.Channel, script: str, seconds: float) -> dict[str, Any]:
-    """The status is None if we gave up on the command."""
+    """Run a script. The result's status is None if the script exceeded its time or output limit."""
     deadline, stdout, stderr = time.monotonic() + seconds, bytearray(), bytearray()
     channel.settimeout(seconds)
     channel.exec_command("exec /bin/sh")
     channel.sendall(os.fsencode(script))
     channel.shutdown_write()
     status = None
-    while (left := deadline - time.monotonic()) > 0:
+    while (seconds_left := deadline - time.monotonic()) > 0:
         has_exited = channel.exit_status_ready()
         if channel.recv_ready():
             stdout += channel.recv(_CHUNK_BYTES)
         elif channel.recv_stderr_ready():
             stderr += channel.recv_stderr(_CHUNK_BYTES)
         elif not (channel.eof_received or channel.closed):
-            descriptors.readable([channel.fileno()], min(left, _CHECK_SECONDS))
+            descriptors.readable([channel.fileno()], min(seconds_left, _CHECK_SECONDS))
         elif not has_exited:
-            channel.status_event.wait(left)
+            channel.status_event.wait(seconds_left)
         elif (status := channel.recv_exit_status()) < 0 or not channel.eof_received:
             raise EOFError("the connection broke before the command had ended")
         else:
@@ -187,15 +193,15 @@ def _run(channel: paramiko.Channel, script: str, seconds: float) -> dict[str, An
 
 def main(settings: dict[str, Any]) -> None:
     descriptors.allow_many()
-    listener, connections = socket.socket(fileno=0), _Connections(settings)
+    listener, connections = socket.socket(fileno=0), _ConnectionPool(settings)
     used_at = time.monotonic()
     threads: list[threading.Thread] = []
     with suppress(psutil.NoSuchProcess):
         launcher = psutil.Process(settings["owner"])
         while launcher.status() != psutil.STATUS_ZOMBIE and launcher.is_running():
             if descriptors.readable([listener.fileno()], _CHECK_SECONDS):
-                work = listener.accept()[0], connections, settings["host"]
-                threads.append(threading.Thread(target=_serve, args=work, daemon=True))
+                arguments = listener.accept()[0], connections, settings["host"]
+                threads.append(threading.Thread(target=_serve, args=arguments, daemon=True))
                 threads[-1].start()
                 used_at = time.monotonic()
             if threads := [thread for thread in threads if thread.is_alive()]:

@@ -1,4 +1,4 @@
-"""What the gatekeeper itself can ask of an adapter, with no command run and no site's code."""
+"""The checks of a job that the gatekeeper can make itself, with no command or site's code."""
 
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from gram.description import JobDescription
 
 
 def check_built_in(description: JobDescription, service: Service) -> None:
-    """Raises `Unsupported`. A site's own adapter is asked later, by a manager."""
+    """Raise `Unsupported` if a built-in adapter would. A manager checks a site's own later."""
     if service.signature == FORK:
         fork.check(description.resources)
     elif service.adapter in registry.BUILT_IN:

@@ -1,7 +1,7 @@
-"""Tags, by which a job is known at its scheduler.
+"""The tags that identify jobs at their scheduler.
 
-An id is not enough. A scheduler that has lost its state, or has used up its numbers, gives an
-old id to a new job, and its accounts keep the records of both.
+An id is not enough. A scheduler that has lost its state, or has used up its numbers, gives an old
+id to a new job, and its accounting keeps the records of both.
 """
 
 import re
@@ -20,14 +20,14 @@ def tag_of(job_id: int, attempt: int) -> str:
 class SubmittedJob:
     """A job that a scheduler has accepted. A poll knows only its id and its folder."""
 
-    id: str  # the scheduler's
-    folder: Path  # its name is the site's id of the job
+    id: str  # the scheduler's id for the job
+    folder: Path  # the job's folder, whose name is the site's id for the job
     name: str | None = None
     submitted_at: float = 0
 
     @property
     def earliest_time(self) -> float:
-        """A record of the scheduler's that is older than this belongs to another job."""
+        """The time before which a scheduler's record must belong to another job."""
         return max(0, self.submitted_at - _CLOCK_MARGIN_SECONDS)
 
     def is_tagged_in(self, text: str) -> bool:

@@ -1,4 +1,4 @@
-"""Torque, which has the commands of PBS with other meanings, and how to tell the two apart."""
+"""The adapter for Torque, whose commands look like those of PBS, and its detection."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -20,9 +20,7 @@ class Torque(OpenPbs):
     _tells_kills_apart = False
     _pbsdsh_options = ""
     _gpus_field = "gpus"
-    _with_history = (
-        "-f"  # here -x means XML, and ended jobs are listed for as long as they are kept
-    )
+    _history_flag = "-f"  # Torque's -x means XML, and -f lists the ended jobs that it still keeps
     _limits: ClassVar[Mapping[int, str]] = {
         -11: base.OVER_WALL_TIME,
         -12: base.OVER_CPU_TIME,
@@ -30,21 +28,23 @@ class Torque(OpenPbs):
     }
 
     def submit_command(self, job: BatchJob) -> Command:
-        """Torque takes only a script."""
+        """Submit the script on standard input, since Torque does not accept a command."""
         return Command(["qsub", *self._options(job)], job.script, time_zone_for(job))
 
     def _directives_in_file(self, job: BatchJob) -> Sequence[str]:
         return job.directives
 
-    def _can_never_fit(self, job: BatchJob, complaint: str) -> bool:
-        """Torque puts a job off only at a limit on the number of jobs."""
+    def _can_never_fit(self, job: BatchJob, message: str) -> bool:
+        """Return False, since Torque's only temporary refusal is at a limit on job numbers."""
         return False
 
     def _resources(self, job: BatchJob) -> dict[str, object]:
         hosts = 1 if job.count == 1 else self._hosts(job)
         megabytes = job.max_megabytes or job.min_megabytes
         gpus = f":gpus={job.gpus}" if job.gpus else ""
-        nodes = (f"{number}:ppn={each}{gpus}" for number, each in shares(job.count, hosts or 1))
+        nodes = (
+            f"{number}:ppn={per_host}{gpus}" for number, per_host in shares(job.count, hosts or 1)
+        )
         # pmem is a limit for each process, but one process may use the memory of all its slots.
         memory, slots = ("pmem", 1) if job.processes == job.count else ("mem", job.count)
         return {
@@ -58,7 +58,7 @@ class Torque(OpenPbs):
         return {}
 
     def _node(self, host: Mapping[str, str]) -> Node:
-        """Its jobs are listed by their slots, as in `0-3,6/71.head,7/72.head`."""
+        """Parse a host, whose jobs are listed by slot, as in `0-3,6/71.head,7/72.head`."""
         spans = re.findall(r"(?:^|, ?)(\d+)(?:-(\d+))?(?=[,/])", host.get("jobs", ""))
         used = sum(int(last or first) - int(first) + 1 for first, last in spans)
         memory = re.search(r"physmem=(\w+)", host.get("status", ""))
@@ -67,10 +67,10 @@ class Torque(OpenPbs):
 
 
 class Pbs(OpenPbs):
-    """Whichever of the two is installed."""
+    """The adapter that becomes OpenPBS or Torque, whichever is installed."""
 
     def _dialect(self) -> type[Adapter]:
-        with suppress(NotInstalled):  # a request can be shown all the same
+        with suppress(NotInstalled):  # `gramway adapter show` must work without PBS
             reply = self.run("qstat", "--version", check=False)
             if re.search("^version:", reply.stdout + reply.stderr, re.IGNORECASE | re.MULTILINE):
                 return Torque

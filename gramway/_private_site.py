@@ -1,4 +1,4 @@
-"""A real site that lives for the length of one command."""
+"""A real, temporary site that runs only for the length of one command."""
 
 import os
 import signal
@@ -22,7 +22,7 @@ from rsl.errors import printable
 
 @contextmanager
 def private_site(more_settings: str = "") -> Iterator[tuple[User, ServiceContact, Path]]:
-    """Gives its user, its contact and its log."""
+    """Start a temporary site, and yield its user, its contact and the path of its log."""
     for number in (signal.SIGTERM, signal.SIGHUP):  # so that the folder is removed
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
@@ -32,29 +32,29 @@ def private_site(more_settings: str = "") -> Iterator[tuple[User, ServiceContact
             file = Path(name, FILE_NAME)
             file.write_text(more_settings + file.read_text().partition("[services")[0])
         log = Path(name, "log")
-        # It ends when its standard input closes, so it cannot outlive us even if we are killed.
+        # The launcher exits when its standard input closes, so it stops even after a kill -9 here.
         with (
-            log.open("wb") as errors,
+            log.open("wb") as log_file,
             subprocess.Popen(
                 [sys.executable, "-P", "-m", "gatekeeper.launcher.private_site", name],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
-                stderr=errors,
-                start_new_session=True,  # it must survive Ctrl-C, to cancel the job
+                stderr=log_file,
+                start_new_session=True,  # the site must survive Ctrl-C, to cancel the job
             ) as launcher,
         ):
             if not (launcher.stdout and launcher.stdout.readline()):
-                said = log.read_text(errors="replace").strip().rpartition("\n")[2]
-                raise SiteError(f"a private site would not start: {said}")
+                last_line = log.read_text(errors="replace").strip().rpartition("\n")[2]
+                raise SiteError(f"the private site failed to start: {last_line}")
             proxy = read_proxy(Path(users.client_environment(settings)["X509_USER_PROXY"]))
             user = User(proxy, TrustFolder(settings.trust_folder))
             try:
                 yield user, ServiceContact(settings.host, settings.port), log
             finally:
-                _tell_of_output(os.fsdecode(launcher.communicate()[0]).splitlines())
+                _report_unread_output(os.fsdecode(launcher.communicate()[0]).splitlines())
 
 
-def _tell_of_output(lines: list[str]) -> None:
-    if paths := [each for each in lines if each.startswith("/")]:
+def _report_unread_output(lines: list[str]) -> None:
+    if paths := [line for line in lines if line.startswith("/")]:
         more = f", and in {len(paths) - 1:,} more such files" if paths[1:] else ""
-        complain(f"gramway: output that nobody has read is in {printable(paths[0])}{more}")
+        complain(f"gramway: unread output is in {printable(paths[0])}{more}")

@@ -1,5 +1,5 @@
 #!/bin/sh
-# An adapter for IBM LoadLeveler, as a script. It has not met a live LoadLeveler.
+# An adapter for IBM LoadLeveler, as a script. It has not been tested on a real LoadLeveler.
 #
 #   [services.jobmanager-loadleveler]
 #   adapter = "loadleveler.sh"
@@ -38,13 +38,13 @@ poll)
     case $id:$state in
     *"no job status"*) ;;
     *:I | *:D | *:P | *:NQ | *:XP) echo "$job pending" ;;
-    *:H | *:S | *:HS) echo "$job held it is held" ;;
+    *:H | *:S | *:HS) echo "$job held the job is held" ;;
     *:R | *:ST | *:CP | *:CK | *:V | *:VP) echo "$job running" ;;
     *:E | *:EP | *:MP) echo "$job suspended" ;;
     *:C) echo "$job done" ;;
     *:CA | *:RM | *:X | *:NR | *:TX) echo "$job failed its state is $state" ;;
     *:?*) echo "$job unchanged" ;;
-    *) echo "$id" ;; # which gramway takes for a failed poll, not for an empty queue
+    *) echo "$id" ;; # an unreadable line makes the poll fail, so the queue does not seem empty
     esac
   done
   ;;

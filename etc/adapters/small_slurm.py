@@ -1,4 +1,4 @@
-"""A whole adapter as a Python class: Slurm, cut down to what a new scheduler needs first.
+"""A complete adapter as a Python class: the least that Slurm, or a new scheduler, needs.
 
 gramway init ~/site --service small=python:etc/adapters/small_slurm.py
 gramway adapter check ~/site small
@@ -15,7 +15,7 @@ PHASES = {
     "COMPLETING": Phase.RUNNING,
     "SUSPENDED": Phase.SUSPENDED,
     "COMPLETED": Phase.ENDED,
-    "FAILED": Phase.ENDED,  # to Slurm that is any exit status but 0, which gramway reads itself
+    "FAILED": Phase.ENDED,  # in Slurm, any exit status but 0; gramway reads the status itself
     "CANCELLED": Phase.FAILED,
     "TIMEOUT": Phase.FAILED,
 }

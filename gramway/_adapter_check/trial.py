@@ -1,4 +1,4 @@
-"""A service on trial: a private site that has it, and ways to run jobs there and judge them."""
+"""The test harness of `gramway adapter check`: a private site with one service, and its jobs."""
 
 import copy
 import time
@@ -28,16 +28,18 @@ from gramway._private_site import private_site
 from rsl.printer import unparse
 from rsl.tree import Relation, assignment
 
-PROLOGUE_VARIABLE = "GRAMWAY_CHECK"  # a trial adds it to the service's prologue
+PROLOGUE_VARIABLE = "GRAMWAY_CHECK"  # the harness sets this in the service's prologue
 
-_LOOK_SECONDS = 0.1  # a reason changes without a callback, and a trial must see each
-
-
-class Fault(Exception):
-    """What is wrong, and its likely cure."""
+_POLL_SECONDS = 0.1  # a job's reason changes without a callback, so the harness polls
 
 
-class Trial:
+class CheckFailed(Exception):
+    """The service has broken a clause. The message says what is wrong and how to fix it."""
+
+
+class Harness:
+    """The means by which a clause submits jobs to the private site and waits for them."""
+
     def __init__(
         self, user: User, contact: ServiceContact, log: Path, more_rsl: str, patience: float
     ) -> None:
@@ -45,20 +47,20 @@ class Trial:
         self.patience = patience
         self.scheduler: Scheduler | None = None  # None on fork
         self._jobs: list[RemoteJob] = []
-        self._all_jobs: list[RemoteJob] = []  # with those of `another`
-        self._logged = 0
+        self._all_jobs: list[RemoteJob] = []  # shared with the copies from `with_no_jobs`
+        self._lines_read = 0
 
-    def another(self) -> Self:
-        """At the same site, with jobs of its own."""
-        twin = copy.copy(self)
-        twin._jobs = []
-        return twin
+    def with_no_jobs(self) -> Self:
+        """Return a copy that uses the same site, and has its own list of jobs."""
+        harness = copy.copy(self)
+        harness._jobs = []
+        return harness
 
     def submit(self, script: str, rsl: str = "", *more: Relation, dry: bool = False) -> RemoteJob:
-        """A job that runs a shell script. Raises `GramError`, also for a dry run that passes."""
+        """Submit a shell script. Raises `GramError`, even for a dry run that passes."""
         program = assignment("executable", "/bin/sh"), assignment("arguments", "-c", script)
-        given = "".join(f"({unparse(each)})" for each in (*program, *more))
-        request = requests.as_one_job(parse_request(f"&{self._more_rsl}{given}{rsl}"))
+        relations = "".join(f"({unparse(relation)})" for relation in (*program, *more))
+        request = requests.as_one_job(parse_request(f"&{self._more_rsl}{relations}{rsl}"))
         plan = Plan(
             contact=self._contact,
             request=requests.with_kept_streams(request),
@@ -67,77 +69,86 @@ class Trial:
             cancel_on=(),
         )
         with Submission(self._user, plan) as submission:
-            if (contact := submission.submit()) is None:
+            contact = submission.submit()
+            if contact is None:
                 raise GramError(Code.DRY_RUN)
-        self._jobs.append(job := RemoteJob(self._user, contact))
+        job = RemoteJob(self._user, contact)
+        self._jobs.append(job)
         self._all_jobs.append(job)
         return job
 
-    def until(self, job: RemoteJob, what: str, is_reached: Callable[[Status], object]) -> Status:
+    def wait_until(
+        self, job: RemoteJob, what: str, is_reached: Callable[[Status], object]
+    ) -> Status:
         deadline = time.monotonic() + self.patience
         while not is_reached(status := job.status()):
             if status.state.is_final:
-                raise Fault(f"The job should be {what}, but is {described(status)}")
+                raise CheckFailed(f"The job should be {what}, but is {format_status(status)}")
             if time.monotonic() > deadline:
-                raise Fault(
-                    f"After {self.patience:g} s the job is not {what}, but {described(status)}\n"
-                    "If the queue is just slow, give a longer --patience."
+                raise CheckFailed(
+                    f"After {self.patience:g} s the job is not {what}, but {format_status(status)}"
+                    "\nIf the queue is only slow, give a longer time-out with --patience."
                 )
-            time.sleep(_LOOK_SECONDS)
+            time.sleep(_POLL_SECONDS)
         return status
 
-    def until_state(self, job: RemoteJob, state: State) -> Status:
-        return self.until(job, state.name, lambda status: status.state is state)
+    def wait_for_state(self, job: RemoteJob, state: State) -> Status:
+        return self.wait_until(job, state.name, lambda status: status.state is state)
 
     def output(self, job: RemoteJob, stream: str = "stdout") -> str:
         return b"".join(job.output(OutputRequest(stream))).decode(errors="replace")
 
-    def news_in_log(self) -> list[str]:
-        """The site's warnings since the last call, which hold the adapter's stderr."""
+    def new_log_lines(self) -> list[str]:
+        """Return the site's warnings since the last call, which include the adapter's stderr."""
         lines = self._log.read_text(errors="replace").splitlines()
-        news, self._logged = lines[self._logged :], len(lines)
-        texts = (line.split(" ", 2) for line in news if " INFO job " not in line)
-        return list(dict.fromkeys(words[-1] for words in texts))
+        new_lines, self._lines_read = lines[self._lines_read :], len(lines)
+        messages = (line.split(" ", 2)[-1] for line in new_lines if " INFO job " not in line)
+        return list(dict.fromkeys(messages))
 
-    def clean(self, *, of_all: bool = False) -> None:
-        for job in [job for job in self._all_jobs if of_all or job in self._jobs]:
+    def clean(self, *, all_jobs: bool = False) -> None:
+        for job in [job for job in self._all_jobs if all_jobs or job in self._jobs]:
             with suppress(GramError, ValueError):
                 self._all_jobs.remove(job)
                 job.clean()
 
 
-def described(status: Status) -> str:
+def format_status(status: Status) -> str:
     exit_code = "" if status.exit_code is None else f" with exit code {status.exit_code}"
     return f"{status.state.name}{exit_code}{f': {status.reason}' if status.reason else ''}."
 
 
 @contextmanager
-def trial_of(site: Settings, name: str, more_rsl: str, patience: float) -> Iterator[Trial]:
-    """The real site is left alone, and need not be running. Its jobs' folder is used, though,
-    since whether the nodes can see that is part of the trial."""
-    account, service = own_account(), site.services[name]
-    jobs_folder = account.place(site.jobs_folder)
-    top = {
+def trial_of(settings: Settings, name: str, more_rsl: str, patience: float) -> Iterator[Harness]:
+    """Start a private site that has the named service, and yield a harness for it.
+
+    The real site is not changed, and need not be running. Its jobs folder is used, though, because
+    the check must show whether the nodes can see that folder.
+    """
+    account, service = own_account(), settings.services[name]
+    jobs_folder = account.place(settings.jobs_folder)
+    top_level = {
         "jobs_folder": str(jobs_folder),
-        "cancel_grace_seconds": site.cancel_grace_seconds,
-        "environment": site.environment,
+        "cancel_grace_seconds": settings.cancel_grace_seconds,
+        "environment": settings.environment,
     }
-    text = "".join(f"{key} = {toml_value(value)}\n" for key, value in top.items())
-    section = f"services.{toml_value(name)} = {toml_value(_section(site, name))}\n"
+    text = "".join(f"{key} = {toml_value(value)}\n" for key, value in top_level.items())
+    section = f"services.{toml_value(name)} = {toml_value(_section(settings, name))}\n"
     with ExitStack() as stack:
         user, contact, log = stack.enter_context(private_site(text + section))
-        trial = Trial(user, replace(contact, service=name), log, more_rsl, patience)
-        stack.callback(trial.clean, of_all=True)
+        harness = Harness(user, replace(contact, service=name), log, more_rsl, patience)
+        stack.callback(harness.clean, all_jobs=True)
         if service.signature != FORK:
             ssh, seconds = service.ssh, service.command_seconds
             shell: Shell = SshShell(ssh, account.name, log.parent, seconds) if ssh else LocalShell()
-            trial.scheduler = Scheduler(service, shell, account.name, site.cancel_grace_seconds)
-        yield trial
+            harness.scheduler = Scheduler(
+                service, shell, account.name, settings.cancel_grace_seconds
+            )
+        yield harness
 
 
-def _section(site: Settings, name: str) -> dict[str, object]:
-    """The service's settings again, with their paths made absolute."""
-    service, policy = site.services[name], site.policies[name]
+def _section(settings: Settings, name: str) -> dict[str, object]:
+    """Return the service's section for the private site's settings, with absolute paths."""
+    service, policy = settings.services[name], settings.policies[name]
     ssh = service.ssh and {key: value for key, value in vars(service.ssh).items() if value}
     section = {
         **{key: value for key, value in vars(service).items() if key != "name"},
