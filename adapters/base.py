@@ -85,6 +85,11 @@ class BatchJob(Resources):
     directory: Path  # where the program runs; the user chose this text, so it needs quoting
     directives: tuple[str, ...]  # the site's directives, with the job's values filled in
 
+    @property
+    def _megabytes(self) -> int | None:
+        """The memory for each process, on a scheduler whose reservation is also its limit."""
+        return self.max_megabytes or self.min_megabytes
+
 
 class Adapter:
     """The interface to one kind of scheduler.
@@ -108,6 +113,7 @@ class Adapter:
     _attributes: ClassVar[Collection[str]] = ()  # attributes that only this adapter knows
     _ceilings: ClassVar[Mapping[str, int]] = {}  # maximums that `check` enforces, for brokers
     _unwanted_variables: ClassVar[VariableFilter] = VariableFilter()
+    _order_commands: ClassVar[Mapping[str, str]] = {}  # by verb; the job's id is added to each
     _licenses_are_resources: ClassVar[bool] = False
     _option_choices: ClassVar[Mapping[str, Sequence[str]]] = {}
     _tells_kills_apart: ClassVar[bool] = False  # if so, a killed job is never just ENDED
@@ -184,21 +190,27 @@ class Adapter:
         return None
 
     def hold(self, job_id: str) -> None:
-        raise Refused(NOT_SUPPORTED)
+        self._send_order("hold", job_id)
 
     def release(self, job_id: str) -> None:
-        raise Refused(NOT_SUPPORTED)
+        self._send_order("release", job_id)
 
     def suspend(self, job_id: str) -> None:
-        raise Refused(NOT_SUPPORTED)
+        self._send_order("suspend", job_id)
 
     def resume(self, job_id: str) -> None:
-        raise Refused(NOT_SUPPORTED)
+        self._send_order("resume", job_id)
 
     def prioritize(self, job_id: str, priority: int) -> None:
-        raise Refused(NOT_SUPPORTED)
+        self._send_order("prioritize", job_id, str(priority))
 
     # The rest is for gramway's own adapters.
+
+    def _send_order(self, verb: str, job_id: str, *arguments: str) -> None:
+        """Run the command that `_order_commands` has for the verb, or raise `Refused`."""
+        if verb not in self._order_commands:
+            raise Refused(NOT_SUPPORTED)
+        self.run(*self._order_commands[verb].split(), *arguments, job_id)
 
     def _dialect(self) -> "type[Adapter]":
         """Return the adapter class for the variant of the scheduler that is installed."""
@@ -237,8 +249,10 @@ class Adapter:
                 can_fit = not self._can_never_fit(job, str(error))
             if can_fit:
                 raise
-            hint = "request less, or ask the cluster's admin about the limit"
-            raise Refused(f"{error}; this job alone is over that limit, so {hint}") from None
+            raise Refused(
+                f"{error}; this job alone is over that limit, so request less, "
+                "or ask the cluster's admin about the limit"
+            ) from None
 
     def _can_never_fit(self, job: BatchJob, message: str) -> bool:
         """True if `message` names a limit that the job would exceed even with no other jobs."""

@@ -45,6 +45,13 @@ _NOTIFICATIONS = {
     frozenset({"termination"}): "Complete",
     frozenset({"termination", "abort"}): "Always",
 }
+# For each order, its command and the JobStatus of the processes to which it applies.
+_ORDERS = {
+    "hold": ("condor_hold", 1),  # a hold would kill a running process
+    "release": ("condor_release", 5),
+    "suspend": ("condor_suspend", 2),
+    "resume": ("condor_continue", 7),
+}
 _RUN_TIME = "time() - JobCurrentStartDate - (CumulativeSuspensionTime ?: 0)"
 # The shadow of a parallel job, which applies its limits, never sets its JobStatus to 2.
 _IS_RUNNING = "(JobStatus == 2 || (JobStatus == 1 && CurrentHosts > 0))"
@@ -58,7 +65,7 @@ _OUTCOME_ATTRIBUTES = (
     "ProcId,TotalSubmitProcs,JobStatus,JobFinishedHookDone,HoldReason,RemoveReason,"
     "ExitBySignal,ExitSignal"
 )
-_HISTORY_ATTRIBUTES = f"{_OUTCOME_ATTRIBUTES},ResidentSetSize"
+_FINAL_ATTRIBUTES = f"{_OUTCOME_ATTRIBUTES},ResidentSetSize"
 _POLL_ATTRIBUTES = (
     f"{_OUTCOME_ATTRIBUTES},ClusterId,GramwayTag,HoldReasonCode,LastRejMatchReason,PeriodicRelease"
 )
@@ -104,7 +111,7 @@ class Condor(Adapter):
     def _description(self, job: BatchJob) -> str:
         """Return the submit description that condor_submit reads."""
         slots = self._slots(job)
-        cpus, megabytes = math.ceil(job.count / slots), job.max_megabytes or job.min_megabytes
+        cpus = math.ceil(job.count / slots)
         start = job.start_time and math.ceil(job.start_time.timestamp())
         wall = job.wall_seconds and math.ceil(job.wall_seconds)
         is_over_time = f"({_WAS_OVER_TIME} || ({_IS_RUNNING} && {_RUN_TIME} > {wall}))"
@@ -124,7 +131,7 @@ class Condor(Adapter):
             "+GramwayTag": f'"{job.tag}"',
             "batch_name": job.name or job.tag,
             "request_cpus": cpus,
-            "request_memory": megabytes and f"{megabytes * cpus}M",
+            "request_memory": job._megabytes and f"{job._megabytes * cpus}M",
             "request_gpus": job.gpus,
             "request_disk": job.disk_megabytes and f"{job.disk_megabytes}M",
             "concurrency_limits": ",".join(
@@ -196,10 +203,8 @@ class Condor(Adapter):
         clusters = defaultdict(list)
         for ad in ads:
             sighting = replace(self._to_sighting(ad), tag=str(ad.get("GramwayTag", "")))
-            is_released = _process_id(ad) in released
-            clusters[str(ad["ClusterId"])].append(
-                replace(sighting, phase=Phase.PENDING) if is_released else sighting
-            )
+            phase = Phase.PENDING if _process_id(ad) in released else sighting.phase
+            clusters[str(ad["ClusterId"])].append(replace(sighting, phase=phase))
         totals = {str(ad["ClusterId"]): ad.get("TotalSubmitProcs", 1) for ad in ads}
         return {
             job_id: _job_sighting(listed, totals[job_id]) for job_id, listed in clusters.items()
@@ -207,8 +212,7 @@ class Condor(Adapter):
 
     def _to_be_released(self, held: list[dict[str, Any]]) -> set[str]:
         """Return the ids of the held jobs that a rule of the pool will release within a day."""
-        held = [ad for ad in held if ad.get("HoldReason") != _WALL_TIME_HOLD]
-        if not held:
+        if not (held := [ad for ad in held if ad.get("HoldReason") != _WALL_TIME_HOLD]):
             return set()
         words = "condor_config_val", "-schedd", "-dump", "-expand", "SYSTEM_PERIODIC_RELEASE"
         settings = ""
@@ -220,7 +224,7 @@ class Condor(Adapter):
                 rules.add(f"ClusterId == {ad['ClusterId']} && ({match[1] or 'true'})")
         later = f"(time() + {_LONGEST_HOLD_SECONDS})"
         rules |= {re.sub(r"(?i)\btime\(\)|\bCurrentTime\b", later, rule) for rule in rules}
-        released = set()
+        released: set[str] = set()
         for batch in batches(sorted(rules), 200):
             condition = " || ".join(f"({rule}) =?= true" for rule in batch)
             selection = "-constraint", f"JobStatus != 3 && (JobStatus != 5 || {condition})"
@@ -251,16 +255,17 @@ class Condor(Adapter):
         """Read the record of each process. The search runs backwards, and stops at `-limit`."""
         tag = f"gw-{int(self._jobs_in_call[job_id].folder.name)}-"
         selection = "-constraint", f'ClusterId == {int(job_id)} && regexp("^{tag}", GramwayTag)'
-        query = partial(self._ads, attributes=_HISTORY_ATTRIBUTES)
-        ads = query("condor_history", *selection, "-limit", "1")
-        if not ads:
+        history = partial(self._ads, "condor_history", *selection, attributes=_FINAL_ATTRIBUTES)
+        if not (ads := history("-limit", "1")):
             return None
         total = ads[0].get("TotalSubmitProcs", 1)
         if total > 1:
-            ads = query("condor_history", *selection, "-limit", str(total))
+            ads = history("-limit", str(total))
         if len(ads) < total:  # a process gets its record only when it leaves the queue
-            listed = filter(_has_ended, query("condor_q", *selection))
-            ads = list({ad.get("ProcId"): ad for ad in [*listed, *ads]}.values())
+            queued = self._ads("condor_q", *selection, attributes=_FINAL_ATTRIBUTES)
+            ads = list(
+                {ad.get("ProcId"): ad for ad in [*filter(_has_ended, queued), *ads]}.values()
+            )
         usage = Usage(peak_megabytes=max(ad.get("ResidentSetSize", 0) for ad in ads) / 1024)
         if reason := next(filter(None, map(_failure, ads)), None):
             return Sighting(Phase.FAILED, reason, usage)
@@ -297,26 +302,18 @@ class Condor(Adapter):
     def cancel(self, job_id: str) -> None:
         self.run("condor_rm", job_id)
 
-    def hold(self, job_id: str) -> None:
-        self._act("condor_hold", job_id, on_status=1)  # a hold would kill a running job
-
-    def release(self, job_id: str) -> None:
-        self._act("condor_release", job_id, on_status=5)
+    def _send_order(self, verb: str, job_id: str, *arguments: str) -> None:
+        program, status = _ORDERS[verb]
+        constraint = f"ClusterId == {int(job_id)} && JobStatus == {status}"
+        reply = self.run(program, "-constraint", constraint, check=False)
+        if reply.status and "Couldn't find" not in reply.complaint:
+            self._fail(reply, program)
 
     def suspend(self, job_id: str) -> None:
         ads = self._ads("condor_q", job_id, attributes="JobUniverse")
         if any(ad.get("JobUniverse") == _PARALLEL_UNIVERSE for ad in ads):
             raise Refused("HTCondor would evict a job with MPI or a host_count, and lose its work")
-        self._act("condor_suspend", job_id, on_status=2)
-
-    def resume(self, job_id: str) -> None:
-        self._act("condor_continue", job_id, on_status=7)
-
-    def _act(self, program: str, job_id: str, on_status: int) -> None:
-        constraint = f"ClusterId == {int(job_id)} && JobStatus == {on_status}"
-        reply = self.run(program, "-constraint", constraint, check=False)
-        if reply.status and "Couldn't find" not in reply.complaint:
-            self._fail(reply, program)
+        super().suspend(job_id)
 
     def prioritize(self, job_id: str, priority: int) -> None:
         self.run("condor_prio", "-p", str(priority), job_id)

@@ -72,7 +72,7 @@ def _placeholder_names(directives: Collection[str]) -> set[str]:
 
 
 def check_job(adapter: Adapter, job: BatchJob, service: Service) -> None:
-    """Raise `Refused` if the service cannot run the job. A built-in adapter runs no command here."""
+    """Raise `Refused` if the service cannot run the job. Built-in adapters run no command here."""
     needs_support = job.asked().keys() - ALWAYS_HONOURED or job.job_type is JobType.CONDOR
     honoured = adapter._honoured() if needs_support else ()
     used_directives = [line for line in service.directives if _fill_in(line, job)]

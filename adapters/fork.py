@@ -63,7 +63,10 @@ class Fork:
     def find(self, job: Submission) -> str | None:
         """Return the job's id if an earlier manager started the job before it died."""
         # The order matters: a script that is not alive can no longer create its marker.
-        return _UNKNOWN_PID if _is_alive(job) or job.start_marker.exists() else None
+        reader = _open_if_alive(job)
+        if reader is not None:
+            os.close(reader)
+        return _UNKNOWN_PID if reader is not None or job.start_marker.exists() else None
 
     def submit(self, job: Submission) -> str:
         """Start the job script, and return its pid.
@@ -138,13 +141,6 @@ def _suspended_marker(job: Submission) -> Path:
 
 def _fifo(job: Submission) -> Path:
     return job.folder / "alive"
-
-
-def _is_alive(job: Submission) -> bool:
-    reader = _open_if_alive(job)
-    if reader is not None:
-        os.close(reader)
-    return reader is not None
 
 
 def _open_if_alive(job: Submission) -> int | None:

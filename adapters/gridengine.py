@@ -75,6 +75,12 @@ class GridEngine(Adapter):
     _kill_notice = "USR2"  # with -notify
     _attributes = (_ENVIRONMENT,)
     _licenses_are_resources = True
+    _order_commands: ClassVar = {
+        "hold": "qhold",
+        "release": "qrls",
+        "resume": "qmod -usj",
+        "prioritize": "qalter -p",
+    }
 
     def check(self, job: BatchJob) -> None:
         if not -1023 <= job.priority <= 0:
@@ -149,7 +155,7 @@ class GridEngine(Adapter):
         return [*flags(options), *parallel]
 
     def _consumables(self, job: BatchJob) -> dict[str, str]:
-        """Return the GPUs and licences to request, per slot or host where Grid Engine multiplies."""
+        """Return the GPUs and licences to request, divided where Grid Engine multiplies them."""
         hosts = job.host_count or 1
         totals = {**({"gpu": job.gpus * hosts} if job.gpus else {}), **job.licenses}
         kinds = self._consumable_kinds() if totals and job.count > 1 else {}
@@ -196,11 +202,8 @@ class GridEngine(Adapter):
 
     def poll(self, ids: Collection[str]) -> Mapping[str, Sighting]:
         jobs = self._elements("job_list", "qstat", "-u", self.user, "-s", "prs")
-        sightings = {}
-        for job in jobs:
-            job_id, name = job.findtext("JB_job_number", ""), job.findtext("JB_name", "")
-            if job_id in ids:
-                sightings[job_id] = replace(self._to_sighting(job.findtext("state", "")), tag=name)
+        by_id = {job.findtext("JB_job_number", ""): job for job in jobs}
+        sightings = {job_id: self._to_sighting(by_id[job_id]) for job_id in by_id if job_id in ids}
         # Only a job's details have its reason, and its tag if it has a name of its own.
         untagged = {
             job_id
@@ -226,9 +229,11 @@ class GridEngine(Adapter):
         except (ValueError, ElementTree.ParseError):
             raise unparsable(words[0], text) from None
 
-    def _to_sighting(self, state: str) -> Sighting:
+    def _to_sighting(self, job: ElementTree.Element) -> Sighting:
+        state = job.findtext("state", "")
         letter = next((letter for letter in _PHASES if letter in state), state)
-        return self._sighting(_PHASES, letter, base.HELD if state.startswith("hq") else "")
+        sighting = self._sighting(_PHASES, letter, base.HELD if state.startswith("hq") else "")
+        return replace(sighting, tag=job.findtext("JB_name", ""))
 
     def find(self, job: BatchJob) -> str | None:
         details = self._details([_name(job.name) or job.tag])
@@ -311,22 +316,10 @@ class GridEngine(Adapter):
     def cancel(self, job_id: str) -> None:
         self.run("qdel", job_id)
 
-    def hold(self, job_id: str) -> None:
-        self.run("qhold", job_id)
-
-    def release(self, job_id: str) -> None:
-        self.run("qrls", job_id)
-
     def suspend(self, job_id: str) -> None:
         if _fields(self._details([job_id]).get(job_id, "")).get("notify:", "").upper() == "TRUE":
             raise Refused("with -notify, qmod would first send SIGUSR1, which kills most programs")
         self.run("qmod", "-sj", job_id)
-
-    def resume(self, job_id: str) -> None:
-        self.run("qmod", "-usj", job_id)
-
-    def prioritize(self, job_id: str, priority: int) -> None:
-        self.run("qalter", "-p", str(priority), job_id)
 
 
 def _name(name: str | None) -> str | None:

@@ -55,6 +55,10 @@ class Lsf(Adapter):
     _tells_kills_apart = True
     _unwanted_variables = VariableFilter(("LSB_BJOBS_",))
     _licenses_are_resources = True
+    _order_commands: ClassVar = {
+        **dict.fromkeys(["hold", "suspend"], "bstop"),
+        **dict.fromkeys(["release", "resume"], "bresume"),
+    }
 
     def check(self, job: BatchJob) -> None:
         if job.priority < 0:
@@ -96,7 +100,7 @@ class Lsf(Adapter):
         return Command(words, job.script, {"TZ": "UTC0"} if start else {})
 
     def _reservations(self, job: BatchJob) -> dict[str, object]:
-        """Return the amounts to reserve, with units, since each cluster has its own default unit."""
+        """Return the amounts to reserve, with units, since the default unit varies by cluster."""
         per = self.options["reserve_memory_per"]
         slots = {"host": _per_host(job), "job": job.count}.get(per, 1)
         per_task, per_host = ("/task", "/host") if per == "task" else ("", "")
@@ -107,8 +111,7 @@ class Lsf(Adapter):
 
     def _memory_limit(self, job: BatchJob) -> str | None:
         """Return the value for -M. A job's only process may use the memory of all its slots."""
-        is_for_job = self.options["limit_memory_per"] == "job" or job.processes == 1
-        slots = job.count if is_for_job else 1
+        slots = job.count if self.options["limit_memory_per"] == "job" or job.processes == 1 else 1
         return f"{job.max_megabytes * slots}MB" if job.max_megabytes else None
 
     def submitted_id(self, reply: Reply) -> str | None:
@@ -176,12 +179,10 @@ class Lsf(Adapter):
         records = re.split(r"(?m)^(?=Job <\d+>,)", text)
         record = next(filter(self._jobs_in_call[job_id].is_tagged_in, records), "")
         last_run = re.split(r": (?:Dispatched|Starting)", record)[-1]
-        if ending := _parse_termination(
-            "".join(re.findall(r"Completed <exit>; (TERM_[^;]*)", last_run)[-1:])
-        ):
-            return ending
+        reasons = re.findall(r"Completed <exit>; (TERM_[^;]*)", last_run)
         has_exited = re.search(": (Done successfully|Exited with exit code)", last_run)
-        return Sighting(Phase.ENDED) if has_exited else None
+        termination = _parse_termination(reasons[-1]) if reasons else None
+        return termination or (Sighting(Phase.ENDED) if has_exited else None)
 
     def describe(self) -> list[Queue]:
         """Return the open queues, and count all of the hosts for each."""
@@ -218,14 +219,6 @@ class Lsf(Adapter):
         reply = self.run("bkill", job_id, check=False)
         if reply.status and not re.search("already finished|No matching job", reply.complaint):
             self._fail(reply, "bkill")
-
-    def suspend(self, job_id: str) -> None:
-        self.run("bstop", job_id)
-
-    def resume(self, job_id: str) -> None:
-        self.run("bresume", job_id)
-
-    hold, release = suspend, resume
 
     def prioritize(self, job_id: str, priority: int) -> None:
         self.run("bmod", *(["-sp", str(priority)] if priority else ["-spn"]), job_id)

@@ -88,6 +88,13 @@ class OpenPbs(Adapter):
     _has_one_memory_figure = True
     _unwanted_variables = VariableFilter(("PBS_DPREFIX",))
     _licenses_are_resources = True
+    _order_commands: ClassVar = {
+        "hold": "qhold",
+        "release": "qrls",
+        "suspend": "qsig -s suspend",
+        "resume": "qsig -s resume",
+        "prioritize": "qalter -p",
+    }
 
     _pbsdsh_options = "--"
     _gpus_field = "resources_available.ngpus"
@@ -152,10 +159,9 @@ class OpenPbs(Adapter):
 
     def _resources(self, job: BatchJob) -> dict[str, object]:
         hosts = self._hosts(job)
-        megabytes = job.max_megabytes or job.min_megabytes
         chunks = (
             f"{number}:ncpus={slots}:mpiprocs={slots}"
-            + (f":mem={megabytes * slots}mb" if megabytes else "")
+            + (f":mem={job._megabytes * slots}mb" if job._megabytes else "")
             + (f":ngpus={job.gpus}" if job.gpus else "")
             for number, slots in shares(job.count, hosts or job.count)
         )
@@ -201,11 +207,9 @@ class OpenPbs(Adapter):
             for name, redirect in [("stdout", ""), ("stderr", " >&2")]
             if f"pbs_{name}" in job.attributes
         ]
-        if copies:
-            lines = [signals.OUTLIVE, f"{start} {redirects}", "status=$?", *copies, "exit $status"]
-        else:
-            lines = [super()._script_body(job, start, redirects)]
-        return launch_program.set_up(self, "pbsdsh", beside="qsub") + "\n".join(lines)
+        lines = signals.OUTLIVE, f"{start} {redirects}", "status=$?", *copies, "exit $status"
+        body = "\n".join(lines) if copies else super()._script_body(job, start, redirects)
+        return launch_program.set_up(self, "pbsdsh", beside="qsub") + body
 
     def submitted_id(self, reply: Reply) -> str | None:
         matches = re.findall(r"^\s*(\d+(?:\.\w[\w.-]*)?)\s*$", reply.stdout, re.MULTILINE)
@@ -273,9 +277,8 @@ class OpenPbs(Adapter):
             return "someone deleted the job in PBS"
         if status > 128:  # the job script never exits with such a status
             return f"{base.KILLED_BY_SIGNAL} {status % 128}"
-        if record.get("stageout_status") == "0" and (copies := copies_in(record)):
-            return f"PBS could not copy {' or '.join(copies)}; check the host and the path"
-        return None
+        copies = " or ".join(copies_in(record)) if record.get("stageout_status") == "0" else ""
+        return f"PBS could not copy {copies}; check the host and the path" if copies else None
 
     def find(self, job: BatchJob) -> str | None:
         ids = self.run("qselect", "-u", self.user, "-N", job.name or job.tag).stdout.split()
@@ -321,21 +324,6 @@ class OpenPbs(Adapter):
         reply = self.run("qdel", job_id, check=False)
         if reply.status and not _HAS_LEFT.search(reply.stderr):
             self._fail(reply, "qdel")
-
-    def hold(self, job_id: str) -> None:
-        self.run("qhold", job_id)
-
-    def release(self, job_id: str) -> None:
-        self.run("qrls", job_id)
-
-    def suspend(self, job_id: str) -> None:
-        self.run("qsig", "-s", "suspend", job_id)
-
-    def resume(self, job_id: str) -> None:
-        self.run("qsig", "-s", "resume", job_id)
-
-    def prioritize(self, job_id: str, priority: int) -> None:
-        self.run("qalter", "-p", str(priority), job_id)
 
 
 def _words_of(directive: str) -> list[str]:

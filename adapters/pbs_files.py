@@ -10,6 +10,7 @@ from rsl.errors import quoted
 
 # In these paths and hosts, "," and "@" are special to PBS, which also passes them through a shell.
 _PATH = r"[\w.+/=][\w.+/=-]*"
+_HINT = "use only letters, digits and . _ + - = /"
 _HOST = r"\w[\w.-]*"
 _STAGED = re.compile(rf"(?:(?P<local>{_PATH})@)?(?P<host>{_HOST}):(?P<path>{_PATH})", re.ASCII)
 _DELIVERED = re.compile(rf"(?P<host>{_HOST}:)?(?P<path>{_PATH})", re.ASCII)
@@ -49,14 +50,12 @@ def copies_in(record: Mapping[str, str]) -> list[str]:
 
 def _parse(name: str, pattern: re.Pattern[str], text: str, example: str) -> re.Match[str]:
     if not (match := pattern.fullmatch(text.strip())):
-        hint = f"write {example}, with only letters, digits and . _ + - = /"
-        raise Unsupported(name, f"cannot be {quoted(text)}; {hint}")
+        raise Unsupported(name, f"cannot be {quoted(text)}; write {example}, and {_HINT}")
     return match
 
 
 def _in_job_directory(job: BatchJob, name: str, path: str) -> str:
     full_path = str(job.directory / path)
     if not re.fullmatch(_PATH, full_path, re.ASCII):
-        hint = "use a directory with only letters, digits and . _ + - = /"
-        raise Unsupported(name, f"cannot pass {quoted(full_path)} to PBS; {hint}")
+        raise Unsupported(name, f"cannot pass {quoted(full_path)} to PBS; {_HINT} in the directory")
     return full_path

@@ -22,7 +22,7 @@ class PbsLimit(NamedTuple):
     counts_only_waiting_jobs: bool
 
     def is_exceeded_by(self, job: BatchJob, settings: Mapping[str, str]) -> bool:
-        """True only if the job alone is surely over the limit in its queue's or server's settings."""
+        """True only if the job alone is surely over this limit. `settings` has its value."""
         kind = "queued_jobs_threshold" if self.counts_only_waiting_jobs else "max_queued"
         entries = settings.get(f"{kind}_res.{self.resource}" if self.resource else kind, "")
         if not (match := re.search(rf"\[{re.escape(self.entity)}=([^]]*)]", entries)):
@@ -51,13 +51,12 @@ def limit_in(message: str) -> PbsLimit | None:
 
 def _amounts(job: BatchJob) -> dict[str, float | None]:
     """Return the least that a job adds to the count of each kind of limit."""
-    megabytes = job.max_megabytes or job.min_megabytes
     return {
         "": 1,
         "ncpus": job.count,
         "mpiprocs": job.count,
         "nodect": job.host_count,
-        "mem": megabytes and megabytes * job.count,
+        "mem": job._megabytes and job._megabytes * job.count,
         "ngpus": job.gpus and job.gpus * (job.host_count or 1),
         "walltime": job.wall_seconds,
         **job.licenses,

@@ -1,14 +1,14 @@
 """The adapter for a Globus Perl module, which Globus's own driver runs.
 
-The job script is fields to the module as the job's program. What a module says about how a job ended
-is ignored: one reports an exit status of 1 as FAILED, and another reports a kill at a limit as
-DONE. The exit record decides.
+The module gets the job script as the job's program. What a module says about how a job ended is
+ignored: one reports an exit status of 1 as FAILED, and another reports a kill at a limit as DONE.
+The exit record decides.
 """
 
 import logging
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import ClassVar
 
@@ -100,8 +100,12 @@ class Perl(Adapter):
                 sightings[job_id] = self._sighting(_PHASES, state)
         return sightings
 
+    def _run_polls(self, descriptions: Iterable[str], count: int) -> list[dict[str, str]]:
+        command = self._command([("poll", description) for description in descriptions])
+        return self._parse_responses(self._run(command), count)
+
     def cancel(self, job_id: str) -> None:
-        self._order("cancel", self._saved_description(job_id))
+        self._run_call(self._command([("cancel", self._saved_description(job_id))]))
 
     def suspend(self, job_id: str) -> None:
         self._signal(job_id, Signal.SUSPEND)
@@ -114,10 +118,7 @@ class Perl(Adapter):
 
     def _signal(self, job_id: str, signal: Signal, argument: int = 0) -> None:
         edits = f"$d->{{signal}} = [{signal:d}]; $d->{{signalarg}} = [{argument}];"
-        self._order("signal", self._saved_description(job_id, edits))
-
-    def _order(self, method: str, description: str) -> None:
-        self._run_call(self._command([(method, description)]))
+        self._run_call(self._command([("signal", self._saved_description(job_id, edits))]))
 
     def _saved_description(self, job_id: str, edits: str = "") -> str:
         file = _file(self._jobs_in_call[job_id].folder)

@@ -103,8 +103,7 @@ def end(find: Finder, grace_seconds: float) -> None:
         rescan_at = min(kill_at if now < kill_at else math.inf, now + _RESCAN_SECONDS)
         for process in alive:
             _wait_for_exit(process, max(0, rescan_at - time.monotonic()))
-        alive = _signal(find(), signal.SIGKILL if time.monotonic() >= kill_at else 0)
-        if not alive:
+        if not (alive := _signal(find(), signal.SIGKILL if time.monotonic() >= kill_at else 0)):
             return
 
 

@@ -85,12 +85,11 @@ class Scheduler:
 
     def launcher(self, job: BatchJob) -> str | None:
         """Return the adapter's launcher code, if the job has several processes and is not MPI."""
-        if job.processes == 1 or job.job_type is JobType.MPI:
-            return None
-        return self._call("launcher", self.adapter.launcher, job)
+        needs_launcher = job.processes > 1 and job.job_type is not JobType.MPI
+        return self._call("launcher", self.adapter.launcher, job) if needs_launcher else None
 
     def batch_script(self, job: BatchJob, job_script: Path, script_log: Path) -> str:
-        """Return the script that is submitted. The only user's text in it is checked words."""
+        """Return the script that is submitted. Any text from the user in it has been checked."""
         adapter = self.adapter
         start = f"/bin/sh {quote(str(job_script))} {job.tag} {adapter._shell_word_for_id(job)}"
         redirects = f">>{quote(str(script_log))} 2>&1"
@@ -125,8 +124,7 @@ class Scheduler:
         if found_id := self.find(job):
             return found_id
         if listed:
-            hint = "tell the site's admin"
-            raise Refused(f"submit gave the id {submitted.id} of another job; {hint}")
+            raise Refused(f"got the id {submitted.id} of another job; tell the site's admin")
         return submitted.id  # the job has ended already, or is not listed yet
 
     def dry_run(self, job: BatchJob) -> None:

@@ -88,20 +88,8 @@ class Script(Adapter):
     def cancel(self, job_id: str) -> None:
         self._call("cancel", job_id)
 
-    def hold(self, job_id: str) -> None:
-        self._call("hold", job_id)
-
-    def release(self, job_id: str) -> None:
-        self._call("release", job_id)
-
-    def suspend(self, job_id: str) -> None:
-        self._call("suspend", job_id)
-
-    def resume(self, job_id: str) -> None:
-        self._call("resume", job_id)
-
-    def prioritize(self, job_id: str, priority: int) -> None:
-        self._call("prioritize", job_id, str(priority))
+    def _send_order(self, verb: str, job_id: str, *arguments: str) -> None:
+        self._call(verb, job_id, *arguments)
 
     def _call(
         self, verb: str, *arguments: str, job: BatchJob | None = None, is_optional: bool = False

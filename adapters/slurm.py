@@ -93,7 +93,6 @@ class Slurm(Adapter):
         self.run("sbatch", "--test-only", *self._options(job), stdin=script)
 
     def _options(self, job: BatchJob) -> list[str]:
-        megabytes = job.max_megabytes or job.min_megabytes
         # The start time is given relative to now, so that time zones do not matter.
         delay = job.start_time and max(0, round(job.start_time.timestamp() - time.time() + 0.5))
         options = {
@@ -108,7 +107,7 @@ class Slurm(Adapter):
             "account": job.project,
             "reservation": job.reservation,
             "time": job.wall_seconds and minutes(job.wall_seconds),
-            "mem-per-cpu": megabytes and f"{megabytes}M",
+            "mem-per-cpu": job._megabytes and f"{job._megabytes}M",
             "gres": job.gpus and f"gpu:{job.gpus}",
             "tmp": job.disk_megabytes and f"{job.disk_megabytes}M",
             "licenses": job.asked().get("licenses"),
@@ -122,10 +121,8 @@ class Slurm(Adapter):
 
     def _directives_in_file(self, job: BatchJob) -> Sequence[str]:
         lines = [slurm_signals.sent_to_script(line) for line in job.directives]
-        if not (job.max_megabytes or job.min_megabytes):
-            return lines
         # sbatch refuses two kinds of memory request, so the job's replaces the site's.
-        return [_OTHER_MEMORY.sub("", line) for line in lines]
+        return [_OTHER_MEMORY.sub("", line) for line in lines] if job._megabytes else lines
 
     def _warning_signals(self) -> Collection[str]:
         name = slurm_signals.name_in(self._site_directives)
@@ -136,18 +133,16 @@ class Slurm(Adapter):
         return f'{srun} --ntasks={job.count} --kill-on-bad-exit=0 --wait=0 "$@"'
 
     def _shell_word_for_id(self, job: BatchJob) -> str:
-        if clusters_in(job.directives):
-            return '"$SLURM_JOB_ID;$SLURM_CLUSTER_NAME"'
-        return super()._shell_word_for_id(job)
+        with_cluster = '"$SLURM_JOB_ID;$SLURM_CLUSTER_NAME"'
+        return with_cluster if clusters_in(job.directives) else super()._shell_word_for_id(job)
 
     def _script_body(self, job: BatchJob, start: str, redirects: str) -> str:
         # Otherwise any srun in the job would inherit `--export`, and then find no program.
         lines = ["unset SLURM_EXPORT_ENV", launch_program.set_up(self, "srun", beside="sbatch")]
+        body = super()._script_body(job, start, redirects)
         if name := slurm_signals.name_in(job.directives):
-            lines.append(slurm_signals.forwarding(name, f"{start} {redirects}", job.processes))
-        else:
-            lines.append(super()._script_body(job, start, redirects))
-        return "\n".join(lines)
+            body = slurm_signals.forwarding(name, f"{start} {redirects}", job.processes)
+        return "\n".join([*lines, body])
 
     def poll(self, ids: Collection[str]) -> Mapping[str, Sighting]:
         """List all the account's jobs. A query by ids is slower, and a partition can change."""
@@ -165,11 +160,9 @@ class Slurm(Adapter):
                     numbers, self._queue(cluster, f"--jobs={','.join(numbers)}")
                 )
             missing = [number for number, job_id in numbers.items() if job_id not in sightings]
-            if not missing:
-                continue
             # Only scontrol says explicitly that a job is unknown. If it knows the newest missing
             # job, then squeue cannot be trusted, and scontrol must list all jobs.
-            shown = self._show_jobs(cluster, max(missing, key=int))
+            shown = self._show_jobs(cluster, max(missing, key=int)) if missing else []
             if shown and len(missing) > 1:
                 shown = self._show_jobs(cluster)
             sightings |= _select_jobs(numbers, shown)
@@ -204,9 +197,8 @@ class Slurm(Adapter):
 
     def find(self, job: BatchJob) -> str | None:
         """Find a job by its tag. FAILED ones are skipped, as sbatch lists some that it refused."""
-        is_tagged = re.compile(rf"{job.tag}\b").search
         for job_id, (state, _, _, texts) in self._rows(clusters_in(job.directives), "--me"):
-            if state != "FAILED" and is_tagged(texts):
+            if state != "FAILED" and re.search(rf"{job.tag}\b", texts):
                 return job_id
         return None
 

@@ -139,9 +139,10 @@ class SshShell:
     def sftp(self) -> Channel:
         """Open an SFTP channel. If the keeper has restarted, renew the reservation first."""
         if self._reservation:
-            streams, reserving_channel = self._reservation
-            has_keeper_gone = descriptors.readable([reserving_channel.fileno()], 0)
-            if has_keeper_gone and (refusal := self.reserve(streams)):
+            streams, channel = self._reservation
+            has_keeper_gone = descriptors.readable([channel.fileno()], 0)
+            refusal = self.reserve(streams) if has_keeper_gone else ""
+            if refusal:
                 raise Unavailable(refusal)
         return self._open({"script": None, "seconds": 0})[0]
 

@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import ClassVar
 
-from adapters import base
-from adapters.base import Adapter, BatchJob
+from adapters.base import OVER_CPU_TIME, OVER_MEMORY, OVER_WALL_TIME, Adapter, BatchJob
 from adapters.commands import Command
 from adapters.errors import NotInstalled
 from adapters.pbs import OpenPbs, time_zone_for
@@ -22,9 +21,9 @@ class Torque(OpenPbs):
     _gpus_field = "gpus"
     _history_flag = "-f"  # Torque's -x means XML, and -f lists the ended jobs that it still keeps
     _limits: ClassVar[Mapping[int, str]] = {
-        -11: base.OVER_WALL_TIME,
-        -12: base.OVER_CPU_TIME,
-        -10: base.OVER_MEMORY,
+        -11: OVER_WALL_TIME,
+        -12: OVER_CPU_TIME,
+        -10: OVER_MEMORY,
     }
 
     def submit_command(self, job: BatchJob) -> Command:
@@ -40,7 +39,6 @@ class Torque(OpenPbs):
 
     def _resources(self, job: BatchJob) -> dict[str, object]:
         hosts = 1 if job.count == 1 else self._hosts(job)
-        megabytes = job.max_megabytes or job.min_megabytes
         gpus = f":gpus={job.gpus}" if job.gpus else ""
         nodes = (
             f"{number}:ppn={per_host}{gpus}" for number, per_host in shares(job.count, hosts or 1)
@@ -49,7 +47,7 @@ class Torque(OpenPbs):
         memory, slots = ("pmem", 1) if job.processes == job.count else ("mem", job.count)
         return {
             **({"nodes": "+".join(nodes)} if hosts else {"procs": job.count}),
-            memory: megabytes and f"{megabytes * slots}mb",
+            memory: job._megabytes and f"{job._megabytes * slots}mb",
             "software": ":".join(f"{name}+{count}" for name, count in job.licenses.items()),
             "advres": job.reservation,
         }

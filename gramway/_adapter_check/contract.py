@@ -76,9 +76,8 @@ def answers(harness: Harness) -> None:
     """The adapter loads, and its scheduler responds to a poll"""
     scheduler = _scheduler_of(harness)
     scheduler.poll([])
-    script = scheduler.adapter
-    if isinstance(script, Script):
-        status = script._run(script._command("no-such-verb", job=None)).status
+    if isinstance(scheduler.adapter, Script):
+        status = scheduler.adapter._run(scheduler.adapter._command("no-such-verb", job=None)).status
         if status != NO_SUCH_VERB:
             raise CheckFailed(
                 f"The script exits with {status} for an unknown verb. Exit with {NO_SUCH_VERB}, "
@@ -137,19 +136,13 @@ def identity(harness: Harness) -> None:
     current = SubmittedJob(job.status().scheduler_id or "", Path(str(job.contact.second)))
     older = SubmittedJob(current.id, Path("1"))
     if not (listed := scheduler.look_up(current)):
-        raise CheckFailed(
-            f"The job is running, but a query for its id {current.id} does not find it."
-        )
+        raise CheckFailed(f"The job is running, but a query for its id {current.id} finds nothing.")
     _expect_no_false_find(scheduler)
     if listed.tag is None:
-        raise CheckSkipped(
-            "The adapter's poll gives no tags. A script prints them as: ID tag=TAG STATE"
-        )
+        raise CheckSkipped("The poll gives no tags. A script prints them as: ID tag=TAG STATE")
     if not current.is_tagged_in(listed.tag):
         tag = tag_of(job.contact.second, 1)
-        raise CheckFailed(
-            f"The job's tag is {tag}, but a poll gives {listed.tag!r}. Is it truncated?"
-        )
+        raise CheckFailed(f"The tag is {tag}, but a poll gives {listed.tag!r}. Is it truncated?")
     sightings = scheduler.poll([current, older])
     _expect("phase in a poll", sightings[current].phase, Phase.RUNNING)
     _expect("phase under another tag", sightings[older].phase, Phase.GONE)
@@ -255,11 +248,8 @@ def refusal(harness: Harness) -> None:
 
 def dry_run(harness: Harness) -> None:
     """A dry run passes"""
-    try:
+    with _ignore_error(Code.DRY_RUN):
         harness.submit("true", dry=True)
-    except GramError as error:
-        if error.code != Code.DRY_RUN:
-            raise
 
 
 _ESSENTIAL: list[Clause] = [answers, runs]
@@ -291,25 +281,22 @@ def _expect(what: str, actual: object, expected: object) -> None:
 
 def _start_long_job(harness: Harness) -> RemoteJob:
     job = harness.submit(_LONG_SCRIPT)
-    try:
-        harness.wait_for_state(job, State.ACTIVE)
-    except CheckFailed as error:
-        hint = "A poll must list a running job, under the id that submit printed."
-        raise CheckFailed(f"{error}\n{hint}") from None
+    hint = "\nA poll must list a running job, under the id that submit printed."
+    harness.wait_for_state(job, State.ACTIVE, hint)
     harness.wait_until(job, "showing its output", lambda _: harness.output(job) == "running\n")
     return job
 
 
 def _suspend_and_resume(harness: Harness, job: RemoteJob) -> None:
     for signal, state in [(Signal.SUSPEND, State.SUSPENDED), (Signal.RESUME, State.ACTIVE)]:
-        with _ignore_timeout(Code.SIGNAL_FAILED):
+        with _ignore_error(Code.SIGNAL_FAILED):  # this only means that the order is slow
             _order_or_skip(partial(job.signal, signal))
         harness.wait_for_state(job, state)
 
 
 @contextmanager
-def _ignore_timeout(code: Code) -> Iterator[None]:
-    """Ignore the error with which a site reports that a cancel or signal has timed out."""
+def _ignore_error(code: Code) -> Iterator[None]:
+    """Ignore a `GramError` that has this code."""
     try:
         yield
     except GramError as error:
@@ -318,13 +305,10 @@ def _ignore_timeout(code: Code) -> Iterator[None]:
 
 
 def _cancel(harness: Harness, job: RemoteJob) -> None:
-    with _ignore_timeout(Code.CANCEL_FAILED):
+    with _ignore_error(Code.CANCEL_FAILED):  # this only means that the order is slow
         job.cancel()
-    try:
-        status = harness.wait_for_state(job, State.FAILED)
-    except CheckFailed as error:
-        hint = "cancel must stop all of a job's processes, and a poll must then show that."
-        raise CheckFailed(f"{error}\n{hint}") from None
+    hint = "\ncancel must stop all of a job's processes, and a poll must then show that."
+    status = harness.wait_for_state(job, State.FAILED, hint)
     _expect("reason", status.reason, Code.USER_CANCELLED.meaning)
 
 

@@ -78,22 +78,23 @@ class Harness:
         return job
 
     def wait_until(
-        self, job: RemoteJob, what: str, is_reached: Callable[[Status], object]
+        self, job: RemoteJob, what: str, is_reached: Callable[[Status], object], hint: str = ""
     ) -> Status:
+        """Poll a job until `is_reached`. If the job ends or times out first, fail with `hint`."""
         deadline = time.monotonic() + self.patience
         while not is_reached(status := job.status()):
             if status.state.is_final:
-                raise CheckFailed(f"The job should be {what}, but is {format_status(status)}")
+                raise CheckFailed(f"The job should be {what}, but is {format_status(status)}{hint}")
             if time.monotonic() > deadline:
                 raise CheckFailed(
                     f"After {self.patience:g} s the job is not {what}, but {format_status(status)}"
-                    "\nIf the queue is only slow, give a longer time-out with --patience."
+                    f"\nIf the queue is only slow, give a longer time-out with --patience.{hint}"
                 )
             time.sleep(_POLL_SECONDS)
         return status
 
-    def wait_for_state(self, job: RemoteJob, state: State) -> Status:
-        return self.wait_until(job, state.name, lambda status: status.state is state)
+    def wait_for_state(self, job: RemoteJob, state: State, hint: str = "") -> Status:
+        return self.wait_until(job, state.name, lambda status: status.state is state, hint)
 
     def output(self, job: RemoteJob, stream: str = "stdout") -> str:
         return b"".join(job.output(OutputRequest(stream))).decode(errors="replace")
@@ -125,9 +126,8 @@ def trial_of(settings: Settings, name: str, more_rsl: str, patience: float) -> I
     the check must show whether the nodes can see that folder.
     """
     account, service = own_account(), settings.services[name]
-    jobs_folder = account.place(settings.jobs_folder)
     top_level = {
-        "jobs_folder": str(jobs_folder),
+        "jobs_folder": str(account.place(settings.jobs_folder)),
         "cancel_grace_seconds": settings.cancel_grace_seconds,
         "environment": settings.environment,
     }
@@ -149,10 +149,9 @@ def trial_of(settings: Settings, name: str, more_rsl: str, patience: float) -> I
 def _section(settings: Settings, name: str) -> dict[str, object]:
     """Return the service's section for the private site's settings, with absolute paths."""
     service, policy = settings.services[name], settings.policies[name]
-    ssh = service.ssh and {key: value for key, value in vars(service.ssh).items() if value}
     section = {
         **{key: value for key, value in vars(service).items() if key != "name"},
-        "ssh": ssh,
+        "ssh": service.ssh and {key: value for key, value in vars(service.ssh).items() if value},
         "prologue": f"export {PROLOGUE_VARIABLE}=set\n{service.prologue}",
         "rvf": list(map(str, policy.files)),
         "defaults": policy.written_defaults,
