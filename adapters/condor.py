@@ -102,7 +102,7 @@ class Condor(Adapter):
 
     def _can_never_fit(self, job: BatchJob, message: str) -> bool:
         is_user_limit = "MAX_JOBS_PER_OWNER" in message
-        return is_user_limit and not self._ads("condor_q", self.user, attributes="ProcId")
+        return is_user_limit and not self._ads("condor_q", self.user, fields="ProcId")
 
     def dry_run(self, job: BatchJob) -> None:
         self.poll([])
@@ -163,7 +163,7 @@ class Condor(Adapter):
     def _slot_sizes(self) -> list[tuple[int, int]]:
         """The CPUs and GPUs of each slot in the pool."""
         with suppress(NotInstalled):  # `gramway adapter show` must work without HTCondor
-            ads = self._ads("condor_status", attributes="TotalSlotCpus,TotalSlotGPUs")
+            ads = self._ads("condor_status", fields="TotalSlotCpus,TotalSlotGPUs")
             return [(int(ad.get("TotalSlotCpus", 1)), ad.get("TotalSlotGPUs", 0)) for ad in ads]
         return []
 
@@ -195,20 +195,17 @@ class Condor(Adapter):
         return self._sightings(ids, *ids)
 
     def _sightings(self, ids: Collection[str], *selection: str) -> dict[str, Sighting]:
-        ads = self._ads("condor_q", *selection, attributes=_POLL_ATTRIBUTES)
+        ads = self._ads("condor_q", *selection, fields=_POLL_ATTRIBUTES)
         ads = [ad for ad in ads if str(ad.get("ClusterId")) in ids]
-        released = self._to_be_released(
-            [ad for ad in ads if self._to_sighting(ad).phase is Phase.STUCK]
-        )
+        stuck = [ad for ad in ads if self._to_sighting(ad).phase is Phase.STUCK]
+        released = self._to_be_released(stuck)
         clusters = defaultdict(list)
         for ad in ads:
             sighting = replace(self._to_sighting(ad), tag=str(ad.get("GramwayTag", "")))
             phase = Phase.PENDING if _process_id(ad) in released else sighting.phase
             clusters[str(ad["ClusterId"])].append(replace(sighting, phase=phase))
         totals = {str(ad["ClusterId"]): ad.get("TotalSubmitProcs", 1) for ad in ads}
-        return {
-            job_id: _job_sighting(listed, totals[job_id]) for job_id, listed in clusters.items()
-        }
+        return {job_id: _job_sighting(clusters[job_id], totals[job_id]) for job_id in clusters}
 
     def _to_be_released(self, held: list[dict[str, Any]]) -> set[str]:
         """Return the ids of the held jobs that a rule of the pool will release within a day."""
@@ -228,7 +225,7 @@ class Condor(Adapter):
         for batch in batches(sorted(rules), 200):
             condition = " || ".join(f"({rule}) =?= true" for rule in batch)
             selection = "-constraint", f"JobStatus != 3 && (JobStatus != 5 || {condition})"
-            ads = self._ads("condor_q", *selection, attributes="ClusterId,ProcId")
+            ads = self._ads("condor_q", *selection, fields="ClusterId,ProcId")
             released.update(map(_process_id, ads))
         return released & set(map(_process_id, held))
 
@@ -246,23 +243,21 @@ class Condor(Adapter):
         return Sighting(sighting.phase, ad.get("LastRejMatchReason", "").strip() if is_idle else "")
 
     def find(self, job: BatchJob) -> str | None:
-        ads = self._ads(
-            "condor_q", "-constraint", f'GramwayTag == "{job.tag}"', attributes="ClusterId"
-        )
+        ads = self._ads("condor_q", "-constraint", f'GramwayTag == "{job.tag}"', fields="ClusterId")
         return str(ads[0]["ClusterId"]) if ads else None
 
     def history(self, job_id: str) -> Sighting | None:
         """Read the record of each process. The search runs backwards, and stops at `-limit`."""
         tag = f"gw-{int(self._jobs_in_call[job_id].folder.name)}-"
         selection = "-constraint", f'ClusterId == {int(job_id)} && regexp("^{tag}", GramwayTag)'
-        history = partial(self._ads, "condor_history", *selection, attributes=_FINAL_ATTRIBUTES)
+        history = partial(self._ads, "condor_history", *selection, fields=_FINAL_ATTRIBUTES)
         if not (ads := history("-limit", "1")):
             return None
         total = ads[0].get("TotalSubmitProcs", 1)
         if total > 1:
             ads = history("-limit", str(total))
         if len(ads) < total:  # a process gets its record only when it leaves the queue
-            queued = self._ads("condor_q", *selection, attributes=_FINAL_ATTRIBUTES)
+            queued = self._ads("condor_q", *selection, fields=_FINAL_ATTRIBUTES)
             ads = list(
                 {ad.get("ProcId"): ad for ad in [*filter(_has_ended, queued), *ads]}.values()
             )
@@ -273,9 +268,9 @@ class Condor(Adapter):
 
     def describe(self) -> list[Queue]:
         """Return one queue, with a slot for each CPU. A partitioned slot has an ad per part."""
-        attributes = "Machine,State,Cpus,Memory,TotalSlotMemory,Arch,OpSys"
+        fields = "Machine,State,Cpus,Memory,TotalSlotMemory,Arch,OpSys"
         machines = defaultdict(list)
-        for ad in self._ads("condor_status", attributes=attributes):
+        for ad in self._ads("condor_status", fields=fields):
             if ad.get("State") not in ("Owner", "Drained"):
                 machines[ad.get("Machine")].append(ad)
         nodes = (
@@ -287,13 +282,11 @@ class Condor(Adapter):
             )
             for ads in machines.values()
         )
-        idle = self._ads(
-            "condor_q", "-allusers", "-constraint", "JobStatus == 1", attributes="ProcId"
-        )
+        idle = self._ads("condor_q", "-allusers", "-constraint", "JobStatus == 1", fields="ProcId")
         return [Queue._of(nodes, waiting_jobs=len(idle))]
 
-    def _ads(self, *words: str, attributes: str) -> list[dict[str, Any]]:
-        text = self.run(*words, "-json", "-attributes", attributes).stdout
+    def _ads(self, *words: str, fields: str) -> list[dict[str, Any]]:
+        text = self.run(*words, "-json", "-attributes", fields).stdout
         try:
             return list(map(dict, json.loads(text.strip() or "[]")))
         except (ValueError, TypeError):
@@ -310,7 +303,7 @@ class Condor(Adapter):
             self._fail(reply, program)
 
     def suspend(self, job_id: str) -> None:
-        ads = self._ads("condor_q", job_id, attributes="JobUniverse")
+        ads = self._ads("condor_q", job_id, fields="JobUniverse")
         if any(ad.get("JobUniverse") == _PARALLEL_UNIVERSE for ad in ads):
             raise Refused("HTCondor would evict a job with MPI or a host_count, and lose its work")
         super().suspend(job_id)

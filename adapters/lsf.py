@@ -62,9 +62,7 @@ class Lsf(Adapter):
 
     def check(self, job: BatchJob) -> None:
         if job.priority < 0:
-            raise Unsupported(
-                "priority", "must be at least 1 on LSF; the default is half the limit"
-            )
+            raise Unsupported("priority", "must be 1 or more on LSF (default: half the maximum)")
         if job.host_count and math.ceil(job.count / _per_host(job)) != job.host_count:
             raise Unsupported("host_count", "must divide count on LSF; make count a multiple of it")
         if len(job.email_on & {"termination", "abort"}) == 1:

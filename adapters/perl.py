@@ -46,10 +46,9 @@ class Perl(Adapter):
         "driver": "/usr/share/globus/globus-job-manager-script.pl"
     }
     honours = frozenset({*base.CLASSIC, *base.MAIL, "name", JobType.CONDOR})
-    _needs_plain_words = True  # modules write them into directives as they are
-    _unwanted_variables = VariableFilter(
-        ("GLOBUS_LOCATION",)
-    )  # the driver would look for itself there
+    _needs_plain_words = True  # modules write the values into directives as they are
+    # With GLOBUS_LOCATION, the driver would look for its own files there.
+    _unwanted_variables = VariableFilter(("GLOBUS_LOCATION",))
 
     def __init__(self, module: str) -> None:
         self._module = module
@@ -84,18 +83,12 @@ class Perl(Adapter):
     def poll(self, ids: Collection[str]) -> Mapping[str, Sighting]:
         sightings = {}
         if not ids:  # this poll only tests that the module loads
-            command = self._command([("poll", _LOAD_MODULE.format(self._module))])
-            self._parse_responses(self._run(command), 0)
+            self._run_polls([_LOAD_MODULE.format(self._module)], 0)
         for batch in batches(list(ids), _POLLS_IN_ONE_PROCESS):
-            calls = [("poll", self._saved_description(job_id)) for job_id in batch]
-            reply = self._run(self._command(calls))
-            for job_id, response in zip(
-                batch, self._parse_responses(reply, len(batch)), strict=True
-            ):
+            responses = self._run_polls(map(self._saved_description, batch), len(batch))
+            for job_id, response in zip(batch, responses, strict=True):
                 if "ERROR" in response:
-                    log.warning(
-                        "%s could not poll %s: %s", self._module, job_id, _error_text(response)
-                    )
+                    log.warning("%s cannot poll %s: %s", self._module, job_id, _message(response))
                 state = response.get("JOB_STATE", str(State.UNSUBMITTED.value))  # unchanged
                 sightings[job_id] = self._sighting(_PHASES, state)
         return sightings
@@ -151,11 +144,11 @@ class Perl(Adapter):
         if response["ERROR"] == str(Code.NOT_IMPLEMENTED.value):
             raise Refused(base.NOT_SUPPORTED)
         if response.get("GT3_FAILURE_MESSAGE"):  # only the module's own text can mean "try later"
-            self._fail(Reply(1, "", _error_text(response)), self._module)
-        raise Refused(_error_text(response))
+            self._fail(Reply(1, "", _message(response)), self._module)
+        raise Refused(_message(response))
 
 
-def _error_text(response: Mapping[str, str]) -> str:
+def _message(response: Mapping[str, str]) -> str:
     code = int(response["ERROR"]) if response["ERROR"].isdigit() else 0
     return response.get("GT3_FAILURE_MESSAGE") or f"{meaning(code)} (error {code})"
 
