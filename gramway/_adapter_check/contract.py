@@ -19,7 +19,7 @@ from gram.errors import Code, GramError
 from gram.messages import Status
 from gram.request_text import parse_request
 from gram.states import Hold, Signal, State
-from gramway._adapter_check.trial import PROLOGUE_VARIABLE, CheckFailed, Harness, format_status
+from gramway._adapter_check.trial import PROLOGUE_VARIABLE, CheckFailed, SiteHarness, format_status
 from jobmanager.runners.scheduler import ORDER_REFUSED
 from jobmanager.tasks.poll import WAITING_IN
 from jobmanager.workspace.exit_record import OUTCOME_UNKNOWN
@@ -27,7 +27,7 @@ from rsl.tree import assignment, sequence
 
 PASSED, FAILED, SKIPPED = "ok", "FAIL", "skip"
 
-Clause = Callable[[Harness], None]
+Clause = Callable[[SiteHarness], None]
 
 _HOSTILE = [
     *("two words", "", "it's", '"quoted"', "$(echo no) `echo no` $HOME ${x}", "a\\nb %j *"),
@@ -42,7 +42,7 @@ class CheckSkipped(Exception):
     """The service does not have the clause's feature, and reports that properly."""
 
 
-def verdicts(harness: Harness) -> Iterator[tuple[str, str, str]]:
+def verdicts(harness: SiteHarness) -> Iterator[tuple[str, str, str]]:
     """Run the clauses, and yield the title, result and any explanation of each."""
     for clause in _ESSENTIAL:
         result = _run_clause(clause, harness)
@@ -57,7 +57,7 @@ def verdicts(harness: Harness) -> Iterator[tuple[str, str, str]]:
     yield from (future.result() for future in futures)
 
 
-def _run_clause(clause: Clause, harness: Harness) -> tuple[str, str, str]:
+def _run_clause(clause: Clause, harness: SiteHarness) -> tuple[str, str, str]:
     title = clause.__doc__ or clause.__name__
     try:
         clause(harness)
@@ -72,7 +72,7 @@ def _run_clause(clause: Clause, harness: Harness) -> tuple[str, str, str]:
     return title, PASSED, ""
 
 
-def answers(harness: Harness) -> None:
+def answers(harness: SiteHarness) -> None:
     """The adapter loads, and its scheduler responds to a poll"""
     scheduler = _scheduler_of(harness)
     scheduler.poll([])
@@ -85,12 +85,12 @@ def answers(harness: Harness) -> None:
             )
 
 
-def describes(harness: Harness) -> None:
+def describes(harness: SiteHarness) -> None:
     """The description of the queues, if there is one, can be parsed"""
     _scheduler_of(harness).queues()
 
 
-def runs(harness: Harness) -> None:
+def runs(harness: SiteHarness) -> None:
     """A job runs, and its output and resource usage are reported"""
     job = harness.submit("echo out; echo err >&2")
     _expect("exit code", harness.wait_for_state(job, State.DONE).exit_code, 0)
@@ -99,7 +99,7 @@ def runs(harness: Harness) -> None:
     _expect("known wall time", job.status().usage.wall_seconds is not None, True)
 
 
-def exit_codes(harness: Harness) -> None:
+def exit_codes(harness: SiteHarness) -> None:
     """Exit codes are reported unchanged, including 99 and 100"""
     jobs = {code: harness.submit(f"echo once; exit {code}") for code in (3, 99, 100, 255)}
     for code, job in jobs.items():
@@ -107,7 +107,7 @@ def exit_codes(harness: Harness) -> None:
         _expect("stdout", harness.output(job), "once\n")
 
 
-def quoting(harness: Harness) -> None:
+def quoting(harness: SiteHarness) -> None:
     """Arguments and variables with special characters arrive unchanged"""
     arguments = assignment("arguments", "-c", 'printf "<%s>" "$@" "$HOSTILE"', "sh", *_HOSTILE)
     variables = assignment("environment", sequence("HOSTILE", "".join(_HOSTILE)))
@@ -117,7 +117,7 @@ def quoting(harness: Harness) -> None:
     _expect("stdout", harness.output(job), expected)
 
 
-def processes(harness: Harness) -> None:
+def processes(harness: SiteHarness) -> None:
     """count=3 runs three processes, each with its rank"""
     script = 'echo "$GRAMWAY_RANK/$GRAMWAY_SIZE"; exit $((GRAMWAY_RANK * 2))'
     job = harness.submit(script, "(count=3)")
@@ -125,12 +125,12 @@ def processes(harness: Harness) -> None:
     _expect("stdout", sorted(harness.output(job).split()), ["0/3", "1/3", "2/3"])
 
 
-def cancel_running(harness: Harness) -> None:
+def cancel_running(harness: SiteHarness) -> None:
     """A running job is seen as Active, shows its output, and can be cancelled"""
     _cancel(harness, _start_long_job(harness))
 
 
-def identity(harness: Harness) -> None:
+def identity(harness: SiteHarness) -> None:
     """A job is known by its tag, so an older job with the same id cannot cancel it"""
     scheduler, job = _scheduler_of(harness), _start_long_job(harness)
     current = SubmittedJob(job.status().scheduler_id or "", Path(str(job.contact.second)))
@@ -151,7 +151,7 @@ def identity(harness: Harness) -> None:
         raise CheckFailed("The cancel of an older job with the same id was sent to the scheduler.")
 
 
-def killed(harness: Harness) -> None:
+def killed(harness: SiteHarness) -> None:
     """A job whose script is killed is Failed, with that reason"""
     reason = harness.wait_for_state(harness.submit("kill -s KILL 0"), State.FAILED).reason
     reports_kills = harness.scheduler and harness.scheduler.adapter._tells_kills_apart
@@ -159,7 +159,7 @@ def killed(harness: Harness) -> None:
         raise CheckFailed(f"The reason should say that the job was killed, but it is: {reason}.")
 
 
-def warning_signal(harness: Harness) -> None:
+def warning_signal(harness: SiteHarness) -> None:
     """A program that catches a scheduler's warning signal can save its work and end"""
     job = harness.submit("trap 'echo saved' USR1; kill -s USR1 0; sleep 1; exit 3")
     _expect("exit code", harness.wait_for_state(job, State.DONE).exit_code, 3)
@@ -168,7 +168,7 @@ def warning_signal(harness: Harness) -> None:
         harness.wait_for_state(harness.submit("kill -s USR1 0"), State.FAILED)
 
 
-def memory(harness: Harness) -> None:
+def memory(harness: SiteHarness) -> None:
     """A job with a name and a limit of memory runs, and its peak memory is plausible"""
     for seconds in (1, 35):  # some schedulers measure only every 30 seconds
         job = harness.submit(_HOLD_MEMORY.format(seconds=seconds), "(name=all)(max_memory=200)")
@@ -180,7 +180,7 @@ def memory(harness: Harness) -> None:
     raise CheckFailed(f"The job used 20 to 100 MB, but its peak memory is reported as {peak} MB.")
 
 
-def cancel_early(harness: Harness) -> None:
+def cancel_early(harness: SiteHarness) -> None:
     """A job can be cancelled before and during its submission"""
     for step in (Hold.STAGE_IN, Hold.START):
         job = harness.submit(_LONG_SCRIPT, f"(hold_state={step.word})")
@@ -189,7 +189,7 @@ def cancel_early(harness: Harness) -> None:
     _cancel(harness, harness.submit(_LONG_SCRIPT))
 
 
-def queued(harness: Harness) -> None:
+def queued(harness: SiteHarness) -> None:
     """A queued job says why it waits, and can be held, released and cancelled"""
     tomorrow = datetime.now(UTC) + timedelta(days=1)
     job = _submit_or_skip(harness, _LONG_SCRIPT, f"(start_time={tomorrow:%Y-%m-%dT%H:%MZ})")
@@ -199,7 +199,7 @@ def queued(harness: Harness) -> None:
     _cancel(harness, job)
 
 
-def suspension(harness: Harness) -> None:
+def suspension(harness: SiteHarness) -> None:
     """A job can be suspended and resumed, and cancelled while it is suspended"""
     job = _start_long_job(harness)
     _suspend_and_resume(harness, job)
@@ -207,19 +207,19 @@ def suspension(harness: Harness) -> None:
     _cancel(harness, job)
 
 
-def cpu_limit(harness: Harness) -> None:
+def cpu_limit(harness: SiteHarness) -> None:
     """A job that is killed at its limit of CPU time is Failed, with that reason"""
     _expect_limit(harness, harness.submit("while :; do :; done", "(max_cpu_time=0.02)"))
 
 
-def wall_limit(harness: Harness) -> None:
+def wall_limit(harness: SiteHarness) -> None:
     """A job that is killed at its limit of wall time is Failed, with that reason"""
     job = harness.submit("trap 'exit 0' TERM; sleep 600 & wait", "(max_wall_time=0.04)")
     harness.patience += _LIMIT_DELAY_SECONDS
     _expect_limit(harness, job)
 
 
-def two_hosts(harness: Harness) -> None:
+def two_hosts(harness: SiteHarness) -> None:
     """A job on two hosts has the prologue's variables, and keeps its output at its limit"""
     script, rsl = f'echo "${PROLOGUE_VARIABLE}"; sleep 600', "(count=2)(host_count=2)"
     try:
@@ -236,7 +236,7 @@ def two_hosts(harness: Harness) -> None:
     _expect("stdout at its time limit", harness.output(job), "set\nset\n")
 
 
-def refusal(harness: Harness) -> None:
+def refusal(harness: SiteHarness) -> None:
     """The scheduler's refusal of a queue that does not exist reaches the user"""
     job = _submit_or_skip(harness, "true", "(queue=gramway-no-such-queue)")
     status = harness.wait_until(job, "ended", lambda status: status.state.is_final)
@@ -246,7 +246,7 @@ def refusal(harness: Harness) -> None:
         raise CheckFailed(f"The job should be refused, but is {format_status(status)}")
 
 
-def dry_run(harness: Harness) -> None:
+def dry_run(harness: SiteHarness) -> None:
     """A dry run passes"""
     with _ignore_error(Code.DRY_RUN):
         harness.submit("true", dry=True)
@@ -260,7 +260,7 @@ _OTHERS: list[Clause] = [
 ]
 
 
-def _scheduler_of(harness: Harness) -> Scheduler:
+def _scheduler_of(harness: SiteHarness) -> Scheduler:
     if harness.scheduler is None:
         raise CheckSkipped("Fork has no scheduler.")
     return harness.scheduler
@@ -279,7 +279,7 @@ def _expect(what: str, actual: object, expected: object) -> None:
         raise CheckFailed(f"The job's {what} should be {expected!r}, but is {actual!r}.")
 
 
-def _start_long_job(harness: Harness) -> RemoteJob:
+def _start_long_job(harness: SiteHarness) -> RemoteJob:
     job = harness.submit(_LONG_SCRIPT)
     hint = "\nA poll must list a running job, under the id that submit printed."
     harness.wait_for_state(job, State.ACTIVE, hint)
@@ -287,7 +287,7 @@ def _start_long_job(harness: Harness) -> RemoteJob:
     return job
 
 
-def _suspend_and_resume(harness: Harness, job: RemoteJob) -> None:
+def _suspend_and_resume(harness: SiteHarness, job: RemoteJob) -> None:
     for signal, state in [(Signal.SUSPEND, State.SUSPENDED), (Signal.RESUME, State.ACTIVE)]:
         with _ignore_error(Code.SIGNAL_FAILED):  # this only means that the order is slow
             _order_or_skip(partial(job.signal, signal))
@@ -304,7 +304,7 @@ def _ignore_error(code: Code) -> Iterator[None]:
             raise
 
 
-def _cancel(harness: Harness, job: RemoteJob) -> None:
+def _cancel(harness: SiteHarness, job: RemoteJob) -> None:
     with _ignore_error(Code.CANCEL_FAILED):  # this only means that the order is slow
         job.cancel()
     hint = "\ncancel must stop all of a job's processes, and a poll must then show that."
@@ -312,13 +312,13 @@ def _cancel(harness: Harness, job: RemoteJob) -> None:
     _expect("reason", status.reason, Code.USER_CANCELLED.meaning)
 
 
-def _expect_limit(harness: Harness, job: RemoteJob) -> None:
+def _expect_limit(harness: SiteHarness, job: RemoteJob) -> None:
     status = harness.wait_for_state(job, State.FAILED)
     if LIMIT not in status.reason:
         raise CheckFailed(f"The reason should name a limit, but the job is {format_status(status)}")
 
 
-def _submit_or_skip(harness: Harness, script: str, rsl: str) -> RemoteJob:
+def _submit_or_skip(harness: SiteHarness, script: str, rsl: str) -> RemoteJob:
     """Submit a job, and skip the clause if the service does not support its attributes.
 
     A site's own adapter, or its policy, refuses a job only after the site has accepted it.

@@ -37,7 +37,7 @@ class CheckFailed(Exception):
     """The service has broken a clause. The message says what is wrong and how to fix it."""
 
 
-class Harness:
+class SiteHarness:
     """The means by which a clause submits jobs to the private site and waits for them."""
 
     def __init__(
@@ -119,7 +119,9 @@ def format_status(status: Status) -> str:
 
 
 @contextmanager
-def trial_of(settings: Settings, name: str, more_rsl: str, patience: float) -> Iterator[Harness]:
+def trial_of(
+    settings: Settings, name: str, more_rsl: str, patience: float
+) -> Iterator[SiteHarness]:
     """Start a private site that has the named service, and yield a harness for it.
 
     The real site is not changed, and need not be running. Its jobs folder is used, though, because
@@ -135,7 +137,7 @@ def trial_of(settings: Settings, name: str, more_rsl: str, patience: float) -> I
     section = f"services.{toml_value(name)} = {toml_value(_section(settings, name))}\n"
     with ExitStack() as stack:
         user, contact, log = stack.enter_context(private_site(text + section))
-        harness = Harness(user, replace(contact, service=name), log, more_rsl, patience)
+        harness = SiteHarness(user, replace(contact, service=name), log, more_rsl, patience)
         stack.callback(harness.clean, all_jobs=True)
         if service.signature != FORK:
             ssh, seconds = service.ssh, service.command_seconds
