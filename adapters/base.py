@@ -116,8 +116,8 @@ class Adapter:
     _order_commands: ClassVar[Mapping[str, str]] = {}  # by verb; the job's id is added to each
     _licenses_are_resources: ClassVar[bool] = False
     _option_choices: ClassVar[Mapping[str, Sequence[str]]] = {}
-    _tells_kills_apart: ClassVar[bool] = False  # if so, a killed job is never just ENDED
-    _kill_notice: ClassVar[str] = ""  # a signal that is sent only just before a kill
+    _reports_kills: ClassVar[bool] = False  # if so, a killed job is never just ENDED
+    _signal_before_kill: ClassVar[str] = ""  # a signal that is sent only just before a kill
     _has_one_memory_figure: ClassVar[bool] = False  # the reservation is also the limit
     _needs_plain_words: ClassVar[bool] = False  # as values of attributes that a site has added
 

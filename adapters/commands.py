@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import IO, NamedTuple, Protocol
 
 from adapters.errors import NotInstalled, Unavailable
-from gsi.masking import masked_end
+from gsi.masking import masked_tail
 
 MAX_OUTPUT_BYTES = 64 << 20
 
@@ -52,7 +52,7 @@ class Reply:
     @property
     def complaint(self) -> str:
         """The error message of a command that failed, on one line."""
-        text = masked_end(self.stderr.strip() or self.stdout.strip(), _MESSAGE_BYTES)
+        text = masked_tail(self.stderr.strip() or self.stdout.strip(), _MESSAGE_BYTES)
         lines = filter(None, map(str.strip, text.splitlines()))
         return "; ".join(dict.fromkeys(lines)) or f"exit status {self.status}, with no message"
 

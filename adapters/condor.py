@@ -19,7 +19,7 @@ from adapters.base import Adapter, BatchJob, Phase, Sighting, unparsable
 from adapters.commands import Command, Reply
 from adapters.errors import NotInstalled, Refused, Unsupported
 from adapters.units import batches, fewest_hosts, share
-from gram.queues import Node, Queue
+from gram.queues import ComputeNode, Queue
 from gram.resources import JobType
 from gram.usage import Usage
 from rsl.errors import is_plain_text
@@ -81,7 +81,7 @@ class Condor(Adapter):
     directive_prefix = ""  # the directives go into the submit description
     id_variable = "CONDOR_CLUSTER"
     busy = "MAX_JOBS_(SUBMITTED|PER_OWNER)|Can't find address|Failed to fetch ads|SECMAN"
-    _tells_kills_apart = True
+    _reports_kills = True
     _has_one_memory_figure = True
 
     def check(self, job: BatchJob) -> None:
@@ -274,7 +274,7 @@ class Condor(Adapter):
             if ad.get("State") not in ("Owner", "Drained"):
                 machines[ad.get("Machine")].append(ad)
         nodes = (
-            Node(
+            ComputeNode(
                 sum(ad["Cpus"] for ad in ads),
                 sum(ad["Cpus"] for ad in ads if ad.get("State") == "Unclaimed"),
                 max(ad.get("TotalSlotMemory", ad["Memory"]) for ad in ads),

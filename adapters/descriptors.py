@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 
-def allow_many() -> None:
+def raise_open_file_limit() -> None:
     """Raise the soft limit on open files to the hard limit.
 
     Do not call this in a process that starts jobs, because they would inherit the limit.

@@ -57,7 +57,7 @@ def _as_word(name: str) -> str:
 
 def _fill_in(directive: str, resources: Resources) -> str | None:
     """Return a directive with the job's values, or None if it names a value that the job lacks."""
-    requested = {canonical(name): (name, value) for name, value in resources.asked().items()}
+    requested = {canonical(name): (name, value) for name, value in resources.requested().items()}
     if not requested.keys() >= _placeholder_names([directive]):
         return None
     for name, value in map(requested.__getitem__, _placeholder_names([directive])):
@@ -73,7 +73,7 @@ def _placeholder_names(directives: Collection[str]) -> set[str]:
 
 def check_job(adapter: Adapter, job: BatchJob, service: Service) -> None:
     """Raise `Refused` if the service cannot run the job. Built-in adapters run no command here."""
-    needs_support = job.asked().keys() - ALWAYS_HONOURED or job.job_type is JobType.CONDOR
+    needs_support = job.requested().keys() - ALWAYS_HONOURED or job.job_type is JobType.CONDOR
     honoured = adapter._honoured() if needs_support else ()
     used_directives = [line for line in service.directives if _fill_in(line, job)]
     check_supported(job, [*honoured, *_placeholder_names(used_directives)], service.name)
@@ -100,7 +100,7 @@ def check_supported(resources: Resources, honoured: Collection[str], service: st
     known = set(map(canonical, [*honoured, *ALWAYS_HONOURED]))
     if resources.job_type is JobType.CONDOR and JobType.CONDOR not in known:
         raise Unsupported("job_type", f"condor does not run on {service}; use single or multiple")
-    for name in resources.asked():
+    for name in resources.requested():
         has_no_effect = name == "host_count" and resources.host_count == 1
         has_no_effect |= name == "start_time" and resources._has_barrier
         if name in ATTRIBUTES and canonical(name) not in known and not has_no_effect:

@@ -17,7 +17,7 @@ class Unsupported(Refused):
         self.attribute, self.detail = attribute, detail
 
 
-class Barred(Unavailable):
+class Misconfigured(Unavailable):
     """A retry will not help until someone has fixed a key or a setting."""
 
 

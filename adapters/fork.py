@@ -25,7 +25,7 @@ HONOURED = ("queue", "project", "priority", "min_memory")  # fork has one queue 
 
 
 @dataclass(frozen=True)
-class Submission:
+class ForkJob:
     """The id and the files of a job on the fork service."""
 
     job_id: int
@@ -36,7 +36,7 @@ class Submission:
 
 
 @dataclass(frozen=True)
-class Running:
+class RunningScript:
     """The state of a job script that is still running."""
 
     ended: int  # a descriptor that turns readable when the script ends; the caller closes it
@@ -60,7 +60,7 @@ class Fork:
     A manager can die between any two calls, so all state is kept in the job's folder.
     """
 
-    def find(self, job: Submission) -> str | None:
+    def find(self, job: ForkJob) -> str | None:
         """Return the job's id if an earlier manager started the job before it died."""
         # The order matters: a script that is not alive can no longer create its marker.
         reader = _open_if_alive(job)
@@ -68,7 +68,7 @@ class Fork:
             os.close(reader)
         return _UNKNOWN_PID if reader is not None or job.start_marker.exists() else None
 
-    def submit(self, job: Submission) -> str:
+    def submit(self, job: ForkJob) -> str:
         """Start the job script, and return its pid.
 
         No Python code runs between fork and exec, so Python can avoid copying this process.
@@ -92,38 +92,40 @@ class Fork:
         script.returncode = 0  # otherwise `subprocess` would wait for the pid long after its reuse
         return str(script.pid)
 
-    def observe(self, job: Submission) -> Running | None:
+    def observe(self, job: ForkJob) -> RunningScript | None:
         """Return the script's state, or None if it has ended. The exit record has the outcome."""
         ended = _open_if_alive(job)
-        return None if ended is None else Running(ended, _suspended_marker(job).exists())
+        return None if ended is None else RunningScript(ended, _suspended_marker(job).exists())
 
-    def cancel(self, job: Submission, scheduler_id: str, grace_seconds: float) -> None:
+    def cancel(self, job: ForkJob, scheduler_id: str, grace_seconds: float) -> None:
         """Stop all of the job's processes, and wait until none runs. The job may have ended."""
         find = partial(processes.of_job, job.job_id)
         if script := _find_script(job, scheduler_id):
             processes.suspend(lambda: [script])  # so that it starts no epilogue
-        processes.end(lambda: [process for process in find() if process != script], grace_seconds)
+        processes.terminate(
+            lambda: [process for process in find() if process != script], grace_seconds
+        )
         if script:
             processes.kill(script)
 
-    def suspend(self, job: Submission) -> None:
+    def suspend(self, job: ForkJob) -> None:
         _suspended_marker(job).touch()
         processes.suspend(partial(processes.of_job, job.job_id))
 
-    def resume(self, job: Submission) -> None:
+    def resume(self, job: ForkJob) -> None:
         processes.resume(partial(processes.of_job, job.job_id))
         _suspended_marker(job).unlink()
 
 
-def end_all_of(job_id: int, grace_seconds: float) -> None:
-    processes.end(partial(processes.of_job, job_id), grace_seconds)
+def terminate_job(job_id: int, grace_seconds: float) -> None:
+    processes.terminate(partial(processes.of_job, job_id), grace_seconds)
 
 
-def _command(job: Submission) -> list[str]:
+def _command(job: ForkJob) -> list[str]:
     return ["/bin/sh", str(job.script), "."]
 
 
-def _find_script(job: Submission, pid: str) -> psutil.Process | None:
+def _find_script(job: ForkJob, pid: str) -> psutil.Process | None:
     """Find the job script's process. Its subshells share its command line, but lead no session."""
     pids = (
         [int(pid)] if pid.isdigit() else [process.pid for process in processes.of_job(job.job_id)]
@@ -135,15 +137,15 @@ def _find_script(job: Submission, pid: str) -> psutil.Process | None:
     return None
 
 
-def _suspended_marker(job: Submission) -> Path:
+def _suspended_marker(job: ForkJob) -> Path:
     return job.folder / "suspended"
 
 
-def _fifo(job: Submission) -> Path:
+def _fifo(job: ForkJob) -> Path:
     return job.folder / "alive"
 
 
-def _open_if_alive(job: Submission) -> int | None:
+def _open_if_alive(job: ForkJob) -> int | None:
     """Return the reading end of the job's FIFO, or None if no script holds the writing end."""
     try:
         reader = os.open(_fifo(job), os.O_RDONLY | os.O_NONBLOCK)

@@ -22,7 +22,7 @@ from adapters.units import (
     share,
     whole_minutes_in,
 )
-from gram.queues import Node, Queue
+from gram.queues import ComputeNode, Queue
 from gram.usage import Usage
 
 # A state is a set of letters. The first letter in this table that it contains gives the phase.
@@ -71,8 +71,8 @@ class GridEngine(Adapter):
     id_variable = "JOB_ID"
     busy = "commlib error|unable to send message|failed receiving gdi|jobs are allowed per"
     _ceilings: ClassVar = {"priority": 0}
-    _tells_kills_apart = True
-    _kill_notice = "USR2"  # with -notify
+    _reports_kills = True
+    _signal_before_kill = "USR2"  # with -notify
     _attributes = (_ENVIRONMENT,)
     _licenses_are_resources = True
     _order_commands: ClassVar = {
@@ -290,7 +290,9 @@ class GridEngine(Adapter):
             for host in self._elements("host", "qhost")
         )
         nodes = [
-            Node(0, 0, megabytes_in(host["mem_total"]), host["arch_string"].partition("-")[2])
+            ComputeNode(
+                0, 0, megabytes_in(host["mem_total"]), host["arch_string"].partition("-")[2]
+            )
             for host in hosts
             if host.get("load_avg", "-") != "-"
         ]

@@ -12,7 +12,7 @@ from adapters.base import Adapter, BatchJob, Phase, Sighting, unparsable
 from adapters.commands import Command, Reply, VariableFilter
 from adapters.errors import Unsupported
 from adapters.units import flags, megabytes_in, minutes, seconds_in
-from gram.queues import Node, Queue
+from gram.queues import ComputeNode, Queue
 from gram.usage import Usage
 
 _PHASES = {
@@ -52,7 +52,7 @@ class Lsf(Adapter):
     id_variable = "LSB_JOBID"
     busy = "Please wait|LSF is down|threshold reached|Failed in an LSF library call"
     _option_choices = _COUNTED_PER
-    _tells_kills_apart = True
+    _reports_kills = True
     _unwanted_variables = VariableFilter(("LSB_BJOBS_",))
     _licenses_are_resources = True
     _order_commands: ClassVar = {
@@ -186,7 +186,7 @@ class Lsf(Adapter):
         """Return the open queues, and count all of the hosts for each."""
         memories = {row["HOST_NAME"]: megabytes_in(row["maxmem"]) for row in self._table("lshosts")}
         nodes = [
-            Node(
+            ComputeNode(
                 int(row["MAX"]), int(row["MAX"]) - int(row["NJOBS"]), memories.get(row["HOST_NAME"])
             )
             for row in self._table("bhosts")

@@ -12,9 +12,9 @@ from dataclasses import replace
 from typing import ClassVar
 
 from adapters import base, launch_program, signals
-from adapters.base import Adapter, BatchJob, Phase, Sighting, unparsable
+from adapters.base import Adapter, BatchJob, Phase, Sighting
 from adapters.commands import Command, Reply, VariableFilter
-from adapters.errors import NotInstalled, Refused, Unavailable, Unsupported
+from adapters.errors import NotInstalled, Refused, Unsupported
 from adapters.pbs_files import copies_in, copy_flags
 from adapters.pbs_limits import limit_in
 from adapters.units import (
@@ -28,7 +28,7 @@ from adapters.units import (
     shares,
     whole_minutes_in,
 )
-from gram.queues import Node, Queue
+from gram.queues import ComputeNode, Queue
 from gram.resources import PBS_FILES
 from gram.usage import Usage
 from rsl.errors import quoted
@@ -83,7 +83,7 @@ class OpenPbs(Adapter):
     directive_prefix = "#PBS"
     id_variable = "PBS_JOBID"
     busy = "would exceed|Maximum number of jobs|[Pp]remature end of message|End of File"
-    _tells_kills_apart = True
+    _reports_kills = True
     _ceilings: ClassVar = {"priority": 1023}
     _has_one_memory_figure = True
     _unwanted_variables = VariableFilter(("PBS_DPREFIX",))
@@ -207,7 +207,7 @@ class OpenPbs(Adapter):
             for name, redirect in [("stdout", ""), ("stderr", " >&2")]
             if f"pbs_{name}" in job.attributes
         ]
-        lines = signals.OUTLIVE, f"{start} {redirects}", "status=$?", *copies, "exit $status"
+        lines = signals.SURVIVE_ALL, f"{start} {redirects}", "status=$?", *copies, "exit $status"
         body = "\n".join(lines) if copies else super()._script_body(job, start, redirects)
         return launch_program.set_up(self, "pbsdsh", beside="qsub") + body
 
@@ -315,10 +315,10 @@ class OpenPbs(Adapter):
         records = re.findall(rf"(?m)^{title}(\S+) *\n((?:[ \t].*\n?)*)", self.run(*words).stdout)
         return {name: _fields(text) for name, text in records}
 
-    def _node(self, host: Mapping[str, str]) -> Node:
+    def _node(self, host: Mapping[str, str]) -> ComputeNode:
         slots = int(host.get("resources_available.ncpus", 0))
         free = slots - int(host.get("resources_assigned.ncpus", 0))
-        return Node(slots, free, megabytes_in(host.get("resources_available.mem")))
+        return ComputeNode(slots, free, megabytes_in(host.get("resources_available.mem")))
 
     def cancel(self, job_id: str) -> None:
         reply = self.run("qdel", job_id, check=False)

@@ -57,7 +57,7 @@ class Perl(Adapter):
         return job.processes > 1  # the module starts them in its own scheduler's way
 
     def submit_command(self, job: BatchJob) -> Command:
-        fields = {canonical(name): [value] for name, value in job.asked().items()}
+        fields = {canonical(name): [value] for name, value in job.requested().items()}
         fields |= {canonical(name): list(texts) for name, texts in job.attributes.items()}
         fields |= {
             "executable": ["/bin/sh"],  # modules put this, unquoted, into commands of their own

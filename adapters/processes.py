@@ -93,7 +93,7 @@ def _has_variable(pid: int, job_id: int) -> bool:
     return process.uids().real == os.getuid() and process.environ().get(VARIABLE) == str(job_id)
 
 
-def end(find: Finder, grace_seconds: float) -> None:
+def terminate(find: Finder, grace_seconds: float) -> None:
     """Send TERM to all that `find` returns, and KILL to whatever is left after the grace period."""
     kill_at = time.monotonic() + grace_seconds
     # Processes that start later get no TERM, since they are probably a handler's clean-up.

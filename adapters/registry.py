@@ -13,11 +13,11 @@ from adapters.lsf import Lsf
 from adapters.pbs import OpenPbs
 from adapters.perl import Perl
 from adapters.remote_fork import RemoteFork
-from adapters.script import Script
+from adapters.script import ScriptAdapter
 from adapters.service import FORK, Service
 from adapters.slurm import Slurm
 from adapters.torque import Pbs, Torque
-from gram.site_code import class_named, split_class
+from gram.site_code import load_class, split_class
 from rsl.errors import did_you_mean, quoted
 
 ENTRY_POINTS = "gramway.adapters"
@@ -94,5 +94,5 @@ def load(service: Service) -> Adapter:
     if kind == "perl":
         return Perl(name)
     if kind == "python":
-        return class_named(name, Adapter, ENTRY_POINTS)()
-    return Script(Path(service.adapter), is_remote=service.ssh is not None)
+        return load_class(name, Adapter, ENTRY_POINTS)()
+    return ScriptAdapter(Path(service.adapter), is_remote=service.ssh is not None)

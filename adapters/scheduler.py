@@ -28,7 +28,7 @@ from gram.description import JobDescription
 from gram.queues import MAX_QUEUES, Queue, read_queue
 from gram.resources import JobType
 from gram.usage import Usage
-from gsi.masking import masked_end
+from gsi.masking import masked_tail
 from rsl.errors import quoted
 
 log = logging.getLogger(__name__)
@@ -106,7 +106,7 @@ class Scheduler:
         job_id = self._call("submit", self.adapter.submitted_id, reply)
         if not is_id(job_id):
             log.warning("%s: submit gave no id: %r", self._service.name, reply)
-            output = quoted(masked_end(reply.stdout.strip(), 200))
+            output = quoted(masked_tail(reply.stdout.strip(), 200))
             raise Refused(f"submit printed {output} in place of a job's id; tell the site's admin")
         submitted = SubmittedJob(str(job_id), job.folder)
         if type(self.adapter) in registry.BUILT_IN.values():

@@ -33,7 +33,7 @@ cat >"$file" && chmod 700 "$file" && "$file" "$@" </dev/null
 status=$?; rm -f "$file"; exit $status"""
 
 
-class Script(Adapter):
+class ScriptAdapter(Adapter):
     def __init__(self, path: Path, *, is_remote: bool) -> None:
         self._path, self._is_remote = path, is_remote
 
@@ -111,7 +111,7 @@ class Script(Adapter):
     def _command(self, *words: str, job: BatchJob | None) -> Command:
         variables = {f"OPTION_{name.upper()}": value for name, value in self.options.items()}
         if job:
-            variables |= {f"RSL_{name.upper()}": value for name, value in job.asked().items()}
+            variables |= {f"RSL_{name.upper()}": value for name, value in job.requested().items()}
             variables["GRAMWAY_TAG"] = job.tag
         command = Command([self._path, *words], environment=variables)
         if not self._is_remote:

@@ -5,7 +5,7 @@ WARNINGS = "USR1 USR2 XCPU"
 ALL = f"HUP INT QUIT {WARNINGS} TERM"
 
 #: With this, the shell survives the signals, and the commands that it starts still get them.
-OUTLIVE = f"trap : {ALL}"
+SURVIVE_ALL = f"trap : {ALL}"
 #: This is a loop because a signal interrupts a single `wait`.
 WAIT_FOR_ALL = "until wait; do :; done"
 TO_OWN_GROUP = 'kill -s "$1" 0'
@@ -22,7 +22,7 @@ def forwarding(names: str, send: str = TO_OWN_GROUP) -> str:
 
     This is for a scheduler that signals only the first process of a job.
     """
-    return "\n".join([OUTLIVE, _FORWARD.format(names=names, send=send)])
+    return "\n".join([SURVIVE_ALL, _FORWARD.format(names=names, send=send)])
 
 
 def in_background(command: str) -> str:

@@ -14,7 +14,7 @@ from adapters.errors import Unavailable, Unsupported
 from adapters.slurm_ids import by_cluster, cluster_option, clusters_in, join_id, split_id
 from adapters.tags import SubmittedJob, has_tag
 from adapters.units import megabytes_in, minutes, seconds_in, whole_minutes_in
-from gram.queues import Node, Queue
+from gram.queues import ComputeNode, Queue
 from gram.usage import Usage
 
 _ENDED_BY_SLURM = {
@@ -60,7 +60,7 @@ class Slurm(Adapter):
     id_variable = "SLURM_JOB_ID"
     busy = "(Max|Grp)Submit|standby mode|Zero Bytes|[Pp]rotocol authentication error|Munge"
     _ceilings: ClassVar = {"priority": 0}
-    _tells_kills_apart = True
+    _reports_kills = True
     _has_one_memory_figure = True
     # These variables set options and filters, or describe a job in which the site itself runs.
     _unwanted_variables = VariableFilter(
@@ -110,7 +110,7 @@ class Slurm(Adapter):
             "mem-per-cpu": job._megabytes and f"{job._megabytes}M",
             "gres": job.gpus and f"gpu:{job.gpus}",
             "tmp": job.disk_megabytes and f"{job.disk_megabytes}M",
-            "licenses": job.asked().get("licenses"),
+            "licenses": job.requested().get("licenses"),
             "nice": -job.priority,
             "begin": delay and f"now+{delay}",
             "mail-user": job.email_address,
@@ -250,7 +250,9 @@ class Slurm(Adapter):
             if not _OUT_OF_USE.search(host["State"]):
                 slots = int(host.get("CPUEfctv") or host["CPUTot"])
                 system = host.get("Arch", ""), host.get("OS", "")
-                node = Node(slots, slots - int(host["CPUAlloc"]), int(host["RealMemory"]), *system)
+                node = ComputeNode(
+                    slots, slots - int(host["CPUAlloc"]), int(host["RealMemory"]), *system
+                )
                 for name in host.get("Partitions", "").split(","):
                     nodes[name].append(node)
         words = "squeue", *cluster, "--all", "--noheader", "--states=pending", "--format=%P"

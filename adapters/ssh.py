@@ -30,7 +30,7 @@ from adapters.commands import (
     limit_exceeded,
     name_of,
 )
-from adapters.errors import Barred, NotInstalled, Unavailable
+from adapters.errors import Misconfigured, NotInstalled, Unavailable
 from adapters.service import Ssh
 from common import linux
 from gsi.framing import token
@@ -45,7 +45,7 @@ _LAUNCHER_PID = os.getpid()  # the launcher imports this module before it forks 
 _KEEPER_SECONDS = 10.0  # allowed for the keeper itself, on top of connecting and the command
 
 
-class Channel:
+class KeeperConnection:
     """A socket between a manager and the SSH keeper.
 
     Every error is raised as `Unavailable`, so that it is never mistaken for an error about a file.
@@ -116,7 +116,7 @@ class SshShell:
         }
         digest = hashlib.sha256(repr([socket.gethostname(), self._settings]).encode())
         self._name = f".ssh-{digest.hexdigest()[:16]}"
-        self._reservation: tuple[int, Channel] | None = None
+        self._reservation: tuple[int, KeeperConnection] | None = None
 
     def run(self, command: Command, seconds: float, unwanted: VariableFilter = NO_FILTER) -> Reply:
         script = _script(command, unwanted, seconds)
@@ -136,7 +136,7 @@ class SshShell:
             raise NotInstalled(f"{command.words[0]} on {self._host}", reply.complaint)
         return reply
 
-    def sftp(self) -> Channel:
+    def sftp(self) -> KeeperConnection:
         """Open an SFTP channel. If the keeper has restarted, renew the reservation first."""
         if self._reservation:
             streams, channel = self._reservation
@@ -155,20 +155,20 @@ class SshShell:
             self._reservation = streams, channel
         return str(refusal)
 
-    def _open(self, request: dict[str, Any]) -> tuple[Channel, dict[str, Any]]:
+    def _open(self, request: dict[str, Any]) -> tuple[KeeperConnection, dict[str, Any]]:
         channel, response = self._send_request(request)
         if error_text := response.get("error"):
             channel.close()
-            raise (Barred if response["is_barred"] else Unavailable)(error_text)
+            raise (Misconfigured if response["is_barred"] else Unavailable)(error_text)
         return channel, response
 
-    def _send_request(self, request: dict[str, Any]) -> tuple[Channel, dict[str, Any]]:
+    def _send_request(self, request: dict[str, Any]) -> tuple[KeeperConnection, dict[str, Any]]:
         try:
             connection = self._connect()
         except OSError as error:
             raise Unavailable(f"cannot start the SSH keeper in {self._folder}: {error}") from None
         connection.settimeout(2 * self._seconds + request["seconds"] + _KEEPER_SECONDS)
-        channel = Channel(connection, self._host)
+        channel = KeeperConnection(connection, self._host)
         channel.send_message(request)
         response = channel.receive_message()
         connection.settimeout(self._seconds)

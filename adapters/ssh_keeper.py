@@ -25,8 +25,8 @@ import psutil
 
 from adapters import descriptors
 from adapters.commands import MAX_OUTPUT_BYTES
-from adapters.errors import Barred, Unavailable
-from adapters.ssh import Channel
+from adapters.errors import Misconfigured, Unavailable
+from adapters.ssh import KeeperConnection
 from gsi.errors import GsiError
 from gsi.ssh import log_in
 
@@ -97,7 +97,7 @@ class _ConnectionPool:
             try:
                 client = self._connect()
                 channel = self._session(client)
-            except Barred as error:
+            except Misconfigured as error:
                 self._failure = time.monotonic() + _PAUSE_AFTER_REFUSAL_SECONDS, error
             except _CONNECTION_ERRORS as error:
                 failure = Unavailable(f"cannot connect to {self._destination} by SSH: {error}")
@@ -117,19 +117,19 @@ class _ConnectionPool:
         settings, seconds = self._settings, self._settings["seconds"]
         known_hosts, key = map(os.path.expanduser, (settings["known_hosts"], settings["key"]))
         if key and not os.access(key, os.R_OK):
-            raise Barred(f"cannot read the SSH key {key}; the site's admin must provide it")
+            raise Misconfigured(f"cannot read the SSH key {key}; the site's admin must provide it")
         connection = socket.create_connection((settings["host"], settings["port"]), seconds)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         destination = settings["user"], settings["host"], settings["port"]
         try:
             return log_in(connection, *destination, known_hosts=known_hosts, key=key)
         except GsiError as error:
-            raise Barred(str(error)) from None
+            raise Misconfigured(str(error)) from None
 
 
 def _serve(connection: socket.socket, connections: _ConnectionPool, host: str) -> None:
     """Handle one request from a manager: a reservation, an SFTP channel or a command."""
-    manager = Channel(connection, host)
+    manager = KeeperConnection(connection, host)
     with connection, suppress(Unavailable, *_CONNECTION_ERRORS), ExitStack() as stack:
         request = manager.receive_message()
         try:
@@ -142,7 +142,9 @@ def _serve(connection: socket.socket, connections: _ConnectionPool, host: str) -
             stack.enter_context((_TRANSFERS if is_sftp else _COMMANDS).reserve(host))
             channel = stack.enter_context(connections.channel())
         except Unavailable as error:
-            manager.send_message({"error": str(error), "is_barred": isinstance(error, Barred)})
+            manager.send_message(
+                {"error": str(error), "is_barred": isinstance(error, Misconfigured)}
+            )
             return
         if is_sftp:
             channel.invoke_subsystem("sftp")
@@ -192,7 +194,7 @@ def _run(channel: paramiko.Channel, script: str, seconds: float) -> dict[str, An
 
 
 def main(settings: dict[str, Any]) -> None:
-    descriptors.allow_many()
+    descriptors.raise_open_file_limit()
     listener, connections = socket.socket(fileno=0), _ConnectionPool(settings)
     used_at = time.monotonic()
     threads: list[threading.Thread] = []

@@ -10,13 +10,13 @@ from adapters.commands import Command
 from adapters.errors import NotInstalled
 from adapters.pbs import OpenPbs, time_zone_for
 from adapters.units import megabytes_in, shares
-from gram.queues import Node
+from gram.queues import ComputeNode
 
 
 class Torque(OpenPbs):
     title = "Torque"
     busy = f"{OpenPbs.busy}|too busy|Please (retry|try again)"
-    _tells_kills_apart = False
+    _reports_kills = False
     _pbsdsh_options = ""
     _gpus_field = "gpus"
     _history_flag = "-f"  # Torque's -x means XML, and -f lists the ended jobs that it still keeps
@@ -55,13 +55,13 @@ class Torque(OpenPbs):
     def _reservation(self, job: BatchJob) -> dict[str, object]:
         return {}
 
-    def _node(self, host: Mapping[str, str]) -> Node:
+    def _node(self, host: Mapping[str, str]) -> ComputeNode:
         """Parse a host, whose jobs are listed by slot, as in `0-3,6/71.head,7/72.head`."""
         spans = re.findall(r"(?:^|, ?)(\d+)(?:-(\d+))?(?=[,/])", host.get("jobs", ""))
         used = sum(int(last or first) - int(first) + 1 for first, last in spans)
         memory = re.search(r"physmem=(\w+)", host.get("status", ""))
         slots = int(host.get("np", 0))
-        return Node(slots, slots - used, megabytes_in(memory[1]) if memory else None)
+        return ComputeNode(slots, slots - used, megabytes_in(memory[1]) if memory else None)
 
 
 class Pbs(OpenPbs):

@@ -25,7 +25,7 @@ import psutil
 from clients.jobs.file_grants import Files
 from clients.jobs.requests import as_one_job
 from clients.jobs.submission import Plan, Submission
-from clients.transport.retry import patiently
+from clients.transport.retry import with_retries
 from clients.transport.user import User
 from gatekeeper.store.schema import FILE_NAME
 from gram.errors import GramError
@@ -61,7 +61,7 @@ def run_job(site: OurSite, user: User, work: Path, number: int, rng: random.Rand
         )
         try:
             with Submission(user, plan) as submission:
-                patiently(submission.submit)  # A user would also retry while the site is down.
+                with_retries(submission.submit)  # A user would also retry while the site is down.
                 status = submission.follow()
         except GramError as error:
             return f"lost: {error}"

@@ -22,22 +22,22 @@ with atheris.instrument_imports(include=["rsl", "gram", "gsi", "ply"]):
     from gram.attributes import ATTRIBUTES, Attributes
     from gram.contacts import CallbackContact, JobContact, ServiceContact
     from gram.description import describe
-    from gram.errors import Detail, GramError
+    from gram.errors import FailedTransfer, GramError
     from gram.request_text import parse_request
     from gram.states import Hold, State
-    from gram.substitutions import stand_ins, substitute
+    from gram.substitutions import placeholder_variables, substitute
     from gsi import delegation, framing
-    from gsi.ca import Authority
+    from gsi.ca import CertificateAuthority
     from gsi.credential import Credential
     from gsi.errors import BrokenConnection, GsiError
     from gsi.proxy import make_proxy
-    from gsi.tls import GatekeeperSession, Session, context_for
+    from gsi.tls import GatekeeperSession, TlsSession, context_for
     from gsi.trust import TrustFolder
     from rsl.printer import pretty, unparse
 
 T = TypeVar("T")
 
-_SYMBOLS = stand_ins()
+_SYMBOLS = placeholder_variables()
 _FOLDER = tempfile.TemporaryDirectory(prefix="fuzz-")
 
 
@@ -71,8 +71,8 @@ def fuzz_gram(data: bytes) -> None:
 
 
 def _read_fields(fields: envelope.Fields) -> None:
-    round_trip = envelope.take_reply(bytearray(envelope.Reply(fields).encode()))
-    assert round_trip == envelope.Reply(fields)
+    round_trip = envelope.take_reply(bytearray(envelope.GramReply(fields).encode()))
+    assert round_trip == envelope.GramReply(fields)
     readers = (
         messages.JobRequest.from_fields,
         messages.Acceptance.from_fields,
@@ -89,7 +89,7 @@ def _read_fields(fields: envelope.Fields) -> None:
 
 
 def gram_seeds() -> Iterator[bytes]:
-    contact, detail = JobContact("h", 1, 2, 3), Detail("stdin", "a", "b")
+    contact, detail = JobContact("h", 1, 2, 3), FailedTransfer("stdin", "a", "b")
     status = messages.Status(State.FAILED, 8, "why", 3, ((State.DONE, 1),), Hold.START, detail)
     for fields in (
         messages.JobRequest('&(a="b")', "https://h:1/", 8, "id").to_fields(),
@@ -98,13 +98,13 @@ def gram_seeds() -> Iterator[bytes]:
         status.to_reply(),
         status.to_update(str(contact)),
     ):
-        message = envelope.Request("/jobmanager", fields).encode("h")
+        message = envelope.GramRequest("/jobmanager", fields).encode("h")
         yield from (message, message.partition(b"\r\n\r\n")[2])
 
 
 @cache
 def _credentials() -> tuple[Credential, TrustFolder]:
-    authority = Authority.create("Fuzz", "Grid")
+    authority = CertificateAuthority.create("Fuzz", "Grid")
     folder = authority.install(Path(_FOLDER.name, "trusted")).parent
     return make_proxy(authority.issue_user("User")), TrustFolder(folder)
 
@@ -117,10 +117,10 @@ def fuzz_gsi(data: bytes) -> None:
     with suppress(BrokenConnection):
         GatekeeperSession(context_for(proxy)).receive(data)
     with suppress(BrokenConnection):
-        delegation.answer_request(data, proxy, limited=True)
+        delegation.sign_der_request(data, proxy, limited=True)
     if data.startswith(b"\x30"):
         with suppress(GsiError):
-            delegation.accept_answer(data, proxy.key, trust.verify(proxy.chain), trust)
+            delegation.accept_proxy(data, proxy.key, trust.verify(proxy.chain), trust)
 
 
 def _units(take: Callable[[bytearray], T | None], data: bytes, step: int) -> list[T | None]:
@@ -137,9 +137,9 @@ def _units(take: Callable[[bytearray], T | None], data: bytes, step: int) -> lis
 
 def gsi_seeds() -> Iterator[bytes]:
     proxy, _ = _credentials()
-    hello = Session(context_for(proxy), server_name="localhost").outgoing()
+    hello = TlsSession(context_for(proxy), server_name="localhost").outgoing()
     request = delegation.make_request(proxy.key)
-    reply = delegation.answer_request(request, proxy, limited=True)
+    reply = delegation.sign_der_request(request, proxy, limited=True)
     yield from (hello, framing.token(hello), request, reply, delegation.chain_der(proxy.chain))
 
 

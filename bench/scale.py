@@ -20,7 +20,7 @@ from bench.slurm_queue import slurm
 from bench.table import rounded
 from clients.jobs.requests import as_one_job
 from clients.jobs.submission import Plan, Submission
-from gatekeeper.admin import users
+from gatekeeper.ca import users
 from gram.states import State
 from lab import schedulers
 from lab.ours import OurSite

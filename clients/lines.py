@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from gram.errors import Code, GramError
 from rsl.errors import printable
-from rsl.source import Source
+from rsl.source import SourceText
 
 
-class Line(NamedTuple):
+class SourceLine(NamedTuple):
     file: str
     number: int
     text: str  # without leading or trailing spaces
@@ -21,15 +21,15 @@ class Line(NamedTuple):
         return GramError(code, self.locate(message))
 
 
-def lines_of(source: Source) -> Iterator[Line]:
+def lines_of(source: SourceText) -> Iterator[SourceLine]:
     for number, text in enumerate(source.text.split("\n"), start=1):
-        yield Line(source.name, number, text.strip())
+        yield SourceLine(source.name, number, text.strip())
 
 
-def statements_of(source: Source) -> Iterator[Line]:
+def statements_of(source: SourceText) -> Iterator[SourceLine]:
     """Yield the lines that are not comments or empty. A final backslash continues a line."""
-    parts: list[Line] = []
-    for line in (*lines_of(source), Line(source.name, 0, "")):
+    parts: list[SourceLine] = []
+    for line in (*lines_of(source), SourceLine(source.name, 0, "")):
         if line.text.startswith("#"):
             continue
         parts.append(line._replace(text=line.text.removesuffix("\\")))

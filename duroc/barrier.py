@@ -3,16 +3,16 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from duroc.request import Start, Terms, Timing
+from duroc.request import StartType, SubjobTerms, Timing
 from gram.errors import Code
 from gram.subjob import World
 
 
 @dataclass(frozen=True, kw_only=True)
-class Standing:
+class SubjobStatus:
     """The status of a subjob, as its co-allocator knows it."""
 
-    terms: Terms
+    terms: SubjobTerms
     hosts: str | None = None  # set when it reaches the barrier; empty if hidden from the others
     has_ended: bool = False
     failure_code: int = 0
@@ -23,21 +23,21 @@ class Standing:
     @property
     def is_awaited(self) -> bool:
         """True if the subjob is expected at the barrier and has not arrived yet."""
-        return self.terms.start is not Start.NONE and self.hosts is None and not self.has_ended
+        return self.terms.start is not StartType.NONE and self.hosts is None and not self.has_ended
 
 
 @dataclass(frozen=True)
-class Failure:
+class SubjobFailure:
     code: int
     reason: str
 
 
-def failure_in(subjobs: Sequence[Standing]) -> Failure | None:
+def fatal_failure(subjobs: Sequence[SubjobStatus]) -> SubjobFailure | None:
     """Return the failure that fails the whole request: of a strict subjob, or of all subjobs."""
     failed = [subjob for subjob in subjobs if subjob.failure_code]
-    fatal = [subjob for subjob in failed if subjob.terms.start is Start.STRICT]
+    fatal = [subjob for subjob in failed if subjob.terms.start is StartType.STRICT]
     for subjob in fatal or (failed if len(failed) == len(subjobs) else []):
-        return Failure(subjob.failure_code, f"{subjob.terms.label} failed: {subjob.reason}")
+        return SubjobFailure(subjob.failure_code, f"{subjob.terms.label} failed: {subjob.reason}")
     return None
 
 
@@ -49,29 +49,29 @@ class Barrier:
     began_at: float
     _strict_in_at: float | None = None
 
-    def is_ready(self, subjobs: Sequence[Standing], now: float) -> bool:
+    def is_ready(self, subjobs: Sequence[SubjobStatus], now: float) -> bool:
         """True if the subjobs can be released.
 
         Loose subjobs are waited for only a little longer than the strict ones.
         """
         awaited = {subjob.terms.start for subjob in subjobs if subjob.is_awaited}
         has_arrivals = any(subjob.hosts is not None and not subjob.has_ended for subjob in subjobs)
-        if Start.STRICT in awaited or (awaited and not has_arrivals):
+        if StartType.STRICT in awaited or (awaited and not has_arrivals):
             self._strict_in_at = None
             return False
         self._strict_in_at = self._strict_in_at or now
         loose_until = min(self._loose_deadline(), self._deadline(subjobs))
         return now >= _not_before(subjobs) and not (awaited and now < loose_until)
 
-    def overdue(self, subjobs: Sequence[Standing], now: float) -> Failure | None:
+    def timeout_failure(self, subjobs: Sequence[SubjobStatus], now: float) -> SubjobFailure | None:
         """Return a failure if the barrier has timed out."""
         if now < self._deadline(subjobs) or self.is_ready(subjobs, now):
             return None
         late = ", ".join(subjob.terms.label for subjob in subjobs if subjob.is_awaited)
         reason = f"{late} did not reach the barrier in time; give a longer barrier_timeout"
-        return Failure(Code.COMMIT_OVERDUE, reason)
+        return SubjobFailure(Code.COMMIT_OVERDUE, reason)
 
-    def next_moment(self, subjobs: Sequence[Standing], now: float) -> float | None:
+    def next_change_time(self, subjobs: Sequence[SubjobStatus], now: float) -> float | None:
         """Return the next time at which the barrier may become ready or time out by itself."""
         times = self._deadline(subjobs), _not_before(subjobs), self._loose_deadline()
         return min((time for time in times if now < time < float("inf")), default=None)
@@ -79,25 +79,25 @@ class Barrier:
     def _loose_deadline(self) -> float:
         return self._strict_in_at + self.timing.loose_seconds if self._strict_in_at else 0
 
-    def _deadline(self, subjobs: Sequence[Standing]) -> float:
+    def _deadline(self, subjobs: Sequence[SubjobStatus]) -> float:
         start = max(self.began_at, _not_before(subjobs))
         return start + (self.timing.barrier_seconds or float("inf"))
 
 
-def _not_before(subjobs: Sequence[Standing]) -> float:
+def _not_before(subjobs: Sequence[SubjobStatus]) -> float:
     return max((subjob.terms.not_before for subjob in subjobs if not subjob.has_ended), default=0)
 
 
-def world_of(subjobs: Iterable[Standing], *, is_relayed: bool) -> World:
+def world_of(subjobs: Iterable[SubjobStatus], *, is_relayed: bool) -> World:
     """Return the subjobs that will see each other after the release."""
     visible = (subjob for subjob in subjobs if not (subjob.terms.is_hidden or subjob.has_ended))
     return World({job.terms.index: job.hosts for job in visible if job.hosts}, is_relayed)
 
 
-def decisive(subjobs: Iterable[Standing]) -> Standing | None:
+def first_unsuccessful(subjobs: Iterable[SubjobStatus]) -> SubjobStatus | None:
     """Return the first subjob that failed or exited with an error. It decides the result.
 
     A loose subjob that ended before the release does not count.
     """
-    counted = (job for job in subjobs if job.was_released or job.terms.start is not Start.LOOSE)
+    counted = (job for job in subjobs if job.was_released or job.terms.start is not StartType.LOOSE)
     return next((subjob for subjob in counted if subjob.failure_code or subjob.exit_code), None)

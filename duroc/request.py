@@ -5,11 +5,11 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from gram.attributes import OF_A_BARRIER, OF_A_SUBJOB, Attributes
+from gram.attributes import BARRIER_ATTRIBUTES, SUBJOB_ATTRIBUTES, Attributes
 from gram.errors import Code, GramError
 from gram.resources import read_start_time
 from gram.subjob import read_lease
-from gram.substitutions import GASS_URL, SCRATCH, stand_ins, substitute
+from gram.substitutions import GASS_URL, SCRATCH, placeholder_variables, substitute
 from rsl.errors import is_plain_text, quoted
 from rsl.printer import unparse
 from rsl.tree import (
@@ -18,10 +18,10 @@ from rsl.tree import (
     Request,
     assignment,
     canonical,
+    expand_alternatives,
     is_multi,
     relations,
     walk,
-    ways_through,
 )
 
 MAX_SUBJOBS = 256
@@ -31,27 +31,27 @@ MAX_LABEL_LENGTH = 64
 
 _MAX_EXPANSION = 64 << 10  # for variable definitions and the co-allocator's attributes
 _CONTACTS = ("resource_manager_contact", "resource_manager_name")
-_SHARED_ONLY = (*OF_A_BARRIER, "lease", "two_phase", "dry_run")
+_SHARED_ONLY = (*BARRIER_ATTRIBUTES, "lease", "two_phase", "dry_run")
 _CANONICAL_SHARED_ONLY = frozenset(map(canonical, _SHARED_ONLY))
-_COALLOCATOR_ATTRIBUTES = frozenset(map(canonical, (*OF_A_SUBJOB, *_SHARED_ONLY)))
+_COALLOCATOR_ATTRIBUTES = frozenset(map(canonical, (*SUBJOB_ATTRIBUTES, *_SHARED_ONLY)))
 _NOT_IN_A_SUBJOB = ("barrier", "subjob", "restart")
 
 _Operands = tuple[Request, ...]
 
 
-class Start(enum.StrEnum):
+class StartType(enum.StrEnum):
     STRICT = "strict-barrier"
     LOOSE = "loose-barrier"
     NONE = "no-barrier"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Terms:
+class SubjobTerms:
     """The way in which a subjob takes part in its multi-request. The fields are stored."""
 
     index: int
     label: str
-    start: Start
+    start: StartType
     is_hidden: bool
     not_before: float = 0
 
@@ -66,8 +66,8 @@ class Alternative:
 
 
 @dataclass(frozen=True)
-class Subjob:
-    terms: Terms
+class SubjobRequest:
+    terms: SubjobTerms
     alternatives: tuple[Alternative, ...]
 
 
@@ -82,12 +82,12 @@ class Timing:
 
 @dataclass(frozen=True)
 class MultiRequest:
-    subjobs: tuple[Subjob, ...]
+    subjobs: tuple[SubjobRequest, ...]
     timing: Timing
     shared: tuple[Request, ...]  # the operands outside the `+`
     whole: Attributes  # those that apply to the whole request
 
-    def another(self, request: Request, index: int, label: str = "") -> Subjob:
+    def new_subjob(self, request: Request, index: int, label: str = "") -> SubjobRequest:
         """Return a new subjob, built as if it had been part of this request."""
         if is_multi(request):
             raise GramError(Code.BAD_RSL, 'give one subjob, with no "+"', request.offset)
@@ -98,7 +98,7 @@ class MultiRequest:
 
 def split(request: Request) -> MultiRequest:
     """Split a multi-request. Each subjob inherits what is outside its `+`. Raise `GramError`."""
-    subjobs: list[Subjob] = []
+    subjobs: list[SubjobRequest] = []
     shared, size = _shared_operands(request), 0
     _check_shared_only(request, shared)
     for outer, node in _subjob_nodes(request, ()):
@@ -159,12 +159,12 @@ def _subjob_nodes(request: Request, outer: _Operands) -> Iterator[tuple[_Operand
         yield outer, request
 
 
-def _subjob(outer: tuple[Request, ...], node: Request, index: int) -> Subjob:
+def _subjob(outer: tuple[Request, ...], node: Request, index: int) -> SubjobRequest:
     whole, limit = Boolean("&", (*outer, node)), MAX_ALTERNATIVES + 1
     for plus in (op for op in walk(whole) if isinstance(op, Boolean) and op.operator == "+"):
         raise GramError(Code.BAD_RSL, 'a "+" cannot be an alternative; move it out', plus.offset)
     # Flatten the request, because a nested `&` crashes a stock job manager.
-    choices = list(itertools.islice(ways_through(whole, limit), limit))
+    choices = list(itertools.islice(expand_alternatives(whole, limit), limit))
     if len(choices) > MAX_ALTERNATIVES:
         message = f"a subjob has more than {MAX_ALTERNATIVES} alternatives; give fewer"
         raise GramError(Code.TOO_LONG, message, node.offset)
@@ -172,30 +172,30 @@ def _subjob(outer: tuple[Request, ...], node: Request, index: int) -> Subjob:
     if len({terms for terms, _ in parsed}) > 1:
         message = "a subjob's alternatives differ in label, type or start time; put those outside"
         raise GramError(Code.BAD_RSL, message, node.offset)
-    return Subjob(parsed[0][0], tuple(alternative for _, alternative in parsed))
+    return SubjobRequest(parsed[0][0], tuple(alternative for _, alternative in parsed))
 
 
 def _alternative(
     operands: tuple[Relation, ...], index: int, offset: int | None
-) -> tuple[Terms, Alternative]:
+) -> tuple[SubjobTerms, Alternative]:
     """Return the terms, the contact and the request that one choice of relations gives."""
-    names = (*OF_A_SUBJOB, *_NOT_IN_A_SUBJOB, "gram_my_job", "start_time")
+    names = (*SUBJOB_ATTRIBUTES, *_NOT_IN_A_SUBJOB, "gram_my_job", "start_time")
     attributes = _read_attributes(Boolean("&", operands), names)
     for name in (name for name in _NOT_IN_A_SUBJOB if name in attributes):
         attributes.refuse(name, "is not allowed in a multi-request; remove it")
     label = attributes.text("label") or f"subjob {index}"
     if len(label) > MAX_LABEL_LENGTH or not is_plain_text(label):
         attributes.refuse("label", f"takes up to {MAX_LABEL_LENGTH} printable characters")
-    start = Start(attributes.choice("subjob_start_type", *Start) or Start.STRICT)
+    start = StartType(attributes.choice("subjob_start_type", *StartType) or StartType.STRICT)
     comms = attributes.choice("subjob_comms_type", "blocking-join", "independent")
     start_time = read_start_time(attributes)
-    terms = Terms(
+    terms = SubjobTerms(
         index=index,
         label=label,
         start=start,
         is_hidden="independent"
         in (comms, attributes.choice("gram_my_job", "collective", "independent")),
-        not_before=start_time.timestamp() if start_time and start is not Start.NONE else 0,
+        not_before=start_time.timestamp() if start_time and start is not StartType.NONE else 0,
     )
     names_of = {canonical(name): name for name in _CONTACTS}
     last = next((relation for relation in operands[::-1] if relation.name in names_of), None)
@@ -221,7 +221,7 @@ def _merge_repeated(operands: tuple[Relation, ...]) -> tuple[Relation, ...]:
 def _read_attributes(request: Boolean, names: tuple[str, ...]) -> Attributes:
     """Evaluate only the named attributes. The site's variables get placeholder values."""
     wanted = {*map(canonical, names)}
-    symbols = {**stand_ins(), GASS_URL: "", SCRATCH: ""}
+    symbols = {**placeholder_variables(), GASS_URL: "", SCRATCH: ""}
     evaluated = substitute(_only(request, {*wanted, "rslsubstitution"}), symbols, 0, _MAX_EXPANSION)
     return Attributes(_only(evaluated, wanted), names)
 
@@ -230,7 +230,7 @@ def _only(request: Request, names: set[str]) -> Boolean:
     return Boolean("&", tuple(node for node in relations(request) if node.name in names))
 
 
-def as_relations(terms: Terms) -> tuple[Relation, ...]:
+def as_relations(terms: SubjobTerms) -> tuple[Relation, ...]:
     """Return the relations that tell a gramway site how a subjob takes part."""
-    barrier = [] if terms.start is Start.NONE else [assignment("barrier", "yes")]
+    barrier = [] if terms.start is StartType.NONE else [assignment("barrier", "yes")]
     return assignment("subjob", str(terms.index), terms.label), *barrier

@@ -6,7 +6,7 @@ import socket
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from gass.rules import Rules, own_host_error
+from gass.rules import StagingRules, own_host_error
 from gass.storage import TransferError, as_connection_errors
 from gram.contacts import host_and_port
 from gram.locations import Url
@@ -37,17 +37,17 @@ def proxy_variables(environment: Mapping[str, str] = os.environ) -> dict[str, st
 
 
 @dataclass(frozen=True, kw_only=True)
-class Access:
+class StorageAccess:
     """The credential, trusted CAs and site rules with which one user connects to storage."""
 
     credential: Callable[[], Credential | None]  # a function, since the proxy may be renewed
     identity: str
     trust: TrustFolder
     writer: object  # makes the names of this writer's partial files unique
-    rules: Rules = field(default_factory=Rules)
+    rules: StagingRules = field(default_factory=StagingRules)
     relay_address: str = ""
     web_proxies: Mapping[str, str] = field(default_factory=proxy_variables)
-    shows_proxy_to_web: bool = True
+    sends_proxy_to_web: bool = True
     data_protection: Protection = Protection.WANTED
     # The certificate subject to expect at a host and port, in place of the host's name.
     subjects: dict[tuple[str, int], str] = field(default_factory=dict)
@@ -60,7 +60,7 @@ class Access:
         `is_checked` skips the site's rules. A caller that `will_verify` the server's certificate
         must call `must_be_owner` with the connection.
         """
-        rules = Rules(denied_hosts=()) if is_checked else self.rules
+        rules = StagingRules(denied_hosts=()) if is_checked else self.rules
         rules.check(url)
         failure: OSError | None = None
         for address in addresses_of(url.host):

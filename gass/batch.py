@@ -82,7 +82,7 @@ class Batch:
     def _fail(self, pair: Transfer, error: OSError) -> None:
         self._failures.append(TransferFailure(pair, error.with_traceback(None)))
         if not self._keeps_going:
-            self._copier.patience.stop.set()
+            self._copier.retry_policy.stop.set()
 
     def _run_group(self, pairs: list[Transfer]) -> None:
         """Copy pairs that do not depend on each other."""
@@ -98,7 +98,7 @@ class Batch:
                 self._in_parallel(folders, self._expand_folder)
             files, self._files = list(filter(self._claim_destination, self._files)), []
             for file in files:
-                self._copier.meter.note(_with_file_name(file).destination, 0, file.size)
+                self._copier.meter.update(_with_file_name(file).destination, 0, file.size)
             self._in_parallel(files, self._copy_or_expand)
 
     def _claim_destination(self, pair: Transfer) -> bool:
@@ -126,7 +126,7 @@ class Batch:
                 raise TransferError("only the last part of a path can be a pattern") from None
             else:
                 raise
-            self._copier.meter.drop(named.destination)
+            self._copier.meter.remove(named.destination)
 
     def _expand_folder(self, folder: _FolderToList) -> None:
         """List a source folder, make its destination, and queue the files and folders in it."""
@@ -135,14 +135,14 @@ class Batch:
         destination, top = as_folder(pair.destination), pair.inside or as_folder(pair.destination)
         if folder.depth > MAX_DEPTH:
             raise TransferError(f"the source is over {MAX_DEPTH} folders deep; check its links")
-        entries = self._copier.ask(source, lambda storage: storage.list(source))
+        entries = self._copier.call(source, lambda storage: storage.list(source))
         selected = _select(entries, folder.pattern)
         self._entry_count += len(selected)
         if self._entry_count > MAX_FILES:
-            self._copier.patience.stop.set()
+            self._copier.retry_policy.stop.set()
             raise too_many_files()
         if pair.inside:
-            self._copier.ask(destination, lambda storage: storage._check_inside(destination, top))
+            self._copier.call(destination, lambda storage: storage._check_inside(destination, top))
         self._copier.make_folder(destination)
         for name, entry in selected.items():
             urls = child_of(source, name), child_of(destination, name)
@@ -154,7 +154,7 @@ class Batch:
 
     def _in_parallel(self, items: Sequence[T], work: Callable[[T], object]) -> None:
         """Call `work` for each item on several threads, and record each `OSError` as a failure."""
-        stop, remaining = self._copier.patience.stop, iter(items)
+        stop, remaining = self._copier.retry_policy.stop, iter(items)
         unexpected_errors: list[BaseException] = []
 
         def run() -> None:

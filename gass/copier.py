@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import TypeVar
 
-from gass.journal import CopyStep, Journal
+from gass.journal import CopyStep, TransferJournal
 from gass.local import STDOUT
-from gass.meter import Meter
-from gass.retry_policy import Patience, RetryState, TransferStopped
+from gass.meter import ProgressMeter
+from gass.retry_policy import RetryPolicy, RetryState, TransferStopped
 from gass.storage import (
     CannotResume,
     Entry,
@@ -19,9 +19,9 @@ from gass.storage import (
     TransferError,
     exact_version,
 )
-from gass.storages import Storages
+from gass.storage_pool import StoragePool
 from gram.checksums import Checksum, Digest, new_digest
-from gram.locations import Url, is_console, parent_of, spelt_out
+from gram.locations import Url, is_console, parent_of, unmasked_text
 
 T = TypeVar("T")
 
@@ -40,7 +40,7 @@ class Transfer:
     @property
     def origin(self) -> str:
         """The source's key in the journal. A copy made without the checksum has another key."""
-        return f"{spelt_out(self.source)} {self.checksum or ''}"
+        return f"{unmasked_text(self.source)} {self.checksum or ''}"
 
 
 class SourceNotAFile(OSError):
@@ -55,34 +55,34 @@ class SourceNotAFile(OSError):
 class Copier:
     """The copier of single files. Its methods retry, and raise `OSError` when they give up."""
 
-    storages: Storages
-    patience: Patience
-    journal: Journal = field(default_factory=Journal)
-    meter: Meter = field(default_factory=Meter)
+    storages: StoragePool
+    retry_policy: RetryPolicy
+    journal: TransferJournal = field(default_factory=TransferJournal)
+    meter: ProgressMeter = field(default_factory=ProgressMeter)
 
-    def ask(self, url: Url, operation: Callable[[Storage], T]) -> T:
+    def call(self, url: Url, operation: Callable[[Storage], T]) -> T:
         """Call `operation` with a connection to the URL's storage, and retry temporary errors."""
 
         def try_once(_: RetryState) -> T:
             with self.storages.use(url) as storage:
                 return operation(storage)
 
-        return self.patience.run(try_once, self.meter, url)
+        return self.retry_policy.run(try_once, self.meter, url)
 
     def make_folder(self, folder: Url) -> None:
         try:
-            self.ask(folder, lambda storage: storage.make_folder(folder))
+            self.call(folder, lambda storage: storage.make_folder(folder))
         except FileNotFoundError:
             if parent_of(folder).path == folder.path:
                 raise
             self.make_folder(parent_of(folder))
-            self.ask(folder, lambda storage: storage.make_folder(folder))
+            self.call(folder, lambda storage: storage.make_folder(folder))
 
     def stat(self, url: Url) -> Entry:
-        return self.ask(url, lambda storage: storage.stat(url))
+        return self.call(url, lambda storage: storage.stat(url))
 
     def checksum(self, url: Url, algorithm: str) -> Checksum:
-        return self.ask(url, lambda storage: Checksum.of(algorithm, storage.read(url, 0)))
+        return self.call(url, lambda storage: Checksum.of(algorithm, storage.read(url, 0)))
 
     def copy(self, transfer: Transfer, counted_as: Url | None = None) -> Entry:
         """Copy a file, and return the source's entry as it was when it was read.
@@ -91,7 +91,7 @@ class Copier:
         """
         urls, key = ((transfer.source, transfer.destination), counted_as or transfer.destination)
         try:
-            return self.patience.run(
+            return self.retry_policy.run(
                 lambda state: _CopyAttempt(self, transfer, state, key).run(), self.meter, *urls
             )
         except OSError:
@@ -126,7 +126,7 @@ class _CopyAttempt:
             except CannotResume:
                 entry = self._connect_and_copy(CopyStep(self.transfer.origin, "", is_done=False))
             self._record(entry.version, is_done=True)
-        self.copier.meter.note(self.key, entry.size or self.position, None, is_done=True)
+        self.copier.meter.update(self.key, entry.size or self.position, None, is_done=True)
         return entry
 
     def _already_copied(self, step: CopyStep) -> Entry | None:
@@ -191,7 +191,7 @@ class _CopyAttempt:
         size, self.position, last = download.entry.size, download.offset, b""
         digest = self._digest_so_far(download.offset)
         for chunk in download.chunks:
-            if self.copier.patience.stop.is_set():
+            if self.copier.retry_policy.stop.is_set():
                 raise TransferStopped("the transfer was stopped")
             self.position += len(chunk)
             if size is not None and self.position > size:
@@ -200,7 +200,7 @@ class _CopyAttempt:
             if digest:
                 digest.update(chunk)
             self.state.record_progress(self.position)
-            self.copier.meter.note(self.key, self.position, size or self.transfer.size)
+            self.copier.meter.update(self.key, self.position, size or self.transfer.size)
             if self.position == size:
                 last += chunk
             else:

@@ -58,7 +58,7 @@ def remove_cache_link(path: Path) -> None:
 
 
 @contextmanager
-def whole_file(
+def atomic_write(
     path: Path,
     writer: object,
     mode: int | None = None,

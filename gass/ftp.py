@@ -11,9 +11,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 
-from gass.ftp_listing import mlst_fields, read_facts, read_long_line, read_time
+from gass.ftp_listing import mlst_fields, read_long_line, read_mlst_line, read_time
 from gass.ftp_replies import describe_reply, is_forbidden, lookup_error, reply_error
-from gass.http import PlainStream, Wire, whole_number
+from gass.http import ByteStream, PlainStream, whole_number
 from gass.storage import (
     MAX_FILES,
     NOT_A_FOLDER,
@@ -61,7 +61,7 @@ class FtpControl(ftplib.FTP):
         return super().getline()
 
 
-class Ftp(FileSystem):
+class FtpStorage(FileSystem):
     """A connection to an FTP server."""
 
     _control: FtpControl | None = None
@@ -124,7 +124,7 @@ class Ftp(FileSystem):
         return path
 
     @contextmanager
-    def _data_connection(self, url: Url, verb: str, offset: int = 0) -> Iterator[Wire]:
+    def _data_connection(self, url: Url, verb: str, offset: int = 0) -> Iterator[ByteStream]:
         """Open a data connection for a command, and read the command's final reply afterwards."""
         with self._session(url) as control:
             assert control.sock
@@ -153,7 +153,7 @@ class Ftp(FileSystem):
                     data.shutdown(socket.SHUT_WR)
                 _read_final_reply(control)
 
-    def _start_data(self, control: FtpControl, data: PlainStream, url: Url) -> Wire:
+    def _start_data(self, control: FtpControl, data: PlainStream, url: Url) -> ByteStream:
         """Wait until the server starts the transfer, and return the stream for its data."""
         control.getresp()
         return data
@@ -162,7 +162,7 @@ class Ftp(FileSystem):
         with self._session(url):
             if "MLST" not in self._features:
                 return self._stat_without_mlst(url)
-        status = read_facts(self._mlst_line(url))[1]
+        status = read_mlst_line(self._mlst_line(url))[1]
         if status and not self._may_be_link(status):
             return status
         status = self._stat_without_mlst(url)
@@ -226,7 +226,7 @@ class Ftp(FileSystem):
         listing: dict[str, FileStat | None] = {}
         for line in self._lines(folder, "MLSD" if has_mlst else "LIST -a"):
             try:
-                item = read_facts(line) if has_mlst else read_long_line(line)
+                item = read_mlst_line(line) if has_mlst else read_long_line(line)
             except ValueError:
                 raise TransferError(f"the listing has an invalid line: {quoted(line)}") from None
             if item and item[0] not in (".", ".."):
@@ -349,7 +349,7 @@ def _resuming_at(offset: int) -> Iterator[None]:
         raise
 
 
-def _receive_all(wire: Wire) -> Iterator[bytes]:
+def _receive_all(wire: ByteStream) -> Iterator[bytes]:
     while True:
         with _on_data_connection():
             chunk = wire.receive()

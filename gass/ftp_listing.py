@@ -22,7 +22,7 @@ def mlst_fields(line: str) -> dict[str, str]:
     return {key.lower(): value for key, _, value in pairs}
 
 
-def read_facts(line: str) -> tuple[str, FileStat | None]:
+def read_mlst_line(line: str) -> tuple[str, FileStat | None]:
     """Return a name and its status, which is None for a link.
 
     The listed folder is named "." and its parent "..", whatever the server calls them.

@@ -10,18 +10,18 @@ from contextlib import suppress
 from typing import TypeVar
 
 from gass.access import PROXY_EXPIRED, Protection, trust_error
-from gass.ftp import Ftp, FtpControl, as_latin1
-from gass.http import PlainStream, Wire
+from gass.ftp import FtpControl, FtpStorage, as_latin1
+from gass.http import ByteStream, PlainStream
 from gass.rules import own_host_error
 from gass.storage import TransferError
 from gram.locations import Url
-from gsi.channel import Channel
+from gsi.channel import TlsChannel
 from gsi.credential import Credential
-from gsi.delegation import DELEGATE, NO_DELEGATION, answer_request
+from gsi.delegation import DELEGATE, NO_DELEGATION, sign_der_request
 from gsi.errors import BrokenConnection, GsiError
 from gsi.framing import take_all, take_byte, take_der
-from gsi.proxy import further_proxies
-from gsi.tls import Session, context_for
+from gsi.proxy import remaining_path_length
+from gsi.tls import TlsSession, context_for
 from gsi.trust import Peer
 
 T = TypeVar("T")
@@ -35,7 +35,7 @@ class _GsiControl(FtpControl):
 
     maxline = _MAX_LINE_BYTES
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: TlsSession) -> None:
         super().__init__()
         self.session, self.is_encrypted = session, False
         self._decrypted: deque[str] = deque()
@@ -78,7 +78,7 @@ class _GsiControl(FtpControl):
             raise BrokenConnection("the server does not support GSI") from None
 
 
-class GridFtpStorage(Ftp):
+class GridFtpStorage(FtpStorage):
     """A connection to a GridFTP server."""
 
     _proxy: Credential | None = None  # set if data connections are authenticated
@@ -91,8 +91,8 @@ class GridFtpStorage(Ftp):
             raise TransferError(PROXY_EXPIRED)
         # The server needs a delegated proxy to authenticate itself on the data connections.
         protection = self._access.data_protection
-        delegates = protection is not Protection.NONE and further_proxies(proxy.chain) != 0
-        control = _GsiControl(Session(context_for(proxy), server_name=url.host))
+        delegates = protection is not Protection.NONE and remaining_path_length(proxy.chain) != 0
+        control = _GsiControl(TlsSession(context_for(proxy), server_name=url.host))
         self._authenticate(control, url, proxy if delegates else None)
         control.login(as_latin1(url.user) or ":globus-mapping:", "dummy")
         with suppress(ftplib.error_perm):
@@ -133,17 +133,17 @@ class GridFtpStorage(Ftp):
             control.exchange_until(take_byte)
         session.send(DELEGATE if issuer else NO_DELEGATION)
         if issuer:
-            session.send(answer_request(control.exchange_until(take_der), issuer, limited=True))
+            session.send(sign_der_request(control.exchange_until(take_der), issuer, limited=True))
         control.exchange_until(lambda _: control.is_encrypted or None)
 
     def _data_host(self, announced: str, peer: str) -> str:
         """Return the announced host, since a storage system often has separate data servers."""
         return peer if announced == "0.0.0.0" else announced
 
-    def _start_data(self, control: FtpControl, data: PlainStream, url: Url) -> Wire:
+    def _start_data(self, control: FtpControl, data: PlainStream, url: Url) -> ByteStream:
         if not self._proxy:
             return super()._start_data(control, data, url)
-        session = Session(context_for(self._proxy), server_name=url.host)
+        session = TlsSession(context_for(self._proxy), server_name=url.host)
         data.send(session.outgoing())
         # The server may refuse before it accepts the connection, or reply only after the handshake.
         with selectors.PollSelector() as selector:
@@ -154,7 +154,7 @@ class GridFtpStorage(Ftp):
         if all(key.fileobj is control.sock for key, _ in ready):
             control.getresp()
         try:
-            channel = Channel(data.socket, session, self._access.trust, self._check_data_peer)
+            channel = TlsChannel(data.socket, session, self._access.trust, self._check_data_peer)
         except GsiError as error:
             raise trust_error(error) from None
         if self._encrypts_data:  # An encrypted data connection is ordinary TLS.

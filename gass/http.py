@@ -11,7 +11,7 @@ from typing import Protocol
 import h11
 
 from gass.storage import as_connection_errors
-from gsi.errors import BrokenConnection
+from gsi.errors import BrokenConnection, TruncatedMessage
 
 CHUNK_BYTES = 1 << 18
 
@@ -27,7 +27,7 @@ PIPE_HEADER = "gramway-pipe"  # the file cannot be fetched twice
 TICK_HEADER = "gramway-tick"  # the ETag is unique to the file; its time resolution, in ms
 
 
-class Wire(Protocol):
+class ByteStream(Protocol):
     """A connected stream of bytes: plain, TLS or relayed."""
 
     socket: socket.socket
@@ -50,10 +50,10 @@ class PlainStream:
         return self.socket.recv(CHUNK_BYTES)
 
 
-class Conversation:
+class HttpChannel:
     """One end of an HTTP connection, which sends and receives h11 events."""
 
-    def __init__(self, channel: Wire, role: type[h11.CLIENT] | type[h11.SERVER]) -> None:
+    def __init__(self, channel: ByteStream, role: type[h11.CLIENT] | type[h11.SERVER]) -> None:
         self.channel = channel
         self.machine = h11.Connection(role)
 
@@ -72,7 +72,7 @@ class Conversation:
                 with as_connection_errors():
                     self.machine.receive_data(self.channel.receive())
         except h11.RemoteProtocolError:
-            raise BrokenConnection("the transfer was cut short") from None
+            raise TruncatedMessage("the transfer was cut short") from None
         return event
 
     def body(self) -> Iterator[bytes]:

@@ -23,7 +23,7 @@ class CopyStep(NamedTuple):
     is_done: bool
 
 
-class Journal:
+class TransferJournal:
     """The last step for each destination. Without a path, it is kept only in memory."""
 
     def __init__(self, path: Path | None = None) -> None:

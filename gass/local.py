@@ -30,7 +30,7 @@ TICK_SECONDS = 0.02  # the resolution of the kernel's file times
 _STREAMS = {STDIN: 0, STDOUT: 1}  # Opening these by name would truncate or rewind a file.
 
 
-class Local(FileSystem):
+class LocalStorage(FileSystem):
     def stat(self, url: Url) -> FileStat:
         return FileStat(is_stream=True) if url.path in _STREAMS else status_of(Path(url.path))
 

@@ -6,7 +6,7 @@ from functools import cache, partial
 
 from gass.storage import Entry, Storage, TransferError
 from gram.locations import Url
-from gram.site_code import class_named
+from gram.site_code import load_class
 
 ENTRY_POINTS = "gramway.schemes"
 
@@ -14,7 +14,7 @@ ENTRY_POINTS = "gramway.schemes"
 @cache
 def load_plugin(name: str) -> Callable[[], Storage]:
     with _guard():
-        return partial(_GuardedPlugin, class_named(name, Storage, ENTRY_POINTS))
+        return partial(_GuardedPlugin, load_class(name, Storage, ENTRY_POINTS))
 
 
 class _GuardedPlugin(Storage):

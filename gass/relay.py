@@ -23,7 +23,7 @@ def is_relayed(url: Url) -> bool:
     return url.scheme == "https" and url.host.lower().endswith(_DOMAIN)
 
 
-def shown(text: str) -> str:
+def format_urls(text: str) -> str:
     """Return the text with each relay URL, masked or not, replaced by "your PATH"."""
     url = (
         rf"https://[\w*]+{re.escape(_DOMAIN)}(?::443)?(?:{re.escape(SNAPSHOT_PREFIX)}[\w*-]+)?(\S*)"

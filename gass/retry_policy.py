@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from common.retry import Backoff
-from gass.meter import Meter
+from gass.meter import ProgressMeter
 from gass.storage import TEMPORARY_ERRORS, TransferError, TryLater
 from gram.locations import Url
 
@@ -39,7 +39,7 @@ class RetryState:
 
 
 @dataclass(kw_only=True)
-class Patience:
+class RetryPolicy:
     """The limits on retries, and the record of which servers keep failing."""
 
     seconds: float  # how long to retry without progress
@@ -52,7 +52,7 @@ class Patience:
     _last_errors: dict[object, str] = field(default_factory=dict)
     _reached: set[object] = field(default_factory=set)
 
-    def run(self, work: Callable[[RetryState], T], meter: Meter, *urls: Url) -> T:
+    def run(self, work: Callable[[RetryState], T], meter: ProgressMeter, *urls: Url) -> T:
         """Call `work`, and retry it after temporary errors.
 
         After the retries for one file have failed, later files on the same servers get only the
@@ -71,7 +71,7 @@ class Patience:
             else:
                 self._reached.add(servers)
                 self._failed_files[servers] = 0
-                meter.trouble = meter.trouble if tries == 1 else ""
+                meter.retry_reason = meter.retry_reason if tries == 1 else ""
                 return result
             is_reached = retry_after or state.furthest or servers in self._reached
             seconds = self.seconds if is_reached else min(self.seconds, self.unreached_seconds)
@@ -84,7 +84,7 @@ class Patience:
                 or left <= retry_after
             ):
                 break
-            meter.trouble = cause
+            meter.retry_reason = cause
             if self.stop.wait(min(max(self._pause(state.failures), retry_after), left)):
                 raise TransferStopped(cause)
             state.failures += 1

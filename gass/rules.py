@@ -7,10 +7,10 @@ from fnmatch import fnmatchcase
 
 from gass.relay import is_relayed
 from gass.storage import TransferError
-from gram.locations import CACHE_SCHEME, FILE_SCHEME, USUAL_PORTS, Url
+from gram.locations import CACHE_SCHEME, DEFAULT_PORTS, FILE_SCHEME, Url
 from rsl.errors import quoted
 
-BUILT_IN_SCHEMES = (*USUAL_PORTS, FILE_SCHEME, CACHE_SCHEME)
+BUILT_IN_SCHEMES = (*DEFAULT_PORTS, FILE_SCHEME, CACHE_SCHEME)
 
 # The metadata services of clouds, which give a machine's credentials to any local caller.
 _METADATA = (
@@ -34,7 +34,7 @@ _Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rules:
+class StagingRules:
     """The `[staging]` settings, which etc/gramway.toml explains. Checks raise `TransferError`."""
 
     schemes: Sequence[str] | None = None
@@ -72,7 +72,7 @@ class Rules:
                 "covers it; check the URL, or ask the site's admin"
             )
         name, ip = url.host.lower().rstrip("."), _address_in(address or url.host)
-        may_be_listed = not ip and address is None and url.scheme in USUAL_PORTS
+        may_be_listed = not ip and address is None and url.scheme in DEFAULT_PORTS
         is_listed = self.hosts is None or any(
             _matches(entry, name, ip) or (may_be_listed and _is_network(entry))
             for entry in self.hosts
@@ -89,7 +89,9 @@ class Rules:
 
         If the admin has set `hosts`, that setting alone decides on the site's own addresses.
         """
-        is_guarded = self.guards_own_addresses and self.hosts is None and url.scheme in USUAL_PORTS
+        is_guarded = (
+            self.guards_own_addresses and self.hosts is None and url.scheme in DEFAULT_PORTS
+        )
         return is_guarded and url.port not in self.own_ports and is_own(address or url.host)
 
 

@@ -15,7 +15,7 @@ from typing import BinaryIO
 import h11
 
 from gass.console import Console
-from gass.files import make_executable, whole_file
+from gass.files import atomic_write, make_executable
 from gass.http import (
     APPEND_PREFIX,
     CHUNK_BYTES,
@@ -25,14 +25,14 @@ from gass.http import (
     PIPE_HEADER,
     STREAM_HEADER,
     TICK_HEADER,
-    Conversation,
-    Wire,
+    ByteStream,
+    HttpChannel,
     header,
     http_date,
     whole_number,
 )
 from gass.local import listing_of, status_of
-from gass.snapshots import SavedEntry, Snapshot, split_target
+from gass.snapshots import InputSnapshot, SavedEntry, split_target
 from gass.storage import FileStat, is_rewritten
 from gram.locations import decode_path, served_path
 
@@ -63,12 +63,12 @@ class FileServer:
     locate: Callable[[str], Path] = served_path
     hint: str = "name it in the request"  # how to fix a refused request
     is_withheld: Callable[[Path], bool] = lambda _: False  # True hides a file from listings
-    snapshot_named: Callable[[str], Snapshot | None] = lambda _: None
+    snapshot_named: Callable[[str], InputSnapshot | None] = lambda _: None
     put_in_place: Callable[[str, str], None] = os.replace  # renames a complete upload
     _read_pipes: set[Path] = field(default_factory=set)  # pipes that have been read
 
-    def serve(self, channel: Wire) -> None:
-        http = Conversation(channel, h11.SERVER)
+    def serve(self, channel: ByteStream) -> None:
+        http = HttpChannel(channel, h11.SERVER)
         while isinstance(request := http.next_event(), h11.Request):
             channel.socket.settimeout(None)  # A running job may be silent for days.
             try:
@@ -84,7 +84,7 @@ class FileServer:
             http.machine.start_next_cycle()
             channel.socket.settimeout(_IDLE_SECONDS)
 
-    def _handle(self, http: Conversation, request: h11.Request) -> None:
+    def _handle(self, http: HttpChannel, request: h11.Request) -> None:
         target, method = request.target.decode("latin-1"), request.method
         appending = method == b"POST" and target.startswith(APPEND_PREFIX)
         if "%00" in target:
@@ -120,7 +120,7 @@ class FileServer:
         return snapshot.find(path)
 
     def _send_file(
-        self, http: Conversation, request: h11.Request, path: Path, saved: SavedEntry | None
+        self, http: HttpChannel, request: h11.Request, path: Path, saved: SavedEntry | None
     ) -> None:
         if not self.may_read(path):
             raise FileRequestRefused(403, f"The client does not offer that file; {self.hint}")
@@ -154,7 +154,7 @@ class FileServer:
         http.send(h11.EndOfMessage())
 
     def _send_listing(
-        self, http: Conversation, target: str, path: Path, saved: SavedEntry | None
+        self, http: HttpChannel, target: str, path: Path, saved: SavedEntry | None
     ) -> None:
         if not (self.may_list or self.may_read)(path):
             raise FileRequestRefused(403, f"The client does not offer that folder; {self.hint}")
@@ -176,14 +176,14 @@ class FileServer:
         body = b"".join(dav.write_listing(decode_path(target), listed))
         http.send(h11.Data(body), h11.EndOfMessage())
 
-    def _make_folder(self, http: Conversation, path: Path) -> None:
+    def _make_folder(self, http: HttpChannel, path: Path) -> None:
         if not (self.may_make or self.may_write)(path):
             raise FileRequestRefused(403, f"The client does not accept that folder; {self.hint}")
         path.mkdir(parents=True, exist_ok=True)
         _respond(http, 201, "Created")
 
     def _receive_file(
-        self, http: Conversation, request: h11.Request, path: Path, appending: bool
+        self, http: HttpChannel, request: h11.Request, path: Path, appending: bool
     ) -> None:
         if not self.may_write(path):
             raise FileRequestRefused(403, f"The client does not accept that file; {self.hint}")
@@ -191,7 +191,7 @@ class FileServer:
         if appending or header(request, STREAM_HEADER):
             opened = path.open("ab") if appending else path.open("wb")  # readable as it grows
         else:
-            opened = whole_file(path, writer=secrets.token_hex(), rename=self.put_in_place)
+            opened = atomic_write(path, writer=secrets.token_hex(), rename=self.put_in_place)
         with opened as file:
             for chunk in _body(http):
                 file.write(chunk)
@@ -201,7 +201,7 @@ class FileServer:
         _respond(http)
 
 
-def _start_file(http: Conversation, request: h11.Request, status: FileStat) -> int:
+def _start_file(http: HttpChannel, request: h11.Request, status: FileStat) -> int:
     """Send the response's headers, and return the offset at which its body must start."""
     requested = re.fullmatch(r"bytes=([0-9]{1,18})-", header(request, "range") or "")
     offset = int(requested[1]) if requested and int(requested[1]) < (status.size or 0) else 0
@@ -226,7 +226,7 @@ def _file_headers(status: FileStat, offset: int) -> _Headers:
     ]
 
 
-def _show(http: Conversation, request: h11.Request, console: Console) -> None:
+def _show(http: HttpChannel, request: h11.Request, console: Console) -> None:
     stream = header(request, STREAM_HEADER)
     offset = whole_number(header(request, OFFSET_HEADER) or "0")
     if offset is None:
@@ -239,23 +239,23 @@ def _show(http: Conversation, request: h11.Request, console: Console) -> None:
     _respond(http)
 
 
-def _body(http: Conversation) -> Iterable[bytes]:
+def _body(http: HttpChannel) -> Iterable[bytes]:
     if http.machine.they_are_waiting_for_100_continue:
         http.send(h11.InformationalResponse(status_code=100, headers=[]))
     return http.body()
 
 
-def _send_head(http: Conversation, status: int, reason: str, headers: _Headers) -> None:
+def _send_head(http: HttpChannel, status: int, reason: str, headers: _Headers) -> None:
     phrase = re.sub("[^ -~]", "?", reason)
     http.send(h11.Response(status_code=status, reason=phrase, headers=headers))
 
 
-def _respond(http: Conversation, status: int = 200, reason: str = "OK", length: int = 0) -> None:
+def _respond(http: HttpChannel, status: int = 200, reason: str = "OK", length: int = 0) -> None:
     _send_head(http, status, reason, [("Content-Length", str(length))])
     http.send(h11.EndOfMessage())
 
 
-def _refuse(http: Conversation, refusal: FileRequestRefused) -> None:
+def _refuse(http: HttpChannel, refusal: FileRequestRefused) -> None:
     if http.machine.our_state is not h11.SEND_RESPONSE:
         return  # The response has begun. Closing tells the client that the file is incomplete.
     is_request_read = http.machine.their_state is not h11.SEND_BODY

@@ -47,7 +47,7 @@ _PIECE_BYTES = 32 << 10  # the largest size that every server accepts
 _PIECES_IN_FLIGHT = 64
 
 
-class Sftp(FileSystem):
+class SftpStorage(FileSystem):
     """A connection to an SFTP server."""
 
     _login: paramiko.SSHClient | None = None

@@ -43,7 +43,7 @@ class SavedEntry:
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class InputSnapshot:
     """The input files of one job, as they were at its submission."""
 
     key: str  # the same in a later process, if the files have not changed
@@ -71,15 +71,15 @@ def split_target(target: str) -> tuple[str, str]:
     return (match[1], match[2]) if match else ("", target)
 
 
-class Snapshots:
+class SnapshotStore:
     """A thread-safe set of snapshots. Each stays for as long as other code refers to it."""
 
     def __init__(self) -> None:
-        self._by_key = weakref.WeakValueDictionary[str, Snapshot]()
+        self._by_key = weakref.WeakValueDictionary[str, InputSnapshot]()
         self._latest = weakref.WeakValueDictionary[Path, SavedEntry]()  # so that jobs share copies
         self._lock, self._freed, self._used = threading.Lock(), list[int](), 0
 
-    def get(self, key: str) -> Snapshot | None:
+    def get(self, key: str) -> InputSnapshot | None:
         return self._by_key.get(key)
 
     @property
@@ -87,7 +87,7 @@ class Snapshots:
         with self._lock:
             return self._count_bytes()
 
-    def take(self, sources: Iterable[tuple[Path, str]]) -> Snapshot | None:
+    def take(self, sources: Iterable[tuple[Path, str]]) -> InputSnapshot | None:
         """Take a snapshot. Each source is a path with a pattern for the names in it, or ""."""
         roots: dict[Path, SavedEntry] = {}
         with self._lock:
@@ -102,7 +102,7 @@ class Snapshots:
                         )
             return self._register(roots) if roots else None
 
-    def _register(self, roots: dict[Path, SavedEntry]) -> Snapshot:
+    def _register(self, roots: dict[Path, SavedEntry]) -> InputSnapshot:
         digest, is_whole = hashlib.sha256(), True
         for path, saved in (pair for root, top in roots.items() for pair in top.walk(root)):
             digest.update(os.fsencode(f"{path}\0{saved.status.version}\0"))
@@ -110,7 +110,7 @@ class Snapshots:
         key = digest.hexdigest()[:32]
         while (existing := self._by_key.get(key)) and existing.roots != roots:
             key += "-0"  # A file was rewritten within one tick of its file system's clock.
-        return self._by_key.setdefault(key, Snapshot(key, roots, is_whole))
+        return self._by_key.setdefault(key, InputSnapshot(key, roots, is_whole))
 
     def _save(
         self, path: Path, status: FileStat, depth: int, pattern: str = ""

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING
 
 from gass.files import is_partial, partial_name, with_execute_bits
 from gram.locations import Url, child_of, parent_of
+from gsi.errors import connection_error
 
 if TYPE_CHECKING:
-    from gass.access import Access
+    from gass.access import StorageAccess
 
 MAX_FILES = 250_000
 MAX_DEPTH = 64
@@ -78,7 +79,7 @@ class Storage:
     a new connection.
     """
 
-    _access: "Access"
+    _access: "StorageAccess"
 
     @property
     def proxy(self) -> bytes | None:
@@ -343,4 +344,4 @@ def as_connection_errors() -> Iterator[None]:
     except (*TEMPORARY_ERRORS, TransferError):
         raise
     except OSError as error:
-        raise ConnectionError(f"the connection broke ({error.strerror or error})") from None
+        raise connection_error(f"the connection broke ({error.strerror or error})") from None

@@ -20,8 +20,8 @@ from gass.storage import (
     can_resume,
     folder_error,
 )
-from gass.web_connection import REDIRECTS, HttpError, HungUp, WebConnection
-from gram.locations import WEB_SCHEMES, Url, as_folder, parse_url, spelt_out
+from gass.web_connection import REDIRECTS, HttpError, NoResponse, WebConnection
+from gram.locations import WEB_SCHEMES, Url, as_folder, parse_url, unmasked_text
 from rsl.errors import quoted
 
 MAX_REDIRECTS = 10
@@ -43,7 +43,7 @@ class WebStorage(Storage):
     def stat(self, url: Url) -> Entry:
         try:
             connection, response, _ = self._request("HEAD", url, _UNCOMPRESSED)
-        except (HungUp, HttpError):  # Stock GASS and signed URLs do not support HEAD.
+        except (NoResponse, HttpError):  # Stock GASS and signed URLs do not support HEAD.
             return Entry()
         connection.skip_body()
         return _status(connection, response)
@@ -126,7 +126,7 @@ class WebStorage(Storage):
         except HttpError as error:
             if error.status not in (400, 405, 501):
                 raise
-        except HungUp:
+        except NoResponse:
             if not self._connections[True][1].is_own:
                 raise
         raise TransferError("the server cannot list folders (it has no WebDAV); name each file")
@@ -141,7 +141,7 @@ class WebStorage(Storage):
         except HttpError as error:
             if error.status == 409:
                 raise FileNotFoundError(str(error)) from None
-        except HungUp:
+        except NoResponse:
             if not self._connections[True][1].is_own:
                 raise
 
@@ -186,7 +186,7 @@ class WebStorage(Storage):
         text, redirect = location.decode("utf-8", "surrogateescape"), None
         with suppress(ValueError):
             redirect = parse_url(
-                re.sub(r"^\w+://[^/?]*(?=\?|$)", r"\g<0>/", urljoin(spelt_out(target), text))
+                re.sub(r"^\w+://[^/?]*(?=\?|$)", r"\g<0>/", urljoin(unmasked_text(target), text))
             )
         if (
             not isinstance(redirect, Url)

@@ -10,18 +10,18 @@ from functools import partial
 import h11
 
 from gass import web_proxy
-from gass.access import PROXY_EXPIRED, Access, trust_error
-from gass.http import FOLDER_HEADER, Conversation, PlainStream, Wire, header, retry_after
+from gass.access import PROXY_EXPIRED, StorageAccess, trust_error
+from gass.http import FOLDER_HEADER, ByteStream, HttpChannel, PlainStream, header, retry_after
 from gass.relay import connect_relay, is_relayed
 from gass.rules import own_host_error
 from gass.storage import TransferError, TryLater, folder_error
 from gram import VERSION
 from gram.contacts import host_and_port
-from gram.locations import USUAL_PORTS, Url
-from gsi.channel import Channel
+from gram.locations import DEFAULT_PORTS, Url
+from gsi.channel import TlsChannel
 from gsi.credential import Credential
-from gsi.errors import BrokenConnection, GsiError, OutsideGridTrust
-from gsi.tls import Session, context_for
+from gsi.errors import BrokenConnection, GsiError, OutsideGridTrust, TlsAlert, TruncatedMessage
+from gsi.tls import TlsSession, context_for
 from rsl.errors import printable
 
 REDIRECTS = (301, 302, 303, 307, 308)
@@ -33,22 +33,22 @@ _MAX_SKIPPED_BYTES = 1 << 20
 class WebConnection:
     """The client's end of one HTTP connection."""
 
-    def __init__(self, access: Access, url: Url, *, with_credentials: bool = True) -> None:
+    def __init__(self, access: StorageAccess, url: Url, *, with_credentials: bool = True) -> None:
         self.is_own = is_relayed(url)  # True if the server has the user's identity, as GASS has
         self._has_expired = self._must_be_owner = False
         self._web_proxy = None if is_relayed(url) else web_proxy.proxy_for(access, url)
         is_forwarded = self._web_proxy and url.scheme == "http"
         self._responder = "the server or the web proxy" if is_forwarded else "the server"
         self._headers = {
-            "Host": host_and_port(url.host, url.port).removesuffix(f":{USUAL_PORTS[url.scheme]}"),
+            "Host": host_and_port(url.host, url.port).removesuffix(f":{DEFAULT_PORTS[url.scheme]}"),
             "User-Agent": f"gramway/{VERSION}",
         }
         if url.user and with_credentials:
             self._headers["Authorization"] = web_proxy.basic_login(url)
-        self._wire = self._open(access, url, with_credentials and access.shows_proxy_to_web)
+        self._wire = self._open(access, url, with_credentials and access.sends_proxy_to_web)
         self.socket = self._wire.socket
         self.socket.settimeout(access.rules.stall_seconds)
-        self._http = Conversation(self._wire, h11.CLIENT)
+        self._http = HttpChannel(self._wire, h11.CLIENT)
 
     @property
     def is_reusable(self) -> bool:
@@ -140,30 +140,30 @@ class WebConnection:
     def _next_event(self) -> h11.Response | h11.InformationalResponse:
         try:
             if isinstance(event := self._http.next_event(), h11.ConnectionClosed):
-                raise BrokenConnection("the transfer was cut short")
+                raise TruncatedMessage("the transfer was cut short")
         except ConnectionError as error:
-            raise self._explained(error) from None
+            raise self._explain(error) from None
         assert isinstance(event, h11.Response | h11.InformationalResponse)
         return event
 
-    def _explained(self, error: ConnectionError) -> OSError:
+    def _explain(self, error: ConnectionError) -> OSError:
         if self._has_expired:
             return TransferError(PROXY_EXPIRED)
-        if " alert " in str(error):
-            cure = "if it needs no proxy, add (stage_with_proxy=no)"
-            return TransferError(f"the server refused our certificate ({error}); {cure}")
-        if "cut short" in str(error):
-            return HungUp("the server hung up without an answer")
+        if isinstance(error, TlsAlert):
+            hint = "if it needs no proxy, add (stage_with_proxy=no)"
+            return TransferError(f"the server refused your proxy ({error}); {hint}")
+        if isinstance(error, TruncatedMessage):
+            return NoResponse("the server closed the connection without a response")
         return error
 
-    def _open(self, access: Access, url: Url, shows_proxy: bool) -> Wire:
+    def _open(self, access: StorageAccess, url: Url, sends_proxy: bool) -> ByteStream:
         if is_relayed(url):
             return PlainStream(connect_relay(access.relay_address, access.identity, url))
         if url.scheme == "http":
             return PlainStream(
                 access.connect(self._web_proxy or url, is_checked=bool(self._web_proxy))
             )
-        proxy = access.credential() if shows_proxy else None
+        proxy = access.credential() if sends_proxy else None
         self._has_expired = bool(proxy and proxy.seconds_left <= 0)
         try:
             return self._open_grid(access, url, None if self._has_expired else proxy)
@@ -178,17 +178,17 @@ class WebConnection:
                 TransferError(PROXY_EXPIRED) if self._has_expired else trust_error(error)
             ) from None
         except ConnectionError as error:
-            raise self._explained(error) from None
+            raise self._explain(error) from None
 
-    def _open_grid(self, access: Access, url: Url, proxy: Credential | None) -> Channel:
-        session = Session(context_for(proxy), server_name=url.host)
+    def _open_grid(self, access: StorageAccess, url: Url, proxy: Credential | None) -> TlsChannel:
+        session = TlsSession(context_for(proxy), server_name=url.host)
         connection = self._connect_for_tls(access, url)
         check = partial(access.check_server, url=url, must_be_owner=self._must_be_owner)
-        channel = Channel(connection, session, access.trust, check)
+        channel = TlsChannel(connection, session, access.trust, check)
         self.is_own = channel.peer.identity == access.identity
         return channel
 
-    def _connect_for_tls(self, access: Access, url: Url) -> socket.socket:
+    def _connect_for_tls(self, access: StorageAccess, url: Url) -> socket.socket:
         if self._web_proxy and (tunnel := web_proxy.open_tunnel(access, self._web_proxy, url)):
             return tunnel
         connection = access.connect(url, will_verify=True)
@@ -204,11 +204,11 @@ class HttpError(TransferError):
         self.status = status
 
 
-class HungUp(BrokenConnection):
+class NoResponse(BrokenConnection):
     """The server closed the connection without sending a response."""
 
 
-def _open_public(connection: socket.socket, url: Url, grid_error: GsiError) -> Wire:
+def _open_public(connection: socket.socket, url: Url, grid_error: GsiError) -> ByteStream:
     """Start TLS with the system's CAs and no proxy, for a server that no grid CA has signed."""
     import ssl
 

@@ -8,16 +8,16 @@ from urllib.parse import urlsplit
 
 import h11
 
-from gass.access import Access, addresses_of
-from gass.http import Conversation, PlainStream
+from gass.access import StorageAccess, addresses_of
+from gass.http import HttpChannel, PlainStream
 from gass.rules import is_own
 from gass.storage import TransferError
 from gram.contacts import host_and_port
-from gram.locations import USUAL_PORTS, Url, decode_path
+from gram.locations import DEFAULT_PORTS, Url, decode_path
 from rsl.errors import printable
 
 
-def proxy_for(access: Access, url: Url) -> Url | None:
+def proxy_for(access: StorageAccess, url: Url) -> Url | None:
     """Return the proxy for a URL, or None if it needs none. The site's rules are applied first."""
     variable = f"{url.scheme}_proxy"
     if not access.web_proxies.get(variable):
@@ -42,7 +42,7 @@ def _parse_proxy(variable: str, text: str) -> Url:
         parts = urlsplit(text if "://" in text else f"http://{text}")
         if parts.scheme == "http" and parts.hostname:
             login = map(decode_path, [parts.username or "", parts.password or ""])
-            return Url(parts.hostname, parts.port or USUAL_PORTS["http"], "/", "http", *login)
+            return Url(parts.hostname, parts.port or DEFAULT_PORTS["http"], "/", "http", *login)
     raise TransferError(f"{variable} is invalid; set it to a URL such as http://host:3128")
 
 
@@ -54,11 +54,11 @@ def headers_for(proxy: Url) -> dict[str, str]:
     return {"Proxy-Authorization": basic_login(proxy)} if proxy.user else {}
 
 
-def open_tunnel(access: Access, proxy: Url, url: Url) -> socket.socket | None:
+def open_tunnel(access: StorageAccess, proxy: Url, url: Url) -> socket.socket | None:
     """Connect through the proxy. Return None if it forbids an unusual port, as most do."""
     connection, target = access.connect(proxy, is_checked=True), host_and_port(url.host, url.port)
     try:
-        http = Conversation(PlainStream(connection), h11.CLIENT)
+        http = HttpChannel(PlainStream(connection), h11.CLIENT)
         headers = [("Host", target), *headers_for(proxy).items()]
         http.send(h11.Request(method="CONNECT", target=target, headers=headers), h11.EndOfMessage())
         if not isinstance(response := http.next_event(), h11.Response):
@@ -69,7 +69,7 @@ def open_tunnel(access: Access, proxy: Url, url: Url) -> socket.socket | None:
     if (status := response.status_code) < 300:
         return connection
     connection.close()
-    if status == 403 and url.port != USUAL_PORTS["https"]:
+    if status == 403 and url.port != DEFAULT_PORTS["https"]:
         return None
     reason = printable(response.reason.decode("latin-1")[:200])
     message = f"the web proxy {proxy.host} replied {status} {reason}"

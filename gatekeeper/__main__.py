@@ -25,8 +25,8 @@ from twisted.logger import STDLibLogObserver, globalLogBeginner
 
 from adapters import descriptors
 from gatekeeper import assembly
-from gatekeeper.config import served
 from gatekeeper.errors import SiteError
+from gatekeeper.launcher import served
 from gatekeeper.launcher_link import LauncherLink
 from gatekeeper.logs import log_to_stderr
 from gatekeeper.net.reactor import Reactor
@@ -43,7 +43,7 @@ def main(reactor: Reactor, folder: Path) -> int:
     logging.getLogger("twisted").setLevel(logging.WARNING)
     observer: Any = STDLibLogObserver()
     globalLogBeginner.beginLoggingTo([observer], redirectStandardIO=False)
-    descriptors.allow_many()  # each running job holds one
+    descriptors.raise_open_file_limit()  # each running job holds one
 
     def stop() -> None:
         reactor.removeReader(launcher)

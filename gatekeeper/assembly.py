@@ -110,8 +110,8 @@ def start(reactor: Reactor, site: Settings, store: Store, launcher: LauncherLink
         from gatekeeper.faces.monitor.server import Monitor
 
         metrics = Metrics(site, host, trust)
-        store.on_change.append(metrics.note_step)
-        audit.on_decision = metrics.note_request
+        store.on_change.append(metrics.count_change)
+        audit.on_decision = metrics.count_request
         Monitor(reactor, site, views, health, metrics).listen()
 
     # These keep in memory what follows from the store, so at the start they see every open job.

@@ -94,22 +94,22 @@ _NOT_ONE_VALUE = {
 }
 
 # A service accepts these only if its adapter supports them.
-OF_SCHEDULERS = frozenset(
+SCHEDULER_ATTRIBUTES = frozenset(
     {"host_count", "queue", "project", "reservation", "priority", "start_time", "requeue"}
     | {"min_memory", "gpus", "min_disk", "licenses"}
     | {name for name in ATTRIBUTES if name.startswith(("email_", "pbs_"))}
 )
 
 # A co-allocator removes these from a multi-request, so no site sees them.
-OF_A_SUBJOB = (
+SUBJOB_ATTRIBUTES = (
     "resource_manager_contact",
     "resource_manager_name",
     "label",
     "subjob_start_type",
     "subjob_comms_type",
 )
-OF_A_BARRIER = ("barrier_timeout", "loose_timeout")
-_MULTI_ONLY = (*OF_A_SUBJOB, *OF_A_BARRIER)
+BARRIER_ATTRIBUTES = ("barrier_timeout", "loose_timeout")
+_MULTI_ONLY = (*SUBJOB_ATTRIBUTES, *BARRIER_ATTRIBUTES)
 
 _SLURM_NAMES = {"partition": "queue", "account": "project", "nodes": "host_count"}
 

@@ -78,8 +78,8 @@ class JobContact:
 
     host: str
     port: int  # where GRAM requests about the job are sent
-    first: int  # the port of the gatekeeper
-    second: int
+    site_port: int  # the port of the gatekeeper
+    job_id: int
     subject: str | None = None
 
     @classmethod
@@ -95,12 +95,12 @@ class JobContact:
 
     @property
     def path(self) -> str:
-        return f"/{self.first}/{self.second}/"
+        return f"/{self.site_port}/{self.job_id}/"
 
     @property
     def gatekeeper_port(self) -> int | None:
         """The port of a gramway site, or None for a stock site, whose number is far too large."""
-        return self.first if 0 < self.first <= 65535 else None
+        return self.site_port if 0 < self.site_port <= 65535 else None
 
     def __str__(self) -> str:
         suffix = f":{self.subject}" if self.subject else ""

@@ -14,10 +14,10 @@ from gram.file_attributes import FileAttributes, StageIn, StageOut
 from gram.locations import Location, fresh_directory, local_path, scratch_directory
 from gram.resources import Resources, read_resources
 from gram.states import Hold, hold_named
-from gram.subjob import Part, read_part
+from gram.subjob import SubjobRole, read_role
 from rsl.errors import quoted
 
-MAX_AWAITED = 1000
+MAX_DEPENDENCIES = 1000
 LOG_LEVELS = ("FATAL", "ERROR", "WARN", "INFO", "DEBUG", "TRACE")
 
 _DEFAULT_EXPIRATION = 4 * 3600
@@ -40,7 +40,7 @@ class JobDescription:
     stderr: tuple[Location, ...]
 
     resources: Resources
-    part: Part
+    part: SubjobRole
     depends_on: tuple[str, ...]  # the ids, or id prefixes, of jobs that must succeed first
     runs_after: tuple[str, ...]  # the same for jobs that must end first, with any result
     requires_queue: bool  # a service that has no queues must refuse `queue`
@@ -106,7 +106,7 @@ def describe(attributes: Attributes, home: Path, job_id: int) -> JobDescription:
         stdout=stdout,
         stderr=stderr,
         resources=read_resources(attributes),
-        part=read_part(attributes),
+        part=read_role(attributes),
         depends_on=_job_ids(attributes, "depends_on"),
         runs_after=_job_ids(attributes, "runs_after"),
         requires_queue=attributes.flag("require_queue"),
@@ -184,8 +184,8 @@ def _holds(attributes: Attributes) -> Hold:
 
 def _job_ids(attributes: Attributes, name: str) -> tuple[str, ...]:
     texts = attributes.texts(name)
-    if len(texts) > MAX_AWAITED:
-        attributes.refuse(name, f"names more than {MAX_AWAITED} jobs; add an intermediate job")
+    if len(texts) > MAX_DEPENDENCIES:
+        attributes.refuse(name, f"names more than {MAX_DEPENDENCIES} jobs; add an intermediate job")
     try:
         return tuple(map(_job_id, texts))
     except GramError as error:
@@ -198,7 +198,7 @@ def _job_id(text: str) -> str:
     if re.fullmatch("[0-9]{4,15}", text.strip()):
         return text.strip()
     # Pad the id, so that a short id is not taken for a prefix.
-    return f"{JobContact.parse(text).second:015}"
+    return f"{JobContact.parse(text).job_id:015}"
 
 
 def _log_levels(attributes: Attributes) -> frozenset[str]:

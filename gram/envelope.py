@@ -28,7 +28,7 @@ _LINE = re.compile(
 )
 
 
-class Bare(str):
+class Unquoted(str):
     """A value that is sent without quotes. JGlobus needs contacts in this form."""
 
 
@@ -36,7 +36,7 @@ Fields = Mapping[str, str | int]
 
 
 @dataclass(frozen=True)
-class Request:
+class GramRequest:
     target: str
     fields: Fields = field(default_factory=dict)
 
@@ -45,7 +45,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Reply:
+class GramReply:
     fields: Fields = field(default_factory=dict)
     status: int = 200
 
@@ -53,15 +53,15 @@ class Reply:
         return _encode(f"HTTP/1.1 {self.status} {HTTPStatus(self.status).phrase}\r\n", self.fields)
 
 
-def take_request(buffer: bytearray, limit: int = MAX_BODY_BYTES) -> Request | None:
+def take_request(buffer: bytearray, limit: int = MAX_BODY_BYTES) -> GramRequest | None:
     """Remove a request from the buffer and return it, or return None if it is not complete."""
     taken = _take(buffer, _REQUEST_LINE, limit)
-    return Request(taken[0], _decode_fields(taken[1])) if taken else None
+    return GramRequest(taken[0], _decode_fields(taken[1])) if taken else None
 
 
-def take_reply(buffer: bytearray) -> Reply | None:
+def take_reply(buffer: bytearray) -> GramReply | None:
     taken = _take(buffer, _STATUS_LINE, MAX_BODY_BYTES)
-    return Reply(_decode_fields(taken[1]), int(taken[0])) if taken else None
+    return GramReply(_decode_fields(taken[1]), int(taken[0])) if taken else None
 
 
 def number(fields: Fields, name: str) -> int:
@@ -99,7 +99,7 @@ def _encode(start: str, fields: Fields) -> bytes:
 def _encode_line(name: str, value: str | int) -> str:
     if isinstance(value, int):
         text = str(int(value))
-    elif isinstance(value, Bare):
+    elif isinstance(value, Unquoted):
         text = value
     else:
         text = '"' + value.replace("\\", "\\\\").replace('"', '\\"') + '"'

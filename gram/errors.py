@@ -134,7 +134,7 @@ def meaning(code: int) -> str:
     return _MEANINGS.get(code, "the site reported an error")
 
 
-class Detail(NamedTuple):
+class FailedTransfer(NamedTuple):
     """A transfer that failed. `kind` is the attribute's canonical name, such as `filestagein`."""
 
     kind: str
@@ -149,7 +149,11 @@ class GramError(Exception):
     """
 
     def __init__(
-        self, code: int, message: str = "", offset: int | None = None, detail: Detail | None = None
+        self,
+        code: int,
+        message: str = "",
+        offset: int | None = None,
+        detail: FailedTransfer | None = None,
     ) -> None:
         super().__init__(_shortened(message) or meaning(code))
         self.code = int(code)

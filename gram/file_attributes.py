@@ -12,7 +12,7 @@ from gram.checksums import Checksum
 from gram.errors import Code
 from gram.locations import (
     CACHE_SCHEME,
-    Kept,
+    CacheUrl,
     Location,
     Url,
     is_url,
@@ -46,7 +46,7 @@ class StageIn(_TransferOptions):
 
 @dataclass(frozen=True)
 class StageOut(_TransferOptions):
-    source: Path | Kept
+    source: Path | CacheUrl
     destination: Location
 
 
@@ -79,7 +79,11 @@ class FileAttributes:
 
     def _check_cache_name(self, name: str, location: Location) -> Location:
         """Return the location, but refuse a cache URL that is neither a stream nor a safe path."""
-        if isinstance(location, Kept) and not location.job_stream and not is_plain(location.key):
+        if (
+            isinstance(location, CacheUrl)
+            and not location.job_stream
+            and not is_safe_path(location.key)
+        ):
             hint = f"write {CACHE_SCHEME}://NAME, with no empty part and no .."
             self._refuse(name, f"cannot use {quoted(location.name)}; {hint}")
         return location
@@ -115,7 +119,7 @@ class FileAttributes:
             self._refuse(name, f"has more than {MAX_DESTINATIONS} destinations; use fewer")
         destinations = dict.fromkeys(self._destination(name, group) for group in groups)
         if f"pbs_{name}" in self._attributes:  # PBS gets the site's copy when the job has ended.
-            destinations[Kept(f"{CACHE_SCHEME}://{name}")] = None
+            destinations[CacheUrl(f"{CACHE_SCHEME}://{name}")] = None
         return tuple(destination for destination in destinations if destination != _NOWHERE)
 
     def _destination(self, name: str, values: tuple[Value, ...]) -> Location:
@@ -124,7 +128,7 @@ class FileAttributes:
             if isinstance(location, Url):
                 location = self.one_file(name, texts[0])
             if location == Path("/dev", name):  # Nobody reads that at the site, so keep the output.
-                location = Kept(f"{CACHE_SCHEME}://{name}")
+                location = CacheUrl(f"{CACHE_SCHEME}://{name}")
             if len(texts) == 1 or (len(texts) == 2 and is_url(texts[0])):
                 return location
         self._refuse(
@@ -162,13 +166,13 @@ class FileAttributes:
         name, transfers = "file_stage_out", []
         for path, url, options in self._transfers(name, "(path URL)"):
             source = self.location(name, path)
-            source = source if isinstance(source, Kept) else self.path(name, path)
+            source = source if isinstance(source, CacheUrl) else self.path(name, path)
             transfers.append(StageOut(source, self._output_url(name, url), **options))
         return tuple(transfers)
 
     def _output_url(self, name: str, text: str) -> Location:
         location = self._url(name, text)
-        if isinstance(location, Kept) and location.job_stream:
+        if isinstance(location, CacheUrl) and location.job_stream:
             self._refuse(name, "cannot write to a job's stream; give another name")
         return location
 
@@ -207,6 +211,6 @@ class FileAttributes:
         return tuple(folders)
 
 
-def is_plain(name: str) -> bool:
+def is_safe_path(name: str) -> bool:
     """True if a relative path has no part that is empty, `.` or `..`."""
     return not {"", ".", ".."}.intersection(name.removesuffix("/").split("/"))

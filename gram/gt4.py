@@ -10,7 +10,7 @@ from xml.parsers import expat
 from gram.contacts import DEFAULT_SERVICE, HOST, host_and_port
 from gram.locations import decode_path, is_url
 from gram.states import Hold
-from gram.substitutions import GASS_URL, SCRATCH, stand_ins
+from gram.substitutions import GASS_URL, SCRATCH, placeholder_variables
 from rsl.errors import RslError, did_you_mean, quoted, too_long_message
 from rsl.tree import (
     Boolean,
@@ -54,7 +54,7 @@ _HOLDS = {
     "cleanup": Hold.CLEAN_UP,
 }
 _VARIABLES = {
-    **{name: name for name in (*stand_ins(), GASS_URL) if name.startswith("GLOBUS")},
+    **{name: name for name in (*placeholder_variables(), GASS_URL) if name.startswith("GLOBUS")},
     "GLOBUS_USER_HOME": "HOME",
     "GLOBUS_USER_NAME": "LOGNAME",
     "GLOBUS_SCRATCH_DIR": SCRATCH,

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Any
 
-from gram.errors import Detail
+from gram.errors import FailedTransfer
 from gram.messages import Status
 from gram.states import State, hold_named
 from gram.usage import Usage
@@ -36,7 +36,9 @@ def to_json(contact: str, status: Status) -> Json:
         "stdout_size": stdout_size,
         "stderr_size": stderr_size,
         "failed_transfer": status.detail and status.detail._asdict(),
-        "history": [{"state": state.name, "time": moment(time)} for state, time in status.history],
+        "history": [
+            {"state": state.name, "time": format_iso_time(time)} for state, time in status.history
+        ],
     }
 
 
@@ -51,7 +53,7 @@ def from_json(json: Mapping[str, Any]) -> Status:
         json["exit_code"],
         tuple((State[state], time.timestamp()) for state, time in steps),
         hold_named(json["held_before"] or ""),
-        json["failed_transfer"] and Detail(**json["failed_transfer"]),
+        json["failed_transfer"] and FailedTransfer(**json["failed_transfer"]),
         None if None in sizes else sizes,
         json["scheduler_id"] and printable(json["scheduler_id"]),
         Usage(**json["usage"]),
@@ -59,5 +61,5 @@ def from_json(json: Mapping[str, Any]) -> Status:
 
 
 @lru_cache(maxsize=4096)  # A job's whole history is formatted again after each change.
-def moment(time: float) -> str:
+def format_iso_time(time: float) -> str:
     return datetime.fromtimestamp(time, UTC).isoformat("T", "milliseconds")

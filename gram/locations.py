@@ -15,7 +15,7 @@ CACHE_SCHEME = "x-gass-cache"
 FILE_SCHEME = "file"
 SCHEME_NAME = r"[A-Za-z][A-Za-z0-9+.-]*"
 WEB_SCHEMES = ("https", "http")
-USUAL_PORTS = {"https": 443, "http": 80, "gsiftp": 2811, "ftp": 21, "sftp": 22}
+DEFAULT_PORTS = {"https": 443, "http": 80, "gsiftp": 2811, "ftp": 21, "sftp": 22}
 
 _SCHEME = re.compile(rf"({SCHEME_NAME})://|(file):/", re.IGNORECASE)
 _REMOTE = re.compile(
@@ -54,11 +54,13 @@ class Url:
     def __str__(self) -> str:
         if not self.host:
             return self.path
-        return spelt_out(replace(self, password="", target=re.sub(r"\?.+", "?...", self.target)))
+        return unmasked_text(
+            replace(self, password="", target=re.sub(r"\?.+", "?...", self.target))
+        )
 
 
 @dataclass(frozen=True)
-class Kept:
+class CacheUrl:
     """An `x-gass-cache` URL: a name for a file that stays at the site."""
 
     name: str
@@ -76,10 +78,10 @@ class Kept:
         return self.name
 
 
-Location = Path | Url | Kept
+Location = Path | Url | CacheUrl
 
 
-def spelt_out(location: Location) -> str:
+def unmasked_text(location: Location) -> str:
     """Return a location as text with its password and query, so that it can be parsed again."""
     if not isinstance(location, Url):
         return str(location)
@@ -138,7 +140,7 @@ def parse_url(text: str) -> Location:
     """Parse a URL. The message of a `ValueError` is to follow the attribute's name."""
     scheme = text.partition(":")[0].lower()
     if scheme == CACHE_SCHEME:
-        return Kept(text)
+        return CacheUrl(text)
     if "%00" in text or "\0" in text:
         match = None
     elif scheme == FILE_SCHEME:
@@ -154,7 +156,7 @@ def parse_url(text: str) -> Location:
     path = _STRAY_PERCENT.sub("%25", match["path"])
     safe = "/%&=:@+,;!$'()*" + ("?" if scheme in WEB_SCHEMES else "")
     target = quote(os.fsencode(path), safe)
-    port = int(match["port"] or USUAL_PORTS.get(scheme, 0))
+    port = int(match["port"] or DEFAULT_PORTS.get(scheme, 0))
     user, password = (decode_path(match[part] or "") for part in ("user", "password"))
     if not is_plain_text(user + password):
         raise ValueError("has a URL whose user or password holds a control character; remove it")

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Self
 
 from gram.contacts import JobContact
-from gram.envelope import COMMAND, Bare, Fields, number
-from gram.errors import Code, Detail, GramError, NotSubmitted, meaning
+from gram.envelope import COMMAND, Fields, Unquoted, number
+from gram.errors import Code, FailedTransfer, GramError, NotSubmitted, meaning
 from gram.states import ALL_STATES_MASK, Hold, State, hold_named
 from gram.usage import Usage
 from rsl.errors import is_plain_text
@@ -72,7 +72,7 @@ class JobRequest:
         return {
             **_VERSION,
             "job-state-mask": self.mask,
-            "callback-url": Bare(self.callback) or "",
+            "callback-url": Unquoted(self.callback) or "",
             "rsl": self.rsl,
             **({_SUBMISSION_ID: self.submission_id} if self.submission_id else {}),
         }
@@ -99,7 +99,7 @@ class Acceptance:
 
     def to_fields(self) -> Fields:
         code = Code.AWAITING_COMMIT if self.awaits_commit else 0
-        return {**_VERSION, "status": code, "job-manager-url": Bare(self.contact)}
+        return {**_VERSION, "status": code, "job-manager-url": Unquoted(self.contact)}
 
     @classmethod
     def from_fields(cls, fields: Fields) -> Self:
@@ -123,7 +123,7 @@ def command_refused(error: GramError) -> Fields:
     return {**_VERSION, **codes, **explanation(error)}
 
 
-def go_ahead() -> Fields:
+def command_accepted() -> Fields:
     """Return the reply that accepts a command, before a proxy renewal or a job's output follows."""
     return {**_VERSION, "status": 0, "failure-code": 0, "job-failure-code": 0}
 
@@ -176,7 +176,7 @@ class Status:
     exit_code: int | None = None
     history: tuple[tuple[State, float], ...] = ()
     held_before: Hold | None = None
-    detail: Detail | None = None
+    detail: FailedTransfer | None = None
     stream_sizes: tuple[int, int] | None = None  # of stdout and stderr, after the job has ended
     scheduler_id: str | None = None
     usage: Usage = Usage()  # noqa: RUF009 - it is immutable
@@ -191,7 +191,7 @@ class Status:
 
     def to_update(self, contact: str) -> Fields:
         codes = {"status": self.state, "failure-code": self.failure_code}
-        return {**_VERSION, "job-manager-url": Bare(contact), **codes, **self._extensions()}
+        return {**_VERSION, "job-manager-url": Unquoted(contact), **codes, **self._extensions()}
 
     def _extensions(self) -> Fields:
         steps = (f"{state.name}@{time:.3f}" for state, time in self.history[-MAX_HISTORY:])
@@ -228,7 +228,7 @@ class Status:
             history = tuple((State[name], _parse_time(time)) for name, time in steps)
         except (KeyError, ValueError):
             raise GramError(Code.BAD_MESSAGE, "the site reported an unknown state") from None
-        detail = Detail(*(str(fields.get(name, "")) for name in _DETAIL_NAMES))
+        detail = FailedTransfer(*(str(fields.get(name, "")) for name in _DETAIL_NAMES))
         sizes = [number(fields, name) for name in _SIZE_NAMES if name in fields]
         return cls(
             state,

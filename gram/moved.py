@@ -20,20 +20,22 @@ class Moved:
         return cls(*(counts[name] for name in vars(cls())))
 
 
-def staging_of(job: Mapping[str, Any]) -> Moved | None:
+def staging_progress(job: Mapping[str, Any]) -> Moved | None:
     """Return the progress of the staging that is running, if any, from a job's status."""
     counts = job.get({"STAGE_IN": "staged_in", "STAGE_OUT": "staged_out"}.get(job["state"], ""))
     return Moved.of(counts) if counts else None
 
 
-def in_words(moved: Moved) -> str:
+def format_moved(moved: Moved) -> str:
     if moved.files == moved.total_files:
-        return f"{amount(moved.bytes)} in {moved.files:,} file{'' if moved.files == 1 else 's'}"
+        return (
+            f"{format_bytes(moved.bytes)} in {moved.files:,} file{'' if moved.files == 1 else 's'}"
+        )
     files = f", {moved.files:,} of {moved.total_files:,} files" if moved.total_files > 1 else ""
-    return f"{amount(moved.bytes)} of {amount(moved.total_bytes)}{files}"
+    return f"{format_bytes(moved.bytes)} of {format_bytes(moved.total_bytes)}{files}"
 
 
-def amount(size: float) -> str:
+def format_bytes(size: float) -> str:
     for power, unit in [(40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")]:
         if size >= 1 << power:
             return f"{size / (1 << power):.1f} {unit}"

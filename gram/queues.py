@@ -14,7 +14,7 @@ _TEXT_FIELDS = ("name", "arch", "opsys")
 _ARCHITECTURES = {"amd64": "x86_64", "arm64": "aarch64", "intel": "i686"}
 
 
-class Node(NamedTuple):
+class ComputeNode(NamedTuple):
     """A compute host that is up."""
 
     slots: int
@@ -46,7 +46,7 @@ class Queue:
     opsys: str = ""
 
     @classmethod
-    def _of(cls, nodes: Iterable[Node], **overrides: Any) -> Self:
+    def _of(cls, nodes: Iterable[ComputeNode], **overrides: Any) -> Self:
         nodes = list(nodes)
         totals: dict[str, Any] = {
             "total_slots": sum(node.slots for node in nodes),

@@ -50,7 +50,7 @@ def parse_request(text: str, max_length: int = MAX_LENGTH, max_depth: int = MAX_
         raise GramError(code, str(error), error.offset) from None
 
 
-def site_in(text: str) -> str:
+def contact_in(text: str) -> str:
     """Return the contact in a valid description of one job, or "". Only XML can have one."""
     if not is_xml(text):
         return ""

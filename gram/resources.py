@@ -58,7 +58,7 @@ class Resources:
         """The number of copies of the program that run."""
         return 1 if self.job_type is JobType.SINGLE else self.count
 
-    def asked(self) -> dict[str, str]:
+    def requested(self) -> dict[str, str]:
         """Return each attribute that requests something, with its value as text."""
         values: dict[str, Any] = {
             "count": self.count,

@@ -15,7 +15,7 @@ def split_class(text: str) -> tuple[str, str]:
     return (match[1], match[2]) if (match := re.fullmatch(r"(.*\.py):(\w+)", text)) else (text, "")
 
 
-def class_named(text: str, base: type[T], group: str) -> type[T]:
+def load_class(text: str, base: type[T], group: str) -> type[T]:
     """Load a subclass of `base`.
 
     `text` is a file's full path, with an optional `:CLASS`, or an entry point in `group`.

@@ -20,28 +20,29 @@ HOSTS = rf"{_RUN}(?: {_RUN})*"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Part:
+class SubjobRole:
     """The role of a job in a multi-request. The defaults describe an ordinary job."""
 
     index: int = 0
     label: str = ""  # empty if the job is not a subjob
     has_barrier: bool = False
     lease_seconds: int = 0
-    is_solitary: bool = False  # each of its processes is hidden from the others
+    is_independent: bool = False  # each of its processes is hidden from the others
 
 
-def read_part(attributes: Attributes) -> Part:
+def read_role(attributes: Attributes) -> SubjobRole:
     index, label = "0", ""
     if "subjob" in attributes:
         index, label, *rest = [*attributes.texts("subjob"), ""]
         if rest != [""] or not re.fullmatch("[0-9]{1,6}", index) or not label:
             attributes.refuse("subjob", "takes an index and a label, as in (subjob=0 sea)")
-    return Part(
+    return SubjobRole(
         index=int(index),
         label=label,
         has_barrier=attributes.flag("barrier"),
         lease_seconds=read_lease(attributes) or 0,
-        is_solitary=attributes.choice("gram_my_job", "collective", "independent") == "independent",
+        is_independent=attributes.choice("gram_my_job", "collective", "independent")
+        == "independent",
     )
 
 

@@ -32,30 +32,30 @@ def predefined(
     return {
         "HOME": str(home),
         "LOGNAME": account,
-        FRESH: str(fresh_directory(home, contact.second)),
+        FRESH: str(fresh_directory(home, contact.job_id)),
         "GLOBUS_ID": identity,
         "GLOBUS_GRAM_JOB_CONTACT": str(contact),
-        "GLOBUS_GRAM_JOB_ID": f"{contact.first}.{contact.second}",
-        "GLOBUS_CACHED_STDOUT": kept_url(contact, "stdout"),
-        "GLOBUS_CACHED_STDERR": kept_url(contact, "stderr"),
+        "GLOBUS_GRAM_JOB_ID": f"{contact.site_port}.{contact.job_id}",
+        "GLOBUS_CACHED_STDOUT": cache_url(contact, "stdout"),
+        "GLOBUS_CACHED_STDERR": cache_url(contact, "stderr"),
         "GLOBUS_HOST_MANUFACTURER": "pc" if "86" in system.machine else "unknown",
         "GLOBUS_HOST_CPUTYPE": system.machine,
         "GLOBUS_HOST_OSNAME": system.sysname,
         "GLOBUS_HOST_OSVERSION": system.release,
         "GLOBUS_GATEKEEPER_HOST": contact.host,
-        "GLOBUS_GATEKEEPER_PORT": str(contact.first),
+        "GLOBUS_GATEKEEPER_PORT": str(contact.site_port),
         "GLOBUS_GATEKEEPER_SUBJECT": host_subject,
         **dict.fromkeys(_LOCATIONS, sys.prefix),
     }
 
 
-def stand_ins() -> dict[str, str]:
+def placeholder_variables() -> dict[str, str]:
     """Return every variable that a site defines, with placeholder values, for use by a client."""
     contact = JobContact("localhost", 1, 1, 1)
     return predefined(home=Path("/"), account="-", identity="-", contact=contact, host_subject="-")
 
 
-def kept_url(contact: JobContact, stream: str) -> str:
+def cache_url(contact: JobContact, stream: str) -> str:
     return f"{CACHE_SCHEME}://{contact}{stream}"
 
 

@@ -11,12 +11,12 @@ from clients.coallocation.subjob import Common, Member
 from clients.jobs import requests
 from clients.jobs.defaults import with_required_queue
 from clients.jobs.file_grants import Files, sources_of
-from clients.jobs.https_job import ApiJob
+from clients.jobs.https_job import HttpsJob
 from clients.jobs.placement import with_places
 from clients.jobs.submission import Plan
 from clients.transport.index import contact_named, has_index
 from duroc.request import split
-from gass.snapshots import Snapshots
+from gass.snapshots import SnapshotStore
 from gram.contacts import ServiceContact
 from gram.errors import Code, GramError
 from gram.request_text import parse_request
@@ -48,7 +48,7 @@ def coallocate(
     user, usual = user_with(proxy, trust), contact_named(text) if text else None
     multi = with_places(user, multi) if has_index() and not usual else multi
 
-    snapshots = Snapshots()
+    snapshots = SnapshotStore()
     named = (each.request for subjob in multi.subjobs for each in subjob.alternatives)
     inputs = {each: snapshots.take(sources_of(each)) for each in named}
 
@@ -106,7 +106,7 @@ class Coallocation:
 
     def job(self, label: str) -> Job:
         """For its output and its files."""
-        if not isinstance(job := self._group.member(label).job, ApiJob):
+        if not isinstance(job := self._group.member(label).job, HttpsJob):
             raise GramError(Code.NOT_NOW, f"{label} is not a job at a gramway site")
         self._sites.append(site := Site(job.api.another()))
         return site.job(str(job.contact))
@@ -152,15 +152,17 @@ class Coallocation:
 
 
 def as_subjob(member: Member) -> Subjob:
-    standing = member.standing
+    subjob_status = member.subjob_status
     return Subjob(
         label=member.terms.label,
         index=member.terms.index,
         state=str(member.phase),
         contact=str(member.job.contact) if member.job else None,
-        exit_code=standing.exit_code if standing.has_ended and not standing.failure_code else None,
-        error_code=standing.failure_code or None,
-        reason=standing.reason or None,
+        exit_code=subjob_status.exit_code
+        if subjob_status.has_ended and not subjob_status.failure_code
+        else None,
+        error_code=subjob_status.failure_code or None,
+        reason=subjob_status.reason or None,
     )
 
 

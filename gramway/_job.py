@@ -11,15 +11,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self
 
 from clients.jobs import transfers
-from clients.jobs.https_job import ApiJob
-from clients.jobs.https_job import results_in
-from clients.jobs.https_job import status_in
+from clients.jobs.https_job import HttpsJob, results_in, status_in
 from clients.jobs.requests import STREAMS, for_rerun
 from clients.results import pending
-from clients.results.fetch import Options, fetch_results, was_fetched
+from clients.results.fetch import FetchOptions, fetch_results, was_fetched
 from clients.results.plan import OutputPlan
-from clients.transport.retry import PATIENCE_SECONDS, is_passing, patiently
-from gass.relay import shown
+from clients.transport.retry import is_temporary
+from gass.relay import format_urls
 from gram.errors import Code, GramError
 from gram.job_json import Json
 from gram.messages import OutputRequest
@@ -82,7 +80,7 @@ class Status:
         results = results_in(facts)
         converted: Json = {
             "command": facts.get("command", ""),
-            "reason": facts["reason"] and shown(facts["reason"]),
+            "reason": facts["reason"] and format_urls(facts["reason"]),
             "results_waiting": results.waiting,
             "results_removed": results.removed,
             "directory": results.directory or None,
@@ -112,11 +110,11 @@ class Job:
     """
 
     def __init__(self, site: "Site", facts: Json, outputs: OutputPlan | None = None) -> None:
-        self._site, self._job, self._outputs = site, ApiJob.of(site._api, facts), outputs
+        self._site, self._job, self._outputs = site, HttpsJob.of(site._api, facts), outputs
         self._job.reloads_proxy = False  # The caller may have named a proxy of its own.
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Job, (self._site, self._job.facts, self._outputs)
+        return Job, (self._site, self._job.fields, self._outputs)
 
     def __repr__(self) -> str:
         return f"<Job {self.contact}>"
@@ -129,7 +127,7 @@ class Job:
 
     @property
     def id(self) -> str:
-        return str(self._job.contact.second)
+        return str(self._job.contact.job_id)
 
     @property
     def contact(self) -> str:
@@ -139,11 +137,11 @@ class Job:
     @property
     def last_status(self) -> Status:
         """As the site last gave it. This asks nothing."""
-        return Status._of(self._job.facts)
+        return Status._of(self._job.fields)
 
     def subjobs(self) -> dict[str, "Job"]:
         """By label, if it stands for a multi-request that its site co-allocates."""
-        return {each["label"]: self._site.job(each["job"]) for each in self._job.facts["subjobs"]}
+        return {each["label"]: self._site.job(each["job"]) for each in self._job.fields["subjobs"]}
 
     def status(self) -> Status:
         return self._after(self._job.status())
@@ -155,7 +153,7 @@ class Job:
             for _ in () if self.last_status.has_ended else self._job.follow(deadline=deadline):
                 pass
         except GramError as error:
-            if not is_passing(error) or time.monotonic() < deadline:
+            if not is_temporary(error) or time.monotonic() < deadline:
                 raise
             state = self.last_status.state
             raise TimeoutError(f"job {self.id} was last heard of as {state}: {error}") from error
@@ -203,7 +201,7 @@ class Job:
             raise GramError(Code.STAGING_IN, "the job used files of yours; submit it anew")
         job = self._site._submit_one(request, self._job.service)
         if plan := pending.plan_for_rerun(self._job.contact):
-            pending.remember(job._job.contact, plan)
+            pending.save(job._job.contact, plan)
         return job
 
     def fetch(self, to: AnyPath | None = None) -> list[Path]:
@@ -218,7 +216,7 @@ class Job:
         is_repeat = was_fetched(self._job)
         plan = self._outputs or pending.last_plan_of(self._job.contact)
         fetched = fetch_results(
-            self._job, Options(plan=plan, to=os.fspath(to) if to else None, is_explicit=True)
+            self._job, FetchOptions(plan=plan, to=os.fspath(to) if to else None, is_explicit=True)
         )
         for notice in fetched.notices:
             warnings.warn(notice, stacklevel=2)

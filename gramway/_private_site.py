@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from clients.terminal.command import complain
+from clients.terminal.command import print_error
 from clients.transport.user import User
-from gatekeeper.admin import site_folder, users
+from gatekeeper.admin import site_folder, user_environment
 from gatekeeper.config.settings import FILE_NAME
 from gatekeeper.errors import SiteError
 from gram.contacts import ServiceContact
@@ -46,7 +46,9 @@ def private_site(more_settings: str = "") -> Iterator[tuple[User, ServiceContact
             if not (launcher.stdout and launcher.stdout.readline()):
                 last_line = log.read_text(errors="replace").strip().rpartition("\n")[2]
                 raise SiteError(f"the private site failed to start: {last_line}")
-            proxy = read_proxy(Path(users.client_environment(settings)["X509_USER_PROXY"]))
+            proxy = read_proxy(
+                Path(user_environment.client_environment(settings)["X509_USER_PROXY"])
+            )
             user = User(proxy, TrustFolder(settings.trust_folder))
             try:
                 yield user, ServiceContact(settings.host, settings.port), log
@@ -57,4 +59,4 @@ def private_site(more_settings: str = "") -> Iterator[tuple[User, ServiceContact
 def _report_unread_output(lines: list[str]) -> None:
     if paths := [line for line in lines if line.startswith("/")]:
         more = f", and in {len(paths) - 1:,} more such files" if paths[1:] else ""
-        complain(f"gramway: unread output is in {printable(paths[0])}{more}")
+        print_error(f"gramway: unread output is in {printable(paths[0])}{more}")

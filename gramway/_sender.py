@@ -7,12 +7,12 @@ import warnings
 from contextlib import suppress
 from dataclasses import dataclass
 
+from clients.jobs.file_grants import Grants
 from clients.jobs.input_holder import UnstagedJobs
 from clients.jobs.site_session import HttpsSession, NewJob
-from clients.jobs.file_grants import Grants
 from clients.results.plan import OutputPlan
 from clients.transport.https_client import Api
-from gass.snapshots import Snapshot, Snapshots
+from gass.snapshots import InputSnapshot, SnapshotStore
 from gram.errors import GramError
 from gram.job_json import Json
 
@@ -22,7 +22,7 @@ class Prepared:
     """A job that is ready to be sent."""
 
     job: NewJob
-    inputs: Snapshot | None
+    inputs: InputSnapshot | None
     outputs: OutputPlan | None
 
     @property
@@ -35,8 +35,8 @@ class Sender:
     """It has threads, so a forked process needs a new one."""
 
     def __init__(self, api: Api, *, is_forked: bool = False) -> None:
-        self.pid, self.snapshots = os.getpid(), Snapshots()
-        self.desk = HttpsSession(api, Grants({}, warnings.warn, self.snapshots.get))
+        self.pid, self.snapshots = os.getpid(), SnapshotStore()
+        self.session = HttpsSession(api, Grants({}, warnings.warn, self.snapshots.get))
         self.unstaged = UnstagedJobs(api, self.snapshots)
         self._is_worker = is_forked or multiprocessing.parent_process() is not None
         self._waits_at_exit = False
@@ -48,7 +48,7 @@ class Sender:
         """
         return job.reads_files or (self._is_worker and job.inputs is not None)
 
-    def serve_inputs(self, facts: Json, inputs: Snapshot) -> None:
+    def serve_inputs(self, facts: Json, inputs: InputSnapshot) -> None:
         """Keep a job's inputs on offer until it has them, even if the program ends first."""
         self.unstaged.add(facts, inputs)
         if not self._waits_at_exit:
@@ -67,4 +67,4 @@ class Sender:
             if waits:
                 self.unstaged.await_all()
         finally:
-            self.desk.close()
+            self.session.close()

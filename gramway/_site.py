@@ -14,11 +14,9 @@ from typing import Self
 
 from clients.jobs import requests
 from clients.jobs.defaults import with_defaults
+from clients.jobs.events import changes_at, events_at, jobs_at, listen
 from clients.jobs.file_grants import sources_of
-from clients.jobs.events import changes_at
-from clients.jobs.events import events_at
-from clients.jobs.events import jobs_at
-from clients.jobs.events import listen
+from clients.jobs.https_job import HttpsJob
 from clients.results.plan import OutputPlan
 from clients.transport.https_client import Api
 from clients.transport.index import contact_named
@@ -32,7 +30,6 @@ from gramway._sender import Prepared, Sender
 from gsi.credential import current_proxy, read_proxy
 from gsi.errors import GsiError
 from gsi.trust import TrustFolder
-from clients.jobs.https_job import ApiJob
 from rsl.tree import (
     Boolean,
     Concatenation,
@@ -155,12 +152,12 @@ class Site:
 
     def _submit_one(self, request: Boolean, service: str | None) -> Job:
         prepared = self._prepare(request, service)
-        job = self._job_from(prepared, self._sender.desk.start(prepared.job))
+        job = self._job_from(prepared, self._sender.session.start(prepared.job))
         self._await_inputs([job] if self._sender.must_wait_for(prepared) else [])
         return job
 
     def _submit_batch(self, jobs: dict[int, Prepared]) -> dict[int, Job | GramError]:
-        answers = self._sender.desk.start_many([each.job for each in jobs.values()])
+        answers = self._sender.session.start_many([each.job for each in jobs.values()])
         results = {
             index: answer if isinstance(answer, GramError) else self._job_from(prepared, answer)
             for (index, prepared), answer in zip(jobs.items(), answers, strict=True)
@@ -181,22 +178,22 @@ class Site:
             sender.unstaged.make_room()
             inputs = sender.snapshots.take(sources_of(request))
         return Prepared(
-            sender.desk.batch_job(request, name, inputs), inputs, OutputPlan.of(request)
+            sender.session.batch_job(request, name, inputs), inputs, OutputPlan.of(request)
         )
 
-    def _job_from(self, prepared: Prepared, job: ApiJob) -> Job:
+    def _job_from(self, prepared: Prepared, job: HttpsJob) -> Job:
         if prepared.inputs:
-            self._sender.serve_inputs(job.facts, prepared.inputs)
-        return Job(self, job.facts, prepared.outputs)
+            self._sender.serve_inputs(job.fields, prepared.inputs)
+        return Job(self, job.fields, prepared.outputs)
 
     def _await_inputs(self, jobs: list[Job]) -> None:
         with suppress(GramError):  # the caller needs the jobs, whose status tells of any fault
-            self._sender.unstaged.await_staged([job._job.facts for job in jobs])
+            self._sender.unstaged.await_staged([job._job.fields for job in jobs])
 
     def job(self, name: str | int) -> Job:
         """By its contact, its id, or the first digits of that."""
         text = str(name).strip()
-        digits = text if re.fullmatch("[0-9]+", text) else JobContact.parse(text).second
+        digits = text if re.fullmatch("[0-9]+", text) else JobContact.parse(text).job_id
         return Job(self, self._api.ask("GET", f"/jobs/{digits}"))
 
     def jobs(
@@ -235,14 +232,14 @@ def as_finished(jobs: Iterable[Job | GramError], timeout: float | None = None) -
         if job.last_status.has_ended:
             yield waiting.pop(job.contact)
         else:
-            cursors[job._site].append(job._job.facts["cursor"])
+            cursors[job._site].append(job._job.fields["cursor"])
     starts = {site._api: min(known) for site, known in cursors.items()}
     with closing(_news_of(starts, deadline)) as news:
         while waiting:
             if (facts := next(news, None)) is None:
                 raise TimeoutError(f"{len(waiting)} job(s) have not ended")
             if changed := waiting.get(facts["job"]):
-                changed._job.facts = facts
+                changed._job.fields = facts
                 if changed.last_status.has_ended:
                     yield waiting.pop(changed.contact)
     for refusal in (each for each in jobs if isinstance(each, GramError)):

@@ -12,7 +12,7 @@ import os
 import subprocess
 from pathlib import Path
 
-from duroc.addresses import MAX_TEXT_BYTES
+from duroc.routing import MAX_TEXT_BYTES
 from gram.errors import Code, GramError
 
 __all__ = ["barrier", "exchange", "hosts", "rank", "receive", "send", "size"]

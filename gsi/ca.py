@@ -21,7 +21,7 @@ LIFETIME, USER_LIFETIME = timedelta(days=3650), timedelta(days=365)
 
 
 @dataclass(frozen=True)
-class Authority:
+class CertificateAuthority:
     """A CA that certifies names which differ from its own name only in the last field."""
 
     credential: Credential

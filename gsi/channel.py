@@ -10,7 +10,7 @@ from common.linux import acknowledge_at_once
 from gsi.credential import Credential
 from gsi.errors import BrokenConnection
 from gsi.framing import take_all
-from gsi.tls import Session, context_for
+from gsi.tls import TlsSession, context_for
 from gsi.trust import Peer, TrustFolder
 
 T = TypeVar("T")
@@ -20,13 +20,13 @@ CONNECT_SECONDS = 30.0
 _READ_BYTES = 1 << 18
 
 
-class Channel:
+class TlsChannel:
     """A blocking TLS connection whose peer has been verified."""
 
     def __init__(
         self,
         connection: socket.socket,
-        session: Session,
+        session: TlsSession,
         trust: TrustFolder,
         check_peer: Callable[[Peer], object] = lambda _: None,
     ) -> None:
@@ -63,16 +63,16 @@ class Channel:
         trust: TrustFolder,
         check_peer: Callable[[Peer], object] = lambda _: None,
         *,
-        asks_for_http: bool = False,
+        request_http: bool = False,
         seconds: float = CONNECT_SECONDS,
     ) -> Self:
-        session = Session(context_for(credential), server_name=host, asks_for_http=asks_for_http)
+        session = TlsSession(context_for(credential), server_name=host, request_http=request_http)
         return cls(socket.create_connection((host, port), seconds), session, trust, check_peer)
 
     @classmethod
     def accept(cls, connection: socket.socket, credential: Credential, trust: TrustFolder) -> Self:
         connection.settimeout(CONNECT_SECONDS)
-        return cls(connection, Session(context_for(credential), server_name=None), trust)
+        return cls(connection, TlsSession(context_for(credential), server_name=None), trust)
 
     def send(self, *records: bytes) -> None:
         for record in records:

@@ -53,7 +53,7 @@ class Credential:
         try:
             # Validation takes 45 ms. It guards against hostile keys, but this is the user's own.
             key = serialization.load_pem_private_key(
-                pem.tidy(data), password, unsafe_skip_rsa_key_validation=True
+                pem.normalize(data), password, unsafe_skip_rsa_key_validation=True
             )
         except (TypeError, UnsupportedAlgorithm) as error:
             raise ValueError(str(error)) from None
@@ -90,7 +90,7 @@ def key_pem(key: PrivateKey) -> bytes:
     )
 
 
-def moment(when: datetime) -> str:
+def format_utc(when: datetime) -> str:
     return f"{when:%Y-%m-%d %H:%M} UTC"
 
 
@@ -153,7 +153,7 @@ def current_proxy() -> Credential:
     proxy = read_proxy(path)
     if proxy.seconds_left <= 0:
         raise GsiError(
-            f"the proxy {path} expired at {moment(proxy.expires)}; "
+            f"the proxy {path} expired at {format_utc(proxy.expires)}; "
             "run grid-proxy-init to make a new one"
         )
     return proxy

@@ -24,16 +24,16 @@ def make_request(key: PrivateKey) -> bytes:
     return request.public_bytes(Encoding.DER)
 
 
-def is_ours(request: bytes) -> bool:
+def is_from_gramway(request: bytes) -> bool:
     """True if a gramway site made the request. Nothing else shows that before a job is sent."""
     return _GRAMWAY_NAME.public_bytes() in request
 
 
-def answer_request(request: bytes, delegator: Credential, *, limited: bool) -> bytes:
+def sign_der_request(request: bytes, delegator: Credential, *, limited: bool) -> bytes:
     return chain_der((_sign_request(x509.load_der_x509_csr, request, delegator, limited),))
 
 
-def answer_pem(request: str, delegator: Credential, *, limited: bool) -> x509.Certificate:
+def sign_pem_request(request: str, delegator: Credential, *, limited: bool) -> x509.Certificate:
     return _sign_request(x509.load_pem_x509_csr, request.encode(), delegator, limited)
 
 
@@ -49,7 +49,7 @@ def _sign_request(
     except (ValueError, x509.InvalidVersion, UnsupportedAlgorithm):
         raise BrokenConnection("the peer's request for a proxy is malformed") from None
     return proxy.sign_proxy(
-        delegator, public_key, proxy.terms(proxy.LIMITED if limited else proxy.FULL)
+        delegator, public_key, proxy.cert_info(proxy.LIMITED if limited else proxy.FULL)
     )
 
 
@@ -57,7 +57,7 @@ def chain_der(chain: Chain) -> bytes:
     return b"".join(certificate.public_bytes(Encoding.DER) for certificate in chain)
 
 
-def accept_answer(reply: bytes, key: PrivateKey, delegator: Peer, trust: TrustFolder) -> Credential:
+def accept_proxy(reply: bytes, key: PrivateKey, delegator: Peer, trust: TrustFolder) -> Credential:
     """Return the delegated credential, if the reply is a valid proxy of `delegator` for `key`.
 
     In a submission the reply is one certificate. In a renewal, its chain follows it.

@@ -35,7 +35,7 @@ class GridMap:
         """Return the identity's accounts, if any, with the default one first. Raise `OSError`."""
         return self._cache.get(self.path).get(fields(identity), [])
 
-    def knows(self, name: Fields) -> bool:
+    def has_name(self, name: Fields) -> bool:
         return name in self._cache.get(self.path)
 
     def all_accounts(self) -> Counter[str]:

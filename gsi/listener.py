@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 
-from gsi.channel import Channel
+from gsi.channel import TlsChannel
 from gsi.credential import Credential
 from gsi.errors import GsiError
 from gsi.names import one_line
@@ -62,7 +62,7 @@ class Listener(AbstractContextManager["Listener"]):
         endpoint: Endpoint,
         credential: Credential,
         trust: TrustFolder,
-        serve: Callable[[Channel], None],
+        serve: Callable[[TlsChannel], None],
     ) -> None:
         self._credential, self._trust, self._serve = credential, trust, serve
         self._identity = one_line(identity_of(credential.chain))
@@ -81,7 +81,7 @@ class Listener(AbstractContextManager["Listener"]):
         # Other identities and broken connections are dropped silently.
         with connection, suppress(OSError, GsiError):
             try:
-                channel = Channel.accept(connection, self._credential, self._trust)
+                channel = TlsChannel.accept(connection, self._credential, self._trust)
                 if channel.peer.identity == self._identity:
                     self._serve(channel)
             finally:

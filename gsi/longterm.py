@@ -11,7 +11,7 @@ from cryptography.hazmat.primitives.serialization import pkcs12
 
 from gsi.credential import Credential, read_public, read_secret, usable_key
 from gsi.errors import GsiError
-from gsi.pem import ENCODING_HINT, read_chain, tidy
+from gsi.pem import ENCODING_HINT, normalize, read_chain
 
 
 def locate(certificate: str | None, key: str | None) -> tuple[Path, Path]:
@@ -21,7 +21,7 @@ def locate(certificate: str | None, key: str | None) -> tuple[Path, Path]:
     if not named:
         bundle, pem_file = folder / "usercred.p12", folder / "usercert.pem"
         named = str(bundle if bundle.exists() and not pem_file.exists() else pem_file)
-    data = tidy(_read(Path(named), read_public))
+    data = normalize(_read(Path(named), read_public))
     if not data or (b"PRIVATE KEY-----" in data and not key):
         return Path(named), Path(key or named)
     return Path(named), Path(key or os.environ.get("X509_USER_KEY") or folder / "userkey.pem")
@@ -30,7 +30,7 @@ def locate(certificate: str | None, key: str | None) -> tuple[Path, Path]:
 def load(certificate: Path, key: Path, ask_pass_phrase: Callable[[], bytes]) -> Credential:
     """Load a credential from PEM or PKCS#12. Ask for a pass phrase only if the key has one."""
     data = _read(key, read_secret) if certificate == key else None
-    if data is not None and not tidy(data):
+    if data is not None and not normalize(data):
         credential = _from_bundle(data, key, ask_pass_phrase)
     else:
         credential = _from_pem(certificate, key, ask_pass_phrase)
@@ -40,7 +40,7 @@ def load(certificate: Path, key: Path, ask_pass_phrase: Callable[[], bytes]) -> 
 
 
 def _from_pem(certificate: Path, key: Path, ask_pass_phrase: Callable[[], bytes]) -> Credential:
-    public, secret = tidy(_read(certificate, read_public)), tidy(_read(key, read_secret))
+    public, secret = normalize(_read(certificate, read_public)), normalize(_read(key, read_secret))
     try:
         read_chain(public)
     except ValueError:

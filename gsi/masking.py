@@ -44,7 +44,7 @@ def without_secrets(text: str) -> str:
     return without_url_secrets(without_keys(text))
 
 
-def masked_end(text: str, length: int) -> str:
+def masked_tail(text: str, length: int) -> str:
     """Return the last `length` characters of the text, with keys masked.
 
     The text is masked before it is cut, because a piece of a key cannot be recognized.

@@ -33,7 +33,7 @@ def _blocks(data: bytes) -> list[tuple[str, str]]:
     return _BLOCK.findall(_COMMENT.sub("", text))
 
 
-def tidy(data: bytes) -> bytes:
+def normalize(data: bytes) -> bytes:
     """Return a file's PEM blocks in their strict form, whatever their spacing."""
     lines = []
     for label, body in _blocks(data):

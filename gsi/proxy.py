@@ -30,7 +30,7 @@ _PROXY_USES = ("digital_signature", "key_encipherment", "data_encipherment", "ke
 _OTHER_USES = ("content_commitment", "key_cert_sign", "crl_sign", "encipher_only", "decipher_only")
 
 
-class Kind(enum.Enum):
+class ProxyKind(enum.Enum):
     """The kinds of certificate. The values are the texts that `grid-proxy-info -type` prints."""
 
     NOT_A_PROXY = "end entity credential"
@@ -42,55 +42,55 @@ class Kind(enum.Enum):
     LEGACY = "legacy globus proxy"
 
 
-_KINDS = {FULL: Kind.FULL, LIMITED: Kind.LIMITED, INDEPENDENT: Kind.INDEPENDENT}
+_KINDS = {FULL: ProxyKind.FULL, LIMITED: ProxyKind.LIMITED, INDEPENDENT: ProxyKind.INDEPENDENT}
 
 
 @asn1.sequence
-class Policy:
+class ProxyPolicy:
     language: x509.ObjectIdentifier
     text: bytes | None
 
 
 @asn1.sequence
-class Terms:
+class ProxyCertInfo:
     """The proxyCertInfo extension."""
 
     path_length: int | None
-    policy: Policy
+    policy: ProxyPolicy
 
 
-def terms(
+def cert_info(
     language: x509.ObjectIdentifier = FULL,
     *,
     path_length: int | None = None,
     text: bytes | None = None,
-) -> Terms:
-    return Terms(path_length=path_length, policy=Policy(language=language, text=text))
+) -> ProxyCertInfo:
+    return ProxyCertInfo(path_length=path_length, policy=ProxyPolicy(language=language, text=text))
 
 
-def terms_of(certificate: x509.Certificate) -> Terms | None:
+def cert_info_of(certificate: x509.Certificate) -> ProxyCertInfo | None:
     for extension in extensions_of(certificate):
         if extension.oid == PROXY_CERT_INFO:
-            return asn1.decode_der(Terms, extension.value.public_bytes())
+            return asn1.decode_der(ProxyCertInfo, extension.value.public_bytes())
     return None
 
 
 @lru_cache(maxsize=256)
-def kind_of(certificate: x509.Certificate) -> Kind:
-    if info := terms_of(certificate):
-        return _KINDS.get(info.policy.language, Kind.RESTRICTED)
+def kind_of(certificate: x509.Certificate) -> ProxyKind:
+    if info := cert_info_of(certificate):
+        return _KINDS.get(info.policy.language, ProxyKind.RESTRICTED)
     if any(extension.oid == DRAFT_PROXY_CERT_INFO for extension in extensions_of(certificate)):
-        return Kind.DRAFT
+        return ProxyKind.DRAFT
     subject = list(certificate.subject)
     if subject[:-1] == list(certificate.issuer) and subject[-1].value in ("proxy", "limited proxy"):
-        return Kind.LEGACY
-    return Kind.NOT_A_PROXY
+        return ProxyKind.LEGACY
+    return ProxyKind.NOT_A_PROXY
 
 
 def is_proxy_file(data: bytes) -> bool:
     """Return True if a file's first certificate is a proxy, of any kind and age."""
     try:
-        return kind_of(read_chain(data)[0]) is not Kind.NOT_A_PROXY
+        return kind_of(read_chain(data)[0]) is not ProxyKind.NOT_A_PROXY
     except (ValueError, GsiError):
         return False
 
@@ -98,20 +98,24 @@ def is_proxy_file(data: bytes) -> bool:
 def identity_of(chain: Chain) -> x509.Name:
     """Return the identity of a chain. An independent or restricted proxy is its own identity."""
     for certificate in chain:
-        if kind_of(certificate) in (Kind.NOT_A_PROXY, Kind.INDEPENDENT, Kind.RESTRICTED):
+        if kind_of(certificate) in (
+            ProxyKind.NOT_A_PROXY,
+            ProxyKind.INDEPENDENT,
+            ProxyKind.RESTRICTED,
+        ):
             return certificate.subject
     return chain[-1].issuer
 
 
 def is_limited(chain: Chain) -> bool:
-    return any(kind_of(certificate) is Kind.LIMITED for certificate in chain)
+    return any(kind_of(certificate) is ProxyKind.LIMITED for certificate in chain)
 
 
-def further_proxies(chain: Chain) -> int | None:
+def remaining_path_length(chain: Chain) -> int | None:
     """Return how many more levels of proxies the chain allows, or None if there is no limit."""
     allowed = [
         info.path_length - below
-        for below, info in enumerate(map(terms_of, chain))
+        for below, info in enumerate(map(cert_info_of, chain))
         if info and info.path_length is not None
     ]
     return min(allowed, default=None)
@@ -120,17 +124,17 @@ def further_proxies(chain: Chain) -> int | None:
 def sign_proxy(
     issuer: Credential,
     public_key: CertificatePublicKeyTypes,
-    info: Terms,
+    info: ProxyCertInfo,
     lifetime: timedelta | None = None,
 ) -> x509.Certificate:
     """Sign a proxy of `issuer`. The proxy never lasts longer or has more rights than `issuer`."""
-    if further_proxies(issuer.chain) == 0:
+    if remaining_path_length(issuer.chain) == 0:
         raise GsiError(
             "your proxy's path length forbids making another from it; "
             "run grid-proxy-init without -path-length"
         )
     if info.policy.language == FULL and is_limited(issuer.chain):
-        info = terms(LIMITED, path_length=info.path_length)
+        info = cert_info(LIMITED, path_length=info.path_length)
     now = datetime.now(UTC)
     serial = secrets.randbits(31) + 1
     number = x509.RelativeDistinguishedName([x509.NameAttribute(NameOID.COMMON_NAME, str(serial))])
@@ -162,9 +166,9 @@ def key_usage(allowed: Container[str]) -> x509.KeyUsage:
 def make_proxy(
     issuer: Credential,
     lifetime: timedelta = timedelta(hours=12),
-    info: Terms | None = None,
+    info: ProxyCertInfo | None = None,
     bits: int = KEY_BITS,
 ) -> Credential:
     key = new_key(bits)
-    certificate = sign_proxy(issuer, key.public_key(), info or terms(), lifetime)
+    certificate = sign_proxy(issuer, key.public_key(), info or cert_info(), lifetime)
     return Credential(key, (certificate, *issuer.chain))

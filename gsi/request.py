@@ -34,7 +34,7 @@ def requested_key(path: Path) -> rsa.RSAPublicKey:
     """Return the public key of a request in PEM or DER. The rest of the request is ignored."""
     data = read_public(path)
     try:
-        text = pem.tidy(data)
+        text = pem.normalize(data)
         request = x509.load_pem_x509_csr(text) if text else x509.load_der_x509_csr(data)
         key, is_signed = request.public_key(), request.is_signature_valid
     except (ValueError, x509.InvalidVersion, UnsupportedAlgorithm):

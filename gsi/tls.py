@@ -58,11 +58,11 @@ def offer_http(context: SSL.Context) -> None:
 context_for = lru_cache(maxsize=256)(new_context)
 
 
-class Session:
+class TlsSession:
     """One end of a TLS connection. Decrypted bytes collect in `inbox`."""
 
     def __init__(
-        self, context: SSL.Context, *, server_name: str | None, asks_for_http: bool = False
+        self, context: SSL.Context, *, server_name: str | None, request_http: bool = False
     ) -> None:
         """Start a session. A client passes the server's name, and a server passes None."""
         self.inbox = bytearray()
@@ -74,7 +74,7 @@ class Session:
             self._tls.set_accept_state()
         else:
             self._tls.set_tlsext_host_name(server_name.encode("idna"))
-            if asks_for_http:
+            if request_http:
                 self._tls.set_alpn_protos([_HTTP])
             self._tls.set_connect_state()
             self._advance()
@@ -153,7 +153,7 @@ class Session:
         """Do what a subclass needs after the handshake."""
 
 
-class GatekeeperSession(Session):
+class GatekeeperSession(TlsSession):
     """The server's end of a connection to the gatekeeper, where GSI adds its own framing to TLS."""
 
     def __init__(self, context: SSL.Context) -> None:

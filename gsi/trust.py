@@ -24,24 +24,32 @@ from OpenSSL import crypto
 
 from common.text import read_text
 from gsi import pem
-from gsi.credential import KEY_BITS, Chain, moment
+from gsi.credential import KEY_BITS, Chain, format_utc
 from gsi.errors import GsiError, OutsideGridTrust, UntrustedCa
 from gsi.files import FileCache
 from gsi.names import one_line
-from gsi.proxy import Kind, kind_of
+from gsi.proxy import ProxyKind, kind_of
 from gsi.signing_policy import SigningPolicy
-from gsi.trust_files import MALFORMED, Crl, TrustedCa, TrustFiles, stem_of, to_openssl, why_unusable
+from gsi.trust_files import (
+    MALFORMED,
+    Crl,
+    TrustedCa,
+    TrustFiles,
+    stem_of,
+    to_openssl,
+    unusable_crl_message,
+)
 
 MAX_CHAIN_LENGTH = 20
 
 _MAX_CACHED_CHAINS, _MAX_CACHED_CHAIN_BYTES = 256, 32 << 10
 
 _REFUSED_KINDS = {
-    Kind.LEGACY: "legacy proxies are not accepted; run grid-proxy-init without -old",
-    Kind.DRAFT: "pre-RFC proxies are not accepted; run grid-proxy-init without -draft",
-    Kind.INDEPENDENT: "an independent proxy does not have its owner's identity; "
+    ProxyKind.LEGACY: "legacy proxies are not accepted; run grid-proxy-init without -old",
+    ProxyKind.DRAFT: "pre-RFC proxies are not accepted; run grid-proxy-init without -draft",
+    ProxyKind.INDEPENDENT: "an independent proxy does not have its owner's identity; "
     "run grid-proxy-init without -independent",
-    Kind.RESTRICTED: "the proxy carries a policy that cannot be enforced here; "
+    ProxyKind.RESTRICTED: "the proxy carries a policy that cannot be enforced here; "
     "run grid-proxy-init without -policy",
 }
 
@@ -190,12 +198,12 @@ class TrustFolder(TrustFiles):
         if code in _NO_TRUSTED_ISSUER:
             return UntrustedCa(one_line(certificate.issuer), self.path)
         if code == _EXPIRED:
-            when = moment(certificate.not_valid_after_utc)
+            when = format_utc(certificate.not_valid_after_utc)
             is_trusted_ca = any(ca.certificate == certificate for ca in self._readable_cas())
             kind = OutsideGridTrust if is_trusted_ca else GsiError
             return kind(f'the certificate "{name}" expired at {when}; it must be renewed')
         if code == _NOT_YET_VALID:
-            when = moment(certificate.not_valid_before_utc)
+            when = format_utc(certificate.not_valid_before_utc)
             return GsiError(f'the certificate "{name}" is not valid until {when}; check the clocks')
         return GsiError(f'the certificate "{name}" is not valid ({text}); get a new one')
 
@@ -228,7 +236,9 @@ class TrustFolder(TrustFiles):
             )
         for crl in crls:
             if crl.expires and crl.expires < datetime.now(UTC):
-                return why_unusable(crl.path, link.ca, f"it expired at {moment(crl.expires)}")
+                return unusable_crl_message(
+                    crl.path, link.ca, f"it expired at {format_utc(crl.expires)}"
+                )
         if self._require_crls and not crls:
             return (
                 f'the CA "{link.issuer}" has no revocation list here, and require_crls is set; '
@@ -262,16 +272,18 @@ def _check_chain(built: list[crypto.X509]) -> _VerifiedChain:
     """Check the proxy kinds and the key strengths in a chain that OpenSSL has built."""
     chain = tuple(pem.load(_der(certificate)) for certificate in built)
     kinds = _accepted_kinds(chain)
-    if (Kind.FULL, Kind.LIMITED) in pairwise(kinds):
+    if (ProxyKind.FULL, ProxyKind.LIMITED) in pairwise(kinds):
         raise GsiError("a limited proxy has signed a full one; run grid-proxy-init again")
     for certificate in chain[:-1]:
         _check_strength(certificate)
-    owner = kinds.index(Kind.NOT_A_PROXY)
+    owner = kinds.index(ProxyKind.NOT_A_PROXY)
     links = [
         _Link(signed.get_serial_number(), pem.load(_der(ca)), stem_of(ca), *_names(certificate))
         for certificate, (signed, ca) in zip(chain[owner:-1], pairwise(built[owner:]), strict=True)
     ]
-    peer = Peer(chain[:-1] or chain, chain[owner], _names(chain[owner])[0], Kind.LIMITED in kinds)
+    peer = Peer(
+        chain[:-1] or chain, chain[owner], _names(chain[owner])[0], ProxyKind.LIMITED in kinds
+    )
     starts = max(certificate.not_valid_before_utc for certificate in chain)
     ends = min(certificate.not_valid_after_utc for certificate in chain)
     return _VerifiedChain(peer, links, starts, ends)
@@ -292,7 +304,7 @@ def _der(certificate: x509.Certificate | crypto.X509) -> bytes:
     return certificate.public_bytes(Encoding.DER)
 
 
-def _accepted_kinds(chain: Chain) -> list[Kind]:
+def _accepted_kinds(chain: Chain) -> list[ProxyKind]:
     kinds = [kind_of(certificate) for certificate in chain]
     for kind in kinds:
         if kind in _REFUSED_KINDS:

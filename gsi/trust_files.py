@@ -68,7 +68,9 @@ class Crl:
         try:
             is_der = data.startswith(b"\x30") and b"-----BEGIN" not in data
             self.contents = (
-                x509.load_der_x509_crl(data) if is_der else x509.load_pem_x509_crl(pem.tidy(data))
+                x509.load_der_x509_crl(data)
+                if is_der
+                else x509.load_pem_x509_crl(pem.normalize(data))
             )
         except (ValueError, x509.InvalidVersion):
             raise ValueError(f"the file is not a CRL; {pem.ENCODING_HINT}") from None
@@ -132,7 +134,7 @@ class TrustFiles:
             except FileNotFoundError:
                 raise
             except (OSError, ValueError) as error:
-                raise GsiError(why_unusable(path, ca, error)) from None
+                raise GsiError(unusable_crl_message(path, ca, error)) from None
 
         named = [
             crl for crl in self._numbered(f"{stem}.r", read) if crl.contents.issuer == ca.subject
@@ -143,7 +145,7 @@ class TrustFiles:
             with suppress(OSError, *MALFORMED):
                 if any(map(crl.is_signed_by, self._cas_at(stem))):
                     continue
-            raise GsiError(why_unusable(crl.path, ca, "the CA did not sign it"))
+            raise GsiError(unusable_crl_message(crl.path, ca, "the CA did not sign it"))
         return own
 
     def soonest_crl_expiry(self) -> float:
@@ -180,7 +182,7 @@ def to_openssl(certificate: x509.Certificate | crypto.X509) -> crypto.X509:
     return crypto.X509.from_cryptography(certificate)
 
 
-def why_unusable(crl: Path, ca: x509.Certificate, cause: object) -> str:
+def unusable_crl_message(crl: Path, ca: x509.Certificate, cause: object) -> str:
     name = one_line(ca.subject)
     return f'the revocation list {crl.name} of "{name}" is unusable ({cause}); fetch a new one'
 

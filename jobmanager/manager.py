@@ -12,8 +12,8 @@ from contextlib import suppress
 from functools import partial
 from typing import NoReturn
 
-from adapters.errors import Barred, Unavailable
-from gass.meter import Meter
+from adapters.errors import Misconfigured, Unavailable
+from gass.meter import ProgressMeter
 from gram.errors import Code, GramError
 from gram.locations import is_console
 from gram.states import Hold, State
@@ -113,7 +113,7 @@ class Manager:
     def _put_off(self, error: Unavailable) -> None:
         """Only a job that has not begun is failed by a fault that needs someone's hand."""
         job = self._link.job
-        if isinstance(error, Barred) and job.state is State.STAGE_IN and not job.is_failing:
+        if isinstance(error, Misconfigured) and job.state is State.STAGE_IN and not job.is_failing:
             self._report(Report(failure_code=Code.COULD_NOT_RUN, reason=str(error)))
         else:
             self._shift.rest(time.time() + _RETRY_SECONDS, delay=f"it is delayed: {error}")
@@ -124,7 +124,7 @@ class Manager:
         if stays_in_folder(self._space) and Hold.STAGE_IN not in self._link.job.control.holds:
             with suppress(GramError, OSError, Unavailable):  # stage-in will meet it again
                 self._run.check()
-                prepare(self._space, self._link.proxy, self._shift.transfers, Meter())
+                prepare(self._space, self._link.proxy, self._shift.transfers, ProgressMeter())
                 events.append(Event.QUEUED)
         self._report(Report(events=tuple(events)))
 
@@ -155,7 +155,7 @@ class Manager:
                 raise GramError(STREAM_CODES[feed.stream.name], remark)
         self._report(Report(events=(Event.DELIVERED,), reason=remark, moved=moved))
 
-    def _send_files(self, meter: Meter) -> None:
+    def _send_files(self, meter: ProgressMeter) -> None:
         """A result that is missing must not cost the job its last checkpoint."""
         was_killed = (self._link.job.status.exit_code or 0) > _LAST_PLAIN_STATUS
         try:

@@ -14,12 +14,13 @@ from typing import Self
 import psutil
 
 from clients.transport.user import User
-from gatekeeper.admin import site_folder, users
+from gatekeeper.admin import site_folder, user_environment
+from gatekeeper.ca import key_pairs, users
 from gatekeeper.config import settings, settings_file
 from gatekeeper.launcher.accounts import own_account
 from gram.contacts import ServiceContact
 from gsi import gridmap
-from gsi.ca import Authority
+from gsi.ca import CertificateAuthority
 from gsi.credential import Credential, read_proxy
 from gsi.files import write_private
 from gsi.trust import TrustFolder
@@ -61,9 +62,9 @@ class OurSite:
         path = self.folder / settings.FILE_NAME
         path.write_text(re.sub(r"(?m)^(host|listen) = .*", rf'\1 = "{address}"', path.read_text()))
         self._load()
-        authority = Authority(Credential.from_pem((self.folder / "ca.pem").read_bytes()))
+        authority = CertificateAuthority(Credential.from_pem((self.folder / "ca.pem").read_bytes()))
         files = self.settings.host_certificate, self.settings.host_key
-        users.save_pair(authority.issue_host([address]), *files)
+        key_pairs.save_pair(authority.issue_host([address]), *files)
 
     def let_in(self, other: "OurSite") -> None:
         """Authorize the other site's first user at this site."""
@@ -136,7 +137,7 @@ class OurSite:
 
     def _client_environment(self, user: str) -> dict[str, str]:
         """Return a user's variables. Another account's proxy is copied, as clients refuse it."""
-        variables = users.client_environment(self.settings, user)
+        variables = user_environment.client_environment(self.settings, user)
         if (proxy := Path(variables["X509_USER_PROXY"])).stat().st_uid != os.geteuid():
             write_private(copy := self.home / f"{user}.proxy", proxy.read_bytes())
             variables["X509_USER_PROXY"] = str(copy)

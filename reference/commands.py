@@ -56,7 +56,7 @@ def _globus_section(name: str, entry: str) -> str:
         main = runpy.run_module("clients.globus.entry")[entry.partition(":")[2]]
     with (
         mock.patch.object(sys, "argv", [name]),
-        mock.patch.object(command.Flags, "print_help", autospec=True) as print_help,
+        mock.patch.object(command.GlobusFlagParser, "print_help", autospec=True) as print_help,
         redirect_stdout(io.StringIO()) as printed,
         suppress(SystemExit),
     ):

@@ -49,7 +49,7 @@ _SIZES = {
     "An argument of a confined identity": (
         "{gatekeeper.config.applications.MAX_ARGUMENT_LENGTH} characters"
     ),
-    "Jobs in `depends_on`, and in `runs_after`": "{gram.description.MAX_AWAITED}",
+    "Jobs in `depends_on`, and in `runs_after`": "{gram.description.MAX_DEPENDENCIES}",
     "A multi-request": (
         "{duroc.request.MAX_SUBJOBS} subjobs, of {duroc.request.MAX_ALTERNATIVES} alternatives "
         "each, and {duroc.request.MAX_TOTAL_BYTES:B} with what they share; at one site, "
@@ -58,8 +58,8 @@ _SIZES = {
     "A subjob's label": "{duroc.request.MAX_LABEL_LENGTH} characters",
     "Processes of one co-allocated job": "{gram.subjob.MAX_WORLD_SIZE}",
     "Messages between processes": (
-        "{duroc.addresses.MAX_TEXT_BYTES:B} each; 10,000 from one process to another, and 10,000 "
-        "exchanges; {duroc.addresses.MAX_MESSAGES} out of a subjob"
+        "{duroc.routing.MAX_TEXT_BYTES:B} each; 10,000 from one process to another, and 10,000 "
+        "exchanges; {duroc.routing.MAX_MESSAGES} out of a subjob"
     ),
     "An index": "{clients.transport.index.MAX_SITES} sites; at a URL, {clients.transport.index.MAX_BYTES:B}",
     "A brokered request": "{clients.broker.matcher.MAX_WAYS} alternatives",
@@ -85,7 +85,7 @@ _SIZES = {
     "Uses of `-file` in one command line": "{clients.globus.job_line._MAX_FILES}",
     "Connections to a command's listener": "{gsi.listener.MAX_CONNECTIONS} at once; more wait",
     "Requests that wait for the status page or the metrics": (
-        "{gatekeeper.faces.monitor.server._MOST_WAITING}"
+        "{gatekeeper.faces.monitor.server._MAX_WAITING}"
     ),
 }
 _WAITS = {

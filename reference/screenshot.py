@@ -7,10 +7,10 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import gramway
-from gatekeeper.admin import users
 from gatekeeper.admin.site_folder import free_port
+from gatekeeper.ca import users
+from gatekeeper.config import drains
 from gatekeeper.faces.monitor.token import new_token
-from gatekeeper.scheduling import drains
 from lab import browser
 from lab.ours import OurSite
 from reference.pages import DOCS

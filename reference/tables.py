@@ -9,7 +9,7 @@ from adapters import fork
 from adapters.registry import BUILT_IN
 from adapters.service import FORK
 from gatekeeper.faces.monitor.metrics import Metrics
-from gram.attributes import ATTRIBUTES, OF_SCHEDULERS
+from gram.attributes import ATTRIBUTES, SCHEDULER_ATTRIBUTES
 from gram.errors import Code
 from jobmanager.model.lifecycle import INITIAL, TRANSITIONS
 from reference.markdown import table
@@ -34,7 +34,7 @@ def attributes() -> str:
     rows = (
         [f"`{name}`", *("yes" if name in names else "" for names in honoured.values())]
         for name in ATTRIBUTES
-        if name in OF_SCHEDULERS
+        if name in SCHEDULER_ATTRIBUTES
     )
     return table(["Attribute", *honoured], rows)
 

@@ -12,7 +12,7 @@ _MAX_BYTES = 4 * MAX_LENGTH  # UTF-8 needs at most four bytes for a character.
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceText:
     name: str
     text: str
 

@@ -15,17 +15,17 @@ _CANONICAL = str.maketrans(string.ascii_uppercase, string.ascii_lowercase, "_")
 
 
 @dataclass(frozen=True, slots=True)
-class Node:
+class SyntaxNode:
     offset: int | None = field(default=None, compare=False, repr=False, kw_only=True)
 
 
 @dataclass(frozen=True, slots=True)
-class Literal(Node):
+class Literal(SyntaxNode):
     text: str
 
 
 @dataclass(frozen=True, slots=True)
-class Variable(Node):
+class Variable(SyntaxNode):
     """A reference to a variable: `$(NAME)` or `$(NAME default)`."""
 
     name: Text
@@ -33,17 +33,17 @@ class Variable(Node):
 
 
 @dataclass(frozen=True, slots=True)
-class Concatenation(Node):
+class Concatenation(SyntaxNode):
     parts: tuple[Literal | Variable, ...]
 
 
 @dataclass(frozen=True, slots=True)
-class Sequence(Node):
+class Sequence(SyntaxNode):
     values: tuple[Value, ...]
 
 
 @dataclass(frozen=True, slots=True)
-class Relation(Node):
+class Relation(SyntaxNode):
     """A relation `attribute operator values`. The attribute keeps its original spelling."""
 
     attribute: str
@@ -56,7 +56,7 @@ class Relation(Node):
 
 
 @dataclass(frozen=True, slots=True)
-class Boolean(Node):
+class Boolean(SyntaxNode):
     """An operator `&`, `|` or `+` with its operands."""
 
     operator: str
@@ -86,7 +86,7 @@ def _as_values(values: tuple[Value | str, ...]) -> tuple[Value, ...]:
     return tuple(Literal(value) if isinstance(value, str) else value for value in values)
 
 
-def walk(node: Node) -> Iterator[Node]:
+def walk(node: SyntaxNode) -> Iterator[SyntaxNode]:
     """Yield the node and all nodes below it, in the order of the text."""
     pending = [node]
     while pending:
@@ -119,7 +119,7 @@ def is_multi(request: Request) -> bool:
     )
 
 
-def ways_through(request: Request, limit: int) -> Iterator[tuple[Relation, ...]]:
+def expand_alternatives(request: Request, limit: int) -> Iterator[tuple[Relation, ...]]:
     """Yield the relations of each way to choose among the request's `|` operands.
 
     The first `limit` alternatives are always yielded. Later ones may be left out.
@@ -128,18 +128,18 @@ def ways_through(request: Request, limit: int) -> Iterator[tuple[Relation, ...]]
         yield (request,)
     elif request.operator == "|":
         for operand in request.operands:
-            yield from ways_through(operand, limit)
+            yield from expand_alternatives(operand, limit)
     else:
         choices = [
-            list(itertools.islice(ways_through(operand, limit), limit))
+            list(itertools.islice(expand_alternatives(operand, limit), limit))
             for operand in request.operands
         ]
         for combination in itertools.product(*choices):
             yield tuple(itertools.chain(*combination))
 
 
-def is_ground(request: Request) -> bool:
+def is_exact(request: Request) -> bool:
     """True if the request leaves nothing to choose: it has no `|`, and only `=` relations."""
     if isinstance(request, Relation):
         return request.operator == "="
-    return request.operator != "|" and all(map(is_ground, request.operands))
+    return request.operator != "|" and all(map(is_exact, request.operands))

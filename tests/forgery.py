@@ -8,7 +8,7 @@ from cryptography.hazmat import asn1
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.x509.oid import NameOID
 
-from gatekeeper.admin import users
+from gatekeeper.ca import key_pairs
 from gsi import proxy
 from gsi.credential import Credential, new_key
 
@@ -43,7 +43,7 @@ def below(issuer, common_name):
 
 
 def forged_proxy(issuer, terms=None, oid=proxy.PROXY_CERT_INFO, subject=None, **options):
-    extension = x509.UnrecognizedExtension(oid, asn1.encode_der(terms or proxy.terms()))
+    extension = x509.UnrecognizedExtension(oid, asn1.encode_der(terms or proxy.cert_info()))
     return certify(issuer, subject or below(issuer, "1"), extension, **options)
 
 
@@ -64,4 +64,4 @@ def authority_of(site):
 
 def replace_host(site, hours):
     host = certify(authority_of(site), below(authority_of(site), "localhost"), hours=hours)
-    users.save_pair(host, site.settings.host_certificate, site.settings.host_key)
+    key_pairs.save_pair(host, site.settings.host_certificate, site.settings.host_key)

@@ -18,26 +18,26 @@ import requests
 
 import gramway
 from clients.jobs.file_grants import Files
-from clients.jobs.gram_job import RemoteJob
+from clients.jobs.gram_job import GramJob
+from clients.jobs.handle import wait_for_end
 from clients.jobs.requests import as_one_job
 from clients.jobs.submission import Plan, Submission
-from clients.jobs.watch import wait_for_end
 from clients.transport.gram_client import ask, calling_gatekeeper, delegate
 from clients.transport.user import User
-from gass.access import Access
+from gass.access import StorageAccess
 from gass.copier import Copier, Transfer
-from gass.retry_policy import Patience
-from gass.rules import Rules
+from gass.retry_policy import RetryPolicy
+from gass.rules import StagingRules
 from gass.server import FileServer
-from gass.storages import Storages
+from gass.storage_pool import StoragePool
 from gatekeeper.store.schema import MIGRATIONS
 from gram.checksums import Checksum
-from gram.envelope import Reply, Request, take_reply, take_request
+from gram.envelope import GramReply, GramRequest, take_reply, take_request
 from gram.errors import GramError
 from gram.locations import encode_path, file_url, is_url, parse_url
 from gram.messages import Acceptance, JobRequest, OutputRequest, Status
 from gsi import proxy
-from gsi.channel import Channel
+from gsi.channel import TlsChannel
 from gsi.listener import Endpoint, Listener
 from lab.ours import BIN, SYSTEM_PATH, OurSite
 from rsl.parser import parse
@@ -123,7 +123,7 @@ class Result:
     status: Status
     out: str
     err: str
-    job: RemoteJob
+    job: GramJob
 
 
 class Https(requests.Session):
@@ -181,12 +181,10 @@ class Harness(OurSite):
         user = user or self.user()
         with calling_gatekeeper(user, self.contact) as channel:
             delegate(channel, user)
-            request = Request(
+            request = GramRequest(
                 f"/{service}", JobRequest(rsl, callback, mask, submission_id).to_fields()
             )
-            return RemoteJob(
-                user, Acceptance.from_fields(ask(channel, "localhost", request)).contact
-            )
+            return GramJob(user, Acceptance.from_fields(ask(channel, "localhost", request)).contact)
 
     def finish(self, rsl, **options):
         return wait_for_end(self.submit(rsl, **options))
@@ -204,7 +202,7 @@ class Harness(OurSite):
                 **options,
             )
             with Submission(user, plan) as submission:
-                job = RemoteJob(user, submission.submit())
+                job = GramJob(user, submission.submit())
                 status = submission.follow()
             out.seek(0), err.seek(0)
             return Result(status, os.fsdecode(out.read()), os.fsdecode(err.read()), job)
@@ -219,7 +217,7 @@ class Harness(OurSite):
         return [json.loads(line) for line in self.settings.audit_log.read_text().splitlines()]
 
     def job_folder(self, job):
-        return self.settings.jobs_folder / str(job.contact.second)
+        return self.settings.jobs_folder / str(job.contact.job_id)
 
     def check_log(self):
         assert "Traceback" not in self.log.read_text()
@@ -258,7 +256,7 @@ def callback(user, ignore=0):
         update = Status.from_update(channel.read(take_request).fields)
         if next(ignored, None) is None:
             heard.put(update)
-            channel.send(Reply().encode())
+            channel.send(GramReply().encode())
 
     def states():
         names = [heard.get().state.name]
@@ -270,22 +268,22 @@ def callback(user, ignore=0):
 
 def raw(port, user, request):
     """Ask a job contact with none of our client's own checks."""
-    with Channel.connect("localhost", port, user.proxy, user.trust) as channel:
+    with TlsChannel.connect("localhost", port, user.proxy, user.trust) as channel:
         channel.send(request)
         return channel.read(take_reply).fields
 
 
 def copier_for(user, rules=None, seconds=0, **parts):
-    rules = rules or Rules()
-    access = Access(
+    rules = rules or StagingRules()
+    access = StorageAccess(
         credential=lambda: user.proxy,
         identity=user.identity,
         trust=user.trust,
         writer=1,
         rules=rules,
     )
-    patience = Patience(seconds=seconds, stall_seconds=rules.stall_seconds)
-    return Copier(Storages(access), patience, **parts)
+    patience = RetryPolicy(seconds=seconds, stall_seconds=rules.stall_seconds)
+    return Copier(StoragePool(access), patience, **parts)
 
 
 def transfer(source, destination, checksum=None):

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from clients.broker.matcher import RuledOut, ground, ways_of
-from clients.broker.site_query import Offer
-from clients.jobs import site_session, submission
+from clients.broker.matcher import RuledOut, alternatives_of, resolve
+from clients.broker.site_query import QueueOffer
+from clients.jobs import site_session
 from clients.transport import https_client
 from clusters import section
 from fakes import Puppet
@@ -19,7 +19,7 @@ from gramway._cli.main import dispatch
 from rsl.printer import unparse
 from support import Harness, refusal
 
-OFFER = Offer(
+OFFER = QueueOffer(
     site="big",
     contact=ServiceContact("big"),
     scheduler="slurm",
@@ -31,16 +31,16 @@ OFFER = Offer(
     ),
     added_facts={"has_java": True, "software": ["Blast", "gromacs"], "bits": 64},
     applications=(),
-    is_usual=True,
-    trouble="",
+    is_general_purpose=True,
+    service_error="",
     closed="",
 )
 
 
 def verdict(relations):
-    (way,) = ways_of(parse_request(f"&{relations}"))
+    (way,) = alternatives_of(parse_request(f"&{relations}"))
     try:
-        return unparse(ground(way, OFFER).request).removesuffix("(queue=long)")[1:]
+        return unparse(resolve(way, OFFER).request).removesuffix("(queue=long)")[1:]
     except RuledOut as reason:
         return str(reason)
 
@@ -51,7 +51,7 @@ def verdict(relations):
         ("(count=8)(memory>=4096)(arch=X86_64)", "(count=8)(min_memory=4096)"),
         ("(count=13)(memory>4095)", "13 times 4096 MB does not fit on its host(s) of 16000 MB"),
         ("(memory=100)(min_memory=50)", "(min_memory=50)(min_memory=100)"),
-        ("(memory>=16001)", "(memory>=16001) fails, as its memory is 16000"),
+        ("(memory>=16001)", "(memory>=16001) is not met, because its memory is 16000"),
         ("(count>=5)(count<=9)(count!=5)", "(count=6)"),
         ("(count<100)", "(count=64)"),
         ("(count>64)", "its count is at most 64"),
@@ -59,13 +59,13 @@ def verdict(relations):
         ("(max_wall_time=601)", "its max_wall_time is at most 600"),
         ("(host_count=5)", "it has 4 host(s) up"),
         ("(priority<=10)", ""),
-        ("(gpus=1)", "it cannot honour gpus"),
-        ("(queue!=long)", "(queue!=long) wants another queue"),
+        ("(gpus=1)", "it does not support gpus"),
+        ("(queue!=long)", "(queue!=long) requires another queue"),
         ("(qos=high)(os=Linux)(hasJava=yes)(software=blast)(bits=64.0)", "(qos=high)"),
         ("(arch=aarch64 x86_64)(software!=amber)", ""),
-        ("(arch!=x86_64)", "(arch!=x86_64) fails, as its arch is x86_64"),
-        ("(region!=eu)", 'it says nothing of "region"'),
-        ("(exectuable=a)", 'it says nothing of "exectuable"; did you mean "executable"?'),
+        ("(arch!=x86_64)", "(arch!=x86_64) is not met, because its arch is x86_64"),
+        ("(region!=eu)", 'it does not report "region"'),
+        ("(exectuable=a)", 'it does not report "exectuable"; did you mean "executable"?'),
         ("(rsl_substitution=(N 70))(count>=$(N))", "its count is at most 64"),
         ("(arguments=$(HOME))", "(arguments=$(HOME))"),
     ],
@@ -83,7 +83,7 @@ def test_a_request_against_an_offer(relations, expected):
     ],
 )
 def test_what_no_site_could_match(relations, words):
-    assert words in refusal(ways_of, parse_request(f"&{relations}"))[1]
+    assert words in refusal(alternatives_of, parse_request(f"&{relations}"))[1]
 
 
 @pytest.fixture(scope="module")
@@ -118,7 +118,7 @@ def test_the_first_alternative_that_fits_is_run_and_explained(grid):
         lines[0] == "big/jobmanager: chosen: count 2, load 6% with this job; with (min_memory=10)"
     )
     assert lines[1].startswith("down: ruled out: nothing listens at localhost:1")
-    assert "small/jobmanager: ruled out: alternative 2: (site!=small) fails" in done.stderr
+    assert "small/jobmanager: ruled out: alternative 2: (site!=small) is not met" in done.stderr
     by_globusrun = grid.command("globusrun", "-o", where(wants), env=grid.indexed)
     assert by_globusrun.stdout == done.stdout
 
@@ -126,8 +126,8 @@ def test_the_first_alternative_that_fits_is_run_and_explained(grid):
 def test_with_no_fit_each_reason_is_given_and_nothing_is_sent(grid):
     done = grid.gramway("submit", "-x", "(memory>45000)(site=small)", "/bin/true", env=grid.indexed)
     assert (done.returncode, done.stdout) == (36, "")
-    assert "small/jobmanager: (memory>45000) fails, as its memory is 40000" in done.stderr
-    assert "big/jobmanager: (site=small) fails" in done.stderr
+    assert "small/jobmanager: (memory>45000) is not met, because its memory is 40000" in done.stderr
+    assert "big/jobmanager: (site=small) is not met" in done.stderr
 
 
 def test_a_named_site_is_the_only_candidate(grid):
@@ -190,8 +190,7 @@ def test_a_job_that_may_have_been_taken_goes_nowhere_else(new_site, monkeypatch,
         raise GramError(Code.CONNECTION_BROKE)
 
     monkeypatch.setattr(https_client.Api, "submit", deaf)
-    for module in (site_session, submission):
-        monkeypatch.setattr(module, "patiently", lambda request, *_: request())
+    monkeypatch.setattr(site_session, "with_retries", lambda request, *_: request())
     for name, value in (first.environment() | {"GRAMWAY_INDEX": "index"}).items():
         monkeypatch.setenv(name, value)
     Path("job").write_text(JOBS[kind])
@@ -205,7 +204,7 @@ def test_a_job_that_may_have_been_taken_goes_nowhere_else(new_site, monkeypatch,
 
 def test_a_named_site_s_facts_can_be_required(grid):
     assert grid.gramway("run", "-x", "(opsys=linux)", "/bin/echo", "ok").stdout == "ok\n"
-    assert "(arch=vax) fails" in grid.gramway("run", "-x", "(arch=vax)", "/bin/true").stderr
+    assert "(arch=vax) is not met" in grid.gramway("run", "-x", "(arch=vax)", "/bin/true").stderr
     assert "unknown attribute" in grid.gramway("run", "-x", "(cuont=1)", "/bin/true").stderr
 
 

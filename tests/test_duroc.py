@@ -20,11 +20,11 @@ from hypothesis import strategies as st
 import gramway
 from adapters.processes import of_job
 from clients.coallocation.lease import Leash
-from clients.jobs.https_job import ApiJob
-from clients.jobs.watch import wait_for_end
-from duroc.addresses import Router
-from duroc.barrier import Barrier, Standing
-from duroc.request import Start, Terms, Timing, split
+from clients.jobs.handle import wait_for_end
+from clients.jobs.https_job import HttpsJob
+from duroc.barrier import Barrier, SubjobStatus
+from duroc.request import StartType, SubjobTerms, Timing, split
+from duroc.routing import RoutingTable
 from gram.errors import Code, GramError
 from gram.states import Signal, State
 from gram.subjob import World, host_runs, pack_hosts
@@ -77,7 +77,7 @@ def test_what_stands_outside_reaches_each_subjob():
         "subjob 1",
         9,
     )
-    assert (second.terms.start, second.terms.is_hidden) == (Start.LOOSE, True)
+    assert (second.terms.start, second.terms.is_hidden) == (StartType.LOOSE, True)
     assert [each.contact for each in first.alternatives + second.alternatives] == [
         "east/pbs",
         "a",
@@ -101,7 +101,7 @@ def test_what_stands_outside_reaches_each_subjob():
         ("+(&(barrier_timeout=1))", 'outside the "+"'),
         ("+(&(a=b))(&(lease=1)(+(&(a=b))))", 'outside the "+"'),
         ("&(lease=0)(+(&(a=b)))", "1 or more"),
-        ("+(&(restart=x))", "no place"),
+        ("+(&(restart=x))", "is not allowed in a multi-request"),
         ("+(|(&(label=a))(&(label=b)))", "differ in label"),
         ("+(|(+(&(a=b)))(a=c))", "cannot be an alternative"),
         ("+(&" + "(|(a=1)(a=2))" * 40 + ")", "more than 16 alternatives"),
@@ -121,13 +121,13 @@ def test_hosts_survive_their_short_form(hosts):
 
 
 @given(
-    st.lists(st.tuples(st.sampled_from(Start), st.booleans()), min_size=1, max_size=5),
+    st.lists(st.tuples(st.sampled_from(StartType), st.booleans()), min_size=1, max_size=5),
     st.lists(st.floats(0, 100), min_size=1, max_size=4).map(sorted),
 )
 def test_the_barrier_never_opens_without_a_strict_subjob(subjobs, times):
-    standings = [
-        Standing(
-            terms=Terms(index=0, label="", start=start, is_hidden=False),
+    subjob_statuses = [
+        SubjobStatus(
+            terms=SubjobTerms(index=0, label="", start=start, is_hidden=False),
             hosts="h" if is_in else None,
         )
         for start, is_in in subjobs
@@ -137,21 +137,21 @@ def test_the_barrier_never_opens_without_a_strict_subjob(subjobs, times):
         {s for s, is_in in subjobs if not is_in},
     )
     for now in (1 + each for each in times):
-        is_ready = barrier.is_ready(standings, now)
-        assert not (is_ready and Start.STRICT in missing)
-        assert is_ready or missing - {Start.NONE}
-        assert bool(barrier.overdue(standings, now)) == (now >= 51 and not is_ready)
+        is_ready = barrier.is_ready(subjob_statuses, now)
+        assert not (is_ready and StartType.STRICT in missing)
+        assert is_ready or missing - {StartType.NONE}
+        assert bool(barrier.timeout_failure(subjob_statuses, now)) == (now >= 51 and not is_ready)
 
 
 def test_a_subjob_speaks_only_for_its_own_ranks_and_once():
-    router = Router(World({0: "a*2", 3: "b", 4: "c"}, is_relayed=True))
+    router = RoutingTable(World({0: "a*2", 3: "b", 4: "c"}, is_relayed=True))
     sent = {"0.2.0": "x", "1.all.0": "y", "2.3.0": "forged", "../x": "", "gone.1": ""}
     assert router.route(0, sent) == {3: {"0.2.0": "x", "1.all.0": "y"}, 4: {"1.all.0": "y"}}
     assert router.route(0, sent) == {}
     assert router.route(3, {"listening": ""}) == {}  # its message may still be on its way
-    assert router.departures(0, sent) == {3: {"gone.1": ""}}
+    assert router.rank_exit_notices(0, sent) == {3: {"gone.1": ""}}
     assert router.route(4, {"listening": ""}) == {4: {"gone.1": ""}}
-    assert router.farewell(3) == {4: {"ended.2.3": ""}}
+    assert router.subjob_exit_notices(3) == {4: {"ended.2.3": ""}}
 
 
 # Commands
@@ -199,7 +199,7 @@ def test_batch_mode_returns_after_the_release_and_says_that_nobody_relays(site):
     for pipe, contact in zip(go, contacts.stdout.split(), strict=True):
         pipe.tell()
         assert site.gramway("wait", contact).returncode == 1
-        assert "no co-allocator has stayed" in site.gramway("logs", contact).stderr
+        assert "no co-allocator is running" in site.gramway("logs", contact).stderr
         eventually(
             lambda c=contact: not (site.settings.jobs_folder / c.split("/")[-2] / "proxy").exists()
         )
@@ -255,7 +255,7 @@ def test_a_strict_subjob_s_failure_cancels_the_rest_but_its_exit_code_does_not(s
 def test_faults_are_shown_at_their_place(site):
     done = run_file(site, "+(&(executable=/bin/true))\n (&(executable=/bin/true)(cuont=2))")
     assert 'multi.rsl:2:27: subjob 1: unknown attribute "cuont"' in done.stderr
-    assert "put what they say in the file" in run_file(site, multi("(a=b)"), "-n", "2").stderr
+    assert "put those settings in the file" in run_file(site, multi("(a=b)"), "-n", "2").stderr
     assert '"barrier_timeout"?' in run_file(site, multi("(barier_timeout=1)")).stderr
     assert "belongs in a multi-request" in run_file(site, "&(label=a)").stderr
     assert "names no site" in site.command("globusrun", "+(&(executable=/bin/true))").stderr
@@ -360,8 +360,10 @@ def test_a_process_that_is_killed_at_the_barrier_fails_the_request(site, coalloc
 def test_a_slow_answer_to_the_release_neither_repeats_a_program_nor_hides_its_end(
     coallocate, monkeypatch
 ):
-    let_go, ended = ApiJob.let_go, threading.Event()
-    monkeypatch.setattr(ApiJob, "let_go", lambda *given: (let_go(*given), ended.wait())[0])
+    let_go, ended = HttpsJob.release_barrier, threading.Event()
+    monkeypatch.setattr(
+        HttpsJob, "release_barrier", lambda *given: (let_go(*given), ended.wait())[0]
+    )
     twice = "(|(project=x)(project=y))"
     loose = f"(subjobStartType=loose-barrier){twice}(file_stage_out=(absent file:/none))"
     with coallocate(multi(loose + script("echo >>ran"), script("true"))) as it:
@@ -383,14 +385,14 @@ def test_the_roll_is_called_again_after_a_change_and_keeps_to_a_time_out(coalloc
 
 
 def test_a_failure_is_told_in_time_though_a_cancel_is_slow(coallocate, monkeypatch):
-    cancel, answer = ApiJob.signal, threading.Event()
+    cancel, answer = HttpsJob.signal, threading.Event()
 
     def slowly(job, signal, *more):
         return (signal is Signal.CANCEL and answer.wait(), cancel(job, signal, *more))[1]
 
     with coallocate(multi("(label=a)", "(label=b)", outside=script("true"))) as it:
         assert it.ready()
-        monkeypatch.setattr(ApiJob, "signal", slowly)
+        monkeypatch.setattr(HttpsJob, "signal", slowly)
         monkeypatch.setattr("clients.coallocation.lease._BRIEF_SECONDS", 3600)
         cancel(it.job("a")._job, Signal.CANCEL)
         eventually(lambda: it.subjobs["a"].state == "FAILED")
@@ -408,7 +410,7 @@ def test_a_subjob_whose_output_cannot_be_written_is_cancelled(site, client):
 
 def test_a_release_that_overtakes_the_commit_is_one(client):
     asked = client._prepare(parse("&(executable=/bin/true)(two_phase=9)(lease=9)"), None).asked
-    job = ApiJob.of(client._api, client._api.submit("/jobs", asked, None, limited=True))
+    job = HttpsJob.of(client._api, client._api.submit("/jobs", asked, None, limited=True))
     job.let_go(World({}, is_relayed=False))
     assert wait_for_end(job).state is State.DONE
     assert "65,536" in refusal(job.let_go, World({0: "a*70000"}, is_relayed=False))[1]

@@ -9,7 +9,7 @@ import pytest
 from twisted.internet.defer import Deferred, succeed
 from twisted.internet.task import Clock
 
-from clients.jobs.watch import wait_for_end
+from clients.jobs.handle import wait_for_end
 from clusters import until
 from gatekeeper.polling import disk_watch
 from gatekeeper.polling.disk_watch import DiskWatch

@@ -19,7 +19,7 @@ from gatekeeper.admin.certificate_check import CertificateChecks
 from gatekeeper.config import settings_file
 from gatekeeper.errors import SiteError
 from gsi import gridmap, longterm, names, pem
-from gsi.ca import Authority
+from gsi.ca import CertificateAuthority
 from gsi.credential import Credential, certificate_pem, key_pem, new_key
 from gsi.errors import GsiError
 from gsi.files import write_private
@@ -34,7 +34,7 @@ FOLDER = Path("certificates")
 
 @pytest.fixture(scope="module")
 def ca():
-    return Authority.create("Lab", "Grid")
+    return CertificateAuthority.create("Lab", "Grid")
 
 
 def openssl(*words, **options):
@@ -56,7 +56,7 @@ def root_like(ca, key, hours):
         subject, subject, key.public_key(), 1, now - timedelta(9), end
     )
     builder = builder.add_extension(x509.BasicConstraints(True, None), critical=True)
-    return Authority(Credential(key, (builder.sign(key, hashes.SHA256()),)))
+    return CertificateAuthority(Credential(key, (builder.sign(key, hashes.SHA256()),)))
 
 
 def test_a_check_counts_each_ca_once_and_only_warns_of_an_expired_one(ca):
@@ -64,7 +64,7 @@ def test_a_check_counts_each_ca_once_and_only_warns_of_an_expired_one(ca):
     path.with_suffix(".r0").write_bytes(crl(ca.credential, hours=99))
     for suffix in (".0", ".r0", ".signing_policy"):  # under OpenSSL's old hash
         (FOLDER / f"00000000{suffix}").symlink_to(path.with_suffix(suffix).name)
-    expired = root_like(Authority.create("Old", "Grid"), any_key(), hours=-1)
+    expired = root_like(CertificateAuthority.create("Old", "Grid"), any_key(), hours=-1)
     expired.install(FOLDER).with_suffix(".r0").write_bytes(crl(expired.credential, hours=-1))
     found, (warning,) = check_trust("require_crls = true")
     assert (found, "/O=Old" in warning, "expired" in warning) == (
@@ -99,7 +99,11 @@ def test_a_site_that_requires_crls_does_so_of_users_and_of_servers(new_site, ca)
 
 @pytest.mark.parametrize("has_key_identifier", [True, False])
 def test_two_cas_with_one_name_each_have_their_own_users_and_crl(ca, has_key_identifier):
-    newer, path, trust = Authority.create("Lab", "Grid"), ca.install(FOLDER), TrustFolder(FOLDER)
+    newer, path, trust = (
+        CertificateAuthority.create("Lab", "Grid"),
+        ca.install(FOLDER),
+        TrustFolder(FOLDER),
+    )
     path.with_suffix(".1").write_bytes(certificate_pem(newer.credential.certificate))
     old, new = (
         each.issue_user("Ada")
@@ -188,7 +192,7 @@ def test_untidy_pem_files(ca, form):
     with pytest.raises(GsiError, match="revoked"):
         TrustFolder(FOLDER).verify(bob.chain)
     assert check_trust() == ("1 CA(s) and 1 CRL(s)", [])
-    assert pem.tidy(UNTIDY[form](encrypted)) == encrypted
+    assert pem.normalize(UNTIDY[form](encrypted)) == encrypted
 
 
 def as_openssl_prints(credential):
@@ -251,7 +255,9 @@ def test_a_public_web_server_under_a_root_that_the_grid_has_too(ca, servers, mon
             copier_for(user).copy(transfer(f"{secure.url}/etc/shells", "got"))
             return Path("got").read_text() == Path("/etc/shells").read_text()
 
-        with pytest.raises(OSError, match=r"neither yours nor trusted.*signing policy"):
+        with pytest.raises(
+            OSError, match=r"is not trusted and does not have your identity.*signing policy"
+        ):
             fetch()
         monkeypatch.setenv("SSL_CERT_FILE", str(Path("system").absolute()))
         assert fetch()

@@ -8,8 +8,8 @@ import requests
 
 from clusters import section, until
 from fakes import Puppet
-from gatekeeper.admin import users
 from gatekeeper.admin.site_folder import free_port
+from gatekeeper.ca import users
 from gram.states import State
 from support import eventually, run, sh
 

@@ -19,7 +19,7 @@ from clusters import section, until
 from fakes import Puppet, Replay
 from gram.queues import Queue
 from gram.states import State
-from rsl.source import Source
+from rsl.source import SourceText
 from support import Pipe, eventually, refusal, run, sh
 
 
@@ -234,7 +234,7 @@ def test_an_index_at_a_url_and_sites_that_are_down(site):
         missing = site.gramway("info", "--index", f"{url}/none")
         web.shutdown()
     assert (done.returncode, done.stdout.splitlines()[1].split()[0]) == (0, "up")
-    assert done.stderr.count("gave no answer in 5 s") == len(silent)
+    assert done.stderr.count("timed out after 5 s") == len(silent)
     assert f"cannot fetch {url}/none" in missing.stderr
 
 
@@ -251,4 +251,4 @@ def test_an_index_at_a_url_and_sites_that_are_down(site):
 )
 def test_a_bad_index(text, words):
 
-    assert re.search(words, refusal(read_index, Source("index", text))[1])
+    assert re.search(words, refusal(read_index, SourceText("index", text))[1])

@@ -9,7 +9,7 @@ import pytest
 from adapters.base import Phase
 from adapters.errors import Refused, Unavailable
 from adapters.tags import SubmittedJob
-from clients.jobs.watch import wait_for_end
+from clients.jobs.handle import wait_for_end
 from clusters import section, until, until_reason
 from fakes import SQUEUE, Puppet, Replay, job_7
 from gram.states import State
@@ -46,7 +46,7 @@ ADAPTERS = ["slurm", "openpbs", "torque", "lsf", "gridengine", "condor", "fork"]
 def test_of_two_jobs_with_one_id_only_the_one_with_the_listed_tag_runs(name):
     jobs = job_7("1"), SubmittedJob("1", Path("/jobs/77"))
     older, newer = Replay(name, *listed(name, "gw-77-1")).scheduler.poll(jobs).values()
-    assert (older.phase, older.reason) == (Phase.GONE, "its id 1 now belongs to another job")
+    assert (older.phase, older.reason) == (Phase.GONE, "the id 1 now belongs to another job")
     assert newer.phase is Phase.RUNNING
 
 
@@ -151,7 +151,7 @@ def test_a_job_whose_id_is_given_to_another_fails_as_lost_and_cancels_nothing(si
     job = site.submit(sh("true"), service="it")
     job_id = until_reason(job, "waiting in").scheduler_id
     puppet.on("poll", 'echo "$1 tag=gw-6-1 running"')
-    reason = f"the scheduler has lost it, and its id {job_id} now belongs to another job"
+    reason = f"the scheduler has lost it, and the id {job_id} now belongs to another job"
     assert (wait_for_end(job).reason, puppet.calls("cancel")) == (reason, [])
 
 

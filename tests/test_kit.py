@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from adapters.errors import Unavailable
-from clients.jobs.watch import wait_for_end
+from clients.jobs.handle import wait_for_end
 from clusters import ETC, section, until, until_reason
 from fakes import Puppet, Replay, executable
 from gatekeeper.admin.site_folder import create
@@ -41,9 +41,9 @@ import sys
 from pathlib import Path
 from gatekeeper.config import settings_file
 from gramway._adapter_check import contract
-from gramway._adapter_check import trial
-with trial.trial_of(settings_file.load(Path.cwd()), "it", "", 30) as trial:
-    print(contract._judge(getattr(contract, sys.argv[1]), trial))
+from gramway._adapter_check import harness
+with harness.start_harness(settings_file.load(Path.cwd()), "it", "", 30) as trial:
+    print(contract._run_clause(getattr(contract, sys.argv[1]), trial))
 """
 
 
@@ -106,7 +106,7 @@ def test_a_directive_can_honour_what_the_adapter_does_not():
     settings(section("it", adapter="openpbs", directives=["-l scratch={min_disk}mb"]))
     assert "qsub -l scratch=50mb " in show("(min_disk=50)").stdout
     settings(section("it", adapter="openpbs", directives=["-l scratch={min_disk}mb,x={project}"]))
-    assert "cannot be honoured" in show("(min_disk=50)").stderr
+    assert "is not supported" in show("(min_disk=50)").stderr
 
 
 def test_a_ceiling_of_memory_is_a_limit_but_never_a_reservation():
@@ -143,13 +143,21 @@ def test_stocks_own_rvf_files_are_read(stock_clients):
             "",
             ":3: limit_memory_per takes",
         ),
-        ('adapter = "lsf"\nepilogue = "if true"', "", ":3: epilogue is not good sh"),
+        ('adapter = "lsf"\nepilogue = "if true"', "", ":3: epilogue is not valid sh"),
         ('adapter = "lsf"\nlauncher = "run {np}"', "", ":3: launcher can hold {count}"),
-        ('adapter = "condor"\ndefaults = { queue = "a" }', "", ":3: the default of queue cannot"),
+        (
+            'adapter = "condor"\ndefaults = { queue = "a" }',
+            "",
+            ":3: the default of queue is not supported",
+        ),
         ('adapter = "lsf"\ndefaults.count = 9\nceilings.count = 8', "", ":3: the default of count"),
-        (f'adapter = "{BACKGROUND}"\ndirectives = ["-x"]', "", "write each directive whole"),
+        (f'adapter = "{BACKGROUND}"\ndirectives = ["-x"]', "", "write each directive in full"),
         ('adapter = "lsf"\npoll_seconds = 0', "", ":3: poll_seconds takes a number above 0"),
-        ('adapter = "lsf"\ndirectives = ["-R {modle}"]', "", ":3: {modle} is no attribute"),
+        (
+            'adapter = "lsf"\ndirectives = ["-R {modle}"]',
+            "",
+            ":3: {modle} is not a known attribute",
+        ),
         ('adapter = "lsf"\n[services.it.ssh]\nport = 22', "", ":3: ssh has no host"),
         ('adapter = "lsf"\n[services.it.defaults]\ncount = "x"', "", ":4: the default of count is"),
         ('adapter = "lsf"\n[services.it.defaults]\nqeue = "x"', "", 'did you mean "queue"?'),
@@ -224,9 +232,7 @@ def test_commands_inherit_serves_environment_and_jobs_do_not(new_site, tmp_path,
     site = new_site(sections=section("it", adapter=str(puppet.path), **more))
     until_reason(site.submit(sh("true", "(queue=q)(max_time=9.5)"), service="it"), "waiting in")
     assert (puppet.folder / "seen").read_text() == "inherited named 3 q 10\n"
-    assert (
-        "gpus cannot be honoured by it" in site.finish(sh("true", "(gpus=1)"), service="it").reason
-    )
+    assert "gpus is not supported by it" in site.finish(sh("true", "(gpus=1)"), service="it").reason
     puppet.on("honours", "echo gpus")
     until_reason(site.submit(sh("true", "(gpus=1)"), service="it"), "waiting in")
 
@@ -235,8 +241,8 @@ def test_commands_inherit_serves_environment_and_jobs_do_not(new_site, tmp_path,
     ("body", "words"),
     [
         ("    def submit_command(self, job): 1 / 0", "raised ZeroDivisionError"),
-        ("    def submit_command(self, job): time.sleep(99)", "hung"),
-        ("    def check(self, job):\n        while True: self.run('true')", "hung"),
+        ("    def submit_command(self, job): time.sleep(99)", "adapter timed out"),
+        ("    def check(self, job):\n        while True: self.run('true')", "adapter timed out"),
         ("    def check(self, job): raise SystemExit", "raised SystemExit"),
         ("    def check(self, job): __import__('os').environ['ABSENT']", "raised KeyError"),
         ("    syntax error", "raised SyntaxError"),
@@ -267,9 +273,9 @@ def test_a_poll_that_hangs_is_ended(tmp_path, monkeypatch, caplog, code, is_firs
     replay = Replay(f"python:{path}", command_seconds=0.1)
     if not is_first_call:
         assert replay.scheduler.adapter
-    with pytest.raises(Unavailable, match="its adapter hung"):
+    with pytest.raises(Unavailable, match="the service's adapter timed out"):
         replay.poll("1")
-    assert "poll hung" in caplog.text
+    assert "poll timed out" in caplog.text
 
 
 def test_a_script_that_gives_no_id_fails_the_job_and_the_log_has_its_stderr(new_site, tmp_path):
@@ -305,7 +311,7 @@ def test_adapter_check_tells_an_author_what_is_wrong(tmp_path):
         return done.stdout
 
     assert "Exit with 64" in check("exit 64", "exit 0")
-    assert "which we cannot read" in check("poll) #", "poll) echo Welcome, friend #")
+    assert "which gramway cannot parse" in check("poll) #", "poll) echo Welcome, friend #")
     assert "After 9 s the job is not DONE" in check("submit) #", "submit) exit 75 #")
     said = check("submit) #", "submit) echo no such class >&2; exit 3 #")
     assert "FAIL  A job runs" in said
@@ -316,7 +322,7 @@ def test_adapter_check_tells_an_author_what_is_wrong(tmp_path):
     ("old", "new", "words"),
     [
         ("honours)", "find) echo 4711 ;;\nhonours)", "find gives the id 4711"),
-        ("RSTART, RLENGTH", "RSTART, 10", "Is it cut short"),
+        ("RSTART, RLENGTH", "RSTART, 10", "Is it truncated"),
     ],
 )
 def test_the_check_of_tags_names_a_wrong_find_and_a_cut_tag(tmp_path, old, new, words):

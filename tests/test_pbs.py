@@ -10,7 +10,7 @@ import pytest
 from adapters.base import Phase
 from adapters.errors import Refused, Unavailable, Unsupported
 from adapters.tags import SubmittedJob
-from clients.jobs.watch import wait_for_end
+from clients.jobs.handle import wait_for_end
 from clusters import MPIEXEC, section
 from fakes import Replay, job_7, mock_pbs
 from gram.usage import Usage
@@ -38,13 +38,13 @@ def answer(name):
         ("status-exit-0", Phase.ENDED, ""),
         ("status-exit-3", Phase.ENDED, ""),
         ("status-sigkill", Phase.FAILED, "killed by signal 9"),
-        ("status-held", Phase.PENDING, "it is held"),
+        ("status-held", Phase.PENDING, "the job is held"),
         ("status-running", Phase.RUNNING, ""),
-        ("status-dependent", Phase.PENDING, "it is held"),
+        ("status-dependent", Phase.PENDING, "the job is held"),
         ("status-never-runs", Phase.PENDING, "ncpus (R: 9 A: 4 T: 4)"),
         ("status-suspended", Phase.SUSPENDED, ""),
         ("status-cancelled-queued", Phase.FAILED, "deleted before it ran"),
-        ("status-cancelled-running", Phase.FAILED, "someone deleted it"),
+        ("status-cancelled-running", Phase.FAILED, "someone deleted the job"),
         ("status-dependency-broken", Phase.FAILED, "deleted before it ran"),
         ("status-over-wall-time", Phase.FAILED, "limit of wall time"),
         ("status-two-hosts-running", Phase.RUNNING, ""),
@@ -159,7 +159,7 @@ def test_a_limit_that_other_jobs_may_have_filled_means_later(kind, said, replies
 
 
 def test_a_directive_with_an_open_quote_is_refused():
-    with pytest.raises(Refused, match="has an open quote"):
+    with pytest.raises(Refused, match="has an unclosed quote"):
         Replay("openpbs", directives=("-A ada's",)).asks()
 
 
@@ -313,7 +313,7 @@ def test_the_classic_request_is_shown():
     ]:
         assert part in shown
     done = run("gramway", "adapter", "show", "site", "pbs", "&(executable=a)\n(min_disk=1)")
-    assert "<rsl>:2:2: min_disk cannot be honoured by jobmanager-pbs" in done.stderr
+    assert "<rsl>:2:2: min_disk is not supported by jobmanager-pbs" in done.stderr
 
 
 @pytest.mark.parametrize("job_type", ["mpi", "multiple"])

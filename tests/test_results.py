@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import gramway
-from clients.results.download import Download
+from clients.results.download import ResultsResponse
 from clients.results.plan import OutputPlan
 from fakes import executable
 from gram.errors import Code, GramError
@@ -407,7 +407,7 @@ def test_fetch_to_replaces_nothing(site):
     Path("old").mkdir()
     Path("old/r").write_text("mine")
     job = ended(site, "--out", "r", "/bin/touch", "r")
-    assert "cannot make the folder" in site.gramway("fetch", job, "--to", "old/r").stderr
+    assert "cannot create the folder" in site.gramway("fetch", job, "--to", "old/r").stderr
     site.gramway("fetch", job, "--to", "old", check=True)
     assert sorted(files_in("old").values()) == ["", "mine"]
 
@@ -496,7 +496,7 @@ def test_a_job_cannot_choose_to_change_settings(site):
     ],
 )
 def test_a_site_cannot_send_what_was_not_asked_for(name, path):
-    with pytest.raises(ValueError, match=r"not asked for|lead out"):
+    with pytest.raises(ValueError, match=r"not requested|lead out"):
         OutputPlan(directory="/here", names=["r", "*.png", "d", "./"]).place_of(name, path)
 
 
@@ -570,7 +570,7 @@ def test_the_library_says_when_a_command_has_taken_the_results(site, client):
 
 def test_an_answer_that_lacks_files_is_not_taken_for_whole():
     totals = b'{"files": 1, "bytes": 0, "others": 0}\n'
-    assert refusal(list, Download(iter([totals])).entries())[0] == Code.BAD_MESSAGE
+    assert refusal(list, ResultsResponse(iter([totals])).entries())[0] == Code.BAD_MESSAGE
 
 
 def test_results_from_store_6_and_pending_outputs_of_format_1_arrive(new_site):
@@ -600,7 +600,7 @@ def test_results_from_store_6_and_pending_outputs_of_format_1_arrive(new_site):
         "submitted_at": 1.0,
     }
     (outputs := site.home / ".local/state/gramway/outputs").mkdir(parents=True)
-    (outputs / f"localhost-{job.contact.first}-{job.contact.second}.json").write_text(
+    (outputs / f"localhost-{job.contact.site_port}-{job.contact.job_id}.json").write_text(
         json.dumps({"format": 1, "job": str(job.contact), "homecoming": plan})
     )
     site.start()

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from clients.jobs.watch import wait_for_end
+from clients.jobs.handle import wait_for_end
 from gatekeeper.admin.site_folder import create
 from gatekeeper.config import settings_file
 from gatekeeper.errors import SiteError
@@ -112,10 +112,10 @@ def test_init_add_user_and_env():
     assert read_proxy(path).seconds_left > 11 * 3600
 
     for arguments, words in [
-        (["init", "my site"], "in use already"),
+        (["init", "my site"], "already exists and is not an empty folder"),
         (["init", "other", "--service", "nosuch"], "choose from"),
         (["add-user", "my site", "ada lovelace"], "already"),
-        (["add-user", "my site", "../x"], "will not do"),
+        (["add-user", "my site", "../x"], "invalid user name"),
         (["add-user", "my site", "bo", "--account", "nobody"], "leave out --account"),
         (["env", "my site", "--user", "usr"], 'did you mean "user"?'),
         (["serve", "other"], "gramway init other"),
@@ -205,6 +205,6 @@ def test_a_store_of_version_1_opens_whole(new_site):
     assert (job.status().exit_code, output_of(job)) == (before.exit_code, "kept\n")
     with site.connect() as client:
         assert [each.wait().exit_code for each in client.jobs()] == [3]
-        assert next(client.events(after=0)).id == str(job.contact.second)
+        assert next(client.events(after=0)).id == str(job.contact.job_id)
     with closing(sqlite3.connect(site.settings.state_folder / "jobs.sqlite")) as store:
         assert store.execute("SELECT is_stand_in, started_at > 0 FROM jobs").fetchall() == [(0, 1)]

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 import gramway
-from clients.jobs.watch import wait_for_end
-from gatekeeper.admin import users
+from clients.jobs.handle import wait_for_end
+from gatekeeper.ca import users
 from gram.states import Hold, State
 from jobmanager.model.job import Job
 from jobmanager.model.lifecycle import Event
@@ -112,7 +112,7 @@ def test_a_site_under_that_limit_leaves_it_alone_and_ends_no_bystander(tmp_path)
         inner = int(pids.hear())
         assert resource.prlimit(inner, 10)[0] == 1024
         by_hand = (
-            f"GRAMWAY_JOB_ID={job.contact.second} sh -c 'echo $$ >pids; exec sleep 100' & read x"
+            f"GRAMWAY_JOB_ID={job.contact.job_id} sh -c 'echo $$ >pids; exec sleep 100' & read x"
         )
         with Process(["sh", "-c", by_hand], stdin=subprocess.PIPE, start_new_session=True) as shell:
             marked = pids.hear()

@@ -16,8 +16,8 @@ from selenium.webdriver.support.wait import WebDriverWait
 
 from clusters import section, until, until_reason
 from fakes import Puppet, executable
-from gatekeeper.admin import users
 from gatekeeper.admin.site_folder import free_port
+from gatekeeper.ca import users
 from gram.states import LIFECYCLE_ORDER, State
 from lab import browser
 from support import Harness, Pipe, eventually, q, sh
@@ -31,7 +31,7 @@ FILLERS = 105
 
 
 def id_of(job):
-    return str(job.contact.second)
+    return str(job.contact.job_id)
 
 
 @pytest.fixture(scope="module")

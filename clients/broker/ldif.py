@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby
 from urllib.parse import quote
 
-from clients.broker.site_query import Offer, Report
+from clients.broker.site_query import QueueOffer, SiteReport
 from gram.contacts import host_and_port
 
 _BASE = "GLUE2GroupID=resource,o=glue"
@@ -14,11 +14,11 @@ _PLATFORMS = {"x86_64": "amd64", "i686": "i386"}
 _Values = Mapping[str, object]
 
 
-def as_ldif(reports: Iterable[Report]) -> str:
+def as_ldif(reports: Iterable[SiteReport]) -> str:
     return "\n".join(entry for report in reports if report.info for entry in _site(report))
 
 
-def _site(report: Report) -> Iterator[str]:
+def _site(report: SiteReport) -> Iterator[str]:
     contact = report.listing.contact
     key = f"urn:gramway:{quote(host_and_port(contact.host, contact.port), ':')}"
     values = {"Type": "org.globus.gram", "QualityLevel": "production"}
@@ -40,7 +40,7 @@ def _site(report: Report) -> Iterator[str]:
 
 
 def _service(
-    parent_dn: str, site: str, key: str, offers: list[Offer], report: Report
+    parent_dn: str, site: str, key: str, offers: list[QueueOffer], report: SiteReport
 ) -> Iterator[str]:
     """Yield the entries of a service: its endpoint, manager, applications and queues."""
     first = offers[0]

@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from clients.broker.site_query import Offer
+from clients.broker.site_query import QueueOffer
 from gram.attributes import KNOWN_BY_CANONICAL, plain_texts
 from gram.errors import Code, GramError
-from gram.substitutions import GASS_URL, SCRATCH, stand_ins, substitute
+from gram.substitutions import GASS_URL, SCRATCH, placeholder_variables, substitute
 from rsl.errors import did_you_mean, printable, quoted
 from rsl.printer import unparse
-from rsl.tree import Boolean, Relation, Request, assignment, relations, ways_through
+from rsl.tree import Boolean, Relation, Request, assignment, expand_alternatives, relations
 
 _MAX_ALTERNATIVES = 64
 
@@ -72,15 +72,15 @@ class ResolvedRequest:
     decided: tuple[Relation, ...]  # the relations that the broker has added
 
 
-def ways_of(request: Request) -> list[list[Requirement]]:
+def alternatives_of(request: Request) -> list[list[Requirement]]:
     """Return the alternatives of a request. Raises `GramError` if no site could accept it."""
     alternatives = list(
-        itertools.islice(ways_through(request, _MAX_ALTERNATIVES + 1), _MAX_ALTERNATIVES + 1)
+        itertools.islice(expand_alternatives(request, _MAX_ALTERNATIVES + 1), _MAX_ALTERNATIVES + 1)
     )
     if len(alternatives) > _MAX_ALTERNATIVES:
         message = f'the "|"s of the request give over {_MAX_ALTERNATIVES} alternatives; give fewer'
         raise GramError(Code.TOO_LONG, message, request.offset)
-    symbols = {**stand_ins(), GASS_URL: "", SCRATCH: ""}
+    symbols = {**placeholder_variables(), GASS_URL: "", SCRATCH: ""}
     return [
         [
             _checked(Requirement(written, plain_texts(evaluated.values) or []))
@@ -106,7 +106,7 @@ def _checked(need: Requirement) -> Requirement:
     return need
 
 
-def ground(requirements: Sequence[Requirement], offer: Offer) -> ResolvedRequest:
+def resolve(requirements: Sequence[Requirement], offer: QueueOffer) -> ResolvedRequest:
     """Fit one alternative to an offer. Raises `RuledOut` if the offer cannot run it."""
     by_name: defaultdict[str, list[Requirement]] = defaultdict(list)
     kept = []
@@ -137,7 +137,7 @@ def ground(requirements: Sequence[Requirement], offer: Offer) -> ResolvedRequest
     return ResolvedRequest(Boolean("&", (*kept, *decided)), count, tuple(decided))
 
 
-def _check_fact(need: Requirement, offer: Offer) -> None:
+def _check_fact(need: Requirement, offer: QueueOffer) -> None:
     name = need.relation.name
     name = name if name in offer.facts else _SYNONYMS.get(name, name)
     if name not in offer.facts:
@@ -154,7 +154,9 @@ def _check_fact(need: Requirement, offer: Offer) -> None:
         )
 
 
-def _amounts(by_name: dict[str, list[Requirement]], offer: Offer) -> Iterator[tuple[str, float]]:
+def _amounts(
+    by_name: dict[str, list[Requirement]], offer: QueueOffer
+) -> Iterator[tuple[str, float]]:
     """Yield the amount to request for each numeric attribute.
 
     For a range, this is its lowest value. If the range has only an upper limit, it is the highest
@@ -202,7 +204,7 @@ def _bounds(needs: list[Requirement]) -> tuple[float, float]:
     return least, most
 
 
-def _queue(needs: list[Requirement], offer: Offer) -> list[Relation]:
+def _queue(needs: list[Requirement], offer: QueueOffer) -> list[Relation]:
     name = offer.queue.name
     for need in (need for need in needs if name and not need.is_met_by(name)):
         raise RuledOut(f"{need} requires another queue")
@@ -210,7 +212,7 @@ def _queue(needs: list[Requirement], offer: Offer) -> list[Relation]:
     return [] if is_implied else [assignment("queue", name)]
 
 
-def _check_capacity(amounts: dict[str, float], count: int, offer: Offer) -> None:
+def _check_capacity(amounts: dict[str, float], count: int, offer: QueueOffer) -> None:
     """Raise `RuledOut` if the offer has too few hosts or too little memory."""
     hosts, memory = offer.facts.get("hosts"), offer.facts.get("memory")
     if hosts is not None and amounts.get("hostcount", 1) > hosts:

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
-from clients.broker.matcher import ResolvedRequest, Requirement, RuledOut, ground, ways_of
-from clients.broker.site_query import Offer, survey
-from clients.terminal.progress import Tell
-from clients.transport.index import Listing, current_index
-from clients.transport.retry import is_passing
+from clients.broker.matcher import Requirement, ResolvedRequest, RuledOut, alternatives_of, resolve
+from clients.broker.site_query import QueueOffer, query_sites
+from clients.terminal.progress import Notify
+from clients.transport.index import IndexEntry, current_index
+from clients.transport.retry import is_temporary
 from clients.transport.user import User
-from duroc.request import MAX_ALTERNATIVES, Alternative, Subjob
+from duroc.request import MAX_ALTERNATIVES, Alternative, SubjobRequest
 from gram.contacts import ServiceContact
 from gram.errors import Code, GramError
 from rsl.printer import unparse
@@ -23,33 +23,33 @@ from rsl.tree import Boolean, Relation, Request
 _REFRESH_SECONDS = 30.0
 _MAX_REASONS = 8
 
-_Fit = tuple[tuple[float, ...], Offer, ResolvedRequest]  # The lowest sort key is the best.
+_Fit = tuple[tuple[float, ...], QueueOffer, ResolvedRequest]  # The lowest sort key is the best.
 _Rejection = tuple[str, str]  # a site or queue, and why it cannot run the job
 
 
 @dataclass(frozen=True)
-class Wanted:
+class BrokerRequest:
     """A job's request, with its preferences for the choice of a queue."""
 
     request: Request
-    rank: Callable[[Offer], float] | None = None  # higher is better; may raise `RuledOut`
+    rank: Callable[[QueueOffer], float] | None = None  # higher is better; may raise `RuledOut`
     optional: tuple[Relation, ...] = ()  # sent only to services that support them
 
     @property
-    def whole(self) -> Request:
+    def full_request(self) -> Request:
         operands = self.request.operands if isinstance(self.request, Boolean) else (self.request,)
         return Boolean("&", (*operands, *self.optional))
 
 
 @dataclass(frozen=True)
-class Choice:
+class SiteChoice:
     """A service that can run a job, and the request to send to it."""
 
     contact: ServiceContact
     request: Boolean
-    offer: Offer | None = None
+    offer: QueueOffer | None = None
     count: int = 1
-    unmet: tuple[Relation, ...] = ()  # the optional relations that were left out
+    unsupported: tuple[Relation, ...] = ()  # the optional relations that were left out
 
     def __str__(self) -> str:
         return str(self.offer or self.contact)
@@ -62,26 +62,26 @@ class Broker:
     """
 
     def __init__(
-        self, user: User, site: ServiceContact | None, explain: Tell | None = None
+        self, user: User, site: ServiceContact | None, explain: Notify | None = None
     ) -> None:
         """Query `site`, or every site in the index if `site` is None."""
         self.user, self._explain, self._is_named = user, explain, site is not None
-        self._listings = [Listing.of(site)] if site else list(current_index().values())
+        self._listings = [IndexEntry.of(site)] if site else list(current_index().values())
         self._explained: set[_Rejection] = set()
         self._has_chosen = False
         self._refresh()
 
     def _refresh(self) -> None:
         self._queried_at = math.inf
-        self._reports = survey(self.user, self._listings, is_patient=self._is_named)
-        self._placed, self._queried_at = Counter[Offer](), time.monotonic()
+        self._reports = query_sites(self.user, self._listings, long_timeout=self._is_named)
+        self._placed, self._queried_at = Counter[QueueOffer](), time.monotonic()
 
-    def choices(self, wanted: Wanted, label: str = "") -> list[Choice]:
+    def choices(self, wanted: BrokerRequest, label: str = "") -> list[SiteChoice]:
         """Return the suitable queues, the best first, and count the job as placed in the first.
 
         Raises `GramError` if no queue is suitable.
         """
-        alternatives = ways_of(wanted.request)
+        alternatives = alternatives_of(wanted.request)
         if time.monotonic() > self._queried_at + _REFRESH_SECONDS:
             # Refresh in the background, so that a site that is down delays no job.
             self._queried_at = math.inf
@@ -105,7 +105,7 @@ class Broker:
         return choices
 
     def _fits(
-        self, alternatives: list[list[Requirement]], wanted: Wanted
+        self, alternatives: list[list[Requirement]], wanted: BrokerRequest
     ) -> tuple[list[_Fit], list[_Rejection]]:
         """Return each service's first suitable queue, and the reasons for rejecting others."""
         reasons, fits = self._unavailable_sites(), list[_Fit]()
@@ -125,7 +125,7 @@ class Broker:
         return fits, reasons
 
     def _match(
-        self, needs: Sequence[Requirement], wanted: Wanted, offer: Offer
+        self, needs: Sequence[Requirement], wanted: BrokerRequest, offer: QueueOffer
     ) -> tuple[ResolvedRequest, float]:
         if offer.closed:
             raise RuledOut(offer.closed)
@@ -135,20 +135,20 @@ class Broker:
                 raise RuledOut(f"it does not offer {need}")
             if name == "queue" and is_exact and offer.scheduler == "fork" and not self._is_named:
                 raise RuledOut("it has no queues")
-        return ground(needs, offer), wanted.rank(offer) if wanted.rank else 0
+        return resolve(needs, offer), wanted.rank(offer) if wanted.rank else 0
 
     @property
-    def absentee(self) -> GramError | None:
+    def temporary_error(self) -> GramError | None:
         """Return the error of a site that is only temporarily unavailable, if there is one."""
         errors = (report.error for report in self._reports)
-        return next((error for error in errors if error and is_passing(error)), None)
+        return next((error for error in errors if error and is_temporary(error)), None)
 
-    def count(self, choice: Choice, sign: int) -> None:
+    def count(self, choice: SiteChoice, sign: int) -> None:
         """Count a job as placed in a queue (`sign` is +1), or as gone from it (-1)."""
         if choice.offer:
             self._placed[choice.offer] += sign * choice.count
 
-    def placed(self, subjob: Subjob) -> Subjob:
+    def place_subjob(self, subjob: SubjobRequest) -> SubjobRequest:
         """Return the subjob with sites chosen for the alternatives that name no site."""
         alternatives: list[Alternative] = []
         for is_named, group in groupby(subjob.alternatives, lambda option: bool(option.contact)):
@@ -157,7 +157,7 @@ class Broker:
                 continue
             requests = tuple(option.request for option in group)
             offset = requests[0].offset
-            wanted = Wanted(Boolean("|", requests, offset=offset))
+            wanted = BrokerRequest(Boolean("|", requests, offset=offset))
             for choice in self.choices(wanted, subjob.terms.label):
                 alternatives.append(Alternative(str(choice.contact), choice.request, offset))
         return replace(subjob, alternatives=tuple(alternatives[:MAX_ALTERNATIVES]))
@@ -166,10 +166,10 @@ class Broker:
         return [
             (report.listing.name, str(report.error or "it has no such service"))
             for report in self._reports
-            if not any(offer.is_usual for offer in report.offers)
+            if not any(offer.is_general_purpose for offer in report.offers)
         ]
 
-    def _services(self, needs: Sequence[Requirement]) -> Iterator[list[Offer]]:
+    def _services(self, needs: Sequence[Requirement]) -> Iterator[list[QueueOffer]]:
         """Yield each service's queues. The default comes first, as others are for special needs."""
         named = {need.relation.name: need for need in needs}
         application = named.get("application")
@@ -179,13 +179,13 @@ class Broker:
                 for offer in report.offers
                 if application and application.is_met_by(list(offer.applications))
             ]
-            offers = offers or [offer for offer in report.offers if offer.is_usual]
+            offers = offers or [offer for offer in report.offers if offer.is_general_purpose]
             for _, group in groupby(offers, lambda offer: offer.contact):
                 queues = sorted(group, key=lambda offer: not offer.queue.is_default)
                 with_names = [offer for offer in queues if offer.queue.name]
                 yield with_names if with_names and "queue" in named else queues
 
-    def _load(self, offer: Offer, count: int) -> float:
+    def _load(self, offer: QueueOffer, count: int) -> float:
         """Return the share of a queue's CPUs in demand. A queue of unknown size counts as full."""
         queue, placed = offer.queue, self._placed[offer]
         cpus = min(offer.facts.get("cpus", 0), queue.total_slots or math.inf)
@@ -195,7 +195,12 @@ class Broker:
         return float(max(0, busy + (queue.waiting_jobs or 0) + placed) + count) / float(cpus)
 
     def _describe_fit(
-        self, key: tuple[float, ...], offer: Offer, resolved: ResolvedRequest, *, is_first: bool
+        self,
+        key: tuple[float, ...],
+        offer: QueueOffer,
+        resolved: ResolvedRequest,
+        *,
+        is_first: bool,
     ) -> str:
         """Return the line that `--explain` prints for a suitable queue."""
         _, rank, _, _, load = key
@@ -227,8 +232,10 @@ def _explanation(name: str, cause: str) -> str:
     return f"{name}: ruled out: {cause}"
 
 
-def _choice(offer: Offer, resolved: ResolvedRequest, optional: tuple[Relation, ...]) -> Choice:
+def _choice(
+    offer: QueueOffer, resolved: ResolvedRequest, optional: tuple[Relation, ...]
+) -> SiteChoice:
     supported = tuple(relation for relation in optional if offer.accepts(relation.name))
-    unmet = tuple(relation for relation in optional if relation not in supported)
+    unsupported = tuple(relation for relation in optional if relation not in supported)
     request = Boolean("&", (*supported, *resolved.request.operands))
-    return Choice(offer.contact, request, offer, resolved.count, unmet)
+    return SiteChoice(offer.contact, request, offer, resolved.count, unsupported)

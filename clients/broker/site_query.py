@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from clients.transport.https_client import Api
-from clients.transport.index import Listing
+from clients.transport.index import IndexEntry
 from clients.transport.user import User
 from gram.contacts import DEFAULT_SERVICE, ServiceContact
 from gram.errors import Code, GramError
@@ -24,7 +24,7 @@ _SCHEDULER_SECONDS, _LONG_SCHEDULER_SECONDS = 2, 60
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Offer:
+class QueueOffer:
     """One queue of one service."""
 
     site: str
@@ -35,7 +35,7 @@ class Offer:
     attributes: frozenset[str] | None  # those that the service supports; None if unknown
     added_facts: Mapping[str, Any]  # the service's `facts` setting
     applications: tuple[str, ...]
-    is_usual: bool  # whether it takes jobs that name no application
+    is_general_purpose: bool  # whether it takes jobs that name no application
     service_error: str  # what is wrong with the service, or ""
     closed: str  # why the service takes no jobs, or ""
 
@@ -63,23 +63,25 @@ class Offer:
 
 
 @dataclass
-class Report:
+class SiteReport:
     """The result of querying one site: its description and offers, or an error."""
 
-    listing: Listing
+    listing: IndexEntry
     info: Json | None = None
     error: GramError | None = None
-    offers: list[Offer] = field(default_factory=list)
+    offers: list[QueueOffer] = field(default_factory=list)
 
 
-def survey(user: User, listings: Sequence[Listing], *, is_patient: bool = False) -> list[Report]:
+def query_sites(
+    user: User, listings: Sequence[IndexEntry], *, long_timeout: bool = False
+) -> list[SiteReport]:
     """Query sites in parallel. This takes at most one time-out, however many sites are down."""
-    seconds = _LONG_SCHEDULER_SECONDS if is_patient else _SCHEDULER_SECONDS
+    seconds = _LONG_SCHEDULER_SECONDS if long_timeout else _SCHEDULER_SECONDS
     timeout = TIMEOUT_SECONDS - _SCHEDULER_SECONDS + seconds
     timed_out = GramError(
         Code.CANNOT_CONNECT, f"the query timed out after {timeout:g} s; tell the site's admin"
     )
-    reports = [Report(listing, error=timed_out) for listing in listings]
+    reports = [SiteReport(listing, error=timed_out) for listing in listings]
 
     def ask(index: int) -> None:
         reports[index] = _query_site(user, listings[index], seconds)
@@ -93,44 +95,44 @@ def survey(user: User, listings: Sequence[Listing], *, is_patient: bool = False)
     return list(reports)
 
 
-def _query_site(user: User, listing: Listing, seconds: int) -> Report:
+def _query_site(user: User, listing: IndexEntry, seconds: int) -> SiteReport:
     api = Api(user, listing.contact)
     service, _, account = listing.contact.service.partition("@")
     try:
         query = {"account": account or None, "service": service if listing.names_service else None}
         info = api.ask("GET", "/info", seconds=seconds, **query)
-        return Report(listing, info, offers=list(_offers(listing, info)))
+        return SiteReport(listing, info, offers=list(_offers(listing, info)))
     except GramError as error:
-        return Report(listing, error=error)
+        return SiteReport(listing, error=error)
     except (KeyError, TypeError, ValueError, AttributeError):
-        return Report(
+        return SiteReport(
             listing, error=GramError(Code.BAD_MESSAGE, "the site's description is invalid")
         )
     finally:
         api.retire()
 
 
-def service_meant(listing: Listing, info: Json) -> str:
+def resolve_service_name(listing: IndexEntry, info: Json) -> str:
     """Return the site's name for the service in a contact, which may be the default service."""
     name = listing.contact.service.partition("@")[0].lower()
     defaults = (str(service["name"]) for service in info["services"] if service.get("is_default"))
     return next(defaults, name) if name == DEFAULT_SERVICE else name
 
 
-def _offers(listing: Listing, info: Json) -> Iterator[Offer]:
+def _offers(listing: IndexEntry, info: Json) -> Iterator[QueueOffer]:
     """Yield an offer for each queue of each service.
 
     Brokered jobs should not run on a cluster's head node. So a fork service is general-purpose only
     if the contact names it, or if the site has no batch service.
     """
     batch = [service["name"] for service in info["services"] if service["scheduler"] != "fork"]
-    general = [service_meant(listing, info)] if listing.names_service or not batch else batch
+    general = [resolve_service_name(listing, info)] if listing.names_service or not batch else batch
     for service in info["services"]:
         name = str(service["name"])
         attributes = frozenset(map(canonical, service["attributes"]))
         for queue in service["queues"] or [{"is_default": True, "limits": {}}]:
             fields = {key: queue[key] for key in queue.keys() & vars(Queue())}
-            yield Offer(
+            yield QueueOffer(
                 site=listing.name,
                 contact=listing.contact.with_service(name),
                 scheduler=str(service["scheduler"]),
@@ -141,7 +143,7 @@ def _offers(listing: Listing, info: Json) -> Iterator[Offer]:
                 applications=tuple(
                     str(app["name"]) for app in info["applications"] if app["service"] == name
                 ),
-                is_usual=name in general,
+                is_general_purpose=name in general,
                 service_error=printable(service["trouble"] or ""),
                 closed=printable(service["closed"] or ""),
             )

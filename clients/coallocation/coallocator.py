@@ -7,13 +7,20 @@ from collections.abc import Callable
 
 from clients.coallocation.message_router import Post
 from clients.coallocation.subjob import Common, Member, Phase
-from duroc.barrier import Barrier, Failure, Standing, decisive, failure_in, world_of
-from duroc.request import MAX_SUBJOBS, MultiRequest, Start
+from duroc.barrier import (
+    Barrier,
+    SubjobFailure,
+    SubjobStatus,
+    fatal_failure,
+    first_unsuccessful,
+    world_of,
+)
+from duroc.request import MAX_SUBJOBS, MultiRequest, StartType
 from gram.errors import Code, GramError
 from rsl.errors import did_you_mean, quoted
 from rsl.tree import Request
 
-CANCELLED = Failure(Code.USER_CANCELLED, "its owner cancelled it")
+CANCELLED = SubjobFailure(Code.USER_CANCELLED, "its owner cancelled it")
 
 
 class Coallocator:
@@ -23,7 +30,7 @@ class Coallocator:
         """Raises `GramError` for a contact that is malformed. Nothing is sent before `start`."""
         self._common, self._news, self._request = common, common.news, request
         self.members = [Member(common, each) for each in request.subjobs]
-        self.failure: Failure | None = None
+        self.failure: SubjobFailure | None = None
         self._removed: list[Member] = []
         self._has_left = False
         self._indexes = itertools.count(len(self.members))
@@ -35,8 +42,8 @@ class Coallocator:
         threading.Thread(target=self._oversee, daemon=True).start()
 
     @property
-    def standings(self) -> list[Standing]:
-        return [member.standing for member in self.members]
+    def subjob_statuses(self) -> list[SubjobStatus]:
+        return [member.subjob_status for member in self.members]
 
     @property
     def is_released(self) -> bool:
@@ -46,7 +53,11 @@ class Coallocator:
     def exit_status(self) -> int:
         if self.failure:
             return self.failure.code
-        return (worst.failure_code or worst.exit_code) if (worst := decisive(self.standings)) else 0
+        return (
+            (worst.failure_code or worst.exit_code)
+            if (worst := first_unsuccessful(self.subjob_statuses))
+            else 0
+        )
 
     def member(self, label: str) -> Member:
         labelled = {member.terms.label: member for member in self.members}
@@ -68,7 +79,7 @@ class Coallocator:
                 raise GramError(Code.BAD_RSL, f"a request has from 1 to {MAX_SUBJOBS} subjobs")
             self.members = sorted(members + added, key=lambda member: member.terms.index)
             if gone:
-                gone.drop(Failure(Code.USER_CANCELLED, "its owner removed it"))
+                gone.drop(SubjobFailure(Code.USER_CANCELLED, "its owner removed it"))
                 self._removed.append(gone)
             for member in added:
                 member.start()
@@ -78,7 +89,7 @@ class Coallocator:
         index, label = (
             (place.terms.index, place.terms.label) if place else (next(self._indexes), "")
         )
-        member = Member(self._common, self._request.another(request, index, label))
+        member = Member(self._common, self._request.new_subjob(request, index, label))
         if any(other.terms.label == member.terms.label for other in others):
             message = f"a subjob has the label {quoted(member.terms.label)} already; change it"
             raise GramError(Code.BAD_RSL, message)
@@ -97,10 +108,12 @@ class Coallocator:
             while not (self.failure or self.is_released):
                 if not self.await_barrier(seconds_to(deadline)):
                     return
-                called = [each.job for each in self.members if each.terms.start is Start.STRICT]
+                called = [each.job for each in self.members if each.terms.start is StartType.STRICT]
                 if not self._call_the_roll(deadline):
                     return
-                present = [each.job for each in self.members if each.terms.start is Start.STRICT]
+                present = [
+                    each.job for each in self.members if each.terms.start is StartType.STRICT
+                ]
                 if (
                     not (self.failure or self.is_released)
                     and called == present
@@ -108,7 +121,7 @@ class Coallocator:
                 ):
                     self._decide()
         self._wait(
-            lambda: all(each.is_told or each.standing.has_ended for each in self.members),
+            lambda: all(each.is_told or each.subjob_status.has_ended for each in self.members),
             seconds_to(deadline),
         )
 
@@ -118,7 +131,9 @@ class Coallocator:
         This also opens the connections that the release will take.
         """
         called = {
-            each: each.job for each in self.members if each.terms.start is Start.STRICT and each.job
+            each: each.job
+            for each in self.members
+            if each.terms.start is StartType.STRICT and each.job
         }
 
         def is_over() -> object:
@@ -131,15 +146,17 @@ class Coallocator:
         return self._wait(is_over, seconds_to(deadline))
 
     def _decide(self) -> None:
-        world = world_of(self.standings, is_relayed=self._common.stays)
+        world = world_of(self.subjob_statuses, is_relayed=self._common.stays)
         try:
             world.check_size()
         except GramError as error:
-            self.abort(Failure(error.code, str(error)))
+            self.abort(SubjobFailure(error.code, str(error)))
             return
         self._common.world, self._common.is_committed = world, True
         for member in (each for each in self.members if each.phase is Phase.SUBMITTING):
-            member.drop(Failure(Code.COMMIT_OVERDUE, "its site had not answered by the release"))
+            member.drop(
+                SubjobFailure(Code.COMMIT_OVERDUE, "its site had not answered by the release")
+            )
         if world.is_relayed and len(world.hosts) > 1:
             Post(self._common, world, self.members)
         self._news.notify_all()
@@ -164,25 +181,27 @@ class Coallocator:
     def await_removed(self) -> None:
         self._wait(lambda: all(each.is_settled for each in self._removed))
 
-    def abort(self, failure: Failure = CANCELLED) -> None:
+    def abort(self, failure: SubjobFailure = CANCELLED) -> None:
         with self._news:
-            is_done = all(each.has_ended and not each.failure_code for each in self.standings)
+            is_done = all(each.has_ended and not each.failure_code for each in self.subjob_statuses)
             if self.failure or self._has_left or is_done:
                 return
             self.failure = failure
             for member in self.members:
-                if not member.standing.has_ended:
-                    member.drop(Failure(Code.USER_CANCELLED, "it was cancelled with the rest"))
+                if not member.subjob_status.has_ended:
+                    member.drop(
+                        SubjobFailure(Code.USER_CANCELLED, "it was cancelled with the rest")
+                    )
             self._news.notify_all()
 
     def _is_ready(self) -> bool:
-        return self._barrier.is_ready(self.standings, time.time()) and self._are_accepted()
+        return self._barrier.is_ready(self.subjob_statuses, time.time()) and self._are_accepted()
 
     def _are_settled(self) -> bool:
         return all(each.is_settled for each in self.members)
 
     def _are_accepted(self) -> bool:
-        required = (each for each in self.members if each.terms.start is not Start.LOOSE)
+        required = (each for each in self.members if each.terms.start is not StartType.LOOSE)
         return all(each.phase is not Phase.SUBMITTING for each in required)
 
     def _wait(self, condition: Callable[[], object], seconds: float | None = None) -> bool:
@@ -202,24 +221,32 @@ class Coallocator:
                 self._review()
                 if (is_ready := self.is_released or self._is_ready()) != was_ready:
                     self._news.notify_all()
-                moment = not is_ready and self._barrier.next_moment(self.standings, now)
+                moment = not is_ready and self._barrier.next_change_time(self.subjob_statuses, now)
                 self._news.wait(moment - time.time() if moment else None)
                 was_ready = is_ready
 
     def _review(self) -> None:
-        common, standings = self._common, self.standings
-        overdue = None if self.is_released else self._barrier.overdue(standings, time.time())
-        if failure := failure_in(standings) or overdue or self._refusal():
+        common, subjob_statuses = self._common, self.subjob_statuses
+        overdue = (
+            None
+            if self.is_released
+            else self._barrier.timeout_failure(subjob_statuses, time.time())
+        )
+        if failure := fatal_failure(subjob_statuses) or overdue or self._refusal():
             self.abort(failure)
         elif not common.is_committed and self._are_accepted():
             common.is_committed = True
             self._news.notify_all()
 
-    def _refusal(self) -> Failure | None:
+    def _refusal(self) -> SubjobFailure | None:
         """One with no barrier may fail as it runs, but it must at least be accepted."""
         for member in self.members:
-            if member.terms.start is Start.NONE and member.phase is Phase.FAILED and not member.job:
-                return failure_in([member.standing])
+            if (
+                member.terms.start is StartType.NONE
+                and member.phase is Phase.FAILED
+                and not member.job
+            ):
+                return fatal_failure([member.subjob_status])
         return None
 
 

@@ -4,30 +4,28 @@ A site that is reached by GRAM has no barrier. There `two_phase` is the lease, a
 the release.
 """
 
+import copy
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 
-from clients.jobs.handle import AnyJob
-from clients.jobs.https_job import ApiJob
-from clients.transport.retry import patiently
-from duroc.request import Start, Terms, as_relations
+from clients.jobs.handle import JobHandle
+from clients.transport.retry import with_retries
+from duroc.request import StartType, SubjobTerms, as_relations
 from gram.errors import Code, GramError
 from gram.messages import Status
-from gram.states import Signal, State
+from gram.states import State
 from gram.subjob import World
 from rsl.tree import Boolean, assignment, relations, sequence
-import copy
 
 _RENEWALS = 4  # in one lease
 _OUT_OF_TOUCH_LEASES = 2  # then a release or a cancel has failed
 _BRIEF_SECONDS = 4.0
 
 
-def as_subjob(terms: Terms, lease: int, request: Boolean, is_https: bool) -> Boolean:
+def as_subjob(terms: SubjobTerms, lease: int, request: Boolean, is_https: bool) -> Boolean:
     waits = assignment("two_phase", str(lease))
     if is_https:
         return Boolean(
@@ -37,7 +35,7 @@ def as_subjob(terms: Terms, lease: int, request: Boolean, is_https: bool) -> Boo
     variables = (
         value for each in relations(request) if each.name == "environment" for value in each.values
     )
-    unwanted = ("environment", *["starttime"] * (terms.start is not Start.NONE))
+    unwanted = ("environment", *["starttime"] * (terms.start is not StartType.NONE))
     kept = (each for each in relations(request) if each.name not in unwanted)
     return Boolean("&", (*kept, assignment("environment", index, *variables), waits))
 
@@ -45,9 +43,9 @@ def as_subjob(terms: Terms, lease: int, request: Boolean, is_https: bool) -> Boo
 class Leash:
     """It renews the lease until `slacken`. Its other methods raise `GramError`."""
 
-    def __init__(self, job: AnyJob, terms: Terms, lease: int) -> None:
+    def __init__(self, job: JobHandle, terms: SubjobTerms, lease: int) -> None:
         self._job, self._terms, self._lease = job, terms, lease
-        self.is_held_by_commit = not job.has_barrier and terms.start is not Start.NONE
+        self.is_held_by_commit = not job.has_barrier and terms.start is not StartType.NONE
         self._is_slack = threading.Event()
         threading.Thread(target=self._keep_renewing, daemon=True).start()
 
@@ -65,7 +63,7 @@ class Leash:
         status = self._in_time(job.status)
         if status.state is State.FAILED:
             raise GramError(status.failure_code, status.reason)
-        return not job.has_barrier or bool(job.facts["barrier"]["hosts"])
+        return not job.has_barrier or bool(job.fields["barrier"]["hosts"])
 
     def cancel(self, *, may_be_released: bool) -> None:
         """A silent site is not waited for if the lease will do as well."""
@@ -90,7 +88,7 @@ class Leash:
 
         def ask() -> None:
             try:
-                done.set_result(patiently(request, seconds))
+                done.set_result(with_retries(request, seconds))
             except GramError as error:
                 done.set_exception(error)
 

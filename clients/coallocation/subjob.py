@@ -13,12 +13,12 @@ from typing import Any
 
 from clients.coallocation.condition import News
 from clients.coallocation.lease import Leash, as_subjob
-from clients.jobs.handle import AnyJob
+from clients.jobs.handle import JobHandle
 from clients.jobs.submission import Plan, Submission
 from clients.transport.index import contact_named
 from clients.transport.user import User
-from duroc.barrier import Failure, Standing
-from duroc.request import Alternative, Start, Subjob, Timing
+from duroc.barrier import SubjobFailure, SubjobStatus
+from duroc.request import Alternative, StartType, SubjobRequest, Timing
 from gram.contacts import ServiceContact
 from gram.errors import Code, GramError
 from gram.job_json import Json
@@ -27,7 +27,7 @@ from gram.states import State
 from gram.subjob import World
 from rsl.tree import Boolean
 
-UNREAD = Failure(Code.USER_CANCELLED, "nobody was reading its output")
+UNREAD = SubjobFailure(Code.USER_CANCELLED, "nobody was reading its output")
 
 _ANSWER_SECONDS = 3.0  # for a submission that is no longer wanted; its lease can do the rest
 _LAG_SECONDS = 0.5
@@ -53,7 +53,7 @@ class Common:
     stays: bool
     news: News = field(default_factory=News)
     on_change: Callable[["Member"], None] = lambda _: None
-    on_detour: Callable[["Member", Failure], None] = lambda *_: None
+    on_detour: Callable[["Member", SubjobFailure], None] = lambda *_: None
     is_committed: bool = False
     world: World | None = None  # once the release has been decided
 
@@ -67,13 +67,13 @@ class Common:
 
 
 class Member:
-    def __init__(self, common: Common, subjob: Subjob) -> None:
+    def __init__(self, common: Common, subjob: SubjobRequest) -> None:
         self._common, self.terms = common, subjob.terms
         self._places = [(contact_of(each, common.site), each) for each in subjob.alternatives]
-        self.phase, self.standing = Phase.SUBMITTING, Standing(terms=subjob.terms)
-        self.job: AnyJob | None = None
+        self.phase, self.subjob_status = Phase.SUBMITTING, SubjobStatus(terms=subjob.terms)
+        self.job: JobHandle | None = None
         self.error: GramError | None = None  # its last refusal, or why it was not cancelled
-        self.dropped: Failure | None = None
+        self.dropped: SubjobFailure | None = None
         self.is_staged = False
         self.is_hailed = False  # and its site has yet to answer
         self.is_told = False  # its site has stored the release
@@ -83,7 +83,7 @@ class Member:
     def start(self) -> None:
         threading.Thread(target=self._run, daemon=True).start()
 
-    def drop(self, why: Failure) -> None:
+    def drop(self, why: SubjobFailure) -> None:
         self._common.set(self, dropped=self.dropped or why)
         if not self.job:
             timer = threading.Timer(_ANSWER_SECONDS, self._give_up_if_unanswered)
@@ -94,27 +94,29 @@ class Member:
         if not self.job:
             self._give_up()
 
-    def _update(self, phase: Phase | None = None, **standing: Any) -> None:
+    def _update(self, phase: Phase | None = None, **subjob_status: Any) -> None:
         with self._common.news:
-            if not self.standing.has_ended:
+            if not self.subjob_status.has_ended:
                 is_new = phase not in (None, self.phase)
-                changed = replace(self.standing, **standing)
-                if is_new or changed != self.standing:
-                    self._common.set(self, phase=phase or self.phase, standing=changed)
+                changed = replace(self.subjob_status, **subjob_status)
+                if is_new or changed != self.subjob_status:
+                    self._common.set(self, phase=phase or self.phase, subjob_status=changed)
                 if is_new:
                     self._common.on_change(self)
 
-    def _fail(self, failure: Failure) -> None:
+    def _fail(self, failure: SubjobFailure) -> None:
         why = self.dropped or failure
         self._update(Phase.FAILED, has_ended=True, failure_code=why.code, reason=why.reason)
 
     def _give_up(self) -> None:
-        self._fail(Failure(Code.SITE_FAULT, "it could not be followed"))  # unless it has ended
+        self._fail(
+            SubjobFailure(Code.SITE_FAULT, "it could not be followed")
+        )  # unless it has ended
         self._common.set(self, is_settled=True)
 
     def _run(self) -> None:
         try:
-            while not self.standing.has_ended:
+            while not self.subjob_status.has_ended:
                 self._attempt(*self._places.pop(0))
         finally:
             self._give_up()
@@ -132,7 +134,7 @@ class Member:
                 status = self._follow(submission)
             except GramError as error:
                 self.error = error
-                self._move_on(Failure(error.code, str(error)))
+                self._move_on(SubjobFailure(error.code, str(error)))
                 return
             except BrokenPipeError:  # as in `| head`; it has been cancelled
                 self._fail(UNREAD)
@@ -140,15 +142,17 @@ class Member:
             if status.state is State.DONE:
                 self._update(Phase.DONE, has_ended=True, exit_code=status.exit_code or 0)
             else:
-                self._move_on(Failure(status.failure_code, status.reason))
+                self._move_on(SubjobFailure(status.failure_code, status.reason))
             common.wait(lambda: not self.has_post or self.dropped)
             with suppress(GramError):
                 submission.finish(status)
 
-    def _move_on(self, failure: Failure) -> None:
+    def _move_on(self, failure: SubjobFailure) -> None:
         """To its next alternative, unless its program may have run."""
         with self._common.news:
-            may_have_run = self._common.world or (self.terms.start is Start.NONE and self.is_staged)
+            may_have_run = self._common.world or (
+                self.terms.start is StartType.NONE and self.is_staged
+            )
             if may_have_run or self.dropped or not self._places:
                 self._fail(failure)
             else:
@@ -216,7 +220,7 @@ class Member:
         common = self._common
 
         def has_left() -> bool:
-            return bool(self.standing.hosts is None or self.dropped or is_over.is_set())
+            return bool(self.subjob_status.hosts is None or self.dropped or is_over.is_set())
 
         try:
             while not leash.hail() and not common.wait(has_left, _LAG_SECONDS):
@@ -224,7 +228,7 @@ class Member:
         except GramError as error:
             with common.news:  # nobody may see it dropped but not yet failed
                 if not is_over.is_set():
-                    failure = Failure(error.code, f"it was lost before the release: {error}")
+                    failure = SubjobFailure(error.code, f"it was lost before the release: {error}")
                     self.drop(failure)
                     self._fail(failure)
         common.set(self, is_hailed=self.is_hailed and is_over.is_set())
@@ -233,10 +237,12 @@ class Member:
         try:
             leash.release(world)
         except GramError as error:
-            self.drop(failure := Failure(error.code, f"its release did not reach it: {error}"))
+            self.drop(
+                failure := SubjobFailure(error.code, f"its release did not reach it: {error}")
+            )
             self._fail(failure)
             return
-        if self.standing.hosts is not None or self.terms.start is Start.NONE:
+        if self.subjob_status.hosts is not None or self.terms.start is StartType.NONE:
             self._update(Phase.RELEASED, was_released=True)
         self._common.set(self, is_told=True)
 

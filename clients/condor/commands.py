@@ -8,7 +8,7 @@ from fnmatch import fnmatch
 from typing import NoReturn, TypeVar
 
 from clients.condor.macros import Macro, Macros, number_in
-from clients.lines import Line
+from clients.lines import SourceLine
 from rsl.errors import did_you_mean, quoted
 
 T = TypeVar("T")
@@ -32,7 +32,7 @@ SPELLINGS = {
 class JobCommands:
     """The submit commands of one job. Its methods raise `GramError` for an invalid value."""
 
-    def __init__(self, macros: Macros, queue: Line) -> None:
+    def __init__(self, macros: Macros, queue: SourceLine) -> None:
         self.macros, self._queue = macros, queue
 
     def _key(self, name: str) -> str | None:
@@ -46,7 +46,7 @@ class JobCommands:
     def __contains__(self, name: str) -> bool:
         return self._key(name) is not None
 
-    def line(self, name: str) -> Line:
+    def line(self, name: str) -> SourceLine:
         macro = self.macros.table.get(self._key(name) or "")
         return macro.line if macro else self._queue
 
@@ -128,7 +128,7 @@ def _typographic_quote_in(text: str) -> str:
     return match[1] if match else ""
 
 
-def words_in(text: str) -> list[str]:
+def split_arguments(text: str) -> list[str]:
     """Split arguments by HTCondor's new syntax if they start with a quote, else by the old."""
     if not text.startswith('"'):
         if re.search(r'(?<!\\)"', text):
@@ -148,7 +148,11 @@ def words_in(text: str) -> list[str]:
 
 
 def _variables(text: str) -> dict[str, str]:
-    entries = words_in(text) if text.startswith('"') else filter(str.strip, re.split("[;\n]", text))
+    entries = (
+        split_arguments(text)
+        if text.startswith('"')
+        else filter(str.strip, re.split("[;\n]", text))
+    )
     variables = {}
     for entry in entries:
         name, equals, value = entry.partition("=")

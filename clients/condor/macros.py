@@ -9,7 +9,7 @@ from typing import NamedTuple
 from clients.condor.classad.evaluation import evaluate
 from clients.condor.classad.syntax import parse
 from clients.condor.classad.values import Value
-from clients.lines import Line
+from clients.lines import SourceLine
 from rsl.errors import quoted
 
 MAX_EXPANSION = 1 << 20
@@ -26,7 +26,7 @@ _OPENING = re.compile(
 class Macro(NamedTuple):
     name: str  # in the letter case of the file
     text: str
-    line: Line
+    line: SourceLine
 
 
 class Macros:
@@ -61,7 +61,7 @@ class Macros:
             self._expanding.pop()
         return self._expanded[key]
 
-    def expand(self, text: str, line: Line) -> str:
+    def expand(self, text: str, line: SourceLine) -> str:
         try:
             return self._expand(text, line, 0)
         except RecursionError:
@@ -69,7 +69,7 @@ class Macros:
         except ValueError as error:
             raise line.error(str(error)) from None
 
-    def _expand(self, text: str, line: Line, depth: int) -> str:
+    def _expand(self, text: str, line: SourceLine, depth: int) -> str:
         if depth > MAX_DEPTH:
             raise RecursionError
         pieces, start, size = [], 0, 0
@@ -83,7 +83,7 @@ class Macros:
                 raise ValueError(f"its macros add over {MAX_EXPANSION >> 20} MiB; use a file")
         return "".join([*pieces, text[start:]])
 
-    def _call(self, function: str, inner: str, line: Line) -> str:
+    def _call(self, function: str, inner: str, line: SourceLine) -> str:
         """Return the value of `$FUNCTION(inner)`. The function is "" for a plain `$(name)`."""
         name, colon, default = inner.partition(":")
         if function == "$":

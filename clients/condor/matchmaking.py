@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from clients.broker.matcher import RuledOut
-from clients.broker.site_query import Offer
+from clients.broker.site_query import QueueOffer
 from clients.condor.classad.evaluation import evaluate
 from clients.condor.classad.syntax import Constant, Expression, names_in
 from clients.condor.classad.values import UNDEFINED, Special, Value, truth
@@ -20,7 +20,7 @@ class JobAd:
 
     attributes: Mapping[str, Expression]  # by lower-case name; may have requirements and rank
 
-    def rank(self, offer: Offer) -> float:
+    def rank(self, offer: QueueOffer) -> float:
         """Return the offer's Rank. Raises `RuledOut` unless Requirements is exactly true."""
         machine = machine_ad(offer)
         requirements = self.attributes.get("requirements", Constant(True))
@@ -39,7 +39,7 @@ class JobAd:
         return float(rank) if isinstance(rank, int | float) and rank == rank else 0
 
 
-def machine_ad(offer: Offer) -> dict[str, Value]:
+def machine_ad(offer: QueueOffer) -> dict[str, Value]:
     """Return an offer as a machine ClassAd, with HTCondor's names and units."""
     facts, added = offer.facts, {name.lower(): value for name, value in offer.added_facts.items()}
     ad = {"name": offer.site, "machine": offer.contact.host, "queue": offer.queue.name}

@@ -8,10 +8,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from clients.condor.macros import NAME, Macro, Macros, number_in, expand_self_reference
-from clients.lines import Line, lines_of, statements_of
+from clients.condor.macros import NAME, Macro, Macros, expand_self_reference, number_in
+from clients.lines import SourceLine, lines_of, statements_of
 from rsl.errors import RslError, quoted
-from rsl.source import Source
+from rsl.source import SourceText
 
 MAX_JOBS = 100_000
 
@@ -24,14 +24,14 @@ _SLICE = r"(?:\[\s*(-?\d{1,9})?\s*:\s*(-?\d{1,9})?\s*(?::\s*([1-9]\d{,8})?\s*)?\
 
 @dataclass(frozen=True)
 class _QueueStatement:
-    line: Line
+    line: SourceLine
     text: str
     rows: tuple[str, ...] | None  # the items, if they are on the lines that follow
 
 
 @dataclass(frozen=True)
 class _Branch:
-    line: Line
+    line: SourceLine
     word: str
     condition: str
 
@@ -39,10 +39,10 @@ class _Branch:
 Statement = Macro | _QueueStatement | _Branch
 
 
-def read_statements(source: Source) -> list[Statement]:
+def read_statements(source: SourceText) -> list[Statement]:
     """Parse a submit file. Raises `GramError` for a syntax error."""
     statements: list[Statement] = []
-    lines, open_ifs = statements_of(source), list[Line]()
+    lines, open_ifs = statements_of(source), list[SourceLine]()
     for line in lines:
         if match := _QUEUE.fullmatch(line.text):
             has_rows = match[1].count("(") > match[1].count(")") and _KEYWORD.search(match[1])
@@ -69,7 +69,7 @@ def read_statements(source: Source) -> list[Statement]:
     return statements
 
 
-def _read_block(lines: Iterator[Line], end: str, start: Line) -> tuple[str, ...]:
+def _read_block(lines: Iterator[SourceLine], end: str, start: SourceLine) -> tuple[str, ...]:
     """Consume the lines up to one that starts with `end`, and return their texts."""
     texts: list[str] = []
     for line in lines:
@@ -80,7 +80,7 @@ def _read_block(lines: Iterator[Line], end: str, start: Line) -> tuple[str, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Setting:
+class SubmitContext:
     """The values from outside a submit file that its expansion needs."""
 
     folder: Path  # where relative paths start
@@ -91,8 +91,8 @@ class Setting:
 
 
 def queued_jobs(
-    statements: list[Statement], context: Setting, used: set[str]
-) -> Iterator[tuple[Line, Macros]]:
+    statements: list[Statement], context: SubmitContext, used: set[str]
+) -> Iterator[tuple[SourceLine, Macros]]:
     """Yield the queue line and the macros of each job.
 
     Use each job's macros before taking the next job, because later lines change them.
@@ -136,7 +136,7 @@ def _predefined(file: str) -> dict[str, Macro]:
         for name, form in [("year", "%Y"), ("month", "%m"), ("day", "%d")]
     }
     texts |= {"opsys": system.sysname.upper(), "arch": system.machine.replace("x86", "X86")}
-    return {name: Macro(name, text, Line(file, 0, "")) for name, text in texts.items()}
+    return {name: Macro(name, text, SourceLine(file, 0, "")) for name, text in texts.items()}
 
 
 def _apply_branch(branches: list[bool | None], branch: _Branch, macros: Macros) -> None:
@@ -208,7 +208,7 @@ def _rows(queue: _QueueStatement, kind: str, text: str, folder: Path) -> list[st
         )
     else:
         try:
-            rows = [line.text for line in lines_of(Source.read(str(folder / text)))]
+            rows = [line.text for line in lines_of(SourceText.read(str(folder / text)))]
         except RslError as error:
             raise queue.line.error(str(error)) from None
     rows = rows if kind == "from" else re.split(r"[\s,]+", " ".join(rows))

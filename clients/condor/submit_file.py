@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from clients.condor.classad.syntax import names_in
 from clients.condor.commands import JobCommands
 from clients.condor.macros import Macro
-from clients.condor.statements import Setting, Statement, queued_jobs
+from clients.condor.statements import Statement, SubmitContext, queued_jobs
 from clients.condor.translator import JobTranslator
 from clients.jobs.bulk_submitter import Order
-from clients.lines import Line
-from clients.terminal.progress import Tell, once_each
+from clients.lines import SourceLine
+from clients.terminal.progress import Notify, without_repeats
 from rsl.errors import did_you_mean
 from rsl.tree import Request
 
-HONOURED = (
+SUPPORTED = (
     *("executable", "arguments", "environment", "getenv", "input", "output", "error", "log"),
     *("initialdir", "remote_initialdir", "universe", "machine_count", "jar_files", "java_vm_args"),
     *("grid_resource", "grid_type", "globus_scheduler", "globus_rsl", "requirements", "rank"),
@@ -88,16 +88,16 @@ _DEFAULTS = {
 
 def orders_of(
     statements: list[Statement],
-    context: Setting,
-    notify: Tell,
+    context: SubmitContext,
+    notify: Notify,
     *,
     checks_files: bool = True,
     more: tuple[Request, ...] = (),
 ) -> Iterator[Order]:
     """Yield an order for each queued job, and report each warning once. Raises `GramError`."""
-    used, in_ads, notify = set[str](), set[str](), once_each(notify)
+    used, in_ads, notify = set[str](), set[str](), without_repeats(notify)
 
-    def warn(line: Line, message: str) -> None:
+    def warn(line: SourceLine, message: str) -> None:
         notify(line.locate(message))
 
     defined: dict[str, Macro] = {}
@@ -125,7 +125,7 @@ def orders_of(
             and key not in context.before
             and (key[3:] not in in_ads if is_custom else key not in used)
         ):
-            hint = "" if key in HONOURED or is_custom else did_you_mean(key, HONOURED)
+            hint = "" if key in SUPPORTED or is_custom else did_you_mean(key, SUPPORTED)
             name = _as_written(macro.name)
             warn(macro.line, f"{name} is ignored, and nothing refers to it{hint}")
 

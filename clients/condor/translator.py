@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
 
-from clients.broker.ranking import Wanted
+from clients.broker.ranking import BrokerRequest
 from clients.condor.classad.syntax import Constant, Expression, parse
-from clients.condor.commands import JobCommands, words_in
+from clients.condor.commands import JobCommands, split_arguments
 from clients.condor.matchmaking import JobAd
 from clients.jobs import requests
 from clients.jobs.bulk_submitter import Order
 from clients.jobs.defaults import FRESH_DIRECTORY
-from clients.lines import Line
+from clients.lines import SourceLine
 from clients.results.plan import OutputPlan
 from gram.errors import GramError
 from gram.locations import decode_path, is_url
@@ -62,7 +62,7 @@ class JobTranslator:
         self,
         commands: JobCommands,
         folder: Path,
-        warn: Callable[[Line, str], None],
+        warn: Callable[[SourceLine, str], None],
         *,
         checks_files: bool,
         more: tuple[Request, ...] = (),
@@ -101,7 +101,7 @@ class JobTranslator:
         if commands.flag("hold"):
             operands.append(assignment("hold_state", Hold.START.word))
         request = requests.as_one_job(Boolean("&", (*operands, *self._added.operands)))
-        wanted = Wanted(request, self.ad.rank, tuple(self._optional_relations()))
+        wanted = BrokerRequest(request, self.ad.rank, tuple(self._optional_relations()))
         label = commands.macros.get("jobid")
         return Order(wanted, label, site=self._site(), outputs=outputs)
 
@@ -109,13 +109,13 @@ class JobTranslator:
         commands = self._commands
         if not (program := commands.text("executable")):
             commands.refuse("executable", "is missing; add a line such as executable = a.out")
-        arguments = commands.read("arguments", words_in) or []
+        arguments = commands.read("arguments", split_arguments) or []
         if self._universe == "java":
             if not arguments:
                 commands.refuse("arguments", "must start with the main class in the java universe")
             jars = ([program] if program.endswith(".jar") else []) + commands.files("jar_files")
             paths = (str(self._folder / jar) if self._is_shared else Path(jar).name for jar in jars)
-            options = commands.read("java_vm_args", words_in) or []
+            options = commands.read("java_vm_args", split_arguments) or []
             arguments = ["java", *options, "-classpath", ":".join([".", *paths]), *arguments]
             yield assignment("executable", "/usr/bin/env")
         elif commands.flag("transfer_executable", default=True) and not self._is_shared:

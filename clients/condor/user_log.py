@@ -3,21 +3,20 @@
 import os
 from datetime import datetime
 
-from clients.jobs.https_job import ApiJob
-from clients.jobs.https_job import status_in
+from clients.jobs.https_job import HttpsJob, status_in
 from clients.results.plan import OutputPlan
 from gram.states import State
 from rsl.errors import printable
 
 
-def log_submission(plan: OutputPlan, job: ApiJob) -> None:
-    accepted = status_in(job.facts).history[0][1]
+def log_submission(plan: OutputPlan, job: HttpsJob) -> None:
+    accepted = status_in(job.fields).history[0][1]
     text = f"Job submitted from host: <{os.uname().nodename}>\n    {job.contact}"
     _append(plan, _event(plan, 0, accepted, text))
 
 
-def log_end(plan: OutputPlan, job: ApiJob) -> None:
-    status, events = status_in(job.facts), ""
+def log_end(plan: OutputPlan, job: HttpsJob) -> None:
+    status, events = status_in(job.fields), ""
     ended = status.history[-1][1]
     if status.has_run:
         started = next((time for state, time in status.history if state is State.ACTIVE), ended)

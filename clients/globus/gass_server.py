@@ -8,11 +8,11 @@ import threading
 from pathlib import Path
 
 from clients.jobs.private_keys import holds_key
-from clients.terminal.command import Flags, UsageError, whole_number
+from clients.terminal.command import GlobusFlagParser, UsageError, whole_number
 from clients.transport.endpoint import open_listener
 from clients.transport.user import User
 from gass.console import Console
-from gass.http import Wire
+from gass.http import ByteStream
 from gass.server import FileRequestRefused, FileServer
 from gram.locations import decode_path, served_path
 
@@ -33,7 +33,7 @@ _FLAGS = {
 
 
 def main(arguments: list[str]) -> int:
-    flags = Flags(
+    flags = GlobusFlagParser(
         "Serve this machine's files to your own identity, and print the server's URL.\n"
         f"The default is -{' -'.join(_DEFAULT_LETTERS)}, unless you give one of these or -c.",
         "globus-gass-server -r -t -p 40000",
@@ -42,8 +42,10 @@ def main(arguments: list[str]) -> int:
         flags.add_argument(
             *names, action="append_const", const=names[0][1], dest="on", help=help_text
         )
-    flags.option("-n", takes="LETTERS", does="turn off the flags with these letters")
-    flags.option("-p", takes="PORT", does="the port (default: any free port)", parse=whole_number)
+    flags.option("-n", metavar="LETTERS", help_text="turn off the flags with these letters")
+    flags.option(
+        "-p", metavar="PORT", help_text="the port (default: any free port)", parse=whole_number
+    )
     args = flags.parse(arguments)
     on, off = set(args.on or ()), set(args.n or "")
     if "i" in on:
@@ -55,7 +57,7 @@ def main(arguments: list[str]) -> int:
     shutdown = threading.local()  # gets an attribute in the thread that is told to shut down
     server = _server(letters, shutdown)
 
-    def serve(channel: Wire) -> None:
+    def serve(channel: ByteStream) -> None:
         try:
             server.serve(channel)
         finally:

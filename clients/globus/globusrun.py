@@ -9,47 +9,47 @@ from clients.jobs.file_grants import Files
 from clients.jobs.https_job import open_job
 from clients.jobs.placement import places_for
 from clients.jobs.submission import Plan, Until
-from clients.terminal.command import Flags, UsageError, complain
+from clients.terminal.command import GlobusFlagParser, UsageError, print_error
 from clients.transport import gram_client
 from clients.transport.index import contact_named, has_index
 from clients.transport.user import User
 from gram.contacts import JobContact, ServiceContact
 from gram.errors import GramError
-from gram.request_text import parse, site_in
+from gram.request_text import contact_in, parse
 from gram.states import Signal
 from gsi.errors import GsiError
 from rsl.errors import RslError
-from rsl.source import Source
+from rsl.source import SourceText
 from rsl.tree import Relation, is_multi
 
 _NO_CREDENTIAL, _BAD_SYNTAX = 254, 255
 
 
-def _flags() -> Flags:
-    flags = Flags(
+def _flags() -> GlobusFlagParser:
+    flags = GlobusFlagParser(
         "Submit a job described in RSL, and exit with its status.",
         "globusrun -o -r site.example.org '&(executable=/bin/date)'",
     )
     flags.add_argument("rsl", nargs="?", metavar="RSL", help="the request, unless -f gives it")
-    flags.option("-r", "-resource", takes="CONTACT", does="host[:port][/service][:subject]")
-    flags.option("-f", "-file", takes="FILE", does="read the request from a file")
-    flags.switch("-q", "-quiet", does="do not report the job's states")
-    flags.switch("-o", "-output-enable", does="show the job's stdout and stderr; implies -q")
-    flags.switch("-s", "-server", does="-o, and the site may read $(GLOBUSRUN_GASS_URL)/path")
-    flags.switch("-w", "-write-allow", does="-s, and the site may also write such files")
-    flags.switch("-b", "-batch", does="print the job's contact, and exit once it is staged in")
-    flags.switch("-F", "-fast-batch", does="-b, without waiting unless it serves files")
-    flags.switch("-n", "-no-interrupt", does="Ctrl-C leaves the job running")
-    flags.switch("-D", "-full-proxy", does="delegate a full proxy, not a limited one")
-    flags.switch("-prefix", does='start each line of a "+" request\'s output with its label')
-    flags.switch("-p", "-parse", does="only check the syntax")
-    flags.switch("-d", "-dryrun", does="have the site check the request, and run nothing")
-    flags.switch("-a", "-authenticate-only", does="only test that the site lets you in")
-    flags.switch("-j", "-job-manager-version", does="print the site's version")
-    flags.option("-status", takes="JOB", does="print a job's state")
-    flags.option("-k", "-kill", takes="JOB", does="cancel a job")
-    flags.option("-y", "-refresh-proxy", takes="JOB", does="give a job your current proxy")
-    flags.option("-stop-manager", takes="JOB", does="have the site stop managing a job")
+    flags.option("-r", "-resource", metavar="CONTACT", help_text="host[:port][/service][:subject]")
+    flags.option("-f", "-file", metavar="FILE", help_text="read the request from a file")
+    flags.switch("-q", "-quiet", help_text="do not report the job's states")
+    flags.switch("-o", "-output-enable", help_text="show the job's stdout and stderr; implies -q")
+    flags.switch("-s", "-server", help_text="-o, and the site may read $(GLOBUSRUN_GASS_URL)/path")
+    flags.switch("-w", "-write-allow", help_text="-s, and the site may also write such files")
+    flags.switch("-b", "-batch", help_text="print the job's contact, and exit once it is staged in")
+    flags.switch("-F", "-fast-batch", help_text="-b, without waiting unless it serves files")
+    flags.switch("-n", "-no-interrupt", help_text="Ctrl-C leaves the job running")
+    flags.switch("-D", "-full-proxy", help_text="delegate a full proxy, not a limited one")
+    flags.switch("-prefix", help_text='start each line of a "+" request\'s output with its label')
+    flags.switch("-p", "-parse", help_text="only check the syntax")
+    flags.switch("-d", "-dryrun", help_text="have the site check the request, and run nothing")
+    flags.switch("-a", "-authenticate-only", help_text="only test that the site lets you in")
+    flags.switch("-j", "-job-manager-version", help_text="print the site's version")
+    flags.option("-status", metavar="JOB", help_text="print a job's state")
+    flags.option("-k", "-kill", metavar="JOB", help_text="cancel a job")
+    flags.option("-y", "-refresh-proxy", metavar="JOB", help_text="give a job your current proxy")
+    flags.option("-stop-manager", metavar="JOB", help_text="have the site stop managing a job")
     return flags
 
 
@@ -66,10 +66,10 @@ def main(arguments: list[str]) -> int:
             return _print_versions(given)
         return _submit(given)
     except GsiError as error:
-        complain(f"globusrun: {error}")
+        print_error(f"globusrun: {error}")
         return _NO_CREDENTIAL
     except GramError as error:
-        complain(f"globusrun: {error} (error code {error.code})")
+        print_error(f"globusrun: {error} (error code {error.code})")
         return as_exit_status(error.code)
 
 
@@ -113,11 +113,15 @@ def _print_versions(given: Namespace) -> int:
 def _submit(given: Namespace) -> int:
     if (given.rsl is None) == (given.file is None):
         raise UsageError("give one request, either as an argument or with -f")
-    source = Source("<command line>", given.rsl) if given.file is None else Source.read(given.file)
+    source = (
+        SourceText("<command line>", given.rsl)
+        if given.file is None
+        else SourceText.read(given.file)
+    )
     try:
         request = parse(source.text)
     except RslError as error:
-        complain(source.locate(error, error.offset))
+        print_error(source.locate(error, error.offset))
         return _BAD_SYNTAX
     if given.parse and not isinstance(request, Relation):
         print("RSL Parsed Successfully...")
@@ -142,7 +146,7 @@ def _submit(given: Namespace) -> int:
             )
             return run_multi(User.from_environment(), request, manner, source)
         given.resource = (
-            given.resource if given.resource is not None else site_in(source.text) or None
+            given.resource if given.resource is not None else contact_in(source.text) or None
         )
         site = None if given.resource is None and has_index() else _site(given)
         places = places_for(user := User.from_environment(), request, site)

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 
 from clients.globus.reporting import print_status
 from clients.jobs import kept_output
-from clients.jobs.handle import AnyJob
+from clients.jobs.handle import JobHandle
 from clients.jobs.https_job import open_job
-from clients.terminal.command import Flags, UsageError, program, whole_number
+from clients.terminal.command import GlobusFlagParser, UsageError, program, whole_number
 from clients.transport.index import contact_named
 from clients.transport.user import User
 from gram.contacts import JobContact, ServiceContact
@@ -16,19 +16,21 @@ from gram.messages import OutputRequest
 from gram.states import State
 
 
-def _flags(description: str, *, asks: bool = False, runs_a_job: bool = False) -> Flags:
-    flags = Flags(description, f"{program()} https://site.example.org:40001/2119/731905528114920/")
+def _flags(description: str, *, asks: bool = False, runs_a_job: bool = False) -> GlobusFlagParser:
+    flags = GlobusFlagParser(
+        description, f"{program()} https://site.example.org:40001/2119/731905528114920/"
+    )
     flags.add_argument("job", metavar="JOB", help="the contact that globus-job-submit printed")
     if asks:
-        flags.switch("-f", "-force", does="do not ask first")
-        flags.switch("-q", "-quiet", does="-f, and print nothing")
+        flags.switch("-f", "-force", help_text="do not ask first")
+        flags.switch("-q", "-quiet", help_text="-f, and print nothing")
     if runs_a_job:
-        does = "at a stock Globus site, the fork service to use; by default the job's host"
-        flags.option("-r", "-resource", takes="CONTACT", does=does)
+        help_text = "at a stock Globus site, the fork service to use; by default the job's host"
+        flags.option("-r", "-resource", metavar="CONTACT", help_text=help_text)
     return flags
 
 
-def _job(given: Namespace) -> AnyJob:
+def _job(given: Namespace) -> JobHandle:
     contact = JobContact.parse(given.job)
     return open_job(User.from_environment(), contact)
 
@@ -79,10 +81,12 @@ def clean_main(arguments: list[str]) -> int:
 
 def get_output_main(arguments: list[str]) -> int:
     flags = _flags("Print what a job has written so far.", runs_a_job=True)
-    flags.switch("-out", does="its stdout (the default)")
-    flags.switch("-err", does="its stderr")
-    flags.option("-t", "-tail", takes="N", parse=whole_number, does="only the last N lines")
-    flags.option("-f", "-follow", takes="N", parse=whole_number, does="-t, then on to the end")
+    flags.switch("-out", help_text="its stdout (the default)")
+    flags.switch("-err", help_text="its stderr")
+    flags.option("-t", "-tail", metavar="N", parse=whole_number, help_text="only the last N lines")
+    flags.option(
+        "-f", "-follow", metavar="N", parse=whole_number, help_text="-t, then on to the end"
+    )
     given = flags.parse(arguments)
     if given.out and given.err:
         raise UsageError("give -out or -err, not both")

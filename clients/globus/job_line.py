@@ -12,7 +12,7 @@ from clients.jobs.requests import our_file, with_predefined_names
 from clients.terminal.command import UsageError
 from rsl.errors import RslError, did_you_mean, quoted
 from rsl.parser import parse
-from rsl.source import Source
+from rsl.source import SourceText
 from rsl.tree import Boolean, Relation, Request, Text, assignment, sequence
 
 OPTIONS_HELP = """\
@@ -69,7 +69,7 @@ class JobLine:
 
     modes: set[str] = field(default_factory=set)
     contact: str | None = None
-    extra: Source = field(default_factory=lambda: Source("-x", ""))
+    extra: SourceText = field(default_factory=lambda: SourceText("-x", ""))
     clauses: list["JobLine"] = field(default_factory=list)
     _relations: dict[str, Relation] = field(default_factory=dict)
     _words: deque[str] = field(default_factory=deque)
@@ -130,7 +130,7 @@ class JobLine:
         if text.lstrip().startswith("&"):
             request = parse(text)
         else:
-            self.extra = Source("-x", f"&{text}")
+            self.extra = SourceText("-x", f"&{text}")
             request = parse(self.extra.text)
         if not isinstance(request, Boolean):
             raise RslError("put each relation in parentheses", 0)
@@ -154,7 +154,7 @@ class JobLine:
         elif flag == "-env":
             self._add_variable(self._value(flag))
         elif flag in ("-x", "-extrarsl"):
-            self.extra = Source("-x", self.extra.text + self._value(flag))
+            self.extra = SourceText("-x", self.extra.text + self._value(flag))
         elif flag == "-args" and self.contact is None:
             self._read_arguments()
         elif flag == "-file":
@@ -196,7 +196,7 @@ class JobLine:
         self._files_read += 1
         if self._files_read > _MAX_FILES:
             raise UsageError(f"more than {_MAX_FILES} uses of -file; does {path} name itself?")
-        text = Source.read(path).text.replace("\\\n", "")
+        text = SourceText.read(path).text.replace("\\\n", "")
         lines = (line for line in text.split("\n") if not line.lstrip().startswith("#"))
         try:
             words = shlex.split("\n".join(lines))

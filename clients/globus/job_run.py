@@ -8,12 +8,12 @@ from clients.globus.reporting import run_job
 from clients.jobs import requests
 from clients.jobs.file_grants import Files
 from clients.jobs.submission import Plan, Until
-from clients.terminal.command import complain, program, version
+from clients.terminal.command import print_error, program, version
 from clients.transport.index import contact_named
 from clients.transport.user import User
 from rsl.errors import RslError
 from rsl.printer import pretty
-from rsl.source import Source
+from rsl.source import SourceText
 from rsl.tree import Boolean
 
 _HELP = """\
@@ -50,7 +50,7 @@ def _main(arguments: list[str], purpose: str, until: Until) -> int:
     try:
         request = line.request() if line.clauses else requests.as_one_job(line.request())
     except RslError as error:
-        complain(line.extra.locate(error, error.offset))
+        print_error(line.extra.locate(error, error.offset))
         return 1
     if line.clauses and "-dumprsl" not in line.modes:
         return _run_clauses(request, line.modes, until)
@@ -70,7 +70,7 @@ def _main(arguments: list[str], purpose: str, until: Until) -> int:
     if line.modes & {"-dryrun", "-verify"}:
         if status := run_job(user, [replace(plan, dry_run=True)], line.extra, quiet=True):
             return status
-        complain("Dryrun successful")
+        print_error("Dryrun successful")
     return 0 if "-dryrun" in line.modes else run_job(user, [plan], line.extra, quiet=True)
 
 
@@ -78,9 +78,9 @@ def _run_clauses(request: Boolean, modes: set[str], until: Until) -> int:
     from clients.globus.multi import Manner, run_multi
 
     manner = Manner(is_batch=until is not Until.ENDED, labels_output="-prefix" in modes)
-    user, source = User.from_environment(), Source("", "")
+    user, source = User.from_environment(), SourceText("", "")
     if modes & {"-dryrun", "-verify"}:
         if status := run_multi(user, request, replace(manner, dry_run=True), source):
             return status
-        complain("Dryrun successful")
+        print_error("Dryrun successful")
     return 0 if "-dryrun" in modes else run_multi(user, request, manner, source)

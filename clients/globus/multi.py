@@ -14,16 +14,16 @@ from clients.jobs import requests
 from clients.jobs.file_grants import Files
 from clients.jobs.placement import with_places
 from clients.jobs.submission import Plan, Until
-from clients.terminal.command import complain, program
+from clients.terminal.command import print_error, program
 from clients.transport.index import has_index
 from clients.transport.user import User
-from duroc.barrier import Failure
+from duroc.barrier import SubjobFailure
 from duroc.request import split
-from gass.relay import shown
+from gass.relay import format_urls
 from gram.contacts import ServiceContact
 from gram.errors import GramError
 from rsl.errors import printable
-from rsl.source import Source
+from rsl.source import SourceText
 from rsl.tree import Boolean, Request
 
 _SILENT_SECONDS = 3.0
@@ -57,11 +57,11 @@ class Manner:
         )
 
 
-def coallocate(user: User, request: Request, manner: Manner, source: Source) -> Coallocator:
+def coallocate(user: User, request: Request, manner: Manner, source: SourceText) -> Coallocator:
     """Returns at the request's end or, in batch mode, after its release. Raises `GramError`."""
     multi = split(request)
     if has_index() and not manner.site:
-        multi = with_places(user, multi, complain if manner.explains else None)
+        multi = with_places(user, multi, print_error if manner.explains else None)
     dry_run = manner.dry_run or multi.whole.flag("dry_run")
     manner = replace(manner, dry_run=dry_run)
     common = Common(user, multi.timing, manner.plan_for, manner.site, stays=not manner.is_batch)
@@ -87,7 +87,7 @@ def coallocate(user: User, request: Request, manner: Manner, source: Source) -> 
     for member in group.members:
         _explain(member, source)
     if group.failure:
-        complain(f"{program()}: the request failed, because {shown(group.failure.reason)}")
+        print_error(f"{program()}: the request failed, because {format_urls(group.failure.reason)}")
     return group
 
 
@@ -98,16 +98,18 @@ def _tell_of_step(group: Coallocator, member: Member) -> None:
         group.abort(UNREAD)
 
 
-def _tell_of_detour(member: Member, why: Failure) -> None:
+def _tell_of_detour(member: Member, why: SubjobFailure) -> None:
     with suppress(OSError):
-        complain(f"{member.terms.label}: trying its next alternative, because {shown(why.reason)}")
+        print_error(
+            f"{member.terms.label}: trying its next alternative, because {format_urls(why.reason)}"
+        )
 
 
 def _await_cancels(group: Coallocator) -> None:
     if not group.await_end(_SILENT_SECONDS):
         for member in (each for each in group.members if each.job and not each.is_settled):
             contact = member.job and member.job.contact
-            complain(f"{member.terms.label}: still cancelling {contact}; Ctrl-C stops waiting")
+            print_error(f"{member.terms.label}: still cancelling {contact}; Ctrl-C stops waiting")
         group.await_end()
 
 
@@ -122,19 +124,19 @@ def _interrupting_on(signals: Sequence[signal.Signals]) -> Iterator[None]:
             signal.signal(each, handler)
 
 
-def _explain(member: Member, source: Source) -> None:
-    label, standing, error = member.terms.label, member.standing, member.error
+def _explain(member: Member, source: SourceText) -> None:
+    label, subjob_status, error = member.terms.label, member.subjob_status, member.error
     if error and error.offset is not None and source.text:
-        complain(source.locate(GramError(error.code, f"{label}: {error}"), error.offset))
+        print_error(source.locate(GramError(error.code, f"{label}: {error}"), error.offset))
     elif error and member.dropped and member.job:
-        complain(f"{label}: {error}")
+        print_error(f"{label}: {error}")
     elif member.phase is Phase.FAILED:
-        complain(f"{label}: failed, because {shown(standing.reason)}")
-    elif standing.exit_code:
-        complain(f"{label}: exited with {standing.exit_code}")
+        print_error(f"{label}: failed, because {format_urls(subjob_status.reason)}")
+    elif subjob_status.exit_code:
+        print_error(f"{label}: exited with {subjob_status.exit_code}")
 
 
-def run_multi(user: User, request: Request, manner: Manner, source: Source) -> int:
+def run_multi(user: User, request: Request, manner: Manner, source: SourceText) -> int:
     return conclude_multi(coallocate(user, request, manner, source), manner)
 
 

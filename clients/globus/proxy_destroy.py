@@ -5,20 +5,22 @@ import stat
 from contextlib import suppress
 from pathlib import Path
 
-from clients.terminal.command import Flags, complain, program
+from clients.terminal.command import GlobusFlagParser, print_error, program
 from gsi.credential import MAX_FILE_BYTES, default_proxy_path
 from gsi.proxy import is_proxy_file
 
 
 def main(arguments: list[str]) -> int:
-    flags = Flags("Remove your proxy, or the files that you name.", "grid-proxy-destroy")
+    flags = GlobusFlagParser("Remove your proxy, or the files that you name.", "grid-proxy-destroy")
     flags.add_argument(
         "files", nargs="*", metavar="FILE", type=Path, help="the proxy files to remove"
     )
-    flags.switch("-dryrun", does="print what would be removed, and remove nothing")
-    flags.switch("-default", does="remove your default proxy as well as the named files")
-    flags.switch("-all", does="also remove your default proxy and your delegated proxies in /tmp")
-    flags.switch("-debug", does="print the name of each removed file")
+    flags.switch("-dryrun", help_text="print what would be removed, and remove nothing")
+    flags.switch("-default", help_text="remove your default proxy as well as the named files")
+    flags.switch(
+        "-all", help_text="also remove your default proxy and your delegated proxies in /tmp"
+    )
+    flags.switch("-debug", help_text="print the name of each removed file")
     args = flags.parse(arguments)
     paths = list(args.files)
     if args.default or args.all or not paths:
@@ -28,7 +30,7 @@ def main(arguments: list[str]) -> int:
     status = 0
     for path in filter(os.path.lexists, paths):
         if not _may_destroy(path):
-            complain(
+            print_error(
                 f"{program()}: {path} is not a proxy, so it was not removed; "
                 "check X509_USER_PROXY, or remove the file with rm"
             )

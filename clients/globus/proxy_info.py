@@ -5,7 +5,7 @@ from pathlib import Path
 
 from OpenSSL import crypto
 
-from clients.terminal.command import Flags, hours_and_minutes, whole_number
+from clients.terminal.command import GlobusFlagParser, hours_and_minutes, whole_number
 from gsi.credential import Credential, default_proxy_path, read_proxy
 from gsi.errors import GsiError
 from gsi.names import one_line
@@ -24,20 +24,26 @@ _FIELD_FLAGS = {
 }
 
 
-def _flags() -> Flags:
-    flags = Flags("Describe your proxy.", "grid-proxy-info -exists -valid 2:00 || grid-proxy-init")
-    does = "the proxy file (default: $X509_USER_PROXY, or else /tmp/x509up_uUID)"
-    flags.option("-f", "-file", takes="FILE", does=does)
-    for names, does in _FIELD_FLAGS.items():
+def _flags() -> GlobusFlagParser:
+    flags = GlobusFlagParser(
+        "Describe your proxy.", "grid-proxy-info -exists -valid 2:00 || grid-proxy-init"
+    )
+    help_text = "the proxy file (default: $X509_USER_PROXY, or else /tmp/x509up_uUID)"
+    flags.option("-f", "-file", metavar="FILE", help_text=help_text)
+    for names, help_text in _FIELD_FLAGS.items():
         flags.add_argument(
-            *names, action="append_const", dest="fields", const=names[-1][1:], help=does
+            *names, action="append_const", dest="fields", const=names[-1][1:], help=help_text
         )
-    flags.switch("-rfc2253", does="print names in RFC 2253's form")
-    flags.switch("-e", "-exists", does="exit with 0 if the proxy is valid, and with 1 if not")
-    does = "with -e, the time for which the proxy must still be valid"
-    flags.option("-v", "-valid", "-h", "-hours", takes="H:M", parse=hours_and_minutes, does=does)
-    flags.option("-b", "-bits", takes="N", parse=whole_number, does="with -e, the minimum key size")
-    flags.switch("-d", "-debug", does="with -e, print why the proxy cannot be read")
+    flags.switch("-rfc2253", help_text="print names in RFC 2253's form")
+    flags.switch("-e", "-exists", help_text="exit with 0 if the proxy is valid, and with 1 if not")
+    help_text = "with -e, the time for which the proxy must still be valid"
+    flags.option(
+        "-v", "-valid", "-h", "-hours", metavar="H:M", parse=hours_and_minutes, help_text=help_text
+    )
+    flags.option(
+        "-b", "-bits", metavar="N", parse=whole_number, help_text="with -e, the minimum key size"
+    )
+    flags.switch("-d", "-debug", help_text="with -e, print why the proxy cannot be read")
     return flags
 
 

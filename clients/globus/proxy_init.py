@@ -11,9 +11,15 @@ from pathlib import Path
 from cryptography import x509
 
 from clients.jobs.private_keys import holds_key
-from clients.terminal.command import Flags, UsageError, complain, hours_and_minutes, whole_number
+from clients.terminal.command import (
+    GlobusFlagParser,
+    UsageError,
+    hours_and_minutes,
+    print_error,
+    whole_number,
+)
 from gsi import longterm, proxy
-from gsi.credential import KEY_BITS, default_proxy_path, moment
+from gsi.credential import KEY_BITS, default_proxy_path, format_utc
 from gsi.errors import GsiError
 from gsi.names import one_line
 from gsi.trust import TrustFolder
@@ -22,30 +28,38 @@ _MAX_BITS = 16384
 _MAX_POLICY_BYTES = 16 << 10
 
 
-def _flags() -> Flags:
-    flags = Flags(
+def _flags() -> GlobusFlagParser:
+    flags = GlobusFlagParser(
         "Make a proxy, so that no pass phrase is needed for a while.",
         "grid-proxy-init -valid 24:00",
     )
-    does = "the proxy's lifetime (default: 12:00)"
-    file = partial(flags.option, takes="FILE")
-    flags.option("-valid", "-hours", takes="H:M", parse=hours_and_minutes, does=does)
-    flags.option("-bits", takes="N", parse=whole_number, does=f"the key size (default: {KEY_BITS})")
-    file("-cert", does="your certificate, as PEM or PKCS#12 (default: ~/.globus/usercert.pem)")
-    file("-key", does="your private key, as PEM (default: ~/.globus/userkey.pem)")
-    file("-out", does="the file to write (default: $X509_USER_PROXY, or else /tmp/x509up_uUID)")
-    flags.switch("-pwstdin", does="read the pass phrase from standard input")
-    flags.switch("-verify", does="check your certificate against the trusted CAs")
-    flags.option("-certdir", takes="FOLDER", does="the folder of trusted CAs, for -verify")
-    flags.switch("-limited", does="make a limited proxy, which cannot submit jobs")
-    flags.switch("-independent", does="make a proxy that has none of your rights")
-    flags.option("-path-length", takes="N", parse=whole_number, does="allow N levels of delegation")
-    file("-policy", does="put the policy from FILE into the proxy; needs -pl")
-    flags.option("-pl", "-policy-language", takes="OID", does="the language of the proxy's policy")
-    flags.switch("-rfc", does="make an RFC 3820 proxy (always the case)")
-    flags.switch("-old", "-draft", does="refused: no current site accepts these proxy formats")
-    flags.switch("-q", does="print nothing except errors")
-    flags.switch("-debug", does="print the names of the files that are used")
+    help_text = "the proxy's lifetime (default: 12:00)"
+    file = partial(flags.option, metavar="FILE")
+    flags.option("-valid", "-hours", metavar="H:M", parse=hours_and_minutes, help_text=help_text)
+    flags.option(
+        "-bits", metavar="N", parse=whole_number, help_text=f"the key size (default: {KEY_BITS})"
+    )
+    file("-cert", help_text="your certificate, as PEM or PKCS#12 (default: ~/.globus/usercert.pem)")
+    file("-key", help_text="your private key, as PEM (default: ~/.globus/userkey.pem)")
+    file(
+        "-out", help_text="the file to write (default: $X509_USER_PROXY, or else /tmp/x509up_uUID)"
+    )
+    flags.switch("-pwstdin", help_text="read the pass phrase from standard input")
+    flags.switch("-verify", help_text="check your certificate against the trusted CAs")
+    flags.option("-certdir", metavar="FOLDER", help_text="the folder of trusted CAs, for -verify")
+    flags.switch("-limited", help_text="make a limited proxy, which cannot submit jobs")
+    flags.switch("-independent", help_text="make a proxy that has none of your rights")
+    flags.option(
+        "-path-length", metavar="N", parse=whole_number, help_text="allow N levels of delegation"
+    )
+    file("-policy", help_text="put the policy from FILE into the proxy; needs -pl")
+    flags.option(
+        "-pl", "-policy-language", metavar="OID", help_text="the language of the proxy's policy"
+    )
+    flags.switch("-rfc", help_text="make an RFC 3820 proxy (always the case)")
+    flags.switch("-old", "-draft", help_text="refused: no current site accepts these proxy formats")
+    flags.switch("-q", help_text="print nothing except errors")
+    flags.switch("-debug", help_text="print the names of the files that are used")
     return flags
 
 
@@ -64,7 +78,7 @@ def main(arguments: list[str]) -> int:
         print(f"User Cert File: {certificate}\nUser Key File: {key}\nOutput File: {out}")
 
     issuer = longterm.load(certificate, key, partial(_pass_phrase, args.pwstdin))
-    is_long_term = proxy.kind_of(issuer.certificate) is proxy.Kind.NOT_A_PROXY
+    is_long_term = proxy.kind_of(issuer.certificate) is proxy.ProxyKind.NOT_A_PROXY
     if is_long_term and out.exists() and (out.samefile(key) or out.samefile(certificate)):
         raise GsiError(f"the proxy would overwrite {out}; name another file with -out")
     if out.is_file() and holds_key(out) and not proxy.is_proxy_file(out.read_bytes()):
@@ -72,7 +86,7 @@ def main(arguments: list[str]) -> int:
     report(f"Your identity: {one_line(proxy.identity_of(issuer.chain))}")
     if issuer.seconds_left <= 0:
         raise GsiError(
-            f"{certificate} expired at {moment(issuer.expires)}; ask your CA to renew it"
+            f"{certificate} expired at {format_utc(issuer.expires)}; ask your CA to renew it"
         )
     if args.verify:
         trust = TrustFolder(Path(args.certdir)) if args.certdir else TrustFolder.default()
@@ -86,12 +100,14 @@ def main(arguments: list[str]) -> int:
     if args.verify:
         report("Proxy Verify OK")
     if issuer.seconds_left < lifetime.total_seconds() and not args.q:
-        complain("Warning: your certificate expires sooner than requested, and so will the proxy")
+        print_error(
+            "Warning: your certificate expires sooner than requested, and so will the proxy"
+        )
     report(f"Your proxy is valid until: {new_proxy.expires.astimezone().ctime()}")
     return 0
 
 
-def _terms(args: Namespace) -> proxy.Terms:
+def _terms(args: Namespace) -> proxy.ProxyCertInfo:
     if args.draft:
         raise UsageError("no current site accepts -old or -draft proxies; leave that flag out")
     if args.policy and not args.policy_language:
@@ -111,7 +127,7 @@ def _terms(args: Namespace) -> proxy.Terms:
             language = x509.ObjectIdentifier(args.policy_language)
         except ValueError:
             raise UsageError("-pl takes an OID, such as 1.3.6.1.4.1.99.1") from None
-    return proxy.terms(language, path_length=args.path_length, text=text)
+    return proxy.cert_info(language, path_length=args.path_length, text=text)
 
 
 def _pass_phrase(from_stdin: bool) -> bytes:

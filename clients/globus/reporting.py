@@ -6,36 +6,36 @@ from contextlib import ExitStack
 from clients.jobs.https_job import open_job
 from clients.jobs.placement import submitted
 from clients.jobs.submission import Plan, Until
-from clients.terminal.command import complain
+from clients.terminal.command import print_error
 from clients.transport.user import User
 from gram.contacts import JobContact
 from gram.errors import GramError, meaning
 from gram.messages import Status
 from gram.states import State
-from rsl.source import Source
+from rsl.source import SourceText
 
 
-def run_job(user: User, plans: Sequence[Plan], source: Source, *, quiet: bool) -> int:
+def run_job(user: User, plans: Sequence[Plan], source: SourceText, *, quiet: bool) -> int:
     """Returns the exit status: the job's own, or else GRAM's number for the failure."""
     say = (lambda _: None) if quiet else print
 
     def announce(status: Status) -> None:
         if status.held_before and not status.state.is_final:
-            complain(f"{contact}: {status.reason}")
+            print_error(f"{contact}: {status.reason}")
         say(f"GLOBUS_GRAM_PROTOCOL_JOB_STATE_{status.state.name}")
         if status.state is State.DONE and status.exit_code is not None:
             say(f"exit code: {status.exit_code}")
 
     with ExitStack() as stack:
         try:
-            submission = stack.enter_context(submitted(user, plans, complain))
+            submission = stack.enter_context(submitted(user, plans, print_error))
         except GramError as error:
             return submission_failed(error, source)
         plan, contact = submission.plan, submission.job.contact if submission.has_job else None
         say("globus_gram_client_callback_allow successful")
         if contact is None:
             if not quiet or not plan.dry_run:
-                complain("Dryrun successful")
+                print_error("Dryrun successful")
             return 0
         say("GRAM Job submission successful")
         if plan.until is not Until.ENDED:
@@ -49,15 +49,15 @@ def run_job(user: User, plans: Sequence[Plan], source: Source, *, quiet: bool) -
     return exit_status(status) if plan.until is Until.ENDED else 0
 
 
-def submission_failed(error: GramError, source: Source) -> int:
+def submission_failed(error: GramError, source: SourceText) -> int:
     if error.offset is None:
         return _failed("GRAM Job submission", error.code, error)
-    complain(source.locate(error, error.offset))
+    print_error(source.locate(error, error.offset))
     return _failed("GRAM Job submission", error.code, meaning(error.code))
 
 
 def _failed(what: str, code: int, reason: object) -> int:
-    complain(f"{what} failed because {reason} (error code {code})")
+    print_error(f"{what} failed because {reason} (error code {code})")
     return as_exit_status(code)
 
 

@@ -4,7 +4,7 @@ Those scripts see no exit status. The first fails on any text on stderr, and the
 """
 
 from clients.globus.job_control import print_output
-from clients.jobs.gram_job import RemoteJob
+from clients.jobs.gram_job import GramJob
 from clients.terminal.command import entry_point
 from clients.transport.user import User
 from gram.contacts import JobContact
@@ -28,10 +28,10 @@ def main(arguments: list[str]) -> int:
     return 0
 
 
-def _job(text: str) -> RemoteJob:
+def _job(text: str) -> GramJob:
     if not (contact := JobContact.parse(text)).gatekeeper_port:
         raise GramError(Code.UNKNOWN_JOB, "that job is not this site's; name its own with -r")
-    return RemoteJob(User.from_environment(), contact)
+    return GramJob(User.from_environment(), contact)
 
 
 if __name__ == "__main__":

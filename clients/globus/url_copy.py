@@ -12,21 +12,27 @@ from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 
-from clients.terminal.command import Flags, UsageError, complain, program, whole_number
+from clients.terminal.command import (
+    GlobusFlagParser,
+    UsageError,
+    print_error,
+    program,
+    whole_number,
+)
 from clients.terminal.progress import ProgressLine
 from common.text import read_text
-from gass.access import Access, Protection
+from gass.access import Protection, StorageAccess
 from gass.batch import Batch
 from gass.copier import Copier, Transfer
 from gass.local import STDIN, STDOUT
-from gass.retry_policy import Patience
-from gass.rules import Rules
+from gass.retry_policy import RetryPolicy
+from gass.rules import StagingRules
 from gass.storage import TransferError
-from gass.storages import Storages
+from gass.storage_pool import StoragePool
 from gram.checksums import DIGITS
 from gram.errors import Code, GramError
-from gram.locations import USUAL_PORTS, Url, as_folder, file_url, is_url, parent_of, parse_url
-from gram.moved import in_words
+from gram.locations import DEFAULT_PORTS, Url, as_folder, file_url, is_url, parent_of, parse_url
+from gram.moved import format_moved
 from gsi.credential import default_proxy_path, read_proxy
 from gsi.errors import GsiError
 from gsi.names import one_line
@@ -42,44 +48,68 @@ _TUNING_SWITCHES = ("-b", "-binary", "-fast", "-pp", "-pipeline", "-notpt", "-g2
 _TUNING_OPTIONS = ("-p", "-parallel", "-tcp-bs", "-tcp-buffer-size", "-bs", "-block-size")
 
 
-def _flags() -> Flags:
-    flags = Flags(
+def _flags() -> GlobusFlagParser:
+    flags = GlobusFlagParser(
         "Copy SOURCE to DESTINATION. Each is a path, - for stdin or stdout, or a URL of\n"
-        f"{', '.join(USUAL_PORTS)} or file. A folder ends with /, and SOURCE may be a pattern.",
+        f"{', '.join(DEFAULT_PORTS)} or file. A folder ends with /, and SOURCE may be a pattern.",
         "globus-url-copy -r -cd results/ gsiftp://store.example.org/data/run7/",
     )
-    number = partial(flags.option, takes="N", parse=whole_number)
+    number = partial(flags.option, metavar="N", parse=whole_number)
     flags.add_argument(
         "urls", nargs="*", metavar="SOURCE DESTINATION", help="the two URLs or paths"
     )
-    flags.option("-f", takes="FILE", does="read a source and a destination from each line of FILE")
-    flags.option("-list", takes="URL", does="list the folder at URL, and copy nothing")
-    flags.switch("-r", "-recurse", does="copy subfolders too")
-    flags.switch("-cd", "-create-dest", does="make the destination's folder if it is missing")
-    flags.switch("-c", "-continue-on-error", does="copy the other files after one has failed")
-    flags.switch("-q", "-quiet", does="show no progress bar")
-    flags.switch("-v", "-verbose", does="print the name of each copied file")
-    flags.switch("-vb", "-verbose-perf", does="print each file's name, and the total amount copied")
-    flags.switch("-sync", does="skip files that are up to date at the destination")
-    number("-sync-level", does="compare by name (0), size (1), time (2, default) or checksum (3)")
-    flags.switch("-verify-checksum", does="read each copy back, and compare its checksum")
     flags.option(
-        "-checksum-alg", takes="NAME", does=f"use one of {', '.join(DIGITS)}", parse=str.lower
+        "-f", metavar="FILE", help_text="read a source and a destination from each line of FILE"
     )
-    flags.switch("-rst", "-restart", does="retry a failed transfer 5 times, instead of 2")
-    number("-rst-retries", does="the number of retries; 0 means no limit")
-    number("-rst-interval", takes="SECONDS", does="the pause between retries")
-    number("-rst-timeout", takes="SECONDS", does="stop retrying after this long without progress")
-    number("-st", "-stall-timeout", takes="SECONDS", does="the time-out for a stall (default: 600)")
-    number("-cc", "-concurrency", does="the number of files to copy at once (default: 4)")
-    flags.option("-s", "-subject", takes="NAME", does="the certificate subject of both servers")
-    flags.option("-ss", "-source-subject", takes="NAME", does="the source's certificate subject")
-    flags.option("-ds", "-dest-subject", takes="NAME", does="the destination's certificate subject")
+    flags.option("-list", metavar="URL", help_text="list the folder at URL, and copy nothing")
+    flags.switch("-r", "-recurse", help_text="copy subfolders too")
+    flags.switch("-cd", "-create-dest", help_text="make the destination's folder if it is missing")
+    flags.switch("-c", "-continue-on-error", help_text="copy the other files after one has failed")
+    flags.switch("-q", "-quiet", help_text="show no progress bar")
+    flags.switch("-v", "-verbose", help_text="print the name of each copied file")
+    flags.switch(
+        "-vb", "-verbose-perf", help_text="print each file's name, and the total amount copied"
+    )
+    flags.switch("-sync", help_text="skip files that are up to date at the destination")
+    number(
+        "-sync-level", help_text="compare by name (0), size (1), time (2, default) or checksum (3)"
+    )
+    flags.switch("-verify-checksum", help_text="read each copy back, and compare its checksum")
     flags.option(
-        "-cred", takes="FILE", does="use this proxy file, not your default one", parse=Path
+        "-checksum-alg",
+        metavar="NAME",
+        help_text=f"use one of {', '.join(DIGITS)}",
+        parse=str.lower,
     )
-    flags.switch("-nodcau", does="leave GridFTP's data unprotected, and delegate nothing")
-    flags.switch("-dcpriv", "-dcsafe", does="fail if GridFTP's data cannot be encrypted")
+    flags.switch("-rst", "-restart", help_text="retry a failed transfer 5 times, instead of 2")
+    number("-rst-retries", help_text="the number of retries; 0 means no limit")
+    number("-rst-interval", metavar="SECONDS", help_text="the pause between retries")
+    number(
+        "-rst-timeout",
+        metavar="SECONDS",
+        help_text="stop retrying after this long without progress",
+    )
+    number(
+        "-st",
+        "-stall-timeout",
+        metavar="SECONDS",
+        help_text="the time-out for a stall (default: 600)",
+    )
+    number("-cc", "-concurrency", help_text="the number of files to copy at once (default: 4)")
+    flags.option(
+        "-s", "-subject", metavar="NAME", help_text="the certificate subject of both servers"
+    )
+    flags.option(
+        "-ss", "-source-subject", metavar="NAME", help_text="the source's certificate subject"
+    )
+    flags.option(
+        "-ds", "-dest-subject", metavar="NAME", help_text="the destination's certificate subject"
+    )
+    flags.option(
+        "-cred", metavar="FILE", help_text="use this proxy file, not your default one", parse=Path
+    )
+    flags.switch("-nodcau", help_text="leave GridFTP's data unprotected, and delegate nothing")
+    flags.switch("-dcpriv", "-dcsafe", help_text="fail if GridFTP's data cannot be encrypted")
     flags.add_argument(*_TUNING_SWITCHES, "-ipv6", action="store_true", help=_IGNORED)
     flags.add_argument(*_TUNING_OPTIONS, metavar="N", help=_IGNORED)
     return flags
@@ -99,7 +129,7 @@ def main(arguments: list[str]) -> int:
     if args.verify_checksum and "-" in args.urls:
         raise UsageError("-verify-checksum cannot read stdin or stdout twice; use a file")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Remove partial files on SIGTERM.
-    with Storages(_access(args, pairs)) as storages:
+    with StoragePool(_access(args, pairs)) as storages:
         copier = Copier(storages, _retry_policy(args, storages.access.rules))
         return (
             _list(copier, pairs[0].source) if args.list else _CopyRun(args, copier).copy_all(pairs)
@@ -117,8 +147,10 @@ def _url(text: str, dash_path: str) -> Url:
     if isinstance(location, Path) and text:
         is_folder = text.endswith(("/", "/.")) or text == "."
         return as_folder(file_url(location)) if is_folder else file_url(location)
-    if not isinstance(location, Url) or location.scheme not in USUAL_PORTS:
-        raise UsageError(f"cannot use {quoted(text)}; give a path, or {', '.join(USUAL_PORTS)} URL")
+    if not isinstance(location, Url) or location.scheme not in DEFAULT_PORTS:
+        raise UsageError(
+            f"cannot use {quoted(text)}; give a path, or {', '.join(DEFAULT_PORTS)} URL"
+        )
     return location
 
 
@@ -141,7 +173,7 @@ def _pairs_in(name: str) -> Iterator[Transfer]:
             raise GramError(Code.IO, f"{name}:{number}: {error}") from None
 
 
-def _access(args: Namespace, pairs: list[Transfer]) -> Access:
+def _access(args: Namespace, pairs: list[Transfer]) -> StorageAccess:
     """Return the access settings. Only grid servers need a proxy and trusted CAs."""
     path, proxy, trust = args.cred or default_proxy_path(), None, TrustFolder(Path(os.devnull))
     schemes = {url.scheme for pair in pairs for url in (pair.source, pair.destination)}
@@ -156,20 +188,22 @@ def _access(args: Namespace, pairs: list[Transfer]) -> Access:
     subjects = [*sources, *((pair.destination, args.dest_subject) for pair in pairs)]
     protection = Protection.NONE if args.nodcau else Protection.WANTED
     stall_seconds = 600 if args.stall_timeout is None else args.stall_timeout or 1e6
-    return Access(
+    return StorageAccess(
         credential=lambda: proxy,
         identity=one_line(identity_of(proxy.chain)) if proxy else "",
         trust=trust,
         writer=secrets.token_hex(),
-        rules=Rules(transfers_at_once=min(args.concurrency or 4, 64), stall_seconds=stall_seconds),
+        rules=StagingRules(
+            transfers_at_once=min(args.concurrency or 4, 64), stall_seconds=stall_seconds
+        ),
         data_protection=Protection.REQUIRED if args.dcpriv else protection,
         subjects={(url.host, url.port): subject or args.subject for url, subject in subjects},
     )
 
 
-def _retry_policy(args: Namespace, rules: Rules) -> Patience:
+def _retry_policy(args: Namespace, rules: StagingRules) -> RetryPolicy:
     default_retries = 5 if args.restart or args.rst_interval or args.rst_timeout else 2
-    return Patience(
+    return RetryPolicy(
         seconds=args.rst_timeout or float("inf"),
         stall_seconds=rules.stall_seconds,
         retries=default_retries if args.rst_retries is None else args.rst_retries or float("inf"),
@@ -179,7 +213,7 @@ def _retry_policy(args: Namespace, rules: Rules) -> Patience:
 
 def _list(copier: Copier, folder: Url) -> int:
     try:
-        entries = copier.ask(folder, lambda storage: storage.list(folder))
+        entries = copier.call(folder, lambda storage: storage.list(folder))
     except OSError as error:
         raise GramError(Code.IO, f"cannot list {folder}: {error.strerror or error}") from None
     print(folder)
@@ -208,22 +242,22 @@ class _CopyRun:
             with self._progress:
                 failures = batch.run(pairs)
         except KeyboardInterrupt:
-            copier.patience.stop.set()
+            copier.retry_policy.stop.set()
             for destination in copier.journal.unfinished():
                 copier.abandon(destination)
             raise
         finally:
             ended.set()
         for failure in failures:
-            complain(printable(f"{program()}: {failure}"))
+            print_error(printable(f"{program()}: {failure}"))
         if args.verbose_perf:
-            self._print(in_words(copier.meter.moved))
+            self._print(format_moved(copier.meter.moved))
         return int(bool(failures))
 
     def _keep_drawing(self, ended: threading.Event) -> None:
         meter = self._copier.meter
         while self._progress and not self._args.quiet and not ended.wait(_REDRAW_SECONDS):
-            self._progress.draw(self._progress.transfer("copy", meter.moved, meter.trouble))
+            self._progress.draw(self._progress.transfer("copy", meter.moved, meter.retry_reason))
 
     def _print(self, text: str) -> None:
         self._progress.draw("")
@@ -232,7 +266,7 @@ class _CopyRun:
     def _copy(self, transfer: Transfer) -> None:
         args, copier = self._args, self._copier
         if (args.sync or args.sync_level is not None) and self._is_current(transfer):
-            copier.meter.drop(transfer.destination)
+            copier.meter.remove(transfer.destination)
             return
         if args.create_dest and not transfer.inside:
             self._make_folder(parent_of(transfer.destination))

@@ -8,25 +8,23 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeVar
 
-from clients.broker.ranking import Broker, Choice, Wanted
+from clients.broker.ranking import Broker, BrokerRequest, SiteChoice
 from clients.jobs import requests
 from clients.jobs.defaults import with_defaults
-from clients.jobs.file_grants import Grants, sources_of
-from clients.jobs.https_job import ApiJob
 from clients.jobs.events import listen
+from clients.jobs.file_grants import Grants, sources_of
+from clients.jobs.https_job import HttpsJob
 from clients.jobs.input_holder import BEFORE_QUEUE
 from clients.jobs.placement import needs_broker
-from clients.jobs.site_session import Desk
-from clients.jobs.site_session import is_surely_refused
+from clients.jobs.site_session import HttpsSession, is_surely_refused
 from clients.results.plan import OutputPlan
-from clients.terminal.progress import Tell, once_each
+from clients.terminal.progress import Notify, without_repeats
 from clients.transport.https_client import Api
-from clients.transport.retry import is_passing, patiently
+from clients.transport.retry import is_temporary, with_retries
 from clients.transport.user import User
-from gass.snapshots import Snapshot, Snapshots
+from gass.snapshots import InputSnapshot, SnapshotStore
 from gram.contacts import JobContact, ServiceContact
 from gram.errors import Code, GramError
-from gram.job_json import Json
 from gsi.errors import GsiError
 from rsl.tree import is_multi
 
@@ -38,7 +36,7 @@ _RENEW_WITHIN_SECONDS, _LOOK_SECONDS = 600, 60
 
 @dataclass(frozen=True)
 class Order:
-    wanted: Wanted
+    wanted: BrokerRequest
     label: str
     site: str = ""  # that its file names
     outputs: OutputPlan | None = None
@@ -49,24 +47,24 @@ class Ticket:
     """A job on its way to a site, or there."""
 
     label: str
-    choices: list[Choice]  # the first is the present one
+    choices: list[SiteChoice]  # the first is the present one
     outputs: OutputPlan | None
     broker: Broker | None = None
     key: str = field(default_factory=lambda: secrets.token_hex(16))
     may_be_there: bool = False  # from an earlier command
-    inputs: Snapshot | None = None  # until its job has them
-    job: ApiJob | None = None
+    inputs: InputSnapshot | None = None  # until its job has them
+    job: HttpsJob | None = None
     error: GramError | None = None
 
 
-class Dispatch:
+class BulkSubmitter:
     """For one thread. Its methods raise `GramError`."""
 
     def __init__(
         self,
         user: User,
         site: Callable[[Order], ServiceContact | None],
-        tell: Tell,
+        tell: Notify,
         *,
         explains: bool = False,
         stays: bool = True,
@@ -75,15 +73,15 @@ class Dispatch:
     ) -> None:
         """`site` gives None for the index. `patience` is for a last choice that is out of reach."""
         self._user, self._site = user, site
-        self._tell, self._explain = once_each(tell), tell if explains else None
+        self._tell, self._explain = without_repeats(tell), tell if explains else None
         self._stays, self._patience, self._relay_name = stays, patience, relay_name
         self.news: queue.SimpleQueue[Any] = queue.SimpleQueue()  # others may put their own in
         self._brokers: dict[ServiceContact | None, Broker] = {}
-        self._desks: dict[tuple[str, int], Desk] = {}
+        self._sessions: dict[tuple[str, int], HttpsSession] = {}
         self._listening: dict[tuple[str, int], Api] = {}
         self._earliest: dict[tuple[str, int], int] = {}  # cursor, of the statuses that it has given
         self._watched: dict[str, Ticket] = {}
-        self._snapshots = Snapshots()
+        self._snapshots = SnapshotStore()
         self._reading_files: set[Ticket] = set()  # whose inputs were too large to be copied
         self._stack = ExitStack()
 
@@ -98,23 +96,23 @@ class Dispatch:
         site, wanted = self._site(order), order.wanted
         if site and not wanted.rank and not needs_broker(self._user, wanted.request, site):
             request = with_defaults(requests.for_one_site(wanted.request))
-            return Ticket(order.label, [Choice(site, request)], order.outputs)
+            return Ticket(order.label, [SiteChoice(site, request)], order.outputs)
         if is_multi(wanted.request):
             raise GramError(Code.BAD_RSL, 'a "+" goes to one site here; name that with -r')
         if site not in self._brokers:
             self._brokers[site] = Broker(self._user, site, self._explain)
         broker = self._brokers[site]
 
-        def choose() -> list[Choice]:
+        def choose() -> list[SiteChoice]:
             try:
                 return broker.choices(wanted, order.label)
             except GramError as error:
                 is_unmatched = error.code in (Code.UNSUPPORTED_VALUE, Code.CANNOT_CONNECT)
                 raise (
-                    (broker.absentee or error) if self._patience and is_unmatched else error
+                    (broker.temporary_error or error) if self._patience and is_unmatched else error
                 ) from None
 
-        choices = self._patiently(choose)
+        choices = self._with_retries(choose)
         choices = [replace(each, request=with_defaults(each.request)) for each in choices]
         return Ticket(order.label, choices, order.outputs, broker)
 
@@ -128,14 +126,14 @@ class Dispatch:
         """True while a job has yet to get an input that would be lost if it were changed now."""
         return bool(self._reading_files)
 
-    def _patiently(self, request: Callable[[], T]) -> T:
+    def _with_retries(self, request: Callable[[], T]) -> T:
         try:
             return request()
         except GramError as error:
-            if not (is_passing(error) and self._patience):
+            if not (is_temporary(error) and self._patience):
                 raise
             self._tell(f"waiting up to {self._patience / 60:g} minutes for a site: {error}")
-        return patiently(request, self._patience)
+        return with_retries(request, self._patience)
 
     def send(
         self, tickets: list[Ticket], before: Callable[[list[Ticket]], object] = lambda _: None
@@ -156,10 +154,10 @@ class Dispatch:
             yield from some
 
     def _send_to(self, contact: ServiceContact, tickets: list[Ticket]) -> None:
-        desk, asked = self._desk(contact), {}
+        session, asked = self._session(contact), {}
         for ticket in tickets:
             try:
-                asked[ticket] = desk.batch_job(
+                asked[ticket] = session.batch_job(
                     *(ticket.choices[0].request, contact.service, ticket.inputs, ticket.key),
                     stays=self._stays,
                     checks=not ticket.may_be_there,
@@ -170,17 +168,17 @@ class Dispatch:
         seconds = (
             self._patience if may_repeat or any(len(each.choices) == 1 for each in asked) else 0
         )
-        results = desk.start_many(list(asked.values()), seconds, may_exist=may_repeat)
+        results = session.start_many(list(asked.values()), seconds, may_exist=may_repeat)
         for ticket, result in zip(asked, results, strict=True):
             self._settle(ticket, result)
 
-    def _settle(self, ticket: Ticket, result: ApiJob | GramError) -> None:
+    def _settle(self, ticket: Ticket, result: HttpsJob | GramError) -> None:
         if isinstance(result, GramError):
             ticket.error = result
             return
         ticket.job, ticket.error = result, None
         self._note_cursor(ticket.job)
-        for wish in ticket.choices[0].unmet:
+        for wish in ticket.choices[0].unsupported:
             self._tell(f"{ticket.choices[0]} does not honour {wish.attribute}")
 
     def _move_on(self, ticket: Ticket) -> bool:
@@ -198,31 +196,31 @@ class Dispatch:
 
     def adopt(self, ticket: Ticket, contact: JobContact) -> None:
         """A job that an earlier command sent."""
-        desk = self._desk(ticket.choices[0].contact)
+        session = self._session(ticket.choices[0].contact)
         self.take_inputs(ticket)
-        desk.batch_job(
+        session.batch_job(
             ticket.choices[0].request, "", ticket.inputs, checks=False
         )  # This serves its files.
-        ticket.job = ApiJob(desk.api, contact)
-        self._patiently(ticket.job.status)
+        ticket.job = HttpsJob(session.api, contact)
+        self._with_retries(ticket.job.status)
         self._note_cursor(ticket.job)
 
-    def _note_cursor(self, job: ApiJob) -> None:
-        key, cursor = (job.api.site.host, job.api.site.port), int(job.facts["cursor"])
+    def _note_cursor(self, job: HttpsJob) -> None:
+        key, cursor = (job.api.site.host, job.api.site.port), int(job.fields["cursor"])
         self._earliest[key] = min(cursor, self._earliest.get(key, cursor))
 
     def watch(self, ticket: Ticket) -> None:
         """From the status that its job has."""
         assert ticket.job
         site = ticket.job.api.site
-        self._watched[ticket.job.facts["job"]] = ticket
+        self._watched[ticket.job.fields["job"]] = ticket
         self._release_inputs(ticket)
         if (site.host, site.port) not in self._listening:
             api = self._listening[site.host, site.port] = ticket.job.api.another()
             self._stack.callback(listen(api, self._earliest[site.host, site.port], self.news))
 
     def _release_inputs(self, ticket: Ticket) -> None:
-        if ticket.job and ticket.job.facts["state"] not in BEFORE_QUEUE:
+        if ticket.job and ticket.job.fields["state"] not in BEFORE_QUEUE:
             ticket.inputs = None
         if ticket.inputs and not ticket.inputs.is_whole:
             self._reading_files.add(ticket)
@@ -233,7 +231,7 @@ class Dispatch:
         if ticket.broker:
             ticket.broker.count(ticket.choices[0], -1)
         if ticket.job:
-            self._watched.pop(ticket.job.facts["job"], None)
+            self._watched.pop(ticket.job.fields["job"], None)
 
     def next_news(self) -> object:
         """A watched ticket whose job has changed, whatever another has put in, or else None."""
@@ -247,9 +245,9 @@ class Dispatch:
         if not isinstance(news, dict):
             return news
         ticket = self._watched.get(news["job"])
-        if not (ticket and ticket.job and news["cursor"] >= ticket.job.facts["cursor"]):
+        if not (ticket and ticket.job and news["cursor"] >= ticket.job.fields["cursor"]):
             return None
-        ticket.job.facts = news
+        ticket.job.fields = news
         self._release_inputs(ticket)
         return ticket
 
@@ -264,17 +262,17 @@ class Dispatch:
                     broker.user = user
                 for api in [
                     *self._listening.values(),
-                    *(each.api for each in self._desks.values()),
+                    *(each.api for each in self._sessions.values()),
                 ]:
                     api.user = user
                     api.close()
 
-    def _desk(self, contact: ServiceContact) -> Desk:
-        if (key := (contact.host, contact.port)) not in self._desks:
-            self._desks[key] = HttpsSession(
+    def _session(self, contact: ServiceContact) -> HttpsSession:
+        if (key := (contact.host, contact.port)) not in self._sessions:
+            self._sessions[key] = HttpsSession(
                 Api(self._user, contact),
                 Grants({}, self._tell, self._snapshots.get),
                 self._relay_name,
             )
-            self._stack.callback(self._desks[key].close)
-        return self._desks[key]
+            self._stack.callback(self._sessions[key].close)
+        return self._sessions[key]

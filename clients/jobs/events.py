@@ -8,11 +8,9 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
-from clients.jobs.https_job import GRACE_SECONDS
-from clients.jobs.https_job import RETRY_PAUSE_SECONDS
-from clients.jobs.https_job import get_by_deadline
+from clients.jobs.https_job import GRACE_SECONDS, RETRY_PAUSE_SECONDS, get_by_deadline
 from clients.transport.https_client import Api
-from clients.transport.retry import PATIENCE_SECONDS, is_passing
+from clients.transport.retry import OUTAGE_SECONDS, is_temporary
 from gram.errors import GramError
 from gram.job_json import Json
 
@@ -32,18 +30,18 @@ def events_at(
     api: Api, after: int | None, is_wanted: Callable[[], bool] = lambda: True
 ) -> Iterator[Json]:
     """Each changed job's status, for ever. A broken connection is taken up where it stopped."""
-    give_up_at = time.monotonic() + PATIENCE_SECONDS
+    give_up_at = time.monotonic() + OUTAGE_SECONDS
     while is_wanted():
         try:
             with api.exchange(
                 "GET", "/events", {"after": after}, {"Accept": "text/event-stream"}
             ) as answer:
                 for fields in _events_in(answer.chunks()):
-                    after, give_up_at = int(fields["id"]), time.monotonic() + PATIENCE_SECONDS
+                    after, give_up_at = int(fields["id"]), time.monotonic() + OUTAGE_SECONDS
                     if "data" in fields:
                         yield json.loads(fields["data"])
         except GramError as error:
-            if is_wanted() and (not is_passing(error) or time.monotonic() > give_up_at):
+            if is_wanted() and (not is_temporary(error) or time.monotonic() > give_up_at):
                 raise
         time.sleep(RETRY_PAUSE_SECONDS)
 
@@ -58,7 +56,7 @@ def changes_at(api: Api, after: int) -> list[Json]:
             changes += page["jobs"]
             after = page["cursor"]
     except GramError as error:
-        if not is_passing(error):
+        if not is_temporary(error):
             raise
     return changes
 

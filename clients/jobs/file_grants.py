@@ -25,15 +25,15 @@ from gram.locations import (
     parse_url,
     served_path,
 )
-from gram.substitutions import GASS_URL, SCRATCH, stand_ins
-from gsi.channel import Channel
+from gram.substitutions import GASS_URL, SCRATCH, placeholder_variables
+from gsi.channel import TlsChannel
 from rsl.errors import RslError, printable
 from rsl.evaluate import evaluate
 from rsl.tree import Literal, Request, is_multi, relations, walk
 
 if TYPE_CHECKING:
     from gass.server import FileServer
-    from gass.snapshots import Snapshot
+    from gass.snapshots import InputSnapshot
 
 _OUR_URL = "https://client.invalid:1"
 _MOST_NAMED = 10
@@ -100,7 +100,7 @@ class Grants:
         self,
         consoles: Mapping[Path, Console] = {},
         tell: Callable[[str], object] = lambda _: None,
-        snapshot_named: Callable[[str], "Snapshot | None"] = lambda _: None,
+        snapshot_named: Callable[[str], "InputSnapshot | None"] = lambda _: None,
     ) -> None:
         """`tell` hears of private keys that are not sent, and results that get other names."""
         self._consoles, self._tell, self._snapshot_named = consoles, tell, snapshot_named
@@ -174,7 +174,7 @@ class Grants:
         if is_spared:
             self._tell(printable(changes.notice_of(target, changes.CHANGED, place)))
 
-    def serve(self, channel: Channel) -> None:
+    def serve(self, channel: TlsChannel) -> None:
         self._server.serve(channel)
 
     @cached_property
@@ -291,7 +291,7 @@ class _Mention(NamedTuple):
 
 def _mentions(request: Request) -> Iterator[_Mention]:
     try:
-        evaluated = evaluate(request, {**stand_ins(), SCRATCH: "/", GASS_URL: _OUR_URL})
+        evaluated = evaluate(request, {**placeholder_variables(), SCRATCH: "/", GASS_URL: _OUR_URL})
     except RslError:
         return  # the site will say what is wrong
     last = {relation.name: relation for relation in relations(evaluated)}

@@ -1,33 +1,29 @@
 """The job handle that speaks GRAM. Each request takes a connection of its own."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-
-from clients.transport.gram_client import ask, calling_gatekeeper, read_reply
-from clients.transport.user import User
-from gram import messages
-from gram.contacts import JobContact, ServiceContact
-from gram.envelope import Fields, Request
-from gram.errors import Code, GramError
-from gram.messages import OutputRequest, Status
-from gram.states import ALL_STATES_MASK, Hold, Signal
-from gsi import delegation
-from gsi.channel import Channel
-from gsi.framing import take_token, token
-from gsi.hostname import check_host
-from gsi.trust import Peer
 import math
 import queue
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
 from clients.jobs.handle import JobHandle, Update, Wake
 from clients.transport.endpoint import open_listener
-from clients.transport.retry import patiently
-from gram.envelope import Reply, take_request
+from clients.transport.gram_client import ask, calling_gatekeeper, read_reply
+from clients.transport.retry import with_retries
+from clients.transport.user import User
+from gram import messages
+from gram.contacts import JobContact, ServiceContact
+from gram.envelope import Fields, GramReply, GramRequest, take_request
+from gram.errors import Code, GramError
 from gram.job_json import to_json
+from gram.messages import OutputRequest, Status
+from gram.states import ALL_STATES_MASK, Hold, Signal
 from gram.subjob import World
-
+from gsi import delegation
+from gsi.channel import TlsChannel
+from gsi.framing import take_token, token
+from gsi.hostname import check_host
+from gsi.trust import Peer
 
 _POLL_SECONDS, _POLL_SECONDS_WITH_CALLBACKS = 2.0, 15.0
 
@@ -40,18 +36,20 @@ class CallbackListener:
         listener = open_listener(user, address, self._serve)
         self.url, self.close = listener.url + "/", listener.close
 
-    def _serve(self, channel: Channel) -> None:
+    def _serve(self, channel: TlsChannel) -> None:
         with suppress(GramError):
             fields = channel.read(take_request).fields
             contact = JobContact.parse(str(fields.get("job-manager-url", "")))
             status = Status.from_update(fields)
             try:
-                channel.send(Reply().encode())  # This comes first: the status may end the process.
+                channel.send(
+                    GramReply().encode()
+                )  # This comes first: the status may end the process.
             finally:
                 self.statuses.put((contact.path, status))
 
 
-class RemoteJob(JobHandle):
+class GramJob(JobHandle):
     has_barrier = gets_updates = False
 
     def __init__(
@@ -81,7 +79,7 @@ class RemoteJob(JobHandle):
         with self._calling() as channel:
             messages.check_command_reply(self._ask(channel, messages.command("renew")))
             channel.send(token(delegation.DELEGATE))
-            answer = delegation.answer_request(channel.read(take_token), proxy, limited=limited)
+            answer = delegation.sign_der_request(channel.read(take_token), proxy, limited=limited)
             channel.send(token(answer + delegation.chain_der(proxy.chain)))
             messages.check_command_reply(read_reply(channel))
 
@@ -119,7 +117,7 @@ class RemoteJob(JobHandle):
     def follow(self, wake: Wake = Wake.END, deadline: float = math.inf) -> Iterator[Update]:
         with ExitStack() as stack:
             if not self._callbacks:
-                self._callbacks = CallbackListener(self.user, patiently(self._local_address))
+                self._callbacks = CallbackListener(self.user, with_retries(self._local_address))
                 stack.callback(setattr, self, "_callbacks", None)
                 stack.callback(self._callbacks.close)
                 with suppress(GramError):  # Polls are enough.
@@ -163,11 +161,11 @@ class RemoteJob(JobHandle):
         self.fields = to_json(str(self.contact), status)
         return status
 
-    def _ask(self, channel: Channel, fields: Fields) -> Fields:
-        return ask(channel, self.contact.host, Request(self.contact.path, fields))
+    def _ask(self, channel: TlsChannel, fields: Fields) -> Fields:
+        return ask(channel, self.contact.host, GramRequest(self.contact.path, fields))
 
     @contextmanager
-    def _calling(self) -> Iterator[Channel]:
+    def _calling(self) -> Iterator[TlsChannel]:
         with ExitStack() as stack:
             try:
                 channel = stack.enter_context(

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from clients.transport.retry import PATIENCE_SECONDS, patiently
+from clients.transport.retry import OUTAGE_SECONDS, with_retries
 from clients.transport.user import User
 from gram.contacts import JobContact
 from gram.errors import Code, GramError
@@ -94,9 +94,9 @@ class JobHandle(ABC):
         """Tell the site that this client no longer follows the job."""
 
     def commit(
-        self, phase: Signal = Signal.COMMIT_REQUEST, seconds: float = PATIENCE_SECONDS
+        self, phase: Signal = Signal.COMMIT_REQUEST, seconds: float = OUTAGE_SECONDS
     ) -> Status:
-        return patiently(partial(self.signal, phase, "commit"), seconds)
+        return with_retries(partial(self.signal, phase, "commit"), seconds)
 
     def follow(self, wake: Wake = Wake.END, deadline: float = math.inf) -> Iterator[Update]:
         """Yield updates until the job has ended or the monotonic `deadline` has passed.
@@ -105,9 +105,9 @@ class JobHandle(ABC):
         """
         update = None
         while not update or not (update.status.state.is_final or time.monotonic() >= deadline):
-            seconds = min(deadline - time.monotonic(), PATIENCE_SECONDS)
+            seconds = min(deadline - time.monotonic(), OUTAGE_SECONDS)
             try:
-                update = patiently(partial(self._next_update, wake, update, deadline), seconds)
+                update = with_retries(partial(self._next_update, wake, update, deadline), seconds)
             except GramError as error:
                 message = f"lost track of {self.contact}, which may still be running: {error}"
                 raise GramError(error.code, message) from None
@@ -133,7 +133,7 @@ def wait_for_end(job: JobHandle, on_change: Callable[[Json], None] | None = None
     except GramError as error:
         if error.code != Code.CONNECTION_BROKE:  # A closed port is more likely a wrong contact.
             raise
-        status = patiently(job.status)
+        status = with_retries(job.status)
     for update in (
         () if status.state.is_final else job.follow(Wake.PROGRESS if on_change else Wake.END)
     ):

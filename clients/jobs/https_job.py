@@ -1,22 +1,19 @@
 """The job handle that speaks HTTPS, which only a gramway site offers."""
 
 import json
-import queue
 import secrets
-import threading
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
-from typing import Any
 
-from clients.jobs.gram_job import RemoteJob
+from clients.jobs.gram_job import GramJob
+from clients.jobs.handle import JobHandle, Update, Wake
 from clients.transport.https_client import Api, prefers_https
-from clients.transport.retry import PATIENCE_SECONDS, is_passing, patiently
+from clients.transport.retry import OUTAGE_SECONDS, is_temporary, with_retries
 from clients.transport.user import User
-from duroc.addresses import Messages, Reader
+from duroc.routing import MessageReader, Messages
 from gram.contacts import JobContact, ServiceContact
 from gram.errors import Code, GramError
 from gram.job_json import MAX_STDIN_BYTES, Json, from_json
@@ -26,7 +23,6 @@ from gram.states import Hold, Signal, State
 from gram.subjob import World
 from gsi import proxy
 from rsl.errors import printable
-from clients.jobs.handle import JobHandle, Update, Wake
 
 _WAIT_SECONDS = 50.0
 RETRY_PAUSE_SECONDS = 0.5
@@ -41,24 +37,24 @@ _SIGNALS = {
 }
 
 
-class ApiJob(JobHandle):
+class HttpsJob(JobHandle):
     """Beyond what every handle does, it can reach the job's files, results, stdin and messages."""
 
     def __init__(self, api: Api, contact: JobContact, facts: Json | None = None) -> None:
         self.api, self.contact = api, contact
-        self.facts = facts or {}
-        self.is_two_phase = bool(self.facts.get("two_phase"))
+        self.fields = facts or {}
+        self.is_two_phase = bool(self.fields.get("two_phase"))
         # No job has an id of another length, and a short one must not pass for a prefix.
-        self._path = f"/jobs/{contact.second if contact.second < 10**15 else 0:015}"
+        self._path = f"/jobs/{contact.job_id if contact.job_id < 10**15 else 0:015}"
 
     @classmethod
-    def of(cls, api: Api, facts: Json) -> "ApiJob":
+    def of(cls, api: Api, facts: Json) -> "HttpsJob":
         return cls(api, JobContact.parse(facts["job"]), facts)
 
     @property
     def service(self) -> str:
         """Its service and account, as in a contact. Its status must have been asked for."""
-        return "@".join(filter(None, [self.facts["service"], self.facts.get("account")]))
+        return "@".join(filter(None, [self.fields["service"], self.fields.get("account")]))
 
     @property
     def user(self) -> User:
@@ -72,9 +68,11 @@ class ApiJob(JobHandle):
     def status(self) -> Status:
         return self._ask("GET", "")
 
-    def subjobs(self) -> Sequence["ApiJob"]:
+    def subjobs(self) -> Sequence["HttpsJob"]:
         self.status()
-        return [ApiJob(self.api, JobContact.parse(entry["job"])) for entry in self.facts["subjobs"]]
+        return [
+            HttpsJob(self.api, JobContact.parse(entry["job"])) for entry in self.fields["subjobs"]
+        ]
 
     def cancel(self) -> Status:
         return self.signal(Signal.CANCEL)
@@ -110,7 +108,7 @@ class ApiJob(JobHandle):
 
     def messages(self) -> Iterator[Messages]:
         """From the first, until the job has ended."""
-        reader = Reader()
+        reader = MessageReader()
         with self.api.exchange("GET", f"{self._path}/messages", {}, is_patient=True) as answer:
             try:
                 yield from map(reader.feed, answer.chunks())
@@ -193,7 +191,7 @@ class ApiJob(JobHandle):
             "notable": wake is Wake.STATE,
             "progress": wake is Wake.PROGRESS,
         }
-        fields = self.facts = get_by_deadline(deadline, self.api, f"{self._path}/wait", query)
+        fields = self.fields = get_by_deadline(deadline, self.api, f"{self._path}/wait", query)
         status = status_in(fields)
         last_step = max(_notable_states(previous.fields), default=0) if previous else 0
         states = (state for step, state in _notable_states(fields).items() if step > last_step)
@@ -214,24 +212,24 @@ class ApiJob(JobHandle):
                     "GET", f"{self._path}/{route}", query, is_patient=wanted.follow
                 ) as answer:
                     offset, lines = int(answer.header("gramway-offset") or 0), None
-                    give_up_at = give_up_at or time.monotonic() + PATIENCE_SECONDS
+                    give_up_at = give_up_at or time.monotonic() + OUTAGE_SECONDS
                     try:
                         for chunk in answer.chunks():
                             offset += len(chunk)
-                            give_up_at = time.monotonic() + PATIENCE_SECONDS
+                            give_up_at = time.monotonic() + OUTAGE_SECONDS
                             yield bytes(chunk)
                     finally:
                         if wanted.follow:  # it may have been silent for days
-                            give_up_at = time.monotonic() + PATIENCE_SECONDS
+                            give_up_at = time.monotonic() + OUTAGE_SECONDS
                     return offset
             except GramError as error:
-                if not is_passing(error) or time.monotonic() > give_up_at:
+                if not is_temporary(error) or time.monotonic() > give_up_at:
                     raise
             time.sleep(RETRY_PAUSE_SECONDS)  # a site that is down cannot tell us when it is back
 
     def _ask(self, method: str, tail: str, body: Json | None = None, /, **query: object) -> Status:
-        self.facts = self.api.ask(method, self._path + tail, body, **query)
-        return status_in(self.facts)
+        self.fields = self.api.ask(method, self._path + tail, body, **query)
+        return status_in(self.fields)
 
 
 def _notable_states(fields: Json) -> dict[int, State]:
@@ -246,7 +244,7 @@ def get_by_deadline(deadline: float, api: Api, path: str, query: Json) -> Json:
 
 def _is_taken(send: Callable[[], object]) -> bool:
     try:
-        patiently(send)
+        with_retries(send)
     except GramError as error:
         if error.code not in (Code.STILL_STREAMING, Code.NOT_NOW):
             raise
@@ -255,21 +253,21 @@ def _is_taken(send: Callable[[], object]) -> bool:
     return True
 
 
-def open_job(user: User, contact: JobContact) -> AnyJob:
+def open_job(user: User, contact: JobContact) -> JobHandle:
     if (port := contact.gatekeeper_port) and prefers_https(user):
         site = ServiceContact(contact.host, port, subject=contact.subject)
-        return ApiJob(Api(user, site, None, Code.JOB_UNREACHABLE), contact)
-    return RemoteJob(user, contact)
+        return HttpsJob(Api(user, site, None, Code.JOB_UNREACHABLE), contact)
+    return GramJob(user, contact)
 
 
-def over_https(job: AnyJob) -> ApiJob | None:
+def over_https(job: JobHandle) -> HttpsJob | None:
     """Return the job with its status as HTTPS gives it, or None if HTTPS cannot reach its files."""
-    if isinstance(job, ApiJob):
+    if isinstance(job, HttpsJob):
         return job
     if not (port := job.contact.gatekeeper_port) or proxy.is_limited(job.user.proxy.chain):
         return None
     site = ServiceContact(job.contact.host, port, subject=job.contact.subject)
-    patiently((found := ApiJob(Api(job.user, site), job.contact)).status)
+    with_retries((found := HttpsJob(Api(job.user, site), job.contact)).status)
     return found
 
 

@@ -2,15 +2,13 @@
 
 import threading
 from collections.abc import Iterable
-from functools import partial
 
-from clients.jobs.https_job import ApiJob
 from clients.jobs.events import jobs_at
-from clients.transport.https_client import Api
-from clients.transport.retry import patiently
-from gass.snapshots import MAX_BYTES, Snapshot, Snapshots
-from gram.job_json import Json
 from clients.jobs.handle import Wake
+from clients.jobs.https_job import HttpsJob
+from clients.transport.https_client import Api
+from gass.snapshots import MAX_BYTES, InputSnapshot, SnapshotStore
+from gram.job_json import Json
 
 BEFORE_QUEUE = ("UNSUBMITTED", "STAGE_IN")
 
@@ -20,13 +18,13 @@ _FEWEST_TO_CHECK = 1000
 class UnstagedJobs:
     """Any thread may use it. Its methods raise `GramError`."""
 
-    def __init__(self, api: Api, snapshots: Snapshots) -> None:
+    def __init__(self, api: Api, snapshots: SnapshotStore) -> None:
         self._api, self._snapshots = api, snapshots
-        self._jobs: dict[str, tuple[Json, Snapshot]] = {}
+        self._jobs: dict[str, tuple[Json, InputSnapshot]] = {}
         self._lock = threading.Lock()
         self._check_at = _FEWEST_TO_CHECK, MAX_BYTES // 2
 
-    def add(self, facts: Json, inputs: Snapshot) -> None:
+    def add(self, facts: Json, inputs: InputSnapshot) -> None:
         with self._lock:
             self._jobs[facts["id"]] = facts, inputs
 
@@ -49,10 +47,10 @@ class UnstagedJobs:
     def await_staged(self, jobs: Iterable[Json]) -> None:
         """Wait until each job has its inputs, or waits for its owner before it takes them."""
         for facts in jobs:
-            job = ApiJob.of(self._api, facts)
+            job = HttpsJob.of(self._api, facts)
             job.reloads_proxy = False
             updates = job.follow(Wake.CHANGE)
-            while job.facts["state"] in BEFORE_QUEUE and not job.facts["held_before"]:
+            while job.fields["state"] in BEFORE_QUEUE and not job.fields["held_before"]:
                 next(updates)
 
     def _drop_staged(self) -> None:

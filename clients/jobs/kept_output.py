@@ -13,16 +13,15 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import BinaryIO
 
-from clients.jobs.handle import AnyJob
-from clients.jobs.https_job import ApiJob
+from clients.jobs.handle import JobHandle
 from clients.jobs.requests import CACHE_TAG, STREAMS
 from clients.jobs.submission import Plan, Submission
 from gass.http import CHUNK_BYTES
-from gram.contacts import JobContact, ServiceContact
+from gram.contacts import ServiceContact
 from gram.errors import Code, GramError
 from gram.messages import OutputRequest
 from gram.states import State
-from gram.substitutions import kept_url
+from gram.substitutions import cache_url
 from rsl.tree import Boolean, assignment
 
 _FOLLOW_SECONDS = 2.0
@@ -36,16 +35,16 @@ _READ = (
 _REMOVE = 'for url; do globus-gass-cache -cleanup-url "$url" >/dev/null 2>&1 || echo no >&2; done'
 
 
-def writers(job: AnyJob) -> Sequence[AnyJob]:
+def writers(job: JobHandle) -> Sequence[JobHandle]:
     """Return the jobs that write a job's output: its subjobs, or else the job itself."""
     return job.subjobs() or [job]
 
 
-def read(job: AnyJob, site: ServiceContact | None, wanted: OutputRequest) -> Iterator[bytes]:
+def read(job: JobHandle, site: ServiceContact | None, wanted: OutputRequest) -> Iterator[bytes]:
     if job.is_at_gramway:
         yield from job.output_to_save(wanted)
         return
-    url, offset = kept_url(job.contact, wanted.stream), 0
+    url, offset = cache_url(job.contact, wanted.stream), 0
     while True:
         is_last = not wanted.follow or not _is_running(job)
         with _run_at_stock_site(job, site, _READ, CACHE_TAG, url, f"+{offset + 1}") as printed:
@@ -63,7 +62,7 @@ def read(job: AnyJob, site: ServiceContact | None, wanted: OutputRequest) -> Ite
         time.sleep(_FOLLOW_SECONDS)  # a stock site has no way to tell us of new output
 
 
-def clean(job: AnyJob, site: ServiceContact | None) -> None:
+def clean(job: JobHandle, site: ServiceContact | None) -> None:
     """Cancel the job if it still runs, and delete its output."""
     if job.is_at_gramway:
         job.clean()
@@ -71,13 +70,13 @@ def clean(job: AnyJob, site: ServiceContact | None) -> None:
     if _is_running(job):
         with suppress(GramError):  # it may have ended in the meantime
             job.cancel()
-    urls = [kept_url(job.contact, stream) for stream in STREAMS]
+    urls = [cache_url(job.contact, stream) for stream in STREAMS]
     with _run_at_stock_site(job, site, _REMOVE, *urls) as printed:
         if printed is None:
             raise GramError(Code.NOT_NOW, "the site could not remove the job's output")
 
 
-def _is_running(job: AnyJob) -> bool:
+def _is_running(job: JobHandle) -> bool:
     try:
         return not job.status().state.is_final
     except GramError as error:
@@ -88,7 +87,7 @@ def _is_running(job: AnyJob) -> bool:
 
 @contextmanager
 def _run_at_stock_site(
-    job: AnyJob, site: ServiceContact | None, script: str, *arguments: str
+    job: JobHandle, site: ServiceContact | None, script: str, *arguments: str
 ) -> Iterator[BinaryIO | None]:
     """What the script prints, or None if it complains."""
     request = Boolean(

@@ -9,7 +9,7 @@ from gram.attributes import Attributes
 from gram.errors import Code, GramError
 from gram.locations import CACHE_SCHEME, encode_path, names_folder
 from gram.request_text import parse_request
-from gram.substitutions import GASS_URL, SCRATCH, stand_ins, substitute
+from gram.substitutions import GASS_URL, SCRATCH, placeholder_variables, substitute
 from rsl.parser import parse
 from rsl.printer import unparse
 from rsl.tree import (
@@ -31,7 +31,7 @@ from rsl.tree import (
 STREAMS = ("stdout", "stderr")
 CACHE_TAG = "anExtraTag"  # the one that stock's globus-job-get-output asks for
 
-_PREDEFINED = re.compile(rf"\$\(({'|'.join([*stand_ins(), GASS_URL, SCRATCH])})\)")
+_PREDEFINED = re.compile(rf"\$\(({'|'.join([*placeholder_variables(), GASS_URL, SCRATCH])})\)")
 
 
 def as_one_job(request: Request) -> Boolean:
@@ -163,7 +163,7 @@ def placed(error: GramError, request: Request) -> GramError:
     from gram.description import describe
 
     try:  # a stock site gives no place, but our own reading may find the same fault
-        describe(Attributes(substitute(request, stand_ins(), 1)), Path("/"), 1)
+        describe(Attributes(substitute(request, placeholder_variables(), 1)), Path("/"), 1)
     except GramError as ours:
         return ours if ours.code == error.code else error
     return error

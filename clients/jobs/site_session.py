@@ -13,27 +13,27 @@ from typing import TYPE_CHECKING, NamedTuple, Self, TypeVar
 
 from clients.jobs import requests
 from clients.jobs.file_grants import Files, Grants
-from clients.jobs.gram_job import CallbackListener, RemoteJob
+from clients.jobs.gram_job import CallbackListener, GramJob
 from clients.jobs.handle import JobHandle
-from clients.jobs.https_job import ApiJob
+from clients.jobs.https_job import HttpsJob
 from clients.transport.endpoint import open_listener
 from clients.transport.gram_client import ask, calling_gatekeeper, delegate, dial
 from clients.transport.https_client import Api, prefers_https, refusal_in
 from clients.transport.relay import Relay
-from clients.transport.retry import PATIENCE_SECONDS, is_passing, patiently
+from clients.transport.retry import OUTAGE_SECONDS, is_temporary, with_retries
 from clients.transport.user import User
 from gram.contacts import ServiceContact
-from gram.envelope import Request
+from gram.envelope import GramRequest
 from gram.errors import Code, GramError, NotSubmitted
 from gram.job_json import Json
 from gram.messages import Acceptance, JobRequest
-from gsi.channel import Channel
+from gsi.channel import TlsChannel
 from gsi.listener import Listener
 from rsl.printer import unparse
 from rsl.tree import Boolean
 
 if TYPE_CHECKING:
-    from gass.snapshots import Snapshot
+    from gass.snapshots import InputSnapshot
 
 T = TypeVar("T")
 
@@ -76,7 +76,7 @@ class SiteSession(ABC):
         """Submit a job, and leave any commit to the caller. A dry run raises `Code.DRY_RUN`."""
 
     def with_file_url(
-        self, request: Boolean, inputs: "Snapshot | None", *, listens: bool = False
+        self, request: Boolean, inputs: "InputSnapshot | None", *, listens: bool = False
     ) -> Boolean:
         """Start serving the granted files, and return the request with their URL."""
         with self._lock:
@@ -120,11 +120,11 @@ class SiteSession(ABC):
                 return attempt()
             except GramError as error:
                 # A stock site would run the job twice.
-                if not (self.is_gramway and is_passing(error) and (outage_seconds or may_exist)):
+                if not (self.is_gramway and is_temporary(error) and (outage_seconds or may_exist)):
                     raise
-            return patiently(attempt, max(outage_seconds, retry_seconds))
+            return with_retries(attempt, max(outage_seconds, retry_seconds))
         except GramError as error:
-            is_unclear = is_batch or is_passing(error) or error.code in _NOT_ABOUT_THE_JOB
+            is_unclear = is_batch or is_temporary(error) or error.code in _NOT_ABOUT_THE_JOB
             raise _maybe_submitted(error) if may_exist and is_unclear else error from None
 
 
@@ -138,7 +138,7 @@ class GramSession(SiteSession):
         user: User,
         contact: ServiceContact,
         grants: Grants,
-        channel: Channel,
+        channel: TlsChannel,
         full_proxy: bool,
     ) -> None:
         super().__init__(user, grants, channel.socket.getsockname()[0], full_proxy)
@@ -157,11 +157,11 @@ class GramSession(SiteSession):
         def send() -> Acceptance:
             channel, cleanup = self._unused.pop() if self._unused else self._delegate(None)
             with cleanup:
-                reply = ask(channel, self._contact.host, Request(target, message.to_fields()))
+                reply = ask(channel, self._contact.host, GramRequest(target, message.to_fields()))
             return Acceptance.from_fields(reply)
 
-        acceptance = self._send_once(send, 0, PATIENCE_SECONDS)
-        handle = RemoteJob(self._user, acceptance.contact, callbacks)
+        acceptance = self._send_once(send, 0, OUTAGE_SECONDS)
+        handle = GramJob(self._user, acceptance.contact, callbacks)
         handle.is_two_phase = acceptance.awaits_commit
         return handle
 
@@ -169,7 +169,7 @@ class GramSession(SiteSession):
         super().close()
         self._stack.close()
 
-    def _delegate(self, channel: Channel | None) -> tuple[Channel, ExitStack]:
+    def _delegate(self, channel: TlsChannel | None) -> tuple[TlsChannel, ExitStack]:
         """Return a connection that has delegated a proxy, and what closes it."""
         with ExitStack() as stack:
             call = calling_gatekeeper(self._user, self._contact, dialled=channel)
@@ -197,7 +197,7 @@ class HttpsSession(SiteSession):
         self,
         request: Boolean,
         service: str,
-        inputs: "Snapshot | None",
+        inputs: "InputSnapshot | None",
         key: str | None = None,
         **grant: bool,
     ) -> NewJob:
@@ -208,18 +208,18 @@ class HttpsSession(SiteSession):
             request = self.with_file_url(request, inputs)
         return NewJob.of(requests.with_kept_streams(request), service, key)
 
-    def submit(self, job: NewJob, *, is_followed: bool = False) -> ApiJob:
+    def submit(self, job: NewJob, *, is_followed: bool = False) -> HttpsJob:
         send = partial(self._post, "/jobs", self._body(job), job.account)
-        return self._handle(self._send_once(send, 0, PATIENCE_SECONDS))
+        return self._handle(self._send_once(send, 0, OUTAGE_SECONDS))
 
-    def start(self, job: NewJob) -> ApiJob:
+    def start(self, job: NewJob) -> HttpsJob:
         """Submit and commit a job, and wait a little if the site is down."""
         send = partial(self._post, "/jobs", self._body(job), job.account)
         return _committed(self._handle(self._send_once(send, _RETRY_SECONDS, _RETRY_SECONDS)))
 
     def start_many(
         self, jobs: list[NewJob], seconds: float = _RETRY_SECONDS, *, may_exist: bool = False
-    ) -> Iterator[ApiJob | GramError]:
+    ) -> Iterator[HttpsJob | GramError]:
         """Submit and commit jobs. Yield a handle or an error for each, in order.
 
         `seconds` is how long to wait for a site that is down.
@@ -235,7 +235,7 @@ class HttpsSession(SiteSession):
                     send, seconds, _RETRY_SECONDS, may_exist=may_exist, is_batch=True
                 )
             except GramError as error:
-                if is_passing(error):  # The later batches need not wait for the site again.
+                if is_temporary(error):  # The later batches need not wait for the site again.
                     outage = error
                 yield from [error] * len(batch)
                 continue
@@ -264,19 +264,19 @@ class HttpsSession(SiteSession):
     def _post(self, path: str, body: Json, account: str) -> Json:
         return self.api.submit(path, body, account, limited=self._is_limited)
 
-    def _handle(self, reply: Json) -> ApiJob:
+    def _handle(self, reply: Json) -> HttpsJob:
         if "error" in reply:
             raise refusal_in(reply)
         if "dry_run" in reply:
             raise GramError(Code.DRY_RUN, "it was a dry run; the request is good")
-        return ApiJob.of(self.api, reply)
+        return HttpsJob.of(self.api, reply)
 
 
 def open_session(
     user: User, contact: ServiceContact, grants: Grants, *, full_proxy: bool
 ) -> SiteSession:
     """Connect to a site, with the best protocol that it and the user's proxy allow."""
-    channel = dial(user, contact, asks_for_http=prefers_https(user))
+    channel = dial(user, contact, request_http=prefers_https(user))
     if not channel.session.is_http:
         return GramSession(user, contact, grants, channel, full_proxy)
     address = channel.socket.getsockname()[0]
@@ -295,7 +295,7 @@ def _maybe_submitted(error: GramError) -> GramError:
     return GramError(Code.MAYBE_SUBMITTED, message)
 
 
-def _committed(job: ApiJob) -> ApiJob:
+def _committed(job: HttpsJob) -> HttpsJob:
     if job.is_two_phase and job.fields["state"] == "UNSUBMITTED":
         try:
             job.commit(seconds=_RETRY_SECONDS)

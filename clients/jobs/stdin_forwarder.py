@@ -7,7 +7,7 @@ import threading
 import time
 from contextlib import suppress
 
-from clients.jobs.https_job import ApiJob
+from clients.jobs.https_job import HttpsJob
 from gram.errors import GramError
 from gram.job_json import MAX_STDIN_BYTES
 
@@ -20,7 +20,7 @@ def has_input(descriptor: int) -> bool:
     return not stat.S_ISCHR(status.st_mode) or status.st_rdev != os.stat(os.devnull).st_rdev
 
 
-def forward_input(descriptor: int, job: ApiJob) -> None:
+def forward_input(descriptor: int, job: HttpsJob) -> None:
     """In the background, and no faster than the job reads."""
 
     def run() -> None:

@@ -16,12 +16,12 @@ from clients.jobs import requests
 from clients.jobs.defaults import for_stock_site
 from clients.jobs.file_grants import Files, Grants, is_url_for_the_job
 from clients.jobs.handle import JobHandle, Wake
-from clients.jobs.https_job import ApiJob
+from clients.jobs.https_job import HttpsJob
 from clients.jobs.site_session import NewJob, SiteSession, is_surely_refused, open_session
 from clients.jobs.stdin_forwarder import forward_input
-from clients.terminal.command import complain
+from clients.terminal.command import print_error
 from clients.terminal.progress import ProgressLine
-from clients.transport.retry import patiently
+from clients.transport.retry import with_retries
 from clients.transport.user import User
 from gass.console import Console
 from gram.contacts import JobContact, ServiceContact
@@ -32,7 +32,7 @@ from gram.states import Signal, State
 from rsl.tree import Boolean, assignment
 
 if TYPE_CHECKING:
-    from gass.snapshots import Snapshot
+    from gass.snapshots import InputSnapshot
 
 _LAST_COMMIT_SECONDS = 30.0
 
@@ -65,7 +65,9 @@ class Plan:
     request: Boolean
     until: Until = Until.ENDED
     files: Files = Files.NONE
-    inputs: "Snapshot | None" = None  # copies of the input files, which are served in their place
+    inputs: "InputSnapshot | None" = (
+        None  # copies of the input files, which are served in their place
+    )
     consoles: tuple[int, int] | None = None  # descriptors for streams that go nowhere else
     prefix: str = ""  # a text to put before each line of those streams
     keyboard: int | None = None  # a descriptor to forward as stdin, if the site can take that
@@ -143,7 +145,7 @@ class Submission:
     def states(self, on_update: Callable[[Json], None]) -> Iterator[Status]:
         """Yield each new state of the job, up to its end. The caller must then call `finish`."""
         threading.Thread(target=self._queue_updates, args=[on_update], daemon=True).start()
-        if self.plan.keyboard is not None and isinstance(self.job, ApiJob):
+        if self.plan.keyboard is not None and isinstance(self.job, HttpsJob):
             forward_input(self.plan.keyboard, self.job)
         state = State.UNSUBMITTED
         while not state.is_final:
@@ -160,7 +162,7 @@ class Submission:
         if not (self._was_interrupted and self.job.gets_updates):  # Ctrl-C skips any backlog.
             for name, size in zip(requests.STREAMS, status.stream_sizes or (), strict=False):
                 if name in self._shown:
-                    patiently(partial(self._show_missed_output, name, size))
+                    with_retries(partial(self._show_missed_output, name, size))
         if self.job.is_two_phase:
             with suppress(GramError):  # Without it the site cleans up too, but hours later.
                 self.job.commit(Signal.COMMIT_END, _LAST_COMMIT_SECONDS)
@@ -168,7 +170,9 @@ class Submission:
     def _grants(self) -> Grants:
         plan = self.plan
         consoles = {Path("/dev", name): console for name, console in self._consoles.items()}
-        grants = Grants(consoles, lambda text: complain(f"Warning: {text}"), lambda _: plan.inputs)
+        grants = Grants(
+            consoles, lambda text: print_error(f"Warning: {text}"), lambda _: plan.inputs
+        )
         if self._serves_files:
             grants.add(plan.request, plan.files, stays=plan.until is Until.ENDED)
         return grants
@@ -239,14 +243,14 @@ class Submission:
     def _cancel(self) -> Status:
         try:
             self.job.use_valid_proxy()
-            return patiently(self.job.cancel)
+            return with_retries(self.job.cancel)
         except GramError as error:
             message = f"{self.job.contact} could not be cancelled, and may still be running"
             raise GramError(Code.CANCEL_FAILED, f"{message}: {error}") from None
 
     def _show_missed_output(self, name: str, size: int) -> None:
         """Fetch what the site could not send, as to a client behind NAT, or for a failed job."""
-        console, stream = self._consoles[name], f"{self.job.contact.second}/{name}"
+        console, stream = self._consoles[name], f"{self.job.contact.job_id}/{name}"
         offset = console.shown(stream)
         try:
             for data in self.job.output(OutputRequest(name, offset)) if offset < size else ():

@@ -6,18 +6,18 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path, PurePosixPath
 
-from clients.jobs.https_job import ApiJob
-from clients.transport.retry import is_passing
-from gass.files import make_executable, whole_file
+from clients.jobs.https_job import HttpsJob
+from clients.transport.retry import is_temporary
+from gass.files import atomic_write, make_executable
 from gass.http import CHUNK_BYTES
 from gass.storage import MAX_DEPTH
 from gram.errors import Code, GramError
-from gram.file_attributes import is_plain
+from gram.file_attributes import is_safe_path
 from gram.messages import OutputRequest
 from rsl.errors import quoted
 
 
-def get(job: ApiJob, remote: str, local: str) -> None:
+def get(job: HttpsJob, remote: str, local: str) -> None:
     """With a slash at its end, `remote` is a folder, whose contents go into `local`."""
     if remote.endswith("/"):
         failures = list(_get_folder(job, remote, Path(local), 0))
@@ -30,7 +30,7 @@ def get(job: ApiJob, remote: str, local: str) -> None:
         _get_file(job, remote, Path(local))
 
 
-def _get_folder(job: ApiJob, remote: str, local: Path, depth: int) -> Iterator[GramError]:
+def _get_folder(job: HttpsJob, remote: str, local: Path, depth: int) -> Iterator[GramError]:
     entries = job.list_folder(remote)
     _made(local)
     for entry in entries:
@@ -38,7 +38,7 @@ def _get_folder(job: ApiJob, remote: str, local: Path, depth: int) -> Iterator[G
         try:
             if (
                 "/" in name
-                or not is_plain(name)
+                or not is_safe_path(name)
                 or depth > MAX_DEPTH
                 or (local / name).is_symlink()
             ):
@@ -50,7 +50,7 @@ def _get_folder(job: ApiJob, remote: str, local: Path, depth: int) -> Iterator[G
             elif entry["leads_to"] == "file":
                 _get_file(job, remote + name, local / name, is_program=entry["executable"])
         except GramError as error:
-            if is_passing(error):
+            if is_temporary(error):
                 raise
             yield error
 
@@ -63,9 +63,9 @@ def _made(folder: Path) -> Path:
     return folder
 
 
-def _get_file(job: ApiJob, remote: str, local: Path, is_program: bool = False) -> None:
+def _get_file(job: HttpsJob, remote: str, local: Path, is_program: bool = False) -> None:
     try:
-        with whole_file(local, writer=secrets.token_hex()) as file:
+        with atomic_write(local, writer=secrets.token_hex()) as file:
             file.writelines(job.read_file(remote, OutputRequest("")))
             if is_program:
                 make_executable(file)
@@ -73,7 +73,7 @@ def _get_file(job: ApiJob, remote: str, local: Path, is_program: bool = False) -
         raise GramError(Code.IO, f"cannot write {local}: {error.strerror}") from None
 
 
-def put(job: ApiJob, local: Path, remote: str) -> None:
+def put(job: HttpsJob, local: Path, remote: str) -> None:
     remote = (
         f"{remote.rstrip('/')}/{local.name}" if remote.endswith("/") or remote == "." else remote
     )

@@ -23,7 +23,7 @@ class ResultEntry:
     error: str
 
 
-class Download:
+class ResultsResponse:
     """A response that is being read. Its methods raise `GramError`."""
 
     def __init__(self, chunks: Iterator[bytes]) -> None:

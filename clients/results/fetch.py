@@ -7,15 +7,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from clients.condor.user_log import log_end
-from clients.jobs.https_job import ApiJob
-from clients.jobs.https_job import results_in
-from clients.jobs.https_job import status_in
+from clients.jobs.https_job import HttpsJob, results_in, status_in
 from clients.jobs.requests import STREAMS
 from clients.results import pending
-from clients.results.arrivals import ResultWriter, FetchJournal, OverwriteRules, open_journal
-from clients.results.download import Download, ResultEntry
+from clients.results.download import ResultEntry, ResultsResponse
 from clients.results.plan import OutputPlan
-from clients.transport.retry import is_passing, patiently
+from clients.results.writer import FetchJournal, OverwriteRules, ResultWriter, open_journal
+from clients.transport.retry import is_temporary, with_retries
 from gram.errors import Code, GramError
 from gram.messages import OutputRequest
 from gram.moved import Moved
@@ -25,19 +23,19 @@ _MAX_NAMED = 5
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class FetchOptions:
     plan: OutputPlan | None = None  # for a job that has none among the user's pending outputs
     to: str | None = None  # a folder to use instead of the plan's
     with_files: bool = True  # if not, only a submit file's streams and log are written
     is_explicit: bool = False  # true for `fetch`, which downloads more than `wait` does
-    has_stayed: bool = False  # true for `run`, whose user wants only what the plan names
+    is_attached: bool = False  # true for `run`, whose user wants only what the plan names
     on_progress: Callable[[Moved], object] = field(default=lambda _: None)
     is_protected: Callable[[Path], bool] = field(default=lambda _: False)
     on_arrival: Callable[[Path], object] = field(default=lambda _: None)
 
 
 @dataclass(frozen=True)
-class Fetched:
+class FetchOutcome:
     places: dict[Path, Path] = field(default_factory=dict)  # each file, by its planned path
     notices: list[str] = field(default_factory=list)  # about files saved under other names
     error: GramError | None = None  # why some results were not fetched
@@ -47,38 +45,38 @@ class Fetched:
         return list(self.places.values())
 
 
-def was_fetched(job: ApiJob) -> bool:
+def was_fetched(job: HttpsJob) -> bool:
     """True if a command or program has fetched files of the job, and none remain to fetch."""
-    results = results_in(job.facts)
-    return results.expects_fetch and not results.has_files and bool(job.facts["staged_out"])
+    results = results_in(job.fields)
+    return results.expects_fetch and not results.has_files and bool(job.fields["staged_out"])
 
 
-def fetch_results(job: ApiJob, options: Options) -> Fetched:
+def fetch_results(job: HttpsJob, options: FetchOptions) -> FetchOutcome:
     """Fetch all that can be fetched. Raises `GramError` only if the site cannot be reached.
 
     A later call fetches only what this one did not. The job's status is updated.
     """
-    results = results_in(job.facts)
+    results = results_in(job.fields)
     has_work = options.is_explicit or results.has_files or results.removed
     if not (has_work or pending.plan_of(job.contact)):
-        return Fetched()
+        return FetchOutcome()
     with open_journal(job.contact) as journal:
-        patiently(job.status)  # Another command may have fetched the results meanwhile.
+        with_retries(job.status)  # Another command may have fetched the results meanwhile.
         return _ResultFetcher(job, journal, options).run()
 
 
 class _ResultFetcher:
     """One fetch of one job's results."""
 
-    def __init__(self, job: ApiJob, journal: FetchJournal, options: Options) -> None:
+    def __init__(self, job: HttpsJob, journal: FetchJournal, options: FetchOptions) -> None:
         self._job, self._journal, self._options = job, journal, options
-        self._status = status_in(job.facts)
-        self._results = results = results_in(job.facts)
+        self._status = status_in(job.fields)
+        self._results = results = results_in(job.fields)
         self._plan = plan = self._choose_plan()
         rules = OverwriteRules(
             top=Path(plan.directory),
             submitted_at=plan.submitted_at,
-            suffix=f"{plan.cluster}.{plan.process}" if plan.cluster else job.facts["id"][:8],
+            suffix=f"{plan.cluster}.{plan.process}" if plan.cluster else job.fields["id"][:8],
             # An equal file may be from an earlier fetch, or the job may have run in this folder.
             drops_copies=not (results.has_files and results.expects_fetch and results.directory),
             is_protected=options.is_protected,
@@ -99,7 +97,7 @@ class _ResultFetcher:
             plan = replace(plan, names=names, folders=True)
         return plan.moved_to(os.path.abspath(self._options.to)) if self._options.to else plan
 
-    def run(self) -> Fetched:
+    def run(self) -> FetchOutcome:
         results, options = self._results, self._options
         if results.is_cleaned:
             return self._without_results()
@@ -111,7 +109,7 @@ class _ResultFetcher:
                 os.makedirs(options.to, exist_ok=True)
             except OSError as error:
                 message = f"cannot create the folder {options.to}: {error.strerror}; name another"
-                return Fetched(error=GramError(Code.STAGING_OUT, printable(message)))
+                return FetchOutcome(error=GramError(Code.STAGING_OUT, printable(message)))
         self._write_streams()
         self._write_log()
         if takes_files and self._plan.names != []:
@@ -121,16 +119,16 @@ class _ResultFetcher:
         # If a name is missing, it may be misspelt, and the other files may be what was meant.
         if not self._errors and not (self._missing and self._has_others):
             self._confirm(takes_files)
-        return Fetched(self._writer.places, self._notices(), self._error())
+        return FetchOutcome(self._writer.places, self._notices(), self._error())
 
-    def _without_results(self) -> Fetched:
+    def _without_results(self) -> FetchOutcome:
         """Finish with a job that has been cleaned, by its owner or at the site's limit."""
         self._write_log()
         removed = self._results.removed
         if removed:
-            patiently(lambda: self._job.collect(removed))
+            with_retries(lambda: self._job.collect(removed))
         pending.finish(self._job.contact)
-        return Fetched(
+        return FetchOutcome(
             error=GramError(Code.OUTPUT_NOT_KEPT, self._results.loss) if removed else None
         )
 
@@ -138,14 +136,14 @@ class _ResultFetcher:
         """Tell the site what was fetched. It keeps what the user neither received nor declined."""
         options, plan = self._options, self._plan
         has_rest = (self._results.has_unsent_files and not options.is_explicit) or (
-            self._has_others and not (plan.folders or options.has_stayed)
+            self._has_others and not (plan.folders or options.is_attached)
         )
         streams = [
             name
             for name in STREAMS
-            if options.has_stayed or (getattr(plan, name) and self._status.has_run)
+            if options.is_attached or (getattr(plan, name) and self._status.has_run)
         ]
-        patiently(
+        with_retries(
             lambda: self._job.collect(
                 [*(["files"] if has_files and not has_rest else []), *streams],
                 self._moved,
@@ -153,7 +151,7 @@ class _ResultFetcher:
                 some_files=has_files and has_rest,
             )
         )
-        if has_files or not results_in(self._job.facts).has_files:
+        if has_files or not results_in(self._job.fields).has_files:
             is_in_place = not (options.to or self._writer.rename_notices)
             pending.finish(self._job.contact, is_in_place=is_in_place)
 
@@ -162,7 +160,7 @@ class _ResultFetcher:
         for path in filter(None, paths if self._status.has_run else ()):
             if not self._writer.has("stream", Path(path), []):
                 with self._collecting_errors(Path(path)):
-                    patiently(lambda path=path: self._write_stream(path))  # type: ignore[misc]
+                    with_retries(lambda path=path: self._write_stream(path))  # type: ignore[misc]
 
     def _write_stream(self, path: str) -> None:
         """Write stdout, stderr or both to `path`, as the plan says."""
@@ -186,14 +184,14 @@ class _ResultFetcher:
             return self._download(skip)
 
         with self._collecting_errors():
-            while (first_missing := patiently(try_once)) is not None:
+            while (first_missing := with_retries(try_once)) is not None:
                 skip = first_missing
 
     def _download(self, skip: int) -> int | None:
         """Download once. Return the number of the first skipped entry that is needed, if any."""
         plan = self._plan
         with closing(self._job.results(plan.names, folders=plan.folders, skip=skip)) as chunks:
-            download = Download(chunks)
+            download = ResultsResponse(chunks)
             self._moved = Moved(0, download.bytes, 0, download.files)
             self._has_others = download.others > 0
             for number, entry in enumerate(download.entries()):
@@ -201,7 +199,7 @@ class _ResultFetcher:
                     return number
         return None
 
-    def _save_entry(self, entry: ResultEntry, download: Download) -> bool:
+    def _save_entry(self, entry: ResultEntry, download: ResultsResponse) -> bool:
         """Save one entry. Return False if the site skipped content that is needed."""
         label = quoted(entry.path if entry.kind != "missing" and entry.path else entry.name)
         if entry.kind == "missing":
@@ -252,7 +250,7 @@ class _ResultFetcher:
         try:
             yield
         except GramError as error:
-            if is_passing(error):
+            if is_temporary(error):
                 raise
             self._errors.append(str(error))
         except OSError as error:

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from clients.results.plan import OutputPlan
-from gass.files import whole_file
+from gass.files import atomic_write
 from gram.contacts import JobContact
 from gram.errors import Code, GramError
 from gram.job_json import Json
@@ -59,7 +59,7 @@ def next_cluster() -> int:
     return number
 
 
-def remember(job: JobContact, plan: OutputPlan) -> None:
+def save(job: JobContact, plan: OutputPlan) -> None:
     folder()
     _write(_file(job), job=str(job), plan=vars(plan))
 
@@ -87,10 +87,10 @@ def finish(job: JobContact, *, is_in_place: bool = True) -> None:
             old.unlink(missing_ok=True)
         with month.open("ab", buffering=0) as file:
             file.write(b"\n" + json.dumps(record | {"is_in_place": is_in_place}).encode())
-    forget(job)
+    remove(job)
 
 
-def forget(job: JobContact) -> None:
+def remove(job: JobContact) -> None:
     for path in (_file(job), _file(job).with_suffix(".arrived")):
         with suppress(FileNotFoundError, NotADirectoryError):
             path.unlink()
@@ -110,7 +110,7 @@ def is_in_place(job: JobContact) -> bool:
 
 
 def _finished_record(job: JobContact) -> Json | None:
-    mark = f"/{job.first}/{job.second}/".encode()
+    mark = f"/{job.site_port}/{job.job_id}/".encode()
     for month in sorted((_state_folder() / "fetched").glob("*.jsonl")):
         with month.open("rb") as file:
             for line in (row for row in file if mark in row):
@@ -139,11 +139,11 @@ def _plan_in(record: Json) -> OutputPlan:
 
 
 def _file(job: JobContact) -> Path:
-    return _state_folder() / "outputs" / f"{job.host.lower()}-{job.first}-{job.second}.json"
+    return _state_folder() / "outputs" / f"{job.host.lower()}-{job.site_port}-{job.job_id}.json"
 
 
 def _write(path: Path, **values: object) -> None:
-    with whole_file(path, os.getpid(), 0o600) as file:
+    with atomic_write(path, os.getpid(), 0o600) as file:
         file.write(json.dumps({"format": FORMAT, **values}).encode())
 
 

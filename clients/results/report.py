@@ -3,18 +3,17 @@
 import os
 from typing import Self
 
-from clients.jobs.https_job import ApiJob
-from clients.jobs.https_job import results_in
+from clients.jobs.https_job import HttpsJob, results_in
 from clients.results import pending
-from clients.terminal.progress import Tell
+from clients.terminal.progress import Notify
 from gram.contacts import JobContact
 from rsl.errors import printable
 
 
-class Leftovers:
+class UnfetchedReport:
     """Prints one line for each kind of unfetched result, at the end of its `with` block."""
 
-    def __init__(self, notify: Tell, *, is_private: bool = False) -> None:
+    def __init__(self, notify: Notify, *, is_private: bool = False) -> None:
         """Set `is_private` for a site that runs jobs on this machine and ends with the command."""
         self._notify, self._is_private = notify, is_private
         self._unfetched: dict[JobContact, str] = {}
@@ -29,11 +28,11 @@ class Leftovers:
         if self._is_private:
             self._report_folders()
             for contact in self._followed:
-                pending.forget(contact)
+                pending.remove(contact)
         else:
             self._report_jobs()
 
-    def expect(self, job: ApiJob, *, is_resumable: bool = False) -> None:
+    def add(self, job: HttpsJob, *, is_resumable: bool = False) -> None:
         """Count a job as unfetched until `record_end`, in case the command is interrupted.
 
         If the command `is_resumable` and the site keeps running, its next run fetches the job
@@ -41,11 +40,11 @@ class Leftovers:
         """
         self._followed.add(job.contact)
         if self._is_private or not is_resumable:
-            self._unfetched[job.contact] = results_in(job.facts).directory
+            self._unfetched[job.contact] = results_in(job.fields).directory
 
-    def note(self, job: ApiJob, *, is_incomplete: bool = False) -> None:
+    def record_end(self, job: HttpsJob, *, is_incomplete: bool = False) -> None:
         """Record what remains of an ended job. `is_incomplete` means that a fetch failed."""
-        results = results_in(job.facts)
+        results = results_in(job.fields)
         self._unfetched.pop(job.contact, None)
         if results.has_files:
             kind = self._incomplete if is_incomplete else self._unfetched
@@ -80,5 +79,5 @@ class Leftovers:
 
 def _job_phrase(jobs: dict[JobContact, str]) -> str:
     """Describe the jobs by the first one, whose folder or contact the message gives."""
-    first = f"job {str(next(iter(jobs)).second)[:8]}"
+    first = f"job {str(next(iter(jobs)).job_id)[:8]}"
     return f"{first}, like those of {len(jobs) - 1:,} more jobs," if len(jobs) > 1 else first

@@ -28,7 +28,7 @@ def program() -> str:
     return os.path.basename(sys.argv[0])
 
 
-def complain(message: object) -> None:
+def print_error(message: object) -> None:
     with suppress(OSError):
         sys.stdout.flush()
     print(message, file=sys.stderr, flush=True)
@@ -62,12 +62,12 @@ def _run_command(name: str) -> int:
     try:
         return int(getattr(importlib.import_module(module), function)(sys.argv[1:]))
     except UsageError as error:
-        complain(f"{program()}: {error}; see {program()} -help")
+        print_error(f"{program()}: {error}; see {program()} -help")
     except (GramError, GsiError, RslError) as error:
-        complain(f"{program()}: {error}")
+        print_error(f"{program()}: {error}")
     except UnicodeEncodeError as error:
         character = ascii(error.object[error.start : error.end])
-        complain(f"{program()}: this locale has no {character}; set LC_ALL=C.UTF-8")
+        print_error(f"{program()}: this locale has no {character}; set LC_ALL=C.UTF-8")
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:
@@ -87,7 +87,7 @@ def version() -> str:
     return f"{program()}: {VERSION} (gramway)"
 
 
-class Flags(argparse.ArgumentParser):
+class GlobusFlagParser(argparse.ArgumentParser):
     """A parser whose long flags take one dash, as in Globus, or two."""
 
     def __init__(self, description: str, example: str) -> None:
@@ -101,13 +101,15 @@ class Flags(argparse.ArgumentParser):
         self.add_argument("-help", "-usage", action="help", help="show this help text")
         self.add_argument("-version", "-versions", action="version", version=version())
 
-    def switch(self, *names: str, does: str) -> None:
-        self.add_argument(*names, action="store_true", dest=_destination(names), help=does)
+    def switch(self, *names: str, help_text: str) -> None:
+        self.add_argument(*names, action="store_true", dest=_destination(names), help=help_text)
 
     def option(
-        self, *names: str, takes: str, does: str, parse: Callable[[str], object] = str
+        self, *names: str, metavar: str, help_text: str, parse: Callable[[str], object] = str
     ) -> None:
-        self.add_argument(*names, metavar=takes, type=parse, dest=_destination(names), help=does)
+        self.add_argument(
+            *names, metavar=metavar, type=parse, dest=_destination(names), help=help_text
+        )
 
     def parse(self, arguments: list[str]) -> argparse.Namespace:
         known = self._option_string_actions

@@ -7,16 +7,16 @@ from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any, Self, TextIO
 
-from gass.relay import shown
-from gram.moved import Moved, amount, in_words, staging_of
+from gass.relay import format_urls
+from gram.moved import Moved, format_bytes, format_moved, staging_progress
 from rsl.errors import printable
 
 _BAR_WIDTH = 24
 
-Tell = Callable[[str], object]  # shows a message to the user
+Notify = Callable[[str], object]  # shows a message to the user
 
 
-def once_each(notify: Tell) -> Tell:
+def without_repeats(notify: Notify) -> Notify:
     """Wrap a function so that it shows each distinct message only once."""
     return cache(notify)
 
@@ -43,7 +43,7 @@ class ProgressLine:
         with self._lock:
             if self and (text or self._is_drawn) and not self._is_closed:
                 width = shutil.get_terminal_size().columns - 1
-                self._file.write(f"\r{printable(shown(text))[:width]}\x1b[K")
+                self._file.write(f"\r{printable(format_urls(text))[:width]}\x1b[K")
                 self._file.flush()
                 self._is_drawn = bool(text)
 
@@ -54,12 +54,16 @@ class ProgressLine:
             self._step_start = step, now, moved.bytes
         _, since, before = self._step_start
         share = moved.bytes / moved.total_bytes if moved.total_bytes else 0
-        rate = f", {amount(max(0, moved.bytes - before) / (now - since))}/s" if now > since else ""
-        return f"{bar(100 * share)} {error or in_words(moved) + rate}"
+        rate = (
+            f", {format_bytes(max(0, moved.bytes - before) / (now - since))}/s"
+            if now > since
+            else ""
+        )
+        return f"{bar(100 * share)} {error or format_moved(moved) + rate}"
 
     def show_staging(self, job: Mapping[str, Any]) -> None:
         """Draw the staging progress in a job's status. A quick transfer has none until it ends."""
-        moved = staging_of(job)
+        moved = staging_progress(job)
         if moved and moved.files < moved.total_files:
             self.draw(f"{job['state']} {self.transfer(job['state'], moved, job['reason'] or '')}")
         else:

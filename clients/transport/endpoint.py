@@ -8,7 +8,7 @@ from collections.abc import Callable
 from clients.transport.user import User
 from gram.contacts import HOST
 from gram.errors import Code, GramError
-from gsi.channel import Channel
+from gsi.channel import TlsChannel
 from gsi.listener import Endpoint, Listener, port_range
 from rsl.errors import quoted
 
@@ -16,7 +16,7 @@ from rsl.errors import quoted
 def open_listener(
     user: User,
     local_address: str,
-    serve: Callable[[Channel], None],
+    serve: Callable[[TlsChannel], None],
     name: str = "",
     ports: range | None = None,
 ) -> Listener:

@@ -18,12 +18,12 @@ import h11
 from clients.transport.gram_client import dial
 from clients.transport.user import REPLY_SECONDS, User
 from common import linux
-from gass.http import Conversation, header
+from gass.http import HttpChannel, header
 from gram.contacts import ServiceContact, host_and_port
 from gram.errors import Code, GramError, NotSubmitted
 from gram.job_json import Json
 from gsi import delegation, proxy
-from gsi.channel import CONNECT_SECONDS, Channel
+from gsi.channel import CONNECT_SECONDS, TlsChannel
 from gsi.credential import certificate_pem
 from rsl.errors import printable
 
@@ -62,7 +62,7 @@ def prefers_https(user: User) -> bool:
 
 class Answer:
     def __init__(
-        self, http: Conversation, channel: Channel, head: h11.Response | h11.InformationalResponse
+        self, http: HttpChannel, channel: TlsChannel, head: h11.Response | h11.InformationalResponse
     ) -> None:
         self._http, self._channel, self._head = http, channel, head
         self.status = head.status_code
@@ -87,7 +87,7 @@ class Answer:
                 Code.BAD_MESSAGE, "the site's answer is not JSON; check the port"
             ) from None
 
-    def take_over(self) -> Channel:
+    def take_over(self) -> TlsChannel:
         """After a change of protocol. The caller closes it."""
         self._channel.session.inbox[:0] = self._http.machine.trailing_data[0]
         self.is_taken_over = True
@@ -101,12 +101,12 @@ class Api:
         self,
         user: User,
         site: ServiceContact,
-        first: Channel | None = None,
+        first: TlsChannel | None = None,
         unreachable: Code = Code.CANNOT_CONNECT,
     ) -> None:
         self.user, self.site, self._unreachable = user, site, unreachable
-        self._idle = [(first, Conversation(first, h11.CLIENT))] if first else []
-        self._busy: set[Channel] = set()
+        self._idle = [(first, HttpChannel(first, h11.CLIENT))] if first else []
+        self._busy: set[TlsChannel] = set()
         self._lock, self._is_retired = threading.Lock(), False
         _ALL.add(self)
 
@@ -180,7 +180,7 @@ class Api:
         """A proxy on a new key of the site's, as `offer` and `certificate`."""
         offer = self.ask("POST", "/delegations")
         with self.user.faults_of(self.site.host, self.site.port):
-            signed = delegation.answer_pem(offer["request"], self.user.proxy, limited=limited)
+            signed = delegation.sign_pem_request(offer["request"], self.user.proxy, limited=limited)
         return {"offer": offer["offer"], "certificate": certificate_pem(signed).decode()}
 
     def submit(self, path: str, body: Json, account: str | None, *, limited: bool) -> Json:
@@ -203,7 +203,7 @@ class Api:
 
     def _send(
         self,
-        http: Conversation,
+        http: HttpChannel,
         method: str,
         target: str,
         headers: Mapping[str, str],
@@ -226,7 +226,7 @@ class Api:
             http.send(h11.EndOfMessage())
         return _head(http)
 
-    def _take(self, deadline: float) -> tuple[Channel, Conversation]:
+    def _take(self, deadline: float) -> tuple[TlsChannel, HttpChannel]:
         with self._lock:
             while self._idle:
                 channel, http = self._idle.pop()
@@ -235,7 +235,7 @@ class Api:
                     return channel, http
                 channel.close()
         seconds = _until(deadline, CONNECT_SECONDS)
-        channel = dial(self.user, self.site, self._unreachable, asks_for_http=True, seconds=seconds)
+        channel = dial(self.user, self.site, self._unreachable, request_http=True, seconds=seconds)
         if not channel.session.is_http:
             channel.close()
             where = host_and_port(self.site.host, self.site.port)
@@ -247,9 +247,9 @@ class Api:
                 channel.close()
                 raise GramError(Code.NOT_NOW, "the connection to the site has been closed")
             self._busy.add(channel)
-        return channel, Conversation(channel, h11.CLIENT)
+        return channel, HttpChannel(channel, h11.CLIENT)
 
-    def _give_back(self, channel: Channel, http: Conversation, *, is_ours: bool) -> None:
+    def _give_back(self, channel: TlsChannel, http: HttpChannel, *, is_ours: bool) -> None:
         with self._lock:
             self._busy.discard(channel)
             is_reusable = http.machine.states == {h11.CLIENT: h11.DONE, h11.SERVER: h11.DONE}
@@ -264,7 +264,7 @@ def _until(deadline: float, most: float) -> float:
     return max(_LEAST_SECONDS, min(deadline - time.monotonic(), most))
 
 
-def _head(http: Conversation) -> h11.Response | h11.InformationalResponse:
+def _head(http: HttpChannel) -> h11.Response | h11.InformationalResponse:
     if not isinstance(head := http.next_event(), h11.Response | h11.InformationalResponse):
         raise ConnectionResetError("the site hung up")
     return head

@@ -14,7 +14,7 @@ from gram.contacts import HOST, ServiceContact, host_and_port
 from gram.errors import Code, GramError
 from gram.locations import Url, is_url, parse_url
 from rsl.errors import RslError, quoted
-from rsl.source import Source
+from rsl.source import SourceText
 
 VARIABLE = "GRAMWAY_INDEX"
 MAX_SITES = 1000
@@ -26,7 +26,7 @@ _CACHE_SECONDS = 60
 
 
 @dataclass(frozen=True)
-class Listing:
+class IndexEntry:
     """A site's name and contact."""
 
     name: str
@@ -42,7 +42,7 @@ def has_index() -> bool:
     return bool(os.environ.get(VARIABLE, "").strip())
 
 
-def current_index() -> Mapping[str, Listing]:
+def current_index() -> Mapping[str, IndexEntry]:
     """Return the user's index by lower-case name, or {} if there is none. Raises `GramError`."""
     if not has_index():
         return {}
@@ -50,7 +50,7 @@ def current_index() -> Mapping[str, Listing]:
     try:
         if is_url(location):
             return _download_index(location, int(time.monotonic() / _CACHE_SECONDS))
-        return read_index(Source.read(os.path.expanduser(location)))
+        return read_index(SourceText.read(os.path.expanduser(location)))
     except RslError as error:
         raise GramError(Code.BAD_SERVICE_CONTACT, f"the index is unusable: {error}") from None
 
@@ -60,21 +60,23 @@ def contact_named(text: str) -> ServiceContact:
 
     Raises `GramError`.
     """
-    return listing_named(text).contact
+    return entry_named(text).contact
 
 
-def listing_named(text: str) -> Listing:
+def entry_named(text: str) -> IndexEntry:
     match = re.fullmatch(rf"({_NAME})(/[^:]*)?", text.strip(), re.ASCII)
     listing = current_index().get(match[1].lower()) if match else None
     if not listing:
-        return replace(Listing.of(ServiceContact.parse(text)), names_service=_has_service(text))
+        return replace(IndexEntry.of(ServiceContact.parse(text)), names_service=_has_service(text))
     if not _has_service(text):
         return listing
-    return Listing(listing.name, listing.contact.with_service(ServiceContact.parse(text).service))
+    return IndexEntry(
+        listing.name, listing.contact.with_service(ServiceContact.parse(text).service)
+    )
 
 
-def read_index(source: Source) -> dict[str, Listing]:
-    listings: dict[str, Listing] = {}
+def read_index(source: SourceText) -> dict[str, IndexEntry]:
+    listings: dict[str, IndexEntry] = {}
     code = Code.BAD_SERVICE_CONTACT
     for line in lines_of(source):
         if not (text := re.split(r"(?:^|\s)#", line.text)[0].strip()):
@@ -92,7 +94,7 @@ def read_index(source: Source) -> dict[str, Listing]:
         except GramError as error:
             raise line.error(str(error), code) from None
         contact = replace(contact, host=contact.host.lower(), service=contact.service.lower())
-        listings[name] = Listing(name, contact, _has_service(match[2]))
+        listings[name] = IndexEntry(name, contact, _has_service(match[2]))
     if not listings:
         raise GramError(code, f"{source.name} lists no site; add a line with a name and a contact")
     return listings
@@ -103,29 +105,29 @@ def _has_service(contact: str) -> bool:
 
 
 @lru_cache(maxsize=1)
-def _download_index(text: str, _period: int) -> dict[str, Listing]:
+def _download_index(text: str, _period: int) -> dict[str, IndexEntry]:
     """Download an index. `_period` changes with time, which makes the cached copy expire."""
-    from gass.access import Access
-    from gass.rules import Rules
-    from gass.storages import Storages
+    from gass.access import StorageAccess
+    from gass.rules import StagingRules
+    from gass.storage_pool import StoragePool
 
     try:
         url = parse_url(text)
         if not isinstance(url, Url):
-            return read_index(Source.read(str(url)))
+            return read_index(SourceText.read(str(url)))
     except ValueError as error:
         raise RslError(f"{VARIABLE} {error}") from None
     user, data = User.from_environment(), bytearray()
-    access = Access(
+    access = StorageAccess(
         credential=lambda: user.proxy,
         identity=user.identity,
         trust=user.trust,
         writer=os.getpid(),
-        rules=Rules(stall_seconds=_STALL_SECONDS),
+        rules=StagingRules(stall_seconds=_STALL_SECONDS),
     )
     try:
         with (
-            Storages(access) as storages,
+            StoragePool(access) as storages,
             storages.use(url) as storage,
             storage._download(url) as download,
         ):
@@ -135,4 +137,4 @@ def _download_index(text: str, _period: int) -> dict[str, Listing]:
                     raise OSError(f"it is longer than {MAX_BYTES >> 20} MiB")
     except OSError as error:
         raise RslError(f"cannot fetch {url}: {error.strerror or error}; check the URL") from None
-    return read_index(Source.of(str(url), bytes(data)))
+    return read_index(SourceText.of(str(url), bytes(data)))

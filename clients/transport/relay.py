@@ -9,7 +9,7 @@ from typing import Self
 from clients.transport.https_client import Api
 from gass.relay import relay_url
 from gram.errors import GramError
-from gsi.channel import Channel
+from gsi.channel import TlsChannel
 from gsi.listener import MAX_CONNECTIONS
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 2.0
@@ -18,7 +18,9 @@ _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 2.0
 class Relay:
     """As a `Listener`, but its connections go outward."""
 
-    def __init__(self, api: Api, serve: Callable[[Channel], None], name: str | None = None) -> None:
+    def __init__(
+        self, api: Api, serve: Callable[[TlsChannel], None], name: str | None = None
+    ) -> None:
         self._source, self._api, self._serve = api, api.another(), serve
         self._name = name or secrets.token_hex(16)
         self.url = relay_url(self._name)
@@ -46,7 +48,7 @@ class Relay:
             self._places.acquire()
             threading.Thread(target=self._converse, args=[answer.take_over()], daemon=True).start()
 
-    def _converse(self, channel: Channel) -> None:
+    def _converse(self, channel: TlsChannel) -> None:
         with channel, suppress(OSError):
             try:
                 if not self._closed.is_set():

@@ -8,16 +8,16 @@ from gram.errors import Code, GramError
 
 T = TypeVar("T")
 
-PATIENCE_SECONDS = 600.0
+OUTAGE_SECONDS = 600.0
 
 _TEMPORARY = Code.CANNOT_CONNECT, Code.JOB_UNREACHABLE, Code.CONNECTION_BROKE
 _BACKOFF = Backoff(first=0.1, longest=5.0, factor=1.5)
 
 
-def is_passing(error: Exception) -> bool:
+def is_temporary(error: Exception) -> bool:
     return isinstance(error, GramError) and error.code in _TEMPORARY
 
 
-def patiently(request: Callable[[], T], seconds: float = PATIENCE_SECONDS) -> T:
+def with_retries(request: Callable[[], T], seconds: float = OUTAGE_SECONDS) -> T:
     """Make a request that is safe to repeat, and retry it for `seconds` if the site is down."""
-    return retry(request, is_passing, seconds, _BACKOFF)
+    return retry(request, is_temporary, seconds, _BACKOFF)

@@ -8,9 +8,9 @@ from typing import Self
 
 from gram.contacts import host_and_port
 from gram.errors import Code, GramError
-from gsi.channel import CONNECT_SECONDS, Channel
+from gsi.channel import CONNECT_SECONDS, TlsChannel
 from gsi.credential import Credential, current_proxy
-from gsi.errors import BrokenConnection, GsiError
+from gsi.errors import BrokenConnection, GsiError, TlsAlert
 from gsi.names import one_line
 from gsi.proxy import identity_of
 from gsi.trust import Peer, TrustFolder
@@ -35,7 +35,7 @@ class User:
     @contextmanager
     def calling(
         self, host: str, port: int, unreachable: Code, check_peer: Callable[[Peer], object]
-    ) -> Iterator[Channel]:
+    ) -> Iterator[TlsChannel]:
         """A connection on which every fault is a `GramError`."""
         with (
             self.faults_of(host, port),
@@ -65,18 +65,18 @@ class User:
         unreachable: Code,
         check_peer: Callable[[Peer], object],
         *,
-        asks_for_http: bool = False,
+        request_http: bool = False,
         seconds: float = CONNECT_SECONDS,
-    ) -> Channel:
+    ) -> TlsChannel:
         where = host_and_port(host, port)
         try:
-            channel = Channel.connect(
+            channel = TlsChannel.connect(
                 host,
                 port,
                 self.proxy,
                 self.trust,
                 check_peer,
-                asks_for_http=asks_for_http,
+                request_http=request_http,
                 seconds=seconds,
             )
             channel.socket.settimeout(REPLY_SECONDS)
@@ -96,6 +96,6 @@ class User:
 
 def _check_for_alert(where: str, error: OSError) -> None:
     """A stock site refuses a certificate with a TLS alert, and says no more than that."""
-    if isinstance(error, BrokenConnection) and " alert " in str(error):
+    if isinstance(error, TlsAlert):
         message = f"{where} refused your proxy ({error}); ask its admin whether it trusts your CA"
         raise GramError(Code.NOT_AUTHORIZED, message) from None

@@ -6,11 +6,11 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from common.text import read_text
-from gatekeeper.admin import users
+from gatekeeper.ca import users
 from gatekeeper.ca.key_pairs import read_pair
 from gatekeeper.config.settings import Settings
 from gatekeeper.errors import SiteError
-from gsi.credential import Credential, moment
+from gsi.credential import Credential, format_utc
 from gsi.errors import GsiError
 from gsi.hostname import is_for_host
 from gsi.names import one_line
@@ -105,7 +105,7 @@ class CertificateChecks:
             self._warn(f"clients with the site's own CAs would refuse the certificate: {error}")
         for warning in users.expiry_warnings(self._settings):
             self._warn(warning)
-        return f"{one_line(host.certificate.subject)}, until {moment(host.expires)}"
+        return f"{one_line(host.certificate.subject)}, until {format_utc(host.expires)}"
 
     def check_name(self, host: Credential) -> None:
         settings = self._settings
@@ -117,9 +117,9 @@ class CertificateChecks:
         self, subject: str, expiry: datetime, warning_time: timedelta, hint: str
     ) -> None:
         if expiry < datetime.now(UTC):
-            raise SiteError(f"{subject} expired at {moment(expiry)}; {hint}")
+            raise SiteError(f"{subject} expired at {format_utc(expiry)}; {hint}")
         if expiry < datetime.now(UTC) + warning_time:
-            self._warn(f"{subject} expires at {moment(expiry)}; {hint}")
+            self._warn(f"{subject} expires at {format_utc(expiry)}; {hint}")
 
 
 @contextmanager

@@ -19,7 +19,7 @@ from gatekeeper.admin.globus_settings import (
 )
 from gatekeeper.admin.site_folder import PATH, command_environment_for, make_folder, toml_value
 from gatekeeper.config import settings_file
-from gatekeeper.config.policy import Policy, read_rules
+from gatekeeper.config.policy import ServicePolicy, read_rules
 from gatekeeper.config.settings import FILE_NAME, FORMAT, Settings
 from gatekeeper.config.text import rvf_text
 from gatekeeper.errors import SiteError
@@ -89,7 +89,7 @@ class Migration:
 
     source: Installation
     shared: bool
-    left_behind: list[str] = field(default_factory=list)
+    not_migrated: list[str] = field(default_factory=list)
     _general: dict[str, object] = field(default_factory=dict)  # the settings above all sections
     _environment: dict[str, object] = field(default_factory=dict)
     _services: dict[str, dict[str, object]] = field(default_factory=dict)
@@ -97,7 +97,7 @@ class Migration:
 
     def write(self, folder: Path, port: int | None) -> Settings:
         """Create the new site in a folder, and return its settings."""
-        gatekeeper = self.source.gatekeeper_settings(self.left_behind.append)
+        gatekeeper = self.source.gatekeeper_settings(self.not_migrated.append)
         self._general |= {"format": FORMAT, "shared": self.shared, "listen": "0.0.0.0"}
         old_port = gatekeeper.pop("PORT", str(DEFAULT_PORT))
         if not port and not (old_port.isdigit() and 0 < int(old_port) < 65536):
@@ -116,7 +116,7 @@ class Migration:
         for name, value in gatekeeper.items():
             self._skip(self.source.settings_file, name, value)
         for path in self.source.taken_from_host:
-            self.left_behind.append(f"{path}: the copy lacks it, so this host's is used; check it")
+            self.not_migrated.append(f"{path}: the copy lacks it, so this host's is used; check it")
         make_folder(folder, shared=self.shared)
         try:
             for name, original in self._files_to_copy.items():
@@ -130,7 +130,7 @@ class Migration:
                 f"GRAM5's settings make no usable site ({error}); correct them in a copy of "
                 "its etc, and name the folder above that"
             ) from None
-        self.left_behind = [*dict.fromkeys(self.left_behind), "GRAM5's jobs: let them end first"]
+        self.not_migrated = [*dict.fromkeys(self.not_migrated), "GRAM5's jobs: let them end first"]
         return settings
 
     def _rank_as_default(self, name: str) -> tuple[bool, bool]:
@@ -141,7 +141,7 @@ class Migration:
         """List a setting as not carried over, unless it is ignored or was turned off."""
         if name not in _IGNORED and value.lower() not in ("no", "false", "undefined"):
             reason = reason or _UNSUPPORTED_REASONS.get(name, "gramway has no such setting")
-            self.left_behind.append(f"{file}: {f'{name} {value}'.strip()}: {reason}")
+            self.not_migrated.append(f"{file}: {f'{name} {value}'.strip()}: {reason}")
 
     def _read_security(self, gatekeeper: dict[str, str]) -> None:
         """Take the paths of the certificates and the grid-mapfile, and the host's name."""
@@ -170,12 +170,12 @@ class Migration:
                 if path.is_dir()
                 else re.search(r"(?m)^\s*[^#\s]", read_text(path, "surrogateescape"))
             ):
-                self.left_behind.append(f"{path}: {reason}")
+                self.not_migrated.append(f"{path}: {reason}")
         self._read_accounts(Path(str(self._general["grid_mapfile"])))
 
     def _read_accounts(self, mapfile: Path) -> None:
         """Report the entries of the grid-mapfile that the new site cannot use."""
-        with warnings_to(self.left_behind.append):
+        with warnings_to(self.not_migrated.append):
             accounts = GridMap(mapfile).all_accounts()
         for name in accounts:
             try:
@@ -234,7 +234,7 @@ class Migration:
         if not adapter.startswith("perl:"):
             self._read_scheduler(kind, service)
         elif self.source.root != Path("/"):
-            self.left_behind.append(f"{kind}.pm and {kind}.rvf: install them on this host")
+            self.not_migrated.append(f"{kind}.pm and {kind}.rvf: install them on this host")
         self._read_rvf(kind, service)
 
     def _read_flag(self, origin: Path, flag: str, value: str) -> None:
@@ -268,11 +268,11 @@ class Migration:
     def _read_scheduler(self, kind: str, service: dict[str, object]) -> None:
         """Add the settings in globus-KIND.conf to a service that has a built-in adapter."""
         file = self.source.first_existing(f"etc/globus/globus-{kind}.conf")
-        conf = variables_in(file, self.left_behind.append) if file else {}
+        conf = variables_in(file, self.not_migrated.append) if file else {}
         included = conf.pop("SGE_CONFIG", None)
         if included and self.source.resolve(included).exists():
             known = {name: value for name, value in conf.items() if value != "undefined"}
-            inherited = variables_in(self.source.resolve(included), self.left_behind.append)
+            inherited = variables_in(self.source.resolve(included), self.not_migrated.append)
             conf = {name: inherited[name] for name in inherited.keys() & _VARIABLES} | known
         variables = command_environment_for(str(service["adapter"]))
         for name, value in conf.items():
@@ -290,7 +290,7 @@ class Migration:
             elif (name, value) != ("CPU_PER_NODE", "1"):
                 self._skip(file, name, value)
         service |= {"command_environment": variables} if variables else {}
-        self.left_behind.append(
+        self.not_migrated.append(
             f'your changes to {kind}.pm, if any: adapter = "perl:{kind}" runs that module'
         )
 
@@ -301,9 +301,9 @@ class Migration:
         paths = (self.source.first_existing(f"etc/globus/gram/{name}.rvf") for name in names)
         for path in filter(None, paths):
             try:
-                added = Policy(read_rules([(path, rvf_text(path))])).added
+                added = ServicePolicy(read_rules([(path, rvf_text(path))])).added
             except SiteError as error:
-                self.left_behind.append(f"{error} (the whole file is left out)")
+                self.not_migrated.append(f"{error} (the whole file is left out)")
                 continue
             usable.append(path.name)
             self._files_to_copy[path.name] = path

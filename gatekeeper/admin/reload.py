@@ -11,7 +11,7 @@ import signal
 import sys
 from pathlib import Path
 
-from gatekeeper.admin.site_check import Examination
+from gatekeeper.admin.site_check import SiteChecks
 from gatekeeper.admin.socket_client import await_gatekeeper, call, settings_in_force
 from gatekeeper.admin.state_access import as_gatekeeper, audit_action
 from gatekeeper.config.settings import FILE_NAME, Settings
@@ -28,7 +28,7 @@ def reload(folder: Path) -> Settings:
     Raises `SiteError`, `GsiError` or `OSError`.
     """
     settings = await_gatekeeper(folder)
-    new_settings = Examination(folder, None, lambda _: None).rehearse_reload()
+    new_settings = SiteChecks(folder, None, lambda _: None).check_reload()
     with as_gatekeeper(settings):
         old_pid = call(settings, "reload")
     settings = await_gatekeeper(folder, other_than=old_pid)

@@ -24,13 +24,13 @@ from gatekeeper.admin.certificate_check import CertificateChecks, reading
 from gatekeeper.admin.socket_client import NotServing, call, settings_in_force
 from gatekeeper.ca.key_pairs import read_pair
 from gatekeeper.config import settings_file
+from gatekeeper.config.drains import ALL_ARE_DRAINED, drain_reason, is_disk_full
 from gatekeeper.config.settings import Settings
 from gatekeeper.errors import SiteError
 from gatekeeper.jobs.admission import Admitted, sample_job
 from gatekeeper.launcher import accounts, permissions
 from gatekeeper.launcher.accounts import Account, acting_as_owner_of, job_account, own_account
 from gatekeeper.logs import warnings_to
-from gatekeeper.scheduling.drains import ALL_ARE_DRAINED, drained_because, is_disk_full
 from gatekeeper.store import latest_change, store_file
 from gatekeeper.store.records import open_records
 from gram.errors import GramError
@@ -41,7 +41,7 @@ from gsi.listener import listen
 T = TypeVar("T")
 
 
-class Examination:
+class SiteChecks:
     """The checks of one site. They raise `SiteError`, `GsiError` or `OSError`."""
 
     def __init__(self, folder: Path, account: str | None, warn: Callable[[str], object]) -> None:
@@ -63,7 +63,7 @@ class Examination:
                 yield service.name, partial(self._scheduler, service)
         yield "health", self._health
 
-    def rehearse_reload(self) -> Settings:
+    def check_reload(self) -> Settings:
         """Run the checks whose failure would make the site unusable. Return the new settings."""
         self._read_settings()
         self._permissions()
@@ -131,7 +131,7 @@ class Examination:
 
     def _jobs_folder(self) -> str:
         entry, account = self._chosen_account()
-        folder = account.place(self._settings.jobs_folder)
+        folder = account.expand(self._settings.jobs_folder)
         if not _run_as(entry, can_make_files_in, folder):
             hint = "fix its permissions, or change jobs_folder"
             raise SiteError(f"the jobs' folder {folder} is not writable for {account.name}; {hint}")
@@ -210,7 +210,7 @@ class Examination:
             ]
             if errors:
                 raise SiteError(errors[0])
-        if all(drained_because(settings, name) is not None for name in settings.services):
+        if all(drain_reason(settings, name) is not None for name in settings.services):
             raise SiteError(ALL_ARE_DRAINED)
         return "no error is known"
 
@@ -246,7 +246,7 @@ def _query_scheduler(service: Service, account: str, sample: Admitted | None) ->
             scheduler.poll([])
             scheduler.queues()
             if sample:
-                job_folder = Path(sample.job.remote_folder or sample.job.folder)
+                job_folder = Path(sample.job.spec.remote_folder or sample.job.spec.folder)
                 scheduler.dry_run(
                     scheduler.job(sample.description, job_folder, tag_of(sample.job.id, 1))
                 )

@@ -14,14 +14,14 @@ from pathlib import Path
 
 from adapters import registry
 from adapters.service import FORK
-from gatekeeper.admin.users import FIRST_USER, issue_user, usual_modes
 from gatekeeper.ca.key_pairs import save_pair
+from gatekeeper.ca.users import FIRST_USER, issue_user, standard_umask
 from gatekeeper.config import settings_file
 from gatekeeper.config.settings import FILE_NAME, FORMAT, STANDARD_SERVICES, Settings
 from gatekeeper.errors import SiteError
 from gatekeeper.launcher.accounts import GATEKEEPER_ACCOUNT, job_account, own_account, uid_of
 from gram.contacts import DEFAULT_SERVICE, HOST, SERVICE_NAME
-from gsi.ca import Authority
+from gsi.ca import CertificateAuthority
 from gsi.listener import listen
 from rsl.errors import quoted
 
@@ -73,7 +73,7 @@ def create(
         default=default,
         services=sections,
     )
-    with usual_modes():
+    with standard_umask():
         make_folder(folder, shared=shared)
         (folder / FILE_NAME).write_text(text)
         settings = settings_file.load(folder)
@@ -98,7 +98,7 @@ def make_folder(folder: Path, *, shared: bool) -> None:
 def _issue_first_credentials(settings: Settings) -> None:
     """Create the site's CA, the host's certificate and the first user."""
     # Each CA has a name of its own, so that one trust folder can hold several sites'.
-    authority = Authority.create("gramway", f"site-{secrets.token_hex(4)}")
+    authority = CertificateAuthority.create("gramway", f"site-{secrets.token_hex(4)}")
     authority.install(settings.trust_folder)
     authority.credential.save(settings.folder / "ca.pem")
     settings.grid_mapfile.write_text('# "IDENTITY" account\n')

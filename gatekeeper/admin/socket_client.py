@@ -12,9 +12,10 @@ from typing import Any
 from common import linux
 from common.retry import Backoff, retry
 from gatekeeper.admin.state_access import as_gatekeeper
-from gatekeeper.config import served, settings_file
+from gatekeeper.config import settings_file
 from gatekeeper.config.settings import Settings
 from gatekeeper.errors import SiteError
+from gatekeeper.launcher import served
 from gatekeeper.net.admin_protocol import socket_path
 from gatekeeper.store import store_file
 

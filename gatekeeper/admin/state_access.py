@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from gatekeeper.auth.audit import AuditEntry, AuditLog
+from gatekeeper.auth.audit import AuditEntry
 from gatekeeper.config.settings import Settings
 from gatekeeper.errors import SiteError
 from gatekeeper.launcher.accounts import acting_as_owner_of, own_account
@@ -38,7 +38,9 @@ def records_of(settings: Settings) -> Iterator[Records]:
 def service_to_filter_by(settings: Settings, records: Records, name: str) -> str:
     """Return the full name of a service. The name of a removed service counts if it has jobs."""
     return (
-        name if not name or records.jobs(Filter(service=name), 1) else settings.service_meant(name)
+        name
+        if not name or records.jobs(Filter(service=name), 1)
+        else settings.service_by_short_name(name)
     )
 
 
@@ -49,7 +51,7 @@ def audit_action(settings: Settings, action: str, jobs: Iterable[int | None] = (
     admin = os.environ.get("SUDO_USER") or own_account().name
     try:
         with acting_as_owner_of(settings.state_folder):
-            audit = Audit(settings.audit_log)
+            audit = AuditLog(settings.audit_log)
             for job in jobs:
                 audit.record(AuditEntry("admin", action=action, account=admin, job=job))
     except SiteError as error:

@@ -4,8 +4,9 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from gatekeeper.admin import issued
-from gatekeeper.admin.users import (
+from gatekeeper.ca import issued
+from gatekeeper.ca.key_pairs import read_pair
+from gatekeeper.ca.users import (
     FIRST_USER,
     expires_soon,
     expiry_warning,
@@ -14,7 +15,6 @@ from gatekeeper.admin.users import (
     renew_user,
     user_names,
 )
-from gatekeeper.ca.key_pairs import read_pair
 from gatekeeper.config.settings import Settings
 from gatekeeper.errors import SiteError
 from gatekeeper.launcher.accounts import acting_as_owner_of

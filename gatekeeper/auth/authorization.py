@@ -41,7 +41,7 @@ class Authorizer:
             self._gridmap.all_accounts()  # so that its faults are logged at the start
         except OSError as error:
             raise SiteError(f"cannot read {error.filename}: {error.strerror}; restore it") from None
-        for name in (name for name in site.confined if not self._gridmap.knows(name)):
+        for name in (name for name in site.confined if not self._gridmap.has_name(name)):
             written = b"".join(b"/%s=%s" % pair for pair in name).decode(errors="replace")
             log.warning("[confined] names %s, who is not in the grid-mapfile; check it", written)
 

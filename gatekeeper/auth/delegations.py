@@ -53,7 +53,7 @@ class Delegations:
             )
         try:
             chain = read_chain(pem.encode(errors="replace"))
-            return delegation.accept_answer(
+            return delegation.accept_proxy(
                 delegation.chain_der(chain), offer.key, _peer_of(principal), self._trust
             )
         except ValueError:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from OpenSSL import SSL
 
-from gatekeeper.admin.users import pair_from_pem
+from gatekeeper.ca.key_pairs import pair_from_pem
 from gatekeeper.config.settings import Settings
 from gatekeeper.errors import SiteError
 from gsi.errors import GsiError

@@ -45,7 +45,8 @@ class Keys:
         """A key for a caller to delegate to. One who will be refused (None) costs no key."""
         # Under a path length, there may be no room for a proxy below the stand-in.
         if caller and (
-            caller.chain[0] not in self._proxies or proxy.further_proxies(caller.chain) is not None
+            caller.chain[0] not in self._proxies
+            or proxy.remaining_path_length(caller.chain) is not None
         ):
             return await self.fresh_offer()
         if not self._stand_in or self._reactor.seconds() > self._stand_in_until:
@@ -68,7 +69,7 @@ class Keys:
             if known := self._proxies.get(caller.chain[0], {}).get(terms):
                 return known
             key = await self._take_key()
-            certificate = proxy.sign_proxy(delegated, key.public_key(), proxy.terms())
+            certificate = proxy.sign_proxy(delegated, key.public_key(), proxy.cert_info())
             delegated = Credential(key, (certificate, *delegated.chain))
         self._remember(caller.chain[0], terms, delegated)
         return delegated

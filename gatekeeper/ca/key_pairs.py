@@ -13,7 +13,7 @@ from gsi.files import write_private
 def pair_from_pem(files: Mapping[Path, bytes]) -> Credential:
     """Return the certificate and key in the contents of some files. Raises `SiteError`."""
     try:
-        return Credential.from_pem(b"".join(map(pem.tidy, files.values())))
+        return Credential.from_pem(b"".join(map(pem.normalize, files.values())))
     except (ValueError, GsiError):
         raise SiteError(
             f"there is no PEM certificate with its unencrypted key in "

@@ -11,8 +11,8 @@ from functools import partial
 
 from twisted.internet.defer import Deferred, FirstError, gatherResults
 
-from duroc.barrier import Barrier, Standing, decisive, failure_in, world_of
-from duroc.request import Terms, Timing
+from duroc.barrier import Barrier, SubjobStatus, fatal_failure, first_unsuccessful, world_of
+from duroc.request import SubjobTerms, Timing
 from gatekeeper.coallocation.message_router import GroupPost
 from gatekeeper.managers.pool import Managers
 from gatekeeper.net.reactor import Reactor, Timer, cancel, pause, spawn
@@ -84,7 +84,7 @@ class _Group:
         for terms, job_id, _ in job.subjobs:
             with suppress(NoSuchJob):  # It ended long ago, and has expired.
                 members[terms] = self._store.job(job_id)
-        standings = [_standing(terms, each) for terms, each in members.items()]
+        subjob_statuses = [_standing(terms, each) for terms, each in members.items()]
         if job.control.discard:
             await self._change(members.values(), controls.discard)
         if job.status.failure_code:  # an abandoned job has ended before its subjobs
@@ -98,7 +98,7 @@ class _Group:
                 await self._store.apply(job.id, Report(events=(Event.BEGUN,)))
             return
         elif not job.state.is_final:
-            if failure := failure_in(standings):
+            if failure := fatal_failure(subjob_statuses):
                 await self._store.change(
                     job.id, lambda job: job.with_failure(failure.code, failure.reason)
                 )
@@ -106,26 +106,28 @@ class _Group:
             if job.control.world:
                 await self._release(job.control.world, members)
             else:
-                await self._await_barrier(job, job.spec.plan.timing, standings)
+                await self._await_barrier(job, job.spec.plan.timing, subjob_statuses)
             await self._advance(job, members.values())
-        await self._wind_up(job, members, standings)
+        await self._wind_up(job, members, subjob_statuses)
 
-    async def _await_barrier(self, job: Job, timing: Timing, standings: list[Standing]) -> None:
+    async def _await_barrier(
+        self, job: Job, timing: Timing, subjob_statuses: list[SubjobStatus]
+    ) -> None:
         barrier = self._barrier = self._barrier or Barrier(timing, job.status.accepted_at)
         barrier.began_at, now = job.on_current_clock().status.accepted_at, time.time()
         cancel(self._timer)
-        if failure := barrier.overdue(standings, now):
+        if failure := barrier.timeout_failure(subjob_statuses, now):
             await self._store.change(
                 job.id, lambda job: job.with_failure(failure.code, failure.reason)
             )
-        elif barrier.is_ready(standings, now):
+        elif barrier.is_ready(subjob_statuses, now):
             await self._store.change(
-                job.id, partial(_decided, world_of(standings, is_relayed=True))
+                job.id, partial(_decided, world_of(subjob_statuses, is_relayed=True))
             )
-        elif moment := barrier.next_moment(standings, now):
+        elif moment := barrier.next_change_time(subjob_statuses, now):
             self._timer = self._reactor.callLater(moment - now, self.stir)
 
-    async def _release(self, world: World, members: dict[Terms, Job]) -> None:
+    async def _release(self, world: World, members: dict[SubjobTerms, Job]) -> None:
         await self._change(members.values(), partial(_released, world))
         if not self._post:
             peers = {terms.index: each.id for terms, each in members.items()}
@@ -141,20 +143,20 @@ class _Group:
             await self._store.apply(job.id, Report(events=(Event.STARTED,)))
 
     async def _wind_up(
-        self, job: Job, members: dict[Terms, Job], standings: list[Standing]
+        self, job: Job, members: dict[SubjobTerms, Job], subjob_statuses: list[SubjobStatus]
     ) -> None:
         """A subjob is cleaned up once its last messages have been passed on."""
         needed = self._post.unfinished if self._post and not job.status.failure_code else ()
         ended = (each for each in members.values() if each.state.is_final and each.id not in needed)
         await self._change(ended, _end_committed)
-        if needed or not all(each.has_ended for each in standings):
+        if needed or not all(each.has_ended for each in subjob_statuses):
             return
         if job.state.is_final:
             await self._store.apply(job.id, Report(files=Files.GONE))
         elif job.is_failing:
             await self._store.apply(job.id, Report(events=(Event.FAILED,)))
         elif job.state is State.ACTIVE:
-            await self._store.apply(job.id, _outcome(decisive(standings)))
+            await self._store.apply(job.id, _outcome(first_unsuccessful(subjob_statuses)))
 
     async def _change(self, jobs: Iterable[Job], edit: Callable[[Job], Job]) -> None:
         """Side by side, so that they are committed together."""
@@ -165,9 +167,9 @@ class _Group:
             error.subFailure.raiseException()
 
 
-def _standing(terms: Terms, job: Job) -> Standing:
+def _standing(terms: SubjobTerms, job: Job) -> SubjobStatus:
     has_failed = job.state is State.FAILED or job.is_failing
-    return Standing(
+    return SubjobStatus(
         terms=terms,
         hosts=job.status.hosts if job.has_checked_in else None,
         has_ended=job.state.is_final,
@@ -198,7 +200,7 @@ def _released(world: World, job: Job) -> Job:
     return job if job.control.world else job.with_control(world=world)
 
 
-def _outcome(subjob: Standing | None) -> Report:
+def _outcome(subjob: SubjobStatus | None) -> Report:
     if subjob and subjob.failure_code:
         reason = f"{subjob.terms.label} failed: {subjob.reason}"
         return Report(events=(Event.FAILED,), failure_code=subjob.failure_code, reason=reason)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
-from duroc.addresses import THE_END, Messages, Reader, Router, in_batches
+from duroc.routing import END_OF_MESSAGES, MessageReader, Messages, RoutingTable, in_batches
 from gatekeeper.managers.pool import Managers
 from gatekeeper.net.reactor import Reactor, pause, spawn
 from gatekeeper.store.job_rows import NoSuchJob
@@ -29,7 +29,7 @@ class GroupPost:
     ) -> None:
         """`jobs` has the id for each index."""
         self._reactor, self._store, self._managers = reactor, store, managers
-        self._router, self._jobs, self._on_change = Router(world), jobs, on_change
+        self._router, self._jobs, self._on_change = RoutingTable(world), jobs, on_change
         peers = [index for index in world.hosts if index in jobs] if len(world.hosts) > 1 else []
         self.unfinished = {jobs[index] for index in peers}
         for index in peers:
@@ -39,13 +39,13 @@ class GroupPost:
         with suppress(NoSuchJob):
             while not await self._collect(index):
                 await pause(self._reactor, _RETRY_SECONDS)
-        await self._deliver(self._router.farewell(index))
+        await self._deliver(self._router.subjob_exit_notices(index))
         self.unfinished.remove(self._jobs[index])
         self._on_change()
 
     async def _collect(self, index: int) -> bool:
         """Returns whether that is all."""
-        job, reader = self._store.job(self._jobs[index]), Reader()
+        job, reader = self._store.job(self._jobs[index]), MessageReader()
         if job.status.files is not Files.IN_USE:
             return True
         is_all = job.state.is_final and bool(job.status.failure_code)
@@ -54,8 +54,8 @@ class GroupPost:
                 while data := await manager.read(take_token):
                     messages = reader.feed(data)
                     await self._deliver(self._router.route(index, messages))
-                    await self._deliver(self._router.departures(index, messages))
-                    is_all |= THE_END in messages
+                    await self._deliver(self._router.rank_exit_notices(index, messages))
+                    is_all |= END_OF_MESSAGES in messages
         return is_all
 
     async def _deliver(self, routed: dict[int, Messages]) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from adapters.service import Service
 from gatekeeper.config import values as checked
 from gatekeeper.config.applications import NEVER_ALLOWED, Application
-from gatekeeper.config.policy import Policy
+from gatekeeper.config.policy import ServicePolicy
 from gatekeeper.config.policy_sections import check_defaults, with_own_rules
 from gatekeeper.config.source import SettingsSource
 from gram.attributes import KNOWN_BY_CANONICAL
@@ -60,7 +60,7 @@ _VALUE_CHECKS: dict[str, Callable[[object], object]] = {
 }
 KEYS = (*_VALUE_CHECKS, "defaults", "ceilings")
 
-_Services = Mapping[str, tuple[Service, Policy]]
+_Services = Mapping[str, tuple[Service, ServicePolicy]]
 
 
 def read_applications(

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from gatekeeper.config.policy import Policy
+from gatekeeper.config.policy import ServicePolicy
 from gram.attributes import Attributes
 from gram.description import JobDescription, Redirection
 from gram.errors import Code
@@ -41,7 +41,7 @@ class Application:
     name: str
     executable: str
     service: str
-    policy: Policy  # the service's, with the application's own defaults and ceilings
+    policy: ServicePolicy  # the service's, with the application's own defaults and ceilings
     job_type: str | None = None
     setup: str = ""
     progress: tuple[str, ...] = ()
@@ -49,7 +49,7 @@ class Application:
     arguments: tuple[str, ...] = ()
     attributes: tuple[str, ...] = ()
 
-    def applied(self, request: Request, *, fresh_in: Path | None, job_id: int) -> Request:
+    def expand_request(self, request: Request, *, fresh_in: Path | None, job_id: int) -> Request:
         """Turn a request for this application into an ordinary request.
 
         For a confined identity, `fresh_in` is the home folder in which the job gets a new

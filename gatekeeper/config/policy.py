@@ -10,7 +10,7 @@ from gram.attributes import KNOWN_BY_CANONICAL, Attributes
 from gram.errors import Code, GramError
 from gram.request_text import parse_request
 from gram.resources import Resources, read_resources
-from gram.substitutions import stand_ins, substitute
+from gram.substitutions import placeholder_variables, substitute
 from rsl.errors import did_you_mean, quoted
 from rsl.tree import Boolean, Relation, Request, Value, assignment, canonical, relations
 
@@ -37,7 +37,7 @@ CEILINGS = (*_LIMITS, "min_memory", "count", "host_count", "gpus", "min_disk", "
 
 
 @dataclass(frozen=True)
-class Rule:
+class AttributeRule:
     """What a service allows for one attribute."""
 
     name: str
@@ -48,10 +48,10 @@ class Rule:
 
 
 @dataclass(frozen=True)
-class Policy:
+class ServicePolicy:
     """The rules and ceilings that a service or an application applies to each request."""
 
-    rules: Mapping[str, Rule] = field(default_factory=dict)  # by canonical name
+    rules: Mapping[str, AttributeRule] = field(default_factory=dict)  # by canonical name
     ceilings: Mapping[str, float] = field(default_factory=dict)
     # True if the scheduler reserves as much memory as a job's memory limit.
     has_one_memory_figure: bool = False
@@ -67,7 +67,7 @@ class Policy:
             rule.name for key, rule in rules if key not in KNOWN_BY_CANONICAL and rule.is_allowed
         ]
 
-    def completed(self, request: Request, symbols: Mapping[str, str]) -> Request:
+    def apply_defaults(self, request: Request, symbols: Mapping[str, str]) -> Request:
         """Check a request, add the defaults, and normalize its spelling. Raises `GramError`."""
         if not self.rules and not self.ceilings:
             return request
@@ -94,7 +94,7 @@ class Policy:
 
     def _check(self, attributes: Attributes) -> None:
         for name in attributes:
-            rule = self.rules.get(canonical(name), Rule(name))
+            rule = self.rules.get(canonical(name), AttributeRule(name))
             if not rule.is_allowed:
                 attributes.refuse(name, "is not allowed at this service; remove it")
             allowed = {choice.lower() for choice in rule.choices}
@@ -131,7 +131,7 @@ class Policy:
         }
         if self.has_one_memory_figure:
             amounts["min_memory"] = amounts["max_memory"]
-        requested = resources.asked()
+        requested = resources.requested()
         for name, ceiling in self.ceilings.items():
             if round(amounts.get(name, float(requested.get(name, 0))), 6) > ceiling:
                 other = _ALTERNATIVE_NAMES.get(name, name)
@@ -142,12 +142,12 @@ class Policy:
         return [assignment(name, f"{self.ceilings[name]:.15g}") for name in unlimited]
 
 
-def read_rules(files: Iterable[tuple[Path, str]]) -> dict[str, Rule]:
+def read_rules(files: Iterable[tuple[Path, str]]) -> dict[str, AttributeRule]:
     """Return the rules in the texts of RVF files. Raises `SiteError`.
 
     A later record for an attribute amends an earlier one.
     """
-    rules: dict[str, Rule] = {}
+    rules: dict[str, AttributeRule] = {}
     for path, text in files:
         # This is imported late, because pyparsing takes 80 ms to import.
         from gatekeeper.config.rvf import records
@@ -157,7 +157,7 @@ def read_rules(files: Iterable[tuple[Path, str]]) -> dict[str, Rule]:
             if not re.fullmatch(r"[a-z]\w{,63}", written, re.ASCII):
                 raise SiteError(f"{location}: name an attribute with letters, digits and _")
             key = canonical(written)
-            rule = rules.get(key, Rule(KNOWN_BY_CANONICAL.get(key, written)))
+            rule = rules.get(key, AttributeRule(KNOWN_BY_CANONICAL.get(key, written)))
             applies = {
                 name: _applies_to_submit(line.location, line.value)
                 for name, line in record.items()
@@ -174,7 +174,7 @@ def read_rules(files: Iterable[tuple[Path, str]]) -> dict[str, Rule]:
                 is_required=applies.get("RequiredWhen", rule.is_required),
             )
     return {
-        key: rule if rule.is_allowed else Rule(rule.name, is_allowed=False)
+        key: rule if rule.is_allowed else AttributeRule(rule.name, is_allowed=False)
         for key, rule in rules.items()
     }
 
@@ -194,7 +194,7 @@ def _parse_default(location: str, text: str) -> tuple[Value, ...]:
         return ()
     try:
         request = parse_request(f"&(default={text})")
-        substitute(request, stand_ins(), 0)
+        substitute(request, placeholder_variables(), 0)
     except GramError as error:
         raise SiteError(f"{location}: the default is not valid RSL: {error}") from None
     return next(relations(request)).values

@@ -10,22 +10,26 @@ from adapters.errors import Unsupported
 from adapters.service import Fact, Service
 from adapters.static_checks import check_built_in
 from gatekeeper.config import values as checked
-from gatekeeper.config.policy import CEILINGS, Policy, Rule
+from gatekeeper.config.policy import CEILINGS, AttributeRule, ServicePolicy
 from gatekeeper.config.source import SettingsSource
 from gram.attributes import KNOWN_BY_CANONICAL, Attributes
 from gram.description import describe
 from gram.errors import GramError
-from gram.substitutions import stand_ins
+from gram.substitutions import placeholder_variables
 from rsl.errors import did_you_mean, quoted
 from rsl.tree import Boolean, Literal, assignment, canonical
 
 
-def with_own_rules(parent: SettingsSource, entries: dict[str, Any], policy: Policy) -> Policy:
+def with_own_rules(
+    parent: SettingsSource, entries: dict[str, Any], policy: ServicePolicy
+) -> ServicePolicy:
     """Return a policy with a section's defaults added, and with that section's ceilings."""
     return replace(_with_defaults(parent, entries, policy), ceilings=_ceilings(parent, entries))
 
 
-def _with_defaults(parent: SettingsSource, entries: dict[str, Any], policy: Policy) -> Policy:
+def _with_defaults(
+    parent: SettingsSource, entries: dict[str, Any], policy: ServicePolicy
+) -> ServicePolicy:
     source, rules = parent.section("defaults"), dict(policy.rules)
     known = KNOWN_BY_CANONICAL | {canonical(name): name for name in policy.added}
     for written, value in source.table("defaults", entries).items():
@@ -34,18 +38,22 @@ def _with_defaults(parent: SettingsSource, entries: dict[str, Any], policy: Poli
             hint = did_you_mean(written, known.values()) or "; add it in an RVF file"
             source.refuse(f"unknown attribute {quoted(written)}{hint}", written)
         texts = source.check(written, checked.attribute_values, value)
-        rules[key] = replace(rules.get(key, Rule(known[key])), default=tuple(map(Literal, texts)))
+        rules[key] = replace(
+            rules.get(key, AttributeRule(known[key])), default=tuple(map(Literal, texts))
+        )
     return replace(policy, rules=rules, written_defaults=source.table("defaults", entries))
 
 
-def check_defaults(parent: SettingsSource, service: Service, policy: Policy) -> None:
+def check_defaults(parent: SettingsSource, service: Service, policy: ServicePolicy) -> None:
     """Test the defaults on a minimal request, since a bad default would fail every user's job."""
     minimal = Boolean("&", (assignment("executable", "/bin/true"),))
     rules = {key: replace(rule, is_required=False) for key, rule in policy.rules.items()}
     lenient, source = replace(policy, rules=rules), parent.section("defaults")
     try:
         # The second call checks the defaults that the first has added.
-        request = lenient.completed(lenient.completed(minimal, stand_ins()), {})
+        request = lenient.apply_defaults(
+            lenient.apply_defaults(minimal, placeholder_variables()), {}
+        )
         attributes = Attributes(request, policy.added)
         description = describe(attributes, Path("/"), 0)
         policy.limits_for(attributes, description.resources)

@@ -14,7 +14,7 @@ from adapters.directives import PLACEHOLDER
 from adapters.perl import Perl
 from adapters.service import FORK, Service, Ssh
 from gatekeeper.config import values as checked
-from gatekeeper.config.policy import Policy, Rule, read_rules
+from gatekeeper.config.policy import AttributeRule, ServicePolicy, read_rules
 from gatekeeper.config.policy_sections import check_defaults, read_facts, with_own_rules
 from gatekeeper.config.source import SettingsSource
 from gatekeeper.config.text import rvf_text
@@ -55,7 +55,7 @@ class ServiceReader:
         self._source, self._folder, self._name = source.section(name), folder, name
         self._entries = self._source.normalize_keys(table, KEYS)
 
-    def read(self) -> tuple[Service, Policy]:
+    def read(self) -> tuple[Service, ServicePolicy]:
         source, entries = self._source, self._entries
         if "adapter" not in entries:
             source.refuse(f'{self._name} has no adapter; add adapter = "fork"', self._name)
@@ -117,7 +117,7 @@ class ServiceReader:
                 self._source.refuse(f"{name} takes one of {', '.join(choices)}", name)
         return options
 
-    def _policy(self, adapter: str, adapter_class: type[Adapter] | None) -> Policy:
+    def _policy(self, adapter: str, adapter_class: type[Adapter] | None) -> ServicePolicy:
         source, entries = self._source, self._entries
         rvf_names = source.check("rvf", checked.texts, entries.get("rvf", []))
         files = [self._folder / source.expand_home(name) for name in rvf_names]
@@ -127,19 +127,19 @@ class ServiceReader:
                 Path(path) for path in globus_paths if source.look_up("file", path, os.path.exists)
             ] + files
         adapter_rules = {
-            canonical(name): Rule(name)
+            canonical(name): AttributeRule(name)
             for name in (adapter_class._attributes if adapter_class else ())
         }
         has_one_figure = bool(adapter_class and adapter_class._has_one_memory_figure)
         texts = [(path, source.look_up("rvf", str(path), rvf_text)) for path in files]
-        policy = Policy(
+        policy = ServicePolicy(
             adapter_rules | read_rules(texts),
             has_one_memory_figure=has_one_figure,
             files=tuple(files),
         )
         return with_own_rules(source, entries, policy)
 
-    def _check_placeholders(self, service: Service, policy: Policy) -> None:
+    def _check_placeholders(self, service: Service, policy: ServicePolicy) -> None:
         for key in ("launcher", "mpi_launcher"):
             if set(PLACEHOLDER.findall(getattr(service, key))) - {"count"}:
                 self._source.refuse(f"{key} can hold {{count}}, but no other name", key)

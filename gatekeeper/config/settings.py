@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from adapters.service import Fact, Service
-from gass.rules import Rules
+from gass.rules import StagingRules
 from gatekeeper.config.applications import Application
-from gatekeeper.config.policy import Policy
+from gatekeeper.config.policy import ServicePolicy
 from gram.contacts import DEFAULT_PORT, DEFAULT_SERVICE, host_and_port
 from gram.errors import Code, GramError
 from gsi.names import Fields
@@ -78,10 +78,10 @@ class Settings:
     request_seconds: float = 60
     environment: dict[str, str] = field(default_factory=dict)
     facts: Mapping[str, Fact] = field(default_factory=dict)
-    staging: Rules = field(default_factory=Rules)
+    staging: StagingRules = field(default_factory=StagingRules)
     default_service: str = DEFAULT_SERVICE
     services: Mapping[str, Service]
-    policies: Mapping[str, Policy]  # by the name of the service
+    policies: Mapping[str, ServicePolicy]  # by the name of the service
     applications: Mapping[str, Application]
     confined: Mapping[Fields, tuple[str, ...]]
 
@@ -89,14 +89,14 @@ class Settings:
     def contact(self) -> str:
         return host_and_port(self.host, self.port)
 
-    def staging_for(self, *, is_confined: bool) -> Rules:
+    def staging_for(self, *, is_confined: bool) -> StagingRules:
         """Return the rules for a job. Only a personal site opens its own addresses to staging."""
         return replace(self.staging, guards_own_addresses=self.shared or is_confined)
 
     def service_of(self, job: Job) -> Service | None:
         """Return a job's service, or None if that no longer uses the scheduler that has the job."""
-        service = self.services.get(job.service)
-        if service and service.signature == job.adapter and not job.is_stand_in:
+        service = self.services.get(job.spec.service)
+        if service and service.signature == job.spec.adapter and not job.spec.is_helper:
             return service
         return None if job.is_batch else Service(name=job.spec.service)
 
@@ -111,7 +111,7 @@ class Settings:
             raise GramError(Code.UNKNOWN_SERVICE, message)
         return name.lower()
 
-    def service_meant(self, name: str) -> str:
+    def service_by_short_name(self, name: str) -> str:
         """Return the full name of a service, given with or without "jobmanager-".
 
         This is for names that an admin types. Raises `GramError`.
@@ -126,8 +126,8 @@ class Settings:
 
         Such a job runs in the account's home. It is a helper job, or is older than the confinement.
         """
-        is_unconfined = job.is_stand_in or not job.is_confined
-        if is_unconfined and self.confinement_of(job.identity) is not None:
+        is_unconfined = job.spec.is_helper or not job.spec.is_confined
+        if is_unconfined and self.confinement_of(job.spec.identity) is not None:
             message = (
                 "you are confined to applications, and this job is not one; submit an application"
             )

@@ -9,7 +9,7 @@ from typing import Any
 from adapters.service import Service
 from gatekeeper.config import values as checked
 from gatekeeper.config.application_sections import read_applications, read_confined
-from gatekeeper.config.policy import Policy
+from gatekeeper.config.policy import ServicePolicy
 from gatekeeper.config.policy_sections import read_facts
 from gatekeeper.config.service_sections import ServiceReader
 from gatekeeper.config.settings import FILE_NAME, FORMAT, STANDARD_SERVICES, Origin, Settings
@@ -109,7 +109,9 @@ def settings_from(folder: Path, origin: Origin) -> Settings:
     if "default_service" in values:
         values["default_service"] = _default_service(source, values["default_service"], services)
     else:
-        services = {name: (Service(name=name), Policy()) for name in STANDARD_SERVICES} | services
+        services = {
+            name: (Service(name=name), ServicePolicy()) for name in STANDARD_SERVICES
+        } | services
     applications = read_applications(
         source.section("applications"),
         source.table("applications", entries),
@@ -158,7 +160,7 @@ def _resolve_paths(source: SettingsSource, values: dict[str, Any], folder: Path)
 
 def _read_services(
     source: SettingsSource, table: dict[str, Any], folder: Path
-) -> dict[str, tuple[Service, Policy]]:
+) -> dict[str, tuple[Service, ServicePolicy]]:
     services = {}
     for name in table:
         if not re.fullmatch(SERVICE_NAME, name) or name.lower() in services:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from gass.plugins import ENTRY_POINTS
-from gass.rules import BUILT_IN_SCHEMES, Rules
+from gass.rules import BUILT_IN_SCHEMES, StagingRules
 from gatekeeper.config import values as checked
 from gatekeeper.config.source import SettingsSource
 from gram.locations import SCHEME_NAME
@@ -18,7 +18,7 @@ from gram.site_code import split_class
 from rsl.errors import did_you_mean, quoted
 
 
-def read_staging(source: SettingsSource, table: dict[str, Any], folder: Path) -> Rules:
+def read_staging(source: SettingsSource, table: dict[str, Any], folder: Path) -> StagingRules:
     checks: dict[str, Callable[[object], object]] = {
         "hosts": _hosts,
         "denied_hosts": _hosts,
@@ -38,8 +38,8 @@ def read_staging(source: SettingsSource, table: dict[str, Any], folder: Path) ->
     checks["schemes"] = partial(_schemes, [*BUILT_IN_SCHEMES, *plugins])
     values = source.check_all(checks, entries)
     if "denied_hosts" in values:
-        values["denied_hosts"] += tuple(Rules.denied_hosts)
-    return Rules(plugins=plugins, **values)
+        values["denied_hosts"] += tuple(StagingRules.denied_hosts)
+    return StagingRules(plugins=plugins, **values)
 
 
 def _schemes(known: list[str], value: object) -> tuple[str, ...]:

@@ -13,20 +13,20 @@ from twisted.internet.defer import Deferred, DeferredList
 from twisted.internet.protocol import Factory
 
 from common import linux
-from gatekeeper.admin.socket_client import socket_path
 from gatekeeper.config.settings import Settings
 from gatekeeper.errors import SiteError
 from gatekeeper.jobs.health import Health
 from gatekeeper.jobs.orders import Orders
 from gatekeeper.jobs.views import JobViews
 from gatekeeper.launcher_link import LauncherLink
+from gatekeeper.net.admin_protocol import socket_path
 from gatekeeper.net.connection import Connection
 from gatekeeper.net.reactor import Reactor, spawn
 from gatekeeper.store.errors import as_gram_errors
 from gatekeeper.store.job_rows import NoSuchJob
 from gatekeeper.store.store import Store
 from gram.errors import Code, GramError
-from gram.job_json import Json, moment
+from gram.job_json import Json, format_iso_time
 from jobmanager.model.job import Job
 from jobmanager.model.lifecycle import Event
 from jobmanager.model.protocol import plain_text
@@ -95,7 +95,7 @@ class AdminSocket:
             with suppress(NoSuchJob):
                 known.append(self.store.job(job_id))
         times = await self.views.progress.refresh_jobs(known)
-        return {job_id: moment(time) for job_id, time in times.items()}
+        return {job_id: format_iso_time(time) for job_id, time in times.items()}
 
     async def do_cancel(self, jobs: list[int], why: str, abandons: bool) -> list[str]:
         """What stood in the way of each, if anything did."""

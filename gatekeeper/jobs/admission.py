@@ -9,7 +9,7 @@ from adapters.errors import Unsupported
 from adapters.service import FORK, Service
 from adapters.static_checks import check_built_in
 from gatekeeper.config.applications import Application, check_confined_paths
-from gatekeeper.config.policy import Policy
+from gatekeeper.config.policy import ServicePolicy
 from gatekeeper.config.settings import Settings
 from gatekeeper.jobs.staging_rules import check_urls
 from gatekeeper.jobs.stock_helpers import stand_in_for
@@ -18,7 +18,7 @@ from gram.attributes import Attributes
 from gram.contacts import JobContact
 from gram.description import JobDescription, describe
 from gram.errors import Code, GramError
-from gram.locations import Kept
+from gram.locations import CacheUrl
 from gram.request_text import parse_request
 from gram.substitutions import predefined, substitute
 from gsi.masking import without_url_secrets
@@ -50,7 +50,7 @@ class SubmitRequest:
     def evaluate(self, site: Settings, contact: JobContact) -> Request:
         request = self.parsed(site)
         symbols = self.symbols(site, contact)
-        return substitute(request, symbols, contact.second, site.max_expanded_bytes)
+        return substitute(request, symbols, contact.job_id, site.max_expanded_bytes)
 
     def symbols(self, site: Settings, contact: JobContact) -> dict[str, str]:
         account = _where_it_runs(self.account, site.services.get(self.service))
@@ -75,21 +75,26 @@ def admit(
     petition: SubmitRequest, request: Request, site: Settings, contact: JobContact
 ) -> Admitted:
     """`request` has been evaluated. Raises `GramError`."""
-    account, job_id = petition.account, contact.second
+    account, job_id = petition.account, contact.job_id
     service, policy = site.services[petition.service], site.policies[petition.service]
     there, application = _where_it_runs(account, service), application_in(request, site)
     allowed = site.confinement_of(petition.identity)
     if application:
         _check_allowed(request, application.name, allowed)
         fresh_in = None if allowed is None else there.home
-        request = application.applied(request, fresh_in=fresh_in, job_id=job_id)
+        request = application.expand_request(request, fresh_in=fresh_in, job_id=job_id)
         policy = application.policy
     description = describe(Attributes(request, policy.added), there.home, job_id)
     if stand_in := None if description.dry_run or application else stand_in_for(description):
-        request, service, policy, there = stand_in, Service(name=service.name), Policy(), account
+        request, service, policy, there = (
+            stand_in,
+            Service(name=service.name),
+            ServicePolicy(),
+            account,
+        )
     if allowed is not None:
         _check_confined(request, policy, site, there.home, allowed, is_stand_in=bool(stand_in))
-    completed = policy.completed(request, petition.symbols(site, contact))
+    completed = policy.apply_defaults(request, petition.symbols(site, contact))
     attributes = Attributes(completed, policy.added)
     if stand_in or completed is not request:
         description = describe(attributes, there.home, job_id)
@@ -113,9 +118,9 @@ def admit(
         service=petition.service,
         adapter=service.signature,
         home=str(there.home),
-        folder=str(account.place(site.jobs_folder) / str(job_id)),
-        remote_folder=str(there.place(Path(ssh.jobs_folder)) / str(job_id)) if ssh else "",
-        cache=str(account.place(site.cache_folder)),
+        folder=str(account.expand(site.jobs_folder) / str(job_id)),
+        remote_folder=str(there.expand(Path(ssh.jobs_folder)) / str(job_id)) if ssh else "",
+        cache=str(account.expand(site.cache_folder)),
         submission_id=petition.submission_id,
         title=_title(description, application),
         command=_command(description, application),
@@ -177,8 +182,8 @@ def placeholder_job(site: Settings, identity: str, account: Account, service: st
         service=service,
         adapter=site.services[service].signature,
         home=str(account.home),
-        folder=str(account.place(site.jobs_folder) / "0"),
-        cache=str(account.place(site.cache_folder)),
+        folder=str(account.expand(site.jobs_folder) / "0"),
+        cache=str(account.expand(site.cache_folder)),
     )
     return Job(id=0, spec=spec)
 
@@ -209,7 +214,7 @@ def _check_allowed(request: Request, name: str | None, allowed: tuple[str, ...] 
 
 def _check_confined(
     request: Request,
-    policy: Policy,
+    policy: ServicePolicy,
     site: Settings,
     home: Path,
     allowed: tuple[str, ...],
@@ -245,7 +250,11 @@ def _command(description: JobDescription, application: Application | None) -> st
 
 
 def _check_queue(
-    given: Attributes, description: JobDescription, site: Settings, service: Service, policy: Policy
+    given: Attributes,
+    description: JobDescription,
+    site: Settings,
+    service: Service,
+    policy: ServicePolicy,
 ) -> None:
     """A job that asks for a queue is meant for a scheduler, and must not run on the head node."""
     is_known = (rule := policy.rules.get("queue")) and rule.choices  # the admin has listed some
@@ -284,13 +293,13 @@ def _check(
     try:
         check_built_in(description, service)
     except Unsupported as error:
-        given.refuse(error.attribute, error.complaint, code_for(error))
+        given.refuse(error.attribute, error.detail, code_for(error))
 
 
 def _streams_out(description: JobDescription) -> bool:
     """Whether a manager must copy a stream, as opposed to the job writing it in one place."""
     return any(
-        len(destinations) > 1 or not isinstance(destination, Path | Kept)
+        len(destinations) > 1 or not isinstance(destination, Path | CacheUrl)
         for destinations in (description.stdout, description.stderr)
         for destination in destinations
     )

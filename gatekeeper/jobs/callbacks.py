@@ -18,12 +18,12 @@ from gatekeeper.store.job_rows import NoSuchJob
 from gatekeeper.store.status import status_of
 from gatekeeper.store.store import Callback, Store
 from gram.contacts import CallbackContact
-from gram.envelope import Request, take_reply
+from gram.envelope import GramRequest, take_reply
 from gram.errors import Code, GramError
 from gram.messages import Status
 from gram.states import State
 from gsi.errors import GsiError
-from gsi.tls import Session, context_for
+from gsi.tls import TlsSession, context_for
 from gsi.trust import TrustFolder
 from jobmanager.model.job import Job
 
@@ -99,7 +99,7 @@ class Callbacks:
     async def _send(self, job: Job, url: str, status: Status) -> bool:
         contact = CallbackContact.parse(url)
         context = context_for(self._store.credential(job.control.proxy_id))
-        session = Session(context, server_name=contact.host)
+        session = TlsSession(context, server_name=contact.host)
         session.check_server_with(partial(self._check_owner, job))
         connection = SecureConnection(self._reactor, session, _TRY_SECONDS)
         if not await self._connect(contact, connection):
@@ -107,7 +107,7 @@ class Callbacks:
         try:
             with suppress(OSError, GramError):
                 await connection.handshake()
-                update = Request(contact.path, status.to_update(job.spec.contact))
+                update = GramRequest(contact.path, status.to_update(job.spec.contact))
                 connection.send(update.encode(contact.host))
                 await connection.read(take_reply)
                 self._remember(contact.host, connection.address)

@@ -18,7 +18,7 @@ from gram.errors import Code, GramError
 from gsi.credential import Credential
 from gsi.errors import GsiError
 from gsi.listener import listen
-from gsi.tls import Session, context_for
+from gsi.tls import TlsSession, context_for
 from gsi.trust import TrustFolder
 
 log = logging.getLogger(__name__)
@@ -97,7 +97,7 @@ class ContactPorts:
         return True
 
     def _serve(self, entry: _Open, listening: socket.socket) -> None:
-        def new_session() -> Session:
-            return Session(context_for(entry.credential), server_name=None)
+        def new_session() -> TlsSession:
+            return TlsSession(context_for(entry.credential), server_name=None)
 
         entry.port = self._listeners.serve(listening, new_session, self._handler)

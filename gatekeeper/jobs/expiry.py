@@ -18,7 +18,7 @@ from gatekeeper.jobs.expiry_clock import ExpiryClock
 from gatekeeper.net.reactor import Reactor, pause
 from gatekeeper.store.job_rows import NoSuchJob
 from gatekeeper.store.store import Store
-from gram.job_json import moment
+from gram.job_json import format_iso_time
 from gram.states import Hold
 from jobmanager.model import controls
 from jobmanager.model.job import Job
@@ -48,7 +48,7 @@ async def expire_for_ever(
 
     async def forget(cutoff: float, now: float) -> None:
         if count := await store.forget(cutoff, now - _NOTICE_SECONDS):
-            log.info("deleted %d job(s) that ended before %s", count, moment(cutoff))
+            log.info("deleted %d job(s) that ended before %s", count, format_iso_time(cutoff))
 
     clock, last_round, is_behind = ExpiryClock(*store.expiry_clock()), reactor.seconds(), False
     while True:

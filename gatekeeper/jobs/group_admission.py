@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from adapters.service import FORK
-from duroc.request import Alternative, MultiRequest, Start, Subjob, as_relations
+from duroc.request import Alternative, MultiRequest, StartType, SubjobRequest, as_relations
 from gatekeeper.config.settings import Settings
 from gatekeeper.jobs.admission import Admitted, SubmitRequest
 from gram.contacts import JobContact, ServiceContact
@@ -27,7 +27,7 @@ def admit_subjobs(
     site: Settings,
     admit: Admit,
     is_ours: Callable[[str], bool],
-) -> dict[Subjob, Admitted]:
+) -> dict[SubjobRequest, Admitted]:
     """Raises `GramError`, unless it is a loose subjob that is refused."""
     services = {
         alternative: _service(alternative, petition, site, is_ours)
@@ -48,7 +48,7 @@ def admit_subjobs(
             except GramError as error:
                 refusal = GramError(error.code, f"{subjob.terms.label}: {error}", error.offset)
         else:
-            if refusal and subjob.terms.start is not Start.LOOSE:
+            if refusal and subjob.terms.start is not StartType.LOOSE:
                 raise refusal
     if refusal and not admitted:
         raise refusal
@@ -77,11 +77,11 @@ def _service(
 def as_group(
     petition: SubmitRequest,
     multi: MultiRequest,
-    admitted: dict[Subjob, Admitted],
+    admitted: dict[SubjobRequest, Admitted],
     contact: JobContact,
 ) -> tuple[Job, list[Job]]:
     subjobs = [
-        replace(job, spec=replace(job.spec, parent=contact.second)).with_control(
+        replace(job, spec=replace(job.spec, parent=contact.job_id)).with_control(
             commit_deadline=NEVER, final_commit_seconds=_FINAL_COMMIT_SECONDS
         )
         for job in (each.job for each in admitted.values())
@@ -110,4 +110,4 @@ def as_group(
         approved_at=now, final_commit_seconds=waits, commit_deadline=now + waits if waits else None
     )
     status = JobStatus(accepted_at=now)
-    return Job(id=contact.second, spec=spec, control=control, status=status), subjobs
+    return Job(id=contact.job_id, spec=spec, control=control, status=status), subjobs

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from gass.files import can_make_files_in
 from gatekeeper.auth.authorization import Authorizer
 from gatekeeper.auth.host_credential import Host
+from gatekeeper.config.drains import ALL_ARE_DRAINED, drain_reason, is_disk_full
 from gatekeeper.config.settings import Settings
 from gatekeeper.polling.polls import Polls
 from gatekeeper.polling.start_failures import StartFailures
-from gatekeeper.scheduling.drains import ALL_ARE_DRAINED, drained_because, is_disk_full
 from gatekeeper.store.store import Store
 from gram.job_json import Json
 from gsi.masking import without_secrets
@@ -49,7 +49,7 @@ class Health:
         return f"the jobs' folder {folder} is not writable; fix it, or change jobs_folder"
 
     def _service(self, name: str) -> Json:
-        drained = drained_because(self.site, name)
+        drained = drain_reason(self.site, name)
         troubles = {
             "its scheduler cannot be asked": self.polls.trouble_of(name),
             "it cannot start jobs": self.start_failures.trouble_of(name),

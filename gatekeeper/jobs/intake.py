@@ -11,9 +11,10 @@ from typing import NoReturn, TypeVar
 
 from twisted.internet.defer import DeferredLock
 
-from duroc.request import MultiRequest, Subjob, split
+from duroc.request import MultiRequest, SubjobRequest, split
 from gatekeeper.auth.host_credential import Host
 from gatekeeper.config.applications import check_confined_redirection
+from gatekeeper.config.drains import DISK_IS_FULL, STORE_IS_UNUSABLE, refusal_reason
 from gatekeeper.config.settings import Settings
 from gatekeeper.jobs import redirection
 from gatekeeper.jobs.admission import Admitted, SubmitRequest, admit_anywhere
@@ -25,7 +26,6 @@ from gatekeeper.jobs.orders import Orders
 from gatekeeper.jobs.staging_rules import check_callback, check_urls
 from gatekeeper.launcher.accounts import Account
 from gatekeeper.net.reactor import Reactor, in_thread
-from gatekeeper.scheduling.drains import DISK_IS_FULL, STORE_IS_UNUSABLE, obstacle_to
 from gatekeeper.scheduling.quotas import JobQuota
 from gatekeeper.store.store import Callback, Store
 from gram.attributes import Attributes
@@ -102,7 +102,7 @@ class Intake:
             own = self._new_contact(contact.port)
             return admit_anywhere(subjob, subjob.evaluate(site, own), site, own)
 
-        def admit_all() -> tuple[MultiRequest, dict[Subjob, Admitted]]:
+        def admit_all() -> tuple[MultiRequest, dict[SubjobRequest, Admitted]]:
             multi = split(petition.parsed(self._site))
             return multi, admit_subjobs(petition, multi, self._site, admit, self._host.has_name)
 
@@ -179,7 +179,7 @@ class Intake:
     ) -> Job:
         if not job.spec.is_helper:  # those read output or clean up, which may be the cure
             for service in {each.spec.service for each, _ in subjobs} or [job.spec.service]:
-                if obstacle := obstacle_to(self._site, service, self._store.fault()):
+                if obstacle := refusal_reason(self._site, service, self._store.fault()):
                     code = (
                         Code.IO if obstacle in (DISK_IS_FULL, STORE_IS_UNUSABLE) else Code.NOT_NOW
                     )
@@ -225,7 +225,7 @@ class Intake:
     def _job_to_restart(self, identity: str, given: Attributes) -> Job:
         try:
             return self._guard.owned_job(
-                identity, JobContact.parse(given.text("restart") or "").second
+                identity, JobContact.parse(given.text("restart") or "").job_id
             )
         except GramError as error:
             if error.code == Code.BAD_JOB_CONTACT:

@@ -10,7 +10,7 @@ from gram.contacts import CallbackContact
 from gram.description import JobDescription, Redirection
 from gram.errors import Code, GramError
 from gram.file_attributes import StageIn, StageOut
-from gram.locations import CACHE_SCHEME, FILE_SCHEME, Kept, Location, Url
+from gram.locations import CACHE_SCHEME, FILE_SCHEME, CacheUrl, Location, Url
 
 # The others work with what the account has, and not with what the caller has.
 _FOR_CONFINED = ("https", "http", "ftp", "gsiftp")
@@ -47,7 +47,7 @@ def check_callback(site: Settings, contact: CallbackContact, address: str | None
 
 
 def _is_the_account_s(location: Location) -> bool:
-    if isinstance(location, Kept):
+    if isinstance(location, CacheUrl):
         return location.job_stream is not None
     return isinstance(location, Url) and location.scheme not in _FOR_CONFINED
 
@@ -71,5 +71,5 @@ def _far_ends(
 ) -> Iterator[tuple[str, Location]]:
     for pair in pairs:
         yield name, pair.source if isinstance(pair, StageIn) else pair.destination
-        if isinstance(pair, StageOut) and isinstance(pair.source, Kept):
+        if isinstance(pair, StageOut) and isinstance(pair.source, CacheUrl):
             yield from [(name, pair.source)] * (pair.source not in own_streams)

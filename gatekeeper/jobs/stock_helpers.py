@@ -8,7 +8,7 @@ import re
 import sys
 
 from gram.description import JobDescription
-from gram.locations import Url, spelt_out
+from gram.locations import Url, unmasked_text
 from rsl.tree import Boolean, Request, assignment
 
 _CLEANING = re.compile(r"bad=0; \S*globus-gass-cache -cleanup-url x-gass-cache://(\S+/)stdout ")
@@ -26,7 +26,7 @@ def stand_in_for(description: JobDescription) -> Request | None:
             return None
     # Nothing else is kept, so that the stand-in, which takes no slot, can run nothing else.
     streams = (
-        assignment(name, spelt_out(destinations[0]))
+        assignment(name, unmasked_text(destinations[0]))
         for name, destinations in [("stdout", description.stdout), ("stderr", description.stderr)]
         if destinations
     )

@@ -11,7 +11,7 @@ from gatekeeper.scheduling.withheld_jobs import WithheldJobs
 from gatekeeper.store.job_rows import NoSuchJob
 from gatekeeper.store.status import json_of, status_of
 from gatekeeper.store.store import Store
-from gram.job_json import Json, moment
+from gram.job_json import Json, format_iso_time
 from gram.messages import MAX_HISTORY, Status
 from jobmanager.model.job import Job
 
@@ -52,7 +52,9 @@ class JobViews:
         """Return each job's present status, by its id. A job that has just expired is left out."""
         times, statuses = await self.progress.refresh_jobs(jobs), {}
         for job in jobs:
-            read_at = {"progress_read_at": moment(times[job.id]) if job.id in times else None}
+            read_at = {
+                "progress_read_at": format_iso_time(times[job.id]) if job.id in times else None
+            }
             with suppress(NoSuchJob):
                 statuses[job.id] = self.as_json(self.store.job(job.id)) | read_at
         return statuses

@@ -29,7 +29,7 @@ class Account:
     name: str
     home: Path
 
-    def place(self, setting: Path) -> Path:
+    def expand(self, setting: Path) -> Path:
         """Return a folder from the settings, with `~` and `{account}` filled in."""
         path = Path(str(setting).replace("{account}", self.name))
         return self.home.joinpath(*path.parts[1:]) if path.parts[0] == "~" else path

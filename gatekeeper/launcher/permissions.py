@@ -10,11 +10,11 @@ from types import ModuleType
 
 import adapters
 from adapters.registry import file_of
-from gatekeeper.config import served
+from gatekeeper.config.drains import is_disk_full
 from gatekeeper.config.settings import FILE_NAME, Settings
 from gatekeeper.errors import SiteError
+from gatekeeper.launcher import served
 from gatekeeper.launcher.accounts import GATEKEEPER_ACCOUNT
-from gatekeeper.scheduling.drains import is_disk_full
 from gatekeeper.store import schema, store_file
 from gram.site_code import split_class
 

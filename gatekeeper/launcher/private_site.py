@@ -10,7 +10,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from adapters.fork import end_all_of
+from adapters.fork import terminate_job
 from gatekeeper.config import settings_file
 from gatekeeper.config.settings import Settings
 from gatekeeper.errors import SiteError
@@ -30,7 +30,7 @@ def main(folder: Path) -> int:
     # A check of an adapter uses the jobs folder of a real site, which must be left alone.
     owns_jobs_folder = settings.jobs_folder.is_relative_to(settings.folder)
     for job in settings.jobs_folder.glob("*/alive") if owns_jobs_folder else ():
-        end_all_of(int(job.parent.name), _GRACE_SECONDS)
+        terminate_job(int(job.parent.name), _GRACE_SECONDS)
     if owns_jobs_folder:
         with suppress(OSError, SiteError):  # The keys must be deleted in any case.
             _save_unread_output(settings)

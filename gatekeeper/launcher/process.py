@@ -26,10 +26,10 @@ from pathlib import Path
 
 from adapters.descriptors import readable
 from common import linux
-from gatekeeper.config import served, settings_file
+from gatekeeper.config import settings_file
 from gatekeeper.config.settings import Settings
 from gatekeeper.errors import SiteError
-from gatekeeper.launcher import children, permissions, protocol
+from gatekeeper.launcher import children, permissions, protocol, served
 from gatekeeper.launcher.accounts import CLEAN_ENVIRONMENT, become, own_account
 from gatekeeper.logs import log_to_stderr
 from gsi.gridmap import GridMap

@@ -11,7 +11,7 @@ from twisted.python.failure import Failure
 from common.linux import acknowledge_at_once
 from gatekeeper.net.reactor import Reactor, Timer, cancel
 from gsi.errors import BrokenConnection, GsiError
-from gsi.tls import Session
+from gsi.tls import TlsSession
 from gsi.trust import Peer, TrustFolder
 
 T = TypeVar("T")
@@ -112,7 +112,7 @@ class Connection(Protocol):
 
 
 class SecureConnection(Connection):
-    def __init__(self, reactor: Reactor, session: Session, seconds: float) -> None:
+    def __init__(self, reactor: Reactor, session: TlsSession, seconds: float) -> None:
         """The connection is cut after `seconds`, unless `allow` says otherwise."""
         super().__init__()
         self.inbox = session.inbox

@@ -13,7 +13,7 @@ from gatekeeper.config.settings import Settings
 from gatekeeper.net.connection import SecureConnection
 from gatekeeper.net.reactor import Reactor, spawn
 from gsi.errors import BrokenConnection
-from gsi.tls import Session
+from gsi.tls import TlsSession
 
 Handler = Callable[[SecureConnection], Awaitable[None]]
 Port = Any  # Twisted's IListeningPort
@@ -54,7 +54,7 @@ class Listeners:
         self.lobby = Lobby(min(site.max_unauthenticated, descriptors // 2))
 
     def serve(
-        self, listening: socket.socket, new_session: Callable[[], Session], handler: Handler
+        self, listening: socket.socket, new_session: Callable[[], TlsSession], handler: Handler
     ) -> Port:
         def new_connection() -> SecureConnection:
             connection = SecureConnection(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from gatekeeper.net.reactor import Reactor
 from gatekeeper.polling.polls import Polls
 from gatekeeper.store.store import Store
-from gram.attributes import OF_SCHEDULERS
+from gram.attributes import SCHEDULER_ATTRIBUTES
 from gram.errors import Code, GramError
 from gram.request_text import parse_request
 from gram.states import State
@@ -17,7 +17,7 @@ _IN_A_ROW = 3
 _MEMORY_SECONDS = 3600.0  # so that a service which nobody uses does not stay failing
 _CODES = (Code.IO, Code.COULD_NOT_RUN, Code.SITE_FAULT)
 _LIMITS = ("count", "max_time", "max_wall_time", "max_cpu_time", "max_memory")
-_REFUSABLE = frozenset(map(canonical, [*OF_SCHEDULERS, *_LIMITS]))
+_REFUSABLE = frozenset(map(canonical, [*SCHEDULER_ATTRIBUTES, *_LIMITS]))
 _QUICK_RSL_LENGTH = 4096
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO
 
 from common import linux
-from gass.files import whole_file
+from gass.files import atomic_write
 from gram.states import Hold, State
 
 _MARK, _MARK_AT = b"gway", 68  # as SQLite's application id
@@ -21,7 +21,7 @@ _NOT_YET_SUBMITTED = "ended_at IS NULL AND approved_at IS NULL"
 @contextmanager
 def new_backup(path: Path) -> Iterator[sqlite3.Connection]:
     """Give an empty database to copy into. It replaces the file once it is whole and marked."""
-    with whole_file(path, os.getpid(), 0o600) as file:
+    with atomic_write(path, os.getpid(), 0o600) as file:
         with closing(sqlite3.connect(linux.descriptor_path(file.fileno()))) as copy:
             copy.execute("PRAGMA journal_mode=OFF")
             yield copy

@@ -17,7 +17,7 @@ from gatekeeper.store import store_file
 from gatekeeper.store.job_rows import HAS_FAILED, select
 from gatekeeper.store.schema import FILE_NAME, MIGRATIONS
 from gatekeeper.store.status import Step, json_of
-from gram.job_json import Json, moment
+from gram.job_json import Json, format_iso_time
 from gram.states import State
 from gsi.masking import without_secrets
 from gsi.names import fields
@@ -103,7 +103,7 @@ class Records:
             **{
                 name: getattr(job.spec, name) for name in ("identity", "project", "count", "folder")
             },
-            "accepted": moment(job.status.accepted_at),
+            "accepted": format_iso_time(job.status.accepted_at),
             "progress_read_at": None,
             "refused_order": job.status.order_error or None,
             **(more or {}),

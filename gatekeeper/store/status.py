@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gram.job_json import Json, moment, to_json
+from gram.job_json import Json, format_iso_time, to_json
 from gram.messages import Status
 from gram.results import Results
 from gram.states import State
@@ -74,7 +74,7 @@ def _results_json(job: Job) -> Json:
         "unsent": job.has_unsent_files,
         "cleaned": job.control.discard,
         "removed": status.removed.words,
-        "removed_at": moment(status.removed_at) if status.removed_at else None,
+        "removed_at": format_iso_time(status.removed_at) if status.removed_at else None,
     }
 
 

@@ -10,16 +10,21 @@ from pathlib import Path
 from adapters.base import KILLED, LIMIT, Phase
 from adapters.errors import Refused, Unavailable
 from adapters.scheduler import Scheduler
-from adapters.script import NO_SUCH_VERB, Script
+from adapters.script import NO_SUCH_VERB, ScriptAdapter
 from adapters.tags import SubmittedJob, tag_of
-from clients.jobs.gram_job import RemoteJob
+from clients.jobs.gram_job import GramJob
 from gram.attributes import Attributes
 from gram.description import describe
 from gram.errors import Code, GramError
 from gram.messages import Status
 from gram.request_text import parse_request
 from gram.states import Hold, Signal, State
-from gramway._adapter_check.trial import PROLOGUE_VARIABLE, CheckFailed, SiteHarness, format_status
+from gramway._adapter_check.harness import (
+    PROLOGUE_VARIABLE,
+    CheckFailed,
+    SiteHarness,
+    format_status,
+)
 from jobmanager.runners.scheduler import ORDER_REFUSED
 from jobmanager.tasks.poll import WAITING_IN
 from jobmanager.workspace.exit_record import OUTCOME_UNKNOWN
@@ -42,7 +47,7 @@ class CheckSkipped(Exception):
     """The service does not have the clause's feature, and reports that properly."""
 
 
-def verdicts(harness: SiteHarness) -> Iterator[tuple[str, str, str]]:
+def run_clauses(harness: SiteHarness) -> Iterator[tuple[str, str, str]]:
     """Run the clauses, and yield the title, result and any explanation of each."""
     for clause in _ESSENTIAL:
         result = _run_clause(clause, harness)
@@ -76,7 +81,7 @@ def answers(harness: SiteHarness) -> None:
     """The adapter loads, and its scheduler responds to a poll"""
     scheduler = _scheduler_of(harness)
     scheduler.poll([])
-    if isinstance(scheduler.adapter, Script):
+    if isinstance(scheduler.adapter, ScriptAdapter):
         status = scheduler.adapter._run(scheduler.adapter._command("no-such-verb", job=None)).status
         if status != NO_SUCH_VERB:
             raise CheckFailed(
@@ -133,7 +138,7 @@ def cancel_running(harness: SiteHarness) -> None:
 def identity(harness: SiteHarness) -> None:
     """A job is known by its tag, so an older job with the same id cannot cancel it"""
     scheduler, job = _scheduler_of(harness), _start_long_job(harness)
-    current = SubmittedJob(job.status().scheduler_id or "", Path(str(job.contact.second)))
+    current = SubmittedJob(job.status().scheduler_id or "", Path(str(job.contact.job_id)))
     older = SubmittedJob(current.id, Path("1"))
     if not (listed := scheduler.look_up(current)):
         raise CheckFailed(f"The job is running, but a query for its id {current.id} finds nothing.")
@@ -141,7 +146,7 @@ def identity(harness: SiteHarness) -> None:
     if listed.tag is None:
         raise CheckSkipped("The poll gives no tags. A script prints them as: ID tag=TAG STATE")
     if not current.is_tagged_in(listed.tag):
-        tag = tag_of(job.contact.second, 1)
+        tag = tag_of(job.contact.job_id, 1)
         raise CheckFailed(f"The tag is {tag}, but a poll gives {listed.tag!r}. Is it truncated?")
     sightings = scheduler.poll([current, older])
     _expect("phase in a poll", sightings[current].phase, Phase.RUNNING)
@@ -154,7 +159,7 @@ def identity(harness: SiteHarness) -> None:
 def killed(harness: SiteHarness) -> None:
     """A job whose script is killed is Failed, with that reason"""
     reason = harness.wait_for_state(harness.submit("kill -s KILL 0"), State.FAILED).reason
-    reports_kills = harness.scheduler and harness.scheduler.adapter._tells_kills_apart
+    reports_kills = harness.scheduler and harness.scheduler.adapter._reports_kills
     if KILLED not in reason or (reports_kills and OUTCOME_UNKNOWN in reason):
         raise CheckFailed(f"The reason should say that the job was killed, but it is: {reason}.")
 
@@ -279,7 +284,7 @@ def _expect(what: str, actual: object, expected: object) -> None:
         raise CheckFailed(f"The job's {what} should be {expected!r}, but is {actual!r}.")
 
 
-def _start_long_job(harness: SiteHarness) -> RemoteJob:
+def _start_long_job(harness: SiteHarness) -> GramJob:
     job = harness.submit(_LONG_SCRIPT)
     hint = "\nA poll must list a running job, under the id that submit printed."
     harness.wait_for_state(job, State.ACTIVE, hint)
@@ -287,7 +292,7 @@ def _start_long_job(harness: SiteHarness) -> RemoteJob:
     return job
 
 
-def _suspend_and_resume(harness: SiteHarness, job: RemoteJob) -> None:
+def _suspend_and_resume(harness: SiteHarness, job: GramJob) -> None:
     for signal, state in [(Signal.SUSPEND, State.SUSPENDED), (Signal.RESUME, State.ACTIVE)]:
         with _ignore_error(Code.SIGNAL_FAILED):  # this only means that the order is slow
             _order_or_skip(partial(job.signal, signal))
@@ -304,7 +309,7 @@ def _ignore_error(code: Code) -> Iterator[None]:
             raise
 
 
-def _cancel(harness: SiteHarness, job: RemoteJob) -> None:
+def _cancel(harness: SiteHarness, job: GramJob) -> None:
     with _ignore_error(Code.CANCEL_FAILED):  # this only means that the order is slow
         job.cancel()
     hint = "\ncancel must stop all of a job's processes, and a poll must then show that."
@@ -312,13 +317,13 @@ def _cancel(harness: SiteHarness, job: RemoteJob) -> None:
     _expect("reason", status.reason, Code.USER_CANCELLED.meaning)
 
 
-def _expect_limit(harness: SiteHarness, job: RemoteJob) -> None:
+def _expect_limit(harness: SiteHarness, job: GramJob) -> None:
     status = harness.wait_for_state(job, State.FAILED)
     if LIMIT not in status.reason:
         raise CheckFailed(f"The reason should name a limit, but the job is {format_status(status)}")
 
 
-def _submit_or_skip(harness: SiteHarness, script: str, rsl: str) -> RemoteJob:
+def _submit_or_skip(harness: SiteHarness, script: str, rsl: str) -> GramJob:
     """Submit a job, and skip the clause if the service does not support its attributes.
 
     A site's own adapter, or its policy, refuses a job only after the site has accepted it.

@@ -8,13 +8,12 @@ from argparse import Namespace
 from adapters.errors import Unavailable
 from adapters.tags import tag_of
 from clients.globus.reporting import as_exit_status
-from clients.terminal.command import complain
+from clients.terminal.command import print_error
 from gatekeeper.config import settings_file
 from gatekeeper.config.settings import Settings
 from gatekeeper.errors import SiteError
 from gatekeeper.jobs.admission import sample_job
-from gatekeeper.launcher.accounts import own_account
-from gatekeeper.launcher.process import CLEAN_ENVIRONMENT
+from gatekeeper.launcher.accounts import CLEAN_ENVIRONMENT, own_account
 from gram.errors import GramError
 from gramway._cli.flags import flag, number_flag, site_command
 from jobmanager.model.protocol import Assignment, Task
@@ -22,7 +21,7 @@ from jobmanager.runners.attempts import spread_for
 from jobmanager.runners.scheduler import refusal_as_failure
 from jobmanager.script import job_script
 from jobmanager.workspace.layout import Workspace
-from rsl.source import Source
+from rsl.source import SourceText
 
 _SERVICE = flag("SERVICE", "the service's name, with or without jobmanager-")
 
@@ -37,14 +36,14 @@ def show(args: Namespace) -> int:
     settings, name = _service(args)
     if (args.file is None) == (args.rsl is None):
         raise SiteError("give the request as one argument, or name its file with -f")
-    source = Source("<rsl>", args.rsl) if args.file is None else Source.read(args.file)
+    source = SourceText("<rsl>", args.rsl) if args.file is None else SourceText.read(args.file)
     logging.disable()  # Every error that would be logged is also raised.
     try:
         workspace = _workspace(settings, name, source.text)
         is_batch = workspace.assignment.job.is_batch
         sections = _batch_sections(workspace) if is_batch else _fork_sections(workspace)
     except GramError as error:
-        complain(source.locate(error, error.offset))
+        print_error(source.locate(error, error.offset))
         return as_exit_status(error.code)
     except Unavailable as error:
         raise SiteError(str(error)) from None
@@ -106,15 +105,15 @@ def _scripts(workspace: Workspace, spread: job_script.Spread) -> dict[str, str]:
 )
 def check(args: Namespace) -> int:
     from gramway._adapter_check import contract
-    from gramway._adapter_check.trial import trial_of
+    from gramway._adapter_check.harness import start_harness
 
     settings, name = _service(args)
     if settings.shared and not os.geteuid():
         raise SiteError("a shared site never runs jobs as root; check it from a user's account")
     logging.disable()  # Every error that would be logged is also raised.
     failures = 0
-    with trial_of(settings, name, args.rsl, args.patience) as trial:
-        for title, verdict, advice in contract.verdicts(trial):
+    with start_harness(settings, name, args.rsl, args.patience) as harness:
+        for title, verdict, advice in contract.run_clauses(harness):
             print(f"{verdict:5} {title}")
             if advice:
                 print(textwrap.indent(advice, " " * 6))
@@ -129,4 +128,4 @@ def _service(args: Namespace) -> tuple[Settings, str]:
     if settings.shared:  # Use the environment that the site's job managers get.
         os.environ.clear()
         os.environ.update(CLEAN_ENVIRONMENT)
-    return settings, settings.service_meant(args.service)
+    return settings, settings.service_by_short_name(args.service)

@@ -4,7 +4,7 @@ from argparse import Namespace
 from datetime import datetime
 
 from gram.errors import Code, GramError
-from gram.moved import amount
+from gram.moved import format_bytes
 from gramway._cli import display
 from gramway._cli.flags import JSON, SITE, flag
 from gramway._cli.lookup import JobFinder
@@ -41,7 +41,7 @@ def cache(args: Namespace) -> int:
     else:
         rows = [
             [
-                amount(entry["size"]),
+                format_bytes(entry["size"]),
                 f"{datetime.fromisoformat(entry['used']).astimezone():%Y-%m-%d %H:%M}",
                 str(entry["jobs"]),
                 entry["url"],
@@ -50,7 +50,7 @@ def cache(args: Namespace) -> int:
         ]
         print(display.columns([_HEADING, *rows]) if rows else "No files.")
         total = sum(entry["size"] for entry in entries)
-        print(f"{amount(total)} in all; the limit is {amount(reply['limit'])}.")
+        print(f"{format_bytes(total)} in all; the limit is {format_bytes(reply['limit'])}.")
     if args.url and not reply["removed"]:
         warn("no cached file has that URL, or a job is using it; see `gramway cache`")
         return 1

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from clients.globus.reporting import as_exit_status
-from clients.jobs.handle import AnyJob
+from clients.jobs.handle import JobHandle
 from gram.errors import GramError
 from gram.messages import Status
 from gram.states import State
@@ -43,7 +43,7 @@ def cancel(args: Namespace) -> int:
     return failure
 
 
-def _cancel_in_parallel(jobs: list[AnyJob]) -> Iterator[tuple[AnyJob, Future[Status]]]:
+def _cancel_in_parallel(jobs: list[JobHandle]) -> Iterator[tuple[JobHandle, Future[Status]]]:
     """Yield each job with the future of its cancellation.
 
     The list is emptied meanwhile, since a hundred thousand replies would fill the memory.

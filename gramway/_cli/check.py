@@ -19,8 +19,8 @@ from clients.jobs.submission import Plan, Submission
 from clients.transport import gram_client
 from clients.transport.index import contact_named
 from clients.transport.user import User
-from gass.http import Conversation, header
-from gass.relay import shown
+from gass.http import HttpChannel, header
+from gass.relay import format_urls
 from gram.contacts import host_and_port
 from gram.errors import Code, GramError
 from gram.messages import Status
@@ -29,7 +29,7 @@ from gram.states import State
 from gram.steps import Steps
 from gramway._cli.checklist import Checklist
 from gramway._cli.flags import command, flag, number_flag
-from gsi.credential import current_proxy, moment
+from gsi.credential import current_proxy, format_utc
 from gsi.errors import GsiError, UntrustedCa
 from gsi.names import one_line
 from gsi.proxy import identity_of, is_limited
@@ -78,14 +78,14 @@ class ClientChecks:
         start = proxy.certificate.not_valid_before_utc
         if start > datetime.now(UTC):
             raise GsiError(
-                f"the proxy is not valid until {moment(start)}; "
+                f"the proxy is not valid until {format_utc(start)}; "
                 "set the clock, and run grid-proxy-init"
             )
         if is_limited(proxy.chain):
             raise GsiError("a limited proxy cannot submit; run grid-proxy-init without -limited")
         if proxy.expires < datetime.now(UTC) + _PROXY_NOTICE:
             self._warn("the proxy expires within the hour; run grid-proxy-init")
-        return f"{one_line(identity_of(proxy.chain))}, until {moment(proxy.expires)}"
+        return f"{one_line(identity_of(proxy.chain))}, until {format_utc(proxy.expires)}"
 
     def _trust_step(self) -> str:
         trust = TrustFolder.default()
@@ -112,11 +112,11 @@ class ClientChecks:
 
     def _connection_step(self) -> str:
         contact, self._offset = self._contact, None
-        with gram_client.dial(self._user, contact, asks_for_http=True) as channel:
+        with gram_client.dial(self._user, contact, request_http=True) as channel:
             if channel.session.is_http:
                 with self._user.faults_of(contact.host, contact.port):
                     self._offset = _clock_offset(
-                        Conversation(channel, h11.CLIENT), host_and_port(contact.host, contact.port)
+                        HttpChannel(channel, h11.CLIENT), host_and_port(contact.host, contact.port)
                     )
             kind = "gramway" if channel.session.is_http else "stock Globus"
             return f"port {contact.port} is {kind}, as {channel.peer.identity}"
@@ -148,13 +148,13 @@ class ClientChecks:
         if self._refusal:
             raise self._refusal
         if self._offset is not None:
-            from clients.broker.site_query import survey
-            from clients.transport.index import Listing
+            from clients.broker.site_query import query_sites
+            from clients.transport.index import IndexEntry
 
-            (report,) = survey(self._user, [Listing.of(self._contact)], is_patient=True)
-            for offer in (offer for offer in report.offers if offer.is_usual):
-                if offer.closed or offer.trouble:
-                    message = offer.closed or f"{offer.trouble}; tell the site's admin"
+            (report,) = query_sites(self._user, [IndexEntry.of(self._contact)], long_timeout=True)
+            for offer in (offer for offer in report.offers if offer.is_general_purpose):
+                if offer.closed or offer.service_error:
+                    message = offer.closed or f"{offer.service_error}; tell the site's admin"
                     raise GramError(Code.NOT_NOW, message)
                 return f"{self._contact.service} takes jobs, for {offer.scheduler}"
         return f"{self._contact.service} exists"
@@ -170,7 +170,9 @@ class ClientChecks:
                 status = self._follow(submission)
             printed = os.fsdecode(os.pread(output.fileno(), 1 << 16, 0))
         if status.state is State.FAILED:
-            raise GramError(status.failure_code, f"the job failed because {shown(status.reason)}")
+            raise GramError(
+                status.failure_code, f"the job failed because {format_urls(status.reason)}"
+            )
         if status.exit_code or token not in printed:
             outcome = (
                 f"the job exited with {status.exit_code or 0} and printed {quoted(printed.strip())}"
@@ -203,7 +205,7 @@ class ClientChecks:
         finally:
             timer.cancel()
         if stuck and status.state is State.FAILED:
-            reason = f" ({shown(stuck[0].reason)})" if stuck[0].reason else ""
+            reason = f" ({format_urls(stuck[0].reason)})" if stuck[0].reason else ""
             hint = "try later, another queue with -x, or more --patience"
             raise GramError(
                 Code.NOT_NOW,
@@ -213,7 +215,7 @@ class ClientChecks:
         return status
 
 
-def _clock_offset(http: Conversation, host: str) -> float:
+def _clock_offset(http: HttpChannel, host: str) -> float:
     """Return how many seconds the site's clock is ahead. Even an error reply has a date."""
     http.send(h11.Request(method="GET", target="/v1", headers=[("Host", host)]), h11.EndOfMessage())
     head = http.next_event()

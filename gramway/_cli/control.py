@@ -2,9 +2,9 @@
 
 from argparse import Namespace
 
-from clients.jobs.handle import AnyJob
+from clients.jobs.handle import JobHandle
 from clients.results import pending
-from gass.relay import shown
+from gass.relay import format_urls
 from gram.errors import Code, GramError
 from gram.messages import Status
 from gram.states import Hold, Signal, State
@@ -76,7 +76,7 @@ def add_output(args: Namespace) -> None:
 def retry(args: Namespace) -> None:
     job = named_https_job(args, "retry a stage-out")
     detail = job.status().detail
-    if detail and shown(detail.destination) != detail.destination:
+    if detail and format_urls(detail.destination) != detail.destination:
         message = "the command that was to receive the files has ended; use `gramway fetch`"
         raise GramError(Code.NOT_NOW, message)
     _report(args, job, job.retry())
@@ -87,14 +87,14 @@ def _send_signal(args: Namespace, signal: Signal, argument: str) -> Status:
     return _report(args, job, job.signal(signal, argument))
 
 
-def _report(args: Namespace, job: AnyJob, status: Status) -> Status:
+def _report(args: Namespace, job: JobHandle, status: Status) -> Status:
     """Print the job if `--json` was given, and return its status."""
     if args.json:
-        print_json(job.facts)
+        print_json(job.fields)
     return status
 
 
-def _job_at_gramway(args: Namespace, action: str) -> AnyJob:
+def _job_at_gramway(args: Namespace, action: str) -> JobHandle:
     job = named_job(args)
     if not job.is_at_gramway:
         raise GramError(Code.NOT_IMPLEMENTED, f"only a gramway site can {action}")

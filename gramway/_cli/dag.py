@@ -4,22 +4,22 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from clients.condor.dag.graph import Graph, Node
-from clients.condor.dag.journal import Journal, Record, records_in
+from clients.condor.dag.graph import DagNode, Graph
+from clients.condor.dag.journal import DagJournal, NodeRecord, records_in
 from clients.condor.dag.node_files import check_files
-from clients.condor.dag.parser import MAX_BYTES, read_graph, rescued
-from clients.condor.dag.runner import Run
-from clients.jobs.bulk_submitter import Dispatch
-from clients.results.report import Leftovers
-from clients.terminal.command import complain, interrupt_on_sigterm
+from clients.condor.dag.parser import MAX_BYTES, read_graph, read_rescue_file
+from clients.condor.dag.runner import DagRunner
+from clients.jobs.bulk_submitter import BulkSubmitter
+from clients.results.report import UnfetchedReport
+from clients.terminal.command import interrupt_on_sigterm, print_error
 from clients.terminal.progress import ProgressLine, bar
-from clients.transport.retry import PATIENCE_SECONDS
+from clients.transport.retry import OUTAGE_SECONDS
 from gram.errors import GramError
 from gramway._cli.flags import EXPLAIN, INDEX, SITE_OR_PRIVATE, flag, number_flag, one_of, switch
 from gramway._cli.lookup import has_no_site, site_for, user_and_site
 from gramway._cli.reporting import client_command, warn
 from rsl.errors import printable
-from rsl.source import Source
+from rsl.source import SourceText
 
 
 @client_command(
@@ -39,23 +39,23 @@ from rsl.source import Source
     ),
 )
 def dag(args: Namespace) -> int:
-    graph = read_graph(Source.read(args.file, MAX_BYTES), Path.cwd())
+    graph = read_graph(SourceText.read(args.file, MAX_BYTES), Path.cwd())
     path = Path(f"{args.file}.journal")
     if args.dot:
         print(_as_dot(graph, records_in(path)), end="")
         return 0
     records = {} if args.fresh else records_in(path)
-    rescue, done = ("", []) if args.fresh or path.exists() else rescued(args.file)
+    rescue, done = ("", []) if args.fresh or path.exists() else read_rescue_file(args.file)
     done_names = {*done, *(name for name, record in records.items() if record.is_done)}
     names_site = args.cancel or check_files(
         graph, lambda node: node.is_done or node.name in done_names
     )
     interrupt_on_sigterm()
-    with Journal(path) as journal:
+    with DagJournal(path) as journal:
         for name in done:
-            journal.note(name, is_done=True)
+            journal.update(name, is_done=True)
         if rescue:
-            complain(f"{rescue}: its {len(done)} finished node(s) count as done")
+            print_error(f"{rescue}: its {len(done)} finished node(s) count as done")
         if journal.was_private or args.abandon:
             journal.abandon()
         try:
@@ -77,7 +77,7 @@ def dag(args: Namespace) -> int:
                 Path(graph.dot_file).write_text(_as_dot(graph, journal.records))
 
 
-def _cancel(args: Namespace, graph: Graph, journal: Journal) -> None:
+def _cancel(args: Namespace, graph: Graph, journal: DagJournal) -> None:
     """Cancel the jobs of an earlier run. With `--fresh`, also clear its journal."""
     count = len(journal.in_flight())
     try:
@@ -93,40 +93,42 @@ def _cancel(args: Namespace, graph: Graph, journal: Journal) -> None:
         journal.clear()
 
 
-def _run(args: Namespace, graph: Graph, journal: Journal, *, cancels: bool = False) -> Run:
+def _run(args: Namespace, graph: Graph, journal: DagJournal, *, cancels: bool = False) -> DagRunner:
     """Run the workflow with a progress line, or with `cancels` only cancel its jobs."""
     with (
-        Leftovers(warn, is_private=journal.was_private) as leftovers,
+        UnfetchedReport(warn, is_private=journal.was_private) as leftovers,
         ProgressLine(sys.stderr) as line,
         user_and_site(args, may_be_private=journal.was_private) as (user, default_site),
     ):
 
         def report(text: str) -> None:
             line.draw("")
-            complain(text)
+            print_error(text)
 
         def draw() -> None:
             line.draw(f"{bar(100 * len(run.done) / len(graph.nodes))} {_counts(graph, run)}")
 
-        def announce(node: Node) -> None:
+        def announce(node: DagNode) -> None:
             if not line:
                 print(f"{printable(node.name)}: done ({len(run.done)} of {len(graph.nodes)})")
 
-        with Dispatch(
+        with BulkSubmitter(
             user,
             lambda order: site_for(args, default_site, order.site),
             report,
             explains=args.explain,
-            patience=0 if cancels else PATIENCE_SECONDS,
+            patience=0 if cancels else OUTAGE_SECONDS,
             relay_name=journal.relay_name,
         ) as dispatch:
-            run = Run(graph, journal, dispatch, args.max_jobs or sys.maxsize, report, leftovers)
+            run = DagRunner(
+                graph, journal, dispatch, args.max_jobs or sys.maxsize, report, leftovers
+            )
             run.on_done = announce
             run.run(draw if line else lambda: None, cancels=cancels)
     return run
 
 
-def _counts(graph: Graph, run: Run) -> str:
+def _counts(graph: Graph, run: DagRunner) -> str:
     left = len(graph.nodes) - len(run.done) - len(run.failed) - run.running
     counts = {
         "running": run.running,
@@ -137,7 +139,7 @@ def _counts(graph: Graph, run: Run) -> str:
     return ", ".join([f"{len(run.done):,} of {len(graph.nodes):,} nodes done", *others])
 
 
-def _report_result(graph: Graph, run: Run) -> int:
+def _report_result(graph: Graph, run: DagRunner) -> int:
     is_complete = len(run.done) == len(graph.nodes)
     next_step = (
         "to run them again, add --fresh" if is_complete else "repeat the command to run the rest"
@@ -146,7 +148,7 @@ def _report_result(graph: Graph, run: Run) -> int:
     return int(not is_complete) if run.stopped_with is None else run.stopped_with
 
 
-def _as_dot(graph: Graph, records: dict[str, Record]) -> str:
+def _as_dot(graph: Graph, records: dict[str, NodeRecord]) -> str:
     """Return the graph in Graphviz's format, with each node coloured by its state."""
     colours = {name: "palegreen" for name, node in graph.nodes.items() if node.is_done}
     for name, record in records.items():

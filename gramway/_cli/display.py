@@ -8,11 +8,11 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from clients.jobs.https_job import results_in
-from clients.terminal.command import complain
+from clients.terminal.command import print_error
 from clients.terminal.progress import ProgressLine, bar
-from gass.relay import shown
+from gass.relay import format_urls
 from gram.job_json import Json
-from gram.moved import Moved, in_words, staging_of
+from gram.moved import Moved, format_moved, staging_progress
 from rsl.errors import printable
 
 TABLE_ROWS = 50  # how many jobs a list shows without -n
@@ -29,7 +29,7 @@ def print_jobs(jobs: list[Json], limit: int | None, *extra_keys: str) -> None:
     """Print a table of the newest `limit` jobs, from a list that has the newest first."""
     print(_table(jobs[:limit][::-1], extra_keys) if jobs else "No jobs.")
     if jobs[:limit] != jobs:
-        complain(f"These are the newest {limit}; -n shows more.")
+        print_error(f"These are the newest {limit}; -n shows more.")
 
 
 def _table(jobs: list[Json], extra_keys: tuple[str, ...]) -> str:
@@ -63,8 +63,8 @@ def _age(job: Json) -> str:
 
 
 def _note(job: Json) -> str:
-    moved, progress = staging_of(job), {} if job["state"] == "DONE" else job["progress"]
-    return job["reason"] or (in_words(moved) if moved else _pairs(progress))
+    moved, progress = staging_progress(job), {} if job["state"] == "DONE" else job["progress"]
+    return job["reason"] or (format_moved(moved) if moved else _pairs(progress))
 
 
 def _shortened(command: str) -> str:
@@ -108,8 +108,8 @@ def job_details(job: Json) -> str:
         "directory:": results.directory,
         "held before": job["state"] in ("DONE", "FAILED") and job["held_before"],
         "progress:": _pairs(job["progress"]),
-        "staged in:": job["staged_in"] and in_words(Moved.of(job["staged_in"])),
-        "staged out:": job["staged_out"] and in_words(Moved.of(job["staged_out"])),
+        "staged in:": job["staged_in"] and format_moved(Moved.of(job["staged_in"])),
+        "staged out:": job["staged_out"] and format_moved(Moved.of(job["staged_out"])),
         "scheduler's id:": job["scheduler_id"],
         "used": ", ".join(used),
     }
@@ -118,12 +118,12 @@ def job_details(job: Json) -> str:
     for step in job["history"]:
         moment = datetime.fromisoformat(step["time"]).astimezone()
         lines.append(f"  {moment:%Y-%m-%d %H:%M:%S}  {step['state']}")
-    return "\n".join(printable(shown(line)) for line in lines)
+    return "\n".join(printable(format_urls(line)) for line in lines)
 
 
 def progress_of(job: Json, line: ProgressLine) -> str:
     """Return the progress line of a job that `gramway wait` is waiting for."""
-    if moved := staging_of(job):
+    if moved := staging_progress(job):
         figures = line.transfer((job["job"], job["state"]), moved, job["reason"] or "")
         return f"{job['state']} {figures}"
     progress, bar_text = dict(job["progress"]), ""

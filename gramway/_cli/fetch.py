@@ -3,11 +3,9 @@
 from argparse import Namespace
 
 from clients.globus.reporting import as_exit_status
-from clients.jobs.https_job import ApiJob
-from clients.jobs.https_job import over_https
-from clients.jobs.https_job import status_in
+from clients.jobs.https_job import HttpsJob, over_https
 from clients.results import pending
-from clients.results.fetch import Options
+from clients.results.fetch import FetchOptions
 from gram.errors import Code, GramError
 from gram.states import State
 from gramway._cli import display
@@ -37,7 +35,7 @@ def fetch(args: Namespace) -> int:
     finder, failures = JobFinder(args), list[int]()
     if args.all and not args.jobs:
         jobs = [
-            job for job in unfetched_jobs(finder, failures) if State[job.facts["state"]].is_final
+            job for job in unfetched_jobs(finder, failures) if State[job.fields["state"]].is_final
         ]
     else:
         jobs = [
@@ -64,9 +62,9 @@ def fetch(args: Namespace) -> int:
     return next(filter(None, failures), 0)
 
 
-def _fetch_one(args: Namespace, results: ResultFetcher, job: ApiJob, label: str) -> int:
+def _fetch_one(args: Namespace, results: ResultFetcher, job: HttpsJob, label: str) -> int:
     plan = pending.last_plan_of(job.contact)
-    fetched = results.fetch(job, Options(plan=plan, to=args.to, is_explicit=True), label)
+    fetched = results.fetch(job, FetchOptions(plan=plan, to=args.to, is_explicit=True), label)
     if not args.json and (fetched.files or not fetched.error):
-        print(printable(f"{job.facts['id']}: {display.fetch_summary(fetched.files, job.facts)}"))
+        print(printable(f"{job.fields['id']}: {display.fetch_summary(fetched.files, job.fields)}"))
     return fetch_exit_status(fetched)

@@ -5,9 +5,9 @@ from argparse import Namespace
 from dataclasses import replace
 
 from clients.broker.ldif import as_ldif
-from clients.broker.site_query import Offer, Report, service_meant, survey
+from clients.broker.site_query import QueueOffer, SiteReport, query_sites, resolve_service_name
 from clients.globus.reporting import as_exit_status
-from clients.transport.index import Listing, current_index, has_index, listing_named
+from clients.transport.index import IndexEntry, current_index, entry_named, has_index
 from clients.transport.user import User
 from gram.errors import Code, GramError
 from gramway._cli import display
@@ -34,7 +34,7 @@ _HEADING = "SITE SERVICE QUEUE SLOTS FREE WAITING HOSTS MEMORY MINUTES ARCH OPSY
 )
 def info(args: Namespace) -> int:
     """Show the sites. The command fails only if no site replies."""
-    reports = list(map(_only_named_service, survey(User.from_environment(), _listings(args))))
+    reports = list(map(_only_named_service, query_sites(User.from_environment(), _listings(args))))
     if args.json:
         print_json(list(map(_as_json, reports)))
     elif args.ldif:
@@ -49,28 +49,28 @@ def info(args: Namespace) -> int:
     return as_exit_status(errors[0][1].code) if len(errors) == len(reports) else 0
 
 
-def _listings(args: Namespace) -> list[Listing]:
+def _listings(args: Namespace) -> list[IndexEntry]:
     if names := [*args.sites, *filter(None, [args.site])]:
-        return list(map(listing_named, names))
+        return list(map(entry_named, names))
     if has_index():
         return list(current_index().values())
     required_site(args)
-    return [listing_named(os.environ["GRAMWAY_SITE"])]
+    return [entry_named(os.environ["GRAMWAY_SITE"])]
 
 
-def _only_named_service(report: Report) -> Report:
+def _only_named_service(report: SiteReport) -> SiteReport:
     """Reduce a report to one service, if the site's contact names a service."""
     if not (report.info and report.listing.names_service):
         return report
-    name = service_meant(report.listing, report.info)
+    name = resolve_service_name(report.listing, report.info)
     services = [service for service in report.info["services"] if service["name"] == name]
     if not services:
-        return Report(report.listing, error=GramError(Code.UNKNOWN_SERVICE))
-    offers = [offer for offer in report.offers if offer.is_usual]
+        return SiteReport(report.listing, error=GramError(Code.UNKNOWN_SERVICE))
+    offers = [offer for offer in report.offers if offer.is_general_purpose]
     return replace(report, info={**report.info, "services": services}, offers=offers)
 
 
-def _as_json(report: Report) -> object:
+def _as_json(report: SiteReport) -> object:
     error = report.error and {"code": report.error.code, "message": str(report.error)}
     return {
         **(report.info or {}),
@@ -80,7 +80,7 @@ def _as_json(report: Report) -> object:
     }
 
 
-def _row(offer: Offer) -> list[str]:
+def _row(offer: QueueOffer) -> list[str]:
     mark = "*" if offer.queue.is_default else ""
     queue = offer.queue.name + mark if offer.queue.name else "-"
     figures = (
@@ -92,14 +92,14 @@ def _row(offer: Offer) -> list[str]:
     return list(map(str, [offer.site, offer.contact.service, queue, *figures, minutes, *system]))
 
 
-def _notes(offer: Offer) -> list[str]:
+def _notes(offer: QueueOffer) -> list[str]:
     pairs = (
         f"{name}={','.join(value) if isinstance(value, list) else value}"
         for name, value in offer.added_facts.items()
     )
     notes = [
         offer.closed,
-        offer.trouble,
+        offer.service_error,
         f"applications: {', '.join(offer.applications)}" if offer.applications else "",
         " ".join(pairs),
     ]

@@ -9,7 +9,7 @@ from clients.terminal.command import whole_number
 from gatekeeper.admin.globus_settings import Installation
 from gatekeeper.admin.migration import Migration
 from gatekeeper.admin.site_folder import create, free_port
-from gatekeeper.admin.users import usual_modes
+from gatekeeper.ca.users import standard_umask
 from gatekeeper.errors import SiteError
 from gram.contacts import DEFAULT_PORT
 from gramway._cli.flags import flag, repeatable, site_command, switch
@@ -60,7 +60,7 @@ def _migrate(args: Namespace) -> None:
     if args.service:
         raise SiteError("the services come from GRAM5; leave out --service")
     migration = Migration(Installation.at(args.from_globus), args.shared or os.geteuid() == 0)
-    with usual_modes():
+    with standard_umask():
         settings = migration.write(args.folder, free_port() if args.port == 0 else args.port)
     kind, folder = "shared" if settings.shared else "personal", shlex.quote(str(args.folder))
     print(f"Made a {kind} site for {settings.contact} in {settings.folder}, for every address.")
@@ -69,7 +69,9 @@ def _migrate(args: Namespace) -> None:
         ", ".join(f"{name} ({service.adapter})" for name, service in settings.services.items()),
     )
     print(
-        "\nNot carried over:", *(f"  {printable(item)}" for item in migration.left_behind), sep="\n"
+        "\nNot carried over:",
+        *(f"  {printable(item)}" for item in migration.not_migrated),
+        sep="\n",
     )
     print(
         "\nStop GRAM5's gatekeeper, and then:\n",

@@ -8,10 +8,9 @@ from collections.abc import Iterator
 
 from clients.globus.job_control import print_output
 from clients.jobs import kept_output
-from clients.jobs.handle import AnyJob
+from clients.jobs.handle import JobHandle, wait_for_end
 from clients.jobs.requests import STREAMS
 from clients.jobs.stdin_forwarder import forward_input, has_input
-from clients.jobs.watch import wait_for_end
 from gass.console import Console
 from gram.errors import Code, GramError
 from gram.messages import OutputRequest
@@ -43,7 +42,7 @@ def logs(args: Namespace) -> None:
 def attach(args: Namespace) -> int:
     job = named_https_job(args, "let a console join a job")
     if not job.status().state.is_final and not args.no_stdin and has_input(0):
-        if job.facts["interactive"]:
+        if job.fields["interactive"]:
             forward_input(0, job)
         else:
             warn("the job takes no input, so this only shows its output")
@@ -55,7 +54,7 @@ def attach(args: Namespace) -> int:
         raise
 
 
-def _show_streams(args: Namespace, job: AnyJob, *, follow: bool) -> None:
+def _show_streams(args: Namespace, job: JobHandle, *, follow: bool) -> None:
     """Copy the job's stdout and stderr to this command's. The site need only have one of them."""
     outcomes: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
 

@@ -7,10 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 
-from clients.jobs.handle import AnyJob
-from clients.jobs.https_job import ApiJob
 from clients.jobs.events import jobs_at
-from clients.jobs.https_job import open_job
+from clients.jobs.handle import JobHandle
+from clients.jobs.https_job import HttpsJob, open_job
 from clients.transport.https_client import Api
 from clients.transport.index import contact_named, current_index, has_index
 from clients.transport.user import User
@@ -84,9 +83,9 @@ class JobFinder:
         """The clients of the named site, or else of the index's sites that reply."""
         if named_site(self._args) or not has_index():
             return [self.api()]
-        from clients.broker.site_query import survey
+        from clients.broker.site_query import query_sites
 
-        reports = survey(self.user, list(current_index().values()))
+        reports = query_sites(self.user, list(current_index().values()))
         for report in (report for report in reports if report.error):
             warn(f"leaving out {report.listing.name}: {report.error}")
         contacts = (report.listing.contact for report in reports if report.info)
@@ -95,7 +94,7 @@ class JobFinder:
             raise GramError(Code.CANNOT_CONNECT, "no site of the index answers; see gramway check")
         return [self._apis.setdefault(key, Api(self.user, site)) for key, site in sites.items()]
 
-    def jobs(self) -> list[AnyJob]:
+    def jobs(self) -> list[JobHandle]:
         """Return the named jobs, or with --all the unfinished jobs, oldest first."""
         if bool(self._args.jobs) == self._args.all:
             raise GramError(Code.BAD_JOB_CONTACT, "name one or more jobs, or give --all")
@@ -103,13 +102,13 @@ class JobFinder:
             return list(map(self.job, self._args.jobs))
         states = [state.name for state in State if not state.is_final]
         rows = ((api, row) for api in self.apis for row in jobs_at(api, state=states))
-        return [ApiJob(api, JobContact.parse(row["job"])) for api, row in rows][::-1]  # type: ignore[return-value]
+        return [HttpsJob(api, JobContact.parse(row["job"])) for api, row in rows][::-1]  # type: ignore[return-value]
 
-    def _by_digits(self, digits: str) -> ApiJob:
+    def _by_digits(self, digits: str) -> HttpsJob:
         matches = []
         for api in self.apis:
             try:
-                matches.append(ApiJob.of(api, api.ask("GET", f"/jobs/{digits}")))
+                matches.append(HttpsJob.of(api, api.ask("GET", f"/jobs/{digits}")))
             except GramError as error:
                 if error.code != Code.UNKNOWN_JOB or (api is self.apis[-1] and not matches):
                     raise
@@ -119,29 +118,29 @@ class JobFinder:
             )
         return matches[0]
 
-    def job(self, text: str) -> AnyJob:
+    def job(self, text: str) -> JobHandle:
         """Return the job with this contact, or whose id starts with these digits."""
         if re.fullmatch(r"[0-9]{4,15}", text.strip()):
             return self._by_digits(text.strip())
         if text.strip().isdigit():
             raise GramError(Code.BAD_JOB_CONTACT, "give from 4 to 15 digits of a job's id")
         contact = JobContact.parse(text)
-        if isinstance(job := open_job(self.user, contact), ApiJob):
+        if isinstance(job := open_job(self.user, contact), HttpsJob):
             job.api = self._apis.setdefault((job.api.site.host, job.api.site.port), job.api)
         return job
 
 
-def named_job(args: Namespace) -> AnyJob:
+def named_job(args: Namespace) -> JobHandle:
     return JobFinder(args).job(args.job)
 
 
-def named_https_job(args: Namespace, action: str) -> ApiJob:
+def named_https_job(args: Namespace, action: str) -> HttpsJob:
     return require_https(named_job(args), action)
 
 
-def require_https(job: AnyJob, action: str) -> ApiJob:
+def require_https(job: JobHandle, action: str) -> HttpsJob:
     """Return the job if it is reached by HTTPS. Otherwise raise an error that names `action`."""
-    if isinstance(job, ApiJob):
+    if isinstance(job, HttpsJob):
         return job
     if job.is_at_gramway:
         message = (

@@ -10,7 +10,7 @@ import os
 from argparse import SUPPRESS, ArgumentParser, Namespace, RawDescriptionHelpFormatter
 from typing import NoReturn
 
-from clients.terminal.command import complain, entry_point
+from clients.terminal.command import entry_point, print_error
 from gatekeeper.errors import SiteError
 from gram import VERSION
 from gramway._cli.flags import command, flag
@@ -109,7 +109,7 @@ def dispatch(arguments: list[str]) -> int:
     try:
         return int(args.implementation(args) or 0)
     except SiteError as error:
-        complain(f"gramway: {error}")
+        print_error(f"gramway: {error}")
         return 1
 
 

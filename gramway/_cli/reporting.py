@@ -7,12 +7,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from clients.globus.reporting import as_exit_status, exit_status
-from clients.jobs.handle import AnyJob
-from clients.jobs.https_job import ApiJob
-from clients.terminal.command import complain
-from gass.relay import shown
+from clients.jobs.handle import JobHandle
+from clients.terminal.command import print_error
+from gass.relay import format_urls
 from gram.errors import GramError
-from gram.job_json import Json, to_json
 from gram.messages import Status
 from gram.states import State
 from gramway._cli.flags import JOB, SITE, CommandSpec, Flag, Implementation
@@ -42,7 +40,7 @@ def _run_client(function: Implementation, args: Namespace) -> int | None:
 
 def warn(message: object) -> None:
     """Print a message on stderr, after the program's name."""
-    complain(f"gramway: {message}")
+    print_error(f"gramway: {message}")
 
 
 def print_json(value: object) -> None:
@@ -50,17 +48,17 @@ def print_json(value: object) -> None:
     print()
 
 
-def print_jobs_as_json(args: Namespace, jobs: Sequence[AnyJob]) -> None:
+def print_jobs_as_json(args: Namespace, jobs: Sequence[JobHandle]) -> None:
     """With `--json`, print the jobs: an object if one job was named, and otherwise a list."""
     if args.json:
-        documents = [job.facts for job in jobs]
+        documents = [job.fields for job in jobs]
         print_json(documents[0] if len(args.jobs) == 1 else documents)
 
 
 def report_end(status: Status, label: str = "the job") -> int:
     """Print the reason if a job has failed, and return the exit status for the job."""
     if status.state is State.FAILED:
-        reason = shown(status.reason)
+        reason = format_urls(status.reason)
         note = f" (its program had exited with {status.exit_code})" if status.exit_code else ""
         warn(f"{label} failed because {reason}{note}")
     return exit_status(status)

@@ -4,14 +4,14 @@ import json
 import re
 from argparse import ArgumentTypeError, Namespace
 
-from clients.terminal.command import complain
-from gram.request_text import is_submit_file, is_xml, parse, site_in
-from gram.substitutions import GASS_URL, SCRATCH, stand_ins
+from clients.terminal.command import print_error
+from gram.request_text import contact_in, is_submit_file, is_xml, parse
+from gram.substitutions import GASS_URL, SCRATCH, placeholder_variables
 from gramway._cli.flags import command, flag, repeatable, switch
 from rsl.errors import RslError, printable
 from rsl.evaluate import evaluate
 from rsl.printer import as_json, pretty
-from rsl.source import Source
+from rsl.source import SourceText
 from rsl.tree import Request
 
 
@@ -31,36 +31,40 @@ def _definition(text: str) -> tuple[str, str]:
     ),
 )
 def rsl(args: Namespace) -> int:
-    source, symbols = Source.read(args.file), dict(args.symbols)
+    source, symbols = SourceText.read(args.file), dict(args.symbols)
     is_translated = is_submit_file(source.text) or is_xml(source.text)
     try:
         requests = _requests(source)
         if args.json or symbols or not is_translated:
             # The translator wrote these variables, not the user, so they stay unexpanded.
             unexpanded = {
-                name: f"$({name})" for name in (*stand_ins(), GASS_URL, SCRATCH) if is_translated
+                name: f"$({name})"
+                for name in (*placeholder_variables(), GASS_URL, SCRATCH)
+                if is_translated
             }
             requests = [evaluate(request, unexpanded | symbols) for request in requests]
     except RslError as error:
-        complain(source.locate(error, error.offset))
+        print_error(source.locate(error, error.offset))
         return 1
     texts = (json.dumps(as_json(request)) if args.json else pretty(request) for request in requests)
     print(*texts, sep="\n" if args.json else "\n\n")
     return 0
 
 
-def _requests(source: Source) -> list[Request]:
+def _requests(source: SourceText) -> list[Request]:
     """Return the file's requests, and print a note on what their RSL does not show."""
     if is_submit_file(source.text):
         from gramway._cli.submit_files import orders_in
 
         orders = orders_in(source, cluster=1, checks_files=False)
         if re.search(r"(?im)^\s*(requirements|rank)\s*=", source.text):
-            complain(f"{source.name}: Requirements and Rank have no RSL; they choose the site")
+            print_error(f"{source.name}: Requirements and Rank have no RSL; they choose the site")
         sites = [order.site for order in orders]
-        requests: list[Request] = [order.wanted.whole for order in orders]
+        requests: list[Request] = [order.wanted.full_request for order in orders]
     else:
-        requests, sites = [parse(source.text)], [site_in(source.text)]
+        requests, sites = [parse(source.text)], [contact_in(source.text)]
     for site in filter(None, dict.fromkeys(sites)):
-        complain(f"{source.name}: the job goes to {printable(site)}, unless -r names another site")
+        print_error(
+            f"{source.name}: the job goes to {printable(site)}, unless -r names another site"
+        )
     return requests

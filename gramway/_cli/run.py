@@ -12,7 +12,7 @@ from clients.jobs.https_job import over_https
 from clients.jobs.placement import places_for, submitted
 from clients.jobs.stdin_forwarder import has_input
 from clients.jobs.submission import Plan
-from clients.terminal.command import complain
+from clients.terminal.command import print_error
 from gram.errors import Code, GramError
 from gramway._cli.flags import SITE_OR_PRIVATE, switch
 from gramway._cli.job_request import REQUEST_FLAGS
@@ -76,5 +76,5 @@ def _run_job(args: Namespace, request: Boolean) -> int:
 
             return finish_run(args, job, is_named=requests.has(request, "results"))
     if args.json:  # Stdout carries the job's output.
-        complain(json.dumps(submission.job.facts))
+        print_error(json.dumps(submission.job.fields))
     return report_end(status)

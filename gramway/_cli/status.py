@@ -12,4 +12,4 @@ from gramway._cli.reporting import job_command, print_json
 def status(args: Namespace) -> None:
     job = named_job(args)
     job.status()
-    print_json(job.facts) if args.json else print(display.job_details(job.facts))
+    print_json(job.fields) if args.json else print(display.job_details(job.fields))

@@ -12,22 +12,22 @@ from clients.globus.reporting import as_exit_status
 from clients.jobs import requests
 from clients.jobs.defaults import with_required_queue
 from clients.jobs.file_grants import Files
-from clients.jobs.https_job import ApiJob
+from clients.jobs.https_job import HttpsJob
 from clients.jobs.placement import places_for, submitted
 from clients.jobs.submission import Plan, Submission, Until
 from clients.results import pending
 from clients.results.plan import OutputPlan
-from clients.terminal.command import complain
+from clients.terminal.command import print_error
 from clients.transport.user import User
 from gram.contacts import ServiceContact
 from gram.errors import GramError
 from gram.messages import Status
-from gram.request_text import is_submit_file, parse_request, site_in
+from gram.request_text import contact_in, is_submit_file, parse_request
 from gram.states import Hold, State
 from gramway._cli.job_request import build_request, check_no_flags
 from gramway._cli.lookup import has_no_site, named_site, required_site, user_and_site
 from gramway._cli.reporting import print_json, report_end, warn
-from rsl.source import Source
+from rsl.source import SourceText
 from rsl.tree import Boolean, Request, is_multi
 
 
@@ -38,14 +38,14 @@ def handle_request(
 
     A single job goes to `handle_job`. An error in the file of `-f` is shown with its position.
     """
-    source = Source("", "") if args.file is None else Source.read(args.file)
+    source = SourceText("", "") if args.file is None else SourceText.read(args.file)
     if is_submit_file(source.text):
         from gramway._cli.submit_files import run_all, submit_all
 
         return submit_all(args, source) if is_batch else run_all(args, source)
     try:
         base = Boolean("&", ()) if args.file is None else parse_request(source.text)
-        args.site = args.site if args.site is not None else site_in(source.text) or None
+        args.site = args.site if args.site is not None else contact_in(source.text) or None
         if not is_multi(base):
             return handle_job(args, build_request(args, base))
         hint = 'put those settings in the file, outside the "+" if they are for every subjob'
@@ -57,7 +57,7 @@ def handle_request(
     except GramError as error:
         if error.offset is None or args.json or not source.text:
             raise
-        complain(source.locate(error, error.offset))
+        print_error(source.locate(error, error.offset))
         return as_exit_status(error.code)
 
 
@@ -70,12 +70,12 @@ def plan_outputs(request: Boolean) -> OutputPlan | None:
 
 def remember_outputs(submission: Submission, outputs: OutputPlan | None) -> None:
     if outputs and submission.job.is_at_gramway:
-        pending.remember(submission.job.contact, outputs)
+        pending.save(submission.job.contact, outputs)
 
 
 def explainer(args: Namespace) -> Callable[[str], None] | None:
     """Return the function that prints the broker's reasons, or None without `--explain`."""
-    return complain if getattr(args, "explain", False) else None
+    return print_error if getattr(args, "explain", False) else None
 
 
 def cancel_signals(args: Namespace) -> tuple[signal.Signals, ...]:
@@ -101,14 +101,14 @@ def submit_job(
         if not submission.has_job:
             return report_dry_run(args)
         remember_outputs(submission, outputs)
-        if outputs and outputs.log and isinstance(submission.job, ApiJob):
+        if outputs and outputs.log and isinstance(submission.job, HttpsJob):
             log_submission(outputs, submission.job)
         if not args.json:
             print(submission.job.contact)
         reached = submission.follow(_warn_if_held)
         if args.json:
             submission.job.status()
-            print_json(submission.job.facts)
+            print_json(submission.job.fields)
     return report_end(reached) if reached.state is State.FAILED else 0
 
 
@@ -124,7 +124,7 @@ def report_dry_run(args: Namespace) -> int:
     return 0
 
 
-def _coallocate(args: Namespace, request: Request, source: Source, *, is_batch: bool) -> int:
+def _coallocate(args: Namespace, request: Request, source: SourceText, *, is_batch: bool) -> int:
     """Co-allocate a multi-request from this machine, and return the exit status."""
     from clients.globus.multi import Manner, coallocate, conclude_multi
     from duroc.request import split
@@ -146,5 +146,5 @@ def _coallocate(args: Namespace, request: Request, source: Source, *, is_batch: 
     from gramway._coallocation import as_subjob
 
     subjobs = [vars(as_subjob(member)) for member in group.members]
-    print_json(subjobs) if is_batch else complain(json.dumps(subjobs))
+    print_json(subjobs) if is_batch else print_error(json.dumps(subjobs))
     return conclude_multi(group, manner, show=lambda _: None)

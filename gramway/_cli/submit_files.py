@@ -6,15 +6,15 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from clients.condor.statements import Setting, read_statements
+from clients.condor.statements import SubmitContext, read_statements
 from clients.condor.submit_file import orders_of
 from clients.condor.user_log import log_submission
 from clients.globus.reporting import as_exit_status
-from clients.jobs.bulk_submitter import Dispatch, Order, Ticket
+from clients.jobs.bulk_submitter import BulkSubmitter, Order, Ticket
 from clients.jobs.https_job import status_in
 from clients.results import pending
-from clients.results.fetch import Options
-from clients.terminal.command import complain, interrupt_on_sigterm
+from clients.results.fetch import FetchOptions
+from clients.terminal.command import interrupt_on_sigterm, print_error
 from clients.transport.user import User
 from gram.contacts import ServiceContact
 from gram.errors import Code, GramError
@@ -23,17 +23,19 @@ from gramway._cli.fetcher import fetch_exit_status, open_fetcher
 from gramway._cli.job_request import check_no_flags, extra_relations
 from gramway._cli.lookup import has_no_site, site_for, user_and_site
 from gramway._cli.reporting import print_json, report_end, warn
-from rsl.source import Source
+from rsl.source import SourceText
 from rsl.tree import Request
 
 
 def orders_in(
-    source: Source, cluster: int, *, checks_files: bool = True, more: tuple[Request, ...] = ()
+    source: SourceText, cluster: int, *, checks_files: bool = True, more: tuple[Request, ...] = ()
 ) -> list[Order]:
     """Return the jobs that a submit file queues, each with the relations of `more` added."""
-    setting = Setting(folder=Path.cwd(), cluster=cluster, file=source.name, before={}, after={})
+    setting = SubmitContext(
+        folder=Path.cwd(), cluster=cluster, file=source.name, before={}, after={}
+    )
     statements = read_statements(source)
-    orders = list(orders_of(statements, setting, complain, checks_files=checks_files, more=more))
+    orders = list(orders_of(statements, setting, print_error, checks_files=checks_files, more=more))
     if not orders:
         raise GramError(
             Code.EMPTY_REQUEST, f"{source.name} queues no job; check its queue statement"
@@ -41,7 +43,7 @@ def orders_in(
     return orders
 
 
-def _orders(args: Namespace, source: Source) -> list[Order]:
+def _orders(args: Namespace, source: SourceText) -> list[Order]:
     check_no_flags(
         Namespace(**vars(args) | {"relations": ""}),
         "a submit file",
@@ -50,7 +52,7 @@ def _orders(args: Namespace, source: Source) -> list[Order]:
     return orders_in(source, pending.next_cluster(), more=tuple(extra_relations(args)))
 
 
-def submit_all(args: Namespace, source: Source) -> int:
+def submit_all(args: Namespace, source: SourceText) -> int:
     """Submit the file's jobs, print their contacts, and wait until they have their inputs."""
     orders, failure = _orders(args, source), 0
     with _dispatch(args, User.from_environment(), None, stays=False) as dispatch:
@@ -65,14 +67,14 @@ def submit_all(args: Namespace, source: Source) -> int:
         for ticket in _tickets_reaching(
             dispatch, accepted, lambda state: state not in (State.UNSUBMITTED, State.STAGE_IN)
         ):
-            if ticket.job and ticket.job.facts["error_code"]:
-                failure = report_end(status_in(ticket.job.facts), f"job {ticket.label}") or failure
+            if ticket.job and ticket.job.fields["error_code"]:
+                failure = report_end(status_in(ticket.job.fields), f"job {ticket.label}") or failure
     if args.json:
-        print_json([ticket.job.facts for ticket in accepted if ticket.job])
+        print_json([ticket.job.fields for ticket in accepted if ticket.job])
     return failure
 
 
-def run_all(args: Namespace, source: Source) -> int:
+def run_all(args: Namespace, source: SourceText) -> int:
     """Run the file's jobs, fetch their results, and return the first non-zero exit status."""
     orders = _orders(args, source)
     interrupt_on_sigterm()
@@ -88,22 +90,22 @@ def run_all(args: Namespace, source: Source) -> int:
             for ticket in dispatch.send(tickets):
                 statuses[ticket] = _record_submission(ticket)
                 if ticket.job:
-                    results.leftovers.expect(ticket.job)
+                    results.leftovers.add(ticket.job)
                     dispatch.watch(ticket)
             for ticket in _tickets_reaching(dispatch, tickets, lambda state: state.is_final):
                 assert ticket.job
                 label = f"job {ticket.label}"
-                status = report_end(status_in(ticket.job.facts), label)
+                status = report_end(status_in(ticket.job.fields), label)
                 # The files of a failed job may be half written, so they stay at the site.
-                is_done = ticket.job.facts["state"] == State.DONE.name
+                is_done = ticket.job.fields["state"] == State.DONE.name
                 fetched = results.fetch(
-                    ticket.job, Options(with_files=is_done, has_stayed=True), label
+                    ticket.job, FetchOptions(with_files=is_done, is_attached=True), label
                 )
                 statuses[ticket] = status or fetch_exit_status(fetched)
         except KeyboardInterrupt:
             for job in (ticket.job for ticket in tickets[::-1] if ticket.job):
                 with suppress(GramError):
-                    if not State[job.facts["state"]].is_final:
+                    if not State[job.fields["state"]].is_final:
                         job.cancel()
             raise
     return next(filter(None, statuses.values()), 0)
@@ -111,11 +113,11 @@ def run_all(args: Namespace, source: Source) -> int:
 
 def _dispatch(
     args: Namespace, user: User, default_site: ServiceContact | None, *, stays: bool
-) -> Dispatch:
-    return Dispatch(
+) -> BulkSubmitter:
+    return BulkSubmitter(
         user,
         lambda order: site_for(args, default_site, order.site),
-        complain,
+        print_error,
         explains=args.explain,
         stays=stays,
     )
@@ -124,7 +126,7 @@ def _dispatch(
 def _record_submission(ticket: Ticket) -> int:
     """Save a submitted job's output plan, or print its error. Return an exit status."""
     if ticket.job and ticket.outputs:
-        pending.remember(ticket.job.contact, ticket.outputs)
+        pending.save(ticket.job.contact, ticket.outputs)
         log_submission(ticket.outputs, ticket.job)
     if not ticket.error:
         return 0
@@ -133,14 +135,14 @@ def _record_submission(ticket: Ticket) -> int:
 
 
 def _tickets_reaching(
-    dispatch: Dispatch, tickets: Iterable[Ticket], has_reached: Callable[[State], bool]
+    dispatch: BulkSubmitter, tickets: Iterable[Ticket], has_reached: Callable[[State], bool]
 ) -> Iterator[Ticket]:
     """Yield each ticket once `has_reached` is true for its job's state."""
     changed = [ticket for ticket in tickets if ticket.job]
     waiting, reached = set(changed), deque[Ticket]()
     while True:
         for ticket in changed:
-            if ticket.job and has_reached(State[ticket.job.facts["state"]]):
+            if ticket.job and has_reached(State[ticket.job.fields["state"]]):
                 waiting.remove(ticket)
                 dispatch.leave(ticket)
                 reached.append(ticket)

@@ -4,13 +4,14 @@ import shlex
 from argparse import Namespace
 from pathlib import Path
 
-from clients.terminal.command import complain
-from gatekeeper.admin import issued, users
+from clients.terminal.command import print_error
+from gatekeeper.admin import user_environment
+from gatekeeper.ca import issued, users
 from gatekeeper.config import settings_file
 from gatekeeper.config.settings import Settings
 from gatekeeper.errors import SiteError
 from gramway._cli.flags import flag, site_command
-from gsi.credential import moment
+from gsi.credential import format_utc
 from gsi.gridmap import BanList, GridMap
 from gsi.request import requested_key
 
@@ -41,12 +42,12 @@ def add_user(args: Namespace) -> None:
             f"that identity is in {settings.ban_list}; choose another name, or lift the ban"
         )
     if not settings.shared:
-        complain(
+        print_error(
             "Warning: all users of a personal site run as your account. Their jobs can read your "
             "files, each other's proxies and the site's CA key."
         )
     elif GridMap(settings.grid_mapfile).all_accounts()[account] > 1:
-        complain(
+        print_error(
             f"Warning: another identity is mapped to {account} too. They cannot control each "
             "other's jobs, but their jobs can read each other's proxies and files."
         )
@@ -73,7 +74,7 @@ def renew_user(args: Namespace) -> None:
     elif not (renewed := users.renew_due_users(settings)):
         print("The site's CRL is current, and no certificate whose key it holds expires soon.")
     for name, end in renewed.items():
-        print(f"The certificate of {name} is renewed until {moment(end)}.")
+        print(f"The certificate of {name} is renewed until {format_utc(end)}.")
         if not issued.read(settings).users[name].site_holds_key:
             _print_next_steps(settings, name)
     for warning in users.expiry_warnings(settings):
@@ -99,13 +100,15 @@ def remove_user(args: Namespace) -> None:
 )
 def env(args: Namespace) -> None:
     settings = settings_file.load(args.folder)
-    for name, value in users.client_environment(settings, args.user, _print_warning).items():
+    for name, value in user_environment.client_environment(
+        settings, args.user, _print_warning
+    ).items():
         print(f"export {name}={shlex.quote(value)}")
 
 
 def _print_next_steps(settings: Settings, name: str) -> None:
     environment = shlex.join(["gramway", "env", str(settings.folder), "--user", name])
-    complain(
+    print_error(
         f'On this machine, the user now runs eval "$({environment})" and grid-proxy-init.\n'
         f"For another machine, send the user {users.home_of(settings, name) / 'usercert.pem'} "
         f"and the files in {settings.trust_folder}."
@@ -113,4 +116,4 @@ def _print_next_steps(settings: Settings, name: str) -> None:
 
 
 def _print_warning(text: str) -> None:
-    complain(f"Warning: {text}")
+    print_error(f"Warning: {text}")

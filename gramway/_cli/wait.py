@@ -4,13 +4,10 @@ from argparse import Namespace
 from collections.abc import Sequence
 from functools import partial
 
-from clients.jobs.handle import AnyJob
-from clients.jobs.https_job import ApiJob
-from clients.jobs.https_job import over_https
-from clients.jobs.https_job import results_in
-from clients.jobs.watch import wait_for_end
+from clients.jobs.handle import JobHandle, wait_for_end
+from clients.jobs.https_job import HttpsJob, over_https, results_in
 from clients.results import pending
-from clients.results.fetch import Options
+from clients.results.fetch import FetchOptions
 from gram.job_json import Json
 from gramway._cli import display
 from gramway._cli.fetcher import fetch_exit_status, jobs_with_results, open_fetcher, unfetched_jobs
@@ -29,11 +26,11 @@ from gramway._cli.reporting import client_command, print_jobs_as_json, report_en
 def wait(args: Namespace) -> int:
     """Return the first non-zero exit status of a job, or else that of a failed fetch."""
     finder, statuses = JobFinder(args), []
-    jobs: Sequence[AnyJob] = finder.jobs()
+    jobs: Sequence[JobHandle] = finder.jobs()
     failures = list[int]()
     if args.all:
         ended = (job for job in unfetched_jobs(finder, failures) if _wait_fetches_files(job))
-        jobs = list({job.contact.second: job for job in (*ended, *jobs)}.values())
+        jobs = list({job.contact.job_id: job for job in (*ended, *jobs)}.values())
     names = ["the job"] if len(jobs) == 1 else [str(job.contact) for job in jobs]
     with open_fetcher() as results:
         line = results.line
@@ -46,14 +43,16 @@ def wait(args: Namespace) -> int:
             statuses.append(wait_for_end(job, partial(show, number) if line else None))
             for part in jobs_with_results(over_https(job)):
                 label = "" if len(jobs) == 1 and part is job else str(part.contact)
-                fetched = results.fetch(part, Options(with_files=_wait_fetches_files(part)), label)
+                fetched = results.fetch(
+                    part, FetchOptions(with_files=_wait_fetches_files(part)), label
+                )
                 failures.append(fetch_exit_status(fetched))
         line.draw("")
         print_jobs_as_json(args, jobs)
         return next(filter(None, [*map(report_end, statuses, names), *failures]), 0)
 
 
-def _wait_fetches_files(job: ApiJob) -> bool:
+def _wait_fetches_files(job: HttpsJob) -> bool:
     """True unless only `gramway fetch` downloads the job's files, such as those for a URL."""
-    results = results_in(job.facts)
+    results = results_in(job.fields)
     return results.expects_fetch or not results.has_files or bool(pending.plan_of(job.contact))

@@ -6,8 +6,8 @@ from dataclasses import fields
 from typing import Any
 
 from adapters.base import Phase
-from duroc.request import Start, Terms, Timing
-from gram.errors import Detail
+from duroc.request import StartType, SubjobTerms, Timing
+from gram.errors import FailedTransfer
 from gram.moved import Moved
 from gram.results import Results
 from gram.states import Hold, State
@@ -77,8 +77,8 @@ def _as_json(read: Callable[[Any], object], write: Callable[[Any], object]) -> t
 def _read_plan(plan: dict[str, Any]) -> GroupPlan:
     members = []
     for subjob in plan["subjobs"]:
-        job_id, contact, start = subjob.pop("id"), subjob.pop("job"), Start(subjob.pop("start"))
-        members.append(GroupMember(Terms(**subjob, start=start), job_id, contact))
+        job_id, contact, start = subjob.pop("id"), subjob.pop("job"), StartType(subjob.pop("start"))
+        members.append(GroupMember(SubjobTerms(**subjob, start=start), job_id, contact))
     return GroupPlan(Timing(**plan["timing"]), tuple(members))
 
 
@@ -97,7 +97,7 @@ _CONVERTERS: dict[object, tuple[Any, Any]] = {
     ),
     Mapping[str, str]: (json.loads, json.dumps),
     Moved | None: _as_json(Moved.of, vars),
-    Detail | None: _as_json(Detail._make, list),
+    FailedTransfer | None: _as_json(FailedTransfer._make, list),
     World | None: _as_json(World.from_json, World.to_json),
     GroupPlan | None: _as_json(_read_plan, _write_plan),
 }

@@ -21,7 +21,7 @@ def check_ended(job: Job) -> None:
 
 
 def cancel(job: Job) -> Job:
-    return job.with_failure(Code.USER_CANCELLED, "its owner cancelled it")
+    return job.with_failure(Code.USER_CANCELLED, Code.USER_CANCELLED.meaning)
 
 
 def discard(job: Job) -> Job:

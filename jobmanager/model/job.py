@@ -8,8 +8,8 @@ from typing import Any, Concatenate, ParamSpec
 from adapters.base import Phase
 from adapters.service import FORK
 from common.linux import boot_id, boot_time
-from gram.errors import Code, Detail
-from gram.job_json import moment
+from gram.errors import Code, FailedTransfer
+from gram.job_json import format_iso_time
 from gram.results import Results
 from gram.states import Hold, State
 from jobmanager.model.copying import replace
@@ -69,7 +69,7 @@ class Job:
     with_control = _changer("control", JobControl)
     with_status = _changer("status", JobStatus)
 
-    def with_failure(self, code: int, reason: str, detail: Detail | None = None) -> "Job":
+    def with_failure(self, code: int, reason: str, detail: FailedTransfer | None = None) -> "Job":
         """Return the job as failing. A job that is failing or has ended keeps its outcome."""
         if self.status.failure_code or self.state.is_final:
             return self
@@ -290,5 +290,5 @@ class Job:
             return "the job has been cleaned, and its output and files are gone"
         return (
             f"the site deleted its unfetched {' and '.join(self.status.removed.words)} at "
-            f"{moment(self.status.removed_at)}, as the site's keep_results_days says"
+            f"{format_iso_time(self.status.removed_at)}, as the site's keep_results_days says"
         )

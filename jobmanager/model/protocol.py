@@ -19,8 +19,8 @@ from typing import Any
 
 from adapters.base import Phase, Sighting
 from adapters.service import Service
-from gass.rules import Rules
-from gram.errors import Detail
+from gass.rules import StagingRules
+from gram.errors import FailedTransfer
 from gram.messages import MAX_EXPLANATION
 from gram.moved import Moved
 from gram.queues import MAX_QUEUES, Queue, read_queue
@@ -80,7 +80,7 @@ class Assignment:
     grace_seconds: float
     may_stay: bool  # whether there is room for a manager that streams for as long as its job runs
     reserve_megabytes: int = 0  # of free space
-    staging: Rules = field(default_factory=Rules)
+    staging: StagingRules = field(default_factory=StagingRules)
     require_crls: bool = False
     relay_address: str = ""
     setup: str = ""  # this and the next are its application's
@@ -160,7 +160,7 @@ def decode_for_manager(data: bytes) -> ToManager:
     typed = {
         "task": Task(fields["task"]),
         "service": service,
-        "staging": Rules(**fields["staging"]),
+        "staging": StagingRules(**fields["staging"]),
     }
     return Assignment(**{**fields, **typed})
 
@@ -262,7 +262,7 @@ _REPORT_CHECKS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(["exit_code", "failure_code"], lambda code: _number(code, 255)),
     "events": _events,
     "stream_sizes": _sizes,
-    "detail": lambda texts: Detail(*map(plain_text, texts)),
+    "detail": lambda texts: FailedTransfer(*map(plain_text, texts)),
     "amendments_applied": _number,
     "files": Files,
     "results": lambda kinds: Results(_number(kinds, sum(Results))),

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from adapters.base import Phase
-from duroc.request import Terms, Timing
-from gram.errors import Detail
+from duroc.request import SubjobTerms, Timing
+from gram.errors import FailedTransfer
 from gram.moved import Moved
 from gram.results import Results
 from gram.states import Hold, State
@@ -29,7 +29,7 @@ class Files(enum.StrEnum):
 class GroupMember(NamedTuple):
     """A subjob of a multi-request that the site co-allocates."""
 
-    terms: Terms
+    terms: SubjobTerms
     id: int
     contact: str
 
@@ -106,7 +106,7 @@ class JobStatus:
     exit_code: int | None = None
     failure_code: int = 0  # A job that has one and has not ended is failing: a manager stops it.
     reason: str = ""
-    failure_detail: Detail | None = None
+    failure_detail: FailedTransfer | None = None
     usage: Usage = _NO_USAGE
     progress: Mapping[str, str] = field(default_factory=dict)
     amendments_applied: int = 0

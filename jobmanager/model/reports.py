@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from adapters.base import Phase, Sighting
-from gram.errors import MAX_MESSAGE, Code, Detail
+from gram.errors import MAX_MESSAGE, Code, FailedTransfer
 from gram.moved import Moved
 from gram.results import Results
 from gram.states import Hold, State
@@ -33,7 +33,7 @@ class Report:
     failure_code: int = 0
     reason: str = ""
     reason_suffix: str = ""  # a text to add to the reason that the job has already
-    detail: Detail | None = None
+    detail: FailedTransfer | None = None
     amendments_applied: int = 0
     files: Files | None = None
     results: Results = NO_RESULTS  # It counts only together with `files`, as does the next.

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from gram.errors import Code
-from gram.locations import Kept, matches
+from gram.locations import CacheUrl, matches
 from gram.results import Results
 from gram.states import State
 from jobmanager.model.job import Job
@@ -132,7 +132,7 @@ def _has_reached_owner(space: Workspace, job: Job, stream: Stream) -> bool:
     sharing = [each for each in space.streams if each.file == stream.file]
     if any(each.copies and is_delivered(space, each) for each in sharing):
         return True
-    sources = (each.source for each in results_of(space) if isinstance(each.source, Kept))
+    sources = (each.source for each in results_of(space) if isinstance(each.source, CacheUrl))
     return job.state is State.DONE and any(space.stream_named(each) in sharing for each in sources)
 
 

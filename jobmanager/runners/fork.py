@@ -4,7 +4,7 @@ import os
 import time
 
 from adapters.base import OVER_WALL_TIME
-from adapters.fork import Fork, Running, Submission
+from adapters.fork import Fork, ForkJob, RunningScript
 from common.linux import boot_time
 from gram.errors import Code, GramError
 from gram.states import State
@@ -23,7 +23,7 @@ class OnFork:
     def __init__(self, shift: Shift) -> None:
         self._shift, self._space, self._fork = shift, shift.space, Fork()
         space, marker = shift.space, shift.space.folder / "started"
-        self._job = Submission(space.job_id, space.folder, space.script, space.script_log, marker)
+        self._job = ForkJob(space.job_id, space.folder, space.script, space.script_log, marker)
 
     def check(self) -> None:
         """The gatekeeper has."""
@@ -72,13 +72,13 @@ class OnFork:
             )
         )
 
-    def _watch(self, seen: Running) -> None:
+    def _watch(self, seen: RunningScript) -> None:
         if (deadline := self._shift.deadline) and time.time() >= deadline:
             raise GramError(Code.SYSTEM_CANCELLED, OVER_WALL_TIME)
         if not self._follow_wish_to_suspend(seen):
             self._wait_while_running(seen)
 
-    def _follow_wish_to_suspend(self, seen: Running) -> bool:
+    def _follow_wish_to_suspend(self, seen: RunningScript) -> bool:
         """Returns whether anything changed. A manager may have died halfway through either."""
         job = self._shift.job
         if job.control.wants_suspension:
@@ -91,7 +91,7 @@ class OnFork:
         self._shift.report(Report(events=(event,)))
         return True
 
-    def _wait_while_running(self, seen: Running) -> None:
+    def _wait_while_running(self, seen: RunningScript) -> None:
         """Returns when there is news. With nothing to stream, the gatekeeper does the waiting."""
         shift, revision = self._shift, self._shift.job.revision
         if shift.can_stream:

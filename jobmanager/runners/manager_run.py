@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import NoReturn
 
-from gass.meter import Meter
+from gass.meter import ProgressMeter
 from gram.errors import Code, GramError
 from gram.moved import Moved
 from gram.states import State
@@ -123,13 +123,13 @@ class Shift:
         elif not self.job.status.hosts and (hosts := arrivals(self.space)):
             self.report(Report(hosts=hosts))
 
-    def move(self, work: Callable[[Meter], None]) -> Moved | None:
+    def move(self, work: Callable[[ProgressMeter], None]) -> Moved | None:
         """Do transfers, and keep the job's status up to date with them. Gives the last figures."""
-        meter, told = Meter(), (Moved(), "")
+        meter, told = ProgressMeter(), (Moved(), "")
 
         def tell() -> None:
             nonlocal told
-            if (news := (meter.moved, meter.trouble)) != told:
+            if (news := (meter.moved, meter.retry_reason)) != told:
                 moved, trouble = told = news
                 self.link.report(Report(moved=moved, transfer_error=trouble))
 

@@ -4,7 +4,7 @@ import os
 from itertools import takewhile
 from pathlib import Path
 
-from gass.meter import Meter
+from gass.meter import ProgressMeter
 from gram.errors import Code, GramError
 from jobmanager.staging.stage_in import fetch_inputs, prepare_cache
 from jobmanager.staging.transfers import Transfers
@@ -21,7 +21,7 @@ def stays_in_folder(space: Workspace) -> bool:
     return not (space.is_remote or given.stages_in or makes_folders or given.save_description)
 
 
-def prepare(space: Workspace, proxy: str, transfers: Transfers, meter: Meter) -> None:
+def prepare(space: Workspace, proxy: str, transfers: Transfers, meter: ProgressMeter) -> None:
     description = space.description
     furnish_folder(space, proxy)
     barrier.furnish(space)

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from adapters.base import OVER_WALL_TIME, Adapter, Phase, Sighting
+from adapters.base import KILLED, LIMIT, OVER_WALL_TIME, Adapter, Phase, Sighting
 from adapters.errors import Refused, Unavailable, Unsupported
 from adapters.scheduler import Scheduler
 from adapters.tags import SubmittedJob
@@ -26,6 +26,8 @@ from jobmanager.tasks.poll import worded
 from jobmanager.workspace import heartbeat
 from jobmanager.workspace.exit_record import ExitRecord, last_words, unknown_outcome
 from jobmanager.workspace.failures import failing_as
+
+ORDER_REFUSED = " would not "  # `gramway adapter check` looks for this text
 
 _CANCEL_AGAIN_SECONDS = 30.0
 _USAGE_SECONDS = 5.0  # for accounts that would add only figures
@@ -54,12 +56,12 @@ def _kill_reason(record: ExitRecord, adapter: Adapter, was_not_killed: bool) -> 
 
     To the scheduler, a job that ends at a warning signal has ended normally.
     """
-    had_notice = adapter._kill_notice and record.received(adapter._kill_notice)
+    had_notice = adapter._signal_before_kill and record.received(adapter._signal_before_kill)
     if had_notice or (record.was_signalled and not was_not_killed):
-        return f"it was killed, by someone or at a limit; {adapter.title} does not say which"
+        return f"it was {KILLED}, by someone or at a {LIMIT}; {adapter.title} does not say which"
     if name := next(filter(record.died_of, adapter._warning_signals()), None):
         return (
-            f"it was killed by SIG{name}, with which {adapter.title} warns of a limit; "
+            f"it was {KILLED} by SIG{name}, with which {adapter.title} warns of a {LIMIT}; "
             "raise that limit, or have the program catch the signal and save its work"
         )
     return None
@@ -120,7 +122,7 @@ class OnScheduler:
                 raise Refused("the job's id there was lost")
             self._order(order, *[job.control.priority] * (order is Order.PRIORITIZE))
         except Refused as error:
-            refusal = f"{self._scheduler.adapter.title} would not {order} it: {error}"
+            refusal = f"{self._scheduler.adapter.title}{ORDER_REFUSED}{order} it: {error}"
         events = self._start_unseen() if order is Order.HOLD else ()
         self._shift.report(
             Report(events=events, order=order, priority=job.control.priority, order_error=refusal)
@@ -177,7 +179,7 @@ class OnScheduler:
             shift.rest(time.time() + _LOOK_AGAIN_SECONDS, delay=delay)
         if record or job.status.phase is not Phase.GONE or self._is_really_gone():
             # After a requeue, the record may be that of an earlier run than the one that ended.
-            can_tell = adapter._tells_kills_apart and not self._space.description.resources.requeue
+            can_tell = adapter._reports_kills and not self._space.description.resources.requeue
             self._report_exit(record, history.usage, has_exited and can_tell)
 
     @property

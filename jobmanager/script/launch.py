@@ -83,7 +83,7 @@ def launch(space: Workspace, launcher: str, outputs: str) -> str:
     else:
         directory, stdin = '"$gramway_folder/ranks"', ""
     return _LAUNCH.format(
-        outlive_signals=signals.OUTLIVE,
+        outlive_signals=signals.SURVIVE_ALL,
         wait_for_all=signals.WAIT_FOR_ALL,
         directory=directory,
         redirections=f"{stdin} {outputs}".strip(),

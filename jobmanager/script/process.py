@@ -124,7 +124,7 @@ def _site_variables(space: Workspace) -> Mapping[str, str]:
         variables["GLOBUS_GASS_CACHE_DEFAULT"] = str(space.cache_root)
         variables["X509_CERT_DIR"] = assignment.trust_folder
     if service.prologue or service.epilogue or assignment.setup:
-        asked = description.resources.asked()
+        asked = description.resources.requested()
         variables |= {f"RSL_{name.upper()}": value for name, value in asked.items()}
     variables |= assignment.environment
     if description.scratch:

@@ -4,9 +4,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from gass.batch import Batch
+from gass.cached_fetch import fetch_once
 from gass.copier import Copier, Transfer
-from gass.fetch_once import fetch_once
-from gass.meter import Meter
+from gass.meter import ProgressMeter
 from gram.checksums import Checksum
 from gram.errors import Code
 from gram.file_attributes import StageIn
@@ -20,7 +20,7 @@ from jobmanager.workspace.layout import Workspace
 _UNREACHED_SECONDS = 10.0  # a wrong address is likelier than an outage, and nothing is lost yet
 
 
-def fetch_inputs(transfers: Transfers, meter: Meter) -> None:
+def fetch_inputs(transfers: Transfers, meter: ProgressMeter) -> None:
     """Raises `GramError`."""
     with transfers.copier(meter, unreached_seconds=_UNREACHED_SECONDS) as copier:
         _Fetch(transfers, copier).run()
@@ -62,7 +62,7 @@ class _Fetch:
         place = space.executable if is_program else space.stdin
         url = self._transfers.url
         transfer = Transfer(url(source), url(place), checksum, is_program)
-        self._copier.meter.note(transfer.destination, 0, None)
+        self._copier.meter.update(transfer.destination, 0, None)
         try:
             space.disk.make_folder(place.parent)
             if is_program:

@@ -18,7 +18,7 @@ from gass.copier import Transfer
 from gass.http import CHUNK_BYTES, OFFSET_HEADER, STREAM_HEADER, header, whole_number
 from gass.storage import TransferError
 from gass.web_connection import REDIRECTS, WebConnection
-from gram.locations import Url, is_console, spelt_out
+from gram.locations import Url, is_console, unmasked_text
 from jobmanager.staging.transfers import Transfers, here
 from jobmanager.workspace.layout import Stream, Workspace
 
@@ -35,7 +35,7 @@ class _Tally:
     """How much of a stream one destination has had, kept where the next manager finds it."""
 
     def __init__(self, space: Workspace, stream: Stream, destination: Path | Url) -> None:
-        digest = hashlib.sha256(os.fsencode(spelt_out(destination))).hexdigest()[:16]
+        digest = hashlib.sha256(os.fsencode(unmasked_text(destination))).hexdigest()[:16]
         self.path = space.folder / f"sent.{stream.name}.{digest}"
         self.sent, self.confirmed = 0, False
         with suppress(OSError, ValueError):

@@ -11,7 +11,7 @@ from pathlib import Path
 from adapters.errors import Unavailable
 from gass.copier import Copier, Transfer
 from gram.errors import GramError
-from gram.locations import Url, child_of, file_url, matches, parent_of, spelt_out
+from gram.locations import Url, child_of, file_url, matches, parent_of, unmasked_text
 from jobmanager.staging.transfers import Transfers, here
 from jobmanager.workspace.disk import Entry
 from jobmanager.workspace.failures import unsent
@@ -119,4 +119,4 @@ class Sync:
 
 
 def _key(transfer: Transfer) -> str:
-    return f"{transfer.source} {spelt_out(transfer.destination)}"
+    return f"{transfer.source} {unmasked_text(transfer.destination)}"

@@ -6,14 +6,14 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 
 from adapters.errors import Unavailable
-from gass.access import Access, proxy_variables
+from gass.access import StorageAccess, proxy_variables
 from gass.copier import Copier
-from gass.journal import Journal
-from gass.local import Local
-from gass.meter import Meter
-from gass.retry_policy import Patience
-from gass.storages import Storages
-from gram.locations import FILE_SCHEME, Kept, Location, Url, as_folder, file_url
+from gass.journal import TransferJournal
+from gass.local import LocalStorage
+from gass.meter import ProgressMeter
+from gass.retry_policy import RetryPolicy
+from gass.storage_pool import StoragePool
+from gram.locations import FILE_SCHEME, CacheUrl, Location, Url, as_folder, file_url
 from gsi.credential import Credential
 from gsi.trust import TrustFolder
 from jobmanager.workspace.layout import Workspace
@@ -27,9 +27,9 @@ class Transfers:
         self.space, self._proxy = space, proxy
 
     @cached_property
-    def access(self) -> Access:
+    def access(self) -> StorageAccess:
         assignment = self.space.assignment
-        return Access(
+        return StorageAccess(
             credential=lambda: _credential(self._proxy()),
             identity=assignment.job.spec.identity,
             trust=TrustFolder(Path(assignment.trust_folder), require_crls=assignment.require_crls),
@@ -37,34 +37,34 @@ class Transfers:
             rules=assignment.staging,
             relay_address=assignment.relay_address,
             web_proxies=_WEB_PROXIES | proxy_variables(assignment.environment),
-            shows_proxy_to_web=self.space.description.stages_with_proxy,
+            sends_proxy_to_web=self.space.description.stages_with_proxy,
         )
 
     @cached_property
-    def _journal(self) -> Journal:
-        return Journal(self.space.journal)
+    def _journal(self) -> TransferJournal:
+        return TransferJournal(self.space.journal)
 
     @contextmanager
     def copier(
         self,
-        meter: Meter | None = None,
+        meter: ProgressMeter | None = None,
         *,
         seconds: float | None = None,
         unreached_seconds: float = float("inf"),
     ) -> Iterator[Copier]:
         """It tries for `seconds`, by default as long as the site says."""
         rules = self.access.rules
-        patience = Patience(
+        patience = RetryPolicy(
             seconds=rules.retry_seconds if seconds is None else seconds,
             stall_seconds=rules.stall_seconds,
             unreached_seconds=float("inf") if self._journal else unreached_seconds,
         )
-        own = {FILE_SCHEME: lambda: self.space.disk.storage(), HERE: Local}
-        with Storages(self.access, own) as storages:
-            yield Copier(storages, patience, self._journal, meter or Meter())
+        own = {FILE_SCHEME: lambda: self.space.disk.storage(), HERE: LocalStorage}
+        with StoragePool(self.access, own) as storages:
+            yield Copier(storages, patience, self._journal, meter or ProgressMeter())
 
     def url(self, location: Location, *, is_folder: bool = False) -> Url:
-        if isinstance(location, Kept):
+        if isinstance(location, CacheUrl):
             url = here(self.space.kept_file(location))
             return as_folder(url) if location.name.endswith("/") else url
         url = file_url(location) if isinstance(location, Path) else location

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from gass.cache import Cache
 from gram.errors import Code
-from gram.job_json import moment
+from gram.job_json import format_iso_time
 from gram.locations import local_path
 from jobmanager.link import Link
 from jobmanager.model.protocol import Outcome
@@ -23,7 +23,12 @@ def tend_cache(link: Link, *, clears: bool, url: str | None, folder: str | None)
     with failing_as(Code.CACHE_UNUSABLE, f"cannot use the cache {root}"):
         removed, items = cache.clear(url) if clears else [], cache.items()
     entries = [
-        {"url": item.url, "size": item.size, "used": moment(item.used_at), "jobs": item.jobs}
+        {
+            "url": item.url,
+            "size": item.size,
+            "used": format_iso_time(item.used_at),
+            "jobs": item.jobs,
+        }
         for item in items
     ]
     answer = {"entries": entries, "limit": megabytes << 20, "removed": len(removed)}

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from gass.http import CHUNK_BYTES
 from gram.errors import Code, GramError
-from gram.job_json import moment
+from gram.job_json import format_iso_time
 from gram.states import State
 from jobmanager.link import Link
 from jobmanager.model.protocol import Outcome
@@ -49,7 +49,7 @@ def _described(disk: Disk, path: Path, entry: Entry) -> dict[str, object]:
         "leads_to": _kind(target) if target else "other",
         "executable": bool(target and target.is_file and target.mode & stat.S_IXUSR),
         "size": entry.size,
-        "modified": moment(min(max(entry.modified, 0), _LAST_TIME)),
+        "modified": format_iso_time(min(max(entry.modified, 0), _LAST_TIME)),
     }
 
 

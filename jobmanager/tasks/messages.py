@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 
-from duroc.addresses import LISTENING, MAX_MESSAGES, MAX_TEXT_BYTES, NAME, THE_END
+from duroc.routing import END_OF_MESSAGES, LISTENING, MAX_MESSAGES, MAX_TEXT_BYTES, NAME
 from gram.errors import Code, GramError
 from jobmanager.link import Link
 from jobmanager.model.protocol import Outcome
@@ -36,7 +36,7 @@ def collect(link: Link, space: Workspace) -> None:
         lines = (json.dumps(message).encode() + b"\n" for message in outbox.news())
         link.send_pieces([b"".join(lines)])
         if is_last or not may_stay:
-            link.send_pieces([json.dumps([THE_END, ""]).encode() + b"\n"] * is_last)
+            link.send_pieces([json.dumps([END_OF_MESSAGES, ""]).encode() + b"\n"] * is_last)
             break
         pause = max(_LOOK_SECONDS, (time.time() - start) / _MOST_OF_THE_TIME)
         if link.job.is_batch or pause > _LOOK_SECONDS:

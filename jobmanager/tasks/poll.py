@@ -11,6 +11,8 @@ from jobmanager.link import Link
 from jobmanager.model.protocol import Outcome, Seen, plain_text
 from jobmanager.workspace.host import Host
 
+WAITING_IN = "it is waiting in"  # `gramway adapter check` looks for this text
+
 
 def survey(link: Link, *, jobs: list[tuple[str, str, str, str]]) -> None:
     """Each job is its scheduler's id, its folder, and the phase and reason that are stored."""
@@ -32,7 +34,7 @@ def survey(link: Link, *, jobs: list[tuple[str, str, str, str]]) -> None:
 def worded(sighting: Sighting, adapter: Adapter) -> Sighting:
     """With its reason as the job's owner will read it."""
     what = {
-        Phase.PENDING: f"it is waiting in {adapter.title}",
+        Phase.PENDING: f"{WAITING_IN} {adapter.title}",
         Phase.SUSPENDED: f"it is suspended in {adapter.title}",
         Phase.FAILED: f"{adapter.title} ended it",
         Phase.STUCK: f"{adapter.title} will not run it any further",

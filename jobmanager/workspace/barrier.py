@@ -63,7 +63,7 @@ def before_program(space: Workspace) -> list[str]:
     elif part.has_barrier:
         open_bell = '; exec 7<>"$gramway_folder/release.pipe"'
         lines += _CHECK_IN.format(open_bell=open_bell, wait=_AWAIT_BELL).splitlines()
-    if part.is_solitary:
+    if part.is_independent:
         own = 'GRAMWAY_WORLD_RANK=0 GRAMWAY_WORLD_SIZE=1 GRAMWAY_POST="$gramway_folder/post/$1"'
         return [*lines, "unset GRAMWAY_WORLD_HOSTS GRAMWAY_WORLD_FILE", f"export {own}"]
     rank = 'GRAMWAY_WORLD_RANK=$((gramway_first + $1)) GRAMWAY_WORLD_SIZE="$gramway_all"'

@@ -9,9 +9,9 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from gass.files import whole_file
+from gass.files import atomic_write
 from gass.http import CHUNK_BYTES
-from gass.local import Local
+from gass.local import LocalStorage
 from gass.storage import Storage
 
 
@@ -122,10 +122,10 @@ class LocalDisk:
         return path.open("rb", buffering=0)
 
     def storage(self) -> Storage:
-        return Local()
+        return LocalStorage()
 
     def write(self, path: Path, chunks: Iterable[bytes], mode: int | None = None) -> None:
-        with whole_file(path, self._writer, mode) as file:
+        with atomic_write(path, self._writer, mode) as file:
             file.writelines(chunks)
 
     @contextmanager

@@ -27,11 +27,13 @@ from pathlib import Path
 from typing import Self
 
 from adapters import signals
-from adapters.base import OVER_CPU_TIME
+from adapters.base import KILLED, OVER_CPU_TIME
 from gram.errors import Code, GramError
 from gram.resources import JobType
 from gram.usage import Usage
 from jobmanager.workspace.layout import Workspace
+
+OUTCOME_UNKNOWN = "the outcome is unknown"  # `gramway adapter check` looks for this text
 
 log = logging.getLogger(__name__)
 
@@ -180,8 +182,8 @@ def unknown_outcome(space: Workspace) -> GramError:
         )
     return GramError(
         Code.SYSTEM_CANCELLED,
-        "its job script ended without recording an exit status, so the outcome is unknown; "
-        f"it was killed, the host restarted, or the disk is full{last_words(space)}",
+        f"its job script ended without recording an exit status, so {OUTCOME_UNKNOWN}; "
+        f"it was {KILLED}, the host restarted, or the disk is full{last_words(space)}",
     )
 
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from gass.copier import Transfer
 from gass.relay import is_relayed
-from gram.errors import Code, Detail, GramError
+from gram.errors import Code, FailedTransfer, GramError
 from gram.locations import CACHE_SCHEME
 from gram.messages import MAX_DETAIL
 
@@ -44,5 +44,5 @@ def transfer_failure(
         end if len(end) < _NAME_LENGTH else f"...{end[-_NAME_LENGTH:]}" for end in ends
     )
     what = what or f"cannot copy {source} to {destination}"
-    detail = Detail(kind, *(end[:MAX_DETAIL] for end in ends))
+    detail = FailedTransfer(kind, *(end[:MAX_DETAIL] for end in ends))
     return GramError(code, f"{what}: {cause(error)}{ending}", detail=detail)

@@ -40,8 +40,8 @@ from typing import Self
 from gass.cache import Cache
 from gram.attributes import Attributes
 from gram.description import Redirection, describe, describe_redirection
-from gram.file_attributes import StageOut, is_plain
-from gram.locations import Kept, Location, Url
+from gram.file_attributes import StageOut, is_safe_path
+from gram.locations import CacheUrl, Location, Url
 from jobmanager.model.protocol import Assignment
 from jobmanager.workspace.disk import Disk
 from jobmanager.workspace.host import Host
@@ -62,8 +62,10 @@ class Stream:
         """The job may be running, so where it writes stays as it is."""
         if destinations is None:
             return self
-        copies = (each for each in destinations if not isinstance(each, Kept) and each != self.file)
-        is_kept = self.kept or any(isinstance(each, Kept) for each in destinations)
+        copies = (
+            each for each in destinations if not isinstance(each, CacheUrl) and each != self.file
+        )
+        is_kept = self.kept or any(isinstance(each, CacheUrl) for each in destinations)
         return replace(self, copies=tuple(copies), kept=is_kept)
 
 
@@ -166,23 +168,23 @@ class Workspace:
 
     def is_fetched(self, source: Location) -> bool:
         """What the site keeps is read where it is, when the job starts, if it can be."""
-        return isinstance(source, Url) or (isinstance(source, Kept) and self.is_remote)
+        return isinstance(source, Url) or (isinstance(source, CacheUrl) and self.is_remote)
 
     def _input(self, slot: str, source: Location) -> Path:
         if isinstance(source, Path):
             return source
-        if isinstance(source, Kept) and not self.is_remote:
+        if isinstance(source, CacheUrl) and not self.is_remote:
             return self.kept_file(source)
         entry = self.cache.entry(slot, source.name if isinstance(source, Url) else slot)
         return self.there / slot / entry.name if self.is_remote else entry
 
-    def kept_file(self, url: Kept) -> Path:
+    def kept_file(self, url: CacheUrl) -> Path:
         if url.job_stream:
             job_id, stream = url.job_stream
             return self.folder.parent / str(job_id) / stream
-        return self.cache.named(url.key if is_plain(url.key) else "?")
+        return self.cache.named(url.key if is_safe_path(url.key) else "?")
 
-    def stream_named(self, url: Kept) -> Stream | None:
+    def stream_named(self, url: CacheUrl) -> Stream | None:
         if url in self.description.stdout:
             return self.stdout
         return self.stderr if url in self.description.stderr else None
@@ -193,7 +195,7 @@ class Workspace:
         return [
             StageOut(url, url)
             for url in (*self.description.stdout, *self.description.stderr)
-            if isinstance(url, Kept) and is_plain(url.key) and not url.job_stream
+            if isinstance(url, CacheUrl) and is_safe_path(url.key) and not url.job_stream
             if url.key not in ("stdout", "stderr")
         ]
 
@@ -203,5 +205,5 @@ class Workspace:
                 return Stream(name, Path(os.devnull))
             case [Path() as file]:
                 return Stream(name, file)
-        copies = tuple(each for each in destinations if not isinstance(each, Kept))
+        copies = tuple(each for each in destinations if not isinstance(each, CacheUrl))
         return Stream(name, self.folder / name, copies, kept=len(copies) < len(destinations))

@@ -12,11 +12,11 @@ from typing import Any
 import paramiko
 
 from adapters.commands import Command
-from adapters.errors import Barred, Unavailable
-from adapters.ssh import Channel, SshShell
+from adapters.errors import Misconfigured, Unavailable
+from adapters.ssh import KeeperConnection, SshShell
 from gass.files import partial_name
 from gass.http import CHUNK_BYTES
-from gass.sftp import Sftp
+from gass.sftp import SftpStorage
 from gass.storage import Storage
 from gram.locations import Url
 from jobmanager.workspace.disk import Entry, Reader
@@ -40,7 +40,7 @@ class SftpDisk:
     @property
     def _sftp(self) -> Any:
         """Typed loosely, since paramiko takes paths as bytes, though its stubs say otherwise."""
-        channel: Channel | None = getattr(self._threads, "channel", None)
+        channel: KeeperConnection | None = getattr(self._threads, "channel", None)
         if channel is None or channel.is_lost:
             channel = self._shell.sftp()
             self._threads.client = _client(channel)
@@ -147,7 +147,7 @@ class SftpDisk:
         self._shell.run(Command(["/bin/sh", "-c", _REMOVE_TREE, top]), _LONG_SECONDS)
 
 
-class _KeptSftp(Sftp):
+class _KeptSftp(SftpStorage):
     """On a channel of the account's kept connection."""
 
     def __init__(self, shell: SshShell) -> None:
@@ -162,9 +162,9 @@ class _KeptSftp(Sftp):
             self._client.close()
 
 
-def _client(channel: Channel) -> paramiko.SFTPClient:
+def _client(channel: KeeperConnection) -> paramiko.SFTPClient:
     try:
         return paramiko.SFTPClient(channel)  # type: ignore[arg-type]
     except (paramiko.SSHException, paramiko.SFTPError):
         cure = "see that the account's login there prints nothing"
-        raise Barred(f"SFTP to {channel.get_name()} is garbled; {cure}") from None
+        raise Misconfigured(f"SFTP to {channel.get_name()} is garbled; {cure}") from None

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import partial
 
 from clients.condor.classad.functions import FUNCTIONS, call_function
-from clients.condor.classad.syntax import Operation, Chain, Constant, Expression, Reference
+from clients.condor.classad.syntax import Chain, Constant, Expression, Operation, Reference
 from clients.condor.classad.values import (
     ERROR,
     UNDEFINED,

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from clients.condor.macros import Macro
-from clients.lines import Line
+from clients.lines import SourceLine
 from rsl.errors import printable
 
 _MAX_SHOWN = 10
@@ -14,7 +14,7 @@ _MAX_SHOWN = 10
 @dataclass(frozen=True)
 class NodeScript:
     words: tuple[str, ...]
-    line: Line
+    line: SourceLine
 
 
 @dataclass(frozen=True)
@@ -26,10 +26,10 @@ class AbortRule:
 
 
 @dataclass(eq=False)
-class Node:
+class DagNode:
     name: str
     file: str
-    line: Line
+    line: SourceLine
     folder: Path
     is_noop: bool = False
     is_done: bool = False
@@ -49,7 +49,7 @@ class Node:
         """Return True if the named node is this one, or must be done before this one starts."""
         return any(node.name == name for node in self.with_ancestors())
 
-    def with_ancestors(self) -> Iterator["Node"]:
+    def with_ancestors(self) -> Iterator["DagNode"]:
         """Yield this node and its ancestors, the nearest first. A node may be repeated."""
         nodes, seen = [self], set[ParentLink]()
         for node in nodes:
@@ -64,14 +64,14 @@ class Node:
 class ParentLink:
     """One PARENT line. It is kept whole, because separate edges could number in the millions."""
 
-    parents: list[Node]
-    children: list[Node]
-    line: Line
+    parents: list[DagNode]
+    children: list[DagNode]
+    line: SourceLine
 
 
 @dataclass
 class Graph:
-    nodes: dict[str, Node] = field(default_factory=dict)
+    nodes: dict[str, DagNode] = field(default_factory=dict)
     links: list[ParentLink] = field(default_factory=list)
     max_jobs: dict[str, int] = field(default_factory=dict)  # by category
     dot_file: str | None = None
@@ -87,7 +87,7 @@ class Graph:
             ready += counter.finish(node)
         if not remaining:
             return
-        trail: dict[Node, ParentLink] = {}
+        trail: dict[DagNode, ParentLink] = {}
         node = next(start for start in self.nodes.values() if start in remaining)
         while node not in trail:
             trail[node] = next(
@@ -122,7 +122,7 @@ class DependencyCounter:
         self._parents_left = {link: len(link.parents) for link in graph.links}
         self._links_left = {node: len(node.parent_links) for node in graph.nodes.values()}
 
-    def finish(self, node: Node) -> list[Node]:
+    def finish(self, node: DagNode) -> list[DagNode]:
         """Count a node as done, and return the children that have become ready."""
         ready = []
         for link in node.child_links:

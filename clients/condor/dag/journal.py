@@ -16,7 +16,7 @@ FORMAT = 2
 
 
 @dataclass
-class Record:
+class NodeRecord:
     """The state of a node's current attempt."""
 
     attempt: int = 0
@@ -27,7 +27,7 @@ class Record:
     result: int | None = None  # the combined result of the node's jobs
 
 
-class Journal:
+class DagJournal:
     """An open journal. Its methods raise `GramError`.
 
     It holds a lock, which keeps a second command from running the same DAG.
@@ -76,7 +76,7 @@ class Journal:
     def abandon(self) -> None:
         """Drop the records of unfinished jobs, so that the jobs are submitted again."""
         for name in self.in_flight():
-            self.note(name, jobs=[])
+            self.update(name, jobs=[])
 
     @property
     def was_private(self) -> bool:
@@ -96,10 +96,10 @@ class Journal:
     def add_results(self, node: str, places: dict[str, str]) -> None:
         self._append({"by": node, "places": places})
 
-    def record_of(self, node: str) -> Record:
-        return self.records.setdefault(node, Record())
+    def record_of(self, node: str) -> NodeRecord:
+        return self.records.setdefault(node, NodeRecord())
 
-    def note(self, node: str, **changes: Any) -> None:
+    def update(self, node: str, **changes: Any) -> None:
         """Change a node's record.
 
         `attempt` starts a new record. `index` and `job` change one job in the record.
@@ -123,13 +123,13 @@ class Journal:
             self._is_dirty = False
 
 
-def records_in(path: Path) -> dict[str, Record]:
+def records_in(path: Path) -> dict[str, NodeRecord]:
     """Return a journal's records, without locking or changing the file."""
     return _replay(path, path.read_bytes().rpartition(b"\n")[0])[0] if path.exists() else {}
 
 
-def _replay(path: Path, data: bytes) -> tuple[dict[str, Record], Json]:
-    records: dict[str, Record] = {}
+def _replay(path: Path, data: bytes) -> tuple[dict[str, NodeRecord], Json]:
+    records: dict[str, NodeRecord] = {}
     if not data:
         return records, {}
     try:
@@ -158,11 +158,11 @@ def _from_format_1(entry: Json) -> Json:
     return entry
 
 
-def _apply(records: dict[str, Record], entry: Json) -> None:
+def _apply(records: dict[str, NodeRecord], entry: Json) -> None:
     changes = dict(entry)
     node = changes.pop("node")
     if node not in records or "attempt" in changes:
-        records[node] = Record()
+        records[node] = NodeRecord()
     if "index" in changes:
         records[node].jobs[changes["index"]] |= changes["job"]
     else:

@@ -5,23 +5,23 @@ import re
 from collections.abc import Callable
 from functools import lru_cache
 
-from clients.broker.ranking import Wanted
-from clients.condor.dag.graph import Graph, Node
+from clients.broker.ranking import BrokerRequest
+from clients.condor.dag.graph import DagNode, Graph
 from clients.condor.macros import Macro
-from clients.condor.statements import Setting, Statement, read_statements
+from clients.condor.statements import Statement, SubmitContext, read_statements
 from clients.condor.submit_file import orders_of
 from clients.jobs.bulk_submitter import Order
 from clients.jobs.defaults import with_defaults
 from clients.results.plan import OutputPlan
-from clients.terminal.progress import Tell
+from clients.terminal.progress import Notify
 from gram.errors import GramError
-from gram.request_text import is_submit_file, parse_request, site_in
+from gram.request_text import contact_in, is_submit_file, parse_request
 from rsl.errors import RslError
-from rsl.source import Source
+from rsl.source import SourceText
 from rsl.tree import Boolean, Request, assignment, canonical, sequence
 
 
-def check_files(graph: Graph, is_done: Callable[[Node], bool]) -> bool:
+def check_files(graph: Graph, is_done: Callable[[DagNode], bool]) -> bool:
     """Check the files of unfinished nodes, and return True if any of them names a site.
 
     An empty file is accepted, because a script may write it later. Raises `GramError`.
@@ -41,7 +41,9 @@ def check_files(graph: Graph, is_done: Callable[[Node], bool]) -> bool:
     return names_site
 
 
-def orders_for(node: Node, attempt: int, cluster: Callable[[], int], notify: Tell) -> list[Order]:
+def orders_for(
+    node: DagNode, attempt: int, cluster: Callable[[], int], notify: Notify
+) -> list[Order]:
     """Return the orders for a node's jobs. Raises `GramError`.
 
     The node's file is read only now, because a script may have written it.
@@ -62,7 +64,7 @@ def orders_for(node: Node, attempt: int, cluster: Callable[[], int], notify: Tel
             }
             for table in (node.variables, node.overrides)
         )
-        context = Setting(
+        context = SubmitContext(
             folder=node.folder,
             cluster=cluster(),
             file=node.file,
@@ -79,33 +81,33 @@ def orders_for(node: Node, attempt: int, cluster: Callable[[], int], notify: Tel
     )
     request = Boolean("&", (definitions, parsed))
     plan = OutputPlan.of(with_defaults(request), node.folder)
-    return [Order(Wanted(request), node.name, site_in(source.text), plan)]
+    return [Order(BrokerRequest(request), node.name, contact_in(source.text), plan)]
 
 
 def _substitute(text: str, predefined: dict[str, str]) -> str:
     return re.sub(r"(?i)\$\((JOB|RETRY)\)", lambda match: predefined[match[1].upper()], text)
 
 
-def _source(node: Node) -> Source:
+def _source(node: DagNode) -> SourceText:
     try:
-        return Source.read(os.path.relpath(node.folder / node.file))
+        return SourceText.read(os.path.relpath(node.folder / node.file))
     except RslError as error:
         raise node.line.error(str(error)) from None
 
 
 @lru_cache(maxsize=64)
-def _names_site(source: Source) -> bool:
+def _names_site(source: SourceText) -> bool:
     if not source.text.strip():
         return False
     parsed = _parsed(source)
     if isinstance(parsed, list):
         names = (canonical(macro.name) for macro in parsed if isinstance(macro, Macro))
         return not {"gridresource", "globusscheduler"}.isdisjoint(names)
-    return bool(site_in(source.text))
+    return bool(contact_in(source.text))
 
 
 @lru_cache(maxsize=64)
-def _parsed(source: Source) -> list[Statement] | Request:
+def _parsed(source: SourceText) -> list[Statement] | Request:
     if is_submit_file(source.text):
         return read_statements(source)
     try:

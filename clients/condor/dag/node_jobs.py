@@ -7,23 +7,22 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
-from clients.broker.ranking import Choice
-from clients.condor.dag.graph import Node
-from clients.condor.dag.journal import Journal
+from clients.broker.ranking import SiteChoice
+from clients.condor.dag.graph import DagNode
+from clients.condor.dag.journal import DagJournal
 from clients.condor.dag.node_files import orders_for
 from clients.condor.dag.node_results import NodeResults
 from clients.condor.user_log import log_submission
-from clients.jobs.bulk_submitter import Dispatch, Ticket
-from clients.jobs.https_job import ApiJob
-from clients.jobs.https_job import status_in
-from clients.jobs.submission import is_surely_refused
+from clients.jobs.bulk_submitter import BulkSubmitter, Ticket
+from clients.jobs.https_job import HttpsJob, status_in
+from clients.jobs.site_session import is_surely_refused
 from clients.results import pending
-from clients.results.fetch import Fetched, Options, fetch_results, was_fetched
+from clients.results.fetch import FetchOptions, FetchOutcome, fetch_results, was_fetched
 from clients.results.plan import OutputPlan
-from clients.results.report import Leftovers
-from clients.terminal.progress import Tell, once_each
-from clients.transport.retry import is_passing, patiently
-from gass.relay import shown
+from clients.results.report import UnfetchedReport
+from clients.terminal.progress import Notify, without_repeats
+from clients.transport.retry import is_temporary, with_retries
+from gass.relay import format_urls
 from gram.contacts import JobContact, ServiceContact
 from gram.errors import Code, GramError
 from gram.job_json import Json
@@ -40,14 +39,14 @@ _MAX_PARALLEL_FETCHES = 4
 # A job fails with these codes if no command was running to serve its input files.
 _STAGE_IN_ERRORS = (Code.STAGING_EXECUTABLE, Code.STAGING_STDIN, Code.STAGING_IN)
 
-OnNodeEnd = Callable[[Node, int, str], None]  # takes the result, and the reason if it is not 0
+OnNodeEnd = Callable[[DagNode, int, str], None]  # takes the result, and the reason if it is not 0
 
 
 @dataclass
 class _NodeJob:
     """One job of a node, from its planning until its result is recorded."""
 
-    node: Node
+    node: DagNode
     index: int
     is_adopted: bool = False  # whether an earlier command submitted the job
     has_same_inputs: bool = True  # whether its inputs are unchanged since then
@@ -58,24 +57,24 @@ class NodeJobs:
 
     def __init__(
         self,
-        dispatch: Dispatch,
-        journal: Journal,
-        notify: Tell,
+        dispatch: BulkSubmitter,
+        journal: DagJournal,
+        notify: Notify,
         on_end: OnNodeEnd,
-        leftovers: Leftovers,
+        unfetched: UnfetchedReport,
     ) -> None:
         self._dispatch, self._journal = dispatch, journal
-        self._notify, self._on_end = once_each(notify), on_end
+        self._notify, self._on_end = without_repeats(notify), on_end
         self._node_jobs: dict[Ticket, _NodeJob] = {}
-        self._tickets_by_node: defaultdict[Node, set[Ticket]] = defaultdict(set)
-        self._failures: dict[Node, tuple[int, str]] = {}
+        self._tickets_by_node: defaultdict[DagNode, set[Ticket]] = defaultdict(set)
+        self._failures: dict[DagNode, tuple[int, str]] = {}
         self._unsent: list[Ticket] = []
-        self._leftovers = leftovers
+        self._unfetched = unfetched
         self._results = NodeResults(journal)
         self._pool = ThreadPoolExecutor(_MAX_PARALLEL_FETCHES)
         self.is_cancelling = False
 
-    def add(self, node: Node) -> None:
+    def add(self, node: DagNode) -> None:
         """Plan a node's jobs. The next call of `send` submits them."""
         try:
             attempt = self._journal.record_of(node.name).attempt
@@ -86,18 +85,18 @@ class NodeJobs:
                 self._results.check_inputs(node, order.wanted.request)
             tickets = [self._dispatch.plan(order) for order in orders]
         except GramError as error:
-            if is_passing(error):
+            if is_temporary(error):
                 raise
             self._on_end(node, NOT_SUBMITTED, f"it could not be submitted: {error}")
             return
         for ticket in tickets:
             self._dispatch.take_inputs(ticket)
-        self._journal.note(node.name, jobs=list(map(_as_stored, tickets)))
+        self._journal.update(node.name, jobs=list(map(_as_stored, tickets)))
         for index, ticket in enumerate(tickets):
             self._track(ticket, _NodeJob(node, index))
         self._unsent += tickets
 
-    def resume(self, node: Node) -> None:
+    def resume(self, node: DagNode) -> None:
         """Continue with the jobs that an earlier command recorded for a node."""
         stored = self._journal.record_of(node.name).jobs
         tickets = {index: _as_ticket(node, job) for index, job in enumerate(stored)}
@@ -133,8 +132,8 @@ class NodeJobs:
         """Save the job's output plan, so that `gramway fetch` can also fetch its results."""
         assert ticket.job
         if ticket.outputs:
-            pending.remember(ticket.job.contact, ticket.outputs)
-        self._leftovers.expect(ticket.job, is_resumable=True)
+            pending.save(ticket.job.contact, ticket.outputs)
+        self._unfetched.add(ticket.job, is_resumable=True)
 
     def _track(self, ticket: Ticket, node_job: _NodeJob) -> None:
         self._node_jobs[ticket] = node_job
@@ -152,7 +151,7 @@ class NodeJobs:
         tickets, self._unsent = self._unsent, []
         for ticket in self._dispatch.send(tickets, self._record_attempts):
             if error := ticket.error:
-                if not is_surely_refused(error) or is_passing(error):
+                if not is_surely_refused(error) or is_temporary(error):
                     raise error
                 ticket.broker = None  # The broker has already stopped counting this job.
                 self._finish_job(ticket, NOT_SUBMITTED, f"it could not be submitted: {error}")
@@ -180,12 +179,12 @@ class NodeJobs:
 
     def _update_journal(self, ticket: Ticket, **changes: object) -> None:
         node_job = self._node_jobs[ticket]
-        self._journal.note(node_job.node.name, index=node_job.index, job=changes)
+        self._journal.update(node_job.node.name, index=node_job.index, job=changes)
 
     def on_update(self, ticket: Ticket) -> None:
         """Handle a change of a job's status. If the job has ended, start fetching its results."""
         assert ticket.job
-        status = status_in(ticket.job.facts)
+        status = status_in(ticket.job.fields)
         if not status.state.is_final:
             return
         node_job, code = self._node_jobs[ticket], status.failure_code
@@ -197,7 +196,7 @@ class NodeJobs:
         self._dispatch.leave(ticket)
         if was_adopted and code in _STAGE_IN_ERRORS and node_job.has_same_inputs:
             # The job never ran, so it is safe to submit it again.
-            pending.forget(ticket.job.contact)
+            pending.remove(ticket.job.contact)
             new_ticket = Ticket(ticket.label, ticket.choices, ticket.outputs)
             self._tickets_by_node[node_job.node].remove(ticket)
             self._track(new_ticket, self._node_jobs.pop(ticket))
@@ -205,19 +204,19 @@ class NodeJobs:
         else:
             self._pool.submit(self._fetch, ticket, ticket.job, node_job.node)
 
-    def _fetch(self, ticket: Ticket, job: ApiJob, node: Node) -> None:
+    def _fetch(self, ticket: Ticket, job: HttpsJob, node: DagNode) -> None:
         """Fetch a job's results in a pool thread, and pass the outcome to the main thread."""
-        options = Options(
+        options = FetchOptions(
             plan=ticket.outputs,
-            with_files=job.facts["state"] == State.DONE.name and ticket.outputs is not None,
+            with_files=job.fields["state"] == State.DONE.name and ticket.outputs is not None,
             is_protected=partial(self._results.is_protected, node),
             on_arrival=partial(self._results.claim, node),
         )
         try:
             if node.child_links and was_fetched(job) and not pending.is_in_place(job.contact):
-                pending.forget(job.contact)
+                pending.remove(job.contact)
                 message = "another command has fetched its results, and put them elsewhere"
-                fetched = Fetched(error=GramError(Code.STAGING_OUT, message))
+                fetched = FetchOutcome(error=GramError(Code.STAGING_OUT, message))
             else:
                 fetched = fetch_results(job, options)
         except GramError as error:
@@ -229,18 +228,18 @@ class NodeJobs:
         else:
             self._dispatch.news.put(partial(self._on_fetched, ticket, job, fetched))
 
-    def _on_fetched(self, ticket: Ticket, job: ApiJob, fetched: Fetched) -> None:
-        status = status_in(job.facts)
+    def _on_fetched(self, ticket: Ticket, job: HttpsJob, fetched: FetchOutcome) -> None:
+        status = status_in(job.fields)
         result, reason = status.exit_code or 0, f"its job exited with {status.exit_code}"
         if status.state is State.FAILED:
-            result, reason = REMOVED, f"its job failed because {shown(status.reason)}"
+            result, reason = REMOVED, f"its job failed because {format_urls(status.reason)}"
         if fetched.error and not result:
             result, reason = REMOVED, f"{fetched.error}; see {job.contact}"
         node = self._node_jobs[ticket].node
         self._results.record(node, fetched.places)
         for notice in fetched.notices:
             self._notify(f"{printable(node.name)}: {notice}")
-        self._leftovers.note(job, is_incomplete=fetched.error is not None)
+        self._unfetched.record_end(job, is_incomplete=fetched.error is not None)
         self._finish_job(ticket, result, reason)
 
     def _finish_job(self, ticket: Ticket, result: int, reason: str) -> None:
@@ -248,7 +247,7 @@ class NodeJobs:
         self._update_journal(ticket, result=[result, reason if result else ""])
         node = self._node_jobs.pop(ticket).node
         self._tickets_by_node[node].remove(ticket)
-        if ticket.job and ticket.job.facts["two_phase"]:
+        if ticket.job and ticket.job.fields["two_phase"]:
             self._journal.sync()
             self._pool.submit(_commit_end, ticket.job)
         if result and node not in self._failures:
@@ -269,12 +268,12 @@ class NodeJobs:
 
 
 def _cancel(ticket: Ticket) -> None:
-    if ticket.job and not status_in(ticket.job.facts).state.is_final:
+    if ticket.job and not status_in(ticket.job.fields).state.is_final:
         with suppress(GramError):  # The runner still waits for the job to end.
-            patiently(ApiJob(ticket.job.api, ticket.job.contact).cancel)
+            with_retries(HttpsJob(ticket.job.api, ticket.job.contact).cancel)
 
 
-def _commit_end(job: ApiJob) -> None:
+def _commit_end(job: HttpsJob) -> None:
     with suppress(GramError):  # Without the signal, the site cleans up some hours later.
         job.signal(Signal.COMMIT_END)
 
@@ -295,9 +294,9 @@ def _as_stored(ticket: Ticket) -> Json:
     }
 
 
-def _as_ticket(node: Node, stored: Json) -> Ticket:
+def _as_ticket(node: DagNode, stored: Json) -> Ticket:
     request = parse(stored["rsl"], len(stored["rsl"]))
     assert isinstance(request, Boolean)
-    choice = Choice(ServiceContact.parse(stored["site"]), request)
+    choice = SiteChoice(ServiceContact.parse(stored["site"]), request)
     outputs = stored["outputs"] and OutputPlan(**stored["outputs"])
     return Ticket(node.name, [choice], outputs, key=stored["key"], may_be_there=True)

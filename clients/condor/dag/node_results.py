@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 
-from clients.condor.dag.graph import Node
-from clients.condor.dag.journal import Journal
+from clients.condor.dag.graph import DagNode
+from clients.condor.dag.journal import DagJournal
 from clients.jobs.file_grants import sources_of
 from gram.errors import Code, GramError
 from gram.locations import matches
@@ -17,22 +17,22 @@ from rsl.tree import Request
 class NodeResults:
     """Keeps a node from overwriting another node's result, or reading the wrong file as input."""
 
-    def __init__(self, journal: Journal) -> None:
+    def __init__(self, journal: DagJournal) -> None:
         self._journal = journal
         self._producers: dict[str, str] = {}  # the name of a node, by the real path of its result
         self._renamed = defaultdict[str, dict[str, str]](dict)  # by planned path, then by node
         for entry in journal.results:
             self._add_paths(entry["by"], entry["places"])
 
-    def is_protected(self, node: Node, path: Path) -> bool:
+    def is_protected(self, node: DagNode, path: Path) -> bool:
         """True if the path is a result of a node that is not this node or one of its ancestors."""
         return not node.comes_after(self._producers.get(os.path.realpath(path), node.name))
 
-    def claim(self, node: Node, path: Path) -> None:
+    def claim(self, node: DagNode, path: Path) -> None:
         """Record that a node produced a file, as the file arrives. Any thread may call this."""
         self._producers[os.path.realpath(path)] = node.name
 
-    def record(self, node: Node, places: Mapping[Path, Path]) -> None:
+    def record(self, node: DagNode, places: Mapping[Path, Path]) -> None:
         """Store where a job's results were saved. `places` maps planned paths to actual ones."""
         if real := {os.path.realpath(old): os.path.realpath(new) for old, new in places.items()}:
             self._journal.add_results(node.name, real)
@@ -44,7 +44,7 @@ class NodeResults:
             if planned != actual:
                 self._renamed[planned][name] = actual
 
-    def check_inputs(self, node: Node, request: Request) -> None:
+    def check_inputs(self, node: DagNode, request: Request) -> None:
         """Raise `GramError` if an input should be an ancestor's result, but is another file."""
         for source, pattern in sources_of(request) if self._renamed else ():
             top = Path(os.path.realpath(source))
@@ -52,7 +52,7 @@ class NodeResults:
                 if not pattern or matches(Path(path).relative_to(top).parts[0], pattern):
                     self._check_input(node, path)
 
-    def _check_input(self, node: Node, path: str) -> None:
+    def _check_input(self, node: DagNode, path: str) -> None:
         ancestors = {other.name: other for other in node.with_ancestors() if other is not node}
         producer = ancestors.get(self._producers.get(path, ""))
         for name in ancestors.keys() & self._renamed[path].keys():

@@ -5,12 +5,12 @@ import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from clients.condor.dag.graph import AbortRule, Graph, ParentLink, Node, NodeScript
+from clients.condor.dag.graph import AbortRule, DagNode, Graph, NodeScript, ParentLink
 from clients.condor.macros import Macro
-from clients.lines import Line, statements_of
+from clients.lines import SourceLine, statements_of
 from gram.errors import Code, GramError
 from rsl.errors import did_you_mean, quoted
-from rsl.source import Source
+from rsl.source import SourceText
 
 MAX_NODES = 1_000_000
 MAX_BYTES = 64 << 20
@@ -52,7 +52,7 @@ _UNSUPPORTED = (
 )
 
 
-def read_graph(source: Source, folder: Path) -> Graph:
+def read_graph(source: SourceText, folder: Path) -> Graph:
     """Parse a DAG. A statement may come before the JOB that it names. Raises `GramError`."""
     builder = _GraphBuilder(folder)
     statements = [(*_split(line), line) for line in statements_of(source)]
@@ -65,15 +65,15 @@ def read_graph(source: Source, folder: Path) -> Graph:
     return builder.graph
 
 
-def rescued(file: str) -> tuple[str, list[str]]:
+def read_rescue_file(file: str) -> tuple[str, list[str]]:
     """Return the path of DAGMan's latest rescue file ("" if none), and the nodes it marks DONE."""
     if not (paths := sorted(glob.glob(f"{glob.escape(file)}.rescue[0-9][0-9][0-9]"))):
         return "", []
-    rows = (line.text.split() for line in statements_of(Source.read(paths[-1], MAX_BYTES)))
+    rows = (line.text.split() for line in statements_of(SourceText.read(paths[-1], MAX_BYTES)))
     return paths[-1], [row[1] for row in rows if len(row) == 2 and row[0].upper() == "DONE"]
 
 
-def _split(line: Line) -> tuple[str, tuple[str, ...]]:
+def _split(line: SourceLine) -> tuple[str, tuple[str, ...]]:
     word, *rest = line.text.split(maxsplit=1)
     keyword = {"NODE": "JOB"}.get(word.upper(), word.upper())
     if keyword in _UNSUPPORTED:
@@ -96,9 +96,9 @@ class _GraphBuilder:
 
     def __init__(self, folder: Path) -> None:
         self.graph, self._folder = Graph(), folder
-        self._by_folded_name: dict[str, list[Node]] = {}
+        self._by_folded_name: dict[str, list[DagNode]] = {}
 
-    def _node(self, line: Line, name: str) -> Node:
+    def _node(self, line: SourceLine, name: str) -> DagNode:
         """Return the named node. Letter case is ignored if only one node then matches."""
         if node := self.graph.nodes.get(name):
             return node
@@ -108,10 +108,10 @@ class _GraphBuilder:
         hint = did_you_mean(name, self.graph.nodes) or "; add a JOB line for it"
         raise line.error(f"there is no node {quoted(name)}{hint}")
 
-    def _nodes(self, line: Line, name: str) -> Iterable[Node]:
+    def _nodes(self, line: SourceLine, name: str) -> Iterable[DagNode]:
         return self.graph.nodes.values() if name.upper() == _ALL else [self._node(line, name)]
 
-    def job(self, line: Line, name: str, file: str, options: str) -> None:
+    def job(self, line: SourceLine, name: str, file: str, options: str) -> None:
         if earlier := self.graph.nodes.get(name):
             raise line.error(
                 f"line {earlier.line.number} has a node {quoted(name)} too; rename one"
@@ -120,7 +120,7 @@ class _GraphBuilder:
             raise line.error(f"{name} is a keyword; give the node another name")
         if len(self.graph.nodes) >= MAX_NODES:
             raise line.error(f"a DAG has at most {MAX_NODES:,} nodes; split it")
-        node = self.graph.nodes[name] = Node(name, file, line, self._folder)
+        node = self.graph.nodes[name] = DagNode(name, file, line, self._folder)
         self._by_folded_name.setdefault(name.casefold(), []).append(node)
         words = iter(options.split())
         for word in map(str.upper, words):
@@ -128,7 +128,7 @@ class _GraphBuilder:
             node.is_noop |= word == "NOOP"
             node.is_done |= word == "DONE"
 
-    def parent(self, line: Line, *ends: str) -> None:
+    def parent(self, line: SourceLine, *ends: str) -> None:
         parents, children = (
             [*dict.fromkeys(self._node(line, name) for name in end.split())] for end in ends
         )
@@ -139,19 +139,19 @@ class _GraphBuilder:
         for node in children:
             node.parent_links.append(link)
 
-    def script(self, line: Line, when: str, name: str, command: str) -> None:
+    def script(self, line: SourceLine, when: str, name: str, command: str) -> None:
         for node in self._nodes(line, name):
             node.scripts[when.upper()] = NodeScript(tuple(command.split()), line)
 
-    def pre_skip(self, line: Line, name: str, status: str) -> None:
+    def pre_skip(self, line: SourceLine, name: str, status: str) -> None:
         for node in self._nodes(line, name):
             node.skip_on = int(status)
 
-    def retry(self, line: Line, name: str, count: str, unless: str) -> None:
+    def retry(self, line: SourceLine, name: str, count: str, unless: str) -> None:
         for node in self._nodes(line, name):
             node.retries, node.unless_exit = int(count), int(unless) if unless else None
 
-    def vars(self, line: Line, name: str, when: str, text: str) -> None:
+    def vars(self, line: SourceLine, name: str, when: str, text: str) -> None:
         pairs = (
             (re.sub(r"^\+", "MY.", key), re.sub(r'\\(["\\])', r"\1", value))
             for key, value in re.findall(_VARIABLE, text)
@@ -160,23 +160,23 @@ class _GraphBuilder:
         for node in self._nodes(line, name):
             (node.overrides if when.upper() == "APPEND" else node.variables).update(macros)
 
-    def priority(self, line: Line, name: str, number: str) -> None:
+    def priority(self, line: SourceLine, name: str, number: str) -> None:
         for node in self._nodes(line, name):
             node.priority = int(number)
 
-    def done(self, line: Line, name: str) -> None:
+    def done(self, line: SourceLine, name: str) -> None:
         self._node(line, name).is_done = True
 
-    def abort_dag_on(self, line: Line, name: str, result: str, status: str) -> None:
+    def abort_dag_on(self, line: SourceLine, name: str, result: str, status: str) -> None:
         for node in self._nodes(line, name):
             node.abort = AbortRule(int(result), int(status) if status else int(result) % 256)
 
-    def category(self, line: Line, name: str, category: str) -> None:
+    def category(self, line: SourceLine, name: str, category: str) -> None:
         for node in self._nodes(line, name):
             node.category = category.casefold()
 
-    def maxjobs(self, _line: Line, category: str, count: str) -> None:
+    def maxjobs(self, _line: SourceLine, category: str, count: str) -> None:
         self.graph.max_jobs[category.casefold()] = int(count)
 
-    def dot(self, _line: Line, file: str) -> None:
+    def dot(self, _line: SourceLine, file: str) -> None:
         self.graph.dot_file = file

@@ -5,9 +5,9 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 
-from clients.condor.dag.graph import Node
+from clients.condor.dag.graph import DagNode
 
-_HeapEntry = tuple[int, int, Node]  # the negated priority, the order of arrival, and the node
+_HeapEntry = tuple[int, int, DagNode]  # the negated priority, the order of arrival, and the node
 
 
 class ReadyQueue:
@@ -22,10 +22,10 @@ class ReadyQueue:
         self._numbers = itertools.count()
         self.active_count = 0
 
-    def add(self, node: Node) -> None:
+    def add(self, node: DagNode) -> None:
         heapq.heappush(self._heap, (-node.priority, next(self._numbers), node))
 
-    def next(self) -> Node | None:
+    def next(self) -> DagNode | None:
         """Return the next node that the limits allow, and count it as active."""
         while self._heap and self.active_count < self._limit:
             *_, node = entry = heapq.heappop(self._heap)
@@ -36,11 +36,11 @@ class ReadyQueue:
             heapq.heappush(self._blocked[node.category], entry)
         return None
 
-    def mark_active(self, node: Node) -> None:
+    def mark_active(self, node: DagNode) -> None:
         self.active_count += 1
         self._active_by_category[node.category] += 1
 
-    def mark_finished(self, node: Node) -> None:
+    def mark_finished(self, node: DagNode) -> None:
         self.active_count -= 1
         self._active_by_category[node.category] -= 1
         if blocked := self._blocked.get(node.category):

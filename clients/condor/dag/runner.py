@@ -9,13 +9,13 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 
-from clients.condor.dag.graph import DependencyCounter, Graph, Node
-from clients.condor.dag.journal import Journal
+from clients.condor.dag.graph import DagNode, DependencyCounter, Graph
+from clients.condor.dag.journal import DagJournal
 from clients.condor.dag.node_jobs import NodeJobs
 from clients.condor.dag.ready_queue import ReadyQueue
-from clients.jobs.bulk_submitter import Dispatch, Ticket
-from clients.results.report import Leftovers
-from clients.terminal.progress import Tell
+from clients.jobs.bulk_submitter import BulkSubmitter, Ticket
+from clients.results.report import UnfetchedReport
+from clients.terminal.progress import Notify
 from rsl.errors import printable
 
 _MAX_PARALLEL_SCRIPTS = 20
@@ -23,32 +23,32 @@ _MAX_EVENTS_PER_BATCH = 100
 _CANNOT_RUN = 127
 
 
-class Run:
+class DagRunner:
     """One run of a DAG."""
 
     def __init__(
         self,
         graph: Graph,
-        journal: Journal,
-        dispatch: Dispatch,
+        journal: DagJournal,
+        dispatch: BulkSubmitter,
         max_jobs: int,
-        notify: Tell,
-        leftovers: Leftovers,
+        notify: Notify,
+        unfetched: UnfetchedReport,
     ) -> None:
         self._graph, self._journal, self._dispatch = graph, journal, dispatch
         self._notify, self._max_jobs = notify, max_jobs
-        self._jobs = NodeJobs(dispatch, journal, notify, self._jobs_ended, leftovers)
+        self._jobs = NodeJobs(dispatch, journal, notify, self._jobs_ended, unfetched)
         self._dependencies = DependencyCounter(graph)
         self._ready = ReadyQueue(max_jobs, graph.max_jobs)
-        self._steps: deque[Node] = deque()
-        self._scripts_due: deque[tuple[Node, str]] = deque()
-        self._scripts: dict[Node, subprocess.Popen[bytes]] = {}
-        self._reasons: dict[Node, str] = {}
-        self._already_started: set[Node] = set()  # the nodes that an earlier command started
-        self.done: set[Node] = set()
-        self.failed: set[Node] = set()
+        self._steps: deque[DagNode] = deque()
+        self._scripts_due: deque[tuple[DagNode, str]] = deque()
+        self._scripts: dict[DagNode, subprocess.Popen[bytes]] = {}
+        self._reasons: dict[DagNode, str] = {}
+        self._already_started: set[DagNode] = set()  # the nodes that an earlier command started
+        self.done: set[DagNode] = set()
+        self.failed: set[DagNode] = set()
         self.stopped_with: int | None = None  # the exit status, if the DAG is stopping early
-        self.on_done: Callable[[Node], object] = lambda _: None
+        self.on_done: Callable[[DagNode], object] = lambda _: None
 
     @property
     def running(self) -> int:
@@ -89,7 +89,7 @@ class Run:
         # A submitted node is followed to its end, even if the DAG file has changed since.
         known, first = self._graph.nodes, next(iter(nodes))
         active = [
-            known.get(name) or Node(name, "", first.line, first.folder)
+            known.get(name) or DagNode(name, "", first.line, first.folder)
             for name in self._journal.in_flight()
         ]
         self._already_started = {*self.done, *active}
@@ -100,7 +100,7 @@ class Run:
         if cancels:
             self._jobs.cancel_all()
 
-    def _add_ready(self, nodes: list[Node]) -> None:
+    def _add_ready(self, nodes: list[DagNode]) -> None:
         self._steps += (node for node in nodes if node not in self._already_started)
 
     def _handle_event(self, event: object) -> None:
@@ -123,7 +123,7 @@ class Run:
                 self._journal.flush()
                 return bool(self.running)
 
-    def _step(self, node: Node) -> None:
+    def _step(self, node: DagNode) -> None:
         record = self._journal.record_of(node.name)
         if "PRE" in node.scripts and record.pre is None:
             self._scripts_due.append((node, "PRE"))
@@ -139,16 +139,16 @@ class Run:
         while self.stopped_with is None and (node := self._ready.next()):
             self._jobs.add(node)
 
-    def _jobs_ended(self, node: Node, result: int, reason: str) -> None:
+    def _jobs_ended(self, node: DagNode, result: int, reason: str) -> None:
         self._ready.mark_finished(node)
         if self.stopped_with is not None and result:
             # The runner cancelled the jobs, so this attempt does not count.
-            self._journal.note(node.name, attempt=self._journal.record_of(node.name).attempt)
+            self._journal.update(node.name, attempt=self._journal.record_of(node.name).attempt)
             return
         if node in self.done or node.name not in self._graph.nodes:  # The DAG file has changed.
-            self._journal.note(node.name, attempt=0, is_done=not result)
+            self._journal.update(node.name, attempt=0, is_done=not result)
             return
-        self._journal.note(node.name, result=result)
+        self._journal.update(node.name, result=result)
         self._reasons[node] = reason
         self._steps.append(node)
 
@@ -180,10 +180,10 @@ class Run:
                     target=self._await_script, args=[node, when, script], daemon=True
                 ).start()
 
-    def _await_script(self, node: Node, when: str, script: subprocess.Popen[bytes]) -> None:
+    def _await_script(self, node: DagNode, when: str, script: subprocess.Popen[bytes]) -> None:
         self._dispatch.news.put(partial(self._script_ended, node, when, script.wait()))
 
-    def _macros(self, node: Node, when: str) -> dict[str, str]:
+    def _macros(self, node: DagNode, when: str) -> dict[str, str]:
         """Return the values of $JOB and the like, for a script's arguments."""
         record = self._journal.record_of(node.name)
         values: dict[str, object] = {
@@ -205,7 +205,7 @@ class Run:
             values["$PRE_SCRIPT_RETURN"] = -1 if record.pre is None else record.pre
         return {name: str(value) for name, value in values.items()}
 
-    def _script_ended(self, node: Node, when: str, status: int) -> None:
+    def _script_ended(self, node: DagNode, when: str, status: int) -> None:
         self._scripts.pop(node, None)
         if self.stopped_with is not None:
             return
@@ -219,24 +219,24 @@ class Run:
         elif status or (node.abort and node.abort.result == status):
             self._finish_attempt(node, status, reason)
         else:
-            self._journal.note(node.name, pre=status)
+            self._journal.update(node.name, pre=status)
             self._steps.append(node)
 
-    def _finish_attempt(self, node: Node, result: int, reason: str) -> None:
+    def _finish_attempt(self, node: DagNode, result: int, reason: str) -> None:
         """End a node's attempt: mark the node done, retry it, or mark it failed."""
         attempt, name = self._journal.record_of(node.name).attempt, printable(node.name)
         aborts = node.abort is not None and node.abort.result == result
         if not result:
-            self._journal.note(node.name, attempt=0, is_done=True)
+            self._journal.update(node.name, attempt=0, is_done=True)
             self.done.add(node)
             self.on_done(node)
             self._add_ready(self._dependencies.finish(node))
         elif attempt < node.retries and result != node.unless_exit and not aborts:
-            self._journal.note(node.name, attempt=attempt + 1)
+            self._journal.update(node.name, attempt=attempt + 1)
             self._notify(f"{name}: retry {attempt + 1} of {node.retries}, because {reason}")
             self._steps.append(node)
         else:
-            self._journal.note(node.name, attempt=0, has_failed=True)
+            self._journal.update(node.name, attempt=0, has_failed=True)
             self.failed.add(node)
             self._notify(f"{name}: failed, because {reason}")
         if node.abort and aborts:

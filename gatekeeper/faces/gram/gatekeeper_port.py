@@ -11,7 +11,7 @@ from gatekeeper.net.connection import SecureConnection
 from gatekeeper.store.store import Callback
 from gram import VERSION, messages
 from gram.contacts import JobContact
-from gram.envelope import MAX_BODY_BYTES, Fields, Reply, Request, take_request
+from gram.envelope import MAX_BODY_BYTES, Fields, GramReply, GramRequest, take_request
 from gram.errors import Code, GramError
 from gsi import delegation
 from gsi.credential import Credential
@@ -41,15 +41,15 @@ class GatekeeperPort(JobPort):
             if entry.job is not None:
                 await self.run_command(principal, request)
                 return
-            reply = Reply(await self._serve_request(principal, request, delegated))
+            reply = GramReply(await self._serve_request(principal, request, delegated))
         except GramError as error:
             self.jobs.guard.audit.record(entry, error)
-            reply = Reply(messages.job_refused(error), _HTTP_STATUS.get(error.code, 200))
+            reply = GramReply(messages.job_refused(error), _HTTP_STATUS.get(error.code, 200))
         connection.send(reply.encode())
 
     async def _read(
         self, connection: SecureConnection, entry: AuditEntry
-    ) -> tuple[Principal, Request, _Delegation | None]:
+    ) -> tuple[Principal, GramRequest, _Delegation | None]:
         """Read a whole request even if it will be refused, since a client reads no reply before.
 
         A caller who may not submit costs no new key, and little memory.
@@ -88,7 +88,7 @@ class GatekeeperPort(JobPort):
         return offer, await connection.read(take_der)
 
     async def _serve_request(
-        self, principal: Principal, request: Request, delegated: _Delegation | None
+        self, principal: Principal, request: GramRequest, delegated: _Delegation | None
     ) -> Fields:
         entry, guard = principal.audit_entry, self.jobs.guard
         service, at_sign, account = request.target.removeprefix("ping").lstrip("/").partition("@")
@@ -116,13 +116,13 @@ class GatekeeperPort(JobPort):
             raise GramError(Code.NO_DELEGATION, message)
         offer, certificate = delegated
         try:
-            proxy = delegation.accept_answer(certificate, offer.key, peer, self.trust)
+            proxy = delegation.accept_proxy(certificate, offer.key, peer, self.trust)
             return await self.keys.job_proxy(peer, account, offer, proxy)
         except GsiError as error:
             raise GramError(Code.NO_DELEGATION, f"the delegation failed: {error}") from None
 
 
-def _action_of(request: Request) -> str:
+def _action_of(request: GramRequest) -> str:
     if request.target.startswith("ping/"):
         return "ping"
     return "version" if request.fields.get("command") == "version" else "submit"

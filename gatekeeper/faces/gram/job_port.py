@@ -17,7 +17,7 @@ from gatekeeper.net.listeners import Lobby
 from gatekeeper.store.errors import as_gram_errors
 from gatekeeper.store.store import Callback
 from gram import messages
-from gram.envelope import COMMAND, Reply, Request, take_request
+from gram.envelope import COMMAND, GramReply, GramRequest, take_request
 from gram.errors import Code, GramError
 from gram.states import ALL_STATES_MASK, Signal, hold_named
 from gsi import delegation
@@ -52,7 +52,7 @@ class JobPort:
         else:
             await self.run_command(principal, request)
 
-    async def run_command(self, principal: Principal, request: Request) -> None:
+    async def run_command(self, principal: Principal, request: GramRequest) -> None:
         connection, words = principal.connection, _words(request)
         try:
             with as_gram_errors():
@@ -70,7 +70,7 @@ class JobPort:
                 if words != ["renew"]:  # Only a renewal reads more from the client.
                     connection.allow(None)
                 job = await self._command(principal, job_id, words)
-                connection.send(Reply(self.views.status(job).to_reply()).encode())
+                connection.send(GramReply(self.views.status(job).to_reply()).encode())
         except GramError as error:
             self._refuse(connection, principal.audit_entry, error)
 
@@ -125,23 +125,23 @@ class JobPort:
     async def _receive_proxy(self, principal: Principal) -> Credential:
         """Have the client sign a proxy for a new key, since the job has had the old key."""
         connection = principal.connection
-        connection.send(Reply(messages.go_ahead()).encode())
+        connection.send(GramReply(messages.command_accepted()).encode())
         if await connection.read(take_token) != delegation.DELEGATE or not principal.peer:
             raise GramError(Code.RENEWAL_FAILED, "the client did not offer a proxy")
         offer = await self.keys.fresh_offer()
         connection.send(token(offer.request))
         certificate = await connection.read(take_token)
         try:
-            return delegation.accept_answer(certificate, offer.key, principal.peer, self.trust)
+            return delegation.accept_proxy(certificate, offer.key, principal.peer, self.trust)
         except GsiError as error:
             raise GramError(Code.RENEWAL_FAILED, str(error)) from None
 
     def _refuse(self, connection: SecureConnection, entry: AuditEntry, error: GramError) -> None:
         self.jobs.guard.audit.record(entry, error)  # It may not have reached the job service.
-        connection.send(Reply(messages.command_refused(error)).encode())
+        connection.send(GramReply(messages.command_refused(error)).encode())
 
 
-def note_request(entry: AuditEntry, request: Request) -> None:
+def note_request(entry: AuditEntry, request: GramRequest) -> None:
     """Note what is requested before any decision, so that the audit log says what was refused."""
     target, words = _TARGET.fullmatch(request.target), _words(request)
     entry.job = int(target[1]) if target else None
@@ -149,11 +149,11 @@ def note_request(entry: AuditEntry, request: Request) -> None:
         entry.action = " ".join(words[: 2 if words[0] == "signal" else 1])[:40]
 
 
-def _words(request: Request) -> list[str]:
+def _words(request: GramRequest) -> list[str]:
     return str(request.fields.get(COMMAND, "")).split(maxsplit=2)
 
 
-def _take_request(buffer: bytearray) -> Request | None:
+def _take_request(buffer: bytearray) -> GramRequest | None:
     if buffer.startswith(delegation.NO_DELEGATION):  # Some clients send it, though it is not due.
         del buffer[0]
     return take_request(buffer)
@@ -161,7 +161,7 @@ def _take_request(buffer: bytearray) -> Request | None:
 
 async def _send_output(connection: SecureConnection, manager: ManagerLink) -> int:
     connection.allow(None)
-    connection.send(Reply(messages.go_ahead()).encode())
+    connection.send(GramReply(messages.command_accepted()).encode())
     count = 0
     with manager.ending_with(connection):
         while not connection.is_lost and (data := await manager.read(take_token)):

@@ -4,13 +4,18 @@ from datetime import datetime
 
 from twisted.web.template import Tag, tags
 
-from gass.relay import shown
-from gatekeeper.admin.facts import ABOUT_A_JOB, AUDIT_COLUMNS, audit_runs, reason_of
+from gass.relay import format_urls
 from gatekeeper.faces.monitor import markup
 from gatekeeper.faces.monitor.markup import pairs, table, text, timestamp
 from gatekeeper.faces.monitor.view import View
+from gatekeeper.store.admin_details import (
+    AUDIT_COLUMNS,
+    JOB_FIELDS,
+    grouped_audit_entries,
+    reason_of,
+)
 from gram.job_json import Json
-from gram.moved import Moved, in_words
+from gram.moved import Moved, format_moved
 from gram.states import State
 from rsl.errors import printable
 
@@ -44,15 +49,15 @@ def missing(contact: str, cause: str) -> Tag:
 
 def _details_table(details: Json) -> Tag:
     rows = {
-        "reason": shown(reason_of(details)),
+        "reason": format_urls(reason_of(details)),
         "exit_code": details["exit_code"],
-        "command": shown(details["command"]),
-        **{name: details[name] for name in ABOUT_A_JOB},
+        "command": format_urls(details["command"]),
+        **{name: details[name] for name in JOB_FIELDS},
         "directory": details["results"]["directory"],
         "results_waiting": ", ".join(details["results"]["waiting"]),
         "held_before": details["held_before"],
         **{
-            name: details[name] and in_words(Moved.of(details[name]))
+            name: details[name] and format_moved(Moved.of(details[name]))
             for name in ("staged_in", "staged_out")
         },
         "scheduler's_id": details["scheduler_id"],
@@ -88,7 +93,7 @@ def _timeline(history: list[Json], now: float | None) -> Tag:
 
 
 def _audit(details: Json) -> list[Tag]:
-    runs = list(audit_runs(details))
+    runs = list(grouped_audit_entries(details))
     if not runs:
         return [
             tags.p(

@@ -11,7 +11,7 @@ from twisted.web.template import Tag, tags
 
 from gatekeeper.faces.monitor.view import View
 from gatekeeper.store.records import DONE_BUT_FAILED
-from gram.job_json import Json, moment
+from gram.job_json import Json, format_iso_time
 from rsl.errors import printable
 
 _STYLE = files(__package__).joinpath("page.css").read_text()
@@ -36,7 +36,7 @@ def document(contact: str, *body: object, refresh_seconds: int = 0) -> Tag:
 
 def dateline(view: View, now: float, *, can_change: bool = True) -> Tag:
     """Return a line with the time of the page, and a link to pause or resume its refreshing."""
-    line = tags.p("As of ", timestamp(moment(now)), ". ", id="dateline")
+    line = tags.p("As of ", timestamp(format_iso_time(now)), ". ", id="dateline")
     if not can_change:
         return line
     if view.refresh_seconds:

@@ -67,9 +67,9 @@ class Metrics:
             for state in (State.DONE, State.FAILED):
                 self._ended.labels(name, state.name)
 
-    def note_step(self, before: Job, job: Job) -> None:
+    def count_change(self, before: Job, job: Job) -> None:
         """Update the metrics for a change to a job."""
-        if job.is_stand_in or job.state is before.state:
+        if job.spec.is_helper or job.state is before.state:
             return
         if job.state.is_final:
             self._ended.labels(job.spec.service, job.state.name).inc()
@@ -78,7 +78,7 @@ class Metrics:
                 max(0, job.status.started_at - job.status.accepted_at)
             )
 
-    def note_request(self, decision: str) -> None:
+    def count_request(self, decision: str) -> None:
         self._requests.labels(decision).inc()
 
     def text(self, counts: dict[tuple[str, State], int], health: Json) -> bytes:

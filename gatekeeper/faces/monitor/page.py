@@ -4,15 +4,15 @@ from collections.abc import Iterable
 
 from twisted.web.template import Tag, tags
 
-from gass.relay import shown
-from gatekeeper.admin.facts import done_but_failed, reason_of
+from gass.relay import format_urls
 from gatekeeper.faces.monitor import markup
 from gatekeeper.faces.monitor.markup import badge, table, text
 from gatekeeper.faces.monitor.plot import plot
 from gatekeeper.faces.monitor.view import SPANS, JobListing, OverviewData, View
+from gatekeeper.store.admin_details import done_but_failed, reason_of
 from gatekeeper.store.records import DONE_BUT_FAILED
 from gram.job_json import Json
-from gram.moved import in_words, staging_of
+from gram.moved import format_moved, staging_progress
 from gram.states import LIFECYCLE_ORDER
 from rsl.errors import printable
 
@@ -173,9 +173,9 @@ def _jobs(jobs: list[Json]) -> Tag:
 def _note(job: Json) -> list[Tag]:
     """Return the last cell of a job's row: its reason, and its staging or its progress."""
     reason = reason_of(job)
-    lines = [tags.div(text(shown(reason)))] if reason else []
-    if moved := staging_of(job):
-        lines.append(tags.div(in_words(moved)))
+    lines = [tags.div(text(format_urls(reason)))] if reason else []
+    if moved := staging_progress(job):
+        lines.append(tags.div(format_moved(moved)))
     elif job["progress"] and job["state"] in ("ACTIVE", "SUSPENDED"):
         progress = " ".join(map("=".join, job["progress"].items()))
         lines.append(tags.div(text(progress), " ", markup.progress_date(job)))

@@ -16,7 +16,6 @@ from twisted.web.resource import Resource
 from twisted.web.server import NOT_DONE_YET, Request, Site
 from twisted.web.template import Tag, flattenString
 
-from gatekeeper.admin.facts import job_facts
 from gatekeeper.config.settings import FILE_NAME, Settings
 from gatekeeper.errors import SiteError
 from gatekeeper.faces.monitor import job_page, markup, page
@@ -26,6 +25,7 @@ from gatekeeper.faces.monitor.view import View
 from gatekeeper.jobs.health import Health
 from gatekeeper.jobs.views import JobViews
 from gatekeeper.net.reactor import Reactor, in_thread, spawn
+from gatekeeper.store.admin_details import job_details
 from gatekeeper.store.records import Records, open_records
 from jobmanager.model.job import Job
 
@@ -61,13 +61,12 @@ class Monitor(Resource):
         self,
         reactor: Reactor,
         settings: Settings,
-        jobs: Jobs,
-        sweeps: Sweeps,
+        views: JobViews,
         health: Health,
         metrics: Metrics,
     ) -> None:
         Resource.__init__(self)
-        self._reactor, self._settings, self._jobs, self._sweeps = reactor, settings, jobs, sweeps
+        self._reactor, self._settings, self._views = reactor, settings, views
         self._health, self._metrics = health, metrics
         self._read_lock = DeferredLock()
 
@@ -153,11 +152,11 @@ class Monitor(Resource):
         job = await self._read(find)
         if isinstance(job, str):
             return 404, job_page.missing(self._settings.contact, job)
-        live = await live_facts(self._jobs, self._sweeps, [job])
+        live = await self._views.for_admin([job])
         if job.id not in live:
             return 404, job_page.missing(self._settings.contact, "the job has just expired")
         overview_data = await self._read(
-            lambda records: job_facts(self._settings, records, job, live[job.id])
+            lambda records: job_details(self._settings, records, job, live[job.id])
         )
         return 200, job_page.job(self._settings.contact, view, overview_data, time.time())
 

@@ -4,7 +4,7 @@ import secrets
 from contextlib import suppress
 from pathlib import Path
 
-from gass.files import whole_file
+from gass.files import atomic_write
 
 
 def current_token(state_folder: Path) -> str | None:
@@ -16,6 +16,6 @@ def current_token(state_folder: Path) -> str | None:
 def new_token(state_folder: Path) -> str:
 
     token = secrets.token_hex(24)
-    with whole_file(state_folder / "page-token", "admin", 0o600) as file:
+    with atomic_write(state_folder / "page-token", "admin", 0o600) as file:
         file.write(token.encode())
     return token

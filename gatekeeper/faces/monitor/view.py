@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 from urllib.parse import urlencode
 
-from gatekeeper.admin.facts import with_job_counts
 from gatekeeper.errors import SiteError
+from gatekeeper.store.admin_details import with_job_counts
 from gatekeeper.store.records import Filter, Records
 from gram.job_json import Json
 from gram.states import State

@@ -12,7 +12,8 @@ from twisted.internet.defer import Deferred, gatherResults
 from adapters import registry
 from adapters.service import FORK
 from gatekeeper.auth.principal import Right
-from gatekeeper.config.policy import Policy
+from gatekeeper.config.drains import refusal_reason
+from gatekeeper.config.policy import ServicePolicy
 from gatekeeper.config.settings import Settings
 from gatekeeper.faces.rest.api import Call, dated
 from gatekeeper.faces.rest.spec import SPEC
@@ -22,14 +23,13 @@ from gatekeeper.jobs.guard import Guard
 from gatekeeper.launcher.accounts import Account
 from gatekeeper.managers.pool import Managers
 from gatekeeper.net.reactor import Reactor, spawn
-from gatekeeper.scheduling.drains import obstacle_to
 from gatekeeper.scheduling.slots import Slots
 from gatekeeper.store.store import Store
 from gram import VERSION
-from gram.attributes import ATTRIBUTES, OF_SCHEDULERS
+from gram.attributes import ATTRIBUTES, SCHEDULER_ATTRIBUTES
 from gram.contacts import DEFAULT_SERVICE
 from gram.errors import GramError
-from gram.job_json import Json, moment
+from gram.job_json import Json, format_iso_time
 from gram.queues import Queue
 from jobmanager.model.protocol import Described, Task
 from rsl.tree import Literal, canonical
@@ -114,9 +114,9 @@ class InfoRoutes:
             "name": name,
             "is_default": name == site.default_service,
             "scheduler": service.signature.partition("@")[0],
-            "measured": moment(known.measured_at) if known.described else None,
+            "measured": format_iso_time(known.measured_at) if known.described else None,
             "trouble": known.trouble or (_SLOW if not known.described else None),
-            "closed": obstacle_to(site, name, self.store.fault()),
+            "closed": refusal_reason(site, name, self.store.fault()),
             "attributes": _accepted(described, policy),
             "facts": {**site.facts, **service.facts},
             "queues": [_published(each, limits, policy.ceilings) for each in queues],
@@ -151,7 +151,7 @@ class InfoRoutes:
         return queue
 
 
-def _allowed(queues: tuple[Queue, ...], policy: Policy) -> list[Queue]:
+def _allowed(queues: tuple[Queue, ...], policy: ServicePolicy) -> list[Queue]:
     """The admin's choices and default beat the scheduler's."""
     rule = policy.rules.get("queue")
     choices = {each.lower() for each in rule.choices} if rule else set()
@@ -168,10 +168,12 @@ def _allowed(queues: tuple[Queue, ...], policy: Policy) -> list[Queue]:
     return found
 
 
-def _accepted(described: Described, policy: Policy) -> list[str]:
+def _accepted(described: Described, policy: ServicePolicy) -> list[str]:
     honoured = set(map(canonical, described.honoured))
     names = (
-        name for name in ATTRIBUTES if name not in OF_SCHEDULERS or canonical(name) in honoured
+        name
+        for name in ATTRIBUTES
+        if name not in SCHEDULER_ATTRIBUTES or canonical(name) in honoured
     )
     rules = policy.rules
     barred = {key for key, rule in rules.items() if not rule.is_allowed}

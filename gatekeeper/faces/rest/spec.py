@@ -1,6 +1,6 @@
 """The OpenAPI description of the HTTPS face. Requests are routed and checked by it."""
 
-from duroc import addresses
+from duroc import routing
 from duroc.request import MAX_SUBJOBS
 from gatekeeper.auth.principal import LIMITED_OVER_HTTPS, Right
 from gram import VERSION
@@ -324,11 +324,11 @@ _ABOUT_A_JOB = {
                 is_closed=True,
                 messages={
                     "type": "object",
-                    "maxProperties": addresses.MAX_AT_ONCE,
-                    "propertyNames": _word(f"({addresses.NAME})", 30),
+                    "maxProperties": routing.MAX_BATCH_SIZE,
+                    "propertyNames": _word(f"({routing.NAME})", 30),
                     "additionalProperties": {
                         "type": "string",
-                        "maxLength": addresses.MAX_TEXT_BYTES,
+                        "maxLength": routing.MAX_TEXT_BYTES,
                     },
                 },
             ),

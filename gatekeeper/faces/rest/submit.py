@@ -13,7 +13,7 @@ from gatekeeper.jobs.views import JobViews
 from gatekeeper.net.reactor import pause
 from gram.contacts import DEFAULT_SERVICE
 from gram.errors import Code, GramError
-from gram.job_json import Json, moment
+from gram.job_json import Json, format_iso_time
 from gsi.credential import Credential
 from jobmanager.model.job import Job
 
@@ -35,7 +35,7 @@ class SubmitRoutes:
         async with self.jobs.guard.on_account(call.principal) as account:
             proxy = await self._accept(call)
             self.delegations.hold(call.principal, account.name, proxy)
-        expires = moment(proxy.expires.timestamp())
+        expires = format_iso_time(proxy.expires.timestamp())
         call.exchange.answer(200, {"proxy": kind_of(proxy), "expires": expires})
 
     async def renew(self, call: Call) -> Job:

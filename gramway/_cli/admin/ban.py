@@ -2,8 +2,8 @@
 
 from argparse import Namespace
 
-from clients.terminal.command import complain
-from gass.files import whole_file
+from clients.terminal.command import print_error
+from gass.files import atomic_write
 from gatekeeper.admin.socket_client import settings_in_force
 from gatekeeper.admin.state_access import audit_action
 from gatekeeper.errors import SiteError
@@ -25,7 +25,7 @@ def ban(args: Namespace) -> None:
         gridmap.append(settings.ban_list, identity, "")
     audit_action(settings, f"ban {identity}")
     if not gridmap.GridMap(settings.grid_mapfile).accounts(identity):
-        complain("Warning: that identity is not in the grid-mapfile; check its spelling.")
+        print_error("Warning: that identity is not in the grid-mapfile; check its spelling.")
     print(
         f"{identity} is banned. Its jobs keep running; "
         "`gramway admin cancel --identity` cancels them."
@@ -39,7 +39,7 @@ def unban(args: Namespace) -> None:
     if identity not in bans:
         raise SiteError(f"{quoted(identity)} is not in {settings.ban_list}; check its spelling")
     text = bans.without(identity)
-    with whole_file(settings.ban_list, "admin") as file:
+    with atomic_write(settings.ban_list, "admin") as file:
         file.write(text.encode())
     if identity in gridmap.BanList(settings.ban_list):
         raise SiteError(

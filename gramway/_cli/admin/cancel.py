@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from adapters.units import batches
-from clients.terminal.command import complain
+from clients.terminal.command import print_error
 from gatekeeper.admin.socket_client import await_gatekeeper, call
 from gatekeeper.admin.state_access import audit_action, records_of, service_to_filter_by
 from gatekeeper.errors import SiteError
@@ -34,7 +34,9 @@ def cancel(args: Namespace) -> int:
         service = service_to_filter_by(settings, records, args.service)
         named = list({job.id: job for job in map(records.job, args.jobs)}.values())
         jobs = named or records.jobs(Filter(states=_UNFINISHED, service=service), None)
-        jobs = [job for job in jobs if not identity or fields(job.identity) == fields(identity)]
+        jobs = [
+            job for job in jobs if not identity or fields(job.spec.identity) == fields(identity)
+        ]
         errors: dict[int, str] = {}
         for batch in batches([job.id for job in jobs if not job.state.is_final], _CANCELS_AT_ONCE):
             replies = call(
@@ -43,7 +45,7 @@ def cancel(args: Namespace) -> int:
             errors |= dict(zip(batch, replies, strict=True))
     audit_action(settings, "abandon" if args.abandon else "cancel", errors)
     for job_id, error in (pair for pair in errors.items() if pair[1]):
-        complain(printable(f"gramway: job {job_id}: {error}"))
+        print_error(printable(f"gramway: job {job_id}: {error}"))
     ended = len(jobs) - len(errors)
     print(
         f"Cancelled {sum(not error for error in errors.values())} job(s)"

@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from gatekeeper.admin.site_check import Examination
+from gatekeeper.admin.site_check import SiteChecks
 from gramway._cli.checklist import Checklist
 from gramway._cli.flags import flag, site_command
 
@@ -16,4 +16,4 @@ from gramway._cli.flags import flag, site_command
 )
 def check(args: Namespace) -> int:
     checklist = Checklist()
-    return checklist.run(Examination(args.folder, args.account, checklist.warn).steps())
+    return checklist.run(SiteChecks(args.folder, args.account, checklist.warn).steps())

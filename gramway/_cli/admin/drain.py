@@ -6,8 +6,8 @@ from contextlib import nullcontext
 
 from gatekeeper.admin.socket_client import settings_in_force
 from gatekeeper.admin.state_access import as_gatekeeper, audit_action, records_of
+from gatekeeper.config import drains
 from gatekeeper.config.settings import Settings
-from gatekeeper.scheduling import drains
 from gatekeeper.store import schema
 from gram.states import State
 from gramway._cli.flags import flag, site_command
@@ -29,7 +29,7 @@ def drain(args: Namespace) -> None:
             counts = records.counts()
     for name in names:
         with as_gatekeeper(settings) if settings.state_folder.exists() else nullcontext():
-            drains.drain(settings, name, args.why or drains.drained_because(settings, name) or "")
+            drains.drain(settings, name, args.why or drains.drain_reason(settings, name) or "")
         audit_action(settings, f"drain {name}")
         unfinished = sum(counts.get((name, state), 0) for state in State if not state.is_final)
         print(f"{name} takes no new jobs; {unfinished} have yet to end")
@@ -46,4 +46,4 @@ def reopen(args: Namespace) -> None:
 
 
 def _services(settings: Settings, names: list[str]) -> list[str]:
-    return [settings.service_meant(name) for name in names] or list(settings.services)
+    return [settings.service_by_short_name(name) for name in names] or list(settings.services)

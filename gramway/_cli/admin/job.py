@@ -3,9 +3,14 @@
 from argparse import Namespace
 from contextlib import suppress
 
-from gatekeeper.admin.facts import ABOUT_A_JOB, AUDIT_COLUMNS, audit_runs, job_facts
 from gatekeeper.admin.socket_client import NotServing, call, settings_in_force
 from gatekeeper.admin.state_access import records_of
+from gatekeeper.store.admin_details import (
+    AUDIT_COLUMNS,
+    JOB_FIELDS,
+    grouped_audit_entries,
+    job_details,
+)
 from gramway._cli import display
 from gramway._cli.flags import JOB, JSON, site_command
 from gramway._cli.reporting import print_json
@@ -19,14 +24,14 @@ def job(args: Namespace) -> None:
         record = records.job(args.job)
         with suppress(NotServing):
             live = call(settings, "status", job=record.id)
-        details = job_facts(settings, records, record, live)
+        details = job_details(settings, records, record, live)
     if args.json:
         print_json(details)
         return
-    rows = [[name.replace("_", " "), str(details[name])] for name in ABOUT_A_JOB if details[name]]
+    rows = [[name.replace("_", " "), str(details[name])] for name in JOB_FIELDS if details[name]]
     print(display.columns(rows, is_cut=False))
     print(f"\n{display.job_details(details)}\n\nRequests, in the audit log:")
-    for first, repeats in audit_runs(details):
+    for first, repeats in grouped_audit_entries(details):
         line = "  ".join(str(first[name]) for name in AUDIT_COLUMNS if first[name])
         print(f"  {printable(line)}" + (f" (and {repeats} more)" if repeats else ""))
     if details["audit_error"]:

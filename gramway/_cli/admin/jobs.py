@@ -5,12 +5,12 @@ from contextlib import suppress
 from dataclasses import replace
 
 from adapters.units import batches
-from clients.terminal.command import complain
-from gatekeeper.admin.facts import reason_of
+from clients.terminal.command import print_error
 from gatekeeper.admin.socket_client import call, settings_in_force
 from gatekeeper.admin.state_access import records_of, service_to_filter_by
 from gatekeeper.config.settings import Settings
 from gatekeeper.errors import SiteError
+from gatekeeper.store.admin_details import reason_of
 from gatekeeper.store.records import Filter, Records
 from gram.job_json import Json
 from gram.states import State
@@ -52,7 +52,7 @@ def jobs(args: Namespace) -> None:
         return
     display.print_jobs([row | {"reason": reason_of(row)} for row in rows], None, "identity")
     if len(rows) < matches:
-        complain(f"These are the newest {len(rows):,} of {matches:,} jobs; -n shows more.")
+        print_error(f"These are the newest {len(rows):,} of {matches:,} jobs; -n shows more.")
 
 
 def _read_progress(settings: Settings, records: Records, query: Filter, limit: int | None) -> Json:

@@ -12,9 +12,8 @@ from typing import BinaryIO
 
 from gatekeeper.admin.socket_client import settings_in_force
 from gatekeeper.admin.state_access import as_gatekeeper, audit_action
-from gatekeeper.config import served
 from gatekeeper.errors import SiteError
-from gatekeeper.launcher import permissions
+from gatekeeper.launcher import permissions, served
 from gatekeeper.store import backups, latest_change, schema, store_file
 from gramway._cli.flags import flag, site_command, switch
 

@@ -2,9 +2,9 @@
 
 from argparse import Namespace
 
-from gatekeeper.admin.facts import done_but_failed, with_job_counts
 from gatekeeper.admin.socket_client import await_gatekeeper, call
 from gatekeeper.admin.state_access import records_of
+from gatekeeper.store.admin_details import done_but_failed, with_job_counts
 from gram.job_json import Json
 from gram.states import LIFECYCLE_ORDER
 from gramway._cli import display

@@ -13,14 +13,14 @@ from typing import NamedTuple, NoReturn
 
 from cryptography import x509
 
-from gatekeeper.admin import issued
+from gatekeeper.ca import issued
 from gatekeeper.ca.key_pairs import read_pair
 from gatekeeper.config.settings import Settings
 from gatekeeper.errors import SiteError
 from gatekeeper.launcher.accounts import acting_as_owner_of, job_account, own_account
 from gsi import gridmap, pem
-from gsi.ca import Authority
-from gsi.credential import PublicKey, certificate_pem, key_pem, moment
+from gsi.ca import CertificateAuthority
+from gsi.credential import PublicKey, certificate_pem, format_utc, key_pem
 from gsi.files import write_durably, write_private
 from gsi.names import one_line
 from gsi.proxy import make_proxy
@@ -54,7 +54,7 @@ def add_user(
     authority = _load_authority(settings)
     ca = authority.credential.certificate
     if authority.credential.seconds_left <= 0:
-        expiry = moment(authority.credential.expires)
+        expiry = format_utc(authority.credential.expires)
         raise SiteError(f"the site's CA expired at {expiry}; make a new site with gramway init")
     if not TrustFolder(settings.trust_folder).has_ca(ca, stem_of(ca)):
         raise SiteError(
@@ -62,7 +62,7 @@ def add_user(
             f"{settings.folder / 'certificates'}, "
             "or map the user's own certificate in the grid-mapfile"
         )
-    with usual_modes():
+    with standard_umask():
         return issue_user(settings, authority, name, account, key)
 
 
@@ -83,14 +83,14 @@ def account_for(settings: Settings, user: str, requested: str | None) -> str:
 
 def issue_user(
     settings: Settings,
-    authority: Authority,
+    authority: CertificateAuthority,
     name: str,
     account: str | None,
     key: PublicKey | None = None,
 ) -> str:
     """Issue a new user's certificate, write the user's folder, and return the identity."""
     with issued.editing(settings, authority) as record:
-        if record.name_like(name):
+        if record.find_name(name):
             raise SiteError(
                 f"{settings.folder} has a user {quoted(name)} already; choose another name, "
                 "or use gramway renew-user or gramway remove-user"
@@ -124,7 +124,7 @@ def renew_user(settings: Settings, name: str, key: PublicKey | None = None) -> t
     """Certify a user's present key, or a new one. Return the name as issued, and the new expiry."""
     authority = _load_authority(settings)
     with issued.editing(settings, authority) as record:
-        name = record.name_like(name) or refuse_unknown_user(settings, name)
+        name = record.find_name(name) or refuse_unknown_user(settings, name)
         if key and record.users[name].site_holds_key:
             raise SiteError(
                 f"the site holds the key of {quoted(name)}, which would stay valid; revoke it with "
@@ -149,7 +149,7 @@ def renew_due_users(settings: Settings) -> dict[str, datetime]:
 
 def _renew(
     settings: Settings,
-    authority: Authority,
+    authority: CertificateAuthority,
     record: issued.IssuedRecord,
     name: str,
     key: PublicKey | None = None,
@@ -178,8 +178,8 @@ def remove_user(settings: Settings, name: str) -> UserRemoval:
     """Revoke a user's certificates, and remove the mapping and the files. It is safe to repeat."""
     _check_name(name)
     authority = _load_authority(settings)
-    with issued.editing(settings, authority) as record, usual_modes():
-        name = record.name_like(name) or name
+    with issued.editing(settings, authority) as record, standard_umask():
+        name = record.find_name(name) or name
         identity = one_line(authority.subject_for(name))
         if name not in record.users:
             if not gridmap.GridMap(settings.grid_mapfile).accounts(identity):
@@ -219,7 +219,7 @@ def home_of(settings: Settings, name: str) -> Path:
 
 
 @contextmanager
-def usual_modes() -> Iterator[None]:
+def standard_umask() -> Iterator[None]:
     """Use umask 022 for a while, so that others can read public files but write none."""
     old_umask = os.umask(0o022)
     try:
@@ -248,14 +248,14 @@ def refuse_unknown_user(settings: Settings, name: str) -> NoReturn:
     raise SiteError(f"the site has no user {quoted(name)}{hint}")
 
 
-def _load_authority(settings: Settings) -> Authority:
+def _load_authority(settings: Settings) -> CertificateAuthority:
     _check_is_admin(settings)
     if not (settings.folder / "ca.pem").exists():
         raise SiteError(
             "the site has no CA of its own; "
             f"map or unmap the user's certificate in {settings.grid_mapfile}"
         )
-    return Authority(read_pair(settings.folder / "ca.pem"))
+    return CertificateAuthority(read_pair(settings.folder / "ca.pem"))
 
 
 def expires_soon(certificate: x509.Certificate | None) -> bool:
@@ -268,6 +268,6 @@ def expiry_warning(settings: Settings, name: str, certificate: x509.Certificate)
     verb = "expired" if expiry < datetime.now(UTC) else "expires"
     command = shlex.join(["gramway", "renew-user", str(settings.folder), name])
     return (
-        f"the certificate of {quoted(name)} {verb} at {moment(expiry)}; "
+        f"the certificate of {quoted(name)} {verb} at {format_utc(expiry)}; "
         f"the site's admin renews it with: {command}"
     )

@@ -7,7 +7,7 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from gass.files import whole_file
+from gass.files import atomic_write
 from gatekeeper.config.settings import Settings
 from jobmanager.tasks.kept_output import reserve_of
 from rsl.errors import printable
@@ -31,16 +31,16 @@ def is_disk_full(settings: Settings) -> bool:
     return any(disk.free <= reserve_of(disk.total, settings.min_free_megabytes) for disk in disks)
 
 
-def obstacle_to(settings: Settings, service: str, store_error: str) -> str | None:
+def refusal_reason(settings: Settings, service: str, store_error: str) -> str | None:
     """Return why a service refuses new jobs, or None if it accepts them."""
     if store_error:
         return STORE_IS_UNUSABLE
-    if (reason := drained_because(settings, service)) is not None:
+    if (reason := drain_reason(settings, service)) is not None:
         return f"{service} takes no new jobs for now{f' ({reason})' if reason else ''}; try later"
     return DISK_IS_FULL if is_disk_full(settings) else None
 
 
-def drained_because(settings: Settings, service: str) -> str | None:
+def drain_reason(settings: Settings, service: str) -> str | None:
     """Return the admin's reason for a drain, which may be "", or None if there is no drain."""
     with suppress(FileNotFoundError), open(_drain_file(settings, service), "rb") as file:
         return printable(file.read(1000).decode(errors="replace").strip())
@@ -50,7 +50,7 @@ def drained_because(settings: Settings, service: str) -> str | None:
 def drain(settings: Settings, service: str, reason: str) -> None:
     """Make a service refuse new jobs. This also works before the site is first served."""
     settings.state_folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with whole_file(Path(_drain_file(settings, service)), "admin", 0o644) as file:
+    with atomic_write(Path(_drain_file(settings, service)), "admin", 0o644) as file:
         file.write(reason.encode(errors="replace"))
 
 

@@ -18,13 +18,12 @@ from gatekeeper.config.settings import Settings
 from gatekeeper.errors import SiteError
 from gatekeeper.launcher.accounts import acting_as_owner_of
 from gsi import pem
-from gsi.ca import Authority
+from gsi.ca import CertificateAuthority
 from gsi.credential import MAX_FILE_BYTES, certificate_pem
 from gsi.errors import GsiError
 from gsi.files import write_durably
-from gsi.revocation import Crl
 from gsi.trust import TrustFolder, is_issued_by
-from gsi.trust_files import stem_of
+from gsi.trust_files import Crl, stem_of
 
 FILE_NAME = "issued.json"
 FORMAT = 1
@@ -59,7 +58,7 @@ class IssuedRecord:
     revoked: dict[str, str] = field(default_factory=dict)  # the time of revocation, by serial
     revoked_keys: list[str] = field(default_factory=list)
 
-    def name_like(self, name: str) -> str | None:
+    def find_name(self, name: str) -> str | None:
         """Return the user's name as it was issued. Identities match in any letter case."""
         return next((issued for issued in self.users if issued.lower() == name.lower()), None)
 
@@ -106,7 +105,7 @@ def read(settings: Settings) -> IssuedRecord:
         raise SiteError(f"{path} is damaged; restore it from a backup") from None
 
 
-def save(settings: Settings, authority: Authority, record: IssuedRecord) -> None:
+def save(settings: Settings, authority: CertificateAuthority, record: IssuedRecord) -> None:
     """Write the record, and then update the CA's CRL to match it."""
     text = json.dumps({"format": FORMAT, **asdict(record)}, indent=1)
     write_durably(settings.folder / FILE_NAME, f"{text}\n".encode())
@@ -116,7 +115,7 @@ def save(settings: Settings, authority: Authority, record: IssuedRecord) -> None
 
 
 @contextmanager
-def editing(settings: Settings, authority: Authority) -> Iterator[IssuedRecord]:
+def editing(settings: Settings, authority: CertificateAuthority) -> Iterator[IssuedRecord]:
     """Lock the record and yield it, after adding any user who has a folder but no entry."""
     with (settings.folder / "ca.pem").open("rb") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -127,7 +126,7 @@ def editing(settings: Settings, authority: Authority) -> Iterator[IssuedRecord]:
         yield record
 
 
-def _user_from_folder(home: Path, authority: Authority) -> IssuedUser:
+def _user_from_folder(home: Path, authority: CertificateAuthority) -> IssuedUser:
     """Return an entry for a user who is older than the record.
 
     Only certificates that this CA issued for that name count.
@@ -146,7 +145,9 @@ def _user_from_folder(home: Path, authority: Authority) -> IssuedUser:
     return user
 
 
-def _publish_crl(folder: Path, authority: Authority, revoked: dict[int, datetime]) -> None:
+def _publish_crl(
+    folder: Path, authority: CertificateAuthority, revoked: dict[int, datetime]
+) -> None:
     """Sign a new CRL, unless the existing one is up to date. Entries added by hand are kept."""
     ca = authority.credential.certificate
     existing: list[Crl] = []

@@ -16,20 +16,20 @@ from gram.subjob import World
 
 MAX_TEXT_BYTES = 4096
 MAX_MESSAGES = 100_000  # from one subjob
-MAX_AT_ONCE = 100
+MAX_BATCH_SIZE = 100
 
 _MAX_LINE_BYTES = 8 * MAX_TEXT_BYTES
 
 _SENT = r"([0-9]{1,7})\.([0-9]{1,7}|all)\.[0-9]{1,7}"
 _GONE = r"gone\.([0-9]{1,7})"
 NAME = rf"{_SENT}|{_GONE}|ended\.[0-9]{{1,7}}\.[0-9]{{1,7}}"
-THE_END = "end"  # the last message that a subjob sends
+END_OF_MESSAGES = "end"  # the last message that a subjob sends
 LISTENING = "listening"
 
 Messages = dict[str, str]
 
 
-class Router:
+class RoutingTable:
     """A router whose methods return the messages to deliver, by the index of the receiving subjob.
 
     A subjob can send only for its own ranks, and a repeated message is dropped.
@@ -52,11 +52,11 @@ class Router:
                     routed[index][match[0]] = text
         return routed
 
-    def departures(self, sender: int, messages: Mapping[str, str]) -> dict[int, Messages]:
+    def rank_exit_notices(self, sender: int, messages: Mapping[str, str]) -> dict[int, Messages]:
         """Return notices of ranks that have exited. Deliver them after the result of `route`."""
         return self._notify(sender, [m[0] for m, _ in self._new_messages(sender, messages, _GONE)])
 
-    def farewell(self, sender: int) -> dict[int, Messages]:
+    def subjob_exit_notices(self, sender: int) -> dict[int, Messages]:
         """Return notices that a whole subjob has ended, so that no process waits for it."""
         ranks = self._ranks[sender]
         return self._notify(sender, [f"ended.{ranks.start}.{ranks.stop}"])
@@ -79,7 +79,7 @@ class Router:
                 yield match, text
 
 
-class Reader:
+class MessageReader:
     """A parser for a stream of JSON lines, each with the name and the text of a message."""
 
     def __init__(self) -> None:
@@ -97,4 +97,7 @@ class Reader:
 
 def in_batches(messages: Messages) -> Iterator[Messages]:
     pairs = list(messages.items())
-    return (dict(pairs[start : start + MAX_AT_ONCE]) for start in range(0, len(pairs), MAX_AT_ONCE))
+    return (
+        dict(pairs[start : start + MAX_BATCH_SIZE])
+        for start in range(0, len(pairs), MAX_BATCH_SIZE)
+    )

@@ -15,7 +15,7 @@ from gram.states import LIFECYCLE_ORDER
 from jobmanager.model.job import Job
 
 # These are keys of the result of `job_details`, and of each entry in its "audit" list.
-ABOUT_A_JOB = (
+JOB_FIELDS = (
     *("job", "name", "identity", "account", "service", "project", "count", "folder"),
     *("request", "refused_order"),
 )
@@ -46,7 +46,7 @@ def done_but_failed(service: Json) -> int:
     return int(service["failed"] - service["jobs"]["FAILED"])
 
 
-def job_facts(settings: Settings, records: Records, job: Job, live: Json) -> Json:
+def job_details(settings: Settings, records: Records, job: Job, live: Json) -> Json:
     """Return all the details of one job. `live` comes from the gatekeeper, if it is running."""
     audit, error = [], None
     try:
@@ -67,7 +67,7 @@ def _audit_entries(log: Path, job_id: int) -> Iterator[Json]:
                 yield json.loads(line)
 
 
-def audit_runs(details: Json) -> Iterator[tuple[Json, int]]:
+def grouped_audit_entries(details: Json) -> Iterator[tuple[Json, int]]:
     """Yield the first of each series of similar audit entries, and the number of its repeats."""
     for _, (first, *repeats) in groupby(
         details["audit"], itemgetter("action", "identity", "decision")

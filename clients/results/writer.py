@@ -13,7 +13,7 @@ from typing import BinaryIO
 from clients.jobs.private_keys import holds_key
 from clients.results import pending
 from clients.results.changes import CHANGED, are_equal, free_name, has_changed, has_moved, notice_of
-from gass.files import make_executable, whole_file
+from gass.files import atomic_write, make_executable
 from gram.contacts import JobContact
 
 _MAX_PARALLEL_SYNCS = 8
@@ -135,7 +135,7 @@ class ResultWriter:
                 else:
                     os.unlink(partial)
 
-        with whole_file(place, self._rules.suffix, rename=rename) as file:
+        with atomic_write(place, self._rules.suffix, rename=rename) as file:
             file.writelines(chunks)
             if is_program:
                 make_executable(file)

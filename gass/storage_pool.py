@@ -7,26 +7,30 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Self, cast
 
-from gass.access import Access
-from gass.local import Local
+from gass.access import StorageAccess
+from gass.local import LocalStorage
 from gass.plugins import load_plugin
 from gass.storage import Storage, TransferError
 from gass.web import WebStorage
 from gram.locations import FILE_SCHEME, Url
 
 # These classes are imported when they are first needed.
-_REMOTE = {"ftp": "gass.ftp:Ftp", "gsiftp": "gass.gridftp:GridFtpStorage", "sftp": "gass.sftp:Sftp"}
+_REMOTE = {
+    "ftp": "gass.ftp:FtpStorage",
+    "gsiftp": "gass.gridftp:GridFtpStorage",
+    "sftp": "gass.sftp:SftpStorage",
+}
 
 _Factory = Callable[[], Storage]
 
 
-class Storages:
+class StoragePool:
     """A thread-safe pool of storage connections."""
 
-    def __init__(self, access: Access, local_schemes: Mapping[str, _Factory] = {}) -> None:
+    def __init__(self, access: StorageAccess, local_schemes: Mapping[str, _Factory] = {}) -> None:
         """Make an empty pool. `local_schemes` serve URLs with no host, to which no rule applies."""
         self.access = access
-        self._local_schemes = {FILE_SCHEME: Local, **local_schemes}
+        self._local_schemes = {FILE_SCHEME: LocalStorage, **local_schemes}
         self._idle: defaultdict[object, list[Storage]] = defaultdict(list)
         self._lock = threading.Lock()
 

@@ -13,7 +13,7 @@ from adapters.scheduler import Scheduler
 from adapters.service import FORK
 from adapters.ssh import SshShell
 from clients.jobs import requests
-from clients.jobs.gram_job import RemoteJob
+from clients.jobs.gram_job import GramJob
 from clients.jobs.submission import Plan, Submission, Until
 from clients.transport.user import User
 from gatekeeper.admin.site_folder import toml_value
@@ -46,8 +46,8 @@ class SiteHarness:
         self._user, self._contact, self._log, self._more_rsl = user, contact, log, more_rsl
         self.patience = patience
         self.scheduler: Scheduler | None = None  # None on fork
-        self._jobs: list[RemoteJob] = []
-        self._all_jobs: list[RemoteJob] = []  # shared with the copies from `with_no_jobs`
+        self._jobs: list[GramJob] = []
+        self._all_jobs: list[GramJob] = []  # shared with the copies from `with_no_jobs`
         self._lines_read = 0
 
     def with_no_jobs(self) -> Self:
@@ -56,7 +56,7 @@ class SiteHarness:
         harness._jobs = []
         return harness
 
-    def submit(self, script: str, rsl: str = "", *more: Relation, dry: bool = False) -> RemoteJob:
+    def submit(self, script: str, rsl: str = "", *more: Relation, dry: bool = False) -> GramJob:
         """Submit a shell script. Raises `GramError`, even for a dry run that passes."""
         program = assignment("executable", "/bin/sh"), assignment("arguments", "-c", script)
         relations = "".join(f"({unparse(relation)})" for relation in (*program, *more))
@@ -72,13 +72,13 @@ class SiteHarness:
             contact = submission.submit()
             if contact is None:
                 raise GramError(Code.DRY_RUN)
-        job = RemoteJob(self._user, contact)
+        job = GramJob(self._user, contact)
         self._jobs.append(job)
         self._all_jobs.append(job)
         return job
 
     def wait_until(
-        self, job: RemoteJob, what: str, is_reached: Callable[[Status], object], hint: str = ""
+        self, job: GramJob, what: str, is_reached: Callable[[Status], object], hint: str = ""
     ) -> Status:
         """Poll a job until `is_reached`. If the job ends or times out first, fail with `hint`."""
         deadline = time.monotonic() + self.patience
@@ -93,10 +93,10 @@ class SiteHarness:
             time.sleep(_POLL_SECONDS)
         return status
 
-    def wait_for_state(self, job: RemoteJob, state: State, hint: str = "") -> Status:
+    def wait_for_state(self, job: GramJob, state: State, hint: str = "") -> Status:
         return self.wait_until(job, state.name, lambda status: status.state is state, hint)
 
-    def output(self, job: RemoteJob, stream: str = "stdout") -> str:
+    def output(self, job: GramJob, stream: str = "stdout") -> str:
         return b"".join(job.output(OutputRequest(stream))).decode(errors="replace")
 
     def new_log_lines(self) -> list[str]:
@@ -119,7 +119,7 @@ def format_status(status: Status) -> str:
 
 
 @contextmanager
-def trial_of(
+def start_harness(
     settings: Settings, name: str, more_rsl: str, patience: float
 ) -> Iterator[SiteHarness]:
     """Start a private site that has the named service, and yield a harness for it.
@@ -129,7 +129,7 @@ def trial_of(
     """
     account, service = own_account(), settings.services[name]
     top_level = {
-        "jobs_folder": str(account.place(settings.jobs_folder)),
+        "jobs_folder": str(account.expand(settings.jobs_folder)),
         "cancel_grace_seconds": settings.cancel_grace_seconds,
         "environment": settings.environment,
     }

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from gass.cache import Cache, SourceRecord
 from gass.copier import Copier, Transfer
-from gass.relay import shown
+from gass.relay import format_urls
 from gass.storage import Entry, FileStat
-from gram.locations import Url, spelt_out
+from gram.locations import Url, unmasked_text
 
 _OLD_SECONDS = 86400.0  # more than the error of any server's clock
 # For each server, a lower bound on how far its clock is ahead of the local monotonic clock.
@@ -28,13 +28,15 @@ def fetch_once(cache: Cache, copier: Copier, transfer: Transfer, counted_as: Url
     settled_at = _settled_at(source, latest)
     # Each command serves its files under a different URL, so a unique version is a better key.
     name = (
-        latest.version if isinstance(latest, FileStat) and latest.is_unique else spelt_out(source)
+        latest.version
+        if isinstance(latest, FileStat) and latest.is_unique
+        else unmasked_text(source)
     )
     with cache.source(name, str(transfer.checksum)) as record_file:
         cached = SourceRecord.read(record_file)
         is_fresh = cached and _is_fresh(cached, latest, requested_at, bool(transfer.checksum))
         if cached and is_fresh and (content := cache.reuse(cached, entry)):
-            copier.meter.note(counted_as, 0, 0, is_done=True)
+            copier.meter.update(counted_as, 0, 0, is_done=True)
             return content
         time.sleep(max(0, settled_at - time.monotonic()))
         entry.parent.mkdir(exist_ok=True)
@@ -44,7 +46,7 @@ def fetch_once(cache: Cache, copier: Copier, transfer: Transfer, counted_as: Url
         if fetched.version == latest.version or not (latest.version or is_stream):
             SourceRecord(
                 identity=cache.identity,
-                url=shown(str(source)),
+                url=format_urls(str(source)),
                 version=latest.version,
                 began_at=0.0 if is_stream else began_at,
                 content=content.name,

@@ -5,7 +5,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from gass.files import whole_file
+from gass.files import atomic_write
 from gatekeeper.config import settings_file
 from gatekeeper.config.settings import Origin, Settings
 from gatekeeper.errors import SiteError
@@ -51,7 +51,7 @@ def save(settings: Settings) -> None:
     data = json.dumps(copy, indent=1).encode()
     # An unchanged copy is not written again, since the disk may be full.
     if not (path.exists() and path.read_bytes() == data):
-        with whole_file(path, "launcher", 0o644) as file:
+        with atomic_write(path, "launcher", 0o644) as file:
             file.write(data)
 
 
