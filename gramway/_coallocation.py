@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
+from clients.broker.placement import with_places
 from clients.coallocation.coallocator import Coallocator, seconds_to
 from clients.coallocation.subjob import Common, Member
 from clients.jobs import requests
 from clients.jobs.defaults import with_required_queue
 from clients.jobs.file_grants import Files, sources_of
 from clients.jobs.https_job import HttpsJob
-from clients.jobs.placement import with_places
 from clients.jobs.submission import Plan
 from clients.transport.index import contact_named, has_index
 from duroc.request import split

@@ -62,7 +62,7 @@ _SIZES = {
         "exchanges; {duroc.routing.MAX_MESSAGES} out of a subjob"
     ),
     "An index": "{clients.transport.index.MAX_SITES} sites; at a URL, {clients.transport.index.MAX_BYTES:B}",
-    "A brokered request": "{clients.broker.matcher.MAX_WAYS} alternatives",
+    "A brokered request": "{clients.broker.matcher._MAX_ALTERNATIVES} alternatives",
     "A submit file": (
         "{rsl.source._MAX_BYTES:B} and {clients.condor.statements.MAX_JOBS} jobs. A value: "
         "{clients.condor.macros.MAX_EXPANSION:B}, with macros "

@@ -13,8 +13,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from clients.broker.placement import submitted
 from clients.jobs.handle import wait_for_end
-from clients.jobs.placement import submitted
 from clients.jobs.requests import as_one_job
 from clients.jobs.submission import Plan
 from clients.transport.retry import with_retries

@@ -1,1 +1,1 @@
-"""The broker, which chooses a site for a job from the descriptions that sites give."""
+"""Choosing a site for each job, from what sites say of themselves, and sending the job there."""

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Iterator
 
+from clients.broker.bulk_submitter import Order
 from clients.condor.classad.syntax import names_in
 from clients.condor.commands import JobCommands
 from clients.condor.macros import Macro
 from clients.condor.statements import Statement, SubmitContext, queued_jobs
 from clients.condor.translator import JobTranslator
-from clients.jobs.bulk_submitter import Order
 from clients.lines import SourceLine
 from clients.terminal.progress import Notify, without_repeats
 from rsl.errors import did_you_mean

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
 
+from clients.broker.bulk_submitter import Order
 from clients.broker.ranking import BrokerRequest
 from clients.condor.classad.syntax import Constant, Expression, parse
 from clients.condor.commands import JobCommands, split_arguments
 from clients.condor.matchmaking import JobAd
 from clients.jobs import requests
-from clients.jobs.bulk_submitter import Order
 from clients.jobs.defaults import FRESH_DIRECTORY
 from clients.lines import SourceLine
 from clients.results.plan import OutputPlan

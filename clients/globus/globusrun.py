@@ -4,10 +4,10 @@ import signal
 import sys
 from argparse import Namespace
 
+from clients.broker.placement import places_for
 from clients.globus.reporting import as_exit_status, print_status, run_job, submission_failed
 from clients.jobs.file_grants import Files
 from clients.jobs.https_job import open_job
-from clients.jobs.placement import places_for
 from clients.jobs.submission import Plan, Until
 from clients.terminal.command import GlobusFlagParser, UsageError, print_error
 from clients.transport import gram_client

@@ -7,12 +7,12 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
+from clients.broker.placement import with_places
 from clients.coallocation.coallocator import Coallocator
 from clients.coallocation.subjob import UNREAD, Common, Member, Phase
 from clients.globus.reporting import as_exit_status
 from clients.jobs import requests
 from clients.jobs.file_grants import Files
-from clients.jobs.placement import with_places
 from clients.jobs.submission import Plan, Until
 from clients.terminal.command import print_error, program
 from clients.transport.index import has_index

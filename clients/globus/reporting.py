@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 
+from clients.broker.placement import submitted
 from clients.jobs.https_job import open_job
-from clients.jobs.placement import submitted
 from clients.jobs.submission import Plan, Until
 from clients.terminal.command import print_error
 from clients.transport.user import User

@@ -162,17 +162,19 @@ class Grants:
 
     def _put_in_place(self, partial_name: str, target_name: str) -> None:
         """Spare a file that has changed since the submission, as a fetch does."""
-        from clients.results import changes
+        from clients.jobs import local_changes
 
         partial, target = Path(partial_name), Path(os.path.realpath(target_name))
         since = max(self._submitted_at.get(each, 0) for each in (target, *target.parents))
         with self._renaming:
-            is_taken = since and target.exists() and changes.has_changed(target, since, partial)
-            is_spared = is_taken and not changes.are_equal(partial, target)
-            place = changes.free_name(target, "new") if is_spared else target
+            is_taken = (
+                since and target.exists() and local_changes.has_changed(target, since, partial)
+            )
+            is_spared = is_taken and not local_changes.are_equal(partial, target)
+            place = local_changes.free_name(target, "new") if is_spared else target
             os.replace(partial, place)
         if is_spared:
-            self._tell(printable(changes.notice_of(target, changes.CHANGED, place)))
+            self._tell(printable(local_changes.notice_of(target, local_changes.CHANGED, place)))
 
     def serve(self, channel: TlsChannel) -> None:
         self._server.serve(channel)

@@ -6,12 +6,12 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from clients.condor.user_log import log_end
 from clients.jobs.https_job import HttpsJob, results_in, status_in
 from clients.jobs.requests import STREAMS
 from clients.results import pending
 from clients.results.download import ResultEntry, ResultsResponse
 from clients.results.plan import OutputPlan
+from clients.results.user_log import log_end
 from clients.results.writer import FetchJournal, OverwriteRules, ResultWriter, open_journal
 from clients.transport.retry import is_temporary, with_retries
 from gram.errors import Code, GramError

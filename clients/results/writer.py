@@ -10,9 +10,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+from clients.jobs.local_changes import (
+    CHANGED,
+    are_equal,
+    free_name,
+    has_changed,
+    has_moved,
+    notice_of,
+)
 from clients.jobs.private_keys import holds_key
 from clients.results import pending
-from clients.results.changes import CHANGED, are_equal, free_name, has_changed, has_moved, notice_of
 from gass.files import atomic_write, make_executable
 from gram.contacts import JobContact
 

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from gatekeeper.auth.audit import AuditEntry
+from gatekeeper.auth.audit import AuditEntry, AuditLog
 from gatekeeper.config.settings import Settings
 from gatekeeper.errors import SiteError
 from gatekeeper.launcher.accounts import acting_as_owner_of, own_account

@@ -4,12 +4,12 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
+from clients.broker.bulk_submitter import BulkSubmitter
 from clients.condor.dag.graph import DagNode, Graph
 from clients.condor.dag.journal import DagJournal, NodeRecord, records_in
 from clients.condor.dag.node_files import check_files
 from clients.condor.dag.parser import MAX_BYTES, read_graph, read_rescue_file
 from clients.condor.dag.runner import DagRunner
-from clients.jobs.bulk_submitter import BulkSubmitter
 from clients.results.report import UnfetchedReport
 from clients.terminal.command import interrupt_on_sigterm, print_error
 from clients.terminal.progress import ProgressLine, bar

@@ -5,11 +5,11 @@ import os
 import sys
 from argparse import Namespace
 
+from clients.broker.placement import places_for, submitted
 from clients.jobs import requests
 from clients.jobs.defaults import is_fresh
 from clients.jobs.file_grants import Files
 from clients.jobs.https_job import over_https
-from clients.jobs.placement import places_for, submitted
 from clients.jobs.stdin_forwarder import has_input
 from clients.jobs.submission import Plan
 from clients.terminal.command import print_error

@@ -7,16 +7,16 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 
-from clients.condor.user_log import log_submission
+from clients.broker.placement import places_for, submitted
 from clients.globus.reporting import as_exit_status
 from clients.jobs import requests
 from clients.jobs.defaults import with_required_queue
 from clients.jobs.file_grants import Files
 from clients.jobs.https_job import HttpsJob
-from clients.jobs.placement import places_for, submitted
 from clients.jobs.submission import Plan, Submission, Until
 from clients.results import pending
 from clients.results.plan import OutputPlan
+from clients.results.user_log import log_submission
 from clients.terminal.command import print_error
 from clients.transport.user import User
 from gram.contacts import ServiceContact

@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from clients.broker.bulk_submitter import BulkSubmitter, Order, Ticket
 from clients.condor.statements import SubmitContext, read_statements
 from clients.condor.submit_file import orders_of
-from clients.condor.user_log import log_submission
 from clients.globus.reporting import as_exit_status
-from clients.jobs.bulk_submitter import BulkSubmitter, Order, Ticket
 from clients.jobs.https_job import status_in
 from clients.results import pending
 from clients.results.fetch import FetchOptions
+from clients.results.user_log import log_submission
 from clients.terminal.command import interrupt_on_sigterm, print_error
 from clients.transport.user import User
 from gram.contacts import ServiceContact

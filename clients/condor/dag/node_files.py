@@ -5,12 +5,12 @@ import re
 from collections.abc import Callable
 from functools import lru_cache
 
+from clients.broker.bulk_submitter import Order
 from clients.broker.ranking import BrokerRequest
 from clients.condor.dag.graph import DagNode, Graph
 from clients.condor.macros import Macro
 from clients.condor.statements import Statement, SubmitContext, read_statements
 from clients.condor.submit_file import orders_of
-from clients.jobs.bulk_submitter import Order
 from clients.jobs.defaults import with_defaults
 from clients.results.plan import OutputPlan
 from clients.terminal.progress import Notify

@@ -7,19 +7,19 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
+from clients.broker.bulk_submitter import BulkSubmitter, Ticket
 from clients.broker.ranking import SiteChoice
 from clients.condor.dag.graph import DagNode
 from clients.condor.dag.journal import DagJournal
 from clients.condor.dag.node_files import orders_for
 from clients.condor.dag.node_results import NodeResults
-from clients.condor.user_log import log_submission
-from clients.jobs.bulk_submitter import BulkSubmitter, Ticket
 from clients.jobs.https_job import HttpsJob, status_in
 from clients.jobs.site_session import is_surely_refused
 from clients.results import pending
 from clients.results.fetch import FetchOptions, FetchOutcome, fetch_results, was_fetched
 from clients.results.plan import OutputPlan
 from clients.results.report import UnfetchedReport
+from clients.results.user_log import log_submission
 from clients.terminal.progress import Notify, without_repeats
 from clients.transport.retry import is_temporary, with_retries
 from gass.relay import format_urls

@@ -9,11 +9,11 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 
+from clients.broker.bulk_submitter import BulkSubmitter, Ticket
 from clients.condor.dag.graph import DagNode, DependencyCounter, Graph
 from clients.condor.dag.journal import DagJournal
 from clients.condor.dag.node_jobs import NodeJobs
 from clients.condor.dag.ready_queue import ReadyQueue
-from clients.jobs.bulk_submitter import BulkSubmitter, Ticket
 from clients.results.report import UnfetchedReport
 from clients.terminal.progress import Notify
 from rsl.errors import printable

@@ -8,6 +8,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeVar
 
+from clients.broker.placement import needs_broker
 from clients.broker.ranking import Broker, BrokerRequest, SiteChoice
 from clients.jobs import requests
 from clients.jobs.defaults import with_defaults
@@ -15,7 +16,6 @@ from clients.jobs.events import listen
 from clients.jobs.file_grants import Grants, sources_of
 from clients.jobs.https_job import HttpsJob
 from clients.jobs.input_holder import BEFORE_QUEUE
-from clients.jobs.placement import needs_broker
 from clients.jobs.site_session import HttpsSession, is_surely_refused
 from clients.results.plan import OutputPlan
 from clients.terminal.progress import Notify, without_repeats
