@@ -4,10 +4,10 @@ import signal
 import pytest
 from hypothesis import settings
 
-from clusters import lab  # noqa: F401 - a fixture
 from lab import stock
-from servers import servers  # noqa: F401 - a fixture
-from support import IMPATIENT, Harness
+from support.clusters import lab  # noqa: F401 - a fixture
+from support.harness import IMPATIENT, Harness
+from support.servers import servers  # noqa: F401 - a fixture
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -1,0 +1,219 @@
+"""The manual's examples work as they are written."""
+
+import doctest
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import gramway
+from gatekeeper.admin.site_folder import free_port
+from gatekeeper.config import settings_file
+from gatekeeper.config.policy import read_rules
+from gram.request_text import parse_request
+from gramway._cli.main import parser_for
+from lab.ours import BIN, SYSTEM_PATH
+from support.clusters import section
+from support.fakes import executable
+from support.manual import PAGES, TOP, blocks, examples, follow
+from support.rsl import sh
+
+SIMULATE = "mkdir -p results; echo 42 | tee result.dat results/a a.png a.ckpt"
+
+
+@pytest.fixture
+def newcomer():
+    return {"PATH": f"{BIN}:{SYSTEM_PATH}", "HOME": os.getcwd(), "LC_ALL": "C.UTF-8"}
+
+
+def touch(*names):
+    for path in map(Path, names):
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("b\na\n")
+
+
+def test_readme(newcomer):
+    printed = follow("README.md", newcomer).splitlines()
+    assert {"hello", "rank 0", "rank 1", "42"} <= {*printed}
+    assert sum("DONE" in line for line in printed) == 3
+
+
+def test_commands(new_site):
+    site = new_site()
+    executable(Path("simulate"), SIMULATE)
+    touch("in.dat", "in.txt", "words", "words.txt", "steer.txt")
+    Path("job.rsl").write_text("&(executable=/bin/true)")
+    Path("long.rsl").write_text(sh("until [ -e go ]; do sleep 0.05; done; echo came back"))
+    Path("job").mkdir()
+    touch("job/state.ckpt", "job/extra.dat")
+    steered = "until [ -e steer.txt ]; do sleep 0.05; done; . ../job.sh; echo solved >solver.log"
+    printed = follow(
+        "commands.md",
+        site.environment(),
+        before=[
+            ("gramway ls", f"job=$(gramway submit --dir \"$PWD/job\" /bin/sh -c '{steered}')"),
+            ("job=$(gramway submit --interactive", 'gramway status "$job"'),
+            ("job=$(gramway submit --hold", "cp long.rsl job.rsl"),
+            ('globusrun -o -r "$GRAMWAY_SITE" "&(restart', "touch go"),
+        ],
+        swap=[
+            ("file:/data", f"file:{Path.cwd()}"),
+            ("gramway run -n 4 -q short", "gramway run -n 4"),  # this site has no scheduler
+            ("gramway attach", "echo pwd | gramway attach"),
+        ],
+    )
+    assert all(each in printed for each in ("its output came back", "solved", "percent"))
+    made = "result.dat", "out.txt", "state.ckpt", "extra.dat", "checkpoints/a.ckpt", "sorted.txt"
+    assert [name for name in made if not Path(name).read_text()] == []
+
+
+def test_results(new_site):
+    executable(Path("simulate"), SIMULATE)
+    touch("in.dat")
+    follow("results.md", new_site().environment())
+    assert Path("result.dat").read_text() == Path("run2/results/a").read_text() == "42\n"
+
+
+def test_staging(servers):
+    store = servers.folder()
+    (store / "input").mkdir()
+    touch("data/a", "src/a", store / "model.bin", store / "input/a")
+    executable(Path("simulate"), SIMULATE)
+    stuck = sh(SIMULATE, f"(file_stage_out=(a.png file:{Path.cwd()}/later/a.png))")
+    follow(
+        "staging.md",
+        servers.site.environment() | {"GLOBUS_HOSTNAME": "localhost"},
+        before=[
+            ("gramway get", f"job=$(echo {shlex.quote(stuck)} | gramway submit -f -)"),
+            ("gramway get", '! gramway wait "$job"; mkdir later'),
+        ],
+        swap=[
+            ("https://example.org", servers.url("https", store)),
+            ("https://dav.example.org", servers.url("https", store)),
+            ("gsiftp://store.example.org/data", servers.url("gsiftp", store)),
+            ("sftp://lab.example.org/~", servers.url("sftp", store)),
+            ("40000", free_port()),
+        ],
+    )
+    made = "here/a", "later/a.png", "input/a", store / "run7/a", store / "src.tar"
+    assert [name for name in made if not Path(name).exists()] == []
+
+
+def test_duroc(newcomer, site):
+    for name in ("ocean", "air"):
+        executable(Path(name), f'echo {name} "$RUN" "$@"')
+    hosts = [(f"{name}.example.org", f"${name}") for name in ("east", "west")]
+    printed = follow("duroc.md", newcomer, swap=[("\nkill $servers", ""), *hosts])
+    assert examples("duroc.md", "text")[0] in printed
+    assert (printed.count("ocean 7 in.dat\n"), printed.count("air 7 other.dat\n")) == (8, 1)
+    (program,) = examples("duroc.md", "python")
+    assert site.command(sys.executable, "-c", program).stdout == "b'waves\\n'\n"
+
+
+def test_broker(site):
+    assert "\nhello\n" in follow("broker.md", site.environment())
+
+
+def test_workflows(site):
+    assert follow("workflows.md", site.environment() | {"HOME": os.getcwd()}).startswith("1\n")
+    assert (Path("B.out").read_text(), Path("D.out").read_text()) == ("B left\n", "D\n")
+
+
+def test_library(site):
+    touch("words.txt")
+    done = site.command(sys.executable, "-c", "".join(examples("library.md", "python")))
+    assert done.stdout.splitlines()[:2] == ["0 b'hello\\n'", "b'a\\nb\\n'"]
+    assert sorted(done.stdout.splitlines()[2:12]) == sorted(str(n * n) for n in range(10))
+    assert (done.returncode, Path("sorted.txt").read_text()) == (0, "a\nb\n")
+    assert doctest.testmod(gramway.rsl) == (0, 2)
+
+
+def test_api(site):
+    printed = follow("api.md", site.environment())
+    assert ('"state": "DONE"' in printed, printed.endswith("hello\n")) == (True, True)
+
+
+def test_site(newcomer):
+    assert "/CN=ada" in follow("site.md", newcomer)
+
+
+def test_operating(newcomer):
+    printed = follow("operating.md", newcomer, swap=[("9119", free_port())])
+    assert all(each in printed for each in ("Cancelled 1", "gramway_jobs{", "demo"))
+    listed = subprocess.check_output(["gramway", "admin", "jobs", "site", "--json"], env=newcomer)
+    assert ["it fills the disk" in each["reason"] for each in json.loads(listed)] == [True]
+
+
+def test_production(newcomer):
+    printed = follow("production.md", newcomer, before=[("gramway admin restore", "stop")])
+    assert "The site has 0 job(s)" in printed
+
+
+def test_applications(new_site):
+    program = executable(Path("blastn").absolute(), 'echo "$BLASTDB" | tee hits.txt')
+    (text,) = examples("applications.md", "toml")
+    text = text.replace("/opt/blast/bin/blastn", str(program)).replace('"slurm"', '"fork"')
+    touch("query.fa")
+    assert follow("applications.md", new_site(sections=text).environment()) == "/data/blast\n" * 8
+    assert Path("hits.txt").read_text() == "/data/blast\n"
+
+
+@pytest.mark.timeout(300)
+def test_schedulers(newcomer, lab):
+    printed = follow("schedulers.md", lab.far_slurm.environment | newcomer)
+    assert "--ntasks=4" in printed
+
+
+@pytest.mark.timeout(300)
+def test_adapters(newcomer, new_site):
+    assert "RSL_QUEUE=short" in follow("adapters.md", newcomer)
+    Path("mine.py").write_text(examples("adapters.md", "python")[0])
+    executable(Path("enqueue"), f'exec {Path.cwd()}/mine.sh submit "$5"')
+    executable(Path("list-jobs"), "ps -eo pid=,state= | sed '/Z/d; s/[A-Z]/R/'")
+    path = {"PATH": f"{Path.cwd()}:{SYSTEM_PATH}"}
+    service = section("it", adapter=f"python:{Path.cwd()}/mine.py", command_environment=path)
+    assert new_site(sections=service).run(sh("echo mine"), service="it").out == "mine\n"
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_no_example_is_left_out(page):
+    is_run = f"test_{page.lower().removesuffix('.md')}" in globals()
+    assert is_run or not (examples(page, "sh") or examples(page, "python"))
+    for block in blocks(page):
+        if block.language not in ("text", "mermaid"):
+            CHECKS[block.language](block.text)
+
+
+def check_sh(text):
+    subprocess.run(["bash", "-n"], input=text, text=True, check=True)
+    for line in re.findall(r"(?m)^sudo gramway (.*)", text):
+        parser_for([]).parse_args(shlex.split(line, comments=True))
+
+
+def check_toml(text):
+    shutil.copy(TOP / "etc/site.rvf", ".")
+    Path("archive.py").touch()
+    slurm = '[services.jobmanager-slurm]\nadapter = "slurm"\n' * ("[services." not in text)
+    Path("gramway.toml").write_text(text + slurm)
+    settings_file.load(Path())
+
+
+def check_rvf(text):
+    assert read_rules([(Path("it.rvf"), text)])
+
+
+CHECKS = {
+    "sh": check_sh,
+    "toml": check_toml,
+    "rvf": check_rvf,
+    "rsl": parse_request,
+    "xml": parse_request,
+    "json": json.loads,
+    "python": lambda text: compile(text, "example", "exec"),
+}

@@ -1,0 +1,115 @@
+"""The docs list things that the code defines. These keep the two in step."""
+
+import re
+import shutil
+from collections import defaultdict
+from dataclasses import fields
+from pathlib import Path
+
+import gramway
+from adapters.service import Ssh
+from clients.condor import submit_file
+from clients.condor.classad.functions import FUNCTIONS
+from clients.condor.dag import parser
+from gass.rules import Rules
+from gatekeeper.config import application_sections, service_sections, settings_file
+from gram.attributes import ATTRIBUTES
+from reference.pages import outdated
+from reference.settings import SAMPLE, in_sample
+from support.manual import PAGES
+
+TESTS = Path(__file__).parents[1]
+
+
+def page(name):
+    return PAGES[name].read_text()
+
+
+def test_each_promise_names_a_real_test():
+    named = re.findall(r"\| `(\w+/test_\w+\.py)` \| `(\w+)` \|", page("promises.md"))
+    assert len(named) > 20
+    assert [name for file, name in named if f"def {name}(" not in (TESTS / file).read_text()] == []
+
+
+def test_each_attribute_is_described():
+    assert [name for name in ATTRIBUTES if not re.search(f"[`(]{name}[` ]", page("rsl.md"))] == []
+
+
+def test_what_comes_from_the_code_is_up_to_date():
+    assert list(outdated()) == [], "run make docs"
+
+
+def test_each_link_leads_somewhere():
+    for path in PAGES.values():
+        text = re.sub(r"(?s)```.*?```", "", path.read_text())
+        for name, anchor in re.findall(r"\]\(([^)#]*)(?:#([^)]*))?\)", text):
+            target = path.parent / (name or path.name)
+            assert target.exists(), path
+            if anchor:
+                titles = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
+                assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in titles]
+    readme = PAGES["README.md"].read_text()
+    assert [name for name in PAGES if f"(docs/{name})" not in readme] == ["README.md"]
+
+
+def test_the_sample_has_each_setting():
+    names = defaultdict(set)
+    for each in in_sample():
+        names[re.sub(r"\.[\w-]+", "", each.section, count=1)].add(each.name)
+    assert names[""] == {*settings_file.SCALARS}
+    assert names["[staging]"] == {each.name for each in fields(Rules)} - {"guards_own_addresses"}
+    assert names["[services]"] == {*service_sections.KEYS} - {"ssh"}
+    assert names["[services.ssh]"] == {each.name for each in fields(Ssh)}
+    assert names["[applications]"] == {*application_sections.KEYS}
+
+
+def test_the_sample_s_defaults_are_the_real_ones_and_its_examples_load():
+    def loaded(is_wanted):
+        lines = SAMPLE.read_text().splitlines()
+        chosen = (line[1:] for line in lines if re.match(r"#[^# ]", line) and is_wanted(line))
+        Path("gramway.toml").write_text("\n".join(chosen))
+        return settings_file.load(Path())
+
+    def is_needed(line):
+        return line.startswith("#[") or line.endswith("required")
+
+    assert loaded(is_needed) == loaded(lambda line: is_needed(line) or "# default" not in line)
+    shutil.copy(SAMPLE.with_name("site.rvf"), ".")
+    Path("archive.py").touch()
+    whole = loaded(bool)
+    assert (whole.monitor_port, whole.services["jobmanager-slurm"].launcher) == (9119, "srun")
+
+
+def test_each_public_name_is_described():
+    names = [
+        *gramway.__all__,
+        *vars(gramway.Adapter),
+        *(each.name for each in fields(gramway.BatchJob)),
+    ]
+    public = [name for name in names if name[0] != "_"]
+    pages = page("adapters.md") + page("library.md") + page("staging.md") + page("duroc.md")
+    assert [name for name in public if not re.search(rf"\b{name}\b", pages)] == []
+
+
+def test_the_library_is_described():
+    classes = gramway.Site, gramway.Job, gramway.Status, gramway.FileInfo
+    names = [name for each in classes for name in (*vars(each), *each.__annotations__)]
+    public = [name for name in names + gramway.rsl.__all__ if name[0] != "_"]
+    assert [name for name in public if not re.search(rf"[`.]{name}\b", page("library.md"))] == []
+
+
+def test_what_a_scheme_can_define_is_described():
+    text = page("staging.md")
+    names = [*vars(gramway.Storage), *(each.name for each in fields(gramway.Entry))]
+    assert [name for name in names if name[0] != "_" and not re.search(f"[`.]{name}", text)] == []
+
+
+def test_the_runtime_and_a_coallocation_are_described():
+    names = [*gramway.peers.__all__, *vars(gramway.Coallocation), *gramway.Subjob.__annotations__]
+    assert [name for name in names if name[0] != "_" and f"`{name}" not in page("duroc.md")] == []
+
+
+def test_what_submit_files_and_dags_may_hold_is_described():
+    text = page("workflows.md").lower()
+    names = [*submit_file.HONOURED, *FUNCTIONS, *parser._FORMS]
+    assert [name for name in names if not re.search(rf"`{name.lower()}\b", text)] == []

@@ -1,0 +1,110 @@
+"""`gramway check` and `gramway admin check`, with stock Globus."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from gatekeeper.admin import users
+from gsi.ca import Authority
+from lab import stock
+from lab.ours import BIN
+from support import forgery
+from support.checks import assert_fault, broken_scheduler, ca_file, examine
+from support.clusters import section
+from support.forgery import authority_of, replace_host
+from support.harness import Harness
+from support.processes import run
+
+
+def test_a_stock_site_passes_too():
+    if missing := stock.missing_for_site():
+        pytest.skip(missing)
+    with stock.StockSite() as theirs:
+        env = theirs.environment()
+        done = run(*theirs.enter, BIN / "gramway", "check", stock.ADDRESS, env=env)
+        assert (done.returncode, "is stock Globus" in done.stdout) == (0, True), done.stdout
+        done = run(*theirs.enter, BIN / "gramway", "check", f"{stock.ADDRESS}/none", env=env)
+        assert_fault(done, "service", "no such service")
+
+
+@pytest.fixture
+def idle(tmp_path):
+    return Harness(tmp_path / "idle")
+
+
+def prepend(site, line):
+    file = site.folder / "gramway.toml"
+    file.write_text(f"{line}\n{file.read_text()}")
+
+
+def damage_store(site, start):
+    with site:
+        site.finish("&(executable=/bin/true)")
+    with (site.settings.state_folder / "jobs.sqlite").open("r+b") as file:
+        file.seek(start)
+        file.write(b"\xff" * 4096)
+
+
+def missing_perl_module(site):
+    if missing := stock.missing_for_site():
+        pytest.skip(missing)
+    with (site.folder / "gramway.toml").open("a") as file:
+        file.write(section("sound", adapter="perl:fork") + section("it", adapter="perl:none"))
+
+
+def open_state_folder(site):
+    Path("open").mkdir()
+    Path("open").chmod(0o755)
+    prepend(site, f'state_folder = "{Path("open").absolute()}"')
+
+
+FAULTS = {
+    'gramway.toml:1: unknown setting "prot"; did you mean "port"': (
+        "settings",
+        lambda site: prepend(site, "prot = 1"),
+    ),
+    "chmod 700": ("permissions", lambda site: site.folder.chmod(0o755)),
+    "there is no folder": ("permissions", lambda site: shutil.rmtree(site.settings.trust_folder)),
+    "holds no CA": ("trust", lambda site: ca_file(site, ".0").unlink()),
+    ".0: it is malformed": ("trust", lambda site: ca_file(site, ".0").write_text("x")),
+    "signing_policy: No such file": (
+        "trust",
+        lambda site: ca_file(site, ".signing_policy").unlink(),
+    ),
+    "is unusable (it is not a CRL)": ("trust", lambda site: ca_file(site, ".r0").write_text("x")),
+    ".r0 expired": (
+        "trust",
+        lambda site: ca_file(site, ".r0").write_bytes(forgery.crl(authority_of(site), hours=-1)),
+    ),
+    "hostkey.pem: No such file": ("certificate", lambda site: site.settings.host_key.unlink()),
+    "install a matching pair": (
+        "certificate",
+        lambda site: shutil.copy(site.folder / "users/user/userkey.pem", site.settings.host_key),
+    ),
+    "hostcert.pem expired": ("certificate", lambda site: replace_host(site, (-2, -1))),
+    "is not for localhost": (
+        "certificate",
+        lambda site: users.save_pair(
+            Authority(authority_of(site)).issue_host(["other"]),
+            site.settings.host_certificate,
+            site.settings.host_key,
+        ),
+    ),
+    "grid-mapfile: No such file": ("users", lambda site: site.settings.grid_mapfile.unlink()),
+    "lets nobody in": ("users", lambda site: site.settings.grid_mapfile.write_text("")),
+    "not a database": ("store", lambda site: damage_store(site, 0)),
+    "run gramway admin restore": ("store", lambda site: damage_store(site, 8192)),
+    "cannot write": ("audit", lambda site: prepend(site, 'audit_log = "none/log"')),
+    "ban-list: Is a directory": ("users", lambda site: site.settings.ban_list.mkdir()),
+    "get at users' proxies": ("permissions", open_state_folder),
+    "Perl module none": ("it", missing_perl_module),
+    "cannot be asked as": ("it", broken_scheduler),
+}
+
+
+@pytest.mark.parametrize("words", FAULTS)
+def test_faults_of_a_site(idle, words):
+    step, cause = FAULTS[words]
+    cause(idle)
+    assert_fault(examine(idle), step, words)

@@ -1,0 +1,56 @@
+"""Trust folders like the published bundles of CAs, with their oddities."""
+
+import ssl
+from pathlib import Path
+
+import pytest
+from cryptography import x509
+
+from clients.transport.user import User
+from gsi.ca import Authority
+from gsi.credential import new_key
+from gsi.trust import TrustFolder
+from lab import storage
+from support.forgery import FOLDER, below, certify, crl, name, root_like
+from support.transfers import copier_for, transfer
+
+
+@pytest.fixture(scope="module")
+def ca():
+    return Authority.create("Lab", "Grid")
+
+
+def test_a_public_web_server_under_a_root_that_the_grid_has_too(ca, servers, monkeypatch):
+    path = ca.install(FOLDER)
+    is_ca = x509.BasicConstraints(True, None)
+    middle = certify(ca.credential, name(("COMMON_NAME", "Public CA")), is_ca, key=new_key())
+    host = x509.SubjectAlternativeName([x509.DNSName("localhost")])
+    server = certify(middle, below(middle, "localhost"), host)
+    Path("both").write_bytes(server.to_pem())
+    Path("system").write_bytes(path.read_bytes())
+    context = ssl.create_default_context
+    # Our test certificates lack extensions on which Python 3.13 insists.
+    monkeypatch.setattr(ssl, context.__name__, lambda: lenient(context()))
+
+    def lenient(made):
+        made.verify_flags &= ~ssl.VERIFY_X509_STRICT
+        return made
+
+    with storage.apache(servers.folder(), *[Path("both").absolute()] * 2) as (_, secure):
+
+        def fetch():
+            user = User(servers.user.proxy, TrustFolder(FOLDER))
+            copier_for(user).copy(transfer(f"{secure.url}/etc/shells", "got"))
+            return Path("got").read_text() == Path("/etc/shells").read_text()
+
+        with pytest.raises(OSError, match=r"neither yours nor trusted.*signing policy"):
+            fetch()
+        monkeypatch.setenv("SSL_CERT_FILE", str(Path("system").absolute()))
+        assert fetch()
+        path.with_suffix(".r0").write_bytes(crl(ca.credential, hours=-1))
+        assert fetch()
+        path.with_suffix(".r0").write_bytes(crl(ca.credential, middle))
+        with pytest.raises(OSError, match="revoked"):
+            fetch()
+        root_like(ca, ca.credential.key, hours=-1).install(FOLDER)
+        assert fetch()  # the system has a newer certificate of that root

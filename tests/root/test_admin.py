@@ -1,0 +1,49 @@
+"""`gramway admin` on a shared site."""
+
+from pathlib import Path
+
+from gram.states import State
+from support.clusters import until
+from support.processes import run
+
+
+def test_on_a_shared_site_only_root_is_its_admin(lab):
+    with lab.site("script") as site:
+        job = site.job("sleep 100")
+        until(job, State.ACTIVE)
+        for words in (["jobs"], ["cancel", str(job.contact)], ["drain"], ["reload"]):
+            command = lab.as_ada("gramway", "admin", words[0], site.folder, *words[1:], stderr=-1)
+            assert "is not yours" in command.communicate()[1]
+        for words in (
+            ["drain"],
+            ["reopen"],
+            ["reload"],
+            ["backup", "copy"],
+            ["cancel", job.contact],
+            ["check"],
+        ):
+            done = run("gramway", "admin", words[0], site.folder, *words[1:])
+            assert done.returncode == 0, done
+        assert f"its scheduler answers {lab.ada.pw_name}" in done.stdout
+        assert {each.owner() for each in site.settings.state_folder.iterdir()} == {"gramway"}
+
+        Path("theirs").mkdir()
+        Path("theirs/notes").touch()
+        text = (file := site.folder / "gramway.toml").read_text()
+        file.write_text(f'state_folder = "{Path("theirs").absolute()}"\n{text}')
+        assert "holds other files" in run("gramway", "admin", "check", site.folder).stdout
+        file.write_text(text)
+
+        lost = site.job("sleep 5")
+        until(lost, State.ACTIVE)
+        site.stop()
+        site.settings.grid_mapfile.write_text("")
+        site.start()
+        assert (
+            "add --abandon" in run("gramway", "admin", "cancel", site.folder, lost.contact).stderr
+        )
+        assert (
+            run("gramway", "admin", "cancel", site.folder, lost.contact, "--abandon").returncode
+            == 0
+        )
+        assert "abandoned" in lost.status().reason

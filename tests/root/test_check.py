@@ -1,0 +1,33 @@
+"""The failures that the checks report and that only root can cause."""
+
+import os
+
+import pytest
+
+from support.checks import assert_fault, check
+from support.harness import Harness
+from support.processes import run
+
+
+def test_a_name_that_nobody_knows(site):
+    if os.geteuid():
+        pytest.skip("needs root, for a network with no name server in it")
+    assert_fault(
+        check(site, "nowhere.invalid", prefix=["unshare", "--net"]), "name", "there is no host"
+    )
+
+
+@pytest.fixture
+def idle(tmp_path):
+    return Harness(tmp_path / "idle")
+
+
+def test_a_full_disk(idle):
+    if os.geteuid():
+        pytest.skip("needs root, to mount a small disk")
+    idle.settings.state_folder.mkdir()
+    script = 'mount -t tmpfs -o size=64k none "$1/state"; cat /dev/zero >"$1/state/x"'
+    script += '; gramway admin check "$1"'
+    assert_fault(
+        run("unshare", "--mount", "sh", "-c", script, "sh", idle.folder), "store", "so full"
+    )

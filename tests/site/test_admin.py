@@ -1,0 +1,456 @@
+"""`gramway admin`, and a site's log."""
+
+import csv
+import json
+import re
+import shutil
+import socket
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+import requests
+
+from adapters.commands import Reply
+from gatekeeper.admin import socket_client, users
+from gatekeeper.admin.site_folder import free_port
+from gatekeeper.config import served, settings_file
+from gatekeeper.errors import SiteError
+from gram.states import State
+from gsi.masking import without_keys, without_url_secrets
+from support.clusters import section, until
+from support.fakes import Puppet
+from support.gram import refusal
+from support.harness import Harness
+from support.processes import Pipe, eventually, run
+from support.rsl import KEPT, q, sh
+
+
+def admin(site, verb, *words):
+    return site.gramway("admin", verb, site.folder, *words)
+
+
+def as_json(site, verb, *words):
+    return json.loads(admin(site, verb, "--json", *words).stdout)
+
+
+def test_anybody_s_jobs_can_be_listed_inspected_and_cancelled(new_site):
+    site = new_site()
+    identity = users.add_user(site.settings, "ada")
+    script = 'echo percent=40 >>"$GRAMWAY_PROGRESS"; echo >started; exec sleep 100'
+    started, mine = Pipe("started"), site.submit(sh("sleep 100"))
+    hers = site.submit(sh(script, "(project=moon)"), site.user("ada"))
+    started.hear()
+    until(hers, State.ACTIVE)
+    job_id = str(hers.contact.second)
+    assert [
+        each["id"] for each in as_json(site, "jobs", "--identity", "ADA", "--state", "running")
+    ] == [job_id]
+    assert identity in admin(site, "jobs").stdout
+    story = admin(site, "job", job_id[:6]).stdout
+    for words in (identity, "moon", "percent=40", "exec sleep 100", "STAGE_IN", "allow  submit"):
+        assert words in story
+    assert admin(site, "cancel", "--identity", identity[:-1]).stdout == "Cancelled 0 job(s)\n"
+    assert admin(site, "cancel", "--identity", identity, "--why", "too big").returncode == 0
+    status = hers.status()
+    assert (status.failure_code, status.reason) == (9, "the site's admin cancelled it: too big")
+    assert not mine.status().state.is_final
+    assert "1 had ended already" in admin(site, "cancel", mine.contact, hers.contact).stdout
+    site.stop()
+    assert as_json(site, "job", hers.contact)["state"] == "FAILED"
+    assert "not being served" in admin(site, "status").stderr
+    assert "no jobs have the id 0000" in admin(site, "job", "0000").stderr
+
+
+def test_a_drained_service_takes_no_new_jobs_even_after_a_restart(new_site):
+    site, gate = new_site(), Pipe("gate")
+    running = site.submit(sh("read _ <gate"), service="jobmanager-fork")
+    assert "1 have yet to end" in admin(site, "drain", "fork", "--why", "back at noon").stdout
+    site.stop()
+    site.start()
+    code, words = refusal(site.submit, sh("true"), service="jobmanager-fork")
+    assert (code, "no new jobs for now (back at noon)" in words) == (94, True)
+    assert "back at noon" in site.gramway("info").stdout
+    assert [each["status"] for each in as_json(site, "status")["services"]] == ["ok", "drained"]
+    assert site.finish(sh("true")).exit_code == 0
+    gate.tell()
+    assert until(running, State.DONE).exit_code == 0
+    admin(site, "reopen")
+    assert site.finish(sh("true"), service="jobmanager-fork").exit_code == 0
+    assert "has no service" in admin(site, "drain", "../x").stderr
+
+
+def test_a_ban_counts_at_once_and_keeps_the_rest_of_the_file(new_site):
+    site = new_site()
+    identity, others = site.user().identity, "# ours\n/O=Other/CN=One"
+    site.settings.ban_list.write_text(others)
+    assert admin(site, "ban", identity).returncode == 0
+    assert "is banned" in refusal(site.submit, sh("true"))[1]
+    assert admin(site, "unban", identity.upper()).returncode == 0
+    assert site.finish(sh("true")).exit_code == 0
+    assert site.settings.ban_list.read_text() == others + "\n"
+    assert "check its spelling" in admin(site, "ban", "/O=No/CN=Body").stderr
+    assert "is no identity" in admin(site, "ban", "ada").stderr
+
+
+@pytest.mark.parametrize("protocol", ["https", "gram"])
+def test_a_ban_ends_a_stream_that_is_open(new_site, protocol):
+    site = new_site()
+    job = site.submit(sh("echo first; exec sleep 100", KEPT))
+    command = "gramway", "logs", "-f", str(job.contact)
+    with site.spawn(*command, stderr=-1, env={"GRAMWAY_PROTOCOL": protocol}) as logs:
+        assert logs.stdout.readline() == "first\n"
+        admin(site, "ban", site.user().identity)
+        assert {"https": "is banned", "gram": "broke"}[protocol] in logs.communicate()[1]
+    admin(site, "cancel", job.contact)
+
+
+@pytest.mark.parametrize("loss", ["ban", "mapping"])
+def test_waiting_jobs_do_not_start_while_their_owner_has_no_rights(new_site, loss):
+    site, gate = new_site("fork_slots = 1"), Pipe("gate")
+    identity, mapped = users.add_user(site.settings, "ada"), site.settings.grid_mapfile
+    first = site.submit(sh("read _ <gate"))
+    until(first, State.ACTIVE)
+    waiting = [site.submit(sh("touch ran"), site.user("ada")) for _ in range(3)]
+    for job in waiting:
+        until(job, State.PENDING)
+    text = mapped.read_text()
+    if loss == "ban":
+        admin(site, "ban", identity)
+    else:
+        mapped.write_text(text.replace("CN=ada", "CN=other"))
+    gate.tell()
+    assert site.finish(sh("true")).exit_code == 0  # so they hold no slot
+    eventually(lambda: "it is not started" in as_json(site, "job", waiting[0].contact)["reason"])
+    assert not Path("ran").exists()
+    site.settings.ban_list.unlink(missing_ok=True)
+    mapped.write_text(text)
+    assert [until(job, State.DONE).exit_code for job in waiting] == [0] * 3
+
+
+def test_a_reload_takes_good_settings_and_no_others_and_jobs_run_on(new_site):
+    site, gate = new_site(), Pipe("gate")
+    file = site.folder / "gramway.toml"
+    text = file.read_text()
+    with site.spawn(
+        "gramway", "run", "--dir", Path.cwd(), "/bin/sh", "-c", "echo a; read _ <gate; echo b"
+    ) as command:
+        assert command.stdout.readline() == "a\n"
+        before = site.gatekeeper().pid
+        (site.folder / "state/link").symlink_to("none/log")
+        with socket.create_server(("127.0.0.1", 0)) as other:
+            for bad, words in [
+                ("max_cuont = 1\n" + text, 'toml:1: unknown setting "max_cuont"; did you mean'),
+                ('trust_folder = "none"\n' + text, "there is no folder"),
+                ('trust_folder = "cache"\n' + text, "holds no CA"),
+                ('audit_log = "state/link"\n' + text, "cannot write"),
+                (text.replace(str(site.settings.port), "1"), "cannot change port"),
+                ('host_key = "none"\n' + text, "none: No such file"),
+                ('grid_mapfile = "none"\n' + text, "none: No such file"),
+                ('audit_log = "none/log"\n' + text, "cannot write"),
+                (text.replace('host = "localhost"', 'host = "other"'), "is not for other"),
+                (f"monitor_port = {other.getsockname()[1]}\n" + text, "already in use"),
+                (f"monitor_port = {site.settings.port}\n" + text, "the same as port"),
+            ]:
+                file.write_text(bad)
+                assert words in admin(site, "reload").stderr
+                assert admin(site, "status").stdout.startswith(f"{site.address} is ok")
+        assert site.gatekeeper().pid == before
+        file.write_text(text + '[environment]\nNEW = "yes"\n')
+        assert admin(site, "reload").returncode == 0
+        assert site.run(sh("echo $NEW")).out == "yes\n"
+        gate.tell()
+        assert (command.stdout.read(), command.wait()) == ("b\n", 0)
+    assert "ERROR the gatekeeper" not in site.log.read_text()
+
+
+def test_settings_that_cannot_be_served_give_way_to_the_old_ones(new_site):
+    site = new_site()
+    file = site.folder / "gramway.toml"
+    text = file.read_text()
+
+    def replaced(pid):
+        eventually(lambda: admin(site, "status").returncode == 0 and site.gatekeeper().pid != pid)
+        assert site.finish(sh("true")).exit_code == 0
+
+    file.write_text('host_key = "none"\n' + text)
+    replaced(socket_client.call(site.settings, "reload"))  # without the command's rehearsal
+    assert "going back to the old ones" in site.log.read_text()
+    file.write_text("half = edited\n" + text)
+    (gatekeeper := site.gatekeeper()).kill()
+    replaced(gatekeeper.pid)
+
+
+def test_the_settings_in_force_outlast_the_files_that_they_name(new_site):
+    rvf, adapter, plugin = Path("a.rvf"), Puppet(Path("puppet")).path, Path("scheme.py")
+    rvf.write_text("Attribute: colour\nDefault: red")
+    plugin.touch()
+    sections = section("it", adapter="fork", rvf=str(rvf.absolute()), prologue=":")
+    sections += section("other", adapter=str(adapter))
+    site = new_site(sections=f'{sections}[staging.plugins]\nown = "{plugin.absolute()}"\n')
+    rvf.write_text("Attribute: colour\nDefault: blue")
+    assert "with other settings" in admin(site, "check").stdout
+    rvf.write_text('Description: "half')
+    adapter.unlink()
+    plugin.unlink()
+    assert "a.rvf:1" in admin(site, "reload").stderr
+    (gatekeeper := site.gatekeeper()).kill()
+    gatekeeper.wait()
+    assert admin(site, "status").returncode == 0  # which waits for the next one
+    site.finish(sh("echo $RSL_COLOUR >colour"), service="it")
+    assert Path("colour").read_text() == "red\n"
+    site.stop()
+    listed = admin(site, "jobs", "--json")
+    assert (len(json.loads(listed.stdout)), "last served" in listed.stderr) == (1, True)
+
+
+def test_the_copy_of_the_settings_keeps_the_launcher_s_home_and_has_a_version(
+    tmp_path, monkeypatch
+):
+    folder = Harness(tmp_path / "site").folder
+    (file := folder / "gramway.toml").write_text('audit_log = "~/log"\n' + file.read_text())
+    monkeypatch.setenv("HOME", "/launcher")
+    served.save(settings_file.load(folder))
+    monkeypatch.setenv("HOME", "/gatekeeper")
+    assert served.load(folder).audit_log == Path("/launcher/log")
+    (copy := folder / "served.json").write_text(copy.read_text().replace('": 1', '": 2', 1))
+    with pytest.raises(SiteError, match="serve it again"):
+        served.load(folder)
+
+
+def test_a_fall_back_is_told_and_audited(new_site):
+    site = new_site()
+    file = site.folder / "gramway.toml"
+    with socket.socket(socket.AF_UNIX) as unopenable:  # which passes the rehearsal
+        unopenable.bind("log")
+    file.write_text(f'audit_log = "{Path("log").absolute()}"\n' + file.read_text())
+    assert "before the site is next started" in admin(site, "reload").stderr
+    assert "reload, and fall back" in site.settings.audit_log.read_text()
+
+
+def test_a_removed_service_is_shown_while_it_has_jobs(new_site):
+    site = new_site(sections=(it := section("it", adapter="fork")))
+    job, file = site.submit(sh("sleep 100"), service="it"), site.folder / "gramway.toml"
+    until(job, State.ACTIVE)
+    file.write_text(file.read_text().replace(it, ""))
+    admin(site, "reload")
+    assert admin(site, "status").stdout.split()[-7:] == ["it", "removed", "0", "1", "0", "0", "1"]
+    assert admin(site, "cancel", job.contact, job.contact).stdout == "Cancelled 1 job(s)\n"
+    assert admin(site, "status").stdout.split()[-7:] == ["it", "removed", "0", "0", "0", "1", "1"]
+
+
+def test_what_an_admin_does_is_audited_and_slips_are_named(new_site):
+    site = new_site()
+    job = site.submit(sh("sleep 100", "(name=nap)"))
+    assert [each["name"] for each in as_json(site, "jobs", "--name", "nap")] == ["nap"]
+    for words, said in [
+        (["cancel", "--service", "frok"], "has no service"),
+        (["jobs", "--service", "frok"], "has no service"),
+        (["cancel", "--identity", "ada"], "is no identity"),
+        (["jobs", "-n", "0"], "1 or more"),
+        (["ban", "/O=A/CN=a\\"], "is no identity"),
+        (["backup", site.folder / "gramway.toml"], "is no backup"),
+        (["backup", "/dev/null"], "is no backup"),
+        (["backup", "none/copy"], "none/copy: No such file"),
+    ]:
+        assert said in admin(site, *words).stderr
+    for words in (["cancel", job.contact], ["drain", "fork", "--why", "noon"], ["drain", "fork"]):
+        assert admin(site, *words).returncode == 0
+    assert "noon" in admin(site, "status").stdout
+    admin(site, "ban", "/O=A/CN=B")
+    lines = map(json.loads, site.settings.audit_log.read_text().splitlines())
+    assert [(each["action"], each["job"]) for each in lines if each["address"] == "admin"] == [
+        ("cancel", job.contact.second),
+        *[("drain jobmanager-fork", None)] * 2,
+        ("ban /O=A/CN=B", None),
+    ]
+    assert (site.settings.state_folder / "admin.socket").stat().st_mode & 0o777 == 0o600
+
+
+def test_lifting_a_ban_lifts_nobody_else_s(new_site):
+    site = new_site()
+    site.settings.ban_list.write_text(text := "/O=X/CN=John Smith\n")
+    assert "in quotes" in admin(site, "unban", "/O=X/CN=John").stderr
+    assert site.settings.ban_list.read_text() == text
+
+
+def test_a_site_can_be_drained_before_it_is_first_served(tmp_path):
+    site = Harness(tmp_path / "site")
+    assert run("gramway", "admin", "drain", site.folder).returncode == 0
+    with site:
+        assert "no new jobs" in refusal(site.submit, sh("true"))[1]
+
+
+def test_a_job_is_charged_no_more_time_than_it_was_at_the_site(new_site):
+    site = new_site()
+    job = site.submit(sh("true"))
+    until(job, State.DONE)
+    site.stop()
+    with sqlite3.connect(site.settings.state_folder / "jobs.sqlite") as store:
+        store.execute("UPDATE jobs SET usage = 'wall_seconds=1e9 cpu_seconds=0.04'")
+    _, row = csv.reader(admin(site, "usage", "--csv").stdout.splitlines())
+    assert (float(row[3]) < 0.1, row[5]) == (True, "0.000011")
+
+
+def test_a_backup_of_a_running_site_restores_it(new_site):
+    site = new_site()
+    with site.connect() as client:
+        client.submit_many([sh("true")] * 20)
+        assert [admin(site, "backup", "copy").returncode for _ in range(2)] == [0, 0]
+    assert Path("copy").stat().st_mode & 0o777 == 0o600
+    assert (
+        "name a file elsewhere"
+        in admin(site, "backup", site.settings.state_folder / "jobs.sqlite").stderr
+    )
+    site.stop()
+    for each in site.settings.state_folder.glob("jobs.sqlite*"):
+        each.unlink()
+    shutil.copy("copy", site.settings.state_folder / "jobs.sqlite")
+    site.start()
+    site.gramway("wait", "--all")
+    assert len(as_json(site, "jobs", "--state", "done", "--state", "failed")) == 20
+    shutil.copy(site.settings.state_folder / "jobs.sqlite", "served")
+    with closing(sqlite3.connect("foreign")) as database:
+        database.execute("CREATE TABLE jobs (id)")
+    for name in ("served", "foreign"):
+        assert "is no backup" in admin(site, "backup", name).stderr
+
+
+def test_usage_is_the_same_before_and_after_jobs_expire(new_site):
+    site = new_site()
+    identity = users.add_user(site.settings, "ada")
+    site.finish(sh("sleep 0.3", '(project="=1+1")(count=2)'), user=site.user("ada"))
+    site.finish(sh("exit 1"))
+    site.finish("&(executable=/none)")
+    (total,) = as_json(site, "usage", "--by", "year")
+    assert (total["jobs"], total["failed"]) == (3, 1)
+    before = as_json(site, "usage", "--by", "identity,project", "--by", "day")
+    hers = next(each for each in before if each["identity"] == identity)
+    assert hers["slot_hours"] == pytest.approx(2 * hers["wall_hours"], abs=2e-6)
+    assert hers["wall_hours"] * 3600 > 0.25
+    assert (
+        as_json(site, "usage", "--since", "2999-01-01")
+        == as_json(site, "usage", "--until", "2001-01-01")
+        == []
+    )
+    assert len(as_json(site, "usage", "--since", hers["day"], "--until", hers["day"])) >= 1
+    rows = list(csv.reader(admin(site, "usage", "--by", "project", "--csv").stdout.splitlines()))
+    assert [row[:2] for row in rows] == [["project", "jobs"], ["", "2"], ["'=1+1", "1"]]
+    assert admin(site, "usage").stdout.split()[:3] == ["IDENTITY", "JOBS", "FAILED"]
+    file = site.folder / "gramway.toml"
+    file.write_text("keep_days = 0\n" + file.read_text())
+    admin(site, "reload")
+    eventually(lambda: as_json(site, "jobs") == [])
+    assert as_json(site, "usage", "--by", "identity,project,day") == before
+
+
+@pytest.mark.parametrize("start", "A+/")
+def test_no_piece_of_a_key_is_passed_on_wherever_it_is_cut(start):
+    lines = [start + letter * 63 for letter in "QRSTUVWXYZ"]
+    for count in range(2, 10):
+        assert without_keys("said " + "; ".join([*lines[:count], "QQ=="])) == "said [a key]"
+    key = "\n".join(["-----BEGIN PRIVATE KEY-----", *lines, "-----END PRIVATE KEY-----"])
+    for more in range(300, 990, 7):
+        assert Reply(1, "", f"{key}\n{'.' * more}").complaint == f"[a key]; {'.' * more}"
+
+
+def test_secrets_in_urls_are_masked_for_the_admin_and_kept_for_the_owner(new_site):
+    site = new_site(f"monitor_port = {free_port()}", sections="[staging]\nretry_seconds = 0")
+    relay = "https://secret0.relay.invalid:443/.snapshot-secret1/x"
+    urls = ["ftp://ada:secret2 x@y@127.0.0.1:1/a", "https://127.0.0.1:1/a?token=secret3", relay]
+    script = f"curl {'x' * 160} https://ada:secret4{'x' * 50}@host/"
+    jobs = [site.submit(sh(script, f"(file_stage_in=({q(url)} a))")) for url in urls[:2]]
+    jobs.append(site.submit(sh("true", f"(file_stage_out=(missing {relay}))")))
+    for job in jobs:
+        until(job, State.FAILED)
+    with site.connect() as client:
+        assert "secret2" in site.https().get(f"/jobs/{client.job(jobs[0].contact).id}/request").text
+    admin(site, "ban", site.user().identity)
+    site.https().get("/relays/secret5")
+    page = admin(site, "page").stdout.strip()
+    said = [site.log.read_text(), site.settings.audit_log.read_text(), requests.get(page).text]
+    said += [admin(site, "jobs", *more).stdout for more in ([], ["--json"])]
+    for job in jobs:
+        said += [admin(site, "job", job.contact, *more).stdout for more in ([], ["--json"])]
+        said.append(requests.get(f"{page}?job={job.contact.second}").text)
+    assert re.findall(r".{0,60}secret\d", "\n".join(said)) == []
+    assert all(part in "".join(said) for part in ("ftp://ada:***@127.0.0.1:1/a", "/a?***"))
+
+
+def test_a_key_in_place_of_a_job_s_id_is_not_quoted(new_site):
+    puppet = Puppet(Path("puppet"))
+    site = new_site(sections=section("it", adapter=str(puppet.path)))
+    puppet.on("submit", f'cat "{site.settings.host_key}"')
+    assert (
+        'it printed "[a key]"' in until(site.submit(sh("true"), service="it"), State.FAILED).reason
+    )
+
+
+@pytest.mark.parametrize("form", ["text", "json"])
+def test_each_event_is_a_line_with_its_job_and_no_key(new_site, form):
+    puppet = Puppet(Path("puppet"))
+    site = new_site(f'log_format = "{form}"', sections=section("it", adapter=str(puppet.path)))
+    puppet.on("submit", f'cat "{site.settings.host_key}" >&2; printf "two\\nlines" >&2; exit 1')
+    job = site.submit(sh("true"), service="it")
+    until(job, State.FAILED)
+    assert site.stop() == 0
+    text = site.log.read_text()
+    assert [
+        line for line in site.settings.host_key.read_text().splitlines()[1:-2] if line in text
+    ] == []
+    *lines, last = text.splitlines()
+    if form == "json":
+        assert {json.loads(each)["job"] for each in lines} == {job.contact.second}
+    else:
+        assert all(f" job {job.contact.second}: " in each for each in lines)
+    assert ("submit for" in text, "two; lines" in lines[-1], "jobs run on" in last) == (True,) * 3
+
+
+def test_a_store_of_an_earlier_version_is_refused_until_it_is_served(new_site):
+    site = new_site()
+    site.finish(sh("true"))
+    site.stop()
+    site.take_store_back_to(5)
+    assert "serve the site once" in admin(site, "jobs").stderr
+    site.start()
+    assert [each["jobs"] for each in as_json(site, "usage")] == [1]
+
+
+@pytest.mark.parametrize(
+    ("text", "masked"),
+    [
+        ("gsiftp://store:2811 (timed out); tell admin@example.org", None),
+        ("https://[::1]:2119/a@b ftp://store:21/run?.dat sftp://ada@lab/x https://h/a?...", None),
+        ("https://ada:pass/word@host/x", "https://ada:***@host/x"),
+        ("https://token@host/x", "https://***@host/x"),
+        ('(a="davs://h/x?authz=a(b)c")(d=e)', '(a="davs://h/x?***")(d=e)'),
+        ("(a=https://h/x?token)(d=e)", "(a=https://h/x?***)(d=e)"),
+    ],
+)
+def test_what_is_masked_in_a_url(text, masked):
+    assert without_url_secrets(text) == (masked or text)
+
+
+def test_a_multi_request_that_cannot_all_start_for_lack_of_rights_holds_no_slot(new_site):
+    site, gate = new_site("fork_slots = 2"), Pipe("gate")
+    identity = users.add_user(site.settings, "ada")
+    until(site.submit(sh("read _ <gate")), State.ACTIVE)
+    group = site.submit(f"+({sh('true')})({sh('true')})", site.user("ada"))
+    eventually(lambda: len(as_json(site, "jobs", "--state", "active")) == 2)
+    admin(site, "ban", identity)
+    gate.tell()
+    eventually(lambda: as_json(site, "job", group.contact)["state"] == "FAILED")
+    assert "is banned" in as_json(site, "job", group.contact)["reason"]
+
+
+def test_a_program_that_a_site_s_own_code_starts_does_not_inherit_the_log(new_site):
+    Path("scheme.py").write_text(
+        "import subprocess, gramway\n"
+        "class Listing(gramway.Storage):\n"
+        "    def read(self, url, offset):\n"
+        "        yield subprocess.check_output(['ls', '-l', '/proc/self/fd/'], close_fds=False)\n"
+    )
+    site = new_site(sections=f'[staging.plugins]\nfds = "{Path("scheme.py").absolute()}"\n')
+    listed = site.run(sh("cat", "(stdin=fds://here/x)")).out
+    assert ("2 -> /dev/null" in listed, str(site.log) in listed) == (True, False), listed

@@ -1,0 +1,156 @@
+"""Programs that a site runs by name, and identities that may run nothing else."""
+
+from pathlib import Path
+
+import pytest
+
+import gramway
+from gatekeeper.admin import users
+from gatekeeper.config import settings_file
+from gatekeeper.errors import SiteError
+from gram.states import Signal
+from support.gram import refusal
+from support.harness import Harness
+from support.rsl import KEPT, q
+
+SECTIONS = r"""
+[applications.Greet]
+executable = "/bin/sh"
+setup = ["GREETING=hello", "export GREETING"]
+arguments = ['-c', 'echo \$GREETING; pwd; ls', 'cat in >out']
+attributes = ["count"]
+progress = ['(?P<percent>\d+)% done']
+defaults = { count = 1 }
+ceilings = { count = 2 }
+
+[applications.other]
+executable = "/bin/true"
+"""
+GREET = f"&(application=greet)(arguments=-c {q('echo $GREETING; pwd; ls')})"
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    site = Harness(tmp_path_factory.mktemp("site"), sections=SECTIONS)
+    users.add_user(site.settings, "guest", None)
+    with (site.folder / "gramway.toml").open("a") as file:
+        file.write(f'[confined]\n"{site.user("guest").identity}" = ["greet"]\n')
+    with site:
+        yield site
+    site.check_log()
+
+
+def test_the_user_names_only_the_application(served):
+    with served.connect() as client:
+        assert client.applications == ("greet", "other")
+        script = r"echo $GREETING; printf '10%% done\r75%% done\r' >&2"
+        job = client.submit(application="GREET", arguments=["-c", script])
+        assert (job.wait().progress, job.output()) == ({"percent": "75"}, b"hello\n")
+        assert "greet" in refusal(client.submit, application="gret")[1]
+        assert "at most 2" in refusal(client.submit, application="greet", count=3)[1]
+        assert "remove it" in refusal(client.submit, application="greet", executable="/bin/ls")[1]
+    assert served.gramway("run", "--app", "greet", "--", "-c", "echo $GREETING").stdout == "hello\n"
+
+
+def test_a_confined_identity_runs_it_in_a_fresh_directory(served):
+    with served.connect("guest") as client:
+        assert client.applications == ("greet",)
+        (job := client.submit(GREET)).wait()
+    greeting, directory = job.output().decode().split()
+    assert (greeting, Path(directory).parent) == ("hello", served.home / "gramway-jobs")
+    Path("in").write_text("text")
+    flags = "--app", "greet", "--in", "in", "--out", "out", "--", "-c", "cat in >out"
+    served.gramway("run", *flags, user="guest", check=True)
+    assert Path("out").read_text() == "text"
+
+
+@pytest.mark.parametrize(
+    "rsl",
+    [
+        "&(executable=/bin/true)",
+        "&(application=other)",
+        "&(application=greet)(arguments=-c id)",
+        *(
+            GREET + more
+            for more in (
+                "(executable=/bin/true)",
+                "(environment=(A b))",
+                "(library_path=/tmp)",
+                "(directory=/tmp)",
+                "(queue=any)",
+                "(stdin=/etc/passwd)",
+                "(stdin=file:/etc/passwd)",
+                "(stdout=../out)",
+                "(stderr=~/out)",
+                "(&(stdout=$(HOME)/out))",
+                "(file_stage_in=(file:/etc/passwd in))",
+                "(file_stage_out=(/etc/passwd https://localhost:1/x))",
+                "(stdin=sftp://localhost:1/etc/passwd)",
+                "(file_stage_in=(x-gass-cache://https://h:1/2/3/stdout in))",
+                "(file_sync_out=(../* https://localhost:1/x))",
+            )
+        ),
+    ],
+)
+def test_and_nothing_else_on_either_face(served, rsl):
+    with served.connect("guest") as client:
+        code, _ = refusal(client.submit, rsl)
+    assert code == refusal(served.submit, rsl, served.user("guest"))[0]
+    assert code == 162 or "-c id" in rsl
+
+
+def test_nor_can_it_stage_from_the_site_s_own_host(served):
+    request = GREET + "(file_stage_in=(http://127.0.0.1:1/x x))"
+    assert "site's own host" in refusal(served.submit, request, served.user("guest"))[1]
+    by_name = request.replace("127.0.0.1", "localhost")
+    assert "site's own host" in served.finish(by_name, user=served.user("guest")).reason
+
+
+def test_nor_later(served):
+    guest, outside = served.user("guest"), Path("out").absolute()
+    job = served.submit(GREET + KEPT + "(hold_state=start)", guest)
+    assert refusal(job.signal, Signal.STDIO_UPDATE, f"&(stdout={outside})")[0] == 162
+    assert refusal(served.submit, f"&(restart={job.contact})(stdout={outside})", guest)[0] == 162
+    assert refusal(served.submit, f"&(restart={job.contact})(environment=(A b))", guest)
+    with served.connect("guest") as client:
+        same = client.job(str(job.contact))
+        assert refusal(same.add_output, "/etc/passwd", "https://localhost:1/x")[0] == 162
+        assert refusal(same.add_output, "out", outside.as_uri())[0] == 162
+        assert refusal(same.ls, "..")[0] == refusal(same.set_priority, 9)[0] == 162
+        same.release()
+        assert same.wait().state is gramway.State.DONE
+    assert not outside.exists()
+
+
+def test_nor_through_the_job_that_stands_in_for_a_clean(served):
+    script = "bad=0; globus-gass-cache -cleanup-url x-gass-cache://none/stdout "
+    rsl = f"&(executable=globus-sh-exec)(arguments=-exec {q(script)})"
+    job = served.submit(rsl, served.user("guest"))
+    assert refusal(job.signal, Signal.STDIO_UPDATE, "&(stdout=.profile)")[0] == 162
+    with served.connect("guest") as client:
+        assert refusal(client.job(str(job.contact)).ls)[0] == 162
+
+
+def test_a_confined_name_that_matches_nobody_is_warned_of(new_site):
+    site = new_site(sections='[confined]\n"/O=Typo/CN=Ada" = []')
+    assert "cn=ada, who is not in the grid-mapfile" in site.log.read_text().lower()
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("[applications.a]\nservice='fork'", "no executable"),
+        ("[applications.a]\nexecutable='a'", "full path"),
+        ("[applications.a]\nexecutable='/a'\nservice='slurm'", "no service"),
+        ("[applications.a]\nexecutable='/a'\narguments=['(']", "no regular expression"),
+        ("[applications.a]\nexecutable='/a'\nprogress=['x']", "named group"),
+        ("[applications.a]\nexecutable='/a'\nattributes=['Environment']", "undo a confinement"),
+        ("[applications.a]\nexecutable='/a'\nsetpu=''", 'did you mean "setup"'),
+        ("[confined]\n'/CN=A'=['b']", "unknown application"),
+        ("[confined]\nada=[]", "/O=Example"),
+    ],
+)
+def test_a_bad_definition_is_named(text, words):
+    Path("gramway.toml").write_text(f"format = 1\n{text}")
+    with pytest.raises(SiteError, match=words):
+        settings_file.load(Path.cwd())

@@ -1,0 +1,159 @@
+"""Choosing a site, and making a ground request for it."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from clients.jobs import site_session, submission
+from clients.transport import https_client
+from gram.errors import Code, GramError
+from gramway._cli.main import dispatch
+from support.clusters import section
+from support.fakes import Puppet
+from support.harness import Harness
+
+
+@pytest.fixture(scope="module")
+def grid(tmp_path_factory):
+    """Two sites, each of which lets the first one's user in."""
+    top = tmp_path_factory.mktemp("grid")
+
+    def made(name, memory):
+        facts = f'[environment]\nWHERE = "{name}"\n[facts]\nmemory = {memory}\ncpus = 32\n'
+        return Harness(top / name, sections=facts)
+
+    small, big = made("small", 40_000), made("big", 50_000)
+    small.let_in(big), big.let_in(small)
+    (top / "index").write_text(f"small {small.address}\nbig {big.address}\ndown localhost:1\n")
+    small.indexed = {"GRAMWAY_INDEX": str(top / "index"), "GRAMWAY_SITE": ""}
+    small.other = big
+    with small, big:
+        yield small
+    small.check_log(), big.check_log()
+
+
+def where(more):
+    return f'&(executable=/bin/sh)(arguments=-c "echo $WHERE $GRAMWAY_SIZE"){more}'
+
+
+def test_the_first_alternative_that_fits_is_run_and_explained(grid):
+    wants = "(|(&(count=3)(free_slots<0))(&(count=2)(site!=small)))(opsys=LINUX)(memory>=10)"
+    done = grid.gramway("run", "--explain", "-f", "-", input=where(wants), env=grid.indexed)
+    assert done.stdout == "big 2\nbig 2\n"
+    lines = done.stderr.splitlines()
+    assert (
+        lines[0] == "big/jobmanager: chosen: count 2, load 6% with this job; with (min_memory=10)"
+    )
+    assert lines[1].startswith("down: ruled out: nothing listens at localhost:1")
+    assert "small/jobmanager: ruled out: alternative 2: (site!=small) fails" in done.stderr
+    by_globusrun = grid.command("globusrun", "-o", where(wants), env=grid.indexed)
+    assert by_globusrun.stdout == done.stdout
+
+
+def test_with_no_fit_each_reason_is_given_and_nothing_is_sent(grid):
+    done = grid.gramway("submit", "-x", "(memory>45000)(site=small)", "/bin/true", env=grid.indexed)
+    assert (done.returncode, done.stdout) == (36, "")
+    assert "small/jobmanager: (memory>45000) fails, as its memory is 40000" in done.stderr
+    assert "big/jobmanager: (site=small) fails" in done.stderr
+
+
+def test_a_named_site_is_the_only_candidate(grid):
+    rsl = where("(|(site=big)(count>=2))")
+    env = {**grid.indexed, "GRAMWAY_SITE": grid.address}
+    assert grid.gramway("run", "-f", "-", input=rsl, env=env).stdout == "small 2\nsmall 2\n"
+    index = "--index", grid.indexed["GRAMWAY_INDEX"]
+    assert grid.gramway("run", *index, "-f", "-", input=rsl).stdout == "big 1\n"
+
+
+def test_subjobs_are_brokered(grid):
+    subjobs = where("(label=a)(site=big)"), where("(label=b)(memory<45000)(count>1)(count<9)")
+    rsl = "+" + "".join(f"({each})" for each in subjobs)
+    done = grid.gramway("run", "--prefix", "-f", "-", input=rsl, env=grid.indexed)
+    assert sorted(done.stdout.splitlines()) == ["a: big 1", "b: small 2", "b: small 2"]
+
+
+def test_batch_services_are_preferred_to_their_head_node_and_other_queues_are_for_need(new_site):
+    puppet = Puppet(Path("puppet"))
+    queues = "name=long max_wall_time=900", "name=usual is_default=yes max_wall_time=60"
+    puppet.on("describe", "".join(f"echo {each}\n" for each in queues))
+    puppet.on("submit", 'echo "queue=$RSL_QUEUE" >>calls; echo 1')
+    site = new_site(sections=section("it", adapter=str(puppet.path)))
+    Path("index").write_text(f"one {site.address}\n")
+    for minutes, chosen in [("30", "usual"), ("90", "long")]:
+        words = "submit", "--index", "index", "--explain", "--json", "-t", minutes, "/bin/true"
+        done = site.gramway(*words)
+        assert f"one/it queue {chosen}: chosen" in done.stderr
+        request = site.https().get(f"/jobs/{json.loads(done.stdout)['id']}/request").json()["rsl"]
+        assert ("(queue=long)" in request) == (chosen == "long")
+
+
+def two_sites(new_site, **options):
+    first, second = new_site(**options), new_site()
+    second.let_in(first)
+    Path("index").write_text(f"first {first.address}\nsecond {second.address}\n")
+    return first, second
+
+
+JOBS = {"rsl": "&(executable=/bin/true)", "submit file": "executable = /bin/true\nqueue\n"}
+
+
+@pytest.mark.parametrize("kind", JOBS)
+def test_a_refusal_moves_the_job_on(new_site, kind):
+    first, second = two_sites(new_site, settings_text="max_jobs = 1")
+    first.submit("&(executable=/bin/true)(hold_state=stage-in)")
+    done = first.gramway("submit", "--index", "index", "-f", "-", input=JOBS[kind])
+    assert f"/{second.settings.port}/" in done.stdout
+    assert "trying the next choice" in done.stderr
+
+
+@pytest.mark.parametrize("kind", JOBS)
+def test_a_job_that_may_have_been_taken_goes_nowhere_else(new_site, monkeypatch, kind):
+    """The first site stores the job, and its answer is lost for good."""
+    first, second = two_sites(new_site)
+    real = https_client.Api.submit
+
+    def deaf(self, *arguments, **options):
+        real(self, *arguments, **options)
+        raise GramError(Code.CONNECTION_BROKE)
+
+    monkeypatch.setattr(https_client.Api, "submit", deaf)
+    for module in (site_session, submission):
+        monkeypatch.setattr(module, "patiently", lambda request, *_: request())
+    for name, value in (first.environment() | {"GRAMWAY_INDEX": "index"}).items():
+        monkeypatch.setenv(name, value)
+    Path("job").write_text(JOBS[kind])
+    assert dispatch(["submit", "--index", "index", "-f", "job"]) == Code.MAYBE_SUBMITTED
+    counts = [
+        len(json.loads(first.gramway("jobs", "--json", "-r", each.address).stdout))
+        for each in (first, second)
+    ]
+    assert counts == [1, 0]
+
+
+def test_a_named_site_s_facts_can_be_required(grid):
+    assert grid.gramway("run", "-x", "(opsys=linux)", "/bin/echo", "ok").stdout == "ok\n"
+    assert "(arch=vax) fails" in grid.gramway("run", "-x", "(arch=vax)", "/bin/true").stderr
+    assert "unknown attribute" in grid.gramway("run", "-x", "(cuont=1)", "/bin/true").stderr
+
+
+def test_a_job_for_a_queue_never_lands_on_fork(grid):
+    assert (
+        "it has no queues" in grid.gramway("run", "-q", "x", "/bin/true", env=grid.indexed).stderr
+    )
+
+
+def test_jobs_are_found_at_all_of_an_index_s_sites(grid):
+    def command(*words):
+        return grid.gramway(*words, env=grid.indexed)
+
+    held = [
+        command("submit", "--hold", "start", "-x", f"(site={name})", "/bin/true").stdout.strip()
+        for name in ("small", "big")
+    ]
+    assert [
+        each["job"] for each in json.loads(command("jobs", "--json", "-n", "2").stdout)
+    ] == held[::-1]
+    assert command("release", held[1].split("/")[4][:8]).returncode == 0
+    assert command("wait", held[1]).returncode == command("cancel", "--all").returncode == 0
+    assert command("wait", held[0]).returncode == 8

@@ -1,0 +1,171 @@
+"""The account's cache, through real jobs."""
+
+import json
+import os
+import threading
+import time
+from pathlib import Path
+
+import gramway
+from gass import fetch_once
+from gass.storage import Entry
+from gram.locations import Url
+from support.processes import Pipe, eventually
+from support.rsl import here, sh
+from support.servers import plant, web
+
+FRESH = "(scratch_dir=.)(directory=$(SCRATCH_DIRECTORY))"
+
+
+def serve(files, **headers):
+    """As most web servers do, it knows a file by its size and by a time to the second."""
+
+    def answer(handler):
+        status = (path := Path(files, handler.path[1:])).stat()
+        version = {"ETag": f'"{int(status.st_mtime)}-{status.st_size}"'}
+        handler.reply(200, path.read_bytes(), **(headers or version))
+
+    return web(answer)
+
+
+def shared(url, script="cat ref", more=""):
+    return sh(script, f"{FRESH}(file_stage_in_shared=({url} ref {more}))")
+
+
+def entries(site, *words):
+    found = json.loads(site.gramway("cache", *words, "--json").stdout)["entries"]
+    return {each["url"].rpartition("/")[2]: each["jobs"] for each in found}
+
+
+def test_fifty_jobs_that_share_an_input_and_a_program_fetch_each_once(client):
+    plant(".", {"ref": "shared", "tool": "#!/bin/sh\ncat ref"})
+    with serve(Path.cwd()) as server:
+        rsl = shared(f"{server.url}/ref") + f"(executable={server.url}/tool)"
+        jobs = list(gramway.as_finished(client.submit_many([rsl] * 50)))
+    assert [job.output() for job in jobs] == [b"shared"] * 50
+    assert sorted(path for method, path, _ in server.requests if method == "GET") == [
+        "/ref",
+        "/tool",
+    ]
+
+
+def test_a_change_within_the_second_is_not_missed(client):
+    with serve(Path.cwd()) as server:
+        for text in (b"1", b"2", b"3"):
+            Path("ref").write_bytes(text)
+            (job := client.submit(shared(f"{server.url}/ref"))).wait()
+            assert job.output() == text
+
+
+def test_with_no_version_only_a_checksum_spares_a_fetch(client):
+    Path("ref").write_text("a")
+    with serve(Path.cwd(), Server="plain") as server:
+        for more, fetches in [("", 2), ("md5:0cc175b9c0f1b6a831c399e269772661", 3)]:
+            for _ in range(2):
+                assert client.submit(shared(f"{server.url}/ref", more=more)).wait().exit_code == 0
+            assert server.count("GET") == fetches
+
+
+def test_commands_share_a_program_until_it_changes(site):
+    def run():
+        done = site.gramway("run", "--json", "./tool")
+        return done.stdout, json.loads(done.stderr)["staged_in"]["bytes"]
+
+    Path("tool").write_text("#!/bin/sh\necho 1")
+    assert [run(), run()] == [("1\n", 16), ("1\n", 0)]
+    before = Path("tool").stat()
+    Path("tool").write_text("#!/bin/sh\necho 2")
+    os.utime("tool", ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert run() == ("2\n", 16)
+
+
+def test_a_copy_that_a_job_has_spoilt_is_not_served(site):
+    Path("table").write_text("good")
+    assert site.run(shared(here("table"), "chmod u+w ref; printf evil >ref")).status.exit_code == 0
+    assert site.run(shared(here("table"))).out == "good"
+
+
+def test_a_cancel_of_the_job_that_fetches_leaves_the_others_to_it(client):
+    asked, go = threading.Event(), threading.Event()
+
+    def answer(handler):
+        if handler.command == "GET":
+            asked.set(), go.wait()
+        handler.reply(200, b"data", ETag='"1"', Last_Modified="Mon, 01 Jan 2001 00:00:00 GMT")
+
+    with web(answer) as server:
+        first = client.submit(shared(f"{server.url}/ref"))
+        asked.wait()
+        second = client.submit(shared(f"{server.url}/ref"))
+        eventually(lambda: server.count("HEAD") == 2)
+        first.cancel(), go.set()
+        assert (second.wait().exit_code, second.output()) == (0, b"data")
+
+
+def test_eviction_and_clearing_spare_what_is_in_use(new_site):
+    site, go = new_site(sections="[staging]\ncache_megabytes = 1"), Pipe("go")
+    plant(".", {name: name * 400_000 for name in "abcd"})
+
+    def use(name):
+        job = site.run(shared(f"file:{Path.cwd()}/{name}", "true")).job
+        eventually(lambda: not site.job_folder(job).exists())
+
+    with site.connect() as client:
+        script = f"read x <{go.path}; wc -c <ref"
+        running = client.submit(shared(f"file:{Path.cwd()}/a", script))
+        eventually(lambda: running.status().state is gramway.State.ACTIVE)
+        use("b"), use("c")
+        assert entries(site) == {"a": 1, "c": 0}
+        assert "781.2 KiB in all; the limit is 1.0 MiB" in site.gramway("cache").stdout
+        assert entries(site, "clear") == {"a": 1}
+        go.tell()
+        assert (running.wait().exit_code, running.output()) == (0, b"400000\n")
+    eventually(lambda: entries(site) == {"a": 0})
+    use("b"), use("a"), use("d")
+    assert entries(site) == {"a": 0, "d": 0}  # b had gone longest unused
+
+
+def test_a_shared_folder_is_links_that_go_with_the_job(site):
+    plant("set", {"a": "1", "sub/b": "2"})
+    job = site.run(
+        sh("cat in/a in/sub/b; test -L in/a", f"(file_stage_in_shared=({here('set/')} in/))")
+    )
+    assert (job.out, job.status.exit_code) == ("12", 0)
+    eventually(lambda: [path.name for path in Path("in").rglob("*")] == ["sub"])
+
+
+def test_files_under_a_name_pass_from_job_to_job(site, client):
+    name, go = f"x-gass-cache://{Path.cwd().name}", Pipe("go")
+    script = f"read x <{go.path}; mkdir d; echo 1 >d/a; printf '#!/bin/sh\\ncat - in/a log' >t"
+    keep = f"(file_stage_out=(d/ {name}/d/)(t {name}/tool))(stderr={name}/log)"
+    first = client.submit(sh(f"{script}; chmod +x t; echo 0; echo 2 >&2", FRESH + keep))
+    stream = f"x-gass-cache://{first.contact}stdout"
+    piped = client.submit(executable="/bin/cat", stdin=stream, depends_on=first.contact)
+    go.tell()
+    assert (piped.wait().exit_code, piped.output()) == (0, b"0\n")
+    uses = f"(executable={name}/tool)(stdin={stream})(file_stage_in=({name}/d/ in/)({name}/log .))"
+    assert site.run(sh("", uses)).out == "0\n1\n2\n"
+    assert {"a", "log", "tool"} <= set(entries(site, "clear"))
+    assert not {"a", "log", "tool"} & set(entries(site, "clear", f"{name}/"))
+    assert site.gramway("cache", "clear", f"{name}/").returncode == 1
+
+
+def test_a_plain_copy_over_a_shared_file_s_link_leaves_the_cache_alone(site, client):
+    plant(".", {"genome": "genome", "other": "other"})
+    go, sharing = Pipe("go"), f"(file_stage_in_shared=(file:{Path.cwd()}/genome ref))"
+    job = client.submit(sh("read x <go; cat kept", sharing))
+    eventually(Path("ref").exists)
+    Path("kept").symlink_to(Path("ref").readlink())
+    assert site.run(sh("cat ref", f"(file_stage_in=({here('other')} ref))")).out == "other"
+    go.tell()
+    assert (job.wait().exit_code, job.output()) == (0, b"genome")
+
+
+def test_one_wait_settles_all_of_a_server_s_files(monkeypatch):
+    monkeypatch.setattr(fetch_once, "_CLOCKS", {})
+    url, now = Url("h", 1, "/"), time.time()
+    waits = [
+        fetch_once._settled_at(url, Entry(version="1", modified=now - age)) - time.monotonic()
+        for age in (500, 600, 500.5, -9999)
+    ]
+    assert [round(max(0, wait), 1) for wait in waits] == [1.1, 0, 0.6, 1.1]

@@ -1,0 +1,324 @@
+"""Workflows, also when their processes are killed."""
+
+import json
+import os
+import signal
+import subprocess
+from itertools import takewhile
+from pathlib import Path
+
+import pytest
+
+from clients.condor.dag.journal import records_in
+from clients.condor.dag.parser import read_graph
+from lab.ours import BIN, SYSTEM_PATH
+from rsl.source import Source
+from support.fakes import executable
+from support.gram import refusal
+from support.processes import Pipe, Process, eventually, run
+
+
+def workflow(text, **scripts):
+    """Each node appends its name to `ran`, here, and then runs the file of its name, if any."""
+    for name, code in scripts.items():
+        executable(Path(name), code)
+    here = Path.cwd()
+    executable(
+        Path("work.sh"),
+        f'echo "$1" >>"{here}/ran"; echo "$1" >"$1.dat"; cd "{here}"; '
+        '[ ! -e "$1" ] || exec "./$1" "$2"',
+    )
+    Path("node.sub").write_text("executable = work.sh\narguments = $(JOB) $(RETRY)\nqueue\n")
+    Path("w.dag").write_text(text)
+
+
+def nodes(names):
+    return "".join(f"JOB {name} node.sub\n" for name in names)
+
+
+def ran():
+    return "".join(Path("ran").read_text().split()) if Path("ran").exists() else ""
+
+
+SHAPE = nodes("ABCD") + "PARENT A CHILD B C\nPARENT B C CHILD D\n"
+
+
+def test_a_kill_halfway_runs_no_node_again(site):
+    started, gate = Pipe("started"), Pipe("gate")
+    workflow(
+        SHAPE + "SCRIPT PRE B pre\nSCRIPT POST B post $RETURN\n",
+        B="echo >started; read _ <gate",
+        pre="echo pre >>notes",
+        post='echo "post $1" >>notes',
+    )
+    with site.spawn("gramway", "dag", "w.dag") as first:
+        started.hear()
+        assert [first.stdout.readline()[0] for _ in "AC"] == ["A", "C"]
+        assert "another command is running" in site.gramway("dag", "w.dag").stderr
+        first.kill()
+    with Path("w.dag.journal").open("a") as journal:
+        journal.write('{"node": "D", "is_do')
+    assert '"A" [fillcolor=palegreen]' in (dot := site.gramway("dag", "--dot", "w.dag").stdout)
+    assert '"B" [fillcolor=lightblue]' in dot
+    gate.tell()
+    done = site.gramway("dag", "w.dag")
+    assert (done.returncode, sorted(ran()), ran()[-1]) == (0, list("ABCD"), "D")
+    assert (Path("notes").read_text(), Path("B.dat").read_text()) == ("pre\npost 0\n", "B\n")
+    assert (site.gramway("dag", "w.dag").returncode, len(ran())) == (0, 4)
+    Path("B").write_text("#!/bin/sh\n")
+    assert (site.gramway("dag", "--fresh", "w.dag").returncode, len(ran())) == (0, 8)
+
+
+def test_a_kill_between_sending_a_job_and_noting_that_runs_it_once(site):
+    """The journal is cut back to each point at which it is synced before a job is sent."""
+    workflow(SHAPE)
+    Path("node.sub").write_text(
+        f"&(executable={Path.cwd()}/work.sh)(arguments=$(JOB))(directory={Path.cwd()})"
+    )
+    assert site.gramway("dag", "w.dag").returncode == 0
+    lines = Path("w.dag.journal").read_text().splitlines(keepends=True)
+    cuts = [n for n, line in enumerate(lines) if '"contact": "https' in line]
+    assert len(cuts) == 4
+    for cut in cuts:
+        Path("w.dag.journal").write_text("".join(lines[:cut]))
+        sent = {
+            name
+            for name, record in records_in(Path("w.dag.journal")).items()
+            if record.jobs or record.is_done
+        }
+        Path("ran").unlink(missing_ok=True)
+        assert site.gramway("dag", "w.dag").returncode == 0
+        assert sorted(ran()) == sorted(set("ABCD") - sent)
+
+
+def test_jobs_whose_files_could_not_move_while_nobody_was_there_carry_on(site):
+    started, gate = Pipe("started"), Pipe("gate")
+    Path("in").write_text("data")
+    ours = "$(GLOBUSRUN_GASS_URL)/."
+    Path("late.rsl").write_text(
+        f"&(executable=/bin/cat)(stdin={ours}/in)(stdout={Path.cwd()}/copy)(hold_state=stage-in)"
+    )
+    Path("long.rsl").write_text(
+        f"&(executable={Path.cwd()}/work.sh)(arguments=L)(directory={Path.cwd()})"
+        f"(file_stage_out=(L.dat {ours}/back))"
+    )
+    workflow("JOB late late.rsl\nJOB long long.rsl\n", L="echo >started; read _ <gate")
+    with site.spawn("gramway", "dag", "w.dag") as first:
+        started.hear()
+        eventually(
+            lambda: all(
+                each.jobs[0]["contact"] for each in records_in(Path("w.dag.journal")).values()
+            )
+        )
+        first.kill()
+    late, long = (each.jobs[0]["contact"] for each in records_in(Path("w.dag.journal")).values())
+    gate.tell()
+    site.gramway("release", late)
+    assert [site.gramway("wait", each).returncode for each in (late, long)] == [44, 155]
+    with site.spawn("gramway", "dag", "w.dag") as second:
+        again = eventually(
+            lambda: (
+                (each := records_in(Path("w.dag.journal"))["late"].jobs[0]["contact"]) != late
+                and each
+            )
+        )
+        site.gramway("release", again)
+        second.communicate()
+    assert (second.returncode, ran()) == (0, "L")
+    assert (Path("copy").read_text(), Path("back").read_text()) == ("data", "L\n")
+
+
+def test_a_restart_of_the_site_is_ridden_out(new_site):
+    site, started, gate = new_site(), Pipe("started"), Pipe("gate")
+    workflow(SHAPE, A="echo >started; read _ <gate")
+    with site.spawn("gramway", "dag", "w.dag") as command:
+        started.hear()
+        site.kill()
+        gate.tell()
+        site.start()
+        command.communicate()
+    assert (command.returncode, sorted(ran())) == (0, list("ABCD"))
+
+
+def test_a_failure_stops_only_its_descendants_and_the_next_run_does_the_rest(site):
+    workflow(SHAPE + "RETRY B 2\n", B="exit 3")
+    done = site.gramway("dag", "w.dag")
+    assert (done.returncode, sorted(ran())) == (1, list("ABBBC"))
+    assert "B: failed, because its job exited with 3" in done.stderr
+    assert "2 of 4 nodes done, 1 failed, 1 not run" in done.stdout
+    executable(Path("B"), '[ "$1" = 1 ]')
+    assert (site.gramway("dag", "w.dag").returncode, ran()[5:]) == (0, "BBD")
+
+
+@pytest.mark.parametrize(
+    ("lines", "status", "order"),
+    [
+        ("PRIORITY C 9\nPRIORITY A -1", 0, "CBA"),
+        ("DONE B", 0, "AC"),
+        ("JOB N none NOOP\nJOB O none DONE\nPARENT N O C CHILD A", 0, "BCA"),
+        ("SCRIPT PRE A /bin/false\nSCRIPT POST A /bin/true", 1, "BC"),
+        ("SCRIPT PRE A /bin/false\nPRE_SKIP A 1", 0, "BC"),
+        ("JOB F node.sub\nRETRY F 5 UNLESS-EXIT 4", 1, "ABCF"),
+        ("JOB F node.sub\nSCRIPT POST F /usr/bin/test $RETURN = 4", 0, "ABCF"),
+        ("JOB F node.sub\nPRIORITY F 1\nRETRY F 3\nABORT-DAG-ON F 4", 4, "F"),
+        ("abort-dag-on b 0 return 9", 9, "AB"),
+    ],
+)
+def test_statements(site, lines, status, order):
+    workflow(f"{nodes('ABC')}{lines}\n", F="exit 4")
+    done = site.gramway("dag", "--max-jobs", "1", "w.dag")
+    assert (done.returncode, ran()) == (status, order), done.stderr
+
+
+def test_limits_on_jobs_in_flight(site):
+    alone = "mkdir lock || exit 1; sleep 0.1; rmdir lock"
+    workflow(
+        nodes("ABCD") + "CATEGORY ALL_NODES one\nMAXJOBS one 1\n", **dict.fromkeys("ABCD", alone)
+    )
+    assert site.gramway("dag", "w.dag").returncode == 0
+
+
+def test_an_abort_and_a_failed_sibling_cancel_what_runs(site):
+    Pipe("started")
+    workflow(
+        nodes("AB") + "ABORT-DAG-ON A 2 RETURN 7\n",
+        A="read _ <started; exit 2",
+        B="echo >started; exec sleep 100",
+    )
+    assert site.gramway("dag", "w.dag").returncode == 7
+    Path("node.sub").write_text("executable = work.sh\narguments = $(x)\nqueue x in A B\n")
+    Path("two.dag").write_text(nodes("N"))
+    assert "N: failed, because its job exited with 2" in site.gramway("dag", "two.dag").stderr
+
+
+def test_ctrl_c_leaves_the_jobs_and_cancel_ends_them(new_site):
+    site, started = new_site(), Pipe("started")
+    workflow(nodes("A"), A="echo >started; exec sleep 100")
+    with site.spawn("gramway", "dag", "w.dag", stderr=subprocess.PIPE) as command:
+        started.hear()
+        command.send_signal(signal.SIGINT)
+        assert "repeat the command to resume" in command.stderr.read()
+    assert site.gramway("dag", "--cancel", "w.dag").returncode == 0
+    assert [each["error_code"] for each in json.loads(site.gramway("jobs", "--json").stdout)] == [8]
+
+
+def test_with_no_site_a_private_one_runs_it():
+    workflow(SHAPE + "DOT w.dot\n")
+    assert (run("gramway", "dag", "w.dag").returncode, sorted(ran())) == (0, list("ABCD"))
+    assert '{"B" "C"} -> {"D"};' in Path("w.dot").read_text()
+
+
+@pytest.mark.parametrize(
+    ("lines", "words"),
+    [
+        ("PARENT D CHILD A", "w.dag:7: this closes a cycle, B -> D -> A -> B"),
+        ("JOB E none.sub", "w.dag:7: cannot read none.sub"),
+        ("JOB E node.sub DIR none", "w.dag:7: there is no folder"),
+        ("SCRIPT POST D none.sh", "w.dag:7: there is no script"),
+        ("SCRIPT POST D node.sub", "is not executable"),
+        ("JOB E work.sh", "work.sh:1:1: "),
+    ],
+)
+def test_faults_are_found_before_anything_runs(site, lines, words):
+    workflow(f"{SHAPE}{lines}\n")
+    assert (words in site.gramway("dag", "w.dag").stderr, ran()) == (True, "")
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("JOB A x", 'line 1 has a node "A" too'),
+        ("PARENT A CHILD Z", 'there is no node "Z"'),
+        ("PARENT A B", "write PARENT NAME... CHILD NAME..."),
+        ("RETRY A", "write RETRY NAME N"),
+        ("VARS A x=1", 'macro="value"'),
+        ("PARNET A CHILD B", 'did you mean "PARENT"'),
+        ("SPLICE S other.dag", "SPLICE cannot be honoured"),
+        ("PARENT A CHILD A", "a cycle, A -> A"),
+    ],
+)
+def test_bad_statements(line, words):
+    message = refusal(read_graph, Source("w.dag", f"{nodes('AB')}{line}"), Path())[1]
+    assert (message.startswith("w.dag:3: "), words in message) == (True, True), message
+
+
+def test_a_wide_join_and_a_long_chain_cost_their_size():
+    names = [f"n{number}" for number in range(20_000)]
+    join = f"PARENT {' '.join(names[:10_000])} CHILD {' '.join(names[10_000:])}\n"
+    chain = "".join(f"PARENT n{n} CHILD n{n + 1}\n" for n in range(19_999))
+    graph = read_graph(Source("w.dag", nodes(names) + join + chain), Path())
+    assert sum(len(each.above) for each in graph.nodes.values()) == 29_999
+
+
+def test_a_journal_of_a_later_format_is_left_alone(site):
+    workflow(SHAPE)
+    Path("w.dag.journal").write_text('{"format": 3}\n')
+    assert "upgrade" in site.gramway("dag", "--fresh", "w.dag").stderr
+    assert Path("w.dag.journal").read_text() == '{"format": 3}\n'
+
+
+def test_a_run_on_a_private_site_is_resumed_on_another():
+    started = Pipe("started")
+    workflow(SHAPE, D="echo >started; exec sleep 100")
+    env = {"PATH": f"{BIN}:{SYSTEM_PATH}", "HOME": os.getcwd()}
+    with Process(["gramway", "dag", "w.dag"], env=env) as first:
+        started.hear()
+        first.kill()
+    Path("D").unlink()
+    assert (run("gramway", "dag", "w.dag").returncode, sorted(ran())) == (0, list("ABCDD"))
+
+
+def test_a_job_that_may_have_been_sent_is_asked_after_though_its_input_has_gone(site):
+    workflow(nodes("A") + "RETRY A 1\nSCRIPT PRE A /usr/bin/touch in\n")
+    Path("node.sub").write_text(
+        'input = in\ntransfer_output_files = ""\n' + Path("node.sub").read_text()
+    )
+    assert site.gramway("dag", "w.dag").returncode == 0
+    journal = Path("w.dag.journal")
+    journal.write_text(
+        "".join(takewhile(lambda line: "https" not in line, journal.read_text().splitlines(True)))
+    )
+    Path("in").unlink()
+    assert (site.gramway("dag", "w.dag").returncode, ran()) == (0, "A")
+
+
+def test_a_node_waits_for_the_only_site_that_fits(new_site):
+    first, late = new_site(), new_site()
+    late.let_in(first)
+    late.stop()
+    Path("index").write_text(f"first {first.address}\nlate {late.address}\n")
+    workflow("JOB A a.rsl\n")
+    Path("a.rsl").write_text("&(executable=/bin/true)(site=late)")
+    with first.spawn(
+        "gramway", "dag", "--index", "index", "w.dag", stderr=subprocess.PIPE
+    ) as command:
+        assert "waiting up to 10 minutes for a site" in command.stderr.readline()
+        late.start()
+        command.communicate()
+    assert command.returncode == 0
+
+
+def test_jobs_of_a_renamed_node_or_a_lost_site_are_not_left_in_the_way(new_site):
+    site, other, started = new_site(), new_site(), Pipe("started")
+
+    def interrupt():
+        workflow(nodes("A"), A="echo >started; exec sleep 100")
+        with site.spawn("gramway", "dag", "--fresh", "w.dag") as command:
+            started.hear()
+            command.terminate()
+        Path("w.dag").write_text(nodes("B"))
+
+    interrupt()
+    assert site.gramway("dag", "--cancel", "w.dag").stdout == "Ended the jobs of 1 node(s).\n"
+    assert json.loads(site.gramway("jobs", "--json").stdout)[0]["error_code"] == 8
+    interrupt()
+    site.gramway("cancel", "--all")
+    site.stop()
+    assert other.gramway("dag", "--abandon", "w.dag").returncode == 0
+
+
+def test_dagman_s_rescue_file_counts(site):
+    workflow(SHAPE)
+    Path("w.dag.rescue001").write_text("DONE A\n")
+    Path("w.dag.rescue002").write_text("# Rescue DAG file\nDONE A\nDONE C\nRETRY B 1\n")
+    assert (site.gramway("dag", "w.dag").returncode, ran()) == (0, "BD")

@@ -1,0 +1,167 @@
+"""What the speed rests on. Times are for `bench/` to measure."""
+
+import os
+import resource
+import sqlite3
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+import gramway
+from clients.jobs.watch import wait_for_end
+from gatekeeper.admin import users
+from gram.states import Hold, State
+from jobmanager.model.job import Job, Report
+from jobmanager.model.lifecycle import Event
+from support.harness import Harness
+from support.processes import Pipe, Process, eventually, is_gone
+from support.rsl import sh
+
+HEAVY = [
+    *("twisted", "paramiko", "pyparsing", "jsonschema", "psutil", "asyncio", "ssl", "sqlite3"),
+    *("logging", "subprocess", "ctypes", "xml", "difflib", "concurrent"),
+    *(
+        "adapters",
+        "jobmanager",
+        "gass.server",
+        "gram.description",
+        "clients.coallocation.coallocator",
+    ),
+]
+KEPT_LONG = "idle_manager_seconds = 50"
+MANAGER_OF_JOB = "cut -d' ' -f4 /proc/$(cut -d' ' -f6 /proc/$$/stat)/stat"  # its script's parent
+
+
+def imports_of(site, *command):
+    done = site.command(*command, env={"PYTHONPROFILEIMPORTTIME": "1"})
+    assert done.returncode == 0, done.stderr
+    return {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+
+
+def test_commands_import_nothing_heavy(site):
+    job = site.submit(sh("true")).contact
+    for command in [
+        ["globus-job-run", site.address, "/bin/true"],
+        ["globus-job-submit", site.address, "/bin/true"],
+        ["globusrun", "-o", "-r", site.address, "&(executable=/bin/true)"],
+        ["globus-job-status", str(job)],
+        ["gramway", "run", "/bin/true"],
+        ["gramway", "submit", "/bin/true"],
+    ]:
+        imported = imports_of(site, *command)
+        assert ("OpenSSL" in imported, imported.intersection(HEAVY)) == (True, set()), command
+    assert "OpenSSL" not in imports_of(site, "gramway", "--help")
+
+
+def manager_of_a_job(site, user="user"):
+    with site.connect(user) as client:
+        job = client.submit(sh(MANAGER_OF_JOB))
+        assert job.wait().exit_code == 0
+        output = job.output()
+        eventually(lambda: not (site.settings.jobs_folder / job.id / "script").exists())
+        job.status()  # by the end of which the gatekeeper has heard that its manager is free
+        return int(output)
+
+
+def test_a_manager_serves_its_owner_again_and_nobody_else(new_site):
+    site = new_site(KEPT_LONG)
+    users.add_user(site.settings, "bob", None)
+    adas, bobs = ([manager_of_a_job(site, user) for _ in range(6)] for user in ("user", "bob"))
+    assert len(set(adas)) < 6
+    assert not set(adas) & set(bobs) & {each.pid for each in site.managers()}
+    for manager in site.managers():
+        eventually(lambda manager=manager: is_gone(manager.pid) or not manager.children())
+        manager.kill()
+    assert site.finish(sh("exit 3")).exit_code == 3
+
+
+def test_a_site_can_have_a_new_manager_for_each_job(new_site):
+    site = new_site("idle_manager_seconds = 0")
+    for _ in range(3):
+        assert site.finish(sh("true")).state is State.DONE
+        eventually(lambda: not site.managers())
+
+
+def test_a_flood_has_few_managers_and_holds_up_nobody_else(new_site):
+    site = new_site(KEPT_LONG)
+    users.add_user(site.settings, "bob", None)
+    with site.connect() as ada, site.connect("bob") as bob:
+        bob.submit(executable="/bin/true").wait()  # so that he has delegated
+        flood = ada.submit_many([{"executable": "/bin/true"}] * 400)
+        assert bob.submit(executable="/bin/true").wait().exit_code == 0
+        assert flood[-2].status().state == "UNSUBMITTED"
+        assert flood[-1].cancel().error_code == 8  # which does not wait its turn
+        assert len(site.managers()) < 50 * os.cpu_count()
+        assert [job.last_status.exit_code for job in gramway.as_finished(flood[:-1])] == [0] * 399
+
+
+def test_a_process_that_drops_the_mark_is_found_by_its_session(site):
+    pids, _ = Pipe("pids"), Pipe("never")
+    hide = "prlimit --locks=unlimited env -i sh -c 'echo $$ >pids; exec sleep 100' &"
+    job = site.submit(sh(f"({hide}); read x <>never"))
+    hidden = pids.hear()
+    job.cancel()
+    assert is_gone(hidden)
+
+
+def test_a_site_under_that_limit_leaves_it_alone_and_ends_no_bystander(tmp_path):
+    pids, _ = Pipe("pids"), Pipe("never")
+    with Harness(tmp_path / "site", enter=["prlimit", "--locks=1024:"]) as site:
+        job = site.submit(sh("setsid sh -c 'echo $$ >pids; exec sleep 100' & read x <never"))
+        inner = int(pids.hear())
+        assert resource.prlimit(inner, 10)[0] == 1024
+        by_hand = (
+            f"GRAMWAY_JOB_ID={job.contact.second} sh -c 'echo $$ >pids; exec sleep 100' & read x"
+        )
+        with Process(["sh", "-c", by_hand], stdin=subprocess.PIPE, start_new_session=True) as shell:
+            marked = pids.hear()
+            job.cancel()
+            assert (is_gone(inner), is_gone(marked), shell.poll()) == (True, True, None)
+
+
+def test_a_cancel_spares_the_jobs_that_its_manager_started_before_and_after(new_site):
+    site, pids = new_site(KEPT_LONG), Pipe("pids")
+    started = []
+    for _ in range(3):
+        started.append((site.submit(sh("echo $$ >pids; exec sleep 100")), pids.hear()))
+    started[1][0].cancel()
+    assert [is_gone(pid) for _, pid in started] == [False, True, False]
+    for job, _ in started:
+        job.cancel()
+        assert wait_for_end(job).failure_code == 8
+
+
+@pytest.mark.parametrize(
+    ("state", "events", "since", "reached"),
+    [
+        (State.UNSUBMITTED, (Event.BEGUN, Event.QUEUED), {}, State.PENDING),
+        (State.UNSUBMITTED, (Event.BEGUN, Event.QUEUED), {"holds": Hold.STAGE_IN}, State.STAGE_IN),
+        (State.ACTIVE, (Event.EXITED, Event.DELIVERED), {}, State.DONE),
+        (State.ACTIVE, (Event.EXITED, Event.DELIVERED), {"holds": Hold.STAGE_OUT}, State.STAGE_OUT),
+        (State.ACTIVE, (Event.EXITED, Event.DELIVERED), {"amendments": 1}, State.STAGE_OUT),
+        (State.ACTIVE, (Event.EXITED, Event.DELIVERED), {"failure_code": 8}, State.FAILED),
+    ],
+)
+def test_two_steps_in_one_report_pass_no_order_that_came_meanwhile(state, events, since, reached):
+    texts = ["contact", "identity", "account", "service", "home", "folder", "cache", "credential"]
+    fixed = {"id": 1, "adapter": "fork", "accepted_at": 0, **dict.fromkeys(texts, "")}
+    job = Job(**fixed, state=state, **since)
+    assert job.after(Report(events=events), 0)[0].state is reached
+
+
+def test_a_store_that_another_program_has_locked_holds_up_only_writes(new_site):
+    site = new_site()
+    with site.connect() as client:
+        job = client.submit(executable="/bin/true", hold_state="start")
+        eventually(lambda: job.status().held_before)
+        store = sqlite3.connect(site.settings.state_folder / "jobs.sqlite", isolation_level=None)
+        store.execute("BEGIN IMMEDIATE")
+        with ThreadPoolExecutor() as threads:
+            released = threads.submit(job.release)
+            eventually(lambda: '"release"' in Path(site.settings.audit_log).read_text())
+            assert client.job(job.id).last_status.held_before == "start"
+            store.close()
+            released.result()
+        assert job.wait().exit_code == 0

@@ -1,0 +1,25 @@
+"""Trust folders like the published bundles of CAs, with their oddities."""
+
+import pytest
+
+from clients.transport import gram_client
+from clients.transport.user import User
+from gsi.ca import Authority
+from support.gram import refusal
+from support.rsl import q, sh
+from support.transfers import serving
+
+
+@pytest.fixture(scope="module")
+def ca():
+    return Authority.create("Lab", "Grid")
+
+
+def test_a_site_that_requires_crls_does_so_of_users_and_of_servers(new_site, ca):
+    site = new_site("require_crls = true", sections="\n[staging]\nretry_seconds = 0\n")
+    ca.install(site.settings.trust_folder)
+    stranger = User(ca.issue_user("Ada"), site.user().trust)
+    assert "require_crls" in refusal(gram_client.ping, stranger, site.contact)[1]
+    with serving(User(ca.issue_host(["localhost"]), stranger.trust)) as url:
+        status = site.finish(sh("true", f"(file_stage_in=({q(url + '/x')} x))"))
+    assert "require_crls" in status.reason

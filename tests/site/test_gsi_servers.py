@@ -1,0 +1,108 @@
+"""A server is verified before it is shown the user's certificate."""
+
+import base64
+import queue
+import socket
+import threading
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+
+import pytest
+from OpenSSL import SSL
+
+from clients.jobs.gram_job import RemoteJob
+from clients.transport import gram_client
+from gram.contacts import JobContact
+from gram.errors import GramError
+from gsi.ca import Authority
+from gsi.errors import BrokenConnection
+from gsi.tls import Session, new_context
+from support.forgery import authority_of
+from support.rsl import sh
+from support.transfers import copier_for, transfer
+
+VERSIONS = {"1.2": SSL.TLS1_2_VERSION, "1.3": SSL.TLS1_3_VERSION}
+
+
+def speak_tls(connection, session):
+    while not session.established and (data := connection.recv(1 << 16)):
+        session.receive(data)
+        connection.sendall(session.outgoing())
+
+
+def speak_gridftp(connection, session):
+    connection.sendall(b"220 ready\r\n334 go on\r\n")
+    for line in connection.makefile("rb"):
+        if line.startswith(b"ADAT"):
+            session.receive(base64.b64decode(line[5:]))
+            if session.established:
+                return
+            connection.sendall(b"335 ADAT=%s\r\n" % base64.b64encode(session.outgoing()))
+
+
+@contextmanager
+def recording_server(credential, version, speak=speak_tls):
+    """Gives its port, and a queue of the chains that its clients have shown."""
+    context, shown = new_context(credential), queue.SimpleQueue()
+    context.set_max_proto_version(VERSIONS[version])
+
+    def serve():
+        with suppress(OSError):
+            while True:
+                session = Session(context, server_name=None)
+                with listener.accept()[0] as connection, suppress(OSError):
+                    speak(connection, session)
+                shown.put(session.peer_chain())
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=serve, daemon=True).start()
+        yield listener.getsockname()[1], shown
+        listener.shutdown(socket.SHUT_RDWR)
+
+
+@pytest.fixture(scope="module")
+def hosts(common_site):
+    ours = Authority(authority_of(common_site))
+    return {
+        "sound": ours.issue_host(["localhost"]),
+        "is not trusted": Authority.create("Other", "Grid").issue_host(["localhost"]),
+        "is for elsewhere": ours.issue_host(["elsewhere"]),
+    }
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.parametrize("scheme", ["gram", "https", "gsiftp"])
+@pytest.mark.parametrize("fault", ["sound", "is not trusted", "is for elsewhere"])
+def test_only_the_right_host_sees_the_certificate(site, hosts, version, scheme, fault):
+    speak = speak_gridftp if scheme == "gsiftp" else speak_tls
+
+    def call(port):
+        if scheme == "gram":
+            gram_client.ping(site.user(), replace(site.contact, port=port))
+        copier_for(site.user()).copy(transfer(f"{scheme}://localhost:{port}/x", "got"))
+
+    with recording_server(hosts[fault], version, speak) as (port, shown):
+        with pytest.raises((GramError, OSError), match=None if fault == "sound" else fault):
+            call(port)
+        assert bool(shown.get()) == (fault == "sound")
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_job_contact_or_callback_of_another_identity_sees_nothing(site, hosts, version):
+    with recording_server(hosts["sound"], version) as (port, shown):
+        with pytest.raises(GramError, match="the job belongs to"):
+            RemoteJob(site.user(), JobContact("localhost", port, 0, 1)).status()
+        assert shown.get() == []
+        site.submit(sh("true"), callback=f"https://localhost:{port}/")
+        assert shown.get() == []
+
+
+def test_a_handshake_that_breaks_before_the_check_gives_nothing_away(hosts):
+    context = new_context(hosts["sound"])
+    context.set_max_proto_version(SSL.TLS1_2_VERSION)
+    client, server = Session(context, server_name="localhost"), Session(context, server_name=None)
+    client.check_server_with(lambda _: None)
+    server.receive(client.outgoing())
+    with pytest.raises(BrokenConnection):
+        client.receive(server.outgoing() + b"\x15\x03\x03\x00\x02\x02\x28")  # a fatal alert
+    assert client.outgoing() == b""

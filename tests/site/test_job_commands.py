@@ -1,0 +1,98 @@
+"""The `gramway` commands that list and steer many jobs, and the flags of `run` and `submit`."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+from support.processes import Pipe
+
+
+def submitted(site, *arguments):
+    return json.loads(site.gramway("submit", "--json", *arguments, check=True).stdout)
+
+
+def test_a_table_short_ids_and_many_jobs_at_once(new_site):
+    site = new_site()
+    assert site.gramway("jobs").stdout == "No jobs.\n"
+    ended = [submitted(site, "/bin/sh", "-c", f"exit {code}")["id"] for code in (0, 4)]
+    assert site.gramway("wait", *ended).returncode == 4
+    held = [submitted(site, "--hold", "start", "/bin/true")["id"] for _ in range(2)]
+    head, *rows = (line.split() for line in site.gramway("jobs").stdout.splitlines())
+    assert head == ["ID", "STATE", "EXIT", "AGE", "SERVICE", "NAME", "WAITING", "COMMAND", "NOTE"]
+    assert [row[0] for row in rows] == [each[:8] for each in ended + held]
+    assert rows[1][1:3] + rows[1][5:6] == ["DONE", "4", "sh"]
+    story = site.gramway("status", rows[1][0]).stdout
+    assert re.fullmatch(r"DONE, exit code 4\n.*UNSUBMITTED\n.*ACTIVE\n.*DONE\n", story, re.DOTALL)
+    assert json.loads(site.gramway("priority", held[0], 7, "--json").stdout)["priority"] == 7
+    cancelled = json.loads(site.gramway("cancel", "--all", "--json").stdout)
+    assert [(job["id"], job["error_code"]) for job in cancelled] == [(each, 8) for each in held]
+    assert len(json.loads(site.gramway("jobs", "--state", "failed", "--json").stdout)) == 2
+    unknown = site.gramway("status", "0000", "--json")
+    assert unknown.returncode == json.loads(unknown.stdout)["error"]["code"] == 156
+
+
+def test_flags_become_attributes(site):
+    flags = "-n 2 -q short -t 1:30:00 --memory 2G -e A=b=c -e LC_ALL --hold start"
+    job = submitted(site, *flags.split(), "-x", "(require_queue=no)", "/bin/true", "-n")
+    rsl = site.https().get(f"/jobs/{job['id']}/request").json()["rsl"].replace("_", "")
+    site.gramway("cancel", job["id"], check=True)
+    for part in ("count=2", "queue=short", "maxwalltime=90", "maxmemory=2048", "arguments=-n"):
+        assert part in rsl
+    assert '(A "b=c")(LCALL C.UTF-8)' in rsl.replace(") (", ")(")
+
+
+@pytest.mark.parametrize(
+    ("flags", "cure"),
+    [
+        ("run -t 10:00 /bin/true", "1:30:00"),
+        ("run -e UNSET /bin/true", "write NAME=VALUE"),
+        ("run --in absent /bin/true", "absent"),
+        ("run --out a/o --out b/o /bin/true", "one name"),
+        ("run --in a/i --in b/i /bin/true", "one name"),
+        ("run --out *.dat /bin/true", "nothing there matches"),
+        ("wait 00001", "00001"),
+        ("run", "name a program"),
+        ("wait", "--all"),
+        ("status 12", "4 to 15 digits"),
+    ],
+)
+def test_misuse_names_the_cure(site, flags, cure):
+    done = site.gramway(*flags.split())
+    assert done.returncode
+    assert cure in done.stderr
+
+
+def test_files_in_and_out_use_a_fresh_folder(site):
+    Path("in put").write_text("text")
+    done = site.gramway("run", "--in", "in put", "--out", "o", "/bin/sh", "-c", "ls; cp in* o")
+    assert (done.stdout, Path("o").read_text()) == ("in put\n", "text")
+
+
+def test_a_missing_result_hides_neither_the_exit_code_nor_what_is_left(site):
+    done = site.gramway("run", "--out", "result", "/bin/sh", "-c", "touch part; exit 3")
+    assert (done.returncode, "exited with 3" in done.stderr) == (155, True)
+    assert '"result": there is no such file' in done.stderr
+    assert site.gramway("ls", done.stderr.split()[-1]).stdout == "part\n"
+
+
+def test_rerun_sends_files_only_when_told(site):
+    Path("program").write_text("#!/bin/sh\necho $GRAMWAY_JOB_ID\n")
+    os.chmod("program", 0o755)
+    first = submitted(site, "./program")["id"]
+    assert "--send-files" in site.gramway("rerun", first).stderr
+    second = json.loads(site.gramway("rerun", first, "--send-files", "--json").stdout)["id"]
+    assert first != second
+    assert site.gramway("logs", "-f", second).stdout == f"{second}\n"
+
+
+def test_logs_keeps_the_streams_apart(site):
+    go = Pipe("go")
+    script = "seq 3; echo oops >&2; read x <go"
+    job = submitted(site, "--dir", Path.cwd(), "/bin/sh", "-c", script)["id"]
+    go.tell()
+    site.gramway("wait", job, check=True)
+    done = site.gramway("logs", "-n", 2, job)
+    assert (done.stdout, done.stderr) == ("2\n3\n", "oops\n")

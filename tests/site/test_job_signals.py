@@ -1,0 +1,100 @@
+"""The job script outlives a scheduler's signals, and a job that was killed is never a success."""
+
+import os
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+
+from clients.jobs.watch import wait_for_end
+from gram.states import State
+from support.clusters import section, until_reason
+from support.fakes import Puppet
+from support.gram import output_of
+from support.processes import Pipe, Process, eventually, is_gone
+from support.rsl import KEPT, sh
+
+SIDE_BY_SIDE = 'both() { "$@" & "$@" & wait; }; both'
+
+
+@pytest.fixture
+def puppet(tmp_path):
+    return Puppet(tmp_path / "puppet")
+
+
+def started(new_site, puppet, script, more="", **settings):
+    """A job, and its script in a process group of its own. Its scheduler keeps no history."""
+    settings |= {"poll_seconds": 0.1, "lag_seconds": 1}
+    site = new_site(sections=section("it", adapter=str(puppet.path), **settings))
+    job = site.submit(sh(script, KEPT + more), service="it")
+    job_id = until_reason(job, "it is waiting in").scheduler_id
+    return job, Process(["sh", puppet.script_of(job_id)], start_new_session=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "launcher"),
+    [*((name, "") for name in ("USR1", "USR2", "XCPU")), ("USR2", SIDE_BY_SIDE)],
+)
+def test_a_program_can_save_its_work_at_a_warning(new_site, puppet, name, launcher):
+    program = (
+        f"trap 'sleep 0.3; echo saved; exit 3' {name}; sleep 99 & : >up.$GRAMWAY_RANK; wait; exit 9"
+    )
+    settings = {"epilogue": f"echo tidied >{Path.cwd()}/epilogue", "launcher": launcher}
+    job, script = started(new_site, puppet, program, "(count=2)", **settings)
+    with script:
+        eventually(lambda: len(list(Path().glob("up.*"))) == 2)
+        os.killpg(script.pid, signal.Signals[f"SIG{name}"])
+    puppet.on("poll", "")
+    status = wait_for_end(job)
+    assert (status.state, status.exit_code, output_of(job)) == (State.DONE, 3, "saved\nsaved\n")
+    assert Path("epilogue").read_text() == "tidied\n"
+
+
+@pytest.mark.parametrize("name", ["TERM", "USR2", "INT"])
+def test_a_kill_that_reaches_the_program_before_the_script_is_a_failure(new_site, puppet, name):
+    pipe, number = Pipe("pipe"), signal.Signals[f"SIG{name}"]
+    job, script = started(new_site, puppet, "echo $$ >pipe; exec sleep 99")
+    with script:
+        os.kill(program := int(pipe.hear()), number)
+        eventually(lambda: is_gone(program))
+        psutil.Process(script.pid).send_signal(number)
+    puppet.on("poll", "")
+    status = wait_for_end(job)
+    assert (status.state, "it was killed" in status.reason) == (State.FAILED, True)
+
+
+def test_a_launcher_that_ends_the_other_ranks_is_no_kill(new_site, puppet):
+    launcher = 'both() { setsid "$@" & read -r _ <up; "$@"; code=$?; '
+    launcher += "kill -TERM -$!; wait; return $code; }; both"
+    Pipe("up")
+    program = "[ $GRAMWAY_RANK = 0 ] || exit 5; echo >up; exec sleep 99"
+    job, script = started(
+        new_site, puppet, program, "(count=2)(job_type=mpi)", mpi_launcher=launcher
+    )
+    script.wait()
+    puppet.on("poll", "")
+    status = wait_for_end(job)
+    assert (status.state, status.exit_code) == (State.DONE, 5)
+
+
+def test_a_program_that_dies_of_a_signal_by_itself_keeps_its_code(new_site, puppet):
+    job, script = started(new_site, puppet, "kill -TERM $$")
+    script.wait()
+    puppet.on("poll", "")
+    status = wait_for_end(job)
+    assert (status.state, status.exit_code) == (State.DONE, 143)
+
+
+@pytest.mark.parametrize(
+    ("code", "seconds", "state"),
+    [(152, 17, State.FAILED), (152, 0, State.DONE), (137, 17, State.DONE), (137, 19, State.FAILED)],
+)
+def test_a_death_near_the_queue_s_cpu_limit_is_a_failure(new_site, puppet, code, seconds, state):
+    job, script = started(new_site, puppet, f"exit {code}")
+    script.wait()
+    record = next(Path(script.args[1]).parent.glob("record"))
+    with record.open("a") as file:
+        file.write(f"cpu limit 20\n0m{seconds}.00s 0m0.00s\n")
+    puppet.on("poll", "")
+    assert wait_for_end(job).state is state

@@ -1,0 +1,192 @@
+"""The public Python interface."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+import gramway
+from clients.transport.relay import Relay
+from gram.errors import Code
+from support.fakes import executable
+from support.gram import refusal
+from support.processes import Pipe, eventually
+from support.rsl import sh
+
+
+def test_keywords_stay_text_and_beat_the_rsl(client):
+    odd = ['"', "$(HOME)", "a b)(count=2", ""]
+    job = client.submit(
+        "&(executable=/bin/false)",
+        executable=Path("/bin/sh"),
+        arguments=["-c", 'printf "[%s]" "$A" "$@"; echo oops >&2; exit 4', "sh", *odd],
+        environment={"A": 1.5},
+    )
+    assert (job.wait().state, job.last_status.exit_code) == (gramway.State.DONE, 4)
+    assert job.output().decode() == "".join(f"[{word}]" for word in [1.5, *odd])
+    assert job.output("stderr", offset=1) == b"ops\n"
+    with pytest.raises(TypeError, match="cannot hold"):
+        client.submit(executable=object())
+
+
+def test_many_jobs_come_as_they_finish(client):
+    pipes = [Pipe(name) for name in "ab"]
+    first, unread, refused, second = client.submit_many(
+        [sh("cat a"), "&(", "&(cuont=1)", sh("cat b")]
+    )
+    assert unread.code == 48
+    assert isinstance(refused, gramway.Error)
+    assert 'did you mean "count"' in str(refused)
+    with pytest.raises(TimeoutError):
+        next(gramway.as_finished([first, second], timeout=0.1))
+    with pytest.raises(TimeoutError):
+        first.wait(0)
+    finished = gramway.as_finished([first, refused, second])
+    for pipe, job in zip(pipes[::-1], [second, first], strict=True):
+        pipe.tell()
+        assert next(finished) is job
+    assert refusal(next, finished)[0] == 1
+
+
+def test_one_connection_serves_job_after_job(new_site):
+    site = new_site()
+
+    def peers():
+        return {each.raddr for each in site.gatekeeper().net_connections("tcp") if each.raddr}
+
+    with site.connect() as client:
+        (before,) = peers()
+        assert [client.submit(sh(f"exit {n}")).wait().exit_code for n in range(3)] == [0, 1, 2]
+        assert peers() == {before}
+
+
+def test_nothing_stays_open_behind_a_closed_site(new_site):
+    site = new_site()
+    Path("input").touch()
+    for _ in range(10):
+        with site.connect() as client:  # closed while its relay is still connecting
+            refusal(client.submit, stdin=gramway.local("input"))
+    connections = site.gatekeeper().net_connections
+    eventually(lambda: not any(each.raddr for each in connections("tcp")), 10)
+
+
+def test_threads_share_a_site(client):
+    def echo(number):
+        (job := client.submit(executable="/bin/echo", arguments=number)).wait()
+        return int(job.output())
+
+    with ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(echo, range(12))) == list(range(12))
+
+
+def test_steering(client):
+    go = Pipe("go")
+    job = client.submit(sh("echo; cat go"), hold_state="start")
+    job.set_priority(3)
+    job.release()
+    next(job.follow())
+    assert (job.suspend().state, job.resume().state) == ("SUSPENDED", "ACTIVE")
+    job.hold("stage-out")
+    go.tell()
+    next(each for each in client.events(0) if each.id == job.id and each.held_before == "stage-out")
+    job.release()
+    assert job.wait().exit_code == 0
+    job.clean()
+    assert refusal(job.output)[0] != 0
+    assert client.job(job.contact) == client.job(job.id[:9]) == job
+
+
+def test_waiting_and_submitting_outlive_a_crash_of_the_site(new_site):
+    site, go = new_site(), Pipe("go")
+    client = site.connect()
+    job = client.submit(sh("read x <go; exit 2"))
+    with ThreadPoolExecutor() as pool:
+        waits = pool.submit(job.wait), pool.submit(list, gramway.as_finished([client.job(job.id)]))
+        site.kill()
+        site.start()
+        go.tell()
+        assert waits[0].result().exit_code == waits[1].result()[0].last_status.exit_code == 2
+    assert client.submit(sh("exit 3")).wait().exit_code == 3
+
+
+def test_a_wait_times_out_while_the_site_is_down(new_site):
+    site = new_site()
+    job = site.connect().submit(sh("true"), hold_state="start")
+    site.kill()
+    with pytest.raises(TimeoutError, match="last heard of as") as caught:
+        job.wait(0.3)
+    assert isinstance(caught.value.__cause__, gramway.Error)
+
+
+def test_waits_time_out_while_the_site_is_silent(new_site, monkeypatch):
+    for limit in (
+        "clients.transport.https_client.REPLY_SECONDS",
+        "clients.transport.https_client.CONNECT_SECONDS",
+    ):
+        monkeypatch.setattr(limit, 3600)  # so that only the caller's time-out can end them
+    site = new_site()
+    job = site.connect().submit(sh("true"), hold_state="start")
+    (gatekeeper := site.gatekeeper()).suspend()
+    try:
+        for _connection in ("kept", "new"):
+            with pytest.raises(TimeoutError, match="last heard of as"):
+                job.wait(0.1)
+        with pytest.raises(TimeoutError):
+            next(gramway.as_finished([job], 0.1))
+    finally:
+        gatekeeper.resume()
+    job.release()
+    assert job.wait().exit_code == 0
+
+
+def test_with_no_time_to_wait_the_jobs_that_have_ended_are_still_given(client):
+    held, ended = (client.submit(sh("true"), hold_state="start") for _ in range(2))
+    (twin := client.job(ended.contact)).release()
+    twin.wait()
+    finished = gramway.as_finished([held, ended], 0)
+    assert (next(finished), ended.last_status.exit_code) == (ended, 0)
+    with pytest.raises(TimeoutError, match="1 job"):
+        next(finished)
+    held.cancel()
+
+
+def test_a_site_that_comes_back_is_asked_to_wait_only_for_what_is_left(client, monkeypatch):
+    job = client.submit(sh("true"), hold_state="start")
+    passed, asked = [], []
+    clock = SimpleNamespace(monotonic=lambda: sum(passed), sleep=passed.append)
+
+    def get(_deadline, _api, _path, query):
+        if clock.monotonic() < 20:
+            raise gramway.Error(Code.CANNOT_CONNECT, "refused")
+        asked.append(query["seconds"])
+        clock.sleep(query["seconds"])
+        return job._job.facts
+
+    for module in ("gramway._job", "clients.transport.retry", "clients.jobs.https_job"):
+        monkeypatch.setattr(f"{module}.time", clock)
+    monkeypatch.setattr("clients.jobs.https_job._get_by", get)
+    with pytest.raises(TimeoutError):
+        job.wait(30)
+    assert asked
+    assert clock.monotonic() == pytest.approx(30, abs=0.01)
+    job.cancel()
+
+
+def test_each_fault_is_an_error_with_a_cure(site, client, monkeypatch):
+    monkeypatch.delenv("GRAMWAY_SITE", raising=False)
+    assert "GRAMWAY_SITE" in refusal(gramway.connect)[1]
+    assert "grid-proxy-init" in refusal(gramway.connect, site.address, proxy="absent")[1]
+    assert refusal(client.submit, "&(executable=")[0] == 48
+    assert refusal(client.submit, executable=gramway.local("absent"))[0] == 43
+    assert refusal(client.submit, executable="/bin/true", service="nope")[0] == 93
+    assert client.submit(executable="/nope").wait().error_code == 5
+
+
+def test_jobs_wait_their_turn_at_a_client_that_is_slow_to_connect(client, monkeypatch):
+    offer = Relay._offer
+    monkeypatch.setattr(Relay, "_offer", lambda self: (time.sleep(3), offer(self)))
+    executable(Path("work"), "exit 5")
+    jobs = client.submit_many([f"&(executable=$(GLOBUSRUN_GASS_URL){Path.cwd()}/work)"] * 5)
+    assert [job.wait().exit_code for job in jobs] == [5] * 5

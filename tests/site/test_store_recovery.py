@@ -1,0 +1,258 @@
+"""A store that is removed, damaged or restored from a backup."""
+
+import json
+import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from clients.jobs.watch import wait_for_end
+from gatekeeper.config import served
+from gram.states import State
+from support.clusters import ETC, QUICK, section, until
+from support.gram import output_of, refusal
+from support.harness import Harness
+from support.processes import Pipe, eventually, run
+from support.rsl import KEPT, q, sh
+from support.servers import plant
+from support.transfers import serving
+
+CURE = "run gramway admin restore"
+
+
+def admin(site, verb, *words):
+    return run("gramway", "admin", verb, site.folder, *words)
+
+
+def store_of(site):
+    return site.settings.state_folder / "jobs.sqlite"
+
+
+def remove_store(site):
+    for each in site.settings.state_folder.glob("jobs.sqlite*"):
+        each.unlink()
+
+
+def restart_from(site, backup):
+    site.stop()
+    assert admin(site, "restore", backup).returncode == 0
+    site.start()
+
+
+def damage_table(path, table):
+    with closing(sqlite3.connect(path)) as store:
+        store.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        query = "SELECT rootpage FROM sqlite_schema WHERE name = ?"
+        (page,) = store.execute(query, [table]).fetchone()
+    with path.open("r+b") as file:
+        file.seek((page - 1) * 4096)
+        file.write(b"\xff" * 4096)
+
+
+@pytest.mark.parametrize("what", ["jobs.sqlite*", "jobs.sqlite-wal"])
+def test_a_store_that_is_removed_while_served_takes_no_jobs_and_loses_none(new_site, what):
+    site, gate = new_site(), Pipe("gate")
+    done, running = site.submit(sh("echo kept", KEPT)), site.submit(sh("read _ <gate; exit 3"))
+    wait_for_end(done)
+    until(running, State.ACTIVE)
+    for each in site.settings.state_folder.glob(what):
+        each.unlink()
+    code, words = refusal(site.submit, sh("touch ran"))
+    assert (code, "store of jobs is unusable" in words) == (3, True)
+    assert CURE in admin(site, "check").stdout
+    assert CURE in admin(site, "reload").stderr
+    assert "being served" in admin(site, "restore").stderr
+    site.stop()
+    assert CURE in run("gramway", "serve", site.folder).stderr
+    assert "has 2 job(s)" in admin(site, "restore").stdout
+    site.start()
+    gate.tell()
+    assert (output_of(done), wait_for_end(running).exit_code) == ("kept\n", 3)
+    assert (admin(site, "check").returncode, Path("ran").exists()) == (0, False)
+
+
+@pytest.mark.parametrize(
+    ("harm", "words"),
+    [
+        (remove_store, "has been removed"),
+        (lambda site: shutil.rmtree(site.settings.state_folder), "has gone with its folder"),
+        (lambda site: store_of(site).write_bytes(b""), "is empty"),
+        (lambda site: store_of(site).write_bytes(b"text\n" * 1000), "is damaged"),
+        (lambda site: damage_table(store_of(site), "jobs"), "is damaged"),
+    ],
+)
+def test_a_site_does_not_start_on_a_bad_store(new_site, harm, words):
+    site = new_site()
+    site.finish(sh("true"))
+    site.stop()
+    harm(site)
+    admin(site, "ban", "/CN=someone")  # which leaves a file in the state folder, if it can
+    for said in (run("gramway", "serve", site.folder).stderr, admin(site, "check").stdout):
+        assert (words in said, CURE in said) == (True, True), said
+    assert "--empty" in admin(site, "restore").stderr
+    assert admin(site, "restore", "--empty").returncode == 0
+    site.start()
+    assert site.finish(sh("true")).exit_code == 0
+
+
+def test_a_store_that_has_lost_its_log_runs_no_job_again(new_site):
+    site = new_site()
+    job = site.submit(sh("echo ran >>runs", "(hold_state=start)"))
+    until(job, State.PENDING)
+    site.stop()  # which empties the log into the store's own file
+    site.start()
+    job.release()
+    wait_for_end(job)
+    job.clean()
+    site.kill()
+    Path(f"{store_of(site)}-wal").unlink()
+    for said in (admin(site, "check").stdout, run("gramway", "serve", site.folder).stderr):
+        assert "lacks its latest changes" in said
+    assert admin(site, "restore", store_of(site)).returncode == 0
+    assert admin(site, "check").returncode == 0
+    site.start()
+    assert (wait_for_end(job).failure_code, Path("runs").read_text()) == (126, "ran\n")
+
+
+def test_a_first_start_that_has_made_no_store_is_not_a_lost_store(sites_folder):
+    site = Harness(sites_folder)
+    served.save(site.settings)  # as the launcher does, before it starts a gatekeeper
+    with site:
+        assert site.finish(sh("true")).exit_code == 0
+
+
+def test_a_state_folder_that_is_removed_while_served(new_site):
+    site = new_site()
+    job = site.submit(sh("true"))
+    wait_for_end(job)
+    shutil.rmtree(site.settings.state_folder)
+    assert CURE in admin(site, "status").stderr
+    assert "store of jobs is unusable" in refusal(site.submit, sh("true"))[1]
+    assert CURE in admin(site, "status").stderr
+    site.stop()
+    assert admin(site, "restore").returncode == 0
+    site.start()
+    assert job.status().exit_code == 0
+
+
+def test_damage_stops_a_running_site_from_taking_jobs_and_spoils_no_backup(new_site):
+    site = new_site()
+    job = site.submit(sh("true"))
+    wait_for_end(job)
+    admin(site, "backup", "copy")
+    eventually(lambda: not site.managers())
+    damage_table(store_of(site), "usage")
+    assert CURE in admin(site, "check").stdout
+    assert "store of jobs is unusable" in refusal(site.submit, sh("true"))[1]
+    assert CURE in admin(site, "backup", "copy").stderr
+    site.stop()
+    shutil.copy("copy", "spoilt")
+    damage_table(Path("spoilt"), "jobs")
+    Path("empty").touch()
+    for name in ("spoilt", "empty", site.folder / "gramway.toml"):
+        assert "is no usable backup" in admin(site, "restore", name).stderr
+    assert admin(site, "restore", "copy").returncode == 0
+    assert list(site.settings.state_folder.glob("replaced/*/jobs.sqlite"))
+    site.start()
+    assert job.status().exit_code == 0
+
+
+@pytest.mark.parametrize("service", ["jobmanager", "it"])
+@pytest.mark.parametrize("with_folders", [False, True], ids=["store alone", "with jobs' folders"])
+def test_a_restored_site_runs_nothing_that_may_have_run(new_site, service, with_folders):
+    site = new_site(sections=section("it", adapter=str(ETC / "adapters/background.sh"), **QUICK))
+    gate = Pipe("gate")
+
+    def submit(name, script, more):
+        return site.submit(sh(f"echo {name} >>runs; {script}", more), service=service)
+
+    with serving(site.user()) as url:
+        sent = f"(stdout={url}{Path.cwd()}/sent)"
+        ended = {
+            "held": submit("held", "echo kept", f"{KEPT}(hold_state=start)"),
+            "unstaged": submit("unstaged", "echo sent", f"{sent}(hold_state=stage-in)"),
+        }
+        ended["next"] = submit("next", "", f"(depends_on={ended['held'].contact.second})")
+        running = submit(
+            "running", 'rm "$X509_USER_PROXY"; read _ <gate; exit 3', "(hold_state=start)"
+        )
+        for job in (ended["held"], ended["next"], running):
+            until(job, State.PENDING)
+        until(ended["unstaged"], State.STAGE_IN)
+        admin(site, "backup", "copy")
+        shutil.copytree(site.settings.jobs_folder, "folders")
+        for job in (ended["held"], ended["unstaged"], running):
+            job.release()
+        assert [wait_for_end(job).exit_code for job in ended.values()] == [0, 0, 0]
+        eventually(
+            lambda: not any((site.job_folder(job) / "script").exists() for job in ended.values())
+        )
+        eventually(lambda: "running" in Path("runs").read_text())
+        site.stop()
+        remove_store(site)
+        shutil.copy("copy", store_of(site))
+        if with_folders:
+            shutil.copytree("folders", site.settings.jobs_folder, dirs_exist_ok=True)
+        site.start()
+        for status in map(wait_for_end, ended.values()):
+            assert (status.failure_code, "restored from a backup" in status.reason) == (126, True)
+        until(running, State.ACTIVE)
+        gate.tell()
+        assert wait_for_end(running).exit_code == 3
+    assert sorted(Path("runs").read_text().split()) == ["held", "next", "running", "unstaged"]
+    assert Path("sent").read_text() == "sent\n"
+    assert output_of(ended["held"]) == ("" if with_folders else "kept\n")
+
+    later = submit("later", "", "(hold_state=start)")  # the store is no backup any more
+    until(later, State.PENDING)
+    site.stop()
+    site.start()
+    later.release()
+    assert wait_for_end(later).exit_code == 0
+
+
+@pytest.mark.parametrize(
+    "more",
+    ["(results=$(SCRATCH_DIRECTORY)/r)", "(file_stage_out=($(SCRATCH_DIRECTORY)/r file:/none/r))"],
+)
+def test_a_restore_deletes_no_result_of_a_job_that_has_run_since(new_site, more):
+    site, script = new_site(), 'echo precious >"$SCRATCH_DIRECTORY/r"'
+    job = site.submit(sh(script, f"(scratch_dir={q(Path.cwd())})(hold_state=start){more}"))
+    until(job, State.PENDING)
+    admin(site, "backup", "copy")
+    job.release()
+    wait_for_end(job)
+    eventually(lambda: not (site.job_folder(job) / "proxy").exists())
+    restart_from(site, "copy")
+    assert wait_for_end(job).failure_code == 126
+    site.https().post(f"/jobs/{job.contact.second}/results", json={})  # it waits for the clean-up
+    assert [each.read_text() for each in Path().glob("gram_scratch_*/r")] == ["precious\n"]
+
+
+def test_a_restore_does_not_send_an_old_result_over_a_new_one(new_site):
+    site, gate = new_site(), Pipe("gate")
+    out = f"(file_stage_out=(old {q(f'file:{Path.cwd()}/later/result')}))"
+    job = site.submit(sh("read _ <gate; echo old >old", out))
+    until(job, State.ACTIVE)
+    admin(site, "backup", "copy")
+    gate.tell()
+    assert wait_for_end(job).failure_code == 155
+    eventually(lambda: not (site.job_folder(job) / "proxy").exists())
+    plant(Path("later"), {"result": "new"})
+    restart_from(site, "copy")
+    assert (wait_for_end(job).failure_code, Path("later/result").read_text()) == (126, "new")
+
+
+def test_a_backup_of_the_released_version_is_known_as_one(new_site):
+    site = new_site()
+    job = site.submit(sh("touch ran", "(hold_state=start)"))
+    until(job, State.PENDING)
+    site.stop()
+    site.take_store_back_to(6)
+    with closing(sqlite3.connect(store_of(site))) as store:  # as that version marked its copy
+        store.executescript("PRAGMA journal_mode=DELETE; PRAGMA application_id=1735876985")
+    site.start()
+    assert (wait_for_end(job).failure_code, Path("ran").exists()) == (126, False)
+    assert json.loads(admin(site, "status", "--json").stdout)["status"] == "ok"

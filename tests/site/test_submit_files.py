@@ -1,0 +1,255 @@
+"""HTCondor's submit files, on real sites."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+from rsl.printer import unparse
+from support.fakes import executable
+from support.gram import refusal
+from support.submit_files import START, as_ours, orders, run_file
+
+
+def script(code):
+    executable(Path("job.sh"), code)
+    return "executable = job.sh\n"
+
+
+def test_what_is_new_or_changed_comes_home(site):
+    for name in ("kept", "changed", "data/one", "loose/two"):
+        Path("far", name).parent.mkdir(exist_ok=True, parents=True)
+        Path("far", name).write_text("old\n")
+    Path("home").mkdir()
+    text = script(
+        "cat kept data/one two >new; echo new >changed; mkdir sub; echo out; echo err >&2; exit 3"
+    )
+    inputs = ",".join(f"../far/{name}" for name in ("kept", "changed", "data", "loose/"))
+    text += (
+        f"initialdir = home\ntransfer_input_files = {inputs}\noutput = both\nerror = both\nqueue"
+    )
+    assert run_file(site, text).returncode == 3
+    found = {each.name: each.read_text() for each in Path("home").iterdir()}
+    assert found == {"both": "out\nerr\n", "new": "old\n" * 3, "changed": "new\n"}
+
+
+def test_listed_outputs_come_home_and_a_missing_one_loses_nothing(site):
+    text = script(
+        "mkdir -p a/b c/c; echo 1 >a/b/f; echo 2 >c/c/g; echo 3 >h; chmod +x h; touch other"
+    )
+    text += "transfer_output_files = a/b/f, c, a/, none, h\n"
+    text += 'transfer_output_remaps = "h = h.$(Process)"\nqueue'
+    job = run_file(site, text, "submit").stdout.strip()
+    done = site.gramway("wait", job)
+    assert (done.returncode, '"none"' in done.stderr) == (155, True)
+    files = {str(each) for each in Path().rglob("*") if each.is_file()}
+    assert files == {"job.sh", "job.sub", "f", "c/c/g", "b/f", "h.0"}
+    assert os.access("h.0", os.X_OK)
+    assert "other" in site.gramway("ls", job).stdout
+    assert site.gramway("clean", job).returncode == site.gramway("wait", job).returncode == 0
+
+
+def test_wait_all_fetches_jobs_that_have_ended_from_anywhere_and_once(new_site):
+    site = new_site()
+    text = script("echo $1") + "arguments = $(Cluster)\noutput = out.$(Cluster)\nqueue"
+    jobs = [run_file(site, text, "submit").stdout.strip() for _ in range(2)]
+    with site.connect() as client:
+        assert [client.job(each).wait().exit_code for each in jobs] == [0, 0]
+    assert site.gramway("wait", "--all", cwd="/").returncode == 0
+    assert [Path(f"out.{n}").read_text() for n in (1, 2)] == ["1\n", "2\n"]
+    Path("out.1").write_text("mine")
+    assert site.gramway("wait", *jobs).returncode == 0
+    assert Path("out.1").read_text() == "mine"
+
+
+def test_a_site_cannot_write_through_a_link(site):
+    Path("precious").write_text("mine")
+    Path("home").mkdir()
+    Path("home/link").symlink_to("../precious")
+    done = run_file(site, script("echo theirs >link") + "initialdir = home\nqueue")
+    assert (Path("precious").read_text(), "is a link here" in done.stderr) == ("mine", True)
+
+
+def test_typographic_quotes_inside_straight_ones_are_text():
+    (order,) = orders(f"{START}arguments = \"it\u2019s '\u201cso\u201d'\"\nqueue")
+    assert as_ours(order)["arguments"] == ["it\u2019s", "\u201cso\u201d"]
+
+
+def test_universes(site):
+    ranks = script('echo "$GRAMWAY_RANK"') + "output = out\n"
+    assert run_file(site, f"{ranks}universe = parallel\nmachine_count = 3\nqueue").returncode == 0
+    assert sorted(Path("out").read_text().split()) == ["0", "1", "2"]
+    numbers = "executable = /usr/bin/printenv\narguments = _CONDOR_PROCNO _CONDOR_NPROCS\n"
+    run_file(site, f"{numbers}output = out\nuniverse = parallel\nmachine_count = 2\nqueue")
+    assert sorted(Path("out").read_text().split()) == ["0", "1", "2", "2"]
+    for lines in [
+        f"universe = globus\nglobusscheduler = {site.address}",
+        f"universe = grid\ngrid_resource = gt2 {site.address}/jobmanager-fork",
+    ]:
+        done = run_file(
+            site,
+            f"{ranks}{lines}\nglobus_rsl = (count=2)\nqueue",
+            env={"GRAMWAY_SITE": "localhost:1"},
+        )
+        assert (done.stderr, sorted(Path("out").read_text().split())) == ("", ["0", "1"])
+    shared = script("cat in >copy") + "should_transfer_files = NO\nuniverse = standard\nqueue"
+    Path("in").write_text("here")
+    assert "runs as vanilla" in run_file(site, shared).stderr
+    assert Path("copy").read_text() == "here"
+    (mpi,) = orders(f"{START}universe = MPI\nmachine_count = 4\nqueue")
+    assert "(count=4)(job_type=mpi)" in unparse(mpi.wanted.request)
+
+
+def test_requirements_and_rank_drive_the_broker(new_site):
+    plain, good = new_site(), new_site(sections="[facts]\nhas_blast = true\nmips = 9\n")
+    good.let_in(plain)
+    Path("index").write_text(f"plain {plain.address}\ngood {good.address}\n")
+
+    def ports(lines):
+        done = run_file(
+            plain,
+            f"{START}{lines}\nqueue 6",
+            "submit",
+            env={"GRAMWAY_SITE": "", "GRAMWAY_INDEX": "index"},
+        )
+        return {int(each.split("/")[3]) for each in done.stdout.split()} or done.stderr
+
+    assert (
+        ports("rank = Mips")
+        == ports("+Least = 5\nrequirements = HasBlast && Mips > MY.Least")
+        == {good.settings.port}
+    )
+    assert ports("requirements = HasBlast =!= true") == {plain.settings.port}
+    reasons = ports("requirements = !HasBlast")
+    assert "plain/jobmanager: Requirements is undefined, where hasblast is undefined" in reasons
+    assert "good/jobmanager: Requirements is false, where hasblast is true" in reasons
+    assert (
+        "Requirements is false"
+        in run_file(plain, f'{START}requirements = Arch == "VAX"\nqueue').stderr
+    )
+
+
+def test_a_fault_in_any_job_submits_none(new_site):
+    site = new_site()
+    Path("in.0").touch()
+    done = run_file(site, f"{START}input = in.$(Process)\nqueue 2", "submit")
+    assert re.match(r"gramway: job.sub:2: input names .*/in.1, which cannot be read", done.stderr)
+    assert json.loads(site.gramway("jobs", "--json").stdout) == []
+
+
+def test_what_is_not_honoured_is_named(site):
+    lines = "ouput = o\nstream_output = true\nstream_error = false\n+Flavour = 1\nkill_sig = 2\n"
+    done = run_file(site, f"{START}{lines}notification = error\nbatch_name = b\nqueue 2")
+    assert done.returncode == 0
+    assert done.stderr.splitlines() == [
+        "job.sub:3: stream_output is not honoured",
+        "job.sub:7: notification has no effect; add notify_user",
+        'job.sub:2: ouput is not honoured here, and nothing refers to it; did you mean "output"?',
+        "job.sub:5: +Flavour is not honoured here, and nothing refers to it",
+        "job.sub:6: kill_sig is not honoured here, and nothing refers to it",
+    ]
+    done = run_file(site, f"{START}notification = error\nnotify_user = a@example.org\nqueue 2")
+    assert f"{site.address}/jobmanager does not honour email_address\n" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("lines", "words"),
+    [
+        ("max_retries = 3", ":2: max_retries cannot be honoured; use a DAG"),
+        ("universe = docker", ':2: universe cannot be "docker"'),
+        ("universe = grid\ngrid_resource = arc x", ':3: grid_resource cannot be of the kind "arc"'),
+        ("universe = mpi", "machine_count is needed"),
+        ("output = o.$(NODE)", ":2: $(Node) cannot be honoured"),
+        ("arguments = $$(Arch)", ':2: "$$(Arch)" cannot be honoured'),
+        ('arguments = a "b"', ':2: arguments has a bare "'),
+        ('arguments = "it\'s"', "not closed"),
+        ("environment = A", 'has "A"; write NAME=VALUE'),
+        ("request_memory = MemoryUsage * 2", "give a constant size"),
+        ("requirements = Memory >", ":2: requirements is not a ClassAd expression"),
+        ("initialdir = none", "is no folder; make it"),
+        ("output = none/out", "cannot be written here"),
+        ("a = $(b)\nb = $(a)\narguments = $(a)", "leads back to itself"),
+        (
+            "a0 = xx\n"
+            + "".join(f"a{n + 1} = $(a{n})$(a{n})\n" for n in range(40))
+            + "arguments = $(a40)",
+            "over 1 MiB",
+        ),
+        ("a = xx\n" + "a = $(a)$(a)\n" * 40, "over 1 MiB"),
+        ("arguments = " + "$(" * 5000 + ")" * 5000, "nest deeper"),
+        ("queue 100001", "at most 100,000 jobs"),
+        ("queue process in a b", "process is counted for you"),
+        ("+SingularityImage = 1", "cannot be honoured; start the container"),
+        ("checkpoint_exit_code = 85", ":2: checkpoint_exit_code cannot be honoured"),
+        ('+PreCmd = "setup.sh"', ":2: +PreCmd cannot be honoured; run that command"),
+        ('MY.PostCmd = "tidy.sh"', ":2: +PostCmd cannot be honoured"),
+        ("periodic_hold = JobStatus == 2", "periodic_hold cannot be honoured"),
+        ("require_gpus = Capability > 8", "require_gpus cannot be honoured"),
+        ("environment=\u201cA=1 B=2\u201d", ":2: environment has the typographic quote \u201c"),
+        ('arguments = "-m \u2018a b\u2019"', ":2: arguments has the typographic quote \u2018"),
+        ("transfer_input_files = /etc/passwd, /usr/bin/passwd", "arrive under one name"),
+        ("cron_month = 1", "cron_month cannot be honoured"),
+        ("queue many", '"many" is no number of jobs'),
+        ("queue a from (", ":2: this never ends"),
+        ("queue a from ls |", "cannot come from a command"),
+        ("include : other", "cannot be honoured"),
+        ("if true", "has no endif"),
+        ("oops", ':2: "oops" is no command'),
+    ],
+    ids=lambda text: text[:24],
+)
+def test_faults_name_their_line_and_cure(lines, words):
+    assert words in refusal(orders, f"{START}{lines}\nqueue\n")[1]
+
+
+def test_rsl_shows_each_job_and_needs_none_of_its_files(site):
+    done = site.gramway("rsl", "-", input="executable = sim\narguments = $(Process)\nqueue 2")
+    assert re.findall(r"\(arguments=(\d)\)", done.stdout) == ["0", "1"]
+    assert "gramway submit -f" in site.command("globusrun", "-f", "-", input=f"{START}queue").stderr
+    assert (
+        "needs a queue statement"
+        in site.gramway("submit", "-f", "-", input=f"{START}log = l").stderr
+    )
+
+
+def test_an_older_job_never_replaces_a_newer_one_s_output(new_site):
+    site = new_site()
+    text = script("echo $1; echo $1 >made") + "output = out\nlog = log\n"
+    old, new = (
+        run_file(site, f"{text}arguments = {word}\n{more}\nqueue", "submit").stdout.strip()
+        for word, more in [("old", "transfer_output_files = made, none"), ("new", "hold = true")]
+    )
+    with site.connect() as client:
+        client.job(old).wait()
+        client.job(new).release()
+    assert site.gramway("wait", new).returncode == 0
+    done = site.gramway("wait", "--all")
+    assert (done.returncode, "is saved as out.1.0" in done.stderr) == (155, True)
+    assert [Path(name).read_text() for name in ("out", "made", "made.1.0")] == [
+        "new\n",
+        "new\n",
+        "old\n",
+    ]
+    assert "saved as" not in site.gramway("wait", "--all").stderr
+    assert Path("log").read_text().count("Job terminated") == 2
+
+
+def test_what_run_could_not_write_comes_with_wait(site):
+    text = (
+        script("echo 1 >f")
+        + 'transfer_output_files = $(unset)\ntransfer_output_remaps = "f=new/g"\nqueue'
+    )
+    job = re.search(r"https://\S+/", run_file(site, text).stderr)[0]
+    Path("new").mkdir()
+    assert (site.gramway("wait", job).returncode, Path("new/g").read_text()) == (0, "1\n")
+
+
+def test_a_file_that_names_its_site_needs_no_other_and_takes_a_dry_run(site):
+    Path("job.sub").write_text(
+        f"{START}universe = grid\ngrid_resource = gt5 {site.address}\noutput = out\nqueue"
+    )
+    assert "dry run" in site.gramway("submit", "-x", "(dry_run=yes)", "-f", "job.sub").stderr
+    assert site.gramway("run", "-f", "job.sub", env={"GRAMWAY_SITE": ""}).stderr == ""
+    assert Path("out").read_text() == "\n"

@@ -1,0 +1,444 @@
+"""Servers that misbehave, a site's rules, and what an owner can do when staging has failed."""
+
+import hashlib
+import json
+import os
+import pty
+import re
+import threading
+import zlib
+from pathlib import Path
+
+import pytest
+
+import gramway
+from clients.jobs.file_grants import Files, Grants
+from gass import dav
+from gass.batch import Batch
+from gass.meter import Meter
+from gass.rules import Rules
+from gass.storage import Entry, TransferError
+from gsi.credential import key_pem, new_key
+from rsl.parser import parse
+from support.gram import refusal
+from support.harness import Harness
+from support.manual import examples
+from support.processes import Pipe, eventually
+from support.rsl import here, q, sh
+from support.servers import plant, tree, web
+from support.transfers import copier_for, serving, transfer
+
+DATA = bytes(range(256)) * 40
+MD5 = f"md5:{hashlib.md5(DATA).hexdigest()}"
+
+
+@pytest.fixture
+def user(site):
+    return site.user()
+
+
+def ranged(handler, data, most, tag='"1"'):
+    """Serves a range, but no more than `most` bytes of it."""
+    start = int((handler.headers["Range"] or "=0-").split("=")[1][:-1])
+    more = {"Content_Range": f"bytes {start}-{len(data) - 1}/{len(data)}"} if start else {}
+    body = data[start : start + most]
+    handler.reply(206 if start else 200, body, Content_Length=len(data) - start, ETag=tag, **more)
+
+
+def test_a_server_that_keeps_cutting_is_borne_with_while_it_makes_headway(user):
+    with web(lambda handler: ranged(handler, DATA, 1000)) as server:
+        copier = copier_for(user, seconds=5)
+        copier.patience.retries = 1
+        copier.copy(transfer(f"{server.url}/f", "f", f"adler32:{zlib.adler32(DATA):x}"))
+    assert (Path("f").read_bytes(), server.count("GET"), os.listdir()) == (DATA, 11, ["f"])
+
+
+def test_a_file_that_has_changed_is_not_pieced_together(user):
+    def answer(handler):
+        is_first = server.count("GET") == 1
+        ranged(handler, *((DATA, 5000, '"1"') if is_first else (DATA[::-1], 99999, '"2"')))
+
+    with web(answer) as server:
+        copier_for(user, seconds=5).copy(transfer(f"{server.url}/f", "f"))
+    assert Path("f").read_bytes() == DATA[::-1]
+
+
+@pytest.mark.parametrize(
+    ("answer", "words", "is_tried_again"),
+    [
+        (lambda h: h.reply(200, b"half", Content_Length=10), "cut short", True),
+        (
+            lambda h: h.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\nx"),
+            "stalled",
+            True,
+        ),
+        (lambda h: h.reply(503), "answered 503", True),
+        (lambda h: h.reply(403), "answered 403", False),
+        (lambda h: h.reply(200, b"other"), "correct the checksum", False),
+    ],
+)
+def test_a_bad_server_gives_a_clear_failure_and_no_half_file(user, answer, words, is_tried_again):
+    Path("f").write_text("old")
+    copier = copier_for(user, Rules(stall_seconds=0.2), seconds=0.5)
+    with web(answer) as server, pytest.raises(OSError, match=words):
+        copier.copy(transfer(f"{server.url}/f", "f", MD5))
+    assert (os.listdir(), Path("f").read_text()) == (["f"], "old")
+    assert (server.count("GET") > 1) == is_tried_again
+
+
+def test_a_dead_server_is_waited_for_once_and_not_for_each_file(user):
+    plant("a", dict.fromkeys(map(str, range(90)), "x"))
+    with web(lambda handler: setattr(handler, "close_connection", True)) as server:
+        pairs = [transfer(f"a/{name}", f"{server.url}/{name}") for name in os.listdir("a")]
+        failures = Batch(copier_for(user, seconds=0.3), keeps_going=True).run(pairs)
+    assert (len(failures), server.count("PUT") < 70) == (90, True)
+
+
+def test_checksums_in_a_request(site):
+    plant(".", {"data": DATA, "tool": "#!/bin/sh\n"})
+    wrong = f"md5:{'0' * 32}"
+    for relation, code in [
+        (f"(file_stage_in=({here('data')} in {MD5.upper()}))", 0),
+        (f"(file_stage_out=(in {here('a')} {MD5}))", 0),
+        (f"(file_stage_in=({here('data')} b {wrong}))", 135),
+        (f"(file_stage_out=(data {here('c')} {wrong}))", 155),
+        (f"(stdin={here('data')})(stdin_checksum={wrong})", 44),
+        (f"(executable={here('tool')})(executable_checksum={wrong})", 43),
+    ]:
+        assert site.run(sh("true", relation)).status.failure_code == code
+    assert sorted(os.listdir()) == ["a", "data", "in", "tool"]
+
+
+def test_a_pipe_is_never_taken_for_whole_when_it_is_read_again(user):
+    source = Pipe("pipe")
+    with serving(user) as url:
+        writer = threading.Thread(target=source.tell)
+        writer.start()
+        copier_for(user).copy(transfer(f"{url}{source.path}", "first"))
+        with pytest.raises(OSError, match="was a pipe"):
+            copier_for(user).copy(transfer(f"{url}{source.path}", "second"))
+
+
+# Redirects and rules
+
+
+def test_redirects_are_followed_and_carry_no_password(user):
+    def store(handler):
+        if handler.command == "PUT":
+            Path("stored").write_bytes(handler.rfile.read(int(handler.headers["Content-Length"])))
+        handler.reply(200, DATA * (handler.command == "GET"))
+
+    def redirect(handler):
+        handler.reply(307, Location="/b" if handler.path == "/a" else f"{far.url}/c?token=1")
+
+    with web(store) as far, web(redirect) as near:
+        near.RequestHandlerClass.handle_expect_100 = lambda _: True  # no "go on" comes first
+        url = near.url.replace("//", "//ada:secret@") + "/a"
+        copier_for(user).copy(transfer(url, "got"))
+        copier_for(user).copy(transfer("got", url))
+    assert Path("stored").read_bytes() == DATA
+    assert [bool(headers["Authorization"]) for *_, headers in near.requests] == [True] * 4
+    assert [(path, headers["Authorization"]) for _, path, headers in far.requests] == [
+        ("/c?token=1", None)
+    ] * 2
+
+
+def test_a_redirect_does_not_take_the_proxy_along(user):
+    with serving(user) as mine, web(lambda h: h.reply(302, Location=f"{mine}/etc/shells")) as near:
+        copier_for(user).copy(transfer(f"{mine}/etc/shells", "directly"))
+        with pytest.raises(OSError, match=r"hung up|reset|Broken pipe"):  # on a stranger
+            copier_for(user).copy(transfer(f"{near.url}/a", "led"))
+
+
+@pytest.mark.parametrize(
+    ("location", "words"),
+    [
+        ("/again", "more than 10 times"),
+        ("file:///etc/passwd", "no web URL"),
+        ("sftp://127.0.0.1/etc/passwd", "no web URL"),
+        (f"https://{'0' * 32}.relay.invalid/x", "no web URL"),
+        ("http://[bad/", "no web URL"),
+        ("http://127.0.0.2:1/", "redirects, but the site does not stage to or from 127.0.0.2"),
+        ("https://127.0.0.1:1", 'redirects, but "https" URLs are not taken'),
+    ],
+)
+def test_redirects_that_are_refused(user, location, words):
+    rules = Rules(schemes=["http"], denied_hosts=["127.0.0.2"])
+    with (
+        web(lambda h: h.reply(302, Location=location)) as server,
+        pytest.raises(OSError, match=words),
+    ):
+        copier_for(user, rules).copy(transfer(f"{server.url}/a", "a"))
+    assert server.count("GET") <= 11
+
+
+def test_a_site_s_rules_and_a_scheme_of_its_own(sites_folder):
+    broken = "import gramway\nclass Bad(gramway.Storage):\n    def read(self, url, offset): 1 / 0"
+    own = {
+        "archive.py": examples("staging.md", "python")[0],
+        "bad.py": broken,
+        "sets/maps/a/b": "c",
+    }
+    plant(sites_folder / "code", own)
+    sections = f"""[Staging]
+        schemes = ["HTTP", "archive", "bad"]
+        denied-hosts = "127.0.0.1/8"
+        plugins = {{ archive = "../../code/archive.py", bad = "{sites_folder}/code/bad.py" }}
+    """
+    with Harness(sites_folder / "it", sections=sections) as site, web(print) as server:
+        for relation, code, words in [
+            ("(stdin=gopher://h/x)", 64, '"gopher" URLs are not taken here; use http, archive'),
+            ("(file_stage_out=(a file:/b))", 143, '"file" URLs'),
+            (f"(stdout={server.url}/x)", 65, "does not stage to or from 127.0.0.1"),
+        ]:
+            assert words in (found := refusal(site.submit, sh("true", relation)))[1]
+            assert found[0] == code
+        by_name = f"(stdin=http://127.1:{server.server_port}/x)"
+        assert "127.1 (127.0.0.1)" in site.finish(sh("true", by_name)).reason
+        assert not server.requests
+        with site.connect() as client:
+            held = client.submit(sh("true", "(hold_state=start)"))
+            assert "not taken" in refusal(held.add_output, "a", "ftp://127.0.0.1/a")[1]
+        mine = f"(file_stage_in=(archive://maps/ m/)({here('/etc/hostname')} h))"
+        assert site.run(sh("cat m/a/b", mine)).out == "c"
+        assert '".."' in site.finish(sh("cat", "(stdin=archive://maps/../../bad.py)")).reason
+        assert "ZeroDivisionError" in site.finish(sh("true", "(stdin=bad://h/x)")).reason
+        assert "cannot be written" in site.finish(sh("echo", "(stdout=archive://maps/x)")).reason
+    site.check_log()
+
+
+def test_messages_show_no_password_or_token(site):
+    with web(lambda handler: handler.reply(403)) as server:
+        url = q(server.url.replace("//", "//ada:secret@") + "/f?secret")
+        job = site.submit(sh("true", f"(stdin={url})"))
+        shown = site.gramway("wait", "--json", job.contact)
+    assert "ada@127.0.0.1" in shown.stderr
+    assert "secret" not in shown.stdout + shown.stderr + site.log.read_text()
+
+
+# Listings
+
+
+@pytest.mark.parametrize(
+    "href", ["/d/..", "/d/../x", "/d/%2e%2e%2fx", "/etc/x", "/d/a%00", "http://h/x", "..", "/d/."]
+)
+def test_a_listing_cannot_lead_out_of_the_folder(user, href):
+    listing = f'<multistatus xmlns="DAV:"><response><href>{href}</href></response></multistatus>'
+    with web(lambda handler: handler.reply(207, listing.encode(), Connection="close")) as server:
+        (failure,) = Batch(copier_for(user)).run([transfer(f"{server.url}/d/", "top/in/")])
+    assert re.search("cannot be the name|not in it", str(failure))
+    assert (os.listdir(), server.count("GET")) == ([], 0)
+
+
+@pytest.mark.parametrize("name", ["link", "link/file"])
+def test_nor_can_a_link_that_is_in_the_folder(user, name):
+    plant(".", {f"source/{name}": "new", "outside/file": "precious", "target/other": ""})
+    Path("target/link").symlink_to("../outside" if "/" in name else "../outside/file")
+    (failure,) = Batch(copier_for(user)).run([transfer("source/", "target/")])
+    assert "leads out of the folder" in str(failure)
+    assert tree("outside") == {"file": (b"precious", False)}
+
+
+def test_a_listing_without_end_is_refused(user):
+    def answer(handler):
+        entries = {"deeper": Entry(is_folder=True)}
+        body = b"".join(dav.write_listing(handler.path, entries))
+        handler.reply(207, body, Connection="close")
+
+    with web(answer) as server:
+        (failure,) = Batch(copier_for(user)).run([transfer(f"{server.url}/", "in/")])
+    assert "folders deep" in str(failure)
+    with pytest.raises(TransferError, match="entities"):
+        dav.read_listing("/", [b"<!DOCTYPE a [<!ENT", b'ITY a "b">]><a>&a;</a>'])
+
+
+def test_links_in_a_source_folder_and_pairs_that_build_on_each_other(user):
+    plant(".", {"a/file": "1", "other/file": "2", "over": "3"})
+    for name, target in {
+        "loop": ".",
+        "broken": "nowhere",
+        "sub": "../other",
+        "same": "file",
+    }.items():
+        Path("a", name).symlink_to(target)
+    os.mkfifo("a/pipe")
+    pairs = [("a", "b/"), ("over", "b/a/same"), ("b/a/same", "last"), ("other/", "other/copy/")]
+    assert not Batch(copier_for(user)).run(transfer(*pair) for pair in pairs)
+    assert {name: found and found[0] for name, found in tree("b/a").items()} == {
+        "file": b"1",
+        "same": b"3",
+        "sub": False,
+        "sub/file": b"2",
+    }
+    assert (Path("last").read_text(), os.listdir("other/copy")) == ("3", ["file"])
+
+
+# What the owner sees and does
+
+
+def test_run_sends_and_fetches_folders_and_patterns(site):
+    plant(".", {"data/x/tool": "#!/bin/sh\necho ran", "1.txt": "1", "2.txt": "2", "old/keep": ""})
+    Path("data/x/tool").chmod(0o755)
+    script = "data/x/tool; mkdir new old; cp -r data new; cat *.txt | tee old/a b.png >c.png"
+    flags = ["--in", "data", "--in", "*.txt", "--out", "new", "--out", "old", "--out", "*.png"]
+    done = site.gramway("run", "--json", *flags, "/bin/sh", "-c", script)
+    assert (done.stdout, done.returncode) == ("ran\n", 0)
+    assert (tree("new/data"), sorted(os.listdir("old"))) == (tree("data"), ["a", "keep"])
+    assert Path("b.png").read_text() == Path("c.png").read_text() == "12"
+    facts = json.loads(done.stderr)
+    assert facts["staged_in"] == {"bytes": 20, "total_bytes": 20, "files": 3, "total_files": 3}
+    assert "staged out: 24 B in 4 files" in site.gramway("status", facts["id"]).stdout
+    assert "matches nothing" in site.gramway("run", "--in", "*.no", "/bin/true").stderr
+
+
+def test_a_folder_or_pattern_opens_nothing_else_of_the_client_s(site):
+    plant(".", {"in/a": "", "in/key": key_pem(new_key()).decode(), "1.txt": "", "secret": ""})
+    Path("out").mkdir(), Path("out/link").symlink_to("..")
+    pairs = f"(file_stage_in=({here('in/')} .)({here('*.txt')} .))"
+    pairs += f'(file_stage_out=(o/ {here("out/")})("*.png" {here("")})(one {here("new/")}))'
+    (grants := Grants()).add(parse(f"&{pairs}"), Files.NAMED, stays=True)
+    server, top = grants._server, Path.cwd()
+    names = ["in/a", "1.txt", "in/key", "secret", "in/../secret", "out/a"]
+    assert [name for name in names if server.may_read(top / name)] == names[:2]
+    names = [
+        "out/a/b",
+        "a.png",
+        "new/one",
+        "new/two",
+        "out/link/secret",
+        "secret",
+        ".a.png",
+        "in/a",
+    ]
+    assert [name for name in names if server.may_write(top / name)] == names[:3]
+
+
+def test_results_that_could_not_be_sent_can_be_fetched_or_sent_again(site, client):
+    Path("far").mkdir(), Path("pool").mkdir(), Path("far/sub").touch()
+    scratch = f"(scratch_dir={q(Path.cwd() / 'pool')})(directory=$(SCRATCH_DIRECTORY))"
+    script = f"echo >>{Path.cwd()}/runs; mkdir -p r/sub; echo 1 >r/a; echo 2 >r/sub/b; echo said"
+    job = client.submit(sh(script, f"{scratch}(file_stage_out=(r/ file:{Path.cwd()}/far/))"))
+    assert ("/r/sub" in job.wait().reason, job.last_status.error_code) == (True, 155)
+    site.gramway("get", job.id, "r/", "fetched", check=True)
+    assert (job.retry().state, job.wait().error_code) == (gramway.State.STAGE_OUT, 155)
+    sent = Path("far/a").stat().st_ino
+    Path("far/sub").unlink()
+    site.gramway("retry", job.id, check=True)
+    job.status()
+    assert (job.wait().state, job.output()) == (gramway.State.DONE, b"said\n")
+    assert (tree("far"), Path("far/a").stat().st_ino) == (tree("fetched"), sent)
+    assert Path("runs").read_text() == "\n"
+    eventually(lambda: not os.listdir("pool"))
+    assert "it is DONE" in refusal(job.retry)[1]
+    never_ran = client.submit(sh("true", "(stdout=/absent/out)"))
+    assert (never_ran.wait().error_code, "failed earlier" in refusal(never_ran.retry)[1]) == (
+        73,
+        True,
+    )
+
+
+def test_a_terminal_shows_a_bar_and_why_a_transfer_waits(new_site):
+    site, seen = new_site(), threading.Event()
+    ours, theirs = pty.openpty()
+
+    def answer(handler):
+        ranged(handler, DATA, 99999 if seen.is_set() else 5120 * (server.count("GET") == 1))
+
+    with web(answer) as server:
+        words = ["gramway", "run", "--in", f"{server.url}/f", "/bin/cat", "f"]
+        with site.spawn(*words, stderr=theirs, text=False) as command:
+            shown = b""
+            while not re.search(rb"STAGE_IN \[#{12} {12}\]  50% it is trying again: the", shown):
+                shown += os.read(ours, 999)
+            seen.set()
+            assert command.stdout.read() == DATA
+    os.close(ours), os.close(theirs)
+
+
+def test_clean_up_takes_a_folder_only_when_it_is_named_as_one(site):
+    plant(".", {"job/tree/a/b": "", "job/plain/a": "", "job/1.txt": "", "outside/a/b": ""})
+    Path("job/link").symlink_to("../outside"), Path("job/tree/out").symlink_to("../../outside")
+    names = 'tree/ plain "*.txt" link/ link/a/'
+    job = site.run(sh("true", f"(directory={q(Path.cwd() / 'job')})(file_clean_up={names})")).job
+    eventually(lambda: not site.job_folder(job).exists())
+    assert (sorted(os.listdir("job")), Path("outside/a/b").exists()) == (
+        ["1.txt", "link", "plain"],
+        True,
+    )
+
+
+def test_pairs_act_in_order_and_no_listed_file_takes_another_s_place(user):
+    plant(".", {"x": "1", "out/y": "", "d/log": "old", "new": "new", "p/o": "P", "q/o": "Q"})
+    pairs = [("x", "out/x"), ("out/", "dst/"), ("d/", "bak/"), ("new", "d/log")]
+    pairs += [("p/*", "both/"), ("q/*", "both/"), ("http://localhost:1/d/..", "o/"), ("x", "o/")]
+    failures = Batch(copier_for(user), keeps_going=True).run(transfer(*pair) for pair in pairs)
+    assert [Path(name).read_text() for name in ("dst/x", "bak/log", "both/o", "o/x")] == [
+        *("1", "old", "P", "1")
+    ]
+    assert sorted("has that place already" in str(each) for each in failures) == [False, True]
+
+
+def test_a_checksum_counts_though_a_folder_has_brought_the_file(user):
+    plant("src", {"x": "1"})
+    pairs = [transfer("src/", "in/"), transfer("src/x", "in/x", MD5)]
+    assert "correct the checksum" in str(Batch(copier_for(user)).run(pairs)[0])
+
+
+def test_a_listing_s_size_counts_where_the_file_comes_with_none(user):
+    def answer(handler):
+        listing = b"".join(dav.write_listing("/", {"f": Entry(size=1000)}))
+        status, body = (207, listing) if handler.command == "PROPFIND" else (200, b"half")
+        handler.wfile.write(b"HTTP/1.0 %d OK\r\n\r\n%s" % (status, body))
+        handler.close_connection = True
+        handler.rfile.read(int(handler.headers["Content-Length"] or 0))
+
+    with web(answer) as server:
+        (failure,) = Batch(copier_for(user)).run([transfer(f"{server.url}/", "in/")])
+    assert ("4 of 1000 bytes" in str(failure), os.listdir("in")) == (True, [])
+
+
+@pytest.mark.parametrize("is_served", [False, True])
+def test_a_source_that_is_rewritten_meanwhile_is_read_again(user, is_served):
+    size = 24 << 20
+    Path("f").write_bytes(b"o" * size)
+
+    class Rewriter(Meter):
+        def note(self, *_, **__):
+            with open("f", "r+b") as file:
+                if file.read(1) == b"o":
+                    os.pwrite(file.fileno(), b"n" * size, 0)
+
+    with serving(user) as url:
+        source = f"{url if is_served else ''}{Path.cwd()}/f"
+        copier_for(user, seconds=9, meter=Rewriter()).copy(transfer(source, "copy"))
+    assert Path("copy").read_bytes().count(b"n") == size
+
+
+def test_one_file_that_a_server_chokes_on_does_not_cost_the_others(user):
+    def answer(handler):
+        handler.close_connection = True
+        handler.path == "/bad" or handler.reply(200, b"x")
+
+    copier = copier_for(user, Rules(transfers_at_once=1), seconds=0.2)
+    with web(answer) as server:
+        pairs = [transfer(f"{server.url}/{name}", name) for name in ("bad", "ok")]
+        assert (len(Batch(copier, keeps_going=True).run(pairs)), os.listdir()) == (1, ["ok"])
+
+
+def test_get_keeps_links_and_programs_and_a_folder_s_name(site):
+    Path("job").mkdir()
+    script = "mkdir -p r/s; echo 1 >r/s/a; chmod +x r/s/a; ln -s s/a r/l; ln -s .. r/s/up"
+    job = site.run(sh(script, f"(directory={q(Path.cwd() / 'job')})")).job
+    site.gramway("get", job.contact, "r/", check=True)
+    site.gramway("get", job.contact, "r/l", "new/", check=True)
+    assert tree("r") == {"s": False, "s/a": (b"1\n", True), "l": (b"1\n", True)}
+    assert os.listdir("new") == ["l"]
+
+
+def test_retry_says_when_the_files_were_for_a_command_that_has_gone(site):
+    failed = site.gramway(
+        "run", "--json", "-x", f"(file_stage_out=(absent {here('a')}))", "/bin/true"
+    )
+    job = json.loads(failed.stderr.splitlines()[0])["job"]
+    assert "gramway retry" not in failed.stderr
+    assert "bring them with `gramway fetch`" in site.gramway("retry", job).stderr

@@ -1,0 +1,40 @@
+"""A dialogue with an interactive job."""
+
+import json
+import subprocess
+
+from support.processes import eventually
+
+PROMPT = "/usr/bin/python3", "-u", "-i", "-q"
+
+
+def typing(site, *arguments, **options):
+    return site.spawn("gramway", *arguments, stdin=subprocess.PIPE, bufsize=1, **options)
+
+
+def converse(site, contact, work, user):
+    """All of it happens before the job ends."""
+
+    def say(line):
+        console.stdin.write(f"{line}\n")
+        return console.stdout.readline().strip()
+
+    def command(*arguments, **options):
+        return site.gramway(*arguments, user=user, check=True, **options).stdout
+
+    with typing(site, "run", "-r", contact, "--dir", work, *PROMPT, user=user) as console:
+        assert say("print(6 * 7)") == "42"
+        job = say("import os; print(os.environ['GRAMWAY_JOB_ID'])")
+        assert (
+            say("half = open('half', 'w'); print(half.write('so far'), half.flush())") == "6 None"
+        )
+        assert "half" in command("ls", job).split()
+        assert command("get", job, "half", "-") == "so far"
+        command("put", job, "-", "new", input="from home")
+        assert say("print(open('new').read())") == "from home"
+        say("print('percent=40', file=open(os.environ['GRAMWAY_PROGRESS'], 'a')); print()")
+        status = lambda: json.loads(command("status", job, "--json"))  # noqa: E731
+        eventually(lambda: status()["progress"] == {"percent": "40"})
+        assert status()["state"] == "ACTIVE"
+        console.stdin.close()
+        assert console.wait() == 0

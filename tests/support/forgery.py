@@ -1,0 +1,83 @@
+"""Certificates that our own code would refuse to make."""
+
+from datetime import UTC, datetime, timedelta
+from functools import cache
+from pathlib import Path
+
+from cryptography import x509
+from cryptography.hazmat import asn1
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.x509.oid import NameOID
+
+from gatekeeper.admin import users
+from gsi import proxy
+from gsi.ca import Authority
+from gsi.credential import Credential, new_key
+
+any_key = cache(new_key)
+
+
+def name(*fields):
+    return x509.Name([x509.NameAttribute(getattr(NameOID, oid), value) for oid, value in fields])
+
+
+def certify(issuer, subject, *extensions, hours=(-1, 1), key=None):
+    key, now = key or any_key(), datetime.now(UTC)
+    start, end = (now + timedelta(hours=each) for each in hours)
+    builder = x509.CertificateBuilder(
+        issuer.certificate.subject,
+        subject,
+        key.public_key(),
+        x509.random_serial_number(),
+        start,
+        end,
+    )
+    for extension in extensions:
+        builder = builder.add_extension(extension, critical=True)
+    is_root = issuer.certificate.subject == issuer.certificate.issuer
+    above = () if is_root else issuer.chain
+    return Credential(key, (builder.sign(issuer.key, hashes.SHA256()), *above))
+
+
+def below(issuer, common_name):
+    last = x509.NameAttribute(NameOID.COMMON_NAME, common_name)
+    return x509.Name([*issuer.certificate.subject, last])
+
+
+def forged_proxy(issuer, terms=None, oid=proxy.PROXY_CERT_INFO, subject=None, **options):
+    extension = x509.UnrecognizedExtension(oid, asn1.encode_der(terms or proxy.terms()))
+    return certify(issuer, subject or below(issuer, "1"), extension, **options)
+
+
+def crl(issuer, *revoked, hours=1, signer=None, encoding=serialization.Encoding.PEM):
+    now = datetime.now(UTC)
+    builder = x509.CertificateRevocationListBuilder(
+        issuer.certificate.subject, now - timedelta(days=1), now + timedelta(hours=hours)
+    )
+    for each in revoked:
+        entry = x509.RevokedCertificateBuilder(each.certificate.serial_number, now)
+        builder = builder.add_revoked_certificate(entry.build())
+    return builder.sign(signer or issuer.key, hashes.SHA256()).public_bytes(encoding)
+
+
+def authority_of(site):
+    return Credential.from_pem((site.folder / "ca.pem").read_bytes())
+
+
+def replace_host(site, hours):
+    host = certify(authority_of(site), below(authority_of(site), "localhost"), hours=hours)
+    users.save_pair(host, site.settings.host_certificate, site.settings.host_key)
+
+
+FOLDER = Path("certificates")
+
+
+def root_like(ca, key, hours):
+    """Makes a root with the same name."""
+    subject, now = ca.credential.certificate.subject, datetime.now(UTC)
+    end = now + timedelta(hours=hours)
+    builder = x509.CertificateBuilder(
+        subject, subject, key.public_key(), 1, now - timedelta(9), end
+    )
+    builder = builder.add_extension(x509.BasicConstraints(True, None), critical=True)
+    return Authority(Credential(key, (builder.sign(key, hashes.SHA256()),)))

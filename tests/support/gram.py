@@ -1,0 +1,57 @@
+"""Helpers for the client's side of GRAM."""
+
+import queue
+from contextlib import contextmanager
+
+import pytest
+
+from clients.transport.user import User
+from gram.envelope import Reply, take_reply, take_request
+from gram.errors import GramError
+from gram.messages import OutputRequest, Status
+from gsi import proxy
+from gsi.channel import Channel
+from gsi.listener import Endpoint, Listener
+
+
+def output_of(job, stream="stdout", **options):
+    return b"".join(job.output(OutputRequest(stream, **options))).decode()
+
+
+def states_of(job):
+    return [state.name for state, _ in job.status().history]
+
+
+def refusal(action, *arguments, **options):
+    with pytest.raises(GramError) as raised:
+        action(*arguments, **options)
+    return raised.value.code, str(raised.value)
+
+
+def with_proxy(user, *arguments, **options):
+    return User(proxy.make_proxy(user.proxy, *arguments, **options), user.trust)
+
+
+@contextmanager
+def callback(user, ignore=0):
+    heard, ignored = queue.SimpleQueue(), iter(range(ignore))
+
+    def serve(channel):
+        update = Status.from_update(channel.read(take_request).fields)
+        if next(ignored, None) is None:
+            heard.put(update)
+            channel.send(Reply().encode())
+
+    def states():
+        names = [heard.get().state.name]
+        return names if names[0] in ("DONE", "FAILED") else names + states()
+
+    with Listener(Endpoint("localhost", "127.0.0.1"), user.proxy, user.trust, serve) as listener:
+        yield listener.url + "/", states
+
+
+def raw(port, user, request):
+    """Ask a job contact with none of our client's own checks."""
+    with Channel.connect("localhost", port, user.proxy, user.trust) as channel:
+        channel.send(request)
+        return channel.read(take_reply).fields

@@ -1,0 +1,136 @@
+"""A gramway site with shortcuts for tests."""
+
+import json
+import os
+import re
+import sqlite3
+import subprocess
+import tempfile
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import requests
+
+import gramway
+from clients.jobs.file_grants import Files
+from clients.jobs.gram_job import RemoteJob
+from clients.jobs.requests import as_one_job
+from clients.jobs.submission import Plan, Submission
+from clients.jobs.watch import wait_for_end
+from clients.transport.gram_client import ask, calling_gatekeeper, delegate
+from gatekeeper.store.schema import MIGRATIONS
+from gram.envelope import Request
+from gram.messages import Acceptance, JobRequest, Status
+from lab.ours import OurSite
+from rsl.parser import parse
+from support.processes import Process, run
+
+IMPATIENT = "\n[staging]\nretry_seconds = 1\n"
+
+
+@dataclass
+class Result:
+    status: Status
+    out: str
+    err: str
+    job: RemoteJob
+
+
+class Https(requests.Session):
+    def __init__(self, site, proxy):
+        super().__init__()
+        self.base, self.trust_env = f"https://{site.address}", False
+        self.cert, self.verify = str(proxy), str(site.settings.trust_folder)
+
+    def request(self, method, url, **options):
+        return super().request(
+            method, f"{self.base}/v1{url}" if ":" not in url[:6] else url, **options
+        )
+
+
+class Harness(OurSite):
+    def __init__(self, top, settings_text="", *more, **options):
+        if "idle_manager_seconds" not in settings_text:  # many tests wait for the last to exit
+            settings_text += "\nidle_manager_seconds = 0.1"
+        super().__init__(top, settings_text, *more, **options)
+
+    def command(self, *command, user="user", stock=False, env=(), **options):
+        return run(*command, env=self.environment(user, stock=stock) | dict(env), **options)
+
+    def spawn(self, *command, user="user", stock=False, env=(), **options):
+        options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "text": True, **options}
+        return Process(command, env=self.environment(user, stock=stock) | dict(env), **options)
+
+    def take_store_back_to(self, version):
+        """Remove the tables and columns that later versions have added."""
+        steps = "".join(MIGRATIONS[version:])
+        with closing(sqlite3.connect(self.settings.state_folder / "jobs.sqlite")) as store:
+            for table, column in re.findall(r"ALTER TABLE (\w+) ADD (\w+)", steps):
+                store.execute(f"ALTER TABLE {table} DROP {column}")
+            for table in re.findall(r"CREATE TABLE (\w+)", steps):
+                store.execute(f"DROP TABLE {table}")
+            store.execute(f"PRAGMA user_version = {version}")
+
+    def gramway(self, *arguments, **options):
+        return self.command("gramway", *arguments, **options)
+
+    def connect(self, user="user", service="jobmanager"):
+        """Through the library."""
+        proxy = self.environment(user)["X509_USER_PROXY"]
+        trust = self.settings.trust_folder
+        return gramway.connect(f"{self.address}/{service}", proxy=proxy, trust=trust)
+
+    def https(self, user="user", proxy=None):
+        """A client that shares no code with ours."""
+        return Https(self, proxy or self.environment(user)["X509_USER_PROXY"])
+
+    def submit(
+        self, rsl, user=None, callback="", mask=0xFFFFF, submission_id=None, service="jobmanager"
+    ):
+        """Send the text just as it is, and leave."""
+        user = user or self.user()
+        with calling_gatekeeper(user, self.contact) as channel:
+            delegate(channel, user)
+            request = Request(
+                f"/{service}", JobRequest(rsl, callback, mask, submission_id).to_fields()
+            )
+            return RemoteJob(
+                user, Acceptance.from_fields(ask(channel, "localhost", request)).contact
+            )
+
+    def finish(self, rsl, **options):
+        return wait_for_end(self.submit(rsl, **options))
+
+    def run(self, rsl, user=None, files=Files.WRITE, service="jobmanager", **options):
+        """As `globusrun -w`, without the cost of a process."""
+        user = user or self.user()
+        with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
+            plan = Plan(
+                contact=replace(self.contact, service=service),
+                request=as_one_job(parse(rsl)),
+                files=files,
+                consoles=(out.fileno(), err.fileno()),
+                cancel_on=(),
+                **options,
+            )
+            with Submission(user, plan) as submission:
+                job = RemoteJob(user, submission.submit())
+                status = submission.follow()
+            out.seek(0), err.seek(0)
+            return Result(status, os.fsdecode(out.read()), os.fsdecode(err.read()), job)
+
+    def allow_sabotage(self):
+        """See sabotage/sitecustomize.py."""
+        self.plan = self.folder.parent / "plan"
+        hooks = Path(__file__).parent / "sabotage"
+        self.extra_environment = {"PYTHONPATH": str(hooks), "SABOTAGE_PLAN": str(self.plan)}
+
+    def audit(self):
+        return [json.loads(line) for line in self.settings.audit_log.read_text().splitlines()]
+
+    def job_folder(self, job):
+        return self.settings.jobs_folder / str(job.contact.second)
+
+    def check_log(self):
+        assert "Traceback" not in self.log.read_text()

@@ -1,0 +1,52 @@
+"""The manual's examples, and a way to run a page of them as a reader would."""
+
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+TOP = Path(__file__).parents[2]
+PAGES = {path.name: path for path in [TOP / "README.md", *sorted(TOP.glob("docs/*.md"))]}
+
+_BLOCK = re.compile(r"(?ms)^(?:<!-- (not run|file): ([^\n]*) -->\n)?```(\w*)\n(.*?)^```$")
+# A reader leaves a server in one terminal, and goes on in another.
+_SERVER = re.compile(r"(?m)^(?=gramway serve |globus-gass-server )")
+_TERMINALS = """
+leave() { coproc "$@"; left=$COPROC_PID; read -r _ <&"${COPROC[0]}"; }
+stop() { kill $left; wait $left || :; left=; }
+trap 'kill $left $servers 2>/dev/null || :' EXIT
+"""
+
+
+class Block(NamedTuple):
+    mark: str
+    remark: str
+    language: str
+    text: str
+
+
+def blocks(page):
+    return [Block(*found) for found in _BLOCK.findall(PAGES[page].read_text())]
+
+
+def examples(page, language):
+    return [each.text for each in blocks(page) if each.language == language and not each.mark]
+
+
+def follow(page, env, before=(), swap=()):
+    """Gives what was printed. `before` is code for before a text, and `swap` for in its place."""
+    for block in (each for each in blocks(page) if each.mark == "file"):
+        Path(block.remark).write_text(block.text)
+    script = _SERVER.sub("leave ", "".join(examples(page, "sh")))
+    for old, new in [*((text, f"{code}\n{text}") for text, code in before), *swap]:
+        assert old in script
+        script = script.replace(old, str(new))
+    assert "example.org" not in script
+    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
+        words = ["bash", "-ex", "-o", "pipefail", "-c", _TERMINALS + script]
+        status = subprocess.call(words, env=env, stdin=subprocess.DEVNULL, stdout=out, stderr=err)
+        out.seek(0), err.seek(0)
+        printed, complaints = out.read(), err.read()
+    assert (status, "Traceback" in complaints) == (0, False), printed + complaints
+    return printed

@@ -1,0 +1,62 @@
+"""Helpers that run commands and wait for processes."""
+
+import os
+import subprocess
+import time
+from pathlib import Path
+
+import psutil
+
+from lab.ours import BIN, SYSTEM_PATH
+
+
+def run(*command, env=None, **options):
+    """Run a command of ours, which must never end in a traceback."""
+    env = env or {"PATH": f"{BIN}:{SYSTEM_PATH}", "HOME": os.getcwd(), "LC_ALL": "C.UTF-8"}
+    if "input" not in options:
+        options["stdin"] = subprocess.DEVNULL
+    done = subprocess.run(
+        list(map(str, command)), env=env, capture_output=True, errors="surrogateescape", **options
+    )
+    assert "Traceback" not in done.stderr
+    return done
+
+
+def eventually(condition, seconds=30):
+    """For the few effects that announce themselves to nobody, such as a process's exit."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return result
+
+
+class Process(subprocess.Popen):
+    """A test that has failed or timed out would wait for ever for a plain one."""
+
+    def __exit__(self, error_type, *rest):
+        if error_type:
+            self.kill()
+        return super().__exit__(error_type, *rest)
+
+
+class Pipe:
+    """A FIFO at which a test and its job meet."""
+
+    def __init__(self, name):
+        self.path = Path(name).absolute()
+        os.mkfifo(self.path)
+        self.path.chmod(0o666)
+
+    def hear(self):
+        return self.path.read_text().strip()
+
+    def tell(self, text="go"):
+        self.path.write_text(f"{text}\n")
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

@@ -1,0 +1,71 @@
+"""ClassAd expressions."""
+
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from clients.condor.classad.evaluation import evaluate
+from clients.condor.classad.functions import FUNCTIONS
+from clients.condor.classad.syntax import MAX_DEPTH, MAX_LENGTH, parse
+from clients.condor.classad.values import ERROR, UNDEFINED
+from support.classads import ATOMS, SIGNS, ours
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ('TARGET.Memory >= 32 && OpSys == "linux"', True),
+        ("Nothing >= 32", UNDEFINED),
+        ("Nothing >= 32 && false", False),
+        ("Nothing >= 32 || true", True),
+        ("Nothing =?= undefined", True),
+        ('OpSys =?= "linux"', False),
+        ("OpSys > 3", ERROR),
+        ('regexp("^li.*x$", OpSys, "i")', True),
+        (r'"C:\new" == "c:\NEW"', True),
+        (r'size("a\"b")', 3),
+        ("CurrentTime > 1700000000", True),
+        (" || ".join(["false"] * 5000), False),
+        ("(" * MAX_DEPTH + "1" + ")" * MAX_DEPTH, 1),
+    ],
+)
+def test_values(text, value):
+    assert ours(text) is value
+
+
+def test_attributes_that_name_each_other_end():
+    assert evaluate(parse("a"), {"a": parse("b"), "b": parse("a + 1")}) is ERROR
+    doubling = {f"a{n}": parse(f"a{n - 1} + a{n - 1}") for n in range(1, 61)}
+    assert evaluate(parse("a60"), doubling, {"a0": 1}) == 1 << 60
+    texts = {f"a{n}": parse(f"strcat(a{n - 1}, a{n - 1})") for n in range(1, 61)}
+    assert evaluate(parse("a60"), texts, {"a0": "x"}) is ERROR
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ('OpSys = "LINUX"', 'write "==" to compare'),
+        ("Memory >=", "at its end"),
+        ("Memory >= 4GB", 'at "4GB"'),
+        ("regex(a, b)", 'did you mean "regexp"'),
+        ("9" * 5000, "too large"),
+        ("(" * 33 + "1" + ")" * 33, "nests deeper"),
+        ("!" * 9000 + "1", "nests deeper"),
+        ("1" + "+1" * MAX_LENGTH, "longer than 64 KiB"),
+    ],
+)
+def test_faults(text, words):
+    with pytest.raises(ValueError, match=re.escape(words)):
+        parse(text)
+
+
+@given(st.lists(st.sampled_from([*ATOMS, *SIGNS, *FUNCTIONS, *'(){},?:!"\\.']), max_size=12))
+def test_any_text_has_a_value_or_a_named_fault(words):
+    try:
+        value = ours(" ".join(words))
+    except ValueError as error:
+        assert "; " in str(error)  # noqa: PT017
+    else:
+        assert value in (ERROR, UNDEFINED) or isinstance(value, int | float | str | tuple)

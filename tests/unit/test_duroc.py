@@ -1,0 +1,108 @@
+"""The language of multi-requests, and the barrier."""
+
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from duroc.addresses import Router
+from duroc.barrier import Barrier, Standing
+from duroc.request import Start, Terms, Timing, split
+from gram.errors import GramError
+from gram.subjob import World, host_runs, pack_hosts
+from rsl.parser import parse
+from rsl.printer import unparse
+
+# The language
+
+
+def test_what_stands_outside_reaches_each_subjob():
+    request = split(
+        parse("""&(rsl_substitution=(S east))(count=2)(environment=(A 1))(lease=9)
+        (resourceManagerContact=z)
+        (+(&(resourceManagerContact=$(S)/pbs)(label=$(S))(count=3)(environment=(B 2)))
+          (+(&(subjob_start_type=Loose-Barrier)(gramMyjob=independent)
+              (|(resourceManagerName=a)(&(resourceManagerContact=b)(queue=short))))))""")
+    )
+    first, second = request.subjobs
+    assert (first.terms.label, second.terms.label, request.timing.lease_seconds) == (
+        "east",
+        "subjob 1",
+        9,
+    )
+    assert (second.terms.start, second.terms.is_hidden) == (Start.LOOSE, True)
+    assert [each.contact for each in first.alternatives + second.alternatives] == [
+        "east/pbs",
+        "a",
+        "b",
+    ]
+    assert first.alternatives[0].request == parse(
+        "&(rsl_substitution=(S east))(count=3)(environment=(A 1)(B 2))"
+    )
+    assert ["queue" in unparse(each.request) for each in second.alternatives] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("+(count=1)", "no subjob"),
+        ("+(&(label=a))(&(label=a))", 'two subjobs have the label "a"'),
+        ("+(&(subjobStartType=strict))", "strict-barrier"),
+        ("+(&(subjobCommsType=x))", "blocking-join"),
+        ("+(&(label=$(X)))", "undefined variable"),
+        ('+(&(label="a\nb"))', "printable"),
+        ("+(&(barrier_timeout=1))", 'outside the "+"'),
+        ("+(&(a=b))(&(lease=1)(+(&(a=b))))", 'outside the "+"'),
+        ("&(lease=0)(+(&(a=b)))", "1 or more"),
+        ("+(&(restart=x))", "no place"),
+        ("+(|(&(label=a))(&(label=b)))", "differ in label"),
+        ("+(|(+(&(a=b)))(a=c))", "cannot be an alternative"),
+        ("+(&" + "(|(a=1)(a=2))" * 40 + ")", "more than 16 alternatives"),
+        ("+" + "(&(a=b))" * 257, "over 256 subjobs"),
+    ],
+)
+def test_faults_have_a_cure_and_a_place(text, words):
+    with pytest.raises(GramError, match=re.escape(words)) as raised:
+        split(parse(text))
+    assert raised.value.offset is not None
+
+
+@given(st.lists(st.sampled_from(["a", "b.c", "d e", ""]), min_size=1))
+def test_hosts_survive_their_short_form(hosts):
+    tidy = [{"d e": "d_e", "": "unknown"}.get(host, host) for host in hosts]
+    assert [host for host, count in host_runs(pack_hosts(hosts)) for _ in range(count)] == tidy
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from(Start), st.booleans()), min_size=1, max_size=5),
+    st.lists(st.floats(0, 100), min_size=1, max_size=4).map(sorted),
+)
+def test_the_barrier_never_opens_without_a_strict_subjob(subjobs, times):
+    standings = [
+        Standing(
+            terms=Terms(index=0, label="", start=start, is_hidden=False),
+            hosts="h" if is_in else None,
+        )
+        for start, is_in in subjobs
+    ]
+    barrier, missing = (
+        Barrier(Timing(barrier_seconds=50), 1),
+        {s for s, is_in in subjobs if not is_in},
+    )
+    for now in (1 + each for each in times):
+        is_ready = barrier.is_ready(standings, now)
+        assert not (is_ready and Start.STRICT in missing)
+        assert is_ready or missing - {Start.NONE}
+        assert bool(barrier.overdue(standings, now)) == (now >= 51 and not is_ready)
+
+
+def test_a_subjob_speaks_only_for_its_own_ranks_and_once():
+    router = Router(World({0: "a*2", 3: "b", 4: "c"}, is_relayed=True))
+    sent = {"0.2.0": "x", "1.all.0": "y", "2.3.0": "forged", "../x": "", "gone.1": ""}
+    assert router.route(0, sent) == {3: {"0.2.0": "x", "1.all.0": "y"}, 4: {"1.all.0": "y"}}
+    assert router.route(0, sent) == {}
+    assert router.route(3, {"listening": ""}) == {}  # its message may still be on its way
+    assert router.departures(0, sent) == {3: {"gone.1": ""}}
+    assert router.route(4, {"listening": ""}) == {4: {"gone.1": ""}}
+    assert router.farewell(3) == {4: {"ended.2.3": ""}}

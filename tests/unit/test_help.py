@@ -1,0 +1,41 @@
+"""Every command explains itself."""
+
+import shlex
+
+import pytest
+
+from gram import VERSION
+from gramway._cli.main import parser_for
+from reference.commands import scripts, subcommands
+from support.processes import run
+
+
+@pytest.mark.parametrize("command", scripts())
+def test_a_command_has_help_with_an_example_and_a_version(command):
+    assert f"example:\n  {command}" in run(command, "--help", check=True).stdout
+    assert VERSION in run(command, "--version", check=True).stdout
+
+
+def test_so_has_each_of_gramway_s_and_its_example_is_right(capsys):
+    for name, parser in subcommands():
+        example = parser.format_help().partition("example:\n")[2].partition(" >")[0]
+        given = parser_for([]).parse_args(shlex.split(example)[1:])
+        assert given.implementation == parser.get_default("implementation")
+        with pytest.raises(SystemExit):
+            parser_for([]).parse_args([*name.split()[1:], "--version"])
+        assert capsys.readouterr().out == f"gramway {VERSION}\n"
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"), [("adm", "admin"), ("admin dr", "drain"), ("run --mem", "--memory")]
+)
+def test_bash_completes(typed, offered):
+    script = f"""eval "$(gramway completion bash)"
+        COMP_WORDS=(gramway {typed}) COMP_CWORD={len(typed.split())}
+        $(complete -p gramway | sed 's/.*-F //; s/ .*//'); echo "${{COMPREPLY[@]}}"
+    """
+    assert run("bash", "-c", script).stdout == f"{offered}\n"
+
+
+def test_bash_falls_back_on_the_names_of_files():
+    assert "-o default" in run("bash", "-c", 'eval "$(gramway completion bash)"; complete').stdout

@@ -1,0 +1,33 @@
+"""The framing of requests on the HTTPS face."""
+
+import json
+
+import pytest
+
+from gatekeeper.auth.audit import Audit, Visit
+from gatekeeper.faces.rest.requests import END, MAX_HEAD_BYTES, Requests
+from gram.errors import GramError
+
+
+def test_a_request_may_come_a_byte_at_a_time_but_not_for_ever():
+    requests, events = Requests(), []
+    for byte in b"PUT /a?b HTTP/1.1\r\nName: one \r\nname: two\r\nContent-Length: 2\r\n\r\nxy":
+        buffer = bytearray([byte])
+        events += iter(lambda buffer=buffer: requests.take(buffer), None)
+    head, *body = events
+    assert (head.target, head.headers[b"name"], body) == ("/a?b", b"one", [b"x", b"y", END])
+    assert requests.take(bytearray(b"GET /")) is None
+    for _ in range(MAX_HEAD_BYTES - len("GET /") - 1):
+        assert requests.take(bytearray(b"a")) is None
+    with pytest.raises(GramError, match="longer than"):
+        requests.take(bytearray(b"a"))
+
+
+def test_the_audit_log_goes_on_after_a_rotation_that_went_wrong(tmp_path):
+    audit = Audit(path := tmp_path / "audit.log")
+    path.unlink()
+    path.mkdir()
+    audit.record(Visit("lost"))
+    path.rmdir()
+    audit.record(Visit("kept"))
+    assert json.loads(path.read_text())["address"] == "kept"
