@@ -4,10 +4,13 @@ BIN = $(VENV)/bin
 OLDEST ?= python3.11
 NEWEST ?= python3.14
 
-.PHONY: demo test test-all installs docs screenshot lint bench staging duroc dag scale soak crashes fuzz clean
+.PHONY: demo test-quick test test-all upgrade-cases installs docs screenshot lint bench staging duroc dag scale soak crashes fuzz clean
 
 demo: $(VENV)/installed
 	@env -u GRAMWAY_SITE $(BIN)/gramway run /bin/sh -c 'echo "Hello from job $$GLOBUS_GRAM_JOB_CONTACT"'
+
+test-quick: $(VENV)/installed-test
+	$(BIN)/pytest -n 2 tests/unit
 
 test: $(VENV)/installed-test
 	$(BIN)/pytest -n 4
@@ -15,6 +18,11 @@ test: $(VENV)/installed-test
 test-all: $(VENV)/installed-packaging
 	PATH="$(abspath $(BIN)):$$PATH" .ci/test-on $(OLDEST) lowest-direct
 	PATH="$(abspath $(BIN)):$$PATH" .ci/test-on $(NEWEST) highest
+
+# As root, in a git checkout. The commits are the first with a store, and the release.
+upgrade-cases: $(VENV)/installed-test
+	$(BIN)/python tests/cases/record_old_site.py 2988a4e
+	$(BIN)/python tests/cases/record_old_site.py 214208b
 
 installs: $(VENV)/installed-packaging
 	PATH="$(abspath $(BIN)):$$PATH" .ci/installs

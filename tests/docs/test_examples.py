@@ -22,6 +22,7 @@ from lab.ours import BIN, SYSTEM_PATH
 from support.clusters import section
 from support.fakes import executable
 from support.manual import PAGES, TOP, blocks, examples, follow
+from support.processes import require_programs
 from support.rsl import sh
 
 SIMULATE = "mkdir -p results; echo 42 | tee result.dat results/a a.png a.ckpt"
@@ -135,6 +136,7 @@ def test_library(site):
 
 
 def test_api(site):
+    require_programs("curl", "openssl", "python3")
     printed = follow("api.md", site.environment())
     assert ('"state": "DONE"' in printed, printed.endswith("hello\n")) == (True, True)
 
@@ -144,6 +146,7 @@ def test_site(newcomer):
 
 
 def test_operating(newcomer):
+    require_programs("curl")
     printed = follow("operating.md", newcomer, swap=[("9119", free_port())])
     assert all(each in printed for each in ("Cancelled 1", "gramway_jobs{", "demo"))
     listed = subprocess.check_output(["gramway", "admin", "jobs", "site", "--json"], env=newcomer)
@@ -172,6 +175,7 @@ def test_schedulers(newcomer, lab):
 
 @pytest.mark.timeout(300)
 def test_adapters(newcomer, new_site):
+    require_programs("ps")
     assert "RSL_QUEUE=short" in follow("adapters.md", newcomer)
     Path("mine.py").write_text(examples("adapters.md", "python")[0])
     executable(Path("enqueue"), f'exec {Path.cwd()}/mine.sh submit "$5"')

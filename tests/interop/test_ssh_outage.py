@@ -5,10 +5,13 @@ import subprocess
 
 import pytest
 
+from support.processes import require_programs
+
 pytestmark = pytest.mark.timeout(240)
 
 
 def test_a_job_still_says_why_it_is_delayed_while_its_host_is_tried_again(new_site, tmp_path):
+    require_programs("ssh-keygen")
     subprocess.run(["ssh-keygen", "-qt", "ed25519", "-N", "", "-f", tmp_path / "key"], check=True)
     with socket.create_server(("127.0.0.1", 0)) as host:
         port = host.getsockname()[1]

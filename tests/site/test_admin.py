@@ -407,16 +407,6 @@ def test_each_event_is_a_line_with_its_job_and_no_key(new_site, form):
     assert ("submit for" in text, "two; lines" in lines[-1], "jobs run on" in last) == (True,) * 3
 
 
-def test_a_store_of_an_earlier_version_is_refused_until_it_is_served(new_site):
-    site = new_site()
-    site.finish(sh("true"))
-    site.stop()
-    site.take_store_back_to(5)
-    assert "serve the site once" in admin(site, "jobs").stderr
-    site.start()
-    assert [each["jobs"] for each in as_json(site, "usage")] == [1]
-
-
 @pytest.mark.parametrize(
     ("text", "masked"),
     [

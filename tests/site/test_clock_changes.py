@@ -12,7 +12,7 @@ from gatekeeper.jobs.expiry_clock import ExpiryClock
 from gram.states import State
 from support.clusters import ETC, QUICK, section, until
 from support.harness import Harness
-from support.processes import Pipe, eventually, run
+from support.processes import Pipe, eventually, require_programs, run
 from support.rsl import KEPT, sh
 
 DAY = 86400
@@ -20,6 +20,7 @@ DAY = 86400
 
 @pytest.fixture
 def site(sites_folder):
+    require_programs("ps")
     if not (library := next(Path("/usr/lib").glob("*/faketime/libfaketimeMT.so.1"), None)):
         pytest.skip("needs faketime")
     adapter = str(ETC / "adapters/background.sh")
@@ -102,21 +103,3 @@ def test_expiry_follows_a_jump_only_after_a_day_of_serving():
     assert clock == (100.5 * DAY, DAY / 2)
     assert clock.advanced(0, 100.5 * DAY) == (100.5 * DAY, 0)
     assert clock.advanced(DAY / 2, 130.5 * DAY) == (130.5 * DAY, 0)
-
-
-def test_time_that_a_job_was_suspended_before_an_upgrade_still_does_not_count(new_site):
-    site, gate = new_site(), Pipe("gate")
-    job = site.submit(sh("read _ <gate", "(max_wall_time=30)"))
-    until(job, State.ACTIVE)
-    for verb in ("suspend", "resume"):
-        site.gramway(verb, job.contact, check=True)
-    site.stop()
-    site.take_store_back_to(7)
-    with closing(sqlite3.connect(site.settings.state_folder / "jobs.sqlite")) as store, store:
-        last = "(SELECT max(step) FROM history)"
-        store.execute(f"UPDATE history SET time = time - 3600 WHERE step < {last}")
-        store.execute("UPDATE jobs SET started_at = started_at - 3600")
-    site.start()
-    job.renew()
-    gate.tell()
-    assert wait_for_end(job).exit_code == 0

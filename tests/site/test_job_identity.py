@@ -9,7 +9,7 @@ from gram.states import State
 from support.clusters import section, until, until_reason
 from support.fakes import Puppet
 from support.gram import output_of
-from support.processes import Pipe, Process, eventually
+from support.processes import Pipe, Process, eventually, require_programs
 from support.rsl import KEPT, sh
 
 
@@ -53,5 +53,6 @@ def test_a_job_that_no_poll_lists_runs_on_while_its_folder_shows_life(site, pupp
 
 
 def live_processes_in_session(leader):
+    require_programs("ps")
     states = subprocess.run(["ps", "-o", "stat=", "-s", str(leader)], capture_output=True).stdout
     return [state for state in states.split() if not state.startswith(b"Z")]

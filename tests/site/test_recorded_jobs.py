@@ -3,8 +3,11 @@
 import pytest
 
 from support.cases import cases, run_case
+from support.processes import require_programs
 
 
 @pytest.mark.parametrize("case", cases("jobs.jsonl"), ids=lambda case: case["name"])
 def test_our_commands_at_our_site(site, case):
+    if "openssl" in case["script"]:
+        require_programs("openssl")
     run_case(case, site.environment())

@@ -22,6 +22,8 @@ from pathlib import Path
 from gatekeeper.config import settings_file
 from gramway._adapter_check import contract
 from gramway._adapter_check import trial
+from support.processes import require_programs
+from support.processes import require_programs
 with trial.trial_of(settings_file.load(Path.cwd()), "it", "", 30) as trial:
     print(contract._judge(getattr(contract, sys.argv[1]), trial))
 """
@@ -36,6 +38,8 @@ def test_a_ceiling_holds_for_a_later_change_of_priority(new_site):
 
 @pytest.mark.parametrize("adapter", ["fork", BACKGROUND])
 def test_prologue_and_epilogue(new_site, adapter):
+    if adapter == BACKGROUND:
+        require_programs("ps")
     Path("ours.rvf").write_text("Attribute: module")
     log = q(Path("log").absolute())
     service = section(
@@ -137,6 +141,8 @@ def test_an_adapter_from_an_entry_point(tmp_path):
 
 
 def test_adapter_check_tells_an_author_what_is_wrong(tmp_path):
+    require_programs("ps")
+
     def check(old, new):
         text = Path(BACKGROUND).read_text()
         assert old in text
@@ -162,6 +168,7 @@ def test_adapter_check_tells_an_author_what_is_wrong(tmp_path):
     ],
 )
 def test_the_check_of_tags_names_a_wrong_find_and_a_cut_tag(tmp_path, old, new, words):
+    require_programs("ps")
     executable(tmp_path / "ours.sh", Path(BACKGROUND).read_text().replace(old, new))
     settings(section("it", adapter="ours.sh", lag_seconds=1, poll_seconds=0.2))
     assert words in run(BIN / "python", "-c", ONE_CLAUSE, "identity", check=True).stdout
@@ -188,6 +195,7 @@ def test_the_loadleveler_example_on_replies_in_its_documented_forms(new_site, tm
 
 
 def test_a_job_waits_if_its_service_is_given_to_another_scheduler(new_site):
+    require_programs("ps")
     site, pipe = (
         new_site(sections=section("it", adapter=BACKGROUND, poll_seconds=0.1)),
         Pipe("pipe"),

@@ -1,6 +1,5 @@
 """Making, setting up, serving and stopping a site."""
 
-import re
 import socket
 import sqlite3
 from contextlib import closing
@@ -8,7 +7,6 @@ from contextlib import closing
 import psutil
 
 from clients.jobs.watch import wait_for_end
-from gatekeeper.store.schema import MIGRATIONS
 from gram.states import State
 from support.gram import output_of
 from support.processes import Pipe, eventually, run
@@ -71,30 +69,3 @@ def test_a_waiting_client_rides_out_the_gatekeeper_s_death(new_site):
         go.tell()
         assert client.stdout.read() == "two\n"
     assert client.returncode == 3
-
-
-def test_a_store_of_version_1_opens_whole(new_site):
-    """It is made by taking the later steps of the schema back, from a job that has ended."""
-    site = new_site()
-    job = site.submit(sh("echo kept; exit 3", KEPT))
-    before = wait_for_end(job)
-    eventually(lambda: not site.managers())
-    site.stop()
-    with closing(sqlite3.connect(site.settings.state_folder / "jobs.sqlite")) as store:
-        for index in re.findall(r"CREATE INDEX (\w+)", later := "".join(MIGRATIONS[1:])):
-            store.execute(f"DROP INDEX {index}")
-        for table in re.findall(r"CREATE TABLE (\w+)", later):
-            store.execute(f"DROP TABLE {table}")
-        for table, column in re.findall(r"TABLE (\w+) ADD (\w+)", later):
-            store.execute(f"ALTER TABLE {table} DROP {column}")
-        store.executescript(
-            "ALTER TABLE jobs RENAME is_stand_in TO needs_slot; UPDATE jobs SET needs_slot = 1;"
-            "PRAGMA user_version = 1"
-        )
-    site.start()
-    assert (job.status().exit_code, output_of(job)) == (before.exit_code, "kept\n")
-    with site.connect() as client:
-        assert [each.wait().exit_code for each in client.jobs()] == [3]
-        assert next(client.events(after=0)).id == str(job.contact.second)
-    with closing(sqlite3.connect(site.settings.state_folder / "jobs.sqlite")) as store:
-        assert store.execute("SELECT is_stand_in, started_at > 0 FROM jobs").fetchall() == [(0, 1)]

@@ -24,7 +24,7 @@ from gsi.request import requested_key
 from gsi.trust import TrustFolder
 from support.forgery import any_key, authority_of, crl, name
 from support.harness import Harness
-from support.processes import run
+from support.processes import require_programs, run
 
 
 @pytest.fixture
@@ -133,6 +133,7 @@ def test_only_the_admin_renews_a_requested_certificate(idle):
 
 
 def test_removal_revokes_each_certificate_of_the_name_and_no_other(idle):
+    require_programs("openssl")
     with lasting(3650):
         users.add_user(idle.settings, "ada")
     as_released(idle)

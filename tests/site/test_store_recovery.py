@@ -1,6 +1,5 @@
 """A store that is removed, damaged or restored from a backup."""
 
-import json
 import shutil
 import sqlite3
 from contextlib import closing
@@ -14,7 +13,7 @@ from gram.states import State
 from support.clusters import ETC, QUICK, section, until
 from support.gram import output_of, refusal
 from support.harness import Harness
-from support.processes import Pipe, eventually, run
+from support.processes import Pipe, eventually, require_programs, run
 from support.rsl import KEPT, q, sh
 from support.servers import plant
 from support.transfers import serving
@@ -162,6 +161,7 @@ def test_damage_stops_a_running_site_from_taking_jobs_and_spoils_no_backup(new_s
 @pytest.mark.parametrize("service", ["jobmanager", "it"])
 @pytest.mark.parametrize("with_folders", [False, True], ids=["store alone", "with jobs' folders"])
 def test_a_restored_site_runs_nothing_that_may_have_run(new_site, service, with_folders):
+    require_programs("ps")
     site = new_site(sections=section("it", adapter=str(ETC / "adapters/background.sh"), **QUICK))
     gate = Pipe("gate")
 
@@ -243,16 +243,3 @@ def test_a_restore_does_not_send_an_old_result_over_a_new_one(new_site):
     plant(Path("later"), {"result": "new"})
     restart_from(site, "copy")
     assert (wait_for_end(job).failure_code, Path("later/result").read_text()) == (126, "new")
-
-
-def test_a_backup_of_the_released_version_is_known_as_one(new_site):
-    site = new_site()
-    job = site.submit(sh("touch ran", "(hold_state=start)"))
-    until(job, State.PENDING)
-    site.stop()
-    site.take_store_back_to(6)
-    with closing(sqlite3.connect(store_of(site))) as store:  # as that version marked its copy
-        store.executescript("PRAGMA journal_mode=DELETE; PRAGMA application_id=1735876985")
-    site.start()
-    assert (wait_for_end(job).failure_code, Path("ran").exists()) == (126, False)
-    assert json.loads(admin(site, "status", "--json").stdout)["status"] == "ok"

@@ -3,7 +3,7 @@
 import json
 import subprocess
 
-from support.processes import eventually
+from support.processes import eventually, require_programs
 
 PROMPT = "/usr/bin/python3", "-u", "-i", "-q"
 
@@ -14,6 +14,7 @@ def typing(site, *arguments, **options):
 
 def converse(site, contact, work, user):
     """All of it happens before the job ends."""
+    require_programs("/usr/bin/python3")
 
     def say(line):
         console.stdin.write(f"{line}\n")

@@ -2,11 +2,8 @@
 
 import json
 import os
-import re
-import sqlite3
 import subprocess
 import tempfile
-from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -19,7 +16,6 @@ from clients.jobs.requests import as_one_job
 from clients.jobs.submission import Plan, Submission
 from clients.jobs.watch import wait_for_end
 from clients.transport.gram_client import ask, calling_gatekeeper, delegate
-from gatekeeper.store.schema import MIGRATIONS
 from gram.envelope import Request
 from gram.messages import Acceptance, JobRequest, Status
 from lab.ours import OurSite
@@ -61,16 +57,6 @@ class Harness(OurSite):
     def spawn(self, *command, user="user", stock=False, env=(), **options):
         options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "text": True, **options}
         return Process(command, env=self.environment(user, stock=stock) | dict(env), **options)
-
-    def take_store_back_to(self, version):
-        """Remove the tables and columns that later versions have added."""
-        steps = "".join(MIGRATIONS[version:])
-        with closing(sqlite3.connect(self.settings.state_folder / "jobs.sqlite")) as store:
-            for table, column in re.findall(r"ALTER TABLE (\w+) ADD (\w+)", steps):
-                store.execute(f"ALTER TABLE {table} DROP {column}")
-            for table in re.findall(r"CREATE TABLE (\w+)", steps):
-                store.execute(f"DROP TABLE {table}")
-            store.execute(f"PRAGMA user_version = {version}")
 
     def gramway(self, *arguments, **options):
         return self.command("gramway", *arguments, **options)

@@ -1,13 +1,21 @@
 """Helpers that run commands and wait for processes."""
 
 import os
+import shutil
 import subprocess
 import time
 from pathlib import Path
 
 import psutil
+import pytest
 
 from lab.ours import BIN, SYSTEM_PATH
+
+
+def require_programs(*names):
+    """Skip the test unless each of the programs is installed."""
+    if missing := [name for name in names if not shutil.which(name, path=SYSTEM_PATH)]:
+        pytest.skip(f"needs {', '.join(missing)}")
 
 
 def run(*command, env=None, **options):

@@ -22,6 +22,7 @@ from gsi.files import write_private
 from gsi.proxy import make_proxy
 from gsi.trust import TrustFolder
 from support.forgery import FOLDER, any_key, certify, crl, forged_proxy, root_like
+from support.processes import require_programs
 
 ADA = "/O=Lab/OU=Grid/CN=Ada"
 
@@ -32,6 +33,7 @@ def ca():
 
 
 def openssl(*words, **options):
+    require_programs("openssl")
     return subprocess.run(["openssl", *words], capture_output=True, check=True, **options).stdout
 
 
