@@ -11,7 +11,7 @@ from lab.ours import BIN
 from support.clusters import ETC, section, until, until_reason
 from support.fakes import Puppet, Replay, executable
 from support.gram import output_of, refusal
-from support.processes import Pipe, run
+from support.processes import Pipe, require_programs, run
 from support.rsl import KEPT, q, sh
 from support.services import BACKGROUND, settings
 
@@ -22,8 +22,6 @@ from pathlib import Path
 from gatekeeper.config import settings_file
 from gramway._adapter_check import contract
 from gramway._adapter_check import trial
-from support.processes import require_programs
-from support.processes import require_programs
 with trial.trial_of(settings_file.load(Path.cwd()), "it", "", 30) as trial:
     print(contract._judge(getattr(contract, sys.argv[1]), trial))
 """
