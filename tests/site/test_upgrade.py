@@ -194,8 +194,7 @@ def test_a_store_of_version_1_opens_whole(sites_folder):
         held, done = client.jobs()
         assert done.output() == b"done\n"
         assert {event.id for event in islice(client.events(after=0), 2)} == {held.id, done.id}
-        (usage,) = json.loads(admin(old, "usage", "--json").stdout)
-        assert usage["wall_hours"] > 0
         held.release()
         assert held.wait().exit_code == 0
+        assert sum(row["jobs"] for row in json.loads(admin(old, "usage", "--json").stdout)) == 2
     assert old.runs() == ["done", "held"]

@@ -16,6 +16,14 @@ def insert(store, table, **values):
     store.execute(f"INSERT INTO {table} ({', '.join(row)}) VALUES ({marks})", [*row.values()])
 
 
+def test_a_job_of_version_1_gets_its_start_time_and_is_no_helper_job():
+    with closing(sqlite3.connect(":memory:")) as store:
+        store.executescript(MIGRATIONS[0])
+        insert(store, "jobs", id=1, needs_slot=1, scheduler_id="7", cleared_at=1000)
+        store.executescript(MIGRATIONS[1])
+        assert store.execute("SELECT is_stand_in, started_at FROM jobs").fetchall() == [(0, 1000)]
+
+
 def test_time_that_a_job_was_suspended_before_an_upgrade_still_does_not_count():
     """Since version 8, a job's start is moved later by the time for which it was suspended."""
     with closing(sqlite3.connect(":memory:")) as store:
