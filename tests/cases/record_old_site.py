@@ -267,6 +267,7 @@ def record_release():
 def add_ended_jobs(old, url):
     progress = "echo percent=100 >>$GRAMWAY_PROGRESS"
     old.add("done", "DONE", shell_job("done", f"{progress}; echo warning >&2; exit 3", "(name=a)"))
+    old.add("read_by_helper", "DONE", shell_job("read_by_helper"))
     old.add("silent", "DONE", "&(executable=/bin/true)")
     old.add("failed", "FAILED", shell_job("failed", "exec sleep 60", "(max_wall_time=0.01)"))
     staging = f"(file_stage_in_shared=({url}/shared shared))"
@@ -330,7 +331,7 @@ def add_helper_job(old):
     """
     old.site.launcher.send_signal(signal.SIGSTOP)
     signal_all(old.site.managers(), signal.SIGSTOP)
-    arguments = f'tag "{old.jobs["done"]}" stdout 0 0 unused'
+    arguments = f'tag "{old.jobs["read_by_helper"]}" stdout no no unused'
     rsl = f"&(executable=/usr/bin/globus-job-get-output-helper)(arguments={arguments}){KEPT}"
     old.reports["helper_job"] = str(old.site.submit(rsl).contact)
 

@@ -136,7 +136,7 @@ def test_a_waiting_helper_job_of_stock_get_output_prints_the_output(old):
     with old, old.connect() as client:
         job = client.job(old.reported["helper_job"])
         eventually(lambda: job.status().has_ended)
-        assert (job.output("stderr"), job.output()) == (b"", b"done\n")
+        assert (job.output("stderr"), job.output()) == (b"", b"read_by_helper\n")
 
 
 def test_a_workflow_is_resumed_from_its_journal(old):
