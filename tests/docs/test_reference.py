@@ -11,7 +11,7 @@ from adapters.service import Ssh
 from clients.condor import submit_file
 from clients.condor.classad.functions import FUNCTIONS
 from clients.condor.dag import parser
-from gass.rules import Rules
+from gass.rules import StagingRules
 from gatekeeper.config import application_sections, service_sections, settings_file
 from gram.attributes import ATTRIBUTES
 from reference.pages import outdated
@@ -57,7 +57,9 @@ def test_the_sample_has_each_setting():
     for each in in_sample():
         names[re.sub(r"\.[\w-]+", "", each.section, count=1)].add(each.name)
     assert names[""] == {*settings_file.SCALARS}
-    assert names["[staging]"] == {each.name for each in fields(Rules)} - {"guards_own_addresses"}
+    assert names["[staging]"] == {each.name for each in fields(StagingRules)} - {
+        "guards_own_addresses"
+    }
     assert names["[services]"] == {*service_sections.KEYS} - {"ssh"}
     assert names["[services.ssh]"] == {each.name for each in fields(Ssh)}
     assert names["[applications]"] == {*application_sections.KEYS}
@@ -111,5 +113,5 @@ def test_the_runtime_and_a_coallocation_are_described():
 
 def test_what_submit_files_and_dags_may_hold_is_described():
     text = page("workflows.md").lower()
-    names = [*submit_file.HONOURED, *FUNCTIONS, *parser._FORMS]
+    names = [*submit_file.SUPPORTED, *FUNCTIONS, *parser._FORMS]
     assert [name for name in names if not re.search(rf"`{name.lower()}\b", text)] == []

@@ -20,7 +20,7 @@ NO_QUEUE = ["A queued job", "The scheduler's refusal"]
 NO_TAGS, ONE_HOST = "A job is known by its tag", "A job on two hosts"
 # For each, the clauses that need what it does not have.
 KINDS = {
-    "fork": ["The adapter loads", "What it says", *NO_QUEUE, NO_TAGS, ONE_HOST],
+    "fork": ["The adapter loads", "The description of the queues", *NO_QUEUE, NO_TAGS, ONE_HOST],
     "slurm": [],
     "gridengine": [ONE_HOST],
     "condor": ["The scheduler's refusal"],

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from gass.rules import Rules
+from gass.rules import StagingRules
 from support.transfers import copier_for, serving, transfer
 
-GUARDED = Rules(guards_own_addresses=True)
+GUARDED = StagingRules(guards_own_addresses=True)
 
 
 def test_on_the_own_host_a_trusted_certificate_is_not_enough(servers):

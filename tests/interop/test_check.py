@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from gatekeeper.admin import users
-from gsi.ca import Authority
+from gatekeeper.ca import key_pairs
+from gsi.ca import CertificateAuthority
 from lab import stock
 from lab.ours import BIN
 from support import forgery
@@ -72,7 +72,10 @@ FAULTS = {
         "trust",
         lambda site: ca_file(site, ".signing_policy").unlink(),
     ),
-    "is unusable (it is not a CRL)": ("trust", lambda site: ca_file(site, ".r0").write_text("x")),
+    "is unusable (the file is not a CRL; ": (
+        "trust",
+        lambda site: ca_file(site, ".r0").write_text("x"),
+    ),
     ".r0 expired": (
         "trust",
         lambda site: ca_file(site, ".r0").write_bytes(forgery.crl(authority_of(site), hours=-1)),
@@ -85,19 +88,19 @@ FAULTS = {
     "hostcert.pem expired": ("certificate", lambda site: replace_host(site, (-2, -1))),
     "is not for localhost": (
         "certificate",
-        lambda site: users.save_pair(
-            Authority(authority_of(site)).issue_host(["other"]),
+        lambda site: key_pairs.save_pair(
+            CertificateAuthority(authority_of(site)).issue_host(["other"]),
             site.settings.host_certificate,
             site.settings.host_key,
         ),
     ),
     "grid-mapfile: No such file": ("users", lambda site: site.settings.grid_mapfile.unlink()),
-    "lets nobody in": ("users", lambda site: site.settings.grid_mapfile.write_text("")),
+    "maps no usable account": ("users", lambda site: site.settings.grid_mapfile.write_text("")),
     "not a database": ("store", lambda site: damage_store(site, 0)),
     "run gramway admin restore": ("store", lambda site: damage_store(site, 8192)),
     "cannot write": ("audit", lambda site: prepend(site, 'audit_log = "none/log"')),
     "ban-list: Is a directory": ("users", lambda site: site.settings.ban_list.mkdir()),
-    "get at users' proxies": ("permissions", open_state_folder),
+    "read users' proxies": ("permissions", open_state_folder),
     "Perl module none": ("it", missing_perl_module),
     "cannot be asked as": ("it", broken_scheduler),
 }

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from gass.batch import Batch
-from gass.meter import Meter
+from gass.meter import ProgressMeter
 from gram.locations import encode_path
 from lab.storage import Server
 from support.servers import OBEYING_MODES, plant, tree
@@ -25,7 +25,7 @@ def url_of(server, path):
 def copy(servers, source, destination, **options):
     """Copy as a job does, and return the failures as one text."""
     copier = copier_for(servers.user, **options)
-    copier.patience.retries = 1
+    copier.retry_policy.retries = 1
     with copier.storages:
         failures = Batch(copier, keeps_going=True).run([transfer(source, destination)])
     return "\n".join(map(str, failures))
@@ -35,12 +35,12 @@ def mode_of(path):
     return Path(path).stat().st_mode & 0o777
 
 
-class Cutter(Meter):
+class Cutter(ProgressMeter):
     """Kills the server's connections once, a third of the way through the big file."""
 
     server = None
 
-    def note(self, file, position, size, **more):
+    def update(self, file, position, size, **more):
         if self.server and position > BIG / 3:
             self.server.cut()
             self.server = None
@@ -100,7 +100,7 @@ def test_a_name_that_holds_a_telnet_command_is_refused(servers):
     plant(".", {"new": "new"})
     os.chown(far / "ab", NOBODY, NOBODY)
     failure = copy(servers, "new", servers.url("proftpd", far / "a\udcff\udcf4b"))
-    assert (tree(far), "rename it" in failure) == ({"ab": (b"precious", False)}, True)
+    assert (tree(far), "rename the file" in failure) == ({"ab": (b"precious", False)}, True)
 
 
 # Links
@@ -151,7 +151,9 @@ def test_an_ftp_folder_that_may_not_be_read_is_not_just_called_missing(servers):
     plant(far := servers.folder(), {"drop/file": "1", "locked/file": "2", "same/same/file": "3"})
     (far / "drop").chmod(0o333), (far / "locked").chmod(0)
     with servers.vsftpd() as server:
-        assert "not let you list it" in copy(servers, f"{url_of(server, far)}/drop/", "a/")
+        assert "permission denied to list the folder" in copy(
+            servers, f"{url_of(server, far)}/drop/", "a/"
+        )
         assert "you may not read it" in copy(servers, f"{url_of(server, far)}/locked/", "b/")
         assert copy(servers, f"{url_of(server, far)}/same/", "c/") == ""
     assert Path("c/same/file").read_text() == "3"

@@ -7,7 +7,7 @@ import pytest
 from cryptography import x509
 
 from clients.transport.user import User
-from gsi.ca import Authority
+from gsi.ca import CertificateAuthority
 from gsi.credential import new_key
 from gsi.trust import TrustFolder
 from lab import storage
@@ -17,7 +17,7 @@ from support.transfers import copier_for, transfer
 
 @pytest.fixture(scope="module")
 def ca():
-    return Authority.create("Lab", "Grid")
+    return CertificateAuthority.create("Lab", "Grid")
 
 
 def test_a_public_web_server_under_a_root_that_the_grid_has_too(ca, servers, monkeypatch):
@@ -43,7 +43,9 @@ def test_a_public_web_server_under_a_root_that_the_grid_has_too(ca, servers, mon
             copier_for(user).copy(transfer(f"{secure.url}/etc/shells", "got"))
             return Path("got").read_text() == Path("/etc/shells").read_text()
 
-        with pytest.raises(OSError, match=r"neither yours nor trusted.*signing policy"):
+        with pytest.raises(
+            OSError, match=r"is not trusted and does not have your identity.*signing policy"
+        ):
             fetch()
         monkeypatch.setenv("SSL_CERT_FILE", str(Path("system").absolute()))
         assert fetch()

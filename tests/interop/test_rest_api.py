@@ -21,7 +21,7 @@ def test_a_job_of_stock_globusrun_is_listed_followed_and_cancelled_here(site, cl
 def test_and_the_other_way_round(site, client):
     Pipe("never")
     next((job := client.submit(sh("echo started; read x <never"))).follow())
-    assert JobContact.parse(job.contact).second == int(job.id)
+    assert JobContact.parse(job.contact).job_id == int(job.id)
     assert site.command("globus-job-status", job.contact, stock=True).stdout == "ACTIVE\n"
     shown = site.command("globus-job-get-output", "-r", site.address, job.contact, stock=True)
     assert shown.stdout == "started\n"

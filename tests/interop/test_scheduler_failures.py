@@ -166,19 +166,19 @@ def remove_one_of_two_processes(site, number):
     script = "trap 'exit 0' TERM; : >$GRAMWAY_JOB_ID.$GRAMWAY_RANK"
     script += "; until [ -e $GRAMWAY_JOB_ID ]; do sleep 0.1; done"
     job = site.job(script, "(count=2)")
-    eventually(lambda: len(list(site.work.glob(f"{job.contact.second}.*"))) == 2, 60)
+    eventually(lambda: len(list(site.work.glob(f"{job.contact.job_id}.*"))) == 2, 60)
     process = f"{until(job, State.ACTIVE).scheduler_id}.{number}"
     site.cluster.run("condor_rm", process)
     # It is dead when it has left the queue or has no host.
     eventually(lambda: "1" not in site.cluster.run("condor_q", process, "-af", "CurrentHosts"))
-    (site.work / str(job.contact.second)).touch()
+    (site.work / str(job.contact.job_id)).touch()
     return job
 
 
 @pytest.mark.parametrize("number", [0, 1])
 def test_the_removal_of_any_process_fails_a_condor_job(condor, number):
     job = remove_one_of_two_processes(condor, number)
-    assert "it was removed" in until(job, State.FAILED).reason
+    assert "the job was removed" in until(job, State.FAILED).reason
 
 
 @pytest.mark.parametrize("kept", ["true", "ProcId == 1"])
@@ -189,7 +189,7 @@ def test_a_condor_job_has_its_true_outcome_whichever_processes_stay_listed(lab, 
         whole = until(site.job("trap '' TERM; kill 0; exit 3", "(count=2)"), State.DONE)
         assert whole.exit_code == 3
         cut = until(remove_one_of_two_processes(site, 0), State.FAILED)
-        assert "it was removed" in cut.reason
+        assert "the job was removed" in cut.reason
         cancelled = site.job("sleep 100", "(count=2)")
         running = until(cancelled, State.ACTIVE)
         cancelled.cancel()
@@ -281,7 +281,7 @@ def test_with_notify_a_deleted_grid_engine_job_has_failed_and_none_is_suspended(
         job_id = until(job, State.ACTIVE).scheduler_id
         assert "would first send SIGUSR1" in refusal(job.signal, Signal.SUSPEND)[1]
         site.cluster.run("qdel", job_id)
-        assert "it was killed" in until(job, State.FAILED).reason
+        assert "by someone or at a limit" in until(job, State.FAILED).reason
         assert output_of(job) == "up\nsaved\n"
 
 

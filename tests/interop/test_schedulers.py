@@ -206,7 +206,7 @@ def test_only_a_job_that_opts_in_carries_on_after_a_requeue(slurm):
     willing, other = slurm.job(script, "(requeue=yes)"), slurm.job(script)
     ids = ",".join(until(job, State.ACTIVE).scheduler_id for job in (willing, other))
     for job in (willing, other):
-        eventually((slurm.work / str(job.contact.second)).exists)
+        eventually((slurm.work / str(job.contact.job_id)).exists)
     slurm.cluster.run("scontrol", "update", f"JobId={ids}", "Requeue=1")  # as an admin may
     slurm.cluster.run("scontrol", "requeuehold", ids)
     for job in (willing, other):
@@ -219,7 +219,7 @@ def test_only_a_job_that_opts_in_carries_on_after_a_requeue(slurm):
     assert output_of(willing) == "end\n"
     assert states_of(willing)[2:6] == ["PENDING", "ACTIVE", "PENDING", "ACTIVE"]
     assert "add (requeue=yes)" in until(other, State.FAILED).reason
-    assert (slurm.work / str(other.contact.second)).read_text() == "run\n"
+    assert (slurm.work / str(other.contact.job_id)).read_text() == "run\n"
 
 
 def test_a_cancelled_condor_job_is_warned_and_keeps_all_its_output(condor):

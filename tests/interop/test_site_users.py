@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from gatekeeper.admin import users
+from gatekeeper.admin import user_environment
 from lab.ours import SYSTEM_PATH
 from support.processes import run
 
@@ -21,7 +21,9 @@ def test_a_user_s_own_key_from_its_request_to_its_revocation(new_site, stock_cli
     assert [each.name for each in (site.folder / "users/ada").iterdir()] == ["usercert.pem"]
 
     def as_ada(*words, stock=False):
-        env = site.environment(stock=stock) | users.client_environment(site.settings, "ada")
+        env = site.environment(stock=stock) | user_environment.client_environment(
+            site.settings, "ada"
+        )
         return run(*words, env=env | {"X509_USER_KEY": str(key)}, input="s3cret\n")
 
     verify = ["grid-proxy-init", "-pwstdin", "-verify"]

@@ -53,7 +53,7 @@ def test_files_go_there_and_come_back(far):
     )
     assert (result.status.exit_code, result.out) == (0, f"{far.account.pw_name}\n"), result
     assert Path("out").read_bytes() == (home / "copy").read_bytes() == b"first " + data + b" last"
-    scratch = home / f"gram_scratch_{result.job.contact.second}"
+    scratch = home / f"gram_scratch_{result.job.contact.job_id}"
     assert Path("errors").read_text() == (home / "errors").read_text() == f"{scratch}\n"
     eventually(lambda: not scratch.exists() and not left_there(far))
 
@@ -175,7 +175,7 @@ def keeper_of(site):
 
 
 def managers_of(site, job):
-    lock, found = f"/{job.contact.second}/lock", []
+    lock, found = f"/{job.contact.job_id}/lock", []
     for each in site.managers():
         with suppress(psutil.NoSuchProcess):
             found += [each] * any(file.path.endswith(lock) for file in each.open_files())
@@ -290,7 +290,7 @@ def test_a_host_that_is_not_proved_or_does_not_let_us_in_gets_nothing(lab, fault
     with lab.site("fork-over-ssh", ssh=lab.ssh | setting) as site:
         job = site.submit(f"&(executable=/bin/true){KEPT}", site.ada, service="it")
         assert words in until(job, State.FAILED).reason
-        assert str(job.contact.second) not in left_there(site)
+        assert str(job.contact.job_id) not in left_there(site)
         job.clean()
 
 

@@ -14,8 +14,8 @@ from selenium.webdriver.support.expected_conditions import staleness_of
 from selenium.webdriver.support.select import Select
 from selenium.webdriver.support.wait import WebDriverWait
 
-from gatekeeper.admin import users
 from gatekeeper.admin.site_folder import free_port
+from gatekeeper.ca import users
 from gram.states import LIFECYCLE_ORDER, State
 from lab import browser
 from support.clusters import section, until, until_reason
@@ -33,7 +33,7 @@ FILLERS = 105
 
 
 def id_of(job):
-    return str(job.contact.second)
+    return str(job.contact.job_id)
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from gsi.ca import Authority
+from gsi.ca import CertificateAuthority
 from gsi.proxy import make_proxy
 from lab import stock
 from lab.ours import BIN, SYSTEM_PATH
@@ -61,7 +61,7 @@ def test_version(stock_site):
 
 
 def test_a_refused_certificate_gets_a_cure(stock_site):
-    make_proxy(Authority.create("Other", "Grid").issue_user("Eve")).save(Path("proxy"))
+    make_proxy(CertificateAuthority.create("Other", "Grid").issue_user("Eve")).save(Path("proxy"))
     stranger = stock_site.environment() | ENVIRONMENT | {"X509_USER_PROXY": "proxy"}
     done = run(*stock_site.enter, "globus-job-run", stock.ADDRESS, "/bin/true", env=stranger)
     assert (done.returncode, "whether it trusts your CA" in done.stderr) == (7, True), done.stderr

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from clients.condor.commands import words_in
+from clients.condor.commands import split_arguments
 from support.fakes import executable
 from support.harness import Harness
 from support.processes import eventually
@@ -43,7 +43,7 @@ LIKE_CONDOR = [
 
 def as_condor_s(ad):
     def new_syntax(name):
-        return words_in('"' + ad.get(name, "").replace('"', '""') + '"')
+        return split_arguments('"' + ad.get(name, "").replace('"', '""') + '"')
 
     def number(name):
         return int(ad[name]) if ad.get(name, "").lstrip("-").isdigit() else 0

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from clients.jobs.watch import wait_for_end
-from gass.meter import Meter
+from clients.jobs.handle import wait_for_end
+from gass.meter import ProgressMeter
 from gram.states import State
 from lab import storage
 from support.processes import eventually
@@ -87,7 +87,11 @@ def test_patterns_and_what_is_not_there(servers, kind):
     files = f"(file_stage_in=({q(url + '/*.txt')} in))(file_stage_out=(in/2* {q(url + '/out/')}))"
     assert servers.site.finish(sh("true", files)).reason == ""
     assert (sorted(os.listdir("in")), os.listdir(far / "out")) == (["1.txt", "2.txt"], ["2.txt"])
-    for name, words in [("*.png", "nothing there matches"), ("absent", "absent"), ("no/", "no/")]:
+    for name, words in [
+        ("*.png", "no file in the folder matches"),
+        ("absent", "absent"),
+        ("no/", "no/"),
+    ]:
         status = servers.site.finish(sh("true", f"(file_stage_in=({q(f'{url}/{name}')} x))"))
         assert (status.failure_code, words in status.reason) == (135, True)
         assert "tried" not in status.reason
@@ -101,14 +105,14 @@ def test_a_transfer_that_the_server_cuts_is_taken_up(servers, big, kind, directi
     ends = (servers.url(kind, path), copy) if direction == "in" else (path, servers.url(kind, copy))
     troubles = []
 
-    class Cutter(Meter):
+    class Cutter(ProgressMeter):
         positions = ()
 
-        def note(self, file, position, size, **more):
+        def update(self, file, position, size, **more):
             if position > BIG / 3 and max(self.positions, default=0) <= BIG / 3:
                 servers[kind].cut()
             self.positions += (position,)
-            troubles.extend([position] * bool(self.trouble))
+            troubles.extend([position] * bool(self.retry_reason))
 
     copier = copier_for(servers.user, seconds=20, meter=Cutter())
     with copier.storages:
@@ -198,7 +202,7 @@ def test_gridftp_encrypts_data_and_checks_its_server(servers):
         copier_for(servers.user).copy(transfer(f"{server.url}/etc/shells", "got"))
     assert Path("got").read_text() == Path("/etc/shells").read_text()
     url = servers.url("gsiftp", "/etc/shells").replace("localhost", "127.1")  # not its name
-    with pytest.raises(OSError, match="neither yours nor trusted"):
+    with pytest.raises(OSError, match="is not trusted and does not have your identity"):
         copier_for(servers.user).copy(transfer(url, "x"))
 
 
@@ -238,7 +242,7 @@ def test_a_web_server_that_only_the_system_trusts(servers, monkeypatch):
     )
     with storage.apache(servers.folder(), Path("cert").absolute(), Path("key").absolute()) as both:
         wanted = transfer(f"{both[1].url}/etc/shells", "got")
-        with pytest.raises(OSError, match="neither yours nor trusted"):
+        with pytest.raises(OSError, match="is not trusted and does not have your identity"):
             copier_for(servers.user).copy(wanted)
         monkeypatch.setenv("SSL_CERT_FILE", os.path.abspath("cert"))
         copier_for(servers.user).copy(wanted)

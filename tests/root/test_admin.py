@@ -13,7 +13,7 @@ def test_on_a_shared_site_only_root_is_its_admin(lab):
         until(job, State.ACTIVE)
         for words in (["jobs"], ["cancel", str(job.contact)], ["drain"], ["reload"]):
             command = lab.as_ada("gramway", "admin", words[0], site.folder, *words[1:], stderr=-1)
-            assert "is not yours" in command.communicate()[1]
+            assert "permission denied" in command.communicate()[1]
         for words in (
             ["drain"],
             ["reopen"],

@@ -13,7 +13,9 @@ def test_a_name_that_nobody_knows(site):
     if os.geteuid():
         pytest.skip("needs root, for a network with no name server in it")
     assert_fault(
-        check(site, "nowhere.invalid", prefix=["unshare", "--net"]), "name", "there is no host"
+        check(site, "nowhere.invalid", prefix=["unshare", "--net"]),
+        "name",
+        "host nowhere.invalid not found",
     )
 
 

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from clients.jobs.placement import submitted
+from clients.broker.placement import submitted
+from clients.jobs.handle import wait_for_end
 from clients.jobs.requests import as_one_job
 from clients.jobs.submission import Plan
-from clients.jobs.watch import wait_for_end
 from gram.states import State
 from rsl.parser import parse
 from support.gram import output_of, refusal

@@ -9,9 +9,9 @@ import pytest
 from twisted.internet.defer import Deferred, succeed
 from twisted.internet.task import Clock
 
-from clients.jobs.watch import wait_for_end
-from gatekeeper.scheduling import disk_watch
-from gatekeeper.scheduling.disk_watch import DiskWatch
+from clients.jobs.handle import wait_for_end
+from gatekeeper.polling import disk_watch
+from gatekeeper.polling.disk_watch import DiskWatch
 from gram.states import State
 from jobmanager.model.protocol import Seen
 from support.clusters import until

@@ -15,24 +15,24 @@ from unittest import mock
 import psutil
 import pytest
 
-from clients.jobs.gram_job import RemoteJob
-from clients.jobs.watch import wait_for_end
+from clients.jobs.gram_job import GramJob
+from clients.jobs.handle import wait_for_end
 from clients.transport import gram_client
 from clients.transport.user import User
-from gatekeeper.admin import users as site_users
+from gatekeeper.ca import users as site_users
 from gatekeeper.errors import SiteError
 from gatekeeper.faces.rest.spec import SPEC
 from gatekeeper.launcher import permissions
 from gram.states import State
 from gsi import gridmap
-from gsi.ca import Authority
+from gsi.ca import CertificateAuthority
 from gsi.credential import certificate_pem, key_pem
 from gsi.framing import token
 from gsi.proxy import make_proxy
 from gsi.trust import TrustFolder
 from jobmanager.model import protocol
-from jobmanager.model.job import Report
 from jobmanager.model.lifecycle import Event
+from jobmanager.model.reports import Report
 from lab.ours import BIN
 from support.clusters import ETC, require_shareable, system, until
 from support.gram import output_of, refusal
@@ -135,7 +135,7 @@ def test_one_account_cannot_get_at_another_s_job(shared, people):
     ]:
         assert shared.run(sh("true", relation), shared.bob).status.failure_code == code
 
-    bobs = RemoteJob(shared.bob, job.contact)
+    bobs = GramJob(shared.bob, job.contact)
     for attempt in (
         bobs.status,
         bobs.cancel,
@@ -181,7 +181,7 @@ def test_a_manager_that_talks_nonsense_harms_only_its_own_job(shared):
     go = pipe_for_all(shared, "go")
     honest = shared.submit(sh(f"read x <{go.path}; exit 3"), shared.ada)
     failure = json.loads(protocol.encode(Report(events=(Event.FAILED,), failure_code=9))[4:])
-    failure[1] |= {"id": honest.contact.second, "job": honest.contact.second, "account": "root"}
+    failure[1] |= {"id": honest.contact.job_id, "job": honest.contact.job_id, "account": "root"}
     for words in [
         b"\xff" * 100,
         token(b"\xff{"),
@@ -265,7 +265,7 @@ def test_identities_can_choose_and_share_accounts(shared, people):
     result = shared.run(sh("id -un", f"(username={bob})"), shared.ada)
     assert result.out == f"{bob}\n"
     hers = shared.run(sh("true"), shared.ada).job
-    assert refusal(RemoteJob(shared.user("twin"), hers.contact).status)[0] == 162
+    assert refusal(GramJob(shared.user("twin"), hers.contact).status)[0] == 162
 
 
 def test_an_account_can_use_its_own_user_and_no_other(shared, people):
@@ -334,14 +334,14 @@ def test_serve_refuses_writable_adapter_code_links_and_closed_folders(idle, peop
     assert policy.name in complaint()
     policy.chmod(0o644)
     idle.folder.parent.chmod(0o700)
-    assert "other accounts cannot get at" in complaint()
+    assert "other accounts cannot read" in complaint()
     idle.settings.grid_mapfile.unlink()
     idle.settings.grid_mapfile.symlink_to(Path(people["bob"].pw_dir, "map"))
     assert "run chown root " + people["bob"].pw_dir in complaint()
 
 
 def test_an_existing_grid_security_folder_works_as_it_is(idle, people):
-    theirs, authority = idle.home / "grid-security", Authority.create("Campus", "Grid")
+    theirs, authority = idle.home / "grid-security", CertificateAuthority.create("Campus", "Grid")
     ca_file = authority.install(theirs / "certificates")
     for path in list(ca_file.parent.iterdir()):  # as the IGTF's packages lay them out
         path.symlink_to(path.rename(path.with_stem("Campus-CA")).name)
@@ -371,9 +371,9 @@ def test_changes_count_without_a_restart_and_each_decision_is_audited(shared, pe
         (each["decision"], each["action"], each["identity"], each["job"]) for each in shared.audit()
     ]
     assert facts == [
-        ("allow", "submit", shared.bob.identity, job.contact.second),
+        ("allow", "submit", shared.bob.identity, job.contact.job_id),
         ("deny", "ping", shared.bob.identity, None),
-        ("allow", "status", shared.bob.identity, job.contact.second),
+        ("allow", "status", shared.bob.identity, job.contact.job_id),
     ]
     assert shared.audit()[0]["account"] == people["bob"].pw_name
     site.ban_list.write_text(shared.bob.identity)
@@ -387,7 +387,7 @@ def test_changes_count_without_a_restart_and_each_decision_is_audited(shared, pe
         with gram_client.calling_gatekeeper(shared.ada, shared.contact) as channel:
             return channel.peer.end_entity
 
-    old, other = host_certificate(), Authority.create("Other", "Grid")
+    old, other = host_certificate(), CertificateAuthority.create("Other", "Grid")
     other.install(site.trust_folder)
     new = other.issue_host(["localhost"])
     site.host_certificate.write_bytes(certificate_pem(new.certificate))
@@ -425,7 +425,7 @@ def test_a_job_that_is_out_of_reach_says_so_and_gives_up_its_slot(idle):
         assert idle.finish(sh("true"), user=idle.ada).state is State.DONE
         assert "cannot get at it" in bobs.status().reason
         assert refusal(bobs.cancel)[0] == 31
-        assert f"job {bobs.contact.second}: no manager will run as" in idle.log.read_text()
+        assert f"job {bobs.contact.job_id}: no manager will run as" in idle.log.read_text()
         mapfile.write_text(mapped)
         assert wait_for_end(bobs).failure_code == 8
 
@@ -466,7 +466,7 @@ def test_an_identity_that_is_mapped_elsewhere_cannot_act_as_its_old_account(shar
         if (tail := path.partition("/jobs/{id}")[2]) not in anyone_s:
             for method in methods.keys() - {"parameters"}:
                 query = "?path=x" if tail in ("/file", "/folder") else ""
-                answer = session.request(method, f"/jobs/{job.contact.second}{tail}{query}")
+                answer = session.request(method, f"/jobs/{job.contact.job_id}{tail}{query}")
                 assert "no longer mapped" in answer.text, (method, tail)
     for each in (job, held):
         each.cancel()

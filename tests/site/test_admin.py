@@ -13,10 +13,12 @@ import pytest
 import requests
 
 from adapters.commands import Reply
-from gatekeeper.admin import socket_client, users
+from gatekeeper.admin import socket_client
 from gatekeeper.admin.site_folder import free_port
-from gatekeeper.config import served, settings_file
+from gatekeeper.ca import users
+from gatekeeper.config import settings_file
 from gatekeeper.errors import SiteError
+from gatekeeper.launcher import served
 from gram.states import State
 from gsi.masking import without_keys, without_url_secrets
 from support.clusters import section, until
@@ -43,7 +45,7 @@ def test_anybody_s_jobs_can_be_listed_inspected_and_cancelled(new_site):
     hers = site.submit(sh(script, "(project=moon)"), site.user("ada"))
     started.hear()
     until(hers, State.ACTIVE)
-    job_id = str(hers.contact.second)
+    job_id = str(hers.contact.job_id)
     assert [
         each["id"] for each in as_json(site, "jobs", "--identity", "ADA", "--state", "running")
     ] == [job_id]
@@ -91,7 +93,7 @@ def test_a_ban_counts_at_once_and_keeps_the_rest_of_the_file(new_site):
     assert site.finish(sh("true")).exit_code == 0
     assert site.settings.ban_list.read_text() == others + "\n"
     assert "check its spelling" in admin(site, "ban", "/O=No/CN=Body").stderr
-    assert "is no identity" in admin(site, "ban", "ada").stderr
+    assert "is not a valid identity" in admin(site, "ban", "ada").stderr
 
 
 @pytest.mark.parametrize("protocol", ["https", "gram"])
@@ -247,11 +249,11 @@ def test_what_an_admin_does_is_audited_and_slips_are_named(new_site):
     for words, said in [
         (["cancel", "--service", "frok"], "has no service"),
         (["jobs", "--service", "frok"], "has no service"),
-        (["cancel", "--identity", "ada"], "is no identity"),
+        (["cancel", "--identity", "ada"], "is not a valid identity"),
         (["jobs", "-n", "0"], "1 or more"),
-        (["ban", "/O=A/CN=a\\"], "is no identity"),
-        (["backup", site.folder / "gramway.toml"], "is no backup"),
-        (["backup", "/dev/null"], "is no backup"),
+        (["ban", "/O=A/CN=a\\"], "is not a valid identity"),
+        (["backup", site.folder / "gramway.toml"], "is not a backup"),
+        (["backup", "/dev/null"], "is not a backup"),
         (["backup", "none/copy"], "none/copy: No such file"),
     ]:
         assert said in admin(site, *words).stderr
@@ -261,7 +263,7 @@ def test_what_an_admin_does_is_audited_and_slips_are_named(new_site):
     admin(site, "ban", "/O=A/CN=B")
     lines = map(json.loads, site.settings.audit_log.read_text().splitlines())
     assert [(each["action"], each["job"]) for each in lines if each["address"] == "admin"] == [
-        ("cancel", job.contact.second),
+        ("cancel", job.contact.job_id),
         *[("drain jobmanager-fork", None)] * 2,
         ("ban /O=A/CN=B", None),
     ]
@@ -314,7 +316,7 @@ def test_a_backup_of_a_running_site_restores_it(new_site):
     with closing(sqlite3.connect("foreign")) as database:
         database.execute("CREATE TABLE jobs (id)")
     for name in ("served", "foreign"):
-        assert "is no backup" in admin(site, "backup", name).stderr
+        assert "is not a backup" in admin(site, "backup", name).stderr
 
 
 def test_usage_is_the_same_before_and_after_jobs_expire(new_site):
@@ -373,7 +375,7 @@ def test_secrets_in_urls_are_masked_for_the_admin_and_kept_for_the_owner(new_sit
     said += [admin(site, "jobs", *more).stdout for more in ([], ["--json"])]
     for job in jobs:
         said += [admin(site, "job", job.contact, *more).stdout for more in ([], ["--json"])]
-        said.append(requests.get(f"{page}?job={job.contact.second}").text)
+        said.append(requests.get(f"{page}?job={job.contact.job_id}").text)
     assert re.findall(r".{0,60}secret\d", "\n".join(said)) == []
     assert all(part in "".join(said) for part in ("ftp://ada:***@127.0.0.1:1/a", "/a?***"))
 
@@ -401,9 +403,9 @@ def test_each_event_is_a_line_with_its_job_and_no_key(new_site, form):
     ] == []
     *lines, last = text.splitlines()
     if form == "json":
-        assert {json.loads(each)["job"] for each in lines} == {job.contact.second}
+        assert {json.loads(each)["job"] for each in lines} == {job.contact.job_id}
     else:
-        assert all(f" job {job.contact.second}: " in each for each in lines)
+        assert all(f" job {job.contact.job_id}: " in each for each in lines)
     assert ("submit for" in text, "two; lines" in lines[-1], "jobs run on" in last) == (True,) * 3
 
 

@@ -5,7 +5,7 @@ import socket
 import psutil
 import pytest
 
-from gass.rules import Rules
+from gass.rules import StagingRules
 from gram.states import State
 from support.gram import callback, refusal
 from support.harness import Harness
@@ -14,7 +14,7 @@ from support.rsl import sh
 from support.servers import web
 from support.transfers import copier_for, transfer
 
-GUARDED = Rules(guards_own_addresses=True)
+GUARDED = StagingRules(guards_own_addresses=True)
 
 
 @pytest.fixture
@@ -62,13 +62,13 @@ def test_no_name_leads_to_the_site_s_own_host(user, resolve_to, scheme):
 def test_an_admin_can_open_the_site_s_own_host(user):
     with web(lambda handler: handler.reply(200, b"data")) as server:
         for more in ({"own_ports": [server.server_port]}, {"hosts": ["127.0.0.0/8"]}):
-            rules = Rules(guards_own_addresses=True, **more)
+            rules = StagingRules(guards_own_addresses=True, **more)
             assert copier_for(user, rules).copy(transfer(f"{server.url}/x", "x")).size == 4
 
 
 def test_a_redirect_does_not_lead_to_another_own_port(user):
     with web(print) as private, web(lambda h: h.reply(302, Location=f"{private.url}/x")) as public:
-        rules = Rules(guards_own_addresses=True, own_ports=[public.server_port])
+        rules = StagingRules(guards_own_addresses=True, own_ports=[public.server_port])
         with pytest.raises(OSError, match="own host"):
             copier_for(user, rules).copy(transfer(f"{public.url}/x", "x"))
     assert not private.requests

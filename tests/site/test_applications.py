@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import gramway
-from gatekeeper.admin import users
+from gatekeeper.ca import users
 from gatekeeper.config import settings_file
 from gatekeeper.errors import SiteError
 from gram.states import Signal
@@ -142,9 +142,9 @@ def test_a_confined_name_that_matches_nobody_is_warned_of(new_site):
         ("[applications.a]\nservice='fork'", "no executable"),
         ("[applications.a]\nexecutable='a'", "full path"),
         ("[applications.a]\nexecutable='/a'\nservice='slurm'", "no service"),
-        ("[applications.a]\nexecutable='/a'\narguments=['(']", "no regular expression"),
+        ("[applications.a]\nexecutable='/a'\narguments=['(']", "not a valid regular expression"),
         ("[applications.a]\nexecutable='/a'\nprogress=['x']", "named group"),
-        ("[applications.a]\nexecutable='/a'\nattributes=['Environment']", "undo a confinement"),
+        ("[applications.a]\nexecutable='/a'\nattributes=['Environment']", "escape the confinement"),
         ("[applications.a]\nexecutable='/a'\nsetpu=''", 'did you mean "setup"'),
         ("[confined]\n'/CN=A'=['b']", "unknown application"),
         ("[confined]\nada=[]", "/O=Example"),

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from clients.jobs import site_session, submission
+from clients.jobs import site_session
 from clients.transport import https_client
 from gram.errors import Code, GramError
 from gramway._cli.main import dispatch
@@ -46,7 +46,7 @@ def test_the_first_alternative_that_fits_is_run_and_explained(grid):
         lines[0] == "big/jobmanager: chosen: count 2, load 6% with this job; with (min_memory=10)"
     )
     assert lines[1].startswith("down: ruled out: nothing listens at localhost:1")
-    assert "small/jobmanager: ruled out: alternative 2: (site!=small) fails" in done.stderr
+    assert "small/jobmanager: ruled out: alternative 2: (site!=small) is not met" in done.stderr
     by_globusrun = grid.command("globusrun", "-o", where(wants), env=grid.indexed)
     assert by_globusrun.stdout == done.stdout
 
@@ -54,8 +54,8 @@ def test_the_first_alternative_that_fits_is_run_and_explained(grid):
 def test_with_no_fit_each_reason_is_given_and_nothing_is_sent(grid):
     done = grid.gramway("submit", "-x", "(memory>45000)(site=small)", "/bin/true", env=grid.indexed)
     assert (done.returncode, done.stdout) == (36, "")
-    assert "small/jobmanager: (memory>45000) fails, as its memory is 40000" in done.stderr
-    assert "big/jobmanager: (site=small) fails" in done.stderr
+    assert "small/jobmanager: (memory>45000) is not met, because its memory is 40000" in done.stderr
+    assert "big/jobmanager: (site=small) is not met" in done.stderr
 
 
 def test_a_named_site_is_the_only_candidate(grid):
@@ -118,8 +118,7 @@ def test_a_job_that_may_have_been_taken_goes_nowhere_else(new_site, monkeypatch,
         raise GramError(Code.CONNECTION_BROKE)
 
     monkeypatch.setattr(https_client.Api, "submit", deaf)
-    for module in (site_session, submission):
-        monkeypatch.setattr(module, "patiently", lambda request, *_: request())
+    monkeypatch.setattr(site_session, "with_retries", lambda request, *_: request())
     for name, value in (first.environment() | {"GRAMWAY_INDEX": "index"}).items():
         monkeypatch.setenv(name, value)
     Path("job").write_text(JOBS[kind])
@@ -133,7 +132,7 @@ def test_a_job_that_may_have_been_taken_goes_nowhere_else(new_site, monkeypatch,
 
 def test_a_named_site_s_facts_can_be_required(grid):
     assert grid.gramway("run", "-x", "(opsys=linux)", "/bin/echo", "ok").stdout == "ok\n"
-    assert "(arch=vax) fails" in grid.gramway("run", "-x", "(arch=vax)", "/bin/true").stderr
+    assert "(arch=vax) is not met" in grid.gramway("run", "-x", "(arch=vax)", "/bin/true").stderr
     assert "unknown attribute" in grid.gramway("run", "-x", "(cuont=1)", "/bin/true").stderr
 
 

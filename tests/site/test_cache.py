@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 import gramway
-from gass import fetch_once
+from gass import cached_fetch
 from gass.storage import Entry
 from gram.locations import Url
 from support.processes import Pipe, eventually
@@ -162,10 +162,10 @@ def test_a_plain_copy_over_a_shared_file_s_link_leaves_the_cache_alone(site, cli
 
 
 def test_one_wait_settles_all_of_a_server_s_files(monkeypatch):
-    monkeypatch.setattr(fetch_once, "_CLOCKS", {})
+    monkeypatch.setattr(cached_fetch, "_CLOCKS", {})
     url, now = Url("h", 1, "/"), time.time()
     waits = [
-        fetch_once._settled_at(url, Entry(version="1", modified=now - age)) - time.monotonic()
+        cached_fetch._settled_at(url, Entry(version="1", modified=now - age)) - time.monotonic()
         for age in (500, 600, 500.5, -9999)
     ]
     assert [round(max(0, wait), 1) for wait in waits] == [1.1, 0, 0.6, 1.1]

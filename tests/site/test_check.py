@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from gatekeeper.admin import users
+from gatekeeper.ca import key_pairs
 from gsi import proxy
-from gsi.ca import Authority
+from gsi.ca import CertificateAuthority
 from gsi.credential import certificate_pem
 from support import forgery
 from support.checks import assert_fault, broken_scheduler, ca_file, check, examine, verdicts
@@ -37,19 +37,19 @@ def test_faults_of_the_proxy(site):
         return check(site, X509_USER_PROXY="proxy")
 
     mine = site.user().proxy
-    assert_fault(check(site, X509_USER_PROXY="none"), "proxy", "there is no proxy at none")
+    assert_fault(check(site, X509_USER_PROXY="none"), "proxy", "no proxy found at none")
     assert_fault(with_proxy(forgery.forged_proxy(mine, hours=(-2, -1))), "proxy", "expired")
     assert_fault(with_proxy(forgery.forged_proxy(mine, hours=(1, 2))), "proxy", "not valid until")
     assert_fault(
-        with_proxy(proxy.make_proxy(mine, wanted=proxy.terms(proxy.LIMITED))),
+        with_proxy(proxy.make_proxy(mine, info=proxy.cert_info(proxy.LIMITED))),
         "proxy",
         "limited proxy",
     )
-    assert ("warn", "proxy", "it expires within the hour; run grid-proxy-init") in verdicts(
+    assert ("warn", "proxy", "the proxy expires within the hour; run grid-proxy-init") in verdicts(
         with_proxy(forgery.forged_proxy(mine, hours=(-1, 0.5)))
     )
     certificate = str(site.folder / "users/user/usercert.pem")
-    assert_fault(check(site, X509_USER_PROXY=certificate), "proxy", "does not hold a proxy")
+    assert_fault(check(site, X509_USER_PROXY=certificate), "proxy", "does not contain a proxy")
     Path("proxy").chmod(0o644)
     assert_fault(check(site, X509_USER_PROXY="proxy"), "proxy", "chmod 600")
 
@@ -61,7 +61,7 @@ def test_faults_of_trust(site, new_site):
     shutil.copytree(site.settings.trust_folder, "stale")
     stem = next(Path("stale").glob("*.0"))
     stem.with_suffix(".r0").write_bytes(forgery.crl(authority_of(site), hours=-1))
-    assert_fault(check(site, X509_CERT_DIR="stale"), "trust", "ran out")
+    assert_fault(check(site, X509_CERT_DIR="stale"), "trust", "expired at")
     stranger = new_site()
     assert_fault(check(site, stranger.address), "connection", "is not trusted in")
     done = check(site, stranger.address, X509_CERT_DIR=str(stranger.settings.trust_folder))
@@ -72,7 +72,7 @@ def test_faults_of_trust(site, new_site):
 def test_faults_of_the_name_and_the_connection(site):
     assert_fault(check(site, "no such"), "name", "is not a contact")
     assert_fault(check(site, "localhost:1"), "connection", "nothing listens")
-    assert '"abc" is no port' in check(site, f"{site.address}:abc").stdout
+    assert '"abc" is not a port' in check(site, f"{site.address}:abc").stdout
     assert_fault(check(site, f"{site.address}:host@other"), "connection", "is for localhost")
     with socket.create_server(("127.0.0.1", 0)) as other:
         threading.Thread(
@@ -135,8 +135,8 @@ def test_faults_of_the_service_and_the_job(new_site):
     assert_fault(
         check(site, f"{site.address}/it", "--patience", "2"), "job", "still PENDING after 2 s"
     )
-    assert_fault(check(site, "-x", "(gpus=1)"), "job", "gpus cannot be honoured")
-    assert_fault(check(site, "-x", "(dry_run=yes)"), "job", "no test")
+    assert_fault(check(site, "-x", "(gpus=1)"), "job", "gpus is not supported")
+    assert_fault(check(site, "-x", "(dry_run=yes)"), "job", "does not test the site")
     assert_fault(check(site, f"{site.address}/mute"), "job", "prologue")
     assert_fault(check(site, "-x", "(arguments=other)"), "job", "/bin/echo should print")
 
@@ -150,7 +150,7 @@ def test_a_sound_site_passes_served_or_not(idle, site):
     titles = ["settings", "permissions", "trust", "certificate", "users", "store"]
     titles += ["folder", "audit", "port", "health"]
     assert [each[:2] for each in verdicts(examine(idle))] == [("ok", each) for each in titles]
-    assert "it is being served, and is ok" in examine(site).stdout
+    assert "the site is being served, and is ok" in examine(site).stdout
 
 
 def old_ca(site, hours):
@@ -163,8 +163,8 @@ def old_ca(site, hours):
 
 
 def foreign_host(site):
-    host = Authority.create("other", "ca").issue_host(["localhost"])
-    users.save_pair(host, site.settings.host_certificate, site.settings.host_key)
+    host = CertificateAuthority.create("other", "ca").issue_host(["localhost"])
+    key_pairs.save_pair(host, site.settings.host_certificate, site.settings.host_key)
 
 
 WARNINGS = {
@@ -172,7 +172,7 @@ WARNINGS = {
     "00000000.0 expires": lambda site: old_ca(site, (-1, 48)),
     ".r0 expires": lambda site: ca_file(site, ".r0").write_bytes(forgery.crl(authority_of(site))),
     "hostcert.pem expires": lambda site: replace_host(site, (-1, 48)),
-    "would refuse it": foreign_host,
+    "would refuse the certificate": foreign_host,
     "ban-list:1: line ignored": lambda site: site.settings.ban_list.write_text("ada\n"),
     "grid-mapfile:1: line ignored": lambda site: site.settings.grid_mapfile.write_text(
         "x\n" + site.settings.grid_mapfile.read_text()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from clients.jobs.watch import wait_for_end
+from clients.jobs.handle import wait_for_end
 from gatekeeper.jobs.expiry_clock import ExpiryClock
 from gram.states import State
 from support.clusters import ETC, QUICK, section, until

@@ -71,7 +71,7 @@ def test_a_client_whose_proxy_expires_says_so_or_takes_a_new_one(new_site):
     for name in ("lapses", "renewed"):
         make_proxy(site.user().proxy, timedelta(seconds=6)).save(Path(name))
     # So that the test need not sit through the slow poll.
-    hasty = "import clients.jobs.watch as w; w._POLL_SECONDS_WITH_CALLBACKS = 0.2\n"
+    hasty = "import clients.jobs.gram_job as w; w._POLL_SECONDS_WITH_CALLBACKS = 0.2\n"
     hasty += "import gramway.__main__"
     line = [
         "python",

@@ -12,10 +12,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from clients.jobs.watch import wait_for_end
-from clients.transport.retry import patiently
+from clients.jobs.handle import wait_for_end
+from clients.transport.retry import with_retries
 from gass.server import FileServer
-from gatekeeper.admin import users as site_users
+from gatekeeper.ca import users as site_users
 from gram.errors import GramError
 from gram.states import Signal, State
 from support.gram import callback, output_of, states_of
@@ -46,7 +46,7 @@ def at_every_point(site, watch, victims, scenario):
         job = scenario(point)
         eventually(lambda: is_settled(site) and not site.managers())
         site.plan.unlink()
-        patiently(job.status)
+        with_retries(job.status)
         if counter.stat().st_size < point:
             return point - 1
 
@@ -77,7 +77,7 @@ def test_a_kill_at_every_point_of_a_job(new_site, watch, victims):
         assert (result.status.state, result.status.exit_code) == (State.DONE, code)
         assert result.out == "".join(f"{n}\n" for n in range(1, lines + 1))
         assert Path(f"back{point}").read_text() == f"{lines}\n"
-        assert len(patiently(lambda: states_of(result.job))) == 6
+        assert len(with_retries(lambda: states_of(result.job))) == 6
         return result.job
 
     points = at_every_point(site, watch, victims, scenario)
@@ -95,14 +95,14 @@ def test_a_kill_at_every_point_of_a_suspension_and_a_cancel(new_site, watch):
 
     def scenario(point):
         rsl = sh("echo $$ >pids; exec sleep 100")
-        job = patiently(lambda: site.submit(rsl, submission_id=f"point-{point}"))
+        job = with_retries(lambda: site.submit(rsl, submission_id=f"point-{point}"))
         process = psutil.Process(int(pids.hear()))
-        assert patiently(lambda: job.signal(2)).state is State.SUSPENDED
+        assert with_retries(lambda: job.signal(2)).state is State.SUSPENDED
         # A process that has been sent SIGSTOP counts as running until it next gets a CPU.
         eventually(lambda: process.status() == psutil.STATUS_STOPPED)
-        assert patiently(lambda: job.signal(3)).state is State.ACTIVE
+        assert with_retries(lambda: job.signal(3)).state is State.ACTIVE
         assert process.status() != psutil.STATUS_STOPPED
-        assert (patiently(job.cancel).failure_code, is_gone(process.pid)) == (8, True)
+        assert (with_retries(job.cancel).failure_code, is_gone(process.pid)) == (8, True)
         return job
 
     assert at_every_point(site, watch, [watch], scenario) >= 10
@@ -216,7 +216,7 @@ def test_a_job_that_may_have_started_before_a_reboot_is_not_run_again(new_site):
     eventually(lambda: job.status().held_before)
     site.stop()
     with closing(sqlite3.connect(site.settings.state_folder / "jobs.sqlite")) as store, store:
-        store.execute("UPDATE jobs SET holds = 0, cleared_at = 1")
+        store.execute("UPDATE jobs SET holds = 0, approved_at = 1")
     site.start()
     assert (wait_for_end(job).failure_code, Path("ran").exists()) == (126, False)
 

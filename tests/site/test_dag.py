@@ -12,7 +12,7 @@ import pytest
 from clients.condor.dag.journal import records_in
 from clients.condor.dag.parser import read_graph
 from lab.ours import BIN, SYSTEM_PATH
-from rsl.source import Source
+from rsl.source import SourceText
 from support.fakes import executable
 from support.gram import refusal
 from support.processes import Pipe, Process, eventually, run
@@ -213,8 +213,8 @@ def test_with_no_site_a_private_one_runs_it():
     [
         ("PARENT D CHILD A", "w.dag:7: this closes a cycle, B -> D -> A -> B"),
         ("JOB E none.sub", "w.dag:7: cannot read none.sub"),
-        ("JOB E node.sub DIR none", "w.dag:7: there is no folder"),
-        ("SCRIPT POST D none.sh", "w.dag:7: there is no script"),
+        ("JOB E node.sub DIR none", "w.dag:7: folder not found"),
+        ("SCRIPT POST D none.sh", "w.dag:7: script not found"),
         ("SCRIPT POST D node.sub", "is not executable"),
         ("JOB E work.sh", "work.sh:1:1: "),
     ],
@@ -233,12 +233,12 @@ def test_faults_are_found_before_anything_runs(site, lines, words):
         ("RETRY A", "write RETRY NAME N"),
         ("VARS A x=1", 'macro="value"'),
         ("PARNET A CHILD B", 'did you mean "PARENT"'),
-        ("SPLICE S other.dag", "SPLICE cannot be honoured"),
+        ("SPLICE S other.dag", "SPLICE is not supported"),
         ("PARENT A CHILD A", "a cycle, A -> A"),
     ],
 )
 def test_bad_statements(line, words):
-    message = refusal(read_graph, Source("w.dag", f"{nodes('AB')}{line}"), Path())[1]
+    message = refusal(read_graph, SourceText("w.dag", f"{nodes('AB')}{line}"), Path())[1]
     assert (message.startswith("w.dag:3: "), words in message) == (True, True), message
 
 
@@ -246,8 +246,8 @@ def test_a_wide_join_and_a_long_chain_cost_their_size():
     names = [f"n{number}" for number in range(20_000)]
     join = f"PARENT {' '.join(names[:10_000])} CHILD {' '.join(names[10_000:])}\n"
     chain = "".join(f"PARENT n{n} CHILD n{n + 1}\n" for n in range(19_999))
-    graph = read_graph(Source("w.dag", nodes(names) + join + chain), Path())
-    assert sum(len(each.above) for each in graph.nodes.values()) == 29_999
+    graph = read_graph(SourceText("w.dag", nodes(names) + join + chain), Path())
+    assert sum(len(each.parent_links) for each in graph.nodes.values()) == 29_999
 
 
 def test_a_journal_of_a_later_format_is_left_alone(site):

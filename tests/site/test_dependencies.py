@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from clients.jobs.watch import wait_for_end
-from gatekeeper.admin import users
+from clients.jobs.handle import wait_for_end
+from gatekeeper.ca import users
 from gram.states import State
 from support.gram import output_of, refusal
 from support.processes import Pipe, eventually

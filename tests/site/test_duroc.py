@@ -17,8 +17,8 @@ import pytest
 import gramway
 from adapters.processes import of_job
 from clients.coallocation.lease import Leash
-from clients.jobs.https_job import ApiJob
-from clients.jobs.watch import wait_for_end
+from clients.jobs.handle import wait_for_end
+from clients.jobs.https_job import HttpsJob
 from duroc.request import split
 from gram.errors import Code
 from gram.states import Signal, State
@@ -101,7 +101,7 @@ def test_batch_mode_returns_after_the_release_and_says_that_nobody_relays(site):
     for pipe, contact in zip(go, contacts.stdout.split(), strict=True):
         pipe.tell()
         assert site.gramway("wait", contact).returncode == 1
-        assert "no co-allocator has stayed" in site.gramway("logs", contact).stderr
+        assert "no co-allocator is running" in site.gramway("logs", contact).stderr
         eventually(
             lambda c=contact: not (site.settings.jobs_folder / c.split("/")[-2] / "proxy").exists()
         )
@@ -157,7 +157,7 @@ def test_a_strict_subjob_s_failure_cancels_the_rest_but_its_exit_code_does_not(s
 def test_faults_are_shown_at_their_place(site):
     done = run_file(site, "+(&(executable=/bin/true))\n (&(executable=/bin/true)(cuont=2))")
     assert 'multi.rsl:2:27: subjob 1: unknown attribute "cuont"' in done.stderr
-    assert "put what they say in the file" in run_file(site, multi("(a=b)"), "-n", "2").stderr
+    assert "put those settings in the file" in run_file(site, multi("(a=b)"), "-n", "2").stderr
     assert '"barrier_timeout"?' in run_file(site, multi("(barier_timeout=1)")).stderr
     assert "belongs in a multi-request" in run_file(site, "&(label=a)").stderr
     assert "names no site" in site.command("globusrun", "+(&(executable=/bin/true))").stderr
@@ -262,8 +262,10 @@ def test_a_process_that_is_killed_at_the_barrier_fails_the_request(site, coalloc
 def test_a_slow_answer_to_the_release_neither_repeats_a_program_nor_hides_its_end(
     coallocate, monkeypatch
 ):
-    let_go, ended = ApiJob.let_go, threading.Event()
-    monkeypatch.setattr(ApiJob, "let_go", lambda *given: (let_go(*given), ended.wait())[0])
+    let_go, ended = HttpsJob.release_barrier, threading.Event()
+    monkeypatch.setattr(
+        HttpsJob, "release_barrier", lambda *given: (let_go(*given), ended.wait())[0]
+    )
     twice = "(|(project=x)(project=y))"
     loose = f"(subjobStartType=loose-barrier){twice}(file_stage_out=(absent file:/none))"
     with coallocate(multi(loose + script("echo >>ran"), script("true"))) as it:
@@ -285,14 +287,14 @@ def test_the_roll_is_called_again_after_a_change_and_keeps_to_a_time_out(coalloc
 
 
 def test_a_failure_is_told_in_time_though_a_cancel_is_slow(coallocate, monkeypatch):
-    cancel, answer = ApiJob.signal, threading.Event()
+    cancel, answer = HttpsJob.signal, threading.Event()
 
     def slowly(job, signal, *more):
         return (signal is Signal.CANCEL and answer.wait(), cancel(job, signal, *more))[1]
 
     with coallocate(multi("(label=a)", "(label=b)", outside=script("true"))) as it:
         assert it.ready()
-        monkeypatch.setattr(ApiJob, "signal", slowly)
+        monkeypatch.setattr(HttpsJob, "signal", slowly)
         monkeypatch.setattr("clients.coallocation.lease._BRIEF_SECONDS", 3600)
         cancel(it.job("a")._job, Signal.CANCEL)
         eventually(lambda: it.subjobs["a"].state == "FAILED")
@@ -310,7 +312,7 @@ def test_a_subjob_whose_output_cannot_be_written_is_cancelled(site, client):
 
 def test_a_release_that_overtakes_the_commit_is_one(client):
     asked = client._prepare(parse("&(executable=/bin/true)(two_phase=9)(lease=9)"), None).asked
-    job = ApiJob.of(client._api, client._api.submit("/jobs", asked, None, limited=True))
+    job = HttpsJob.of(client._api, client._api.submit("/jobs", asked, None, limited=True))
     job.let_go(World({}, is_relayed=False))
     assert wait_for_end(job).state is State.DONE
     assert "65,536" in refusal(job.let_go, World({0: "a*70000"}, is_relayed=False))[1]

@@ -7,14 +7,10 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import pytest
-
 import gramway
-from clients.jobs.watch import wait_for_end
-from gatekeeper.admin import users
-from gram.states import Hold, State
-from jobmanager.model.job import Job, Report
-from jobmanager.model.lifecycle import Event
+from clients.jobs.handle import wait_for_end
+from gatekeeper.ca import users
+from gram.states import State
 from support.harness import Harness
 from support.processes import Pipe, Process, eventually, is_gone
 from support.rsl import sh
@@ -113,7 +109,7 @@ def test_a_site_under_that_limit_leaves_it_alone_and_ends_no_bystander(tmp_path)
         inner = int(pids.hear())
         assert resource.prlimit(inner, 10)[0] == 1024
         by_hand = (
-            f"GRAMWAY_JOB_ID={job.contact.second} sh -c 'echo $$ >pids; exec sleep 100' & read x"
+            f"GRAMWAY_JOB_ID={job.contact.job_id} sh -c 'echo $$ >pids; exec sleep 100' & read x"
         )
         with Process(["sh", "-c", by_hand], stdin=subprocess.PIPE, start_new_session=True) as shell:
             marked = pids.hear()
@@ -131,24 +127,6 @@ def test_a_cancel_spares_the_jobs_that_its_manager_started_before_and_after(new_
     for job, _ in started:
         job.cancel()
         assert wait_for_end(job).failure_code == 8
-
-
-@pytest.mark.parametrize(
-    ("state", "events", "since", "reached"),
-    [
-        (State.UNSUBMITTED, (Event.BEGUN, Event.QUEUED), {}, State.PENDING),
-        (State.UNSUBMITTED, (Event.BEGUN, Event.QUEUED), {"holds": Hold.STAGE_IN}, State.STAGE_IN),
-        (State.ACTIVE, (Event.EXITED, Event.DELIVERED), {}, State.DONE),
-        (State.ACTIVE, (Event.EXITED, Event.DELIVERED), {"holds": Hold.STAGE_OUT}, State.STAGE_OUT),
-        (State.ACTIVE, (Event.EXITED, Event.DELIVERED), {"amendments": 1}, State.STAGE_OUT),
-        (State.ACTIVE, (Event.EXITED, Event.DELIVERED), {"failure_code": 8}, State.FAILED),
-    ],
-)
-def test_two_steps_in_one_report_pass_no_order_that_came_meanwhile(state, events, since, reached):
-    texts = ["contact", "identity", "account", "service", "home", "folder", "cache", "credential"]
-    fixed = {"id": 1, "adapter": "fork", "accepted_at": 0, **dict.fromkeys(texts, "")}
-    job = Job(**fixed, state=state, **since)
-    assert job.after(Report(events=events), 0)[0].state is reached
 
 
 def test_a_store_that_another_program_has_locked_holds_up_only_writes(new_site):

@@ -11,10 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from adapters import processes
-from adapters.fork import Fork, Submission
-from clients.jobs.watch import wait_for_end
+from adapters.fork import Fork, ForkJob
+from clients.jobs.handle import wait_for_end
 from gram.states import State
-from gram.substitutions import stand_ins
+from gram.substitutions import placeholder_variables
 from support.gram import output_of, refusal, states_of
 from support.processes import Pipe, Process, eventually, is_gone
 from support.rsl import KEPT, q, sh
@@ -84,7 +84,7 @@ def test_variables_that_a_shell_cannot_export(site):
 
 
 def test_predefined_substitutions(site):
-    names = list(stand_ins())
+    names = list(placeholder_variables())
     result = site.run(f"&(executable=/usr/bin/printf)(arguments=%s\\n $({') $('.join(names)}))")
     values = dict(zip(names, result.out.splitlines(), strict=True))
     assert values["HOME"] == str(site.home)
@@ -229,7 +229,7 @@ def test_the_log_and_description_that_a_request_asks_for(site):
     (log,) = eventually(lambda: [p for p in Path().glob("*-20*.log") if "DONE" in p.read_text()])
     assert "DONE exit_code=3" in log.read_text()
     assert "TRACE" not in log.read_text()
-    assert '(arguments=-c "exit 3")' in (site.home / f"gram_{job.contact.second}.rsl").read_text()
+    assert '(arguments=-c "exit 3")' in (site.home / f"gram_{job.contact.job_id}.rsl").read_text()
 
 
 @pytest.mark.parametrize("is_pid_known", [True, False])
@@ -237,7 +237,7 @@ def test_a_cancel_never_wakes_the_script_that_it_has_stopped(tmp_path, monkeypat
     """Woken between the end of its children and its own, a young script would start the program."""
     script, pipe = tmp_path / "script", Pipe("ready")
     script.write_text(f"trap '' TERM; echo >{pipe.path}; while :; do :; done")
-    job = Submission(10**14 + os.getpid(), tmp_path, script, tmp_path / "log", tmp_path / "started")
+    job = ForkJob(10**14 + os.getpid(), tmp_path, script, tmp_path / "log", tmp_path / "started")
     pid, sent, send = Fork().submit(job), [], psutil.Process.send_signal
     pipe.hear()
     monkeypatch.setattr(psutil.Process, "send_signal", lambda *to: sent.append(to[1]) or send(*to))
@@ -249,5 +249,5 @@ def test_processes_are_ended_by_a_python_that_has_no_pidfd(monkeypatch):
     monkeypatch.delattr(os, "pidfd_open", raising=False)
     # Not psutil's own wait: it remembers that there was a pidfd_open.
     with Process(["sleep", "100"]) as sleeper:
-        processes.end(lambda: [psutil.Process(sleeper.pid)], 5)
+        processes.terminate(lambda: [psutil.Process(sleeper.pid)], 5)
         assert sleeper.poll() == -signal.SIGTERM

@@ -10,22 +10,22 @@ from pathlib import Path
 import pytest
 from OpenSSL import SSL
 
-from clients.jobs.gram_job import RemoteJob
-from clients.jobs.watch import wait_for_end
+from clients.jobs.gram_job import GramJob
+from clients.jobs.handle import wait_for_end
 from clients.transport import gram_client
 from clients.transport.user import User
-from gatekeeper.admin import users as site_users
+from gatekeeper.ca import users as site_users
 from gram import messages
-from gram.envelope import Request, take_reply
+from gram.envelope import GramRequest, take_reply
 from gram.errors import GramError
 from gram.messages import JobRequest
 from gram.states import Signal, State
 from gsi import proxy
-from gsi.ca import Authority
-from gsi.channel import Channel
+from gsi.ca import CertificateAuthority
+from gsi.channel import TlsChannel
 from gsi.credential import Credential
 from gsi.framing import take_byte
-from gsi.tls import Session, context_for
+from gsi.tls import TlsSession, context_for
 from support.forgery import crl, forged_proxy
 from support.gram import callback, output_of, raw, refusal, with_proxy
 from support.processes import Pipe, eventually
@@ -48,8 +48,10 @@ def test_a_job_over_each_tls_version(site, version):
 def test_strangers_are_told_why(new_site):
     site = new_site()
     user = site.user()
-    stranger = User(proxy.make_proxy(Authority.create("Other", "Grid").issue_user("X")), user.trust)
-    limited = with_proxy(user, wanted=proxy.terms(proxy.LIMITED))
+    stranger = User(
+        proxy.make_proxy(CertificateAuthority.create("Other", "Grid").issue_user("X")), user.trust
+    )
+    limited = with_proxy(user, info=proxy.cert_info(proxy.LIMITED))
     expired = User(forged_proxy(user.proxy, hours=(-2, -1)), user.trust)
     for caller, words in [
         (stranger, "does not trust your CA"),
@@ -65,11 +67,11 @@ def test_strangers_are_told_why(new_site):
 
 
 def test_a_caller_with_no_certificate_is_refused(site):
-    session = Session(SSL.Context(SSL.TLS_METHOD), server_name="localhost")
+    session = TlsSession(SSL.Context(SSL.TLS_METHOD), server_name="localhost")
     connection = socket.create_connection(("localhost", site.contact.port))
-    with Channel(connection, session, site.user().trust) as channel:
+    with TlsChannel(connection, session, site.user().trust) as channel:
         channel.read(take_byte)
-        channel.send(b"0", Request("ping/jobmanager").encode("localhost"))
+        channel.send(b"0", GramRequest("ping/jobmanager").encode("localhost"))
         assert channel.read(take_reply).status == 403
 
 
@@ -102,14 +104,14 @@ def test_a_job_answers_only_its_owner(new_site):
     for port in (job.contact.port, eves_port):
         for command in ("status", "cancel", "renew", "signal 1", messages.OUTPUT, messages.CLEAN):
             fields = raw(
-                port, eve, Request(job.contact.path, messages.command(command)).encode("h")
+                port, eve, GramRequest(job.contact.path, messages.command(command)).encode("h")
             )
             assert (fields["failure-code"], fields["status"]) == ("162", "0")
-    assert refusal(RemoteJob(eve, job.contact).cancel)[0] == 162
+    assert refusal(GramJob(eve, job.contact).cancel)[0] == 162
     go.tell()
     assert wait_for_end(job).state is State.DONE
-    limited = with_proxy(job.user, wanted=proxy.terms(proxy.LIMITED))
-    assert RemoteJob(limited, job.contact).status().state is State.DONE
+    limited = with_proxy(job.user, info=proxy.cert_info(proxy.LIMITED))
+    assert GramJob(limited, job.contact).status().state is State.DONE
 
 
 def test_bad_requests_to_a_job(site):
@@ -117,7 +119,7 @@ def test_bad_requests_to_a_job(site):
 
     def code(fields, target=job.contact.path, before=b""):
         return int(
-            raw(job.contact.port, job.user, before + Request(target, fields).encode("h"))[
+            raw(job.contact.port, job.user, before + GramRequest(target, fields).encode("h"))[
                 "failure-code"
             ]
         )
@@ -134,7 +136,7 @@ def test_bad_requests_to_a_job(site):
 def test_bad_job_requests(site):
     with gram_client.calling_gatekeeper(site.user(), site.contact) as channel:
         channel.send(b"0")
-        request = Request("/jobmanager", JobRequest(sh("true")).to_fields())
+        request = GramRequest("/jobmanager", JobRequest(sh("true")).to_fields())
         assert gram_client.ask(channel, "localhost", request)["status"] == "29"
     assert refusal(site.submit, sh("x" * (2 << 20)))[0] == 2
     assert refusal(site.submit, "&(" * 20_000)[0] == 48
@@ -217,7 +219,7 @@ def test_renewal_reaches_the_running_job(site):
     script = "cp $X509_USER_PROXY old; echo >started; read x <go; cat $X509_USER_PROXY"
     job = site.submit(sh(script, KEPT), with_proxy(user, timedelta(minutes=5)))
     started.hear()
-    RemoteJob(user, job.contact).renew()
+    GramJob(user, job.contact).renew()
     go.tell()
     wait_for_end(job)
     old, new = (
@@ -251,7 +253,7 @@ def test_key_reuse_can_be_turned_off(new_site):
 
 
 def test_a_path_length_of_one_is_enough(site):
-    user = with_proxy(site.user(), wanted=proxy.terms(path_length=1))
+    user = with_proxy(site.user(), info=proxy.cert_info(path_length=1))
     for full_proxy in (False, True):
         assert len(job_proxy(site, user, full_proxy=full_proxy).chain) == len(user.proxy.chain) + 1
 
@@ -261,7 +263,7 @@ def test_a_job_can_be_asked_about_after_its_proxy_has_expired(new_site):
     brief = with_proxy(site.user(), timedelta(seconds=4))
     contact = site.submit(sh("echo result", KEPT), brief).contact
     eventually(lambda: brief.proxy.seconds_left < -1)
-    job = RemoteJob(site.user(), contact)
+    job = GramJob(site.user(), contact)
     assert (job.status().state, output_of(job)) == (State.DONE, "result\n")
 
 

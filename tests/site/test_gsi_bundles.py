@@ -4,7 +4,7 @@ import pytest
 
 from clients.transport import gram_client
 from clients.transport.user import User
-from gsi.ca import Authority
+from gsi.ca import CertificateAuthority
 from support.gram import refusal
 from support.rsl import q, sh
 from support.transfers import serving
@@ -12,7 +12,7 @@ from support.transfers import serving
 
 @pytest.fixture(scope="module")
 def ca():
-    return Authority.create("Lab", "Grid")
+    return CertificateAuthority.create("Lab", "Grid")
 
 
 def test_a_site_that_requires_crls_does_so_of_users_and_of_servers(new_site, ca):

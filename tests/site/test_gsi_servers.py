@@ -10,13 +10,13 @@ from dataclasses import replace
 import pytest
 from OpenSSL import SSL
 
-from clients.jobs.gram_job import RemoteJob
+from clients.jobs.gram_job import GramJob
 from clients.transport import gram_client
 from gram.contacts import JobContact
 from gram.errors import GramError
-from gsi.ca import Authority
+from gsi.ca import CertificateAuthority
 from gsi.errors import BrokenConnection
-from gsi.tls import Session, new_context
+from gsi.tls import TlsSession, new_context
 from support.forgery import authority_of
 from support.rsl import sh
 from support.transfers import copier_for, transfer
@@ -49,7 +49,7 @@ def recording_server(credential, version, speak=speak_tls):
     def serve():
         with suppress(OSError):
             while True:
-                session = Session(context, server_name=None)
+                session = TlsSession(context, server_name=None)
                 with listener.accept()[0] as connection, suppress(OSError):
                     speak(connection, session)
                 shown.put(session.peer_chain())
@@ -62,10 +62,10 @@ def recording_server(credential, version, speak=speak_tls):
 
 @pytest.fixture(scope="module")
 def hosts(common_site):
-    ours = Authority(authority_of(common_site))
+    ours = CertificateAuthority(authority_of(common_site))
     return {
         "sound": ours.issue_host(["localhost"]),
-        "is not trusted": Authority.create("Other", "Grid").issue_host(["localhost"]),
+        "is not trusted": CertificateAuthority.create("Other", "Grid").issue_host(["localhost"]),
         "is for elsewhere": ours.issue_host(["elsewhere"]),
     }
 
@@ -91,7 +91,7 @@ def test_only_the_right_host_sees_the_certificate(site, hosts, version, scheme, 
 def test_a_job_contact_or_callback_of_another_identity_sees_nothing(site, hosts, version):
     with recording_server(hosts["sound"], version) as (port, shown):
         with pytest.raises(GramError, match="the job belongs to"):
-            RemoteJob(site.user(), JobContact("localhost", port, 0, 1)).status()
+            GramJob(site.user(), JobContact("localhost", port, 0, 1)).status()
         assert shown.get() == []
         site.submit(sh("true"), callback=f"https://localhost:{port}/")
         assert shown.get() == []
@@ -100,7 +100,10 @@ def test_a_job_contact_or_callback_of_another_identity_sees_nothing(site, hosts,
 def test_a_handshake_that_breaks_before_the_check_gives_nothing_away(hosts):
     context = new_context(hosts["sound"])
     context.set_max_proto_version(SSL.TLS1_2_VERSION)
-    client, server = Session(context, server_name="localhost"), Session(context, server_name=None)
+    client, server = (
+        TlsSession(context, server_name="localhost"),
+        TlsSession(context, server_name=None),
+    )
     client.check_server_with(lambda _: None)
     server.receive(client.outgoing())
     with pytest.raises(BrokenConnection):

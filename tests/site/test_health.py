@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import requests
 
-from gatekeeper.admin import users
 from gatekeeper.admin.site_folder import free_port
+from gatekeeper.ca import users
 from gram.states import State
 from support.clusters import section, until
 from support.fakes import Puppet

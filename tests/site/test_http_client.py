@@ -62,7 +62,7 @@ def test_retry_after_is_obeyed(user, later):
 
     with web(answer) as server:
         copier, pauses = copier_for(user, seconds=120), []
-        copier.patience.unreached_seconds, copier.patience.stop.wait = 10, pauses.append
+        copier.retry_policy.unreached_seconds, copier.retry_policy.stop.wait = 10, pauses.append
         copier.copy(transfer(f"{server.url}/f", "f"))
         with pytest.raises(OSError, match=r"429.*asks for a wait of 40 s$"):
             copier_for(user, seconds=30).copy(transfer(f"{server.url}/f", "f"))
@@ -125,7 +125,7 @@ def test_what_a_web_proxy_is_not_asked_or_refuses(user, monkeypatch):
     monkeypatch.setattr(web_proxy, "is_own", lambda _: False)
     with web(lambda handler: handler.reply(403)) as proxy, serving(user) as mine:
         monkeypatch.setenv("https_proxy", proxy.url.removeprefix("http://"))
-        with pytest.raises(OSError, match=r"answered 403 Forbidden.*no_proxy"):
+        with pytest.raises(OSError, match=r"replied 403 Forbidden.*no_proxy"):
             copy("https://localhost/f")
         copy(f"{mine}/etc/shells")  # directly, since the proxy forbids that port
         monkeypatch.setenv("no_proxy", "example.org, localhost")
@@ -133,7 +133,5 @@ def test_what_a_web_proxy_is_not_asked_or_refuses(user, monkeypatch):
         assert len(proxy.requests) == 2
         monkeypatch.delenv("no_proxy")
         monkeypatch.setenv("https_proxy", "socks5://ada:secret@localhost")
-        with pytest.raises(
-            OSError, match=r"^https_proxy is unusable; set it to a URL such as http"
-        ):
+        with pytest.raises(OSError, match=r"^https_proxy is invalid; set it to a URL such as http"):
             copy(f"{mine}/etc/shells")

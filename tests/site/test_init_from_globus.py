@@ -78,7 +78,7 @@ def test_settings_are_carried_over_or_listed(copy, line_end):
     ]
     expected += ["job-manager.rvf:1", "every job as portal", "gsiftp: this service", "LCMAPS"]
     expected += ["grid-mapfile:2", "no pool accounts", "VOMS lines"]
-    expected += ["ban-mapfile", "a leftover", "leads nowhere", "$(hostname)", "port: no variable"]
+    expected += ["ban-mapfile", "a leftover", "a broken link", "$(hostname)", "port: no variable"]
     expected += ["loadleveler.pm", "fork.pm", "the account other"]
     assert "grid-proxy-init" in run("gramway", "env", "new").stderr
     assert [words for words in expected if words not in listed] == []

@@ -11,9 +11,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from clients.jobs.gram_job import RemoteJob
-from clients.jobs.watch import wait_for_end
-from gram.errors import Detail
+from clients.jobs.gram_job import GramJob
+from clients.jobs.handle import wait_for_end
+from gram.errors import FailedTransfer
 from gram.states import Hold, Signal, State
 from gsi import proxy
 from support.gram import callback, output_of, refusal, states_of, with_proxy
@@ -139,7 +139,7 @@ def test_an_update_moves_the_streams_and_the_remote_io_url(site):
         eventually(lambda: Path("old").exists() and Path("old").read_text() == "one\n")
         for text, code in [("&(count=2)", 139), ("&(stdout_position=7)", 116), ("&(stdout=", 48)]:
             assert refusal(job.signal, Signal.STDIO_UPDATE, text)[0] == code
-        limited = RemoteJob(with_proxy(job.user, wanted=proxy.terms(proxy.LIMITED)), job.contact)
+        limited = GramJob(with_proxy(job.user, info=proxy.cert_info(proxy.LIMITED)), job.contact)
         assert refusal(limited.signal, Signal.STDIO_UPDATE, "&(stdout=x)")[0] == 162
         job.signal(Signal.STDIO_UPDATE, f"&(stdout={url}/new) (stdout_position=0)")
         job.signal(Signal.STDIO_UPDATE, "&(remote_io_url=second)")
@@ -199,8 +199,8 @@ def test_restart_announces_the_state_again_and_refuses_what_it_must(site):
 
 def test_failure_details(site):
     for relation, detail in [
-        ("(file_stage_in=(file:/nope /tmp/b))", Detail("filestagein", "/nope", "/tmp/b")),
-        ("(file_stage_out=(/nope file:/tmp/b))", Detail("filestageout", "/nope", "/tmp/b")),
+        ("(file_stage_in=(file:/nope /tmp/b))", FailedTransfer("filestagein", "/nope", "/tmp/b")),
+        ("(file_stage_out=(/nope file:/tmp/b))", FailedTransfer("filestageout", "/nope", "/tmp/b")),
     ]:
         assert site.run(sh("true", relation)).status.detail == detail
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from clients.jobs.watch import wait_for_end
+from clients.jobs.handle import wait_for_end
 from gram.states import State
 from support.clusters import section, until_reason
 from support.fakes import Puppet

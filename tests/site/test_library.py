@@ -162,11 +162,11 @@ def test_a_site_that_comes_back_is_asked_to_wait_only_for_what_is_left(client, m
             raise gramway.Error(Code.CANNOT_CONNECT, "refused")
         asked.append(query["seconds"])
         clock.sleep(query["seconds"])
-        return job._job.facts
+        return job._job.fields
 
-    for module in ("gramway._job", "clients.transport.retry", "clients.jobs.https_job"):
+    for module in ("gramway._job", "common.retry", "clients.jobs.handle", "clients.jobs.https_job"):
         monkeypatch.setattr(f"{module}.time", clock)
-    monkeypatch.setattr("clients.jobs.https_job._get_by", get)
+    monkeypatch.setattr("clients.jobs.https_job.get_by_deadline", get)
     with pytest.raises(TimeoutError):
         job.wait(30)
     assert asked

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from clients.jobs.watch import wait_for_end
+from clients.jobs.handle import wait_for_end
 from clients.transport import gram_client
-from clients.transport.retry import patiently
-from gatekeeper.admin import users as site_users
+from clients.transport.retry import with_retries
+from gatekeeper.ca import users as site_users
 from gram.states import Signal, State
 from support.gram import output_of, refusal, with_proxy
 from support.processes import Pipe, eventually
@@ -76,8 +76,8 @@ def test_a_thousand_idle_connections_keep_nobody_out(new_site, capacity, still_o
                 connection.send(b"\x16\x03"[: number % 3])
         # Until every port's backlog has been taken, one of us is not the newcomer.
         for job in jobs:
-            patiently(job.status)
-            patiently(partial(site.submit, sh("true"), job.user))
+            with_retries(job.status)
+            with_retries(partial(site.submit, sh("true"), job.user))
         for user in users:
             result = site.run(sh("echo served"), user)
             assert (result.out, result.job.status().state) == ("served\n", State.DONE)

@@ -10,7 +10,7 @@ import requests
 from prometheus_client.parser import text_string_to_metric_families
 
 from gatekeeper.admin.site_folder import free_port
-from gsi.ca import Authority
+from gsi.ca import CertificateAuthority
 from support import forgery
 from support.clusters import section, until_reason
 from support.fakes import Puppet
@@ -72,7 +72,7 @@ def test_a_metric_tells_when_the_first_crl_expires(watched):
         return round((float(line) - time.time()) / 3600) if float(line) else None
 
     assert hours_left() == 3650 * 24
-    other = Authority.create("Other", "Grid")
+    other = CertificateAuthority.create("Other", "Grid")
     path = other.install(site.settings.trust_folder).with_suffix(".r0")
     path.write_bytes(crl(other.credential, hours=5))
     assert hours_left() == 5

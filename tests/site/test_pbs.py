@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from clients.jobs.watch import wait_for_end
+from clients.jobs.handle import wait_for_end
 from support.clusters import section
 from support.fakes import mock_pbs
 from support.gram import output_of

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from gsi import proxy
-from gsi.ca import Authority
+from gsi.ca import CertificateAuthority
 from gsi.credential import certificate_pem, key_pem, read_proxy
 from lab.ours import BIN, SYSTEM_PATH
 from support.forgery import certify
@@ -18,7 +18,7 @@ PKCS12 = "pkcs12 -export -in .globus/usercert.pem -inkey plain -certfile ca.pem 
 
 @pytest.fixture(scope="module")
 def issued():
-    ca = Authority.create("Lab", "Grid")
+    ca = CertificateAuthority.create("Lab", "Grid")
     return ca, ca.issue_user("Ada")
 
 
@@ -54,7 +54,7 @@ def test_each_form_of_encrypted_key(recipe, name):
     if name.endswith("p12"):
         os.remove(".globus/usercert.pem")
     assert "-pwstdin" in command("grid-proxy-init").stderr
-    assert "not the pass phrase" in command("grid-proxy-init", "-pwstdin", input="no\n").stderr
+    assert "wrong pass phrase" in command("grid-proxy-init", "-pwstdin", input="no\n").stderr
     done = command("grid-proxy-init", "-verify", "-pwstdin", input="s\u00e9same \r\n", check=True)
     assert done.stdout.startswith(
         f"Your identity: {IDENTITY}\nCreating proxy ... Done\nProxy Verify OK"
@@ -88,7 +88,7 @@ def test_a_proxy_can_sign_a_proxy():
         "grid-proxy-init", "-cert", "proxy", "-key", "proxy", "-bits", "3072", check=True
     )
     assert "expires sooner" in done.stderr
-    assert proxy.further_proxies(read_proxy(Path("proxy")).chain) == 0
+    assert proxy.remaining_path_length(read_proxy(Path("proxy")).chain) == 0
     facts = command("grid-proxy-info", "-identity", "-strength", "-rfc2253").stdout
     assert facts == "CN=Ada,OU=Grid,O=Lab\n3072\n"
     assert command("grid-proxy-info", "-e", "-b", "4096").returncode == 1
@@ -106,7 +106,7 @@ def test_a_proxy_can_sign_a_proxy():
         ("-key ca.pem", "is not a PEM key"),
         ("-key open", "chmod 600"),
         ("-out .globus/userkey.pem", "would overwrite"),
-        ("-out .globus", "not an ordinary file"),
+        ("-out .globus", "not a regular file"),
         ("-out no/such", "cannot write no/such"),
         ("-verify -certdir .", "is not trusted"),
     ],

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import jsonschema
 
-from clients.jobs.gram_job import RemoteJob
-from clients.jobs.watch import wait_for_end
-from gatekeeper.admin import users
+from clients.jobs.gram_job import GramJob
+from clients.jobs.handle import wait_for_end
+from gatekeeper.ca import users
 from gatekeeper.faces.rest.spec import SPEC
 from gram.contacts import JobContact
 from gram.states import Signal
@@ -80,10 +80,10 @@ def test_a_limited_proxy_may_only_read_status_and_cancel(site, client):
 def test_nor_can_it_make_the_site_write_a_file_over_gram(site):
     job = site.submit(sh("echo text", KEPT + "(hold_state=start)"))
     limited, target = (
-        with_proxy(site.user(), wanted=proxy.terms(proxy.LIMITED)),
+        with_proxy(site.user(), info=proxy.cert_info(proxy.LIMITED)),
         f"(stdout={Path('x').absolute()})",
     )
-    update = RemoteJob(limited, job.contact).signal
+    update = GramJob(limited, job.contact).signal
     assert "limited" in refusal(update, Signal.STDIO_UPDATE, f"&{target}")[1]
     assert "limited" in refusal(site.submit, f"&(restart={job.contact}){target}", limited)[1]
     job.release()
@@ -111,7 +111,7 @@ def test_one_who_is_unmapped_can_see_a_job_out_but_not_use_its_account(new_site)
     job = site.connect().submit(sh("true"), hold_state="start")
     Path("mine").touch()
     site.settings.grid_mapfile.write_text("")
-    update = RemoteJob(site.user(), JobContact.parse(job.contact)).signal
+    update = GramJob(site.user(), JobContact.parse(job.contact)).signal
     assert refusal(update, Signal.STDIO_UPDATE, "&(stdout=new)")[0] == 7
     assert refusal(job.put, "mine", "new")[0] == refusal(job.ls)[0] == 7
     assert job.cancel().error_code == 8

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import gramway
-from clients.results.download import Download
+from clients.results.download import ResultsResponse
 from clients.results.plan import OutputPlan
 from gram.errors import Code, GramError
 from lab.ours import BIN, SYSTEM_PATH
@@ -378,7 +378,7 @@ def test_a_file_that_is_edited_meanwhile_stays(site):
     }
 
 
-def test_a_folder_that_is_moved_into_place_meanwhile_keeps_its_files(site):
+def test_a_folder_that_is_staged_into_place_meanwhile_keeps_its_files(site):
     Path("keep").mkdir()
     Path("keep/r").write_text("mine")
     job = ended(site, "--out", "d", "/bin/sh", "-c", "mkdir d; touch d/a d/r")
@@ -410,7 +410,7 @@ def test_fetch_to_replaces_nothing(site):
     Path("old").mkdir()
     Path("old/r").write_text("mine")
     job = ended(site, "--out", "r", "/bin/touch", "r")
-    assert "cannot make the folder" in site.gramway("fetch", job, "--to", "old/r").stderr
+    assert "cannot create the folder" in site.gramway("fetch", job, "--to", "old/r").stderr
     site.gramway("fetch", job, "--to", "old", check=True)
     assert sorted(files_in("old").values()) == ["", "mine"]
 
@@ -499,7 +499,7 @@ def test_a_job_cannot_choose_to_change_settings(site):
     ],
 )
 def test_a_site_cannot_send_what_was_not_asked_for(name, path):
-    with pytest.raises(ValueError, match=r"not asked for|lead out"):
+    with pytest.raises(ValueError, match=r"not requested|lead out"):
         OutputPlan(directory="/here", names=["r", "*.png", "d", "./"]).place_of(name, path)
 
 
@@ -573,4 +573,4 @@ def test_the_library_says_when_a_command_has_taken_the_results(site, client):
 
 def test_an_answer_that_lacks_files_is_not_taken_for_whole():
     totals = b'{"files": 1, "bytes": 0, "others": 0}\n'
-    assert refusal(list, Download(iter([totals])).entries())[0] == Code.BAD_MESSAGE
+    assert refusal(list, ResultsResponse(iter([totals])).entries())[0] == Code.BAD_MESSAGE

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from clients.jobs.watch import wait_for_end
+from clients.jobs.handle import wait_for_end
 from gram.errors import Code
 from gram.states import Hold, Signal, State
 from support.clusters import section, until, until_reason
@@ -174,7 +174,7 @@ def test_a_hold_made_while_the_scheduler_is_down_keeps_the_job_here(site, puppet
 
 def test_an_order_that_the_scheduler_refuses_is_undone_and_explained(site, puppet):
     job, job_id = submitted(site)
-    assert "has no hold" in refusal(job.hold, Hold.START)[1]
+    assert "does not support hold" in refusal(job.hold, Hold.START)[1]
     assert job.status().held_before is None
     puppet.on("poll", 'echo "$1 running"')
     puppet.on("suspend", "echo only operators may >&2; exit 1")

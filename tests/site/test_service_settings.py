@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from adapters.errors import Unavailable
-from clients.jobs.watch import wait_for_end
+from clients.jobs.handle import wait_for_end
 from gram.states import Signal, State
 from lab.ours import BIN
 from support.clusters import ETC, section, until, until_reason
@@ -21,9 +21,9 @@ import sys
 from pathlib import Path
 from gatekeeper.config import settings_file
 from gramway._adapter_check import contract
-from gramway._adapter_check import trial
-with trial.trial_of(settings_file.load(Path.cwd()), "it", "", 30) as trial:
-    print(contract._judge(getattr(contract, sys.argv[1]), trial))
+from gramway._adapter_check import harness
+with harness.start_harness(settings_file.load(Path.cwd()), "it", "", 30) as trial:
+    print(contract._run_clause(getattr(contract, sys.argv[1]), trial))
 """
 
 
@@ -68,9 +68,7 @@ def test_commands_inherit_serves_environment_and_jobs_do_not(new_site, tmp_path,
     site = new_site(sections=section("it", adapter=str(puppet.path), **more))
     until_reason(site.submit(sh("true", "(queue=q)(max_time=9.5)"), service="it"), "waiting in")
     assert (puppet.folder / "seen").read_text() == "inherited named 3 q 10\n"
-    assert (
-        "gpus cannot be honoured by it" in site.finish(sh("true", "(gpus=1)"), service="it").reason
-    )
+    assert "gpus is not supported by it" in site.finish(sh("true", "(gpus=1)"), service="it").reason
     puppet.on("honours", "echo gpus")
     until_reason(site.submit(sh("true", "(gpus=1)"), service="it"), "waiting in")
 
@@ -79,8 +77,8 @@ def test_commands_inherit_serves_environment_and_jobs_do_not(new_site, tmp_path,
     ("body", "words"),
     [
         ("    def submit_command(self, job): 1 / 0", "raised ZeroDivisionError"),
-        ("    def submit_command(self, job): time.sleep(99)", "hung"),
-        ("    def check(self, job):\n        while True: self.run('true')", "hung"),
+        ("    def submit_command(self, job): time.sleep(99)", "adapter timed out"),
+        ("    def check(self, job):\n        while True: self.run('true')", "adapter timed out"),
         ("    def check(self, job): raise SystemExit", "raised SystemExit"),
         ("    def check(self, job): __import__('os').environ['ABSENT']", "raised KeyError"),
         ("    syntax error", "raised SyntaxError"),
@@ -111,9 +109,9 @@ def test_a_poll_that_hangs_is_ended(tmp_path, monkeypatch, caplog, code, is_firs
     replay = Replay(f"python:{path}", command_seconds=0.1)
     if not is_first_call:
         assert replay.scheduler.adapter
-    with pytest.raises(Unavailable, match="its adapter hung"):
+    with pytest.raises(Unavailable, match="the service's adapter timed out"):
         replay.poll("1")
-    assert "poll hung" in caplog.text
+    assert "poll timed out" in caplog.text
 
 
 def test_a_script_that_gives_no_id_fails_the_job_and_the_log_has_its_stderr(new_site, tmp_path):
@@ -151,7 +149,7 @@ def test_adapter_check_tells_an_author_what_is_wrong(tmp_path):
         return done.stdout
 
     assert "Exit with 64" in check("exit 64", "exit 0")
-    assert "which we cannot read" in check("poll) #", "poll) echo Welcome, friend #")
+    assert "which gramway cannot parse" in check("poll) #", "poll) echo Welcome, friend #")
     assert "After 9 s the job is not DONE" in check("submit) #", "submit) exit 75 #")
     said = check("submit) #", "submit) echo no such class >&2; exit 3 #")
     assert "FAIL  A job runs" in said
@@ -162,7 +160,7 @@ def test_adapter_check_tells_an_author_what_is_wrong(tmp_path):
     ("old", "new", "words"),
     [
         ("honours)", "find) echo 4711 ;;\nhonours)", "find gives the id 4711"),
-        ("RSTART, RLENGTH", "RSTART, 10", "Is it cut short"),
+        ("RSTART, RLENGTH", "RSTART, 10", "Is it truncated"),
     ],
 )
 def test_the_check_of_tags_names_a_wrong_find_and_a_cut_tag(tmp_path, old, new, words):

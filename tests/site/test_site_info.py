@@ -103,5 +103,5 @@ def test_an_index_at_a_url_and_sites_that_are_down(site):
         missing = site.gramway("info", "--index", f"{url}/none")
         web.shutdown()
     assert (done.returncode, done.stdout.splitlines()[1].split()[0]) == (0, "up")
-    assert done.stderr.count("gave no answer in 5 s") == len(silent)
+    assert done.stderr.count("timed out after 5 s") == len(silent)
     assert f"cannot fetch {url}/none" in missing.stderr

@@ -6,7 +6,7 @@ from contextlib import closing
 
 import psutil
 
-from clients.jobs.watch import wait_for_end
+from clients.jobs.handle import wait_for_end
 from gram.states import State
 from support.gram import output_of
 from support.processes import Pipe, eventually, run

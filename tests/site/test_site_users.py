@@ -13,8 +13,9 @@ from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding
 
-from gatekeeper.admin import users
+from gatekeeper.admin import user_environment
 from gatekeeper.admin.certificate_check import CertificateChecks
+from gatekeeper.ca import users
 from gatekeeper.errors import SiteError
 from gsi import gridmap, pem
 from gsi.credential import Credential, new_key, read_proxy
@@ -110,7 +111,9 @@ def test_env_renews_a_certificate_whose_key_the_site_holds(idle, days):
     with lasting(days):
         users.add_user(idle.settings, "ada")
     (idle.folder / "users/ada/proxy.pem").unlink()
-    proxy = read_proxy(Path(users.client_environment(idle.settings, "ada")["X509_USER_PROXY"]))
+    proxy = read_proxy(
+        Path(user_environment.client_environment(idle.settings, "ada")["X509_USER_PROXY"])
+    )
     assert (days_left(proxy.chain[1]), proxy.seconds_left > 11 * 3600) == (365, True)
 
 
@@ -118,7 +121,7 @@ def test_only_the_admin_renews_a_requested_certificate(idle):
     with lasting(3):
         users.add_user(idle.settings, "ada", key=any_key().public_key())
     warned = []
-    users.client_environment(idle.settings, "ada", warned.append)
+    user_environment.client_environment(idle.settings, "ada", warned.append)
     CertificateChecks(idle.settings, warned.append).host_certificate()
     assert sum("gramway renew-user" in each for each in warned) == 2
     assert users.renew_due_users(idle.settings) == {}

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from clients.jobs.file_grants import Files, Grants
-from clients.jobs.watch import wait_for_end
+from clients.jobs.handle import wait_for_end
 from gass.console import Console
-from gass.files import whole_file
-from gatekeeper.admin import users as site_users
+from gass.files import atomic_write
+from gatekeeper.ca import users as site_users
 from gram.errors import GramError
 from gram.states import State
 from rsl.parser import parse
@@ -81,7 +81,7 @@ def test_a_job_that_never_ran_cleans_up_only_what_it_staged(site):
 def test_results_of_a_job_that_hit_a_limit_stay_in_its_scratch_folder(site):
     scratch = f"(scratch_dir={q(Path.cwd())})(directory=$(SCRATCH_DIRECTORY))(max_wall_time=0.01)"
     job = site.run(sh("touch a; exec sleep 60", f"{scratch}(file_stage_out=(a {here('a')}))")).job
-    facts = site.https().get(f"/jobs/{job.contact.second}").json()
+    facts = site.https().get(f"/jobs/{job.contact.job_id}").json()
     assert facts["results"]["waiting"] == ["files"]
     assert len(list(Path().glob("gram_scratch_*/a"))) == 1
     job.clean()
@@ -248,12 +248,12 @@ def test_under_globus_job_run_only_the_named_files_and_only_to_their_owner(new_s
                 copier_for(user).copy(transfer(*ends))
         thief = copier_for(eve)
         object.__setattr__(thief.storages.access, "identity", user.identity)
-        with pytest.raises(OSError, match=r"hung up|reset|Broken pipe"):
+        with pytest.raises(OSError, match=r"closed the connection|reset|Broken pipe"):
             thief.copy(transfer(f"{base}/named", "x"))
         go.tell()
     with serving(eve) as url:
         assert (
-            "neither yours nor trusted"
+            "is not trusted and does not have your identity"
             in site.finish(sh("cat", f"(stdin={url}/etc/passwd)")).reason
         )
 
@@ -288,7 +288,7 @@ def test_a_file_is_replaced_whole_or_not_at_all():
     Path("real").write_text("old"), Path("real").chmod(0o640), Path("link").symlink_to("real")
 
     def write(fails):
-        with whole_file(Path("link"), "us") as file:
+        with atomic_write(Path("link"), "us") as file:
             file.write(b"new")
             if fails:
                 raise TimeoutError

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from clients.jobs.watch import wait_for_end
-from gatekeeper.config import served
+from clients.jobs.handle import wait_for_end
+from gatekeeper.launcher import served
 from gram.states import State
 from support.clusters import ETC, QUICK, section, until
 from support.gram import output_of, refusal
@@ -151,7 +151,7 @@ def test_damage_stops_a_running_site_from_taking_jobs_and_spoils_no_backup(new_s
     damage_table(Path("spoilt"), "jobs")
     Path("empty").touch()
     for name in ("spoilt", "empty", site.folder / "gramway.toml"):
-        assert "is no usable backup" in admin(site, "restore", name).stderr
+        assert "is not a usable backup" in admin(site, "restore", name).stderr
     assert admin(site, "restore", "copy").returncode == 0
     assert list(site.settings.state_folder.glob("replaced/*/jobs.sqlite"))
     site.start()
@@ -174,7 +174,7 @@ def test_a_restored_site_runs_nothing_that_may_have_run(new_site, service, with_
             "held": submit("held", "echo kept", f"{KEPT}(hold_state=start)"),
             "unstaged": submit("unstaged", "echo sent", f"{sent}(hold_state=stage-in)"),
         }
-        ended["next"] = submit("next", "", f"(depends_on={ended['held'].contact.second})")
+        ended["next"] = submit("next", "", f"(depends_on={ended['held'].contact.job_id})")
         running = submit(
             "running", 'rm "$X509_USER_PROXY"; read _ <gate; exit 3', "(hold_state=start)"
         )
@@ -227,7 +227,7 @@ def test_a_restore_deletes_no_result_of_a_job_that_has_run_since(new_site, more)
     eventually(lambda: not (site.job_folder(job) / "proxy").exists())
     restart_from(site, "copy")
     assert wait_for_end(job).failure_code == 126
-    site.https().post(f"/jobs/{job.contact.second}/results", json={})  # it waits for the clean-up
+    site.https().post(f"/jobs/{job.contact.job_id}/results", json={})  # it waits for the clean-up
     assert [each.read_text() for each in Path().glob("gram_scratch_*/r")] == ["precious\n"]
 
 

@@ -144,11 +144,11 @@ def test_what_is_not_honoured_is_named(site):
     done = run_file(site, f"{START}{lines}notification = error\nbatch_name = b\nqueue 2")
     assert done.returncode == 0
     assert done.stderr.splitlines() == [
-        "job.sub:3: stream_output is not honoured",
+        "job.sub:3: stream_output is ignored",
         "job.sub:7: notification has no effect; add notify_user",
-        'job.sub:2: ouput is not honoured here, and nothing refers to it; did you mean "output"?',
-        "job.sub:5: +Flavour is not honoured here, and nothing refers to it",
-        "job.sub:6: kill_sig is not honoured here, and nothing refers to it",
+        'job.sub:2: ouput is ignored, and nothing refers to it; did you mean "output"?',
+        "job.sub:5: +Flavour is ignored, and nothing refers to it",
+        "job.sub:6: kill_sig is ignored, and nothing refers to it",
     ]
     done = run_file(site, f"{START}notification = error\nnotify_user = a@example.org\nqueue 2")
     assert f"{site.address}/jobmanager does not honour email_address\n" in done.stderr
@@ -157,20 +157,20 @@ def test_what_is_not_honoured_is_named(site):
 @pytest.mark.parametrize(
     ("lines", "words"),
     [
-        ("max_retries = 3", ":2: max_retries cannot be honoured; use a DAG"),
+        ("max_retries = 3", ":2: max_retries is not supported; use a DAG"),
         ("universe = docker", ':2: universe cannot be "docker"'),
         ("universe = grid\ngrid_resource = arc x", ':3: grid_resource cannot be of the kind "arc"'),
         ("universe = mpi", "machine_count is needed"),
-        ("output = o.$(NODE)", ":2: $(Node) cannot be honoured"),
-        ("arguments = $$(Arch)", ':2: "$$(Arch)" cannot be honoured'),
-        ('arguments = a "b"', ':2: arguments has a bare "'),
+        ("output = o.$(NODE)", ":2: $(Node) is not supported"),
+        ("arguments = $$(Arch)", ':2: "$$(Arch)" is not supported'),
+        ('arguments = a "b"', ':2: arguments has an unescaped "'),
         ('arguments = "it\'s"', "not closed"),
         ("environment = A", 'has "A"; write NAME=VALUE'),
         ("request_memory = MemoryUsage * 2", "give a constant size"),
         ("requirements = Memory >", ":2: requirements is not a ClassAd expression"),
-        ("initialdir = none", "is no folder; make it"),
+        ("initialdir = none", "is not a folder; create it"),
         ("output = none/out", "cannot be written here"),
-        ("a = $(b)\nb = $(a)\narguments = $(a)", "leads back to itself"),
+        ("a = $(b)\nb = $(a)\narguments = $(a)", "refers to itself"),
         (
             "a0 = xx\n"
             + "".join(f"a{n + 1} = $(a{n})$(a{n})\n" for n in range(40))
@@ -180,23 +180,23 @@ def test_what_is_not_honoured_is_named(site):
         ("a = xx\n" + "a = $(a)$(a)\n" * 40, "over 1 MiB"),
         ("arguments = " + "$(" * 5000 + ")" * 5000, "nest deeper"),
         ("queue 100001", "at most 100,000 jobs"),
-        ("queue process in a b", "process is counted for you"),
-        ("+SingularityImage = 1", "cannot be honoured; start the container"),
-        ("checkpoint_exit_code = 85", ":2: checkpoint_exit_code cannot be honoured"),
-        ('+PreCmd = "setup.sh"', ":2: +PreCmd cannot be honoured; run that command"),
-        ('MY.PostCmd = "tidy.sh"', ":2: +PostCmd cannot be honoured"),
-        ("periodic_hold = JobStatus == 2", "periodic_hold cannot be honoured"),
-        ("require_gpus = Capability > 8", "require_gpus cannot be honoured"),
+        ("queue process in a b", "process is set automatically"),
+        ("+SingularityImage = 1", "is not supported; start the container"),
+        ("checkpoint_exit_code = 85", ":2: checkpoint_exit_code is not supported"),
+        ('+PreCmd = "setup.sh"', ":2: +PreCmd is not supported; run that command"),
+        ('MY.PostCmd = "tidy.sh"', ":2: +PostCmd is not supported"),
+        ("periodic_hold = JobStatus == 2", "periodic_hold is not supported"),
+        ("require_gpus = Capability > 8", "require_gpus is not supported"),
         ("environment=\u201cA=1 B=2\u201d", ":2: environment has the typographic quote \u201c"),
         ('arguments = "-m \u2018a b\u2019"', ":2: arguments has the typographic quote \u2018"),
         ("transfer_input_files = /etc/passwd, /usr/bin/passwd", "arrive under one name"),
-        ("cron_month = 1", "cron_month cannot be honoured"),
-        ("queue many", '"many" is no number of jobs'),
-        ("queue a from (", ":2: this never ends"),
+        ("cron_month = 1", "cron_month is not supported"),
+        ("queue many", '"many" is not a number of jobs'),
+        ("queue a from (", ":2: this block is not closed"),
         ("queue a from ls |", "cannot come from a command"),
-        ("include : other", "cannot be honoured"),
+        ("include : other", "is not supported"),
         ("if true", "has no endif"),
-        ("oops", ':2: "oops" is no command'),
+        ("oops", ':2: "oops" is not a command'),
     ],
     ids=lambda text: text[:24],
 )

@@ -1,4 +1,4 @@
-"""A running site whose files are saved in UTF-16 names the cause, and lets nobody in by mistake."""
+"""A file that is not UTF-8 text gets a message that names the cause, and nothing fails open."""
 
 import re
 from pathlib import Path

@@ -15,8 +15,8 @@ import gramway
 from clients.jobs.file_grants import Files, Grants
 from gass import dav
 from gass.batch import Batch
-from gass.meter import Meter
-from gass.rules import Rules
+from gass.meter import ProgressMeter
+from gass.rules import StagingRules
 from gass.storage import Entry, TransferError
 from gsi.credential import key_pem, new_key
 from rsl.parser import parse
@@ -48,7 +48,7 @@ def ranged(handler, data, most, tag='"1"'):
 def test_a_server_that_keeps_cutting_is_borne_with_while_it_makes_headway(user):
     with web(lambda handler: ranged(handler, DATA, 1000)) as server:
         copier = copier_for(user, seconds=5)
-        copier.patience.retries = 1
+        copier.retry_policy.retries = 1
         copier.copy(transfer(f"{server.url}/f", "f", f"adler32:{zlib.adler32(DATA):x}"))
     assert (Path("f").read_bytes(), server.count("GET"), os.listdir()) == (DATA, 11, ["f"])
 
@@ -72,14 +72,14 @@ def test_a_file_that_has_changed_is_not_pieced_together(user):
             "stalled",
             True,
         ),
-        (lambda h: h.reply(503), "answered 503", True),
-        (lambda h: h.reply(403), "answered 403", False),
+        (lambda h: h.reply(503), "replied 503", True),
+        (lambda h: h.reply(403), "replied 403", False),
         (lambda h: h.reply(200, b"other"), "correct the checksum", False),
     ],
 )
 def test_a_bad_server_gives_a_clear_failure_and_no_half_file(user, answer, words, is_tried_again):
     Path("f").write_text("old")
-    copier = copier_for(user, Rules(stall_seconds=0.2), seconds=0.5)
+    copier = copier_for(user, StagingRules(stall_seconds=0.2), seconds=0.5)
     with web(answer) as server, pytest.raises(OSError, match=words):
         copier.copy(transfer(f"{server.url}/f", "f", MD5))
     assert (os.listdir(), Path("f").read_text()) == (["f"], "old")
@@ -146,7 +146,9 @@ def test_redirects_are_followed_and_carry_no_password(user):
 def test_a_redirect_does_not_take_the_proxy_along(user):
     with serving(user) as mine, web(lambda h: h.reply(302, Location=f"{mine}/etc/shells")) as near:
         copier_for(user).copy(transfer(f"{mine}/etc/shells", "directly"))
-        with pytest.raises(OSError, match=r"hung up|reset|Broken pipe"):  # on a stranger
+        with pytest.raises(
+            OSError, match=r"closed the connection|reset|Broken pipe"
+        ):  # on a stranger
             copier_for(user).copy(transfer(f"{near.url}/a", "led"))
 
 
@@ -154,16 +156,16 @@ def test_a_redirect_does_not_take_the_proxy_along(user):
     ("location", "words"),
     [
         ("/again", "more than 10 times"),
-        ("file:///etc/passwd", "no web URL"),
-        ("sftp://127.0.0.1/etc/passwd", "no web URL"),
-        (f"https://{'0' * 32}.relay.invalid/x", "no web URL"),
-        ("http://[bad/", "no web URL"),
+        ("file:///etc/passwd", "not a web URL"),
+        ("sftp://127.0.0.1/etc/passwd", "not a web URL"),
+        (f"https://{'0' * 32}.relay.invalid/x", "not a web URL"),
+        ("http://[bad/", "not a web URL"),
         ("http://127.0.0.2:1/", "redirects, but the site does not stage to or from 127.0.0.2"),
-        ("https://127.0.0.1:1", 'redirects, but "https" URLs are not taken'),
+        ("https://127.0.0.1:1", 'redirects, but "https" URLs are not allowed'),
     ],
 )
 def test_redirects_that_are_refused(user, location, words):
-    rules = Rules(schemes=["http"], denied_hosts=["127.0.0.2"])
+    rules = StagingRules(schemes=["http"], denied_hosts=["127.0.0.2"])
     with (
         web(lambda h: h.reply(302, Location=location)) as server,
         pytest.raises(OSError, match=words),
@@ -187,7 +189,11 @@ def test_a_site_s_rules_and_a_scheme_of_its_own(sites_folder):
     """
     with Harness(sites_folder / "it", sections=sections) as site, web(print) as server:
         for relation, code, words in [
-            ("(stdin=gopher://h/x)", 64, '"gopher" URLs are not taken here; use http, archive'),
+            (
+                "(stdin=gopher://h/x)",
+                64,
+                '"gopher" URLs are not allowed at this site; use http, archive',
+            ),
             ("(file_stage_out=(a file:/b))", 143, '"file" URLs'),
             (f"(stdout={server.url}/x)", 65, "does not stage to or from 127.0.0.1"),
         ]:
@@ -198,7 +204,7 @@ def test_a_site_s_rules_and_a_scheme_of_its_own(sites_folder):
         assert not server.requests
         with site.connect() as client:
             held = client.submit(sh("true", "(hold_state=start)"))
-            assert "not taken" in refusal(held.add_output, "a", "ftp://127.0.0.1/a")[1]
+            assert "not allowed" in refusal(held.add_output, "a", "ftp://127.0.0.1/a")[1]
         mine = f"(file_stage_in=(archive://maps/ m/)({here('/etc/hostname')} h))"
         assert site.run(sh("cat m/a/b", mine)).out == "c"
         assert '".."' in site.finish(sh("cat", "(stdin=archive://maps/../../bad.py)")).reason
@@ -226,7 +232,7 @@ def test_a_listing_cannot_lead_out_of_the_folder(user, href):
     listing = f'<multistatus xmlns="DAV:"><response><href>{href}</href></response></multistatus>'
     with web(lambda handler: handler.reply(207, listing.encode(), Connection="close")) as server:
         (failure,) = Batch(copier_for(user)).run([transfer(f"{server.url}/d/", "top/in/")])
-    assert re.search("cannot be the name|not in it", str(failure))
+    assert re.search("invalid file name|outside the folder", str(failure))
     assert (os.listdir(), server.count("GET")) == ([], 0)
 
 
@@ -375,7 +381,7 @@ def test_pairs_act_in_order_and_no_listed_file_takes_another_s_place(user):
     assert [Path(name).read_text() for name in ("dst/x", "bak/log", "both/o", "o/x")] == [
         *("1", "old", "P", "1")
     ]
-    assert sorted("has that place already" in str(each) for each in failures) == [False, True]
+    assert sorted("has the same destination" in str(each) for each in failures) == [False, True]
 
 
 def test_a_checksum_counts_though_a_folder_has_brought_the_file(user):
@@ -402,8 +408,8 @@ def test_a_source_that_is_rewritten_meanwhile_is_read_again(user, is_served):
     size = 24 << 20
     Path("f").write_bytes(b"o" * size)
 
-    class Rewriter(Meter):
-        def note(self, *_, **__):
+    class Rewriter(ProgressMeter):
+        def update(self, *_, **__):
             with open("f", "r+b") as file:
                 if file.read(1) == b"o":
                     os.pwrite(file.fileno(), b"n" * size, 0)
@@ -419,7 +425,7 @@ def test_one_file_that_a_server_chokes_on_does_not_cost_the_others(user):
         handler.close_connection = True
         handler.path == "/bad" or handler.reply(200, b"x")
 
-    copier = copier_for(user, Rules(transfers_at_once=1), seconds=0.2)
+    copier = copier_for(user, StagingRules(transfers_at_once=1), seconds=0.2)
     with web(answer) as server:
         pairs = [transfer(f"{server.url}/{name}", name) for name in ("bad", "ok")]
         assert (len(Batch(copier, keeps_going=True).run(pairs)), os.listdir()) == (1, ["ok"])
@@ -441,4 +447,4 @@ def test_retry_says_when_the_files_were_for_a_command_that_has_gone(site):
     )
     job = json.loads(failed.stderr.splitlines()[0])["job"]
     assert "gramway retry" not in failed.stderr
-    assert "bring them with `gramway fetch`" in site.gramway("retry", job).stderr
+    assert "has ended; use `gramway fetch`" in site.gramway("retry", job).stderr

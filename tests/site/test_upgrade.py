@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import gramway
-from clients.jobs.gram_job import RemoteJob
+from clients.jobs.gram_job import GramJob
 from gram.contacts import JobContact
 from gram.states import Signal
 from support.old_site import OldSite
@@ -111,7 +111,7 @@ def test_unfinished_jobs_reach_their_end_and_run_once(old):
         subprocess.run(["/bin/sh", script], stdin=subprocess.DEVNULL)
         (old.work / "queue").unlink()
         contact = JobContact.parse(old.contact_of("uncommitted"))
-        RemoteJob(old.user(), contact).signal(Signal.COMMIT_REQUEST, "commit")
+        GramJob(old.user(), contact).signal(Signal.COMMIT_REQUEST, "commit")
 
         ends = {name: job.wait(30) for name, job in jobs.items()}
         assert {name: (end.state.name, end.exit_code) for name, end in ends.items()} == {

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import pytest
 
-from gatekeeper.admin import users
 from gatekeeper.admin.site_folder import toml_value
+from gatekeeper.ca import users
 from gatekeeper.errors import SiteError
 from gatekeeper.launcher import permissions
 from lab import schedulers

@@ -13,7 +13,7 @@ from gram.request_text import parse_request
 SQUEUE = "JOBID|STATE|EXIT_CODE|REASON|NAME|COMMENT|COMMAND|\n"
 
 
-class AnyJob(SubmittedJob):
+class JobHandle(SubmittedJob):
     """For replies whose tags are not what the test is about."""
 
     def is_tagged_in(self, text):
@@ -49,7 +49,7 @@ class Replay:
         return " ".join(map(str, self.scheduler.submit_command(self.job(relations)).words))
 
     def poll(self, *ids):
-        seen = self.scheduler.poll([AnyJob(each, Path("/jobs/7")) for each in ids])
+        seen = self.scheduler.poll([JobHandle(each, Path("/jobs/7")) for each in ids])
         return {job.id: sighting for job, sighting in seen.items()}
 
     def submitted_id(self):

@@ -9,9 +9,9 @@ from cryptography.hazmat import asn1
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.x509.oid import NameOID
 
-from gatekeeper.admin import users
+from gatekeeper.ca import key_pairs
 from gsi import proxy
-from gsi.ca import Authority
+from gsi.ca import CertificateAuthority
 from gsi.credential import Credential, new_key
 
 any_key = cache(new_key)
@@ -45,7 +45,7 @@ def below(issuer, common_name):
 
 
 def forged_proxy(issuer, terms=None, oid=proxy.PROXY_CERT_INFO, subject=None, **options):
-    extension = x509.UnrecognizedExtension(oid, asn1.encode_der(terms or proxy.terms()))
+    extension = x509.UnrecognizedExtension(oid, asn1.encode_der(terms or proxy.cert_info()))
     return certify(issuer, subject or below(issuer, "1"), extension, **options)
 
 
@@ -66,7 +66,7 @@ def authority_of(site):
 
 def replace_host(site, hours):
     host = certify(authority_of(site), below(authority_of(site), "localhost"), hours=hours)
-    users.save_pair(host, site.settings.host_certificate, site.settings.host_key)
+    key_pairs.save_pair(host, site.settings.host_certificate, site.settings.host_key)
 
 
 FOLDER = Path("certificates")
@@ -80,4 +80,4 @@ def root_like(ca, key, hours):
         subject, subject, key.public_key(), 1, now - timedelta(9), end
     )
     builder = builder.add_extension(x509.BasicConstraints(True, None), critical=True)
-    return Authority(Credential(key, (builder.sign(key, hashes.SHA256()),)))
+    return CertificateAuthority(Credential(key, (builder.sign(key, hashes.SHA256()),)))

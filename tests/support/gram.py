@@ -6,11 +6,11 @@ from contextlib import contextmanager
 import pytest
 
 from clients.transport.user import User
-from gram.envelope import Reply, take_reply, take_request
+from gram.envelope import GramReply, take_reply, take_request
 from gram.errors import GramError
 from gram.messages import OutputRequest, Status
 from gsi import proxy
-from gsi.channel import Channel
+from gsi.channel import TlsChannel
 from gsi.listener import Endpoint, Listener
 
 
@@ -40,7 +40,7 @@ def callback(user, ignore=0):
         update = Status.from_update(channel.read(take_request).fields)
         if next(ignored, None) is None:
             heard.put(update)
-            channel.send(Reply().encode())
+            channel.send(GramReply().encode())
 
     def states():
         names = [heard.get().state.name]
@@ -52,6 +52,6 @@ def callback(user, ignore=0):
 
 def raw(port, user, request):
     """Ask a job contact with none of our client's own checks."""
-    with Channel.connect("localhost", port, user.proxy, user.trust) as channel:
+    with TlsChannel.connect("localhost", port, user.proxy, user.trust) as channel:
         channel.send(request)
         return channel.read(take_reply).fields

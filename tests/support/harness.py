@@ -11,12 +11,12 @@ import requests
 
 import gramway
 from clients.jobs.file_grants import Files
-from clients.jobs.gram_job import RemoteJob
+from clients.jobs.gram_job import GramJob
+from clients.jobs.handle import wait_for_end
 from clients.jobs.requests import as_one_job
 from clients.jobs.submission import Plan, Submission
-from clients.jobs.watch import wait_for_end
 from clients.transport.gram_client import ask, calling_gatekeeper, delegate
-from gram.envelope import Request
+from gram.envelope import GramRequest
 from gram.messages import Acceptance, JobRequest, Status
 from lab.ours import OurSite
 from rsl.parser import parse
@@ -30,7 +30,7 @@ class Result:
     status: Status
     out: str
     err: str
-    job: RemoteJob
+    job: GramJob
 
 
 class Https(requests.Session):
@@ -78,12 +78,10 @@ class Harness(OurSite):
         user = user or self.user()
         with calling_gatekeeper(user, self.contact) as channel:
             delegate(channel, user)
-            request = Request(
+            request = GramRequest(
                 f"/{service}", JobRequest(rsl, callback, mask, submission_id).to_fields()
             )
-            return RemoteJob(
-                user, Acceptance.from_fields(ask(channel, "localhost", request)).contact
-            )
+            return GramJob(user, Acceptance.from_fields(ask(channel, "localhost", request)).contact)
 
     def finish(self, rsl, **options):
         return wait_for_end(self.submit(rsl, **options))
@@ -101,7 +99,7 @@ class Harness(OurSite):
                 **options,
             )
             with Submission(user, plan) as submission:
-                job = RemoteJob(user, submission.submit())
+                job = GramJob(user, submission.submit())
                 status = submission.follow()
             out.seek(0), err.seek(0)
             return Result(status, os.fsdecode(out.read()), os.fsdecode(err.read()), job)
@@ -116,7 +114,7 @@ class Harness(OurSite):
         return [json.loads(line) for line in self.settings.audit_log.read_text().splitlines()]
 
     def job_folder(self, job):
-        return self.settings.jobs_folder / str(job.contact.second)
+        return self.settings.jobs_folder / str(job.contact.job_id)
 
     def check_log(self):
         assert "Traceback" not in self.log.read_text()

@@ -10,9 +10,9 @@ import sys
 from contextlib import closing
 
 from gatekeeper.admin.site_folder import free_port
-from gatekeeper.admin.users import save_pair
+from gatekeeper.ca.key_pairs import save_pair
 from gatekeeper.launcher.accounts import own_account
-from gsi.ca import Authority
+from gsi.ca import CertificateAuthority
 from gsi.proxy import make_proxy
 from support.cases import CASES
 from support.harness import Harness
@@ -60,7 +60,7 @@ class OldSite(Harness):
     def _issue_certificates(self, identity):
         """Make a CA, a host and the recorded user. Return the text and expiry of a new proxy."""
         organization, unit, user = re.findall(r"=([^/]+)", identity)
-        authority = Authority.create(organization, unit)
+        authority = CertificateAuthority.create(organization, unit)
         (home := self.folder / "users" / user).mkdir(parents=True)
         authority.install(self.settings.trust_folder)
         authority.credential.save(self.folder / "ca.pem")

@@ -3,20 +3,20 @@
 import re
 from pathlib import Path
 
-from clients.condor.statements import Setting, read_statements
+from clients.condor.statements import SubmitContext, read_statements
 from clients.condor.submit_file import orders_of
 from clients.jobs.file_grants import named_files
 from gram.locations import decode_path
-from rsl.source import Source
+from rsl.source import SourceText
 from rsl.tree import Literal, relations, walk
 
 START = "executable = /bin/echo\n"
 
 
 def orders(text, notices=None, **options):
-    setting = Setting(folder=Path.cwd(), cluster=1, file="job.sub", before={}, after={})
+    setting = SubmitContext(folder=Path.cwd(), cluster=1, file="job.sub", before={}, after={})
     tell = (notices if notices is not None else []).append
-    return list(orders_of(read_statements(Source("job.sub", text)), setting, tell, **options))
+    return list(orders_of(read_statements(SourceText("job.sub", text)), setting, tell, **options))
 
 
 def as_ours(order):

@@ -3,28 +3,28 @@
 import os
 from contextlib import contextmanager
 
-from gass.access import Access
+from gass.access import StorageAccess
 from gass.copier import Copier, Transfer
-from gass.retry_policy import Patience
-from gass.rules import Rules
+from gass.retry_policy import RetryPolicy
+from gass.rules import StagingRules
 from gass.server import FileServer
-from gass.storages import Storages
+from gass.storage_pool import StoragePool
 from gram.checksums import Checksum
 from gram.locations import file_url, is_url, parse_url
 from gsi.listener import Endpoint, Listener
 
 
 def copier_for(user, rules=None, seconds=0, **parts):
-    rules = rules or Rules()
-    access = Access(
+    rules = rules or StagingRules()
+    access = StorageAccess(
         credential=lambda: user.proxy,
         identity=user.identity,
         trust=user.trust,
         writer=1,
         rules=rules,
     )
-    patience = Patience(seconds=seconds, stall_seconds=rules.stall_seconds)
-    return Copier(Storages(access), patience, **parts)
+    patience = RetryPolicy(seconds=seconds, stall_seconds=rules.stall_seconds)
+    return Copier(StoragePool(access), patience, **parts)
 
 
 def transfer(source, destination, checksum=None):

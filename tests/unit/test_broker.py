@@ -2,15 +2,15 @@
 
 import pytest
 
-from clients.broker.matcher import RuledOut, ground, ways_of
-from clients.broker.site_query import Offer
+from clients.broker.matcher import RuledOut, alternatives_of, resolve
+from clients.broker.site_query import QueueOffer
 from gram.contacts import ServiceContact
 from gram.queues import Queue
 from gram.request_text import parse_request
 from rsl.printer import unparse
 from support.gram import refusal
 
-OFFER = Offer(
+OFFER = QueueOffer(
     site="big",
     contact=ServiceContact("big"),
     scheduler="slurm",
@@ -22,16 +22,16 @@ OFFER = Offer(
     ),
     added_facts={"has_java": True, "software": ["Blast", "gromacs"], "bits": 64},
     applications=(),
-    is_usual=True,
-    trouble="",
+    is_general_purpose=True,
+    service_error="",
     closed="",
 )
 
 
 def verdict(relations):
-    (way,) = ways_of(parse_request(f"&{relations}"))
+    (way,) = alternatives_of(parse_request(f"&{relations}"))
     try:
-        return unparse(ground(way, OFFER).request).removesuffix("(queue=long)")[1:]
+        return unparse(resolve(way, OFFER).request).removesuffix("(queue=long)")[1:]
     except RuledOut as reason:
         return str(reason)
 
@@ -42,7 +42,7 @@ def verdict(relations):
         ("(count=8)(memory>=4096)(arch=X86_64)", "(count=8)(min_memory=4096)"),
         ("(count=13)(memory>4095)", "13 times 4096 MB does not fit on its host(s) of 16000 MB"),
         ("(memory=100)(min_memory=50)", "(min_memory=50)(min_memory=100)"),
-        ("(memory>=16001)", "(memory>=16001) fails, as its memory is 16000"),
+        ("(memory>=16001)", "(memory>=16001) is not met, because its memory is 16000"),
         ("(count>=5)(count<=9)(count!=5)", "(count=6)"),
         ("(count<100)", "(count=64)"),
         ("(count>64)", "its count is at most 64"),
@@ -50,13 +50,13 @@ def verdict(relations):
         ("(max_wall_time=601)", "its max_wall_time is at most 600"),
         ("(host_count=5)", "it has 4 host(s) up"),
         ("(priority<=10)", ""),
-        ("(gpus=1)", "it cannot honour gpus"),
-        ("(queue!=long)", "(queue!=long) wants another queue"),
+        ("(gpus=1)", "it does not support gpus"),
+        ("(queue!=long)", "(queue!=long) requires another queue"),
         ("(qos=high)(os=Linux)(hasJava=yes)(software=blast)(bits=64.0)", "(qos=high)"),
         ("(arch=aarch64 x86_64)(software!=amber)", ""),
-        ("(arch!=x86_64)", "(arch!=x86_64) fails, as its arch is x86_64"),
-        ("(region!=eu)", 'it says nothing of "region"'),
-        ("(exectuable=a)", 'it says nothing of "exectuable"; did you mean "executable"?'),
+        ("(arch!=x86_64)", "(arch!=x86_64) is not met, because its arch is x86_64"),
+        ("(region!=eu)", 'it does not report "region"'),
+        ("(exectuable=a)", 'it does not report "exectuable"; did you mean "executable"?'),
         ("(rsl_substitution=(N 70))(count>=$(N))", "its count is at most 64"),
         ("(arguments=$(HOME))", "(arguments=$(HOME))"),
     ],
@@ -74,4 +74,4 @@ def test_a_request_against_an_offer(relations, expected):
     ],
 )
 def test_what_no_site_could_match(relations, words):
-    assert words in refusal(ways_of, parse_request(f"&{relations}"))[1]
+    assert words in refusal(alternatives_of, parse_request(f"&{relations}"))[1]

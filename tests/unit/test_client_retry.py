@@ -12,12 +12,12 @@ from gram.errors import Code, GramError
 def test_the_last_try_is_at_the_deadline_and_gives_the_reason(monkeypatch, seconds):
     pauses, tries = [], []
     clock = SimpleNamespace(monotonic=lambda: sum(pauses), sleep=pauses.append)
-    monkeypatch.setattr(retry, "time", clock)
+    monkeypatch.setattr("common.retry.time", clock)
 
     def refused():
         tries.append(clock.monotonic())
         raise GramError(Code.CANNOT_CONNECT, "refused")
 
     with pytest.raises(GramError, match="refused"):
-        retry.patiently(refused, seconds)
+        retry.with_retries(refused, seconds)
     assert tries[-1] == pytest.approx(seconds)

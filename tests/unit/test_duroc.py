@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from duroc.addresses import Router
-from duroc.barrier import Barrier, Standing
-from duroc.request import Start, Terms, Timing, split
+from duroc.barrier import Barrier, SubjobStatus
+from duroc.request import StartType, SubjobTerms, Timing, split
+from duroc.routing import RoutingTable
 from gram.errors import GramError
 from gram.subjob import World, host_runs, pack_hosts
 from rsl.parser import parse
@@ -31,7 +31,7 @@ def test_what_stands_outside_reaches_each_subjob():
         "subjob 1",
         9,
     )
-    assert (second.terms.start, second.terms.is_hidden) == (Start.LOOSE, True)
+    assert (second.terms.start, second.terms.is_hidden) == (StartType.LOOSE, True)
     assert [each.contact for each in first.alternatives + second.alternatives] == [
         "east/pbs",
         "a",
@@ -55,7 +55,7 @@ def test_what_stands_outside_reaches_each_subjob():
         ("+(&(barrier_timeout=1))", 'outside the "+"'),
         ("+(&(a=b))(&(lease=1)(+(&(a=b))))", 'outside the "+"'),
         ("&(lease=0)(+(&(a=b)))", "1 or more"),
-        ("+(&(restart=x))", "no place"),
+        ("+(&(restart=x))", "is not allowed in a multi-request"),
         ("+(|(&(label=a))(&(label=b)))", "differ in label"),
         ("+(|(+(&(a=b)))(a=c))", "cannot be an alternative"),
         ("+(&" + "(|(a=1)(a=2))" * 40 + ")", "more than 16 alternatives"),
@@ -75,13 +75,13 @@ def test_hosts_survive_their_short_form(hosts):
 
 
 @given(
-    st.lists(st.tuples(st.sampled_from(Start), st.booleans()), min_size=1, max_size=5),
+    st.lists(st.tuples(st.sampled_from(StartType), st.booleans()), min_size=1, max_size=5),
     st.lists(st.floats(0, 100), min_size=1, max_size=4).map(sorted),
 )
 def test_the_barrier_never_opens_without_a_strict_subjob(subjobs, times):
-    standings = [
-        Standing(
-            terms=Terms(index=0, label="", start=start, is_hidden=False),
+    subjob_statuses = [
+        SubjobStatus(
+            terms=SubjobTerms(index=0, label="", start=start, is_hidden=False),
             hosts="h" if is_in else None,
         )
         for start, is_in in subjobs
@@ -91,18 +91,18 @@ def test_the_barrier_never_opens_without_a_strict_subjob(subjobs, times):
         {s for s, is_in in subjobs if not is_in},
     )
     for now in (1 + each for each in times):
-        is_ready = barrier.is_ready(standings, now)
-        assert not (is_ready and Start.STRICT in missing)
-        assert is_ready or missing - {Start.NONE}
-        assert bool(barrier.overdue(standings, now)) == (now >= 51 and not is_ready)
+        is_ready = barrier.is_ready(subjob_statuses, now)
+        assert not (is_ready and StartType.STRICT in missing)
+        assert is_ready or missing - {StartType.NONE}
+        assert bool(barrier.timeout_failure(subjob_statuses, now)) == (now >= 51 and not is_ready)
 
 
 def test_a_subjob_speaks_only_for_its_own_ranks_and_once():
-    router = Router(World({0: "a*2", 3: "b", 4: "c"}, is_relayed=True))
+    router = RoutingTable(World({0: "a*2", 3: "b", 4: "c"}, is_relayed=True))
     sent = {"0.2.0": "x", "1.all.0": "y", "2.3.0": "forged", "../x": "", "gone.1": ""}
     assert router.route(0, sent) == {3: {"0.2.0": "x", "1.all.0": "y"}, 4: {"1.all.0": "y"}}
     assert router.route(0, sent) == {}
     assert router.route(3, {"listening": ""}) == {}  # its message may still be on its way
-    assert router.departures(0, sent) == {3: {"gone.1": ""}}
+    assert router.rank_exit_notices(0, sent) == {3: {"gone.1": ""}}
     assert router.route(4, {"listening": ""}) == {4: {"gone.1": ""}}
-    assert router.farewell(3) == {4: {"ended.2.3": ""}}
+    assert router.subjob_exit_notices(3) == {4: {"ended.2.3": ""}}

@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 
 from gram import messages
 from gram.contacts import JobContact, ServiceContact
-from gram.envelope import COMMAND, Reply, Request, take_reply, take_request
-from gram.errors import Code, Detail, GramError
+from gram.envelope import COMMAND, GramReply, GramRequest, take_reply, take_request
+from gram.errors import Code, FailedTransfer, GramError
 from gram.messages import JobRequest, Status
 from gram.states import Hold, State
 
@@ -17,7 +17,7 @@ def test_a_job_request_is_byte_for_byte_that_of_stock():
         b"callback-url: https://localhost:39335/\r\n"
         b'rsl: "&(\\"executable\\" = \\"/bin/true\\" )"\r\n\0'
     )
-    assert Request("/jobmanager", request.to_fields()).encode("localhost") == (
+    assert GramRequest("/jobmanager", request.to_fields()).encode("localhost") == (
         b"POST /jobmanager HTTP/1.1\r\nHost: localhost\r\n"
         b"Content-Type: application/x-globus-gram\r\nContent-Length: %d\r\n\r\n" % len(body) + body
     )
@@ -57,11 +57,11 @@ texts = st.text('\r\n"\\: a\u00e9\0') | st.just("caf\udce9")
 
 @given(st.dictionaries(st.sampled_from([COMMAND, "rsl", "exit-code"]), texts), st.integers(1, 40))
 def test_any_text_survives_any_cutting(fields, step):
-    data, buffer, taken = Reply(fields).encode(), bytearray(), []
+    data, buffer, taken = GramReply(fields).encode(), bytearray(), []
     for start in range(0, len(data), step):
         buffer += data[start : start + step]
         taken += filter(None, [take_reply(buffer)])
-    assert taken == [Reply(fields)]
+    assert taken == [GramReply(fields)]
 
 
 @given(
@@ -82,7 +82,7 @@ def test_the_largest_status_fits_one_tls_record():
     history = ((State.SUSPENDED, 2e9),) * 1000
     assert (
         len(
-            Reply(
+            GramReply(
                 Status(
                     State.FAILED,
                     9,
@@ -90,7 +90,7 @@ def test_the_largest_status_fits_one_tls_record():
                     1,
                     history,
                     Hold.CLEAN_UP,
-                    Detail(*[wide] * 3),
+                    FailedTransfer(*[wide] * 3),
                     (1 << 60,) * 2,
                 ).to_reply()
             ).encode()

@@ -15,7 +15,7 @@ from gatekeeper.admin.certificate_check import CertificateChecks
 from gatekeeper.config import settings_file
 from gatekeeper.errors import SiteError
 from gsi import gridmap, longterm, names, pem
-from gsi.ca import Authority
+from gsi.ca import CertificateAuthority
 from gsi.credential import Credential, certificate_pem, key_pem
 from gsi.errors import GsiError
 from gsi.files import write_private
@@ -29,7 +29,7 @@ ADA = "/O=Lab/OU=Grid/CN=Ada"
 
 @pytest.fixture(scope="module")
 def ca():
-    return Authority.create("Lab", "Grid")
+    return CertificateAuthority.create("Lab", "Grid")
 
 
 def openssl(*words, **options):
@@ -49,7 +49,7 @@ def test_a_check_counts_each_ca_once_and_only_warns_of_an_expired_one(ca):
     path.with_suffix(".r0").write_bytes(crl(ca.credential, hours=99))
     for suffix in (".0", ".r0", ".signing_policy"):  # under OpenSSL's old hash
         (FOLDER / f"00000000{suffix}").symlink_to(path.with_suffix(suffix).name)
-    expired = root_like(Authority.create("Old", "Grid"), any_key(), hours=-1)
+    expired = root_like(CertificateAuthority.create("Old", "Grid"), any_key(), hours=-1)
     expired.install(FOLDER).with_suffix(".r0").write_bytes(crl(expired.credential, hours=-1))
     found, (warning,) = check_trust("require_crls = true")
     assert (found, "/O=Old" in warning, "expired" in warning) == (
@@ -74,7 +74,11 @@ def test_required_crls(ca):
 
 @pytest.mark.parametrize("has_key_identifier", [True, False])
 def test_two_cas_with_one_name_each_have_their_own_users_and_crl(ca, has_key_identifier):
-    newer, path, trust = Authority.create("Lab", "Grid"), ca.install(FOLDER), TrustFolder(FOLDER)
+    newer, path, trust = (
+        CertificateAuthority.create("Lab", "Grid"),
+        ca.install(FOLDER),
+        TrustFolder(FOLDER),
+    )
     path.with_suffix(".1").write_bytes(certificate_pem(newer.credential.certificate))
     old, new = (
         each.issue_user("Ada")
@@ -163,7 +167,7 @@ def test_untidy_pem_files(ca, form):
     with pytest.raises(GsiError, match="revoked"):
         TrustFolder(FOLDER).verify(bob.chain)
     assert check_trust() == ("1 CA(s) and 1 CRL(s)", [])
-    assert pem.tidy(UNTIDY[form](encrypted)) == encrypted
+    assert pem.normalize(UNTIDY[form](encrypted)) == encrypted
 
 
 def as_openssl_prints(credential):

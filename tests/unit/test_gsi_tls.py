@@ -4,14 +4,14 @@ from hypothesis import strategies as st
 from OpenSSL import SSL
 
 from gsi import framing
-from gsi.ca import Authority
+from gsi.ca import CertificateAuthority
 from gsi.errors import BrokenConnection
-from gsi.tls import GatekeeperSession, Session, new_context
+from gsi.tls import GatekeeperSession, TlsSession, new_context
 
 
 @pytest.fixture(scope="module")
 def credential():
-    return Authority.create("Lab", "Grid").issue_host(["localhost"])
+    return CertificateAuthority.create("Lab", "Grid").issue_host(["localhost"])
 
 
 def handshake(client, server, wrap, step=1 << 20):
@@ -31,7 +31,7 @@ def handshake(client, server, wrap, step=1 << 20):
 def test_bare_and_framed_handshakes(credential, version, framed, step):
     context = new_context(credential)
     context.set_max_proto_version(version)
-    client = Session(context, server_name="localhost")
+    client = TlsSession(context, server_name="localhost")
     server = GatekeeperSession(new_context(credential))
     last = bytearray(handshake(client, server, framing.token if framed else bytes, step))
     assert framing.is_framed(last) == (framed and version == SSL.TLS1_3_VERSION)
@@ -48,7 +48,7 @@ def test_tickets_share_the_one_token_that_a_c_client_expects(credential):
     with_tickets = SSL.Context(SSL.TLS_METHOD)
     with_tickets.use_certificate(credential.certificate)
     with_tickets.use_privatekey(credential.key)
-    client = Session(new_context(credential), server_name="localhost")
+    client = TlsSession(new_context(credential), server_name="localhost")
     last = bytearray(handshake(client, GatekeeperSession(with_tickets), framing.token))
     assert len(framing.take_token(last)) > 100
     assert not last

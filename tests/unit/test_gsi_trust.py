@@ -6,7 +6,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from gsi import delegation, proxy
-from gsi.ca import Authority
+from gsi.ca import CertificateAuthority
 from gsi.credential import Credential, new_key
 from gsi.errors import GsiError, UntrustedCa
 from gsi.hostname import check_host
@@ -19,7 +19,7 @@ LAB = [("ORGANIZATION_NAME", "Lab"), ("ORGANIZATIONAL_UNIT_NAME", "Grid")]
 
 @pytest.fixture(scope="module")
 def ca():
-    return Authority.create("Lab", "Grid")
+    return CertificateAuthority.create("Lab", "Grid")
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +50,7 @@ def test_a_proxy_of_a_proxy_stands_for_its_owner(trust, ada):
 
 def test_our_extension_is_byte_for_byte_that_of_globus(ada):
     def extension(language):
-        made = proxy.sign_proxy(ada, any_key().public_key(), proxy.terms(language))
+        made = proxy.sign_proxy(ada, any_key().public_key(), proxy.cert_info(language))
         return made.extensions.get_extension_for_oid(proxy.PROXY_CERT_INFO).value.value.hex()
 
     assert extension(proxy.FULL) == "300c300a06082b06010505071501"
@@ -58,7 +58,7 @@ def test_our_extension_is_byte_for_byte_that_of_globus(ada):
 
 
 def test_path_length(trust, ada):
-    one_more = forged_proxy(forged_proxy(ada, proxy.terms(path_length=1)))
+    one_more = forged_proxy(forged_proxy(ada, proxy.cert_info(path_length=1)))
     assert trust.verify(one_more.chain).identity == ADA
     assert "path length" in refusal(trust, forged_proxy(one_more))
     with pytest.raises(GsiError, match="path length forbids"):
@@ -66,24 +66,24 @@ def test_path_length(trust, ada):
 
 
 def test_a_limited_proxy_is_accepted_and_marked(trust, ada):
-    limited = proxy.make_proxy(ada, wanted=proxy.terms(proxy.LIMITED))
+    limited = proxy.make_proxy(ada, info=proxy.cert_info(proxy.LIMITED))
     assert trust.verify(limited.chain).limited
-    assert proxy.kind_of(proxy.make_proxy(limited).certificate) is proxy.Kind.LIMITED
+    assert proxy.kind_of(proxy.make_proxy(limited).certificate) is proxy.ProxyKind.LIMITED
 
 
 def test_a_full_proxy_signed_by_a_limited_one_is_refused(trust, ada):
-    limited = forged_proxy(ada, proxy.terms(proxy.LIMITED))
+    limited = forged_proxy(ada, proxy.cert_info(proxy.LIMITED))
     assert "limited proxy has signed a full one" in refusal(trust, forged_proxy(limited))
 
 
 def test_an_independent_proxy_is_refused_anywhere_in_the_chain(trust, ada):
-    independent = forged_proxy(ada, proxy.terms(proxy.INDEPENDENT))
-    assert "does not stand for its owner" in refusal(trust, independent)
-    assert "does not stand for its owner" in refusal(trust, forged_proxy(independent))
+    independent = forged_proxy(ada, proxy.cert_info(proxy.INDEPENDENT))
+    assert "does not have its owner's identity" in refusal(trust, independent)
+    assert "does not have its owner's identity" in refusal(trust, forged_proxy(independent))
 
 
 def test_an_unknown_policy_language_is_refused(trust, ada):
-    terms = proxy.terms(x509.ObjectIdentifier("1.2.3.4"), text=b"read only")
+    terms = proxy.cert_info(x509.ObjectIdentifier("1.2.3.4"), text=b"read only")
     assert "cannot be enforced" in refusal(trust, forged_proxy(ada, terms))
 
 
@@ -148,8 +148,9 @@ def test_revocation_reaches_behind_a_proxy_and_counts_at_once(trust, ca, ca_file
 
 def test_a_crl_that_cannot_be_relied_on_stops_its_ca(trust, ca, ca_file, ada):
     for data, cause in [
-        (crl(ca.credential, hours=-1), "ran out"),
+        (crl(ca.credential, hours=-1), "expired at"),
         (crl(ca.credential, signer=any_key()), "did not sign"),
+        ("-----BEGIN X509 CRL-----".encode("utf-16"), "must be ASCII or UTF-8 text, not UTF-16"),
         (b"<html>404</html>", "not a CRL"),
     ]:
         ca_file.with_suffix(".r0").write_bytes(data)
@@ -161,7 +162,7 @@ def test_an_intermediate_ca_needs_its_own_policy_and_can_be_revoked(trust, ca, c
     middle = certify(ca.credential, subject, x509.BasicConstraints(True, None), key=new_key())
     user = certify(middle, name(*LAB, ("ORGANIZATIONAL_UNIT_NAME", "Sub"), ("COMMON_NAME", "Bo")))
     assert "signing policy" in refusal(trust, user)
-    Authority(middle).install(trust.path)
+    CertificateAuthority(middle).install(trust.path)
     assert trust.verify(user.chain).identity == "/O=Lab/OU=Grid/OU=Sub/CN=Bo"
     ca_file.with_suffix(".r0").write_bytes(crl(ca.credential, middle))
     assert 'OU=Sub/CN=CA" has been revoked' in refusal(trust, user)
@@ -210,9 +211,9 @@ def test_a_proxy_never_outlives_its_issuer(ada):
 @pytest.mark.parametrize("with_chain", [False, True])
 def test_delegation(trust, ada, with_chain):
     giver, key = proxy.make_proxy(ada), any_key()
-    answer = delegation.answer_request(delegation.make_request(key), giver, limited=True)
+    answer = delegation.sign_der_request(delegation.make_request(key), giver, limited=True)
     answer += delegation.chain_der(giver.chain) if with_chain else b""
-    received = delegation.accept_answer(answer, key, trust.verify(giver.chain), trust)
+    received = delegation.accept_proxy(answer, key, trust.verify(giver.chain), trust)
     assert received.chain[1:] == giver.chain
     assert proxy.is_limited(received.chain)
 
@@ -222,9 +223,9 @@ def test_a_delegation_must_be_the_callers_and_on_our_key(trust, ca, ada):
     others = forged_proxy(ca.issue_user("Bob"))
     for answer in [others.chain, forged_proxy(ada, key=new_key()).chain]:
         with pytest.raises(GsiError):
-            delegation.accept_answer(delegation.chain_der(answer), key, caller, trust)
+            delegation.accept_proxy(delegation.chain_der(answer), key, caller, trust)
     with pytest.raises(GsiError, match="malformed"):
-        delegation.accept_answer(b"\x30\x03abc", key, caller, trust)
+        delegation.accept_proxy(b"\x30\x03abc", key, caller, trust)
 
 
 def test_no_damage_to_a_delegated_certificate_escapes_as_another_error(trust, ada):
@@ -234,7 +235,7 @@ def test_no_damage_to_a_delegated_certificate_escapes_as_another_error(trust, ad
         for value in {0x01, 0x03, 0xFF} - {sound[position]}:
             damaged = sound[:position] + bytes([value]) + sound[position + 1 :]
             with pytest.raises(GsiError):
-                delegation.accept_answer(damaged, any_key(), caller, trust)
+                delegation.accept_proxy(damaged, any_key(), caller, trust)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gram.request_text import is_submit_file, parse_request, site_in
+from gram.request_text import contact_in, is_submit_file, parse_request
 from rsl.printer import unparse
 from support.processes import run
 
@@ -40,7 +40,7 @@ def test_each_part_becomes_rsl():
         '(hold_state=stage-out)(file_stage_in=(gsiftp://store.example.org/in $(HOME) # "/run/a b"))'
         "(file_clean_up=/tmp/x)(email_address=ada@example.org)"
     )
-    assert site_in(WHOLE) == "ce.example.org/jobmanager-pbs"
+    assert contact_in(WHOLE) == "ce.example.org/jobmanager-pbs"
 
 
 @pytest.mark.parametrize(
@@ -48,10 +48,11 @@ def test_each_part_becomes_rsl():
     [
         ('<!DOCTYPE job [<!ENTITY a "b">]><job>&a;</job>', "no DOCTYPE and no entities"),
         ('<!DOCTYPE job SYSTEM "file:///dev/zero"><job/>', "no DOCTYPE and no entities"),
+        ("<?xml encoding='latin-1'?><job>\udce9</job>", "1:32: the XML is not UTF-8 text; save it"),
         ("<job><executable>&a;</executable></job>", "1:18: the XML is malformed (undefined entity"),
         (
             "\n<job>\r\n <exectuable/></job>",
-            "3:2: <exectuable> cannot be honoured in <job>; did you",
+            "3:2: <exectuable> is not supported in <job>; did you",
         ),
         ("<job><count>1</count><count>2</count></job>", "given twice"),
         ("<job><stdin>${GLOBUS_USER_HOM}</stdin></job>", 'did you mean "GLOBUS_USER_HOME"'),

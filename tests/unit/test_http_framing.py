@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from gatekeeper.auth.audit import Audit, Visit
+from gatekeeper.auth.audit import AuditEntry, AuditLog
 from gatekeeper.faces.rest.requests import END, MAX_HEAD_BYTES, Requests
 from gram.errors import GramError
 
@@ -24,10 +24,10 @@ def test_a_request_may_come_a_byte_at_a_time_but_not_for_ever():
 
 
 def test_the_audit_log_goes_on_after_a_rotation_that_went_wrong(tmp_path):
-    audit = Audit(path := tmp_path / "audit.log")
+    audit = AuditLog(path := tmp_path / "audit.log")
     path.unlink()
     path.mkdir()
-    audit.record(Visit("lost"))
+    audit.record(AuditEntry("lost"))
     path.rmdir()
-    audit.record(Visit("kept"))
+    audit.record(AuditEntry("kept"))
     assert json.loads(path.read_text())["address"] == "kept"

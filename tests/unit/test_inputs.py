@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from clients.condor.dag.journal import Journal, records_in
+from clients.condor.dag.journal import DagJournal, records_in
 from clients.jobs.private_keys import holds_key
 from gram.contacts import ServiceContact
 from gram.errors import NotSubmitted
@@ -33,8 +33,8 @@ def test_a_journal_of_format_1_is_taken_up():
     job = {"key": "k", "site": "s", "rsl": "&(a=b)", "homecoming": plan, "contact": None}
     lines = [{"format": 1, "relay": "r"}, {"node": "A", "jobs": [job]}]
     (path := Path("journal")).write_text("".join(f"{json.dumps(each)}\n" for each in lines))
-    with Journal(path) as journal:
-        journal.note("A", index=0, job={"contact": "c"})
+    with DagJournal(path) as journal:
+        journal.update("A", index=0, job={"contact": "c"})
     (job,) = records_in(path)["A"].jobs
     outputs = job["outputs"]
     assert (outputs["names"], outputs["folders"], outputs["stdout"]) == (["./"], False, "/d/o")

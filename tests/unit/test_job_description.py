@@ -7,7 +7,7 @@ from gram.attributes import Attributes
 from gram.description import describe
 from gram.errors import GramError
 from gram.file_attributes import StageIn, StageOut
-from gram.locations import Kept, Url
+from gram.locations import CacheUrl, Url
 from gram.request_text import parse_request
 from gram.resources import JobType
 from gram.substitutions import substitute
@@ -43,13 +43,13 @@ def described(relations, head="&(executable=/bin/true)"):
         ("(max_time=0)", "resources.wall_seconds", None),
         ('(environment=(A 1)(A "")(b.c d))', "environment", {"A": "", "b.c": "d"}),
         ("(stdout=(a)(/dev/null)(a)(b))", "stdout", (HOME / "a", HOME / "b")),
-        ("(stderr=x-gass-cache://j/stderr tag)", "stderr", (Kept("x-gass-cache://j/stderr"),)),
+        ("(stderr=x-gass-cache://j/stderr tag)", "stderr", (CacheUrl("x-gass-cache://j/stderr"),)),
         ("(directory=/run)(file_clean_up=a)", "clean_up", (Path("/run/a"),)),
         ("(file_stage_in=(file:/a b))", "stage_in", (StageIn(Path("/a"), HOME / "b"),)),
         (
             "(stdout=x-gass-cache://o)(file_stage_out=(x-gass-cache://o https://h:1/o))",
             "stage_out",
-            (StageOut(Kept("x-gass-cache://o"), Url("h", 1, "/o")),),
+            (StageOut(CacheUrl("x-gass-cache://o"), Url("h", 1, "/o")),),
         ),
         (
             "(directory=$(SCRATCH_DIRECTORY))(rsl_substitution=(P pool))(scratch_dir=$(P))",
@@ -91,7 +91,7 @@ def test_values(relations, field, value):
         ("(environment=A 1)", 54, "takes pairs"),
         ('(environment=("A=B" 1))', 54, "cannot hold the name"),
         ("(directory=https://h/x)", 52, "a path at the site"),
-        ("(stdout=my file)", 65, "quote any blanks"),
+        ("(stdout=my file)", 65, "quote any spaces"),
         ("(stdin=ftp://a%0Ab@h/x)", 64, "control character"),
         ("(stdin=ftp://h/x/)", 64, "names a folder"),
         ("(stdin=ftp://ada:secret@h:0/x)", 64, '"ftp://ada@h:0/x"'),

@@ -41,7 +41,7 @@ ADAPTERS = ["slurm", "openpbs", "torque", "lsf", "gridengine", "condor", "fork"]
 def test_of_two_jobs_with_one_id_only_the_one_with_the_listed_tag_runs(name):
     jobs = job_7("1"), SubmittedJob("1", Path("/jobs/77"))
     older, newer = Replay(name, *listed(name, "gw-77-1")).scheduler.poll(jobs).values()
-    assert (older.phase, older.reason) == (Phase.GONE, "its id 1 now belongs to another job")
+    assert (older.phase, older.reason) == (Phase.GONE, "the id 1 now belongs to another job")
     assert newer.phase is Phase.RUNNING
 
 

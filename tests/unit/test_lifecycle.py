@@ -13,18 +13,21 @@ from gram.errors import Code, GramError
 from gram.moved import Moved
 from gram.states import Hold, State
 from jobmanager.model import controls, protocol
-from jobmanager.model.job import Files, Job, Report
+from jobmanager.model.columns import with_columns
+from jobmanager.model.job import Job
 from jobmanager.model.lifecycle import INITIAL, TRANSITIONS, Event, IllegalEvent, advance
+from jobmanager.model.record import Files, JobSpec
+from jobmanager.model.reports import Report, apply
 from rsl.errors import is_plain_text
 
-TEXTS = "contact identity account service home folder cache credential"
-NEW = Job(
-    id=1,
-    accepted_at=0,
-    cleared_at=0,
-    adapter="fork",
-    **dict.fromkeys(TEXTS.split(), ""),
+TEXTS = "contact identity account service home folder cache"
+NEW = Job(id=1, spec=JobSpec(adapter="fork", **dict.fromkeys(TEXTS.split(), ""))).with_control(
+    approved_at=0
 )
+
+
+def changed(job, **columns):
+    return with_columns(job, columns)
 
 
 def test_every_state_is_reachable_and_every_live_one_can_fail():
@@ -44,23 +47,23 @@ HAPPY = [Event.BEGUN, Event.QUEUED, Event.STARTED, Event.EXITED, Event.DELIVERED
 
 @given(st.integers(0, 5), st.lists(reports | st.just("cancel"), max_size=30))
 def test_no_sequence_of_reports_breaks_the_rules(head_start, steps):
-    job, history = NEW.after(Report(events=tuple(HAPPY[:head_start])), 0)
+    job, history = apply(NEW, Report(events=tuple(HAPPY[:head_start])), 0)
     for step in steps:
         before = job
         try:
             job, passed = (
-                (job.doomed(8, "cancelled"), []) if step == "cancel" else job.after(step, 1)
+                (job.with_failure(8, "cancelled"), []) if step == "cancel" else apply(job, step, 1)
             )
         except IllegalEvent:
             continue
         history += passed
         if before.state.is_final:
             assert job == before
-        assert before.failure_code in (0, job.failure_code)
-        assert before.exit_code in (None, job.exit_code)
-        assert job.state.is_final == (job.ended_at is not None)
+        assert before.status.failure_code in (0, job.status.failure_code)
+        assert before.status.exit_code in (None, job.status.exit_code)
+        assert job.state.is_final == (job.status.ended_at is not None)
         if job.state.is_final:
-            assert (job.state is State.FAILED) == bool(job.failure_code)
+            assert (job.state is State.FAILED) == bool(job.status.failure_code)
     assert history.count(State.STAGE_IN) <= 1
     if job.state is State.DONE:
         assert history[:2] + history[-2:] == [
@@ -72,30 +75,32 @@ def test_no_sequence_of_reports_breaks_the_rules(head_start, steps):
 
 
 def test_a_cancel_that_is_stored_first_beats_the_end():
-    job, _ = NEW.after(Report(events=tuple(HAPPY[:-1])), 0)
-    job, _ = job.doomed(Code.USER_CANCELLED, "cancelled").after(Report(events=(HAPPY[-1],)), 0)
-    assert (job.state, job.failure_code) == (State.FAILED, 8)
+    job, _ = apply(NEW, Report(events=tuple(HAPPY[:-1])), 0)
+    job, _ = apply(
+        job.with_failure(Code.USER_CANCELLED, "cancelled"), Report(events=(HAPPY[-1],)), 0
+    )
+    assert (job.state, job.status.failure_code) == (State.FAILED, 8)
 
 
 @pytest.mark.parametrize("steps", range(6))
 @pytest.mark.parametrize("code", [Code.STAGING_OUT, Code.USER_CANCELLED])
 def test_only_results_that_are_stuck_can_be_retried_and_not_by_a_manager(steps, code):
     ended = Report(events=tuple(HAPPY[:steps]), exit_code=0 if steps > 3 else None)
-    job, retry = NEW.after(ended, 0)[0].doomed(code, "why"), Report(events=(Event.RETRIED,))
+    job, retry = apply(NEW, ended, 0)[0].with_failure(code, "why"), Report(events=(Event.RETRIED,))
     while job.needs_manager:
         job = take_a_step(job)
     if (steps, code) == (4, Code.STAGING_OUT):
-        assert take_a_step(job.after(retry, 2)[0]).state is State.DONE
+        assert take_a_step(apply(job, retry, 2)[0]).state is State.DONE
     else:
         with pytest.raises(ValueError, match="no results"):
-            job.after(retry, 2)
+            apply(job, retry, 2)
     with pytest.raises(ValueError, match="only an owner"):
         protocol.decode_from_manager(protocol.encode(retry)[4:])
 
 
 def test_a_job_cannot_start_before_it_is_cleared():
-    with pytest.raises(ValueError, match="cleared"):
-        replace(NEW, cleared_at=None).after(Report(events=tuple(HAPPY[:3])), 0)
+    with pytest.raises(ValueError, match="approved"):
+        apply(changed(NEW, approved_at=None), Report(events=tuple(HAPPY[:3])), 0)
 
 
 COMMANDS = [controls.cancel, controls.suspend, controls.resume, controls.release, controls.discard]
@@ -105,28 +110,28 @@ NEXT_EVENT = {state: event for state, event in reversed(TRANSITIONS) if event in
 
 def take_a_step(job):
     """What the gatekeeper and a sound manager would do next."""
-    if job.awaits_clearance:
-        return job.cleared(1)
+    if job.awaits_approval:
+        return job.with_approval(1)
     if not job.needs_manager:
         return job
     if job.state.is_final:
-        return job.after(Report(files=Files.GONE), 1)[0]
-    if job.is_doomed:
+        return apply(job, Report(files=Files.GONE), 1)[0]
+    if job.is_failing:
         event = Event.FAILED
-    elif job.state in (State.ACTIVE, State.SUSPENDED) and job.wants_suspension:
+    elif job.state in (State.ACTIVE, State.SUSPENDED) and job.control.wants_suspension:
         return (
             job
             if job.state is State.SUSPENDED
-            else job.after(Report(events=(Event.SUSPENDED,)), 1)[0]
+            else apply(job, Report(events=(Event.SUSPENDED,)), 1)[0]
         )
     else:
         event = Event.RESUMED if job.state is State.SUSPENDED else NEXT_EVENT[job.state]
-    return job.after(Report(events=(event,)), 1)[0]
+    return apply(job, Report(events=(event,)), 1)[0]
 
 
 @given(st.lists(st.sampled_from(COMMANDS + [take_a_step] * 6), max_size=40))
 def test_no_sequence_of_commands_passes_a_hold_or_strands_a_job(actions):
-    job = replace(NEW, cleared_at=None)
+    job = changed(NEW, approved_at=None)
     for action in actions:
         before = job
         with suppress(GramError):
@@ -139,7 +144,7 @@ def test_no_sequence_of_commands_passes_a_hold_or_strands_a_job(actions):
             with suppress(GramError):
                 job = action(job)
         job = take_a_step(job)
-    assert (job.state.is_final, job.files) == (True, Files.GONE)
+    assert (job.state.is_final, job.status.files) == (True, Files.GONE)
 
 
 PROMPT = {"hold": Phase.PENDING, "suspend": Phase.SUSPENDED, "resume": Phase.RUNNING}
@@ -147,26 +152,26 @@ PROMPT = {"hold": Phase.PENDING, "suspend": Phase.SUSPENDED, "resume": Phase.RUN
 
 def take_a_batch_step(job, is_refused=False):
     """As `take_a_step`, with a scheduler that obeys at once or refuses."""
-    if not job.is_with_adapter or job.is_doomed:
+    if not job.is_with_adapter or job.is_failing:
         return take_a_step(job)
     if order := job.next_order:
-        report = Report(order=order, priority=job.priority, refusal="no" * is_refused)
+        report = Report(order=order, priority=job.control.priority, order_error="no" * is_refused)
         if order in PROMPT and not is_refused:
             report = replace(report, sighting=Sighting(PROMPT[order]))
-    elif not job.scheduler_id:
+    elif not job.status.scheduler_id:
         report = Report(is_withdrawn=True) if job.held_before else Report(scheduler_id="1")
     elif job.has_left_scheduler:
         report = Report(events=(Event.EXITED,))
-    elif job.told_held or job.state is State.SUSPENDED:
+    elif job.status.sent_hold or job.state is State.SUSPENDED:
         return job
     else:
-        report = Report(sighting=Sighting(Phase.ENDED if job.started_at else Phase.RUNNING))
+        report = Report(sighting=Sighting(Phase.ENDED if job.status.started_at else Phase.RUNNING))
     assert job.needs_manager or job.is_polled  # or nobody would make that report
-    return job.after(report, 1)[0]
+    return apply(job, report, 1)[0]
 
 
 def sight(phase, job):
-    return job.after(Report(sighting=Sighting(phase)), 1)[0] if job.is_polled else job
+    return apply(job, Report(sighting=Sighting(phase)), 1)[0] if job.is_polled else job
 
 
 BATCH_ACTIONS = [take_a_batch_step] * 8 + [partial(take_a_batch_step, is_refused=True)]
@@ -176,7 +181,7 @@ BATCH_ACTIONS += [*COMMANDS, partial(controls.prioritize, 5), *(partial(sight, p
 @settings(max_examples=500)
 @given(st.lists(st.sampled_from(BATCH_ACTIONS), max_size=40))
 def test_nothing_that_an_owner_or_a_scheduler_does_strands_a_batch_job(actions):
-    job = replace(NEW, adapter="slurm", cleared_at=None)
+    job = changed(NEW, adapter="slurm", approved_at=None)
     for _ in range(3):
         job = take_a_batch_step(job)
     for action in actions:
@@ -187,7 +192,7 @@ def test_nothing_that_an_owner_or_a_scheduler_does_strands_a_batch_job(actions):
             with suppress(GramError):
                 job = action(job)
         job = take_a_batch_step(job)
-    assert (job.state.is_final, job.files) == (True, Files.GONE)
+    assert (job.state.is_final, job.status.files) == (True, Files.GONE)
 
 
 def test_an_illegal_event_is_named():
@@ -229,7 +234,7 @@ def test_nonsense_from_a_manager_is_refused_or_harmless(message, value, data):
     ],
 )
 def test_only_managers_that_could_spin_are_slowed(revision, rest, watched, is_slowed):
-    before, after = replace(NEW, revision=1), replace(NEW, revision=revision)
+    before, after = changed(NEW, revision=1), changed(NEW, revision=revision)
     assert NO_STREAK.after(before, after, rest, watched, now=100).turns == is_slowed
 
 
@@ -257,7 +262,7 @@ def streak_of(rests, job=NEW):
 def test_only_deaths_in_a_row_count_against_a_job(rests, is_out_of_reach, fails):
     streak = streak_of(rests)
     assert (streak.is_out_of_reach, streak.fails(NEW)) == (is_out_of_reach, fails)
-    failing = {state for state in State if streak.fails(replace(NEW, state=state))}
+    failing = {state for state in State if streak.fails(changed(NEW, state=state))}
     assert failing == ({State.UNSUBMITTED, State.STAGE_IN} if fails else set())
 
 
@@ -268,7 +273,7 @@ def test_an_earlier_delay_does_not_lengthen_the_pause_after_deaths(deaths):
 
 
 @pytest.mark.parametrize(
-    ("state", "field"), [(State.STAGE_IN, "moved_in"), (State.STAGE_OUT, "moved_out")]
+    ("state", "field"), [(State.STAGE_IN, "staged_in"), (State.STAGE_OUT, "staged_out")]
 )
 @pytest.mark.parametrize(
     ("positions", "deaths"),
@@ -278,35 +283,51 @@ def test_an_earlier_delay_does_not_lengthen_the_pause_after_deaths(deaths):
     ],
 )
 def test_a_death_in_a_transfer_counts_unless_it_got_further(state, field, positions, deaths):
-    streak, job = NO_STREAK, replace(NEW, state=state)
+    streak, job = NO_STREAK, changed(NEW, state=state)
     for position in positions:
         figures = {field: json.dumps(vars(Moved(bytes=position)))}
-        before, job = job, replace(job, revision=job.revision + 1, **figures)
+        before, job = job, changed(job, revision=job.revision + 1, **figures)
         streak = streak.after(before, job, DIED, None, now=100)
     assert streak.deaths == deaths
 
 
 def test_neither_old_figures_nor_a_sweep_of_progress_pass_for_headway():
-    job = replace(NEW, state=State.STAGE_IN, moved_in=json.dumps(vars(Moved(bytes=9))))
+    job = changed(NEW, state=State.STAGE_IN, staged_in=json.dumps(vars(Moved(bytes=9))))
     assert streak_of([DIED] * 8, job).fails(job)
-    assert NO_STREAK.after(job, replace(job, progress='{"a": "1"}'), DIED, None, 100).deaths == 1
+    assert NO_STREAK.after(job, changed(job, progress='{"a": "1"}'), DIED, None, 100).deaths == 1
 
 
 @pytest.mark.parametrize(("state", "deaths"), [(State.ACTIVE, 0), (State.STAGE_IN, 6)])
 def test_a_manager_that_got_to_watch_its_job_ends_the_count_but_not_the_pause(state, deaths):
-    job = replace(NEW, state=state)
+    job = changed(NEW, state=state)
     streak = streak_of([DIED] * 5, job).after(job, job, DIED, None, 100, has_reported=True)
     assert (streak.deaths, streak.pause(job)) == (deaths, 3.2)
 
 
 def test_a_death_after_a_step_does_not_count():
-    begun = replace(NEW, state=State.STAGE_IN, revision=1)
+    begun = changed(NEW, state=State.STAGE_IN, revision=1)
     assert streak_of([DIED] * 7).after(NEW, begun, DIED, None, now=100) == NO_STREAK
 
 
 def test_a_subjob_that_waits_long_at_its_barrier_is_still_looked_at_often():
-    running = replace(NEW, state=State.ACTIVE)
-    waiting = replace(running, has_barrier=True)
+    running = changed(NEW, state=State.ACTIVE)
+    waiting = changed(running, has_barrier=True)
     assert streak_of([DELAYED] * 50, waiting).pause(waiting) == 5
     assert streak_of([DELAYED] * 50, running).pause(running) == 60
     assert streak_of([DIED] * 50, waiting).pause(waiting) == 60
+
+
+@pytest.mark.parametrize(
+    ("state", "events", "since", "reached"),
+    [
+        (State.UNSUBMITTED, (Event.BEGUN, Event.QUEUED), {}, State.PENDING),
+        (State.UNSUBMITTED, (Event.BEGUN, Event.QUEUED), {"holds": Hold.STAGE_IN}, State.STAGE_IN),
+        (State.ACTIVE, (Event.EXITED, Event.DELIVERED), {}, State.DONE),
+        (State.ACTIVE, (Event.EXITED, Event.DELIVERED), {"holds": Hold.STAGE_OUT}, State.STAGE_OUT),
+        (State.ACTIVE, (Event.EXITED, Event.DELIVERED), {"amendments": 1}, State.STAGE_OUT),
+        (State.ACTIVE, (Event.EXITED, Event.DELIVERED), {"failure_code": 8}, State.FAILED),
+    ],
+)
+def test_two_steps_in_one_report_pass_no_order_that_came_meanwhile(state, events, since, reached):
+    job = changed(NEW, state=state, **since)
+    assert apply(job, Report(events=events), 0)[0].state is reached

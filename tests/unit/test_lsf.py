@@ -74,7 +74,7 @@ def test_submissions():
     ("row", "phase", "reason"),
     [
         ("PEND^0 second(s)^-^-^-^Job slot limit reached;", Phase.PENDING, "Job slot limit reached"),
-        ("PSUSP^0 second(s)^-^-^-^-", Phase.PENDING, "it is held"),
+        ("PSUSP^0 second(s)^-^-^-^-", Phase.PENDING, "the job is held"),
         ("RUN^5 second(s)^1.0 second(s)^2 Mbytes^-^-", Phase.RUNNING, ""),
         ("SSUSP^00:00:05^00:00:01^2 Mbytes^-^-", Phase.SUSPENDED, ""),
         ("EXIT^5 second(s)^-^-^-^-", Phase.ENDED, ""),

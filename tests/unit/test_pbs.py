@@ -31,13 +31,13 @@ def answer(name):
         ("status-exit-0", Phase.ENDED, ""),
         ("status-exit-3", Phase.ENDED, ""),
         ("status-sigkill", Phase.FAILED, "killed by signal 9"),
-        ("status-held", Phase.PENDING, "it is held"),
+        ("status-held", Phase.PENDING, "the job is held"),
         ("status-running", Phase.RUNNING, ""),
-        ("status-dependent", Phase.PENDING, "it is held"),
+        ("status-dependent", Phase.PENDING, "the job is held"),
         ("status-never-runs", Phase.PENDING, "ncpus (R: 9 A: 4 T: 4)"),
         ("status-suspended", Phase.SUSPENDED, ""),
         ("status-cancelled-queued", Phase.FAILED, "deleted before it ran"),
-        ("status-cancelled-running", Phase.FAILED, "someone deleted it"),
+        ("status-cancelled-running", Phase.FAILED, "someone deleted the job"),
         ("status-dependency-broken", Phase.FAILED, "deleted before it ran"),
         ("status-over-wall-time", Phase.FAILED, "limit of wall time"),
         ("status-two-hosts-running", Phase.RUNNING, ""),
@@ -152,7 +152,7 @@ def test_a_limit_that_other_jobs_may_have_filled_means_later(kind, said, replies
 
 
 def test_a_directive_with_an_open_quote_is_refused():
-    with pytest.raises(Refused, match="has an open quote"):
+    with pytest.raises(Refused, match="has an unclosed quote"):
         Replay("openpbs", directives=("-A ada's",)).asks()
 
 
@@ -306,4 +306,4 @@ def test_the_classic_request_is_shown():
     ]:
         assert part in shown
     done = run("gramway", "adapter", "show", "site", "pbs", "&(executable=a)\n(min_disk=1)")
-    assert "<rsl>:2:2: min_disk cannot be honoured by jobmanager-pbs" in done.stderr
+    assert "<rsl>:2:2: min_disk is not supported by jobmanager-pbs" in done.stderr

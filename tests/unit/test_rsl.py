@@ -6,7 +6,7 @@ from rsl.errors import RslError
 from rsl.evaluate import evaluate
 from rsl.parser import MAX_LENGTH, parse
 from rsl.printer import as_json, pretty, unparse
-from rsl.source import Source
+from rsl.source import SourceText
 from rsl.tree import Boolean, Concatenation, Literal, Relation, Sequence, Variable
 from support.cases import cases
 
@@ -20,7 +20,7 @@ def values_of(text, **symbols):
 def complaint(text):
     with pytest.raises(RslError) as raised:
         evaluate(parse(text), {"HOME": "/home/ada"})
-    return Source("job.rsl", text).locate(raised.value, raised.value.offset)
+    return SourceText("job.rsl", text).locate(raised.value, raised.value.offset)
 
 
 @pytest.mark.parametrize("case", cases("rsl.jsonl"), ids=lambda case: case["name"])
@@ -57,25 +57,25 @@ def test_what_stock_gets_wrong_or_leaves_open(text, values):
     ("text", "expected"),
     [
         ("", "job.rsl:1:1: the request is empty"),
-        ("&(a=1)*junk", 'job.rsl:1:7: unexpected "*junk"; each relation stands in parentheses'),
+        ("&(a=1)*junk", 'job.rsl:1:7: unexpected "*junk"; put each relation in parentheses'),
         ('&(a=1)"open', "job.rsl:1:7: this quotation is never closed"),
         ("&(a=1)(* open", "job.rsl:1:7: this comment is never closed"),
         ("&(a=1)\r\n  (b=2", 'job.rsl:2:3: this "(" is never closed'),
         ("&(a=1))", 'job.rsl:1:7: this ")" closes nothing'),
         ("(a=1)(b=2)", 'job.rsl:1:1: a request starts with "&"'),
-        ("&(a=1)&(b=2)", 'job.rsl:1:7: "&" stands once, before its operands'),
+        ("&(a=1)&(b=2)", 'job.rsl:1:7: write "&" only once, before its operands'),
         ("&(a=)", 'job.rsl:1:5: a value is missing; write an empty one as ""'),
-        ("&(a=--level=3)", 'job.rsl:1:12: unexpected "="; put a value that holds it in quotes'),
+        ("&(a=--level=3)", 'job.rsl:1:12: unexpected "="; put a value that contains it in quotes'),
         ("&(a=$HOME)", "job.rsl:1:5: write a variable as $(NAME)"),
         ("&(a=$(ls -l /))", 'job.rsl:1:13: unexpected "/"; write $(NAME) or $(NAME default)'),
         ("&(executable /bin/date)", 'job.rsl:1:14: expected "=" after "executable"'),
-        ("# my job\n&(a=1)", 'job.rsl:1:1: unexpected "#"; a comment is written (* so *)'),
+        ("# my job\n&(a=1)", 'job.rsl:1:1: unexpected "#"; write a comment as (* text *)'),
         ("&(a=$(HOEM))", 'job.rsl:1:5: undefined variable "HOEM"; did you mean "HOME"?'),
         ("&(a=\u201cx y\u201d)", "job.rsl:1:5: \u201c is a typographic quote"),
         ("&(a=\udc93x\udc94)", "job.rsl:1:5: \u201c is a typographic quote"),
         ('&(a="x\u201d)', "job.rsl:1:5: this quotation is never closed: \u201d is a typographic"),
         ("&(a=1)\u00a0(b=2)", 'job.rsl:1:7: unexpected "\\xa0"'),
-        ("&(a=\0)", "job.rsl:1:5: the request holds a NUL"),
+        ("&(a=\0)", "job.rsl:1:5: the request contains a NUL"),
     ],
 )
 def test_errors_give_place_and_cure(text, expected):
@@ -99,13 +99,13 @@ def test_the_deepest_request_allowed_is_handled():
 def test_files_as_windows_saves_them(tmp_path, encoding):
     path = tmp_path / "job.rsl"
     path.write_bytes("&(a=1)\r\n (b=gr\u00f6\u00dfe)\r\n".encode(encoding))
-    assert values_of(Source.read(str(path)).text) == ["gr\u00f6\u00dfe"]
+    assert values_of(SourceText.read(str(path)).text) == ["gr\u00f6\u00dfe"]
 
 
 def test_bytes_that_are_not_utf8_pass_through(tmp_path):
     path = tmp_path / "job.rsl"
     path.write_bytes(b"&(a=caf\xe9)")
-    (value,) = values_of(Source.read(str(path)).text)
+    (value,) = values_of(SourceText.read(str(path)).text)
     assert value.encode(errors="surrogateescape") == b"caf\xe9"
 
 

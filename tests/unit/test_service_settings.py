@@ -79,7 +79,7 @@ def test_a_directive_can_honour_what_the_adapter_does_not():
     settings(section("it", adapter="openpbs", directives=["-l scratch={min_disk}mb"]))
     assert "qsub -l scratch=50mb " in show("(min_disk=50)").stdout
     settings(section("it", adapter="openpbs", directives=["-l scratch={min_disk}mb,x={project}"]))
-    assert "cannot be honoured" in show("(min_disk=50)").stderr
+    assert "is not supported" in show("(min_disk=50)").stderr
 
 
 def test_a_ceiling_of_memory_is_a_limit_but_never_a_reservation():
@@ -102,13 +102,21 @@ def test_a_ceiling_of_memory_is_a_limit_but_never_a_reservation():
             "",
             ":3: limit_memory_per takes",
         ),
-        ('adapter = "lsf"\nepilogue = "if true"', "", ":3: epilogue is not good sh"),
+        ('adapter = "lsf"\nepilogue = "if true"', "", ":3: epilogue is not valid sh"),
         ('adapter = "lsf"\nlauncher = "run {np}"', "", ":3: launcher can hold {count}"),
-        ('adapter = "condor"\ndefaults = { queue = "a" }', "", ":3: the default of queue cannot"),
+        (
+            'adapter = "condor"\ndefaults = { queue = "a" }',
+            "",
+            ":3: the default of queue is not supported",
+        ),
         ('adapter = "lsf"\ndefaults.count = 9\nceilings.count = 8', "", ":3: the default of count"),
-        (f'adapter = "{BACKGROUND}"\ndirectives = ["-x"]', "", "write each directive whole"),
+        (f'adapter = "{BACKGROUND}"\ndirectives = ["-x"]', "", "write each directive in full"),
         ('adapter = "lsf"\npoll_seconds = 0', "", ":3: poll_seconds takes a number above 0"),
-        ('adapter = "lsf"\ndirectives = ["-R {modle}"]', "", ":3: {modle} is no attribute"),
+        (
+            'adapter = "lsf"\ndirectives = ["-R {modle}"]',
+            "",
+            ":3: {modle} is not a known attribute",
+        ),
         ('adapter = "lsf"\n[services.it.ssh]\nport = 22', "", ":3: ssh has no host"),
         ('adapter = "lsf"\n[services.it.defaults]\ncount = "x"', "", ":4: the default of count is"),
         ('adapter = "lsf"\n[services.it.defaults]\nqeue = "x"', "", 'did you mean "queue"?'),

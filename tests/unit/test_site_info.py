@@ -7,7 +7,7 @@ import pytest
 
 from clients.transport.index import MAX_SITES, read_index
 from gram.queues import Queue
-from rsl.source import Source
+from rsl.source import SourceText
 from support.fakes import Replay
 from support.gram import refusal
 from support.processes import run
@@ -93,4 +93,4 @@ def test_a_bad_fact_is_named_with_its_line(tmp_path, text):
 )
 def test_a_bad_index(text, words):
 
-    assert re.search(words, refusal(read_index, Source("index", text))[1])
+    assert re.search(words, refusal(read_index, SourceText("index", text))[1])

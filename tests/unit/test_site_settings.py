@@ -104,10 +104,10 @@ def test_init_add_user_and_env():
     assert read_proxy(path).seconds_left > 11 * 3600
 
     for arguments, words in [
-        (["init", "my site"], "in use already"),
+        (["init", "my site"], "already exists and is not an empty folder"),
         (["init", "other", "--service", "nosuch"], "choose from"),
         (["add-user", "my site", "ada lovelace"], "already"),
-        (["add-user", "my site", "../x"], "will not do"),
+        (["add-user", "my site", "../x"], "invalid user name"),
         (["add-user", "my site", "bo", "--account", "nobody"], "leave out --account"),
         (["env", "my site", "--user", "usr"], 'did you mean "user"?'),
         (["serve", "other"], "gramway init other"),

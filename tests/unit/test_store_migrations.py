@@ -1,11 +1,14 @@
 """Single steps of the store's schema. site/test_upgrade.py opens whole sites of old commits."""
 
+import json
 import sqlite3
 from contextlib import closing
 
+from gatekeeper.store.job_rows import select
 from gatekeeper.store.schema import MIGRATIONS
+from gram.moved import Moved
 
-ACTIVE, SUSPENDED = 2, 16
+ACTIVE, FAILED, SUSPENDED = 2, 4, 16
 
 
 def insert(store, table, **values):
@@ -35,3 +38,33 @@ def test_time_that_a_job_was_suspended_before_an_upgrade_still_does_not_count():
         assert store.execute("SELECT started_at, phase_since FROM jobs").fetchall() == [
             (4600, 4610)
         ]
+
+
+def test_the_columns_of_version_8_become_typed_fields():
+    with closing(sqlite3.connect(":memory:")) as store:
+        store.executescript(";".join(MIGRATIONS[:8]))
+        failure = {"failed_kind": "stdout", "failed_source": 'a "b"', "failed_destination": "é"}
+        common = {"state": FAILED, "files": "kept", "credential": "ab"}
+        insert(
+            store,
+            "jobs",
+            id=1,
+            identity="a",
+            **common,
+            **failure,
+            moved_in=json.dumps(vars(Moved(9))),
+        )
+        insert(
+            store,
+            "jobs",
+            id=2,
+            identity="b",
+            **common,
+            **dict.fromkeys(failure, ""),
+            runs_after="1 7",
+        )
+        store.executescript(MIGRATIONS[8])
+        one, two = select(store, "1 ORDER BY id", [])
+    assert (one.status.failure_detail, two.status.failure_detail) == (tuple(failure.values()), None)
+    assert (one.status.staged_in, one.status.staged_out) == (Moved(9), None)
+    assert (one.control.proxy_id, two.control.runs_after) == ("ab", (1, 7))

@@ -9,13 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gass import dav
-from gass.ftp import Ftp
-from gass.ftp_listing import read_facts, read_long_line
-from gass.rules import Rules
+from gass.ftp import FtpStorage
+from gass.ftp_listing import read_long_line, read_mlst_line
+from gass.rules import StagingRules
 from gass.storage import Entry, TransferError
 from gatekeeper.config import settings_file
 from gatekeeper.errors import SiteError
-from gram.locations import Url, encode_path, parse_url, spelt_out
+from gram.locations import Url, encode_path, parse_url, unmasked_text
 
 
 @pytest.mark.parametrize(
@@ -37,7 +37,7 @@ from gram.locations import Url, encode_path, parse_url, spelt_out
 )
 def test_which_hosts_the_rules_allow(rules, host, address, is_allowed):
     try:
-        Rules(**rules).check(Url(host, 443, "/"), address)
+        StagingRules(**rules).check(Url(host, 443, "/"), address)
     except TransferError:
         assert not is_allowed
     else:
@@ -52,7 +52,7 @@ def test_which_hosts_the_rules_allow(rules, host, address, is_allowed):
         ('hosts = ["10.*"]', "10.1.0.0/16"),
         ("transfers_at_once = 0", "from 1 to 64"),
         ('plugins = { s3 = "absent.py" }', "correct the path"),
-        ('plugins = { https = "gramway.toml" }', "a name of its own"),
+        ('plugins = { https = "gramway.toml" }', "a unique name"),
         ('plugins = { s3 = "/etc/passwd" }', "cannot be loaded"),
         ("retries = 3", "unknown setting"),
     ],
@@ -69,14 +69,14 @@ def test_bad_settings_are_named_with_their_line(line, words):
 def test_any_name_survives_in_a_url(name, password):
     for scheme in ("https", "sftp"):
         url = Url("h", 1, encode_path(f"/{name}"), scheme, "ada", password)
-        found = parse_url(spelt_out(url))
+        found = parse_url(unmasked_text(url))
         assert (found.path, found.password) == (f"/{name}", password)
 
 
 @given(st.text(max_size=80), st.binary(max_size=80))
 def test_no_listing_makes_a_parser_crash(line, data):
-    read_facts(line), read_facts(f"type=file;size={line};modify={line};unix.mode={line}; a")
-    assert read_facts("type=OS.unix=slink:/x/subdir; a") == ("a", None)
+    read_mlst_line(line), read_mlst_line(f"type=file;size={line};modify={line};unix.mode={line}; a")
+    assert read_mlst_line("type=OS.unix=slink:/x/subdir; a") == ("a", None)
     with pytest.raises(ValueError):  # noqa: PT011
         read_long_line(f"?{line}")
     with pytest.raises(TransferError):
@@ -86,7 +86,7 @@ def test_no_listing_makes_a_parser_crash(line, data):
 def test_an_ftp_listing_may_name_its_own_folder_by_path(monkeypatch):
     """RFC 3659 allows this, though none of the real servers in these tests does it."""
     lines = ["Type=cdir; /pub/d", "Type=cdir; d", "Type=pdir; /pub", "Type=file;Size=1; a"]
-    monkeypatch.setattr(Ftp, "stat", lambda *_: Entry(is_folder=True))
-    monkeypatch.setattr(Ftp, "_lines", lambda *_: lines)
-    (ftp := Ftp())._features = "MLST"
+    monkeypatch.setattr(FtpStorage, "stat", lambda *_: Entry(is_folder=True))
+    monkeypatch.setattr(FtpStorage, "_lines", lambda *_: lines)
+    (ftp := FtpStorage())._features = "MLST"
     assert list(ftp.list(parse_url("ftp://localhost/pub/d/"))) == ["a"]

@@ -46,7 +46,7 @@ def die_before_storing_id(job):
     if (marker := plan.get("before_storing_id")) and not Path(marker).exists():
         Path(marker).touch()
         if plan.get("lose_answer"):
-            Path(job.folder, "submitted").unlink(missing_ok=True)
+            Path(job.spec.folder, "submitted").unlink(missing_ok=True)
         os.kill(os.getpid(), signal.SIGKILL)
 
 
@@ -84,8 +84,9 @@ def sabotage_managers():
 
 def sabotage_gatekeeper():
     from gatekeeper.store.store import Store
-    from jobmanager.model.job import Files, Report
     from jobmanager.model.lifecycle import Event
+    from jobmanager.model.record import Files
+    from jobmanager.model.reports import Report
 
     tell, apply = Store._tell_observers, Store.apply
 
@@ -95,11 +96,17 @@ def sabotage_gatekeeper():
 
     async def racing_apply(store, job_id, report, **options):
         if store.job(job_id).is_group and read_plan().get("abandon_before") in report.events:
-            await store.change(job_id, lambda job: job.doomed(9, "the site's admin cancelled it"))
+            await store.change(
+                job_id, lambda job: job.with_failure(9, "the site's admin cancelled it")
+            )
             await apply(store, job_id, Report(events=(Event.FAILED,), files=Files.GONE))
         return await apply(store, job_id, report, **options)
 
     Store._tell_observers, Store.apply = watched_tell, racing_apply
+    if read_plan().get("no_delegation"):  # as a login method that has no proxy would submit
+        from gatekeeper.auth.delegations import Delegations
+
+        Delegations.take = lambda *_: None
 
 
 if "serve" in sys.orig_argv:

@@ -1,0 +1,53 @@
+"""The job service checks and audits each operation itself, whichever face calls it."""
+
+import inspect
+import json
+from dataclasses import fields
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from twisted.internet.defer import Deferred
+from twisted.internet.task import Clock
+
+from gatekeeper.auth.audit import AuditEntry, AuditLog
+from gatekeeper.auth.principal import ALL_RIGHTS, Principal
+from gatekeeper.jobs.guard import Guard
+from gatekeeper.jobs.service import JobService
+from gram.errors import Code, GramError
+from jobmanager.model.job import Job
+from jobmanager.model.record import JobSpec
+
+TEXTS = dict.fromkeys(["contact", "account", "service", "adapter", "home", "folder", "cache"], "x")
+ADAS_JOB = Job(id=7, spec=JobSpec(identity="/CN=Ada", **TEXTS))
+OPERATIONS = [name for name, _ in inspect.getmembers(JobService, callable) if name[0] != "_"]
+NEED_NO_JOB = {"submit", "list_jobs", "list_cache"}
+
+
+def refusal_of(operation, identity, rights):
+    """Call an operation on a service that has only a guard. Return its error and audit lines."""
+    store = SimpleNamespace(job=lambda _: ADAS_JOB, latest=0)
+    guard = Guard(None, store, None, None, AuditLog(Path("audit")))
+    parts = {field.name: None for field in fields(JobService) if field.init}
+    service = JobService(**parts | {"reactor": Clock(), "store": store, "guard": guard})
+    principal = Principal(identity, frozenset(rights), None, AuditEntry("127.0.0.1", identity))
+    method, failures = getattr(service, operation), []
+    parameters = list(inspect.signature(method).parameters.values())[1:]
+    arguments = [ADAS_JOB.id for parameter in parameters if "*" not in str(parameter)]
+    Deferred.fromCoroutine(method(principal, *arguments)).addErrback(failures.append)
+    with pytest.raises(GramError) as raised:
+        failures[0].raiseException()
+    lines = map(json.loads, Path("audit").read_text().splitlines())
+    return raised.value, [(line["decision"], line["identity"]) for line in lines]
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_a_principal_with_no_rights_can_do_nothing(operation):
+    error, audited = refusal_of(operation, "/CN=Ada", ())
+    assert ("limited proxy cannot" in str(error), audited) == (True, [("deny", "/CN=Ada")])
+
+
+@pytest.mark.parametrize("operation", sorted(set(OPERATIONS) - NEED_NO_JOB))
+def test_no_right_reaches_the_job_of_another(operation):
+    error, audited = refusal_of(operation, "/CN=Bob", ALL_RIGHTS)
+    assert (error.code, audited) == (Code.NOT_THE_OWNER, [("deny", "/CN=Bob")])
