@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 CLASSIC = frozenset({"host_count", "queue", "project", "min_memory"})
 MAIL = frozenset({"email_address", "email_on_execution", "email_on_termination", "email_on_abort"})
 
+_USUAL = {"name", "priority", "gpus", "licenses", "reservation", "start_time", "requeue"}
+COMMON = CLASSIC | MAIL | _USUAL  # the attributes that most batch systems support
 NOT_SUPPORTED = "this service's adapter does not support that operation"
 
 # `gramway adapter check` requires these words in the reason of a job that was killed, or was
@@ -89,6 +91,11 @@ class BatchJob(Resources):
     def _megabytes(self) -> int | None:
         """The memory for each process, on a scheduler whose reservation is also its limit."""
         return self.max_megabytes or self.min_megabytes
+
+    @property
+    def _time_zone(self) -> dict[str, str]:
+        """The variable that makes a submit command read the job's start time as UTC."""
+        return {"TZ": "UTC0"} if self.start_time else {}
 
 
 class Adapter:
@@ -216,7 +223,7 @@ class Adapter:
         """Return the adapter class for the variant of the scheduler that is installed."""
         return type(self)
 
-    def _honoured(self) -> Collection[str]:
+    def _supported_attributes(self) -> Collection[str]:
         return self.honours
 
     def _starts_each_process(self, job: BatchJob) -> bool:
@@ -249,10 +256,8 @@ class Adapter:
                 can_fit = not self._can_never_fit(job, str(error))
             if can_fit:
                 raise
-            raise Refused(
-                f"{error}; this job alone is over that limit, so request less, "
-                "or ask the cluster's admin about the limit"
-            ) from None
+            hint = "request less, or ask the cluster's admin about the limit"
+            raise Refused(f"{error}; this job alone is over that limit, so {hint}") from None
 
     def _can_never_fit(self, job: BatchJob, message: str) -> bool:
         """True if `message` names a limit that the job would exceed even with no other jobs."""
@@ -284,6 +289,13 @@ class Adapter:
         if state not in phases:
             log.warning("%s reported the unknown job state %s", self.title, quoted(state))
         return Sighting(phases.get(state, Phase.UNCHANGED), reason)
+
+
+class BatchSystemAdapter(Adapter):
+    """The base of the built-in adapters for batch systems, which enforce limits themselves."""
+
+    enforces = ("max_wall_time", "max_memory")
+    _reports_kills = True
 
 
 def failed_query(name: str, reply: Reply) -> Unavailable:

@@ -15,7 +15,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from adapters import base, signals
-from adapters.base import Adapter, BatchJob, Phase, Sighting, unparsable
+from adapters.base import BatchJob, BatchSystemAdapter, Phase, Sighting, unparsable
 from adapters.commands import Command, Reply
 from adapters.errors import NotInstalled, Refused, Unsupported
 from adapters.units import batches, fewest_hosts, share
@@ -33,6 +33,7 @@ _PHASES = {
     "6": Phase.RUNNING,
     "7": Phase.SUSPENDED,
 }
+_UNSUPPORTED = {"queue", "reservation", "email_on_execution"}  # of the common attributes
 _MANUAL_HOLD_CODES = (1, 15)
 # A cluster's phase is the first in this list that any of its processes has.
 _PRECEDENCE = [
@@ -71,17 +72,12 @@ _POLL_ATTRIBUTES = (
 )
 
 
-class Condor(Adapter):
+class Condor(BatchSystemAdapter):
     title = "HTCondor"
-    honours = frozenset(
-        {*base.CLASSIC, *base.MAIL, "name", "priority", "gpus", "min_disk", "licenses"}
-        | {"start_time", "requeue", JobType.CONDOR}
-    ) - {"queue", "email_on_execution"}
-    enforces = ("max_wall_time", "max_memory")
+    honours = base.COMMON.union({"min_disk", JobType.CONDOR}) - _UNSUPPORTED
     directive_prefix = ""  # the directives go into the submit description
     id_variable = "CONDOR_CLUSTER"
     busy = "MAX_JOBS_(SUBMITTED|PER_OWNER)|Can't find address|Failed to fetch ads|SECMAN"
-    _reports_kills = True
     _has_one_memory_figure = True
 
     def check(self, job: BatchJob) -> None:
@@ -116,12 +112,11 @@ class Condor(Adapter):
         wall = job.wall_seconds and math.ceil(job.wall_seconds)
         is_over_time = f"({_WAS_OVER_TIME} || ({_IS_RUNNING} && {_RUN_TIME} > {wall}))"
         is_parallel = self._is_parallel(job)
+        waits_for_all = is_parallel and self._starts_each_process(job)
         commands = {
             "universe": "parallel" if is_parallel else "vanilla",
             "machine_count": is_parallel and slots,
-            "+ParallelShutdownPolicy": is_parallel
-            and self._starts_each_process(job)
-            and '"WAIT_FOR_ALL"',
+            "+ParallelShutdownPolicy": waits_for_all and '"WAIT_FOR_ALL"',
             "executable": "/bin/sh",
             "arguments": f'"{_quoted(str(job.script))} $(Process)"',
             "environment": '"CONDOR_CLUSTER=$(Cluster) PATH=/usr/local/bin:/usr/bin:/bin"',
@@ -257,10 +252,8 @@ class Condor(Adapter):
         if total > 1:
             ads = history("-limit", str(total))
         if len(ads) < total:  # a process gets its record only when it leaves the queue
-            queued = self._ads("condor_q", *selection, fields=_FINAL_ATTRIBUTES)
-            ads = list(
-                {ad.get("ProcId"): ad for ad in [*filter(_has_ended, queued), *ads]}.values()
-            )
+            ended = filter(_has_ended, self._ads("condor_q", *selection, fields=_FINAL_ATTRIBUTES))
+            ads = list({ad.get("ProcId"): ad for ad in [*ended, *ads]}.values())
         usage = Usage(peak_megabytes=max(ad.get("ResidentSetSize", 0) for ad in ads) / 1024)
         if reason := next(filter(None, map(_failure, ads)), None):
             return Sighting(Phase.FAILED, reason, usage)

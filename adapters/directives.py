@@ -74,9 +74,9 @@ def _placeholder_names(directives: Collection[str]) -> set[str]:
 def check_job(adapter: Adapter, job: BatchJob, service: Service) -> None:
     """Raise `Refused` if the service cannot run the job. Built-in adapters run no command here."""
     needs_support = job.requested().keys() - ALWAYS_HONOURED or job.job_type is JobType.CONDOR
-    honoured = adapter._honoured() if needs_support else ()
+    supported = adapter._supported_attributes() if needs_support else ()
     used_directives = [line for line in service.directives if _fill_in(line, job)]
-    check_supported(job, [*honoured, *_placeholder_names(used_directives)], service.name)
+    check_supported(job, [*supported, *_placeholder_names(used_directives)], service.name)
     for name in ("queue", "project", "reservation", "email_address"):
         if text := getattr(job, name):
             _check_word(name, text)
@@ -95,9 +95,9 @@ def check_job(adapter: Adapter, job: BatchJob, service: Service) -> None:
     adapter.check(job)
 
 
-def check_supported(resources: Resources, honoured: Collection[str], service: str) -> None:
+def check_supported(resources: Resources, supported: Collection[str], service: str) -> None:
     """Raise `Unsupported` for an attribute that the service would otherwise silently drop."""
-    known = set(map(canonical, [*honoured, *ALWAYS_HONOURED]))
+    known = set(map(canonical, [*supported, *ALWAYS_HONOURED]))
     if resources.job_type is JobType.CONDOR and JobType.CONDOR not in known:
         raise Unsupported("job_type", f"condor does not run on {service}; use single or multiple")
     for name in resources.requested():

@@ -10,7 +10,7 @@ class Unavailable(Exception):
 
 
 class Unsupported(Refused):
-    """A service cannot honour an attribute. In the message, `detail` follows its name."""
+    """A service does not support an attribute. In the message, `detail` follows its name."""
 
     def __init__(self, attribute: str, detail: str) -> None:
         super().__init__(f"{attribute} {detail}")

@@ -21,7 +21,7 @@ from gram.resources import Resources
 
 _UNKNOWN_PID = "unknown"
 _PATH = "/usr/local/bin:/usr/bin:/bin"
-HONOURED = ("queue", "project", "priority", "min_memory")  # fork has one queue and no accounting
+_SUPPORTED = ("queue", "project", "priority", "min_memory")  # fork has one queue and no accounting
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def check(resources: Resources) -> None:
     """Raise `Unsupported` if the fork service cannot provide these resources."""
     if (resources.host_count or 1) > 1:
         raise Unsupported("host_count", "cannot exceed 1 on fork; use a batch service")
-    check_supported(resources, HONOURED, "fork")
+    check_supported(resources, _SUPPORTED, "fork")
     if resources.min_megabytes:
         available = psutil.virtual_memory().total // resources.processes >> 20
         if resources.min_megabytes > available:
@@ -127,9 +127,7 @@ def _command(job: ForkJob) -> list[str]:
 
 def _find_script(job: ForkJob, pid: str) -> psutil.Process | None:
     """Find the job script's process. Its subshells share its command line, but lead no session."""
-    pids = (
-        [int(pid)] if pid.isdigit() else [process.pid for process in processes.of_job(job.job_id)]
-    )
+    pids = [int(pid)] if pid.isdigit() else [child.pid for child in processes.of_job(job.job_id)]
     for leader in filter(None, map(partial(processes.session_leader, job.job_id), pids)):
         with suppress(psutil.Error):
             if leader.cmdline() == _command(job):

@@ -9,7 +9,7 @@ from typing import ClassVar
 from xml.etree import ElementTree
 
 from adapters import base, signals
-from adapters.base import Adapter, BatchJob, Phase, Sighting, unparsable
+from adapters.base import BatchJob, BatchSystemAdapter, Phase, Sighting, unparsable
 from adapters.commands import Command, Reply
 from adapters.errors import NotInstalled, Refused, Unavailable, Unsupported
 from adapters.units import (
@@ -18,12 +18,11 @@ from adapters.units import (
     flags,
     letters,
     megabytes_in,
-    seconds_in,
     share,
+    usage_in,
     whole_minutes_in,
 )
 from gram.queues import ComputeNode, Queue
-from gram.usage import Usage
 
 # A state is a set of letters. The first letter in this table that it contains gives the phase.
 _PHASES = {
@@ -60,18 +59,13 @@ done <"$PE_HOSTFILE"
 """
 
 
-class GridEngine(Adapter):
+class GridEngine(BatchSystemAdapter):
     title = "Grid Engine"
-    honours = frozenset(
-        {*base.CLASSIC, *base.MAIL, "email_on_suspend", "name", "priority", "gpus", "licenses"}
-        | {"reservation", "start_time", "requeue"}
-    )
-    enforces = ("max_wall_time", "max_memory")
+    honours = base.COMMON | {"email_on_suspend"}
     directive_prefix = "#$"
     id_variable = "JOB_ID"
     busy = "commlib error|unable to send message|failed receiving gdi|jobs are allowed per"
     _ceilings: ClassVar = {"priority": 0}
-    _reports_kills = True
     _signal_before_kill = "USR2"  # with -notify
     _attributes = (_ENVIRONMENT,)
     _licenses_are_resources = True
@@ -93,7 +87,7 @@ class GridEngine(Adapter):
 
     def _qsub(self, job: BatchJob, verification: str) -> Command:
         words = ["qsub", "-terse", "-w", verification, *self._options(job)]
-        return Command(words, job.script, {"TZ": "UTC0"} if job.start_time else {})
+        return Command(words, job.script, job._time_zone)
 
     def _submit(self, job: BatchJob) -> Reply:
         try:
@@ -260,21 +254,15 @@ class GridEngine(Adapter):
             start = datetime.fromtimestamp(job.earliest_time, UTC)
             words += ["-o", self.user, "-b", f"{start:%Y%m%d%H%M}"]
         records = map(_fields, _records(self._run(Command(words, "", {"TZ": "UTC0"})).stdout))
-        job_records = [
-            record
-            for record in records
-            if record.get("jobname") == name or job.is_tagged_in(record.get("jobname", ""))
-        ]
-        if not job_records:
+        last = None
+        for record in records:
+            if record.get("jobname") == name or job.is_tagged_in(record.get("jobname", "")):
+                last = record
+        if last is None:
             return None
-        last = job_records[-1]
         peak = megabytes_in(last.get("ru_maxrss"))
-        usage = Usage(
-            wall_seconds=seconds_in(last.get("ru_wallclock")),
-            cpu_seconds=seconds_in(last.get("cpu")),
-            # ru_maxrss counts kilobytes, which Son of Grid Engine prints as though they were bytes.
-            peak_megabytes=peak and peak * 1024,
-        )
+        # ru_maxrss counts kilobytes, which Son of Grid Engine prints as though they were bytes.
+        usage = usage_in(last.get("ru_wallclock"), last.get("cpu"), peak and peak * 1024)
         code, _, cause = map(str.strip, last.get("failed", "0").partition(":"))
         if code in ("0", "24", "25"):  # 24 and 25 belong to a run that was then requeued
             return Sighting(Phase.ENDED if code == "0" else Phase.UNCHANGED, usage=usage)

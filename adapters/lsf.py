@@ -8,12 +8,11 @@ from datetime import timedelta
 from typing import ClassVar
 
 from adapters import base
-from adapters.base import Adapter, BatchJob, Phase, Sighting, unparsable
+from adapters.base import BatchJob, BatchSystemAdapter, Phase, Sighting, unparsable
 from adapters.commands import Command, Reply, VariableFilter
 from adapters.errors import Unsupported
-from adapters.units import flags, megabytes_in, minutes, seconds_in
+from adapters.units import flags, megabytes_in, minutes, usage_in
 from gram.queues import ComputeNode, Queue
-from gram.usage import Usage
 
 _PHASES = {
     **dict.fromkeys(["PEND", "PROV", "WAIT", "PSUSP"], Phase.PENDING),
@@ -38,21 +37,14 @@ _COUNTED_PER = {
 }
 
 
-class Lsf(Adapter):
+class Lsf(BatchSystemAdapter):
     title = "LSF"
-    honours = frozenset(
-        {*base.CLASSIC, *base.MAIL, "name", "priority", "gpus", "min_disk", "licenses"}
-        | {"reservation", "start_time", "requeue"}
-    )
-    enforces = ("max_wall_time", "max_memory")
-    default_options: ClassVar[Mapping[str, str]] = {
-        name: choices[0] for name, choices in _COUNTED_PER.items()
-    }
+    honours = base.COMMON | {"min_disk"}
+    default_options: ClassVar = {name: choices[0] for name, choices in _COUNTED_PER.items()}
     directive_prefix = "#BSUB"
     id_variable = "LSB_JOBID"
     busy = "Please wait|LSF is down|threshold reached|Failed in an LSF library call"
     _option_choices = _COUNTED_PER
-    _reports_kills = True
     _unwanted_variables = VariableFilter(("LSB_BJOBS_",))
     _licenses_are_resources = True
     _order_commands: ClassVar = {
@@ -95,7 +87,7 @@ class Lsf(Adapter):
         }
         mail = [flag for event, flag in _MAIL_FLAGS.items() if event in job.email_on]
         words = ["bsub", *flags(options), *mail, "-r" if job.requeue else "-rn"]
-        return Command(words, job.script, {"TZ": "UTC0"} if start else {})
+        return Command(words, job.script, job._time_zone)
 
     def _reservations(self, job: BatchJob) -> dict[str, object]:
         """Return the amounts to reserve, with units, since the default unit varies by cluster."""
@@ -142,17 +134,11 @@ class Lsf(Adapter):
         sighting = self._sighting(_PHASES, state)
         if sighting.phase is Phase.PENDING:
             return replace(sighting, reason=base.HELD if state == "PSUSP" else wait.strip("; "))
-        usage = Usage(
-            wall_seconds=seconds_in(wall),
-            cpu_seconds=seconds_in(cpu),
-            peak_megabytes=megabytes_in(peak),
-        )
         if not sighting.phase._is_over:
             return sighting
         # The reason stays when a job is requeued, even if its next run succeeds.
-        return replace(
-            (state in ("EXIT", "ZOMBI") and _parse_termination(end)) or sighting, usage=usage
-        )
+        termination = _parse_termination(end) if state in ("EXIT", "ZOMBI") else None
+        return replace(termination or sighting, usage=usage_in(wall, cpu, megabytes_in(peak)))
 
     def find(self, job: BatchJob) -> str | None:
         rows = self._rows("jobid job_description", "-J", job.name or job.tag)

@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import ClassVar
 
 from adapters import base, launch_program, signals
-from adapters.base import Adapter, BatchJob, Phase, Sighting
+from adapters.base import BatchJob, BatchSystemAdapter, Phase, Sighting
 from adapters.commands import Command, Reply, VariableFilter
 from adapters.errors import NotInstalled, Refused, Unsupported
 from adapters.pbs_files import copies_in, copy_flags
@@ -24,13 +24,12 @@ from adapters.units import (
     flags,
     letters,
     megabytes_in,
-    seconds_in,
     shares,
+    usage_in,
     whole_minutes_in,
 )
 from gram.queues import ComputeNode, Queue
 from gram.resources import PBS_FILES
-from gram.usage import Usage
 from rsl.errors import quoted
 
 _PHASES = {
@@ -42,6 +41,7 @@ _PHASES = {
 }
 _WAIT_REASONS = {"H": base.HELD, "W": "the job waits for its start time, or for files to be staged"}
 _MAIL = {"abort": "a", "execution": "b", "termination": "e"}
+_USED = "walltime", "cput", "mem"
 _DELETED, _FINISHED = "91", "92"  # substates
 _DISCARD = "localhost:/dev/null"  # without a host, PBS would send the stream here with scp
 
@@ -71,19 +71,14 @@ else
 fi"""
 
 
-class OpenPbs(Adapter):
+class OpenPbs(BatchSystemAdapter):
     title = "PBS"
-    honours = frozenset(
-        {*base.CLASSIC, *base.MAIL, *PBS_FILES, "name", "priority", "gpus", "licenses"}
-        | {"reservation", "start_time", "requeue"}
-    )
-    enforces = ("max_wall_time", "max_memory")
+    honours = base.COMMON.union(PBS_FILES)
     default_options: ClassVar[Mapping[str, str]] = {"project_flag": "-A"}
     _option_choices: ClassVar = {"project_flag": ("-A", "-P")}
     directive_prefix = "#PBS"
     id_variable = "PBS_JOBID"
     busy = "would exceed|Maximum number of jobs|[Pp]remature end of message|End of File"
-    _reports_kills = True
     _ceilings: ClassVar = {"priority": 1023}
     _has_one_memory_figure = True
     _unwanted_variables = VariableFilter(("PBS_DPREFIX",))
@@ -121,7 +116,7 @@ class OpenPbs(Adapter):
         """
         from_site = [word for line in job.directives for word in _words_of(line)]
         words = "qsub", *from_site, *self._options(job), "--", "/bin/sh", "-l", str(job.script)
-        return Command(words, environment=time_zone_for(job))
+        return Command(words, environment=job._time_zone)
 
     def _directives_in_file(self, job: BatchJob) -> Sequence[str]:
         return ()
@@ -256,14 +251,9 @@ class OpenPbs(Adapter):
         sighting = self._sighting(_PHASES, state, comment or _WAIT_REASONS.get(state, ""))
         if sighting.phase is not Phase.ENDED:
             return sighting if sighting.phase is Phase.PENDING else Sighting(sighting.phase)
-        usage = Usage(
-            wall_seconds=seconds_in(record.get("resources_used.walltime")),
-            cpu_seconds=seconds_in(record.get("resources_used.cput")),
-            peak_megabytes=megabytes_in(record.get("resources_used.mem")),
-        )
-        if reason := self._failure(record):
-            return Sighting(Phase.FAILED, reason, usage)
-        return replace(sighting, usage=usage)
+        wall, cpu, peak = (record.get(f"resources_used.{name}") for name in _USED)
+        reason, usage = self._failure(record), usage_in(wall, cpu, megabytes_in(peak))
+        return Sighting(Phase.FAILED, reason, usage) if reason else replace(sighting, usage=usage)
 
     def _failure(self, record: Mapping[str, str]) -> str | None:
         """Return why PBS stopped a finished job, or None if its script exited by itself."""
@@ -332,11 +322,6 @@ def _words_of(directive: str) -> list[str]:
     except ValueError:
         message = f"the directive {quoted(directive)} has an unclosed quote; tell the site's admin"
         raise Refused(message) from None
-
-
-def time_zone_for(job: BatchJob) -> dict[str, str]:
-    """Return the variable that makes qsub read the job's start time as UTC."""
-    return {"TZ": "UTC0"} if job.start_time else {}
 
 
 def _number(job_id: str) -> str:

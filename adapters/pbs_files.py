@@ -22,20 +22,21 @@ def copy_flags(job: BatchJob) -> list[tuple[str, str]]:
     for name, flag in [("pbs_stdout", "-o"), ("pbs_stderr", "-e")]:
         for text in job.attributes.get(name, ())[-1:]:
             target = _parse(name, _DELIVERED, text, "[host:]path")
-            path = (
-                target["path"] if target["host"] else _in_job_directory(job, name, target["path"])
-            )
-            options.append((flag, f"{target['host'] or ''}{path}"))
+            host, path = target["host"], target["path"]
+            options.append((flag, host + path if host else _in_job_directory(job, name, path)))
     for name in ("pbs_stagein", "pbs_stageout"):
         texts = [part for text in job.attributes.get(name, ()) for part in text.split(",")]
-        files = (_parse(name, _STAGED, text, "[name@]host:path") for text in texts)
-        if listed := ",".join(
-            f"{_in_job_directory(job, name, file['local'] or Path(file['path']).name)}"
-            f"@{file['host']}:{file['path']}"
-            for file in files
-        ):
-            options.append(("-W", f"{name.removeprefix('pbs_')}={listed}"))
+        if texts:
+            files = ",".join(_staged_file(job, name, text) for text in texts)
+            options.append(("-W", f"{name.removeprefix('pbs_')}={files}"))
     return options
+
+
+def _staged_file(job: BatchJob, name: str, text: str) -> str:
+    """Return a file to stage in the form that qsub takes: `LOCAL@HOST:PATH`."""
+    file = _parse(name, _STAGED, text, "[name@]host:path")
+    local = _in_job_directory(job, name, file["local"] or Path(file["path"]).name)
+    return f"{local}@{file['host']}:{file['path']}"
 
 
 def copies_in(record: Mapping[str, str]) -> list[str]:

@@ -27,9 +27,8 @@ class PbsLimit(NamedTuple):
         entries = settings.get(f"{kind}_res.{self.resource}" if self.resource else kind, "")
         if not (match := re.search(rf"\[{re.escape(self.entity)}=([^]]*)]", entries)):
             return False
-        parse = (
-            megabytes_in if self.resource == "mem" else seconds_in
-        )  # which parses plain numbers too
+        # Both functions also parse plain numbers.
+        parse = megabytes_in if self.resource == "mem" else seconds_in
         maximum, requested = parse(match[1]), _amounts(job).get(self.resource)
         return maximum is not None and requested is not None and requested > maximum
 

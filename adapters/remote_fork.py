@@ -55,15 +55,8 @@ class RemoteFork(Adapter):
 
     def cancel(self, job_id: str) -> None:
         if targets := self._targets(job_id):
-            self.run(
-                "/bin/sh",
-                "-c",
-                _TERMINATE,
-                "sh",
-                f"{self._grace_seconds * 10:.0f}",
-                job_id,
-                *targets,
-            )
+            tenths = f"{self._grace_seconds * 10:.0f}"
+            self.run("/bin/sh", "-c", _TERMINATE, "sh", tenths, job_id, *targets)
 
     def suspend(self, job_id: str) -> None:
         self._signal(job_id, "STOP")

@@ -188,7 +188,10 @@ class Scheduler:
     def honoured(self) -> list[str]:
         """Return the attributes that the adapter or the site's directives pass on."""
         in_directives = PLACEHOLDER.findall("\n".join(self._service.directives))
-        return [*map(str, self._query("honours", self.adapter._honoured)), *in_directives]
+        return [
+            *map(str, self._query("honours", self.adapter._supported_attributes)),
+            *in_directives,
+        ]
 
     def order(self, verb: str, job: SubmittedJob, *arguments: int) -> None:
         """Tell the scheduler to cancel, hold, release, suspend, resume or prioritize a job."""

@@ -37,7 +37,7 @@ class ScriptAdapter(Adapter):
     def __init__(self, path: Path, *, is_remote: bool) -> None:
         self._path, self._is_remote = path, is_remote
 
-    def _honoured(self) -> Collection[str]:
+    def _supported_attributes(self) -> Collection[str]:
         return self._declared_attributes
 
     @cached_property
@@ -61,10 +61,8 @@ class ScriptAdapter(Adapter):
             for line in filter(str.strip, self._call("poll", *batch).stdout.splitlines()):
                 job_id, tag, state, reason = _poll_fields(line)
                 if job_id in ids:
-                    sightings[job_id] = replace(
-                        self._sighting(_PHASES, state.lower(), reason), tag=tag
-                    )
-                elif state.lower() not in _PHASES:
+                    sightings[job_id] = replace(self._sighting(_PHASES, state, reason), tag=tag)
+                elif state not in _PHASES:
                     raise unparsable(f"{self._path.name} poll", line)
         return sightings
 
@@ -113,16 +111,15 @@ class ScriptAdapter(Adapter):
         if job:
             variables |= {f"RSL_{name.upper()}": value for name, value in job.requested().items()}
             variables["GRAMWAY_TAG"] = job.tag
-        command = Command([self._path, *words], environment=variables)
         if not self._is_remote:
-            return command
+            return Command([self._path, *words], environment=variables)
         text = os.fsdecode(self._path.read_bytes())
-        return replace(command, words=["/bin/sh", "-c", _COPY_AND_RUN, "sh", *words], stdin=text)
+        return Command(["/bin/sh", "-c", _COPY_AND_RUN, "sh", *words], text, variables)
 
 
 def _poll_fields(line: str) -> tuple[str, str | None, str, str]:
-    """Split a line of the form `ID [tag=TAG] STATE [REASON]`."""
+    """Split a line of the form `ID [tag=TAG] STATE [REASON]`. The state is put in lower case."""
     job_id, *rest = line.split()
     tag = rest.pop(0).removeprefix("tag=") if rest and rest[0].startswith("tag=") else None
     state, *reason = rest or [""]
-    return job_id, tag, state, " ".join(reason)
+    return job_id, tag, state.lower(), " ".join(reason)

@@ -8,14 +8,13 @@ from dataclasses import replace
 from typing import ClassVar
 
 from adapters import base, launch_program, slurm_signals
-from adapters.base import Adapter, BatchJob, Phase, Sighting, unparsable
+from adapters.base import BatchJob, BatchSystemAdapter, Phase, Sighting, unparsable
 from adapters.commands import Command, Reply, VariableFilter
 from adapters.errors import Unavailable, Unsupported
 from adapters.slurm_ids import by_cluster, cluster_option, clusters_in, join_id, split_id
 from adapters.tags import SubmittedJob, has_tag
-from adapters.units import megabytes_in, minutes, seconds_in, whole_minutes_in
+from adapters.units import megabytes_in, minutes, usage_in, whole_minutes_in
 from gram.queues import ComputeNode, Queue
-from gram.usage import Usage
 
 _ENDED_BY_SLURM = {
     "TIMEOUT": base.OVER_WALL_TIME,
@@ -49,18 +48,13 @@ _EXPORT_NONE = re.compile(r"--export[= ] *NONE\b", re.IGNORECASE)
 _OTHER_MEMORY = re.compile(r"\s--mem(?:-per-gpu)?[= ] *\S+")
 
 
-class Slurm(Adapter):
+class Slurm(BatchSystemAdapter):
     title = "Slurm"
-    honours = frozenset(
-        {*base.CLASSIC, *base.MAIL, "name", "priority", "gpus", "min_disk", "licenses"}
-        | {"reservation", "start_time", "requeue"}
-    )
-    enforces = ("max_wall_time", "max_memory")
+    honours = base.COMMON | {"min_disk"}
     directive_prefix = "#SBATCH"
     id_variable = "SLURM_JOB_ID"
     busy = "(Max|Grp)Submit|standby mode|Zero Bytes|[Pp]rotocol authentication error|Munge"
     _ceilings: ClassVar = {"priority": 0}
-    _reports_kills = True
     _has_one_memory_figure = True
     # These variables set options and filters, or describe a job in which the site itself runs.
     _unwanted_variables = VariableFilter(
@@ -156,9 +150,8 @@ class Slurm(Adapter):
         for cluster, numbers in by_cluster(ids).items():
             # Given one id that it does not know, squeue fails. Given two, it leaves them out.
             if len(numbers) > 1:
-                sightings |= _select_jobs(
-                    numbers, self._queue(cluster, f"--jobs={','.join(numbers)}")
-                )
+                listed = self._queue(cluster, f"--jobs={','.join(numbers)}")
+                sightings |= _select_jobs(numbers, listed)
             missing = [number for number, job_id in numbers.items() if job_id not in sightings]
             # Only scontrol says explicitly that a job is unknown. If it knows the newest missing
             # job, then squeue cannot be trusted, and scontrol must list all jobs.
@@ -172,9 +165,9 @@ class Slurm(Adapter):
         """Return the ids and sightings from `scontrol show job`, for one job or for all."""
         words = "scontrol", *cluster_option(cluster), "--oneliner", "show", "job", *number
         reply = self.run(*words, check=False)
+        if reply.status and "Invalid job id" in reply.complaint:
+            return []
         if reply.status:
-            if "Invalid job id" in reply.complaint:
-                return []
             raise Unavailable(reply.complaint)
         if not (lines := re.findall(r"(?m)^JobId=.* JobState=.*", reply.stdout)):
             raise unparsable("scontrol", reply.stdout)
@@ -226,16 +219,13 @@ class Slurm(Adapter):
         words = "sacct", *cluster, "-nP", "--duplicates", "-j", number, "-o", _SACCT_COLUMNS
         text = self._run(Command(words, environment={"SLURM_TIME_FORMAT": "%s"})).stdout
         runs = map(_accounting_rows, re.split(rf"(?m)^(?={number}\|)", text)[1:])
-        job_runs = [
-            rows for rows in runs if rows and _is_record_of(self._jobs_in_call[job_id], rows[0])
-        ]
+        job = self._jobs_in_call[job_id]
+        job_runs = [rows for rows in runs if rows and _is_record_of(job, rows[0])]
         if not job_runs:
             return None  # this also happens if the cluster keeps no accounting records
         _, state, exit_code, wall, cpu, *_ = job_runs[-1][0]
         peak = max(megabytes_in(step[5]) or 0 for step in job_runs[-1]) or None
-        usage = Usage(
-            wall_seconds=seconds_in(wall), cpu_seconds=seconds_in(cpu), peak_megabytes=peak
-        )
+        usage = usage_in(wall, cpu, peak)
         if state == "CANCELLED":  # a person's cancel is "CANCELLED by UID"
             return Sighting(Phase.FAILED, f"Slurm itself lost or removed the job ({state})", usage)
         record = self._to_sighting(state.partition(" ")[0], exit_code, "")

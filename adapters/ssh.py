@@ -123,14 +123,14 @@ class SshShell:
         channel, response = self._open({"script": script, "seconds": seconds})
         channel.close()
         stdout, stderr = (response[key].partition(_START_MARKER)[2] for key in ("stdout", "stderr"))
-        if response["status"] is None:
+        status = response["status"]
+        if status is None:
             raise limit_exceeded(
                 name_of(command), seconds, os.fsencode(stdout), os.fsencode(stderr)
             )
         if _START_MARKER not in response["stdout"]:
-            message = Reply(response["status"], response["stdout"], response["stderr"]).complaint
+            message = Reply(status, response["stdout"], response["stderr"]).complaint
             raise Unavailable(f"{self._host} could not run /bin/sh ({message})")
-        status = response["status"]
         reply = Reply(_CRASHES.get(status, status), stdout, stderr)
         if reply.status == _NOT_FOUND:
             raise NotInstalled(f"{command.words[0]} on {self._host}", reply.complaint)

@@ -8,7 +8,7 @@ from typing import ClassVar
 from adapters.base import OVER_CPU_TIME, OVER_MEMORY, OVER_WALL_TIME, Adapter, BatchJob
 from adapters.commands import Command
 from adapters.errors import NotInstalled
-from adapters.pbs import OpenPbs, time_zone_for
+from adapters.pbs import OpenPbs
 from adapters.units import megabytes_in, shares
 from gram.queues import ComputeNode
 
@@ -20,15 +20,11 @@ class Torque(OpenPbs):
     _pbsdsh_options = ""
     _gpus_field = "gpus"
     _history_flag = "-f"  # Torque's -x means XML, and -f lists the ended jobs that it still keeps
-    _limits: ClassVar[Mapping[int, str]] = {
-        -11: OVER_WALL_TIME,
-        -12: OVER_CPU_TIME,
-        -10: OVER_MEMORY,
-    }
+    _limits: ClassVar = {-11: OVER_WALL_TIME, -12: OVER_CPU_TIME, -10: OVER_MEMORY}
 
     def submit_command(self, job: BatchJob) -> Command:
         """Submit the script on standard input, since Torque does not accept a command."""
-        return Command(["qsub", *self._options(job)], job.script, time_zone_for(job))
+        return Command(["qsub", *self._options(job)], job.script, job._time_zone)
 
     def _directives_in_file(self, job: BatchJob) -> Sequence[str]:
         return job.directives

@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
+from gram.usage import Usage
+
 T = TypeVar("T")
 
 _IDS_PER_COMMAND = 2500
@@ -42,6 +44,13 @@ def megabytes_in(text: str | None) -> float | None:
     if not (match := _SIZE.fullmatch((text or "").strip())):
         return None
     return float(match[1]) * 1024.0 ** (" kmgt".index(match[2].lower() or " ") - 2)
+
+
+def usage_in(wall: str | None, cpu: str | None, peak_megabytes: float | None) -> Usage:
+    """Return a job's usage, given its wall time and CPU time as a scheduler prints them."""
+    return Usage(
+        wall_seconds=seconds_in(wall), cpu_seconds=seconds_in(cpu), peak_megabytes=peak_megabytes
+    )
 
 
 def shares(count: int, hosts: int) -> list[tuple[int, int]]:

@@ -82,8 +82,7 @@ class RoutingTable:
 class MessageReader:
     """A parser for a stream of JSON lines, each with the name and the text of a message."""
 
-    def __init__(self) -> None:
-        self._rest = b""
+    _rest = b""  # the start of a line that is not complete yet
 
     def feed(self, data: bytes) -> Messages:
         """Return the messages that `data` completes. Raise `ValueError` if one is malformed."""
@@ -97,7 +96,5 @@ class MessageReader:
 
 def in_batches(messages: Messages) -> Iterator[Messages]:
     pairs = list(messages.items())
-    return (
-        dict(pairs[start : start + MAX_BATCH_SIZE])
-        for start in range(0, len(pairs), MAX_BATCH_SIZE)
-    )
+    for start in range(0, len(pairs), MAX_BATCH_SIZE):
+        yield dict(pairs[start : start + MAX_BATCH_SIZE])

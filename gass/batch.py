@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
 
 from gass.copier import Copier, SourceNotAFile, Transfer
@@ -36,25 +36,19 @@ class _FolderToList:
     depth: int = 0
 
 
+@dataclass
 class Batch:
     """A set of transfers. The first failure stops the others, unless `keeps_going` is set."""
 
-    def __init__(
-        self,
-        copier: Copier,
-        copy: Callable[[Transfer], object] | None = None,
-        *,
-        keeps_going: bool = False,
-        recurses: bool = True,
-    ) -> None:
-        """Prepare a batch. If `copy` is given, it copies each file in place of `copier.copy`."""
-        self._copier, self._copy = copier, copy or copier.copy
-        self._keeps_going, self._recurses = keeps_going, recurses
-        self._failures: list[TransferFailure] = []
-        self._folders: list[_FolderToList] = []
-        self._files: list[Transfer] = []
-        self._sources: dict[Url, Url] = {}
-        self._entry_count = 0
+    _copier: Copier
+    _copy: Callable[[Transfer], object] | None = None  # copies each file in place of `Copier.copy`
+    keeps_going: bool = False
+    recurses: bool = True
+    _failures: list[TransferFailure] = field(default_factory=list)
+    _folders: list[_FolderToList] = field(default_factory=list)
+    _files: list[Transfer] = field(default_factory=list)
+    _sources: dict[Url, Url] = field(default_factory=dict)
+    _entry_count: int = 0
 
     def run(self, pairs: Iterable[Transfer]) -> list[TransferFailure]:
         """Copy all pairs, and return the failures.
@@ -81,7 +75,7 @@ class Batch:
 
     def _fail(self, pair: Transfer, error: OSError) -> None:
         self._failures.append(TransferFailure(pair, error.with_traceback(None)))
-        if not self._keeps_going:
+        if not self.keeps_going:
             self._copier.retry_policy.stop.set()
 
     def _run_group(self, pairs: list[Transfer]) -> None:
@@ -115,7 +109,7 @@ class Batch:
         """Copy a file. If the source turns out to be a folder or a pattern, queue its listing."""
         named = _with_file_name(pair)
         try:
-            self._copy(named)
+            (self._copy or self._copier.copy)(named)
         except SourceNotAFile as error:
             may_be_several = not pair.checksum and not pair.inside
             if may_be_several and error.is_folder:
@@ -149,7 +143,7 @@ class Batch:
             child = Transfer(*urls, None, entry.is_executable, entry.size, top)
             if not entry.is_folder:
                 self._files.append(child)
-            elif self._recurses and as_folder(child.source) != top:  # Skip the copy itself.
+            elif self.recurses and as_folder(child.source) != top:  # Skip the copy itself.
                 self._folders.append(_FolderToList(child, depth=folder.depth + 1))
 
     def _in_parallel(self, items: Sequence[T], work: Callable[[T], object]) -> None:

@@ -27,11 +27,8 @@ def fetch_once(cache: Cache, copier: Copier, transfer: Transfer, counted_as: Url
         latest = copier.stat(source)
     settled_at = _settled_at(source, latest)
     # Each command serves its files under a different URL, so a unique version is a better key.
-    name = (
-        latest.version
-        if isinstance(latest, FileStat) and latest.is_unique
-        else unmasked_text(source)
-    )
+    is_unique = isinstance(latest, FileStat) and latest.is_unique
+    name = latest.version if is_unique else unmasked_text(source)
     with cache.source(name, str(transfer.checksum)) as record_file:
         cached = SourceRecord.read(record_file)
         is_fresh = cached and _is_fresh(cached, latest, requested_at, bool(transfer.checksum))

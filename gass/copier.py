@@ -157,10 +157,8 @@ class _CopyAttempt:
             with reader._download(source, partial_size, version) as download:
                 entry = download.entry
                 is_stream = isinstance(entry, FileStat) and entry.is_stream
-                is_stdout = is_console(destination) or (
-                    not destination.host and destination.path == STDOUT
-                )
-                self.state.is_repeatable = not (is_stream or is_stdout)
+                is_stdout = not destination.host and destination.path == STDOUT
+                self.state.is_repeatable = not (is_stream or is_stdout or is_console(destination))
                 if step and not step.is_done and not download.offset:
                     writer._abandon(destination)  # Remove old data before the journal is updated.
                 self._record(exact_version(entry))

@@ -6,7 +6,7 @@ import os
 import re
 import stat
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
@@ -80,8 +80,7 @@ def atomic_write(
         return
     target = os.path.realpath(path) if is_link else os.fspath(path)
     partial = os.path.join(os.path.dirname(target), partial_name(path, writer))
-    with suppress(FileNotFoundError):
-        os.unlink(partial)
+    Path(partial).unlink(missing_ok=True)
     try:
         old_mode = None if old is None else stat.S_IMODE(old)
         with _create(partial, old_mode if mode is None else mode, path) as file:
@@ -92,8 +91,7 @@ def atomic_write(
             yield file
         rename(partial, target)
     except BaseException:
-        with suppress(FileNotFoundError):
-            os.unlink(partial)
+        Path(partial).unlink(missing_ok=True)
         raise
 
 

@@ -23,6 +23,7 @@ from gass.storage import (
     TransferError,
     as_connection_errors,
     listed_status,
+    skip_start,
     too_many_files,
 )
 from gram.locations import Url, child_of
@@ -102,9 +103,7 @@ class FtpStorage(FileSystem):
         except ftplib.Error as error:
             if not isinstance(error, ftplib.error_perm):
                 self.close()  # Later replies might be matched with the wrong commands.
-            raise reply_error(
-                str(error), is_temporary=isinstance(error, ftplib.error_temp)
-            ) from None
+            raise reply_error(error) from None
 
     def _path(self, url: Url) -> str:
         """Return the path to send. As in Globus it is absolute, and `/~/` is the login folder."""
@@ -133,10 +132,8 @@ class FtpStorage(FileSystem):
                 host, port = ftplib.parse229(control.sendcmd("EPSV"), (peer,))
             else:
                 host, port = ftplib.parse227(control.sendcmd("PASV"))
-            host = self._data_host(host, peer)
-            with self._access.connect(
-                replace(url, host=host, port=port), is_checked=host == peer
-            ) as data:
+            data_url = replace(url, host=self._data_host(host, peer), port=port)
+            with self._access.connect(data_url, is_checked=data_url.host == peer) as data:
                 if offset:
                     with _resuming_at(offset):
                         control.sendcmd(f"REST {offset}")
@@ -176,7 +173,7 @@ class FtpStorage(FileSystem):
             try:
                 lines = control.sendcmd(f"MLST {self._path(url)}").split("\n")
             except ftplib.error_perm as error:
-                raise lookup_error(str(error)) from None
+                raise lookup_error(error) from None
         return next((line.strip() for line in lines[1:-1]), "")
 
     def _folder_id(self, folder: Url) -> str:
@@ -203,7 +200,7 @@ class FtpStorage(FileSystem):
                     control.cwd(path)
                     return FileStat(is_folder=True)
                 if str(error).startswith("550"):
-                    raise lookup_error(str(error)) from None
+                    raise lookup_error(error) from None
                 size = None
             modified = ""
             with suppress(ftplib.error_perm):
@@ -214,10 +211,7 @@ class FtpStorage(FileSystem):
     def read(self, url: Url, offset: int) -> Iterator[bytes]:
         skipped = 0 if self._can_restart(url) else offset
         with self._data_connection(url, "RETR", offset - skipped) as wire:
-            for chunk in _receive_all(wire):
-                if skipped < len(chunk):
-                    yield chunk[skipped:]
-                skipped = max(0, skipped - len(chunk))
+            yield from skip_start(_receive_all(wire), skipped)
 
     def list(self, folder: Url) -> dict[str, FileStat]:
         if not self.stat(folder).is_folder:
@@ -268,7 +262,7 @@ class FtpStorage(FileSystem):
                 with suppress(FileNotFoundError):
                     if self.stat(folder).is_folder:
                         return
-                raise lookup_error(str(error)) from None
+                raise lookup_error(error) from None
 
     def close(self) -> None:
         if self._control:
@@ -318,7 +312,7 @@ class FtpStorage(FileSystem):
             try:
                 control.delete(self._path(url))
             except ftplib.error_perm as error:
-                raise lookup_error(str(error)) from None
+                raise lookup_error(error) from None
 
 
 class _DataConnectionError(ConnectionError):
@@ -343,19 +337,14 @@ def _resuming_at(offset: int) -> Iterator[None]:
     try:
         yield
     except (ftplib.error_perm, ftplib.error_temp) as error:
-        converted = reply_error(str(error), is_temporary=isinstance(error, ftplib.error_temp))
-        if offset and (is_forbidden(str(error)) or isinstance(converted, TransferError)):
+        if offset and (is_forbidden(str(error)) or isinstance(reply_error(error), TransferError)):
             raise CannotResume(describe_reply(str(error))) from None
         raise
 
 
 def _receive_all(wire: ByteStream) -> Iterator[bytes]:
-    while True:
-        with _on_data_connection():
-            chunk = wire.receive()
-        if not chunk:
-            return
-        yield chunk
+    with _on_data_connection():
+        yield from iter(wire.receive, b"")
 
 
 def _read_final_reply(control: FtpControl) -> None:

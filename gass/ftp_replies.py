@@ -1,6 +1,7 @@
 """The meaning of FTP error replies. Their codes say too little, so their text is matched."""
 
 import errno
+import ftplib
 import re
 
 from gass.storage import TransferError
@@ -10,6 +11,7 @@ _PERMANENT = re.compile(
     "no space|quota|too large|not enough|insufficient|writing to local", re.IGNORECASE
 )
 _NOT_FOUND = re.compile("no such file|not found|not exist|not a directory", re.IGNORECASE)
+_BROKEN = re.compile("broken pipe|connection (reset|refused)|timed out|end of file", re.IGNORECASE)
 _FORBIDDEN = re.compile(
     "^502|denied|forbidden|not (permitted|allowed|supported|implemented)", re.IGNORECASE
 )
@@ -27,28 +29,28 @@ def describe_reply(reply: str) -> str:
     return "the server replied " + printable(cause.encode("latin-1").decode(errors="replace")[:300])
 
 
-def reply_error(reply: str, *, is_temporary: bool) -> OSError:
+def reply_error(error: ftplib.Error) -> OSError:
     """Return the exception for an error reply.
 
     GridFTP replies 500 to nearly everything, and other servers reply 451 when their disk is full.
     """
+    reply = str(error)
     if _NOT_FOUND.search(reply):
         return FileNotFoundError(errno.ENOENT, f"the path was not found ({describe_reply(reply)})")
     if "Transfer aborted. Input/output error" in reply:  # ProFTPD says this after a short write.
         return TransferError(f"{describe_reply(reply)}; its disk may be full")
-    has_broken = re.search(
-        "(?i)broken pipe|connection (reset|refused)|timed out|end of file", reply
-    )
-    if (is_temporary or has_broken) and not _PERMANENT.search(reply):
+    is_temporary = isinstance(error, ftplib.error_temp) or _BROKEN.search(reply)
+    if is_temporary and not _PERMANENT.search(reply):
         return ConnectionError(describe_reply(reply))
     return TransferError(describe_reply(reply))
 
 
-def lookup_error(reply: str) -> OSError:
+def lookup_error(error: ftplib.error_perm) -> OSError:
     """Return the exception for a failed look-up. Most servers report a missing file as just 550."""
+    reply = str(error)
     if "denied" in reply.lower():
         return PermissionError(errno.EACCES, describe_reply(reply))
     if reply.startswith("550") and not _NOT_FOUND.search(reply):
         message = f"the path was not found, or you may not read it ({describe_reply(reply)})"
         return FileNotFoundError(errno.ENOENT, message)
-    return reply_error(reply, is_temporary=False)
+    return reply_error(error)

@@ -77,12 +77,8 @@ class RetryPolicy:
             seconds = self.seconds if is_reached else min(self.seconds, self.unreached_seconds)
             left = state.progress_at + seconds - time.monotonic()
             keeps_failing = self._failed_files[servers] and state.failures
-            if (
-                keeps_failing
-                or not state.is_repeatable
-                or state.failures >= self.retries
-                or left <= retry_after
-            ):
+            is_at_limit = state.failures >= self.retries or left <= retry_after
+            if keeps_failing or is_at_limit or not state.is_repeatable:
                 break
             meter.retry_reason = cause
             if self.stop.wait(min(max(self._pause(state.failures), retry_after), left)):

@@ -111,9 +111,7 @@ def is_own(text: str) -> bool:
     import psutil  # It is slow to import, and commands that stage nothing do not need it.
 
     interfaces = psutil.net_if_addrs().values()
-    return any(
-        _address_in(item.address) == address for interface in interfaces for item in interface
-    )
+    return address in (_address_in(item.address) for items in interfaces for item in items)
 
 
 def _matches(entry: str, name: str, address: _Address | None) -> bool:

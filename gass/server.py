@@ -162,11 +162,7 @@ class FileServer:
 
         # If the folder may be read, all its entries are listed. A forbidden one is refused on GET.
         is_readable = self.may_read(path)
-        entries = (
-            {name: entry.status for name, entry in saved.entries.items()}
-            if saved
-            else listing_of(path)
-        )
+        entries = saved.listing if saved else listing_of(path)
         listed = {
             name: status
             for name, status in entries.items()

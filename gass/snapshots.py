@@ -34,6 +34,10 @@ class SavedEntry:
             yield from entry.walk(path / name)
 
     @property
+    def listing(self) -> dict[str, FileStat]:
+        return {name: entry.status for name, entry in self.entries.items()}
+
+    @property
     def sent_status(self) -> FileStat:
         """The status to send. A copy's version is a hash, since two edits may have one time."""
         if self.content is None:
@@ -95,11 +99,9 @@ class SnapshotStore:
                 with suppress(OSError):  # The transfer will report the error.
                     if saved := self._save(path, status_of(path), 0, pattern):
                         earlier = roots.get(path, saved).entries
-                        roots[path] = (
-                            saved
-                            if earlier is saved.entries
-                            else replace(saved, entries={**earlier, **saved.entries})
-                        )
+                        if earlier is not saved.entries:
+                            saved = replace(saved, entries={**earlier, **saved.entries})
+                        roots[path] = saved
             return self._register(roots) if roots else None
 
     def _register(self, roots: dict[Path, SavedEntry]) -> InputSnapshot:

@@ -283,6 +283,14 @@ class FileSystem(Storage):
         return child_of(parent_of(self._resolved(url)), name)
 
 
+def skip_start(chunks: Iterable[bytes], count: int) -> Iterator[bytes]:
+    """Yield the chunks without their first `count` bytes."""
+    for chunk in chunks:
+        if count < len(chunk):
+            yield chunk[count:]
+        count = max(0, count - len(chunk))
+
+
 def can_resume(entry: Entry, offset: int, version: str) -> bool:
     return bool(version) and exact_version(entry) == version and offset < (entry.size or 0)
 

@@ -1,11 +1,11 @@
 """The storage class for each scheme, and a pool of open connections."""
 
-import importlib
+import pkgutil
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from typing import Self, cast
+from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import cast
 
 from gass.access import StorageAccess
 from gass.local import LocalStorage
@@ -24,7 +24,7 @@ _REMOTE = {
 _Factory = Callable[[], Storage]
 
 
-class StoragePool:
+class StoragePool(AbstractContextManager["StoragePool"]):
     """A thread-safe pool of storage connections."""
 
     def __init__(self, access: StorageAccess, local_schemes: Mapping[str, _Factory] = {}) -> None:
@@ -58,14 +58,11 @@ class StoragePool:
             return load_plugin(plugin)
         if url.scheme not in _REMOTE:
             return WebStorage
-        module, _, name = _REMOTE[url.scheme].partition(":")
+
         try:
-            return cast(_Factory, getattr(importlib.import_module(module), name))
+            return cast(_Factory, pkgutil.resolve_name(_REMOTE[url.scheme]))
         except ImportError as error:
             raise TransferError(f"{url.scheme} cannot be used here ({error})") from None
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         for idle in self._idle.values():

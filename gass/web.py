@@ -19,6 +19,7 @@ from gass.storage import (
     TransferError,
     can_resume,
     folder_error,
+    skip_start,
 )
 from gass.web_connection import REDIRECTS, HttpError, NoResponse, WebConnection
 from gram.locations import WEB_SCHEMES, Url, as_folder, parse_url, unmasked_text
@@ -28,8 +29,6 @@ MAX_REDIRECTS = 10
 
 _CONTINUE_SECONDS = 3.0  # how long to wait for a server to accept or redirect an upload
 _UNCOMPRESSED = {"Accept-Encoding": "identity"}
-
-_Exchange = tuple[WebConnection, h11.Response, Url]
 
 
 class WebStorage(Storage):
@@ -49,8 +48,8 @@ class WebStorage(Storage):
         return _status(connection, response)
 
     def read(self, url: Url, offset: int) -> Iterator[bytes]:
-        with self._download(url) as download:
-            yield from download.chunks
+        """Yield the bytes from `offset` on. Only `_download` asks the server for a range."""
+        yield from skip_start(self._get_all(url).chunks, offset)
 
     @contextmanager
     def _download(self, url: Url, offset: int = 0, version: str = "") -> Iterator[OpenDownload]:
@@ -151,7 +150,7 @@ class WebStorage(Storage):
 
     def _request(
         self, method: str, url: Url, headers: Mapping[str, str], body: bytes = b""
-    ) -> _Exchange:
+    ) -> tuple[WebConnection, h11.Response, Url]:
         """Send a request and follow redirects. Return the connection, response and final URL."""
         target = url
         for _ in range(MAX_REDIRECTS + 1):
@@ -185,14 +184,9 @@ class WebStorage(Storage):
         location = (dict(response.headers).get(b"location") or b"").partition(b"#")[0]
         text, redirect = location.decode("utf-8", "surrogateescape"), None
         with suppress(ValueError):
-            redirect = parse_url(
-                re.sub(r"^\w+://[^/?]*(?=\?|$)", r"\g<0>/", urljoin(unmasked_text(target), text))
-            )
-        if (
-            not isinstance(redirect, Url)
-            or redirect.scheme not in WEB_SCHEMES
-            or is_relayed(redirect)
-        ):
+            absolute = urljoin(unmasked_text(target), text)
+            redirect = parse_url(re.sub(r"^\w+://[^/?]*(?=\?|$)", r"\g<0>/", absolute))
+        if not isinstance(redirect, Url) or not _is_direct_web_url(redirect):
             raise TransferError(
                 f"the server redirects to {quoted(text.partition('?')[0])}, which is not a web URL"
             )
@@ -230,6 +224,10 @@ def _status(connection: WebConnection, response: h11.Response) -> FileStat:
         tick=1.0 if tick is None else min(tick / 1000, 2.0),
         is_unique=tick is not None,
     )
+
+
+def _is_direct_web_url(url: Url) -> bool:
+    return url.scheme in WEB_SCHEMES and not is_relayed(url)
 
 
 def _origin(url: Url) -> object:

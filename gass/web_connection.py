@@ -172,11 +172,9 @@ class WebConnection:
                 with self._connect_for_tls(access, url) as connection:
                     if not self._must_be_owner:  # DNS may have returned another address.
                         return _open_public(connection, url, error)
-            if self._must_be_owner and not self._has_expired:
-                raise own_host_error(url) from None
-            raise (
-                TransferError(PROXY_EXPIRED) if self._has_expired else trust_error(error)
-            ) from None
+            if self._has_expired:
+                raise TransferError(PROXY_EXPIRED) from None
+            raise (own_host_error(url) if self._must_be_owner else trust_error(error)) from None
         except ConnectionError as error:
             raise self._explain(error) from None
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import NoReturn
 
 from gram.errors import Code, GramError
-from rsl.errors import did_you_mean, quoted
+from rsl.errors import choice_hint, did_you_mean, quoted
 from rsl.tree import Boolean, Literal, Relation, Request, Sequence, Value, canonical
 
 # Each attribute, with the error code for an invalid value.
@@ -177,8 +177,7 @@ class Attributes:
         if (text := self.text(name)) is None:
             return None
         if text.strip().lower() not in choices:
-            hint = did_you_mean(text, choices) or f"; choose from {', '.join(choices)}"
-            self.refuse(name, f"cannot be {quoted(text)}{hint}")
+            self.refuse(name, f"cannot be {quoted(text)}{choice_hint(text, choices)}")
         return text.strip().lower()
 
     def flag(self, name: str) -> bool:
@@ -189,9 +188,8 @@ class Attributes:
         if (text := self.text(name)) is None:
             return None
         if not re.fullmatch(r"\s*[-+]?[0-9]{1,9}\s*", text):
-            unit = (
-                "megabytes, with no unit" if name.endswith(("memory", "disk")) else "up to 9 digits"
-            )
+            is_size = name.endswith(("memory", "disk"))
+            unit = "megabytes, with no unit" if is_size else "up to 9 digits"
             self.refuse(name, f"is {quoted(text)}; give a whole number of {unit}", code)
         if int(text) < minimum:
             self.refuse(name, f"is {int(text)}; give {minimum} or more")

@@ -52,8 +52,7 @@ def new_digest(algorithm: str) -> Digest:
 
 
 class _Adler32:
-    def __init__(self) -> None:
-        self._sum = zlib.adler32(b"")
+    _sum = zlib.adler32(b"")
 
     def update(self, data: bytes, /) -> None:
         self._sum = zlib.adler32(data, self._sum)

@@ -1,6 +1,7 @@
 """The contacts (addresses) of services, jobs and callbacks."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -29,6 +30,11 @@ _CALLBACK = re.compile(rf"https://{HOST}:(?P<port>\d{{1,5}})(?P<path>/[!-~]{{0,1
 
 def host_and_port(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def find_service(name: str, services: Collection[str]) -> str:
+    """Return the service that a lower-case name means, with or without "jobmanager-", or ""."""
+    return next((full for full in (name, f"{DEFAULT_SERVICE}-{name}") if full in services), "")
 
 
 def _match(pattern: re.Pattern[str], text: str) -> re.Match[str] | None:

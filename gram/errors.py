@@ -23,10 +23,7 @@ class Code(enum.IntEnum):
     IO = 3, "the site could not read or write a file"
     NO_DIRECTORY = 4, "the job's directory was not found"
     NO_EXECUTABLE = 5, "the executable was not found"
-    NOT_AUTHORIZED = (
-        7,
-        "permission denied; ask the site's admin to map your identity",
-    )
+    NOT_AUTHORIZED = 7, "permission denied; ask the site's admin to map your identity"
     USER_CANCELLED = 8, "the job's owner cancelled it"
     SYSTEM_CANCELLED = 9, "the site stopped the job"
     CONNECTION_BROKE = 10, "the connection was lost"

@@ -79,10 +79,8 @@ class FileAttributes:
 
     def _check_cache_name(self, name: str, location: Location) -> Location:
         """Return the location, but refuse a cache URL that is neither a stream nor a safe path."""
-        if (
-            isinstance(location, CacheUrl)
-            and not location.job_stream
-            and not is_safe_path(location.key)
+        if isinstance(location, CacheUrl) and not (
+            location.job_stream or is_safe_path(location.key)
         ):
             hint = f"write {CACHE_SCHEME}://NAME, with no empty part and no .."
             self._refuse(name, f"cannot use {quoted(location.name)}; {hint}")

@@ -209,18 +209,6 @@ def _transfers(elements: list[_Element]) -> Iterator[tuple[_Element, _Element]]:
             source = transfer.only("sourceUrl", "destinationUrl", *_IGNORED_OPTIONS)
             yield source, transfer.only("destinationUrl", "sourceUrl", *_IGNORED_OPTIONS)
 
-    def _url(element: _Element) -> Text:
-        text = re.sub(_FILE_URL, lambda match: f"file://{match[1] or '/'}", element.text())
-        return element.value(text)
-
-    def _path(element: _Element) -> Text:
-        text = element.text()
-        if match := re.fullmatch(f"{_FILE_URL}(.*)", text):
-            return element.value((match[1] or "/") + decode_path(match[2]))
-        if is_url(text):
-            element.refuse("is a file at the site; write it as file:///path")
-        return element.value()
-
 
 def _url(element: _Element) -> Text:
     text = re.sub(_FILE_URL, lambda match: f"file://{match[1] or '/'}", element.text())

@@ -1,7 +1,7 @@
 """Errors in RSL text, and helpers that put a user's text safely into a message."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 _LONGEST_QUOTATION = 200
 
@@ -67,3 +67,8 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 
     nearest = difflib.get_close_matches(folded, by_folded, n=1, cutoff=0.7)
     return f"; did you mean {quoted(by_folded[nearest[0]])}?" if nearest else ""
+
+
+def choice_hint(word: str, choices: Collection[str]) -> str:
+    """Return the end of a message that suggests the most similar choice, or else lists them all."""
+    return did_you_mean(word, choices) or f"; choose from {', '.join(choices)}"

@@ -13,6 +13,12 @@ from rsl.tree import Boolean, Concatenation, Literal, Relation, Request, Sequenc
 MAX_LENGTH = 1 << 20
 MAX_DEPTH = 100
 
+# The message for an unexpected ")", by the kind of the token before it.
+_UNEXPECTED_CLOSE = {
+    "OPERATOR": 'a value is missing; write an empty one as ""',
+    "OPEN": "these parentheses are empty; fill them or remove them",
+    "CLOSE": 'this ")" closes nothing; remove it',
+}
 _Production = Any  # PLY's YaccProduction
 
 
@@ -117,12 +123,8 @@ def _unexpected_token_message(tokens: Tokens) -> str:
         return 'unexpected "#"; write a comment as (* text *)'
     if previous_kind is None:
         return 'a request starts with "&", as in &(executable=/bin/date)'
-    if kind == "CLOSE" and previous_kind == "OPERATOR":
-        return 'a value is missing; write an empty one as ""'
-    if kind == "CLOSE" and previous_kind == "OPEN":
-        return "these parentheses are empty; fill them or remove them"
-    if kind == "CLOSE" and previous_kind == "CLOSE":
-        return 'this ")" closes nothing; remove it'
+    if kind == "CLOSE" and previous_kind in _UNEXPECTED_CLOSE:
+        return _UNEXPECTED_CLOSE[previous_kind]
     if kind == "BOOLEAN" and previous_kind == "CLOSE":
         return f"write {shown} only once, before its operands, as in &(a=1)(b=2)"
     if kind in ("BOOLEAN", "OPERATOR") and previous_kind != "OPEN":

@@ -25,10 +25,7 @@ def pretty(request: Request, indent: str = "") -> str:
 def as_json(request: Request) -> object:
     """Return an evaluated request as JSON data, with canonical attribute names."""
     if isinstance(request, Boolean):
-        return {
-            "op": request.operator,
-            "operands": [as_json(operand) for operand in request.operands],
-        }
+        return {"op": request.operator, "operands": list(map(as_json, request.operands))}
     values = [_json_value(value) for value in request.values]
     return {"attribute": request.name, "op": request.operator, "values": values}
 

@@ -47,6 +47,7 @@ _UNSUPPORTED_FILES = {
 }
 _LEFTOVER = re.compile(r".*(\.(dpkg-\w+|ucf-\w+|rpm(new|save|orig)|bak|old|orig|swp)|~)")
 _VOMS_LINE = re.compile(r'(?m)^\s*"?/[^"\n=]*/(Role=|\*)|^\s*"/[^"\n=]*"')
+_PER_ACCOUNT = re.compile(r"(~/|/.*\{account})[^$]*")
 _LOG_REASON = "gramway logs to stderr, and has an audit log"
 _UNSUPPORTED_REASONS = {
     **dict.fromkeys(
@@ -164,13 +165,8 @@ class Migration:
             (name for name in host_names(certificate) if "*" not in name), os.uname().nodename
         )
         for name, reason in _UNSUPPORTED_FILES.items():
-            path = folder / name
-            if path.exists() and (
-                any(path.iterdir())
-                if path.is_dir()
-                else re.search(r"(?m)^\s*[^#\s]", read_text(path, "surrogateescape"))
-            ):
-                self.not_migrated.append(f"{path}: {reason}")
+            if (folder / name).exists() and _has_entries(folder / name):
+                self.not_migrated.append(f"{folder / name}: {reason}")
         self._read_accounts(Path(str(self._general["grid_mapfile"])))
 
     def _read_accounts(self, mapfile: Path) -> None:
@@ -190,12 +186,10 @@ class Migration:
 
     def _read_services(self, gatekeeper: dict[str, str]) -> None:
         """Read each file in GRAM5's grid-services folder."""
-        configured = gatekeeper.get("GRID_SERVICES")
-        folder = (
-            self.source.resolve(configured)
-            if configured
-            else self.source.first_existing("etc/grid-services", "grid-services", "services")
-        )
+        if configured := gatekeeper.get("GRID_SERVICES"):
+            folder: Path | None = self.source.resolve(configured)
+        else:
+            folder = self.source.first_existing("etc/grid-services", "grid-services", "services")
         if not folder or not folder.is_dir():
             raise SiteError(
                 f"there is no {folder or self.source.root / 'etc/grid-services'}; {LOCATION_HINT}"
@@ -254,11 +248,7 @@ class Migration:
                     self._environment[name] = text
                 else:
                     self._skip(origin, flag, name, "give its value under [environment]")
-        elif (
-            flag == "-cache-location"
-            and self.shared
-            and re.fullmatch(r"(~/|/.*\{account})[^$]*", per_account)
-        ):
+        elif flag == "-cache-location" and self.shared and _PER_ACCOUNT.fullmatch(per_account):
             self._general["cache_folder"] = per_account
         elif flag == "-globus-job-dir" and self.shared and value.startswith("/"):
             self._skip(origin, flag, value, "jobs' folders are in ~/.gramway; see jobs_folder")
@@ -282,11 +272,10 @@ class Migration:
                     variables["PATH"] = ":".join([os.path.dirname(value), *folders])
             elif name in _VARIABLES and value != "undefined":
                 variables[name] = value
-            elif name in ("MPIEXEC", "MPIRUN") and os.path.isabs(value):
-                launcher = f"{shlex.quote(value)} {'-n' if name == 'MPIEXEC' else '-np'} {{count}}"
-                service["mpi_launcher"] = (
-                    launcher if name == "MPIEXEC" else service.get("mpi_launcher", launcher)
-                )
+            elif name == "MPIEXEC" and os.path.isabs(value):
+                service["mpi_launcher"] = f"{shlex.quote(value)} -n {{count}}"
+            elif name == "MPIRUN" and os.path.isabs(value):
+                service.setdefault("mpi_launcher", f"{shlex.quote(value)} -np {{count}}")
             elif (name, value) != ("CPU_PER_NODE", "1"):
                 self._skip(file, name, value)
         service |= {"command_environment": variables} if variables else {}
@@ -327,6 +316,13 @@ class Migration:
             + "\n\n".join(blocks)
             + "\n"
         )
+
+
+def _has_entries(path: Path) -> bool:
+    """True if a folder is not empty, or if a file has a line that is not a comment."""
+    if path.is_dir():
+        return any(path.iterdir())
+    return bool(re.search(r"(?m)^\s*[^#\s]", read_text(path, "surrogateescape")))
 
 
 def _is_port_range(text: str) -> bool:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from adapters.commands import LocalShell, Shell
-from adapters.errors import Refused, Unavailable, Unsupported
+from adapters.errors import Refused, Unavailable
 from adapters.scheduler import Scheduler
 from adapters.service import FORK, Service
 from adapters.ssh import SshShell
@@ -139,17 +139,12 @@ class SiteChecks:
 
     def _audit(self) -> str:
         settings = self._settings
-        will_be_created = (
-            settings.audit_log.parent == settings.state_folder
-            and not os.path.lexists(settings.audit_log)
-        )
-        if not (will_be_created or _run_as(self._gatekeeper, _can_append, settings.audit_log)):
+        path = settings.audit_log
+        will_be_created = path.parent == settings.state_folder and not os.path.lexists(path)
+        if not (will_be_created or _run_as(self._gatekeeper, _can_append, path)):
             name = self._gatekeeper.pw_name if self._gatekeeper else own_account().name
-            raise SiteError(
-                f"{name} cannot write {settings.audit_log}; "
-                "fix its permissions, or change audit_log"
-            )
-        return str(settings.audit_log)
+            raise SiteError(f"{name} cannot write {path}; fix its permissions, or change audit_log")
+        return str(path)
 
     def _port(self) -> str:
         settings, in_force = self._settings, settings_in_force(self._folder)
@@ -204,11 +199,8 @@ class SiteChecks:
         with suppress(NotServing):
             health = call(settings, "health")
             failing = (service for service in health["services"] if service["status"] == "failing")
-            errors = [
-                *health["faults"],
-                *(f"{service['name']}: {service['reason']}" for service in failing),
-            ]
-            if errors:
+            reasons = (f"{service['name']}: {service['reason']}" for service in failing)
+            if errors := [*health["faults"], *reasons]:
                 raise SiteError(errors[0])
         if all(drain_reason(settings, name) is not None for name in settings.services):
             raise SiteError(ALL_ARE_DRAINED)
@@ -217,9 +209,8 @@ class SiteChecks:
 
 def _run_as(entry: pwd.struct_passwd | None, function: Callable[..., T], *arguments: object) -> T:
     """Call a function in a child process, under the given account if there is one."""
-    with ProcessPoolExecutor(
-        1, multiprocessing.get_context("fork"), _start_child, (entry,)
-    ) as child:
+    context = multiprocessing.get_context("fork")
+    with ProcessPoolExecutor(1, context, _start_child, (entry,)) as child:
         return child.submit(function, *arguments).result()
 
 
@@ -253,7 +244,7 @@ def _query_scheduler(service: Service, account: str, sample: Admitted | None) ->
         except Unavailable as error:
             hint = "check that the scheduler is up, and the service's command_environment"
             return f"its scheduler cannot be asked as {account}: {error}; {hint}"
-        except (Refused, Unsupported) as error:
+        except Refused as error:
             hint = "fix the cause, or give the service `defaults` that the scheduler accepts"
             return f"its scheduler would refuse a plain job of {account}: {error}; {hint}"
     return ""

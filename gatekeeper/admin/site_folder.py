@@ -25,17 +25,6 @@ from gsi.ca import CertificateAuthority
 from gsi.listener import listen
 from rsl.errors import quoted
 
-_SETTINGS_TEMPLATE = """\
-# Every setting is described in gramway's docs/settings.md. After a change: gramway admin reload
-format = {format}
-shared = {shared}
-
-# To serve other machines, set `host` to this machine's name and `listen` to "0.0.0.0".
-host = "localhost"
-listen = "127.0.0.1"
-port = {port}
-{default}{services}"""
-
 PATH = ("/usr/local/bin", "/usr/bin", "/bin")
 # For each scheduler: one of its commands, and a pattern for the variables that its commands need.
 _SCHEDULER_ENVIRONMENTS = {
@@ -66,13 +55,16 @@ def create(
     sections = "".join(
         _service_section(name, adapter, shared) for name, adapter in adapters.items()
     )
-    text = _SETTINGS_TEMPLATE.format(
-        format=FORMAT,
-        shared=str(shared).lower(),
-        port=port or free_port(),
-        default=default,
-        services=sections,
-    )
+    text = f"""\
+# Every setting is described in gramway's docs/settings.md. After a change: gramway admin reload
+format = {FORMAT}
+shared = {toml_value(shared)}
+
+# To serve other machines, set `host` to this machine's name and `listen` to "0.0.0.0".
+host = "localhost"
+listen = "127.0.0.1"
+port = {port or free_port()}
+{default}{sections}"""
     with standard_umask():
         make_folder(folder, shared=shared)
         (folder / FILE_NAME).write_text(text)
@@ -102,12 +94,10 @@ def _issue_first_credentials(settings: Settings) -> None:
     authority.install(settings.trust_folder)
     authority.credential.save(settings.folder / "ca.pem")
     settings.grid_mapfile.write_text('# "IDENTITY" account\n')
-    account = own_account().name
+    account = _sudo_account(settings) if settings.shared else own_account().name
     with ThreadPoolExecutor() as pool:  # Making keys takes nearly all of the time.
         host = pool.submit(authority.issue_host, _host_names())
-        issue_user(
-            settings, authority, FIRST_USER, _sudo_account(settings) if settings.shared else account
-        )
+        issue_user(settings, authority, FIRST_USER, account)
         save_pair(host.result(), settings.host_certificate, settings.host_key)
 
 
@@ -117,9 +107,8 @@ def _make_gatekeeper_account() -> None:
     options = ["--system", "--user-group", "--home-dir", "/nonexistent", "--shell", "/bin/false"]
     useradd = shutil.which("useradd", path="/usr/sbin:/sbin:/usr/bin") or "useradd"
     if uid_of(GATEKEEPER_ACCOUNT) is None:
-        result = subprocess.run(
-            [useradd, *options, GATEKEEPER_ACCOUNT], capture_output=True, text=True
-        )
+        command = [useradd, *options, GATEKEEPER_ACCOUNT]
+        result = subprocess.run(command, capture_output=True, text=True)
         if uid_of(GATEKEEPER_ACCOUNT) is None:
             raise SiteError(
                 f"cannot add the account {GATEKEEPER_ACCOUNT} ({result.stderr.strip()}); "
@@ -162,9 +151,7 @@ def _service_section(name: str, adapter: str, shared: bool) -> str:
 
 def command_environment_for(adapter: str) -> dict[str, str]:
     """Return the variables of this process that an adapter's commands need, perhaps with `PATH`."""
-    program, pattern = _SCHEDULER_ENVIRONMENTS.get(
-        adapter, _SCHEDULER_ENVIRONMENTS.get(adapter.partition(":")[0], ("", ""))
-    )
+    program, pattern = _SCHEDULER_ENVIRONMENTS.get(adapter.partition(":")[0], ("", ""))
     needed = {key: value for key, value in os.environ.items() if re.fullmatch(pattern, key)}
     program_folder = os.path.dirname(shutil.which(program) or "")
     if program_folder and program_folder not in PATH:

@@ -4,8 +4,7 @@ import json
 import logging
 import os
 import socket
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -76,22 +75,16 @@ def await_gatekeeper(folder: Path, other_than: int | None = None) -> Settings:
     return retry(check, lambda error: isinstance(error, _StillStarting), _START_SECONDS, pause)
 
 
-@contextmanager
-def _connected(settings: Settings, seconds: float) -> Iterator[socket.socket]:
-    with ExitStack() as stack, socket.socket(socket.AF_UNIX) as connection:
-        folder = linux.open_path(settings.state_folder)
-        stack.callback(os.close, folder)
-        connection.settimeout(seconds)
-        connection.connect(socket_path(folder))
-        yield connection
-
-
 def call(
     settings: Settings, verb: str, seconds: float = _REPLY_SECONDS, /, **arguments: object
 ) -> Any:
     """Send a request to the gatekeeper, and return its result. Raises `SiteError`."""
     try:
-        with _connected(settings, seconds) as connection:
+        with ExitStack() as stack, socket.socket(socket.AF_UNIX) as connection:
+            folder = linux.open_path(settings.state_folder)
+            stack.callback(os.close, folder)
+            connection.settimeout(seconds)
+            connection.connect(socket_path(folder))
             connection.sendall(json.dumps([verb, arguments]).encode() + b"\n")
             reply = json.loads(connection.makefile("rb").readline(_MAX_REPLY_BYTES))
     except (FileNotFoundError, ConnectionError, ValueError):

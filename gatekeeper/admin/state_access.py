@@ -37,11 +37,8 @@ def records_of(settings: Settings) -> Iterator[Records]:
 
 def service_to_filter_by(settings: Settings, records: Records, name: str) -> str:
     """Return the full name of a service. The name of a removed service counts if it has jobs."""
-    return (
-        name
-        if not name or records.jobs(Filter(service=name), 1)
-        else settings.service_by_short_name(name)
-    )
+    is_full_name = not name or records.jobs(Filter(service=name), 1)
+    return name if is_full_name else settings.service_by_short_name(name)
 
 
 def audit_action(settings: Settings, action: str, jobs: Iterable[int | None] = (None,)) -> None:

@@ -136,9 +136,8 @@ def _user_from_folder(home: Path, authority: CertificateAuthority) -> IssuedUser
         with suppress(OSError, ValueError), acting_as_owner_of(home):
             if path.is_file() and path.stat().st_size < MAX_FILE_BYTES:
                 for certificate in pem.read_chain(path.read_bytes()):
-                    if certificate.subject == authority.subject_for(home.name) and is_issued_by(
-                        certificate, ca
-                    ):
+                    is_for_user = certificate.subject == authority.subject_for(home.name)
+                    if is_for_user and is_issued_by(certificate, ca):
                         user.add(certificate)
     user.serials = sorted(set(user.serials))
     user.has_unknown_serial = not user.serials

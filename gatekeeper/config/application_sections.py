@@ -13,7 +13,7 @@ from gatekeeper.config.policy import ServicePolicy
 from gatekeeper.config.policy_sections import check_defaults, with_own_rules
 from gatekeeper.config.source import SettingsSource
 from gram.attributes import KNOWN_BY_CANONICAL
-from gram.contacts import DEFAULT_SERVICE, SERVICE_NAME
+from gram.contacts import DEFAULT_SERVICE, SERVICE_NAME, find_service
 from gram.resources import JobType
 from gsi.names import Fields, fields
 from rsl.errors import did_you_mean, quoted
@@ -64,36 +64,29 @@ _Services = Mapping[str, tuple[Service, ServicePolicy]]
 
 
 def read_applications(
-    source: SettingsSource, table: dict[str, Any], services: _Services, default_service: str
+    parent: SettingsSource, entries: dict[str, Any], services: _Services, default_service: str
 ) -> dict[str, Application]:
+    source, table = parent.section("applications"), parent.table("applications", entries)
     applications: dict[str, Application] = {}
     for name in table:
         if not re.fullmatch(SERVICE_NAME, name) or name.lower() in applications:
             source.refuse("an application needs a unique name of letters and digits", name)
         section = source.section(name)
-        entries = section.normalize_keys(source.table(name, table), KEYS)
-        applications[name.lower()] = _read_application(
-            section, name, entries, services, default_service
-        )
+        own = section.normalize_keys(source.table(name, table), KEYS)
+        applications[name.lower()] = _application(section, name, own, services, default_service)
     return applications
 
 
-def _read_application(
-    source: SettingsSource,
-    name: str,
-    entries: dict[str, Any],
-    services: _Services,
-    default_service: str,
+def _application(
+    source: SettingsSource, name: str, entries: dict[str, Any], services: _Services, default: str
 ) -> Application:
     """Read one application's section. Of its ceiling and its service's, the lower applies."""
     if "executable" not in entries:
         source.refuse(f'{name} has no executable; add executable = "/full/path"', name)
     values = source.check_all(_VALUE_CHECKS, entries)
     written = values.pop("service", DEFAULT_SERVICE).lower()
-    written = default_service if written == DEFAULT_SERVICE else written
-    service_name = next(
-        (option for option in (written, f"{DEFAULT_SERVICE}-{written}") if option in services), ""
-    )
+    written = default if written == DEFAULT_SERVICE else written
+    service_name = find_service(written, services)
     if not service_name:
         source.refuse(
             f"there is no service {quoted(written)}; use {', '.join(services)}", "service"
@@ -119,14 +112,15 @@ def _read_application(
 
 
 def read_confined(
-    source: SettingsSource, table: dict[str, Any], applications: Mapping[str, Application]
+    parent: SettingsSource, entries: dict[str, Any], applications: Mapping[str, Application]
 ) -> dict[Fields, tuple[str, ...]]:
     """Return the applications that each confined identity may run.
 
     Each key must look like an identity, since a key that matches nobody leaves a user unconfined.
     """
+    source = parent.section("confined")
     confined: dict[Fields, tuple[str, ...]] = {}
-    for written, value in table.items():
+    for written, value in parent.table("confined", entries).items():
         identity = written.strip()
         if not re.match(r"/[\w.]+=", identity):
             source.refuse('write "/O=Example/CN=Full Name" = ["application"]', written)

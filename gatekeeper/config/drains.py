@@ -19,15 +19,9 @@ STORE_IS_UNUSABLE = "the site's store of jobs is unusable, so it takes no new jo
 
 def is_disk_full(settings: Settings) -> bool:
     """True if free space is down to the reserve, which is kept for jobs already accepted."""
-    folders = (
-        [settings.state_folder]
-        if settings.shared
-        else [settings.state_folder, settings.jobs_folder]
-    )
-    disks = (
-        shutil.disk_usage(next(filter(Path.exists, [folder, *folder.parents])))
-        for folder in folders
-    )
+    folders = [settings.state_folder, *([] if settings.shared else [settings.jobs_folder])]
+    existing = (next(filter(Path.exists, [folder, *folder.parents])) for folder in folders)
+    disks = map(shutil.disk_usage, existing)
     return any(disk.free <= reserve_of(disk.total, settings.min_free_megabytes) for disk in disks)
 
 

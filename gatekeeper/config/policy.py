@@ -11,7 +11,7 @@ from gram.errors import Code, GramError
 from gram.request_text import parse_request
 from gram.resources import Resources, read_resources
 from gram.substitutions import placeholder_variables, substitute
-from rsl.errors import did_you_mean, quoted
+from rsl.errors import choice_hint, did_you_mean, quoted
 from rsl.tree import Boolean, Relation, Request, Value, assignment, canonical, relations
 
 _SUBMIT = "GLOBUS_GRAM_JOB_SUBMIT"
@@ -62,10 +62,8 @@ class ServicePolicy:
     @property
     def added(self) -> list[str]:
         """The names of the attributes that the site adds to the standard ones."""
-        rules = self.rules.items()
-        return [
-            rule.name for key, rule in rules if key not in KNOWN_BY_CANONICAL and rule.is_allowed
-        ]
+        extra = (rule for key, rule in self.rules.items() if key not in KNOWN_BY_CANONICAL)
+        return [rule.name for rule in extra if rule.is_allowed]
 
     def apply_defaults(self, request: Request, symbols: Mapping[str, str]) -> Request:
         """Check a request, add the defaults, and normalize its spelling. Raises `GramError`."""
@@ -101,10 +99,7 @@ class ServicePolicy:
             allowed |= {"true", "false"} if allowed == {"yes", "no"} else set()
             for text in attributes.texts(name) if allowed else ():
                 if text.strip().lower() not in allowed:
-                    hint = (
-                        did_you_mean(text, rule.choices)
-                        or f"; choose from {', '.join(rule.choices)}"
-                    )
+                    hint = choice_hint(text, rule.choices)
                     attributes.refuse(name, f"cannot be {quoted(text)}{hint}")
 
     def _normalize_spelling(self, relation: Relation) -> Relation:

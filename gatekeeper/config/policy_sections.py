@@ -16,7 +16,7 @@ from gram.attributes import KNOWN_BY_CANONICAL, Attributes
 from gram.description import describe
 from gram.errors import GramError
 from gram.substitutions import placeholder_variables
-from rsl.errors import did_you_mean, quoted
+from rsl.errors import choice_hint, did_you_mean, quoted
 from rsl.tree import Boolean, Literal, assignment, canonical
 
 
@@ -69,14 +69,11 @@ def _ceilings(parent: SettingsSource, entries: dict[str, Any]) -> dict[str, floa
     for written, value in source.table("ceilings", entries).items():
         name = known.get(canonical(written.replace("-", "_")))
         if name is None:
-            hint = did_you_mean(written, CEILINGS) or f"; choose from {', '.join(CEILINGS)}"
+            hint = choice_hint(written, CEILINGS)
             source.refuse(f"{quoted(written)} can have no ceiling{hint}", written)
         lowest = 1 if name in ("max_memory", "count") else 0
-        check = (
-            checked.positive
-            if name.endswith("time")
-            else partial(checked.integer, lowest, 10**9 - 1)
-        )
+        whole_number = partial(checked.integer, lowest, 10**9 - 1)
+        check = checked.positive if name.endswith("time") else whole_number
         ceilings[name] = source.check(written, check, value)
     return ceilings
 

@@ -112,7 +112,7 @@ class ServiceReader:
         if adapter_class:
             table = self._source.normalize_keys(table, adapter_class.default_options)
         options = {name.lower(): text for name, text in self._source.variables(table).items()}
-        for name, choices in (adapter_class._option_choices if adapter_class else {}).items():
+        for name, choices in (adapter_class or Adapter)._option_choices.items():
             if options.get(name, choices[0]) not in choices:
                 self._source.refuse(f"{name} takes one of {', '.join(choices)}", name)
         return options
@@ -122,19 +122,15 @@ class ServiceReader:
         rvf_names = source.check("rvf", checked.texts, entries.get("rvf", []))
         files = [self._folder / source.expand_home(name) for name in rvf_names]
         if adapter_class is Perl:  # Read the module's RVF files from where Globus would.
-            globus_paths = (f"{folder}/{adapter[5:]}.rvf" for folder in _GLOBUS_RVF_FOLDERS)
-            files = [
-                Path(path) for path in globus_paths if source.look_up("file", path, os.path.exists)
-            ] + files
-        adapter_rules = {
-            canonical(name): AttributeRule(name)
-            for name in (adapter_class._attributes if adapter_class else ())
-        }
-        has_one_figure = bool(adapter_class and adapter_class._has_one_memory_figure)
+            paths = (f"{folder}/{adapter[5:]}.rvf" for folder in _GLOBUS_RVF_FOLDERS)
+            present = (path for path in paths if source.look_up("file", path, os.path.exists))
+            files = [*map(Path, present), *files]
+        adapter_class = adapter_class or Adapter
+        adapter_rules = {canonical(name): AttributeRule(name) for name in adapter_class._attributes}
         texts = [(path, source.look_up("rvf", str(path), rvf_text)) for path in files]
         policy = ServicePolicy(
             adapter_rules | read_rules(texts),
-            has_one_memory_figure=has_one_figure,
+            has_one_memory_figure=adapter_class._has_one_memory_figure,
             files=tuple(files),
         )
         return with_own_rules(source, entries, policy)

@@ -9,7 +9,7 @@ from adapters.service import Fact, Service
 from gass.rules import StagingRules
 from gatekeeper.config.applications import Application
 from gatekeeper.config.policy import ServicePolicy
-from gram.contacts import DEFAULT_PORT, DEFAULT_SERVICE, host_and_port
+from gram.contacts import DEFAULT_PORT, DEFAULT_SERVICE, find_service, host_and_port
 from gram.errors import Code, GramError
 from gsi.names import Fields
 from gsi.names import fields as name_fields
@@ -116,10 +116,7 @@ class Settings:
 
         This is for names that an admin types. Raises `GramError`.
         """
-        full_name = f"{DEFAULT_SERVICE}-{name.lower()}"
-        return self.service_named(
-            full_name if full_name in self.services and name.lower() not in self.services else name
-        )
+        return self.service_named(find_service(name.lower(), self.services) or name)
 
     def check_confinement(self, job: Job) -> None:
         """Raise `GramError` if a job's owner is confined but the job is not.

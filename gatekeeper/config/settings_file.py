@@ -17,7 +17,7 @@ from gatekeeper.config.source import SettingsSource
 from gatekeeper.config.staging_section import read_staging
 from gatekeeper.config.text import text_of
 from gatekeeper.errors import SiteError
-from gram.contacts import DEFAULT_SERVICE, SERVICE_NAME
+from gram.contacts import DEFAULT_SERVICE, SERVICE_NAME, find_service
 from rsl.errors import quoted
 from rsl.parser import MAX_DEPTH
 
@@ -27,6 +27,7 @@ GRID_SECURITY_PATHS = {
     "host_key": "hostkey.pem",
     "grid_mapfile": "grid-mapfile",
 }
+_SECTIONS = ("environment", "services", "applications", "confined", "staging", "facts")
 _PER_ACCOUNT_PATHS = {"jobs_folder": "jobs", "cache_folder": "cache"}
 
 # The lowest and highest value of each integer setting. The defaults are in `Settings`.
@@ -94,10 +95,7 @@ def settings_from(folder: Path, origin: Origin) -> Settings:
     Whatever has to be looked up in other files is added to `origin`.
     """
     source, folder = SettingsSource(folder / FILE_NAME, origin, SCALARS), folder.resolve()
-    entries = source.normalize_keys(
-        source.parse(),
-        [*SCALARS, "environment", "services", "applications", "confined", "staging", "facts"],
-    )
+    entries = source.normalize_keys(source.parse(), [*SCALARS, *_SECTIONS])
     values = source.check_all(SCALARS, entries)
     values.pop("format", None)
     _resolve_paths(source, values, folder)
@@ -109,21 +107,13 @@ def settings_from(folder: Path, origin: Origin) -> Settings:
     if "default_service" in values:
         values["default_service"] = _default_service(source, values["default_service"], services)
     else:
-        services = {
-            name: (Service(name=name), ServicePolicy()) for name in STANDARD_SERVICES
-        } | services
-    applications = read_applications(
-        source.section("applications"),
-        source.table("applications", entries),
-        services,
-        values.get("default_service", DEFAULT_SERVICE),
-    )
-    confined = read_confined(
-        source.section("confined"), source.table("confined", entries), applications
-    )
+        standard = {name: (Service(name=name), ServicePolicy()) for name in STANDARD_SERVICES}
+        services = standard | services
+    default_service = values.get("default_service", DEFAULT_SERVICE)
+    applications = read_applications(source, entries, services, default_service)
     return Settings(
         applications=applications,
-        confined=confined,
+        confined=read_confined(source, entries, applications),
         staging=read_staging(source.section("staging"), source.table("staging", entries), folder),
         facts=read_facts(source, entries),
         folder=folder,
@@ -171,8 +161,7 @@ def _read_services(
 
 
 def _default_service(source: SettingsSource, written: str, services: Collection[str]) -> str:
-    names = written.strip().lower(), f"{DEFAULT_SERVICE}-{written.strip().lower()}"
-    name = next((name for name in names if name in services), "")
+    name = find_service(written.strip().lower(), services)
     if not name:
         hint = f"use {', '.join(services)}" if services else "add a [services] section for it"
         source.refuse(f"there is no service {quoted(written)}; {hint}", "default_service")

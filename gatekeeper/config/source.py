@@ -50,10 +50,9 @@ class SettingsSource:
             if key in normalized:
                 self.refuse(f"{key} is set twice; remove one", written)
             if key not in names:
-                misplaced = (
-                    "; move it above the first [section]" if key in self._top_level_keys else ""
-                )
-                hint = misplaced or did_you_mean(key, names) or "; remove it"
+                hint = did_you_mean(key, names) or "; remove it"
+                if key in self._top_level_keys:
+                    hint = "; move it above the first [section]"
                 self.refuse(f"unknown setting {quoted(written)}{hint}", written)
             normalized[key] = value
         return normalized

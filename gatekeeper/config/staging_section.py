@@ -15,14 +15,14 @@ from gatekeeper.config import values as checked
 from gatekeeper.config.source import SettingsSource
 from gram.locations import SCHEME_NAME
 from gram.site_code import split_class
-from rsl.errors import did_you_mean, quoted
+from rsl.errors import choice_hint, quoted
 
 
 def read_staging(source: SettingsSource, table: dict[str, Any], folder: Path) -> StagingRules:
     checks: dict[str, Callable[[object], object]] = {
         "hosts": _hosts,
         "denied_hosts": _hosts,
-        "own_ports": _ports,
+        "own_ports": checked.port_list,
         "transfers_at_once": partial(checked.integer, 1, 64),
         "stall_seconds": checked.positive,
         "retry_seconds": checked.non_negative,
@@ -45,17 +45,8 @@ def read_staging(source: SettingsSource, table: dict[str, Any], folder: Path) ->
 def _schemes(known: list[str], value: object) -> tuple[str, ...]:
     names = tuple(item.lower().rstrip(":/") for item in checked.texts(value))
     for name in (name for name in names if name not in known):
-        hint = did_you_mean(name, known) or f"; choose from {', '.join(known)}"
-        raise ValueError(f"cannot hold {quoted(name)}{hint}")
+        raise ValueError(f"cannot hold {quoted(name)}{choice_hint(name, known)}")
     return names
-
-
-def _ports(value: object) -> tuple[int, ...]:
-    ports = value if isinstance(value, list) else [value]
-    try:
-        return tuple(checked.integer(1, 65535, port) for port in ports)
-    except ValueError:
-        raise ValueError("takes a list of ports, as in [443, 2811]") from None
 
 
 def _hosts(value: object) -> tuple[str, ...]:
@@ -67,9 +58,8 @@ def _host(text: str) -> str:
     try:
         return str(ipaddress.ip_network(text.replace("[", "").replace("]", ""), strict=False))
     except ValueError:
-        if re.fullmatch(r"[a-z0-9*_.-]+", text) and not re.fullmatch(
-            r"[0-9*.]*[0-9][0-9*.]*", text
-        ):
+        is_numeric = re.fullmatch(r"[0-9*.]*[0-9][0-9*.]*", text)
+        if re.fullmatch(r"[a-z0-9*_.-]+", text) and not is_numeric:
             return text
     forms = '"store.example.org", "*.example.org" or "10.1.0.0/16"'
     raise ValueError(f"cannot hold {quoted(text)}; write {forms}, with no port")

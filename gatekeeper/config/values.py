@@ -28,17 +28,25 @@ def host(value: object) -> str:
 
 
 def address(value: object) -> str:
-    try:
+    with suppress(ValueError):
         return str(ipaddress.ip_address(text(value).lower().replace("localhost", "127.0.0.1")))
-    except ValueError:
-        raise ValueError('takes an IP address in quotes, such as "0.0.0.0" for all') from None
+    raise ValueError('takes an IP address in quotes, such as "0.0.0.0" for all')
 
 
 def ports(value: object) -> range:
-    try:
+    with suppress(ValueError):
         return port_range(text(value))
-    except ValueError:
-        raise ValueError('takes the lowest and highest port, as in "40000,40100"') from None
+    raise ValueError('takes the lowest and highest port, as in "40000,40100"')
+
+
+def port_list(value: object) -> tuple[int, ...]:
+    with suppress(ValueError):
+        return tuple(integer(1, 65535, port) for port in _as_list(value))
+    raise ValueError("takes a list of ports, as in [443, 2811]")
+
+
+def _as_list(value: object) -> list[object]:
+    return value if isinstance(value, list) else [value]
 
 
 def non_negative(value: object) -> float:
@@ -56,12 +64,9 @@ def positive(value: object) -> float:
 
 
 def integer(lowest: int, highest: int, value: object) -> int:
-    if (
-        not re.fullmatch(r"\s*[0-9]{1,12}\s*", str(value))
-        or not lowest <= int(str(value)) <= highest
-    ):
-        raise ValueError(f"takes a number from {lowest} to {highest}")
-    return int(str(value))
+    if re.fullmatch(r"\s*[0-9]{1,12}\s*", str(value)) and lowest <= int(str(value)) <= highest:
+        return int(str(value))
+    raise ValueError(f"takes a number from {lowest} to {highest}")
 
 
 def flag(value: object) -> bool:
@@ -71,10 +76,9 @@ def flag(value: object) -> bool:
 
 
 def texts(value: object) -> tuple[str, ...]:
-    try:
-        return tuple(map(text, value if isinstance(value, list) else [value]))
-    except ValueError:
-        raise ValueError('takes a list of lines in quotes, as in ["one", "two"]') from None
+    with suppress(ValueError):
+        return tuple(map(text, _as_list(value)))
+    raise ValueError('takes a list of lines in quotes, as in ["one", "two"]')
 
 
 def shell_code(value: object) -> str:
@@ -89,21 +93,18 @@ def shell_code(value: object) -> str:
 
 def attribute_values(value: object) -> list[str]:
     """Return a default's values as RSL writes them, with "yes" and "no" for true and false."""
-    values = value if isinstance(value, list) else [value]
+    values = _as_list(value)
     if not values or not all(isinstance(item, str | int | float) for item in values):
         raise ValueError("takes a text, a number or a list of those")
-    return [
-        {True: "yes", False: "no"}[item] if isinstance(item, bool) else str(item) for item in values
-    ]
+    return ["yes" if item is True else "no" if item is False else str(item) for item in values]
 
 
 def fact(value: object) -> str | float | list[str]:
     if isinstance(value, int | float) and abs(value) < 1e15:
         return value
-    try:
+    with suppress(ValueError):
         return list(map(text, value)) if isinstance(value, list) else text(value)
-    except ValueError:
-        raise ValueError("takes a text, a number, true or false, or a list of texts") from None
+    raise ValueError("takes a text, a number, true or false, or a list of texts")
 
 
 def one_of(choices: Sequence[str], value: object) -> str:

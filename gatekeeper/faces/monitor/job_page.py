@@ -95,21 +95,14 @@ def _timeline(history: list[Json], now: float | None) -> Tag:
 def _audit(details: Json) -> list[Tag]:
     runs = list(grouped_audit_entries(details))
     if not runs:
-        return [
-            tags.p(
-                text(details["audit_error"] or "The current audit log has no request for this job.")
-            )
-        ]
-    rows = (
-        [
-            *(
-                timestamp(first[name]) if name == "time" else text(first[name])
-                for name in AUDIT_COLUMNS
-            ),
-            f"{repeats:,}" if repeats else "",
-        ]
-        for first, repeats in runs[-_AUDIT_ROWS:]
-    )
+        message = details["audit_error"] or "The current audit log has no request for this job."
+        return [tags.p(text(message))]
+
+    def row(entry: Json, repeats: int) -> list[object]:
+        cells = ((timestamp if name == "time" else text)(entry[name]) for name in AUDIT_COLUMNS)
+        return [*cells, f"{repeats:,}" if repeats else ""]
+
+    rows = (row(first, repeats) for first, repeats in runs[-_AUDIT_ROWS:])
     parts = [table("audit", [*map(str.title, AUDIT_COLUMNS), "Repeats"], rows)]
     if len(runs) > _AUDIT_ROWS:
         parts.append(tags.p(f"These are the last {_AUDIT_ROWS}; gramway admin job prints all."))

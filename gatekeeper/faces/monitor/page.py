@@ -73,10 +73,9 @@ def _plots(view: View, data: OverviewData) -> list[Tag]:
         [tags.b(name) if name == view.span else tags.a(name, href=view.address(span=name)), " "]
         for name in SPANS
     )
+    counts, seconds = data.counts_over_time, SPANS[view.span]
     plots = (
-        plot(
-            title, {name: data.counts_over_time[name] for name in names}, data.now, SPANS[view.span]
-        )
+        plot(title, {name: counts[name] for name in names}, data.now, seconds)
         for title, names in _PLOTS.items()
     )
     return [
@@ -87,10 +86,8 @@ def _plots(view: View, data: OverviewData) -> list[Tag]:
 
 
 def _search_links(view: View) -> Tag:
-    line = tags.p(
-        tags.a("Search", href=view.address(view="jobs", refresh="0"), class_="button"),
-        class_="controls",
-    )
+    search = tags.a("Search", href=view.address(view="jobs", refresh="0"), class_="button")
+    line = tags.p(search, class_="controls")
     if not view.job_filter.failed:
         line(tags.a("Failed only", href=view.address(view="jobs", failed="on", before="")))
     if chosen := [key for key in _FILTERS if view.query.get(key)]:
@@ -144,11 +141,8 @@ def _matches(view: View, listing: JobListing) -> Tag:
 
 
 def _page_links(view: View, listing: JobListing) -> list[object]:
-    cursors = {
-        "Newest": "" if listing.newer else None,
-        "Newer": listing.newer,
-        "Older": listing.older,
-    }
+    newest = "" if listing.newer else None
+    cursors = {"Newest": newest, "Newer": listing.newer, "Older": listing.older}
     return [
         [tags.a(label, href=view.address(view="jobs", before=cursor)), " "]
         for label, cursor in cursors.items()

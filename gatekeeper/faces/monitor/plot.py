@@ -32,9 +32,8 @@ def plot(title: str, series: dict[str, list[int]], end: float, seconds: float) -
             yield _shape("text", "end", x=_LEFT - 6, y=y + 4)(f"{count:,}")
         for fraction, anchor in [(0, "start"), (0.5, "middle"), (1, "end")]:
             label = time.strftime("%a %H:%M UTC", time.gmtime(end - seconds * (1 - fraction)))
-            yield _shape("text", anchor, x=_LEFT + fraction * (_WIDTH - _LEFT), y=_HEIGHT - 4)(
-                label
-            )
+            x = _LEFT + fraction * (_WIDTH - _LEFT)
+            yield _shape("text", anchor, x=x, y=_HEIGHT - 4)(label)
 
     drawing = Tag("svg")(
         *axes(), *bars(), viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", **{"aria-label": title}

@@ -39,6 +39,7 @@ _HEADERS = {
     "Cache-Control": "no-store",
     "X-Content-Type-Options": "nosniff",
 }
+_LOOPBACK_HOST = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:\d+)?")
 _TEXT = "text/plain; charset=utf-8"
 
 _Response = tuple[int, str, bytes]
@@ -106,9 +107,7 @@ class Monitor(Resource):
     async def _route(self, request: Any) -> _Response:
         # This stops DNS rebinding. A web page can make its own host name resolve to loopback, but
         # it cannot send "localhost" as the Host header.
-        if not re.fullmatch(
-            r"(localhost|127\.0\.0\.1|\[::1\])(:\d+)?", request.getHeader("Host") or "localhost"
-        ):
+        if not _LOOPBACK_HOST.fullmatch(request.getHeader("Host") or "localhost"):
             return 403, _TEXT, b"The host name in the address must be localhost.\n"
         if request.path == b"/health":
             report = self._health.report()
@@ -155,10 +154,10 @@ class Monitor(Resource):
         live = await self._views.for_admin([job])
         if job.id not in live:
             return 404, job_page.missing(self._settings.contact, "the job has just expired")
-        overview_data = await self._read(
+        details = await self._read(
             lambda records: job_details(self._settings, records, job, live[job.id])
         )
-        return 200, job_page.job(self._settings.contact, view, overview_data, time.time())
+        return 200, job_page.job(self._settings.contact, view, details, time.time())
 
     async def _read(self, query: Callable[[Records], T]) -> T:
         """Run a query of the store in a thread, one at a time, so that it delays no job."""
