@@ -256,8 +256,10 @@ class Adapter:
                 can_fit = not self._can_never_fit(job, str(error))
             if can_fit:
                 raise
-            hint = "request less, or ask the cluster's admin about the limit"
-            raise Refused(f"{error}; this job alone is over that limit, so {hint}") from None
+            raise Refused(
+                f"{error}; this job alone is over that limit, so request less, "
+                "or ask the cluster's admin about the limit"
+            ) from None
 
     def _can_never_fit(self, job: BatchJob, message: str) -> bool:
         """True if `message` names a limit that the job would exceed even with no other jobs."""

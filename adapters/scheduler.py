@@ -56,7 +56,7 @@ class Scheduler:
 
     @cached_property
     def adapter(self) -> Adapter:
-        return self._guarded("load", self._load)
+        return self._call("load", self._load)
 
     def _load(self) -> Adapter:
         adapter = self._configure(registry.load(self._service))
@@ -185,7 +185,7 @@ class Scheduler:
 
         return self._query("describe", query)
 
-    def honoured(self) -> list[str]:
+    def supported_attributes(self) -> list[str]:
         """Return the attributes that the adapter or the site's directives pass on."""
         in_directives = PLACEHOLDER.findall("\n".join(self._service.directives))
         return [
@@ -203,15 +203,12 @@ class Scheduler:
     def _query(self, verb: str, method: Callable[..., T], *arguments: object) -> T:
         """Make a call that only reads. Any failure is `Unavailable`: it says nothing of a job."""
         try:
+            self.adapter  # noqa: B018 - loading it during the call would clear the call's alarm
             return self._call(verb, method, *arguments)
         except Refused as error:
             raise Unavailable(str(error)) from None
 
     def _call(self, verb: str, method: Callable[..., T], *arguments: object) -> T:
-        self.adapter  # noqa: B018 - loading it during the call would clear the call's alarm
-        return self._guarded(verb, method, *arguments)
-
-    def _guarded(self, verb: str, method: Callable[..., T], *arguments: object) -> T:
         """Make a call with a time-out, log its errors, and turn a crash into `Unavailable`."""
         name = self._service.name
         try:

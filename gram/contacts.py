@@ -37,9 +37,12 @@ def find_service(name: str, services: Collection[str]) -> str:
     return next((full for full in (name, f"{DEFAULT_SERVICE}-{name}") if full in services), "")
 
 
-def _match(pattern: re.Pattern[str], text: str) -> re.Match[str] | None:
+def _match(pattern: re.Pattern[str], text: str, code: Code, problem: str) -> re.Match[str]:
+    """Match a contact with a valid port, or raise a `GramError` that quotes it before `problem`."""
     match = pattern.fullmatch(text.strip())
-    return match if match and 0 < int(match["port"] or DEFAULT_PORT) <= 65535 else None
+    if not match or not 0 < int(match["port"] or DEFAULT_PORT) <= 65535:
+        raise GramError(code, f"{quoted(text)} {problem}")
+    return match
 
 
 @dataclass(frozen=True)
@@ -53,11 +56,8 @@ class ServiceContact:
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        if not (match := _match(_SERVICE, text)):
-            raise GramError(
-                Code.BAD_SERVICE_CONTACT,
-                f"{quoted(text)} is not a contact; write host[:port][/service][:subject]",
-            )
+        problem = "is not a contact; write host[:port][/service][:subject]"
+        match = _match(_SERVICE, text, Code.BAD_SERVICE_CONTACT, problem)
         return cls(
             match["host"] or match["ipv6"],
             int(match["port"] or DEFAULT_PORT),
@@ -90,12 +90,11 @@ class JobContact:
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        if not (match := _match(_JOB, text)):
-            raise GramError(
-                Code.BAD_JOB_CONTACT,
-                f"{quoted(text)} is not a job contact; give the https://host:port/NUMBER/NUMBER/ "
-                "that was printed when the job was submitted",
-            )
+        problem = (
+            "is not a job contact; give the https://host:port/NUMBER/NUMBER/ "
+            "that was printed when the job was submitted"
+        )
+        match = _match(_JOB, text, Code.BAD_JOB_CONTACT, problem)
         numbers = int(match["port"]), int(match["site_port"]), int(match["job_id"])
         return cls(match["host"] or match["ipv6"], *numbers, match["subject"])
 
@@ -123,9 +122,6 @@ class CallbackContact:
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        if not (match := _match(_CALLBACK, text)):
-            raise GramError(
-                Code.CALLBACK_REFUSED,
-                f"{quoted(text)} is not a callback contact; write https://host:port/",
-            )
+        problem = "is not a callback contact; write https://host:port/"
+        match = _match(_CALLBACK, text, Code.CALLBACK_REFUSED, problem)
         return cls(match["host"] or match["ipv6"], int(match["port"]), match["path"] or "/")

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
 
-from gatekeeper.config.text import text_of
+from gatekeeper.config.source import text_of
 from gatekeeper.errors import SiteError
 
 LOCATION_HINT = "name GRAM5's gatekeeper settings, or the folder above its etc"

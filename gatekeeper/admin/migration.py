@@ -21,7 +21,7 @@ from gatekeeper.admin.site_folder import PATH, command_environment_for, make_fol
 from gatekeeper.config import settings_file
 from gatekeeper.config.policy import ServicePolicy, read_rules
 from gatekeeper.config.settings import FILE_NAME, FORMAT, Settings
-from gatekeeper.config.text import rvf_text
+from gatekeeper.config.source import rvf_text
 from gatekeeper.errors import SiteError
 from gatekeeper.launcher.accounts import SystemAccountError, check_account
 from gatekeeper.logs import warnings_to

@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from adapters.service import Service
 from gatekeeper.config import values as checked
@@ -64,35 +63,34 @@ _Services = Mapping[str, tuple[Service, ServicePolicy]]
 
 
 def read_applications(
-    parent: SettingsSource, entries: dict[str, Any], services: _Services, default_service: str
+    source: SettingsSource, services: _Services, default_service: str
 ) -> dict[str, Application]:
-    source, table = parent.section("applications"), parent.table("applications", entries)
+
     applications: dict[str, Application] = {}
-    for name in table:
+    for name in source.entries:
         if not re.fullmatch(SERVICE_NAME, name) or name.lower() in applications:
             source.refuse("an application needs a unique name of letters and digits", name)
-        section = source.section(name)
-        own = section.normalize_keys(source.table(name, table), KEYS)
-        applications[name.lower()] = _application(section, name, own, services, default_service)
+        section = source.section(name).normalize_keys(KEYS)
+        applications[name.lower()] = _read_application(section, name, services, default_service)
     return applications
 
 
-def _application(
-    source: SettingsSource, name: str, entries: dict[str, Any], services: _Services, default: str
+def _read_application(
+    source: SettingsSource, name: str, services: _Services, default_service: str
 ) -> Application:
     """Read one application's section. Of its ceiling and its service's, the lower applies."""
-    if "executable" not in entries:
+    if "executable" not in source.entries:
         source.refuse(f'{name} has no executable; add executable = "/full/path"', name)
-    values = source.check_all(_VALUE_CHECKS, entries)
+    values = source.check_all(_VALUE_CHECKS)
     written = values.pop("service", DEFAULT_SERVICE).lower()
-    written = default if written == DEFAULT_SERVICE else written
+    written = default_service if written == DEFAULT_SERVICE else written
     service_name = find_service(written, services)
     if not service_name:
         source.refuse(
             f"there is no service {quoted(written)}; use {', '.join(services)}", "service"
         )
     service, inherited = services[service_name]
-    policy = with_own_rules(source, entries, inherited)
+    policy = with_own_rules(source, inherited)
     lowest = {
         key: min(ceiling, inherited.ceilings.get(key, ceiling))
         for key, ceiling in policy.ceilings.items()
@@ -112,19 +110,19 @@ def _application(
 
 
 def read_confined(
-    parent: SettingsSource, entries: dict[str, Any], applications: Mapping[str, Application]
+    source: SettingsSource, applications: Mapping[str, Application]
 ) -> dict[Fields, tuple[str, ...]]:
     """Return the applications that each confined identity may run.
 
     Each key must look like an identity, since a key that matches nobody leaves a user unconfined.
     """
-    source = parent.section("confined")
+
     confined: dict[Fields, tuple[str, ...]] = {}
-    for written, value in parent.table("confined", entries).items():
+    for written in source.entries:
         identity = written.strip()
         if not re.match(r"/[\w.]+=", identity):
             source.refuse('write "/O=Example/CN=Full Name" = ["application"]', written)
-        names = tuple(name.lower() for name in source.check(written, checked.texts, value))
+        names = tuple(name.lower() for name in source.check(written, checked.texts))
         for name in (name for name in names if name not in applications):
             hint = did_you_mean(name, applications) or "; define it under [applications]"
             source.refuse(f"unknown application {quoted(name)}{hint}", written)

@@ -4,7 +4,6 @@ import re
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from adapters.errors import Unsupported
 from adapters.service import Fact, Service
@@ -20,28 +19,21 @@ from rsl.errors import choice_hint, did_you_mean, quoted
 from rsl.tree import Boolean, Literal, assignment, canonical
 
 
-def with_own_rules(
-    parent: SettingsSource, entries: dict[str, Any], policy: ServicePolicy
-) -> ServicePolicy:
+def with_own_rules(parent: SettingsSource, policy: ServicePolicy) -> ServicePolicy:
     """Return a policy with a section's defaults added, and with that section's ceilings."""
-    return replace(_with_defaults(parent, entries, policy), ceilings=_ceilings(parent, entries))
-
-
-def _with_defaults(
-    parent: SettingsSource, entries: dict[str, Any], policy: ServicePolicy
-) -> ServicePolicy:
     source, rules = parent.section("defaults"), dict(policy.rules)
     known = KNOWN_BY_CANONICAL | {canonical(name): name for name in policy.added}
-    for written, value in source.table("defaults", entries).items():
+    for written in source.entries:
         key = canonical(written.replace("-", "_"))
         if key not in known:
             hint = did_you_mean(written, known.values()) or "; add it in an RVF file"
             source.refuse(f"unknown attribute {quoted(written)}{hint}", written)
-        texts = source.check(written, checked.attribute_values, value)
+        texts = source.check(written, checked.attribute_values)
         rules[key] = replace(
             rules.get(key, AttributeRule(known[key])), default=tuple(map(Literal, texts))
         )
-    return replace(policy, rules=rules, written_defaults=source.table("defaults", entries))
+    ceilings = _ceilings(parent.section("ceilings"))
+    return replace(policy, rules=rules, ceilings=ceilings, written_defaults=source.entries)
 
 
 def check_defaults(parent: SettingsSource, service: Service, policy: ServicePolicy) -> None:
@@ -62,11 +54,10 @@ def check_defaults(parent: SettingsSource, service: Service, policy: ServicePoli
         source.refuse(f"the default of {error}", str(error).split()[0])
 
 
-def _ceilings(parent: SettingsSource, entries: dict[str, Any]) -> dict[str, float]:
-    source = parent.section("ceilings")
+def _ceilings(source: SettingsSource) -> dict[str, float]:
     known = {canonical(name): name for name in CEILINGS} | {"maxtime": "max_wall_time"}
     ceilings = {}
-    for written, value in source.table("ceilings", entries).items():
+    for written in source.entries:
         name = known.get(canonical(written.replace("-", "_")))
         if name is None:
             hint = choice_hint(written, CEILINGS)
@@ -74,14 +65,14 @@ def _ceilings(parent: SettingsSource, entries: dict[str, Any]) -> dict[str, floa
         lowest = 1 if name in ("max_memory", "count") else 0
         whole_number = partial(checked.integer, lowest, 10**9 - 1)
         check = checked.positive if name.endswith("time") else whole_number
-        ceilings[name] = source.check(written, check, value)
+        ceilings[name] = source.check(written, check)
     return ceilings
 
 
-def read_facts(parent: SettingsSource, entries: dict[str, Any]) -> dict[str, Fact]:
+def read_facts(parent: SettingsSource) -> dict[str, Fact]:
     """Return a section's `facts`, which the site publishes for the broker."""
     source, facts = parent.section("facts"), {}
-    for written, value in source.table("facts", entries).items():
+    for written in source.entries:
         name = written.lower().replace("-", "_")
         if not re.fullmatch(r"[a-z]\w{,63}", name, re.ASCII) or name in facts:
             source.refuse("a fact needs a unique name of letters, digits and _", written)
@@ -89,5 +80,5 @@ def read_facts(parent: SettingsSource, entries: dict[str, Any]) -> dict[str, Fac
             source.refuse(f"{written} is an attribute of RSL; give the fact another name", written)
         is_number = name in ("memory", "disk", "cpus", "hosts")
         check = partial(checked.integer, 0, 10**12 - 1) if is_number else checked.fact
-        facts[name] = source.check(written, check, value)
+        facts[name] = source.check(written, check)
     return facts

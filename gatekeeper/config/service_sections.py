@@ -6,7 +6,6 @@ from collections.abc import Callable
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from adapters import registry
 from adapters.base import Adapter
@@ -16,8 +15,7 @@ from adapters.service import FORK, Service, Ssh
 from gatekeeper.config import values as checked
 from gatekeeper.config.policy import AttributeRule, ServicePolicy, read_rules
 from gatekeeper.config.policy_sections import check_defaults, read_facts, with_own_rules
-from gatekeeper.config.source import SettingsSource
-from gatekeeper.config.text import rvf_text
+from gatekeeper.config.source import SettingsSource, rvf_text
 from gram.attributes import ATTRIBUTES
 from rsl.errors import did_you_mean
 from rsl.tree import canonical
@@ -46,101 +44,94 @@ _SSH_CHECKS: dict[str, Callable[[object], object]] = {
 _GLOBUS_RVF_FOLDERS = ("/usr/share/globus/globus_gram_job_manager", "/etc/globus/gram")
 
 
-class ServiceReader:
-    """A reader of one service's section. Its methods raise `SiteError`."""
+def read_service(section: SettingsSource, name: str, folder: Path) -> tuple[Service, ServicePolicy]:
+    """Read one service's section. Raises `SiteError`."""
+    source = section.normalize_keys(KEYS)
+    if "adapter" not in source.entries:
+        source.refuse(f'{name} has no adapter; add adapter = "fork"', name)
+    adapter = source.check("adapter", partial(_adapter, source, folder))
+    values = source.check_all(_VALUE_CHECKS)
+    if adapter == FORK:
+        values.setdefault("lag_seconds", 0)
+    for line in values.get("directives", ()):
+        if adapter == FORK or adapter.startswith("perl:"):
+            source.refuse(f"{adapter} reads no directives; use a prologue", "directives")
+        if adapter.startswith("/") and not line.startswith("#"):
+            source.refuse('for a script, write each directive in full, with its "#"', "directives")
+    adapter_class = Perl if adapter.startswith("perl:") else registry.BUILT_IN.get(adapter)
+    service = Service(
+        name=name.lower(),
+        adapter=adapter,
+        ssh=_ssh(source.section("ssh"), folder) if "ssh" in source.entries else None,
+        options=_options(source.table("options"), adapter_class),
+        command_environment=source.table("command_environment").variables(),
+        facts=read_facts(source),
+        **values,
+    )
+    policy = _policy(source, folder, adapter, adapter_class or Adapter)
+    _check_placeholders(source, service, policy)
+    check_defaults(source, service, policy)
+    return service, policy
 
-    def __init__(
-        self, source: SettingsSource, folder: Path, name: str, table: dict[str, Any]
-    ) -> None:
-        self._source, self._folder, self._name = source.section(name), folder, name
-        self._entries = self._source.normalize_keys(table, KEYS)
 
-    def read(self) -> tuple[Service, ServicePolicy]:
-        source, entries = self._source, self._entries
-        if "adapter" not in entries:
-            source.refuse(f'{self._name} has no adapter; add adapter = "fork"', self._name)
-        adapter = source.check("adapter", self._adapter, entries["adapter"])
-        values = source.check_all(_VALUE_CHECKS, entries)
-        if adapter == FORK:
-            values.setdefault("lag_seconds", 0)
-        for line in values.get("directives", ()):
-            if adapter == FORK or adapter.startswith("perl:"):
-                source.refuse(f"{adapter} reads no directives; use a prologue", "directives")
-            if adapter.startswith("/") and not line.startswith("#"):
-                source.refuse(
-                    'for a script, write each directive in full, with its "#"', "directives"
-                )
-        adapter_class = Perl if adapter.startswith("perl:") else registry.BUILT_IN.get(adapter)
-        service = Service(
-            name=self._name.lower(),
-            adapter=adapter,
-            ssh=self._ssh() if "ssh" in entries else None,
-            options=self._options(adapter_class),
-            command_environment=source.variables(source.table("command_environment", entries)),
-            facts=read_facts(source, entries),
-            **values,
-        )
-        policy = self._policy(adapter, adapter_class)
-        self._check_placeholders(service, policy)
-        check_defaults(source, service, policy)
-        return service, policy
+def _adapter(source: SettingsSource, folder: Path, value: object) -> str:
+    return source.look_up("adapter", checked.text(value), partial(registry.resolve, folder=folder))
 
-    def _adapter(self, value: object) -> str:
-        resolve = partial(registry.resolve, folder=self._folder)
-        return self._source.look_up("adapter", checked.text(value), resolve)
 
-    def _ssh(self) -> Ssh:
-        source = self._source.section("ssh")
-        entries = source.normalize_keys(source.table("ssh", self._entries), _SSH_CHECKS)
-        if "host" not in entries:
-            source.refuse('ssh has no host; add host = "login.example.org"', "ssh")
-        values = source.check_all(_SSH_CHECKS, entries)
-        if values.get("key", "").endswith(".pub"):
-            source.refuse("key must name the private key; leave out .pub", "key")
-        for key in {"key", "known_hosts"} & values.keys():
-            if not values[key].startswith("~/"):  # `~` is expanded later, for each account.
-                values[key] = str(self._folder / values[key])
-        for key, prefixes in [("home", ("/",)), ("jobs_folder", ("/", "~/"))]:
-            if not values.get(key, "/").startswith(prefixes):
-                source.refuse(
-                    f"{key} is a path on the SSH host; start it with {' or '.join(prefixes)}", key
-                )
-        return Ssh(**values)
+def _ssh(section: SettingsSource, folder: Path) -> Ssh:
+    source = section.normalize_keys(_SSH_CHECKS)
+    if "host" not in source.entries:
+        source.refuse('ssh has no host; add host = "login.example.org"', "ssh")
+    values = source.check_all(_SSH_CHECKS)
+    if values.get("key", "").endswith(".pub"):
+        source.refuse("key must name the private key; leave out .pub", "key")
+    for key in {"key", "known_hosts"} & values.keys():
+        if not values[key].startswith("~/"):  # `~` is expanded later, for each account.
+            values[key] = str(folder / values[key])
+    for key, prefixes in [("home", ("/",)), ("jobs_folder", ("/", "~/"))]:
+        if not values.get(key, "/").startswith(prefixes):
+            source.refuse(
+                f"{key} is a path on the SSH host; start it with {' or '.join(prefixes)}", key
+            )
+    return Ssh(**values)
 
-    def _options(self, adapter_class: type[Adapter] | None) -> dict[str, str]:
-        table = self._source.table("options", self._entries)
-        if adapter_class:
-            table = self._source.normalize_keys(table, adapter_class.default_options)
-        options = {name.lower(): text for name, text in self._source.variables(table).items()}
-        for name, choices in (adapter_class or Adapter)._option_choices.items():
-            if options.get(name, choices[0]) not in choices:
-                self._source.refuse(f"{name} takes one of {', '.join(choices)}", name)
-        return options
 
-    def _policy(self, adapter: str, adapter_class: type[Adapter] | None) -> ServicePolicy:
-        source, entries = self._source, self._entries
-        rvf_names = source.check("rvf", checked.texts, entries.get("rvf", []))
-        files = [self._folder / source.expand_home(name) for name in rvf_names]
-        if adapter_class is Perl:  # Read the module's RVF files from where Globus would.
-            paths = (f"{folder}/{adapter[5:]}.rvf" for folder in _GLOBUS_RVF_FOLDERS)
-            present = (path for path in paths if source.look_up("file", path, os.path.exists))
-            files = [*map(Path, present), *files]
-        adapter_class = adapter_class or Adapter
-        adapter_rules = {canonical(name): AttributeRule(name) for name in adapter_class._attributes}
-        texts = [(path, source.look_up("rvf", str(path), rvf_text)) for path in files]
-        policy = ServicePolicy(
-            adapter_rules | read_rules(texts),
-            has_one_memory_figure=adapter_class._has_one_memory_figure,
-            files=tuple(files),
-        )
-        return with_own_rules(source, entries, policy)
+def _options(source: SettingsSource, adapter_class: type[Adapter] | None) -> dict[str, str]:
+    if adapter_class:
+        source = source.normalize_keys(adapter_class.default_options)
+    options = {name.lower(): text for name, text in source.variables().items()}
+    for name, choices in (adapter_class or Adapter)._option_choices.items():
+        if options.get(name, choices[0]) not in choices:
+            source.refuse(f"{name} takes one of {', '.join(choices)}", name)
+    return options
 
-    def _check_placeholders(self, service: Service, policy: ServicePolicy) -> None:
-        for key in ("launcher", "mpi_launcher"):
-            if set(PLACEHOLDER.findall(getattr(service, key))) - {"count"}:
-                self._source.refuse(f"{key} can hold {{count}}, but no other name", key)
-        known = [*ATTRIBUTES, *policy.added]
-        for name in re.findall(PLACEHOLDER, "\n".join(service.directives)):
-            if canonical(name) not in map(canonical, known):
-                hint = did_you_mean(name, known) or "; add it in an RVF file"
-                self._source.refuse(f"{{{name}}} is not a known attribute{hint}", "directives")
+
+def _policy(
+    source: SettingsSource, folder: Path, adapter: str, adapter_class: type[Adapter]
+) -> ServicePolicy:
+    rvf_names = source.check_all({"rvf": checked.texts}).get("rvf", ())
+    files = [folder / source.expand_home(name) for name in rvf_names]
+    if adapter_class is Perl:  # Read the module's RVF files from where Globus would.
+        paths = (f"{parent}/{adapter[5:]}.rvf" for parent in _GLOBUS_RVF_FOLDERS)
+        present = (path for path in paths if source.look_up("file", path, os.path.exists))
+        files = [*map(Path, present), *files]
+
+    adapter_rules = {canonical(name): AttributeRule(name) for name in adapter_class._attributes}
+    texts = [(path, source.look_up("rvf", str(path), rvf_text)) for path in files]
+    policy = ServicePolicy(
+        adapter_rules | read_rules(texts),
+        has_one_memory_figure=adapter_class._has_one_memory_figure,
+        files=tuple(files),
+    )
+    return with_own_rules(source, policy)
+
+
+def _check_placeholders(source: SettingsSource, service: Service, policy: ServicePolicy) -> None:
+    for key in ("launcher", "mpi_launcher"):
+        if set(PLACEHOLDER.findall(getattr(service, key))) - {"count"}:
+            source.refuse(f"{key} can hold {{count}}, but no other name", key)
+    known = [*ATTRIBUTES, *policy.added]
+    for name in re.findall(PLACEHOLDER, "\n".join(service.directives)):
+        if canonical(name) not in map(canonical, known):
+            hint = did_you_mean(name, known) or "; add it in an RVF file"
+            source.refuse(f"{{{name}}} is not a known attribute{hint}", "directives")

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,10 @@ from gatekeeper.config import values as checked
 from gatekeeper.config.application_sections import read_applications, read_confined
 from gatekeeper.config.policy import ServicePolicy
 from gatekeeper.config.policy_sections import read_facts
-from gatekeeper.config.service_sections import ServiceReader
+from gatekeeper.config.service_sections import read_service
 from gatekeeper.config.settings import FILE_NAME, FORMAT, STANDARD_SERVICES, Origin, Settings
-from gatekeeper.config.source import SettingsSource
+from gatekeeper.config.source import SettingsSource, text_of
 from gatekeeper.config.staging_section import read_staging
-from gatekeeper.config.text import text_of
 from gatekeeper.errors import SiteError
 from gram.contacts import DEFAULT_SERVICE, SERVICE_NAME, find_service
 from rsl.errors import quoted
@@ -95,30 +95,31 @@ def settings_from(folder: Path, origin: Origin) -> Settings:
     Whatever has to be looked up in other files is added to `origin`.
     """
     source, folder = SettingsSource(folder / FILE_NAME, origin, SCALARS), folder.resolve()
-    entries = source.normalize_keys(source.parse(), [*SCALARS, *_SECTIONS])
-    values = source.check_all(SCALARS, entries)
+    source = source.parse().normalize_keys([*SCALARS, *_SECTIONS])
+    values = source.check_all(SCALARS)
     values.pop("format", None)
     _resolve_paths(source, values, folder)
     if values.get("monitor_port") == values.get("port", Settings.port):
         source.refuse("monitor_port is the same as port; choose another", "monitor_port")
-    environment = source.table("environment", entries)
-    source.normalize_keys({name: "" for name in environment if name in SCALARS}, [])
-    services = _read_services(source, source.table("services", entries), folder)
+    environment = source.table("environment")
+    misplaced = {name: "" for name in environment.entries if name in SCALARS}
+    replace(source, entries=misplaced).normalize_keys([])
+    services = _read_services(source.table("services"), folder)
     if "default_service" in values:
         values["default_service"] = _default_service(source, values["default_service"], services)
     else:
         standard = {name: (Service(name=name), ServicePolicy()) for name in STANDARD_SERVICES}
         services = standard | services
     default_service = values.get("default_service", DEFAULT_SERVICE)
-    applications = read_applications(source, entries, services, default_service)
+    applications = read_applications(source.section("applications"), services, default_service)
     return Settings(
         applications=applications,
-        confined=read_confined(source, entries, applications),
-        staging=read_staging(source.section("staging"), source.table("staging", entries), folder),
-        facts=read_facts(source, entries),
+        confined=read_confined(source.section("confined"), applications),
+        staging=read_staging(source.section("staging"), folder),
+        facts=read_facts(source),
         folder=folder,
         origin=origin,
-        environment=source.variables(environment),
+        environment=environment.variables(),
         services={name: service for name, (service, _) in services.items()},
         policies={name: policy for name, (_, policy) in services.items()},
         **values,
@@ -149,14 +150,13 @@ def _resolve_paths(source: SettingsSource, values: dict[str, Any], folder: Path)
 
 
 def _read_services(
-    source: SettingsSource, table: dict[str, Any], folder: Path
+    source: SettingsSource, folder: Path
 ) -> dict[str, tuple[Service, ServicePolicy]]:
     services = {}
-    for name in table:
+    for name in source.entries:
         if not re.fullmatch(SERVICE_NAME, name) or name.lower() in services:
             source.refuse("a service needs a unique name of letters, digits and hyphens", name)
-        reader = ServiceReader(source, folder, name, source.table(name, table))
-        services[name.lower()] = reader.read()
+        services[name.lower()] = read_service(source.section(name), name, folder)
     return services
 
 

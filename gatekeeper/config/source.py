@@ -1,18 +1,37 @@
-"""The text of gramway.toml: lenient access to its keys, and errors that name a line."""
+"""The text of an admin's files, and access to gramway.toml with errors that name a line."""
 
 import os
 import re
 import tomllib
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NoReturn, Self, TypeVar
 
+from common.text import NotText, read_text
 from gatekeeper.config.settings import Origin
 from gatekeeper.errors import SiteError
 from rsl.errors import did_you_mean, quoted
 
 T = TypeVar("T")
+
+MAX_BYTES = 1 << 20
+
+
+def text_of(path: Path, hint: str) -> str:
+    """Return a file's text. Raises `SiteError`, which has `hint` if the file cannot be opened."""
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise SiteError(f"{path} is longer than {MAX_BYTES >> 20} MiB; is it the right file?")
+        return read_text(path)
+    except NotText as error:
+        raise SiteError(f"cannot read {path}: {error.strerror}") from None
+    except OSError as error:
+        raise SiteError(f"cannot read {path}: {error.strerror}; {hint}") from None
+
+
+def rvf_text(path: str | Path) -> str:
+    return text_of(Path(path), "correct the setting rvf")
 
 
 @dataclass(frozen=True)
@@ -23,10 +42,12 @@ class SettingsSource:
     _origin: Origin
     _top_level_keys: Collection[str]  # the settings that belong above every section
     _start: int = 1  # the line at which the search for a key starts
+    entries: dict[str, Any] = field(default_factory=dict)  # the values, by key
 
-    def parse(self) -> dict[str, Any]:
+    def parse(self) -> Self:
+        """Return the source with the entries of the whole text."""
         try:
-            return tomllib.loads(self._origin.text)
+            return replace(self, entries=tomllib.loads(self._origin.text))
         except RecursionError:
             raise SiteError(f"{self._path} is nested too deeply; is it the right file?") from None
         except ValueError as error:
@@ -42,10 +63,10 @@ class SettingsSource:
                 )
             self._refuse_at(f'{cause.lower()}; write each setting once, as name = "value"', number)
 
-    def normalize_keys(self, table: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
-        """Return a table with its keys in lower case and with `_` for `-`. Refuse unknown keys."""
+    def normalize_keys(self, names: Iterable[str]) -> Self:
+        """Return a copy with its keys in lower case and with `_` for `-`. Refuse unknown keys."""
         normalized: dict[str, Any] = {}
-        for written, value in table.items():
+        for written, value in self.entries.items():
             key = written.lower().replace("-", "_")
             if key in normalized:
                 self.refuse(f"{key} is set twice; remove one", written)
@@ -55,35 +76,33 @@ class SettingsSource:
                     hint = "; move it above the first [section]"
                 self.refuse(f"unknown setting {quoted(written)}{hint}", written)
             normalized[key] = value
-        return normalized
+        return replace(self, entries=normalized)
 
-    def table(self, key: str, entries: dict[str, Any]) -> dict[str, Any]:
+    def table(self, key: str) -> Self:
         """Return the table under a key, which is empty if the key is missing."""
-        table = entries.get(key, {})
+        table = self.entries.get(key, {})
         if not isinstance(table, dict):
             self.refuse(f"{key} must be a section, with its name in [ ], or a table in {{ }}", key)
-        return table
+        return replace(self, entries=table)
 
-    def variables(self, table: dict[str, Any]) -> dict[str, str]:
-        """Return a table of environment variables, after checking its names and values."""
-        for name, value in table.items():
+    def variables(self) -> dict[str, str]:
+        """Return the entries as environment variables, after checking their names and values."""
+        for name, value in self.entries.items():
             is_name = name.isascii() and name.isidentifier()
             if not is_name or type(value) not in (str, int) or "\0" in str(value):
                 self.refuse('write a variable as NAME = "value"', name)
-        return {name: str(value) for name, value in table.items()}
+        return {name: str(value) for name, value in self.entries.items()}
 
-    def check(self, key: str, check: Callable[[object], Any], value: object) -> Any:
-        """Return `check(value)`. A `ValueError` is reported at the line of the key."""
+    def check(self, key: str, check: Callable[[object], Any]) -> Any:
+        """Return `check` of the key's value. A `ValueError` is reported at the line of the key."""
         try:
-            return check(value)
+            return check(self.entries[key])
         except ValueError as error:
             self.refuse(f"{key} {error}", key)
 
-    def check_all(
-        self, checks: Mapping[str, Callable[[object], object]], entries: dict[str, Any]
-    ) -> dict[str, Any]:
+    def check_all(self, checks: Mapping[str, Callable[[object], object]]) -> dict[str, Any]:
         """Return the checked value of each entry that has a check."""
-        return {key: self.check(key, checks[key], entries[key]) for key in entries if key in checks}
+        return {key: self.check(key, checks[key]) for key in self.entries if key in checks}
 
     def look_up(self, kind: str, name: str, find: Callable[[str], T]) -> T:
         """Return `find(name)`, and record the result in the settings' origin.
@@ -102,8 +121,8 @@ class SettingsSource:
         return self.look_up("path", path, os.path.expanduser) if path.startswith("~") else path
 
     def section(self, key: str) -> Self:
-        """Return a source that searches for keys from the line of a section's name."""
-        return replace(self, _start=self._line_of(key) or self._start)
+        """Return the table under a key, as a source that searches from the line of that key."""
+        return replace(self.table(key), _start=self._line_of(key) or self._start)
 
     def refuse(self, message: str, key: str) -> NoReturn:
         self._refuse_at(message, self._line_of(key))

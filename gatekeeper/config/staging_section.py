@@ -7,7 +7,6 @@ from collections.abc import Callable
 from functools import partial
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Any
 
 from gass.plugins import ENTRY_POINTS
 from gass.rules import BUILT_IN_SCHEMES, StagingRules
@@ -18,7 +17,7 @@ from gram.site_code import split_class
 from rsl.errors import choice_hint, quoted
 
 
-def read_staging(source: SettingsSource, table: dict[str, Any], folder: Path) -> StagingRules:
+def read_staging(section: SettingsSource, folder: Path) -> StagingRules:
     checks: dict[str, Callable[[object], object]] = {
         "hosts": _hosts,
         "denied_hosts": _hosts,
@@ -28,15 +27,16 @@ def read_staging(source: SettingsSource, table: dict[str, Any], folder: Path) ->
         "retry_seconds": checked.non_negative,
         "cache_megabytes": partial(checked.integer, 0, 1 << 36),
     }
-    entries = source.normalize_keys(table, [*checks, "schemes", "plugins"])
+    source = section.normalize_keys([*checks, "schemes", "plugins"])
+    table = source.table("plugins")
     plugins: dict[str, str] = {}
-    for written, value in source.table("plugins", entries).items():
+    for written in table.entries:
         name = written.lower()
         if not re.fullmatch(SCHEME_NAME, name) or name in (*BUILT_IN_SCHEMES, *plugins):
             source.refuse("a scheme needs a unique name of letters and digits", written)
-        plugins[name] = source.check(written, partial(_plugin, source, folder), value)
+        plugins[name] = table.check(written, partial(_plugin, source, folder))
     checks["schemes"] = partial(_schemes, [*BUILT_IN_SCHEMES, *plugins])
-    values = source.check_all(checks, entries)
+    values = source.check_all(checks)
     if "denied_hosts" in values:
         values["denied_hosts"] += tuple(StagingRules.denied_hosts)
     return StagingRules(plugins=plugins, **values)

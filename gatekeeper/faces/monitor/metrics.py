@@ -24,7 +24,7 @@ _WAIT_BUCKETS = (0.1, 1, 10, 60, 600, 3600, 6 * 3600, 86400)
 class Metrics:
     def __init__(self, settings: Settings, host: Host, trust: TrustFolder) -> None:
         self._settings, self._host, self._trust = settings, host, trust
-        self.registry = registry = CollectorRegistry()
+        self._registry = registry = CollectorRegistry()
         ProcessCollector(namespace="gramway_gatekeeper", registry=registry)
 
         def gauge(name: str, description: str, *labels: str) -> Gauge:
@@ -93,4 +93,4 @@ class Metrics:
         self._expiry.set(self._host.expires_at)
         self._crl_expiry.set(self._trust.soonest_crl_expiry())
         self._free.set(shutil.disk_usage(self._settings.state_folder).free)
-        return generate_latest(self.registry)
+        return generate_latest(self._registry)
