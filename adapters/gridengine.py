@@ -8,20 +8,10 @@ from datetime import UTC, datetime
 from typing import ClassVar
 from xml.etree import ElementTree
 
-from adapters import base, signals
+from adapters import base, signals, units
 from adapters.base import BatchJob, BatchSystemAdapter, Phase, Sighting, unparsable
 from adapters.commands import Command, Reply
 from adapters.errors import NotInstalled, Refused, Unavailable, Unsupported
-from adapters.units import (
-    batches,
-    clock,
-    flags,
-    letters,
-    megabytes_in,
-    share,
-    usage_in,
-    whole_minutes_in,
-)
 from gram.queues import ComputeNode, Queue
 
 # A state is a set of letters. The first letter in this table that it contains gives the phase.
@@ -121,8 +111,8 @@ class GridEngine(BatchSystemAdapter):
 
     def _options(self, job: BatchJob) -> list[str]:
         resources = {
-            "h_rt": job.wall_seconds and clock(job.wall_seconds),
-            "h_cpu": job.cpu_seconds and clock(job.cpu_seconds + _CPU_MARGIN_SECONDS),
+            "h_rt": job.wall_seconds and units.clock(job.wall_seconds),
+            "h_cpu": job.cpu_seconds and units.clock(job.cpu_seconds + _CPU_MARGIN_SECONDS),
             "mem_free": job.min_megabytes and f"{job.min_megabytes}M",
             "h_vmem": job.max_megabytes and f"{job.max_megabytes}M",
             **self._consumables(job),
@@ -140,13 +130,13 @@ class GridEngine(BatchSystemAdapter):
             "-ar": job.reservation,
             "-p": job.priority,
             "-a": job.start_time and f"{job.start_time:%Y%m%d%H%M.%S}",
-            "-m": letters(job.email_on, _MAIL),
+            "-m": units.letters(job.email_on, _MAIL),
             "-M": job.email_address,
             "-l": ",".join(f"{name}={value}" for name, value in resources.items() if value),
         }
         is_parallel = job.count > 1 or _ENVIRONMENT in job.attributes
         parallel = ["-pe", self._parallel_environment(job), str(job.count)] if is_parallel else []
-        return [*flags(options), *parallel]
+        return [*units.flags(options), *parallel]
 
     def _consumables(self, job: BatchJob) -> dict[str, str]:
         """Return the GPUs and licences to request, divided where Grid Engine multiplies them."""
@@ -157,7 +147,7 @@ class GridEngine(BatchSystemAdapter):
         for name, total in totals.items():
             default = hosts if name == "gpu" else 1
             parts = {"YES": job.count, "HOST": hosts}.get(kinds.get(name, ""), default)
-            shares[name] = share(total, parts)
+            shares[name] = units.share(total, parts)
         return shares
 
     def _consumable_kinds(self) -> dict[str, str]:
@@ -185,7 +175,7 @@ class GridEngine(BatchSystemAdapter):
         )
 
     def _is_offered(self, environment: str, job: BatchJob) -> bool:
-        filters = flags({"-pe": environment, "-U": self.user, "-q": job.queue})
+        filters = units.flags({"-pe": environment, "-U": self.user, "-q": job.queue})
         reply = self.run("qselect", *filters, check=False)
         if reply.status and re.search(self.busy, reply.complaint):
             raise Unavailable(reply.complaint)
@@ -236,7 +226,7 @@ class GridEngine(BatchSystemAdapter):
 
     def _details(self, ids_or_names: Collection[str]) -> dict[str, str]:
         records = []
-        for batch in batches(sorted(ids_or_names)):
+        for batch in units.batches(sorted(ids_or_names)):
             reply = self.run("qstat", "-j", ",".join(batch), check=False)
             if reply.status and "do not exist" not in reply.stdout + reply.stderr:
                 raise Unavailable(reply.complaint)
@@ -260,9 +250,9 @@ class GridEngine(BatchSystemAdapter):
                 last = record
         if last is None:
             return None
-        peak = megabytes_in(last.get("ru_maxrss"))
+        peak = units.megabytes_in(last.get("ru_maxrss"))
         # ru_maxrss counts kilobytes, which Son of Grid Engine prints as though they were bytes.
-        usage = usage_in(last.get("ru_wallclock"), last.get("cpu"), peak and peak * 1024)
+        usage = units.usage_in(last.get("ru_wallclock"), last.get("cpu"), peak and peak * 1024)
         code, _, cause = map(str.strip, last.get("failed", "0").partition(":"))
         if code in ("0", "24", "25"):  # 24 and 25 belong to a run that was then requeued
             return Sighting(Phase.ENDED if code == "0" else Phase.UNCHANGED, usage=usage)
@@ -279,7 +269,7 @@ class GridEngine(BatchSystemAdapter):
         )
         nodes = [
             ComputeNode(
-                0, 0, megabytes_in(host["mem_total"]), host["arch_string"].partition("-")[2]
+                0, 0, units.megabytes_in(host["mem_total"]), host["arch_string"].partition("-")[2]
             )
             for host in hosts
             if host.get("load_avg", "-") != "-"
@@ -300,7 +290,9 @@ class GridEngine(BatchSystemAdapter):
         )
         name = summary.findtext("name", "")
         limit = _fields(self.run("qconf", "-sq", name).stdout).get("h_rt")
-        queue = replace(cluster, name=name, is_default=False, max_wall_time=whole_minutes_in(limit))
+        queue = replace(
+            cluster, name=name, is_default=False, max_wall_time=units.whole_minutes_in(limit)
+        )
         return replace(queue, total_slots=used + free, free_slots=free, max_count=size)
 
     def cancel(self, job_id: str) -> None:

@@ -11,23 +11,12 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import ClassVar
 
-from adapters import base, launch_program, signals
+from adapters import base, launch_program, signals, units
 from adapters.base import BatchJob, BatchSystemAdapter, Phase, Sighting
 from adapters.commands import Command, Reply, VariableFilter
 from adapters.errors import NotInstalled, Refused, Unsupported
 from adapters.pbs_files import copies_in, copy_flags
 from adapters.pbs_limits import limit_in
-from adapters.units import (
-    batches,
-    clock,
-    fewest_hosts,
-    flags,
-    letters,
-    megabytes_in,
-    shares,
-    usage_in,
-    whole_minutes_in,
-)
 from gram.queues import ComputeNode, Queue
 from gram.resources import PBS_FILES
 from rsl.errors import quoted
@@ -133,18 +122,18 @@ class OpenPbs(BatchSystemAdapter):
             self.options["project_flag"]: job.project,
             "-p": job.priority,
             "-a": job.start_time and f"{job.start_time:%Y%m%d%H%M.%S}",
-            "-m": letters(job.email_on, _MAIL),
+            "-m": units.letters(job.email_on, _MAIL),
             "-M": job.email_address,
         }
         resources = {
-            "walltime": job.wall_seconds and clock(job.wall_seconds),
-            "pcput": job.cpu_seconds and clock(job.cpu_seconds),
-            "cput": job.cpu_seconds and clock(job.cpu_seconds * job.count),
+            "walltime": job.wall_seconds and units.clock(job.wall_seconds),
+            "pcput": job.cpu_seconds and units.clock(job.cpu_seconds),
+            "cput": job.cpu_seconds and units.clock(job.cpu_seconds * job.count),
             **self._resources(job),
         }
-        words = flags(options | self._reservation(job))
+        words = units.flags(options | self._reservation(job))
         for name, value in resources.items():
-            words += flags({"-l": value and f"{name}={value}"})
+            words += units.flags({"-l": value and f"{name}={value}"})
         for flag, value in copy_flags(job):
             if flag in words and flag != "-W":
                 words[words.index(flag) + 1] = value
@@ -158,7 +147,7 @@ class OpenPbs(BatchSystemAdapter):
             f"{number}:ncpus={slots}:mpiprocs={slots}"
             + (f":mem={job._megabytes * slots}mb" if job._megabytes else "")
             + (f":ngpus={job.gpus}" if job.gpus else "")
-            for number, slots in shares(job.count, hosts or job.count)
+            for number, slots in units.shares(job.count, hosts or job.count)
         )
         place = "scatter" if hosts and hosts > 1 else None
         return {"select": "+".join(chunks), "place": place, **job.licenses}
@@ -174,7 +163,7 @@ class OpenPbs(BatchSystemAdapter):
                 for host in hosts
                 if int(host.get(self._gpus_field, 0)) >= job.gpus
             )
-            return fewest_hosts(job.count, sizes)
+            return units.fewest_hosts(job.count, sizes)
         return 1
 
     def _can_never_fit(self, job: BatchJob, message: str) -> bool:
@@ -187,7 +176,7 @@ class OpenPbs(BatchSystemAdapter):
             return True
         # The cluster's defaults may put the job over the limit. That is so if no other job exists.
         # A user may not see the jobs of others, so this works only for a user's own limit.
-        own_jobs = "qselect", *flags({"-q": limit.queue, "-u": self.user})
+        own_jobs = "qselect", *units.flags({"-q": limit.queue, "-u": self.user})
         return limit.entity.startswith("u:") and not self.run(*own_jobs).stdout.strip()
 
     def _reservation(self, job: BatchJob) -> dict[str, object]:
@@ -230,7 +219,7 @@ class OpenPbs(BatchSystemAdapter):
     def _records(self, ids: Collection[str]) -> dict[str, dict[str, str]]:
         """Return the fields of `qstat -f` for each of these jobs that PBS still has."""
         records, flag = {}, self._history_flag
-        for batch in batches(list(ids)):
+        for batch in units.batches(list(ids)):
             reply = self.run("qstat", flag, *batch, check=False)
             if _NO_HISTORY in reply.stderr:  # qstat then lists nothing, and exits with 0
                 flag = "-f"
@@ -252,7 +241,7 @@ class OpenPbs(BatchSystemAdapter):
         if sighting.phase is not Phase.ENDED:
             return sighting if sighting.phase is Phase.PENDING else Sighting(sighting.phase)
         wall, cpu, peak = (record.get(f"resources_used.{name}") for name in _USED)
-        reason, usage = self._failure(record), usage_in(wall, cpu, megabytes_in(peak))
+        reason, usage = self._failure(record), units.usage_in(wall, cpu, units.megabytes_in(peak))
         return Sighting(Phase.FAILED, reason, usage) if reason else replace(sighting, usage=usage)
 
     def _failure(self, record: Mapping[str, str]) -> str | None:
@@ -293,7 +282,7 @@ class OpenPbs(BatchSystemAdapter):
                     map(int, re.findall(r"Queued:(\d+)", queue.get("state_count", "")))
                 ),
                 max_count=queue.get("resources_max.ncpus") or queue.get("resources_max.procct"),
-                max_wall_time=whole_minutes_in(queue.get("resources_max.walltime")),
+                max_wall_time=units.whole_minutes_in(queue.get("resources_max.walltime")),
             )
             for name, queue in self._read_records("Queue: ", "qstat", "-Qf").items()
             if queue.get("enabled", "").lower() == "true"
@@ -308,7 +297,7 @@ class OpenPbs(BatchSystemAdapter):
     def _node(self, host: Mapping[str, str]) -> ComputeNode:
         slots = int(host.get("resources_available.ncpus", 0))
         free = slots - int(host.get("resources_assigned.ncpus", 0))
-        return ComputeNode(slots, free, megabytes_in(host.get("resources_available.mem")))
+        return ComputeNode(slots, free, units.megabytes_in(host.get("resources_available.mem")))
 
     def cancel(self, job_id: str) -> None:
         reply = self.run("qdel", job_id, check=False)

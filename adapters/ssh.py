@@ -20,22 +20,14 @@ from pathlib import Path
 from shlex import join, quote
 from typing import Any
 
-from adapters import descriptors
-from adapters.commands import (
-    MAX_OUTPUT_BYTES,
-    NO_FILTER,
-    Command,
-    Reply,
-    VariableFilter,
-    limit_exceeded,
-    name_of,
-)
+from adapters import commands, descriptors
+from adapters.commands import NO_FILTER, Command, Reply, VariableFilter
 from adapters.errors import Misconfigured, NotInstalled, Unavailable
 from adapters.service import Ssh
 from common import linux
 from gsi.framing import token
 
-MAX_MESSAGE_BYTES = 8 * MAX_OUTPUT_BYTES  # JSON can take six characters for a byte
+MAX_MESSAGE_BYTES = 8 * commands.MAX_OUTPUT_BYTES  # JSON can take six characters for a byte
 
 _START_MARKER = "gramway begins here\n"  # any output before this is from the login shell
 _NOT_FOUND = 127
@@ -125,8 +117,8 @@ class SshShell:
         stdout, stderr = (response[key].partition(_START_MARKER)[2] for key in ("stdout", "stderr"))
         status = response["status"]
         if status is None:
-            raise limit_exceeded(
-                name_of(command), seconds, os.fsencode(stdout), os.fsencode(stderr)
+            raise commands.limit_exceeded(
+                commands.name_of(command), seconds, os.fsencode(stdout), os.fsencode(stderr)
             )
         if _START_MARKER not in response["stdout"]:
             message = Reply(status, response["stdout"], response["stderr"]).complaint

@@ -11,21 +11,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 
+from gass import storage
 from gass.ftp_listing import mlst_fields, read_long_line, read_mlst_line, read_time
 from gass.ftp_replies import describe_reply, is_forbidden, lookup_error, reply_error
 from gass.http import ByteStream, PlainStream, whole_number
-from gass.storage import (
-    MAX_FILES,
-    NOT_A_FOLDER,
-    CannotResume,
-    FileStat,
-    FileSystem,
-    TransferError,
-    as_connection_errors,
-    listed_status,
-    skip_start,
-    too_many_files,
-)
+from gass.storage import CannotResume, FileStat, FileSystem, TransferError
 from gram.locations import Url, child_of
 from rsl.errors import quoted
 
@@ -211,11 +201,11 @@ class FtpStorage(FileSystem):
     def read(self, url: Url, offset: int) -> Iterator[bytes]:
         skipped = 0 if self._can_restart(url) else offset
         with self._data_connection(url, "RETR", offset - skipped) as wire:
-            yield from skip_start(_receive_all(wire), skipped)
+            yield from storage.skip_start(_receive_all(wire), skipped)
 
     def list(self, folder: Url) -> dict[str, FileStat]:
         if not self.stat(folder).is_folder:
-            raise TransferError(NOT_A_FOLDER)
+            raise TransferError(storage.NOT_A_FOLDER)
         has_mlst = "MLST" in self._features
         listing: dict[str, FileStat | None] = {}
         for line in self._lines(folder, "MLSD" if has_mlst else "LIST -a"):
@@ -231,7 +221,9 @@ class FtpStorage(FileSystem):
             raise PermissionError(errno.EACCES, "permission denied to list the folder")
         for name, status in listing.items():
             if not status or (status.is_link and status.is_folder):
-                listing[name] = listed_status(partial(self._link_target, child_of(folder, name)))
+                listing[name] = storage.listed_status(
+                    partial(self._link_target, child_of(folder, name))
+                )
             elif has_mlst and self._may_be_link(status) and not status.is_stream:
                 listing[name] = FileStat()  # The copy will request the real size and mode.
         return {name: status for name, status in listing.items() if status and not status.is_stream}
@@ -245,8 +237,8 @@ class FtpStorage(FileSystem):
             for chunk in _receive_all(wire):
                 *lines, rest = (rest + chunk).split(b"\n")
                 count += len(lines)
-                if count > MAX_FILES or len(rest) > _MAX_LINE_BYTES:
-                    raise too_many_files()
+                if count > storage.MAX_FILES or len(rest) > _MAX_LINE_BYTES:
+                    raise storage.too_many_files()
                 texts = (line.removesuffix(b"\r").decode("latin-1") for line in lines)
                 yield from filter(None, texts)
         yield from [rest.decode("latin-1")] if rest.strip() else []
@@ -322,7 +314,7 @@ class _DataConnectionError(ConnectionError):
 @contextmanager
 def _on_data_connection() -> Iterator[None]:
     try:
-        with as_connection_errors():
+        with storage.as_connection_errors():
             yield
     except ConnectionError as error:
         raise _DataConnectionError(error.strerror or str(error)) from None

@@ -10,18 +10,10 @@ from io import BufferedIOBase
 from pathlib import Path
 from typing import cast
 
+from gass import storage
 from gass.files import remove_cache_link, try_chmod
 from gass.http import CHUNK_BYTES
-from gass.storage import (
-    MAX_FILES,
-    Entry,
-    FileStat,
-    FileSystem,
-    TransferError,
-    listed_status,
-    status_from,
-    too_many_files,
-)
+from gass.storage import Entry, FileStat, FileSystem, TransferError
 from gram.locations import Url, parent_of
 
 STDIN, STDOUT = "/dev/stdin", "/dev/stdout"
@@ -108,7 +100,7 @@ def status_of(path: Path) -> FileStat:
     fields = info.st_dev, info.st_ino, info.st_size, info.st_mtime_ns, info.st_ctime_ns
     is_coarse = not info.st_ctime_ns % 10**9  # true on FAT and some network file systems
     version, tick = "-".join(f"{field:x}" for field in fields), 2.0 if is_coarse else TICK_SECONDS
-    status = status_from(info.st_mode, info.st_size, info.st_mtime, version, tick)
+    status = storage.status_from(info.st_mode, info.st_size, info.st_mtime, version, tick)
     if stat.S_ISREG(info.st_mode) and not info.st_size and _has_content(path):  # as in /proc
         return replace(status, size=None, version="")
     return status
@@ -126,10 +118,10 @@ def listing_of(folder: Path) -> dict[str, FileStat]:
     ancestors = {os.path.realpath(path) for path in (folder, *folder.parents)}
     with os.scandir(folder) as entries:
         for entry in entries:
-            if len(statuses) >= MAX_FILES:
-                raise too_many_files()
+            if len(statuses) >= storage.MAX_FILES:
+                raise storage.too_many_files()
             if entry.is_symlink() and os.path.realpath(entry) in ancestors:
                 continue
-            if status := listed_status(partial(status_of, Path(entry))):
+            if status := storage.listed_status(partial(status_of, Path(entry))):
                 statuses[entry.name] = status
     return statuses

@@ -11,33 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import paramiko
-from paramiko.sftp import (
-    CMD_CLOSE,
-    CMD_OPEN,
-    CMD_OPENDIR,
-    CMD_READ,
-    CMD_READDIR,
-    CMD_REALPATH,
-    CMD_STATUS,
-    CMD_WRITE,
-    SFTP_FLAG_CREATE,
-    SFTP_FLAG_READ,
-    SFTP_FLAG_TRUNC,
-    SFTP_FLAG_WRITE,
-    int64,
-)
+from paramiko import sftp as protocol
 
+from gass import storage
 from gass.local import check_link
-from gass.storage import (
-    MAX_FILES,
-    TEMPORARY_ERRORS,
-    FileStat,
-    FileSystem,
-    TransferError,
-    listed_status,
-    status_from,
-    too_many_files,
-)
+from gass.storage import FileStat, FileSystem, TransferError
 from gram.locations import Url, child_of
 from gsi.errors import GsiError
 from gsi.ssh import log_in
@@ -83,7 +61,7 @@ class SftpStorage(FileSystem):
             ) from None
         except paramiko.SFTPError:
             raise TransferError("invalid SFTP reply; login scripts must print nothing") from None
-        except (*TEMPORARY_ERRORS, TransferError):
+        except (*storage.TEMPORARY_ERRORS, TransferError):
             raise
         except OSError as error:
             if error.errno:
@@ -99,13 +77,15 @@ class SftpStorage(FileSystem):
             return _status(sftp.stat(_path(url)))
 
     def read(self, url: Url, offset: int) -> Iterator[bytes]:
-        with self._session(url) as sftp, _open_handle(sftp, url, SFTP_FLAG_READ) as handle:
+        with self._session(url) as sftp, _open_handle(sftp, url, protocol.SFTP_FLAG_READ) as handle:
             size = sftp.stat(_path(url)).st_size or 0
             while offset < size:  # Start again if the server returns less than was requested.
                 pipeline, requested = _Pipeline(sftp), offset
                 while offset < size:
                     while requested < size and len(pipeline) < _PIECES_IN_FLIGHT:
-                        pipeline.send(CMD_READ, handle, int64(requested), _PIECE_BYTES)
+                        pipeline.send(
+                            protocol.CMD_READ, handle, protocol.int64(requested), _PIECE_BYTES
+                        )
                         requested += _PIECE_BYTES
                     reply = pipeline.next_reply()
                     data = reply.get_binary()[: size - offset] if reply else b""
@@ -118,7 +98,7 @@ class SftpStorage(FileSystem):
 
     def list(self, folder: Url) -> dict[str, FileStat]:
         listing = {
-            name: listed_status(partial(self._link_target, child_of(folder, name)))
+            name: storage.listed_status(partial(self._link_target, child_of(folder, name)))
             if stat.S_ISLNK(attributes.st_mode or 0)
             else _status(attributes)
             for name, attributes in self._names(folder).items()
@@ -132,19 +112,19 @@ class SftpStorage(FileSystem):
         """List a folder. paramiko's own listing has no limit, and fails on non-UTF-8 names."""
         entries, count = {}, 0
         with self._session(folder) as sftp:
-            handle = sftp._request(CMD_OPENDIR, _path(folder))[1].get_binary()
+            handle = sftp._request(protocol.CMD_OPENDIR, _path(folder))[1].get_binary()
             pipeline = _Pipeline(sftp)
-            pipeline.send(CMD_READDIR, handle)
+            pipeline.send(protocol.CMD_READDIR, handle)
             while names := pipeline.next_reply():
                 number = names.get_int()
                 count += max(1, number)
-                if count > MAX_FILES:
-                    raise too_many_files()
+                if count > storage.MAX_FILES:
+                    raise storage.too_many_files()
                 for _ in range(number):
                     name, _long = os.fsdecode(names.get_binary()), names.get_binary()
                     entries[name] = paramiko.SFTPAttributes._from_msg(names)  # type: ignore[attr-defined]
-                pipeline.send(CMD_READDIR, handle)
-            sftp._request(CMD_CLOSE, handle)
+                pipeline.send(protocol.CMD_READDIR, handle)
+            sftp._request(protocol.CMD_CLOSE, handle)
         return {name: entry for name, entry in entries.items() if name not in (".", "..")}
 
     def make_folder(self, folder: Url) -> None:
@@ -164,7 +144,9 @@ class SftpStorage(FileSystem):
         self._login = self._client = None
 
     def _put(self, url: Url, chunks: Iterable[bytes], offset: int, mode: int | None) -> None:
-        flags = SFTP_FLAG_WRITE | (0 if offset else SFTP_FLAG_CREATE | SFTP_FLAG_TRUNC)
+        flags = protocol.SFTP_FLAG_WRITE | (
+            0 if offset else protocol.SFTP_FLAG_CREATE | protocol.SFTP_FLAG_TRUNC
+        )
         with self._session(url) as sftp, _open_handle(sftp, url, flags, mode) as handle:
             if mode is not None:
                 self._change_mode(url, mode)
@@ -172,7 +154,7 @@ class SftpStorage(FileSystem):
             for chunk in chunks:
                 for start in range(0, len(chunk), _PIECE_BYTES):
                     piece = bytes(chunk[start : start + _PIECE_BYTES])
-                    pipeline.send(CMD_WRITE, handle, int64(offset), piece)
+                    pipeline.send(protocol.CMD_WRITE, handle, protocol.int64(offset), piece)
                     offset += len(piece)
                     if len(pipeline) >= _PIECES_IN_FLIGHT:
                         pipeline.next_reply()
@@ -206,7 +188,7 @@ class SftpStorage(FileSystem):
 
     def _real_path(self, url: Url) -> Path:
         with self._session(url) as sftp:
-            reply = sftp._request(CMD_REALPATH, _path(url))[1]
+            reply = sftp._request(protocol.CMD_REALPATH, _path(url))[1]
             return Path(os.fsdecode(reply.get_binary() if reply.get_int() else _path(url)))
 
 
@@ -230,7 +212,7 @@ class _Pipeline:
         while number not in self._replies:
             self._sftp._read_response()
         kind, message = self._replies.pop(number)
-        if kind != CMD_STATUS:
+        if kind != protocol.CMD_STATUS:
             return message
         with suppress(EOFError):
             self._sftp._convert_status(message)
@@ -245,9 +227,9 @@ def _open_handle(sftp: Any, url: Url, flags: int, mode: int | None = None) -> It
     """Yield a file's handle. After an error it is not closed, as the connection is dropped."""
     attributes = paramiko.SFTPAttributes()
     attributes.st_mode = mode  # A private file must stay private even if chmod is refused.
-    handle = sftp._request(CMD_OPEN, _path(url), flags, attributes)[1].get_binary()
+    handle = sftp._request(protocol.CMD_OPEN, _path(url), flags, attributes)[1].get_binary()
     yield handle
-    sftp._request(CMD_CLOSE, handle)
+    sftp._request(protocol.CMD_CLOSE, handle)
 
 
 def _path(url: Url) -> bytes:
@@ -262,4 +244,4 @@ def _status(info: paramiko.SFTPAttributes) -> FileStat:
     mode = info.st_mode or 0o600
     mode |= 0 if stat.S_IFMT(mode) else stat.S_IFREG
     version = f"{info.st_mtime}-{info.st_size}" if info.st_mtime is not None else ""
-    return status_from(mode, info.st_size or 0, info.st_mtime or 0, version)
+    return storage.status_from(mode, info.st_size or 0, info.st_mtime or 0, version)

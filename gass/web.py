@@ -8,19 +8,10 @@ from urllib.parse import urljoin
 
 import h11
 
-from gass import dav
+from gass import dav, storage
 from gass.http import EXECUTABLE_HEADER, PIPE_HEADER, TICK_HEADER, header, read_date, whole_number
 from gass.relay import is_relayed
-from gass.storage import (
-    Entry,
-    FileStat,
-    OpenDownload,
-    Storage,
-    TransferError,
-    can_resume,
-    folder_error,
-    skip_start,
-)
+from gass.storage import Entry, FileStat, OpenDownload, Storage, TransferError
 from gass.web_connection import REDIRECTS, HttpError, NoResponse, WebConnection
 from gram.locations import WEB_SCHEMES, Url, as_folder, parse_url, unmasked_text
 from rsl.errors import quoted
@@ -49,7 +40,7 @@ class WebStorage(Storage):
 
     def read(self, url: Url, offset: int) -> Iterator[bytes]:
         """Yield the bytes from `offset` on. Only `_download` asks the server for a range."""
-        yield from skip_start(self._get_all(url).chunks, offset)
+        yield from storage.skip_start(self._get_all(url).chunks, offset)
 
     @contextmanager
     def _download(self, url: Url, offset: int = 0, version: str = "") -> Iterator[OpenDownload]:
@@ -58,7 +49,7 @@ class WebStorage(Storage):
     def _get_all(self, url: Url) -> OpenDownload:
         connection, response, final = self._request("GET", url, _UNCOMPRESSED)
         if final.path == f"{url.path}/":  # The body would be the folder's index page.
-            raise folder_error()
+            raise storage.folder_error()
         if response.status_code not in (200, 203):
             raise ConnectionError(f"the server replied {response.status_code}, with no file")
         return OpenDownload(_status(connection, response), 0, connection.body())
@@ -71,7 +62,7 @@ class WebStorage(Storage):
             if response.status_code == 200:
                 return OpenDownload(status, 0, connection.body())
             is_rest = (header(response, "content-range") or "").startswith(f"bytes {offset}-")
-            if is_rest and can_resume(status, offset, version):
+            if is_rest and storage.can_resume(status, offset, version):
                 return OpenDownload(status, offset, connection.body())
         return None
 

@@ -4,17 +4,8 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from gatekeeper.ca import issued
+from gatekeeper.ca import issued, users
 from gatekeeper.ca.key_pairs import read_pair
-from gatekeeper.ca.users import (
-    FIRST_USER,
-    expires_soon,
-    expiry_warning,
-    home_of,
-    refuse_unknown_user,
-    renew_user,
-    user_names,
-)
 from gatekeeper.config.settings import Settings
 from gatekeeper.errors import SiteError
 from gatekeeper.launcher.accounts import acting_as_owner_of
@@ -27,20 +18,20 @@ _RENEW_BELOW_SECONDS = 6 * 3600
 
 
 def client_environment(
-    settings: Settings, name: str = FIRST_USER, warn: Callable[[str], object] = lambda _: None
+    settings: Settings, name: str = users.FIRST_USER, warn: Callable[[str], object] = lambda _: None
 ) -> dict[str, str]:
     """Return the variables that commands need to reach the site as one of its users.
 
     If the site holds the user's key, a proxy or certificate that expires soon is renewed first.
     """
-    users, home = user_names(settings), home_of(settings, name)
-    if not users and not (settings.folder / "ca.pem").exists():
+    names, home = users.user_names(settings), users.home_of(settings, name)
+    if not names and not (settings.folder / "ca.pem").exists():
         raise SiteError(
             "the site has no CA of its own, and so no users' files; run grid-proxy-init with "
             f"your own certificate, and export GRAMWAY_SITE={settings.contact}"
         )
-    if name not in users:
-        refuse_unknown_user(settings, name)
+    if name not in names:
+        users.refuse_unknown_user(settings, name)
     if not os.access(home, os.R_OK):
         raise SiteError(f"{quoted(name)} is another account's user; name your own user with --user")
     variables = {
@@ -51,8 +42,8 @@ def client_environment(
     user = issued.read(settings).users.get(name)
     if user and not user.site_holds_key:
         variables["X509_USER_CERT"] = str(home / "usercert.pem")
-        if user.certificate and expires_soon(user.certificate):
-            warn(expiry_warning(settings, name, user.certificate))
+        if user.certificate and users.expires_soon(user.certificate):
+            warn(users.expiry_warning(settings, name, user.certificate))
         if not _proxy_is_valid_for(home, 0):
             warn(f"{quoted(name)} has no current proxy; run grid-proxy-init with the user's key")
     elif not _proxy_is_valid_for(home, _RENEW_BELOW_SECONDS):
@@ -69,23 +60,23 @@ def _renew_proxy(
     settings: Settings, name: str, user: issued.IssuedUser | None, warn: Callable[[str], object]
 ) -> None:
     """Make a new proxy. First renew a certificate that expires soon, or else warn about it."""
-    home = home_of(settings, name)
+    home = users.home_of(settings, name)
 
     def read_user_pair() -> Credential:
         with acting_as_owner_of(home):
             return read_pair(home / "usercert.pem", home / "userkey.pem")
 
     pair = read_user_pair()
-    if expires_soon(pair.certificate):
+    if users.expires_soon(pair.certificate):
         recorded = user.certificate if user else None
         is_recorded_key = recorded and recorded.public_key() == pair.certificate.public_key()
         if is_recorded_key and os.access(settings.folder / "ca.pem", os.R_OK):
-            renew_user(settings, name)
+            users.renew_user(settings, name)
             pair = read_user_pair()
         elif pair.seconds_left <= 0:
-            raise SiteError(expiry_warning(settings, name, pair.certificate))
+            raise SiteError(users.expiry_warning(settings, name, pair.certificate))
         else:
-            warn(expiry_warning(settings, name, pair.certificate))
+            warn(users.expiry_warning(settings, name, pair.certificate))
     with acting_as_owner_of(home):
         make_proxy(pair).save(home / "proxy.pem")
 

@@ -2,14 +2,7 @@
 
 import shutil
 
-from prometheus_client import (
-    CollectorRegistry,
-    Counter,
-    Gauge,
-    Histogram,
-    ProcessCollector,
-    generate_latest,
-)
+import prometheus_client as prometheus
 
 from gatekeeper.auth.host_credential import Host
 from gatekeeper.config.settings import Settings
@@ -24,21 +17,21 @@ _WAIT_BUCKETS = (0.1, 1, 10, 60, 600, 3600, 6 * 3600, 86400)
 class Metrics:
     def __init__(self, settings: Settings, host: Host, trust: TrustFolder) -> None:
         self._settings, self._host, self._trust = settings, host, trust
-        self._registry = registry = CollectorRegistry()
-        ProcessCollector(namespace="gramway_gatekeeper", registry=registry)
+        self._registry = registry = prometheus.CollectorRegistry()
+        prometheus.ProcessCollector(namespace="gramway_gatekeeper", registry=registry)
 
-        def gauge(name: str, description: str, *labels: str) -> Gauge:
-            return Gauge(f"gramway_{name}", description, labels, registry=registry)
+        def gauge(name: str, description: str, *labels: str) -> prometheus.Gauge:
+            return prometheus.Gauge(f"gramway_{name}", description, labels, registry=registry)
 
-        def counter(name: str, description: str, *labels: str) -> Counter:
-            return Counter(f"gramway_{name}", description, labels, registry=registry)
+        def counter(name: str, description: str, *labels: str) -> prometheus.Counter:
+            return prometheus.Counter(f"gramway_{name}", description, labels, registry=registry)
 
         self._jobs = gauge("jobs", "Jobs in the store", "service", "state")
         self._ended = counter(
             "jobs_ended", "Jobs that have become DONE or FAILED", "service", "state"
         )
         self._requests = counter("requests", "Requests, as in the audit log", "decision")
-        self._waits = Histogram(
+        self._waits = prometheus.Histogram(
             "gramway_job_wait_seconds",
             "The time from a job's acceptance to its start",
             ["service"],
@@ -93,4 +86,4 @@ class Metrics:
         self._expiry.set(self._host.expires_at)
         self._crl_expiry.set(self._trust.soonest_crl_expiry())
         self._free.set(shutil.disk_usage(self._settings.state_folder).free)
-        return generate_latest(self._registry)
+        return prometheus.generate_latest(self._registry)
