@@ -28,8 +28,10 @@ log = logging.getLogger(__name__)
 CLASSIC = frozenset({"host_count", "queue", "project", "min_memory"})
 MAIL = frozenset({"email_address", "email_on_execution", "email_on_termination", "email_on_abort"})
 
-_USUAL = {"name", "priority", "gpus", "licenses", "reservation", "start_time", "requeue"}
-COMMON = CLASSIC | MAIL | _USUAL  # the attributes that most batch systems support
+# The attributes that most batch systems support.
+COMMON = CLASSIC.union(
+    MAIL, {"name", "priority", "gpus", "licenses", "reservation", "start_time", "requeue"}
+)
 NOT_SUPPORTED = "this service's adapter does not support that operation"
 
 # `gramway adapter check` requires these words in the reason of a job that was killed, or was

@@ -289,10 +289,8 @@ class GridEngine(BatchSystemAdapter):
             int(summary.findtext(tag, "0")) for tag in ("used", "available", "total")
         )
         name = summary.findtext("name", "")
-        limit = _fields(self.run("qconf", "-sq", name).stdout).get("h_rt")
-        queue = replace(
-            cluster, name=name, is_default=False, max_wall_time=units.whole_minutes_in(limit)
-        )
+        limit = units.whole_minutes_in(_fields(self.run("qconf", "-sq", name).stdout).get("h_rt"))
+        queue = replace(cluster, name=name, is_default=False, max_wall_time=limit)
         return replace(queue, total_slots=used + free, free_slots=free, max_count=size)
 
     def cancel(self, job_id: str) -> None:

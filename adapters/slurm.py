@@ -1,4 +1,7 @@
-"""The adapter for Slurm. The states are those of squeue(1)."""
+"""The adapter for Slurm. The states are those of squeue(1).
+
+A job that was sent to a named cluster has an id such as `7;other`.
+"""
 
 import re
 import time
@@ -11,7 +14,6 @@ from adapters import base, launch_program, slurm_signals
 from adapters.base import BatchJob, BatchSystemAdapter, Phase, Sighting, unparsable
 from adapters.commands import Command, Reply, VariableFilter
 from adapters.errors import Unavailable, Unsupported
-from adapters.slurm_ids import by_cluster, cluster_option, clusters_in, join_id, split_id
 from adapters.tags import SubmittedJob, has_tag
 from adapters.units import megabytes_in, minutes, usage_in, whole_minutes_in
 from gram.queues import ComputeNode, Queue
@@ -44,6 +46,7 @@ _LAST_SIGNAL = 31  # Slurm reports its own failure to start a job as the signal 
 _COLUMNS = "JobID", "State", "exit_code", "Reason", "Name", "Comment", "Command"
 _SACCT_COLUMNS = "JobIDRaw,State,ExitCode,Elapsed,TotalCPU,MaxRSS,Submit,JobName,Comment"
 
+_CLUSTERS = re.compile(r"\s(?:--clusters?[= ]|-M) *['\"]?(\w[\w.,-]*)")
 _EXPORT_NONE = re.compile(r"--export[= ] *NONE\b", re.IGNORECASE)
 _OTHER_MEMORY = re.compile(r"\s--mem(?:-per-gpu)?[= ] *\S+")
 
@@ -73,13 +76,13 @@ class Slurm(BatchSystemAdapter):
         """Return the id that sbatch printed. On another cluster, it has the form `7;other`."""
         pattern = r"^(?:Submitted batch job )?(\d+)(?:(?:;| on cluster )(\S+))?\s*$"
         matches = re.findall(pattern, reply.stdout, re.MULTILINE)
-        return join_id(*matches[-1]) if matches else None
+        return _join_id(*matches[-1]) if matches else None
 
     def _can_never_fit(self, job: BatchJob, message: str) -> bool:
         """True if the user's first job is over the limit on jobs, which must then be 0."""
         if not re.search("AssocMaxSubmitJobLimit|QOSMaxSubmitJobPerUserLimit", message):
             return False
-        listed = self._queue(clusters_in(job.directives), "--me")
+        listed = self._queue(_clusters_in(job.directives), "--me")
         return all(sighting.phase._is_over for _, sighting in listed)
 
     def dry_run(self, job: BatchJob) -> None:
@@ -128,7 +131,7 @@ class Slurm(BatchSystemAdapter):
 
     def _shell_word_for_id(self, job: BatchJob) -> str:
         with_cluster = '"$SLURM_JOB_ID;$SLURM_CLUSTER_NAME"'
-        return with_cluster if clusters_in(job.directives) else super()._shell_word_for_id(job)
+        return with_cluster if _clusters_in(job.directives) else super()._shell_word_for_id(job)
 
     def _script_body(self, job: BatchJob, start: str, redirects: str) -> str:
         # Otherwise any srun in the job would inherit `--export`, and then find no program.
@@ -141,13 +144,13 @@ class Slurm(BatchSystemAdapter):
     def poll(self, ids: Collection[str]) -> Mapping[str, Sighting]:
         """List all the account's jobs. A query by ids is slower, and a partition can change."""
         sightings: dict[str, Sighting] = {}
-        for cluster, numbers in (by_cluster(ids) or {"": {}}).items():
+        for cluster, numbers in (_by_cluster(ids) or {"": {}}).items():
             sightings |= _select_jobs(numbers, self._queue(cluster, "--me"))
         return sightings
 
     def _look_up_by_id(self, ids: Collection[str]) -> Mapping[str, Sighting]:
         sightings: dict[str, Sighting] = {}
-        for cluster, numbers in by_cluster(ids).items():
+        for cluster, numbers in _by_cluster(ids).items():
             # Given one id that it does not know, squeue fails. Given two, it leaves them out.
             if len(numbers) > 1:
                 listed = self._queue(cluster, f"--jobs={','.join(numbers)}")
@@ -163,7 +166,7 @@ class Slurm(BatchSystemAdapter):
 
     def _show_jobs(self, cluster: str, *number: str) -> list[tuple[str, Sighting]]:
         """Return the ids and sightings from `scontrol show job`, for one job or for all."""
-        words = "scontrol", *cluster_option(cluster), "--oneliner", "show", "job", *number
+        words = "scontrol", *_cluster_option(cluster), "--oneliner", "show", "job", *number
         reply = self.run(*words, check=False)
         if reply.status and "Invalid job id" in reply.complaint:
             return []
@@ -190,7 +193,7 @@ class Slurm(BatchSystemAdapter):
 
     def find(self, job: BatchJob) -> str | None:
         """Find a job by its tag. FAILED ones are skipped, as sbatch lists some that it refused."""
-        for job_id, (state, _, _, texts) in self._rows(clusters_in(job.directives), "--me"):
+        for job_id, (state, _, _, texts) in self._rows(_clusters_in(job.directives), "--me"):
             if state != "FAILED" and re.search(rf"{job.tag}\b", texts):
                 return job_id
         return None
@@ -203,7 +206,7 @@ class Slurm(BatchSystemAdapter):
         """Yield each job's id and its other columns. The last three, of free text, stay joined."""
         layout = ",".join(f"{column}:|" for column in _COLUMNS)
         options = selection, "--all", "--states=all", f"--Format={layout}"
-        text = self.run("squeue", *cluster_option(clusters), *options).stdout
+        text = self.run("squeue", *_cluster_option(clusters), *options).stdout
         if not re.search(r"^JOBID\|", text, re.MULTILINE):
             raise unparsable("squeue", text)
         cluster = ""
@@ -212,10 +215,10 @@ class Slurm(BatchSystemAdapter):
             if line.startswith("CLUSTER: "):
                 cluster = line.removeprefix("CLUSTER: ").strip()
             elif number.isdigit() and len(others) == 4:
-                yield join_id(number, cluster), others
+                yield _join_id(number, cluster), others
 
     def history(self, job_id: str) -> Sighting | None:
-        number, cluster = split_id(job_id)
+        number, cluster = _split_id(job_id)
         words = "sacct", *cluster, "-nP", "--duplicates", "-j", number, "-o", _SACCT_COLUMNS
         text = self._run(Command(words, environment={"SLURM_TIME_FORMAT": "%s"})).stdout
         runs = map(_accounting_rows, re.split(rf"(?m)^(?={number}\|)", text)[1:])
@@ -234,7 +237,7 @@ class Slurm(BatchSystemAdapter):
 
     def describe(self) -> list[Queue]:
         """Return the partitions. If the directives name several clusters, use the first."""
-        cluster = cluster_option(clusters_in(self._site_directives).partition(",")[0])
+        cluster = _cluster_option(_clusters_in(self._site_directives).partition(",")[0])
         nodes = defaultdict(list)
         for host in self._show(cluster, "node", "NodeName"):
             if not _OUT_OF_USE.search(host["State"]):
@@ -293,12 +296,41 @@ class Slurm(BatchSystemAdapter):
             raise Unavailable(f"Slurm did not deliver SIG{name}, as happens while a job starts")
 
     def prioritize(self, job_id: str, priority: int) -> None:
-        number, cluster = split_id(job_id)
+        number, cluster = _split_id(job_id)
         self.run("scontrol", *cluster, "update", f"JobId={number}", f"Nice={-priority}")
 
     def _order(self, job_id: str, program: str, *words: str) -> Reply:
-        number, cluster = split_id(job_id)
+        number, cluster = _split_id(job_id)
         return self.run(program, *cluster, *words, number)
+
+
+def _clusters_in(directives: Sequence[str]) -> str:
+    """Return the clusters that the directives name, with commas between them."""
+    matches = _CLUSTERS.findall(" " + "\n ".join(directives))
+    return matches[-1] if matches else ""
+
+
+def _cluster_option(clusters: str) -> list[str]:
+    return [f"--clusters={clusters}"] if clusters else []
+
+
+def _join_id(number: str, cluster: str) -> str:
+    return f"{number};{cluster}" if cluster else number
+
+
+def _split_id(job_id: str) -> tuple[str, list[str]]:
+    """Return a job's number, and the option that sends a command to its cluster."""
+    number, _, cluster = job_id.partition(";")
+    return number, _cluster_option(cluster)
+
+
+def _by_cluster(ids: Collection[str]) -> dict[str, dict[str, str]]:
+    """For each cluster, map its jobs' numbers to their ids."""
+    clusters: dict[str, dict[str, str]] = defaultdict(dict)
+    for job_id in ids:
+        number, _, cluster = job_id.partition(";")
+        clusters[cluster][number] = job_id
+    return clusters
 
 
 def _select_jobs(

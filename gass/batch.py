@@ -13,8 +13,6 @@ from gass.storage import MAX_DEPTH, MAX_FILES, Entry, TransferError, too_many_fi
 from gram.locations import Url, as_folder, child_of, is_folder, is_pattern, matches, parent_of
 from rsl.errors import quoted
 
-T = TypeVar("T")
-
 
 class TransferFailure(NamedTuple):
     """A transfer that failed, with its error."""
@@ -34,6 +32,9 @@ class _FolderToList:
     pair: Transfer
     pattern: str = ""
     depth: int = 0
+
+
+T = TypeVar("T", Transfer, _FolderToList)
 
 
 @dataclass
@@ -159,9 +160,7 @@ class Batch:
                     with suppress(TransferStopped):
                         work(item)
                 except OSError as error:
-                    pair = item.pair if isinstance(item, _FolderToList) else item
-                    assert isinstance(pair, Transfer)
-                    self._fail(pair, error)
+                    self._fail(item.pair if isinstance(item, _FolderToList) else item, error)
                 except BaseException as error:  # noqa: BLE001 - raised again below
                     unexpected_errors.append(error)
                     stop.set()

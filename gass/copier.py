@@ -10,15 +10,7 @@ from gass.journal import CopyStep, TransferJournal
 from gass.local import STDOUT
 from gass.meter import ProgressMeter
 from gass.retry_policy import RetryPolicy, RetryState, TransferStopped
-from gass.storage import (
-    CannotResume,
-    Entry,
-    FileStat,
-    OpenDownload,
-    Storage,
-    TransferError,
-    exact_version,
-)
+from gass.storage import CannotResume, Entry, FileStat, OpenDownload, Storage, TransferError
 from gass.storage_pool import StoragePool
 from gram.checksums import Checksum, Digest, new_digest
 from gram.locations import Url, is_console, parent_of, unmasked_text
@@ -161,7 +153,7 @@ class _CopyAttempt:
                 self.state.is_repeatable = not (is_stream or is_stdout or is_console(destination))
                 if step and not step.is_done and not download.offset:
                     writer._abandon(destination)  # Remove old data before the journal is updated.
-                self._record(exact_version(entry))
+                self._record(entry._exact_version)
                 chunks = self._verified_chunks(download)
                 first = next(chunks, b"")  # A failure here leaves no empty destination file.
                 is_source_open = True

@@ -69,8 +69,7 @@ def atomic_write(
     Devices and pipes are written directly.
     """
     is_link = os.path.islink(path)
-    if is_link:
-        remove_cache_link(path)
+    remove_cache_link(path)
     old = os.stat(path).st_mode if os.path.exists(path) else None
     if old is not None and stat.S_ISDIR(old):
         raise IsADirectoryError(errno.EISDIR, "the path is a folder; name a file", str(path))

@@ -27,6 +27,9 @@ PIPE_HEADER = "gramway-pipe"  # the file cannot be fetched twice
 TICK_HEADER = "gramway-tick"  # the ETag is unique to the file; its time resolution, in ms
 
 
+_Head = h11.Request | h11.Response | h11.InformationalResponse
+
+
 class ByteStream(Protocol):
     """A connected stream of bytes: plain, TLS or relayed."""
 
@@ -80,9 +83,7 @@ class HttpChannel:
             yield event.data
 
 
-def header(
-    message: h11.Request | h11.Response | h11.InformationalResponse, name: str
-) -> str | None:
+def header(message: _Head, name: str) -> str | None:
     values = (value for key, value in message.headers if key == name.encode())
     return next((value.decode("latin-1") for value in values), None)
 

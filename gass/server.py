@@ -28,14 +28,14 @@ _IDLE_SECONDS = 60.0
 _HAS_CHANGED = "An input has changed since the job was submitted; submit the job again"
 _STATUS_FOR_ERROR = {FileNotFoundError: 404, NotADirectoryError: 404, PermissionError: 403}
 
-_Headers = list[tuple[str, str]]
+_Headers = dict[str, str]
 
 
 class FileRequestRefused(Exception):
     """An error response. Its reason is sent in the status line, and appears in the job's status."""
 
     def __init__(self, status: int, reason: str, *headers: tuple[str, str]) -> None:
-        self.status, self.reason, self.headers = status, reason, list(headers)
+        self.status, self.reason, self.headers = status, reason, dict(headers)
 
 
 @dataclass(frozen=True)
@@ -155,7 +155,7 @@ class FileServer:
             for name, status in entries.items()
             if (is_readable or self.may_read(path / name)) and not self.is_withheld(path / name)
         }
-        _send_head(client, 207, "Multi-Status", list(dav.XML_HEADERS.items()))
+        _send_head(client, 207, "Multi-Status", dav.XML_HEADERS)
         body = b"".join(dav.write_listing(decode_path(target), listed))
         client.send(h11.Data(body), h11.EndOfMessage())
 
@@ -194,19 +194,18 @@ def _start_file(client: HttpChannel, request: h11.Request, status: FileStat) -> 
 
 def _file_headers(status: FileStat, offset: int) -> _Headers:
     flags = {http.EXECUTABLE_HEADER: status.is_executable, http.PIPE_HEADER: status.is_stream}
-    headers = [(name, "yes") for name, is_set in flags.items() if is_set]
+    headers = {name: "yes" for name, is_set in flags.items() if is_set}
     if status.size is None:
         return headers
     tag = hashlib.sha256(f"{socket.gethostname()} {status.version}".encode()).hexdigest()[:32]
     if offset:
-        headers.append(("Content-Range", f"bytes {offset}-{status.size - 1}/{status.size}"))
-    return [
-        *headers,
-        ("Content-Length", str(status.size - offset)),
-        ("Last-Modified", http_date(status.modified or 0)),
-        ("ETag", f'"{tag}"'),
-        (http.TICK_HEADER, f"{status.tick * 1000:.0f}"),
-    ]
+        headers["Content-Range"] = f"bytes {offset}-{status.size - 1}/{status.size}"
+    return headers | {
+        "Content-Length": str(status.size - offset),
+        "Last-Modified": http_date(status.modified or 0),
+        "ETag": f'"{tag}"',
+        http.TICK_HEADER: f"{status.tick * 1000:.0f}",
+    }
 
 
 def _show(client: HttpChannel, request: h11.Request, console: Console) -> None:
@@ -230,11 +229,11 @@ def _body(client: HttpChannel) -> Iterable[bytes]:
 
 def _send_head(client: HttpChannel, status: int, reason: str, headers: _Headers) -> None:
     phrase = re.sub("[^ -~]", "?", reason)
-    client.send(h11.Response(status_code=status, reason=phrase, headers=headers))
+    client.send(h11.Response(status_code=status, reason=phrase, headers=list(headers.items())))
 
 
 def _respond(client: HttpChannel, status: int = 200, reason: str = "OK", length: int = 0) -> None:
-    _send_head(client, status, reason, [("Content-Length", str(length))])
+    _send_head(client, status, reason, {"Content-Length": str(length)})
     client.send(h11.EndOfMessage())
 
 
@@ -242,10 +241,8 @@ def _refuse(client: HttpChannel, refusal: FileRequestRefused) -> None:
     if client.machine.our_state is not h11.SEND_RESPONSE:
         return  # The response has begun. Closing tells the client that the file is incomplete.
     is_request_read = client.machine.their_state is not h11.SEND_BODY
-    headers = [("Content-Length", "0")] + ([] if is_request_read else [("Connection", "close")])
-    _send_head(
-        client, refusal.status, refusal.reason, list(dict(headers + refusal.headers).items())
-    )
+    headers = {"Content-Length": "0"} | ({} if is_request_read else {"Connection": "close"})
+    _send_head(client, refusal.status, refusal.reason, headers | refusal.headers)
     client.send(h11.EndOfMessage())
     # Closing with data unread would reset the connection, and the response could be lost.
     client.channel.socket.settimeout(_LINGER_SECONDS)

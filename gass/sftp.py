@@ -23,6 +23,7 @@ from rsl.errors import printable
 
 _PIECE_BYTES = 32 << 10  # the largest size that every server accepts
 _PIECES_IN_FLIGHT = 64
+_CREATE_OR_EMPTY = protocol.SFTP_FLAG_CREATE | protocol.SFTP_FLAG_TRUNC
 
 
 class SftpStorage(FileSystem):
@@ -144,9 +145,7 @@ class SftpStorage(FileSystem):
         self._login = self._client = None
 
     def _put(self, url: Url, chunks: Iterable[bytes], offset: int, mode: int | None) -> None:
-        flags = protocol.SFTP_FLAG_WRITE | (
-            0 if offset else protocol.SFTP_FLAG_CREATE | protocol.SFTP_FLAG_TRUNC
-        )
+        flags = protocol.SFTP_FLAG_WRITE | (0 if offset else _CREATE_OR_EMPTY)
         with self._session(url) as sftp, _open_handle(sftp, url, flags, mode) as handle:
             if mode is not None:
                 self._change_mode(url, mode)

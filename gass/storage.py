@@ -50,6 +50,11 @@ class Entry:
     version: str = ""  # differs whenever the file has changed
     modified: float | None = None
 
+    @property
+    def _exact_version(self) -> str:
+        """The version if it guarantees identical bytes, or else ""."""
+        return self.version
+
 
 @dataclass(frozen=True, kw_only=True)
 class FileStat(Entry):
@@ -61,6 +66,10 @@ class FileStat(Entry):
     is_unique: bool = False  # no other file has this version, under any URL
     is_weak: bool = False  # its bytes may differ under the same version, so it is never resumed
     is_link: bool = False  # a folder that a listing shows in place of a link to it
+
+    @property
+    def _exact_version(self) -> str:
+        return "" if self.is_weak else self.version
 
 
 @dataclass(frozen=True)
@@ -292,12 +301,7 @@ def skip_start(chunks: Iterable[bytes], count: int) -> Iterator[bytes]:
 
 
 def can_resume(entry: Entry, offset: int, version: str) -> bool:
-    return bool(version) and exact_version(entry) == version and offset < (entry.size or 0)
-
-
-def exact_version(entry: Entry) -> str:
-    """Return the entry's version if it guarantees identical bytes, or else ""."""
-    return "" if isinstance(entry, FileStat) and entry.is_weak else entry.version
+    return bool(version) and entry._exact_version == version and offset < (entry.size or 0)
 
 
 def is_rewritten(before: Entry, after: Entry) -> bool:

@@ -97,11 +97,9 @@ def file_url(path: Path | str, scheme: str = FILE_SCHEME) -> Url:
 
 def is_console(location: object) -> bool:
     """True if the location is a client's own stdout or stderr, which cannot be rewritten."""
-    return (
-        isinstance(location, Url)
-        and location.scheme in WEB_SCHEMES
-        and bool(re.fullmatch("/+dev/std(out|err)", location.target))
-    )
+    if not isinstance(location, Url) or location.scheme not in WEB_SCHEMES:
+        return False
+    return bool(re.fullmatch("/+dev/std(out|err)", location.target))
 
 
 def is_folder(url: Url) -> bool:

@@ -205,10 +205,8 @@ class Status:
             "gramway-usage": str(self.usage),
         }
         extensions = {name: text for name, text in texts.items() if text}
-        if self.detail:
-            for name, text in zip(_DETAIL_NAMES, self.detail, strict=True):
-                extensions[name] = text[:MAX_DETAIL]
-        return extensions
+        details = zip(_DETAIL_NAMES, self.detail or (), strict=False)
+        return extensions | {name: text[:MAX_DETAIL] for name, text in details}
 
     @classmethod
     def from_reply(cls, fields: Fields) -> Self:

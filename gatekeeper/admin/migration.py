@@ -311,11 +311,8 @@ class Migration:
             for title, values in sections.items()
             if values
         )
-        return (
-            "# Made from a GRAM5 installation. gramway's docs/settings.md has every setting."
-            + "\n\n".join(blocks)
-            + "\n"
-        )
+        heading = "# Made from a GRAM5 installation. gramway's docs/settings.md has every setting."
+        return heading + "\n\n".join(blocks) + "\n"
 
 
 def _has_entries(path: Path) -> bool:
@@ -326,7 +323,6 @@ def _has_entries(path: Path) -> bool:
 
 
 def _is_port_range(text: str) -> bool:
-    try:
+    with suppress(ValueError):
         return bool(port_range(text))
-    except ValueError:
-        return False
+    return False

@@ -52,9 +52,7 @@ def create(
             adapters.setdefault(f"{DEFAULT_SERVICE}-{FORK}", FORK)
     else:
         adapters = dict.fromkeys(STANDARD_SERVICES, FORK) | adapters
-    sections = "".join(
-        _service_section(name, adapter, shared) for name, adapter in adapters.items()
-    )
+    sections = "".join(_service_section(*service, shared) for service in adapters.items())
     text = f"""\
 # Every setting is described in gramway's docs/settings.md. After a change: gramway admin reload
 format = {FORMAT}

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from gatekeeper.ca import issued, users
@@ -82,8 +83,6 @@ def _renew_proxy(
 
 
 def _proxy_is_valid_for(home: Path, seconds: float) -> bool:
-    try:
-        with acting_as_owner_of(home):
-            return read_proxy(home / "proxy.pem").seconds_left > seconds
-    except GsiError:
-        return False
+    with suppress(GsiError), acting_as_owner_of(home):
+        return read_proxy(home / "proxy.pem").seconds_left > seconds
+    return False

@@ -88,13 +88,13 @@ class Application:
 
 def check_confined_paths(attributes: Attributes, description: JobDescription) -> None:
     """Refuse a confined job that names a local path outside its own directory."""
-    staged = description.stage_in + description.stage_in_shared
+
     locations_by_attribute: dict[str, Iterable[object]] = {
         "stdin": [description.stdin],
         "stdout": description.stdout,
         "stderr": description.stderr,
         "file_stage_in": _sources_and_targets(description.stage_in),
-        "file_stage_in_shared": _sources_and_targets(staged),
+        "file_stage_in_shared": _sources_and_targets(description.stage_in_shared),
         "file_stage_out": _sources_and_targets(description.stage_out),
         "file_sync_out": _sources_and_targets(description.sync_out),
         "results": description.results.values(),
