@@ -29,7 +29,6 @@ class FtpControl(ftplib.FTP):
 
     def __init__(self) -> None:
         super().__init__(encoding="latin-1")
-        self._lines = 0
 
     @cached_property
     def drops_bytes(self) -> bool:

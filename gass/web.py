@@ -39,7 +39,7 @@ class WebStorage(Storage):
         return _status(connection, response)
 
     def read(self, url: Url, offset: int) -> Iterator[bytes]:
-        """Yield the bytes from `offset` on. Only `_download` asks the server for a range."""
+        """Yield the bytes from `offset` on. A range needs a version, which only `_download` has."""
         yield from storage.skip_start(self._get_all(url).chunks, offset)
 
     @contextmanager

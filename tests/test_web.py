@@ -49,6 +49,13 @@ def test_a_download_is_resumed_only_on_a_strong_validator(user, first, later, is
     assert Path("f").read_bytes() == (OLD[:400] + NEW[400:] if is_resumed else NEW)
 
 
+def test_a_read_starts_at_its_offset(user):
+    with web(lambda handler: handler.reply(200, OLD + NEW)) as server:
+        url = transfer(f"{server.url}/f", "f").source
+        data = copier_for(user).call(url, lambda storage: b"".join(storage.read(url, 990)))
+    assert data == OLD[990:] + NEW
+
+
 @pytest.mark.parametrize("later", ["40", "Mon, 01 Jan 2001 00:00:40 GMT"])
 def test_retry_after_is_obeyed(user, later):
     def answer(handler):
