@@ -28,6 +28,10 @@ log = logging.getLogger(__name__)
 CLASSIC = frozenset({"host_count", "queue", "project", "min_memory"})
 MAIL = frozenset({"email_address", "email_on_execution", "email_on_termination", "email_on_abort"})
 
+# The attributes that most batch systems support.
+COMMON = CLASSIC.union(
+    MAIL, {"name", "priority", "gpus", "licenses", "reservation", "start_time", "requeue"}
+)
 NOT_SUPPORTED = "this service's adapter does not support that operation"
 
 # `gramway adapter check` requires these words in the reason of a job that was killed, or was
@@ -89,6 +93,11 @@ class BatchJob(Resources):
     def _megabytes(self) -> int | None:
         """The memory for each process, on a scheduler whose reservation is also its limit."""
         return self.max_megabytes or self.min_megabytes
+
+    @property
+    def _time_zone(self) -> dict[str, str]:
+        """The variable that makes a submit command read the job's start time as UTC."""
+        return {"TZ": "UTC0"} if self.start_time else {}
 
 
 class Adapter:
@@ -216,7 +225,7 @@ class Adapter:
         """Return the adapter class for the variant of the scheduler that is installed."""
         return type(self)
 
-    def _honoured(self) -> Collection[str]:
+    def _supported_attributes(self) -> Collection[str]:
         return self.honours
 
     def _starts_each_process(self, job: BatchJob) -> bool:
@@ -284,6 +293,13 @@ class Adapter:
         if state not in phases:
             log.warning("%s reported the unknown job state %s", self.title, quoted(state))
         return Sighting(phases.get(state, Phase.UNCHANGED), reason)
+
+
+class BatchSystemAdapter(Adapter):
+    """The base of the built-in adapters for batch systems, which enforce limits themselves."""
+
+    enforces = ("max_wall_time", "max_memory")
+    _reports_kills = True
 
 
 def failed_query(name: str, reply: Reply) -> Unavailable:

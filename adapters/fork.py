@@ -127,9 +127,7 @@ def _command(job: ForkJob) -> list[str]:
 
 def _find_script(job: ForkJob, pid: str) -> psutil.Process | None:
     """Find the job script's process. Its subshells share its command line, but lead no session."""
-    pids = (
-        [int(pid)] if pid.isdigit() else [process.pid for process in processes.of_job(job.job_id)]
-    )
+    pids = [int(pid)] if pid.isdigit() else [child.pid for child in processes.of_job(job.job_id)]
     for leader in filter(None, map(partial(processes.session_leader, job.job_id), pids)):
         with suppress(psutil.Error):
             if leader.cmdline() == _command(job):

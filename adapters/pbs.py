@@ -11,26 +11,14 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import ClassVar
 
-from adapters import base, launch_program, signals
-from adapters.base import Adapter, BatchJob, Phase, Sighting
+from adapters import base, launch_program, signals, units
+from adapters.base import BatchJob, BatchSystemAdapter, Phase, Sighting
 from adapters.commands import Command, Reply, VariableFilter
 from adapters.errors import NotInstalled, Refused, Unsupported
 from adapters.pbs_files import copies_in, copy_flags
 from adapters.pbs_limits import limit_in
-from adapters.units import (
-    batches,
-    clock,
-    fewest_hosts,
-    flags,
-    letters,
-    megabytes_in,
-    seconds_in,
-    shares,
-    whole_minutes_in,
-)
 from gram.queues import ComputeNode, Queue
 from gram.resources import PBS_FILES
-from gram.usage import Usage
 from rsl.errors import quoted
 
 _PHASES = {
@@ -42,6 +30,7 @@ _PHASES = {
 }
 _WAIT_REASONS = {"H": base.HELD, "W": "the job waits for its start time, or for files to be staged"}
 _MAIL = {"abort": "a", "execution": "b", "termination": "e"}
+_USED = "walltime", "cput", "mem"
 _DELETED, _FINISHED = "91", "92"  # substates
 _DISCARD = "localhost:/dev/null"  # without a host, PBS would send the stream here with scp
 
@@ -71,19 +60,14 @@ else
 fi"""
 
 
-class OpenPbs(Adapter):
+class OpenPbs(BatchSystemAdapter):
     title = "PBS"
-    honours = frozenset(
-        {*base.CLASSIC, *base.MAIL, *PBS_FILES, "name", "priority", "gpus", "licenses"}
-        | {"reservation", "start_time", "requeue"}
-    )
-    enforces = ("max_wall_time", "max_memory")
+    honours = base.COMMON.union(PBS_FILES)
     default_options: ClassVar[Mapping[str, str]] = {"project_flag": "-A"}
     _option_choices: ClassVar = {"project_flag": ("-A", "-P")}
     directive_prefix = "#PBS"
     id_variable = "PBS_JOBID"
     busy = "would exceed|Maximum number of jobs|[Pp]remature end of message|End of File"
-    _reports_kills = True
     _ceilings: ClassVar = {"priority": 1023}
     _has_one_memory_figure = True
     _unwanted_variables = VariableFilter(("PBS_DPREFIX",))
@@ -121,7 +105,7 @@ class OpenPbs(Adapter):
         """
         from_site = [word for line in job.directives for word in _words_of(line)]
         words = "qsub", *from_site, *self._options(job), "--", "/bin/sh", "-l", str(job.script)
-        return Command(words, environment=time_zone_for(job))
+        return Command(words, environment=job._time_zone)
 
     def _directives_in_file(self, job: BatchJob) -> Sequence[str]:
         return ()
@@ -138,18 +122,18 @@ class OpenPbs(Adapter):
             self.options["project_flag"]: job.project,
             "-p": job.priority,
             "-a": job.start_time and f"{job.start_time:%Y%m%d%H%M.%S}",
-            "-m": letters(job.email_on, _MAIL),
+            "-m": units.letters(job.email_on, _MAIL),
             "-M": job.email_address,
         }
         resources = {
-            "walltime": job.wall_seconds and clock(job.wall_seconds),
-            "pcput": job.cpu_seconds and clock(job.cpu_seconds),
-            "cput": job.cpu_seconds and clock(job.cpu_seconds * job.count),
+            "walltime": job.wall_seconds and units.clock(job.wall_seconds),
+            "pcput": job.cpu_seconds and units.clock(job.cpu_seconds),
+            "cput": job.cpu_seconds and units.clock(job.cpu_seconds * job.count),
             **self._resources(job),
         }
-        words = flags(options | self._reservation(job))
+        words = units.flags(options | self._reservation(job))
         for name, value in resources.items():
-            words += flags({"-l": value and f"{name}={value}"})
+            words += units.flags({"-l": value and f"{name}={value}"})
         for flag, value in copy_flags(job):
             if flag in words and flag != "-W":
                 words[words.index(flag) + 1] = value
@@ -163,7 +147,7 @@ class OpenPbs(Adapter):
             f"{number}:ncpus={slots}:mpiprocs={slots}"
             + (f":mem={job._megabytes * slots}mb" if job._megabytes else "")
             + (f":ngpus={job.gpus}" if job.gpus else "")
-            for number, slots in shares(job.count, hosts or job.count)
+            for number, slots in units.shares(job.count, hosts or job.count)
         )
         place = "scatter" if hosts and hosts > 1 else None
         return {"select": "+".join(chunks), "place": place, **job.licenses}
@@ -179,7 +163,7 @@ class OpenPbs(Adapter):
                 for host in hosts
                 if int(host.get(self._gpus_field, 0)) >= job.gpus
             )
-            return fewest_hosts(job.count, sizes)
+            return units.fewest_hosts(job.count, sizes)
         return 1
 
     def _can_never_fit(self, job: BatchJob, message: str) -> bool:
@@ -192,7 +176,7 @@ class OpenPbs(Adapter):
             return True
         # The cluster's defaults may put the job over the limit. That is so if no other job exists.
         # A user may not see the jobs of others, so this works only for a user's own limit.
-        own_jobs = "qselect", *flags({"-q": limit.queue, "-u": self.user})
+        own_jobs = "qselect", *units.flags({"-q": limit.queue, "-u": self.user})
         return limit.entity.startswith("u:") and not self.run(*own_jobs).stdout.strip()
 
     def _reservation(self, job: BatchJob) -> dict[str, object]:
@@ -235,7 +219,7 @@ class OpenPbs(Adapter):
     def _records(self, ids: Collection[str]) -> dict[str, dict[str, str]]:
         """Return the fields of `qstat -f` for each of these jobs that PBS still has."""
         records, flag = {}, self._history_flag
-        for batch in batches(list(ids)):
+        for batch in units.batches(list(ids)):
             reply = self.run("qstat", flag, *batch, check=False)
             if _NO_HISTORY in reply.stderr:  # qstat then lists nothing, and exits with 0
                 flag = "-f"
@@ -256,14 +240,9 @@ class OpenPbs(Adapter):
         sighting = self._sighting(_PHASES, state, comment or _WAIT_REASONS.get(state, ""))
         if sighting.phase is not Phase.ENDED:
             return sighting if sighting.phase is Phase.PENDING else Sighting(sighting.phase)
-        usage = Usage(
-            wall_seconds=seconds_in(record.get("resources_used.walltime")),
-            cpu_seconds=seconds_in(record.get("resources_used.cput")),
-            peak_megabytes=megabytes_in(record.get("resources_used.mem")),
-        )
-        if reason := self._failure(record):
-            return Sighting(Phase.FAILED, reason, usage)
-        return replace(sighting, usage=usage)
+        wall, cpu, peak = (record.get(f"resources_used.{name}") for name in _USED)
+        reason, usage = self._failure(record), units.usage_in(wall, cpu, units.megabytes_in(peak))
+        return Sighting(Phase.FAILED, reason, usage) if reason else replace(sighting, usage=usage)
 
     def _failure(self, record: Mapping[str, str]) -> str | None:
         """Return why PBS stopped a finished job, or None if its script exited by itself."""
@@ -303,7 +282,7 @@ class OpenPbs(Adapter):
                     map(int, re.findall(r"Queued:(\d+)", queue.get("state_count", "")))
                 ),
                 max_count=queue.get("resources_max.ncpus") or queue.get("resources_max.procct"),
-                max_wall_time=whole_minutes_in(queue.get("resources_max.walltime")),
+                max_wall_time=units.whole_minutes_in(queue.get("resources_max.walltime")),
             )
             for name, queue in self._read_records("Queue: ", "qstat", "-Qf").items()
             if queue.get("enabled", "").lower() == "true"
@@ -318,7 +297,7 @@ class OpenPbs(Adapter):
     def _node(self, host: Mapping[str, str]) -> ComputeNode:
         slots = int(host.get("resources_available.ncpus", 0))
         free = slots - int(host.get("resources_assigned.ncpus", 0))
-        return ComputeNode(slots, free, megabytes_in(host.get("resources_available.mem")))
+        return ComputeNode(slots, free, units.megabytes_in(host.get("resources_available.mem")))
 
     def cancel(self, job_id: str) -> None:
         reply = self.run("qdel", job_id, check=False)
@@ -332,11 +311,6 @@ def _words_of(directive: str) -> list[str]:
     except ValueError:
         message = f"the directive {quoted(directive)} has an unclosed quote; tell the site's admin"
         raise Refused(message) from None
-
-
-def time_zone_for(job: BatchJob) -> dict[str, str]:
-    """Return the variable that makes qsub read the job's start time as UTC."""
-    return {"TZ": "UTC0"} if job.start_time else {}
 
 
 def _number(job_id: str) -> str:

@@ -6,7 +6,7 @@ import os
 import re
 import stat
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
@@ -69,8 +69,7 @@ def atomic_write(
     Devices and pipes are written directly.
     """
     is_link = os.path.islink(path)
-    if is_link:
-        remove_cache_link(path)
+    remove_cache_link(path)
     old = os.stat(path).st_mode if os.path.exists(path) else None
     if old is not None and stat.S_ISDIR(old):
         raise IsADirectoryError(errno.EISDIR, "the path is a folder; name a file", str(path))
@@ -80,8 +79,7 @@ def atomic_write(
         return
     target = os.path.realpath(path) if is_link else os.fspath(path)
     partial = os.path.join(os.path.dirname(target), partial_name(path, writer))
-    with suppress(FileNotFoundError):
-        os.unlink(partial)
+    Path(partial).unlink(missing_ok=True)
     try:
         old_mode = None if old is None else stat.S_IMODE(old)
         with _create(partial, old_mode if mode is None else mode, path) as file:
@@ -92,8 +90,7 @@ def atomic_write(
             yield file
         rename(partial, target)
     except BaseException:
-        with suppress(FileNotFoundError):
-            os.unlink(partial)
+        Path(partial).unlink(missing_ok=True)
         raise
 
 

@@ -11,20 +11,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 
+from gass import storage
 from gass.ftp_listing import mlst_fields, read_long_line, read_mlst_line, read_time
 from gass.ftp_replies import describe_reply, is_forbidden, lookup_error, reply_error
 from gass.http import ByteStream, PlainStream, whole_number
-from gass.storage import (
-    MAX_FILES,
-    NOT_A_FOLDER,
-    CannotResume,
-    FileStat,
-    FileSystem,
-    TransferError,
-    as_connection_errors,
-    listed_status,
-    too_many_files,
-)
+from gass.storage import CannotResume, FileStat, FileSystem, TransferError
 from gram.locations import Url, child_of
 from rsl.errors import quoted
 
@@ -38,7 +29,6 @@ class FtpControl(ftplib.FTP):
 
     def __init__(self) -> None:
         super().__init__(encoding="latin-1")
-        self._lines = 0
 
     @cached_property
     def drops_bytes(self) -> bool:
@@ -102,9 +92,7 @@ class FtpStorage(FileSystem):
         except ftplib.Error as error:
             if not isinstance(error, ftplib.error_perm):
                 self.close()  # Later replies might be matched with the wrong commands.
-            raise reply_error(
-                str(error), is_temporary=isinstance(error, ftplib.error_temp)
-            ) from None
+            raise reply_error(error) from None
 
     def _path(self, url: Url) -> str:
         """Return the path to send. As in Globus it is absolute, and `/~/` is the login folder."""
@@ -133,10 +121,8 @@ class FtpStorage(FileSystem):
                 host, port = ftplib.parse229(control.sendcmd("EPSV"), (peer,))
             else:
                 host, port = ftplib.parse227(control.sendcmd("PASV"))
-            host = self._data_host(host, peer)
-            with self._access.connect(
-                replace(url, host=host, port=port), is_checked=host == peer
-            ) as data:
+            data_url = replace(url, host=self._data_host(host, peer), port=port)
+            with self._access.connect(data_url, is_checked=data_url.host == peer) as data:
                 if offset:
                     with _resuming_at(offset):
                         control.sendcmd(f"REST {offset}")
@@ -176,7 +162,7 @@ class FtpStorage(FileSystem):
             try:
                 lines = control.sendcmd(f"MLST {self._path(url)}").split("\n")
             except ftplib.error_perm as error:
-                raise lookup_error(str(error)) from None
+                raise lookup_error(error) from None
         return next((line.strip() for line in lines[1:-1]), "")
 
     def _folder_id(self, folder: Url) -> str:
@@ -203,7 +189,7 @@ class FtpStorage(FileSystem):
                     control.cwd(path)
                     return FileStat(is_folder=True)
                 if str(error).startswith("550"):
-                    raise lookup_error(str(error)) from None
+                    raise lookup_error(error) from None
                 size = None
             modified = ""
             with suppress(ftplib.error_perm):
@@ -214,14 +200,11 @@ class FtpStorage(FileSystem):
     def read(self, url: Url, offset: int) -> Iterator[bytes]:
         skipped = 0 if self._can_restart(url) else offset
         with self._data_connection(url, "RETR", offset - skipped) as wire:
-            for chunk in _receive_all(wire):
-                if skipped < len(chunk):
-                    yield chunk[skipped:]
-                skipped = max(0, skipped - len(chunk))
+            yield from storage.skip_start(_receive_all(wire), skipped)
 
     def list(self, folder: Url) -> dict[str, FileStat]:
         if not self.stat(folder).is_folder:
-            raise TransferError(NOT_A_FOLDER)
+            raise TransferError(storage.NOT_A_FOLDER)
         has_mlst = "MLST" in self._features
         listing: dict[str, FileStat | None] = {}
         for line in self._lines(folder, "MLSD" if has_mlst else "LIST -a"):
@@ -237,7 +220,9 @@ class FtpStorage(FileSystem):
             raise PermissionError(errno.EACCES, "permission denied to list the folder")
         for name, status in listing.items():
             if not status or (status.is_link and status.is_folder):
-                listing[name] = listed_status(partial(self._link_target, child_of(folder, name)))
+                listing[name] = storage.listed_status(
+                    partial(self._link_target, child_of(folder, name))
+                )
             elif has_mlst and self._may_be_link(status) and not status.is_stream:
                 listing[name] = FileStat()  # The copy will request the real size and mode.
         return {name: status for name, status in listing.items() if status and not status.is_stream}
@@ -251,8 +236,8 @@ class FtpStorage(FileSystem):
             for chunk in _receive_all(wire):
                 *lines, rest = (rest + chunk).split(b"\n")
                 count += len(lines)
-                if count > MAX_FILES or len(rest) > _MAX_LINE_BYTES:
-                    raise too_many_files()
+                if count > storage.MAX_FILES or len(rest) > _MAX_LINE_BYTES:
+                    raise storage.too_many_files()
                 texts = (line.removesuffix(b"\r").decode("latin-1") for line in lines)
                 yield from filter(None, texts)
         yield from [rest.decode("latin-1")] if rest.strip() else []
@@ -268,7 +253,7 @@ class FtpStorage(FileSystem):
                 with suppress(FileNotFoundError):
                     if self.stat(folder).is_folder:
                         return
-                raise lookup_error(str(error)) from None
+                raise lookup_error(error) from None
 
     def close(self) -> None:
         if self._control:
@@ -318,7 +303,7 @@ class FtpStorage(FileSystem):
             try:
                 control.delete(self._path(url))
             except ftplib.error_perm as error:
-                raise lookup_error(str(error)) from None
+                raise lookup_error(error) from None
 
 
 class _DataConnectionError(ConnectionError):
@@ -328,7 +313,7 @@ class _DataConnectionError(ConnectionError):
 @contextmanager
 def _on_data_connection() -> Iterator[None]:
     try:
-        with as_connection_errors():
+        with storage.as_connection_errors():
             yield
     except ConnectionError as error:
         raise _DataConnectionError(error.strerror or str(error)) from None
@@ -343,19 +328,14 @@ def _resuming_at(offset: int) -> Iterator[None]:
     try:
         yield
     except (ftplib.error_perm, ftplib.error_temp) as error:
-        converted = reply_error(str(error), is_temporary=isinstance(error, ftplib.error_temp))
-        if offset and (is_forbidden(str(error)) or isinstance(converted, TransferError)):
+        if offset and (is_forbidden(str(error)) or isinstance(reply_error(error), TransferError)):
             raise CannotResume(describe_reply(str(error))) from None
         raise
 
 
 def _receive_all(wire: ByteStream) -> Iterator[bytes]:
-    while True:
-        with _on_data_connection():
-            chunk = wire.receive()
-        if not chunk:
-            return
-        yield chunk
+    with _on_data_connection():
+        yield from iter(wire.receive, b"")
 
 
 def _read_final_reply(control: FtpControl) -> None:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,13 +12,12 @@ from gatekeeper.config import values as checked
 from gatekeeper.config.application_sections import read_applications, read_confined
 from gatekeeper.config.policy import ServicePolicy
 from gatekeeper.config.policy_sections import read_facts
-from gatekeeper.config.service_sections import ServiceReader
+from gatekeeper.config.service_sections import read_service
 from gatekeeper.config.settings import FILE_NAME, FORMAT, STANDARD_SERVICES, Origin, Settings
-from gatekeeper.config.source import SettingsSource
+from gatekeeper.config.source import SettingsSource, text_of
 from gatekeeper.config.staging_section import read_staging
-from gatekeeper.config.text import text_of
 from gatekeeper.errors import SiteError
-from gram.contacts import DEFAULT_SERVICE, SERVICE_NAME
+from gram.contacts import DEFAULT_SERVICE, SERVICE_NAME, find_service
 from rsl.errors import quoted
 from rsl.parser import MAX_DEPTH
 
@@ -27,6 +27,7 @@ GRID_SECURITY_PATHS = {
     "host_key": "hostkey.pem",
     "grid_mapfile": "grid-mapfile",
 }
+_SECTIONS = ("environment", "services", "applications", "confined", "staging", "facts")
 _PER_ACCOUNT_PATHS = {"jobs_folder": "jobs", "cache_folder": "cache"}
 
 # The lowest and highest value of each integer setting. The defaults are in `Settings`.
@@ -94,41 +95,31 @@ def settings_from(folder: Path, origin: Origin) -> Settings:
     Whatever has to be looked up in other files is added to `origin`.
     """
     source, folder = SettingsSource(folder / FILE_NAME, origin, SCALARS), folder.resolve()
-    entries = source.normalize_keys(
-        source.parse(),
-        [*SCALARS, "environment", "services", "applications", "confined", "staging", "facts"],
-    )
-    values = source.check_all(SCALARS, entries)
+    source = source.parse().normalize_keys([*SCALARS, *_SECTIONS])
+    values = source.check_all(SCALARS)
     values.pop("format", None)
     _resolve_paths(source, values, folder)
     if values.get("monitor_port") == values.get("port", Settings.port):
         source.refuse("monitor_port is the same as port; choose another", "monitor_port")
-    environment = source.table("environment", entries)
-    source.normalize_keys({name: "" for name in environment if name in SCALARS}, [])
-    services = _read_services(source, source.table("services", entries), folder)
+    environment = source.table("environment")
+    misplaced = {name: "" for name in environment.entries if name in SCALARS}
+    replace(source, entries=misplaced).normalize_keys([])
+    services = _read_services(source.table("services"), folder)
     if "default_service" in values:
         values["default_service"] = _default_service(source, values["default_service"], services)
     else:
-        services = {
-            name: (Service(name=name), ServicePolicy()) for name in STANDARD_SERVICES
-        } | services
-    applications = read_applications(
-        source.section("applications"),
-        source.table("applications", entries),
-        services,
-        values.get("default_service", DEFAULT_SERVICE),
-    )
-    confined = read_confined(
-        source.section("confined"), source.table("confined", entries), applications
-    )
+        standard = {name: (Service(name=name), ServicePolicy()) for name in STANDARD_SERVICES}
+        services = standard | services
+    default_service = values.get("default_service", DEFAULT_SERVICE)
+    applications = read_applications(source.section("applications"), services, default_service)
     return Settings(
         applications=applications,
-        confined=confined,
-        staging=read_staging(source.section("staging"), source.table("staging", entries), folder),
-        facts=read_facts(source, entries),
+        confined=read_confined(source.section("confined"), applications),
+        staging=read_staging(source.section("staging"), folder),
+        facts=read_facts(source),
         folder=folder,
         origin=origin,
-        environment=source.variables(environment),
+        environment=environment.variables(),
         services={name: service for name, (service, _) in services.items()},
         policies={name: policy for name, (_, policy) in services.items()},
         **values,
@@ -159,20 +150,18 @@ def _resolve_paths(source: SettingsSource, values: dict[str, Any], folder: Path)
 
 
 def _read_services(
-    source: SettingsSource, table: dict[str, Any], folder: Path
+    source: SettingsSource, folder: Path
 ) -> dict[str, tuple[Service, ServicePolicy]]:
     services = {}
-    for name in table:
+    for name in source.entries:
         if not re.fullmatch(SERVICE_NAME, name) or name.lower() in services:
             source.refuse("a service needs a unique name of letters, digits and hyphens", name)
-        reader = ServiceReader(source, folder, name, source.table(name, table))
-        services[name.lower()] = reader.read()
+        services[name.lower()] = read_service(source.section(name), name, folder)
     return services
 
 
 def _default_service(source: SettingsSource, written: str, services: Collection[str]) -> str:
-    names = written.strip().lower(), f"{DEFAULT_SERVICE}-{written.strip().lower()}"
-    name = next((name for name in names if name in services), "")
+    name = find_service(written.strip().lower(), services)
     if not name:
         hint = f"use {', '.join(services)}" if services else "add a [services] section for it"
         source.refuse(f"there is no service {quoted(written)}; {hint}", "default_service")

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from functools import partial
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Any
 
 from gass.plugins import ENTRY_POINTS
 from gass.rules import BUILT_IN_SCHEMES, StagingRules
@@ -15,28 +14,29 @@ from gatekeeper.config import values as checked
 from gatekeeper.config.source import SettingsSource
 from gram.locations import SCHEME_NAME
 from gram.site_code import split_class
-from rsl.errors import did_you_mean, quoted
+from rsl.errors import choice_hint, quoted
 
 
-def read_staging(source: SettingsSource, table: dict[str, Any], folder: Path) -> StagingRules:
+def read_staging(section: SettingsSource, folder: Path) -> StagingRules:
     checks: dict[str, Callable[[object], object]] = {
         "hosts": _hosts,
         "denied_hosts": _hosts,
-        "own_ports": _ports,
+        "own_ports": checked.port_list,
         "transfers_at_once": partial(checked.integer, 1, 64),
         "stall_seconds": checked.positive,
         "retry_seconds": checked.non_negative,
         "cache_megabytes": partial(checked.integer, 0, 1 << 36),
     }
-    entries = source.normalize_keys(table, [*checks, "schemes", "plugins"])
+    source = section.normalize_keys([*checks, "schemes", "plugins"])
+    table = source.table("plugins")
     plugins: dict[str, str] = {}
-    for written, value in source.table("plugins", entries).items():
+    for written in table.entries:
         name = written.lower()
         if not re.fullmatch(SCHEME_NAME, name) or name in (*BUILT_IN_SCHEMES, *plugins):
             source.refuse("a scheme needs a unique name of letters and digits", written)
-        plugins[name] = source.check(written, partial(_plugin, source, folder), value)
+        plugins[name] = table.check(written, partial(_plugin, source, folder))
     checks["schemes"] = partial(_schemes, [*BUILT_IN_SCHEMES, *plugins])
-    values = source.check_all(checks, entries)
+    values = source.check_all(checks)
     if "denied_hosts" in values:
         values["denied_hosts"] += tuple(StagingRules.denied_hosts)
     return StagingRules(plugins=plugins, **values)
@@ -45,17 +45,8 @@ def read_staging(source: SettingsSource, table: dict[str, Any], folder: Path) ->
 def _schemes(known: list[str], value: object) -> tuple[str, ...]:
     names = tuple(item.lower().rstrip(":/") for item in checked.texts(value))
     for name in (name for name in names if name not in known):
-        hint = did_you_mean(name, known) or f"; choose from {', '.join(known)}"
-        raise ValueError(f"cannot hold {quoted(name)}{hint}")
+        raise ValueError(f"cannot hold {quoted(name)}{choice_hint(name, known)}")
     return names
-
-
-def _ports(value: object) -> tuple[int, ...]:
-    ports = value if isinstance(value, list) else [value]
-    try:
-        return tuple(checked.integer(1, 65535, port) for port in ports)
-    except ValueError:
-        raise ValueError("takes a list of ports, as in [443, 2811]") from None
 
 
 def _hosts(value: object) -> tuple[str, ...]:
@@ -67,9 +58,8 @@ def _host(text: str) -> str:
     try:
         return str(ipaddress.ip_network(text.replace("[", "").replace("]", ""), strict=False))
     except ValueError:
-        if re.fullmatch(r"[a-z0-9*_.-]+", text) and not re.fullmatch(
-            r"[0-9*.]*[0-9][0-9*.]*", text
-        ):
+        is_numeric = re.fullmatch(r"[0-9*.]*[0-9][0-9*.]*", text)
+        if re.fullmatch(r"[a-z0-9*_.-]+", text) and not is_numeric:
             return text
     forms = '"store.example.org", "*.example.org" or "10.1.0.0/16"'
     raise ValueError(f"cannot hold {quoted(text)}; write {forms}, with no port")
