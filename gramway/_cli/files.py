@@ -1,21 +1,90 @@
-"""The `gramway ls`, `get` and `put` commands, which also work while a job runs."""
+"""The `gramway` commands for a job's output and files, which also work while the job runs."""
 
 import os
+import queue
+import sys
+import threading
 from argparse import Namespace
+from collections.abc import Iterator
 from datetime import datetime
 from functools import partial
 from pathlib import Path
 
 from clients.globus.job_control import print_output
-from clients.jobs import transfers
+from clients.jobs import kept_output, transfers
+from clients.jobs.handle import JobHandle, wait_for_end
+from clients.jobs.requests import STREAMS
+from clients.jobs.stdin_forwarder import forward_input, has_input
+from gass.console import Console
 from gass.http import CHUNK_BYTES
+from gram.errors import Code, GramError
 from gram.messages import OutputRequest
-from gramway._cli.flags import JSON, flag, switch
-from gramway._cli.lookup import named_https_job
-from gramway._cli.reporting import job_command, print_json
+from gramway._cli.flags import JSON, flag, number_flag, switch
+from gramway._cli.lookup import named_https_job, named_job, named_site
+from gramway._cli.reporting import job_command, print_json, report_end, warn
 from rsl.errors import printable
 
 _MARKS = {"folder": "/", "link": "@"}
+
+
+@job_command(
+    "-f",
+    flag("[FILE]", "the file to show (default: stdout and stderr)", dest="path"),
+    switch("-f --follow", "keep showing new output until the job ends"),
+    number_flag("-n N", "show only the last N lines", dest="lines"),
+)
+def logs(args: Namespace) -> None:
+    if args.path is None:
+        for job in kept_output.writers(named_job(args)):
+            _show_streams(args, job, follow=args.follow)
+    else:
+        request = OutputRequest("", lines=args.lines, follow=args.follow)
+        print_output(named_https_job(args, "serve a job's files").read_file(args.path, request))
+
+
+@job_command(
+    "",
+    number_flag("-n N", "start with the last N lines of output", dest="lines"),
+    switch("--no-stdin", "only show the output, and send no input"),
+)
+def attach(args: Namespace) -> int:
+    job = named_https_job(args, "let a console join a job")
+    if not job.status().state.is_final and not args.no_stdin and has_input(0):
+        if job.fields["interactive"]:
+            forward_input(0, job)
+        else:
+            warn("the job takes no input, so this only shows its output")
+    try:
+        _show_streams(args, job, follow=True)
+        return report_end(wait_for_end(job))
+    except KeyboardInterrupt:
+        warn("detached; the job keeps running")
+        raise
+
+
+def _show_streams(args: Namespace, job: JobHandle, *, follow: bool) -> None:
+    """Copy the job's stdout and stderr to this command's. The site need only have one of them."""
+    outcomes: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
+
+    def show(chunks: Iterator[bytes], descriptor: int) -> None:
+        try:
+            console = Console(descriptor, on_broken=lambda _: None)
+            for data in chunks:
+                console.show(data)
+            outcomes.put(None)
+        except (GramError, OSError) as error:
+            outcomes.put(error)
+
+    for name, file in zip(STREAMS, (sys.stdout, sys.stderr), strict=True):
+        chunks = kept_output.read(job, named_site(args), OutputRequest(name, 0, args.lines, follow))
+        threading.Thread(target=show, args=[chunks, file.fileno()], daemon=True).start()
+    missing = []
+    for error in filter(None, (outcomes.get() for _ in STREAMS)):
+        if not isinstance(error, GramError) or error.code != Code.OUTPUT_NOT_KEPT:
+            raise error
+        missing.append(error)
+    if len(missing) == len(STREAMS):
+        raise max(missing, key=str)  # This picks the error about stdout.
 
 
 @job_command(

@@ -1,11 +1,25 @@
-"""The `gramway status` command."""
+"""The `gramway jobs` and `status` commands."""
 
 from argparse import Namespace
 
+from clients.jobs.events import jobs_at
 from gramway._cli import display
-from gramway._cli.flags import JSON
-from gramway._cli.lookup import named_job
-from gramway._cli.reporting import job_command, print_json
+from gramway._cli.flags import JOB_FILTERS, JSON, SITE
+from gramway._cli.lookup import JobFinder, named_job
+from gramway._cli.reporting import client_command, job_command, print_json
+
+
+@client_command("--state active", SITE, JSON, *JOB_FILTERS)
+def jobs(args: Namespace) -> None:
+    limit = args.limit if args.limit is not None or args.json else display.TABLE_ROWS + 1
+    filters = {"state": args.state, "service": args.service or None, "name": args.name or None}
+    filters["failed"] = args.failed or None
+    rows = (row for api in JobFinder(args).apis for row in jobs_at(api, limit, **filters))
+    newest = sorted(rows, key=lambda row: row["history"][0]["time"], reverse=True)[:limit]
+    if args.json:
+        print_json(newest)
+    else:
+        display.print_jobs(newest, None if args.limit is not None else display.TABLE_ROWS)
 
 
 @job_command("", JSON)

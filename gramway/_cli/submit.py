@@ -1,15 +1,97 @@
-"""The `gramway submit` command."""
+"""The `gramway run`, `submit` and `rerun` commands."""
 
+import json
+import os
+import signal
+import sys
 from argparse import Namespace
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
 
+from clients.broker.placement import places_for, submitted
+from clients.globus.reporting import as_exit_status
 from clients.jobs import requests
-from gram.states import Hold
-from gramway._cli.flags import HOLD_STEPS, SITE, flag, hold_step, switch
-from gramway._cli.job_request import REQUEST_FLAGS
-from gramway._cli.lookup import site_for
-from gramway._cli.reporting import client_command
-from gramway._cli.submission import handle_request, plan_outputs, submit_job
-from rsl.tree import Boolean, assignment
+from clients.jobs.defaults import is_fresh, with_required_queue
+from clients.jobs.file_grants import Files
+from clients.jobs.https_job import HttpsJob, over_https
+from clients.jobs.stdin_forwarder import has_input
+from clients.jobs.submission import Plan, Submission, Until
+from clients.results import pending
+from clients.results.plan import OutputPlan
+from clients.results.user_log import log_submission
+from clients.terminal.command import print_error
+from clients.transport.user import User
+from gram.contacts import ServiceContact
+from gram.errors import Code, GramError
+from gram.messages import Status
+from gram.request_text import contact_in, is_submit_file, parse_request
+from gram.states import Hold, State
+from gramway._cli.flags import HOLD_STEPS, JSON, SITE, SITE_OR_PRIVATE, flag, hold_step, switch
+from gramway._cli.job_request import REQUEST_FLAGS, build_request, check_no_flags
+from gramway._cli.lookup import (
+    has_no_site,
+    named_https_job,
+    named_site,
+    required_site,
+    site_for,
+    user_and_site,
+)
+from gramway._cli.reporting import client_command, job_command, print_json, report_end, warn
+from rsl.errors import printable
+from rsl.source import SourceText
+from rsl.tree import Boolean, Request, assignment, is_multi
+
+
+@client_command(
+    "-n 4 --in data.txt ./simulate",
+    SITE_OR_PRIVATE,
+    *REQUEST_FLAGS,
+    switch("--prefix", "start each line of a subjob's output with the subjob's label"),
+    switch("--no-stdin", "do not send this command's standard input to the job"),
+    usage="gramway run [OPTION...] (-f FILE | PROGRAM [ARG...])",
+)
+def run(args: Namespace) -> int:
+    return handle_request(args, _run_job, is_batch=False)
+
+
+def _run_job(args: Namespace, request: Boolean) -> int:
+    if has_no_site(args) and requests.has(request, "queue"):
+        raise GramError(
+            Code.BAD_QUEUE,
+            "no site is named, so the job would run on this machine, which has no queues; "
+            "name a site and its service with -r or $GRAMWAY_SITE",
+        )
+    outputs = plan_outputs(request)
+    has_stdin = not (args.no_stdin or args.file == "-") and has_input(0)
+    has_stdin &= not requests.has(request, "stdin")
+    with user_and_site(args) as (user, site):
+        plans = [
+            Plan(
+                contact=contact,
+                request=site_request,
+                files=Files.NAMED,
+                consoles=(sys.stdout.fileno(), sys.stderr.fileno()),
+                keyboard=0 if has_stdin else None,
+                cancel_on=cancel_signals(args),
+            )
+            for contact, site_request in places_for(user, request, site, explainer(args))
+        ]
+        with submitted(user, plans, warn) as submission:
+            if not submission.has_job:
+                return report_dry_run(args)
+            remember_outputs(submission, outputs)
+            if has_stdin and not submission.takes_input and not os.isatty(0):
+                warn("the job gets no stdin; forwarding it needs a gramway site and HTTPS")
+            status = submission.follow()
+        job = over_https(submission.job) if outputs or is_fresh(request) else None
+        if job:
+            from gramway._cli.fetch import finish_run
+
+            return finish_run(args, job, is_named=requests.has(request, "results"))
+    if args.json:  # Stdout carries the job's output.
+        print_error(json.dumps(submission.job.fields))
+    return report_end(status)
 
 
 @client_command(
@@ -35,3 +117,140 @@ def _submit_with_flags(args: Namespace, request: Boolean) -> int:
     extra += [assignment("interactive", "yes")] if args.interactive else []
     site = site_for(args, None, "")
     return submit_job(args, site, requests.extended(request, *extra), plan_outputs(request))
+
+
+@job_command("", JSON, switch("--send-files", "send the local files that the job's request names"))
+def rerun(args: Namespace) -> int:
+    job = named_https_job(args, "return a job's request")
+    request, files = requests.for_rerun(job.request())
+    # The names come from the site, which must not get a local file without the user's consent.
+    if files and not args.send_files:
+        names = printable(", ".join(map(str, files)))
+        raise GramError(
+            Code.STAGING_IN, f"the job used your {names}; to send that, add --send-files"
+        )
+    job.status()
+    # The names of the results come from the site too, unless a plan for them is saved here.
+    outputs = pending.plan_for_rerun(job.contact) or (
+        OutputPlan.for_unknown_job() if plan_outputs(request) else None
+    )
+    return submit_job(args, replace(job.api.site, service=job.service), request, outputs)
+
+
+def handle_request(
+    args: Namespace, handle_job: Callable[[Namespace, Boolean], int], *, is_batch: bool
+) -> int:
+    """Read the request of `run`, or with `is_batch` of `submit`, and return the exit status.
+
+    A single job goes to `handle_job`. An error in the file of `-f` is shown with its position.
+    """
+    source = SourceText("", "") if args.file is None else SourceText.read(args.file)
+    if is_submit_file(source.text):
+        from gramway._cli.submit_files import run_all, submit_all
+
+        return submit_all(args, source) if is_batch else run_all(args, source)
+    try:
+        base = Boolean("&", ()) if args.file is None else parse_request(source.text)
+        args.site = args.site if args.site is not None else contact_in(source.text) or None
+        if not is_multi(base):
+            return handle_job(args, build_request(args, base))
+        hint = 'put those settings in the file, outside the "+" if they are for every subjob'
+        check_no_flags(args, "a multi-request", hint)
+        if is_batch and args.site is not None:
+            request = with_required_queue(requests.for_one_site(base))
+            return submit_job(args, required_site(args), request, None)
+        return _coallocate(args, base, source, is_batch=is_batch)
+    except GramError as error:
+        if error.offset is None or args.json or not source.text:
+            raise
+        print_error(source.locate(error, error.offset))
+        return as_exit_status(error.code)
+
+
+def plan_outputs(request: Boolean) -> OutputPlan | None:
+    """Plan where the job's results go, and fail early if that plan could not be saved."""
+    if plan := OutputPlan.of(request):
+        pending.folder()
+    return plan
+
+
+def remember_outputs(submission: Submission, outputs: OutputPlan | None) -> None:
+    if outputs and submission.job.is_at_gramway:
+        pending.save(submission.job.contact, outputs)
+
+
+def explainer(args: Namespace) -> Callable[[str], None] | None:
+    """Return the function that prints the broker's reasons, or None without `--explain`."""
+    return print_error if getattr(args, "explain", False) else None
+
+
+def cancel_signals(args: Namespace) -> tuple[signal.Signals, ...]:
+    """Return the signals that cancel the job. A private site does not outlive its terminal."""
+    return (signal.SIGINT, signal.SIGTERM, *([signal.SIGHUP] if has_no_site(args) else []))
+
+
+def submit_job(
+    args: Namespace, site: ServiceContact | None, request: Boolean, outputs: OutputPlan | None
+) -> int:
+    """Submit a job, print its contact, and wait until it needs no more files from this machine."""
+    user, serves_files = User.from_environment(), requests.uses_gass_url(request)
+    plans = [
+        Plan(
+            contact=contact,
+            request=requests.with_kept_streams(site_request),
+            until=Until.STAGED_IN if serves_files else Until.ACCEPTED,
+            files=Files.NAMED if serves_files else Files.NONE,
+        )
+        for contact, site_request in places_for(user, request, site, explainer(args))
+    ]
+    with submitted(user, plans, warn) as submission:
+        if not submission.has_job:
+            return report_dry_run(args)
+        remember_outputs(submission, outputs)
+        if outputs and outputs.log and isinstance(submission.job, HttpsJob):
+            log_submission(outputs, submission.job)
+        if not args.json:
+            print(submission.job.contact)
+        reached = submission.follow(_warn_if_held)
+        if args.json:
+            submission.job.status()
+            print_json(submission.job.fields)
+    return report_end(reached) if reached.state is State.FAILED else 0
+
+
+def _warn_if_held(status: Status) -> None:
+    if status.held_before is Hold.STAGE_IN:
+        warn("the job is held, and this command waits to send it your files")
+
+
+def report_dry_run(args: Namespace) -> int:
+    warn("the dry run passed; nothing was run")
+    if args.json:
+        print_json({"dry_run": True})
+    return 0
+
+
+def _coallocate(args: Namespace, request: Request, source: SourceText, *, is_batch: bool) -> int:
+    """Co-allocate a multi-request from this machine, and return the exit status."""
+    from clients.globus.multi import Manner, coallocate, conclude_multi
+    from duroc.request import split
+
+    manner = Manner(
+        is_batch=is_batch, labels_output=not is_batch and args.prefix, explains=args.explain
+    )
+    contacts = [choice.contact for job in split(request).subjobs for choice in job.alternatives]
+    with ExitStack() as stack:
+        if is_batch or any(contact[:1] not in ("", "/") for contact in contacts):
+            user, site = User.from_environment(), named_site(args)
+        else:
+            user, site = stack.enter_context(user_and_site(args))
+        manner = replace(manner, site=site, cancel_on=cancel_signals(args))
+        assert isinstance(request, Boolean)
+        group = coallocate(user, with_required_queue(request), manner, source)
+    if not args.json:
+        return conclude_multi(group, manner)
+    from gramway._coallocation import as_subjob
+
+    subjobs = [vars(as_subjob(member)) for member in group.members]
+    print_json(subjobs) if is_batch else print_error(json.dumps(subjobs))
+    return conclude_multi(group, manner, show=lambda _: None)
