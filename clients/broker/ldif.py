@@ -11,8 +11,6 @@ from gram.contacts import host_and_port
 _BASE = "GLUE2GroupID=resource,o=glue"
 _PLATFORMS = {"x86_64": "amd64", "i686": "i386"}
 
-_Values = Mapping[str, object]
-
 
 def as_ldif(reports: Iterable[SiteReport]) -> str:
     return "\n".join(entry for report in reports if report.info for entry in _site(report))
@@ -21,18 +19,16 @@ def as_ldif(reports: Iterable[SiteReport]) -> str:
 def _site(report: SiteReport) -> Iterator[str]:
     contact = report.listing.contact
     key = f"urn:gramway:{quote(host_and_port(contact.host, contact.port), ':')}"
-    values = {"Type": "org.globus.gram", "QualityLevel": "production"}
-    values |= {
+    service = {
+        "ID": key,
+        "Type": "org.globus.gram",
+        "QualityLevel": "production",
         "AdminDomainForeignKey": contact.host,
         "Capability": "executionmanagement.jobexecution",
     }
     parent_dn = f"GLUE2ServiceID={key},{_BASE}"
-    yield _entry(
-        parent_dn,
-        Entity={"Name": report.listing.name},
-        Service={"ID": key, **values},
-        ComputingService={},
-    )
+    entity = {"Name": report.listing.name}
+    yield _entry(parent_dn, Entity=entity, Service=service, ComputingService={})
     for name, offers in groupby(
         report.offers, lambda offer: offer.contact.service.partition("@")[0]
     ):
@@ -45,15 +41,12 @@ def _service(
     """Yield the entries of a service: its endpoint, manager, applications and queues."""
     first = offers[0]
     state = "closed" if first.closed else "production"
+    added = [
+        f"{name}={value}" for name, fact in first.added_facts.items() for value in _as_list(fact)
+    ]
     yield _entry(
         f"GLUE2EndpointID={key},{parent_dn}",
-        Entity={
-            "OtherInfo": [
-                f"{name}={value}"
-                for name, fact in first.added_facts.items()
-                for value in _as_list(fact)
-            ]
-        },
+        Entity={"OtherInfo": added},
         Endpoint={
             "ID": key,
             "URL": f"https://{first.contact}",
@@ -80,6 +73,7 @@ def _service(
     for offer in offers:
         share = f"{key}:queue:{quote(offer.queue.name, '')}"
         facts, limits = offer.facts, offer.limits
+        has_slots = facts.keys() >= {"totalslots", "freeslots"}
         has_hosts = facts.keys() >= {"arch", "opsys", "memory"}
         yield _entry(
             f"GLUE2ShareID={share},{parent_dn}",
@@ -93,9 +87,7 @@ def _service(
                 "ServingState": state,
                 "MappingQueue": offer.queue.name,
                 "FreeSlots": offer.queue.free_slots,
-                "UsedSlots": facts["totalslots"] - facts["freeslots"]
-                if facts.keys() >= {"totalslots", "freeslots"}
-                else None,
+                "UsedSlots": facts["totalslots"] - facts["freeslots"] if has_slots else None,
                 "WaitingJobs": offer.queue.waiting_jobs,
                 "MaxSlotsPerJob": int(limits["count"]) if "count" in limits else None,
                 "MaxWallTime": int(limits["maxwalltime"] * 60) if "maxwalltime" in limits else None,
@@ -116,7 +108,7 @@ def _service(
             )
 
 
-def _entry(name: str, **classes: _Values) -> str:
+def _entry(name: str, **classes: Mapping[str, object]) -> str:
     """Return one LDIF entry. An attribute's name starts with the name of its class."""
     pairs = [("dn", name), *(("objectClass", f"GLUE2{kind}") for kind in classes)]
     pairs += [

@@ -80,18 +80,14 @@ def alternatives_of(request: Request) -> list[list[Requirement]]:
     if len(alternatives) > _MAX_ALTERNATIVES:
         message = f'the "|"s of the request give over {_MAX_ALTERNATIVES} alternatives; give fewer'
         raise GramError(Code.TOO_LONG, message, request.offset)
+    return [_requirements(alternative) for alternative in alternatives]
+
+
+def _requirements(alternative: tuple[Relation, ...]) -> list[Requirement]:
     symbols = {**placeholder_variables(), GASS_URL: "", SCRATCH: ""}
-    return [
-        [
-            _checked(Requirement(written, plain_texts(evaluated.values) or []))
-            for written, evaluated in zip(
-                alternative,
-                relations(substitute(Boolean("&", alternative), symbols, 0)),
-                strict=True,
-            )
-        ]
-        for alternative in alternatives
-    ]
+    evaluated = relations(substitute(Boolean("&", alternative), symbols, 0))
+    texts = (plain_texts(relation.values) or [] for relation in evaluated)
+    return [_checked(Requirement(*pair)) for pair in zip(alternative, texts, strict=True)]
 
 
 def _checked(need: Requirement) -> Requirement:

@@ -95,7 +95,7 @@ class Broker:
             raise self._no_site_error(reasons)
         fits.sort(key=lambda fit: fit[0])
         if self._explain:
-            lines = [self._describe_fit(*fit, is_first=fit is fits[0]) for fit in fits]
+            lines = [_describe_fit(fit, "chosen" if fit is fits[0] else "suitable") for fit in fits]
             lines += [_explanation(*reason) for reason in reasons if reason not in self._explained]
             for line in lines:
                 self._explain(f"{label}: {line}" if label else line)
@@ -194,23 +194,6 @@ class Broker:
         busy = 0 if queue.free_slots is None else (queue.total_slots or 0) - queue.free_slots
         return float(max(0, busy + (queue.waiting_jobs or 0) + placed) + count) / float(cpus)
 
-    def _describe_fit(
-        self,
-        key: tuple[float, ...],
-        offer: QueueOffer,
-        resolved: ResolvedRequest,
-        *,
-        is_first: bool,
-    ) -> str:
-        """Return the line that `--explain` prints for a suitable queue."""
-        _, rank, _, _, load = key
-        figures = [f"rank {-rank:g}" if rank else "", f"load {load:.0%} with this job"]
-        details = ", ".join(filter(None, [*figures, offer.service_error]))
-        decided = "".join(f"({unparse(relation)})" for relation in resolved.decided)
-        verdict = "chosen" if is_first else "suitable"
-        text = f"{offer}: {verdict}: count {resolved.count}, {details}"
-        return f"{text}; with {decided}" if decided else text
-
     def _no_site_error(self, reasons: list[_Rejection]) -> GramError:
         errors = [report.error for report in self._reports]
         if self._is_named and errors[0]:
@@ -226,6 +209,16 @@ class Broker:
         head = "no site can run the job; request less, or see `gramway info`"
         code = Code.CANNOT_CONNECT if all(errors) else Code.UNSUPPORTED_VALUE
         return GramError(code, "\n  ".join([head, *lines]))
+
+
+def _describe_fit(fit: _Fit, verdict: str) -> str:
+    """Return the line that `--explain` prints for a suitable queue."""
+    (_, rank, _, _, load), offer, resolved = fit
+    figures = [f"rank {-rank:g}" if rank else "", f"load {load:.0%} with this job"]
+    details = ", ".join(filter(None, [*figures, offer.service_error]))
+    decided = "".join(f"({unparse(relation)})" for relation in resolved.decided)
+    text = f"{offer}: {verdict}: count {resolved.count}, {details}"
+    return f"{text}; with {decided}" if decided else text
 
 
 def _explanation(name: str, cause: str) -> str:

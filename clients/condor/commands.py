@@ -3,16 +3,18 @@
 import math
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from fnmatch import fnmatch
 from typing import NoReturn, TypeVar
 
-from clients.condor.macros import Macro, Macros, number_in
+from clients.condor.macros import Macros, number_in
 from clients.lines import SourceLine
+from clients.terminal.progress import Notify
 from rsl.errors import did_you_mean, quoted
 
 T = TypeVar("T")
 
+_SET_BY_SITE = r"X509_|GRAMWAY_|(?:HOME|LOGNAME|USER|PWD)$"  # `getenv` leaves out these variables
 SPELLINGS = {
     "arguments": ("args",),
     "environment": ("env",),
@@ -32,8 +34,8 @@ SPELLINGS = {
 class JobCommands:
     """The submit commands of one job. Its methods raise `GramError` for an invalid value."""
 
-    def __init__(self, macros: Macros, queue: SourceLine) -> None:
-        self.macros, self._queue = macros, queue
+    def __init__(self, macros: Macros, queue: SourceLine, notify: Notify) -> None:
+        self.macros, self._queue, self._notify = macros, queue, notify
 
     def _key(self, name: str) -> str | None:
         """Return the spelling of a command that the file uses, or None.
@@ -52,6 +54,9 @@ class JobCommands:
 
     def refuse(self, name: str, problem: object) -> NoReturn:
         raise self.line(name).error(f"{name} {problem}")
+
+    def warn(self, name: str, message: str) -> None:
+        self._notify(self.line(name).locate(message))
 
     def text(self, name: str) -> str:
         key = self._key(name)
@@ -93,23 +98,21 @@ class JobCommands:
     def files(self, name: str) -> list[str]:
         return [path.strip() for path in self.text(name).strip('"').split(",") if path.strip()]
 
-    def with_prefix(self, prefix: str) -> Iterator[Macro]:
-        return (macro for key, macro in self.macros.table.items() if key.startswith(prefix))
+    def with_prefix(self, prefix: str) -> list[str]:
+        """Return the lower-case names of the commands that start with `prefix`."""
+        return [key for key in self.macros.table if key.startswith(prefix)]
 
     def environment(self) -> dict[str, str]:
         """Return the variables that `getenv` copies, and those that the file sets."""
         requested = re.split(r"[\s,;]+", self.text("getenv").lower())
         patterns = ["*" if word in ("true", "yes") else word for word in requested]
+        excluded = [pattern[1:] for pattern in patterns if pattern.startswith("!")]
         inherited = {
             name: value
             for name, value in os.environ.items()
             if any(fnmatch(name.lower(), pattern) for pattern in patterns)
-            and not any(
-                fnmatch(name.lower(), pattern[1:]) for pattern in patterns if pattern[:1] == "!"
-            )
-            and not re.match(
-                r"X509_|GRAMWAY_|(?:HOME|LOGNAME|USER|PWD)$", name
-            )  # the site sets these
+            and not any(fnmatch(name.lower(), pattern) for pattern in excluded)
+            and not re.match(_SET_BY_SITE, name)
         }
         return inherited | self.own_environment()
 
@@ -148,11 +151,8 @@ def split_arguments(text: str) -> list[str]:
 
 
 def _variables(text: str) -> dict[str, str]:
-    entries = (
-        split_arguments(text)
-        if text.startswith('"')
-        else filter(str.strip, re.split("[;\n]", text))
-    )
+    is_quoted = text.startswith('"')
+    entries = split_arguments(text) if is_quoted else filter(str.strip, re.split("[;\n]", text))
     variables = {}
     for entry in entries:
         name, equals, value = entry.partition("=")

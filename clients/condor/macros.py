@@ -166,11 +166,8 @@ def _formatted(template: str, number: float) -> str:
 
 
 def _choices(lookup: Callable[[str], str], words: tuple[str, ...]) -> list[str]:
-    return (
-        [choice.strip() for choice in lookup(words[0]).split(",")]
-        if len(words) == 1
-        else list(words)
-    )
+    """Return the arguments, or the items in the macro that a single argument names."""
+    return list(map(str.strip, lookup(words[0]).split(",") if len(words) == 1 else words))
 
 
 def _substr(lookup: Callable[[str], str], name: str, start: str, length: str = "") -> str:

@@ -12,6 +12,7 @@ from clients.condor.macros import NAME, Macro, Macros, expand_self_reference, nu
 from clients.lines import SourceLine, lines_of, statements_of
 from rsl.errors import RslError, quoted
 from rsl.source import SourceText
+from rsl.tree import Request
 
 MAX_JOBS = 100_000
 
@@ -81,13 +82,15 @@ def _read_block(lines: Iterator[SourceLine], end: str, start: SourceLine) -> tup
 
 @dataclass(frozen=True, kw_only=True)
 class SubmitContext:
-    """The values from outside a submit file that its expansion needs."""
+    """The values from outside a submit file that its jobs depend on."""
 
     folder: Path  # where relative paths start
     cluster: int
     file: str
     before: Mapping[str, Macro]  # the file's own definitions override these
     after: Mapping[str, Macro]  # these override the file's own definitions
+    checks_files: bool = True  # whether inputs must be readable, and outputs writable
+    relations: tuple[Request, ...] = ()  # from the command line; these override the file's
 
 
 def queued_jobs(
@@ -109,9 +112,8 @@ def queued_jobs(
             continue
         elif isinstance(statement, Macro):
             key = statement.name.lower()
-            table[key] = statement._replace(
-                text=expand_self_reference(key, statement.text, table.get(key))
-            )
+            text = expand_self_reference(key, statement.text, table.get(key))
+            table[key] = statement._replace(text=text)
         else:
             table |= context.after
             count, items = _items(statement, macros, context.folder)
@@ -131,10 +133,7 @@ def _predefined(file: str) -> dict[str, Macro]:
     """Return the macros that HTCondor takes from the submitting host."""
     now, system = time.localtime(), os.uname()
     texts = {"submit_file": file.replace("$", "$(DOLLAR)"), "submit_time": str(int(time.time()))}
-    texts |= {
-        name: time.strftime(form, now)
-        for name, form in [("year", "%Y"), ("month", "%m"), ("day", "%d")]
-    }
+    texts |= {"year": str(now.tm_year), "month": f"{now.tm_mon:02}", "day": f"{now.tm_mday:02}"}
     texts |= {"opsys": system.sysname.upper(), "arch": system.machine.replace("x86", "X86")}
     return {name: Macro(name, text, SourceLine(file, 0, "")) for name, text in texts.items()}
 

@@ -1,7 +1,7 @@
 """The jobs of a submit file, with a warning or an error for each unsupported command."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from clients.broker.bulk_submitter import Order
 from clients.condor.classad.syntax import names_in
@@ -9,10 +9,8 @@ from clients.condor.commands import JobCommands
 from clients.condor.macros import Macro
 from clients.condor.statements import Statement, SubmitContext, queued_jobs
 from clients.condor.translator import JobTranslator
-from clients.lines import SourceLine
 from clients.terminal.progress import Notify, without_repeats
 from rsl.errors import did_you_mean
-from rsl.tree import Request
 
 SUPPORTED = (
     *("executable", "arguments", "environment", "getenv", "input", "output", "error", "log"),
@@ -87,47 +85,33 @@ _DEFAULTS = {
 
 
 def orders_of(
-    statements: list[Statement],
-    context: SubmitContext,
-    notify: Notify,
-    *,
-    checks_files: bool = True,
-    more: tuple[Request, ...] = (),
+    statements: list[Statement], context: SubmitContext, notify: Notify
 ) -> Iterator[Order]:
     """Yield an order for each queued job, and report each warning once. Raises `GramError`."""
     used, in_ads, notify = set[str](), set[str](), without_repeats(notify)
-
-    def warn(line: SourceLine, message: str) -> None:
-        notify(line.locate(message))
-
-    defined: dict[str, Macro] = {}
+    defined: Mapping[str, Macro] = {}
     for line, macros in queued_jobs(statements, context, used):
-        commands = JobCommands(macros, line)
+        commands = JobCommands(macros, line, notify)
         for name in (name for name in (*_DEFAULTS, *REFUSED) if name in commands):
             if commands.text(name).lower() in ("", _DEFAULTS.get(name)):
                 continue
             if name in REFUSED:
-                line = commands.line(name)
                 written = _as_written(macros.table[name].name) if name.startswith("my.") else name
-                raise line.error(f"{written} is not supported; {REFUSED[name]}, or remove it")
-            warn(commands.line(name), f"{name} is ignored")
-        translator = JobTranslator(
-            commands, context.folder, warn, checks_files=checks_files, more=more
-        )
+                raise commands.line(name).error(
+                    f"{written} is not supported; {REFUSED[name]}, or remove it"
+                )
+            commands.warn(name, f"{name} is ignored")
+        translator = JobTranslator(commands, context)
         yield translator.order()
-        in_ads.update(name for tree in translator.ad.attributes.values() for name in names_in(tree))
-        defined = macros.table  # type: ignore[assignment]
+        in_ads.update(name for tree in translator.ad.values() for name in names_in(tree))
+        defined = macros.table
     for key, macro in defined.items():
         is_custom = key.startswith("my.")
-        if (
-            macro.text
-            and macro.line.number
-            and key not in context.before
-            and (key[3:] not in in_ads if is_custom else key not in used)
-        ):
+        is_used = key[3:] in in_ads if is_custom else key in used
+        if macro.text and macro.line.number and key not in context.before and not is_used:
             hint = "" if key in SUPPORTED or is_custom else did_you_mean(key, SUPPORTED)
             name = _as_written(macro.name)
-            warn(macro.line, f"{name} is ignored, and nothing refers to it{hint}")
+            notify(macro.line.locate(f"{name} is ignored, and nothing refers to it{hint}"))
 
 
 def _as_written(name: str) -> str:

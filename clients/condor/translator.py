@@ -3,18 +3,18 @@
 import math
 import os
 import re
-from collections.abc import Callable, Iterator
-from functools import cached_property
+from collections.abc import Iterator
+from functools import cached_property, partial
 from pathlib import Path
 
 from clients.broker.bulk_submitter import Order
 from clients.broker.ranking import BrokerRequest
 from clients.condor.classad.syntax import Constant, Expression, parse
 from clients.condor.commands import JobCommands, split_arguments
-from clients.condor.matchmaking import JobAd
+from clients.condor.matchmaking import rank_of
+from clients.condor.statements import SubmitContext
 from clients.jobs import requests
 from clients.jobs.defaults import FRESH_DIRECTORY
-from clients.lines import SourceLine
 from clients.results.plan import OutputPlan
 from gram.errors import GramError
 from gram.locations import decode_path, is_url
@@ -23,17 +23,7 @@ from gram.results import EVERYTHING
 from gram.states import Hold
 from gram.substitutions import FRESH, SCRATCH
 from rsl.errors import quoted
-from rsl.tree import (
-    Boolean,
-    Literal,
-    Relation,
-    Request,
-    Text,
-    Value,
-    Variable,
-    assignment,
-    sequence,
-)
+from rsl.tree import Boolean, Literal, Relation, Request, Text, Variable, assignment, sequence
 
 _UNIVERSES = ("vanilla", "standard", "parallel", "mpi", "java", "grid", "globus")
 _MAIL = {
@@ -58,24 +48,15 @@ _SCRATCH_VARIABLES = (
 class JobTranslator:
     """The translator of one job. Its methods raise `GramError`."""
 
-    def __init__(
-        self,
-        commands: JobCommands,
-        folder: Path,
-        warn: Callable[[SourceLine, str], None],
-        *,
-        checks_files: bool,
-        more: tuple[Request, ...] = (),
-    ) -> None:
-        """`more` holds relations from the command line, which override the file's."""
-        self._commands, self._folder = commands, folder
-        self._warn, self._checks_files = warn, checks_files
+    def __init__(self, commands: JobCommands, context: SubmitContext) -> None:
+        self._commands, self._folder = commands, context.folder
+        self._checks_files = context.checks_files
         self._universe = commands.choice("universe", *_UNIVERSES)
         self._is_grid = self._universe in ("grid", "globus")
-        self._directory = Path(os.path.abspath(folder / commands.text("initialdir")))
+        self._directory = Path(os.path.abspath(context.folder / commands.text("initialdir")))
         # Without file transfer, the job uses the same paths at the site as on this machine.
         self._is_shared = commands.choice("should_transfer_files", "if_needed", "yes", "no") == "no"
-        self._added = Boolean("&", (*self._own_rsl(), *more))
+        self._added = Boolean("&", (*self._own_rsl(), *context.relations))
         remote_dir = commands.text("remote_initialdir")
         self._remote_directory = remote_dir or (str(self._directory) if self._is_shared else "")
         self._has_fresh_directory = not (
@@ -90,9 +71,7 @@ class JobTranslator:
             )
         if self._universe == "standard":
             limits = "no checkpoints are taken, and the job sees only its transfer_input_files"
-            self._warn(
-                commands.line("universe"), f"the standard universe runs as vanilla: {limits}"
-            )
+            commands.warn("universe", f"the standard universe runs as vanilla: {limits}")
         operands = [*self._program(), *self._environment(), *self._files(), *self._resources()]
         outputs = self._outputs()
         # A job that names any results stays at its site until they have been fetched.
@@ -101,9 +80,10 @@ class JobTranslator:
         if commands.flag("hold"):
             operands.append(assignment("hold_state", Hold.START.word))
         request = requests.as_one_job(Boolean("&", (*operands, *self._added.operands)))
-        wanted = BrokerRequest(request, self.ad.rank, tuple(self._optional_relations()))
-        label = commands.macros.get("jobid")
-        return Order(wanted, label, site=self._site(), outputs=outputs)
+        wanted = BrokerRequest(
+            request, partial(rank_of, self.ad), tuple(self._optional_relations())
+        )
+        return Order(wanted, commands.macros.get("jobid"), site=self._site(), outputs=outputs)
 
     def _program(self) -> Iterator[Relation]:
         commands = self._commands
@@ -173,11 +153,7 @@ class JobTranslator:
             inputs += [("executable", commands.text("executable"), self._folder)]
             inputs += [("jar_files", file, self._directory) for file in commands.files("jar_files")]
         if inputs:
-            sources: dict[str, str] = {}
-            yield assignment(
-                "file_stage_in",
-                *(self._stage_in_entry(*file, sources) for file in dict.fromkeys(inputs)),
-            )
+            yield self._stage_in(inputs)
 
     def _is_fetched(self, name: str) -> bool:
         """True if the command `name` gives a file that is to be written on this machine."""
@@ -194,20 +170,24 @@ class JobTranslator:
             self._commands.refuse(name, f"names {path}, which cannot be read here; {hint}")
         return requests.our_file(f"{path}/" if text.endswith("/") or os.path.isdir(path) else path)
 
-    def _stage_in_entry(self, name: str, text: str, start: Path, sources: dict[str, str]) -> Value:
-        """Return an input's `file_stage_in` entry. `sources` has earlier inputs by base name."""
-        source, path = self._source(name, text, start), Path(os.path.abspath(start / text))
-        if text.endswith("/"):  # This means the folder's contents.
-            return sequence(source, "./")
-        base_name = Path(decode_path(text.partition("?")[0])).name if is_url(text) else path.name
-        full_path = text if is_url(text) else str(path)
-        other = sources.setdefault(base_name, full_path)
-        if other != full_path and not os.path.isdir(path):
-            both = f"{quoted(other)} and {quoted(full_path)}"
-            self._commands.refuse(
-                name, f"names {both}, which would arrive under one name; rename one"
-            )
-        return sequence(source, f"./{base_name}/" if os.path.isdir(path) else f"./{base_name}")
+    def _stage_in(self, inputs: list[tuple[str, str, Path]]) -> Relation:
+        """Return `file_stage_in`. Each input is a command's name, a path, and where it starts."""
+        entries, by_base_name = [], dict[str, str]()
+        for name, text, start in dict.fromkeys(inputs):
+            source, path = self._source(name, text, start), Path(os.path.abspath(start / text))
+            if text.endswith("/"):  # This means the folder's contents.
+                entries.append(sequence(source, "./"))
+                continue
+            base = Path(decode_path(text.partition("?")[0])).name if is_url(text) else path.name
+            full_path = text if is_url(text) else str(path)
+            other = by_base_name.setdefault(base, full_path)
+            if other != full_path and not os.path.isdir(path):
+                both = f"{quoted(other)} and {quoted(full_path)}"
+                self._commands.refuse(
+                    name, f"names {both}, which would arrive under one name; rename one"
+                )
+            entries.append(sequence(source, f"./{base}/" if os.path.isdir(path) else f"./{base}"))
+        return assignment("file_stage_in", *entries)
 
     def _resources(self) -> Iterator[Relation]:
         commands = self._commands
@@ -231,7 +211,7 @@ class JobTranslator:
             yield Relation("disk", ">=", (Literal(str(disk)),))
         if gpus := commands.integer("request_gpus"):
             yield assignment("gpus", str(gpus))
-        others = {macro.name.lower() for macro in commands.with_prefix("request_")}
+        others = set(commands.with_prefix("request_"))
         others -= {f"request_{name}" for name in ("cpus", "memory", "disk", "gpus")}
         counts = {name.removeprefix("request_"): commands.integer(name) for name in sorted(others)}
         if licenses := [sequence(name, str(count)) for name, count in counts.items() if count]:
@@ -254,15 +234,13 @@ class JobTranslator:
             yield assignment("name", re.sub(r"[^\w.+-]|^(?=[^A-Za-z_])", "_", name, flags=re.ASCII))
         if group := commands.text("accounting_group"):
             yield assignment("project", group)
-        events, address = (
-            _MAIL[commands.choice("notification", *_MAIL)],
-            commands.text("notify_user"),
-        )
+        events = _MAIL[commands.choice("notification", *_MAIL)]
+        address = commands.text("notify_user")
         if events and address:
             yield assignment("email_address", address)
             yield from (assignment(f"email_on_{event}", "yes") for event in events)
         elif events:
-            self._warn(commands.line("notification"), "notification has no effect; add notify_user")
+            commands.warn("notification", "notification has no effect; add notify_user")
 
     def _own_rsl(self) -> tuple[Request, ...]:
         if not (text := self._commands.text("globus_rsl")):
@@ -286,7 +264,8 @@ class JobTranslator:
         return "".join(contact) or self._commands.text("globus_scheduler")
 
     @cached_property
-    def ad(self) -> JobAd:
+    def ad(self) -> dict[str, Expression]:
+        """The job's ClassAd."""
         commands = self._commands
         numbers = {
             "clusterid": int(commands.macros.get("cluster")),
@@ -298,19 +277,16 @@ class JobTranslator:
             "imagesize": (commands.megabytes("image_size", "k") or 0) << 10,
             "diskusage": 1,
         }
-        attributes: dict[str, Expression] = {
-            name: Constant(number) for name, number in numbers.items()
-        }
-        custom = [macro.name.lower() for macro in commands.with_prefix("my.")]
-        for name in ("requirements", "rank", *custom):
+        ad: dict[str, Expression] = {name: Constant(number) for name, number in numbers.items()}
+        for name in ("requirements", "rank", *commands.with_prefix("my.")):
             if tree := commands.read(name, parse):
-                attributes[name.removeprefix("my.")] = tree
-        return JobAd(attributes)
+                ad[name.removeprefix("my.")] = tree
+        return ad
 
     def _outputs(self) -> OutputPlan:
         commands = self._commands
 
-        def home(name: str) -> str | None:
+        def local_path(name: str) -> str | None:
             if not self._is_fetched(name):
                 return None
             path = self._directory / commands.text(name)
@@ -324,9 +300,9 @@ class JobTranslator:
 
         plan = OutputPlan(
             directory=str(self._directory),
-            stdout=home("output"),
-            stderr=home("error"),
-            log=home("log"),
+            stdout=local_path("output"),
+            stderr=local_path("error"),
+            log=local_path("log"),
             cluster=int(commands.macros.get("cluster")),
             process=int(commands.macros.get("process")),
         )

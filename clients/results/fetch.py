@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from clients.jobs.https_job import HttpsJob, results_in, status_in
@@ -12,7 +13,7 @@ from clients.results import pending
 from clients.results.download import ResultEntry, ResultsResponse
 from clients.results.plan import OutputPlan
 from clients.results.user_log import log_end
-from clients.results.writer import FetchJournal, OverwriteRules, ResultWriter, open_journal
+from clients.results.writer import FetchJournal, ResultWriter, open_journal
 from clients.transport.retry import is_temporary, with_retries
 from gram.errors import Code, GramError
 from gram.messages import OutputRequest
@@ -73,7 +74,8 @@ class _ResultFetcher:
         self._status = status_in(job.fields)
         self._results = results = results_in(job.fields)
         self._plan = plan = self._choose_plan()
-        rules = OverwriteRules(
+        self._writer = ResultWriter(
+            journal=journal,
             top=Path(plan.directory),
             submitted_at=plan.submitted_at,
             suffix=f"{plan.cluster}.{plan.process}" if plan.cluster else job.fields["id"][:8],
@@ -82,7 +84,6 @@ class _ResultFetcher:
             is_protected=options.is_protected,
             on_arrival=options.on_arrival,
         )
-        self._writer = ResultWriter(journal, rules)
         self._errors: list[str] = []
         self._missing: list[str] = []
         self._moved, self._has_others = Moved(), True
@@ -143,12 +144,10 @@ class _ResultFetcher:
             for name in STREAMS
             if options.is_attached or (getattr(plan, name) and self._status.has_run)
         ]
+        kinds = ["files", *streams] if has_files and not has_rest else streams
         with_retries(
             lambda: self._job.collect(
-                [*(["files"] if has_files and not has_rest else []), *streams],
-                self._moved,
-                keep_others=self._has_others,
-                some_files=has_files and has_rest,
+                kinds, self._moved, keep_others=self._has_others, some_files=has_files and has_rest
             )
         )
         if has_files or not results_in(self._job.fields).has_files:
@@ -160,7 +159,7 @@ class _ResultFetcher:
         for path in filter(None, paths if self._status.has_run else ()):
             if not self._writer.has("stream", Path(path), []):
                 with self._collecting_errors(Path(path)):
-                    with_retries(lambda path=path: self._write_stream(path))  # type: ignore[misc]
+                    with_retries(partial(self._write_stream, path))
 
     def _write_stream(self, path: str) -> None:
         """Write stdout, stderr or both to `path`, as the plan says."""
@@ -239,9 +238,7 @@ class _ResultFetcher:
 
     def _count(self, size: int, files: int = 0) -> None:
         moved = self._moved
-        self._moved = Moved(
-            moved.bytes + size, moved.total_bytes, moved.files + files, moved.total_files
-        )
+        self._moved = replace(moved, bytes=moved.bytes + size, files=moved.files + files)
         self._options.on_progress(self._moved)
 
     @contextmanager

@@ -14,7 +14,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from clients.results.plan import OutputPlan
 from gass.files import atomic_write
@@ -125,11 +124,8 @@ def plan_for_rerun(job: JobContact) -> OutputPlan | None:
     """Return the job's plan, adjusted for a new job from the same request."""
     if not (plan := last_plan_of(job)):
         return None
-    return replace(
-        plan,
-        submitted_at=time.time() if plan.submitted_at else 0,
-        cluster=next_cluster() if plan.cluster else 0,
-    )
+    submitted_at = time.time() if plan.submitted_at else 0
+    return replace(plan, submitted_at=submitted_at, cluster=next_cluster() if plan.cluster else 0)
 
 
 def _plan_in(record: Json) -> OutputPlan:
@@ -147,7 +143,7 @@ def _write(path: Path, **values: object) -> None:
         file.write(json.dumps({"format": FORMAT, **values}).encode())
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read(path: Path) -> Json:
     try:
         record = dict(json.loads(path.read_bytes()))
     except (FileNotFoundError, NotADirectoryError):

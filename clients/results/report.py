@@ -70,9 +70,7 @@ class UnfetchedReport:
 
     def _report_folders(self) -> None:
         remaining = self._incomplete | self._unfetched | self._not_requested
-        if folders := {
-            job: path for job, path in remaining.items() if path and os.path.isdir(path)
-        }:
+        if folders := {job: path for job, path in remaining.items() if os.path.isdir(path)}:
             first = printable(next(iter(folders.values())))
             self._notify(f"the files of {_job_phrase(folders)} are in {first}")
 

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
@@ -24,18 +24,6 @@ from gass.files import atomic_write, make_executable
 from gram.contacts import JobContact
 
 _MAX_PARALLEL_SYNCS = 8
-
-
-@dataclass(frozen=True, kw_only=True)
-class OverwriteRules:
-    """The rules for whether a local file may be replaced, and where a result goes if not."""
-
-    top: Path  # the folder for the results
-    submitted_at: float
-    suffix: str  # for the name of a result whose own name is taken
-    drops_copies: bool  # whether to skip a result if an identical file is already there
-    is_protected: Callable[[Path], bool]
-    on_arrival: Callable[[Path], object]
 
 
 class FetchJournal:
@@ -79,6 +67,7 @@ def _stamp(path: str) -> list[int]:
     return [status.st_ino, status.st_size, status.st_mtime_ns]
 
 
+@dataclass(kw_only=True)
 class ResultWriter:
     """Writes the files of one fetch. Its methods raise `OSError`.
 
@@ -86,27 +75,32 @@ class ResultWriter:
     below it that the site adds.
     """
 
-    def __init__(self, journal: FetchJournal, rules: OverwriteRules) -> None:
-        self._journal, self._rules, self.suffix = journal, rules, rules.suffix
-        self._has_moved: dict[Path, bool] = {}
-        self.places: dict[Path, Path] = {}  # each file's actual path, by its planned path
-        self.rename_notices: list[str] = []  # a message for each file saved under another name
+    journal: FetchJournal
+    top: Path  # the folder for the results
+    submitted_at: float  # a local file that has changed since then is not replaced
+    suffix: str  # for the name of a result whose own name is taken
+    drops_copies: bool  # whether to skip a result if an identical file is already there
+    is_protected: Callable[[Path], bool]
+    on_arrival: Callable[[Path], object]
+    places: dict[Path, Path] = field(default_factory=dict)  # each file's path, by its planned path
+    rename_notices: list[str] = field(default_factory=list)  # about files saved under other names
+    _has_moved: dict[Path, bool] = field(default_factory=dict)
 
     def has(self, name: str, chosen: Path, parts: list[str]) -> bool:
         """True if an earlier attempt has saved this file."""
-        if place := self._journal.place_of(_key(name, chosen, parts)):
+        if place := self.journal.place_of(_key(name, chosen, parts)):
             self.places[chosen.joinpath(*parts)] = place
         return place is not None
 
     def make_folder(self, chosen: Path, parts: list[str]) -> Path:
         key = _key("", chosen, parts)
-        if not (place := self._journal.place_of(key)):
+        if not (place := self.journal.place_of(key)):
             place = self.make_folder(chosen, parts[:-1]) / parts[-1] if parts else chosen
             if conflict := self._conflict(place, chosen, is_folder=True):
                 place = self._choose_other_name(place, conflict)
             self._is_in_moved_folder(place)
             place.mkdir(exist_ok=True)
-            self._journal.record(key, place)
+            self.journal.record(key, place)
         return place
 
     def save(
@@ -135,19 +129,19 @@ class ResultWriter:
                 elif final := self._final_place(Path(partial), Path(target), is_expendable):
                     if conflict:
                         self.rename_notices.append(notice_of(preferred, conflict, final))
-                    self._journal.record(key, final, partial)
-                    self._rules.on_arrival(final)
+                    self.journal.record(key, final, partial)
+                    self.on_arrival(final)
                     os.replace(partial, final)
                     self.places[planned] = final
                 else:
                     os.unlink(partial)
 
-        with atomic_write(place, self._rules.suffix, rename=rename) as file:
+        with atomic_write(place, self.suffix, rename=rename) as file:
             file.writelines(chunks)
             if is_program:
                 make_executable(file)
         if not place.is_file():  # The data went to a pipe or a device.
-            self._journal.record(key, place)
+            self.journal.record(key, place)
 
     def sync(self) -> None:
         """Sync all files to disk, because the site is about to delete its own copies."""
@@ -156,14 +150,14 @@ class ResultWriter:
             folder
             for parent in {file.parent for file in files}
             for folder in (parent, *parent.parents)
-            if folder == parent or folder.is_relative_to(self._rules.top)
+            if folder == parent or folder.is_relative_to(self.top)
         }
         with ThreadPoolExecutor(_MAX_PARALLEL_SYNCS) as pool:
             list(pool.map(_sync, [*filter(Path.is_file, files), *folders]))
 
     def _conflict(self, place: Path, chosen: Path, *, is_folder: bool) -> str:
         """Return why a result may not be saved at a path, whatever that path's age, or ""."""
-        is_hidden = chosen == self._rules.top != place and place.name.startswith(".")
+        is_hidden = chosen == self.top != place and place.name.startswith(".")
         if is_hidden and place.parent == Path.home():  # Programs act on such files at startup.
             return "would be a hidden file or folder in your home folder"
         if not os.path.lexists(place):
@@ -186,29 +180,28 @@ class ResultWriter:
         """
         folder = place.parent
         if folder not in self._has_moved:
-            is_inside = folder.is_relative_to(self._rules.top) and folder.is_dir()
+            is_inside = folder.is_relative_to(self.top) and folder.is_dir()
             self._has_moved[folder] = is_inside and (
-                has_moved(folder, self._rules.submitted_at) or self._is_in_moved_folder(folder)
+                has_moved(folder, self.submitted_at) or self._is_in_moved_folder(folder)
             )
         return self._has_moved[folder]
 
     def _final_place(self, partial: Path, target: Path, is_expendable: bool) -> Path | None:
         """Return the path to give a downloaded file, or None to drop the file."""
-        rules = self._rules
         is_taken = target.exists() and (
-            has_changed(target, rules.submitted_at, partial)
+            has_changed(target, self.submitted_at, partial)
             or self._is_in_moved_folder(target)
-            or rules.is_protected(target)
+            or self.is_protected(target)
         )
         if not is_taken:
             return target
         if is_expendable:
             return None
-        return self._choose_other_name(target, CHANGED if rules.submitted_at else "exists")
+        return self._choose_other_name(target, CHANGED if self.submitted_at else "exists")
 
     def _copy_of(self, partial: Path, target: Path) -> Path | None:
         """Return an existing file with the same content, which makes the download unnecessary."""
-        places = [target, Path(f"{target}.{self.suffix}")] if self._rules.drops_copies else []
+        places = [target, Path(f"{target}.{self.suffix}")] if self.drops_copies else []
         return next((place for place in places if are_equal(partial, place)), None)
 
     def _choose_other_name(self, place: Path, reason: str) -> Path:

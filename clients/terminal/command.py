@@ -21,7 +21,7 @@ _GC_THRESHOLD = 100_000  # The imports create fewer objects than this, and none 
 
 
 class UsageError(Exception):
-    pass
+    """A command line is invalid."""
 
 
 def program() -> str:

@@ -54,11 +54,8 @@ class ProgressLine:
             self._step_start = step, now, moved.bytes
         _, since, before = self._step_start
         share = moved.bytes / moved.total_bytes if moved.total_bytes else 0
-        rate = (
-            f", {format_bytes(max(0, moved.bytes - before) / (now - since))}/s"
-            if now > since
-            else ""
-        )
+        new_bytes = max(0, moved.bytes - before)
+        rate = f", {format_bytes(new_bytes / (now - since))}/s" if now > since else ""
         return f"{bar(100 * share)} {error or format_moved(moved) + rate}"
 
     def show_staging(self, job: Mapping[str, Any]) -> None:

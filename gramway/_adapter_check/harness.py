@@ -135,8 +135,7 @@ def start_harness(
     }
     text = "".join(f"{key} = {toml_value(value)}\n" for key, value in top_level.items())
     section = f"services.{toml_value(name)} = {toml_value(_section(settings, name))}\n"
-    with ExitStack() as stack:
-        user, contact, log = stack.enter_context(private_site(text + section))
+    with private_site(text + section) as (user, contact, log), ExitStack() as stack:
         harness = SiteHarness(user, replace(contact, service=name), log, more_rsl, patience)
         stack.callback(harness.clean, all_jobs=True)
         if service.signature != FORK:

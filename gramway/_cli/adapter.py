@@ -37,7 +37,6 @@ def show(args: Namespace) -> int:
     if (args.file is None) == (args.rsl is None):
         raise SiteError("give the request as one argument, or name its file with -f")
     source = SourceText("<rsl>", args.rsl) if args.file is None else SourceText.read(args.file)
-    logging.disable()  # Every error that would be logged is also raised.
     try:
         workspace = _workspace(settings, name, source.text)
         is_batch = workspace.assignment.job.is_batch
@@ -110,7 +109,6 @@ def check(args: Namespace) -> int:
     settings, name = _service(args)
     if settings.shared and not os.geteuid():
         raise SiteError("a shared site never runs jobs as root; check it from a user's account")
-    logging.disable()  # Every error that would be logged is also raised.
     failures = 0
     with start_harness(settings, name, args.rsl, args.patience) as harness:
         for title, verdict, advice in contract.run_clauses(harness):
@@ -123,9 +121,10 @@ def check(args: Namespace) -> int:
 
 
 def _service(args: Namespace) -> tuple[Settings, str]:
-    """Return the site's settings and the service's full name."""
+    """Prepare this process, and return the site's settings and the service's full name."""
     settings = settings_file.load(args.folder)
     if settings.shared:  # Use the environment that the site's job managers get.
         os.environ.clear()
         os.environ.update(CLEAN_ENVIRONMENT)
+    logging.disable()  # Every error that would be logged is also raised.
     return settings, settings.service_by_short_name(args.service)

@@ -14,10 +14,11 @@ from email.utils import parsedate_to_datetime
 
 import h11
 
+from clients.broker.site_query import query_sites
 from clients.jobs import requests
 from clients.jobs.submission import Plan, Submission
 from clients.transport import gram_client
-from clients.transport.index import contact_named
+from clients.transport.index import IndexEntry, contact_named
 from clients.transport.user import User
 from gass.http import HttpChannel, header
 from gass.relay import format_urls
@@ -148,9 +149,6 @@ class ClientChecks:
         if self._refusal:
             raise self._refusal
         if self._offset is not None:
-            from clients.broker.site_query import query_sites
-            from clients.transport.index import IndexEntry
-
             (report,) = query_sites(self._user, [IndexEntry.of(self._contact)], long_timeout=True)
             for offer in (offer for offer in report.offers if offer.is_general_purpose):
                 if offer.closed or offer.service_error:

@@ -4,7 +4,6 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from clients.broker.bulk_submitter import BulkSubmitter
 from clients.condor.dag.graph import DagNode, Graph
 from clients.condor.dag.journal import DagJournal, NodeRecord, records_in
 from clients.condor.dag.node_files import check_files
@@ -16,8 +15,9 @@ from clients.terminal.progress import ProgressLine, bar
 from clients.transport.retry import OUTAGE_SECONDS
 from gram.errors import GramError
 from gramway._cli.flags import EXPLAIN, INDEX, SITE_OR_PRIVATE, flag, number_flag, one_of, switch
-from gramway._cli.lookup import has_no_site, site_for, user_and_site
+from gramway._cli.lookup import has_no_site, user_and_site
 from gramway._cli.reporting import client_command, warn
+from gramway._cli.submit_files import bulk_submitter
 from rsl.errors import printable
 from rsl.source import SourceText
 
@@ -112,17 +112,12 @@ def _run(args: Namespace, graph: Graph, journal: DagJournal, *, cancels: bool = 
             if not line:
                 print(f"{printable(node.name)}: done ({len(run.done)} of {len(graph.nodes)})")
 
-        with BulkSubmitter(
-            user,
-            lambda order: site_for(args, default_site, order.site),
-            report,
-            explains=args.explain,
-            patience=0 if cancels else OUTAGE_SECONDS,
-            relay_name=journal.relay_name,
+        seconds = 0 if cancels else OUTAGE_SECONDS
+        with bulk_submitter(
+            args, user, default_site, report, patience=seconds, relay_name=journal.relay_name
         ) as dispatch:
-            run = DagRunner(
-                graph, journal, dispatch, args.max_jobs or sys.maxsize, report, leftovers
-            )
+            max_jobs = args.max_jobs or sys.maxsize
+            run = DagRunner(graph, journal, dispatch, max_jobs, report, leftovers)
             run.on_done = announce
             run.run(draw if line else lambda: None, cancels=cancels)
     return run

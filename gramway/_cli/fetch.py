@@ -108,7 +108,7 @@ def finish_run(args: Namespace, job: HttpsJob, *, is_named: bool) -> int:
         return code if status.state is State.FAILED else failure or code
 
 
-def jobs_with_results(job: HttpsJob | None) -> list[HttpsJob]:
+def _jobs_with_results(job: HttpsJob | None) -> list[HttpsJob]:
     """Return the job's subjobs if it has any, and otherwise the job itself."""
     if not job:
         return []
@@ -118,7 +118,7 @@ def jobs_with_results(job: HttpsJob | None) -> list[HttpsJob]:
     return subjobs or [job]
 
 
-def unfetched_jobs(finder: JobFinder, failures: list[int]) -> list[HttpsJob]:
+def _unfetched_jobs(finder: JobFinder, failures: list[int]) -> list[HttpsJob]:
     """List the jobs with files waiting at a site or a plan saved here, oldest first.
 
     An exit status is added to `failures` for each job that was deleted before it was fetched.
@@ -160,7 +160,7 @@ def wait(args: Namespace) -> int:
     jobs: Sequence[JobHandle] = finder.jobs()
     failures = list[int]()
     if args.all:
-        ended = (job for job in unfetched_jobs(finder, failures) if _wait_fetches_files(job))
+        ended = (job for job in _unfetched_jobs(finder, failures) if _wait_fetches_files(job))
         jobs = list({job.contact.job_id: job for job in (*ended, *jobs)}.values())
     names = ["the job"] if len(jobs) == 1 else [str(job.contact) for job in jobs]
     with open_fetcher() as results:
@@ -172,7 +172,7 @@ def wait(args: Namespace) -> int:
 
         for number, job in enumerate(jobs, start=1):
             statuses.append(wait_for_end(job, partial(show, number) if line else None))
-            for part in jobs_with_results(over_https(job)):
+            for part in _jobs_with_results(over_https(job)):
                 label = "" if len(jobs) == 1 and part is job else str(part.contact)
                 fetched = results.fetch(
                     part, FetchOptions(with_files=_wait_fetches_files(part)), label
@@ -202,7 +202,7 @@ def fetch(args: Namespace) -> int:
     finder, failures = JobFinder(args), list[int]()
     if args.all and not args.jobs:
         jobs = [
-            job for job in unfetched_jobs(finder, failures) if State[job.fields["state"]].is_final
+            job for job in _unfetched_jobs(finder, failures) if State[job.fields["state"]].is_final
         ]
     else:
         jobs = [
@@ -216,7 +216,7 @@ def fetch(args: Namespace) -> int:
                 if not state.is_final:
                     hint = "`gramway wait` waits for it and fetches its results"
                     raise GramError(Code.NOT_NOW, f"the job is still {state.name}; {hint}")
-                for part in jobs_with_results(job):
+                for part in _jobs_with_results(job):
                     failures.append(_fetch_one(args, results, part, label))
             except GramError as error:
                 if not label:

@@ -83,10 +83,8 @@ def _as_json(report: SiteReport) -> object:
 def _row(offer: QueueOffer) -> list[str]:
     mark = "*" if offer.queue.is_default else ""
     queue = offer.queue.name + mark if offer.queue.name else "-"
-    figures = (
-        offer.facts.get(name, "-")
-        for name in ("totalslots", "freeslots", "waitingjobs", "hosts", "memory")
-    )
+    names = "totalslots", "freeslots", "waitingjobs", "hosts", "memory"
+    figures = (offer.facts.get(name, "-") for name in names)
     minutes = f"{offer.limits['maxwalltime']:.15g}" if "maxwalltime" in offer.limits else "-"
     system = (offer.facts.get(name, "-") for name in ("arch", "opsys"))
     return list(map(str, [offer.site, offer.contact.service, queue, *figures, minutes, *system]))
@@ -97,10 +95,6 @@ def _notes(offer: QueueOffer) -> list[str]:
         f"{name}={','.join(value) if isinstance(value, list) else value}"
         for name, value in offer.added_facts.items()
     )
-    notes = [
-        offer.closed,
-        offer.service_error,
-        f"applications: {', '.join(offer.applications)}" if offer.applications else "",
-        " ".join(pairs),
-    ]
+    applications = f"applications: {', '.join(offer.applications)}" if offer.applications else ""
+    notes = [offer.closed, offer.service_error, applications, " ".join(pairs)]
     return [f"{offer.site}/{offer.contact.service}: {note}" for note in notes if note]

@@ -56,7 +56,6 @@ def _create(args: Namespace) -> None:
 
 def _migrate(args: Namespace) -> None:
     """Create a site from the settings of a GRAM5 installation."""
-
     if args.service:
         raise SiteError("the services come from GRAM5; leave out --service")
     migration = Migration(Installation.at(args.from_globus), args.shared or os.geteuid() == 0)
@@ -64,18 +63,8 @@ def _migrate(args: Namespace) -> None:
         settings = migration.write(args.folder, free_port() if args.port == 0 else args.port)
     kind, folder = "shared" if settings.shared else "personal", shlex.quote(str(args.folder))
     print(f"Made a {kind} site for {settings.contact} in {settings.folder}, for every address.")
-    print(
-        "Its services:",
-        ", ".join(f"{name} ({service.adapter})" for name, service in settings.services.items()),
-    )
-    print(
-        "\nNot carried over:",
-        *(f"  {printable(item)}" for item in migration.not_migrated),
-        sep="\n",
-    )
-    print(
-        "\nStop GRAM5's gatekeeper, and then:\n",
-        f"  gramway admin check {folder}",
-        f"  gramway serve {folder}",
-        sep="\n",
-    )
+    services = (f"{name} ({service.adapter})" for name, service in settings.services.items())
+    print("Its services:", ", ".join(services))
+    print("\nNot carried over:", *map(printable, migration.not_migrated), sep="\n  ")
+    print("\nStop GRAM5's gatekeeper, and then:\n")
+    print(f"  gramway admin check {folder}\n  gramway serve {folder}")

@@ -100,11 +100,8 @@ def build_request(args: Namespace, file_request: Request) -> Boolean:
         raise GramError(Code.EXECUTABLE_NOT_GIVEN, "name a program, as in: gramway run /bin/date")
     if command_line and base.operands:
         raise GramError(Code.BAD_EXECUTABLE, "give -f FILE or a program, not both")
-    program, arguments = (
-        (None, command_line)
-        if args.app or not command_line
-        else (_program(command_line[0], args.inputs), command_line[1:])
-    )
+    program = _program(command_line[0], args.inputs) if command_line and not args.app else None
+    arguments = command_line if args.app else command_line[1:]
     single_values = {
         "executable": program,
         "application": args.app,

@@ -103,7 +103,7 @@ main = entry_point("gramway._cli.main:dispatch")
 
 def dispatch(arguments: list[str]) -> int:
     """Run the command that the arguments name, and return its exit status."""
-    args = _top_parser(arguments).parse_args(arguments)
+    args = build_parser(arguments).parse_args(arguments)
     if getattr(args, "index", None):  # The index's site names then work wherever a contact is read.
         os.environ["GRAMWAY_INDEX"] = args.index
     try:
@@ -113,11 +113,6 @@ def dispatch(arguments: list[str]) -> int:
         return 1
 
 
-def whole_parser() -> ArgumentParser:
-    """Return a parser that has every command, for shell completion and the manual."""
-    return _top_parser(None)
-
-
 @command(
     "bash >> ~/.bash_completion",
     flag("bash|zsh|tcsh", "the shell that you use", dest="shell", choices=["bash", "zsh", "tcsh"]),
@@ -125,12 +120,13 @@ def whole_parser() -> ArgumentParser:
 def completion(args: Namespace) -> None:
     import shtab
 
-    script = shtab.complete(whole_parser(), args.shell)
+    script = shtab.complete(build_parser(), args.shell)
     # With `-o default`, bash completes file names where nothing else fits.
     print(script.replace("complete -o ", "complete -o default -o "))
 
 
-def _top_parser(arguments: list[str] | None) -> ArgumentParser:
+def build_parser(arguments: list[str] | None = None) -> ArgumentParser:
+    """Return a parser for these arguments, or with none for every command, as completion needs."""
     parser = ArgumentParser("gramway", allow_abbrev=False)
     _fill_parser(parser, "", "", "run jobs at grid sites, or run a site of your own", arguments)
     return parser

@@ -6,7 +6,6 @@ import signal
 import sys
 from argparse import Namespace
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import replace
 
 from clients.broker.placement import places_for, submitted
@@ -32,7 +31,6 @@ from gramway._cli.job_request import REQUEST_FLAGS, build_request, check_no_flag
 from gramway._cli.lookup import (
     has_no_site,
     named_https_job,
-    named_site,
     required_site,
     site_for,
     user_and_site,
@@ -52,7 +50,7 @@ from rsl.tree import Boolean, Request, assignment, is_multi
     usage="gramway run [OPTION...] (-f FILE | PROGRAM [ARG...])",
 )
 def run(args: Namespace) -> int:
-    return handle_request(args, _run_job, is_batch=False)
+    return _handle_request(args, _run_job, is_batch=False)
 
 
 def _run_job(args: Namespace, request: Boolean) -> int:
@@ -62,7 +60,7 @@ def _run_job(args: Namespace, request: Boolean) -> int:
             "no site is named, so the job would run on this machine, which has no queues; "
             "name a site and its service with -r or $GRAMWAY_SITE",
         )
-    outputs = plan_outputs(request)
+    outputs = _plan_outputs(request)
     has_stdin = not (args.no_stdin or args.file == "-") and has_input(0)
     has_stdin &= not requests.has(request, "stdin")
     with user_and_site(args) as (user, site):
@@ -73,14 +71,14 @@ def _run_job(args: Namespace, request: Boolean) -> int:
                 files=Files.NAMED,
                 consoles=(sys.stdout.fileno(), sys.stderr.fileno()),
                 keyboard=0 if has_stdin else None,
-                cancel_on=cancel_signals(args),
+                cancel_on=_cancel_signals(args),
             )
-            for contact, site_request in places_for(user, request, site, explainer(args))
+            for contact, site_request in places_for(user, request, site, _explainer(args))
         ]
         with submitted(user, plans, warn) as submission:
             if not submission.has_job:
-                return report_dry_run(args)
-            remember_outputs(submission, outputs)
+                return _report_dry_run(args)
+            _remember_outputs(submission, outputs)
             if has_stdin and not submission.takes_input and not os.isatty(0):
                 warn("the job gets no stdin; forwarding it needs a gramway site and HTTPS")
             status = submission.follow()
@@ -109,14 +107,14 @@ def _run_job(args: Namespace, request: Boolean) -> int:
     usage="gramway submit [OPTION...] (-f FILE | PROGRAM [ARG...])",
 )
 def submit(args: Namespace) -> int:
-    return handle_request(args, _submit_with_flags, is_batch=True)
+    return _handle_request(args, _submit_with_flags, is_batch=True)
 
 
 def _submit_with_flags(args: Namespace, request: Boolean) -> int:
     extra = [assignment("hold_state", *(step.word for step in args.hold))] if args.hold else []
     extra += [assignment("interactive", "yes")] if args.interactive else []
     site = site_for(args, None, "")
-    return submit_job(args, site, requests.extended(request, *extra), plan_outputs(request))
+    return _submit_job(args, site, requests.extended(request, *extra), _plan_outputs(request))
 
 
 @job_command("", JSON, switch("--send-files", "send the local files that the job's request names"))
@@ -132,12 +130,12 @@ def rerun(args: Namespace) -> int:
     job.status()
     # The names of the results come from the site too, unless a plan for them is saved here.
     outputs = pending.plan_for_rerun(job.contact) or (
-        OutputPlan.for_unknown_job() if plan_outputs(request) else None
+        OutputPlan.for_unknown_job() if _plan_outputs(request) else None
     )
-    return submit_job(args, replace(job.api.site, service=job.service), request, outputs)
+    return _submit_job(args, replace(job.api.site, service=job.service), request, outputs)
 
 
-def handle_request(
+def _handle_request(
     args: Namespace, handle_job: Callable[[Namespace, Boolean], int], *, is_batch: bool
 ) -> int:
     """Read the request of `run`, or with `is_batch` of `submit`, and return the exit status.
@@ -158,7 +156,7 @@ def handle_request(
         check_no_flags(args, "a multi-request", hint)
         if is_batch and args.site is not None:
             request = with_required_queue(requests.for_one_site(base))
-            return submit_job(args, required_site(args), request, None)
+            return _submit_job(args, required_site(args), request, None)
         return _coallocate(args, base, source, is_batch=is_batch)
     except GramError as error:
         if error.offset is None or args.json or not source.text:
@@ -167,29 +165,29 @@ def handle_request(
         return as_exit_status(error.code)
 
 
-def plan_outputs(request: Boolean) -> OutputPlan | None:
+def _plan_outputs(request: Boolean) -> OutputPlan | None:
     """Plan where the job's results go, and fail early if that plan could not be saved."""
     if plan := OutputPlan.of(request):
         pending.folder()
     return plan
 
 
-def remember_outputs(submission: Submission, outputs: OutputPlan | None) -> None:
+def _remember_outputs(submission: Submission, outputs: OutputPlan | None) -> None:
     if outputs and submission.job.is_at_gramway:
         pending.save(submission.job.contact, outputs)
 
 
-def explainer(args: Namespace) -> Callable[[str], None] | None:
+def _explainer(args: Namespace) -> Callable[[str], None] | None:
     """Return the function that prints the broker's reasons, or None without `--explain`."""
     return print_error if getattr(args, "explain", False) else None
 
 
-def cancel_signals(args: Namespace) -> tuple[signal.Signals, ...]:
+def _cancel_signals(args: Namespace) -> tuple[signal.Signals, ...]:
     """Return the signals that cancel the job. A private site does not outlive its terminal."""
     return (signal.SIGINT, signal.SIGTERM, *([signal.SIGHUP] if has_no_site(args) else []))
 
 
-def submit_job(
+def _submit_job(
     args: Namespace, site: ServiceContact | None, request: Boolean, outputs: OutputPlan | None
 ) -> int:
     """Submit a job, print its contact, and wait until it needs no more files from this machine."""
@@ -201,12 +199,12 @@ def submit_job(
             until=Until.STAGED_IN if serves_files else Until.ACCEPTED,
             files=Files.NAMED if serves_files else Files.NONE,
         )
-        for contact, site_request in places_for(user, request, site, explainer(args))
+        for contact, site_request in places_for(user, request, site, _explainer(args))
     ]
     with submitted(user, plans, warn) as submission:
         if not submission.has_job:
-            return report_dry_run(args)
-        remember_outputs(submission, outputs)
+            return _report_dry_run(args)
+        _remember_outputs(submission, outputs)
         if outputs and outputs.log and isinstance(submission.job, HttpsJob):
             log_submission(outputs, submission.job)
         if not args.json:
@@ -223,7 +221,7 @@ def _warn_if_held(status: Status) -> None:
         warn("the job is held, and this command waits to send it your files")
 
 
-def report_dry_run(args: Namespace) -> int:
+def _report_dry_run(args: Namespace) -> int:
     warn("the dry run passed; nothing was run")
     if args.json:
         print_json({"dry_run": True})
@@ -239,12 +237,9 @@ def _coallocate(args: Namespace, request: Request, source: SourceText, *, is_bat
         is_batch=is_batch, labels_output=not is_batch and args.prefix, explains=args.explain
     )
     contacts = [choice.contact for job in split(request).subjobs for choice in job.alternatives]
-    with ExitStack() as stack:
-        if is_batch or any(contact[:1] not in ("", "/") for contact in contacts):
-            user, site = User.from_environment(), named_site(args)
-        else:
-            user, site = stack.enter_context(user_and_site(args))
-        manner = replace(manner, site=site, cancel_on=cancel_signals(args))
+    names_host = any(contact[:1] not in ("", "/") for contact in contacts)
+    with user_and_site(args, may_be_private=not (is_batch or names_host)) as (user, site):
+        manner = replace(manner, site=site, cancel_on=_cancel_signals(args))
         assert isinstance(request, Boolean)
         group = coallocate(user, with_required_queue(request), manner, source)
     if not args.json:

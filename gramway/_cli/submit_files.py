@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from clients.broker.bulk_submitter import BulkSubmitter, Order, Ticket
 from clients.condor.statements import SubmitContext, read_statements
@@ -15,6 +16,7 @@ from clients.results import pending
 from clients.results.fetch import FetchOptions
 from clients.results.user_log import log_submission
 from clients.terminal.command import interrupt_on_sigterm, print_error
+from clients.terminal.progress import Notify
 from clients.transport.user import User
 from gram.contacts import ServiceContact
 from gram.errors import Code, GramError
@@ -24,18 +26,14 @@ from gramway._cli.job_request import check_no_flags, extra_relations
 from gramway._cli.lookup import has_no_site, site_for, user_and_site
 from gramway._cli.reporting import print_json, report_end, warn
 from rsl.source import SourceText
-from rsl.tree import Request
 
 
-def orders_in(
-    source: SourceText, cluster: int, *, checks_files: bool = True, more: tuple[Request, ...] = ()
-) -> list[Order]:
-    """Return the jobs that a submit file queues, each with the relations of `more` added."""
-    setting = SubmitContext(
-        folder=Path.cwd(), cluster=cluster, file=source.name, before={}, after={}
+def orders_in(source: SourceText, cluster: int, **options: Any) -> list[Order]:
+    """Return the jobs that a submit file queues. `options` are fields of `SubmitContext`."""
+    context = SubmitContext(
+        folder=Path.cwd(), cluster=cluster, file=source.name, before={}, after={}, **options
     )
-    statements = read_statements(source)
-    orders = list(orders_of(statements, setting, print_error, checks_files=checks_files, more=more))
+    orders = list(orders_of(read_statements(source), context, print_error))
     if not orders:
         raise GramError(
             Code.EMPTY_REQUEST, f"{source.name} queues no job; check its queue statement"
@@ -44,18 +42,15 @@ def orders_in(
 
 
 def _orders(args: Namespace, source: SourceText) -> list[Order]:
-    check_no_flags(
-        Namespace(**vars(args) | {"relations": ""}),
-        "a submit file",
-        "put those settings in the file, or use -x",
-    )
-    return orders_in(source, pending.next_cluster(), more=tuple(extra_relations(args)))
+    hint = "put those settings in the file, or use -x"
+    check_no_flags(Namespace(**vars(args) | {"relations": ""}), "a submit file", hint)
+    return orders_in(source, pending.next_cluster(), relations=tuple(extra_relations(args)))
 
 
 def submit_all(args: Namespace, source: SourceText) -> int:
     """Submit the file's jobs, print their contacts, and wait until they have their inputs."""
     orders, failure = _orders(args, source), 0
-    with _dispatch(args, User.from_environment(), None, stays=False) as dispatch:
+    with bulk_submitter(args, User.from_environment(), None, print_error, stays=False) as dispatch:
         accepted = []
         for ticket in dispatch.send(list(map(dispatch.plan, orders))):
             failure = _record_submission(ticket) or failure
@@ -82,7 +77,7 @@ def run_all(args: Namespace, source: SourceText) -> int:
     with (
         open_fetcher(is_private=may_be_private and has_no_site(args)) as results,
         user_and_site(args, may_be_private=may_be_private) as (user, default_site),
-        _dispatch(args, user, default_site, stays=True) as dispatch,
+        bulk_submitter(args, user, default_site, print_error) as dispatch,
     ):
         tickets = list(map(dispatch.plan, orders))
         statuses = dict.fromkeys(tickets, 0)
@@ -111,16 +106,15 @@ def run_all(args: Namespace, source: SourceText) -> int:
     return next(filter(None, statuses.values()), 0)
 
 
-def _dispatch(
-    args: Namespace, user: User, default_site: ServiceContact | None, *, stays: bool
+def bulk_submitter(
+    args: Namespace, user: User, default_site: ServiceContact | None, notify: Notify, **options: Any
 ) -> BulkSubmitter:
-    return BulkSubmitter(
-        user,
-        lambda order: site_for(args, default_site, order.site),
-        print_error,
-        explains=args.explain,
-        stays=stays,
-    )
+    """Return a submitter that follows `-r` and `--explain`. `options` go to `BulkSubmitter`."""
+
+    def site_of(order: Order) -> ServiceContact | None:
+        return site_for(args, default_site, order.site)
+
+    return BulkSubmitter(user, site_of, notify, explains=args.explain, **options)
 
 
 def _record_submission(ticket: Ticket) -> int:

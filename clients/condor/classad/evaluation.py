@@ -1,20 +1,10 @@
 """The evaluation of an expression against a job's ad and a machine's ad."""
 
 from collections.abc import Mapping
-from functools import partial
 
 from clients.condor.classad.functions import FUNCTIONS, call_function
 from clients.condor.classad.syntax import Chain, Constant, Expression, Operation, Reference
-from clients.condor.classad.values import (
-    ERROR,
-    UNDEFINED,
-    Special,
-    Value,
-    binary,
-    logical,
-    truth,
-    unary,
-)
+from clients.condor.classad.values import ERROR, UNDEFINED, Special, Value, binary, truth, unary
 
 
 def evaluate(
@@ -43,31 +33,32 @@ class _AdEvaluator:
                 value = self.value(first)
                 for symbol, operand in rest:
                     if symbol in ("&&", "||"):
-                        value = logical(symbol, value, partial(self.value, operand))
+                        value = self._logical(symbol, value, operand)
                     else:
                         value = binary(symbol, value, self.value(operand))
                 return value
-            case Operation():
-                return self._call(tree)
-
-    def _call(self, call: Operation) -> Value:
-        match call.name, call.operands:
-            case "?", (condition, yes, no):
+            case Operation("?", (condition, yes, no)):
                 is_true = truth(self.value(condition))
                 return (
                     is_true if isinstance(is_true, Special) else self.value(yes if is_true else no)
                 )
-            case "?:", (first, fallback):
+            case Operation("?:", (first, fallback)):
                 value = self.value(first)
                 return self.value(fallback) if value is UNDEFINED else value
-            case "{}", operands:
+            case Operation("{}", operands):
                 return tuple(map(self.value, operands))
-        values = list(map(self.value, call.operands))
-        return (
-            call_function(call.name, values)
-            if call.name in FUNCTIONS
-            else unary(call.name, values[0])
-        )
+        values = list(map(self.value, tree.operands))
+        if tree.name in FUNCTIONS:
+            return call_function(tree.name, values)
+        return unary(tree.name, values[0])
+
+    def _logical(self, symbol: str, left: Value, right: Expression) -> Value:
+        """Apply `&&` or `||`. The right operand is evaluated only if it can change the result."""
+        decisive = symbol == "||"
+        if (first := truth(left)) is decisive or first is ERROR:
+            return first
+        second = truth(self.value(right))
+        return second if second in (decisive, ERROR) or first is not UNDEFINED else UNDEFINED
 
     def _look_up(self, scope: str, name: str) -> Value:
         if scope != "target" and name in self._my:

@@ -6,19 +6,11 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from clients.condor.classad.values import (
-    ERROR,
-    UNDEFINED,
-    Special,
-    Value,
-    binary,
-    folded,
-    special_among,
-    to_int64,
-)
+from clients.condor.classad.values import ERROR, UNDEFINED, Special, Value, binary, folded, to_int64
 
 MAX_TEXT_LENGTH = 1 << 20
 
+_ERROR_FIRST, _UNDEFINED_FIRST = (ERROR, UNDEFINED), (UNDEFINED, ERROR)
 _LEADING_NUMBER = re.compile(r"\s*[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?", re.ASCII)
 _REGEXP_FLAGS = {"i": re.IGNORECASE, "m": re.MULTILINE, "s": re.DOTALL, "x": re.VERBOSE}
 
@@ -43,18 +35,13 @@ def as_text(value: Value) -> str:
     return str(value)
 
 
-def _strict(function: Callable[..., Value]) -> Callable[..., Value]:
-    """Wrap a function so that an ERROR or UNDEFINED argument becomes its result."""
-    return lambda *values: special_among(*values) or function(*values)
-
-
-def _if_defined(function: Callable[..., Value]) -> Callable[..., Value]:
-    """Wrap a function like `_strict`, but let UNDEFINED take precedence over ERROR."""
-    return lambda *values: UNDEFINED if UNDEFINED in values else _strict(function)(*values)
-
-
-def _strings_only(function: Callable[..., Value]) -> Callable[..., Value]:
-    return _strict(lambda *values: function(*values) if {*map(type, values)} == {str} else ERROR)
+def _strict(
+    function: Callable[..., Value], order: tuple[Special, ...] = _ERROR_FIRST
+) -> Callable[..., Value]:
+    """Wrap a function so that a special argument becomes its result. `order` says which wins."""
+    return lambda *values: (
+        next((special for special in order if special in values), None) or function(*values)
+    )
 
 
 def _real(value: Value) -> float:
@@ -107,23 +94,23 @@ def _string_list_member(
     key: Callable[[str], object], item: Value, text: Value, delimiters: Value = " ,"
 ) -> Value:
     """Implement stringListMember. As in HTCondor, an undefined list counts as an empty one."""
-    texts = ["" if value is UNDEFINED else value for value in (item, text)]
     if item is text is UNDEFINED:
         return UNDEFINED
-    if not (
-        isinstance(texts[0], str) and isinstance(texts[1], str) and isinstance(delimiters, str)
-    ):
+    item, text = ("" if value is UNDEFINED else value for value in (item, text))
+    if not (isinstance(item, str) and isinstance(text, str) and isinstance(delimiters, str)):
         return ERROR
-    parts = re.split(f"[{re.escape(delimiters)}]", texts[1]) if delimiters else [texts[1]]
-    return key(texts[0]) in (key(part.strip()) for part in parts if part.strip())
+    parts = re.split(f"[{re.escape(delimiters)}]", text) if delimiters else [text]
+    return key(item) in (key(part.strip()) for part in parts if part.strip())
 
 
-def _regexp(pattern: str, text: str, options: str = "") -> Value:
+def _regexp(pattern: Value, text: Value, options: Value = "") -> Value:
+    if not (isinstance(pattern, str) and isinstance(text, str) and isinstance(options, str)):
+        return ERROR
     flags = sum({_REGEXP_FLAGS.get(letter, 0) for letter in options.lower()})
     return bool(re.search(pattern, text, flags))
 
 
-def _min_or_max(symbol: str, items: Value) -> Value:
+def _min_or_max(choose: Callable[[list[float]], float], items: Value) -> Value:
     if not isinstance(items, tuple):
         return UNDEFINED if items is UNDEFINED else ERROR
     defined = [item for item in items if item is not UNDEFINED]
@@ -132,8 +119,7 @@ def _min_or_max(symbol: str, items: Value) -> Value:
         return ERROR
     if len(numbers) < 2:
         return numbers[0] if numbers else UNDEFINED
-    best = (min if symbol == "<" else max)(numbers)
-    return float(best) if float in map(type, numbers) else int(best)
+    return float(choose(numbers)) if float in map(type, numbers) else int(choose(numbers))
 
 
 def _type_test(kind: type) -> Callable[[Value], Value]:
@@ -162,18 +148,18 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "floor": _rounded(math.floor),
     "ceiling": _rounded(math.ceil),
     "round": _rounded(round),
-    "min": partial(_min_or_max, "<"),
-    "max": partial(_min_or_max, ">"),
+    "min": partial(_min_or_max, min),
+    "max": partial(_min_or_max, max),
     "strcat": _strcat,
     "toupper": _strict(partial(_change_case, bytes.upper)),
     "tolower": _strict(partial(_change_case, bytes.lower)),
-    "strcmp": _if_defined(partial(_compare, _encoded)),
-    "stricmp": _if_defined(partial(_compare, folded)),
-    "substr": _if_defined(_substr),
+    "strcmp": _strict(partial(_compare, _encoded), _UNDEFINED_FIRST),
+    "stricmp": _strict(partial(_compare, folded), _UNDEFINED_FIRST),
+    "substr": _strict(_substr, _UNDEFINED_FIRST),
     "size": _strict(_size),
     "member": _member,
     "stringlistmember": partial(_string_list_member, str),
     "stringlistimember": partial(_string_list_member, folded),
-    "regexp": _strings_only(_regexp),
+    "regexp": _strict(_regexp),
     "time": lambda: int(time.time()),
 }

@@ -156,11 +156,8 @@ def _call(name: str, *operands: Expression) -> Expression:
 def _conditional(tokens: pp.ParseResults) -> Expression:
     """Build `a ?: b` from two operands, or `a ? b : c` from three. Return a single one as it is."""
     operands: tuple[Expression, ...] = tuple(tokens)
-    return (
-        operands[0]
-        if len(operands) == 1
-        else Operation("?:" if len(operands) == 2 else "?", operands)
-    )
+    name = "?:" if len(operands) == 2 else "?"
+    return operands[0] if len(operands) == 1 else Operation(name, operands)
 
 
 def _chained(items: list[Expression | str], level: int) -> Expression:

@@ -51,11 +51,6 @@ def truth(value: Value) -> bool | Special:
     return UNDEFINED if value is UNDEFINED else ERROR
 
 
-def special_among(*values: Value) -> Special | None:
-    """Return ERROR or UNDEFINED if one is among the values, as a strict operation must."""
-    return next((special for special in (ERROR, UNDEFINED) if special in values), None)
-
-
 def folded(text: str) -> bytes:
     """Return text in lower case for comparing. In ClassAds, only ASCII letters have case."""
     return text.encode(errors="surrogateescape").lower()
@@ -73,21 +68,13 @@ def unary(symbol: str, value: Value) -> Value:
     return ERROR
 
 
-def logical(symbol: str, left: Value, right: Callable[[], Value]) -> Value:
-    decisive = symbol == "||"
-    if (first := truth(left)) is decisive or first is ERROR:
-        return first
-    second = truth(right())
-    return second if second is decisive or second is ERROR or first is not UNDEFINED else UNDEFINED
-
-
 def binary(symbol: str, left: Value, right: Value) -> Value:
     if symbol in ("=?=", "is", "=!=", "isnt"):
         if isinstance(left, tuple) and isinstance(right, tuple):
             return ERROR
         return (type(left) is type(right) and left == right) == (symbol in ("=?=", "is"))
-    if special := special_among(left, right):
-        return special
+    if isinstance(left, Special) or isinstance(right, Special):
+        return ERROR if ERROR in (left, right) else UNDEFINED
     if isinstance(left, str) and isinstance(right, str) and symbol in _COMPARISONS:
         return _COMPARISONS[symbol](folded(left), folded(right))
     if not (isinstance(left, int | float) and isinstance(right, int | float)):

@@ -46,7 +46,7 @@ class DagNode:
     child_links: list["ParentLink"] = field(default_factory=list)
 
     def comes_after(self, name: str) -> bool:
-        """Return True if the named node is this one, or must be done before this one starts."""
+        """True if the named node is this one, or must be done before this one starts."""
         return any(node.name == name for node in self.with_ancestors())
 
     def with_ancestors(self) -> Iterator["DagNode"]:

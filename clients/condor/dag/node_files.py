@@ -12,6 +12,7 @@ from clients.condor.macros import Macro
 from clients.condor.statements import Statement, SubmitContext, read_statements
 from clients.condor.submit_file import orders_of
 from clients.jobs.defaults import with_defaults
+from clients.results import pending
 from clients.results.plan import OutputPlan
 from clients.terminal.progress import Notify
 from gram.errors import GramError
@@ -41,9 +42,7 @@ def check_files(graph: Graph, is_done: Callable[[DagNode], bool]) -> bool:
     return names_site
 
 
-def orders_for(
-    node: DagNode, attempt: int, cluster: Callable[[], int], notify: Notify
-) -> list[Order]:
+def orders_for(node: DagNode, attempt: int, notify: Notify) -> list[Order]:
     """Return the orders for a node's jobs. Raises `GramError`.
 
     The node's file is read only now, because a script may have written it.
@@ -51,41 +50,32 @@ def orders_for(
     source = _source(node)
     parsed = _parsed(source)
     predefined = {"JOB": node.name, "RETRY": str(attempt)}
+    variables, overrides = (
+        {key: _substitute(macro, predefined) for key, macro in table.items()}
+        for table in (node.variables, node.overrides)
+    )
     if isinstance(parsed, list):
         predefined |= dict.fromkeys(["DAG_NODE_NAME", "NODE_NAME"], node.name)
         before = {
             name.lower(): Macro(name, text.replace("$", "$(DOLLAR)"), node.line)
             for name, text in predefined.items()
         }
-        variables, overrides = (
-            {
-                key: macro._replace(text=_substitute(macro.text, predefined))
-                for key, macro in table.items()
-            }
-            for table in (node.variables, node.overrides)
-        )
+        before |= variables
+        cluster = pending.next_cluster()
         context = SubmitContext(
-            folder=node.folder,
-            cluster=cluster(),
-            file=node.file,
-            before=before | variables,
-            after=overrides,
+            folder=node.folder, cluster=cluster, file=node.file, before=before, after=overrides
         )
         return list(orders_of(parsed, context, notify))
-    values = {
-        macro.name: _substitute(macro.text, predefined)
-        for macro in (node.variables | node.overrides).values()
-    }
-    definitions = assignment(
-        "rsl_substitution", *(sequence(*pair) for pair in (predefined | values).items())
-    )
+    values = predefined | {macro.name: macro.text for macro in (variables | overrides).values()}
+    definitions = assignment("rsl_substitution", *(sequence(*pair) for pair in values.items()))
     request = Boolean("&", (definitions, parsed))
     plan = OutputPlan.of(with_defaults(request), node.folder)
     return [Order(BrokerRequest(request), node.name, contact_in(source.text), plan)]
 
 
-def _substitute(text: str, predefined: dict[str, str]) -> str:
-    return re.sub(r"(?i)\$\((JOB|RETRY)\)", lambda match: predefined[match[1].upper()], text)
+def _substitute(macro: Macro, predefined: dict[str, str]) -> Macro:
+    text = re.sub(r"(?i)\$\((JOB|RETRY)\)", lambda match: predefined[match[1].upper()], macro.text)
+    return macro._replace(text=text)
 
 
 def _source(node: DagNode) -> SourceText:

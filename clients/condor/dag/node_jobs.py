@@ -68,7 +68,7 @@ class NodeJobs:
         self._node_jobs: dict[Ticket, _NodeJob] = {}
         self._tickets_by_node: defaultdict[DagNode, set[Ticket]] = defaultdict(set)
         self._failures: dict[DagNode, tuple[int, str]] = {}
-        self._unsent: list[Ticket] = []
+        self.unsent: list[Ticket] = []  # the planned jobs, which `send` submits
         self._unfetched = unfetched
         self._results = NodeResults(journal)
         self._pool = ThreadPoolExecutor(_MAX_PARALLEL_FETCHES)
@@ -78,7 +78,7 @@ class NodeJobs:
         """Plan a node's jobs. The next call of `send` submits them."""
         try:
             attempt = self._journal.record_of(node.name).attempt
-            orders = orders_for(node, attempt, pending.next_cluster, self._notify)
+            orders = orders_for(node, attempt, self._notify)
             if not orders:
                 raise node.line.error(f"{node.file} queues no job")
             for order in orders:
@@ -89,12 +89,11 @@ class NodeJobs:
                 raise
             self._on_end(node, NOT_SUBMITTED, f"it could not be submitted: {error}")
             return
-        for ticket in tickets:
-            self._dispatch.take_inputs(ticket)
-        self._journal.update(node.name, jobs=list(map(_as_stored, tickets)))
         for index, ticket in enumerate(tickets):
+            self._dispatch.take_inputs(ticket)
             self._track(ticket, _NodeJob(node, index))
-        self._unsent += tickets
+        self._journal.update(node.name, jobs=list(map(_as_stored, tickets)))
+        self.unsent += tickets
 
     def resume(self, node: DagNode) -> None:
         """Continue with the jobs that an earlier command recorded for a node."""
@@ -106,7 +105,7 @@ class NodeJobs:
             if "result" in stored[index]:
                 self._dispatch.news.put(partial(self._finish_job, ticket, *stored[index]["result"]))
             elif not stored[index]["contact"]:
-                self._unsent.append(ticket)
+                self.unsent.append(ticket)
             else:
                 self._adopt(ticket, stored[index])
 
@@ -120,10 +119,8 @@ class NodeJobs:
             ticket.job = None
             self._finish_job(ticket, REMOVED, f"the site no longer knows {contact}")
         else:
-            self._node_jobs[ticket].has_same_inputs = stored["inputs"] in (
-                None,
-                _inputs_key(ticket),
-            )
+            node_job = self._node_jobs[ticket]
+            node_job.has_same_inputs = stored["inputs"] in (None, _inputs_key(ticket))
             self._save_pending(ticket)
             self._dispatch.watch(ticket)
             self.on_update(ticket)
@@ -139,16 +136,12 @@ class NodeJobs:
         self._node_jobs[ticket] = node_job
         self._tickets_by_node[node_job.node].add(ticket)
 
-    @property
-    def has_unsent(self) -> bool:
-        return bool(self._unsent)
-
     def send(self) -> None:
         """Submit the planned jobs.
 
         Raises `GramError` if a site is unreachable, or if it is unknown whether a site took a job.
         """
-        tickets, self._unsent = self._unsent, []
+        tickets, self.unsent = self.unsent, []
         for ticket in self._dispatch.send(tickets, self._record_attempts):
             if error := ticket.error:
                 if not is_surely_refused(error) or is_temporary(error):
@@ -170,10 +163,8 @@ class NodeJobs:
         """Write each submission's key to the journal before the request is sent."""
         for ticket in tickets:
             node_job = self._node_jobs[ticket]
-            if (
-                self._journal.record_of(node_job.node.name).jobs[node_job.index]["key"]
-                != ticket.key
-            ):
+            stored = self._journal.record_of(node_job.node.name).jobs[node_job.index]
+            if stored["key"] != ticket.key:
                 self._update_journal(ticket, **_as_stored(ticket))
         self._journal.sync()
 
@@ -200,7 +191,7 @@ class NodeJobs:
             new_ticket = Ticket(ticket.label, ticket.choices, ticket.outputs)
             self._tickets_by_node[node_job.node].remove(ticket)
             self._track(new_ticket, self._node_jobs.pop(ticket))
-            self._unsent.append(new_ticket)
+            self.unsent.append(new_ticket)
         else:
             self._pool.submit(self._fetch, ticket, ticket.job, node_job.node)
 

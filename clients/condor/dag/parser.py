@@ -2,7 +2,7 @@
 
 import glob
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 
 from clients.condor.dag.graph import AbortRule, DagNode, Graph, NodeScript, ParentLink
@@ -57,8 +57,7 @@ def read_graph(source: SourceText, folder: Path) -> Graph:
     builder = _GraphBuilder(folder)
     statements = [(*_split(line), line) for line in statements_of(source)]
     for keyword, parts, line in sorted(statements, key=lambda statement: statement[0] != "JOB"):
-        handle: Callable[..., None] = getattr(builder, keyword.lower().replace("-", "_"))
-        handle(line, *parts)
+        getattr(builder, keyword.lower().replace("-", "_"))(line, *parts)
     if not builder.graph.nodes:
         raise GramError(Code.EMPTY_REQUEST, f"{source.name} has no node; add JOB NAME FILE")
     builder.graph.check_acyclic()

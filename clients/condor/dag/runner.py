@@ -74,16 +74,11 @@ class DagRunner:
 
     def _begin(self, cancels: bool) -> None:
         nodes = self._graph.nodes.values()
-        self.done = {
-            node for node in nodes if node.is_done or self._journal.record_of(node.name).is_done
-        }
         ready = [node for node in nodes if not node.parent_links]
-        ready += (
-            child
-            for node in nodes
-            if node in self.done
-            for child in self._dependencies.finish(node)
-        )
+        for node in nodes:
+            if node.is_done or self._journal.record_of(node.name).is_done:
+                self.done.add(node)
+                ready += self._dependencies.finish(node)
         if cancels:
             self._stop(0)
         # A submitted node is followed to its end, even if the DAG file has changed since.
@@ -115,7 +110,7 @@ class DagRunner:
             while self._steps and self.stopped_with is None:
                 self._step(self._steps.popleft())
             self._start_jobs()
-            while self._jobs.has_unsent:  # A refused job makes room for another node.
+            while self._jobs.unsent:  # A refused job makes room for another node.
                 self._jobs.send()
                 self._start_jobs()
             self._start_scripts()
@@ -196,11 +191,8 @@ class DagRunner:
         if when == "POST":
             last = record.jobs[-1] if record.jobs else {}
             plan = last.get("outputs")
-            values["$JOBID"] = (
-                f"{plan['cluster']}.{plan['process']}"
-                if plan and plan["cluster"]
-                else last.get("contact") or "-1.-1"
-            )
+            condor_id = plan and plan["cluster"] and f"{plan['cluster']}.{plan['process']}"
+            values["$JOBID"] = condor_id or last.get("contact") or "-1.-1"
             values["$RETURN"] = record.result or 0
             values["$PRE_SCRIPT_RETURN"] = -1 if record.pre is None else record.pre
         return {name: str(value) for name, value in values.items()}

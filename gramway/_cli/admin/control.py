@@ -46,7 +46,7 @@ _identity_command = site_command(
 def cancel(args: Namespace) -> int:
     if bool(args.jobs) == bool(args.identity or args.service):
         raise SiteError("name jobs, or else give --identity or --service")
-    identity, settings = args.identity and checked_identity(args), await_gatekeeper(args.folder)
+    identity, settings = args.identity and _checked_identity(args), await_gatekeeper(args.folder)
     with records_of(settings) as records:
         service = service_to_filter_by(settings, records, args.service)
         named = list({job.id: job for job in map(records.job, args.jobs)}.values())
@@ -107,7 +107,7 @@ def _services(settings: Settings, names: list[str]) -> list[str]:
 
 @_identity_command
 def ban(args: Namespace) -> None:
-    settings, identity = settings_in_force(args.folder), checked_identity(args)
+    settings, identity = settings_in_force(args.folder), _checked_identity(args)
     if identity not in gridmap.BanList(settings.ban_list):
         settings.ban_list.touch(0o644)
         gridmap.append(settings.ban_list, identity, "")
@@ -122,7 +122,7 @@ def ban(args: Namespace) -> None:
 
 @_identity_command
 def unban(args: Namespace) -> None:
-    settings, identity = settings_in_force(args.folder), checked_identity(args)
+    settings, identity = settings_in_force(args.folder), _checked_identity(args)
     bans = gridmap.BanList(settings.ban_list)
     if identity not in bans:
         raise SiteError(f"{quoted(identity)} is not in {settings.ban_list}; check its spelling")
@@ -138,7 +138,7 @@ def unban(args: Namespace) -> None:
     print(f"{identity} is no longer banned.")
 
 
-def checked_identity(args: Namespace) -> str:
+def _checked_identity(args: Namespace) -> str:
     """Return the identity that the arguments name, if it can be written in a grid-mapfile."""
     identity = str(args.identity).strip()
     if not (is_plain_text(identity) and gridmap.is_writable(identity)):

@@ -10,7 +10,6 @@ from datetime import date
 
 from adapters.units import batches
 from clients.terminal.command import print_error
-from gatekeeper.admin.site_check import SiteChecks
 from gatekeeper.admin.socket_client import NotServing, await_gatekeeper, call, settings_in_force
 from gatekeeper.admin.state_access import as_gatekeeper, records_of, service_to_filter_by
 from gatekeeper.config.settings import FILE_NAME, Settings
@@ -213,5 +212,7 @@ def page(args: Namespace) -> None:
     ),
 )
 def check(args: Namespace) -> int:
+    from gatekeeper.admin.site_check import SiteChecks  # This is slow to import.
+
     checklist = Checklist()
     return checklist.run(SiteChecks(args.folder, args.account, checklist.warn).steps())
