@@ -96,7 +96,7 @@ def _cancel(args: Namespace, graph: Graph, journal: DagJournal) -> None:
 def _run(args: Namespace, graph: Graph, journal: DagJournal, *, cancels: bool = False) -> DagRunner:
     """Run the workflow with a progress line, or with `cancels` only cancel its jobs."""
     with (
-        UnfetchedReport(warn, is_private=journal.was_private) as leftovers,
+        UnfetchedReport(warn, is_private=journal.was_private) as unfetched,
         ProgressLine(sys.stderr) as line,
         user_and_site(args, may_be_private=journal.was_private) as (user, default_site),
     ):
@@ -115,9 +115,9 @@ def _run(args: Namespace, graph: Graph, journal: DagJournal, *, cancels: bool = 
         seconds = 0 if cancels else OUTAGE_SECONDS
         with bulk_submitter(
             args, user, default_site, report, patience=seconds, relay_name=journal.relay_name
-        ) as dispatch:
+        ) as submitter:
             max_jobs = args.max_jobs or sys.maxsize
-            run = DagRunner(graph, journal, dispatch, max_jobs, report, leftovers)
+            run = DagRunner(graph, journal, submitter, max_jobs, report, unfetched)
             run.on_done = announce
             run.run(draw if line else lambda: None, cancels=cancels)
     return run

@@ -36,8 +36,8 @@ _DRAW_SECONDS = 0.5
 class ResultFetcher:
     """A downloader of results, which reports its progress and errors on stderr."""
 
-    def __init__(self, line: ProgressLine, leftovers: UnfetchedReport) -> None:
-        self.line, self.leftovers = line, leftovers
+    def __init__(self, line: ProgressLine, unfetched: UnfetchedReport) -> None:
+        self.line, self.unfetched = line, unfetched
 
     def fetch(self, job: HttpsJob, options: FetchOptions, label: str = "") -> FetchOutcome:
         """Fetch and report. `label` names the job in messages, if the command has several jobs."""
@@ -55,7 +55,7 @@ class ResultFetcher:
                 self.line.draw(f"fetching {self.line.transfer(job.contact, moved)}")
                 drawn_at = time.monotonic()
 
-        self.leftovers.add(job)
+        self.unfetched.add(job)
         fetched = fetch_results(job, replace(options, on_progress=draw))
         self.line.draw("")
         return fetched
@@ -63,15 +63,15 @@ class ResultFetcher:
     def report(self, job: HttpsJob, fetched: FetchOutcome, label: str = "") -> None:
         for text in [*fetched.notices, *filter(None, [fetched.error])]:
             warn(f"{label}: {text}" if label else text)
-        self.leftovers.record_end(job, is_incomplete=fetched.error is not None)
+        self.unfetched.record_end(job, is_incomplete=fetched.error is not None)
 
 
 @contextmanager
 def open_fetcher(*, is_private: bool = False) -> Iterator[ResultFetcher]:
     """Yield a fetcher, and at the end report the results that are still at the site."""
-    leftovers = UnfetchedReport(warn, is_private=is_private)
-    with leftovers, ProgressLine(sys.stderr) as line:
-        yield ResultFetcher(line, leftovers)
+    unfetched = UnfetchedReport(warn, is_private=is_private)
+    with unfetched, ProgressLine(sys.stderr) as line:
+        yield ResultFetcher(line, unfetched)
 
 
 def fetch_exit_status(fetched: FetchOutcome) -> int:
@@ -86,11 +86,11 @@ def finish_run(args: Namespace, job: HttpsJob, *, is_named: bool) -> int:
     job = HttpsJob(job.api.another(), job.contact)  # The submission has closed its connections.
     status, fetched = with_retries(job.status), FetchOutcome()
     is_done = status.state is State.DONE
-    with open_fetcher(is_private=has_no_site(args)) as results:
-        results.leftovers.add(job)
+    with open_fetcher(is_private=has_no_site(args)) as fetcher:
+        fetcher.unfetched.add(job)
         try:
             if is_named:
-                fetched = results.fetch_quietly(
+                fetched = fetcher.fetch_quietly(
                     job, FetchOptions(with_files=is_done, is_attached=True)
                 )
             else:
@@ -100,7 +100,7 @@ def finish_run(args: Namespace, job: HttpsJob, *, is_named: bool) -> int:
         finally:
             if args.json:  # Stdout carries the job's output.
                 print_error(json.dumps(job.fields))
-        results.report(job, fetched)
+        fetcher.report(job, fetched)
         failure = fetch_exit_status(fetched)
         if failure and is_done and status.exit_code:
             warn(f"the program had exited with {status.exit_code}")
@@ -163,8 +163,8 @@ def wait(args: Namespace) -> int:
         ended = (job for job in _unfetched_jobs(finder, failures) if _wait_fetches_files(job))
         jobs = list({job.contact.job_id: job for job in (*ended, *jobs)}.values())
     names = ["the job"] if len(jobs) == 1 else [str(job.contact) for job in jobs]
-    with open_fetcher() as results:
-        line = results.line
+    with open_fetcher() as fetcher:
+        line = fetcher.line
 
         def show(number: int, job_status: Json) -> None:
             prefix = f"{number}/{len(jobs)} " if len(jobs) > 1 else ""
@@ -174,7 +174,7 @@ def wait(args: Namespace) -> int:
             statuses.append(wait_for_end(job, partial(show, number) if line else None))
             for part in _jobs_with_results(over_https(job)):
                 label = "" if len(jobs) == 1 and part is job else str(part.contact)
-                fetched = results.fetch(
+                fetched = fetcher.fetch(
                     part, FetchOptions(with_files=_wait_fetches_files(part)), label
                 )
                 failures.append(fetch_exit_status(fetched))
@@ -208,7 +208,7 @@ def fetch(args: Namespace) -> int:
         jobs = [
             require_https(over_https(job) or job, "keep results to fetch") for job in finder.jobs()
         ]
-    with open_fetcher() as results:
+    with open_fetcher() as fetcher:
         for job in jobs:
             label = str(job.contact) if len(jobs) > 1 else ""
             try:
@@ -217,7 +217,7 @@ def fetch(args: Namespace) -> int:
                     hint = "`gramway wait` waits for it and fetches its results"
                     raise GramError(Code.NOT_NOW, f"the job is still {state.name}; {hint}")
                 for part in _jobs_with_results(job):
-                    failures.append(_fetch_one(args, results, part, label))
+                    failures.append(_fetch_one(args, fetcher, part, label))
             except GramError as error:
                 if not label:
                     raise
@@ -229,9 +229,9 @@ def fetch(args: Namespace) -> int:
     return next(filter(None, failures), 0)
 
 
-def _fetch_one(args: Namespace, results: ResultFetcher, job: HttpsJob, label: str) -> int:
+def _fetch_one(args: Namespace, fetcher: ResultFetcher, job: HttpsJob, label: str) -> int:
     plan = pending.last_plan_of(job.contact)
-    fetched = results.fetch(job, FetchOptions(plan=plan, to=args.to, is_explicit=True), label)
+    fetched = fetcher.fetch(job, FetchOptions(plan=plan, to=args.to, is_explicit=True), label)
     if not args.json and (fetched.files or not fetched.error):
         print(printable(f"{job.fields['id']}: {display.fetch_summary(fetched.files, job.fields)}"))
     return fetch_exit_status(fetched)

@@ -64,27 +64,28 @@ def attach(args: Namespace) -> int:
 
 def _show_streams(args: Namespace, job: JobHandle, *, follow: bool) -> None:
     """Copy the job's stdout and stderr to this command's. The site need only have one of them."""
-    outcomes: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
+    outcomes: queue.SimpleQueue[tuple[str, Exception | None]] = queue.SimpleQueue()
 
-    def show(chunks: Iterator[bytes], descriptor: int) -> None:
+    def show(name: str, chunks: Iterator[bytes], descriptor: int) -> None:
         try:
             console = Console(descriptor, on_broken=lambda _: None)
             for data in chunks:
                 console.show(data)
-            outcomes.put(None)
+            outcomes.put((name, None))
         except (GramError, OSError) as error:
-            outcomes.put(error)
+            outcomes.put((name, error))
 
     for name, file in zip(STREAMS, (sys.stdout, sys.stderr), strict=True):
         chunks = kept_output.read(job, named_site(args), OutputRequest(name, 0, args.lines, follow))
-        threading.Thread(target=show, args=[chunks, file.fileno()], daemon=True).start()
-    missing = []
-    for error in filter(None, (outcomes.get() for _ in STREAMS)):
-        if not isinstance(error, GramError) or error.code != Code.OUTPUT_NOT_KEPT:
+        threading.Thread(target=show, args=[name, chunks, file.fileno()], daemon=True).start()
+    missing = {}
+    for name, error in (outcomes.get() for _ in STREAMS):
+        if isinstance(error, GramError) and error.code == Code.OUTPUT_NOT_KEPT:
+            missing[name] = error
+        elif error:
             raise error
-        missing.append(error)
     if len(missing) == len(STREAMS):
-        raise max(missing, key=str)  # This picks the error about stdout.
+        raise missing["stdout"]
 
 
 @job_command(

@@ -91,7 +91,7 @@ class JobFinder:
         contacts = (report.listing.contact for report in reports if report.info)
         sites = {(contact.host, contact.port): contact for contact in contacts}
         if not sites:
-            raise GramError(Code.CANNOT_CONNECT, "no site of the index answers; see gramway check")
+            raise GramError(Code.CANNOT_CONNECT, "no site of the index replies; see gramway check")
         return [self._apis.setdefault(key, Api(self.user, site)) for key, site in sites.items()]
 
     def jobs(self) -> list[JobHandle]:

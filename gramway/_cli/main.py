@@ -1,6 +1,6 @@
 """The table of `gramway` commands, and the code that parses a command line and runs one.
 
-To add a command, add a row to `COMMANDS`, and write the module that the row names. That module has
+To add a command, add a row to `COMMANDS`, and write its code in the module that the row names:
 a function with the last word of the command's name, under `@command` or a variant of it.
 Only the chosen command's module is imported, since importing all takes longer than a short job.
 """

@@ -50,17 +50,17 @@ def _orders(args: Namespace, source: SourceText) -> list[Order]:
 def submit_all(args: Namespace, source: SourceText) -> int:
     """Submit the file's jobs, print their contacts, and wait until they have their inputs."""
     orders, failure = _orders(args, source), 0
-    with bulk_submitter(args, User.from_environment(), None, print_error, stays=False) as dispatch:
+    with bulk_submitter(args, User.from_environment(), None, print_error, stays=False) as submitter:
         accepted = []
-        for ticket in dispatch.send(list(map(dispatch.plan, orders))):
+        for ticket in submitter.send(list(map(submitter.plan, orders))):
             failure = _record_submission(ticket) or failure
             if ticket.job:
-                dispatch.watch(ticket)
+                submitter.watch(ticket)
                 accepted.append(ticket)
                 if not args.json:
                     print(ticket.job.contact)
         for ticket in _tickets_reaching(
-            dispatch, accepted, lambda state: state not in (State.UNSUBMITTED, State.STAGE_IN)
+            submitter, accepted, lambda state: state not in (State.UNSUBMITTED, State.STAGE_IN)
         ):
             if ticket.job and ticket.job.fields["error_code"]:
                 failure = report_end(status_in(ticket.job.fields), f"job {ticket.label}") or failure
@@ -75,25 +75,25 @@ def run_all(args: Namespace, source: SourceText) -> int:
     interrupt_on_sigterm()
     may_be_private = not any(order.site for order in orders)
     with (
-        open_fetcher(is_private=may_be_private and has_no_site(args)) as results,
+        open_fetcher(is_private=may_be_private and has_no_site(args)) as fetcher,
         user_and_site(args, may_be_private=may_be_private) as (user, default_site),
-        bulk_submitter(args, user, default_site, print_error) as dispatch,
+        bulk_submitter(args, user, default_site, print_error) as submitter,
     ):
-        tickets = list(map(dispatch.plan, orders))
+        tickets = list(map(submitter.plan, orders))
         statuses = dict.fromkeys(tickets, 0)
         try:
-            for ticket in dispatch.send(tickets):
+            for ticket in submitter.send(tickets):
                 statuses[ticket] = _record_submission(ticket)
                 if ticket.job:
-                    results.leftovers.add(ticket.job)
-                    dispatch.watch(ticket)
-            for ticket in _tickets_reaching(dispatch, tickets, lambda state: state.is_final):
+                    fetcher.unfetched.add(ticket.job)
+                    submitter.watch(ticket)
+            for ticket in _tickets_reaching(submitter, tickets, lambda state: state.is_final):
                 assert ticket.job
                 label = f"job {ticket.label}"
                 status = report_end(status_in(ticket.job.fields), label)
                 # The files of a failed job may be half written, so they stay at the site.
                 is_done = ticket.job.fields["state"] == State.DONE.name
-                fetched = results.fetch(
+                fetched = fetcher.fetch(
                     ticket.job, FetchOptions(with_files=is_done, is_attached=True), label
                 )
                 statuses[ticket] = status or fetch_exit_status(fetched)
@@ -129,7 +129,7 @@ def _record_submission(ticket: Ticket) -> int:
 
 
 def _tickets_reaching(
-    dispatch: BulkSubmitter, tickets: Iterable[Ticket], has_reached: Callable[[State], bool]
+    submitter: BulkSubmitter, tickets: Iterable[Ticket], has_reached: Callable[[State], bool]
 ) -> Iterator[Ticket]:
     """Yield each ticket once `has_reached` is true for its job's state."""
     changed = [ticket for ticket in tickets if ticket.job]
@@ -138,12 +138,12 @@ def _tickets_reaching(
         for ticket in changed:
             if ticket.job and has_reached(State[ticket.job.fields["state"]]):
                 waiting.remove(ticket)
-                dispatch.leave(ticket)
+                submitter.leave(ticket)
                 reached.append(ticket)
         # A result must not replace an input that another job has yet to get.
-        while reached and not dispatch.is_reading_files:
+        while reached and not submitter.is_reading_files:
             yield reached.popleft()
         if not waiting:
             return
-        event = dispatch.next_news()
+        event = submitter.next_news()
         changed = [event] if isinstance(event, Ticket) else []

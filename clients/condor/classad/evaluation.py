@@ -18,6 +18,8 @@ def evaluate(
 
 
 class _AdEvaluator:
+    """One evaluation, which remembers the values of the job's attributes."""
+
     def __init__(self, my: Mapping[str, Expression], target: Mapping[str, Value]) -> None:
         self._my, self._target = my, target
         # Without a cache, attributes that each use the previous one twice take exponential time.

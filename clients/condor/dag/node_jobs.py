@@ -57,13 +57,13 @@ class NodeJobs:
 
     def __init__(
         self,
-        dispatch: BulkSubmitter,
+        submitter: BulkSubmitter,
         journal: DagJournal,
         notify: Notify,
         on_end: OnNodeEnd,
         unfetched: UnfetchedReport,
     ) -> None:
-        self._dispatch, self._journal = dispatch, journal
+        self._submitter, self._journal = submitter, journal
         self._notify, self._on_end = without_repeats(notify), on_end
         self._node_jobs: dict[Ticket, _NodeJob] = {}
         self._tickets_by_node: defaultdict[DagNode, set[Ticket]] = defaultdict(set)
@@ -83,14 +83,14 @@ class NodeJobs:
                 raise node.line.error(f"{node.file} queues no job")
             for order in orders:
                 self._results.check_inputs(node, order.wanted.request)
-            tickets = [self._dispatch.plan(order) for order in orders]
+            tickets = [self._submitter.plan(order) for order in orders]
         except GramError as error:
             if is_temporary(error):
                 raise
             self._on_end(node, NOT_SUBMITTED, f"it could not be submitted: {error}")
             return
         for index, ticket in enumerate(tickets):
-            self._dispatch.take_inputs(ticket)
+            self._submitter.take_inputs(ticket)
             self._track(ticket, _NodeJob(node, index))
         self._journal.update(node.name, jobs=list(map(_as_stored, tickets)))
         self.unsent += tickets
@@ -103,7 +103,9 @@ class NodeJobs:
             self._track(ticket, _NodeJob(node, index, is_adopted=True))
         for index, ticket in tickets.items():
             if "result" in stored[index]:
-                self._dispatch.news.put(partial(self._finish_job, ticket, *stored[index]["result"]))
+                self._submitter.news.put(
+                    partial(self._finish_job, ticket, *stored[index]["result"])
+                )
             elif not stored[index]["contact"]:
                 self.unsent.append(ticket)
             else:
@@ -112,7 +114,7 @@ class NodeJobs:
     def _adopt(self, ticket: Ticket, stored: Json) -> None:
         contact = JobContact.parse(stored["contact"])
         try:
-            self._dispatch.adopt(ticket, contact)
+            self._submitter.adopt(ticket, contact)
         except GramError as error:
             if error.code != Code.UNKNOWN_JOB:
                 raise
@@ -122,7 +124,7 @@ class NodeJobs:
             node_job = self._node_jobs[ticket]
             node_job.has_same_inputs = stored["inputs"] in (None, _inputs_key(ticket))
             self._save_pending(ticket)
-            self._dispatch.watch(ticket)
+            self._submitter.watch(ticket)
             self.on_update(ticket)
 
     def _save_pending(self, ticket: Ticket) -> None:
@@ -142,7 +144,7 @@ class NodeJobs:
         Raises `GramError` if a site is unreachable, or if it is unknown whether a site took a job.
         """
         tickets, self.unsent = self.unsent, []
-        for ticket in self._dispatch.send(tickets, self._record_attempts):
+        for ticket in self._submitter.send(tickets, self._record_attempts):
             if error := ticket.error:
                 if not is_surely_refused(error) or is_temporary(error):
                     raise error
@@ -154,7 +156,7 @@ class NodeJobs:
                 log_submission(ticket.outputs, ticket.job)
             self._save_pending(ticket)
             self._update_journal(ticket, contact=str(ticket.job.contact))
-            self._dispatch.watch(ticket)
+            self._submitter.watch(ticket)
             if self.is_cancelling or self._node_jobs[ticket].node in self._failures:
                 _cancel(ticket)
             self.on_update(ticket)
@@ -184,7 +186,7 @@ class NodeJobs:
             with suppress(GramError):
                 if not ticket.job.retry().state.is_final:
                     return
-        self._dispatch.leave(ticket)
+        self._submitter.leave(ticket)
         if was_adopted and code in _STAGE_IN_ERRORS and node_job.has_same_inputs:
             # The job never ran, so it is safe to submit it again.
             pending.remove(ticket.job.contact)
@@ -211,13 +213,13 @@ class NodeJobs:
             else:
                 fetched = fetch_results(job, options)
         except GramError as error:
-            self._dispatch.news.put(error)
+            self._submitter.news.put(error)
         except Exception as error:  # noqa: BLE001 - otherwise the DAG would wait forever
-            self._dispatch.news.put(
+            self._submitter.news.put(
                 GramError(Code.BAD_MESSAGE, f"cannot fetch {job.contact}: {error!r}")
             )
         else:
-            self._dispatch.news.put(partial(self._on_fetched, ticket, job, fetched))
+            self._submitter.news.put(partial(self._on_fetched, ticket, job, fetched))
 
     def _on_fetched(self, ticket: Ticket, job: HttpsJob, fetched: FetchOutcome) -> None:
         status = status_in(job.fields)

@@ -30,14 +30,14 @@ class DagRunner:
         self,
         graph: Graph,
         journal: DagJournal,
-        dispatch: BulkSubmitter,
+        submitter: BulkSubmitter,
         max_jobs: int,
         notify: Notify,
         unfetched: UnfetchedReport,
     ) -> None:
-        self._graph, self._journal, self._dispatch = graph, journal, dispatch
+        self._graph, self._journal, self._submitter = graph, journal, submitter
         self._notify, self._max_jobs = notify, max_jobs
-        self._jobs = NodeJobs(dispatch, journal, notify, self._jobs_ended, unfetched)
+        self._jobs = NodeJobs(submitter, journal, notify, self._jobs_ended, unfetched)
         self._dependencies = DependencyCounter(graph)
         self._ready = ReadyQueue(max_jobs, graph.max_jobs)
         self._steps: deque[DagNode] = deque()
@@ -62,8 +62,8 @@ class DagRunner:
             while self._advance():
                 on_change()
                 for _ in range(_MAX_EVENTS_PER_BATCH):
-                    self._handle_event(self._dispatch.next_news())
-                    if self._dispatch.news.empty():
+                    self._handle_event(self._submitter.next_news())
+                    if self._submitter.news.empty():
                         break
             has_finished = True
         finally:
@@ -152,7 +152,7 @@ class DagRunner:
             self._scripts_due
             and len(self._scripts) < _MAX_PARALLEL_SCRIPTS
             and self.stopped_with is None
-            and not self._dispatch.is_reading_files  # A script might rewrite those files.
+            and not self._submitter.is_reading_files  # A script might rewrite those files.
             and (self._scripts_due[0][1] == "POST" or self.running < self._max_jobs)
         ):
             node, when = self._scripts_due.popleft()
@@ -176,7 +176,7 @@ class DagRunner:
                 ).start()
 
     def _await_script(self, node: DagNode, when: str, script: subprocess.Popen[bytes]) -> None:
-        self._dispatch.news.put(partial(self._script_ended, node, when, script.wait()))
+        self._submitter.news.put(partial(self._script_ended, node, when, script.wait()))
 
     def _macros(self, node: DagNode, when: str) -> dict[str, str]:
         """Return the values of $JOB and the like, for a script's arguments."""
