@@ -1,6 +1,6 @@
 """The table of `gramway` commands, and the code that parses a command line and runs one.
 
-To add a command, add a row to `COMMANDS`, and write the module that the row names. That module has
+To add a command, add a row to `COMMANDS`, and write its code in the module that the row names:
 a function with the last word of the command's name, under `@command` or a variant of it.
 Only the chosen command's module is imported, since importing all takes longer than a short job.
 """
@@ -20,15 +20,15 @@ from rsl.errors import quoted
 # A row with no module is a parent of other commands.
 COMMANDS = {
     "Run jobs": [
-        ("run", "run", "run a program as a job, show its output and wait for it"),
+        ("run", "submit", "run a program as a job, show its output and wait for it"),
         ("submit", "submit", "submit a job and print its contact"),
-        ("rerun", "rerun", "submit an earlier job's request again"),
+        ("rerun", "submit", "submit an earlier job's request again"),
     ],
     "Follow and control jobs": [
-        ("jobs", "jobs", "list your jobs"),
+        ("jobs", "status", "list your jobs"),
         ("status", "status", "show a job's state and history"),
-        ("wait", "wait", "wait for jobs, fetch results, exit with their status"),
-        ("cancel", "cancel", "cancel jobs"),
+        ("wait", "fetch", "wait for jobs, fetch results, exit with their status"),
+        ("cancel", "control", "cancel jobs"),
         ("hold", "control", "make a job wait before a step"),
         ("release", "control", "let a held job continue"),
         ("suspend", "control", "pause a running job"),
@@ -37,8 +37,8 @@ COMMANDS = {
         ("clean", "control", "cancel a job, and delete the files that the site keeps"),
     ],
     "Files and output": [
-        ("logs", "logs", "show a job's output, or one of its files"),
-        ("attach", "logs", "connect your terminal to a job's stdin and output"),
+        ("logs", "files", "show a job's output, or one of its files"),
+        ("attach", "files", "connect your terminal to a job's stdin and output"),
         ("fetch", "fetch", "download the results of jobs that have ended"),
         ("ls", "files", "list the files in a job's directory"),
         ("get", "files", "download a file or folder from a job's directory"),
@@ -68,24 +68,24 @@ COMMANDS = {
         ("adapter", "", "inspect and test a service's scheduler adapter"),
     ],
     "Monitor the site": [
-        ("admin status", "admin.status", "show the health of the site and its services"),
-        ("admin jobs", "admin.jobs", "list the jobs of all users"),
-        ("admin job", "admin.job", "show a job's details, history and audit records"),
-        ("admin usage", "admin.usage", "show the total resources that jobs have used"),
-        ("admin page", "admin.page", "print the status page's address, with its token"),
-        ("admin check", "admin.check", "check the site's set-up, and stop at the first error"),
+        ("admin status", "admin.monitor", "show the health of the site and its services"),
+        ("admin jobs", "admin.monitor", "list the jobs of all users"),
+        ("admin job", "admin.monitor", "show a job's details, history and audit records"),
+        ("admin usage", "admin.monitor", "show the total resources that jobs have used"),
+        ("admin page", "admin.monitor", "print the status page's address, with its token"),
+        ("admin check", "admin.monitor", "check the site's set-up, and stop at the first error"),
     ],
     "Control jobs, services and users": [
-        ("admin cancel", "admin.cancel", "cancel the jobs of any user"),
-        ("admin drain", "admin.drain", "make services refuse new jobs"),
-        ("admin reopen", "admin.drain", "make drained services accept jobs again"),
-        ("admin ban", "admin.ban", "refuse all requests from an identity"),
-        ("admin unban", "admin.ban", "remove an identity from the ban list"),
-        ("admin reload", "admin.reload", "apply changed settings; jobs keep running"),
+        ("admin cancel", "admin.control", "cancel the jobs of any user"),
+        ("admin drain", "admin.control", "make services refuse new jobs"),
+        ("admin reopen", "admin.control", "make drained services accept jobs again"),
+        ("admin ban", "admin.control", "refuse all requests from an identity"),
+        ("admin unban", "admin.control", "remove an identity from the ban list"),
+        ("admin reload", "admin.control", "apply changed settings; jobs keep running"),
     ],
     "Back up and restore": [
         ("admin backup", "admin.backup", "copy the job store, even while the site runs"),
-        ("admin restore", "admin.restore", "replace a stopped site's job store with a backup"),
+        ("admin restore", "admin.backup", "replace a stopped site's job store with a backup"),
     ],
     "Commands": [
         ("adapter show", "adapter", "print the command and scripts that a request would produce"),
@@ -103,7 +103,7 @@ main = entry_point("gramway._cli.main:dispatch")
 
 def dispatch(arguments: list[str]) -> int:
     """Run the command that the arguments name, and return its exit status."""
-    args = _top_parser(arguments).parse_args(arguments)
+    args = build_parser(arguments).parse_args(arguments)
     if getattr(args, "index", None):  # The index's site names then work wherever a contact is read.
         os.environ["GRAMWAY_INDEX"] = args.index
     try:
@@ -113,11 +113,6 @@ def dispatch(arguments: list[str]) -> int:
         return 1
 
 
-def whole_parser() -> ArgumentParser:
-    """Return a parser that has every command, for shell completion and the manual."""
-    return _top_parser(None)
-
-
 @command(
     "bash >> ~/.bash_completion",
     flag("bash|zsh|tcsh", "the shell that you use", dest="shell", choices=["bash", "zsh", "tcsh"]),
@@ -125,12 +120,13 @@ def whole_parser() -> ArgumentParser:
 def completion(args: Namespace) -> None:
     import shtab
 
-    script = shtab.complete(whole_parser(), args.shell)
+    script = shtab.complete(build_parser(), args.shell)
     # With `-o default`, bash completes file names where nothing else fits.
     print(script.replace("complete -o ", "complete -o default -o "))
 
 
-def _top_parser(arguments: list[str] | None) -> ArgumentParser:
+def build_parser(arguments: list[str] | None = None) -> ArgumentParser:
+    """Return a parser for these arguments, or with none for every command, as completion needs."""
     parser = ArgumentParser("gramway", allow_abbrev=False)
     _fill_parser(parser, "", "", "run jobs at grid sites, or run a site of your own", arguments)
     return parser

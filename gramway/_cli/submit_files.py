@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from clients.broker.bulk_submitter import BulkSubmitter, Order, Ticket
 from clients.condor.statements import SubmitContext, read_statements
@@ -15,27 +16,24 @@ from clients.results import pending
 from clients.results.fetch import FetchOptions
 from clients.results.user_log import log_submission
 from clients.terminal.command import interrupt_on_sigterm, print_error
+from clients.terminal.progress import Notify
 from clients.transport.user import User
 from gram.contacts import ServiceContact
 from gram.errors import Code, GramError
 from gram.states import State
-from gramway._cli.fetcher import fetch_exit_status, open_fetcher
+from gramway._cli.fetch import fetch_exit_status, open_fetcher
 from gramway._cli.job_request import check_no_flags, extra_relations
 from gramway._cli.lookup import has_no_site, site_for, user_and_site
 from gramway._cli.reporting import print_json, report_end, warn
 from rsl.source import SourceText
-from rsl.tree import Request
 
 
-def orders_in(
-    source: SourceText, cluster: int, *, checks_files: bool = True, more: tuple[Request, ...] = ()
-) -> list[Order]:
-    """Return the jobs that a submit file queues, each with the relations of `more` added."""
-    setting = SubmitContext(
-        folder=Path.cwd(), cluster=cluster, file=source.name, before={}, after={}
+def orders_in(source: SourceText, cluster: int, **options: Any) -> list[Order]:
+    """Return the jobs that a submit file queues. `options` are fields of `SubmitContext`."""
+    context = SubmitContext(
+        folder=Path.cwd(), cluster=cluster, file=source.name, before={}, after={}, **options
     )
-    statements = read_statements(source)
-    orders = list(orders_of(statements, setting, print_error, checks_files=checks_files, more=more))
+    orders = list(orders_of(read_statements(source), context, print_error))
     if not orders:
         raise GramError(
             Code.EMPTY_REQUEST, f"{source.name} queues no job; check its queue statement"
@@ -44,28 +42,25 @@ def orders_in(
 
 
 def _orders(args: Namespace, source: SourceText) -> list[Order]:
-    check_no_flags(
-        Namespace(**vars(args) | {"relations": ""}),
-        "a submit file",
-        "put those settings in the file, or use -x",
-    )
-    return orders_in(source, pending.next_cluster(), more=tuple(extra_relations(args)))
+    hint = "put those settings in the file, or use -x"
+    check_no_flags(Namespace(**vars(args) | {"relations": ""}), "a submit file", hint)
+    return orders_in(source, pending.next_cluster(), relations=tuple(extra_relations(args)))
 
 
 def submit_all(args: Namespace, source: SourceText) -> int:
     """Submit the file's jobs, print their contacts, and wait until they have their inputs."""
     orders, failure = _orders(args, source), 0
-    with _dispatch(args, User.from_environment(), None, stays=False) as dispatch:
+    with bulk_submitter(args, User.from_environment(), None, print_error, stays=False) as submitter:
         accepted = []
-        for ticket in dispatch.send(list(map(dispatch.plan, orders))):
+        for ticket in submitter.send(list(map(submitter.plan, orders))):
             failure = _record_submission(ticket) or failure
             if ticket.job:
-                dispatch.watch(ticket)
+                submitter.watch(ticket)
                 accepted.append(ticket)
                 if not args.json:
                     print(ticket.job.contact)
         for ticket in _tickets_reaching(
-            dispatch, accepted, lambda state: state not in (State.UNSUBMITTED, State.STAGE_IN)
+            submitter, accepted, lambda state: state not in (State.UNSUBMITTED, State.STAGE_IN)
         ):
             if ticket.job and ticket.job.fields["error_code"]:
                 failure = report_end(status_in(ticket.job.fields), f"job {ticket.label}") or failure
@@ -80,25 +75,25 @@ def run_all(args: Namespace, source: SourceText) -> int:
     interrupt_on_sigterm()
     may_be_private = not any(order.site for order in orders)
     with (
-        open_fetcher(is_private=may_be_private and has_no_site(args)) as results,
+        open_fetcher(is_private=may_be_private and has_no_site(args)) as fetcher,
         user_and_site(args, may_be_private=may_be_private) as (user, default_site),
-        _dispatch(args, user, default_site, stays=True) as dispatch,
+        bulk_submitter(args, user, default_site, print_error) as submitter,
     ):
-        tickets = list(map(dispatch.plan, orders))
+        tickets = list(map(submitter.plan, orders))
         statuses = dict.fromkeys(tickets, 0)
         try:
-            for ticket in dispatch.send(tickets):
+            for ticket in submitter.send(tickets):
                 statuses[ticket] = _record_submission(ticket)
                 if ticket.job:
-                    results.leftovers.add(ticket.job)
-                    dispatch.watch(ticket)
-            for ticket in _tickets_reaching(dispatch, tickets, lambda state: state.is_final):
+                    fetcher.unfetched.add(ticket.job)
+                    submitter.watch(ticket)
+            for ticket in _tickets_reaching(submitter, tickets, lambda state: state.is_final):
                 assert ticket.job
                 label = f"job {ticket.label}"
                 status = report_end(status_in(ticket.job.fields), label)
                 # The files of a failed job may be half written, so they stay at the site.
                 is_done = ticket.job.fields["state"] == State.DONE.name
-                fetched = results.fetch(
+                fetched = fetcher.fetch(
                     ticket.job, FetchOptions(with_files=is_done, is_attached=True), label
                 )
                 statuses[ticket] = status or fetch_exit_status(fetched)
@@ -111,16 +106,15 @@ def run_all(args: Namespace, source: SourceText) -> int:
     return next(filter(None, statuses.values()), 0)
 
 
-def _dispatch(
-    args: Namespace, user: User, default_site: ServiceContact | None, *, stays: bool
+def bulk_submitter(
+    args: Namespace, user: User, default_site: ServiceContact | None, notify: Notify, **options: Any
 ) -> BulkSubmitter:
-    return BulkSubmitter(
-        user,
-        lambda order: site_for(args, default_site, order.site),
-        print_error,
-        explains=args.explain,
-        stays=stays,
-    )
+    """Return a submitter that follows `-r` and `--explain`. `options` go to `BulkSubmitter`."""
+
+    def site_of(order: Order) -> ServiceContact | None:
+        return site_for(args, default_site, order.site)
+
+    return BulkSubmitter(user, site_of, notify, explains=args.explain, **options)
 
 
 def _record_submission(ticket: Ticket) -> int:
@@ -135,7 +129,7 @@ def _record_submission(ticket: Ticket) -> int:
 
 
 def _tickets_reaching(
-    dispatch: BulkSubmitter, tickets: Iterable[Ticket], has_reached: Callable[[State], bool]
+    submitter: BulkSubmitter, tickets: Iterable[Ticket], has_reached: Callable[[State], bool]
 ) -> Iterator[Ticket]:
     """Yield each ticket once `has_reached` is true for its job's state."""
     changed = [ticket for ticket in tickets if ticket.job]
@@ -144,12 +138,12 @@ def _tickets_reaching(
         for ticket in changed:
             if ticket.job and has_reached(State[ticket.job.fields["state"]]):
                 waiting.remove(ticket)
-                dispatch.leave(ticket)
+                submitter.leave(ticket)
                 reached.append(ticket)
         # A result must not replace an input that another job has yet to get.
-        while reached and not dispatch.is_reading_files:
+        while reached and not submitter.is_reading_files:
             yield reached.popleft()
         if not waiting:
             return
-        event = dispatch.next_news()
+        event = submitter.next_news()
         changed = [event] if isinstance(event, Ticket) else []
