@@ -1,5 +1,6 @@
 """A manager's end of its socket to the gatekeeper."""
 
+import json
 import os
 import socket
 import threading
@@ -15,72 +16,70 @@ from jobmanager import log_context
 from jobmanager.model import protocol
 from jobmanager.model.columns import with_columns
 from jobmanager.model.job import Job
-from jobmanager.model.protocol import (
-    Assignment,
-    FromManager,
-    Outcome,
-    Rest,
-    Snapshot,
-    Stored,
-    Task,
-    ToManager,
-)
+from jobmanager.model.protocol import Assignment, Outcome, Rest, Snapshot, Stored, Task
 from jobmanager.model.reports import Report
 
 T = TypeVar("T")
 
 _LONGEST_WAIT = 3600.0
-_MEANWHILE_SECONDS = 0.5
+_TICK_SECONDS = 0.5
 _PIECE_BYTES = 1 << 16
 
 
-class Leave(BaseException):
-    """This manager must exit now, whatever it is in the middle of. Another will take over."""
+class ExitManager(BaseException):
+    """This manager must exit now, whatever it is doing. Another manager will take over."""
 
 
-class Resting(BaseException):
-    """Nothing is left to do for now. It owns `watched`."""
+class StartWaiting(BaseException):
+    """The manager has nothing to do for now. The catcher must close the descriptor `watched`."""
 
-    def __init__(self, rest: Rest, watched: int | None = None) -> None:
-        self.rest, self.watched = rest, watched
+    def __init__(self, wait: Rest, watched: int | None = None) -> None:
+        self.wait, self.watched = wait, watched
 
 
 class Link:
-    """`job` and `proxy` are the latest that the gatekeeper has stored."""
+    """A manager's connection to the gatekeeper. `job` and `proxy` are the latest stored ones."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
-        self._buffer, self._has_agreed = bytearray(), False
+        self._buffer, self._has_sent_outcome = bytearray(), False
         self.await_assignment()
 
     def await_assignment(self) -> None:
         while not isinstance(message := self._decode(), Assignment):
-            pass  # late news of the job before
+            pass  # This is a late update of the previous job.
         self.assignment, self.job, self.proxy = message, message.job, message.proxy
         self._has_reported = False
-        log_context.job = None if message.task in protocol.SURVEYS else message.job.id or None
+        log_context.job = None if message.task in protocol.POLLS else message.job.id or None
 
     def report(self, report: Report) -> None:
-        """Returns once the report is on disk, and not before."""
+        """Send a report, and wait until it is on disk."""
         self._has_reported = True
         self.send(report)
         while not isinstance(self._receive(), Stored):
             pass
 
-    def show_life(self) -> None:
-        """Before a long silence, in which the job would still be said to be out of reach."""
+    def report_alive(self) -> None:
+        """Report once before long work, so that the job is no longer shown as out of reach."""
         if not self._has_reported:
             self.report(Report(keeps_delay=True))
 
     def await_hang_up(self) -> None:
-        """Were we gone, its next write would fail, and it would drop what it has not yet read."""
-        self._guarded(self._socket.shutdown, socket.SHUT_WR)
-        while self._guarded(self._socket.recv, 1 << 16):
+        """Wait until the gatekeeper closes the socket.
+
+        If the manager exited first, the gatekeeper's next write would fail, and it would drop what
+        it has not yet read.
+        """
+        _call_or_exit(self._socket.shutdown, socket.SHUT_WR)
+        while _call_or_exit(self._socket.recv, 1 << 16):
             pass
 
     def refuse(self, error: GramError) -> None:
-        """Once our pieces may be due, a message would pass for one. Leaving cuts them short."""
-        if not self._has_agreed or self.assignment.task in (Task.WRITE, Task.INPUT):
+        """Send an error, unless the gatekeeper expects pieces and would take it for one.
+
+        In that case the pieces stop without their end mark when the manager exits.
+        """
+        if not self._has_sent_outcome or self.assignment.task in (Task.WRITE, Task.INPUT):
             self.send(Outcome(error.code, str(error)))
 
     def fileno(self) -> int:
@@ -89,18 +88,18 @@ class Link:
     def close(self) -> None:
         self._socket.close()
 
-    def send(self, message: FromManager, descriptor: int | None = None) -> None:
-        self._has_agreed |= isinstance(message, Outcome)
+    def send(self, message: protocol.FromManager, descriptor: int | None = None) -> None:
+        self._has_sent_outcome |= isinstance(message, Outcome)
         data = protocol.encode(message)
         if descriptor is not None:
-            data = data[self._guarded(socket.send_fds, self._socket, [data], [descriptor]) :]
+            data = data[_call_or_exit(socket.send_fds, self._socket, [data], [descriptor]) :]
         self.send_bytes(data)
 
     def send_bytes(self, data: bytes) -> None:
-        self._guarded(self._socket.sendall, data)
+        _call_or_exit(self._socket.sendall, data)
 
     def send_pieces(self, chunks: Iterable[bytes]) -> int:
-        """Returns how much that was."""
+        """Send data in pieces, and return the number of bytes."""
         total = 0
         for chunk in chunks:
             total += len(chunk)
@@ -111,73 +110,86 @@ class Link:
     def end_pieces(self) -> None:
         self.send_bytes(token(b""))
 
+    def send_json_reply(self, reply: object) -> None:
+        """Send the whole reply of a task that has succeeded."""
+        self.send(Outcome())
+        self.send_pieces([json_line(reply)])
+        self.end_pieces()
+
     def pieces(self) -> Iterator[bytes]:
         while (message := self._receive()) != b"":
             if isinstance(message, bytes):
                 yield message
 
     def wait(self, descriptors: list[int], until: float | None = None) -> list[int]:
-        """Wait for descriptors, a time or news of the job. Returns the readable descriptors."""
+        """Wait for descriptors, a time or an update of the job. Return the readable descriptors."""
         seconds = _LONGEST_WAIT if until is None else min(until - time.time(), _LONGEST_WAIT)
-        ours = self._socket.fileno()
-        ready = [ours] if self._buffer else readable([ours, *descriptors], seconds)
-        if ours in ready:
+        socket_fd = self._socket.fileno()
+        ready = [socket_fd] if self._buffer else readable([socket_fd, *descriptors], seconds)
+        if socket_fd in ready:
             self._receive()
-        return [descriptor for descriptor in ready if descriptor != ours]
+        return [descriptor for descriptor in ready if descriptor != socket_fd]
 
-    def attend(self, work: Callable[[], T], meanwhile: Callable[[], None] | None = None) -> T:
-        """Do slow work, but drop it in the middle if the job is cancelled.
+    def run_cancellable(
+        self, work: Callable[[], T], on_tick: Callable[[], None] | None = None
+    ) -> T:
+        """Run slow work in a thread, and exit in the middle of it if the job is cancelled.
 
-        Leaving is the one way to stop any transfer at once, and the next manager must be able
-        to pick up from there in any case.
+        Exiting is the only way to stop every kind of transfer at once, and the next manager must be
+        able to continue from there in any case.
         """
-        self.show_life()
+        self.report_alive()
         result: Future[T] = Future()
-        finished, finishing = os.pipe()
+        done, done_writer = os.pipe()
 
         def run() -> None:
             try:
                 result.set_result(work())
             except BaseException as error:  # noqa: BLE001 - raised again below
                 result.set_exception(error)
-            os.close(finishing)
+            os.close(done_writer)
 
         worker = threading.Thread(target=run, daemon=True)
         worker.start()
-        due = time.time() + _MEANWHILE_SECONDS
-        while not self.job.is_failing and not self.wait([finished], due if meanwhile else None):
-            if meanwhile and time.time() >= due:
-                meanwhile()
-                due = time.time() + _MEANWHILE_SECONDS
+        next_tick = time.time() + _TICK_SECONDS
+        while not self.job.is_failing and not self.wait([done], next_tick if on_tick else None):
+            if on_tick and time.time() >= next_tick:
+                on_tick()
+                next_tick = time.time() + _TICK_SECONDS
         if self.job.is_failing:
-            raise Leave
+            raise ExitManager
         worker.join()
-        os.close(finished)
+        os.close(done)
         return result.result()
 
-    def _receive(self) -> ToManager:
+    def _receive(self) -> protocol.ToManager:
         if isinstance(message := self._decode(), Snapshot):
             job = with_columns(self.job, message.changes)
-            if _premises(job) != _premises(self.job) and self.assignment.task is Task.MANAGE:
-                raise Leave
+            is_managing = self.assignment.task is Task.MANAGE
+            if is_managing and _transfer_terms(job) != _transfer_terms(self.job):
+                raise ExitManager
             self.job, self.proxy = job, message.proxy or self.proxy
         return message
 
-    def _decode(self) -> ToManager:
+    def _decode(self) -> protocol.ToManager:
         while (data := take_token(self._buffer, protocol.MAX_ASSIGNMENT_BYTES)) is None:
-            if not (more := self._guarded(self._socket.recv, 1 << 16)):
-                raise Leave
+            if not (more := _call_or_exit(self._socket.recv, 1 << 16)):
+                raise ExitManager
             self._buffer += more
         return protocol.decode_for_manager(data)
 
-    @staticmethod
-    def _guarded(call: Callable[..., T], *arguments: object) -> T:
-        try:
-            return call(*arguments)
-        except OSError:
-            raise Leave from None
+
+def json_line(value: object) -> bytes:
+    return json.dumps(value).encode() + b"\n"
 
 
-def _premises(job: Job) -> object:
-    """What a manager's transfers rest on. If it changes, starting afresh is simplest."""
+def _call_or_exit(call: Callable[..., T], *arguments: object) -> T:
+    try:
+        return call(*arguments)
+    except OSError:
+        raise ExitManager from None
+
+
+def _transfer_terms(job: Job) -> object:
+    """Return the fields that transfers depend on. If one changes, a new manager starts again."""
     return job.control.redirections, job.control.is_detached, job.control.discard

@@ -1,3 +1,3 @@
-"""The job that this process is working on, for each line that it logs."""
+"""The id of the job that this process is working on, which each line of its log shows."""
 
 job: int | None = None

@@ -5,8 +5,9 @@ Runs as:    the job's account.
 Owns:       the job's folder, for as long as it holds the lock there.
 If killed:  the job runs on, and the gatekeeper asks for another manager.
 
-When there is nothing to do but wait, it gives the job back. If that job has left nothing in it,
-it then offers to take another of the same owner's. It exits when the gatekeeper's socket closes.
+When the job only has to wait, the manager returns it to the gatekeeper. If the job has left no
+thread or open file, the manager then offers to take another job of the same owner. It exits when
+the gatekeeper's socket closes.
 """
 
 import importlib
@@ -14,28 +15,26 @@ import os
 import signal
 import socket
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import NoReturn
 
 from adapters.errors import Unavailable
 from adapters.service import Service
-from adapters.tags import tag_of
 from common import linux
 from gram.errors import Code, GramError
-from jobmanager.link import Leave, Link, Resting
+from jobmanager.link import ExitManager, Link, StartWaiting
 from jobmanager.manager import Manager
 from jobmanager.model.copying import replace
 from jobmanager.model.protocol import Outcome, Task
 from jobmanager.runners.scheduler import refusal_as_failure
 from jobmanager.tasks import kept_output, live_files, messages
-from jobmanager.tasks.cache import tend_cache
-from jobmanager.tasks.live_input import take_input
+from jobmanager.tasks.cache import list_or_clear_cache
+from jobmanager.tasks.live_input import add_input
 from jobmanager.tasks.output import send_output
-from jobmanager.tasks.poll import survey
-from jobmanager.tasks.progress import sweep
+from jobmanager.tasks.poll import describe_service, poll_scheduler
+from jobmanager.tasks.progress import poll_progress
 from jobmanager.tasks.results import send_results
-from jobmanager.tasks.service_info import describe_service
 from jobmanager.workspace.checks import check_dry_run
 from jobmanager.workspace.file_watcher import Growth
 from jobmanager.workspace.layout import Workspace
@@ -51,90 +50,90 @@ def preload(services: Iterable[Service]) -> None:
 
 
 def main(connection: socket.socket) -> None:
-    with suppress(Leave):
+    with suppress(ExitManager):
         link = Link(connection)
-        if link.assignment.task in _SURVEYS:
-            _SURVEYS[link.assignment.task](link, **link.assignment.options)
+        if link.assignment.task in _POLLS:
+            _POLLS[link.assignment.task](link, **link.assignment.options)
         elif link.assignment.task is Task.MANAGE:
             _manage(link)
         else:
-            _run_errand(link)
+            _run_task(link)
             link.await_hang_up()
 
 
 def _manage(link: Link) -> NoReturn:
     while True:
         try:
-            Manager(link, Workspace(link.assignment)).run()
-        except Resting as resting:
-            rest, watched = resting.rest, resting.watched
-        is_free = _holds_only(link.fileno(), watched, Growth.shared and Growth.shared.fileno())
-        link.send(replace(rest, is_free=is_free), watched)
+            Manager(link).run()
+        except StartWaiting as waiting:
+            wait, watched = waiting.wait, waiting.watched
+        is_free = _has_only_descriptors(
+            link.fileno(), watched, Growth.shared and Growth.shared.fileno()
+        )
+        link.send(replace(wait, is_free=is_free), watched)
         if not is_free:
-            raise Leave
+            raise ExitManager
         if watched is not None:
             os.close(watched)
-        with _reaping():
-            link.await_assignment()
+        _await_next_job(link)
 
 
-def _holds_only(*descriptors: object) -> bool:
-    """A transfer that was given up, say, may have left a thread or a connection."""
-    expected = 4 + sum(each is not None for each in descriptors)  # the three streams and the log
+def _await_next_job(link: Link) -> None:
+    """Wait for an assignment. Meanwhile reap job scripts, whose exit status is not needed."""
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    with suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+    link.await_assignment()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+
+
+def _has_only_descriptors(*descriptors: object) -> bool:
+    """True if the process has no other thread or descriptor, as a failed transfer may leave."""
+    expected = 4 + sum(
+        descriptor is not None for descriptor in descriptors
+    )  # the three streams and the log
     with suppress(OSError):
         return threading.active_count() == 1 and linux.count_descriptors() == expected
     return False
 
 
-@contextmanager
-def _reaping() -> Iterator[None]:
-    """Job scripts are our children, and nobody wants their exit status."""
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    with suppress(ChildProcessError):
-        while os.waitpid(-1, os.WNOHANG)[0]:
-            pass
-    yield
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-
-
-def _run_errand(link: Link) -> None:
+def _run_task(link: Link) -> None:
     assignment = link.assignment
     try:
         if assignment.task is Task.CACHE:
-            tend_cache(link, **assignment.options)
+            list_or_clear_cache(link, **assignment.options)
         elif assignment.task is Task.DESCRIBE:
             describe_service(link)
         else:
-            _ERRANDS[assignment.task](link, Workspace(assignment), **assignment.options)
+            _JOB_TASKS[assignment.task](link, Workspace(assignment), **assignment.options)
     except GramError as error:
         link.refuse(error)
     except (Unavailable, OSError) as error:
-        link.refuse(GramError(Code.NOT_NOW, f"the site cannot do that just now: {error}"))
+        link.refuse(GramError(Code.NOT_NOW, f"the site is temporarily unable to do that: {error}"))
 
 
-def _dry_run(link: Link, space: Workspace) -> None:
-    check_dry_run(space)
-    if space.assignment.job.is_batch:
-        with refusal_as_failure(scheduler := space.host.scheduler):
-            scheduler.dry_run(
-                scheduler.job(space.description, space.there, tag_of(space.job_id, 1))
-            )
+def _dry_run(link: Link, workspace: Workspace) -> None:
+    check_dry_run(workspace)
+    if link.job.is_batch:
+        with refusal_as_failure(workspace.host.scheduler):
+            workspace.host.scheduler.dry_run(workspace.batch_job)
     link.send(Outcome())
 
 
-_SURVEYS: dict[Task, Callable[..., None]] = {
-    Task.POLL: survey,
-    Task.PROGRESS: sweep,
+_POLLS: dict[Task, Callable[..., None]] = {
+    Task.POLL: poll_scheduler,
+    Task.PROGRESS: poll_progress,
     Task.OUTPUT_SIZES: kept_output.measure,
 }
-_ERRANDS: dict[Task, Callable[..., None]] = {
+_JOB_TASKS: dict[Task, Callable[..., None]] = {
     Task.CHECK: _dry_run,
     Task.OUTPUT: send_output,
     Task.READ: live_files.read_file,
     Task.LIST: live_files.list_folder,
     Task.RESULTS: send_results,
     Task.WRITE: live_files.write_file,
-    Task.INPUT: take_input,
+    Task.INPUT: add_input,
     Task.COLLECT: messages.collect,
     Task.DELIVER: messages.deliver,
 }

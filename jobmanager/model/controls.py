@@ -1,4 +1,4 @@
-"""What an owner's commands change in a stored job. A manager then makes it so."""
+"""The changes that an owner's commands make in a stored job. A manager then carries them out."""
 
 from gram.errors import Code, GramError
 from gram.results import Results
@@ -9,6 +9,7 @@ from jobmanager.model.record import Files
 
 
 def check_single(job: Job) -> None:
+    """Raise `GramError` if the job is a group of subjobs."""
     if job.is_group:
         message = "the job only stands for its subjobs; name one of those, which its status lists"
         raise GramError(Code.NOT_NOW, message)
@@ -29,7 +30,7 @@ def discard(job: Job) -> Job:
 
 
 def clean(job: Job) -> Job:
-    """Discard the job at its owner's wish. Lists no longer mention any removed results."""
+    """Discard the job at its owner's request. Lists no longer mention any removed results."""
     return discard(job).with_status(collected=job.status.collected | job.status.removed)
 
 
@@ -44,55 +45,52 @@ def collect(kinds: Results, skips_files: bool, now: float, job: Job) -> Job:
 
 
 def hold(step: Hold, job: Job) -> Job:
-    if step not in job.control.holds and not _is_ahead(step, job):
+    if step not in job.control.holds and not _is_before(step, job):
         is_running = step is Hold.START and job.is_with_adapter
-        cure = "; `gramway suspend` stops a running job" if is_running else ""
-        message = f"the job is {job.state.name}, too late for a hold before {step.word}{cure}"
+        hint = "; `gramway suspend` stops a running job" if is_running else ""
+        message = f"the job is {job.state.name}, too late for a hold before {step.word}{hint}"
         raise GramError(Code.NOT_NOW, message)
-    return _with_new_order(job).with_control(holds=job.control.holds | step)
+    return _for_order(job).with_control(holds=job.control.holds | step)
 
 
 def release(job: Job) -> Job:
-    """Lift the hold at which the job waits, or else the first that it would come to."""
-    ahead = (step for step in job.control.holds if _is_ahead(step, job))
-    if not (step := job.held_before or next(ahead, None)):
-        cure = (
-            "; `gramway resume` continues a suspended job" if job.control.wants_suspension else ""
-        )
-        cure += "; a hold that was made in the scheduler is lifted there" * _is_queued(job)
-        raise GramError(Code.NOT_NOW, f"the job is not held{cure}")
-    return _with_new_order(job).with_control(holds=job.control.holds & ~step)
+    """Remove the hold at which the job waits, or else the first hold that it would reach."""
+    later_holds = (step for step in job.control.holds if _is_before(step, job))
+    if not (step := job.held_before or next(later_holds, None)):
+        is_suspended = job.control.wants_suspension
+        hint = "; `gramway resume` continues a suspended job" if is_suspended else ""
+        hint += "; a hold that was made in the scheduler is lifted there" if _is_queued(job) else ""
+        raise GramError(Code.NOT_NOW, f"the job is not held{hint}")
+    return _for_order(job).with_control(holds=job.control.holds & ~step)
 
 
 def suspend(job: Job) -> Job:
-    """A job that has not started is kept from starting."""
+    """Suspend a running job, or hold a job that has not started."""
     if job.is_with_adapter and not _is_queued(job):
-        # A scheduler's admin may have undone what we told it.
-        told = job.status.sent_suspend and job.state is State.SUSPENDED
-        return (
-            _with_new_order(job).with_control(wants_suspension=True).with_status(sent_suspend=told)
-        )
-    if _is_ahead(Hold.START, job):
+        # The scheduler's admin may have undone the last order, which must then be sent again.
+        is_sent = job.status.sent_suspend and job.state is State.SUSPENDED
+        return _for_order(job).with_control(wants_suspension=True).with_status(sent_suspend=is_sent)
+    if _is_before(Hold.START, job):
         return hold(Hold.START, job)
     raise GramError(Code.NOT_NOW, f"the job is {job.state.name}, so there is nothing to suspend")
 
 
 def resume(job: Job) -> Job:
     if job.is_with_adapter and not _is_queued(job):
-        told = job.is_batch and (job.status.sent_suspend or job.state is State.SUSPENDED)
+        is_sent = job.is_batch and (job.status.sent_suspend or job.state is State.SUSPENDED)
         return (
-            _with_new_order(job).with_control(wants_suspension=False).with_status(sent_suspend=told)
+            _for_order(job).with_control(wants_suspension=False).with_status(sent_suspend=is_sent)
         )
-    if Hold.START in job.control.holds and _is_ahead(Hold.START, job):
-        return _with_new_order(job).with_control(holds=job.control.holds & ~Hold.START)
+    if Hold.START in job.control.holds and _is_before(Hold.START, job):
+        return _for_order(job).with_control(holds=job.control.holds & ~Hold.START)
     if job.held_before or job.state.is_final:
-        cure = "; `gramway release` lifts its hold" if job.held_before else ""
-        raise GramError(Code.NOT_NOW, f"the job is {job.state.name}, not suspended{cure}")
+        hint = "; `gramway release` lifts its hold" if job.held_before else ""
+        raise GramError(Code.NOT_NOW, f"the job is {job.state.name}, not suspended{hint}")
     return job
 
 
 def prioritize(priority: int, job: Job) -> Job:
-    return _with_new_order(job).with_control(priority=priority)
+    return _for_order(job).with_control(priority=priority)
 
 
 def add_output(job: Job) -> Job:
@@ -123,12 +121,13 @@ def check_stream_sizes(job: Job, stdout: int, stderr: int = -1) -> None:
     if not job.state.is_final:
         raise GramError(Code.STILL_STREAMING)
     pairs = (stdout, job.status.stdout_size), (stderr, job.status.stderr_size)
-    if any(0 <= theirs != ours for theirs, ours in pairs):
+    if any(0 <= claimed != actual for claimed, actual in pairs):
         sizes = f"stdout has {job.status.stdout_size} bytes and stderr {job.status.stderr_size}"
         raise GramError(Code.SIZES_DIFFER, f"{sizes}; fetch them again")
 
 
-def _with_new_order(job: Job) -> Job:
+def _for_order(job: Job) -> Job:
+    """Return the job ready for a new order, without the error of the last one."""
     return job.with_status(order_error="")
 
 
@@ -136,8 +135,8 @@ def _is_queued(job: Job) -> bool:
     return job.is_batch and job.state is State.PENDING
 
 
-def _is_ahead(step: Hold, job: Job) -> bool:
-    """Whether no manager can have begun the step."""
+def _is_before(step: Hold, job: Job) -> bool:
+    """True if no manager can have begun the step."""
     if job.state.is_final:
         return step is Hold.CLEAN_UP and job.status.files is Files.IN_USE and not job.needs_manager
     return {

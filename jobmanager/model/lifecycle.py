@@ -1,4 +1,4 @@
-"""Everything that can happen to a job's state. Nothing else assigns one."""
+"""The table of all changes of a job's state. No other code assigns a state."""
 
 import enum
 
@@ -27,7 +27,7 @@ TRANSITIONS = {
     (State.STAGE_IN, Event.QUEUED): State.PENDING,
     (State.STAGE_IN, Event.FAILED): State.FAILED,
     (State.PENDING, Event.STARTED): State.ACTIVE,
-    (State.PENDING, Event.EXITED): State.STAGE_OUT,  # it ran while nobody was looking
+    (State.PENDING, Event.EXITED): State.STAGE_OUT,  # It ran between two polls.
     (State.PENDING, Event.FAILED): State.FAILED,
     (State.ACTIVE, Event.SUSPENDED): State.SUSPENDED,
     (State.ACTIVE, Event.REQUEUED): State.PENDING,
@@ -35,14 +35,14 @@ TRANSITIONS = {
     (State.ACTIVE, Event.FAILED): State.FAILED,
     (State.SUSPENDED, Event.RESUMED): State.ACTIVE,
     (State.SUSPENDED, Event.REQUEUED): State.PENDING,
-    (State.SUSPENDED, Event.EXITED): State.STAGE_OUT,  # it ended just as it was stopped
+    (State.SUSPENDED, Event.EXITED): State.STAGE_OUT,  # It ended just as it was suspended.
     (State.SUSPENDED, Event.FAILED): State.FAILED,
     (State.STAGE_OUT, Event.DELIVERED): State.DONE,
     (State.STAGE_OUT, Event.FAILED): State.FAILED,
-    (State.FAILED, Event.RETRIED): State.STAGE_OUT,  # by its owner, if only its results were stuck
+    (State.FAILED, Event.RETRIED): State.STAGE_OUT,  # The owner retries a failed stage-out.
 }
 
-# What must have happened to a job that a scheduler is seen to have in a phase.
+# The events that must have happened if a job is in this state and its scheduler reports this phase.
 IMPLIED = {
     (State.PENDING, Phase.RUNNING): (Event.STARTED,),
     (State.PENDING, Phase.SUSPENDED): (Event.STARTED, Event.SUSPENDED),
@@ -54,7 +54,7 @@ IMPLIED = {
 
 
 class IllegalEvent(ValueError):
-    pass
+    """An event that cannot happen in the job's state."""
 
 
 def advance(state: State, event: Event) -> State:

@@ -1,12 +1,12 @@
-"""What a gatekeeper and a job manager say to each other: JSON behind a length, with no I/O.
+"""The messages between the gatekeeper and a job manager: JSON after a length. It does no I/O.
 
-    gatekeeper: Assignment, then a Snapshot for each change of the job, and Stored for each Report
-    manager:    Reports, then Rest; or, on an errand, Outcome; or, in a poll, Seens and Outcome
+    gatekeeper: an Assignment, then a Snapshot for each change of the job and Stored for each Report
+    manager:    Reports and then a Wait; for a task, an Outcome; for a poll, Observations before it
 
-After a Rest that says so, the same manager awaits another Assignment.
+After a Wait with `is_free`, the same manager waits for another Assignment.
 
-A manager runs as a user, who can make it say anything. So its messages are checked here, and
-none of them can name a job: each concerns one that is in the assignment.
+A manager runs as a user, who can make it send anything. So its messages are checked here, and
+none of them can name a job: each is about a job that is in the assignment.
 """
 
 import enum
@@ -15,7 +15,7 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, get_args
 
 from adapters.base import Phase, Sighting
 from adapters.service import Service
@@ -29,7 +29,6 @@ from gram.subjob import HOSTS, MAX_WORLD_SIZE, size_of
 from gram.usage import Usage
 from gsi.framing import token
 from jobmanager.model.columns import Columns, from_columns, to_columns
-from jobmanager.model.copying import replace
 from jobmanager.model.job import Job, Order
 from jobmanager.model.lifecycle import Event
 from jobmanager.model.record import Files
@@ -39,80 +38,91 @@ from rsl.errors import printable
 MAX_ASSIGNMENT_BYTES = 64 << 20
 
 _LARGEST_IN_JSON = (1 << 53) - 1
-_NO_NEWS = vars(_BLANK := Report())
+_REPORT_DEFAULTS = vars(Report())
 _ENCODER = json.JSONEncoder(default=vars)
 
 
 class Task(enum.StrEnum):
+    """The kinds of work that the gatekeeper can assign to a manager."""
+
     MANAGE = "manage"
     CHECK = "check"  # a dry run
     DELIVER = "deliver"
-    DESCRIBE = "describe"  # Described follows its Outcome
-    # After the Outcome of these come the manager's pieces, as tokens that end with an empty one.
+    DESCRIBE = "describe"  # ServiceDetails follow the Outcome.
+    # After the Outcome of these, the manager sends pieces of data and then an empty piece.
     OUTPUT = "output"
     READ = "read"
     LIST = "list"
     RESULTS = "results"
     COLLECT = "collect"
-    CACHE = "cache"  # its job is a stand-in for its identity and account
-    # After that of these come the gatekeeper's pieces, and then another Outcome.
+    CACHE = "cache"  # The job is a placeholder that gives the identity and the account.
+    # After the Outcome of these, the gatekeeper sends pieces, and the manager a second Outcome.
     WRITE = "write"
     INPUT = "input"
-    # In these, the job is just one of many.
+    # These are polls. Each covers many jobs, and the assignment's job is one of them.
     POLL = "poll"
     PROGRESS = "progress"
     OUTPUT_SIZES = "output sizes"
 
 
-SURVEYS = (Task.POLL, Task.PROGRESS, Task.OUTPUT_SIZES)
+POLLS = (Task.POLL, Task.PROGRESS, Task.OUTPUT_SIZES)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Assignment:
+    """The first message to a manager: its task, its job, and the settings that it needs."""
+
     task: Task
     job: Job
-    service: Service | None  # None if the site's settings no longer have the job's
+    service: Service | None  # None if the job's service is no longer in the site's settings
     rsl: str
-    redirection: str  # the relations that have been given since, if any
+    redirection: str  # the RSL relations that the owner has sent since the submission, if any
     proxy: str
     trust_folder: str
     environment: dict[str, str]
     grace_seconds: float
-    may_stay: bool  # whether there is room for a manager that streams for as long as its job runs
-    reserve_megabytes: int = 0  # of free space
+    may_stay: bool  # True if the manager may stay and stream for as long as the job runs
+    reserve_megabytes: int = 0  # the disk space that must stay free
     staging: StagingRules = field(default_factory=StagingRules)
     require_crls: bool = False
     relay_address: str = ""
-    setup: str = ""  # this and the next are its application's
+    setup: str = ""  # This field and the next come from the job's application.
     progress_patterns: Sequence[str] = ()
     options: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    changes: Columns  # of the job's fields, since the manager last heard
+    """A change of the stored job."""
+
+    changes: Columns  # the job's fields that have changed since the last message
     proxy: str | None = None  # only when it has been renewed
 
 
 @dataclass(frozen=True)
 class Stored:
-    """The last report is on disk."""
+    """The reply to a report, once that report is on disk."""
 
 
 @dataclass(frozen=True)
 class Rest:
-    """Nothing is left to do for this revision until a time, or until the descriptor that came
-    with the message turns readable."""
+    """A manager has nothing more to do for this revision of the job.
+
+    The gatekeeper starts another at the time `until`, or when the descriptor that came with this
+    message becomes readable.
+    """
 
     revision: int
     until: float | None = None
-    delay: str = ""  # for the job's owner, if something is in its way
-    is_free: bool = False  # to take another job
+    delay: str = ""  # the cause of the delay, if any, for the job's owner
+    is_free: bool = False  # True if the manager can take another job
 
 
 @dataclass(frozen=True)
 class Seen:
-    index: int  # among the jobs that it was given
+    """What a poll has found out about one job."""
+
+    index: int  # the job's position in the poll's list
     sighting: Sighting | None = None
     progress: dict[str, str] = field(default_factory=dict)
     stream_sizes: tuple[int, int] = (0, 0)
@@ -121,29 +131,36 @@ class Seen:
 
 @dataclass(frozen=True)
 class Outcome:
+    """The result of a task or a poll. The code 0 means success."""
+
     code: int = 0
     reason: str = ""
-    offset: int = 0  # at which the pieces start
+    offset: int = 0  # the position in the file at which the pieces start
 
 
 @dataclass(frozen=True)
 class Described:
+    """The queues of a service, and the attributes that its scheduler supports."""
+
     queues: tuple[Queue, ...] = ()
     honoured: tuple[str, ...] = ()
 
 
-ToManager = Assignment | Snapshot | Stored | bytes  # those are a piece, and the last is empty
+ToManager = Assignment | Snapshot | Stored | bytes  # Bytes are a piece. The last one is empty.
 FromManager = Report | Rest | Seen | Outcome | Described
+_FROM_MANAGER: dict[str, type[FromManager]] = {
+    kind.__name__: kind for kind in get_args(FromManager)
+}
 
 
 def encode(message: ToManager | FromManager) -> bytes:
     if isinstance(message, bytes):
         return token(b"\0" + message)
-    fields = vars(message)
-    if isinstance(message, Report):  # most of it is no news
-        fields = {name: value for name, value in fields.items() if value != _NO_NEWS[name]}
-    elif isinstance(message, Assignment):
-        fields = {**fields, "job": to_columns(message.job)}
+    if isinstance(message, Assignment):
+        fields = vars(message) | {"job": to_columns(message.job)}
+    else:  # None is left out, and so are the default values of a report.
+        defaults = _REPORT_DEFAULTS if isinstance(message, Report) else {}
+        fields = {key: value for key, value in vars(message).items() if value != defaults.get(key)}
     return token(_ENCODER.encode([type(message).__name__, fields]).encode())
 
 
@@ -156,46 +173,21 @@ def decode_for_manager(data: bytes) -> ToManager:
     if kind == "Snapshot":
         return Snapshot(**fields)
     fields["job"] = from_columns(fields["job"])
-    service = fields["service"] and Service.from_plain(fields["service"])
-    typed = {
-        "task": Task(fields["task"]),
-        "service": service,
-        "staging": StagingRules(**fields["staging"]),
-    }
-    return Assignment(**{**fields, **typed})
+    fields["service"] = fields["service"] and Service.from_plain(fields["service"])
+    fields["task"] = Task(fields["task"])
+    fields["staging"] = StagingRules(**fields["staging"])
+    return Assignment(**fields)
 
 
 def decode_from_manager(data: bytes) -> FromManager:
-    """Raises `ValueError` on anything that a sound manager would not say."""
+    """Check and decode a message. Raise `ValueError` if a correct manager would not send it."""
     try:
-        kind, fields = json.loads(data)
-        if kind == "Report":
-            return _report(fields)
-        if kind == "Rest":
-            until = None if fields["until"] is None else _time(fields["until"])
-            revision, delay = _number(fields["revision"]), plain_text(fields["delay"])
-            return Rest(revision, until, delay, bool(fields["is_free"]))
-        if kind == "Seen":
-            sighting = None if fields["sighting"] is None else _sighting(fields["sighting"])
-            output = _sizes(fields["stream_sizes"]), bool(fields["has_lost_output"])
-            return Seen(_number(fields["index"]), sighting, _progress(fields["progress"]), *output)
-        if kind == "Described":
-            queues = tuple(read_queue(dict(each)) for each in fields["queues"][:MAX_QUEUES])
-            return Described(queues, tuple(map(plain_text, fields["honoured"][:MAX_QUEUES])))
-        if kind == "Outcome":
-            return Outcome(
-                _number(fields["code"], 255),
-                plain_text(fields["reason"]),
-                _number(fields["offset"]),
-            )
+        kind_name, fields = json.loads(data)
+        kind = _FROM_MANAGER[kind_name]
+        names = dict(fields).keys() & kind.__annotations__
+        return kind(**{name: _FIELD_CHECKS[name](fields[name]) for name in names})
     except (TypeError, KeyError, RecursionError, OverflowError) as error:
         raise ValueError(f"malformed message ({type(error).__name__})") from None
-    raise ValueError("unknown message")
-
-
-def _report(fields: dict[str, Any]) -> Report:
-    known = dict(fields).keys() & _REPORT_CHECKS
-    return replace(_BLANK, **{name: _REPORT_CHECKS[name](fields[name]) for name in known})
 
 
 def _events(names: list[str]) -> tuple[Event, ...]:
@@ -213,18 +205,14 @@ def _sighting(fields: dict[str, Any]) -> Sighting:
 def _progress(values: object) -> dict[str, str]:
     if not isinstance(values, dict) or len(values) > MAX_PROGRESS_NAMES:
         raise ValueError("progress is malformed")
-    named = (name for name in values if re.fullmatch(PROGRESS_NAME, name))
-    return {name: plain_text(values[name])[:MAX_PROGRESS_LENGTH] for name in named}
+    valid_names = (name for name in values if re.fullmatch(PROGRESS_NAME, name))
+    return {name: plain_text(values[name])[:MAX_PROGRESS_LENGTH] for name in valid_names}
 
 
 def _hosts(text: str) -> str:
     if text != "" and not (re.fullmatch(HOSTS, text) and size_of(text) <= MAX_WORLD_SIZE):
         raise ValueError("hosts are malformed")
     return text
-
-
-def _moved(fields: dict[str, Any]) -> Moved:
-    return Moved(*(_number(fields[name], _LARGEST_IN_JSON) for name in vars(Moved())))
 
 
 def _usage(fields: dict[str, Any]) -> Usage:
@@ -236,8 +224,8 @@ def _sizes(sizes: Any) -> tuple[int, int]:
     return _number(stdout), _number(stderr)
 
 
-def _number(value: object, most: int = 1 << 62, least: int = 0) -> int:
-    if type(value) is not int or not least <= value <= most:
+def _number(value: object, maximum: int = 1 << 62, minimum: int = 0) -> int:
+    if type(value) is not int or not minimum <= value <= maximum:
         raise ValueError("a number is out of range")
     return value
 
@@ -254,24 +242,27 @@ def plain_text(value: object) -> str:
     return printable(value[:MAX_EXPLANATION])[:MAX_EXPLANATION]
 
 
-_REPORT_CHECKS: dict[str, Callable[[Any], Any]] = {
-    **dict.fromkeys(
-        ["scheduler_id", "reason", "reason_suffix", "transfer_error", "order_error"], plain_text
-    ),
+# The check for each field of a manager's messages. Each returns the typed value.
+_FIELD_CHECKS: dict[str, Callable[[Any], Any]] = {
+    **dict.fromkeys(["reason", "reason_suffix", "transfer_error", "order_error"], plain_text),
+    **dict.fromkeys(["scheduler_id", "delay"], plain_text),
     **dict.fromkeys(["is_released", "is_withdrawn", "wants_poll", "keeps_delay"], bool),
-    **dict.fromkeys(["exit_code", "failure_code"], lambda code: _number(code, 255)),
+    **dict.fromkeys(["keeps_directory", "is_free", "has_lost_output"], bool),
+    **dict.fromkeys(["exit_code", "failure_code", "code"], lambda code: _number(code, 255)),
+    **dict.fromkeys(["amendments_applied", "revision", "index", "offset"], _number),
+    "until": _time,
+    "queues": lambda queues: tuple(read_queue(dict(queue)) for queue in queues[:MAX_QUEUES]),
+    "honoured": lambda names: tuple(map(plain_text, names[:MAX_QUEUES])),
     "events": _events,
     "stream_sizes": _sizes,
     "detail": lambda texts: FailedTransfer(*map(plain_text, texts)),
-    "amendments_applied": _number,
     "files": Files,
     "results": lambda kinds: Results(_number(kinds, sum(Results))),
-    "keeps_directory": bool,
     "usage": _usage,
     "progress": _progress,
     "hosts": _hosts,
-    "moved": _moved,
+    "moved": lambda moved: Moved(*(_number(moved[key], _LARGEST_IN_JSON) for key in vars(Moved()))),
     "sighting": _sighting,
     "order": Order,
-    "priority": lambda priority: _number(priority, least=-(1 << 62)),
+    "priority": lambda priority: _number(priority, minimum=-(1 << 62)),
 }

@@ -35,6 +35,8 @@ class GroupMember(NamedTuple):
 
 
 class GroupPlan(NamedTuple):
+    """The subjobs of a group, and the time limits for starting them."""
+
     timing: Timing
     members: tuple[GroupMember, ...]
 

@@ -1,4 +1,4 @@
-"""Submitting a job to a scheduler so that it runs once, though any answer may be lost.
+"""The submission of a job to a scheduler, so that it runs once even if a reply is lost.
 
 Each attempt has a tag, and a folder of that name in which the script must leave its marker
 before it does anything else. Removing that folder succeeds only while it is empty. So before
@@ -9,7 +9,6 @@ import json
 import os
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 
 from adapters.base import BatchJob
@@ -24,99 +23,99 @@ from jobmanager.workspace.failures import cause
 from jobmanager.workspace.layout import Workspace
 
 
-def spread_for(space: Workspace, job: BatchJob) -> job_script.Spread:
-    scheduler = space.host.scheduler
-    is_by_scheduler = scheduler.adapter._starts_each_process(job)
-    return job_script.Spread(
-        launcher=None if is_by_scheduler else job_script.spread_by(space, scheduler.launcher(job)),
-        is_by_scheduler=is_by_scheduler,
-        limits_memory="max_memory" not in scheduler.adapter.enforces,
-    )
+def spread_for(workspace: Workspace, job: BatchJob) -> job_script.Spread:
+    """Return how the processes of a job are started under its scheduler."""
+    scheduler = workspace.host.scheduler
+    limits_memory = "max_memory" not in scheduler.adapter.enforces
+    if scheduler.adapter._starts_each_process(job):
+        return job_script.Spread(is_by_scheduler=True, limits_memory=limits_memory)
+    launcher = job_script.spread_by(workspace, scheduler.launcher(job))
+    return job_script.Spread(launcher=launcher, limits_memory=limits_memory)
 
 
 class Attempts:
-    def __init__(self, link: Link, space: Workspace) -> None:
-        self._link, self._space = link, space
-        self._counter, self._answer = space.folder / "attempts", space.folder / "submitted"
+    """The attempts to submit one job. Their number and the last reply are in its folder."""
+
+    def __init__(self, link: Link, workspace: Workspace) -> None:
+        self._link, self._workspace = link, workspace
+        self._counter, self._reply_file = (
+            workspace.folder / "attempts",
+            workspace.folder / "submitted",
+        )
 
     def submit(self) -> str:
-        """The job's id. Raises `Refused` or `Unavailable`."""
+        """Submit the job and return its scheduler id. Raises `Refused` or `Unavailable`."""
         with suppress(Refused):
             return self.recover() or self._attempt()
-        # A scheduler that is down has many ways to say so. Its no counts only if it says it
-        # again, right after it has answered a query.
+        # The errors of a scheduler that is down can look like refusals. So a refusal counts only
+        # if it is repeated right after a query has succeeded.
         return self.recover() or self._attempt()
 
     def recover(self) -> str | None:
-        """The id of the last attempt, or None once that can never run."""
-        if not self._made:
+        """Return the scheduler id of the last attempt, or None once that can never run."""
+        if not self._count:
             return None
         with suppress(Refused, Unavailable):
             return self._recorded_id()
-        space, scheduler = self._space, self._space.host.scheduler
-        found = scheduler.find(self._job())
-        if found and not space.disk.entry(self._marker_folder) and self.forestall():
-            with suppress(Refused):  # it was listed only after we had given it up
-                scheduler.order("cancel", SubmittedJob(found, space.there))
+        workspace, scheduler = self._workspace, self._workspace.host.scheduler
+        scheduler_id = scheduler.find(self._job())
+        if scheduler_id and not workspace.disk.entry(self._marker_folder) and self.prevent_start():
+            with suppress(Refused):  # The job was listed only after its start had been prevented.
+                scheduler.order("cancel", SubmittedJob(scheduler_id, workspace.there))
             return None
-        return found or self.id_if_started()
+        return scheduler_id or self.id_if_started()
 
     def id_if_started(self) -> str | None:
-        """If it has not started, it now never can."""
-        if self.forestall():
+        """Return the scheduler id if the last attempt has started. Otherwise prevent its start."""
+        if self.prevent_start():
             return None
         with suppress(OSError):
-            marked = b"".join(self._space.disk.read(self.markers()[0])).decode("latin-1").strip()
-            if is_id(marked):
-                return marked
+            marked_id = (
+                b"".join(self._workspace.disk.read(self.markers()[0])).decode("latin-1").strip()
+            )
+            if is_id(marked_id):
+                return marked_id
         return LOST_ID
 
-    def forestall(self) -> bool:
-        """Returns whether the last attempt has not started, and never will."""
+    def prevent_start(self) -> bool:
+        """Make the last attempt unable to start. Return False if it has started already."""
         try:
-            return self._space.disk.remove_if_empty(self._marker_folder)
+            return self._workspace.disk.remove_if_empty(self._marker_folder)
         except OSError as error:
-            raise Unavailable(f"cannot use {self._space.there}: {cause(error)}") from None
+            raise Unavailable(f"cannot use {self._workspace.there}: {cause(error)}") from None
 
     def markers(self) -> list[Path]:
-        """Those that the script has left: `started`, and `again` if it was run a second time."""
-        with suppress(OSError):
-            names = self._space.disk.names(self._marker_folder)
-            return [self._marker_folder / name for name in sorted(names, reverse=True)]
-        return []
-
-    @cached_property
-    def checked_job(self) -> BatchJob:
-        space = self._space
-        return space.host.scheduler.job(space.description, space.there, tag_of(space.job_id, 1))
+        """Return the script's markers: `started`, and `again` if it was run a second time."""
+        names = self._workspace.disk.names_if_any(self._marker_folder)
+        return [self._marker_folder / name for name in sorted(names, reverse=True)]
 
     @property
-    def _made(self) -> int:
+    def _count(self) -> int:
         with suppress(FileNotFoundError):
             return self._counter.stat().st_size
         return 0
 
     @property
     def _marker_folder(self) -> Path:
-        return self._space.there / tag_of(self._space.job_id, self._made)
+        return self._workspace.there / tag_of(self._workspace.job.id, self._count)
 
     def _job(self) -> BatchJob:
-        tag = self._marker_folder.name
-        return replace(self.checked_job, tag=tag, script=self._space.there / f"{tag}.sh")
+        workspace, tag = self._workspace, self._marker_folder.name
+        return replace(workspace.batch_job, tag=tag, script=workspace.there / f"{tag}.sh")
 
     def _attempt(self) -> str:
-        space, scheduler = self._space, self._space.host.scheduler
-        checks.check_before_start(space)
-        job_script.write_script(space, spread_for(space, self.checked_job))
-        space.disk.remove(self._job().script)
-        self._answer.unlink(missing_ok=True)
-        self._count_another()
+        workspace, scheduler = self._workspace, self._workspace.host.scheduler
+        checks.check_before_start(workspace)
+        job_script.write_script(workspace, spread_for(workspace, workspace.batch_job))
+        workspace.disk.remove(self._job().script)
+        self._reply_file.unlink(missing_ok=True)
+        self._increment_count()
         job = self._job()
-        text = scheduler.batch_script(job, space.script, space.script_log)
-        space.disk.write(job.script, [os.fsencode(text)], 0o700)
-        space.disk.make_folder(self._marker_folder)
-        # In a child that holds the job's lock too: if we are killed, the next manager waits for
-        # it and finds its answer. Many adapters have no other way to learn the id.
+        text = scheduler.batch_script(job, workspace.script, workspace.script_log)
+        workspace.disk.write(job.script, [os.fsencode(text)], 0o700)
+        workspace.disk.make_folder(self._marker_folder)
+        # A child submits, and holds the job's lock too. If this manager is killed, the next one
+        # waits for the child and finds its reply. Many adapters have no other way to learn the id.
         if not (child := os.fork()):
             try:
                 self._link.close()
@@ -126,31 +125,27 @@ class Attempts:
         os.waitpid(child, 0)
         return self._recorded_id()
 
-    def _count_another(self) -> None:
-        """On disk before the scheduler hears of it, so that a power cut cannot hide it."""
+    def _increment_count(self) -> None:
+        """Count an attempt on disk before it is made, so that a power cut cannot hide it."""
         with self._counter.open("ab", buffering=0) as counter:
             counter.write(b".")
             os.fsync(counter)
-        os.fsync(folder := os.open(self._space.folder, os.O_RDONLY))
+        os.fsync(folder := os.open(self._workspace.folder, os.O_RDONLY))
         os.close(folder)
 
     def _submit_and_record(self, job: BatchJob) -> None:
         try:
-            answer = {"id": self._space.host.scheduler.submit(job)}
+            reply = {"id": self._workspace.host.scheduler.submit(job)}
         except Refused as error:
-            answer = {"refused": str(error)}
+            reply = {"refused": str(error)}
         except Unavailable as error:
-            answer = {"unavailable": str(error)}
-        self._answer.write_text(json.dumps(answer))
+            reply = {"unavailable": str(error)}
+        self._reply_file.write_text(json.dumps(reply))
 
     def _recorded_id(self) -> str:
-        answer = {"unavailable": "the submission was cut short"}
+        reply = {"unavailable": "the submission was interrupted"}
         with suppress(OSError, ValueError):
-            answer = json.loads(self._answer.read_text())
-        if "id" not in answer:
-            raise (
-                Refused(answer["refused"])
-                if "refused" in answer
-                else Unavailable(answer["unavailable"])
-            )
-        return answer["id"]
+            reply = json.loads(self._reply_file.read_text())
+        if "id" in reply:
+            return reply["id"]
+        raise Refused(reply["refused"]) if "refused" in reply else Unavailable(reply["unavailable"])

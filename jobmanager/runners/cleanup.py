@@ -1,4 +1,4 @@
-"""Removing what a finished job leaves behind, except its results. Each step can be done again."""
+"""The removal of an ended job's files, except its results. Each step is safe to repeat."""
 
 import enum
 from contextlib import suppress
@@ -11,173 +11,180 @@ from gram.states import State
 from jobmanager.model.job import Job
 from jobmanager.model.record import Files
 from jobmanager.model.reports import Report
-from jobmanager.runners.manager_run import Shift
-from jobmanager.staging.stage_out import results_of
+from jobmanager.runners.manager_run import ManagerRun
 from jobmanager.staging.streams import is_delivered
 from jobmanager.tasks.results import ResultFiles
-from jobmanager.workspace.disk import LocalDisk
 from jobmanager.workspace.failures import cause
-from jobmanager.workspace.job_log import JobLog
 from jobmanager.workspace.layout import Stream, Workspace
 
 
-class _Left(enum.Enum):
-    """What stays of the files that a job has made."""
+class _Kept(enum.Enum):
+    """How long the files that a job has made are kept."""
 
     NOTHING = enum.auto()
-    PASSED_OVER = enum.auto()  # until the job expires
-    UNFETCHED = enum.auto()  # until the owner fetches them
+    UNTIL_EXPIRY = enum.auto()  # The owner has not requested them.
+    UNTIL_FETCHED = enum.auto()
 
 
-def clean_up(shift: Shift) -> Report:
+def clean_up(run: ManagerRun) -> Report:
     """Keep only what the owner has not received, unless the job is to be discarded."""
-    space, job = shift.space, shift.job
-    shift.transfers.abandon_unfinished()
-    if job.has_unsent_results and not job.control.discard:  # all stays as it is, for another try
-        _release_inputs(space)
-        with suppress(OSError):  # the disk may be full
-            space.kept_for_retry.touch()
-        space.disk.remove(space.proxy)
-        return _report(space, job, _Left.UNFETCHED if job.may_have_files else _Left.PASSED_OVER)
-    left = _Left.NOTHING
-    # A host that was never reached has nothing of the job's, and may never answer.
-    if not space.is_remote or space.has_remote_folder.exists():
-        left = _clean_up_where_it_ran(space, job, shift.log)
-    kept = set() if job.control.discard else {each.file for each in _kept_streams(space)}
-    if left is not _Left.NOTHING:
-        kept |= {space.inputs, space.has_remote_folder}
-    here = LocalDisk(writer=job.id)
-    if not kept:
-        here.remove_tree(space.folder)
+    workspace, job = run.workspace, run.job
+    run.transfers.abandon_unfinished()
+    if job.has_unsent_results and not job.control.discard:  # Everything is kept for a retry.
+        _release_inputs(workspace)
+        with suppress(OSError):  # The disk may be full.
+            workspace.kept_for_retry.touch()
+        workspace.disk.remove(workspace.proxy)
+        return _report(
+            workspace, job, _Kept.UNTIL_FETCHED if job.may_have_files else _Kept.UNTIL_EXPIRY
+        )
+    kept = _Kept.NOTHING
+    # A host that was never reached has none of the job's files, and may never reply.
+    if not workspace.is_remote or workspace.has_remote_folder.exists():
+        kept = _clean_up_job_host(run, job)
+    kept_paths = (
+        set() if job.control.discard else {stream.file for stream in _kept_streams(workspace)}
+    )
+    if kept is not _Kept.NOTHING:
+        kept_paths |= {workspace.inputs, workspace.has_remote_folder}
+    if not kept_paths:
+        workspace.local_disk.remove_tree(workspace.folder)
         return Report(files=Files.GONE)
-    for path in set(space.folder.iterdir()) - kept - {space.folder / "lock"}:
+    for path in set(workspace.folder.iterdir()) - kept_paths - {workspace.folder / "lock"}:
         if path.is_dir() and not path.is_symlink():
-            here.remove_tree(path)
+            workspace.local_disk.remove_tree(path)
         elif not path.name.startswith("sent."):
             path.unlink()
-    return _report(space, job, left)
+    return _report(workspace, job, kept)
 
 
-def _report(space: Workspace, job: Job, left: _Left) -> Report:
-    results = Results.FILES if left is _Left.UNFETCHED else Results(0)
-    for stream in _kept_streams(space):
-        if not job.spec.is_helper and not _has_reached_owner(space, job, stream):
-            results |= Results[stream.file.name.upper()]  # the two streams may share one file
-    return Report(files=Files.KEPT, results=results, keeps_directory=left is not _Left.NOTHING)
+def _report(workspace: Workspace, job: Job, kept: _Kept) -> Report:
+    results = Results.FILES if kept is _Kept.UNTIL_FETCHED else Results(0)
+    for stream in _kept_streams(workspace):
+        if not job.spec.is_helper and not _has_reached_owner(workspace, job, stream):
+            results |= Results[stream.file.name.upper()]  # The two streams may share one file.
+    return Report(files=Files.KEPT, results=results, keeps_directory=kept is not _Kept.NOTHING)
 
 
-def _clean_up_where_it_ran(space: Workspace, job: Job, log: JobLog) -> _Left:
-    description = space.description
-    # What the owner has asked to have deleted is spared, unless the owner has ended the job.
-    is_cut_short = (
-        _may_have_run(space, job)
-        and job.has_unsent_files
-        and job.status.failure_code != Code.USER_CANCELLED
-    )
-    if not is_cut_short:
-        _remove_named_files(space, job, log)
-    _release_inputs(space)
-    if space.is_remote:
-        space.disk.remove_tree(space.there)
-    left = _what_stays(space, job, is_cut_short) if job.may_submit else _Left.NOTHING
-    if description.is_fresh and left is _Left.NOTHING:
-        space.disk.remove_tree(description.directory)
-    needs_scratch = left is not _Left.NOTHING and (is_cut_short or description.results)
+def _clean_up_job_host(run: ManagerRun, job: Job) -> _Kept:
+    workspace, description = run.workspace, run.workspace.description
+    # If the results were not sent, even the files that the request wants deleted are kept, unless
+    # the owner has cancelled the job.
+    is_cancelled = job.status.failure_code == Code.USER_CANCELLED
+    keeps_all = _may_have_run(workspace, job) and job.has_unsent_files and not is_cancelled
+    if not keeps_all:
+        _remove_named_files(run, job)
+    _release_inputs(workspace)
+    if workspace.is_remote:
+        workspace.disk.remove_tree(workspace.there)
+    kept = _decide_what_to_keep(workspace, job, keeps_all) if job.may_submit else _Kept.NOTHING
+    if description.is_fresh and kept is _Kept.NOTHING:
+        workspace.disk.remove_tree(description.directory)
+    needs_scratch = kept is not _Kept.NOTHING and (keeps_all or description.results)
     if description.scratch and not needs_scratch:
-        space.disk.remove_tree(description.scratch)
-    return left
+        workspace.disk.remove_tree(description.scratch)
+    return kept
 
 
-def _may_have_run(space: Workspace, job: Job) -> bool:
-    """A job from a backup may have left files in its directory, though no start of it is stored."""
-    place = space.description.scratch or space.description.directory
-    return job.has_run or (job.status.is_restored and bool(space.disk.entry(place)))
+def _may_have_run(workspace: Workspace, job: Job) -> bool:
+    """True if the job has run, or comes from a backup and has a directory that it may have used."""
+    place = workspace.description.scratch or workspace.description.directory
+    return job.has_run or (job.status.is_restored and bool(workspace.disk.entry(place)))
 
 
-def _what_stays(space: Workspace, job: Job, is_cut_short: bool) -> _Left:
-    """Decide what stays. Inputs are removed here if only passed-over files are to stay."""
-    description = space.description
-    keeps_scratch = is_cut_short and description.scratch is not None
+def _decide_what_to_keep(workspace: Workspace, job: Job, keeps_all: bool) -> _Kept:
+    """Decide how long the job's files are kept. If only unrequested ones stay, remove the inputs."""
+    description = workspace.description
+    keeps_scratch = keeps_all and description.scratch is not None
     if job.control.discard or not (description.is_fresh or description.results or keeps_scratch):
-        return _Left.NOTHING
-    files = ResultFiles(space)
+        return _Kept.NOTHING
+    files = ResultFiles(workspace)
     if job.has_collected_files:
         if keeps_scratch:
-            return _Left.PASSED_OVER
+            return _Kept.UNTIL_EXPIRY
         if not (description.is_fresh and job.status.has_skipped_files):
-            return _Left.NOTHING
-        return _Left.NOTHING if files.remove_inputs() else _Left.PASSED_OVER
-    if _may_have_run(space, job) and (description.results or keeps_scratch):
-        return _Left.UNFETCHED
+            return _Kept.NOTHING
+        return _Kept.NOTHING if files.remove_inputs() else _Kept.UNTIL_EXPIRY
+    if _may_have_run(workspace, job) and (description.results or keeps_scratch):
+        return _Kept.UNTIL_FETCHED
     if job.state is State.DONE and description.stage_out:
         if not files.count_others(files.select(files.staged_out_names())):
-            return _Left.NOTHING
+            return _Kept.NOTHING
         files.remove_inputs()
-        return _Left.PASSED_OVER
-    # A disk that lags may hide a file from a listing, but it will not remove that file's folder.
-    return _Left.UNFETCHED if any(files.made()) or not files.remove_inputs() else _Left.NOTHING
+        return _Kept.UNTIL_EXPIRY
+    # A slow network disk may leave a file out of a listing, but will not remove that file's folder.
+    return (
+        _Kept.UNTIL_FETCHED
+        if any(files.new_files()) or not files.remove_inputs()
+        else _Kept.NOTHING
+    )
 
 
-def _kept_streams(space: Workspace) -> list[Stream]:
-    spools = (each for each in space.streams if space.is_spooled(each) and each.file.exists())
+def _kept_streams(workspace: Workspace) -> list[Stream]:
     return [
         stream
-        for stream in spools
-        if stream.file.stat().st_size and (stream.kept or not is_delivered(space, stream))
+        for stream in filter(workspace.is_spooled, workspace.streams)
+        if stream.file.exists() and stream.file.stat().st_size
+        if (stream.kept or not is_delivered(workspace, stream))
     ]
 
 
-def _has_reached_owner(space: Workspace, job: Job, stream: Stream) -> bool:
+def _has_reached_owner(workspace: Workspace, job: Job, stream: Stream) -> bool:
     """Return True if the stream has been copied or staged out to a place that the owner named."""
-    sharing = [each for each in space.streams if each.file == stream.file]
-    if any(each.copies and is_delivered(space, each) for each in sharing):
+    sharing = [other for other in workspace.streams if other.file == stream.file]
+    if any(other.copies and is_delivered(workspace, other) for other in sharing):
         return True
-    sources = (each.source for each in results_of(space) if isinstance(each.source, CacheUrl))
-    return job.state is State.DONE and any(space.stream_named(each) in sharing for each in sources)
+    urls = (pair.source for pair in workspace.stage_out if isinstance(pair.source, CacheUrl))
+    return job.state is State.DONE and any(workspace.stream_named(url) in sharing for url in urls)
 
 
-def _remove_named_files(space: Workspace, job: Job, log: JobLog) -> None:
+def _remove_named_files(run: ManagerRun, job: Job) -> None:
     """Carry out `file_clean_up`, once: later its names may belong to other files.
 
     A file that is also named as a result is removed when it has been fetched.
     """
-    description, is_fetched = space.description, job.has_collected_files
-    is_at_end = job.status.files is Files.IN_USE and space.needs_clean_up.exists()
+
+    workspace, description, is_fetched = (
+        run.workspace,
+        run.workspace.description,
+        job.has_collected_files,
+    )
+    is_at_end = job.status.files is Files.IN_USE and workspace.needs_clean_up.exists()
 
     def is_due(path: Path) -> bool:
-        if job.has_run and _holds_results(space, path):
+        if job.has_run and _holds_results(workspace, path):
             return (is_at_end and (is_fetched or job.control.discard)) or job.has_files_to_remove
         return is_at_end
 
-    # A mistyped program must not cost its owner the input.
+    # If the job never ran, only staged copies are removed, so a typing error deletes no input.
     staged = {transfer.destination for transfer in description.stage_in}
     for path in filter(is_due, description.clean_up):
         try:
             if job.has_run or path in staged:
-                space.disk.remove(path)
+                workspace.disk.remove(path)
         except OSError as error:
-            log.write("WARN", f"cannot remove {path}: {cause(error)}")
+            run.log("WARN", f"cannot remove {path}: {cause(error)}")
     for folder in filter(is_due, description.clean_up_folders if job.has_run else ()):
-        with suppress(OSError):  # a link on the way may lead anywhere
-            parent, directory = map(space.disk.real_path, [folder.parent, description.directory])
+        with suppress(OSError):  # A link in the path may lead anywhere.
+            parent, directory = map(
+                workspace.disk.real_path, [folder.parent, description.directory]
+            )
             if parent.is_relative_to(directory):
-                space.disk.remove_tree(folder)
-    space.needs_clean_up.unlink(missing_ok=True)
+                workspace.disk.remove_tree(folder)
+    workspace.needs_clean_up.unlink(missing_ok=True)
 
 
-def _holds_results(space: Workspace, path: Path) -> bool:
+def _holds_results(workspace: Workspace, path: Path) -> bool:
     """Return True if the path is one of the named results, lies in one, or contains one."""
-    named = (each for each in space.description.results.values() if each != space.own_directory)
-    return any(
-        result.is_relative_to(path)
-        or any(
-            step == result or (step.parent == result.parent and matches(step.name, result.name))
-            for step in (path, *path.parents)
-        )
-        for result in named
-    )
+    for result in workspace.description.results.values():
+        siblings = (other for other in (path, *path.parents) if other.parent == result.parent)
+        is_matched = any(matches(other.name, result.name) for other in siblings)
+        overlaps = is_matched or result.is_relative_to(path) or path.is_relative_to(result)
+        if overlaps and result != workspace.own_directory:
+            return True
+    return False
 
 
-def _release_inputs(space: Workspace) -> None:
+def _release_inputs(workspace: Workspace) -> None:
     with suppress(OSError):
-        space.cache.release()
+        workspace.cache.release()

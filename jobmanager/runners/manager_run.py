@@ -1,42 +1,57 @@
-"""One manager's turn at a job: what its steps have in common."""
+"""One manager's work on one job: the state and the helpers that its steps share."""
 
 import math
 import os
+import re
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
 from typing import NoReturn
 
+from adapters.errors import Unavailable
 from gass.meter import ProgressMeter
 from gram.errors import Code, GramError
+from gram.locations import local_path
 from gram.moved import Moved
 from gram.states import State
-from jobmanager.link import Link, Resting
+from gram.usage import Usage
+from jobmanager.link import Link, StartWaiting
 from jobmanager.model.job import Job
 from jobmanager.model.lifecycle import Event
 from jobmanager.model.protocol import Rest
 from jobmanager.model.reports import DIED_AT_BARRIER, Report
-from jobmanager.staging.stage_out import results_of
-from jobmanager.staging.streams import Feeds
-from jobmanager.staging.sync import Sync
+from jobmanager.staging.streams import StreamCopiers
+from jobmanager.staging.sync import FileSync
 from jobmanager.staging.transfers import Transfers
 from jobmanager.tasks.progress import read_progress
-from jobmanager.workspace.barrier import arrivals, has_lost_a_process
+from jobmanager.workspace.barrier import arrived_hosts, has_exited_process
+from jobmanager.workspace.exit_record import ExitRecord
 from jobmanager.workspace.file_watcher import Growth
-from jobmanager.workspace.job_log import JobLog
 from jobmanager.workspace.layout import Workspace
 
 _ARRIVAL_SECONDS = 0.5
-_ROOM_SECONDS = (5.0, 60.0)  # between tries for room to stream: at first, and for an old job
+_RESERVE_SECONDS = (5.0, 60.0)  # the shortest and longest pause between tries to reserve channels
 
 
-class Shift:
-    def __init__(self, link: Link, space: Workspace) -> None:
-        self.link, self.space = link, space
-        self.log = JobLog(space)
-        self.transfers = Transfers(space, lambda: link.proxy)
-        self._lack_of_room = ""
+_DEFAULT_LOG_PATTERN = "gram_$(DATE).log"
+_DEFAULT_LOG_LEVELS = frozenset({"FATAL", "ERROR", "WARN", "INFO"})
+
+
+def is_past(deadline: float | None) -> bool:
+    return deadline is not None and time.time() >= deadline
+
+
+class ManagerRun:
+    """The link, the workspace and the transfers of one manager's work on a job."""
+
+    def __init__(self, link: Link, workspace: Workspace) -> None:
+        self.link, self.workspace = link, workspace
+        self.transfers = Transfers(workspace, lambda: link.proxy)
+        self._destinations = [place for stream in workspace.streams for place in stream.copies]
+        self._channel_refusal = ""
 
     @property
     def job(self) -> Job:
@@ -45,126 +60,154 @@ class Shift:
     @property
     def deadline(self) -> float | None:
         """The time at which a running job reaches its `max_wall_time`, if it has one."""
-        job, limit = self.job, self.space.description.resources.wall_seconds
+        job, limit = self.job, self.workspace.resources.wall_seconds
         if not limit or job.state is not State.ACTIVE or job.status.started_at is None:
             return None
         return job.status.started_at + limit
 
     @cached_property
-    def feeds(self) -> Feeds:
-        return Feeds(self.space, self.transfers)
+    def streams(self) -> StreamCopiers:
+        return StreamCopiers(self.transfers)
 
     @cached_property
-    def sync(self) -> Sync:
-        return Sync(self.space, self.transfers)
+    def sync(self) -> FileSync:
+        return FileSync(self.transfers)
 
     def progress(self) -> dict[str, str]:
-        return read_progress(
-            self.space.disk, self.space.there, self.link.assignment.progress_patterns
-        )
+        patterns = self.link.assignment.progress_patterns
+        return read_progress(self.workspace.disk, self.workspace.there, patterns)
 
     @property
     def has_files_to_send(self) -> bool:
-        return bool(results_of(self.space) or self.space.description.sync_out)
+        return bool(self.workspace.stage_out or self.workspace.description.sync_out)
 
-    @property
-    def on_exit(self) -> tuple[Event, ...]:
-        """With nothing to send, one report can take the job to its end."""
-        has_work = self.has_files_to_send or any(each.copies for each in self.space.streams)
-        return (Event.EXITED,) if has_work else (Event.EXITED, Event.DELIVERED)
+    def report_exit(self, record: ExitRecord, start_marker: Path | None, usage: Usage) -> None:
+        """Report the job's exit. With nothing to send, the same report takes it to its end."""
+        started = [Event.STARTED] if self.job.state is State.PENDING else []
+        delivered = [] if self.has_files_to_send or self._destinations else [Event.DELIVERED]
+        self.report(
+            Report(
+                events=(*started, Event.EXITED, *delivered),
+                exit_code=record.exit_code(),
+                stream_sizes=self.workspace.stream_sizes(),
+                progress=self.progress(),
+                usage=record.usage(start_marker).updated(usage),
+            )
+        )
 
     @cached_property
-    def _growth(self) -> Growth:
-        folders = {stream.file.parent for stream in self.space.streams if stream.copies}
-        is_watchable = self.job.spec.has_barrier and not self.space.is_remote
-        return Growth([*folders, *[self.space.there / "arrived"] * is_watchable])
+    def _watcher(self) -> Growth:
+        folders = {stream.file.parent for stream in self.workspace.streams if stream.copies}
+        if self.job.spec.has_barrier and not self.workspace.is_remote:
+            folders.add(self.workspace.there / "arrived")
+        return Growth(folders)
 
     @property
     def can_stream(self) -> bool:
+        """True if this manager may stay while the job runs, and has work to do meanwhile."""
         may_send = self.link.assignment.may_stay and not self.job.control.is_detached
-        has_work = self.job.is_at_barrier or bool(self.space.description.sync_out)
-        has_copies = any(stream.copies for stream in self.space.streams)
-        has_room = may_send and (has_copies or has_work) and self._is_room_reserved
-        return has_room and (self.feeds.are_live or has_work)
+        has_work = self.job.is_at_barrier or bool(self.workspace.description.sync_out)
+        has_room = may_send and bool(self._destinations or has_work) and self._has_channels
+        return has_room and (self.streams.are_running or has_work)
 
     @cached_property
-    def _is_room_reserved(self) -> bool:
-        """Over SSH we keep a channel, and so does each thread that uses the files there."""
-        files = sum(isinstance(to, Path) for each in self.space.streams for to in each.copies)
-        streams = 1 + files + bool(self.space.description.sync_out)
-        self._lack_of_room = self.space.host.reserve(streams)
-        return not self._lack_of_room
+    def _has_channels(self) -> bool:
+        """Reserve SSH channels: one for the manager, and one for each thread that uses files."""
+        files = sum(isinstance(place, Path) for place in self._destinations)
+        streams = 1 + files + bool(self.workspace.description.sync_out)
+        self._channel_refusal = self.workspace.host.reserve(streams)
+        return not self._channel_refusal
 
-    def streaming(self, ended: list[int], deadline: float | None) -> Iterator[None]:
-        """Send output as it comes, with a turn for the caller each time, until there is news."""
-        revision = self.job.revision  # first, since any report can bring news
+    def stream_output(self, ended: list[int], deadline: float | None) -> Iterator[None]:
+        """Send output as it is written, and yield after each round.
+
+        Stop when the job is updated, a descriptor in `ended` is readable, or the deadline passes.
+        """
+        revision = self.job.revision  # It is read first, since any report can bring an update.
         if self.job.is_batch:
-            self.link.report(Report())  # which takes back what an earlier manager said of a delay
-        self.link.show_life()
+            self.link.report(Report())  # This clears a delay that an earlier manager has reported.
+        self.link.report_alive()
         ends_at = time.monotonic() + (deadline - time.time() if deadline else math.inf)
         while self.can_stream and self.job.revision == revision:
-            self.space.fetch_streams()
-            self.feeds.wake()
-            self.sync.keep_up()
-            self.check_in()
+            self.workspace.fetch_streams()
+            self.streams.wake()
+            self.sync.start()
+            self.report_arrival()
             yield
-            if self.job.revision != revision or (left := ends_at - time.monotonic()) <= 0:
+            seconds_left = ends_at - time.monotonic()
+            if self.job.revision != revision or seconds_left <= 0:
                 return
-            if self._growth.wait(self.link, ended, time.time() + left):
+            if self._watcher.wait(self.link, ended, time.time() + seconds_left):
                 return
 
-    def check_in(self) -> None:
-        """Tell of a subjob's processes, once they are all at its barrier."""
+    def report_arrival(self) -> None:
+        """Report the hosts of a subjob's processes, once they are all at its barrier."""
         if not self.job.is_at_barrier or (self.job.control.world and self.job.status.hosts):
             return
-        if has_lost_a_process(self.space):
-            if not self.space.description.resources.requeue:
+        if has_exited_process(self.workspace):
+            if not self.workspace.resources.requeue:
                 raise GramError(Code.SYSTEM_CANCELLED, DIED_AT_BARRIER)
-        elif not self.job.status.hosts and (hosts := arrivals(self.space)):
+        elif not self.job.status.hosts and (hosts := arrived_hosts(self.workspace)):
             self.report(Report(hosts=hosts))
 
-    def move(self, work: Callable[[ProgressMeter], None]) -> Moved | None:
-        """Do transfers, and keep the job's status up to date with them. Gives the last figures."""
-        meter, told = ProgressMeter(), (Moved(), "")
+    def transfer(self, work: Callable[[ProgressMeter], None]) -> Moved | None:
+        """Run transfers and report their progress. Return the final figures, if there are any."""
+        meter, last_report = ProgressMeter(), Report(moved=Moved())
 
-        def tell() -> None:
-            nonlocal told
-            if (news := (meter.moved, meter.retry_reason)) != told:
-                moved, trouble = told = news
-                self.link.report(Report(moved=moved, transfer_error=trouble))
+        def report_progress() -> None:
+            nonlocal last_report
+            report = Report(moved=meter.moved, transfer_error=meter.retry_reason)
+            if report != last_report:
+                last_report = report
+                self.link.report(report)
 
         try:
-            self.link.attend(lambda: work(meter), tell)
+            self.link.run_cancellable(lambda: work(meter), report_progress)
         except GramError:
-            tell()
+            report_progress()
             raise
         return meter.moved if meter.moved.total_files else None
 
-    def rest(self, until: float | None, watched: int | None = None, delay: str = "") -> NoReturn:
-        """Leave the waiting to the gatekeeper. `delay` tells the owner what is in the way."""
-        if (
-            self.job.is_at_barrier and not self.job.status.hosts
-        ):  # no event will tell of its arrival
-            until = min(until or float("inf"), time.time() + _ARRIVAL_SECONDS)
-        if self._lack_of_room:
-            until = min(until or float("inf"), self._next_try_for_room())
-            if not self.job.is_at_barrier:  # it has neither yet
-                delay = delay or f"its output and synced files must wait: {self._lack_of_room}"
-        rest = Rest(self.job.revision, until, delay)
-        raise Resting(rest, None if watched is None else os.dup(watched))
+    def wait(self, until: float | None, watched: int | None = None, delay: str = "") -> NoReturn:
+        """Return the job to the gatekeeper, which does the waiting. `delay` tells the owner why."""
+        if self.job.is_at_barrier and not self.job.status.hosts:  # No event reports an arrival.
+            until = min(until or math.inf, time.time() + _ARRIVAL_SECONDS)
+        if self._channel_refusal:
+            until = min(until or math.inf, self._next_reservation_time())
+            if not self.job.is_at_barrier:  # At its barrier, a job has neither yet.
+                delay = (
+                    delay or f"the job's output and synced files must wait: {self._channel_refusal}"
+                )
+        descriptor = None if watched is None else os.dup(watched)
+        raise StartWaiting(Rest(self.job.revision, until, delay), descriptor)
 
-    def _next_try_for_room(self) -> float:
-        now, (least, most) = time.time(), _ROOM_SECONDS
+    def _next_reservation_time(self) -> float:
+        now, (shortest, longest) = time.time(), _RESERVE_SECONDS
         age = now - (self.job.status.started_at or now)
-        return now + min(max(age / 10, least), most)
+        return now + min(max(age / 10, shortest), longest)
 
     def report(self, report: Report) -> None:
-        self.log.write("TRACE", report)
+        self.log("TRACE", report)
         self.link.report(report)
         job = self.job
         if report.scheduler_id:
-            self.log.write("DEBUG", f"submitted to {job.spec.service} as {report.scheduler_id}")
+            self.log("DEBUG", f"submitted to {job.spec.service} as {report.scheduler_id}")
         if report.events:
             level = "ERROR" if job.state is State.FAILED else "INFO"
             exit_code = "" if job.status.exit_code is None else f" exit_code={job.status.exit_code}"
-            self.log.write(level, f"{job.state.name}{exit_code} {job.status.reason}".rstrip())
+            self.log(level, f"{job.state.name}{exit_code} {job.status.reason}".rstrip())
+
+    def log(self, level: str, message: object) -> None:
+        """Write to the log that a request can ask for with `log_level` and `log_pattern`."""
+        workspace, pattern = self.workspace, self.workspace.description.log_pattern
+        if level not in (
+            workspace.description.log_levels or (_DEFAULT_LOG_LEVELS if pattern else ())
+        ):
+            return
+        now, home, job = datetime.now(UTC), workspace.home, workspace.job
+        names = {"DATE": f"{now:%Y%m%d}", "HOME": str(home), "LOGNAME": job.spec.account}
+        pattern = pattern or _DEFAULT_LOG_PATTERN
+        name = re.sub(r"\$\((\w+)\)", lambda match: names.get(match[1], match[0]), pattern)
+        line = f"{now:%Y-%m-%dT%H:%M:%SZ} {level} job={job.id} {ascii(str(message))[1:-1]}\n"
+        with suppress(OSError, Unavailable):  # A log that cannot be written does not fail the job.
+            workspace.disk.append(local_path(name, home, home), [line.encode()])

@@ -1,4 +1,4 @@
-"""Making a job's folders, and putting in them what it needs. Each step can be done again."""
+"""The creation of a job's folders and of the files in them. Each step is safe to repeat."""
 
 import os
 from itertools import takewhile
@@ -14,65 +14,69 @@ from jobmanager.workspace.layout import Workspace
 from rsl.printer import pretty
 
 
-def stays_in_folder(space: Workspace) -> bool:
-    """Whether `prepare` is quick, and has no effect anywhere else."""
-    given = space.description
-    makes_folders = given.scratch or given.cache or given.is_fresh or given.creates_directory
-    return not (space.is_remote or given.stages_in or makes_folders or given.save_description)
+def stays_in_folder(workspace: Workspace) -> bool:
+    """True if `prepare` is quick and changes nothing outside the job's folder."""
+    description = workspace.description
+    makes_directory = description.is_fresh or description.creates_directory
+    makes_folders = makes_directory or description.scratch or description.cache
+    writes_files = description.stages_in or description.save_description
+    return not (workspace.is_remote or makes_folders or writes_files)
 
 
-def prepare(space: Workspace, proxy: str, transfers: Transfers, meter: ProgressMeter) -> None:
-    description = space.description
-    furnish_folder(space, proxy)
-    barrier.furnish(space)
-    space.needs_clean_up.touch()
+def prepare(transfers: Transfers, meter: ProgressMeter) -> None:
+    """Make the job's folders, stage its inputs in, and check its files."""
+    workspace, description = transfers.workspace, transfers.workspace.description
+    update_folder(workspace, transfers.proxy())
+    barrier.make_files(workspace)
+    workspace.needs_clean_up.touch()
     if description.save_description:
-        with failing_as(Code.IO, f"cannot save the job's description in {space.home}"):
-            _write_private(
-                space, space.home / f"gram_{space.job_id}.rsl", pretty(space.request) + "\n"
-            )
+        with failing_as(Code.IO, f"cannot save the job's description in {workspace.home}"):
+            path = workspace.home / f"gram_{workspace.job.id}.rsl"
+            _write_private(workspace, path, pretty(workspace.request) + "\n")
     if scratch := description.scratch:
         with failing_as(Code.NO_SCRATCH_DIRECTORY, f"cannot make a folder in {scratch.parent}"):
-            space.disk.make_folder(scratch)
+            workspace.disk.make_folder(scratch)
     if description.is_fresh or description.creates_directory:
         with failing_as(Code.NO_DIRECTORY, f"cannot make the directory {description.directory}"):
-            _make_with_parents(space, description.directory)
-    if space.needs_named_cache:
-        prepare_cache(space)
-    checks.check_directory(space)
+            _make_with_parents(workspace, description.directory)
+    if workspace.needs_named_cache:
+        prepare_cache(workspace)
+    if checks.are_due(workspace):
+        checks.check_directory(workspace)
     if description.stages_in:
         fetch_inputs(transfers, meter)
-    checks.check_staged(space)
+    if checks.are_due(workspace):
+        checks.check_files(workspace)
 
 
-def furnish_folder(space: Workspace, proxy: str) -> None:
-    """Again whenever the job's proxy or destinations have changed."""
-    if space.is_remote:
-        _make_remote_folder(space)
-    for stream in filter(space.is_spooled, space.streams):
+def update_folder(workspace: Workspace, proxy: str) -> None:
+    """Write the files that the script needs. Call it again after a new proxy or destination."""
+    if workspace.is_remote:
+        _make_remote_folder(workspace)
+    for stream in filter(workspace.is_spooled, workspace.streams):
         stream.file.touch()
-    if space.description.is_interactive:
-        space.disk.make_folder(space.there / "input")
+    if workspace.description.is_interactive:
+        workspace.disk.make_folder(workspace.there / "input")
     if proxy:
-        _write_private(space, space.proxy, proxy)
-    if url := space.redirection.remote_io_url or space.description.remote_io_url:
-        _write_private(space, space.remote_io_url, f"{url}\n")
+        _write_private(workspace, workspace.proxy, proxy)
+    if url := workspace.redirection.remote_io_url or workspace.description.remote_io_url:
+        _write_private(workspace, workspace.remote_io_url, f"{url}\n")
 
 
-def _make_remote_folder(space: Workspace) -> None:
-    if not space.disk.entry(space.home):
-        message = f"there is no folder {space.home} on the service's host"
+def _make_remote_folder(workspace: Workspace) -> None:
+    if not workspace.disk.entry(workspace.home):
+        message = f"there is no folder {workspace.home} on the service's host"
         raise GramError(Code.NO_DIRECTORY, f"{message}; ask the site's admin to set its ssh.home")
-    space.has_remote_folder.touch()
-    _make_with_parents(space, space.there.parent)
-    space.disk.make_folder(space.there)
+    workspace.has_remote_folder.touch()
+    _make_with_parents(workspace, workspace.there.parent)
+    workspace.disk.make_folder(workspace.there)
 
 
-def _make_with_parents(space: Workspace, folder: Path) -> None:
-    missing = takewhile(lambda each: not space.disk.entry(each), [folder, *folder.parents])
-    for each in reversed(list(missing)):
-        space.disk.make_folder(each)
+def _make_with_parents(workspace: Workspace, folder: Path) -> None:
+    missing = takewhile(lambda path: not workspace.disk.entry(path), [folder, *folder.parents])
+    for path in reversed(list(missing)):
+        workspace.disk.make_folder(path)
 
 
-def _write_private(space: Workspace, path: Path, text: str) -> None:
-    space.disk.write(path, [os.fsencode(text)], 0o600)
+def _write_private(workspace: Workspace, path: Path, text: str) -> None:
+    workspace.disk.write(path, [os.fsencode(text)], 0o600)

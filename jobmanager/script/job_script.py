@@ -1,6 +1,6 @@
 """The job script, which is the same for every adapter.
 
-It is run by `sh` as the job's account, and outlives every process of ours. Users' text enters
+It is run by `sh` as the job's account, and keeps running if gramway stops. Users' text enters
 it only through `shlex.quote`. Its arguments are the folder for its run-once marker, the job's id
 at its scheduler and, if the scheduler starts each process by itself, that process's rank.
 """
@@ -22,6 +22,8 @@ from jobmanager.workspace.layout import Workspace
 
 _RELAYING = "relaying.pipe"
 
+# The exit code stays below 99. Grid Engine takes 99 and 100 for commands, and several schedulers
+# take higher codes for signals.
 _SCRIPT = """\
 #!/bin/sh
 # Written by gramway for job {job_id}.
@@ -35,7 +37,8 @@ trap '' USR1 USR2 XCPU
 {ignore_signals}
 {run}
 {epilogue}{results}true >"$gramway_folder/exit{part}"
-{stop_heartbeat}{exit}"""
+{stop_heartbeat}exit $((gramway_status < 99 ? gramway_status : 1))
+"""
 
 _CLAIM = """\
 {once}echo "$2" >"$gramway_folder/$1/started" || {{ echo >"$gramway_folder/$1/again"; exit 1; }}
@@ -58,7 +61,7 @@ _RUN = """\
 {ignore_signals}
 {processes}
 ) </dev/null 5<&- {hold_pipes}
-{conclude}
+{find_status}
 {await_relays}"""
 
 # A scheduler that kills a job may signal the program first, and this script a moment later.
@@ -68,7 +71,7 @@ if [ $gramway_status -gt 128 ] && [ $gramway_status -lt 160 ]; then
 fi
 """
 
-# A stream that we send on goes through a pipe. Given the file itself, a program's
+# A stream that the manager copies goes through a pipe. Given the file itself, a program's
 # `echo oops >/dev/stderr` would truncate it. If the disk fills up, the program runs on.
 _RELAY = """\
 {{ command -p cat >>{file} ||
@@ -100,175 +103,179 @@ while read -r gramway_word gramway_rest; do
 done <"$gramway_record"
 """
 
-# Grid Engine takes 99 and 100 for commands, and several schedulers take the higher for signals.
-_EXIT = "exit $((gramway_status < 99 ? gramway_status : 1))\n"
-
 
 @dataclass(frozen=True, kw_only=True)
 class Spread:
-    """How a job's processes are started. By default, side by side where the script runs."""
+    """How a job's processes are started. By default, in parallel on the host where the script runs."""
 
-    launcher: str | None = None  # shell code that runs "$@" once for each
-    is_by_scheduler: bool = False  # it runs the whole script once for each
+    launcher: str | None = None  # shell code that runs "$@" once for each process
+    is_by_scheduler: bool = False  # The scheduler runs the whole script once for each process.
     limits_memory: bool = True
 
 
-def spread_by(space: Workspace, adapters_launcher: str | None = None) -> str | None:
-    """The launcher for a job: the site's, or else that of its adapter."""
-    resources, service = space.description.resources, space.host.service
+def spread_by(workspace: Workspace, adapters_launcher: str | None = None) -> str | None:
+    """Return the launcher for a job: the site's, or else that of its adapter."""
+    resources, service = workspace.resources, workspace.host.service
     is_mpi = resources.job_type is JobType.MPI
-    if text := service.mpi_launcher if is_mpi else resources.processes > 1 and service.launcher:
+    text = service.mpi_launcher if is_mpi else service.launcher
+    if text and (is_mpi or resources.processes > 1):
         return text.strip().replace("{count}", str(resources.count)) + ' "$@"'
     return adapters_launcher
 
 
-def write_script(space: Workspace, spread: Spread) -> None:
-    for name, text in render(space, spread).items():
-        space.disk.write(space.there / name, [os.fsencode(text)], 0o600)
+def write_script(workspace: Workspace, method: Spread) -> None:
+    for name, text in render(workspace, method).items():
+        workspace.disk.write(workspace.there / name, [os.fsencode(text)], 0o600)
 
 
-def make_pipes(space: Workspace) -> None:
-    """For a script on this host, which would otherwise need a process to do so."""
-    if pipes := _pipes(space):
-        for pipe in [*pipes.values(), space.folder / _RELAYING]:
+def make_pipes(workspace: Workspace) -> None:
+    """Make the pipes for a script on this host, which saves it from running `mkfifo`."""
+    if pipes := _pipes(workspace):
+        for pipe in [*pipes.values(), workspace.folder / _RELAYING]:
             with suppress(FileExistsError):
                 os.mkfifo(pipe, 0o600)
 
 
-def gather_output(space: Workspace) -> None:
+def gather_output(workspace: Workspace) -> None:
     """Add the output of processes that were killed before they could add it themselves."""
     with suppress(OSError):
-        names = space.disk.names(space.there)
-        for stream in space.streams:
+        names = workspace.disk.names(workspace.there)
+        for stream in workspace.streams:
             for name in sorted(filter(re.compile(rf"{stream.name}\.[\d.]+").fullmatch, names)):
-                with space.disk.appending(space.as_seen_by_job(stream.file)) as append:
-                    for chunk in space.disk.read(space.there / name):
-                        append(chunk)
-                space.disk.remove(space.there / name)
+                part = workspace.there / name
+                workspace.disk.append(
+                    workspace.as_seen_by_job(stream.file), workspace.disk.read(part)
+                )
+                workspace.disk.remove(part)
 
 
-def render(space: Workspace, spread: Spread) -> dict[str, str]:
-    """The text of each file, by its name."""
-    service, resources = space.host.service, space.description.resources
-    common = {"job_id": space.job_id, "folder": quote(str(space.there))}
-    once = "" if resources.requeue else "set -C\n"
-    if spread.is_by_scheduler:
-        claim = launch.CLAIM_RANK.format(
-            size=resources.processes,
-            once=once,
-            note='"$2"',
-            marker="$gramway_folder/$1/started",
-            again='echo >"$gramway_folder/$1/again"; ',
-        )
-    else:
-        claim = _CLAIM.format(once=once)
-    part = ".$gramway_rank" if spread.is_by_scheduler else ""
-    if resources.requeue:
-        claim += f'\ncommand -p rm -f "$gramway_folder/exit{part}"'
-        claim += barrier.before_requeued_run(space, part[1:] or "*")
-    epilogue = _EPILOGUE.format(code=quote(service.epilogue)) if service.epilogue else ""
-    preparations = service.prologue, space.assignment.setup and f"set -e\n{space.assignment.setup}"
+def render(workspace: Workspace, method: Spread) -> dict[str, str]:
+    """Return the text of each script file, by its name."""
+    service, setup = workspace.host.service, workspace.assignment.setup
+    part = ".$gramway_rank" if method.is_by_scheduler else ""
+    preparations = service.prologue, setup and f"set -e\n{setup}"
     prologues = (_PROLOGUE.format(code=quote(code), part=part) for code in preparations if code)
-    environment = "\n".join([*process.site_exports(space), *prologues])
-    files = {
-        space.script.name: _SCRIPT.format(
-            **common,
-            claim=claim,
-            part=part,
-            record_format=quote(FORMAT),
-            environment=launch.saving(environment) if spread.launcher else environment,
-            start_heartbeat=heartbeat.start(space),
-            stop_heartbeat=heartbeat.stop(space),
-            ignore_signals=IGNORE_SIGNALS,
-            run=(_run_as_task if spread.is_by_scheduler else _run)(space, spread),
-            epilogue=epilogue,
-            results=_results(space),
-            exit=_EXIT,
-        )
-    }
-    if spread.launcher:
-        files[launch.PROCESS_FILE] = launch.process_script(space, spread.limits_memory)
+    environment = "\n".join([*process.exports(process.site_variables(workspace)), *prologues])
+    script = _SCRIPT.format(
+        job_id=workspace.job.id,
+        folder=quote(str(workspace.there)),
+        claim=_claim(workspace, part),
+        part=part,
+        record_format=quote(FORMAT),
+        environment=launch.with_saved_variables(environment) if method.launcher else environment,
+        start_heartbeat=heartbeat.start(workspace),
+        stop_heartbeat=heartbeat.stop(workspace),
+        ignore_signals=IGNORE_SIGNALS,
+        run=(_run_one_process if method.is_by_scheduler else _run_all_processes)(workspace, method),
+        epilogue=_EPILOGUE.format(code=quote(service.epilogue)) if service.epilogue else "",
+        results=_results(workspace),
+    )
+    files = {workspace.script.name: script}
+    if method.launcher:
+        files[launch.PROCESS_FILE] = launch.process_script(workspace, method.limits_memory)
     return files
 
 
-def _pipes(space: Workspace) -> dict[Path, Path]:
-    spooled = filter(space.is_spooled, space.streams)
-    return {each.file: each.file.with_suffix(".pipe") for each in spooled}
-
-
-def _run(space: Workspace, spread: Spread) -> str:
-    pipes = _pipes(space)
-    stdout, stderr = (_there(space, pipes.get(each.file, each.file)) for each in space.streams)
-    outputs = f">>{stdout} 2>>{stderr} 3>&- 4>&-"
-    if spread.launcher:
-        function, processes = "", launch.launch(space, spread.launcher, outputs)
+def _claim(workspace: Workspace, part: str) -> str:
+    """Return the code that takes the run-once marker. With a `part`, each rank has its own."""
+    once = "" if workspace.resources.requeue else "set -C\n"
+    if part:
+        again = 'echo >"$gramway_folder/$1/again"; '
+        claim = launch.claim_rank(workspace, "$gramway_folder/$1/started", '"$2"', once, again)
     else:
-        function = process.function(space, outputs, spread.limits_memory)
+        claim = _CLAIM.format(once=once)
+    if workspace.resources.requeue:
+        claim += f'\ncommand -p rm -f "$gramway_folder/exit{part}"'
+        claim += barrier.before_requeued_run(workspace, part[1:] or "*")
+    return claim
+
+
+def _pipes(workspace: Workspace) -> dict[Path, Path]:
+    spooled = filter(workspace.is_spooled, workspace.streams)
+    return {stream.file: stream.file.with_suffix(".pipe") for stream in spooled}
+
+
+def _run_all_processes(workspace: Workspace, method: Spread) -> str:
+    pipes = _pipes(workspace)
+    targets = (pipes.get(stream.file, stream.file) for stream in workspace.streams)
+    stdout, stderr = (_quoted(workspace, path) for path in targets)
+    outputs = f">>{stdout} 2>>{stderr} 3>&- 4>&-"
+    if method.launcher:
+        function, processes = "", launch.launch_code(workspace, method.launcher, outputs)
+    else:
+        function = process.function(workspace, outputs, method.limits_memory)
         # As a pipeline, because `&` would have them ignore SIGINT and SIGQUIT.
-        ranks = range(space.description.resources.processes)
+        ranks = range(workspace.resources.processes)
         processes = " |\n".join(f"gramway_process {rank}" for rank in ranks)
     return function + _RUN.format(
-        start_relays=_relays(space, pipes),
-        record_signals=process.recording(signals.ALL),
+        start_relays=_relays(workspace, pipes),
+        record_signals=process.signal_traps(signals.ALL),
         ignore_signals=IGNORE_SIGNALS,
         processes=processes,
-        conclude=_conclude(space),
+        find_status=_find_status(workspace),
         hold_pipes=" ".join(
-            f"{n}>{_there(space, pipe)}" for n, pipe in enumerate(pipes.values(), 3)
+            f"{fd}>{_quoted(workspace, pipe)}" for fd, pipe in enumerate(pipes.values(), 3)
         ),
         await_relays=_AWAIT_RELAYS if pipes else "",
     )
 
 
-def _conclude(space: Workspace) -> str:
+def _find_status(workspace: Workspace) -> str:
     """Return the code that finds the job's status once its processes have ended."""
-    return _STATUS + (_AWAIT_SIGNAL if space.assignment.job.is_batch else "") + IGNORE_SIGNALS
+    return _STATUS + (_AWAIT_SIGNAL if workspace.job.is_batch else "") + IGNORE_SIGNALS
 
 
-def _run_as_task(space: Workspace, spread: Spread) -> str:
+def _run_one_process(workspace: Workspace, method: Spread) -> str:
+    """Return the code for a script that the scheduler starts once for each process."""
     parts = {
-        each.file: f'"$gramway_folder/{each.name}.$gramway_rank"'
-        for each in reversed(space.streams)
-        if each.file != Path(os.devnull)
+        stream.file: f'"$gramway_folder/{stream.name}.$gramway_rank"'
+        for stream in reversed(workspace.streams)
+        if stream.file != Path(os.devnull)
     }
-    stdout, stderr = (parts.get(each.file, os.devnull) for each in space.streams)
+    stdout, stderr = (parts.get(stream.file, os.devnull) for stream in workspace.streams)
     redirections = f">>{stdout} 2>>{stderr}"
-    appends = (_APPEND.format(part=part, file=_there(space, file)) for file, part in parts.items())
+    appends = (
+        _APPEND.format(part=part, file=_quoted(workspace, file)) for file, part in parts.items()
+    )
     return (
-        process.function(space, redirections, spread.limits_memory)
-        + f'gramway_process "$gramway_rank"\n{_conclude(space)}\n'
+        process.function(workspace, redirections, method.limits_memory)
+        + f'gramway_process "$gramway_rank"\n{_find_status(workspace)}\n'
         + "".join(appends)
     )
 
 
-def _relays(space: Workspace, pipes: dict[Path, Path]) -> str:
+def _relays(workspace: Workspace, pipes: dict[Path, Path]) -> str:
+    """Return the code that starts a `cat` from each pipe to its file."""
     if not pipes:
         return ""
-    relaying = _there(space, space.folder / _RELAYING)
-    names = " ".join([*(_there(space, pipe) for pipe in pipes.values()), relaying])
+    relaying = _quoted(workspace, workspace.folder / _RELAYING)
+    names = " ".join([*(_quoted(workspace, pipe) for pipe in pipes.values()), relaying])
     relays = (
-        _RELAY.format(file=_there(space, file), pipe=_there(space, pipe), relaying=relaying)
+        _RELAY.format(
+            file=_quoted(workspace, file), pipe=_quoted(workspace, pipe), relaying=relaying
+        )
         for file, pipe in pipes.items()
     )
     make = f"[ -p {relaying} ] || command -p mkfifo -m 600 {names} || exit 1\n"
     return f"{make}{''.join(relays)}exec 5<{relaying}\n"
 
 
-def _results(space: Workspace) -> str:
-    """What the manager must be able to see, on a disk that lags, before it calls the job done."""
-    if not space.assignment.job.is_batch:
+def _results(workspace: Workspace) -> str:
+    """Return code that records what a manager must see on a slow disk before the job is done."""
+    if not workspace.job.is_batch:
         return ""
     lines = [
-        f"echo size {stream.name} $(command -p wc -c <{_there(space, stream.file)})"
-        for stream in filter(space.is_spooled, space.streams)
+        f"echo size {stream.name} $(command -p wc -c <{_quoted(workspace, stream.file)})"
+        for stream in filter(workspace.is_spooled, workspace.streams)
     ]
     lines += [
         f"[ -e {quote(str(source))} ] && echo result {number}"
-        for number, source in enumerate(space.description.outputs)
+        for number, source in enumerate(workspace.description.outputs)
         if isinstance(source, Path)
     ]
     return "{\n" + "\n".join(lines) + '\n} >>"$gramway_record"\n' if lines else ""
 
 
-def _there(space: Workspace, path: Path) -> str:
-    return quote(str(space.as_seen_by_job(path)))
+def _quoted(workspace: Workspace, path: Path) -> str:
+    """Return a path as the job script sees it, quoted for the shell."""
+    return quote(str(workspace.as_seen_by_job(path)))

@@ -1,4 +1,4 @@
-"""The part of the job script that has a launcher start the processes, and the script they run."""
+"""The part of the job script that calls a launcher, and the script that the launcher runs."""
 
 from shlex import quote
 
@@ -10,8 +10,8 @@ from jobmanager.workspace.layout import Workspace
 
 PROCESS_FILE = "process"
 
-# A launcher's word for a rank is only a hint: the marker is what makes each one unique.
-CLAIM_RANK = """\
+# The rank that a launcher gives is only a hint. The marker file makes each rank unique.
+_CLAIM_RANK = """\
 gramway_rank=${{3:-${{PMI_RANK:-${{OMPI_COMM_WORLD_RANK:-${{PMIX_RANK:-${{SLURM_PROCID:-0}}}}}}}}}}
 gramway_next=$((0${{3:+ + {size}}}))
 {once}until echo {note} 2>/dev/null >"{marker}.$gramway_rank"; do
@@ -38,11 +38,11 @@ for gramway_name in $(gramway_names); do eval "gramway_old_$gramway_name=\$$gram
 """
 
 # Each process has a record of its own, because appends from several hosts can be lost on NFS.
-# If a signal cuts a launcher's `wait` short, its processes may still be saving their work.
+# If a signal interrupts a launcher's `wait`, its processes may still be saving their work.
 _LAUNCH = """\
 command -p rm -rf "$gramway_folder/ranks" && command -p mkdir "$gramway_folder/ranks"
 {start_feeding}(
-  {outlive_signals}
+  {signals.SURVIVE_ALL}
   cd -P {directory} || exit
   exec {redirections}
   set -- /bin/sh "$gramway_folder/{process_file}"
@@ -50,7 +50,7 @@ command -p rm -rf "$gramway_folder/ranks" && command -p mkdir "$gramway_folder/r
 {launcher}
   gramway_status=$?
   [ $gramway_status -gt 128 ] && [ "$!" != "$gramway_earlier" ] || exit $gramway_status
-  {wait_for_all}
+  {signals.WAIT_FOR_ALL}
 )
 echo "launcher $?" >>"$gramway_record"
 {stop_feeding}command -p cat "$gramway_folder"/ranks/status.* >>"$gramway_record" 2>/dev/null"""
@@ -68,46 +68,50 @@ gramway_process "$gramway_rank"
 {exit}"""
 
 
-def saving(code: str) -> str:
+def with_saved_variables(code: str) -> str:
     """Add to the code that sets the job's variables, so that it saves them for other hosts."""
     return _SAVE.format(code=code).strip()
 
 
-def launch(space: Workspace, launcher: str, outputs: str) -> str:
-    is_mpi = space.description.resources.job_type is JobType.MPI
-    is_fed, stdin = is_mpi and space.description.is_interactive, process.stdin_of(space)
+def claim_rank(
+    workspace: Workspace, marker: str, note: str, once: str = "set -C\n", again: str = ""
+) -> str:
+    """Return shell code that takes a free rank, by writing `note` to the file `marker.RANK`."""
+    size = workspace.resources.processes
+    return _CLAIM_RANK.format(size=size, marker=marker, note=note, once=once, again=again)
+
+
+def launch_code(workspace: Workspace, launcher: str, outputs: str) -> str:
+    """Return the job script's code that runs the launcher and collects the exit codes."""
+    is_mpi = workspace.resources.job_type is JobType.MPI
+    is_fed, stdin = is_mpi and workspace.description.is_interactive, process.stdin_of(workspace)
     if is_mpi:
         # mpiexec takes settings from the environment, and gives its own stdin to rank 0.
-        launcher = "\n".join([*process.request_exports(space, but="PATH"), launcher])
-        directory = quote(str(space.description.directory))
+        launcher = "\n".join(
+            [*process.exports(workspace.description.environment, "PATH"), launcher]
+        )
+        directory = quote(str(workspace.description.directory))
     else:
         directory, stdin = '"$gramway_folder/ranks"', ""
     return _LAUNCH.format(
-        outlive_signals=signals.SURVIVE_ALL,
-        wait_for_all=signals.WAIT_FOR_ALL,
+        signals=signals,
         directory=directory,
         redirections=f"{stdin} {outputs}".strip(),
         process_file=PROCESS_FILE,
-        start_feeding=live_input.start_feeding(space, "0") if is_fed else "",
+        start_feeding=live_input.start_feeding(workspace, "0") if is_fed else "",
         stop_feeding=live_input.STOP_FEEDING if is_fed else "",
         launcher=launcher,
     )
 
 
-def process_script(space: Workspace, limits_memory: bool) -> str:
-    resources = space.description.resources
-    is_mpi = resources.job_type is JobType.MPI
+def process_script(workspace: Workspace, limits_memory: bool) -> str:
+    """Return the script that a launcher runs once for each process."""
+    is_mpi = workspace.resources.job_type is JobType.MPI
     return _PROCESS.format(
-        job_id=space.job_id,
-        folder=quote(str(space.there)),
-        claim=CLAIM_RANK.format(
-            size=resources.processes,
-            once="set -C\n",
-            note="launched",
-            marker="$gramway_folder/ranks/status",
-            again="",
-        ),
+        job_id=workspace.job.id,
+        folder=quote(str(workspace.there)),
+        claim=claim_rank(workspace, "$gramway_folder/ranks/status", "launched"),
         ignore_signals=process.IGNORE_SIGNALS,
-        function=process.function(space, "", limits_memory, is_launched=True),
-        exit="exit $gramway_status\n" if is_mpi else "",  # so that its launcher ends the rest
+        function=process.function(workspace, "", limits_memory, is_launched=True),
+        exit="exit $gramway_status\n" if is_mpi else "",  # The launcher then stops the others.
     )

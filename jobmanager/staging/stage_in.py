@@ -1,4 +1,4 @@
-"""Fetching a job's program and its input. Each step can be done again."""
+"""The fetching of a job's program and input files. Each step is safe to repeat."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -11,60 +11,60 @@ from gram.checksums import Checksum
 from gram.errors import Code
 from gram.file_attributes import StageIn
 from gram.locations import FILE_SCHEME, Location
-from jobmanager.staging.transfers import Transfers, here
+from jobmanager.staging.transfers import Transfers, gateway_url
 from jobmanager.workspace.checks import unusable_cache
 from jobmanager.workspace.failures import cause, transfer_failure
 from jobmanager.workspace.input_record import record_inputs
 from jobmanager.workspace.layout import Workspace
 
-_UNREACHED_SECONDS = 10.0  # a wrong address is likelier than an outage, and nothing is lost yet
+# This is short, since a server that was never reached probably has a wrong address.
+_UNREACHED_SECONDS = 10.0
 
 
 def fetch_inputs(transfers: Transfers, meter: ProgressMeter) -> None:
-    """Raises `GramError`."""
+    """Fetch the job's executable, stdin and input files. Raises `GramError`."""
     with transfers.copier(meter, unreached_seconds=_UNREACHED_SECONDS) as copier:
-        _Fetch(transfers, copier).run()
+        _InputFetcher(transfers, copier).run()
 
 
-def prepare_cache(space: Workspace) -> None:
+def prepare_cache(workspace: Workspace) -> None:
     """Make the cache's folders. Raises `GramError`."""
     try:
-        space.cache.prepare()
+        workspace.cache.prepare()
     except OSError as error:
-        raise unusable_cache(space, cause(error)) from None
+        raise unusable_cache(workspace, cause(error)) from None
 
 
-class _Fetch:
+class _InputFetcher:
     def __init__(self, transfers: Transfers, copier: Copier) -> None:
-        self._transfers, self._space, self._copier = transfers, transfers.space, copier
+        self._transfers, self._workspace, self._copier = transfers, transfers.workspace, copier
         self._staged: list[Path] = []
 
     def run(self) -> None:
-        space, description = self._space, self._space.description
-        if space.is_fetched(description.executable):
-            prepare_cache(space)
-            self._input("executable", description.executable, description.executable_checksum)
-        if space.is_fetched(description.stdin):
-            prepare_cache(space)
-            self._input("stdin", description.stdin, description.stdin_checksum)
-        self._files(description.stage_in, Batch(self._copier, self._copy))
+        workspace, description = self._workspace, self._workspace.description
+        if workspace.is_fetched(description.executable):
+            self._fetch_input("executable", description.executable, description.executable_checksum)
+        if workspace.is_fetched(description.stdin):
+            self._fetch_input("stdin", description.stdin, description.stdin_checksum)
+        self._fetch_files(description.stage_in, Batch(self._copier, self._copy))
         if description.stage_in_shared:
-            prepare_cache(space)
-            self._files(description.stage_in_shared, Batch(self._copier, self._share))
-        if space.own_directory or description.results:
-            record_inputs(space, self._staged)
-        if space.is_remote:  # it has its own copies
-            space.cache.release()
-        space.cache.trim()
+            prepare_cache(workspace)
+            self._fetch_files(description.stage_in_shared, Batch(self._copier, self._share))
+        if workspace.own_directory or description.results:
+            record_inputs(workspace, self._staged)
+        if workspace.is_remote:  # The job has its own copies.
+            workspace.cache.release()
+        workspace.cache.trim()
 
-    def _input(self, kind: str, source: Location, checksum: Checksum | None) -> None:
-        space, is_program = self._space, kind == "executable"
-        place = space.executable if is_program else space.stdin
+    def _fetch_input(self, kind: str, source: Location, checksum: Checksum | None) -> None:
+        workspace, is_program = self._workspace, kind == "executable"
+        prepare_cache(workspace)
+        path = workspace.executable if is_program else workspace.stdin
         url = self._transfers.url
-        transfer = Transfer(url(source), url(place), checksum, is_program)
+        transfer = Transfer(url(source), url(path), checksum, is_program)
         self._copier.meter.update(transfer.destination, 0, None)
         try:
-            space.disk.make_folder(place.parent)
+            workspace.disk.make_folder(path.parent)
             if is_program:
                 self._through_cache(transfer, kind)
             else:
@@ -73,40 +73,44 @@ class _Fetch:
             code = Code.STAGING_EXECUTABLE if is_program else Code.STAGING_STDIN
             raise transfer_failure(code, kind, transfer, error, f"cannot fetch {source}") from None
 
-    def _files(self, pairs: tuple[StageIn, ...], batch: Batch) -> None:
+    def _fetch_files(self, pairs: tuple[StageIn, ...], batch: Batch) -> None:
         url = self._transfers.url
-        wanted = (
+        transfers = (
             Transfer(
-                url(each.source, is_folder=each.from_folder),
-                url(each.destination, is_folder=each.into_folder),
-                each.checksum,
+                url(pair.source, is_folder=pair.from_folder),
+                url(pair.destination, is_folder=pair.into_folder),
+                pair.checksum,
             )
-            for each in pairs
+            for pair in pairs
         )
-        for failure in batch.run(wanted):
+        for failure in batch.run(transfers):
             raise transfer_failure(Code.STAGING_IN, "filestagein", *failure)
 
     def _copy(self, transfer: Transfer) -> None:
-        is_program = Path(transfer.destination.path) == self._space.executable
+        is_program = Path(transfer.destination.path) == self._workspace.executable
         self._copier.copy(replace(transfer, is_executable=True) if is_program else transfer)
         self._staged.append(Path(transfer.destination.path))
 
     def _share(self, transfer: Transfer) -> None:
         link = Path(transfer.destination.path)
         if content := self._through_cache(transfer, str(link)):
-            self._space.cache.link(link, content)
+            self._workspace.cache.link(link, content)
         self._staged.append(link)
 
     def _through_cache(self, transfer: Transfer, slot: str) -> Path | None:
-        """The cache is this host's, so a job on another gets a copy, and there is no content."""
-        space, copier = self._space, self._copier
-        if space.is_remote and transfer.source.scheme == FILE_SCHEME:
+        """Fetch a file through the cache, and return the path of the cached content.
+
+        The cache is on this host. So a job on another host gets a copy, and the result is None.
+        """
+        workspace, copier = self._workspace, self._copier
+        if workspace.is_remote and transfer.source.scheme == FILE_SCHEME:
             self._copy(transfer)
             return None
-        entry = here(space.cache.entry(slot, transfer.source.name))
+        entry = gateway_url(workspace.cache.entry(slot, transfer.source.name))
         fetch = replace(transfer, destination=entry, inside=None)
-        content = fetch_once(space.cache, copier, fetch, transfer.destination)
-        if not space.is_remote:
+        content = fetch_once(workspace.cache, copier, fetch, transfer.destination)
+        if not workspace.is_remote:
             return content
-        copier.copy(replace(transfer, source=entry, checksum=None))  # as runnable as a link's
+        # The copy is executable if a link to the cache would be.
+        copier.copy(replace(transfer, source=entry, checksum=None))
         return None

@@ -1,4 +1,4 @@
-"""Sending a job's results. What has been sent is not sent again."""
+"""The stage-out of a job's results. A file that has been sent is not sent again."""
 
 from pathlib import Path
 
@@ -7,37 +7,32 @@ from gass.copier import Transfer
 from gass.meter import ProgressMeter
 from gram.file_attributes import StageOut
 from gram.locations import CacheUrl
-from jobmanager.staging.transfers import HERE, Transfers, here
-from jobmanager.workspace.failures import unsent
-from jobmanager.workspace.layout import Workspace
+from jobmanager.staging.transfers import GATEWAY_SCHEME, Transfers, gateway_url
+from jobmanager.workspace.failures import stage_out_failure
 
 
-def results_of(space: Workspace) -> tuple[StageOut, ...]:
-    return *space.description.stage_out, *space.redirection.stage_out, *space.named_streams
-
-
-def send_results(transfers: Transfers, meter: ProgressMeter) -> None:
+def stage_out(transfers: Transfers, meter: ProgressMeter) -> None:
     """Send every file that can be sent, and then raise `GramError` for the first that could not."""
-    if not (pairs := results_of(transfers.space)):
+    if not transfers.workspace.stage_out:
         return
     with transfers.copier(meter) as copier:
 
         def copy(transfer: Transfer) -> None:
-            if transfer.destination.scheme == HERE:
+            if transfer.destination.scheme == GATEWAY_SCHEME:
                 Path(transfer.destination.path).parent.mkdir(0o700, parents=True, exist_ok=True)
             copier.copy(transfer)
 
-        failures = Batch(copier, copy, keeps_going=True).run(
-            _transfer(transfers, each) for each in pairs
-        )
+        planned = (_transfer(transfers, pair) for pair in transfers.workspace.stage_out)
+        failures = Batch(copier, copy, keeps_going=True).run(planned)
     if failures:
-        raise unsent("filestageout", failures)
+        raise stage_out_failure("filestageout", failures)
 
 
 def _transfer(transfers: Transfers, pair: StageOut) -> Transfer:
     source = transfers.url(pair.source, is_folder=pair.from_folder)
-    if isinstance(pair.source, CacheUrl) and (stream := transfers.space.stream_named(pair.source)):
-        source = here(stream.file)
-    return Transfer(
-        source, transfers.url(pair.destination, is_folder=pair.into_folder), pair.checksum
-    )
+    if isinstance(pair.source, CacheUrl) and (
+        stream := transfers.workspace.stream_named(pair.source)
+    ):
+        source = gateway_url(stream.file)
+    destination = transfers.url(pair.destination, is_folder=pair.into_folder)
+    return Transfer(source, destination, pair.checksum)

@@ -1,15 +1,15 @@
-"""Copying stdout and stderr to their destinations while the job runs.
+"""The copying of stdout and stderr to their destinations while the job runs.
 
 The job writes to a file in its folder, so it never waits for a reader and loses nothing if
-one goes away. Each destination has a thread, so that a stalled one holds up no other.
+one goes away. Each destination has a thread, so that a stalled one delays no other.
 """
 
 import hashlib
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import closing, suppress
 from itertools import chain
 from pathlib import Path
 
@@ -19,24 +19,24 @@ from gass.http import CHUNK_BYTES, OFFSET_HEADER, STREAM_HEADER, header, whole_n
 from gass.storage import TransferError
 from gass.web_connection import REDIRECTS, WebConnection
 from gram.locations import Url, is_console, unmasked_text
-from jobmanager.staging.transfers import Transfers, here
+from jobmanager.staging.transfers import Transfers, gateway_url
 from jobmanager.workspace.layout import Stream, Workspace
 
 _RETRY_SECONDS = (0.2, 1, 2, 4, 8, 15, 30, 60, 60, 60, 60)
 _LAST_RETRY_SECONDS = 1.0
-_OVERWRITE = os.O_WRONLY | os.O_CREAT  # in place, so that the file is never empty
+_OVERWRITE = os.O_WRONLY | os.O_CREAT  # The file is overwritten in place, so it is never empty.
 
 
-class _TakesOnlyFiles(Exception):
-    """The server is no GASS server, so it gets the stream when that is whole."""
+class _SendAsFile(Exception):
+    """The destination cannot take a stream, so it gets the complete file at the job's end."""
 
 
-class _Tally:
-    """How much of a stream one destination has had, kept where the next manager finds it."""
+class _SentCount:
+    """How much of a stream one destination has received, in a file for the next manager."""
 
-    def __init__(self, space: Workspace, stream: Stream, destination: Path | Url) -> None:
+    def __init__(self, workspace: Workspace, stream: Stream, destination: Path | Url) -> None:
         digest = hashlib.sha256(os.fsencode(unmasked_text(destination))).hexdigest()[:16]
-        self.path = space.folder / f"sent.{stream.name}.{digest}"
+        self.path = workspace.folder / f"sent.{stream.name}.{digest}"
         self.sent, self.confirmed = 0, False
         with suppress(OSError, ValueError):
             sent, confirmed = map(int, self.path.read_text().split())
@@ -44,83 +44,65 @@ class _Tally:
 
     def record(self, sent: int, *, confirmed: bool = False) -> None:
         self.sent, self.confirmed = sent, confirmed
-        # A full disk must not keep output from its owner.
+        # A full disk must not stop the output from reaching its owner.
         with suppress(OSError), open(os.open(self.path, _OVERWRITE, 0o600), "wb", 0) as file:
             file.write(b"%20d %d\n" % (sent, confirmed))
 
 
-def is_delivered(space: Workspace, stream: Stream) -> bool:
-    return all(_Tally(space, stream, destination).confirmed for destination in stream.copies)
+def is_delivered(workspace: Workspace, stream: Stream) -> bool:
+    return all(
+        _SentCount(workspace, stream, destination).confirmed for destination in stream.copies
+    )
 
 
-class Feed:
-    """One stream on its way to one destination."""
+class StreamCopier:
+    """A thread that copies one stream to one destination."""
 
     def __init__(
-        self,
-        space: Workspace,
-        stream: Stream,
-        to: Path | Url,
-        transfers: Transfers,
-        *,
-        has_ended: bool = False,
+        self, transfers: Transfers, stream: Stream, destination: Path | Url, has_ended: bool = False
     ) -> None:
-        self.stream, self.destination = stream, to
-        self.error: OSError | Unavailable = TimeoutError("it took too long")
-        self._space, self._transfers = space, transfers
-        self._label = f"{space.job_id}/{stream.name}"
-        self._tally = _Tally(space, stream, to)
+        self.stream, self.destination = stream, destination
+        self.error: OSError | Unavailable = TimeoutError("the transfer timed out")
+        self._transfers, self._is_console = transfers, is_console(destination)
+        self._label = f"{transfers.workspace.job.id}/{stream.name}"
+        self._count = _SentCount(transfers.workspace, stream, destination)
+        self._position = 0  # of the next byte to send
         self._size: int | None = None  # known once the job has ended
-        self._grown, self._ended = threading.Event(), threading.Event()
+        self.grown, self._ended = threading.Event(), threading.Event()
         self._lock, self._has_quit = threading.Lock(), False
         if has_ended:
             self.end()
-        self._thread = threading.Thread(target=self._run, daemon=True)
-        self._thread.start()
-
-    @property
-    def is_live(self) -> bool:
-        return self._thread.is_alive()
+        self.thread = threading.Thread(target=self._run, daemon=True)
+        self.thread.start()
 
     @property
     def is_delivered(self) -> bool:
-        return self._tally.confirmed
-
-    def wake(self) -> None:
-        self._grown.set()
+        return self._count.confirmed
 
     def end(self) -> bool:
-        """The job is over: whatever it has left running cannot keep the stream open.
+        """Fix the stream's size, so that a process which the job has left cannot keep it open.
 
-        Returns whether this feed will see to the rest.
+        Return True if this copier will send the rest.
         """
-        self._size = 0
-        with suppress(OSError):
-            self._size = self.stream.file.stat().st_size
+        self._size = self._transfers.workspace.local_disk.size(self.stream.file)
         with self._lock:
             self._ended.set()
-            self._grown.set()
+            self.grown.set()
             return not self._has_quit
-
-    def join(self, seconds: float | None) -> None:
-        self._thread.join(seconds)
 
     def _run(self) -> None:
         try:
-            if (
-                isinstance(self.destination, Url)
-                and self.destination.scheme != "https"
-                and not self._is_console
-            ):
-                raise _TakesOnlyFiles
+            url = self.destination
+            if isinstance(url, Url) and url.scheme != "https" and not self._is_console:
+                raise _SendAsFile
             self._stream()
-        except _TakesOnlyFiles:
-            if not self._quits() and not self._tally.confirmed:
+        except _SendAsFile:
+            if not self._quit_unless_ended() and not self._count.confirmed:
                 self._send_as_file()
         self._has_quit = True
 
-    def _quits(self) -> bool:
-        """Unless the job has just ended, and its manager counts on us."""
+    def _quit_unless_ended(self) -> bool:
+        """Quit and return True, unless the job has ended and its manager waits for this thread."""
         with self._lock:
             self._has_quit = not self._ended.is_set()
             return self._has_quit
@@ -129,92 +111,86 @@ class Feed:
         assert isinstance(self.destination, Url)
         try:
             with self._transfers.copier() as copier:
-                copier.copy(Transfer(here(self.stream.file), self.destination))
-            self._tally.record(self._size or 0, confirmed=True)
+                copier.copy(Transfer(gateway_url(self.stream.file), self.destination))
+            self._count.record(self._size or 0, confirmed=True)
         except OSError as error:
             self.error = error
 
     def _stream(self) -> None:
+        """Copy the stream, with retries. The job's end interrupts a pause between them."""
         pauses = iter(_RETRY_SECONDS)
         while not self._ended.is_set():
-            before = self._tally.sent
-            if self._try():
+            before = self._count.sent
+            if self._try_copy():
                 return
-            if self._tally.sent > before + CHUNK_BYTES and self._is_console:
+            if self._count.sent > before + CHUNK_BYTES and self._is_console:
                 pauses = iter(_RETRY_SECONDS)
-            if (pause := next(pauses, None)) is None and self._quits():
+            pause = next(pauses, None)
+            if pause is None and self._quit_unless_ended():
                 return
             self._ended.wait(pause)
-        if self._try():
+        if self._try_copy():
             return
         if isinstance(self.destination, Url) and not self._is_console:
-            raise _TakesOnlyFiles  # which has the patience of any other result
+            raise _SendAsFile  # It then gets the retries of any other result.
         time.sleep(_LAST_RETRY_SECONDS)
-        self._try()
+        self._try_copy()
 
-    def _try(self) -> bool:
+    def _try_copy(self) -> bool:
         try:
-            if not self._tally.confirmed:
+            if not self._count.confirmed:
                 self._copy()
         except (OSError, Unavailable) as error:
             self.error = error
-        return self._tally.confirmed
-
-    @property
-    def _is_console(self) -> bool:
-        return is_console(self.destination)
+        return self._count.confirmed
 
     def _copy(self) -> None:
-        position = self._resume_at()
-        chunks = self._chunks(position)
-        with ExitStack() as stack:
-            # No connection is made for a console until there is something to show.
-            if (first := next(chunks, b"")) or not self._is_console:
-                write = stack.enter_context(self._open(position))
-                for chunk in filter(None, chain([first], chunks)):
-                    write(chunk)
-                    position += len(chunk)
-                    self._tally.record(position)
-        self._tally.record(position, confirmed=True)
+        self._position = self._resume_position()
+        chunks = self._chunks()
+        # No connection is made to a console until there is something to show.
+        if first := next(chunks, b""):
+            self._send(self._position, chain([first], chunks))
+        elif not self._is_console:
+            self._send(self._position, [])
+        self._count.record(self._position, confirmed=True)
 
-    def _resume_at(self) -> int:
+    def _resume_position(self) -> int:
         if isinstance(self.destination, Path):
-            return self._tally.sent
-        if not self._is_console or not self._tally.sent:
-            return 0  # an upload replaces the whole file
-        shown = self._shown_so_far(self.destination)
-        if shown is None:
-            # Sent is not received: find out at least that someone is still listening.
-            with self._open(self._tally.sent):
-                return self._tally.sent
-        return shown
+            return self._count.sent
+        if not self._is_console or not self._count.sent:
+            return 0  # An upload replaces the whole file.
+        received = self._received_by(self.destination)
+        if received is None:
+            # What was sent may not have arrived. Check at least that the console still listens.
+            self._send(self._count.sent, [])
+        return self._count.sent if received is None else received
 
-    def _shown_so_far(self, console: Url) -> int | None:
-        """Only our own servers can say."""
+    def _received_by(self, console: Url) -> int | None:
+        """Return how many bytes a console has received. Only gramway's own servers report that."""
         with suppress(OSError), closing(WebConnection(self._transfers.access, console)) as server:
             server.start("HEAD", console, {STREAM_HEADER: self._label, "Connection": "close"})
             return whole_number(header(server.finish(), "content-length"))
         return None
 
-    def _chunks(self, position: int) -> Iterator[bytes]:
+    def _chunks(self) -> Iterator[bytes]:
+        """Yield the stream's bytes until its end. A chunk is counted when the next is requested."""
         with self.stream.file.open("rb", buffering=0) as file:
             while True:
-                self._grown.clear()
+                self.grown.clear()
                 size = self._size if self._ended.is_set() else None
-                wanted = CHUNK_BYTES if size is None else min(CHUNK_BYTES, size - position)
-                if wanted > 0 and (chunk := os.pread(file.fileno(), wanted, position)):
-                    position += len(chunk)
+                length = CHUNK_BYTES if size is None else min(CHUNK_BYTES, size - self._position)
+                if length > 0 and (chunk := os.pread(file.fileno(), length, self._position)):
                     yield chunk
+                    self._position += len(chunk)
+                    self._count.record(self._position)
                 elif size is None:
-                    self._grown.wait()
+                    self.grown.wait()
                 else:
                     return
 
-    @contextmanager
-    def _open(self, position: int) -> Iterator[Callable[[bytes], None]]:
+    def _send(self, position: int, chunks: Iterable[bytes]) -> None:
         if isinstance(self.destination, Path):
-            with self._space.disk.appending(self.destination) as append:
-                yield append
+            self._transfers.workspace.disk.append(self.destination, chunks)
             return
         headers = {
             "Connection": "close",
@@ -223,43 +199,44 @@ class Feed:
             OFFSET_HEADER: str(position),
         }
         with closing(WebConnection(self._transfers.access, self.destination)) as server:
-            if self._is_console:  # it may be a pager that someone is reading slowly
+            if self._is_console:  # The console may be a pager that someone reads slowly.
                 server.socket.settimeout(None)
             elif not server.is_own:
-                raise _TakesOnlyFiles
+                raise _SendAsFile
             server.start("PUT", self.destination, headers)
-            yield server.write
+            for chunk in chunks:
+                server.write(chunk)
             if server.finish().status_code in REDIRECTS:
                 raise TransferError("the server redirects; name the final URL")
 
 
-class Feeds:
-    """All of a job's feeds."""
+class StreamCopiers:
+    """The copiers for all destinations of a job's streams."""
 
-    def __init__(self, space: Workspace, transfers: Transfers) -> None:
-        self._space, self._transfers = space, transfers
-        self._feeds = [
-            Feed(space, stream, destination, transfers)
-            for stream in space.streams
+    def __init__(self, transfers: Transfers) -> None:
+        self._transfers = transfers
+        self._copiers = [
+            StreamCopier(transfers, stream, destination)
+            for stream in transfers.workspace.streams
             for destination in stream.copies
         ]
 
     @property
-    def are_live(self) -> bool:
-        return any(feed.is_live for feed in self._feeds)
+    def are_running(self) -> bool:
+        return any(copier.thread.is_alive() for copier in self._copiers)
 
     def wake(self) -> None:
-        for feed in self._feeds:
-            feed.wake()
+        for copier in self._copiers:
+            copier.grown.set()
 
-    def finish(self, seconds: float | None = None) -> list[Feed]:
-        """Send the rest, and return the feeds that could not."""
-        for index, feed in enumerate(self._feeds):
-            if not feed.end() and not feed.is_delivered:  # it has given up, or not begun
-                self._feeds[index] = Feed(
-                    self._space, feed.stream, feed.destination, self._transfers, has_ended=True
+    def finish(self, seconds: float | None = None) -> list[StreamCopier]:
+        """Send the rest of each stream, and return the copiers that have failed."""
+        for index, copier in enumerate(self._copiers):
+            if not copier.end() and not copier.is_delivered:  # It has given up, or has not begun.
+                self._copiers[index] = StreamCopier(
+                    self._transfers, copier.stream, copier.destination, has_ended=True
                 )
         deadline = None if seconds is None else time.monotonic() + seconds
-        for feed in self._feeds:
-            feed.join(None if deadline is None else max(0, deadline - time.monotonic()))
-        return [feed for feed in self._feeds if not feed.is_delivered]
+        for copier in self._copiers:
+            copier.thread.join(None if deadline is None else max(0, deadline - time.monotonic()))
+        return [copier for copier in self._copiers if not copier.is_delivered]

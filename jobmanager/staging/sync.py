@@ -1,4 +1,4 @@
-"""Staging out the files that match `file_sync_out`, each time that one has changed."""
+"""The stage-out of the files that match `file_sync_out`, each time that one has changed."""
 
 import json
 import math
@@ -12,41 +12,42 @@ from adapters.errors import Unavailable
 from gass.copier import Copier, Transfer
 from gram.errors import GramError
 from gram.locations import Url, child_of, file_url, matches, parent_of, unmasked_text
-from jobmanager.staging.transfers import Transfers, here
-from jobmanager.workspace.disk import Entry
-from jobmanager.workspace.failures import unsent
-from jobmanager.workspace.layout import Workspace
+from jobmanager.staging.transfers import Transfers, gateway_url
+from jobmanager.workspace.disk import DiskEntry
+from jobmanager.workspace.failures import stage_out_failure
 
-_SETTLE_SECONDS = 1.0  # a file that has not changed for so long is taken to be whole
+_SETTLE_SECONDS = 1.0  # A file that has not changed for this long counts as complete.
 
 
-class Sync:
-    def __init__(self, space: Workspace, transfers: Transfers) -> None:
-        self._space, self._transfers = space, transfers
-        self._record = space.folder / "synced"
+class FileSync:
+    """A thread that sends the changed files, and the record of the versions that it has sent."""
+
+    def __init__(self, transfers: Transfers) -> None:
+        self._workspace, self._transfers = transfers.workspace, transfers
+        self._record = transfers.workspace.folder / "synced"
         self._sent: dict[str, list[float]] = {}
         with suppress(OSError):
             for line in self._record.read_text().splitlines():
                 with suppress(ValueError, TypeError):
                     self._sent |= json.loads(line)
-        self._folders: set[Url] = set()  # that have been made
+        self._folders: set[Url] = set()  # the destination folders that have been made
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
 
-    def keep_up(self) -> None:
-        if self._thread.ident is None and self._space.description.sync_out:
+    def start(self) -> None:
+        if self._thread.ident is None and self._workspace.description.sync_out:
             self._thread.start()
 
     def stop(self) -> None:
         self._stop.set()
 
     def finish(self, *, killed_at: float | None) -> None:
-        """Send the rest. Raises `GramError`.
+        """Send the remaining changes. Raises `GramError`.
 
-        A file that a kill may have cut short must not replace the last good one.
+        A file that a kill may have left incomplete must not replace the last good one.
         """
         self.stop()
-        if not self._space.description.sync_out:
+        if not self._workspace.description.sync_out:
             return
         if self._thread.ident is not None:
             self._thread.join()
@@ -60,47 +61,49 @@ class Sync:
                 except OSError as error:
                     failures.append((transfer, error))
         if failures:
-            raise unsent("filesyncout", failures)
+            raise stage_out_failure("filesyncout", failures)
 
     def finish_after_kill(self, killed_at: float, seconds: float | None) -> None:
         def finish() -> None:
             with suppress(GramError, Unavailable):
                 self.finish(killed_at=killed_at)
 
-        (worker := threading.Thread(target=finish, daemon=True)).start()
+        worker = threading.Thread(target=finish, daemon=True)
+        worker.start()
         worker.join(seconds)
 
     def _ended_at(self) -> float:
-        """We may hear of it from a scheduler long after."""
-        record = self._space.disk.entry(self._space.there / "exit")
+        """Return when the job ended, or infinity. A scheduler may report the end much later."""
+        record = self._workspace.disk.entry(self._workspace.there / "exit")
         return record.modified if record else math.inf
 
     def _run(self) -> None:
-        before: dict[Transfer, Entry] = {}
+        previous: dict[Transfer, DiskEntry] = {}
         while not self._stop.wait(_SETTLE_SECONDS):
             with suppress(Unavailable), self._transfers.copier(seconds=0) as copier:
-                now = dict(self._changed()) if self._ended_at() == math.inf else {}
-                for transfer in (each for each in now if now[each] == before.get(each)):
-                    with suppress(OSError):  # it is tried again, and reported at the end
-                        self._send(copier, transfer, now[transfer])
-                before = now
+                current = dict(self._changed()) if self._ended_at() == math.inf else {}
+                for transfer in (file for file in current if current[file] == previous.get(file)):
+                    with suppress(OSError):  # It is retried, and reported at the end.
+                        self._send(copier, transfer, current[transfer])
+                previous = current
 
-    def _changed(self) -> Iterator[tuple[Transfer, Entry]]:
-        for wanted in self._space.description.sync_out:
-            pattern, entries = Path(str(wanted.source)), {}
-            folder = self._transfers.url(wanted.destination)
+    def _changed(self) -> Iterator[tuple[Transfer, DiskEntry]]:
+        for pair in self._workspace.description.sync_out:
+            pattern, entries = Path(str(pair.source)), {}
+            folder = self._transfers.url(pair.destination)
             with suppress(OSError):
-                entries = self._space.disk.entries(pattern.parent)
+                entries = self._workspace.disk.entries(pattern.parent)
             for name, entry in sorted(entries.items()):
                 if entry.is_file and matches(name, pattern.name):
                     transfer = Transfer(file_url(pattern.parent / name), child_of(folder, name))
                     if self._sent.get(_key(transfer)) != [entry.size, entry.modified]:
                         yield transfer, entry
 
-    def _send(self, copier: Copier, transfer: Transfer, entry: Entry) -> None:
-        """From a copy that is known to be of one version, however slow the way out."""
-        disk, source = self._space.disk, Path(transfer.source.path)
-        (copy := self._space.folder / "sync.part").unlink(missing_ok=True)
+    def _send(self, copier: Copier, transfer: Transfer, entry: DiskEntry) -> None:
+        """Send a file from a local copy, so that it cannot change during a slow transfer."""
+        disk, source = self._workspace.disk, Path(transfer.source.path)
+        copy = self._workspace.folder / "sync.part"
+        copy.unlink(missing_ok=True)
         try:
             with copy.open("wb") as file:
                 file.writelines(disk.read(source))
@@ -110,7 +113,7 @@ class Sync:
                 copier.make_folder(folder)
                 self._folders.add(folder)
             is_program = bool(entry.mode & stat.S_IXUSR)
-            copier.copy(Transfer(here(copy), transfer.destination, is_executable=is_program))
+            copier.copy(Transfer(gateway_url(copy), transfer.destination, is_executable=is_program))
         finally:
             copy.unlink(missing_ok=True)
         self._sent[_key(transfer)] = [entry.size, entry.modified]

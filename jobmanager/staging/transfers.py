@@ -1,4 +1,4 @@
-"""The means by which one manager moves a job's files."""
+"""The credential, journal and copiers with which one manager transfers a job's files."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -18,31 +18,33 @@ from gsi.credential import Credential
 from gsi.trust import TrustFolder
 from jobmanager.workspace.layout import Workspace
 
-HERE = "gateway"  # the scheme of this host's files, where `file` is the job's own host
-_WEB_PROXIES = proxy_variables()  # the launcher's, which imports this before it forks a manager
+GATEWAY_SCHEME = "gateway"  # the scheme for files on this host; `file` means the job's host
+_WEB_PROXIES = proxy_variables()  # from the launcher, which imports this before it forks
 
 
 class Transfers:
-    def __init__(self, space: Workspace, proxy: Callable[[], str]) -> None:
-        self.space, self._proxy = space, proxy
+    """The source of copiers for one job. `proxy` returns the job's latest proxy."""
+
+    def __init__(self, workspace: Workspace, proxy: Callable[[], str]) -> None:
+        self.workspace, self.proxy = workspace, proxy
 
     @cached_property
     def access(self) -> StorageAccess:
-        assignment = self.space.assignment
+        assignment = self.workspace.assignment
         return StorageAccess(
-            credential=lambda: _credential(self._proxy()),
+            credential=lambda: _credential(self.proxy()),
             identity=assignment.job.spec.identity,
             trust=TrustFolder(Path(assignment.trust_folder), require_crls=assignment.require_crls),
-            writer=self.space.job_id,
+            writer=self.workspace.job.id,
             rules=assignment.staging,
             relay_address=assignment.relay_address,
             web_proxies=_WEB_PROXIES | proxy_variables(assignment.environment),
-            sends_proxy_to_web=self.space.description.stages_with_proxy,
+            sends_proxy_to_web=self.workspace.description.stages_with_proxy,
         )
 
     @cached_property
     def _journal(self) -> TransferJournal:
-        return TransferJournal(self.space.journal)
+        return TransferJournal(self.workspace.journal)
 
     @contextmanager
     def copier(
@@ -52,37 +54,40 @@ class Transfers:
         seconds: float | None = None,
         unreached_seconds: float = float("inf"),
     ) -> Iterator[Copier]:
-        """It tries for `seconds`, by default as long as the site says."""
+        """Yield a copier that retries for `seconds`, by default for the site's `retry_seconds`."""
         rules = self.access.rules
-        patience = RetryPolicy(
+        policy = RetryPolicy(
             seconds=rules.retry_seconds if seconds is None else seconds,
             stall_seconds=rules.stall_seconds,
             unreached_seconds=float("inf") if self._journal else unreached_seconds,
         )
-        own = {FILE_SCHEME: lambda: self.space.disk.storage(), HERE: LocalStorage}
-        with StoragePool(self.access, own) as storages:
-            yield Copier(storages, patience, self._journal, meter or ProgressMeter())
+        local_schemes = {
+            FILE_SCHEME: lambda: self.workspace.disk.storage(),
+            GATEWAY_SCHEME: LocalStorage,
+        }
+        with StoragePool(self.access, local_schemes) as storages:
+            yield Copier(storages, policy, self._journal, meter or ProgressMeter())
 
     def url(self, location: Location, *, is_folder: bool = False) -> Url:
         if isinstance(location, CacheUrl):
-            url = here(self.space.kept_file(location))
+            url = gateway_url(self.workspace.kept_file(location))
             return as_folder(url) if location.name.endswith("/") else url
         url = file_url(location) if isinstance(location, Path) else location
         return as_folder(url) if is_folder else url
 
     def abandon_unfinished(self) -> None:
-        """What a cancel has left of files that were on their way."""
-        if self.space.journal.exists():
+        """Remove the partial files that a cancel has left."""
+        if self.workspace.journal.exists():
             with self.copier(seconds=0) as copier, suppress(Unavailable):
                 for destination in self._journal.unfinished():
                     copier.abandon(destination)
 
 
-def here(path: Path) -> Url:
-    return file_url(path, HERE)
+def gateway_url(path: Path) -> Url:
+    return file_url(path, GATEWAY_SCHEME)
 
 
 @lru_cache(maxsize=1)
 def _credential(pem: str) -> Credential | None:
-    """The same object each time, so that its TLS context is built once."""
+    """Parse a proxy. The result is cached, so that its TLS context is built only once."""
     return Credential.from_pem(pem.encode()) if pem else None

@@ -1,6 +1,5 @@
-"""Listing and clearing an identity's part of its account's cache."""
+"""The task that lists or clears an identity's part of its account's cache."""
 
-import json
 from pathlib import Path
 
 from gass.cache import Cache
@@ -8,18 +7,13 @@ from gram.errors import Code
 from gram.job_json import format_iso_time
 from gram.locations import local_path
 from jobmanager.link import Link
-from jobmanager.model.protocol import Outcome
 from jobmanager.workspace.failures import failing_as
 
 
-def tend_cache(link: Link, *, clears: bool, url: str | None, folder: str | None) -> None:
-    job, megabytes = link.job, link.assignment.staging.cache_megabytes
-    root = (
-        local_path(folder, Path(job.spec.home), Path(job.spec.home))
-        if folder
-        else Path(job.spec.cache)
-    )
-    cache = Cache(root, job.spec.identity, job.id, megabytes)
+def list_or_clear_cache(link: Link, *, clears: bool, url: str | None, folder: str | None) -> None:
+    spec, megabytes = link.job.spec, link.assignment.staging.cache_megabytes
+    root = local_path(folder, Path(spec.home), Path(spec.home)) if folder else Path(spec.cache)
+    cache = Cache(root, spec.identity, link.job.id, megabytes)
     with failing_as(Code.CACHE_UNUSABLE, f"cannot use the cache {root}"):
         removed, items = cache.clear(url) if clears else [], cache.items()
     entries = [
@@ -31,7 +25,4 @@ def tend_cache(link: Link, *, clears: bool, url: str | None, folder: str | None)
         }
         for item in items
     ]
-    answer = {"entries": entries, "limit": megabytes << 20, "removed": len(removed)}
-    link.send(Outcome())
-    link.send_pieces([json.dumps(answer).encode() + b"\n"])
-    link.end_pieces()
+    link.send_json_reply({"entries": entries, "limit": megabytes << 20, "removed": len(removed)})

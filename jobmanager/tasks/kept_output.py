@@ -1,4 +1,4 @@
-"""The space that jobs' stdout and stderr take in their folders, when the disk is nearly full."""
+"""The measuring and trimming of jobs' kept stdout and stderr, when the disk is nearly full."""
 
 import os
 import re
@@ -8,6 +8,7 @@ from pathlib import Path
 
 from jobmanager.link import Link
 from jobmanager.model.protocol import Outcome, Seen
+from jobmanager.workspace.layout import Workspace
 
 STREAMS = ("stdout", "stderr")
 
@@ -20,7 +21,7 @@ def reserve_of(disk_bytes: int, megabytes: int) -> int:
 
 
 def measure(link: Link, *, jobs: list[str]) -> None:
-    """Tell the gatekeeper the sizes of each job's streams. A job is given by its folder."""
+    """Report the sizes of each job's streams. `jobs` lists the jobs' folders."""
     for index, folder in enumerate(map(Path, jobs)):
         with suppress(OSError):
             stdout, stderr = (sum(_files_of(folder, stream).values()) for stream in STREAMS)
@@ -29,18 +30,20 @@ def measure(link: Link, *, jobs: list[str]) -> None:
     link.send(Outcome())
 
 
-def trim(folder: Path, stream: str, reserve_megabytes: int) -> None:
-    """Cut the end off a stream that has flooded the disk, so that the reserve is free again.
+def trim(workspace: Workspace, stream: str) -> None:
+    """Cut the end off a stream that has filled the disk, so that the reserve is free again.
 
     The first half always stays, since the disk may be full for another reason too.
     """
     with suppress(OSError):
-        disk = shutil.disk_usage(folder)
-        lacking = reserve_of(disk.total, reserve_megabytes) * 5 // 4 - disk.free
-        for path, size in sorted(_files_of(folder, stream).items(), key=lambda each: -each[1]):
-            if (cut := min(lacking, size // 2)) > 0:
+        disk, sizes = shutil.disk_usage(workspace.folder), _files_of(workspace.folder, stream)
+        shortfall = (
+            reserve_of(disk.total, workspace.assignment.reserve_megabytes) * 5 // 4 - disk.free
+        )
+        for path, size in sorted(sizes.items(), key=lambda pair: -pair[1]):
+            if (cut := min(shortfall, size // 2)) > 0:
                 os.truncate(path, size - cut)
-                lacking -= cut
+                shortfall -= cut
 
 
 def _files_of(folder: Path, stream: str) -> dict[Path, int]:

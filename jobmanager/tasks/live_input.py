@@ -1,7 +1,7 @@
-"""Input for a job that is running, by way of its folder, which is all that reaches every node.
+"""The stdin of a running job. It goes through the job's folder, which every node can reach.
 
 Each piece is a file `input/NUMBER.KEY`, and an empty one is the end. The job script passes them
-to the program in order, and marks each with `input/.NUMBER.KEY` when it has.
+to the program in order, and marks each with `input/.NUMBER.KEY` afterwards.
 """
 
 import fcntl
@@ -9,6 +9,7 @@ import os
 import time
 from contextlib import suppress
 
+from common.retry import Backoff
 from gram.errors import Code, GramError
 from gram.states import State
 from jobmanager.link import Link
@@ -16,14 +17,14 @@ from jobmanager.model.protocol import Outcome
 from jobmanager.workspace.failures import failing_as
 from jobmanager.workspace.layout import Workspace
 
-_WINDOW = 4  # pieces that may wait, and pieces that are remembered against a repeat
-_PATIENCE_SECONDS = 20.0
-_LOOK_SECONDS = 0.01, 0.2  # at first, and at the slowest; a shared disk gives no event
-_END = "end."  # no key has a dot
+_WINDOW = 4  # how many pieces may wait, and how many are remembered to detect a repeat
+_TIMEOUT_SECONDS = 20.0
+_BACKOFF = Backoff(0.01, 0.2)  # A shared disk causes no inotify event, so the task polls.
+_END = "end."  # No key has a dot.
 
 _FEED = """\
 gramway_feed() {{
-  gramway_idle=0{open_bell}
+  gramway_idle=0{open_pipe}
   while [ -d "$gramway_folder/input" ]; do
     for gramway_piece in "$gramway_folder"/input/[0-9]*; do
       gramway_mark=$gramway_folder/input/.${{gramway_piece##*/}}
@@ -43,8 +44,7 @@ if [ {rank} = 0 ]; then
   gramway_feeder=$!
 fi
 """
-_AWAIT_BELL = "read -r _ <&6"
-_AWAIT_A_WHILE = """\
+_SLEEP = """\
 [ $((gramway_idle += 1)) -lt 200 ] && gramway_pause=0.05 || gramway_pause=0.25
     command -p sleep $gramway_pause"""
 
@@ -52,38 +52,40 @@ SOURCE = '"$gramway_input"'
 STOP_FEEDING = '[ -z "$gramway_feeder" ] || kill -KILL $gramway_feeder 2>/dev/null\n'
 
 
-def start_feeding(space: Workspace, rank: str) -> str:
-    """Shell code after which `SOURCE` is the stdin for the process of that rank."""
-    if space.assignment.job.is_batch:  # a FIFO does not reach across hosts
-        return _FEED.format(rank=rank, open_bell="", wait=_AWAIT_A_WHILE)
-    return _FEED.format(
-        rank=rank, open_bell='; exec 6<>"$gramway_folder/bell.pipe"', wait=_AWAIT_BELL
-    )
+def start_feeding(workspace: Workspace, rank: str) -> str:
+    """Return shell code after which `SOURCE` is the stdin for the process of that rank."""
+    if workspace.job.is_batch:  # A FIFO does not work across hosts.
+        return _FEED.format(rank=rank, open_pipe="", wait=_SLEEP)
+    open_pipe = '; exec 6<>"$gramway_folder/bell.pipe"'
+    return _FEED.format(rank=rank, open_pipe=open_pipe, wait="read -r _ <&6")
 
 
-def take_input(link: Link, space: Workspace, *, key: str, end: bool) -> None:
+def add_input(link: Link, workspace: Workspace, *, key: str, end: bool) -> None:
+    """Receive a piece of stdin, and add it once there is room. A repeated key is ignored."""
     link.send(Outcome())
     data = b"".join(link.pieces())
-    deadline, pause = time.time() + _PATIENCE_SECONDS, _LOOK_SECONDS[0]
+    deadline, tries = time.time() + _TIMEOUT_SECONDS, 0
     with failing_as(Code.IO, "cannot pass on the job's input"):
-        while not _add(link, space, key, data, end):
+        while not _add_piece(link, workspace, key, data, end):
             if time.time() > deadline:
-                raise GramError(Code.STILL_STREAMING, "the job is slow to read; send that again")
-            link.wait([], time.time() + pause)
-            pause = min(2 * pause, _LOOK_SECONDS[1])
+                raise GramError(
+                    Code.STILL_STREAMING, "the job is slow to read; send the input again"
+                )
+            link.wait([], time.time() + _BACKOFF.pause(tries))
+            tries += 1
     with suppress(OSError):
-        os.write(os.open(space.folder / "bell.pipe", os.O_WRONLY | os.O_NONBLOCK), b"\n")
+        os.write(os.open(workspace.folder / "bell.pipe", os.O_WRONLY | os.O_NONBLOCK), b"\n")
     link.send(Outcome())
 
 
-def _add(link: Link, space: Workspace, key: str, data: bytes, end: bool) -> bool:
-    """Returns whether there was room."""
-    job, disk, folder = link.job, space.disk, space.there / "input"
+def _add_piece(link: Link, workspace: Workspace, key: str, data: bytes, end: bool) -> bool:
+    """Write a piece to the job's folder. Return False if there is no room for it yet."""
+    job, disk, folder = link.job, workspace.disk, workspace.there / "input"
     if job.state is State.STAGE_OUT or job.state.is_final:
         raise GramError(Code.BAD_STDIN, "the job's program has ended, and takes no more input")
     if job.state in (State.UNSUBMITTED, State.STAGE_IN):
         return False
-    with (space.folder / "input.lock").open("a") as lock:
+    with (workspace.folder / "input.lock").open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         names = disk.names(folder)
         pieces = sorted(name for name in names if name[0].isdigit())
@@ -99,7 +101,8 @@ def _add(link: Link, space: Workspace, key: str, data: bytes, end: bool) -> bool
             disk.write(folder / f"{number + 1:012}.{key}", [data], 0o600)
         if end and _END not in keys:
             disk.write(folder / f"{number + 2:012}.{_END}", [], 0o600)
-        for name in passed[:-_WINDOW]:  # the piece first, or the script would take it for new
+        # The piece is removed before its mark, or the script would take it for a new one.
+        for name in passed[:-_WINDOW]:
             disk.remove(folder / name)
             disk.remove(folder / f".{name}")
     return True

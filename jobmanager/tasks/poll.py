@@ -1,4 +1,4 @@
-"""A poll: asking a scheduler about all of an account's jobs at once."""
+"""The tasks that query a scheduler: for all of an account's jobs at once, and for its queues."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -6,38 +6,56 @@ from pathlib import Path
 from adapters.base import Adapter, Phase, Sighting
 from adapters.errors import Unavailable
 from adapters.tags import SubmittedJob
-from gram.errors import Code
+from gram.errors import Code, GramError
 from jobmanager.link import Link
-from jobmanager.model.protocol import Outcome, Seen, plain_text
-from jobmanager.workspace.host import Host
+from jobmanager.model.protocol import Described, Outcome, Seen, plain_text
+from jobmanager.workspace.host import JobHost
 
 WAITING_IN = "it is waiting in"  # `gramway adapter check` looks for this text
 
 
-def survey(link: Link, *, jobs: list[tuple[str, str, str, str]]) -> None:
-    """Each job is its scheduler's id, its folder, and the phase and reason that are stored."""
+def poll_scheduler(link: Link, *, jobs: list[tuple[str, str, str, str]]) -> None:
+    """Report the jobs whose phase or reason has changed.
+
+    Each item of `jobs` has a job's scheduler id, its folder, and its stored phase and reason.
+    """
     submitted = [SubmittedJob(job_id, Path(folder)) for job_id, folder, _, _ in jobs]
     try:
-        scheduler = Host(link.assignment).scheduler
-        seen = scheduler.poll(submitted)
+        scheduler = JobHost(link.assignment).scheduler
+        sightings = scheduler.poll(submitted)
     except Unavailable as error:
         link.send(Outcome(Code.NOT_NOW, str(error)))
         return
     for index, (_, _, phase, reason) in enumerate(jobs):
-        sighting = worded(seen[submitted[index]], scheduler.adapter)
-        is_news = (sighting.phase, sighting.reason) != (phase, reason)
-        if is_news and sighting.phase is not Phase.UNCHANGED:
+        sighting = with_readable_reason(sightings[submitted[index]], scheduler.adapter)
+        has_changed = (sighting.phase, sighting.reason) != (phase, reason)
+        if has_changed and sighting.phase is not Phase.UNCHANGED:
             link.send(Seen(index, sighting=sighting))
     link.send(Outcome())
 
 
-def worded(sighting: Sighting, adapter: Adapter) -> Sighting:
-    """With its reason as the job's owner will read it."""
-    what = {
+def describe_service(link: Link) -> None:
+    """Report the service's queues, and the attributes that it supports."""
+    try:
+        scheduler = JobHost(link.assignment).scheduler
+        queues, attributes = scheduler.queues(), scheduler.honoured()
+    except Unavailable as error:
+        raise GramError(Code.NOT_NOW, f"its scheduler cannot be asked: {error}") from None
+    if not link.job.is_batch:  # Fork on this host checks this attribute. Fork by SSH does not.
+        attributes.append("min_memory")
+    if len(queues) == 1:
+        queues = [replace(queues[0], is_default=True)]
+    link.send(Outcome())
+    link.send(Described(tuple(queues), tuple(attributes)))
+
+
+def with_readable_reason(sighting: Sighting, adapter: Adapter) -> Sighting:
+    """Return the sighting with its reason in the words that the job's owner will read."""
+    summary = {
         Phase.PENDING: f"{WAITING_IN} {adapter.title}",
-        Phase.SUSPENDED: f"it is suspended in {adapter.title}",
-        Phase.FAILED: f"{adapter.title} ended it",
-        Phase.STUCK: f"{adapter.title} will not run it any further",
+        Phase.SUSPENDED: f"the job is suspended in {adapter.title}",
+        Phase.FAILED: f"{adapter.title} ended the job",
+        Phase.STUCK: f"{adapter.title} will not run the job any further",
     }.get(sighting.phase)
-    reason = ": ".join(filter(None, [what, sighting.reason])) if what else ""
+    reason = ": ".join(filter(None, [summary, sighting.reason])) if summary else ""
     return replace(sighting, reason=plain_text(reason))

@@ -1,4 +1,4 @@
-"""Reading what a job says of its own progress, at a cost that does not grow with what it writes."""
+"""The progress values that a job writes. Reading them costs the same however much it writes."""
 
 import os
 import re
@@ -11,20 +11,23 @@ from jobmanager.link import Link
 from jobmanager.model.protocol import Outcome, Seen
 from jobmanager.model.reports import MAX_PROGRESS_LENGTH, PROGRESS_NAME, merged_progress
 from jobmanager.workspace.disk import Disk
-from jobmanager.workspace.host import Host
+from jobmanager.workspace.host import JobHost
 from rsl.errors import printable
 
 FILE_NAME = "progress"
 
-_END_BYTES = 64 << 10  # that are read at each end of a file
-_SEARCHED_LENGTH = 400  # of a line, since a search can take the square of that
+_END_BYTES = 64 << 10  # how much is read at each end of a file
+_SEARCHED_LENGTH = 400  # how much of a line is searched; a search can take quadratic time
 _LINE = re.compile(rf"\s*({PROGRESS_NAME})\s*=(.*)")
 
 
-def sweep(link: Link, *, jobs: list[tuple[str, list[str], dict[str, str]]]) -> None:
-    """Each job is its folder, its application's patterns, and the progress that is stored."""
+def poll_progress(link: Link, *, jobs: list[tuple[str, list[str], dict[str, str]]]) -> None:
+    """Report the jobs whose progress has changed.
+
+    Each item of `jobs` has a job's folder, its application's patterns and its stored progress.
+    """
     with suppress(Unavailable):
-        disk = Host(link.assignment).disk
+        disk = JobHost(link.assignment).disk
         for index, (folder, patterns, stored) in enumerate(jobs):
             values = read_progress(disk, Path(folder), patterns)
             if merged_progress(stored, values) != stored:
@@ -33,18 +36,19 @@ def sweep(link: Link, *, jobs: list[tuple[str, list[str], dict[str, str]]]) -> N
 
 
 def read_progress(disk: Disk, folder: Path, patterns: Iterable[str]) -> dict[str, str]:
+    """Return the values that the patterns find in the streams, and those in the progress file."""
     values: dict[str, str] = {}
     for pattern in patterns:
         for stream in ("stderr", "stdout"):
-            ends = (line[-_SEARCHED_LENGTH:] for line in _lines(disk, folder / stream))
-            for found in filter(None, map(re.compile(pattern).search, ends)):
-                values |= {key: text for key, text in found.groupdict().items() if text is not None}
-    for found in filter(None, map(_LINE.fullmatch, _lines(disk, folder / FILE_NAME))):
-        values[found[1]] = found[2]
-    return dict(merged_progress({}, _tidy(values)))
+            line_ends = (line[-_SEARCHED_LENGTH:] for line in _lines(disk, folder / stream))
+            for match in filter(None, map(re.compile(pattern).search, line_ends)):
+                values |= {key: text for key, text in match.groupdict().items() if text is not None}
+    for match in filter(None, map(_LINE.fullmatch, _lines(disk, folder / FILE_NAME))):
+        values[match[1]] = match[2]
+    return dict(merged_progress({}, _sanitized(values)))
 
 
-def _tidy(values: Mapping[str, str]) -> dict[str, str]:
+def _sanitized(values: Mapping[str, str]) -> dict[str, str]:
     return {
         name: printable(text.strip()[:MAX_PROGRESS_LENGTH])[:MAX_PROGRESS_LENGTH]
         for name, text in values.items()
@@ -53,12 +57,13 @@ def _tidy(values: Mapping[str, str]) -> dict[str, str]:
 
 
 def _lines(disk: Disk, path: Path) -> Iterator[str]:
-    """The whole lines near its start and its end. A progress bar ends its lines with CR."""
-    if not (entry := disk.entry(path)) or not entry.is_file:
+    """Yield the whole lines near a file's start and end. A progress bar ends its lines with CR."""
+    entry = disk.entry(path)
+    if not entry or not entry.is_file:
         return
     is_short = entry.size <= 2 * _END_BYTES
     for offset in [0] if is_short else [0, entry.size - _END_BYTES]:
         with suppress(OSError):
-            data = next(disk.read(path, offset), b"")[: 2 * _END_BYTES if is_short else _END_BYTES]
+            data = disk.first_chunk(path, offset)[: 2 * _END_BYTES if is_short else _END_BYTES]
             lines = re.split("[\r\n]", os.fsdecode(data).removeprefix("\ufeff"))
-            yield from lines[bool(offset) : -1]
+            yield from lines[1:-1] if offset else lines[:-1]

@@ -1,13 +1,17 @@
-"""The files of the host where a job runs. A file's own faults are `OSError`s."""
+"""The files of the host where a job runs. An error with a file is an `OSError`.
+
+Transfers use `gass.storage.Storage`, which works on URLs. This interface works on paths, and adds
+what a job's own folder needs: links, permissions, appending and removal.
+"""
 
 import errno
 import os
 import shutil
 import stat
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import BinaryIO, NamedTuple, Protocol
 
 from gass.files import atomic_write
 from gass.http import CHUNK_BYTES
@@ -15,11 +19,13 @@ from gass.local import LocalStorage
 from gass.storage import Storage
 
 
-class Entry(NamedTuple):
+class DiskEntry(NamedTuple):
+    """The status of a file or folder."""
+
     mode: int
     size: int
     modified: float
-    changed: float = 0  # no program can set this time; SFTP does not give it
+    changed: float = 0  # No program can set this time. SFTP does not report it.
 
     @property
     def is_folder(self) -> bool:
@@ -29,83 +35,95 @@ class Entry(NamedTuple):
     def is_file(self) -> bool:
         return stat.S_ISREG(self.mode)
 
-
-class Reader(Protocol):
-    def read(self, size: int, /) -> bytes: ...
-    def seek(self, offset: int, whence: int = 0, /) -> object: ...
-    def tell(self) -> int: ...
-    def close(self) -> None: ...
+    @property
+    def is_link(self) -> bool:
+        return stat.S_ISLNK(self.mode)
 
 
 class Disk(Protocol):
-    """On another host, any method can also raise `Unavailable`."""
+    """The file operations on one host. Over SSH, any method can also raise `Unavailable`."""
 
-    def entry(self, path: Path) -> Entry | None:
-        """What the path leads to, or None if we can find nothing there."""
+    def entry(self, path: Path) -> DiskEntry | None:
+        """Return the status of what a path leads to, or None if nothing is found."""
 
-    def may(self, path: Path, access: int) -> bool:
-        """As `os.access`. In doubt it says yes."""
+    def can_access(self, path: Path, access: int) -> bool:
+        """Test access as `os.access` does. In doubt, return True."""
 
     def names(self, folder: Path) -> list[str]: ...
 
-    def entries(self, folder: Path) -> dict[str, Entry]:
-        """Links are not followed."""
+    def entries(self, folder: Path) -> dict[str, DiskEntry]:
+        """Return the status of each name in a folder, without following links."""
 
     def real_path(self, path: Path) -> Path:
-        """With no link in it. The file need not exist."""
+        """Return the path with its links resolved. The file need not exist."""
 
     def read(self, path: Path, offset: int = 0) -> Iterator[bytes]: ...
 
-    def reader(self, path: Path) -> Reader:
-        """It goes on working though the file is removed."""
+    def reader(self, path: Path) -> BinaryIO:
+        """Open a file for reading. It stays readable if it is removed."""
 
     def storage(self) -> Storage:
-        """For staging."""
+        """Return this disk as a storage for transfers."""
 
     def write(self, path: Path, chunks: Iterable[bytes], mode: int | None = None) -> None:
-        """It appears under its name only when whole. With no `mode`, it keeps that of the old."""
+        """Write a file atomically. Without `mode`, it keeps the mode of the file it replaces."""
 
-    def appending(self, path: Path) -> AbstractContextManager[Callable[[bytes], None]]: ...
+    def append(self, path: Path, chunks: Iterable[bytes]) -> None:
+        """Add chunks to a file. Each is written before the next is taken."""
 
     def make_folder(self, path: Path) -> None:
-        """One that is ours alone. It may be there already."""
+        """Make a folder that only the account can use, unless it exists."""
 
     def set_modified(self, path: Path, time: float) -> None: ...
 
     def remove(self, path: Path) -> None:
-        """It may be gone already."""
+        """Remove a file, if it exists."""
 
     def remove_if_empty(self, folder: Path) -> bool:
-        """In one step. Returns whether the folder is gone."""
+        """Remove a folder atomically if it is empty. Return True if it is gone."""
 
     def remove_tree(self, top: Path) -> None:
-        """As far as we can."""
+        """Remove as much as possible of a folder and its contents."""
+
+    def size(self, path: Path) -> int:
+        return entry.size if (entry := self.entry(path)) else 0
+
+    def first_chunk(self, path: Path, offset: int = 0) -> bytes:
+        return next(self.read(path, offset), b"")
+
+    def names_if_any(self, folder: Path) -> list[str]:
+        """Return the names in a folder, or none if it cannot be listed."""
+        with suppress(OSError):
+            return self.names(folder)
+        return []
 
 
-class LocalDisk:
+def _entry(status: os.stat_result) -> DiskEntry:
+    return DiskEntry(status.st_mode, status.st_size, status.st_mtime, status.st_ctime)
+
+
+class LocalDisk(Disk):
+    """The files of this host. `writer` goes into the names of partial files."""
+
     def __init__(self, writer: object) -> None:
         self._writer = writer
 
-    def entry(self, path: Path) -> Entry | None:
+    def entry(self, path: Path) -> DiskEntry | None:
         with suppress(OSError, ValueError):
-            status = path.stat()
-            return Entry(status.st_mode, status.st_size, status.st_mtime, status.st_ctime)
+            return _entry(path.stat())
         return None
 
-    def may(self, path: Path, access: int) -> bool:
+    def can_access(self, path: Path, access: int) -> bool:
         return os.access(path, access)
 
     def names(self, folder: Path) -> list[str]:
         return os.listdir(folder)
 
-    def entries(self, folder: Path) -> dict[str, Entry]:
+    def entries(self, folder: Path) -> dict[str, DiskEntry]:
         entries = {}
         for name in self.names(folder):
             with suppress(FileNotFoundError):
-                status = (folder / name).lstat()
-                entries[name] = Entry(
-                    status.st_mode, status.st_size, status.st_mtime, status.st_ctime
-                )
+                entries[name] = _entry((folder / name).lstat())
         return entries
 
     def real_path(self, path: Path) -> Path:
@@ -118,7 +136,7 @@ class LocalDisk:
             while chunk := file.read(CHUNK_BYTES):
                 yield chunk
 
-    def reader(self, path: Path) -> Reader:
+    def reader(self, path: Path) -> BinaryIO:
         return path.open("rb", buffering=0)
 
     def storage(self) -> Storage:
@@ -128,15 +146,11 @@ class LocalDisk:
         with atomic_write(path, self._writer, mode) as file:
             file.writelines(chunks)
 
-    @contextmanager
-    def appending(self, path: Path) -> Iterator[Callable[[bytes], None]]:
+    def append(self, path: Path, chunks: Iterable[bytes]) -> None:
         with path.open("ab") as file:
-
-            def append(chunk: bytes) -> None:
+            for chunk in chunks:
                 file.write(chunk)
                 file.flush()
-
-            yield append
 
     def make_folder(self, path: Path) -> None:
         with suppress(FileExistsError):
@@ -165,7 +179,7 @@ class LocalDisk:
             if top.is_symlink() or top.lstat().st_uid != os.getuid():
                 return
             shutil.rmtree(top, ignore_errors=True)
-            if top.exists():  # the job has made some folders read-only
+            if top.exists():  # The job has made some folders read-only.
                 top.chmod(stat.S_IRWXU)
                 for parent, folders, _ in os.walk(top):
                     for folder in (Path(parent, name) for name in folders):

@@ -1,19 +1,19 @@
-"""What the job script leaves when all of its processes have ended. It has these lines:
+"""The record that the job script leaves when all of its processes have ended. It has these lines:
 
     exit record 1
     status RANK CODE    then the two lines of `times`
     cpu limit SECONDS   the limit that the script inherited, if a process died of a signal
     launcher CODE       if there was one; `launched` comes from each process that it started
     unprepared          the site's prologue failed
-    untidy              and its epilogue
+    untidy              the site's epilogue failed
     unstarted           a program could not be started
     unwritten           output was lost
     signalled           the script itself got SIGTERM
-    warned SIGNAL       or another signal that schedulers send, which a program may outlive
+    warned SIGNAL       it got another signal that schedulers send, which a program may outlive
     size STREAM BYTES   this and the next are for a disk that lags
     result NUMBER       that file to be staged out or fetched exists
 
-The file is `record`, and is whole once an empty `exit` stands beside it. Each process that a
+The file is `record`, and is complete once an empty file `exit` is beside it. Each process that a
 scheduler started by itself has its own pair, with `.RANK` after the names.
 """
 
@@ -39,7 +39,7 @@ log = logging.getLogger(__name__)
 
 FORMAT = "exit record 1"
 
-_MAX_BYTES = 64 << 20  # the job can write anything here
+_MAX_BYTES = 64 << 20  # The job can write anything to the record.
 _SIGNALLED = 128
 # The share of its CPU limit that a process must have used, for each status to mean that limit.
 # On a busy host, `times` shows less than the kernel has counted. SIGKILL has other causes too.
@@ -47,25 +47,26 @@ _LEAST_USE = {_SIGNALLED + signal.SIGXCPU: 0.5, _SIGNALLED + signal.SIGKILL: 0.9
 
 
 class ExitRecord:
-    def __init__(self, space: Workspace, parts: list[str]) -> None:
-        self._space, self._last_exit = space, space.there / f"exit{parts[-1]}"
-        self._resources = space.description.resources
-        self._text = "".join(_text(space, space.there / f"record{part}") for part in parts)
-        self._statuses = dict(
-            sorted((rank, min(code, 255)) for rank, code in self._pairs("status"))
-        )
+    """A parsed exit record. `parts` has the suffixes of its files."""
+
+    def __init__(self, workspace: Workspace, parts: list[str]) -> None:
+        self._workspace, self._last_exit = workspace, workspace.there / f"exit{parts[-1]}"
+        self._resources = workspace.resources
+        self._text = "".join(_text(workspace, workspace.there / f"record{part}") for part in parts)
+        statuses = re.findall(r"^status (\d{1,9}) (\d{1,3})$", self._text, re.MULTILINE)
+        self._statuses = dict(sorted((int(rank), min(int(code), 255)) for rank, code in statuses))
+        self._codes = [*self._statuses.values(), *self._numbers("launcher")]
 
     @classmethod
-    def find(cls, space: Workspace) -> Self | None:
-        """A listing makes NFS forget that it has found no such file before."""
-        names: set[str] = set()
-        with suppress(OSError):
-            names = set(space.disk.names(space.there))
-        ranks = range(space.description.resources.processes)
+    def find(cls, workspace: Workspace) -> Self | None:
+        """Return the job's record, or None if it is not complete."""
+        # A listing makes NFS drop its cached "no such file".
+        names = set(workspace.disk.names_if_any(workspace.there))
+        ranks = range(workspace.resources.processes)
         parts = [""] if "exit" in names else [f".{rank}" for rank in ranks]
         if not names.issuperset(f"exit{part}" for part in parts):
             return None
-        record = cls(space, parts)
+        record = cls(workspace, parts)
         return record if record._text.startswith(f"{FORMAT}\n") else None
 
     def received(self, name: str) -> bool:
@@ -83,71 +84,71 @@ class ExitRecord:
         return self.received("TERM") or (has_died and any(map(self.received, signals.ALL.split())))
 
     @property
-    def is_plain(self) -> bool:
-        """Whether nothing in it suggests a kill."""
+    def is_normal_exit(self) -> bool:
+        """True if nothing in the record suggests that the job was killed."""
         return not self.was_signalled and max(self._codes, default=0) < _SIGNALLED
 
-    @property
-    def _codes(self) -> list[int]:
-        return [*self._statuses.values(), *self._numbers("launcher")]
-
     def are_results_visible(self) -> bool:
-        space, disk = self._space, self._space.disk
-        for stream in space.streams:
+        """True if this host can see all the output and result files that the script saw."""
+        workspace, disk = self._workspace, self._workspace.disk
+        for stream in workspace.streams:
             if size := max(self._numbers(f"size {stream.name}"), default=0):
-                with suppress(OSError):  # an open makes NFS ask the server
-                    next(disk.read(space.as_seen_by_job(stream.file), size), None)
-                if space.size_there(stream) < size:
+                with suppress(OSError):  # Opening a file makes NFS ask its server.
+                    disk.first_chunk(workspace.as_seen_by_job(stream.file), size)
+                if workspace.written_size(stream) < size:
                     return False
-        results = dict(enumerate(space.description.outputs))
+        results = dict(enumerate(workspace.description.outputs))
         sources = (results.get(number) for number in self._numbers("result"))
         return all(disk.entry(source) for source in sources if isinstance(source, Path))
 
     def usage(self, start_marker: Path | None) -> Usage:
-        disk = self._space.disk
+        disk = self._workspace.disk
         start, end = start_marker and disk.entry(start_marker), disk.entry(self._last_exit)
         wall = max(0, end.modified - start.modified) if start and end else None
         return Usage(wall_seconds=wall, cpu_seconds=sum(self._cpu_seconds()))
 
     def exit_code(self) -> int:
-        """That of the lowest rank that failed, or of the MPI launcher. Raises `GramError`."""
-        space, said = self._space, last_words(self._space)
+        """Return the exit code of the lowest rank that failed, or of the MPI launcher.
+
+        Raise `GramError` if the record shows that the job has failed.
+        """
+        workspace, detail = self._workspace, last_script_error(self._workspace)
         if self._has("untidy"):
-            log.warning("job %d: the epilogue failed%s", space.job_id, said)
+            log.warning("job %d: the epilogue failed%s", workspace.job.id, detail)
         if self._has("unprepared"):
-            message = f"the site's prologue failed{said}; tell its admin"
+            message = f"the site's prologue failed{detail}; tell its admin"
             raise GramError(Code.COULD_NOT_RUN, message)
         if self._has("unstarted"):
-            said = said or "; its stderr says why"
-            raise GramError(Code.COULD_NOT_RUN, f"{space.executable} could not be started{said}")
+            detail = detail or "; its stderr says why"
+            raise GramError(
+                Code.COULD_NOT_RUN, f"{workspace.executable} could not be started{detail}"
+            )
         launcher = self._numbers("launcher")[:1]
         is_mpi = self._resources.job_type is JobType.MPI and bool(launcher)
-        if not (self._has("launched") if is_mpi else self._is_whole):
-            raise self._launch_failure(*launcher) if launcher else unknown_outcome(space)
+        if not (
+            self._has("launched") if is_mpi else len(self._statuses) == self._resources.processes
+        ):
+            raise self._launch_failure(*launcher) if launcher else unknown_outcome(workspace)
         if self._has("unwritten"):
-            message = f"some of its output was lost{said}; tell the site's admin"
+            message = f"some of the job's output was lost{detail}; tell the site's admin"
             raise GramError(Code.OPENING_STDOUT, message)
         if self._hit_cpu_limit():
             raise GramError(Code.SYSTEM_CANCELLED, OVER_CPU_TIME)
         return min(launcher[0], 255) if is_mpi else next(filter(None, self._statuses.values()), 0)
 
-    @property
-    def _is_whole(self) -> bool:
-        return len(self._statuses) == self._resources.processes
-
     def _launch_failure(self, code: int) -> GramError:
         if code == 127:
             setting = "mpi_launcher" if self._resources.job_type is JobType.MPI else "launcher"
-            message = f"its launcher was not found; ask the site's admin to set {setting}"
+            message = f"the job's launcher was not found; ask the site's admin to set {setting}"
         else:
             message = (
-                f"its launcher exited with {code} when {len(self._statuses)} of "
+                f"the job's launcher exited with {code} when {len(self._statuses)} of "
                 f"{self._resources.processes} processes had ended; its stderr says why"
             )
         return GramError(Code.COULD_NOT_RUN, message)
 
     def _hit_cpu_limit(self) -> bool:
-        """The limit is the job's own, or one that its queue has set."""
+        """True if a process reached the job's own CPU limit, or one that its queue has set."""
         limits = filter(None, [self._resources.cpu_seconds, *self._numbers("cpu limit")])
         if not (limit := min(limits, default=None)):
             return False
@@ -155,26 +156,23 @@ class ExitRecord:
         return any(used >= _LEAST_USE.get(code, math.inf) for code in self._statuses.values())
 
     def _cpu_seconds(self) -> list[float]:
-        """For each line that `times` has printed."""
+        """Return the CPU time in each line that `times` has printed."""
         time = r"(\d{1,9})m(\d{1,3})[.,]?(\d{0,9})s"
         return [
             sum(int(m) * 60 + float(f"{s}.{part}") for m, s, part in re.findall(time, line[0]))
             for line in re.finditer(f"^{time} {time}$", self._text, re.MULTILINE)
         ]
 
-    def _has(self, word: str) -> bool:
-        return f"\n{word}\n" in self._text
+    def _has(self, line: str) -> bool:
+        return f"\n{line}\n" in self._text
 
-    def _numbers(self, words: str) -> list[int]:
-        return list(map(int, re.findall(rf"^{words} (\d{{1,18}})$", self._text, re.MULTILINE)))
-
-    def _pairs(self, word: str) -> list[tuple[int, int]]:
-        found = re.findall(rf"^{word} (\d{{1,9}}) (\d{{1,3}})$", self._text, re.MULTILINE)
-        return [(int(first), int(second)) for first, second in found]
+    def _numbers(self, prefix: str) -> list[int]:
+        return list(map(int, re.findall(rf"^{prefix} (\d{{1,18}})$", self._text, re.MULTILINE)))
 
 
-def unknown_outcome(space: Workspace) -> GramError:
-    if space.assignment.job.status.is_restored:
+def unknown_outcome(workspace: Workspace) -> GramError:
+    """Return the error for a job that has left no exit record."""
+    if workspace.job.status.is_restored:
         return GramError(
             Code.MAYBE_SUBMITTED,
             "the site was restored from a backup, and the job may have run since that was made; "
@@ -182,22 +180,23 @@ def unknown_outcome(space: Workspace) -> GramError:
         )
     return GramError(
         Code.SYSTEM_CANCELLED,
-        f"its job script ended without recording an exit status, so {OUTCOME_UNKNOWN}; "
-        f"it was {KILLED}, the host restarted, or the disk is full{last_words(space)}",
+        f"the job script ended without recording an exit status, so {OUTCOME_UNKNOWN}; "
+        f"it was {KILLED}, the host restarted, or the disk is full{last_script_error(workspace)}",
     )
 
 
-def last_words(space: Workspace) -> str:
-    """The script's own, in parentheses, if it had any."""
-    size = entry.size if (entry := space.disk.entry(space.script_log)) else 0
-    lines = _text(space, space.script_log, max(0, size - 1000)).splitlines() if size else []
-    return f" ({lines[-1].removeprefix(f'{space.script}: ')})" if lines else ""
+def last_script_error(workspace: Workspace) -> str:
+    """Return the last line of the job script's log in parentheses, or "" if there is none."""
+    size = workspace.disk.size(workspace.script_log)
+    lines = _text(workspace, workspace.script_log, max(0, size - 1000)).splitlines() if size else []
+    return f" ({lines[-1].removeprefix(f'{workspace.script}: ')})" if lines else ""
 
 
-def _text(space: Workspace, path: Path, offset: int = 0) -> str:
+def _text(workspace: Workspace, path: Path, offset: int = 0) -> str:
     data = bytearray()
     with suppress(OSError):
-        for chunk in space.disk.read(path, offset):
-            if len(data := data + chunk) > _MAX_BYTES:
+        for chunk in workspace.disk.read(path, offset):
+            data += chunk
+            if len(data) > _MAX_BYTES:
                 break
     return os.fsdecode(bytes(data))

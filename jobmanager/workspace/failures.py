@@ -1,4 +1,4 @@
-"""From a file's fault to a job's."""
+"""The conversion of an error with a file into the failure of a job."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -10,8 +10,8 @@ from gram.errors import Code, FailedTransfer, GramError
 from gram.locations import CACHE_SCHEME
 from gram.messages import MAX_DETAIL
 
-_NAMED = re.compile("^/.*/v1/named/[0-9a-f]{16}/")
-_NAME_LENGTH = 300  # so that two of them leave room for the cause
+_NAMED_CACHE_FILE = re.compile("^/.*/v1/named/[0-9a-f]{16}/")
+_NAME_LENGTH = 300  # Two names of this length leave room for the cause.
 
 
 def cause(error: OSError) -> str:
@@ -19,30 +19,28 @@ def cause(error: OSError) -> str:
 
 
 @contextmanager
-def failing_as(code: Code, what: str) -> Iterator[None]:
+def failing_as(code: Code, action: str) -> Iterator[None]:
+    """Turn an `OSError` into a `GramError` that has this code and starts with `action`."""
     try:
         yield
     except OSError as error:
-        raise GramError(code, f"{what}: {cause(error)}") from None
+        raise GramError(code, f"{action}: {cause(error)}") from None
 
 
-def unsent(kind: str, failures: Sequence[tuple[Transfer, OSError]]) -> GramError:
-    others = f" (and {len(failures) - 1} more)" * (len(failures) > 1)
-    ways = "gramway fetch" + " or gramway retry" * (not is_relayed(failures[0][0].destination))
-    ending = f"{others}; the files stay at the site, for {ways}"
-    return transfer_failure(Code.STAGING_OUT, kind, *failures[0], ending=ending)
+def stage_out_failure(kind: str, failures: Sequence[tuple[Transfer, OSError]]) -> GramError:
+    """Return the error for results that were not sent. It describes the first of them."""
+    others = f" (and {len(failures) - 1} more)" if len(failures) > 1 else ""
+    hint = "gramway fetch" + ("" if is_relayed(failures[0][0].destination) else " or gramway retry")
+    suffix = f"{others}; the files stay at the site, for {hint}"
+    return transfer_failure(Code.STAGING_OUT, kind, *failures[0], suffix=suffix)
 
 
 def transfer_failure(
-    code: Code, kind: str, transfer: Transfer, error: OSError, what: str = "", ending: str = ""
+    code: Code, kind: str, transfer: Transfer, error: OSError, action: str = "", suffix: str = ""
 ) -> GramError:
-    ends = [
-        _NAMED.sub(f"{CACHE_SCHEME}://", str(end))
-        for end in (transfer.source, transfer.destination)
-    ]
-    source, destination = (
-        end if len(end) < _NAME_LENGTH else f"...{end[-_NAME_LENGTH:]}" for end in ends
-    )
-    what = what or f"cannot copy {source} to {destination}"
-    detail = FailedTransfer(kind, *(end[:MAX_DETAIL] for end in ends))
-    return GramError(code, f"{what}: {cause(error)}{ending}", detail=detail)
+    ends = transfer.source, transfer.destination
+    urls = [_NAMED_CACHE_FILE.sub(f"{CACHE_SCHEME}://", str(url)) for url in ends]
+    names = [url if len(url) < _NAME_LENGTH else f"...{url[-_NAME_LENGTH:]}" for url in urls]
+    action = action or f"cannot copy {names[0]} to {names[1]}"
+    detail = FailedTransfer(kind, *(url[:MAX_DETAIL] for url in urls))
+    return GramError(code, f"{action}: {cause(error)}{suffix}", detail=detail)

@@ -1,4 +1,4 @@
-"""Waiting for files to grow."""
+"""A way to wait until files grow."""
 
 import time
 from collections.abc import Iterable
@@ -11,13 +11,16 @@ import inotify_simple  # noqa: F401 - the launcher loads it once, for all the ma
 from common.linux import FolderWatch
 from jobmanager.link import Link
 
-_NETWORK_DISK_SECONDS = 1.0  # inotify misses what other hosts write
-_NO_INOTIFY_SECONDS = 0.05  # an account has only so many instances
-_BATCH_SECONDS = 0.005  # a chatty job would otherwise wake us for each write
+_NETWORK_DISK_SECONDS = 1.0  # inotify misses what other hosts write.
+_NO_INOTIFY_SECONDS = 0.05  # An account has a limited number of inotify instances.
+_BATCH_SECONDS = 0.005  # Otherwise each small write would wake the manager.
 
 
 class Growth:
-    """Closing an inotify instance takes milliseconds, so a process has one for all its life."""
+    """A watch on the files in some folders.
+
+    Closing an inotify instance takes milliseconds, so a process keeps one until it exits.
+    """
 
     shared: ClassVar[FolderWatch | None] = None
 
@@ -31,19 +34,19 @@ class Growth:
             self._inotify = inotify
 
     def wait(self, link: Link, descriptors: list[int], until: float | None) -> list[int]:
-        """As `Link.wait`, but also returns when a file may have grown."""
-        if self._is_new:  # one may have, between the caller's look and our watch
+        """Wait as `Link.wait` does, but also return when a file may have grown."""
+        if self._is_new:  # A file may have grown before the watch began.
             self._is_new = False
             return link.wait(descriptors, time.time())
         pause = _NETWORK_DISK_SECONDS if self._inotify else _NO_INOTIFY_SECONDS
         until = min(until or float("inf"), time.time() + pause)
         if not self._inotify:
             return link.wait(descriptors, until)
-        if (quiet := self._woken_at + _BATCH_SECONDS - time.monotonic()) > 0:
-            return link.wait(descriptors, time.time() + quiet)
-        ours = self._inotify.fileno()
-        ready = link.wait([ours, *descriptors], until)
-        if ours in ready:
+        if (quiet_seconds := self._woken_at + _BATCH_SECONDS - time.monotonic()) > 0:
+            return link.wait(descriptors, time.time() + quiet_seconds)
+        watch_fd = self._inotify.fileno()
+        ready = link.wait([watch_fd, *descriptors], until)
+        if watch_fd in ready:
             self._inotify.discard_events()
             self._woken_at = time.monotonic()
-        return [descriptor for descriptor in ready if descriptor != ours]
+        return [descriptor for descriptor in ready if descriptor != watch_fd]

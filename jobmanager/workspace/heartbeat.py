@@ -1,4 +1,4 @@
-"""A running job's own sign of life, for the times when its scheduler does not list it."""
+"""A file that a running job rewrites, to show that it runs if its scheduler does not list it."""
 
 from contextlib import suppress
 
@@ -19,29 +19,35 @@ gramway_heartbeat=$(
   echo $!
 )
 """
-_STOP = "kill -ALRM $gramway_heartbeat 2>/dev/null\n"
 
 
-def start(space: Workspace) -> str:
+def start(workspace: Workspace) -> str:
     """Return the job script's code that rewrites a file twice in each `lag_seconds`."""
-    seconds = max(1, int(space.host.service.lag_seconds / 2))
-    return _START.format(signals=signals.ALL, seconds=seconds) if _is_needed(space) else ""
+    seconds = max(1, int(workspace.host.service.lag_seconds / 2))
+    return _START.format(signals=signals.ALL, seconds=seconds) if _is_needed(workspace) else ""
 
 
-def stop(space: Workspace) -> str:
-    return _STOP if _is_needed(space) else ""
+def stop(workspace: Workspace) -> str:
+    return "kill -ALRM $gramway_heartbeat 2>/dev/null\n" if _is_needed(workspace) else ""
 
 
-def is_recent(space: Workspace) -> bool:
-    """The time is compared with that of a new file, since the disk's clock may not be ours."""
-    disk, heartbeat, clock = space.disk, space.there / "heartbeat", space.there / "clock"
+def is_recent(workspace: Workspace) -> bool:
+    """True if the file was rewritten within `lag_seconds`.
+
+    Its time is compared with that of a new file, since the disk may have a different clock.
+    """
+    disk, heartbeat, clock = (
+        workspace.disk,
+        workspace.there / "heartbeat",
+        workspace.there / "clock",
+    )
     with suppress(OSError):
-        list(disk.read(heartbeat))  # an open makes NFS ask the server
+        list(disk.read(heartbeat))  # Opening a file makes NFS ask its server.
         disk.write(clock, [b"\n"])
         if (last := disk.entry(heartbeat)) and (now := disk.entry(clock)):
-            return now.modified < last.modified + space.host.service.lag_seconds
+            return now.modified < last.modified + workspace.host.service.lag_seconds
     return False
 
 
-def _is_needed(space: Workspace) -> bool:
-    return space.assignment.job.is_batch and space.host.service.lag_seconds > 0
+def _is_needed(workspace: Workspace) -> bool:
+    return workspace.job.is_batch and workspace.host.service.lag_seconds > 0

@@ -13,31 +13,28 @@ from jobmanager.model.protocol import Assignment, Task
 from jobmanager.workspace.disk import Disk, LocalDisk
 
 
-class Host:
-    """Nothing is connected to until it is needed."""
+class JobHost:
+    """The scheduler and the disk of a job's service. Each connects only when it is first used."""
 
     def __init__(self, assignment: Assignment) -> None:
         self._assignment, self._job = assignment, assignment.job
 
     @property
     def service(self) -> Service:
-        if (service := self._assignment.service) is None:
-            job = self._job
-            raise Unavailable(
-                f"{job.spec.service} no longer leads to {job.spec.adapter}; tell the admin"
-            )
-        return service
+        if self._assignment.service is None:
+            spec = self._job.spec
+            raise Unavailable(f"{spec.service} no longer leads to {spec.adapter}; tell the admin")
+        return self._assignment.service
 
     @cached_property
     def scheduler(self) -> Scheduler:
-        shell = self._ssh or LocalShell()
-        return Scheduler(
-            self.service, shell, self._job.spec.account, self._assignment.grace_seconds
-        )
+        shell, account = self._ssh or LocalShell(), self._job.spec.account
+        return Scheduler(self.service, shell, account, self._assignment.grace_seconds)
 
     @cached_property
     def disk(self) -> Disk:
-        # Errands may write side by side. A job's managers take turns, and clear up for each other.
+        # Tasks may write at the same time, so each names its partial files differently. A job's
+        # managers run one after another, and each removes the partial files of the one before.
         writer = self._job.id if self._assignment.task is Task.MANAGE else os.getpid()
         if not self._job.spec.remote_folder or not self._ssh:
             return LocalDisk(writer)
@@ -46,7 +43,10 @@ class Host:
         return SftpDisk(self._ssh, writer)
 
     def reserve(self, streams: int = 1) -> str:
-        """Before keeping files there open until the job ends. Gives the refusal, if any."""
+        """Reserve SSH channels for files that stay open until the job ends.
+
+        Return the reason if that is refused, or else "".
+        """
         return self._ssh.reserve(streams) if self._job.spec.remote_folder and self._ssh else ""
 
     @cached_property

@@ -1,30 +1,30 @@
-"""One job as a manager sees it: its description, and the places of its files.
+"""One job as a manager sees it: its description, and the paths of its files.
 
 The job's folder (layout 1) belongs to its account, and is the only channel to the job script:
 
     lock                 held by the job's one manager
     proxy                the job's credential
-    needs-clean-up       there from stage-in until `file_clean_up` has been done
-    kept-for-retry       there if clean-up has left all files, since the results were not sent
-    has-remote-folder    there until the job's files on another host have been removed
-    script, script.log   the job script, and what the shell itself had to say
+    needs-clean-up       exists from stage-in until `file_clean_up` has been done
+    kept-for-retry       exists if clean-up has left all files, since the results were not sent
+    has-remote-folder    exists until the job's files on another host have been removed
+    script, script.log   the job script, and the shell's own error messages
     process, ranks/      what a launcher runs for each process, and how those ended
     environment          the script's variables, for those processes
     started              made by the script, so that it runs at most once
-    attempts, submitted  how often it has been given to a scheduler, and the last answer
+    attempts, submitted  how often it has been submitted, and the scheduler's last reply
     TAG.sh, TAG/         the file that was submitted, and the place of its `started`
     heartbeat            rewritten by the script while it runs under a scheduler
     clock                rewritten by a manager, to learn the disk's time
     record, exit         the exit record, and the sign that all processes have ended
     stdout, stderr       streams that go to a URL, to several places, or are kept
-    *.pipe               the pipes through which those get there
-    input/, progress     a running job's stdin, and what it says of its progress
+    *.pipe               the pipes through which those streams are written
+    input/, progress     a running job's stdin, and the progress values that it writes
     arrived/, release    a subjob's barrier; and `world`, the host of each process of the request
     peer, post/          the command for messages between processes, and those messages
     synced               which versions of which files have been staged out as they changed
     transfers            which staged files have been begun and finished
     inputs               the size and time of each staged file, and the path of the program
-    sent.*               how much of a stream each destination has had
+    sent.*               how much of a stream each destination has received
 
 An adapter may add files of its own. A job that runs over SSH has a second folder on that host,
 with all that the script uses. Its streams are copied from there to the first.
@@ -34,24 +34,27 @@ import fcntl
 import os
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
+from adapters.base import BatchJob
+from adapters.tags import tag_of
 from gass.cache import Cache
 from gram.attributes import Attributes
 from gram.description import Redirection, describe, describe_redirection
 from gram.file_attributes import StageOut, is_safe_path
 from gram.locations import CacheUrl, Location, Url
 from jobmanager.model.protocol import Assignment
-from jobmanager.workspace.disk import Disk
-from jobmanager.workspace.host import Host
+from jobmanager.workspace.disk import Disk, LocalDisk
+from jobmanager.workspace.host import JobHost
 from rsl.parser import parse
 from rsl.tree import relations
 
 
 @dataclass(frozen=True)
 class Stream:
-    """The job appends to `file`, and the manager copies that to each of `copies`."""
+    """A job's stdout or stderr. The job appends to `file`, which is copied to each of `copies`."""
 
     name: str
     file: Path
@@ -59,39 +62,42 @@ class Stream:
     kept: bool = False
 
     def redirected(self, destinations: tuple[Location, ...] | None) -> Self:
-        """The job may be running, so where it writes stays as it is."""
+        """Return the stream with new destinations. `file` stays, since the job may be running."""
         if destinations is None:
             return self
-        copies = (
-            each for each in destinations if not isinstance(each, CacheUrl) and each != self.file
-        )
-        is_kept = self.kept or any(isinstance(each, CacheUrl) for each in destinations)
-        return replace(self, copies=tuple(copies), kept=is_kept)
+        copies = [place for place in destinations if not isinstance(place, CacheUrl)]
+        is_kept = self.kept or len(copies) < len(destinations)
+        return replace(self, copies=tuple(to for to in copies if to != self.file), kept=is_kept)
 
 
 class Workspace:
+    """A job's description, and the paths of its files.
+
+    `folder` is the job's folder on this host. `run_folder` is the folder that the job script uses,
+    which is a different one only for a job that runs over SSH.
+    """
+
     def __init__(self, assignment: Assignment) -> None:
         self.assignment = assignment
-        self.job_id = assignment.job.id
-        self.home = Path(assignment.job.spec.home)
+        self.job = job = assignment.job  # as it was assigned; `Link.job` has later changes
+        self.home = Path(job.spec.home)
         self.request = parse(assignment.rsl, len(assignment.rsl))
         admitted = (relation.attribute for relation in relations(self.request))
-        self.description = describe(Attributes(self.request, admitted), self.home, self.job_id)
-        self.host = Host(assignment)
-        self.is_remote = bool(assignment.job.spec.remote_folder)
-        self.cache_root = self.description.cache or Path(assignment.job.spec.cache)
+        self.description = describe(Attributes(self.request, admitted), self.home, job.id)
+        self.resources = self.description.resources
+        self.host, self.local_disk = JobHost(assignment), LocalDisk(job.id)
+        self.is_remote = bool(job.spec.remote_folder)
+        self.cache_root = self.description.cache or Path(job.spec.cache)
         megabytes = assignment.staging.cache_megabytes
-        self.cache = Cache(self.cache_root, assignment.job.spec.identity, self.job_id, megabytes)
+        self.cache = Cache(self.cache_root, job.spec.identity, job.id, megabytes)
 
-        self.folder = Path(assignment.job.spec.folder)
+        self.folder = Path(job.spec.folder)
         self.needs_clean_up = self.folder / "needs-clean-up"
         self.kept_for_retry = self.folder / "kept-for-retry"
         self.journal = self.folder / "transfers"
         self.inputs = self.folder / "inputs"
         self.has_remote_folder = self.folder / "has-remote-folder"
-        self.there = Path(
-            assignment.job.spec.remote_folder or self.folder
-        )  # the folder for the script
+        self.there = Path(job.spec.remote_folder or self.folder)
         self.proxy, self.remote_io_url = self.there / "proxy", self.there / "remote_io_url"
         self.script, self.script_log = self.there / "script", self.there / "script.log"
 
@@ -112,23 +118,28 @@ class Workspace:
     def disk(self) -> Disk:
         return self.host.disk
 
+    @cached_property
+    def batch_job(self) -> BatchJob:
+        """The job as its adapter gets it for the first attempt. Raises `Refused`."""
+        return self.host.scheduler.job(self.description, self.there, tag_of(self.job.id, 1))
+
     @property
     def own_directory(self) -> Path | None:
-        """Return the job's directory if the site has made it for this job alone."""
-        given = self.description
-        return given.directory if given.is_fresh or given.directory == given.scratch else None
+        """The job's directory, if the site has made it for this job alone."""
+        directory, scratch = self.description.directory, self.description.scratch
+        return directory if self.description.is_fresh or directory == scratch else None
 
     @property
     def needs_named_cache(self) -> bool:
         """True if the request has `gass_cache`, and the job can see that folder or stages in."""
-        given = self.description
-        return bool(given.cache) and (given.stages_in or not self.is_remote)
+        return bool(self.description.cache) and (self.description.stages_in or not self.is_remote)
 
     def as_seen_by_job(self, path: Path) -> Path:
+        """Return the path that the job script uses for a file in the job's folder."""
         return self.there / path.name if path.parent == self.folder else path
 
     def lock(self) -> int:
-        """Make the folder, and wait until any earlier manager has noticed that it must go.
+        """Make the folder, and wait until any earlier manager has exited.
 
         The lock lasts until the descriptor is closed.
         """
@@ -142,35 +153,40 @@ class Workspace:
         return descriptor
 
     def is_spooled(self, stream: Stream) -> bool:
+        """True if the job writes the stream to a file in its folder."""
         return stream.file.parent == self.folder
 
     def stream_sizes(self) -> tuple[int, int]:
-        """Once the job has ended. After this, the copies in our folder are whole."""
+        """Return the sizes of an ended job's streams, after completing the copies on this host."""
         self.fetch_streams()
-        return self.size_there(self.stdout), self.size_there(self.stderr)
+        return self.written_size(self.stdout), self.written_size(self.stderr)
 
-    def size_there(self, stream: Stream) -> int:
-        return entry.size if (entry := self.disk.entry(self.as_seen_by_job(stream.file))) else 0
+    def written_size(self, stream: Stream) -> int:
+        return self.disk.size(self.as_seen_by_job(stream.file))
 
     def fetch_streams(self) -> None:
-        """Several may do this at once, since each puts the same bytes in the same places."""
-        spools = {each.file for each in self.streams if self.is_remote and self.is_spooled(each)}
-        for spool in spools:
-            with suppress(FileNotFoundError), spool.open("r+b", buffering=0) as copy:
-                for chunk in self.disk.read(self.as_seen_by_job(spool), copy.seek(0, os.SEEK_END)):
+        """Copy a remote job's new output to this host.
+
+        Several processes may do this at once, since all put the same bytes in the same places.
+        """
+        spooled = filter(self.is_spooled, self.streams if self.is_remote else ())
+        for path in {stream.file for stream in spooled}:
+            with suppress(FileNotFoundError), path.open("r+b", buffering=0) as copy:
+                for chunk in self.disk.read(self.as_seen_by_job(path), copy.seek(0, os.SEEK_END)):
                     copy.write(chunk)
 
     def _redirection(self) -> Redirection:
         if not (text := self.assignment.redirection):
             return Redirection()
-        given = Attributes(parse(text, len(text)))
-        return describe_redirection(given, self.home, self.description.directory)
+        attributes = Attributes(parse(text, len(text)))
+        return describe_redirection(attributes, self.home, self.description.directory)
 
     def is_fetched(self, source: Location) -> bool:
-        """What the site keeps is read where it is, when the job starts, if it can be."""
+        """True if an input must be copied. A job on this host reads the site's cache in place."""
         return isinstance(source, Url) or (isinstance(source, CacheUrl) and self.is_remote)
 
     def _input(self, slot: str, source: Location) -> Path:
+        """Return the path at which the job finds its executable or its stdin."""
         if isinstance(source, Path):
             return source
         if isinstance(source, CacheUrl) and not self.is_remote:
@@ -179,6 +195,7 @@ class Workspace:
         return self.there / slot / entry.name if self.is_remote else entry
 
     def kept_file(self, url: CacheUrl) -> Path:
+        """Return the path on this host that a cache URL names."""
         if url.job_stream:
             job_id, stream = url.job_stream
             return self.folder.parent / str(job_id) / stream
@@ -190,14 +207,15 @@ class Workspace:
         return self.stderr if url in self.description.stderr else None
 
     @property
-    def named_streams(self) -> list[StageOut]:
-        """Those that other jobs are to find under a name of their owner's choosing."""
-        return [
+    def stage_out(self) -> list[StageOut]:
+        """The job's stage-out transfers. They include streams that other jobs find by a name."""
+        named_streams = [
             StageOut(url, url)
             for url in (*self.description.stdout, *self.description.stderr)
             if isinstance(url, CacheUrl) and is_safe_path(url.key) and not url.job_stream
             if url.key not in ("stdout", "stderr")
         ]
+        return [*self.description.stage_out, *self.redirection.stage_out, *named_streams]
 
     def _stream(self, name: str, destinations: tuple[Location, ...]) -> Stream:
         match destinations:
@@ -205,5 +223,5 @@ class Workspace:
                 return Stream(name, Path(os.devnull))
             case [Path() as file]:
                 return Stream(name, file)
-        copies = tuple(each for each in destinations if not isinstance(each, CacheUrl))
+        copies = tuple(place for place in destinations if not isinstance(place, CacheUrl))
         return Stream(name, self.folder / name, copies, kept=len(copies) < len(destinations))
