@@ -50,7 +50,7 @@ class Manager:
         self._runner = SchedulerRunner(self._run) if link.job.is_batch else ForkRunner(self._run)
 
     def run(self) -> NoReturn:
-        """Lock the job's folder and take steps, until one raises `StartWaiting` or `ExitManager`."""
+        """Lock the job's folder, and take steps until `StartWaiting` or `ExitManager`."""
         lock = None
         try:
             lock = self._workspace.lock()
@@ -70,9 +70,8 @@ class Manager:
                 self._run.report_arrival()
                 self._take_step()
             except GramError as error:
-                self._report(
-                    Report(failure_code=error.code, reason=str(error), detail=error.detail)
-                )
+                code, detail = error.code, error.detail
+                self._report(Report(failure_code=code, reason=str(error), detail=detail))
             except Unavailable as error:
                 self._postpone(error)
         job = self._link.job
@@ -166,7 +165,7 @@ class Manager:
         killed_at = self._run.job.status.sent_cancel_at or time.time()
         self._run.sync.stop()
         was_running, progress = self._link.job.is_with_adapter, {}
-        if was_running and not self._runner.end():
+        if was_running and not self._runner.stop():
             return
         job, sizes, usage = self._run.job, None, self._link.job.status.usage
         if job.status.flooded_stream:

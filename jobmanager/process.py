@@ -28,13 +28,8 @@ from jobmanager.manager import Manager
 from jobmanager.model.copying import replace
 from jobmanager.model.protocol import Outcome, Task
 from jobmanager.runners.scheduler import refusal_as_failure
-from jobmanager.tasks import kept_output, live_files, messages
-from jobmanager.tasks.cache import list_or_clear_cache
-from jobmanager.tasks.live_input import add_input
-from jobmanager.tasks.output import send_output
+from jobmanager.tasks import cache, kept_output, live_files, live_input, messages, progress, results
 from jobmanager.tasks.poll import describe_service, poll_scheduler
-from jobmanager.tasks.progress import poll_progress
-from jobmanager.tasks.results import send_results
 from jobmanager.workspace.checks import check_dry_run
 from jobmanager.workspace.file_watcher import Growth
 from jobmanager.workspace.layout import Workspace
@@ -67,9 +62,7 @@ def _manage(link: Link) -> NoReturn:
             Manager(link).run()
         except StartWaiting as waiting:
             wait, watched = waiting.wait, waiting.watched
-        is_free = _has_only_descriptors(
-            link.fileno(), watched, Growth.shared and Growth.shared.fileno()
-        )
+        is_free = _is_clean([link.fileno(), watched, Growth.shared])
         link.send(replace(wait, is_free=is_free), watched)
         if not is_free:
             raise ExitManager
@@ -88,11 +81,10 @@ def _await_next_job(link: Link) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
 
 
-def _has_only_descriptors(*descriptors: object) -> bool:
-    """True if the process has no other thread or descriptor, as a failed transfer may leave."""
-    expected = 4 + sum(
-        descriptor is not None for descriptor in descriptors
-    )  # the three streams and the log
+def _is_clean(in_use: list[object]) -> bool:
+    """True if no thread or descriptor is left but those in use. A failed transfer may leave one."""
+    # The other four are the standard streams and the log.
+    expected = 4 + sum(item is not None for item in in_use)
     with suppress(OSError):
         return threading.active_count() == 1 and linux.count_descriptors() == expected
     return False
@@ -102,7 +94,7 @@ def _run_task(link: Link) -> None:
     assignment = link.assignment
     try:
         if assignment.task is Task.CACHE:
-            list_or_clear_cache(link, **assignment.options)
+            cache.list_or_clear_cache(link, **assignment.options)
         elif assignment.task is Task.DESCRIBE:
             describe_service(link)
         else:
@@ -123,17 +115,17 @@ def _dry_run(link: Link, workspace: Workspace) -> None:
 
 _POLLS: dict[Task, Callable[..., None]] = {
     Task.POLL: poll_scheduler,
-    Task.PROGRESS: poll_progress,
+    Task.PROGRESS: progress.poll_progress,
     Task.OUTPUT_SIZES: kept_output.measure,
 }
 _JOB_TASKS: dict[Task, Callable[..., None]] = {
     Task.CHECK: _dry_run,
-    Task.OUTPUT: send_output,
+    Task.OUTPUT: live_files.send_output,
     Task.READ: live_files.read_file,
     Task.LIST: live_files.list_folder,
-    Task.RESULTS: send_results,
+    Task.RESULTS: results.send_results,
     Task.WRITE: live_files.write_file,
-    Task.INPUT: add_input,
+    Task.INPUT: live_input.add_input,
     Task.COLLECT: messages.collect,
     Task.DELIVER: messages.deliver,
 }

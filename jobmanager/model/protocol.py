@@ -32,7 +32,7 @@ from jobmanager.model.columns import Columns, from_columns, to_columns
 from jobmanager.model.job import Job, Order
 from jobmanager.model.lifecycle import Event
 from jobmanager.model.record import Files
-from jobmanager.model.reports import MAX_PROGRESS_LENGTH, MAX_PROGRESS_NAMES, PROGRESS_NAME, Report
+from jobmanager.model.reports import MAX_PROGRESS_NAMES, Report, valid_progress
 from rsl.errors import printable
 
 MAX_ASSIGNMENT_BYTES = 64 << 20
@@ -205,8 +205,7 @@ def _sighting(fields: dict[str, Any]) -> Sighting:
 def _progress(values: object) -> dict[str, str]:
     if not isinstance(values, dict) or len(values) > MAX_PROGRESS_NAMES:
         raise ValueError("progress is malformed")
-    valid_names = (name for name in values if re.fullmatch(PROGRESS_NAME, name))
-    return {name: plain_text(values[name])[:MAX_PROGRESS_LENGTH] for name in valid_names}
+    return valid_progress({name: plain_text(text) for name, text in values.items()})
 
 
 def _hosts(text: str) -> str:

@@ -1,5 +1,6 @@
 """A manager's report, and how it changes a job. `apply` is where a job's state changes."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -12,6 +13,7 @@ from gram.usage import Usage
 from jobmanager.model.job import Job, Order
 from jobmanager.model.lifecycle import IMPLIED, Event, advance
 from jobmanager.model.record import NO_RESULTS, Files
+from rsl.errors import printable
 
 PROGRESS_NAME = r"[A-Za-z_][A-Za-z0-9_.-]{0,63}"
 MAX_PROGRESS_NAMES, MAX_PROGRESS_LENGTH = 32, 200
@@ -72,6 +74,12 @@ def apply(job: Job, report: Report, now: float) -> tuple[Job, list[State]]:
     if report.sighting and job.is_with_adapter and job.status.scheduler_id:
         job = _after_sighting(job, report.sighting, now)
     return (_ended(job, now) if passed and job.state.is_final else job), passed
+
+
+def valid_progress(values: Mapping[str, str]) -> dict[str, str]:
+    """Return the values that have valid names, as short and printable texts."""
+    limit, names = MAX_PROGRESS_LENGTH, filter(re.compile(PROGRESS_NAME).fullmatch, values)
+    return {name: printable(values[name][:limit])[:limit] for name in names}
 
 
 def merged_progress(stored: Mapping[str, str], new: Mapping[str, str]) -> Mapping[str, str]:

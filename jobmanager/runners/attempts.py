@@ -23,25 +23,13 @@ from jobmanager.workspace.failures import cause
 from jobmanager.workspace.layout import Workspace
 
 
-def spread_for(workspace: Workspace, job: BatchJob) -> job_script.Spread:
-    """Return how the processes of a job are started under its scheduler."""
-    scheduler = workspace.host.scheduler
-    limits_memory = "max_memory" not in scheduler.adapter.enforces
-    if scheduler.adapter._starts_each_process(job):
-        return job_script.Spread(is_by_scheduler=True, limits_memory=limits_memory)
-    launcher = job_script.spread_by(workspace, scheduler.launcher(job))
-    return job_script.Spread(launcher=launcher, limits_memory=limits_memory)
-
-
 class Attempts:
     """The attempts to submit one job. Their number and the last reply are in its folder."""
 
     def __init__(self, link: Link, workspace: Workspace) -> None:
         self._link, self._workspace = link, workspace
-        self._counter, self._reply_file = (
-            workspace.folder / "attempts",
-            workspace.folder / "submitted",
-        )
+        self._counter = workspace.folder / "attempts"
+        self._reply_file = workspace.folder / "submitted"
 
     def submit(self) -> str:
         """Submit the job and return its scheduler id. Raises `Refused` or `Unavailable`."""
@@ -70,10 +58,8 @@ class Attempts:
         if self.prevent_start():
             return None
         with suppress(OSError):
-            marked_id = (
-                b"".join(self._workspace.disk.read(self.markers()[0])).decode("latin-1").strip()
-            )
-            if is_id(marked_id):
+            marker = b"".join(self._workspace.disk.read(self.markers()[0]))
+            if is_id(marked_id := marker.decode("latin-1").strip()):
                 return marked_id
         return LOST_ID
 
@@ -106,7 +92,7 @@ class Attempts:
     def _attempt(self) -> str:
         workspace, scheduler = self._workspace, self._workspace.host.scheduler
         checks.check_before_start(workspace)
-        job_script.write_script(workspace, spread_for(workspace, workspace.batch_job))
+        job_script.write_script(workspace)
         workspace.disk.remove(self._job().script)
         self._reply_file.unlink(missing_ok=True)
         self._increment_count()

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from gram.errors import Code
-from gram.locations import CacheUrl, matches
+from gram.locations import matches
 from gram.results import Results
 from gram.states import State
 from jobmanager.model.job import Job
@@ -35,16 +35,14 @@ def clean_up(run: ManagerRun) -> Report:
         with suppress(OSError):  # The disk may be full.
             workspace.kept_for_retry.touch()
         workspace.disk.remove(workspace.proxy)
-        return _report(
-            workspace, job, _Kept.UNTIL_FETCHED if job.may_have_files else _Kept.UNTIL_EXPIRY
-        )
+        kept = _Kept.UNTIL_FETCHED if job.may_have_files else _Kept.UNTIL_EXPIRY
+        return _report(workspace, job, kept)
     kept = _Kept.NOTHING
     # A host that was never reached has none of the job's files, and may never reply.
     if not workspace.is_remote or workspace.has_remote_folder.exists():
         kept = _clean_up_job_host(run, job)
-    kept_paths = (
-        set() if job.control.discard else {stream.file for stream in _kept_streams(workspace)}
-    )
+    streams = [] if job.control.discard else _kept_streams(workspace)
+    kept_paths = {stream.file for stream in streams}
     if kept is not _Kept.NOTHING:
         kept_paths |= {workspace.inputs, workspace.has_remote_folder}
     if not kept_paths:
@@ -87,13 +85,13 @@ def _clean_up_job_host(run: ManagerRun, job: Job) -> _Kept:
 
 
 def _may_have_run(workspace: Workspace, job: Job) -> bool:
-    """True if the job has run, or comes from a backup and has a directory that it may have used."""
+    """True if the job has run, or comes from a backup and its directory exists."""
     place = workspace.description.scratch or workspace.description.directory
     return job.has_run or (job.status.is_restored and bool(workspace.disk.entry(place)))
 
 
 def _decide_what_to_keep(workspace: Workspace, job: Job, keeps_all: bool) -> _Kept:
-    """Decide how long the job's files are kept. If only unrequested ones stay, remove the inputs."""
+    """Decide how long the job's files are kept. If they were not requested, remove the inputs."""
     description = workspace.description
     keeps_scratch = keeps_all and description.scratch is not None
     if job.control.discard or not (description.is_fresh or description.results or keeps_scratch):
@@ -113,11 +111,8 @@ def _decide_what_to_keep(workspace: Workspace, job: Job, keeps_all: bool) -> _Ke
         files.remove_inputs()
         return _Kept.UNTIL_EXPIRY
     # A slow network disk may leave a file out of a listing, but will not remove that file's folder.
-    return (
-        _Kept.UNTIL_FETCHED
-        if any(files.new_files()) or not files.remove_inputs()
-        else _Kept.NOTHING
-    )
+    has_new_files = any(files.new_files()) or not files.remove_inputs()
+    return _Kept.UNTIL_FETCHED if has_new_files else _Kept.NOTHING
 
 
 def _kept_streams(workspace: Workspace) -> list[Stream]:
@@ -125,7 +120,7 @@ def _kept_streams(workspace: Workspace) -> list[Stream]:
         stream
         for stream in filter(workspace.is_spooled, workspace.streams)
         if stream.file.exists() and stream.file.stat().st_size
-        if (stream.kept or not is_delivered(workspace, stream))
+        if stream.kept or not is_delivered(workspace, stream)
     ]
 
 
@@ -134,8 +129,8 @@ def _has_reached_owner(workspace: Workspace, job: Job, stream: Stream) -> bool:
     sharing = [other for other in workspace.streams if other.file == stream.file]
     if any(other.copies and is_delivered(workspace, other) for other in sharing):
         return True
-    urls = (pair.source for pair in workspace.stage_out if isinstance(pair.source, CacheUrl))
-    return job.state is State.DONE and any(workspace.stream_named(url) in sharing for url in urls)
+    staged = (workspace.stream_named(pair.source) for pair in workspace.stage_out)
+    return job.state is State.DONE and any(other in sharing for other in staged)
 
 
 def _remove_named_files(run: ManagerRun, job: Job) -> None:
@@ -144,16 +139,13 @@ def _remove_named_files(run: ManagerRun, job: Job) -> None:
     A file that is also named as a result is removed when it has been fetched.
     """
 
-    workspace, description, is_fetched = (
-        run.workspace,
-        run.workspace.description,
-        job.has_collected_files,
-    )
+    workspace, description = run.workspace, run.workspace.description
     is_at_end = job.status.files is Files.IN_USE and workspace.needs_clean_up.exists()
+    is_unwanted = job.has_collected_files or job.control.discard
 
     def is_due(path: Path) -> bool:
         if job.has_run and _holds_results(workspace, path):
-            return (is_at_end and (is_fetched or job.control.discard)) or job.has_files_to_remove
+            return (is_at_end and is_unwanted) or job.has_files_to_remove
         return is_at_end
 
     # If the job never ran, only staged copies are removed, so a typing error deletes no input.
@@ -166,10 +158,8 @@ def _remove_named_files(run: ManagerRun, job: Job) -> None:
             run.log("WARN", f"cannot remove {path}: {cause(error)}")
     for folder in filter(is_due, description.clean_up_folders if job.has_run else ()):
         with suppress(OSError):  # A link in the path may lead anywhere.
-            parent, directory = map(
-                workspace.disk.real_path, [folder.parent, description.directory]
-            )
-            if parent.is_relative_to(directory):
+            parent = workspace.disk.real_path(folder.parent)
+            if parent.is_relative_to(workspace.disk.real_path(description.directory)):
                 workspace.disk.remove_tree(folder)
     workspace.needs_clean_up.unlink(missing_ok=True)
 

@@ -24,11 +24,10 @@ class ForkRunner:
     """The runner of a job on the fork service. It has the same methods as `SchedulerRunner`."""
 
     def __init__(self, run: ManagerRun) -> None:
-        self._run, self._workspace, self._fork = run, run.workspace, Fork()
-        workspace, marker = run.workspace, run.workspace.folder / "started"
-        self._job = ForkJob(
-            workspace.job.id, workspace.folder, workspace.script, workspace.script_log, marker
-        )
+        workspace, folder = run.workspace, run.workspace.folder
+        self._run, self._workspace, self._fork = run, workspace, Fork()
+        script, log = workspace.script, workspace.script_log
+        self._job = ForkJob(workspace.job.id, folder, script, log, folder / "started")
 
     def check(self) -> None:
         """Do nothing, since the gatekeeper has checked the request."""
@@ -38,7 +37,10 @@ class ForkRunner:
             self._start()
         elif script := self._fork.observe(self._job):
             try:
-                self._watch(script)
+                if is_past(self._run.deadline):
+                    raise GramError(Code.SYSTEM_CANCELLED, OVER_WALL_TIME)
+                if not self._apply_suspension(script):
+                    self._wait_while_running(script)
             finally:
                 os.close(script.ended)
         elif record := ExitRecord.find(self._workspace):
@@ -46,7 +48,7 @@ class ForkRunner:
         else:
             raise unknown_outcome(self._workspace)
 
-    def end(self) -> bool:
+    def stop(self) -> bool:
         """Stop the job. Return True, since nothing of it runs afterwards."""
         job = self._run.job
         if scheduler_id := job.status.scheduler_id or self._fork.find(self._job):
@@ -61,17 +63,10 @@ class ForkRunner:
                     raise unknown_outcome(self._workspace)
                 _check_no_reboot_since(self._run.job.control.approved_at or 0)
                 checks.check_before_start(self._workspace)
-                launcher = job_script.spread_by(self._workspace)
-                job_script.write_script(self._workspace, job_script.Spread(launcher=launcher))
+                job_script.write_script(self._workspace)
                 job_script.make_pipes(self._workspace)
                 scheduler_id = self._fork.submit(self._job)
         self._run.report(Report(events=(Event.STARTED,), scheduler_id=scheduler_id))
-
-    def _watch(self, script: RunningScript) -> None:
-        if is_past(self._run.deadline):
-            raise GramError(Code.SYSTEM_CANCELLED, OVER_WALL_TIME)
-        if not self._apply_suspension(script):
-            self._wait_while_running(script)
 
     def _apply_suspension(self, script: RunningScript) -> bool:
         """Suspend or resume the job as its owner wants. Return True if anything changed.

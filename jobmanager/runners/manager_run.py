@@ -23,8 +23,8 @@ from jobmanager.model.job import Job
 from jobmanager.model.lifecycle import Event
 from jobmanager.model.protocol import Rest
 from jobmanager.model.reports import DIED_AT_BARRIER, Report
+from jobmanager.staging.stage_out import FileSync
 from jobmanager.staging.streams import StreamCopiers
-from jobmanager.staging.sync import FileSync
 from jobmanager.staging.transfers import Transfers
 from jobmanager.tasks.progress import read_progress
 from jobmanager.workspace.barrier import arrived_hosts, has_exited_process
@@ -174,10 +174,8 @@ class ManagerRun:
             until = min(until or math.inf, time.time() + _ARRIVAL_SECONDS)
         if self._channel_refusal:
             until = min(until or math.inf, self._next_reservation_time())
-            if not self.job.is_at_barrier:  # At its barrier, a job has neither yet.
-                delay = (
-                    delay or f"the job's output and synced files must wait: {self._channel_refusal}"
-                )
+            if not (delay or self.job.is_at_barrier):  # At its barrier, a job has neither yet.
+                delay = f"the job's output and synced files must wait: {self._channel_refusal}"
         descriptor = None if watched is None else os.dup(watched)
         raise StartWaiting(Rest(self.job.revision, until, delay), descriptor)
 
@@ -200,9 +198,8 @@ class ManagerRun:
     def log(self, level: str, message: object) -> None:
         """Write to the log that a request can ask for with `log_level` and `log_pattern`."""
         workspace, pattern = self.workspace, self.workspace.description.log_pattern
-        if level not in (
-            workspace.description.log_levels or (_DEFAULT_LOG_LEVELS if pattern else ())
-        ):
+        levels = workspace.description.log_levels or (_DEFAULT_LOG_LEVELS if pattern else ())
+        if level not in levels:
             return
         now, home, job = datetime.now(UTC), workspace.home, workspace.job
         names = {"DATE": f"{now:%Y%m%d}", "HOME": str(home), "LOGNAME": job.spec.account}

@@ -83,13 +83,12 @@ class SchedulerRunner:
 
     @property
     def _submitted(self) -> SubmittedJob:
-        job, folder, name = self._run.job, self._workspace.there, self._workspace.resources.name
-        return SubmittedJob(
-            job.status.scheduler_id or "", folder, name, job.control.approved_at or 0
-        )
+        workspace, job = self._workspace, self._run.job
+        scheduler_id, since = job.status.scheduler_id or "", job.control.approved_at or 0
+        return SubmittedJob(scheduler_id, workspace.there, workspace.resources.name, since)
 
     def check(self) -> None:
-        """Check the request with the adapter. A site's own adapter can harm no other service here."""
+        """Check the request with the adapter, here where a site's own can harm no other service."""
         with refusal_as_failure(self._scheduler):
             self._workspace.batch_job  # noqa: B018
 
@@ -107,10 +106,8 @@ class SchedulerRunner:
     def _submit(self) -> None:
         workspace, job = self._workspace, self._run.job
         # A job that the scheduler keeps postponing, as at a full queue, lets other jobs go first.
-        is_overdue = is_past(
-            (job.control.approved_at or 0) + workspace.host.service.command_seconds
-        )
-        may_submit = not (job.held_before or is_overdue or job.status.is_restored)
+        deadline = (job.control.approved_at or 0) + workspace.host.service.command_seconds
+        may_submit = not (job.held_before or is_past(deadline) or job.status.is_restored)
         with (
             failing_as(Code.IO, f"cannot prepare the job in {workspace.there}"),
             refusal_as_failure(self._scheduler),
@@ -228,8 +225,8 @@ class SchedulerRunner:
         if not record and self._attempts.prevent_start() and not self._run.job.status.is_restored:
             raise GramError(
                 Code.COULD_NOT_RUN,
-                f"the job left {title} without running its script{last_script_error(workspace)}; it was removed "
-                f"or lost there, or its node cannot see {workspace.there}",
+                f"the job left {title} without running its script{last_script_error(workspace)}; "
+                f"it was removed or lost there, or its node cannot see {workspace.there}",
             )
         markers = self._attempts.markers()
         if not (record and record.is_normal_exit) and self._was_rerun:
@@ -249,11 +246,11 @@ class SchedulerRunner:
                 sighting = self._scheduler.history(self._submitted, seconds)
         return sighting or Sighting(Phase.UNCHANGED)
 
-    def end(self) -> bool:
+    def stop(self) -> bool:
         """Stop the job. Return True if nothing of it is running or can start."""
         job = self._run.job
         if not job.status.scheduler_id:
-            return self._end_unconfirmed()
+            return self._stop_unconfirmed()
         cannot_start = self._attempts.prevent_start()
         if job.status.scheduler_id == LOST_ID and not ExitRecord.find(self._workspace):
             self._run.report(Report(reason_suffix="its id was lost, so it may still be running"))
@@ -266,7 +263,7 @@ class SchedulerRunner:
             self._run.report(Report(events=events, usage=usage))
         return True
 
-    def _end_unconfirmed(self) -> bool:
+    def _stop_unconfirmed(self) -> bool:
         """Stop a job whose submission has got no reply. Return True if it can never run."""
         try:
             scheduler_id = self._attempts.recover()

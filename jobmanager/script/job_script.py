@@ -8,12 +8,11 @@ at its scheduler and, if the scheduler starts each process by itself, that proce
 import os
 import re
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from shlex import quote
+from typing import NamedTuple
 
 from adapters import signals
-from gram.resources import JobType
 from jobmanager.script import launch, process
 from jobmanager.script.process import IGNORE_SIGNALS
 from jobmanager.workspace import barrier, heartbeat
@@ -104,27 +103,31 @@ done <"$gramway_record"
 """
 
 
-@dataclass(frozen=True, kw_only=True)
-class Spread:
-    """How a job's processes are started. By default, in parallel on the host where the script runs."""
+class _LaunchMethod(NamedTuple):
+    """How a job's processes are started. By default, they run where the script runs."""
 
     launcher: str | None = None  # shell code that runs "$@" once for each process
-    is_by_scheduler: bool = False  # The scheduler runs the whole script once for each process.
+    is_by_scheduler: bool = False  # The scheduler runs the whole script for each process.
     limits_memory: bool = True
 
 
-def spread_by(workspace: Workspace, adapters_launcher: str | None = None) -> str | None:
-    """Return the launcher for a job: the site's, or else that of its adapter."""
-    resources, service = workspace.resources, workspace.host.service
-    is_mpi = resources.job_type is JobType.MPI
-    text = service.mpi_launcher if is_mpi else service.launcher
-    if text and (is_mpi or resources.processes > 1):
-        return text.strip().replace("{count}", str(resources.count)) + ' "$@"'
-    return adapters_launcher
+def _launch_method(workspace: Workspace) -> _LaunchMethod:
+    """Return how the job's processes are started. The site's launcher overrides the adapter's."""
+    service, launcher, limits_memory = workspace.host.service, None, True
+    if workspace.job.is_batch:
+        scheduler = workspace.host.scheduler
+        limits_memory = "max_memory" not in scheduler.adapter.enforces
+        if scheduler.adapter._starts_each_process(workspace.batch_job):
+            return _LaunchMethod(is_by_scheduler=True, limits_memory=limits_memory)
+        launcher = scheduler.launcher(workspace.batch_job)
+    text = service.mpi_launcher if workspace.is_mpi else service.launcher
+    if text and (workspace.is_mpi or workspace.resources.processes > 1):
+        launcher = text.strip().replace("{count}", str(workspace.resources.count)) + ' "$@"'
+    return _LaunchMethod(launcher, limits_memory=limits_memory)
 
 
-def write_script(workspace: Workspace, method: Spread) -> None:
-    for name, text in render(workspace, method).items():
+def write_script(workspace: Workspace) -> None:
+    for name, text in render(workspace).items():
         workspace.disk.write(workspace.there / name, [os.fsencode(text)], 0o600)
 
 
@@ -138,20 +141,19 @@ def make_pipes(workspace: Workspace) -> None:
 
 def gather_output(workspace: Workspace) -> None:
     """Add the output of processes that were killed before they could add it themselves."""
+    disk, folder = workspace.disk, workspace.there
     with suppress(OSError):
-        names = workspace.disk.names(workspace.there)
+        names = disk.names(folder)
         for stream in workspace.streams:
             for name in sorted(filter(re.compile(rf"{stream.name}\.[\d.]+").fullmatch, names)):
-                part = workspace.there / name
-                workspace.disk.append(
-                    workspace.as_seen_by_job(stream.file), workspace.disk.read(part)
-                )
-                workspace.disk.remove(part)
+                disk.append(workspace.as_seen_by_job(stream.file), disk.read(folder / name))
+                disk.remove(folder / name)
 
 
-def render(workspace: Workspace, method: Spread) -> dict[str, str]:
+def render(workspace: Workspace) -> dict[str, str]:
     """Return the text of each script file, by its name."""
     service, setup = workspace.host.service, workspace.assignment.setup
+    method = _launch_method(workspace)
     part = ".$gramway_rank" if method.is_by_scheduler else ""
     preparations = service.prologue, setup and f"set -e\n{setup}"
     prologues = (_PROLOGUE.format(code=quote(code), part=part) for code in preparations if code)
@@ -195,7 +197,7 @@ def _pipes(workspace: Workspace) -> dict[Path, Path]:
     return {stream.file: stream.file.with_suffix(".pipe") for stream in spooled}
 
 
-def _run_all_processes(workspace: Workspace, method: Spread) -> str:
+def _run_all_processes(workspace: Workspace, method: _LaunchMethod) -> str:
     pipes = _pipes(workspace)
     targets = (pipes.get(stream.file, stream.file) for stream in workspace.streams)
     stdout, stderr = (_quoted(workspace, path) for path in targets)
@@ -225,7 +227,7 @@ def _find_status(workspace: Workspace) -> str:
     return _STATUS + (_AWAIT_SIGNAL if workspace.job.is_batch else "") + IGNORE_SIGNALS
 
 
-def _run_one_process(workspace: Workspace, method: Spread) -> str:
+def _run_one_process(workspace: Workspace, method: _LaunchMethod) -> str:
     """Return the code for a script that the scheduler starts once for each process."""
     parts = {
         stream.file: f'"$gramway_folder/{stream.name}.$gramway_rank"'
@@ -233,31 +235,24 @@ def _run_one_process(workspace: Workspace, method: Spread) -> str:
         if stream.file != Path(os.devnull)
     }
     stdout, stderr = (parts.get(stream.file, os.devnull) for stream in workspace.streams)
-    redirections = f">>{stdout} 2>>{stderr}"
-    appends = (
-        _APPEND.format(part=part, file=_quoted(workspace, file)) for file, part in parts.items()
-    )
-    return (
-        process.function(workspace, redirections, method.limits_memory)
-        + f'gramway_process "$gramway_rank"\n{_find_status(workspace)}\n'
-        + "".join(appends)
-    )
+    code = process.function(workspace, f">>{stdout} 2>>{stderr}", method.limits_memory)
+    code += f'gramway_process "$gramway_rank"\n{_find_status(workspace)}\n'
+    for file, part in parts.items():
+        code += _APPEND.format(part=part, file=_quoted(workspace, file))
+    return code
 
 
 def _relays(workspace: Workspace, pipes: dict[Path, Path]) -> str:
     """Return the code that starts a `cat` from each pipe to its file."""
     if not pipes:
         return ""
+    quoted = {_quoted(workspace, file): _quoted(workspace, pipe) for file, pipe in pipes.items()}
     relaying = _quoted(workspace, workspace.folder / _RELAYING)
-    names = " ".join([*(_quoted(workspace, pipe) for pipe in pipes.values()), relaying])
-    relays = (
-        _RELAY.format(
-            file=_quoted(workspace, file), pipe=_quoted(workspace, pipe), relaying=relaying
-        )
-        for file, pipe in pipes.items()
-    )
-    make = f"[ -p {relaying} ] || command -p mkfifo -m 600 {names} || exit 1\n"
-    return f"{make}{''.join(relays)}exec 5<{relaying}\n"
+    names = " ".join([*quoted.values(), relaying])
+    code = f"[ -p {relaying} ] || command -p mkfifo -m 600 {names} || exit 1\n"
+    for file, pipe in quoted.items():
+        code += _RELAY.format(file=file, pipe=pipe, relaying=relaying)
+    return f"{code}exec 5<{relaying}\n"
 
 
 def _results(workspace: Workspace) -> str:

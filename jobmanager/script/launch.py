@@ -3,7 +3,6 @@
 from shlex import quote
 
 from adapters import signals
-from gram.resources import JobType
 from jobmanager.script import process
 from jobmanager.tasks import live_input
 from jobmanager.workspace.layout import Workspace
@@ -83,14 +82,12 @@ def claim_rank(
 
 def launch_code(workspace: Workspace, launcher: str, outputs: str) -> str:
     """Return the job script's code that runs the launcher and collects the exit codes."""
-    is_mpi = workspace.resources.job_type is JobType.MPI
-    is_fed, stdin = is_mpi and workspace.description.is_interactive, process.stdin_of(workspace)
-    if is_mpi:
+    is_fed = workspace.is_mpi and workspace.description.is_interactive
+    if workspace.is_mpi:
         # mpiexec takes settings from the environment, and gives its own stdin to rank 0.
-        launcher = "\n".join(
-            [*process.exports(workspace.description.environment, "PATH"), launcher]
-        )
-        directory = quote(str(workspace.description.directory))
+        exports = process.exports(workspace.description.environment, skip="PATH")
+        launcher = "\n".join([*exports, launcher])
+        directory, stdin = quote(str(workspace.description.directory)), process.stdin_of(workspace)
     else:
         directory, stdin = '"$gramway_folder/ranks"', ""
     return _LAUNCH.format(
@@ -106,12 +103,13 @@ def launch_code(workspace: Workspace, launcher: str, outputs: str) -> str:
 
 def process_script(workspace: Workspace, limits_memory: bool) -> str:
     """Return the script that a launcher runs once for each process."""
-    is_mpi = workspace.resources.job_type is JobType.MPI
     return _PROCESS.format(
         job_id=workspace.job.id,
         folder=quote(str(workspace.there)),
         claim=claim_rank(workspace, "$gramway_folder/ranks/status", "launched"),
         ignore_signals=process.IGNORE_SIGNALS,
         function=process.function(workspace, "", limits_memory, is_launched=True),
-        exit="exit $gramway_status\n" if is_mpi else "",  # The launcher then stops the others.
+        exit="exit $gramway_status\n"
+        if workspace.is_mpi
+        else "",  # The launcher then stops the others.
     )

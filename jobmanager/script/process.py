@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from shlex import join, quote
 
 from adapters import signals
-from gram.resources import JobType
 from jobmanager.tasks import live_input, progress
 from jobmanager.workspace import barrier
 from jobmanager.workspace.input_record import InputRecord
@@ -59,9 +58,7 @@ def function(
     If a launcher stops its own processes, that is not recorded as a kill.
     """
     description = workspace.description
-    has_stdin = (
-        is_launched and workspace.resources.job_type is JobType.MPI
-    )  # An MPI launcher provides it.
+    has_stdin = is_launched and workspace.is_mpi  # An MPI launcher provides it.
     is_fed = description.is_interactive and not has_stdin
     program, settings = str(InputRecord(workspace).program), exports(description.environment)
     if "_CONDOR_NPROCS" in description.environment:  # a submit file's parallel job
@@ -90,7 +87,8 @@ def function(
 
 def stdin_of(workspace: Workspace) -> str:
     """Return the shell redirection for the job's stdin."""
-    return f"<{live_input.SOURCE if workspace.description.is_interactive else quote(str(workspace.stdin))}"
+    is_fed = workspace.description.is_interactive
+    return f"<{live_input.SOURCE if is_fed else quote(str(workspace.stdin))}"
 
 
 def exports(variables: Mapping[str, str], skip: str = "") -> list[str]:
@@ -101,12 +99,8 @@ def exports(variables: Mapping[str, str], skip: str = "") -> list[str]:
 
 def site_variables(workspace: Workspace) -> Mapping[str, str]:
     """Return the variables that the site sets for a job, before its prologue runs."""
-    assignment, description, service = (
-        workspace.assignment,
-        workspace.description,
-        workspace.host.service,
-    )
-    account = workspace.job.spec.account
+    assignment, description = workspace.assignment, workspace.description
+    service, account = workspace.host.service, workspace.job.spec.account
     user = service.ssh.user_for(account) if service.ssh else account
     variables = {
         "HOME": workspace.job.spec.home,

@@ -1,5 +1,6 @@
 """The fetching of a job's program and input files. Each step is safe to repeat."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -46,10 +47,10 @@ class _InputFetcher:
             self._fetch_input("executable", description.executable, description.executable_checksum)
         if workspace.is_fetched(description.stdin):
             self._fetch_input("stdin", description.stdin, description.stdin_checksum)
-        self._fetch_files(description.stage_in, Batch(self._copier, self._copy))
+        self._fetch_files(description.stage_in, self._copy)
         if description.stage_in_shared:
             prepare_cache(workspace)
-            self._fetch_files(description.stage_in_shared, Batch(self._copier, self._share))
+            self._fetch_files(description.stage_in_shared, self._share)
         if workspace.own_directory or description.results:
             record_inputs(workspace, self._staged)
         if workspace.is_remote:  # The job has its own copies.
@@ -73,17 +74,8 @@ class _InputFetcher:
             code = Code.STAGING_EXECUTABLE if is_program else Code.STAGING_STDIN
             raise transfer_failure(code, kind, transfer, error, f"cannot fetch {source}") from None
 
-    def _fetch_files(self, pairs: tuple[StageIn, ...], batch: Batch) -> None:
-        url = self._transfers.url
-        transfers = (
-            Transfer(
-                url(pair.source, is_folder=pair.from_folder),
-                url(pair.destination, is_folder=pair.into_folder),
-                pair.checksum,
-            )
-            for pair in pairs
-        )
-        for failure in batch.run(transfers):
+    def _fetch_files(self, pairs: tuple[StageIn, ...], copy: Callable[[Transfer], None]) -> None:
+        for failure in Batch(self._copier, copy).run(map(self._transfers.transfer_for, pairs)):
             raise transfer_failure(Code.STAGING_IN, "filestagein", *failure)
 
     def _copy(self, transfer: Transfer) -> None:

@@ -50,9 +50,7 @@ class _SentCount:
 
 
 def is_delivered(workspace: Workspace, stream: Stream) -> bool:
-    return all(
-        _SentCount(workspace, stream, destination).confirmed for destination in stream.copies
-    )
+    return all(_SentCount(workspace, stream, place).confirmed for place in stream.copies)
 
 
 class StreamCopier:

@@ -7,12 +7,13 @@ from pathlib import Path
 
 from adapters.errors import Unavailable
 from gass.access import StorageAccess, proxy_variables
-from gass.copier import Copier
+from gass.copier import Copier, Transfer
 from gass.journal import TransferJournal
 from gass.local import LocalStorage
 from gass.meter import ProgressMeter
 from gass.retry_policy import RetryPolicy
 from gass.storage_pool import StoragePool
+from gram.file_attributes import StageIn, StageOut
 from gram.locations import FILE_SCHEME, CacheUrl, Location, Url, as_folder, file_url
 from gsi.credential import Credential
 from gsi.trust import TrustFolder
@@ -61,11 +62,8 @@ class Transfers:
             stall_seconds=rules.stall_seconds,
             unreached_seconds=float("inf") if self._journal else unreached_seconds,
         )
-        local_schemes = {
-            FILE_SCHEME: lambda: self.workspace.disk.storage(),
-            GATEWAY_SCHEME: LocalStorage,
-        }
-        with StoragePool(self.access, local_schemes) as storages:
+        schemes = {FILE_SCHEME: lambda: self.workspace.disk.storage(), GATEWAY_SCHEME: LocalStorage}
+        with StoragePool(self.access, schemes) as storages:
             yield Copier(storages, policy, self._journal, meter or ProgressMeter())
 
     def url(self, location: Location, *, is_folder: bool = False) -> Url:
@@ -74,6 +72,11 @@ class Transfers:
             return as_folder(url) if location.name.endswith("/") else url
         url = file_url(location) if isinstance(location, Path) else location
         return as_folder(url) if is_folder else url
+
+    def transfer_for(self, pair: StageIn | StageOut) -> Transfer:
+        source = self.url(pair.source, is_folder=pair.from_folder)
+        destination = self.url(pair.destination, is_folder=pair.into_folder)
+        return Transfer(source, destination, pair.checksum)
 
     def abandon_unfinished(self) -> None:
         """Remove the partial files that a cancel has left."""

@@ -16,13 +16,8 @@ def list_or_clear_cache(link: Link, *, clears: bool, url: str | None, folder: st
     cache = Cache(root, spec.identity, link.job.id, megabytes)
     with failing_as(Code.CACHE_UNUSABLE, f"cannot use the cache {root}"):
         removed, items = cache.clear(url) if clears else [], cache.items()
-    entries = [
-        {
-            "url": item.url,
-            "size": item.size,
-            "used": format_iso_time(item.used_at),
-            "jobs": item.jobs,
-        }
-        for item in items
-    ]
+    entries = []
+    for item in items:
+        used = format_iso_time(item.used_at)
+        entries.append({"url": item.url, "size": item.size, "used": used, "jobs": item.jobs})
     link.send_json_reply({"entries": entries, "limit": megabytes << 20, "removed": len(removed)})

@@ -25,8 +25,8 @@ def measure(link: Link, *, jobs: list[str]) -> None:
     for index, folder in enumerate(map(Path, jobs)):
         with suppress(OSError):
             stdout, stderr = (sum(_files_of(folder, stream).values()) for stream in STREAMS)
-            has_lost_output = _has_lost_output(folder)
-            link.send(Seen(index, stream_sizes=(stdout, stderr), has_lost_output=has_lost_output))
+            has_lost = _has_lost_output(folder)
+            link.send(Seen(index, stream_sizes=(stdout, stderr), has_lost_output=has_lost))
     link.send(Outcome())
 
 
@@ -37,9 +37,8 @@ def trim(workspace: Workspace, stream: str) -> None:
     """
     with suppress(OSError):
         disk, sizes = shutil.disk_usage(workspace.folder), _files_of(workspace.folder, stream)
-        shortfall = (
-            reserve_of(disk.total, workspace.assignment.reserve_megabytes) * 5 // 4 - disk.free
-        )
+        reserve = reserve_of(disk.total, workspace.assignment.reserve_megabytes)
+        shortfall = reserve * 5 // 4 - disk.free
         for path, size in sorted(sizes.items(), key=lambda pair: -pair[1]):
             if (cut := min(shortfall, size // 2)) > 0:
                 os.truncate(path, size - cut)

@@ -1,24 +1,31 @@
-"""The tasks that list, read and write files in a job's directory, and nowhere else."""
+"""The tasks that read a job's output, and list, read and write the files in its directory.
+
+The gatekeeper may not open those files itself. No path may lead out of the job's directory.
+"""
 
 import os
 import stat
 import time
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from adapters.errors import Unavailable
+from gass.http import CHUNK_BYTES
 from gram.errors import Code, GramError
 from gram.job_json import format_iso_time
 from gram.states import State
 from jobmanager.link import Link
 from jobmanager.model.protocol import Outcome
-from jobmanager.tasks.output import read_from, reserve_for_following, start_of_last
 from jobmanager.workspace.disk import Disk, DiskEntry
 from jobmanager.workspace.failures import failing_as
 from jobmanager.workspace.file_watcher import Growth
-from jobmanager.workspace.layout import Workspace
+from jobmanager.workspace.layout import Stream, Workspace
 from rsl.errors import quoted
 
 _DIRECTORY_SECONDS = 5.0  # how long to wait for the directory of a job that was just submitted
+_BLOCK_BYTES = 1 << 16  # how much is read at a time when lines are counted from the end
 _LAST_TIME = 253402300799  # the end of the year 9999
 
 
@@ -26,11 +33,12 @@ def list_folder(link: Link, workspace: Workspace, *, path: str) -> None:
     disk, resolved = workspace.disk, _resolve_inside(link, workspace, path)
     with failing_as(Code.STAGING_OUT, f"cannot list {quoted(path)}"):
         entry = disk.entry(resolved)
-        if entry and not entry.is_folder and path.endswith("/"):
+        if not entry or entry.is_folder:
+            entries = disk.entries(resolved)
+        elif path.endswith("/"):
             raise OSError("the path is a file; remove the / at its end")
-        entries = (
-            {resolved.name: entry} if entry and not entry.is_folder else disk.entries(resolved)
-        )
+        else:
+            entries = {resolved.name: entry}
         listing = [_entry_as_json(disk, resolved / name, entries[name]) for name in sorted(entries)]
     link.send_json_reply({"entries": listing})
 
@@ -59,13 +67,13 @@ def read_file(
 ) -> None:
     """Send a file from `offset`, or its last `lines`. With `follow`, go on until the job ends."""
     if follow:
-        reserve_for_following(link, workspace)
+        _reserve_for_following(link, workspace)
     disk, resolved, file = workspace.disk, _resolve_inside(link, workspace, path), None
     with failing_as(Code.STAGING_OUT, f"cannot read {quoted(path)}"):
         if disk.entry(resolved) or not follow or link.job.state.is_final:
             file = _open_regular_file(disk, resolved)
         if lines is not None:
-            offset = start_of_last(lines, disk, resolved)
+            offset = _start_of_last(lines, disk, resolved)
     link.send(Outcome(offset=offset))
     watcher = Growth([] if workspace.is_remote else [resolved.parent]) if follow else None
     while True:
@@ -82,7 +90,7 @@ def read_file(
             file.seek(0, os.SEEK_END)
             if watcher and file.tell() < offset:  # The job has started the file again.
                 offset = 0
-            offset += link.send_pieces(read_from(offset, file))
+            offset += link.send_pieces(_read_from(offset, file))
         if not watcher or is_last:
             break
         watcher.wait(link, [], None)
@@ -131,3 +139,80 @@ def _resolve_inside(link: Link, workspace: Workspace, path: str) -> Path:
         message = f"{quoted(path)} leads out of the job's directory, {directory}; name a file in it"
         raise GramError(Code.NOT_THE_OWNER, message)
     return resolved
+
+
+def send_output(
+    link: Link, workspace: Workspace, *, stream: str, offset: int, lines: int | None, follow: bool
+) -> None:
+    """Send a stream from `offset`, or its last `lines`. With `follow`, go on until the job ends."""
+    output = workspace.stdout if stream == "stdout" else workspace.stderr
+    _check_available(link, workspace, output)
+    if follow:
+        _reserve_for_following(link, workspace)
+    with failing_as(Code.IO, f"cannot read the job's {stream}"), suppress(FileNotFoundError):
+        output.file.open("rb").close()
+        _fetch_streams(link, workspace)
+        if lines is not None:
+            offset = _start_of_last(lines, workspace.local_disk, output.file)
+    link.send(Outcome(offset=offset))
+    while follow and not output.file.exists() and not link.job.state.is_final:
+        link.wait([])  # The file is made before the job's next step.
+    watcher = Growth([workspace.folder]) if follow else None
+    with suppress(FileNotFoundError), output.file.open("rb", buffering=0) as file:
+        while watcher and not link.job.state.is_final:
+            offset += link.send_pieces(_read_from(offset, file))
+            watcher.wait(link, [], None)
+            with suppress(OSError, Unavailable):
+                _fetch_streams(link, workspace)
+        link.send_pieces(_read_from(offset, file))
+    link.end_pieces()
+
+
+def _reserve_for_following(link: Link, workspace: Workspace) -> None:
+    """Reserve an SSH channel to follow a file of a job that has not ended, if it needs one."""
+    if not link.job.state.is_final and (refusal := workspace.host.reserve()):
+        raise Unavailable(refusal)
+
+
+def _fetch_streams(link: Link, workspace: Workspace) -> None:
+    if link.job.is_with_adapter:
+        workspace.fetch_streams()
+
+
+def _check_available(link: Link, workspace: Workspace, stream: Stream) -> None:
+    if link.job.control.discard:
+        raise GramError(Code.OUTPUT_NOT_KEPT, link.job.why_nothing_is_kept)
+    is_unprepared = link.job.state in (State.UNSUBMITTED, State.STAGE_IN)
+    has_copy = workspace.is_spooled(stream) and (is_unprepared or stream.file.exists())
+    if not (stream.kept or has_copy):
+        places = ", ".join(map(str, stream.copies or [stream.file]))
+        hint = "submit with globus-job-submit or gramway submit to keep it"
+        message = f"the job's {stream.name} went to {places} and was not kept; {hint}"
+        raise GramError(Code.OUTPUT_NOT_KEPT, message)
+
+
+def _read_from(offset: int, file: BinaryIO) -> Iterator[bytes]:
+    """Yield a file's bytes only up to its present end, since a job may write faster than this."""
+    file.seek(0, os.SEEK_END)
+    end = file.tell()
+    file.seek(min(offset, end))
+    while offset < end and (chunk := file.read(min(end - offset, CHUNK_BYTES))):
+        offset += len(chunk)
+        yield chunk
+
+
+def _start_of_last(lines: int, disk: Disk, path: Path) -> int:
+    """Return the offset at which a file's last `lines` lines start."""
+    size = disk.size(path)
+    if not lines:
+        return size
+    end = size - 1  # A newline at the very end starts no line.
+    while end > 0:
+        start = max(0, end - _BLOCK_BYTES)
+        block = disk.first_chunk(path, start)[: end - start]
+        newline = len(block)
+        while (newline := block.rfind(b"\n", 0, newline)) >= 0:
+            if not (lines := lines - 1):
+                return start + newline + 1
+        end = start
+    return 0

@@ -5,12 +5,14 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 
 from duroc.routing import END_OF_MESSAGES, LISTENING, MAX_MESSAGES, MAX_TEXT_BYTES, NAME
 from gram.errors import Code, GramError
 from jobmanager.link import Link, json_line
 from jobmanager.model.protocol import Outcome
 from jobmanager.workspace.barrier import world_of
+from jobmanager.workspace.disk import Disk
 from jobmanager.workspace.failures import failing_as
 from jobmanager.workspace.file_watcher import Growth
 from jobmanager.workspace.layout import Workspace
@@ -28,9 +30,8 @@ def collect(link: Link, workspace: Workspace) -> None:
         raise GramError(Code.NOT_NOW, "the job has no messages until it is released")
     may_stay = link.assignment.may_stay and not workspace.host.reserve()
     link.send(Outcome())
-    outbox = _Outbox(
-        workspace, world_of(workspace, link.job).ranks[workspace.description.part.index]
-    )
+    ranks = world_of(workspace, link.job).ranks[workspace.description.part.index]
+    outbox = _Outbox(workspace.disk, workspace.there / "post/out", ranks)
     watcher = Growth([] if workspace.is_remote else [outbox.folder])
     while True:
         is_last, start = link.job.state.is_final, time.time()
@@ -49,8 +50,8 @@ def collect(link: Link, workspace: Workspace) -> None:
 class _Outbox:
     """The folder in which a subjob's processes leave their messages."""
 
-    def __init__(self, workspace: Workspace, ranks: range) -> None:
-        self.folder, self._disk, self._ranks = workspace.there / "post/out", workspace.disk, ranks
+    def __init__(self, disk: Disk, folder: Path, ranks: range) -> None:
+        self._disk, self.folder, self._ranks = disk, folder, ranks
         self._seen: set[str] = set()
 
     def new_messages(self) -> Iterator[tuple[str, str]]:

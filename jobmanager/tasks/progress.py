@@ -2,17 +2,20 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from adapters.errors import Unavailable
 from jobmanager.link import Link
 from jobmanager.model.protocol import Outcome, Seen
-from jobmanager.model.reports import MAX_PROGRESS_LENGTH, PROGRESS_NAME, merged_progress
+from jobmanager.model.reports import (
+    PROGRESS_NAME,
+    merged_progress,
+    valid_progress,
+)
 from jobmanager.workspace.disk import Disk
 from jobmanager.workspace.host import JobHost
-from rsl.errors import printable
 
 FILE_NAME = "progress"
 
@@ -45,15 +48,8 @@ def read_progress(disk: Disk, folder: Path, patterns: Iterable[str]) -> dict[str
                 values |= {key: text for key, text in match.groupdict().items() if text is not None}
     for match in filter(None, map(_LINE.fullmatch, _lines(disk, folder / FILE_NAME))):
         values[match[1]] = match[2]
-    return dict(merged_progress({}, _sanitized(values)))
-
-
-def _sanitized(values: Mapping[str, str]) -> dict[str, str]:
-    return {
-        name: printable(text.strip()[:MAX_PROGRESS_LENGTH])[:MAX_PROGRESS_LENGTH]
-        for name, text in values.items()
-        if re.fullmatch(PROGRESS_NAME, name)
-    }
+    stripped = {name: text.strip() for name, text in values.items()}
+    return dict(merged_progress({}, valid_progress(stripped)))
 
 
 def _lines(disk: Disk, path: Path) -> Iterator[str]:

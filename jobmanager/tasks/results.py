@@ -12,7 +12,6 @@ from gass.files import is_partial
 from gass.http import CHUNK_BYTES
 from gass.storage import MAX_DEPTH, MAX_FILES, too_many_files
 from gram.errors import Code, GramError
-from gram.job_json import Json
 from gram.locations import is_pattern, matches
 from gram.results import EVERYTHING
 from jobmanager.link import Link, json_line
@@ -33,20 +32,16 @@ class ResultItem(NamedTuple):
     error: str = ""
     is_missing: bool = False
     is_input: bool = False
+    may_leave: bool = False  # True if its name or a link may lead out of the job's directory
+    depth: int = 0  # how many folders lie between it and what the name has selected
 
 
 class ResultFiles:
-    """The files in a job's directory, without the inputs that the job has not changed.
-
-    In its methods, `may_leave` says that a name or a link may lead out of that directory.
-    """
+    """The files in a job's directory, without the inputs that the job has not changed."""
 
     def __init__(self, workspace: Workspace) -> None:
-        self._workspace, self._disk, self._inputs = (
-            workspace,
-            workspace.disk,
-            InputRecord(workspace),
-        )
+        self._workspace, self._disk = workspace, workspace.disk
+        self._inputs = InputRecord(workspace)
         self._directory = workspace.description.directory
 
     def default_names(self) -> Mapping[str, Path]:
@@ -124,34 +119,34 @@ class ResultFiles:
         for name in requested if names is None else names:
             source = requested.get(name, self._directory / name)
             may_leave = name in requested and source != self._directory
-            for item in islice(self._select_name(name, source, may_leave, folders), MAX_FILES + 1):
+            path = "" if name.rstrip("/") in (".", "..", "~") else source.name
+            top = ResultItem(name, path, source, may_leave=may_leave)
+            for item in islice(self._select_name(top, folders), MAX_FILES + 1):
                 selected.setdefault((os.path.normpath(item.source), item.path), item)
             if len(selected) > MAX_FILES:
                 raise GramError(Code.STAGING_OUT, f"cannot fetch the results: {too_many_files()}")
         return list(selected.values())
 
-    def _select_name(
-        self, name: str, source: Path, may_leave: bool, folders: bool
-    ) -> Iterator[ResultItem]:
-        top = ResultItem(name, "" if name.rstrip("/") in (".", "..", "~") else source.name, source)
-        if not may_leave and not self._is_inside(source):
+    def _select_name(self, top: ResultItem, folders: bool) -> Iterator[ResultItem]:
+        source = top.source
+        if not top.may_leave and not self._is_inside(source):
             yield top._replace(error="the path is outside the job's directory")
         elif source == self._directory or top.path in ("", ".."):
-            inner = self._select_contents(top._replace(path=""), may_leave, 0, folders=folders)
-            yield from (item for item in inner if not (item.entry and item.entry.is_folder))
-        elif entry := self._disk.entry(source):
-            if entry.is_folder:
-                yield from self._select_entry(top, entry, may_leave, 0)
-            elif entry.is_file:
-                yield top._replace(entry=entry, is_input=self._inputs.is_unchanged(source, entry))
+            contents = self._select_contents(top._replace(path=""), folders)
+            yield from (item for item in contents if not (item.entry and item.entry.is_folder))
+        elif not (entry := self._disk.entry(source)):
+            if is_pattern(source.name):
+                yield from self._select_pattern(top)
             else:
-                yield top._replace(error="the path is neither a file nor a folder")
-        elif is_pattern(source.name):
-            yield from self._select_pattern(top, may_leave)
+                yield top._replace(error="there is no such file", is_missing=True)
+        elif entry.is_folder:
+            yield from self._select_entry(top, entry)
+        elif entry.is_file:
+            yield top._replace(entry=entry, is_input=self._inputs.is_unchanged(source, entry))
         else:
-            yield top._replace(error="there is no such file", is_missing=True)
+            yield top._replace(error="the path is neither a file nor a folder")
 
-    def _select_pattern(self, pattern: ResultItem, may_leave: bool) -> Iterator[ResultItem]:
+    def _select_pattern(self, pattern: ResultItem) -> Iterator[ResultItem]:
         folder, entries = pattern.source.parent, {}
         try:
             with suppress(NotADirectoryError):
@@ -159,42 +154,35 @@ class ResultFiles:
         except OSError as error:
             yield pattern._replace(error=cause(error))
             return
-        if not (names := [name for name in entries if matches(name, pattern.source.name)]):
+        names = [name for name in entries if matches(name, pattern.source.name)]
+        if not names:
             yield pattern._replace(error="no file matches the pattern", is_missing=True)
         for name in names:
-            item = ResultItem(pattern.name, name, folder / name)
-            yield from self._select_entry(item, entries[name], may_leave, 0)
+            item = pattern._replace(path=name, source=folder / name)
+            yield from self._select_entry(item, entries[name])
 
-    def _select_contents(
-        self, folder: ResultItem, may_leave: bool, depth: int, *, folders: bool = True
-    ) -> Iterator[ResultItem]:
+    def _select_contents(self, folder: ResultItem, folders: bool = True) -> Iterator[ResultItem]:
         try:
-            entries = self._listing(folder.source, depth)
+            entries = self._listing(folder.source, folder.depth)
         except OSError as error:
             yield folder._replace(error=cause(error))
             return
         for name, entry in entries.items():
-            inner = ResultItem(folder.name, os.path.join(folder.path, name), folder.source / name)
-            yield from self._select_entry(inner, entry, may_leave, depth + 1, folders=folders)
+            path = os.path.join(folder.path, name)
+            item = folder._replace(path=path, source=folder.source / name, depth=folder.depth + 1)
+            yield from self._select_entry(item, entry, folders)
 
     def _select_entry(
-        self,
-        item: ResultItem,
-        entry: DiskEntry,
-        may_leave: bool,
-        depth: int,
-        *,
-        folders: bool = True,
+        self, item: ResultItem, entry: DiskEntry, folders: bool = True
     ) -> Iterator[ResultItem]:
-        source = item.source
-        if is_partial(source.name) or self._inputs.is_unchanged(source, entry):
+        if is_partial(item.source.name) or self._inputs.is_unchanged(item.source, entry):
             return
-        target = self._target_of(source, may_leave) if entry.is_link else entry
+        target = self._target_of(item.source, item.may_leave) if entry.is_link else entry
         if target and target.is_file:
             yield item._replace(entry=target)
         elif target and target.is_folder and folders:
             yield item._replace(entry=target)
-            yield from self._select_contents(item, may_leave, depth)
+            yield from self._select_contents(item)
 
     def _target_of(self, link: Path, may_leave: bool) -> DiskEntry | None:
         """Return what a link leads to, or None if the link must not be followed."""
@@ -239,33 +227,26 @@ def send_results(
 
 def _chunks_of(workspace: Workspace, item: ResultItem, *, is_skipped: bool) -> Iterator[bytes]:
     """Yield the line of JSON that describes an item, and then the bytes if it is a file."""
-    header: Json = {"name": item.name, "path": item.path}
+
+    def header(kind: str, **details: object) -> bytes:
+        return json_line({"name": item.name, "path": item.path, "kind": kind, **details})
+
     if not item.entry:
-        kind = "missing" if item.is_missing else "error"
-        yield json_line(header | {"kind": kind, "error": item.error})
+        yield header("missing" if item.is_missing else "error", error=item.error)
         return
-    if item.entry.is_folder:
-        yield json_line(header | {"kind": "folder"})
-        return
-    if is_skipped:
-        yield json_line(header | {"kind": "skipped", "size": item.entry.size})
+    if item.entry.is_folder or is_skipped:
+        yield header("folder") if item.entry.is_folder else header("skipped", size=item.entry.size)
         return
     try:
         file = workspace.disk.reader(item.source)
     except OSError as error:
-        yield json_line(header | {"kind": "error", "error": cause(error)})
+        yield header("error", error=cause(error))
         return
     with file:
         file.seek(0, os.SEEK_END)
         remaining, is_program = file.tell(), bool(item.entry.mode & stat.S_IXUSR)
         file.seek(0)
-        details = {
-            "kind": "file",
-            "size": remaining,
-            "executable": is_program,
-            "input": item.is_input,
-        }
-        yield json_line(header | details)
+        yield header("file", size=remaining, executable=is_program, input=item.is_input)
         while remaining:
             if not (chunk := file.read(min(remaining, CHUNK_BYTES))):
                 raise OSError(f"{item.source} has shrunk")  # The client requests it again.

@@ -28,10 +28,8 @@ def are_due(workspace: Workspace, *, at_start: bool = False) -> bool:
     no check if PBS stages the files, or if the service says that only its nodes have them.
     """
     has_dependencies = bool(workspace.description.depends_on or workspace.description.runs_after)
-    is_staged_by_pbs = "pbs_stagein" in workspace.resources.attributes
-    return (
-        workspace.host.service.check_files and not is_staged_by_pbs and has_dependencies == at_start
-    )
+    can_check = "pbs_stagein" not in workspace.resources.attributes
+    return workspace.host.service.check_files and can_check and has_dependencies == at_start
 
 
 def check_dry_run(workspace: Workspace) -> None:
@@ -42,9 +40,7 @@ def check_dry_run(workspace: Workspace) -> None:
         raise GramError(Code.NO_SCRATCH_DIRECTORY, message)
     # The cache is always on this host.
     if workspace.needs_named_cache and not can_make_files_in(workspace.cache_root):
-        raise unusable_cache(
-            workspace, "the path is not a folder that the account may write or make"
-        )
+        raise unusable_cache(workspace, "the account cannot write to that folder or make it")
     if not are_due(workspace):
         return
     staged = {pair.destination for pair in description.stage_in + description.stage_in_shared}

@@ -29,7 +29,6 @@ from typing import Self
 from adapters import signals
 from adapters.base import KILLED, OVER_CPU_TIME
 from gram.errors import Code, GramError
-from gram.resources import JobType
 from gram.usage import Usage
 from jobmanager.workspace.layout import Workspace
 
@@ -52,7 +51,8 @@ class ExitRecord:
     def __init__(self, workspace: Workspace, parts: list[str]) -> None:
         self._workspace, self._last_exit = workspace, workspace.there / f"exit{parts[-1]}"
         self._resources = workspace.resources
-        self._text = "".join(_text(workspace, workspace.there / f"record{part}") for part in parts)
+        paths = (workspace.there / f"record{part}" for part in parts)
+        self._text = "".join(_text(workspace, path) for path in paths)
         statuses = re.findall(r"^status (\d{1,9}) (\d{1,3})$", self._text, re.MULTILINE)
         self._statuses = dict(sorted((int(rank), min(int(code), 255)) for rank, code in statuses))
         self._codes = [*self._statuses.values(), *self._numbers("launcher")]
@@ -124,10 +124,9 @@ class ExitRecord:
                 Code.COULD_NOT_RUN, f"{workspace.executable} could not be started{detail}"
             )
         launcher = self._numbers("launcher")[:1]
-        is_mpi = self._resources.job_type is JobType.MPI and bool(launcher)
-        if not (
-            self._has("launched") if is_mpi else len(self._statuses) == self._resources.processes
-        ):
+        is_mpi = workspace.is_mpi and bool(launcher)
+        has_all_statuses = len(self._statuses) == self._resources.processes
+        if not (self._has("launched") if is_mpi else has_all_statuses):
             raise self._launch_failure(*launcher) if launcher else unknown_outcome(workspace)
         if self._has("unwritten"):
             message = f"some of the job's output was lost{detail}; tell the site's admin"
@@ -138,7 +137,7 @@ class ExitRecord:
 
     def _launch_failure(self, code: int) -> GramError:
         if code == 127:
-            setting = "mpi_launcher" if self._resources.job_type is JobType.MPI else "launcher"
+            setting = "mpi_launcher" if self._workspace.is_mpi else "launcher"
             message = f"the job's launcher was not found; ask the site's admin to set {setting}"
         else:
             message = (

@@ -36,15 +36,12 @@ def is_recent(workspace: Workspace) -> bool:
 
     Its time is compared with that of a new file, since the disk may have a different clock.
     """
-    disk, heartbeat, clock = (
-        workspace.disk,
-        workspace.there / "heartbeat",
-        workspace.there / "clock",
-    )
+    disk, folder = workspace.disk, workspace.there
     with suppress(OSError):
-        list(disk.read(heartbeat))  # Opening a file makes NFS ask its server.
-        disk.write(clock, [b"\n"])
-        if (last := disk.entry(heartbeat)) and (now := disk.entry(clock)):
+        list(disk.read(folder / "heartbeat"))  # Opening a file makes NFS ask its server.
+        disk.write(folder / "clock", [b"\n"])
+        last, now = disk.entry(folder / "heartbeat"), disk.entry(folder / "clock")
+        if last and now:
             return now.modified < last.modified + workspace.host.service.lag_seconds
     return False
 

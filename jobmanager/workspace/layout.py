@@ -45,6 +45,7 @@ from gram.attributes import Attributes
 from gram.description import Redirection, describe, describe_redirection
 from gram.file_attributes import StageOut, is_safe_path
 from gram.locations import CacheUrl, Location, Url
+from gram.resources import JobType
 from jobmanager.model.protocol import Assignment
 from jobmanager.workspace.disk import Disk, LocalDisk
 from jobmanager.workspace.host import JobHost
@@ -85,6 +86,7 @@ class Workspace:
         admitted = (relation.attribute for relation in relations(self.request))
         self.description = describe(Attributes(self.request, admitted), self.home, job.id)
         self.resources = self.description.resources
+        self.is_mpi = self.resources.job_type is JobType.MPI
         self.host, self.local_disk = JobHost(assignment), LocalDisk(job.id)
         self.is_remote = bool(job.spec.remote_folder)
         self.cache_root = self.description.cache or Path(job.spec.cache)
@@ -98,7 +100,8 @@ class Workspace:
         self.inputs = self.folder / "inputs"
         self.has_remote_folder = self.folder / "has-remote-folder"
         self.there = Path(job.spec.remote_folder or self.folder)
-        self.proxy, self.remote_io_url = self.there / "proxy", self.there / "remote_io_url"
+        self.proxy = self.there / "proxy"
+        self.remote_io_url = self.there / "remote_io_url"
         self.script, self.script_log = self.there / "script", self.there / "script.log"
 
         self.executable = self._input("executable", self.description.executable)
@@ -201,10 +204,13 @@ class Workspace:
             return self.folder.parent / str(job_id) / stream
         return self.cache.named(url.key if is_safe_path(url.key) else "?")
 
-    def stream_named(self, url: CacheUrl) -> Stream | None:
-        if url in self.description.stdout:
+    def stream_named(self, location: Location) -> Stream | None:
+        """Return the job's stream that a cache URL names, if any."""
+        if not isinstance(location, CacheUrl):
+            return None
+        if location in self.description.stdout:
             return self.stdout
-        return self.stderr if url in self.description.stderr else None
+        return self.stderr if location in self.description.stderr else None
 
     @property
     def stage_out(self) -> list[StageOut]:
@@ -218,10 +224,9 @@ class Workspace:
         return [*self.description.stage_out, *self.redirection.stage_out, *named_streams]
 
     def _stream(self, name: str, destinations: tuple[Location, ...]) -> Stream:
-        match destinations:
-            case []:
-                return Stream(name, Path(os.devnull))
-            case [Path() as file]:
-                return Stream(name, file)
+        if not destinations:
+            return Stream(name, Path(os.devnull))
+        if len(destinations) == 1 and isinstance(destinations[0], Path):
+            return Stream(name, destinations[0])
         copies = tuple(place for place in destinations if not isinstance(place, CacheUrl))
         return Stream(name, self.folder / name, copies, kept=len(copies) < len(destinations))

@@ -39,7 +39,7 @@ class SftpDisk(Disk):
 
     @property
     def _sftp(self) -> Any:
-        """This thread's client. Its type is loose: paramiko takes bytes paths, but its stubs don't."""
+        """This thread's client. It is untyped, since paramiko's stubs lack paths as bytes."""
         channel: KeeperConnection | None = getattr(self._threads, "channel", None)
         if channel is None or channel.is_lost:
             channel = self._shell.sftp()
