@@ -77,7 +77,7 @@ class Manager:
         job = self._link.job
         if job.held_before is Hold.STAGE_OUT and not job.control.is_detached:
             # The hold applies to files. A client that follows the output still gets all of it.
-            self._link.run_cancellable(self._run.streams.finish)
+            self._link.run_cancellable(self._run.stream_copiers.finish)
         raise StartWaiting(Rest(job.revision))
 
     def _take_step(self) -> None:
@@ -118,7 +118,7 @@ class Manager:
         if isinstance(error, Misconfigured) and job.state is State.STAGE_IN and not job.is_failing:
             self._report(Report(failure_code=Code.COULD_NOT_RUN, reason=str(error)))
         else:
-            self._run.wait(time.time() + _RETRY_SECONDS, delay=f"the job is delayed: {error}")
+            self._run.return_job(time.time() + _RETRY_SECONDS, delay=f"the job is delayed: {error}")
 
     def _begin(self) -> None:
         """Report that the job has begun, and prepare it at once if that touches only its folder."""
@@ -137,7 +137,7 @@ class Manager:
         self._report(Report(events=(Event.QUEUED,), moved=moved))
 
     def _stage_out(self) -> None:
-        undelivered = self._link.run_cancellable(self._run.streams.finish)
+        undelivered = self._link.run_cancellable(self._run.stream_copiers.finish)
         moved = self._run.transfer(self._send_files) if self._run.has_files_to_send else None
         warning = ""
         for copier in undelivered:
@@ -176,7 +176,7 @@ class Manager:
             # After a restore, the files here may be older than those at their destinations.
             may_send = not (job.control.is_detached or self._is_lost_in_restore)
             if may_send:
-                self._run.streams.finish(_FLUSH_SECONDS)
+                self._run.stream_copiers.finish(_FLUSH_SECONDS)
             if was_running and may_send and not job.control.discard:
                 owner_waits = job.status.failure_code == Code.USER_CANCELLED
                 self._run.sync.finish_after_kill(killed_at, _FLUSH_SECONDS if owner_waits else None)
@@ -190,7 +190,7 @@ class Manager:
         """Put a new proxy or new destinations into effect."""
         job = self._link.job
         if job.state.is_final:
-            self._link.run_cancellable(self._run.streams.finish)
+            self._link.run_cancellable(self._run.stream_copiers.finish)
         else:
             update_folder(self._workspace, self._link.proxy)
         self._report(Report(amendments_applied=job.control.amendments))

@@ -93,7 +93,7 @@ class ForkRunner:
             return
         ended = run.link.wait([script.ended], time.time() + _LINGER_SECONDS)
         if not ended and run.job.revision == revision:
-            run.wait(run.deadline, script.ended)
+            run.return_job(run.deadline, script.ended)
 
 
 def _check_no_reboot_since(start_time: float) -> None:

@@ -66,7 +66,7 @@ class ManagerRun:
         return job.status.started_at + limit
 
     @cached_property
-    def streams(self) -> StreamCopiers:
+    def stream_copiers(self) -> StreamCopiers:
         return StreamCopiers(self.transfers)
 
     @cached_property
@@ -108,7 +108,7 @@ class ManagerRun:
         may_send = self.link.assignment.may_stay and not self.job.control.is_detached
         has_work = self.job.is_at_barrier or bool(self.workspace.description.sync_out)
         has_room = may_send and bool(self._destinations or has_work) and self._has_channels
-        return has_room and (self.streams.are_running or has_work)
+        return has_room and (self.stream_copiers.are_running or has_work)
 
     @cached_property
     def _has_channels(self) -> bool:
@@ -130,7 +130,7 @@ class ManagerRun:
         ends_at = time.monotonic() + (deadline - time.time() if deadline else math.inf)
         while self.can_stream and self.job.revision == revision:
             self.workspace.fetch_streams()
-            self.streams.wake()
+            self.stream_copiers.wake()
             self.sync.start()
             self.report_arrival()
             yield
@@ -168,7 +168,9 @@ class ManagerRun:
             raise
         return meter.moved if meter.moved.total_files else None
 
-    def wait(self, until: float | None, watched: int | None = None, delay: str = "") -> NoReturn:
+    def return_job(
+        self, until: float | None, watched: int | None = None, delay: str = ""
+    ) -> NoReturn:
         """Return the job to the gatekeeper, which does the waiting. `delay` tells the owner why."""
         if self.job.is_at_barrier and not self.job.status.hosts:  # No event reports an arrival.
             until = min(until or math.inf, time.time() + _ARRIVAL_SECONDS)

@@ -144,7 +144,7 @@ class SchedulerRunner:
                 raise GramError(Code.SYSTEM_CANCELLED, OVER_WALL_TIME)
             deadline = None
         if not run.can_stream:
-            run.wait(deadline)
+            run.return_job(deadline)
         is_ending = False
         for _ in run.stream_output([], deadline):
             if not is_ending and ExitRecord.find(self._workspace):
@@ -178,7 +178,7 @@ class SchedulerRunner:
         is_known = (record and is_settled and record.are_results_visible()) or self._was_rerun
         if not is_known and time.time() < (job.status.phase_since or 0) + service.lag_seconds:
             delay = "the job has left the queue, and the site is waiting for its results to show"
-            run.wait(time.time() + _RECHECK_SECONDS, delay=delay)
+            run.return_job(time.time() + _RECHECK_SECONDS, delay=delay)
         if record or not is_gone or self._is_really_gone():
             # After a requeue, the record may be that of an earlier run than the one that ended.
             can_tell = adapter._reports_kills and not self._workspace.resources.requeue
@@ -202,7 +202,7 @@ class SchedulerRunner:
             if is_past(self._deadline()):
                 raise GramError(Code.SYSTEM_CANCELLED, OVER_WALL_TIME)
             delay = f"the job is missing from the list of {title}, but has not ended"
-            run.wait(time.time() + self._workspace.host.service.poll_seconds, delay=delay)
+            run.return_job(time.time() + self._workspace.host.service.poll_seconds, delay=delay)
         if sighting.reason:
             raise GramError(
                 Code.SYSTEM_CANCELLED, f"{title} has lost the job, and {sighting.reason}"
@@ -218,7 +218,7 @@ class SchedulerRunner:
             raise GramError(Code.SYSTEM_CANCELLED, OVER_WALL_TIME)
         else:
             delay = "the job's scheduler id was lost, so the site can only wait for its end"
-            self._run.wait(time.time() + service.poll_seconds, delay=delay)
+            self._run.return_job(time.time() + service.poll_seconds, delay=delay)
 
     def _report_exit(self, record: ExitRecord | None, usage: Usage, was_not_killed: bool) -> None:
         workspace, title = self._workspace, self._scheduler.adapter.title
@@ -283,7 +283,7 @@ class SchedulerRunner:
             return True
         next_cancel = (job.status.sent_cancel_at or 0) + _CANCEL_AGAIN_SECONDS
         if time.time() < next_cancel:
-            self._run.wait(next_cancel)
+            self._run.return_job(next_cancel)
         with suppress(Refused):
             self._scheduler.order(Order.CANCEL, self._submitted)
             if cannot_start:

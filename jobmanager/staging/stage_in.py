@@ -37,6 +37,8 @@ def prepare_cache(workspace: Workspace) -> None:
 
 
 class _InputFetcher:
+    """The stage-in of one job's inputs, which notes the path of each staged file."""
+
     def __init__(self, transfers: Transfers, copier: Copier) -> None:
         self._transfers, self._workspace, self._copier = transfers, transfers.workspace, copier
         self._staged: list[Path] = []

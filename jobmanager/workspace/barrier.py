@@ -57,7 +57,8 @@ def before_program(workspace: Workspace) -> list[str]:
     part, size = workspace.description.part, workspace.resources.processes
     variables = {"GRAMWAY_PEER": str(workspace.there / "peer")}
     if part.label:
-        variables.update(GLOBUS_DUROC_SUBJOB_INDEX=str(part.index), GRAMWAY_SUBJOB_LABEL=part.label)
+        variables["GLOBUS_DUROC_SUBJOB_INDEX"] = str(part.index)
+        variables["GRAMWAY_SUBJOB_LABEL"] = part.label
     lines = [*_exports(variables), f"gramway_first=0 gramway_all={size}"]
     if part.has_barrier and workspace.job.is_batch:  # A FIFO does not work across hosts.
         lines += _CHECK_IN.format(open_pipe="", wait=_SLEEP).splitlines()
