@@ -81,6 +81,7 @@ class Manager:
         raise StartWaiting(Rest(job.revision))
 
     def _take_step(self) -> None:
+        """Take the next step, which follows from the stored job alone."""
         job = self._link.job
         if job.is_failing:
             self._fail()

@@ -90,6 +90,7 @@ class Attempts:
         return replace(workspace.batch_job, tag=tag, script=workspace.there / f"{tag}.sh")
 
     def _attempt(self) -> str:
+        """Write the scripts for a new attempt, submit it, and return its scheduler id."""
         workspace, scheduler = self._workspace, self._workspace.host.scheduler
         checks.check_before_start(workspace)
         job_script.write_script(workspace)

@@ -198,6 +198,7 @@ def _pipes(workspace: Workspace) -> dict[Path, Path]:
 
 
 def _run_all_processes(workspace: Workspace, method: _LaunchMethod) -> str:
+    """Return the code that runs all processes, directly or by a launcher, and relays output."""
     pipes = _pipes(workspace)
     targets = (pipes.get(stream.file, stream.file) for stream in workspace.streams)
     stdout, stderr = (_quoted(workspace, path) for path in targets)

@@ -64,7 +64,7 @@ class StreamCopier:
         self._transfers, self._is_console = transfers, is_console(destination)
         self._label = f"{transfers.workspace.job.id}/{stream.name}"
         self._count = _SentCount(transfers.workspace, stream, destination)
-        self._position = 0  # of the next byte to send
+        self._position = 0  # the offset of the next byte to send
         self._size: int | None = None  # known once the job has ended
         self.grown, self._ended = threading.Event(), threading.Event()
         self._lock, self._has_quit = threading.Lock(), False
@@ -187,6 +187,7 @@ class StreamCopier:
                     return
 
     def _send(self, position: int, chunks: Iterable[bytes]) -> None:
+        """Append chunks to the destination's file, or send them to its server in one upload."""
         if isinstance(self.destination, Path):
             self._transfers.workspace.disk.append(self.destination, chunks)
             return
