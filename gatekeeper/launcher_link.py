@@ -13,23 +13,18 @@ from twisted.internet.defer import Deferred
 from common import linux
 from gatekeeper.config.settings import Settings
 from gatekeeper.errors import SiteError
-from gatekeeper.launcher.protocol import (
-    CHECK_EXPIRY,
-    FORK_MANAGER,
-    MAX_MESSAGE_BYTES,
-    OK,
-    OPEN,
-    OPENABLE,
-    READY,
-    RELOAD,
-)
+from gatekeeper.launcher import protocol
 from gatekeeper.net.reactor import Descriptor, Reactor, in_thread
 
-_ANSWER_SECONDS = 10.0
+_REPLY_SECONDS = 10.0
 
 
 class LauncherLink(Descriptor):
-    """The launcher never speaks, so anything to read means that it has gone or wants us gone."""
+    """The socket on which the gatekeeper sends requests to the launcher.
+
+    The launcher never writes to it. So if it turns readable, the launcher has exited or wants
+    the gatekeeper to stop.
+    """
 
     def __init__(self, reactor: Reactor, control: socket.socket, stop: Callable[[], None]) -> None:
         super().__init__(control.fileno(), stop)
@@ -39,50 +34,55 @@ class LauncherLink(Descriptor):
         reactor.addReader(self)
 
     def announce_ready(self) -> None:
-        self._send_now(READY, [])
+        self._send_now(protocol.READY, [])
 
-    def read_file(self, site: Settings, path: Path) -> bytes:
-        """This blocks, but only at the start and when the file has changed."""
-        setting = next(name for name in OPENABLE if getattr(site, name) == path)
-        with open(self._ask(f"{OPEN} {setting}")[0], "rb") as file:
+    def read_file(self, settings: Settings, path: Path) -> bytes:
+        """Have the launcher open a file, and return the file's content.
+
+        This blocks, but is called only at the start and when the file has changed.
+        """
+        setting = next(name for name in protocol.OPENABLE if getattr(settings, name) == path)
+        with open(self._request_now(f"{protocol.OPEN} {setting}")[0], "rb") as file:
             return file.read()
 
     def reload(self) -> None:
-        self._ask(RELOAD)
+        self._request_now(protocol.RELOAD)
 
-    def _ask(self, message: str) -> list[int]:
-        """Gives the descriptors that came with its answer. Raises `SiteError`."""
-        ours, theirs = linux.packet_socket_pair()
-        with ours:
-            with theirs:
-                self._send_now(message, [theirs.fileno()])
-            ours.settimeout(_ANSWER_SECONDS)
-            answer, descriptors, _, _ = socket.recv_fds(ours, MAX_MESSAGE_BYTES, 1)
-        if answer != OK:
-            raise SiteError(os.fsdecode(answer) or f"the launcher did not {message}")
+    def _request_now(self, message: str) -> list[int]:
+        """Send a request, and return the descriptors of its reply. Raises `SiteError`."""
+        own_end, other_end = linux.packet_socket_pair()
+        with own_end:
+            with other_end:
+                self._send_now(message, [other_end.fileno()])
+            own_end.settimeout(_REPLY_SECONDS)
+            reply, descriptors, _, _ = socket.recv_fds(own_end, protocol.MAX_MESSAGE_BYTES, 1)
+        if reply != protocol.OK:
+            raise SiteError(
+                os.fsdecode(reply) or f"the launcher did not reply to the request: {message}"
+            )
         return descriptors
 
     def _send_now(self, message: str, descriptors: list[int]) -> None:
-        self._control.settimeout(_ANSWER_SECONDS)
+        self._control.settimeout(_REPLY_SECONDS)
         try:
             socket.send_fds(self._control, [message.encode()], descriptors)
         finally:
             self._control.setblocking(False)
 
     async def fork_manager(self, account: str) -> socket.socket:
-        """The socket on which a new manager listens. It just closes if none can be had."""
-        return await self._fork(f"{FORK_MANAGER} {account}")
+        """Return the socket to a new manager. The socket is closed if no manager can start."""
+        return await self._request_child(f"{protocol.FORK_MANAGER} {account}")
 
     async def check_expiry(self, account: str) -> None:
         """Raise `ValueError` with the reason, unless the account is known not to have expired."""
-        answer = b""
-        with await self._fork(f"{CHECK_EXPIRY} {account}") as child, suppress(TimeoutError):
-            child.settimeout(_ANSWER_SECONDS)
-            answer = await in_thread(self._reactor, partial(child.recv, MAX_MESSAGE_BYTES))
-        if answer != OK:
-            raise ValueError(answer.decode() or "the site could not look up that account")
+        reply, child = b"", await self._request_child(f"{protocol.CHECK_EXPIRY} {account}")
+        with child, suppress(TimeoutError):
+            child.settimeout(_REPLY_SECONDS)
+            reply = await in_thread(self._reactor, partial(child.recv, protocol.MAX_MESSAGE_BYTES))
+        if reply != protocol.OK:
+            raise ValueError(reply.decode() or "the site could not look up the account")
 
-    async def _fork(self, message: str) -> socket.socket:
+    async def _request_child(self, message: str) -> socket.socket:
         forked: Deferred[socket.socket] = Deferred()
         self._waiting.append((message, forked))
         if len(self._waiting) == 1:
@@ -94,8 +94,8 @@ class LauncherLink(Descriptor):
         while self._waiting:
             message, forked = self._waiting[0]
             try:
-                ours = self._request(message)
-            except BlockingIOError:  # the launcher is behind
+                own_end = self._send_with_socket(message)
+            except BlockingIOError:  # The launcher has not read the earlier requests yet.
                 self._reactor.addWriter(self)
                 return
             except OSError as error:
@@ -103,14 +103,15 @@ class LauncherLink(Descriptor):
                 forked.errback(error)
             else:
                 self._waiting.popleft()
-                forked.callback(ours)
+                forked.callback(own_end)
 
-    def _request(self, message: str) -> socket.socket:
-        ours, theirs = socket.socketpair()
-        with theirs:
+    def _send_with_socket(self, message: str) -> socket.socket:
+        """Send one end of a new socket pair with a request, and return the other end."""
+        own_end, other_end = socket.socketpair()
+        with other_end:
             try:
-                socket.send_fds(self._control, [message.encode()], [theirs.fileno()])
+                socket.send_fds(self._control, [message.encode()], [other_end.fileno()])
             except OSError:
-                ours.close()
+                own_end.close()
                 raise
-        return ours
+        return own_end

@@ -1,16 +1,18 @@
-"""Ending a subjob whose co-allocator has fallen silent before its release.
+"""The leases of subjobs. A subjob fails if its co-allocator stops renewing before the release.
 
-Renewals are not stored. Nobody can renew while the site is down, so a start gives a whole lease.
+Renewals are not stored. Nobody can renew while the site is down, so each lease starts anew when
+the site starts.
 """
 
 from gatekeeper.net.reactor import Reactor, Timer, cancel, spawn
-from gatekeeper.store.errors import retry_until_stored
 from gatekeeper.store.store import Store
 from gram.errors import Code
 from jobmanager.model.job import Job
 
 
 class Leases:
+    """A timer for each leased subjob."""
+
     def __init__(self, reactor: Reactor, store: Store) -> None:
         self._reactor, self._store = reactor, store
         self._timers: dict[int, Timer] = {}
@@ -24,19 +26,17 @@ class Leases:
     def renew(self, job: Job) -> None:
         cancel(self._timers.pop(job.id, None))
         if job.is_leased:
-            self._timers[job.id] = self._reactor.callLater(
-                job.spec.lease_seconds, lambda: spawn(self._lapse(job))
-            )
+            seconds = job.spec.lease_seconds
+            self._timers[job.id] = self._reactor.callLater(seconds, self._expire, job.id)
 
-    async def _lapse(self, seen: Job) -> None:
-        timer = self._timers.get(seen.id)
+    def _expire(self, job_id: int) -> None:
+        timer = self._timers.get(job_id)
 
-        def lapse(job: Job) -> Job:
-            if self._timers.get(job.id) is not timer:  # It was renewed while the disk was full.
+        def fail(job: Job) -> Job:
+            # The lease may have been renewed while the disk was full.
+            if self._timers.get(job_id) is not timer or not job.is_leased:
                 return job
-            reason = (
-                f"its co-allocator was silent for {job.spec.lease_seconds} s, before the release"
-            )
-            return job.with_failure(Code.COMMIT_OVERDUE, reason) if job.is_leased else job
+            cause = f"its co-allocator was silent for {job.spec.lease_seconds} s before the release"
+            return job.with_failure(Code.COMMIT_OVERDUE, f"the subjob's lease expired: {cause}")
 
-        await retry_until_stored(self._reactor, seen.id, lambda: self._store.change(seen.id, lapse))
+        spawn(self._store.change_with_retries(job_id, fail))

@@ -1,7 +1,8 @@
-"""Carrying messages between the subjobs of one site, whose services may share no disk."""
+"""The routing of messages between the subjobs of one site, whose services may share no disk."""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 
 from duroc.routing import END_OF_MESSAGES, MessageReader, Messages, RoutingTable, in_batches
 from gatekeeper.managers.pool import Managers
@@ -17,58 +18,60 @@ from jobmanager.model.record import Files
 _RETRY_SECONDS = 0.5
 
 
-class GroupPost:
-    def __init__(
-        self,
-        reactor: Reactor,
-        store: Store,
-        managers: Managers,
-        world: World,
-        jobs: Mapping[int, int],
-        on_change: Callable[[], None],
-    ) -> None:
-        """`jobs` has the id for each index."""
-        self._reactor, self._store, self._managers = reactor, store, managers
-        self._router, self._jobs, self._on_change = RoutingTable(world), jobs, on_change
-        peers = [index for index in world.hosts if index in jobs] if len(world.hosts) > 1 else []
-        self.unfinished = {jobs[index] for index in peers}
-        for index in peers:
-            spawn(self._carry(index))
+@dataclass
+class GroupMessageRouter:
+    """The part that collects the messages of one group's subjobs, and delivers them."""
 
-    async def _carry(self, index: int) -> None:
+    reactor: Reactor
+    store: Store
+    managers: Managers
+    world: World
+    job_ids: Mapping[int, int]  # by the subjob's index
+    on_change: Callable[[], None]  # It is called when a job leaves `unfinished`.
+
+    def __post_init__(self) -> None:
+        self._routes, hosts = RoutingTable(self.world), self.world.hosts
+        indexes = [index for index in hosts if index in self.job_ids] if len(hosts) > 1 else []
+        self.unfinished = {self.job_ids[index] for index in indexes}  # They may still send.
+        for index in indexes:
+            spawn(self._route_from(index))
+
+    async def _route_from(self, index: int) -> None:
         with suppress(NoSuchJob):
             while not await self._collect(index):
-                await pause(self._reactor, _RETRY_SECONDS)
-        await self._deliver(self._router.subjob_exit_notices(index))
-        self.unfinished.remove(self._jobs[index])
-        self._on_change()
+                await pause(self.reactor, _RETRY_SECONDS)
+        await self._deliver(self._routes.subjob_exit_notices(index))
+        self.unfinished.remove(self.job_ids[index])
+        self.on_change()
 
     async def _collect(self, index: int) -> bool:
-        """Returns whether that is all."""
-        job, reader = self._store.job(self._jobs[index]), MessageReader()
+        """Route a subjob's messages as they come. Return True if it will send no more."""
+        job, reader = self.store.job(self.job_ids[index]), MessageReader()
         if job.status.files is not Files.IN_USE:
             return True
-        is_all = job.state.is_final and bool(job.status.failure_code)
+        is_finished = job.state.is_final and bool(job.status.failure_code)
         with suppress(GramError, ConnectionError, ValueError):
-            async with self._managers.task(Task.COLLECT, job) as manager:
+            async with self.managers.task(Task.COLLECT, job) as manager:
                 while data := await manager.read(take_token):
                     messages = reader.feed(data)
-                    await self._deliver(self._router.route(index, messages))
-                    await self._deliver(self._router.rank_exit_notices(index, messages))
-                    is_all |= END_OF_MESSAGES in messages
-        return is_all
+                    await self._deliver(self._routes.route(index, messages))
+                    await self._deliver(self._routes.rank_exit_notices(index, messages))
+                    is_finished |= END_OF_MESSAGES in messages
+        return is_finished
 
     async def _deliver(self, routed: dict[int, Messages]) -> None:
         for index, messages in routed.items():
             for batch in in_batches(messages):
                 with suppress(LookupError):
-                    while not await self._hand_over(self._jobs[index], batch):
-                        await pause(self._reactor, _RETRY_SECONDS)
+                    while not await self._try_to_deliver(self.job_ids[index], batch):
+                        await pause(self.reactor, _RETRY_SECONDS)
 
-    async def _hand_over(self, job_id: int, messages: Messages) -> bool:
-        if (job := self._store.job(job_id)).state.is_final:
+    async def _try_to_deliver(self, job_id: int, messages: Messages) -> bool:
+        """Return False if the delivery must be tried again."""
+        job = self.store.job(job_id)
+        if job.state.is_final:
             return True
         with suppress(GramError, ConnectionError):
-            async with self._managers.task(Task.DELIVER, job, messages=messages):
+            async with self.managers.task(Task.DELIVER, job, messages=messages):
                 return True
         return False

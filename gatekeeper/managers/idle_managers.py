@@ -1,4 +1,4 @@
-"""Managers that have given a job back, and wait a little for another.
+"""Managers that are done with a job, and wait a short time for another.
 
 A fork of Python, with the pages that it then copies, costs more than all the rest of a short job.
 A manager has seen its jobs' proxies, so it serves only one identity, under one account.
@@ -8,8 +8,8 @@ from gatekeeper.managers.manager_link import ManagerLink
 from gatekeeper.net.reactor import Reactor, Timer, cancel
 from jobmanager.model.job import Job
 
-_MOST = 16  # each holds some 7 MB of its own
-_LIFE_SECONDS = 60.0  # so that a change to an account's groups soon counts
+_MAX_IDLE = 16  # Each has about 7 MB of memory that it does not share.
+_LIFE_SECONDS = 60.0  # With this limit, a change to an account's groups soon takes effect.
 
 
 class IdleManagers:
@@ -18,12 +18,10 @@ class IdleManagers:
         self._timers: dict[ManagerLink, Timer] = {}  # the longest idle first
 
     def take(self, job: Job) -> ManagerLink | None:
+        """Return an idle manager of the job's identity and account, if there is one."""
+        owner = job.spec.identity, job.spec.account
         for link in reversed(self._timers):
-            is_owners = (link.job.spec.identity, link.job.spec.account) == (
-                job.spec.identity,
-                job.spec.account,
-            )
-            if is_owners and not link.is_lost:
+            if (link.job.spec.identity, link.job.spec.account) == owner and not link.is_lost:
                 cancel(self._timers.pop(link))
                 return link
         return None
@@ -33,10 +31,10 @@ class IdleManagers:
         if not link.is_free or left <= 0:
             link.close()
             return
-        self._timers[link] = self._reactor.callLater(left, self._dismiss, link)
-        if len(self._timers) > _MOST:
-            self._dismiss(next(iter(self._timers)))
+        self._timers[link] = self._reactor.callLater(left, self._close, link)
+        if len(self._timers) > _MAX_IDLE:
+            self._close(next(iter(self._timers)))
 
-    def _dismiss(self, link: ManagerLink) -> None:
+    def _close(self, link: ManagerLink) -> None:
         cancel(self._timers.pop(link))
         link.close()

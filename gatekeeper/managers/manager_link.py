@@ -22,29 +22,33 @@ from jobmanager.model.reports import Report
 
 
 class ManagerLink(Connection):
-    job: Job  # as the manager last heard of it
+    """The connection to one manager process."""
+
+    job: Job  # as it was last sent to the manager
 
     def __init__(self, forked_at: float) -> None:
         super().__init__()
         self.forked_at = forked_at
-        self.offset = 0  # at which an errand's pieces start
-        self.is_free = False  # it has given its job back, and would take another
+        self.offset = 0  # the offset at which a task's data starts
+        self.is_free = False  # The manager is done with its job, and can take another.
         self._descriptor: int | None = None
-        self._unsent, self._is_storing = bytearray(), False  # news can wait while it waits anyway
+        # While the manager waits for its report to be stored, messages to it are held back.
+        self._unsent, self._is_storing = bytearray(), False
 
     @classmethod
     def open(cls, reactor: Reactor, connection: socket.socket) -> Self:
         link = cls(reactor.seconds())
         connection.setblocking(False)
         factory = Factory.forProtocol(lambda: link)
-        reactor.adoptStreamConnection(connection.fileno(), socket.AF_UNIX, factory)  # a duplicate
+        # The reactor duplicates the descriptor, so the caller still closes `connection`.
+        reactor.adoptStreamConnection(connection.fileno(), socket.AF_UNIX, factory)
         return link
 
     def assign(self, assignment: Assignment) -> None:
         self.job, self.is_free = assignment.job, False
-        self.tell(assignment)
+        self.send_message(assignment)
 
-    def tell(self, message: ToManager) -> None:
+    def send_message(self, message: ToManager) -> None:
         self._unsent += protocol.encode(message)
         if isinstance(message, Stored) or not self._is_storing:
             self.write(bytes(self._unsent))
@@ -52,14 +56,17 @@ class ManagerLink(Connection):
             self._is_storing = False
 
     async def message(self) -> FromManager:
-        """Raises `BrokenConnection` if it has gone, and `ValueError` if it talks nonsense."""
-        await self.drain()  # one that talks and never listens must not fill our memory
+        """Return the manager's next message.
+
+        Raises `BrokenConnection` if the manager has exited, and `ValueError` for a bad message.
+        """
+        await self.drain()  # A manager that writes and never reads must not fill the memory.
         message = protocol.decode_from_manager(await self.read(_take_message))
         self._is_storing = isinstance(message, Report)
         return message
 
-    async def outcome(self) -> None:
-        """Raises `GramError` unless it says that all is well."""
+    async def check_outcome(self) -> None:
+        """Read the outcome of a task. Raises `GramError` unless the manager reports success."""
         outcome = None
         with suppress(ConnectionError, ValueError):
             outcome = await self.message()
@@ -70,8 +77,8 @@ class ManagerLink(Connection):
         self.offset = outcome.offset
 
     @contextmanager
-    def ending_with(self, client: Connection) -> Iterator[None]:
-        """Inside this, stop the manager if the client that it works for disconnects."""
+    def stop_on_disconnect(self, client: Connection) -> Iterator[None]:
+        """Inside this context, stop the manager if the client that it works for disconnects."""
         client.on_lost.append(self.abort)
         try:
             if client.is_lost:
@@ -80,15 +87,15 @@ class ManagerLink(Connection):
         finally:
             client.on_lost.remove(self.abort)
 
-    async def give(self, piece: bytes) -> None:
-        if piece:
-            self.tell(piece)
+    async def send_data(self, data: bytes) -> None:
+        if data:
+            self.send_message(data)
             await self.drain()
 
-    async def conclude(self) -> None:
-        """After the last piece."""
-        self.tell(b"")
-        await self.outcome()
+    async def finish_data(self) -> None:
+        """Tell the manager that all data has been sent, and check the outcome."""
+        self.send_message(b"")
+        await self.check_outcome()
 
     def take_descriptor(self) -> int | None:
         descriptor, self._descriptor = self._descriptor, None

@@ -1,4 +1,4 @@
-"""Seeing to it that a job has a manager whenever there is something to do, and only then."""
+"""The pool of job managers. A job has a manager only while there is something to do."""
 
 import logging
 import os
@@ -6,16 +6,16 @@ import sqlite3
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, closing, suppress
 from functools import partial
 
 from gatekeeper.config.settings import Settings
 from gatekeeper.launcher_link import LauncherLink
-from gatekeeper.managers.alarms import Alarm
-from gatekeeper.managers.backoff import BEFORE_QUEUE, NO_STREAK, Streak
+from gatekeeper.managers.alarms import Wakeup
+from gatekeeper.managers.backoff import BEFORE_QUEUE, NO_BACKOFF, ManagerBackoff
 from gatekeeper.managers.idle_managers import IdleManagers
 from gatekeeper.managers.manager_link import ManagerLink
-from gatekeeper.managers.ready_queue import Pacing
+from gatekeeper.managers.ready_queue import ManagerQueue
 from gatekeeper.net.reactor import Reactor, spawn
 from gatekeeper.scheduling.quotas import ManagerQuota
 from gatekeeper.scheduling.slots import Slots
@@ -32,77 +32,79 @@ from jobmanager.model.reports import Report
 
 log = logging.getLogger(__name__)
 
-# These wait for a place and are never refused, since jobs or their results depend on them.
-_BRIEF_IF_NEED_BE = (Task.COLLECT, Task.DELIVER, Task.RESULTS)
+# These tasks wait for a place and are never refused, since jobs or their results depend on them.
+_NEVER_REFUSED = (Task.COLLECT, Task.DELIVER, Task.RESULTS)
+
+_Options = Mapping[str, object]  # the arguments of a task
 
 
 class Managers:
+    """The part that starts managers for jobs, tasks and polls, and stores what they report."""
+
     def __init__(
         self,
         reactor: Reactor,
-        site: Settings,
+        settings: Settings,
         store: Store,
         launcher: LauncherLink,
         slots: Slots,
         relay_address: str,
     ) -> None:
-        self._reactor, self._site, self._store = reactor, site, store
+        self._reactor, self._settings, self._store = reactor, settings, store
         self._launcher, self._slots, self._relay_address = launcher, slots, relay_address
-        self._quota = ManagerQuota(site.max_managers)
-        self._pacing = Pacing(reactor, self._quota, self._start)
-        self._idle = IdleManagers(reactor, site.idle_manager_seconds)
-        self.out_of_reach: set[int] = set()
-        self.delays: dict[int, str] = {}  # what is in the way of a job that rests
-        self.hurry_poll: Callable[[Job], None] = lambda job: None
+        self._quota = ManagerQuota(settings.max_managers)
+        self._queue = ManagerQueue(reactor, self._quota, self._start)
+        self._idle = IdleManagers(reactor, settings.idle_manager_seconds)
+        self.unreachable_jobs: set[int] = set()  # the jobs whose managers keep dying
+        self.delays: dict[int, str] = {}  # why each waiting job is delayed
+        self.poll_soon: Callable[[Job], None] = lambda job: None
         self.on_delay: Callable[[Job, str], None] = lambda job, reason: None
         self._managed: set[int] = set()
         self._links: defaultdict[int, set[ManagerLink]] = defaultdict(set)
-        self._alarms: dict[int, Alarm] = {}
+        self._wakeups: dict[int, Wakeup] = {}
 
     def observe(self, job: Job) -> None:
-        """To be called with each stored change, and at the start with each unsettled job."""
+        """Send a stored change to the job's managers, or queue the job for a new manager."""
         for link in self._links.get(job.id, ()):
             if job.revision > link.job.revision:
                 is_renewed = job.control.proxy_id != link.job.control.proxy_id
                 proxy = self._store.proxy_pem(job.control.proxy_id) if is_renewed else None
-                link.tell(Snapshot(changed_columns(job, link.job), proxy))
+                link.send_message(Snapshot(changed_columns(job, link.job), proxy))
                 link.job = job
         if job.id not in self._managed:
-            self._disarm(job.id)
+            self._cancel_wakeup(job.id)
             if job.needs_manager:
-                self._pacing.add(job, NO_STREAK)
+                self._queue.add(job, NO_BACKOFF)
             else:
-                self._pacing.remove(job)
+                self._queue.remove(job)
                 self.delays.pop(job.id, None)
 
     @asynccontextmanager
     async def task(
         self, task: Task, job: Job, rsl: str | None = None, **options: object
     ) -> AsyncIterator[ManagerLink]:
-        """A manager that has agreed to one task. A job that is not stored comes with its `rsl`."""
+        """Yield a manager that has accepted a task. Pass `rsl` for a job that is not stored."""
         check_single(job)
-        if task not in _BRIEF_IF_NEED_BE and not self._quota.has_room_to_stay(job):
-            message = "you have as many job managers as the site's max_managers allows; try later"
+        if task not in _NEVER_REFUSED and not self._quota.has_place_to_stay(job):
+            message = "you have reached the site's limit of job managers (max_managers); try later"
             raise GramError(Code.NOT_NOW, message)
         async with self._manager(task, job, rsl, options) as link:
-            await link.outcome()
+            await link.check_outcome()
             yield link
 
     @asynccontextmanager
     async def _manager(
-        self, task: Task, job: Job, rsl: str | None, options: dict[str, object]
+        self, task: Task, job: Job, rsl: str | None, options: _Options
     ) -> AsyncIterator[ManagerLink]:
-        has_to_watch = (
-            job.spec.streams_out
-            or job.control.redirections
-            or (job.spec.has_barrier and not job.status.is_released)
-        )
-        wants_to_stay = bool(has_to_watch) if task is Task.MANAGE else task is not Task.DELIVER
+        """Yield a manager that counts towards the quota, and is sent each change of its job."""
+        streams = job.spec.streams_out or job.control.redirections > 0
+        has_to_watch = streams or (job.spec.has_barrier and not job.status.is_released)
+        wants_to_stay = has_to_watch if task is Task.MANAGE else task is not Task.DELIVER
         is_urgent = task is Task.MANAGE and job.is_failing
         place = self._quota.place(job, wants_to_stay=wants_to_stay, is_urgent=is_urgent)
         try:
             async with place as may_stay:
-                link = await self._assign(task, job, rsl, options, may_stay=may_stay)
+                link = await self._assign(task, job, rsl, options, may_stay)
                 self._links[job.id].add(link)
                 try:
                     yield link
@@ -112,62 +114,54 @@ class Managers:
                         del self._links[job.id]
                     self._idle.keep_or_close(link)
         finally:
-            self._pacing.fill()
+            self._queue.fill()
 
-    async def survey(self, task: Task, jobs: Mapping[int, object]) -> tuple[dict[int, Seen], str]:
-        """One child for many jobs of an account and service. Gives news, or else the trouble."""
-        ids, news = list(jobs), {}
+    async def poll(self, task: Task, jobs: Mapping[int, object]) -> tuple[dict[int, Seen], str]:
+        """Have one manager check many jobs of one account. Return the updates, and any error."""
+        ids, updates = list(jobs), {}
         try:
-            link = await self._assign(
-                task, self._store.job(ids[0]), "", {"jobs": list(jobs.values())}
-            )
-            try:
+            options = {"jobs": list(jobs.values())}
+            with closing(await self._assign(task, self._store.job(ids[0]), "", options)) as link:
                 for _ in range(len(ids) + 1):
-                    if not isinstance(message := await link.message(), Seen):
+                    message = await link.message()
+                    if not isinstance(message, Seen):
                         break
-                    news[ids[message.index]] = message
-            finally:
-                link.close()
+                    updates[ids[message.index]] = message
             if isinstance(message, Outcome):
-                return ({}, message.reason) if message.code else (news, "")
+                return ({}, message.reason) if message.code else (updates, "")
         except (OSError, ValueError, LookupError) as error:
-            log.error("a %s of %d job(s) has died: %s", task, len(ids), error)
-        return {}, f"the {task} died; tell the site's admin"
+            log.error("the %s task for %d job(s) has failed: %s", task, len(ids), error)
+        return {}, f"the process for the {task} task died; tell the site's admin"
 
     async def _assign(
-        self,
-        task: Task,
-        job: Job,
-        rsl: str | None,
-        options: Mapping[str, object],
-        *,
-        may_stay: bool = False,
+        self, task: Task, job: Job, rsl: str | None, options: _Options, may_stay: bool = False
     ) -> ManagerLink:
-        """A manager that counts towards no quota, and hears of no change. Close its link."""
-        if not (link := self._idle.take(job) if task is Task.MANAGE else None):
+        """Give a task to a manager, outside any quota. The caller must close the link."""
+        link = self._idle.take(job) if task is Task.MANAGE else None
+        if not link:
             with await self._launcher.fork_manager(job.spec.account) as connection:
                 link = ManagerLink.open(self._reactor, connection)
         try:
             proxy = redirection = ""
             if rsl is None:
-                job = self._store.job(job.id)  # it may have changed while we waited
+                job = self._store.job(job.id)  # It may have changed during the wait.
                 rsl, redirection = self._store.request(job.id)
                 proxy = self._store.proxy_pem(job.control.proxy_id)
-            application = self._site.applications.get(job.spec.application)
+            application = self._settings.applications.get(job.spec.application)
             assignment = Assignment(
                 task=task,
                 job=job,
-                service=self._site.service_of(job),
+                service=self._settings.service_of(job),
                 rsl=rsl,
                 redirection=redirection,
                 proxy=proxy,
-                trust_folder=str(self._site.trust_folder),
-                environment=self._site.environment,
-                grace_seconds=self._site.cancel_grace_seconds,
+                trust_folder=str(self._settings.trust_folder),
+                environment=self._settings.environment,
+                grace_seconds=self._settings.cancel_grace_seconds,
                 may_stay=may_stay,
-                reserve_megabytes=self._site.min_free_megabytes,
-                staging=self._site.staging_for(is_confined=job.spec.is_confined),
-                require_crls=self._site.require_crls,
+                reserve_megabytes=self._settings.min_free_megabytes,
+                staging=self._settings.staging_for(is_confined=job.spec.is_confined),
+                require_crls=self._settings.require_crls,
                 relay_address=self._relay_address,
                 setup=application.setup if application else "",
                 progress_patterns=application.progress if application else (),
@@ -179,107 +173,112 @@ class Managers:
         link.assign(assignment)
         return link
 
-    def _wake(self, job_id: int, streak: Streak) -> None:
-        self._disarm(job_id)
+    def _wake(self, job_id: int, backoff: ManagerBackoff) -> None:
+        self._cancel_wakeup(job_id)
         with suppress(NoSuchJob):
-            self._pacing.add(self._store.job(job_id), streak)
+            self._queue.add(self._store.job(job_id), backoff)
 
-    def _start(self, job_id: int, streak: Streak) -> None:
+    def _start(self, job_id: int, backoff: ManagerBackoff) -> None:
         self._managed.add(job_id)
-        spawn(self._manage(job_id, streak))
+        spawn(self._manage(job_id, backoff))
 
-    def _disarm(self, job_id: int) -> None:
-        if alarm := self._alarms.pop(job_id, None):
-            alarm.disarm()
+    def _cancel_wakeup(self, job_id: int) -> None:
+        if wakeup := self._wakeups.pop(job_id, None):
+            wakeup.cancel()
 
-    async def _manage(self, job_id: int, streak: Streak) -> None:
+    async def _manage(self, job_id: int, backoff: ManagerBackoff) -> None:
+        """Run a manager for the job, and plan when the job gets its next one."""
         with suppress(NoSuchJob):
             try:
                 before = self._store.job(job_id)
-                rest, watched, has_reported = await self._run_manager(before)
+                wait, watched, has_reported = await self._run_manager(before)
             finally:
                 self._managed.remove(job_id)
-                self._pacing.make_way(job_id)
+                self._queue.end_start(job_id)
             job = self._store.job(job_id)
-            streak = streak.after(
-                before, job, rest, watched, time.time(), has_reported=has_reported
-            )
+            backoff = backoff.after(before, job, wait, watched, time.time(), has_reported)
             self.delays.pop(job_id, None)
-            if rest and rest.delay and job.needs_manager:
-                self.delays[job_id] = rest.delay
-                self.on_delay(job, rest.delay)
-            self._plan_next(job, rest, watched, streak)
-            self._judge_reach(job, has_worked=rest is not None, streak=streak)
-            if streak.fails(job):
+            if wait and wait.delay and job.needs_manager:
+                self.delays[job_id] = wait.delay
+                self.on_delay(job, wait.delay)
+            self._plan_wakeup(job, wait, watched, backoff)
+            if wait or not job.needs_manager:
+                self._mark_reachable(job_id)
+            elif backoff.is_unreachable:
+                self._mark_unreachable(job)
+            if backoff.fails(job):
                 reason = "the site could not keep a job manager running; tell its admin"
                 report = Report(events=(Event.FAILED,), failure_code=Code.SITE_FAULT, reason=reason)
                 with suppress(sqlite3.Error, ValueError):
                     await self._store.apply(job_id, report)
 
-    def _judge_reach(self, job: Job, *, has_worked: bool, streak: Streak) -> None:
-        """We may never learn of such a job's end, so it must not keep a slot from others."""
-        if has_worked or not job.needs_manager:
-            self._regain(job.id)
-        elif streak.is_out_of_reach:
-            if job.id not in self.out_of_reach:
-                log.error(
-                    "job %d: no manager will run as %s, or they keep dying; check that the "
-                    "account exists, is in the grid-mapfile and can use %s",
-                    *(job.id, job.spec.account, job.spec.folder),
-                )
-            self.out_of_reach.add(job.id)
-            self._slots.pool_of(job).take_back(job)
+    def _mark_unreachable(self, job: Job) -> None:
+        """Free the slot of a job whose end the site may never learn of."""
+        if job.id not in self.unreachable_jobs:
+            log.error(
+                "job %d: no manager will run as %s, or they keep dying; check that the "
+                "account exists, is in the grid-mapfile and can use %s",
+                *(job.id, job.spec.account, job.spec.folder),
+            )
+        self.unreachable_jobs.add(job.id)
+        self._slots.pool_of(job).take_back(job)
 
-    def _regain(self, job_id: int) -> None:
-        if job_id in self.out_of_reach:
-            self.out_of_reach.remove(job_id)
+    def _mark_reachable(self, job_id: int) -> None:
+        if job_id in self.unreachable_jobs:
+            self.unreachable_jobs.remove(job_id)
             self._slots.observe(self._store.job(job_id))
 
-    def _plan_next(self, job: Job, rest: Rest | None, watched: int | None, streak: Streak) -> None:
-        is_resting = rest is not None and rest.revision == job.revision and job.needs_manager
-        if not is_resting and watched is not None:
+    def _plan_wakeup(
+        self, job: Job, wait: Rest | None, watched: int | None, backoff: ManagerBackoff
+    ) -> None:
+        is_waiting = wait is not None and wait.revision == job.revision and job.needs_manager
+        if not is_waiting and watched is not None:
             os.close(watched)
         if job.needs_manager:
-            self._alarms[job.id] = Alarm(
+            self._wakeups[job.id] = Wakeup(
                 self._reactor,
-                partial(self._wake, job.id, streak),
-                until=rest.until if rest and is_resting else 0,
-                watched=watched if is_resting else None,
-                least_seconds=streak.pause(job),
+                partial(self._wake, job.id, backoff),
+                until=wait.until if wait and is_waiting else 0,
+                watched=watched if is_waiting else None,
+                least_seconds=backoff.pause(job),
             )
 
     async def _run_manager(self, job: Job) -> tuple[Rest | None, int | None, bool]:
-        """Its rest unless it died, the descriptor to watch, and whether it made any report."""
+        """Run one manager for the job, and store its reports.
+
+        Return what it asks to wait for (None if it died), the descriptor to watch, and whether
+        it has reported anything.
+        """
         has_reported = False
         try:
             async with self._manager(Task.MANAGE, job, None, {}) as link:
                 while isinstance(message := await link.message(), Report):
                     await self._store_report(link.job, message)
                     has_reported = True
-                    self._regain(job.id)
+                    self._mark_reachable(job.id)
                     if not message.keeps_delay:
                         self.delays.pop(job.id, None)
                     if message.wants_poll:
-                        self.hurry_poll(job)
-                    link.tell(Stored())
+                        self.poll_soon(job)
+                    link.send_message(Stored())
                     if Event.STARTED in message.events:
-                        self._pacing.make_way(job.id)
+                        self._queue.end_start(job.id)
                 if isinstance(message, Rest):
                     link.is_free = message.is_free
                     return message, link.take_descriptor(), has_reported
         except ConnectionError:
-            log.debug("job %d: its manager has left", job.id)
+            log.debug("job %d: its manager has exited", job.id)
         except (OSError, ValueError) as error:
             log.error("job %d: dropping its manager: %s", job.id, error)
         return None, None, has_reported
 
     async def _store_report(self, job: Job, report: Report) -> None:
-        """While the disk is full the manager waits, and with it the job's next step."""
+        """Store a report. While the disk is full, the manager and the job's next step wait."""
         is_queued = Event.QUEUED in report.events and job.state in BEFORE_QUEUE
-        has_slot = is_queued and await self._slots.promise(job)
+        has_slot = is_queued and await self._slots.reserve(job)
         try:
-            store = partial(self._store.apply, job.id, report, clear=has_slot)
+            store = partial(self._store.apply, job.id, report, approve=has_slot)
             await retry_until_stored(self._reactor, job.id, store)
         finally:
             if has_slot:
-                self._slots.pool_of(job).settle(job.id)
+                self._slots.pool_of(job).end_reservation(job.id)

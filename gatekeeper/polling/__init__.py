@@ -1,1 +1,1 @@
-"""Asking schedulers and disks about jobs, through managers that run as their accounts."""
+"""The polls of schedulers, disks and progress, which managers make as the jobs' accounts."""

@@ -1,131 +1,121 @@
-"""Having each scheduler asked about its jobs: one child for each account and service."""
+"""The polls of the schedulers. One manager asks about all of an account's jobs at a service."""
 
-import sqlite3
-from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
-from twisted.internet.defer import Deferred, DeferredList
-
+from common.retry import Backoff
 from gatekeeper.config.settings import Settings
 from gatekeeper.managers.pool import Managers
 from gatekeeper.net.reactor import Reactor, Timer, cancel, spawn
-from gatekeeper.store.job_rows import NoSuchJob
+from gatekeeper.store.errors import try_to_store
 from gatekeeper.store.store import Store
 from jobmanager.model.job import Job
-from jobmanager.model.protocol import Seen, Task
+from jobmanager.model.protocol import Task
 from jobmanager.model.reports import Report
 
-_FIRST_SECONDS = 0.2  # a job needs this long to start, at the very least
-_QUICKEST_SECONDS = 1.0
-_MOST_OF_THE_TIME = 0.25  # that polls may take, and that a poll may be late for a young job
+_FIRST_SECONDS = 0.2  # No job starts sooner than this.
+_SHORTEST_GAP_SECONDS = 1.0
+_MAX_TIME_SHARE = 0.25  # of all time for polls, and of a young job's age for a poll's lateness
 _LONGEST_BACK_OFF = 4  # times poll_seconds
 
-
-class _Known(NamedTuple):
-    scheduler_id: str
-    folder: str
-    phase: str
-    reason: str
+PollKey = tuple[str, str, str]  # the account, service and adapter of the jobs in one poll
 
 
 @dataclass
-class _Lane:
-    """The jobs that one poll covers."""
+class _PollGroup:
+    """The jobs that one poll covers, and the timing of that poll."""
 
     longest_gap: float
-    jobs: dict[int, _Known] = field(default_factory=dict)
-    told: dict[int, object] = field(default_factory=dict)
-    stirred_at: float = 0  # when we last told the scheduler something, or expected news
+    # The manager is given each job's scheduler id, folder, last phase and reason for that phase.
+    jobs: dict[int, tuple[str, str, str, str]] = field(default_factory=dict)
+    sent_orders: dict[int, object] = field(default_factory=dict)
+    change_expected_at: float = 0  # when an order was last sent, or a manager asked for a poll
     polled_at: float = 0
-    took: float = 0
+    duration: float = 0  # of the last poll
     failures: int = 0
-    trouble: str = ""
+    error: str = ""
     is_polling: bool = False
     timer: Timer | None = None
 
     def due(self, now: float) -> float:
-        """Quick while there is likely to be news, and ever slower after that."""
-        quiet = max(0, self.polled_at - self.stirred_at) * _MOST_OF_THE_TIME
-        gap = min(max(_QUICKEST_SECONDS, quiet, self.took / _MOST_OF_THE_TIME), self.longest_gap)
-        gap = min(gap * 2 ** min(self.failures, 16), self.longest_gap * _LONGEST_BACK_OFF)
-        return max(self.polled_at + gap, now + min(_FIRST_SECONDS, self.longest_gap))
+        """Return the time of the next poll. Polls get rarer as a change gets less likely."""
+        quiet = max(0, self.polled_at - self.change_expected_at) * _MAX_TIME_SHARE
+        gap = max(_SHORTEST_GAP_SECONDS, quiet, self.duration / _MAX_TIME_SHARE)
+        gaps = Backoff(min(gap, self.longest_gap), self.longest_gap * _LONGEST_BACK_OFF)
+        earliest = now + min(_FIRST_SECONDS, self.longest_gap)
+        return max(self.polled_at + gaps.pause(self.failures), earliest)
 
 
+@dataclass
 class Polls:
-    def __init__(self, reactor: Reactor, site: Settings, store: Store, managers: Managers) -> None:
-        self._reactor, self._site, self._store, self._managers = reactor, site, store, managers
-        self._lanes: dict[tuple[str, str, str], _Lane] = {}
+    """The part that times the polls of the schedulers, and stores what they find."""
+
+    reactor: Reactor
+    settings: Settings
+    store: Store
+    managers: Managers
+    _groups: dict[PollKey, _PollGroup] = field(default_factory=dict)
 
     def observe(self, job: Job) -> None:
-        lane = self._lanes.get(_key(job))
+        group, status = self._groups.get(poll_key(job)), job.status
         if job.is_polled:
-            if not lane:
-                service = self._site.service_of(job)
-                lane = self._lanes[_key(job)] = _Lane(service.poll_seconds if service else 60)
+            if not group:
+                service = self.settings.service_of(job)
+                group = _PollGroup(service.poll_seconds if service else 60)
+                self._groups[poll_key(job)] = group
             folder = job.spec.remote_folder or job.spec.folder
-            lane.jobs[job.id] = _Known(
-                job.status.scheduler_id or "", folder, job.status.phase, job.status.phase_reason
-            )
-            told = job.status.sent_hold, job.status.sent_suspend, job.status.sent_cancel_at
-            if lane.told.get(job.id) != told:
-                lane.told[job.id] = told
-                self.hurry(job)
-        elif lane:
-            lane.jobs.pop(job.id, None)
-            lane.told.pop(job.id, None)
+            scheduler_id = status.scheduler_id or ""
+            group.jobs[job.id] = scheduler_id, folder, status.phase, status.phase_reason
+            sent_orders = status.sent_hold, status.sent_suspend, status.sent_cancel_at
+            if group.sent_orders.get(job.id) != sent_orders:
+                group.sent_orders[job.id] = sent_orders
+                self.poll_soon(job)
+        elif group:
+            group.jobs.pop(job.id, None)
+            group.sent_orders.pop(job.id, None)
 
-    def hurry(self, job: Job) -> None:
-        if lane := self._lanes.get(_key(job)):
-            lane.stirred_at = self._reactor.seconds()
-            self._plan(_key(job), lane)
+    def poll_soon(self, job: Job) -> None:
+        """Poll the job's scheduler often for a while, because a change is likely."""
+        if group := self._groups.get(poll_key(job)):
+            group.change_expected_at = self.reactor.seconds()
+            self._plan(poll_key(job), group)
 
-    def trouble(self, job: Job) -> str:
-        """Why the last poll failed, if it did."""
-        return lane.trouble if job.is_polled and (lane := self._lanes.get(_key(job))) else ""
+    def error_for_job(self, job: Job) -> str:
+        """Return why the last poll for the job failed, or ""."""
+        group = self._groups.get(poll_key(job))
+        return group.error if group and job.is_polled else ""
+
+    def error_for_service(self, service: str) -> str:
+        """Return why the last poll for any account at the service failed, or ""."""
+        errors = (group.error for (_, name, _), group in self._groups.items() if name == service)
+        return next(filter(None, errors), "")
 
     def has_others_like(self, job: Job) -> bool:
         """Return True if the job's account has jobs at the job's scheduler."""
-        return _key(job) in self._lanes and bool(self._lanes[_key(job)].jobs)
+        return poll_key(job) in self._groups and bool(self._groups[poll_key(job)].jobs)
 
-    def trouble_of(self, service: str) -> str:
-        return next(
-            (
-                lane.trouble
-                for key, lane in self._lanes.items()
-                if key[1] == service and lane.trouble
-            ),
-            "",
-        )
-
-    def _plan(self, key: tuple[str, str, str], lane: _Lane) -> None:
-        now = self._reactor.seconds()
-        if lane.is_polling or (lane.timer and lane.timer.getTime() <= lane.due(now)):
+    def _plan(self, key: PollKey, group: _PollGroup) -> None:
+        now = self.reactor.seconds()
+        if group.is_polling or (group.timer and group.timer.getTime() <= group.due(now)):
             return
-        cancel(lane.timer)
-        lane.timer = self._reactor.callLater(
-            lane.due(now) - now, lambda: spawn(self._turn(key, lane))
-        )
+        cancel(group.timer)
+        delay = group.due(now) - now
+        group.timer = self.reactor.callLater(delay, lambda: spawn(self._poll(key, group)))
 
-    async def _turn(self, key: tuple[str, str, str], lane: _Lane) -> None:
-        if not lane.jobs:
-            del self._lanes[key]
+    async def _poll(self, key: PollKey, group: _PollGroup) -> None:
+        if not group.jobs:
+            del self._groups[key]
             return
-        lane.timer, lane.is_polling, lane.polled_at = None, True, self._reactor.seconds()
+        group.timer, group.is_polling, group.polled_at = None, True, self.reactor.seconds()
         try:
-            news, lane.trouble = await self._managers.survey(Task.POLL, dict(lane.jobs))
-            lane.took = self._reactor.seconds() - lane.polled_at
-            lane.failures = lane.failures + 1 if lane.trouble else 0
-            # Side by side, so that they are committed together.
-            await DeferredList([Deferred.fromCoroutine(self._note(*each)) for each in news.items()])
+            updates, group.error = await self.managers.poll(Task.POLL, dict(group.jobs))
+            group.duration = self.reactor.seconds() - group.polled_at
+            group.failures = group.failures + 1 if group.error else 0
+            reports = {job_id: Report(sighting=seen.sighting) for job_id, seen in updates.items()}
+            await try_to_store(map(self.store.apply, reports, reports.values()))
         finally:
-            lane.is_polling = False
-            self._plan(key, lane)
-
-    async def _note(self, job_id: int, seen: Seen) -> None:
-        with suppress(sqlite3.Error, NoSuchJob):  # the next poll will see the same
-            await self._store.apply(job_id, Report(sighting=seen.sighting))
+            group.is_polling = False
+            self._plan(key, group)
 
 
-def _key(job: Job) -> tuple[str, str, str]:
+def poll_key(job: Job) -> PollKey:
     return job.spec.account, job.spec.service, job.spec.adapter

@@ -1,23 +1,22 @@
-"""Having the progress of running jobs read, but only while someone is asking for it.
+"""The polls of running jobs' progress, which are made only while a client asks for it.
 
-One child reads for all of an identity's jobs at a service, so a job that floods its progress
+One manager reads for all of an identity's jobs at a service, so a job that floods its progress
 file costs the gatekeeper no more than one that writes a line.
 """
 
-import sqlite3
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
-from twisted.internet.defer import Deferred, DeferredList
+from twisted.internet.defer import Deferred
 from twisted.internet.defer import TimeoutError as TimedOut
 
 from gatekeeper.config.settings import Settings
 from gatekeeper.managers.pool import Managers
 from gatekeeper.net.reactor import Reactor, spawn
-from gatekeeper.store.job_rows import NoSuchJob
+from gatekeeper.polling.polls import PollKey, poll_key
+from gatekeeper.store.errors import try_to_store
 from gatekeeper.store.store import Store
 from gram.states import State
 from jobmanager.model.job import Job
@@ -25,100 +24,93 @@ from jobmanager.model.protocol import Task
 
 FRESH_SECONDS = 0.25
 
-_MOST_OF_THE_TIME = 0.1  # that sweeps may take
-_PATIENCE_SECONDS = 2.0  # then the stored values will do
+_MAX_TIME_SHARE = 0.1  # the share of the time that these polls may take
+_TIMEOUT_SECONDS = 2.0  # After this, the client gets the stored values.
 
 
-class _Known(NamedTuple):
-    folder: str
-    patterns: tuple[str, ...]
-    progress: Mapping[str, str]
+@dataclass(eq=False)
+class _ProgressGroup:
+    """The running jobs whose progress one poll reads."""
+
+    # The manager is given each job's folder, its application's patterns and its stored progress.
+    jobs: dict[int, tuple[str, Sequence[str], object]] = field(default_factory=dict)
+    fresh_until: float = 0
+    read_at: dict[int, float] = field(default_factory=dict)  # by the last poll that succeeded
+    is_polling: bool = False
+    waiters: list[Deferred[None]] = field(default_factory=list)
 
 
 @dataclass
-class _Lane:
-    jobs: dict[int, _Known] = field(default_factory=dict)
-    fresh_until: float = 0
-    read_at: dict[int, float] = field(default_factory=dict)  # by the last sweep that succeeded
-    waiters: list[Deferred[None]] | None = None  # while a sweep is under way
-
-
 class ProgressPoller:
-    def __init__(self, reactor: Reactor, site: Settings, store: Store, managers: Managers) -> None:
-        self._reactor, self._site, self._store, self._managers = reactor, site, store, managers
-        self._lanes: dict[str, dict[tuple[str, str, str], _Lane]] = {}
+    """The part that brings the stored progress of jobs up to date on request."""
+
+    reactor: Reactor
+    settings: Settings
+    store: Store
+    managers: Managers
+    _groups: dict[str, dict[PollKey, _ProgressGroup]] = field(default_factory=dict)  # by identity
 
     def observe(self, job: Job) -> None:
-        key = job.spec.account, job.spec.service, job.spec.adapter
+        spec = job.spec
         if job.state in (State.ACTIVE, State.SUSPENDED) and not job.is_group:
-            application = self._site.applications.get(job.spec.application)
+            application = self.settings.applications.get(spec.application)
             patterns = application.progress if application else ()
-            lane = self._lanes.setdefault(job.spec.identity, {}).setdefault(key, _Lane())
-            lane.jobs[job.id] = _Known(
-                job.spec.remote_folder or job.spec.folder, patterns, job.status.progress
-            )
-        elif known := self._lanes.get(job.spec.identity, {}).get(key):
-            known.jobs.pop(job.id, None)
+            groups = self._groups.setdefault(spec.identity, {})
+            jobs = groups.setdefault(poll_key(job), _ProgressGroup()).jobs
+            jobs[job.id] = spec.remote_folder or spec.folder, patterns, job.status.progress
+        elif group := self._groups.get(spec.identity, {}).get(poll_key(job)):
+            group.jobs.pop(job.id, None)
 
-    def has_running(self, identity: str, only: int | None = None) -> bool:
-        return bool(self._lanes_of(identity, only))
+    def has_running(self, identity: str, job_id: int | None = None) -> bool:
+        return bool(self._groups_of(identity, job_id))
 
-    async def refresh(self, identity: str, only: int | None = None) -> None:
-        """Returns once what is stored is fresh, or we have waited long enough."""
+    async def refresh(self, identity: str, job_id: int | None = None) -> None:
+        """Wait until the stored progress of one job, or of all the identity's jobs, is fresh."""
+        await self._refresh(self._groups_of(identity, job_id))
+
+    async def refresh_jobs(self, jobs: Sequence[Job]) -> dict[int, float]:
+        """Refresh jobs of any owners at once. Return when each running job was last read."""
+        await self._refresh({group for _, group in self._running(jobs)})
+        running = self._running(jobs)
+        return {job.id: group.read_at[job.id] for job, group in running if job.id in group.read_at}
+
+    def _running(self, jobs: Sequence[Job]) -> list[tuple[Job, _ProgressGroup]]:
+        """Return each of the jobs that is running, with its group."""
+        return [
+            (job, group) for job in jobs for group in self._groups_of(job.spec.identity, job.id)
+        ]
+
+    def _groups_of(self, identity: str, job_id: int | None) -> list[_ProgressGroup]:
+        groups = self._groups.get(identity, {}).values()
+        return [group for group in groups if (job_id in group.jobs if job_id else group.jobs)]
+
+    async def _refresh(self, groups: Iterable[_ProgressGroup]) -> None:
+        """Poll the groups that are not fresh, and wait for the polls or for a time-out."""
         waiters = []
-        for lane in self._lanes_of(identity, only):
-            if lane.waiters is not None or self._reactor.seconds() >= lane.fresh_until:
-                waiters.append(
-                    waiter := Deferred[None]().addTimeout(_PATIENCE_SECONDS, self._reactor)
-                )
-                if lane.waiters is None:
-                    lane.waiters = [waiter]
-                    spawn(self._sweep(lane))
-                else:
-                    lane.waiters = [each for each in lane.waiters if not each.called] + [waiter]
+        for group in groups:
+            if group.is_polling or self.reactor.seconds() >= group.fresh_until:
+                waiter = Deferred[None]().addTimeout(_TIMEOUT_SECONDS, self.reactor)
+                waiters.append(waiter)
+                group.waiters = [other for other in group.waiters if not other.called] + [waiter]
+                if not group.is_polling:
+                    spawn(self._poll(group))
         for waiter in waiters:
             with suppress(TimedOut):
                 await waiter
 
-    async def refresh_jobs(self, jobs: Sequence[Job]) -> dict[int, float]:
-        """Refresh jobs of any owners at once. Return when each running one was last read."""
-        lanes = {
-            id(lane): job for job in jobs for lane in self._lanes_of(job.spec.identity, job.id)
-        }
-        await DeferredList(
-            [
-                Deferred.fromCoroutine(self.refresh(job.spec.identity, job.id))
-                for job in lanes.values()
-            ]
-        )
-        return {
-            job.id: lane.read_at[job.id]
-            for job in jobs
-            for lane in self._lanes_of(job.spec.identity, job.id)
-            if job.id in lane.read_at
-        }
-
-    def _lanes_of(self, identity: str, only: int | None) -> list[_Lane]:
-        lanes = self._lanes.get(identity, {}).values()
-        return [lane for lane in lanes if (only in lane.jobs if only else lane.jobs)]
-
-    async def _sweep(self, lane: _Lane) -> None:
-        start, read_at = self._reactor.seconds(), time.time()
+    async def _poll(self, group: _ProgressGroup) -> None:
+        start, read_at, jobs = self.reactor.seconds(), time.time(), dict(group.jobs)
+        group.is_polling = True
         try:
-            jobs = dict(lane.jobs)
-            news, trouble = await self._managers.survey(Task.PROGRESS, jobs)
-            took = self._reactor.seconds() - start
-            lane.fresh_until = start + max(FRESH_SECONDS, took / _MOST_OF_THE_TIME)
-            notes = (self._note(job_id, seen.progress) for job_id, seen in news.items())
-            await DeferredList(list(map(Deferred.fromCoroutine, notes)))
-            if not trouble:
-                lane.read_at = dict.fromkeys(jobs, read_at)
+            updates, error = await self.managers.poll(Task.PROGRESS, jobs)
+            duration = self.reactor.seconds() - start
+            group.fresh_until = start + max(FRESH_SECONDS, duration / _MAX_TIME_SHARE)
+            store = self.store.update_progress
+            await try_to_store(store(job_id, seen.progress) for job_id, seen in updates.items())
+            if not error:
+                group.read_at = dict.fromkeys(jobs, read_at)
         finally:
-            waiters, lane.waiters = lane.waiters or [], None
+            waiters, group.waiters, group.is_polling = group.waiters, [], False
             for waiter in waiters:
                 if not waiter.called:
                     waiter.callback(None)
-
-    async def _note(self, job_id: int, progress: dict[str, str]) -> None:
-        with suppress(sqlite3.Error, NoSuchJob):  # the next sweep will see the same
-            await self._store.note_progress(job_id, progress)

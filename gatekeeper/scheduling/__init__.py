@@ -1,1 +1,1 @@
-"""The rules that decide when a job may start, and the polls of the schedulers."""
+"""The rules that decide when a job may start."""

@@ -13,17 +13,19 @@ from jobmanager.model.job import Job
 _CHECK_SECONDS = 2.0
 
 _Owner = tuple[str, str]  # an identity and an account
-_Rank = tuple[int, float]  # by which jobs get a slot
+_Rank = tuple[int, float]  # the order in which jobs get a slot
 
 
 class WithheldJobs:
-    def __init__(self, reactor: Reactor, access: Authorizer) -> None:
-        self._reactor, self._access = reactor, access
+    """The withheld jobs of each owner, whose rights are checked again and again."""
+
+    def __init__(self, reactor: Reactor, authorizer: Authorizer) -> None:
+        self._reactor, self._authorizer = reactor, authorizer
         self._withheld: dict[_Owner, tuple[str, dict[int, _Rank]]] = {}  # the reason, and the jobs
         self.on_release: Callable[[int], None] = lambda job_id: None
 
     async def withholds(self, job: Job) -> bool:
-        """Return True if the job must not start now. `on_release` then hears when it may."""
+        """Return True if the job must not start now. `on_release` is called once it may."""
         owner = job.spec.identity, job.spec.account
         refusal = "" if owner in self._withheld else await self._refusal_of(owner)
         if refusal and owner not in self._withheld:
@@ -34,8 +36,9 @@ class WithheldJobs:
         return owner in self._withheld
 
     def reason_for(self, job: Job) -> str:
+        """Return why the job is withheld, or ""."""
         reason, _ = self._withheld.get((job.spec.identity, job.spec.account), ("", ()))
-        return f"it is not started, because {reason}" if reason and job.awaits_approval else ""
+        return f"the job is not started, because {reason}" if reason and job.awaits_approval else ""
 
     async def _await_rights(self, owner: _Owner) -> None:
         await pause(self._reactor, _CHECK_SECONDS)
@@ -46,8 +49,9 @@ class WithheldJobs:
             self.on_release(job_id)
 
     async def _refusal_of(self, owner: _Owner) -> str:
+        """Return why the identity may not use the account, or ""."""
         try:
-            await self._access.check_rights(*owner)
+            await self._authorizer.check_rights(*owner)
         except GramError as error:
             return str(error)
         return ""

@@ -9,6 +9,7 @@ from operator import itemgetter
 from pathlib import Path
 
 from gatekeeper.config.settings import Settings
+from gatekeeper.store.job_rows import original_request
 from gatekeeper.store.records import Records
 from gram.job_json import Json
 from gram.states import LIFECYCLE_ORDER
@@ -53,16 +54,16 @@ def job_details(settings: Settings, records: Records, job: Job, live: Json) -> J
         audit = list(_audit_entries(settings.audit_log, job.id))
     except OSError as cause:
         error = f"cannot read {settings.audit_log}: {cause.strerror}"
-    extra = {"request": records.request(job), "audit": audit, "audit_error": error}
-    return records.as_json(job, live | extra)
+    request = original_request(records.database, job.id)
+    return records.as_json(job, live | {"request": request, "audit": audit, "audit_error": error})
 
 
 def _audit_entries(log: Path, job_id: int) -> Iterator[Json]:
     if not log.is_file():  # Reading a pipe or a terminal would never end.
         return
-    mark = f'"job": {job_id},'.encode()
+    job_field = f'"job": {job_id},'.encode()
     with log.open("rb") as file:
-        for line in (line for line in file if mark in line):
+        for line in (line for line in file if job_field in line):
             with suppress(ValueError):
                 yield json.loads(line)
 
@@ -80,7 +81,7 @@ def reason_of(details: Json) -> str:
     reason, code = details["reason"] or "", details["exit_code"]
     if not (details["failed"] and details["state"] == "DONE"):
         return reason
-    failure = f"it failed with exit code {code}"
+    failure = f"the job failed with exit code {code}"
     with suppress(ValueError):
         failure += f", which stands for {signal.Signals(code - _SIGNAL_EXIT_BASE).name}"
     return f"{failure}; {reason}" if reason else failure

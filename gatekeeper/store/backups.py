@@ -1,4 +1,4 @@
-"""Copies of the store. Each has a mark, so that a site which starts from it runs no job twice."""
+"""Backups of the store. Each is marked, so that a site that starts from it runs no job twice."""
 
 import os
 import sqlite3
@@ -20,7 +20,7 @@ _NOT_YET_SUBMITTED = "ended_at IS NULL AND approved_at IS NULL"
 
 @contextmanager
 def new_backup(path: Path) -> Iterator[sqlite3.Connection]:
-    """Give an empty database to copy into. It replaces the file once it is whole and marked."""
+    """Yield an empty database to copy into. It replaces the file once it is complete and marked."""
     with atomic_write(path, os.getpid(), 0o600) as file:
         with closing(sqlite3.connect(linux.descriptor_path(file.fileno()))) as copy:
             copy.execute("PRAGMA journal_mode=OFF")
@@ -42,7 +42,7 @@ def count_jobs(database: sqlite3.Connection) -> int:
 
 
 def mark(file: IO[bytes]) -> None:
-    """Make a backup of a plain copy, by two fields of SQLite's header, and sync it."""
+    """Turn a plain copy into a backup by setting two fields of SQLite's header, and sync it."""
     os.pwrite(file.fileno(), _NO_WAL, _MODE_AT)
     os.pwrite(file.fileno(), _MARK, _MARK_AT)
     os.fsync(file.fileno())
@@ -59,10 +59,10 @@ def is_backup(path: Path) -> bool:
 
 
 def prepare_restored(database: sqlite3.Connection) -> int:
-    """Make a store of a backup, and return the number of its unfinished jobs.
+    """Turn a backup into a store, and return the number of its unfinished jobs.
 
-    Any job that was waiting may have been submitted since, and is now stored as such. A manager
-    follows it if it finds it, and never starts it.
+    Any job that was waiting may have been submitted since the backup, so it is stored as
+    approved. A manager follows such a job if it finds it, and never starts it.
     """
     values = {"now": time.time(), "pending": State.PENDING, "holds": Hold.STAGE_IN | Hold.START}
     with database:

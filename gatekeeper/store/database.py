@@ -1,14 +1,14 @@
-"""SQLite with one writer, which commits together whatever is waiting.
+"""SQLite with one writer, which commits all waiting changes together.
 
 Changes are made on the reactor, where they touch only memory, and synced in a thread. A thread
-that made them too would have to win back the interpreter's lock after every statement.
+that made them too would have to wait for the GIL after every statement.
 """
 
 import logging
 import queue
 import sqlite3
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
@@ -19,14 +19,15 @@ from twisted.internet.defer import Deferred
 from gatekeeper.errors import SiteError
 from gatekeeper.net.reactor import Reactor
 from gatekeeper.store import backups, latest_change, store_file
+from gatekeeper.store.schema import FILE_NAME, MIGRATIONS
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_MAX_BATCH = 64  # which takes the reactor a few milliseconds
+_MAX_BATCH = 64  # A batch of this size takes the reactor a few milliseconds.
 
-_Answer = Callable[[], None]
+_Reply = Callable[[], None]  # It gives a writer its result or its error.
 
 
 class _Write(NamedTuple):
@@ -37,7 +38,7 @@ class _Write(NamedTuple):
 
 
 class _Connection(sqlite3.Connection):
-    """It remembers any damage that it meets, whoever has made the query."""
+    """A connection that records damage to the store, whichever query finds it."""
 
     damage = ""
 
@@ -51,30 +52,23 @@ class _Connection(sqlite3.Connection):
 
 
 class Database:
-    """`reader` is for the reactor's thread, and sees only what is on disk."""
+    """The store's connections. `reader` is for the reactor's thread, and sees what is on disk."""
 
     def __init__(
-        self,
-        reactor: Reactor,
-        path: Path,
-        migrations: Sequence[str],
-        on_outcome: Callable[[bool], None],
+        self, reactor: Reactor, folder: Path, on_batch_end: Callable[[bool], None]
     ) -> None:
-        """Migration N brings version N of the schema to version N + 1.
-
-        `on_outcome` hears whether a batch has been committed, before any of its writers do.
-        """
-        self._reactor, self._on_outcome = reactor, on_outcome
+        """`on_batch_end` is told whether a batch was committed, before any of its writers are."""
+        self._reactor, self._on_batch_end = reactor, on_batch_end
         self._waiting: list[_Write] = []
         self._is_busy = False
         self._for_thread: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         try:
-            _prepare(path, migrations)
-            self._writer = _connect(path)
-            self._writer.execute("PRAGMA busy_timeout=0")  # the reactor must not wait for a lock
-            self.reader = _connect(path)
+            _prepare(folder)
+            self._writer = _connect(folder)
+            self._writer.execute("PRAGMA busy_timeout=0")  # The reactor must not wait for a lock.
+            self.reader = _connect(folder)
         except sqlite3.Error as error:
-            raise store_file.as_site_error(path.parent, error) from None
+            raise store_file.as_site_error(folder, error) from None
         self._thread = threading.Thread(target=self._work, name="store", daemon=True)
         self._thread.start()
 
@@ -89,19 +83,24 @@ class Database:
         is_slow: bool = False,
         checkpoints: bool = False,
     ) -> Deferred[T]:
-        """Apply `change` whole or not at all. Results come once on disk, and in order.
+        """Apply `change` whole or not at all. Results come in order, once they are on disk.
 
-        One that `is_slow` is made in the thread. One that `checkpoints` comes after a checkpoint.
+        With `is_slow`, the change is made in the thread. With `checkpoints`, it is made there
+        after a checkpoint.
         """
         stored: Deferred[T] = Deferred()
         self._waiting.append(_Write(change, stored, is_slow or checkpoints, checkpoints))
         if not self._is_busy:
             self._is_busy = True
-            self._reactor.callLater(0, self._begin)  # others may join it in this turn
+            self._reactor.callLater(0, self._begin)  # Until then, others may join the batch.
         return stored
 
+    def execute(self, query: str, *values: object) -> Deferred[int]:
+        """Write with one statement. The result is the number of rows that it changed."""
+        return self.write(lambda database: database.execute(query, values).rowcount)
+
     def stop(self) -> None:
-        """Wait for the commit that is under way, and make no more."""
+        """Wait for the commit that is in progress, and make no more."""
         self._for_thread.put(None)
         self._thread.join()
 
@@ -113,17 +112,17 @@ class Database:
     def _begin(self) -> None:
         batch = self._waiting[:_MAX_BATCH]
         del self._waiting[:_MAX_BATCH]
-        answers = None
+        replies = None
         try:
-            if not any(write.is_slow for write in batch) and self._lock():
-                answers = list(map(self._apply, batch))
+            if not any(write.is_slow for write in batch) and self._try_to_lock():
+                replies = list(map(self._apply, batch))
         except sqlite3.Error as error:
             self._fail(batch, error)
         else:
-            self._for_thread.put(partial(self._commit, batch, answers))
+            self._for_thread.put(partial(self._commit, batch, replies))
 
-    def _lock(self) -> bool:
-        with suppress(sqlite3.OperationalError):  # another program has it; the thread can wait
+    def _try_to_lock(self) -> bool:
+        with suppress(sqlite3.OperationalError):  # If the store is locked, the thread will wait.
             self._writer.execute("BEGIN IMMEDIATE")
         return self._writer.in_transaction
 
@@ -131,16 +130,16 @@ class Database:
         while work := self._for_thread.get():
             work()
 
-    def _commit(self, batch: list[_Write], answers: list[_Answer] | None) -> None:
+    def _commit(self, batch: list[_Write], replies: list[_Reply] | None) -> None:
         try:
-            if answers is None:
+            if replies is None:
                 self._await_lock(checkpoints=any(write.checkpoints for write in batch))
-                answers = list(map(self._apply, batch))
+                replies = list(map(self._apply, batch))
             self._writer.commit()
         except sqlite3.Error as error:
             self._reactor.callFromThread(self._fail, batch, error)
         else:
-            self._reactor.callFromThread(self._conclude, answers, True)
+            self._reactor.callFromThread(self._end_batch, replies, True)
 
     def _await_lock(self, *, checkpoints: bool) -> None:
         self._writer.execute("PRAGMA busy_timeout=5000")
@@ -151,17 +150,17 @@ class Database:
         finally:
             self._writer.execute("PRAGMA busy_timeout=0")
 
-    def _apply(self, write: _Write) -> _Answer:
+    def _apply(self, write: _Write) -> _Reply:
         self._writer.execute("SAVEPOINT change")
         try:
-            answer = partial(write.stored.callback, write.change(self._writer))
+            reply = partial(write.stored.callback, write.change(self._writer))
         except Exception as error:
-            if not self._writer.in_transaction:  # a full disk has undone the whole batch
+            if not self._writer.in_transaction:  # A full disk has rolled back the whole batch.
                 raise
             self._writer.execute("ROLLBACK TO change")
-            answer = partial(write.stored.errback, error)
+            reply = partial(write.stored.errback, error)
         self._writer.execute("RELEASE change")
-        return answer
+        return reply
 
     def _fail(self, batch: list[_Write], error: sqlite3.Error) -> None:
         with suppress(sqlite3.Error):
@@ -170,50 +169,51 @@ class Database:
         if is_full and not any(write.checkpoints for write in batch):
             # After a checkpoint, the WAL is written from its start, in space that it has already.
             self._waiting[:0] = [write._replace(is_slow=True, checkpoints=True) for write in batch]
-            self._conclude([], False)
+            self._end_batch([], False)
         else:
-            self._conclude([partial(write.stored.errback, error) for write in batch], False)
+            self._end_batch([partial(write.stored.errback, error) for write in batch], False)
 
-    def _conclude(self, answers: list[_Answer], is_committed: bool) -> None:
-        self._on_outcome(is_committed)
-        for answer in answers:
-            answer()
+    def _end_batch(self, replies: list[_Reply], is_committed: bool) -> None:
+        self._on_batch_end(is_committed)
+        for reply in replies:
+            reply()
         self._is_busy = bool(self._waiting)
         if self._is_busy:
             self._reactor.callLater(0, self._begin)
 
 
-def _prepare(path: Path, migrations: Sequence[str]) -> None:
+def _prepare(folder: Path) -> None:
     """Check the store, and bring it up to date. A backup keeps its mark until that is done."""
+    path = folder / FILE_NAME
     is_backup = path.exists() and backups.is_backup(path)
-    with closing(
-        sqlite3.connect(path, isolation_level=None) if is_backup else _connect(path)
-    ) as database:
-        store_file.check_sound(path.parent)
-        _migrate(database, path, migrations)
-        if not is_backup:
-            latest_change.check(path.parent, database)
-        else:
-            (path.parent / latest_change.NAME).unlink(missing_ok=True)
+    database = sqlite3.connect(path, isolation_level=None) if is_backup else _connect(folder)
+    with closing(database):
+        store_file.check_integrity(folder)
+        _migrate(database, path)
+        if is_backup:
+            (folder / latest_change.NAME).unlink(missing_ok=True)
             log.warning(
                 "the store is a backup; its %d unfinished job(s) may have run since, so those "
                 "that cannot be found will fail, and none will be started",
                 backups.prepare_restored(database),
             )
+        else:
+            latest_change.check(folder, database)
 
 
-def _connect(path: Path) -> _Connection:
+def _connect(folder: Path) -> _Connection:
     connection = sqlite3.connect(
-        path, isolation_level=None, check_same_thread=False, factory=_Connection
+        folder / FILE_NAME, isolation_level=None, check_same_thread=False, factory=_Connection
     )
     for pragma in ("journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON", "secure_delete=FAST"):
         connection.execute(f"PRAGMA {pragma}")
     return connection
 
 
-def _migrate(connection: sqlite3.Connection, path: Path, migrations: Sequence[str]) -> None:
-    (version,) = connection.execute("PRAGMA user_version").fetchone()
-    if version > len(migrations):
-        raise SiteError(f"{path} was written by a later gramway; upgrade to it again")
-    for reached, script in enumerate(migrations[version:], start=version + 1):
-        connection.executescript(f"BEGIN; {script}; PRAGMA user_version={reached}; COMMIT")
+def _migrate(database: sqlite3.Connection, path: Path) -> None:
+    """Update the schema. Migration N brings version N to version N + 1."""
+    (version,) = database.execute("PRAGMA user_version").fetchone()
+    if version > len(MIGRATIONS):
+        raise SiteError(f"{path} was written by a later gramway; upgrade gramway")
+    for new_version, script in enumerate(MIGRATIONS[version:], start=version + 1):
+        database.executescript(f"BEGIN; {script}; PRAGMA user_version={new_version}; COMMIT")

@@ -1,10 +1,12 @@
-"""The two ways to handle an error of the store: tell the caller, or wait and write again."""
+"""The ways to handle an error of the store: report it to the caller, retry, or skip the write."""
 
 import itertools
 import logging
 import sqlite3
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+
+from twisted.internet.defer import Deferred, DeferredList
 
 from gatekeeper.net.reactor import Reactor, pause
 from gatekeeper.store.job_rows import NoSuchJob
@@ -17,7 +19,7 @@ _RETRY_SECONDS = 1.0
 
 @contextmanager
 def as_gram_errors() -> Iterator[None]:
-    """Turn an error of the store or of the disk into one that a caller can be sent."""
+    """Turn an error of the store or of the disk into a `GramError` for the caller."""
     try:
         yield
     except NoSuchJob:
@@ -42,5 +44,15 @@ async def retry_until_stored(
             return
         except sqlite3.OperationalError as error:
             if not failures:
-                log.error("job %d: waiting to store its step: %s", job_id, error)
+                log.error("job %d: cannot store a change, and will retry: %s", job_id, error)
         await pause(reactor, _RETRY_SECONDS)
+
+
+async def try_to_store(writes: Iterable[Awaitable[object]]) -> None:
+    """Commit writes together, and skip those that fail. This is for what a later poll repeats."""
+
+    async def attempt(write: Awaitable[object]) -> None:
+        with suppress(sqlite3.Error, NoSuchJob):
+            await write
+
+    await DeferredList([Deferred.fromCoroutine(attempt(write)) for write in writes])

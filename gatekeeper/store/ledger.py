@@ -1,4 +1,4 @@
-"""What jobs have used. As a job is forgotten, its share goes into a total for its day."""
+"""The resources that jobs have used. A deleted job's usage is added to a total for its day."""
 
 import sqlite3
 import time
@@ -20,19 +20,22 @@ _ADD = (
 )
 
 
-def carry_over(database: sqlite3.Connection, condition: str, values: Sequence[object]) -> None:
-    """In the transaction that deletes those jobs."""
+def add_to_daily_totals(
+    database: sqlite3.Connection, condition: str, values: Sequence[object]
+) -> None:
+    """Add the usage of the matching jobs. Call this in the transaction that deletes them."""
     totals = _summed(_rows(database, condition, values))
     database.executemany(_ADD, ((*key, *amounts) for key, amounts in totals.items()))
 
 
 def totals(database: sqlite3.Connection, by: Sequence[str], first: str, last: str) -> Totals:
-    """`by` are of `KEYS`, or month or year. The days are in UTC, and both count."""
-    database.execute("BEGIN")  # or a job that expires meanwhile would count twice, or never
-    try:
+    """Return the usage from the `first` day to the `last`, both included and in UTC.
+
+    `by` names what to group by: any of `KEYS`, "month" or "year".
+    """
+    with database:
+        database.execute("BEGIN")  # Otherwise a job that expires now could count twice, or never.
         rows = [*database.execute("SELECT * FROM usage"), *_rows(database, "ended_at NOT NULL", [])]
-    finally:
-        database.execute("ROLLBACK")
 
     def regrouped(row: Sequence[Any]) -> tuple[Any, ...]:
         keys = dict(zip(KEYS, row, strict=False)) | {"month": row[0][:7], "year": row[0][:4]}
@@ -50,7 +53,7 @@ def _rows(
     )
     for accepted_at, ended_at, *keys, state, count, text in database.execute(query, values):
         day, used = time.strftime("%Y-%m-%d", time.gmtime(ended_at)), Usage.parse(text)
-        # The job itself can have written that figure.
+        # The job itself can write its wall time, so the time is capped.
         wall = min(used.wall_seconds or 0, max(0, ended_at - accepted_at))
         yield day, *keys, 1, state == State.FAILED, wall, wall * count, used.cpu_seconds or 0
 

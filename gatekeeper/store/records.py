@@ -1,6 +1,5 @@
-"""Reading the store beside a gatekeeper, or without one. Everybody's jobs are in view."""
+"""Read-only access to the jobs of all users, whether or not a gatekeeper is running."""
 
-import os
 import re
 import sqlite3
 import unicodedata
@@ -14,9 +13,9 @@ from typing import Any
 
 from gatekeeper.errors import SiteError
 from gatekeeper.store import store_file
-from gatekeeper.store.job_rows import HAS_FAILED, select
+from gatekeeper.store.job_rows import HAS_FAILED, history, select
 from gatekeeper.store.schema import FILE_NAME, MIGRATIONS
-from gatekeeper.store.status import Step, json_of
+from gatekeeper.store.status import json_of
 from gram.job_json import Json, format_iso_time
 from gram.states import State
 from gsi.masking import without_secrets
@@ -28,15 +27,18 @@ from rsl.errors import quoted
 DONE_BUT_FAILED = "DONE, failed"
 
 _CONTACT_OR_DIGITS = re.compile(r"(?:https://.*/)?([0-9]{1,15})/?")
-_FEWEST_DIGITS = 4  # with which one job is named
+_SPEC_FIELDS = ("identity", "project", "count", "folder")  # that only an admin sees
+_FEWEST_DIGITS = 4  # that can name one job
 
 
 @dataclass(frozen=True, kw_only=True)
 class Filter:
+    """The conditions that a listed job must meet. An empty field matches every job."""
+
     states: Sequence[State] = ()
     service: str = ""
-    identity: str = ""  # this and the next are any part of one, in any letter case
-    name: str = ""
+    identity: str = ""  # any part of the identity, in any letter case
+    name: str = ""  # any part of the job's name, in any letter case
     id: str = ""  # a contact, or the first digits of an id
     failed: bool = False
     before: tuple[float, int] | None = None  # a job's time of acceptance, and its id
@@ -44,20 +46,18 @@ class Filter:
 
 @contextmanager
 def open_records(state_folder: Path) -> Iterator["Records"]:
-    """Raises `SiteError`."""
+    """Open the store for reading. Raises `SiteError`."""
     path = state_folder / FILE_NAME
     try:
         if store_file.has_been_served(state_folder):
             store_file.check_present(state_folder)
         path.stat()
-        with closing(
-            sqlite3.connect(f"{path.as_uri()}?mode=rw", uri=True, isolation_level=None)
-        ) as database:
+        with closing(store_file.connect_existing(state_folder)) as database:
             database.execute("PRAGMA query_only=ON")
             (version,) = database.execute("PRAGMA user_version").fetchone()
             if version != len(MIGRATIONS):
-                cure = "upgrade gramway" if version > len(MIGRATIONS) else "serve the site once"
-                raise SiteError(f"{path} is of another version; {cure}")
+                hint = "upgrade gramway" if version > len(MIGRATIONS) else "serve the site once"
+                raise SiteError(f"{path} is from another version of gramway; {hint}")
             yield Records(database)
     except FileNotFoundError as error:
         if error.filename != str(path):
@@ -68,56 +68,51 @@ def open_records(state_folder: Path) -> Iterator["Records"]:
 
 
 class Records:
+    """The queries of the admin's commands and of the status page."""
+
     def __init__(self, database: sqlite3.Connection) -> None:
         self.database = database
         database.create_function("folded", 1, _folded, deterministic=True)
         database.create_function("folded_identity", 1, _folded_identity, deterministic=True)
 
-    def jobs(self, wanted: Filter, most: int | None, skip: int = 0) -> list[Job]:
+    def jobs(self, job_filter: Filter, limit: int | None, skip: int = 0) -> list[Job]:
         """Return the jobs that match, the newest first. Raises `SiteError`."""
-        condition, values = _condition(wanted)
+        condition, values = _condition(job_filter)
         condition += " ORDER BY accepted_at DESC, id DESC LIMIT ? OFFSET ?"
-        return list(select(self.database, condition, [*values, -1 if most is None else most, skip]))
+        values += [-1 if limit is None else limit, skip]
+        return list(select(self.database, condition, values))
 
-    def count(self, wanted: Filter) -> int:
+    def count(self, job_filter: Filter) -> int:
         """Return how many jobs match. Raises `SiteError`."""
-        condition, values = _condition(wanted)
+        condition, values = _condition(job_filter)
         query = f"SELECT count(*) FROM jobs WHERE {condition}"
         return int(self.database.execute(query, values).fetchone()[0])
 
     def job(self, name: str) -> Job:
-        """By its contact, its id, or the first digits of that."""
+        """Return the job with this contact or id, or with an id that starts with these digits."""
         digits = _digits_of(name, _FEWEST_DIGITS)
         jobs = list(select(self.database, "id BETWEEN ? AND ? LIMIT 2", _id_range(digits)))
         if len(jobs) != 1:
-            cure = "give more digits" if jobs else "it may have expired"
-            raise SiteError(f"{'several' if jobs else 'no'} jobs have the id {digits}; {cure}")
+            hint = "give more digits" if jobs else "it may have expired"
+            raise SiteError(f"{'several' if jobs else 'no'} jobs have the id {digits}; {hint}")
         return jobs[0]
 
-    def as_json(self, job: Job, more: Json | None = None) -> Json:
-        """Return what an admin is told of a job. `more` adds to what is stored, or replaces it."""
-        query = "SELECT state, time, step, is_notable FROM history WHERE job = ? ORDER BY step"
-        steps = [Step(State(row[0]), *row[1:]) for row in self.database.execute(query, [job.id])]
-        facts = {
-            **json_of(job, steps),
-            **{
-                name: getattr(job.spec, name) for name in ("identity", "project", "count", "folder")
-            },
+    def as_json(self, job: Job, extra: Json | None = None) -> Json:
+        """Return a job as an admin sees it. `extra` adds to the stored fields, or replaces them."""
+        details = {
+            **json_of(job, history(self.database, job.id)),
+            **{name: getattr(job.spec, name) for name in _SPEC_FIELDS},
             "accepted": format_iso_time(job.status.accepted_at),
             "progress_read_at": None,
             "refused_order": job.status.order_error or None,
-            **(more or {}),
+            **(extra or {}),
         }
-        state = State[facts["state"]]
-        has_failed = state is State.FAILED or (state is State.DONE and bool(facts["exit_code"]))
-        return dict(_masked(facts), failed=has_failed)
-
-    def request(self, job: Job) -> str:
-        query = "SELECT coalesce(original, rsl) FROM requests WHERE job = ?"
-        return "".join(os.fsdecode(text) for (text,) in self.database.execute(query, [job.id]))
+        state = State[details["state"]]
+        has_failed = state is State.FAILED or (state is State.DONE and bool(details["exit_code"]))
+        return dict(_masked(details), failed=has_failed)
 
     def counts(self) -> dict[tuple[str, State], int]:
-        """By service and state."""
+        """Return the number of jobs for each service and state."""
         query = "SELECT service, state, count(*) FROM jobs WHERE NOT is_helper GROUP BY 1, 2"
         return {(service, State(state)): n for service, state, n in self.database.execute(query)}
 
@@ -128,16 +123,15 @@ class Records:
 
     @contextmanager
     def snapshot(self) -> Iterator[None]:
-        """Have all queries inside this see the store as it was at one moment."""
-        self.database.execute("BEGIN")
-        try:
+        """Make all queries inside this context see the store as it was at one moment."""
+        with self.database:
+            self.database.execute("BEGIN")
             yield
-        finally:
-            self.database.rollback()
 
-    def course(self, start: float, step: float, steps: int) -> dict[str, list[int]]:
-        """The jobs in each state as each step ends; of a final state, those that reached it.
+    def counts_over_time(self, start: float, step: float, steps: int) -> dict[str, list[int]]:
+        """Return the number of jobs in each state at the end of each step of time.
 
+        For a final state, it is the number of jobs that reached the state during the step.
         The keys are the states' names, and `DONE_BUT_FAILED`, whose jobs are not under DONE.
         """
         query = """
@@ -154,7 +148,7 @@ class Records:
             changes[name][index] += count
             if before is not None and not State(before).is_final:
                 changes[State(before).name][index] -= count
-        for name in (each.name for each in State if not each.is_final):
+        for name in (state.name for state in State if not state.is_final):
             changes[name] = list(accumulate(changes[name]))
         return {name: counts[1:] for name, counts in changes.items()}
 
@@ -162,40 +156,40 @@ class Records:
 def _masked(value: Any) -> Any:
     """Return a value of JSON's types without the passwords, tokens and keys in its texts."""
     if isinstance(value, dict):
-        return {key: _masked(each) for key, each in value.items()}
+        return {key: _masked(item) for key, item in value.items()}
     if isinstance(value, list):
         return list(map(_masked, value))
     return without_secrets(value) if isinstance(value, str) else value
 
 
-def _condition(wanted: Filter) -> tuple[str, list[object]]:
+def _condition(job_filter: Filter) -> tuple[str, list[object]]:
     """Return the filter as SQL, and the values of its parameters."""
     parts: dict[str, Sequence[object]] = {"NOT is_helper": ()}
-    if wanted.states:
-        parts["state & ?"] = [sum(set(wanted.states))]
-    if wanted.service:
-        service = _storable(wanted.service.lower())
+    if job_filter.states:
+        parts["state & ?"] = [sum(set(job_filter.states))]
+    if job_filter.service:
+        service = _storable(job_filter.service.lower())
         parts["? IN (service, replace(service, 'jobmanager-', ''))"] = [service]
-    if wanted.id:
-        parts["id BETWEEN ? AND ?"] = _id_range(_digits_of(wanted.id, 1))
-    if wanted.failed:
+    if job_filter.id:
+        parts["id BETWEEN ? AND ?"] = _id_range(_digits_of(job_filter.id, 1))
+    if job_filter.failed:
         parts[HAS_FAILED] = ()
-    if wanted.before:
-        parts["(accepted_at, id) < (?, ?)"] = wanted.before
-    if wanted.identity:
-        identity = _folded_identity(_storable(wanted.identity))
+    if job_filter.before:
+        parts["(accepted_at, id) < (?, ?)"] = job_filter.before
+    if job_filter.identity:
+        identity = _folded_identity(_storable(job_filter.identity))
         parts["instr(folded_identity(identity), ?)"] = [identity]
-    if wanted.name:
-        parts["instr(folded(title), ?)"] = [_folded(_storable(wanted.name))]
+    if job_filter.name:
+        parts["instr(folded(title), ?)"] = [_folded(_storable(job_filter.name))]
     return " AND ".join(parts), [value for values in parts.values() for value in values]
 
 
 def _digits_of(name: str, fewest: int) -> str:
-    found = _CONTACT_OR_DIGITS.fullmatch(name.strip())
-    if not found or len(found[1]) < fewest:
-        cure = f"give its contact, or {fewest} to {ID_DIGITS} digits of its id"
-        raise SiteError(f"{quoted(name)} is no job; {cure}")
-    return found[1]
+    match = _CONTACT_OR_DIGITS.fullmatch(name.strip())
+    if not match or len(match[1]) < fewest:
+        hint = f"give its contact, or {fewest} to {ID_DIGITS} digits of its id"
+        raise SiteError(f"{quoted(name)} is not a job; {hint}")
+    return match[1]
 
 
 def _id_range(digits: str) -> list[int]:
@@ -205,12 +199,12 @@ def _id_range(digits: str) -> list[int]:
 def _folded(text: str) -> str:
     """Return a form that ignores letter case, kinds of space, and how accents are encoded."""
     folded = unicodedata.normalize("NFKC", unicodedata.normalize("NFKD", text).casefold())
-    return folded.replace("i\u0307", "i").replace("\u0131", "i")  # Turkish has two more of these
+    return folded.replace("i\u0307", "i").replace("\u0131", "i")  # These are Turkish forms of i.
 
 
 @lru_cache(maxsize=1024)
 def _folded_identity(identity: str) -> str:
-    """An identity is stored with escapes for the bytes of each letter that is not ASCII."""
+    """Fold an identity, which is stored with escapes for the bytes of non-ASCII letters."""
     parts = (b"/%s=%s" % (label, value) if label else value for label, value in fields(identity))
     return _folded(b"".join(parts).decode(errors="replace"))
 

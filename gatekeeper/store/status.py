@@ -1,8 +1,8 @@
 """A stored job as its owner sees it: as a GRAM status, or as the JSON of the HTTPS face."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
+from gatekeeper.store.job_rows import Step
 from gram.job_json import Json, format_iso_time, to_json
 from gram.messages import Status
 from gram.results import Results
@@ -11,21 +11,12 @@ from jobmanager.model.job import LOST_ID, Job
 from jobmanager.model.record import Files
 
 
-class Step(NamedTuple):
-    """One entry of a job's history."""
-
-    state: State
-    time: float
-    number: int
-    is_notable: bool
-
-
 def status_of(job: Job, steps: Sequence[Step] = (), delay: str = "") -> Status:
-    """Return a job's status. `delay` is what the running gatekeeper knows to be in its way."""
+    """Return a job's status. `delay` is a reason for waiting that is not stored."""
     status, history = job.status, tuple((step.state, step.time) for step in steps)
     scheduler_id = status.scheduler_id if job.is_batch and status.scheduler_id != LOST_ID else None
     if not job.state.is_final:
-        reason = _waiting_for(job)
+        reason = _reason_for_waiting(job)
         if delay:
             reason = f"{reason}; but {delay}" if job.is_failing else delay
         return Status(
@@ -78,26 +69,24 @@ def _results_json(job: Job) -> Json:
     }
 
 
-def _waiting_for(job: Job) -> str:
+def _reason_for_waiting(job: Job) -> str:
+    """Return why an unfinished job does not go on, or ""."""
+    status, control = job.status, job.control
     if job.is_failing:
-        return f"it is being ended, because {job.status.reason}"
+        return f"the job is being stopped, because {status.reason}"
     if job.held_before:
-        return f"it is held before {job.held_before.word}; `gramway release` lets it go on"
-    if job.status.transfer_error:
-        return f"it is trying again: {job.status.transfer_error}"
-    if job.awaits_other_jobs:
-        return "it is waiting for other jobs to end"
-    if job.awaits_approval:
-        turn = "its turn to be submitted" if job.is_batch else "one of the site's slots"
-        return f"it is waiting for {turn}"
-    if job.is_at_barrier:
-        return "it is waiting at its barrier for the other subjobs"
-    if job.is_group and job.state is State.PENDING:
-        return "it is waiting for its subjobs to reach their barrier"
-    if job.is_polled and job.status.phase_reason:
-        return job.status.phase_reason
-    if job.control.is_detached:
-        return "its client has stopped its manager; it sends no output until it is restarted"
-    return (
-        "it is waiting for its client's commit" if job.control.commit_deadline is not None else ""
-    )
+        return f"the job is held before {job.held_before.word}; run `gramway release` to continue"
+    if status.transfer_error:
+        return f"retrying a file transfer: {status.transfer_error}"
+    is_pending_group = job.is_group and job.state is State.PENDING
+    reasons = [
+        (job.awaits_other_jobs, "the job is waiting for its dependencies to end"),
+        (job.awaits_approval and job.is_batch, "the job is waiting to be sent to the scheduler"),
+        (job.awaits_approval, "the job is waiting for one of the site's slots to be free"),
+        (job.is_at_barrier, "the job is waiting at its barrier for the other subjobs"),
+        (is_pending_group, "the job is waiting for its subjobs to reach their barrier"),
+        (job.is_polled, status.phase_reason),
+        (control.is_detached, "the job's manager was stopped; restart the job to get its output"),
+        (control.commit_deadline is not None, "the job is waiting for its client's commit"),
+    ]
+    return next((reason for applies, reason in reasons if applies and reason), "")

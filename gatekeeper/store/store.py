@@ -1,4 +1,4 @@
-"""Everything that a site remembers. Observers hear of a change only once it is on disk."""
+"""The gatekeeper's store of jobs. Observers are notified of a change only once it is on disk."""
 
 import itertools
 import logging
@@ -6,19 +6,17 @@ import os
 import sqlite3
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
 
 from cryptography.hazmat.primitives import hashes
 
 from gatekeeper.net.reactor import Reactor
-from gatekeeper.store import latest_change, ledger
+from gatekeeper.store import job_rows, latest_change, ledger
+from gatekeeper.store.callback_rows import Callback, CallbackRows, insert_callback
 from gatekeeper.store.database import Database
-from gatekeeper.store.job_rows import HAS_FAILED, JobRows, select
-from gatekeeper.store.schema import FILE_NAME, MIGRATIONS
-from gatekeeper.store.status import Step
-from gatekeeper.store.upkeep import Upkeep
+from gatekeeper.store.errors import retry_until_stored
+from gatekeeper.store.upkeep import StoreMaintenance
 from gram.contacts import JobContact
 from gram.results import Results
 from gram.states import Hold, State
@@ -27,125 +25,100 @@ from jobmanager.model import reports
 from jobmanager.model.copying import replace
 from jobmanager.model.job import Job
 from jobmanager.model.record import Files
-from jobmanager.model.reports import Report, merged_progress
 from rsl.errors import printable
 
 log = logging.getLogger(__name__)
 
-
-_LAST_STEP = "(SELECT coalesce(max(step), 0) FROM history WHERE job = :job)"
 _HAS_RESULTS = (
     f"(((results & {Results.FILES:d}) | removed) & ~collected "
     f"OR (files = '{Files.IN_USE}' AND ended_at NOT NULL))"
 )
-_UNSENT_NEWS = """
-    FROM callbacks JOIN history USING (job)
-    WHERE history.step > callbacks.step AND is_notable AND state & mask
-"""
-
-
-@dataclass(frozen=True)
-class Callback:
-    url: str
-    mask: int
 
 
 class Store:
+    """The one place where a running gatekeeper reads and changes its jobs."""
+
     def __init__(self, reactor: Reactor, folder: Path) -> None:
         self.observers: list[Callable[[Job], None]] = []
-        self.watchers: list[Callable[[Job], None]] = []  # these hear of progress as well
-        self.on_change: list[Callable[[Job, Job], None]] = [_log_step]  # given the job before too
-        self._rows = JobRows()
-        self._database = Database(reactor, folder / FILE_NAME, MIGRATIONS, self._rows.settle)
-        self._upkeep = Upkeep(reactor, self._database, folder)
-        self.fault, self.check = self._upkeep.fault, self._upkeep.check
-        self.make_room = self._upkeep.make_room
-        self._select = partial(select, self._database.reader)
+        self.progress_observers: list[Callable[[Job], None]] = []  # also called for new progress
+        self.on_change: list[Callable[[Job, Job], None]] = [_log_step]  # with the old and new job
+        self._reactor, self._rows = reactor, job_rows.JobRows()
+        self._database = Database(reactor, folder, self._rows.end_batch)
+        self.maintenance = StoreMaintenance(reactor, self._database, folder)
+        self.callbacks = CallbackRows(self._database)
+        self._select = partial(job_rows.select, self._database.reader)
         self._read = self._database.reader.execute
-        self.latest = latest_change.in_store(self._database.reader)  # of those that are on disk
-        self._note = latest_change.Note(folder)
-        self._note.write(self.latest)
-        # It follows the clock, so that clients' cursors stay valid after a restore.
-        self._sequences = itertools.count(max(self.latest + 1, int(time.time() * 1e6)))
-        # The same object each time, so that its TLS context is built once.
+        self.latest_sequence = latest_change.in_store(self._database.reader)  # that is on disk
+        self._latest_change = latest_change.LatestChangeFile(folder)
+        self._latest_change.write(self.latest_sequence)
+        # Sequence numbers follow the clock, so that clients' cursors stay valid after a restore.
+        self._sequences = itertools.count(max(self.latest_sequence + 1, int(time.time() * 1e6)))
+        # The cache returns the same object each time, so that its TLS context is built once.
         self.credential = lru_cache(maxsize=256)(self._credential)
 
-    def close(self) -> None:
-        self._upkeep.close()
-
-    # Jobs
+    # Reading jobs
 
     def job(self, job_id: int) -> Job:
         return self._rows.stored(self._database.reader, job_id)
 
     def submitted_as(self, identity: str, submission_id: str | None) -> Job | None:
-        found = list(self._select("submission_id = ? AND identity = ?", [submission_id, identity]))
-        return found[0] if found else None
+        jobs = self._select("submission_id = ? AND identity = ?", [submission_id, identity])
+        return next(jobs, None)
 
     def request(self, job_id: int) -> tuple[str, str]:
-        """The job's RSL, and that of its redirection or else ""."""
+        """Return the job's RSL, and the RSL of its redirection or ""."""
         row = self._read("SELECT rsl, redirection FROM requests WHERE job = ?", [job_id]).fetchone()
         return os.fsdecode(row[0]), os.fsdecode(row[1])
 
     def original_request(self, job_id: int) -> str:
-        query = "SELECT coalesce(original, rsl) FROM requests WHERE job = ?"
-        return os.fsdecode(self._read(query, [job_id]).fetchone()[0])
+        return job_rows.original_request(self._database.reader, job_id)
 
-    def history(self, job_id: int, most: int) -> list[Step]:
-        query = "SELECT state, time, step, is_notable FROM history WHERE job = ?"
-        rows = self._read(f"{query} ORDER BY step DESC LIMIT ?", [job_id, most]).fetchall()
-        return [Step(State(state), at, step, bool(news)) for state, at, step, news in rows[::-1]]
+    def history(self, job_id: int, limit: int) -> list[job_rows.Step]:
+        return job_rows.history(self._database.reader, job_id, limit)
 
     def ids_between(self, identity: str, lowest: int, highest: int) -> list[int]:
-        """Two at most."""
+        """Return at most two of an identity's job ids in a range."""
         query = "SELECT id FROM jobs WHERE id BETWEEN ? AND ? AND +identity = ? LIMIT 2"
         return [job_id for (job_id,) in self._read(query, [lowest, highest, identity])]
 
-    def listed(
+    def list_jobs(
         self,
         identity: str,
         states: Sequence[State] = (),
         service: str = "",
         title: str = "",
         before: tuple[float, int] | None = None,
-        most: int = 1,
+        limit: int = 1,
         *,
         failed: bool = False,
         uncollected: bool = False,
     ) -> list[Job]:
-        """The newest first. `before` is a job's time of acceptance and its id.
+        """Return an identity's jobs, newest first.
 
-        With `uncollected`, only jobs that may have files waiting, or that have lost results.
+        `before` is a job's time of acceptance and its id. `uncollected` selects the jobs that may
+        have files to fetch, or whose results have been deleted.
         """
-        jobs = self._select(
+        condition = (
             "identity = ? AND (accepted_at, id) < (?, ?) AND state & ? "
             "AND ? IN ('', service, replace(service, 'jobmanager-', '')) AND ? IN ('', title) "
-            f"AND (NOT ? OR {HAS_FAILED}) AND (NOT ? OR {_HAS_RESULTS}) AND NOT is_helper "
-            "ORDER BY accepted_at DESC, id DESC LIMIT ?",
-            [
-                identity,
-                *(before or (1e18, 0)),
-                sum(set(states or State)),
-                service,
-                printable(title),
-                failed,
-                uncollected,
-                most,
-            ],
+            f"AND (NOT ? OR {job_rows.HAS_FAILED}) AND (NOT ? OR {_HAS_RESULTS}) AND NOT is_helper "
+            "ORDER BY accepted_at DESC, id DESC LIMIT ?"
         )
-        return list(jobs)
+        filters = sum(set(states or State)), service, printable(title), failed, uncollected
+        return list(self._select(condition, [identity, *(before or (1e18, 0)), *filters, limit]))
 
-    def changed_since(self, identity: str, sequence: int, only: int | None, most: int) -> list[Job]:
-        if only:
-            return [job] if (job := self.job(only)).sequence > sequence else []
-        jobs = self._select(
-            "identity = ? AND sequence > ? AND NOT is_helper ORDER BY sequence LIMIT ?",
-            [identity, sequence, most],
-        )
-        return list(jobs)
+    def changed_since(
+        self, identity: str, sequence: int, job_id: int | None, limit: int
+    ) -> list[Job]:
+        """Return the identity's jobs, or just one job, if they have changed after `sequence`."""
+        if job_id:
+            job = self.job(job_id)
+            return [job] if job.sequence > sequence else []
+        condition = "identity = ? AND sequence > ? AND NOT is_helper ORDER BY sequence LIMIT ?"
+        return list(self._select(condition, [identity, sequence, limit]))
 
-    def unsettled(self) -> Iterator[Job]:
-        """The jobs for which something remains to be done or awaited."""
+    def open_jobs(self) -> Iterator[Job]:
+        """Yield the jobs for which the site still has something to do or to wait for."""
         return self._select(
             "files = ? OR commit_deadline NOT NULL "
             "OR files = ? AND (discard OR amendments > amendments_applied "
@@ -153,66 +126,68 @@ class Store:
             [Files.IN_USE, Files.KEPT, Results.FILES],
         )
 
+    # Changing jobs
+
     async def add(
         self,
-        new: Job,
+        new_job: Job,
         rsl: str,
         original: str,
-        credential: Credential | None,
+        proxy: Credential | None,
         callback: Callback | None,
         subjobs: Sequence[tuple[Job, str]] = (),
     ) -> None:
-        """Its `subjobs`, each with its RSL, are stored with it or not at all."""
+        """Store a new job and its subjobs, each with its RSL, in one transaction."""
+        requests = [(new_job, rsl, os.fsencode(original)), *((*sub, None) for sub in subjobs)]
 
         def insert(database: sqlite3.Connection) -> list[Job]:
-            requests = [(new, rsl, os.fsencode(original)), *((*each, None) for each in subjobs)]
-            proxy_id = (
-                _insert_credential(database, new.spec.identity, credential) if credential else None
-            )
-            jobs = [
-                job.on_current_clock().with_control(proxy_id=proxy_id) for job, _, _ in requests
-            ]
+            proxy_id = _insert_proxy(database, new_job, proxy) if proxy else None
+            jobs = [job.on_current_clock().with_control(proxy_id=proxy_id) for job, *_ in requests]
             jobs = [replace(job, sequence=next(self._sequences)) for job in jobs]
             with self._rows.inserting(database, jobs):
-                for job, text, sent in requests:
+                for job, evaluated, as_sent in requests:
                     query = "INSERT INTO requests (job, rsl, original) VALUES (?, ?, ?)"
-                    database.execute(query, [job.id, os.fsencode(text), sent])
-                    self._record(database, job, [job.state])
+                    database.execute(query, [job.id, os.fsencode(evaluated), as_sent])
+                    job_rows.add_to_history(database, job, [job.state])
                 if callback:
-                    _insert_callback(database, new.id, callback)
-                if credential:
-                    _note_port(database, new)
+                    insert_callback(database, new_job.id, callback)
+                if proxy:
+                    _insert_contact_port(database, new_job)
             return jobs
 
         for job in await self._database.write(insert):
-            self._tell_observers(job)
-        self._upkeep.keep_room()
+            self._notify_observers(job)
+        self.maintenance.top_up_space()
 
-    async def note_progress(self, job_id: int, values: dict[str, str]) -> None:
-        """No manager cares, so this is no revision."""
+    async def update_progress(self, job_id: int, values: dict[str, str]) -> None:
+        """Store a running job's progress. Managers do not need it, so it is no new revision."""
 
         def update(database: sqlite3.Connection) -> Job:
             before = self._rows.latest(database, job_id)
-            if before.state not in (State.ACTIVE, State.SUSPENDED):  # its manager has read the last
-                return before
-            progress = merged_progress(before.status.progress, values)
+            if before.state not in (State.ACTIVE, State.SUSPENDED):
+                return before  # Its manager has read the final values.
+            progress = reports.merged_progress(before.status.progress, values)
             job = replace(before.with_status(progress=progress), sequence=next(self._sequences))
             self._rows.update(database, job, before)
             return job
 
-        self._tell_watchers(await self._database.write(update))
+        self._notify_progress_observers(await self._database.write(update))
 
     async def change(self, job_id: int, edit: Callable[[Job], Job]) -> Job:
-        """`edit` is given the very latest row, maybe in the writer's thread. It may raise."""
+        """Store what `edit` makes of the latest job. It may run in another thread, and raise."""
         return await self._update(job_id, lambda _, job: edit(job))
 
-    async def apply(self, job_id: int, report: Report, *, clear: bool = False) -> Job:
-        """With `clear`, a job that the report queues may start at once."""
+    async def change_with_retries(self, job_id: int, edit: Callable[[Job], Job]) -> None:
+        """Change a job, and retry for as long as the disk is full or the store is locked."""
+        await retry_until_stored(self._reactor, job_id, lambda: self.change(job_id, edit))
+
+    async def apply(self, job_id: int, report: reports.Report, *, approve: bool = False) -> Job:
+        """Store a report. With `approve`, a job that the report queues may be submitted at once."""
 
         def edit(database: sqlite3.Connection, job: Job) -> Job:
-            job, passed = reports.apply(job, report, time.time())
-            job = job.with_approval(time.time()) if clear else job
-            self._record(database, job, passed)
+            job, entered_states = reports.apply(job, report, time.time())
+            job = job.with_approval(time.time()) if approve else job
+            job_rows.add_to_history(database, job, entered_states)
             return job
 
         return await self._update(job_id, edit)
@@ -220,17 +195,20 @@ class Store:
     async def amend(
         self,
         job_id: int,
-        credential: Credential | None = None,
+        proxy: Credential | None = None,
         redirect: Callable[[str], str] | None = None,
         first: Callable[[Job], Job] = lambda job: job,
     ) -> Job:
-        """`redirect` makes the job's new redirection from its old one. `first` may raise."""
+        """Give a job a new proxy or new destinations for its output.
+
+        `redirect` makes the new redirection from the old one. `first` edits the job before that,
+        and may raise.
+        """
 
         def edit(database: sqlite3.Connection, job: Job) -> Job:
             job = first(job)
-            if credential:
-                proxy_id = _insert_credential(database, job.spec.identity, credential)
-                job = job.with_control(proxy_id=proxy_id)
+            if proxy:
+                job = job.with_control(proxy_id=_insert_proxy(database, job, proxy))
             if redirect:
                 query = "SELECT redirection FROM requests WHERE job = ?"
                 text = redirect(os.fsdecode(database.execute(query, [job_id]).fetchone()[0]))
@@ -239,7 +217,7 @@ class Store:
                 job = job.with_control(redirections=job.control.redirections + 1)
             return job.with_control(amendments=job.control.amendments + 1)
 
-        return await self._update(job_id, edit, is_slow=bool(redirect))  # that parses RSL
+        return await self._update(job_id, edit, is_slow=bool(redirect))  # It parses RSL.
 
     async def _update(
         self, job_id: int, edit: Callable[[sqlite3.Connection, Job], Job], *, is_slow: bool = False
@@ -255,61 +233,46 @@ class Store:
 
         before, job = await self._database.write(update, is_slow=is_slow)
         if job is not before:
-            for note in self.on_change:
-                note(before, job)
-            self._tell_observers(job)
+            for observer in self.on_change:
+                observer(before, job)
+            self._notify_observers(job)
         return job
 
-    def _record(self, database: sqlite3.Connection, job: Job, passed: Sequence[State]) -> None:
-        database.executemany(
-            f"INSERT INTO history VALUES (:job, {_LAST_STEP} + 1, :state, :time, :is_notable)",
-            [
-                {
-                    "job": job.id,
-                    "state": state,
-                    "time": time.time(),
-                    "is_notable": state is job.state and job.is_notable,
-                }
-                for state in passed
-            ],
-        )
-
-    def _tell_observers(self, job: Job) -> None:
-        if job.sequence > self.latest:
-            self._note.write(job.sequence)
+    def _notify_observers(self, job: Job) -> None:
+        if job.sequence > self.latest_sequence:
+            self._latest_change.write(job.sequence)
         for observer in self.observers:
             observer(job)
-        self._tell_watchers(job)
+        self._notify_progress_observers(job)
 
-    def _tell_watchers(self, job: Job) -> None:
-        self.latest = max(self.latest, job.sequence)
-        for watcher in self.watchers:
-            watcher(job)
+    def _notify_progress_observers(self, job: Job) -> None:
+        self.latest_sequence = max(self.latest_sequence, job.sequence)
+        for observer in self.progress_observers:
+            observer(job)
 
     # Expiry
 
-    def held_since(self, moment: float) -> list[int]:
-        """Return the jobs that ended before then, and are still held before their clean-up."""
-        return self._ended_before(moment, f"files = '{Files.IN_USE}' AND holds & {Hold.CLEAN_UP:d}")
+    def held_since(self, cutoff: float) -> list[int]:
+        """Return the jobs that ended before `cutoff`, and are still held before their clean-up."""
+        return self._ended_before(cutoff, f"files = '{Files.IN_USE}' AND holds & {Hold.CLEAN_UP:d}")
 
-    def collected_before(self, moment: float) -> list[int]:
-        """Return the jobs that have kept files, of which none has been waiting since then."""
+    def collected_before(self, cutoff: float) -> list[int]:
+        """Return the jobs that still have files, and whose results were collected by `cutoff`."""
         is_collected = "NOT results & ~collected AND coalesce(collected_at, 0) < :time"
-        return self._ended_before(moment, f"files = '{Files.KEPT}' AND {is_collected}")
+        return self._ended_before(cutoff, f"files = '{Files.KEPT}' AND {is_collected}")
 
-    def uncollected_since(self, moment: float) -> list[int]:
-        """Return the jobs that ended before then, and may have results waiting."""
-        return self._ended_before(moment, "results & ~collected") + self.held_since(moment)
+    def uncollected_since(self, cutoff: float) -> list[int]:
+        """Return the jobs that ended before `cutoff`, and may have results to fetch."""
+        return self._ended_before(cutoff, "results & ~collected") + self.held_since(cutoff)
 
-    def _ended_before(self, moment: float, condition: str) -> list[int]:
+    def _ended_before(self, cutoff: float, condition: str) -> list[int]:
         query = f"SELECT id FROM jobs WHERE ended_at < :time AND NOT discard AND {condition}"
-        return [job_id for (job_id,) in self._read(query, {"time": moment})]
+        return [job_id for (job_id,) in self._read(query, {"time": cutoff})]
 
-    async def forget(self, ended_before: float, removed_before: float) -> int:
-        """Delete the jobs that ended before then and have no files, and what only they needed.
+    async def delete_expired(self, ended_before: float, removed_before: float) -> int:
+        """Delete the old jobs that have no files, and unused proxies. Return the number of jobs.
 
         A job whose results were removed stays longer, so that its owner can learn of that.
-        Return the number of deleted jobs.
         """
 
         def delete(database: sqlite3.Connection) -> int:
@@ -317,10 +280,10 @@ class Store:
                 "ended_at < ? AND coalesce(collected_at, 0) < ? AND coalesce(removed_at, 0) < ? "
                 "AND files = ? AND id NOT IN (SELECT parent FROM jobs WHERE parent)"
             )
-            expired = condition, [ended_before, ended_before, removed_before, Files.GONE]
-            ledger.carry_over(database, *expired)
+            values = [ended_before, ended_before, removed_before, Files.GONE]
+            ledger.add_to_daily_totals(database, condition, values)
             latest = latest_change.in_store(database)
-            if count := self._rows.delete(database, *expired):
+            if count := self._rows.delete(database, condition, values):
                 database.execute("UPDATE forgotten SET sequence = ?", [latest])
             database.execute(
                 "DELETE FROM credentials "
@@ -339,104 +302,51 @@ class Store:
 
     async def set_expiry_clock(self, now: float, doubted_seconds: float) -> None:
         query = "UPDATE expiry_clock SET now = ?, doubted_seconds = ?"
-        await self._database.write(lambda db: db.execute(query, [now, doubted_seconds]).rowcount)
+        await self._database.execute(query, now, doubted_seconds)
 
-    # Credentials and ports
+    # Proxies and contact ports
 
     def proxy_pem(self, proxy_id: str | None) -> str:
         """Return a stored proxy, or "" for the `proxy_id` of a job that has none."""
         rows = self._read("SELECT pem FROM credentials WHERE id = ?", [proxy_id])
         return "".join(pem for (pem,) in rows)
 
-    def _credential(self, credential: str) -> Credential:
-        return Credential.from_pem(self.proxy_pem(credential).encode())
+    def _credential(self, proxy_id: str) -> Credential:
+        return Credential.from_pem(self.proxy_pem(proxy_id).encode())
 
     def contact_ports(self) -> dict[str, tuple[int, str]]:
-        """For each identity, its port and its longest-lived credential."""
+        """Return, for each identity, its port and the id of its proxy that expires last."""
         rows = self._read(
             "SELECT identity, port, id, max(expires) "
             "FROM contact_ports JOIN credentials USING (identity) GROUP BY identity"
         )
-        return {identity: (port, credential) for identity, port, credential, _ in rows}
-
-    # Callbacks
-
-    def callback_urls(self, job_id: int) -> list[str]:
-        return [url for (url,) in self._read("SELECT url FROM callbacks WHERE job = ?", [job_id])]
-
-    def jobs_with_news(self) -> list[int]:
-        return [job_id for (job_id,) in self._read(f"SELECT DISTINCT job {_UNSENT_NEWS}")]
-
-    def news(self, job_id: int, url: str) -> list[tuple[int, State]]:
-        """The steps of the history that a callback has yet to hear of."""
-        query = f"SELECT history.step, state {_UNSENT_NEWS} AND job = ? AND url = ? ORDER BY 1"
-        return [(step, State(state)) for step, state in self._read(query, [job_id, url])]
-
-    async def add_callback(self, job_id: int, callback: Callback) -> None:
-        await self._database.write(lambda database: _insert_callback(database, job_id, callback))
-
-    async def take_over_callbacks(
-        self, job_id: int, callback: Callback | None, *, keep_others: bool
-    ) -> None:
-        """For a restart: whoever is left hears the latest news again."""
-
-        def change(database: sqlite3.Connection) -> None:
-            if not keep_others:
-                database.execute("DELETE FROM callbacks WHERE job = ?", [job_id])
-            if callback:
-                _insert_callback(database, job_id, callback)
-            database.execute(
-                "UPDATE callbacks SET step = min(step, (SELECT coalesce(max(step), 1) - 1 "
-                "FROM history WHERE job = :job AND is_notable)) WHERE job = :job",
-                {"job": job_id},
-            )
-
-        await self._database.write(change)
-
-    async def advance_callback(self, job_id: int, url: str, step: int) -> None:
-        query = "UPDATE callbacks SET step = max(step, ?) WHERE job = ? AND url = ?"
-        await self._database.write(lambda db: db.execute(query, [step, job_id, url]).rowcount)
-
-    async def remove_callback(self, job_id: int, url: str) -> bool:
-        query = "DELETE FROM callbacks WHERE job = ? AND url = ?"
-        return await self._database.write(lambda db: db.execute(query, [job_id, url]).rowcount > 0)
+        return {identity: (port, proxy_id) for identity, port, proxy_id, _ in rows}
 
 
 def _log_step(before: Job, job: Job) -> None:
     if job.state is before.state:
         return
+    status = job.status
     if job.state.is_final:
-        outcome = (
-            job.status.reason if job.status.failure_code else f"exit code {job.status.exit_code}"
-        )
+        outcome = status.reason if status.failure_code else f"exit code {status.exit_code}"
         log.info("job %d: %s: %s", job.id, job.state.name, outcome)
     elif job.is_notable:
-        known_as = (
-            f" as {job.status.scheduler_id}" if job.is_batch and job.status.scheduler_id else ""
-        )
+        known_as = f" as {status.scheduler_id}" if job.is_batch and status.scheduler_id else ""
         log.info("job %d: %s%s", job.id, job.state.name, known_as)
 
 
-def _insert_credential(database: sqlite3.Connection, identity: str, credential: Credential) -> str:
-    """Store a proxy unless it is there already, and return its id."""
-    name = credential.certificate.fingerprint(hashes.SHA256()).hex()
-    if not database.execute("SELECT 1 FROM credentials WHERE id = ?", [name]).fetchone():
-        row = [name, identity, credential.expires.timestamp(), credential.to_pem().decode()]
+def _insert_proxy(database: sqlite3.Connection, job: Job, proxy: Credential) -> str:
+    """Store a proxy of the job's owner unless it is stored already, and return its id."""
+    proxy_id = proxy.certificate.fingerprint(hashes.SHA256()).hex()
+    if not database.execute("SELECT 1 FROM credentials WHERE id = ?", [proxy_id]).fetchone():
+        row = [proxy_id, job.spec.identity, proxy.expires.timestamp(), proxy.to_pem().decode()]
         database.execute("INSERT INTO credentials VALUES (?, ?, ?, ?)", row)
-    return name
+    return proxy_id
 
 
-def _note_port(database: sqlite3.Connection, job: Job) -> None:
+def _insert_contact_port(database: sqlite3.Connection, job: Job) -> None:
     database.execute(
         "INSERT INTO contact_ports VALUES (:identity, :port) "
         "ON CONFLICT (identity) DO UPDATE SET port = :port WHERE port != :port",
         {"identity": job.spec.identity, "port": JobContact.parse(job.spec.contact).port},
-    )
-
-
-def _insert_callback(database: sqlite3.Connection, job_id: int, callback: Callback) -> None:
-    database.execute(
-        f"INSERT INTO callbacks VALUES (:job, :url, :mask, {_LAST_STEP}) "
-        "ON CONFLICT (job, url) DO UPDATE SET mask = :mask",
-        {"job": job_id, **vars(callback)},
     )

@@ -12,7 +12,7 @@ from gatekeeper.store.schema import FILE_NAME
 NAMES = (f"{FILE_NAME}-wal", f"{FILE_NAME}-shm", FILE_NAME)
 LOCK_NAME = "gatekeeper.lock"
 RESCUED_NAME = "jobs.rescued"  # what a gatekeeper still had open when its store was removed
-SPARE_NAME = "spare"  # it holds space for the next start while the site is stopped
+SPARE_NAME = "spare"  # It reserves disk space for the next start while the site is stopped.
 LOST_A_FILE = "has had a file removed or replaced"
 
 _LEAST_FREE_BYTES = 64 << 10  # that SQLite needs in order to open a store
@@ -29,11 +29,11 @@ def has_or_had_store(folder: Path) -> bool:
 
 
 def unusable(folder: Path, cause: str) -> SiteError:
-    """Return the error for a store that must not be served, with its cure."""
-    cure = "stop the site, and run gramway admin restore"
+    """Return the error for a store that must not be served, with a hint on how to fix it."""
+    hint = "stop the site, and run gramway admin restore"
     if not (folder / RESCUED_NAME).exists():
-        cure += " with a backup, or with --empty to start with no jobs"
-    return SiteError(f"the store of jobs, {folder / FILE_NAME}, {cause}; {cure}")
+        hint += " with a backup, or with --empty to start with no jobs"
+    return SiteError(f"the store of jobs, {folder / FILE_NAME}, {cause}; {hint}")
 
 
 def damaged(folder: Path, damage: object) -> SiteError:
@@ -41,15 +41,18 @@ def damaged(folder: Path, damage: object) -> SiteError:
 
 
 def is_damage(error: sqlite3.Error) -> bool:
-    code = getattr(error, "sqlite_errorcode", 0) & 0xFF  # without its extension
+    code = getattr(error, "sqlite_errorcode", 0) & 0xFF  # This drops the extended part of the code.
     return code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
 
 def as_site_error(folder: Path, error: sqlite3.Error) -> SiteError:
+    """Turn an error of SQLite into one that tells the admin what to do."""
     if is_damage(error):
         return damaged(folder, error)
     if shutil.disk_usage(folder).free < _LEAST_FREE_BYTES:
-        return SiteError(f"cannot use {folder / FILE_NAME}: its disk is full; make room on it")
+        return SiteError(
+            f"cannot use {folder / FILE_NAME}: its disk is full; free some space on it"
+        )
     return SiteError(f"cannot use {folder / FILE_NAME}: {error}; check the disk")
 
 
@@ -60,19 +63,19 @@ def check_present(folder: Path) -> None:
             raise unusable(folder, "is empty")
     except FileNotFoundError:
         raise unusable(folder, "has been removed") from None
-    if (folder / RESCUED_NAME).exists():  # what is left may lack the latest changes
+    if (folder / RESCUED_NAME).exists():  # The remaining files may lack the latest changes.
         raise unusable(folder, LOST_A_FILE)
 
 
 def damage_in(database: sqlite3.Connection) -> str:
-    """Read every page, and return the first fault, or else ""."""
+    """Read every page, and return the first damage found, or ""."""
     try:
-        (verdict,) = database.execute("PRAGMA quick_check(1)").fetchone()
+        (result,) = database.execute("PRAGMA quick_check(1)").fetchone()
     except sqlite3.Error as error:
         if is_damage(error):
             return str(error)
         raise
-    return "" if verdict == "ok" else str(verdict).rpartition("\n")[2]
+    return "" if result == "ok" else str(result).rpartition("\n")[2]
 
 
 def check_pages(folder: Path, database: sqlite3.Connection) -> None:
@@ -80,18 +83,24 @@ def check_pages(folder: Path, database: sqlite3.Connection) -> None:
         raise damaged(folder, damage)
 
 
-def check_sound(folder: Path) -> None:
+def connect_existing(folder: Path) -> sqlite3.Connection:
+    """Open the store. Unlike a plain connection, this never creates it."""
+    uri = f"{(folder / FILE_NAME).as_uri()}?mode=rw"
+    return sqlite3.connect(uri, uri=True, isolation_level=None)
+
+
+def check_integrity(folder: Path) -> None:
     """Check every page on a new connection. Raises `SiteError`, or `sqlite3.Error`."""
-    with closing(sqlite3.connect(f"{(folder / FILE_NAME).as_uri()}?mode=rw", uri=True)) as database:
+    with closing(connect_existing(folder)) as database:
         check_pages(folder, database)
 
 
 def inodes(folder: Path) -> list[int | None]:
     """Return numbers that change if one of the files is removed or replaced."""
-    found: list[int | None] = []
+    numbers: list[int | None] = []
     for name in NAMES:
         try:
-            found.append(os.stat(f"{folder}/{name}").st_ino)
+            numbers.append(os.stat(f"{folder}/{name}").st_ino)
         except FileNotFoundError:
-            found.append(None)
-    return found
+            numbers.append(None)
+    return numbers

@@ -1,4 +1,4 @@
-"""Keeping the store usable: room for the time when its disk is full, and a watch for damage."""
+"""The store's maintenance: spare space for when its disk is full, and checks for damage."""
 
 import logging
 import shutil
@@ -16,21 +16,23 @@ from gatekeeper.store.database import Database
 log = logging.getLogger(__name__)
 
 _SPARE_BYTES = 2 << 20
-_CHECK_SECONDS = 30.0  # at least, between two checks of every page
-_MOST_OF_THE_TIME = 0.005  # that those may take
+_CHECK_SECONDS = 30.0  # the least time between two checks of every page
+_MAX_TIME_SHARE = 0.005  # the share of the time that these checks may take
 
 
-class Upkeep:
+class StoreMaintenance:
+    """The part that keeps an open store usable, and closes it."""
+
     def __init__(self, reactor: Reactor, database: Database, folder: Path) -> None:
         self._reactor, self._database, self._folder = reactor, database, folder
         self._inodes = store_file.inodes(folder)
-        self._fault = ""
-        self._has_room = self._is_making_room = False
+        self._error = ""
+        self._has_reserved = self._is_reserving = False
         spawn(self._keep_checking())
 
-    def fault(self) -> str:
-        """Return why the store must take no new jobs, with the cure, or else ""."""
-        if not self._fault:
+    def error(self) -> str:
+        """Return why the store must take no new jobs, with a hint on how to fix it, or ""."""
+        if not self._error:
             try:
                 store_file.check_present(self._folder)
                 if self._is_removed:
@@ -38,51 +40,50 @@ class Upkeep:
                 if damage := self._database.damage:
                     raise store_file.damaged(self._folder, damage)
             except SiteError as error:
-                self._note(error)
-        return self._fault
+                self._record_error(error)
+        return self._error
 
     async def check(self) -> None:
-        """Read every page, so that `fault` knows of damage that no query has met."""
+        """Read every page, so that `error` reports damage that no query has found."""
         try:
-            if not self.fault():
-                with suppress(sqlite3.Error):  # it is locked, or has just been removed
-                    await in_thread(self._reactor, partial(store_file.check_sound, self._folder))
+            if not self.error():
+                with suppress(sqlite3.Error):  # The store is locked, or has just been removed.
+                    await in_thread(
+                        self._reactor, partial(store_file.check_integrity, self._folder)
+                    )
         except SiteError as error:
-            self._note(error)
+            self._record_error(error)
 
-    def keep_room(self) -> None:
-        """Make room again when new jobs have used up most of it."""
-        if not (self._is_making_room or (self._has_room and self._free_bytes >= _SPARE_BYTES // 4)):
-            spawn(self.make_room())
+    def top_up_space(self) -> None:
+        """Reserve space again if new jobs have used most of it."""
+        if self._is_reserving:
+            return
+        if not self._has_reserved or self._free_bytes < _SPARE_BYTES // 4:
+            spawn(self.reserve_space())
 
-    async def make_room(self) -> None:
+    async def reserve_space(self) -> None:
         """Give the store free pages and a long WAL file, so that a change needs no new space."""
-
-        def run(statement: str, database: sqlite3.Connection) -> None:
-            database.execute(statement)
-
-        self._is_making_room = True
-        with suppress(OSError, sqlite3.Error):  # `keep_room` will try again
+        self._is_reserving = True
+        with suppress(OSError, sqlite3.Error):  # `top_up_space` will try again.
             # The filler goes into the WAL, and from there into the pages that are not free yet.
             free = shutil.disk_usage(self._folder).free * 31 // 32
             size = min(_SPARE_BYTES, free, (free + self._free_bytes) // 2)
             if size >= _SPARE_BYTES // 16:
-                fill = f"INSERT INTO spare VALUES (zeroblob({size}))"
-                await self._database.write(partial(run, fill), is_slow=True)
-                await self._database.write(partial(run, "DELETE FROM spare"), checkpoints=True)
-                self._has_room = True
-        self._is_making_room = False
+                fill, empty = f"INSERT INTO spare VALUES (zeroblob({size}))", "DELETE FROM spare"
+                await self._database.write(lambda db: db.execute(fill).rowcount, is_slow=True)
+                await self._database.write(lambda db: db.execute(empty).rowcount, checkpoints=True)
+                self._has_reserved = True
+        self._is_reserving = False
 
     def close(self) -> None:
-        if self._is_removed:  # on closing, SQLite might remove files that are no longer ours
+        if self._is_removed:  # On closing, SQLite could remove the files of a newer store.
             self._database.stop()
             self._rescue()
         else:
-            self._database.close()  # which removes the WAL, whose space we take back at once
+            self._database.close()  # This removes the WAL, whose space is then reserved again.
             with suppress(OSError), (self._folder / store_file.SPARE_NAME).open("wb") as file:
-                linux.reserve_space(
-                    file.fileno(), min(_SPARE_BYTES, shutil.disk_usage(self._folder).free)
-                )
+                size = min(_SPARE_BYTES, shutil.disk_usage(self._folder).free)
+                linux.reserve_space(file.fileno(), size)
 
     @property
     def _free_bytes(self) -> int:
@@ -94,22 +95,23 @@ class Upkeep:
         return store_file.inodes(self._folder) != self._inodes
 
     async def _keep_checking(self) -> None:
-        took = 0.0
-        while not self._fault:
-            await pause(self._reactor, max(_CHECK_SECONDS, took / _MOST_OF_THE_TIME))
+        duration = 0.0
+        while not self._error:
+            await pause(self._reactor, max(_CHECK_SECONDS, duration / _MAX_TIME_SHARE))
             start = self._reactor.seconds()
             await self.check()
-            took = self._reactor.seconds() - start
-            self.keep_room()
+            duration = self._reactor.seconds() - start
+            self.top_up_space()
 
-    def _note(self, error: SiteError) -> None:
+    def _record_error(self, error: SiteError) -> None:
         if self._is_removed and self._rescue():
-            error = store_file.unusable(self._folder, store_file.LOST_A_FILE)  # with the new cure
-        self._fault = str(error)
-        log.error("taking no new jobs: %s", error)
+            # The hint is different now that there is a rescued copy.
+            error = store_file.unusable(self._folder, store_file.LOST_A_FILE)
+        self._error = str(error)
+        log.error("accepting no new jobs: %s", error)
 
     def _rescue(self) -> bool:
-        """Save what we still have open and would lose at our exit. Return whether that worked."""
+        """Copy the removed store, which is still open, to a new file. Return True on success."""
         path = self._folder / store_file.RESCUED_NAME
         try:
             self._folder.mkdir(mode=0o700, exist_ok=True)
