@@ -57,9 +57,7 @@ class LauncherLink(Descriptor):
             own_end.settimeout(_REPLY_SECONDS)
             reply, descriptors, _, _ = socket.recv_fds(own_end, protocol.MAX_MESSAGE_BYTES, 1)
         if reply != protocol.OK:
-            raise SiteError(
-                os.fsdecode(reply) or f"the launcher did not reply to the request: {message}"
-            )
+            raise SiteError(os.fsdecode(reply) or f'the launcher did not reply to "{message}"')
         return descriptors
 
     def _send_now(self, message: str, descriptors: list[int]) -> None:
@@ -92,17 +90,16 @@ class LauncherLink(Descriptor):
     def doWrite(self) -> None:
         self._reactor.removeWriter(self)
         while self._waiting:
-            message, forked = self._waiting[0]
+            message, forked = self._waiting.popleft()
             try:
                 own_end = self._send_with_socket(message)
             except BlockingIOError:  # The launcher has not read the earlier requests yet.
+                self._waiting.appendleft((message, forked))
                 self._reactor.addWriter(self)
                 return
             except OSError as error:
-                self._waiting.popleft()
                 forked.errback(error)
             else:
-                self._waiting.popleft()
                 forked.callback(own_end)
 
     def _send_with_socket(self, message: str) -> socket.socket:

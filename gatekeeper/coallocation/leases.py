@@ -18,12 +18,11 @@ class Leases:
         self._timers: dict[int, Timer] = {}
 
     def observe(self, job: Job) -> None:
-        if not job.is_leased:
-            cancel(self._timers.pop(job.id, None))
-        elif job.id not in self._timers:
+        if job.is_leased != (job.id in self._timers):
             self.renew(job)
 
     def renew(self, job: Job) -> None:
+        """Start the job's lease anew, or drop its timer if it is no longer leased."""
         cancel(self._timers.pop(job.id, None))
         if job.is_leased:
             seconds = job.spec.lease_seconds

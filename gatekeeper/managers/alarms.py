@@ -8,30 +8,25 @@ from gatekeeper.net.reactor import Descriptor, Reactor, Timer, cancel
 
 
 class Wakeup:
-    """One call of `wake`, at the time `until` or when `watched` turns readable.
+    """One call of `wake`, which is not made in the first `least_seconds`."""
 
-    The call is not made in the first `least_seconds`. `until` is a time of the system clock.
-    This object closes `watched`, and never reads it, because it came from a manager.
-    """
-
-    def __init__(
-        self,
-        reactor: Reactor,
-        wake: Callable[[], None],
-        *,
-        until: float | None,
-        watched: int | None,
-        least_seconds: float,
-    ) -> None:
+    def __init__(self, reactor: Reactor, wake: Callable[[], None], least_seconds: float) -> None:
         self._reactor, self._wake = reactor, wake
         self._not_before = reactor.seconds() + least_seconds
         self._timer: Timer | None = None
-        self._watch = None if watched is None else Descriptor(watched, self._on_readable)
+        self._watch: Descriptor | None = None
+
+    def start(self, until: float | None, watched: int | None) -> None:
+        """Wake at `until`, which is a time of the system clock, or when `watched` turns readable.
+
+        This object closes `watched`. It never reads it, because it came from a manager.
+        """
         if until is not None:
             self._set_timer(until - time.time())
-        if self._watch:
+        if watched is not None:
+            self._watch = Descriptor(watched, self._on_readable)
             try:
-                reactor.addReader(self._watch)
+                self._reactor.addReader(self._watch)
             except OSError:  # This kind of descriptor cannot be waited for.
                 self._on_readable()
 

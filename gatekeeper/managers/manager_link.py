@@ -4,7 +4,6 @@ import os
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Self
 
 from twisted.internet.interfaces import IFileDescriptorReceiver
 from twisted.internet.protocol import Factory
@@ -26,23 +25,18 @@ class ManagerLink(Connection):
 
     job: Job  # as it was last sent to the manager
 
-    def __init__(self, forked_at: float) -> None:
+    def __init__(self, reactor: Reactor, connection: socket.socket) -> None:
         super().__init__()
-        self.forked_at = forked_at
+        self.forked_at = reactor.seconds()
         self.offset = 0  # the offset at which a task's data starts
         self.is_free = False  # The manager is done with its job, and can take another.
         self._descriptor: int | None = None
         # While the manager waits for its report to be stored, messages to it are held back.
         self._unsent, self._is_storing = bytearray(), False
-
-    @classmethod
-    def open(cls, reactor: Reactor, connection: socket.socket) -> Self:
-        link = cls(reactor.seconds())
         connection.setblocking(False)
-        factory = Factory.forProtocol(lambda: link)
+        factory = Factory.forProtocol(lambda: self)
         # The reactor duplicates the descriptor, so the caller still closes `connection`.
         reactor.adoptStreamConnection(connection.fileno(), socket.AF_UNIX, factory)
-        return link
 
     def assign(self, assignment: Assignment) -> None:
         self.job, self.is_free = assignment.job, False

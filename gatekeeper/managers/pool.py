@@ -7,6 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, closing, suppress
+from dataclasses import dataclass
 from functools import partial
 
 from gatekeeper.config.settings import Settings
@@ -16,7 +17,7 @@ from gatekeeper.managers.backoff import BEFORE_QUEUE, NO_BACKOFF, ManagerBackoff
 from gatekeeper.managers.idle_managers import IdleManagers
 from gatekeeper.managers.manager_link import ManagerLink
 from gatekeeper.managers.ready_queue import ManagerQueue
-from gatekeeper.net.reactor import Reactor, spawn
+from gatekeeper.net.reactor import Reactor
 from gatekeeper.scheduling.quotas import ManagerQuota
 from gatekeeper.scheduling.slots import Slots
 from gatekeeper.store.errors import retry_until_stored
@@ -38,23 +39,21 @@ _NEVER_REFUSED = (Task.COLLECT, Task.DELIVER, Task.RESULTS)
 _Options = Mapping[str, object]  # the arguments of a task
 
 
+@dataclass
 class Managers:
     """The part that starts managers for jobs, tasks and polls, and stores what they report."""
 
-    def __init__(
-        self,
-        reactor: Reactor,
-        settings: Settings,
-        store: Store,
-        launcher: LauncherLink,
-        slots: Slots,
-        relay_address: str,
-    ) -> None:
-        self._reactor, self._settings, self._store = reactor, settings, store
-        self._launcher, self._slots, self._relay_address = launcher, slots, relay_address
-        self._quota = ManagerQuota(settings.max_managers)
-        self._queue = ManagerQueue(reactor, self._quota, self._start)
-        self._idle = IdleManagers(reactor, settings.idle_manager_seconds)
+    reactor: Reactor
+    settings: Settings
+    store: Store
+    launcher: LauncherLink
+    slots: Slots
+    relay_address: str
+
+    def __post_init__(self) -> None:
+        self._quota = ManagerQuota(self.settings.max_managers)
+        self._queue = ManagerQueue(self.reactor, self._quota, self._manage)
+        self._idle = IdleManagers(self.reactor, self.settings.idle_manager_seconds)
         self.unreachable_jobs: set[int] = set()  # the jobs whose managers keep dying
         self.delays: dict[int, str] = {}  # why each waiting job is delayed
         self.poll_soon: Callable[[Job], None] = lambda job: None
@@ -68,7 +67,7 @@ class Managers:
         for link in self._links.get(job.id, ()):
             if job.revision > link.job.revision:
                 is_renewed = job.control.proxy_id != link.job.control.proxy_id
-                proxy = self._store.proxy_pem(job.control.proxy_id) if is_renewed else None
+                proxy = self.store.proxy_pem(job.control.proxy_id) if is_renewed else None
                 link.send_message(Snapshot(changed_columns(job, link.job), proxy))
                 link.job = job
         if job.id not in self._managed:
@@ -121,7 +120,7 @@ class Managers:
         ids, updates = list(jobs), {}
         try:
             options = {"jobs": list(jobs.values())}
-            with closing(await self._assign(task, self._store.job(ids[0]), "", options)) as link:
+            with closing(await self._assign(task, self.store.job(ids[0]), "", options)) as link:
                 for _ in range(len(ids) + 1):
                     message = await link.message()
                     if not isinstance(message, Seen):
@@ -139,30 +138,30 @@ class Managers:
         """Give a task to a manager, outside any quota. The caller must close the link."""
         link = self._idle.take(job) if task is Task.MANAGE else None
         if not link:
-            with await self._launcher.fork_manager(job.spec.account) as connection:
-                link = ManagerLink.open(self._reactor, connection)
+            with await self.launcher.fork_manager(job.spec.account) as connection:
+                link = ManagerLink(self.reactor, connection)
         try:
             proxy = redirection = ""
             if rsl is None:
-                job = self._store.job(job.id)  # It may have changed during the wait.
-                rsl, redirection = self._store.request(job.id)
-                proxy = self._store.proxy_pem(job.control.proxy_id)
-            application = self._settings.applications.get(job.spec.application)
+                job = self.store.job(job.id)  # It may have changed during the wait.
+                rsl, redirection = self.store.request(job.id)
+                proxy = self.store.proxy_pem(job.control.proxy_id)
+            application = self.settings.applications.get(job.spec.application)
             assignment = Assignment(
                 task=task,
                 job=job,
-                service=self._settings.service_of(job),
+                service=self.settings.service_of(job),
                 rsl=rsl,
                 redirection=redirection,
                 proxy=proxy,
-                trust_folder=str(self._settings.trust_folder),
-                environment=self._settings.environment,
-                grace_seconds=self._settings.cancel_grace_seconds,
+                trust_folder=str(self.settings.trust_folder),
+                environment=self.settings.environment,
+                grace_seconds=self.settings.cancel_grace_seconds,
                 may_stay=may_stay,
-                reserve_megabytes=self._settings.min_free_megabytes,
-                staging=self._settings.staging_for(is_confined=job.spec.is_confined),
-                require_crls=self._settings.require_crls,
-                relay_address=self._relay_address,
+                reserve_megabytes=self.settings.min_free_megabytes,
+                staging=self.settings.staging_for(is_confined=job.spec.is_confined),
+                require_crls=self.settings.require_crls,
+                relay_address=self.relay_address,
                 setup=application.setup if application else "",
                 progress_patterns=application.progress if application else (),
                 options=dict(options),
@@ -176,11 +175,7 @@ class Managers:
     def _wake(self, job_id: int, backoff: ManagerBackoff) -> None:
         self._cancel_wakeup(job_id)
         with suppress(NoSuchJob):
-            self._queue.add(self._store.job(job_id), backoff)
-
-    def _start(self, job_id: int, backoff: ManagerBackoff) -> None:
-        self._managed.add(job_id)
-        spawn(self._manage(job_id, backoff))
+            self._queue.add(self.store.job(job_id), backoff)
 
     def _cancel_wakeup(self, job_id: int) -> None:
         if wakeup := self._wakeups.pop(job_id, None):
@@ -188,14 +183,15 @@ class Managers:
 
     async def _manage(self, job_id: int, backoff: ManagerBackoff) -> None:
         """Run a manager for the job, and plan when the job gets its next one."""
+        self._managed.add(job_id)
         with suppress(NoSuchJob):
             try:
-                before = self._store.job(job_id)
+                before = self.store.job(job_id)
                 wait, watched, has_reported = await self._run_manager(before)
             finally:
                 self._managed.remove(job_id)
                 self._queue.end_start(job_id)
-            job = self._store.job(job_id)
+            job = self.store.job(job_id)
             backoff = backoff.after(before, job, wait, watched, time.time(), has_reported)
             self.delays.pop(job_id, None)
             if wait and wait.delay and job.needs_manager:
@@ -210,7 +206,7 @@ class Managers:
                 reason = "the site could not keep a job manager running; tell its admin"
                 report = Report(events=(Event.FAILED,), failure_code=Code.SITE_FAULT, reason=reason)
                 with suppress(sqlite3.Error, ValueError):
-                    await self._store.apply(job_id, report)
+                    await self.store.apply(job_id, report)
 
     def _mark_unreachable(self, job: Job) -> None:
         """Free the slot of a job whose end the site may never learn of."""
@@ -221,27 +217,26 @@ class Managers:
                 *(job.id, job.spec.account, job.spec.folder),
             )
         self.unreachable_jobs.add(job.id)
-        self._slots.pool_of(job).take_back(job)
+        self.slots.take_back(job)
 
     def _mark_reachable(self, job_id: int) -> None:
         if job_id in self.unreachable_jobs:
             self.unreachable_jobs.remove(job_id)
-            self._slots.observe(self._store.job(job_id))
+            self.slots.observe(self.store.job(job_id))
 
     def _plan_wakeup(
         self, job: Job, wait: Rest | None, watched: int | None, backoff: ManagerBackoff
     ) -> None:
-        is_waiting = wait is not None and wait.revision == job.revision and job.needs_manager
-        if not is_waiting and watched is not None:
-            os.close(watched)
+        """Wake the job when its manager asked for it, or at once if that request is out of date."""
+        wakeup = Wakeup(self.reactor, partial(self._wake, job.id, backoff), backoff.pause(job))
         if job.needs_manager:
-            self._wakeups[job.id] = Wakeup(
-                self._reactor,
-                partial(self._wake, job.id, backoff),
-                until=wait.until if wait and is_waiting else 0,
-                watched=watched if is_waiting else None,
-                least_seconds=backoff.pause(job),
-            )
+            self._wakeups[job.id] = wakeup
+            if wait and wait.revision == job.revision:
+                wakeup.start(wait.until, watched)
+                return
+            wakeup.start(0, None)
+        if watched is not None:
+            os.close(watched)
 
     async def _run_manager(self, job: Job) -> tuple[Rest | None, int | None, bool]:
         """Run one manager for the job, and store its reports.
@@ -275,10 +270,10 @@ class Managers:
     async def _store_report(self, job: Job, report: Report) -> None:
         """Store a report. While the disk is full, the manager and the job's next step wait."""
         is_queued = Event.QUEUED in report.events and job.state in BEFORE_QUEUE
-        has_slot = is_queued and await self._slots.reserve(job)
+        has_slot = is_queued and await self.slots.reserve(job)
         try:
-            store = partial(self._store.apply, job.id, report, approve=has_slot)
-            await retry_until_stored(self._reactor, job.id, store)
+            store = partial(self.store.apply, job.id, report, approve=has_slot)
+            await retry_until_stored(self.reactor, job.id, store)
         finally:
             if has_slot:
-                self._slots.pool_of(job).end_reservation(job.id)
+                self.slots.end_reservation(job.id)

@@ -7,11 +7,11 @@ counts as starting only briefly. One that runs longer is waiting, and uses no pr
 
 import os
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Coroutine
+from typing import Any
 
 from gatekeeper.managers.backoff import ManagerBackoff
-from gatekeeper.net.reactor import Reactor, Timer, cancel
+from gatekeeper.net.reactor import Reactor, Timer, cancel, spawn
 from gatekeeper.scheduling.quotas import ManagerQuota, quota_key
 from gram.states import State
 from jobmanager.model.job import Job
@@ -21,44 +21,36 @@ _IN_ALL = 4 * _PER_OWNER
 _STARTING_SECONDS = 0.1
 
 
-class _OwnerQueue(NamedTuple):
-    """An owner's waiting jobs, the most urgent first, each with its back-off."""
+# Each owner has three queues, the most urgent first. They hold job ids, each with its back-off.
+_FAILING, _BEGUN, _NEW = _URGENCIES = range(3)
 
-    failing: OrderedDict[int, ManagerBackoff]
-    begun: OrderedDict[int, ManagerBackoff]
-    new: OrderedDict[int, ManagerBackoff]
-
-
-def _empty_queue() -> _OwnerQueue:
-    return _OwnerQueue(OrderedDict(), OrderedDict(), OrderedDict())
+_Jobs = OrderedDict[int, ManagerBackoff]
+_Manage = Callable[[int, ManagerBackoff], Coroutine[Any, Any, None]]
 
 
 class ManagerQueue:
     """The queue that decides which job is the next to get a manager."""
 
-    def __init__(
-        self, reactor: Reactor, quota: ManagerQuota, start: Callable[[int, ManagerBackoff], None]
-    ) -> None:
-        """`start` must take the job's place in the quota at once."""
-        self._reactor, self._quota, self._start = reactor, quota, start
+    def __init__(self, reactor: Reactor, quota: ManagerQuota, manage: _Manage) -> None:
+        """`manage` must take the job's place in the quota before it first waits."""
+        self._reactor, self._quota, self._manage = reactor, quota, manage
         # The owner that was served longest ago comes first.
-        self._queues: defaultdict[str, _OwnerQueue] = defaultdict(_empty_queue)
-        self._starting: dict[int, tuple[str, Timer]] = {}
-        self._counts: Counter[str] = Counter()
+        self._queues = defaultdict[str, list[_Jobs]](lambda: [OrderedDict() for _ in _URGENCIES])
+        self._starting: dict[int, tuple[str, Timer]] = {}  # each job's owner and timer
+        self._counts: Counter[str] = Counter()  # of the starting managers of each owner
         self._is_filling = False
 
     def add(self, job: Job, backoff: ManagerBackoff) -> None:
-        queue = self._queues[quota_key(job)]
-        is_new = job.state is State.UNSUBMITTED
-        jobs = queue.failing if job.is_failing else queue.new if is_new else queue.begun
-        if job.id not in jobs:
+        urgency = _FAILING if job.is_failing else _NEW if job.state is State.UNSUBMITTED else _BEGUN
+        queue = self._queues[quota_key(job)][urgency]
+        if job.id not in queue:
             self.remove(job)
-        jobs[job.id] = backoff
+        queue[job.id] = backoff
         self.fill()
 
     def remove(self, job: Job) -> None:
-        for jobs in self._queues.get(quota_key(job), ()):
-            jobs.pop(job.id, None)
+        for queue in self._queues.get(quota_key(job), ()):
+            queue.pop(job.id, None)
 
     def end_start(self, job_id: int) -> None:
         """Stop counting the job's manager as starting, so that another can start."""
@@ -75,19 +67,19 @@ class ManagerQueue:
         self._is_filling = True
         try:
             while len(self._starting) < _IN_ALL and (owner := self._next_owner()):
-                queue = self._queues[owner] = self._queues.pop(owner)
-                job_id, backoff = next(filter(None, queue)).popitem(last=False)
+                queues = self._queues[owner] = self._queues.pop(owner)  # It goes to the end.
+                job_id, backoff = next(filter(None, queues)).popitem(last=False)
                 timer = self._reactor.callLater(_STARTING_SECONDS, self.end_start, job_id)
                 self._starting[job_id] = owner, timer
                 self._counts[owner] += 1
-                self._start(job_id, backoff)
+                spawn(self._manage(job_id, backoff))
         finally:
             self._is_filling = False
 
     def _next_owner(self) -> str | None:
-        for owner, queue in list(self._queues.items()):
-            is_urgent = bool(queue.failing)
-            if not any(queue):
+        for owner, queues in list(self._queues.items()):
+            is_urgent = bool(queues[_FAILING])
+            if not any(queues):
                 del self._queues[owner]
             elif self._counts[owner] < _PER_OWNER and self._quota.has_place(owner, is_urgent):
                 return owner

@@ -19,11 +19,9 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from twisted.internet.defer import Deferred, DeferredList
 from twisted.internet.defer import TimeoutError as TimedOut
 
-from gatekeeper.config.settings import Settings
-from gatekeeper.managers.pool import Managers
 from gatekeeper.net.reactor import Reactor, Timer, cancel, spawn
+from gatekeeper.polling.polls import Poller
 from gatekeeper.store.errors import try_to_store
-from gatekeeper.store.store import Store
 from gram.errors import Code
 from gram.states import State
 from jobmanager.model.job import Job
@@ -119,16 +117,14 @@ class _ParallelQuery(Generic[T]):
             self._pending.remove(place)
 
 
-class DiskWatch:
+@dataclass
+class DiskWatch(Poller):
     """The part that checks the disks of running jobs, and stops a job that is filling one."""
 
-    def __init__(
-        self, reactor: Reactor, settings: Settings, store: Store, managers: Managers
-    ) -> None:
-        self._reactor, self._settings, self._store = reactor, settings, store
+    def __post_init__(self) -> None:
         self._running: dict[_JobsFolder, dict[int, str]] = {}  # each job's folder
-        self._spaces = _ParallelQuery(reactor, self._space_at)
-        self._sizes = _ParallelQuery(reactor, partial(self._measure, managers))
+        self._spaces = _ParallelQuery(self.reactor, self._space_at)
+        self._sizes = _ParallelQuery(self.reactor, self._measure)
         self._last_free: dict[int, int] = {}  # by device
         self._low_disks: dict[int, _LowDisk] = {}  # by device
         self._timer: Timer | None = None
@@ -145,14 +141,14 @@ class DiskWatch:
 
     def _plan(self, seconds: float) -> None:
         cancel(self._timer)
-        self._timer = self._reactor.callLater(seconds, lambda: spawn(self._check()))
+        self._timer = self.reactor.callLater(seconds, lambda: spawn(self._check()))
 
     async def _check(self) -> None:
         self._running = {place: jobs for place, jobs in self._running.items() if jobs}
         if not self._running:  # What is known of the disks will be out of date.
             self._last_free.clear()
             self._low_disks.clear()
-        places, start, margin = list(self._running), self._reactor.seconds(), 0
+        places, start, margin = list(self._running), self.reactor.seconds(), 0
         self._is_checking = True
         try:
             margin = await self._check_disks(places)
@@ -161,7 +157,7 @@ class DiskWatch:
             if self._running:
                 has_new_folders = len(self._running) > len(places)
                 seconds = 0 if has_new_folders else margin / _FASTEST_BYTES_PER_SECOND
-                duration = self._reactor.seconds() - start  # The pause is at least this long.
+                duration = self.reactor.seconds() - start  # The pause is at least this long.
                 self._plan(min(max(seconds, duration, _MIN_GAP_SECONDS), _MAX_GAP_SECONDS))
 
     async def _check_disks(self, places: list[_JobsFolder]) -> int:
@@ -191,27 +187,27 @@ class DiskWatch:
             return
         disk.free, disk.measurements = space.free, disk.measurements + 1
         jobs = {job_id: seen for sizes in results.values() for job_id, seen in sizes.items()}
-        fastest = max(disk.growths(jobs, space.reserve, self._reactor.seconds()), default=None)
+        fastest = max(disk.growths(jobs, space.reserve, self.reactor.seconds()), default=None)
         if fastest and fastest.size >= space.reserve * _LEAST_GROWTH:
             disk.first.clear()
             log.warning(
                 "job %d: stopping the job, because its output is filling the disk", fastest.job_id
             )
-            await try_to_store([self._store.change(fastest.job_id, partial(_stopped, fastest))])
+            await try_to_store([self.store.change(fastest.job_id, partial(_stopped, fastest))])
 
     def _space_at(self, place: _JobsFolder) -> Deferred[_Space]:
         """Read the free space in a new thread, so that a hang costs the reactor's pool none."""
         result: Deferred[_Space] = Deferred()
 
         def read() -> None:
-            space = _space_near(Path(place.path), self._settings.min_free_megabytes)
-            self._reactor.callFromThread(result.callback, space)
+            space = _space_near(Path(place.path), self.settings.min_free_megabytes)
+            self.reactor.callFromThread(result.callback, space)
 
         threading.Thread(target=read, daemon=True).start()
         return result
 
-    async def _measure(self, managers: Managers, place: _JobsFolder) -> dict[int, Seen]:
-        sizes, _ = await managers.poll(Task.OUTPUT_SIZES, dict(self._running[place]))
+    async def _measure(self, place: _JobsFolder) -> dict[int, Seen]:
+        sizes, _ = await self.managers.poll(Task.OUTPUT_SIZES, dict(self._running[place]))
         return sizes
 
 

@@ -46,13 +46,19 @@ class _PollGroup:
 
 
 @dataclass
-class Polls:
-    """The part that times the polls of the schedulers, and stores what they find."""
+class Poller:
+    """The base of the parts that poll jobs through managers, and store what those find."""
 
     reactor: Reactor
     settings: Settings
     store: Store
     managers: Managers
+
+
+@dataclass
+class Polls(Poller):
+    """The part that times the polls of the schedulers."""
+
     _groups: dict[PollKey, _PollGroup] = field(default_factory=dict)
 
     def observe(self, job: Job) -> None:

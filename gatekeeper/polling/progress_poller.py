@@ -12,12 +12,9 @@ from dataclasses import dataclass, field
 from twisted.internet.defer import Deferred
 from twisted.internet.defer import TimeoutError as TimedOut
 
-from gatekeeper.config.settings import Settings
-from gatekeeper.managers.pool import Managers
-from gatekeeper.net.reactor import Reactor, spawn
-from gatekeeper.polling.polls import PollKey, poll_key
+from gatekeeper.net.reactor import spawn
+from gatekeeper.polling.polls import Poller, PollKey, poll_key
 from gatekeeper.store.errors import try_to_store
-from gatekeeper.store.store import Store
 from gram.states import State
 from jobmanager.model.job import Job
 from jobmanager.model.protocol import Task
@@ -41,13 +38,9 @@ class _ProgressGroup:
 
 
 @dataclass
-class ProgressPoller:
+class ProgressPoller(Poller):
     """The part that brings the stored progress of jobs up to date on request."""
 
-    reactor: Reactor
-    settings: Settings
-    store: Store
-    managers: Managers
     _groups: dict[str, dict[PollKey, _ProgressGroup]] = field(default_factory=dict)  # by identity
 
     def observe(self, job: Job) -> None:

@@ -11,7 +11,6 @@ and then the older job.
 
 import heapq
 import itertools
-import logging
 import sys
 import time
 from collections import Counter, defaultdict
@@ -27,9 +26,9 @@ from gatekeeper.store.store import Store
 from gram.errors import Code
 from jobmanager.model.job import Job
 
-log = logging.getLogger(__name__)
-
 _SUBMISSIONS_AT_ONCE = 4  # for each account and service
+
+_turns = itertools.count(1)  # It orders the times at which jobs and identities were served.
 
 _Rank = tuple[int, int, float, int]  # the last turn, negated priority, time of acceptance and id
 
@@ -63,8 +62,43 @@ class _WaitingJobs:
                 return job_id
 
 
+class _SlotPool:
+    """A fixed number of slots, and the jobs that hold them or wait for them."""
+
+    def __init__(self, total: int) -> None:
+        self.total = total
+        self.queues: defaultdict[str, _WaitingJobs] = defaultdict(_WaitingJobs)  # by identity
+        self.holders: dict[int, str] = {}  # the identity of each job that has a slot
+        self._held_by: Counter[str] = Counter()
+        self._last_served: dict[str, int] = {}
+
+    def take(self, job_id: int, identity: str) -> None:
+        if job_id not in self.holders:
+            self.holders[job_id] = identity
+            self._held_by[identity] += 1
+            self._last_served[identity] = next(_turns)
+
+    def free(self, job_id: int) -> None:
+        if job_id in self.holders:
+            self._held_by[self.holders.pop(job_id)] -= 1
+
+    def take_for_next_job(self) -> int | None:
+        """Give a free slot to the job whose turn it is, and return that job's id, or None."""
+        while len(self.holders) < self.total and self.queues:
+            identity = min(self.queues, key=self._rank_of)
+            if self.queues[identity]:
+                job_id = self.queues[identity].pop()
+                self.take(job_id, identity)
+                return job_id
+            del self.queues[identity]
+        return None
+
+    def _rank_of(self, identity: str) -> tuple[int, int]:
+        return self._held_by[identity], self._last_served.get(identity, 0)
+
+
 class Slots:
-    """All pools of slots. They are rebuilt from the store at each start."""
+    """The part that gives out slots and stores approvals. It is rebuilt at each start."""
 
     def __init__(
         self, reactor: Reactor, store: Store, fork_slots: int, withheld: WithheldJobs
@@ -72,100 +106,44 @@ class Slots:
         self._reactor, self._store, self._fork_slots = reactor, store, fork_slots
         self._withheld = withheld
         withheld.on_release = self._observe_again
-        self._pools: dict[tuple[str, str, str], SlotPool] = {}  # by adapter, service and account
+        self._pools: dict[tuple[str, str, str], _SlotPool] = {}  # by adapter, service and account
+        self._reserved: set[int] = set()  # jobs with a slot whose approval is still being stored
+        self._last_turn: dict[int, int] = {}  # of each job that had a slot and gave it back
         self._is_open = False
 
     def open(self) -> None:
         """Start to give out slots. Call this once every stored job has been observed."""
         self._is_open = True
         for pool in self._pools.values():
-            pool.open()
-
-    def observe(self, job: Job) -> None:
-        self.pool_of(job).observe(job)
-
-    async def reserve(self, job: Job) -> bool:
-        """Reserve a slot, as `SlotPool.reserve` does, unless the job is withheld."""
-        return not await self._withheld.withholds(job) and self.pool_of(job).reserve(job)
-
-    def _observe_again(self, job_id: int) -> None:
-        with suppress(NoSuchJob):
-            self.observe(self._store.job(job_id))
-
-    def usage_of(self, service: Service) -> tuple[int, int]:
-        """Return how many of a service's jobs hold a slot, and how many wait for one."""
-        key = service.signature, "" if service.adapter == FORK else service.name
-        pools = [pool for pool_key, pool in self._pools.items() if pool_key[:2] == key]
-        return sum(len(pool.holders) for pool in pools), sum(pool.waiting for pool in pools)
-
-    def pool_of(self, job: Job) -> "SlotPool":
-        spec = job.spec
-        if spec.is_helper:
-            key, total = ("", "", ""), sys.maxsize
-        elif _is_forked(job):
-            key, total = (spec.adapter, "", ""), self._fork_slots
-        else:
-            key, total = (spec.adapter, spec.service, spec.account), _SUBMISSIONS_AT_ONCE
-        if key not in self._pools:
-            self._pools[key] = SlotPool(
-                self._reactor, self._store, self._withheld, total, self._is_open
-            )
-        return self._pools[key]
-
-
-def _is_forked(job: Job) -> bool:
-    return job.spec.adapter.partition("@")[0] == FORK
-
-
-class SlotPool:
-    """A fixed number of slots, and the jobs that hold them or wait for them."""
-
-    def __init__(
-        self, reactor: Reactor, store: Store, withheld: WithheldJobs, total: int, is_open: bool
-    ) -> None:
-        self._reactor, self._store, self._withheld, self._total = reactor, store, withheld, total
-        self._queues: defaultdict[str, _WaitingJobs] = defaultdict(_WaitingJobs)
-        self.holders: set[int] = set()
-        self._reserved: set[int] = set()  # holders whose approval is still being stored
-        self._held_by: Counter[str] = Counter()
-        self._last_served: dict[str, int] = {}
-        self._last_turn: dict[int, int] = {}  # of each job that had a slot and gave it back
-        self._turns = itertools.count(1)
-        self._is_open = is_open
-
-    @property
-    def waiting(self) -> int:
-        return sum(map(len, self._queues.values()))
-
-    def open(self) -> None:
-        self._is_open = True
-        self._fill()
+            self._fill(pool)
 
     def observe(self, job: Job) -> None:
         if job.id in self._reserved:
             return
-        if job.id in self.holders and job.awaits_approval:
-            self._last_turn[job.id] = next(self._turns)
+        pool, identity = self._pool_of(job), job.spec.identity
+        if job.id in pool.holders and job.awaits_approval:
+            self._last_turn[job.id] = next(_turns)
         elif job.status.scheduler_id or job.state.is_final:
             self._last_turn.pop(job.id, None)
         if job.is_with_adapter and (_is_forked(job) or not job.status.scheduler_id):
-            self._take(job.id, job.spec.identity)
+            pool.take(job.id, identity)
         else:
-            self._free(job)
+            pool.free(job.id)
         if job.awaits_approval:
-            self._queues[job.spec.identity].put(job, self._last_turn.get(job.id, 0))
-        elif job.spec.identity in self._queues:
-            self._queues[job.spec.identity].remove(job.id)
-        self._fill()
+            pool.queues[identity].put(job, self._last_turn.get(job.id, 0))
+        elif identity in pool.queues:
+            pool.queues[identity].remove(job.id)
+        self._fill(pool)
 
-    def reserve(self, job: Job) -> bool:
-        """Reserve a slot if one is free, so that queueing and approval take one commit.
+    async def reserve(self, job: Job) -> bool:
+        """Reserve a slot if the job may have one now, so that it is queued and approved at once.
 
-        If this returns True, the caller must call `end_reservation` afterwards.
+        That saves a commit. If this returns True, the caller must call `end_reservation` later.
         """
-        if len(self.holders) >= self._total:
+        pool = self._pool_of(job)
+        if await self._withheld.withholds(job) or len(pool.holders) >= pool.total:
             return False
-        self._take(job.id, job.spec.identity)
+        pool.take(job.id, job.spec.identity)
         self._reserved.add(job.id)
         return True
 
@@ -176,55 +154,51 @@ class SlotPool:
     def take_back(self, job: Job) -> None:
         """Give the job's slot to another job, unless the job's approval is being stored."""
         if job.id not in self._reserved:
-            self._free(job)
-            self._fill()
+            self._pool_of(job).free(job.id)
+            self._fill(self._pool_of(job))
 
-    def _free(self, job: Job) -> None:
-        if job.id in self.holders:
-            self.holders.remove(job.id)
-            self._held_by[job.spec.identity] -= 1
+    def usage_of(self, service: Service) -> tuple[int, int]:
+        """Return how many of a service's jobs hold a slot, and how many wait for one."""
+        key = service.signature, "" if service.adapter == FORK else service.name
+        pools = [pool for pool_key, pool in self._pools.items() if pool_key[:2] == key]
+        waiting = sum(len(queue) for pool in pools for queue in pool.queues.values())
+        return sum(len(pool.holders) for pool in pools), waiting
 
-    def _take(self, job_id: int, identity: str) -> None:
-        if job_id not in self.holders:
-            self.holders.add(job_id)
-            self._held_by[identity] += 1
-            self._last_served[identity] = next(self._turns)
+    def _observe_again(self, job_id: int) -> None:
+        with suppress(NoSuchJob):
+            self.observe(self._store.job(job_id))
 
-    def _fill(self) -> None:
-        """Give the free slots to waiting jobs."""
-        while self._is_open and len(self.holders) < self._total and self._queues:
-            identity = min(self._queues, key=self._rank_of)
-            if not self._queues[identity]:
-                del self._queues[identity]
-                continue
-            job_id = self._queues[identity].pop()
-            self._take(job_id, identity)
+    def _pool_of(self, job: Job) -> _SlotPool:
+        spec = job.spec
+        if spec.is_helper:
+            key, total = ("", "", ""), sys.maxsize
+        elif _is_forked(job):
+            key, total = (spec.adapter, "", ""), self._fork_slots
+        else:
+            key, total = (spec.adapter, spec.service, spec.account), _SUBMISSIONS_AT_ONCE
+        return self._pools.get(key) or self._pools.setdefault(key, _SlotPool(total))
+
+    def _fill(self, pool: _SlotPool) -> None:
+        """Give the pool's free slots to waiting jobs, and store their approvals."""
+        while self._is_open and (job_id := pool.take_for_next_job()) is not None:
             self._reserved.add(job_id)
             spawn(retry_until_stored(self._reactor, job_id, partial(self._approve, job_id)))
 
-    def _rank_of(self, identity: str) -> tuple[int, int]:
-        return self._held_by[identity], self._last_served.get(identity, 0)
-
     async def _approve(self, job_id: int) -> None:
         job = self._store.job(job_id)
-        is_withheld = await self._withheld.withholds(job)
-        if is_withheld and not job.spec.parent:
-            await self._skip_withheld(job)
-            return
-        reason = self._withheld.reason_for(job)
-
-        def edit(job: Job) -> Job:
-            if is_withheld:  # The other subjobs would hold their slots at the barrier for ever.
-                return job.with_failure(Code.NOT_AUTHORIZED, reason)
-            return job.with_approval(time.time())
-
-        await self._store.change(job_id, edit)
+        if not await self._withheld.withholds(job):
+            await self._store.change(job_id, lambda job: job.with_approval(time.time()))
+        elif job.spec.parent:  # The other subjobs would hold their slots at the barrier for ever.
+            failure = Code.NOT_AUTHORIZED, self._withheld.reason_for(job)
+            await self._store.change(job_id, lambda job: job.with_failure(*failure))
+        else:
+            await pause(self._reactor, 0)  # Otherwise a long queue would be emptied by recursion.
+            self._reserved.discard(job_id)
+            self.take_back(job)
+            if self._withheld.reason_for(job):
+                return  # The job is queued again when it is released.
         self.end_reservation(job_id)
 
-    async def _skip_withheld(self, job: Job) -> None:
-        """Give a withheld job's slot to the next job. It is queued again once it may start."""
-        await pause(self._reactor, 0)  # Otherwise a long queue would be emptied by recursion.
-        self._reserved.discard(job.id)
-        self.take_back(job)
-        if not self._withheld.reason_for(job):  # It was released in the meantime.
-            self.end_reservation(job.id)
+
+def _is_forked(job: Job) -> bool:
+    return job.spec.adapter.partition("@")[0] == FORK

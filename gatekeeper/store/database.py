@@ -18,7 +18,7 @@ from twisted.internet.defer import Deferred
 
 from gatekeeper.errors import SiteError
 from gatekeeper.net.reactor import Reactor
-from gatekeeper.store import backups, latest_change, store_file
+from gatekeeper.store import backups, store_file
 from gatekeeper.store.schema import FILE_NAME, MIGRATIONS
 
 log = logging.getLogger(__name__)
@@ -27,11 +27,12 @@ T = TypeVar("T")
 
 _MAX_BATCH = 64  # A batch of this size takes the reactor a few milliseconds.
 
+_Change = Callable[[sqlite3.Connection], T]
 _Reply = Callable[[], None]  # It gives a writer its result or its error.
 
 
 class _Write(NamedTuple):
-    change: Callable[[sqlite3.Connection], Any]
+    change: _Change[Any]
     stored: Deferred[Any]
     is_slow: bool
     checkpoints: bool
@@ -77,11 +78,7 @@ class Database:
         return self._writer.damage or self.reader.damage
 
     def write(
-        self,
-        change: Callable[[sqlite3.Connection], T],
-        *,
-        is_slow: bool = False,
-        checkpoints: bool = False,
+        self, change: _Change[T], *, is_slow: bool = False, checkpoints: bool = False
     ) -> Deferred[T]:
         """Apply `change` whole or not at all. Results come in order, once they are on disk.
 
@@ -191,14 +188,14 @@ def _prepare(folder: Path) -> None:
         store_file.check_integrity(folder)
         _migrate(database, path)
         if is_backup:
-            (folder / latest_change.NAME).unlink(missing_ok=True)
+            (folder / store_file.LATEST_CHANGE_NAME).unlink(missing_ok=True)
             log.warning(
                 "the store is a backup; its %d unfinished job(s) may have run since, so those "
                 "that cannot be found will fail, and none will be started",
                 backups.prepare_restored(database),
             )
         else:
-            latest_change.check(folder, database)
+            store_file.check_latest_change(folder, database)
 
 
 def _connect(folder: Path) -> _Connection:

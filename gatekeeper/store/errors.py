@@ -38,9 +38,8 @@ async def retry_until_stored(
     """Repeat a write while the disk is full or the store is locked, unless the job is deleted."""
     for failures in itertools.count():
         try:
-            await write()
-            return
-        except NoSuchJob:
+            with suppress(NoSuchJob):
+                await write()
             return
         except sqlite3.OperationalError as error:
             if not failures:

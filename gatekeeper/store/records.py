@@ -164,23 +164,20 @@ def _masked(value: Any) -> Any:
 
 def _condition(job_filter: Filter) -> tuple[str, list[object]]:
     """Return the filter as SQL, and the values of its parameters."""
-    parts: dict[str, Sequence[object]] = {"NOT is_helper": ()}
-    if job_filter.states:
-        parts["state & ?"] = [sum(set(job_filter.states))]
-    if job_filter.service:
-        service = _storable(job_filter.service.lower())
-        parts["? IN (service, replace(service, 'jobmanager-', ''))"] = [service]
-    if job_filter.id:
-        parts["id BETWEEN ? AND ?"] = _id_range(_digits_of(job_filter.id, 1))
-    if job_filter.failed:
-        parts[HAS_FAILED] = ()
-    if job_filter.before:
-        parts["(accepted_at, id) < (?, ?)"] = job_filter.before
-    if job_filter.identity:
-        identity = _folded_identity(_storable(job_filter.identity))
-        parts["instr(folded_identity(identity), ?)"] = [identity]
-    if job_filter.name:
-        parts["instr(folded(title), ?)"] = [_folded(_storable(job_filter.name))]
+    service = _storable(job_filter.service.lower())
+    identity, name = _storable(job_filter.identity), _storable(job_filter.name)
+    id_range = _id_range(_digits_of(job_filter.id, 1)) if job_filter.id else []
+    table: list[tuple[object, str, Sequence[object]]] = [
+        (True, "NOT is_helper", ()),
+        (job_filter.states, "state & ?", [sum(set(job_filter.states))]),
+        (service, "? IN (service, replace(service, 'jobmanager-', ''))", [service]),
+        (id_range, "id BETWEEN ? AND ?", id_range),
+        (job_filter.failed, HAS_FAILED, ()),
+        (job_filter.before, "(accepted_at, id) < (?, ?)", job_filter.before or ()),
+        (identity, "instr(folded_identity(identity), ?)", [_folded_identity(identity)]),
+        (name, "instr(folded(title), ?)", [_folded(name)]),
+    ]
+    parts = {sql: values for is_set, sql, values in table if is_set}
     return " AND ".join(parts), [value for values in parts.values() for value in values]
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from cryptography.hazmat.primitives import hashes
 
 from gatekeeper.net.reactor import Reactor
-from gatekeeper.store import job_rows, latest_change, ledger
+from gatekeeper.store import job_rows, ledger, store_file
 from gatekeeper.store.callback_rows import Callback, CallbackRows, insert_callback
 from gatekeeper.store.database import Database
 from gatekeeper.store.errors import retry_until_stored
@@ -47,9 +47,11 @@ class Store:
         self.maintenance = StoreMaintenance(reactor, self._database, folder)
         self.callbacks = CallbackRows(self._database)
         self._select = partial(job_rows.select, self._database.reader)
+        self.history = partial(job_rows.history, self._database.reader)
+        self.original_request = partial(job_rows.original_request, self._database.reader)
         self._read = self._database.reader.execute
-        self.latest_sequence = latest_change.in_store(self._database.reader)  # that is on disk
-        self._latest_change = latest_change.LatestChangeFile(folder)
+        self.latest_sequence = store_file.latest_sequence(self._database.reader)  # on disk
+        self._latest_change = store_file.LatestChangeFile(folder)
         self._latest_change.write(self.latest_sequence)
         # Sequence numbers follow the clock, so that clients' cursors stay valid after a restore.
         self._sequences = itertools.count(max(self.latest_sequence + 1, int(time.time() * 1e6)))
@@ -69,12 +71,6 @@ class Store:
         """Return the job's RSL, and the RSL of its redirection or ""."""
         row = self._read("SELECT rsl, redirection FROM requests WHERE job = ?", [job_id]).fetchone()
         return os.fsdecode(row[0]), os.fsdecode(row[1])
-
-    def original_request(self, job_id: int) -> str:
-        return job_rows.original_request(self._database.reader, job_id)
-
-    def history(self, job_id: int, limit: int) -> list[job_rows.Step]:
-        return job_rows.history(self._database.reader, job_id, limit)
 
     def ids_between(self, identity: str, lowest: int, highest: int) -> list[int]:
         """Return at most two of an identity's job ids in a range."""
@@ -282,7 +278,7 @@ class Store:
             )
             values = [ended_before, ended_before, removed_before, Files.GONE]
             ledger.add_to_daily_totals(database, condition, values)
-            latest = latest_change.in_store(database)
+            latest = store_file.latest_sequence(database)
             if count := self._rows.delete(database, condition, values):
                 database.execute("UPDATE forgotten SET sequence = ?", [latest])
             database.execute(

@@ -1,9 +1,10 @@
 """The files of the store, and what to tell the admin when they are missing or damaged."""
 
 import os
+import re
 import shutil
 import sqlite3
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 from gatekeeper.errors import SiteError
@@ -13,8 +14,10 @@ NAMES = (f"{FILE_NAME}-wal", f"{FILE_NAME}-shm", FILE_NAME)
 LOCK_NAME = "gatekeeper.lock"
 RESCUED_NAME = "jobs.rescued"  # what a gatekeeper still had open when its store was removed
 SPARE_NAME = "spare"  # It reserves disk space for the next start while the site is stopped.
+LATEST_CHANGE_NAME = "latest-change"
 LOST_A_FILE = "has had a file removed or replaced"
 
+_LATEST_CHANGE_LINE = b"1 %020d\n"  # the format, and the sequence number
 _LEAST_FREE_BYTES = 64 << 10  # that SQLite needs in order to open a store
 
 
@@ -95,12 +98,46 @@ def check_integrity(folder: Path) -> None:
         check_pages(folder, database)
 
 
-def inodes(folder: Path) -> list[int | None]:
+def inodes(folder: Path) -> dict[str, int]:
     """Return numbers that change if one of the files is removed or replaced."""
-    numbers: list[int | None] = []
+    numbers = {}
     for name in NAMES:
-        try:
-            numbers.append(os.stat(f"{folder}/{name}").st_ino)
-        except FileNotFoundError:
-            numbers.append(None)
+        with suppress(FileNotFoundError):
+            numbers[name] = os.stat(f"{folder}/{name}").st_ino
     return numbers
+
+
+def latest_sequence(database: sqlite3.Connection) -> int:
+    """Return the sequence number of the latest change that the store has."""
+    query = (
+        "SELECT max(sequence) FROM (SELECT sequence FROM jobs UNION ALL SELECT * FROM forgotten)"
+    )
+    return int(database.execute(query).fetchone()[0])
+
+
+def check_latest_change(folder: Path, database: sqlite3.Connection) -> None:
+    """Raise `SiteError` if the store lacks the change that `LatestChangeFile` names."""
+    with suppress(FileNotFoundError):
+        recorded = re.fullmatch(rb"1 ([0-9]{20})\n", (folder / LATEST_CHANGE_NAME).read_bytes())
+        if recorded and latest_sequence(database) < int(recorded[1]):
+            raise SiteError(
+                f"the store of jobs, {folder / FILE_NAME}, lacks its latest changes, probably "
+                "because its -wal file was removed or an old copy was put back; stop the site, and "
+                "run gramway admin restore with a backup or with this file itself"
+            )
+
+
+class LatestChangeFile:
+    """A file beside the store that holds the sequence number of the store's latest change.
+
+    A store that has lost its WAL file, or was replaced by an old copy, looks intact. It would run
+    the jobs that were waiting in it a second time. This file shows such a loss. It is written
+    after each commit, so it is never ahead of the store.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._descriptor = os.open(folder / LATEST_CHANGE_NAME, os.O_WRONLY | os.O_CREAT, 0o600)
+
+    def write(self, sequence: int) -> None:
+        with suppress(OSError):  # An older number is harmless: it only detects fewer losses.
+            os.pwrite(self._descriptor, _LATEST_CHANGE_LINE % sequence, 0)
