@@ -63,15 +63,12 @@ class GroupMessageRouter:
         for index, messages in routed.items():
             for batch in in_batches(messages):
                 with suppress(LookupError):
-                    while not await self._try_to_deliver(self.job_ids[index], batch):
-                        await pause(self.reactor, _RETRY_SECONDS)
+                    await self._deliver_batch(self.job_ids[index], batch)
 
-    async def _try_to_deliver(self, job_id: int, messages: Messages) -> bool:
-        """Return False if the delivery must be tried again."""
-        job = self.store.job(job_id)
-        if job.state.is_final:
-            return True
-        with suppress(GramError, ConnectionError):
-            async with self.managers.task(Task.DELIVER, job, messages=messages):
-                return True
-        return False
+    async def _deliver_batch(self, job_id: int, messages: Messages) -> None:
+        """Deliver messages to a subjob, and retry until that succeeds or the subjob has ended."""
+        while not (job := self.store.job(job_id)).state.is_final:
+            with suppress(GramError, ConnectionError):
+                async with self.managers.task(Task.DELIVER, job, messages=messages):
+                    return
+            await pause(self.reactor, _RETRY_SECONDS)

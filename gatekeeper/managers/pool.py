@@ -14,8 +14,7 @@ from gatekeeper.config.settings import Settings
 from gatekeeper.launcher_link import LauncherLink
 from gatekeeper.managers.alarms import Wakeup
 from gatekeeper.managers.backoff import BEFORE_QUEUE, NO_BACKOFF, ManagerBackoff
-from gatekeeper.managers.idle_managers import IdleManagers
-from gatekeeper.managers.manager_link import ManagerLink
+from gatekeeper.managers.manager_link import IdleManagers, ManagerLink
 from gatekeeper.managers.ready_queue import ManagerQueue
 from gatekeeper.net.reactor import Reactor
 from gatekeeper.scheduling.quotas import ManagerQuota
@@ -228,15 +227,13 @@ class Managers:
         self, job: Job, wait: Rest | None, watched: int | None, backoff: ManagerBackoff
     ) -> None:
         """Wake the job when its manager asked for it, or at once if that request is out of date."""
-        wakeup = Wakeup(self.reactor, partial(self._wake, job.id, backoff), backoff.pause(job))
-        if job.needs_manager:
-            self._wakeups[job.id] = wakeup
-            if wait and wait.revision == job.revision:
-                wakeup.start(wait.until, watched)
-                return
-            wakeup.start(0, None)
-        if watched is not None:
+        is_current = wait is not None and wait.revision == job.revision and job.needs_manager
+        if not is_current and watched is not None:
             os.close(watched)
+        if job.needs_manager:
+            wake = partial(self._wake, job.id, backoff)
+            wakeup = self._wakeups[job.id] = Wakeup(self.reactor, wake, backoff.pause(job))
+            wakeup.start(wait.until if wait and is_current else 0, watched if is_current else None)
 
     async def _run_manager(self, job: Job) -> tuple[Rest | None, int | None, bool]:
         """Run one manager for the job, and store its reports.

@@ -6,7 +6,7 @@ counts as starting only briefly. One that runs longer is waiting, and uses no pr
 """
 
 import os
-from collections import Counter, OrderedDict, defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Coroutine
 from typing import Any
 
@@ -37,7 +37,6 @@ class ManagerQueue:
         # The owner that was served longest ago comes first.
         self._queues = defaultdict[str, list[_Jobs]](lambda: [OrderedDict() for _ in _URGENCIES])
         self._starting: dict[int, tuple[str, Timer]] = {}  # each job's owner and timer
-        self._counts: Counter[str] = Counter()  # of the starting managers of each owner
         self._is_filling = False
 
     def add(self, job: Job, backoff: ManagerBackoff) -> None:
@@ -55,8 +54,7 @@ class ManagerQueue:
     def end_start(self, job_id: int) -> None:
         """Stop counting the job's manager as starting, so that another can start."""
         if job_id in self._starting:
-            owner, timer = self._starting.pop(job_id)
-            self._counts[owner] -= 1
+            _, timer = self._starting.pop(job_id)
             cancel(timer)
         self.fill()
 
@@ -71,16 +69,16 @@ class ManagerQueue:
                 job_id, backoff = next(filter(None, queues)).popitem(last=False)
                 timer = self._reactor.callLater(_STARTING_SECONDS, self.end_start, job_id)
                 self._starting[job_id] = owner, timer
-                self._counts[owner] += 1
                 spawn(self._manage(job_id, backoff))
         finally:
             self._is_filling = False
 
     def _next_owner(self) -> str | None:
+        starting = [owner for owner, _ in self._starting.values()]
         for owner, queues in list(self._queues.items()):
             is_urgent = bool(queues[_FAILING])
             if not any(queues):
                 del self._queues[owner]
-            elif self._counts[owner] < _PER_OWNER and self._quota.has_place(owner, is_urgent):
+            elif starting.count(owner) < _PER_OWNER and self._quota.has_place(owner, is_urgent):
                 return owner
         return None

@@ -51,7 +51,8 @@ def open_records(state_folder: Path) -> Iterator["Records"]:
     try:
         if store_file.has_been_served(state_folder):
             store_file.check_present(state_folder)
-        path.stat()
+        if not path.exists():
+            raise SiteError(f"there is no {path} yet; serve the site once")
         with closing(store_file.connect_existing(state_folder)) as database:
             database.execute("PRAGMA query_only=ON")
             (version,) = database.execute("PRAGMA user_version").fetchone()
@@ -59,10 +60,6 @@ def open_records(state_folder: Path) -> Iterator["Records"]:
                 hint = "upgrade gramway" if version > len(MIGRATIONS) else "serve the site once"
                 raise SiteError(f"{path} is from another version of gramway; {hint}")
             yield Records(database)
-    except FileNotFoundError as error:
-        if error.filename != str(path):
-            raise
-        raise SiteError(f"there is no {path} yet; serve the site once") from None
     except sqlite3.Error as error:
         raise store_file.as_site_error(state_folder, error) from None
 

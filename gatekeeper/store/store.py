@@ -292,9 +292,8 @@ class Store:
 
         return await self._database.write(delete, is_slow=True)
 
-    def expiry_clock(self) -> tuple[float, float]:
-        now, doubted_seconds = self._read("SELECT * FROM expiry_clock").fetchone()
-        return now, doubted_seconds
+    def expiry_clock(self) -> tuple[float, ...]:
+        return tuple(self._read("SELECT now, doubted_seconds FROM expiry_clock").fetchone())
 
     async def set_expiry_clock(self, now: float, doubted_seconds: float) -> None:
         query = "UPDATE expiry_clock SET now = ?, doubted_seconds = ?"

@@ -1,4 +1,4 @@
-"""The files of the store, and what to tell the admin when they are missing or damaged."""
+"""The files of the store, and the checks that find them missing, damaged or out of date."""
 
 import os
 import re

@@ -4,7 +4,6 @@ import logging
 import shutil
 import sqlite3
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 from common import linux
@@ -45,12 +44,11 @@ class StoreMaintenance:
 
     async def check(self) -> None:
         """Read every page, so that `error` reports damage that no query has found."""
+        if self.error():
+            return
         try:
-            if not self.error():
-                with suppress(sqlite3.Error):  # The store is locked, or has just been removed.
-                    await in_thread(
-                        self._reactor, partial(store_file.check_integrity, self._folder)
-                    )
+            with suppress(sqlite3.Error):  # The store is locked, or has just been removed.
+                await in_thread(self._reactor, lambda: store_file.check_integrity(self._folder))
         except SiteError as error:
             self._record_error(error)
 
