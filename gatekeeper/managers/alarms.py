@@ -1,4 +1,4 @@
-"""What wakes a job that has no manager: a time, or a descriptor that turns readable."""
+"""The wake-up of a job that has no manager: at a time, or when a descriptor turns readable."""
 
 import os
 import time
@@ -7,45 +7,41 @@ from collections.abc import Callable
 from gatekeeper.net.reactor import Descriptor, Reactor, Timer, cancel
 
 
-class Alarm:
-    """It owns `watched`, which came from a manager: it is never read, only waited for.
+class Wakeup:
+    """One call of `wake`, which is not made in the first `least_seconds`."""
 
-    `until` is a time of the system clock. It does not ring in the first `least_seconds`.
-    """
-
-    def __init__(
-        self,
-        reactor: Reactor,
-        ring: Callable[[], None],
-        *,
-        until: float | None,
-        watched: int | None,
-        least_seconds: float,
-    ) -> None:
-        self._reactor, self._ring = reactor, ring
+    def __init__(self, reactor: Reactor, wake: Callable[[], None], least_seconds: float) -> None:
+        self._reactor, self._wake = reactor, wake
         self._not_before = reactor.seconds() + least_seconds
         self._timer: Timer | None = None
-        self._watch = None if watched is None else Descriptor(watched, self._on_readable)
+        self._watch: Descriptor | None = None
+
+    def start(self, until: float | None, watched: int | None) -> None:
+        """Wake at `until`, which is a time of the system clock, or when `watched` turns readable.
+
+        This object closes `watched`. It never reads it, because it came from a manager.
+        """
         if until is not None:
             self._set_timer(until - time.time())
-        if self._watch:
+        if watched is not None:
+            self._watch = Descriptor(watched, self._on_readable)
             try:
-                reactor.addReader(self._watch)
-            except OSError:  # not a kind of descriptor that can be waited for
+                self._reactor.addReader(self._watch)
+            except OSError:  # This kind of descriptor cannot be waited for.
                 self._on_readable()
 
-    def disarm(self) -> None:
+    def cancel(self) -> None:
         cancel(self._timer)
-        if watch := self._watch:
+        if self._watch:
+            self._reactor.removeReader(self._watch)
+            os.close(self._watch.fileno())
             self._watch = None
-            self._reactor.removeReader(watch)
-            os.close(watch.fileno())
 
     def _on_readable(self) -> None:
         if self._watch:
-            self.disarm()
+            self.cancel()
             self._set_timer(0)
 
     def _set_timer(self, seconds: float) -> None:
         delay = max(seconds, self._not_before - self._reactor.seconds(), 0)
-        self._timer = self._reactor.callLater(delay, self._ring)
+        self._timer = self._reactor.callLater(delay, self._wake)
