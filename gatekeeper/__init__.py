@@ -1,1 +1,1 @@
-"""A site: its folder and settings, the launcher, and the gatekeeper. Internal to gramway."""
+"""The server side of a site: its settings, its launcher and its gatekeeper. Not a public API."""

@@ -1,7 +1,7 @@
 """The gatekeeper process.
 
 Started by: the launcher, with a socket to it as standard input.
-Runs as:    `gramway` on a shared site, and otherwise whoever serves it.
+Runs as:    `gramway` on a shared site, and otherwise the user who started the site.
 Owns:       the ports, the timers and the store.
 If killed:  job managers exit, jobs run on, and the launcher starts another.
 
@@ -38,12 +38,12 @@ _YOUNG_OBJECTS = 10_000
 
 
 def main(reactor: Reactor, folder: Path) -> int:
-    reactor.seconds = time.monotonic  # so that no timer is moved when the system clock is set
+    reactor.seconds = time.monotonic  # Setting the system clock must not move any timer.
     log_to_stderr()
     logging.getLogger("twisted").setLevel(logging.WARNING)
     observer: Any = STDLibLogObserver()
     globalLogBeginner.beginLoggingTo([observer], redirectStandardIO=False)
-    descriptors.raise_open_file_limit()  # each running job holds one
+    descriptors.raise_open_file_limit()  # Each running job holds one descriptor.
 
     def stop() -> None:
         reactor.removeReader(launcher)
@@ -51,19 +51,19 @@ def main(reactor: Reactor, folder: Path) -> int:
             reactor.stop()
 
     launcher = LauncherLink(reactor, socket.socket(fileno=os.dup(sys.stdin.fileno())), stop)
-    site = None
+    settings = None
     try:
-        site = served.load(folder)
-        log_to_stderr(site.log_format)
-        store = _open_store(reactor, site.state_folder)
-        assembly.start(reactor, site, store, launcher)
+        settings = served.load(folder)
+        log_to_stderr(settings.log_format)
+        store = _open_store(reactor, settings.state_folder)
+        assembly.start(reactor, settings, store, launcher)
     except (SiteError, GsiError, OSError) as error:
-        if site and site.log_format == "json":
+        if settings and settings.log_format == "json":
             logging.getLogger(__name__).error("%s", error)
         else:
             print(f"gramway: {error}", file=sys.stderr)
         return 1
-    gc.freeze()  # or each full collection would stall us, going through all that we have loaded
+    gc.freeze()  # Otherwise each full garbage collection would scan all loaded modules.
     gc.set_threshold(_YOUNG_OBJECTS)
     reactor.run()
     store.close()
@@ -71,22 +71,28 @@ def main(reactor: Reactor, folder: Path) -> int:
 
 
 def _open_store(reactor: Reactor, folder: Path) -> Store:
-    """The lock file is made after the first store, so it also shows that there must be one."""
+    """Lock and open the store, or create it at a new site.
+
+    The lock file is created after the first store, so it also shows that a store must exist.
+    """
     if store_file.has_been_served(folder):
-        _await_predecessor(folder)
+        _lock_state_folder(folder)
         store_file.check_present(folder)
         (folder / store_file.SPARE_NAME).unlink(missing_ok=True)
         return Store(reactor, folder)
     store = Store(reactor, folder)
-    _await_predecessor(folder)
+    _lock_state_folder(folder)
     return store
 
 
-def _await_predecessor(folder: Path) -> None:
-    """A gatekeeper whose launcher was killed needs a moment to leave. Ours is held for life."""
+def _lock_state_folder(folder: Path) -> None:
+    """Wait for the lock, and hold it until this process exits.
+
+    An earlier gatekeeper whose launcher was killed needs a moment to exit.
+    """
     lock = os.open(folder / store_file.LOCK_NAME, os.O_RDWR | os.O_CREAT)
     fcntl.flock(lock, fcntl.LOCK_EX)
 
 
-# Unfinished work is dropped as in a crash, and not unwound against a store that is closed.
+# Exit at once, as in a crash. Unfinished coroutines must not clean up with a closed store.
 os._exit(main(global_reactor, Path(sys.argv[1])))

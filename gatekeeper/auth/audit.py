@@ -21,7 +21,7 @@ FORMAT = 1
 
 @dataclass
 class AuditEntry:
-    """What is known so far about one request."""
+    """The details of one request, which are filled in as they become known."""
 
     address: str
     identity: str | None = None
@@ -32,14 +32,16 @@ class AuditEntry:
 
 
 class AuditLog:
+    """The writer of the audit log. It also logs each denial in the site's ordinary log."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self.on_decision: Callable[[str], object] = lambda _: None
         try:
             self._append(b"")
         except OSError as error:
-            cure = f"let the account {own_account().name} write it, or change audit_log"
-            raise SiteError(f"cannot write {path}: {error.strerror}; {cure}") from None
+            hint = f"let the account {own_account().name} write it, or change audit_log"
+            raise SiteError(f"cannot write {path}: {error.strerror}; {hint}") from None
 
     @contextmanager
     def recording(self, entry: AuditEntry) -> Iterator[None]:
@@ -52,33 +54,33 @@ class AuditLog:
         finally:
             self.record(entry)
 
-    def record(self, entry: AuditEntry, refusal: GramError | None = None) -> None:
+    def record(self, entry: AuditEntry, error: GramError | None = None) -> None:
         """Write a request's line, unless it has one already."""
         if entry.is_recorded:
             return
         entry.is_recorded = True
-        is_denied = refusal is not None and refusal.code != Code.DRY_RUN
+        is_denied = error is not None and error.code != Code.DRY_RUN
         line = {
             "format": FORMAT,
             "time": datetime.now(UTC).isoformat("T", "milliseconds"),
             "decision": "deny" if is_denied else "allow",
             "address": entry.address,
             **{name: getattr(entry, name) for name in ("identity", "action", "account", "job")},
-            "code": refusal.code if refusal else None,
-            "reason": without_secrets(str(refusal)) if refusal else None,
+            "code": error.code if error else None,
+            "reason": without_secrets(str(error)) if error else None,
         }
         self.on_decision(str(line["decision"]))
         try:
             self._append(f"{json.dumps(line)}\n".encode())
-        except OSError as error:
-            log.error("cannot write the audit log: %s", error.strerror)
+        except OSError as write_error:
+            log.error("cannot write the audit log: %s", write_error.strerror)
         if is_denied:
-            about = f"job {entry.job}: " if entry.job else ""
+            prefix = f"job {entry.job}: " if entry.job else ""
             caller = entry.identity or "an unknown caller"
-            log.info("%srefused %s at %s: %s", about, caller, entry.address, refusal)
+            log.info("%srefused %s at %s: %s", prefix, caller, entry.address, error)
 
     def _append(self, data: bytes) -> None:
-        """Opening it each time costs no more than looking whether it has been rotated."""
+        """Open the file and append to it. That is as cheap as checking for log rotation."""
         descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
         try:
             os.write(descriptor, data)

@@ -14,6 +14,8 @@ _RECHECK_SECONDS = 1.0  # for the certificates and the ban list, on a connection
 
 
 class Authenticator:
+    """The check of a caller's certificates against the trusted CAs and the ban list."""
+
     def __init__(self, reactor: Reactor, trust: TrustFolder, authorizer: Authorizer) -> None:
         self._reactor, self._trust, self._authorizer = reactor, trust, authorizer
         self._checked: WeakKeyDictionary[object, tuple[Peer, float]] = WeakKeyDictionary()
@@ -29,9 +31,8 @@ class Authenticator:
             self._checked[connection] = peer, now
         entry.identity = peer.identity
         limited = LIMITED_OVER_HTTPS if connection.is_http else LIMITED_OVER_GRAM
-        return Principal(
-            peer.identity, limited if peer.limited else ALL_RIGHTS, connection, entry, peer
-        )
+        rights = limited if peer.limited else ALL_RIGHTS
+        return Principal(peer.identity, rights, connection, entry, peer)
 
     def _verify(self, connection: SecureConnection) -> Peer:
         try:

@@ -26,50 +26,52 @@ _ACCOUNT_CACHE_SECONDS = 30.0
 
 
 class Authorizer:
-    """Its checks raise `GramError`, whose message is sent to the caller."""
+    """The checks of bans and accounts. Each raises `GramError`, which is sent to the caller."""
 
     def __init__(
-        self, reactor: Reactor, site: Settings, trust: TrustFolder, launcher: LauncherLink
+        self, reactor: Reactor, settings: Settings, trust: TrustFolder, launcher: LauncherLink
     ) -> None:
         self._trust = trust
-        self._reactor, self._site, self._launcher = reactor, site, launcher
-        read = partial(launcher.read_file, site)
-        self._gridmap, self._bans = GridMap(site.grid_mapfile, read), BanList(site.ban_list, read)
+        self._reactor, self._settings, self._launcher = reactor, settings, launcher
+        read = partial(launcher.read_file, settings)
+        self._gridmap = GridMap(settings.grid_mapfile, read)
+        self._bans = BanList(settings.ban_list, read)
         self._own_account = own_account()
         self._accounts: dict[tuple[str, int], Account] = {}  # by name and `_accounts_changed_at`
         try:
-            self._gridmap.all_accounts()  # so that its faults are logged at the start
+            self._gridmap.all_accounts()  # Errors in the file are then logged at the start.
         except OSError as error:
             raise SiteError(f"cannot read {error.filename}: {error.strerror}; restore it") from None
-        for name in (name for name in site.confined if not self._gridmap.has_name(name)):
-            written = b"".join(b"/%s=%s" % pair for pair in name).decode(errors="replace")
-            log.warning("[confined] names %s, who is not in the grid-mapfile; check it", written)
+        for name in (name for name in settings.confined if not self._gridmap.has_name(name)):
+            subject = b"".join(b"/%s=%s" % pair for pair in name).decode(errors="replace")
+            log.warning("[confined] names %s, who is not in the grid-mapfile; check it", subject)
 
     def check_not_banned(self, identity: str) -> None:
-        if _consult("ban list", lambda: identity in self._bans):
+        if _look_up_in("ban list", lambda: identity in self._bans):
             raise refusal(f'"{identity}" is banned from this site; ask its admin why')
 
-    async def account_for(self, identity: str, wanted: str | None) -> Account:
+    async def account_for(self, identity: str, requested: str | None) -> Account:
+        """Return the requested account, or else the first one that the identity is mapped to."""
         mapped = self.accounts_of(identity)
-        if wanted is not None and wanted not in mapped:
+        if requested is not None and requested not in mapped:
             choices = " or ".join(mapped)
-            raise refusal(f"you are not mapped to {quoted(wanted)} here; use {choices}")
-        return await self._usable(wanted or mapped[0])
+            raise refusal(f"you are not mapped to {quoted(requested)} here; use {choices}")
+        return await self._usable_account(requested or mapped[0])
 
     async def check_may_act_as(self, identity: str, account: str) -> None:
-        """Owning a job is not enough to act as its account, since rights can be withdrawn."""
+        """Check that an identity is still mapped to an account. A mapping can be removed."""
         if account not in self.accounts_of(identity):
             raise refusal(f"you are no longer mapped to {account}; ask the site's admin")
-        await self._usable(account)
+        await self._usable_account(account)
 
     async def check_rights(self, identity: str, account: str | None) -> None:
-        """Check again, for work that was allowed earlier."""
+        """Check the ban list and the mapping again, for work that was allowed earlier."""
         self.check_not_banned(identity)
         if account:
             await self.check_may_act_as(identity, account)
 
-    def fault(self) -> str:
-        """Return why nobody at all can come in, or else ""."""
+    def site_error(self) -> str:
+        """Return why no user at all can log in, or else ""."""
         try:
             self._bans.all()
             self._gridmap.all_accounts()
@@ -80,24 +82,26 @@ class Authorizer:
         return ""
 
     def accounts_of(self, identity: str) -> list[str]:
-        if not (mapped := _consult("grid-mapfile", lambda: self._gridmap.accounts(identity))):
+        """Return the accounts that an identity is mapped to. Refuse it if there are none."""
+        mapped = _look_up_in("grid-mapfile", lambda: self._gridmap.accounts(identity))
+        if not mapped:
             raise refusal(
                 f'"{identity}" is not in the site\'s grid-mapfile; ask its admin to add you'
             )
         return mapped
 
-    async def _usable(self, name: str) -> Account:
+    async def _usable_account(self, name: str) -> Account:
         try:
             return await self._look_up(name)
         except OSError as error:
             log.error("cannot look up the account %s: %s", name, error)
             raise GramError(Code.SITE_FAULT, f"the site cannot look up {name}; try later") from None
         except ValueError as error:
-            cure = "ask the site's admin to correct the account or the grid-mapfile"
-            raise refusal(f"you are mapped to {name}, but {error}; {cure}") from None
+            hint = "ask the site's admin to correct the account or the grid-mapfile"
+            raise refusal(f"you are mapped to {name}, but {error}; {hint}") from None
 
     async def _look_up(self, name: str) -> Account:
-        if not self._site.shared:
+        if not self._settings.shared:
             if name != self._own_account.name:
                 raise ValueError(f"this personal site runs jobs only as {self._own_account.name}")
             return self._own_account
@@ -105,7 +109,9 @@ class Authorizer:
         if account := self._accounts.get(key):
             return account
         # The user database may be a slow server.
-        entry = await in_thread(self._reactor, partial(job_account, name, self._site.lowest_uid))
+        entry = await in_thread(
+            self._reactor, partial(job_account, name, self._settings.lowest_uid)
+        )
         await self._launcher.check_expiry(name)
         account = self._accounts[key] = Account(name, Path(entry.pw_dir))
         self._reactor.callLater(_ACCOUNT_CACHE_SECONDS, self._accounts.pop, key, None)
@@ -113,19 +119,20 @@ class Authorizer:
 
 
 def _accounts_changed_at() -> int:
-    """Return when a local account was last changed, so that such a change counts at once."""
+    """Return when a local account was last changed, so that a change bypasses the cache."""
     with suppress(OSError):
         return max(os.stat(path).st_ctime_ns for path in ("/etc/passwd", "/etc/shadow"))
     return 0
 
 
-def _consult(what: str, ask: Callable[[], T]) -> T:
-    """A file that cannot be relied on lets nobody in."""
+def _look_up_in(file_name: str, query: Callable[[], T]) -> T:
+    """Run a query on the ban list or the grid-mapfile. If the file is unusable, refuse everyone."""
     try:
-        return ask()
+        return query()
     except (OSError, SiteError) as error:
-        log.error("the %s is unusable: %s", what, error)
-        raise GramError(Code.SITE_FAULT, f"the site's {what} is unusable; tell its admin") from None
+        log.error("the %s is unusable: %s", file_name, error)
+        message = f"the site's {file_name} is unusable; tell its admin"
+        raise GramError(Code.SITE_FAULT, message) from None
 
 
 def refusal(message: str) -> GramError:

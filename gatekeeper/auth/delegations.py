@@ -1,6 +1,7 @@
-"""Proxies that are delegated over HTTPS, ahead of the jobs that will hold them.
+"""Proxies that are delegated over HTTPS, before the jobs that will use them are submitted.
 
-Each is on a fresh key, certified once, and serves one certificate's jobs under one account.
+Each proxy has a new key that is certified only once. It is used only for jobs that are submitted
+with the same certificate and under the same account.
 """
 
 import secrets
@@ -10,77 +11,72 @@ from collections import defaultdict
 from cryptography import x509
 
 from gatekeeper.auth.principal import Principal
-from gatekeeper.auth.proxy_keys import Keys, Offer
+from gatekeeper.auth.proxy_keys import KeyOffer, ProxyKeys
 from gatekeeper.net.reactor import Reactor
 from gram.errors import Code, GramError
 from gsi import delegation, proxy
 from gsi.credential import Credential
-from gsi.errors import GsiError
 from gsi.pem import read_chain
-from gsi.trust import Peer, TrustFolder
+from gsi.trust import Peer
 
 _OFFER_SECONDS = 300.0
-_MAX_OFFERS = 64  # of one identity; beyond that, the oldest lapses
+_MAX_OFFERS = 64  # for each identity; one more replaces the oldest
 
-_Holder = tuple[x509.Certificate, str]
+_Owner = tuple[x509.Certificate, str]  # the caller's certificate, and the account
 
 
 class Delegations:
-    def __init__(
-        self, reactor: Reactor, keys: Keys, trust: TrustFolder, reuse_seconds: float
-    ) -> None:
-        self._reactor, self._keys, self._trust = reactor, keys, trust
-        self._reuse_seconds = reuse_seconds
-        self._offers: defaultdict[str, dict[str, Offer]] = defaultdict(dict)
-        self._held: dict[_Holder, list[Credential]] = {}
+    """The keys that wait for a client's signature, and the signed proxies that wait for jobs."""
+
+    def __init__(self, reactor: Reactor, keys: ProxyKeys) -> None:
+        self._reactor, self._keys = reactor, keys
+        self._offers: defaultdict[str, dict[str, KeyOffer]] = defaultdict(dict)
+        self._held: dict[_Owner, list[Credential]] = {}
 
     async def offer(self, principal: Principal) -> tuple[str, str]:
-        """Its name, and the request to sign."""
-        offer, name = await self._keys.fresh_offer(), secrets.token_hex(16)
+        """Offer a new key. Return the offer's name, and the certificate request as PEM."""
+        offer, name = await self._keys.new_offer(), secrets.token_hex(16)
         offers = self._offers[principal.identity]
         if len(offers) >= _MAX_OFFERS:
             del offers[next(iter(offers))]
         offers[name] = offer
         self._reactor.callLater(_OFFER_SECONDS, offers.pop, name, None)
-        return name, ssl.DER_cert_to_PEM_cert(offer.request).replace(
-            "CERTIFICATE", "CERTIFICATE REQUEST"
-        )
+        pem = ssl.DER_cert_to_PEM_cert(offer.request)
+        return name, pem.replace("CERTIFICATE", "CERTIFICATE REQUEST")
 
     def accept(self, principal: Principal, name: str, pem: str) -> Credential:
-        if not (offer := self._offers[principal.identity].pop(name, None)):
-            raise GramError(
-                Code.NO_DELEGATION, "that offer is used up or has lapsed; ask for another"
-            )
+        """Return the proxy that a client has signed for an offer. An offer is used only once."""
+        offer = self._offers[principal.identity].pop(name, None)
+        if not offer:
+            message = "the delegation offer has been used or has expired; request another"
+            raise GramError(Code.NO_DELEGATION, message)
         try:
-            chain = read_chain(pem.encode(errors="replace"))
-            return delegation.accept_proxy(
-                delegation.chain_der(chain), offer.key, _peer_of(principal), self._trust
-            )
+            chain = delegation.chain_der(read_chain(pem.encode(errors="replace")))
+            return self._keys.accept(offer, chain, _peer_of(principal))
         except ValueError:
             raise GramError(Code.RENEWAL_FAILED, "the certificate is not PEM; check it") from None
-        except GsiError as error:
-            raise GramError(Code.RENEWAL_FAILED, f"the delegation failed: {error}") from None
 
     def hold(self, principal: Principal, account: str, credential: Credential) -> None:
-        holder = _peer_of(principal).chain[0], account
-        self._held.setdefault(holder, []).append(credential)
-        seconds = min(self._reuse_seconds or _OFFER_SECONDS, credential.seconds_left)
-        self._reactor.callLater(max(0, seconds), self._drop, holder, credential)
+        """Keep a proxy for the principal's next submissions."""
+        owner = _peer_of(principal).chain[0], account
+        self._held.setdefault(owner, []).append(credential)
+        seconds = min(self._keys.reuse_seconds or _OFFER_SECONDS, credential.seconds_left)
+        self._reactor.callLater(max(0, seconds), self._drop, owner, credential)
 
     def take(self, principal: Principal, account: str, kind: str | None) -> Credential:
-        """With no reuse, it serves one request."""
-        holder = _peer_of(principal).chain[0], account
-        for credential in reversed(self._held.get(holder, [])):
+        """Return the newest proxy of this kind. If reuse is off, it serves only this request."""
+        owner = _peer_of(principal).chain[0], account
+        for credential in reversed(self._held.get(owner, [])):
             if kind in (None, kind_of(credential)):
-                if not self._reuse_seconds:
-                    self._drop(holder, credential)
+                if not self._keys.reuse_seconds:
+                    self._drop(owner, credential)
                 return credential
-        message = "the site holds no such proxy of yours; delegate one at /v1/delegations"
+        message = "no delegated proxy of yours was found; delegate one at /v1/delegations"
         raise GramError(Code.NO_DELEGATION, message)
 
-    def _drop(self, holder: _Holder, credential: Credential) -> None:
-        if rest := [each for each in self._held.pop(holder, []) if each is not credential]:
-            self._held[holder] = rest
+    def _drop(self, owner: _Owner, credential: Credential) -> None:
+        if rest := [held for held in self._held.pop(owner, []) if held is not credential]:
+            self._held[owner] = rest
 
 
 def _peer_of(principal: Principal) -> Peer:

@@ -19,22 +19,27 @@ log = logging.getLogger(__name__)
 
 
 class Host:
-    def __init__(self, site: Settings, read: Callable[[Path], bytes]) -> None:
-        self._paths = (site.host_certificate, site.host_key)
-        self._name = site.host
+    """The host's certificate and key. They are loaded again whenever their files change."""
+
+    def __init__(self, settings: Settings, read: Callable[[Path], bytes]) -> None:
+        self._paths = (settings.host_certificate, settings.host_key)
+        self._name = settings.host
         self._files = FileCache(read)
-        self._tried: object = None
-        self._complaint = ""
+        self._last_contents: object = None
+        self._logged_error = ""
         self._load()
 
     def context(self) -> SSL.Context:
-        """The two files are replaced one by one, so a bad pair leaves the last good one."""
+        """Return the TLS context for the newest valid pair of certificate and key.
+
+        An admin replaces the two files one after the other, so for a moment they may not match.
+        """
         try:
             self._load()
         except (SiteError, GsiError) as error:
-            if self._complaint != str(error):
+            if self._logged_error != str(error):
                 log.warning("keeping the old host certificate: %s", error)
-            self._complaint = str(error)
+            self._logged_error = str(error)
         return self._context
 
     def has_name(self, name: str) -> bool:
@@ -45,15 +50,15 @@ class Host:
             contents = {path: self._files.get(path) for path in self._paths}
         except OSError as error:
             raise SiteError(f"cannot read {error.filename}: {error.strerror}; restore it") from None
-        if contents != self._tried:
-            self._tried = contents
+        if contents != self._last_contents:
+            self._last_contents = contents
             credential = pair_from_pem(contents)
             self._context = new_context(credential)
             offer_http(self._context)
             self._certificate = credential.certificate
             self.expires_at = credential.expires.timestamp()
             self.subject = one_line(credential.certificate.subject)
-            self._complaint = ""
+            self._logged_error = ""
             if not is_for_host(credential.certificate, self._name):
                 log.warning(
                     "the host certificate is not for %s, so clients will refuse it", self._name

@@ -1,4 +1,4 @@
-"""Ending requests that are still being answered when their caller loses the right to them."""
+"""The requests in progress, which are aborted if their caller loses the right to them."""
 
 import logging
 from collections import defaultdict
@@ -16,14 +16,16 @@ _CHECK_SECONDS = 1.0
 
 
 class OpenRequests:
-    def __init__(self, reactor: Reactor, access: Authorizer) -> None:
-        self._reactor, self._access = reactor, access
+    """The connections that have a request in progress. Their rights are checked every second."""
+
+    def __init__(self, reactor: Reactor, authorizer: Authorizer) -> None:
+        self._reactor, self._authorizer = reactor, authorizer
         self._connections: defaultdict[tuple[str, str | None], set[Connection]] = defaultdict(set)
         self._is_watching = False
 
     @contextmanager
     def watch(self, connection: Connection, identity: str, account: str | None) -> Iterator[None]:
-        """Cut the connection if the identity is banned, or may no longer act as the account."""
+        """Abort the connection if the identity is banned, or may no longer act as the account."""
         key = identity, account
         self._connections[key].add(connection)
         if not self._is_watching:
@@ -47,7 +49,7 @@ class OpenRequests:
 
     async def _check(self, identity: str, account: str | None) -> None:
         try:
-            await self._access.check_rights(identity, account)
+            await self._authorizer.check_rights(identity, account)
         except GramError as error:
             for connection in list(self._connections.get((identity, account), ())):
                 if not connection.is_lost:

@@ -1,4 +1,4 @@
-"""The gatekeeper's end of its admin's socket."""
+"""The gatekeeper's end of the admin socket, which `gramway admin` connects to."""
 
 import json
 import logging
@@ -10,21 +10,17 @@ from functools import partial
 from typing import Any
 
 from twisted.internet.defer import Deferred, DeferredList
-from twisted.internet.protocol import Factory
 
 from common import linux
-from gatekeeper.config.settings import Settings
 from gatekeeper.errors import SiteError
 from gatekeeper.jobs.health import Health
-from gatekeeper.jobs.orders import Orders
-from gatekeeper.jobs.views import JobViews
+from gatekeeper.jobs.service import JobService
 from gatekeeper.launcher_link import LauncherLink
 from gatekeeper.net.admin_protocol import socket_path
 from gatekeeper.net.connection import Connection
-from gatekeeper.net.reactor import Reactor, spawn
+from gatekeeper.net.listeners import plain_factory
 from gatekeeper.store.errors import as_gram_errors
 from gatekeeper.store.job_rows import NoSuchJob
-from gatekeeper.store.store import Store
 from gram.errors import Code, GramError
 from gram.job_json import Json, format_iso_time
 from jobmanager.model.job import Job
@@ -38,70 +34,62 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class AdminSocket:
-    """Each verb is a method."""
+    """The server of admin requests. The request `VERB` is handled by the method `do_VERB`."""
 
-    reactor: Reactor
-    site: Settings
-    store: Store
-    orders: Orders
-    views: JobViews
+    jobs: JobService  # An admin is not a principal, so only the service's parts are used.
     health: Health
     launcher: LauncherLink
 
     def listen(self) -> None:
-        path = socket_path(linux.open_path(self.site.state_folder))
+        reactor = self.jobs.reactor
+        path = socket_path(linux.open_path(self.jobs.settings.state_folder))
         with socket.socket(socket.AF_UNIX) as listener:
             with suppress(FileNotFoundError):
                 os.unlink(path)
             listener.bind(path)
             listener.listen()
             listener.setblocking(False)
-            port = self.reactor.adoptStreamPort(
-                listener.fileno(), socket.AF_UNIX, Factory.forProtocol(self._new)
-            )
-        # Twisted would remove the socket as it stops, and fail if that has gone.
-        self.reactor.addSystemEventTrigger("before", "shutdown", self.reactor.removeReader, port)
-        os.chmod(path, 0o600)  # Twisted has opened it to all
-
-    def _new(self) -> Connection:
-        self.reactor.callLater(0, spawn, self._serve(connection := Connection()))
-        return connection
+            factory = plain_factory(reactor, self._serve)
+            port = reactor.adoptStreamPort(listener.fileno(), socket.AF_UNIX, factory)
+        # At shutdown Twisted would remove the socket's file, and fail if the file is missing.
+        reactor.addSystemEventTrigger("before", "shutdown", reactor.removeReader, port)
+        os.chmod(path, 0o600)  # Twisted has set a mode that lets every account connect.
 
     async def _serve(self, connection: Connection) -> None:
         with suppress(ConnectionError):
             verb, arguments = json.loads(await connection.read(_take_line))
             try:
                 with as_gram_errors():
-                    answer = {"result": await getattr(self, f"do_{verb}")(**arguments)}
+                    reply = {"result": await getattr(self, f"do_{verb}")(**arguments)}
             except (GramError, SiteError) as error:
-                answer = {"error": str(error)}
-            connection.write(json.dumps(answer).encode() + b"\n")
+                reply = {"error": str(error)}
+            connection.write(json.dumps(reply).encode() + b"\n")
         connection.close_when_sent()
 
     async def do_health(self) -> Json:
         return {**self.health.report(), "pid": os.getpid()}
 
     async def do_check_store(self) -> str:
-        await self.store.check()
-        return self.store.fault()
+        await self.jobs.store.check()
+        return self.jobs.store.fault()
 
     async def do_status(self, job: int) -> Json:
-        return (await self.views.for_admin([self.store.job(job)])).get(job, {})
+        return (await self.jobs.views.for_admin([self.jobs.store.job(job)])).get(job, {})
 
     async def do_read_progress(self, jobs: list[int]) -> dict[int, str]:
-        """Store the present progress of those jobs, and return when each was read."""
-        known = []
+        """Store the present progress of these jobs, and return when each was read."""
+        existing = []
         for job_id in jobs:
             with suppress(NoSuchJob):
-                known.append(self.store.job(job_id))
-        times = await self.views.progress.refresh_jobs(known)
+                existing.append(self.jobs.store.job(job_id))
+        times = await self.jobs.views.progress.refresh_jobs(existing)
         return {job_id: format_iso_time(time) for job_id, time in times.items()}
 
     async def do_cancel(self, jobs: list[int], why: str, abandons: bool) -> list[str]:
-        """What stood in the way of each, if anything did."""
-        reason = plain_text("the site's admin cancelled it" + f": {why}" * bool(why))
-        begun = (Deferred.fromCoroutine(self._cancel(each, reason, abandons)) for each in jobs)
-        results: list[Any] = await DeferredList(list(begun), consumeErrors=True)
+        """Cancel jobs. Return the error for each job, or an empty text if it has ended."""
+        reason = plain_text("the site's admin cancelled it" + (f": {why}" if why else ""))
+        started = [Deferred.fromCoroutine(self._cancel(job, reason, abandons)) for job in jobs]
+        results: list[Any] = await DeferredList(started, consumeErrors=True)
         return ["" if is_done else str(result.value) for is_done, result in results]
 
     async def _cancel(self, job_id: int, reason: str, abandons: bool) -> None:
@@ -109,20 +97,20 @@ class AdminSocket:
         with as_gram_errors():
             try:
                 fail = partial(Job.with_failure, code=Code.SYSTEM_CANCELLED, reason=reason)
-                await self.orders.stop(self.store.job(job_id), fail)
+                await self.jobs.orders.stop(self.jobs.store.job(job_id), fail)
             except GramError:
                 if not abandons:
                     message = "it has not yet ended; if it never does, add --abandon"
                     raise GramError(Code.CANCEL_FAILED, message) from None
-                caveat = "it was abandoned, and its processes and files may remain"
-                log.warning("job %d: %s", job_id, caveat)
-                report = Report(events=(Event.FAILED,), reason_suffix=caveat, files=Files.GONE)
-                await self.store.apply(job_id, report)
+                warning = "it was abandoned, and its processes and files may remain"
+                log.warning("job %d: %s", job_id, warning)
+                report = Report(events=(Event.FAILED,), reason_suffix=warning, files=Files.GONE)
+                await self.jobs.store.apply(job_id, report)
 
     async def do_reload(self) -> int:
-        """Gives our pid, by which the caller can tell our successor."""
-        if fault := await self.do_check_store():  # the next gatekeeper would not start
-            raise SiteError(fault)
+        """Have the gatekeeper replaced. Return its pid, so the caller can recognize the new one."""
+        if error := await self.do_check_store():  # The next gatekeeper would not start.
+            raise SiteError(error)
         self.launcher.reload()
         return os.getpid()
 

@@ -1,5 +1,6 @@
-"""From a caller's RSL to a job that can be stored, or to a refusal. No file is touched."""
+"""Admission: checking a request, and turning it into a job to store. No file is touched."""
 
+import secrets
 import shlex
 import time
 from dataclasses import dataclass, replace
@@ -12,7 +13,7 @@ from gatekeeper.config.applications import Application, check_confined_paths
 from gatekeeper.config.policy import ServicePolicy
 from gatekeeper.config.settings import Settings
 from gatekeeper.jobs.staging_rules import check_urls
-from gatekeeper.jobs.stock_helpers import stand_in_for
+from gatekeeper.jobs.stock_helpers import helper_request
 from gatekeeper.launcher.accounts import Account
 from gram.attributes import Attributes
 from gram.contacts import JobContact
@@ -29,275 +30,266 @@ from rsl.errors import printable, quoted, size
 from rsl.printer import unparse
 from rsl.tree import Boolean, Request, relations
 
-_NOWHERE = Path("/dev/null/none")
+_LOWEST_ID = 10 ** (ID_DIGITS - 1)
+_NO_DIRECTORY = Path("/dev/null/none")  # No path can be inside this one.
 
 
 @dataclass(frozen=True)
 class SubmitRequest:
-    """Who asks for what, and of whom."""
+    """A request for a job: who sends which RSL to which service, and the job's contact."""
 
+    settings: Settings
     identity: str
     account: Account
     service: str
     rsl: str
     host_subject: str
+    contact: JobContact
     submission_id: str | None = None
-    request: Request | None = None  # the part of `rsl` that is meant, once it has been parsed
+    tree: Request | None = None  # the parsed `rsl`, or for a subjob its own part of that
 
-    def parsed(self, site: Settings) -> Request:
-        return self.request or parse_request(self.rsl, site.max_request_bytes, site.max_rsl_depth)
+    def parse(self) -> Request:
+        limits = self.settings.max_request_bytes, self.settings.max_rsl_depth
+        return self.tree or parse_request(self.rsl, *limits)
 
-    def evaluate(self, site: Settings, contact: JobContact) -> Request:
-        request = self.parsed(site)
-        symbols = self.symbols(site, contact)
-        return substitute(request, symbols, contact.job_id, site.max_expanded_bytes)
+    def evaluate(self) -> Request:
+        """Return the parsed request with its variables replaced by their values."""
+        limit = self.settings.max_expanded_bytes
+        return substitute(self.parse(), self.variables(), self.contact.job_id, limit)
 
-    def symbols(self, site: Settings, contact: JobContact) -> dict[str, str]:
-        account = _where_it_runs(self.account, site.services.get(self.service))
+    def variables(self) -> dict[str, str]:
+        account = self.execution_account()
         return predefined(
             home=account.home,
             account=account.name,
             identity=self.identity,
-            contact=contact,
+            contact=self.contact,
             host_subject=self.host_subject,
         )
+
+    def execution_account(self) -> Account:
+        """Return the account on the host where the job runs, which may be reached by SSH."""
+        service, account = self.settings.services.get(self.service), self.account
+        if not service or not service.ssh:
+            return account
+        home = service.ssh.home_for(account.name, account.home)
+        return Account(service.ssh.user_for(account.name), home)
+
+
+def new_contact(settings: Settings, port: int) -> JobContact:
+    """Return a contact with a new, random job id."""
+    job_id = _LOWEST_ID + secrets.randbelow(9 * _LOWEST_ID)
+    return JobContact(settings.host, port, settings.port, job_id)
 
 
 @dataclass(frozen=True)
 class Admitted:
+    """A job that has passed admission, and the request from which it was made."""
+
     job: Job
     attributes: Attributes
     description: JobDescription
-    rsl: str
+    rsl: str  # evaluated, and with the site's defaults and limits
 
 
-def admit(
-    petition: SubmitRequest, request: Request, site: Settings, contact: JobContact
-) -> Admitted:
-    """`request` has been evaluated. Raises `GramError`."""
-    account, job_id = petition.account, contact.job_id
-    service, policy = site.services[petition.service], site.policies[petition.service]
-    there, application = _where_it_runs(account, service), application_in(request, site)
-    allowed = site.confinement_of(petition.identity)
+def admit(submission: SubmitRequest, request: Request) -> Admitted:
+    """Admit an evaluated request at its application's service, or else at the requested one.
+
+    Raises `GramError`.
+    """
+    application = _application_in(request, submission.settings)
+    if application and application.service != submission.service:
+        submission = replace(submission, service=application.service)
+        request = submission.evaluate()  # At this service, $(HOME) may be on another host.
+        if _application_in(request, submission.settings) is not application:
+            raise GramError(Code.BAD_EXECUTABLE, "application cannot depend on a variable")
+    return _admit_at_service(submission, request)
+
+
+def _admit_at_service(submission: SubmitRequest, request: Request) -> Admitted:
+    """Apply the service's policy to an evaluated request, check it, and build the job."""
+    settings, account, job_id = submission.settings, submission.account, submission.contact.job_id
+    service, policy = settings.services[submission.service], settings.policies[submission.service]
+    runs_as, application = submission.execution_account(), _application_in(request, settings)
+    allowed = settings.confinement_of(submission.identity)
     if application:
         _check_allowed(request, application.name, allowed)
-        fresh_in = None if allowed is None else there.home
+        fresh_in = None if allowed is None else runs_as.home
         request = application.expand_request(request, fresh_in=fresh_in, job_id=job_id)
         policy = application.policy
-    description = describe(Attributes(request, policy.added), there.home, job_id)
-    if stand_in := None if description.dry_run or application else stand_in_for(description):
-        request, service, policy, there = (
-            stand_in,
-            Service(name=service.name),
-            ServicePolicy(),
-            account,
-        )
+    description = describe(Attributes(request, policy.added), runs_as.home, job_id)
+    helper = None if description.dry_run or application else helper_request(description)
+    if helper:  # A helper job runs on this host, without a scheduler or a policy.
+        request, runs_as = helper, account
+        service, policy = Service(name=service.name), ServicePolicy()
     if allowed is not None:
-        _check_confined(request, policy, site, there.home, allowed, is_stand_in=bool(stand_in))
-    completed = policy.apply_defaults(request, petition.symbols(site, contact))
+        _check_confined(request, policy, settings, runs_as.home, allowed, is_helper=bool(helper))
+    completed = policy.apply_defaults(request, submission.variables())
     attributes = Attributes(completed, policy.added)
-    if stand_in or completed is not request:
-        description = describe(attributes, there.home, job_id)
+    if helper or completed is not request:
+        description = describe(attributes, runs_as.home, job_id)
     if limits := policy.limits_for(attributes, description.resources):
         completed = Boolean("&", (*relations(completed), *limits))
-        description = describe(Attributes(completed, policy.added), there.home, job_id)
-    _check(attributes, description, account, site, service)
-    _check_queue(attributes, description, site, service, policy)
-    check_urls(attributes, description, site, is_confined=False)
-    if len(rsl := unparse(completed)) > site.max_expanded_bytes:
-        raise GramError(
-            Code.TOO_LONG,
-            f"with its substitutions the request is longer than {size(site.max_expanded_bytes)}; "
-            "stage bulky input as a file",
-        )
-    waits, ssh, part = description.commit_seconds, service.ssh, description.part
+        description = describe(Attributes(completed, policy.added), runs_as.home, job_id)
+    _check_supported(submission, attributes, description, service)
+    if description.requires_queue and "queue" in attributes:
+        _check_queue(attributes, settings, service, policy)
+    check_urls(attributes, description, settings, is_confined=False)
+    rsl, limit = unparse(completed), settings.max_expanded_bytes
+    if len(rsl) > limit:
+        message = f"with its substitutions the request is longer than {size(limit)}"
+        raise GramError(Code.TOO_LONG, f"{message}; stage bulky input as a file")
+    ssh, part, resources = service.ssh, description.part, description.resources
+    program = application.name if application else Path(description.executable.name).name
+    command = shlex.join([program, *description.arguments[:100]])
     spec = JobSpec(
-        contact=str(contact),
-        identity=petition.identity,
+        contact=str(submission.contact),
+        identity=submission.identity,
         account=account.name,
-        service=petition.service,
+        service=submission.service,
         adapter=service.signature,
-        home=str(there.home),
-        folder=str(account.expand(site.jobs_folder) / str(job_id)),
-        remote_folder=str(there.expand(Path(ssh.jobs_folder)) / str(job_id)) if ssh else "",
-        cache=str(account.expand(site.cache_folder)),
-        submission_id=petition.submission_id,
-        title=_title(description, application),
-        command=_command(description, application),
+        home=str(runs_as.home),
+        folder=str(account.expand(settings.jobs_folder) / str(job_id)),
+        remote_folder=str(runs_as.expand(Path(ssh.jobs_folder)) / str(job_id)) if ssh else "",
+        cache=str(account.expand(settings.cache_folder)),
+        submission_id=submission.submission_id,
+        title=printable(resources.name or part.label or program)[:200],
+        # Mask passwords first: in a shortened URL they might not be recognized.
+        command=printable(without_url_secrets(command)[:200]),
         directory=str(description.directory if description.is_fresh else description.scratch or ""),
         application=application.name if application else "",
-        project=(description.resources.project or "")[:200],
-        count=description.resources.count,
+        project=(resources.project or "")[:200],
+        count=resources.count,
         is_confined=allowed is not None,
         is_interactive=description.is_interactive,
         stages_in=description.stages_in,
         streams_out=_streams_out(description) or bool(description.sync_out),
-        is_helper=bool(stand_in),
+        is_helper=bool(helper),
         has_barrier=part.has_barrier,
         lease_seconds=part.lease_seconds,
     )
-    now, priority = time.time(), description.resources.priority
-    control = JobControl(
-        priority=priority,
-        holds=description.holds,
-        stages_out=bool(description.stage_out or description.sync_out),
-        expects_fetch=bool(
-            description.results or (description.is_fresh and not description.stage_out)
-        ),
-        final_commit_seconds=waits and waits + description.expiration_seconds,
-        # A lease, unlike a deadline, allows for the time that the site is down.
-        commit_deadline=(NEVER if part.lease_seconds else now + waits) if waits else None,
-    )
-    status = JobStatus(accepted_at=now, sent_priority=priority)
-    job = Job(id=job_id, spec=spec, control=control, status=status)
+    now = time.time()
+    status = JobStatus(accepted_at=now, sent_priority=resources.priority)
+    job = Job(id=job_id, spec=spec, control=_initial_control(description, now), status=status)
     return Admitted(job, attributes, description, rsl)
 
 
-def admit_anywhere(
-    petition: SubmitRequest, request: Request, site: Settings, contact: JobContact
-) -> Admitted:
-    """At the service of its application, if it names one."""
-    application = application_in(request, site)
-    if application and application.service != petition.service:
-        petition = replace(petition, service=application.service)
-        request = petition.evaluate(site, contact)  # its home may be another host's
-        if application_in(request, site) is not application:
-            raise GramError(Code.BAD_EXECUTABLE, "application cannot depend on a variable")
-    return admit(petition, request, site, contact)
+def _initial_control(description: JobDescription, now: float) -> JobControl:
+    commit_seconds = description.commit_seconds
+    # A job with a lease needs no deadline. A lease does not count the time that the site is down.
+    deadline = NEVER if description.part.lease_seconds else now + commit_seconds
+    leaves_files = description.is_fresh and not description.stage_out
+    return JobControl(
+        priority=description.resources.priority,
+        holds=description.holds,
+        stages_out=bool(description.stage_out or description.sync_out),
+        expects_fetch=bool(description.results or leaves_files),
+        final_commit_seconds=commit_seconds and commit_seconds + description.expiration_seconds,
+        commit_deadline=deadline if commit_seconds else None,
+    )
 
 
-def sample_job(site: Settings, account: Account, service: str, rsl: str) -> Admitted:
-    """Return what a request would become, for an admin's tool. Raises `GramError`."""
-    petition = SubmitRequest("/CN=you", account, service, rsl, "/CN=host")
-    contact = JobContact(site.host, site.port, site.port, 10 ** (ID_DIGITS - 1))
-    return admit(petition, petition.evaluate(site, contact), site, contact)
+def sample_job(settings: Settings, account: Account, service: str, rsl: str) -> Admitted:
+    """Return the job that a request would become, for an admin's tool. Raises `GramError`."""
+    contact = JobContact(settings.host, settings.port, settings.port, _LOWEST_ID)
+    submission = SubmitRequest(settings, "/CN=you", account, service, rsl, "/CN=host", contact)
+    return _admit_at_service(submission, submission.evaluate())
 
 
-def placeholder_job(site: Settings, identity: str, account: Account, service: str) -> Job:
-    """For an errand that concerns an account, and none of its jobs. It is never stored."""
+def placeholder_job(settings: Settings, identity: str, account: Account, service: str) -> Job:
+    """Return a job that is never stored, for a task that concerns an account and not a job."""
     spec = JobSpec(
         contact="",
         identity=identity,
         account=account.name,
         service=service,
-        adapter=site.services[service].signature,
+        adapter=settings.services[service].signature,
         home=str(account.home),
-        folder=str(account.expand(site.jobs_folder) / "0"),
-        cache=str(account.expand(site.cache_folder)),
+        folder=str(account.expand(settings.jobs_folder) / "0"),
+        cache=str(account.expand(settings.cache_folder)),
     )
     return Job(id=0, spec=spec)
 
 
-def application_in(request: Request, site: Settings) -> Application | None:
-    """Raises `GramError`."""
-    if not (named := [each for each in relations(request) if each.name == "application"]):
+def _application_in(request: Request, settings: Settings) -> Application | None:
+    """Return the application that a request names, if any. Raises `GramError`."""
+    named = [relation for relation in relations(request) if relation.name == "application"]
+    if not named:
         return None
-    given = Attributes(Boolean("&", (named[-1],)))
-    if not site.applications:
-        given.refuse(
-            "application", "means nothing here, as the site defines none; name an executable"
-        )
-    return site.applications[given.choice("application", *site.applications) or ""]
+    attributes = Attributes(Boolean("&", (named[-1],)))
+    if not settings.applications:
+        problem = "cannot be used here, as the site defines none; name an executable"
+        attributes.refuse("application", problem)
+    return settings.applications[attributes.choice("application", *settings.applications) or ""]
 
 
 def _check_allowed(request: Request, name: str | None, allowed: tuple[str, ...] | None) -> None:
+    """Refuse a confined identity's request unless it names one of the `allowed` applications."""
     if allowed is not None and name not in allowed:
-        offsets = (
-            each.offset for each in relations(request) if each.name in ("application", "executable")
-        )
-        cure = f"name one, as in (application={allowed[0]})" if allowed else "ask its admin"
-        message = (
-            f"the site lets you run only its applications ({', '.join(allowed) or 'none'}); {cure}"
-        )
-        raise GramError(Code.NOT_THE_OWNER, message, next(offsets, None))
+        programs = ("application", "executable")
+        offsets = (relation.offset for relation in relations(request) if relation.name in programs)
+        hint = f"name one, as in (application={allowed[0]})" if allowed else "ask its admin"
+        message = f"the site lets you run only its applications ({', '.join(allowed) or 'none'})"
+        raise GramError(Code.NOT_THE_OWNER, f"{message}; {hint}", next(offsets, None))
 
 
 def _check_confined(
     request: Request,
     policy: ServicePolicy,
-    site: Settings,
+    settings: Settings,
     home: Path,
     allowed: tuple[str, ...],
     *,
-    is_stand_in: bool,
+    is_helper: bool,
 ) -> None:
-    """Before the admin's own defaults are added. A stand-in has no directory, so no path fits."""
-    given = Attributes(request, policy.added)
-    description = describe(given, home, 0)
-    if "application" not in given and not is_stand_in:
+    """Check a confined identity's request, before the admin's own defaults are added."""
+    attributes = Attributes(request, policy.added)
+    description = describe(attributes, home, 0)
+    if "application" not in attributes and not is_helper:
         _check_allowed(request, None, allowed)
-    check_urls(given, description, site, is_confined=True)
-    check_confined_paths(
-        given, replace(description, directory=_NOWHERE) if is_stand_in else description
-    )
+    check_urls(attributes, description, settings, is_confined=True)
+    if is_helper:  # A helper job has no directory, so it may use no path at all.
+        description = replace(description, directory=_NO_DIRECTORY)
+    check_confined_paths(attributes, description)
 
 
-def _title(description: JobDescription, application: Application | None) -> str:
-    program = description.executable
-    name = Path(program.name).name
-    title = (
-        description.resources.name
-        or description.part.label
-        or (application.name if application else name)
-    )
-    return printable(title)[:200]
-
-
-def _command(description: JobDescription, application: Application | None) -> str:
-    program = application.name if application else Path(description.executable.name).name
-    command = shlex.join([program, *description.arguments[:100]])
-    return printable(without_url_secrets(command)[:200])  # a cut could make a password look plain
-
-
-def _check_queue(
-    given: Attributes,
-    description: JobDescription,
-    site: Settings,
-    service: Service,
-    policy: ServicePolicy,
+def _check_supported(
+    submission: SubmitRequest, attributes: Attributes, description: JobDescription, service: Service
 ) -> None:
-    """A job that asks for a queue is meant for a scheduler, and must not run on the head node."""
-    is_known = (rule := policy.rules.get("queue")) and rule.choices  # the admin has listed some
-    if description.requires_queue and "queue" in given and service.adapter == FORK and not is_known:
-        others = [name for name, each in site.services.items() if each.adapter != FORK]
-        cure = (
-            f"use a service that has queues: {', '.join(f'{site.contact}/{n}' for n in others)}"
-            if others
-            else "no service of this site has queues, so name another site, or no queue"
-        )
-        given.refuse(
-            "queue", f"cannot be honoured by {service.name}, which has no scheduler; {cure}"
-        )
-
-
-def _where_it_runs(account: Account, service: Service | None) -> Account:
-    if not service or not service.ssh:
-        return account
-    return Account(
-        service.ssh.user_for(account.name), service.ssh.home_for(account.name, account.home)
-    )
-
-
-def _check(
-    given: Attributes,
-    description: JobDescription,
-    account: Account,
-    site: Settings,
-    service: Service,
-) -> None:
-    if description.username not in (None, account.name):
-        complaint = f"is {quoted(description.username or '')}, but you run as {account.name} here"
-        given.refuse("username", f"{complaint}; remove it", Code.WRONG_ACCOUNT)
-    if description.resources.count > site.max_count:
-        given.refuse("count", f"is above the site's max_count of {site.max_count}; ask for less")
+    """Refuse a request for another account, too many processes, or what the adapter cannot do."""
+    account, max_count = submission.account.name, submission.settings.max_count
+    if description.username not in (None, account):
+        problem = f"is {quoted(description.username or '')}, but you run as {account} here"
+        attributes.refuse("username", f"{problem}; remove it", Code.WRONG_ACCOUNT)
+    if description.resources.count > max_count:
+        attributes.refuse("count", f"is above the site's max_count of {max_count}; ask for less")
     try:
         check_built_in(description, service)
     except Unsupported as error:
-        given.refuse(error.attribute, error.detail, code_for(error))
+        attributes.refuse(error.attribute, error.detail, code_for(error))
+
+
+def _check_queue(
+    attributes: Attributes, settings: Settings, service: Service, policy: ServicePolicy
+) -> None:
+    """Refuse a queue at a fork service, unless the admin has listed queues for that service.
+
+    A job that names a queue is meant for a scheduler, and must not run on the head node.
+    """
+    rule = policy.rules.get("queue")
+    if service.adapter != FORK or (rule and rule.choices):
+        return
+    names = [name for name, other in settings.services.items() if other.adapter != FORK]
+    hint = "no service of this site has queues, so name another site, or no queue"
+    if names:
+        contacts = ", ".join(f"{settings.contact}/{name}" for name in names)
+        hint = f"use a service that has queues: {contacts}"
+    problem = f"cannot be honoured by {service.name}, which has no scheduler"
+    attributes.refuse("queue", f"{problem}; {hint}")
 
 
 def _streams_out(description: JobDescription) -> bool:
-    """Whether a manager must copy a stream, as opposed to the job writing it in one place."""
+    """True if a manager must copy a stream, because it does not go to just one local file."""
     return any(
         len(destinations) > 1 or not isinstance(destination, Path | CacheUrl)
         for destinations in (description.stdout, description.stderr)

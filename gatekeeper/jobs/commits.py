@@ -1,4 +1,4 @@
-"""Two-phase commit: a job waits for its client's word before it begins, and before clean-up."""
+"""Two-phase commit: a job waits for its client's commit before it starts, and before clean-up."""
 
 import time
 
@@ -10,7 +10,7 @@ from jobmanager.model.job import Job
 
 
 def commit_start(job: Job) -> Job:
-    """Saying it again is harmless, since the first reply may have been lost."""
+    """Let a job start. A repeat is harmless, since the first reply may have been lost."""
     _check_two_phase(job)
     if job.status.failure_code == Code.COMMIT_OVERDUE:
         raise GramError(job.status.failure_code, job.status.reason)
@@ -26,11 +26,8 @@ def commit_end(job: Job) -> Job:
 
 def extend(seconds: int, job: Job) -> Job:
     _check_two_phase(job)
-    return (
-        job
-        if job.control.commit_deadline is None
-        else job.with_control(commit_deadline=job.control.commit_deadline + abs(seconds))
-    )
+    deadline = job.control.commit_deadline
+    return job if deadline is None else job.with_control(commit_deadline=deadline + abs(seconds))
 
 
 def _check_two_phase(job: Job) -> None:
@@ -39,6 +36,8 @@ def _check_two_phase(job: Job) -> None:
 
 
 class CommitDeadlines:
+    """The timers that fail a job whose commit does not arrive in time."""
+
     def __init__(self, reactor: Reactor, store: Store) -> None:
         self._reactor, self._store = reactor, store
         self._timers: dict[int, Timer] = {}
@@ -48,16 +47,14 @@ class CommitDeadlines:
         job = job.on_current_clock()
         if job.control.commit_deadline is not None:
             delay = max(0, job.control.commit_deadline - time.time())
-            self._timers[job.id] = self._reactor.callLater(delay, lambda: spawn(self._lapse(job)))
+            self._timers[job.id] = self._reactor.callLater(delay, lambda: spawn(self._expire(job)))
 
-    async def _lapse(self, seen: Job) -> None:
-        def lapse(job: Job) -> Job:
-            if (
-                job.control.commit_deadline != seen.control.commit_deadline
-            ):  # the client was just in time
-                return job
+    async def _expire(self, seen: Job) -> None:
+        def fail(job: Job) -> Job:
+            if job.control.commit_deadline != seen.control.commit_deadline:
+                return job  # The client's commit arrived just in time.
             reason = "its commit did not come in time; submit it again, with a longer two_phase"
             return job.with_failure(Code.COMMIT_OVERDUE, reason).with_control(commit_deadline=None)
 
         self._timers.pop(seen.id, None)
-        await retry_until_stored(self._reactor, seen.id, lambda: self._store.change(seen.id, lapse))
+        await retry_until_stored(self._reactor, seen.id, lambda: self._store.change(seen.id, fail))

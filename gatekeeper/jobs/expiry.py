@@ -1,4 +1,4 @@
-"""Clearing old jobs away in the background, with their folders and proxies.
+"""The expiry of old jobs: they are deleted in the background, with their folders and proxies.
 
 A job with results that nobody has fetched stays, unless the admin has set `keep_results_days`.
 """
@@ -7,17 +7,14 @@ import logging
 import math
 import sqlite3
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from gatekeeper.config.settings import Settings
 from gatekeeper.jobs.contact_ports import ContactPorts
-from gatekeeper.jobs.effects import Effects
 from gatekeeper.jobs.expiry_clock import ExpiryClock
+from gatekeeper.jobs.orders import Edit, Orders
 from gatekeeper.net.reactor import Reactor, pause
 from gatekeeper.store.job_rows import NoSuchJob
-from gatekeeper.store.store import Store
 from gram.job_json import format_iso_time
 from gram.states import Hold
 from jobmanager.model import controls
@@ -28,25 +25,25 @@ log = logging.getLogger(__name__)
 
 _DAY_SECONDS = 86400
 _SHORTEST_ROUND_SECONDS, _LONGEST_ROUND_SECONDS = 1.0, 3600.0
-_NOTICE_SECONDS = 365 * _DAY_SECONDS  # for which a job's status tells that its results have gone
+_NOTICE_SECONDS = 365 * _DAY_SECONDS  # how long a job's status reports deleted results
 
 
-async def expire_for_ever(
-    reactor: Reactor, settings: Settings, store: Store, effects: Effects, ports: ContactPorts
-) -> None:
+async def expire_old_jobs(reactor: Reactor, orders: Orders, ports: ContactPorts) -> None:
+    """Delete old jobs at intervals, for as long as the gatekeeper runs."""
+    settings, store = orders.settings, orders.store
     keep_seconds, results_seconds = (
         max(days * _DAY_SECONDS, _SHORTEST_ROUND_SECONDS) if days is not None else math.inf
         for days in (settings.keep_days, settings.keep_results_days)
     )
-    between = max(min(keep_seconds, results_seconds) / 10, _SHORTEST_ROUND_SECONDS)
+    interval = max(min(keep_seconds, results_seconds) / 10, _SHORTEST_ROUND_SECONDS)
 
-    async def change_each(job_ids: list[int], edit: Callable[[Job], Job]) -> None:
-        for job_id in job_ids:  # one at a time, to disturb nobody
+    async def change_each(job_ids: list[int], edit: Edit) -> None:
+        for job_id in job_ids:  # One at a time, so that other work is not slowed.
             with suppress(NoSuchJob):
                 await store.change(job_id, edit)
-                await effects.until(job_id, lambda job: not job.needs_manager)
+                await orders.wait_until(job_id, lambda job: not job.needs_manager)
 
-    async def forget(cutoff: float, now: float) -> None:
+    async def delete_ended(cutoff: float, now: float) -> None:
         if count := await store.forget(cutoff, now - _NOTICE_SECONDS):
             log.info("deleted %d job(s) that ended before %s", count, format_iso_time(cutoff))
 
@@ -64,40 +61,37 @@ async def expire_for_ever(
         cutoff = now - keep_seconds
         try:
             await store.set_expiry_clock(*clock)
-            await forget(cutoff, now)
-            await change_each(store.held_since(cutoff), _lift_last_hold)
+            await delete_ended(cutoff, now)
+            await change_each(store.held_since(cutoff), _release_clean_up_hold)
             await change_each(store.collected_before(cutoff), partial(_expire, cutoff))
             if settings.keep_results_days is not None:
                 overdue = store.uncollected_since(now - results_seconds)
                 await change_each(overdue, partial(_remove_results, now))
-            await forget(cutoff, now)
+            await delete_ended(cutoff, now)
             ports.close_unused()
         except sqlite3.Error as error:
-            log.error("cannot clear old jobs: %s", error)
-        await pause(reactor, min(between, _LONGEST_ROUND_SECONDS))
+            log.error("cannot delete old jobs: %s", error)
+        await pause(reactor, min(interval, _LONGEST_ROUND_SECONDS))
 
 
-def _lift_last_hold(job: Job) -> Job:
-    """Let the clean-up run, unless the hold is all that keeps files which nobody has fetched."""
+def _release_clean_up_hold(job: Job) -> Job:
+    """Let the clean-up run, unless only the hold protects files that nobody has fetched."""
     if job.uncollected and not job.control.expects_fetch:
         return job
     return job.with_control(holds=job.control.holds & ~Hold.CLEAN_UP)
 
 
 def _expire(cutoff: float, job: Job) -> Job:
-    """The job is looked at again, since its owner may have had it retried meanwhile."""
-    is_old = (
-        job.status.files is Files.KEPT
-        and (job.status.collected_at or job.status.ended_at or cutoff) < cutoff
-    )
+    """Discard a job if it is still old enough. Its owner may have retried it since the query."""
+    last_used = job.status.collected_at or job.status.ended_at or cutoff
+    is_old = job.status.files is Files.KEPT and last_used < cutoff
     return controls.discard(job) if is_old and not job.uncollected else job
 
 
 def _remove_results(now: float, job: Job) -> Job:
-    is_settled = job.status.files is Files.KEPT or (
-        job.held_before and not job.control.expects_fetch
-    )
-    if not (is_settled and job.uncollected):
+    """Discard a job's unfetched results, and record in its status that they were removed."""
+    is_held = job.held_before and not job.control.expects_fetch
+    if not job.uncollected or not (job.status.files is Files.KEPT or is_held):
         return job
     kinds = " and ".join(job.uncollected.words)
     log.info("job %d: removing its unfetched %s, as keep_results_days says", job.id, kinds)

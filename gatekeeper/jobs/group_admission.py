@@ -1,4 +1,4 @@
-"""From a `+` that was sent to this site to its subjobs and the job that stands for them."""
+"""Admission of a multi-request (`+`): its subjobs, and the group job that represents them."""
 
 import time
 from collections.abc import Callable
@@ -6,9 +6,8 @@ from dataclasses import replace
 
 from adapters.service import FORK
 from duroc.request import Alternative, MultiRequest, StartType, SubjobRequest, as_relations
-from gatekeeper.config.settings import Settings
-from gatekeeper.jobs.admission import Admitted, SubmitRequest
-from gram.contacts import JobContact, ServiceContact
+from gatekeeper.jobs.admission import Admitted, SubmitRequest, admit, new_contact
+from gram.contacts import ServiceContact
 from gram.errors import Code, GramError
 from jobmanager.model.job import NEVER, Job
 from jobmanager.model.record import GroupMember, GroupPlan, JobControl, JobSpec, JobStatus
@@ -16,34 +15,35 @@ from rsl.errors import quoted
 from rsl.tree import Boolean
 
 _MAX_EXPANDED_BYTES = 8 << 20  # of all the subjobs together
-_FINAL_COMMIT_SECONDS = 10**8  # ours is sure to come
+_FINAL_COMMIT_SECONDS = 10**8  # The group always commits the end of its subjobs.
 
-Admit = Callable[[Settings, SubmitRequest], Admitted]
+IsThisHost = Callable[[str], bool]
+AdmittedSubjobs = dict[SubjobRequest, Admitted]
 
 
-def admit_subjobs(
-    petition: SubmitRequest,
-    multi: MultiRequest,
-    site: Settings,
-    admit: Admit,
-    is_ours: Callable[[str], bool],
-) -> dict[SubjobRequest, Admitted]:
-    """Raises `GramError`, unless it is a loose subjob that is refused."""
+def admit_subjobs(group: SubmitRequest, multi: MultiRequest, is_own: IsThisHost) -> AdmittedSubjobs:
+    """Admit the first acceptable alternative of each subjob.
+
+    A loose subjob that is refused is left out. Any other refusal raises `GramError`.
+    """
     services = {
-        alternative: _service(alternative, petition, site, is_ours)
+        alternative: _service_of(alternative, group, is_own)
         for subjob in multi.subjobs
         for alternative in subjob.alternatives
     }
-    share = _MAX_EXPANDED_BYTES // sum(len(each.alternatives) for each in multi.subjobs)
-    site = replace(site, max_expanded_bytes=min(site.max_expanded_bytes, share))
+    share = _MAX_EXPANDED_BYTES // sum(len(subjob.alternatives) for subjob in multi.subjobs)
+    limit = min(group.settings.max_expanded_bytes, share)
+    settings = replace(group.settings, max_expanded_bytes=limit)
+    template = replace(group, settings=settings, submission_id=None)
     admitted, refusal = {}, None
     for subjob in multi.subjobs:
         for alternative in subjob.alternatives:
-            request = Boolean("&", (*alternative.request.operands, *as_relations(subjob.terms)))
+            tree = Boolean("&", (*alternative.request.operands, *as_relations(subjob.terms)))
+            contact = new_contact(settings, group.contact.port)
             try:
-                service = site.service_named(services[alternative])
-                own = replace(petition, service=service, request=request, submission_id=None)
-                admitted[subjob] = admit(site, own)
+                service = settings.service_named(services[alternative])
+                submission = replace(template, service=service, tree=tree, contact=contact)
+                admitted[subjob] = admit(submission, submission.evaluate())
                 break
             except GramError as error:
                 refusal = GramError(error.code, f"{subjob.terms.label}: {error}", error.offset)
@@ -55,59 +55,51 @@ def admit_subjobs(
     return admitted
 
 
-def _service(
-    alternative: Alternative,
-    petition: SubmitRequest,
-    site: Settings,
-    is_ours: Callable[[str], bool],
-) -> str:
-    if not (text := alternative.contact) or text.startswith("/"):
-        return text[1:] or petition.service
+def _service_of(alternative: Alternative, group: SubmitRequest, is_own: IsThisHost) -> str:
+    """Return the name of the service that an alternative names. It must be at this site."""
+    text, settings = alternative.contact, group.settings
+    if not text or text.startswith("/"):
+        return text[1:] or group.service
     contact = ServiceContact.parse(text)
-    if contact.port != site.port or not is_ours(contact.host):
-        raise GramError(
-            Code.BAD_RSL,
-            f"{quoted(text)} is not this site, {site.contact}, which starts jobs only at its own "
-            "services; have gramway's commands co-allocate it, with no -r",
-            alternative.offset,
+    if contact.port != settings.port or not is_own(contact.host):
+        message = (
+            f"{quoted(text)} is not this site, {settings.contact}, which starts jobs only at its "
+            "own services; have gramway's commands co-allocate it, with no -r"
         )
+        raise GramError(Code.BAD_RSL, message, alternative.offset)
     return contact.service
 
 
-def as_group(
-    petition: SubmitRequest,
-    multi: MultiRequest,
-    admitted: dict[SubjobRequest, Admitted],
-    contact: JobContact,
-) -> tuple[Job, list[Job]]:
-    subjobs = [
-        replace(job, spec=replace(job.spec, parent=contact.job_id)).with_control(
-            commit_deadline=NEVER, final_commit_seconds=_FINAL_COMMIT_SECONDS
-        )
-        for job in (each.job for each in admitted.values())
-    ]
-    members = tuple(
-        GroupMember(subjob.terms, each.job.id, each.job.spec.contact)
-        for subjob, each in admitted.items()
-    )
+def as_subjob(job: Job, group: Job) -> Job:
+    """Return a job as a member of a group, which commits its start and its end."""
+    job = replace(job, spec=replace(job.spec, parent=group.id))
+    return job.with_control(commit_deadline=NEVER, final_commit_seconds=_FINAL_COMMIT_SECONDS)
+
+
+def group_job(group: SubmitRequest, multi: MultiRequest, admitted: AdmittedSubjobs) -> Job:
+    """Return the job that represents the subjobs. It runs nothing itself."""
+    jobs = {subjob: result.job for subjob, result in admitted.items()}
+    members = [GroupMember(subjob.terms, job.id, job.spec.contact) for subjob, job in jobs.items()]
+    first = next(iter(jobs.values())).spec
     spec = JobSpec(
-        contact=str(contact),
-        identity=subjobs[0].spec.identity,
-        account=subjobs[0].spec.account,
-        service=petition.service,
+        contact=str(group.contact),
+        identity=first.identity,
+        account=first.account,
+        service=group.service,
         adapter=FORK,
-        home=subjobs[0].spec.home,
+        home=first.home,
         folder="",
         cache="",
-        submission_id=petition.submission_id,
+        submission_id=group.submission_id,
         title=" + ".join(member.terms.label for member in members)[:200],
-        is_confined=subjobs[0].spec.is_confined,
-        stages_in=any(job.spec.stages_in for job in subjobs),
-        plan=GroupPlan(multi.timing, members),
+        is_confined=first.is_confined,
+        stages_in=any(job.spec.stages_in for job in jobs.values()),
+        plan=GroupPlan(multi.timing, tuple(members)),
     )
-    waits, now = multi.whole.whole_number("two_phase") or 0, time.time()
+    commit_seconds, now = multi.whole.whole_number("two_phase") or 0, time.time()
+    deadline = now + commit_seconds if commit_seconds else None
     control = JobControl(
-        approved_at=now, final_commit_seconds=waits, commit_deadline=now + waits if waits else None
+        approved_at=now, final_commit_seconds=commit_seconds, commit_deadline=deadline
     )
     status = JobStatus(accepted_at=now)
-    return Job(id=contact.job_id, spec=spec, control=control, status=status), subjobs
+    return Job(id=group.contact.job_id, spec=spec, control=control, status=status)

@@ -1,4 +1,4 @@
-"""Whether a site can do its work, from what it knows already. No scheduler is asked."""
+"""The site's health report, from what the gatekeeper already knows. No scheduler is polled."""
 
 import time
 from dataclasses import dataclass
@@ -17,49 +17,51 @@ from gsi.masking import without_secrets
 
 @dataclass(frozen=True)
 class Health:
-    site: Settings
+    """The source of the health report, for the admin socket and the status page."""
+
+    settings: Settings
     host: Host
-    access: Authorizer
+    authorizer: Authorizer
     store: Store
     polls: Polls
     start_failures: StartFailures
 
     def report(self) -> Json:
-        """A service's `reason` may be about a user's job. No other text is."""
-        self.host.context()  # which takes up a new certificate
-        services = list(map(self._service, self.site.services))
-        faults = list(
-            filter(None, [self.store.fault(), self.access.fault(), self._jobs_folder_fault()])
-        )
-        if is_disk_full(self.site):
-            faults.append("the disk is full")
-        if self.host.expires_at < time.time():
-            faults.append("the host certificate has expired")
-        if all(each["drained"] for each in services):
-            faults.append(ALL_ARE_DRAINED)
-        is_degraded = any(each["status"] == "failing" for each in services)
-        status = "failing" if faults else "degraded" if is_degraded else "ok"
-        return {"status": status, "faults": faults, "services": services}
+        """Return the report. Only a service's `reason` may hold details of a user's job."""
+        self.host.context()  # This loads a new host certificate, if there is one.
+        services = list(map(self._service, self.settings.services))
+        checks = [
+            self.store.fault(),
+            self.authorizer.site_error(),
+            self._jobs_folder_error(),
+            "the disk is full" if is_disk_full(self.settings) else "",
+            "the host certificate has expired" if self.host.expires_at < time.time() else "",
+            ALL_ARE_DRAINED if all(service["drained"] for service in services) else "",
+        ]
+        errors = [error for error in checks if error]
+        is_degraded = any(service["status"] == "failing" for service in services)
+        status = "failing" if errors else "degraded" if is_degraded else "ok"
+        return {"status": status, "faults": errors, "services": services}
 
-    def _jobs_folder_fault(self) -> str:
-        """On a shared site each account has its own, and we learn of a fault from its jobs."""
-        folder = self.site.jobs_folder
-        if self.site.shared or can_make_files_in(folder):
+    def _jobs_folder_error(self) -> str:
+        """Check a personal site's jobs folder. On a shared site, each account has its own."""
+        folder = self.settings.jobs_folder
+        if self.settings.shared or can_make_files_in(folder):
             return ""
         return f"the jobs' folder {folder} is not writable; fix it, or change jobs_folder"
 
     def _service(self, name: str) -> Json:
-        drained = drain_reason(self.site, name)
-        troubles = {
+        drained = drain_reason(self.settings, name)
+        errors = {
             "its scheduler cannot be asked": self.polls.trouble_of(name),
             "it cannot start jobs": self.start_failures.trouble_of(name),
         }
-        cause = next(filter(troubles.get, troubles), None)
+        cause = next(filter(errors.get, errors), None)
         return {
             "name": name,
-            "scheduler": self.site.services[name].signature,
+            "scheduler": self.settings.services[name].signature,
             "status": "failing" if cause else "ok" if drained is None else "drained",
             "cause": cause,
-            "reason": without_secrets(troubles[cause]) if cause else drained or None,
+            "reason": without_secrets(errors[cause]) if cause else drained or None,
             "drained": drained is not None,
         }

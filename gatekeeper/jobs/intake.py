@@ -1,9 +1,9 @@
-"""Requests that come as RSL: a new job, a restart, and an update of a job's streams."""
+"""The requests that are written in RSL: a new job, a restart, and an update of a job's streams."""
 
 import logging
 import secrets
 import sqlite3
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -11,16 +11,17 @@ from typing import NoReturn, TypeVar
 
 from twisted.internet.defer import DeferredLock
 
-from duroc.request import MultiRequest, SubjobRequest, split
+from duroc.request import split
 from gatekeeper.auth.host_credential import Host
+from gatekeeper.auth.principal import Principal
 from gatekeeper.config.applications import check_confined_redirection
 from gatekeeper.config.drains import DISK_IS_FULL, STORE_IS_UNUSABLE, refusal_reason
 from gatekeeper.config.settings import Settings
 from gatekeeper.jobs import redirection
-from gatekeeper.jobs.admission import Admitted, SubmitRequest, admit_anywhere
+from gatekeeper.jobs.admission import Admitted, SubmitRequest, admit, new_contact
 from gatekeeper.jobs.callbacks import Callbacks
 from gatekeeper.jobs.contact_ports import ContactPorts
-from gatekeeper.jobs.group_admission import admit_subjobs, as_group
+from gatekeeper.jobs.group_admission import admit_subjobs, as_subjob, group_job
 from gatekeeper.jobs.guard import Guard
 from gatekeeper.jobs.orders import Orders
 from gatekeeper.jobs.staging_rules import check_callback, check_urls
@@ -35,7 +36,7 @@ from gram.errors import Code, GramError, NotSubmitted
 from gram.locations import is_url
 from gsi.credential import Credential
 from jobmanager.model import controls
-from jobmanager.model.job import ID_DIGITS, Job
+from jobmanager.model.job import Job
 from jobmanager.model.protocol import Task
 from rsl.errors import quoted
 from rsl.tree import Boolean, Request, assignment, is_multi, relations, sequence
@@ -44,15 +45,17 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_QUICK_RSL_LENGTH = 4096  # a longer request is read off the reactor
+_QUICK_RSL_LENGTH = 4096  # A longer request is processed in a thread.
+
+_Subjobs = list[tuple[Job, str]]  # each with its evaluated RSL
 
 
 @dataclass(frozen=True)
 class Intake:
-    """The job service calls it once the principal has been checked."""
+    """The handler of RSL requests. The job service calls it after it has checked the principal."""
 
     _reactor: Reactor
-    _site: Settings
+    _settings: Settings
     _store: Store
     _guard: Guard
     _orders: Orders
@@ -60,102 +63,109 @@ class Intake:
     _ports: ContactPorts
     _quota: JobQuota
     _host: Host
-    _one_long_request: DeferredLock = field(default_factory=DeferredLock)
-
-    def request(
-        self, identity: str, account: Account, service: str, rsl: str, submission_id: str | None
-    ) -> SubmitRequest:
-        return SubmitRequest(identity, account, service, rsl, self._host.subject, submission_id)
+    _thread_lock: DeferredLock = field(default_factory=DeferredLock)
 
     async def submit(
-        self, petition: SubmitRequest, proxy: Credential | None, callback: Callback | None
-    ) -> Job:
-        """Returns once the job is on disk. A dry run that passes raises `Code.DRY_RUN`."""
-        if callback:
-            check_callback(self._site, CallbackContact.parse(callback.url))
-        if known := self._store.submitted_as(petition.identity, petition.submission_id):
-            return known
-        # Only stock clients need a port of the owner's, and it must present the owner's proxy.
-        port = self._ports.port_for(petition.identity, proxy) if proxy else self._site.port
-        contact = self._new_contact(port)
-        parsed = await self._compute(petition, partial(petition.parsed, self._site))
-        petition = replace(petition, request=parsed)
-        if is_multi(parsed):
-            return await self._submit_group(petition, contact, proxy, callback)
-        request = await self._evaluate(petition, contact)
-        if any(relation.name == "restart" for relation in relations(request)):
-            return await self._restart(petition, request, proxy, callback)
-        check = partial(admit_anywhere, petition, request, self._site, contact)
-        admitted = self._with_awaited_jobs(await self._compute(petition, check))
-        if admitted.description.dry_run:
-            await self._dry_run([admitted])
-        return await self._add(admitted.job, admitted.rsl, petition.rsl, proxy, callback)
-
-    async def _submit_group(
         self,
-        petition: SubmitRequest,
-        contact: JobContact,
-        proxy: Credential | None,
+        principal: Principal,
+        account: Account,
+        service: str,
+        rsl: str,
+        submission_id: str | None,
         callback: Callback | None,
     ) -> Job:
-        def admit(site: Settings, subjob: SubmitRequest) -> Admitted:
-            own = self._new_contact(contact.port)
-            return admit_anywhere(subjob, subjob.evaluate(site, own), site, own)
+        """Return the job once it is on disk. A dry run that passes raises `Code.DRY_RUN`."""
+        settings, identity, proxy = self._settings, principal.identity, principal.credential
+        if callback:
+            check_callback(settings, CallbackContact.parse(callback.url))
+        if existing := self._store.submitted_as(identity, submission_id):
+            return existing
+        # Only stock clients need the owner's own port, and that port must show the owner's proxy.
+        port = self._ports.port_for(identity, proxy) if proxy else settings.port
+        subject, contact = self._host.subject, new_contact(settings, port)
+        submission = SubmitRequest(
+            settings, identity, account, service, rsl, subject, contact, submission_id
+        )
+        submission = replace(submission, tree=await self._compute(rsl, submission.parse))
+        if is_multi(submission.parse()):
+            job, subjobs = await self._admit_group(submission)
+            evaluated = ""
+        else:
+            request = await self._compute(rsl, submission.evaluate)
+            if any(relation.name == "restart" for relation in relations(request)):
+                job = self._job_to_restart(identity, Attributes(request))
+                return await self._restart(job, submission, proxy, callback)
+            admitted = await self._compute(rsl, partial(admit, submission, request))
+            admitted = self._with_dependencies(admitted)
+            if admitted.description.dry_run:
+                await self._dry_run([admitted])
+            job, evaluated, subjobs = admitted.job, admitted.rsl, []
+        self._check_open(job, subjobs)
+        try:
+            with self._quota.room_for(job, 1 + len(subjobs)):
+                await self._store.add(job, evaluated, rsl, proxy, callback, subjobs)
+        except sqlite3.IntegrityError:  # The same submission was being stored at the same time.
+            if existing := self._store.submitted_as(identity, submission_id):
+                return existing
+            raise
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_FULL:
+                raise
+            raise NotSubmitted(Code.IO, DISK_IS_FULL) from None
+        log.info("job %d: accepted from %s for %s", job.id, identity, job.spec.service)
+        return job
 
-        def admit_all() -> tuple[MultiRequest, dict[SubjobRequest, Admitted]]:
-            multi = split(petition.parsed(self._site))
-            return multi, admit_subjobs(petition, multi, self._site, admit, self._host.has_name)
-
-        async with self._one_long_request:  # however short its text, each subjob has all of it
-            multi, admitted = await in_thread(self._reactor, admit_all)
-        admitted = {subjob: self._with_awaited_jobs(each) for subjob, each in admitted.items()}
+    async def _admit_group(self, submission: SubmitRequest) -> tuple[Job, _Subjobs]:
+        # Even a short text can be much work, because each subjob repeats the shared attributes.
+        multi = await self._in_thread(partial(split, submission.parse()))
+        work = partial(admit_subjobs, submission, multi, self._host.has_name)
+        results = await self._in_thread(work)
+        admitted = {subjob: self._with_dependencies(result) for subjob, result in results.items()}
         if multi.whole.flag("dry_run"):
             await self._dry_run(admitted.values())
-        group, subjobs = as_group(petition, multi, admitted, contact)
-        texts = (each.rsl for each in admitted.values())
-        return await self._add(
-            group, "", petition.rsl, proxy, callback, list(zip(subjobs, texts, strict=True))
-        )
-
-    def _new_contact(self, port: int) -> JobContact:
-        job_id = 10 ** (ID_DIGITS - 1) + secrets.randbelow(9 * 10 ** (ID_DIGITS - 1))
-        return JobContact(self._site.host, port, self._site.port, job_id)
+        group = group_job(submission, multi, admitted)
+        return group, [(as_subjob(subjob.job, group), subjob.rsl) for subjob in admitted.values()]
 
     async def _dry_run(self, jobs: Iterable[Admitted]) -> NoReturn:
-        for each in jobs:
-            async with self._orders.managers.task(Task.CHECK, each.job, each.rsl):
+        for admitted in jobs:
+            async with self._orders.managers.task(Task.CHECK, admitted.job, admitted.rsl):
                 pass
         raise GramError(Code.DRY_RUN, "it was a dry run; the request is good")
 
     async def update_streams(self, job: Job, rsl: str) -> None:
-        account = Account(job.spec.account, Path(job.spec.home))
-        petition = self.request(job.spec.identity, account, job.spec.service, rsl, None)
-        request = await self._evaluate(petition, JobContact.parse(job.spec.contact))
+        """Give a job's streams the new destinations that `rsl` names."""
+        spec, subject = job.spec, self._host.subject
+        account, contact = Account(spec.account, Path(spec.home)), JobContact.parse(spec.contact)
+        update = SubmitRequest(
+            self._settings, spec.identity, account, spec.service, rsl, subject, contact
+        )
+        request = await self._compute(rsl, update.evaluate)
         if redirect := redirection.for_update(request):
-            self._check_places(job, request)
+            self._check_destinations(job, request)
             await self._orders.amend(job, None, redirect)
 
     async def add_output(self, job: Job, path: str, url: str) -> None:
         if not is_url(url):
-            cure = "give one such as https://host/path, or fetch the file with `gramway get`"
-            raise GramError(Code.BAD_FILE_STAGE_OUT, f"{quoted(url)} is no URL; {cure}")
+            hint = "give one such as https://host/path, or fetch the file with `gramway get`"
+            raise GramError(Code.BAD_FILE_STAGE_OUT, f"{quoted(url)} is not a URL; {hint}")
         relation = assignment("file_stage_out", sequence(path, url))
-        self._check_places(job, Boolean("&", (relation,)))
-        redirect = redirection.for_more_output(relation, self._site.max_expanded_bytes)
+        self._check_destinations(job, Boolean("&", (relation,)))
+        redirect = redirection.for_more_output(relation, self._settings.max_expanded_bytes)
         await self._store.amend(job.id, redirect=redirect, first=controls.add_output)
 
-    def _check_places(self, job: Job, request: Request) -> None:
-        """Any directory will do, since only a path that is relative can lie inside it."""
-        self._site.check_confinement(job)
+    def _check_destinations(self, job: Job, request: Request) -> None:
+        """Refuse new destinations of output that the site's rules do not allow."""
+        self._settings.check_confinement(job)
         controls.check_single(job)
-        given, directory = Attributes(request), Path("/", secrets.token_hex(8))
-        asked = describe_redirection(given, Path("/"), directory)
-        check_urls(given, asked, self._site, is_confined=job.spec.is_confined)
+        # A random directory is enough for the check, since only a relative path can be inside it.
+        attributes, directory = Attributes(request), Path("/", secrets.token_hex(8))
+        description = describe_redirection(attributes, Path("/"), directory)
+        check_urls(attributes, description, self._settings, is_confined=job.spec.is_confined)
         if job.spec.is_confined:
-            check_confined_redirection(given, asked, directory)
+            check_confined_redirection(attributes, description, directory)
 
-    def _with_awaited_jobs(self, admitted: Admitted) -> Admitted:
-        """Look up the jobs that it must wait for, and store their full ids with it."""
+    def _with_dependencies(self, admitted: Admitted) -> Admitted:
+        """Look up the jobs that a new job must wait for, and add their full ids to it."""
         job = admitted.job
         for name in ("depends_on", "runs_after"):
             ids = []
@@ -168,53 +178,29 @@ class Intake:
                 job = job.with_control(**{name: tuple(ids)})  # type: ignore[arg-type]
         return admitted if job is admitted.job else replace(admitted, job=job)
 
-    async def _add(
-        self,
-        job: Job,
-        rsl: str,
-        original: str,
-        proxy: Credential | None,
-        callback: Callback | None,
-        subjobs: Sequence[tuple[Job, str]] = (),
-    ) -> Job:
-        if not job.spec.is_helper:  # those read output or clean up, which may be the cure
-            for service in {each.spec.service for each, _ in subjobs} or [job.spec.service]:
-                if obstacle := refusal_reason(self._site, service, self._store.fault()):
-                    code = (
-                        Code.IO if obstacle in (DISK_IS_FULL, STORE_IS_UNUSABLE) else Code.NOT_NOW
-                    )
-                    raise NotSubmitted(code, obstacle)
-        try:
-            with self._quota.room_for(job, 1 + len(subjobs)):
-                await self._store.add(job, rsl, original, proxy, callback, subjobs)
-        except sqlite3.IntegrityError:  # its twin was on its way to the disk
-            if twin := self._store.submitted_as(job.spec.identity, job.spec.submission_id):
-                return twin
-            raise
-        except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode != sqlite3.SQLITE_FULL:
-                raise
-            raise NotSubmitted(Code.IO, DISK_IS_FULL) from None
-        log.info("job %d: accepted from %s for %s", job.id, job.spec.identity, job.spec.service)
-        return job
+    def _check_open(self, job: Job, subjobs: _Subjobs) -> None:
+        """Refuse a job if its service is drained, the disk is full or the store is unusable."""
+        if job.spec.is_helper:  # It reads output or cleans up, which may free disk space.
+            return
+        for service in {subjob.spec.service for subjob, _ in subjobs} or [job.spec.service]:
+            if reason := refusal_reason(self._settings, service, self._store.fault()):
+                code = Code.IO if reason in (DISK_IS_FULL, STORE_IS_UNUSABLE) else Code.NOT_NOW
+                raise NotSubmitted(code, reason)
 
     async def _restart(
-        self,
-        petition: SubmitRequest,
-        trial: Request,
-        proxy: Credential | None,
-        callback: Callback | None,
+        self, job: Job, restart: SubmitRequest, proxy: Credential | None, callback: Callback | None
     ) -> Job:
-        job = self._job_to_restart(petition.identity, Attributes(trial))
+        """Do GRAM's restart: attach a client to an existing job, with a new proxy and streams."""
         await self._guard.authorizer.check_may_act_as(job.spec.identity, job.spec.account)
-        # Again, now that we know which contact the variables should name.
-        request = await self._evaluate(petition, JobContact.parse(job.spec.contact))
+        # Evaluate the request again, so that its variables name the existing job's contact.
+        restart = replace(restart, contact=JobContact.parse(job.spec.contact))
+        request = await self._compute(restart.rsl, restart.evaluate)
         keep = Attributes(request).flag("restart_contacts")
         redirect = redirection.for_restart(request)
-        self._check_places(job, request)
+        self._check_destinations(job, request)
         if callback and keep:
-            self._callbacks.check_room(job, callback)
-        # Each of these steps can be repeated, so a client whose reply is lost just asks again.
+            self._callbacks.check_can_add(job, callback)
+        # Each of these steps can be repeated, so a client can retry if the reply is lost.
         await self._store.amend(job.id, proxy, redirect)
         await self._store.take_over_callbacks(job.id, callback, keep_others=keep)
         await self._store.change(job.id, lambda job: job.with_control(is_detached=False))
@@ -222,23 +208,21 @@ class Intake:
         await self._orders.await_amendments(job)
         return job
 
-    def _job_to_restart(self, identity: str, given: Attributes) -> Job:
+    def _job_to_restart(self, identity: str, attributes: Attributes) -> Job:
         try:
-            return self._guard.owned_job(
-                identity, JobContact.parse(given.text("restart") or "").job_id
-            )
+            contact = JobContact.parse(attributes.text("restart") or "")
+            return self._guard.owned_job(identity, contact.job_id)
         except GramError as error:
             if error.code == Code.BAD_JOB_CONTACT:
-                given.refuse("restart", "takes the contact of a job, as it was printed")
+                attributes.refuse("restart", "takes the contact of a job, as it was printed")
             if error.code == Code.UNKNOWN_JOB:
                 raise GramError(Code.NOTHING_TO_RESTART, str(error)) from None
             raise
 
-    async def _evaluate(self, petition: SubmitRequest, contact: JobContact) -> Request:
-        return await self._compute(petition, partial(petition.evaluate, self._site, contact))
+    async def _compute(self, rsl: str, work: Callable[[], T]) -> T:
+        """Do `work` on a request: at once if the RSL is short, and otherwise in a thread."""
+        return work() if len(rsl) < _QUICK_RSL_LENGTH else await self._in_thread(work)
 
-    async def _compute(self, petition: SubmitRequest, work: Callable[[], T]) -> T:
-        if len(petition.rsl) < _QUICK_RSL_LENGTH:
-            return work()
-        async with self._one_long_request:  # more threads would only starve the reactor
+    async def _in_thread(self, work: Callable[[], T]) -> T:
+        async with self._thread_lock:  # More threads would only slow the reactor down.
             return await in_thread(self._reactor, work)

@@ -5,9 +5,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from gatekeeper.config.settings import Settings
-from gatekeeper.jobs.effects import Effects
 from gatekeeper.jobs.redirection import Redirect
 from gatekeeper.managers.pool import Managers
+from gatekeeper.net.waiters import Waiters
 from gatekeeper.store.job_rows import NoSuchJob
 from gatekeeper.store.store import Store
 from gram.errors import Code, GramError
@@ -19,6 +19,8 @@ from jobmanager.model.record import Files
 Edit = Callable[[Job], Job]
 Condition = Callable[[Job], bool]
 
+_TIMEOUT_SECONDS = 15.0
+
 
 @dataclass(frozen=True)
 class Orders:
@@ -26,16 +28,16 @@ class Orders:
 
     settings: Settings
     store: Store
-    effects: Effects
+    changes: Waiters
     managers: Managers
 
     async def stop(self, job: Job, edit: Edit) -> None:
         """Store an `edit` that makes the job fail, and wait until the job has ended."""
-        await self._give(job, edit, lambda job: job.state.is_final, Code.CANCEL_FAILED)
+        await self._store_and_wait(job, edit, lambda job: job.state.is_final, Code.CANCEL_FAILED)
 
     async def clean(self, job: Job) -> None:
         """Cancel a job and its subjobs, and wait until their files are deleted."""
-        await self._give(job, controls.clean, _has_no_files, Code.CANCEL_FAILED)
+        await self._store_and_wait(job, controls.clean, _has_no_files, Code.CANCEL_FAILED)
         for subjob in job.subjobs:
             with suppress(NoSuchJob):
                 await self.clean(self.store.job(subjob.id))
@@ -47,7 +49,7 @@ class Orders:
         def has_outcome(job: Job) -> bool:
             return bool(job.status.order_error) or (not job.next_order and is_done(job))
 
-        job = await self._give(job, edit, has_outcome, Code.SIGNAL_FAILED)
+        job = await self._store_and_wait(job, edit, has_outcome, Code.SIGNAL_FAILED)
         if job.status.order_error:
             raise GramError(Code.SIGNAL_FAILED, job.status.order_error)
         return job
@@ -59,22 +61,28 @@ class Orders:
 
     async def await_amendments(self, job: Job) -> None:
         """Wait until a running job's amendments are applied. Other jobs cannot notice them."""
-        await self.effects.until(
-            job.id, lambda job: not (job.has_amendments and job.is_with_adapter)
-        )
+        await self.wait_until(job.id, lambda job: not (job.has_amendments and job.is_with_adapter))
 
     async def await_clean_up(self, job: Job) -> None:
         """Wait until the site knows which results a job that has ended has left."""
         controls.check_ended(job)
-        await self.effects.until(job.id, lambda job: not job.needs_manager)
+        await self.wait_until(job.id, lambda job: not job.needs_manager)
 
-    async def _give(self, job: Job, edit: Edit, is_done: Condition, code: Code) -> Job:
+    async def wait_until(self, job_id: int, is_done: Condition, extra_seconds: float = 0) -> bool:
+        """Wait until a job meets a condition. Return False if the wait times out."""
+        now = self.changes.reactor.seconds
+        job, deadline = self.store.job(job_id), now() + _TIMEOUT_SECONDS + extra_seconds
+        while job is not None and not is_done(job):
+            job = await self.changes.wait(job_id, deadline - now())
+        return job is not None
+
+    async def _store_and_wait(self, job: Job, edit: Edit, is_done: Condition, code: Code) -> Job:
         job = await self.store.change(job.id, edit)
         if is_done(job):
             return job
-        is_hopeless = job.id in self.managers.out_of_reach
+        is_unreachable = job.id in self.managers.out_of_reach
         grace = self.settings.cancel_grace_seconds
-        if is_hopeless or not await self.effects.until(job.id, is_done, grace):
+        if is_unreachable or not await self.wait_until(job.id, is_done, grace):
             message = "the site has stored the order, but not yet carried it out"
             raise GramError(code, f"{message}; see the job's status")
         return self.store.job(job.id)

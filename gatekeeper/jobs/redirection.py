@@ -1,4 +1,4 @@
-"""Requests that give a job's streams new destinations: a restart, or signal 7."""
+"""The requests that give a job's streams new destinations: a restart, or signal 7."""
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
@@ -11,10 +11,10 @@ from rsl.parser import parse
 from rsl.printer import unparse
 from rsl.tree import Boolean, Relation, Request, canonical, relations
 
-Redirect = Callable[[str], str]  # from the job's redirection so far to its next one
+Redirect = Callable[[str], str]  # from the RSL of a job's current redirection to the new RSL
 
-_LASTING = ("stdout", "stderr", "remote_io_url")
-_IN_UPDATE = (*_LASTING, "stdout_position", "stderr_position", "rsl_substitution")
+_STORED = ("stdout", "stderr", "remote_io_url")
+_IN_UPDATE = (*_STORED, "stdout_position", "stderr_position", "rsl_substitution")
 _IN_RESTART = (*_IN_UPDATE, "restart", "restart_contacts", "proxy_timeout", "username")
 
 
@@ -27,37 +27,39 @@ def for_restart(request: Request) -> Redirect | None:
 
 
 def _redirect(request: Request, allowed: Collection[str], code: Code) -> Redirect | None:
-    """`request` has been evaluated. None if it changes nothing."""
-    given = Attributes(request)
-    for name in given:
+    """Check an evaluated request, and return its change of the streams, or None if it has none."""
+    attributes = Attributes(request)
+    for name in attributes:
         if name not in allowed:
-            given.refuse(name, "cannot be changed once a job is submitted; remove it", code)
-    describe_redirection(given, Path("/"), Path("/"))  # only to check it
-    lasting = set(map(canonical, _LASTING))
-    if not (new := {each.name: each for each in relations(request) if each.name in lasting}):
+            attributes.refuse(name, "cannot be changed once a job is submitted; remove it", code)
+    describe_redirection(attributes, Path("/"), Path("/"))  # This raises if a value is invalid.
+    stored = set(map(canonical, _STORED))
+    new = {relation.name: relation for relation in relations(request) if relation.name in stored}
+    if not new:
         return None
-
-    def redirect(before: str) -> str:
-        return unparse(Boolean("&", tuple((_relations_of(before) | new).values())))
-
-    return redirect
+    return lambda before: _updated(before, new)
 
 
 def for_more_output(relation: Relation, limit: int) -> Redirect:
-    """`relation` is a `file_stage_out`, whose pairs are added to any that were added before."""
+    """Return the change that adds the pairs of a `file_stage_out` to any earlier ones."""
 
     def redirect(before: str) -> str:
         old = _relations_of(before)
         earlier = old[relation.name].values if relation.name in old else ()
-        old[relation.name] = replace(
-            relation, values=tuple(dict.fromkeys(earlier + relation.values))
-        )
-        if len(text := unparse(Boolean("&", tuple(old.values())))) > limit:
-            raise GramError(Code.TOO_LONG, "the job has too many outputs; have it pack them in one")
+        pairs = tuple(dict.fromkeys(earlier + relation.values))
+        text = _updated(before, {relation.name: replace(relation, values=pairs)})
+        if len(text) > limit:
+            raise GramError(
+                Code.TOO_LONG, "the job has too many outputs; pack them into one archive"
+            )
         return text
 
     return redirect
 
 
+def _updated(text: str, new: dict[str, Relation]) -> str:
+    return unparse(Boolean("&", tuple((_relations_of(text) | new).values())))
+
+
 def _relations_of(text: str) -> dict[str, Relation]:
-    return {each.name: each for each in relations(parse(text, len(text)))} if text else {}
+    return {item.name: item for item in relations(parse(text, len(text)))} if text else {}

@@ -19,15 +19,16 @@ from gatekeeper.config.settings import Settings
 from gatekeeper.jobs import commits
 from gatekeeper.jobs.admission import placeholder_job
 from gatekeeper.jobs.callbacks import Callbacks
-from gatekeeper.jobs.changes import Changes
 from gatekeeper.jobs.contact_ports import ContactPorts
 from gatekeeper.jobs.guard import Guard
 from gatekeeper.jobs.intake import Intake
 from gatekeeper.jobs.orders import Orders
+from gatekeeper.jobs.views import JobViews
 from gatekeeper.managers.manager_link import ManagerLink
 from gatekeeper.managers.pool import Managers
 from gatekeeper.net.connection import Connection
 from gatekeeper.net.reactor import Reactor
+from gatekeeper.net.waiters import Waiters
 from gatekeeper.polling.progress_poller import FRESH_SECONDS, ProgressPoller
 from gatekeeper.store.job_rows import NoSuchJob
 from gatekeeper.store.store import Callback, Store
@@ -47,8 +48,9 @@ from jobmanager.model.reports import Report
 
 P = ParamSpec("P")
 
-# The face's part of a task: it passes bytes between its client and a manager, and counts them.
-Transfer = Callable[[ManagerLink], Awaitable[int]]
+# The face's part of a task: it passes bytes between its client and a manager.
+# One that sends to the client returns the number of bytes.
+Transfer = Callable[[ManagerLink], Awaitable[Any]]
 
 _Method = Callable[Concatenate["JobService", Job, P], Awaitable[None]]
 _Operation = Callable[Concatenate["JobService", Principal, int, P], Coroutine[Any, Any, Job]]
@@ -85,10 +87,11 @@ class JobService:
     orders: Orders
     managers: Managers
     progress: ProgressPoller
-    changes: Changes
+    changes: Waiters  # by job id, and by identity
     callbacks: Callbacks
     ports: ContactPorts
     leases: Leases
+    views: JobViews
 
     # Submitting
 
@@ -103,8 +106,9 @@ class JobService:
         """Store a new job, or return the one that has this submission id already."""
         async with self.guard.on_account(principal) as account:
             service = self.settings.service_named(service)
-            request = self.intake.request(principal.identity, account, service, rsl, submission_id)
-            job = await self.intake.submit(request, principal.credential, callback)
+            job = await self.intake.submit(
+                principal, account, service, rsl, submission_id, callback
+            )
             principal.audit_entry.job = job.id
             return job
 
@@ -149,9 +153,8 @@ class JobService:
             # After a restart, the output of a job that has ended may be on its way to a new place.
             if left <= 0 or (has_changed and not (job.state.is_final and job.has_amendments)):
                 return
-            await self.changes.next(
-                job.id, min(left, FRESH_SECONDS) if with_progress else left, client
-            )
+            timeout = min(left, FRESH_SECONDS) if with_progress else left
+            await self.changes.wait(job.id, timeout, client)
 
     async def list_jobs(self, principal: Principal, *args: Any, **filters: Any) -> list[Job]:
         """Return the principal's jobs. The other arguments are those of `Store.listed`."""
@@ -178,7 +181,7 @@ class JobService:
                     return jobs, jobs[-1].sequence if jobs else after
                 if self.progress.has_running(identity, job_id):
                     left = min(left, FRESH_SECONDS)
-                await self.changes.next(job_id or identity, left, principal.connection)
+                await self.changes.wait(job_id or identity, left, principal.connection)
 
     async def original_request(self, principal: Principal, job_id: int) -> str:
         async with self.guard.on_job(principal, Right.FOLLOW, job_id):
@@ -186,7 +189,7 @@ class JobService:
 
     @_needs(Right.FOLLOW)
     async def register(self, job: Job, callback: Callback) -> None:
-        self.callbacks.check_room(job, callback)
+        self.callbacks.check_can_add(job, callback)
         await self.store.add_callback(job.id, callback)
 
     @_needs(Right.FOLLOW)
@@ -257,7 +260,7 @@ class JobService:
         controls.check_single(job)
         if not job.state.is_final:
             await self.store.change(job.id, lambda job: job.with_control(is_detached=True))
-            self.callbacks.tell_of_detachment(job)
+            self.callbacks.notify_detached(job)
 
     # Output and files
 
@@ -316,9 +319,8 @@ class JobService:
         if not job.spec.is_interactive:
             message = "the job takes no input as it runs; submit it with (interactive=yes)"
             raise GramError(Code.BAD_STDIN, message)
-        await self._run(
-            Task.INPUT, job, receive, key=(key or secrets.token_hex(8)).strip(), end=end
-        )
+        key = (key or secrets.token_hex(8)).strip()
+        await self._run(Task.INPUT, job, receive, key=key, end=end)
 
     @_needs(Right.FILES)
     async def read_results(self, job: Job, /, send: Transfer, **selection: object) -> None:
@@ -340,20 +342,15 @@ class JobService:
         await self.orders.await_clean_up(await self.store.change(job.id, edit))
 
     async def list_cache(
-        self,
-        principal: Principal,
-        send: Transfer,
-        url: str | None,
-        folder: str | None,
-        clears: bool,
+        self, principal: Principal, send: Transfer, url: str | None, folder: str | None, clear: bool
     ) -> None:
-        """Send the list of the principal's cached files, and remove them if it `clears`."""
+        """Send the list of the principal's cached files, and remove them if `clear` is set."""
         async with self.guard.on_account(principal) as account:
             if folder and self.settings.confinement_of(principal.identity) is not None:
                 raise GramError(Code.NOT_THE_OWNER, "you may not name the cache's folder")
             service = self.settings.default_service
             job = placeholder_job(self.settings, principal.identity, account, service)
-            options = {"clears": clears, "url": url, "folder": folder}
+            options = {"clears": clear, "url": url, "folder": folder}
             async with self.managers.task(Task.CACHE, job, "", **options) as manager:
                 await send(manager)
 

@@ -1,4 +1,4 @@
-"""Holding a request's URLs to the site's rules, so that its owner hears of a refusal at once."""
+"""The check of a request's URLs against the site's rules, so that a refusal comes at once."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -9,35 +9,43 @@ from gram.attributes import Attributes
 from gram.contacts import CallbackContact
 from gram.description import JobDescription, Redirection
 from gram.errors import Code, GramError
-from gram.file_attributes import StageIn, StageOut
+from gram.file_attributes import StageOut
 from gram.locations import CACHE_SCHEME, FILE_SCHEME, CacheUrl, Location, Url
 
-# The others work with what the account has, and not with what the caller has.
-_FOR_CONFINED = ("https", "http", "ftp", "gsiftp")
+# Other schemes would use the account's rights, and not the caller's.
+_CONFINED_SCHEMES = ("https", "http", "ftp", "gsiftp")
+
+_Transfers = JobDescription | Redirection
 
 
 def check_urls(
-    given: Attributes, asked: JobDescription | Redirection, site: Settings, *, is_confined: bool
+    attributes: Attributes, description: _Transfers, settings: Settings, *, is_confined: bool
 ) -> None:
-    rules = site.staging_for(is_confined=is_confined)
-    for name, location in _urls(asked):
+    """Refuse a request that names a source or destination which the rules do not allow."""
+    rules = settings.staging_for(is_confined=is_confined)
+    for name, location in _urls(description):
         try:
             if isinstance(location, Url):
                 rules.check(location)
             else:
                 rules.check_scheme(FILE_SCHEME if isinstance(location, Path) else CACHE_SCHEME)
         except TransferError as error:
-            given.refuse(name, f"cannot use {location}: {error}")
-        if is_confined and _is_the_account_s(location):
-            complaint = f"cannot use {location}, which would act with the account's own rights"
-            cure = f"use {', '.join(_FOR_CONFINED)}"
-            given.refuse(name, f"{complaint}; {cure}", Code.NOT_THE_OWNER)
+            attributes.refuse(name, f"cannot use {location}: {error}")
+        if is_confined and _uses_account_rights(location):
+            problem = f"cannot use {location}, which would act with the account's own rights"
+            hint = f"use {', '.join(_CONFINED_SCHEMES)}"
+            attributes.refuse(name, f"{problem}; {hint}", Code.NOT_THE_OWNER)
 
 
-def check_callback(site: Settings, contact: CallbackContact, address: str | None = None) -> None:
-    """Its listener must be the job's owner in any case, so the site's own addresses will do."""
+def check_callback(
+    settings: Settings, contact: CallbackContact, address: str | None = None
+) -> None:
+    """Refuse a callback to a host that the site's rules deny.
+
+    The site's own addresses are allowed, since the listener must prove that it is the job's owner.
+    """
     try:
-        site.staging.check_host(Url(contact.host, contact.port, "/"), address)
+        settings.staging.check_host(Url(contact.host, contact.port, "/"), address)
     except TransferError:
         raise GramError(
             Code.CALLBACK_REFUSED,
@@ -46,30 +54,30 @@ def check_callback(site: Settings, contact: CallbackContact, address: str | None
         ) from None
 
 
-def _is_the_account_s(location: Location) -> bool:
+def _uses_account_rights(location: Location) -> bool:
     if isinstance(location, CacheUrl):
         return location.job_stream is not None
-    return isinstance(location, Url) and location.scheme not in _FOR_CONFINED
+    return isinstance(location, Url) and location.scheme not in _CONFINED_SCHEMES
 
 
-def _urls(asked: JobDescription | Redirection) -> Iterator[tuple[str, Location]]:
-    streams = {"stdout": asked.stdout or (), "stderr": asked.stderr or ()}
-    for name, destinations in streams.items():
-        yield from ((name, each) for each in destinations if isinstance(each, Url))
-    own = (*streams["stdout"], *streams["stderr"])
-    yield from _far_ends("file_stage_out", asked.stage_out, own)
-    if isinstance(asked, JobDescription):
-        for name, source in {"executable": asked.executable, "stdin": asked.stdin}.items():
-            yield from [(name, source)] * (not isinstance(source, Path))
-        yield from _far_ends("file_stage_in", asked.stage_in, ())
-        yield from _far_ends("file_stage_in_shared", asked.stage_in_shared, ())
-        yield from _far_ends("file_sync_out", asked.sync_out, ())
+def _urls(description: _Transfers) -> Iterator[tuple[str, Location]]:
+    """Yield each location that the rules apply to, with the name of its attribute."""
+    stdout, stderr = description.stdout or (), description.stderr or ()
+    yield from (("stdout", url) for url in stdout if isinstance(url, Url))
+    yield from (("stderr", url) for url in stderr if isinstance(url, Url))
+    yield from _outputs("file_stage_out", description.stage_out, (*stdout, *stderr))
+    if isinstance(description, JobDescription):
+        inputs = [("executable", description.executable), ("stdin", description.stdin)]
+        yield from ((name, source) for name, source in inputs if not isinstance(source, Path))
+        yield from (("file_stage_in", pair.source) for pair in description.stage_in)
+        yield from (("file_stage_in_shared", pair.source) for pair in description.stage_in_shared)
+        yield from _outputs("file_sync_out", description.sync_out, ())
 
 
-def _far_ends(
-    name: str, pairs: Iterable[StageIn | StageOut], own_streams: tuple[Location, ...]
+def _outputs(
+    name: str, pairs: Iterable[StageOut], own_streams: tuple[Location, ...]
 ) -> Iterator[tuple[str, Location]]:
     for pair in pairs:
-        yield name, pair.source if isinstance(pair, StageIn) else pair.destination
-        if isinstance(pair, StageOut) and isinstance(pair.source, CacheUrl):
-            yield from [(name, pair.source)] * (pair.source not in own_streams)
+        yield name, pair.destination
+        if isinstance(pair.source, CacheUrl) and pair.source not in own_streams:
+            yield name, pair.source

@@ -1,6 +1,6 @@
-"""What both ends of the admin's socket share. A request and its reply are each a line of JSON.
+"""The address of the admin socket. On it, a request and its reply are each one line of JSON.
 
-The socket is in the state folder, so only those who could change the store can reach it.
+The socket is in the state folder, so only accounts that can change the store can connect.
 """
 
 from common import linux

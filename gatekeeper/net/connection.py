@@ -21,7 +21,7 @@ _LINGER_SECONDS = 5.0
 
 
 class Connection(Protocol):
-    """Holds a bounded amount in each direction, however the peer behaves."""
+    """A connection whose buffers are bounded in both directions, whatever the peer does."""
 
     transport: Any
 
@@ -33,28 +33,30 @@ class Connection(Protocol):
         self._waiters: list[Deferred[None]] = []
 
     async def read(self, take: Callable[[bytearray], T | None]) -> T:
-        """Wait until `take` finds a whole unit in what has arrived."""
-        while (unit := take(self.inbox)) is None:
+        """Wait until `take` can remove a whole message from the inbox, and return that message."""
+        while (message := take(self.inbox)) is None:
             if not self.is_lost:
                 self.transport.resumeProducing()
             await self._wait()
-        return unit
+        return message
 
     def write(self, data: bytes) -> None:
-        """At once if it can be, where Twisted would wait for its next turn."""
+        """Send data, at once if possible. Twisted alone would wait for the reactor's next loop."""
         if not (self._is_congested or self._is_closing or self.is_lost):
-            with suppress(OSError):  # Twisted will meet it too
+            with suppress(OSError):  # Twisted will get the same error, and handle it.
                 data = data[self.transport.getHandle().send(data) :]
         if data:
             self.transport.write(data)
-            self.transport.producerPaused = self._is_congested = True  # until it has sent that
+            # Twisted calls `resumeProducing` when it has sent the data.
+            self.transport.producerPaused = self._is_congested = True
 
     async def drain(self) -> None:
-        """Wait until the peer has taken what was written, or has gone."""
+        """Wait until the peer has received the written data, or has disconnected."""
         while self._is_congested and not self.is_lost:
             await self._wait()
 
     async def closed_by_peer(self) -> None:
+        """Wait until the peer closes the connection, and discard whatever it sends."""
         while not self.is_lost:
             self.inbox.clear()
             await self._wait()
@@ -83,15 +85,15 @@ class Connection(Protocol):
 
     def connectionMade(self) -> None:
         self.transport.registerProducer(self, True)
-        self.transport.bufferSize = _UNREAD_BYTES  # for each read
+        self.transport.bufferSize = _UNREAD_BYTES  # the size of each read
 
     def dataReceived(self, data: bytes) -> None:
-        self._absorb(data)
+        self._receive(data)
         if len(self.inbox) > _UNREAD_BYTES:
-            self.transport.pauseProducing()  # until `read` wants more
+            self.transport.pauseProducing()  # `read` resumes it when it needs more.
         self._wake()
 
-    def _absorb(self, data: bytes) -> None:
+    def _receive(self, data: bytes) -> None:
         self.inbox += data
 
     def connectionLost(self, reason: Failure = connectionDone) -> None:
@@ -112,8 +114,9 @@ class Connection(Protocol):
 
 
 class SecureConnection(Connection):
+    """A TLS connection. It is aborted after `seconds`, unless `set_timeout` is called before."""
+
     def __init__(self, reactor: Reactor, session: TlsSession, seconds: float) -> None:
-        """The connection is cut after `seconds`, unless `allow` says otherwise."""
         super().__init__()
         self.inbox = session.inbox
         self.on_made: Callable[[], object] = lambda: None
@@ -137,16 +140,17 @@ class SecureConnection(Connection):
         if data := self._session.outgoing():
             self.write(data)
 
-    def allow(self, seconds: float | None) -> None:
+    def set_timeout(self, seconds: float | None) -> None:
+        """Replace the time-out: abort the connection `seconds` from now, or never."""
         cancel(self._deadline)
         if seconds is not None and not self.is_lost:
             self._deadline = self._reactor.callLater(seconds, self.abort)
 
     def finish(self) -> None:
-        """Close our half. Closing both with data unread could cost the peer our answer."""
+        """Close the sending side. A full close with unread data could discard the reply."""
         if not self.is_lost and not self._is_finished:
             self._is_finished = self._is_closing = True
-            self.allow(_LINGER_SECONDS)
+            self.set_timeout(_LINGER_SECONDS)
             self.transport.unregisterProducer()
             self.transport.resumeProducing()
             self.transport.loseWriteConnection()
@@ -156,11 +160,11 @@ class SecureConnection(Connection):
         self.transport.setTcpNoDelay(True)
         self.transport.setTcpKeepAlive(True)
         self.address = str(self.transport.getPeer().host)
-        self.allow(self._seconds)
+        self.set_timeout(self._seconds)
         self.send()
         self.on_made()
 
-    def _absorb(self, data: bytes) -> None:
+    def _receive(self, data: bytes) -> None:
         if self._is_finished:
             return
         if not self._session.is_http:
@@ -169,7 +173,7 @@ class SecureConnection(Connection):
             self._session.receive(data)
             self.send()
         except (BrokenConnection, GsiError):
-            self.send()  # the alert
+            self.send()  # This sends the TLS alert.
             self.finish()
 
     def connectionLost(self, reason: Failure = connectionDone) -> None:

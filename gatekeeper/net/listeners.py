@@ -1,8 +1,8 @@
-"""Listening ports, each connection of which is served by a coroutine."""
+"""Listening ports. A coroutine serves each connection."""
 
 import resource
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 from twisted.internet.protocol import Factory
 
 from gatekeeper.config.settings import Settings
-from gatekeeper.net.connection import SecureConnection
+from gatekeeper.net.connection import Connection, SecureConnection
 from gatekeeper.net.reactor import Reactor, spawn
 from gsi.errors import BrokenConnection
 from gsi.tls import TlsSession
@@ -19,28 +19,29 @@ Handler = Callable[[SecureConnection], Awaitable[None]]
 Port = Any  # Twisted's IListeningPort
 
 
-class Lobby:
-    """The connections, on all ports, that have not yet shown a right to be here.
+class UnauthenticatedConnections:
+    """The connections, on all ports, whose callers have not yet been authorized.
 
-    When it is full, a newcomer is not turned away, or idle strangers could keep users out.
-    The oldest connection of the address that has most is dropped instead.
+    At the limit a new connection is not refused, since idle connections could then keep users out.
+    Instead, the address that has the most connections loses its oldest one.
     """
 
     def __init__(self, capacity: int) -> None:
         self._capacity, self._count = capacity, 0
         self._by_address: dict[str, dict[SecureConnection, None]] = {}
 
-    def enter(self, connection: SecureConnection) -> None:
+    def add(self, connection: SecureConnection) -> None:
         if self._count >= self._capacity:
             busiest = max(self._by_address.values(), key=len)
             oldest = next(iter(busiest))
-            self.leave(oldest)
+            self.discard(oldest)
             oldest.abort()
         self._by_address.setdefault(connection.address, {})[connection] = None
         self._count += 1
 
-    def leave(self, connection: SecureConnection) -> None:
-        if connection in (others := self._by_address.get(connection.address, {})):
+    def discard(self, connection: SecureConnection) -> None:
+        others = self._by_address.get(connection.address, {})
+        if connection in others:
             del others[connection]
             self._count -= 1
             if not others:
@@ -48,19 +49,23 @@ class Lobby:
 
 
 class Listeners:
-    def __init__(self, reactor: Reactor, site: Settings) -> None:
-        self._reactor, self._site = reactor, site
+    """The TLS ports of a site, which share one limit on unauthenticated connections."""
+
+    def __init__(self, reactor: Reactor, settings: Settings) -> None:
+        self._reactor, self._settings = reactor, settings
         descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        self.lobby = Lobby(min(site.max_unauthenticated, descriptors // 2))
+        capacity = min(settings.max_unauthenticated, descriptors // 2)
+        self.unauthenticated = UnauthenticatedConnections(capacity)
 
     def serve(
         self, listening: socket.socket, new_session: Callable[[], TlsSession], handler: Handler
     ) -> Port:
+        """Take over a listening socket, and call `handler` after each TLS handshake."""
+
         def new_connection() -> SecureConnection:
-            connection = SecureConnection(
-                self._reactor, new_session(), self._site.handshake_seconds
-            )
-            connection.on_made = lambda: spawn(self._converse(connection, handler))
+            timeout = self._settings.handshake_seconds
+            connection = SecureConnection(self._reactor, new_session(), timeout)
+            connection.on_made = lambda: spawn(self._serve_connection(connection, handler))
             return connection
 
         with listening:
@@ -68,13 +73,26 @@ class Listeners:
             factory = Factory.forProtocol(new_connection)
             return self._reactor.adoptStreamPort(listening.fileno(), listening.family, factory)
 
-    async def _converse(self, connection: SecureConnection, handler: Handler) -> None:
-        self.lobby.enter(connection)
-        connection.on_lost.append(partial(self.lobby.leave, connection))
+    async def _serve_connection(self, connection: SecureConnection, handler: Handler) -> None:
+        self.unauthenticated.add(connection)
+        connection.on_lost.append(partial(self.unauthenticated.discard, connection))
         try:
             with suppress(BrokenConnection):
                 await connection.handshake()
-                connection.allow(self._site.request_seconds)
+                connection.set_timeout(self._settings.request_seconds)
                 await handler(connection)
         finally:
             connection.finish()
+
+
+def plain_factory(
+    reactor: Reactor, serve: Callable[[Connection], Coroutine[Any, Any, None]]
+) -> Any:
+    """Return a Twisted factory that runs `serve` for each connection to a local socket."""
+
+    def new_connection() -> Connection:
+        connection = Connection()
+        reactor.callLater(0, lambda: spawn(serve(connection)))  # It has no transport yet.
+        return connection
+
+    return Factory.forProtocol(new_connection)

@@ -23,15 +23,15 @@ Timer = Any
 
 
 def spawn(work: Coroutine[Any, Any, object]) -> None:
-    """Run a coroutine that nobody will wait for."""
+    """Run a coroutine in the background, and log its error if it fails."""
 
-    def report(failure: Failure) -> None:
+    def log_failure(failure: Failure) -> None:
         if isinstance(failure.value, sqlite3.DatabaseError):
             log.error("cannot use the store: %s", failure.value)
         else:
             log.error("unexpected fault: %s", failure.getTraceback())
 
-    Deferred.fromCoroutine(work).addErrback(report)
+    Deferred.fromCoroutine(work).addErrback(log_failure)
 
 
 async def pause(reactor: Reactor, seconds: float) -> None:
@@ -49,7 +49,7 @@ def cancel(timer: Timer | None) -> None:
 
 
 class Descriptor:
-    """What the reactor needs of a descriptor that is not one of its transports."""
+    """A file descriptor that the reactor watches for reading, without a Twisted transport."""
 
     def __init__(self, number: int, on_read: Callable[[], object]) -> None:
         self._number, self._on_read = number, on_read

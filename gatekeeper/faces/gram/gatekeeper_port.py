@@ -5,7 +5,7 @@ from functools import partial
 
 from gatekeeper.auth.audit import AuditEntry
 from gatekeeper.auth.principal import Principal, Right
-from gatekeeper.auth.proxy_keys import Offer
+from gatekeeper.auth.proxy_keys import KeyOffer
 from gatekeeper.faces.gram.job_port import JobPort, note_request
 from gatekeeper.net.connection import SecureConnection
 from gatekeeper.store.store import Callback
@@ -27,12 +27,12 @@ _HTTP_STATUS: dict[int, int] = {
     Code.SITE_FAULT: 500,
 }
 
-_Delegation = tuple[Offer, bytes]  # the key that was offered, and the certificate for it
+_Delegation = tuple[KeyOffer, bytes]  # the key that was offered, and the certificate for it
 
 
 @dataclass(frozen=True)
 class GatekeeperPort(JobPort):
-    """It also takes the commands of `JobPort`, for clients that cannot use a job's own port."""
+    """The server of job requests. It also takes commands, if a client cannot use a job's port."""
 
     async def serve(self, connection: SecureConnection) -> None:
         entry = AuditEntry(connection.address)
@@ -50,7 +50,7 @@ class GatekeeperPort(JobPort):
     async def _read(
         self, connection: SecureConnection, entry: AuditEntry
     ) -> tuple[Principal, GramRequest, _Delegation | None]:
-        """Read a whole request even if it will be refused, since a client reads no reply before.
+        """Read a whole request even if it will be refused, since a client only then reads a reply.
 
         A caller who may not submit costs no new key, and little memory.
         """
@@ -90,21 +90,21 @@ class GatekeeperPort(JobPort):
     async def _serve_request(
         self, principal: Principal, request: GramRequest, delegated: _Delegation | None
     ) -> Fields:
+        """Carry out a ping, a version query or a submission, and return the reply's fields."""
         entry, guard = principal.audit_entry, self.jobs.guard
         service, at_sign, account = request.target.removeprefix("ping").lstrip("/").partition("@")
         principal = replace(principal, account=account if at_sign else None)
         entry.account = (await guard.account_for(principal)).name
-        self.lobby.leave(principal.connection)
+        self.unauthenticated.discard(principal.connection)
         self.jobs.settings.service_named(service)
         if entry.action != "submit":
             async with guard.on_account(principal):
                 return messages.versions(VERSION) if entry.action == "version" else {}
-        asked = messages.JobRequest.from_fields(request.fields)
+        fields = messages.JobRequest.from_fields(request.fields)
         proxy = await self._job_proxy(principal.peer, entry.account, delegated)
-        callback = Callback(asked.callback, asked.mask) if asked.callback else None
-        job = await self.jobs.submit(
-            replace(principal, credential=proxy), service, asked.rsl, asked.submission_id, callback
-        )
+        callback = Callback(fields.callback, fields.mask) if fields.callback else None
+        principal = replace(principal, credential=proxy)
+        job = await self.jobs.submit(principal, service, fields.rsl, fields.submission_id, callback)
         is_two_phase = bool(job.control.final_commit_seconds)
         return messages.Acceptance(JobContact.parse(job.spec.contact), is_two_phase).to_fields()
 
@@ -116,8 +116,7 @@ class GatekeeperPort(JobPort):
             raise GramError(Code.NO_DELEGATION, message)
         offer, certificate = delegated
         try:
-            proxy = delegation.accept_proxy(certificate, offer.key, peer, self.trust)
-            return await self.keys.job_proxy(peer, account, offer, proxy)
+            return await self.keys.job_proxy(peer, account, offer, certificate)
         except GsiError as error:
             raise GramError(Code.NO_DELEGATION, f"the delegation failed: {error}") from None
 

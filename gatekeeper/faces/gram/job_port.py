@@ -8,12 +8,11 @@ from functools import partial
 from gatekeeper.auth.audit import AuditEntry
 from gatekeeper.auth.authentication import Authenticator
 from gatekeeper.auth.principal import Principal
-from gatekeeper.auth.proxy_keys import Keys
+from gatekeeper.auth.proxy_keys import ProxyKeys
 from gatekeeper.jobs.service import JobService
-from gatekeeper.jobs.views import JobViews
 from gatekeeper.managers.manager_link import ManagerLink
 from gatekeeper.net.connection import SecureConnection
-from gatekeeper.net.listeners import Lobby
+from gatekeeper.net.listeners import UnauthenticatedConnections
 from gatekeeper.store.errors import as_gram_errors
 from gatekeeper.store.store import Callback
 from gram import messages
@@ -22,9 +21,7 @@ from gram.errors import Code, GramError
 from gram.states import ALL_STATES_MASK, Signal, hold_named
 from gsi import delegation
 from gsi.credential import Credential
-from gsi.errors import GsiError
 from gsi.framing import take_token, token
-from gsi.trust import TrustFolder
 from jobmanager.model.job import Job
 from rsl.errors import quoted
 
@@ -34,12 +31,12 @@ _TARGET = re.compile(r"(?:https://[^/]+)?/\d{1,20}/(\d{1,20})/?(?::.*)?")
 
 @dataclass(frozen=True)
 class JobPort:
-    lobby: Lobby
+    """The server of GRAM commands for one job. It takes one request on each connection."""
+
+    unauthenticated: UnauthenticatedConnections
     authenticator: Authenticator
-    trust: TrustFolder
-    keys: Keys
+    keys: ProxyKeys
     jobs: JobService
-    views: JobViews
 
     async def serve(self, connection: SecureConnection) -> None:
         entry = AuditEntry(connection.address)
@@ -53,14 +50,13 @@ class JobPort:
             await self.run_command(principal, request)
 
     async def run_command(self, principal: Principal, request: GramRequest) -> None:
-        connection, words = principal.connection, _words(request)
+        """Carry out a command on the job that the request names, and send the reply."""
+        connection, entry, words = principal.connection, principal.audit_entry, _words(request)
         try:
             with as_gram_errors():
                 messages.check_version(request.fields)
-                job_id = self.jobs.guard.owned_job(
-                    principal.identity, principal.audit_entry.job or 0
-                ).id
-                self.lobby.leave(connection)
+                job_id = self.jobs.guard.owned_job(principal.identity, entry.job or 0).id
+                self.unauthenticated.discard(connection)
                 if words == [messages.OUTPUT]:
                     part = messages.OutputRequest.from_fields(request.fields)
                     send = partial(_send_output, connection)
@@ -68,11 +64,11 @@ class JobPort:
                     await connection.closed_by_peer()  # A pager may still have much to read.
                     return
                 if words != ["renew"]:  # Only a renewal reads more from the client.
-                    connection.allow(None)
+                    connection.set_timeout(None)
                 job = await self._command(principal, job_id, words)
-                connection.send(GramReply(self.views.status(job).to_reply()).encode())
+                connection.send(GramReply(self.jobs.views.status(job).to_reply()).encode())
         except GramError as error:
-            self._refuse(connection, principal.audit_entry, error)
+            self._refuse(connection, entry, error)
 
     def _command(self, principal: Principal, job_id: int, words: list[str]) -> Awaitable[Job]:
         match words:
@@ -123,18 +119,14 @@ class JobPort:
         raise GramError(Code.UNKNOWN_SIGNAL)
 
     async def _receive_proxy(self, principal: Principal) -> Credential:
-        """Have the client sign a proxy for a new key, since the job has had the old key."""
+        """Have the client sign a proxy for a new key, since the job can read the old key."""
         connection = principal.connection
         connection.send(GramReply(messages.command_accepted()).encode())
         if await connection.read(take_token) != delegation.DELEGATE or not principal.peer:
             raise GramError(Code.RENEWAL_FAILED, "the client did not offer a proxy")
-        offer = await self.keys.fresh_offer()
+        offer = await self.keys.new_offer()
         connection.send(token(offer.request))
-        certificate = await connection.read(take_token)
-        try:
-            return delegation.accept_proxy(certificate, offer.key, principal.peer, self.trust)
-        except GsiError as error:
-            raise GramError(Code.RENEWAL_FAILED, str(error)) from None
+        return self.keys.accept(offer, await connection.read(take_token), principal.peer)
 
     def _refuse(self, connection: SecureConnection, entry: AuditEntry, error: GramError) -> None:
         self.jobs.guard.audit.record(entry, error)  # It may not have reached the job service.
@@ -154,13 +146,14 @@ def _words(request: GramRequest) -> list[str]:
 
 
 def _take_request(buffer: bytearray) -> GramRequest | None:
-    if buffer.startswith(delegation.NO_DELEGATION):  # Some clients send it, though it is not due.
+    if buffer.startswith(delegation.NO_DELEGATION):  # Some clients send this flag here too.
         del buffer[0]
     return take_request(buffer)
 
 
 async def _send_output(connection: SecureConnection, manager: ManagerLink) -> int:
-    connection.allow(None)
+    """Send a manager's bytes to the client as tokens, and return their number."""
+    connection.set_timeout(None)
     connection.send(GramReply(messages.command_accepted()).encode())
     count = 0
     with manager.ending_with(connection):

@@ -1,1 +1,1 @@
-"""The HTTPS and JSON face."""
+"""The REST face: JSON over HTTPS."""

@@ -1,35 +1,36 @@
-"""Serving a connection of the HTTPS face: it finds each request's route, and renders errors."""
+"""The server of the REST face: it finds each request's route, calls it, and renders errors."""
 
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from email.utils import formatdate
 from functools import partial
+from typing import Any
 
 from gatekeeper.auth.audit import AuditEntry
 from gatekeeper.auth.authentication import Authenticator
 from gatekeeper.auth.principal import Principal
-from gatekeeper.faces.rest.exchange import Exchange
+from gatekeeper.faces.rest.exchange import HttpExchange
 from gatekeeper.faces.rest.requests import Requests
 from gatekeeper.faces.rest.routes import NoRoute, Route, find_route
-from gatekeeper.faces.rest.spec import right_for
+from gatekeeper.faces.rest.spec import TAKE_BYTES, right_for
 from gatekeeper.jobs.guard import check_right
 from gatekeeper.jobs.service import JobService
-from gatekeeper.jobs.views import JobViews
 from gatekeeper.net.connection import SecureConnection
-from gatekeeper.net.listeners import Lobby
+from gatekeeper.net.listeners import UnauthenticatedConnections
 from gatekeeper.net.reactor import pause
 from gatekeeper.store.errors import as_gram_errors
 from gram.errors import Code, GramError, NotSubmitted
 from gram.job_json import Json
 from gsi.masking import without_url_secrets
-from jobmanager.model.job import Job
 
 _IDLE_SECONDS = 600.0
 _SMALL_BODY_BYTES = 128 << 10
 _BATCH_BODY_BYTES = 16 << 20
 _SUBJOB_BODY_BYTES = 4 << 20
-_TAKE_BYTES = ("write_file", "write_stdin")
+
+# These routes need no handler: each calls the job service's operation of the same name.
+_DIRECT = ("cancel", "clean", "release", "suspend", "resume", "retry", "detach", "renew_lease")
 
 _HTTP_STATUS = {
     403: (Code.NOT_AUTHORIZED, Code.NOT_THE_OWNER),
@@ -48,10 +49,10 @@ _HTTP_STATUS = {
 
 
 @dataclass(frozen=True)
-class Call:
+class RouteRequest:
     """A request that fits its route, from an authenticated principal."""
 
-    exchange: Exchange
+    exchange: HttpExchange
     principal: Principal
     args: Json  # its parameters, and the fields of its body
     job_id: int | None
@@ -64,56 +65,55 @@ class Call:
         return self.principal, self.job_id
 
 
-# A handler sends the response itself, or else returns the job whose status is the response.
-Handler = Callable[[Call], Awaitable[Job | None]]
-
-
-def dated(headers: dict[str, str]) -> dict[str, str]:
-    """So that a client can tell that a clock is wrong, which is a cause of refusals."""
+def with_date(headers: dict[str, str]) -> dict[str, str]:
+    """Add a Date header, from which a client can see that a wrong clock causes its refusals."""
     return {**headers, "Date": formatdate(usegmt=True)}
 
 
-def problem(error: GramError) -> Json:
-    place: Json = {} if error.offset is None else {"offset": error.offset}
+def error_json(error: GramError) -> Json:
+    details: Json = {} if error.offset is None else {"offset": error.offset}
     if isinstance(error, NotSubmitted):
-        place["not_submitted"] = True
-    return {"error": {"code": error.code, "name": error.name, "message": str(error), **place}}
+        details["not_submitted"] = True
+    return {"error": {"code": error.code, "name": error.name, "message": str(error), **details}}
 
 
 @dataclass(frozen=True)
 class RestFace:
-    lobby: Lobby
+    """The server of HTTPS connections, each of which may carry many requests."""
+
+    unauthenticated: UnauthenticatedConnections
     authenticator: Authenticator
     jobs: JobService
-    views: JobViews
-    routes: list[object]  # A route's handler is the method of its name, of one of these.
+    routes: list[object]  # A route's handler is the method of the same name in one of these.
     _connections: Counter[str] = field(default_factory=Counter)
 
     async def serve(self, connection: SecureConnection) -> None:
-        requests, seconds = Requests(), self.jobs.settings.request_seconds
-        admitted: list[str] = []  # the identity that the connection counts for, once it does
+        parser, seconds = Requests(), self.jobs.settings.request_seconds
+        counted_for: list[str] = []  # empty, or the identity whose limit the connection counts for
         try:
             while True:
-                exchange = Exchange(connection, requests, seconds)
-                await self._serve_request(exchange, AuditEntry(connection.address), admitted)
+                exchange = HttpExchange(connection, parser, seconds)
+                await self._serve_request(exchange, AuditEntry(connection.address), counted_for)
                 if not exchange.is_reusable:
                     return
-                connection.allow(_IDLE_SECONDS if admitted else seconds)
+                connection.set_timeout(_IDLE_SECONDS if counted_for else seconds)
                 await connection.drain()
-                if requests.events or connection.inbox:  # Pipelining must not starve others.
+                if parser.events or connection.inbox:  # Pipelining must not starve others.
                     await pause(self.jobs.reactor, 0)
         finally:
-            self._connections.subtract(admitted)
+            self._connections.subtract(counted_for)
 
     async def _serve_request(
-        self, exchange: Exchange, entry: AuditEntry, admitted: list[str]
+        self, exchange: HttpExchange, entry: AuditEntry, counted_for: list[str]
     ) -> None:
         try:
             await exchange.begin()
             with as_gram_errors():
-                route, call = await self._read(exchange, entry, admitted)
-                if job := await self._handler(route)(call):
-                    exchange.answer(200, self.views.as_json(job))
+                route, request = await self._read(exchange, entry, counted_for)
+                if job := await self._handle(route, request):
+                    exchange.respond(200, self.jobs.views.as_json(job))
+                elif exchange.needs_response:
+                    exchange.respond(204)
             self.jobs.guard.audit.record(entry)
         except GramError as error:
             if error.code != Code.NO_DELEGATION:  # That is the usual first step of a submission.
@@ -121,14 +121,14 @@ class RestFace:
             self._refuse(exchange, error)
 
     async def _read(
-        self, exchange: Exchange, entry: AuditEntry, admitted: list[str]
-    ) -> tuple[Route, Call]:
+        self, exchange: HttpExchange, entry: AuditEntry, counted_for: list[str]
+    ) -> tuple[Route, RouteRequest]:
         """Read a request. Its body is not read if the job service is sure to refuse it."""
         entry.action = without_url_secrets(f"{exchange.method} {exchange.path}"[:80])
         authenticate = partial(self.authenticator.authenticate, exchange.connection, entry)
         principal = authenticate()
         if exchange.header("origin") is not None:
-            # A browser that holds a user's certificate would lend it to any page.
+            # A browser that holds a user's certificate would use it for any web page.
             message = "web pages may not use this API; send no Origin header"
             raise GramError(Code.NOT_AUTHORIZED, message)
         route, in_path = find_route(exchange.method, exchange.path)
@@ -140,39 +140,45 @@ class RestFace:
             await guard.check_job(principal, right, guard.named_job(principal.identity, digits).id)
         else:
             guard.check_site(principal, right)
-        if not admitted:
-            self._admit(principal)
-            admitted.append(principal.identity)
-        exchange.connection.allow(None)
-        if route.name not in _TAKE_BYTES:
+        if not counted_for:
+            self._count_connection(principal)
+            counted_for.append(principal.identity)
+        exchange.connection.set_timeout(None)
+        if route.name not in TAKE_BYTES:  # Those handlers read the body themselves.
             args |= route.fields(await exchange.body(self._body_limit(route)))
         principal = replace(principal, account=args.get("account"))
-        return route, Call(exchange, principal, args, entry.job, authenticate)
+        return route, RouteRequest(exchange, principal, args, entry.job, authenticate)
 
-    def _admit(self, principal: Principal) -> None:
+    def _count_connection(self, principal: Principal) -> None:
         """Count a connection towards its user's limit, and no longer as unauthenticated."""
         if self._connections[principal.identity] >= self.jobs.settings.max_connections:
             message = "you have as many connections as the site's max_connections allows"
             raise GramError(Code.NOT_NOW, f"{message}; close some")
         self._connections[principal.identity] += 1
-        self.lobby.leave(principal.connection)
+        self.unauthenticated.discard(principal.connection)
 
     def _body_limit(self, route: Route) -> int:
         # JSON may need six bytes for each byte of a request.
-        one = _SMALL_BODY_BYTES + 6 * self.jobs.settings.max_request_bytes
-        long = {"submit": one, "read_results": one, "submit_many": max(one, _BATCH_BODY_BYTES)}
-        long |= dict.fromkeys(["let_go", "deliver"], _SUBJOB_BODY_BYTES)
-        return long.get(route.name, _SMALL_BODY_BYTES)
+        one_job = _SMALL_BODY_BYTES + 6 * self.jobs.settings.max_request_bytes
+        limits = {"submit": one_job, "read_results": one_job}
+        limits["submit_many"] = max(one_job, _BATCH_BODY_BYTES)
+        limits |= dict.fromkeys(["let_go", "deliver"], _SUBJOB_BODY_BYTES)
+        return limits.get(route.name, _SMALL_BODY_BYTES)
 
-    def _handler(self, route: Route) -> Handler:
+    async def _handle(self, route: Route, request: RouteRequest) -> Any:
+        """Call a route's handler. It may send a response, or return a job whose status to send.
+
+        If it does neither, the response is 204.
+        """
+        if route.name in _DIRECT:
+            return await getattr(self.jobs, route.name)(*request.target)
         owner = next(routes for routes in self.routes if hasattr(type(routes), route.name))
-        handler: Handler = getattr(owner, route.name)
-        return handler
+        return await getattr(owner, route.name)(request)
 
-    def _refuse(self, exchange: Exchange, error: GramError) -> None:
+    def _refuse(self, exchange: HttpExchange, error: GramError) -> None:
         """Send an error, unless a response has begun. Such a response is just cut short."""
         status = next((key for key, codes in _HTTP_STATUS.items() if error.code in codes), 400)
         allowed = error.allowed if isinstance(error, NoRoute) else []
-        if exchange.is_unanswered:
-            headers = dated({"Allow": ", ".join(allowed)} if allowed else {})
-            exchange.answer(405 if allowed else status, problem(error), headers)
+        if exchange.needs_response:
+            headers = with_date({"Allow": ", ".join(allowed)} if allowed else {})
+            exchange.respond(405 if allowed else status, error_json(error), headers)

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from gatekeeper.auth.principal import Right
-from gatekeeper.faces.rest.api import Call
-from gatekeeper.faces.rest.exchange import Exchange
+from gatekeeper.faces.rest.api import RouteRequest
 from gatekeeper.faces.rest.relays import Relays
 from gatekeeper.jobs.service import JobService, Transfer
 from gatekeeper.managers.manager_link import ManagerLink
@@ -23,78 +22,76 @@ _BYTES, _JSON = "application/octet-stream", "application/json"
 
 @dataclass(frozen=True)
 class FileRoutes:
+    """Each public method handles the operation of the same name."""
+
     jobs: JobService
     relays: Relays
 
-    async def stdout(self, call: Call, stream: str = "stdout") -> None:
-        request, is_peek = OutputRequest(stream, **_part(call)), call.args["peek"]
-        await self.jobs.read_output(*call.target, request, _reply(call), is_peek=is_peek)
+    async def stdout(self, request: RouteRequest, stream: str = "stdout") -> None:
+        part, is_peek = OutputRequest(stream, **_part(request)), request.args["peek"]
+        await self.jobs.read_output(*request.target, part, _reply(request), is_peek=is_peek)
 
-    async def stderr(self, call: Call) -> None:
-        await self.stdout(call, "stderr")
+    async def stderr(self, request: RouteRequest) -> None:
+        await self.stdout(request, "stderr")
 
-    async def read_results(self, call: Call) -> None:
-        selection = {name: call.args.get(name) for name in ("names", "folders", "skip")}
-        await self.jobs.read_results(*call.target, _reply(call), **selection)
+    async def read_results(self, request: RouteRequest) -> None:
+        selection = {name: request.args.get(name) for name in ("names", "folders", "skip")}
+        await self.jobs.read_results(*request.target, _reply(request), **selection)
 
-    async def collect_results(self, call: Call) -> Job:
-        args = call.args
+    async def collect_results(self, request: RouteRequest) -> Job:
+        args = request.args
         kinds = Results(sum({Results[kind.upper()] for kind in args["kinds"]}))
         size, count = args["bytes"], args["files"]
         moved = Moved(size, size, count, count) if count else None
-        return await self.jobs.collect_results(
-            *call.target,
-            kinds,
-            moved,
-            skips_files=args["keep_others"],
-            is_partial=args["some_files"],
-        )
+        options = {"skips_files": args["keep_others"], "is_partial": args["some_files"]}
+        return await self.jobs.collect_results(*request.target, kinds, moved, **options)
 
-    async def read_file(self, call: Call) -> None:
-        await self.jobs.read_file(*call.target, _reply(call), call.args["path"], **_part(call))
+    async def read_file(self, request: RouteRequest) -> None:
+        path = request.args["path"]
+        await self.jobs.read_file(*request.target, _reply(request), path, **_part(request))
 
-    async def list_folder(self, call: Call) -> None:
-        await self.jobs.list_folder(*call.target, _reply(call, _JSON), call.args["path"])
+    async def list_folder(self, request: RouteRequest) -> None:
+        await self.jobs.list_folder(*request.target, _reply(request, _JSON), request.args["path"])
 
-    async def collect(self, call: Call) -> None:
-        await self.jobs.read_messages(*call.target, _reply(call, "application/x-ndjson"))
+    async def collect(self, request: RouteRequest) -> None:
+        await self.jobs.read_messages(*request.target, _reply(request, "application/x-ndjson"))
 
-    async def write_file(self, call: Call) -> None:
-        receive = partial(_receive, call.exchange, call.exchange.chunks())
-        await self.jobs.write_file(
-            *call.target, receive, call.args["path"], call.args["executable"]
-        )
-        call.exchange.answer(204)
+    async def write_file(self, request: RouteRequest) -> None:
+        receive = partial(_receive, request, request.exchange.chunks())
+        path, is_executable = request.args["path"], request.args["executable"]
+        await self.jobs.write_file(*request.target, receive, path, is_executable)
 
-    async def write_stdin(self, call: Call) -> None:
-        data = await call.exchange.body(MAX_STDIN_BYTES)
+    async def write_stdin(self, request: RouteRequest) -> None:
+        data = await request.exchange.body(MAX_STDIN_BYTES)
 
         async def chunks() -> AsyncIterator[bytes]:
             yield data
 
-        receive = partial(_receive, call.exchange, chunks())
-        await self.jobs.write_stdin(*call.target, receive, call.args.get("key"), call.args["end"])
-        call.exchange.answer(204)
+        receive = partial(_receive, request, chunks())
+        key, is_last = request.args.get("key"), request.args["end"]
+        await self.jobs.write_stdin(*request.target, receive, key, is_last)
 
-    async def list_cache(self, call: Call, clears: bool = False) -> None:
-        url, folder = call.args.get("url"), call.args.get("folder")
-        await self.jobs.list_cache(call.principal, _reply(call, _JSON), url, folder, clears)
+    async def list_cache(self, request: RouteRequest, clear: bool = False) -> None:
+        url, folder = request.args.get("url"), request.args.get("folder")
+        await self.jobs.list_cache(request.principal, _reply(request, _JSON), url, folder, clear)
 
-    async def clear_cache(self, call: Call) -> None:
-        await self.list_cache(call, clears=True)
+    async def clear_cache(self, request: RouteRequest) -> None:
+        await self.list_cache(request, clear=True)
 
-    async def relay(self, call: Call) -> None:
-        async with self.jobs.guard.on_site(call.principal, Right.FILES):
-            if (call.exchange.header("upgrade") or "").lower() != "gass":
+    async def relay(self, request: RouteRequest) -> None:
+        async with self.jobs.guard.on_site(request.principal, Right.FILES):
+            if (request.exchange.header("upgrade") or "").lower() != "gass":
                 raise GramError(Code.BAD_MESSAGE, "a relay needs the header Upgrade: gass")
-            await self.relays.offer(call.principal.identity, call.args["name"], call.exchange)
+            await self.relays.offer(
+                request.principal.identity, request.args["name"], request.exchange
+            )
 
 
-def _reply(call: Call, content_type: str = _BYTES) -> Transfer:
+def _reply(request: RouteRequest, content_type: str = _BYTES) -> Transfer:
     """Return the transfer that sends a manager's bytes as the response."""
 
     async def send(manager: ManagerLink) -> int:
-        exchange, count = call.exchange, 0
+        exchange, count = request.exchange, 0
         headers = {"Gramway-Offset": str(manager.offset)} if content_type == _BYTES else {}
         with manager.ending_with(exchange.connection):
             exchange.start(content_type, headers)
@@ -107,18 +104,16 @@ def _reply(call: Call, content_type: str = _BYTES) -> Transfer:
     return send
 
 
-async def _receive(exchange: Exchange, chunks: AsyncIterator[bytes], manager: ManagerLink) -> int:
-    count = 0
-    with manager.ending_with(exchange.connection):
-        async for chunk in chunks:
+async def _receive(request: RouteRequest, body: AsyncIterator[bytes], manager: ManagerLink) -> None:
+    """Pass the pieces of a request's body to a manager, and wait for its outcome."""
+    with manager.ending_with(request.exchange.connection):
+        async for chunk in body:
             await manager.give(chunk)
-            count += len(chunk)
             if manager.is_lost:
                 break
         await manager.conclude()
-    return count
 
 
-def _part(call: Call) -> Json:
+def _part(request: RouteRequest) -> Json:
     """Return which part of a file or stream is requested."""
-    return {name: call.args.get(name) for name in ("offset", "lines", "follow")}
+    return {name: request.args.get(name) for name in ("offset", "lines", "follow")}

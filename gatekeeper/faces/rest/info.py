@@ -1,4 +1,4 @@
-"""What a site says of itself. Schedulers are asked by managers, and seldom."""
+"""The routes that describe the site. A manager queries each scheduler, and the result is cached."""
 
 import logging
 import math
@@ -13,18 +13,15 @@ from adapters import registry
 from adapters.service import FORK
 from gatekeeper.auth.principal import Right
 from gatekeeper.config.drains import refusal_reason
-from gatekeeper.config.policy import ServicePolicy
-from gatekeeper.config.settings import Settings
-from gatekeeper.faces.rest.api import Call, dated
+from gatekeeper.config.policy import AttributeRule, ServicePolicy
+from gatekeeper.faces.rest.api import RouteRequest, with_date
 from gatekeeper.faces.rest.spec import SPEC
 from gatekeeper.jobs.admission import placeholder_job
-from gatekeeper.jobs.changes import Changes
-from gatekeeper.jobs.guard import Guard
+from gatekeeper.jobs.service import JobService
 from gatekeeper.launcher.accounts import Account
-from gatekeeper.managers.pool import Managers
-from gatekeeper.net.reactor import Reactor, spawn
+from gatekeeper.net.reactor import spawn
+from gatekeeper.net.waiters import Waiters
 from gatekeeper.scheduling.slots import Slots
-from gatekeeper.store.store import Store
 from gram import VERSION
 from gram.attributes import ATTRIBUTES, SCHEDULER_ATTRIBUTES
 from gram.contacts import DEFAULT_SERVICE
@@ -40,110 +37,105 @@ _SLOW = "its scheduler is slow to answer; ask again"
 
 
 @dataclass
-class _Known:
-    """For one account only, since a user can make a manager say anything."""
+class _CachedInfo:
+    """A service's description. It is for one account only, since a user controls their manager."""
 
     described: Described | None = None
     measured_at: float = 0
-    asked_at: float = -math.inf
-    trouble: str = ""
-    is_asking: bool = False
+    queried_at: float = -math.inf
+    error: str = ""
+    is_querying: bool = False
 
 
-@dataclass
+@dataclass(frozen=True)
 class InfoRoutes:
-    reactor: Reactor
-    settings: Settings
-    guard: Guard
-    managers: Managers
+    """Each public method handles the operation of the same name."""
+
+    jobs: JobService
     slots: Slots
-    store: Store
-    _known: dict[tuple[str, str], _Known] = field(default_factory=dict)
+    queries: Waiters  # the requests that wait for a query, by service and account
+    _cache: dict[tuple[str, str], _CachedInfo] = field(default_factory=dict)
 
-    def __post_init__(self) -> None:
-        self._news = Changes(self.reactor)
+    async def describe(self, request: RouteRequest) -> None:
+        async with self.jobs.guard.on_site(request.principal, Right.STATUS):
+            request.exchange.respond(200, SPEC)
 
-    async def describe(self, call: Call) -> None:
-        async with self.guard.on_site(call.principal, Right.STATUS):
-            call.exchange.answer(200, SPEC)
-
-    async def site(self, call: Call) -> None:
-        async with self.guard.on_site(call.principal, Right.FOLLOW):
-            allowed = self.settings.confinement_of(call.principal.identity)
+    async def site(self, request: RouteRequest) -> None:
+        settings, identity = self.jobs.settings, request.principal.identity
+        async with self.jobs.guard.on_site(request.principal, Right.FOLLOW):
+            allowed = settings.confinement_of(identity)
             fields = {
                 "version": VERSION,
-                "identity": call.principal.identity,
-                "services": list(self.settings.services),
-                "applications": list(self.settings.applications if allowed is None else allowed),
+                "identity": identity,
+                "services": list(settings.services),
+                "applications": list(settings.applications if allowed is None else allowed),
             }
-            call.exchange.answer(200, fields, dated({}))
+            request.exchange.respond(200, fields, with_date({}))
 
-    async def info(self, call: Call) -> None:
-        identity = call.principal.identity
-        async with self.guard.on_account(call.principal) as account:
-            asked = (self._service(call, account, name) for name in self.settings.services)
-            services = await gatherResults(map(Deferred.fromCoroutine, asked), True)
-        allowed = self.settings.confinement_of(identity)
-        facts = {
-            "version": VERSION,
-            "services": services,
-            "applications": [
-                {"name": name, "service": each.service}
-                for name, each in self.settings.applications.items()
-                if allowed is None or name in allowed
-            ],
-        }
-        call.exchange.answer(200, facts)
+    async def info(self, request: RouteRequest) -> None:
+        settings = self.jobs.settings
+        async with self.jobs.guard.on_account(request.principal) as account:
+            queries = (self._service(request, account, name) for name in settings.services)
+            services = await gatherResults(map(Deferred.fromCoroutine, queries), True)
+        allowed = settings.confinement_of(request.principal.identity)
+        applications = [
+            {"name": name, "service": application.service}
+            for name, application in settings.applications.items()
+            if allowed is None or name in allowed
+        ]
+        fields = {"version": VERSION, "services": services, "applications": applications}
+        request.exchange.respond(200, fields)
 
-    async def _service(self, call: Call, account: Account, name: str) -> Json:
-        site, key = self.settings, (name, account.name)
-        service, known = site.services[name], self._known.setdefault(key, _Known())
-        now = self.reactor.seconds()
-        if not known.is_asking and not 0 <= now - known.asked_at < service.info_seconds:
-            known.is_asking, known.asked_at = True, now
-            spawn(self._ask(known, call.principal.identity, account, name))
-        names = [name, DEFAULT_SERVICE] if name == site.default_service else [name]
-        if known.is_asking and call.args.get("service", name).lower() in names:
+    async def _service(self, request: RouteRequest, account: Account, name: str) -> Json:
+        """Describe one service. If its cached description is old, start a query and wait for it."""
+        settings, key, now = self.jobs.settings, (name, account.name), self.jobs.reactor.seconds()
+        service, cached = settings.services[name], self._cache.setdefault(key, _CachedInfo())
+        if not cached.is_querying and not 0 <= now - cached.queried_at < service.info_seconds:
+            cached.is_querying, cached.queried_at = True, now
+            spawn(self._query(cached, request.principal.identity, account, name))
+        names = [name, DEFAULT_SERVICE] if name == settings.default_service else [name]
+        if cached.is_querying and request.args.get("service", name).lower() in names:
             with suppress(ConnectionError):
-                await self._news.next(key, call.args["seconds"], call.exchange.connection)
-        described, policy = known.described or Described(), site.policies[name]
-        kind = registry.BUILT_IN.get(service.adapter)
-        limits = {"count": site.max_count, **(kind._ceilings if kind else {})}
-        queues = (self._with_own_jobs(name, each) for each in _allowed(described.queues, policy))
+                await self.queries.wait(key, request.args["seconds"], request.exchange.connection)
+        described, policy = cached.described or Described(), settings.policies[name]
+        adapter = registry.BUILT_IN.get(service.adapter)
+        limits = {"count": settings.max_count, **(adapter._ceilings if adapter else {})}
+        queues = (self._with_own_jobs(name, queue) for queue in _allowed(described.queues, policy))
         return {
             "name": name,
-            "is_default": name == site.default_service,
+            "is_default": name == settings.default_service,
             "scheduler": service.signature.partition("@")[0],
-            "measured": format_iso_time(known.measured_at) if known.described else None,
-            "trouble": known.trouble or (_SLOW if not known.described else None),
-            "closed": refusal_reason(site, name, self.store.fault()),
-            "attributes": _accepted(described, policy),
-            "facts": {**site.facts, **service.facts},
-            "queues": [_published(each, limits, policy.ceilings) for each in queues],
+            "measured": format_iso_time(cached.measured_at) if cached.described else None,
+            "trouble": cached.error or (_SLOW if not cached.described else None),
+            "closed": refusal_reason(settings, name, self.jobs.store.fault()),
+            "attributes": _accepted_attributes(described, policy),
+            "facts": {**settings.facts, **service.facts},
+            "queues": [_queue_json(queue, limits, policy.ceilings) for queue in queues],
         }
 
-    async def _ask(self, known: _Known, identity: str, account: Account, name: str) -> None:
-        job, began_at = placeholder_job(self.settings, identity, account, name), time.time()
+    async def _query(self, cached: _CachedInfo, identity: str, account: Account, name: str) -> None:
+        """Have a manager describe a service, and put the result or the error in the cache."""
+        job, started_at = placeholder_job(self.jobs.settings, identity, account, name), time.time()
         try:
-            async with self.managers.task(Task.DESCRIBE, job, "") as manager:
-                if not isinstance(message := await manager.message(), Described):
-                    raise ValueError("it gave no description")
-            known.described, known.measured_at, known.trouble = message, began_at, ""
+            async with self.jobs.managers.task(Task.DESCRIBE, job, "") as manager:
+                message = await manager.message()
+                if not isinstance(message, Described):
+                    raise ValueError("the manager sent no description")
+            cached.described, cached.measured_at, cached.error = message, started_at, ""
         except GramError as error:
-            known.trouble = str(error)
+            cached.error = str(error)
         except (OSError, ValueError) as error:
-            log.error("%s: cannot describe it for %s: %s", name, account.name, error)
-            known.trouble = "it could not be described; tell the site's admin"
+            log.error("%s: cannot describe the service for %s: %s", name, account.name, error)
+            cached.error = "the service could not be described; tell the site's admin"
         finally:
-            known.is_asking = False
-            self._news.announce((name, account.name))
+            cached.is_querying = False
+            self.queries.notify((name, account.name))
 
     def _with_own_jobs(self, name: str, queue: Queue) -> Queue:
-        """Fork's slots are ours to count, and so are jobs that a scheduler has yet to hear of."""
-        service = self.settings.services[name]
+        """Add what only the gatekeeper knows: fork's slots, and the jobs not yet in a scheduler."""
+        service, total = self.jobs.settings.services[name], self.jobs.settings.fork_slots
         running, waiting = self.slots.use_of(service)
         if service.adapter == FORK:
-            total = self.settings.fork_slots
             free = max(0, total - running)
             return replace(queue, total_slots=total, free_slots=free, waiting_jobs=waiting)
         if queue.is_default and queue.waiting_jobs is not None:
@@ -152,38 +144,33 @@ class InfoRoutes:
 
 
 def _allowed(queues: tuple[Queue, ...], policy: ServicePolicy) -> list[Queue]:
-    """The admin's choices and default beat the scheduler's."""
-    rule = policy.rules.get("queue")
-    choices = {each.lower() for each in rule.choices} if rule else set()
-    if rule and not rule.is_allowed:
-        return [each for each in queues if each.is_default]
-    found = [each for each in queues if not (choices and each.name) or each.name.lower() in choices]
-    default = (
-        rule.default[0].text
-        if rule and rule.default and isinstance(rule.default[0], Literal)
-        else None
-    )
-    if any(each.name == default for each in found):
-        return [replace(each, is_default=each.name == default) for each in found if each.name]
-    return found
+    """Return the queues that users may name. The admin's default overrides the scheduler's."""
+    rule = policy.rules.get("queue", AttributeRule("queue"))
+    if not rule.is_allowed:
+        return [queue for queue in queues if queue.is_default]
+    choices = {choice.lower() for choice in rule.choices}
+    shown = [queue for queue in queues if not choices or queue.name.lower() in {"", *choices}]
+    value = rule.default[0] if rule.default else None
+    default = value.text if isinstance(value, Literal) else None
+    if any(queue.name == default for queue in shown):
+        return [replace(queue, is_default=queue.name == default) for queue in shown if queue.name]
+    return shown
 
 
-def _accepted(described: Described, policy: ServicePolicy) -> list[str]:
+def _accepted_attributes(described: Described, policy: ServicePolicy) -> list[str]:
+    """Return the attributes that the service's adapter honours and its policy allows."""
     honoured = set(map(canonical, described.honoured))
-    names = (
-        name
-        for name in ATTRIBUTES
-        if name not in SCHEDULER_ATTRIBUTES or canonical(name) in honoured
-    )
-    rules = policy.rules
-    barred = {key for key, rule in rules.items() if not rule.is_allowed}
-    return sorted(name for name in (*names, *policy.added) if canonical(name) not in barred)
+    unsupported = {name for name in SCHEDULER_ATTRIBUTES if canonical(name) not in honoured}
+    names = [name for name in ATTRIBUTES if name not in unsupported] + policy.added
+    forbidden = {key for key, rule in policy.rules.items() if not rule.is_allowed}
+    return sorted(name for name in names if canonical(name) not in forbidden)
 
 
-def _published(queue: Queue, *ceilings: Mapping[str, float]) -> Json:
-    figures = dict(vars(queue))
-    own = {"count": figures.pop("max_count"), "max_wall_time": figures.pop("max_wall_time")}
+def _queue_json(queue: Queue, *ceilings: Mapping[str, float]) -> Json:
+    """Return a queue's fields, with the lowest of its own limits and the ceilings as `limits`."""
+    fields = dict(vars(queue))
+    own = {"count": fields.pop("max_count"), "max_wall_time": fields.pop("max_wall_time")}
     limits = {name: limit for name, limit in own.items() if limit is not None}
-    for name, limit in (pair for each in ceilings for pair in each.items()):
+    for name, limit in (pair for table in ceilings for pair in table.items()):
         limits[name] = min(limit, limits.get(name, limit))
-    return {**figures, "limits": limits}
+    return {**fields, "limits": limits}

@@ -1,4 +1,4 @@
-"""Finding a request's operation in the OpenAPI description, and holding the request to it."""
+"""Routing: finding a request's operation in the OpenAPI description, and validating the request."""
 
 import json
 import re
@@ -19,45 +19,53 @@ _MAX_PARAMETERS = 100
 
 
 class NoRoute(GramError):
+    """The request's path does not exist, or does not take the request's method."""
+
     def __init__(self, message: str, allowed: list[str]) -> None:
         super().__init__(Code.UNKNOWN_COMMAND, message)
         self.allowed = allowed  # the methods that the path does have
 
 
 class _Schema:
-    def __init__(self, schema: Json, what: str) -> None:
+    """The JSON schema of a query or a body."""
+
+    def __init__(self, schema: Json, subject: str) -> None:
         self.properties: Json = schema["properties"]
-        self._validator, self._what = Draft202012Validator(schema), what
+        self._validator, self._subject = Draft202012Validator(schema), subject
         self._required = set(schema["required"])
-        self._parts = {name: Draft202012Validator(each) for name, each in self.properties.items()}
+        self._parts = {name: Draft202012Validator(part) for name, part in self.properties.items()}
         self._defaults = {
-            name: each["default"] for name, each in self.properties.items() if "default" in each
+            name: part["default"] for name, part in self.properties.items() if "default" in part
         }
 
     def checked(self, values: Any) -> Json:
-        """With its defaults."""
-        if not self._fits(values):
-            self._explain(values)
+        """Return the values with the defaults added. Raise `GramError` if they are invalid."""
+        if not self._is_valid(values):
+            self._raise_first_error(values)
         return self._defaults | dict(values)
 
-    def _fits(self, values: Any) -> bool:
-        """Part by part is several times as quick as the whole."""
-        is_shaped = (
-            isinstance(values, dict) and self._required <= values.keys() <= self._parts.keys()
-        )
-        return is_shaped and all(self._parts[name].is_valid(each) for name, each in values.items())
+    def _is_valid(self, values: Any) -> bool:
+        """Validate each property by itself, which is several times faster than all at once."""
+        if (
+            not isinstance(values, dict)
+            or not self._required <= values.keys() <= self._parts.keys()
+        ):
+            return False
+        return all(self._parts[name].is_valid(value) for name, value in values.items())
 
-    def _explain(self, values: Any) -> None:
+    def _raise_first_error(self, values: Any) -> None:
         for name in values if isinstance(values, dict) else ():
             if name not in self.properties:
-                cure = did_you_mean(name, self.properties) or "; remove it"
-                raise GramError(Code.BAD_MESSAGE, f"{self._what} cannot have {quoted(name)}{cure}")
-        if error := next(self._validator.iter_errors(values), None):  # there may be millions
-            place = ".".join(map(str, error.absolute_path)) or self._what
-            raise GramError(Code.BAD_MESSAGE, printable(f"{place}: {_complaint(error)}"))
+                hint = did_you_mean(name, self.properties) or "; remove it"
+                raise GramError(
+                    Code.BAD_MESSAGE, f"{self._subject} cannot have {quoted(name)}{hint}"
+                )
+        if error := next(self._validator.iter_errors(values), None):  # There may be millions.
+            place = ".".join(map(str, error.absolute_path)) or self._subject
+            raise GramError(Code.BAD_MESSAGE, printable(f"{place}: {_message_for(error)}"))
 
 
-def _complaint(error: ValidationError) -> str:
+def _message_for(error: ValidationError) -> str:
     if error.validator == "maxItems":
         return f"give at most {error.validator_value}"
     if isinstance(error.schema, dict) and "title" in error.schema:
@@ -67,11 +75,14 @@ def _complaint(error: ValidationError) -> str:
 
 @dataclass(frozen=True)
 class Route:
+    """An operation of the API. Its `name` is the operation id."""
+
     name: str
     parameters: _Schema
     body: _Schema | None
 
     def arguments(self, in_path: dict[str, str], query: str) -> Json:
+        """Return the validated parameters from the path and the query."""
         if not query:
             return self.parameters.checked(in_path)
         try:
@@ -81,20 +92,24 @@ class Route:
         values: Json = {}
         for name, text in pairs:
             kind = self.parameters.properties.get(name, {}).get("type")
-            values[name] = [*values.get(name, []), text] if kind == "array" else _typed(kind, text)
-        return self.parameters.checked(_sound(values | in_path))
+            values[name] = (
+                [*values.get(name, []), text] if kind == "array" else _converted(kind, text)
+            )
+        return self.parameters.checked(_check_texts(values | in_path))
 
     def fields(self, data: bytes) -> Json:
+        """Return the validated fields of a JSON body."""
         if not self.body:
             return {}
         try:
             values = json.loads(data.strip() or b"{}")
         except (ValueError, RecursionError) as error:
             raise GramError(Code.BAD_MESSAGE, f"the body is not JSON ({error})") from None
-        return _sound(self.body.checked(values))
+        return _check_texts(self.body.checked(values))
 
 
-def _typed(kind: str | None, text: str) -> object:
+def _converted(kind: str | None, text: str) -> object:
+    """Convert a query value to its schema's type. An invalid one is left for the validator."""
     if kind == "boolean":
         return {"true": True, "1": True, "false": False, "0": False}.get(text.lower(), text)
     if kind in ("integer", "number") and re.fullmatch(r"-?[0-9]{1,20}", text):
@@ -105,8 +120,8 @@ def _typed(kind: str | None, text: str) -> object:
     return text
 
 
-def _sound(values: Json) -> Json:
-    """No file's name, and no stored text, can hold these."""
+def _check_texts(values: Json) -> Json:
+    """Refuse a NUL or a lone surrogate, which neither a file name nor the store can hold."""
     text = json.dumps(values, ensure_ascii=False)
     if re.search(r"(?<!\\)(\\\\)*\\u0000|[\ud800-\udc7f\udd00-\udfff]", text):
         raise GramError(Code.BAD_MESSAGE, "a text holds a NUL or half a character; remove it")
@@ -116,21 +131,18 @@ def _sound(values: Json) -> Json:
 def _route(item: Json, operation: Json) -> Route:
     declared = [*item.get("parameters", []), *operation["parameters"]]
     parameters = {
-        "properties": {each["name"]: each["schema"] for each in declared},
-        "required": [each["name"] for each in declared if each["required"]],
+        "properties": {entry["name"]: entry["schema"] for entry in declared},
+        "required": [entry["name"] for entry in declared if entry["required"]],
     }
     body = operation.get("requestBody", {}).get("content", {}).get("application/json")
-    return Route(
-        operation["operationId"],
-        _Schema(parameters, "the query"),
-        body and _Schema(body["schema"], "the body"),
-    )
+    body_schema = _Schema(body["schema"], "the body") if body else None
+    return Route(operation["operationId"], _Schema(parameters, "the query"), body_schema)
 
 
 _ROUTES = {
     re.compile(re.sub(r"\\\{(\w+)\\\}", r"(?P<\1>[^/]+)", re.escape(path)) + "/?"): {
-        method.upper(): _route(item, each)
-        for method, each in item.items()
+        method.upper(): _route(item, operation)
+        for method, operation in item.items()
         if method != "parameters"
     }
     for path, item in SPEC["paths"].items()
@@ -138,9 +150,10 @@ _ROUTES = {
 
 
 def find_route(method: str, path: str) -> tuple[Route, dict[str, str]]:
+    """Return a request's route, and the parameters in its path. Raises `NoRoute`."""
     for pattern, routes in _ROUTES.items():
-        if found := pattern.fullmatch(path):
+        if match := pattern.fullmatch(path):
             if method not in routes:
                 raise NoRoute(f"{quoted(path)} takes {' and '.join(routes)}", list(routes))
-            return routes[method], found.groupdict()
+            return routes[method], match.groupdict()
     raise NoRoute(f"there is no route {quoted(path)}; /v1/openapi.json lists them", [])
