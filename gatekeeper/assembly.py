@@ -17,8 +17,7 @@ from gatekeeper.coallocation.leases import Leases
 from gatekeeper.config.settings import FILE_NAME, Settings
 from gatekeeper.errors import SiteError
 from gatekeeper.faces.admin_socket import AdminSocket
-from gatekeeper.faces.gram.gatekeeper_port import GatekeeperPort
-from gatekeeper.faces.gram.job_port import JobPort
+from gatekeeper.faces.gram.server import GramFace
 from gatekeeper.faces.rest.api import RestFace
 from gatekeeper.faces.rest.files import FileRoutes
 from gatekeeper.faces.rest.info import InfoRoutes
@@ -88,21 +87,20 @@ def start(reactor: Reactor, settings: Settings, store: Store, launcher: Launcher
     )
 
     authenticator = Authenticator(reactor, trust, authorizer)
-    gram_parts = listeners.unauthenticated, authenticator, keys, jobs
     routes = [
         SubmitRoutes(jobs, Delegations(reactor, keys)),
         JobRoutes(jobs),
         FileRoutes(jobs, relays),
         InfoRoutes(jobs, slots, Waiters(reactor)),
     ]
-    gram = GatekeeperPort(*gram_parts)
+    gram = GramFace(listeners.unauthenticated, authenticator, keys, jobs)
     rest = RestFace(listeners.unauthenticated, authenticator, jobs, routes)
 
     async def serve(connection: SecureConnection) -> None:
-        await (rest if connection.is_http else gram).serve(connection)
+        await (rest.serve if connection.is_http else gram.serve_gatekeeper_port)(connection)
 
     listeners.serve(_listen(settings), lambda: GatekeeperSession(host.context()), serve)
-    ports.start(JobPort(*gram_parts).serve)
+    ports.start(gram.serve_contact_port)
 
     start_failures = StartFailures(reactor, store, polls)
     store.on_change.append(start_failures.note_change)

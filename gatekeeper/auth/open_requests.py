@@ -53,5 +53,5 @@ class OpenRequests:
         except GramError as error:
             for connection in list(self._connections.get((identity, account), ())):
                 if not connection.is_lost:
-                    log.info("ending an open request of %s: %s", identity, error)
+                    log.info("aborting an open request of %s: %s", identity, error)
                     connection.abort()

@@ -100,9 +100,9 @@ class AdminSocket:
                 await self.jobs.orders.stop(self.jobs.store.job(job_id), fail)
             except GramError:
                 if not abandons:
-                    message = "it has not yet ended; if it never does, add --abandon"
+                    message = "the job has not yet ended; if it never does, add --abandon"
                     raise GramError(Code.CANCEL_FAILED, message) from None
-                warning = "it was abandoned, and its processes and files may remain"
+                warning = "the job was abandoned, and its processes and files may remain"
                 log.warning("job %d: %s", job_id, warning)
                 report = Report(events=(Event.FAILED,), reason_suffix=warning, files=Files.GONE)
                 await self.jobs.store.apply(job_id, report)

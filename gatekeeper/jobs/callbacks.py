@@ -114,7 +114,10 @@ class Callbacks:
                 update = GramRequest(contact.path, status.to_update(job.spec.contact))
                 connection.send(update.encode(contact.host))
                 await connection.read(take_reply)
-                self._cache_address(contact.host, connection.address)
+                # A DNS look-up needs a thread. A stale address is safe, as the peer is checked.
+                if len(self._addresses) >= _MAX_CACHED_HOSTS:
+                    self._addresses.clear()
+                self._addresses[contact.host] = connection.address
                 return True
             self._addresses.pop(contact.host, None)
             return False
@@ -154,9 +157,3 @@ class Callbacks:
                 except GramError:
                     log.info("the staging rules deny a callback to %s (%s)", contact.host, address)
         return allowed
-
-    def _cache_address(self, host: str, address: str) -> None:
-        """Cache an address, since DNS needs a thread. If it is stale, the TLS check fails."""
-        if len(self._addresses) >= _MAX_CACHED_HOSTS:
-            self._addresses.clear()
-        self._addresses[host] = address

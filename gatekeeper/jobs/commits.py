@@ -53,7 +53,7 @@ class CommitDeadlines:
         def fail(job: Job) -> Job:
             if job.control.commit_deadline != seen.control.commit_deadline:
                 return job  # The client's commit arrived just in time.
-            reason = "its commit did not come in time; submit it again, with a longer two_phase"
+            reason = "the wait for the job's commit timed out; submit it with a longer two_phase"
             return job.with_failure(Code.COMMIT_OVERDUE, reason).with_control(commit_deadline=None)
 
         self._timers.pop(seen.id, None)

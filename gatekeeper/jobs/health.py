@@ -53,8 +53,8 @@ class Health:
     def _service(self, name: str) -> Json:
         drained = drain_reason(self.settings, name)
         errors = {
-            "its scheduler cannot be asked": self.polls.trouble_of(name),
-            "it cannot start jobs": self.start_failures.trouble_of(name),
+            "the scheduler cannot be queried": self.polls.trouble_of(name),
+            "the service cannot start jobs": self.start_failures.trouble_of(name),
         }
         cause = next(filter(errors.get, errors), None)
         return {

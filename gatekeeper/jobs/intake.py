@@ -89,7 +89,7 @@ class Intake:
         submission = replace(submission, tree=await self._compute(rsl, submission.parse))
         if is_multi(submission.parse()):
             job, subjobs = await self._admit_group(submission)
-            evaluated = ""
+            evaluated = ""  # A group has no RSL of its own.
         else:
             request = await self._compute(rsl, submission.evaluate)
             if any(relation.name == "restart" for relation in relations(request)):
@@ -117,9 +117,8 @@ class Intake:
 
     async def _admit_group(self, submission: SubmitRequest) -> tuple[Job, _Subjobs]:
         # Even a short text can be much work, because each subjob repeats the shared attributes.
-        multi = await self._in_thread(partial(split, submission.parse()))
-        work = partial(admit_subjobs, submission, multi, self._host.has_name)
-        results = await self._in_thread(work)
+        multi = await self._in_thread(split, submission.parse())
+        results = await self._in_thread(admit_subjobs, submission, multi, self._host.has_name)
         admitted = {subjob: self._with_dependencies(result) for subjob, result in results.items()}
         if multi.whole.flag("dry_run"):
             await self._dry_run(admitted.values())
@@ -223,6 +222,6 @@ class Intake:
         """Do `work` on a request: at once if the RSL is short, and otherwise in a thread."""
         return work() if len(rsl) < _QUICK_RSL_LENGTH else await self._in_thread(work)
 
-    async def _in_thread(self, work: Callable[[], T]) -> T:
+    async def _in_thread(self, work: Callable[..., T], *args: object) -> T:
         async with self._thread_lock:  # More threads would only slow the reactor down.
-            return await in_thread(self._reactor, work)
+            return await in_thread(self._reactor, partial(work, *args))

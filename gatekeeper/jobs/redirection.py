@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from gram.attributes import Attributes
@@ -35,9 +36,7 @@ def _redirect(request: Request, allowed: Collection[str], code: Code) -> Redirec
     describe_redirection(attributes, Path("/"), Path("/"))  # This raises if a value is invalid.
     stored = set(map(canonical, _STORED))
     new = {relation.name: relation for relation in relations(request) if relation.name in stored}
-    if not new:
-        return None
-    return lambda before: _updated(before, new)
+    return partial(_updated, new=new) if new else None
 
 
 def for_more_output(relation: Relation, limit: int) -> Redirect:

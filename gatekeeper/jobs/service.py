@@ -280,11 +280,11 @@ class JobService:
         try:
             await self.store.apply(job.id, Report(events=(Event.RETRIED,)))
         except ValueError:
-            why = "it has been cleaned" if job.control.discard else f"it is {job.state.name}"
+            why = "has been cleaned" if job.control.discard else f"is {job.state.name}"
             if job.state is State.FAILED and not job.control.discard:
-                why = "the site is busy with it" if job.has_unsent_results else "it failed earlier"
-            message = f"only a failed stage-out can be retried, and {why}; see `gramway rerun`"
-            raise GramError(Code.NOT_NOW, message) from None
+                why = "is still being cleaned up" if job.has_unsent_results else "failed earlier"
+            message = f"only a failed stage-out can be retried, and the job {why}"
+            raise GramError(Code.NOT_NOW, f"{message}; see `gramway rerun`") from None
 
     @_needs(Right.CONTROL)
     async def read_output(

@@ -65,5 +65,5 @@ class JobViews:
         if job.id in self.managers.out_of_reach:
             return "the job's account or folder is unavailable; tell the site's admin"
         if error := self.polls.trouble(job):
-            return f"its scheduler cannot be asked just now: {error}"
+            return f"the job's scheduler cannot be queried at the moment: {error}"
         return self.withheld.reason_for(job) or self.managers.delays.get(job.id, "")

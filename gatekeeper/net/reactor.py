@@ -29,7 +29,7 @@ def spawn(work: Coroutine[Any, Any, object]) -> None:
         if isinstance(failure.value, sqlite3.DatabaseError):
             log.error("cannot use the store: %s", failure.value)
         else:
-            log.error("unexpected fault: %s", failure.getTraceback())
+            log.error("unexpected error: %s", failure.getTraceback())
 
     Deferred.fromCoroutine(work).addErrback(log_failure)
 

@@ -85,31 +85,30 @@ class RestFace:
     authenticator: Authenticator
     jobs: JobService
     routes: list[object]  # A route's handler is the method of the same name in one of these.
-    _connections: Counter[str] = field(default_factory=Counter)
+    _identities: dict[SecureConnection, str] = field(default_factory=dict)  # once authorized
+    _counts: Counter[str] = field(default_factory=Counter)  # of connections, by identity
 
     async def serve(self, connection: SecureConnection) -> None:
         parser, seconds = Requests(), self.jobs.settings.request_seconds
-        counted_for: list[str] = []  # empty, or the identity whose limit the connection counts for
         try:
             while True:
                 exchange = HttpExchange(connection, parser, seconds)
-                await self._serve_request(exchange, AuditEntry(connection.address), counted_for)
+                await self._serve_request(exchange, AuditEntry(connection.address))
                 if not exchange.is_reusable:
                     return
-                connection.set_timeout(_IDLE_SECONDS if counted_for else seconds)
+                connection.set_timeout(_IDLE_SECONDS if connection in self._identities else seconds)
                 await connection.drain()
                 if parser.events or connection.inbox:  # Pipelining must not starve others.
                     await pause(self.jobs.reactor, 0)
         finally:
-            self._connections.subtract(counted_for)
+            if connection in self._identities:
+                self._counts[self._identities.pop(connection)] -= 1
 
-    async def _serve_request(
-        self, exchange: HttpExchange, entry: AuditEntry, counted_for: list[str]
-    ) -> None:
+    async def _serve_request(self, exchange: HttpExchange, entry: AuditEntry) -> None:
         try:
             await exchange.begin()
             with as_gram_errors():
-                route, request = await self._read(exchange, entry, counted_for)
+                route, request = await self._read(exchange, entry)
                 if job := await self._handle(route, request):
                     exchange.respond(200, self.jobs.views.as_json(job))
                 elif exchange.needs_response:
@@ -120,9 +119,7 @@ class RestFace:
                 self.jobs.guard.audit.record(entry, error)  # It may not have reached the service.
             self._refuse(exchange, error)
 
-    async def _read(
-        self, exchange: HttpExchange, entry: AuditEntry, counted_for: list[str]
-    ) -> tuple[Route, RouteRequest]:
+    async def _read(self, exchange: HttpExchange, entry: AuditEntry) -> tuple[Route, RouteRequest]:
         """Read a request. Its body is not read if the job service is sure to refuse it."""
         entry.action = without_url_secrets(f"{exchange.method} {exchange.path}"[:80])
         authenticate = partial(self.authenticator.authenticate, exchange.connection, entry)
@@ -140,9 +137,8 @@ class RestFace:
             await guard.check_job(principal, right, guard.named_job(principal.identity, digits).id)
         else:
             guard.check_site(principal, right)
-        if not counted_for:
+        if exchange.connection not in self._identities:
             self._count_connection(principal)
-            counted_for.append(principal.identity)
         exchange.connection.set_timeout(None)
         if route.name not in TAKE_BYTES:  # Those handlers read the body themselves.
             args |= route.fields(await exchange.body(self._body_limit(route)))
@@ -151,10 +147,11 @@ class RestFace:
 
     def _count_connection(self, principal: Principal) -> None:
         """Count a connection towards its user's limit, and no longer as unauthenticated."""
-        if self._connections[principal.identity] >= self.jobs.settings.max_connections:
+        if self._counts[principal.identity] >= self.jobs.settings.max_connections:
             message = "you have as many connections as the site's max_connections allows"
             raise GramError(Code.NOT_NOW, f"{message}; close some")
-        self._connections[principal.identity] += 1
+        self._counts[principal.identity] += 1
+        self._identities[principal.connection] = principal.identity
         self.unauthenticated.discard(principal.connection)
 
     def _body_limit(self, route: Route) -> int:

@@ -89,9 +89,8 @@ class HttpExchange:
         self.connection.send(_head(101, {"Upgrade": protocol, "Connection": "Upgrade"}))
 
     def _send_chunk(self, data: bytes) -> None:
-        self.connection.send(
-            data if self._request.is_http_1_0 else b"%x\r\n%s\r\n" % (len(data), data)
-        )
+        chunk = data if self._request.is_http_1_0 else b"%x\r\n%s\r\n" % (len(data), data)
+        self.connection.send(chunk)
 
     def _head(self, status: int, headers: Mapping[str, str]) -> bytes:
         # The unread rest of a body would be mistaken for the next request.

@@ -33,7 +33,7 @@ from rsl.tree import Literal, canonical
 
 log = logging.getLogger(__name__)
 
-_SLOW = "its scheduler is slow to answer; ask again"
+_SLOW = "the scheduler has not replied yet; try again"
 
 
 @dataclass

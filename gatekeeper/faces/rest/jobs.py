@@ -88,10 +88,9 @@ class JobRoutes:
         return await self.jobs.prioritize(*request.target, int(request.args["priority"]))
 
     async def commit(self, request: RouteRequest) -> Job:
-        commit = (
-            self.jobs.commit_start if request.args["phase"] == "start" else self.jobs.commit_end
-        )
-        return await commit(*request.target)
+        if request.args["phase"] == "start":
+            return await self.jobs.commit_start(*request.target)
+        return await self.jobs.commit_end(*request.target)
 
     async def add_output(self, request: RouteRequest) -> Job:
         return await self.jobs.add_output(

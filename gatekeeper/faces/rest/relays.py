@@ -43,7 +43,7 @@ class Relays:
         reactor.listenUNIX(self.address, plain_factory(reactor, self._serve_manager), backlog=1024)
 
     async def offer(self, identity: str, name: str, exchange: HttpExchange) -> None:
-        """Join a client's connection to the next manager that needs it, or return after a time-out."""
+        """Join a client's connection to the next manager that needs it, unless none does soon."""
         key, client = (identity, name), exchange.connection
         deadline = self._reactor.seconds() + _OFFER_SECONDS
         self._lost_at.pop(key, None)

@@ -46,12 +46,11 @@ class _Schema:
 
     def _is_valid(self, values: Any) -> bool:
         """Validate each property by itself, which is several times faster than all at once."""
-        if (
-            not isinstance(values, dict)
-            or not self._required <= values.keys() <= self._parts.keys()
-        ):
-            return False
-        return all(self._parts[name].is_valid(value) for name, value in values.items())
+        return (
+            isinstance(values, dict)
+            and self._required <= values.keys() <= self._parts.keys()
+            and all(self._parts[name].is_valid(value) for name, value in values.items())
+        )
 
     def _raise_first_error(self, values: Any) -> None:
         for name in values if isinstance(values, dict) else ():
@@ -124,7 +123,7 @@ def _check_texts(values: Json) -> Json:
     """Refuse a NUL or a lone surrogate, which neither a file name nor the store can hold."""
     text = json.dumps(values, ensure_ascii=False)
     if re.search(r"(?<!\\)(\\\\)*\\u0000|[\ud800-\udc7f\udd00-\udfff]", text):
-        raise GramError(Code.BAD_MESSAGE, "a text holds a NUL or half a character; remove it")
+        raise GramError(Code.BAD_MESSAGE, "a value has a NUL or invalid Unicode; remove it")
     return values
 
 

@@ -29,6 +29,11 @@ def _flag(description: str = "", **keywords: object) -> Json:
     return _doc({"type": "boolean", **keywords}, description)
 
 
+def _option(description: str = "") -> Json:
+    """Return the schema of a flag in a request that is off by default."""
+    return _flag(description, default=False)
+
+
 def _integer(description: str = "", low: int = 0, high: int = 2**53 - 1, **more: object) -> Json:
     return _doc({"type": "integer", "minimum": low, "maximum": high, **more}, description)
 
@@ -98,9 +103,9 @@ _COUNT_OR_NULL = _or_null(_integer())
 _PART_QUERY = {
     "offset": _integer(default=0),
     "lines": _integer("Start this many lines before the end. This overrides `offset`."),
-    "follow": _flag("Keep sending new bytes until the job has ended.", default=False),
+    "follow": _option("Keep sending new bytes until the job has ended."),
 }
-_STREAM_QUERY = _PART_QUERY | {"peek": _flag("Do not mark the stream as read.", default=False)}
+_STREAM_QUERY = _PART_QUERY | {"peek": _option("Do not mark the stream as read.")}
 _CACHE_QUERY = {
     "account": _ACCOUNT,
     "folder": _doc(_PATH, "Use this cache folder, as with the attribute `gass_cache`."),
@@ -113,18 +118,16 @@ QUERIES: dict[str, Json] = {
     "wait": {
         "seconds": {"type": "number", "minimum": 0, "maximum": MAX_WAIT_SECONDS, "default": 30},
         "after": _integer("Any change after this cursor ends the wait."),
-        "progress": _flag("Keep reading the job's progress during the wait.", default=False),
-        "notable": _flag(
-            "Keep waiting through states in which the job has no work.", default=False
-        ),
+        "progress": _option("Keep reading the job's progress during the wait."),
+        "notable": _option("Keep waiting through states in which the job has no work."),
     },
     "write_stdin": {
         "key": _matching("[A-Za-z0-9_-]+", 64, "A piece with the previous piece's key is ignored."),
-        "end": _flag(default=False),
+        "end": _option(),
     },
     "list_folder": {"path": _PATH | {"default": "."}},
     "read_file": {"path": _PATH, **_PART_QUERY},
-    "write_file": {"path": _PATH, "executable": _flag(default=False)},
+    "write_file": {"path": _PATH, "executable": _option()},
     "info": {
         "account": _ACCOUNT,
         "seconds": _integer("Wait this long for the schedulers.", high=MAX_WAIT_SECONDS, default=2),
@@ -134,19 +137,15 @@ QUERIES: dict[str, Json] = {
         "state": _list(_STATE, maxItems=64),
         "service": _SERVICE,
         "name": _text(maxLength=200),
-        "failed": _flag(
-            "List only FAILED jobs, and jobs with a non-zero exit code.", default=False
-        ),
-        "uncollected": _flag(
-            "List only jobs that may have unfetched files, or have lost results.", default=False
+        "failed": _option("List only FAILED jobs, and jobs with a non-zero exit code."),
+        "uncollected": _option(
+            "List only jobs that may have unfetched files, or have lost results."
         ),
         "limit": _integer(low=1, high=MAX_PAGE, default=100),
         "page": _matching(r"[0-9]{1,12}\.[0-9]{1,20}-[0-9]{1,15}", 60),
     },
     "events": {
-        "after": _integer(
-            "Start after this cursor. The default is now. Last-Event-ID overrides it."
-        ),
+        "after": _integer("Start after this cursor (default: now). Last-Event-ID overrides it."),
         "job": _doc(JOB_ID, "Report only this job, and start with its current status."),
     },
     "clear_cache": {
@@ -196,9 +195,7 @@ BODIES: dict[str, Json] = {
     "collect_results": _body(
         kinds=_KINDS,
         keep_others=_flag("Keep the files that the job made until the job expires.", default=True),
-        some_files=_flag(
-            "You have only some of the files. This clears `expects_fetch`.", default=False
-        ),
+        some_files=_option("You have only some of the files. This clears `expects_fetch`."),
         files=_integer("The job's status shows this as the number of files fetched.", default=0),
         bytes=_integer(default=0),
     ),

@@ -1,55 +1,173 @@
-"""GRAM at a job's contact: status, cancel, callbacks, signals, renewal and kept output."""
+"""The server of the GRAM face. Each connection carries one request.
+
+The gatekeeper's port takes ping, version and job requests. A job's contact port takes commands:
+status, cancel, callbacks, signals, renewal and kept output. The gatekeeper's port takes commands
+too, for clients that cannot reach a contact port.
+"""
 
 import re
-from collections.abc import Awaitable
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, replace
 from functools import partial
 
 from gatekeeper.auth.audit import AuditEntry
 from gatekeeper.auth.authentication import Authenticator
-from gatekeeper.auth.principal import Principal
-from gatekeeper.auth.proxy_keys import ProxyKeys
+from gatekeeper.auth.principal import Principal, Right
+from gatekeeper.auth.proxy_keys import KeyOffer, ProxyKeys
 from gatekeeper.jobs.service import JobService
 from gatekeeper.managers.manager_link import ManagerLink
 from gatekeeper.net.connection import SecureConnection
 from gatekeeper.net.listeners import UnauthenticatedConnections
 from gatekeeper.store.errors import as_gram_errors
 from gatekeeper.store.store import Callback
-from gram import messages
-from gram.envelope import COMMAND, GramReply, GramRequest, take_request
+from gram import VERSION, messages
+from gram.contacts import JobContact
+from gram.envelope import COMMAND, MAX_BODY_BYTES, Fields, GramReply, GramRequest, take_request
 from gram.errors import Code, GramError
 from gram.states import ALL_STATES_MASK, Signal, hold_named
 from gsi import delegation
 from gsi.credential import Credential
-from gsi.framing import take_token, token
+from gsi.errors import GsiError
+from gsi.framing import take_byte, take_der, take_token, token
+from gsi.trust import Peer
 from jobmanager.model.job import Job
 from rsl.errors import quoted
 
 # JGlobus sends the whole URL, and C clients only its path.
 _TARGET = re.compile(r"(?:https://[^/]+)?/\d{1,20}/(\d{1,20})/?(?::.*)?")
 
+# Stock clients want these refusals as HTTP statuses, and all others in the body of a 200.
+_HTTP_STATUS: dict[int, int] = {
+    Code.BAD_HTTP: 400,
+    Code.NOT_AUTHORIZED: 403,
+    Code.UNKNOWN_SERVICE: 404,
+    Code.SITE_FAULT: 500,
+}
+
+# The job service's operation for each signal that takes no argument.
+_SIMPLE_SIGNALS: dict[int, Callable[[JobService, Principal, int], Awaitable[Job]]] = {
+    Signal.CANCEL: JobService.cancel,
+    Signal.SUSPEND: JobService.suspend,
+    Signal.RESUME: JobService.resume,
+    Signal.COMMIT_REQUEST: JobService.commit_start,
+    Signal.STOP_MANAGER: JobService.detach,
+    Signal.COMMIT_END: JobService.commit_end,
+}
+
+_Delegation = tuple[KeyOffer, bytes]  # the key that was offered, and the certificate for it
+
 
 @dataclass(frozen=True)
-class JobPort:
-    """The server of GRAM commands for one job. It takes one request on each connection."""
+class GramFace:
+    """The server of GRAM connections, which parses requests and calls the job service."""
 
     unauthenticated: UnauthenticatedConnections
     authenticator: Authenticator
     keys: ProxyKeys
     jobs: JobService
 
-    async def serve(self, connection: SecureConnection) -> None:
+    # The gatekeeper's port
+
+    async def serve_gatekeeper_port(self, connection: SecureConnection) -> None:
+        entry = AuditEntry(connection.address)
+        try:
+            principal, request, delegated = await self._read_request(connection, entry)
+            if entry.job is not None:
+                await self._run_command(principal, request)
+                return
+            reply = GramReply(await self._serve_request(principal, request, delegated))
+        except GramError as error:
+            self.jobs.guard.audit.record(entry, error)
+            reply = GramReply(messages.job_refused(error), _HTTP_STATUS.get(error.code, 200))
+        connection.send(reply.encode())
+
+    async def _read_request(
+        self, connection: SecureConnection, entry: AuditEntry
+    ) -> tuple[Principal, GramRequest, _Delegation | None]:
+        """Read a whole request even if it will be refused, since a client only then reads a reply.
+
+        A caller who may not submit costs no new key, and little memory.
+        """
+        principal, refusal = None, None
+        try:
+            principal = self.authenticator.authenticate(connection, entry)
+            self.jobs.guard.authorizer.accounts_of(principal.identity)
+        except GramError as error:
+            refusal = error
+        may_submit = principal and not refusal and Right.SUBMIT in principal.rights
+        peer = principal.peer if principal and may_submit else None
+        limit = self.jobs.settings.max_request_bytes if peer else MAX_BODY_BYTES
+        try:
+            delegated = await self._receive_delegation(connection, peer)
+            request = await connection.read(partial(take_request, limit=limit))
+        except (GramError, ConnectionError) as error:
+            raise refusal or error from None
+        _note_request(entry, request)
+        if entry.job is None:
+            entry.action = _action_of(request)
+        if principal is None:
+            raise refusal or GramError(Code.NOT_AUTHORIZED)
+        return principal, request, delegated
+
+    async def _receive_delegation(
+        self, connection: SecureConnection, peer: Peer | None
+    ) -> _Delegation | None:
+        flag = await connection.read(take_byte)
+        if flag == delegation.NO_DELEGATION:
+            return None
+        if flag != delegation.DELEGATE:
+            raise GramError(Code.BAD_HTTP, "this port speaks GRAM, not plain HTTPS; use globusrun")
+        offer = await self.keys.offer(peer)
+        connection.send(offer.request)
+        return offer, await connection.read(take_der)
+
+    async def _serve_request(
+        self, principal: Principal, request: GramRequest, delegated: _Delegation | None
+    ) -> Fields:
+        """Carry out a ping, a version query or a submission, and return the reply's fields."""
+        entry, guard = principal.audit_entry, self.jobs.guard
+        service, at_sign, account = request.target.removeprefix("ping").lstrip("/").partition("@")
+        principal = replace(principal, account=account if at_sign else None)
+        entry.account = (await guard.account_for(principal)).name
+        self.unauthenticated.discard(principal.connection)
+        self.jobs.settings.service_named(service)
+        if entry.action != "submit":
+            async with guard.on_account(principal):
+                return messages.versions(VERSION) if entry.action == "version" else {}
+        fields = messages.JobRequest.from_fields(request.fields)
+        proxy = await self._job_proxy(principal.peer, entry.account, delegated)
+        callback = Callback(fields.callback, fields.mask) if fields.callback else None
+        principal = replace(principal, credential=proxy)
+        job = await self.jobs.submit(principal, service, fields.rsl, fields.submission_id, callback)
+        is_two_phase = bool(job.control.final_commit_seconds)
+        return messages.Acceptance(JobContact.parse(job.spec.contact), is_two_phase).to_fields()
+
+    async def _job_proxy(
+        self, peer: Peer | None, account: str, delegated: _Delegation | None
+    ) -> Credential:
+        if not delegated or not peer:
+            message = "no proxy was delegated; delegate one with each job"
+            raise GramError(Code.NO_DELEGATION, message)
+        offer, certificate = delegated
+        try:
+            return await self.keys.job_proxy(peer, account, offer, certificate)
+        except GsiError as error:
+            raise GramError(Code.NO_DELEGATION, f"the delegation failed: {error}") from None
+
+    # Job contacts
+
+    async def serve_contact_port(self, connection: SecureConnection) -> None:
         entry = AuditEntry(connection.address)
         try:
             request = await connection.read(_take_request)
-            note_request(entry, request)
+            _note_request(entry, request)
             principal = self.authenticator.authenticate(connection, entry)
         except GramError as error:
             self._refuse(connection, entry, error)
         else:
-            await self.run_command(principal, request)
+            await self._run_command(principal, request)
 
-    async def run_command(self, principal: Principal, request: GramRequest) -> None:
+    async def _run_command(self, principal: Principal, request: GramRequest) -> None:
         """Carry out a command on the job that the request names, and send the reply."""
         connection, entry, words = principal.connection, principal.audit_entry, _words(request)
         try:
@@ -94,17 +212,11 @@ class JobPort:
         raise GramError(Code.UNKNOWN_COMMAND, f"{quoted(' '.join(words))} is not a command")
 
     def _signal(self, principal: Principal, job_id: int, signal: int, text: str) -> Awaitable[Job]:
+        if operation := _SIMPLE_SIGNALS.get(signal):
+            return operation(self.jobs, principal, job_id)
         match signal:
-            case Signal.CANCEL:
-                return self.jobs.cancel(principal, job_id)
-            case Signal.SUSPEND:
-                return self.jobs.suspend(principal, job_id)
-            case Signal.RESUME:
-                return self.jobs.resume(principal, job_id)
             case Signal.PRIORITY:
                 return self.jobs.prioritize(principal, job_id, _number(text))
-            case Signal.COMMIT_REQUEST:
-                return self.jobs.commit_start(principal, job_id)
             case Signal.COMMIT_EXTEND:
                 return self.jobs.extend_commit(principal, job_id, _number(text))
             case Signal.STDIO_UPDATE:
@@ -112,10 +224,6 @@ class JobPort:
             case Signal.STDIO_SIZE:  # The size of stdout may be followed by that of stderr.
                 sizes = map(_number, text.split(maxsplit=1) or [""])
                 return self.jobs.check_stream_sizes(principal, job_id, *sizes)
-            case Signal.STOP_MANAGER:
-                return self.jobs.detach(principal, job_id)
-            case Signal.COMMIT_END:
-                return self.jobs.commit_end(principal, job_id)
         raise GramError(Code.UNKNOWN_SIGNAL)
 
     async def _receive_proxy(self, principal: Principal) -> Credential:
@@ -133,7 +241,7 @@ class JobPort:
         connection.send(GramReply(messages.command_refused(error)).encode())
 
 
-def note_request(entry: AuditEntry, request: GramRequest) -> None:
+def _note_request(entry: AuditEntry, request: GramRequest) -> None:
     """Note what is requested before any decision, so that the audit log says what was refused."""
     target, words = _TARGET.fullmatch(request.target), _words(request)
     entry.job = int(target[1]) if target else None
@@ -169,3 +277,9 @@ def _number(text: str) -> int:
     if not re.fullmatch(r"\s*-?[0-9]{1,15}\s*", text):
         raise GramError(Code.BAD_MESSAGE, f"the command needs a whole number, not {quoted(text)}")
     return int(text)
+
+
+def _action_of(request: GramRequest) -> str:
+    if request.target.startswith("ping/"):
+        return "ping"
+    return "version" if request.fields.get("command") == "version" else "submit"
