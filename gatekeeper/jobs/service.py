@@ -282,7 +282,7 @@ class JobService:
         except ValueError:
             why = "has been cleaned" if job.control.discard else f"is {job.state.name}"
             if job.state is State.FAILED and not job.control.discard:
-                why = "is still being cleaned up" if job.has_unsent_results else "failed earlier"
+                why = "is still being processed" if job.has_unsent_results else "failed earlier"
             message = f"only a failed stage-out can be retried, and the job {why}"
             raise GramError(Code.NOT_NOW, f"{message}; see `gramway rerun`") from None
 
