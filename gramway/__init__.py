@@ -57,7 +57,7 @@ __all__ = [
     "rsl",
 ]
 
-_HOMES = {
+_MODULES = {
     **dict.fromkeys(["FileInfo", "Job", "State", "Status"], "gramway._job"),
     **dict.fromkeys(["Site", "as_finished", "connect", "local"], "gramway._site"),
     **dict.fromkeys(["Entry", "Storage"], "gass.storage"),
@@ -68,11 +68,11 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
-    """Every command imports this package, and few need what it offers."""
+    """Import a public name on first use, since every command imports this package."""
     if name not in __all__:
         raise AttributeError(f"module 'gramway' has no attribute {name!r}")
     if name in ("rsl", "peers"):
         return importlib.import_module(f"gramway.{name}")
     if name == "Error":
         return importlib.import_module("gram.errors").GramError
-    return getattr(importlib.import_module(_HOMES.get(name, "adapters.base")), name)
+    return getattr(importlib.import_module(_MODULES.get(name, "adapters.base")), name)

@@ -8,13 +8,13 @@ from typing import Self
 
 from clients.broker.placement import with_places
 from clients.coallocation.coallocator import Coallocator, seconds_to
-from clients.coallocation.subjob import Common, Member
+from clients.coallocation.subjob import SharedState, SubjobDriver
 from clients.jobs import requests
 from clients.jobs.defaults import with_required_queue
 from clients.jobs.file_grants import Files, sources_of
 from clients.jobs.https_job import HttpsJob
 from clients.jobs.submission import Plan
-from clients.transport.index import contact_named, has_index
+from clients.transport.index import contact_named
 from duroc.request import split
 from gass.snapshots import SnapshotStore
 from gram.contacts import ServiceContact
@@ -35,22 +35,21 @@ def coallocate(
 ) -> "Coallocation":
     """Submit a `+` request, or a list of subjobs. No program starts until `release` or `wait`.
 
-    `site`, by default `$GRAMWAY_SITE`, is for subjobs that name none. Other keywords are
-    attributes that stand outside the `+`.
+    `site`, by default `$GRAMWAY_SITE`, is the site for subjobs that name none. Other keywords are
+    attributes that are written outside the `+`.
     """
     request = Boolean("+", tuple(map(_request, rsl))) if isinstance(rsl, list) else _request(rsl)
     if not is_multi(request):
         raise GramError(Code.BAD_RSL, 'give a list of subjobs, or a request with a "+"')
-    multi = split(
-        with_required_queue(Boolean("&", (*([_request(outside)] if outside else []), request)))
-    )
+    common = [_request(outside)] if outside else []
+    multi = split(with_required_queue(Boolean("&", (*common, request))))
     text = site or os.environ.get("GRAMWAY_SITE")
-    user, usual = user_with(proxy, trust), contact_named(text) if text else None
-    multi = with_places(user, multi) if has_index() and not usual else multi
+    user, default_site = user_with(proxy, trust), contact_named(text) if text else None
+    multi = multi if default_site else with_places(user, multi)
 
     snapshots = SnapshotStore()
-    named = (each.request for subjob in multi.subjobs for each in subjob.alternatives)
-    inputs = {each: snapshots.take(sources_of(each)) for each in named}
+    parts = (option.request for subjob in multi.subjobs for option in subjob.alternatives)
+    inputs = {part: snapshots.take(sources_of(part)) for part in parts}
 
     def plan_for(contact: ServiceContact, request: Boolean, _label: str) -> Plan:
         return Plan(
@@ -61,13 +60,13 @@ def coallocate(
             dry_run=multi.whole.flag("dry_run"),
         )
 
-    common = Common(user, multi.timing, plan_for, usual, stays=True)
-    return Coallocation(Coallocator(common, multi))
+    shared = SharedState(user, multi.timing, plan_for, default_site, stays=True)
+    return Coallocation(Coallocator(shared, multi))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Subjob:
-    """One at one moment."""
+    """A subjob's status at one moment."""
 
     label: str
     index: int
@@ -79,7 +78,10 @@ class Subjob:
 
 
 class Coallocation:
-    """Get one from `coallocate`. Any thread may use it. Each method raises `gramway.Error`."""
+    """A multi-request in progress, which `coallocate` returns.
+
+    Any thread may use it. Each method raises `gramway.Error` if it fails.
+    """
 
     def __init__(self, group: Coallocator) -> None:
         self._group, self._sites = group, list[Site]()
@@ -92,7 +94,7 @@ class Coallocation:
         self.close()
 
     def close(self) -> None:
-        """Before the release, this cancels it. After that its subjobs run on."""
+        """Disconnect. This cancels the request before its release, but not after it."""
         if not self._group.is_released or self._group.failure:
             self.cancel()
         self._group.await_removed()
@@ -101,74 +103,81 @@ class Coallocation:
 
     @property
     def subjobs(self) -> dict[str, Subjob]:
-        """By label."""
-        return {each.terms.label: as_subjob(each) for each in self._group.members}
+        """The current status of each subjob, by label."""
+        return {subjob.terms.label: as_subjob(subjob) for subjob in self._group.members}
 
     def job(self, label: str) -> Job:
-        """For its output and its files."""
-        if not isinstance(job := self._group.member(label).job, HttpsJob):
+        """Return a subjob as a `Job`, which gives access to its output and files."""
+        job = self._group.subjob(label).job
+        if not isinstance(job, HttpsJob):
             raise GramError(Code.NOT_NOW, f"{label} is not a job at a gramway site")
-        self._sites.append(site := Site(job.api.another()))
+        site = Site(job.api.clone())
+        self._sites.append(site)
         return site.job(str(job.contact))
 
     def add(self, subjob: Description) -> None:
+        """Add a subjob. This is possible only before the release."""
         self._group.change(None, _request(subjob))
 
     def remove(self, label: str) -> None:
+        """Cancel and remove a subjob. This is possible only before the release."""
         self._group.change(label, None)
 
     def replace(self, label: str, subjob: Description) -> None:
-        """The new one takes the old one's index and, unless it has its own, its label."""
+        """Replace a subjob. The new one keeps the index, and the label unless it has its own."""
         self._group.change(label, _request(subjob))
 
     def ready(self, timeout: float | None = None) -> bool:
-        """Wait until all are at the barrier. Returns whether they are."""
+        """Wait until all subjobs are at the barrier. Return False after `timeout` seconds."""
         deadline = None if timeout is None else time.monotonic() + timeout
         is_ready = self._group.await_barrier(timeout)
-        self._check(deadline)
+        self._raise_if_failed(deadline)
         return is_ready
 
     def release(self) -> None:
-        """Once they are, start their programs."""
+        """Wait until all subjobs are at the barrier, and then start their programs."""
         self._group.release()
-        self._check()
+        self._raise_if_failed()
 
     def wait(self, timeout: float | None = None) -> int:
-        """Release it if need be. Gives a command's exit status, or raises `TimeoutError`."""
+        """Release the subjobs if necessary, and wait until they have ended.
+
+        This returns the exit status that a command would have, or raises `TimeoutError`.
+        """
         deadline = None if timeout is None else time.monotonic() + timeout
         self._group.release(deadline)
         if not self._group.await_end(seconds_to(deadline)):
-            raise TimeoutError("some of its subjobs have not ended")
+            raise TimeoutError("timed out before all subjobs had ended")
         return self._group.exit_status
 
     def cancel(self) -> None:
+        """Cancel all subjobs, and wait until they have ended."""
         self._group.abort()
         self._group.await_end()
 
-    def _check(self, deadline: float | None = None) -> None:
+    def _raise_if_failed(self, deadline: float | None = None) -> None:
         if failure := self._group.failure:
             self._group.await_end(seconds_to(deadline))
             raise GramError(failure.code, failure.reason)
 
 
-def as_subjob(member: Member) -> Subjob:
-    subjob_status = member.subjob_status
+def as_subjob(subjob: SubjobDriver) -> Subjob:
+    status = subjob.status
+    has_exited = status.has_ended and not status.failure_code
     return Subjob(
-        label=member.terms.label,
-        index=member.terms.index,
-        state=str(member.phase),
-        contact=str(member.job.contact) if member.job else None,
-        exit_code=subjob_status.exit_code
-        if subjob_status.has_ended and not subjob_status.failure_code
-        else None,
-        error_code=subjob_status.failure_code or None,
-        reason=subjob_status.reason or None,
+        label=subjob.terms.label,
+        index=subjob.terms.index,
+        state=str(subjob.phase),
+        contact=str(subjob.job.contact) if subjob.job else None,
+        exit_code=status.exit_code if has_exited else None,
+        error_code=status.failure_code or None,
+        reason=status.reason or None,
     )
 
 
-def _request(given: Description) -> Request:
-    if isinstance(given, Mapping):
-        return request_of(None, given)
-    if not isinstance(given, str | Boolean | Relation):
-        raise TypeError(f"a subjob is RSL or a dict, not {type(given).__name__}")
-    return parse_request(given) if isinstance(given, str) else given
+def _request(description: Description) -> Request:
+    if isinstance(description, Mapping):
+        return request_of(None, description)
+    if not isinstance(description, str | Boolean | Relation):
+        raise TypeError(f"a subjob is RSL or a dict, not {type(description).__name__}")
+    return parse_request(description) if isinstance(description, str) else description

@@ -33,6 +33,8 @@ AnyPath = str | os.PathLike[str]
 
 
 class State(enum.StrEnum):
+    """The states that a job can be in."""
+
     UNSUBMITTED = "UNSUBMITTED"
     STAGE_IN = "STAGE_IN"
     PENDING = "PENDING"
@@ -45,7 +47,10 @@ class State(enum.StrEnum):
 
 @dataclass(frozen=True, kw_only=True)
 class Status:
-    """A job at one moment. A program that exits non-zero is `DONE`, with that `exit_code`."""
+    """A job's status at one moment.
+
+    A job whose program exits with a non-zero code is `DONE`, and `exit_code` holds that code.
+    """
 
     id: str
     name: str
@@ -53,50 +58,50 @@ class Status:
     service: str
     state: State
     exit_code: int | None
-    error_code: int | None  # GRAM's number, if it has failed
-    reason: str | None  # why it has failed, or what it waits for
+    error_code: int | None  # GRAM's error code, if the job has failed
+    reason: str | None  # why the job has failed, or what it waits for
     held_before: str | None
     scheduler_id: str | None
     progress: Mapping[str, str]
     staged_in: Moved | None
     staged_out: Moved | None
-    results_waiting: tuple[str, ...]  # of files, stdout and stderr: what nobody has fetched or read
-    results_removed: tuple[str, ...]  # what the site deleted before that, at its admin's limit
+    results_waiting: tuple[str, ...]  # which of files, stdout and stderr are still unfetched
+    results_removed: tuple[str, ...]  # unfetched results that the site deleted at its time limit
     directory: str | None  # the fresh or scratch directory at the site, while that exists
     usage: Usage
     history: tuple[tuple[State, datetime], ...]
-    cursor: int  # for `Site.events`
+    cursor: int  # the position of this status, for `Site.events`
 
     @property
     def has_ended(self) -> bool:
+        """True if the job is `DONE` or `FAILED`."""
         return self.state in (State.DONE, State.FAILED)
 
     @classmethod
-    def _of(cls, facts: Json) -> Self:
-        steps = (
-            (State(each["state"]), datetime.fromisoformat(each["time"]))
-            for each in facts["history"]
-        )
-        results = results_in(facts)
+    def _of(cls, fields: Json) -> Self:
+        steps = ((step["state"], step["time"]) for step in fields["history"])
+        results = results_in(fields)
         converted: Json = {
-            "command": facts.get("command", ""),
-            "reason": facts["reason"] and format_urls(facts["reason"]),
+            "reason": fields["reason"] and format_urls(fields["reason"]),
             "results_waiting": results.waiting,
             "results_removed": results.removed,
             "directory": results.directory or None,
-            "state": State(facts["state"]),
-            "usage": status_in(facts).usage,
-            "history": tuple(steps),
-            **{name: facts[name] and Moved.of(facts[name]) for name in ("staged_in", "staged_out")},
+            "state": State(fields["state"]),
+            "usage": status_in(fields).usage,
+            "history": tuple((State(state), datetime.fromisoformat(at)) for state, at in steps),
+            **{
+                name: fields[name] and Moved.of(fields[name])
+                for name in ("staged_in", "staged_out")
+            },
         }
-        return cls(
-            **{name: facts[name] for name in cls.__dataclass_fields__.keys() - converted},
-            **converted,
-        )
+        copied = {name: fields[name] for name in cls.__dataclass_fields__.keys() - converted}
+        return cls(**copied, **converted)
 
 
 @dataclass(frozen=True, kw_only=True)
 class FileInfo:
+    """An entry in a job's directory, which `Job.ls` returns."""
+
     name: str
     kind: Literal["file", "folder", "link", "other"]
     size: int
@@ -104,13 +109,14 @@ class FileInfo:
 
 
 class Job:
-    """Get one from a `Site`. Each method raises `gramway.Error` if the site says no.
+    """A job at a site. The methods of `Site` return these.
 
-    Paths at the site start at the job's directory, and cannot leave it.
+    Each method raises `gramway.Error` if it fails. Paths at the site are relative to the job's
+    directory, and cannot lead out of it.
     """
 
-    def __init__(self, site: "Site", facts: Json, outputs: OutputPlan | None = None) -> None:
-        self._site, self._job, self._outputs = site, HttpsJob.of(site._api, facts), outputs
+    def __init__(self, site: "Site", fields: Json, outputs: OutputPlan | None = None) -> None:
+        self._site, self._job, self._outputs = site, HttpsJob.of(site._api, fields), outputs
         self._job.reloads_proxy = False  # The caller may have named a proxy of its own.
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -127,27 +133,32 @@ class Job:
 
     @property
     def id(self) -> str:
+        """The job's id at its site."""
         return str(self._job.contact.job_id)
 
     @property
     def contact(self) -> str:
-        """What every command takes, stock Globus's too."""
+        """The job's contact, which every command accepts, including those of stock Globus."""
         return str(self._job.contact)
 
     @property
     def last_status(self) -> Status:
-        """As the site last gave it. This asks nothing."""
+        """The status that the site sent last. Reading this sends no request."""
         return Status._of(self._job.fields)
 
     def subjobs(self) -> dict[str, "Job"]:
-        """By label, if it stands for a multi-request that its site co-allocates."""
-        return {each["label"]: self._site.job(each["job"]) for each in self._job.fields["subjobs"]}
+        """Return the subjobs by label, if this job is a multi-request that its site co-allocates."""
+        return {row["label"]: self._site.job(row["job"]) for row in self._job.fields["subjobs"]}
 
     def status(self) -> Status:
-        return self._after(self._job.status())
+        """Ask the site for the job's current status."""
+        return self._status_after(self._job.status())
 
     def wait(self, timeout: float | None = None) -> Status:
-        """Until it has ended, also through a restart of the site. Raises `TimeoutError`."""
+        """Wait until the job has ended, even if the site restarts, and return its status.
+
+        This raises `TimeoutError` after `timeout` seconds.
+        """
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
         try:
             for _ in () if self.last_status.has_ended else self._job.follow(deadline=deadline):
@@ -156,49 +167,55 @@ class Job:
             if not is_temporary(error) or time.monotonic() < deadline:
                 raise
             state = self.last_status.state
-            raise TimeoutError(f"job {self.id} was last heard of as {state}: {error}") from error
+            raise TimeoutError(f"job {self.id} was last seen as {state}: {error}") from error
         if not self.last_status.has_ended:
             raise TimeoutError(f"job {self.id} is still {self.last_status.state}")
         return self.last_status
 
     def cancel(self) -> Status:
-        return self._after(self._job.cancel())
+        """Cancel the job. The site keeps its output."""
+        return self._status_after(self._job.cancel())
 
     def clean(self) -> Status:
-        """Cancel it, and delete the files that the site keeps for it."""
-        return self._after(self._job.clean())
+        """Cancel the job, and delete the files that the site keeps for it."""
+        return self._status_after(self._job.clean())
 
     def hold(self, before: str = "start") -> Status:
-        """`before` is stage-in, start, stage-out or clean-up."""
-        if (step := hold_named(before)) is None:
+        """Hold the job before a step: stage-in, start, stage-out or clean-up."""
+        step = hold_named(before)
+        if step is None:
             raise ValueError(f"a job cannot be held before {before!r}")
-        return self._after(self._job.hold(step))
+        return self._status_after(self._job.hold(step))
 
     def release(self) -> Status:
-        return self._after(self._job.release())
+        """Let a held job continue."""
+        return self._status_after(self._job.release())
 
     def suspend(self) -> Status:
-        return self._after(self._job.signal(Signal.SUSPEND))
+        """Pause the job until `resume` is called."""
+        return self._status_after(self._job.signal(Signal.SUSPEND))
 
     def resume(self) -> Status:
-        return self._after(self._job.signal(Signal.RESUME))
+        """Let a suspended job continue."""
+        return self._status_after(self._job.signal(Signal.RESUME))
 
     def set_priority(self, priority: int) -> Status:
-        return self._after(self._job.signal(Signal.PRIORITY, str(priority)))
+        """Change the job's priority."""
+        return self._status_after(self._job.signal(Signal.PRIORITY, str(priority)))
 
     def add_output(self, path: str, url: str) -> Status:
-        """Have one more file staged out at the end."""
-        return self._after(self._job.add_output(path, url))
+        """Add a file to those that are staged out when the job ends."""
+        return self._status_after(self._job.add_output(path, url))
 
     def retry(self) -> Status:
-        """Send again the results of a job whose stage-out has failed. `wait` tells how it went."""
-        return self._after(self._job.retry())
+        """Retry a failed stage-out. Call `wait` to get the result."""
+        return self._status_after(self._job.retry())
 
     def rerun(self) -> "Job":
-        """A new job, from the same request. It cannot be one that used files of yours."""
+        """Submit the same request as a new job. This fails if the job used your local files."""
         request, files = for_rerun(self._job.request())
         if files:
-            raise GramError(Code.STAGING_IN, "the job used files of yours; submit it anew")
+            raise GramError(Code.STAGING_IN, "the job used your local files; submit it again")
         job = self._site._submit_one(request, self._job.service)
         if plan := pending.plan_for_rerun(self._job.contact):
             pending.save(job._job.contact, plan)
@@ -207,17 +224,17 @@ class Job:
     def fetch(self, to: AnyPath | None = None) -> list[Path]:
         """Fetch the results of a job that has ended, and return the paths of the files.
 
-        They go into the folder `to`, by default the one from which the job was submitted. A file
-        there that has changed since then stays, and the job's gets another name, with a warning.
-        If some results cannot be fetched, the others come first, and then `Error` is raised.
+        They go into the folder `to`, by default the one from which the job was submitted. If a file
+        there has changed since then, it is kept, and the job's file gets another name, with a
+        warning. If some results cannot be fetched, the others are fetched first, and then `Error`
+        is raised.
         """
         if not self.status().has_ended:
             raise GramError(Code.NOT_NOW, f"the job is still {self.last_status.state}; wait for it")
         is_repeat = was_fetched(self._job)
         plan = self._outputs or pending.last_plan_of(self._job.contact)
-        fetched = fetch_results(
-            self._job, FetchOptions(plan=plan, to=os.fspath(to) if to else None, is_explicit=True)
-        )
+        options = FetchOptions(plan=plan, to=os.fspath(to) if to else None, is_explicit=True)
+        fetched = fetch_results(self._job, options)
         for notice in fetched.notices:
             warnings.warn(notice, stacklevel=2)
         if fetched.error:
@@ -228,43 +245,50 @@ class Job:
         return fetched.files
 
     def output(self, stream: Stream = "stdout", *, offset: int = 0) -> bytes:
-        """What it has written so far."""
-        return b"".join(self._job.output(OutputRequest(_checked(stream), offset)))
+        """Return what the job has written to a stream so far."""
+        return b"".join(self._job.output(OutputRequest(_valid_stream(stream), offset)))
 
     def follow(self, stream: Stream = "stdout", *, offset: int = 0) -> Iterator[bytes]:
-        """Its output as it comes, until it has ended."""
-        return self._job.output(OutputRequest(_checked(stream), offset, follow=True))
+        """Yield the job's output as it is written, until the job has ended."""
+        return self._job.output(OutputRequest(_valid_stream(stream), offset, follow=True))
 
     def write(self, data: bytes | str, *, end: bool = False) -> None:
-        """To the stdin of a job with `interactive=True`. It waits while the job is slow to read."""
+        """Write to the stdin of a job that was submitted with `interactive=True`.
+
+        This waits while the job is slow to read. With `end`, it then closes the job's stdin.
+        """
         self._job.write_stdin(data.encode() if isinstance(data, str) else data, end=end)
 
     def ls(self, path: str = ".") -> list[FileInfo]:
+        """List a folder in the job's directory."""
         return [
             FileInfo(
-                name=each["name"],
-                kind=each["kind"],
-                size=each["size"],
-                modified=datetime.fromisoformat(each["modified"]),
+                name=entry["name"],
+                kind=entry["kind"],
+                size=entry["size"],
+                modified=datetime.fromisoformat(entry["modified"]),
             )
-            for each in self._job.list_folder(path)
+            for entry in self._job.list_folder(path)
         ]
 
     def read(self, path: str, *, offset: int = 0, follow: bool = False) -> Iterator[bytes]:
-        """A file as it is now, or with `follow` as it grows until the job has ended."""
+        """Yield a file's contents. With `follow`, also yield what is added until the job ends."""
         return self._job.read_file(path, OutputRequest("", offset, follow=follow))
 
     def get(self, remote: str, local: AnyPath) -> None:
+        """Download a file from the job's directory, or a folder if `remote` ends with a slash."""
         transfers.get(self._job, remote, os.fspath(local))
 
     def put(self, local: AnyPath, remote: str) -> None:
+        """Upload a file to the job's directory."""
         transfers.put(self._job, Path(local), remote)
 
-    def _after(self, _: object) -> Status:
+    def _status_after(self, _: object) -> Status:
+        """Return the public form of the status that a request has just stored in the handle."""
         return self.last_status
 
 
-def _checked(stream: Stream) -> Stream:
+def _valid_stream(stream: Stream) -> Stream:
     if stream not in STREAMS:
-        raise ValueError(f"there is no stream {stream!r}; name stdout or stderr")
+        raise ValueError(f"invalid stream {stream!r}; use stdout or stderr")
     return stream

@@ -26,48 +26,35 @@ from gram.errors import Code, GramError
 from gram.job_json import Json
 from gram.request_text import parse_request
 from gramway._job import AnyPath, Job, State, Status
-from gramway._sender import Prepared, Sender
+from gramway._sender import JobSender, PreparedJob
 from gsi.credential import current_proxy, read_proxy
 from gsi.errors import GsiError
 from gsi.trust import TrustFolder
-from rsl.tree import (
-    Boolean,
-    Concatenation,
-    Literal,
-    Relation,
-    Request,
-    Value,
-    Variable,
-    assignment,
-    sequence,
-)
+from rsl.tree import Boolean, Concatenation, Literal, Request, Value, Variable, assignment, sequence
 
 Description = str | Request | Mapping[str, object]
+_Paths = tuple[str | None, ...]  # the paths of the proxy and of the trusted CAs
+_Names = tuple[tuple[str, ...], tuple[str, ...]]  # the site's services and its applications
 
 
 def connect(
     site: str | None = None, *, proxy: AnyPath | None = None, trust: AnyPath | None = None
 ) -> "Site":
-    """`site` is `host[:port][/service]`, by default `$GRAMWAY_SITE`.
+    """Connect to a site, and return a `Site`.
 
-    `proxy` and `trust`, the folder of trusted CAs, are by default those of the commands.
+    `site` is `host[:port][/service]`, by default `$GRAMWAY_SITE`. `proxy` is the proxy file and
+    `trust` is the folder of trusted CAs. Both have the same defaults as in the commands.
     """
     if not (text := site or os.environ.get("GRAMWAY_SITE")):
         raise GramError(Code.BAD_SERVICE_CONTACT, "name a site, or set GRAMWAY_SITE")
-    paths = [os.path.abspath(each) if each else None for each in (proxy, trust)]
-    return Site(Api(user_with(proxy, trust), contact_named(text)), (paths[0], paths[1]))
+    paths = tuple(os.path.abspath(path) if path else None for path in (proxy, trust))
+    return Site(Api(user_with(proxy, trust), contact_named(text)), paths)
 
 
 @lru_cache(maxsize=16)
-def _unpickled(
-    contact: ServiceContact,
-    paths: tuple[str | None, str | None],
-    services: tuple[str, ...],
-    applications: tuple[str, ...],
-) -> "Site":
-    """Make a `Site` in another process. It connects when it is first used."""
-    facts = {"services": services, "applications": applications}
-    return Site(Api(user_with(*paths), contact), paths, facts)
+def _unpickled(contact: ServiceContact, paths: _Paths, names: _Names) -> "Site":
+    """Create a `Site` in another process. It connects when it is first used."""
+    return Site(Api(user_with(*paths), contact), paths, names)
 
 
 def user_with(proxy: AnyPath | None, trust: AnyPath | None) -> User:
@@ -79,30 +66,29 @@ def user_with(proxy: AnyPath | None, trust: AnyPath | None) -> User:
 
 
 def local(path: AnyPath) -> Concatenation | Literal | Variable:
-    """A file of yours, where a request takes a URL. An input is sent as it was at submission."""
+    """Refer to a file on this machine, where a request takes a URL.
+
+    An input file is sent as it was at submission.
+    """
     return requests.our_file(os.fspath(path))
 
 
 class Site:
-    """Get one from `connect`. Any thread or forked process may use it.
+    """A connection to a site, which `connect` returns.
 
-    Each method raises `gramway.Error`.
+    Any thread or forked process may use it. Each method raises `gramway.Error` if it fails.
     """
 
-    def __init__(
-        self,
-        api: Api,
-        paths: tuple[str | None, str | None] = (None, None),
-        facts: Json | None = None,
-    ) -> None:
-        self._api, self._paths, self._own_sender = api, paths, Sender(api)
-        facts = facts or api.ask("GET", "")
-        self.services: tuple[str, ...] = tuple(facts["services"])
-        self.applications: tuple[str, ...] = tuple(facts["applications"])
+    def __init__(self, api: Api, paths: _Paths = (None, None), names: _Names | None = None) -> None:
+        self._api, self._paths, self._own_sender = api, paths, JobSender(api)
+        if not names:
+            fields = api.ask("GET", "")
+            names = tuple(fields["services"]), tuple(fields["applications"])
+        self.services, self.applications = names
 
     def __reduce__(self) -> tuple[object, ...]:
         """The paths of the proxy and the trusted CAs are pickled, and never the proxy itself."""
-        return _unpickled, (self._api.site, self._paths, self.services, self.applications)
+        return _unpickled, (self._api.site, self._paths, (self.services, self.applications))
 
     def __enter__(self) -> Self:
         return self
@@ -111,35 +97,38 @@ class Site:
         self._sender.close(waits=not error_type)
 
     @property
-    def _sender(self) -> Sender:
-        if self._own_sender.pid != os.getpid():  # a fork has left its threads behind
-            self._own_sender = Sender(self._api, is_forked=True)
+    def _sender(self) -> JobSender:
+        if (
+            self._own_sender.pid != os.getpid()
+        ):  # A forked process has none of the sender's threads.
+            self._own_sender = JobSender(self._api, is_forked=True)
         return self._own_sender
 
     def close(self) -> None:
-        """Wait until your jobs have their `local` inputs, and disconnect. The jobs run on."""
+        """Wait until your jobs have their `local` inputs, and disconnect. The jobs keep running."""
         self._sender.close(waits=True)
 
     def submit(
-        self,
-        rsl: Description | None = None,
-        /,
-        *,
-        service: str | None = None,
-        **attributes: object,
+        self, rsl: Description | None = None, /, *, service: str | None = None, **attributes: object
     ) -> Job:
-        """From RSL, from attributes, or from both. The site keeps output that goes nowhere else."""
+        """Submit a job that is described by RSL, by attributes, or by both.
+
+        The site keeps any output for which the request gives no destination.
+        """
         return self._submit_one(with_defaults(request_of(rsl, attributes)), service)
 
     def submit_many(
         self, descriptions: Iterable[Description], *, service: str | None = None
     ) -> list[Job | GramError]:
-        """Each is RSL or a dict of attributes. One that is refused has its error in its place."""
+        """Submit many jobs, each described by RSL or by a dict of attributes.
+
+        The result has a `Job` for each description, in order, or an `Error` if it was refused.
+        """
         results: dict[int, Job | GramError] = {}
-        unsent: dict[int, Prepared] = {}
-        for index, each in enumerate(descriptions):
+        unsent: dict[int, PreparedJob] = {}
+        for index, description in enumerate(descriptions):
             try:
-                unsent[index] = self._prepare(with_defaults(request_of(each, {})), service)
+                unsent[index] = self._prepare(with_defaults(request_of(description, {})), service)
             except GramError as error:
                 results[index] = error
                 continue
@@ -156,17 +145,17 @@ class Site:
         self._await_inputs([job] if self._sender.must_wait_for(prepared) else [])
         return job
 
-    def _submit_batch(self, jobs: dict[int, Prepared]) -> dict[int, Job | GramError]:
-        answers = self._sender.session.start_many([each.job for each in jobs.values()])
+    def _submit_batch(self, jobs: dict[int, PreparedJob]) -> dict[int, Job | GramError]:
+        replies = self._sender.session.start_many([prepared.job for prepared in jobs.values()])
         results = {
-            index: answer if isinstance(answer, GramError) else self._job_from(prepared, answer)
-            for (index, prepared), answer in zip(jobs.items(), answers, strict=True)
+            index: reply if isinstance(reply, GramError) else self._job_from(prepared, reply)
+            for (index, prepared), reply in zip(jobs.items(), replies, strict=True)
         }
         reading = (job for index, job in results.items() if self._sender.must_wait_for(jobs[index]))
         self._await_inputs([job for job in reading if isinstance(job, Job)])
         return results
 
-    def _prepare(self, request: Boolean, service: str | None) -> Prepared:
+    def _prepare(self, request: Boolean, service: str | None) -> PreparedJob:
         sender, inputs = self._sender, None
         name = service or self._api.site.service
         plain = name.partition("@")[0]
@@ -175,23 +164,22 @@ class Site:
         if not requests.account_in(request):
             name = self._api.site.with_service(name).service
         if requests.uses_gass_url(request):
-            sender.unstaged.make_room()
+            sender.make_room()
             inputs = sender.snapshots.take(sources_of(request))
-        return Prepared(
-            sender.session.batch_job(request, name, inputs), inputs, OutputPlan.of(request)
-        )
+        job = sender.session.batch_job(request, name, inputs)
+        return PreparedJob(job, inputs, OutputPlan.of(request))
 
-    def _job_from(self, prepared: Prepared, job: HttpsJob) -> Job:
+    def _job_from(self, prepared: PreparedJob, job: HttpsJob) -> Job:
         if prepared.inputs:
             self._sender.serve_inputs(job.fields, prepared.inputs)
         return Job(self, job.fields, prepared.outputs)
 
     def _await_inputs(self, jobs: list[Job]) -> None:
-        with suppress(GramError):  # the caller needs the jobs, whose status tells of any fault
-            self._sender.unstaged.await_staged([job._job.fields for job in jobs])
+        with suppress(GramError):  # The caller needs the jobs. Their status shows any error.
+            self._sender.await_staged([job._job.fields for job in jobs])
 
     def job(self, name: str | int) -> Job:
-        """By its contact, its id, or the first digits of that."""
+        """Return a job by its contact, its id, or the first digits of its id."""
         text = str(name).strip()
         digits = text if re.fullmatch("[0-9]+", text) else JobContact.parse(text).job_id
         return Job(self, self._api.ask("GET", f"/jobs/{digits}"))
@@ -203,26 +191,25 @@ class Site:
         name: str | None = None,
         failed: bool = False,
     ) -> Iterator[Job]:
-        """Yours, the newest first. With `failed`, those that are FAILED or exited non-zero."""
-        filters = {
-            "state": [str(each).upper() for each in states],
-            "service": service,
-            "name": name,
-            "failed": failed or None,
-        }
-        return (Job(self, facts) for facts in jobs_at(self._api, None, **filters))
+        """Yield your jobs, the newest first.
+
+        With `failed`, yield only the jobs that are FAILED or have a non-zero exit code.
+        """
+        names = [str(state).upper() for state in states]
+        rows = jobs_at(self._api, state=names, service=service, name=name, failed=failed or None)
+        return (Job(self, fields) for fields in rows)
 
     def events(self, after: int | None = None) -> Iterator[Status]:
-        """The status of each of your jobs whenever it has changed, from now or from a `cursor`."""
+        """Yield a job's status whenever one of your jobs changes, from now or after a `cursor`."""
         after = self._api.ask("GET", "/events")["cursor"] if after is None else after
         return map(Status._of, events_at(self._api, after))
 
 
 def as_finished(jobs: Iterable[Job | GramError], timeout: float | None = None) -> Iterator[Job]:
-    """Each job as soon as it has ended, with that in its `last_status`. Raises `TimeoutError`.
+    """Yield each job as soon as it has ended. Its `last_status` then shows how it ended.
 
-    It takes one connection for each site, however many jobs there are. An error from
-    `submit_many` is raised once the jobs have all been given.
+    This uses one connection for each site, however many jobs there are. It raises `TimeoutError`
+    after `timeout` seconds. An error from `submit_many` is raised after all jobs have been yielded.
     """
     deadline = None if timeout is None else time.monotonic() + timeout
     jobs = list(jobs)
@@ -234,61 +221,66 @@ def as_finished(jobs: Iterable[Job | GramError], timeout: float | None = None) -
         else:
             cursors[job._site].append(job._job.fields["cursor"])
     starts = {site._api: min(known) for site, known in cursors.items()}
-    with closing(_news_of(starts, deadline)) as news:
+    with closing(_updates_of(starts, deadline)) as updates:
         while waiting:
-            if (facts := next(news, None)) is None:
+            fields = next(updates, None)
+            if fields is None:
                 raise TimeoutError(f"{len(waiting)} job(s) have not ended")
-            if changed := waiting.get(facts["job"]):
-                changed._job.fields = facts
+            if changed := waiting.get(fields["job"]):
+                changed._job.fields = fields
                 if changed.last_status.has_ended:
                     yield waiting.pop(changed.contact)
-    for refusal in (each for each in jobs if isinstance(each, GramError)):
+    for refusal in (job for job in jobs if isinstance(job, GramError)):
         raise refusal
 
 
-def _news_of(starts: dict[Api, int], deadline: float | None) -> Generator[Json, None, None]:
-    """The changes at each site since its cursor, up to the deadline."""
-    news: queue.SimpleQueue[Json | GramError] = queue.SimpleQueue()
+def _updates_of(starts: dict[Api, int], deadline: float | None) -> Generator[Json, None, None]:
+    """Yield the changes at each site since its cursor, until the deadline."""
+    updates: queue.SimpleQueue[Json | GramError] = queue.SimpleQueue()
     with ExitStack() as stack, suppress(queue.Empty):
         for api, cursor in starts.items():
-            stack.callback(listen(api.another(), cursor, news))
+            listener = api.clone()
+            stack.callback(listener.retire)
+            listen(listener, cursor, updates)
         while True:
-            facts = news.get(timeout=deadline and max(0, deadline - time.monotonic()))
-            if isinstance(facts, GramError):
-                raise facts
-            yield facts
-    for api, cursor in starts.items():  # a listener may not have had the time to connect
+            fields = updates.get(timeout=deadline and max(0, deadline - time.monotonic()))
+            if isinstance(fields, GramError):
+                raise fields
+            yield fields
+    for api, cursor in starts.items():  # A listener may not have had time to connect.
         yield from changes_at(api, cursor)
 
 
 def request_of(rsl: Description | None, attributes: Mapping[str, object]) -> Boolean:
     if isinstance(rsl, Mapping):
         return request_of(None, {**rsl, **attributes})
-    given = parse_request(rsl) if isinstance(rsl, str) else rsl
-    base = Boolean("&", ()) if given is None else requests.for_one_site(given)
-    values = {name: _values(value) for name, value in attributes.items() if value is not None}
-    added: list[Relation] = [assignment(name, *each) for name, each in values.items() if each]
+    request = parse_request(rsl) if isinstance(rsl, str) else rsl
+    base = Boolean("&", ()) if request is None else requests.for_one_site(request)
+    lists = {name: _values(value) for name, value in attributes.items() if value is not None}
+    added = (assignment(name, *values) for name, values in lists.items() if values)
     return requests.extended(base, *added)
 
 
-def _values(given: object) -> list[Value | str]:
-    if isinstance(given, Mapping):
-        given = list(given.items())
-    return list(map(_value, given if isinstance(given, list | tuple) else [given]))
+def _values(value: object) -> list[Value | str]:
+    if isinstance(value, Mapping):
+        value = list(value.items())
+    return list(map(_value, value if isinstance(value, list | tuple) else [value]))
 
 
-def _value(given: object) -> Value | str:
-    match given:
+def _value(value: object) -> Value | str:
+    match value:
         case bool():
-            return "yes" if given else "no"
+            return "yes" if value else "no"
         case Job():
-            return given.contact
+            return value.contact
         case datetime():
-            return given.isoformat()
-        case str() | int() | float() | os.PathLike():
-            return os.fspath(given) if isinstance(given, os.PathLike) else str(given)
+            return value.isoformat()
+        case os.PathLike():
+            return str(os.fspath(value))
+        case str() | int() | float():
+            return str(value)
         case Literal() | Variable() | Concatenation():
-            return given
+            return value
         case list() | tuple():
-            return sequence(*map(_value, given))
-    raise TypeError(f"an attribute cannot hold {given!r}; give texts, numbers, lists or a dict")
+            return sequence(*map(_value, value))
+    raise TypeError(f"an attribute cannot hold {value!r}; use strings, numbers, lists or a dict")

@@ -1,4 +1,4 @@
-"""Sending many jobs to the sites that a broker picks, and hearing how they fare."""
+"""The submission of many jobs to the sites that a broker chooses, and their updates."""
 
 import queue
 import secrets
@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 from clients.broker.placement import needs_broker
 from clients.broker.ranking import Broker, BrokerRequest, SiteChoice
@@ -14,8 +14,7 @@ from clients.jobs import requests
 from clients.jobs.defaults import with_defaults
 from clients.jobs.events import listen
 from clients.jobs.file_grants import Grants, sources_of
-from clients.jobs.https_job import HttpsJob
-from clients.jobs.input_holder import BEFORE_QUEUE
+from clients.jobs.https_job import BEFORE_QUEUE, HttpsJob
 from clients.jobs.site_session import HttpsSession, is_surely_refused
 from clients.results.plan import OutputPlan
 from clients.terminal.progress import Notify, without_repeats
@@ -30,75 +29,74 @@ from rsl.tree import is_multi
 
 T = TypeVar("T")
 
-_TOGETHER = 100
-_RENEW_WITHIN_SECONDS, _LOOK_SECONDS = 600, 60
+_BATCH_SIZE = 100
+_RENEW_WITHIN_SECONDS, _PROXY_CHECK_SECONDS = 600, 60
 
 
 @dataclass(frozen=True)
 class Order:
+    """A request for one job, before a site has been chosen."""
+
     wanted: BrokerRequest
     label: str
-    site: str = ""  # that its file names
+    site: str = ""  # the site that the job's file names, if any
     outputs: OutputPlan | None = None
 
 
 @dataclass(eq=False)
 class Ticket:
-    """A job on its way to a site, or there."""
+    """A job that is planned or submitted, with the sites that it may go to."""
 
     label: str
-    choices: list[SiteChoice]  # the first is the present one
+    choices: list[SiteChoice]  # the sites to try; the first is the current one
     outputs: OutputPlan | None
     broker: Broker | None = None
     key: str = field(default_factory=lambda: secrets.token_hex(16))
-    may_be_there: bool = False  # from an earlier command
-    inputs: InputSnapshot | None = None  # until its job has them
+    may_be_there: bool = False  # An earlier command may have submitted the job.
+    inputs: InputSnapshot | None = None  # kept until the job has its inputs
     job: HttpsJob | None = None
     error: GramError | None = None
 
 
-class BulkSubmitter:
-    """For one thread. Its methods raise `GramError`."""
+class BulkSubmitter(ExitStack):
+    """A submitter and follower of many jobs, for one thread. Its methods raise `GramError`."""
 
     def __init__(
         self,
         user: User,
         site: Callable[[Order], ServiceContact | None],
-        tell: Notify,
+        notify: Notify,
         *,
         explains: bool = False,
         stays: bool = True,
         patience: float = 0,
         relay_name: str | None = None,
     ) -> None:
-        """`site` gives None for the index. `patience` is for a last choice that is out of reach."""
-        self._user, self._site = user, site
-        self._tell, self._explain = without_repeats(tell), tell if explains else None
-        self._stays, self._patience, self._relay_name = stays, patience, relay_name
-        self.news: queue.SimpleQueue[Any] = queue.SimpleQueue()  # others may put their own in
+        """`site` returns the site for a request, or None to choose from the index.
+
+        `patience` is how long to wait if a job's last choice of site is unreachable.
+        """
+        super().__init__()
+        self._user, self._site_of = user, site
+        self._notify, self._explain = without_repeats(notify), notify if explains else None
+        self._stays, self._outage_seconds, self._relay_name = stays, patience, relay_name
+        self.news: queue.SimpleQueue[Any] = queue.SimpleQueue()  # Callers may add events too.
         self._brokers: dict[ServiceContact | None, Broker] = {}
         self._sessions: dict[tuple[str, int], HttpsSession] = {}
         self._listening: dict[tuple[str, int], Api] = {}
-        self._earliest: dict[tuple[str, int], int] = {}  # cursor, of the statuses that it has given
+        self._earliest: dict[tuple[str, int], int] = {}  # the earliest cursor from each site
         self._watched: dict[str, Ticket] = {}
         self._snapshots = SnapshotStore()
-        self._reading_files: set[Ticket] = set()  # whose inputs were too large to be copied
-        self._stack = ExitStack()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._stack.close()
+        self._reading_files: set[Ticket] = set()  # Their inputs were too large to copy.
 
     def plan(self, order: Order) -> Ticket:
-        """Nothing is sent."""
-        site, wanted = self._site(order), order.wanted
+        """Choose the sites for a job. Nothing is submitted yet."""
+        site, wanted = self._site_of(order), order.wanted
         if site and not wanted.rank and not needs_broker(self._user, wanted.request, site):
             request = with_defaults(requests.for_one_site(wanted.request))
             return Ticket(order.label, [SiteChoice(site, request)], order.outputs)
         if is_multi(wanted.request):
-            raise GramError(Code.BAD_RSL, 'a "+" goes to one site here; name that with -r')
+            raise GramError(Code.BAD_RSL, 'a "+" request must go to one site; name it with -r')
         if site not in self._brokers:
             self._brokers[site] = Broker(self._user, site, self._explain)
         broker = self._brokers[site]
@@ -108,12 +106,11 @@ class BulkSubmitter:
                 return broker.choices(wanted, order.label)
             except GramError as error:
                 is_unmatched = error.code in (Code.UNSUPPORTED_VALUE, Code.CANNOT_CONNECT)
-                raise (
-                    (broker.temporary_error or error) if self._patience and is_unmatched else error
-                ) from None
+                cause = broker.temporary_error if self._outage_seconds and is_unmatched else None
+                raise cause or error from None
 
         choices = self._with_retries(choose)
-        choices = [replace(each, request=with_defaults(each.request)) for each in choices]
+        choices = [replace(choice, request=with_defaults(choice.request)) for choice in choices]
         return Ticket(order.label, choices, order.outputs, broker)
 
     def take_inputs(self, ticket: Ticket) -> None:
@@ -130,94 +127,93 @@ class BulkSubmitter:
         try:
             return request()
         except GramError as error:
-            if not (is_temporary(error) and self._patience):
+            if not (is_temporary(error) and self._outage_seconds):
                 raise
-            self._tell(f"waiting up to {self._patience / 60:g} minutes for a site: {error}")
-        return with_retries(request, self._patience)
+            self._notify(f"waiting up to {self._outage_seconds / 60:g} minutes for a site: {error}")
+        return with_retries(request, self._outage_seconds)
 
     def send(
         self, tickets: list[Ticket], before: Callable[[list[Ticket]], object] = lambda _: None
     ) -> Iterator[Ticket]:
-        """Gives each, in order, with its job or its error. `before` is told of each try first."""
-        for start in range(0, len(tickets), _TOGETHER):
-            some = left = tickets[start : start + _TOGETHER]
-            while left:
-                for ticket in left:
+        """Submit jobs, and yield each in order, with its handle or its error.
+
+        `before` is called with the jobs of each attempt before they are sent.
+        """
+        for start in range(0, len(tickets), _BATCH_SIZE):
+            batch = unsent = tickets[start : start + _BATCH_SIZE]
+            while unsent:
+                for ticket in unsent:
                     self.take_inputs(ticket)
-                before(left)
+                before(unsent)
                 groups = defaultdict(list)
-                for ticket in left:
+                for ticket in unsent:
                     groups[ticket.choices[0].contact, ticket.may_be_there].append(ticket)
                 for (contact, _), group in groups.items():
                     self._send_to(contact, group)
-                left = [each for each in left if each.error and self._move_on(each)]
-            yield from some
+                unsent = [ticket for ticket in unsent if self._try_next(ticket)]
+            yield from batch
 
     def _send_to(self, contact: ServiceContact, tickets: list[Ticket]) -> None:
-        session, asked = self._session(contact), {}
+        session, new_jobs = self._session(contact), {}
+        may_exist = tickets[0].may_be_there
+        grant = {"stays": self._stays, "checks": not may_exist}
         for ticket in tickets:
+            request = ticket.choices[0].request
             try:
-                asked[ticket] = session.batch_job(
-                    *(ticket.choices[0].request, contact.service, ticket.inputs, ticket.key),
-                    stays=self._stays,
-                    checks=not ticket.may_be_there,
+                new_jobs[ticket] = session.batch_job(
+                    request, contact.service, ticket.inputs, ticket.key, **grant
                 )
-            except GramError as error:  # a file of ours, which no other site would mend
+            except GramError as error:  # A local file is the cause, so no other site would help.
                 ticket.error, ticket.choices = error, ticket.choices[:1]
-        may_repeat = tickets[0].may_be_there
-        seconds = (
-            self._patience if may_repeat or any(len(each.choices) == 1 for each in asked) else 0
-        )
-        results = session.start_many(list(asked.values()), seconds, may_exist=may_repeat)
-        for ticket, result in zip(asked, results, strict=True):
-            self._settle(ticket, result)
+        is_last_choice = any(len(ticket.choices) == 1 for ticket in new_jobs)
+        seconds = self._outage_seconds if may_exist or is_last_choice else 0
+        results = session.start_many(list(new_jobs.values()), seconds, may_exist=may_exist)
+        for ticket, result in zip(new_jobs, results, strict=True):
+            if isinstance(result, GramError):
+                ticket.error = result
+                continue
+            ticket.job, ticket.error = result, None
+            self._record_cursor(result)
+            for relation in ticket.choices[0].unsupported:
+                self._notify(f"{ticket.choices[0]} does not support {relation.attribute}")
 
-    def _settle(self, ticket: Ticket, result: HttpsJob | GramError) -> None:
-        if isinstance(result, GramError):
-            ticket.error = result
-            return
-        ticket.job, ticket.error = result, None
-        self._note_cursor(ticket.job)
-        for wish in ticket.choices[0].unsupported:
-            self._tell(f"{ticket.choices[0]} does not honour {wish.attribute}")
-
-    def _move_on(self, ticket: Ticket) -> bool:
-        assert ticket.error
-        if not is_surely_refused(ticket.error):
+    def _try_next(self, ticket: Ticket) -> bool:
+        """Switch a refused job to its next site. Return True if it must be sent again."""
+        if not (ticket.error and is_surely_refused(ticket.error)):
             return False
         self.leave(ticket)
         if len(ticket.choices) == 1:
             return False
-        self._tell(f"trying the next choice, as {ticket.choices.pop(0)} refused: {ticket.error}")
+        self._notify(f"trying the next choice, as {ticket.choices.pop(0)} refused: {ticket.error}")
         ticket.key, ticket.may_be_there = secrets.token_hex(16), False
         if ticket.broker:
             ticket.broker.count(ticket.choices[0], +1)
         return True
 
     def adopt(self, ticket: Ticket, contact: JobContact) -> None:
-        """A job that an earlier command sent."""
+        """Take over a job that an earlier command submitted."""
         session = self._session(ticket.choices[0].contact)
         self.take_inputs(ticket)
-        session.batch_job(
-            ticket.choices[0].request, "", ticket.inputs, checks=False
-        )  # This serves its files.
+        # This serves the job's files, and submits nothing.
+        session.batch_job(ticket.choices[0].request, "", ticket.inputs, checks=False)
         ticket.job = HttpsJob(session.api, contact)
         self._with_retries(ticket.job.status)
-        self._note_cursor(ticket.job)
+        self._record_cursor(ticket.job)
 
-    def _note_cursor(self, job: HttpsJob) -> None:
+    def _record_cursor(self, job: HttpsJob) -> None:
         key, cursor = (job.api.site.host, job.api.site.port), int(job.fields["cursor"])
         self._earliest[key] = min(cursor, self._earliest.get(key, cursor))
 
     def watch(self, ticket: Ticket) -> None:
-        """From the status that its job has."""
+        """Report each change of a job, starting from its current status."""
         assert ticket.job
         site = ticket.job.api.site
         self._watched[ticket.job.fields["job"]] = ticket
         self._release_inputs(ticket)
         if (site.host, site.port) not in self._listening:
-            api = self._listening[site.host, site.port] = ticket.job.api.another()
-            self._stack.callback(listen(api, self._earliest[site.host, site.port], self.news))
+            api = self._listening[site.host, site.port] = ticket.job.api.clone()
+            self.callback(api.retire)
+            listen(api, self._earliest[site.host, site.port], self.news)
 
     def _release_inputs(self, ticket: Ticket) -> None:
         if ticket.job and ticket.job.fields["state"] not in BEFORE_QUEUE:
@@ -228,51 +224,49 @@ class BulkSubmitter:
             self._reading_files.discard(ticket)
 
     def leave(self, ticket: Ticket) -> None:
+        """Stop watching a job, and stop counting it toward its site's load."""
         if ticket.broker:
             ticket.broker.count(ticket.choices[0], -1)
         if ticket.job:
             self._watched.pop(ticket.job.fields["job"], None)
 
     def next_news(self) -> object:
-        """A watched ticket whose job has changed, whatever another has put in, or else None."""
+        """Return a watched job that has changed, an event that a caller has added, or None."""
         self._renew_proxy()
         try:
-            news = self.news.get(timeout=_LOOK_SECONDS)
+            event = self.news.get(timeout=_PROXY_CHECK_SECONDS)
         except queue.Empty:
             return None
-        if isinstance(news, GramError):
-            raise news
-        if not isinstance(news, dict):
-            return news
-        ticket = self._watched.get(news["job"])
-        if not (ticket and ticket.job and news["cursor"] >= ticket.job.fields["cursor"]):
+        if isinstance(event, GramError):
+            raise event
+        if not isinstance(event, dict):
+            return event
+        ticket = self._watched.get(event["job"])
+        if not (ticket and ticket.job and event["cursor"] >= ticket.job.fields["cursor"]):
             return None
-        ticket.job.fields = news
+        ticket.job.fields = event
         self._release_inputs(ticket)
         return ticket
 
     def _renew_proxy(self) -> None:
-        """A workflow can outlast the proxy that it began with. Its owner may have made another."""
+        """Load the user's new proxy, if any, since a workflow can outlast its first proxy."""
         if self._user.proxy.seconds_left > _RENEW_WITHIN_SECONDS:
             return
         with suppress(GsiError):
-            if (user := User.from_environment()).proxy.expires > self._user.proxy.expires:
+            user = User.from_environment()
+            if user.proxy.expires > self._user.proxy.expires:
                 self._user = user
                 for broker in self._brokers.values():
                     broker.user = user
-                for api in [
-                    *self._listening.values(),
-                    *(each.api for each in self._sessions.values()),
-                ]:
+                session_apis = (session.api for session in self._sessions.values())
+                for api in (*self._listening.values(), *session_apis):
                     api.user = user
                     api.close()
 
     def _session(self, contact: ServiceContact) -> HttpsSession:
-        if (key := (contact.host, contact.port)) not in self._sessions:
-            self._sessions[key] = HttpsSession(
-                Api(self._user, contact),
-                Grants({}, self._tell, self._snapshots.get),
-                self._relay_name,
-            )
-            self._stack.callback(self._sessions[key].close)
+        key = contact.host, contact.port
+        if key not in self._sessions:
+            grants = Grants({}, self._notify, self._snapshots.get)
+            self._sessions[key] = HttpsSession(Api(self._user, contact), grants, self._relay_name)
+            self.callback(self._sessions[key].close)
         return self._sessions[key]

@@ -1,4 +1,4 @@
-"""Where a command sends one request: to the site that it names, or to a broker's choices."""
+"""The choice of a site for one request: the site that the command names, or a broker's choices."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ from clients.jobs import requests
 from clients.jobs.submission import Plan, Submission
 from clients.terminal.progress import Notify
 from clients.transport.https_client import prefers_https
-from clients.transport.index import IndexEntry
+from clients.transport.index import IndexEntry, has_index
 from clients.transport.user import User
 from gram.attributes import KNOWN_BY_CANONICAL
 from gram.contacts import ServiceContact
@@ -24,47 +24,53 @@ if TYPE_CHECKING:
 def places_for(
     user: User, request: Request, site: ServiceContact | None, explain: Notify | None = None
 ) -> list[tuple[ServiceContact, Boolean]]:
-    """The best first. With no `site`, they are from the index. Raises `GramError`."""
+    """Return the sites to try, the best first, each with its request. Raises `GramError`.
+
+    With no `site`, they come from the index.
+    """
     if site and not needs_broker(user, request, site):
         return [(site, requests.for_one_site(request))]
     from clients.broker.ranking import Broker, BrokerRequest
 
     choices = Broker(user, site, explain).choices(BrokerRequest(request))
-    return [(each.contact, each.request) for each in choices]
+    return [(choice.contact, choice.request) for choice in choices]
 
 
 def needs_broker(user: User, request: Request, site: ServiceContact) -> bool:
-    """A name that is no attribute of ours may be one of the site's own, or else a fact."""
+    """True if the broker must resolve the request before it can go to `site`.
+
+    An unknown attribute may be one that the site defines, or a requirement on a site's property.
+    """
     if is_multi(request) or not is_exact(request):
         return not is_multi(request)
-    unknown = {each.name for each in relations(request)} - KNOWN_BY_CANONICAL.keys()
-    return bool(unknown) and prefers_https(user) and not unknown.isdisjoint(_facts_at(user, site))
+    unknown = {relation.name for relation in relations(request)} - KNOWN_BY_CANONICAL.keys()
+    return bool(unknown and prefers_https(user) and unknown & _property_names(user, site))
 
 
 @lru_cache(maxsize=16)
-def _facts_at(user: User, site: ServiceContact) -> frozenset[str]:
+def _property_names(user: User, site: ServiceContact) -> frozenset[str]:
+    """Return the names of the properties that a site reports to the broker."""
     from clients.broker.site_query import query_sites
 
     (report,) = query_sites(user, [IndexEntry.of(site)])
-    return frozenset(
-        name for each in report.offers if each.is_general_purpose for name in ("os", *each.facts)
-    )
+    offers = (offer for offer in report.offers if offer.is_general_purpose)
+    return frozenset(name for offer in offers for name in ("os", *offer.facts))
 
 
 def with_places(user: User, multi: "MultiRequest", explain: Notify | None = None) -> "MultiRequest":
-    """From the index, for subjobs that name no site."""
-    if all(each.contact for subjob in multi.subjobs for each in subjob.alternatives):
+    """Choose sites from the index, if there is one, for the subjobs that name no site."""
+    contacts = (option.contact for subjob in multi.subjobs for option in subjob.alternatives)
+    if not has_index() or all(contacts):
         return multi
     from clients.broker.ranking import Broker
 
-    return replace(
-        multi, subjobs=tuple(map(Broker(user, None, explain).place_subjob, multi.subjobs))
-    )
+    broker = Broker(user, None, explain)
+    return replace(multi, subjobs=tuple(map(broker.place_subjob, multi.subjobs)))
 
 
 @contextmanager
-def submitted(user: User, plans: Sequence[Plan], tell: Notify) -> Iterator[Submission]:
-    """By the first plan that works. It moves on only if there is surely no job."""
+def submitted(user: User, plans: Sequence[Plan], notify: Notify) -> Iterator[Submission]:
+    """Submit by the first plan that works. Try the next only if no job was created."""
     for plan in plans:
         with Submission(user, plan) as submission:
             try:
@@ -72,7 +78,7 @@ def submitted(user: User, plans: Sequence[Plan], tell: Notify) -> Iterator[Submi
             except GramError as error:
                 if plan is plans[-1] or not submission.may_try_elsewhere:
                     raise
-                tell(f"trying the next choice, as {plan.contact} refused: {error}")
+                notify(f"trying the next choice, as {plan.contact} refused: {error}")
                 continue
             yield submission
             return

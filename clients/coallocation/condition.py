@@ -1,26 +1,29 @@
-"""A condition for hundreds of threads, of which a change concerns only a few."""
+"""A condition variable for hundreds of threads, where each change concerns only a few of them."""
 
 import threading
 from collections.abc import Callable
 
 
-class News(threading.Condition):
-    def __init__(self) -> None:
-        super().__init__(lock := threading.RLock())
-        self._shared_lock = lock
-        self._awaited: dict[threading.Condition, Callable[[], object]] = {}
+class SelectiveCondition(threading.Condition):
+    """A condition variable that can wake only those threads whose predicate is true."""
 
-    def await_that(self, condition: Callable[[], object], seconds: float | None) -> bool:
-        """The thread is woken only once it holds. Other threads call it, so it must only look."""
+    def __init__(self) -> None:
+        self._shared_lock = threading.RLock()
+        super().__init__(self._shared_lock)
+        self._predicates: dict[threading.Condition, Callable[[], object]] = {}
+
+    def wait_until(self, predicate: Callable[[], object], seconds: float | None) -> bool:
+        """Sleep until `predicate` is true. Other threads call it, so it must change nothing."""
         with self:
-            self._awaited[bell := threading.Condition(self._shared_lock)] = condition
+            waiter = threading.Condition(self._shared_lock)
+            self._predicates[waiter] = predicate
             try:
-                return bool(bell.wait_for(condition, seconds))
+                return bool(waiter.wait_for(predicate, seconds))
             finally:
-                del self._awaited[bell]
+                del self._predicates[waiter]
 
     def notify_all(self) -> None:
         super().notify_all()
-        for bell, condition in self._awaited.items():
-            if condition():
-                bell.notify()
+        for waiter, predicate in self._predicates.items():
+            if predicate():
+                waiter.notify()

@@ -1,7 +1,7 @@
-"""What a co-allocator says to a subjob's site.
+"""The requests that a co-allocator sends to a subjob's site.
 
-A site that is reached by GRAM has no barrier. There `two_phase` is the lease, and the commit is
-the release.
+A site that is reached by GRAM has no barrier. There `two_phase` is the lease, and the commit is the
+release.
 """
 
 import copy
@@ -20,80 +20,83 @@ from gram.states import State
 from gram.subjob import World
 from rsl.tree import Boolean, assignment, relations, sequence
 
-_RENEWALS = 4  # in one lease
-_OUT_OF_TOUCH_LEASES = 2  # then a release or a cancel has failed
+_RENEWALS = 4  # how often a lease is renewed within its length
+_TIMEOUT_LEASES = 2  # After this many lease lengths, a release or a cancel has failed.
 _BRIEF_SECONDS = 4.0
 
 
 def as_subjob(terms: SubjobTerms, lease: int, request: Boolean, is_https: bool) -> Boolean:
-    waits = assignment("two_phase", str(lease))
+    """Return the request with the attributes that make the job wait for its release."""
+    two_phase = assignment("two_phase", str(lease))
     if is_https:
-        return Boolean(
-            "&", (*request.operands, *as_relations(terms), waits, assignment("lease", str(lease)))
-        )
+        added = (*as_relations(terms), two_phase, assignment("lease", str(lease)))
+        return Boolean("&", (*request.operands, *added))
     index = sequence("GLOBUS_DUROC_SUBJOB_INDEX", str(terms.index))
-    variables = (
-        value for each in relations(request) if each.name == "environment" for value in each.values
-    )
-    unwanted = ("environment", *["starttime"] * (terms.start is not StartType.NONE))
-    kept = (each for each in relations(request) if each.name not in unwanted)
-    return Boolean("&", (*kept, assignment("environment", index, *variables), waits))
+    environments = (relation for relation in relations(request) if relation.name == "environment")
+    variables = (value for relation in environments for value in relation.values)
+    dropped = ("environment",) if terms.start is StartType.NONE else ("environment", "starttime")
+    kept = (relation for relation in relations(request) if relation.name not in dropped)
+    return Boolean("&", (*kept, assignment("environment", index, *variables), two_phase))
 
 
 class Leash:
-    """It renews the lease until `slacken`. Its other methods raise `GramError`."""
+    """A subjob's lease, which a thread renews until `stop_renewing`. Methods raise `GramError`."""
 
     def __init__(self, job: JobHandle, terms: SubjobTerms, lease: int) -> None:
         self._job, self._terms, self._lease = job, terms, lease
         self.is_held_by_commit = not job.has_barrier and terms.start is not StartType.NONE
-        self._is_slack = threading.Event()
+        self._is_stopped = threading.Event()
         threading.Thread(target=self._keep_renewing, daemon=True).start()
 
-    def slacken(self) -> None:
-        self._is_slack.set()
+    def stop_renewing(self) -> None:
+        self._is_stopped.set()
 
     def release(self, world: World) -> None:
         if self._job.has_barrier or self.is_held_by_commit:
-            ours = world if self._terms.index in world.hosts else World({}, world.is_relayed)
-            self._in_time(partial(self._job.release_barrier, ours))
+            visible_world = (
+                world if self._terms.index in world.hosts else World({}, world.is_relayed)
+            )
+            self._with_deadline(partial(self._job.release_barrier, visible_world))
 
     def hail(self) -> bool:
         """Return True if the subjob is still at its barrier. Raise if it has failed or is lost."""
         job = copy.copy(self._job)  # Another thread changes the fields of the original.
-        status = self._in_time(job.status)
+        status = self._with_deadline(job.status)
         if status.state is State.FAILED:
             raise GramError(status.failure_code, status.reason)
         return not job.has_barrier or bool(job.fields["barrier"]["hosts"])
 
     def cancel(self, *, may_be_released: bool) -> None:
-        """A silent site is not waited for if the lease will do as well."""
+        """Cancel the subjob. Wait only briefly for the site if the lease will end the job too."""
         has_lease = self._job.has_barrier or self.is_held_by_commit
         if may_be_released or not has_lease:
-            self._in_time(self._job.cancel)
+            self._with_deadline(self._job.cancel)
             return
         try:
-            self._in_time(self._job.cancel, _BRIEF_SECONDS)
+            self._with_deadline(self._job.cancel, _BRIEF_SECONDS)
         except GramError as error:
-            raise GramError(error.code, f"{error}; its lease will end it") from None
+            raise GramError(
+                error.code, f"{error}; the job will end when its lease expires"
+            ) from None
 
     def _keep_renewing(self) -> None:
-        while not self._is_slack.wait(self._lease / _RENEWALS):
-            with suppress(GramError):  # a site that is restarting starts the lease anew
+        while not self._is_stopped.wait(self._lease / _RENEWALS):
+            with suppress(GramError):  # A site that restarts begins the lease again.
                 self._job.renew_lease()
 
-    def _in_time(self, request: Callable[[], Status], seconds: float | None = None) -> Status:
-        """However long a connection to a site that has gone silent would hang."""
-        seconds = seconds or _OUT_OF_TOUCH_LEASES * self._lease
-        done: Future[Status] = Future()
+    def _with_deadline(self, request: Callable[[], Status], seconds: float | None = None) -> Status:
+        """Run `request` with a deadline, since a connection to a silent site can hang."""
+        seconds = seconds or _TIMEOUT_LEASES * self._lease
+        result: Future[Status] = Future()
 
-        def ask() -> None:
+        def run() -> None:
             try:
-                done.set_result(with_retries(request, seconds))
+                result.set_result(with_retries(request, seconds))
             except GramError as error:
-                done.set_exception(error)
+                result.set_exception(error)
 
-        threading.Thread(target=ask, daemon=True).start()
+        threading.Thread(target=run, daemon=True).start()
         try:
-            return done.result(seconds + 1)
+            return result.result(seconds + 1)
         except TimeoutError:
-            raise GramError(Code.CONNECTION_BROKE, "the site has stopped answering") from None
+            raise GramError(Code.CONNECTION_BROKE, "the request to the site timed out") from None

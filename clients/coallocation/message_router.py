@@ -1,77 +1,80 @@
-"""Carrying messages between the subjobs of a request, with a thread for each sender."""
+"""The routing of messages between the subjobs of a request."""
 
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 
-from clients.coallocation.subjob import Common, Member
+from clients.coallocation.subjob import SharedState, SubjobDriver
 from clients.jobs.https_job import HttpsJob
 from clients.transport.retry import with_retries
 from duroc.routing import END_OF_MESSAGES, Messages, RoutingTable, in_batches
 from gram.errors import GramError
 from gram.subjob import World
 
-_SHORT_SECONDS = 0.2  # a request that is over by then has had no use for messages
+_SHORT_SECONDS = 0.2  # A request that ends within this time has not used messages.
 _RETRY_SECONDS = 0.5
 
 
-class Post:
-    def __init__(self, common: Common, world: World, members: Iterable[Member]) -> None:
-        self._common, self._router = common, RoutingTable(world)
-        self._peers = {
-            each.terms.index: each for each in members if each.terms.index in world.hosts
-        }
-        for member in self._peers.values():
-            member.has_post = True
-            threading.Thread(target=self._carry, args=[member], daemon=True).start()
+class MessageRouter:
+    """A router that passes messages between subjobs, with one thread for each sender."""
 
-    def _carry(self, sender: Member) -> None:
+    def __init__(self, shared: SharedState, world: World, members: Iterable[SubjobDriver]) -> None:
+        self._shared, self._table = shared, RoutingTable(world)
+        by_index = {subjob.terms.index: subjob for subjob in members}
+        self._peers = {index: peer for index, peer in by_index.items() if index in world.hosts}
+        for subjob in self._peers.values():
+            subjob.is_routing = True
+            threading.Thread(target=self._route_from, args=[subjob], daemon=True).start()
+
+    def _route_from(self, sender: SubjobDriver) -> None:
         def is_over() -> bool:
-            return all(
-                each.subjob_status.has_ended or each.dropped for each in self._peers.values()
-            )
+            return all(peer.status.has_ended or peer.dropped for peer in self._peers.values())
 
         self._await_release(sender)
-        if not self._common.wait(is_over, _SHORT_SECONDS):
-            self._persist(sender, partial(self._collect, sender.terms.index), after_its_end=True)
-            self._deliver(partial(self._router.subjob_exit_notices, sender.terms.index))
-        self._common.set(sender, has_post=False)
+        if not self._shared.wait(is_over, _SHORT_SECONDS):
+            self._retry(sender, partial(self._collect, sender.terms.index), after_end=True)
+            self._deliver(partial(self._table.subjob_exit_notices, sender.terms.index))
+        self._shared.set(sender, is_routing=False)
 
     def _collect(self, index: int, job: HttpsJob) -> bool:
-        """A site that is short of managers gives only what there is so far."""
-        is_all = False
+        """Route a subjob's messages, and return True if they are complete.
+
+        A site that has too few managers returns only the messages so far.
+        """
+        is_complete = False
         for messages in job.messages():
-            self._deliver(partial(self._router.route, index, messages))
-            self._deliver(partial(self._router.rank_exit_notices, index, messages))
-            is_all |= END_OF_MESSAGES in messages
-        return is_all
+            self._deliver(partial(self._table.route, index, messages))
+            self._deliver(partial(self._table.rank_exit_notices, index, messages))
+            is_complete |= END_OF_MESSAGES in messages
+        return is_complete
 
     def _deliver(self, route: Callable[[], dict[int, Messages]]) -> None:
-        def hand_over(messages: Messages, job: HttpsJob) -> bool:
+        def send(messages: Messages, job: HttpsJob) -> bool:
             job.deliver(messages)
             return True
 
-        with self._common.news:
+        with self._shared.condition:
             routed = route()
         for index, messages in routed.items():
             self._await_release(self._peers[index])
             for batch in in_batches(messages):
-                self._persist(self._peers[index], partial(hand_over, batch))
+                self._retry(self._peers[index], partial(send, batch))
 
-    def _await_release(self, member: Member) -> None:
-        self._common.wait(lambda: member.is_told or member.subjob_status.has_ended)
+    def _await_release(self, subjob: SubjobDriver) -> None:
+        self._shared.wait(lambda: subjob.is_release_sent or subjob.status.has_ended)
 
-    def _persist(
-        self, member: Member, request: Callable[[HttpsJob], bool], *, after_its_end: bool = False
+    def _retry(
+        self, subjob: SubjobDriver, request: Callable[[HttpsJob], bool], *, after_end: bool = False
     ) -> None:
-        while isinstance(job := member.job, HttpsJob) and not member.dropped:
-            has_ended = member.subjob_status.has_ended
-            if has_ended and (member.subjob_status.failure_code or not after_its_end):
+        """Repeat `request` until it returns True, or the subjob has ended or been dropped."""
+        while isinstance(job := subjob.job, HttpsJob) and not subjob.dropped:
+            has_ended = subjob.status.has_ended
+            if has_ended and (subjob.status.failure_code or not after_end):
                 return
             with suppress(GramError):
                 if with_retries(partial(request, job)):
                     return
             if has_ended:
                 return
-            self._common.wait(lambda: member.dropped, _RETRY_SECONDS)
+            self._shared.wait(lambda: subjob.dropped, _RETRY_SECONDS)

@@ -1,6 +1,7 @@
 """One subjob, as its co-allocator drives it.
 
-One thread submits it, at one place after another, and follows it. Another releases or cancels it.
+One thread submits the subjob, to one alternative after another, and follows it. A second thread
+releases or cancels it.
 """
 
 import enum
@@ -11,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from clients.coallocation.condition import News
+from clients.coallocation.condition import SelectiveCondition
 from clients.coallocation.lease import Leash, as_subjob
 from clients.jobs.handle import JobHandle
 from clients.jobs.submission import Plan, Submission
@@ -27,13 +28,13 @@ from gram.states import State
 from gram.subjob import World
 from rsl.tree import Boolean
 
-UNREAD = SubjobFailure(Code.USER_CANCELLED, "nobody was reading its output")
+OUTPUT_UNREAD = SubjobFailure(Code.USER_CANCELLED, "nobody was reading its output")
 
-_ANSWER_SECONDS = 3.0  # for a submission that is no longer wanted; its lease can do the rest
+_REPLY_SECONDS = 3.0  # the wait for a dropped submission's reply; after it, the lease ends the job
 _LAG_SECONDS = 0.5
 
 
-class Phase(enum.StrEnum):
+class SubjobPhase(enum.StrEnum):
     SUBMITTING = "SUBMITTING"
     PENDING = "PENDING"
     CHECKED_IN = "CHECKED_IN"
@@ -43,220 +44,226 @@ class Phase(enum.StrEnum):
 
 
 @dataclass
-class Common:
-    """What the subjobs of a request share. `news` guards all of their state."""
+class SharedState:
+    """The state that the subjobs of a request share. `condition` guards their own state too."""
 
     user: User
     timing: Timing
     plan_for: Callable[[ServiceContact, Boolean, str], Plan]
     site: ServiceContact | None
-    stays: bool
-    news: News = field(default_factory=News)
-    on_change: Callable[["Member"], None] = lambda _: None
-    on_detour: Callable[["Member", SubjobFailure], None] = lambda *_: None
+    stays: bool  # True if the client stays until the subjobs have ended
+    condition: SelectiveCondition = field(default_factory=SelectiveCondition)
+    on_change: Callable[["SubjobDriver"], None] = lambda _: None
+    on_retry: Callable[["SubjobDriver", SubjobFailure], None] = lambda *_: None
     is_committed: bool = False
-    world: World | None = None  # once the release has been decided
+    world: World | None = None  # set once the release has been decided
 
     def wait(self, condition: Callable[[], object], seconds: float | None = None) -> bool:
-        return self.news.await_that(condition, seconds)
+        return self.condition.wait_until(condition, seconds)
 
-    def set(self, subject: object, **values: object) -> None:
-        with self.news:
-            vars(subject).update(values)
-            self.news.notify_all()
+    def set(self, target: object, **values: object) -> None:
+        """Set attributes of `target`, and wake the threads that wait for the change."""
+        with self.condition:
+            vars(target).update(values)
+            self.condition.notify_all()
 
 
-class Member:
-    def __init__(self, common: Common, subjob: SubjobRequest) -> None:
-        self._common, self.terms = common, subjob.terms
-        self._places = [(contact_of(each, common.site), each) for each in subjob.alternatives]
-        self.phase, self.subjob_status = Phase.SUBMITTING, SubjobStatus(terms=subjob.terms)
+class SubjobDriver:
+    """The threads and the state of one subjob."""
+
+    def __init__(self, shared: SharedState, subjob: SubjobRequest) -> None:
+        self._shared, self.terms = shared, subjob.terms
+        self._alternatives = [
+            (_contact_of(option, shared.site), option) for option in subjob.alternatives
+        ]
+        self.phase, self.status = SubjobPhase.SUBMITTING, SubjobStatus(terms=subjob.terms)
         self.job: JobHandle | None = None
-        self.error: GramError | None = None  # its last refusal, or why it was not cancelled
-        self.dropped: SubjobFailure | None = None
+        self.error: GramError | None = None  # the last refusal, or why the cancel failed
+        self.dropped: SubjobFailure | None = None  # why the co-allocator no longer wants the subjob
         self.is_staged = False
-        self.is_hailed = False  # and its site has yet to answer
-        self.is_told = False  # its site has stored the release
-        self.has_post = False  # while it does, the site must not clean it up
-        self.is_settled = False  # there is nothing more to wait for
+        self.needs_check = False  # The co-allocator waits for the site to confirm the subjob.
+        self.is_release_sent = False  # The site has stored the release.
+        self.is_routing = False  # While messages are routed, the site must not clean up.
+        self.is_settled = False  # There is nothing more to wait for.
 
     def start(self) -> None:
         threading.Thread(target=self._run, daemon=True).start()
 
-    def drop(self, why: SubjobFailure) -> None:
-        self._common.set(self, dropped=self.dropped or why)
+    def drop(self, failure: SubjobFailure) -> None:
+        """Have the subjob cancelled, and record why."""
+        self._shared.set(self, dropped=self.dropped or failure)
         if not self.job:
-            timer = threading.Timer(_ANSWER_SECONDS, self._give_up_if_unanswered)
+            timer = threading.Timer(_REPLY_SECONDS, self._give_up_if_no_job)
             timer.daemon = True
             timer.start()
 
-    def _give_up_if_unanswered(self) -> None:
+    def _give_up_if_no_job(self) -> None:
         if not self.job:
             self._give_up()
 
-    def _update(self, phase: Phase | None = None, **subjob_status: Any) -> None:
-        with self._common.news:
-            if not self.subjob_status.has_ended:
+    def _update(self, phase: SubjobPhase | None = None, **changes: Any) -> None:
+        with self._shared.condition:
+            if not self.status.has_ended:
                 is_new = phase not in (None, self.phase)
-                changed = replace(self.subjob_status, **subjob_status)
-                if is_new or changed != self.subjob_status:
-                    self._common.set(self, phase=phase or self.phase, subjob_status=changed)
+                changed = replace(self.status, **changes)
+                if is_new or changed != self.status:
+                    self._shared.set(self, phase=phase or self.phase, status=changed)
                 if is_new:
-                    self._common.on_change(self)
+                    self._shared.on_change(self)
 
     def _fail(self, failure: SubjobFailure) -> None:
-        why = self.dropped or failure
-        self._update(Phase.FAILED, has_ended=True, failure_code=why.code, reason=why.reason)
+        failure = self.dropped or failure
+        self._update(
+            SubjobPhase.FAILED, has_ended=True, failure_code=failure.code, reason=failure.reason
+        )
 
     def _give_up(self) -> None:
-        self._fail(
-            SubjobFailure(Code.SITE_FAULT, "it could not be followed")
-        )  # unless it has ended
-        self._common.set(self, is_settled=True)
+        """Stop waiting for the subjob. Unless it has ended, it counts as failed."""
+        self._fail(SubjobFailure(Code.SITE_FAULT, "the client lost track of the subjob"))
+        self._shared.set(self, is_settled=True)
 
     def _run(self) -> None:
         try:
-            while not self.subjob_status.has_ended:
-                self._attempt(*self._places.pop(0))
+            while not self.status.has_ended:
+                self._attempt(*self._alternatives.pop(0))
         finally:
             self._give_up()
 
     def _attempt(self, contact: ServiceContact, alternative: Alternative) -> None:
-        common = self._common
-        plan = common.plan_for(contact, alternative.request, self.terms.label)
-        adapt = partial(as_subjob, self.terms, common.timing.lease_seconds)
-        with Submission(common.user, replace(plan, cancel_on=(), adapt=adapt)) as submission:
+        shared = self._shared
+        plan = shared.plan_for(contact, alternative.request, self.terms.label)
+        adapt = partial(as_subjob, self.terms, shared.timing.lease_seconds)
+        with Submission(shared.user, replace(plan, cancel_on=(), adapt=adapt)) as submission:
             try:
-                if submission.submit(commits=False) is None:  # a dry run
-                    self._update(Phase.DONE, has_ended=True)
+                if submission.submit(commits=False) is None:  # A dry run has passed.
+                    self._update(SubjobPhase.DONE, has_ended=True)
                     return
                 self.error = None
                 status = self._follow(submission)
             except GramError as error:
                 self.error = error
-                self._move_on(SubjobFailure(error.code, str(error)))
+                self._try_next(SubjobFailure(error.code, str(error)))
                 return
-            except BrokenPipeError:  # as in `| head`; it has been cancelled
-                self._fail(UNREAD)
+            except BrokenPipeError:  # As in `| head`. The job has been cancelled.
+                self._fail(OUTPUT_UNREAD)
                 return
             if status.state is State.DONE:
-                self._update(Phase.DONE, has_ended=True, exit_code=status.exit_code or 0)
+                self._update(SubjobPhase.DONE, has_ended=True, exit_code=status.exit_code or 0)
             else:
-                self._move_on(SubjobFailure(status.failure_code, status.reason))
-            common.wait(lambda: not self.has_post or self.dropped)
+                self._try_next(SubjobFailure(status.failure_code, status.reason))
+            shared.wait(lambda: not self.is_routing or self.dropped)
             with suppress(GramError):
                 submission.finish(status)
 
-    def _move_on(self, failure: SubjobFailure) -> None:
-        """To its next alternative, unless its program may have run."""
-        with self._common.news:
-            may_have_run = self._common.world or (
-                self.terms.start is StartType.NONE and self.is_staged
-            )
-            if may_have_run or self.dropped or not self._places:
+    def _try_next(self, failure: SubjobFailure) -> None:
+        """Go on to the next alternative, or fail if there is none or the program may have run."""
+        with self._shared.condition:
+            has_started = self.terms.start is StartType.NONE and self.is_staged
+            if self._shared.world or has_started or self.dropped or not self._alternatives:
                 self._fail(failure)
             else:
                 self.job, self.is_staged = None, False
-                self._common.on_detour(self, failure)
-                self._update(Phase.SUBMITTING, hosts=None)
+                self._shared.on_retry(self, failure)
+                self._update(SubjobPhase.SUBMITTING, hosts=None)
 
     def _follow(self, submission: Submission) -> Status:
-        common, is_over = self._common, threading.Event()
-        leash = Leash(submission.job, self.terms, common.timing.lease_seconds)
+        shared, is_over = self._shared, threading.Event()
+        lease = Leash(submission.job, self.terms, shared.timing.lease_seconds)
         self.job = submission.job
-        self._update(Phase.PENDING)
-        if leash.is_held_by_commit:
-            self._update(Phase.CHECKED_IN, hosts="")
-        threading.Thread(target=self._steer, args=[leash, is_over], daemon=True).start()
+        self._update(SubjobPhase.PENDING)
+        if lease.is_held_by_commit:
+            self._update(SubjobPhase.CHECKED_IN, hosts="")
+        threading.Thread(target=self._control, args=[lease, is_over], daemon=True).start()
         try:
-            if leash.is_held_by_commit:
-                common.wait(lambda: self.dropped or self.is_told)
-            elif common.wait(lambda: self.dropped or common.is_committed) and not self.dropped:
-                with suppress(GramError):  # its status will say what has become of it
+            if lease.is_held_by_commit:
+                shared.wait(lambda: self.dropped or self.is_release_sent)
+            elif shared.wait(lambda: self.dropped or shared.is_committed) and not self.dropped:
+                with suppress(GramError):  # The job's status will show any failure.
                     submission.job.commit()
-            for status in submission.states(self._on_facts):
+            for status in submission.states(self._on_fields):
                 self._on_status(status)
             return status
-        except GramError:  # it is about to count as failed, so it must not run on
+        except GramError:  # The subjob will count as failed, so it must not keep running.
             with suppress(GramError):
-                leash.cancel(may_be_released=False)
+                lease.cancel(may_be_released=False)
             raise
         finally:
-            leash.slacken()
+            lease.stop_renewing()
             is_over.set()
-            common.set(self)
+            shared.set(self)
 
     def _on_status(self, status: Status) -> None:
         if not self.is_staged and status.state not in (State.UNSUBMITTED, State.STAGE_IN):
-            self._common.set(self, is_staged=True)
+            self._shared.set(self, is_staged=True)
 
-    def _on_facts(self, facts: Json) -> None:
-        self._on_status(Status(State[facts["state"]]))
-        if not (barrier := facts["barrier"]):
+    def _on_fields(self, fields: Json) -> None:
+        self._on_status(Status(State[fields["state"]]))
+        if not (barrier := fields["barrier"]):
             return
-        with self._common.news:
+        with self._shared.condition:
             if barrier["released"] and barrier["hosts"]:
-                self._update(Phase.RELEASED, was_released=True)
-            elif not self._common.world:
-                phase = Phase.CHECKED_IN if barrier["hosts"] else Phase.PENDING
+                self._update(SubjobPhase.RELEASED, was_released=True)
+            elif not self._shared.world:
+                phase = SubjobPhase.CHECKED_IN if barrier["hosts"] else SubjobPhase.PENDING
                 self._update(phase, hosts=barrier["hosts"])
 
-    def _steer(self, leash: Leash, is_over: threading.Event) -> None:
-        common = self._common
+    def _control(self, lease: Leash, is_over: threading.Event) -> None:
+        """Check, release or cancel the subjob when the co-allocator asks for that."""
+        shared = self._shared
 
         def is_decided() -> bool:
-            return bool(common.world or self.dropped or is_over.is_set())
+            return bool(shared.world or self.dropped or is_over.is_set())
 
-        while common.wait(lambda: is_decided() or self.is_hailed) and not is_decided():
-            self._answer_hail(leash, is_over)
-        if common.world and not self.dropped and not is_over.is_set():
-            self._release(leash, common.world)
-        leash.slacken()
-        common.wait(lambda: self.dropped or is_over.is_set())
+        while shared.wait(lambda: is_decided() or self.needs_check) and not is_decided():
+            self._check_at_barrier(lease, is_over)
+        if shared.world and not self.dropped and not is_over.is_set():
+            self._release(lease, shared.world)
+        lease.stop_renewing()
+        shared.wait(lambda: self.dropped or is_over.is_set())
         if not is_over.is_set():
-            self._cancel(leash, is_over)
+            self._cancel(lease, is_over)
 
-    def _answer_hail(self, leash: Leash, is_over: threading.Event) -> None:
-        common = self._common
+    def _check_at_barrier(self, lease: Leash, is_over: threading.Event) -> None:
+        shared = self._shared
 
         def has_left() -> bool:
-            return bool(self.subjob_status.hosts is None or self.dropped or is_over.is_set())
+            return bool(self.status.hosts is None or self.dropped or is_over.is_set())
 
         try:
-            while not leash.hail() and not common.wait(has_left, _LAG_SECONDS):
-                pass  # it has left its barrier, and word of that is on its way
+            while not lease.hail() and not shared.wait(has_left, _LAG_SECONDS):
+                pass  # The subjob has left its barrier, and that update will arrive soon.
         except GramError as error:
-            with common.news:  # nobody may see it dropped but not yet failed
+            with shared.condition:  # No thread may see the subjob dropped but not yet failed.
                 if not is_over.is_set():
-                    failure = SubjobFailure(error.code, f"it was lost before the release: {error}")
-                    self.drop(failure)
-                    self._fail(failure)
-        common.set(self, is_hailed=self.is_hailed and is_over.is_set())
+                    self._abandon(error, "it was lost before the release")
+        shared.set(self, needs_check=self.needs_check and is_over.is_set())
 
-    def _release(self, leash: Leash, world: World) -> None:
+    def _release(self, lease: Leash, world: World) -> None:
         try:
-            leash.release(world)
+            lease.release(world)
         except GramError as error:
-            self.drop(
-                failure := SubjobFailure(error.code, f"its release did not reach it: {error}")
-            )
-            self._fail(failure)
+            self._abandon(error, "the release did not reach its site")
             return
-        if self.subjob_status.hosts is not None or self.terms.start is StartType.NONE:
-            self._update(Phase.RELEASED, was_released=True)
-        self._common.set(self, is_told=True)
+        if self.status.hosts is not None or self.terms.start is StartType.NONE:
+            self._update(SubjobPhase.RELEASED, was_released=True)
+        self._shared.set(self, is_release_sent=True)
 
-    def _cancel(self, leash: Leash, is_over: threading.Event) -> None:
+    def _abandon(self, error: GramError, cause: str) -> None:
+        failure = SubjobFailure(error.code, f"{cause}: {error}")
+        self.drop(failure)
+        self._fail(failure)
+
+    def _cancel(self, lease: Leash, is_over: threading.Event) -> None:
         try:
-            leash.cancel(may_be_released=bool(self._common.world))
+            lease.cancel(may_be_released=bool(self._shared.world))
         except GramError as error:
-            words = f"{self.job and self.job.contact} could not be cancelled: {error}"
-            self.error = GramError(error.code, words)
-        if self.error or not is_over.wait(self._common.timing.lease_seconds):
+            message = f"{self.job and self.job.contact} could not be cancelled: {error}"
+            self.error = GramError(error.code, message)
+        if self.error or not is_over.wait(self._shared.timing.lease_seconds):
             self._give_up()
 
 
-def contact_of(alternative: Alternative, site: ServiceContact | None) -> ServiceContact:
+def _contact_of(alternative: Alternative, site: ServiceContact | None) -> ServiceContact:
     text = alternative.contact
     try:
         if text and not text.startswith("/"):

@@ -30,21 +30,21 @@ def _flags() -> GlobusFlagParser:
         "Submit a job described in RSL, and exit with its status.",
         "globusrun -o -r site.example.org '&(executable=/bin/date)'",
     )
-    flags.add_argument("rsl", nargs="?", metavar="RSL", help="the request, unless -f gives it")
+    flags.add_argument("rsl", nargs="?", metavar="RSL", help="the request, unless you use -f")
     flags.option("-r", "-resource", metavar="CONTACT", help_text="host[:port][/service][:subject]")
     flags.option("-f", "-file", metavar="FILE", help_text="read the request from a file")
     flags.switch("-q", "-quiet", help_text="do not report the job's states")
     flags.switch("-o", "-output-enable", help_text="show the job's stdout and stderr; implies -q")
-    flags.switch("-s", "-server", help_text="-o, and the site may read $(GLOBUSRUN_GASS_URL)/path")
-    flags.switch("-w", "-write-allow", help_text="-s, and the site may also write such files")
+    flags.switch("-s", "-server", help_text="like -o; the site can read $(GLOBUSRUN_GASS_URL)/path")
+    flags.switch("-w", "-write-allow", help_text="like -s; the site can also write those files")
     flags.switch("-b", "-batch", help_text="print the job's contact, and exit once it is staged in")
-    flags.switch("-F", "-fast-batch", help_text="-b, without waiting unless it serves files")
-    flags.switch("-n", "-no-interrupt", help_text="Ctrl-C leaves the job running")
+    flags.switch("-F", "-fast-batch", help_text="like -b, but wait only if files are served")
+    flags.switch("-n", "-no-interrupt", help_text="leave the job running after Ctrl-C")
     flags.switch("-D", "-full-proxy", help_text="delegate a full proxy, not a limited one")
     flags.switch("-prefix", help_text='start each line of a "+" request\'s output with its label')
     flags.switch("-p", "-parse", help_text="only check the syntax")
     flags.switch("-d", "-dryrun", help_text="have the site check the request, and run nothing")
-    flags.switch("-a", "-authenticate-only", help_text="only test that the site lets you in")
+    flags.switch("-a", "-authenticate-only", help_text="only test that the site accepts you")
     flags.switch("-j", "-job-manager-version", help_text="print the site's version")
     flags.option("-status", metavar="JOB", help_text="print a job's state")
     flags.option("-k", "-kill", metavar="JOB", help_text="cancel a job")
@@ -54,17 +54,17 @@ def _flags() -> GlobusFlagParser:
 
 
 def main(arguments: list[str]) -> int:
-    given = _flags().parse(arguments)
+    args = _flags().parse(arguments)
     try:
-        if given.status is not None:
-            return print_status(User.from_environment(), given.status)
-        if (given.kill, given.refresh_proxy, given.stop_manager) != (None, None, None):
-            return _act_on_job(given)
-        if given.authenticate_only:
-            return _ping(given)
-        if given.job_manager_version:
-            return _print_versions(given)
-        return _submit(given)
+        if args.status is not None:
+            return print_status(User.from_environment(), args.status)
+        if (args.kill, args.refresh_proxy, args.stop_manager) != (None, None, None):
+            return _act_on_job(args)
+        if args.authenticate_only:
+            return _ping(args)
+        if args.job_manager_version:
+            return _print_versions(args)
+        return _submit(args)
     except GsiError as error:
         print_error(f"globusrun: {error}")
         return _NO_CREDENTIAL
@@ -73,26 +73,26 @@ def main(arguments: list[str]) -> int:
         return as_exit_status(error.code)
 
 
-def _act_on_job(given: Namespace) -> int:
-    contact = JobContact.parse(given.kill or given.refresh_proxy or given.stop_manager or "")
+def _act_on_job(args: Namespace) -> int:
+    contact = JobContact.parse(args.kill or args.refresh_proxy or args.stop_manager or "")
     job = open_job(User.from_environment(), contact)
-    if given.kill:
+    if args.kill:
         job.cancel()
-    elif given.refresh_proxy:
-        job.renew(limited=not given.full_proxy)
+    elif args.refresh_proxy:
+        job.renew(limited=not args.full_proxy)
     else:
         job.signal(Signal.STOP_MANAGER)
     return 0
 
 
-def _site(given: Namespace) -> ServiceContact:
-    if given.resource is None:
+def _site(args: Namespace) -> ServiceContact:
+    if args.resource is None:
         raise UsageError("name the site with -r")
-    return contact_named(given.resource)
+    return contact_named(args.resource)
 
 
-def _ping(given: Namespace) -> int:
-    site, user = _site(given), User.from_environment()
+def _ping(args: Namespace) -> int:
+    site, user = _site(args), User.from_environment()
     try:
         gram_client.ping(user, site)
     except GramError as error:
@@ -102,54 +102,54 @@ def _ping(given: Namespace) -> int:
     return 0
 
 
-def _print_versions(given: Namespace) -> int:
-    site = _site(given)
+def _print_versions(args: Namespace) -> int:
+    site = _site(args)
     versions = gram_client.versions(User.from_environment(), site)
     print(f"Toolkit version: {versions.get('toolkit-version', 'unknown')}")
     print(f"Job Manager version: {versions.get('version', 'unknown')}")
     return 0
 
 
-def _submit(given: Namespace) -> int:
-    if (given.rsl is None) == (given.file is None):
+def _submit(args: Namespace) -> int:
+    if (args.rsl is None) == (args.file is None):
         raise UsageError("give one request, either as an argument or with -f")
-    source = (
-        SourceText("<command line>", given.rsl)
-        if given.file is None
-        else SourceText.read(given.file)
-    )
+    if args.file is None:
+        source = SourceText("<command line>", args.rsl)
+    else:
+        source = SourceText.read(args.file)
     try:
         request = parse(source.text)
     except RslError as error:
         print_error(source.locate(error, error.offset))
         return _BAD_SYNTAX
-    if given.parse and not isinstance(request, Relation):
+    if args.parse and not isinstance(request, Relation):
         print("RSL Parsed Successfully...")
         return 0
-    files = Files.WRITE if given.write_allow else Files.READ if given.server else Files.NONE
-    shows_output = given.output_enable or files is not Files.NONE
-    until = _until(given, files)
+    files = Files.WRITE if args.write_allow else Files.READ if args.server else Files.NONE
+    shows_output = args.output_enable or files is not Files.NONE
+    until = _until(args, files)
+    cancel_on = () if args.no_interrupt else (signal.SIGINT,)
     try:
-        if is_multi(request) and (until is Until.ENDED or given.resource is None):
+        if is_multi(request) and (until is Until.ENDED or args.resource is None):
             from clients.globus.multi import Manner, run_multi
 
             manner = Manner(
-                site=None if given.resource is None else _site(given),
+                site=None if args.resource is None else _site(args),
                 is_batch=until is not Until.ENDED,
                 files=files,
                 shows_output=shows_output,
-                labels_output=given.prefix,
-                is_quiet=given.quiet or shows_output or until is not Until.ENDED,
-                dry_run=given.dryrun,
-                full_proxy=given.full_proxy,
-                cancel_on=() if given.no_interrupt else (signal.SIGINT,),
+                labels_output=args.prefix,
+                is_quiet=args.quiet or shows_output or until is not Until.ENDED,
+                dry_run=args.dryrun,
+                full_proxy=args.full_proxy,
+                cancel_on=cancel_on,
             )
             return run_multi(User.from_environment(), request, manner, source)
-        given.resource = (
-            given.resource if given.resource is not None else contact_in(source.text) or None
-        )
-        site = None if given.resource is None and has_index() else _site(given)
-        places = places_for(user := User.from_environment(), request, site)
+        if args.resource is None:
+            args.resource = contact_in(source.text) or None
+        site = None if args.resource is None and has_index() else _site(args)
+        user = User.from_environment()
+        places = places_for(user, request, site)
     except GramError as error:
         return submission_failed(error, source)
     has_consoles = shows_output and until is Until.ENDED
@@ -160,16 +160,16 @@ def _submit(given: Namespace) -> int:
             until=until,
             files=files,
             consoles=(sys.stdout.fileno(), sys.stderr.fileno()) if has_consoles else None,
-            dry_run=given.dryrun,
-            full_proxy=given.full_proxy,
-            cancel_on=() if given.no_interrupt else (signal.SIGINT,),
+            dry_run=args.dryrun,
+            full_proxy=args.full_proxy,
+            cancel_on=cancel_on,
         )
         for contact, job in places
     ]
-    return run_job(user, plans, source, quiet=given.quiet or shows_output)
+    return run_job(user, plans, source, quiet=args.quiet or shows_output)
 
 
-def _until(given: Namespace, files: Files) -> Until:
-    if given.fast_batch and files is Files.NONE:
+def _until(args: Namespace, files: Files) -> Until:
+    if args.fast_batch and files is Files.NONE:
         return Until.ACCEPTED
-    return Until.STAGED_IN if given.batch or given.fast_batch else Until.ENDED
+    return Until.STAGED_IN if args.batch or args.fast_batch else Until.ENDED

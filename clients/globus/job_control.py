@@ -3,6 +3,7 @@
 import sys
 from argparse import Namespace
 from collections.abc import Iterable
+from functools import partial
 
 from clients.globus.reporting import print_status
 from clients.jobs import kept_output
@@ -16,31 +17,33 @@ from gram.messages import OutputRequest
 from gram.states import State
 
 
-def _flags(description: str, *, asks: bool = False, runs_a_job: bool = False) -> GlobusFlagParser:
+def _flags(
+    description: str, *, confirms: bool = False, uses_helper_job: bool = False
+) -> GlobusFlagParser:
     flags = GlobusFlagParser(
         description, f"{program()} https://site.example.org:40001/2119/731905528114920/"
     )
     flags.add_argument("job", metavar="JOB", help="the contact that globus-job-submit printed")
-    if asks:
-        flags.switch("-f", "-force", help_text="do not ask first")
-        flags.switch("-q", "-quiet", help_text="-f, and print nothing")
-    if runs_a_job:
-        help_text = "at a stock Globus site, the fork service to use; by default the job's host"
+    if confirms:
+        flags.switch("-f", "-force", help_text="do not ask for confirmation")
+        flags.switch("-q", "-quiet", help_text="like -f, and also print nothing")
+    if uses_helper_job:
+        help_text = "the fork service to use at a stock Globus site (default: the job's host)"
         flags.option("-r", "-resource", metavar="CONTACT", help_text=help_text)
     return flags
 
 
-def _job(given: Namespace) -> JobHandle:
-    contact = JobContact.parse(given.job)
+def _job(args: Namespace) -> JobHandle:
+    contact = JobContact.parse(args.job)
     return open_job(User.from_environment(), contact)
 
 
-def _site(given: Namespace) -> ServiceContact | None:
-    return contact_named(given.resource) if given.resource else None
+def _site(args: Namespace) -> ServiceContact | None:
+    return contact_named(args.resource) if args.resource else None
 
 
-def _is_confirmed(given: Namespace, action: str) -> bool:
-    if given.force or given.quiet:
+def _is_confirmed(args: Namespace, action: str) -> bool:
+    if args.force or args.quiet:
         return True
     print(f"Are you sure you want to {action} the job now (Y/N) ?")
     if sys.stdin.buffer.readline(100).strip().lower().startswith(b"y"):
@@ -50,53 +53,52 @@ def _is_confirmed(given: Namespace, action: str) -> bool:
 
 
 def status_main(arguments: list[str]) -> int:
-    given = _flags("Print a job's state, or ERROR if it cannot be learned.").parse(arguments)
-    return print_status(User.from_environment(), given.job)
+    args = _flags("Print a job's state, or ERROR if the state is unavailable.").parse(arguments)
+    return print_status(User.from_environment(), args.job)
 
 
 def cancel_main(arguments: list[str]) -> int:
-    given = _flags("End a job. Its output is kept.", asks=True).parse(arguments)
-    job = _job(given)
-    if not _is_confirmed(given, "cancel"):
+    args = _flags("Cancel a job. Its output is kept.", confirms=True).parse(arguments)
+    job = _job(args)
+    if not _is_confirmed(args, "cancel"):
         return 1
     outcome = "The job had ended already" if job.cancel().state is State.DONE else "Job canceled"
-    if not given.quiet:
+    if not args.quiet:
         print(f"\n{outcome}.\nNOTE: Its output stays at the site until globus-job-clean.\n")
     return 0
 
 
 def clean_main(arguments: list[str]) -> int:
-    description = "End a job if it still runs, and delete the output that the site keeps."
-    given = _flags(description, asks=True, runs_a_job=True).parse(arguments)
-    job, site = _job(given), _site(given)
-    if not given.force and not given.quiet:
+    description = "Cancel a job if it still runs, and delete the output that the site keeps."
+    args = _flags(description, confirms=True, uses_helper_job=True).parse(arguments)
+    job, site = _job(args), _site(args)
+    if not args.force and not args.quiet:
         print("WARNING: This ends the job if it still runs, and deletes its output at the site.")
-    if not _is_confirmed(given, "cleanup"):
+    if not _is_confirmed(args, "cleanup"):
         return 1
     kept_output.clean(job, site)
-    if not given.quiet:
+    if not args.quiet:
         print("\nCleanup successful.\n")
     return 0
 
 
 def get_output_main(arguments: list[str]) -> int:
-    flags = _flags("Print what a job has written so far.", runs_a_job=True)
-    flags.switch("-out", help_text="its stdout (the default)")
-    flags.switch("-err", help_text="its stderr")
-    flags.option("-t", "-tail", metavar="N", parse=whole_number, help_text="only the last N lines")
-    flags.option(
-        "-f", "-follow", metavar="N", parse=whole_number, help_text="-t, then on to the end"
-    )
-    given = flags.parse(arguments)
-    if given.out and given.err:
+    flags = _flags("Print what a job has written so far.", uses_helper_job=True)
+    flags.switch("-out", help_text="print the job's stdout (the default)")
+    flags.switch("-err", help_text="print the job's stderr")
+    count_option = partial(flags.option, metavar="N", parse=whole_number)
+    count_option("-t", "-tail", help_text="print only the last N lines")
+    count_option("-f", "-follow", help_text="like -t, then print new output until the job ends")
+    args = flags.parse(arguments)
+    if args.out and args.err:
         raise UsageError("give -out or -err, not both")
-    if given.tail is not None and given.follow is not None:
+    if args.tail is not None and args.follow is not None:
         raise UsageError("give -tail or -follow, not both")
-    follow = given.follow is not None
-    stream, lines = "stderr" if given.err else "stdout", given.follow if follow else given.tail
-    wanted = OutputRequest(stream, lines=lines, follow=follow)
-    for job in kept_output.writers(_job(given)):
-        print_output(kept_output.read(job, _site(given), wanted))
+    follow = args.follow is not None
+    stream, lines = "stderr" if args.err else "stdout", args.follow if follow else args.tail
+    request = OutputRequest(stream, lines=lines, follow=follow)
+    for job in kept_output.writers(_job(args)):
+        print_output(kept_output.read(job, _site(args), request))
     return 0
 
 

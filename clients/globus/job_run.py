@@ -1,6 +1,7 @@
 """globus-job-run and globus-job-submit: a job from a command line, with no RSL to write."""
 
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 
 from clients.globus.job_line import OPTIONS_HELP, JobLine
@@ -67,20 +68,29 @@ def _main(arguments: list[str], purpose: str, until: Until) -> int:
         consoles=(sys.stdout.fileno(), sys.stderr.fileno()) if until is Until.ENDED else None,
     )
     user = User.from_environment()
-    if line.modes & {"-dryrun", "-verify"}:
-        if status := run_job(user, [replace(plan, dry_run=True)], line.extra, quiet=True):
-            return status
-        print_error("Dryrun successful")
-    return 0 if "-dryrun" in line.modes else run_job(user, [plan], line.extra, quiet=True)
+
+    def run(dry_run: bool) -> int:
+        return run_job(user, [replace(plan, dry_run=dry_run)], line.extra, quiet=True)
+
+    return _verify_and_run(run, line.modes)
 
 
 def _run_clauses(request: Boolean, modes: set[str], until: Until) -> int:
     from clients.globus.multi import Manner, run_multi
 
+    user = User.from_environment()
     manner = Manner(is_batch=until is not Until.ENDED, labels_output="-prefix" in modes)
-    user, source = User.from_environment(), SourceText("", "")
+
+    def run(dry_run: bool) -> int:
+        return run_multi(user, request, replace(manner, dry_run=dry_run), SourceText("", ""))
+
+    return _verify_and_run(run, modes)
+
+
+def _verify_and_run(run: Callable[[bool], int], modes: set[str]) -> int:
+    """Do a dry run, the real run, or both, as the flags say. `run(True)` is the dry run."""
     if modes & {"-dryrun", "-verify"}:
-        if status := run_multi(user, request, replace(manner, dry_run=True), source):
+        if status := run(True):
             return status
         print_error("Dryrun successful")
-    return 0 if "-dryrun" in modes else run_multi(user, request, manner, source)
+    return 0 if "-dryrun" in modes else run(False)

@@ -1,4 +1,4 @@
-"""Running a job for a Globus command, and saying how it went in Globus's words."""
+"""Running a job for a Globus command, and reporting the result as stock Globus does."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -16,15 +16,15 @@ from rsl.source import SourceText
 
 
 def run_job(user: User, plans: Sequence[Plan], source: SourceText, *, quiet: bool) -> int:
-    """Returns the exit status: the job's own, or else GRAM's number for the failure."""
-    say = (lambda _: None) if quiet else print
+    """Run a job, and return its exit code, or GRAM's error code if it failed."""
+    report = (lambda _: None) if quiet else print
 
-    def announce(status: Status) -> None:
+    def report_state(status: Status) -> None:
         if status.held_before and not status.state.is_final:
             print_error(f"{contact}: {status.reason}")
-        say(f"GLOBUS_GRAM_PROTOCOL_JOB_STATE_{status.state.name}")
+        report(f"GLOBUS_GRAM_PROTOCOL_JOB_STATE_{status.state.name}")
         if status.state is State.DONE and status.exit_code is not None:
-            say(f"exit code: {status.exit_code}")
+            report(f"exit code: {status.exit_code}")
 
     with ExitStack() as stack:
         try:
@@ -32,16 +32,16 @@ def run_job(user: User, plans: Sequence[Plan], source: SourceText, *, quiet: boo
         except GramError as error:
             return submission_failed(error, source)
         plan, contact = submission.plan, submission.job.contact if submission.has_job else None
-        say("globus_gram_client_callback_allow successful")
+        report("globus_gram_client_callback_allow successful")
         if contact is None:
             if not quiet or not plan.dry_run:
                 print_error("Dryrun successful")
             return 0
-        say("GRAM Job submission successful")
+        report("GRAM Job submission successful")
         if plan.until is not Until.ENDED:
             print(contact)
         try:
-            status = submission.follow(announce)
+            status = submission.follow(report_state)
         except GramError as error:
             return _failed("GRAM Job status", error.code, error)
     if status.state is State.FAILED:

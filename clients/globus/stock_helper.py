@@ -1,6 +1,7 @@
-"""What a site runs, as a job, for stock `globus-job-get-output` and `globus-job-clean`.
+"""The helper job that a site runs for stock `globus-job-get-output` and `globus-job-clean`.
 
-Those scripts see no exit status. The first fails on any text on stderr, and the second on a "1".
+Those scripts cannot see an exit status. The first fails if there is any text on stderr, and the
+second fails if the output is "1".
 """
 
 from clients.globus.job_control import print_output
@@ -29,8 +30,9 @@ def main(arguments: list[str]) -> int:
 
 
 def _job(text: str) -> GramJob:
-    if not (contact := JobContact.parse(text)).gatekeeper_port:
-        raise GramError(Code.UNKNOWN_JOB, "that job is not this site's; name its own with -r")
+    contact = JobContact.parse(text)
+    if not contact.gatekeeper_port:
+        raise GramError(Code.UNKNOWN_JOB, "the job is at another site; name that site with -r")
     return GramJob(User.from_environment(), contact)
 
 

@@ -1,38 +1,25 @@
-"""What `gramway` and the library add to a request, and how a stock site is asked for the same.
+"""The defaults that `gramway` and the library add to a request, and their stock equivalents.
 
-The Globus commands add none of this.
+The Globus commands add none of these.
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from clients.jobs import requests
 from gram.attributes import plain_texts
 from gram.errors import Code, GramError
 from gram.locations import is_url
 from gram.substitutions import FRESH, SCRATCH
-from rsl.tree import (
-    Boolean,
-    Concatenation,
-    Literal,
-    Relation,
-    Request,
-    Sequence,
-    Value,
-    Variable,
-    assignment,
-    is_multi,
-    relations,
-    sequence,
-)
+from rsl.tree import Boolean, Literal, Relation, Request, Sequence, assignment, is_multi, sequence
 
-FRESH_DIRECTORY = assignment("directory", Variable(Literal(FRESH)))
+FRESH_DIRECTORY = assignment("directory", requests.variable(FRESH))
 
 _INPUTS, _OUTPUTS = ("filestagein", "filestageinshared"), ("filestageout", "filesyncout")
 
 
 def with_defaults(request: Boolean) -> Boolean:
-    """Give a job that stages files a fresh directory, and keep one with a queue off fork."""
+    """Give a job that stages files a fresh directory, and make a named queue a requirement."""
     if not is_multi(request) and _needs_fresh_directory(request):
         request = requests.extended(request, FRESH_DIRECTORY, *_in_home_folder(request))
     return with_required_queue(request)
@@ -54,29 +41,28 @@ def _needs_fresh_directory(request: Boolean) -> bool:
     """Return True if jobs like this one would overwrite each other's files in the home folder."""
     if requests.has(request, "directory") or requests.has(request, "scratchdir"):
         return False
-    inputs, outputs = _relative_ends(request, _INPUTS, 1), _relative_ends(request, _OUTPUTS, 0)
+    inputs, outputs = _relative_paths(request, _INPUTS, 1), _relative_paths(request, _OUTPUTS, 0)
     return any([*inputs, *outputs, *_relative(requests.values_of(request, "results"))])
 
 
 def _in_home_folder(request: Boolean) -> Iterator[Relation]:
     """Yield the full path of a relative `executable` or `stdin` that the job does not stage in."""
-    inputs = list(_relative_ends(request, _INPUTS, 1))
+    inputs = list(_relative_paths(request, _INPUTS, 1))
     for name in ("executable", "stdin"):
         for path in _relative(requests.values_of(request, name)):
-            if not any(each == "." or f"{path}/".startswith(f"{each}/") for each in inputs):
-                yield assignment(
-                    name, Concatenation((Variable(Literal("HOME")), Literal(f"/{path}")))
-                )
+            if not any(staged == "." or f"{path}/".startswith(f"{staged}/") for staged in inputs):
+                yield assignment(name, requests.variable("HOME", f"/{path}"))
 
 
-def _relative_ends(request: Request, names: tuple[str, ...], index: int) -> Iterator[str]:
-    for pair in (each for name in names for each in requests.values_of(request, name)):
+def _relative_paths(request: Request, names: tuple[str, ...], index: int) -> Iterator[str]:
+    """Yield the relative paths at position `index` of the staging pairs of these attributes."""
+    for pair in (value for name in names for value in requests.values_of(request, name)):
         if isinstance(pair, Sequence):
             yield from _relative(pair.values[index : index + 1])
 
 
-def _relative(values: tuple[Value, ...]) -> Iterator[str]:
-    for text in (each.text for each in values if isinstance(each, Literal)):
+def _relative(values: Iterable[object]) -> Iterator[str]:
+    for text in (value.text for value in values if isinstance(value, Literal)):
         if not (is_url(text) or text.startswith(("/", "~/")) or text == "~"):
             yield os.path.normpath(text)
 
@@ -87,10 +73,10 @@ def for_stock_site(request: Boolean, service: str, *, stays: bool) -> Boolean:
     A stock site keeps no results, so it must send them to a command that `stays`.
     """
     if requests.has(request, "requirequeue") and service.lower() == "jobmanager-fork":
-        message = f"queue cannot be honoured by {service}, which has no scheduler; name another"
+        message = f"queue is not supported by {service}, which has no scheduler; name another"
         raise GramError(Code.BAD_QUEUE, f"{message} service, or no queue")
-    ours = ("requirequeue", "createdirectory", "results")
-    if not (is_fresh(request) or any(each.name in ours for each in relations(request))):
+    extensions = ("requirequeue", "createdirectory", "results")
+    if not (is_fresh(request) or any(requests.has(request, name) for name in extensions)):
         return request
     names = plain_texts(requests.values_of(request, "results")) or []
     would_be_lost = names or (is_fresh(request) and not requests.has(request, "filestageout"))
@@ -107,11 +93,7 @@ def for_stock_site(request: Boolean, service: str, *, stays: bool) -> Boolean:
         added.append(assignment("file_stage_out", *earlier, *pairs))
     if is_fresh(request):
         added += [] if requests.has(request, "scratchdir") else [assignment("scratch_dir", ".")]
-        added.append(assignment("directory", Variable(Literal(SCRATCH))))
-    dropped = {*ours, *(each.name for each in added)}
-    kept = (
-        each
-        for each in request.operands
-        if not (isinstance(each, Relation) and each.name in dropped)
-    )
+        added.append(assignment("directory", requests.variable(SCRATCH)))
+    dropped = {*extensions, *(relation.name for relation in added)}
+    kept = (op for op in request.operands if not (isinstance(op, Relation) and op.name in dropped))
     return Boolean("&", (*kept, *added), offset=request.offset)

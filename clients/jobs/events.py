@@ -4,7 +4,7 @@ import json
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -15,43 +15,43 @@ from gram.errors import GramError
 from gram.job_json import Json
 
 
-def jobs_at(api: Api, most: int | None = None, **filters: object) -> Iterator[Json]:
-    """The newest first."""
-    page, left = None, most if most is not None else float("inf")
+def jobs_at(api: Api, limit: int | None = None, **filters: object) -> Iterator[Json]:
+    """Yield the status of each of the user's jobs, the newest first."""
+    page, left = None, limit if limit is not None else float("inf")
     while left > 0:
-        answer = api.ask("GET", "/jobs", page=page, limit=min(left, 1000), **filters)
-        yield from answer["jobs"]
-        if (page := answer["next"]) is None:
+        response = api.ask("GET", "/jobs", page=page, limit=min(left, 1000), **filters)
+        yield from response["jobs"]
+        if (page := response["next"]) is None:
             return
-        left -= len(answer["jobs"])
+        left -= len(response["jobs"])
 
 
-def events_at(
-    api: Api, after: int | None, is_wanted: Callable[[], bool] = lambda: True
-) -> Iterator[Json]:
-    """Each changed job's status, for ever. A broken connection is taken up where it stopped."""
-    give_up_at = time.monotonic() + OUTAGE_SECONDS
-    while is_wanted():
+def events_at(api: Api, after: int | None) -> Iterator[Json]:
+    """Yield the status of each job that changes, until `api` is retired.
+
+    If the connection breaks, the stream resumes where it stopped.
+    """
+    give_up_at, headers = time.monotonic() + OUTAGE_SECONDS, {"Accept": "text/event-stream"}
+    while not api.is_retired:
         try:
-            with api.exchange(
-                "GET", "/events", {"after": after}, {"Accept": "text/event-stream"}
-            ) as answer:
-                for fields in _events_in(answer.chunks()):
+            with api.exchange("GET", "/events", {"after": after}, headers) as response:
+                for fields in _events_in(response.chunks()):
                     after, give_up_at = int(fields["id"]), time.monotonic() + OUTAGE_SECONDS
                     if "data" in fields:
                         yield json.loads(fields["data"])
         except GramError as error:
-            if is_wanted() and (not is_temporary(error) or time.monotonic() > give_up_at):
+            if not api.is_retired and (not is_temporary(error) or time.monotonic() > give_up_at):
                 raise
         time.sleep(RETRY_PAUSE_SECONDS)
 
 
 def changes_at(api: Api, after: int) -> list[Json]:
-    """Those that `events_at` would give at once, as far as the site tells them in a moment."""
+    """Return the changes since the cursor `after`, as many as the site sends in a short time."""
     changes, start = list[Json](), time.monotonic()
     try:
         while time.monotonic() < start + GRACE_SECONDS:
-            if not (page := get_by_deadline(start, api, "/events", {"after": after}))["jobs"]:
+            page = get_by_deadline(start, api, "/events", {"after": after})
+            if not page["jobs"]:
                 break
             changes += page["jobs"]
             after = page["cursor"]
@@ -61,24 +61,17 @@ def changes_at(api: Api, after: int) -> list[Json]:
     return changes
 
 
-def listen(api: Api, after: int, news: "queue.SimpleQueue[Any]") -> Callable[[], None]:
-    """Put each event into `news`, and at last maybe a `GramError`. Returns what stops it."""
-    is_wanted = threading.Event()
-    is_wanted.set()
+def listen(api: Api, after: int, events: "queue.SimpleQueue[Any]") -> None:
+    """Put each event into a queue, until `api` is retired. A `GramError` is the last entry."""
 
     def run() -> None:
         try:
-            for facts in events_at(api, after, is_wanted.is_set):
-                news.put(facts)
+            for fields in events_at(api, after):
+                events.put(fields)
         except GramError as error:
-            news.put(error)
-
-    def stop() -> None:
-        is_wanted.clear()
-        api.retire()
+            events.put(error)
 
     threading.Thread(target=run, daemon=True).start()
-    return stop
 
 
 def _events_in(chunks: Iterator[bytes]) -> Iterator[dict[str, Any]]:

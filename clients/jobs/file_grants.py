@@ -1,4 +1,4 @@
-"""Which of this machine's files a command lets the site read and write."""
+"""The rules for which of this machine's files a site may read and write."""
 
 import enum
 import os
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from clients.jobs.private_keys import holds_key, keys_in
 from gass.console import Console
@@ -35,8 +35,8 @@ if TYPE_CHECKING:
     from gass.server import FileServer
     from gass.snapshots import InputSnapshot
 
-_OUR_URL = "https://client.invalid:1"
-_MOST_NAMED = 10
+_CLIENT_URL = "https://client.invalid:1"
+_MAX_LISTED_KEYS = 10
 
 _READERS = {
     "executable": Code.STAGING_EXECUTABLE,
@@ -53,135 +53,143 @@ _WRITERS = {
 
 
 class Files(enum.Enum):
+    """How much access to this machine's files a command gives the site."""
+
     NONE = enum.auto()
-    NAMED = enum.auto()  # read or write just those that the request stages
-    READ = enum.auto()
-    WRITE = enum.auto()
+    NAMED = enum.auto()  # read or write only the files that the request stages
+    READ = enum.auto()  # read any file
+    WRITE = enum.auto()  # read or write any file
 
 
 class _Permission:
+    """The files and folders that the site may read, or those that it may write."""
+
     def __init__(self, *, follows_links: bool) -> None:
-        """A link in a folder of input is there to be read. One among outputs leads nowhere."""
-        self.others = False
+        """`follows_links` is for inputs. A link among outputs must not give access elsewhere."""
+        self.allows_others = False
         self._follows_links = follows_links
         self._files: set[str] = set()
-        self._folders: dict[Path, set[str]] = {}  # with the patterns of its names; "" is all
+        self._folders: dict[Path, set[str]] = {}  # name patterns by folder; "" matches all
 
     def add_file(self, path: Path) -> None:
         self._files.add(os.path.realpath(path))
 
     def add_folder(self, path: Path, pattern: str = "") -> None:
-        folder = self._place(path)
-        self._folders[folder] = self._folders.get(folder, set()) | {pattern}
+        self._folders.setdefault(self._normalize(path), set()).add(pattern)
 
     def allows(self, path: Path) -> bool:
-        # A job has only a limited proxy, and must not be able to help itself to something better.
+        # A job has only a limited proxy, so it must not be able to read a stronger credential.
         is_named = os.path.realpath(path) in self._files
-        return is_named or ((self.others or self._is_inside(path)) and not holds_key(path))
+        return is_named or ((self.allows_others or self._is_inside(path)) and not holds_key(path))
 
     def allows_folder(self, path: Path) -> bool:
-        return self.others or self._place(path) in self._folders or self._is_inside(path)
+        return self.allows_others or self._normalize(path) in self._folders or self._is_inside(path)
 
     def _is_inside(self, path: Path) -> bool:
-        place = self._place(path)
+        place = self._normalize(path)
         return "" in self._folders.get(place, ()) or any(
             not pattern or matches(step.name, pattern)
             for step in (place, *place.parents)
             for pattern in self._folders.get(step.parent, ())
         )
 
-    def _place(self, path: Path) -> Path:
+    def _normalize(self, path: Path) -> Path:
         is_literal = self._follows_links and ".." not in path.parts
         return path if is_literal else Path(os.path.realpath(path))
 
 
 class Grants:
+    """The local files that a site may read and write, and the server that enforces this."""
+
     def __init__(
         self,
         consoles: Mapping[Path, Console] = {},
-        tell: Callable[[str], object] = lambda _: None,
+        warn: Callable[[str], object] = lambda _: None,
         snapshot_named: Callable[[str], "InputSnapshot | None"] = lambda _: None,
     ) -> None:
-        """`tell` hears of private keys that are not sent, and results that get other names."""
-        self._consoles, self._tell, self._snapshot_named = consoles, tell, snapshot_named
+        """`warn` reports private keys that are not sent, and results that get other names."""
+        self._consoles, self._warn, self._snapshot_named = consoles, warn, snapshot_named
         self._keys: set[Path] = set()
-        self._submitted_at: dict[Path, float] = {}  # of the last job that stages out to each place
+        self._submitted_at: dict[Path, float] = {}  # by path, for the last job that writes it
         self._renaming = threading.Lock()
         self._read, self._write = _Permission(follows_links=True), _Permission(follows_links=False)
 
     def add(self, request: Request, files: Files, *, stays: bool, checks: bool = True) -> None:
-        """Raises `GramError` for a transfer that is bound to fail: better now than later."""
+        """Grant access to a request's files. Raise `GramError` if a transfer is sure to fail.
+
+        `stays` is True if the command stays until the job ends, and so can receive its outputs.
+        """
         keys: list[Path] = []
-        for each in named_files(request):
-            if each.attribute in _READERS:
-                keys += keys_in(*each.as_source)
+        for file in named_files(request):
+            if file.attribute in _READERS:
+                keys += keys_in(*file.as_source)
                 if checks:
-                    each.check_readable(allowed=files is not Files.NONE)
-                self._offer(each)
-            elif each.attribute in _WRITERS and each.path not in self._consoles:
+                    file.check_readable(allowed=files is not Files.NONE)
+                self._allow_reading(file)
+            elif file.attribute in _WRITERS and file.path not in self._consoles:
                 if checks:
-                    each.check_writable(allowed=files in (Files.NAMED, Files.WRITE), stays=stays)
-                self._accept(each)
-                if each.attribute == "filestageout":
-                    self._submitted_at[Path(os.path.realpath(each.path))] = time.time()
-        self._read.others |= files in (Files.READ, Files.WRITE)
-        self._write.others |= files is Files.WRITE
-        self._withhold([each for each in keys if each not in self._keys])
+                    file.check_writable(allowed=files in (Files.NAMED, Files.WRITE), stays=stays)
+                self._allow_writing(file)
+                if file.attribute == "filestageout":
+                    self._submitted_at[Path(os.path.realpath(file.path))] = time.time()
+        self._read.allows_others |= files in (Files.READ, Files.WRITE)
+        self._write.allows_others |= files is Files.WRITE
+        self._withhold([key for key in keys if key not in self._keys])
 
     def _withhold(self, keys: list[Path]) -> None:
         self._keys.update(keys)
-        if names := [str(each) for each in keys if self._is_withheld(each)]:
-            more = f" and {len(names) - _MOST_NAMED:,} more" if names[_MOST_NAMED:] else ""
-            self._tell(
-                f"private keys are not sent: {printable(', '.join(names[:_MOST_NAMED]))}{more}; "
+        if names := [str(key) for key in keys if self._is_withheld(key)]:
+            more = (
+                f" and {len(names) - _MAX_LISTED_KEYS:,} more" if names[_MAX_LISTED_KEYS:] else ""
+            )
+            self._warn(
+                f"private keys are not sent: {printable(', '.join(names[:_MAX_LISTED_KEYS]))}{more}; "
                 "to send one, name it as an input by itself"
             )
 
     def _is_withheld(self, path: Path) -> bool:
         return path in self._keys and not self._read.allows(path)
 
-    def _offer(self, named: "_Named") -> None:
-        if os.path.isdir(named.path):
-            self._read.add_folder(named.path)
+    def _allow_reading(self, file: "_LocalFile") -> None:
+        if os.path.isdir(file.path):
+            self._read.add_folder(file.path)
         else:
-            self._read.add_file(named.path)
-            if named.is_pattern:
-                self._read.add_folder(named.path.parent, named.path.name)
+            self._read.add_file(file.path)
+            if file.is_pattern:
+                self._read.add_folder(file.path.parent, file.path.name)
 
-    def _accept(self, named: "_Named") -> None:
-        path = named.path
-        if named.takes_folder or named.pattern:
-            self._write.add_folder(path, named.pattern)
-        if named.has_slash and named.source_name:
-            self._write.add_folder(path, "/")  # which no name matches: it may only be made
-            path /= named.source_name
-        if not named.takes_folder and not os.path.isdir(path):
+    def _allow_writing(self, file: "_LocalFile") -> None:
+        path = file.path
+        if file.takes_folder or file.pattern:
+            self._write.add_folder(path, file.pattern)
+        if file.has_slash and file.source_name:
+            self._write.add_folder(path, "/")  # No name matches "/", so it can only be created.
+            path /= file.source_name
+        if not file.takes_folder and not os.path.isdir(path):
             self._write.add_file(path)
-        if named.source_name and not os.path.exists(path):  # it may turn out to be a folder
+        if file.source_name and not os.path.exists(path):  # The source may be a folder.
             self._write.add_folder(path)
 
     def _put_in_place(self, partial_name: str, target_name: str) -> None:
-        """Spare a file that has changed since the submission, as a fetch does."""
-        from clients.jobs import local_changes
+        """Give a received file its name, but keep a local file that changed after submission."""
+        from clients.jobs.local_changes import CHANGED, are_equal, free_name, has_changed, notice_of
 
         partial, target = Path(partial_name), Path(os.path.realpath(target_name))
-        since = max(self._submitted_at.get(each, 0) for each in (target, *target.parents))
+        since = max(self._submitted_at.get(path, 0) for path in (target, *target.parents))
         with self._renaming:
-            is_taken = (
-                since and target.exists() and local_changes.has_changed(target, since, partial)
-            )
-            is_spared = is_taken and not local_changes.are_equal(partial, target)
-            place = local_changes.free_name(target, "new") if is_spared else target
+            is_changed = since and target.exists() and has_changed(target, since, partial)
+            is_kept = is_changed and not are_equal(partial, target)
+            place = free_name(target, "new") if is_kept else target
             os.replace(partial, place)
-        if is_spared:
-            self._tell(printable(local_changes.notice_of(target, local_changes.CHANGED, place)))
+        if is_kept:
+            self._warn(printable(notice_of(target, CHANGED, place)))
 
     def serve(self, channel: TlsChannel) -> None:
         self._server.serve(channel)
 
     @cached_property
     def _server(self) -> "FileServer":
-        from gass.server import FileServer  # only now, so that the job need not wait for it
+        from gass.server import FileServer  # A late import lets the job start sooner.
 
         read, write = self._read, self._write
         return FileServer(
@@ -197,33 +205,33 @@ class Grants:
 
 
 def sources_of(request: Request) -> list[tuple[Path, str]]:
-    """List this machine's files that the request stages in, as `Snapshots.take` wants them."""
-    return [each.as_source for each in named_files(request) if each.attribute in _READERS]
+    """List the local files that the request stages in, for `SnapshotStore.take`."""
+    return [file.as_source for file in named_files(request) if file.attribute in _READERS]
 
 
 def is_url_for_the_job(request: Request) -> bool:
-    """Whether our URL goes into an argument or the like, for the job's own program to call."""
-    return any(
-        each.attribute not in (*_READERS, *_WRITERS, "rslsubstitution")
-        for each in _mentions(request)
-    )
+    """True if the job's own program gets the client's URL, for example in an argument."""
+    for_transfers = (*_READERS, *_WRITERS, "rslsubstitution")
+    return any(attribute not in for_transfers for attribute, _, _ in _mentions(request))
 
 
 @dataclass(frozen=True)
-class _Named:
+class _LocalFile:
+    """A file or folder on this machine that a request names."""
+
     attribute: str
     path: Path
     has_slash: bool
-    source: str  # at the site, if this is where it is staged out to
+    source: str  # for an output, its path at the site; otherwise ""
 
     @property
     def is_pattern(self) -> bool:
-        is_for_many = self.attribute.startswith("filestagein")
-        return is_for_many and is_pattern(self.path.name) and not os.path.exists(self.path)
+        may_be_pattern = self.attribute.startswith("filestagein")
+        return may_be_pattern and is_pattern(self.path.name) and not os.path.exists(self.path)
 
     @property
     def as_source(self) -> tuple[Path, str]:
-        """The file or folder to read, with the pattern for that folder's names or else ""."""
+        """Return the file or folder to read, and the pattern for that folder's names or ""."""
         return (self.path.parent, self.path.name) if self.is_pattern else (self.path, "")
 
     @property
@@ -236,69 +244,71 @@ class _Named:
 
     @property
     def pattern(self) -> str:
-        is_one = is_pattern(self.source_name) or self.attribute == "filesyncout"
-        return self.source_name if is_one else ""
+        is_selective = is_pattern(self.source_name) or self.attribute == "filesyncout"
+        return self.source_name if is_selective else ""
 
     def check_readable(self, *, allowed: bool) -> None:
         if not allowed:
-            complaint = "may not be read by the site; globusrun needs -s"
+            problem = "may not be read by the site; globusrun needs -s"
         elif self.is_pattern:
             names = os.listdir(self.path.parent) if os.access(self.path.parent, os.R_OK) else []
             if any(matches(name, self.path.name) for name in names):
                 return
-            complaint = "matches nothing here; check the pattern"
+            problem = "matches nothing on this machine; check the pattern"
         elif os.path.isdir(self.path) and not self.attribute.startswith("filestagein"):
-            complaint = "is a folder; name a file in it"
+            problem = "is a folder; name a file in it"
         elif not os.access(self.path, os.R_OK):
-            complaint = "cannot be read here; check its name and permissions"
+            problem = "cannot be read here; check its name and permissions"
         else:
             return
-        raise GramError(_READERS[self.attribute], f"{self.path} {complaint}")
+        raise GramError(_READERS[self.attribute], f"{self.path} {problem}")
 
     def check_writable(self, *, allowed: bool, stays: bool) -> None:
         is_folder = bool(self.source) and (self.has_slash or self.takes_folder or self.pattern)
         places = [self.path, *self.path.parents][: None if is_folder else 2]
         place = next(filter(os.path.exists, places), self.path)
         if not stays:
-            complaint = "would come when nobody is here; wait for the job, or leave it at the site"
+            problem = (
+                "would arrive after this command ends; wait for the job, or leave it at the site"
+            )
         elif not allowed:
-            complaint = "may not be written by the site; globusrun needs -w"
+            problem = "may not be written by the site; globusrun needs -w"
         elif (self.has_slash or self.takes_folder) and os.path.isfile(place):
-            complaint = "is not a folder here; name another"
+            problem = "is not a folder here; name another"
         elif os.path.isdir(self.path) and not is_folder:
-            complaint = "is a folder here; name a file" + ", or end it with /" * bool(self.source)
+            problem = "is a folder here; name a file" + (
+                ", or end it with /" if self.source else ""
+            )
         elif not os.access(place, os.W_OK):
-            complaint = "cannot be written here; check its folder and permissions"
+            problem = "cannot be written here; check its folder and permissions"
         else:
             return
-        raise GramError(_WRITERS[self.attribute], f"{self.path} {complaint}")
+        raise GramError(_WRITERS[self.attribute], f"{self.path} {problem}")
 
 
-def named_files(request: Request) -> Iterator[_Named]:
+def named_files(request: Request) -> Iterator[_LocalFile]:
+    """Yield the files on this machine that a request names."""
     for attribute, text, before in _mentions(request):
         url = None
-        with suppress(ValueError):  # the site will say what is wrong
-            url = parse_url(text) if text.startswith(_OUR_URL + "/") else None
+        with suppress(ValueError):  # The site will report an invalid URL.
+            url = parse_url(text) if text.startswith(_CLIENT_URL + "/") else None
         if isinstance(url, Url):
-            is_output = attribute in ("filestageout", "filesyncout")
-            source = decode_path(before) if is_url(before) else before
-            yield _Named(attribute, served_path(url.target), text.endswith("/"), source * is_output)
+            source = before if attribute in ("filestageout", "filesyncout") else ""
+            source = decode_path(source) if is_url(source) else source
+            yield _LocalFile(attribute, served_path(url.target), text.endswith("/"), source)
 
 
-class _Mention(NamedTuple):
-    attribute: str
-    text: str
-    before: str  # the text before it
-
-
-def _mentions(request: Request) -> Iterator[_Mention]:
+def _mentions(request: Request) -> Iterator[tuple[str, str, str]]:
+    """Yield each text that holds the client's URL: its attribute, the text, and the text before."""
     try:
-        evaluated = evaluate(request, {**placeholder_variables(), SCRATCH: "/", GASS_URL: _OUR_URL})
+        evaluated = evaluate(
+            request, {**placeholder_variables(), SCRATCH: "/", GASS_URL: _CLIENT_URL}
+        )
     except RslError:
-        return  # the site will say what is wrong
+        return  # The site will report the error.
     last = {relation.name: relation for relation in relations(evaluated)}
     for relation in relations(evaluated) if is_multi(request) else last.values():
         texts = [node.text for node in walk(relation) if isinstance(node, Literal)]
         for before, text in pairwise(["", *texts]):
-            if _OUR_URL in text:
-                yield _Mention(relation.name, text, before)
+            if _CLIENT_URL in text:
+                yield relation.name, text, before

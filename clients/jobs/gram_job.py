@@ -1,4 +1,4 @@
-"""The job handle that speaks GRAM. Each request takes a connection of its own."""
+"""The job handle that speaks GRAM. Each request uses a connection of its own."""
 
 import math
 import queue
@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from clients.jobs.handle import JobHandle, Update, Wake
 from clients.transport.endpoint import open_listener
-from clients.transport.gram_client import ask, calling_gatekeeper, read_reply
+from clients.transport.gram_client import ask, calling_gatekeeper, dial, read_reply
 from clients.transport.retry import with_retries
 from clients.transport.user import User
 from gram import messages
@@ -42,9 +42,8 @@ class CallbackListener:
             contact = JobContact.parse(str(fields.get("job-manager-url", "")))
             status = Status.from_update(fields)
             try:
-                channel.send(
-                    GramReply().encode()
-                )  # This comes first: the status may end the process.
+                # The reply is sent first, because the status may end this process.
+                channel.send(GramReply().encode())
             finally:
                 self.statuses.put((contact.path, status))
 
@@ -76,11 +75,11 @@ class GramJob(JobHandle):
 
     def renew(self, *, limited: bool = True) -> None:
         proxy = self.user.proxy
-        with self._calling() as channel:
+        with self._connection() as channel:
             messages.check_command_reply(self._ask(channel, messages.command("renew")))
             channel.send(token(delegation.DELEGATE))
-            answer = delegation.sign_der_request(channel.read(take_token), proxy, limited=limited)
-            channel.send(token(answer + delegation.chain_der(proxy.chain)))
+            signed = delegation.sign_der_request(channel.read(take_token), proxy, limited=limited)
+            channel.send(token(signed + delegation.chain_der(proxy.chain)))
             messages.check_command_reply(read_reply(channel))
 
     def clean(self) -> Status:
@@ -93,7 +92,7 @@ class GramJob(JobHandle):
         return self._command(messages.RELEASE)
 
     def output(self, request: OutputRequest) -> Iterator[bytes]:
-        with self._calling() as channel:
+        with self._connection() as channel:
             messages.check_command_reply(self._ask(channel, request.to_fields()))
             if request.follow:
                 channel.socket.settimeout(None)
@@ -152,11 +151,11 @@ class GramJob(JobHandle):
         return self.status()
 
     def _local_address(self) -> str:
-        with self._calling() as channel:
+        with self._connection() as channel:
             return str(channel.socket.getsockname()[0])
 
     def _command(self, text: str) -> Status:
-        with self._calling() as channel:
+        with self._connection() as channel:
             status = Status.from_reply(self._ask(channel, messages.command(text)))
         self.fields = to_json(str(self.contact), status)
         return status
@@ -165,33 +164,31 @@ class GramJob(JobHandle):
         return ask(channel, self.contact.host, GramRequest(self.contact.path, fields))
 
     @contextmanager
-    def _calling(self) -> Iterator[TlsChannel]:
-        with ExitStack() as stack:
-            try:
-                channel = stack.enter_context(
-                    self.user.calling(
-                        self.contact.host,
-                        self.contact.port,
-                        Code.JOB_UNREACHABLE,
-                        self._check_contact_port,
-                    )
-                )
-            except GramError:
-                if not (port := self.contact.gatekeeper_port):
-                    raise
-                # The job's own port shows a proxy, which may have expired long before the job.
-                site = ServiceContact(self.contact.host, port, subject=self.contact.subject)
-                channel = stack.enter_context(
-                    calling_gatekeeper(self.user, site, Code.JOB_UNREACHABLE)
-                )
+    def _connection(self) -> Iterator[TlsChannel]:
+        """Yield a connection to the job's own port, or else to its gatekeeper."""
+        address = ServiceContact(self.contact.host, self.contact.port)
+        try:
+            channel = dial(self.user, address, Code.JOB_UNREACHABLE, self._check_contact_port)
+        except GramError:
+            if not (site := gatekeeper_of(self.contact)):
+                raise
+            # The job's own port shows a proxy, which may have expired long before the job ends.
+            with calling_gatekeeper(self.user, site, Code.JOB_UNREACHABLE) as channel:
                 channel.send(delegation.NO_DELEGATION)
-            yield channel
+                yield channel
+        else:
+            with self.user.faults_of(address.host, address.port), channel:
+                yield channel
 
     def _check_contact_port(self, peer: Peer) -> None:
         if self.contact.subject:
             check_host(peer, self.contact.host, self.contact.subject)
         elif peer.identity != self.user.identity:
-            raise GramError(
-                Code.NOT_THE_OWNER,
-                f'the job belongs to "{peer.identity}"; use that identity\'s proxy',
-            )
+            message = f'the job belongs to "{peer.identity}"; use that identity\'s proxy'
+            raise GramError(Code.NOT_THE_OWNER, message)
+
+
+def gatekeeper_of(contact: JobContact) -> ServiceContact | None:
+    """Return the gatekeeper of a job at a gramway site, or None for a job at a stock site."""
+    port = contact.gatekeeper_port
+    return ServiceContact(contact.host, port, subject=contact.subject) if port else None

@@ -20,7 +20,7 @@ from gsi.errors import GsiError
 
 
 class Wake(enum.Enum):
-    """What a client that follows a job wants to be told of. GRAM tells only of states."""
+    """The changes that wake a client which follows a job. GRAM reports only states."""
 
     END = enum.auto()
     STATE = enum.auto()  # each change while the job is in a state where it works or waits
@@ -29,13 +29,15 @@ class Wake(enum.Enum):
 
 
 class Update(NamedTuple):
+    """The job as a client that follows it sees it after one wait."""
+
     status: Status
     fields: Json  # the same status as JSON, which has more over HTTPS
     reached: Sequence[Status]  # the states that the job has reached since the update before
 
 
 class JobHandle(ABC):
-    """Every method raises `GramError` if the site cannot be reached or refuses."""
+    """A job at a site. Every method raises `GramError` if the site is unreachable or refuses."""
 
     user: User
     contact: JobContact
@@ -43,7 +45,7 @@ class JobHandle(ABC):
     is_two_phase = False  # This is known only for a job that has just been submitted.
     is_at_gramway = True  # If not, the site is stock Globus, which cannot clean, hold or release.
     has_barrier = True  # If not, a subjob waits for its first commit instead.
-    gets_updates = True  # If not, no callback has arrived, so the site may be unable to reach us.
+    gets_updates = True  # If not, no callback has arrived, so the site may not reach the client.
     reloads_proxy = True  # An expired proxy is replaced by the user's present one.
 
     @abstractmethod
@@ -119,11 +121,11 @@ class JobHandle(ABC):
             try:
                 self.user = User.from_environment()
             except GsiError:
-                raise GramError(
-                    Code.PROXY_EXPIRING,
+                message = (
                     "your proxy has expired; run grid-proxy-init, and then gramway wait or "
-                    "globus-job-get-output on the job",
-                ) from None
+                    "globus-job-get-output on the job"
+                )
+                raise GramError(Code.PROXY_EXPIRING, message) from None
 
 
 def wait_for_end(job: JobHandle, on_change: Callable[[Json], None] | None = None) -> Status:
@@ -134,9 +136,9 @@ def wait_for_end(job: JobHandle, on_change: Callable[[Json], None] | None = None
         if error.code != Code.CONNECTION_BROKE:  # A closed port is more likely a wrong contact.
             raise
         status = with_retries(job.status)
-    for update in (
-        () if status.state.is_final else job.follow(Wake.PROGRESS if on_change else Wake.END)
-    ):
+    if status.state.is_final:
+        return status
+    for update in job.follow(Wake.PROGRESS if on_change else Wake.END):
         status = update.status
         if on_change and not status.state.is_final:
             on_change(update.fields)

@@ -3,18 +3,19 @@
 import json
 import secrets
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 
-from clients.jobs.gram_job import GramJob
+from clients.jobs.gram_job import GramJob, gatekeeper_of
 from clients.jobs.handle import JobHandle, Update, Wake
 from clients.transport.https_client import Api, prefers_https
 from clients.transport.retry import OUTAGE_SECONDS, is_temporary, with_retries
 from clients.transport.user import User
 from duroc.routing import MessageReader, Messages
-from gram.contacts import JobContact, ServiceContact
+from gass.http import OFFSET_HEADER
+from gram.contacts import JobContact
 from gram.errors import Code, GramError
 from gram.job_json import MAX_STDIN_BYTES, Json, from_json
 from gram.messages import OutputRequest, Status
@@ -24,9 +25,12 @@ from gram.subjob import World
 from gsi import proxy
 from rsl.errors import printable
 
+BEFORE_QUEUE = ("UNSUBMITTED", "STAGE_IN")  # the states in which a job may still need its inputs
+
 _WAIT_SECONDS = 50.0
 RETRY_PAUSE_SECONDS = 0.5
-GRACE_SECONDS = 2.0  # for an answer that is on its way as a caller's time runs out
+GRACE_SECONDS = 2.0  # for a response that is in transit when the caller's time runs out
+_Download = Generator[bytes, None, int]  # It yields data, and returns the offset of the end.
 _SIGNALS = {
     Signal.CANCEL: ("cancel", None),
     Signal.SUSPEND: ("suspend", None),
@@ -38,23 +42,23 @@ _SIGNALS = {
 
 
 class HttpsJob(JobHandle):
-    """Beyond what every handle does, it can reach the job's files, results, stdin and messages."""
+    """A job handle that can also reach the job's files, results, stdin and messages."""
 
-    def __init__(self, api: Api, contact: JobContact, facts: Json | None = None) -> None:
+    def __init__(self, api: Api, contact: JobContact, fields: Json | None = None) -> None:
         self.api, self.contact = api, contact
-        self.fields = facts or {}
+        self.fields = fields or {}
         self.is_two_phase = bool(self.fields.get("two_phase"))
         # No job has an id of another length, and a short one must not pass for a prefix.
         self._path = f"/jobs/{contact.job_id if contact.job_id < 10**15 else 0:015}"
 
     @classmethod
-    def of(cls, api: Api, facts: Json) -> "HttpsJob":
-        return cls(api, JobContact.parse(facts["job"]), facts)
+    def of(cls, api: Api, fields: Json) -> "HttpsJob":
+        return cls(api, JobContact.parse(fields["job"]), fields)
 
     @property
     def service(self) -> str:
-        """Its service and account, as in a contact. Its status must have been asked for."""
-        return "@".join(filter(None, [self.fields["service"], self.fields.get("account")]))
+        """Return the job's service and account, as in a contact. This needs the job's status."""
+        return "@".join(filter(None, [self.fields["service"], self.fields["account"]]))
 
     @property
     def user(self) -> User:
@@ -70,9 +74,8 @@ class HttpsJob(JobHandle):
 
     def subjobs(self) -> Sequence["HttpsJob"]:
         self.status()
-        return [
-            HttpsJob(self.api, JobContact.parse(entry["job"])) for entry in self.fields["subjobs"]
-        ]
+        contacts = (JobContact.parse(subjob["job"]) for subjob in self.fields["subjobs"])
+        return [HttpsJob(self.api, contact) for contact in contacts]
 
     def cancel(self) -> Status:
         return self.signal(Signal.CANCEL)
@@ -95,7 +98,7 @@ class HttpsJob(JobHandle):
         return self._ask("POST", "/release")
 
     def retry(self) -> Status:
-        """With a new proxy, since the job's own may be why it failed."""
+        """Retry a failed stage-out, with a new proxy, since the old one may be the cause."""
         if self.status().state is State.FAILED:
             self.renew()
         return self._ask("POST", "/retry")
@@ -107,11 +110,11 @@ class HttpsJob(JobHandle):
         return self._ask("POST", "/barrier", world.to_json())
 
     def messages(self) -> Iterator[Messages]:
-        """From the first, until the job has ended."""
+        """Yield the subjob's messages, from the first, until the job has ended."""
         reader = MessageReader()
-        with self.api.exchange("GET", f"{self._path}/messages", {}, is_patient=True) as answer:
+        with self.api.exchange("GET", f"{self._path}/messages", {}, no_timeout=True) as response:
             try:
-                yield from map(reader.feed, answer.chunks())
+                yield from map(reader.feed, response.chunks())
             except ValueError as error:
                 raise GramError(Code.BAD_MESSAGE, str(error)) from None
 
@@ -127,8 +130,8 @@ class HttpsJob(JobHandle):
     def output(self, request: OutputRequest) -> Iterator[bytes]:
         return self._read(request.stream, request)
 
-    def peek(self, request: OutputRequest) -> Generator[bytes, None, int]:
-        """Yield a stream without its counting as read, and return the offset of its end."""
+    def peek(self, request: OutputRequest) -> _Download:
+        """Yield a stream without marking it as read, and return the offset of its end."""
         return self._read(request.stream, request, peek=True)
 
     def output_to_save(self, request: OutputRequest) -> Iterator[bytes]:
@@ -142,11 +145,11 @@ class HttpsJob(JobHandle):
     def results(
         self, names: list[str] | None, *, folders: bool, skip: int
     ) -> Generator[bytes, None, None]:
-        """Yield the pieces of the answer that `clients.results.download` reads."""
-        asked = {"folders": folders, "skip": skip, **({} if names is None else {"names": names})}
-        body, headers = json.dumps(asked).encode(), {"Content-Type": "application/json"}
-        with self.api.exchange("POST", f"{self._path}/results", {}, headers, body) as answer:
-            yield from answer.chunks()
+        """Yield the pieces of the response that `clients.results.download` reads."""
+        choice = {"folders": folders, "skip": skip, **({} if names is None else {"names": names})}
+        body, headers = json.dumps(choice).encode(), {"Content-Type": "application/json"}
+        with self.api.exchange("POST", f"{self._path}/results", {}, headers, body) as response:
+            yield from response.chunks()
 
     def collect(
         self,
@@ -156,28 +159,36 @@ class HttpsJob(JobHandle):
         keep_others: bool = True,
         some_files: bool = False,
     ) -> Status:
-        """Say that we have these results. It returns once the site has cleaned up."""
-        figures = {"files": moved.files, "bytes": moved.bytes} if moved else {}
+        """Report that the client has these results, and wait until the site has cleaned up."""
+        totals = {"files": moved.files, "bytes": moved.bytes} if moved else {}
         body = {"kinds": list(kinds), "keep_others": keep_others, "some_files": some_files}
-        return self._ask("POST", "/collected", body | figures)
+        return self._ask("POST", "/collected", body | totals)
 
     def list_folder(self, path: str) -> list[Json]:
         return list(self.api.ask("GET", f"{self._path}/folder", path=path)["entries"])
 
     def write_file(self, path: str, chunks: Iterable[bytes], *, executable: bool = False) -> None:
         query = {"path": path, "executable": executable}
-        with self.api.exchange("PUT", f"{self._path}/file", query, {}, iter(chunks)) as answer:
-            answer.json()
+        with self.api.exchange("PUT", f"{self._path}/file", query, {}, iter(chunks)) as response:
+            response.json()
 
     def write_stdin(self, data: bytes, *, end: bool = False) -> None:
-        """Waits for as long as the job is slow to read. Each piece arrives once."""
+        """Write to the job's stdin, and wait while the job is slow to read. No data repeats."""
         for start in range(0, len(data) or 1, MAX_STDIN_BYTES):
             is_last = start + MAX_STDIN_BYTES >= len(data)
             piece = data[start : start + MAX_STDIN_BYTES]
-            query = {"key": secrets.token_hex(8), "end": end and is_last}
-            send = partial(self.api.ask, "POST", f"{self._path}/stdin", piece, **query)
-            while not _is_taken(send):
-                pass
+            self._write_piece(piece, key=secrets.token_hex(8), end=end and is_last)
+
+    def _write_piece(self, piece: bytes, **query: object) -> None:
+        while True:
+            try:
+                with_retries(partial(self.api.ask, "POST", f"{self._path}/stdin", piece, **query))
+                return
+            except GramError as error:
+                if error.code == Code.NOT_NOW:
+                    time.sleep(RETRY_PAUSE_SECONDS)
+                elif error.code != Code.STILL_STREAMING:
+                    raise
 
     def _next_update(self, wake: Wake, previous: Update | None, deadline: float) -> Update:
         self.use_valid_proxy()
@@ -200,32 +211,29 @@ class HttpsJob(JobHandle):
             reached.append(Status(State.FAILED, Code.MANAGER_STOPPED, Code.MANAGER_STOPPED.meaning))
         return Update(status, fields, reached)
 
-    def _read(
-        self, route: str, wanted: OutputRequest, **more: object
-    ) -> Generator[bytes, None, int]:
-        """Once it has begun, a broken connection is taken up where it stopped."""
-        offset, lines, give_up_at = wanted.offset, wanted.lines, 0.0
+    def _read(self, route: str, request: OutputRequest, **more: object) -> _Download:
+        """Yield a stream or file. After the first response, resume if the connection breaks."""
+        offset, lines, give_up_at = request.offset, request.lines, 0.0
+        path = f"{self._path}/{route}"
         while True:
-            query = {"offset": offset, "lines": lines, "follow": wanted.follow, **more}
+            query = {"offset": offset, "lines": lines, "follow": request.follow, **more}
             try:
-                with self.api.exchange(
-                    "GET", f"{self._path}/{route}", query, is_patient=wanted.follow
-                ) as answer:
-                    offset, lines = int(answer.header("gramway-offset") or 0), None
+                with self.api.exchange("GET", path, query, no_timeout=request.follow) as response:
+                    offset, lines = int(response.header(OFFSET_HEADER) or 0), None
                     give_up_at = give_up_at or time.monotonic() + OUTAGE_SECONDS
                     try:
-                        for chunk in answer.chunks():
+                        for chunk in response.chunks():
                             offset += len(chunk)
                             give_up_at = time.monotonic() + OUTAGE_SECONDS
                             yield bytes(chunk)
                     finally:
-                        if wanted.follow:  # it may have been silent for days
+                        if request.follow:  # The stream may have been silent for days.
                             give_up_at = time.monotonic() + OUTAGE_SECONDS
                     return offset
             except GramError as error:
                 if not is_temporary(error) or time.monotonic() > give_up_at:
                     raise
-            time.sleep(RETRY_PAUSE_SECONDS)  # a site that is down cannot tell us when it is back
+            time.sleep(RETRY_PAUSE_SECONDS)
 
     def _ask(self, method: str, tail: str, body: Json | None = None, /, **query: object) -> Status:
         self.fields = self.api.ask(method, self._path + tail, body, **query)
@@ -237,25 +245,16 @@ def _notable_states(fields: Json) -> dict[int, State]:
 
 
 def get_by_deadline(deadline: float, api: Api, path: str, query: Json) -> Json:
+    """Send a GET request that times out shortly after the monotonic `deadline`."""
     deadline = max(deadline, time.monotonic()) + GRACE_SECONDS
-    with api.exchange("GET", path, query, deadline=deadline) as answer:
-        return dict(answer.json())
-
-
-def _is_taken(send: Callable[[], object]) -> bool:
-    try:
-        with_retries(send)
-    except GramError as error:
-        if error.code not in (Code.STILL_STREAMING, Code.NOT_NOW):
-            raise
-        time.sleep(RETRY_PAUSE_SECONDS * (error.code == Code.NOT_NOW))
-        return False
-    return True
+    with api.exchange("GET", path, query, deadline=deadline) as response:
+        return dict(response.json())
 
 
 def open_job(user: User, contact: JobContact) -> JobHandle:
-    if (port := contact.gatekeeper_port) and prefers_https(user):
-        site = ServiceContact(contact.host, port, subject=contact.subject)
+    """Return a handle for a job, with the best protocol that its site and the proxy allow."""
+    site = gatekeeper_of(contact)
+    if site and prefers_https(user):
         return HttpsJob(Api(user, site, None, Code.JOB_UNREACHABLE), contact)
     return GramJob(user, contact)
 
@@ -264,25 +263,26 @@ def over_https(job: JobHandle) -> HttpsJob | None:
     """Return the job with its status as HTTPS gives it, or None if HTTPS cannot reach its files."""
     if isinstance(job, HttpsJob):
         return job
-    if not (port := job.contact.gatekeeper_port) or proxy.is_limited(job.user.proxy.chain):
+    site = gatekeeper_of(job.contact)
+    if not site or proxy.is_limited(job.user.proxy.chain):
         return None
-    site = ServiceContact(job.contact.host, port, subject=job.contact.subject)
-    with_retries((found := HttpsJob(Api(job.user, site), job.contact)).status)
-    return found
+    https_job = HttpsJob(Api(job.user, site), job.contact)
+    with_retries(https_job.status)
+    return https_job
 
 
 @dataclass(frozen=True, kw_only=True)
 class KeptResults:
     """What a job's status says of its results."""
 
-    waiting: tuple[str, ...]
-    directory: str
-    expects_fetch: bool
-    has_unsent_files: bool  # it has failed, and had files to stage out
-    has_other_files: bool  # in the directory, which its owner has passed over
-    is_cleaned: bool
-    removed: tuple[str, ...]
-    removed_at: datetime | None
+    waiting: tuple[str, ...] = ()
+    directory: str = ""
+    expects_fetch: bool = False
+    has_unsent_files: bool = False  # The job has failed, and had files to stage out.
+    has_other_files: bool = False  # The directory holds files that the owner has not fetched.
+    is_cleaned: bool = False
+    removed: tuple[str, ...] = ()
+    removed_at: datetime | None = None
 
     @property
     def has_files(self) -> bool:
@@ -290,29 +290,29 @@ class KeptResults:
 
     @property
     def loss(self) -> str:
-        """A sentence that says what the site has deleted, and when."""
+        """Return a message that says which results the site has deleted, and when."""
         when = f"{self.removed_at.astimezone():%Y-%m-%d %H:%M:%S}" if self.removed_at else ""
         what = printable(" and ".join(self.removed))
         return f"the site deleted its unfetched {what} at {when}, as its keep_results_days says"
 
 
-def results_in(facts: Json) -> KeptResults:
-    results = facts.get("results") or {}  # a status that has come over GRAM has none
-    removed_at = results.get("removed_at")
+def results_in(fields: Json) -> KeptResults:
+    if not (results := fields.get("results")):  # A status that has come over GRAM has none.
+        return KeptResults()
     return KeptResults(
-        waiting=tuple(results.get("waiting", ())),
-        directory=results.get("directory") or "",
-        expects_fetch=bool(results.get("expects_fetch")),
-        has_unsent_files=bool(results.get("unsent")),
-        has_other_files=bool(results.get("passed_over")),
-        is_cleaned=bool(results.get("cleaned")),
-        removed=tuple(results.get("removed", ())),
-        removed_at=datetime.fromisoformat(removed_at) if removed_at else None,
+        waiting=tuple(results["waiting"]),
+        directory=results["directory"] or "",
+        expects_fetch=results["expects_fetch"],
+        has_unsent_files=results["unsent"],
+        has_other_files=results["passed_over"],
+        is_cleaned=results["cleaned"],
+        removed=tuple(results["removed"]),
+        removed_at=results["removed_at"] and datetime.fromisoformat(results["removed_at"]),
     )
 
 
-def status_in(facts: Json) -> Status:
+def status_in(fields: Json) -> Status:
     try:
-        return from_json(facts)
+        return from_json(fields)
     except (KeyError, TypeError, ValueError):
-        raise GramError(Code.BAD_MESSAGE, "the site gave a status that we cannot read") from None
+        raise GramError(Code.BAD_MESSAGE, "the site sent an invalid job status") from None

@@ -1,7 +1,7 @@
 """The output that a site keeps for a batch job.
 
-A gramway site is simply asked. A stock site has no such request, so a small job is run there
-that calls its `globus-gass-cache`.
+A gramway site has a request for this output. A stock site does not, so a helper job runs there
+and calls `globus-gass-cache`.
 """
 
 import os
@@ -26,7 +26,8 @@ from rsl.tree import Boolean, assignment
 
 _FOLLOW_SECONDS = 2.0
 
-# Stock sends no exit code, so these say on stderr if they fail. $1 is the tag and $2 the URL.
+# A stock site sends no exit code, so these scripts report a failure on stderr.
+# In `_READ`, $1 is the tag, $2 is the URL and $3 is the offset.
 _FIND_TOOLS = "PATH=$PATH:$GLOBUS_LOCATION/bin:/usr/bin:/bin; "
 _READ = (
     'file=$(globus-gass-cache -query -t "$1" "$2" 2>/dev/null); '
@@ -40,26 +41,25 @@ def writers(job: JobHandle) -> Sequence[JobHandle]:
     return job.subjobs() or [job]
 
 
-def read(job: JobHandle, site: ServiceContact | None, wanted: OutputRequest) -> Iterator[bytes]:
+def read(job: JobHandle, site: ServiceContact | None, request: OutputRequest) -> Iterator[bytes]:
     if job.is_at_gramway:
-        yield from job.output_to_save(wanted)
+        yield from job.output_to_save(request)
         return
-    url, offset = cache_url(job.contact, wanted.stream), 0
+    url, offset = cache_url(job.contact, request.stream), 0
     while True:
-        is_last = not wanted.follow or not _is_running(job)
-        with _run_at_stock_site(job, site, _READ, CACHE_TAG, url, f"+{offset + 1}") as printed:
-            if printed is None:
-                raise GramError(
-                    Code.OUTPUT_NOT_KEPT, f"the site keeps no {wanted.stream} for that job"
-                )
-            if wanted.lines is not None and not offset:
-                yield from deque(printed, wanted.lines)
+        is_last = not request.follow or not _is_running(job)
+        with _run_at_stock_site(job, site, _READ, CACHE_TAG, url, f"+{offset + 1}") as stdout:
+            if stdout is None:
+                message = f"the site keeps no {request.stream} for that job"
+                raise GramError(Code.OUTPUT_NOT_KEPT, message)
+            if request.lines is not None and not offset:
+                yield from deque(stdout, request.lines)
             else:
-                yield from iter(partial(printed.read, CHUNK_BYTES), b"")
-            offset += printed.tell()
+                yield from iter(partial(stdout.read, CHUNK_BYTES), b"")
+            offset += stdout.tell()
         if is_last:
             return
-        time.sleep(_FOLLOW_SECONDS)  # a stock site has no way to tell us of new output
+        time.sleep(_FOLLOW_SECONDS)  # A stock site cannot report new output.
 
 
 def clean(job: JobHandle, site: ServiceContact | None) -> None:
@@ -68,11 +68,11 @@ def clean(job: JobHandle, site: ServiceContact | None) -> None:
         job.clean()
         return
     if _is_running(job):
-        with suppress(GramError):  # it may have ended in the meantime
+        with suppress(GramError):  # The job may have ended in the meantime.
             job.cancel()
     urls = [cache_url(job.contact, stream) for stream in STREAMS]
-    with _run_at_stock_site(job, site, _REMOVE, *urls) as printed:
-        if printed is None:
+    with _run_at_stock_site(job, site, _REMOVE, *urls) as stdout:
+        if stdout is None:
             raise GramError(Code.NOT_NOW, "the site could not remove the job's output")
 
 
@@ -80,7 +80,10 @@ def _is_running(job: JobHandle) -> bool:
     try:
         return not job.status().state.is_final
     except GramError as error:
-        if error.code in (Code.UNKNOWN_JOB, Code.JOB_UNREACHABLE):  # as stock ends a job
+        if error.code in (
+            Code.UNKNOWN_JOB,
+            Code.JOB_UNREACHABLE,
+        ):  # A stock site deletes ended jobs.
             return False
         raise
 
@@ -89,20 +92,16 @@ def _is_running(job: JobHandle) -> bool:
 def _run_at_stock_site(
     job: JobHandle, site: ServiceContact | None, script: str, *arguments: str
 ) -> Iterator[BinaryIO | None]:
-    """What the script prints, or None if it complains."""
-    request = Boolean(
-        "&",
-        (
-            assignment("executable", "/bin/sh"),
-            assignment("arguments", "-c", _FIND_TOOLS + script, "sh", *arguments),
-        ),
-    )
+    """Run a script as a helper job. Yield its stdout, or None if it wrote to stderr."""
+    command = assignment("arguments", "-c", _FIND_TOOLS + script, "sh", *arguments)
+    request = Boolean("&", (assignment("executable", "/bin/sh"), command))
     with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
         contact = site or ServiceContact(job.contact.host)
         plan = Plan(contact=contact, request=request, consoles=(out.fileno(), err.fileno()))
         with Submission(job.user, plan) as submission:
             submission.submit()
-            if (status := submission.follow()).state is State.FAILED:
+            status = submission.follow()
+            if status.state is State.FAILED:
                 raise GramError(status.failure_code, status.reason)
         out.seek(0)
         yield None if os.fstat(err.fileno()).st_size else out

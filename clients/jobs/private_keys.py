@@ -1,4 +1,4 @@
-"""Telling private keys from other files, so that a job is never sent one by accident."""
+"""Detection of private keys, so that a job is never sent one by accident."""
 
 import os
 import re
@@ -33,7 +33,7 @@ def keys_in(folder: Path, pattern: str = "", above: tuple[str, ...] = ()) -> Ite
     """Yield the keys in a folder and all below it. With a pattern, only matching names count."""
     if (real := os.path.realpath(folder)) in above or len(above) > MAX_DEPTH:
         return
-    with suppress(OSError):  # the transfer will say what is wrong
+    with suppress(OSError):  # The transfer will report the error.
         for name in sorted(os.listdir(folder)):
             if pattern and not matches(name, pattern):
                 continue

@@ -1,4 +1,4 @@
-"""What a command adds to a request, and what it must know about one."""
+"""Functions that inspect an RSL request, or add to it what a command needs."""
 
 import re
 from collections.abc import Iterator
@@ -29,26 +29,26 @@ from rsl.tree import (
 )
 
 STREAMS = ("stdout", "stderr")
-CACHE_TAG = "anExtraTag"  # the one that stock's globus-job-get-output asks for
+CACHE_TAG = "anExtraTag"  # the tag that stock globus-job-get-output looks for
 
 _PREDEFINED = re.compile(rf"\$\(({'|'.join([*placeholder_variables(), GASS_URL, SCRATCH])})\)")
 
 
 def as_one_job(request: Request) -> Boolean:
-    """One flat `&`, as far as scopes allow: a nested one brings down a stock job manager."""
+    """Flatten a request into one `&` as far as scopes allow. A nested `&` crashes stock Globus."""
     if isinstance(request, Relation) or request.operator != "&":
-        Attributes(request)  # it refuses these with the right words
+        Attributes(request)  # This raises an error with the exact cause.
         raise GramError(Code.BAD_RSL)
     return Boolean("&", tuple(_flattened(request)), offset=request.offset)
 
 
 def for_one_site(request: Request) -> Boolean:
-    """One job, or a multi-request that the site is to co-allocate."""
+    """Return a request as one job, or as a multi-request that the site will co-allocate."""
     if not is_multi(request):
         return as_one_job(request)
     from duroc.request import split
 
-    split(request)  # to hear of a fault from here, and not from a stock site
+    split(request)  # This reports an error more clearly than a stock site would.
     return Boolean("&", (request,), offset=request.offset)
 
 
@@ -67,12 +67,12 @@ def has(request: Request, name: str) -> bool:
 
 def values_of(request: Request, name: str) -> tuple[Value, ...]:
     """Return the values that count for an attribute, by its canonical name."""
-    found = [relation.values for relation in relations(request) if relation.name == name]
-    return found[-1] if found else ()
+    values = [relation.values for relation in relations(request) if relation.name == name]
+    return values[-1] if values else ()
 
 
 def sends(request: Request, stream: str) -> bool:
-    """Whether it gives a stream a destination. `stdout=/dev/stdout` only says what we assume."""
+    """True if the request gives the stream a destination other than its default in `/dev`."""
     return values_of(request, stream) not in ((), (Literal(f"/dev/{stream}"),))
 
 
@@ -80,30 +80,34 @@ def extended(request: Boolean, *more: Request) -> Boolean:
     return Boolean("&", (*request.operands, *more), offset=request.offset)
 
 
+def variable(name: str, suffix: str = "") -> Text:
+    """Return the RSL for `$(name)`, followed by the literal `suffix`."""
+    reference = Variable(Literal(name))
+    return Concatenation((reference, Literal(suffix))) if suffix else reference
+
+
 def with_predefined_names(text: str) -> Text:
-    """A word of a command line, in which `$(HOME)` and its like expand, and nothing else."""
+    """Convert a command-line argument to RSL. Only predefined names such as `$(HOME)` expand."""
     pieces = enumerate(_PREDEFINED.split(text))
-    parts = [Variable(Literal(each)) if n % 2 else Literal(each) for n, each in pieces if each]
+    parts = [variable(piece) if n % 2 else Literal(piece) for n, piece in pieces if piece]
     return Concatenation(tuple(parts)) if len(parts) > 1 else parts[0] if parts else Literal("")
 
 
 def our_file(path: str) -> Text:
-    """The URL under which the command's own server offers a file."""
-    whole = str(Path(path).absolute()).rstrip("/") + "/" * names_folder(path)
-    return Concatenation((Variable(Literal(GASS_URL)), Literal(encode_path(whole))))
+    """Return the URL at which the command's own server offers a local file."""
+    full_path = str(Path(path).absolute()).rstrip("/") + ("/" if names_folder(path) else "")
+    return variable(GASS_URL, encode_path(full_path))
 
 
 def with_kept_streams(request: Boolean) -> Boolean:
     """Have the site keep each stream that the request sends nowhere else."""
-    contact = Variable(Literal("GLOBUS_GRAM_JOB_CONTACT"))
+    prefix = Literal(f"{CACHE_SCHEME}://"), variable("GLOBUS_GRAM_JOB_CONTACT")
     kept = (
-        assignment(
-            name, Concatenation((Literal(f"{CACHE_SCHEME}://"), contact, Literal(name))), CACHE_TAG
-        )
+        assignment(name, Concatenation((*prefix, Literal(name))), CACHE_TAG)
         for name in STREAMS
         if is_multi(request) or not (sends(request, name) or has(request, "restart"))
     )
-    if is_multi(request):  # as a default, which a subjob's own beats
+    if is_multi(request):  # They come first, so that a subjob's own streams override them.
         return Boolean("&", (*kept, *request.operands), offset=request.offset)
     return extended(request, *kept)
 
@@ -114,27 +118,23 @@ def with_gass_url(request: Boolean, url: str) -> Boolean:
 
 
 def uses_gass_url(request: Request) -> bool:
-    return Variable(Literal(GASS_URL)) in (
-        node for node in walk(request) if isinstance(node, Variable)
-    )
+    return variable(GASS_URL) in (node for node in walk(request) if isinstance(node, Variable))
 
 
 def for_rerun(text: str) -> tuple[Boolean, list[Path]]:
-    """A request that a command sent, less what tied it to that command; and our files in it."""
+    """Return a sent request without what tied it to its command, and the local files it names."""
 
-    def is_lasting(operand: Request) -> bool:
+    def is_reusable(operand: Request) -> bool:
         if not isinstance(operand, Relation):
             return True
-        is_our_url = (
-            operand.name == "rslsubstitution" and Literal(GASS_URL) in list(walk(operand))[2:3]
-        )
-        is_console = operand.name in STREAMS and operand.values == (
-            our_file(f"/dev/{operand.name}"),
-        )
-        return not (is_our_url or is_console or operand.name == "interactive")
+        if operand.name == "rslsubstitution":
+            return Literal(GASS_URL) not in list(walk(operand))[2:3]
+        if operand.name in STREAMS:
+            return operand.values != (our_file(f"/dev/{operand.name}"),)
+        return operand.name != "interactive"
 
-    request = Boolean("&", tuple(filter(is_lasting, _operands(parse_request(text)))))
-    return request, [each.path for each in named_files(request)]
+    request = Boolean("&", tuple(filter(is_reusable, _operands(parse_request(text)))))
+    return request, [file.path for file in named_files(request)]
 
 
 def _operands(request: Request) -> tuple[Request, ...]:
@@ -143,7 +143,7 @@ def _operands(request: Request) -> tuple[Request, ...]:
 
 
 def account_in(request: Request) -> str | None:
-    """The `username`, which the gatekeeper wants to hear before it reads any RSL."""
+    """Return the request's `username`, which the gatekeeper needs before it reads any RSL."""
     for relation in reversed(list(relations(request))):
         match relation.name, relation.values:
             case "username", [Literal(name)] if re.fullmatch(r"[\w.$-]+", name, re.ASCII):
@@ -152,18 +152,16 @@ def account_in(request: Request) -> str | None:
 
 
 def placed(error: GramError, request: Request) -> GramError:
-    """A site's refusal of a request, pointing at the user's own text and not at what we sent."""
+    """Return a site's error with its position in the user's text, not in the text that was sent."""
     if error.offset is not None:
         sent = unparse(request)
         pairs = zip(walk(parse(sent, len(sent))), walk(request), strict=False)
-        offset = next(
-            (ours.offset for theirs, ours in pairs if theirs.offset == error.offset), None
-        )
-        return GramError(error.code, str(error), offset)
+        offsets = (node.offset for sent_node, node in pairs if sent_node.offset == error.offset)
+        return GramError(error.code, str(error), next(offsets, None))
     from gram.description import describe
 
-    try:  # a stock site gives no place, but our own reading may find the same fault
+    try:  # A stock site gives no position, but a local check may find the same error.
         describe(Attributes(substitute(request, placeholder_variables(), 1)), Path("/"), 1)
-    except GramError as ours:
-        return ours if ours.code == error.code else error
+    except GramError as local_error:
+        return local_error if local_error.code == error.code else error
     return error

@@ -18,7 +18,7 @@ from clients.jobs.handle import JobHandle
 from clients.jobs.https_job import HttpsJob
 from clients.transport.endpoint import open_listener
 from clients.transport.gram_client import ask, calling_gatekeeper, delegate, dial
-from clients.transport.https_client import Api, prefers_https, refusal_in
+from clients.transport.https_client import Api, error_in, prefers_https
 from clients.transport.relay import Relay
 from clients.transport.retry import OUTAGE_SECONDS, is_temporary, with_retries
 from clients.transport.user import User
@@ -60,12 +60,12 @@ class NewJob(NamedTuple):
 
 
 class SiteSession(ABC):
-    """Its methods raise `GramError`."""
+    """A connection to a site, for submitting jobs. Its methods raise `GramError`."""
 
     is_https = is_gramway = True
 
     def __init__(self, user: User, grants: Grants, address: str, full_proxy: bool) -> None:
-        """`address` is this machine's, on its connection to the site."""
+        """`address` is this machine's address on its connection to the site."""
         self._user, self.grants, self._address = user, grants, address
         self._is_limited = not full_proxy
         self._file_server: Relay | Listener | None = None
@@ -172,7 +172,7 @@ class GramSession(SiteSession):
     def _delegate(self, channel: TlsChannel | None) -> tuple[TlsChannel, ExitStack]:
         """Return a connection that has delegated a proxy, and what closes it."""
         with ExitStack() as stack:
-            call = calling_gatekeeper(self._user, self._contact, dialled=channel)
+            call = calling_gatekeeper(self._user, self._contact, connection=channel)
             channel = stack.enter_context(call)
             self.is_gramway = delegate(channel, self._user, limited=self._is_limited)
             return channel, self._stack.enter_context(stack.pop_all())
@@ -266,9 +266,9 @@ class HttpsSession(SiteSession):
 
     def _handle(self, reply: Json) -> HttpsJob:
         if "error" in reply:
-            raise refusal_in(reply)
+            raise error_in(reply)
         if "dry_run" in reply:
-            raise GramError(Code.DRY_RUN, "it was a dry run; the request is good")
+            raise GramError(Code.DRY_RUN, "the dry run passed; the request is valid")
         return HttpsJob.of(self.api, reply)
 
 
@@ -310,9 +310,8 @@ def _batches(jobs: list[NewJob]) -> Iterator[list[NewJob]]:
     for job in jobs:
         is_full = len(batch) >= _BATCH_JOBS or size + len(job.rsl) > _BATCH_BYTES
         # The site refuses a whole batch for its account, or for its first job's service.
-        if batch and (
-            is_full or (job.account, job.service) != (batch[0].account, batch[0].service)
-        ):
+        is_alike = batch and (job.account, job.service) == (batch[0].account, batch[0].service)
+        if batch and (is_full or not is_alike):
             yield batch
             batch, size = [], 0
         batch.append(job)

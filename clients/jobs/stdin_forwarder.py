@@ -1,4 +1,4 @@
-"""Passing a command's stdin on to a job as it comes."""
+"""The forwarding of a command's stdin to a job."""
 
 import os
 import select
@@ -15,31 +15,29 @@ _BACKGROUND_SECONDS = 0.5
 
 
 def has_input(descriptor: int) -> bool:
-    """/dev/null has none, and costs the job nothing."""
+    """True unless the descriptor is /dev/null, which need not be forwarded."""
     status = os.fstat(descriptor)
     return not stat.S_ISCHR(status.st_mode) or status.st_rdev != os.stat(os.devnull).st_rdev
 
 
 def forward_input(descriptor: int, job: HttpsJob) -> None:
-    """In the background, and no faster than the job reads."""
+    """Send a descriptor's data to a job in a thread, no faster than the job reads."""
 
     def run() -> None:
-        with suppress(GramError):  # the job, or its input, has ended
-            is_over = False
-            while not is_over:
-                data, is_over = _gather(descriptor)
-                job.write_stdin(data, end=is_over)
+        with suppress(GramError):  # The job has ended, or its stdin has been closed.
+            is_last = False
+            while not is_last:
+                data, is_last = _read_available(descriptor)
+                job.write_stdin(data, end=is_last)
 
     threading.Thread(target=run, daemon=True).start()
 
 
-def _gather(descriptor: int) -> tuple[bytes, bool]:
-    """Wait for something, and add what is there already. Gives that, and whether it is the last."""
+def _read_available(descriptor: int) -> tuple[bytes, bool]:
+    """Wait for input. Return all that is available, and True if the input has ended."""
     data = b""
-    while (
-        len(data) < MAX_STDIN_BYTES and select.select([descriptor], [], [], 0 if data else None)[0]
-    ):
-        if _is_in_background(descriptor):  # a read would stop the whole command
+    while len(data) < MAX_STDIN_BYTES and _is_readable(descriptor, waits=not data):
+        if _is_in_background(descriptor):  # A read would suspend the whole command.
             time.sleep(_BACKGROUND_SECONDS)
             continue
         try:
@@ -52,6 +50,10 @@ def _gather(descriptor: int) -> tuple[bytes, bool]:
             return data, True
         data += more
     return data, False
+
+
+def _is_readable(descriptor: int, *, waits: bool) -> bool:
+    return bool(select.select([descriptor], [], [], None if waits else 0)[0])
 
 
 def _is_in_background(descriptor: int) -> bool:

@@ -6,11 +6,11 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
 from clients.jobs import requests
 from clients.jobs.defaults import for_stock_site
@@ -65,9 +65,7 @@ class Plan:
     request: Boolean
     until: Until = Until.ENDED
     files: Files = Files.NONE
-    inputs: "InputSnapshot | None" = (
-        None  # copies of the input files, which are served in their place
-    )
+    inputs: "InputSnapshot | None" = None  # copies of the input files, served in their place
     consoles: tuple[int, int] | None = None  # descriptors for streams that go nowhere else
     prefix: str = ""  # a text to put before each line of those streams
     keyboard: int | None = None  # a descriptor to forward as stdin, if the site can take that
@@ -78,7 +76,9 @@ class Plan:
     adapt: Callable[[Boolean, bool], Boolean] = lambda request, _: request
 
 
-class Submission:
+class Submission(AbstractContextManager["Submission"]):
+    """One job that a command submits and follows, with the servers for its files and output."""
+
     job: JobHandle
 
     def __init__(self, user: User, plan: Plan) -> None:
@@ -93,9 +93,6 @@ class Submission:
         self._shown = [name for name in self._consoles if not requests.sends(plan.request, name)]
         self.has_job = self.takes_input = self.may_try_elsewhere = False
         self._was_interrupted = self._is_closed = False
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self._is_closed = True
@@ -170,9 +167,7 @@ class Submission:
     def _grants(self) -> Grants:
         plan = self.plan
         consoles = {Path("/dev", name): console for name, console in self._consoles.items()}
-        grants = Grants(
-            consoles, lambda text: print_error(f"Warning: {text}"), lambda _: plan.inputs
-        )
+        grants = Grants(consoles, _warn, lambda _: plan.inputs)
         if self._serves_files:
             grants.add(plan.request, plan.files, stays=plan.until is Until.ENDED)
         return grants
@@ -259,6 +254,10 @@ class Submission:
         except GramError as error:
             if error.code != Code.OUTPUT_NOT_KEPT:
                 raise
-            warning = f"Warning: the job's {name} is incomplete here; another client has had it\n"
+            warning = f"Warning: the job's {name} is incomplete here; another client received it\n"
             self._consoles["stderr"].show(warning.encode())
         console.show(b"")  # This waits for a write that is still under way.
+
+
+def _warn(text: str) -> None:
+    print_error(f"Warning: {text}")

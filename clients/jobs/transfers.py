@@ -1,4 +1,4 @@
-"""Copying files from or to a job's directory. Each appears under its name only when whole."""
+"""Copies of files from or to a job's directory. A file gets its name only when it is complete."""
 
 import os
 import secrets
@@ -18,33 +18,28 @@ from rsl.errors import quoted
 
 
 def get(job: HttpsJob, remote: str, local: str) -> None:
-    """With a slash at its end, `remote` is a folder, whose contents go into `local`."""
+    """Download a file. If `remote` ends with a slash, download that folder's contents."""
     if remote.endswith("/"):
         failures = list(_get_folder(job, remote, Path(local), 0))
         if failures:
-            others = f" (and {len(failures) - 1} more)" * (len(failures) > 1)
+            others = f" (and {len(failures) - 1} more)" if len(failures) > 1 else ""
             raise GramError(failures[0].code, f"{failures[0]}{others}; the rest has been fetched")
     elif local.endswith("/") or os.path.isdir(local):
-        _get_file(job, remote, _made(Path(local)) / PurePosixPath(remote).name)
+        _get_file(job, remote, _create_folder(Path(local)) / PurePosixPath(remote).name)
     else:
         _get_file(job, remote, Path(local))
 
 
 def _get_folder(job: HttpsJob, remote: str, local: Path, depth: int) -> Iterator[GramError]:
     entries = job.list_folder(remote)
-    _made(local)
+    _create_folder(local)
     for entry in entries:
         name = str(entry["name"])
         try:
-            if (
-                "/" in name
-                or not is_safe_path(name)
-                or depth > MAX_DEPTH
-                or (local / name).is_symlink()
-            ):
-                raise GramError(
-                    Code.IO, f"{quoted(name)} would lead out of {local}; fetch it by name"
-                )
+            is_plain_name = "/" not in name and is_safe_path(name)
+            if not is_plain_name or depth > MAX_DEPTH or (local / name).is_symlink():
+                message = f"{quoted(name)} would lead out of {local}; fetch it by name"
+                raise GramError(Code.IO, message)
             if entry["leads_to"] == "folder":
                 yield from _get_folder(job, f"{remote}{name}/", local / name, depth + 1)
             elif entry["leads_to"] == "file":
@@ -55,11 +50,11 @@ def _get_folder(job: HttpsJob, remote: str, local: Path, depth: int) -> Iterator
             yield error
 
 
-def _made(folder: Path) -> Path:
+def _create_folder(folder: Path) -> Path:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise GramError(Code.IO, f"cannot make the folder {folder}: {error.strerror}") from None
+        raise GramError(Code.IO, f"cannot create the folder {folder}: {error.strerror}") from None
     return folder
 
 
@@ -74,14 +69,12 @@ def _get_file(job: HttpsJob, remote: str, local: Path, is_program: bool = False)
 
 
 def put(job: HttpsJob, local: Path, remote: str) -> None:
-    remote = (
-        f"{remote.rstrip('/')}/{local.name}" if remote.endswith("/") or remote == "." else remote
-    )
+    if remote.endswith("/") or remote == ".":
+        remote = f"{remote.rstrip('/')}/{local.name}"
     try:
         with local.open("rb") as file:
             is_program = local.is_file() and os.access(local, os.X_OK)
-            job.write_file(
-                remote, iter(partial(file.read, CHUNK_BYTES), b""), executable=is_program
-            )
+            chunks = iter(partial(file.read, CHUNK_BYTES), b"")
+            job.write_file(remote, chunks, executable=is_program)
     except OSError as error:
         raise GramError(Code.IO, f"cannot read {local}: {error.strerror}") from None

@@ -1,9 +1,10 @@
-"""Where a command listens for the site's callbacks and transfers."""
+"""The port on which a command listens for the site's callbacks and transfers."""
 
 import ipaddress
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 
 from clients.transport.user import User
 from gram.contacts import HOST
@@ -20,38 +21,41 @@ def open_listener(
     name: str = "",
     ports: range | None = None,
 ) -> Listener:
-    """`local_address` is that of our connection to the site: the likeliest to work in reverse."""
+    """Listen for connections from a site. Raises `GramError`.
+
+    `local_address` is this machine's address on its connection to the site. The site is most likely
+    to reach that one.
+    """
     try:
-        endpoint = _endpoint(local_address, name, ports or _ports())
+        endpoint = _endpoint(local_address, name, ports or _configured_ports())
         return Listener(endpoint, user.proxy, user.trust, serve)
     except OSError as error:
-        what = f"port {ports[0]} could not be opened" if ports else "no port could be opened"
-        cure = "choose another" if ports else "widen GLOBUS_TCP_PORT_RANGE"
-        raise GramError(Code.NO_CONTACT_PORT, f"{what} ({error.strerror}); {cure}") from None
+        problem = f"port {ports[0]} could not be opened" if ports else "no port could be opened"
+        hint = "choose another" if ports else "widen GLOBUS_TCP_PORT_RANGE"
+        raise GramError(Code.NO_CONTACT_PORT, f"{problem} ({error.strerror}); {hint}") from None
 
 
 def _endpoint(local_address: str, name: str, ports: range | None) -> Endpoint:
-    if not (name := os.environ.get("GLOBUS_HOSTNAME", "").strip().strip("[]") or name):
+    name = os.environ.get("GLOBUS_HOSTNAME", "").strip().strip("[]") or name
+    if not name:
         return Endpoint(local_address, local_address, ports)
     if not re.fullmatch(HOST, f"[{name}]" if ":" in name else name):
-        message = f"GLOBUS_HOSTNAME is {quoted(name)}; set it to a host's name, with no port"
+        message = f"GLOBUS_HOSTNAME is {quoted(name)}; set it to a host name, with no port"
         raise GramError(Code.NO_CONTACT_PORT, message)
-    return Endpoint(name, _address_behind(name, local_address), ports)
+    return Endpoint(name, _bind_address(name, local_address), ports)
 
 
-def _address_behind(name: str, local_address: str) -> str:
-    """The site may reach a name by any interface, unless it is plainly this machine's own."""
+def _bind_address(name: str, local_address: str) -> str:
+    """Return the address to listen on: every interface, unless `name` is a loopback name."""
     if name.lower() == "localhost":
         return "127.0.0.1"
-    try:
+    with suppress(ValueError):
         if ipaddress.ip_address(name).is_loopback:
             return name
-    except ValueError:
-        pass
     return "::" if ":" in name + local_address else "0.0.0.0"
 
 
-def _ports() -> range | None:
+def _configured_ports() -> range | None:
     if not (text := os.environ.get("GLOBUS_TCP_PORT_RANGE", "").strip()):
         return None
     try:

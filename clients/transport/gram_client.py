@@ -1,18 +1,23 @@
-"""GRAM requests to a gatekeeper. Each takes a connection of its own."""
+"""GRAM requests to a gatekeeper. Each request uses a connection of its own."""
 
-from collections.abc import Iterator
+import socket
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
 from clients.transport.user import User
 from gram import messages
-from gram.contacts import ServiceContact
+from gram.contacts import ServiceContact, host_and_port
 from gram.envelope import Fields, GramRequest, take_reply
-from gram.errors import Code
+from gram.errors import Code, GramError
 from gsi import delegation
 from gsi.channel import CONNECT_SECONDS, TlsChannel
+from gsi.errors import BrokenConnection, TlsAlert
 from gsi.framing import take_byte, take_der
 from gsi.hostname import check_host
+from gsi.trust import Peer
+
+REPLY_SECONDS = 120.0
 
 _HTTP_CODES = {
     400: Code.CONNECTION_BROKE,
@@ -26,21 +31,44 @@ def dial(
     user: User,
     contact: ServiceContact,
     unreachable: Code = Code.CANNOT_CONNECT,
+    check_peer: Callable[[Peer], object] | None = None,
     *,
     request_http: bool = False,
     seconds: float = CONNECT_SECONDS,
 ) -> TlsChannel:
-    """An authenticated connection. A stock site ignores a wish for HTTP, and speaks GRAM on it."""
-    check = partial(check_host, host=contact.host, subject=contact.subject)
-    with user.faults_of(contact.host, contact.port):
-        return user.connect(
-            contact.host,
-            contact.port,
-            unreachable,
-            check,
-            request_http=request_http,
-            seconds=seconds,
-        )
+    """Open an authenticated connection, or raise a `GramError` with the code `unreachable`.
+
+    By default the peer must be the contact's host. A stock site ignores `request_http`, and
+    speaks GRAM.
+    """
+    host, port, where = contact.host, contact.port, host_and_port(contact.host, contact.port)
+    check = check_peer or partial(check_host, host=host, subject=contact.subject)
+    with user.faults_of(host, port):
+        try:
+            channel = TlsChannel.connect(
+                host,
+                port,
+                user.proxy,
+                user.trust,
+                check,
+                request_http=request_http,
+                seconds=seconds,
+            )
+            channel.socket.settimeout(REPLY_SECONDS)
+            return channel
+        except socket.gaierror:
+            message = f"host {host} not found; check the contact"
+        except ConnectionRefusedError:
+            hint = "check the port, and that the site is running"
+            message = f"nothing listens at {where} (connection refused); {hint}"
+        except TlsAlert:
+            raise
+        except BrokenConnection as error:
+            message = f"{where} does not reply as a grid site does ({error}); check the port"
+        except OSError as error:
+            cause = error.strerror or error
+            message = f"{where} cannot be reached ({cause}); check the contact and any firewall"
+    raise GramError(unreachable, message)
 
 
 @contextmanager
@@ -48,18 +76,18 @@ def calling_gatekeeper(
     user: User,
     contact: ServiceContact,
     unreachable: Code = Code.CANNOT_CONNECT,
-    dialled: TlsChannel | None = None,
+    connection: TlsChannel | None = None,
 ) -> Iterator[TlsChannel]:
-    """A connection for GRAM, on which the next thing due is the delegation flag."""
-    channel = dialled or dial(user, contact, unreachable)
+    """Yield a GRAM connection on which the caller must send the delegation flag next."""
+    channel = connection or dial(user, contact, unreachable)
     with user.faults_of(contact.host, contact.port), channel:
         if channel.session.is_tls13:
-            channel.read(take_byte)  # its one token
+            channel.read(take_byte)  # With TLS 1.3, the gatekeeper sends one byte first.
         yield channel
 
 
 def delegate(channel: TlsChannel, user: User, *, limited: bool = True) -> bool:
-    """Returns whether the site is a gramway site."""
+    """Delegate a proxy, and return True if the site is a gramway site."""
     channel.send(delegation.DELEGATE)
     request = channel.read(take_der)
     channel.send(delegation.sign_der_request(request, user.proxy, limited=limited))
@@ -86,7 +114,6 @@ def ping(user: User, contact: ServiceContact) -> None:
 
 def versions(user: User, contact: ServiceContact) -> Fields:
     with calling_gatekeeper(user, contact) as channel:
-        delegate(channel, user)  # stock starts a job manager to answer, which needs a proxy
-        return ask(
-            channel, contact.host, GramRequest(f"/{contact.service}", {"command": "version"})
-        )
+        delegate(channel, user)  # A stock site replies through a job manager, which needs a proxy.
+        request = GramRequest(f"/{contact.service}", {"command": "version"})
+        return ask(channel, contact.host, request)

@@ -1,4 +1,4 @@
-"""Requests to a gramway site's HTTPS face, on connections that are kept for the next."""
+"""Requests to a gramway site's HTTPS face, on connections that are kept open and reused."""
 
 import json
 import math
@@ -15,8 +15,8 @@ from urllib.parse import urlencode
 
 import h11
 
-from clients.transport.gram_client import dial
-from clients.transport.user import REPLY_SECONDS, User
+from clients.transport.gram_client import REPLY_SECONDS, dial
+from clients.transport.user import User
 from common import linux
 from gass.http import HttpChannel, header
 from gram.contacts import ServiceContact, host_and_port
@@ -27,27 +27,32 @@ from gsi.channel import CONNECT_SECONDS, TlsChannel
 from gsi.credential import certificate_pem
 from rsl.errors import printable
 
-_MAX_ANSWER_BYTES = 256 << 20
-_MOST_IDLE = 16
-_LEAST_SECONDS = 0.001  # a socket takes a time-out of 0 to mean that it must not block
+_MAX_RESPONSE_BYTES = 256 << 20
+_MAX_IDLE = 16
+_MIN_SECONDS = 0.001  # A time-out of 0 would make a socket non-blocking.
+
+_Body = bytes | Iterable[bytes] | None
+_Head = h11.Response | h11.InformationalResponse
 
 
 @dataclass
-class _Turn:
+class _Delegations:
+    """The number of proxies that this process has delegated to a site, with its lock."""
+
     lock: threading.Lock = field(default_factory=threading.Lock)
     count: int = 0
 
 
-_DELEGATING: dict[tuple[str, int], _Turn] = {}
-_ALL = weakref.WeakSet["Api"]()
+_DELEGATIONS: dict[tuple[str, int], _Delegations] = {}
+_CLIENTS = weakref.WeakSet["Api"]()
 
 
 def _leave_connections_to_parent() -> None:
-    """A TLS session breaks if two processes use it, so a forked child connects for itself."""
-    _DELEGATING.clear()
-    for api in _ALL:
+    """Drop a forked child's connections, since a TLS session breaks if two processes use it."""
+    _DELEGATIONS.clear()
+    for api in _CLIENTS:
         for channel in (*api._busy, *(channel for channel, _ in api._idle)):
-            channel.close()  # only the child's descriptor
+            channel.close()  # This closes only the child's descriptor.
         api._idle, api._busy, api._lock = [], set(), threading.Lock()
 
 
@@ -55,18 +60,27 @@ os.register_at_fork(after_in_child=_leave_connections_to_parent)
 
 
 def prefers_https(user: User) -> bool:
-    """A limited proxy may do more over GRAM, and must mean the same whichever we use."""
-    is_refused = os.environ.get("GRAMWAY_PROTOCOL", "").strip().lower() == "gram"
-    return not is_refused and not proxy.is_limited(user.proxy.chain)
+    """True if the client should ask a site for HTTPS.
+
+    A limited proxy always uses GRAM. It may do more there, and its rights must not depend on the
+    protocol that the client chooses.
+    """
+    wants_gram = os.environ.get("GRAMWAY_PROTOCOL", "").strip().lower() == "gram"
+    return not wants_gram and not proxy.is_limited(user.proxy.chain)
 
 
-class Answer:
-    def __init__(
-        self, http: HttpChannel, channel: TlsChannel, head: h11.Response | h11.InformationalResponse
-    ) -> None:
-        self._http, self._channel, self._head = http, channel, head
-        self.status = head.status_code
-        self.is_taken_over = False
+@dataclass
+class HttpsResponse:
+    """A response whose head has arrived, and whose body can be read."""
+
+    _http: HttpChannel
+    _channel: TlsChannel
+    _head: _Head
+    is_taken_over: bool = False
+
+    @property
+    def status(self) -> int:
+        return self._head.status_code
 
     def header(self, name: str) -> str | None:
         return header(self._head, name)
@@ -78,49 +92,49 @@ class Answer:
         data = bytearray()
         for chunk in self.chunks():
             data += chunk
-            if len(data) > _MAX_ANSWER_BYTES:
+            if len(data) > _MAX_RESPONSE_BYTES:
                 break
         try:
             return json.loads(data) if data else None
         except (ValueError, RecursionError):
-            raise GramError(
-                Code.BAD_MESSAGE, "the site's answer is not JSON; check the port"
-            ) from None
+            message = "the site's response is not JSON; check the port"
+            raise GramError(Code.BAD_MESSAGE, message) from None
 
     def take_over(self) -> TlsChannel:
-        """After a change of protocol. The caller closes it."""
+        """Return the connection after a change of protocol. The caller must close it."""
         self._channel.session.inbox[:0] = self._http.machine.trailing_data[0]
         self.is_taken_over = True
         return self._channel
 
 
 class Api:
-    """Any thread may use it. Every fault is a `GramError`."""
+    """A pool of connections to one site. Any thread may use it. Every error is a `GramError`."""
 
     def __init__(
         self,
         user: User,
         site: ServiceContact,
-        first: TlsChannel | None = None,
+        connection: TlsChannel | None = None,
         unreachable: Code = Code.CANNOT_CONNECT,
     ) -> None:
         self.user, self.site, self._unreachable = user, site, unreachable
-        self._idle = [(first, HttpChannel(first, h11.CLIENT))] if first else []
+        self._idle = [(connection, HttpChannel(connection, h11.CLIENT))] if connection else []
         self._busy: set[TlsChannel] = set()
-        self._lock, self._is_retired = threading.Lock(), False
-        _ALL.add(self)
+        self._lock, self.is_retired = threading.Lock(), False
+        _CLIENTS.add(self)
 
-    def another(self) -> "Api":
+    def clone(self) -> "Api":
+        """Return a client for the same site and user, with connections of its own."""
         return Api(self.user, self.site, None, self._unreachable)
 
-    def take_spare_of(self, other: "Api") -> None:
-        """An idle connection of another's to the same site, if we have none."""
+    def take_idle_from(self, other: "Api") -> None:
+        """Take over an idle connection of another client of the site, if this one has none."""
         with other._lock, self._lock:
-            if other._idle and not self._idle and not self._is_retired:
+            if other._idle and not self._idle and not self.is_retired:
                 self._idle.append(other._idle.pop())
 
     def close(self) -> None:
-        """Requests that are under way fail. A later one connects anew."""
+        """Close all connections. Requests in progress fail, and a later request connects again."""
         with self._lock:
             idle, self._idle = self._idle, []
             for channel in self._busy:
@@ -130,17 +144,18 @@ class Api:
             channel.close()
 
     def retire(self) -> None:
-        """Close for good, so that a thread that was about to connect leaves nothing open."""
-        self._is_retired = True
+        """Close permanently, so that a thread that was about to connect leaves nothing open."""
+        self.is_retired = True
         self.close()
 
     def ask(
         self, method: str, path: str, body: Json | bytes | None = None, /, **query: object
     ) -> Any:
+        """Send a request, and return the JSON body of its response."""
         data = json.dumps(body).encode() if isinstance(body, dict) else body
-        kind = {"Content-Type": "application/json"} if isinstance(body, dict) else {}
-        with self.exchange(method, path, query, kind, data) as answer:
-            return answer.json()
+        headers = {"Content-Type": "application/json"} if isinstance(body, dict) else {}
+        with self.exchange(method, path, query, headers, data) as response:
+            return response.json()
 
     @contextmanager
     def exchange(
@@ -149,84 +164,79 @@ class Api:
         path: str,
         query: Mapping[str, object],
         headers: Mapping[str, str] = {},
-        body: bytes | Iterable[bytes] | None = None,
+        body: _Body = None,
         *,
-        is_patient: bool = False,
+        no_timeout: bool = False,
         deadline: float = math.inf,
-    ) -> Iterator[Answer]:
-        """Do nothing inside it that can raise a `ConnectionError` of its own.
+    ) -> Iterator[HttpsResponse]:
+        """Send a request, and yield its response. An error response raises `GramError`.
 
-        A site that is silent at the monotonic `deadline` counts as out of reach.
+        The caller's block must not raise a `ConnectionError` of its own. A site that has not
+        responded by the monotonic `deadline` counts as unreachable.
         """
-        given = {key: value for key, value in query.items() if value is not None}
-        texts = {
-            key: str(each).lower() if isinstance(each, bool) else each
-            for key, each in given.items()
-        }
+        texts = {key: _query_text(value) for key, value in query.items() if value is not None}
         target = f"/v1{path}?{urlencode(texts, doseq=True, errors='surrogateescape')}".rstrip("?")
-        (channel, http), answer = self._take(deadline), None
+        (channel, http), response = self._acquire(deadline), None
         try:
             with self.user.faults_of(self.site.host, self.site.port):
-                channel.socket.settimeout(_until(deadline, REPLY_SECONDS))
-                answer = Answer(http, channel, self._send(http, method, target, headers, body))
-                if answer.status >= 300:
-                    raise refusal_in(answer.json())
-                channel.socket.settimeout(None if is_patient else _until(deadline, REPLY_SECONDS))
-                yield answer
+                channel.socket.settimeout(_timeout(deadline, REPLY_SECONDS))
+                response = HttpsResponse(
+                    http, channel, self._send(http, method, target, headers, body)
+                )
+                if response.status >= 300:
+                    raise error_in(response.json())
+                channel.socket.settimeout(None if no_timeout else _timeout(deadline, REPLY_SECONDS))
+                yield response
         finally:
-            self._give_back(channel, http, is_ours=not (answer and answer.is_taken_over))
+            self._release(channel, http, may_close=not (response and response.is_taken_over))
 
     def sign_offer(self, *, limited: bool) -> Json:
-        """A proxy on a new key of the site's, as `offer` and `certificate`."""
+        """Ask the site for a new key and sign a proxy for it. Return `offer` and `certificate`."""
         offer = self.ask("POST", "/delegations")
         with self.user.faults_of(self.site.host, self.site.port):
             signed = delegation.sign_pem_request(offer["request"], self.user.proxy, limited=limited)
         return {"offer": offer["offer"], "certificate": certificate_pem(signed).decode()}
 
     def submit(self, path: str, body: Json, account: str | None, *, limited: bool) -> Json:
-        """Delegates only if the site does not hold a proxy that will do."""
-        turn = _DELEGATING.setdefault((self.site.host, self.site.port), _Turn())
+        """Post a submission, and delegate a proxy only if the site has no suitable one."""
+        delegations = _DELEGATIONS.setdefault((self.site.host, self.site.port), _Delegations())
         while True:
-            before = turn.count
+            before = delegations.count
             try:
                 return dict(self.ask("POST", path, body))
             except GramError as error:
                 if error.code != Code.NO_DELEGATION:
                     raise
-            with turn.lock:  # each costs the site a key, and another thread's may do for us
-                if turn.count == before:
+            with delegations.lock:  # A delegation costs the site a key, so threads share one.
+                if delegations.count == before:
                     signed = self.sign_offer(limited=limited)
                     signed |= {"account": account} if account else {}
                     self.ask("PUT", f"/delegations/{signed.pop('offer')}", signed)
-                    turn.count += 1
+                    delegations.count += 1
                     return dict(self.ask("POST", path, body))
 
     def _send(
-        self,
-        http: HttpChannel,
-        method: str,
-        target: str,
-        headers: Mapping[str, str],
-        body: bytes | Iterable[bytes] | None,
-    ) -> h11.Response | h11.InformationalResponse:
+        self, http: HttpChannel, method: str, target: str, headers: Mapping[str, str], body: _Body
+    ) -> _Head:
         fields = {"Host": host_and_port(self.site.host, self.site.port), **headers}
         if body is None or isinstance(body, bytes):
             fields |= {"Content-Length": str(len(body))} if body else {}
             request = h11.Request(method=method, target=target, headers=list(fields.items()))
             http.send(request, *([h11.Data(body)] if body else []), h11.EndOfMessage())
-            return _head(http)
-        # So that a refusal comes before a large file has been sent in vain.
+            return _read_head(http)
+        # With `Expect`, the site can refuse a large file before it is sent.
         fields |= {"Transfer-Encoding": "chunked", "Expect": "100-continue"}
         http.send(h11.Request(method=method, target=target, headers=list(fields.items())))
-        if (head := _head(http)).status_code != 100:
+        head = _read_head(http)
+        if head.status_code != 100:
             return head
-        with suppress(BrokenPipeError, ConnectionResetError):  # it may have said why
+        with suppress(BrokenPipeError, ConnectionResetError):  # The response may give the cause.
             for chunk in body:
                 http.send(h11.Data(chunk))
             http.send(h11.EndOfMessage())
-        return _head(http)
+        return _read_head(http)
 
-    def _take(self, deadline: float) -> tuple[TlsChannel, HttpChannel]:
+    def _acquire(self, deadline: float) -> tuple[TlsChannel, HttpChannel]:
         with self._lock:
             while self._idle:
                 channel, http = self._idle.pop()
@@ -234,46 +244,50 @@ class Api:
                     self._busy.add(channel)
                     return channel, http
                 channel.close()
-        seconds = _until(deadline, CONNECT_SECONDS)
+        seconds = _timeout(deadline, CONNECT_SECONDS)
         channel = dial(self.user, self.site, self._unreachable, request_http=True, seconds=seconds)
         if not channel.session.is_http:
             channel.close()
             where = host_and_port(self.site.host, self.site.port)
-            raise GramError(
-                Code.NOT_IMPLEMENTED, f"that needs a gramway site, and {where} is stock Globus"
-            )
+            message = f"this operation needs a gramway site, and {where} is stock Globus"
+            raise GramError(Code.NOT_IMPLEMENTED, message)
         with self._lock:
-            if self._is_retired:
+            if self.is_retired:
                 channel.close()
                 raise GramError(Code.NOT_NOW, "the connection to the site has been closed")
             self._busy.add(channel)
         return channel, HttpChannel(channel, h11.CLIENT)
 
-    def _give_back(self, channel: TlsChannel, http: HttpChannel, *, is_ours: bool) -> None:
+    def _release(self, channel: TlsChannel, http: HttpChannel, *, may_close: bool) -> None:
         with self._lock:
             self._busy.discard(channel)
             is_reusable = http.machine.states == {h11.CLIENT: h11.DONE, h11.SERVER: h11.DONE}
-            if is_reusable and len(self._idle) < _MOST_IDLE and not self._is_retired:
+            if is_reusable and len(self._idle) < _MAX_IDLE and not self.is_retired:
                 http.machine.start_next_cycle()
                 self._idle.append((channel, http))
-            elif is_ours:
+            elif may_close:
                 channel.close()
 
 
-def _until(deadline: float, most: float) -> float:
-    return max(_LEAST_SECONDS, min(deadline - time.monotonic(), most))
+def _query_text(value: object) -> object:
+    return str(value).lower() if isinstance(value, bool) else value
 
 
-def _head(http: HttpChannel) -> h11.Response | h11.InformationalResponse:
-    if not isinstance(head := http.next_event(), h11.Response | h11.InformationalResponse):
-        raise ConnectionResetError("the site hung up")
+def _timeout(deadline: float, longest: float) -> float:
+    return max(_MIN_SECONDS, min(deadline - time.monotonic(), longest))
+
+
+def _read_head(http: HttpChannel) -> _Head:
+    head = http.next_event()
+    if not isinstance(head, _Head):
+        raise ConnectionResetError("the site closed the connection")
     return head
 
 
-def refusal_in(answer: Any) -> GramError:
+def error_in(body: Any) -> GramError:
     try:
-        problem = answer["error"]
+        problem = body["error"]
         kind = NotSubmitted if "not_submitted" in problem else GramError
         return kind(problem["code"], printable(problem["message"]), problem.get("offset"))
     except (TypeError, KeyError, ValueError):
-        return GramError(Code.BAD_MESSAGE, "the site refused, but not as a gramway site does")
+        return GramError(Code.BAD_MESSAGE, "the site refused the request with an invalid response")

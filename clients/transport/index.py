@@ -65,18 +65,16 @@ def contact_named(text: str) -> ServiceContact:
 
 def entry_named(text: str) -> IndexEntry:
     match = re.fullmatch(rf"({_NAME})(/[^:]*)?", text.strip(), re.ASCII)
-    listing = current_index().get(match[1].lower()) if match else None
-    if not listing:
+    entry = current_index().get(match[1].lower()) if match else None
+    if not entry:
         return replace(IndexEntry.of(ServiceContact.parse(text)), names_service=_has_service(text))
     if not _has_service(text):
-        return listing
-    return IndexEntry(
-        listing.name, listing.contact.with_service(ServiceContact.parse(text).service)
-    )
+        return entry
+    return IndexEntry(entry.name, entry.contact.with_service(ServiceContact.parse(text).service))
 
 
 def read_index(source: SourceText) -> dict[str, IndexEntry]:
-    listings: dict[str, IndexEntry] = {}
+    entries: dict[str, IndexEntry] = {}
     code = Code.BAD_SERVICE_CONTACT
     for line in lines_of(source):
         if not (text := re.split(r"(?:^|\s)#", line.text)[0].strip()):
@@ -85,19 +83,19 @@ def read_index(source: SourceText) -> dict[str, IndexEntry]:
             hint = "write a name of letters, digits, - and _, then a space and a contact"
             raise line.error(f"{quoted(text)} lists no site; {hint}", code)
         name = match[1].lower()
-        if name in listings:
+        if name in entries:
             raise line.error(f"{name} is listed twice; rename one", code)
-        if len(listings) >= MAX_SITES:
+        if len(entries) >= MAX_SITES:
             raise line.error(f"an index lists at most {MAX_SITES} sites; split it", code)
         try:
             contact = ServiceContact.parse(re.sub("(?i)^https://", "", match[2]))
         except GramError as error:
             raise line.error(str(error), code) from None
         contact = replace(contact, host=contact.host.lower(), service=contact.service.lower())
-        listings[name] = IndexEntry(name, contact, _has_service(match[2]))
-    if not listings:
+        entries[name] = IndexEntry(name, contact, _has_service(match[2]))
+    if not entries:
         raise GramError(code, f"{source.name} lists no site; add a line with a name and a contact")
-    return listings
+    return entries
 
 
 def _has_service(contact: str) -> bool:
@@ -134,7 +132,7 @@ def _download_index(text: str, _period: int) -> dict[str, IndexEntry]:
             for chunk in download.chunks:
                 data += chunk
                 if len(data) > MAX_BYTES:
-                    raise OSError(f"it is longer than {MAX_BYTES >> 20} MiB")
+                    raise OSError(f"the index is longer than {MAX_BYTES >> 20} MiB")
     except OSError as error:
         raise RslError(f"cannot fetch {url}: {error.strerror or error}; check the URL") from None
     return read_index(SourceText.of(str(url), bytes(data)))
