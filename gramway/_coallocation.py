@@ -3,17 +3,16 @@
 import os
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Self
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 
 from clients.broker.placement import with_places
 from clients.coallocation.coallocator import Coallocator, seconds_to
 from clients.coallocation.subjob import SharedState, SubjobDriver
-from clients.jobs import requests
 from clients.jobs.defaults import with_required_queue
-from clients.jobs.file_grants import Files, sources_of
+from clients.jobs.file_grants import sources_of
 from clients.jobs.https_job import HttpsJob
-from clients.jobs.submission import Plan
+from clients.jobs.submission import Plan, RunOptions
 from clients.transport.index import contact_named
 from duroc.request import split
 from gass.snapshots import SnapshotStore
@@ -51,14 +50,11 @@ def coallocate(
     parts = (option.request for subjob in multi.subjobs for option in subjob.alternatives)
     inputs = {part: snapshots.take(sources_of(part)) for part in parts}
 
+    options = RunOptions(shows_output=False, dry_run=multi.whole.flag("dry_run"))
+
     def plan_for(contact: ServiceContact, request: Boolean, _label: str) -> Plan:
-        return Plan(
-            contact=contact,
-            request=requests.with_kept_streams(request),
-            files=Files.NAMED if requests.uses_gass_url(request) else Files.NONE,
-            inputs=inputs.get(request) or snapshots.take(sources_of(request)),
-            dry_run=multi.whole.flag("dry_run"),
-        )
+        snapshot = inputs.get(request) or snapshots.take(sources_of(request))
+        return replace(options.plan_for(contact, request), inputs=snapshot)
 
     shared = SharedState(user, multi.timing, plan_for, default_site, stays=True)
     return Coallocation(Coallocator(shared, multi))
@@ -77,7 +73,7 @@ class Subjob:
     reason: str | None
 
 
-class Coallocation:
+class Coallocation(AbstractContextManager["Coallocation"]):
     """A multi-request in progress, which `coallocate` returns.
 
     Any thread may use it. Each method raises `gramway.Error` if it fails.
@@ -86,9 +82,6 @@ class Coallocation:
     def __init__(self, group: Coallocator) -> None:
         self._group, self._sites = group, list[Site]()
         group.start()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

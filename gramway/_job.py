@@ -79,7 +79,6 @@ class Status:
 
     @classmethod
     def _of(cls, fields: Json) -> Self:
-        steps = ((step["state"], step["time"]) for step in fields["history"])
         results = results_in(fields)
         converted: Json = {
             "reason": fields["reason"] and format_urls(fields["reason"]),
@@ -88,14 +87,17 @@ class Status:
             "directory": results.directory or None,
             "state": State(fields["state"]),
             "usage": status_in(fields).usage,
-            "history": tuple((State(state), datetime.fromisoformat(at)) for state, at in steps),
+            "history": tuple(
+                (State(step["state"]), datetime.fromisoformat(step["time"]))
+                for step in fields["history"]
+            ),
             **{
                 name: fields[name] and Moved.of(fields[name])
                 for name in ("staged_in", "staged_out")
             },
         }
-        copied = {name: fields[name] for name in cls.__dataclass_fields__.keys() - converted}
-        return cls(**copied, **converted)
+        values = fields | converted
+        return cls(**{name: values[name] for name in cls.__dataclass_fields__})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -147,7 +149,7 @@ class Job:
         return Status._of(self._job.fields)
 
     def subjobs(self) -> dict[str, "Job"]:
-        """Return the subjobs by label, if this job is a multi-request that its site co-allocates."""
+        """Return the subjobs by label, if the job is a multi-request that its site co-allocates."""
         return {row["label"]: self._site.job(row["job"]) for row in self._job.fields["subjobs"]}
 
     def status(self) -> Status:

@@ -4,13 +4,11 @@ import os
 import queue
 import re
 import time
-from collections import defaultdict
 from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
-from contextlib import ExitStack, closing, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from datetime import datetime
 from functools import lru_cache
 from pathlib import Path
-from typing import Self
 
 from clients.jobs import requests
 from clients.jobs.defaults import with_defaults
@@ -73,7 +71,7 @@ def local(path: AnyPath) -> Concatenation | Literal | Variable:
     return requests.our_file(os.fspath(path))
 
 
-class Site:
+class Site(AbstractContextManager["Site"]):
     """A connection to a site, which `connect` returns.
 
     Any thread or forked process may use it. Each method raises `gramway.Error` if it fails.
@@ -89,9 +87,6 @@ class Site:
     def __reduce__(self) -> tuple[object, ...]:
         """The paths of the proxy and the trusted CAs are pickled, and never the proxy itself."""
         return _unpickled, (self._api.site, self._paths, (self.services, self.applications))
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, error_type: object, *_: object) -> None:
         self._sender.close(waits=not error_type)
@@ -214,17 +209,16 @@ def as_finished(jobs: Iterable[Job | GramError], timeout: float | None = None) -
     deadline = None if timeout is None else time.monotonic() + timeout
     jobs = list(jobs)
     waiting = {job.contact: job for job in jobs if isinstance(job, Job)}
-    cursors: defaultdict[Site, list[int]] = defaultdict(list)
+    starts: dict[Api, int] = {}  # the earliest cursor at each site
     for job in list(waiting.values()):
         if job.last_status.has_ended:
             yield waiting.pop(job.contact)
         else:
-            cursors[job._site].append(job._job.fields["cursor"])
-    starts = {site._api: min(known) for site, known in cursors.items()}
+            api, cursor = job._site._api, job.last_status.cursor
+            starts[api] = min(cursor, starts.get(api, cursor))
     with closing(_updates_of(starts, deadline)) as updates:
         while waiting:
-            fields = next(updates, None)
-            if fields is None:
+            if (fields := next(updates, None)) is None:
                 raise TimeoutError(f"{len(waiting)} job(s) have not ended")
             if changed := waiting.get(fields["job"]):
                 changed._job.fields = fields
@@ -275,10 +269,8 @@ def _value(value: object) -> Value | str:
             return value.contact
         case datetime():
             return value.isoformat()
-        case os.PathLike():
-            return str(os.fspath(value))
-        case str() | int() | float():
-            return str(value)
+        case str() | int() | float() | os.PathLike():
+            return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
         case Literal() | Variable() | Concatenation():
             return value
         case list() | tuple():

@@ -91,11 +91,11 @@ class BulkSubmitter(ExitStack):
 
     def plan(self, order: Order) -> Ticket:
         """Choose the sites for a job. Nothing is submitted yet."""
-        site, wanted = self._site_of(order), order.wanted
-        if site and not wanted.rank and not needs_broker(self._user, wanted.request, site):
-            request = with_defaults(requests.for_one_site(wanted.request))
-            return Ticket(order.label, [SiteChoice(site, request)], order.outputs)
-        if is_multi(wanted.request):
+        site, request = self._site_of(order), order.wanted.request
+        if site and not order.wanted.rank and not needs_broker(self._user, request, site):
+            choice = SiteChoice(site, with_defaults(requests.for_one_site(request)))
+            return Ticket(order.label, [choice], order.outputs)
+        if is_multi(request):
             raise GramError(Code.BAD_RSL, 'a "+" request must go to one site; name it with -r')
         if site not in self._brokers:
             self._brokers[site] = Broker(self._user, site, self._explain)
@@ -103,7 +103,7 @@ class BulkSubmitter(ExitStack):
 
         def choose() -> list[SiteChoice]:
             try:
-                return broker.choices(wanted, order.label)
+                return broker.choices(order.wanted, order.label)
             except GramError as error:
                 is_unmatched = error.code in (Code.UNSUPPORTED_VALUE, Code.CANNOT_CONNECT)
                 cause = broker.temporary_error if self._outage_seconds and is_unmatched else None
@@ -184,7 +184,8 @@ class BulkSubmitter(ExitStack):
         self.leave(ticket)
         if len(ticket.choices) == 1:
             return False
-        self._notify(f"trying the next choice, as {ticket.choices.pop(0)} refused: {ticket.error}")
+        refuser = ticket.choices.pop(0)
+        self._notify(f"trying the next choice, as {refuser} refused: {ticket.error}")
         ticket.key, ticket.may_be_there = secrets.token_hex(16), False
         if ticket.broker:
             ticket.broker.count(ticket.choices[0], +1)
@@ -266,7 +267,8 @@ class BulkSubmitter(ExitStack):
     def _session(self, contact: ServiceContact) -> HttpsSession:
         key = contact.host, contact.port
         if key not in self._sessions:
+            api = Api(self._user, contact)
             grants = Grants({}, self._notify, self._snapshots.get)
-            self._sessions[key] = HttpsSession(Api(self._user, contact), grants, self._relay_name)
+            self._sessions[key] = HttpsSession(api, grants, self._relay_name)
             self.callback(self._sessions[key].close)
         return self._sessions[key]

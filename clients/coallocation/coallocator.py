@@ -73,18 +73,14 @@ class Coallocator:
         """Remove the subjob with the label `old`, add the subjob `new`, or do both in one step."""
         with self._news:
             if self._is_decided:
-                state = (
-                    f"has failed: {self.failure.reason}" if self.failure else "has been released"
-                )
-                raise GramError(
-                    Code.NOT_NOW, f"it is too late for a change, as the request {state}"
-                )
+                outcome = f"failed: {self.failure.reason}" if self.failure else "been released"
+                raise GramError(Code.NOT_NOW, f"too late for a change; the request has {outcome}")
             removed = None if old is None else self.subjob(old)
-            members = [subjob for subjob in self.members if subjob is not removed]
-            added = [] if new is None else [self._new_member(new, removed, members)]
-            if not 0 < len(members + added) <= MAX_SUBJOBS:
+            kept = [subjob for subjob in self.members if subjob is not removed]
+            added = [] if new is None else [self._new_subjob(new, removed)]
+            if not 0 < len(kept + added) <= MAX_SUBJOBS:
                 raise GramError(Code.BAD_RSL, f"a request has from 1 to {MAX_SUBJOBS} subjobs")
-            self.members = sorted(members + added, key=lambda subjob: subjob.terms.index)
+            self.members = sorted(kept + added, key=lambda subjob: subjob.terms.index)
             if removed:
                 removed.drop(SubjobFailure(Code.USER_CANCELLED, "its owner removed it"))
                 self._removed.append(removed)
@@ -92,13 +88,11 @@ class Coallocator:
                 subjob.start()
             self._news.notify_all()
 
-    def _new_member(
-        self, request: Request, replaced: SubjobDriver | None, others: list[SubjobDriver]
-    ) -> SubjobDriver:
+    def _new_subjob(self, request: Request, replaced: SubjobDriver | None) -> SubjobDriver:
         index = replaced.terms.index if replaced else next(self._indexes)
         label = replaced.terms.label if replaced else ""
         subjob = SubjobDriver(self._shared, self._request.new_subjob(request, index, label))
-        if any(other.terms.label == subjob.terms.label for other in others):
+        if subjob.terms.label in (sub.terms.label for sub in self.members if sub is not replaced):
             message = f"a subjob has the label {quoted(subjob.terms.label)} already; change it"
             raise GramError(Code.BAD_RSL, message)
         return subjob
@@ -115,37 +109,33 @@ class Coallocator:
         """
         with self._news:
             while not self._is_decided:
-                if not self.await_barrier(seconds_to(deadline)):
+                is_ready = self.await_barrier(seconds_to(deadline))
+                if not (is_ready and self._check_and_decide(deadline)):
                     return
-                jobs = self._strict_jobs()
-                if not self._check_at_barrier(jobs, deadline):
-                    return
-                if not self._is_decided and jobs == self._strict_jobs() and self._is_ready():
-                    self._decide()
-        self._wait(self._are_released, seconds_to(deadline))
+        self._wait(lambda: all(sub.is_past_barrier for sub in self.members), seconds_to(deadline))
 
     def _strict_jobs(self) -> dict[SubjobDriver, JobHandle | None]:
         return {sub: sub.job for sub in self.members if sub.terms.start is StartType.STRICT}
 
-    def _check_at_barrier(
-        self, jobs: dict[SubjobDriver, JobHandle | None], deadline: float | None
-    ) -> bool:
-        """Ask each site whether its subjob is still at the barrier. Return False on a time-out.
+    def _check_and_decide(self, deadline: float | None) -> bool:
+        """Decide the release if each site confirms its subjob. Return False on a time-out.
 
-        If a site has gone down since its subjob checked in, no other subjob may start. This also
-        opens the connections that the release will use.
+        If a site has gone down since its subjob checked in, no other subjob may start. The checks
+        also open the connections that the release will use.
         """
+        jobs = self._strict_jobs()
 
         def is_over() -> bool:
-            waiting = (
-                sub for sub, job in jobs.items() if job and sub.needs_check and sub.job is job
-            )
+            waiting = (sub for sub in jobs if sub.needs_check and sub.job and sub.job is jobs[sub])
             return self._is_decided or all(subjob.dropped for subjob in waiting)
 
         for subjob in jobs:
             subjob.needs_check |= subjob.job is not None
         self._news.notify_all()
-        return self._wait(is_over, seconds_to(deadline))
+        is_checked = self._wait(is_over, seconds_to(deadline))
+        if is_checked and not self._is_decided and jobs == self._strict_jobs() and self._is_ready():
+            self._decide()
+        return is_checked
 
     def _decide(self) -> None:
         world = world_of(self.statuses, is_relayed=self._shared.stays)
@@ -155,21 +145,20 @@ class Coallocator:
             self.abort(SubjobFailure(error.code, str(error)))
             return
         self._shared.world, self._shared.is_committed = world, True
-        late = SubjobFailure(Code.COMMIT_OVERDUE, "its site had not replied by the release")
         for subjob in self.members:
             if subjob.phase is SubjobPhase.SUBMITTING:
-                subjob.drop(late)
+                subjob.drop(
+                    SubjobFailure(Code.COMMIT_OVERDUE, "its site had not replied by the release")
+                )
         if world.is_relayed and len(world.hosts) > 1:
             MessageRouter(self._shared, world, self.members)
         self._news.notify_all()
 
-    def detach(self) -> None:
-        """Leave the subjobs running. From now on, no failure cancels anything."""
+    def detach_when_staged(self) -> None:
+        """Wait until the subjobs have their inputs. After that, no failure cancels anything."""
+        self._wait(lambda: all(subjob.is_staged or subjob.is_settled for subjob in self.members))
         with self._news:
             self._is_detached = True
-
-    def await_staging(self) -> None:
-        self._wait(lambda: all(subjob.is_staged or subjob.is_settled for subjob in self.members))
 
     def await_outcome(self) -> None:
         """Wait until the request has ended or failed. Cancels may still be in progress."""
@@ -183,9 +172,7 @@ class Coallocator:
 
     def abort(self, failure: SubjobFailure = CANCELLED) -> None:
         with self._news:
-            is_done = all(
-                sub.status.has_ended and not sub.status.failure_code for sub in self.members
-            )
+            is_done = all(status.has_ended and not status.failure_code for status in self.statuses)
             if self.failure or self._is_detached or is_done:
                 return
             self.failure = failure
@@ -196,9 +183,6 @@ class Coallocator:
 
     def _is_ready(self) -> bool:
         return self._barrier.is_ready(self.statuses, time.time()) and self._are_accepted()
-
-    def _are_released(self) -> bool:
-        return all(subjob.is_release_sent or subjob.status.has_ended for subjob in self.members)
 
     def _are_accepted(self) -> bool:
         required = (subjob for subjob in self.members if subjob.terms.start is not StartType.LOOSE)

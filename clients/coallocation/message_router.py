@@ -31,14 +31,14 @@ class MessageRouter:
         def is_over() -> bool:
             return all(peer.status.has_ended or peer.dropped for peer in self._peers.values())
 
-        self._await_release(sender)
+        self._shared.wait(lambda: sender.is_past_barrier)
         if not self._shared.wait(is_over, _SHORT_SECONDS):
             self._retry(sender, partial(self._collect, sender.terms.index), after_end=True)
             self._deliver(partial(self._table.subjob_exit_notices, sender.terms.index))
         self._shared.set(sender, is_routing=False)
 
     def _collect(self, index: int, job: HttpsJob) -> bool:
-        """Route a subjob's messages, and return True if they are complete.
+        """Route a subjob's messages, and return True if more are to come.
 
         A site that has too few managers returns only the messages so far.
         """
@@ -47,33 +47,33 @@ class MessageRouter:
             self._deliver(partial(self._table.route, index, messages))
             self._deliver(partial(self._table.rank_exit_notices, index, messages))
             is_complete |= END_OF_MESSAGES in messages
-        return is_complete
+        return not is_complete
 
     def _deliver(self, route: Callable[[], dict[int, Messages]]) -> None:
-        def send(messages: Messages, job: HttpsJob) -> bool:
-            job.deliver(messages)
-            return True
-
         with self._shared.condition:
             routed = route()
         for index, messages in routed.items():
-            self._await_release(self._peers[index])
-            for batch in in_batches(messages):
-                self._retry(self._peers[index], partial(send, batch))
+            self._send(self._peers[index], messages)
 
-    def _await_release(self, subjob: SubjobDriver) -> None:
-        self._shared.wait(lambda: subjob.is_release_sent or subjob.status.has_ended)
+    def _send(self, receiver: SubjobDriver, messages: Messages) -> None:
+        self._shared.wait(lambda: receiver.is_past_barrier)
+        for batch in in_batches(messages):
+            self._retry(receiver, partial(HttpsJob.deliver, messages=batch))
 
     def _retry(
-        self, subjob: SubjobDriver, request: Callable[[HttpsJob], bool], *, after_end: bool = False
+        self,
+        subjob: SubjobDriver,
+        request: Callable[[HttpsJob], object],
+        *,
+        after_end: bool = False,
     ) -> None:
-        """Repeat `request` until it returns True, or the subjob has ended or been dropped."""
+        """Repeat `request` while it fails or returns True, until the subjob ends or is dropped."""
         while isinstance(job := subjob.job, HttpsJob) and not subjob.dropped:
             has_ended = subjob.status.has_ended
             if has_ended and (subjob.status.failure_code or not after_end):
                 return
             with suppress(GramError):
-                if with_retries(partial(request, job)):
+                if not with_retries(partial(request, job)):
                     return
             if has_ended:
                 return

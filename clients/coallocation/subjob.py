@@ -86,6 +86,10 @@ class SubjobDriver:
         self.is_routing = False  # While messages are routed, the site must not clean up.
         self.is_settled = False  # There is nothing more to wait for.
 
+    @property
+    def is_past_barrier(self) -> bool:
+        return self.is_release_sent or self.status.has_ended
+
     def start(self) -> None:
         threading.Thread(target=self._run, daemon=True).start()
 

@@ -1,14 +1,14 @@
 """globusrun: submit a request written in RSL, or act on a job."""
 
 import signal
-import sys
 from argparse import Namespace
+from dataclasses import replace
 
 from clients.broker.placement import places_for
 from clients.globus.reporting import as_exit_status, print_status, run_job, submission_failed
 from clients.jobs.file_grants import Files
 from clients.jobs.https_job import open_job
-from clients.jobs.submission import Plan, Until
+from clients.jobs.submission import RunOptions, Until
 from clients.terminal.command import GlobusFlagParser, UsageError, print_error
 from clients.transport import gram_client
 from clients.transport.index import contact_named, has_index
@@ -113,10 +113,9 @@ def _print_versions(args: Namespace) -> int:
 def _submit(args: Namespace) -> int:
     if (args.rsl is None) == (args.file is None):
         raise UsageError("give one request, either as an argument or with -f")
-    if args.file is None:
-        source = SourceText("<command line>", args.rsl)
-    else:
-        source = SourceText.read(args.file)
+    source = (
+        SourceText("<command line>", args.rsl) if args.file is None else SourceText.read(args.file)
+    )
     try:
         request = parse(source.text)
     except RslError as error:
@@ -128,23 +127,22 @@ def _submit(args: Namespace) -> int:
     files = Files.WRITE if args.write_allow else Files.READ if args.server else Files.NONE
     shows_output = args.output_enable or files is not Files.NONE
     until = _until(args, files)
-    cancel_on = () if args.no_interrupt else (signal.SIGINT,)
+    options = RunOptions(
+        is_batch=until is not Until.ENDED,
+        files=files,
+        shows_output=shows_output,
+        labels_output=args.prefix,
+        is_quiet=args.quiet or shows_output or until is not Until.ENDED,
+        dry_run=args.dryrun,
+        full_proxy=args.full_proxy,
+        cancel_on=() if args.no_interrupt else (signal.SIGINT,),
+    )
     try:
         if is_multi(request) and (until is Until.ENDED or args.resource is None):
-            from clients.globus.multi import Manner, run_multi
+            from clients.globus.multi import run_multi
 
-            manner = Manner(
-                site=None if args.resource is None else _site(args),
-                is_batch=until is not Until.ENDED,
-                files=files,
-                shows_output=shows_output,
-                labels_output=args.prefix,
-                is_quiet=args.quiet or shows_output or until is not Until.ENDED,
-                dry_run=args.dryrun,
-                full_proxy=args.full_proxy,
-                cancel_on=cancel_on,
-            )
-            return run_multi(User.from_environment(), request, manner, source)
+            site = None if args.resource is None else _site(args)
+            return run_multi(User.from_environment(), request, replace(options, site=site), source)
         if args.resource is None:
             args.resource = contact_in(source.text) or None
         site = None if args.resource is None and has_index() else _site(args)
@@ -152,20 +150,8 @@ def _submit(args: Namespace) -> int:
         places = places_for(user, request, site)
     except GramError as error:
         return submission_failed(error, source)
-    has_consoles = shows_output and until is Until.ENDED
-    plans = [
-        Plan(
-            contact=contact,
-            request=job,
-            until=until,
-            files=files,
-            consoles=(sys.stdout.fileno(), sys.stderr.fileno()) if has_consoles else None,
-            dry_run=args.dryrun,
-            full_proxy=args.full_proxy,
-            cancel_on=cancel_on,
-        )
-        for contact, job in places
-    ]
+    # As in stock globusrun, a single job's request is sent with no streams added.
+    plans = [replace(options.plan_for(site, job), request=job, until=until) for site, job in places]
     return run_job(user, plans, source, quiet=args.quiet or shows_output)
 
 

@@ -3,7 +3,6 @@
 import sys
 from argparse import Namespace
 from collections.abc import Iterable
-from functools import partial
 
 from clients.globus.reporting import print_status
 from clients.jobs import kept_output
@@ -42,10 +41,10 @@ def _site(args: Namespace) -> ServiceContact | None:
     return contact_named(args.resource) if args.resource else None
 
 
-def _is_confirmed(args: Namespace, action: str) -> bool:
+def _is_confirmed(args: Namespace, action: str, warning: str = "") -> bool:
     if args.force or args.quiet:
         return True
-    print(f"Are you sure you want to {action} the job now (Y/N) ?")
+    print(f"{warning}Are you sure you want to {action} the job now (Y/N) ?")
     if sys.stdin.buffer.readline(100).strip().lower().startswith(b"y"):
         return True
     print(f"\nThe {action} operation was NOT performed.\n")
@@ -72,9 +71,8 @@ def clean_main(arguments: list[str]) -> int:
     description = "Cancel a job if it still runs, and delete the output that the site keeps."
     args = _flags(description, confirms=True, uses_helper_job=True).parse(arguments)
     job, site = _job(args), _site(args)
-    if not args.force and not args.quiet:
-        print("WARNING: This ends the job if it still runs, and deletes its output at the site.")
-    if not _is_confirmed(args, "cleanup"):
+    warning = "WARNING: This ends the job if it still runs, and deletes its output at the site.\n"
+    if not _is_confirmed(args, "cleanup", warning):
         return 1
     kept_output.clean(job, site)
     if not args.quiet:
@@ -86,9 +84,10 @@ def get_output_main(arguments: list[str]) -> int:
     flags = _flags("Print what a job has written so far.", uses_helper_job=True)
     flags.switch("-out", help_text="print the job's stdout (the default)")
     flags.switch("-err", help_text="print the job's stderr")
-    count_option = partial(flags.option, metavar="N", parse=whole_number)
-    count_option("-t", "-tail", help_text="print only the last N lines")
-    count_option("-f", "-follow", help_text="like -t, then print new output until the job ends")
+    flags.option("-t", "-tail", metavar="N", parse=whole_number, help_text="only the last N lines")
+    flags.option(
+        "-f", "-follow", metavar="N", parse=whole_number, help_text="like -t, then keep following"
+    )
     args = flags.parse(arguments)
     if args.out and args.err:
         raise UsageError("give -out or -err, not both")

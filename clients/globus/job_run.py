@@ -1,14 +1,11 @@
 """globus-job-run and globus-job-submit: a job from a command line, with no RSL to write."""
 
-import sys
-from collections.abc import Callable
 from dataclasses import replace
 
 from clients.globus.job_line import OPTIONS_HELP, JobLine
 from clients.globus.reporting import run_job
 from clients.jobs import requests
-from clients.jobs.file_grants import Files
-from clients.jobs.submission import Plan, Until
+from clients.jobs.submission import RunOptions
 from clients.terminal.command import print_error, program, version
 from clients.transport.index import contact_named
 from clients.transport.user import User
@@ -31,15 +28,15 @@ example:
 
 def run_main(arguments: list[str]) -> int:
     purpose = "Run a program at a site, show its output as it comes, and exit with its status."
-    return _main(arguments, purpose, Until.ENDED)
+    return _main(arguments, purpose, is_batch=False)
 
 
 def submit_main(arguments: list[str]) -> int:
     purpose = "Start a program at a site and print the job's contact. The site keeps its output."
-    return _main(arguments, purpose, Until.STAGED_IN)
+    return _main(arguments, purpose, is_batch=True)
 
 
-def _main(arguments: list[str], purpose: str, until: Until) -> int:
+def _main(arguments: list[str], purpose: str, *, is_batch: bool) -> int:
     line = JobLine()
     line.read(arguments)
     if line.modes & {"-help", "-usage", "-h"}:
@@ -53,44 +50,21 @@ def _main(arguments: list[str], purpose: str, until: Until) -> int:
     except RslError as error:
         print_error(line.extra.locate(error, error.offset))
         return 1
-    if line.clauses and "-dumprsl" not in line.modes:
-        return _run_clauses(request, line.modes, until)
-    if until is not Until.ENDED:
-        request = requests.with_kept_streams(request)
     if "-dumprsl" in line.modes:
-        print(pretty(request))
+        print(pretty(requests.with_kept_streams(request) if is_batch else request))
         return 0
-    plan = Plan(
-        contact=contact_named(line.contact or ""),
-        request=request,
-        until=until,
-        files=Files.NAMED if requests.uses_gass_url(request) else Files.NONE,
-        consoles=(sys.stdout.fileno(), sys.stderr.fileno()) if until is Until.ENDED else None,
-    )
-    user = User.from_environment()
-
-    def run(dry_run: bool) -> int:
-        return run_job(user, [replace(plan, dry_run=dry_run)], line.extra, quiet=True)
-
-    return _verify_and_run(run, line.modes)
-
-
-def _run_clauses(request: Boolean, modes: set[str], until: Until) -> int:
-    from clients.globus.multi import Manner, run_multi
-
-    user = User.from_environment()
-    manner = Manner(is_batch=until is not Until.ENDED, labels_output="-prefix" in modes)
-
-    def run(dry_run: bool) -> int:
-        return run_multi(user, request, replace(manner, dry_run=dry_run), SourceText("", ""))
-
-    return _verify_and_run(run, modes)
-
-
-def _verify_and_run(run: Callable[[bool], int], modes: set[str]) -> int:
-    """Do a dry run, the real run, or both, as the flags say. `run(True)` is the dry run."""
-    if modes & {"-dryrun", "-verify"}:
-        if status := run(True):
+    options = RunOptions(is_batch=is_batch, labels_output="-prefix" in line.modes)
+    if line.modes & {"-dryrun", "-verify"}:
+        if status := _run(line, request, replace(options, dry_run=True)):
             return status
         print_error("Dryrun successful")
-    return 0 if "-dryrun" in modes else run(False)
+    return 0 if "-dryrun" in line.modes else _run(line, request, options)
+
+
+def _run(line: JobLine, request: Boolean, options: RunOptions) -> int:
+    if line.clauses:
+        from clients.globus.multi import run_multi
+
+        return run_multi(User.from_environment(), request, options, SourceText("", ""))
+    plan = options.plan_for(contact_named(line.contact or ""), request)
+    return run_job(User.from_environment(), [plan], line.extra, quiet=True)

@@ -51,7 +51,7 @@ def _in_home_folder(request: Boolean) -> Iterator[Relation]:
     for name in ("executable", "stdin"):
         for path in _relative(requests.values_of(request, name)):
             if not any(staged == "." or f"{path}/".startswith(f"{staged}/") for staged in inputs):
-                yield assignment(name, requests.variable("HOME", f"/{path}"))
+                yield assignment(name, requests.path_under("HOME", f"/{path}"))
 
 
 def _relative_paths(request: Request, names: tuple[str, ...], index: int) -> Iterator[str]:

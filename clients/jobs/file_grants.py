@@ -189,7 +189,7 @@ class Grants:
 
     @cached_property
     def _server(self) -> "FileServer":
-        from gass.server import FileServer  # A late import lets the job start sooner.
+        from gass.server import FileServer  # A late import starts the job sooner.
 
         read, write = self._read, self._write
         return FileServer(

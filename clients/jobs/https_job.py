@@ -14,7 +14,7 @@ from clients.transport.https_client import Api, prefers_https
 from clients.transport.retry import OUTAGE_SECONDS, is_temporary, with_retries
 from clients.transport.user import User
 from duroc.routing import MessageReader, Messages
-from gass.http import OFFSET_HEADER
+from gass.http import OFFSET_HEADER, header
 from gram.contacts import JobContact
 from gram.errors import Code, GramError
 from gram.job_json import MAX_STDIN_BYTES, Json, from_json
@@ -219,7 +219,7 @@ class HttpsJob(JobHandle):
             query = {"offset": offset, "lines": lines, "follow": request.follow, **more}
             try:
                 with self.api.exchange("GET", path, query, no_timeout=request.follow) as response:
-                    offset, lines = int(response.header(OFFSET_HEADER) or 0), None
+                    offset, lines = int(header(response.head, OFFSET_HEADER) or 0), None
                     give_up_at = give_up_at or time.monotonic() + OUTAGE_SECONDS
                     try:
                         for chunk in response.chunks():

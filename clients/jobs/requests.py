@@ -54,8 +54,8 @@ def for_one_site(request: Request) -> Boolean:
 
 def _flattened(request: Boolean) -> Iterator[Request]:
     for operand in request.operands:
-        is_plain = isinstance(operand, Boolean) and not has(operand, "rslsubstitution")
-        if isinstance(operand, Boolean) and operand.operator == "&" and is_plain:
+        has_scope = has(operand, "rslsubstitution")
+        if isinstance(operand, Boolean) and operand.operator == "&" and not has_scope:
             yield from _flattened(operand)
         else:
             yield operand
@@ -80,10 +80,13 @@ def extended(request: Boolean, *more: Request) -> Boolean:
     return Boolean("&", (*request.operands, *more), offset=request.offset)
 
 
-def variable(name: str, suffix: str = "") -> Text:
-    """Return the RSL for `$(name)`, followed by the literal `suffix`."""
-    reference = Variable(Literal(name))
-    return Concatenation((reference, Literal(suffix))) if suffix else reference
+def variable(name: str) -> Variable:
+    return Variable(Literal(name))
+
+
+def path_under(name: str, path: str) -> Concatenation:
+    """Return the RSL for `$(name)`, followed by the literal `path`."""
+    return Concatenation((variable(name), Literal(path)))
 
 
 def with_predefined_names(text: str) -> Text:
@@ -96,7 +99,7 @@ def with_predefined_names(text: str) -> Text:
 def our_file(path: str) -> Text:
     """Return the URL at which the command's own server offers a local file."""
     full_path = str(Path(path).absolute()).rstrip("/") + ("/" if names_folder(path) else "")
-    return variable(GASS_URL, encode_path(full_path))
+    return path_under(GASS_URL, encode_path(full_path))
 
 
 def with_kept_streams(request: Boolean) -> Boolean:

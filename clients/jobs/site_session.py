@@ -192,6 +192,7 @@ class HttpsSession(SiteSession):
         """With the `relay_name` of an earlier session, it serves the files of that one's jobs."""
         super().__init__(api.user, grants, address, full_proxy)
         self.api, self._relay_name = api, relay_name
+        self._post = partial(api.submit, limited=self._is_limited)
 
     def batch_job(
         self,
@@ -209,13 +210,11 @@ class HttpsSession(SiteSession):
         return NewJob.of(requests.with_kept_streams(request), service, key)
 
     def submit(self, job: NewJob, *, is_followed: bool = False) -> HttpsJob:
-        send = partial(self._post, "/jobs", self._body(job), job.account)
-        return self._handle(self._send_once(send, 0, OUTAGE_SECONDS))
+        return self._submit(job, 0, OUTAGE_SECONDS)
 
     def start(self, job: NewJob) -> HttpsJob:
         """Submit and commit a job, and wait a little if the site is down."""
-        send = partial(self._post, "/jobs", self._body(job), job.account)
-        return _committed(self._handle(self._send_once(send, _RETRY_SECONDS, _RETRY_SECONDS)))
+        return _committed(self._submit(job, _RETRY_SECONDS, _RETRY_SECONDS))
 
     def start_many(
         self, jobs: list[NewJob], seconds: float = _RETRY_SECONDS, *, may_exist: bool = False
@@ -261,8 +260,9 @@ class HttpsSession(SiteSession):
         body = {"rsl": job.rsl, "service": job.service, "submission_id": job.key, "proxy": proxy}
         return body | {"account": job.account} if job.account else body
 
-    def _post(self, path: str, body: Json, account: str) -> Json:
-        return self.api.submit(path, body, account, limited=self._is_limited)
+    def _submit(self, job: NewJob, outage_seconds: float, retry_seconds: float) -> HttpsJob:
+        send = partial(self._post, "/jobs", self._body(job), job.account)
+        return self._handle(self._send_once(send, outage_seconds, retry_seconds))
 
     def _handle(self, reply: Json) -> HttpsJob:
         if "error" in reply:

@@ -36,7 +36,9 @@ def forward_input(descriptor: int, job: HttpsJob) -> None:
 def _read_available(descriptor: int) -> tuple[bytes, bool]:
     """Wait for input. Return all that is available, and True if the input has ended."""
     data = b""
-    while len(data) < MAX_STDIN_BYTES and _is_readable(descriptor, waits=not data):
+    while (
+        len(data) < MAX_STDIN_BYTES and select.select([descriptor], [], [], 0 if data else None)[0]
+    ):
         if _is_in_background(descriptor):  # A read would suspend the whole command.
             time.sleep(_BACKGROUND_SECONDS)
             continue
@@ -50,10 +52,6 @@ def _read_available(descriptor: int) -> tuple[bytes, bool]:
             return data, True
         data += more
     return data, False
-
-
-def _is_readable(descriptor: int, *, waits: bool) -> bool:
-    return bool(select.select([descriptor], [], [], None if waits else 0)[0])
 
 
 def _is_in_background(descriptor: int) -> bool:

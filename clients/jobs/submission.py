@@ -5,8 +5,8 @@ import queue
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -76,6 +76,38 @@ class Plan:
     adapt: Callable[[Boolean, bool], Boolean] = lambda request, _: request
 
 
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    """The options with which a command runs a request, whichever site each job goes to."""
+
+    site: ServiceContact | None = None  # the site for subjobs that name none
+    is_batch: bool = False
+    files: Files = Files.NAMED
+    shows_output: bool = True
+    labels_output: bool = False
+    is_quiet: bool = True
+    explains: bool = False
+    dry_run: bool = False
+    full_proxy: bool = False
+    cancel_on: tuple[signal.Signals, ...] = (signal.SIGINT,)
+
+    def plan_for(self, contact: ServiceContact, request: Boolean, label: str = "") -> Plan:
+        """Plan a job, or the subjob with this `label`. The site keeps output that is not shown."""
+        has_console = self.shows_output and not self.is_batch
+        serves = self.files is not Files.NAMED or requests.uses_gass_url(request)
+        return Plan(
+            contact=contact,
+            request=request if has_console else requests.with_kept_streams(request),
+            until=Until.STAGED_IN if self.is_batch else Until.ENDED,
+            files=self.files if serves else Files.NONE,
+            consoles=(sys.stdout.fileno(), sys.stderr.fileno()) if has_console else None,
+            prefix=f"{label}: " if label and self.labels_output else "",
+            dry_run=self.dry_run,
+            full_proxy=self.full_proxy,
+            cancel_on=self.cancel_on,
+        )
+
+
 class Submission(AbstractContextManager["Submission"]):
     """One job that a command submits and follows, with the servers for its files and output."""
 
@@ -91,6 +123,7 @@ class Submission(AbstractContextManager["Submission"]):
             for name, descriptor in zip(requests.STREAMS, plan.consoles or (), strict=False)
         }
         self._shown = [name for name in self._consoles if not requests.sends(plan.request, name)]
+        self._serves_files = plan.files is not Files.NONE or bool(self._consoles)
         self.has_job = self.takes_input = self.may_try_elsewhere = False
         self._was_interrupted = self._is_closed = False
 
@@ -113,7 +146,7 @@ class Submission(AbstractContextManager["Submission"]):
             self._stack.callback(session.close)
             job = NewJob.of(self._prepare(session), plan.contact.service)
             # From here on there may be a job, so Ctrl-C must wait until it can be cancelled.
-            self._catch_signals()
+            self._stack.enter_context(catching_signals(plan.cancel_on, self._on_signal))
             self.job = session.submit(job, is_followed=plan.until is not Until.ACCEPTED)
         except GramError as error:
             if error.code == Code.DRY_RUN:
@@ -167,14 +200,12 @@ class Submission(AbstractContextManager["Submission"]):
     def _grants(self) -> Grants:
         plan = self.plan
         consoles = {Path("/dev", name): console for name, console in self._consoles.items()}
-        grants = Grants(consoles, _warn, lambda _: plan.inputs)
+        grants = Grants(
+            consoles, lambda text: print_error(f"Warning: {text}"), lambda _: plan.inputs
+        )
         if self._serves_files:
             grants.add(plan.request, plan.files, stays=plan.until is Until.ENDED)
         return grants
-
-    @property
-    def _serves_files(self) -> bool:
-        return self.plan.files is not Files.NONE or bool(self._consoles)
 
     def _prepare(self, session: SiteSession) -> Boolean:
         """Return the request as this site needs it, and start serving its files."""
@@ -194,18 +225,8 @@ class Submission(AbstractContextManager["Submission"]):
             self._request = session.with_file_url(self._request, plan.inputs, listens=listens)
         return self._request
 
-    def _catch_signals(self) -> None:
-        """Have the first signal cancel the job. A second one does not wait for that."""
-
-        def interrupt(number: int, _frame: object) -> None:
-            signal.signal(number, handlers[signal.Signals(number)])
-            self._events.put(KeyboardInterrupt())
-
-        handlers = {number: signal.getsignal(number) for number in self.plan.cancel_on}
-        for number, handler in handlers.items():
-            if handler != signal.SIG_IGN:
-                self._stack.callback(signal.signal, number, handler)
-                signal.signal(number, interrupt)
+    def _on_signal(self, *_: object) -> None:
+        self._events.put(KeyboardInterrupt())
 
     def _queue_updates(self, on_update: Callable[[Json], None]) -> None:
         """Follow the job in a thread, so that the caller can also react to signals."""
@@ -259,5 +280,23 @@ class Submission(AbstractContextManager["Submission"]):
         console.show(b"")  # This waits for a write that is still under way.
 
 
-def _warn(text: str) -> None:
-    print_error(f"Warning: {text}")
+@contextmanager
+def catching_signals(
+    signals: Iterable[signal.Signals], handler: Callable[..., object]
+) -> Iterator[None]:
+    """Call `handler` the first time that each signal arrives, unless the process ignores it.
+
+    A second signal has its usual effect, so the user need not wait for a slow cancel.
+    """
+
+    def handle_once(number: int, frame: object) -> None:
+        signal.signal(number, old_handlers[signal.Signals(number)])
+        handler(number, frame)
+
+    old_handlers = {number: signal.getsignal(number) for number in signals}
+    with ExitStack() as stack:
+        for number, old_handler in old_handlers.items():
+            if old_handler != signal.SIG_IGN:
+                stack.callback(signal.signal, number, old_handler)
+                signal.signal(number, handle_once)
+        yield

@@ -18,7 +18,7 @@ import h11
 from clients.transport.gram_client import REPLY_SECONDS, dial
 from clients.transport.user import User
 from common import linux
-from gass.http import HttpChannel, header
+from gass.http import HttpChannel
 from gram.contacts import ServiceContact, host_and_port
 from gram.errors import Code, GramError, NotSubmitted
 from gram.job_json import Json
@@ -75,15 +75,8 @@ class HttpsResponse:
 
     _http: HttpChannel
     _channel: TlsChannel
-    _head: _Head
+    head: _Head
     is_taken_over: bool = False
-
-    @property
-    def status(self) -> int:
-        return self._head.status_code
-
-    def header(self, name: str) -> str | None:
-        return header(self._head, name)
 
     def chunks(self) -> Iterator[bytes]:
         return self._http.body()
@@ -183,7 +176,7 @@ class Api:
                 response = HttpsResponse(
                     http, channel, self._send(http, method, target, headers, body)
                 )
-                if response.status >= 300:
+                if response.head.status_code >= 300:
                     raise error_in(response.json())
                 channel.socket.settimeout(None if no_timeout else _timeout(deadline, REPLY_SECONDS))
                 yield response
