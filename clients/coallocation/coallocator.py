@@ -188,10 +188,10 @@ class Coallocator:
         required = (subjob for subjob in self.members if subjob.terms.start is not StartType.LOOSE)
         return all(subjob.phase is not SubjobPhase.SUBMITTING for subjob in required)
 
-    def _wait(self, condition: Callable[[], object], seconds: float | None = None) -> bool:
+    def _wait(self, predicate: Callable[[], object], seconds: float | None = None) -> bool:
         def is_met() -> object:
             self._review()  # No thread may act on a failure before it has been reviewed.
-            return condition()
+            return predicate()
 
         with self._news:
             return bool(self._news.wait_for(is_met, seconds))

@@ -58,8 +58,8 @@ class SharedState:
     is_committed: bool = False
     world: World | None = None  # set once the release has been decided
 
-    def wait(self, condition: Callable[[], object], seconds: float | None = None) -> bool:
-        return self.condition.wait_until(condition, seconds)
+    def wait(self, predicate: Callable[[], object], seconds: float | None = None) -> bool:
+        return self.condition.wait_until(predicate, seconds)
 
     def set(self, target: object, **values: object) -> None:
         """Set attributes of `target`, and wake the threads that wait for the change."""
@@ -73,9 +73,7 @@ class SubjobDriver:
 
     def __init__(self, shared: SharedState, subjob: SubjobRequest) -> None:
         self._shared, self.terms = shared, subjob.terms
-        self._alternatives = [
-            (_contact_of(option, shared.site), option) for option in subjob.alternatives
-        ]
+        self._alternatives = [(_contact_of(alt, shared.site), alt) for alt in subjob.alternatives]
         self.phase, self.status = SubjobPhase.SUBMITTING, SubjobStatus(terms=subjob.terms)
         self.job: JobHandle | None = None
         self.error: GramError | None = None  # the last refusal, or why the cancel failed

@@ -139,11 +139,10 @@ class Grants:
     def _withhold(self, keys: list[Path]) -> None:
         self._keys.update(keys)
         if names := [str(key) for key in keys if self._is_withheld(key)]:
-            more = (
-                f" and {len(names) - _MAX_LISTED_KEYS:,} more" if names[_MAX_LISTED_KEYS:] else ""
-            )
+            listed, others = ", ".join(names[:_MAX_LISTED_KEYS]), len(names) - _MAX_LISTED_KEYS
+            more = f" and {others:,} more" if others > 0 else ""
             self._warn(
-                f"private keys are not sent: {printable(', '.join(names[:_MAX_LISTED_KEYS]))}{more}; "
+                f"private keys are not sent: {printable(listed)}{more}; "
                 "to send one, name it as an input by itself"
             )
 

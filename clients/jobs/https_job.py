@@ -1,6 +1,5 @@
 """The job handle that speaks HTTPS, which only a gramway site offers."""
 
-import json
 import secrets
 import time
 from collections.abc import Generator, Iterable, Iterator, Sequence
@@ -147,8 +146,7 @@ class HttpsJob(JobHandle):
     ) -> Generator[bytes, None, None]:
         """Yield the pieces of the response that `clients.results.download` reads."""
         choice = {"folders": folders, "skip": skip, **({} if names is None else {"names": names})}
-        body, headers = json.dumps(choice).encode(), {"Content-Type": "application/json"}
-        with self.api.exchange("POST", f"{self._path}/results", {}, headers, body) as response:
+        with self.api.exchange("POST", f"{self._path}/results", {}, body=choice) as response:
             yield from response.chunks()
 
     def collect(
@@ -168,9 +166,7 @@ class HttpsJob(JobHandle):
         return list(self.api.ask("GET", f"{self._path}/folder", path=path)["entries"])
 
     def write_file(self, path: str, chunks: Iterable[bytes], *, executable: bool = False) -> None:
-        query = {"path": path, "executable": executable}
-        with self.api.exchange("PUT", f"{self._path}/file", query, {}, iter(chunks)) as response:
-            response.json()
+        self.api.ask("PUT", f"{self._path}/file", iter(chunks), path=path, executable=executable)
 
     def write_stdin(self, data: bytes, *, end: bool = False) -> None:
         """Write to the job's stdin, and wait while the job is slow to read. No data repeats."""

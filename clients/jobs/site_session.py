@@ -202,7 +202,7 @@ class HttpsSession(SiteSession):
         key: str | None = None,
         **grant: bool,
     ) -> NewJob:
-        """Prepare a job whose output the site keeps. `grant` is passed on to `Grants.add`."""
+        """Prepare a job whose output the site keeps. `grant` is passed on to `FileGrants.add`."""
         if requests.uses_gass_url(request):
             with self._lock:
                 self.grants.add(request, Files.NAMED, **{"stays": True, **grant})

@@ -31,7 +31,7 @@ _MAX_RESPONSE_BYTES = 256 << 20
 _MAX_IDLE = 16
 _MIN_SECONDS = 0.001  # A time-out of 0 would make a socket non-blocking.
 
-_Body = bytes | Iterable[bytes] | None
+_Body = Json | bytes | Iterable[bytes] | None
 _Head = h11.Response | h11.InformationalResponse
 
 
@@ -141,13 +141,9 @@ class Api:
         self.is_retired = True
         self.close()
 
-    def ask(
-        self, method: str, path: str, body: Json | bytes | None = None, /, **query: object
-    ) -> Any:
+    def ask(self, method: str, path: str, body: _Body = None, /, **query: object) -> Any:
         """Send a request, and return the JSON body of its response."""
-        data = json.dumps(body).encode() if isinstance(body, dict) else body
-        headers = {"Content-Type": "application/json"} if isinstance(body, dict) else {}
-        with self.exchange(method, path, query, headers, data) as response:
+        with self.exchange(method, path, query, body=body) as response:
             return response.json()
 
     @contextmanager
@@ -212,6 +208,8 @@ class Api:
         self, http: HttpChannel, method: str, target: str, headers: Mapping[str, str], body: _Body
     ) -> _Head:
         fields = {"Host": host_and_port(self.site.host, self.site.port), **headers}
+        if isinstance(body, dict):
+            body, fields["Content-Type"] = json.dumps(body).encode(), "application/json"
         if body is None or isinstance(body, bytes):
             fields |= {"Content-Length": str(len(body))} if body else {}
             request = h11.Request(method=method, target=target, headers=list(fields.items()))
