@@ -18,7 +18,7 @@ from clients.jobs.handle import JobHandle
 from clients.jobs.https_job import HttpsJob
 from clients.transport.endpoint import open_listener
 from clients.transport.gram_client import ask, calling_gatekeeper, delegate, dial
-from clients.transport.https_client import Api, prefers_https, refusal_in
+from clients.transport.https_client import Api, error_in, prefers_https
 from clients.transport.relay import Relay
 from clients.transport.retry import OUTAGE_SECONDS, is_temporary, with_retries
 from clients.transport.user import User
@@ -60,12 +60,12 @@ class NewJob(NamedTuple):
 
 
 class SiteSession(ABC):
-    """Its methods raise `GramError`."""
+    """A connection to a site, for submitting jobs. Its methods raise `GramError`."""
 
     is_https = is_gramway = True
 
     def __init__(self, user: User, grants: Grants, address: str, full_proxy: bool) -> None:
-        """`address` is this machine's, on its connection to the site."""
+        """`address` is this machine's address on its connection to the site."""
         self._user, self.grants, self._address = user, grants, address
         self._is_limited = not full_proxy
         self._file_server: Relay | Listener | None = None
@@ -172,7 +172,7 @@ class GramSession(SiteSession):
     def _delegate(self, channel: TlsChannel | None) -> tuple[TlsChannel, ExitStack]:
         """Return a connection that has delegated a proxy, and what closes it."""
         with ExitStack() as stack:
-            call = calling_gatekeeper(self._user, self._contact, dialled=channel)
+            call = calling_gatekeeper(self._user, self._contact, connection=channel)
             channel = stack.enter_context(call)
             self.is_gramway = delegate(channel, self._user, limited=self._is_limited)
             return channel, self._stack.enter_context(stack.pop_all())
@@ -192,6 +192,7 @@ class HttpsSession(SiteSession):
         """With the `relay_name` of an earlier session, it serves the files of that one's jobs."""
         super().__init__(api.user, grants, address, full_proxy)
         self.api, self._relay_name = api, relay_name
+        self._post = partial(api.submit, limited=self._is_limited)
 
     def batch_job(
         self,
@@ -201,7 +202,7 @@ class HttpsSession(SiteSession):
         key: str | None = None,
         **grant: bool,
     ) -> NewJob:
-        """Prepare a job whose output the site keeps. `grant` is passed on to `Grants.add`."""
+        """Prepare a job whose output the site keeps. `grant` is passed on to `FileGrants.add`."""
         if requests.uses_gass_url(request):
             with self._lock:
                 self.grants.add(request, Files.NAMED, **{"stays": True, **grant})
@@ -209,13 +210,11 @@ class HttpsSession(SiteSession):
         return NewJob.of(requests.with_kept_streams(request), service, key)
 
     def submit(self, job: NewJob, *, is_followed: bool = False) -> HttpsJob:
-        send = partial(self._post, "/jobs", self._body(job), job.account)
-        return self._handle(self._send_once(send, 0, OUTAGE_SECONDS))
+        return self._submit(job, 0, OUTAGE_SECONDS)
 
     def start(self, job: NewJob) -> HttpsJob:
         """Submit and commit a job, and wait a little if the site is down."""
-        send = partial(self._post, "/jobs", self._body(job), job.account)
-        return _committed(self._handle(self._send_once(send, _RETRY_SECONDS, _RETRY_SECONDS)))
+        return _committed(self._submit(job, _RETRY_SECONDS, _RETRY_SECONDS))
 
     def start_many(
         self, jobs: list[NewJob], seconds: float = _RETRY_SECONDS, *, may_exist: bool = False
@@ -261,14 +260,15 @@ class HttpsSession(SiteSession):
         body = {"rsl": job.rsl, "service": job.service, "submission_id": job.key, "proxy": proxy}
         return body | {"account": job.account} if job.account else body
 
-    def _post(self, path: str, body: Json, account: str) -> Json:
-        return self.api.submit(path, body, account, limited=self._is_limited)
+    def _submit(self, job: NewJob, outage_seconds: float, retry_seconds: float) -> HttpsJob:
+        send = partial(self._post, "/jobs", self._body(job), job.account)
+        return self._handle(self._send_once(send, outage_seconds, retry_seconds))
 
     def _handle(self, reply: Json) -> HttpsJob:
         if "error" in reply:
-            raise refusal_in(reply)
+            raise error_in(reply)
         if "dry_run" in reply:
-            raise GramError(Code.DRY_RUN, "it was a dry run; the request is good")
+            raise GramError(Code.DRY_RUN, "the dry run passed; the request is valid")
         return HttpsJob.of(self.api, reply)
 
 
@@ -310,9 +310,8 @@ def _batches(jobs: list[NewJob]) -> Iterator[list[NewJob]]:
     for job in jobs:
         is_full = len(batch) >= _BATCH_JOBS or size + len(job.rsl) > _BATCH_BYTES
         # The site refuses a whole batch for its account, or for its first job's service.
-        if batch and (
-            is_full or (job.account, job.service) != (batch[0].account, batch[0].service)
-        ):
+        is_alike = batch and (job.account, job.service) == (batch[0].account, batch[0].service)
+        if batch and (is_full or not is_alike):
             yield batch
             batch, size = [], 0
         batch.append(job)

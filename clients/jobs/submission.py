@@ -5,12 +5,12 @@ import queue
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
 from clients.jobs import requests
 from clients.jobs.defaults import for_stock_site
@@ -65,9 +65,7 @@ class Plan:
     request: Boolean
     until: Until = Until.ENDED
     files: Files = Files.NONE
-    inputs: "InputSnapshot | None" = (
-        None  # copies of the input files, which are served in their place
-    )
+    inputs: "InputSnapshot | None" = None  # copies of the input files, served in their place
     consoles: tuple[int, int] | None = None  # descriptors for streams that go nowhere else
     prefix: str = ""  # a text to put before each line of those streams
     keyboard: int | None = None  # a descriptor to forward as stdin, if the site can take that
@@ -78,7 +76,41 @@ class Plan:
     adapt: Callable[[Boolean, bool], Boolean] = lambda request, _: request
 
 
-class Submission:
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    """The options with which a command runs a request, whichever site each job goes to."""
+
+    site: ServiceContact | None = None  # the site for subjobs that name none
+    is_batch: bool = False
+    files: Files = Files.NAMED
+    shows_output: bool = True
+    labels_output: bool = False
+    is_quiet: bool = True
+    explains: bool = False
+    dry_run: bool = False
+    full_proxy: bool = False
+    cancel_on: tuple[signal.Signals, ...] = (signal.SIGINT,)
+
+    def plan_for(self, contact: ServiceContact, request: Boolean, label: str = "") -> Plan:
+        """Plan a job, or the subjob with this `label`. The site keeps output that is not shown."""
+        has_console = self.shows_output and not self.is_batch
+        serves = self.files is not Files.NAMED or requests.uses_gass_url(request)
+        return Plan(
+            contact=contact,
+            request=request if has_console else requests.with_kept_streams(request),
+            until=Until.STAGED_IN if self.is_batch else Until.ENDED,
+            files=self.files if serves else Files.NONE,
+            consoles=(sys.stdout.fileno(), sys.stderr.fileno()) if has_console else None,
+            prefix=f"{label}: " if label and self.labels_output else "",
+            dry_run=self.dry_run,
+            full_proxy=self.full_proxy,
+            cancel_on=self.cancel_on,
+        )
+
+
+class Submission(AbstractContextManager["Submission"]):
+    """One job that a command submits and follows, with the servers for its files and output."""
+
     job: JobHandle
 
     def __init__(self, user: User, plan: Plan) -> None:
@@ -91,11 +123,9 @@ class Submission:
             for name, descriptor in zip(requests.STREAMS, plan.consoles or (), strict=False)
         }
         self._shown = [name for name in self._consoles if not requests.sends(plan.request, name)]
+        self._serves_files = plan.files is not Files.NONE or bool(self._consoles)
         self.has_job = self.takes_input = self.may_try_elsewhere = False
         self._was_interrupted = self._is_closed = False
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self._is_closed = True
@@ -116,7 +146,7 @@ class Submission:
             self._stack.callback(session.close)
             job = NewJob.of(self._prepare(session), plan.contact.service)
             # From here on there may be a job, so Ctrl-C must wait until it can be cancelled.
-            self._catch_signals()
+            self._stack.enter_context(catching_signals(plan.cancel_on, self._on_signal))
             self.job = session.submit(job, is_followed=plan.until is not Until.ACCEPTED)
         except GramError as error:
             if error.code == Code.DRY_RUN:
@@ -177,10 +207,6 @@ class Submission:
             grants.add(plan.request, plan.files, stays=plan.until is Until.ENDED)
         return grants
 
-    @property
-    def _serves_files(self) -> bool:
-        return self.plan.files is not Files.NONE or bool(self._consoles)
-
     def _prepare(self, session: SiteSession) -> Boolean:
         """Return the request as this site needs it, and start serving its files."""
         plan, stays = self.plan, self.plan.until is Until.ENDED
@@ -199,18 +225,8 @@ class Submission:
             self._request = session.with_file_url(self._request, plan.inputs, listens=listens)
         return self._request
 
-    def _catch_signals(self) -> None:
-        """Have the first signal cancel the job. A second one does not wait for that."""
-
-        def interrupt(number: int, _frame: object) -> None:
-            signal.signal(number, handlers[signal.Signals(number)])
-            self._events.put(KeyboardInterrupt())
-
-        handlers = {number: signal.getsignal(number) for number in self.plan.cancel_on}
-        for number, handler in handlers.items():
-            if handler != signal.SIG_IGN:
-                self._stack.callback(signal.signal, number, handler)
-                signal.signal(number, interrupt)
+    def _on_signal(self, *_: object) -> None:
+        self._events.put(KeyboardInterrupt())
 
     def _queue_updates(self, on_update: Callable[[Json], None]) -> None:
         """Follow the job in a thread, so that the caller can also react to signals."""
@@ -259,6 +275,28 @@ class Submission:
         except GramError as error:
             if error.code != Code.OUTPUT_NOT_KEPT:
                 raise
-            warning = f"Warning: the job's {name} is incomplete here; another client has had it\n"
+            warning = f"Warning: the job's {name} is incomplete here; another client received it\n"
             self._consoles["stderr"].show(warning.encode())
         console.show(b"")  # This waits for a write that is still under way.
+
+
+@contextmanager
+def catching_signals(
+    signals: Iterable[signal.Signals], handler: Callable[..., object]
+) -> Iterator[None]:
+    """Call `handler` the first time that each signal arrives, unless the process ignores it.
+
+    A second signal has its usual effect, so the user need not wait for a slow cancel.
+    """
+
+    def handle_once(number: int, frame: object) -> None:
+        signal.signal(number, old_handlers[signal.Signals(number)])
+        handler(number, frame)
+
+    old_handlers = {number: signal.getsignal(number) for number in signals}
+    with ExitStack() as stack:
+        for number, old_handler in old_handlers.items():
+            if old_handler != signal.SIG_IGN:
+                stack.callback(signal.signal, number, old_handler)
+                signal.signal(number, handle_once)
+        yield
