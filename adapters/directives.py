@@ -16,7 +16,7 @@ from rsl.tree import canonical
 
 # The job script and the manager handle these, whatever the scheduler supports. The name is among
 # them because the site itself lists a job by its name.
-ALWAYS_HONOURED = frozenset(
+ALWAYS_SUPPORTED = frozenset(
     {"count", "job_type", "name", "max_wall_time", "max_cpu_time", "max_memory"}
 )
 
@@ -73,7 +73,7 @@ def _placeholder_names(directives: Collection[str]) -> set[str]:
 
 def check_job(adapter: Adapter, job: BatchJob, service: Service) -> None:
     """Raise `Refused` if the service cannot run the job. Built-in adapters run no command here."""
-    needs_support = job.requested().keys() - ALWAYS_HONOURED or job.job_type is JobType.CONDOR
+    needs_support = job.requested().keys() - ALWAYS_SUPPORTED or job.job_type is JobType.CONDOR
     supported = adapter._supported_attributes() if needs_support else ()
     used_directives = [line for line in service.directives if _fill_in(line, job)]
     check_supported(job, [*supported, *_placeholder_names(used_directives)], service.name)
@@ -97,7 +97,7 @@ def check_job(adapter: Adapter, job: BatchJob, service: Service) -> None:
 
 def check_supported(resources: Resources, supported: Collection[str], service: str) -> None:
     """Raise `Unsupported` for an attribute that the service would otherwise silently drop."""
-    known = set(map(canonical, [*supported, *ALWAYS_HONOURED]))
+    known = set(map(canonical, [*supported, *ALWAYS_SUPPORTED]))
     if resources.job_type is JobType.CONDOR and JobType.CONDOR not in known:
         raise Unsupported("job_type", f"condor does not run on {service}; use single or multiple")
     for name in resources.requested():

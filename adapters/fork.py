@@ -21,7 +21,7 @@ from gram.resources import Resources
 
 _UNKNOWN_PID = "unknown"
 _PATH = "/usr/local/bin:/usr/bin:/bin"
-HONOURED = ("queue", "project", "priority", "min_memory")  # fork has one queue and no accounting
+SUPPORTED = ("queue", "project", "priority", "min_memory")  # fork has one queue and no accounting
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def check(resources: Resources) -> None:
     """Raise `Unsupported` if the fork service cannot provide these resources."""
     if (resources.host_count or 1) > 1:
         raise Unsupported("host_count", "cannot exceed 1 on fork; use a batch service")
-    check_supported(resources, HONOURED, "fork")
+    check_supported(resources, SUPPORTED, "fork")
     if resources.min_megabytes:
         available = psutil.virtual_memory().total // resources.processes >> 20
         if resources.min_megabytes > available:

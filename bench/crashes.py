@@ -22,9 +22,9 @@ from pathlib import Path
 
 import psutil
 
-from clients.jobs.file_grants import Files
+from clients.jobs.file_grants import FileAccess
 from clients.jobs.requests import as_one_job
-from clients.jobs.submission import Plan, Submission
+from clients.jobs.submission import JobPlan, Submission
 from clients.transport.retry import with_retries
 from clients.transport.user import User
 from gatekeeper.store.schema import FILE_NAME
@@ -52,10 +52,10 @@ def run_job(site: OurSite, user: User, work: Path, number: int, rng: random.Rand
     (work / f"source{number}").write_text(str(lines))
     with tempfile.TemporaryFile() as out:
         consoles = (out.fileno(), out.fileno())
-        plan = Plan(
+        plan = JobPlan(
             contact=site.contact,
             request=request,
-            files=Files.NAMED,
+            files=FileAccess.NAMED,
             consoles=consoles,
             cancel_on=(),
         )

@@ -19,7 +19,7 @@ from bench.rig import connect, milliseconds
 from bench.slurm_queue import slurm
 from bench.table import rounded
 from clients.jobs.requests import as_one_job
-from clients.jobs.submission import Plan, Submission
+from clients.jobs.submission import JobPlan, Submission
 from gatekeeper.ca import users
 from gram.states import State
 from lab import schedulers
@@ -62,7 +62,7 @@ def running(count: int) -> Iterator[Reading]:
         delays = list[float]()
         threading.Thread(target=_record_delays, args=[reader, delays], daemon=True).start()
         request, user = as_one_job(parse(_TICK)), site.user()
-        plan = Plan(contact=site.contact, request=request, consoles=(writer, 2), cancel_on=())
+        plan = JobPlan(contact=site.contact, request=request, consoles=(writer, 2), cancel_on=())
 
         def stream() -> None:
             with Submission(user, plan) as submission:

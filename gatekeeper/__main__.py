@@ -66,7 +66,7 @@ def main(reactor: Reactor, folder: Path) -> int:
     gc.freeze()  # Otherwise each full garbage collection would scan all loaded modules.
     gc.set_threshold(_YOUNG_OBJECTS)
     reactor.run()
-    store.close()
+    store.maintenance.close()
     return 0
 
 

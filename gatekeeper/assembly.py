@@ -9,7 +9,7 @@ from gatekeeper.auth.audit import AuditLog
 from gatekeeper.auth.authentication import Authenticator
 from gatekeeper.auth.authorization import Authorizer
 from gatekeeper.auth.delegations import Delegations
-from gatekeeper.auth.host_credential import Host
+from gatekeeper.auth.host_credential import HostCredential
 from gatekeeper.auth.open_requests import OpenRequests
 from gatekeeper.auth.proxy_keys import ProxyKeys
 from gatekeeper.coallocation.groups import Groups
@@ -56,7 +56,7 @@ from gsi.trust import TrustFolder
 
 def start(reactor: Reactor, settings: Settings, store: Store, launcher: LauncherLink) -> None:
     """Create every part of the gatekeeper, and listen on its ports."""
-    host = Host(settings, partial(launcher.read_file, settings))
+    host = HostCredential(settings, partial(launcher.read_file, settings))
     trust = TrustFolder(
         settings.trust_folder, settings.max_chain_length, require_crls=settings.require_crls
     )
@@ -71,7 +71,7 @@ def start(reactor: Reactor, settings: Settings, store: Store, launcher: Launcher
     managers = Managers(reactor, settings, store, launcher, slots, relays.address)
     changes, progress = Waiters(reactor), ProgressPoller(reactor, settings, store, managers)
     polls = Polls(reactor, settings, store, managers)
-    managers.hurry_poll = polls.hurry
+    managers.poll_soon = polls.poll_soon
     callbacks = Callbacks(reactor, settings, trust, store)
     listeners = Listeners(reactor, settings)
     ports = ContactPorts(reactor, settings, trust, store, listeners)
@@ -103,8 +103,8 @@ def start(reactor: Reactor, settings: Settings, store: Store, launcher: Launcher
     ports.start(gram.serve_contact_port)
 
     start_failures = StartFailures(reactor, store, polls)
-    store.on_change.append(start_failures.note_change)
-    managers.on_delay = start_failures.note_delay
+    store.on_change.append(start_failures.observe_change)
+    managers.on_delay = start_failures.observe_delay
     health = Health(settings, host, authorizer, store, polls, start_failures)
     AdminSocket(jobs, health, launcher).listen()
     if settings.monitor_port:
@@ -122,7 +122,7 @@ def start(reactor: Reactor, settings: Settings, store: Store, launcher: Launcher
         quota.observe,  # counts each identity's jobs
         managers.observe,  # starts a manager, or notifies the job's running manager
         polls.observe,  # lists the jobs to ask each scheduler about
-        Dependencies(reactor, store).observe,  # frees or fails the jobs that wait for this one
+        Dependencies(store).observe,  # frees or fails the jobs that wait for this one
         DiskWatch(reactor, settings, store, managers).observe,  # lists jobs whose output may grow
         leases.observe,  # starts and stops a subjob's lease
         Groups(reactor, store, managers).observe,  # takes a group's next step
@@ -130,11 +130,11 @@ def start(reactor: Reactor, settings: Settings, store: Store, launcher: Launcher
     ]
     store.observers += [*stateful, callbacks.observe]  # Callbacks send new states to GRAM clients.
     # Watchers are also notified of new progress values, which managers do not need.
-    store.watchers += [
+    store.progress_observers += [
         progress.observe,  # lists the running jobs whose progress can be read
         lambda job: changes.notify(job.id, job.spec.identity, value=job),  # wakes waiting requests
     ]
-    for job in store.unsettled():
+    for job in store.open_jobs():
         for observe in [*stateful, progress.observe]:
             observe(job)
     slots.open()
@@ -144,7 +144,7 @@ def start(reactor: Reactor, settings: Settings, store: Store, launcher: Launcher
 
 
 async def _announce_ready(store: Store, launcher: LauncherLink) -> None:
-    await store.make_room()
+    await store.maintenance.reserve_space()
     with suppress(OSError):  # If the launcher has exited, this process is about to stop too.
         launcher.announce_ready()
 

@@ -141,7 +141,7 @@ class Attributes:
         """Raise a `GramError` whose message is the attribute's name followed by `problem`."""
         offset = self._relations[name].offset if name in self else None
         code = code or ATTRIBUTES.get(name, Code.BAD_OTHER_ATTRIBUTE)
-        raise GramError(code, f"{name} {problem}", offset)
+        raise GramError(code, f"{name} {problem}", offset, attribute=name)
 
     def values(self, name: str) -> tuple[Value, ...]:
         return self._relations[name].values if name in self else ()

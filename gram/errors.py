@@ -143,6 +143,7 @@ class GramError(Exception):
     """A refusal or a failure. The message can follow "failed because", and ends with a hint.
 
     `offset` is the position in the request's text that the error refers to, if any.
+    `attribute` is the name of the RSL attribute that it refers to, if any.
     """
 
     def __init__(
@@ -151,11 +152,13 @@ class GramError(Exception):
         message: str = "",
         offset: int | None = None,
         detail: FailedTransfer | None = None,
+        attribute: str = "",
     ) -> None:
         super().__init__(_shortened(message) or meaning(code))
         self.code = int(code)
         self.offset = offset
         self.detail = detail
+        self.attribute = attribute
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle the error without calling `__init__`, whose arguments differ from `args`."""

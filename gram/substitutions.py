@@ -81,4 +81,4 @@ def _scratch(request: Request, symbols: Mapping[str, str], job_id: int, limit: i
         case [Literal(base)] if unknown not in base:
             return str(scratch_directory(base, Path(symbols["HOME"]), job_id))
     message = f"scratch_dir takes one folder, which cannot depend on {SCRATCH}; name a plain one"
-    raise GramError(Code.BAD_SCRATCH_DIR, message, relation.offset)
+    raise GramError(Code.BAD_SCRATCH_DIR, message, relation.offset, attribute="scratch_dir")

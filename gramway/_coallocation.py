@@ -12,7 +12,7 @@ from clients.coallocation.subjob import SharedState, SubjobDriver
 from clients.jobs.defaults import with_required_queue
 from clients.jobs.file_grants import sources_of
 from clients.jobs.https_job import HttpsJob
-from clients.jobs.submission import Plan, RunOptions
+from clients.jobs.submission import JobPlan, RunOptions
 from clients.transport.index import contact_named
 from duroc.request import split
 from gass.snapshots import SnapshotStore
@@ -52,7 +52,7 @@ def coallocate(
 
     options = RunOptions(shows_output=False, dry_run=multi.whole.flag("dry_run"))
 
-    def plan_for(contact: ServiceContact, request: Boolean, _label: str) -> Plan:
+    def plan_for(contact: ServiceContact, request: Boolean, _label: str) -> JobPlan:
         snapshot = inputs.get(request) or snapshots.take(sources_of(request))
         return replace(options.plan_for(contact, request), inputs=snapshot)
 
@@ -97,7 +97,7 @@ class Coallocation(AbstractContextManager["Coallocation"]):
     @property
     def subjobs(self) -> dict[str, Subjob]:
         """The current status of each subjob, by label."""
-        return {subjob.terms.label: as_subjob(subjob) for subjob in self._group.members}
+        return {subjob.terms.label: as_subjob(subjob) for subjob in self._group.subjobs}
 
     def job(self, label: str) -> Job:
         """Return a subjob as a `Job`, which gives access to its output and files."""

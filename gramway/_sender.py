@@ -10,12 +10,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from clients.jobs.events import jobs_at
-from clients.jobs.file_grants import Grants
+from clients.jobs.file_grants import FileGrants
 from clients.jobs.handle import Wake
 from clients.jobs.https_job import BEFORE_QUEUE, HttpsJob
 from clients.jobs.site_session import HttpsSession, NewJob
 from clients.results.plan import OutputPlan
-from clients.transport.https_client import Api
+from clients.transport.https_client import HttpsClient
 from gass.snapshots import MAX_BYTES, InputSnapshot, SnapshotStore
 from gram.errors import GramError
 from gram.job_json import Json
@@ -44,9 +44,9 @@ class JobSender:
     methods raise `GramError`.
     """
 
-    def __init__(self, api: Api, *, is_forked: bool = False) -> None:
+    def __init__(self, api: HttpsClient, *, is_forked: bool = False) -> None:
         self.pid, self.snapshots = os.getpid(), SnapshotStore()
-        self.session = HttpsSession(api, Grants({}, warnings.warn, self.snapshots.get))
+        self.session = HttpsSession(api, FileGrants({}, warnings.warn, self.snapshots.get))
         self._unstaged: dict[str, tuple[Json, InputSnapshot]] = {}  # by job id
         self._lock = threading.Lock()
         self._check_at = _MIN_JOBS_TO_CHECK, MAX_BYTES // 2

@@ -16,7 +16,7 @@ from clients.jobs.events import changes_at, events_at, jobs_at, listen
 from clients.jobs.file_grants import sources_of
 from clients.jobs.https_job import HttpsJob
 from clients.results.plan import OutputPlan
-from clients.transport.https_client import Api
+from clients.transport.https_client import HttpsClient
 from clients.transport.index import contact_named
 from clients.transport.user import User
 from gram.contacts import JobContact, ServiceContact
@@ -46,13 +46,13 @@ def connect(
     if not (text := site or os.environ.get("GRAMWAY_SITE")):
         raise GramError(Code.BAD_SERVICE_CONTACT, "name a site, or set GRAMWAY_SITE")
     paths = tuple(os.path.abspath(path) if path else None for path in (proxy, trust))
-    return Site(Api(user_with(proxy, trust), contact_named(text)), paths)
+    return Site(HttpsClient(user_with(proxy, trust), contact_named(text)), paths)
 
 
 @lru_cache(maxsize=16)
 def _unpickled(contact: ServiceContact, paths: _Paths, names: _Names) -> "Site":
     """Create a `Site` in another process. It connects when it is first used."""
-    return Site(Api(user_with(*paths), contact), paths, names)
+    return Site(HttpsClient(user_with(*paths), contact), paths, names)
 
 
 def user_with(proxy: AnyPath | None, trust: AnyPath | None) -> User:
@@ -68,7 +68,7 @@ def local(path: AnyPath) -> Concatenation | Literal | Variable:
 
     An input file is sent as it was at submission.
     """
-    return requests.our_file(os.fspath(path))
+    return requests.local_url(os.fspath(path))
 
 
 class Site(AbstractContextManager["Site"]):
@@ -77,10 +77,12 @@ class Site(AbstractContextManager["Site"]):
     Any thread or forked process may use it. Each method raises `gramway.Error` if it fails.
     """
 
-    def __init__(self, api: Api, paths: _Paths = (None, None), names: _Names | None = None) -> None:
+    def __init__(
+        self, api: HttpsClient, paths: _Paths = (None, None), names: _Names | None = None
+    ) -> None:
         self._api, self._paths, self._own_sender = api, paths, JobSender(api)
         if not names:
-            fields = api.ask("GET", "")
+            fields = api.call("GET", "")
             names = tuple(fields["services"]), tuple(fields["applications"])
         self.services, self.applications = names
 
@@ -177,7 +179,7 @@ class Site(AbstractContextManager["Site"]):
         """Return a job by its contact, its id, or the first digits of its id."""
         text = str(name).strip()
         digits = text if re.fullmatch("[0-9]+", text) else JobContact.parse(text).job_id
-        return Job(self, self._api.ask("GET", f"/jobs/{digits}"))
+        return Job(self, self._api.call("GET", f"/jobs/{digits}"))
 
     def jobs(
         self,
@@ -196,7 +198,7 @@ class Site(AbstractContextManager["Site"]):
 
     def events(self, after: int | None = None) -> Iterator[Status]:
         """Yield a job's status whenever one of your jobs changes, from now or after a `cursor`."""
-        after = self._api.ask("GET", "/events")["cursor"] if after is None else after
+        after = self._api.call("GET", "/events")["cursor"] if after is None else after
         return map(Status._of, events_at(self._api, after))
 
 
@@ -209,7 +211,7 @@ def as_finished(jobs: Iterable[Job | GramError], timeout: float | None = None) -
     deadline = None if timeout is None else time.monotonic() + timeout
     jobs = list(jobs)
     waiting = {job.contact: job for job in jobs if isinstance(job, Job)}
-    starts: dict[Api, int] = {}  # the earliest cursor at each site
+    starts: dict[HttpsClient, int] = {}  # the earliest cursor at each site
     for job in list(waiting.values()):
         if job.last_status.has_ended:
             yield waiting.pop(job.contact)
@@ -228,7 +230,9 @@ def as_finished(jobs: Iterable[Job | GramError], timeout: float | None = None) -
         raise refusal
 
 
-def _updates_of(starts: dict[Api, int], deadline: float | None) -> Generator[Json, None, None]:
+def _updates_of(
+    starts: dict[HttpsClient, int], deadline: float | None
+) -> Generator[Json, None, None]:
     """Yield the changes at each site since its cursor, until the deadline."""
     updates: queue.SimpleQueue[Json | GramError] = queue.SimpleQueue()
     with ExitStack() as stack, suppress(queue.Empty):

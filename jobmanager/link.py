@@ -16,7 +16,7 @@ from jobmanager import log_context
 from jobmanager.model import protocol
 from jobmanager.model.columns import with_columns
 from jobmanager.model.job import Job
-from jobmanager.model.protocol import Assignment, Outcome, Rest, Snapshot, Stored, Task
+from jobmanager.model.protocol import Assignment, Outcome, Snapshot, Stored, Task, Wait
 from jobmanager.model.reports import Report
 
 T = TypeVar("T")
@@ -33,7 +33,7 @@ class ExitManager(BaseException):
 class StartWaiting(BaseException):
     """The manager has nothing to do for now. The catcher must close the descriptor `watched`."""
 
-    def __init__(self, wait: Rest, watched: int | None = None) -> None:
+    def __init__(self, wait: Wait, watched: int | None = None) -> None:
         self.wait, self.watched = wait, watched
 
 

@@ -19,7 +19,7 @@ from gram.states import Hold, State
 from gram.usage import Usage
 from jobmanager.link import Link, StartWaiting
 from jobmanager.model.lifecycle import Event
-from jobmanager.model.protocol import Rest
+from jobmanager.model.protocol import Wait
 from jobmanager.model.record import Files
 from jobmanager.model.reports import Report
 from jobmanager.runners.cleanup import clean_up
@@ -78,7 +78,7 @@ class Manager:
         if job.held_before is Hold.STAGE_OUT and not job.control.is_detached:
             # The hold applies to files. A client that follows the output still gets all of it.
             self._link.run_cancellable(self._run.stream_copiers.finish)
-        raise StartWaiting(Rest(job.revision))
+        raise StartWaiting(Wait(job.revision))
 
     def _take_step(self) -> None:
         """Take the next step, which follows from the stored job alone."""
@@ -133,7 +133,7 @@ class Manager:
 
     def _stage_in(self) -> None:
         self._runner.check()
-        with failing_as(Code.IO, f"cannot prepare the job in {self._workspace.there}"):
+        with failing_as(Code.IO, f"cannot prepare the job in {self._workspace.run_folder}"):
             moved = self._run.transfer(partial(prepare, self._run.transfers))
         self._report(Report(events=(Event.QUEUED,), moved=moved))
 

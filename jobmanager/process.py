@@ -29,9 +29,9 @@ from jobmanager.model.copying import replace
 from jobmanager.model.protocol import Outcome, Task
 from jobmanager.runners.scheduler import refusal_as_failure
 from jobmanager.tasks import cache, kept_output, live_files, live_input, messages, progress, results
-from jobmanager.tasks.poll import describe_service, poll_scheduler
+from jobmanager.tasks.scheduler_queries import describe_service, poll_scheduler
 from jobmanager.workspace.checks import check_dry_run
-from jobmanager.workspace.file_watcher import Growth
+from jobmanager.workspace.file_watcher import FileWatcher
 from jobmanager.workspace.layout import Workspace
 from rsl.parser import parse
 
@@ -62,7 +62,7 @@ def _manage(link: Link) -> NoReturn:
             Manager(link).run()
         except StartWaiting as waiting:
             wait, watched = waiting.wait, waiting.watched
-        is_free = _is_clean([link.fileno(), watched, Growth.shared])
+        is_free = _is_clean([link.fileno(), watched, FileWatcher.shared])
         link.send(replace(wait, is_free=is_free), watched)
         if not is_free:
             raise ExitManager

@@ -15,7 +15,7 @@ from pathlib import Path
 from unittest import mock
 
 from clients.terminal import command
-from gramway._cli.main import whole_parser
+from gramway._cli.main import build_parser
 from reference.markdown import table
 
 
@@ -31,7 +31,7 @@ def subcommands(
     parser: argparse.ArgumentParser | None = None,
 ) -> Iterator[tuple[str, argparse.ArgumentParser]]:
     """Yield the full name and the parser of each `gramway` command."""
-    for action in (parser or whole_parser())._actions:
+    for action in (parser or build_parser())._actions:
         if isinstance(action, argparse._SubParsersAction):
             for subparser in action.choices.values():
                 yield from subcommands(subparser)

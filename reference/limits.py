@@ -40,7 +40,7 @@ _SIZES = {
         "{gatekeeper.faces.rest.api._SMALL_BODY_BYTES:B} besides any RSL"
     ),
     "A batch": (
-        "{gatekeeper.faces.rest.spec.MAX_BATCH} jobs and {gatekeeper.faces.rest.api._BATCH_BODY_BYTES:B}"
+        "{gatekeeper.faces.rest.schemas.MAX_BATCH} jobs and {gatekeeper.faces.rest.api._BATCH_BODY_BYTES:B}"
     ),
     "Unfinished delegations of one identity": (
         "{gatekeeper.auth.delegations._MAX_OFFERS}, "
@@ -79,7 +79,7 @@ _SIZES = {
         "{gram.envelope.MAX_BODY_BYTES:B} unless it is a mapped user's job request"
     ),
     "A handshake token or delegated certificate": "{gsi.framing.MAX_TOKEN_BYTES:B}",
-    "`gramway.toml`, an RVF file, a GRAM5 settings file": "{gatekeeper.config.text.MAX_BYTES:B}",
+    "`gramway.toml`, an RVF file, a GRAM5 settings file": "{gatekeeper.config.source.MAX_BYTES:B}",
     "A proxy or key file": "{gsi.credential.MAX_FILE_BYTES:B}",
     "The output of a scheduler's command": "{adapters.commands.MAX_OUTPUT_BYTES:B}",
     "Uses of `-file` in one command line": "{clients.globus.job_line._MAX_FILES}",
@@ -90,7 +90,7 @@ _SIZES = {
 }
 _WAITS = {
     "For an outgoing connection and its handshake": "{gsi.channel.CONNECT_SECONDS} s",
-    "For a site's reply": "{clients.transport.user.REPLY_SECONDS} s",
+    "For a site's reply": "{clients.transport.gram_client.REPLY_SECONDS} s",
     "For the next request on a kept connection": "{gatekeeper.faces.rest.api._IDLE_SECONDS} s",
     "For a command to reconnect after it has lost its connection for a job's files or output": (
         "{gatekeeper.faces.rest.relays._ARRIVAL_SECONDS} s, then a transfer is tried again, "

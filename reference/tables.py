@@ -30,7 +30,7 @@ def errors() -> str:
 
 def attributes() -> str:
     honoured = {name: kind.honours for name, kind in BUILT_IN.items() if name != "pbs"}
-    honoured[FORK] = fork.HONOURED
+    honoured[FORK] = fork.SUPPORTED
     rows = (
         [f"`{name}`", *("yes" if name in names else "" for names in honoured.values())]
         for name in ATTRIBUTES

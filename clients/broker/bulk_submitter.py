@@ -13,12 +13,12 @@ from clients.broker.ranking import Broker, BrokerRequest, SiteChoice
 from clients.jobs import requests
 from clients.jobs.defaults import with_defaults
 from clients.jobs.events import listen
-from clients.jobs.file_grants import Grants, sources_of
+from clients.jobs.file_grants import FileGrants, sources_of
 from clients.jobs.https_job import BEFORE_QUEUE, HttpsJob
 from clients.jobs.site_session import HttpsSession, is_surely_refused
 from clients.results.plan import OutputPlan
 from clients.terminal.progress import Notify, without_repeats
-from clients.transport.https_client import Api
+from clients.transport.https_client import HttpsClient
 from clients.transport.retry import is_temporary, with_retries
 from clients.transport.user import User
 from gass.snapshots import InputSnapshot, SnapshotStore
@@ -34,17 +34,17 @@ _RENEW_WITHIN_SECONDS, _PROXY_CHECK_SECONDS = 600, 60
 
 
 @dataclass(frozen=True)
-class Order:
+class BulkRequest:
     """A request for one job, before a site has been chosen."""
 
-    wanted: BrokerRequest
+    broker_request: BrokerRequest
     label: str
     site: str = ""  # the site that the job's file names, if any
     outputs: OutputPlan | None = None
 
 
 @dataclass(eq=False)
-class Ticket:
+class TrackedJob:
     """A job that is planned or submitted, with the sites that it may go to."""
 
     label: str
@@ -52,7 +52,7 @@ class Ticket:
     outputs: OutputPlan | None
     broker: Broker | None = None
     key: str = field(default_factory=lambda: secrets.token_hex(16))
-    may_be_there: bool = False  # An earlier command may have submitted the job.
+    may_exist: bool = False  # An earlier command may have submitted the job.
     inputs: InputSnapshot | None = None  # kept until the job has its inputs
     job: HttpsJob | None = None
     error: GramError | None = None
@@ -64,37 +64,37 @@ class BulkSubmitter(ExitStack):
     def __init__(
         self,
         user: User,
-        site: Callable[[Order], ServiceContact | None],
+        site: Callable[[BulkRequest], ServiceContact | None],
         notify: Notify,
         *,
         explains: bool = False,
         stays: bool = True,
-        patience: float = 0,
+        outage_seconds: float = 0,
         relay_name: str | None = None,
     ) -> None:
         """`site` returns the site for a request, or None to choose from the index.
 
-        `patience` is how long to wait if a job's last choice of site is unreachable.
+        `outage_seconds` is how long to wait if a job's last choice of site is unreachable.
         """
         super().__init__()
         self._user, self._site_of = user, site
         self._notify, self._explain = without_repeats(notify), notify if explains else None
-        self._stays, self._outage_seconds, self._relay_name = stays, patience, relay_name
-        self.news: queue.SimpleQueue[Any] = queue.SimpleQueue()  # Callers may add events too.
+        self._stays, self._outage_seconds, self._relay_name = stays, outage_seconds, relay_name
+        self.events: queue.SimpleQueue[Any] = queue.SimpleQueue()  # Callers may add events too.
         self._brokers: dict[ServiceContact | None, Broker] = {}
         self._sessions: dict[tuple[str, int], HttpsSession] = {}
-        self._listening: dict[tuple[str, int], Api] = {}
+        self._listening: dict[tuple[str, int], HttpsClient] = {}
         self._earliest: dict[tuple[str, int], int] = {}  # the earliest cursor from each site
-        self._watched: dict[str, Ticket] = {}
+        self._watched: dict[str, TrackedJob] = {}
         self._snapshots = SnapshotStore()
-        self._reading_files: set[Ticket] = set()  # Their inputs were too large to copy.
+        self._reading_files: set[TrackedJob] = set()  # Their inputs were too large to copy.
 
-    def plan(self, order: Order) -> Ticket:
+    def plan(self, order: BulkRequest) -> TrackedJob:
         """Choose the sites for a job. Nothing is submitted yet."""
-        site, request = self._site_of(order), order.wanted.request
-        if site and not order.wanted.rank and not needs_broker(self._user, request, site):
+        site, request = self._site_of(order), order.broker_request.request
+        if site and not order.broker_request.rank and not needs_broker(self._user, request, site):
             choice = SiteChoice(site, with_defaults(requests.for_one_site(request)))
-            return Ticket(order.label, [choice], order.outputs)
+            return TrackedJob(order.label, [choice], order.outputs)
         if is_multi(request):
             raise GramError(Code.BAD_RSL, 'a "+" request must go to one site; name it with -r')
         if site not in self._brokers:
@@ -103,7 +103,7 @@ class BulkSubmitter(ExitStack):
 
         def choose() -> list[SiteChoice]:
             try:
-                return broker.choices(order.wanted, order.label)
+                return broker.choices(order.broker_request, order.label)
             except GramError as error:
                 is_unmatched = error.code in (Code.UNSUPPORTED_VALUE, Code.CANNOT_CONNECT)
                 cause = broker.temporary_error if self._outage_seconds and is_unmatched else None
@@ -111,12 +111,12 @@ class BulkSubmitter(ExitStack):
 
         choices = self._with_retries(choose)
         choices = [replace(choice, request=with_defaults(choice.request)) for choice in choices]
-        return Ticket(order.label, choices, order.outputs, broker)
+        return TrackedJob(order.label, choices, order.outputs, broker)
 
-    def take_inputs(self, ticket: Ticket) -> None:
+    def take_inputs(self, tracked: TrackedJob) -> None:
         """Keep the job's input files as they are now, unless that has been done."""
-        if not ticket.inputs:
-            ticket.inputs = self._snapshots.take(sources_of(ticket.choices[0].request))
+        if not tracked.inputs:
+            tracked.inputs = self._snapshots.take(sources_of(tracked.choices[0].request))
 
     @property
     def is_reading_files(self) -> bool:
@@ -133,121 +133,123 @@ class BulkSubmitter(ExitStack):
         return with_retries(request, self._outage_seconds)
 
     def send(
-        self, tickets: list[Ticket], before: Callable[[list[Ticket]], object] = lambda _: None
-    ) -> Iterator[Ticket]:
+        self,
+        tracked_jobs: list[TrackedJob],
+        before: Callable[[list[TrackedJob]], object] = lambda _: None,
+    ) -> Iterator[TrackedJob]:
         """Submit jobs, and yield each in order, with its handle or its error.
 
         `before` is called with the jobs of each attempt before they are sent.
         """
-        for start in range(0, len(tickets), _BATCH_SIZE):
-            batch = unsent = tickets[start : start + _BATCH_SIZE]
+        for start in range(0, len(tracked_jobs), _BATCH_SIZE):
+            batch = unsent = tracked_jobs[start : start + _BATCH_SIZE]
             while unsent:
-                for ticket in unsent:
-                    self.take_inputs(ticket)
+                for tracked in unsent:
+                    self.take_inputs(tracked)
                 before(unsent)
                 groups = defaultdict(list)
-                for ticket in unsent:
-                    groups[ticket.choices[0].contact, ticket.may_be_there].append(ticket)
+                for tracked in unsent:
+                    groups[tracked.choices[0].contact, tracked.may_exist].append(tracked)
                 for (contact, _), group in groups.items():
                     self._send_to(contact, group)
-                unsent = [ticket for ticket in unsent if self._try_next(ticket)]
+                unsent = [tracked for tracked in unsent if self._try_next(tracked)]
             yield from batch
 
-    def _send_to(self, contact: ServiceContact, tickets: list[Ticket]) -> None:
+    def _send_to(self, contact: ServiceContact, tracked_jobs: list[TrackedJob]) -> None:
         session, new_jobs = self._session(contact), {}
-        may_exist = tickets[0].may_be_there
+        may_exist = tracked_jobs[0].may_exist
         grant = {"stays": self._stays, "checks": not may_exist}
-        for ticket in tickets:
-            request = ticket.choices[0].request
+        for tracked in tracked_jobs:
+            request = tracked.choices[0].request
             try:
-                new_jobs[ticket] = session.batch_job(
-                    request, contact.service, ticket.inputs, ticket.key, **grant
+                new_jobs[tracked] = session.batch_job(
+                    request, contact.service, tracked.inputs, tracked.key, **grant
                 )
             except GramError as error:  # A local file is the cause, so no other site would help.
-                ticket.error, ticket.choices = error, ticket.choices[:1]
-        is_last_choice = any(len(ticket.choices) == 1 for ticket in new_jobs)
+                tracked.error, tracked.choices = error, tracked.choices[:1]
+        is_last_choice = any(len(tracked.choices) == 1 for tracked in new_jobs)
         seconds = self._outage_seconds if may_exist or is_last_choice else 0
         results = session.start_many(list(new_jobs.values()), seconds, may_exist=may_exist)
-        for ticket, result in zip(new_jobs, results, strict=True):
+        for tracked, result in zip(new_jobs, results, strict=True):
             if isinstance(result, GramError):
-                ticket.error = result
+                tracked.error = result
                 continue
-            ticket.job, ticket.error = result, None
+            tracked.job, tracked.error = result, None
             self._record_cursor(result)
-            for relation in ticket.choices[0].unsupported:
-                self._notify(f"{ticket.choices[0]} does not support {relation.attribute}")
+            for relation in tracked.choices[0].unsupported:
+                self._notify(f"{tracked.choices[0]} does not support {relation.attribute}")
 
-    def _try_next(self, ticket: Ticket) -> bool:
+    def _try_next(self, tracked: TrackedJob) -> bool:
         """Switch a refused job to its next site. Return True if it must be sent again."""
-        if not (ticket.error and is_surely_refused(ticket.error)):
+        if not (tracked.error and is_surely_refused(tracked.error)):
             return False
-        self.leave(ticket)
-        if len(ticket.choices) == 1:
+        self.unwatch(tracked)
+        if len(tracked.choices) == 1:
             return False
-        refuser = ticket.choices.pop(0)
-        self._notify(f"trying the next choice, as {refuser} refused: {ticket.error}")
-        ticket.key, ticket.may_be_there = secrets.token_hex(16), False
-        if ticket.broker:
-            ticket.broker.count(ticket.choices[0], +1)
+        refuser = tracked.choices.pop(0)
+        self._notify(f"trying the next choice, as {refuser} refused: {tracked.error}")
+        tracked.key, tracked.may_exist = secrets.token_hex(16), False
+        if tracked.broker:
+            tracked.broker.count(tracked.choices[0], +1)
         return True
 
-    def adopt(self, ticket: Ticket, contact: JobContact) -> None:
+    def adopt(self, tracked: TrackedJob, contact: JobContact) -> None:
         """Take over a job that an earlier command submitted."""
-        session = self._session(ticket.choices[0].contact)
-        self.take_inputs(ticket)
+        session = self._session(tracked.choices[0].contact)
+        self.take_inputs(tracked)
         # This serves the job's files, and submits nothing.
-        session.batch_job(ticket.choices[0].request, "", ticket.inputs, checks=False)
-        ticket.job = HttpsJob(session.api, contact)
-        self._with_retries(ticket.job.status)
-        self._record_cursor(ticket.job)
+        session.batch_job(tracked.choices[0].request, "", tracked.inputs, checks=False)
+        tracked.job = HttpsJob(session.api, contact)
+        self._with_retries(tracked.job.status)
+        self._record_cursor(tracked.job)
 
     def _record_cursor(self, job: HttpsJob) -> None:
         key, cursor = (job.api.site.host, job.api.site.port), int(job.fields["cursor"])
         self._earliest[key] = min(cursor, self._earliest.get(key, cursor))
 
-    def watch(self, ticket: Ticket) -> None:
+    def watch(self, tracked: TrackedJob) -> None:
         """Report each change of a job, starting from its current status."""
-        assert ticket.job
-        site = ticket.job.api.site
-        self._watched[ticket.job.fields["job"]] = ticket
-        self._release_inputs(ticket)
+        assert tracked.job
+        site = tracked.job.api.site
+        self._watched[tracked.job.fields["job"]] = tracked
+        self._release_inputs(tracked)
         if (site.host, site.port) not in self._listening:
-            api = self._listening[site.host, site.port] = ticket.job.api.clone()
+            api = self._listening[site.host, site.port] = tracked.job.api.clone()
             self.callback(api.retire)
-            listen(api, self._earliest[site.host, site.port], self.news)
+            listen(api, self._earliest[site.host, site.port], self.events)
 
-    def _release_inputs(self, ticket: Ticket) -> None:
-        if ticket.job and ticket.job.fields["state"] not in BEFORE_QUEUE:
-            ticket.inputs = None
-        if ticket.inputs and not ticket.inputs.is_whole:
-            self._reading_files.add(ticket)
+    def _release_inputs(self, tracked: TrackedJob) -> None:
+        if tracked.job and tracked.job.fields["state"] not in BEFORE_QUEUE:
+            tracked.inputs = None
+        if tracked.inputs and not tracked.inputs.is_whole:
+            self._reading_files.add(tracked)
         else:
-            self._reading_files.discard(ticket)
+            self._reading_files.discard(tracked)
 
-    def leave(self, ticket: Ticket) -> None:
+    def unwatch(self, tracked: TrackedJob) -> None:
         """Stop watching a job, and stop counting it toward its site's load."""
-        if ticket.broker:
-            ticket.broker.count(ticket.choices[0], -1)
-        if ticket.job:
-            self._watched.pop(ticket.job.fields["job"], None)
+        if tracked.broker:
+            tracked.broker.count(tracked.choices[0], -1)
+        if tracked.job:
+            self._watched.pop(tracked.job.fields["job"], None)
 
-    def next_news(self) -> object:
+    def next_event(self) -> object:
         """Return a watched job that has changed, an event that a caller has added, or None."""
         self._renew_proxy()
         try:
-            event = self.news.get(timeout=_PROXY_CHECK_SECONDS)
+            event = self.events.get(timeout=_PROXY_CHECK_SECONDS)
         except queue.Empty:
             return None
         if isinstance(event, GramError):
             raise event
         if not isinstance(event, dict):
             return event
-        ticket = self._watched.get(event["job"])
-        if not (ticket and ticket.job and event["cursor"] >= ticket.job.fields["cursor"]):
+        tracked = self._watched.get(event["job"])
+        if not (tracked and tracked.job and event["cursor"] >= tracked.job.fields["cursor"]):
             return None
-        ticket.job.fields = event
-        self._release_inputs(ticket)
-        return ticket
+        tracked.job.fields = event
+        self._release_inputs(tracked)
+        return tracked
 
     def _renew_proxy(self) -> None:
         """Load the user's new proxy, if any, since a workflow can outlast its first proxy."""
@@ -267,8 +269,8 @@ class BulkSubmitter(ExitStack):
     def _session(self, contact: ServiceContact) -> HttpsSession:
         key = contact.host, contact.port
         if key not in self._sessions:
-            api = Api(self._user, contact)
-            grants = Grants({}, self._notify, self._snapshots.get)
+            api = HttpsClient(self._user, contact)
+            grants = FileGrants({}, self._notify, self._snapshots.get)
             self._sessions[key] = HttpsSession(api, grants, self._relay_name)
             self.callback(self._sessions[key].close)
         return self._sessions[key]

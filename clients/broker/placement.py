@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from clients.jobs import requests
-from clients.jobs.submission import Plan, Submission
+from clients.jobs.submission import JobPlan, Submission
 from clients.terminal.progress import Notify
 from clients.transport.https_client import prefers_https
 from clients.transport.index import IndexEntry, has_index
@@ -69,7 +69,7 @@ def with_places(user: User, multi: "MultiRequest", explain: Notify | None = None
 
 
 @contextmanager
-def submitted(user: User, plans: Sequence[Plan], notify: Notify) -> Iterator[Submission]:
+def submitted(user: User, plans: Sequence[JobPlan], notify: Notify) -> Iterator[Submission]:
     """Submit by the first plan that works. Try the next only if no job was created."""
     for plan in plans:
         with Submission(user, plan) as submission:

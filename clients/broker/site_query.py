@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from clients.transport.https_client import Api
+from clients.transport.https_client import HttpsClient
 from clients.transport.index import IndexEntry
 from clients.transport.user import User
 from gram.contacts import DEFAULT_SERVICE, ServiceContact
@@ -96,11 +96,11 @@ def query_sites(
 
 
 def _query_site(user: User, listing: IndexEntry, seconds: int) -> SiteReport:
-    api = Api(user, listing.contact)
+    api = HttpsClient(user, listing.contact)
     service, _, account = listing.contact.service.partition("@")
     try:
         query = {"account": account or None, "service": service if listing.names_service else None}
-        info = api.ask("GET", "/info", seconds=seconds, **query)
+        info = api.call("GET", "/info", seconds=seconds, **query)
         return SiteReport(listing, info, offers=list(_offers(listing, info)))
     except GramError as error:
         return SiteReport(listing, error=error)

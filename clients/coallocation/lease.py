@@ -39,7 +39,7 @@ def as_subjob(terms: SubjobTerms, lease: int, request: Boolean, is_https: bool) 
     return Boolean("&", (*kept, assignment("environment", index, *variables), two_phase))
 
 
-class Leash:
+class SubjobLease:
     """A subjob's lease, which a thread renews until `stop_renewing`. Methods raise `GramError`."""
 
     def __init__(self, job: JobHandle, terms: SubjobTerms, lease: int) -> None:
@@ -58,7 +58,7 @@ class Leash:
             )
             self._with_deadline(partial(self._job.release_barrier, visible_world))
 
-    def hail(self) -> bool:
+    def check(self) -> bool:
         """Return True if the subjob is still at its barrier. Raise if it has failed or is lost."""
         job = copy.copy(self._job)  # Another thread changes the fields of the original.
         status = self._with_deadline(job.status)

@@ -19,9 +19,9 @@ _RETRY_SECONDS = 0.5
 class MessageRouter:
     """A router that passes messages between subjobs, with one thread for each sender."""
 
-    def __init__(self, shared: SharedState, world: World, members: Iterable[SubjobDriver]) -> None:
+    def __init__(self, shared: SharedState, world: World, subjobs: Iterable[SubjobDriver]) -> None:
         self._shared, self._table = shared, RoutingTable(world)
-        by_index = {subjob.terms.index: subjob for subjob in members}
+        by_index = {subjob.terms.index: subjob for subjob in subjobs}
         self._peers = {index: peer for index, peer in by_index.items() if index in world.hosts}
         for subjob in self._peers.values():
             subjob.is_routing = True

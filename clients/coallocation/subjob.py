@@ -13,9 +13,9 @@ from functools import partial
 from typing import Any
 
 from clients.coallocation.condition import SelectiveCondition
-from clients.coallocation.lease import Leash, as_subjob
+from clients.coallocation.lease import SubjobLease, as_subjob
 from clients.jobs.handle import JobHandle
-from clients.jobs.submission import Plan, Submission
+from clients.jobs.submission import JobPlan, Submission
 from clients.transport.index import contact_named
 from clients.transport.user import User
 from duroc.barrier import SubjobFailure, SubjobStatus
@@ -49,7 +49,7 @@ class SharedState:
 
     user: User
     timing: Timing
-    plan_for: Callable[[ServiceContact, Boolean, str], Plan]
+    plan_for: Callable[[ServiceContact, Boolean, str], JobPlan]
     site: ServiceContact | None
     stays: bool  # True if the client stays until the subjobs have ended
     condition: SelectiveCondition = field(default_factory=SelectiveCondition)
@@ -170,7 +170,7 @@ class SubjobDriver:
 
     def _follow(self, submission: Submission) -> Status:
         shared, is_over = self._shared, threading.Event()
-        lease = Leash(submission.job, self.terms, shared.timing.lease_seconds)
+        lease = SubjobLease(submission.job, self.terms, shared.timing.lease_seconds)
         self.job = submission.job
         self._update(SubjobPhase.PENDING)
         if lease.is_held_by_commit:
@@ -209,7 +209,7 @@ class SubjobDriver:
                 phase = SubjobPhase.CHECKED_IN if barrier["hosts"] else SubjobPhase.PENDING
                 self._update(phase, hosts=barrier["hosts"])
 
-    def _control(self, lease: Leash, is_over: threading.Event) -> None:
+    def _control(self, lease: SubjobLease, is_over: threading.Event) -> None:
         """Check, release or cancel the subjob when the co-allocator asks for that."""
         shared = self._shared
 
@@ -225,14 +225,14 @@ class SubjobDriver:
         if not is_over.is_set():
             self._cancel(lease, is_over)
 
-    def _check_at_barrier(self, lease: Leash, is_over: threading.Event) -> None:
+    def _check_at_barrier(self, lease: SubjobLease, is_over: threading.Event) -> None:
         shared = self._shared
 
         def has_left() -> bool:
             return bool(self.status.hosts is None or self.dropped or is_over.is_set())
 
         try:
-            while not lease.hail() and not shared.wait(has_left, _LAG_SECONDS):
+            while not lease.check() and not shared.wait(has_left, _LAG_SECONDS):
                 pass  # The subjob has left its barrier, and that update will arrive soon.
         except GramError as error:
             with shared.condition:  # No thread may see the subjob dropped but not yet failed.
@@ -240,7 +240,7 @@ class SubjobDriver:
                     self._abandon(error, "it was lost before the release")
         shared.set(self, needs_check=self.needs_check and is_over.is_set())
 
-    def _release(self, lease: Leash, world: World) -> None:
+    def _release(self, lease: SubjobLease, world: World) -> None:
         try:
             lease.release(world)
         except GramError as error:
@@ -255,7 +255,7 @@ class SubjobDriver:
         self.drop(failure)
         self._fail(failure)
 
-    def _cancel(self, lease: Leash, is_over: threading.Event) -> None:
+    def _cancel(self, lease: SubjobLease, is_over: threading.Event) -> None:
         try:
             lease.cancel(may_be_released=bool(self._shared.world))
         except GramError as error:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 
-from clients.broker.bulk_submitter import Order
+from clients.broker.bulk_submitter import BulkRequest
 from clients.condor.classad.syntax import names_in
 from clients.condor.commands import JobCommands
 from clients.condor.macros import Macro
@@ -86,7 +86,7 @@ _DEFAULTS = {
 
 def orders_of(
     statements: list[Statement], context: SubmitContext, notify: Notify
-) -> Iterator[Order]:
+) -> Iterator[BulkRequest]:
     """Yield an order for each queued job, and report each warning once. Raises `GramError`."""
     used, in_ads, notify = set[str](), set[str](), without_repeats(notify)
     defined: Mapping[str, Macro] = {}

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from functools import cached_property, partial
 from pathlib import Path
 
-from clients.broker.bulk_submitter import Order
+from clients.broker.bulk_submitter import BulkRequest
 from clients.broker.ranking import BrokerRequest
 from clients.condor.classad.syntax import Constant, Expression, parse
 from clients.condor.commands import JobCommands, split_arguments
@@ -63,7 +63,7 @@ class JobTranslator:
             self._remote_directory or requests.has(self._added, "directory")
         )
 
-    def order(self) -> Order:
+    def order(self) -> BulkRequest:
         commands = self._commands
         if self._checks_files and not self._directory.is_dir():
             commands.refuse(
@@ -83,7 +83,7 @@ class JobTranslator:
         wanted = BrokerRequest(
             request, partial(rank_of, self.ad), tuple(self._optional_relations())
         )
-        return Order(wanted, commands.macros.get("jobid"), site=self._site(), outputs=outputs)
+        return BulkRequest(wanted, commands.macros.get("jobid"), site=self._site(), outputs=outputs)
 
     def _program(self) -> Iterator[Relation]:
         commands = self._commands
@@ -168,7 +168,7 @@ class JobTranslator:
         path = os.path.abspath(start / text)
         if self._checks_files and not os.access(path, os.R_OK):
             self._commands.refuse(name, f"names {path}, which cannot be read here; {hint}")
-        return requests.our_file(f"{path}/" if text.endswith("/") or os.path.isdir(path) else path)
+        return requests.local_url(f"{path}/" if text.endswith("/") or os.path.isdir(path) else path)
 
     def _stage_in(self, inputs: list[tuple[str, str, Path]]) -> Relation:
         """Return `file_stage_in`. Each input is a command's name, a path, and where it starts."""

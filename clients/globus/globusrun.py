@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from clients.broker.placement import places_for
 from clients.globus.reporting import as_exit_status, print_status, run_job, submission_failed
-from clients.jobs.file_grants import Files
+from clients.jobs.file_grants import FileAccess
 from clients.jobs.https_job import open_job
 from clients.jobs.submission import RunOptions, Until
 from clients.terminal.command import GlobusFlagParser, UsageError, print_error
@@ -124,8 +124,14 @@ def _submit(args: Namespace) -> int:
     if args.parse and not isinstance(request, Relation):
         print("RSL Parsed Successfully...")
         return 0
-    files = Files.WRITE if args.write_allow else Files.READ if args.server else Files.NONE
-    shows_output = args.output_enable or files is not Files.NONE
+    files = (
+        FileAccess.WRITE
+        if args.write_allow
+        else FileAccess.READ
+        if args.server
+        else FileAccess.NONE
+    )
+    shows_output = args.output_enable or files is not FileAccess.NONE
     until = _until(args, files)
     options = RunOptions(
         is_batch=until is not Until.ENDED,
@@ -155,7 +161,7 @@ def _submit(args: Namespace) -> int:
     return run_job(user, plans, source, quiet=args.quiet or shows_output)
 
 
-def _until(args: Namespace, files: Files) -> Until:
-    if args.fast_batch and files is Files.NONE:
+def _until(args: Namespace, files: FileAccess) -> Until:
+    if args.fast_batch and files is FileAccess.NONE:
         return Until.ACCEPTED
     return Until.STAGED_IN if args.batch or args.fast_batch else Until.ENDED

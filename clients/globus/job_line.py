@@ -8,7 +8,7 @@ import shlex
 from collections import deque
 from dataclasses import dataclass, field, replace
 
-from clients.jobs.requests import our_file, with_predefined_names
+from clients.jobs.requests import local_url, with_predefined_names
 from clients.terminal.command import UsageError
 from rsl.errors import RslError, did_you_mean, quoted
 from rsl.parser import parse
@@ -182,7 +182,7 @@ class JobLine:
         word = self._value(purpose)
         if _flag(word) in _STAGED:
             path = self._value(word)
-            return our_file(f"/dev/{purpose[1:]}" if path == "-" and purpose in _STREAMS else path)
+            return local_url(f"/dev/{purpose[1:]}" if path == "-" and purpose in _STREAMS else path)
         return with_predefined_names(self._value(word) if _flag(word) in _LOCAL else word)
 
     def _add_variable(self, setting: str) -> None:

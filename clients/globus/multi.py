@@ -53,7 +53,7 @@ def coallocate(
         group.abort()
     if group.failure:
         _await_cancels(group)
-    for subjob in group.members:
+    for subjob in group.subjobs:
         _print_failure(subjob, source)
     if group.failure:
         print_error(f"{program()}: the request failed, because {format_urls(group.failure.reason)}")
@@ -75,7 +75,7 @@ def _print_retry(subjob: SubjobDriver, failure: SubjobFailure) -> None:
 
 def _await_cancels(group: Coallocator) -> None:
     if not group.await_end(_SILENT_SECONDS):
-        for subjob in group.members:
+        for subjob in group.subjobs:
             if subjob.job and not subjob.is_settled:
                 notice = f"still cancelling {subjob.job.contact}; Ctrl-C stops waiting"
                 print_error(f"{subjob.terms.label}: {notice}")
@@ -103,7 +103,7 @@ def conclude_multi(
 ) -> int:
     """Return the exit status. In batch mode, first print the contact of each started subjob."""
     if options.is_batch and not group.failure:
-        for subjob in group.members:
+        for subjob in group.subjobs:
             if subjob.job and subjob.phase is not SubjobPhase.FAILED:
                 show(subjob.job.contact)
         return 0

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 from clients.broker.placement import submitted
 from clients.jobs.https_job import open_job
-from clients.jobs.submission import Plan, Until
+from clients.jobs.submission import JobPlan, Until
 from clients.terminal.command import print_error
 from clients.transport.user import User
 from gram.contacts import JobContact
@@ -15,7 +15,7 @@ from gram.states import State
 from rsl.source import SourceText
 
 
-def run_job(user: User, plans: Sequence[Plan], source: SourceText, *, quiet: bool) -> int:
+def run_job(user: User, plans: Sequence[JobPlan], source: SourceText, *, quiet: bool) -> int:
     """Run a job, and return its exit code, or GRAM's error code if it failed."""
     report = (lambda _: None) if quiet else print
 

@@ -88,7 +88,7 @@ def for_stock_site(request: Boolean, service: str, *, stays: bool) -> Boolean:
         )
     added: list[Relation] = []
     if names:
-        pairs = (sequence(name, requests.our_file(os.path.basename(name))) for name in names)
+        pairs = (sequence(name, requests.local_url(os.path.basename(name))) for name in names)
         earlier = requests.values_of(request, "filestageout")
         added.append(assignment("file_stage_out", *earlier, *pairs))
     if is_fresh(request):

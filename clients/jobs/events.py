@@ -9,24 +9,24 @@ from contextlib import suppress
 from typing import Any
 
 from clients.jobs.https_job import GRACE_SECONDS, RETRY_PAUSE_SECONDS, get_by_deadline
-from clients.transport.https_client import Api
+from clients.transport.https_client import HttpsClient
 from clients.transport.retry import OUTAGE_SECONDS, is_temporary
 from gram.errors import GramError
 from gram.job_json import Json
 
 
-def jobs_at(api: Api, limit: int | None = None, **filters: object) -> Iterator[Json]:
+def jobs_at(api: HttpsClient, limit: int | None = None, **filters: object) -> Iterator[Json]:
     """Yield the status of each of the user's jobs, the newest first."""
     page, left = None, limit if limit is not None else float("inf")
     while left > 0:
-        response = api.ask("GET", "/jobs", page=page, limit=min(left, 1000), **filters)
+        response = api.call("GET", "/jobs", page=page, limit=min(left, 1000), **filters)
         yield from response["jobs"]
         if (page := response["next"]) is None:
             return
         left -= len(response["jobs"])
 
 
-def events_at(api: Api, after: int | None) -> Iterator[Json]:
+def events_at(api: HttpsClient, after: int | None) -> Iterator[Json]:
     """Yield the status of each job that changes, until `api` is retired.
 
     If the connection breaks, the stream resumes where it stopped.
@@ -45,7 +45,7 @@ def events_at(api: Api, after: int | None) -> Iterator[Json]:
         time.sleep(RETRY_PAUSE_SECONDS)
 
 
-def changes_at(api: Api, after: int) -> list[Json]:
+def changes_at(api: HttpsClient, after: int) -> list[Json]:
     """Return the changes since the cursor `after`, as many as the site sends in a short time."""
     changes, start = list[Json](), time.monotonic()
     try:
@@ -61,7 +61,7 @@ def changes_at(api: Api, after: int) -> list[Json]:
     return changes
 
 
-def listen(api: Api, after: int, events: "queue.SimpleQueue[Any]") -> None:
+def listen(api: HttpsClient, after: int, events: "queue.SimpleQueue[Any]") -> None:
     """Put each event into a queue, until `api` is retired. A `GramError` is the last entry."""
 
     def run() -> None:

@@ -52,7 +52,7 @@ _WRITERS = {
 }
 
 
-class Files(enum.Enum):
+class FileAccess(enum.Enum):
     """How much access to this machine's files a command gives the site."""
 
     NONE = enum.auto()
@@ -98,7 +98,7 @@ class _Permission:
         return path if is_literal else Path(os.path.realpath(path))
 
 
-class Grants:
+class FileGrants:
     """The local files that a site may read and write, and the server that enforces this."""
 
     def __init__(
@@ -114,7 +114,7 @@ class Grants:
         self._renaming = threading.Lock()
         self._read, self._write = _Permission(follows_links=True), _Permission(follows_links=False)
 
-    def add(self, request: Request, files: Files, *, stays: bool, checks: bool = True) -> None:
+    def add(self, request: Request, files: FileAccess, *, stays: bool, checks: bool = True) -> None:
         """Grant access to a request's files. Raise `GramError` if a transfer is sure to fail.
 
         `stays` is True if the command stays until the job ends, and so can receive its outputs.
@@ -124,16 +124,18 @@ class Grants:
             if file.attribute in _READERS:
                 keys += keys_in(*file.as_source)
                 if checks:
-                    file.check_readable(allowed=files is not Files.NONE)
+                    file.check_readable(allowed=files is not FileAccess.NONE)
                 self._allow_reading(file)
             elif file.attribute in _WRITERS and file.path not in self._consoles:
                 if checks:
-                    file.check_writable(allowed=files in (Files.NAMED, Files.WRITE), stays=stays)
+                    file.check_writable(
+                        allowed=files in (FileAccess.NAMED, FileAccess.WRITE), stays=stays
+                    )
                 self._allow_writing(file)
                 if file.attribute == "filestageout":
                     self._submitted_at[Path(os.path.realpath(file.path))] = time.time()
-        self._read.allows_others |= files in (Files.READ, Files.WRITE)
-        self._write.allows_others |= files is Files.WRITE
+        self._read.allows_others |= files in (FileAccess.READ, FileAccess.WRITE)
+        self._write.allows_others |= files is FileAccess.WRITE
         self._withhold([key for key in keys if key not in self._keys])
 
     def _withhold(self, keys: list[Path]) -> None:

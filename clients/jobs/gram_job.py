@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from clients.jobs.handle import JobHandle, Update, Wake
 from clients.transport.endpoint import open_listener
-from clients.transport.gram_client import ask, calling_gatekeeper, dial, read_reply
+from clients.transport.gram_client import connect, gatekeeper_connection, read_reply, send_request
 from clients.transport.retry import with_retries
 from clients.transport.user import User
 from gram import messages
@@ -161,23 +161,23 @@ class GramJob(JobHandle):
         return status
 
     def _ask(self, channel: TlsChannel, fields: Fields) -> Fields:
-        return ask(channel, self.contact.host, GramRequest(self.contact.path, fields))
+        return send_request(channel, self.contact.host, GramRequest(self.contact.path, fields))
 
     @contextmanager
     def _connection(self) -> Iterator[TlsChannel]:
         """Yield a connection to the job's own port, or else to its gatekeeper."""
         address = ServiceContact(self.contact.host, self.contact.port)
         try:
-            channel = dial(self.user, address, Code.JOB_UNREACHABLE, self._check_contact_port)
+            channel = connect(self.user, address, Code.JOB_UNREACHABLE, self._check_contact_port)
         except GramError:
             if not (site := gatekeeper_of(self.contact)):
                 raise
             # The job's own port shows a proxy, which may have expired long before the job ends.
-            with calling_gatekeeper(self.user, site, Code.JOB_UNREACHABLE) as channel:
+            with gatekeeper_connection(self.user, site, Code.JOB_UNREACHABLE) as channel:
                 channel.send(delegation.NO_DELEGATION)
                 yield channel
         else:
-            with self.user.faults_of(address.host, address.port), channel:
+            with self.user.translating_errors(address.host, address.port), channel:
                 yield channel
 
     def _check_contact_port(self, peer: Peer) -> None:

@@ -9,7 +9,7 @@ from functools import partial
 
 from clients.jobs.gram_job import GramJob, gatekeeper_of
 from clients.jobs.handle import JobHandle, Update, Wake
-from clients.transport.https_client import Api, prefers_https
+from clients.transport.https_client import HttpsClient, prefers_https
 from clients.transport.retry import OUTAGE_SECONDS, is_temporary, with_retries
 from clients.transport.user import User
 from duroc.routing import MessageReader, Messages
@@ -43,7 +43,7 @@ _SIGNALS = {
 class HttpsJob(JobHandle):
     """A job handle that can also reach the job's files, results, stdin and messages."""
 
-    def __init__(self, api: Api, contact: JobContact, fields: Json | None = None) -> None:
+    def __init__(self, api: HttpsClient, contact: JobContact, fields: Json | None = None) -> None:
         self.api, self.contact = api, contact
         self.fields = fields or {}
         self.is_two_phase = bool(self.fields.get("two_phase"))
@@ -51,7 +51,7 @@ class HttpsJob(JobHandle):
         self._path = f"/jobs/{contact.job_id if contact.job_id < 10**15 else 0:015}"
 
     @classmethod
-    def of(cls, api: Api, fields: Json) -> "HttpsJob":
+    def of(cls, api: HttpsClient, fields: Json) -> "HttpsJob":
         return cls(api, JobContact.parse(fields["job"]), fields)
 
     @property
@@ -118,13 +118,13 @@ class HttpsJob(JobHandle):
                 raise GramError(Code.BAD_MESSAGE, str(error)) from None
 
     def deliver(self, messages: Messages) -> None:
-        self.api.ask("POST", f"{self._path}/messages", {"messages": messages})
+        self.api.call("POST", f"{self._path}/messages", {"messages": messages})
 
     def add_output(self, path: str, url: str) -> Status:
         return self._ask("POST", "/outputs", {"path": path, "url": url})
 
     def request(self) -> str:
-        return str(self.api.ask("GET", f"{self._path}/request")["rsl"])
+        return str(self.api.call("GET", f"{self._path}/request")["rsl"])
 
     def output(self, request: OutputRequest) -> Iterator[bytes]:
         return self._read(request.stream, request)
@@ -163,10 +163,10 @@ class HttpsJob(JobHandle):
         return self._ask("POST", "/collected", body | totals)
 
     def list_folder(self, path: str) -> list[Json]:
-        return list(self.api.ask("GET", f"{self._path}/folder", path=path)["entries"])
+        return list(self.api.call("GET", f"{self._path}/folder", path=path)["entries"])
 
     def write_file(self, path: str, chunks: Iterable[bytes], *, executable: bool = False) -> None:
-        self.api.ask("PUT", f"{self._path}/file", iter(chunks), path=path, executable=executable)
+        self.api.call("PUT", f"{self._path}/file", iter(chunks), path=path, executable=executable)
 
     def write_stdin(self, data: bytes, *, end: bool = False) -> None:
         """Write to the job's stdin, and wait while the job is slow to read. No data repeats."""
@@ -178,7 +178,7 @@ class HttpsJob(JobHandle):
     def _write_piece(self, piece: bytes, **query: object) -> None:
         while True:
             try:
-                with_retries(partial(self.api.ask, "POST", f"{self._path}/stdin", piece, **query))
+                with_retries(partial(self.api.call, "POST", f"{self._path}/stdin", piece, **query))
                 return
             except GramError as error:
                 if error.code == Code.NOT_NOW:
@@ -232,7 +232,7 @@ class HttpsJob(JobHandle):
             time.sleep(RETRY_PAUSE_SECONDS)
 
     def _ask(self, method: str, tail: str, body: Json | None = None, /, **query: object) -> Status:
-        self.fields = self.api.ask(method, self._path + tail, body, **query)
+        self.fields = self.api.call(method, self._path + tail, body, **query)
         return status_in(self.fields)
 
 
@@ -240,7 +240,7 @@ def _notable_states(fields: Json) -> dict[int, State]:
     return {step["step"]: State[step["state"]] for step in fields["history"] if step["notable"]}
 
 
-def get_by_deadline(deadline: float, api: Api, path: str, query: Json) -> Json:
+def get_by_deadline(deadline: float, api: HttpsClient, path: str, query: Json) -> Json:
     """Send a GET request that times out shortly after the monotonic `deadline`."""
     deadline = max(deadline, time.monotonic()) + GRACE_SECONDS
     with api.exchange("GET", path, query, deadline=deadline) as response:
@@ -251,7 +251,7 @@ def open_job(user: User, contact: JobContact) -> JobHandle:
     """Return a handle for a job, with the best protocol that its site and the proxy allow."""
     site = gatekeeper_of(contact)
     if site and prefers_https(user):
-        return HttpsJob(Api(user, site, None, Code.JOB_UNREACHABLE), contact)
+        return HttpsJob(HttpsClient(user, site, None, Code.JOB_UNREACHABLE), contact)
     return GramJob(user, contact)
 
 
@@ -262,7 +262,7 @@ def over_https(job: JobHandle) -> HttpsJob | None:
     site = gatekeeper_of(job.contact)
     if not site or proxy.is_limited(job.user.proxy.chain):
         return None
-    https_job = HttpsJob(Api(job.user, site), job.contact)
+    https_job = HttpsJob(HttpsClient(job.user, site), job.contact)
     with_retries(https_job.status)
     return https_job
 
@@ -285,7 +285,7 @@ class KeptResults:
         return "files" in self.waiting
 
     @property
-    def loss(self) -> str:
+    def removal_message(self) -> str:
         """Return a message that says which results the site has deleted, and when."""
         when = f"{self.removed_at.astimezone():%Y-%m-%d %H:%M:%S}" if self.removed_at else ""
         what = printable(" and ".join(self.removed))

@@ -15,7 +15,7 @@ from typing import BinaryIO
 
 from clients.jobs.handle import JobHandle
 from clients.jobs.requests import CACHE_TAG, STREAMS
-from clients.jobs.submission import Plan, Submission
+from clients.jobs.submission import JobPlan, Submission
 from gass.http import CHUNK_BYTES
 from gram.contacts import ServiceContact
 from gram.errors import Code, GramError
@@ -97,7 +97,7 @@ def _run_at_stock_site(
     request = Boolean("&", (assignment("executable", "/bin/sh"), command))
     with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
         contact = site or ServiceContact(job.contact.host)
-        plan = Plan(contact=contact, request=request, consoles=(out.fileno(), err.fileno()))
+        plan = JobPlan(contact=contact, request=request, consoles=(out.fileno(), err.fileno()))
         with Submission(job.user, plan) as submission:
             submission.submit()
             status = submission.follow()

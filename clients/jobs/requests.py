@@ -96,7 +96,7 @@ def with_predefined_names(text: str) -> Text:
     return Concatenation(tuple(parts)) if len(parts) > 1 else parts[0] if parts else Literal("")
 
 
-def our_file(path: str) -> Text:
+def local_url(path: str) -> Text:
     """Return the URL at which the command's own server offers a local file."""
     full_path = str(Path(path).absolute()).rstrip("/") + ("/" if names_folder(path) else "")
     return path_under(GASS_URL, encode_path(full_path))
@@ -133,7 +133,7 @@ def for_rerun(text: str) -> tuple[Boolean, list[Path]]:
         if operand.name == "rslsubstitution":
             return Literal(GASS_URL) not in list(walk(operand))[2:3]
         if operand.name in STREAMS:
-            return operand.values != (our_file(f"/dev/{operand.name}"),)
+            return operand.values != (local_url(f"/dev/{operand.name}"),)
         return operand.name != "interactive"
 
     request = Boolean("&", tuple(filter(is_reusable, _operands(parse_request(text)))))
@@ -154,7 +154,7 @@ def account_in(request: Request) -> str | None:
     return None
 
 
-def placed(error: GramError, request: Request) -> GramError:
+def locate_error(error: GramError, request: Request) -> GramError:
     """Return a site's error with its position in the user's text, not in the text that was sent."""
     if error.offset is not None:
         sent = unparse(request)

@@ -12,13 +12,13 @@ from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, Self, TypeVar
 
 from clients.jobs import requests
-from clients.jobs.file_grants import Files, Grants
+from clients.jobs.file_grants import FileAccess, FileGrants
 from clients.jobs.gram_job import CallbackListener, GramJob
 from clients.jobs.handle import JobHandle
 from clients.jobs.https_job import HttpsJob
 from clients.transport.endpoint import open_listener
-from clients.transport.gram_client import ask, calling_gatekeeper, delegate, dial
-from clients.transport.https_client import Api, error_in, prefers_https
+from clients.transport.gram_client import connect, delegate, gatekeeper_connection, send_request
+from clients.transport.https_client import HttpsClient, error_in, prefers_https
 from clients.transport.relay import Relay
 from clients.transport.retry import OUTAGE_SECONDS, is_temporary, with_retries
 from clients.transport.user import User
@@ -64,7 +64,7 @@ class SiteSession(ABC):
 
     is_https = is_gramway = True
 
-    def __init__(self, user: User, grants: Grants, address: str, full_proxy: bool) -> None:
+    def __init__(self, user: User, grants: FileGrants, address: str, full_proxy: bool) -> None:
         """`address` is this machine's address on its connection to the site."""
         self._user, self.grants, self._address = user, grants, address
         self._is_limited = not full_proxy
@@ -137,7 +137,7 @@ class GramSession(SiteSession):
         self,
         user: User,
         contact: ServiceContact,
-        grants: Grants,
+        grants: FileGrants,
         channel: TlsChannel,
         full_proxy: bool,
     ) -> None:
@@ -157,7 +157,9 @@ class GramSession(SiteSession):
         def send() -> Acceptance:
             channel, cleanup = self._unused.pop() if self._unused else self._delegate(None)
             with cleanup:
-                reply = ask(channel, self._contact.host, GramRequest(target, message.to_fields()))
+                reply = send_request(
+                    channel, self._contact.host, GramRequest(target, message.to_fields())
+                )
             return Acceptance.from_fields(reply)
 
         acceptance = self._send_once(send, 0, OUTAGE_SECONDS)
@@ -172,7 +174,7 @@ class GramSession(SiteSession):
     def _delegate(self, channel: TlsChannel | None) -> tuple[TlsChannel, ExitStack]:
         """Return a connection that has delegated a proxy, and what closes it."""
         with ExitStack() as stack:
-            call = calling_gatekeeper(self._user, self._contact, connection=channel)
+            call = gatekeeper_connection(self._user, self._contact, connection=channel)
             channel = stack.enter_context(call)
             self.is_gramway = delegate(channel, self._user, limited=self._is_limited)
             return channel, self._stack.enter_context(stack.pop_all())
@@ -183,8 +185,8 @@ class HttpsSession(SiteSession):
 
     def __init__(
         self,
-        api: Api,
-        grants: Grants,
+        api: HttpsClient,
+        grants: FileGrants,
         relay_name: str | None = None,
         address: str = "",
         full_proxy: bool = False,
@@ -205,7 +207,7 @@ class HttpsSession(SiteSession):
         """Prepare a job whose output the site keeps. `grant` is passed on to `FileGrants.add`."""
         if requests.uses_gass_url(request):
             with self._lock:
-                self.grants.add(request, Files.NAMED, **{"stays": True, **grant})
+                self.grants.add(request, FileAccess.NAMED, **{"stays": True, **grant})
             request = self.with_file_url(request, inputs)
         return NewJob.of(requests.with_kept_streams(request), service, key)
 
@@ -273,14 +275,14 @@ class HttpsSession(SiteSession):
 
 
 def open_session(
-    user: User, contact: ServiceContact, grants: Grants, *, full_proxy: bool
+    user: User, contact: ServiceContact, grants: FileGrants, *, full_proxy: bool
 ) -> SiteSession:
     """Connect to a site, with the best protocol that it and the user's proxy allow."""
-    channel = dial(user, contact, request_http=prefers_https(user))
+    channel = connect(user, contact, request_http=prefers_https(user))
     if not channel.session.is_http:
         return GramSession(user, contact, grants, channel, full_proxy)
     address = channel.socket.getsockname()[0]
-    return HttpsSession(Api(user, contact, channel), grants, None, address, full_proxy)
+    return HttpsSession(HttpsClient(user, contact, channel), grants, None, address, full_proxy)
 
 
 def is_surely_refused(error: GramError) -> bool:

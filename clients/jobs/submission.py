@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from clients.jobs import requests
 from clients.jobs.defaults import for_stock_site
-from clients.jobs.file_grants import Files, Grants, is_url_for_the_job
+from clients.jobs.file_grants import FileAccess, FileGrants, is_url_for_the_job
 from clients.jobs.handle import JobHandle, Wake
 from clients.jobs.https_job import HttpsJob
 from clients.jobs.site_session import NewJob, SiteSession, is_surely_refused, open_session
@@ -58,17 +58,17 @@ class Until(enum.Enum):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class JobPlan:
     """A request, its site, and what the command does for the job."""
 
     contact: ServiceContact
     request: Boolean
     until: Until = Until.ENDED
-    files: Files = Files.NONE
+    files: FileAccess = FileAccess.NONE
     inputs: "InputSnapshot | None" = None  # copies of the input files, served in their place
     consoles: tuple[int, int] | None = None  # descriptors for streams that go nowhere else
     prefix: str = ""  # a text to put before each line of those streams
-    keyboard: int | None = None  # a descriptor to forward as stdin, if the site can take that
+    stdin: int | None = None  # a descriptor to forward as stdin, if the site can take that
     dry_run: bool = False
     full_proxy: bool = False
     cancel_on: tuple[signal.Signals, ...] = (signal.SIGINT,)
@@ -82,7 +82,7 @@ class RunOptions:
 
     site: ServiceContact | None = None  # the site for subjobs that name none
     is_batch: bool = False
-    files: Files = Files.NAMED
+    files: FileAccess = FileAccess.NAMED
     shows_output: bool = True
     labels_output: bool = False
     is_quiet: bool = True
@@ -91,15 +91,15 @@ class RunOptions:
     full_proxy: bool = False
     cancel_on: tuple[signal.Signals, ...] = (signal.SIGINT,)
 
-    def plan_for(self, contact: ServiceContact, request: Boolean, label: str = "") -> Plan:
+    def plan_for(self, contact: ServiceContact, request: Boolean, label: str = "") -> JobPlan:
         """Plan a job, or the subjob with this `label`. The site keeps output that is not shown."""
         has_console = self.shows_output and not self.is_batch
-        serves = self.files is not Files.NAMED or requests.uses_gass_url(request)
-        return Plan(
+        serves = self.files is not FileAccess.NAMED or requests.uses_gass_url(request)
+        return JobPlan(
             contact=contact,
             request=request if has_console else requests.with_kept_streams(request),
             until=Until.STAGED_IN if self.is_batch else Until.ENDED,
-            files=self.files if serves else Files.NONE,
+            files=self.files if serves else FileAccess.NONE,
             consoles=(sys.stdout.fileno(), sys.stderr.fileno()) if has_console else None,
             prefix=f"{label}: " if label and self.labels_output else "",
             dry_run=self.dry_run,
@@ -113,7 +113,7 @@ class Submission(AbstractContextManager["Submission"]):
 
     job: JobHandle
 
-    def __init__(self, user: User, plan: Plan) -> None:
+    def __init__(self, user: User, plan: JobPlan) -> None:
         self._user, self.plan, self._request = user, plan, plan.request
         self._stack = ExitStack()
         # Any thread may add to this, and so may a signal handler.
@@ -123,7 +123,7 @@ class Submission(AbstractContextManager["Submission"]):
             for name, descriptor in zip(requests.STREAMS, plan.consoles or (), strict=False)
         }
         self._shown = [name for name in self._consoles if not requests.sends(plan.request, name)]
-        self._serves_files = plan.files is not Files.NONE or bool(self._consoles)
+        self._serves_files = plan.files is not FileAccess.NONE or bool(self._consoles)
         self.has_job = self.takes_input = self.may_try_elsewhere = False
         self._was_interrupted = self._is_closed = False
 
@@ -152,7 +152,7 @@ class Submission(AbstractContextManager["Submission"]):
             if error.code == Code.DRY_RUN:
                 return None
             self.may_try_elsewhere &= not job or is_surely_refused(error)
-            raise requests.placed(error, self._request) from None
+            raise requests.locate_error(error, self._request) from None
         self.has_job, self.may_try_elsewhere = True, False
         if self.job.is_two_phase and commits:
             self.job.commit()
@@ -165,7 +165,7 @@ class Submission(AbstractContextManager["Submission"]):
             return status
         for status in self.states(self._stack.enter_context(ProgressLine(sys.stderr)).show_staging):
             on_change(status)
-            is_needed = not status.held_before or self.plan.files is not Files.NONE
+            is_needed = not status.held_before or self.plan.files is not FileAccess.NONE
             is_staging = status.state is State.STAGE_IN and is_needed
             if self.plan.until is Until.STAGED_IN and not is_staging:
                 break
@@ -175,8 +175,8 @@ class Submission(AbstractContextManager["Submission"]):
     def states(self, on_update: Callable[[Json], None]) -> Iterator[Status]:
         """Yield each new state of the job, up to its end. The caller must then call `finish`."""
         threading.Thread(target=self._queue_updates, args=[on_update], daemon=True).start()
-        if self.plan.keyboard is not None and isinstance(self.job, HttpsJob):
-            forward_input(self.plan.keyboard, self.job)
+        if self.plan.stdin is not None and isinstance(self.job, HttpsJob):
+            forward_input(self.plan.stdin, self.job)
         state = State.UNSUBMITTED
         while not state.is_final:
             status = self._next_status()
@@ -197,10 +197,10 @@ class Submission(AbstractContextManager["Submission"]):
             with suppress(GramError):  # Without it the site cleans up too, but hours later.
                 self.job.commit(Signal.COMMIT_END, _LAST_COMMIT_SECONDS)
 
-    def _grants(self) -> Grants:
+    def _grants(self) -> FileGrants:
         plan = self.plan
         consoles = {Path("/dev", name): console for name, console in self._consoles.items()}
-        grants = Grants(
+        grants = FileGrants(
             consoles, lambda text: print_error(f"Warning: {text}"), lambda _: plan.inputs
         )
         if self._serves_files:
@@ -210,8 +210,8 @@ class Submission(AbstractContextManager["Submission"]):
     def _prepare(self, session: SiteSession) -> Boolean:
         """Return the request as this site needs it, and start serving its files."""
         plan, stays = self.plan, self.plan.until is Until.ENDED
-        self.takes_input = session.is_https and plan.keyboard is not None
-        added = [assignment(name, requests.our_file(f"/dev/{name}")) for name in self._shown]
+        self.takes_input = session.is_https and plan.stdin is not None
+        added = [assignment(name, requests.local_url(f"/dev/{name}")) for name in self._shown]
         flags = {"dry_run": plan.dry_run, "interactive": self.takes_input}
         added += [assignment(name, "yes") for name, is_set in flags.items() if is_set]
         self._request = requests.extended(plan.adapt(plan.request, session.is_https), *added)

@@ -130,7 +130,9 @@ class _ResultFetcher:
             with_retries(lambda: self._job.collect(removed))
         pending.finish(self._job.contact)
         return FetchOutcome(
-            error=GramError(Code.OUTPUT_NOT_KEPT, self._results.loss) if removed else None
+            error=GramError(Code.OUTPUT_NOT_KEPT, self._results.removal_message)
+            if removed
+            else None
         )
 
     def _confirm(self, has_files: bool) -> None:

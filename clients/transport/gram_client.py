@@ -27,7 +27,7 @@ _HTTP_CODES = {
 }
 
 
-def dial(
+def connect(
     user: User,
     contact: ServiceContact,
     unreachable: Code = Code.CANNOT_CONNECT,
@@ -43,7 +43,7 @@ def dial(
     """
     host, port, where = contact.host, contact.port, host_and_port(contact.host, contact.port)
     check = check_peer or partial(check_host, host=host, subject=contact.subject)
-    with user.faults_of(host, port):
+    with user.translating_errors(host, port):
         try:
             channel = TlsChannel.connect(
                 host,
@@ -72,15 +72,15 @@ def dial(
 
 
 @contextmanager
-def calling_gatekeeper(
+def gatekeeper_connection(
     user: User,
     contact: ServiceContact,
     unreachable: Code = Code.CANNOT_CONNECT,
     connection: TlsChannel | None = None,
 ) -> Iterator[TlsChannel]:
     """Yield a GRAM connection on which the caller must send the delegation flag next."""
-    channel = connection or dial(user, contact, unreachable)
-    with user.faults_of(contact.host, contact.port), channel:
+    channel = connection or connect(user, contact, unreachable)
+    with user.translating_errors(contact.host, contact.port), channel:
         if channel.session.is_tls13:
             channel.read(take_byte)  # With TLS 1.3, the gatekeeper sends one byte first.
         yield channel
@@ -94,7 +94,7 @@ def delegate(channel: TlsChannel, user: User, *, limited: bool = True) -> bool:
     return delegation.is_from_gramway(request)
 
 
-def ask(channel: TlsChannel, host: str, request: GramRequest) -> Fields:
+def send_request(channel: TlsChannel, host: str, request: GramRequest) -> Fields:
     channel.send(request.encode(host))
     return read_reply(channel)
 
@@ -107,13 +107,13 @@ def read_reply(channel: TlsChannel) -> Fields:
 
 
 def ping(user: User, contact: ServiceContact) -> None:
-    with calling_gatekeeper(user, contact) as channel:
+    with gatekeeper_connection(user, contact) as channel:
         channel.send(delegation.NO_DELEGATION)
-        ask(channel, contact.host, GramRequest(f"ping/{contact.service}"))
+        send_request(channel, contact.host, GramRequest(f"ping/{contact.service}"))
 
 
 def versions(user: User, contact: ServiceContact) -> Fields:
-    with calling_gatekeeper(user, contact) as channel:
+    with gatekeeper_connection(user, contact) as channel:
         delegate(channel, user)  # A stock site replies through a job manager, which needs a proxy.
         request = GramRequest(f"/{contact.service}", {"command": "version"})
-        return ask(channel, contact.host, request)
+        return send_request(channel, contact.host, request)

@@ -15,7 +15,7 @@ from urllib.parse import urlencode
 
 import h11
 
-from clients.transport.gram_client import REPLY_SECONDS, dial
+from clients.transport.gram_client import REPLY_SECONDS, connect
 from clients.transport.user import User
 from common import linux
 from gass.http import HttpChannel
@@ -44,7 +44,7 @@ class _Delegations:
 
 
 _DELEGATIONS: dict[tuple[str, int], _Delegations] = {}
-_CLIENTS = weakref.WeakSet["Api"]()
+_CLIENTS = weakref.WeakSet["HttpsClient"]()
 
 
 def _leave_connections_to_parent() -> None:
@@ -100,7 +100,7 @@ class HttpsResponse:
         return self._channel
 
 
-class Api:
+class HttpsClient:
     """A pool of connections to one site. Any thread may use it. Every error is a `GramError`."""
 
     def __init__(
@@ -116,11 +116,11 @@ class Api:
         self._lock, self.is_retired = threading.Lock(), False
         _CLIENTS.add(self)
 
-    def clone(self) -> "Api":
+    def clone(self) -> "HttpsClient":
         """Return a client for the same site and user, with connections of its own."""
-        return Api(self.user, self.site, None, self._unreachable)
+        return HttpsClient(self.user, self.site, None, self._unreachable)
 
-    def take_idle_from(self, other: "Api") -> None:
+    def take_idle_from(self, other: "HttpsClient") -> None:
         """Take over an idle connection of another client of the site, if this one has none."""
         with other._lock, self._lock:
             if other._idle and not self._idle and not self.is_retired:
@@ -141,7 +141,7 @@ class Api:
         self.is_retired = True
         self.close()
 
-    def ask(self, method: str, path: str, body: _Body = None, /, **query: object) -> Any:
+    def call(self, method: str, path: str, body: _Body = None, /, **query: object) -> Any:
         """Send a request, and return the JSON body of its response."""
         with self.exchange(method, path, query, body=body) as response:
             return response.json()
@@ -167,7 +167,7 @@ class Api:
         target = f"/v1{path}?{urlencode(texts, doseq=True, errors='surrogateescape')}".rstrip("?")
         (channel, http), response = self._acquire(deadline), None
         try:
-            with self.user.faults_of(self.site.host, self.site.port):
+            with self.user.translating_errors(self.site.host, self.site.port):
                 channel.socket.settimeout(_timeout(deadline, REPLY_SECONDS))
                 response = HttpsResponse(
                     http, channel, self._send(http, method, target, headers, body)
@@ -181,8 +181,8 @@ class Api:
 
     def sign_offer(self, *, limited: bool) -> Json:
         """Ask the site for a new key and sign a proxy for it. Return `offer` and `certificate`."""
-        offer = self.ask("POST", "/delegations")
-        with self.user.faults_of(self.site.host, self.site.port):
+        offer = self.call("POST", "/delegations")
+        with self.user.translating_errors(self.site.host, self.site.port):
             signed = delegation.sign_pem_request(offer["request"], self.user.proxy, limited=limited)
         return {"offer": offer["offer"], "certificate": certificate_pem(signed).decode()}
 
@@ -192,7 +192,7 @@ class Api:
         while True:
             before = delegations.count
             try:
-                return dict(self.ask("POST", path, body))
+                return dict(self.call("POST", path, body))
             except GramError as error:
                 if error.code != Code.NO_DELEGATION:
                     raise
@@ -200,9 +200,9 @@ class Api:
                 if delegations.count == before:
                     signed = self.sign_offer(limited=limited)
                     signed |= {"account": account} if account else {}
-                    self.ask("PUT", f"/delegations/{signed.pop('offer')}", signed)
+                    self.call("PUT", f"/delegations/{signed.pop('offer')}", signed)
                     delegations.count += 1
-                    return dict(self.ask("POST", path, body))
+                    return dict(self.call("POST", path, body))
 
     def _send(
         self, http: HttpChannel, method: str, target: str, headers: Mapping[str, str], body: _Body
@@ -236,7 +236,9 @@ class Api:
                     return channel, http
                 channel.close()
         seconds = _timeout(deadline, CONNECT_SECONDS)
-        channel = dial(self.user, self.site, self._unreachable, request_http=True, seconds=seconds)
+        channel = connect(
+            self.user, self.site, self._unreachable, request_http=True, seconds=seconds
+        )
         if not channel.session.is_http:
             channel.close()
             where = host_and_port(self.site.host, self.site.port)

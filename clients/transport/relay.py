@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-from clients.transport.https_client import Api
+from clients.transport.https_client import HttpsClient
 from common.retry import Backoff
 from gass.relay import relay_url
 from gram.errors import GramError
@@ -19,7 +19,7 @@ class Relay:
     """A server like a `Listener`, except that it opens its connections to the site itself."""
 
     def __init__(
-        self, api: Api, serve: Callable[[TlsChannel], None], name: str | None = None
+        self, api: HttpsClient, serve: Callable[[TlsChannel], None], name: str | None = None
     ) -> None:
         self._source, self._api, self._serve = api, api.clone(), serve
         self._name = name or secrets.token_hex(16)

@@ -29,7 +29,7 @@ class User:
         return one_line(identity_of(self.proxy.chain))
 
     @contextmanager
-    def faults_of(self, host: str, port: int) -> Iterator[None]:
+    def translating_errors(self, host: str, port: int) -> Iterator[None]:
         """Turn each error of a connection to this host and port into a `GramError`."""
         where = host_and_port(host, port)
         try:

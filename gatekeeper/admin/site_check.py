@@ -31,7 +31,7 @@ from gatekeeper.jobs.admission import Admitted, sample_job
 from gatekeeper.launcher import accounts, permissions
 from gatekeeper.launcher.accounts import Account, acting_as_owner_of, job_account, own_account
 from gatekeeper.logs import warnings_to
-from gatekeeper.store import latest_change, store_file
+from gatekeeper.store import store_file
 from gatekeeper.store.records import open_records
 from gram.errors import GramError
 from gram.steps import Steps
@@ -125,7 +125,7 @@ class SiteChecks:
             store_file.check_pages(folder, records.database)
             (journal_mode,) = records.database.execute("PRAGMA journal_mode").fetchone()
             if journal_mode == "wal":  # A backup has another mode.
-                latest_change.check(folder, records.database)
+                store_file.check_latest_change(folder, records.database)
             count = sum(records.counts().values())
         return f"{count:,} job(s), with {shutil.disk_usage(folder).free >> 20:,} MB free"
 

@@ -18,7 +18,7 @@ from gsi.tls import new_context, offer_http
 log = logging.getLogger(__name__)
 
 
-class Host:
+class HostCredential:
     """The host's certificate and key. They are loaded again whenever their files change."""
 
     def __init__(self, settings: Settings, read: Callable[[Path], bytes]) -> None:

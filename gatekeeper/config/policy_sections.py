@@ -51,7 +51,7 @@ def check_defaults(parent: SettingsSource, service: Service, policy: ServicePoli
         policy.limits_for(attributes, description.resources)
         check_built_in(description, service)
     except (GramError, Unsupported) as error:
-        source.refuse(f"the default of {error}", str(error).split()[0])
+        source.refuse(f"the default of {error}", error.attribute or "defaults")
 
 
 def _ceilings(source: SettingsSource) -> dict[str, float]:

@@ -70,8 +70,8 @@ class AdminSocket:
         return {**self.health.report(), "pid": os.getpid()}
 
     async def do_check_store(self) -> str:
-        await self.jobs.store.check()
-        return self.jobs.store.fault()
+        await self.jobs.store.maintenance.check()
+        return self.jobs.store.maintenance.error()
 
     async def do_status(self, job: int) -> Json:
         return (await self.jobs.views.for_admin([self.jobs.store.job(job)])).get(job, {})

@@ -13,10 +13,11 @@ from gatekeeper.config.settings import Settings
 from gatekeeper.jobs.staging_rules import check_callback
 from gatekeeper.net.connection import SecureConnection
 from gatekeeper.net.reactor import Reactor, in_thread, pause, spawn
+from gatekeeper.store.callback_rows import Callback
 from gatekeeper.store.errors import retry_until_stored
 from gatekeeper.store.job_rows import NoSuchJob
 from gatekeeper.store.status import status_of
-from gatekeeper.store.store import Callback, Store
+from gatekeeper.store.store import Store
 from gram.contacts import CallbackContact
 from gram.envelope import GramRequest, take_reply
 from gram.errors import Code, GramError
@@ -51,11 +52,11 @@ class Callbacks:
 
     def resume(self) -> None:
         """Send the updates that were still unsent when the last gatekeeper stopped."""
-        for job_id in self._store.jobs_with_news():
+        for job_id in self._store.callbacks.jobs_with_unsent_steps():
             self.observe(self._store.job(job_id))
 
     def observe(self, job: Job) -> None:
-        for url in self._store.callback_urls(job.id):
+        for url in self._store.callbacks.urls(job.id):
             if (job.id, url) not in self._busy:
                 spawn(self._catch_up(job.id, url))
 
@@ -64,14 +65,14 @@ class Callbacks:
         if not job.control.proxy_id:
             raise GramError(Code.CALLBACK_REFUSED, "the job has no proxy to call back with")
         check_callback(self._settings, CallbackContact.parse(callback.url))
-        if len({*self._store.callback_urls(job.id), callback.url}) > MAX_CALLBACKS:
+        if len({*self._store.callbacks.urls(job.id), callback.url}) > MAX_CALLBACKS:
             message = f"the job has {MAX_CALLBACKS} callbacks already; unregister one"
             raise GramError(Code.CALLBACK_REFUSED, message)
 
     def notify_detached(self, job: Job) -> None:
         """Send GRAM's FAILED for a stopped manager, only once, since it is not in the history."""
         status = Status(State.FAILED, Code.MANAGER_STOPPED, Code.MANAGER_STOPPED.meaning)
-        for url in self._store.callback_urls(job.id):
+        for url in self._store.callbacks.urls(job.id):
             spawn(self._send(job, url, status))
 
     async def _catch_up(self, job_id: int, url: str) -> None:
@@ -84,7 +85,7 @@ class Callbacks:
 
     async def _send_updates(self, job_id: int, url: str) -> None:
         pauses = iter(_RETRY_SECONDS)
-        while updates := self._store.news(job_id, url):
+        while updates := self._store.callbacks.unsent_steps(job_id, url):
             (step, state), job = updates[0], self._store.job(job_id)
             if state.is_final and job.has_amendments:
                 return  # A client exits at the final state, so redirected output must arrive first.
@@ -96,7 +97,7 @@ class Callbacks:
                 log.info("job %d: giving up on the callback %s for now", job_id, url)
                 step = updates[-1][0]
             pauses = iter(_RETRY_SECONDS)
-            advance = partial(self._store.advance_callback, job_id, url, step)
+            advance = partial(self._store.callbacks.advance, job_id, url, step)
             await retry_until_stored(self._reactor, job_id, advance)
 
     async def _send(self, job: Job, url: str, status: Status) -> bool:

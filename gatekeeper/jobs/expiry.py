@@ -44,7 +44,7 @@ async def expire_old_jobs(reactor: Reactor, orders: Orders, ports: ContactPorts)
                 await orders.wait_until(job_id, lambda job: not job.needs_manager)
 
     async def delete_ended(cutoff: float, now: float) -> None:
-        if count := await store.forget(cutoff, now - _NOTICE_SECONDS):
+        if count := await store.delete_expired(cutoff, now - _NOTICE_SECONDS):
             log.info("deleted %d job(s) that ended before %s", count, format_iso_time(cutoff))
 
     clock, last_round, is_behind = ExpiryClock(*store.expiry_clock()), reactor.seconds(), False

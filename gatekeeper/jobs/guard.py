@@ -78,7 +78,7 @@ class Guard:
         try:
             self.authorizer.accounts_of(principal.identity)
         except GramError:
-            if not self.store.listed(principal.identity):
+            if not self.store.list_jobs(principal.identity):
                 raise
 
     def owned_job(self, identity: str, job_id: int) -> Job:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from gass.files import can_make_files_in
 from gatekeeper.auth.authorization import Authorizer
-from gatekeeper.auth.host_credential import Host
+from gatekeeper.auth.host_credential import HostCredential
 from gatekeeper.config.drains import ALL_ARE_DRAINED, drain_reason, is_disk_full
 from gatekeeper.config.settings import Settings
 from gatekeeper.polling.polls import Polls
@@ -20,7 +20,7 @@ class Health:
     """The source of the health report, for the admin socket and the status page."""
 
     settings: Settings
-    host: Host
+    host: HostCredential
     authorizer: Authorizer
     store: Store
     polls: Polls
@@ -31,7 +31,7 @@ class Health:
         self.host.context()  # This loads a new host certificate, if there is one.
         services = list(map(self._service, self.settings.services))
         checks = [
-            self.store.fault(),
+            self.store.maintenance.error(),
             self.authorizer.site_error(),
             self._jobs_folder_error(),
             "the disk is full" if is_disk_full(self.settings) else "",
@@ -53,8 +53,8 @@ class Health:
     def _service(self, name: str) -> Json:
         drained = drain_reason(self.settings, name)
         errors = {
-            "the scheduler cannot be queried": self.polls.trouble_of(name),
-            "the service cannot start jobs": self.start_failures.trouble_of(name),
+            "the scheduler cannot be queried": self.polls.error_for_service(name),
+            "the service cannot start jobs": self.start_failures.error_for_service(name),
         }
         cause = next(filter(errors.get, errors), None)
         return {

@@ -12,7 +12,7 @@ from typing import NoReturn, TypeVar
 from twisted.internet.defer import DeferredLock
 
 from duroc.request import split
-from gatekeeper.auth.host_credential import Host
+from gatekeeper.auth.host_credential import HostCredential
 from gatekeeper.auth.principal import Principal
 from gatekeeper.config.applications import check_confined_redirection
 from gatekeeper.config.drains import DISK_IS_FULL, STORE_IS_UNUSABLE, refusal_reason
@@ -28,7 +28,8 @@ from gatekeeper.jobs.staging_rules import check_callback, check_urls
 from gatekeeper.launcher.accounts import Account
 from gatekeeper.net.reactor import Reactor, in_thread
 from gatekeeper.scheduling.quotas import JobQuota
-from gatekeeper.store.store import Callback, Store
+from gatekeeper.store.callback_rows import Callback
+from gatekeeper.store.store import Store
 from gram.attributes import Attributes
 from gram.contacts import CallbackContact, JobContact
 from gram.description import describe_redirection
@@ -62,7 +63,7 @@ class Intake:
     _callbacks: Callbacks
     _ports: ContactPorts
     _quota: JobQuota
-    _host: Host
+    _host: HostCredential
     _thread_lock: DeferredLock = field(default_factory=DeferredLock)
 
     async def submit(
@@ -102,7 +103,7 @@ class Intake:
             job, evaluated, subjobs = admitted.job, admitted.rsl, []
         self._check_open(job, subjobs)
         try:
-            with self._quota.room_for(job, 1 + len(subjobs)):
+            with self._quota.reserve(job, 1 + len(subjobs)):
                 await self._store.add(job, evaluated, rsl, proxy, callback, subjobs)
         except sqlite3.IntegrityError:  # The same submission was being stored at the same time.
             if existing := self._store.submitted_as(identity, submission_id):
@@ -182,7 +183,7 @@ class Intake:
         if job.spec.is_helper:  # It reads output or cleans up, which may free disk space.
             return
         for service in {subjob.spec.service for subjob, _ in subjobs} or [job.spec.service]:
-            if reason := refusal_reason(self._settings, service, self._store.fault()):
+            if reason := refusal_reason(self._settings, service, self._store.maintenance.error()):
                 code = Code.IO if reason in (DISK_IS_FULL, STORE_IS_UNUSABLE) else Code.NOT_NOW
                 raise NotSubmitted(code, reason)
 
@@ -201,7 +202,7 @@ class Intake:
             self._callbacks.check_can_add(job, callback)
         # Each of these steps can be repeated, so a client can retry if the reply is lost.
         await self._store.amend(job.id, proxy, redirect)
-        await self._store.take_over_callbacks(job.id, callback, keep_others=keep)
+        await self._store.callbacks.restart(job.id, callback, keep_others=keep)
         await self._store.change(job.id, lambda job: job.with_control(is_detached=False))
         self._callbacks.observe(job)
         await self._orders.await_amendments(job)

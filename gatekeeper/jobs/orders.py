@@ -80,7 +80,7 @@ class Orders:
         job = await self.store.change(job.id, edit)
         if is_done(job):
             return job
-        is_unreachable = job.id in self.managers.out_of_reach
+        is_unreachable = job.id in self.managers.unreachable_jobs
         grace = self.settings.cancel_grace_seconds
         if is_unreachable or not await self.wait_until(job.id, is_done, grace):
             message = "the site has stored the order, but not yet carried it out"

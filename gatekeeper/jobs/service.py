@@ -30,8 +30,9 @@ from gatekeeper.net.connection import Connection
 from gatekeeper.net.reactor import Reactor
 from gatekeeper.net.waiters import Waiters
 from gatekeeper.polling.progress_poller import FRESH_SECONDS, ProgressPoller
+from gatekeeper.store.callback_rows import Callback
 from gatekeeper.store.job_rows import NoSuchJob
-from gatekeeper.store.store import Callback, Store
+from gatekeeper.store.store import Store
 from gram.errors import Code, GramError
 from gram.job_json import Json
 from gram.messages import OutputRequest
@@ -157,10 +158,10 @@ class JobService:
             await self.changes.wait(job.id, timeout, client)
 
     async def list_jobs(self, principal: Principal, *args: Any, **filters: Any) -> list[Job]:
-        """Return the principal's jobs. The other arguments are those of `Store.listed`."""
+        """Return the principal's jobs. The other arguments are those of `Store.list_jobs`."""
         async with self.guard.on_site(principal, Right.FOLLOW):
             await self.progress.refresh(principal.identity)
-            return self.store.listed(principal.identity, *args, **filters)
+            return self.store.list_jobs(principal.identity, *args, **filters)
 
     async def changed_jobs(
         self, principal: Principal, job_id: int | None, after: int | None, seconds: float
@@ -168,7 +169,7 @@ class JobService:
         """Wait up to `seconds` for changes since a cursor. Return the jobs and the next cursor."""
         guard, identity, deadline = self.guard, principal.identity, self.reactor.seconds() + seconds
         if after is None:
-            after = 0 if job_id else self.store.latest
+            after = 0 if job_id else self.store.latest_sequence
         right = Right.FOLLOW
         async with (
             guard.on_job(principal, right, job_id) if job_id else guard.on_site(principal, right)
@@ -190,15 +191,15 @@ class JobService:
     @_needs(Right.FOLLOW)
     async def register(self, job: Job, callback: Callback) -> None:
         self.callbacks.check_can_add(job, callback)
-        await self.store.add_callback(job.id, callback)
+        await self.store.callbacks.add(job.id, callback)
 
     @_needs(Right.FOLLOW)
     async def unregister(self, job: Job, url: str) -> None:
-        if not await self.store.remove_callback(job.id, url):
+        if not await self.store.callbacks.remove(job.id, url):
             raise GramError(Code.UNKNOWN_CALLBACK)
         # If no callback is left, no client will commit the job's end.
         awaits_commit = job.state.is_final and job.control.commit_deadline
-        if awaits_commit and not self.store.callback_urls(job.id):
+        if awaits_commit and not self.store.callbacks.urls(job.id):
             await self.store.change(job.id, commits.commit_end)
 
     @_needs(Right.FOLLOW)

@@ -62,8 +62,8 @@ class JobViews:
     def _delay(self, job: Job) -> str:
         if job.state.is_final:
             return ""
-        if job.id in self.managers.out_of_reach:
+        if job.id in self.managers.unreachable_jobs:
             return "the job's account or folder is unavailable; tell the site's admin"
-        if error := self.polls.trouble(job):
+        if error := self.polls.error_for_job(job):
             return f"the job's scheduler cannot be queried at the moment: {error}"
         return self.withheld.reason_for(job) or self.managers.delays.get(job.id, "")

@@ -6,7 +6,7 @@ from common.retry import Backoff
 from gram.states import State
 from jobmanager.model.columns import changed_columns
 from jobmanager.model.job import Job
-from jobmanager.model.protocol import Rest
+from jobmanager.model.protocol import Wait
 
 BEFORE_QUEUE = (State.UNSUBMITTED, State.STAGE_IN)
 
@@ -29,7 +29,7 @@ class ManagerBackoff(NamedTuple):
         self,
         before: Job,
         job: Job,
-        wait: Rest | None,
+        wait: Wait | None,
         watched: int | None,
         now: float,
         has_reported: bool = False,

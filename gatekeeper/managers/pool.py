@@ -12,10 +12,10 @@ from functools import partial
 
 from gatekeeper.config.settings import Settings
 from gatekeeper.launcher_link import LauncherLink
-from gatekeeper.managers.alarms import Wakeup
 from gatekeeper.managers.backoff import BEFORE_QUEUE, NO_BACKOFF, ManagerBackoff
 from gatekeeper.managers.manager_link import IdleManagers, ManagerLink
 from gatekeeper.managers.ready_queue import ManagerQueue
+from gatekeeper.managers.wakeup import Wakeup
 from gatekeeper.net.reactor import Reactor
 from gatekeeper.scheduling.quotas import ManagerQuota
 from gatekeeper.scheduling.slots import Slots
@@ -27,7 +27,7 @@ from jobmanager.model.columns import changed_columns
 from jobmanager.model.controls import check_single
 from jobmanager.model.job import Job
 from jobmanager.model.lifecycle import Event
-from jobmanager.model.protocol import Assignment, Outcome, Rest, Seen, Snapshot, Stored, Task
+from jobmanager.model.protocol import Assignment, Observation, Outcome, Snapshot, Stored, Task, Wait
 from jobmanager.model.reports import Report
 
 log = logging.getLogger(__name__)
@@ -114,7 +114,9 @@ class Managers:
         finally:
             self._queue.fill()
 
-    async def poll(self, task: Task, jobs: Mapping[int, object]) -> tuple[dict[int, Seen], str]:
+    async def poll(
+        self, task: Task, jobs: Mapping[int, object]
+    ) -> tuple[dict[int, Observation], str]:
         """Have one manager check many jobs of one account. Return the updates, and any error."""
         ids, updates = list(jobs), {}
         try:
@@ -122,7 +124,7 @@ class Managers:
             with closing(await self._assign(task, self.store.job(ids[0]), "", options)) as link:
                 for _ in range(len(ids) + 1):
                     message = await link.message()
-                    if not isinstance(message, Seen):
+                    if not isinstance(message, Observation):
                         break
                     updates[ids[message.index]] = message
             if isinstance(message, Outcome):
@@ -224,7 +226,7 @@ class Managers:
             self.slots.observe(self.store.job(job_id))
 
     def _plan_wakeup(
-        self, job: Job, wait: Rest | None, watched: int | None, backoff: ManagerBackoff
+        self, job: Job, wait: Wait | None, watched: int | None, backoff: ManagerBackoff
     ) -> None:
         """Wake the job when its manager asked for it, or at once if that request is out of date."""
         is_current = wait is not None and wait.revision == job.revision and job.needs_manager
@@ -235,7 +237,7 @@ class Managers:
             wakeup = self._wakeups[job.id] = Wakeup(self.reactor, wake, backoff.pause(job))
             wakeup.start(wait.until if wait and is_current else 0, watched if is_current else None)
 
-    async def _run_manager(self, job: Job) -> tuple[Rest | None, int | None, bool]:
+    async def _run_manager(self, job: Job) -> tuple[Wait | None, int | None, bool]:
         """Run one manager for the job, and store its reports.
 
         Return what it asks to wait for (None if it died), the descriptor to watch, and whether
@@ -255,7 +257,7 @@ class Managers:
                     link.send_message(Stored())
                     if Event.STARTED in message.events:
                         self._queue.end_start(job.id)
-                if isinstance(message, Rest):
+                if isinstance(message, Wait):
                     link.is_free = message.is_free
                     return message, link.take_descriptor(), has_reported
         except ConnectionError:

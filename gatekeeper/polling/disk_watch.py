@@ -25,7 +25,7 @@ from gatekeeper.store.errors import try_to_store
 from gram.errors import Code
 from gram.states import State
 from jobmanager.model.job import Job
-from jobmanager.model.protocol import Seen, Task
+from jobmanager.model.protocol import Observation, Task
 from jobmanager.tasks.kept_output import STREAMS, reserve_of
 
 log = logging.getLogger(__name__)
@@ -75,7 +75,9 @@ class _LowDisk:
         self.free = max(self.free, space.free)
         return self.free - space.free > min(space.reserve * _LEAST_GROWTH, self.free / 2)
 
-    def growths(self, jobs: Mapping[int, Seen], reserve: int, now: float) -> Iterator[_Growth]:
+    def growths(
+        self, jobs: Mapping[int, Observation], reserve: int, now: float
+    ) -> Iterator[_Growth]:
         """Yield how much each stream has grown since it was first measured."""
         for job_id, seen in jobs.items():
             # A job may fill the disk before it can be seen to grow.
@@ -206,7 +208,7 @@ class DiskWatch(Poller):
         threading.Thread(target=read, daemon=True).start()
         return result
 
-    async def _measure(self, place: _JobsFolder) -> dict[int, Seen]:
+    async def _measure(self, place: _JobsFolder) -> dict[int, Observation]:
         sizes, _ = await self.managers.poll(Task.OUTPUT_SIZES, dict(self._running[place]))
         return sizes
 

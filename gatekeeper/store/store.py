@@ -12,11 +12,11 @@ from pathlib import Path
 from cryptography.hazmat.primitives import hashes
 
 from gatekeeper.net.reactor import Reactor
-from gatekeeper.store import job_rows, ledger, store_file
+from gatekeeper.store import accounting, job_rows, store_file
 from gatekeeper.store.callback_rows import Callback, CallbackRows, insert_callback
 from gatekeeper.store.database import Database
 from gatekeeper.store.errors import retry_until_stored
-from gatekeeper.store.upkeep import StoreMaintenance
+from gatekeeper.store.maintenance import StoreMaintenance
 from gram.contacts import JobContact
 from gram.results import Results
 from gram.states import Hold, State
@@ -277,7 +277,7 @@ class Store:
                 "AND files = ? AND id NOT IN (SELECT parent FROM jobs WHERE parent)"
             )
             values = [ended_before, ended_before, removed_before, Files.GONE]
-            ledger.add_to_daily_totals(database, condition, values)
+            accounting.add_to_daily_totals(database, condition, values)
             latest = store_file.latest_sequence(database)
             if count := self._rows.delete(database, condition, values):
                 database.execute("UPDATE forgotten SET sequence = ?", [latest])

@@ -26,7 +26,7 @@ from gramway._adapter_check.harness import (
     format_status,
 )
 from jobmanager.runners.scheduler import ORDER_REFUSED
-from jobmanager.tasks.poll import WAITING_IN
+from jobmanager.tasks.scheduler_queries import WAITING_IN
 from jobmanager.workspace.exit_record import OUTCOME_UNKNOWN
 from rsl.tree import assignment, sequence
 

@@ -14,7 +14,7 @@ from adapters.service import FORK
 from adapters.ssh import SshShell
 from clients.jobs import requests
 from clients.jobs.gram_job import GramJob
-from clients.jobs.submission import Plan, Submission, Until
+from clients.jobs.submission import JobPlan, Submission, Until
 from clients.transport.user import User
 from gatekeeper.admin.site_folder import toml_value
 from gatekeeper.config.settings import Settings
@@ -61,7 +61,7 @@ class SiteHarness:
         program = assignment("executable", "/bin/sh"), assignment("arguments", "-c", script)
         relations = "".join(f"({unparse(relation)})" for relation in (*program, *more))
         request = requests.as_one_job(parse_request(f"&{self._more_rsl}{relations}{rsl}"))
-        plan = Plan(
+        plan = JobPlan(
             contact=self._contact,
             request=requests.with_kept_streams(request),
             until=Until.ACCEPTED,

@@ -6,7 +6,6 @@ import textwrap
 from argparse import Namespace
 
 from adapters.errors import Unavailable
-from adapters.tags import tag_of
 from clients.globus.reporting import as_exit_status
 from clients.terminal.command import print_error
 from gatekeeper.config import settings_file
@@ -17,7 +16,6 @@ from gatekeeper.launcher.accounts import CLEAN_ENVIRONMENT, own_account
 from gram.errors import GramError
 from gramway._cli.flags import flag, number_flag, site_command
 from jobmanager.model.protocol import Assignment, Task
-from jobmanager.runners.attempts import spread_for
 from jobmanager.runners.scheduler import refusal_as_failure
 from jobmanager.script import job_script
 from jobmanager.workspace.layout import Workspace
@@ -72,25 +70,24 @@ def _workspace(settings: Settings, service: str, rsl: str) -> Workspace:
 
 
 def _fork_sections(workspace: Workspace) -> dict[str, str]:
-    spread = job_script.Spread(launcher=job_script.spread_by(workspace))
-    return {"command": f"/bin/sh {workspace.script} .", **_scripts(workspace, spread)}
+    return {"command": f"/bin/sh {workspace.script} .", **_scripts(workspace)}
 
 
 def _batch_sections(workspace: Workspace) -> dict[str, str]:
     scheduler, ssh = workspace.host.scheduler, workspace.host.service.ssh
     with refusal_as_failure(scheduler):
-        job = scheduler.job(workspace.description, workspace.there, tag_of(workspace.job_id, 1))
+        job = workspace.batch_job
         return {
             f"command, on {ssh.host}" if ssh else "command": str(scheduler.submit_command(job)),
             str(job.script): scheduler.batch_script(job, workspace.script, workspace.script_log),
-            **_scripts(workspace, spread_for(workspace, job)),
+            **_scripts(workspace),
         }
 
 
-def _scripts(workspace: Workspace, spread: job_script.Spread) -> dict[str, str]:
+def _scripts(workspace: Workspace) -> dict[str, str]:
     return {
-        str(workspace.there / name): text
-        for name, text in job_script.render(workspace, spread).items()
+        str(workspace.run_folder / name): text
+        for name, text in job_script.render(workspace).items()
     }
 
 

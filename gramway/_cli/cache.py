@@ -32,7 +32,7 @@ def cache(args: Namespace) -> int:
     if args.url and not clears:
         raise GramError(Code.BAD_GASS_CACHE, "only clear takes a URL")
     query = {"account": api.site.service.partition("@")[2] or None, "folder": args.folder}
-    reply = api.ask("DELETE" if clears else "GET", "/cache", url=args.url, **query)
+    reply = api.call("DELETE" if clears else "GET", "/cache", url=args.url, **query)
     entries = reply["entries"]
     if args.json:
         print_json(reply)

@@ -16,7 +16,7 @@ import h11
 
 from clients.broker.site_query import query_sites
 from clients.jobs import requests
-from clients.jobs.submission import Plan, Submission
+from clients.jobs.submission import JobPlan, Submission
 from clients.transport import gram_client
 from clients.transport.index import IndexEntry, contact_named
 from clients.transport.user import User
@@ -113,9 +113,9 @@ class ClientChecks:
 
     def _connection_step(self) -> str:
         contact, self._offset = self._contact, None
-        with gram_client.dial(self._user, contact, request_http=True) as channel:
+        with gram_client.connect(self._user, contact, request_http=True) as channel:
             if channel.session.is_http:
-                with self._user.faults_of(contact.host, contact.port):
+                with self._user.translating_errors(contact.host, contact.port):
                     self._offset = _clock_offset(
                         HttpChannel(channel, h11.CLIENT), host_and_port(contact.host, contact.port)
                     )
@@ -163,7 +163,7 @@ class ClientChecks:
             parse_request(f"&(executable=/bin/echo)(arguments={token}){self._relations}")
         )
         with tempfile.TemporaryFile() as output:
-            plan = Plan(contact=self._contact, request=request, consoles=(output.fileno(),) * 2)
+            plan = JobPlan(contact=self._contact, request=request, consoles=(output.fileno(),) * 2)
             with Submission(self._user, plan) as submission:
                 status = self._follow(submission)
             printed = os.fsdecode(os.pread(output.fileno(), 1 << 16, 0))

@@ -83,7 +83,7 @@ def finish_run(args: Namespace, job: HttpsJob, *, is_named: bool) -> int:
 
     If the user has named no results, the files of a job that is DONE are discarded.
     """
-    job = HttpsJob(job.api.another(), job.contact)  # The submission has closed its connections.
+    job = HttpsJob(job.api.clone(), job.contact)  # The submission has closed its connections.
     status, fetched = with_retries(job.status), FetchOutcome()
     is_done = status.state is State.DONE
     with open_fetcher(is_private=has_no_site(args)) as fetcher:

@@ -165,7 +165,7 @@ def _program(path: str, inputs: list[str]) -> Text:
     if not path.startswith(("./", "../")):
         return requests.with_predefined_names(path)
     sent_path = sent_program(path, inputs)  # It then runs beside the other files of its folder.
-    return Literal(sent_path) if sent_path else requests.our_file(path)
+    return Literal(sent_path) if sent_path else requests.local_url(path)
 
 
 def _variable(text: str) -> Value:

@@ -10,7 +10,7 @@ from functools import cached_property
 from clients.jobs.events import jobs_at
 from clients.jobs.handle import JobHandle
 from clients.jobs.https_job import HttpsJob, open_job
-from clients.transport.https_client import Api
+from clients.transport.https_client import HttpsClient
 from clients.transport.index import contact_named, current_index, has_index
 from clients.transport.user import User
 from gram.contacts import JobContact, ServiceContact
@@ -68,18 +68,18 @@ class JobFinder:
 
     def __init__(self, args: Namespace) -> None:
         self._args = args
-        self._apis: dict[tuple[str, int], Api] = {}
+        self._apis: dict[tuple[str, int], HttpsClient] = {}
 
     @cached_property
     def user(self) -> User:
         return User.from_environment()
 
-    def api(self) -> Api:
+    def api(self) -> HttpsClient:
         site = required_site(self._args)
-        return self._apis.setdefault((site.host, site.port), Api(self.user, site))
+        return self._apis.setdefault((site.host, site.port), HttpsClient(self.user, site))
 
     @cached_property
-    def apis(self) -> list[Api]:
+    def apis(self) -> list[HttpsClient]:
         """The clients of the named site, or else of the index's sites that reply."""
         if named_site(self._args) or not has_index():
             return [self.api()]
@@ -92,7 +92,9 @@ class JobFinder:
         sites = {(contact.host, contact.port): contact for contact in contacts}
         if not sites:
             raise GramError(Code.CANNOT_CONNECT, "no site of the index replies; see gramway check")
-        return [self._apis.setdefault(key, Api(self.user, site)) for key, site in sites.items()]
+        return [
+            self._apis.setdefault(key, HttpsClient(self.user, site)) for key, site in sites.items()
+        ]
 
     def jobs(self) -> list[JobHandle]:
         """Return the named jobs, or with --all the unfinished jobs, oldest first."""
@@ -108,7 +110,7 @@ class JobFinder:
         matches = []
         for api in self.apis:
             try:
-                matches.append(HttpsJob.of(api, api.ask("GET", f"/jobs/{digits}")))
+                matches.append(HttpsJob.of(api, api.call("GET", f"/jobs/{digits}")))
             except GramError as error:
                 if error.code != Code.UNKNOWN_JOB or (api is self.apis[-1] and not matches):
                     raise

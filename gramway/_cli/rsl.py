@@ -60,7 +60,7 @@ def _requests(source: SourceText) -> list[Request]:
         if re.search(r"(?im)^\s*(requirements|rank)\s*=", source.text):
             print_error(f"{source.name}: Requirements and Rank have no RSL; they choose the site")
         sites = [order.site for order in orders]
-        requests: list[Request] = [order.wanted.full_request for order in orders]
+        requests: list[Request] = [order.broker_request.full_request for order in orders]
     else:
         requests, sites = [parse(source.text)], [contact_in(source.text)]
     for site in filter(None, dict.fromkeys(sites)):

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from clients.jobs.requests import our_file
+from clients.jobs.requests import local_url
 from gram.errors import Code, GramError
 from gram.locations import decode_path, is_pattern, is_url, names_folder
 from rsl.errors import quoted
@@ -17,7 +17,7 @@ from rsl.tree import Value, sequence
 def staged_in(names: list[str]) -> list[Value]:
     """Return a source and a destination for each `--in`."""
     return [
-        sequence(name if is_url(name) else our_file(name), destination)
+        sequence(name if is_url(name) else local_url(name), destination)
         for name, destination in _with_destinations(map(_with_slash, names))
     ]
 

@@ -12,10 +12,10 @@ from clients.broker.placement import places_for, submitted
 from clients.globus.reporting import as_exit_status
 from clients.jobs import requests
 from clients.jobs.defaults import is_fresh, with_required_queue
-from clients.jobs.file_grants import Files
+from clients.jobs.file_grants import FileAccess
 from clients.jobs.https_job import HttpsJob, over_https
 from clients.jobs.stdin_forwarder import has_input
-from clients.jobs.submission import Plan, Submission, Until
+from clients.jobs.submission import JobPlan, RunOptions, Submission, Until
 from clients.results import pending
 from clients.results.plan import OutputPlan
 from clients.results.user_log import log_submission
@@ -65,12 +65,12 @@ def _run_job(args: Namespace, request: Boolean) -> int:
     has_stdin &= not requests.has(request, "stdin")
     with user_and_site(args) as (user, site):
         plans = [
-            Plan(
+            JobPlan(
                 contact=contact,
                 request=site_request,
-                files=Files.NAMED,
+                files=FileAccess.NAMED,
                 consoles=(sys.stdout.fileno(), sys.stderr.fileno()),
-                keyboard=0 if has_stdin else None,
+                stdin=0 if has_stdin else None,
                 cancel_on=_cancel_signals(args),
             )
             for contact, site_request in places_for(user, request, site, _explainer(args))
@@ -193,11 +193,11 @@ def _submit_job(
     """Submit a job, print its contact, and wait until it needs no more files from this machine."""
     user, serves_files = User.from_environment(), requests.uses_gass_url(request)
     plans = [
-        Plan(
+        JobPlan(
             contact=contact,
             request=requests.with_kept_streams(site_request),
             until=Until.STAGED_IN if serves_files else Until.ACCEPTED,
-            files=Files.NAMED if serves_files else Files.NONE,
+            files=FileAccess.NAMED if serves_files else FileAccess.NONE,
         )
         for contact, site_request in places_for(user, request, site, _explainer(args))
     ]
@@ -230,22 +230,22 @@ def _report_dry_run(args: Namespace) -> int:
 
 def _coallocate(args: Namespace, request: Request, source: SourceText, *, is_batch: bool) -> int:
     """Co-allocate a multi-request from this machine, and return the exit status."""
-    from clients.globus.multi import Manner, coallocate, conclude_multi
+    from clients.globus.multi import coallocate, conclude_multi
     from duroc.request import split
 
-    manner = Manner(
+    options = RunOptions(
         is_batch=is_batch, labels_output=not is_batch and args.prefix, explains=args.explain
     )
     contacts = [choice.contact for job in split(request).subjobs for choice in job.alternatives]
     names_host = any(contact[:1] not in ("", "/") for contact in contacts)
     with user_and_site(args, may_be_private=not (is_batch or names_host)) as (user, site):
-        manner = replace(manner, site=site, cancel_on=_cancel_signals(args))
+        options = replace(options, site=site, cancel_on=_cancel_signals(args))
         assert isinstance(request, Boolean)
-        group = coallocate(user, with_required_queue(request), manner, source)
+        group = coallocate(user, with_required_queue(request), options, source)
     if not args.json:
-        return conclude_multi(group, manner)
+        return conclude_multi(group, options)
     from gramway._coallocation import as_subjob
 
-    subjobs = [vars(as_subjob(member)) for member in group.members]
+    subjobs = [vars(as_subjob(member)) for member in group.subjobs]
     print_json(subjobs) if is_batch else print_error(json.dumps(subjobs))
-    return conclude_multi(group, manner, show=lambda _: None)
+    return conclude_multi(group, options, show=lambda _: None)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from clients.broker.bulk_submitter import BulkSubmitter, Order, Ticket
+from clients.broker.bulk_submitter import BulkRequest, BulkSubmitter, TrackedJob
 from clients.condor.statements import SubmitContext, read_statements
 from clients.condor.submit_file import orders_of
 from clients.globus.reporting import as_exit_status
@@ -28,7 +28,7 @@ from gramway._cli.reporting import print_json, report_end, warn
 from rsl.source import SourceText
 
 
-def orders_in(source: SourceText, cluster: int, **options: Any) -> list[Order]:
+def orders_in(source: SourceText, cluster: int, **options: Any) -> list[BulkRequest]:
     """Return the jobs that a submit file queues. `options` are fields of `SubmitContext`."""
     context = SubmitContext(
         folder=Path.cwd(), cluster=cluster, file=source.name, before={}, after={}, **options
@@ -41,7 +41,7 @@ def orders_in(source: SourceText, cluster: int, **options: Any) -> list[Order]:
     return orders
 
 
-def _orders(args: Namespace, source: SourceText) -> list[Order]:
+def _orders(args: Namespace, source: SourceText) -> list[BulkRequest]:
     hint = "put those settings in the file, or use -x"
     check_no_flags(Namespace(**vars(args) | {"relations": ""}), "a submit file", hint)
     return orders_in(source, pending.next_cluster(), relations=tuple(extra_relations(args)))
@@ -52,20 +52,22 @@ def submit_all(args: Namespace, source: SourceText) -> int:
     orders, failure = _orders(args, source), 0
     with bulk_submitter(args, User.from_environment(), None, print_error, stays=False) as submitter:
         accepted = []
-        for ticket in submitter.send(list(map(submitter.plan, orders))):
-            failure = _record_submission(ticket) or failure
-            if ticket.job:
-                submitter.watch(ticket)
-                accepted.append(ticket)
+        for tracked in submitter.send(list(map(submitter.plan, orders))):
+            failure = _record_submission(tracked) or failure
+            if tracked.job:
+                submitter.watch(tracked)
+                accepted.append(tracked)
                 if not args.json:
-                    print(ticket.job.contact)
-        for ticket in _tickets_reaching(
+                    print(tracked.job.contact)
+        for tracked in _tickets_reaching(
             submitter, accepted, lambda state: state not in (State.UNSUBMITTED, State.STAGE_IN)
         ):
-            if ticket.job and ticket.job.fields["error_code"]:
-                failure = report_end(status_in(ticket.job.fields), f"job {ticket.label}") or failure
+            if tracked.job and tracked.job.fields["error_code"]:
+                failure = (
+                    report_end(status_in(tracked.job.fields), f"job {tracked.label}") or failure
+                )
     if args.json:
-        print_json([ticket.job.fields for ticket in accepted if ticket.job])
+        print_json([tracked.job.fields for tracked in accepted if tracked.job])
     return failure
 
 
@@ -79,26 +81,26 @@ def run_all(args: Namespace, source: SourceText) -> int:
         user_and_site(args, may_be_private=may_be_private) as (user, default_site),
         bulk_submitter(args, user, default_site, print_error) as submitter,
     ):
-        tickets = list(map(submitter.plan, orders))
-        statuses = dict.fromkeys(tickets, 0)
+        tracked_jobs = list(map(submitter.plan, orders))
+        statuses = dict.fromkeys(tracked_jobs, 0)
         try:
-            for ticket in submitter.send(tickets):
-                statuses[ticket] = _record_submission(ticket)
-                if ticket.job:
-                    fetcher.unfetched.add(ticket.job)
-                    submitter.watch(ticket)
-            for ticket in _tickets_reaching(submitter, tickets, lambda state: state.is_final):
-                assert ticket.job
-                label = f"job {ticket.label}"
-                status = report_end(status_in(ticket.job.fields), label)
+            for tracked in submitter.send(tracked_jobs):
+                statuses[tracked] = _record_submission(tracked)
+                if tracked.job:
+                    fetcher.unfetched.add(tracked.job)
+                    submitter.watch(tracked)
+            for tracked in _tickets_reaching(submitter, tracked_jobs, lambda state: state.is_final):
+                assert tracked.job
+                label = f"job {tracked.label}"
+                status = report_end(status_in(tracked.job.fields), label)
                 # The files of a failed job may be half written, so they stay at the site.
-                is_done = ticket.job.fields["state"] == State.DONE.name
+                is_done = tracked.job.fields["state"] == State.DONE.name
                 fetched = fetcher.fetch(
-                    ticket.job, FetchOptions(with_files=is_done, is_attached=True), label
+                    tracked.job, FetchOptions(with_files=is_done, is_attached=True), label
                 )
-                statuses[ticket] = status or fetch_exit_status(fetched)
+                statuses[tracked] = status or fetch_exit_status(fetched)
         except KeyboardInterrupt:
-            for job in (ticket.job for ticket in tickets[::-1] if ticket.job):
+            for job in (tracked.job for tracked in tracked_jobs[::-1] if tracked.job):
                 with suppress(GramError):
                     if not State[job.fields["state"]].is_final:
                         job.cancel()
@@ -111,39 +113,41 @@ def bulk_submitter(
 ) -> BulkSubmitter:
     """Return a submitter that follows `-r` and `--explain`. `options` go to `BulkSubmitter`."""
 
-    def site_of(order: Order) -> ServiceContact | None:
+    def site_of(order: BulkRequest) -> ServiceContact | None:
         return site_for(args, default_site, order.site)
 
     return BulkSubmitter(user, site_of, notify, explains=args.explain, **options)
 
 
-def _record_submission(ticket: Ticket) -> int:
+def _record_submission(tracked: TrackedJob) -> int:
     """Save a submitted job's output plan, or print its error. Return an exit status."""
-    if ticket.job and ticket.outputs:
-        pending.save(ticket.job.contact, ticket.outputs)
-        log_submission(ticket.outputs, ticket.job)
-    if not ticket.error:
+    if tracked.job and tracked.outputs:
+        pending.save(tracked.job.contact, tracked.outputs)
+        log_submission(tracked.outputs, tracked.job)
+    if not tracked.error:
         return 0
-    warn(f"job {ticket.label}: {ticket.error}")
-    return 0 if ticket.error.code == Code.DRY_RUN else as_exit_status(ticket.error.code)
+    warn(f"job {tracked.label}: {tracked.error}")
+    return 0 if tracked.error.code == Code.DRY_RUN else as_exit_status(tracked.error.code)
 
 
 def _tickets_reaching(
-    submitter: BulkSubmitter, tickets: Iterable[Ticket], has_reached: Callable[[State], bool]
-) -> Iterator[Ticket]:
-    """Yield each ticket once `has_reached` is true for its job's state."""
-    changed = [ticket for ticket in tickets if ticket.job]
-    waiting, reached = set(changed), deque[Ticket]()
+    submitter: BulkSubmitter,
+    tracked_jobs: Iterable[TrackedJob],
+    has_reached: Callable[[State], bool],
+) -> Iterator[TrackedJob]:
+    """Yield each job once `has_reached` is true for its state."""
+    changed = [tracked for tracked in tracked_jobs if tracked.job]
+    waiting, reached = set(changed), deque[TrackedJob]()
     while True:
-        for ticket in changed:
-            if ticket.job and has_reached(State[ticket.job.fields["state"]]):
-                waiting.remove(ticket)
-                submitter.leave(ticket)
-                reached.append(ticket)
+        for tracked in changed:
+            if tracked.job and has_reached(State[tracked.job.fields["state"]]):
+                waiting.remove(tracked)
+                submitter.unwatch(tracked)
+                reached.append(tracked)
         # A result must not replace an input that another job has yet to get.
         while reached and not submitter.is_reading_files:
             yield reached.popleft()
         if not waiting:
             return
-        event = submitter.next_news()
-        changed = [event] if isinstance(event, Ticket) else []
+        event = submitter.next_event()
+        changed = [event] if isinstance(event, TrackedJob) else []

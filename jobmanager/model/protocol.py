@@ -105,7 +105,7 @@ class Stored:
 
 
 @dataclass(frozen=True)
-class Rest:
+class Wait:
     """A manager has nothing more to do for this revision of the job.
 
     The gatekeeper starts another at the time `until`, or when the descriptor that came with this
@@ -119,7 +119,7 @@ class Rest:
 
 
 @dataclass(frozen=True)
-class Seen:
+class Observation:
     """What a poll has found out about one job."""
 
     index: int  # the job's position in the poll's list
@@ -139,7 +139,7 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Described:
+class ServiceDetails:
     """The queues of a service, and the attributes that its scheduler supports."""
 
     queues: tuple[Queue, ...] = ()
@@ -147,7 +147,7 @@ class Described:
 
 
 ToManager = Assignment | Snapshot | Stored | bytes  # Bytes are a piece. The last one is empty.
-FromManager = Report | Rest | Seen | Outcome | Described
+FromManager = Report | Wait | Observation | Outcome | ServiceDetails
 _FROM_MANAGER: dict[str, type[FromManager]] = {
     kind.__name__: kind for kind in get_args(FromManager)
 }

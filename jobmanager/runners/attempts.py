@@ -49,7 +49,7 @@ class Attempts:
         scheduler_id = scheduler.find(self._job())
         if scheduler_id and not workspace.disk.entry(self._marker_folder) and self.prevent_start():
             with suppress(Refused):  # The job was listed only after its start had been prevented.
-                scheduler.order("cancel", SubmittedJob(scheduler_id, workspace.there))
+                scheduler.order("cancel", SubmittedJob(scheduler_id, workspace.run_folder))
             return None
         return scheduler_id or self.id_if_started()
 
@@ -68,7 +68,7 @@ class Attempts:
         try:
             return self._workspace.disk.remove_if_empty(self._marker_folder)
         except OSError as error:
-            raise Unavailable(f"cannot use {self._workspace.there}: {cause(error)}") from None
+            raise Unavailable(f"cannot use {self._workspace.run_folder}: {cause(error)}") from None
 
     def markers(self) -> list[Path]:
         """Return the script's markers: `started`, and `again` if it was run a second time."""
@@ -83,11 +83,11 @@ class Attempts:
 
     @property
     def _marker_folder(self) -> Path:
-        return self._workspace.there / tag_of(self._workspace.job.id, self._count)
+        return self._workspace.run_folder / tag_of(self._workspace.job.id, self._count)
 
     def _job(self) -> BatchJob:
         workspace, tag = self._workspace, self._marker_folder.name
-        return replace(workspace.batch_job, tag=tag, script=workspace.there / f"{tag}.sh")
+        return replace(workspace.batch_job, tag=tag, script=workspace.run_folder / f"{tag}.sh")
 
     def _attempt(self) -> str:
         """Write the scripts for a new attempt, submit it, and return its scheduler id."""

@@ -74,7 +74,7 @@ def _clean_up_job_host(run: ManagerRun, job: Job) -> _Kept:
         _remove_named_files(run, job)
     _release_inputs(workspace)
     if workspace.is_remote:
-        workspace.disk.remove_tree(workspace.there)
+        workspace.disk.remove_tree(workspace.run_folder)
     kept = _decide_what_to_keep(workspace, job, keeps_all) if job.may_submit else _Kept.NOTHING
     if description.is_fresh and kept is _Kept.NOTHING:
         workspace.disk.remove_tree(description.directory)

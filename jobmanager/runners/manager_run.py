@@ -21,7 +21,7 @@ from gram.usage import Usage
 from jobmanager.link import Link, StartWaiting
 from jobmanager.model.job import Job
 from jobmanager.model.lifecycle import Event
-from jobmanager.model.protocol import Rest
+from jobmanager.model.protocol import Wait
 from jobmanager.model.reports import DIED_AT_BARRIER, Report
 from jobmanager.staging.stage_out import FileSync
 from jobmanager.staging.streams import StreamCopiers
@@ -29,7 +29,7 @@ from jobmanager.staging.transfers import Transfers
 from jobmanager.tasks.progress import read_progress
 from jobmanager.workspace.barrier import arrived_hosts, has_exited_process
 from jobmanager.workspace.exit_record import ExitRecord
-from jobmanager.workspace.file_watcher import Growth
+from jobmanager.workspace.file_watcher import FileWatcher
 from jobmanager.workspace.layout import Workspace
 
 _ARRIVAL_SECONDS = 0.5
@@ -75,7 +75,7 @@ class ManagerRun:
 
     def progress(self) -> dict[str, str]:
         patterns = self.link.assignment.progress_patterns
-        return read_progress(self.workspace.disk, self.workspace.there, patterns)
+        return read_progress(self.workspace.disk, self.workspace.run_folder, patterns)
 
     @property
     def has_files_to_send(self) -> bool:
@@ -96,11 +96,11 @@ class ManagerRun:
         )
 
     @cached_property
-    def _watcher(self) -> Growth:
+    def _watcher(self) -> FileWatcher:
         folders = {stream.file.parent for stream in self.workspace.streams if stream.copies}
         if self.job.spec.has_barrier and not self.workspace.is_remote:
-            folders.add(self.workspace.there / "arrived")
-        return Growth(folders)
+            folders.add(self.workspace.run_folder / "arrived")
+        return FileWatcher(folders)
 
     @property
     def can_stream(self) -> bool:
@@ -179,7 +179,7 @@ class ManagerRun:
             if not (delay or self.job.is_at_barrier):  # At its barrier, a job has neither yet.
                 delay = f"the job's output and synced files must wait: {self._channel_refusal}"
         descriptor = None if watched is None else os.dup(watched)
-        raise StartWaiting(Rest(self.job.revision, until, delay), descriptor)
+        raise StartWaiting(Wait(self.job.revision, until, delay), descriptor)
 
     def _next_reservation_time(self) -> float:
         now, (shortest, longest) = time.time(), _RESERVE_SECONDS

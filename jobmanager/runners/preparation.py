@@ -56,7 +56,7 @@ def update_folder(workspace: Workspace, proxy: str) -> None:
     for stream in filter(workspace.is_spooled, workspace.streams):
         stream.file.touch()
     if workspace.description.is_interactive:
-        workspace.disk.make_folder(workspace.there / "input")
+        workspace.disk.make_folder(workspace.run_folder / "input")
     if proxy:
         _write_private(workspace, workspace.proxy, proxy)
     if url := workspace.redirection.remote_io_url or workspace.description.remote_io_url:
@@ -68,8 +68,8 @@ def _make_remote_folder(workspace: Workspace) -> None:
         message = f"there is no folder {workspace.home} on the service's host"
         raise GramError(Code.NO_DIRECTORY, f"{message}; ask the site's admin to set its ssh.home")
     workspace.has_remote_folder.touch()
-    _make_with_parents(workspace, workspace.there.parent)
-    workspace.disk.make_folder(workspace.there)
+    _make_with_parents(workspace, workspace.run_folder.parent)
+    workspace.disk.make_folder(workspace.run_folder)
 
 
 def _make_with_parents(workspace: Workspace, folder: Path) -> None:

@@ -22,7 +22,7 @@ from jobmanager.model.reports import Report
 from jobmanager.runners.attempts import Attempts
 from jobmanager.runners.manager_run import ManagerRun, is_past
 from jobmanager.script import job_script
-from jobmanager.tasks.poll import with_readable_reason
+from jobmanager.tasks.scheduler_queries import with_readable_reason
 from jobmanager.workspace import heartbeat
 from jobmanager.workspace.exit_record import ExitRecord, last_script_error, unknown_outcome
 from jobmanager.workspace.failures import failing_as
@@ -85,7 +85,7 @@ class SchedulerRunner:
     def _submitted(self) -> SubmittedJob:
         workspace, job = self._workspace, self._run.job
         scheduler_id, since = job.status.scheduler_id or "", job.control.approved_at or 0
-        return SubmittedJob(scheduler_id, workspace.there, workspace.resources.name, since)
+        return SubmittedJob(scheduler_id, workspace.run_folder, workspace.resources.name, since)
 
     def check(self) -> None:
         """Check the request with the adapter, here where a site's own can harm no other service."""
@@ -109,7 +109,7 @@ class SchedulerRunner:
         deadline = (job.control.approved_at or 0) + workspace.host.service.command_seconds
         may_submit = not (job.held_before or is_past(deadline) or job.status.is_restored)
         with (
-            failing_as(Code.IO, f"cannot prepare the job in {workspace.there}"),
+            failing_as(Code.IO, f"cannot prepare the job in {workspace.run_folder}"),
             refusal_as_failure(self._scheduler),
         ):
             scheduler_id = self._attempts.submit() if may_submit else self._attempts.recover()
@@ -226,7 +226,7 @@ class SchedulerRunner:
             raise GramError(
                 Code.COULD_NOT_RUN,
                 f"the job left {title} without running its script{last_script_error(workspace)}; "
-                f"it was removed or lost there, or its node cannot see {workspace.there}",
+                f"it was removed or lost there, or its node cannot see {workspace.run_folder}",
             )
         markers = self._attempts.markers()
         if not (record and record.is_normal_exit) and self._was_rerun:

@@ -128,7 +128,7 @@ def _launch_method(workspace: Workspace) -> _LaunchMethod:
 
 def write_script(workspace: Workspace) -> None:
     for name, text in render(workspace).items():
-        workspace.disk.write(workspace.there / name, [os.fsencode(text)], 0o600)
+        workspace.disk.write(workspace.run_folder / name, [os.fsencode(text)], 0o600)
 
 
 def make_pipes(workspace: Workspace) -> None:
@@ -141,7 +141,7 @@ def make_pipes(workspace: Workspace) -> None:
 
 def gather_output(workspace: Workspace) -> None:
     """Add the output of processes that were killed before they could add it themselves."""
-    disk, folder = workspace.disk, workspace.there
+    disk, folder = workspace.disk, workspace.run_folder
     with suppress(OSError):
         names = disk.names(folder)
         for stream in workspace.streams:
@@ -160,7 +160,7 @@ def render(workspace: Workspace) -> dict[str, str]:
     environment = "\n".join([*process.exports(process.site_variables(workspace)), *prologues])
     script = _SCRIPT.format(
         job_id=workspace.job.id,
-        folder=quote(str(workspace.there)),
+        folder=quote(str(workspace.run_folder)),
         claim=_claim(workspace, part),
         part=part,
         record_format=quote(FORMAT),

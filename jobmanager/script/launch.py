@@ -105,7 +105,7 @@ def process_script(workspace: Workspace, limits_memory: bool) -> str:
     """Return the script that a launcher runs once for each process."""
     return _PROCESS.format(
         job_id=workspace.job.id,
-        folder=quote(str(workspace.there)),
+        folder=quote(str(workspace.run_folder)),
         claim=claim_rank(workspace, "$gramway_folder/ranks/status", "launched"),
         ignore_signals=process.IGNORE_SIGNALS,
         function=process.function(workspace, "", limits_memory, is_launched=True),

@@ -107,7 +107,7 @@ def site_variables(workspace: Workspace) -> Mapping[str, str]:
         "LOGNAME": user,
         "USER": user,
         "GRAMWAY_JOB_ID": str(workspace.job.id),
-        "GRAMWAY_PROGRESS": str(workspace.there / progress.FILE_NAME),
+        "GRAMWAY_PROGRESS": str(workspace.run_folder / progress.FILE_NAME),
         "GRAMWAY_SIZE": str(description.resources.processes),
         "GLOBUS_GRAM_JOB_CONTACT": workspace.job.spec.contact,
     }

@@ -103,7 +103,7 @@ class FileSync:
 
     def _ended_at(self) -> float:
         """Return when the job ended, or infinity. A scheduler may report the end much later."""
-        record = self._workspace.disk.entry(self._workspace.there / "exit")
+        record = self._workspace.disk.entry(self._workspace.run_folder / "exit")
         return record.modified if record else math.inf
 
     def _run(self) -> None:

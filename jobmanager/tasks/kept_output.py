@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from jobmanager.link import Link
-from jobmanager.model.protocol import Outcome, Seen
+from jobmanager.model.protocol import Observation, Outcome
 from jobmanager.workspace.layout import Workspace
 
 STREAMS = ("stdout", "stderr")
@@ -26,7 +26,7 @@ def measure(link: Link, *, jobs: list[str]) -> None:
         with suppress(OSError):
             stdout, stderr = (sum(_files_of(folder, stream).values()) for stream in STREAMS)
             has_lost = _has_lost_output(folder)
-            link.send(Seen(index, stream_sizes=(stdout, stderr), has_lost_output=has_lost))
+            link.send(Observation(index, stream_sizes=(stdout, stderr), has_lost_output=has_lost))
     link.send(Outcome())
 
 

@@ -20,7 +20,7 @@ from jobmanager.link import Link
 from jobmanager.model.protocol import Outcome
 from jobmanager.workspace.disk import Disk, DiskEntry
 from jobmanager.workspace.failures import failing_as
-from jobmanager.workspace.file_watcher import Growth
+from jobmanager.workspace.file_watcher import FileWatcher
 from jobmanager.workspace.layout import Stream, Workspace
 from rsl.errors import quoted
 
@@ -75,7 +75,7 @@ def read_file(
         if lines is not None:
             offset = _start_of_last(lines, disk, resolved)
     link.send(Outcome(offset=offset))
-    watcher = Growth([] if workspace.is_remote else [resolved.parent]) if follow else None
+    watcher = FileWatcher([] if workspace.is_remote else [resolved.parent]) if follow else None
     while True:
         is_last = not watcher or link.job.state.is_final
         try:
@@ -157,7 +157,7 @@ def send_output(
     link.send(Outcome(offset=offset))
     while follow and not output.file.exists() and not link.job.state.is_final:
         link.wait([])  # The file is made before the job's next step.
-    watcher = Growth([workspace.folder]) if follow else None
+    watcher = FileWatcher([workspace.folder]) if follow else None
     with suppress(FileNotFoundError), output.file.open("rb", buffering=0) as file:
         while watcher and not link.job.state.is_final:
             offset += link.send_pieces(_read_from(offset, file))

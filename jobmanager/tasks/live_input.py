@@ -80,7 +80,7 @@ def add_input(link: Link, workspace: Workspace, *, key: str, end: bool) -> None:
 
 def _add_piece(link: Link, workspace: Workspace, key: str, data: bytes, end: bool) -> bool:
     """Write a piece to the job's folder. Return False if there is no room for it yet."""
-    job, disk, folder = link.job, workspace.disk, workspace.there / "input"
+    job, disk, folder = link.job, workspace.disk, workspace.run_folder / "input"
     if job.state is State.STAGE_OUT or job.state.is_final:
         raise GramError(Code.BAD_STDIN, "the job's program has ended, and takes no more input")
     if job.state in (State.UNSUBMITTED, State.STAGE_IN):

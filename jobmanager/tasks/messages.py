@@ -14,7 +14,7 @@ from jobmanager.model.protocol import Outcome
 from jobmanager.workspace.barrier import world_of
 from jobmanager.workspace.disk import Disk
 from jobmanager.workspace.failures import failing_as
-from jobmanager.workspace.file_watcher import Growth
+from jobmanager.workspace.file_watcher import FileWatcher
 from jobmanager.workspace.layout import Workspace
 
 _POLL_SECONDS = 0.1  # for files that another host writes, which cause no inotify event
@@ -31,8 +31,8 @@ def collect(link: Link, workspace: Workspace) -> None:
     may_stay = link.assignment.may_stay and not workspace.host.reserve()
     link.send(Outcome())
     ranks = world_of(workspace, link.job).ranks[workspace.description.part.index]
-    outbox = _Outbox(workspace.disk, workspace.there / "post/out", ranks)
-    watcher = Growth([] if workspace.is_remote else [outbox.folder])
+    outbox = _Outbox(workspace.disk, workspace.run_folder / "post/out", ranks)
+    watcher = FileWatcher([] if workspace.is_remote else [outbox.folder])
     while True:
         is_last, start = link.job.state.is_final, time.time()
         link.send_pieces([b"".join(map(json_line, outbox.new_messages()))])
@@ -74,5 +74,5 @@ def deliver(link: Link, workspace: Workspace, *, messages: dict[str, str]) -> No
     with failing_as(Code.IO, "cannot pass on the job's messages"), suppress(FileNotFoundError):
         for name, text in messages.items():
             line = os.fsencode(text.partition("\n")[0]) + b"\n"
-            workspace.disk.write(workspace.there / "post" / name.strip(), [line], 0o600)
+            workspace.disk.write(workspace.run_folder / "post" / name.strip(), [line], 0o600)
     link.send(Outcome())

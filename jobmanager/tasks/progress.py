@@ -8,7 +8,7 @@ from pathlib import Path
 
 from adapters.errors import Unavailable
 from jobmanager.link import Link
-from jobmanager.model.protocol import Outcome, Seen
+from jobmanager.model.protocol import Observation, Outcome
 from jobmanager.model.reports import (
     PROGRESS_NAME,
     merged_progress,
@@ -34,7 +34,7 @@ def poll_progress(link: Link, *, jobs: list[tuple[str, list[str], dict[str, str]
         for index, (folder, patterns, stored) in enumerate(jobs):
             values = read_progress(disk, Path(folder), patterns)
             if merged_progress(stored, values) != stored:
-                link.send(Seen(index, progress=values))
+                link.send(Observation(index, progress=values))
     link.send(Outcome())
 
 

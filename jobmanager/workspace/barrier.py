@@ -43,8 +43,8 @@ def make_files(workspace: Workspace) -> None:
         return
     has_barrier = workspace.description.part.has_barrier
     for name in ["post", "post/out", "arrived"] if has_barrier else ["post", "post/out"]:
-        workspace.disk.make_folder(workspace.there / name)
-    workspace.disk.write(workspace.there / "peer", [_PEER], 0o700)
+        workspace.disk.make_folder(workspace.run_folder / name)
+    workspace.disk.write(workspace.run_folder / "peer", [_PEER], 0o700)
     if has_barrier and not workspace.job.is_batch:
         with suppress(FileExistsError):
             os.mkfifo(workspace.folder / "release.pipe", 0o600)
@@ -55,7 +55,7 @@ def before_program(workspace: Workspace) -> list[str]:
     if not has_peers(workspace):
         return []
     part, size = workspace.description.part, workspace.resources.processes
-    variables = {"GRAMWAY_PEER": str(workspace.there / "peer")}
+    variables = {"GRAMWAY_PEER": str(workspace.run_folder / "peer")}
     if part.label:
         variables["GLOBUS_DUROC_SUBJOB_INDEX"] = str(part.index)
         variables["GRAMWAY_SUBJOB_LABEL"] = part.label
@@ -86,13 +86,13 @@ def before_requeued_run(workspace: Workspace, rank: str) -> str:
 
 
 def has_exited_process(workspace: Workspace) -> bool:
-    names = workspace.disk.names_if_any(workspace.there / "post/out")
+    names = workspace.disk.names_if_any(workspace.run_folder / "post/out")
     return any(name.startswith("left.") for name in names)
 
 
 def arrived_hosts(workspace: Workspace) -> str:
     """Return the hosts once every process is at the barrier, or else "". Raises `GramError`."""
-    ranks, folder = range(workspace.resources.processes), workspace.there / "arrived"
+    ranks, folder = range(workspace.resources.processes), workspace.run_folder / "arrived"
     with suppress(OSError):
         if set(workspace.disk.names(folder)).issuperset(map(str, ranks)):
             lines = [workspace.disk.first_chunk(folder / str(rank)) for rank in ranks]
@@ -124,7 +124,7 @@ def release(workspace: Workspace, job: Job) -> None:
     ]
     hosts = " ".join(dict.fromkeys(host for _, host in places))
     variables = {
-        "GRAMWAY_WORLD_FILE": str(workspace.there / "world"),
+        "GRAMWAY_WORLD_FILE": str(workspace.run_folder / "world"),
         "GRAMWAY_WORLD_HOSTS": hosts if len(hosts) < _LONGEST_VARIABLE else "",
         "GRAMWAY_RELAYED": "yes" if world.is_relayed else "no",
     }
@@ -132,8 +132,8 @@ def release(workspace: Workspace, job: Job) -> None:
     code = "\n".join([*_exports(variables), rank_line, ""])
     table = "".join(f"{rank} {subjob} {host}\n" for rank, (subjob, host) in enumerate(places))
     with failing_as(Code.IO, "cannot release the job's processes"):
-        workspace.disk.write(workspace.there / "world", [table.encode()], 0o600)
-        workspace.disk.write(workspace.there / "release", [os.fsencode(code)], 0o600)
+        workspace.disk.write(workspace.run_folder / "world", [table.encode()], 0o600)
+        workspace.disk.write(workspace.run_folder / "release", [os.fsencode(code)], 0o600)
     flags = os.O_WRONLY | os.O_NONBLOCK  # The open fails if no process waits on the pipe.
     with suppress(OSError), open(os.open(workspace.folder / "release.pipe", flags), "wb") as pipe:
         os.set_blocking(pipe.fileno(), True)

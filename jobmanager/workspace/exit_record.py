@@ -49,9 +49,9 @@ class ExitRecord:
     """A parsed exit record. `parts` has the suffixes of its files."""
 
     def __init__(self, workspace: Workspace, parts: list[str]) -> None:
-        self._workspace, self._last_exit = workspace, workspace.there / f"exit{parts[-1]}"
+        self._workspace, self._last_exit = workspace, workspace.run_folder / f"exit{parts[-1]}"
         self._resources = workspace.resources
-        paths = (workspace.there / f"record{part}" for part in parts)
+        paths = (workspace.run_folder / f"record{part}" for part in parts)
         self._text = "".join(_text(workspace, path) for path in paths)
         statuses = re.findall(r"^status (\d{1,9}) (\d{1,3})$", self._text, re.MULTILINE)
         self._statuses = dict(sorted((int(rank), min(int(code), 255)) for rank, code in statuses))
@@ -61,7 +61,7 @@ class ExitRecord:
     def find(cls, workspace: Workspace) -> Self | None:
         """Return the job's record, or None if it is not complete."""
         # A listing makes NFS drop its cached "no such file".
-        names = set(workspace.disk.names_if_any(workspace.there))
+        names = set(workspace.disk.names_if_any(workspace.run_folder))
         ranks = range(workspace.resources.processes)
         parts = [""] if "exit" in names else [f".{rank}" for rank in ranks]
         if not names.issuperset(f"exit{part}" for part in parts):

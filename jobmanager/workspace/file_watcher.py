@@ -16,7 +16,7 @@ _NO_INOTIFY_SECONDS = 0.05  # An account has a limited number of inotify instanc
 _BATCH_SECONDS = 0.005  # Otherwise each small write would wake the manager.
 
 
-class Growth:
+class FileWatcher:
     """A watch on the files in some folders.
 
     Closing an inotify instance takes milliseconds, so a process keeps one until it exits.
@@ -29,7 +29,7 @@ class Growth:
         self._woken_at = 0.0
         self._is_new = True
         with suppress(OSError):
-            inotify = Growth.shared = Growth.shared or FolderWatch()
+            inotify = FileWatcher.shared = FileWatcher.shared or FolderWatch()
             inotify.watch_only(folders)
             self._inotify = inotify
 

@@ -36,7 +36,7 @@ def is_recent(workspace: Workspace) -> bool:
 
     Its time is compared with that of a new file, since the disk may have a different clock.
     """
-    disk, folder = workspace.disk, workspace.there
+    disk, folder = workspace.disk, workspace.run_folder
     with suppress(OSError):
         list(disk.read(folder / "heartbeat"))  # Opening a file makes NFS ask its server.
         disk.write(folder / "clock", [b"\n"])

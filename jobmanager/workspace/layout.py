@@ -99,10 +99,10 @@ class Workspace:
         self.journal = self.folder / "transfers"
         self.inputs = self.folder / "inputs"
         self.has_remote_folder = self.folder / "has-remote-folder"
-        self.there = Path(job.spec.remote_folder or self.folder)
-        self.proxy = self.there / "proxy"
-        self.remote_io_url = self.there / "remote_io_url"
-        self.script, self.script_log = self.there / "script", self.there / "script.log"
+        self.run_folder = Path(job.spec.remote_folder or self.folder)
+        self.proxy = self.run_folder / "proxy"
+        self.remote_io_url = self.run_folder / "remote_io_url"
+        self.script, self.script_log = self.run_folder / "script", self.run_folder / "script.log"
 
         self.executable = self._input("executable", self.description.executable)
         self.stdin = self._input("stdin", self.description.stdin)
@@ -124,7 +124,7 @@ class Workspace:
     @cached_property
     def batch_job(self) -> BatchJob:
         """The job as its adapter gets it for the first attempt. Raises `Refused`."""
-        return self.host.scheduler.job(self.description, self.there, tag_of(self.job.id, 1))
+        return self.host.scheduler.job(self.description, self.run_folder, tag_of(self.job.id, 1))
 
     @property
     def own_directory(self) -> Path | None:
@@ -139,7 +139,7 @@ class Workspace:
 
     def as_seen_by_job(self, path: Path) -> Path:
         """Return the path that the job script uses for a file in the job's folder."""
-        return self.there / path.name if path.parent == self.folder else path
+        return self.run_folder / path.name if path.parent == self.folder else path
 
     def lock(self) -> int:
         """Make the folder, and wait until any earlier manager has exited.
@@ -195,7 +195,7 @@ class Workspace:
         if isinstance(source, CacheUrl) and not self.is_remote:
             return self.kept_file(source)
         entry = self.cache.entry(slot, source.name if isinstance(source, Url) else slot)
-        return self.there / slot / entry.name if self.is_remote else entry
+        return self.run_folder / slot / entry.name if self.is_remote else entry
 
     def kept_file(self, url: CacheUrl) -> Path:
         """Return the path on this host that a cache URL names."""

@@ -17,7 +17,7 @@ from gatekeeper.admin.site_folder import free_port
 from gatekeeper.config import settings_file
 from gatekeeper.config.policy import read_rules
 from gram.request_text import parse_request
-from gramway._cli.main import whole_parser
+from gramway._cli.main import build_parser
 from lab.ours import BIN, SYSTEM_PATH
 from support.clusters import section
 from support.fakes import executable
@@ -197,7 +197,7 @@ def test_no_example_is_left_out(page):
 def check_sh(text):
     subprocess.run(["bash", "-n"], input=text, text=True, check=True)
     for line in re.findall(r"(?m)^sudo gramway (.*)", text):
-        whole_parser().parse_args(shlex.split(line, comments=True))
+        build_parser().parse_args(shlex.split(line, comments=True))
 
 
 def check_toml(text):

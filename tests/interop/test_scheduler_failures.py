@@ -47,7 +47,7 @@ def test_after_slurm_has_lost_its_state_an_old_job_touches_no_new_one(lab):
         assert {each.strip() for each in others} == ids
         site.start()
         assert cancelled.cancel().state is State.FAILED
-        assert "Slurm has lost it" in until(lost, State.FAILED).reason
+        assert "Slurm has lost the job" in until(lost, State.FAILED).reason
     assert cluster.run("squeue", "-h", "-o", "%T") == "PENDING\n" * 2
 
 
@@ -169,7 +169,7 @@ def remove_one_of_two_processes(site, number):
     eventually(lambda: len(list(site.work.glob(f"{job.contact.job_id}.*"))) == 2, 60)
     process = f"{until(job, State.ACTIVE).scheduler_id}.{number}"
     site.cluster.run("condor_rm", process)
-    # It is dead when it has left the queue or has no host.
+    # It is dead when the job has left the queue or has no host.
     eventually(lambda: "1" not in site.cluster.run("condor_q", process, "-af", "CurrentHosts"))
     (site.work / str(job.contact.job_id)).touch()
     return job

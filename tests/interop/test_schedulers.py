@@ -269,7 +269,9 @@ def test_grid_engine_starts_processes_on_other_hosts_with_qrsh(lab, gridengine):
 def test_a_job_that_grid_engine_cannot_start_fails_and_leaves_the_queue(lab):
     with lab.site("gridengine", directives=["-i /no/such/input"]) as site:
         reason = until(site.job("true"), State.FAILED).reason
-        assert ("will not run it" in reason, "/no/such/input" in reason) == (True, True), reason
+        assert ("will not run the job" in reason, "/no/such/input" in reason) == (True, True), (
+            reason
+        )
         assert "Eqw" not in site.cluster.run("qstat", "-u", "*")
 
 
@@ -282,8 +284,8 @@ def test_a_scheduler_that_is_down_delays_jobs_and_fails_none(lab):
         os.kill(controller, signal.SIGSTOP)
         try:
             late, unwanted = site.job("echo ran >>late"), site.job("echo ran >>unwanted")
-            assert until_reason(running, "cannot be asked").state is State.ACTIVE
-            assert until_reason(late, "it is delayed").state is State.PENDING
+            assert until_reason(running, "cannot be queried").state is State.ACTIVE
+            assert until_reason(late, "the job is delayed").state is State.PENDING
             assert unwanted.cancel().state is State.FAILED
             pipe.tell()
         finally:

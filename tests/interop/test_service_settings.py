@@ -29,5 +29,5 @@ def test_a_perl_module_of_the_sites_own_gets_the_request(new_site, tmp_path, sto
         sections=section("it", adapter="perl:ours", **more) + section("no", adapter="perl:no")
     )
     status = site.finish(sh("true", "(queue=q)(max_time=10)(cpumodel=old)"), service="it")
-    assert status.reason == "the scheduler refused it: q 10 old"
+    assert status.reason == "the scheduler refused the job: q 10 old"
     until_reason(site.submit(sh("true"), service="no"), "the Perl module no died")

@@ -22,4 +22,4 @@ def test_a_job_still_says_why_it_is_delayed_while_its_host_is_tried_again(new_si
         job = site.submit("&(executable=/bin/true)", service="far")
         host.accept()[0].close()
         with host.accept()[0]:
-            assert "it is delayed" in job.status().reason
+            assert "the job is delayed" in job.status().reason

@@ -196,7 +196,10 @@ def test_a_job_that_exits_non_zero_or_is_killed_stands_out_and_can_be_filtered(p
     page.follow("2 failed")
     assert page.column("jobs", "Id") == failed[1:]
     assert page.search(failed=" ") == failed
-    notes = ["it failed with exit code 137, which stands for SIGKILL", "it failed with exit code 3"]
+    notes = [
+        "the job failed with exit code 137, which stands for SIGKILL",
+        "the job failed with exit code 3",
+    ]
     assert page.column("jobs", "Note")[1:] == notes
 
     assert [each["id"] for each in world.json("jobs") if each["failed"]] == failed

@@ -158,7 +158,7 @@ def test_no_program_starts_while_slurm_is_full_and_then_they_talk(grid):
     ("fault", "status", "words"),
     [
         ({"west": "(count=x)"}, 14, "west: count is"),
-        ({"middle": "(queue=absent)"}, 17, "middle failed: Slurm refused it"),
+        ({"middle": "(queue=absent)"}, 17, "middle failed: Slurm refused the job"),
         ({"west": "(executable=/absent)"}, 5, "west failed: the executable /absent"),
     ],
 )
@@ -221,7 +221,7 @@ def test_a_release_that_cannot_reach_a_site_fails_and_cancels_the_rest(grid):
     grid.sites["west"].kill()
     status, east, _, west = client.communicate("\n")[0].splitlines()
     assert (status, east) == ("12", "it was cancelled with the rest")
-    assert "its release did not reach it" in west
+    assert "the release did not reach its site" in west
     grid.sites["west"].start()
     grid.check_nothing_is_left()
     assert sorted(path.suffix for path in started()) == [".east", ".middle"]

@@ -8,7 +8,7 @@ import pytest
 from clients.broker.placement import submitted
 from clients.jobs.handle import wait_for_end
 from clients.jobs.requests import as_one_job
-from clients.jobs.submission import Plan
+from clients.jobs.submission import JobPlan
 from gram.states import State
 from rsl.parser import parse
 from support.gram import output_of, refusal
@@ -32,7 +32,7 @@ def test_a_job_that_a_full_disk_refuses_goes_to_the_next_site(small_disk, new_si
     user = full.user()
     subprocess.run(["cp", "/dev/zero", small_disk / "filler"], capture_output=True)
     request = as_one_job(parse("&(executable=/bin/true)"))
-    plans = [Plan(contact=each.contact, request=request, cancel_on=()) for each in (full, other)]
+    plans = [JobPlan(contact=each.contact, request=request, cancel_on=()) for each in (full, other)]
     for protocol in ("https", "gram"):
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("GRAMWAY_PROTOCOL", protocol)

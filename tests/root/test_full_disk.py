@@ -13,7 +13,7 @@ from clients.jobs.handle import wait_for_end
 from gatekeeper.polling import disk_watch
 from gatekeeper.polling.disk_watch import DiskWatch
 from gram.states import State
-from jobmanager.model.protocol import Seen
+from jobmanager.model.protocol import Observation
 from support.clusters import until
 from support.gram import output_of, refusal
 from support.processes import Pipe, Process, eventually, run
@@ -89,7 +89,7 @@ def test_lost_output_counts_only_if_the_job_explains_a_sudden_fill(
     sudden_loss, measurements, is_blamed
 ):
     disk = disk_watch._LowDisk(sudden_loss << 20, free=0, measurements=measurements)
-    seen = Seen(0, stream_sizes=(30 << 20, 20), has_lost_output=True)
+    seen = Observation(0, stream_sizes=(30 << 20, 20), has_lost_output=True)
     fastest = max(disk.growths({7: seen}, RESERVE, now=0))
     assert (fastest.size, fastest.stream) == (30 << 20, "stdout") if is_blamed else not fastest.size
 

@@ -21,7 +21,7 @@ from clients.transport import gram_client
 from clients.transport.user import User
 from gatekeeper.ca import users as site_users
 from gatekeeper.errors import SiteError
-from gatekeeper.faces.rest.spec import SPEC
+from gatekeeper.faces.rest.paths import SPEC
 from gatekeeper.launcher import permissions
 from gram.states import State
 from gsi import gridmap
@@ -187,7 +187,7 @@ def test_a_manager_that_talks_nonsense_harms_only_its_own_job(shared):
         token(b"\xff{"),
         token(b"[" * 100_000),
         token(b'["Report", {"events": 7}]'),
-        token(b'["Rest", {"revision": 0, "until": NaN}]'),
+        token(b'["Wait", {"revision": 0, "until": NaN}]'),
         protocol.encode(Report(events=(Event.DELIVERED,))),
         protocol.encode(Report(events=(Event.BEGUN, Event.QUEUED, Event.STARTED))),
     ]:
@@ -384,7 +384,7 @@ def test_changes_count_without_a_restart_and_each_decision_is_audited(shared, pe
     site.grid_mapfile.chmod(0o644)
 
     def host_certificate():
-        with gram_client.calling_gatekeeper(shared.ada, shared.contact) as channel:
+        with gram_client.gatekeeper_connection(shared.ada, shared.contact) as channel:
             return channel.peer.end_entity
 
     old, other = host_certificate(), CertificateAuthority.create("Other", "Grid")

@@ -124,7 +124,9 @@ def test_waiting_jobs_do_not_start_while_their_owner_has_no_rights(new_site, los
         mapped.write_text(text.replace("CN=ada", "CN=other"))
     gate.tell()
     assert site.finish(sh("true")).exit_code == 0  # so they hold no slot
-    eventually(lambda: "it is not started" in as_json(site, "job", waiting[0].contact)["reason"])
+    eventually(
+        lambda: "the job is not started" in as_json(site, "job", waiting[0].contact)["reason"]
+    )
     assert not Path("ran").exists()
     site.settings.ban_list.unlink(missing_ok=True)
     mapped.write_text(text)

@@ -111,13 +111,13 @@ def test_a_refusal_moves_the_job_on(new_site, kind):
 def test_a_job_that_may_have_been_taken_goes_nowhere_else(new_site, monkeypatch, kind):
     """The first site stores the job, and its answer is lost for good."""
     first, second = two_sites(new_site)
-    real = https_client.Api.submit
+    real = https_client.HttpsClient.submit
 
     def deaf(self, *arguments, **options):
         real(self, *arguments, **options)
         raise GramError(Code.CONNECTION_BROKE)
 
-    monkeypatch.setattr(https_client.Api, "submit", deaf)
+    monkeypatch.setattr(https_client.HttpsClient, "submit", deaf)
     monkeypatch.setattr(site_session, "with_retries", lambda request, *_: request())
     for name, value in (first.environment() | {"GRAMWAY_INDEX": "index"}).items():
         monkeypatch.setenv(name, value)

@@ -60,7 +60,7 @@ def test_a_step_forward_counts_towards_no_time_limit(site):
     for gate in gates.values():
         gate.tell()
     assert [wait_for_end(job).exit_code for job in jobs] == [0, 0]
-    assert uncommitted.status().reason == "it is waiting for its client's commit"
+    assert uncommitted.status().reason == "the job is waiting for its client's commit"
 
 
 def test_a_step_back_delays_neither_a_limit_nor_a_poll(site):

@@ -211,7 +211,7 @@ def test_files_that_could_not_come_back_stop_the_job_before_it_runs(site):
     assert job_run(site, "-dryrun", "-s", "absent").returncode == 43
     assert "cannot be written here" in job_run(site, "-stdout", "-s", "no/such", "/bin/true").stderr
     done = site.command("globus-job-submit", site.address, "-stdout", "-s", "out", "/bin/true")
-    assert ("nobody is here" in done.stderr, done.stdout) == (True, "")
+    assert ("after this command ends" in done.stderr, done.stdout) == (True, "")
 
 
 def test_callbacks_use_the_host_name_and_port_range(site):

@@ -22,7 +22,7 @@ def test_a_job_runs_what_its_forerunners_made_also_through_a_restart(new_site):
     rsl = f"&(executable={q(Path('made').absolute())}){KEPT}{after('depends_on', early, maker)}"
     user = site.submit(rsl)
     eventually(lambda: user.status().state is State.PENDING)
-    assert user.status().reason == "it is waiting for other jobs to end"
+    assert user.status().reason == "the job is waiting for its dependencies to end"
     site.kill()
     site.start()
     pipe.tell()
@@ -36,7 +36,9 @@ def test_a_failure_ends_what_depends_on_it_but_not_what_only_runs_after(site):
     chained = site.submit(sh("touch ran", after("depends_on", dependent)))
     tidier = site.submit(sh("true", after("runs_after", bad, dependent)))
     pipe.tell()
-    assert wait_for_end(dependent).reason == f"it depends on {bad.contact}, which exited with 3"
+    assert (
+        wait_for_end(dependent).reason == f"the job depends on {bad.contact}, which exited with 3"
+    )
     assert wait_for_end(chained).reason.endswith("which failed")
     assert wait_for_end(tidier).state is State.DONE
     assert site.finish(sh("touch ran", after("depends_on", bad))).state is State.FAILED

@@ -16,7 +16,7 @@ import pytest
 
 import gramway
 from adapters.processes import of_job
-from clients.coallocation.lease import Leash
+from clients.coallocation.lease import SubjobLease
 from clients.jobs.handle import wait_for_end
 from clients.jobs.https_job import HttpsJob
 from duroc.request import split
@@ -274,14 +274,16 @@ def test_a_slow_answer_to_the_release_neither_repeats_a_program_nor_hides_its_en
 
 
 def test_the_roll_is_called_again_after_a_change_and_keeps_to_a_time_out(coallocate, monkeypatch):
-    hail, hailed, answer = Leash.hail, [], threading.Event()
-    monkeypatch.setattr(Leash, "hail", lambda it: (hailed.append(it), answer.wait(), hail(it))[2])
+    hail, hailed, answer = SubjobLease.check, [], threading.Event()
+    monkeypatch.setattr(
+        SubjobLease, "check", lambda it: (hailed.append(it), answer.wait(), hail(it))[2]
+    )
     with coallocate(multi("(label=a)", outside=script("touch ran"))) as it:
         assert it.ready()
         with pytest.raises(TimeoutError):
             it.wait(timeout=0.1)
         (releasing := threading.Thread(target=it.release)).start()
-        eventually(lambda: len(it._group._news._waiters) == 2)  # it, and the overseer
+        eventually(lambda: len(it._group._condition._waiters) == 2)  # it, and the overseer
         it.add({"label": "b"}), answer.set(), releasing.join()
         assert (it.wait(), sorted(Counter(hailed).values())) == (0, [1, 2])
 

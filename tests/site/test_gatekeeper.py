@@ -40,7 +40,7 @@ def job_proxy(site, user=None, **options):
 def test_a_job_over_each_tls_version(site, version):
     user = site.user()
     context_for(user.proxy).set_max_proto_version(version)
-    with gram_client.calling_gatekeeper(user, site.contact) as channel:
+    with gram_client.gatekeeper_connection(user, site.contact) as channel:
         assert channel.session.is_tls13 == (version == SSL.TLS1_3_VERSION)
     assert site.run(sh("echo hi"), user).out == "hi\n"
 
@@ -134,10 +134,10 @@ def test_bad_requests_to_a_job(site):
 
 
 def test_bad_job_requests(site):
-    with gram_client.calling_gatekeeper(site.user(), site.contact) as channel:
+    with gram_client.gatekeeper_connection(site.user(), site.contact) as channel:
         channel.send(b"0")
         request = GramRequest("/jobmanager", JobRequest(sh("true")).to_fields())
-        assert gram_client.ask(channel, "localhost", request)["status"] == "29"
+        assert gram_client.send_request(channel, "localhost", request)["status"] == "29"
     assert refusal(site.submit, sh("x" * (2 << 20)))[0] == 2
     assert refusal(site.submit, "&(" * 20_000)[0] == 48
     assert refusal(site.submit, "|(&(executable=a))")[0] == 48

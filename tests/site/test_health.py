@@ -50,7 +50,7 @@ def test_a_scheduler_that_refuses_every_job(watched):
         assert health(watched).json()["status"] == "ok", count
         until(watched.submit(sh("true"), service="it"), State.FAILED)
     assert_not_ok(watched, "no such partition")
-    assert "it cannot start jobs" in health(watched).text
+    assert "the service cannot start jobs" in health(watched).text
     assert "partition" not in health(watched).text  # anyone on the host can read that
     watched.puppet.on("submit", "echo 7")
     job = watched.submit(sh("true"), service="it")

@@ -35,7 +35,7 @@ def test_a_job_whose_id_is_given_to_another_fails_as_lost_and_cancels_nothing(si
     job = site.submit(sh("true"), service="it")
     job_id = until_reason(job, "waiting in").scheduler_id
     puppet.on("poll", 'echo "$1 tag=gw-6-1 running"')
-    reason = f"the scheduler has lost it, and the id {job_id} now belongs to another job"
+    reason = f"the scheduler has lost the job, and the id {job_id} now belongs to another job"
     assert (wait_for_end(job).reason, puppet.calls("cancel")) == (reason, [])
 
 

@@ -61,7 +61,7 @@ def test_a_kill_that_reaches_the_program_before_the_script_is_a_failure(new_site
         psutil.Process(script.pid).send_signal(number)
     puppet.on("poll", "")
     status = wait_for_end(job)
-    assert (status.state, "it was killed" in status.reason) == (State.FAILED, True)
+    assert (status.state, "the job was killed" in status.reason) == (State.FAILED, True)
 
 
 def test_a_launcher_that_ends_the_other_ranks_is_no_kill(new_site, puppet):

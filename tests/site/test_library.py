@@ -115,7 +115,7 @@ def test_a_wait_times_out_while_the_site_is_down(new_site):
     site = new_site()
     job = site.connect().submit(sh("true"), hold_state="start")
     site.kill()
-    with pytest.raises(TimeoutError, match="last heard of as") as caught:
+    with pytest.raises(TimeoutError, match="last seen as") as caught:
         job.wait(0.3)
     assert isinstance(caught.value.__cause__, gramway.Error)
 
@@ -131,7 +131,7 @@ def test_waits_time_out_while_the_site_is_silent(new_site, monkeypatch):
     (gatekeeper := site.gatekeeper()).suspend()
     try:
         for _connection in ("kept", "new"):
-            with pytest.raises(TimeoutError, match="last heard of as"):
+            with pytest.raises(TimeoutError, match="last seen as"):
                 job.wait(0.1)
         with pytest.raises(TimeoutError):
             next(gramway.as_finished([job], 0.1))

@@ -46,7 +46,7 @@ def test_sizes_and_counts(new_site):
 def test_slow_handshakes_and_requests_are_cut(new_site):
     site = new_site("handshake_seconds = 2\nrequest_seconds = 0.2")
     with socket.create_connection(("localhost", site.contact.port)) as idle:
-        calling = gram_client.calling_gatekeeper(site.user(), site.contact)
+        calling = gram_client.gatekeeper_connection(site.user(), site.contact)
         with calling as channel, pytest.raises(ConnectionResetError):
             channel.receive()
         with pytest.raises(ConnectionResetError):

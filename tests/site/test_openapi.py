@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, given, settings, strategies
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi import checks
 
-from gatekeeper.faces.rest.spec import SPEC
+from gatekeeper.faces.rest.paths import SPEC
 from support.rsl import sh
 
 SCHEMA = schemathesis.openapi.from_dict(SPEC)

@@ -9,7 +9,7 @@ import jsonschema
 from clients.jobs.gram_job import GramJob
 from clients.jobs.handle import wait_for_end
 from gatekeeper.ca import users
-from gatekeeper.faces.rest.spec import SPEC
+from gatekeeper.faces.rest.paths import SPEC
 from gram.contacts import JobContact
 from gram.states import Signal
 from gsi import proxy

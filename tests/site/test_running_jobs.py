@@ -118,7 +118,7 @@ def test_what_is_no_file_is_named(waiting):
     os.mkfifo("work/fifo")
     Path("mine").touch()
     assert "no such file" in refusal(waiting.get, "absent", "copy")[1]
-    assert "no plain file" in refusal(waiting.get, "fifo", "copy")[1]
+    assert "not a regular file" in refusal(waiting.get, "fifo", "copy")[1]
     assert "is a folder" in refusal(waiting.get, ".", "copy")[1]
     assert "folder does not exist" in refusal(waiting.put, "mine", "absent/x")[1]
     assert refusal(waiting.get, "nul\0", "copy")[0] != 0

@@ -63,7 +63,7 @@ def test_a_submission_that_cannot_be_found_is_made_harmless_before_the_next(site
 def test_a_busy_schedulers_refusal_is_not_final(site, puppet, complaint):
     puppet.on("submit", complaint)
     job = site.submit(sh("true"), service="it")
-    until_reason(job, "it is delayed")
+    until_reason(job, "the job is delayed")
     puppet.on("submit", "echo 1")
     assert until_reason(job, "it is waiting in").scheduler_id == "1"
 
@@ -72,16 +72,16 @@ def test_a_refusal_counts_only_from_a_scheduler_that_answers_queries(site, puppe
     for verb in ("submit", "poll"):
         puppet.on(verb, "echo error 4711 >&2; exit 1")
     job = site.submit(sh("true"), service="it")
-    until_reason(job, "it is delayed: error 4711")
+    until_reason(job, "the job is delayed: error 4711")
     puppet.on("poll", "")
-    assert wait_for_end(job).reason == "the scheduler refused it: error 4711"
+    assert wait_for_end(job).reason == "the scheduler refused the job: error 4711"
 
 
 @pytest.mark.parametrize("poll", ["exit 1", "echo Segmentation fault", "sleep 60", "yes"])
 def test_a_failed_query_is_not_an_empty_queue(site, puppet, poll):
     job, job_id = submitted(site)
     puppet.on("poll", f"echo its last words >&2; {poll}")
-    assert until_reason(job, "cannot be asked").state is State.PENDING
+    assert until_reason(job, "cannot be queried").state is State.PENDING
     puppet.on("poll", f"echo {job_id} running")
     until(job, State.ACTIVE)
     assert "its last words" in site.log.read_text()
@@ -100,7 +100,7 @@ def test_a_job_that_is_forgotten_between_polls_ends_with_its_own_status(site, pu
 def test_a_new_job_that_is_not_listed_at_first_is_not_given_up(site, puppet):
     puppet.on("poll", "")
     job = site.submit(sh("true"), service="it")
-    until_reason(job, "it has left the queue")
+    until_reason(job, "the job has left the queue")
     puppet.on("poll", 'echo "$1 running"')
     until(job, State.ACTIVE)
 
@@ -115,7 +115,7 @@ def test_a_kill_is_no_success_though_the_program_exits_0(site, puppet, verdict):
     puppet.on("poll", verdict)
     status = wait_for_end(job)
     assert status.state is State.FAILED
-    assert ("OUT_OF_MEMORY" if "failed" in verdict else "it was killed") in status.reason
+    assert ("OUT_OF_MEMORY" if "failed" in verdict else "the job was killed") in status.reason
 
 
 def test_one_poll_covers_all_of_an_accounts_jobs(site, puppet):
@@ -144,7 +144,7 @@ def test_results_that_a_shared_disk_shows_late_are_waited_for(site, puppet, late
 def test_a_delay_is_forgotten_when_its_job_is_back_in_the_queue(patient_site, puppet):
     job, _ = submitted(patient_site)
     puppet.on("poll", "")
-    until_reason(job, "it has left the queue")
+    until_reason(job, "the job has left the queue")
     eventually(lambda: not patient_site.managers())
     puppet.on("poll", 'echo "$1 pending Priority"')
     assert "left the queue" not in until_reason(job, "Priority").reason
@@ -155,7 +155,7 @@ def test_a_delay_is_forgotten_when_its_job_streams_again(patient_site, puppet):
     puppet.on("poll", 'echo "$1 running"')
     until(job, State.ACTIVE)
     puppet.on("poll", "")
-    until_reason(job, "it has left the queue")
+    until_reason(job, "the job has left the queue")
     puppet.on("poll", 'echo "$1 running"')
     eventually(lambda: "left the queue" not in job.status().reason)
     assert job.status().state is State.ACTIVE
@@ -164,9 +164,9 @@ def test_a_delay_is_forgotten_when_its_job_streams_again(patient_site, puppet):
 def test_a_hold_made_while_the_scheduler_is_down_keeps_the_job_here(site, puppet):
     puppet.on("submit", "exit 75")
     job = site.submit(sh("true"), service="it")
-    until_reason(job, "it is delayed")
+    until_reason(job, "the job is delayed")
     job.hold(Hold.START)
-    eventually(lambda: "it is held" in job.status().reason and not site.managers())
+    eventually(lambda: "the job is held" in job.status().reason and not site.managers())
     puppet.on("submit", "echo 1")
     assert (job.status().scheduler_id, job.release().held_before) == (None, None)
     assert until_reason(job, "it is waiting in").scheduler_id == "1"
@@ -187,12 +187,12 @@ def test_an_order_that_the_scheduler_refuses_is_undone_and_explained(site, puppe
 def test_a_job_that_a_poll_has_missed_is_neither_given_up_nor_left_running(site, puppet):
     job, job_id = submitted(site)
     puppet.on("poll", "echo 'exit 1' >poll")
-    until_reason(job, "cannot be asked")
+    until_reason(job, "cannot be queried")
     eventually(lambda: " failed: exit status 1" in site.log.read_text())
     puppet.on("poll", f'[ "$(grep -c ^poll calls)" -gt 14 ] || exit 1; echo {job_id} running')
     until(job, State.ACTIVE)
     puppet.on("poll", "")
-    until_reason(job, "it has left the queue")
+    until_reason(job, "the job has left the queue")
     assert (job.cancel().state, puppet.calls("cancel")) == (State.FAILED, [[job_id]])
 
 
@@ -201,7 +201,7 @@ def test_a_job_that_is_cancelled_while_the_scheduler_is_down_never_starts(site, 
     puppet.on("cancel", "exit 75")
     with ThreadPoolExecutor() as pool:
         cancelled = pool.submit(job.cancel)
-        until_reason(job, "it is delayed")
+        until_reason(job, "the job is delayed")
         assert (run_it(puppet, job_id), Path("ran").exists()) == (1, False)
         puppet.on("cancel", "")
         assert cancelled.result().state is State.FAILED
@@ -217,9 +217,9 @@ def test_jobs_that_a_full_queue_puts_off_give_others_their_turn(site, puppet):
 def test_a_submission_that_is_listed_only_after_it_was_given_up_is_not_adopted(site, puppet):
     puppet.on("submit", "exit 75")
     job = site.submit(sh("true"), service="it")
-    until_reason(job, "it is delayed")
+    until_reason(job, "the job is delayed")
     job.hold(Hold.START)
-    eventually(lambda: "it is held" in job.status().reason and not site.managers())
+    eventually(lambda: "the job is held" in job.status().reason and not site.managers())
     puppet.on("find", "echo late")
     puppet.on("submit", "echo 2")
     job.release()

@@ -153,7 +153,7 @@ def test_adapter_check_tells_an_author_what_is_wrong(tmp_path):
     assert "After 9 s the job is not DONE" in check("submit) #", "submit) exit 75 #")
     said = check("submit) #", "submit) echo no such class >&2; exit 3 #")
     assert "FAIL  A job runs" in said
-    assert "refused it: no such class" in said
+    assert "refused the job: no such class" in said
 
 
 @pytest.mark.parametrize(
@@ -187,7 +187,7 @@ def test_the_loadleveler_example_on_replies_in_its_documented_forms(new_site, tm
     for line in ["class = long", "wall_clock_limit = 600", "node = 2", "total_tasks = 4"]:
         assert f"# @ {line}\n" in Path("sent").read_text()
     Path("queue").write_text("head.example.org.12.0!RM\n")
-    assert wait_for_end(job).reason == "the scheduler ended it: its state is RM"
+    assert wait_for_end(job).reason == "the scheduler ended the job: its state is RM"
 
 
 def test_a_job_waits_if_its_service_is_given_to_another_scheduler(new_site):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from clients.jobs.file_grants import Files, Grants
+from clients.jobs.file_grants import FileAccess, FileGrants
 from clients.jobs.handle import wait_for_end
 from gass.console import Console
 from gass.files import atomic_write
@@ -204,10 +204,10 @@ def test_a_transfer_that_is_cut_short_is_no_success(site):
 @pytest.mark.parametrize(
     ("files", "relation", "code", "cure"),
     [
-        (Files.NONE, "(stdin={})", 44, "needs -s"),
-        (Files.NONE, "(file_stage_out=(/etc/passwd {}))", 155, "needs -w"),
-        (Files.READ, "(file_stage_out=(/etc/passwd {}))", 155, "needs -w"),
-        (Files.READ, "(stdout={})", 73, "needs -w"),
+        (FileAccess.NONE, "(stdin={})", 44, "needs -s"),
+        (FileAccess.NONE, "(file_stage_out=(/etc/passwd {}))", 155, "needs -w"),
+        (FileAccess.READ, "(file_stage_out=(/etc/passwd {}))", 155, "needs -w"),
+        (FileAccess.READ, "(stdout={})", 73, "needs -w"),
     ],
 )
 def test_the_client_serves_only_what_its_flags_allow(site, files, relation, code, cure):
@@ -217,15 +217,19 @@ def test_the_client_serves_only_what_its_flags_allow(site, files, relation, code
     assert (raised.value.code, os.listdir()) == (code, ["mine"])
 
 
-@pytest.mark.parametrize("files", Files)
+@pytest.mark.parametrize("files", FileAccess)
 def test_what_a_job_may_help_itself_to(site, files):
     Path("data").write_text("data"), Path("cred.p12").touch()
     Path("link").symlink_to(site.folder / "users/user/userkey.pem")
-    (grants := Grants()).add(parse("&(executable=a)"), files, stays=True)
+    (grants := FileGrants()).add(parse("&(executable=a)"), files, stays=True)
     server = grants._server
     names = [Path(name) for name in ("data", "link", "cred.p12")]
-    assert list(map(server.may_read, names)) == [files in (Files.READ, Files.WRITE), False, False]
-    assert list(map(server.may_write, names)) == [files is Files.WRITE, False, False]
+    assert list(map(server.may_read, names)) == [
+        files in (FileAccess.READ, FileAccess.WRITE),
+        False,
+        False,
+    ]
+    assert list(map(server.may_write, names)) == [files is FileAccess.WRITE, False, False]
 
 
 def test_under_globus_job_run_only_the_named_files_and_only_to_their_owner(new_site):

@@ -99,7 +99,7 @@ def test_universes(site):
     assert "runs as vanilla" in run_file(site, shared).stderr
     assert Path("copy").read_text() == "here"
     (mpi,) = orders(f"{START}universe = MPI\nmachine_count = 4\nqueue")
-    assert "(count=4)(job_type=mpi)" in unparse(mpi.wanted.request)
+    assert "(count=4)(job_type=mpi)" in unparse(mpi.broker_request.request)
 
 
 def test_requirements_and_rank_drive_the_broker(new_site):
@@ -151,7 +151,7 @@ def test_what_is_not_honoured_is_named(site):
         "job.sub:6: kill_sig is ignored, and nothing refers to it",
     ]
     done = run_file(site, f"{START}notification = error\nnotify_user = a@example.org\nqueue 2")
-    assert f"{site.address}/jobmanager does not honour email_address\n" in done.stderr
+    assert f"{site.address}/jobmanager does not support email_address\n" in done.stderr
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import gramway
-from clients.jobs.file_grants import Files, Grants
+from clients.jobs.file_grants import FileAccess, FileGrants
 from gass import dav
 from gass.batch import Batch
 from gass.meter import ProgressMeter
@@ -302,7 +302,7 @@ def test_a_folder_or_pattern_opens_nothing_else_of_the_client_s(site):
     Path("out").mkdir(), Path("out/link").symlink_to("..")
     pairs = f"(file_stage_in=({here('in/')} .)({here('*.txt')} .))"
     pairs += f'(file_stage_out=(o/ {here("out/")})("*.png" {here("")})(one {here("new/")}))'
-    (grants := Grants()).add(parse(f"&{pairs}"), Files.NAMED, stays=True)
+    (grants := FileGrants()).add(parse(f"&{pairs}"), FileAccess.NAMED, stays=True)
     server, top = grants._server, Path.cwd()
     names = ["in/a", "1.txt", "in/key", "secret", "in/../secret", "out/a"]
     assert [name for name in names if server.may_read(top / name)] == names[:2]
@@ -335,7 +335,7 @@ def test_results_that_could_not_be_sent_can_be_fetched_or_sent_again(site, clien
     assert (tree("far"), Path("far/a").stat().st_ino) == (tree("fetched"), sent)
     assert Path("runs").read_text() == "\n"
     eventually(lambda: not os.listdir("pool"))
-    assert "it is DONE" in refusal(job.retry)[1]
+    assert "the job is DONE" in refusal(job.retry)[1]
     never_ran = client.submit(sh("true", "(stdout=/absent/out)"))
     assert (never_ran.wait().error_code, "failed earlier" in refusal(never_ran.retry)[1]) == (
         73,
@@ -354,7 +354,9 @@ def test_a_terminal_shows_a_bar_and_why_a_transfer_waits(new_site):
         words = ["gramway", "run", "--in", f"{server.url}/f", "/bin/cat", "f"]
         with site.spawn(*words, stderr=theirs, text=False) as command:
             shown = b""
-            while not re.search(rb"STAGE_IN \[#{12} {12}\]  50% it is trying again: the", shown):
+            while not re.search(
+                rb"STAGE_IN \[#{12} {12}\]  50% retrying a file transfer: the", shown
+            ):
                 shown += os.read(ours, 999)
             seen.set()
             assert command.stdout.read() == DATA

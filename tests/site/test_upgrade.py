@@ -28,12 +28,12 @@ RUNNING = ["active", "suspended"]
 @pytest.fixture
 def old(sites_folder):
     """The released site, not yet served. Its transfers wait until `old.may_transfer` is set."""
-    may_transfer = threading.Event()
+    may_transfer, uploaded = threading.Event(), Path("uploaded").absolute()
 
     def serve(handler):
         may_transfer.wait()
         if handler.command == "PUT":
-            Path("uploaded").write_bytes(handler.rfile.read(int(handler.headers["Content-Length"])))
+            uploaded.write_bytes(handler.rfile.read(int(handler.headers["Content-Length"])))
         handler.reply(200, b"" if handler.command == "PUT" else b"downloaded\n")
 
     with web(serve) as server:

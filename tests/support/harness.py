@@ -10,12 +10,12 @@ from pathlib import Path
 import requests
 
 import gramway
-from clients.jobs.file_grants import Files
+from clients.jobs.file_grants import FileAccess
 from clients.jobs.gram_job import GramJob
 from clients.jobs.handle import wait_for_end
 from clients.jobs.requests import as_one_job
-from clients.jobs.submission import Plan, Submission
-from clients.transport.gram_client import ask, calling_gatekeeper, delegate
+from clients.jobs.submission import JobPlan, Submission
+from clients.transport.gram_client import delegate, gatekeeper_connection, send_request
 from gram.envelope import GramRequest
 from gram.messages import Acceptance, JobRequest, Status
 from lab.ours import OurSite
@@ -76,21 +76,23 @@ class Harness(OurSite):
     ):
         """Send the text just as it is, and leave."""
         user = user or self.user()
-        with calling_gatekeeper(user, self.contact) as channel:
+        with gatekeeper_connection(user, self.contact) as channel:
             delegate(channel, user)
             request = GramRequest(
                 f"/{service}", JobRequest(rsl, callback, mask, submission_id).to_fields()
             )
-            return GramJob(user, Acceptance.from_fields(ask(channel, "localhost", request)).contact)
+            return GramJob(
+                user, Acceptance.from_fields(send_request(channel, "localhost", request)).contact
+            )
 
     def finish(self, rsl, **options):
         return wait_for_end(self.submit(rsl, **options))
 
-    def run(self, rsl, user=None, files=Files.WRITE, service="jobmanager", **options):
+    def run(self, rsl, user=None, files=FileAccess.WRITE, service="jobmanager", **options):
         """As `globusrun -w`, without the cost of a process."""
         user = user or self.user()
         with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
-            plan = Plan(
+            plan = JobPlan(
                 contact=replace(self.contact, service=service),
                 request=as_one_job(parse(rsl)),
                 files=files,

@@ -13,16 +13,16 @@ from rsl.tree import Literal, relations, walk
 START = "executable = /bin/echo\n"
 
 
-def orders(text, notices=None, **options):
+def orders(text, notices=None):
     setting = SubmitContext(folder=Path.cwd(), cluster=1, file="job.sub", before={}, after={})
     tell = (notices if notices is not None else []).append
-    return list(orders_of(read_statements(SourceText("job.sub", text)), setting, tell, **options))
+    return list(orders_of(read_statements(SourceText("job.sub", text)), setting, tell))
 
 
 def as_ours(order):
     texts = {
         each.name: [node.text for node in walk(each) if isinstance(node, Literal)]
-        for each in relations(order.wanted.request)
+        for each in relations(order.broker_request.request)
     }
     home, variables = order.outputs, texts.get("environment", [])
     return {
@@ -39,7 +39,7 @@ def as_ours(order):
         ],
         "inputs": [
             each.path
-            for each in named_files(order.wanted.request)
+            for each in named_files(order.broker_request.request)
             if each.attribute == "filestagein"
         ],
         "directory": home.directory,

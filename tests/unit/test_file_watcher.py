@@ -4,7 +4,7 @@ import select
 import time
 from types import SimpleNamespace
 
-from jobmanager.workspace.file_watcher import Growth
+from jobmanager.workspace.file_watcher import FileWatcher
 
 
 def test_a_write_just_before_the_watch_is_not_slept_through(tmp_path):
@@ -14,7 +14,7 @@ def test_a_write_just_before_the_watch_is_not_slept_through(tmp_path):
         deadlines.append(until)
         return select.select(descriptors, [], [], 0)[0]
 
-    growth, link = Growth([tmp_path]), SimpleNamespace(wait=wait)
+    growth, link = FileWatcher([tmp_path]), SimpleNamespace(wait=wait)
     growth.wait(link, [], None)
     first_returned_at = time.time()
     growth.wait(link, [], None)

@@ -5,7 +5,7 @@ import shlex
 import pytest
 
 from gram import VERSION
-from gramway._cli.main import whole_parser
+from gramway._cli.main import build_parser
 from reference.commands import scripts, subcommands
 from support.processes import run
 
@@ -19,10 +19,10 @@ def test_a_command_has_help_with_an_example_and_a_version(command):
 def test_so_has_each_of_gramway_s_and_its_example_is_right(capsys):
     for name, parser in subcommands():
         example = parser.format_help().partition("example:\n")[2].partition(" >")[0]
-        given = whole_parser().parse_args(shlex.split(example)[1:])
+        given = build_parser().parse_args(shlex.split(example)[1:])
         assert given.implementation == parser.get_default("implementation")
         with pytest.raises(SystemExit):
-            whole_parser().parse_args([*name.split()[1:], "--version"])
+            build_parser().parse_args([*name.split()[1:], "--version"])
         assert capsys.readouterr().out == f"gramway {VERSION}\n"
 
 

@@ -5,12 +5,12 @@ import json
 import pytest
 
 from gatekeeper.auth.audit import AuditEntry, AuditLog
-from gatekeeper.faces.rest.requests import END, MAX_HEAD_BYTES, Requests
+from gatekeeper.faces.rest.requests import END, MAX_HEAD_BYTES, RequestParser
 from gram.errors import GramError
 
 
 def test_a_request_may_come_a_byte_at_a_time_but_not_for_ever():
-    requests, events = Requests(), []
+    requests, events = RequestParser(), []
     for byte in b"PUT /a?b HTTP/1.1\r\nName: one \r\nname: two\r\nContent-Length: 2\r\n\r\nxy":
         buffer = bytearray([byte])
         events += iter(lambda buffer=buffer: requests.take(buffer), None)

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from adapters.base import Phase, Sighting
-from gatekeeper.managers.backoff import NO_STREAK
+from gatekeeper.managers.backoff import NO_BACKOFF
 from gram.errors import Code, GramError
 from gram.moved import Moved
 from gram.states import Hold, State
@@ -207,7 +207,12 @@ anything = st.recursive(
 )
 
 
-MESSAGES = [Report(), protocol.Rest(1), protocol.Outcome(), protocol.Seen(0, Sighting(Phase.GONE))]
+MESSAGES = [
+    Report(),
+    protocol.Wait(1),
+    protocol.Outcome(),
+    protocol.Observation(0, Sighting(Phase.GONE)),
+]
 
 
 @given(st.sampled_from(MESSAGES), anything, st.data())
@@ -225,31 +230,31 @@ def test_nonsense_from_a_manager_is_refused_or_harmless(message, value, data):
 @pytest.mark.parametrize(
     ("revision", "rest", "watched", "is_slowed"),
     [
-        pytest.param(2, protocol.Rest(2, 101), None, False, id="it changed the job"),
-        pytest.param(1, protocol.Rest(1, 105), None, False, id="it waits long, as for room"),
-        pytest.param(1, protocol.Rest(1, 101), None, True, id="it is back soon"),
+        pytest.param(2, protocol.Wait(2, 101), None, False, id="it changed the job"),
+        pytest.param(1, protocol.Wait(1, 105), None, False, id="it waits long, as for room"),
+        pytest.param(1, protocol.Wait(1, 101), None, True, id="it is back soon"),
         pytest.param(1, None, None, True, id="it died"),
-        pytest.param(1, protocol.Rest(0, 105), None, True, id="its rest is out of date"),
-        pytest.param(1, protocol.Rest(1, 105), 7, True, id="its descriptor may ring at once"),
+        pytest.param(1, protocol.Wait(0, 105), None, True, id="its rest is out of date"),
+        pytest.param(1, protocol.Wait(1, 105), 7, True, id="its descriptor may ring at once"),
     ],
 )
 def test_only_managers_that_could_spin_are_slowed(revision, rest, watched, is_slowed):
     before, after = changed(NEW, revision=1), changed(NEW, revision=revision)
-    assert NO_STREAK.after(before, after, rest, watched, now=100).turns == is_slowed
+    assert NO_BACKOFF.after(before, after, rest, watched, now=100).runs == is_slowed
 
 
-DELAYED, DIED = protocol.Rest(NEW.revision, 101), None
+DELAYED, DIED = protocol.Wait(NEW.revision, 101), None
 
 
-def streak_of(rests, job=NEW):
-    streak = NO_STREAK
+def backoff_after(rests, job=NEW):
+    backoff = NO_BACKOFF
     for rest in rests:
-        streak = streak.after(job, job, rest, None, now=100)
-    return streak
+        backoff = backoff.after(job, job, rest, None, now=100)
+    return backoff
 
 
 @pytest.mark.parametrize(
-    ("rests", "is_out_of_reach", "fails"),
+    ("rests", "is_unreachable", "fails"),
     [
         pytest.param([DELAYED] * 50 + [DIED], False, False, id="one death after a long delay"),
         pytest.param([DIED] * 7 + [DELAYED, DIED], False, False, id="one lived in between"),
@@ -259,16 +264,16 @@ def streak_of(rests, job=NEW):
         pytest.param([DELAYED] + [DIED] * 8, True, True, id="eight deaths"),
     ],
 )
-def test_only_deaths_in_a_row_count_against_a_job(rests, is_out_of_reach, fails):
-    streak = streak_of(rests)
-    assert (streak.is_out_of_reach, streak.fails(NEW)) == (is_out_of_reach, fails)
-    failing = {state for state in State if streak.fails(changed(NEW, state=state))}
+def test_only_deaths_in_a_row_count_against_a_job(rests, is_unreachable, fails):
+    backoff = backoff_after(rests)
+    assert (backoff.is_unreachable, backoff.fails(NEW)) == (is_unreachable, fails)
+    failing = {state for state in State if backoff.fails(changed(NEW, state=state))}
     assert failing == ({State.UNSUBMITTED, State.STAGE_IN} if fails else set())
 
 
 @pytest.mark.parametrize("deaths", [1, 5, 8])
 def test_an_earlier_delay_does_not_lengthen_the_pause_after_deaths(deaths):
-    late, early = streak_of([DELAYED] * 50 + [DIED] * deaths), streak_of([DIED] * deaths)
+    late, early = backoff_after([DELAYED] * 50 + [DIED] * deaths), backoff_after([DIED] * deaths)
     assert late.pause(NEW) == early.pause(NEW) <= 10
 
 
@@ -283,38 +288,38 @@ def test_an_earlier_delay_does_not_lengthen_the_pause_after_deaths(deaths):
     ],
 )
 def test_a_death_in_a_transfer_counts_unless_it_got_further(state, field, positions, deaths):
-    streak, job = NO_STREAK, changed(NEW, state=state)
+    backoff, job = NO_BACKOFF, changed(NEW, state=state)
     for position in positions:
         figures = {field: json.dumps(vars(Moved(bytes=position)))}
         before, job = job, changed(job, revision=job.revision + 1, **figures)
-        streak = streak.after(before, job, DIED, None, now=100)
-    assert streak.deaths == deaths
+        backoff = backoff.after(before, job, DIED, None, now=100)
+    assert backoff.deaths == deaths
 
 
 def test_neither_old_figures_nor_a_sweep_of_progress_pass_for_headway():
     job = changed(NEW, state=State.STAGE_IN, staged_in=json.dumps(vars(Moved(bytes=9))))
-    assert streak_of([DIED] * 8, job).fails(job)
-    assert NO_STREAK.after(job, changed(job, progress='{"a": "1"}'), DIED, None, 100).deaths == 1
+    assert backoff_after([DIED] * 8, job).fails(job)
+    assert NO_BACKOFF.after(job, changed(job, progress='{"a": "1"}'), DIED, None, 100).deaths == 1
 
 
 @pytest.mark.parametrize(("state", "deaths"), [(State.ACTIVE, 0), (State.STAGE_IN, 6)])
 def test_a_manager_that_got_to_watch_its_job_ends_the_count_but_not_the_pause(state, deaths):
     job = changed(NEW, state=state)
-    streak = streak_of([DIED] * 5, job).after(job, job, DIED, None, 100, has_reported=True)
-    assert (streak.deaths, streak.pause(job)) == (deaths, 3.2)
+    backoff = backoff_after([DIED] * 5, job).after(job, job, DIED, None, 100, has_reported=True)
+    assert (backoff.deaths, backoff.pause(job)) == (deaths, 3.2)
 
 
 def test_a_death_after_a_step_does_not_count():
     begun = changed(NEW, state=State.STAGE_IN, revision=1)
-    assert streak_of([DIED] * 7).after(NEW, begun, DIED, None, now=100) == NO_STREAK
+    assert backoff_after([DIED] * 7).after(NEW, begun, DIED, None, now=100) == NO_BACKOFF
 
 
 def test_a_subjob_that_waits_long_at_its_barrier_is_still_looked_at_often():
     running = changed(NEW, state=State.ACTIVE)
     waiting = changed(running, has_barrier=True)
-    assert streak_of([DELAYED] * 50, waiting).pause(waiting) == 5
-    assert streak_of([DELAYED] * 50, running).pause(running) == 60
-    assert streak_of([DIED] * 50, waiting).pause(waiting) == 60
+    assert backoff_after([DELAYED] * 50, waiting).pause(waiting) == 5
+    assert backoff_after([DELAYED] * 50, running).pause(running) == 60
+    assert backoff_after([DIED] * 50, waiting).pause(waiting) == 60
 
 
 @pytest.mark.parametrize(

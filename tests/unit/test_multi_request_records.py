@@ -15,6 +15,6 @@ def test_a_group_that_is_over_does_nothing_when_it_is_woken_late():
     group = groups._groups[7]
     clock.advance(0)
     assert (groups._groups, store.job.call_count) == ({}, 1)
-    group.stir()
+    group.wake()
     clock.advance(0)
     assert store.job.call_count == 1

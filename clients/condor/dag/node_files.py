@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from functools import lru_cache
 
-from clients.broker.bulk_submitter import Order
+from clients.broker.bulk_submitter import BulkRequest
 from clients.broker.ranking import BrokerRequest
 from clients.condor.dag.graph import DagNode, Graph
 from clients.condor.macros import Macro
@@ -42,7 +42,7 @@ def check_files(graph: Graph, is_done: Callable[[DagNode], bool]) -> bool:
     return names_site
 
 
-def orders_for(node: DagNode, attempt: int, notify: Notify) -> list[Order]:
+def orders_for(node: DagNode, attempt: int, notify: Notify) -> list[BulkRequest]:
     """Return the orders for a node's jobs. Raises `GramError`.
 
     The node's file is read only now, because a script may have written it.
@@ -70,7 +70,7 @@ def orders_for(node: DagNode, attempt: int, notify: Notify) -> list[Order]:
     definitions = assignment("rsl_substitution", *(sequence(*pair) for pair in values.items()))
     request = Boolean("&", (definitions, parsed))
     plan = OutputPlan.of(with_defaults(request), node.folder)
-    return [Order(BrokerRequest(request), node.name, contact_in(source.text), plan)]
+    return [BulkRequest(BrokerRequest(request), node.name, contact_in(source.text), plan)]
 
 
 def _substitute(macro: Macro, predefined: dict[str, str]) -> Macro:

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 
-from clients.broker.bulk_submitter import BulkSubmitter, Ticket
+from clients.broker.bulk_submitter import BulkSubmitter, TrackedJob
 from clients.condor.dag.graph import DagNode, DependencyCounter, Graph
 from clients.condor.dag.journal import DagJournal
 from clients.condor.dag.node_jobs import NodeJobs
@@ -62,8 +62,8 @@ class DagRunner:
             while self._advance():
                 on_change()
                 for _ in range(_MAX_EVENTS_PER_BATCH):
-                    self._handle_event(self._submitter.next_news())
-                    if self._submitter.news.empty():
+                    self._handle_event(self._submitter.next_event())
+                    if self._submitter.events.empty():
                         break
             has_finished = True
         finally:
@@ -99,7 +99,7 @@ class DagRunner:
         self._steps += (node for node in nodes if node not in self._already_started)
 
     def _handle_event(self, event: object) -> None:
-        if isinstance(event, Ticket):
+        if isinstance(event, TrackedJob):
             self._jobs.on_update(event)
         elif callable(event):
             event()
@@ -176,7 +176,7 @@ class DagRunner:
                 ).start()
 
     def _await_script(self, node: DagNode, when: str, script: subprocess.Popen[bytes]) -> None:
-        self._submitter.news.put(partial(self._script_ended, node, when, script.wait()))
+        self._submitter.events.put(partial(self._script_ended, node, when, script.wait()))
 
     def _macros(self, node: DagNode, when: str) -> dict[str, str]:
         """Return the values of $JOB and the like, for a script's arguments."""

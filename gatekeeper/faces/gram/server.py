@@ -18,8 +18,8 @@ from gatekeeper.jobs.service import JobService
 from gatekeeper.managers.manager_link import ManagerLink
 from gatekeeper.net.connection import SecureConnection
 from gatekeeper.net.listeners import UnauthenticatedConnections
+from gatekeeper.store.callback_rows import Callback
 from gatekeeper.store.errors import as_gram_errors
-from gatekeeper.store.store import Callback
 from gram import VERSION, messages
 from gram.contacts import JobContact
 from gram.envelope import COMMAND, MAX_BODY_BYTES, Fields, GramReply, GramRequest, take_request
@@ -264,7 +264,7 @@ async def _send_output(connection: SecureConnection, manager: ManagerLink) -> in
     connection.set_timeout(None)
     connection.send(GramReply(messages.command_accepted()).encode())
     count = 0
-    with manager.ending_with(connection):
+    with manager.stop_on_disconnect(connection):
         while not connection.is_lost and (data := await manager.read(take_token)):
             connection.send(token(data))
             await connection.drain()

@@ -4,7 +4,7 @@ import shutil
 
 import prometheus_client as prometheus
 
-from gatekeeper.auth.host_credential import Host
+from gatekeeper.auth.host_credential import HostCredential
 from gatekeeper.config.settings import Settings
 from gram.job_json import Json
 from gram.states import State
@@ -15,7 +15,7 @@ _WAIT_BUCKETS = (0.1, 1, 10, 60, 600, 3600, 6 * 3600, 86400)
 
 
 class Metrics:
-    def __init__(self, settings: Settings, host: Host, trust: TrustFolder) -> None:
+    def __init__(self, settings: Settings, host: HostCredential, trust: TrustFolder) -> None:
         self._settings, self._host, self._trust = settings, host, trust
         self._registry = registry = prometheus.CollectorRegistry()
         prometheus.ProcessCollector(namespace="gramway_gatekeeper", registry=registry)

@@ -100,7 +100,7 @@ class View:
         seconds, counts_over_time = SPANS[self.span], {}
         with records.snapshot():
             if not self.is_list_only:
-                counts_over_time = records.course(now - seconds, seconds / _STEPS, _STEPS)
+                counts_over_time = records.counts_over_time(now - seconds, seconds / _STEPS, _STEPS)
             services = with_job_counts(health["services"], records)
             jobs = [records.as_json(job, live.get(job.id)) for job in listing.jobs]
         return OverviewData(now, health | {"services": services}, counts_over_time, listing, jobs)

@@ -11,9 +11,9 @@ from gatekeeper.auth.audit import AuditEntry
 from gatekeeper.auth.authentication import Authenticator
 from gatekeeper.auth.principal import Principal
 from gatekeeper.faces.rest.exchange import HttpExchange
-from gatekeeper.faces.rest.requests import Requests
+from gatekeeper.faces.rest.paths import TAKE_BYTES, right_for
+from gatekeeper.faces.rest.requests import RequestParser
 from gatekeeper.faces.rest.routes import NoRoute, Route, find_route
-from gatekeeper.faces.rest.spec import TAKE_BYTES, right_for
 from gatekeeper.jobs.guard import check_right
 from gatekeeper.jobs.service import JobService
 from gatekeeper.net.connection import SecureConnection
@@ -89,7 +89,7 @@ class RestFace:
     _counts: Counter[str] = field(default_factory=Counter)  # of connections, by identity
 
     async def serve(self, connection: SecureConnection) -> None:
-        parser, seconds = Requests(), self.jobs.settings.request_seconds
+        parser, seconds = RequestParser(), self.jobs.settings.request_seconds
         try:
             while True:
                 exchange = HttpExchange(connection, parser, seconds)

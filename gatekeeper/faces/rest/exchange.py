@@ -4,7 +4,7 @@ import json
 from collections.abc import AsyncIterator, Mapping
 from http import HTTPStatus
 
-from gatekeeper.faces.rest.requests import END, RequestHead, Requests
+from gatekeeper.faces.rest.requests import END, RequestHead, RequestParser
 from gatekeeper.net.connection import SecureConnection
 from gram.errors import Code, GramError
 from rsl.errors import size
@@ -16,7 +16,7 @@ _NO_HEAD = RequestHead("", "", {}, is_http_1_0=False, keeps_alive=False)
 class HttpExchange:
     """One request and its response. Headers are not escaped, so none may hold a user's text."""
 
-    def __init__(self, connection: SecureConnection, parser: Requests, timeout: float) -> None:
+    def __init__(self, connection: SecureConnection, parser: RequestParser, timeout: float) -> None:
         """The connection is aborted if the request's body stalls for `timeout` seconds."""
         self.connection, self._parser, self._timeout = connection, parser, timeout
         self.method = self.path = self.query = ""

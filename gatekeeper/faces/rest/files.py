@@ -93,7 +93,7 @@ def _reply(request: RouteRequest, content_type: str = _BYTES) -> Transfer:
     async def send(manager: ManagerLink) -> int:
         exchange, count = request.exchange, 0
         headers = {"Gramway-Offset": str(manager.offset)} if content_type == _BYTES else {}
-        with manager.ending_with(exchange.connection):
+        with manager.stop_on_disconnect(exchange.connection):
             exchange.start(content_type, headers)
             while not exchange.connection.is_lost and (data := await manager.read(take_token)):
                 await exchange.write(data)
@@ -106,12 +106,12 @@ def _reply(request: RouteRequest, content_type: str = _BYTES) -> Transfer:
 
 async def _receive(request: RouteRequest, body: AsyncIterator[bytes], manager: ManagerLink) -> None:
     """Pass the pieces of a request's body to a manager, and wait for its outcome."""
-    with manager.ending_with(request.exchange.connection):
+    with manager.stop_on_disconnect(request.exchange.connection):
         async for chunk in body:
-            await manager.give(chunk)
+            await manager.send_data(chunk)
             if manager.is_lost:
                 break
-        await manager.conclude()
+        await manager.finish_data()
 
 
 def _part(request: RouteRequest) -> Json:

@@ -15,7 +15,7 @@ from gatekeeper.auth.principal import Right
 from gatekeeper.config.drains import refusal_reason
 from gatekeeper.config.policy import AttributeRule, ServicePolicy
 from gatekeeper.faces.rest.api import RouteRequest, with_date
-from gatekeeper.faces.rest.spec import SPEC
+from gatekeeper.faces.rest.paths import SPEC
 from gatekeeper.jobs.admission import placeholder_job
 from gatekeeper.jobs.service import JobService
 from gatekeeper.launcher.accounts import Account
@@ -28,7 +28,7 @@ from gram.contacts import DEFAULT_SERVICE
 from gram.errors import GramError
 from gram.job_json import Json, format_iso_time
 from gram.queues import Queue
-from jobmanager.model.protocol import Described, Task
+from jobmanager.model.protocol import ServiceDetails, Task
 from rsl.tree import Literal, canonical
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ _SLOW = "the scheduler has not replied yet; try again"
 class _CachedInfo:
     """A service's description. It is for one account only, since a user controls their manager."""
 
-    described: Described | None = None
+    described: ServiceDetails | None = None
     measured_at: float = 0
     queried_at: float = -math.inf
     error: str = ""
@@ -97,7 +97,7 @@ class InfoRoutes:
         if cached.is_querying and request.args.get("service", name).lower() in names:
             with suppress(ConnectionError):
                 await self.queries.wait(key, request.args["seconds"], request.exchange.connection)
-        described, policy = cached.described or Described(), settings.policies[name]
+        described, policy = cached.described or ServiceDetails(), settings.policies[name]
         adapter = registry.BUILT_IN.get(service.adapter)
         limits = {"count": settings.max_count, **(adapter._ceilings if adapter else {})}
         queues = (self._with_own_jobs(name, queue) for queue in _allowed(described.queues, policy))
@@ -107,7 +107,7 @@ class InfoRoutes:
             "scheduler": service.signature.partition("@")[0],
             "measured": format_iso_time(cached.measured_at) if cached.described else None,
             "trouble": cached.error or (_SLOW if not cached.described else None),
-            "closed": refusal_reason(settings, name, self.jobs.store.fault()),
+            "closed": refusal_reason(settings, name, self.jobs.store.maintenance.error()),
             "attributes": _accepted_attributes(described, policy),
             "facts": {**settings.facts, **service.facts},
             "queues": [_queue_json(queue, limits, policy.ceilings) for queue in queues],
@@ -119,7 +119,7 @@ class InfoRoutes:
         try:
             async with self.jobs.managers.task(Task.DESCRIBE, job, "") as manager:
                 message = await manager.message()
-                if not isinstance(message, Described):
+                if not isinstance(message, ServiceDetails):
                     raise ValueError("the manager sent no description")
             cached.described, cached.measured_at, cached.error = message, started_at, ""
         except GramError as error:
@@ -134,7 +134,7 @@ class InfoRoutes:
     def _with_own_jobs(self, name: str, queue: Queue) -> Queue:
         """Add what only the gatekeeper knows: fork's slots, and the jobs not yet in a scheduler."""
         service, total = self.jobs.settings.services[name], self.jobs.settings.fork_slots
-        running, waiting = self.slots.use_of(service)
+        running, waiting = self.slots.usage_of(service)
         if service.adapter == FORK:
             free = max(0, total - running)
             return replace(queue, total_slots=total, free_slots=free, waiting_jobs=waiting)
@@ -157,7 +157,7 @@ def _allowed(queues: tuple[Queue, ...], policy: ServicePolicy) -> list[Queue]:
     return shown
 
 
-def _accepted_attributes(described: Described, policy: ServicePolicy) -> list[str]:
+def _accepted_attributes(described: ServiceDetails, policy: ServicePolicy) -> list[str]:
     """Return the attributes that the service's adapter honours and its policy allows."""
     honoured = set(map(canonical, described.honoured))
     unsupported = {name for name in SCHEDULER_ATTRIBUTES if canonical(name) not in honoured}

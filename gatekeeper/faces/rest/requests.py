@@ -27,7 +27,7 @@ END = b""
 Event = RequestHead | bytes  # Bytes are a piece of the body, or else `END`.
 
 
-class Requests:
+class RequestParser:
     """A parser that turns the received bytes into events."""
 
     def __init__(self) -> None:

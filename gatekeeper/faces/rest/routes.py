@@ -10,7 +10,7 @@ from urllib.parse import parse_qsl
 from jsonschema import Draft202012Validator
 from jsonschema.exceptions import ValidationError
 
-from gatekeeper.faces.rest.spec import SPEC
+from gatekeeper.faces.rest.paths import SPEC
 from gram.errors import Code, GramError
 from gram.job_json import Json
 from rsl.errors import did_you_mean, printable, quoted

@@ -15,7 +15,7 @@ from gatekeeper.admin.socket_client import settings_in_force
 from gatekeeper.admin.state_access import as_gatekeeper, audit_action, records_of
 from gatekeeper.errors import SiteError
 from gatekeeper.launcher import permissions, served
-from gatekeeper.store import backups, latest_change, schema, store_file
+from gatekeeper.store import backups, schema, store_file
 from gramway._cli.flags import flag, site_command, switch
 
 _REPLACED = "replaced"  # the folder, in the state folder, for the store that a restore replaces
@@ -114,7 +114,7 @@ def _install(source: BinaryIO, folder: Path) -> int:
 
 def _set_aside(folder: Path) -> None:
     """Move the present store's files to a new folder, since a restore may be a mistake."""
-    known = *store_file.NAMES, store_file.RESCUED_NAME, latest_change.NAME
+    known = *store_file.NAMES, store_file.RESCUED_NAME, store_file.LATEST_CHANGE_NAME
     if names := [name for name in known if (folder / name).exists()]:
         (folder / _REPLACED).mkdir(mode=0o700, exist_ok=True)
         destination = Path(

@@ -15,7 +15,7 @@ from gatekeeper.admin.state_access import as_gatekeeper, records_of, service_to_
 from gatekeeper.config.settings import FILE_NAME, Settings
 from gatekeeper.errors import SiteError
 from gatekeeper.faces.monitor.token import current_token, new_token
-from gatekeeper.store import ledger
+from gatekeeper.store import accounting
 from gatekeeper.store.admin_details import (
     AUDIT_COLUMNS,
     JOB_FIELDS,
@@ -164,8 +164,8 @@ def _day(text: str) -> str:
 def usage(args: Namespace) -> None:
     by = args.by or ["identity"]
     with records_of(settings_in_force(args.folder)) as records:
-        totals = ledger.totals(records.database, by, args.since, args.until)
-    names = [*by, *(name.replace("seconds", "hours") for name in ledger.AMOUNTS)]
+        totals = accounting.totals(records.database, by, args.since, args.until)
+    names = [*by, *(name.replace("seconds", "hours") for name in accounting.AMOUNTS)]
     rows = [
         [*key, int(jobs), int(failed), *(round(value / 3600, 6) for value in seconds)]
         for key, (jobs, failed, *seconds) in totals.items()

@@ -88,7 +88,7 @@ def sabotage_gatekeeper():
     from jobmanager.model.record import Files
     from jobmanager.model.reports import Report
 
-    tell, apply = Store._tell_observers, Store.apply
+    tell, apply = Store._notify_observers, Store.apply
 
     def watched_tell(store, job):
         pass_a_point("gatekeeper")
@@ -102,7 +102,7 @@ def sabotage_gatekeeper():
             await apply(store, job_id, Report(events=(Event.FAILED,), files=Files.GONE))
         return await apply(store, job_id, report, **options)
 
-    Store._tell_observers, Store.apply = watched_tell, racing_apply
+    Store._notify_observers, Store.apply = watched_tell, racing_apply
     if read_plan().get("no_delegation"):  # as a login method that has no proxy would submit
         from gatekeeper.auth.delegations import Delegations
 

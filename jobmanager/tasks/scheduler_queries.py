@@ -8,7 +8,7 @@ from adapters.errors import Unavailable
 from adapters.tags import SubmittedJob
 from gram.errors import Code, GramError
 from jobmanager.link import Link
-from jobmanager.model.protocol import Described, Outcome, Seen, plain_text
+from jobmanager.model.protocol import Observation, Outcome, ServiceDetails, plain_text
 from jobmanager.workspace.host import JobHost
 
 WAITING_IN = "it is waiting in"  # `gramway adapter check` looks for this text
@@ -30,7 +30,7 @@ def poll_scheduler(link: Link, *, jobs: list[tuple[str, str, str, str]]) -> None
         sighting = with_readable_reason(sightings[submitted[index]], scheduler.adapter)
         has_changed = (sighting.phase, sighting.reason) != (phase, reason)
         if has_changed and sighting.phase is not Phase.UNCHANGED:
-            link.send(Seen(index, sighting=sighting))
+            link.send(Observation(index, sighting=sighting))
     link.send(Outcome())
 
 
@@ -38,7 +38,7 @@ def describe_service(link: Link) -> None:
     """Report the service's queues, and the attributes that it supports."""
     try:
         scheduler = JobHost(link.assignment).scheduler
-        queues, attributes = scheduler.queues(), scheduler.honoured()
+        queues, attributes = scheduler.queues(), scheduler.supported_attributes()
     except Unavailable as error:
         raise GramError(Code.NOT_NOW, f"its scheduler cannot be asked: {error}") from None
     if not link.job.is_batch:  # Fork on this host checks this attribute. Fork by SSH does not.
@@ -46,7 +46,7 @@ def describe_service(link: Link) -> None:
     if len(queues) == 1:
         queues = [replace(queues[0], is_default=True)]
     link.send(Outcome())
-    link.send(Described(tuple(queues), tuple(attributes)))
+    link.send(ServiceDetails(tuple(queues), tuple(attributes)))
 
 
 def with_readable_reason(sighting: Sighting, adapter: Adapter) -> Sighting:
