@@ -1,7 +1,7 @@
 """The resources that a job has used."""
 
 from contextlib import suppress
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from typing import Self
 
 
@@ -18,8 +18,11 @@ class Usage:
 
     def updated(self, newer: "Usage") -> Self:
         """Return this usage with newer values. A 0 replaces no value: it means "not measured"."""
-        taken = {key: new for key, new in vars(newer).items() if new or vars(self)[key] is None}
-        return replace(self, **taken)
+        old = vars(self)
+        values = {
+            key: new if new or old[key] is None else old[key] for key, new in vars(newer).items()
+        }
+        return self if values == old else type(self)(**values)
 
     def __str__(self) -> str:
         return " ".join(f"{name}={value:.15g}" for name, value in self.known().items())

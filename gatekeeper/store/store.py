@@ -330,9 +330,14 @@ def _log_step(before: Job, job: Job) -> None:
         log.info("job %d: %s%s", job.id, job.state.name, known_as)
 
 
+@lru_cache(maxsize=64)
+def _id_of(proxy: Credential) -> str:
+    return proxy.certificate.fingerprint(hashes.SHA256()).hex()
+
+
 def _insert_proxy(database: sqlite3.Connection, job: Job, proxy: Credential) -> str:
     """Store a proxy of the job's owner unless it is stored already, and return its id."""
-    proxy_id = proxy.certificate.fingerprint(hashes.SHA256()).hex()
+    proxy_id = _id_of(proxy)
     if not database.execute("SELECT 1 FROM credentials WHERE id = ?", [proxy_id]).fetchone():
         row = [proxy_id, job.spec.identity, proxy.expires.timestamp(), proxy.to_pem().decode()]
         database.execute("INSERT INTO credentials VALUES (?, ?, ?, ?)", row)

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import fields
+from functools import lru_cache
 from typing import Any
 
 from adapters.base import Phase
@@ -26,22 +27,23 @@ _FIELDS = [
 _NAMES_IN = {part: {field.name for field in fields(kind)} for part, kind in _PARTS.items()}
 
 NAMES = [field.name for field in _FIELDS]
+_CHANGEABLE = [name for name in NAMES if name not in _NAMES_IN["spec"]]
 
 
 def to_columns(job: Job) -> Columns:
-    values = vars(job) | vars(job.spec) | vars(job.control) | vars(job.status)
-    return _converted({name: values[name] for name in NAMES}, _WRITERS)
+    values = {**vars(job.spec), **_changeable_values(job)}
+    del values["spec"], values["control"], values["status"]
+    return _converted(values, _WRITERS)
 
 
 def changed_columns(job: Job, before: Job) -> Columns:
     """Return the columns in which a job differs from an earlier version of it."""
-    changes = {}
-    for new, old in ((job, before), (job.control, before.control), (job.status, before.status)):
-        old_values = vars(old)
-        for name, value in vars(new).items() if new is not old else ():
-            if name not in _PARTS and value != old_values[name]:
-                changes[name] = value
-    return _converted(changes, _WRITERS)
+    new, old = _changeable_values(job), _changeable_values(before)
+    # Most values are the very same object, which is much quicker to see than equality.
+    changes = {name: new[name] for name in _CHANGEABLE if new[name] is not old[name]}
+    return _converted(
+        {name: value for name, value in changes.items() if value != old[name]}, _WRITERS
+    )
 
 
 def from_columns(columns: Columns) -> Job:
@@ -56,6 +58,10 @@ def with_columns(job: Job, columns: Columns) -> Job:
         changes = {name: values.pop(name) for name in names.intersection(values)}
         values[part] = replace(getattr(job, part), **changes)
     return replace(job, **values)
+
+
+def _changeable_values(job: Job) -> dict[str, Any]:
+    return {**vars(job), **vars(job.control), **vars(job.status)}
 
 
 def _converted(
@@ -102,5 +108,6 @@ _CONVERTERS: dict[object, tuple[Any, Any]] = {
     GroupPlan | None: _as_json(_read_plan, _write_plan),
 }
 _BY_NAME = {field.name: _CONVERTERS[field.type] for field in _FIELDS if field.type in _CONVERTERS}
-_READERS = {name: read for name, (read, _) in _BY_NAME.items()}
+# Most rows have the same few values, and nothing changes a value that has been read.
+_READERS = {name: lru_cache(16)(read) for name, (read, _) in _BY_NAME.items()}
 _WRITERS = {name: write for name, (_, write) in _BY_NAME.items() if write}

@@ -47,7 +47,9 @@ def _changer(part: str, _kind: Callable[P, object]) -> Callable[Concatenate["Job
     """Return a method that changes fields of one part of a job. mypy checks them by `_kind`."""
 
     def change(job: Any, /, *_: P.args, **changes: P.kwargs) -> Any:
-        return replace(job, **{part: replace(getattr(job, part), **changes)})
+        changed = replace(job)
+        vars(changed)[part] = replace(vars(job)[part], **changes)
+        return changed
 
     return change
 

@@ -29,6 +29,7 @@ from gram.subjob import HOSTS, MAX_WORLD_SIZE, size_of
 from gram.usage import Usage
 from gsi.framing import token
 from jobmanager.model.columns import Columns, from_columns, to_columns
+from jobmanager.model.copying import replace
 from jobmanager.model.job import Job, Order
 from jobmanager.model.lifecycle import Event
 from jobmanager.model.record import Files
@@ -38,7 +39,7 @@ from rsl.errors import printable
 MAX_ASSIGNMENT_BYTES = 64 << 20
 
 _LARGEST_IN_JSON = (1 << 53) - 1
-_REPORT_DEFAULTS = vars(Report())
+_EMPTY_REPORT = Report()
 _ENCODER = json.JSONEncoder(default=vars)
 
 
@@ -159,7 +160,7 @@ def encode(message: ToManager | FromManager) -> bytes:
     if isinstance(message, Assignment):
         fields = vars(message) | {"job": to_columns(message.job)}
     else:  # None is left out, and so are the default values of a report.
-        defaults = _REPORT_DEFAULTS if isinstance(message, Report) else {}
+        defaults = vars(_EMPTY_REPORT) if isinstance(message, Report) else {}
         fields = {key: value for key, value in vars(message).items() if value != defaults.get(key)}
     return token(_ENCODER.encode([type(message).__name__, fields]).encode())
 
@@ -185,7 +186,8 @@ def decode_from_manager(data: bytes) -> FromManager:
         kind_name, fields = json.loads(data)
         kind = _FROM_MANAGER[kind_name]
         names = dict(fields).keys() & kind.__annotations__
-        return kind(**{name: _FIELD_CHECKS[name](fields[name]) for name in names})
+        values = {name: _FIELD_CHECKS[name](fields[name]) for name in names}
+        return replace(_EMPTY_REPORT, **values) if kind is Report else kind(**values)  # for speed
     except (TypeError, KeyError, RecursionError, OverflowError) as error:
         raise ValueError(f"malformed message ({type(error).__name__})") from None
 

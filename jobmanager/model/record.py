@@ -15,7 +15,7 @@ from gram.subjob import World
 from gram.usage import Usage
 from jobmanager.model.lifecycle import INITIAL
 
-NO_RESULTS, _NO_HOLDS, _NO_USAGE = Results(0), Hold(0), Usage()
+NO_RESULTS, _NO_HOLDS, NO_USAGE = Results(0), Hold(0), Usage()
 
 
 class Files(enum.StrEnum):
@@ -109,7 +109,7 @@ class JobStatus:
     failure_code: int = 0  # A job that has one and has not ended is failing: a manager stops it.
     reason: str = ""
     failure_detail: FailedTransfer | None = None
-    usage: Usage = _NO_USAGE
+    usage: Usage = NO_USAGE
     progress: Mapping[str, str] = field(default_factory=dict)
     amendments_applied: int = 0
     is_restored: bool = False  # It comes from a backup, so it may have done more than is stored.

@@ -12,7 +12,7 @@ from gram.states import Hold, State
 from gram.usage import Usage
 from jobmanager.model.job import Job, Order
 from jobmanager.model.lifecycle import IMPLIED, Event, advance
-from jobmanager.model.record import NO_RESULTS, Files
+from jobmanager.model.record import NO_RESULTS, NO_USAGE, Files
 from rsl.errors import printable
 
 PROGRESS_NAME = r"[A-Za-z_][A-Za-z0-9_.-]{0,63}"
@@ -40,7 +40,7 @@ class Report:
     files: Files | None = None
     results: Results = NO_RESULTS  # It counts only together with `files`, as does the next.
     keeps_directory: bool = False
-    usage: Usage = field(default_factory=Usage)
+    usage: Usage = NO_USAGE
     progress: Mapping[str, str] = field(default_factory=dict)
     hosts: str = ""  # It is set when all of the job's processes are at the barrier.
     is_released: bool = False
@@ -167,8 +167,10 @@ def _after_order(job: Job, order: Order, report: Report, now: float) -> Job:
 
 def _with_observations(job: Job, report: Report) -> Job:
     """Return the job with everything in a report that is not an event, an order or a sighting."""
-    applied = max(job.status.amendments_applied, report.amendments_applied)
-    job = job.with_status(amendments_applied=min(applied, job.control.amendments))
+    if report.amendments_applied > job.status.amendments_applied:
+        job = job.with_status(
+            amendments_applied=min(report.amendments_applied, job.control.amendments)
+        )
     if job.state.is_final:
         if not report.files:
             return job
@@ -178,7 +180,7 @@ def _with_observations(job: Job, report: Report) -> Job:
         job = job.with_status(staged_in=report.moved)
     if report.moved and job.state is State.STAGE_OUT:
         job = job.with_status(staged_out=report.moved)
-    if report.moved or report.events:
+    if (report.moved or report.events) and report.transfer_error != job.status.transfer_error:
         job = job.with_status(transfer_error=report.transfer_error)
     if report.failure_code:
         job = job.with_failure(report.failure_code, report.reason, report.detail)

@@ -146,9 +146,10 @@ def test_a_folder_that_hangs_does_not_blind_the_watch(monkeypatch):
     monkeypatch.setattr(DiskWatch, "_space_at", space_at)
     watch = DiskWatch(clock, None, None, None)
     for number, account in enumerate(["hung", "sound"]):
-        flags = {"is_group": False, "is_doomed": False}
-        watch.observe(
-            SimpleNamespace(id=number, account=account, folder="/x/1", state=State.ACTIVE, **flags)
+        spec, flags = (
+            SimpleNamespace(account=account, folder="/x/1"),
+            {"is_group": False, "is_failing": False},
         )
+        watch.observe(SimpleNamespace(id=number, spec=spec, state=State.ACTIVE, **flags))
     clock.pump([2.5] * 5)
     assert (asked.count("hung"), asked.count("sound") > 1) == (1, True)

@@ -423,7 +423,7 @@ def test_a_job_that_is_out_of_reach_says_so_and_gives_up_its_slot(idle):
     mapfile.write_text("".join(line for line in mapped.splitlines(True) if "CN=bob" not in line))
     with idle:
         assert idle.finish(sh("true"), user=idle.ada).state is State.DONE
-        assert "cannot get at it" in bobs.status().reason
+        assert "account or folder is unavailable" in bobs.status().reason
         assert refusal(bobs.cancel)[0] == 31
         assert f"job {bobs.contact.job_id}: no manager will run as" in idle.log.read_text()
         mapfile.write_text(mapped)

@@ -188,7 +188,7 @@ def test_each_common_mistake_gets_one_line_with_its_cure(site):
     site.user().proxy.save(Path("open")), Path("open").chmod(0o644)
     Path("empty").mkdir()
     for contact, env, words in [
-        (site.address, {"X509_USER_PROXY": "none"}, "no proxy at none; run grid-proxy-init"),
+        (site.address, {"X509_USER_PROXY": "none"}, "no proxy found at none; run grid-proxy-init"),
         (site.address, {"X509_USER_PROXY": "old"}, "expired at"),
         (site.address, {"X509_USER_PROXY": "open"}, "chmod 600 open"),
         (site.address, {"X509_CERT_DIR": "empty"}, "is not trusted in empty; put its certificate"),

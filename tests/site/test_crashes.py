@@ -186,7 +186,7 @@ def test_a_job_is_within_reach_again_once_a_manager_stays_to_stream(new_site):
     eventually(lambda: Path("two").exists() and Path("two").read_text())
     site.plan.write_text(json.dumps({"die": "at once"}))
     kill_all(site.managers())
-    eventually(lambda: "cannot get at it" in job.status().reason)
+    eventually(lambda: "account or folder is unavailable" in job.status().reason)
     site.plan.unlink()
     eventually(lambda: not job.status().reason)
     behind = site.submit(sh("true"))

@@ -19,6 +19,7 @@ from adapters.processes import of_job
 from clients.coallocation.lease import SubjobLease
 from clients.jobs.handle import wait_for_end
 from clients.jobs.https_job import HttpsJob
+from clients.jobs.site_session import NewJob
 from duroc.request import split
 from gram.errors import Code
 from gram.states import Signal, State
@@ -308,16 +309,16 @@ def test_a_failure_is_told_in_time_though_a_cancel_is_slow(coallocate, monkeypat
 def test_a_subjob_whose_output_cannot_be_written_is_cancelled(site, client):
     rsl = multi("(label=a)", outside=script("echo $GLOBUS_GRAM_JOB_CONTACT >job; echo; sleep 99"))
     done = site.command("sh", "-c", 'globusrun -o -r "$0" "$1" >/dev/full', site.address, rsl)
-    assert "its output cannot be written" in done.stderr
+    assert "the job's output cannot be written" in done.stderr
     assert client.job(Path("job").read_text().strip()).wait(timeout=20).error_code == 8
 
 
 def test_a_release_that_overtakes_the_commit_is_one(client):
-    asked = client._prepare(parse("&(executable=/bin/true)(two_phase=9)(lease=9)"), None).asked
-    job = HttpsJob.of(client._api, client._api.submit("/jobs", asked, None, limited=True))
-    job.let_go(World({}, is_relayed=False))
+    request = NewJob.of(parse("&(executable=/bin/true)(two_phase=9)(lease=9)"), "jobmanager")
+    job = client._sender.session.submit(request)
+    job.release_barrier(World({}, is_relayed=False))
     assert wait_for_end(job).state is State.DONE
-    assert "65,536" in refusal(job.let_go, World({0: "a*70000"}, is_relayed=False))[1]
+    assert "65,536" in refusal(job.release_barrier, World({0: "a*70000"}, is_relayed=False))[1]
 
 
 def test_a_site_that_says_nothing_does_not_outlast_the_time_out(site):

@@ -140,7 +140,7 @@ def test_a_ceiling_of_memory_is_a_limit_but_never_a_reservation():
         (
             'adapter = "lsf"\nrvf = "a.rvf"',
             "Attribute: a\nValidWhen: SUBMIT",
-            "a.rvf:2: unknown occ",
+            "a.rvf:2: unknown kind of request",
         ),
         ('adapter = "lsf"\nrvf = "a.rvf"', "Values: 1", "a.rvf:1: Values belongs to no attribute"),
         ('adapter = "lsf"\nrvf = "a.rvf"', "Attribute: a\nValues: b\nDefault: c", "default of a"),
