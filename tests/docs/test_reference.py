@@ -31,6 +31,12 @@ def test_each_promise_names_a_real_test():
     assert [name for file, name in named if f"def {name}(" not in (TESTS / file).read_text()] == []
 
 
+def test_each_file_that_the_architecture_names_exists():
+    named = re.findall(r"`(\w+/[\w/]+\.py)`", page("architecture.md"))
+    assert len(named) > 50
+    assert [name for name in named if not (TESTS.parent / name).exists()] == []
+
+
 def test_each_attribute_is_described():
     assert [name for name in ATTRIBUTES if not re.search(f"[`(]{name}[` ]", page("rsl.md"))] == []
 
