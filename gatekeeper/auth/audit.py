@@ -51,8 +51,11 @@ class AuditLog:
         except GramError as error:
             self.record(entry, error)
             raise
-        finally:
-            self.record(entry)
+        except Exception as error:
+            is_allowed = isinstance(error, ConnectionError)  # The client has only disconnected.
+            self.record(entry, None if is_allowed else GramError(Code.SITE_FAULT))
+            raise
+        self.record(entry)
 
     def record(self, entry: AuditEntry, error: GramError | None = None) -> None:
         """Write a request's line, unless it has one already."""

@@ -1,7 +1,7 @@
 """The checks before every operation, and its line in the audit log."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractContextManager, asynccontextmanager
 from dataclasses import dataclass
 
 from gatekeeper.auth.audit import AuditLog
@@ -34,7 +34,7 @@ class Guard:
             job = await self.check_job(principal, right, job_id)
             self.audit.record(principal.audit_entry)  # The operation may take hours.
             account = job.spec.account if right.acts_as_account else None
-            with self.open_requests.watch(principal.connection, principal.identity, account):
+            with self.watching(principal, account):
                 yield job
 
     @asynccontextmanager
@@ -44,7 +44,7 @@ class Guard:
         with self.audit.recording(entry), as_gram_errors():
             self.check_site(principal, right)
             self.audit.record(entry)
-            with self.open_requests.watch(principal.connection, principal.identity, None):
+            with self.watching(principal):
                 yield
 
     @asynccontextmanager
@@ -54,7 +54,14 @@ class Guard:
         with self.audit.recording(entry), as_gram_errors():
             account = await self.account_for(principal)
             entry.account = account.name
-            yield account
+            with self.watching(principal):
+                yield account
+
+    def watching(
+        self, principal: Principal, account: str | None = None
+    ) -> AbstractContextManager[None]:
+        """Inside this, disconnect a principal who is banned, or who loses the account."""
+        return self.open_requests.watch(principal.connection, principal.identity, account)
 
     async def account_for(self, principal: Principal) -> Account:
         """Return the account under which the principal's new jobs would run."""

@@ -11,6 +11,7 @@ and then the older job.
 
 import heapq
 import itertools
+import sqlite3
 import sys
 import time
 from collections import Counter, defaultdict
@@ -182,7 +183,8 @@ class Slots:
         """Give the pool's free slots to waiting jobs, and store their approvals."""
         while self._is_open and (job_id := pool.take_for_next_job()) is not None:
             self._reserved.add(job_id)
-            spawn(retry_until_stored(self._reactor, job_id, partial(self._approve, job_id)))
+            approve = partial(self._approve, job_id)  # To give up would lose the slot for ever.
+            spawn(retry_until_stored(self._reactor, job_id, approve, sqlite3.Error))
 
     async def _approve(self, job_id: int) -> None:
         job = self._store.job(job_id)

@@ -15,7 +15,8 @@ AMOUNTS = ("jobs", "failed", "wall_seconds", "slot_seconds", "cpu_seconds")
 Totals = dict[tuple[str, ...], list[float]]
 
 _ADD = (
-    f"INSERT INTO usage VALUES ({', '.join('?' * len(KEYS + AMOUNTS))}) ON CONFLICT DO UPDATE SET "
+    f"INSERT INTO usage VALUES ({', '.join('?' * len(KEYS + AMOUNTS))}) "
+    f"ON CONFLICT ({', '.join(KEYS)}) DO UPDATE SET "
     + ", ".join(f"{name} = {name} + excluded.{name}" for name in AMOUNTS)
 )
 

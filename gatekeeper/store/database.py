@@ -212,5 +212,6 @@ def _migrate(database: sqlite3.Connection, path: Path) -> None:
     (version,) = database.execute("PRAGMA user_version").fetchone()
     if version > len(MIGRATIONS):
         raise SiteError(f"{path} was written by a later gramway; upgrade gramway")
+    database.execute("PRAGMA foreign_keys=OFF")  # Or a rebuilt table would take others' rows along.
     for new_version, script in enumerate(MIGRATIONS[version:], start=version + 1):
         database.executescript(f"BEGIN; {script}; PRAGMA user_version={new_version}; COMMIT")

@@ -33,7 +33,10 @@ def as_gram_errors() -> Iterator[None]:
 
 
 async def retry_until_stored(
-    reactor: Reactor, job_id: int, write: Callable[[], Awaitable[object]]
+    reactor: Reactor,
+    job_id: int,
+    write: Callable[[], Awaitable[object]],
+    errors: type[sqlite3.Error] = sqlite3.OperationalError,
 ) -> None:
     """Repeat a write while the disk is full or the store is locked, unless the job is deleted."""
     for failures in itertools.count():
@@ -41,7 +44,7 @@ async def retry_until_stored(
             with suppress(NoSuchJob):
                 await write()
             return
-        except sqlite3.OperationalError as error:
+        except errors as error:
             if not failures:
                 log.error("job %d: cannot store a change, and will retry: %s", job_id, error)
         await pause(reactor, _RETRY_SECONDS)

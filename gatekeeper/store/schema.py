@@ -205,35 +205,69 @@ MIGRATIONS = [
     WHERE adapter = 'fork' AND ended_at IS NULL AND started_at NOT NULL
     """,
     """
-    ALTER TABLE jobs RENAME is_stand_in TO is_helper;
-    ALTER TABLE jobs RENAME commit_by TO commit_deadline;
-    ALTER TABLE jobs RENAME cleared_at TO approved_at;
-    ALTER TABLE jobs RENAME moved_in TO staged_in;
-    ALTER TABLE jobs RENAME moved_out TO staged_out;
-    ALTER TABLE jobs RENAME trouble TO transfer_error;
-    ALTER TABLE jobs RENAME passes_over_files TO has_skipped_files;
-    ALTER TABLE jobs RENAME is_let_go TO is_released;
-    ALTER TABLE jobs RENAME told_held TO sent_hold;
-    ALTER TABLE jobs RENAME told_suspended TO sent_suspend;
-    ALTER TABLE jobs RENAME told_priority TO sent_priority;
-    ALTER TABLE jobs RENAME told_to_end_at TO sent_cancel_at;
-    ALTER TABLE jobs RENAME refusal TO order_error;
-    ALTER TABLE history RENAME is_news TO is_notable;
-
-    -- A job may have no proxy. A value that is absent is stored as '' in every column of JSON.
-    ALTER TABLE jobs ADD proxy_id TEXT REFERENCES credentials;
-    ALTER TABLE jobs RENAME failed_kind TO failure_detail;
-    UPDATE jobs SET proxy_id = credential,
-        staged_in = iif(staged_in = 'null', '', staged_in),
-        staged_out = iif(staged_out = 'null', '', staged_out),
-        failure_detail = iif(
-            failure_detail = '', '', json_array(failure_detail, failed_source, failed_destination)
-        );
-    DROP INDEX jobs_by_credential;
-    ALTER TABLE jobs DROP credential;
-    ALTER TABLE jobs DROP failed_source;
-    ALTER TABLE jobs DROP failed_destination;
+    -- Some columns get plainer names, and a job may have no proxy. The table is made anew, because
+    -- SQLite cannot change a constraint, and cannot drop a column before version 3.35.
+    CREATE TABLE new_jobs (
+        -- Job
+        id INTEGER PRIMARY KEY, revision INTEGER NOT NULL, sequence INTEGER NOT NULL,
+        boot_id TEXT NOT NULL, boot_time REAL NOT NULL,
+        -- JobSpec
+        contact TEXT NOT NULL, identity TEXT NOT NULL, account TEXT NOT NULL,
+        service TEXT NOT NULL, adapter TEXT NOT NULL, home TEXT NOT NULL, folder TEXT NOT NULL,
+        remote_folder TEXT NOT NULL, cache TEXT NOT NULL, submission_id TEXT,
+        title TEXT NOT NULL, command TEXT NOT NULL, directory TEXT NOT NULL,
+        application TEXT NOT NULL, project TEXT NOT NULL, count INTEGER NOT NULL,
+        is_confined INTEGER NOT NULL, is_interactive INTEGER NOT NULL,
+        is_helper INTEGER NOT NULL, stages_in INTEGER NOT NULL, streams_out INTEGER NOT NULL,
+        has_barrier INTEGER NOT NULL, lease_seconds INTEGER NOT NULL, parent INTEGER NOT NULL,
+        plan TEXT NOT NULL,
+        -- JobControl
+        proxy_id TEXT REFERENCES credentials, priority INTEGER NOT NULL, holds INTEGER NOT NULL,
+        depends_on TEXT NOT NULL, runs_after TEXT NOT NULL, wants_suspension INTEGER NOT NULL,
+        is_detached INTEGER NOT NULL, stages_out INTEGER NOT NULL, redirections INTEGER NOT NULL,
+        amendments INTEGER NOT NULL, commit_deadline REAL, final_commit_seconds INTEGER NOT NULL,
+        approved_at REAL, world TEXT NOT NULL, discard INTEGER NOT NULL,
+        expects_fetch INTEGER NOT NULL,
+        -- JobStatus
+        state INTEGER NOT NULL, accepted_at REAL NOT NULL, started_at REAL, ended_at REAL,
+        exit_code INTEGER, failure_code INTEGER NOT NULL, reason TEXT NOT NULL,
+        failure_detail TEXT NOT NULL, usage TEXT NOT NULL, progress TEXT NOT NULL,
+        amendments_applied INTEGER NOT NULL, is_restored INTEGER NOT NULL,
+        stdout_size INTEGER NOT NULL, stderr_size INTEGER NOT NULL, flooded_stream TEXT NOT NULL,
+        staged_in TEXT NOT NULL, staged_out TEXT NOT NULL, transfer_error TEXT NOT NULL,
+        files TEXT NOT NULL, keeps_directory INTEGER NOT NULL, results INTEGER NOT NULL,
+        collected INTEGER NOT NULL, collected_at REAL, has_skipped_files INTEGER NOT NULL,
+        removed INTEGER NOT NULL, removed_at REAL, hosts TEXT NOT NULL,
+        is_released INTEGER NOT NULL, scheduler_id TEXT, phase TEXT NOT NULL, phase_since REAL,
+        phase_reason TEXT NOT NULL, sent_hold INTEGER NOT NULL, sent_suspend INTEGER NOT NULL,
+        sent_priority INTEGER NOT NULL, sent_cancel_at REAL, order_error TEXT NOT NULL,
+        UNIQUE (submission_id, identity)
+    );
+    INSERT INTO new_jobs SELECT
+        id, revision, sequence, boot_id, boot_time,
+        contact, identity, account, service, adapter, home, folder, remote_folder, cache,
+        submission_id, title, command, directory, application, project, count, is_confined,
+        is_interactive, is_stand_in, stages_in, streams_out, has_barrier, lease_seconds, parent,
+        plan,
+        credential, priority, holds, depends_on, runs_after, wants_suspension, is_detached,
+        stages_out, redirections, amendments, commit_by, final_commit_seconds, cleared_at, world,
+        discard, expects_fetch,
+        state, accepted_at, started_at, ended_at, exit_code, failure_code, reason,
+        CASE failed_kind WHEN '' THEN ''
+            ELSE failed_kind || char(10) || failed_source || char(10) || failed_destination END,
+        usage, progress, amendments_applied, is_restored, stdout_size, stderr_size,
+        flooded_stream, replace(moved_in, 'null', ''), replace(moved_out, 'null', ''), trouble,
+        files, keeps_directory, results, collected, collected_at, passes_over_files, removed,
+        removed_at, hosts, is_let_go, scheduler_id, phase, phase_since, phase_reason, told_held,
+        told_suspended, told_priority, told_to_end_at, refusal
+    FROM jobs;
+    DROP TABLE jobs;
+    ALTER TABLE new_jobs RENAME TO jobs;
     CREATE INDEX jobs_by_proxy ON jobs (proxy_id);
+    CREATE INDEX jobs_by_end ON jobs (ended_at);
+    CREATE INDEX jobs_by_age ON jobs (identity, accepted_at, id);
+    CREATE INDEX jobs_by_change ON jobs (identity, sequence);
+    ALTER TABLE history RENAME COLUMN is_news TO is_notable;
 
     -- The module that helper jobs run has moved.
     UPDATE requests SET rsl = CAST(replace(

@@ -103,7 +103,10 @@ _CONVERTERS: dict[object, tuple[Any, Any]] = {
     ),
     Mapping[str, str]: (json.loads, json.dumps),
     Moved | None: _as_json(Moved.of, vars),
-    FailedTransfer | None: _as_json(FailedTransfer._make, list),
+    FailedTransfer | None: (  # A manager's texts have been checked, and have no line ends.
+        lambda text: FailedTransfer(*text.split("\n", 2)) if text else None,
+        lambda texts: "\n".join(texts or ()),
+    ),
     World | None: _as_json(World.from_json, World.to_json),
     GroupPlan | None: _as_json(_read_plan, _write_plan),
 }

@@ -19,6 +19,7 @@ from gatekeeper.ca import users
 from gatekeeper.config import settings_file
 from gatekeeper.errors import SiteError
 from gatekeeper.launcher import served
+from gram.messages import OutputRequest
 from gram.states import State
 from gsi.masking import without_keys, without_url_secrets
 from support.clusters import section, until
@@ -106,6 +107,21 @@ def test_a_ban_ends_a_stream_that_is_open(new_site, protocol):
         admin(site, "ban", site.user().identity)
         assert {"https": "is banned", "gram": "broke"}[protocol] in logs.communicate()[1]
     admin(site, "cancel", job.contact)
+
+
+def test_a_ban_closes_the_connection_of_a_reader_who_has_stopped_reading(new_site):
+    site = new_site()
+    job = site.submit(sh("echo output", KEPT))
+    wait_for_end(job)
+    chunks = job.output(OutputRequest("stdout"))
+    assert next(chunks) == b"output\n"
+
+    def is_connected():
+        return any(link.status == "ESTABLISHED" for link in site.gatekeeper().net_connections())
+
+    assert is_connected()
+    admin(site, "ban", site.user().identity)
+    eventually(lambda: not is_connected())
 
 
 @pytest.mark.parametrize("loss", ["ban", "mapping"])

@@ -51,3 +51,10 @@ def test_a_principal_with_no_rights_can_do_nothing(operation):
 def test_no_right_reaches_the_job_of_another(operation):
     error, audited = refusal_of(operation, "/CN=Bob", ALL_RIGHTS)
     assert (error.code, audited) == (Code.NOT_THE_OWNER, [("deny", "/CN=Bob")])
+
+
+def test_an_operation_that_meets_an_unexpected_error_is_not_audited_as_allowed():
+    with pytest.raises(KeyError), AuditLog(Path("audit")).recording(AuditEntry("127.0.0.1")):
+        raise KeyError
+    line = json.loads(Path("audit").read_text())
+    assert (line["decision"], line["code"]) == ("deny", Code.SITE_FAULT)

@@ -178,8 +178,9 @@ class GramFace:
                 if words == [messages.OUTPUT]:
                     part = messages.OutputRequest.from_fields(request.fields)
                     send = partial(_send_output, connection)
-                    await self.jobs.read_output(principal, job_id, part, send)
-                    await connection.closed_by_peer()  # A pager may still have much to read.
+                    job = await self.jobs.read_output(principal, job_id, part, send)
+                    with self.jobs.guard.watching(principal, job.spec.account):
+                        await connection.closed_by_peer()  # A pager may still have much to read.
                     return
                 if words != ["renew"]:  # Only a renewal reads more from the client.
                     connection.set_timeout(None)

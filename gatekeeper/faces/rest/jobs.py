@@ -68,7 +68,8 @@ class JobRoutes:
         # Nothing is queued for a slow reader: it gets each job as it is when it is read.
         while not exchange.connection.is_lost:
             events = "".join(map(_event, self._as_json(jobs)))
-            await exchange.write(events.encode() or b"id: %d\n\n" % cursor)
+            with self.jobs.guard.watching(request.principal):
+                await exchange.write(events.encode() or b"id: %d\n\n" % cursor)
             await pause(self.jobs.reactor, _BATCH_SECONDS if len(jobs) < CHANGES_AT_ONCE else 0)
             jobs, cursor = await changed_jobs(cursor, _HEARTBEAT_SECONDS)
             request.authenticate_again()
