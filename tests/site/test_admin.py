@@ -13,6 +13,7 @@ import pytest
 import requests
 
 from adapters.commands import Reply
+from clients.jobs.handle import wait_for_end
 from gatekeeper.admin import socket_client
 from gatekeeper.admin.site_folder import free_port
 from gatekeeper.ca import users
