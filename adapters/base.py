@@ -308,5 +308,5 @@ def failed_query(name: str, reply: Reply) -> Unavailable:
 
 
 def unparsable(name: str, text: str) -> Unavailable:
-    """Return the error for output that cannot be parsed, which must never mean an empty queue."""
+    """Return the error for output that cannot be parsed, so it is not taken for an empty queue."""
     return Unavailable(f"{name} printed {quoted(text.strip())}, which gramway cannot parse")

@@ -67,7 +67,7 @@ def _fill_in(directive: str, resources: Resources) -> str | None:
 
 
 def _placeholder_names(directives: Collection[str]) -> set[str]:
-    """Return the canonical names of the attributes that the directives' placeholders name."""
+    """Return the canonical names of the attributes in the directives' placeholders."""
     return {canonical(name) for line in directives for name in PLACEHOLDER.findall(line)}
 
 

@@ -126,7 +126,7 @@ def _command(job: ForkJob) -> list[str]:
 
 
 def _find_script(job: ForkJob, pid: str) -> psutil.Process | None:
-    """Find the job script's process. Its subshells share its command line, but lead no session."""
+    """Find the job script's process. Its subshells look the same, but are not session leaders."""
     pids = [int(pid)] if pid.isdigit() else [child.pid for child in processes.of_job(job.job_id)]
     for leader in filter(None, map(partial(processes.session_leader, job.job_id), pids)):
         with suppress(psutil.Error):

@@ -311,7 +311,7 @@ def _empty_script(job: BatchJob) -> str:
 
 
 def _unexplained(sightings: Mapping[str, Sighting]) -> list[str]:
-    """Return the ids of the jobs whose reasons are worth a query, the stuck ones first."""
+    """Return the ids of the jobs for which to query why they wait, the stuck ones first."""
     return [
         job_id
         for phase in (Phase.STUCK, Phase.PENDING)

@@ -314,7 +314,7 @@ def _words_of(directive: str) -> list[str]:
 
 
 def _number(job_id: str) -> str:
-    """Return an id without the server's name, which some commands print in full and others cut."""
+    """Return an id without the server's name, which some commands print in shortened form."""
     return job_id.partition(".")[0]
 
 

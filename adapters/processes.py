@@ -1,4 +1,4 @@
-"""The search for a job's processes, and their signals, even if they fork or ignore signals.
+"""Functions that find, suspend and kill a job's processes, even if those fork or ignore signals.
 
 Each process is marked with the job's id, as its soft limit on file locks. Linux has not enforced
 that limit since 2.4, so no program has a reason to change it. Every process inherits the limit,
@@ -74,7 +74,7 @@ def session_leader(job_id: int, pid: int) -> psutil.Process | None:
 
 
 def _can_mark() -> bool:
-    """True if the limit is free. An admin may have set it, or this process may be in a job."""
+    """True if the limit that serves as the mark is unused: no admin or outer job has set it."""
     return linux.lock_limit() == resource.RLIM_INFINITY
 
 

@@ -276,7 +276,7 @@ class Slurm(BatchSystemAdapter):
     def release(self, job_id: str) -> None:
         self._order(job_id, "scontrol", "release")
 
-    # Only admins may use `scontrol suspend`. Signals also stop a job, but its wall time runs on.
+    # Only admins may use `scontrol suspend`. Signals also stop a job, but its wall time goes on.
 
     def suspend(self, job_id: str) -> None:
         self._signal(job_id, "STOP", Phase.RUNNING)

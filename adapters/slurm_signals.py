@@ -1,4 +1,4 @@
-"""The warning signal that Slurm sends before a time limit, given `--signal=USR1@60` or such."""
+"""The warning signal that Slurm sends before a time limit, as with `--signal=USR1@60`."""
 
 import re
 import signal

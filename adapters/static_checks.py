@@ -1,4 +1,4 @@
-"""The checks of a job that the gatekeeper can make itself, with no command or site's code."""
+"""The checks of a job that the gatekeeper can make without running a command or a site's code."""
 
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from gram.description import JobDescription
 
 
 def check_built_in(description: JobDescription, service: Service) -> None:
-    """Raise `Unsupported` if a built-in adapter would. A manager checks a site's own later."""
+    """Raise `Unsupported` if a built-in adapter would. Other adapters are checked by a manager."""
     if service.signature == FORK:
         fork.check(description.resources)
     elif service.adapter in registry.BUILT_IN:

@@ -1,4 +1,4 @@
-"""The adapter for Torque, whose commands look like those of PBS, and its detection."""
+"""The adapter for Torque, and the test of whether `qsub` belongs to Torque or to OpenPBS."""
 
 import re
 from collections.abc import Mapping, Sequence

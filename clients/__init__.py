@@ -1,1 +1,1 @@
-"""The client side: talking to sites, following jobs, and the stock commands. Internal."""
+"""The client side: site connections, job handles and the Globus commands. Internal to gramway."""

@@ -31,11 +31,11 @@ def process_ids() -> Iterable[int]:
 
 
 def lock_limit(pid: int = 0) -> int:
-    """Return the soft limit on file locks of a process that we may signal, by default this one."""
+    """Return the soft limit on file locks of a process of this user, by default this one."""
     try:
         return resource.prlimit(pid, _RLIMIT_LOCKS)[0]
     except PermissionError:
-        os.kill(pid, 0)  # If this is allowed, the process is ours and has only changed its group.
+        os.kill(pid, 0)  # If this is allowed, the process has the same owner, and a changed group.
         with open(f"/proc/{pid}/limits") as limits:
             soft = "".join(line.split()[3] for line in limits if line.startswith("Max file locks"))
         return int(soft) if soft.isdigit() else resource.RLIM_INFINITY
@@ -85,7 +85,7 @@ def nonblocking_pipe() -> tuple[int, int]:
 
 
 def packet_socket_pair() -> tuple[socket.socket, socket.socket]:
-    """Return two connected sockets that keep the borders between messages."""
+    """Return two connected sockets that keep message boundaries."""
     return socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
 
 

@@ -26,7 +26,7 @@ def retry(
     seconds: float,
     backoff: Backoff,
 ) -> T:
-    """Call `action` until it succeeds, fails for a lasting reason, or `seconds` have passed.
+    """Call `action` until it succeeds, fails permanently, or `seconds` have passed.
 
     The action must be safe to repeat. The last try is made as the time runs out.
     """

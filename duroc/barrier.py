@@ -89,7 +89,7 @@ def _not_before(subjobs: Sequence[SubjobStatus]) -> float:
 
 
 def world_of(subjobs: Iterable[SubjobStatus], *, is_relayed: bool) -> World:
-    """Return the subjobs that will see each other after the release."""
+    """Return the world: the subjobs that can exchange messages after the release."""
     visible = (subjob for subjob in subjobs if not (subjob.terms.is_hidden or subjob.has_ended))
     return World({job.terms.index: job.hosts for job in visible if job.hosts}, is_relayed)
 

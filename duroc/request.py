@@ -47,7 +47,7 @@ class StartType(enum.StrEnum):
 
 @dataclass(frozen=True, kw_only=True)
 class SubjobTerms:
-    """The way in which a subjob takes part in its multi-request. The fields are stored."""
+    """A subjob's index, label, start type and start time in its multi-request. The fields are stored."""
 
     index: int
     label: str

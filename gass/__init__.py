@@ -1,1 +1,1 @@
-"""GASS: moving files over mutually authenticated HTTPS. Internal to gramway."""
+"""File transfers: the GASS file server, the URL schemes and the cache. Internal to gramway."""

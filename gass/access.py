@@ -1,4 +1,4 @@
-"""The user for whom files are moved, and the only code that connects to storage servers."""
+"""The only code that connects to storage servers, with a user's credential and a site's rules."""
 
 import enum
 import os

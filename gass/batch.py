@@ -202,7 +202,7 @@ def _checked_name(name: str) -> str:
 
 
 def _extent_of(pair: Transfer) -> tuple[Url, Url]:
-    """Return the widest URLs that a pair may read and write."""
+    """Return the URLs that cover all that a pair may read and write."""
     if is_pattern(pair.source.name) and not is_folder(pair.source):
         return parent_of(pair.source), pair.destination
     return pair.source, _with_file_name(pair).destination

@@ -36,7 +36,7 @@ class Transfer:
 
 
 class SourceNotAFile(OSError):
-    """The source is missing or is a folder. Its name may mean several files."""
+    """The source is missing or is a folder. Its name may be a pattern for several files."""
 
     def __init__(self, error: OSError) -> None:
         super().__init__(*error.args)

@@ -1,4 +1,4 @@
-"""The URLs of a client that is reached through its site. See `gatekeeper.faces.rest.relays`."""
+"""The URLs of a client that is reached through a relay. See `gatekeeper.faces.rest.relays`."""
 
 import json
 import re

@@ -39,7 +39,7 @@ class SavedEntry:
 
     @property
     def sent_status(self) -> FileStat:
-        """The status to send. A copy's version is a hash, since two edits may have one time."""
+        """The status to send. A copy's version is a hash, as two edits may share a timestamp."""
         if self.content is None:
             return self.status
         version = f"{hashlib.sha256(self.content).hexdigest()}-{self.status.mode}"

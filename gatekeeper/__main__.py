@@ -1,9 +1,9 @@
-"""The gatekeeper process.
+"""The gatekeeper process, which accepts requests and stores jobs.
 
 Started by: the launcher, with a socket to it as standard input.
 Runs as:    `gramway` on a shared site, and otherwise the user who started the site.
 Owns:       the ports, the timers and the store.
-If killed:  job managers exit, jobs run on, and the launcher starts another.
+If killed:  job managers exit, jobs keep running, and the launcher starts another.
 
 This is the only module that touches Twisted's global reactor.
 """

@@ -1,4 +1,4 @@
-"""The loading of a class that a site has written. The gatekeeper and root never do this."""
+"""The loading of a site's own adapter or plugin class. The gatekeeper and root never do this."""
 
 import importlib.util
 import re

@@ -71,7 +71,7 @@ def size_of(hosts: str) -> int:
 
 @dataclass(frozen=True)
 class World:
-    """The subjobs that can see each other, by index. Ranks are numbered in order of index."""
+    """The subjobs that can exchange messages, by index. Ranks are numbered in order of index."""
 
     hosts: Mapping[int, str]
     is_relayed: bool  # a co-allocator keeps running to carry messages between them

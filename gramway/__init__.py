@@ -1,4 +1,4 @@
-"""gramway, a grid job gateway. Its public Python interface is `__all__`, and that of its modules.
+"""gramway, a grid job gateway. Its public interface is `__all__`, here and in `rsl` and `peers`.
 
 with gramway.connect("site.example.org/jobmanager-slurm") as site:
     job = site.submit("&(executable=/bin/date)")

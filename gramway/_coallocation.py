@@ -1,4 +1,4 @@
-"""The library's view of a multi-request."""
+"""The library's `coallocate` and `Coallocation`, which run a multi-request."""
 
 import os
 import time

@@ -1,4 +1,4 @@
-"""The library's view of one job."""
+"""The library's `Job` and `Status`, with which a program follows and controls one job."""
 
 import enum
 import os

@@ -1,4 +1,4 @@
-"""A real, temporary site that runs only for the length of one command."""
+"""The private site: a temporary site on this machine that stops when its command ends."""
 
 import os
 import signal

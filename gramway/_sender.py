@@ -1,4 +1,4 @@
-"""The part of the library that submits jobs, and serves their input files until they have them."""
+"""The part of the library that submits jobs, and serves their input files until stage-in."""
 
 import atexit
 import multiprocessing

@@ -1,4 +1,4 @@
-"""The library's view of a site."""
+"""The library's `connect` and `Site`, with which a program submits and lists jobs."""
 
 import os
 import queue

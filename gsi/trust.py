@@ -130,7 +130,7 @@ class TrustFolder(TrustFiles):
             raise GsiError("a certificate is malformed; get a new one") from None
 
     def _verify(self, presented: Sequence[x509.Certificate | crypto.X509]) -> Peer:
-        """Verify a chain. Signatures are checked once, but all that may change on every call."""
+        """Verify a chain. Signatures are checked once; what can change is checked every time."""
         key = tuple(map(_der, presented))
         built = self._cached_chains.get(key)
         if not (built and self._is_still_valid(built, key)):

@@ -1,1 +1,1 @@
-"""The job manager: the lifecycle, and the process that drives a job through it. Internal."""
+"""The job manager: the process that takes a job through its lifecycle. Internal to gramway."""

@@ -31,7 +31,7 @@ class ExitManager(BaseException):
 
 
 class StartWaiting(BaseException):
-    """The manager has nothing to do for now. The catcher must close the descriptor `watched`."""
+    """The manager has nothing to do for now. The code that catches this must close `watched`."""
 
     def __init__(self, wait: Wait, watched: int | None = None) -> None:
         self.wait, self.watched = wait, watched
@@ -60,7 +60,7 @@ class Link:
             pass
 
     def report_alive(self) -> None:
-        """Report once before long work, so that the job is no longer shown as out of reach."""
+        """Report once before long work, so that the job is no longer shown as unreachable."""
         if not self._has_reported:
             self.report(Report(keeps_delay=True))
 
@@ -75,7 +75,7 @@ class Link:
             pass
 
     def refuse(self, error: GramError) -> None:
-        """Send an error, unless the gatekeeper expects pieces and would take it for one.
+        """Send an error, unless the gatekeeper expects data and would read the error as data.
 
         In that case the pieces stop without their end mark when the manager exits.
         """

@@ -1,4 +1,4 @@
-"""The steps that take one job as far as it can go for now.
+"""The job manager's main loop, which takes a job's steps until the job ends or must wait.
 
 The next step follows from the stored job alone, and every step is stored before its effect. So a
 manager that takes over after a crash needs no special code.
@@ -114,7 +114,7 @@ class Manager:
         )
 
     def _postpone(self, error: Unavailable) -> None:
-        """Try again later. An error that an admin must fix fails a job only during its stage-in."""
+        """Try again later. An error that needs an admin fails the job only in its stage-in."""
         job = self._link.job
         if isinstance(error, Misconfigured) and job.state is State.STAGE_IN and not job.is_failing:
             self._report(Report(failure_code=Code.COULD_NOT_RUN, reason=str(error)))

@@ -1,9 +1,9 @@
-"""The job manager process.
+"""The job manager process, which runs as a job's account and does the gatekeeper's assignments.
 
 Started by: the launcher, with a fork and no exec, when the gatekeeper asks.
 Runs as:    the job's account.
 Owns:       the job's folder, for as long as it holds the lock there.
-If killed:  the job runs on, and the gatekeeper asks for another manager.
+If killed:  the job keeps running, and the gatekeeper asks for another manager.
 
 When the job only has to wait, the manager returns it to the gatekeeper. If the job has left no
 thread or open file, the manager then offers to take another job of the same owner. It exits when

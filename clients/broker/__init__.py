@@ -1,1 +1,1 @@
-"""Choosing a site for each job, from what sites say of themselves, and sending the job there."""
+"""The broker, which chooses a site for each job from what the sites offer, and submits it there."""

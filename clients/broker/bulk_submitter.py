@@ -1,4 +1,4 @@
-"""The submission of many jobs to the sites that a broker chooses, and their updates."""
+"""The code that submits many jobs to the sites that a broker chooses, and follows them."""
 
 import queue
 import secrets
@@ -114,7 +114,7 @@ class BulkSubmitter(ExitStack):
         return TrackedJob(order.label, choices, order.outputs, broker)
 
     def take_inputs(self, tracked: TrackedJob) -> None:
-        """Keep the job's input files as they are now, unless that has been done."""
+        """Take a snapshot of the job's input files, unless it has one already."""
         if not tracked.inputs:
             tracked.inputs = self._snapshots.take(sources_of(tracked.choices[0].request))
 

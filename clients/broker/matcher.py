@@ -1,4 +1,4 @@
-"""The matching of a request against an offer, which gives the exact request to send."""
+"""The matching of a request against a queue's offer, which gives the exact request to send."""
 
 import itertools
 import math

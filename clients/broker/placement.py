@@ -44,12 +44,12 @@ def needs_broker(user: User, request: Request, site: ServiceContact) -> bool:
     if is_multi(request) or not is_exact(request):
         return not is_multi(request)
     unknown = {relation.name for relation in relations(request)} - KNOWN_BY_CANONICAL.keys()
-    return bool(unknown and prefers_https(user) and unknown & _property_names(user, site))
+    return bool(unknown and prefers_https(user) and unknown & _fact_names(user, site))
 
 
 @lru_cache(maxsize=16)
-def _property_names(user: User, site: ServiceContact) -> frozenset[str]:
-    """Return the names of the properties that a site reports to the broker."""
+def _fact_names(user: User, site: ServiceContact) -> frozenset[str]:
+    """Return the names of the `facts` that a site reports to the broker."""
     from clients.broker.site_query import query_sites
 
     (report,) = query_sites(user, [IndexEntry.of(site)])
@@ -70,7 +70,7 @@ def with_places(user: User, multi: "MultiRequest", explain: Notify | None = None
 
 @contextmanager
 def submitted(user: User, plans: Sequence[JobPlan], notify: Notify) -> Iterator[Submission]:
-    """Submit by the first plan that works. Try the next only if no job was created."""
+    """Submit with the first plan that works. Try the next plan only if no job was created."""
     for plan in plans:
         with Submission(user, plan) as submission:
             try:

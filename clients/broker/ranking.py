@@ -56,7 +56,7 @@ class SiteChoice:
 
 
 class Broker:
-    """Chooses queues for jobs. Use a broker from one thread only.
+    """The broker, which chooses queues for jobs. Use it from one thread only.
 
     It counts the jobs that it has placed, so that many jobs are spread over the queues.
     """

@@ -25,7 +25,7 @@ _SCHEDULER_SECONDS, _LONG_SCHEDULER_SECONDS = 2, 60
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class QueueOffer:
-    """One queue of one service."""
+    """An offer: what one queue of one service can provide to a job."""
 
     site: str
     contact: ServiceContact
@@ -45,7 +45,7 @@ class QueueOffer:
 
     @cached_property
     def facts(self) -> Mapping[str, Any]:
-        """Return the known properties of the queue, by canonical name."""
+        """Return the queue's properties, with those of the `facts` setting, by canonical name."""
         values = dict(vars(self.queue))
         del values["name"], values["is_default"]
         values |= {

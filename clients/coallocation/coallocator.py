@@ -221,7 +221,7 @@ class Coallocator:
             self._condition.notify_all()
 
     def _refusal(self) -> SubjobFailure | None:
-        """Return the failure of a refused subjob with no barrier, which may fail only later."""
+        """Return the failure of a subjob with no barrier that its site has refused, if any."""
         for subjob in self.subjobs:
             was_refused = subjob.phase is SubjobPhase.FAILED and not subjob.job
             if was_refused and subjob.terms.start is StartType.NONE:

@@ -1,4 +1,4 @@
-"""The requests that a co-allocator sends to a subjob's site.
+"""A subjob's lease, and the other requests that a co-allocator sends to the subjob's site.
 
 A site that is reached by GRAM has no barrier. There `two_phase` is the lease, and the commit is the
 release.

@@ -1,4 +1,4 @@
-"""One subjob, as its co-allocator drives it.
+"""The code that submits, follows, releases and cancels one subjob for its co-allocator.
 
 One thread submits the subjob, to one alternative after another, and follows it. A second thread
 releases or cancels it.

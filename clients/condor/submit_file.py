@@ -87,7 +87,7 @@ _DEFAULTS = {
 def orders_of(
     statements: list[Statement], context: SubmitContext, notify: Notify
 ) -> Iterator[BulkRequest]:
-    """Yield an order for each queued job, and report each warning once. Raises `GramError`."""
+    """Yield a request for each queued job, and report each warning once. Raises `GramError`."""
     used, in_ads, notify = set[str](), set[str](), without_repeats(notify)
     defined: Mapping[str, Macro] = {}
     for line, macros in queued_jobs(statements, context, used):

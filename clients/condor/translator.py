@@ -171,7 +171,7 @@ class JobTranslator:
         return requests.local_url(f"{path}/" if text.endswith("/") or os.path.isdir(path) else path)
 
     def _stage_in(self, inputs: list[tuple[str, str, Path]]) -> Relation:
-        """Return `file_stage_in`. Each input is a command's name, a path, and where it starts."""
+        """Return `file_stage_in`. Each input is a command's name, a path, and its base folder."""
         entries, by_base_name = [], dict[str, str]()
         for name, text, start in dict.fromkeys(inputs):
             source, path = self._source(name, text, start), Path(os.path.abspath(start / text))

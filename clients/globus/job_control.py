@@ -1,4 +1,4 @@
-"""globus-job-status, -cancel, -clean and -get-output: commands for a job that exists."""
+"""globus-job-status, -cancel, -clean and -get-output: act on a job that has been submitted."""
 
 import sys
 from argparse import Namespace

@@ -1,4 +1,4 @@
-"""globus-job-run and globus-job-submit: a job from a command line, with no RSL to write."""
+"""globus-job-run and globus-job-submit: run a job that flags describe, in place of RSL."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""All of a user's jobs at a gramway site: their list, and the stream of their changes."""
+"""Functions that list a user's jobs at a gramway site, and follow their changes."""
 
 import json
 import queue

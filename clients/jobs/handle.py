@@ -29,7 +29,7 @@ class Wake(enum.Enum):
 
 
 class Update(NamedTuple):
-    """The job as a client that follows it sees it after one wait."""
+    """The latest status of a job, as a client that follows the job gets it after each wait."""
 
     status: Status
     fields: Json  # the same status as JSON, which has more over HTTPS

@@ -169,7 +169,7 @@ class HttpsJob(JobHandle):
         self.api.call("PUT", f"{self._path}/file", iter(chunks), path=path, executable=executable)
 
     def write_stdin(self, data: bytes, *, end: bool = False) -> None:
-        """Write to the job's stdin, and wait while the job is slow to read. No data repeats."""
+        """Write to the job's stdin, and wait if the job reads slowly. No data is added twice."""
         for start in range(0, len(data) or 1, MAX_STDIN_BYTES):
             is_last = start + MAX_STDIN_BYTES >= len(data)
             piece = data[start : start + MAX_STDIN_BYTES]

@@ -1,4 +1,4 @@
-"""The output that a site keeps for a batch job.
+"""Functions that read and delete the output that a site keeps for a batch job.
 
 A gramway site has a request for this output. A stock site does not, so a helper job runs there
 and calls `globus-gass-cache`.

@@ -25,7 +25,7 @@ def has_changed(target: Path, since: float, partial: Path) -> bool:
 
 
 def has_moved(folder: Path, since: float) -> bool:
-    """True if a folder was renamed or the like after `since`, and not written to after that."""
+    """True if a folder's last change after `since` was not a write, but for example a rename."""
     status = folder.stat()
     return status.st_ctime > max(since, status.st_mtime)
 

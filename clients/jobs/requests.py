@@ -66,7 +66,7 @@ def has(request: Request, name: str) -> bool:
 
 
 def values_of(request: Request, name: str) -> tuple[Value, ...]:
-    """Return the values that count for an attribute, by its canonical name."""
+    """Return the effective values of the attribute that has this canonical name."""
     values = [relation.values for relation in relations(request) if relation.name == name]
     return values[-1] if values else ()
 
@@ -125,7 +125,7 @@ def uses_gass_url(request: Request) -> bool:
 
 
 def for_rerun(text: str) -> tuple[Boolean, list[Path]]:
-    """Return a sent request without what tied it to its command, and the local files it names."""
+    """Return an earlier request in a form to submit again, and the local files that it names."""
 
     def is_reusable(operand: Request) -> bool:
         if not isinstance(operand, Relation):

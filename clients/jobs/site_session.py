@@ -129,7 +129,7 @@ class SiteSession(ABC):
 
 
 class GramSession(SiteSession):
-    """A session for one job. Only the delegation shows whether the site is a gramway site."""
+    """A GRAM session, for one job. Only the delegation shows whether the site runs gramway."""
 
     is_https = False
 
@@ -191,7 +191,7 @@ class HttpsSession(SiteSession):
         address: str = "",
         full_proxy: bool = False,
     ) -> None:
-        """With the `relay_name` of an earlier session, it serves the files of that one's jobs."""
+        """Pass the `relay_name` of an earlier session to serve the files of its jobs."""
         super().__init__(api.user, grants, address, full_proxy)
         self.api, self._relay_name = api, relay_name
         self._post = partial(api.submit, limited=self._is_limited)

@@ -185,7 +185,7 @@ class Submission(AbstractContextManager["Submission"]):
                 yield status
 
     def finish(self, status: Status) -> None:
-        """Leave the job. If it has ended, first show the output that has not arrived."""
+        """Stop following the job. If it has ended, first show the output that has not arrived."""
         if not status.state.is_final:
             self.job.stop_callbacks()
             return

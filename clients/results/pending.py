@@ -1,4 +1,4 @@
-"""The state that a user's commands share, in `~/.local/state/gramway`.
+"""The pending outputs and other state that a user's commands share, in `~/.local/state/gramway`.
 
 outputs/JOB.json       the plan of a job whose results have not been fetched
 outputs/JOB.arrived    the files that an unfinished fetch has put in place

@@ -11,7 +11,7 @@ from rsl.errors import printable
 
 
 class UnfetchedReport:
-    """Prints one line for each kind of unfetched result, at the end of its `with` block."""
+    """A report that prints a line for each kind of unfetched result when its `with` block ends."""
 
     def __init__(self, notify: Notify, *, is_private: bool = False) -> None:
         """Set `is_private` for a site that runs jobs on this machine and ends with the command."""

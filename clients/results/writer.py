@@ -69,7 +69,7 @@ def _stamp(path: str) -> list[int]:
 
 @dataclass(kw_only=True)
 class ResultWriter:
-    """Writes the files of one fetch. Its methods raise `OSError`.
+    """The writer of the files of one fetch. Its methods raise `OSError`.
 
     They take a destination in two pieces: the path that the user has `chosen`, and the `parts`
     below it that the site adds.
@@ -113,7 +113,7 @@ class ResultWriter:
         is_program: bool = False,
         is_expendable: bool = False,
     ) -> None:
-        """Write a file. If it `is_expendable`, it is dropped when its path is taken."""
+        """Write a file. With `is_expendable`, drop the file if another one has its path."""
         key, planned = _key(name, chosen, parts), chosen.joinpath(*parts)
         place = preferred = self.make_folder(chosen, parts[:-1]) / parts[-1] if parts else chosen
         if conflict := self._conflict(place, chosen, is_folder=False):

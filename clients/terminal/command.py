@@ -1,4 +1,4 @@
-"""What all commands share: Globus-style flags, and error messages in place of tracebacks."""
+"""The entry point of every command, which prints errors, and the parser of Globus-style flags."""
 
 import argparse
 import gc

@@ -1,4 +1,4 @@
-"""Requests to a gramway site's HTTPS face, on connections that are kept open and reused."""
+"""Requests to a gramway site's REST face, on connections that are kept open and reused."""
 
 import json
 import math

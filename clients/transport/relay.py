@@ -1,4 +1,4 @@
-"""A way to serve files and consoles to a site that cannot connect to this machine."""
+"""The relay, which serves files and consoles to a site that cannot connect to this machine."""
 
 import secrets
 import threading

@@ -84,7 +84,7 @@ class Installation:
         return self.first_existing(text.lstrip("/")) or self._take_from_host(Path(text))
 
     def follow_links(self, path: Path) -> Path:
-        """Follow links. In a copy, a link to an absolute path means the file in the copy."""
+        """Follow symbolic links. In a copied installation, an absolute link stays in the copy."""
         for _ in range(_MAX_LINKS if self.root != Path("/") else 0):
             if not path.is_symlink():
                 break

@@ -29,7 +29,7 @@ class NotServing(SiteError):
 
 
 class _StillStarting(SiteError):
-    """The launcher is running, but the awaited gatekeeper is not listening yet."""
+    """The launcher is running, but the new gatekeeper is not listening yet."""
 
 
 def settings_in_force(folder: Path) -> Settings:

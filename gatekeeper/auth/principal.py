@@ -10,7 +10,7 @@ from gsi.trust import Peer
 
 
 class Right(enum.Enum):
-    """A kind of operation. The value says it in words, for a refusal."""
+    """A kind of operation. The value describes it, for the message of a refusal."""
 
     STATUS = "read a job's status"
     CANCEL = "cancel a job"

@@ -48,7 +48,7 @@ class ProxyKeys:
             self._order_key()
 
     async def offer(self, caller: Peer | None) -> KeyOffer:
-        """Return a key for a caller to sign. A caller who will be refused (None) costs no key."""
+        """Return a key for a caller to sign. No key is made for one who will be refused (None)."""
         # A path length limit may not allow one more proxy below the placeholder's.
         if caller and (
             caller.chain[0] not in self._proxies
@@ -75,7 +75,7 @@ class ProxyKeys:
     async def job_proxy(
         self, caller: Peer, account: str, offer: KeyOffer, der: bytes
     ) -> Credential:
-        """Return a job's proxy, with exactly the rights and the life of the delegated one.
+        """Return a job's proxy, with exactly the rights and the lifetime of the delegated one.
 
         `der` is the certificate that the caller has signed. Raises `GsiError`.
         """

@@ -189,7 +189,7 @@ def _end_committed(job: Job) -> Job:
 
 
 def _decided(world: World, job: Job) -> Job:
-    """Return the group with its world, or as failing if the world is too large."""
+    """Return the group with its `World` of subjobs, or as failing if that is too large."""
     try:
         world.check_size()
     except GramError as error:

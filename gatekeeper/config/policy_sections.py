@@ -70,7 +70,7 @@ def _ceilings(source: SettingsSource) -> dict[str, float]:
 
 
 def read_facts(parent: SettingsSource) -> dict[str, Fact]:
-    """Return a section's `facts`, which the site publishes for the broker."""
+    """Return a section's `facts`: the properties that the site publishes for the broker."""
     source, facts = parent.section("facts"), {}
     for written in source.entries:
         name = written.lower().replace("-", "_")

@@ -71,7 +71,7 @@ def _plugin(source: SettingsSource, folder: Path, value: object) -> str:
 
 
 def _find_plugin(folder: Path, text: str) -> str:
-    """Return a plug-in as an absolute `FILE[:CLASS]`, or as the name of an entry point."""
+    """Return a plugin as an absolute `FILE[:CLASS]`, or as the name of an entry point."""
     file, name = split_class(text)
     path = folder / os.path.expanduser(file)
     if path.is_file():

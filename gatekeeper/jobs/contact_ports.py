@@ -66,7 +66,7 @@ class ContactPorts:
         del self._open[identity]
 
     def port_for(self, identity: str, credential: Credential) -> int:
-        """Return an identity's port, which shows this proxy if that lasts at least as long."""
+        """Return an identity's port, which presents this proxy unless its own lasts longer."""
         if identity not in self._open:
             try:
                 listening = listen(self._settings.listen, self._settings.job_ports)

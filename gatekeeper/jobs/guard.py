@@ -1,4 +1,4 @@
-"""The checks before every operation, and its line in the audit log."""
+"""The permission checks before every operation, and the operation's line in the audit log."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -19,7 +19,7 @@ from jobmanager.model.job import ID_DIGITS, Job
 
 @dataclass(frozen=True)
 class Guard:
-    """An operation runs inside one of the `on_` methods, which raise `GramError` to refuse it."""
+    """The permission checks. An operation runs inside an `on_` method, which may refuse it."""
 
     settings: Settings
     store: Store

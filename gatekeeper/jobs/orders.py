@@ -1,4 +1,4 @@
-"""Storing an order for a job, and waiting until a manager has carried it out."""
+"""Orders, such as a cancel or a hold: storing one, and waiting until a manager carries it out."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -24,7 +24,7 @@ _TIMEOUT_SECONDS = 15.0
 
 @dataclass(frozen=True)
 class Orders:
-    """The caller must have checked who gives the order. An order that times out still stands."""
+    """The orders for jobs, which the caller must authorize. An order stays after a time-out."""
 
     settings: Settings
     store: Store
@@ -64,7 +64,7 @@ class Orders:
         await self.wait_until(job.id, lambda job: not (job.has_amendments and job.is_with_adapter))
 
     async def await_clean_up(self, job: Job) -> None:
-        """Wait until the site knows which results a job that has ended has left."""
+        """Wait until the clean-up of an ended job has found out which results it has."""
         controls.check_ended(job)
         await self.wait_until(job.id, lambda job: not job.needs_manager)
 

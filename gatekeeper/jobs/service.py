@@ -257,7 +257,7 @@ class JobService:
 
     @_needs(Right.CONTROL)
     async def detach(self, job: Job) -> None:
-        """Do GRAM's "stop the manager": the job runs on, but sends nothing until a restart."""
+        """Do GRAM's "stop the manager": the job continues, but sends nothing until a restart."""
         controls.check_single(job)
         if not job.state.is_final:
             await self.store.change(job.id, lambda job: job.with_control(is_detached=True))

@@ -9,7 +9,7 @@ This code from other folders also runs as root:
 
 - `gramway/_cli` parses the command line of `gramway serve`.
 - `gatekeeper/config` reads gramway.toml and the files that it names. It parses the admin's RSL
-  defaults, and checks the syntax of shell code and plug-ins without running them.
+  defaults, and checks the syntax of shell code and plugins without running them.
 - `gsi/gridmap.py` parses the grid-mapfile, `gatekeeper/store/store_file.py` tests whether the
   store's files exist, and `gatekeeper/logs.py` writes the log. They and the launcher use small
   helpers from the lower packages.

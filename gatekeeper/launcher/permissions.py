@@ -107,7 +107,7 @@ def check_shared(settings: Settings) -> pwd.struct_passwd:
     for folder in filter(Path.is_dir, map(Path, [*sys.path, sys.prefix])):
         sources |= {folder, *folder.glob("*.pth"), *folder.glob("pyvenv.cfg")}
     sources |= set(map(Path, filter(None, map(_file_of, sys.modules.copy().values()))))
-    # Adapters, plug-ins and RVF files decide what runs under every account.
+    # Adapters, plugins and RVF files decide what runs under every account.
     site_code = [*filter(None, map(file_of, settings.services.values()))]
     site_code += [
         Path(split_class(plugin)[0])

@@ -28,7 +28,7 @@ def claim(folder: Path) -> None:
 
 
 def is_claimed(folder: Path) -> bool:
-    """True if another process has locked the site. False also if the lock file is unreadable."""
+    """True if another process has locked the site. An unreadable lock file gives False."""
     try:
         lock = os.open(folder / _LOCK, os.O_RDONLY)
     except OSError:

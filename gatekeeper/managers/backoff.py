@@ -57,7 +57,7 @@ class ManagerBackoff(NamedTuple):
         return ManagerBackoff(self.runs + 1, self.deaths + 1, furthest)
 
     def pause(self, job: Job) -> float:
-        """Return the least number of seconds before the job's next manager may start."""
+        """Return the minimum number of seconds before the job's next manager may start."""
         runs = self.deaths or self.runs
         if runs < 2:
             return 0

@@ -210,7 +210,7 @@ class Managers:
                     await self.store.apply(job_id, report)
 
     def _mark_unreachable(self, job: Job) -> None:
-        """Free the slot of a job whose end the site may never learn of."""
+        """Free the slot of an unreachable job, since the site may never see that job end."""
         if job.id not in self.unreachable_jobs:
             log.error(
                 "job %d: no manager will run as %s, or they keep dying; check that the "

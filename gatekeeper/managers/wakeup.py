@@ -1,4 +1,4 @@
-"""The wake-up of a job that has no manager: at a time, or when a descriptor turns readable."""
+"""The wake-up of a job that has no manager: at a time, or when a descriptor becomes readable."""
 
 import os
 import time
@@ -17,7 +17,7 @@ class Wakeup:
         self._watch: Descriptor | None = None
 
     def start(self, until: float | None, watched: int | None) -> None:
-        """Wake at `until`, which is a time of the system clock, or when `watched` turns readable.
+        """Wake at `until`, which is a time of the system clock, or when `watched` is readable.
 
         This object closes `watched`. It never reads it, because it came from a manager.
         """

@@ -1,4 +1,4 @@
-"""The address of the admin socket. On it, a request and its reply are each one line of JSON.
+"""The admin socket's address and protocol: a request and its reply are each one line of JSON.
 
 The socket is in the state folder, so only accounts that can change the store can connect.
 """

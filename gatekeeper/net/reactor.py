@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# These are zope interfaces, which mypy cannot check without a plug-in.
+# These are zope interfaces, which mypy cannot check without a plugin.
 Reactor = Any
 Timer = Any
 

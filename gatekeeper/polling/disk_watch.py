@@ -198,7 +198,7 @@ class DiskWatch(Poller):
             await try_to_store([self.store.change(fastest.job_id, partial(_stopped, fastest))])
 
     def _space_at(self, place: _JobsFolder) -> Deferred[_Space]:
-        """Read the free space in a new thread, so that a hang costs the reactor's pool none."""
+        """Read the free space in a new thread, so that a hang blocks none of the reactor's pool."""
         result: Deferred[_Space] = Deferred()
 
         def read() -> None:
@@ -214,7 +214,7 @@ class DiskWatch(Poller):
 
 
 def _space_near(folder: Path, reserve_megabytes: int) -> _Space:
-    """Return the space at the nearest accessible folder, since an account's own are private."""
+    """Return the space at the nearest accessible folder, since accounts' folders are private."""
     for path in (folder, *folder.parents):
         with suppress(OSError):
             disk = shutil.disk_usage(path)

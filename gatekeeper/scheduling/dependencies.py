@@ -1,4 +1,4 @@
-"""Jobs that wait for other jobs.
+"""The dependencies between jobs, which make a job wait until others have ended.
 
 They wait here and not in a scheduler, because each scheduler gets it wrong in its own way. Slurm
 counts a job that it no longer lists as a success, and Grid Engine counts any end as one. No

@@ -63,7 +63,7 @@ class ManagerQuota:
 
     @asynccontextmanager
     async def place(self, job: Job, *, wants_to_stay: bool, is_urgent: bool) -> AsyncIterator[bool]:
-        """Wait for a place, and yield whether the manager may stay."""
+        """Wait for a place in the quota, and yield whether the manager may stay as its job runs."""
         key = quota_key(job)
         is_full = not self._places[key].tokens
         async with (self._urgent if is_urgent and is_full else self._places)[key]:

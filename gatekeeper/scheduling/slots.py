@@ -1,4 +1,4 @@
-"""The site's slots. A job needs a slot in order to be approved for submission.
+"""The site's slots, which limit its active jobs. A job needs one to be approved for submission.
 
 On fork a job keeps its slot while it runs. At a scheduler it keeps it only until it has been
 submitted, so that a flood of jobs reaches the scheduler a few at a time, and waits here if the

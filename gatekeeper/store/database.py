@@ -58,7 +58,7 @@ class Database:
     def __init__(
         self, reactor: Reactor, folder: Path, on_batch_end: Callable[[bool], None]
     ) -> None:
-        """`on_batch_end` is told whether a batch was committed, before any of its writers are."""
+        """`on_batch_end` gets whether a batch was committed, before its writers are notified."""
         self._reactor, self._on_batch_end = reactor, on_batch_end
         self._waiting: list[_Write] = []
         self._is_busy = False

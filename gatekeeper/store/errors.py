@@ -48,7 +48,7 @@ async def retry_until_stored(
 
 
 async def try_to_store(writes: Iterable[Awaitable[object]]) -> None:
-    """Commit writes together, and skip those that fail. This is for what a later poll repeats."""
+    """Commit writes together, and skip those that fail. Use it if a later poll repeats them."""
 
     async def attempt(write: Awaitable[object]) -> None:
         with suppress(sqlite3.Error, NoSuchJob):

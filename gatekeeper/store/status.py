@@ -1,4 +1,4 @@
-"""A stored job as its owner sees it: as a GRAM status, or as the JSON of the HTTPS face."""
+"""A stored job as its owner sees it: as a GRAM status, or as the JSON of the REST face."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""The gatekeeper's store of jobs. Observers are notified of a change only once it is on disk."""
+"""The gatekeeper's job store. Observers are notified of a change only once it is on disk."""
 
 import itertools
 import logging
@@ -170,7 +170,7 @@ class Store:
         self._notify_progress_observers(await self._database.write(update))
 
     async def change(self, job_id: int, edit: Callable[[Job], Job]) -> Job:
-        """Store what `edit` makes of the latest job. It may run in another thread, and raise."""
+        """Store the result of `edit` on the latest job. `edit` may raise, or run in a thread."""
         return await self._update(job_id, lambda _, job: edit(job))
 
     async def change_with_retries(self, job_id: int, edit: Callable[[Job], Job]) -> None:

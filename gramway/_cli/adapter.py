@@ -1,4 +1,4 @@
-"""The `gramway adapter show` and `gramway adapter check` commands."""
+"""The `gramway adapter show` and `gramway adapter check` commands, which test an adapter."""
 
 import logging
 import os

@@ -1,4 +1,4 @@
-"""The `gramway cache` command."""
+"""The `gramway cache` command, which lists or clears a user's files in a site's cache."""
 
 from argparse import Namespace
 from datetime import datetime

@@ -1,4 +1,4 @@
-"""The `gramway dag` command."""
+"""The `gramway dag` command, which runs or resumes a DAGMan workflow."""
 
 import sys
 from argparse import Namespace

@@ -1,4 +1,4 @@
-"""Jobs as text for people. Whatever a job or a site wrote is made safe for a terminal."""
+"""The tables and summaries of jobs. Text from a job or a site is made safe for a terminal."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""The `gramway info` command."""
+"""The `gramway info` command, which shows the services, queues and free slots of sites."""
 
 import os
 from argparse import Namespace

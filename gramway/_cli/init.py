@@ -1,4 +1,4 @@
-"""The `gramway init` command."""
+"""The `gramway init` command, which creates a new site or migrates one from GRAM5."""
 
 import os
 import shlex

@@ -1,4 +1,4 @@
-"""The `gramway request-certificate` command."""
+"""The `gramway request-certificate` command, which makes a key and a certificate request."""
 
 import getpass
 import os

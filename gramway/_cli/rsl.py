@@ -1,4 +1,4 @@
-"""The `gramway rsl` command."""
+"""The `gramway rsl` command, which checks a job description and prints it as RSL."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""The `gramway serve` command.
+"""The `gramway serve` command, which runs a site in the foreground.
 
 This process becomes the launcher, so this module must import no more than the launcher needs.
 """

@@ -1,4 +1,4 @@
-"""The `gramway jobs` and `status` commands."""
+"""The `gramway jobs` and `status` commands, which list a user's jobs and show their states."""
 
 from argparse import Namespace
 

@@ -1,4 +1,4 @@
-"""The `gramway run`, `submit` and `rerun` commands."""
+"""The `gramway run`, `submit` and `rerun` commands, which submit jobs."""
 
 import json
 import os

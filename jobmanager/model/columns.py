@@ -1,4 +1,4 @@
-"""A job as named numbers and texts: the columns of its row, which a manager also gets as JSON."""
+"""The conversion of a job to and from the columns of its row, which a manager gets as JSON."""
 
 import json
 from collections.abc import Callable, Mapping

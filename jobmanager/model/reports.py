@@ -116,10 +116,10 @@ def _after_event(job: Job, event: Event, now: float) -> Job:
 
 
 def _reopened(job: Job) -> Job:
-    """Return a job whose stage-out has failed as it was before that."""
+    """Undo a job's failed stage-out, so that the stage-out can be retried."""
     if not job.has_unsent_results or job.control.discard or job.needs_manager:
         raise ValueError("the job has no results that could be sent now")
-    # The client that was to commit the job's end has already been told of it.
+    # The client that was to commit the job's end has already been notified of it.
     job = job.with_control(commit_deadline=None, final_commit_seconds=0, is_detached=False)
     job = job.with_status(failure_code=0, reason="", failure_detail=None, ended_at=None)
     return job.with_status(is_restored=False, files=Files.IN_USE, results=NO_RESULTS)

@@ -40,7 +40,7 @@ class Attempts:
         return self.recover() or self._attempt()
 
     def recover(self) -> str | None:
-        """Return the scheduler id of the last attempt, or None once that can never run."""
+        """Return the scheduler id of the last attempt, or None if that attempt can never run."""
         if not self._count:
             return None
         with suppress(Refused, Unavailable):

@@ -171,7 +171,7 @@ class ManagerRun:
     def return_job(
         self, until: float | None, watched: int | None = None, delay: str = ""
     ) -> NoReturn:
-        """Return the job to the gatekeeper, which does the waiting. `delay` tells the owner why."""
+        """Return the job to the gatekeeper, which does the waiting. `delay` is the reason shown."""
         if self.job.is_at_barrier and not self.job.status.hosts:  # No event reports an arrival.
             until = min(until or math.inf, time.time() + _ARRIVAL_SECONDS)
         if self._channel_refusal:

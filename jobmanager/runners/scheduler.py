@@ -88,7 +88,7 @@ class SchedulerRunner:
         return SubmittedJob(scheduler_id, workspace.run_folder, workspace.resources.name, since)
 
     def check(self) -> None:
-        """Check the request with the adapter, here where a site's own can harm no other service."""
+        """Check the request with the adapter. In a manager, a bad one harms no other service."""
         with refusal_as_failure(self._scheduler):
             self._workspace.batch_job  # noqa: B018
 
@@ -158,7 +158,7 @@ class SchedulerRunner:
         return None
 
     def _handle_exit(self) -> None:
-        """Find out how a job that has left its scheduler ended.
+        """Find out how the job has ended, now that it has left its scheduler.
 
         The scheduler knows best whether it killed the job, and the record how the job exited.
         """

@@ -71,7 +71,7 @@ fi
 """
 
 # A stream that the manager copies goes through a pipe. Given the file itself, a program's
-# `echo oops >/dev/stderr` would truncate it. If the disk fills up, the program runs on.
+# `echo oops >/dev/stderr` would truncate it. If the disk fills up, the program continues.
 _RELAY = """\
 {{ command -p cat >>{file} ||
   {{ echo unwritten >>"$gramway_record"; command -p cat >/dev/null; }}

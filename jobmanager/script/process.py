@@ -1,4 +1,4 @@
-"""The part of the job script that makes one process: its directory, environment and limits."""
+"""The part of the job script that starts one process: its directory, environment and limits."""
 
 import math
 import re

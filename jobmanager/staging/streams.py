@@ -78,7 +78,7 @@ class StreamCopier:
         return self._count.confirmed
 
     def end(self) -> bool:
-        """Fix the stream's size, so that a process which the job has left cannot keep it open.
+        """Set the stream's final size, so that a leftover process cannot keep the stream open.
 
         Return True if this copier will send the rest.
         """

@@ -111,7 +111,7 @@ class ResultFiles:
         return {}
 
     def select(self, names: Iterable[str] | None, *, folders: bool = True) -> list[ResultItem]:
-        """List what the names stand for, in an order that is the same each time.
+        """List the files and folders that the names select, always in the same order.
 
         Only a name that the job's request has may lead out of the job's directory.
         """

@@ -107,7 +107,7 @@ def arrived_hosts(workspace: Workspace) -> str:
 
 
 def world_of(workspace: Workspace, job: Job) -> World:
-    """Return the job's world. A subjob that the others do not know of has one of its own."""
+    """Return the subjobs that the job can exchange messages with, which may be only itself."""
     index, world = workspace.description.part.index, job.control.world
     assert world
     return world if index in world.hosts else World({index: job.status.hosts}, is_relayed=False)

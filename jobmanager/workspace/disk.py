@@ -47,7 +47,7 @@ class Disk(Protocol):
         """Return the status of what a path leads to, or None if nothing is found."""
 
     def can_access(self, path: Path, access: int) -> bool:
-        """Test access as `os.access` does. In doubt, return True."""
+        """Test access as `os.access` does. Return True if the result is uncertain."""
 
     def names(self, folder: Path) -> list[str]: ...
 

@@ -79,7 +79,7 @@ class ExitRecord:
 
     @property
     def was_signalled(self) -> bool:
-        """True if the script was told to end, or got another signal and a process has died."""
+        """True if the script got a signal to end, or got another signal and a process has died."""
         has_died = any(code > _SIGNALLED for code in self._codes)
         return self.received("TERM") or (has_died and any(map(self.received, signals.ALL.split())))
 

@@ -1,4 +1,4 @@
-"""A way to wait until files grow."""
+"""The watch with which a manager waits until a job's files grow."""
 
 import time
 from collections.abc import Iterable

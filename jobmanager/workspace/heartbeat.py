@@ -1,4 +1,4 @@
-"""A file that a running job rewrites, to show that it runs if its scheduler does not list it."""
+"""The heartbeat: a file that shows that a job runs, even if its scheduler does not list it."""
 
 from contextlib import suppress
 

@@ -15,7 +15,7 @@ _COARSE_STEP_SECONDS, _FINE_STEP_SECONDS = 2.0, 2e-6
 
 
 class InputRecord:
-    """The recorded inputs. If the record is missing or damaged, the job has made every file."""
+    """The recorded inputs. If the record is missing or damaged, no file counts as an input."""
 
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace

@@ -1,4 +1,4 @@
-"""One job as a manager sees it: its description, and the paths of its files.
+"""The layout of a job's folder, and the `Workspace` that gives the paths of its files.
 
 The job's folder (layout 1) belongs to its account, and is the only channel to the job script:
 

@@ -43,7 +43,7 @@ def check_files(graph: Graph, is_done: Callable[[DagNode], bool]) -> bool:
 
 
 def orders_for(node: DagNode, attempt: int, notify: Notify) -> list[BulkRequest]:
-    """Return the orders for a node's jobs. Raises `GramError`.
+    """Return the requests for a node's jobs. Raises `GramError`.
 
     The node's file is read only now, because a script may have written it.
     """

@@ -1,4 +1,4 @@
-"""The jobs of a DAG's active nodes."""
+"""The code that submits and follows the jobs of a DAG's active nodes."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -53,7 +53,7 @@ class _NodeJob:
 
 
 class NodeJobs:
-    """Submits each job exactly once, fetches its results, and reports each node's result."""
+    """The part that submits each job once, fetches its results, and reports each node's result."""
 
     def __init__(
         self,

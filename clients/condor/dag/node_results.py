@@ -15,7 +15,7 @@ from rsl.tree import Request
 
 
 class NodeResults:
-    """Keeps a node from overwriting another node's result, or reading the wrong file as input."""
+    """The record that keeps a node from overwriting another's result, or reading a wrong input."""
 
     def __init__(self, journal: DagJournal) -> None:
         self._journal = journal

@@ -1,4 +1,4 @@
-"""HTML elements for the status pages. They are trees, so a user's text can never become markup."""
+"""HTML elements for the status pages. They escape a user's text, so it never becomes markup."""
 
 import base64
 import hashlib

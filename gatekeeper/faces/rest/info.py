@@ -158,9 +158,9 @@ def _allowed(queues: tuple[Queue, ...], policy: ServicePolicy) -> list[Queue]:
 
 
 def _accepted_attributes(described: ServiceDetails, policy: ServicePolicy) -> list[str]:
-    """Return the attributes that the service's adapter honours and its policy allows."""
-    honoured = set(map(canonical, described.honoured))
-    unsupported = {name for name in SCHEDULER_ATTRIBUTES if canonical(name) not in honoured}
+    """Return the attributes that the service's adapter supports and its policy allows."""
+    supported = set(map(canonical, described.honoured))
+    unsupported = {name for name in SCHEDULER_ATTRIBUTES if canonical(name) not in supported}
     names = [name for name in ATTRIBUTES if name not in unsupported] + policy.added
     forbidden = {key for key, rule in policy.rules.items() if not rule.is_allowed}
     return sorted(name for name in names if canonical(name) not in forbidden)

@@ -1,4 +1,4 @@
-"""The `gramway admin backup` and `restore` commands."""
+"""The `gramway admin backup` and `restore` commands, which copy and replace the job store."""
 
 import os
 import shutil

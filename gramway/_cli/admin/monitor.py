@@ -103,7 +103,7 @@ def jobs(args: Namespace) -> None:
 
 
 def _read_progress(settings: Settings, records: Records, query: Filter, limit: int | None) -> Json:
-    """Make the site store the progress of the running matches. Return when each was read."""
+    """Have the site store the listed running jobs' progress. Return when each was read."""
     states = {State.ACTIVE, State.SUSPENDED}.intersection(query.states or State)
     running = records.jobs(replace(query, states=list(states)), limit) if states else []
     times: Json = {}
