@@ -68,7 +68,7 @@ class Barrier:
         if now < self._deadline(subjobs) or self.is_ready(subjobs, now):
             return None
         late = ", ".join(subjob.terms.label for subjob in subjobs if subjob.is_awaited)
-        reason = f"{late} did not reach the barrier in time; give a longer barrier_timeout"
+        reason = f"{late} timed out before reaching the barrier; give a longer barrier_timeout"
         return SubjobFailure(Code.COMMIT_OVERDUE, reason)
 
     def next_change_time(self, subjobs: Sequence[SubjobStatus], now: float) -> float | None:

@@ -47,7 +47,7 @@ class StartType(enum.StrEnum):
 
 @dataclass(frozen=True, kw_only=True)
 class SubjobTerms:
-    """A subjob's index, label, start type and start time in its multi-request. The fields are stored."""
+    """A subjob's index and label, and how and when it starts. The fields are stored."""
 
     index: int
     label: str

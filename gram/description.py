@@ -87,7 +87,7 @@ def describe(attributes: Attributes, home: Path, job_id: int) -> JobDescription:
     stdout, stderr = files.stream("stdout"), files.stream("stderr")
     scratch, cache = attributes.text("scratch_dir"), attributes.text("gass_cache")
     if attributes.flag("interactive") and "stdin" in attributes:
-        attributes.refuse("interactive", "and stdin are two sources of input; remove one")
+        attributes.refuse("interactive", "cannot be combined with stdin; remove one of them")
     expiration = attributes.whole_number("expiration")
     executable = files.executable()
     stdin = files.one_file("stdin", attributes.text("stdin") or os.devnull)

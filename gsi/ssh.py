@@ -52,7 +52,7 @@ def log_in(
         client.close()
         if isinstance(error, paramiko.BadHostKeyException):
             hint = "if it was changed on purpose, replace its line"
-            raise GsiError(f"{host} has another host key than {known_hosts} says; {hint}") from None
+            raise GsiError(f"the host key of {host} does not match {known_hosts}; {hint}") from None
         if not is_connected or isinstance(error, GsiError):
             raise
         if _PARAMIKO_TIMEOUT in str(error):

@@ -192,7 +192,7 @@ class SiteChecks:
             sample = sample_job(self._settings, account, service.name, "&(executable=/bin/true)")
         if error := _run_as(entry, _query_scheduler, service, account.name, sample):
             raise SiteError(error)
-        return f"its scheduler answers {account.name}"
+        return f"its scheduler replies to {account.name}"
 
     def _health(self) -> str:
         settings = settings_in_force(self._folder)
@@ -243,7 +243,7 @@ def _query_scheduler(service: Service, account: str, sample: Admitted | None) ->
                 )
         except Unavailable as error:
             hint = "check that the scheduler is up, and the service's command_environment"
-            return f"its scheduler cannot be asked as {account}: {error}; {hint}"
+            return f"its scheduler cannot be queried as {account}: {error}; {hint}"
         except Refused as error:
             hint = "fix the cause, or give the service `defaults` that the scheduler accepts"
             return f"its scheduler would refuse a plain job of {account}: {error}; {hint}"

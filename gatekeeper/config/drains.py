@@ -14,7 +14,7 @@ from rsl.errors import printable
 
 DISK_IS_FULL = "the site's disk is full, so it takes no new jobs; tell its admin"
 ALL_ARE_DRAINED = "every service is drained; run gramway admin reopen"
-STORE_IS_UNUSABLE = "the site's store of jobs is unusable, so it takes no new jobs; tell its admin"
+STORE_IS_UNUSABLE = "the site's job store is unusable, so it takes no new jobs; tell its admin"
 
 
 def is_disk_full(settings: Settings) -> bool:

@@ -284,7 +284,7 @@ def _check_queue(
     if names:
         contacts = ", ".join(f"{settings.contact}/{name}" for name in names)
         hint = f"use a service that has queues: {contacts}"
-    problem = f"cannot be honoured by {service.name}, which has no scheduler"
+    problem = f"is not supported by {service.name}, which has no scheduler"
     attributes.refuse("queue", f"{problem}; {hint}")
 
 

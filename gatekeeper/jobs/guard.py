@@ -87,8 +87,8 @@ class Guard:
         except NoSuchJob:
             raise GramError(
                 Code.UNKNOWN_JOB,
-                f"the site has no such job; check the contact (an ended job with no results "
-                f"waiting is kept for {self.settings.keep_days:g} days)",
+                f"the job was not found at the site; check the contact (an ended job with no "
+                f"results waiting is kept for {self.settings.keep_days:g} days)",
             ) from None
         if job.spec.identity != identity:
             raise GramError(Code.NOT_THE_OWNER, "the job is someone else's; use its owner's proxy")

@@ -130,7 +130,7 @@ class Intake:
         for admitted in jobs:
             async with self._orders.managers.task(Task.CHECK, admitted.job, admitted.rsl):
                 pass
-        raise GramError(Code.DRY_RUN, "it was a dry run; the request is good")
+        raise GramError(Code.DRY_RUN, "the dry run passed; the request is valid")
 
     async def update_streams(self, job: Job, rsl: str) -> None:
         """Give a job's streams the new destinations that `rsl` names."""

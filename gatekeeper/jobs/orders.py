@@ -83,7 +83,7 @@ class Orders:
         is_unreachable = job.id in self.managers.unreachable_jobs
         grace = self.settings.cancel_grace_seconds
         if is_unreachable or not await self.wait_until(job.id, is_done, grace):
-            message = "the site has stored the order, but not yet carried it out"
+            message = "the site has stored the request, but not yet carried it out"
             raise GramError(code, f"{message}; see the job's status")
         return self.store.job(job.id)
 

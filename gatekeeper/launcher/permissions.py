@@ -33,7 +33,7 @@ def check(settings: Settings) -> pwd.struct_passwd | None:
     _check_state_folder(settings, gatekeeper_account)
     if not settings.trust_folder.is_dir():
         raise SiteError(
-            f"there is no folder {settings.trust_folder}; restore it, or set trust_folder"
+            f"folder not found: {settings.trust_folder}; restore it, or set trust_folder"
         )
     return gatekeeper_account
 

@@ -115,7 +115,7 @@ class _Launcher:
             if self._wait_for_stop([], pause):
                 break
             control = self._start_gatekeeper()
-        log.info("stopped; jobs run on")
+        log.info("stopped; jobs keep running")
         return 0
 
     def _start_gatekeeper(self) -> socket.socket:

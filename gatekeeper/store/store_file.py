@@ -36,7 +36,7 @@ def unusable(folder: Path, cause: str) -> SiteError:
     hint = "stop the site, and run gramway admin restore"
     if not (folder / RESCUED_NAME).exists():
         hint += " with a backup, or with --empty to start with no jobs"
-    return SiteError(f"the store of jobs, {folder / FILE_NAME}, {cause}; {hint}")
+    return SiteError(f"the job store, {folder / FILE_NAME}, {cause}; {hint}")
 
 
 def damaged(folder: Path, damage: object) -> SiteError:
@@ -121,7 +121,7 @@ def check_latest_change(folder: Path, database: sqlite3.Connection) -> None:
         recorded = re.fullmatch(rb"1 ([0-9]{20})\n", (folder / LATEST_CHANGE_NAME).read_bytes())
         if recorded and latest_sequence(database) < int(recorded[1]):
             raise SiteError(
-                f"the store of jobs, {folder / FILE_NAME}, lacks its latest changes, probably "
+                f"the job store, {folder / FILE_NAME}, lacks its latest changes, probably "
                 "because its -wal file was removed or an old copy was put back; stop the site, and "
                 "run gramway admin restore with a backup or with this file itself"
             )

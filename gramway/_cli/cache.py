@@ -37,7 +37,7 @@ def cache(args: Namespace) -> int:
     if args.json:
         print_json(reply)
     elif clears:
-        print(f"Removed {reply['removed']} file(s); {len(entries)} in use or named are left.")
+        print(f"Removed {reply['removed']} file(s); kept {len(entries)} that are in use or named.")
     else:
         rows = [
             [

@@ -48,7 +48,7 @@ def logs(args: Namespace) -> None:
     switch("--no-stdin", "only show the output, and send no input"),
 )
 def attach(args: Namespace) -> int:
-    job = named_https_job(args, "let a console join a job")
+    job = named_https_job(args, "attach a terminal to a job")
     if not job.status().state.is_final and not args.no_stdin and has_input(0):
         if job.fields["interactive"]:
             forward_input(0, job)

@@ -11,7 +11,7 @@ from jobmanager.model.record import Files
 def check_single(job: Job) -> None:
     """Raise `GramError` if the job is a group of subjobs."""
     if job.is_group:
-        message = "the job only stands for its subjobs; name one of those, which its status lists"
+        message = "the job is a group of subjobs; name one of the subjobs that its status lists"
         raise GramError(Code.NOT_NOW, message)
 
 
@@ -59,7 +59,7 @@ def release(job: Job) -> Job:
     if not (step := job.held_before or next(later_holds, None)):
         is_suspended = job.control.wants_suspension
         hint = "; `gramway resume` continues a suspended job" if is_suspended else ""
-        hint += "; a hold that was made in the scheduler is lifted there" if _is_queued(job) else ""
+        hint += "; release a scheduler's own hold in the scheduler" if _is_queued(job) else ""
         raise GramError(Code.NOT_NOW, f"the job is not held{hint}")
     return _for_order(job).with_control(holds=job.control.holds & ~step)
 
@@ -103,7 +103,7 @@ def add_output(job: Job) -> Job:
 def release_barrier(world: World, job: Job) -> Job:
     """Let a subjob pass its barrier. Repeating this is harmless, since a reply may be lost."""
     if job.spec.parent or job.is_group or not (job.spec.has_barrier or job.spec.lease_seconds):
-        raise GramError(Code.NOT_NOW, "the job has no barrier that is yours to release")
+        raise GramError(Code.NOT_NOW, "the job has no barrier that a client may release")
     if job.control.world:
         return job
     if job.status.failure_code:

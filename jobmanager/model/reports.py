@@ -18,7 +18,7 @@ from rsl.errors import printable
 PROGRESS_NAME = r"[A-Za-z_][A-Za-z0-9_.-]{0,63}"
 MAX_PROGRESS_NAMES, MAX_PROGRESS_LENGTH = 32, 200
 
-DIED_AT_BARRIER = "a process of it was killed at its barrier, before its program had started"
+DIED_AT_BARRIER = "one of its processes was killed at the barrier, before the program started"
 
 # A manager reports these together with the event before them, if it sees no work in between.
 _CONDITIONAL_EVENTS = (Event.QUEUED, Event.DELIVERED)
@@ -91,7 +91,7 @@ def _after_event(job: Job, event: Event, now: float) -> Job:
     if event is Event.RETRIED:
         job = _reopened(job)
     if event is Event.FAILED:
-        job = job.with_failure(Code.SITE_FAULT, "its manager gave no reason; tell the admin")
+        job = job.with_failure(Code.SITE_FAULT, "its manager gave no reason; tell the site's admin")
     if job.state is State.PENDING and not job.may_submit and event is not Event.FAILED:
         raise ValueError("a job cannot start before its submission has been approved")
     # A cancel that was stored first wins over an end that was reported later.

@@ -65,7 +65,7 @@ def update_folder(workspace: Workspace, proxy: str) -> None:
 
 def _make_remote_folder(workspace: Workspace) -> None:
     if not workspace.disk.entry(workspace.home):
-        message = f"there is no folder {workspace.home} on the service's host"
+        message = f"the folder {workspace.home} was not found on the service's host"
         raise GramError(Code.NO_DIRECTORY, f"{message}; ask the site's admin to set its ssh.home")
     workspace.has_remote_folder.touch()
     _make_with_parents(workspace, workspace.run_folder.parent)

@@ -177,7 +177,7 @@ class SchedulerRunner:
         is_settled = is_normal_exit or has_exited or type(adapter).history is Adapter.history
         is_known = (record and is_settled and record.are_results_visible()) or self._was_rerun
         if not is_known and time.time() < (job.status.phase_since or 0) + service.lag_seconds:
-            delay = "the job has left the queue, and the site is waiting for its results to show"
+            delay = "the job has left the queue, and its results are not yet visible on disk"
             run.return_job(time.time() + _RECHECK_SECONDS, delay=delay)
         if record or not is_gone or self._is_really_gone():
             # After a requeue, the record may be that of an earlier run than the one that ended.

@@ -108,7 +108,7 @@ def write_file(link: Link, workspace: Workspace, *, path: str, is_executable: bo
         if entry := workspace.disk.entry(resolved):
             _check_regular_file(entry)
         elif not workspace.disk.entry(resolved.parent):
-            raise OSError("its folder does not exist")
+            raise OSError("its folder was not found")
         link.send(Outcome())
         workspace.disk.write(resolved, link.pieces(), 0o700 if is_executable else None)
     link.send(Outcome())
@@ -116,7 +116,7 @@ def write_file(link: Link, workspace: Workspace, *, path: str, is_executable: bo
 
 def _check_regular_file(entry: DiskEntry | None) -> None:
     if not entry:
-        raise OSError("no such file; `gramway ls` lists the job's files")
+        raise OSError("the file was not found; `gramway ls` lists the job's files")
     if entry.is_folder:
         raise OSError("the path is a folder; name a file, or `gramway get` it with a / to a folder")
     if not entry.is_file:

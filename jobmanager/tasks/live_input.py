@@ -92,7 +92,7 @@ def _add_piece(link: Link, workspace: Workspace, key: str, data: bytes, end: boo
         keys = [name.partition(".")[2] for name in pieces]
         is_new = bool(data) and key not in keys
         if is_new and _END in keys:
-            raise GramError(Code.BAD_STDIN, "the job's input has been ended, and takes no more")
+            raise GramError(Code.BAD_STDIN, "the job's stdin is closed, and takes no more input")
         passed = [name for name in pieces if f".{name}" in names]
         if is_new and len(pieces) - len(passed) >= _WINDOW:
             return False

@@ -138,7 +138,7 @@ class ResultFiles:
             if is_pattern(source.name):
                 yield from self._select_pattern(top)
             else:
-                yield top._replace(error="there is no such file", is_missing=True)
+                yield top._replace(error="the file was not found", is_missing=True)
         elif entry.is_folder:
             yield from self._select_entry(top, entry)
         elif entry.is_file:

@@ -40,7 +40,7 @@ def describe_service(link: Link) -> None:
         scheduler = JobHost(link.assignment).scheduler
         queues, attributes = scheduler.queues(), scheduler.supported_attributes()
     except Unavailable as error:
-        raise GramError(Code.NOT_NOW, f"its scheduler cannot be asked: {error}") from None
+        raise GramError(Code.NOT_NOW, f"the scheduler cannot be queried: {error}") from None
     if not link.job.is_batch:  # Fork on this host checks this attribute. Fork by SSH does not.
         attributes.append("min_memory")
     if len(queues) == 1:

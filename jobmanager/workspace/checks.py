@@ -76,10 +76,10 @@ def unusable_cache(workspace: Workspace, cause: str) -> GramError:
 def check_directory(workspace: Workspace) -> None:
     directory = workspace.description.directory
     if not _is_folder(workspace.disk, directory):
-        message = f"the directory {directory} does not exist at the site; make it or name another"
+        message = f"the directory {directory} was not found at the site; make it or name another"
         raise GramError(Code.NO_DIRECTORY, message)
     if not workspace.disk.can_access(directory, os.X_OK):
-        raise GramError(Code.NO_DIRECTORY, f"the account may not enter {directory}; name another")
+        raise GramError(Code.NO_DIRECTORY, f"permission denied for {directory}; name another")
 
 
 def _check_executable(disk: Disk, path: Path) -> None:
@@ -89,7 +89,7 @@ def _check_executable(disk: Disk, path: Path) -> None:
         hint = "correct the path, or stage the program from your machine (gramway run ./NAME)"
         if on_path:
             hint = f"PATH is not searched; did you mean {on_path}?"
-        raise GramError(Code.NO_EXECUTABLE, f"the executable {path} does not exist; {hint}")
+        raise GramError(Code.NO_EXECUTABLE, f"the executable {path} was not found; {hint}")
     if not entry.is_file:
         raise GramError(Code.NOT_EXECUTABLE, f"{path} is not a file; name the program itself")
     if not disk.can_access(path, os.X_OK):
@@ -118,7 +118,7 @@ def _check_interpreter(disk: Disk, path: Path) -> None:
 
 def _check_stdin(disk: Disk, path: Path) -> None:
     if _is_folder(disk, path) or not disk.can_access(path, os.R_OK):
-        raise GramError(Code.NO_STDIN, f"there is no file {path} to read as stdin; name another")
+        raise GramError(Code.NO_STDIN, f"stdin {path} not found or unreadable; name another file")
 
 
 def _check_streams(workspace: Workspace, future_folder: Path | None) -> None:

@@ -23,7 +23,7 @@ class JobHost:
     def service(self) -> Service:
         if self._assignment.service is None:
             spec = self._job.spec
-            raise Unavailable(f"{spec.service} no longer leads to {spec.adapter}; tell the admin")
+            raise Unavailable(f"{spec.service} no longer uses {spec.adapter}; tell the admin")
         return self._assignment.service
 
     @cached_property

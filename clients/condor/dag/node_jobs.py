@@ -87,7 +87,7 @@ class NodeJobs:
         except GramError as error:
             if is_temporary(error):
                 raise
-            self._on_end(node, NOT_SUBMITTED, f"it could not be submitted: {error}")
+            self._on_end(node, NOT_SUBMITTED, f"its job could not be submitted: {error}")
             return
         for index, tracked in enumerate(tracked_jobs):
             self._submitter.take_inputs(tracked)
@@ -119,7 +119,7 @@ class NodeJobs:
             if error.code != Code.UNKNOWN_JOB:
                 raise
             tracked.job = None
-            self._finish_job(tracked, REMOVED, f"the site no longer knows {contact}")
+            self._finish_job(tracked, REMOVED, f"the site no longer has {contact}")
         else:
             node_job = self._node_jobs[tracked]
             node_job.has_same_inputs = stored["inputs"] in (None, _inputs_key(tracked))
@@ -149,7 +149,7 @@ class NodeJobs:
                 if not is_surely_refused(error) or is_temporary(error):
                     raise error
                 tracked.broker = None  # The broker has already stopped counting this job.
-                self._finish_job(tracked, NOT_SUBMITTED, f"it could not be submitted: {error}")
+                self._finish_job(tracked, NOT_SUBMITTED, f"its job could not be submitted: {error}")
                 continue
             assert tracked.job
             if tracked.outputs:
