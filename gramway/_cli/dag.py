@@ -114,7 +114,7 @@ def _run(args: Namespace, graph: Graph, journal: DagJournal, *, cancels: bool = 
 
         seconds = 0 if cancels else OUTAGE_SECONDS
         with bulk_submitter(
-            args, user, default_site, report, patience=seconds, relay_name=journal.relay_name
+            args, user, default_site, report, outage_seconds=seconds, relay_name=journal.relay_name
         ) as submitter:
             max_jobs = args.max_jobs or sys.maxsize
             run = DagRunner(graph, journal, submitter, max_jobs, report, unfetched)
