@@ -89,12 +89,12 @@ class BulkSubmitter(ExitStack):
         self._snapshots = SnapshotStore()
         self._reading_files: set[TrackedJob] = set()  # Their inputs were too large to copy.
 
-    def plan(self, order: BulkRequest) -> TrackedJob:
+    def plan(self, bulk: BulkRequest) -> TrackedJob:
         """Choose the sites for a job. Nothing is submitted yet."""
-        site, request = self._site_of(order), order.broker_request.request
-        if site and not order.broker_request.rank and not needs_broker(self._user, request, site):
+        site, request = self._site_of(bulk), bulk.broker_request.request
+        if site and not bulk.broker_request.rank and not needs_broker(self._user, request, site):
             choice = SiteChoice(site, with_defaults(requests.for_one_site(request)))
-            return TrackedJob(order.label, [choice], order.outputs)
+            return TrackedJob(bulk.label, [choice], bulk.outputs)
         if is_multi(request):
             raise GramError(Code.BAD_RSL, 'a "+" request must go to one site; name it with -r')
         if site not in self._brokers:
@@ -103,7 +103,7 @@ class BulkSubmitter(ExitStack):
 
         def choose() -> list[SiteChoice]:
             try:
-                return broker.choices(order.broker_request, order.label)
+                return broker.choices(bulk.broker_request, bulk.label)
             except GramError as error:
                 is_unmatched = error.code in (Code.UNSUPPORTED_VALUE, Code.CANNOT_CONNECT)
                 cause = broker.temporary_error if self._outage_seconds and is_unmatched else None
@@ -111,7 +111,7 @@ class BulkSubmitter(ExitStack):
 
         choices = self._with_retries(choose)
         choices = [replace(choice, request=with_defaults(choice.request)) for choice in choices]
-        return TrackedJob(order.label, choices, order.outputs, broker)
+        return TrackedJob(bulk.label, choices, bulk.outputs, broker)
 
     def take_inputs(self, tracked: TrackedJob) -> None:
         """Take a snapshot of the job's input files, unless it has one already."""

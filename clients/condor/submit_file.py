@@ -102,7 +102,7 @@ def orders_of(
                 )
             commands.warn(name, f"{name} is ignored")
         translator = JobTranslator(commands, context)
-        yield translator.order()
+        yield translator.bulk_request()
         in_ads.update(name for tree in translator.ad.values() for name in names_in(tree))
         defined = macros.table
     for key, macro in defined.items():

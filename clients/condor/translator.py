@@ -63,7 +63,7 @@ class JobTranslator:
             self._remote_directory or requests.has(self._added, "directory")
         )
 
-    def order(self) -> BulkRequest:
+    def bulk_request(self) -> BulkRequest:
         commands = self._commands
         if self._checks_files and not self._directory.is_dir():
             commands.refuse(

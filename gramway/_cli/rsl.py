@@ -56,11 +56,11 @@ def _requests(source: SourceText) -> list[Request]:
     if is_submit_file(source.text):
         from gramway._cli.submit_files import orders_in
 
-        orders = orders_in(source, cluster=1, checks_files=False)
+        bulk_requests = orders_in(source, cluster=1, checks_files=False)
         if re.search(r"(?im)^\s*(requirements|rank)\s*=", source.text):
             print_error(f"{source.name}: Requirements and Rank have no RSL; they choose the site")
-        sites = [order.site for order in orders]
-        requests: list[Request] = [order.broker_request.full_request for order in orders]
+        sites = [bulk.site for bulk in bulk_requests]
+        requests: list[Request] = [bulk.broker_request.full_request for bulk in bulk_requests]
     else:
         requests, sites = [parse(source.text)], [contact_in(source.text)]
     for site in filter(None, dict.fromkeys(sites)):

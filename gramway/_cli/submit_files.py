@@ -33,15 +33,15 @@ def orders_in(source: SourceText, cluster: int, **options: Any) -> list[BulkRequ
     context = SubmitContext(
         folder=Path.cwd(), cluster=cluster, file=source.name, before={}, after={}, **options
     )
-    orders = list(orders_of(read_statements(source), context, print_error))
-    if not orders:
+    bulk_requests = list(orders_of(read_statements(source), context, print_error))
+    if not bulk_requests:
         raise GramError(
             Code.EMPTY_REQUEST, f"{source.name} queues no job; check its queue statement"
         )
-    return orders
+    return bulk_requests
 
 
-def _orders(args: Namespace, source: SourceText) -> list[BulkRequest]:
+def _bulk_requests(args: Namespace, source: SourceText) -> list[BulkRequest]:
     hint = "put those settings in the file, or use -x"
     check_no_flags(Namespace(**vars(args) | {"relations": ""}), "a submit file", hint)
     return orders_in(source, pending.next_cluster(), relations=tuple(extra_relations(args)))
@@ -49,17 +49,17 @@ def _orders(args: Namespace, source: SourceText) -> list[BulkRequest]:
 
 def submit_all(args: Namespace, source: SourceText) -> int:
     """Submit the file's jobs, print their contacts, and wait until they have their inputs."""
-    orders, failure = _orders(args, source), 0
+    bulk_requests, failure = _bulk_requests(args, source), 0
     with bulk_submitter(args, User.from_environment(), None, print_error, stays=False) as submitter:
         accepted = []
-        for tracked in submitter.send(list(map(submitter.plan, orders))):
+        for tracked in submitter.send(list(map(submitter.plan, bulk_requests))):
             failure = _record_submission(tracked) or failure
             if tracked.job:
                 submitter.watch(tracked)
                 accepted.append(tracked)
                 if not args.json:
                     print(tracked.job.contact)
-        for tracked in _tickets_reaching(
+        for tracked in _jobs_reaching(
             submitter, accepted, lambda state: state not in (State.UNSUBMITTED, State.STAGE_IN)
         ):
             if tracked.job and tracked.job.fields["error_code"]:
@@ -73,15 +73,15 @@ def submit_all(args: Namespace, source: SourceText) -> int:
 
 def run_all(args: Namespace, source: SourceText) -> int:
     """Run the file's jobs, fetch their results, and return the first non-zero exit status."""
-    orders = _orders(args, source)
+    bulk_requests = _bulk_requests(args, source)
     interrupt_on_sigterm()
-    may_be_private = not any(order.site for order in orders)
+    may_be_private = not any(bulk.site for bulk in bulk_requests)
     with (
         open_fetcher(is_private=may_be_private and has_no_site(args)) as fetcher,
         user_and_site(args, may_be_private=may_be_private) as (user, default_site),
         bulk_submitter(args, user, default_site, print_error) as submitter,
     ):
-        tracked_jobs = list(map(submitter.plan, orders))
+        tracked_jobs = list(map(submitter.plan, bulk_requests))
         statuses = dict.fromkeys(tracked_jobs, 0)
         try:
             for tracked in submitter.send(tracked_jobs):
@@ -89,7 +89,7 @@ def run_all(args: Namespace, source: SourceText) -> int:
                 if tracked.job:
                     fetcher.unfetched.add(tracked.job)
                     submitter.watch(tracked)
-            for tracked in _tickets_reaching(submitter, tracked_jobs, lambda state: state.is_final):
+            for tracked in _jobs_reaching(submitter, tracked_jobs, lambda state: state.is_final):
                 assert tracked.job
                 label = f"job {tracked.label}"
                 status = report_end(status_in(tracked.job.fields), label)
@@ -113,8 +113,8 @@ def bulk_submitter(
 ) -> BulkSubmitter:
     """Return a submitter that follows `-r` and `--explain`. `options` go to `BulkSubmitter`."""
 
-    def site_of(order: BulkRequest) -> ServiceContact | None:
-        return site_for(args, default_site, order.site)
+    def site_of(bulk: BulkRequest) -> ServiceContact | None:
+        return site_for(args, default_site, bulk.site)
 
     return BulkSubmitter(user, site_of, notify, explains=args.explain, **options)
 
@@ -130,7 +130,7 @@ def _record_submission(tracked: TrackedJob) -> int:
     return 0 if tracked.error.code == Code.DRY_RUN else as_exit_status(tracked.error.code)
 
 
-def _tickets_reaching(
+def _jobs_reaching(
     submitter: BulkSubmitter,
     tracked_jobs: Iterable[TrackedJob],
     has_reached: Callable[[State], bool],

@@ -181,8 +181,8 @@ class SchedulerRunner:
             run.return_job(time.time() + _RECHECK_SECONDS, delay=delay)
         if record or not is_gone or self._is_really_gone():
             # After a requeue, the record may be that of an earlier run than the one that ended.
-            can_tell = adapter._reports_kills and not self._workspace.resources.requeue
-            self._report_exit(record, history.usage, has_exited and can_tell)
+            reports_kills = adapter._reports_kills and not self._workspace.resources.requeue
+            self._report_exit(record, history.usage, has_exited and reports_kills)
 
     @property
     def _was_rerun(self) -> bool:

@@ -66,7 +66,7 @@ class NodeJobs:
         self._submitter, self._journal = submitter, journal
         self._notify, self._on_end = without_repeats(notify), on_end
         self._node_jobs: dict[TrackedJob, _NodeJob] = {}
-        self._tickets_by_node: defaultdict[DagNode, set[TrackedJob]] = defaultdict(set)
+        self._jobs_by_node: defaultdict[DagNode, set[TrackedJob]] = defaultdict(set)
         self._failures: dict[DagNode, tuple[int, str]] = {}
         self.unsent: list[TrackedJob] = []  # the planned jobs, which `send` submits
         self._unfetched = unfetched
@@ -78,12 +78,12 @@ class NodeJobs:
         """Plan a node's jobs. The next call of `send` submits them."""
         try:
             attempt = self._journal.record_of(node.name).attempt
-            orders = orders_for(node, attempt, self._notify)
-            if not orders:
+            bulk_requests = orders_for(node, attempt, self._notify)
+            if not bulk_requests:
                 raise node.line.error(f"{node.file} queues no job")
-            for order in orders:
-                self._results.check_inputs(node, order.broker_request.request)
-            tracked_jobs = [self._submitter.plan(order) for order in orders]
+            for bulk in bulk_requests:
+                self._results.check_inputs(node, bulk.broker_request.request)
+            tracked_jobs = [self._submitter.plan(bulk) for bulk in bulk_requests]
         except GramError as error:
             if is_temporary(error):
                 raise
@@ -98,7 +98,7 @@ class NodeJobs:
     def resume(self, node: DagNode) -> None:
         """Continue with the jobs that an earlier command recorded for a node."""
         stored = self._journal.record_of(node.name).jobs
-        tracked_jobs = {index: _as_ticket(node, job) for index, job in enumerate(stored)}
+        tracked_jobs = {index: _as_tracked_job(node, job) for index, job in enumerate(stored)}
         for index, tracked in tracked_jobs.items():
             self._track(tracked, _NodeJob(node, index, is_adopted=True))
         for index, tracked in tracked_jobs.items():
@@ -136,7 +136,7 @@ class NodeJobs:
 
     def _track(self, tracked: TrackedJob, node_job: _NodeJob) -> None:
         self._node_jobs[tracked] = node_job
-        self._tickets_by_node[node_job.node].add(tracked)
+        self._jobs_by_node[node_job.node].add(tracked)
 
     def send(self) -> None:
         """Submit the planned jobs.
@@ -190,10 +190,10 @@ class NodeJobs:
         if was_adopted and code in _STAGE_IN_ERRORS and node_job.has_same_inputs:
             # The job never ran, so it is safe to submit it again.
             pending.remove(tracked.job.contact)
-            new_ticket = TrackedJob(tracked.label, tracked.choices, tracked.outputs)
-            self._tickets_by_node[node_job.node].remove(tracked)
-            self._track(new_ticket, self._node_jobs.pop(tracked))
-            self.unsent.append(new_ticket)
+            new_tracked = TrackedJob(tracked.label, tracked.choices, tracked.outputs)
+            self._jobs_by_node[node_job.node].remove(tracked)
+            self._track(new_tracked, self._node_jobs.pop(tracked))
+            self.unsent.append(new_tracked)
         else:
             self._pool.submit(self._fetch, tracked, tracked.job, node_job.node)
 
@@ -239,16 +239,16 @@ class NodeJobs:
         """Record a job's result. A failure cancels the node's other jobs."""
         self._update_journal(tracked, result=[result, reason if result else ""])
         node = self._node_jobs.pop(tracked).node
-        self._tickets_by_node[node].remove(tracked)
+        self._jobs_by_node[node].remove(tracked)
         if tracked.job and tracked.job.fields["two_phase"]:
             self._journal.sync()
             self._pool.submit(_commit_end, tracked.job)
         if result and node not in self._failures:
             self._failures[node] = result, reason
-            for other in self._tickets_by_node[node]:
+            for other in self._jobs_by_node[node]:
                 _cancel(other)
-        if not self._tickets_by_node[node]:
-            del self._tickets_by_node[node]
+        if not self._jobs_by_node[node]:
+            del self._jobs_by_node[node]
             self._on_end(node, *self._failures.pop(node, (0, "")))
 
     def cancel_all(self) -> None:
@@ -287,7 +287,7 @@ def _as_stored(tracked: TrackedJob) -> Json:
     }
 
 
-def _as_ticket(node: DagNode, stored: Json) -> TrackedJob:
+def _as_tracked_job(node: DagNode, stored: Json) -> TrackedJob:
     request = parse(stored["rsl"], len(stored["rsl"]))
     assert isinstance(request, Boolean)
     choice = SiteChoice(ServiceContact.parse(stored["site"]), request)
