@@ -68,7 +68,7 @@ class Barrier:
         if now < self._deadline(subjobs) or self.is_ready(subjobs, now):
             return None
         late = ", ".join(subjob.terms.label for subjob in subjobs if subjob.is_awaited)
-        reason = f"{late} did not reach the barrier in time; give a longer barrier_timeout"
+        reason = f"{late} timed out before reaching the barrier; give a longer barrier_timeout"
         return SubjobFailure(Code.COMMIT_OVERDUE, reason)
 
     def next_change_time(self, subjobs: Sequence[SubjobStatus], now: float) -> float | None:
@@ -89,7 +89,7 @@ def _not_before(subjobs: Sequence[SubjobStatus]) -> float:
 
 
 def world_of(subjobs: Iterable[SubjobStatus], *, is_relayed: bool) -> World:
-    """Return the subjobs that will see each other after the release."""
+    """Return the world: the subjobs that can exchange messages after the release."""
     visible = (subjob for subjob in subjobs if not (subjob.terms.is_hidden or subjob.has_ended))
     return World({job.terms.index: job.hosts for job in visible if job.hosts}, is_relayed)
 

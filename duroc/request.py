@@ -47,7 +47,7 @@ class StartType(enum.StrEnum):
 
 @dataclass(frozen=True, kw_only=True)
 class SubjobTerms:
-    """The way in which a subjob takes part in its multi-request. The fields are stored."""
+    """A subjob's index and label, and how and when it starts. The fields are stored."""
 
     index: int
     label: str

@@ -87,7 +87,7 @@ _DEFAULTS = {
 def orders_of(
     statements: list[Statement], context: SubmitContext, notify: Notify
 ) -> Iterator[BulkRequest]:
-    """Yield an order for each queued job, and report each warning once. Raises `GramError`."""
+    """Yield a request for each queued job, and report each warning once. Raises `GramError`."""
     used, in_ads, notify = set[str](), set[str](), without_repeats(notify)
     defined: Mapping[str, Macro] = {}
     for line, macros in queued_jobs(statements, context, used):
@@ -102,7 +102,7 @@ def orders_of(
                 )
             commands.warn(name, f"{name} is ignored")
         translator = JobTranslator(commands, context)
-        yield translator.order()
+        yield translator.bulk_request()
         in_ads.update(name for tree in translator.ad.values() for name in names_in(tree))
         defined = macros.table
     for key, macro in defined.items():

@@ -1,4 +1,4 @@
-"""The checks before every operation, and its line in the audit log."""
+"""The permission checks before every operation, and the operation's line in the audit log."""
 
 from collections.abc import AsyncIterator
 from contextlib import AbstractContextManager, asynccontextmanager
@@ -19,7 +19,7 @@ from jobmanager.model.job import ID_DIGITS, Job
 
 @dataclass(frozen=True)
 class Guard:
-    """An operation runs inside one of the `on_` methods, which raise `GramError` to refuse it."""
+    """The permission checks. An operation runs inside an `on_` method, which may refuse it."""
 
     settings: Settings
     store: Store
@@ -94,8 +94,8 @@ class Guard:
         except NoSuchJob:
             raise GramError(
                 Code.UNKNOWN_JOB,
-                f"the site has no such job; check the contact (an ended job with no results "
-                f"waiting is kept for {self.settings.keep_days:g} days)",
+                f"the job was not found at the site; check the contact (an ended job with no "
+                f"results waiting is kept for {self.settings.keep_days:g} days)",
             ) from None
         if job.spec.identity != identity:
             raise GramError(Code.NOT_THE_OWNER, "the job is someone else's; use its owner's proxy")

@@ -1,4 +1,4 @@
-"""The `gramway cache` command."""
+"""The `gramway cache` command, which lists or clears a user's files in a site's cache."""
 
 from argparse import Namespace
 from datetime import datetime
@@ -37,7 +37,7 @@ def cache(args: Namespace) -> int:
     if args.json:
         print_json(reply)
     elif clears:
-        print(f"Removed {reply['removed']} file(s); {len(entries)} in use or named are left.")
+        print(f"Removed {reply['removed']} file(s); kept {len(entries)} that are in use or named.")
     else:
         rows = [
             [

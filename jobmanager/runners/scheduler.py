@@ -88,7 +88,7 @@ class SchedulerRunner:
         return SubmittedJob(scheduler_id, workspace.run_folder, workspace.resources.name, since)
 
     def check(self) -> None:
-        """Check the request with the adapter, here where a site's own can harm no other service."""
+        """Check the request with the adapter. In a manager, a bad one harms no other service."""
         with refusal_as_failure(self._scheduler):
             self._workspace.batch_job  # noqa: B018
 
@@ -158,7 +158,7 @@ class SchedulerRunner:
         return None
 
     def _handle_exit(self) -> None:
-        """Find out how a job that has left its scheduler ended.
+        """Find out how the job has ended, now that it has left its scheduler.
 
         The scheduler knows best whether it killed the job, and the record how the job exited.
         """
@@ -177,12 +177,12 @@ class SchedulerRunner:
         is_settled = is_normal_exit or has_exited or type(adapter).history is Adapter.history
         is_known = (record and is_settled and record.are_results_visible()) or self._was_rerun
         if not is_known and time.time() < (job.status.phase_since or 0) + service.lag_seconds:
-            delay = "the job has left the queue, and the site is waiting for its results to show"
+            delay = "the job has left the queue, and its results are not yet visible on disk"
             run.return_job(time.time() + _RECHECK_SECONDS, delay=delay)
         if record or not is_gone or self._is_really_gone():
             # After a requeue, the record may be that of an earlier run than the one that ended.
-            can_tell = adapter._reports_kills and not self._workspace.resources.requeue
-            self._report_exit(record, history.usage, has_exited and can_tell)
+            reports_kills = adapter._reports_kills and not self._workspace.resources.requeue
+            self._report_exit(record, history.usage, has_exited and reports_kills)
 
     @property
     def _was_rerun(self) -> bool:

@@ -111,7 +111,7 @@ class ResultFiles:
         return {}
 
     def select(self, names: Iterable[str] | None, *, folders: bool = True) -> list[ResultItem]:
-        """List what the names stand for, in an order that is the same each time.
+        """List the files and folders that the names select, always in the same order.
 
         Only a name that the job's request has may lead out of the job's directory.
         """
@@ -138,7 +138,7 @@ class ResultFiles:
             if is_pattern(source.name):
                 yield from self._select_pattern(top)
             else:
-                yield top._replace(error="there is no such file", is_missing=True)
+                yield top._replace(error="the file was not found", is_missing=True)
         elif entry.is_folder:
             yield from self._select_entry(top, entry)
         elif entry.is_file:
