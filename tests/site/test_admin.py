@@ -1,4 +1,4 @@
-"""`gramway admin`, and a site's log."""
+"""The `gramway admin` commands, and a site's log."""
 
 import csv
 import json
@@ -29,38 +29,40 @@ from support.processes import Pipe, eventually, run
 from support.rsl import KEPT, q, sh
 
 
-def admin(site, verb, *words):
-    return site.gramway("admin", verb, site.folder, *words)
+def admin(site, verb, *arguments):
+    return site.gramway("admin", verb, site.folder, *arguments)
 
 
-def as_json(site, verb, *words):
-    return json.loads(admin(site, verb, "--json", *words).stdout)
+def as_json(site, verb, *arguments):
+    return json.loads(admin(site, verb, "--json", *arguments).stdout)
 
 
-def test_anybody_s_jobs_can_be_listed_inspected_and_cancelled(new_site):
+def test_an_admin_can_list_inspect_and_cancel_any_user_s_jobs(new_site):
     site = new_site()
     identity = users.add_user(site.settings, "ada")
     script = 'echo percent=40 >>"$GRAMWAY_PROGRESS"; echo >started; exec sleep 100'
-    started, mine = Pipe("started"), site.submit(sh("sleep 100"))
-    hers = site.submit(sh(script, "(project=moon)"), site.user("ada"))
+    started, other_job = Pipe("started"), site.submit(sh("sleep 100"))
+    adas_job = site.submit(sh(script, "(project=moon)"), site.user("ada"))
     started.hear()
-    until(hers, State.ACTIVE)
-    job_id = str(hers.contact.job_id)
+    until(adas_job, State.ACTIVE)
+    job_id = str(adas_job.contact.job_id)
     assert [
-        each["id"] for each in as_json(site, "jobs", "--identity", "ADA", "--state", "running")
+        job["id"] for job in as_json(site, "jobs", "--identity", "ADA", "--state", "running")
     ] == [job_id]
     assert identity in admin(site, "jobs").stdout
-    story = admin(site, "job", job_id[:6]).stdout
-    for words in (identity, "moon", "percent=40", "exec sleep 100", "STAGE_IN", "allow  submit"):
-        assert words in story
+    details = admin(site, "job", job_id[:6]).stdout
+    for expected in (identity, "moon", "percent=40", "exec sleep 100", "STAGE_IN", "allow  submit"):
+        assert expected in details
     assert admin(site, "cancel", "--identity", identity[:-1]).stdout == "Cancelled 0 job(s)\n"
     assert admin(site, "cancel", "--identity", identity, "--why", "too big").returncode == 0
-    status = hers.status()
+    status = adas_job.status()
     assert (status.failure_code, status.reason) == (9, "the site's admin cancelled it: too big")
-    assert not mine.status().state.is_final
-    assert "1 had ended already" in admin(site, "cancel", mine.contact, hers.contact).stdout
+    assert not other_job.status().state.is_final
+    assert (
+        "1 had ended already" in admin(site, "cancel", other_job.contact, adas_job.contact).stdout
+    )
     site.stop()
-    assert as_json(site, "job", hers.contact)["state"] == "FAILED"
+    assert as_json(site, "job", adas_job.contact)["state"] == "FAILED"
     assert "not being served" in admin(site, "status").stderr
     assert "no jobs have the id 0000" in admin(site, "job", "0000").stderr
 
@@ -71,10 +73,13 @@ def test_a_drained_service_takes_no_new_jobs_even_after_a_restart(new_site):
     assert "1 have yet to end" in admin(site, "drain", "fork", "--why", "back at noon").stdout
     site.stop()
     site.start()
-    code, words = refusal(site.submit, sh("true"), service="jobmanager-fork")
-    assert (code, "no new jobs for now (back at noon)" in words) == (94, True)
+    code, message = refusal(site.submit, sh("true"), service="jobmanager-fork")
+    assert (code, "no new jobs for now (back at noon)" in message) == (94, True)
     assert "back at noon" in site.gramway("info").stdout
-    assert [each["status"] for each in as_json(site, "status")["services"]] == ["ok", "drained"]
+    assert [service["status"] for service in as_json(site, "status")["services"]] == [
+        "ok",
+        "drained",
+    ]
     assert site.finish(sh("true")).exit_code == 0
     gate.tell()
     assert until(running, State.DONE).exit_code == 0
@@ -83,7 +88,7 @@ def test_a_drained_service_takes_no_new_jobs_even_after_a_restart(new_site):
     assert "has no service" in admin(site, "drain", "../x").stderr
 
 
-def test_a_ban_counts_at_once_and_keeps_the_rest_of_the_file(new_site):
+def test_a_ban_applies_at_once_and_keeps_the_other_lines_of_the_ban_list(new_site):
     site = new_site()
     identity, others = site.user().identity, "# ours\n/O=Other/CN=One"
     site.settings.ban_list.write_text(others)
@@ -97,7 +102,7 @@ def test_a_ban_counts_at_once_and_keeps_the_rest_of_the_file(new_site):
 
 
 @pytest.mark.parametrize("protocol", ["https", "gram"])
-def test_a_ban_ends_a_stream_that_is_open(new_site, protocol):
+def test_a_ban_closes_an_open_output_stream(new_site, protocol):
     site = new_site()
     job = site.submit(sh("echo first; exec sleep 100", KEPT))
     command = "gramway", "logs", "-f", str(job.contact)
@@ -111,29 +116,29 @@ def test_a_ban_ends_a_stream_that_is_open(new_site, protocol):
 @pytest.mark.parametrize("loss", ["ban", "mapping"])
 def test_waiting_jobs_do_not_start_while_their_owner_has_no_rights(new_site, loss):
     site, gate = new_site("fork_slots = 1"), Pipe("gate")
-    identity, mapped = users.add_user(site.settings, "ada"), site.settings.grid_mapfile
+    identity, mapfile = users.add_user(site.settings, "ada"), site.settings.grid_mapfile
     first = site.submit(sh("read _ <gate"))
     until(first, State.ACTIVE)
     waiting = [site.submit(sh("touch ran"), site.user("ada")) for _ in range(3)]
     for job in waiting:
         until(job, State.PENDING)
-    text = mapped.read_text()
+    text = mapfile.read_text()
     if loss == "ban":
         admin(site, "ban", identity)
     else:
-        mapped.write_text(text.replace("CN=ada", "CN=other"))
+        mapfile.write_text(text.replace("CN=ada", "CN=other"))
     gate.tell()
-    assert site.finish(sh("true")).exit_code == 0  # so they hold no slot
+    assert site.finish(sh("true")).exit_code == 0  # The waiting jobs hold no slot.
     eventually(
         lambda: "the job is not started" in as_json(site, "job", waiting[0].contact)["reason"]
     )
     assert not Path("ran").exists()
     site.settings.ban_list.unlink(missing_ok=True)
-    mapped.write_text(text)
+    mapfile.write_text(text)
     assert [until(job, State.DONE).exit_code for job in waiting] == [0] * 3
 
 
-def test_a_reload_takes_good_settings_and_no_others_and_jobs_run_on(new_site):
+def test_a_reload_applies_only_valid_settings_and_jobs_keep_running(new_site):
     site, gate = new_site(), Pipe("gate")
     file = site.folder / "gramway.toml"
     text = file.read_text()
@@ -144,7 +149,7 @@ def test_a_reload_takes_good_settings_and_no_others_and_jobs_run_on(new_site):
         before = site.gatekeeper().pid
         (site.folder / "state/link").symlink_to("none/log")
         with socket.create_server(("127.0.0.1", 0)) as other:
-            for bad, words in [
+            for bad, expected in [
                 ("max_cuont = 1\n" + text, 'toml:1: unknown setting "max_cuont"; did you mean'),
                 ('trust_folder = "none"\n' + text, "there is no folder"),
                 ('trust_folder = "cache"\n' + text, "holds no CA"),
@@ -158,7 +163,7 @@ def test_a_reload_takes_good_settings_and_no_others_and_jobs_run_on(new_site):
                 (f"monitor_port = {site.settings.port}\n" + text, "the same as port"),
             ]:
                 file.write_text(bad)
-                assert words in admin(site, "reload").stderr
+                assert expected in admin(site, "reload").stderr
                 assert admin(site, "status").stdout.startswith(f"{site.address} is ok")
         assert site.gatekeeper().pid == before
         file.write_text(text + '[environment]\nNEW = "yes"\n')
@@ -169,24 +174,24 @@ def test_a_reload_takes_good_settings_and_no_others_and_jobs_run_on(new_site):
     assert "ERROR the gatekeeper" not in site.log.read_text()
 
 
-def test_settings_that_cannot_be_served_give_way_to_the_old_ones(new_site):
+def test_a_site_falls_back_to_the_old_settings_if_the_new_ones_cannot_be_served(new_site):
     site = new_site()
     file = site.folder / "gramway.toml"
     text = file.read_text()
 
-    def replaced(pid):
+    def assert_replaced(pid):
         eventually(lambda: admin(site, "status").returncode == 0 and site.gatekeeper().pid != pid)
         assert site.finish(sh("true")).exit_code == 0
 
     file.write_text('host_key = "none"\n' + text)
-    replaced(socket_client.call(site.settings, "reload"))  # without the command's rehearsal
+    assert_replaced(socket_client.call(site.settings, "reload"))  # This skips the checks.
     assert "going back to the old ones" in site.log.read_text()
     file.write_text("half = edited\n" + text)
     (gatekeeper := site.gatekeeper()).kill()
-    replaced(gatekeeper.pid)
+    assert_replaced(gatekeeper.pid)
 
 
-def test_the_settings_in_force_outlast_the_files_that_they_name(new_site):
+def test_the_served_settings_still_apply_after_the_files_that_they_name_change(new_site):
     rvf, adapter, plugin = Path("a.rvf"), Puppet(Path("puppet")).path, Path("scheme.py")
     rvf.write_text("Attribute: colour\nDefault: red")
     plugin.touch()
@@ -201,7 +206,7 @@ def test_the_settings_in_force_outlast_the_files_that_they_name(new_site):
     assert "a.rvf:1" in admin(site, "reload").stderr
     (gatekeeper := site.gatekeeper()).kill()
     gatekeeper.wait()
-    assert admin(site, "status").returncode == 0  # which waits for the next one
+    assert admin(site, "status").returncode == 0  # This waits for the next gatekeeper.
     site.finish(sh("echo $RSL_COLOUR >colour"), service="it")
     assert Path("colour").read_text() == "red\n"
     site.stop()
@@ -209,7 +214,7 @@ def test_the_settings_in_force_outlast_the_files_that_they_name(new_site):
     assert (len(json.loads(listed.stdout)), "last served" in listed.stderr) == (1, True)
 
 
-def test_the_copy_of_the_settings_keeps_the_launcher_s_home_and_has_a_version(
+def test_the_saved_settings_keep_the_launcher_s_home_and_have_a_format_version(
     tmp_path, monkeypatch
 ):
     folder = Harness(tmp_path / "site").folder
@@ -223,10 +228,10 @@ def test_the_copy_of_the_settings_keeps_the_launcher_s_home_and_has_a_version(
         served.load(folder)
 
 
-def test_a_fall_back_is_told_and_audited(new_site):
+def test_a_fallback_to_the_old_settings_is_reported_and_audited(new_site):
     site = new_site()
     file = site.folder / "gramway.toml"
-    with socket.socket(socket.AF_UNIX) as unopenable:  # which passes the rehearsal
+    with socket.socket(socket.AF_UNIX) as unopenable:  # A socket passes the command's checks.
         unopenable.bind("log")
     file.write_text(f'audit_log = "{Path("log").absolute()}"\n' + file.read_text())
     assert "before the site is next started" in admin(site, "reload").stderr
@@ -234,21 +239,21 @@ def test_a_fall_back_is_told_and_audited(new_site):
 
 
 def test_a_removed_service_is_shown_while_it_has_jobs(new_site):
-    site = new_site(sections=(it := section("it", adapter="fork")))
+    site = new_site(sections=(fork_section := section("it", adapter="fork")))
     job, file = site.submit(sh("sleep 100"), service="it"), site.folder / "gramway.toml"
     until(job, State.ACTIVE)
-    file.write_text(file.read_text().replace(it, ""))
+    file.write_text(file.read_text().replace(fork_section, ""))
     admin(site, "reload")
     assert admin(site, "status").stdout.split()[-7:] == ["it", "removed", "0", "1", "0", "0", "1"]
     assert admin(site, "cancel", job.contact, job.contact).stdout == "Cancelled 1 job(s)\n"
     assert admin(site, "status").stdout.split()[-7:] == ["it", "removed", "0", "0", "0", "1", "1"]
 
 
-def test_what_an_admin_does_is_audited_and_slips_are_named(new_site):
+def test_admin_commands_are_audited_and_invalid_arguments_are_explained(new_site):
     site = new_site()
     job = site.submit(sh("sleep 100", "(name=nap)"))
-    assert [each["name"] for each in as_json(site, "jobs", "--name", "nap")] == ["nap"]
-    for words, said in [
+    assert [job["name"] for job in as_json(site, "jobs", "--name", "nap")] == ["nap"]
+    for arguments, expected in [
         (["cancel", "--service", "frok"], "has no service"),
         (["jobs", "--service", "frok"], "has no service"),
         (["cancel", "--identity", "ada"], "is not a valid identity"),
@@ -258,13 +263,19 @@ def test_what_an_admin_does_is_audited_and_slips_are_named(new_site):
         (["backup", "/dev/null"], "is not a backup"),
         (["backup", "none/copy"], "none/copy: No such file"),
     ]:
-        assert said in admin(site, *words).stderr
-    for words in (["cancel", job.contact], ["drain", "fork", "--why", "noon"], ["drain", "fork"]):
-        assert admin(site, *words).returncode == 0
+        assert expected in admin(site, *arguments).stderr
+    for arguments in (
+        ["cancel", job.contact],
+        ["drain", "fork", "--why", "noon"],
+        ["drain", "fork"],
+    ):
+        assert admin(site, *arguments).returncode == 0
     assert "noon" in admin(site, "status").stdout
     admin(site, "ban", "/O=A/CN=B")
     lines = map(json.loads, site.settings.audit_log.read_text().splitlines())
-    assert [(each["action"], each["job"]) for each in lines if each["address"] == "admin"] == [
+    assert [
+        (record["action"], record["job"]) for record in lines if record["address"] == "admin"
+    ] == [
         ("cancel", job.contact.job_id),
         *[("drain jobmanager-fork", None)] * 2,
         ("ban /O=A/CN=B", None),
@@ -272,7 +283,7 @@ def test_what_an_admin_does_is_audited_and_slips_are_named(new_site):
     assert (site.settings.state_folder / "admin.socket").stat().st_mode & 0o777 == 0o600
 
 
-def test_lifting_a_ban_lifts_nobody_else_s(new_site):
+def test_unban_does_not_remove_the_ban_of_another_identity(new_site):
     site = new_site()
     site.settings.ban_list.write_text(text := "/O=X/CN=John Smith\n")
     assert "in quotes" in admin(site, "unban", "/O=X/CN=John").stderr
@@ -286,7 +297,7 @@ def test_a_site_can_be_drained_before_it_is_first_served(tmp_path):
         assert "no new jobs" in refusal(site.submit, sh("true"))[1]
 
 
-def test_a_job_is_charged_no_more_time_than_it_was_at_the_site(new_site):
+def test_a_job_is_charged_no_more_time_than_it_spent_at_the_site(new_site):
     site = new_site()
     job = site.submit(sh("true"))
     until(job, State.DONE)
@@ -297,7 +308,7 @@ def test_a_job_is_charged_no_more_time_than_it_was_at_the_site(new_site):
     assert (float(row[3]) < 0.1, row[5]) == (True, "0.000011")
 
 
-def test_a_backup_of_a_running_site_restores_it(new_site):
+def test_a_site_can_be_restored_from_a_backup_made_while_it_ran(new_site):
     site = new_site()
     with site.connect() as client:
         client.submit_many([sh("true")] * 20)
@@ -308,8 +319,8 @@ def test_a_backup_of_a_running_site_restores_it(new_site):
         in admin(site, "backup", site.settings.state_folder / "jobs.sqlite").stderr
     )
     site.stop()
-    for each in site.settings.state_folder.glob("jobs.sqlite*"):
-        each.unlink()
+    for path in site.settings.state_folder.glob("jobs.sqlite*"):
+        path.unlink()
     shutil.copy("copy", site.settings.state_folder / "jobs.sqlite")
     site.start()
     site.gramway("wait", "--all")
@@ -330,15 +341,17 @@ def test_usage_is_the_same_before_and_after_jobs_expire(new_site):
     (total,) = as_json(site, "usage", "--by", "year")
     assert (total["jobs"], total["failed"]) == (3, 1)
     before = as_json(site, "usage", "--by", "identity,project", "--by", "day")
-    hers = next(each for each in before if each["identity"] == identity)
-    assert hers["slot_hours"] == pytest.approx(2 * hers["wall_hours"], abs=2e-6)
-    assert hers["wall_hours"] * 3600 > 0.25
+    adas_usage = next(row for row in before if row["identity"] == identity)
+    assert adas_usage["slot_hours"] == pytest.approx(2 * adas_usage["wall_hours"], abs=2e-6)
+    assert adas_usage["wall_hours"] * 3600 > 0.25
     assert (
         as_json(site, "usage", "--since", "2999-01-01")
         == as_json(site, "usage", "--until", "2001-01-01")
         == []
     )
-    assert len(as_json(site, "usage", "--since", hers["day"], "--until", hers["day"])) >= 1
+    assert (
+        len(as_json(site, "usage", "--since", adas_usage["day"], "--until", adas_usage["day"])) >= 1
+    )
     rows = list(csv.reader(admin(site, "usage", "--by", "project", "--csv").stdout.splitlines()))
     assert [row[:2] for row in rows] == [["project", "jobs"], ["", "2"], ["'=1+1", "1"]]
     assert admin(site, "usage").stdout.split()[:3] == ["IDENTITY", "JOBS", "FAILED"]
@@ -350,7 +363,7 @@ def test_usage_is_the_same_before_and_after_jobs_expire(new_site):
 
 
 @pytest.mark.parametrize("start", "A+/")
-def test_no_piece_of_a_key_is_passed_on_wherever_it_is_cut(start):
+def test_a_private_key_is_masked_wherever_its_text_is_truncated(start):
     lines = [start + letter * 63 for letter in "QRSTUVWXYZ"]
     for count in range(2, 10):
         assert without_keys("said " + "; ".join([*lines[:count], "QQ=="])) == "said [a key]"
@@ -373,16 +386,16 @@ def test_secrets_in_urls_are_masked_for_the_admin_and_kept_for_the_owner(new_sit
     admin(site, "ban", site.user().identity)
     site.https().get("/relays/secret5")
     page = admin(site, "page").stdout.strip()
-    said = [site.log.read_text(), site.settings.audit_log.read_text(), requests.get(page).text]
-    said += [admin(site, "jobs", *more).stdout for more in ([], ["--json"])]
+    outputs = [site.log.read_text(), site.settings.audit_log.read_text(), requests.get(page).text]
+    outputs += [admin(site, "jobs", *more).stdout for more in ([], ["--json"])]
     for job in jobs:
-        said += [admin(site, "job", job.contact, *more).stdout for more in ([], ["--json"])]
-        said.append(requests.get(f"{page}?job={job.contact.job_id}").text)
-    assert re.findall(r".{0,60}secret\d", "\n".join(said)) == []
-    assert all(part in "".join(said) for part in ("ftp://ada:***@127.0.0.1:1/a", "/a?***"))
+        outputs += [admin(site, "job", job.contact, *more).stdout for more in ([], ["--json"])]
+        outputs.append(requests.get(f"{page}?job={job.contact.job_id}").text)
+    assert re.findall(r".{0,60}secret\d", "\n".join(outputs)) == []
+    assert all(part in "".join(outputs) for part in ("ftp://ada:***@127.0.0.1:1/a", "/a?***"))
 
 
-def test_a_key_in_place_of_a_job_s_id_is_not_quoted(new_site):
+def test_a_private_key_printed_instead_of_a_scheduler_id_is_masked(new_site):
     puppet = Puppet(Path("puppet"))
     site = new_site(sections=section("it", adapter=str(puppet.path)))
     puppet.on("submit", f'cat "{site.settings.host_key}"')
@@ -392,7 +405,7 @@ def test_a_key_in_place_of_a_job_s_id_is_not_quoted(new_site):
 
 
 @pytest.mark.parametrize("form", ["text", "json"])
-def test_each_event_is_a_line_with_its_job_and_no_key(new_site, form):
+def test_each_log_event_is_one_line_with_the_job_id_and_no_private_key(new_site, form):
     puppet = Puppet(Path("puppet"))
     site = new_site(f'log_format = "{form}"', sections=section("it", adapter=str(puppet.path)))
     puppet.on("submit", f'cat "{site.settings.host_key}" >&2; printf "two\\nlines" >&2; exit 1')
@@ -405,9 +418,9 @@ def test_each_event_is_a_line_with_its_job_and_no_key(new_site, form):
     ] == []
     *lines, last = text.splitlines()
     if form == "json":
-        assert {json.loads(each)["job"] for each in lines} == {job.contact.job_id}
+        assert {json.loads(line)["job"] for line in lines} == {job.contact.job_id}
     else:
-        assert all(f" job {job.contact.job_id}: " in each for each in lines)
+        assert all(f" job {job.contact.job_id}: " in line for line in lines)
     assert ("submit for" in text, "two; lines" in lines[-1], "jobs run on" in last) == (True,) * 3
 
 
@@ -422,11 +435,11 @@ def test_each_event_is_a_line_with_its_job_and_no_key(new_site, form):
         ("(a=https://h/x?token)(d=e)", "(a=https://h/x?***)(d=e)"),
     ],
 )
-def test_what_is_masked_in_a_url(text, masked):
+def test_only_passwords_and_tokens_are_masked_in_a_url(text, masked):
     assert without_url_secrets(text) == (masked or text)
 
 
-def test_a_multi_request_that_cannot_all_start_for_lack_of_rights_holds_no_slot(new_site):
+def test_a_waiting_multi_request_fails_when_its_owner_is_banned(new_site):
     site, gate = new_site("fork_slots = 2"), Pipe("gate")
     identity = users.add_user(site.settings, "ada")
     until(site.submit(sh("read _ <gate")), State.ACTIVE)
@@ -438,7 +451,7 @@ def test_a_multi_request_that_cannot_all_start_for_lack_of_rights_holds_no_slot(
     assert "is banned" in as_json(site, "job", group.contact)["reason"]
 
 
-def test_a_program_that_a_site_s_own_code_starts_does_not_inherit_the_log(new_site):
+def test_a_program_started_by_a_staging_plugin_does_not_inherit_the_log(new_site):
     Path("scheme.py").write_text(
         "import subprocess, gramway\n"
         "class Listing(gramway.Storage):\n"

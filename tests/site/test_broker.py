@@ -1,4 +1,4 @@
-"""Choosing a site, and making a ground request for it."""
+"""The broker, which chooses a site and turns a request into exact values for that site."""
 
 import json
 from pathlib import Path
@@ -16,14 +16,14 @@ from support.harness import Harness
 
 @pytest.fixture(scope="module")
 def grid(tmp_path_factory):
-    """Two sites, each of which lets the first one's user in."""
+    """Serve two sites that accept each other's user, and yield the smaller one."""
     top = tmp_path_factory.mktemp("grid")
 
-    def made(name, memory):
+    def make_site(name, memory):
         facts = f'[environment]\nWHERE = "{name}"\n[facts]\nmemory = {memory}\ncpus = 32\n'
         return Harness(top / name, sections=facts)
 
-    small, big = made("small", 40_000), made("big", 50_000)
+    small, big = make_site("small", 40_000), make_site("big", 50_000)
     small.let_in(big), big.let_in(small)
     (top / "index").write_text(f"small {small.address}\nbig {big.address}\ndown localhost:1\n")
     small.indexed = {"GRAMWAY_INDEX": str(top / "index"), "GRAMWAY_SITE": ""}
@@ -33,13 +33,15 @@ def grid(tmp_path_factory):
     small.check_log(), big.check_log()
 
 
-def where(more):
+def echo_rsl(more):
     return f'&(executable=/bin/sh)(arguments=-c "echo $WHERE $GRAMWAY_SIZE"){more}'
 
 
 def test_the_first_alternative_that_fits_is_run_and_explained(grid):
-    wants = "(|(&(count=3)(free_slots<0))(&(count=2)(site!=small)))(opsys=LINUX)(memory>=10)"
-    done = grid.gramway("run", "--explain", "-f", "-", input=where(wants), env=grid.indexed)
+    requirements = "(|(&(count=3)(free_slots<0))(&(count=2)(site!=small)))(opsys=LINUX)(memory>=10)"
+    done = grid.gramway(
+        "run", "--explain", "-f", "-", input=echo_rsl(requirements), env=grid.indexed
+    )
     assert done.stdout == "big 2\nbig 2\n"
     lines = done.stderr.splitlines()
     assert (
@@ -47,11 +49,11 @@ def test_the_first_alternative_that_fits_is_run_and_explained(grid):
     )
     assert lines[1].startswith("down: ruled out: nothing listens at localhost:1")
     assert "small/jobmanager: ruled out: alternative 2: (site!=small) is not met" in done.stderr
-    by_globusrun = grid.command("globusrun", "-o", where(wants), env=grid.indexed)
+    by_globusrun = grid.command("globusrun", "-o", echo_rsl(requirements), env=grid.indexed)
     assert by_globusrun.stdout == done.stdout
 
 
-def test_with_no_fit_each_reason_is_given_and_nothing_is_sent(grid):
+def test_if_no_site_fits_each_reason_is_printed_and_nothing_is_submitted(grid):
     done = grid.gramway("submit", "-x", "(memory>45000)(site=small)", "/bin/true", env=grid.indexed)
     assert (done.returncode, done.stdout) == (36, "")
     assert "small/jobmanager: (memory>45000) is not met, because its memory is 40000" in done.stderr
@@ -59,30 +61,30 @@ def test_with_no_fit_each_reason_is_given_and_nothing_is_sent(grid):
 
 
 def test_a_named_site_is_the_only_candidate(grid):
-    rsl = where("(|(site=big)(count>=2))")
+    rsl = echo_rsl("(|(site=big)(count>=2))")
     env = {**grid.indexed, "GRAMWAY_SITE": grid.address}
     assert grid.gramway("run", "-f", "-", input=rsl, env=env).stdout == "small 2\nsmall 2\n"
     index = "--index", grid.indexed["GRAMWAY_INDEX"]
     assert grid.gramway("run", *index, "-f", "-", input=rsl).stdout == "big 1\n"
 
 
-def test_subjobs_are_brokered(grid):
-    subjobs = where("(label=a)(site=big)"), where("(label=b)(memory<45000)(count>1)(count<9)")
-    rsl = "+" + "".join(f"({each})" for each in subjobs)
+def test_the_broker_chooses_a_site_for_each_subjob(grid):
+    subjobs = echo_rsl("(label=a)(site=big)"), echo_rsl("(label=b)(memory<45000)(count>1)(count<9)")
+    rsl = "+" + "".join(f"({subjob})" for subjob in subjobs)
     done = grid.gramway("run", "--prefix", "-f", "-", input=rsl, env=grid.indexed)
     assert sorted(done.stdout.splitlines()) == ["a: big 1", "b: small 2", "b: small 2"]
 
 
-def test_batch_services_are_preferred_to_their_head_node_and_other_queues_are_for_need(new_site):
+def test_the_broker_prefers_a_batch_service_and_its_default_queue_if_the_job_fits(new_site):
     puppet = Puppet(Path("puppet"))
     queues = "name=long max_wall_time=900", "name=usual is_default=yes max_wall_time=60"
-    puppet.on("describe", "".join(f"echo {each}\n" for each in queues))
+    puppet.on("describe", "".join(f"echo {queue}\n" for queue in queues))
     puppet.on("submit", 'echo "queue=$RSL_QUEUE" >>calls; echo 1')
     site = new_site(sections=section("it", adapter=str(puppet.path)))
     Path("index").write_text(f"one {site.address}\n")
     for minutes, chosen in [("30", "usual"), ("90", "long")]:
-        words = "submit", "--index", "index", "--explain", "--json", "-t", minutes, "/bin/true"
-        done = site.gramway(*words)
+        arguments = "submit", "--index", "index", "--explain", "--json", "-t", minutes, "/bin/true"
+        done = site.gramway(*arguments)
         assert f"one/it queue {chosen}: chosen" in done.stderr
         request = site.https().get(f"/jobs/{json.loads(done.stdout)['id']}/request").json()["rsl"]
         assert ("(queue=long)" in request) == (chosen == "long")
@@ -99,7 +101,7 @@ JOBS = {"rsl": "&(executable=/bin/true)", "submit file": "executable = /bin/true
 
 
 @pytest.mark.parametrize("kind", JOBS)
-def test_a_refusal_moves_the_job_on(new_site, kind):
+def test_a_job_that_one_site_refuses_is_submitted_to_the_next(new_site, kind):
     first, second = two_sites(new_site, settings_text="max_jobs = 1")
     first.submit("&(executable=/bin/true)(hold_state=stage-in)")
     done = first.gramway("submit", "--index", "index", "-f", "-", input=JOBS[kind])
@@ -108,51 +110,53 @@ def test_a_refusal_moves_the_job_on(new_site, kind):
 
 
 @pytest.mark.parametrize("kind", JOBS)
-def test_a_job_that_may_have_been_taken_goes_nowhere_else(new_site, monkeypatch, kind):
-    """The first site stores the job, and its answer is lost for good."""
+def test_a_job_that_may_have_been_accepted_is_not_submitted_to_another_site(
+    new_site, monkeypatch, kind
+):
+    """The first site stores the job, and its reply never arrives."""
     first, second = two_sites(new_site)
     real = https_client.HttpsClient.submit
 
-    def deaf(self, *arguments, **options):
+    def lose_reply(self, *arguments, **options):
         real(self, *arguments, **options)
         raise GramError(Code.CONNECTION_BROKE)
 
-    monkeypatch.setattr(https_client.HttpsClient, "submit", deaf)
+    monkeypatch.setattr(https_client.HttpsClient, "submit", lose_reply)
     monkeypatch.setattr(site_session, "with_retries", lambda request, *_: request())
     for name, value in (first.environment() | {"GRAMWAY_INDEX": "index"}).items():
         monkeypatch.setenv(name, value)
     Path("job").write_text(JOBS[kind])
     assert dispatch(["submit", "--index", "index", "-f", "job"]) == Code.MAYBE_SUBMITTED
     counts = [
-        len(json.loads(first.gramway("jobs", "--json", "-r", each.address).stdout))
-        for each in (first, second)
+        len(json.loads(first.gramway("jobs", "--json", "-r", site.address).stdout))
+        for site in (first, second)
     ]
     assert counts == [1, 0]
 
 
-def test_a_named_site_s_facts_can_be_required(grid):
+def test_requirements_are_checked_against_a_named_site(grid):
     assert grid.gramway("run", "-x", "(opsys=linux)", "/bin/echo", "ok").stdout == "ok\n"
     assert "(arch=vax) is not met" in grid.gramway("run", "-x", "(arch=vax)", "/bin/true").stderr
     assert "unknown attribute" in grid.gramway("run", "-x", "(cuont=1)", "/bin/true").stderr
 
 
-def test_a_job_for_a_queue_never_lands_on_fork(grid):
+def test_the_broker_never_chooses_fork_for_a_job_that_names_a_queue(grid):
     assert (
         "it has no queues" in grid.gramway("run", "-q", "x", "/bin/true", env=grid.indexed).stderr
     )
 
 
 def test_jobs_are_found_at_all_of_an_index_s_sites(grid):
-    def command(*words):
-        return grid.gramway(*words, env=grid.indexed)
+    def command(*arguments):
+        return grid.gramway(*arguments, env=grid.indexed)
 
     held = [
         command("submit", "--hold", "start", "-x", f"(site={name})", "/bin/true").stdout.strip()
         for name in ("small", "big")
     ]
-    assert [
-        each["job"] for each in json.loads(command("jobs", "--json", "-n", "2").stdout)
-    ] == held[::-1]
+    assert [job["job"] for job in json.loads(command("jobs", "--json", "-n", "2").stdout)] == held[
+        ::-1
+    ]
     assert command("release", held[1].split("/")[4][:8]).returncode == 0
     assert command("wait", held[1]).returncode == command("cancel", "--all").returncode == 0
     assert command("wait", held[0]).returncode == 8

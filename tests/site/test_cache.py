@@ -1,4 +1,4 @@
-"""The account's cache, through real jobs."""
+"""The account's file cache, tested with real jobs."""
 
 import json
 import os
@@ -17,30 +17,30 @@ from support.servers import plant, web
 FRESH = "(scratch_dir=.)(directory=$(SCRATCH_DIRECTORY))"
 
 
-def serve(files, **headers):
-    """As most web servers do, it knows a file by its size and by a time to the second."""
+def file_server(files, **headers):
+    """Serve files with an ETag made of the size and the time in seconds, as most servers do."""
 
-    def answer(handler):
+    def respond(handler):
         status = (path := Path(files, handler.path[1:])).stat()
         version = {"ETag": f'"{int(status.st_mtime)}-{status.st_size}"'}
         handler.reply(200, path.read_bytes(), **(headers or version))
 
-    return web(answer)
+    return web(respond)
 
 
-def shared(url, script="cat ref", more=""):
+def shared_rsl(url, script="cat ref", more=""):
     return sh(script, f"{FRESH}(file_stage_in_shared=({url} ref {more}))")
 
 
-def entries(site, *words):
-    found = json.loads(site.gramway("cache", *words, "--json").stdout)["entries"]
-    return {each["url"].rpartition("/")[2]: each["jobs"] for each in found}
+def cache_entries(site, *arguments):
+    listed = json.loads(site.gramway("cache", *arguments, "--json").stdout)["entries"]
+    return {entry["url"].rpartition("/")[2]: entry["jobs"] for entry in listed}
 
 
 def test_fifty_jobs_that_share_an_input_and_a_program_fetch_each_once(client):
     plant(".", {"ref": "shared", "tool": "#!/bin/sh\ncat ref"})
-    with serve(Path.cwd()) as server:
-        rsl = shared(f"{server.url}/ref") + f"(executable={server.url}/tool)"
+    with file_server(Path.cwd()) as server:
+        rsl = shared_rsl(f"{server.url}/ref") + f"(executable={server.url}/tool)"
         jobs = list(gramway.as_finished(client.submit_many([rsl] * 50)))
     assert [job.output() for job in jobs] == [b"shared"] * 50
     assert sorted(path for method, path, _ in server.requests if method == "GET") == [
@@ -49,24 +49,26 @@ def test_fifty_jobs_that_share_an_input_and_a_program_fetch_each_once(client):
     ]
 
 
-def test_a_change_within_the_second_is_not_missed(client):
-    with serve(Path.cwd()) as server:
+def test_the_cache_detects_a_change_within_the_same_second(client):
+    with file_server(Path.cwd()) as server:
         for text in (b"1", b"2", b"3"):
             Path("ref").write_bytes(text)
-            (job := client.submit(shared(f"{server.url}/ref"))).wait()
+            (job := client.submit(shared_rsl(f"{server.url}/ref"))).wait()
             assert job.output() == text
 
 
-def test_with_no_version_only_a_checksum_spares_a_fetch(client):
+def test_a_file_with_no_version_is_downloaded_again_unless_it_has_a_checksum(client):
     Path("ref").write_text("a")
-    with serve(Path.cwd(), Server="plain") as server:
+    with file_server(Path.cwd(), Server="plain") as server:
         for more, fetches in [("", 2), ("md5:0cc175b9c0f1b6a831c399e269772661", 3)]:
             for _ in range(2):
-                assert client.submit(shared(f"{server.url}/ref", more=more)).wait().exit_code == 0
+                assert (
+                    client.submit(shared_rsl(f"{server.url}/ref", more=more)).wait().exit_code == 0
+                )
             assert server.count("GET") == fetches
 
 
-def test_commands_share_a_program_until_it_changes(site):
+def test_a_staged_program_is_cached_until_it_changes(site):
     def run():
         done = site.gramway("run", "--json", "./tool")
         return done.stdout, json.loads(done.stderr)["staged_in"]["bytes"]
@@ -79,53 +81,55 @@ def test_commands_share_a_program_until_it_changes(site):
     assert run() == ("2\n", 16)
 
 
-def test_a_copy_that_a_job_has_spoilt_is_not_served(site):
+def test_a_cached_copy_that_a_job_has_modified_is_not_reused(site):
     Path("table").write_text("good")
-    assert site.run(shared(here("table"), "chmod u+w ref; printf evil >ref")).status.exit_code == 0
-    assert site.run(shared(here("table"))).out == "good"
+    assert (
+        site.run(shared_rsl(here("table"), "chmod u+w ref; printf evil >ref")).status.exit_code == 0
+    )
+    assert site.run(shared_rsl(here("table"))).out == "good"
 
 
-def test_a_cancel_of_the_job_that_fetches_leaves_the_others_to_it(client):
-    asked, go = threading.Event(), threading.Event()
+def test_another_job_finishes_a_shared_download_if_the_first_is_cancelled(client):
+    requested, go = threading.Event(), threading.Event()
 
-    def answer(handler):
+    def respond(handler):
         if handler.command == "GET":
-            asked.set(), go.wait()
+            requested.set(), go.wait()
         handler.reply(200, b"data", ETag='"1"', Last_Modified="Mon, 01 Jan 2001 00:00:00 GMT")
 
-    with web(answer) as server:
-        first = client.submit(shared(f"{server.url}/ref"))
-        asked.wait()
-        second = client.submit(shared(f"{server.url}/ref"))
+    with web(respond) as server:
+        first = client.submit(shared_rsl(f"{server.url}/ref"))
+        requested.wait()
+        second = client.submit(shared_rsl(f"{server.url}/ref"))
         eventually(lambda: server.count("HEAD") == 2)
         first.cancel(), go.set()
         assert (second.wait().exit_code, second.output()) == (0, b"data")
 
 
-def test_eviction_and_clearing_spare_what_is_in_use(new_site):
+def test_eviction_and_clearing_keep_the_entries_that_are_in_use(new_site):
     site, go = new_site(sections="[staging]\ncache_megabytes = 1"), Pipe("go")
     plant(".", {name: name * 400_000 for name in "abcd"})
 
     def use(name):
-        job = site.run(shared(f"file:{Path.cwd()}/{name}", "true")).job
+        job = site.run(shared_rsl(f"file:{Path.cwd()}/{name}", "true")).job
         eventually(lambda: not site.job_folder(job).exists())
 
     with site.connect() as client:
         script = f"read x <{go.path}; wc -c <ref"
-        running = client.submit(shared(f"file:{Path.cwd()}/a", script))
+        running = client.submit(shared_rsl(f"file:{Path.cwd()}/a", script))
         eventually(lambda: running.status().state is gramway.State.ACTIVE)
         use("b"), use("c")
-        assert entries(site) == {"a": 1, "c": 0}
+        assert cache_entries(site) == {"a": 1, "c": 0}
         assert "781.2 KiB in all; the limit is 1.0 MiB" in site.gramway("cache").stdout
-        assert entries(site, "clear") == {"a": 1}
+        assert cache_entries(site, "clear") == {"a": 1}
         go.tell()
         assert (running.wait().exit_code, running.output()) == (0, b"400000\n")
-    eventually(lambda: entries(site) == {"a": 0})
+    eventually(lambda: cache_entries(site) == {"a": 0})
     use("b"), use("a"), use("d")
-    assert entries(site) == {"a": 0, "d": 0}  # b had gone longest unused
+    assert cache_entries(site) == {"a": 0, "d": 0}  # "b" was the least recently used.
 
 
-def test_a_shared_folder_is_links_that_go_with_the_job(site):
+def test_a_shared_folder_is_staged_as_links_that_are_removed_after_the_job(site):
     plant("set", {"a": "1", "sub/b": "2"})
     job = site.run(
         sh("cat in/a in/sub/b; test -L in/a", f"(file_stage_in_shared=({here('set/')} in/))")
@@ -134,7 +138,7 @@ def test_a_shared_folder_is_links_that_go_with_the_job(site):
     eventually(lambda: [path.name for path in Path("in").rglob("*")] == ["sub"])
 
 
-def test_files_under_a_name_pass_from_job_to_job(site, client):
+def test_a_job_can_read_the_files_that_another_job_stored_in_the_cache(site, client):
     name, go = f"x-gass-cache://{Path.cwd().name}", Pipe("go")
     script = f"read x <{go.path}; mkdir d; echo 1 >d/a; printf '#!/bin/sh\\ncat - in/a log' >t"
     keep = f"(file_stage_out=(d/ {name}/d/)(t {name}/tool))(stderr={name}/log)"
@@ -145,12 +149,12 @@ def test_files_under_a_name_pass_from_job_to_job(site, client):
     assert (piped.wait().exit_code, piped.output()) == (0, b"0\n")
     uses = f"(executable={name}/tool)(stdin={stream})(file_stage_in=({name}/d/ in/)({name}/log .))"
     assert site.run(sh("", uses)).out == "0\n1\n2\n"
-    assert {"a", "log", "tool"} <= set(entries(site, "clear"))
-    assert not {"a", "log", "tool"} & set(entries(site, "clear", f"{name}/"))
+    assert {"a", "log", "tool"} <= set(cache_entries(site, "clear"))
+    assert not {"a", "log", "tool"} & set(cache_entries(site, "clear", f"{name}/"))
     assert site.gramway("cache", "clear", f"{name}/").returncode == 1
 
 
-def test_a_plain_copy_over_a_shared_file_s_link_leaves_the_cache_alone(site, client):
+def test_staging_a_file_over_a_shared_file_s_link_does_not_change_the_cache(site, client):
     plant(".", {"genome": "genome", "other": "other"})
     go, sharing = Pipe("go"), f"(file_stage_in_shared=(file:{Path.cwd()}/genome ref))"
     job = client.submit(sh("read x <go; cat kept", sharing))
@@ -161,7 +165,7 @@ def test_a_plain_copy_over_a_shared_file_s_link_leaves_the_cache_alone(site, cli
     assert (job.wait().exit_code, job.output()) == (0, b"genome")
 
 
-def test_one_wait_settles_all_of_a_server_s_files(monkeypatch):
+def test_one_wait_for_a_stable_version_covers_all_files_of_a_server(monkeypatch):
     monkeypatch.setattr(cached_fetch, "_CLOCKS", {})
     url, now = Url("h", 1, "/"), time.time()
     waits = [

@@ -1,4 +1,4 @@
-"""`gramway check` and `gramway admin check`. Each fault that they know is caused here."""
+"""`gramway check` and `gramway admin check`. The tests cause each error that these detect."""
 
 import shutil
 import socket
@@ -22,31 +22,33 @@ from support.harness import Harness
 STEPS = ["proxy", "trust", "name", "connection", "clock", "mapping", "service", "job"]
 
 
-def test_a_sound_site_passes_each_step_and_the_job_is_traced(site):
+def test_check_passes_each_step_at_a_healthy_site_and_prints_the_job_s_states(site):
     done = check(site)
-    assert (done.returncode, [each[:2] for each in verdicts(done)]) == (
+    assert (done.returncode, [verdict[:2] for verdict in verdicts(done)]) == (
         0,
-        [("ok", each) for each in STEPS],
+        [("ok", step) for step in STEPS],
     )
     assert " s  DONE\n" in done.stdout
 
 
-def test_faults_of_the_proxy(site):
+def test_check_reports_errors_of_the_proxy(site):
     def with_proxy(credential):
         credential.save(Path("proxy"))
         return check(site, X509_USER_PROXY="proxy")
 
-    mine = site.user().proxy
+    own_proxy = site.user().proxy
     assert_fault(check(site, X509_USER_PROXY="none"), "proxy", "no proxy found at none")
-    assert_fault(with_proxy(forgery.forged_proxy(mine, hours=(-2, -1))), "proxy", "expired")
-    assert_fault(with_proxy(forgery.forged_proxy(mine, hours=(1, 2))), "proxy", "not valid until")
+    assert_fault(with_proxy(forgery.forged_proxy(own_proxy, hours=(-2, -1))), "proxy", "expired")
     assert_fault(
-        with_proxy(proxy.make_proxy(mine, info=proxy.cert_info(proxy.LIMITED))),
+        with_proxy(forgery.forged_proxy(own_proxy, hours=(1, 2))), "proxy", "not valid until"
+    )
+    assert_fault(
+        with_proxy(proxy.make_proxy(own_proxy, info=proxy.cert_info(proxy.LIMITED))),
         "proxy",
         "limited proxy",
     )
     assert ("warn", "proxy", "the proxy expires within the hour; run grid-proxy-init") in verdicts(
-        with_proxy(forgery.forged_proxy(mine, hours=(-1, 0.5)))
+        with_proxy(forgery.forged_proxy(own_proxy, hours=(-1, 0.5)))
     )
     certificate = str(site.folder / "users/user/usercert.pem")
     assert_fault(check(site, X509_USER_PROXY=certificate), "proxy", "does not contain a proxy")
@@ -54,7 +56,7 @@ def test_faults_of_the_proxy(site):
     assert_fault(check(site, X509_USER_PROXY="proxy"), "proxy", "chmod 600")
 
 
-def test_faults_of_trust(site, new_site):
+def test_check_reports_errors_of_the_trust_folder(site, new_site):
     assert_fault(check(site, X509_CERT_DIR="none"), "trust", "not a folder")
     Path("empty").mkdir()
     assert_fault(check(site, X509_CERT_DIR="empty"), "trust", "holds no CA")
@@ -62,14 +64,16 @@ def test_faults_of_trust(site, new_site):
     stem = next(Path("stale").glob("*.0"))
     stem.with_suffix(".r0").write_bytes(forgery.crl(authority_of(site), hours=-1))
     assert_fault(check(site, X509_CERT_DIR="stale"), "trust", "expired at")
-    stranger = new_site()
-    assert_fault(check(site, stranger.address), "connection", "is not trusted in")
-    done = check(site, stranger.address, X509_CERT_DIR=str(stranger.settings.trust_folder))
-    assert ("warn", "trust") in (each[:2] for each in verdicts(done))
+    untrusted_site = new_site()
+    assert_fault(check(site, untrusted_site.address), "connection", "is not trusted in")
+    done = check(
+        site, untrusted_site.address, X509_CERT_DIR=str(untrusted_site.settings.trust_folder)
+    )
+    assert ("warn", "trust") in (verdict[:2] for verdict in verdicts(done))
     assert_fault(done, "mapping", "does not trust your CA")
 
 
-def test_faults_of_the_name_and_the_connection(site):
+def test_check_reports_errors_of_the_site_s_name_and_the_connection(site):
     assert_fault(check(site, "no such"), "name", "is not a contact")
     assert_fault(check(site, "localhost:1"), "connection", "nothing listens")
     assert '"abc" is not a port' in check(site, f"{site.address}:abc").stdout
@@ -83,8 +87,8 @@ def test_faults_of_the_name_and_the_connection(site):
         )
 
 
-@pytest.mark.parametrize("answer", [b"Content-Length: 0", b"Date: soon"])
-def test_a_web_server_is_no_site(site, answer):
+@pytest.mark.parametrize("header", [b"Content-Length: 0", b"Date: soon"])
+def test_check_reports_that_a_plain_web_server_is_not_a_site(site, header):
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(site.settings.host_certificate, site.settings.host_key)
     context.set_alpn_protocols(["http/1.1"])
@@ -92,7 +96,7 @@ def test_a_web_server_is_no_site(site, answer):
     def serve():
         with context.wrap_socket(web.accept()[0], server_side=True) as connection:
             connection.recv(1000)
-            connection.sendall(b"HTTP/1.1 404 No\r\n%s\r\n\r\n" % answer)
+            connection.sendall(b"HTTP/1.1 404 No\r\n%s\r\n\r\n" % header)
 
     with socket.create_server(("127.0.0.1", 0)) as web:
         threading.Thread(target=serve, daemon=True).start()
@@ -101,14 +105,14 @@ def test_a_web_server_is_no_site(site, answer):
         )
 
 
-def test_a_wrong_clock(site):
+def test_check_reports_a_wrong_clock(site):
     if not shutil.which("faketime"):
         pytest.skip("needs faketime")
     assert_fault(check(site, prefix=["faketime", "-f", "+20m"]), "clock", " s behind yours")
     assert check(site, prefix=["faketime", "-f", "+1m"]).returncode == 0
 
 
-def test_faults_of_the_mapping(new_site):
+def test_check_reports_errors_of_the_mapping(new_site):
     site = new_site()
     site.settings.grid_mapfile.write_text(f'"{site.user().identity}" somebody\n')
     assert_fault(check(site), "mapping", "mapped to somebody")
@@ -118,7 +122,7 @@ def test_faults_of_the_mapping(new_site):
     assert_fault(check(site), "mapping", "is banned")
 
 
-def test_faults_of_the_service_and_the_job(new_site):
+def test_check_reports_errors_of_the_service_and_the_job(new_site):
     puppet = Puppet(Path("puppet"))
     sections = section(
         "it", adapter=str(puppet.path), info_seconds=0, poll_seconds=0.2, lag_seconds=0
@@ -142,18 +146,20 @@ def test_faults_of_the_service_and_the_job(new_site):
 
 
 @pytest.fixture
-def idle(tmp_path):
+def idle_site(tmp_path):
     return Harness(tmp_path / "idle")
 
 
-def test_a_sound_site_passes_served_or_not(idle, site):
+def test_admin_check_passes_on_a_healthy_site_whether_or_not_it_is_served(idle_site, site):
     titles = ["settings", "permissions", "trust", "certificate", "users", "store"]
     titles += ["folder", "audit", "port", "health"]
-    assert [each[:2] for each in verdicts(examine(idle))] == [("ok", each) for each in titles]
+    assert [verdict[:2] for verdict in verdicts(examine(idle_site))] == [
+        ("ok", title) for title in titles
+    ]
     assert "the site is being served, and is ok" in examine(site).stdout
 
 
-def old_ca(site, hours):
+def install_ca(site, hours):
     old = forgery.certify(authority_of(site), forgery.below(authority_of(site), "old"), hours=hours)
     (site.settings.trust_folder / "00000000.0").write_bytes(certificate_pem(old.certificate))
     shutil.copy(
@@ -162,17 +168,17 @@ def old_ca(site, hours):
     )
 
 
-def foreign_host(site):
+def install_untrusted_host_certificate(site):
     host = CertificateAuthority.create("other", "ca").issue_host(["localhost"])
     key_pairs.save_pair(host, site.settings.host_certificate, site.settings.host_key)
 
 
 WARNINGS = {
-    "00000000.0 expired": lambda site: old_ca(site, (-2, -1)),
-    "00000000.0 expires": lambda site: old_ca(site, (-1, 48)),
+    "00000000.0 expired": lambda site: install_ca(site, (-2, -1)),
+    "00000000.0 expires": lambda site: install_ca(site, (-1, 48)),
     ".r0 expires": lambda site: ca_file(site, ".r0").write_bytes(forgery.crl(authority_of(site))),
     "hostcert.pem expires": lambda site: replace_host(site, (-1, 48)),
-    "would refuse the certificate": foreign_host,
+    "would refuse the certificate": install_untrusted_host_certificate,
     "ban-list:1: line ignored": lambda site: site.settings.ban_list.write_text("ada\n"),
     "grid-mapfile:1: line ignored": lambda site: site.settings.grid_mapfile.write_text(
         "x\n" + site.settings.grid_mapfile.read_text()
@@ -183,16 +189,18 @@ WARNINGS = {
 }
 
 
-@pytest.mark.parametrize("words", WARNINGS)
-def test_warnings_of_a_site(idle, words):
-    WARNINGS[words](idle)
-    done = examine(idle)
+@pytest.mark.parametrize("expected", WARNINGS)
+def test_admin_check_warns_of_certificate_problems_and_ignored_lines(idle_site, expected):
+    WARNINGS[expected](idle_site)
+    done = examine(idle_site)
     assert done.returncode == 0
-    assert [each for each in verdicts(done) if each[0] == "warn" and words in each[2]], done.stdout
+    assert [
+        verdict for verdict in verdicts(done) if verdict[0] == "warn" and expected in verdict[2]
+    ], done.stdout
 
 
-def test_a_port_that_is_taken_and_an_account_that_is_not_mapped(idle):
-    with socket.create_server(("127.0.0.1", idle.settings.port)):
-        assert_fault(examine(idle), "port", "already in use")
-    broken_scheduler(idle)
-    assert_fault(examine(idle, "--account", "somebody"), "folder", "somebody is not mapped")
+def test_admin_check_reports_a_port_in_use_and_an_unmapped_account(idle_site):
+    with socket.create_server(("127.0.0.1", idle_site.settings.port)):
+        assert_fault(examine(idle_site), "port", "already in use")
+    broken_scheduler(idle_site)
+    assert_fault(examine(idle_site, "--account", "somebody"), "folder", "somebody is not mapped")

@@ -44,7 +44,7 @@ def set_clock(site, offset):
     new.replace(site.clock)
 
 
-def test_a_step_forward_counts_towards_no_time_limit(site):
+def test_setting_the_clock_forward_counts_towards_no_time_limit(site):
     gates = {service: Pipe(service) for service in ("jobmanager", "it")}
     jobs = [
         site.submit(sh(f"read _ <{service}", f"{KEPT}(max_wall_time=30)"), service=service)
@@ -54,7 +54,8 @@ def test_a_step_forward_counts_towards_no_time_limit(site):
     for job in jobs:
         until(job, State.ACTIVE)
     set_clock(site, "+1h")
-    run("gramway", "admin", "reload", site.folder, check=True)  # so that each job is looked at
+    # The reload makes the gatekeeper check each job.
+    run("gramway", "admin", "reload", site.folder, check=True)
     for job in jobs:
         job.renew()
     for gate in gates.values():
@@ -63,7 +64,7 @@ def test_a_step_forward_counts_towards_no_time_limit(site):
     assert uncommitted.status().reason == "the job is waiting for its client's commit"
 
 
-def test_a_step_back_delays_neither_a_limit_nor_a_poll(site):
+def test_setting_the_clock_back_delays_neither_a_time_limit_nor_a_poll(site):
     set_clock(site, "+1h")
     gate, started = Pipe("gate"), Pipe("started")
     polled = site.submit(sh("read _ <gate"), service="it")
@@ -95,7 +96,7 @@ def test_a_clock_that_is_a_month_ahead_deletes_no_job(site):
     assert listed() == []
 
 
-def test_expiry_follows_a_jump_only_after_a_day_of_serving():
+def test_the_expiry_clock_follows_a_jump_only_after_the_site_has_run_for_a_day():
     clock = ExpiryClock(0, 0).advanced(0, 100 * DAY)
     assert clock.advanced(60, 100 * DAY + 600) == (100 * DAY + 600, 0)
     assert clock.advanced(60, 99 * DAY) == (99 * DAY, 0)

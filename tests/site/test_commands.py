@@ -1,4 +1,4 @@
-"""The job commands, as a user meets them."""
+"""The job commands, as a user runs them."""
 
 import json
 import os
@@ -30,14 +30,14 @@ def job_run(site, *arguments, **options):
 
 
 @pytest.mark.parametrize("command", COMMANDS)
-def test_help_version_and_misuse(command):
+def test_each_command_prints_its_help_its_version_and_a_usage_error(command):
     assert "example:" in run(command, "-help", check=True).stdout
     assert run(command, "--version", check=True).stdout.startswith(f"{command}: ")
     done = run(command, "-nonsense")
     assert (done.returncode, f"see {command} -help" in done.stderr) == (1, True)
 
 
-def test_one_command_runs_a_job_with_no_site_at_all():
+def test_run_uses_a_private_site_if_no_site_is_named():
     Path("rsl.py").write_text("raise SystemExit('the wrong rsl was imported')")
     Path("tmp").mkdir()
     Path("tool").write_text('#!/bin/sh\necho "out $1"; echo err >&2; exit 7\n')
@@ -58,7 +58,7 @@ def test_a_private_site_leaves_nothing_behind_when_its_command_is_killed():
     assert is_gone(job)
 
 
-def test_closed_standard_streams(site):
+def test_commands_work_with_closed_standard_streams(site):
     assert (
         site.command("sh", "-c", "gramway run /bin/sh -c 'echo a; exit 4' <&- >&- 2>&-").returncode
         == 4
@@ -66,40 +66,40 @@ def test_closed_standard_streams(site):
     assert "is empty" in site.command("sh", "-c", "gramway submit -f - <&-").stderr
 
 
-def test_a_client_whose_proxy_expires_says_so_or_takes_a_new_one(new_site):
+def test_a_client_whose_proxy_expires_reports_that_or_loads_a_renewed_proxy(new_site):
     site, go = new_site(), Pipe("go")
     for name in ("lapses", "renewed"):
         make_proxy(site.user().proxy, timedelta(seconds=6)).save(Path(name))
-    # So that the test need not sit through the slow poll.
-    hasty = "import clients.jobs.gram_job as w; w._POLL_SECONDS_WITH_CALLBACKS = 0.2\n"
-    hasty += "import gramway.__main__"
+    # The client polls faster than usual, to keep the test short.
+    fast_polling = "import clients.jobs.gram_job as w; w._POLL_SECONDS_WITH_CALLBACKS = 0.2\n"
+    fast_polling += "import gramway.__main__"
     line = [
         "python",
         "-c",
-        hasty,
+        fast_polling,
         "run",
         "/bin/sh",
         "-c",
         f"exec 3<>{go.path}; echo a; read x <&3; echo b; exit 3",
     ]
-    with site.spawn("env", "X509_USER_PROXY=renewed", *line) as patient:
-        assert patient.stdout.readline() == "a\n"
+    with site.spawn("env", "X509_USER_PROXY=renewed", *line) as renewed_client:
+        assert renewed_client.stdout.readline() == "a\n"
         site.user().proxy.save(Path("renewed"))
         done = site.command(*line, env={"X509_USER_PROXY": "lapses"})
         assert (done.returncode, "run grid-proxy-init, and then" in done.stderr) == (131, True)
         go.tell("one for each job\n")
-        assert patient.stdout.read() == "b\n"
-    assert patient.returncode == 3
+        assert renewed_client.stdout.read() == "b\n"
+    assert renewed_client.returncode == 3
 
 
-def test_exit_statuses(site):
+def test_a_command_exits_with_the_job_s_exit_code_or_error_code(site):
     assert job_run(site, "/bin/sh", "-c", "exit 7").returncode == 7
     assert job_run(site, "/bin/sh", "-c", "kill -9 $$").returncode == 137
     assert site.command("globusrun", "-q", "-r", site.address, sh("exit 7")).returncode == 7
     assert site.command("globus-job-submit", site.address, "/nope").returncode == 5
 
 
-def test_arguments_survive(site):
+def test_special_arguments_reach_the_job_as_documented(site):
     arguments = [
         "",
         "two\nlines",
@@ -116,7 +116,7 @@ def test_arguments_survive(site):
     assert done.stdout == f"[][two\nlines][$(date)][{site.home}/x $(NOPE)][--][-:][\udce9]"
 
 
-def test_env_and_extra_rsl(site):
+def test_extra_rsl_overrides_flags_and_adds_to_the_environment(site):
     options = ["-env", "A=", "-env", "B=x  y", "-env", "C=1", "-np", "3"]
     extra = ["-x", "(count=1)(environment=(C 2))", "-x", "(environment=(D 4))"]
     done = job_run(site, *options, *extra, "/bin/sh", "-c", 'echo "[${A-unset}][$B][$C][$D]"')
@@ -124,18 +124,18 @@ def test_env_and_extra_rsl(site):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
-def test_arguments_from_a_file(site, encoding):
+def test_globus_job_run_reads_arguments_from_a_file(site, encoding):
     text = "# it's a comment\r\n-env 'A=x y' \\\r\n/bin/sh -c 'echo $A $0'\r\n\r\n"
     Path("line").write_bytes(text.encode(encoding))
     assert job_run(site, "-file", "line", "#last").stdout == "x y #last\n"
 
 
-def test_a_short_proxy_is_enough(site):
+def test_a_job_runs_with_a_proxy_that_expires_in_two_minutes(site):
     make_proxy(site.user().proxy, timedelta(minutes=2)).save(Path("short"))
     assert job_run(site, "/bin/echo", "hi", env={"X509_USER_PROXY": "short"}).stdout == "hi\n"
 
 
-def test_output_is_live_and_ctrl_c_cancels(site):
+def test_output_is_streamed_and_ctrl_c_cancels_the_job(site):
     never = Pipe("never")
     script = f"trap 'echo bye; exit' TERM; echo early; read x <>{never.path}"
     for command in (["globus-job-run", site.address], ["gramway", "run"]):
@@ -146,7 +146,7 @@ def test_output_is_live_and_ctrl_c_cancels(site):
         assert client.returncode == 8
 
 
-def test_no_interrupt_leaves_the_job_running(site):
+def test_globusrun_s_no_interrupt_flag_leaves_the_job_running_after_ctrl_c(site):
     go = Pipe("go")
     rsl = sh("echo $GLOBUS_GRAM_JOB_CONTACT; read x <go; exit 4")
     with site.spawn("globusrun", "-n", "-o", "-r", site.address, rsl) as client:
@@ -156,7 +156,7 @@ def test_no_interrupt_leaves_the_job_running(site):
     assert site.command("gramway", "wait", contact).returncode == 4
 
 
-def test_a_closed_pipe_ends_the_job_quietly(site):
+def test_a_closed_output_pipe_cancels_the_job_without_a_message(site):
     script = "echo $GLOBUS_GRAM_JOB_CONTACT; while :; do echo more; sleep 0.05; done"
     done = site.command("sh", "-c", 'gramway run /bin/sh -c "$0" | head -n 1', script)
     assert done.stderr == ""
@@ -165,7 +165,7 @@ def test_a_closed_pipe_ends_the_job_quietly(site):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("command", [["globusrun", "-o"], ["gramway", "submit"]])
-def test_rsl_errors_have_a_place(site, command, encoding):
+def test_an_rsl_error_names_its_file_line_and_column(site, command, encoding):
     for text, expected in [
         (
             "&(count=1)\r\n\r\n       (exectuable=a)",
@@ -183,11 +183,11 @@ def test_rsl_errors_have_a_place(site, command, encoding):
         assert done.stderr.startswith(expected)
 
 
-def test_each_common_mistake_gets_one_line_with_its_cure(site):
+def test_each_common_mistake_gets_one_line_with_a_hint(site):
     forged_proxy(site.user().proxy, hours=(-2, -1)).save(Path("old"))
     site.user().proxy.save(Path("open")), Path("open").chmod(0o644)
     Path("empty").mkdir()
-    for contact, env, words in [
+    for contact, env, expected in [
         (site.address, {"X509_USER_PROXY": "none"}, "no proxy found at none; run grid-proxy-init"),
         (site.address, {"X509_USER_PROXY": "old"}, "expired at"),
         (site.address, {"X509_USER_PROXY": "open"}, "chmod 600 open"),
@@ -204,10 +204,10 @@ def test_each_common_mistake_gets_one_line_with_its_cure(site):
         for command in (["globus-job-run", contact], ["gramway", "run", "-r", contact]):
             done = site.command(*command, "/bin/true", env=env)
             assert done.returncode
-            assert (words in done.stderr, done.stderr.count("\n")) == (True, 1), done.stderr
+            assert (expected in done.stderr, done.stderr.count("\n")) == (True, 1), done.stderr
 
 
-def test_files_that_could_not_come_back_stop_the_job_before_it_runs(site):
+def test_a_file_that_cannot_be_staged_stops_the_job_before_it_runs(site):
     assert job_run(site, "-dryrun", "-s", "absent").returncode == 43
     assert "cannot be written here" in job_run(site, "-stdout", "-s", "no/such", "/bin/true").stderr
     done = site.command("globus-job-submit", site.address, "-stdout", "-s", "out", "/bin/true")
@@ -221,33 +221,33 @@ def test_callbacks_use_the_host_name_and_port_range(site):
     assert low <= int(re.fullmatch(r"https://127\.0\.0\.7:(\d+)\n", url)[1]) <= low + 9
 
 
-def test_output_comes_even_if_the_site_cannot_call_back(site):
+def test_output_arrives_even_if_the_site_cannot_connect_to_the_client(site):
     # This client announces ports on which it does not listen, as behind a firewall.
-    deaf = (
+    no_listener = (
         "from gsi import listener; listener.Listener._accept = lambda self: self.close()\n"
         "from gramway._cli.main import main; main()"
     )
     done = site.command(
-        "python", "-c", deaf, "run", "/bin/sh", "-c", "echo out; echo err >&2; exit 3"
+        "python", "-c", no_listener, "run", "/bin/sh", "-c", "echo out; echo err >&2; exit 3"
     )
     assert (done.returncode, done.stdout, done.stderr) == (3, "out\n", "err\n")
 
 
-def test_status_is_never_done_by_default(site):
+def test_globus_job_status_never_prints_done_for_a_failed_or_unknown_job(site):
     failed = site.run("&(executable=/nope)").job.contact
     unknown = str(failed)[:-1] + "0/"
-    for contact, word, code in [
+    for contact, state, code in [
         (failed, "FAILED", 0),
         (unknown, "ERROR", 156),
         (f"https://localhost:{closed_port()}/17442804199243104356/1/", "ERROR", 79),
         ("nonsense", "ERROR", 80),
     ]:
         done = site.command("globus-job-status", contact)
-        assert (done.stdout, done.returncode) == (f"{word}\n", code)
+        assert (done.stdout, done.returncode) == (f"{state}\n", code)
         assert "because" in done.stderr
 
 
-def test_the_modern_spellings(site):
+def test_gramway_submit_wait_status_and_cancel_work_together(site):
     Path("input").write_text("from here\n")
     go, url = Pipe("go"), f"$(GLOBUSRUN_GASS_URL)#{q(Path.cwd() / 'input')}"
     rsl = sh("cat; read x <go; exit 3", f"(stdin={url})")
@@ -279,7 +279,7 @@ def test_get_output_says_where_output_went_if_it_was_not_kept(site):
     assert (done.returncode, "elsewhere and was not kept" in done.stderr) == (1, True)
 
 
-def test_the_rsl_command():
+def test_gramway_rsl_prints_the_evaluated_request_or_its_error():
     text = "&(Max_Time=$(T))(environment=(A 'b c'))"
     assert (
         run("gramway", "rsl", "-D", "T=5", "-", input=text).stdout

@@ -1,4 +1,4 @@
-"""Whatever is killed, and whenever, a job runs once and its owner learns the truth."""
+"""A job runs once and reports its true outcome, whichever process is killed and whenever."""
 
 import json
 import os
@@ -25,7 +25,7 @@ from support.transfers import serving
 
 SEED = 2119
 
-EVERY_WAY = pytest.mark.parametrize(
+KILL_PLANS = pytest.mark.parametrize(
     ("watch", "victims"),
     [
         ("manager", ["manager"]),
@@ -37,14 +37,14 @@ EVERY_WAY = pytest.mark.parametrize(
 )
 
 
-def at_every_point(site, watch, victims, scenario):
-    """Returns how many points there were."""
+def kill_at_every_point(site, watch, victims, scenario):
+    """Run `scenario` once for each point at which to kill. Return the number of points."""
     counter = site.plan.with_suffix(".count")
     for point in count(1):
         counter.write_bytes(b"")
         site.plan.write_text(json.dumps({"watch": watch, "victims": victims, "point": point}))
         job = scenario(point)
-        eventually(lambda: is_settled(site) and not site.managers())
+        eventually(lambda: are_all_jobs_cleaned_up(site) and not site.managers())
         site.plan.unlink()
         with_retries(job.status)
         if counter.stat().st_size < point:
@@ -52,22 +52,22 @@ def at_every_point(site, watch, victims, scenario):
 
 
 def kill_all(processes):
-    for each in processes:
+    for process in processes:
         with suppress(psutil.NoSuchProcess):
-            each.kill()
+            process.kill()
 
 
-def is_settled(site):
+def are_all_jobs_cleaned_up(site):
     with closing(sqlite3.connect(site.settings.state_folder / "jobs.sqlite")) as store:
         return not store.execute("SELECT * FROM jobs WHERE files = 'in use'").fetchall()
 
 
-@EVERY_WAY
-def test_a_kill_at_every_point_of_a_job(new_site, watch, victims):
-    site, dice = new_site(sabotage=True), random.Random(SEED)
+@KILL_PLANS
+def test_a_job_runs_once_after_a_kill_at_any_point(new_site, watch, victims):
+    site, generator = new_site(sabotage=True), random.Random(SEED)
 
     def scenario(point):
-        code, lines = dice.randrange(100), dice.randrange(1, 100_000)
+        code, lines = generator.randrange(100), generator.randrange(1, 100_000)
         Path("source").write_text(f"{lines}\n")
         files = (
             f"(file_stage_in=({here('source')} in))(file_stage_out=(out {here(f'back{point}')}))"
@@ -80,7 +80,7 @@ def test_a_kill_at_every_point_of_a_job(new_site, watch, victims):
         assert len(with_retries(lambda: states_of(result.job))) == 6
         return result.job
 
-    points = at_every_point(site, watch, victims, scenario)
+    points = kill_at_every_point(site, watch, victims, scenario)
     assert points >= 8
     assert Path("runs").read_text().split() == [str(n) for n in range(1, points + 2)]
     assert not Path("in").exists()
@@ -90,7 +90,7 @@ def test_a_kill_at_every_point_of_a_job(new_site, watch, victims):
 
 
 @pytest.mark.parametrize("watch", ["manager", "gatekeeper"])
-def test_a_kill_at_every_point_of_a_suspension_and_a_cancel(new_site, watch):
+def test_suspend_resume_and_cancel_take_effect_after_a_kill_at_any_point(new_site, watch):
     site, pids = new_site(sabotage=True), Pipe("pids")
 
     def scenario(point):
@@ -105,14 +105,14 @@ def test_a_kill_at_every_point_of_a_suspension_and_a_cancel(new_site, watch):
         assert (with_retries(job.cancel).failure_code, is_gone(process.pid)) == (8, True)
         return job
 
-    assert at_every_point(site, watch, [watch], scenario) >= 10
+    assert kill_at_every_point(site, watch, [watch], scenario) >= 10
 
 
-def test_everything_is_killed_while_a_client_streams(new_site):
+def test_a_streaming_client_gets_all_output_after_the_whole_site_is_killed(new_site):
     site, go = new_site(), Pipe("go")
     script = f"seq 300000; read x <{go.path}; seq 300001 600000; exit 5"
     with site.spawn("globus-job-run", site.address, "/bin/sh", "-c", script) as client:
-        first = client.stdout.readline()  # the rest is stuck in buffers all along the way
+        first = client.stdout.readline()  # The rest of the output waits in buffers.
         site.kill()
         go.tell()
         site.start()
@@ -120,7 +120,7 @@ def test_everything_is_killed_while_a_client_streams(new_site):
     assert client.returncode == 5
 
 
-def test_contacts_transfers_and_callbacks_are_taken_up_again(new_site):
+def test_contacts_transfers_and_callbacks_work_again_after_a_crash(new_site):
     site, go, started = new_site(), Pipe("go"), Pipe("started")
     with callback(site.user()) as (url, states):
         out = f"(file_stage_out=(result file:{Path.cwd()}/back))"
@@ -133,11 +133,13 @@ def test_contacts_transfers_and_callbacks_are_taken_up_again(new_site):
         site.start()
         assert states()[-2:] == ["STAGE_OUT", "DONE"]
     assert (job.status().exit_code, output_of(job), Path("back").read_text()) == (2, "42\n", "42\n")
-    assert job.contact.port in [each.laddr.port for each in site.gatekeeper().net_connections()]
+    assert job.contact.port in [
+        connection.laddr.port for connection in site.gatekeeper().net_connections()
+    ]
 
 
 @pytest.mark.parametrize("direction", ["in", "out"])
-def test_a_transfer_that_a_crash_cuts_is_done_again(new_site, direction):
+def test_a_transfer_that_a_crash_interrupts_is_repeated(new_site, direction):
     site, content, cut = new_site(), os.urandom(30 << 20), threading.Event()
     Path("source").write_bytes(content)
 
@@ -153,7 +155,7 @@ def test_a_transfer_that_a_crash_cuts_is_done_again(new_site, direction):
         remote = url + os.getcwd()
         pair = f"({remote}/source copy)" if direction == "in" else f"(source {remote}/copy)"
         job = site.submit(sh("echo >>runs", f"(file_stage_{direction}={pair})(two_phase=60)"))
-        with suppress(GramError):  # the crash may swallow the answer
+        with suppress(GramError):  # The reply may be lost in the crash.
             job.signal(Signal.COMMIT_REQUEST, "commit")
         cut.wait()
         assert not Path("copy").exists()
@@ -163,12 +165,12 @@ def test_a_transfer_that_a_crash_cuts_is_done_again(new_site, direction):
     assert sorted(os.listdir()) == ["copy", "runs", "source"]
 
 
-def test_a_job_fails_if_its_managers_keep_dying_in_a_transfer(new_site):
+def test_a_job_fails_if_its_managers_keep_crashing_during_a_transfer(new_site):
     site, sizes = new_site(sabotage=True), count(1 << 30)
     site.plan.write_text(json.dumps({"die": "moving"}))
 
     def stall(channel):
-        """With a new size each time, so that every manager has news to store."""
+        """Stall a download. Its size differs each time, so every manager has an update to store."""
         channel.receive()
         channel.send(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n" % next(sizes))
         channel.send(bytes(1 << 20))
@@ -180,7 +182,7 @@ def test_a_job_fails_if_its_managers_keep_dying_in_a_transfer(new_site):
     assert "could not keep a job manager running" in status.reason
 
 
-def test_a_job_is_within_reach_again_once_a_manager_stays_to_stream(new_site):
+def test_a_job_is_available_again_once_a_manager_keeps_running_to_stream(new_site):
     site = new_site("fork_slots = 1", sabotage=True)
     job = site.submit(sh("echo up; exec sleep 100", "(stdout=(one)(two))"))
     eventually(lambda: Path("two").exists() and Path("two").read_text())
@@ -221,7 +223,7 @@ def test_a_job_that_may_have_started_before_a_reboot_is_not_run_again(new_site):
     assert (wait_for_end(job).failure_code, Path("ran").exists()) == (126, False)
 
 
-def test_a_job_outlives_its_client_and_its_output_waits(site):
+def test_a_job_keeps_running_and_keeps_its_output_after_its_client_is_killed(site):
     go = Pipe("go")
     script = f"echo $GLOBUS_GRAM_JOB_CONTACT; read x <{go.path}; echo late; exit 3"
     with site.spawn("globus-job-run", site.address, "/bin/sh", "-c", script) as client:

@@ -1,4 +1,4 @@
-"""Workflows, also when their processes are killed."""
+"""DAG workflows, including their recovery after a process is killed."""
 
 import json
 import os
@@ -18,8 +18,8 @@ from support.gram import refusal
 from support.processes import Pipe, Process, eventually, run
 
 
-def workflow(text, **scripts):
-    """Each node appends its name to `ran`, here, and then runs the file of its name, if any."""
+def write_workflow(text, **scripts):
+    """Write a DAG. Each node appends its name to `ran`, then runs the script of its name if any."""
     for name, code in scripts.items():
         executable(Path(name), code)
     here = Path.cwd()
@@ -32,21 +32,21 @@ def workflow(text, **scripts):
     Path("w.dag").write_text(text)
 
 
-def nodes(names):
+def node_lines(names):
     return "".join(f"JOB {name} node.sub\n" for name in names)
 
 
-def ran():
+def nodes_run():
     return "".join(Path("ran").read_text().split()) if Path("ran").exists() else ""
 
 
-SHAPE = nodes("ABCD") + "PARENT A CHILD B C\nPARENT B C CHILD D\n"
+DIAMOND = node_lines("ABCD") + "PARENT A CHILD B C\nPARENT B C CHILD D\n"
 
 
-def test_a_kill_halfway_runs_no_node_again(site):
+def test_no_node_runs_again_after_the_command_is_killed_halfway(site):
     started, gate = Pipe("started"), Pipe("gate")
-    workflow(
-        SHAPE + "SCRIPT PRE B pre\nSCRIPT POST B post $RETURN\n",
+    write_workflow(
+        DIAMOND + "SCRIPT PRE B pre\nSCRIPT POST B post $RETURN\n",
         B="echo >started; read _ <gate",
         pre="echo pre >>notes",
         post='echo "post $1" >>notes',
@@ -62,16 +62,16 @@ def test_a_kill_halfway_runs_no_node_again(site):
     assert '"B" [fillcolor=lightblue]' in dot
     gate.tell()
     done = site.gramway("dag", "w.dag")
-    assert (done.returncode, sorted(ran()), ran()[-1]) == (0, list("ABCD"), "D")
+    assert (done.returncode, sorted(nodes_run()), nodes_run()[-1]) == (0, list("ABCD"), "D")
     assert (Path("notes").read_text(), Path("B.dat").read_text()) == ("pre\npost 0\n", "B\n")
-    assert (site.gramway("dag", "w.dag").returncode, len(ran())) == (0, 4)
+    assert (site.gramway("dag", "w.dag").returncode, len(nodes_run())) == (0, 4)
     Path("B").write_text("#!/bin/sh\n")
-    assert (site.gramway("dag", "--fresh", "w.dag").returncode, len(ran())) == (0, 8)
+    assert (site.gramway("dag", "--fresh", "w.dag").returncode, len(nodes_run())) == (0, 8)
 
 
-def test_a_kill_between_sending_a_job_and_noting_that_runs_it_once(site):
-    """The journal is cut back to each point at which it is synced before a job is sent."""
-    workflow(SHAPE)
+def test_a_job_runs_once_after_a_kill_between_its_submission_and_the_journal_entry(site):
+    """The test truncates the journal to each point at which it is synced before a submission."""
+    write_workflow(DIAMOND)
     Path("node.sub").write_text(
         f"&(executable={Path.cwd()}/work.sh)(arguments=$(JOB))(directory={Path.cwd()})"
     )
@@ -88,66 +88,68 @@ def test_a_kill_between_sending_a_job_and_noting_that_runs_it_once(site):
         }
         Path("ran").unlink(missing_ok=True)
         assert site.gramway("dag", "w.dag").returncode == 0
-        assert sorted(ran()) == sorted(set("ABCD") - sent)
+        assert sorted(nodes_run()) == sorted(set("ABCD") - sent)
 
 
-def test_jobs_whose_files_could_not_move_while_nobody_was_there_carry_on(site):
+def test_a_resumed_dag_recovers_jobs_whose_staging_failed_while_no_command_ran(site):
     started, gate = Pipe("started"), Pipe("gate")
     Path("in").write_text("data")
-    ours = "$(GLOBUSRUN_GASS_URL)/."
+    client_url = "$(GLOBUSRUN_GASS_URL)/."
     Path("late.rsl").write_text(
-        f"&(executable=/bin/cat)(stdin={ours}/in)(stdout={Path.cwd()}/copy)(hold_state=stage-in)"
+        f"&(executable=/bin/cat)(stdin={client_url}/in)(stdout={Path.cwd()}/copy)(hold_state=stage-in)"
     )
     Path("long.rsl").write_text(
         f"&(executable={Path.cwd()}/work.sh)(arguments=L)(directory={Path.cwd()})"
-        f"(file_stage_out=(L.dat {ours}/back))"
+        f"(file_stage_out=(L.dat {client_url}/back))"
     )
-    workflow("JOB late late.rsl\nJOB long long.rsl\n", L="echo >started; read _ <gate")
+    write_workflow("JOB late late.rsl\nJOB long long.rsl\n", L="echo >started; read _ <gate")
     with site.spawn("gramway", "dag", "w.dag") as first:
         started.hear()
         eventually(
             lambda: all(
-                each.jobs[0]["contact"] for each in records_in(Path("w.dag.journal")).values()
+                record.jobs[0]["contact"] for record in records_in(Path("w.dag.journal")).values()
             )
         )
         first.kill()
-    late, long = (each.jobs[0]["contact"] for each in records_in(Path("w.dag.journal")).values())
+    late, long = (
+        record.jobs[0]["contact"] for record in records_in(Path("w.dag.journal")).values()
+    )
     gate.tell()
     site.gramway("release", late)
-    assert [site.gramway("wait", each).returncode for each in (late, long)] == [44, 155]
+    assert [site.gramway("wait", contact).returncode for contact in (late, long)] == [44, 155]
     with site.spawn("gramway", "dag", "w.dag") as second:
-        again = eventually(
+        new_contact = eventually(
             lambda: (
-                (each := records_in(Path("w.dag.journal"))["late"].jobs[0]["contact"]) != late
-                and each
+                (contact := records_in(Path("w.dag.journal"))["late"].jobs[0]["contact"]) != late
+                and contact
             )
         )
-        site.gramway("release", again)
+        site.gramway("release", new_contact)
         second.communicate()
-    assert (second.returncode, ran()) == (0, "L")
+    assert (second.returncode, nodes_run()) == (0, "L")
     assert (Path("copy").read_text(), Path("back").read_text()) == ("data", "L\n")
 
 
-def test_a_restart_of_the_site_is_ridden_out(new_site):
+def test_a_dag_continues_after_a_restart_of_the_site(new_site):
     site, started, gate = new_site(), Pipe("started"), Pipe("gate")
-    workflow(SHAPE, A="echo >started; read _ <gate")
+    write_workflow(DIAMOND, A="echo >started; read _ <gate")
     with site.spawn("gramway", "dag", "w.dag") as command:
         started.hear()
         site.kill()
         gate.tell()
         site.start()
         command.communicate()
-    assert (command.returncode, sorted(ran())) == (0, list("ABCD"))
+    assert (command.returncode, sorted(nodes_run())) == (0, list("ABCD"))
 
 
-def test_a_failure_stops_only_its_descendants_and_the_next_run_does_the_rest(site):
-    workflow(SHAPE + "RETRY B 2\n", B="exit 3")
+def test_a_failed_node_stops_only_its_descendants_and_the_next_run_does_the_rest(site):
+    write_workflow(DIAMOND + "RETRY B 2\n", B="exit 3")
     done = site.gramway("dag", "w.dag")
-    assert (done.returncode, sorted(ran())) == (1, list("ABBBC"))
+    assert (done.returncode, sorted(nodes_run())) == (1, list("ABBBC"))
     assert "B: failed, because its job exited with 3" in done.stderr
     assert "2 of 4 nodes done, 1 failed, 1 not run" in done.stdout
     executable(Path("B"), '[ "$1" = 1 ]')
-    assert (site.gramway("dag", "w.dag").returncode, ran()[5:]) == (0, "BBD")
+    assert (site.gramway("dag", "w.dag").returncode, nodes_run()[5:]) == (0, "BBD")
 
 
 @pytest.mark.parametrize(
@@ -164,52 +166,53 @@ def test_a_failure_stops_only_its_descendants_and_the_next_run_does_the_rest(sit
         ("abort-dag-on b 0 return 9", 9, "AB"),
     ],
 )
-def test_statements(site, lines, status, order):
-    workflow(f"{nodes('ABC')}{lines}\n", F="exit 4")
+def test_each_statement_changes_the_node_order_or_the_exit_status(site, lines, status, order):
+    write_workflow(f"{node_lines('ABC')}{lines}\n", F="exit 4")
     done = site.gramway("dag", "--max-jobs", "1", "w.dag")
-    assert (done.returncode, ran()) == (status, order), done.stderr
+    assert (done.returncode, nodes_run()) == (status, order), done.stderr
 
 
-def test_limits_on_jobs_in_flight(site):
-    alone = "mkdir lock || exit 1; sleep 0.1; rmdir lock"
-    workflow(
-        nodes("ABCD") + "CATEGORY ALL_NODES one\nMAXJOBS one 1\n", **dict.fromkeys("ABCD", alone)
+def test_maxjobs_limits_the_running_jobs_of_a_category(site):
+    exclusive = "mkdir lock || exit 1; sleep 0.1; rmdir lock"
+    write_workflow(
+        node_lines("ABCD") + "CATEGORY ALL_NODES one\nMAXJOBS one 1\n",
+        **dict.fromkeys("ABCD", exclusive),
     )
     assert site.gramway("dag", "w.dag").returncode == 0
 
 
-def test_an_abort_and_a_failed_sibling_cancel_what_runs(site):
+def test_an_abort_or_a_failed_job_of_the_same_node_cancels_the_running_jobs(site):
     Pipe("started")
-    workflow(
-        nodes("AB") + "ABORT-DAG-ON A 2 RETURN 7\n",
+    write_workflow(
+        node_lines("AB") + "ABORT-DAG-ON A 2 RETURN 7\n",
         A="read _ <started; exit 2",
         B="echo >started; exec sleep 100",
     )
     assert site.gramway("dag", "w.dag").returncode == 7
     Path("node.sub").write_text("executable = work.sh\narguments = $(x)\nqueue x in A B\n")
-    Path("two.dag").write_text(nodes("N"))
+    Path("two.dag").write_text(node_lines("N"))
     assert "N: failed, because its job exited with 2" in site.gramway("dag", "two.dag").stderr
 
 
-def test_ctrl_c_leaves_the_jobs_and_cancel_ends_them(new_site):
+def test_ctrl_c_leaves_a_dag_s_jobs_running_and_the_cancel_flag_cancels_them(new_site):
     site, started = new_site(), Pipe("started")
-    workflow(nodes("A"), A="echo >started; exec sleep 100")
+    write_workflow(node_lines("A"), A="echo >started; exec sleep 100")
     with site.spawn("gramway", "dag", "w.dag", stderr=subprocess.PIPE) as command:
         started.hear()
         command.send_signal(signal.SIGINT)
         assert "repeat the command to resume" in command.stderr.read()
     assert site.gramway("dag", "--cancel", "w.dag").returncode == 0
-    assert [each["error_code"] for each in json.loads(site.gramway("jobs", "--json").stdout)] == [8]
+    assert [job["error_code"] for job in json.loads(site.gramway("jobs", "--json").stdout)] == [8]
 
 
-def test_with_no_site_a_private_one_runs_it():
-    workflow(SHAPE + "DOT w.dot\n")
-    assert (run("gramway", "dag", "w.dag").returncode, sorted(ran())) == (0, list("ABCD"))
+def test_a_dag_runs_on_a_private_site_if_no_site_is_named():
+    write_workflow(DIAMOND + "DOT w.dot\n")
+    assert (run("gramway", "dag", "w.dag").returncode, sorted(nodes_run())) == (0, list("ABCD"))
     assert '{"B" "C"} -> {"D"};' in Path("w.dot").read_text()
 
 
 @pytest.mark.parametrize(
-    ("lines", "words"),
+    ("lines", "expected"),
     [
         ("PARENT D CHILD A", "w.dag:7: this closes a cycle, B -> D -> A -> B"),
         ("JOB E none.sub", "w.dag:7: cannot read none.sub"),
@@ -219,13 +222,13 @@ def test_with_no_site_a_private_one_runs_it():
         ("JOB E work.sh", "work.sh:1:1: "),
     ],
 )
-def test_faults_are_found_before_anything_runs(site, lines, words):
-    workflow(f"{SHAPE}{lines}\n")
-    assert (words in site.gramway("dag", "w.dag").stderr, ran()) == (True, "")
+def test_errors_in_a_dag_are_reported_before_any_node_runs(site, lines, expected):
+    write_workflow(f"{DIAMOND}{lines}\n")
+    assert (expected in site.gramway("dag", "w.dag").stderr, nodes_run()) == (True, "")
 
 
 @pytest.mark.parametrize(
-    ("line", "words"),
+    ("line", "expected"),
     [
         ("JOB A x", 'line 1 has a node "A" too'),
         ("PARENT A CHILD Z", 'there is no node "Z"'),
@@ -237,21 +240,21 @@ def test_faults_are_found_before_anything_runs(site, lines, words):
         ("PARENT A CHILD A", "a cycle, A -> A"),
     ],
 )
-def test_bad_statements(line, words):
-    message = refusal(read_graph, SourceText("w.dag", f"{nodes('AB')}{line}"), Path())[1]
-    assert (message.startswith("w.dag:3: "), words in message) == (True, True), message
+def test_an_invalid_statement_is_reported_with_its_line(line, expected):
+    message = refusal(read_graph, SourceText("w.dag", f"{node_lines('AB')}{line}"), Path())[1]
+    assert (message.startswith("w.dag:3: "), expected in message) == (True, True), message
 
 
-def test_a_wide_join_and_a_long_chain_cost_their_size():
+def test_a_wide_join_and_a_long_chain_need_a_linear_number_of_links():
     names = [f"n{number}" for number in range(20_000)]
     join = f"PARENT {' '.join(names[:10_000])} CHILD {' '.join(names[10_000:])}\n"
     chain = "".join(f"PARENT n{n} CHILD n{n + 1}\n" for n in range(19_999))
-    graph = read_graph(SourceText("w.dag", nodes(names) + join + chain), Path())
-    assert sum(len(each.parent_links) for each in graph.nodes.values()) == 29_999
+    graph = read_graph(SourceText("w.dag", node_lines(names) + join + chain), Path())
+    assert sum(len(node.parent_links) for node in graph.nodes.values()) == 29_999
 
 
-def test_a_journal_of_a_later_format_is_left_alone(site):
-    workflow(SHAPE)
+def test_a_journal_of_a_later_format_is_refused_and_not_changed(site):
+    write_workflow(DIAMOND)
     Path("w.dag.journal").write_text('{"format": 3}\n')
     assert "upgrade" in site.gramway("dag", "--fresh", "w.dag").stderr
     assert Path("w.dag.journal").read_text() == '{"format": 3}\n'
@@ -259,17 +262,17 @@ def test_a_journal_of_a_later_format_is_left_alone(site):
 
 def test_a_run_on_a_private_site_is_resumed_on_another():
     started = Pipe("started")
-    workflow(SHAPE, D="echo >started; exec sleep 100")
+    write_workflow(DIAMOND, D="echo >started; exec sleep 100")
     env = {"PATH": f"{BIN}:{SYSTEM_PATH}", "HOME": os.getcwd()}
     with Process(["gramway", "dag", "w.dag"], env=env) as first:
         started.hear()
         first.kill()
     Path("D").unlink()
-    assert (run("gramway", "dag", "w.dag").returncode, sorted(ran())) == (0, list("ABCDD"))
+    assert (run("gramway", "dag", "w.dag").returncode, sorted(nodes_run())) == (0, list("ABCDD"))
 
 
-def test_a_job_that_may_have_been_sent_is_asked_after_though_its_input_has_gone(site):
-    workflow(nodes("A") + "RETRY A 1\nSCRIPT PRE A /usr/bin/touch in\n")
+def test_a_job_that_may_have_been_submitted_is_looked_up_even_if_its_input_is_deleted(site):
+    write_workflow(node_lines("A") + "RETRY A 1\nSCRIPT PRE A /usr/bin/touch in\n")
     Path("node.sub").write_text(
         'input = in\ntransfer_output_files = ""\n' + Path("node.sub").read_text()
     )
@@ -279,7 +282,7 @@ def test_a_job_that_may_have_been_sent_is_asked_after_though_its_input_has_gone(
         "".join(takewhile(lambda line: "https" not in line, journal.read_text().splitlines(True)))
     )
     Path("in").unlink()
-    assert (site.gramway("dag", "w.dag").returncode, ran()) == (0, "A")
+    assert (site.gramway("dag", "w.dag").returncode, nodes_run()) == (0, "A")
 
 
 def test_a_node_waits_for_the_only_site_that_fits(new_site):
@@ -287,7 +290,7 @@ def test_a_node_waits_for_the_only_site_that_fits(new_site):
     late.let_in(first)
     late.stop()
     Path("index").write_text(f"first {first.address}\nlate {late.address}\n")
-    workflow("JOB A a.rsl\n")
+    write_workflow("JOB A a.rsl\n")
     Path("a.rsl").write_text("&(executable=/bin/true)(site=late)")
     with first.spawn(
         "gramway", "dag", "--index", "index", "w.dag", stderr=subprocess.PIPE
@@ -298,15 +301,15 @@ def test_a_node_waits_for_the_only_site_that_fits(new_site):
     assert command.returncode == 0
 
 
-def test_jobs_of_a_renamed_node_or_a_lost_site_are_not_left_in_the_way(new_site):
+def test_jobs_of_a_renamed_node_can_be_cancelled_and_those_of_a_lost_site_abandoned(new_site):
     site, other, started = new_site(), new_site(), Pipe("started")
 
     def interrupt():
-        workflow(nodes("A"), A="echo >started; exec sleep 100")
+        write_workflow(node_lines("A"), A="echo >started; exec sleep 100")
         with site.spawn("gramway", "dag", "--fresh", "w.dag") as command:
             started.hear()
             command.terminate()
-        Path("w.dag").write_text(nodes("B"))
+        Path("w.dag").write_text(node_lines("B"))
 
     interrupt()
     assert site.gramway("dag", "--cancel", "w.dag").stdout == "Ended the jobs of 1 node(s).\n"
@@ -317,8 +320,8 @@ def test_jobs_of_a_renamed_node_or_a_lost_site_are_not_left_in_the_way(new_site)
     assert other.gramway("dag", "--abandon", "w.dag").returncode == 0
 
 
-def test_dagman_s_rescue_file_counts(site):
-    workflow(SHAPE)
+def test_nodes_that_are_done_in_dagman_s_latest_rescue_file_are_skipped(site):
+    write_workflow(DIAMOND)
     Path("w.dag.rescue001").write_text("DONE A\n")
     Path("w.dag.rescue002").write_text("# Rescue DAG file\nDONE A\nDONE C\nRETRY B 1\n")
-    assert (site.gramway("dag", "w.dag").returncode, ran()) == (0, "BD")
+    assert (site.gramway("dag", "w.dag").returncode, nodes_run()) == (0, "BD")

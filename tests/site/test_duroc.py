@@ -29,7 +29,7 @@ from support.gram import refusal, states_of
 from support.processes import Pipe, eventually, run
 from support.rsl import q
 
-NOWHERE = "localhost:1"
+CLOSED_PORT = "localhost:1"
 
 
 def script(text):
@@ -37,7 +37,9 @@ def script(text):
 
 
 def multi(*subjobs, outside=""):
-    return f"&(directory={q(Path.cwd())}){outside}(+{''.join(f'(&{each})' for each in subjobs)})"
+    return (
+        f"&(directory={q(Path.cwd())}){outside}(+{''.join(f'(&{subjob})' for subjob in subjobs)})"
+    )
 
 
 def run_file(site, rsl, *flags, command="run"):
@@ -60,17 +62,17 @@ def coallocate(site):
 # Commands
 
 
-def test_each_process_knows_its_place_and_output_is_labelled(site):
+def test_each_process_gets_its_ranks_and_output_lines_are_labelled(site):
     names = (
         "GLOBUS_DUROC_SUBJOB_INDEX GRAMWAY_RANK GRAMWAY_SIZE GRAMWAY_WORLD_RANK GRAMWAY_WORLD_SIZE"
     )
-    tell = script("echo $" + names.replace(" ", " $") + " $GRAMWAY_WORLD_HOSTS")
+    print_ranks = script("echo $" + names.replace(" ", " $") + " $GRAMWAY_WORLD_HOSTS")
     subjobs = ["(label=a)(count=2)", "(label=b)(count=2)(subjobCommsType=independent)", "(label=c)"]
     subjobs += [
         "(label=d)(count=2)(gramMyjob=independent)",
         "(label=e)(subjobStartType=no-barrier)",
     ]
-    done = run_file(site, multi(*subjobs, outside=tell), "--prefix")
+    done = run_file(site, multi(*subjobs, outside=print_ranks), "--prefix")
     assert sorted(done.stdout.replace(os.uname().nodename, "H").splitlines()) == [
         *("a: 0 0 2 0 3 H", "a: 0 1 2 1 3 H", "b: 1 0 2 0 2 H", "b: 1 1 2 1 2 H", "c: 2 0 1 2 3 H"),
         *("d: 3 0 2 0 1", "d: 3 1 2 0 1", "e: 4 0 1 0 1"),
@@ -78,26 +80,29 @@ def test_each_process_knows_its_place_and_output_is_labelled(site):
     assert (done.stderr, done.returncode) == ("", 0)
 
 
-def test_globus_job_run_s_clauses(site):
+def test_globus_job_run_makes_a_subjob_of_each_clause(site):
     Path("mine").write_text('#!/bin/sh\nprintf "%s " $RUN "$@"; exit 3')
-    words = ["-prefix", "-env", "RUN=7", "-args", "in.dat", "-:", site.address, "-s", "mine"]
-    words += ["-:", site.address, "-np", "2", "/bin/echo", "-:", "-:", "own"]
-    done = site.command("globus-job-run", *words)
+    arguments = ["-prefix", "-env", "RUN=7", "-args", "in.dat", "-:", site.address, "-s", "mine"]
+    arguments += ["-:", site.address, "-np", "2", "/bin/echo", "-:", "-:", "own"]
+    done = site.command("globus-job-run", *arguments)
     assert sorted(done.stdout.splitlines()) == ["subjob 0: 7 in.dat ", *["subjob 1: -: own"] * 2]
     assert (done.stderr, done.returncode) == ("subjob 0: exited with 3\n", 3)
-    assert site.command("globus-job-run", "-dryrun", *words).stderr == "Dryrun successful\n"
-    assert len(split(parse(site.command("globus-job-run", "-dumprsl", *words).stdout)).subjobs) == 2
-    for line, cure in [("-: h", "after each -:"), ("h /bin/true -: h /bin/true", "the first too")]:
-        assert cure in run("globus-job-run", *line.split()).stderr
+    assert site.command("globus-job-run", "-dryrun", *arguments).stderr == "Dryrun successful\n"
+    assert (
+        len(split(parse(site.command("globus-job-run", "-dumprsl", *arguments).stdout)).subjobs)
+        == 2
+    )
+    for line, hint in [("-: h", "after each -:"), ("h /bin/true -: h /bin/true", "the first too")]:
+        assert hint in run("globus-job-run", *line.split()).stderr
 
 
-def test_batch_mode_returns_after_the_release_and_says_that_nobody_relays(site):
+def test_submit_returns_after_the_release_and_later_barriers_report_no_co_allocator(site):
     go = [Pipe(name) for name in "ab"]
     wait = script('read x <$GRAMWAY_SUBJOB_LABEL; "$GRAMWAY_PEER" barrier')
     contacts = run_file(
         site, multi("(label=a)", "(label=b)", outside=wait + "(lease=1)"), command="submit"
     )
-    with pytest.raises(subprocess.TimeoutExpired):  # so the leases are over
+    with pytest.raises(subprocess.TimeoutExpired):  # The leases expire during this wait.
         site.gramway("wait", *contacts.stdout.split(), timeout=1.5)
     for pipe, contact in zip(go, contacts.stdout.split(), strict=True):
         pipe.tell()
@@ -108,9 +113,11 @@ def test_batch_mode_returns_after_the_release_and_says_that_nobody_relays(site):
         )
 
 
-def test_alternatives_are_tried_in_turn_and_a_loose_subjob_may_fail(site):
-    nowhere, fork = (f"(resourceManagerContact={each})" for each in (NOWHERE, "/jobmanager-fork"))
-    places = f"(|{nowhere}(executable=/absent){fork})"
+def test_alternatives_are_tried_in_order_and_a_loose_subjob_may_fail(site):
+    unreachable, fork = (
+        f"(resourceManagerContact={contact})" for contact in (CLOSED_PORT, "/jobmanager-fork")
+    )
+    places = f"(|{unreachable}(executable=/absent){fork})"
     loose = "(label=spare)(subjobStartType=loose-barrier)(executable=/absent)"
     done = run_file(
         site, multi(places, loose, outside=script("echo $GRAMWAY_WORLD_SIZE")), "--json"
@@ -118,7 +125,7 @@ def test_alternatives_are_tried_in_turn_and_a_loose_subjob_may_fail(site):
     assert (done.stdout, done.returncode) == ("1\n", 0)
     assert "spare: failed, because the executable /absent" in done.stderr
     assert done.stderr.count("subjob 0: trying its next alternative, because") == 2
-    assert [each["state"] for each in json.loads(done.stderr.splitlines()[-1])] == [
+    assert [subjob["state"] for subjob in json.loads(done.stderr.splitlines()[-1])] == [
         "DONE",
         "FAILED",
     ]
@@ -128,13 +135,13 @@ def test_nothing_is_committed_until_every_required_subjob_is_accepted(site, coal
     early = f"(label=early)(subjobStartType=no-barrier){script('touch ran')}"
     with socket.create_server(("127.0.0.1", 0)) as silent:
         slow = f"(resourceManagerContact=localhost:{silent.getsockname()[1]})(executable=a)"
-        with coallocate(multi(early, slow)) as it:
-            eventually(lambda: it.subjobs["early"].contact)
+        with coallocate(multi(early, slow)) as group:
+            eventually(lambda: group.subjobs["early"].contact)
             with pytest.raises(TimeoutError):
-                it.job("early").wait(timeout=0.5)
+                group.job("early").wait(timeout=0.5)
             silent.close()
     done = run_file(
-        site, multi(early, f"(label=far)(resourceManagerContact={NOWHERE})(executable=a)")
+        site, multi(early, f"(label=far)(resourceManagerContact={CLOSED_PORT})(executable=a)")
     )
     assert (done.returncode, os.listdir()) == (12, ["multi.rsl"])
     assert "the request failed, because far failed: nothing listens" in done.stderr
@@ -155,7 +162,7 @@ def test_a_strict_subjob_s_failure_cancels_the_rest_but_its_exit_code_does_not(s
     )
 
 
-def test_faults_are_shown_at_their_place(site):
+def test_an_error_in_a_multi_request_is_explained_with_its_position(site):
     done = run_file(site, "+(&(executable=/bin/true))\n (&(executable=/bin/true)(cuont=2))")
     assert 'multi.rsl:2:27: subjob 1: unknown attribute "cuont"' in done.stderr
     assert "put those settings in the file" in run_file(site, multi("(a=b)"), "-n", "2").stderr
@@ -164,18 +171,18 @@ def test_faults_are_shown_at_their_place(site):
     assert "names no site" in site.command("globusrun", "+(&(executable=/bin/true))").stderr
 
 
-def test_closing_the_pipe_of_the_steps_cancels_it(site):
+def test_a_closed_output_pipe_cancels_the_multi_request(site):
     rsl = multi("(label=a)", "(label=b)(hold_state=start)", outside=script("touch ran"))
     reader, writer = os.pipe()
     os.close(reader)
-    words = ["globusrun", "-r", site.address, rsl]
-    done = subprocess.run(words, env=site.environment(), stdout=writer, stderr=subprocess.PIPE)
+    arguments = ["globusrun", "-r", site.address, rsl]
+    done = subprocess.run(arguments, env=site.environment(), stdout=writer, stderr=subprocess.PIPE)
     os.close(writer)
     assert (done.returncode, b"Traceback" in done.stderr, os.listdir()) == (8, False, [])
     assert b"nobody was reading its output" in done.stderr
 
 
-def test_a_cancel_that_a_site_does_not_answer_is_named(new_site):
+def test_a_cancel_that_gets_no_reply_from_the_site_is_reported(new_site):
     site, pipe = new_site(), Pipe("go")
     rsl = multi("(label=a)", outside=script("read x <go"))
     client = site.spawn("globusrun", "-r", site.address, rsl, stderr=subprocess.PIPE)
@@ -186,124 +193,144 @@ def test_a_cancel_that_a_site_does_not_answer_is_named(new_site):
     assert client.returncode == 130
 
 
-def test_a_common_start_time_holds_on_fork_too(site):
+def test_a_common_start_time_is_enforced_on_fork(site):
     moment = int(time.time()) + 3
     start = f"(start_time={datetime.fromtimestamp(moment, UTC):%Y-%m-%dT%H:%M:%SZ})"
     done = run_file(site, multi("(count=1)", "(count=1)", outside=start + script("date +%s")))
-    assert [int(each) >= moment for each in done.stdout.split()] == [True, True], done.stderr
+    assert [int(started) >= moment for started in done.stdout.split()] == [True, True], done.stderr
 
 
 # The library
 
 
-def test_a_request_is_changed_while_it_waits(coallocate):
-    tell = script(
+def test_subjobs_can_be_added_replaced_and_removed_before_the_release(coallocate):
+    print_ranks = script(
         "echo $GLOBUS_DUROC_SUBJOB_INDEX $GRAMWAY_WORLD_RANK; touch $GRAMWAY_SUBJOB_LABEL"
     )
     with coallocate(
-        multi("(label=a)", "(label=b)", "(label=slow)(hold_state=start)", outside=tell)
-    ) as it:
-        eventually(lambda: it.subjobs["a"].state == it.subjobs["b"].state == "CHECKED_IN")
-        assert not it.ready(timeout=0.1)
-        dropped = [it.job("a"), it.job("slow")]
+        multi("(label=a)", "(label=b)", "(label=slow)(hold_state=start)", outside=print_ranks)
+    ) as group:
+        eventually(lambda: group.subjobs["a"].state == group.subjobs["b"].state == "CHECKED_IN")
+        assert not group.ready(timeout=0.1)
+        dropped = [group.job("a"), group.job("slow")]
         assert "waiting at its barrier" in dropped[0].status().reason
-        it.remove("a"), it.replace("slow", {"count": 1}), it.add("&(label=new)")
-        assert "already" in refusal(it.add, {"label": "b"})[1]
-        assert 'did you mean "slow"' in refusal(it.remove, "slaw")[1]
-        assert (it.ready(), os.listdir()) == (True, [])
-        assert it.wait() == 0
-        assert {label: it.job(label).output() for label in it.subjobs} == {
+        group.remove("a"), group.replace("slow", {"count": 1}), group.add("&(label=new)")
+        assert "already" in refusal(group.add, {"label": "b"})[1]
+        assert 'did you mean "slow"' in refusal(group.remove, "slaw")[1]
+        assert (group.ready(), os.listdir()) == (True, [])
+        assert group.wait() == 0
+        assert {label: group.job(label).output() for label in group.subjobs} == {
             "b": b"1 0\n",
             "slow": b"2 1\n",
             "new": b"3 2\n",
         }
         assert [job.wait().error_code for job in dropped] == [8, 8]
-        assert "too late" in refusal(it.remove, "b")[1]
+        assert "too late" in refusal(group.remove, "b")[1]
     assert sorted(os.listdir()) == ["b", "new", "slow"]
 
 
-def test_leaving_before_the_release_cancels(coallocate, client):
-    with coallocate([{"executable": "/bin/touch", "arguments": Path("ran").absolute()}] * 2) as it:
-        assert it.ready()
-    assert [client.job(each.contact).status().error_code for each in it.subjobs.values()] == [8, 8]
+def test_leaving_the_with_block_before_the_release_cancels_all_subjobs(coallocate, client):
+    with coallocate(
+        [{"executable": "/bin/touch", "arguments": Path("ran").absolute()}] * 2
+    ) as group:
+        assert group.ready()
+    assert [
+        client.job(subjob.contact).status().error_code for subjob in group.subjobs.values()
+    ] == [8, 8]
     assert not os.listdir()
 
 
-def test_keywords_stand_outside_the_list(coallocate):
-    with coallocate([{"hold_state": "start"}], executable="/bin/true", barrier_timeout=0.005) as it:
-        assert it.wait() == 111
+def test_keyword_arguments_apply_to_every_subjob_in_the_list(coallocate):
+    with coallocate(
+        [{"hold_state": "start"}], executable="/bin/true", barrier_timeout=0.005
+    ) as group:
+        assert group.wait() == 111
     assert "a list of subjobs" in refusal(coallocate, {"executable": "/bin/true"})[1]
 
 
 def test_a_loose_subjob_that_is_late_starts_by_itself(coallocate):
     late = "(label=late)(subjobStartType=loose-barrier)(hold_state=start)"
     outside = script("echo $GRAMWAY_WORLD_SIZE") + "(loose_timeout=0.005)"
-    with coallocate(multi("(label=a)(count=2)", late, outside=outside)) as it:
-        it.release()
-        assert (it.job("a").wait().exit_code, it.subjobs["late"].state) == (0, "PENDING")
-        it.job("late").release()
-        assert (it.wait(), it.job("a").output(), it.job("late").output()) == (0, b"2\n2\n", b"1\n")
+    with coallocate(multi("(label=a)(count=2)", late, outside=outside)) as group:
+        group.release()
+        assert (group.job("a").wait().exit_code, group.subjobs["late"].state) == (0, "PENDING")
+        group.job("late").release()
+        assert (group.wait(), group.job("a").output(), group.job("late").output()) == (
+            0,
+            b"2\n2\n",
+            b"1\n",
+        )
 
 
 @pytest.mark.parametrize("count", [1, 2])
 def test_a_process_that_is_killed_at_the_barrier_fails_the_request(site, coallocate, count):
     with coallocate(
         multi(f"(label=a)(count={count})", "(label=b)", outside=script("touch ran"))
-    ) as it:
-        assert it.ready()
-        folder = site.settings.jobs_folder / it.job("a").id
-        top = next(each for each in of_job(int(folder.name)) if os.getsid(each.pid) == each.pid)
-        waiting = (e for e in top.children(recursive=True) if os.path.exists(f"/proc/{e.pid}/fd/7"))
-        next(each for each in waiting if each.name() == "sh" and not each.children()).kill()
-        eventually(lambda: it.subjobs["a"].state == "FAILED")
-        assert (it.wait(), "killed at its barrier" in it.subjobs["a"].reason) == (9, True)
+    ) as group:
+        assert group.ready()
+        folder = site.settings.jobs_folder / group.job("a").id
+        top = next(
+            process for process in of_job(int(folder.name)) if os.getsid(process.pid) == process.pid
+        )
+        waiting = (
+            child
+            for child in top.children(recursive=True)
+            if os.path.exists(f"/proc/{child.pid}/fd/7")
+        )
+        next(
+            process for process in waiting if process.name() == "sh" and not process.children()
+        ).kill()
+        eventually(lambda: group.subjobs["a"].state == "FAILED")
+        assert (group.wait(), "killed at its barrier" in group.subjobs["a"].reason) == (9, True)
     assert not os.listdir()
 
 
-def test_a_slow_answer_to_the_release_neither_repeats_a_program_nor_hides_its_end(
+def test_a_slow_reply_to_the_release_neither_repeats_a_program_nor_hides_its_end(
     coallocate, monkeypatch
 ):
-    let_go, ended = HttpsJob.release_barrier, threading.Event()
+    release, ended = HttpsJob.release_barrier, threading.Event()
     monkeypatch.setattr(
-        HttpsJob, "release_barrier", lambda *given: (let_go(*given), ended.wait())[0]
+        HttpsJob, "release_barrier", lambda *arguments: (release(*arguments), ended.wait())[0]
     )
     twice = "(|(project=x)(project=y))"
     loose = f"(subjobStartType=loose-barrier){twice}(file_stage_out=(absent file:/none))"
-    with coallocate(multi(loose + script("echo >>ran"), script("true"))) as it:
-        assert (it.wait(), Path("ran").read_text()) == (155, "\n")
+    with coallocate(multi(loose + script("echo >>ran"), script("true"))) as group:
+        assert (group.wait(), Path("ran").read_text()) == (155, "\n")
     ended.set()
 
 
-def test_the_roll_is_called_again_after_a_change_and_keeps_to_a_time_out(coallocate, monkeypatch):
-    hail, hailed, answer = SubjobLease.check, [], threading.Event()
+def test_leases_are_checked_again_after_a_change_and_wait_still_times_out(coallocate, monkeypatch):
+    check, checked, may_reply = SubjobLease.check, [], threading.Event()
     monkeypatch.setattr(
-        SubjobLease, "check", lambda it: (hailed.append(it), answer.wait(), hail(it))[2]
+        SubjobLease,
+        "check",
+        lambda group: (checked.append(group), may_reply.wait(), check(group))[2],
     )
-    with coallocate(multi("(label=a)", outside=script("touch ran"))) as it:
-        assert it.ready()
+    with coallocate(multi("(label=a)", outside=script("touch ran"))) as group:
+        assert group.ready()
         with pytest.raises(TimeoutError):
-            it.wait(timeout=0.1)
-        (releasing := threading.Thread(target=it.release)).start()
-        eventually(lambda: len(it._group._condition._waiters) == 2)  # it, and the overseer
-        it.add({"label": "b"}), answer.set(), releasing.join()
-        assert (it.wait(), sorted(Counter(hailed).values())) == (0, [1, 2])
+            group.wait(timeout=0.1)
+        (releasing := threading.Thread(target=group.release)).start()
+        eventually(lambda: len(group._group._condition._waiters) == 2)  # release() and _monitor()
+        group.add({"label": "b"}), may_reply.set(), releasing.join()
+        assert (group.wait(), sorted(Counter(checked).values())) == (0, [1, 2])
 
 
-def test_a_failure_is_told_in_time_though_a_cancel_is_slow(coallocate, monkeypatch):
-    cancel, answer = HttpsJob.signal, threading.Event()
+def test_a_subjob_s_failure_is_reported_without_waiting_for_a_slow_cancel(coallocate, monkeypatch):
+    cancel, may_reply = HttpsJob.signal, threading.Event()
 
-    def slowly(job, signal, *more):
-        return (signal is Signal.CANCEL and answer.wait(), cancel(job, signal, *more))[1]
+    def slow_signal(job, signal, *more):
+        return (signal is Signal.CANCEL and may_reply.wait(), cancel(job, signal, *more))[1]
 
-    with coallocate(multi("(label=a)", "(label=b)", outside=script("true"))) as it:
-        assert it.ready()
-        monkeypatch.setattr(HttpsJob, "signal", slowly)
+    with coallocate(multi("(label=a)", "(label=b)", outside=script("true"))) as group:
+        assert group.ready()
+        monkeypatch.setattr(HttpsJob, "signal", slow_signal)
         monkeypatch.setattr("clients.coallocation.lease._BRIEF_SECONDS", 3600)
-        cancel(it.job("a")._job, Signal.CANCEL)
-        eventually(lambda: it.subjobs["a"].state == "FAILED")
-        assert refusal(it.ready, 0.1)[0] == Code.USER_CANCELLED
-        assert not it._group.await_end(0)
-        answer.set()
+        cancel(group.job("a")._job, Signal.CANCEL)
+        eventually(lambda: group.subjobs["a"].state == "FAILED")
+        assert refusal(group.ready, 0.1)[0] == Code.USER_CANCELLED
+        assert not group._group.await_end(0)
+        may_reply.set()
 
 
 def test_a_subjob_whose_output_cannot_be_written_is_cancelled(site, client):
@@ -313,7 +340,7 @@ def test_a_subjob_whose_output_cannot_be_written_is_cancelled(site, client):
     assert client.job(Path("job").read_text().strip()).wait(timeout=20).error_code == 8
 
 
-def test_a_release_that_overtakes_the_commit_is_one(client):
+def test_a_release_that_arrives_before_the_commit_also_commits_the_job(client):
     request = NewJob.of(parse("&(executable=/bin/true)(two_phase=9)(lease=9)"), "jobmanager")
     job = client._sender.session.submit(request)
     job.release_barrier(World({}, is_relayed=False))
@@ -321,7 +348,7 @@ def test_a_release_that_overtakes_the_commit_is_one(client):
     assert "65,536" in refusal(job.release_barrier, World({0: "a*70000"}, is_relayed=False))[1]
 
 
-def test_a_site_that_says_nothing_does_not_outlast_the_time_out(site):
+def test_the_barrier_times_out_even_if_a_site_never_replies(site):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         place = f"(resourceManagerContact=localhost:{silent.getsockname()[1]})"
         rsl = multi(place, outside="(executable=a)(barrier_timeout=0.005)")
@@ -330,7 +357,7 @@ def test_a_site_that_says_nothing_does_not_outlast_the_time_out(site):
 
 # The runtime
 
-TALK = """
+MESSAGE_PROGRAM = """
 from gramway import Error, peers
 me, odd = peers.rank(), "'$x' * \\\\n 数 "
 assert peers.exchange(f"{odd}{me}") == [f"{odd}{rank}" for rank in range(3)]
@@ -344,15 +371,15 @@ for fault in [(3, ""), (0, "\\0"), (0, "a\\nb"), (0, "x" * 4097)]:
 try: peers.receive(me, timeout=0)
 except TimeoutError: peers.barrier(); print(len(peers.hosts()))
 """
-TALKING = f"(executable={sys.executable})(arguments=-c {q(TALK)})"
+MESSAGE_RSL = f"(executable={sys.executable})(arguments=-c {q(MESSAGE_PROGRAM)})"
 
 
 def test_processes_exchange_messages(site):
-    assert run_file(site, multi("(count=2)", "(count=1)", outside=TALKING)).stdout == "3\n" * 3
-    assert run_file(site, f"&{TALKING}(count=3)").stdout == "0\n" * 3
+    assert run_file(site, multi("(count=2)", "(count=1)", outside=MESSAGE_RSL)).stdout == "3\n" * 3
+    assert run_file(site, f"&{MESSAGE_RSL}(count=3)").stdout == "0\n" * 3
 
 
-def test_a_last_message_comes_before_the_word_that_its_sender_has_gone(new_site):
+def test_a_last_message_arrives_before_the_event_that_its_sender_has_ended(new_site):
     site = new_site("max_managers = 4")  # too few for a manager to stay for each
     sender = script('for to in 1 2 3; do "$GRAMWAY_PEER" send $to $to; done')
     done = run_file(site, multi(sender, *[script('"$GRAMWAY_PEER" receive 0')] * 3))
@@ -362,10 +389,10 @@ def test_a_last_message_comes_before_the_word_that_its_sender_has_gone(new_site)
 # At the gatekeeper
 
 
-def test_one_site_co_allocates_under_one_contact_through_a_restart(new_site):
+def test_a_multi_request_at_one_site_has_one_contact_and_survives_a_restart(new_site):
     site = new_site()
     second = f"(label=b)(resourceManagerContact={site.address}/jobmanager-fork)(hold_state=start)"
-    rsl = multi("(label=a)(count=2)", second, outside=TALKING)
+    rsl = multi("(label=a)(count=2)", second, outside=MESSAGE_RSL)
     contact = run_file(site, rsl, "-r", site.address, command="submit").stdout.strip()
     with site.connect() as client:
         subjobs = client.job(contact).subjobs()
@@ -392,7 +419,7 @@ def test_one_site_co_allocates_under_one_contact_through_a_restart(new_site):
         ("(count=1)", "(two_phase=1)", State.FAILED, 111),
     ],
 )
-def test_its_outcome_is_that_of_its_subjobs_over_gram_too(
+def test_a_multi_request_s_outcome_over_gram_follows_from_its_subjobs(
     site, client, second, outside, state, code
 ):
     job = site.submit(multi("(label=a)", second, outside=script("touch ran") + outside))
@@ -400,7 +427,7 @@ def test_its_outcome_is_that_of_its_subjobs_over_gram_too(
     assert (status.state, status.failure_code or status.exit_code) == (state, code)
     assert Path("ran").exists() == (state is State.DONE)
     assert all(
-        each.last_status.has_ended for each in client.job(str(job.contact)).subjobs().values()
+        subjob.last_status.has_ended for subjob in client.job(str(job.contact)).subjobs().values()
     )
     assert state is State.FAILED or states_of(job)[1:] == [
         "STAGE_IN",
@@ -411,7 +438,7 @@ def test_its_outcome_is_that_of_its_subjobs_over_gram_too(
     ]
 
 
-def test_a_commit_starts_it_and_a_cancel_ends_all_of_it(site, client):
+def test_a_commit_starts_all_subjobs_and_a_cancel_ends_all_of_them(site, client):
     pipes = [Pipe(name) for name in "ab"]
     wait = script("echo >$GRAMWAY_SUBJOB_LABEL; sleep 99") + "(two_phase=60)"
     job = site.submit(multi("(label=a)", "(label=b)", outside=wait))
@@ -419,19 +446,19 @@ def test_a_commit_starts_it_and_a_cancel_ends_all_of_it(site, client):
     pipes[0].hear(), pipes[1].hear()
     assert job.cancel().state is State.FAILED
     assert [
-        each.last_status.error_code for each in client.job(str(job.contact)).subjobs().values()
+        subjob.last_status.error_code for subjob in client.job(str(job.contact)).subjobs().values()
     ] == [8, 8]
 
 
-def test_a_site_refuses_the_whole_if_it_cannot_take_a_part(site, client):
+def test_a_site_refuses_the_whole_multi_request_if_it_refuses_one_subjob(site, client):
     before, true = len(list(client.jobs())), "(executable=/bin/true)"
-    for other, words in [
-        (f"(resourceManagerContact={NOWHERE})", "is not this site"),
+    for other, expected in [
+        (f"(resourceManagerContact={CLOSED_PORT})", "is not this site"),
         (f"(resourceManagerContact=127.0.0.9:{site.contact.port})", "is not this site"),
         ("(resourceManagerContact=/absent)", "subjob 1: the site has no service"),
         ("(count=0)", "subjob 1: count is 0"),
     ]:
-        assert words in refusal(client.submit, multi("(count=1)", other, outside=true))[1]
+        assert expected in refusal(client.submit, multi("(count=1)", other, outside=true))[1]
     assert (
         "dry run" in refusal(client.submit, multi("(count=1)", outside=true + "(dry_run=yes)"))[1]
     )
@@ -446,5 +473,5 @@ def test_subjobs_end_although_an_admin_abandons_their_request_in_the_middle_of_a
     site.plan.write_text(json.dumps({"abandon_before": event}))
     with site.connect() as client:
         job = client.submit("+" + f"(&{script(f'read _ <{never.path}')})" * 2)
-        assert [each.wait(30).error_code for each in job.subjobs().values()] == [9, 9]
+        assert [subjob.wait(30).error_code for subjob in job.subjobs().values()] == [9, 9]
     eventually(lambda: not list(site.settings.jobs_folder.iterdir()))

@@ -1,4 +1,4 @@
-"""What the speed rests on. Times are for `bench/` to measure."""
+"""The properties that make gramway fast. The times themselves are measured in `bench/`."""
 
 import os
 import resource
@@ -15,7 +15,7 @@ from support.harness import Harness
 from support.processes import Pipe, Process, eventually, is_gone
 from support.rsl import sh
 
-HEAVY = [
+SLOW_IMPORTS = [
     *("twisted", "paramiko", "pyparsing", "jsonschema", "psutil", "asyncio", "ssl", "sqlite3"),
     *("logging", "subprocess", "ctypes", "xml", "difflib", "concurrent"),
     *(
@@ -26,8 +26,8 @@ HEAVY = [
         "clients.coallocation.coallocator",
     ),
 ]
-KEPT_LONG = "idle_manager_seconds = 50"
-MANAGER_OF_JOB = "cut -d' ' -f4 /proc/$(cut -d' ' -f6 /proc/$$/stat)/stat"  # its script's parent
+LONG_IDLE_TIME = "idle_manager_seconds = 50"
+MANAGER_OF_JOB = "cut -d' ' -f4 /proc/$(cut -d' ' -f6 /proc/$$/stat)/stat"  # the script's parent
 
 
 def imports_of(site, *command):
@@ -36,7 +36,7 @@ def imports_of(site, *command):
     return {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
 
 
-def test_commands_import_nothing_heavy(site):
+def test_commands_import_no_slow_modules(site):
     job = site.submit(sh("true")).contact
     for command in [
         ["globus-job-run", site.address, "/bin/true"],
@@ -47,7 +47,9 @@ def test_commands_import_nothing_heavy(site):
         ["gramway", "submit", "/bin/true"],
     ]:
         imported = imports_of(site, *command)
-        assert ("OpenSSL" in imported, imported.intersection(HEAVY)) == (True, set()), command
+        assert ("OpenSSL" in imported, imported.intersection(SLOW_IMPORTS)) == (True, set()), (
+            command
+        )
     assert "OpenSSL" not in imports_of(site, "gramway", "--help")
 
 
@@ -57,16 +59,16 @@ def manager_of_a_job(site, user="user"):
         assert job.wait().exit_code == 0
         output = job.output()
         eventually(lambda: not (site.settings.jobs_folder / job.id / "script").exists())
-        job.status()  # by the end of which the gatekeeper has heard that its manager is free
+        job.status()  # After this call, the gatekeeper knows that the job's manager is idle.
         return int(output)
 
 
-def test_a_manager_serves_its_owner_again_and_nobody_else(new_site):
-    site = new_site(KEPT_LONG)
+def test_a_manager_is_reused_only_for_jobs_of_the_same_owner(new_site):
+    site = new_site(LONG_IDLE_TIME)
     users.add_user(site.settings, "bob", None)
     adas, bobs = ([manager_of_a_job(site, user) for _ in range(6)] for user in ("user", "bob"))
     assert len(set(adas)) < 6
-    assert not set(adas) & set(bobs) & {each.pid for each in site.managers()}
+    assert not set(adas) & set(bobs) & {manager.pid for manager in site.managers()}
     for manager in site.managers():
         eventually(lambda manager=manager: is_gone(manager.pid) or not manager.children())
         manager.kill()
@@ -80,20 +82,20 @@ def test_a_site_can_have_a_new_manager_for_each_job(new_site):
         eventually(lambda: not site.managers())
 
 
-def test_a_flood_has_few_managers_and_holds_up_nobody_else(new_site):
-    site = new_site(KEPT_LONG)
+def test_many_jobs_of_one_user_need_few_managers_and_delay_no_other_user(new_site):
+    site = new_site(LONG_IDLE_TIME)
     users.add_user(site.settings, "bob", None)
     with site.connect() as ada, site.connect("bob") as bob:
-        bob.submit(executable="/bin/true").wait()  # so that he has delegated
+        bob.submit(executable="/bin/true").wait()  # This delegates Bob's proxy.
         flood = ada.submit_many([{"executable": "/bin/true"}] * 400)
         assert bob.submit(executable="/bin/true").wait().exit_code == 0
         assert flood[-2].status().state == "UNSUBMITTED"
-        assert flood[-1].cancel().error_code == 8  # which does not wait its turn
+        assert flood[-1].cancel().error_code == 8  # A cancel is handled before waiting jobs.
         assert len(site.managers()) < 50 * os.cpu_count()
         assert [job.last_status.exit_code for job in gramway.as_finished(flood[:-1])] == [0] * 399
 
 
-def test_a_process_that_drops_the_mark_is_found_by_its_session(site):
+def test_a_process_that_removes_its_job_marker_is_found_by_its_session(site):
     pids, _ = Pipe("pids"), Pipe("never")
     hide = "prlimit --locks=unlimited env -i sh -c 'echo $$ >pids; exec sleep 100' &"
     job = site.submit(sh(f"({hide}); read x <>never"))
@@ -102,7 +104,7 @@ def test_a_process_that_drops_the_mark_is_found_by_its_session(site):
     assert is_gone(hidden)
 
 
-def test_a_site_under_that_limit_leaves_it_alone_and_ends_no_bystander(tmp_path):
+def test_a_site_with_a_lock_limit_keeps_the_limit_and_kills_no_unrelated_process(tmp_path):
     pids, _ = Pipe("pids"), Pipe("never")
     with Harness(tmp_path / "site", enter=["prlimit", "--locks=1024:"]) as site:
         job = site.submit(sh("setsid sh -c 'echo $$ >pids; exec sleep 100' & read x <never"))
@@ -117,8 +119,8 @@ def test_a_site_under_that_limit_leaves_it_alone_and_ends_no_bystander(tmp_path)
             assert (is_gone(inner), is_gone(marked), shell.poll()) == (True, True, None)
 
 
-def test_a_cancel_spares_the_jobs_that_its_manager_started_before_and_after(new_site):
-    site, pids = new_site(KEPT_LONG), Pipe("pids")
+def test_a_cancel_does_not_kill_other_jobs_that_the_same_manager_started(new_site):
+    site, pids = new_site(LONG_IDLE_TIME), Pipe("pids")
     started = []
     for _ in range(3):
         started.append((site.submit(sh("echo $$ >pids; exec sleep 100")), pids.hear()))
@@ -129,7 +131,7 @@ def test_a_cancel_spares_the_jobs_that_its_manager_started_before_and_after(new_
         assert wait_for_end(job).failure_code == 8
 
 
-def test_a_store_that_another_program_has_locked_holds_up_only_writes(new_site):
+def test_a_store_that_another_program_has_locked_delays_only_writes(new_site):
     site = new_site()
     with site.connect() as client:
         job = client.submit(executable="/bin/true", hold_state="start")

@@ -1,4 +1,4 @@
-"""What a job is given on fork, and how it ends."""
+"""Jobs on fork: their environment, their limits and their outcomes."""
 
 import os
 import signal
@@ -30,12 +30,12 @@ def test_a_job_passes_through_every_state(site):
 @pytest.mark.parametrize(
     ("script", "code"), [("kill -9 $$", 137), ("kill 0", 143), ("exit 127", 127), ("exit 152", 152)]
 )
-def test_exit_codes(site, script, code):
+def test_a_job_s_exit_code_is_that_of_its_program_or_128_plus_the_signal(site, script, code):
     status = site.run(sh(script, "(max_cpu_time=1)")).status
     assert (status.state, status.exit_code) == (State.DONE, code)
 
 
-def test_each_process_knows_its_rank_and_they_run_together(site):
+def test_a_job_s_processes_get_their_ranks_and_run_at_the_same_time(site):
     Pipe("meet")
     script = (
         "case $GRAMWAY_RANK in 0) cat meet;; 1) exit 5;; 2) echo $GRAMWAY_SIZE >meet; exit 6;; esac"
@@ -44,24 +44,26 @@ def test_each_process_knows_its_rank_and_they_run_together(site):
     assert (result.out, result.status.exit_code) == ("3\n", 5)
 
 
-def test_a_job_starts_with_nothing_inherited(site):
+def test_a_job_inherits_no_signal_settings_descriptors_or_variables(site):
     script = "grep -e SigIgn -e SigBlk /proc/self/status; exec ls /proc/self/fd"
-    words = site.run(sh(f"[ $GRAMWAY_RANK = 1 ] || exit 0; {script}", "(count=2)")).out.split()
-    assert [int(words[n], 16) & 0x7FFFFFFF for n in (1, 3)] == [0, 0]  # the rest are glibc's own
-    assert words[4:] == ["0", "1", "2", "3"]
+    items = site.run(sh(f"[ $GRAMWAY_RANK = 1 ] || exit 0; {script}", "(count=2)")).out.split()
+    assert [int(items[n], 16) & 0x7FFFFFFF for n in (1, 3)] == [0, 0]  # glibc uses the higher bits.
+    assert items[4:] == ["0", "1", "2", "3"]
     names = {line.split("=")[0] for line in site.run("&(executable=/usr/bin/env)").out.splitlines()}
-    ours = {name for name in names if name.startswith(("GLOBUS_", "GRAMWAY_", "X509_"))}
-    assert names - ours - {"SHLVL", "_"} == {"HOME", "LOGNAME", "PATH", "PWD", "USER"}
+    gramway_names = {name for name in names if name.startswith(("GLOBUS_", "GRAMWAY_", "X509_"))}
+    assert names - gramway_names - {"SHLVL", "_"} == {"HOME", "LOGNAME", "PATH", "PWD", "USER"}
 
 
-hostile = st.text("'\"`$(){};&|<>*?!#~\\ \t\r\n-=a\x81\u00e9", max_size=12) | st.just(
+special_text = st.text("'\"`$(){};&|<>*?!#~\\ \t\r\n-=a\x81\u00e9", max_size=12) | st.just(
     "\udc88\udcff"
 )
 
 
 @settings(max_examples=25)
-@given(st.lists(hostile, min_size=1, max_size=4), hostile, hostile)
-def test_users_text_stays_text(common_site, arguments, value, name):
+@given(st.lists(special_text, min_size=1, max_size=4), special_text, special_text)
+def test_shell_characters_in_arguments_variables_and_paths_are_not_interpreted(
+    common_site, arguments, value, name
+):
     folder = common_site.home / f"d{name}"
     folder.mkdir(exist_ok=True)
     program = folder / f"p{name}"
@@ -75,7 +77,7 @@ def test_users_text_stays_text(common_site, arguments, value, name):
     assert result.out.split("\0")[:-1] == [value, str(folder), *arguments]
 
 
-def test_variables_that_a_shell_cannot_export(site):
+def test_variables_that_a_shell_cannot_export_reach_the_program(site):
     pairs = "(a.b 1)(OPTIND x)(UID 5)(-i 2)(PATH /nowhere)(IFS /)(LD_LIBRARY_PATH /a)"
     lines = site.run(
         f"&(executable=/usr/bin/env)(environment={pairs})(library_path=/b)"
@@ -83,7 +85,7 @@ def test_variables_that_a_shell_cannot_export(site):
     assert {"a.b=1", "OPTIND=x", "UID=5", "-i=2", "IFS=/", "LD_LIBRARY_PATH=/a:/b"} <= set(lines)
 
 
-def test_predefined_substitutions(site):
+def test_predefined_substitutions_have_the_site_s_values(site):
     names = list(placeholder_variables())
     result = site.run(f"&(executable=/usr/bin/printf)(arguments=%s\\n $({') $('.join(names)}))")
     values = dict(zip(names, result.out.splitlines(), strict=True))
@@ -106,9 +108,9 @@ def test_wall_time_is_enforced_with_and_without_a_manager(site):
         assert "wall time" in status.reason
 
 
-@pytest.mark.parametrize("defiance", ["", "trap '' XCPU;"])
-def test_cpu_time_is_enforced(site, defiance):
-    status = site.finish(sh(f"ulimit -c 0; {defiance} while :; do :; done", "(max_cpu_time=0.01)"))
+@pytest.mark.parametrize("trap", ["", "trap '' XCPU;"])
+def test_cpu_time_is_enforced(site, trap):
+    status = site.finish(sh(f"ulimit -c 0; {trap} while :; do :; done", "(max_cpu_time=0.01)"))
     assert (status.state, status.failure_code) == (State.FAILED, 9)
     assert "CPU time" in status.reason
 
@@ -132,11 +134,11 @@ def test_memory_is_limited(site):
         ("(username=nobody)", 167),
     ],
 )
-def test_what_fork_cannot_honour_is_refused(site, relation, code):
+def test_a_request_that_fork_cannot_satisfy_is_refused(site, relation, code):
     assert refusal(site.submit, sh("true", relation))[0] == code
 
 
-def test_cancel_ends_the_whole_tree_with_term_and_then_kill(site):
+def test_cancel_ends_the_whole_process_tree_with_term_and_then_kill(site):
     pids, _ = Pipe("pids"), Pipe("never")
     hide = "env -i setsid sh -c 'trap \"\" TERM; echo $$ >pids; exec sleep 100' &"
     job = site.submit(sh(f"trap 'echo terminated; exit' TERM; ({hide}); read x <>never", KEPT))
@@ -152,7 +154,7 @@ def test_cancelling_a_finished_job_changes_nothing(site):
     assert site.run(sh("exit 4")).job.cancel().exit_code == 4
 
 
-def test_a_running_job_has_no_manager_and_its_end_is_still_seen(new_site):
+def test_a_running_job_has_no_manager_and_its_end_is_still_detected(new_site):
     site, started, go = new_site(), Pipe("started"), Pipe("go")
     job = site.submit(sh("echo >started; read x <go; exit 2"))
     started.hear()
@@ -177,7 +179,7 @@ def test_a_killed_job_script_fails_the_job_and_leaves_no_process(site, generatio
 
 
 @pytest.mark.parametrize(
-    ("content", "code", "words"),
+    ("content", "code", "expected"),
     [
         (b"#!/bin/sh\r\necho hi\r\n", 17, "dos2unix"),
         (b"\xef\xbb\xbf#!/bin/sh\necho hi\n", 17, "dos2unix"),
@@ -185,12 +187,12 @@ def test_a_killed_job_script_fails_the_job_and_leaves_no_process(site, generatio
         (b"#!/etc/passwd\n", 5, "needs /etc/passwd"),
     ],
 )
-def test_a_program_that_cannot_start_fails_the_job(site, content, code, words):
+def test_a_program_that_cannot_start_fails_the_job(site, content, code, expected):
     Path("tool").write_bytes(content)
     Path("tool").chmod(0o755)
     status = site.run(f"&(executable={q(Path('tool').absolute())})").status
     assert (status.state, status.failure_code) == (State.FAILED, code)
-    assert words in status.reason
+    assert expected in status.reason
 
 
 def test_an_exec_that_fails_for_another_reason_fails_the_job(site):
@@ -200,7 +202,7 @@ def test_an_exec_that_fails_for_another_reason_fails_the_job(site):
     assert (status.failure_code, "could not be started" in status.reason) == (17, True)
 
 
-def test_a_missing_executable_is_named(site):
+def test_the_error_for_a_missing_executable_names_it_and_suggests_a_path(site):
     reason = site.run("&(executable=date)").status.reason
     assert reason.startswith(f"the executable {site.home}/date does not exist")
     assert "bin/date?" in reason
@@ -218,12 +220,12 @@ def test_a_missing_executable_is_named(site):
         ("(file_stage_in=(file:/bin/sh tool))(executable=tool)", 41),
     ],
 )
-def test_a_dry_run_finds_faults_and_has_no_effect(site, relations, code):
+def test_a_dry_run_reports_errors_and_has_no_effect(site, relations, code):
     assert refusal(site.submit, sh("touch ran", f"(stderr=err)(dryRun=TRUE){relations}"))[0] == code
     assert not os.listdir()
 
 
-def test_the_log_and_description_that_a_request_asks_for(site):
+def test_a_job_log_and_a_saved_description_are_written_on_request(site):
     pattern = q(f"{Path.cwd()}/$(LOGNAME)-$(DATE).log")
     job = site.run(sh("exit 3", f"(logpattern={pattern})(savejobdescription=yes)")).job
     (log,) = eventually(lambda: [p for p in Path().glob("*-20*.log") if "DONE" in p.read_text()])
@@ -233,8 +235,10 @@ def test_the_log_and_description_that_a_request_asks_for(site):
 
 
 @pytest.mark.parametrize("is_pid_known", [True, False])
-def test_a_cancel_never_wakes_the_script_that_it_has_stopped(tmp_path, monkeypatch, is_pid_known):
-    """Woken between the end of its children and its own, a young script would start the program."""
+def test_a_cancel_never_resumes_the_job_script_that_it_has_stopped(
+    tmp_path, monkeypatch, is_pid_known
+):
+    """A new script would start the program if it were resumed after its children are killed."""
     script, pipe = tmp_path / "script", Pipe("ready")
     script.write_text(f"trap '' TERM; echo >{pipe.path}; while :; do :; done")
     job = ForkJob(10**14 + os.getpid(), tmp_path, script, tmp_path / "log", tmp_path / "started")
@@ -245,9 +249,9 @@ def test_a_cancel_never_wakes_the_script_that_it_has_stopped(tmp_path, monkeypat
     assert (list(filter(None, sent)), is_gone(pid)) == ([signal.SIGSTOP, signal.SIGKILL], True)
 
 
-def test_processes_are_ended_by_a_python_that_has_no_pidfd(monkeypatch):
+def test_processes_are_terminated_even_if_python_has_no_pidfd(monkeypatch):
     monkeypatch.delattr(os, "pidfd_open", raising=False)
-    # Not psutil's own wait: it remembers that there was a pidfd_open.
+    # The test avoids psutil's own wait, which caches the fact that pidfd_open exists.
     with Process(["sleep", "100"]) as sleeper:
         processes.terminate(lambda: [psutil.Process(sleeper.pid)], 5)
         assert sleeper.poll() == -signal.SIGTERM

@@ -37,7 +37,7 @@ def job_proxy(site, user=None, **options):
 
 
 @pytest.mark.parametrize("version", [SSL.TLS1_2_VERSION, SSL.TLS1_3_VERSION])
-def test_a_job_over_each_tls_version(site, version):
+def test_a_job_runs_over_each_tls_version(site, version):
     user = site.user()
     context_for(user.proxy).set_max_proto_version(version)
     with gram_client.gatekeeper_connection(user, site.contact) as channel:
@@ -45,16 +45,16 @@ def test_a_job_over_each_tls_version(site, version):
     assert site.run(sh("echo hi"), user).out == "hi\n"
 
 
-def test_strangers_are_told_why(new_site):
+def test_an_untrusted_limited_or_expired_proxy_is_refused_with_the_reason(new_site):
     site = new_site()
     user = site.user()
-    stranger = User(
+    untrusted = User(
         proxy.make_proxy(CertificateAuthority.create("Other", "Grid").issue_user("X")), user.trust
     )
     limited = with_proxy(user, info=proxy.cert_info(proxy.LIMITED))
     expired = User(forged_proxy(user.proxy, hours=(-2, -1)), user.trust)
-    for caller, words in [
-        (stranger, "does not trust your CA"),
+    for caller, expected in [
+        (untrusted, "does not trust your CA"),
         (limited, "limited"),
         (expired, "expired"),
     ]:
@@ -63,7 +63,7 @@ def test_strangers_are_told_why(new_site):
             refusal(site.submit, sh("true"), caller),
         ):
             assert attempt[0] == 7
-            assert words in attempt[1]
+            assert expected in attempt[1]
 
 
 def test_a_caller_with_no_certificate_is_refused(site):
@@ -75,16 +75,16 @@ def test_a_caller_with_no_certificate_is_refused(site):
         assert channel.read(take_reply).status == 403
 
 
-def test_mapping_and_revocation_count_without_a_restart(new_site):
+def test_mapping_changes_and_revocations_apply_without_a_restart(new_site):
     site = new_site()
     user, mapfile = site.user(), site.settings.grid_mapfile
     mapped = mapfile.read_text()
-    for text, words in [
+    for text, expected in [
         ("", "not in the site's grid-mapfile"),
         (f'"{user.identity}" other', "only as"),
     ]:
         mapfile.write_text(text)
-        assert words in refusal(gram_client.ping, user, site.contact)[1]
+        assert expected in refusal(gram_client.ping, user, site.contact)[1]
     mapfile.write_text(mapped)
     job = site.run(sh("true")).job
     (ca_file,) = site.settings.trust_folder.glob("*.0")
@@ -95,7 +95,7 @@ def test_mapping_and_revocation_count_without_a_restart(new_site):
     assert "revoked" in refusal(job.status)[1]
 
 
-def test_a_job_answers_only_its_owner(new_site):
+def test_a_job_contact_accepts_requests_only_from_the_job_s_owner(new_site):
     site, go = new_site(), Pipe("go")
     site_users.add_user(site.settings, "eve")
     job, eve = site.submit(sh("read x <go", KEPT)), site.user("eve")
@@ -114,7 +114,7 @@ def test_a_job_answers_only_its_owner(new_site):
     assert GramJob(limited, job.contact).status().state is State.DONE
 
 
-def test_bad_requests_to_a_job(site):
+def test_an_invalid_request_to_a_job_contact_gets_its_error_code(site):
     job = site.run(sh("true")).job
 
     def code(fields, target=job.contact.path, before=b""):
@@ -133,7 +133,7 @@ def test_bad_requests_to_a_job(site):
     assert {command: code(messages.command(command)) for command in expected} == expected
 
 
-def test_bad_job_requests(site):
+def test_an_invalid_job_request_gets_its_error_code(site):
     with gram_client.gatekeeper_connection(site.user(), site.contact) as channel:
         channel.send(b"0")
         request = GramRequest("/jobmanager", JobRequest(sh("true")).to_fields())
@@ -141,16 +141,16 @@ def test_bad_job_requests(site):
     assert refusal(site.submit, sh("x" * (2 << 20)))[0] == 2
     assert refusal(site.submit, "&(" * 20_000)[0] == 48
     assert refusal(site.submit, "|(&(executable=a))")[0] == 48
-    code, words = refusal(gram_client.ping, site.user(), replace(site.contact, service="nosuch"))
-    assert (code, "jobmanager-fork" in words) == (93, True)
+    code, message = refusal(gram_client.ping, site.user(), replace(site.contact, service="nosuch"))
+    assert (code, "jobmanager-fork" in message) == (93, True)
 
 
-def test_a_request_far_beyond_stock_s_limit_runs(site):
+def test_a_request_far_larger_than_the_limit_of_stock_globus_runs(site):
     arguments = " ".join(f"word{n}" for n in range(20_000))
     assert site.run(f"&(&(executable=/bin/echo))(arguments={arguments})").out == arguments + "\n"
 
 
-def test_rubbish_on_the_port_harms_nobody(site):
+def test_invalid_data_on_the_port_does_not_affect_later_jobs(site):
     for data in (
         b"GET / HTTP/1.1\r\n\r\n",
         b"\x16\x03\x01\x00\x04abcd",
@@ -174,7 +174,7 @@ def test_callbacks_skip_idle_states_keep_their_order_and_are_retried(site):
             assert states() == expected
 
 
-def test_register_and_unregister(site):
+def test_a_callback_can_be_registered_and_unregistered(site):
     go, user = Pipe("go"), site.user()
     with callback(user) as (first, _), callback(user) as (second, states):
         job = site.submit(sh("read x <go"), callback=first)
@@ -185,7 +185,7 @@ def test_register_and_unregister(site):
         assert refusal(job.unregister, first)[0] == 78
 
 
-def test_two_phase_commit(site):
+def test_a_two_phase_job_waits_for_a_commit_before_its_start_and_its_clean_up(site):
     job = site.submit(sh("touch ran", "(two_phase=30)(file_clean_up=ran)"))
     assert refusal(job.signal, Signal.COMMIT_END, "commit")[0] == 94
     assert job.signal(Signal.COMMIT_EXTEND, "20").state is State.UNSUBMITTED
@@ -207,14 +207,14 @@ def test_a_job_that_is_never_committed_never_runs(site):
     assert [path.name for path in Path().iterdir()] == ["mine"]
 
 
-def test_clean_up_does_not_wait_for_ever_for_the_last_commit(site):
+def test_clean_up_runs_after_a_time_out_if_the_last_commit_never_comes(site):
     job = site.submit(sh("touch ran", "(two_phase=2)(expiration=0)(file_clean_up=ran)"))
     job.signal(Signal.COMMIT_REQUEST, "commit")
     assert wait_for_end(job).state is State.DONE
     eventually(lambda: not Path("ran").exists())
 
 
-def test_renewal_reaches_the_running_job(site):
+def test_a_renewed_proxy_reaches_the_running_job(site):
     started, go, user = Pipe("started"), Pipe("go"), site.user()
     script = "cp $X509_USER_PROXY old; echo >started; read x <go; cat $X509_USER_PROXY"
     job = site.submit(sh(script, KEPT), with_proxy(user, timedelta(minutes=5)))
@@ -242,9 +242,12 @@ def test_a_key_that_a_job_can_read_is_certified_only_once(new_site):
         job_proxy(site, site.user("bob")),
         job_proxy(site, with_proxy(user, timedelta(hours=1))),
     ]
-    certified = [c.public_key() for c in {c for each in (first, full, *others) for c in each.chain}]
-    for each in (first, full, *others):
-        assert certified.count(each.key.public_key()) == 1
+    certified = [
+        c.public_key()
+        for c in {c for credential in (first, full, *others) for c in credential.chain}
+    ]
+    for credential in (first, full, *others):
+        assert certified.count(credential.key.public_key()) == 1
 
 
 def test_key_reuse_can_be_turned_off(new_site):
@@ -252,22 +255,22 @@ def test_key_reuse_can_be_turned_off(new_site):
     assert job_proxy(site).key.public_key() != job_proxy(site).key.public_key()
 
 
-def test_a_path_length_of_one_is_enough(site):
+def test_a_proxy_with_a_path_length_of_one_can_be_delegated(site):
     user = with_proxy(site.user(), info=proxy.cert_info(path_length=1))
     for full_proxy in (False, True):
         assert len(job_proxy(site, user, full_proxy=full_proxy).chain) == len(user.proxy.chain) + 1
 
 
-def test_a_job_can_be_asked_about_after_its_proxy_has_expired(new_site):
+def test_a_job_can_be_queried_after_its_proxy_has_expired(new_site):
     site = new_site()
-    brief = with_proxy(site.user(), timedelta(seconds=4))
-    contact = site.submit(sh("echo result", KEPT), brief).contact
-    eventually(lambda: brief.proxy.seconds_left < -1)
+    short_lived = with_proxy(site.user(), timedelta(seconds=4))
+    contact = site.submit(sh("echo result", KEPT), short_lived).contact
+    eventually(lambda: short_lived.proxy.seconds_left < -1)
     job = GramJob(site.user(), contact)
     assert (job.status().state, output_of(job)) == (State.DONE, "result\n")
 
 
-def test_job_ports_can_be_confined(new_site):
+def test_job_contacts_use_only_the_ports_in_job_ports(new_site):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     site = new_site(f'job_ports = "{port},{port}"')
@@ -276,18 +279,18 @@ def test_job_ports_can_be_confined(new_site):
     assert refusal(site.submit, sh("true"), site.user("bob"))[0] == 16
 
 
-def test_old_jobs_go_with_their_files(new_site):
+def test_expired_jobs_are_deleted_with_their_files_and_credentials(new_site):
     site = new_site("keep_days = 0.00001")
     job = site.submit(sh("echo kept", KEPT))
     assert site.gramway("logs", "-f", job.contact).stdout == "kept\n"
 
-    def is_forgotten():
+    def is_deleted():
         try:
             job.status()
         except GramError as error:
             return error.code == 156
 
-    eventually(is_forgotten)
+    eventually(is_deleted)
     assert not list(site.settings.jobs_folder.iterdir())
     with closing(sqlite3.connect(site.settings.state_folder / "jobs.sqlite")) as store:
         assert store.execute("SELECT count(*) FROM credentials").fetchone() == (0,)

@@ -1,4 +1,4 @@
-"""Trust folders like the published bundles of CAs, with their oddities."""
+"""Trust folders like the published bundles of CAs, including their unusual cases."""
 
 import pytest
 
@@ -15,11 +15,11 @@ def ca():
     return CertificateAuthority.create("Lab", "Grid")
 
 
-def test_a_site_that_requires_crls_does_so_of_users_and_of_servers(new_site, ca):
+def test_require_crls_applies_to_users_and_to_servers(new_site, ca):
     site = new_site("require_crls = true", sections="\n[staging]\nretry_seconds = 0\n")
     ca.install(site.settings.trust_folder)
-    stranger = User(ca.issue_user("Ada"), site.user().trust)
-    assert "require_crls" in refusal(gram_client.ping, stranger, site.contact)[1]
-    with serving(User(ca.issue_host(["localhost"]), stranger.trust)) as url:
+    user = User(ca.issue_user("Ada"), site.user().trust)
+    assert "require_crls" in refusal(gram_client.ping, user, site.contact)[1]
+    with serving(User(ca.issue_host(["localhost"]), user.trust)) as url:
         status = site.finish(sh("true", f"(file_stage_in=({q(url + '/x')} x))"))
     assert "require_crls" in status.reason

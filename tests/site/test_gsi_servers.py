@@ -1,4 +1,4 @@
-"""A server is verified before it is shown the user's certificate."""
+"""A client verifies a server before it sends the user's certificate."""
 
 import base64
 import queue
@@ -42,8 +42,8 @@ def speak_gridftp(connection, session):
 
 @contextmanager
 def recording_server(credential, version, speak=speak_tls):
-    """Gives its port, and a queue of the chains that its clients have shown."""
-    context, shown = new_context(credential), queue.SimpleQueue()
+    """Run a TLS server. Yield its port and a queue of the chains that its clients have sent."""
+    context, chains = new_context(credential), queue.SimpleQueue()
     context.set_max_proto_version(VERSIONS[version])
 
     def serve():
@@ -52,28 +52,30 @@ def recording_server(credential, version, speak=speak_tls):
                 session = TlsSession(context, server_name=None)
                 with listener.accept()[0] as connection, suppress(OSError):
                     speak(connection, session)
-                shown.put(session.peer_chain())
+                chains.put(session.peer_chain())
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
         threading.Thread(target=serve, daemon=True).start()
-        yield listener.getsockname()[1], shown
+        yield listener.getsockname()[1], chains
         listener.shutdown(socket.SHUT_RDWR)
 
 
 @pytest.fixture(scope="module")
-def hosts(common_site):
-    ours = CertificateAuthority(authority_of(common_site))
+def host_credentials(common_site):
+    site_ca = CertificateAuthority(authority_of(common_site))
     return {
-        "sound": ours.issue_host(["localhost"]),
+        "valid": site_ca.issue_host(["localhost"]),
         "is not trusted": CertificateAuthority.create("Other", "Grid").issue_host(["localhost"]),
-        "is for elsewhere": ours.issue_host(["elsewhere"]),
+        "is for elsewhere": site_ca.issue_host(["elsewhere"]),
     }
 
 
 @pytest.mark.parametrize("version", VERSIONS)
 @pytest.mark.parametrize("scheme", ["gram", "https", "gsiftp"])
-@pytest.mark.parametrize("fault", ["sound", "is not trusted", "is for elsewhere"])
-def test_only_the_right_host_sees_the_certificate(site, hosts, version, scheme, fault):
+@pytest.mark.parametrize("host_kind", ["valid", "is not trusted", "is for elsewhere"])
+def test_a_client_sends_its_certificate_only_to_a_verified_host(
+    site, host_credentials, version, scheme, host_kind
+):
     speak = speak_gridftp if scheme == "gsiftp" else speak_tls
 
     def call(port):
@@ -81,24 +83,28 @@ def test_only_the_right_host_sees_the_certificate(site, hosts, version, scheme, 
             gram_client.ping(site.user(), replace(site.contact, port=port))
         copier_for(site.user()).copy(transfer(f"{scheme}://localhost:{port}/x", "got"))
 
-    with recording_server(hosts[fault], version, speak) as (port, shown):
-        with pytest.raises((GramError, OSError), match=None if fault == "sound" else fault):
+    with recording_server(host_credentials[host_kind], version, speak) as (port, chains):
+        with pytest.raises((GramError, OSError), match=None if host_kind == "valid" else host_kind):
             call(port)
-        assert bool(shown.get()) == (fault == "sound")
+        assert bool(chains.get()) == (host_kind == "valid")
 
 
 @pytest.mark.parametrize("version", VERSIONS)
-def test_a_job_contact_or_callback_of_another_identity_sees_nothing(site, hosts, version):
-    with recording_server(hosts["sound"], version) as (port, shown):
+def test_a_job_contact_or_callback_of_another_identity_gets_no_certificate(
+    site, host_credentials, version
+):
+    with recording_server(host_credentials["valid"], version) as (port, chains):
         with pytest.raises(GramError, match="the job belongs to"):
             GramJob(site.user(), JobContact("localhost", port, 0, 1)).status()
-        assert shown.get() == []
+        assert chains.get() == []
         site.submit(sh("true"), callback=f"https://localhost:{port}/")
-        assert shown.get() == []
+        assert chains.get() == []
 
 
-def test_a_handshake_that_breaks_before_the_check_gives_nothing_away(hosts):
-    context = new_context(hosts["sound"])
+def test_a_client_sends_nothing_if_the_handshake_fails_before_the_server_is_verified(
+    host_credentials,
+):
+    context = new_context(host_credentials["valid"])
     context.set_max_proto_version(SSL.TLS1_2_VERSION)
     client, server = (
         TlsSession(context, server_name="localhost"),

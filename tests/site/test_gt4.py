@@ -20,7 +20,7 @@ def staging_job(site):
 
 
 @pytest.mark.parametrize("command", [["gramway", "run"], ["globusrun", "-w"]])
-def test_it_runs_at_its_own_endpoint_with_staging(site, command):
+def test_an_xml_job_runs_at_its_factory_endpoint_with_staging(site, command):
     Path("in").write_text("hello")
     Path("job.xml").write_text(staging_job(site))
     done = site.command(*command, "-f", "job.xml", env={"GRAMWAY_SITE": "localhost:1"})
@@ -28,7 +28,7 @@ def test_it_runs_at_its_own_endpoint_with_staging(site, command):
     assert Path("out").read_text() == "HELLO"
 
 
-def test_the_library_and_the_site_itself_read_it(site, client):
+def test_the_library_and_the_site_both_accept_an_xml_job(site, client):
     held = "<job><executable>/bin/true</executable><holdState>Pending</holdState></job>"
     job = client.submit(held)
     assert job.release().state != "FAILED"
@@ -37,7 +37,9 @@ def test_the_library_and_the_site_itself_read_it(site, client):
     assert refusal(site.submit, "<job><executable>a</executable><count>x</count></job>")[0] == 14
 
 
-def test_a_multi_job_s_own_values_are_defaults(site):
-    own = "<job><argument>one</argument></job><job/>"
-    text = f"<multiJob><executable>/bin/echo</executable><argument>all</argument>{own}</multiJob>"
+def test_a_multi_job_s_own_values_are_defaults_for_its_subjobs(site):
+    subjobs = "<job><argument>one</argument></job><job/>"
+    text = (
+        f"<multiJob><executable>/bin/echo</executable><argument>all</argument>{subjobs}</multiJob>"
+    )
     assert sorted(site.gramway("run", "-f", "-", input=text).stdout.split()) == ["all", "one"]

@@ -1,4 +1,4 @@
-"""What HTTP asks of a client: validators, Retry-After, redirects and proxies."""
+"""The HTTP client: validators, Retry-After, redirects and proxies."""
 
 import base64
 import socket
@@ -35,7 +35,7 @@ def user(site):
     ],
 )
 def test_a_download_is_resumed_only_on_a_strong_validator(user, first, later, is_resumed):
-    def answer(handler):
+    def respond(handler):
         is_first = server.count("GET") == 1
         headers = first if is_first else later
         handler.date_time_string = lambda: headers.get("Date", formatdate(usegmt=True))
@@ -46,7 +46,7 @@ def test_a_download_is_resumed_only_on_a_strong_validator(user, first, later, is
         else:
             handler.reply(200, NEW, **headers)
 
-    with web(answer) as server:
+    with web(respond) as server:
         copier_for(user, seconds=5).copy(transfer(f"{server.url}/f", "f"))
     assert Path("f").read_bytes() == (OLD[:400] + NEW[400:] if is_resumed else NEW)
 
@@ -58,16 +58,16 @@ def test_a_read_starts_at_its_offset(user):
     assert data == OLD[990:] + NEW
 
 
-@pytest.mark.parametrize("later", ["40", "Mon, 01 Jan 2001 00:00:40 GMT"])
-def test_retry_after_is_obeyed(user, later):
-    def answer(handler):
+@pytest.mark.parametrize("retry_after", ["40", "Mon, 01 Jan 2001 00:00:40 GMT"])
+def test_retry_after_is_obeyed(user, retry_after):
+    def respond(handler):
         handler.date_time_string = lambda: LONG_AGO
         if len(server.requests) % 2:
-            handler.reply(429, Retry_After=later)
+            handler.reply(429, Retry_After=retry_after)
         else:
             handler.reply(200, NEW)
 
-    with web(answer) as server:
+    with web(respond) as server:
         copier, pauses = copier_for(user, seconds=120), []
         copier.retry_policy.unreached_seconds, copier.retry_policy.stop.wait = 10, pauses.append
         copier.copy(transfer(f"{server.url}/f", "f"))
@@ -89,11 +89,11 @@ def test_a_redirect_from_https_to_http_is_refused(user):
 
 
 def act_as_proxy(handler):
-    """Every host is this one."""
+    """Handle a request as a web proxy that resolves every host name to this host."""
     if handler.command != "CONNECT":
         handler.reply(200, NEW)
         return
-    with socket.create_connection(("127.0.0.1", int(handler.path.rpartition(":")[2]))) as far:
+    with socket.create_connection(("127.0.0.1", int(handler.path.rpartition(":")[2]))) as target:
         handler.wfile.write(b"HTTP/1.1 200 OK\r\n\r\n")
 
         def pump(source, sink):
@@ -101,44 +101,44 @@ def act_as_proxy(handler):
                 sink.sendall(data)
             sink.shutdown(socket.SHUT_WR)
 
-        threading.Thread(target=pump, args=[handler.connection, far], daemon=True).start()
-        pump(far, handler.connection)
+        threading.Thread(target=pump, args=[handler.connection, target], daemon=True).start()
+        pump(target, handler.connection)
         handler.close_connection = True
 
 
 def test_a_site_stages_through_its_web_proxies(sites_folder):
     site = Harness(sites_folder, sections="[staging]\nretry_seconds = 0")
-    with web(act_as_proxy) as proxy, serving(site.user()) as mine:
+    with web(act_as_proxy) as proxy, serving(site.user()) as own_url:
         with_login = proxy.url.replace("//", "//site:pass%20word@")
         site.extra_environment = {"HTTPS_PROXY": with_login, "http_proxy": with_login}
-        far = mine.replace("localhost", "store.invalid")
-        pairs = f"(http://web.invalid/a a)({far}/etc/shells b)({mine}/etc/shells c)"
+        remote_url = own_url.replace("localhost", "store.invalid")
+        pairs = f"(http://web.invalid/a a)({remote_url}/etc/shells b)({own_url}/etc/shells c)"
         with site:
             assert site.finish(sh("env >env", f"(file_stage_in={pairs})")).exit_code == 0
     assert (Path("a").read_bytes(), Path("b").read_text()) == (NEW, Path("c").read_text())
     assert {(method, path) for method, path, _ in proxy.requests} == {
         ("GET", "http://web.invalid:80/a"),
-        ("CONNECT", far.removeprefix("https://")),
+        ("CONNECT", remote_url.removeprefix("https://")),
     }
     login = "Basic " + base64.b64encode(b"site:pass word").decode()
     assert {headers["Proxy-Authorization"] for *_, headers in proxy.requests} == {login}
     assert "pass%20word" not in Path("env").read_text()
 
 
-def test_what_a_web_proxy_is_not_asked_or_refuses(user, monkeypatch):
+def test_a_web_proxy_is_bypassed_where_needed_and_its_errors_are_explained(user, monkeypatch):
     def copy(url):
         copier_for(user).copy(transfer(url, "f"))
 
     monkeypatch.setattr(web_proxy, "is_own", lambda _: False)
-    with web(lambda handler: handler.reply(403)) as proxy, serving(user) as mine:
+    with web(lambda handler: handler.reply(403)) as proxy, serving(user) as own_url:
         monkeypatch.setenv("https_proxy", proxy.url.removeprefix("http://"))
         with pytest.raises(OSError, match=r"replied 403 Forbidden.*no_proxy"):
             copy("https://localhost/f")
-        copy(f"{mine}/etc/shells")  # directly, since the proxy forbids that port
+        copy(f"{own_url}/etc/shells")  # This goes directly, since the proxy forbids that port.
         monkeypatch.setenv("no_proxy", "example.org, localhost")
-        copy(f"{mine}/etc/shells")
+        copy(f"{own_url}/etc/shells")
         assert len(proxy.requests) == 2
         monkeypatch.delenv("no_proxy")
         monkeypatch.setenv("https_proxy", "socks5://ada:secret@localhost")
         with pytest.raises(OSError, match=r"^https_proxy is invalid; set it to a URL such as http"):
-            copy(f"{mine}/etc/shells")
+            copy(f"{own_url}/etc/shells")

@@ -11,8 +11,8 @@ import pytest
 from gatekeeper.faces.rest.requests import MAX_HEAD_BYTES
 
 
-def talk(site, data):
-    """All that the site answers, until it hangs up."""
+def send_raw(site, data):
+    """Send `data`, and return all that the site replies until it closes the connection."""
     context = ssl.create_default_context(capath=site.settings.trust_folder)
     context.load_cert_chain(site.environment()["X509_USER_PROXY"])
     context.set_alpn_protocols(["http/1.1"])
@@ -46,18 +46,18 @@ UPGRADE = b"Connection: Upgrade\r\nUpgrade: h2c\r\n"
     ],
     ids=lambda value: "" if isinstance(value, bytes) else "-".join(map(str, value)),
 )
-def test_each_request_on_a_connection_gets_one_answer_and_no_body_passes_for_one(
-    site, data, statuses
-):
-    answers = talk(site, data + LAST).split(b"HTTP/1.1 ")[1:]
-    assert [int(each[:3]) for each in answers if each[:3].isdigit()] == statuses
-    assert statuses[-1] < 400 or json.loads(answers[-1].partition(b"\r\n\r\n")[2])["error"]["code"]
+def test_each_request_gets_one_response_and_no_body_is_parsed_as_a_request(site, data, statuses):
+    responses = send_raw(site, data + LAST).split(b"HTTP/1.1 ")[1:]
+    assert [int(response[:3]) for response in responses if response[:3].isdigit()] == statuses
+    assert (
+        statuses[-1] < 400 or json.loads(responses[-1].partition(b"\r\n\r\n")[2])["error"]["code"]
+    )
 
 
-def test_one_who_sends_many_requests_ahead_takes_turns_with_others(new_site):
+def test_a_client_that_pipelines_many_requests_does_not_block_other_clients(new_site):
     site = new_site()
     with site.connect() as other, ThreadPoolExecutor() as threads:
-        flood = threads.submit(talk, site, b"GET /v1 HTTP/1.1\r\n\r\n" * 5000 + LAST)
+        flood = threads.submit(send_raw, site, b"GET /v1 HTTP/1.1\r\n\r\n" * 5000 + LAST)
         while not flood.done():
             list(other.jobs())
     assert flood.result().count(b" 200 OK") == 5000

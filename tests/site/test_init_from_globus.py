@@ -35,9 +35,9 @@ FILES = {
 
 
 @pytest.fixture
-def copy(tmp_path):
-    donor = Harness(tmp_path / "donor")
-    shutil.copytree(donor.folder, "old/etc/grid-security")
+def etc_copy(tmp_path):
+    source_site = Harness(tmp_path / "donor")
+    shutil.copytree(source_site.folder, "old/etc/grid-security")
     for name, text in FILES.items():
         Path("old/etc", name).parent.mkdir(parents=True, exist_ok=True)
         Path("old/etc", name).write_text(text)
@@ -48,26 +48,30 @@ def copy(tmp_path):
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n"])
-def test_settings_are_carried_over_or_listed(copy, line_end):
+def test_globus_settings_are_converted_or_listed_as_not_converted(etc_copy, line_end):
     for name, text in FILES.items():
-        (copy / "etc" / name).write_text(text, newline=line_end)
-    done = run("gramway", "init", "new", "--from-globus", copy)
-    site = settings_file.load(Path("new"))
-    assert (site.host, site.port, site.job_ports) == ("localhost", 2120, range(40000, 40101))
-    assert site.environment == {"GLOBUS_TCP_PORT_RANGE": "40000,40100", "A": "1"}
-    assert site.host_key == copy / "etc/grid-security/hostkey.pem"
-    assert {name: each.adapter for name, each in site.services.items()} == {
+        (etc_copy / "etc" / name).write_text(text, newline=line_end)
+    done = run("gramway", "init", "new", "--from-globus", etc_copy)
+    settings = settings_file.load(Path("new"))
+    assert (settings.host, settings.port, settings.job_ports) == (
+        "localhost",
+        2120,
+        range(40000, 40101),
+    )
+    assert settings.environment == {"GLOBUS_TCP_PORT_RANGE": "40000,40100", "A": "1"}
+    assert settings.host_key == etc_copy / "etc/grid-security/hostkey.pem"
+    assert {name: service.adapter for name, service in settings.services.items()} == {
         "jobmanager": "gridengine",
         "jobmanager-bare": "fork",
         "jobmanager-loadl": "perl:loadleveler",
     }
-    sge = site.services["jobmanager"]
+    sge = settings.services["jobmanager"]
     assert sge.command_environment == {
         "PATH": "/opt/sge/bin:/usr/local/bin:/usr/bin:/bin",
         "SGE_ROOT": "/opt/sge",
     }
     assert sge.mpi_launcher == "/opt/mpirun -np {count}"
-    assert site.policies["jobmanager"].rules["queue"].choices == ("a", "b")
+    assert settings.policies["jobmanager"].rules["queue"].choices == ("a", "b")
     listed = done.stdout.partition("Not carried over")[2]
     expected = [
         "Kerberos",
@@ -81,45 +85,46 @@ def test_settings_are_carried_over_or_listed(copy, line_end):
     expected += ["ban-mapfile", "a leftover", "a broken link", "$(hostname)", "port: no variable"]
     expected += ["loadleveler.pm", "fork.pm", "the account other"]
     assert "grid-proxy-init" in run("gramway", "env", "new").stderr
-    assert [words for words in expected if words not in listed] == []
+    assert [text for text in expected if text not in listed] == []
     assert ("PIDFILE" in listed, "SUN_MPRUN" in listed) == (False, False)
 
 
-def test_files_of_this_host_that_stand_in_for_a_copy_s_are_listed(copy):
-    key = (copy / "etc/grid-security/hostkey.pem").rename(Path("key").absolute())
-    (copy / "etc/grid-security/hostkey.pem").symlink_to(key)
+def test_files_of_this_host_that_replace_files_missing_from_the_copy_are_listed(etc_copy):
+    key = (etc_copy / "etc/grid-security/hostkey.pem").rename(Path("key").absolute())
+    (etc_copy / "etc/grid-security/hostkey.pem").symlink_to(key)
     (mapfile := Path("mapfile").absolute()).touch()
-    with (copy / "etc/sysconfig/globus-gatekeeper").open("a") as file:
+    with (etc_copy / "etc/sysconfig/globus-gatekeeper").open("a") as file:
         file.write(f"GRIDMAP={mapfile}\n")
-    lines = run("gramway", "init", "new", "--from-globus", copy).stdout.splitlines()
-    assert [each.split(":")[0].split()[-1] for each in lines if "copy lacks" in each] == [
+    lines = run("gramway", "init", "new", "--from-globus", etc_copy).stdout.splitlines()
+    assert [line.split(":")[0].split()[-1] for line in lines if "copy lacks" in line] == [
         str(key),
         str(mapfile),
     ]
 
 
-def test_the_variables_of_globus_s_libraries_count_and_an_empty_file_is_none(copy):
-    (copy / "etc/globus/jm.conf").write_text("# nothing\n")
-    (copy / "etc/grid-security/certificates").rename(copy / "etc/cas")
-    with (copy / "etc/sysconfig/globus-gatekeeper").open("a") as file:
+def test_globus_library_variables_are_used_and_an_empty_file_is_ignored(etc_copy):
+    (etc_copy / "etc/globus/jm.conf").write_text("# nothing\n")
+    (etc_copy / "etc/grid-security/certificates").rename(etc_copy / "etc/cas")
+    with (etc_copy / "etc/sysconfig/globus-gatekeeper").open("a") as file:
         file.write("export X509_CERT_DIR=/etc/cas GLOBUS_TCP_PORT_RANGE=5000,5001\n")
-    run("gramway", "init", "new", "--from-globus", copy, check=True)
-    site = settings_file.load(Path("new"))
-    assert (site.trust_folder, site.job_ports) == (copy / "etc/cas", range(5000, 5002))
+    run("gramway", "init", "new", "--from-globus", etc_copy, check=True)
+    settings = settings_file.load(Path("new"))
+    assert (settings.trust_folder, settings.job_ports) == (etc_copy / "etc/cas", range(5000, 5002))
 
 
-def test_settings_that_make_no_site_leave_the_folder_free(copy):
-    (copy / "etc/globus/gram/sge.rvf").write_text("Attribute: count\nDefault: many\n")
-    assert "no usable site" in run("gramway", "init", "new", "--from-globus", copy).stderr
+def test_unusable_globus_settings_leave_the_site_folder_empty(etc_copy):
+    (etc_copy / "etc/globus/gram/sge.rvf").write_text("Attribute: count\nDefault: many\n")
+    assert "no usable site" in run("gramway", "init", "new", "--from-globus", etc_copy).stderr
     assert list(Path("new").iterdir()) == []
 
 
-def test_what_is_no_installation_makes_nothing(copy):
+def test_a_missing_or_broken_globus_installation_creates_no_site_folder(etc_copy):
     assert "there is no none" in run("gramway", "init", "new", "--from-globus", "none").stderr
-    (copy / "etc/globus/jm.conf").write_text("\n-a 'b\n")
-    assert "jm.conf:2: a quote" in run("gramway", "init", "new", "--from-globus", copy).stderr
-    (copy / "etc/grid-security/hostkey.pem").unlink()
+    (etc_copy / "etc/globus/jm.conf").write_text("\n-a 'b\n")
+    assert "jm.conf:2: a quote" in run("gramway", "init", "new", "--from-globus", etc_copy).stderr
+    (etc_copy / "etc/grid-security/hostkey.pem").unlink()
     assert (
-        "hostkey.pem; name GRAM5's" in run("gramway", "init", "new", "--from-globus", copy).stderr
+        "hostkey.pem; name GRAM5's"
+        in run("gramway", "init", "new", "--from-globus", etc_copy).stderr
     )
     assert not Path("new").exists()

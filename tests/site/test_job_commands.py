@@ -1,4 +1,4 @@
-"""The `gramway` commands that list and steer many jobs, and the flags of `run` and `submit`."""
+"""The `gramway` commands that list and control jobs, and the flags of `run` and `submit`."""
 
 import json
 import os
@@ -10,25 +10,25 @@ import pytest
 from support.processes import Pipe
 
 
-def submitted(site, *arguments):
+def submit_json(site, *arguments):
     return json.loads(site.gramway("submit", "--json", *arguments, check=True).stdout)
 
 
-def test_a_table_short_ids_and_many_jobs_at_once(new_site):
+def test_jobs_prints_a_table_and_commands_accept_short_ids_and_many_jobs(new_site):
     site = new_site()
     assert site.gramway("jobs").stdout == "No jobs.\n"
-    ended = [submitted(site, "/bin/sh", "-c", f"exit {code}")["id"] for code in (0, 4)]
+    ended = [submit_json(site, "/bin/sh", "-c", f"exit {code}")["id"] for code in (0, 4)]
     assert site.gramway("wait", *ended).returncode == 4
-    held = [submitted(site, "--hold", "start", "/bin/true")["id"] for _ in range(2)]
+    held = [submit_json(site, "--hold", "start", "/bin/true")["id"] for _ in range(2)]
     head, *rows = (line.split() for line in site.gramway("jobs").stdout.splitlines())
     assert head == ["ID", "STATE", "EXIT", "AGE", "SERVICE", "NAME", "WAITING", "COMMAND", "NOTE"]
-    assert [row[0] for row in rows] == [each[:8] for each in ended + held]
+    assert [row[0] for row in rows] == [job_id[:8] for job_id in ended + held]
     assert rows[1][1:3] + rows[1][5:6] == ["DONE", "4", "sh"]
-    story = site.gramway("status", rows[1][0]).stdout
-    assert re.fullmatch(r"DONE, exit code 4\n.*UNSUBMITTED\n.*ACTIVE\n.*DONE\n", story, re.DOTALL)
+    details = site.gramway("status", rows[1][0]).stdout
+    assert re.fullmatch(r"DONE, exit code 4\n.*UNSUBMITTED\n.*ACTIVE\n.*DONE\n", details, re.DOTALL)
     assert json.loads(site.gramway("priority", held[0], 7, "--json").stdout)["priority"] == 7
     cancelled = json.loads(site.gramway("cancel", "--all", "--json").stdout)
-    assert [(job["id"], job["error_code"]) for job in cancelled] == [(each, 8) for each in held]
+    assert [(job["id"], job["error_code"]) for job in cancelled] == [(job_id, 8) for job_id in held]
     assert len(json.loads(site.gramway("jobs", "--state", "failed", "--json").stdout)) == 2
     unknown = site.gramway("status", "0000", "--json")
     assert unknown.returncode == json.loads(unknown.stdout)["error"]["code"] == 156
@@ -36,7 +36,7 @@ def test_a_table_short_ids_and_many_jobs_at_once(new_site):
 
 def test_flags_become_attributes(site):
     flags = "-n 2 -q short -t 1:30:00 --memory 2G -e A=b=c -e LC_ALL --hold start"
-    job = submitted(site, *flags.split(), "-x", "(require_queue=no)", "/bin/true", "-n")
+    job = submit_json(site, *flags.split(), "-x", "(require_queue=no)", "/bin/true", "-n")
     rsl = site.https().get(f"/jobs/{job['id']}/request").json()["rsl"].replace("_", "")
     site.gramway("cancel", job["id"], check=True)
     for part in ("count=2", "queue=short", "maxwalltime=90", "maxmemory=2048", "arguments=-n"):
@@ -45,7 +45,7 @@ def test_flags_become_attributes(site):
 
 
 @pytest.mark.parametrize(
-    ("flags", "cure"),
+    ("flags", "hint"),
     [
         ("run -t 10:00 /bin/true", "1:30:00"),
         ("run -e UNSET /bin/true", "write NAME=VALUE"),
@@ -59,39 +59,39 @@ def test_flags_become_attributes(site):
         ("status 12", "4 to 15 digits"),
     ],
 )
-def test_misuse_names_the_cure(site, flags, cure):
+def test_a_usage_error_has_a_hint(site, flags, hint):
     done = site.gramway(*flags.split())
     assert done.returncode
-    assert cure in done.stderr
+    assert hint in done.stderr
 
 
-def test_files_in_and_out_use_a_fresh_folder(site):
+def test_a_job_with_the_in_and_out_flags_runs_in_a_fresh_directory(site):
     Path("in put").write_text("text")
     done = site.gramway("run", "--in", "in put", "--out", "o", "/bin/sh", "-c", "ls; cp in* o")
     assert (done.stdout, Path("o").read_text()) == ("in put\n", "text")
 
 
-def test_a_missing_result_hides_neither_the_exit_code_nor_what_is_left(site):
+def test_a_missing_result_hides_neither_the_exit_code_nor_the_other_files(site):
     done = site.gramway("run", "--out", "result", "/bin/sh", "-c", "touch part; exit 3")
     assert (done.returncode, "exited with 3" in done.stderr) == (155, True)
     assert '"result": there is no such file' in done.stderr
     assert site.gramway("ls", done.stderr.split()[-1]).stdout == "part\n"
 
 
-def test_rerun_sends_files_only_when_told(site):
+def test_rerun_sends_local_files_only_with_the_send_files_flag(site):
     Path("program").write_text("#!/bin/sh\necho $GRAMWAY_JOB_ID\n")
     os.chmod("program", 0o755)
-    first = submitted(site, "./program")["id"]
+    first = submit_json(site, "./program")["id"]
     assert "--send-files" in site.gramway("rerun", first).stderr
     second = json.loads(site.gramway("rerun", first, "--send-files", "--json").stdout)["id"]
     assert first != second
     assert site.gramway("logs", "-f", second).stdout == f"{second}\n"
 
 
-def test_logs_keeps_the_streams_apart(site):
+def test_logs_prints_stdout_and_stderr_separately(site):
     go = Pipe("go")
     script = "seq 3; echo oops >&2; read x <go"
-    job = submitted(site, "--dir", Path.cwd(), "/bin/sh", "-c", script)["id"]
+    job = submit_json(site, "--dir", Path.cwd(), "/bin/sh", "-c", script)["id"]
     go.tell()
     site.gramway("wait", job, check=True)
     done = site.gramway("logs", "-n", 2, job)

@@ -22,17 +22,17 @@ from support.rsl import KEPT, q, sh
 from support.transfers import serving
 
 
-def held(job, step):
+def wait_until_held(job, step):
     return eventually(lambda: (status := job.status()).held_before is step and status)
 
 
-def submit_file(site, rsl, *flags):
+def submit_rsl(site, rsl, *flags):
     return site.command(
         "gramway", "submit", *flags, "-f", "-", input=rsl, check=True
     ).stdout.strip()
 
 
-def test_each_hold_stops_the_job_where_its_files_can_be_looked_at(new_site):
+def test_each_hold_stops_the_job_before_its_step(new_site):
     site = new_site()
     files = f"(file_stage_in=(file:/etc/shells in))(file_stage_out=(out file:{Path.cwd()}/back))"
     holds = "(holdState=StageIn pending STAGE_OUT clean-up)(file_clean_up=in out)"
@@ -43,7 +43,7 @@ def test_each_hold_stops_the_job_where_its_files_can_be_looked_at(new_site):
         (Hold.STAGE_OUT, State.STAGE_OUT, ["in", "out"]),
         (Hold.CLEAN_UP, State.DONE, ["back", "in", "out"]),
     ]:
-        assert held(job, step).state is state
+        assert wait_until_held(job, step).state is state
         eventually(lambda: not site.managers())
         assert sorted(os.listdir()) == present
         job.release()
@@ -51,9 +51,9 @@ def test_each_hold_stops_the_job_where_its_files_can_be_looked_at(new_site):
     assert refusal(job.release)[0] == refusal(job.hold, Hold.CLEAN_UP)[0] == 94
 
 
-def test_the_commands_for_holds(site):
+def test_the_hold_release_suspend_and_resume_commands_change_the_job_s_status(site):
     go = Pipe("go")
-    job = submit_file(site, sh("echo out; read x <go"), "--hold")
+    job = submit_rsl(site, sh("echo out; read x <go"), "--hold")
 
     def status():
         return json.loads(site.command("gramway", "status", "--json", job).stdout)
@@ -82,7 +82,7 @@ def test_batch_submission_of_a_held_job_returns(site, step):
     site.command("gramway", "cancel", done.stdout.strip(), check=True)
 
 
-def test_suspension_stops_the_whole_tree_and_the_wall_clock(site):
+def test_suspension_stops_the_whole_process_tree_and_the_wall_time(site):
     pids, go = Pipe("pids"), Pipe("go")
     script = "(setsid sh -c 'echo $$ >pids; exec sleep 100' &); read x <go"
     job = site.submit(sh(script, "(max_wall_time=0.06)"))
@@ -100,7 +100,7 @@ def test_suspension_stops_the_whole_tree_and_the_wall_clock(site):
     hidden.kill()
 
 
-def test_a_suspended_job_can_be_cancelled_and_hears_the_term(site):
+def test_a_suspended_job_can_be_cancelled_and_receives_sigterm(site):
     started, _ = Pipe("started"), Pipe("never")
     job = site.submit(sh("trap 'echo bye; exit' TERM; echo >started; read x <>never", KEPT))
     started.hear()
@@ -113,12 +113,12 @@ def test_suspending_a_job_that_has_not_started_holds_it(site):
     job = site.submit(sh("true", "(two_phase=60)"))
     job.signal(Signal.SUSPEND)
     job.signal(Signal.COMMIT_REQUEST, "commit")
-    held(job, Hold.START)
+    wait_until_held(job, Hold.START)
     job.signal(Signal.RESUME)
     assert wait_for_end(job).state is State.DONE
 
 
-def test_stream_sizes(site):
+def test_the_stdio_size_signal_checks_the_sizes_of_the_output(site):
     go = Pipe("go")
     job = site.submit(sh("echo four; echo 1 >&2; read x <go", KEPT))
     assert [refusal(job.signal, Signal.STDIO_SIZE, sizes)[0] for sizes in ("5 2", "5")] == [161] * 2
@@ -130,7 +130,7 @@ def test_stream_sizes(site):
         assert refusal(job.signal, Signal.STDIO_SIZE, sizes)[0] == code
 
 
-def test_an_update_moves_the_streams_and_the_remote_io_url(site):
+def test_a_stdio_update_changes_the_output_destinations_and_the_remote_io_url(site):
     go = Pipe("go")
     with serving(site.user()) as base:
         url = base + os.getcwd()
@@ -148,14 +148,14 @@ def test_an_update_moves_the_streams_and_the_remote_io_url(site):
     assert (Path("old").read_text(), Path("new").read_text()) == ("one\n", "one\nsecond\n")
 
 
-@pytest.fixture(params=["our", "stock"])
+@pytest.fixture(params=["gramway", "stock"])
 def is_stock(request):
     if request.param == "stock":
         request.getfixturevalue("stock_clients")
     return request.param == "stock"
 
 
-def test_stop_the_manager_and_restart(site, is_stock):
+def test_a_restart_after_stop_manager_sends_all_output_and_runs_the_job_once(site, is_stock):
     go = Pipe("go")
     rsl = sh("echo $GLOBUS_GRAM_JOB_CONTACT; read x <go; echo end; echo >>runs")
     with site.spawn("globusrun", "-o", "-r", site.address, rsl, stock=is_stock) as first:
@@ -171,7 +171,7 @@ def test_stop_the_manager_and_restart(site, is_stock):
     assert Path("runs").read_text() == "\n"
 
 
-def test_restarting_a_finished_job_brings_its_output_before_its_end(site, is_stock):
+def test_restarting_a_finished_job_sends_its_output_before_its_final_state(site, is_stock):
     job = site.submit(sh("seq 200000", KEPT))
     wait_for_end(job)
     done = site.command(
@@ -180,7 +180,7 @@ def test_restarting_a_finished_job_brings_its_output_before_its_end(site, is_sto
     assert (done.returncode, done.stdout) == (0, output_of(job))
 
 
-def test_restart_announces_the_state_again_and_refuses_what_it_must(site):
+def test_a_restart_reports_the_state_again_and_an_invalid_restart_is_refused(site):
     go = Pipe("go")
     with callback(site.user()) as (old, old_states), callback(site.user()) as (new, new_states):
         job = site.submit(sh("read x <go"), callback=old, mask=State.DONE)
@@ -197,7 +197,7 @@ def test_restart_announces_the_state_again_and_refuses_what_it_must(site):
         assert refusal(site.submit, text)[0] == code
 
 
-def test_failure_details(site):
+def test_the_status_names_the_transfer_that_failed(site):
     for relation, detail in [
         ("(file_stage_in=(file:/nope /tmp/b))", FailedTransfer("filestagein", "/nope", "/tmp/b")),
         ("(file_stage_out=(/nope file:/tmp/b))", FailedTransfer("filestageout", "/nope", "/tmp/b")),
@@ -205,28 +205,31 @@ def test_failure_details(site):
         assert site.run(sh("true", relation)).status.detail == detail
 
 
-def test_a_dead_client_holds_up_neither_the_job_nor_other_callbacks(site):
-    with socket.create_server(("127.0.0.1", 0)) as deaf, callback(site.user()) as (url, states):
-        silent = f"https://localhost:{deaf.getsockname()[1]}/"
+def test_an_unresponsive_client_delays_neither_the_job_nor_other_callbacks(site):
+    with (
+        socket.create_server(("127.0.0.1", 0)) as silent_server,
+        callback(site.user()) as (url, states),
+    ):
+        silent = f"https://localhost:{silent_server.getsockname()[1]}/"
         job = site.submit(sh("true", "(hold_state=start)"), callback=silent)
-        held(job, Hold.START)
+        wait_until_held(job, Hold.START)
         job.register(url)
         job.release()
         assert states() == ["ACTIVE", "DONE"]
 
 
-def test_resume_lifts_no_hold_that_suspend_could_not_have_set(site):
+def test_resume_releases_only_a_hold_that_suspend_could_have_set(site):
     job = site.submit(sh("true", "(hold_state=stage-in clean-up)"))
-    held(job, Hold.STAGE_IN)
+    wait_until_held(job, Hold.STAGE_IN)
     job.signal(Signal.SUSPEND)
     assert job.signal(Signal.RESUME).held_before is Hold.STAGE_IN
     job.release()
-    held(job, Hold.CLEAN_UP)
+    wait_until_held(job, Hold.CLEAN_UP)
     assert "gramway release" in refusal(job.signal, Signal.RESUME)[1]
     job.release()
 
 
-def test_a_client_is_told_when_another_has_had_the_output(site):
+def test_a_client_is_warned_if_another_client_has_received_the_output(site):
     job = site.run(sh("echo once")).job
     eventually(lambda: not site.job_folder(job).exists())
     again = site.run(f"&(restart={job.contact})")

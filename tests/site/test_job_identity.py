@@ -1,4 +1,4 @@
-"""A job is known by its id and its tag, and is given up only when nothing shows that it lives."""
+"""A job is identified by its id and its tag, and counts as lost only if it has no heartbeat."""
 
 import subprocess
 
@@ -25,13 +25,13 @@ def site(new_site, puppet):
     )
 
 
-def test_a_site_s_own_adapter_has_an_unclear_id_confirmed(site, puppet):
+def test_an_ambiguous_id_from_a_site_s_own_adapter_is_confirmed_with_find(site, puppet):
     puppet.on("submit", "echo 5; echo 1200")
     puppet.on("find", "echo 5")
     assert until_reason(site.submit(sh("true"), service="it"), "waiting in").scheduler_id == "5"
 
 
-def test_a_job_whose_id_is_given_to_another_fails_as_lost_and_cancels_nothing(site, puppet):
+def test_a_job_whose_scheduler_id_is_reused_fails_as_lost_and_cancels_nothing(site, puppet):
     job = site.submit(sh("true"), service="it")
     job_id = until_reason(job, "waiting in").scheduler_id
     puppet.on("poll", 'echo "$1 tag=gw-6-1 running"')
@@ -39,7 +39,7 @@ def test_a_job_whose_id_is_given_to_another_fails_as_lost_and_cancels_nothing(si
     assert (wait_for_end(job).reason, puppet.calls("cancel")) == (reason, [])
 
 
-def test_a_job_that_no_poll_lists_runs_on_while_its_folder_shows_life(site, puppet):
+def test_a_job_that_no_poll_lists_stays_active_while_it_has_a_heartbeat(site, puppet):
     pipe = Pipe("pipe")
     job = site.submit(sh("read _ <pipe; echo end", KEPT), service="it")
     job_id = until_reason(job, "waiting in").scheduler_id

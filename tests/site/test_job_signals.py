@@ -1,4 +1,4 @@
-"""The job script outlives a scheduler's signals, and a job that was killed is never a success."""
+"""The job script survives a scheduler's signals, and a job that was killed always fails."""
 
 import os
 import signal
@@ -15,7 +15,7 @@ from support.gram import output_of
 from support.processes import Pipe, Process, eventually, is_gone
 from support.rsl import KEPT, sh
 
-SIDE_BY_SIDE = 'both() { "$@" & "$@" & wait; }; both'
+TWO_PROCESS_LAUNCHER = 'both() { "$@" & "$@" & wait; }; both'
 
 
 @pytest.fixture
@@ -23,8 +23,8 @@ def puppet(tmp_path):
     return Puppet(tmp_path / "puppet")
 
 
-def started(new_site, puppet, script, more="", **settings):
-    """A job, and its script in a process group of its own. Its scheduler keeps no history."""
+def start_job(new_site, puppet, script, more="", **settings):
+    """Return a job and its script, run in a new process group. The scheduler keeps no history."""
     settings |= {"poll_seconds": 0.1, "lag_seconds": 1}
     site = new_site(sections=section("it", adapter=str(puppet.path), **settings))
     job = site.submit(sh(script, KEPT + more), service="it")
@@ -34,14 +34,14 @@ def started(new_site, puppet, script, more="", **settings):
 
 @pytest.mark.parametrize(
     ("name", "launcher"),
-    [*((name, "") for name in ("USR1", "USR2", "XCPU")), ("USR2", SIDE_BY_SIDE)],
+    [*((name, "") for name in ("USR1", "USR2", "XCPU")), ("USR2", TWO_PROCESS_LAUNCHER)],
 )
-def test_a_program_can_save_its_work_at_a_warning(new_site, puppet, name, launcher):
+def test_a_program_can_save_its_work_after_a_warning_signal(new_site, puppet, name, launcher):
     program = (
         f"trap 'sleep 0.3; echo saved; exit 3' {name}; sleep 99 & : >up.$GRAMWAY_RANK; wait; exit 9"
     )
     settings = {"epilogue": f"echo tidied >{Path.cwd()}/epilogue", "launcher": launcher}
-    job, script = started(new_site, puppet, program, "(count=2)", **settings)
+    job, script = start_job(new_site, puppet, program, "(count=2)", **settings)
     with script:
         eventually(lambda: len(list(Path().glob("up.*"))) == 2)
         os.killpg(script.pid, signal.Signals[f"SIG{name}"])
@@ -54,7 +54,7 @@ def test_a_program_can_save_its_work_at_a_warning(new_site, puppet, name, launch
 @pytest.mark.parametrize("name", ["TERM", "USR2", "INT"])
 def test_a_kill_that_reaches_the_program_before_the_script_is_a_failure(new_site, puppet, name):
     pipe, number = Pipe("pipe"), signal.Signals[f"SIG{name}"]
-    job, script = started(new_site, puppet, "echo $$ >pipe; exec sleep 99")
+    job, script = start_job(new_site, puppet, "echo $$ >pipe; exec sleep 99")
     with script:
         os.kill(program := int(pipe.hear()), number)
         eventually(lambda: is_gone(program))
@@ -64,12 +64,12 @@ def test_a_kill_that_reaches_the_program_before_the_script_is_a_failure(new_site
     assert (status.state, "the job was killed" in status.reason) == (State.FAILED, True)
 
 
-def test_a_launcher_that_ends_the_other_ranks_is_no_kill(new_site, puppet):
+def test_a_job_does_not_count_as_killed_if_its_launcher_ends_the_other_ranks(new_site, puppet):
     launcher = 'both() { setsid "$@" & read -r _ <up; "$@"; code=$?; '
     launcher += "kill -TERM -$!; wait; return $code; }; both"
     Pipe("up")
     program = "[ $GRAMWAY_RANK = 0 ] || exit 5; echo >up; exec sleep 99"
-    job, script = started(
+    job, script = start_job(
         new_site, puppet, program, "(count=2)(job_type=mpi)", mpi_launcher=launcher
     )
     script.wait()
@@ -78,8 +78,8 @@ def test_a_launcher_that_ends_the_other_ranks_is_no_kill(new_site, puppet):
     assert (status.state, status.exit_code) == (State.DONE, 5)
 
 
-def test_a_program_that_dies_of_a_signal_by_itself_keeps_its_code(new_site, puppet):
-    job, script = started(new_site, puppet, "kill -TERM $$")
+def test_a_program_that_kills_itself_with_a_signal_keeps_its_exit_code(new_site, puppet):
+    job, script = start_job(new_site, puppet, "kill -TERM $$")
     script.wait()
     puppet.on("poll", "")
     status = wait_for_end(job)
@@ -90,8 +90,10 @@ def test_a_program_that_dies_of_a_signal_by_itself_keeps_its_code(new_site, pupp
     ("code", "seconds", "state"),
     [(152, 17, State.FAILED), (152, 0, State.DONE), (137, 17, State.DONE), (137, 19, State.FAILED)],
 )
-def test_a_death_near_the_queue_s_cpu_limit_is_a_failure(new_site, puppet, code, seconds, state):
-    job, script = started(new_site, puppet, f"exit {code}")
+def test_an_exit_by_a_signal_near_the_queue_s_cpu_limit_fails_the_job(
+    new_site, puppet, code, seconds, state
+):
+    job, script = start_job(new_site, puppet, f"exit {code}")
     script.wait()
     record = next(Path(script.args[1]).parent.glob("record"))
     with record.open("a") as file:

@@ -9,7 +9,7 @@ from support.gram import refusal
 from support.rsl import sh
 
 
-def test_it_runs_and_survives_a_restart_with_no_port_of_its_own(new_site):
+def test_a_job_without_a_proxy_runs_and_survives_a_restart_with_no_port_of_its_own(new_site):
     site = new_site(sabotage=True)
     site.plan.write_text(json.dumps({"no_delegation": True}))
     site.stop()

@@ -16,27 +16,27 @@ from support.processes import Pipe, eventually
 from support.rsl import sh
 
 
-def test_keywords_stay_text_and_beat_the_rsl(client):
-    odd = ['"', "$(HOME)", "a b)(count=2", ""]
+def test_keyword_arguments_are_literal_text_and_override_the_rsl(client):
+    special = ['"', "$(HOME)", "a b)(count=2", ""]
     job = client.submit(
         "&(executable=/bin/false)",
         executable=Path("/bin/sh"),
-        arguments=["-c", 'printf "[%s]" "$A" "$@"; echo oops >&2; exit 4', "sh", *odd],
+        arguments=["-c", 'printf "[%s]" "$A" "$@"; echo oops >&2; exit 4', "sh", *special],
         environment={"A": 1.5},
     )
     assert (job.wait().state, job.last_status.exit_code) == (gramway.State.DONE, 4)
-    assert job.output().decode() == "".join(f"[{word}]" for word in [1.5, *odd])
+    assert job.output().decode() == "".join(f"[{word}]" for word in [1.5, *special])
     assert job.output("stderr", offset=1) == b"ops\n"
     with pytest.raises(TypeError, match="cannot hold"):
         client.submit(executable=object())
 
 
-def test_many_jobs_come_as_they_finish(client):
+def test_as_finished_yields_jobs_in_the_order_in_which_they_end(client):
     pipes = [Pipe(name) for name in "ab"]
-    first, unread, refused, second = client.submit_many(
+    first, unparsable, refused, second = client.submit_many(
         [sh("cat a"), "&(", "&(cuont=1)", sh("cat b")]
     )
-    assert unread.code == 48
+    assert unparsable.code == 48
     assert isinstance(refused, gramway.Error)
     assert 'did you mean "count"' in str(refused)
     with pytest.raises(TimeoutError):
@@ -50,11 +50,15 @@ def test_many_jobs_come_as_they_finish(client):
     assert refusal(next, finished)[0] == 1
 
 
-def test_one_connection_serves_job_after_job(new_site):
+def test_one_connection_is_reused_for_many_jobs(new_site):
     site = new_site()
 
     def peers():
-        return {each.raddr for each in site.gatekeeper().net_connections("tcp") if each.raddr}
+        return {
+            connection.raddr
+            for connection in site.gatekeeper().net_connections("tcp")
+            if connection.raddr
+        }
 
     with site.connect() as client:
         (before,) = peers()
@@ -62,17 +66,17 @@ def test_one_connection_serves_job_after_job(new_site):
         assert peers() == {before}
 
 
-def test_nothing_stays_open_behind_a_closed_site(new_site):
+def test_closing_a_site_closes_all_its_connections(new_site):
     site = new_site()
     Path("input").touch()
     for _ in range(10):
-        with site.connect() as client:  # closed while its relay is still connecting
+        with site.connect() as client:  # It closes while its relay is still connecting.
             refusal(client.submit, stdin=gramway.local("input"))
     connections = site.gatekeeper().net_connections
-    eventually(lambda: not any(each.raddr for each in connections("tcp")), 10)
+    eventually(lambda: not any(connection.raddr for connection in connections("tcp")), 10)
 
 
-def test_threads_share_a_site(client):
+def test_several_threads_can_share_a_site(client):
     def echo(number):
         (job := client.submit(executable="/bin/echo", arguments=number)).wait()
         return int(job.output())
@@ -81,7 +85,7 @@ def test_threads_share_a_site(client):
         assert list(pool.map(echo, range(12))) == list(range(12))
 
 
-def test_steering(client):
+def test_a_job_can_be_prioritized_held_released_suspended_resumed_and_cleaned(client):
     go = Pipe("go")
     job = client.submit(sh("echo; cat go"), hold_state="start")
     job.set_priority(3)
@@ -90,7 +94,11 @@ def test_steering(client):
     assert (job.suspend().state, job.resume().state) == ("SUSPENDED", "ACTIVE")
     job.hold("stage-out")
     go.tell()
-    next(each for each in client.events(0) if each.id == job.id and each.held_before == "stage-out")
+    next(
+        event
+        for event in client.events(0)
+        if event.id == job.id and event.held_before == "stage-out"
+    )
     job.release()
     assert job.wait().exit_code == 0
     job.clean()
@@ -98,7 +106,7 @@ def test_steering(client):
     assert client.job(job.contact) == client.job(job.id[:9]) == job
 
 
-def test_waiting_and_submitting_outlive_a_crash_of_the_site(new_site):
+def test_wait_and_submit_continue_after_a_crash_of_the_site(new_site):
     site, go = new_site(), Pipe("go")
     client = site.connect()
     job = client.submit(sh("read x <go; exit 2"))
@@ -120,12 +128,12 @@ def test_a_wait_times_out_while_the_site_is_down(new_site):
     assert isinstance(caught.value.__cause__, gramway.Error)
 
 
-def test_waits_time_out_while_the_site_is_silent(new_site, monkeypatch):
+def test_waits_time_out_while_the_site_does_not_reply(new_site, monkeypatch):
     for limit in (
         "clients.transport.https_client.REPLY_SECONDS",
         "clients.transport.https_client.CONNECT_SECONDS",
     ):
-        monkeypatch.setattr(limit, 3600)  # so that only the caller's time-out can end them
+        monkeypatch.setattr(limit, 3600)  # Only the caller's time-out can end the waits.
     site = new_site()
     job = site.connect().submit(sh("true"), hold_state="start")
     (gatekeeper := site.gatekeeper()).suspend()
@@ -141,10 +149,10 @@ def test_waits_time_out_while_the_site_is_silent(new_site, monkeypatch):
     assert job.wait().exit_code == 0
 
 
-def test_with_no_time_to_wait_the_jobs_that_have_ended_are_still_given(client):
+def test_as_finished_with_a_zero_time_out_still_yields_the_jobs_that_have_ended(client):
     held, ended = (client.submit(sh("true"), hold_state="start") for _ in range(2))
-    (twin := client.job(ended.contact)).release()
-    twin.wait()
+    (same_job := client.job(ended.contact)).release()
+    same_job.wait()
     finished = gramway.as_finished([held, ended], 0)
     assert (next(finished), ended.last_status.exit_code) == (ended, 0)
     with pytest.raises(TimeoutError, match="1 job"):
@@ -152,15 +160,17 @@ def test_with_no_time_to_wait_the_jobs_that_have_ended_are_still_given(client):
     held.cancel()
 
 
-def test_a_site_that_comes_back_is_asked_to_wait_only_for_what_is_left(client, monkeypatch):
+def test_a_wait_requests_only_the_remaining_time_after_the_site_is_reachable_again(
+    client, monkeypatch
+):
     job = client.submit(sh("true"), hold_state="start")
-    passed, asked = [], []
-    clock = SimpleNamespace(monotonic=lambda: sum(passed), sleep=passed.append)
+    sleeps, requested = [], []
+    clock = SimpleNamespace(monotonic=lambda: sum(sleeps), sleep=sleeps.append)
 
     def get(_deadline, _api, _path, query):
         if clock.monotonic() < 20:
             raise gramway.Error(Code.CANNOT_CONNECT, "refused")
-        asked.append(query["seconds"])
+        requested.append(query["seconds"])
         clock.sleep(query["seconds"])
         return job._job.fields
 
@@ -169,12 +179,12 @@ def test_a_site_that_comes_back_is_asked_to_wait_only_for_what_is_left(client, m
     monkeypatch.setattr("clients.jobs.https_job.get_by_deadline", get)
     with pytest.raises(TimeoutError):
         job.wait(30)
-    assert asked
+    assert requested
     assert clock.monotonic() == pytest.approx(30, abs=0.01)
     job.cancel()
 
 
-def test_each_fault_is_an_error_with_a_cure(site, client, monkeypatch):
+def test_each_failure_is_an_error_with_a_code_or_a_hint(site, client, monkeypatch):
     monkeypatch.delenv("GRAMWAY_SITE", raising=False)
     assert "GRAMWAY_SITE" in refusal(gramway.connect)[1]
     assert "grid-proxy-init" in refusal(gramway.connect, site.address, proxy="absent")[1]
@@ -184,7 +194,7 @@ def test_each_fault_is_an_error_with_a_cure(site, client, monkeypatch):
     assert client.submit(executable="/nope").wait().error_code == 5
 
 
-def test_jobs_wait_their_turn_at_a_client_that_is_slow_to_connect(client, monkeypatch):
+def test_jobs_wait_for_a_client_s_relay_that_is_slow_to_connect(client, monkeypatch):
     offer = Relay._offer
     monkeypatch.setattr(Relay, "_offer", lambda self: (time.sleep(3), offer(self)))
     executable(Path("work"), "exit 5")

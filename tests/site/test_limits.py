@@ -1,4 +1,4 @@
-"""Each limit's refusal, and fork's slots."""
+"""A site's limits on requests, connections and managers, and the slots of fork."""
 
 import resource
 import socket
@@ -18,12 +18,12 @@ from support.processes import Pipe, eventually
 from support.rsl import KEPT, sh
 
 
-def test_sizes_and_counts(new_site):
+def test_a_request_over_a_size_or_count_limit_is_refused(new_site):
     site = new_site(
         "max_request_bytes = 5000\nmax_expanded_bytes = 9000\nmax_rsl_depth = 5\n"
         "max_count = 3\nmax_chain_length = 3\nmax_jobs = 2"
     )
-    for relations, code, words in [
+    for relations, code, expected in [
         (f"(queue={'x' * 5000})", 2, "longer than 5,000 bytes"),
         (f"(rsl_substitution=(A {'x' * 3000}))(queue=$(A)$(A))", 2, "longer than 9,000 bytes"),
         (f"(rsl_substitution=(A {'x' * 3000}))(queue={'$(A)' * 4})", 48, "more than 9,000 bytes"),
@@ -31,7 +31,7 @@ def test_sizes_and_counts(new_site):
         ("(count=4)", 51, "max_count of 3"),
     ]:
         refused = refusal(site.submit, sh("true", relations))
-        assert (refused[0], words in refused[1]) == (code, True), refused
+        assert (refused[0], expected in refused[1]) == (code, True), refused
     deep = with_proxy(with_proxy(site.user()))
     assert "more than 3 certificates" in refusal(gram_client.ping, deep, site.contact)[1]
 
@@ -43,7 +43,7 @@ def test_sizes_and_counts(new_site):
     assert site.finish(sh("true", "(count=3)")).state is State.DONE
 
 
-def test_slow_handshakes_and_requests_are_cut(new_site):
+def test_slow_handshakes_and_requests_time_out(new_site):
     site = new_site("handshake_seconds = 2\nrequest_seconds = 0.2")
     with socket.create_connection(("localhost", site.contact.port)) as idle:
         calling = gram_client.gatekeeper_connection(site.user(), site.contact)
@@ -56,12 +56,12 @@ def test_slow_handshakes_and_requests_are_cut(new_site):
 @pytest.mark.parametrize(
     ("capacity", "still_open"), [(2000, range(1000, 1020)), (50, range(40, 51))]
 )
-def test_a_thousand_idle_connections_keep_nobody_out(new_site, capacity, still_open):
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if most < 4096:
+def test_a_thousand_idle_connections_do_not_block_users(new_site, capacity, still_open):
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if hard_limit < 4096:
         pytest.skip("needs a limit of 4096 open files")
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536), most))
-    # With time-outs this long, only serving beside the idle ones can pass.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard_limit, 65536), hard_limit))
+    # The time-out is long, so the site must serve users while the idle connections are open.
     site = new_site(f"max_unauthenticated = {capacity}\nhandshake_seconds = 9999")
     site_users.add_user(site.settings, "bob")
     users = [site.user(), site.user("bob")]
@@ -72,9 +72,10 @@ def test_a_thousand_idle_connections_keep_nobody_out(new_site, capacity, still_o
             connection = idle.enter_context(
                 socket.create_connection(("127.0.0.1", ports[number % 3]))
             )
-            with suppress(ConnectionError):  # another port's backlog may have pushed it out already
+            with suppress(ConnectionError):  # The site may have closed it to make room.
                 connection.send(b"\x16\x03"[: number % 3])
-        # Until every port's backlog has been taken, one of us is not the newcomer.
+        # Retry: until every port's backlog is accepted, a user's connection may not be the
+        # newest one, so the site may close it.
         for job in jobs:
             with_retries(job.status)
             with_retries(partial(site.submit, sh("true"), job.user))
@@ -90,13 +91,13 @@ def test_a_thousand_idle_connections_keep_nobody_out(new_site, capacity, still_o
         )
 
 
-def test_slots_go_by_fair_share_and_then_by_priority(new_site):
+def test_slots_are_assigned_by_fair_share_and_then_by_priority(new_site):
     site, go = new_site("fork_slots = 1"), Pipe("go")
     site_users.add_user(site.settings, "bob")
     ada, bob = site.user(), site.user("bob")
     blocker = site.submit(sh("read x <go"), ada)
     eventually(lambda: blocker.status().state is State.ACTIVE)
-    wanted = [
+    requests = [
         ("a1", ada, 0),
         ("a2", ada, 0),
         ("a3", ada, 5),
@@ -107,14 +108,14 @@ def test_slots_go_by_fair_share_and_then_by_priority(new_site):
     ]
     jobs = {
         name: site.submit(sh(f"echo {name} >>order", f"(priority={priority})"), user)
-        for name, user, priority in wanted
+        for name, user, priority in requests
     }
     for job in jobs.values():
         eventually(lambda job=job: "slots" in job.status().reason)
     assert jobs["a4"].signal(Signal.PRIORITY, "7").state is State.PENDING
     jobs["x"].cancel()
     eventually(lambda: not site.managers())
-    site.kill()  # the queue is in the store
+    site.kill()  # The queue survives, because it is in the store.
     site.start()
     assert not Path("order").exists()
     go.tell()
@@ -123,7 +124,7 @@ def test_slots_go_by_fair_share_and_then_by_priority(new_site):
     assert Path("order").read_text().split() == ["b1", "a4", "b2", "a3", "a1", "a2"]
 
 
-def test_a_free_slot_goes_to_whoever_has_fewest(new_site):
+def test_a_free_slot_goes_to_the_user_with_the_fewest_running_jobs(new_site):
     site, gates = new_site("fork_slots = 3"), [Pipe(f"go{n}") for n in range(3)]
     site_users.add_user(site.settings, "bob")
     ada, bob = site.user(), site.user("bob")
@@ -134,7 +135,7 @@ def test_a_free_slot_goes_to_whoever_has_fewest(new_site):
         site.submit(sh(f"echo {name} >>order"), user) for name, user in [("ada", ada), ("bob", bob)]
     ]
     eventually(lambda: all("slots" in job.status().reason for job in late))
-    gates[2].tell()  # Bob was served last, but now has none
+    gates[2].tell()  # Bob got the last slot, but now has no running job.
     wait_for_end(late[0])
     assert Path("order").read_text().split() == ["bob", "ada"]
     gates[0].tell(), gates[1].tell()
@@ -153,7 +154,7 @@ def test_streaming_jobs_cannot_take_all_the_managers(new_site):
     assert output_of(kept) == "kept\n"
 
 
-def test_a_cancel_gets_through_when_transfers_have_every_manager(new_site):
+def test_a_cancel_works_while_all_managers_are_busy_with_transfers(new_site):
     site = new_site("max_managers = 2")
     running = site.submit(sh("exec sleep 100"))
     eventually(lambda: running.status().state is State.ACTIVE and not site.managers())

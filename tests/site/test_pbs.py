@@ -18,7 +18,7 @@ from support.rsl import KEPT, sh
 def test_processes_on_other_hosts_get_the_prologue_and_keep_their_output(
     new_site, tmp_path, kill, last
 ):
-    """As on a real node, pbsdsh is not on the PATH, passes on no variables, and dies of TERM."""
+    """As on a real node, pbsdsh is not on the PATH, passes on no variables, and exits on TERM."""
     prologue = 'export MODULE="it\'s\non two lines" PATH=/opt/x:$PATH EMPTY= SAME=1'
     commands = mock_pbs(tmp_path / "pbs") | {"SAME": "1"}
     service = section("it", adapter="pbs", command_environment=commands, prologue=prologue)

@@ -1,3 +1,5 @@
+"""The commands grid-proxy-init, grid-proxy-info and grid-proxy-destroy."""
+
 import os
 import shutil
 import subprocess
@@ -17,14 +19,14 @@ PKCS12 = "pkcs12 -export -in .globus/usercert.pem -inkey plain -certfile ca.pem 
 
 
 @pytest.fixture(scope="module")
-def issued():
+def ca_and_user():
     ca = CertificateAuthority.create("Lab", "Grid")
     return ca, ca.issue_user("Ada")
 
 
 @pytest.fixture(autouse=True)
-def home(issued, in_own_folder):
-    ca, ada = issued
+def home(ca_and_user, in_own_folder):
+    ca, ada = ca_and_user
     shutil.copy(ca.install(Path(".globus/certificates")), "ca.pem")
     Path(".globus/usercert.pem").write_bytes(certificate_pem(ada.certificate))
     for path in (Path(".globus/userkey.pem"), Path("plain")):
@@ -32,13 +34,13 @@ def home(issued, in_own_folder):
         path.chmod(0o600)
 
 
-def command(*words, **options):
+def command(*arguments, **options):
     env = {"PATH": f"{BIN}:{SYSTEM_PATH}", "HOME": os.getcwd(), "X509_USER_PROXY": "proxy"}
-    return run(*words, env=env, start_new_session=True, **options)
+    return run(*arguments, env=env, start_new_session=True, **options)
 
 
 @pytest.mark.parametrize(
-    ("recipe", "name"),
+    ("openssl_arguments", "name"),
     [
         ("rsa -in plain -traditional -des3 -out made", "userkey.pem"),
         ("pkcs8 -topk8 -in plain -out made", "userkey.pem"),
@@ -46,10 +48,12 @@ def command(*words, **options):
         (PKCS12 + " -legacy", "usercred.p12"),
     ],
 )
-def test_each_form_of_encrypted_key(recipe, name):
+def test_grid_proxy_init_reads_each_format_of_encrypted_key(openssl_arguments, name):
     if not shutil.which("openssl"):
         pytest.skip("needs openssl")
-    subprocess.run(["openssl", *recipe.split(), "-passout", "pass:s\u00e9same "], check=True)
+    subprocess.run(
+        ["openssl", *openssl_arguments.split(), "-passout", "pass:s\u00e9same "], check=True
+    )
     os.replace("made", f".globus/{name}")
     if name.endswith("p12"):
         os.remove(".globus/usercert.pem")
@@ -62,7 +66,7 @@ def test_each_form_of_encrypted_key(recipe, name):
     assert len(read_proxy(Path("proxy")).chain) == 2
 
 
-def test_pem_files_from_windows():
+def test_grid_proxy_init_reads_pem_files_saved_on_windows():
     for path in Path(".globus").glob("user*.pem"):
         path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n").rstrip())
     assert command("grid-proxy-init").returncode == 0
@@ -77,7 +81,7 @@ def test_pem_files_from_windows():
         ("-policy ca.pem -pl 1.2.3", "restricted"),
     ],
 )
-def test_kinds(flags, kind):
+def test_grid_proxy_init_creates_each_kind_of_proxy(flags, kind):
     command("grid-proxy-init", "-q", *flags.split(), check=True)
     assert command("grid-proxy-info", "-type").stdout == f"RFC 3820 compliant {kind} proxy\n"
 
@@ -89,14 +93,14 @@ def test_a_proxy_can_sign_a_proxy():
     )
     assert "expires sooner" in done.stderr
     assert proxy.remaining_path_length(read_proxy(Path("proxy")).chain) == 0
-    facts = command("grid-proxy-info", "-identity", "-strength", "-rfc2253").stdout
-    assert facts == "CN=Ada,OU=Grid,O=Lab\n3072\n"
+    details = command("grid-proxy-info", "-identity", "-strength", "-rfc2253").stdout
+    assert details == "CN=Ada,OU=Grid,O=Lab\n3072\n"
     assert command("grid-proxy-info", "-e", "-b", "4096").returncode == 1
     assert "Proxy Certificate Information" in command("grid-proxy-info", "-text").stdout
 
 
 @pytest.mark.parametrize(
-    ("flags", "words"),
+    ("flags", "expected"),
     [
         ("-old", "no current site"),
         ("-bits 1024", "from 2048"),
@@ -111,16 +115,16 @@ def test_a_proxy_can_sign_a_proxy():
         ("-verify -certdir .", "is not trusted"),
     ],
 )
-def test_mistakes(flags, words):
+def test_grid_proxy_init_explains_each_mistake_and_writes_no_proxy(flags, expected):
     shutil.copy("plain", "open")
     Path("open").chmod(0o644)
     done = command("grid-proxy-init", *flags.split())
-    assert (done.returncode, words in done.stderr) == (1, True), done.stderr
+    assert (done.returncode, expected in done.stderr) == (1, True), done.stderr
     assert not Path("proxy").exists()
 
 
-def test_an_expired_certificate(issued):
-    ca, ada = issued
+def test_the_proxy_commands_report_an_expired_certificate(ca_and_user):
+    ca, ada = ca_and_user
     old = certify(ca.credential, ada.certificate.subject, key=ada.key, hours=(-9, -1))
     Path(".globus/usercert.pem").write_bytes(certificate_pem(old.certificate))
     assert "ask your CA to renew it" in command("grid-proxy-init").stderr
@@ -129,7 +133,7 @@ def test_an_expired_certificate(issued):
     assert command("grid-proxy-info", "-exists").returncode == 1
 
 
-def test_destroy_does_not_follow_a_link():
+def test_grid_proxy_destroy_does_not_follow_a_link():
     Path("proxy").symlink_to("plain")
     assert command("grid-proxy-destroy", "-dryrun").stdout == "Would remove proxy\n"
     assert command("grid-proxy-destroy", "-default", "absent").returncode == 0
@@ -138,7 +142,7 @@ def test_destroy_does_not_follow_a_link():
 
 
 @pytest.mark.parametrize("name", [".globus/userkey.pem", "both.pem", "notes"])
-def test_destroy_refuses_what_is_no_proxy(name):
+def test_grid_proxy_destroy_refuses_a_file_that_is_not_a_proxy(name):
     Path("both.pem").write_text(
         Path(".globus/usercert.pem").read_text() + Path("plain").read_text()
     )
@@ -161,8 +165,8 @@ def test_root_refuses_the_proxy_of_another_account():
         pytest.skip("needs root, to give a file away")
     command("grid-proxy-init", check=True)
     os.chown("proxy", 12345, 12345)
-    for words in (["grid-proxy-info"], ["globus-job-run", "localhost:1", "/bin/true"]):
-        done = command(*words)
+    for arguments in (["grid-proxy-info"], ["globus-job-run", "localhost:1", "/bin/true"]):
+        done = command(*arguments)
         assert done.returncode
         assert "belongs to another account (uid 12345)" in done.stderr
         assert "without sudo" in done.stderr

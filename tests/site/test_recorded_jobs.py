@@ -7,7 +7,7 @@ from support.processes import require_programs
 
 
 @pytest.mark.parametrize("case", cases("jobs.jsonl"), ids=lambda case: case["name"])
-def test_our_commands_at_our_site(site, case):
+def test_gramway_s_commands_and_site_print_the_same_as_stock_globus(site, case):
     if "openssl" in case["script"]:
         require_programs("openssl")
     run_case(case, site.environment())

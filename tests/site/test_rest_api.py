@@ -1,4 +1,4 @@
-"""The HTTPS face, through clients that are not ours."""
+"""The HTTPS face, tested with third-party clients."""
 
 import json
 import re
@@ -18,46 +18,46 @@ from support.processes import Pipe, eventually
 from support.rsl import KEPT, sh
 
 
-def problem(answer):
-    jsonschema.validate(answer.json(), {**SPEC, "$ref": "#/components/schemas/Error"})
-    return answer.status_code, answer.json()["error"]["code"]
+def error_codes(response):
+    jsonschema.validate(response.json(), {**SPEC, "$ref": "#/components/schemas/Error"})
+    return response.status_code, response.json()["error"]["code"]
 
 
-def events(answer):
-    for line in answer.iter_lines(chunk_size=None):
+def events(response):
+    for line in response.iter_lines(chunk_size=None):
         if line.startswith(b"data: "):
             yield json.loads(line[6:])
 
 
-def test_errors_have_one_form(site, client):
-    client.submit(executable="/bin/true")  # so that the site holds a proxy
+def test_all_error_responses_have_the_same_schema(site, client):
+    client.submit(executable="/bin/true")  # This delegates a proxy to the site.
     https = site.https()
     misspelt = https.post("/jobs", json={"rsl": "&(exectuable=/bin/true)"})
-    assert problem(misspelt) == (400, 1)
+    assert error_codes(misspelt) == (400, 1)
     assert misspelt.json()["error"]["offset"] == 2
-    assert problem(https.get("/jobs/00000")) == (404, 156)
-    assert problem(https.post("/jobs", json={"rsl": "&(a=b)", "service": "no"})) == (404, 93)
+    assert error_codes(https.get("/jobs/00000")) == (404, 156)
+    assert error_codes(https.post("/jobs", json={"rsl": "&(a=b)", "service": "no"})) == (404, 93)
     assert "servce" in https.post("/jobs", json={"rsl": "", "servce": "x"}).text
-    assert problem(https.post("/jobs", data="[" * 100_000))[0] == 400
-    assert problem(https.get("/jobs", params={"limit": "many"}))[0] == 400
-    assert problem(https.post("/delegations", data=b" " * 200_000))[0] == 413
+    assert error_codes(https.post("/jobs", data="[" * 100_000))[0] == 400
+    assert error_codes(https.get("/jobs", params={"limit": "many"}))[0] == 400
+    assert error_codes(https.post("/delegations", data=b" " * 200_000))[0] == 413
     assert "at most 1000" in https.post("/batches", json={"jobs": [1] * 1_000_000}).text
     assert "4 of its first digits" in https.get("/jobs/12").text
-    assert problem(https.get("/nothing"))[0] == 404
+    assert error_codes(https.get("/nothing"))[0] == 404
     assert https.delete("/jobs").headers["Allow"] == "POST, GET"
 
 
-def test_a_submission_id_gives_one_job(site, client):
+def test_a_repeated_submission_id_gives_one_job(site, client):
     client.submit(executable="/bin/true")
-    asked = {"rsl": sh("echo ran >>count"), "submission_id": str(Path.cwd()).replace(" ", "")}
-    (job_id,) = {site.https().post("/jobs", json=asked).json()["id"] for _ in range(3)}
+    request = {"rsl": sh("echo ran >>count"), "submission_id": str(Path.cwd()).replace(" ", "")}
+    (job_id,) = {site.https().post("/jobs", json=request).json()["id"] for _ in range(3)}
     client.job(job_id).wait()
     assert Path("count").read_text() == "ran\n"
 
 
-def test_a_web_page_is_refused(site):
+def test_a_request_with_an_origin_header_is_refused(site):
     assert site.https().get("/jobs").status_code == 200
-    assert problem(site.https().get("/jobs", headers={"Origin": "null"})) == (403, 7)
+    assert error_codes(site.https().get("/jobs", headers={"Origin": "null"})) == (403, 7)
 
 
 def test_a_limited_proxy_may_only_read_status_and_cancel(site, client):
@@ -69,15 +69,15 @@ def test_a_limited_proxy_may_only_read_status_and_cancel(site, client):
         url = re.sub("{.*}", "a" * 32, path.replace("{id}", job.id)).removeprefix("/v1")
         for method in item.keys() - {"parameters"}:
             waits = {"seconds": 0} if url.endswith("/wait") else {}
-            if (answer := https.request(method, url, params=waits)).ok:
+            if (response := https.request(method, url, params=waits)).ok:
                 allowed.add(item[method]["operationId"])
             else:
-                assert problem(answer) == (403, 7)
+                assert error_codes(response) == (403, 7)
     assert allowed == {"describe", "status", "wait", "cancel"}
     assert job.wait().error_code == 8
 
 
-def test_nor_can_it_make_the_site_write_a_file_over_gram(site):
+def test_a_limited_proxy_cannot_make_the_site_write_a_file_over_gram(site):
     job = site.submit(sh("echo text", KEPT + "(hold_state=start)"))
     limited, target = (
         with_proxy(site.user(), info=proxy.cert_info(proxy.LIMITED)),
@@ -91,7 +91,7 @@ def test_nor_can_it_make_the_site_write_a_file_over_gram(site):
     assert not Path("x").exists()
 
 
-def test_nobody_else_sees_or_steers_a_job_and_a_ban_reaches_a_kept_connection(new_site):
+def test_other_users_cannot_see_or_control_a_job_and_a_ban_applies_to_open_connections(new_site):
     site = new_site()
     users.add_user(site.settings, "bob", None)
     job, bob = site.connect().submit(sh("true"), hold_state="start"), site.https("bob")
@@ -99,14 +99,14 @@ def test_nobody_else_sees_or_steers_a_job_and_a_ban_reaches_a_kept_connection(ne
     for path, item in SPEC["paths"].items():
         for method in (item.keys() - {"parameters"}) if "{id}" in path else ():
             query = {"path": "x"} if path.endswith("/file") else {}
-            answer = bob.request(method, path.format(id=job.id)[3:], params=query)
-            assert problem(answer) == (403, 162)
-    assert problem(bob.get(f"/jobs/{job.id[:8]}")) == (404, 156)
+            response = bob.request(method, path.format(id=job.id)[3:], params=query)
+            assert error_codes(response) == (403, 162)
+    assert error_codes(bob.get(f"/jobs/{job.id[:8]}")) == (404, 156)
     site.settings.ban_list.write_text(f'"{bob.get("").json()["identity"]}"\n')
     eventually(lambda: bob.get("/jobs").status_code == 403)
 
 
-def test_one_who_is_unmapped_can_see_a_job_out_but_not_use_its_account(new_site):
+def test_an_unmapped_owner_can_cancel_a_job_but_not_use_its_account(new_site):
     site = new_site()
     job = site.connect().submit(sh("true"), hold_state="start")
     Path("mine").touch()
@@ -117,7 +117,7 @@ def test_one_who_is_unmapped_can_see_a_job_out_but_not_use_its_account(new_site)
     assert job.cancel().error_code == 8
 
 
-def test_filters_and_pages(new_site):
+def test_the_job_list_can_be_filtered_and_paged(new_site):
     site = new_site()
     client, https = site.connect(), site.https()
     held = client.submit_many([{"executable": "/bin/true", "hold_state": "stage-in"}] * 5)
@@ -125,8 +125,8 @@ def test_filters_and_pages(new_site):
     eventually(lambda: len(list(client.jobs("stage_in"))) == 5)
     seen, page = [], None
     for _ in range(3):
-        answer = https.get("/jobs", params={"state": "STAGE_IN", "limit": 2, "page": page}).json()
-        seen, page = seen + [job["id"] for job in answer["jobs"]], answer["next"]
+        response = https.get("/jobs", params={"state": "STAGE_IN", "limit": 2, "page": page}).json()
+        seen, page = seen + [job["id"] for job in response["jobs"]], response["next"]
     assert (sorted(seen), page) == (sorted(job.id for job in held), None)
     assert list(client.jobs(name="date")) == list(client.jobs("done")) == [done]
     assert next(client.jobs()) == done
@@ -137,19 +137,19 @@ def test_events_resume_after_a_restart_of_the_site(new_site):
     site, go = new_site(), Pipe("go")
     job = site.connect().submit(sh("read x <go; exit 5"))
     stream = {"Accept": "text/event-stream"}
-    with site.https().get(f"/events?job={job.id}", headers=stream, stream=True) as answer:
-        cursor = next(each for each in events(answer) if each["state"] == "ACTIVE")["cursor"]
+    with site.https().get(f"/events?job={job.id}", headers=stream, stream=True) as response:
+        cursor = next(event for event in events(response) if event["state"] == "ACTIVE")["cursor"]
     site.kill()
     go.tell()
     site.start()
     stream["Last-Event-ID"] = str(cursor)
-    with site.https().get("/events", headers=stream, stream=True) as answer:
-        last = next(each for each in events(answer) if each["state"] == "DONE")
+    with site.https().get("/events", headers=stream, stream=True) as response:
+        last = next(event for event in events(response) if event["state"] == "DONE")
     jsonschema.validate(last, {**SPEC, "$ref": "#/components/schemas/Job"})
     assert (last["exit_code"], last["cursor"] > cursor) == (5, True)
 
 
-def test_a_stalled_reader_and_a_flood_cost_the_gatekeeper_little(new_site):
+def test_a_stalled_reader_and_a_huge_output_use_little_gatekeeper_memory(new_site):
     site = new_site()
     client = site.connect()
     client.submit(executable="/bin/true").wait()
@@ -163,9 +163,9 @@ def test_a_stalled_reader_and_a_flood_cost_the_gatekeeper_little(new_site):
         assert sum(map(len, stalled.iter_content(1 << 20))) == 100_000_000
 
 
-def test_too_many_connections(new_site):
+def test_a_connection_over_max_connections_is_refused(new_site):
     site = new_site("max_connections = 2")
     kept = [site.https() for _ in range(3)]
-    assert [each.get("").status_code for each in kept] == [200, 200, 409]
+    assert [session.get("").status_code for session in kept] == [200, 200, 409]
     kept[0].close()
     eventually(lambda: kept[2].get("").ok)

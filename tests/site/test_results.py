@@ -1,4 +1,4 @@
-"""Results: they wait for their owner, and arrive without harm to any other file."""
+"""A job's results stay at the site until they are fetched, and a fetch harms no other file."""
 
 import json
 import os
@@ -26,21 +26,21 @@ LIMIT_SECONDS = 3
 
 
 @pytest.fixture(scope="module")
-def forgetful(tmp_path_factory):
-    """A site whose jobs expire after a second."""
+def expiring_site(tmp_path_factory):
+    """Serve a site whose jobs expire after a second."""
     with Harness(tmp_path_factory.mktemp("site") / "forgetful", QUICK_EXPIRY) as site:
         yield site
     site.check_log()
 
 
-def pass_an_expiry(site):
-    """Return once every job that had ended has had its turn to expire."""
+def wait_for_expiry(site):
+    """Wait until the site has checked all jobs that have already ended for expiry."""
     with site.connect() as client:
         (job := client.submit(executable="/bin/true")).wait()
-        eventually(lambda: is_forgotten(job))
+        eventually(lambda: is_deleted(job))
 
 
-def is_forgotten(job):
+def is_deleted(job):
     try:
         job.status()
     except GramError as error:
@@ -49,15 +49,15 @@ def is_forgotten(job):
 
 
 def files_in(folder="."):
-    found = (each for each in Path(folder).rglob("*") if each.is_file())
-    return {str(each.relative_to(folder)): each.read_text() for each in found}
+    paths = (path for path in Path(folder).rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): path.read_text() for path in paths}
 
 
 def submit(site, *arguments):
     return site.gramway("submit", *arguments, check=True).stdout.strip()
 
 
-def ended(site, *arguments):
+def submit_and_wait(site, *arguments):
     """Submit a job and wait for its end, but fetch nothing."""
     with site.connect() as client:
         (job := client.job(submit(site, *arguments))).wait()
@@ -73,7 +73,7 @@ def directory_of(site, job):
 
 
 def command_for(way, has_limit):
-    """Write the files for one way to run `./sim`, and return a command that stays with it."""
+    """Write the files for one way to run `./sim`, and return a command that waits for the job."""
     seconds = LIMIT_SECONDS if has_limit else 0
     Path("job.sub").write_text(f"executable = sim\nallowed_execute_duration = {seconds}\nqueue\n")
     Path("job.dag").write_text("JOB A job.sub\n")
@@ -93,8 +93,10 @@ def command_for(way, has_limit):
 
 @pytest.mark.parametrize("end", ["success", "non-zero", "cancel", "limit", "killed", "expiry"])
 @pytest.mark.parametrize("way", ["command", "library", "submit file", "DAG"])
-def test_the_result_can_be_had(forgetful, site, way, end):
-    site, started, gate = forgetful if end == "expiry" else site, Pipe("started"), Pipe("gate")
+def test_a_result_can_be_fetched_however_the_job_was_submitted_and_ended(
+    expiring_site, site, way, end
+):
+    site, started, gate = expiring_site if end == "expiry" else site, Pipe("started"), Pipe("gate")
     executable(
         Path("sim"),
         f'echo 42 >result.txt; echo "$GLOBUS_GRAM_JOB_CONTACT" >{started.path}; '
@@ -113,7 +115,7 @@ def test_the_result_can_be_had(forgetful, site, way, end):
     expected = {"non-zero": ("DONE", 3), "cancel": ("FAILED", None), "limit": ("FAILED", None)}
     assert (outcome.state, outcome.exit_code) == expected.get(end, ("DONE", 0))
     if end == "expiry":
-        pass_an_expiry(site)
+        wait_for_expiry(site)
     if end not in ("success", "non-zero"):
         assert not Path("result.txt").exists()
         assert status(site, job.id)["results"]["waiting"] == ["files"]
@@ -123,28 +125,28 @@ def test_the_result_can_be_had(forgetful, site, way, end):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP], ids=["Ctrl-C", "hang-up"])
-def test_wait_brings_what_an_interrupted_run_has_left(site, number):
+def test_wait_fetches_the_results_of_an_interrupted_run(site, number):
     gate = Pipe("gate")
     script = f'echo half >r; echo "$GLOBUS_GRAM_JOB_CONTACT"; read _ <{gate.path}; echo whole >r'
     line = ["gramway", "run", "--out", "r", "/bin/sh", "-c", script]
     with site.spawn(*line, stderr=subprocess.PIPE) as command:
         job = command.stdout.readline().strip()
         command.send_signal(number)
-        said = command.communicate()[1]
+        stderr = command.communicate()[1]
     if number == signal.SIGINT:
-        assert said.endswith(f"gramway fetch {job}\n")
+        assert stderr.endswith(f"gramway fetch {job}\n")
     else:
         gate.tell()
     expected = (8, "half\n") if number == signal.SIGINT else (0, "whole\n")
     assert (site.gramway("wait", job, cwd="/").returncode, Path("r").read_text()) == expected
 
 
-def test_with_no_names_all_that_is_new_or_changed_comes(site):
+def test_all_new_or_changed_files_are_fetched_if_no_results_are_named(site):
     Path("far").mkdir()
     for name in ("kept", "changed"):
         Path("far", name).write_text("old\n")
     script = "echo new >changed; mkdir -p a/b; echo 1 >a/b/f; chmod +x a/b/f; ln -s kept link"
-    job = ended(site, "--in", "far/*", "/bin/sh", "-c", script)
+    job = submit_and_wait(site, "--in", "far/*", "/bin/sh", "-c", script)
     assert re.search(rf"{job.split('/')[-2][:8]}.* files ", site.gramway("jobs").stdout)
     assert "fetched 3 files" in site.gramway("fetch", job, "--to", "new/here").stdout
     assert files_in("new/here") == {"changed": "new\n", "a/b/f": "1\n", "link": "old\n"}
@@ -156,9 +158,9 @@ def test_with_no_names_all_that_is_new_or_changed_comes(site):
     assert "no files are waiting" in site.gramway("fetch", job).stdout
 
 
-def test_a_job_that_makes_nothing_leaves_no_directory(site):
+def test_a_job_that_creates_no_file_leaves_no_directory(site):
     Path("in").touch()
-    job = ended(site, "--in", "in", "/bin/true")
+    job = submit_and_wait(site, "--in", "in", "/bin/true")
     eventually(lambda: not directory_of(site, job).exists())
     assert site.gramway("wait", job).stderr == ""
 
@@ -166,7 +168,7 @@ def test_a_job_that_makes_nothing_leaves_no_directory(site):
 def test_fetch_all_takes_only_jobs_that_have_ended(new_site):
     site, gate = new_site(), Pipe("gate")
     running = submit(site, "--out", "late", "/bin/sh", "-c", f"touch late; read _ <{gate.path}")
-    ended(site, "--out", "early", "/bin/touch", "early")
+    submit_and_wait(site, "--out", "early", "/bin/touch", "early")
     assert site.gramway("fetch", "--all", cwd="/").returncode == 0
     assert (Path("early").exists(), Path("late").exists()) == (True, False)
     refused = site.gramway("fetch", running)
@@ -185,59 +187,66 @@ def test_wait_all_fetches_a_submit_file_s_results_after_keep_days(new_site):
     with site.connect() as client:
         for job in submit(site, "-f", "x.sub").split():
             client.job(job).wait()
-    pass_an_expiry(site)
+    wait_for_expiry(site)
     done = site.gramway("wait", "--all")
     assert (done.returncode, done.stderr) == (0, "")
     assert [Path(name).read_text() for name in ("o0", "o1", "result.txt")] == ["", "said\n", "42\n"]
 
 
-def test_output_expires_only_once_it_has_been_read_to_its_end(forgetful):
-    with forgetful.connect() as client:
+def test_output_expires_only_once_it_has_been_read_to_its_end(expiring_site):
+    with expiring_site.connect() as client:
         (job := client.submit(sh("seq 3"))).wait()
-        assert forgetful.gramway("logs", "-n", 1, job.id).stdout == "3\n"
-        pass_an_expiry(forgetful)
+        assert expiring_site.gramway("logs", "-n", 1, job.id).stdout == "3\n"
+        wait_for_expiry(expiring_site)
         assert job.status().results_waiting == ("stdout",)
         assert job.output() == b"1\n2\n3\n"
-        eventually(lambda: is_forgotten(job))
+        eventually(lambda: is_deleted(job))
 
 
-def test_a_request_at_one_site_stays_while_a_subjob_has_output(forgetful):
-    job = forgetful.submit(f"+(&(executable=/bin/echo)(arguments=kept){KEPT})")
-    forgetful.gramway("wait", job.contact, check=True)
-    pass_an_expiry(forgetful)
-    assert forgetful.gramway("logs", job.contact).stdout == "kept\n"
+def test_a_multi_request_does_not_expire_while_a_subjob_has_unread_output(expiring_site):
+    job = expiring_site.submit(f"+(&(executable=/bin/echo)(arguments=kept){KEPT})")
+    expiring_site.gramway("wait", job.contact, check=True)
+    wait_for_expiry(expiring_site)
+    assert expiring_site.gramway("logs", job.contact).stdout == "kept\n"
 
 
-def test_files_that_could_not_be_staged_out_do_not_expire(forgetful):
-    job = ended(forgetful, "--out", "r=file:/no/such/folder/r", "/bin/sh", "-c", "echo 42 >r")
-    pass_an_expiry(forgetful)
-    assert "gramway fetch" in forgetful.gramway("wait", job).stderr
-    assert not Path("r").exists()  # they were meant for a URL, and may be far too large for here
-    assert (forgetful.gramway("fetch", job).returncode, Path("r").read_text()) == (0, "42\n")
+def test_files_that_could_not_be_staged_out_do_not_expire(expiring_site):
+    job = submit_and_wait(
+        expiring_site, "--out", "r=file:/no/such/folder/r", "/bin/sh", "-c", "echo 42 >r"
+    )
+    wait_for_expiry(expiring_site)
+    assert "gramway fetch" in expiring_site.gramway("wait", job).stderr
+    # `wait` does not fetch files that were meant for a URL, because they may be very large.
+    assert not Path("r").exists()
+    assert (expiring_site.gramway("fetch", job).returncode, Path("r").read_text()) == (0, "42\n")
 
 
 @pytest.mark.parametrize("place", [[], ["--dir", "own"]], ids=["fresh", "own directory"])
-def test_a_file_for_a_url_waits_although_the_others_have_come(forgetful, place):
+def test_a_file_not_sent_to_its_url_is_kept_after_the_other_results_are_fetched(
+    expiring_site, place
+):
     flags = *place, "--out", "a", "--out", "b=file:/no/such/folder/b"
-    job = ended(forgetful, *flags, "/bin/touch", "a", "b")
-    assert (forgetful.gramway("wait", job).returncode, os.listdir()) == (155, ["a"])
-    pass_an_expiry(forgetful)
-    forgetful.gramway("fetch", job, check=True)
+    job = submit_and_wait(expiring_site, *flags, "/bin/touch", "a", "b")
+    assert (expiring_site.gramway("wait", job).returncode, os.listdir()) == (155, ["a"])
+    wait_for_expiry(expiring_site)
+    expiring_site.gramway("fetch", job, check=True)
     assert sorted(os.listdir()) == ["a", "b"]
 
 
-def test_fetch_brings_unsent_files_from_a_directory_of_the_owner_s(site):
-    job = ended(site, "--dir", "own", "--out", "b=file:/no/such/folder/b", "/bin/touch", "b")
+def test_fetch_downloads_unsent_files_from_a_directory_that_the_owner_chose(site):
+    job = submit_and_wait(
+        site, "--dir", "own", "--out", "b=file:/no/such/folder/b", "/bin/touch", "b"
+    )
     assert (site.gramway("fetch", job).returncode, os.listdir()) == (0, ["b"])
 
 
-def test_what_a_submit_file_does_not_mention_waits(new_site):
+def test_results_that_a_submit_file_does_not_name_stay_at_the_site(new_site):
     site = new_site(QUICK_EXPIRY)
     executable(Path("sim"), "mkdir d; echo 1 >d/a; echo 2 >b; echo lost; echo why >&2")
     Path("x.sub").write_text("executable = sim\noutput = /dev/null\nqueue")
     job = submit(site, "-f", "x.sub")
     assert site.gramway("wait", job, check=True).stderr.endswith(f"gramway fetch {job}\n")
-    pass_an_expiry(site)
+    wait_for_expiry(site)
     assert (site.gramway("wait", "--all").returncode, Path("d").exists()) == (0, False)
     assert status(site, job)["results"]["waiting"] == ["files", "stderr"]
     site.gramway("fetch", "--all", cwd="/", check=True)
@@ -245,19 +254,19 @@ def test_what_a_submit_file_does_not_mention_waits(new_site):
     assert status(site, job)["results"]["waiting"] == ["stderr"]
 
 
-def test_a_scratch_folder_that_is_held_before_clean_up_waits(forgetful, new_site):
-    """That is how the commands of the first release run a submit file."""
+def test_a_scratch_folder_that_is_held_before_clean_up_is_kept_as_a_result(expiring_site, new_site):
+    """The commands of the first release run a submit file's job in this way."""
     held = sh("echo 42 >r", "(scratch_dir=.)(directory=$(SCRATCH_DIRECTORY))(hold_state=clean-up)")
     limited = new_site(f"{QUICK_EXPIRY}\nkeep_results_days = 0.00001")
-    kept, removed = (each.submit(held).contact for each in (forgetful, limited))
-    forgetful.gramway("wait", kept, check=True)
-    pass_an_expiry(forgetful)
-    assert (forgetful.gramway("fetch", kept).returncode, files_in()) == (0, {"r": "42\n"})
+    kept, removed = (site.submit(held).contact for site in (expiring_site, limited))
+    expiring_site.gramway("wait", kept, check=True)
+    wait_for_expiry(expiring_site)
+    assert (expiring_site.gramway("fetch", kept).returncode, files_in()) == (0, {"r": "42\n"})
     eventually(lambda: status(limited, removed)["results"]["removed"] == ["files"])
 
 
-def test_output_that_could_not_be_saved_has_not_been_read(site):
-    job = ended(site, "/bin/echo", "kept")
+def test_output_that_could_not_be_saved_does_not_count_as_read(site):
+    job = submit_and_wait(site, "/bin/echo", "kept")
     assert site.command("sh", "-c", f"gramway logs {job} >/dev/full").returncode
     assert status(site, job)["results"]["waiting"] == ["stdout"]
     assert site.gramway("logs", job).stdout == "kept\n"
@@ -268,61 +277,61 @@ def test_output_that_could_not_be_saved_has_not_been_read(site):
 def test_an_input_that_changes_but_keeps_its_size_is_a_result(site, change):
     for name in "ab":
         Path(name).write_text(name)
-    job = ended(site, "--in", "a", "--in", "b", "/bin/sh", "-c", change)
+    job = submit_and_wait(site, "--in", "a", "--in", "b", "/bin/sh", "-c", change)
     site.gramway("wait", job, check=True)
     assert files_in() == {"a": "b", "b": "b"}
 
 
-@pytest.mark.parametrize("names", [[], ["--out", "r"]], ids=["by staying", "by naming others"])
-def test_files_that_are_passed_over_stay_until_the_job_expires(site, forgetful, names):
+@pytest.mark.parametrize("names", [[], ["--out", "r"]], ids=["no names", "other names"])
+def test_files_that_run_does_not_fetch_stay_until_the_job_expires(site, expiring_site, names):
     Path("in").touch()
     line = ["run", "--in", "in", *names, "/bin/touch", "r", "other"]
-    (said,) = site.gramway(*line, check=True).stderr.splitlines()
-    directory = directory_of(site, job := said.split()[-1])
-    assert (str(directory) in said, sorted(os.listdir(directory))) == (True, ["other", "r"])
+    (message,) = site.gramway(*line, check=True).stderr.splitlines()
+    directory = directory_of(site, job := message.split()[-1])
+    assert (str(directory) in message, sorted(os.listdir(directory))) == (True, ["other", "r"])
     assert (site.gramway("wait", job).returncode, Path("other").exists()) == (0, False)
     site.gramway("get", job, "other", check=True)
-    directory = directory_of(forgetful, forgetful.gramway(*line).stderr.split()[-1])
+    directory = directory_of(expiring_site, expiring_site.gramway(*line).stderr.split()[-1])
     eventually(lambda: not directory.exists())
 
 
-def test_an_admin_s_limit_is_reported(new_site):
+def test_results_deleted_after_keep_results_days_are_reported(new_site):
     site = new_site(f"{QUICK_EXPIRY}\nkeep_results_days = 0.00001")
-    job = ended(site, "--out", "r", "/bin/sh", "-c", "echo said; touch r")
+    job = submit_and_wait(site, "--out", "r", "/bin/sh", "-c", "echo said; touch r")
     eventually(lambda: not directory_of(site, job).exists())
-    pass_an_expiry(site)
-    told = r"the site deleted its unfetched files and stdout at \d{4}-\d\d-\d\d"
-    assert re.search(told, site.gramway("status", job, check=True).stdout)
+    wait_for_expiry(site)
+    pattern = r"the site deleted its unfetched files and stdout at \d{4}-\d\d-\d\d"
+    assert re.search(pattern, site.gramway("status", job, check=True).stdout)
     for line in [("fetch", "--all"), ("wait", job), ("fetch", job), ("logs", job)]:
         done = site.gramway(*line)
-        assert (done.returncode, bool(re.search(told, done.stderr))) == (75, True), line
-    assert site.gramway("wait", "--all").returncode == 0  # it has been told
+        assert (done.returncode, bool(re.search(pattern, done.stderr))) == (75, True), line
+    assert site.gramway("wait", "--all").returncode == 0  # The loss has already been reported.
 
 
-def test_what_the_owner_has_said_is_deleted(site):
-    job = ended(site, "--out", "r", "/bin/touch", "r")
+def test_clean_and_scratch_dir_delete_a_job_s_files_as_the_owner_requested(site):
+    job = submit_and_wait(site, "--out", "r", "/bin/touch", "r")
     site.gramway("clean", job, check=True)
     assert (directory_of(site, job).exists(), site.gramway("wait", job).returncode) == (False, 0)
     own = "(scratch_dir=.)(directory=$(SCRATCH_DIRECTORY))"
     unnamed, named = (
-        ended(site, "-x", own, *out, "/bin/touch", "r") for out in ([], ["--out", "r"])
+        submit_and_wait(site, "-x", own, *out, "/bin/touch", "r") for out in ([], ["--out", "r"])
     )
-    scratch = [site.home / f"gram_scratch_{each.split('/')[-2]}" for each in (unnamed, named)]
+    scratch = [site.home / f"gram_scratch_{job.split('/')[-2]}" for job in (unnamed, named)]
     eventually(lambda: not scratch[0].exists())
     site.gramway("wait", named, check=True)
     assert (Path("r").exists(), scratch[1].exists()) == (True, False)
 
 
-def test_file_clean_up_spares_a_result_until_it_has_been_fetched(site):
+def test_file_clean_up_keeps_a_result_until_it_has_been_fetched(site):
     flags = "--dir", Path("made/here").absolute(), "--out", "r", "-x", "(file_clean_up=r temp)"
-    job = ended(site, *flags, "/bin/touch", "r", "temp", "other")
+    job = submit_and_wait(site, *flags, "/bin/touch", "r", "temp", "other")
     eventually(lambda: sorted(os.listdir("made/here")) == ["other", "r"])
     site.gramway("wait", job, check=True)
     assert (Path("r").exists(), os.listdir("made/here")) == (True, ["other"])
 
 
-def test_a_fetch_that_is_cut_is_completed_by_the_next(site):
-    """The command is stopped at a pipe that stands in the place of one result."""
+def test_an_interrupted_fetch_is_completed_by_the_next_fetch(site):
+    """The command blocks on a named pipe that has the path of one result."""
     executable(
         Path("sim"), "mkdir d; for n in $(seq 100 599); do echo $n >d/$n; done; echo 1 >stop"
     )
@@ -344,12 +353,12 @@ def test_a_fetch_that_is_cut_is_completed_by_the_next(site):
     assert files_in("d") == {str(n): f"{n}\n" for n in range(100, 600)}
     assert sorted(map(str, Path().glob("[0-9]*"))) == [str(n) for n in range(100, 300)]
     assert Path("log").read_text().count("Job terminated") == 1
-    asked = [each["action"] for each in site.audit() if str(each.get("job")) in job]
-    assert "read_file" not in asked
-    assert asked.count("read_results") <= 3  # and not one for each file
+    actions = [record["action"] for record in site.audit() if str(record.get("job")) in job]
+    assert "read_file" not in actions
+    assert actions.count("read_results") <= 3  # There is no request for each file.
 
 
-def test_a_second_release_loses_nothing(site):
+def test_releasing_a_job_twice_loses_no_result(site):
     executable(Path("sim"), "echo 42 >r")
     Path("x.sub").write_text("executable = sim\nhold = true\nqueue")
     job = submit(site, "-f", "x.sub")
@@ -357,7 +366,7 @@ def test_a_second_release_loses_nothing(site):
     assert (site.gramway("wait", job).returncode, Path("r").read_text()) == (0, "42\n")
 
 
-def test_a_file_that_is_edited_meanwhile_stays(site):
+def test_a_local_file_that_is_edited_while_the_job_runs_is_not_replaced(site):
     started, gate = Pipe("started"), Pipe("gate")
     for name in ("code.txt", "both.txt", "stale.txt"):
         Path(name).write_text("old\n")
@@ -365,29 +374,29 @@ def test_a_file_that_is_edited_meanwhile_stays(site):
     flags = "--in", "code.txt", "--in", "both.txt", "--out", "*"
     with site.spawn(
         "gramway", "run", *flags, "/bin/sh", "-c", script, stderr=subprocess.PIPE
-    ) as it:
+    ) as command:
         started.hear()
         for name in ("code.txt", "both.txt"):
             Path(name).write_text("mine\n")
         gate.tell()
-        (said,) = it.communicate()[1].splitlines()
-    assert "both.txt has changed since the job was submitted" in said
+        (message,) = command.communicate()[1].splitlines()
+    assert "both.txt has changed since the job was submitted" in message
     assert files_in() == {
         **dict.fromkeys(["code.txt", "both.txt"], "mine\n"),
-        **dict.fromkeys([said.split()[-1], "stale.txt"], "job\n"),
+        **dict.fromkeys([message.split()[-1], "stale.txt"], "job\n"),
     }
 
 
-def test_a_folder_that_is_staged_into_place_meanwhile_keeps_its_files(site):
+def test_a_local_folder_that_is_moved_into_place_after_submission_keeps_its_files(site):
     Path("keep").mkdir()
     Path("keep/r").write_text("mine")
-    job = ended(site, "--out", "d", "/bin/sh", "-c", "mkdir d; touch d/a d/r")
+    job = submit_and_wait(site, "--out", "d", "/bin/sh", "-c", "mkdir d; touch d/a d/r")
     Path("keep").rename("d")
     site.gramway("wait", job, check=True)
     assert files_in("d") == {"a": "", "r": "mine", f"r.{job.split('/')[-2][:8]}": ""}
 
 
-def test_files_that_are_staged_out_here_replace_no_edit_and_not_each_other(client):
+def test_files_staged_out_to_the_client_replace_neither_an_edit_nor_each_other(client):
     out = {"file_stage_out": [("r", gramway.local("r"))], "hold_state": "start"}
     jobs = [
         client.submit(executable="/bin/sh", arguments=["-c", f"echo {n} >r"], **out)
@@ -401,21 +410,21 @@ def test_files_that_are_staged_out_here_replace_no_edit_and_not_each_other(clien
     assert files_in() == {"r": "mine\n", "r.new": "0\n", "r.new.2": "1\n"}
 
 
-def test_a_job_that_runs_in_this_folder_leaves_one_copy(site):
+def test_a_job_that_runs_in_the_client_s_folder_leaves_one_copy_of_a_result(site):
     done = site.gramway("run", "--dir", Path.cwd(), "--out", "r", "/bin/touch", "r")
     assert (done.returncode, done.stderr, os.listdir()) == (0, "", ["r"])
 
 
-def test_fetch_to_replaces_nothing(site):
+def test_fetching_into_another_folder_replaces_no_file(site):
     Path("old").mkdir()
     Path("old/r").write_text("mine")
-    job = ended(site, "--out", "r", "/bin/touch", "r")
+    job = submit_and_wait(site, "--out", "r", "/bin/touch", "r")
     assert "cannot create the folder" in site.gramway("fetch", job, "--to", "old/r").stderr
     site.gramway("fetch", job, "--to", "old", check=True)
     assert sorted(files_in("old").values()) == ["", "mine"]
 
 
-def test_a_file_in_the_place_of_a_folder_s_contents_stays_inside(site):
+def test_a_result_that_is_a_file_instead_of_a_folder_is_saved_inside_the_destination(site):
     Path("here").mkdir()
     executable(Path("here/sim"), "echo 42 >out")
     Path("here/x.sub").write_text("executable = sim\ntransfer_output_files = out/\nqueue")
@@ -423,21 +432,21 @@ def test_a_file_in_the_place_of_a_folder_s_contents_stays_inside(site):
     assert (os.listdir(), Path("here/out").read_text()) == (["here"], "42\n")
 
 
-def test_five_jobs_with_the_same_names_keep_five_results(site):
+def test_five_jobs_with_the_same_file_names_keep_five_results(site):
     executable(Path("sim"), 'echo same >r.txt; echo "$1"')
     Path("x.sub").write_text(
         "executable = sim\narguments = $(Process)\noutput = o\nerror = e\nqueue 5"
     )
     done = site.gramway("run", "-f", "x.sub", check=True)
-    assert [each.read_text() for each in Path().glob("r.txt*")] == ["same\n"] * 5
-    assert sorted(int(each.read_text()) for each in Path().glob("o*")) == [0, 1, 2, 3, 4]
+    assert [path.read_text() for path in Path().glob("r.txt*")] == ["same\n"] * 5
+    assert sorted(int(path.read_text()) for path in Path().glob("o*")) == [0, 1, 2, 3, 4]
     assert {line.split()[-1] for line in done.stderr.splitlines()} == {
-        str(each) for each in Path().glob("[or]*.*.*")
+        str(path) for path in Path().glob("[or]*.*.*")
     }
     assert list(map(str, Path().glob("e*"))) == ["e"]
 
 
-def test_a_node_replaces_the_results_of_nodes_above_it_and_of_no_others(site):
+def test_a_dag_node_replaces_only_the_results_of_its_ancestors(site):
     executable(Path("sim"), 'echo "$1" >r')
     Path("x.sub").write_text("executable = sim\narguments = $(JOB)\nqueue")
     nodes = "".join(f"JOB {name} x.sub\n" for name in "ABC")
@@ -447,19 +456,19 @@ def test_a_node_replaces_the_results_of_nodes_above_it_and_of_no_others(site):
         file.write("JOB D x.sub\n")
     site.gramway("dag", "x.dag", check=True)
     assert Path("r").read_text() == "B\n"
-    assert sorted(each.read_text() for each in Path().glob("r.*")) == ["C\n", "D\n"]
+    assert sorted(path.read_text() for path in Path().glob("r.*")) == ["C\n", "D\n"]
 
 
-def test_a_job_from_elsewhere_replaces_nothing(site):
-    job = ended(site, "--out", "r", "/bin/sh", "-c", "echo job >r")
+def test_fetching_a_job_that_another_client_submitted_replaces_no_file(site):
+    job = submit_and_wait(site, "--out", "r", "/bin/sh", "-c", "echo job >r")
     Path("other").mkdir()
     Path("other/r").write_text("mine\n")
     os.utime("other/r", (0, 0))
     site.gramway("fetch", job, cwd="other", env={"HOME": os.getcwd()}, check=True)
-    assert [each.read_text() for each in sorted(Path("other").iterdir())] == ["mine\n", "job\n"]
+    assert [path.read_text() for path in sorted(Path("other").iterdir())] == ["mine\n", "job\n"]
 
 
-def test_a_job_cannot_choose_to_replace_what_is_hidden_or_linked(site):
+def test_a_job_s_results_cannot_replace_hidden_files_or_write_through_links(site):
     for name in ("precious/f", "here/.config/f", "here/.profile"):
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text("mine")
@@ -467,7 +476,7 @@ def test_a_job_cannot_choose_to_replace_what_is_hidden_or_linked(site):
     before = files_in()
     script = "mkdir link .config; touch link/f .config/f .profile; ln -s /etc/passwd out"
     Path("in").touch()
-    job = ended(site, "--in", "in", "/bin/sh", "-c", script)
+    job = submit_and_wait(site, "--in", "in", "/bin/sh", "-c", script)
     site.gramway("fetch", job, "--to", "here", check=True)
     assert before.items() <= files_in().items()
     suffix = job.split("/")[-2][:8]
@@ -476,7 +485,7 @@ def test_a_job_cannot_choose_to_replace_what_is_hidden_or_linked(site):
     assert os.listdir(directory_of(site, job)).count("out") == 1
 
 
-def test_a_job_cannot_choose_to_change_settings(site):
+def test_a_job_s_results_cannot_create_or_change_the_user_s_configuration_files(site):
     Path("proj/.git").mkdir(parents=True)
     Path("proj/.git/config").write_text("mine")
     Path("in").touch()
@@ -498,7 +507,7 @@ def test_a_job_cannot_choose_to_change_settings(site):
         ("./", "/etc/x"),
     ],
 )
-def test_a_site_cannot_send_what_was_not_asked_for(name, path):
+def test_a_site_cannot_send_a_file_that_was_not_requested(name, path):
     with pytest.raises(ValueError, match=r"not requested|lead out"):
         OutputPlan(directory="/here", names=["r", "*.png", "d", "./"]).place_of(name, path)
 
@@ -506,10 +515,10 @@ def test_a_site_cannot_send_what_was_not_asked_for(name, path):
 def test_only_the_request_can_name_a_file_outside_the_directory(site):
     Path("far").write_text("far")
     Path("here").mkdir()
-    job = ended(site, "--out", Path("far").absolute(), "/bin/true")
-    asked = {"names": ["/etc/passwd", "../.."]}
-    answer = site.https().post(f"/jobs/{job.split('/')[-2]}/results", json=asked)
-    assert [json.loads(line).get("kind") for line in answer.iter_lines()] == [
+    job = submit_and_wait(site, "--out", Path("far").absolute(), "/bin/true")
+    request = {"names": ["/etc/passwd", "../.."]}
+    response = site.https().post(f"/jobs/{job.split('/')[-2]}/results", json=request)
+    assert [json.loads(line).get("kind") for line in response.iter_lines()] == [
         None,
         "error",
         "error",
@@ -522,7 +531,7 @@ def private_environment():
     return {"PATH": f"{BIN}:{SYSTEM_PATH}", "HOME": os.getcwd()}
 
 
-def test_a_private_site_says_where_the_files_of_a_misspelt_out_are():
+def test_a_private_site_says_where_the_files_are_if_an_out_name_is_misspelt():
     line = "gramway", "run", "--out", "reslt", "/bin/sh", "-c", "echo 42 >result"
     done = run(*line, env=private_environment())
     assert (done.returncode, "gramway get" in done.stderr) == (155, False)
@@ -537,11 +546,11 @@ def test_a_private_site_leaves_the_files_and_output_of_an_interrupted_job():
     with Process(line, env=private_environment(), stderr=subprocess.PIPE, text=True) as command:
         started.hear()
         command.send_signal(signal.SIGINT)
-        output, folder = (each.split()[-1] for each in command.communicate()[1].splitlines())
+        output, folder = (line.split()[-1] for line in command.communicate()[1].splitlines())
     assert (Path(output).read_text(), Path(folder, "r").read_text()) == ("said\n", "42\n")
 
 
-def test_a_rerun_brings_its_results_to_the_same_places(site):
+def test_a_rerun_saves_its_results_to_the_same_paths(site):
     executable(Path("sim"), 'echo "$GRAMWAY_JOB_ID" | tee r')
     Path("x.sub").write_text(
         'executable = sim\noutput = o\ntransfer_output_remaps = "r = s"\nqueue'
@@ -552,7 +561,7 @@ def test_a_rerun_brings_its_results_to_the_same_places(site):
     assert Path("o").read_text() == Path("s").read_text() == f"{second.split('/')[-2]}\n"
 
 
-def test_the_library_fetches_what_it_can_and_says_what_it_could_not(client):
+def test_the_library_fetches_the_results_that_exist_and_reports_the_missing_ones(client):
     job = client.submit(
         executable="/bin/touch", arguments="a", results=["a", "b"], hold_state="start"
     )
@@ -565,12 +574,12 @@ def test_the_library_fetches_what_it_can_and_says_what_it_could_not(client):
     assert files_in() == {"a": "mine", f"a.{job.id[:8]}": ""}
 
 
-def test_the_library_says_when_a_command_has_taken_the_results(site, client):
+def test_the_library_reports_that_a_command_has_already_fetched_the_results(site, client):
     (job := client.submit(executable="/bin/touch", arguments="r", results="r")).wait()
     site.gramway("fetch", job.id, check=True)
     assert "have been fetched before" in refusal(job.fetch)[1]
 
 
-def test_an_answer_that_lacks_files_is_not_taken_for_whole():
+def test_a_results_response_with_missing_files_is_an_error():
     totals = b'{"files": 1, "bytes": 0, "others": 0}\n'
     assert refusal(list, ResultsResponse(iter([totals])).entries())[0] == Code.BAD_MESSAGE

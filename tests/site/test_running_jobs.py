@@ -16,7 +16,7 @@ from support.processes import Pipe, eventually, is_gone
 from support.rsl import sh
 
 
-def test_a_dialogue_on_fork(site):
+def test_an_interactive_job_exchanges_input_and_output_on_fork(site):
     converse(site, site.address, Path.cwd(), "user")
 
 
@@ -27,7 +27,7 @@ def test_stdin_arrives_whole_and_globus_job_run_sends_none(site):
     assert site.gramway("run", "--no-stdin", "/bin/cat", input="text").stdout == ""
 
 
-def test_a_job_that_does_not_read_holds_the_writer_back(site, client):
+def test_a_job_that_does_not_read_its_stdin_blocks_the_writer(site, client):
     go, sent = Pipe("go"), []
     job = client.submit(sh("read x <go; wc -c"), interactive=True)
 
@@ -45,7 +45,7 @@ def test_a_job_that_does_not_read_holds_the_writer_back(site, client):
     assert "has ended" in refusal(job.write, "more")[1]
 
 
-def test_a_dialogue_outlives_a_crash_of_the_site(new_site):
+def test_an_interactive_job_continues_after_a_crash_of_the_site(new_site):
     site = new_site()
     with typing(site, "run", "/bin/cat") as console:
         for word in ("before\n", "after\n"):
@@ -69,8 +69,8 @@ def test_several_consoles_share_a_job_and_ctrl_c_only_detaches(site):
     job = site.gramway("submit", "--interactive", "/bin/sh", "-c", "cat; exit 3").stdout.strip()
     with ExitStack() as stack:
         one, other = (stack.enter_context(typing(site, "attach", job)) for _ in range(2))
-        for speaker, line in [(one, "first\n"), (other, "second\n")]:
-            speaker.stdin.write(line)
+        for sender, line in [(one, "first\n"), (other, "second\n")]:
+            sender.stdin.write(line)
             assert one.stdout.readline() == other.stdout.readline() == line
         one.send_signal(signal.SIGINT)
         one.wait()
@@ -79,8 +79,8 @@ def test_several_consoles_share_a_job_and_ctrl_c_only_detaches(site):
 
 
 @pytest.fixture
-def waiting(client):
-    """A job that runs in the folder `work`."""
+def running_job(client):
+    """Yield a job that is running in the folder `work`."""
     Path("work").mkdir()
     Pipe("never")
     job = client.submit(sh("echo; read x <../never"), directory=Path("work").absolute())
@@ -92,41 +92,41 @@ def waiting(client):
 @pytest.mark.parametrize(
     "path", ["../secret", "link", "up/secret", "{top}/secret", "a/../../secret"]
 )
-def test_no_path_leads_out_of_the_directory(waiting, path):
+def test_get_put_and_ls_refuse_a_path_outside_the_job_s_directory(running_job, path):
     path = path.format(top=Path.cwd())
     Path("secret").write_text("kept")
     Path("other").write_text("changed")
     Path("work/link").symlink_to("../secret")
     Path("work/up").symlink_to("..")
-    assert refusal(waiting.get, path, "copy")[0] == 162
-    assert refusal(waiting.put, "other", path)[0] == 162
-    assert refusal(waiting.ls, path)[0] == 162
+    assert refusal(running_job.get, path, "copy")[0] == 162
+    assert refusal(running_job.put, "other", path)[0] == 162
+    assert refusal(running_job.ls, path)[0] == 162
     assert (Path("secret").read_text(), Path("copy").exists()) == ("kept", False)
 
 
 @pytest.mark.parametrize("name", ["a b%20#?&+'\"", "-ü\n", os.fsdecode(b"\xff")])
-def test_any_name_and_content_go_there_and_back(waiting, name):
+def test_put_and_get_keep_any_file_name_and_content(running_job, name):
     Path("mine").write_bytes(data := os.urandom(3 << 20))
-    waiting.put("mine", name)
-    assert [(each.name, each.size) for each in waiting.ls()] == [(name, len(data))]
-    waiting.get(name, "back")
+    running_job.put("mine", name)
+    assert [(entry.name, entry.size) for entry in running_job.ls()] == [(name, len(data))]
+    running_job.get(name, "back")
     assert Path("back").read_bytes() == data
-    assert b"".join(waiting.read(name, offset=1000)) == data[1000:]
+    assert b"".join(running_job.read(name, offset=1000)) == data[1000:]
 
 
-def test_what_is_no_file_is_named(waiting):
+def test_get_and_put_explain_a_path_that_is_not_a_regular_file(running_job):
     os.mkfifo("work/fifo")
     Path("mine").touch()
-    assert "no such file" in refusal(waiting.get, "absent", "copy")[1]
-    assert "not a regular file" in refusal(waiting.get, "fifo", "copy")[1]
-    assert "is a folder" in refusal(waiting.get, ".", "copy")[1]
-    assert "folder does not exist" in refusal(waiting.put, "mine", "absent/x")[1]
-    assert refusal(waiting.get, "nul\0", "copy")[0] != 0
+    assert "no such file" in refusal(running_job.get, "absent", "copy")[1]
+    assert "not a regular file" in refusal(running_job.get, "fifo", "copy")[1]
+    assert "is a folder" in refusal(running_job.get, ".", "copy")[1]
+    assert "folder does not exist" in refusal(running_job.put, "mine", "absent/x")[1]
+    assert refusal(running_job.get, "nul\0", "copy")[0] != 0
 
 
-def test_a_put_that_breaks_off_leaves_the_old_file(site, waiting):
+def test_an_interrupted_put_leaves_the_old_file(site, running_job):
     Path("work/file").write_text("old")
-    with typing(site, "put", waiting.id, "-", "file") as sender:
+    with typing(site, "put", running_job.id, "-", "file") as sender:
         sender.stdin.write("new\n")
         eventually(lambda: len(os.listdir("work")) == 2)
         sender.kill()
@@ -159,7 +159,7 @@ def test_a_failed_run_leaves_its_last_checkpoint(client):
     assert os.listdir(home) == ["a.ckpt"]
 
 
-def test_the_last_checkpoint_goes_though_a_result_is_missing_but_a_torn_one_does_not(client):
+def test_the_last_checkpoint_is_sent_despite_a_missing_result_but_not_after_a_kill(client):
     Path("home").mkdir()
     sync, result = [("*.ckpt", gramway.local("home"))], [("absent", gramway.local("result"))]
     job = client.submit(sh("echo whole >a.ckpt; exit 1"), file_sync_out=sync, file_stage_out=result)
@@ -170,7 +170,7 @@ def test_the_last_checkpoint_goes_though_a_result_is_missing_but_a_torn_one_does
     assert Path("home/a.ckpt").read_text() == "whole\n"
 
 
-def test_a_followed_file_is_read_to_its_end_though_its_folder_goes(client):
+def test_a_followed_file_is_read_to_its_end_even_if_its_folder_is_deleted(client):
     go = Pipe("go")
     script = f"echo >log; read x <{go.path}; head -c 30000000 /dev/zero >>log"
     job = client.submit(sh(script, "(scratch_dir=.)(directory=$(SCRATCH_DIRECTORY))"))
@@ -180,7 +180,7 @@ def test_a_followed_file_is_read_to_its_end_though_its_folder_goes(client):
     assert sum(map(len, pieces)) == 30_000_000
 
 
-def test_an_output_can_be_added(site, client):
+def test_an_output_file_can_be_added_until_the_job_ends(site, client):
     go = Pipe("go")
     job = client.submit(sh("read x <go; echo late >result"))
     site.gramway("add-output", job.id, "result", Path("copy").absolute().as_uri(), check=True)
@@ -190,23 +190,23 @@ def test_an_output_can_be_added(site, client):
     assert refusal(job.add_output, "result", "file:/tmp/never")[0] == 94
 
 
-def test_progress_comes_as_events_and_stays(client):
+def test_progress_is_reported_as_events_and_is_kept_after_the_job_ends(client):
     go, events = Pipe("go"), client.events()
     lines = r"\357\273\277step=1\r\n note = \033[2Jfine \nnoise\nstep=2\npercent=9"
     job = client.submit(sh(f"exec >>\"$GRAMWAY_PROGRESS\"; printf '{lines}'; read x <go; echo 9"))
-    first = next(each for each in events if each.id == job.id and each.progress)
+    first = next(event for event in events if event.id == job.id and event.progress)
     assert (first.state, first.progress) == ("ACTIVE", {"step": "2", "note": r"\x1b[2Jfine"})
     go.tell()
     assert job.wait().progress == {**first.progress, "percent": "99"}
 
 
-def test_wait_draws_a_bar_on_a_terminal(site, client):
-    go, (ours, theirs), shown = Pipe("go"), pty.openpty(), b""
+def test_wait_draws_a_progress_bar_on_a_terminal(site, client):
+    go, (terminal, child_end), shown = Pipe("go"), pty.openpty(), b""
     job = client.submit(sh("printf 'percent=50\nstep=7\n' >>\"$GRAMWAY_PROGRESS\"; read x <go"))
-    with site.spawn("gramway", "wait", job.id, stderr=theirs) as waiter:
+    with site.spawn("gramway", "wait", job.id, stderr=child_end) as waiter:
         while b"step=7" not in shown:
-            shown += os.read(ours, 1000)
+            shown += os.read(terminal, 1000)
         go.tell()
-    os.close(ours), os.close(theirs)
+    os.close(terminal), os.close(child_end)
     assert b"ACTIVE [############            ]  50% step=7" in shown
     assert waiter.returncode == 0

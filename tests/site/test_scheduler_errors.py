@@ -28,47 +28,49 @@ def site(new_site, puppet):
 
 
 @pytest.fixture
-def patient_site(new_site, puppet):
-    """It waits for results for longer than any test takes."""
+def long_lag_site(new_site, puppet):
+    """Return a site that waits for late results for longer than any test takes."""
     settings = {"poll_seconds": 0.1, "lag_seconds": 600}
     return new_site(sections=section("it", adapter=str(puppet.path), **settings))
 
 
-def submitted(site, script="true", more=KEPT):
+def submit_to_queue(site, script="true", more=KEPT):
     job = site.submit(sh(script, more), service="it")
     return job, until_reason(job, "it is waiting in").scheduler_id
 
 
-def run_it(puppet, job_id):
+def run_job_script(puppet, job_id):
     return subprocess.run(["sh", puppet.script_of(job_id)]).returncode
 
 
 def test_a_submit_that_timed_out_but_was_accepted_is_found_and_not_repeated(site, puppet):
     puppet.on("submit", 'ln -s "$1" 77; sleep 60')
     puppet.on("find", "echo 77")
-    assert submitted(site)[1] == "77"
+    assert submit_to_queue(site)[1] == "77"
     assert len(puppet.calls("submit")) == 1
 
 
-def test_a_submission_that_cannot_be_found_is_made_harmless_before_the_next(site, puppet):
+def test_a_submission_that_cannot_be_found_is_disabled_before_the_next_attempt(site, puppet):
     puppet.on("submit", '[ -e lost ] || { cp "$1" lost; exit 75; }; ln -s "$1" 2; echo 2')
-    job, _ = submitted(site, "echo ran")
+    job, _ = submit_to_queue(site, "echo ran")
     assert subprocess.run(["sh", puppet.folder / "lost"]).returncode == 1
-    assert run_it(puppet, "2") == 0
+    assert run_job_script(puppet, "2") == 0
     puppet.on("poll", "")
     assert (wait_for_end(job).exit_code, output_of(job)) == (0, "ran\n")
 
 
-@pytest.mark.parametrize("complaint", ["echo Try again later >&2; exit 1", "exit 75", "kill -9 $$"])
-def test_a_busy_schedulers_refusal_is_not_final(site, puppet, complaint):
-    puppet.on("submit", complaint)
+@pytest.mark.parametrize(
+    "temporary_error", ["echo Try again later >&2; exit 1", "exit 75", "kill -9 $$"]
+)
+def test_a_submission_is_retried_after_a_temporary_scheduler_error(site, puppet, temporary_error):
+    puppet.on("submit", temporary_error)
     job = site.submit(sh("true"), service="it")
     until_reason(job, "the job is delayed")
     puppet.on("submit", "echo 1")
     assert until_reason(job, "it is waiting in").scheduler_id == "1"
 
 
-def test_a_refusal_counts_only_from_a_scheduler_that_answers_queries(site, puppet):
+def test_a_refusal_is_final_only_if_the_scheduler_replies_to_polls(site, puppet):
     for verb in ("submit", "poll"):
         puppet.on(verb, "echo error 4711 >&2; exit 1")
     job = site.submit(sh("true"), service="it")
@@ -78,8 +80,8 @@ def test_a_refusal_counts_only_from_a_scheduler_that_answers_queries(site, puppe
 
 
 @pytest.mark.parametrize("poll", ["exit 1", "echo Segmentation fault", "sleep 60", "yes"])
-def test_a_failed_query_is_not_an_empty_queue(site, puppet, poll):
-    job, job_id = submitted(site)
+def test_a_failed_poll_does_not_count_as_an_empty_queue(site, puppet, poll):
+    job, job_id = submit_to_queue(site)
     puppet.on("poll", f"echo its last words >&2; {poll}")
     assert until_reason(job, "cannot be queried").state is State.PENDING
     puppet.on("poll", f"echo {job_id} running")
@@ -87,17 +89,17 @@ def test_a_failed_query_is_not_an_empty_queue(site, puppet, poll):
     assert "its last words" in site.log.read_text()
 
 
-def test_a_job_that_is_forgotten_between_polls_ends_with_its_own_status(site, puppet):
-    (ran, job_id), (vanished, other_id) = submitted(site, "exit 100"), submitted(site)
+def test_a_job_that_leaves_the_queue_between_polls_ends_with_its_own_exit_code(site, puppet):
+    (ran, job_id), (vanished, other_id) = submit_to_queue(site, "exit 100"), submit_to_queue(site)
     other_script = puppet.script_of(other_id).read_text()
-    assert run_it(puppet, job_id) == 1  # 100 would be a command to Grid Engine
+    assert run_job_script(puppet, job_id) == 1  # Grid Engine would treat 100 as a command.
     puppet.on("poll", "")
     assert wait_for_end(ran).exit_code == 100
     assert "without running its script" in wait_for_end(vanished).reason
     assert subprocess.run(["sh", "-c", other_script], capture_output=True).returncode
 
 
-def test_a_new_job_that_is_not_listed_at_first_is_not_given_up(site, puppet):
+def test_a_new_job_does_not_fail_if_the_first_polls_do_not_list_it(site, puppet):
     puppet.on("poll", "")
     job = site.submit(sh("true"), service="it")
     until_reason(job, "the job has left the queue")
@@ -105,17 +107,17 @@ def test_a_new_job_that_is_not_listed_at_first_is_not_given_up(site, puppet):
     until(job, State.ACTIVE)
 
 
-@pytest.mark.parametrize("verdict", ['echo "$1 failed OUT_OF_MEMORY"', 'echo "$1 done"', ""])
-def test_a_kill_is_no_success_though_the_program_exits_0(site, puppet, verdict):
+@pytest.mark.parametrize("poll", ['echo "$1 failed OUT_OF_MEMORY"', 'echo "$1 done"', ""])
+def test_a_killed_job_fails_even_if_its_program_exits_with_0(site, puppet, poll):
     pipe = Pipe("pipe")
-    job, job_id = submitted(site, "trap 'exit 0' TERM; echo >pipe; sleep 60 & wait")
+    job, job_id = submit_to_queue(site, "trap 'exit 0' TERM; echo >pipe; sleep 60 & wait")
     with Process(["sh", puppet.script_of(job_id)], start_new_session=True) as script:
         pipe.hear()
         subprocess.run(["kill", "-TERM", "--", f"-{script.pid}"], check=True)
-    puppet.on("poll", verdict)
+    puppet.on("poll", poll)
     status = wait_for_end(job)
     assert status.state is State.FAILED
-    assert ("OUT_OF_MEMORY" if "failed" in verdict else "the job was killed") in status.reason
+    assert ("OUT_OF_MEMORY" if "failed" in poll else "the job was killed") in status.reason
 
 
 def test_one_poll_covers_all_of_an_accounts_jobs(site, puppet):
@@ -130,8 +132,8 @@ def test_one_poll_covers_all_of_an_accounts_jobs(site, puppet):
 @pytest.mark.parametrize("late", ["exit", "stdout", "result"])
 def test_results_that_a_shared_disk_shows_late_are_waited_for(site, puppet, late):
     copy = f"(file_stage_out=(result file:{Path('copy').absolute()}))"
-    job, job_id = submitted(site, "echo said; echo made >result", KEPT + copy)
-    run_it(puppet, job_id)
+    job, job_id = submit_to_queue(site, "echo said; echo made >result", KEPT + copy)
+    run_job_script(puppet, job_id)
     file = Path("result") if late == "result" else site.job_folder(job) / late
     file.rename("hidden")
     puppet.on("poll", 'echo "$1 done"')
@@ -141,17 +143,17 @@ def test_results_that_a_shared_disk_shows_late_are_waited_for(site, puppet, late
     assert (output_of(job), Path("copy").read_text()) == ("said\n", "made\n")
 
 
-def test_a_delay_is_forgotten_when_its_job_is_back_in_the_queue(patient_site, puppet):
-    job, _ = submitted(patient_site)
+def test_the_reason_for_a_delay_is_cleared_when_the_job_is_back_in_the_queue(long_lag_site, puppet):
+    job, _ = submit_to_queue(long_lag_site)
     puppet.on("poll", "")
     until_reason(job, "the job has left the queue")
-    eventually(lambda: not patient_site.managers())
+    eventually(lambda: not long_lag_site.managers())
     puppet.on("poll", 'echo "$1 pending Priority"')
     assert "left the queue" not in until_reason(job, "Priority").reason
 
 
-def test_a_delay_is_forgotten_when_its_job_streams_again(patient_site, puppet):
-    job, _ = submitted(patient_site, more="(stdout=(one)(two))")
+def test_the_reason_for_a_delay_is_cleared_when_the_job_streams_again(long_lag_site, puppet):
+    job, _ = submit_to_queue(long_lag_site, more="(stdout=(one)(two))")
     puppet.on("poll", 'echo "$1 running"')
     until(job, State.ACTIVE)
     puppet.on("poll", "")
@@ -161,7 +163,7 @@ def test_a_delay_is_forgotten_when_its_job_streams_again(patient_site, puppet):
     assert job.status().state is State.ACTIVE
 
 
-def test_a_hold_made_while_the_scheduler_is_down_keeps_the_job_here(site, puppet):
+def test_a_job_that_is_held_while_the_scheduler_is_down_is_not_submitted(site, puppet):
     puppet.on("submit", "exit 75")
     job = site.submit(sh("true"), service="it")
     until_reason(job, "the job is delayed")
@@ -173,19 +175,19 @@ def test_a_hold_made_while_the_scheduler_is_down_keeps_the_job_here(site, puppet
 
 
 def test_an_order_that_the_scheduler_refuses_is_undone_and_explained(site, puppet):
-    job, job_id = submitted(site)
+    job, job_id = submit_to_queue(site)
     assert "does not support hold" in refusal(job.hold, Hold.START)[1]
     assert job.status().held_before is None
     puppet.on("poll", 'echo "$1 running"')
     puppet.on("suspend", "echo only operators may >&2; exit 1")
     until(job, State.ACTIVE)
-    said = "the scheduler would not suspend it: only operators may"
-    assert refusal(job.signal, Signal.SUSPEND) == (Code.SIGNAL_FAILED, said)
+    message = "the scheduler would not suspend it: only operators may"
+    assert refusal(job.signal, Signal.SUSPEND) == (Code.SIGNAL_FAILED, message)
     assert (job.status().state, puppet.calls("suspend")) == (State.ACTIVE, [[job_id]])
 
 
-def test_a_job_that_a_poll_has_missed_is_neither_given_up_nor_left_running(site, puppet):
-    job, job_id = submitted(site)
+def test_a_job_that_a_poll_has_missed_does_not_fail_and_can_still_be_cancelled(site, puppet):
+    job, job_id = submit_to_queue(site)
     puppet.on("poll", "echo 'exit 1' >poll")
     until_reason(job, "cannot be queried")
     eventually(lambda: " failed: exit status 1" in site.log.read_text())
@@ -197,24 +199,24 @@ def test_a_job_that_a_poll_has_missed_is_neither_given_up_nor_left_running(site,
 
 
 def test_a_job_that_is_cancelled_while_the_scheduler_is_down_never_starts(site, puppet):
-    job, job_id = submitted(site, "touch ran")
+    job, job_id = submit_to_queue(site, "touch ran")
     puppet.on("cancel", "exit 75")
     with ThreadPoolExecutor() as pool:
         cancelled = pool.submit(job.cancel)
         until_reason(job, "the job is delayed")
-        assert (run_it(puppet, job_id), Path("ran").exists()) == (1, False)
+        assert (run_job_script(puppet, job_id), Path("ran").exists()) == (1, False)
         puppet.on("cancel", "")
         assert cancelled.result().state is State.FAILED
 
 
-def test_jobs_that_a_full_queue_puts_off_give_others_their_turn(site, puppet):
+def test_jobs_that_are_delayed_by_a_full_queue_do_not_block_other_jobs(site, puppet):
     puppet.on("submit", '[ "$RSL_QUEUE" != full ] || exit 75; echo 1')
     for _ in range(5):
         site.submit(sh("true", "(queue=full)"), service="it")
-    assert submitted(site)[1] == "1"
+    assert submit_to_queue(site)[1] == "1"
 
 
-def test_a_submission_that_is_listed_only_after_it_was_given_up_is_not_adopted(site, puppet):
+def test_a_submission_that_is_listed_only_after_it_was_abandoned_is_cancelled(site, puppet):
     puppet.on("submit", "exit 75")
     job = site.submit(sh("true"), service="it")
     until_reason(job, "the job is delayed")
@@ -229,7 +231,7 @@ def test_a_submission_that_is_listed_only_after_it_was_given_up_is_not_adopted(s
     )
 
 
-def test_a_job_whose_id_was_lost_is_active_and_its_end_is_not_overstated(site, puppet):
+def test_a_job_whose_id_was_lost_is_active_and_its_failure_says_that_it_may_still_run(site, puppet):
     pipe = Pipe(puppet.folder / "started")
     puppet.on("submit", 'setsid sh "$1" >/dev/null 2>&1 & read _ <started; exit 75')
     job = site.submit(sh(f"echo >{pipe.path}; sleep 20", "(max_time=0.01)"), service="it")
@@ -237,13 +239,13 @@ def test_a_job_whose_id_was_lost_is_active_and_its_end_is_not_overstated(site, p
     assert wait_for_end(job).reason.endswith("its id was lost, so it may still be running")
 
 
-def test_an_id_counts_though_it_is_printed_just_after_the_command_s_exit(site, puppet):
+def test_a_scheduler_id_is_accepted_if_it_is_printed_just_after_the_command_exits(site, puppet):
     puppet.on("submit", "(sleep 0.3; echo late) &")
-    assert submitted(site)[1] == "late"
+    assert submit_to_queue(site)[1] == "late"
 
 
-def test_a_job_that_ran_to_its_end_keeps_its_outcome_though_it_is_started_again(site, puppet):
-    job, job_id = submitted(site, "echo ran")
-    assert (run_it(puppet, job_id), run_it(puppet, job_id)) == (0, 1)
+def test_a_finished_job_keeps_its_outcome_if_its_script_is_started_again(site, puppet):
+    job, job_id = submit_to_queue(site, "echo ran")
+    assert (run_job_script(puppet, job_id), run_job_script(puppet, job_id)) == (0, 1)
     puppet.on("poll", "")
     assert (wait_for_end(job).exit_code, output_of(job)) == (0, "ran\n")

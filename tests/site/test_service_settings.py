@@ -27,7 +27,7 @@ with harness.start_harness(settings_file.load(Path.cwd()), "it", "", 30) as tria
 """
 
 
-def test_a_ceiling_holds_for_a_later_change_of_priority(new_site):
+def test_a_ceiling_applies_to_a_later_change_of_priority(new_site):
     site = new_site(sections=section("it", adapter="fork", ceilings={"priority": 5}))
     job = site.submit(sh("true", "(hold_state=start)"), service="it")
     job.signal(Signal.PRIORITY, "5")
@@ -35,7 +35,9 @@ def test_a_ceiling_holds_for_a_later_change_of_priority(new_site):
 
 
 @pytest.mark.parametrize("adapter", ["fork", BACKGROUND])
-def test_prologue_and_epilogue(new_site, adapter):
+def test_the_prologue_and_epilogue_run_around_the_job_and_their_failures_are_reported(
+    new_site, adapter
+):
     if adapter == BACKGROUND:
         require_programs("ps")
     Path("ours.rvf").write_text("Attribute: module")
@@ -58,7 +60,9 @@ def test_prologue_and_epilogue(new_site, adapter):
     assert not Path("ran").exists()
 
 
-def test_commands_inherit_serves_environment_and_jobs_do_not(new_site, tmp_path, monkeypatch):
+def test_scheduler_commands_get_the_environment_of_serve_and_the_job_s_attributes(
+    new_site, tmp_path, monkeypatch
+):
     puppet = Puppet(tmp_path / "puppet")
     puppet.on(
         "submit", 'echo "$OURS $MORE $OPTION_SIZE $RSL_QUEUE $RSL_MAX_WALL_TIME" >seen; echo 1'
@@ -74,7 +78,7 @@ def test_commands_inherit_serves_environment_and_jobs_do_not(new_site, tmp_path,
 
 
 @pytest.mark.parametrize(
-    ("body", "words"),
+    ("body", "expected"),
     [
         ("    def submit_command(self, job): 1 / 0", "raised ZeroDivisionError"),
         ("    def submit_command(self, job): time.sleep(99)", "adapter timed out"),
@@ -84,13 +88,13 @@ def test_commands_inherit_serves_environment_and_jobs_do_not(new_site, tmp_path,
         ("    syntax error", "raised SyntaxError"),
     ],
 )
-def test_a_broken_class_delays_only_its_own_service(new_site, body, words):
+def test_a_broken_python_adapter_delays_only_its_own_service(new_site, body, expected):
     Path("ours.py").write_text(PYTHON_HEAD + body)
     service = section("it", adapter=str(Path("ours.py").absolute()), command_seconds=0.1)
     site = new_site("max_managers = 2", sections=service)
     jobs = [site.submit(sh("true"), service="it") for _ in range(3)]
     assert site.run(sh("echo fine")).out == "fine\n"
-    until_reason(jobs[0], words)
+    until_reason(jobs[0], expected)
     assert "ours.py" in site.log.read_text()
 
 
@@ -100,10 +104,10 @@ def test_a_broken_class_delays_only_its_own_service(new_site, body, words):
         ("time.sleep(20)", True),
         ("type('Slow', (), {'__del__': lambda _: time.sleep(20)})(); time.sleep(20)", False),
     ],
-    ids=["in its first call", "after a finalizer has swallowed the alarm"],
+    ids=["in its first call", "after a finalizer has suppressed the alarm"],
 )
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-def test_a_poll_that_hangs_is_ended(tmp_path, monkeypatch, caplog, code, is_first_call):
+def test_a_poll_that_hangs_times_out(tmp_path, monkeypatch, caplog, code, is_first_call):
     monkeypatch.setattr("adapters.scheduler._OWN_CODE_SECONDS", 2)
     (path := tmp_path / "ours.py").write_text(f"{PYTHON_HEAD}    def poll(self, ids): {code}")
     replay = Replay(f"python:{path}", command_seconds=0.1)
@@ -114,7 +118,9 @@ def test_a_poll_that_hangs_is_ended(tmp_path, monkeypatch, caplog, code, is_firs
     assert "poll timed out" in caplog.text
 
 
-def test_a_script_that_gives_no_id_fails_the_job_and_the_log_has_its_stderr(new_site, tmp_path):
+def test_an_adapter_script_that_prints_no_id_fails_the_job_and_its_stderr_is_logged(
+    new_site, tmp_path
+):
     puppet = Puppet(tmp_path / "puppet")
     puppet.on("submit", "echo all is well; echo oops >&2")
     site = new_site(sections=section("it", adapter=str(puppet.path)))
@@ -122,7 +128,7 @@ def test_a_script_that_gives_no_id_fails_the_job_and_the_log_has_its_stderr(new_
     assert "oops" in site.log.read_text()
 
 
-def test_an_adapter_from_an_entry_point(tmp_path):
+def test_an_adapter_is_loaded_from_an_entry_point(tmp_path):
     (tmp_path / "ours-1.dist-info").mkdir()
     (tmp_path / "ours-1.dist-info/METADATA").write_text("Name: ours\nVersion: 1\n")
     (tmp_path / "ours-1.dist-info/entry_points.txt").write_text(
@@ -131,12 +137,12 @@ def test_an_adapter_from_an_entry_point(tmp_path):
     body = "    def submit_command(self, job): return Command(['enqueue', job.tag])"
     (tmp_path / "ours.py").write_text(PYTHON_HEAD + body)
     Path("gramway.toml").write_text(section("it", adapter="mine"))
-    words = ["gramway", "adapter", "show", ".", "it", "&(executable=a)"]
+    arguments = ["gramway", "adapter", "show", ".", "it", "&(executable=a)"]
     env = {"PATH": str(BIN), "PYTHONPATH": "."}
-    assert "enqueue gw-" in run(*words, env=env, check=True).stdout
+    assert "enqueue gw-" in run(*arguments, env=env, check=True).stdout
 
 
-def test_adapter_check_tells_an_author_what_is_wrong(tmp_path):
+def test_adapter_check_reports_how_an_adapter_breaks_the_contract(tmp_path):
     require_programs("ps")
 
     def check(old, new):
@@ -151,26 +157,26 @@ def test_adapter_check_tells_an_author_what_is_wrong(tmp_path):
     assert "Exit with 64" in check("exit 64", "exit 0")
     assert "which gramway cannot parse" in check("poll) #", "poll) echo Welcome, friend #")
     assert "After 9 s the job is not DONE" in check("submit) #", "submit) exit 75 #")
-    said = check("submit) #", "submit) echo no such class >&2; exit 3 #")
-    assert "FAIL  A job runs" in said
-    assert "refused the job: no such class" in said
+    report = check("submit) #", "submit) echo no such class >&2; exit 3 #")
+    assert "FAIL  A job runs" in report
+    assert "refused the job: no such class" in report
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "words"),
+    ("old", "new", "expected"),
     [
         ("honours)", "find) echo 4711 ;;\nhonours)", "find gives the id 4711"),
         ("RSTART, RLENGTH", "RSTART, 10", "Is it truncated"),
     ],
 )
-def test_the_check_of_tags_names_a_wrong_find_and_a_cut_tag(tmp_path, old, new, words):
+def test_adapter_check_reports_a_wrong_find_and_a_truncated_tag(tmp_path, old, new, expected):
     require_programs("ps")
     executable(tmp_path / "ours.sh", Path(BACKGROUND).read_text().replace(old, new))
     settings(section("it", adapter="ours.sh", lag_seconds=1, poll_seconds=0.2))
-    assert words in run(BIN / "python", "-c", ONE_CLAUSE, "identity", check=True).stdout
+    assert expected in run(BIN / "python", "-c", ONE_CLAUSE, "identity", check=True).stdout
 
 
-def test_the_loadleveler_example_on_replies_in_its_documented_forms(new_site, tmp_path):
+def test_the_loadleveler_example_handles_replies_in_the_documented_formats(new_site, tmp_path):
     (tools := tmp_path / "bin").mkdir()
     reply = 'llsubmit: The job "head.example.org.12" has been submitted.'
     executable(tools / "llsubmit", f"cat >{tmp_path}/sent; echo '{reply}'")
@@ -190,7 +196,7 @@ def test_the_loadleveler_example_on_replies_in_its_documented_forms(new_site, tm
     assert wait_for_end(job).reason == "the scheduler ended the job: its state is RM"
 
 
-def test_a_job_waits_if_its_service_is_given_to_another_scheduler(new_site):
+def test_a_job_waits_if_its_service_is_changed_to_another_adapter(new_site):
     require_programs("ps")
     site, pipe = (
         new_site(sections=section("it", adapter=BACKGROUND, poll_seconds=0.1)),
@@ -209,6 +215,6 @@ def test_a_job_waits_if_its_service_is_given_to_another_scheduler(new_site):
     assert (wait_for_end(job).exit_code, output_of(job)) == (0, "end\n")
 
 
-def test_a_missing_mpi_launcher_is_named(new_site):
+def test_the_error_for_a_missing_mpi_launcher_names_the_setting(new_site):
     site = new_site(sections=section("it", adapter="fork", mpi_launcher="no-mpiexec"))
     assert "set mpi_launcher" in site.finish(sh("true", "(job_type=mpi)"), service="it").reason

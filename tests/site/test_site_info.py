@@ -1,4 +1,4 @@
-"""What sites say of themselves, and the index that lists them."""
+"""The information that a site reports about itself, and the index that lists sites."""
 
 import json
 import os
@@ -17,12 +17,12 @@ from support.processes import Pipe
 from support.rsl import sh
 
 
-def services(site, *words, **options):
-    (report,) = json.loads(site.gramway("info", "--json", *words, check=True, **options).stdout)
-    return {each["name"]: each for each in report["services"]}
+def services(site, *arguments, **options):
+    (report,) = json.loads(site.gramway("info", "--json", *arguments, check=True, **options).stdout)
+    return {service["name"]: service for service in report["services"]}
 
 
-def test_fork_tells_its_slots_its_host_and_the_admin_s_facts(new_site):
+def test_fork_reports_its_slots_its_host_and_the_configured_facts(new_site):
     facts = '[facts]\nRegion = "eu"\nhas-java = true\nsoftware = ["a", "b"]\n'
     application = '[applications.echo]\nexecutable = "/bin/echo"\n'
     site = new_site("fork_slots = 1", sections=facts + application)
@@ -44,26 +44,26 @@ def test_fork_tells_its_slots_its_host_and_the_admin_s_facts(new_site):
     gate.tell()
 
 
-def test_a_script_is_asked_once_in_a_while_and_its_faults_are_told(new_site):
-    kept, live = Puppet(Path("kept")), Puppet(Path("live"))
-    sections = section("kept", adapter=str(kept.path), ceilings={"count": 3})
-    site = new_site(sections=sections + section("live", adapter=str(live.path), info_seconds=0))
-    for each in (kept, live):
-        each.on("describe", "echo name=q total_slots=8 max_count=5; echo name=r Arch=AMD64")
+def test_an_adapter_s_description_is_cached_and_its_errors_are_reported(new_site):
+    cached, uncached = Puppet(Path("kept")), Puppet(Path("live"))
+    sections = section("kept", adapter=str(cached.path), ceilings={"count": 3})
+    site = new_site(sections=sections + section("live", adapter=str(uncached.path), info_seconds=0))
+    for adapter in (cached, uncached):
+        adapter.on("describe", "echo name=q total_slots=8 max_count=5; echo name=r Arch=AMD64")
     first, second = services(site)["kept"]["queues"]
     assert (first["total_slots"], first["limits"], second["arch"]) == (8, {"count": 3}, "x86_64")
-    live.on("describe", "echo total_slot=8")
-    found = services(site)["live"]
-    assert 'did you mean "total_slots"' in found["trouble"]
-    assert found["queues"][0]["total_slots"] == 8
-    assert (len(kept.calls("describe")), len(live.calls("describe"))) == (1, 2)
+    uncached.on("describe", "echo total_slot=8")
+    service = services(site)["live"]
+    assert 'did you mean "total_slots"' in service["trouble"]
+    assert service["queues"][0]["total_slots"] == 8
+    assert (len(cached.calls("describe")), len(uncached.calls("describe"))) == (1, 2)
     gate = Pipe("gate")
-    live.on("describe", f"read _ <{gate.path}")
+    uncached.on("describe", f"read _ <{gate.path}")
     assert services(site)["live"]["queues"][0]["total_slots"] == 8
     gate.tell()
 
 
-def test_only_users_are_told(new_site):
+def test_site_information_is_refused_to_an_unmapped_user(new_site):
     site = new_site()
     site.settings.grid_mapfile.write_text("")
     done = site.gramway("info")
@@ -91,15 +91,15 @@ def test_a_short_name_works_wherever_a_contact_does(site, monkeypatch):
         assert "jobmanager" in client.services
 
 
-def test_an_index_at_a_url_and_sites_that_are_down(site):
+def test_info_reads_an_index_from_a_url_and_queries_unresponsive_sites_in_parallel(site):
     silent = [socket.create_server(("127.0.0.1", 0)) for _ in range(4)]
-    lines = (f"down{n} localhost:{each.getsockname()[1]}\n" for n, each in enumerate(silent))
+    lines = (f"down{n} localhost:{server.getsockname()[1]}\n" for n, server in enumerate(silent))
     Path("index").write_text("".join(lines) + f"up {site.address}\n")
     with HTTPServer(("127.0.0.1", 0), SimpleHTTPRequestHandler) as web:
         threading.Thread(target=web.serve_forever, daemon=True).start()
         url, start = f"http://127.0.0.1:{web.server_port}", time.monotonic()
         done = site.gramway("info", "--index", f"{url}/index")
-        assert time.monotonic() - start < len(silent) * TIMEOUT_SECONDS  # so not one by one
+        assert time.monotonic() - start < len(silent) * TIMEOUT_SECONDS
         missing = site.gramway("info", "--index", f"{url}/none")
         web.shutdown()
     assert (done.returncode, done.stdout.splitlines()[1].split()[0]) == (0, "up")

@@ -22,7 +22,7 @@ from support.transfers import copier_for, serving, transfer
 
 @pytest.mark.parametrize("name", ["a b", "100%41#?.txt", 'it\'s "\u6570"', "caf\udce9"])
 @pytest.mark.parametrize("content", [b"", bytes(range(256)) * 3000], ids=["empty", "binary"])
-def test_files_make_the_round_trip(site, name, content):
+def test_files_are_unchanged_after_stage_in_and_stage_out(site, name, content):
     Path(name).write_bytes(content)
     staging = f"(file_stage_in=({here(name)} in))(file_stage_out=(in {here(name + '.back')}))"
     assert site.run(sh("true", staging)).status.state is State.DONE
@@ -81,8 +81,8 @@ def test_a_job_that_never_ran_cleans_up_only_what_it_staged(site):
 def test_results_of_a_job_that_hit_a_limit_stay_in_its_scratch_folder(site):
     scratch = f"(scratch_dir={q(Path.cwd())})(directory=$(SCRATCH_DIRECTORY))(max_wall_time=0.01)"
     job = site.run(sh("touch a; exec sleep 60", f"{scratch}(file_stage_out=(a {here('a')}))")).job
-    facts = site.https().get(f"/jobs/{job.contact.job_id}").json()
-    assert facts["results"]["waiting"] == ["files"]
+    status = site.https().get(f"/jobs/{job.contact.job_id}").json()
+    assert status["results"]["waiting"] == ["files"]
     assert len(list(Path().glob("gram_scratch_*/a"))) == 1
     job.clean()
     assert not os.listdir()
@@ -110,7 +110,7 @@ def test_clean_up_is_relative_to_the_job_and_not_to_home(site):
     assert (site.home / "precious").exists()
 
 
-def test_scratch_goes_even_if_read_only_and_links_are_not_followed(site):
+def test_a_scratch_folder_is_deleted_even_if_read_only_and_links_are_not_followed(site):
     Path("pool").mkdir(), Path("outside").mkdir(), Path("outside/keep").touch()
     script = f"mkdir -p a/b; ln -s {Path.cwd()}/outside a/link; chmod 500 a/b a ."
     site.run(sh(script, f"(scratch_dir={q(Path.cwd() / 'pool')})(directory=$(SCRATCH_DIRECTORY))"))
@@ -140,7 +140,7 @@ def test_a_stream_goes_to_all_its_destinations_while_the_job_runs(site):
     assert [path.read_text() for path in copies] == [output_of(job)] * 2 == ["one\ntwo\n"] * 2
 
 
-def test_both_streams_into_one_file(site):
+def test_stdout_and_stderr_can_be_written_to_one_file(site):
     site.run(sh("echo a; echo b >&2; echo c", f"(stdout={here('all')})(stdErr={here('all')})"))
     assert Path("all").read_text() == "a\nb\nc\n"
 
@@ -150,7 +150,7 @@ def test_kept_output_can_be_staged_out(site):
     assert Path("back").read_text() == "kept\n"
 
 
-def test_kept_output_by_tail_offset_and_follow(site):
+def test_kept_output_can_be_read_by_last_lines_or_offset_and_followed(site):
     go = Pipe("go")
     job = site.submit(sh("seq 50000; read x <go; printf end", KEPT))
     eventually(lambda: output_of(job, lines=1) == "50000\n")
@@ -163,13 +163,13 @@ def test_kept_output_by_tail_offset_and_follow(site):
     assert follower.returncode == 0
 
 
-def test_a_process_left_behind_does_not_hold_the_job_open(site):
+def test_a_background_process_does_not_delay_the_end_of_its_job(site):
     go = Pipe("go")
     assert site.run(sh("(read x <go) & echo done")).out == "done\n"
     go.tell()
 
 
-def test_output_that_nobody_takes_is_kept(site):
+def test_output_that_cannot_be_delivered_is_kept(site):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         closed = f"https://localhost:{probe.getsockname()[1]}"
     for path, state in [("/dev/stdout", State.DONE), ("/file", State.FAILED)]:
@@ -180,7 +180,7 @@ def test_output_that_nobody_takes_is_kept(site):
         assert output_of(job) == "precious\n"
 
 
-def test_cancel_stops_a_transfer_and_leaves_no_part(site):
+def test_cancel_stops_a_transfer_and_leaves_no_partial_file(site):
     source = Pipe("slow")
     with serving(site.user()) as url:
         job = site.submit(sh("touch ran", f"(file_stage_in=({url}{source.path} input))"))
@@ -190,7 +190,7 @@ def test_cancel_stops_a_transfer_and_leaves_no_part(site):
     eventually(lambda: os.listdir() == ["slow"])
 
 
-def test_a_transfer_that_is_cut_short_is_no_success(site):
+def test_a_truncated_transfer_fails_the_job(site):
     def serve(channel):
         channel.receive()
         channel.send(b"HTTP/1.0 200 Ok\r\nContent-Length: 10\r\n\r\nhalf")
@@ -202,7 +202,7 @@ def test_a_transfer_that_is_cut_short_is_no_success(site):
 
 
 @pytest.mark.parametrize(
-    ("files", "relation", "code", "cure"),
+    ("files", "relation", "code", "hint"),
     [
         (FileAccess.NONE, "(stdin={})", 44, "needs -s"),
         (FileAccess.NONE, "(file_stage_out=(/etc/passwd {}))", 155, "needs -w"),
@@ -210,15 +210,15 @@ def test_a_transfer_that_is_cut_short_is_no_success(site):
         (FileAccess.READ, "(stdout={})", 73, "needs -w"),
     ],
 )
-def test_the_client_serves_only_what_its_flags_allow(site, files, relation, code, cure):
+def test_the_client_serves_only_what_its_flags_allow(site, files, relation, code, hint):
     Path("mine").write_text("untouched")
-    with pytest.raises(GramError, match=cure) as raised:
+    with pytest.raises(GramError, match=hint) as raised:
         site.run(sh("touch ran", relation.format(here("mine"))), files=files)
     assert (raised.value.code, os.listdir()) == (code, ["mine"])
 
 
 @pytest.mark.parametrize("files", FileAccess)
-def test_what_a_job_may_help_itself_to(site, files):
+def test_the_access_mode_decides_which_client_files_a_job_may_read_and_write(site, files):
     Path("data").write_text("data"), Path("cred.p12").touch()
     Path("link").symlink_to(site.folder / "users/user/userkey.pem")
     (grants := FileGrants()).add(parse("&(executable=a)"), files, stays=True)
@@ -232,7 +232,7 @@ def test_what_a_job_may_help_itself_to(site, files):
     assert list(map(server.may_write, names)) == [files is FileAccess.WRITE, False, False]
 
 
-def test_under_globus_job_run_only_the_named_files_and_only_to_their_owner(new_site):
+def test_globus_job_run_serves_only_the_named_files_and_only_to_their_owner(new_site):
     site, url_pipe, go = new_site(), Pipe("url"), Pipe("go")
     site_users.add_user(site.settings, "eve")
     Path("named").write_text("input"), Path("secret").write_text("secret")
@@ -250,10 +250,10 @@ def test_under_globus_job_run_only_the_named_files_and_only_to_their_owner(new_s
         ]:
             with pytest.raises(OSError, match="403"):
                 copier_for(user).copy(transfer(*ends))
-        thief = copier_for(eve)
-        object.__setattr__(thief.storages.access, "identity", user.identity)
+        eves_copier = copier_for(eve)
+        object.__setattr__(eves_copier.storages.access, "identity", user.identity)
         with pytest.raises(OSError, match=r"closed the connection|reset|Broken pipe"):
-            thief.copy(transfer(f"{base}/named", "x"))
+            eves_copier.copy(transfer(f"{base}/named", "x"))
         go.tell()
     with serving(eve) as url:
         assert (
@@ -272,7 +272,8 @@ def test_large_files_stream_in_bounded_memory(new_site):
         for _ in range(300):
             assert len(client.stdout.read(1 << 20)) == 1 << 20
         statuses = [
-            Path(f"/proc/{each.pid}/status").read_text() for each in (client, *site.managers())
+            Path(f"/proc/{process.pid}/status").read_text()
+            for process in (client, *site.managers())
         ]
         peaks = [status.partition("VmHWM:")[2].split()[0] for status in statuses]
         assert len(peaks) == 2
@@ -304,7 +305,7 @@ def test_a_file_is_replaced_whole_or_not_at_all():
     assert (Path("real").read_text(), Path("real").stat().st_mode & 0o777) == ("new", 0o640)
 
 
-def test_what_a_job_does_to_its_own_folder_does_not_upset_clean_up(site):
+def test_clean_up_works_after_a_job_has_changed_its_own_job_folder(site):
     script = 'touch junk; echo hi; mkdir -p "${X509_USER_PROXY%/*}/d/e"; rm "$X509_USER_PROXY"'
     job = site.submit(sh(script, KEPT + "(file_clean_up=junk)"))
     wait_for_end(job)

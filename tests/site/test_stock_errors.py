@@ -1,4 +1,4 @@
-"""Faulty requests get the error numbers that a stock site gives them."""
+"""Invalid requests get the error codes that a stock site gives them."""
 
 import os
 from pathlib import Path
@@ -24,7 +24,7 @@ DRY_RUN = "(dry_run=yes)"
         ("gass_cache", 137, None),
     ],
 )
-def test_a_wrong_shape_and_a_wrong_value_each_have_their_number(
+def test_a_wrong_shape_and_a_wrong_value_each_have_their_own_error_code(
     site, name, not_one_value, wrong_value
 ):
     for values, code in {"(1)": not_one_value, "1 2": not_one_value, "odd": wrong_value}.items():
@@ -49,7 +49,7 @@ def test_a_malformed_definition_is_an_error_of_evaluation(site, definition):
         ("(executable=missing/program)(stdin=missing/in)", 5),
     ],
 )
-def test_of_two_faults_the_same_one_is_reported(site, relations, code):
+def test_a_request_with_two_errors_reports_the_same_one_as_stock_globus(site, relations, code):
     assert refusal(site.submit, sh("true", relations + DRY_RUN))[0] == code
     assert site.finish(sh("true", relations)).failure_code == code
 

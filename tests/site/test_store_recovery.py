@@ -18,11 +18,11 @@ from support.rsl import KEPT, q, sh
 from support.servers import plant
 from support.transfers import serving
 
-CURE = "run gramway admin restore"
+RESTORE_HINT = "run gramway admin restore"
 
 
-def admin(site, verb, *words):
-    return run("gramway", "admin", verb, site.folder, *words)
+def admin(site, verb, *arguments):
+    return run("gramway", "admin", verb, site.folder, *arguments)
 
 
 def store_of(site):
@@ -30,8 +30,8 @@ def store_of(site):
 
 
 def remove_store(site):
-    for each in site.settings.state_folder.glob("jobs.sqlite*"):
-        each.unlink()
+    for path in site.settings.state_folder.glob("jobs.sqlite*"):
+        path.unlink()
 
 
 def restart_from(site, backup):
@@ -50,21 +50,23 @@ def damage_table(path, table):
         file.write(b"\xff" * 4096)
 
 
-@pytest.mark.parametrize("what", ["jobs.sqlite*", "jobs.sqlite-wal"])
-def test_a_store_that_is_removed_while_served_takes_no_jobs_and_loses_none(new_site, what):
+@pytest.mark.parametrize("pattern", ["jobs.sqlite*", "jobs.sqlite-wal"])
+def test_a_site_whose_store_is_removed_while_it_runs_accepts_no_jobs_and_loses_none(
+    new_site, pattern
+):
     site, gate = new_site(), Pipe("gate")
     done, running = site.submit(sh("echo kept", KEPT)), site.submit(sh("read _ <gate; exit 3"))
     wait_for_end(done)
     until(running, State.ACTIVE)
-    for each in site.settings.state_folder.glob(what):
-        each.unlink()
-    code, words = refusal(site.submit, sh("touch ran"))
-    assert (code, "store of jobs is unusable" in words) == (3, True)
-    assert CURE in admin(site, "check").stdout
-    assert CURE in admin(site, "reload").stderr
+    for path in site.settings.state_folder.glob(pattern):
+        path.unlink()
+    code, message = refusal(site.submit, sh("touch ran"))
+    assert (code, "store of jobs is unusable" in message) == (3, True)
+    assert RESTORE_HINT in admin(site, "check").stdout
+    assert RESTORE_HINT in admin(site, "reload").stderr
     assert "being served" in admin(site, "restore").stderr
     site.stop()
-    assert CURE in run("gramway", "serve", site.folder).stderr
+    assert RESTORE_HINT in run("gramway", "serve", site.folder).stderr
     assert "has 2 job(s)" in admin(site, "restore").stdout
     site.start()
     gate.tell()
@@ -73,7 +75,7 @@ def test_a_store_that_is_removed_while_served_takes_no_jobs_and_loses_none(new_s
 
 
 @pytest.mark.parametrize(
-    ("harm", "words"),
+    ("damage", "expected"),
     [
         (remove_store, "has been removed"),
         (lambda site: shutil.rmtree(site.settings.state_folder), "has gone with its folder"),
@@ -82,70 +84,70 @@ def test_a_store_that_is_removed_while_served_takes_no_jobs_and_loses_none(new_s
         (lambda site: damage_table(store_of(site), "jobs"), "is damaged"),
     ],
 )
-def test_a_site_does_not_start_on_a_bad_store(new_site, harm, words):
+def test_a_site_does_not_start_with_a_missing_or_damaged_store(new_site, damage, expected):
     site = new_site()
     site.finish(sh("true"))
     site.stop()
-    harm(site)
-    admin(site, "ban", "/CN=someone")  # which leaves a file in the state folder, if it can
-    for said in (run("gramway", "serve", site.folder).stderr, admin(site, "check").stdout):
-        assert (words in said, CURE in said) == (True, True), said
+    damage(site)
+    admin(site, "ban", "/CN=someone")  # This writes a file in the state folder, if it can.
+    for output in (run("gramway", "serve", site.folder).stderr, admin(site, "check").stdout):
+        assert (expected in output, RESTORE_HINT in output) == (True, True), output
     assert "--empty" in admin(site, "restore").stderr
     assert admin(site, "restore", "--empty").returncode == 0
     site.start()
     assert site.finish(sh("true")).exit_code == 0
 
 
-def test_a_store_that_has_lost_its_log_runs_no_job_again(new_site):
+def test_no_job_runs_again_after_the_store_has_lost_its_wal_file(new_site):
     site = new_site()
     job = site.submit(sh("echo ran >>runs", "(hold_state=start)"))
     until(job, State.PENDING)
-    site.stop()  # which empties the log into the store's own file
+    site.stop()  # This moves the WAL's contents into the store's main file.
     site.start()
     job.release()
     wait_for_end(job)
     job.clean()
     site.kill()
     Path(f"{store_of(site)}-wal").unlink()
-    for said in (admin(site, "check").stdout, run("gramway", "serve", site.folder).stderr):
-        assert "lacks its latest changes" in said
+    for output in (admin(site, "check").stdout, run("gramway", "serve", site.folder).stderr):
+        assert "lacks its latest changes" in output
     assert admin(site, "restore", store_of(site)).returncode == 0
     assert admin(site, "check").returncode == 0
     site.start()
     assert (wait_for_end(job).failure_code, Path("runs").read_text()) == (126, "ran\n")
 
 
-def test_a_first_start_that_has_made_no_store_is_not_a_lost_store(sites_folder):
+def test_a_site_starts_if_its_first_start_ended_before_the_store_was_created(sites_folder):
     site = Harness(sites_folder)
-    served.save(site.settings)  # as the launcher does, before it starts a gatekeeper
+    served.save(site.settings)  # The launcher does this before it starts a gatekeeper.
     with site:
         assert site.finish(sh("true")).exit_code == 0
 
 
-def test_a_state_folder_that_is_removed_while_served(new_site):
+def test_a_state_folder_that_is_removed_while_the_site_runs_can_be_restored(new_site):
     site = new_site()
     job = site.submit(sh("true"))
     wait_for_end(job)
     shutil.rmtree(site.settings.state_folder)
-    assert CURE in admin(site, "status").stderr
+    assert RESTORE_HINT in admin(site, "status").stderr
     assert "store of jobs is unusable" in refusal(site.submit, sh("true"))[1]
-    assert CURE in admin(site, "status").stderr
+    assert RESTORE_HINT in admin(site, "status").stderr
     site.stop()
     assert admin(site, "restore").returncode == 0
     site.start()
     assert job.status().exit_code == 0
 
 
-def test_damage_stops_a_running_site_from_taking_jobs_and_spoils_no_backup(new_site):
+def test_a_site_with_a_damaged_store_accepts_no_jobs_and_overwrites_no_backup(new_site):
     site = new_site()
     job = site.submit(sh("true"))
     wait_for_end(job)
     admin(site, "backup", "copy")
     eventually(lambda: not site.managers())
     damage_table(store_of(site), "usage")
-    assert CURE in admin(site, "check").stdout
+    assert RESTORE_HINT in admin(site, "check").stdout
     assert "store of jobs is unusable" in refusal(site.submit, sh("true"))[1]
-    assert CURE in admin(site, "backup", "copy").stderr
+    assert RESTORE_HINT in admin(site, "backup", "copy").stderr
     site.stop()
     shutil.copy("copy", "spoilt")
     damage_table(Path("spoilt"), "jobs")
@@ -205,7 +207,7 @@ def test_a_restored_site_runs_nothing_that_may_have_run(new_site, service, with_
     assert Path("sent").read_text() == "sent\n"
     assert output_of(ended["held"]) == ("" if with_folders else "kept\n")
 
-    later = submit("later", "", "(hold_state=start)")  # the store is no backup any more
+    later = submit("later", "", "(hold_state=start)")  # The store is no longer a backup.
     until(later, State.PENDING)
     site.stop()
     site.start()
@@ -227,8 +229,9 @@ def test_a_restore_deletes_no_result_of_a_job_that_has_run_since(new_site, more)
     eventually(lambda: not (site.job_folder(job) / "proxy").exists())
     restart_from(site, "copy")
     assert wait_for_end(job).failure_code == 126
-    site.https().post(f"/jobs/{job.contact.job_id}/results", json={})  # it waits for the clean-up
-    assert [each.read_text() for each in Path().glob("gram_scratch_*/r")] == ["precious\n"]
+    # This request waits until the clean-up has finished.
+    site.https().post(f"/jobs/{job.contact.job_id}/results", json={})
+    assert [path.read_text() for path in Path().glob("gram_scratch_*/r")] == ["precious\n"]
 
 
 def test_a_restore_does_not_send_an_old_result_over_a_new_one(new_site):

@@ -18,7 +18,7 @@ def script(code):
     return "executable = job.sh\n"
 
 
-def test_what_is_new_or_changed_comes_home(site):
+def test_new_and_changed_files_are_fetched_into_initialdir(site):
     for name in ("kept", "changed", "data/one", "loose/two"):
         Path("far", name).parent.mkdir(exist_ok=True, parents=True)
         Path("far", name).write_text("old\n")
@@ -31,11 +31,11 @@ def test_what_is_new_or_changed_comes_home(site):
         f"initialdir = home\ntransfer_input_files = {inputs}\noutput = both\nerror = both\nqueue"
     )
     assert run_file(site, text).returncode == 3
-    found = {each.name: each.read_text() for each in Path("home").iterdir()}
-    assert found == {"both": "out\nerr\n", "new": "old\n" * 3, "changed": "new\n"}
+    files = {path.name: path.read_text() for path in Path("home").iterdir()}
+    assert files == {"both": "out\nerr\n", "new": "old\n" * 3, "changed": "new\n"}
 
 
-def test_listed_outputs_come_home_and_a_missing_one_loses_nothing(site):
+def test_listed_outputs_are_fetched_even_if_one_is_missing(site):
     text = script(
         "mkdir -p a/b c/c; echo 1 >a/b/f; echo 2 >c/c/g; echo 3 >h; chmod +x h; touch other"
     )
@@ -44,19 +44,19 @@ def test_listed_outputs_come_home_and_a_missing_one_loses_nothing(site):
     job = run_file(site, text, "submit").stdout.strip()
     done = site.gramway("wait", job)
     assert (done.returncode, '"none"' in done.stderr) == (155, True)
-    files = {str(each) for each in Path().rglob("*") if each.is_file()}
+    files = {str(path) for path in Path().rglob("*") if path.is_file()}
     assert files == {"job.sh", "job.sub", "f", "c/c/g", "b/f", "h.0"}
     assert os.access("h.0", os.X_OK)
     assert "other" in site.gramway("ls", job).stdout
     assert site.gramway("clean", job).returncode == site.gramway("wait", job).returncode == 0
 
 
-def test_wait_all_fetches_jobs_that_have_ended_from_anywhere_and_once(new_site):
+def test_wait_all_fetches_each_ended_job_once_from_any_working_directory(new_site):
     site = new_site()
     text = script("echo $1") + "arguments = $(Cluster)\noutput = out.$(Cluster)\nqueue"
     jobs = [run_file(site, text, "submit").stdout.strip() for _ in range(2)]
     with site.connect() as client:
-        assert [client.job(each).wait().exit_code for each in jobs] == [0, 0]
+        assert [client.job(job).wait().exit_code for job in jobs] == [0, 0]
     assert site.gramway("wait", "--all", cwd="/").returncode == 0
     assert [Path(f"out.{n}").read_text() for n in (1, 2)] == ["1\n", "2\n"]
     Path("out.1").write_text("mine")
@@ -77,7 +77,7 @@ def test_typographic_quotes_inside_straight_ones_are_text():
     assert as_ours(order)["arguments"] == ["it\u2019s", "\u201cso\u201d"]
 
 
-def test_universes(site):
+def test_each_supported_universe_is_translated(site):
     ranks = script('echo "$GRAMWAY_RANK"') + "output = out\n"
     assert run_file(site, f"{ranks}universe = parallel\nmachine_count = 3\nqueue").returncode == 0
     assert sorted(Path("out").read_text().split()) == ["0", "1", "2"]
@@ -102,7 +102,7 @@ def test_universes(site):
     assert "(count=4)(job_type=mpi)" in unparse(mpi.broker_request.request)
 
 
-def test_requirements_and_rank_drive_the_broker(new_site):
+def test_requirements_and_rank_decide_which_site_the_broker_chooses(new_site):
     plain, good = new_site(), new_site(sections="[facts]\nhas_blast = true\nmips = 9\n")
     good.let_in(plain)
     Path("index").write_text(f"plain {plain.address}\ngood {good.address}\n")
@@ -114,7 +114,7 @@ def test_requirements_and_rank_drive_the_broker(new_site):
             "submit",
             env={"GRAMWAY_SITE": "", "GRAMWAY_INDEX": "index"},
         )
-        return {int(each.split("/")[3]) for each in done.stdout.split()} or done.stderr
+        return {int(contact.split("/")[3]) for contact in done.stdout.split()} or done.stderr
 
     assert (
         ports("rank = Mips")
@@ -131,7 +131,7 @@ def test_requirements_and_rank_drive_the_broker(new_site):
     )
 
 
-def test_a_fault_in_any_job_submits_none(new_site):
+def test_no_job_is_submitted_if_any_job_of_the_file_has_an_error(new_site):
     site = new_site()
     Path("in.0").touch()
     done = run_file(site, f"{START}input = in.$(Process)\nqueue 2", "submit")
@@ -139,7 +139,7 @@ def test_a_fault_in_any_job_submits_none(new_site):
     assert json.loads(site.gramway("jobs", "--json").stdout) == []
 
 
-def test_what_is_not_honoured_is_named(site):
+def test_ignored_commands_cause_a_warning(site):
     lines = "ouput = o\nstream_output = true\nstream_error = false\n+Flavour = 1\nkill_sig = 2\n"
     done = run_file(site, f"{START}{lines}notification = error\nbatch_name = b\nqueue 2")
     assert done.returncode == 0
@@ -155,7 +155,7 @@ def test_what_is_not_honoured_is_named(site):
 
 
 @pytest.mark.parametrize(
-    ("lines", "words"),
+    ("lines", "expected"),
     [
         ("max_retries = 3", ":2: max_retries is not supported; use a DAG"),
         ("universe = docker", ':2: universe cannot be "docker"'),
@@ -200,11 +200,11 @@ def test_what_is_not_honoured_is_named(site):
     ],
     ids=lambda text: text[:24],
 )
-def test_faults_name_their_line_and_cure(lines, words):
-    assert words in refusal(orders, f"{START}{lines}\nqueue\n")[1]
+def test_an_error_in_a_submit_file_names_its_line_and_has_a_hint(lines, expected):
+    assert expected in refusal(orders, f"{START}{lines}\nqueue\n")[1]
 
 
-def test_rsl_shows_each_job_and_needs_none_of_its_files(site):
+def test_gramway_rsl_prints_each_job_and_needs_none_of_its_files(site):
     done = site.gramway("rsl", "-", input="executable = sim\narguments = $(Process)\nqueue 2")
     assert re.findall(r"\(arguments=(\d)\)", done.stdout) == ["0", "1"]
     assert "gramway submit -f" in site.command("globusrun", "-f", "-", input=f"{START}queue").stderr
@@ -236,7 +236,7 @@ def test_an_older_job_never_replaces_a_newer_one_s_output(new_site):
     assert Path("log").read_text().count("Job terminated") == 2
 
 
-def test_what_run_could_not_write_comes_with_wait(site):
+def test_wait_fetches_a_result_that_run_could_not_write(site):
     text = (
         script("echo 1 >f")
         + 'transfer_output_files = $(unset)\ntransfer_output_remaps = "f=new/g"\nqueue'
@@ -246,7 +246,7 @@ def test_what_run_could_not_write_comes_with_wait(site):
     assert (site.gramway("wait", job).returncode, Path("new/g").read_text()) == (0, "1\n")
 
 
-def test_a_file_that_names_its_site_needs_no_other_and_takes_a_dry_run(site):
+def test_a_submit_file_can_name_its_own_site_and_supports_a_dry_run(site):
     Path("job.sub").write_text(
         f"{START}universe = grid\ngrid_resource = gt5 {site.address}\noutput = out\nqueue"
     )

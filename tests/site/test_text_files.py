@@ -1,4 +1,4 @@
-"""A file that is not UTF-8 text gets a message that names the cause, and nothing fails open."""
+"""A file that is not UTF-8 text gets a message with the cause, and never grants access."""
 
 import re
 from pathlib import Path
@@ -12,7 +12,9 @@ from support.rsl import sh
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le"])
 @pytest.mark.parametrize("name", ["grid-mapfile", "ban-list"])
-def test_nobody_is_let_in_while_a_list_of_users_is_in_utf_16(new_site, name, encoding):
+def test_all_users_are_refused_while_the_grid_mapfile_or_ban_list_is_in_utf_16(
+    new_site, name, encoding
+):
     site = new_site()
     path = site.folder / name
     path.touch()

@@ -1,4 +1,4 @@
-"""Our globus-url-copy and globus-gass-server."""
+"""Gramway's globus-url-copy and globus-gass-server."""
 
 import os
 import signal
@@ -21,11 +21,11 @@ def gass_server(site, *flags):
             server.terminate()
 
 
-def test_folders_lists_and_pipes(site):
+def test_globus_url_copy_copies_folders_patterns_and_pipes_and_lists_folders(site):
     plant("a", {"x y": "1", "sub/z": "2"})
 
-    def copy(*words, **options):
-        return site.command("globus-url-copy", *words, check=True, **options).stdout
+    def copy(*arguments, **options):
+        return site.command("globus-url-copy", *arguments, check=True, **options).stdout
 
     with gass_server(site) as (url, server):
         assert copy("-vb", "-p", "4", "-fast", "a/", f"{url}/./flat/").endswith("1 B in 1 file\n")
@@ -46,7 +46,7 @@ def test_folders_lists_and_pipes(site):
 
 
 @pytest.mark.parametrize(("level", "copied"), list(enumerate(["a", "ab", "abc", "abcd"])))
-def test_sync_levels(level, copied):
+def test_the_sync_level_decides_which_files_are_copied(level, copied):
     (
         plant("new", dict.fromkeys("abcde", "1")),
         plant("old", {"b": "22", "c": "2", "d": "2", "e": "1"}),
@@ -56,7 +56,7 @@ def test_sync_levels(level, copied):
     assert "".join(sorted(line[-1] for line in done.stdout.splitlines())) == copied
 
 
-def test_a_list_of_pairs_as_people_save_it():
+def test_a_list_of_pairs_may_have_a_bom_comments_quotes_and_windows_line_ends():
     plant(".", {"a b": "1", "c": "2"})
     Path("list").write_bytes(b'\xef\xbb\xbf# mine\r\n\r\n "a b"\t one \r\nabsent two\r\nc three')
     done = run("globus-url-copy", "-c", "-f", "list")
@@ -71,7 +71,7 @@ def test_a_list_of_pairs_as_people_save_it():
 
 
 @pytest.mark.parametrize(
-    ("words", "complaint"),
+    ("arguments", "expected"),
     [
         (["globus-url-copy", "a"], "give a source and a destination"),
         (["globus-url-copy", "gopher://h/a", "b"], "give a path"),
@@ -82,12 +82,12 @@ def test_a_list_of_pairs_as_people_save_it():
         (["globus-gass-server", "-n", "x"], "takes letters"),
     ],
 )
-def test_refusals(words, complaint):
-    done = run(*words)
-    assert (done.returncode, complaint in done.stderr) == (1, True), done.stderr
+def test_a_transfer_command_that_fails_prints_the_cause(arguments, expected):
+    done = run(*arguments)
+    assert (done.returncode, expected in done.stderr) == (1, True), done.stderr
 
 
-def test_ctrl_c_leaves_no_part(site):
+def test_ctrl_c_leaves_no_partial_file(site):
     with (
         web(lambda h: h.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\nx")) as server,
         site.spawn("globus-url-copy", f"{server.url}/a", "a") as command,
@@ -101,7 +101,7 @@ def test_ctrl_c_leaves_no_part(site):
     ("flags", "allowed"),
     [([], "read write home"), (["-r"], "read"), (["-w", "-t"], "write"), (["-n", "wt"], "read")],
 )
-def test_what_the_server_s_flags_allow(site, flags, allowed):
+def test_globus_gass_server_allows_only_the_access_that_its_flags_grant(site, flags, allowed):
     Path("a").touch(), (site.home / "at-home").touch()
     with gass_server(site, *flags) as (url, _):
         tries = {
