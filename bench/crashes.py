@@ -110,7 +110,7 @@ def leftovers(site: OurSite, descriptors: int) -> list[str]:
         command_line = " ".join(process.info["cmdline"] or ())
         with suppress(psutil.Error):
             is_ours = str(site.folder) in command_line or str(site.folder) in str(process.environ())
-            leaks += [f"process {command_line}"] * (is_ours and process.pid not in expected)
+            leaks += [f"process {command_line}"] if is_ours and process.pid not in expected else []
     if gatekeeper.num_fds() > descriptors:
         leaks.append(f"{gatekeeper.num_fds() - descriptors} descriptors")
     if len(ports := gatekeeper.net_connections()) != 2:  # the main port and one job port
@@ -158,7 +158,7 @@ def main(count: int = 2000, kill_count: int = 220, seed: int = 1) -> int:
         problems: dict[str, Sequence[object]] = {
             "run twice": [number for number, times in runs.items() if times > 1],
             "never run": [number for number in range(count) if str(number) not in runs],
-            "stored twice": [stored - count] * (stored != count),
+            "stored twice": [stored - count] if stored != count else [],
             "lost or wrong": [f"{n}: {error}" for n, error in enumerate(errors) if error],
             "left over": left,
             "tracebacks in the log": [

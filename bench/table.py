@@ -44,7 +44,7 @@ def rounded(value: float) -> str:
 
 
 def with_spread(values: Sequence[float], unit: str) -> str:
-    spread = f" ({rounded(min(values))} to {rounded(max(values))})" * (len(values) > 1)
+    spread = f" ({rounded(min(values))} to {rounded(max(values))})" if len(values) > 1 else ""
     return f"{rounded(statistics.median(values))}{unit}{spread}"
 
 

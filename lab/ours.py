@@ -122,7 +122,7 @@ class OurSite:
         matches = []
         for child in self._children():
             with suppress(psutil.NoSuchProcess):
-                matches += [child] * (word in child.cmdline())
+                matches += [child] if word in child.cmdline() else []
         return matches
 
     def _children(self) -> list[psutil.Process]:

@@ -12,13 +12,13 @@ from support.servers import servers  # noqa: F401 - a fixture
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-# A shell's `&` has this ignored, and the commands that tests interrupt would inherit that.
+# A shell's `&` makes a process ignore SIGINT, and commands that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
-    """Where every peer has been installed, a skip means that something is broken."""
+    """Turn a skip into a failure if GRAMWAY_NO_SKIPS says that every peer is installed."""
     report = yield
     if report.skipped and os.environ.get("GRAMWAY_NO_SKIPS"):
         report.outcome = "failed"
@@ -28,7 +28,10 @@ def pytest_runtest_makereport():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A module's schedulers are started once, and early, since its tests mostly wait."""
+    """Keep each module with schedulers or servers on one worker, so that they start only once.
+
+    Tests with schedulers run first, since they mostly wait.
+    """
     items.sort(key=lambda item: "lab" not in item.fixturenames)
     for item in items:
         if {"lab", "servers"}.intersection(item.fixturenames):
@@ -37,7 +40,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session")
 def common_site(tmp_path_factory):
-    # With a quote in it, so that every test also tests our quoting of paths.
+    # The path has a quote in it, so that every test also tests the quoting of paths.
     with Harness(
         tmp_path_factory.mktemp("site") / "ada's", "cancel_grace_seconds = 1", sections=IMPATIENT
     ) as site:
@@ -46,7 +49,7 @@ def common_site(tmp_path_factory):
 
 @pytest.fixture
 def site(common_site):
-    """One site for all the tests that do it no harm."""
+    """Yield the site that all tests share unless they change or kill their site."""
     yield common_site
     common_site.check_log()
 
@@ -64,20 +67,20 @@ def sites_folder(tmp_path_factory):
 
 @pytest.fixture
 def new_site(sites_folder):
-    """Makes running sites, for tests that change or kill one."""
-    made = []
+    """Yield a function that starts a new site, for tests that change or kill one."""
+    sites = []
 
     def make(settings_text="", sabotage=False, sections=""):
-        made.append(Harness(sites_folder / f"site {len(made)}", settings_text, sections=sections))
+        sites.append(Harness(sites_folder / f"site {len(sites)}", settings_text, sections=sections))
         if sabotage:
-            made[-1].allow_sabotage()
-        made[-1].start()
-        return made[-1]
+            sites[-1].allow_sabotage()
+        sites[-1].start()
+        return sites[-1]
 
     yield make
-    for each in made:
-        each.stop()
-        each.check_log()
+    for site in sites:
+        site.stop()
+        site.check_log()
 
 
 @pytest.fixture

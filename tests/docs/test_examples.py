@@ -1,4 +1,4 @@
-"""The manual's examples work as they are written."""
+"""The manual's examples work as they are written. The test of PAGE.md must be named test_PAGE."""
 
 import doctest
 import json
@@ -29,7 +29,7 @@ SIMULATE = "mkdir -p results; echo 42 | tee result.dat results/a a.png a.ckpt"
 
 
 @pytest.fixture
-def newcomer():
+def new_user_env():
     return {"PATH": f"{BIN}:{SYSTEM_PATH}", "HOME": os.getcwd(), "LC_ALL": "C.UTF-8"}
 
 
@@ -39,8 +39,8 @@ def touch(*names):
         path.write_text("b\na\n")
 
 
-def test_readme(newcomer):
-    printed = follow("README.md", newcomer).splitlines()
+def test_readme(new_user_env):
+    printed = follow("README.md", new_user_env).splitlines()
     assert {"hello", "rank 0", "rank 1", "42"} <= {*printed}
     assert sum("DONE" in line for line in printed) == 3
 
@@ -69,9 +69,9 @@ def test_commands(new_site):
             ("gramway attach", "echo pwd | gramway attach"),
         ],
     )
-    assert all(each in printed for each in ("its output came back", "solved", "percent"))
-    made = "result.dat", "out.txt", "state.ckpt", "extra.dat", "checkpoints/a.ckpt", "sorted.txt"
-    assert [name for name in made if not Path(name).read_text()] == []
+    assert all(text in printed for text in ("its output came back", "solved", "percent"))
+    outputs = "result.dat", "out.txt", "state.ckpt", "extra.dat", "checkpoints/a.ckpt", "sorted.txt"
+    assert [name for name in outputs if not Path(name).read_text()] == []
 
 
 def test_results(new_site):
@@ -102,15 +102,15 @@ def test_staging(servers):
             ("40000", free_port()),
         ],
     )
-    made = "here/a", "later/a.png", "input/a", store / "run7/a", store / "src.tar"
-    assert [name for name in made if not Path(name).exists()] == []
+    outputs = "here/a", "later/a.png", "input/a", store / "run7/a", store / "src.tar"
+    assert [name for name in outputs if not Path(name).exists()] == []
 
 
-def test_duroc(newcomer, site):
+def test_duroc(new_user_env, site):
     for name in ("ocean", "air"):
         executable(Path(name), f'echo {name} "$RUN" "$@"')
     hosts = [(f"{name}.example.org", f"${name}") for name in ("east", "west")]
-    printed = follow("duroc.md", newcomer, swap=[("\nkill $servers", ""), *hosts])
+    printed = follow("duroc.md", new_user_env, swap=[("\nkill $servers", ""), *hosts])
     assert examples("duroc.md", "text")[0] in printed
     assert (printed.count("ocean 7 in.dat\n"), printed.count("air 7 other.dat\n")) == (8, 1)
     (program,) = examples("duroc.md", "python")
@@ -141,20 +141,22 @@ def test_api(site):
     assert ('"state": "DONE"' in printed, printed.endswith("hello\n")) == (True, True)
 
 
-def test_site(newcomer):
-    assert "/CN=ada" in follow("site.md", newcomer)
+def test_site(new_user_env):
+    assert "/CN=ada" in follow("site.md", new_user_env)
 
 
-def test_operating(newcomer):
+def test_operating(new_user_env):
     require_programs("curl")
-    printed = follow("operating.md", newcomer, swap=[("9119", free_port())])
-    assert all(each in printed for each in ("Cancelled 1", "gramway_jobs{", "demo"))
-    listed = subprocess.check_output(["gramway", "admin", "jobs", "site", "--json"], env=newcomer)
-    assert ["it fills the disk" in each["reason"] for each in json.loads(listed)] == [True]
+    printed = follow("operating.md", new_user_env, swap=[("9119", free_port())])
+    assert all(text in printed for text in ("Cancelled 1", "gramway_jobs{", "demo"))
+    listed = subprocess.check_output(
+        ["gramway", "admin", "jobs", "site", "--json"], env=new_user_env
+    )
+    assert ["it fills the disk" in job["reason"] for job in json.loads(listed)] == [True]
 
 
-def test_production(newcomer):
-    printed = follow("production.md", newcomer, before=[("gramway admin restore", "stop")])
+def test_production(new_user_env):
+    printed = follow("production.md", new_user_env, before=[("gramway admin restore", "stop")])
     assert "The site has 0 job(s)" in printed
 
 
@@ -168,15 +170,15 @@ def test_applications(new_site):
 
 
 @pytest.mark.timeout(300)
-def test_schedulers(newcomer, lab):
-    printed = follow("schedulers.md", lab.far_slurm.environment | newcomer)
+def test_schedulers(new_user_env, lab):
+    printed = follow("schedulers.md", lab.far_slurm.environment | new_user_env)
     assert "--ntasks=4" in printed
 
 
 @pytest.mark.timeout(300)
-def test_adapters(newcomer, new_site):
+def test_adapters(new_user_env, new_site):
     require_programs("ps")
-    assert "RSL_QUEUE=short" in follow("adapters.md", newcomer)
+    assert "RSL_QUEUE=short" in follow("adapters.md", new_user_env)
     Path("mine.py").write_text(examples("adapters.md", "python")[0])
     executable(Path("enqueue"), f'exec {Path.cwd()}/mine.sh submit "$5"')
     executable(Path("list-jobs"), "ps -eo pid=,state= | sed '/Z/d; s/[A-Z]/R/'")
@@ -186,7 +188,7 @@ def test_adapters(newcomer, new_site):
 
 
 @pytest.mark.parametrize("page", PAGES)
-def test_no_example_is_left_out(page):
+def test_every_page_with_examples_has_a_test_and_valid_syntax(page):
     is_run = f"test_{page.lower().removesuffix('.md')}" in globals()
     assert is_run or not (examples(page, "sh") or examples(page, "python"))
     for block in blocks(page):
@@ -203,7 +205,7 @@ def check_sh(text):
 def check_toml(text):
     shutil.copy(TOP / "etc/site.rvf", ".")
     Path("archive.py").touch()
-    slurm = '[services.jobmanager-slurm]\nadapter = "slurm"\n' * ("[services." not in text)
+    slurm = "" if "[services." in text else '[services.jobmanager-slurm]\nadapter = "slurm"\n'
     Path("gramway.toml").write_text(text + slurm)
     settings_file.load(Path())
 

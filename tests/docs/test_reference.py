@@ -1,4 +1,4 @@
-"""The docs list things that the code defines. These keep the two in step."""
+"""The manual's lists agree with what the code defines."""
 
 import re
 import shutil
@@ -35,11 +35,11 @@ def test_each_attribute_is_described():
     assert [name for name in ATTRIBUTES if not re.search(f"[`(]{name}[` ]", page("rsl.md"))] == []
 
 
-def test_what_comes_from_the_code_is_up_to_date():
+def test_the_generated_parts_of_the_manual_are_up_to_date():
     assert list(outdated()) == [], "run make docs"
 
 
-def test_each_link_leads_somewhere():
+def test_each_link_has_a_target_and_the_readme_links_to_each_page():
     for path in PAGES.values():
         text = re.sub(r"(?s)```.*?```", "", path.read_text())
         for name, anchor in re.findall(r"\]\(([^)#]*)(?:#([^)]*))?\)", text):
@@ -47,38 +47,42 @@ def test_each_link_leads_somewhere():
             assert target.exists(), path
             if anchor:
                 titles = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
-                assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in titles]
+                assert anchor in [
+                    re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles
+                ]
     readme = PAGES["README.md"].read_text()
     assert [name for name in PAGES if f"(docs/{name})" not in readme] == ["README.md"]
 
 
-def test_the_sample_has_each_setting():
+def test_the_sample_settings_file_has_each_setting():
     names = defaultdict(set)
-    for each in in_sample():
-        names[re.sub(r"\.[\w-]+", "", each.section, count=1)].add(each.name)
+    for setting in in_sample():
+        names[re.sub(r"\.[\w-]+", "", setting.section, count=1)].add(setting.name)
     assert names[""] == {*settings_file.SCALARS}
-    assert names["[staging]"] == {each.name for each in fields(StagingRules)} - {
+    assert names["[staging]"] == {field.name for field in fields(StagingRules)} - {
         "guards_own_addresses"
     }
     assert names["[services]"] == {*service_sections.KEYS} - {"ssh"}
-    assert names["[services.ssh]"] == {each.name for each in fields(Ssh)}
+    assert names["[services.ssh]"] == {field.name for field in fields(Ssh)}
     assert names["[applications]"] == {*application_sections.KEYS}
 
 
 def test_the_sample_s_defaults_are_the_real_ones_and_its_examples_load():
-    def loaded(is_wanted):
+    def load_sample(is_selected):
         lines = SAMPLE.read_text().splitlines()
-        chosen = (line[1:] for line in lines if re.match(r"#[^# ]", line) and is_wanted(line))
+        chosen = (line[1:] for line in lines if re.match(r"#[^# ]", line) and is_selected(line))
         Path("gramway.toml").write_text("\n".join(chosen))
         return settings_file.load(Path())
 
     def is_needed(line):
         return line.startswith("#[") or line.endswith("required")
 
-    assert loaded(is_needed) == loaded(lambda line: is_needed(line) or "# default" not in line)
+    assert load_sample(is_needed) == load_sample(
+        lambda line: is_needed(line) or "# default" not in line
+    )
     shutil.copy(SAMPLE.with_name("site.rvf"), ".")
     Path("archive.py").touch()
-    whole = loaded(bool)
+    whole = load_sample(bool)
     assert (whole.monitor_port, whole.services["jobmanager-slurm"].launcher) == (9119, "srun")
 
 
@@ -86,7 +90,7 @@ def test_each_public_name_is_described():
     names = [
         *gramway.__all__,
         *vars(gramway.Adapter),
-        *(each.name for each in fields(gramway.BatchJob)),
+        *(field.name for field in fields(gramway.BatchJob)),
     ]
     public = [name for name in names if name[0] != "_"]
     pages = page("adapters.md") + page("library.md") + page("staging.md") + page("duroc.md")
@@ -95,23 +99,23 @@ def test_each_public_name_is_described():
 
 def test_the_library_is_described():
     classes = gramway.Site, gramway.Job, gramway.Status, gramway.FileInfo
-    names = [name for each in classes for name in (*vars(each), *each.__annotations__)]
+    names = [name for cls in classes for name in (*vars(cls), *cls.__annotations__)]
     public = [name for name in names + gramway.rsl.__all__ if name[0] != "_"]
     assert [name for name in public if not re.search(rf"[`.]{name}\b", page("library.md"))] == []
 
 
-def test_what_a_scheme_can_define_is_described():
+def test_each_member_of_storage_and_entry_is_described():
     text = page("staging.md")
-    names = [*vars(gramway.Storage), *(each.name for each in fields(gramway.Entry))]
+    names = [*vars(gramway.Storage), *(field.name for field in fields(gramway.Entry))]
     assert [name for name in names if name[0] != "_" and not re.search(f"[`.]{name}", text)] == []
 
 
-def test_the_runtime_and_a_coallocation_are_described():
+def test_each_name_of_peers_and_coallocation_is_described():
     names = [*gramway.peers.__all__, *vars(gramway.Coallocation), *gramway.Subjob.__annotations__]
     assert [name for name in names if name[0] != "_" and f"`{name}" not in page("duroc.md")] == []
 
 
-def test_what_submit_files_and_dags_may_hold_is_described():
+def test_each_keyword_of_submit_files_and_dags_is_described():
     text = page("workflows.md").lower()
     names = [*submit_file.SUPPORTED, *FUNCTIONS, *parser._FORMS]
     assert [name for name in names if not re.search(rf"`{name.lower()}\b", text)] == []

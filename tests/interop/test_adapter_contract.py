@@ -1,5 +1,7 @@
-"""Every kind of service keeps the same contract: that of `gramway adapter check`, and what a
-site cannot stage for itself, which is a crash and a scheduler that has forgotten."""
+"""Every kind of service passes `gramway adapter check`, and two cases that the check cannot set up.
+
+Those are a crash of a manager, and a scheduler that no longer lists a job.
+"""
 
 import json
 import subprocess
@@ -18,7 +20,7 @@ pytestmark = pytest.mark.timeout(400)
 
 NO_QUEUE = ["A queued job", "The scheduler's refusal"]
 NO_TAGS, ONE_HOST = "A job is known by its tag", "A job on two hosts"
-# For each, the clauses that need what it does not have.
+# For each kind of service, the checks that are skipped because it lacks a feature.
 KINDS = {
     "fork": ["The adapter loads", "The description of the queues", *NO_QUEUE, NO_TAGS, ONE_HOST],
     "slurm": [],
@@ -34,7 +36,7 @@ KINDS = {
 
 @pytest.fixture(scope="module")
 def checks(lab):
-    """All at once, since each is mostly waiting."""
+    """Start the checks of all kinds at once, since each mostly waits."""
     sites = {kind: lab.site(kind, poll_seconds=1) for kind in KINDS}
     output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     running = {
@@ -50,7 +52,7 @@ def checks(lab):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_adapter_check(checks, kind):
+def test_each_kind_of_service_passes_adapter_check(checks, kind):
     text = checks[kind].communicate()[0]
     verdicts = [line.split(maxsplit=1) for line in text.splitlines()[:-1] if line[0] != " "]
     assert len(verdicts) == 19, text
@@ -63,7 +65,7 @@ def test_adapter_check(checks, kind):
 def test_a_crash_between_submitting_and_storing_the_id_runs_the_job_once(lab, kind):
     site = lab.site(kind)
     site.allow_sabotage()
-    # The second time, the scheduler's answer is lost as well.
+    # The second time, the scheduler's reply is lost as well.
     with site:
         for number, plan in enumerate([{}, {"lose_answer": True}]):
             crashed = site.work / f"crashed{number}"
@@ -75,7 +77,7 @@ def test_a_crash_between_submitting_and_storing_the_id_runs_the_job_once(lab, ki
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_jobs_that_the_scheduler_has_forgotten_keep_their_true_outcomes(lab, kind):
+def test_jobs_that_the_scheduler_no_longer_lists_keep_their_true_outcomes(lab, kind):
     with (site := lab.site(kind)):
         pipes = [Pipe(site.work / name) for name in ("ends", "killed")]
         script = "echo said; echo $$ >{0}; read _ <{0}; exit 3"
@@ -85,19 +87,19 @@ def test_jobs_that_the_scheduler_has_forgotten_keep_their_true_outcomes(lab, kin
         site.stop()
 
         pipes[0].tell()
-        kill_behind_our_back(site, kind, ids[1], pids[1])
+        kill_outside_gramway(site, kind, ids[1], pids[1])
         eventually(lambda: all(map(is_gone, pids)) and not still_listed(site, kind, ids), 120)
         site.start()
 
         assert until(ends, State.DONE).exit_code == 3
         assert output_of(ends) == "said\n"
         assert states_of(ends)[2:] == ["PENDING", "ACTIVE", "STAGE_OUT", "DONE"]
-        words = {"slurm": "CANCELLED", "condor": "removed"}.get(kind, "killed")
+        reason = {"slurm": "CANCELLED", "condor": "removed"}.get(kind, "killed")
         end = eventually(lambda: (status := killed.status()).state.is_final and status, 90)
-        assert (end.state, words in end.reason) == (State.FAILED, True), end
+        assert (end.state, reason in end.reason) == (State.FAILED, True), end
 
 
-def kill_behind_our_back(site, kind, job_id, pid):
+def kill_outside_gramway(site, kind, job_id, pid):
     if site.cluster:
         site.cluster.run({"gridengine": "qdel", "condor": "condor_rm"}.get(kind, "scancel"), job_id)
     else:
@@ -114,19 +116,19 @@ def still_listed(site, kind, ids):
 
 
 @pytest.mark.parametrize("kind", ["condor", "fork-over-ssh"])
-def test_a_subjob_there_waits_for_one_on_fork_and_talks_to_it(lab, kind):
+def test_a_remote_subjob_waits_for_a_fork_subjob_and_exchanges_messages_with_it(lab, kind):
     script = 'echo $("$GRAMWAY_PEER" exchange $GRAMWAY_SUBJOB_LABEL)'
     subjobs = "(&(label=near))(&(label=far)(count=2)(resourceManagerContact=/it))"
     with lab.site(kind) as site, site.connect("ada") as client:
         job = client.submit(f"{site.rsl(script)}(+{subjobs})")
         assert job.wait().exit_code == 0
-        assert [each.output() for each in job.subjobs().values()] == [
+        assert [subjob.output() for subjob in job.subjobs().values()] == [
             b"near far far\n" * count for count in (1, 2)
         ]
 
 
 @pytest.mark.parametrize("kind", ["slurm", "fork-over-ssh"])
-def test_results_lie_in_the_account_s_own_space_until_they_are_fetched(lab, kind):
+def test_results_stay_in_the_account_s_home_until_they_are_fetched(lab, kind):
     for name in ("kept", "changed"):
         Path(name).write_text("old\n")
     executable(Path("sim"), "echo new >changed; mkdir d; ls >d/list")
@@ -138,6 +140,6 @@ def test_results_lie_in_the_account_s_own_space_until_they_are_fetched(lab, kind
             Path(site.account.pw_dir),
             site.account.pw_name,
         )
-        fetched = {each.name: each.read_text() for each in job.fetch("back")}
+        fetched = {path.name: path.read_text() for path in job.fetch("back")}
     assert fetched == {"changed": "new\n", "list": "changed\nd\nkept\nsim\n"}
     assert not directory.exists()

@@ -17,14 +17,14 @@ from support.harness import Harness
 from support.processes import run
 
 
-def test_a_stock_site_passes_too():
+def test_a_stock_site_passes_the_check():
     if missing := stock.missing_for_site():
         pytest.skip(missing)
-    with stock.StockSite() as theirs:
-        env = theirs.environment()
-        done = run(*theirs.enter, BIN / "gramway", "check", stock.ADDRESS, env=env)
+    with stock.StockSite() as stock_site:
+        env = stock_site.environment()
+        done = run(*stock_site.enter, BIN / "gramway", "check", stock.ADDRESS, env=env)
         assert (done.returncode, "is stock Globus" in done.stdout) == (0, True), done.stdout
-        done = run(*theirs.enter, BIN / "gramway", "check", f"{stock.ADDRESS}/none", env=env)
+        done = run(*stock_site.enter, BIN / "gramway", "check", f"{stock.ADDRESS}/none", env=env)
         assert_fault(done, "service", "no such service")
 
 
@@ -59,7 +59,7 @@ def open_state_folder(site):
     prepend(site, f'state_folder = "{Path("open").absolute()}"')
 
 
-FAULTS = {
+ERRORS = {
     'gramway.toml:1: unknown setting "prot"; did you mean "port"': (
         "settings",
         lambda site: prepend(site, "prot = 1"),
@@ -106,8 +106,8 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("words", FAULTS)
-def test_faults_of_a_site(idle, words):
-    step, cause = FAULTS[words]
-    cause(idle)
-    assert_fault(examine(idle), step, words)
+@pytest.mark.parametrize("message", ERRORS)
+def test_admin_check_names_each_error_of_a_site(idle, message):
+    step, break_site = ERRORS[message]
+    break_site(idle)
+    assert_fault(examine(idle), step, message)

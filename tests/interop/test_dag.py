@@ -34,7 +34,7 @@ queue
 """
 
 
-def lay_out(folder, last_status):
+def write_dag(folder, last_status):
     (folder / "last").mkdir(parents=True)
     (folder / "diamond.dag").write_text(DIAMOND)
     executable(folder / "note.sh", 'echo "$*" >>"$2.notes"; [ "$1" = pre ] || exit "$3"')
@@ -49,33 +49,33 @@ def lay_out(folder, last_status):
 
 def results_in(folder):
     files = (
-        each for each in folder.rglob("*") if each.is_file() and "diamond.dag" not in each.name
+        path for path in folder.rglob("*") if path.is_file() and "diamond.dag" not in path.name
     )
-    return {str(each.relative_to(folder)): each.read_text() for each in files}
+    return {str(path.relative_to(folder)): path.read_text() for path in files}
 
 
 @pytest.mark.timeout(400)
-def test_the_diamond_ends_as_it_does_under_dagman(lab, site):
-    """Once with a last node that succeeds, and once with one that fails."""
-    theirs = {status: Path(lab.ada.pw_dir, f"dag{status}") for status in (0, 5)}
+def test_a_diamond_dag_has_the_same_results_as_under_dagman(lab, site):
+    """The DAG runs once with a last node that succeeds, and once with one that fails."""
+    dagman_folders = {status: Path(lab.ada.pw_dir, f"dag{status}") for status in (0, 5)}
     quick = {"USER_LOG_SCAN_INTERVAL": "1", "USE_STRICT": "0"}
-    for status, folder in theirs.items():
-        lay_out(folder, status)
+    for status, folder in dagman_folders.items():
+        write_dag(folder, status)
         (folder / "diamond.dag.config").write_text(
             "".join(f"DAGMAN_{k} = {v}\n" for k, v in quick.items())
         )
         subprocess.run(["chown", "-R", lab.ada.pw_name, folder], check=True)
-        words = ["condor_submit_dag", "-config", "diamond.dag.config", "diamond.dag"]
+        command = ["condor_submit_dag", "-config", "diamond.dag.config", "diamond.dag"]
         subprocess.run(
-            words,
+            command,
             cwd=folder,
             user=lab.ada.pw_uid,
             group=lab.ada.pw_gid,
             env=lab.condor.environment,
             check=True,
         )
-    for status, folder in theirs.items():
-        lay_out(ours := Path(f"dag{status}"), status)
+    for status, folder in dagman_folders.items():
+        write_dag(ours := Path(f"dag{status}"), status)
         done = site.gramway("dag", "diamond.dag", cwd=ours)
         lab.condor.run("condor_wait", "-wait", "300", folder / "diamond.dag.dagman.log")
         assert (

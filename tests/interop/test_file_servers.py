@@ -35,8 +35,8 @@ def mode_of(path):
     return Path(path).stat().st_mode & 0o777
 
 
-class Cutter(ProgressMeter):
-    """Kills the server's connections once, a third of the way through the big file."""
+class InterruptingMeter(ProgressMeter):
+    """A meter that kills the server's connections once, a third of the way through the big file."""
 
     server = None
 
@@ -46,10 +46,10 @@ class Cutter(ProgressMeter):
             self.server = None
 
 
-def copy_with_a_cut(servers, server, source, destination):
-    (cutter := Cutter()).server = server
-    failures = copy(servers, source, destination, seconds=20, meter=cutter)
-    assert cutter.server is None
+def copy_with_interruption(servers, server, source, destination):
+    (meter := InterruptingMeter()).server = server
+    failures = copy(servers, source, destination, seconds=20, meter=meter)
+    assert meter.server is None
     return failures
 
 
@@ -67,8 +67,8 @@ def test_a_name_that_the_server_would_shorten_is_refused(servers, name):
     far = servers.folder()
     plant(".", {"new": "new", "folder/new": "new"})
     plant(far, {"caf": "precious", "d/caf/file": "precious", name: "other", "a.txt": "a"})
-    for each in (far / "d", far / "d/caf"):
-        each.chmod(0o777)
+    for path in (far / "d", far / "d/caf"):
+        path.chmod(0o777)
     before = tree(far)
     with servers.plain_gridftp() as server:
         file, folder = url_of(server, far / name), url_of(server, far / "d" / name)
@@ -87,7 +87,7 @@ def test_a_name_that_the_server_would_shorten_is_refused(servers, name):
 
 
 @pytest.mark.parametrize("kind", ["gsiftp", "ftp", "proftpd"])
-def test_other_ftp_servers_get_such_names_whole(servers, kind):
+def test_other_ftp_servers_get_unusual_names_unchanged(servers, kind):
     far = servers.folder()
     plant("a", {name: name for name in ["caf", "café", "caf\x01", "caf\udcfb", "caf\udcff"]})
     assert copy(servers, "a/", f"{servers.url(kind, far)}/") == ""
@@ -107,7 +107,7 @@ def test_a_name_that_holds_a_telnet_command_is_refused(servers):
 
 
 @pytest.mark.parametrize("lines", [[], ["ShowSymlinks on"], ["ShowSymlinks off"]], ids=str)
-def test_proftpd_s_links_are_copied_as_what_they_lead_to(servers, lines):
+def test_proftpd_s_links_are_copied_as_their_targets(servers, lines):
     far = servers.folder()
     plant(far, {"data": "x" * 1000, "tool": "four", "open": "o", "sub/file": "f"})
     (far / "tool").chmod(0o755), (far / "open").chmod(0o777)
@@ -132,7 +132,7 @@ def test_proftpd_s_links_are_copied_as_what_they_lead_to(servers, lines):
         pytest.param(lambda servers: servers.plain_gridftp(), id="gridftp"),
     ],
 )
-def test_links_that_lead_in_a_circle_are_left_out_and_no_others(servers, start):
+def test_only_links_that_form_a_loop_are_skipped(servers, start):
     plant(far := servers.folder(), {"a/one": "1", "b/two": "2"})
     (far / "b").chmod(0o777)
     links = {"a/self": ".", "a/up": "..", "a/to-b": "../b", "b/to-a": "../a", "a/x -> y": "one"}
@@ -140,14 +140,14 @@ def test_links_that_lead_in_a_circle_are_left_out_and_no_others(servers, start):
         (far / name).symlink_to(target)
     with start(servers) as server:
         assert copy(servers, f"{url_of(server, far)}/", "all/") == ""
-    files = {name for name, found in tree("all").items() if found}
+    files = {name for name, content in tree("all").items() if content}
     assert files == {
         *("a/one", "a/x -> y", "a/to-b/two"),
         *("b/two", "b/to-a/one", "b/to-a/x -> y"),
     }
 
 
-def test_an_ftp_folder_that_may_not_be_read_is_not_just_called_missing(servers):
+def test_an_unreadable_ftp_folder_is_reported_as_unreadable(servers):
     plant(far := servers.folder(), {"drop/file": "1", "locked/file": "2", "same/same/file": "3"})
     (far / "drop").chmod(0o333), (far / "locked").chmod(0)
     with servers.vsftpd() as server:
@@ -170,8 +170,8 @@ def test_a_file_that_replaces_a_link_does_not_get_the_link_s_mode(servers):
 
 @contextmanager
 def our_gass_server(servers):
-    words = [*OBEYING_MODES, "globus-gass-server", "-r"]
-    with servers.site.spawn(*words, env={"GLOBUS_HOSTNAME": "localhost"}) as process:
+    command = [*OBEYING_MODES, "globus-gass-server", "-r"]
+    with servers.site.spawn(*command, env={"GLOBUS_HOSTNAME": "localhost"}) as process:
         try:
             yield Server(process.stdout.readline().strip(), None)
         finally:
@@ -190,7 +190,7 @@ def our_gass_server(servers):
         pytest.param(lambda servers: nullcontext(servers["http"]), False, id="apache"),
     ],
 )
-def test_an_unreadable_link_fails_only_a_copy_that_wants_it(servers, start, is_listed):
+def test_an_unreadable_link_fails_only_a_copy_that_includes_it(servers, start, is_listed):
     far, locked = servers.folder(), servers.folder()
     plant(far, {"a.txt": "a"}), plant(locked, {"file": "secret"})
     links = {"unreadable": locked / "file", "broken.txt": "nowhere", "loop.txt": "loop.txt"}
@@ -198,9 +198,9 @@ def test_an_unreadable_link_fails_only_a_copy_that_wants_it(servers, start, is_l
         (far / name).symlink_to(target)
     locked.chmod(0)
     with start(servers) as server:
-        words, url = [*OBEYING_MODES, "globus-url-copy", "-c"], url_of(server, far)
-        servers.site.command(*words, f"{url}/*.txt", "texts/", check=True)
-        whole = servers.site.command(*words, f"{url}/", "all/")
+        command, url = [*OBEYING_MODES, "globus-url-copy", "-c"], url_of(server, far)
+        servers.site.command(*command, f"{url}/*.txt", "texts/", check=True)
+        whole = servers.site.command(*command, f"{url}/", "all/")
     assert os.listdir("texts") == os.listdir("all") == ["a.txt"]
     assert (whole.returncode, "Permission denied" in whole.stderr) == (is_listed, is_listed)
 
@@ -228,19 +228,19 @@ def test_apache_lists_no_links_but_serves_one_by_name(servers):
         pytest.param(lambda servers: servers.vsftpd("cmds_denied=REST"), id="vsftpd"),
     ],
 )
-def test_a_cut_transfer_starts_again_if_it_cannot_be_resumed(servers, big, start, direction):
+def test_an_interrupted_transfer_restarts_if_it_cannot_resume(servers, big, start, direction):
     place = servers.folder() / "copy"
     with start(servers) as server:
         ends = (url_of(server, big), place) if direction == "in" else (big, url_of(server, place))
-        assert copy_with_a_cut(servers, server, *ends) == ""
+        assert copy_with_interruption(servers, server, *ends) == ""
     assert (os.listdir(place.parent), place.read_bytes() == big.read_bytes()) == (["copy"], True)
 
 
-def test_proftpd_resumes_an_upload_if_it_is_set_up_to(servers, big):
+def test_proftpd_resumes_an_upload_if_its_settings_allow_it(servers, big):
     place, log = servers.folder() / "copy", servers.top / "proftpd-commands"
     lines = ["AllowOverwrite on", "AllowStoreRestart on", f"ExtendedLog {log} WRITE"]
     with servers.proftpd(*lines) as server:
-        assert copy_with_a_cut(servers, server, big, url_of(server, place)) == ""
+        assert copy_with_interruption(servers, server, big, url_of(server, place)) == ""
     assert (place.read_bytes() == big.read_bytes(), "DELE" in log.read_text()) == (True, False)
 
 
@@ -261,7 +261,7 @@ def sftp_drop_box(servers):
 
 
 @pytest.mark.parametrize("start", [vsftpd_drop_box, proftpd_drop_box, sftp_drop_box])
-def test_a_drop_box_takes_new_files_and_keeps_its_old_ones(servers, start):
+def test_a_drop_box_accepts_new_files_and_keeps_its_old_ones(servers, start):
     far = servers.folder()
     plant(".", {"a/one": "1", "a/empty": "", "other": "2"})
     with start(servers) as server:
@@ -271,10 +271,10 @@ def test_a_drop_box_takes_new_files_and_keeps_its_old_ones(servers, start):
 
 
 @pytest.mark.parametrize("start", [vsftpd_drop_box, proftpd_drop_box, sftp_drop_box])
-def test_a_cut_upload_says_that_a_drop_box_keeps_an_incomplete_file(servers, big, start):
+def test_an_interrupted_upload_to_a_drop_box_reports_the_incomplete_file(servers, big, start):
     far = servers.folder()
     with start(servers) as server:
-        failure = copy_with_a_cut(servers, server, big, url_of(server, far / "copy"))
+        failure = copy_with_interruption(servers, server, big, url_of(server, far / "copy"))
     assert ("an incomplete file" in failure, os.listdir(far)) == (True, ["copy"])
 
 
@@ -286,10 +286,10 @@ def test_a_cut_upload_says_that_a_drop_box_keeps_an_incomplete_file(servers, big
         pytest.param(lambda servers: servers.sftp_server("-P", "rename,posix-rename"), id="sftp"),
     ],
 )
-def test_a_server_that_only_forbids_renaming_gets_a_cut_upload_again(servers, big, start):
+def test_an_interrupted_upload_restarts_if_the_server_only_forbids_renaming(servers, big, start):
     plant(far := servers.folder(), {"old": "precious"})
     with start(servers) as server:
-        assert copy_with_a_cut(servers, server, big, url_of(server, far / "copy")) == ""
+        assert copy_with_interruption(servers, server, big, url_of(server, far / "copy")) == ""
         assert "forbids renaming" in copy(servers, big, url_of(server, far / "old"))
     assert tree(far) == {"old": (b"precious", False), "copy": (big.read_bytes(), False)}
 
@@ -302,7 +302,7 @@ def check_uploads_without_chmod(servers, server):
     plant("a", {"private": "new", "tool": "run"})
     (far / "private").chmod(0o600), Path("a/tool").chmod(0o755)
     assert copy(servers, "a/", f"{url_of(server, far)}/") == ""
-    assert {each.name: each.read_text() for each in far.iterdir()} == {
+    assert {path.name: path.read_text() for path in far.iterdir()} == {
         "private": "new",
         "tool": "run",
     }
@@ -314,8 +314,8 @@ def test_sftp_needs_no_chmod_and_keeps_a_private_file_private(servers):
         check_uploads_without_chmod(servers, server)
 
 
-def test_nor_does_a_disk_that_refuses_chmod_fail_a_copy(servers, monkeypatch):
-    """The refusal is simulated. It is what Linux answers on a FAT disk."""
+def test_a_copy_succeeds_on_a_disk_that_refuses_chmod(servers, monkeypatch):
+    """The refusal is simulated. Linux gives this error on a FAT disk."""
 
     def chmod(target, mode, real=os.chmod, **options):
         if not isinstance(target, Path):  # the test itself passes paths

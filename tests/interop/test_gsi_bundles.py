@@ -1,4 +1,4 @@
-"""Trust folders like the published bundles of CAs, with their oddities."""
+"""Trust folders that have the irregular contents of the published bundles of CAs."""
 
 import ssl
 from pathlib import Path
@@ -20,7 +20,7 @@ def ca():
     return CertificateAuthority.create("Lab", "Grid")
 
 
-def test_a_public_web_server_under_a_root_that_the_grid_has_too(ca, servers, monkeypatch):
+def test_a_web_server_is_trusted_if_its_root_is_also_a_grid_ca(ca, servers, monkeypatch):
     path = ca.install(FOLDER)
     is_ca = x509.BasicConstraints(True, None)
     middle = certify(ca.credential, name(("COMMON_NAME", "Public CA")), is_ca, key=new_key())
@@ -29,12 +29,12 @@ def test_a_public_web_server_under_a_root_that_the_grid_has_too(ca, servers, mon
     Path("both").write_bytes(server.to_pem())
     Path("system").write_bytes(path.read_bytes())
     context = ssl.create_default_context
-    # Our test certificates lack extensions on which Python 3.13 insists.
+    # The test certificates lack extensions that Python 3.13 requires.
     monkeypatch.setattr(ssl, context.__name__, lambda: lenient(context()))
 
-    def lenient(made):
-        made.verify_flags &= ~ssl.VERIFY_X509_STRICT
-        return made
+    def lenient(new_context):
+        new_context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+        return new_context
 
     with storage.apache(servers.folder(), *[Path("both").absolute()] * 2) as (_, secure):
 

@@ -33,11 +33,11 @@ def follow(site, *arguments):
     return states, json.loads(site.command("gramway", "status", "--json", contact).stdout)
 
 
-def test_submit_and_follow(new_site):
+def test_jglobus_submits_a_job_and_gets_its_states(new_site):
     states, status = follow(new_site(), sh("exit 3"))
     assert (states, status["exit_code"]) == (["ACTIVE", "DONE"], 3)
 
 
-def test_cancel(new_site):
+def test_jglobus_cancels_a_job(new_site):
     states, status = follow(new_site(), sh("sleep 100"), "cancel")
     assert (states, status["error_code"]) == (["ACTIVE", "FAILED"], 8)

@@ -10,7 +10,7 @@ from support.rsl import sh
 
 
 @pytest.mark.parametrize("job_type", ["mpi", "multiple"])
-def test_the_classic_request_runs_on_a_mock(new_site, tmp_path, job_type):
+def test_the_classic_request_runs_with_mock_pbs_commands(new_site, tmp_path, job_type):
     commands = mock_pbs(tmp_path / "pbs")
     service = section(
         "it", adapter="pbs", command_environment=commands, mpi_launcher=f"{MPIEXEC} -rmk user"

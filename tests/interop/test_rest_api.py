@@ -1,4 +1,4 @@
-"""Jobs that both stock Globus commands and the HTTPS face handle."""
+"""Jobs that are handled both by stock Globus commands and through the REST face."""
 
 import pytest
 
@@ -8,17 +8,17 @@ from support.rsl import KEPT, sh
 
 
 @pytest.mark.usefixtures("stock_clients")
-def test_a_job_of_stock_globusrun_is_listed_followed_and_cancelled_here(site, client):
+def test_the_library_lists_follows_and_cancels_a_job_of_stock_globusrun(site, client):
     Pipe("never")
     rsl = sh("echo started; read x <never", KEPT)
     done = site.command("globusrun", "-b", "-q", "-r", site.address, rsl, stock=True, check=True)
-    (job,) = [each for each in client.jobs("ACTIVE") if each.contact == done.stdout.strip()]
+    (job,) = [job for job in client.jobs("ACTIVE") if job.contact == done.stdout.strip()]
     assert next(job.follow()) == b"started\n"
     assert job.cancel().error_code == 8
 
 
 @pytest.mark.usefixtures("stock_clients")
-def test_and_the_other_way_round(site, client):
+def test_stock_commands_query_read_and_cancel_a_job_of_the_library(site, client):
     Pipe("never")
     next((job := client.submit(sh("echo started; read x <never"))).follow())
     assert JobContact.parse(job.contact).job_id == int(job.id)

@@ -7,7 +7,7 @@ from support.dialogue import converse
 
 
 @pytest.mark.parametrize("kind", ["slurm", "fork-over-ssh"])
-def test_a_dialogue_elsewhere(lab, kind):
+def test_an_interactive_job_works_on_slurm_and_over_ssh(lab, kind):
     with lab.site(kind) as site:
         converse(site, f"{site.address}/it", site.work, "ada")
 

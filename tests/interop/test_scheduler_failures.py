@@ -16,12 +16,12 @@ from support.processes import Pipe, eventually
 
 pytestmark = pytest.mark.timeout(240)
 
-# A scheduler may signal a shell's child before the shell, so the child's death must not end it.
+# A scheduler may signal a shell's child before the shell, so the shell must survive its child.
 UP_AND_IDLE = "echo up; while :; do sleep 0.1; done"
 
 
 def wrapped_slurm(lab, name, code, **settings):
-    """A site whose command of this name is a wrapper. In its code, $real is the real command."""
+    """Return a site whose command `name` is the script `code`, in which $real is the original."""
     (folder := lab.folder / f"wrapped-{name}").mkdir()
     path = lab.slurm.environment["PATH"]
     executable(folder / name, f"real=$(PATH={shlex.quote(path)} command -v {name})\n{code}")
@@ -29,12 +29,12 @@ def wrapped_slurm(lab, name, code, **settings):
     return lab.site("slurm", command_environment=commands, **settings)
 
 
-def test_the_two_slurms_are_an_old_and_a_current_one(lab):
-    versions = [each.run("sbatch", "--version") for each in (lab.far_slurm, lab.slurm)]
-    assert [re.search(r"\d+\.\d+", each)[0] for each in versions] == ["22.05", "24.11"]
+def test_the_lab_has_an_old_and_a_current_slurm(lab):
+    versions = [cluster.run("sbatch", "--version") for cluster in (lab.far_slurm, lab.slurm)]
+    assert [re.search(r"\d+\.\d+", version)[0] for version in versions] == ["22.05", "24.11"]
 
 
-def test_after_slurm_has_lost_its_state_an_old_job_touches_no_new_one(lab):
+def test_an_old_job_never_affects_a_new_one_with_its_id_after_slurm_loses_its_state(lab):
     cluster = lab.start("slurm", DEBIAN13="1")
     with lab.site("slurm", command_environment=cluster.environment) as site:
         cancelled, lost = (site.job("true", soon(days=1)) for _ in range(2))
@@ -44,14 +44,14 @@ def test_after_slurm_has_lost_its_state_an_old_job_touches_no_new_one(lab):
         others = [
             lab.run_as_ada(cluster, "sbatch", "--parsable", "--hold", "--wrap=true") for _ in ids
         ]
-        assert {each.strip() for each in others} == ids
+        assert {job_id.strip() for job_id in others} == ids
         site.start()
         assert cancelled.cancel().state is State.FAILED
         assert "Slurm has lost the job" in until(lost, State.FAILED).reason
     assert cluster.run("squeue", "-h", "-o", "%T") == "PENDING\n" * 2
 
 
-def test_jobs_that_squeue_leaves_out_are_neither_failed_nor_cancelled(lab):
+def test_jobs_that_squeue_omits_are_neither_failed_nor_cancelled(lab):
     hide = f'[ ! -e "$0.hides" ] || exec printf {shlex.quote(SQUEUE)}\nexec "$real" "$@"'
     with wrapped_slurm(lab, "squeue", hide, lag_seconds=1) as site:
         pipe = Pipe(site.work / "pipe")
@@ -83,9 +83,9 @@ def test_a_suspension_that_slurm_drops_is_sent_again(lab):
         job.cancel()
 
 
-def test_a_job_on_another_slurm_cluster_is_followed_and_steered_there(lab):
-    def there(*words):
-        return lab.slurm.run("squeue", "--clusters=other", "-h", *words).splitlines()[-1:]
+def test_a_job_on_another_slurm_cluster_is_polled_and_controlled_there(lab):
+    def other_queue(*arguments):
+        return lab.slurm.run("squeue", "--clusters=other", "-h", *arguments).splitlines()[-1:]
 
     with lab.site("slurm", directives=["--clusters=other"]) as site:
         job = site.job("echo $SLURMD_NODENAME; sleep 99")
@@ -93,17 +93,17 @@ def test_a_job_on_another_slurm_cluster_is_followed_and_steered_there(lab):
         assert (cluster, eventually(lambda: output_of(job))) == ("other", "o1\n")
         assert job.signal(Signal.SUSPEND).state is State.SUSPENDED
         job.cancel()
-        assert there("--states=running,stopped", "-o", "%i") != [number]
+        assert other_queue("--states=running,stopped", "-o", "%i") != [number]
 
         queued = site.job("true", soon(days=1))
         number = until_reason(queued, "BeginTime").scheduler_id.split(";")[0]
         queued.hold(Hold.START)
-        assert there("-j", number, "-o", "%r") == ["JobHeldUser"]
+        assert other_queue("-j", number, "-o", "%r") == ["JobHeldUser"]
         lab.slurm.run("scancel", "--clusters=other", number)
         assert "CANCELLED" in until(queued, State.FAILED).reason
 
 
-def test_a_slurm_job_runs_no_login_and_its_memory_replaces_the_site_s(lab):
+def test_a_slurm_job_reads_no_profile_and_max_memory_overrides_the_site_s_directive(lab):
     (profile := Path(lab.ada.pw_dir, ".profile")).write_text("export FROM_LOGIN=yes\n")
     script = "echo ${FROM_LOGIN:-no} ${SLURM_MEM_PER_CPU:-none} ${SLURM_MEM_PER_NODE:-none}"
     with lab.site("slurm", directives=["--mem=70 --nice=1"]) as site:
@@ -128,7 +128,7 @@ def test_a_warning_that_slurm_sends_to_the_script_alone_reaches_the_program(lab,
 
 
 @pytest.mark.parametrize(("option", "count"), [("USR1", 1), ("B:10", 2), ("SIGTERM", 2)])
-def test_a_program_that_dies_of_slurm_s_warning_has_failed(lab, option, count):
+def test_a_job_fails_if_slurm_s_warning_signal_kills_its_program(lab, option, count):
     name = "TERM" if "TERM" in option else "USR1"
     with lab.site("slurm", directives=[f"--signal={option}@60"]) as site:
         job = site.job("echo up; exec sleep 99", f"(count={count})")
@@ -162,14 +162,14 @@ def test_a_parallel_condor_job_is_not_suspended_and_ends_at_its_time_limit(condo
 
 
 def remove_one_of_two_processes(site, number):
-    """Return the job. Each of its processes exits with 0, the other one after the removal."""
+    """Return a job with one process removed. Both exit with 0, the other one after the removal."""
     script = "trap 'exit 0' TERM; : >$GRAMWAY_JOB_ID.$GRAMWAY_RANK"
     script += "; until [ -e $GRAMWAY_JOB_ID ]; do sleep 0.1; done"
     job = site.job(script, "(count=2)")
     eventually(lambda: len(list(site.work.glob(f"{job.contact.job_id}.*"))) == 2, 60)
     process = f"{until(job, State.ACTIVE).scheduler_id}.{number}"
     site.cluster.run("condor_rm", process)
-    # It is dead when the job has left the queue or has no host.
+    # The process has ended when HTCondor no longer lists it, or lists it with no host.
     eventually(lambda: "1" not in site.cluster.run("condor_q", process, "-af", "CurrentHosts"))
     (site.work / str(job.contact.job_id)).touch()
     return job
@@ -183,25 +183,25 @@ def test_the_removal_of_any_process_fails_a_condor_job(condor, number):
 
 @pytest.mark.parametrize("kept", ["true", "ProcId == 1"])
 def test_a_condor_job_has_its_true_outcome_whichever_processes_stay_listed(lab, kept):
-    """A process that has ended is listed for a moment, or for as long as this directive says."""
+    """HTCondor lists an ended process for a moment, or for as long as `leave_in_queue` says."""
     with lab.site("condor", directives=[f"leave_in_queue = {kept}"]) as site:
-        # This script is signalled, so only HTCondor can tell that it has ended normally.
-        whole = until(site.job("trap '' TERM; kill 0; exit 3", "(count=2)"), State.DONE)
-        assert whole.exit_code == 3
-        cut = until(remove_one_of_two_processes(site, 0), State.FAILED)
-        assert "the job was removed" in cut.reason
+        # This script is signalled, so only HTCondor knows that it has ended normally.
+        finished = until(site.job("trap '' TERM; kill 0; exit 3", "(count=2)"), State.DONE)
+        assert finished.exit_code == 3
+        removed = until(remove_one_of_two_processes(site, 0), State.FAILED)
+        assert "the job was removed" in removed.reason
         cancelled = site.job("sleep 100", "(count=2)")
         running = until(cancelled, State.ACTIVE)
         cancelled.cancel()
         assert until(cancelled, State.FAILED).failure_code == Code.USER_CANCELLED
-        ids = [status.scheduler_id for status in (whole, cut, running)]
+        ids = [status.scheduler_id for status in (finished, removed, running)]
         for job_id in ids:
             site.cluster.run("condor_qedit", job_id, "LeaveJobInQueue", "false")
         eventually(lambda: not site.cluster.run("condor_q", *ids, "-af", "ProcId"), 60)
 
 
 @pytest.mark.parametrize(("code", "state"), [(3, State.DONE), (7, State.FAILED)])
-def test_a_condor_hold_fails_a_job_only_if_the_site_s_rule_will_not_lift_it(lab, code, state):
+def test_a_condor_hold_fails_a_job_only_if_no_site_rule_will_release_it(lab, code, state):
     rules = [
         "requirements = NumHolds > 0",
         "periodic_hold = NumHolds =?= undefined",  # its code is 3
@@ -220,8 +220,8 @@ def test_a_condor_job_s_licenses_and_gpus_are_not_multiplied_by_its_count(condor
     for count, cpus, processes in [(4, 4, 1), (7, 4, 2)]:
         replay = Replay("condor", slots)
         text = replay.scheduler.submit_command(replay.job(f"(count={count})(gpus=1)")).stdin
-        wanted = {"universe = vanilla", f"request_cpus = {cpus}", "request_gpus = 1"}
-        assert {*wanted, f"queue {processes}"} <= set(text.splitlines())
+        expected = {"universe = vanilla", f"request_cpus = {cpus}", "request_gpus = 1"}
+        assert {*expected, f"queue {processes}"} <= set(text.splitlines())
 
 
 def configure(cluster, flag, text):
@@ -235,7 +235,7 @@ def gridengine(lab):
         yield site
 
 
-def test_grid_engine_books_gpus_and_licenses_once_for_a_job(gridengine):
+def test_grid_engine_reserves_gpus_and_licenses_once_for_a_job(gridengine):
     cluster, kinds = gridengine.cluster, {"gpu": "YES", "per_slot": "YES", "per_job": "JOB"}
     added = "".join(f"{name} {name} INT <= YES {kind} 0 0\n" for name, kind in kinds.items())
     configure(cluster, "-Mc", cluster.run("qconf", "-sc") + added)
@@ -253,7 +253,7 @@ def test_grid_engine_books_gpus_and_licenses_once_for_a_job(gridengine):
     job.cancel()
 
 
-def test_two_queues_of_one_host_run_all_processes_in_an_environment_that_they_offer(gridengine):
+def test_a_job_in_two_queues_of_one_host_gets_a_parallel_environment_of_both(gridengine):
     cluster = gridengine.cluster
     configure(cluster, "-Ap", cluster.run("qconf", "-sp", "smp").replace("smp", "a_orphan"))
     queue = cluster.run("qconf", "-sq", "all.q")
@@ -267,14 +267,14 @@ def test_two_queues_of_one_host_run_all_processes_in_an_environment_that_they_of
     assert sorted(output_of(job).splitlines()) == [f"{rank} smp 2" for rank in range(4)]
 
 
-def test_a_site_s_request_for_a_measured_value_refuses_no_grid_engine_job(lab):
+def test_grid_engine_accepts_jobs_if_a_directive_requests_a_measured_value(lab):
     with lab.site("gridengine", directives=["-l mem_free=100M"]) as site:
         jobs = [site.job("true", more) for more in ("", "(count=2)")]
         assert [until(job, State.DONE).exit_code for job in jobs] == [0, 0]
         assert refusal(site.job, "true", "(dry_run=yes)")[0] == Code.DRY_RUN
 
 
-def test_with_notify_a_deleted_grid_engine_job_has_failed_and_none_is_suspended(lab):
+def test_with_notify_a_deleted_grid_engine_job_fails_and_suspension_is_refused(lab):
     with lab.site("gridengine", directives=["-notify"]) as site:
         job = site.job(f"trap 'echo saved; exit 0' USR2; {UP_AND_IDLE}")
         eventually(lambda: output_of(job) == "up\n")
@@ -286,15 +286,15 @@ def test_with_notify_a_deleted_grid_engine_job_has_failed_and_none_is_suspended(
 
 
 @pytest.mark.parametrize(
-    ("limit", "name", "words"),
+    ("limit", "name", "reason"),
     [("s_rt", "USR1", "killed by SIGUSR1"), ("s_cpu", "XCPU", "limit of CPU time")],
 )
-def test_at_a_soft_limit_of_grid_engine_a_program_that_dies_has_failed(lab, limit, name, words):
+def test_a_job_fails_if_a_grid_engine_soft_limit_kills_its_program(lab, limit, name, reason):
     with lab.site("gridengine", directives=[f"-l {limit}=2"]) as site:
         dies, saves = (
             site.job(f"{trap} while :; do :; done") for trap in ("", f"trap 'exit 3' {name};")
         )
-        assert words in until(dies, State.FAILED).reason
+        assert reason in until(dies, State.FAILED).reason
         assert until(saves, State.DONE).exit_code == 3
 
 

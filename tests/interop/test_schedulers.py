@@ -1,4 +1,4 @@
-"""What is particular to each real scheduler, and to MPI."""
+"""The behaviour that is specific to each real scheduler, and to MPI."""
 
 import os
 import re
@@ -47,7 +47,7 @@ def queued(site, more):
     return job, until_reason(job, "it is waiting in").scheduler_id
 
 
-def test_slurm_is_asked_for_what_the_request_says(slurm):
+def test_slurm_gets_the_request_s_attributes_holds_and_priority(slurm):
     job, job_id = queued(
         slurm,
         "(count=4)(host_count=2)(queue=short)(project=p17)(max_wall_time=10)(max_memory=50)"
@@ -68,13 +68,13 @@ def test_slurm_is_asked_for_what_the_request_says(slurm):
     assert slurm.cluster.run("squeue", "-h", "-j", job_id, "-o", "%r") != "JobHeldUser\n"
     job.signal(Signal.PRIORITY, "-9")
     assert "Nice=9" in slurm.cluster.run("scontrol", "show", "job", job_id)
-    code, words = refusal(job.signal, Signal.PRIORITY, "3")
-    assert (code, "permission denied" in words) == (Code.SIGNAL_FAILED, True)
+    code, message = refusal(job.signal, Signal.PRIORITY, "3")
+    assert (code, "permission denied" in message) == (Code.SIGNAL_FAILED, True)
     job.cancel()
     assert slurm.cluster.run("squeue", "-h", "-t", "pending,running") == ""
 
 
-def test_grid_engine_is_asked_for_what_the_request_says(gridengine):
+def test_grid_engine_gets_the_request_s_attributes_and_holds(gridengine):
     job, job_id = queued(
         gridengine,
         "(count=2)(host_count=1)(queue=all.q)(project=lab)(max_wall_time=10)(min_memory=20)"
@@ -93,7 +93,7 @@ def test_grid_engine_is_asked_for_what_the_request_says(gridengine):
     assert "puts 4 slots on 2 host(s)" in until(job, State.FAILED).reason
 
 
-def test_condor_is_asked_for_what_the_request_says(condor):
+def test_condor_gets_the_request_s_attributes_and_holds(condor):
     job, job_id = queued(
         condor,
         "(job_type=single)(count=2)(project=lab)(max_memory=50)(min_disk=3)(gpus=1)(name=sweep.1)"
@@ -125,24 +125,24 @@ def test_a_job_starts_on_time_streams_and_sees_the_schedulers_variables(request,
     site = request.getfixturevalue(name)
     pipe, start = Pipe(site.work / "streamed"), datetime.now(UTC) + timedelta(seconds=3)
     rsl = site.rsl(f"echo ${variable}; read _ <streamed; date +%s", soon(seconds=4))
-    words = ["globusrun", "-o", "-q", "-r", f"{site.address}/it", rsl]
-    with Process(words, env=site.environment("ada"), stdout=subprocess.PIPE) as client:
+    command = ["globusrun", "-o", "-q", "-r", f"{site.address}/it", rsl]
+    with Process(command, env=site.environment("ada"), stdout=subprocess.PIPE) as client:
         assert client.stdout.readline().strip().isdigit()
         assert datetime.now(UTC) > start
         pipe.tell()
         assert client.wait() == 0
 
 
-def test_an_ended_job_shows_its_use_and_its_id(slurm):
+def test_an_ended_job_shows_its_usage_and_its_scheduler_id(slurm):
     job = slurm.job("i=0; while [ $i -lt 300000 ]; do i=$((i + 1)); done; echo $SLURM_JOB_ID")
     until(job, State.DONE)
-    facts = slurm.status_json(job)
-    assert facts["scheduler_id"] == output_of(job).strip()
-    assert 0.05 < facts["usage"]["cpu_seconds"] < facts["usage"]["wall_seconds"] + 1
+    status = slurm.status_json(job)
+    assert status["scheduler_id"] == output_of(job).strip()
+    assert 0.05 < status["usage"]["cpu_seconds"] < status["usage"]["wall_seconds"] + 1
 
 
 @pytest.mark.parametrize(
-    ("name", "more", "words"),
+    ("name", "more", "message"),
     [
         ("slurm", "(queue=short)(max_wall_time=11)", "Requested time limit is invalid"),
         ("slurm", "(reservation=none)", "Requested reservation is invalid"),
@@ -152,16 +152,18 @@ def test_an_ended_job_shows_its_use_and_its_id(slurm):
         ("gridengine", "(count=9)", "no suitable queues"),
     ],
 )
-def test_a_refusal_comes_in_the_schedulers_words_also_in_a_dry_run(request, name, more, words):
+def test_a_refusal_quotes_the_scheduler_also_in_a_dry_run(request, name, more, message):
     site = request.getfixturevalue(name)
-    assert words in until(site.job("true", more), State.FAILED).reason
-    code, said = refusal(site.job, "true", f"{more}(dry_run=yes)")
-    assert (code, words in said) == (Code.COULD_NOT_RUN, True)
+    assert message in until(site.job("true", more), State.FAILED).reason
+    code, error = refusal(site.job, "true", f"{more}(dry_run=yes)")
+    assert (code, message in error) == (Code.COULD_NOT_RUN, True)
 
 
 def test_a_job_runs_inside_a_slurm_reservation(slurm):
-    wanted = f"ReservationName=ours StartTime=now Duration=5 Nodes=n3 Users={slurm.account.pw_name}"
-    slurm.cluster.run("scontrol", "create", "reservation", *wanted.split())
+    reservation = (
+        f"ReservationName=ours StartTime=now Duration=5 Nodes=n3 Users={slurm.account.pw_name}"
+    )
+    slurm.cluster.run("scontrol", "create", "reservation", *reservation.split())
     job = slurm.job("echo $SLURM_JOB_RESERVATION $SLURMD_NODENAME", "(reservation=ours)")
     until(job, State.DONE)
     eventually(lambda: not slurm.cluster.run("squeue", "-h", "-R", "ours"))
@@ -180,7 +182,7 @@ def test_a_real_mpi_program_runs_across_two_slurm_nodes(lab, mpi_sum, launcher):
 
 
 @pytest.mark.parametrize("name", ["fork", "gridengine", "condor"])
-def test_mpi_runs_elsewhere_too(request, mpi_sum, name):
+def test_an_mpi_program_runs_on_fork_grid_engine_and_condor(request, mpi_sum, name):
     result = request.getfixturevalue(name).stream(f"{mpi_sum}(count=2)")
     assert sorted(result.out.splitlines()) == ["0=0/2 sum=1 here", "1=1/2 sum=1 here"], result
 
@@ -200,24 +202,24 @@ def test_plain_processes_are_spread_over_the_hosts(request, name):
     assert (words[:4], len(set(words[4:]))) == (["0", "1", "input", "input"], 2)
 
 
-def test_only_a_job_that_opts_in_carries_on_after_a_requeue(slurm):
-    # With exec, since Slurm may signal a child first, and its shell would then go on.
+def test_only_a_job_with_requeue_yes_continues_after_a_requeue(slurm):
+    # The script uses exec, since Slurm may signal a child first, and its shell would continue.
     script = "f=$GRAMWAY_JOB_ID; echo run >>$f; [ $(wc -l <$f) = 2 ] || exec sleep 99; echo end"
-    willing, other = slurm.job(script, "(requeue=yes)"), slurm.job(script)
-    ids = ",".join(until(job, State.ACTIVE).scheduler_id for job in (willing, other))
-    for job in (willing, other):
+    requeued, other = slurm.job(script, "(requeue=yes)"), slurm.job(script)
+    ids = ",".join(until(job, State.ACTIVE).scheduler_id for job in (requeued, other))
+    for job in (requeued, other):
         eventually((slurm.work / str(job.contact.job_id)).exists)
     slurm.cluster.run("scontrol", "update", f"JobId={ids}", "Requeue=1")  # as an admin may
     slurm.cluster.run("scontrol", "requeuehold", ids)
-    for job in (willing, other):
+    for job in (requeued, other):
         until(job, State.PENDING)
-    # Slurm would wait two minutes, as a node refuses a job in the second in which it ended it.
+    # Slurm would wait two minutes, since a node refuses a job in the second in which it ended.
     slurm.cluster.run("scontrol", "update", f"JobId={ids}", "StartTime=now+3")
     slurm.cluster.run("scontrol", "release", ids)
 
-    assert until(willing, State.DONE).exit_code == 0
-    assert output_of(willing) == "end\n"
-    assert states_of(willing)[2:6] == ["PENDING", "ACTIVE", "PENDING", "ACTIVE"]
+    assert until(requeued, State.DONE).exit_code == 0
+    assert output_of(requeued) == "end\n"
+    assert states_of(requeued)[2:6] == ["PENDING", "ACTIVE", "PENDING", "ACTIVE"]
     assert "add (requeue=yes)" in until(other, State.FAILED).reason
     assert (slurm.work / str(other.contact.job_id)).read_text() == "run\n"
 
@@ -232,16 +234,16 @@ def test_a_cancelled_condor_job_is_warned_and_keeps_all_its_output(condor):
             path.unlink()
 
 
-def test_a_request_adds_to_a_condor_sites_own_conditions(lab):
-    ours = ["requirements = Cpus > 41", "periodic_hold = NumJobStarts > 42"]
-    with lab.site("condor", directives=ours) as site:
+def test_a_request_s_conditions_are_added_to_those_of_a_condor_site(lab):
+    directives = ["requirements = Cpus > 41", "periodic_hold = NumJobStarts > 42"]
+    with lab.site("condor", directives=directives) as site:
         job, job_id = queued(site, "(max_time=1)")
         shown = site.cluster.run("condor_q", job_id, "-af:r", "Requirements", "PeriodicHold")
         assert all(part in shown for part in ("> 41", "time() >=", "> 42", "> 60")), shown
         job.cancel()
 
 
-def test_a_condor_job_that_opts_in_carries_on_after_an_eviction(condor):
+def test_a_condor_job_with_requeue_yes_continues_after_an_eviction(condor):
     job = condor.job("[ -e checkpoint ] && exit 4; : >checkpoint; sleep 99", "(requeue=yes)")
     job_id = until(job, State.ACTIVE).scheduler_id
     eventually((condor.work / "checkpoint").exists)
@@ -297,7 +299,7 @@ def test_a_scheduler_that_is_down_delays_jobs_and_fails_none(lab):
         assert not (site.work / "unwanted").exists()
 
 
-def test_a_queued_job_has_no_process_and_its_client_hears_that_it_is_pending(slurm):
+def test_a_queued_job_has_no_manager_and_its_client_gets_a_pending_callback(slurm):
     with callback(slurm.ada) as (url, states):
         rsl = slurm.rsl("true", KEPT + soon(days=1))
         job = slurm.submit(rsl, slurm.ada, callback=url, service="it")
@@ -319,7 +321,7 @@ def test_two_gatekeepers_share_a_scheduler_an_account_and_its_jobs_folder(lab, s
 
 def test_cancel_and_suspend_reach_every_process_on_every_node(slurm):
     job = slurm.job("echo $$; exec sleep 99", "(count=2)(host_count=2)")
-    pids = eventually(lambda: len(said := output_of(job).split()) == 2 and said)
+    pids = eventually(lambda: len(pids_so_far := output_of(job).split()) == 2 and pids_so_far)
     until(job, State.ACTIVE)
     assert job.signal(Signal.SUSPEND).state is State.SUSPENDED
     eventually(lambda: {psutil.Process(int(pid)).status() for pid in pids} == {"stopped"})
@@ -328,13 +330,13 @@ def test_cancel_and_suspend_reach_every_process_on_every_node(slurm):
 
 
 def test_the_stock_client_runs_and_reads_a_slurm_job(slurm, stock_clients):
-    def stock(*words):
-        done = slurm.command(*words, user="ada", stock=True, env={"X509_USER_PROXY": "proxy"})
+    def stock(*arguments):
+        done = slurm.command(*arguments, user="ada", stock=True, env={"X509_USER_PROXY": "proxy"})
         assert done.returncode == 0, done.stderr
         return done.stdout
 
     contact = f"{slurm.address}/it"
-    shutil.copy(slurm.environment("ada")["X509_USER_PROXY"], "proxy")  # it must be their own
+    shutil.copy(slurm.environment("ada")["X509_USER_PROXY"], "proxy")  # stock must own the file
     assert stock("globus-job-run", contact, "-np", "2", "/bin/echo", "hi") == "hi\nhi\n"
     job = stock("globus-job-submit", contact, "/bin/echo", "kept").strip()
     eventually(lambda: "DONE" in stock("globus-job-status", job))

@@ -7,14 +7,14 @@ from support.rsl import sh
 from support.services import settings, show
 
 
-def test_stocks_own_rvf_files_are_read(stock_clients):
+def test_the_rvf_files_of_stock_globus_are_read(stock_clients):
     files = sorted(map(str, Path("/usr/share/globus/globus_gram_job_manager").glob("*.rvf")))
     rules = settings(section("it", adapter="fork", rvf=files)).policies["it"].rules
     assert (rules["executable"].is_required, "mpi" in rules["jobtype"].choices) == (True, True)
     assert show("").returncode == 0
 
 
-def test_a_perl_module_of_the_sites_own_gets_the_request(new_site, tmp_path, stock_clients):
+def test_a_site_s_own_perl_module_gets_the_request(new_site, tmp_path, stock_clients):
     (folder := tmp_path / "Globus/GRAM/JobManager").mkdir(parents=True)
     (folder / "ours.pm").write_text(
         "use Globus::GRAM::JobManager; package Globus::GRAM::JobManager::ours;\n"

@@ -13,9 +13,9 @@ from support.fakes import Puppet
 from support.processes import eventually
 
 
-def services(site, *words, **options):
-    (report,) = json.loads(site.gramway("info", "--json", *words, check=True, **options).stdout)
-    return {each["name"]: each for each in report["services"]}
+def services(site, *arguments, **options):
+    (report,) = json.loads(site.gramway("info", "--json", *arguments, check=True, **options).stdout)
+    return {service["name"]: service for service in report["services"]}
 
 
 @pytest.mark.parametrize(
@@ -27,29 +27,31 @@ def services(site, *words, **options):
         ("gridengine", {"all.q": (4, 1, None, None)}),
     ],
 )
-def test_a_real_scheduler_gives_the_figures(lab, kind, figures):
+def test_info_reports_the_queues_of_a_real_scheduler(lab, kind, figures):
     with lab.site(kind, info_seconds=0) as site:
 
         def queues():
-            return {each["name"]: each for each in services(site, user="ada")["it"]["queues"]}
+            return {queue["name"]: queue for queue in services(site, user="ada")["it"]["queues"]}
 
         running = site.job("sleep 100")
         later = site.job("true", "(start_time=2090-01-01T00:00Z)")
         until(running, State.ACTIVE)
 
-        def usual():
-            return next(each for each in queues().values() if each["is_default"])
+        def default_queue():
+            return next(queue for queue in queues().values() if queue["is_default"])
 
         eventually(
-            lambda: (q := usual())["total_slots"] - q["free_slots"] == q["waiting_jobs"] == 1
+            lambda: (
+                (q := default_queue())["total_slots"] - q["free_slots"] == q["waiting_jobs"] == 1
+            )
         )
-        for name, queue in (found := queues()).items():
+        for name, queue in (reported := queues()).items():
             slots, hosts, memory, minutes = figures[name]
             assert (queue["total_slots"], queue["hosts"]) == (slots, hosts)
             assert queue["memory"] == memory or (not memory and queue["memory"] > 100)
             assert queue["limits"].get("max_wall_time") == minutes
             assert (queue["arch"], queue["opsys"]) == (os.uname().machine, "linux")
-        assert found.keys() == figures.keys()
+        assert reported.keys() == figures.keys()
         running.cancel(), later.cancel()
 
 
@@ -71,5 +73,5 @@ def test_ldif_is_valid_glue_2(new_site):
     add = ["/usr/sbin/slapadd", "-f", "slapd.conf", "-o", "value-check=yes"]
     subprocess.run(add, input=top + ldif, text=True, check=True)
     query = "(&(GLUE2ComputingShareUsedSlots=5)(GLUE2ComputingShareMaxWallTime=120))"
-    found = subprocess.check_output(["/usr/sbin/slapcat", "-f", "slapd.conf", "-a", query])
-    assert b"GLUE2ComputingShareMappingQueue: a,b+c\n" in found
+    entries = subprocess.check_output(["/usr/sbin/slapcat", "-f", "slapd.conf", "-a", query])
+    assert b"GLUE2ComputingShareMappingQueue: a,b+c\n" in entries

@@ -8,26 +8,26 @@ from lab.ours import SYSTEM_PATH
 from support.processes import run
 
 
-def test_a_user_s_own_key_from_its_request_to_its_revocation(new_site, stock_clients):
+def test_a_requested_certificate_works_until_it_is_revoked(new_site, stock_clients):
     site = new_site()
-    made = run(
+    requested = run(
         "gramway", "request-certificate", "--pass-phrase-stdin", input="s3cret\n", check=True
     )
     key, request = Path(".globus/userkey.pem"), Path(".globus/usercert_request.pem")
-    assert ("add-user" in made.stdout, "ENCRYPTED" in key.read_text()) == (True, True)
+    assert ("add-user" in requested.stdout, "ENCRYPTED" in key.read_text()) == (True, True)
     assert key.stat().st_mode & 0o777 == 0o600
     added = run("gramway", "add-user", site.folder, "ada", "--request", request, check=True)
     assert "grid-proxy-init" in added.stderr
-    assert [each.name for each in (site.folder / "users/ada").iterdir()] == ["usercert.pem"]
+    assert [path.name for path in (site.folder / "users/ada").iterdir()] == ["usercert.pem"]
 
-    def as_ada(*words, stock=False):
+    def as_ada(*command, stock=False):
         env = site.environment(stock=stock) | user_environment.client_environment(
             site.settings, "ada"
         )
-        return run(*words, env=env | {"X509_USER_KEY": str(key)}, input="s3cret\n")
+        return run(*command, env=env | {"X509_USER_KEY": str(key)}, input="s3cret\n")
 
     verify = ["grid-proxy-init", "-pwstdin", "-verify"]
-    assert [as_ada(*verify, stock=each).returncode for each in (True, False)] == [0, 0]
+    assert [as_ada(*verify, stock=is_stock).returncode for is_stock in (True, False)] == [0, 0]
     assert as_ada("gramway", "run", "/bin/echo", "hello").stdout == "hello\n"
 
     shutil.copytree(site.folder / "users/ada", "kept")

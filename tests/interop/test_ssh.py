@@ -1,4 +1,4 @@
-"""Services on another host. Its account and ours can see none of each other's files."""
+"""Services on another host. The remote and the local account cannot see each other's files."""
 
 import os
 import resource
@@ -24,44 +24,44 @@ from support.rsl import KEPT, here, q
 from support.servers import plant, tree
 
 SFTP_GREETING = b"\0\0\0\5\1\0\0\0\3"
-SFTP_VERSION = 2  # the type of the packet that answers it
+SFTP_VERSION = 2  # the type of the server's reply to the greeting
 
 pytestmark = pytest.mark.timeout(240)
 
 
 @pytest.fixture(scope="module")
-def far(lab):
+def remote(lab):
     with lab.site("fork-over-ssh") as site:
         yield site
 
 
-def left_there(site):
+def remote_job_folders(site):
     return [path.name for path in Path(site.account.pw_dir).glob(".gramway/*/*")]
 
 
-def test_files_go_there_and_come_back(far):
-    home, data = Path(far.account.pw_dir), os.urandom(300_000)
+def test_files_are_staged_to_and_from_the_remote_host(remote):
+    home, data = Path(remote.account.pw_dir), os.urandom(300_000)
     Path("program").write_text('#!/bin/sh\ncat - "in put" shared >out; id -un; echo "$PWD" >&2\n')
     for name, content in [("stdin", b"first "), ("in", data), ("shared", b" last")]:
         Path(name).write_bytes(content)
-    result = far.stream(
+    result = remote.stream(
         f"&(executable={here('program')})(stdin={here('stdin')})"
         "(scratch_dir=$(HOME))(directory=$(SCRATCH_DIRECTORY))"
         f'(file_stage_in=({here("in")} "in put"))(file_stage_in_shared=({here("shared")} shared))'
         f"(file_stage_out=(out {here('out')})(out file:$(HOME)/copy))"
         f"(stderr=(~/errors)({here('errors')}))"
     )
-    assert (result.status.exit_code, result.out) == (0, f"{far.account.pw_name}\n"), result
+    assert (result.status.exit_code, result.out) == (0, f"{remote.account.pw_name}\n"), result
     assert Path("out").read_bytes() == (home / "copy").read_bytes() == b"first " + data + b" last"
     scratch = home / f"gram_scratch_{result.job.contact.job_id}"
     assert Path("errors").read_text() == (home / "errors").read_text() == f"{scratch}\n"
-    eventually(lambda: not scratch.exists() and not left_there(far))
+    eventually(lambda: not scratch.exists() and not remote_job_folders(remote))
 
 
-def test_folders_go_there_and_come_back(far):
+def test_folders_are_staged_to_and_from_the_remote_host(remote):
     plant("in", {"a b/数": "1", "tool": "#!/bin/sh\n", "big": os.urandom(5 << 20)})
     Path("in/tool").chmod(0o755)
-    result = far.stream(
+    result = remote.stream(
         "&(executable=in/tool)(scratch_dir=$(HOME))(directory=$(SCRATCH_DIRECTORY))"
         f"(file_stage_in=({here('in/')} in/))(file_stage_in_shared=({here('in/a b/')} in/set/))"
         f"(file_stage_out=(in {here('out')}))"
@@ -70,47 +70,47 @@ def test_folders_go_there_and_come_back(far):
     assert tree("out") == tree("in") | {"set": False, "set/数": (b"1", True)}
 
 
-def test_the_job_has_its_proxy_and_is_checked_against_that_hosts_files(far):
-    job = far.job('stat -c %a "$X509_USER_PROXY"; grep -c "PRIVATE KEY" "$X509_USER_PROXY"')
+def test_a_job_has_its_proxy_and_its_paths_are_checked_on_the_remote_host(remote):
+    job = remote.job('stat -c %a "$X509_USER_PROXY"; grep -c "PRIVATE KEY" "$X509_USER_PROXY"')
     until(job, State.DONE)
     assert output_of(job) == "600\n2\n"
-    missing = far.submit("&(executable=sim)", far.ada, service="it")
-    assert f"{far.account.pw_dir}/sim does not exist" in until(missing, State.FAILED).reason
-    assert refusal(far.job, "true", "(directory=/none)(dry_run=yes)")[0] == Code.NO_DIRECTORY
+    missing = remote.submit("&(executable=sim)", remote.ada, service="it")
+    assert f"{remote.account.pw_dir}/sim does not exist" in until(missing, State.FAILED).reason
+    assert refusal(remote.job, "true", "(directory=/none)(dry_run=yes)")[0] == Code.NO_DIRECTORY
 
 
-def test_gass_cache_is_on_the_site_s_host_and_matters_only_for_staging(far):
+def test_gass_cache_is_on_the_site_s_host_and_matters_only_for_staging(remote):
     cache = "(gass_cache=/dev/null/cache)(dry_run=yes)"
-    assert refusal(far.job, "true", cache)[0] == Code.DRY_RUN
+    assert refusal(remote.job, "true", cache)[0] == Code.DRY_RUN
     staged = f"{cache}(file_stage_in_shared=(file:/bin/sh shell))"
-    assert refusal(far.job, "true", staged)[0] == Code.GASS_CACHE_UNUSABLE
+    assert refusal(remote.job, "true", staged)[0] == Code.GASS_CACHE_UNUSABLE
 
 
-def test_one_connection_serves_many_jobs(lab, far):
-    until(far.job("true"), State.DONE)
+def test_one_connection_serves_many_jobs(lab, remote):
+    until(remote.job("true"), State.DONE)
     before = lab.sshd.logins()
     for _ in range(4):
-        until(far.job("true"), State.DONE)
+        until(remote.job("true"), State.DONE)
     assert lab.sshd.logins() == before
 
 
-def test_more_streams_than_a_connection_has_channels(far):
+def test_jobs_can_have_more_streams_than_one_connection_has_channels(remote):
     copied = "(stdout=(one)(two)(three)(four))(stderr=$(GLOBUS_CACHED_STDERR))"
-    jobs = [far.job("echo up; until [ -e go ]; do sleep 0.2; done", copied) for _ in range(3)]
-    copies = [far.work / name for name in ("one", "two", "three", "four")]
+    jobs = [remote.job("echo up; until [ -e go ]; do sleep 0.2; done", copied) for _ in range(3)]
+    copies = [remote.work / name for name in ("one", "two", "three", "four")]
     eventually(lambda: all(path.exists() and path.read_text() == "up\n" * 3 for path in copies))
-    (far.work / "go").touch()
+    (remote.work / "go").touch()
     assert [until(job, State.DONE).exit_code for job in jobs] == [0] * 3
 
 
 def keeper_in(folder):
     children = psutil.Process().children()  # other tests leave zombies, which have no `cmdline()`
-    [keeper] = (each for each in children if str(folder) in str(each.as_dict(["cmdline"])))
+    [keeper] = (child for child in children if str(folder) in str(child.as_dict(["cmdline"])))
     return keeper
 
 
-def test_more_streams_than_a_thousand_descriptors_can_hold(lab, tmp_path):
-    """Each takes three of the keeper's. The usual soft limit, and that of `select`, is 1,024."""
+def test_the_keeper_can_use_more_than_1024_descriptors(lab, tmp_path):
+    """A stream takes 3 descriptors. The usual soft limit, and that of `select`, is 1,024."""
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     if limits[1] < 4096:
         pytest.skip("needs a limit of 4096 open files")
@@ -129,7 +129,7 @@ def test_more_streams_than_a_thousand_descriptors_can_hold(lab, tmp_path):
         assert keeper.num_fds() > 1024
 
 
-def test_streams_past_the_hard_limit_are_refused_and_spoil_nothing(lab, tmp_path):
+def test_streams_past_the_hard_limit_are_refused_and_open_ones_still_work(lab, tmp_path):
     shell = SshShell(Ssh(**lab.ssh), "ada", tmp_path, 60)
     with ExitStack() as stack:
         first = stack.enter_context(closing(shell.sftp()))
@@ -153,71 +153,73 @@ def test_streams_past_the_hard_limit_are_refused_and_spoil_nothing(lab, tmp_path
         eventually(has_room)
 
 
-def test_room_for_streams_is_reserved_anew_from_a_new_keeper(lab, tmp_path):
-    ours, theirs = (SshShell(Ssh(**lab.ssh), "ada", tmp_path, 60) for _ in range(2))
-    assert ours.reserve(1) == ""
+def test_streams_are_reserved_again_from_a_new_keeper(lab, tmp_path):
+    shell, other_shell = (SshShell(Ssh(**lab.ssh), "ada", tmp_path, 60) for _ in range(2))
+    assert shell.reserve(1) == ""
     (keeper := keeper_in(tmp_path)).kill(), keeper.wait()
-    assert theirs.reserve(1) == ""
+    assert other_shell.reserve(1) == ""
     with ExitStack() as stack:
         stack.callback((keeper := keeper_in(tmp_path)).kill)
         keeper.rlimit(resource.RLIMIT_NOFILE, (19, 19))
         with pytest.raises(Unavailable, match="only 1 streams can"):
-            ours.sftp()
+            shell.sftp()
 
 
 def keeper_of(site):
     [keeper] = (
-        each
-        for each in psutil.process_iter(["cmdline"])
-        if f'"owner": {site.launcher.pid},' in str(each.info)
+        process
+        for process in psutil.process_iter(["cmdline"])
+        if f'"owner": {site.launcher.pid},' in str(process.info)
     )
     return keeper
 
 
 def managers_of(site, job):
-    lock, found = f"/{job.contact.job_id}/lock", []
-    for each in site.managers():
+    lock, holders = f"/{job.contact.job_id}/lock", []
+    for manager in site.managers():
         with suppress(psutil.NoSuchProcess):
-            found += [each] * any(file.path.endswith(lock) for file in each.open_files())
-    return found
+            if any(file.path.endswith(lock) for file in manager.open_files()):
+                holders.append(manager)
+    return holders
 
 
-def test_streams_leave_room_for_their_jobs_to_end(lab):
+def test_streams_leave_enough_channels_to_end_their_jobs(lab):
     waiting = "echo a; until [ -e go ]; do sleep 0.5; done; echo b"
     with lab.site("fork-over-ssh") as site:
         client = site.connect("ada", "it")
         client.submit(site.rsl("true")).wait()
         keeper = keeper_of(site)
-        # For 12 channels, half of them streams. Root may lack the right to do this to another.
+        # This limit allows 12 channels, half of them streams.
+        # Ada sets it, since root may lack the right to change another account's limits.
         assert lab.as_ada("prlimit", f"--pid={keeper.pid}", "--nofile=60:60").wait() == 0
         jobs = [client.submit(site.rsl(waiting)) for _ in range(8)]
         eventually(lambda: all(job.status().state == "ACTIVE" for job in jobs), 90)
         eventually(lambda: all(job.output() == b"a\n" for job in jobs))
         followers = [job.follow() for job in jobs[:6]]
-        assert [next(each) for each in followers] == [b"a\n"] * 6
+        assert [next(follower) for follower in followers] == [b"a\n"] * 6
         file = jobs[6]._job.read_file("absent", OutputRequest("stdout", follow=True))
         for follower in (jobs[6].follow(), file):
             assert "only 6 streams can" in refusal(next, follower)[1]
         assert jobs[7].cancel().error_code == Code.USER_CANCELLED
         streaming = [client.submit(site.rsl(waiting, f"(stdout=({n})(all))")) for n in range(3)]
         eventually(lambda: all(job.status().state == "ACTIVE" for job in streaming), 90)
-        eventually(lambda: all("must wait: only 6" in (e.status().reason or "") for e in streaming))
+        eventually(lambda: all("must wait: only 6" in (j.status().reason or "") for j in streaming))
         assert not (site.work / "all").exists()
         run = site.command(
             "gramway", "run", "-r", f"{site.address}/it", "/bin/echo", "hi", user="ada"
         )
         assert (run.returncode, run.stdout) == (0, "hi\n"), run.stderr
-        for _ in range(3):  # which is room for one of them
+        for _ in range(3):  # This makes room for one of the streaming jobs.
             followers.pop().close()
         eventually(lambda: [bool(job.status().reason) for job in streaming].count(False) == 1)
         eventually(lambda: (site.work / "all").exists() and (site.work / "all").read_text())
         (site.work / "go").touch()
-        assert [b"".join(each) for each in followers] == [b"b\n"] * 3
+        assert [b"".join(follower) for follower in followers] == [b"b\n"] * 3
         assert [job.wait().exit_code for job in jobs[:7] + streaming] == [0] * 10
         assert [(site.work / str(n)).read_text() for n in range(3)] == ["a\nb\n"] * 3
 
 
-def test_a_cancel_that_comes_as_streaming_begins_is_carried_out(lab):
+def test_a_cancel_takes_effect_while_a_manager_reserves_streams(lab):
     with lab.site("fork-over-ssh") as site, ThreadPoolExecutor() as pool:
         job = site.job("echo a; exec sleep 100", "(stdout=(one)(two))")
         eventually(lambda: (site.work / "two").exists() and (site.work / "two").read_text())
@@ -226,7 +228,7 @@ def test_a_cancel_that_comes_as_streaming_begins_is_carried_out(lab):
         try:
             [first] = eventually(lambda: managers_of(site, job))
             first.kill()
-            eventually(lambda: managers_of(site, job) not in ([], [first]))  # it asks for room
+            eventually(lambda: managers_of(site, job) not in ([], [first]))  # it reserves streams
             cancelled = pool.submit(job.cancel)
             until_reason(job, "cancel")
         finally:
@@ -238,8 +240,8 @@ def test_a_dropped_connection_loses_no_job_and_no_output(lab):
     with lab.site("slurm-over-ssh") as site:
         pipe = Pipe(site.work / "pipe")
         rsl = site.rsl("echo before; read _ <pipe; echo after; exit 3")
-        words = ["globusrun", "-o", "-q", "-r", f"{site.address}/it", rsl]
-        with Process(words, env=site.environment("ada"), stdout=subprocess.PIPE) as client:
+        command = ["globusrun", "-o", "-q", "-r", f"{site.address}/it", rsl]
+        with Process(command, env=site.environment("ada"), stdout=subprocess.PIPE) as client:
             assert client.stdout.readline() == b"before\n"
             lab.sshd.stop()
             try:
@@ -254,7 +256,7 @@ def test_a_dropped_connection_loses_no_job_and_no_output(lab):
         assert (site.work / "late").read_text() == "ran\n"
 
 
-def test_a_sites_own_script_is_taken_along(lab):
+def test_a_site_s_script_adapter_runs_on_the_remote_host(lab):
     with lab.site("script-over-ssh") as site:
         job = site.job("id -un")
         until(job, State.DONE)
@@ -262,7 +264,7 @@ def test_a_sites_own_script_is_taken_along(lab):
 
 
 @pytest.mark.parametrize(
-    ("fault", "words"),
+    ("problem", "message"),
     [
         ("unknown host", "is not in"),
         ("changed host", "has another host key"),
@@ -272,29 +274,29 @@ def test_a_sites_own_script_is_taken_along(lab):
         ("no home", "set its ssh.home"),
     ],
 )
-def test_a_host_that_is_not_proved_or_does_not_let_us_in_gets_nothing(lab, fault, words):
+def test_a_job_fails_and_sends_nothing_if_host_key_or_login_is_wrong(lab, problem, message):
     known = lab.sshd.known_hosts.read_text()
-    stranger = lab.sshd.client_key.with_suffix(".pub").read_text()
+    other_key = lab.sshd.client_key.with_suffix(".pub").read_text()
     texts = {
         "unknown host": "",
-        "changed host": f"{known.split()[0]} {stranger}",
+        "changed host": f"{known.split()[0]} {other_key}",
         "revoked host": f"{known}@revoked {known}",
         "wrong key": lab.sshd.client_key.with_name("host").read_text(),
     }
-    (file := lab.folder / fault).write_text(texts.get(fault, ""))
+    (file := lab.folder / problem).write_text(texts.get(problem, ""))
     setting = {
         "wrong key": {"key": str(file)},
         "no key": {"key": "~/none"},
         "no home": {"home": "/none"},
-    }.get(fault, {"known_hosts": str(file)})
+    }.get(problem, {"known_hosts": str(file)})
     with lab.site("fork-over-ssh", ssh=lab.ssh | setting) as site:
         job = site.submit(f"&(executable=/bin/true){KEPT}", site.ada, service="it")
-        assert words in until(job, State.FAILED).reason
-        assert str(job.contact.job_id) not in left_there(site)
+        assert message in until(job, State.FAILED).reason
+        assert str(job.contact.job_id) not in remote_job_folders(site)
         job.clean()
 
 
-def test_known_hosts_as_people_keep_it(lab):
+def test_known_hosts_may_have_hashed_names_comments_and_bad_lines(lab):
     file = lab.folder / "untidy"
     file.write_text(lab.sshd.known_hosts.read_text())
     subprocess.run(["ssh-keygen", "-q", "-H", "-f", file], check=True, capture_output=True)

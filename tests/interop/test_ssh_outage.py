@@ -10,7 +10,7 @@ from support.processes import require_programs
 pytestmark = pytest.mark.timeout(240)
 
 
-def test_a_job_still_says_why_it_is_delayed_while_its_host_is_tried_again(new_site, tmp_path):
+def test_a_job_says_why_it_is_delayed_while_its_host_is_retried(new_site, tmp_path):
     require_programs("ssh-keygen")
     subprocess.run(["ssh-keygen", "-qt", "ed25519", "-N", "", "-f", tmp_path / "key"], check=True)
     with socket.create_server(("127.0.0.1", 0)) as host:

@@ -1,4 +1,4 @@
-"""The status page in a real browser, and the `gramway admin` commands that tell the same."""
+"""The status page in a real browser, and the `gramway admin` commands with the same data."""
 
 import json
 import os
@@ -37,8 +37,8 @@ def id_of(job):
 
 
 @pytest.fixture(scope="module")
-def world(tmp_path_factory):
-    """A site with jobs in all eight states, and a removed service. No test changes a state."""
+def sample(tmp_path_factory):
+    """Yield a site with jobs in all eight states and a removed service. No test changes a state."""
     top = tmp_path_factory.mktemp("page")
     puppet, old = Puppet(top / "puppet"), section("old", adapter="fork")
     sections = section("it", adapter=str(puppet.path), poll_seconds=0.2) + old
@@ -82,8 +82,8 @@ def world(tmp_path_factory):
         file = site.folder / "gramway.toml"
         file.write_text(file.read_text().replace(old, ""))
 
-        def admin(verb, *words):
-            return site.gramway("admin", verb, site.folder, *words)
+        def admin(verb, *arguments):
+            return site.gramway("admin", verb, site.folder, *arguments)
 
         assert admin("reload").returncode == 0
         yield SimpleNamespace(
@@ -93,10 +93,10 @@ def world(tmp_path_factory):
             jobs=jobs,
             ids={key: id_of(job) for key, job in jobs.items()},
             admin=admin,
-            json=lambda *words: json.loads(admin(*words, "--json").stdout),
+            json=lambda *arguments: json.loads(admin(*arguments, "--json").stdout),
             address=admin("page").stdout.strip(),
         )
-        site.gramway("cancel", *(each.contact for each in jobs.values()))
+        site.gramway("cancel", *(job.contact for job in jobs.values()))
         site.check_log()
 
 
@@ -105,16 +105,16 @@ class Page:
         self.driver, self.address = driver, address
 
     def open(self, **query):
-        """It is paused unless a test says otherwise, so that no refresh comes between two steps."""
+        """Open the page, by default without refresh, so that none comes between two steps."""
         self.driver.get(f"{self.address}?{urlencode({'refresh': 0, **query})}")
 
     def find(self, selector):
         return self.driver.find_element(By.CSS_SELECTOR, selector)
 
     def texts(self, selector):
-        """In one step, which a refresh cannot interrupt."""
+        """Return the elements' texts, read in one step that a refresh cannot interrupt."""
         script = "return [...document.querySelectorAll(arguments[0])].map(each => each.textContent)"
-        return [each.strip() for each in self.driver.execute_script(script, selector)]
+        return [text.strip() for text in self.driver.execute_script(script, selector)]
 
     def column(self, table, heading):
         return self.texts(f'#{table} td[data-label="{heading}"]')
@@ -127,13 +127,13 @@ class Page:
         element.click()
         WebDriverWait(self.driver, 30, 0.02, [Exception]).until(staleness_of(before))
 
-    def follow(self, words):
-        self.click(self.driver.find_element(By.LINK_TEXT, words))
+    def follow(self, text):
+        self.click(self.driver.find_element(By.LINK_TEXT, text))
 
     def search(self, **fields):
         self.open(view="jobs")
-        for name, words in fields.items():
-            self.find(f"input[name={name}]").send_keys(words)
+        for name, text in fields.items():
+            self.find(f"input[name={name}]").send_keys(text)
         self.click(self.find("button"))
         return self.column("jobs", "Id")
 
@@ -147,16 +147,16 @@ def chromium():
 
 
 @pytest.fixture
-def page(chromium, world):
-    yield Page(chromium, world.address)
+def page(chromium, sample):
+    yield Page(chromium, sample.address)
     chromium.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
     chromium.get("about:blank")
 
 
-def test_users_texts_never_become_markup(page, world):
+def test_users_texts_never_become_markup(page, sample):
     def assert_inert():
         assert page.texts("script, img, link, iframe") == []
-        assert page.driver.title == f"gramway at {world.site.address}"
+        assert page.driver.title == f"gramway at {sample.site.address}"
         assert page.driver.execute_script("return performance.getEntriesByType('resource')") == []
 
     page.open()
@@ -171,24 +171,24 @@ def test_users_texts_never_become_markup(page, world):
     assert_inert()
     page.click(page.find("#jobs a"))
     assert page.column("timeline", "State") == ["UNSUBMITTED", "STAGE_IN", "PENDING", "ACTIVE"]
-    assert page.texts("#progress td") == [str(world.top / HOSTILE[1])]
+    assert page.texts("#progress td") == [str(sample.top / HOSTILE[1])]
     assert_inert()
-    page.open(job=world.ids["absent"])
+    page.open(job=sample.ids["absent"])
     assert f"/{HOSTILE[1]}" in page.details()["reason"]
     assert_inert()
     page.open(job=HOSTILE[1])
     assert_inert()
 
 
-def test_a_job_that_exits_non_zero_or_is_killed_stands_out_and_can_be_filtered(page, world):
-    failed = [world.ids[key] for key in ("absent", "killed", "exit 3")]
+def test_a_job_that_exits_non_zero_or_is_killed_is_marked_and_can_be_filtered(page, sample):
+    failed = [sample.ids[key] for key in ("absent", "killed", "exit 3")]
     page.open(state="DONE")
     badges = page.driver.find_elements(By.CSS_SELECTOR, "#jobs .badge")
-    looks = [
-        (each.text, "21, 128, 61" in each.value_of_css_property("background-color"))
-        for each in badges
+    colours = [
+        (badge.text, "21, 128, 61" in badge.value_of_css_property("background-color"))
+        for badge in badges
     ]
-    assert Counter(looks) == {("DONE", True): 3, ("DONE, failed", False): 2}
+    assert Counter(colours) == {("DONE", True): 3, ("DONE, failed", False): 2}
     bars = Counter()
     for bar in page.driver.find_elements(By.CSS_SELECTOR, "figure + figure rect"):
         bars[bar.value_of_css_property("fill")] += int(bar.get_attribute("textContent").split()[0])
@@ -202,57 +202,57 @@ def test_a_job_that_exits_non_zero_or_is_killed_stands_out_and_can_be_filtered(p
     ]
     assert page.column("jobs", "Note")[1:] == notes
 
-    assert [each["id"] for each in world.json("jobs") if each["failed"]] == failed
-    _, exited, killed, _ = world.admin("jobs", "--failed").stdout.splitlines()
+    assert [job["id"] for job in sample.json("jobs") if job["failed"]] == failed
+    _, exited, killed, _ = sample.admin("jobs", "--failed").stdout.splitlines()
     assert killed.endswith(notes[0])
     assert exited.endswith(notes[1])
 
 
-def test_the_counts_add_up_to_the_list_of_jobs(page, world):
-    jobs = world.json("jobs")
-    expected = Counter((each["service"], each["state"]) for each in jobs)
+def test_the_counts_add_up_to_the_list_of_jobs(page, sample):
+    jobs = sample.json("jobs")
+    expected = Counter((job["service"], job["state"]) for job in jobs)
     states, services = (
-        [each.name for each in LIFECYCLE_ORDER],
+        [state.name for state in LIFECYCLE_ORDER],
         ["jobmanager", "jobmanager-fork", "it", "old"],
     )
     assert {state for _, state in expected} == set(State.__members__)
     table = [[expected[service, state] for state in states] for service in services]
     table = [[*row, sum(row)] for row in table]
 
-    _, head, *rows = map(str.split, world.admin("status").stdout.splitlines())
+    _, head, *rows = map(str.split, sample.admin("status").stdout.splitlines())
     assert head[2:11] == [*states, "TOTAL"]
     assert [list(map(int, row[2:11])) for row in rows] == table
     assert " ".join(rows[0][11:]) == "2 of the DONE jobs failed"
-    first = world.json("status")["services"][0]
+    first = sample.json("status")["services"][0]
     assert (first["total"], first["failed"]) == (table[0][-1], 3)
 
     page.open()
     assert page.column("services", "Service") == services
-    assert [each.upper().replace(" ", "_") for each in page.texts("#services th")[3:]] == head[2:11]
+    assert [th.upper().replace(" ", "_") for th in page.texts("#services th")[3:]] == head[2:11]
     cells = page.texts("#services td:nth-child(n+4)")
-    assert [int(each.split()[0]) for each in cells] == [count for row in table for count in row]
+    assert [int(cell.split()[0]) for cell in cells] == [count for row in table for count in row]
     assert page.texts("#matches")[0].startswith(f"{len(jobs)} jobs match.")
 
 
-def test_a_removed_service_is_shown_and_can_be_chosen(page, world):
+def test_a_removed_service_is_shown_and_can_be_chosen(page, sample):
     page.open()
     assert page.column("services", "Health")[-1] == "removed"
     Select(page.find("[name=service]")).select_by_value("old")
     page.click(page.find("button"))
-    assert page.column("jobs", "Id") == [world.ids["old"]]
+    assert page.column("jobs", "Id") == [sample.ids["old"]]
 
 
-def test_progress_in_the_list_is_current_and_dated(page, world):
+def test_progress_in_the_list_is_current_and_has_its_time(page, sample):
     def report(percent):
-        with (world.top / "progress").open("a") as file:
+        with (sample.top / "progress").open("a") as file:
             file.write(f"percent={percent}\n")
 
     page.open(view="jobs", name="running", refresh=1)
     start = int(time.time())
-    report(40)  # only the page's own refresh can bring this
-    (note,) = eventually(lambda: [each for each in page.column("jobs", "Note") if "=40" in each])
-    words, read_at = note.split(" read at ")
-    assert words == "percent=40"
+    report(40)  # only the page's own refresh can show this
+    (note,) = eventually(lambda: [note for note in page.column("jobs", "Note") if "=40" in note])
+    note_text, read_at = note.split(" read at ")
+    assert note_text == "percent=40"
     assert (
         start - 1 <= datetime.fromisoformat(read_at.replace(" UTC", "Z")).timestamp() <= time.time()
     )
@@ -260,7 +260,7 @@ def test_progress_in_the_list_is_current_and_dated(page, world):
     report(70)
 
     def listed():
-        (job,) = world.json("jobs", "--name", "running")
+        (job,) = sample.json("jobs", "--name", "running")
         return job["progress"] == {"percent": "70"} and job["progress_read_at"]
 
     assert datetime.fromisoformat(eventually(listed)).timestamp() >= start
@@ -283,65 +283,65 @@ def test_no_page_that_refreshes_has_a_field_to_type_in(page):
     assert (parts(), page.find("[name=name]").get_attribute("value")) == ((False, True), "running")
 
 
-def test_a_job_s_page_tells_what_admin_job_does(page, world):
-    job = world.jobs["queued"]
-    world.puppet.on("hold", "echo no holds here >&2; exit 1")
-    world.site.gramway("hold", job.contact)
-    world.puppet.on("poll", "echo the controller is down >&2; exit 1")
+def test_a_job_s_page_shows_the_same_details_as_admin_job(page, sample):
+    job = sample.jobs["queued"]
+    sample.puppet.on("hold", "echo no holds here >&2; exit 1")
+    sample.site.gramway("hold", job.contact)
+    sample.puppet.on("poll", "echo the controller is down >&2; exit 1")
     try:
         until_reason(job, "the controller is down")
-        about, story, audit = world.admin("job", id_of(job)).stdout.split("\n\n")
+        summary, history, audit = sample.admin("job", id_of(job)).stdout.split("\n\n")
         page.open(service="it")
         assert "the controller is down" in page.column("jobs", "Note")[0]
         page.open(job=id_of(job))
     finally:
-        world.puppet.on("poll", 'for id; do echo "$id pending Priority"; done')
+        sample.puppet.on("poll", 'for id; do echo "$id pending Priority"; done')
     details = page.details()
-    told = [line.split("  ", 1) for line in about.splitlines()]
-    told += [line.split(": ", 1) for line in story.splitlines()[1:] if ": " in line]
-    told = {label.strip(): value.strip() for label, value in told}
-    assert told.keys() >= {"command", "folder", "request", "scheduler's id", "refused order"}
-    assert told.items() <= details.items()
+    printed = [line.split("  ", 1) for line in summary.splitlines()]
+    printed += [line.split(": ", 1) for line in history.splitlines()[1:] if ": " in line]
+    printed = {label.strip(): value.strip() for label, value in printed}
+    assert printed.keys() >= {"command", "folder", "request", "scheduler's id", "refused order"}
+    assert printed.items() <= details.items()
     assert details["command"] == "sh -c 'echo hello'"
     assert "no holds here" in details["refused order"]
-    assert story.splitlines()[0] == f"PENDING: {details['reason']}"
+    assert history.splitlines()[0] == f"PENDING: {details['reason']}"
     actions = [line.split()[2] for line in audit.splitlines()[1:]]
     assert page.column("audit", "Action") == actions
     assert {"submit", "hold"} <= set(actions)
 
 
-def test_a_job_is_found_by_its_id_its_first_digits_or_its_contact(page, world):
-    job_id, contact = world.ids["good"], str(world.jobs["good"].contact)
-    for words in (job_id, f" {job_id[:8]} ", contact):
-        assert (page.search(id=words), page.texts("#matches")) == ([job_id], ["1 job matches."])
-    assert [each["id"] for each in world.json("jobs", "--id", contact)] == [job_id]
-    assert [each["id"] for each in world.json("jobs", "--id", job_id[0])] == [
-        each["id"] for each in world.json("jobs") if each["id"][0] == job_id[0]
+def test_a_job_is_found_by_its_id_its_first_digits_or_its_contact(page, sample):
+    job_id, contact = sample.ids["good"], str(sample.jobs["good"].contact)
+    for text in (job_id, f" {job_id[:8]} ", contact):
+        assert (page.search(id=text), page.texts("#matches")) == ([job_id], ["1 job matches."])
+    assert [job["id"] for job in sample.json("jobs", "--id", contact)] == [job_id]
+    assert [job["id"] for job in sample.json("jobs", "--id", job_id[0])] == [
+        job["id"] for job in sample.json("jobs") if job["id"][0] == job_id[0]
     ]
     assert (page.search(id="0"), page.texts("#matches")) == ([], ["No jobs match."])
     assert page.search(id="seven") == []
     assert "digits of its id" in page.texts("#matches")[0]
-    assert "digits of its id" in world.admin("jobs", "--id", "seven").stderr
+    assert "digits of its id" in sample.admin("jobs", "--id", "seven").stderr
 
 
-def test_letter_case_does_not_matter_in_any_script(page, world):
-    wanted = [
+def test_a_search_ignores_letter_case_in_any_alphabet(page, sample):
+    searches = [
         ("name", "STRASSE οδός iki"),
         ("identity", "cn=éMILE"),
         ("identity", "e\u0301mile"),  # the accent as a character of its own
         ("identity", r"/CN=\xC3\x89mile"),  # as it is listed
     ]
-    for field, words in wanted:
-        assert page.search(**{field: words}) == [world.ids["good"]], words
+    for field, text in searches:
+        assert page.search(**{field: text}) == [sample.ids["good"]], text
     assert page.column("jobs", "Name") == [NAME]
-    for field, words in wanted[:2]:
-        assert [each["id"] for each in world.json("jobs", f"--{field}", words)] == [
-            world.ids["good"]
+    for field, text in searches[:2]:
+        assert [job["id"] for job in sample.json("jobs", f"--{field}", text)] == [
+            sample.ids["good"]
         ]
 
 
-def test_the_pages_of_the_list_lead_both_ways(page, world):
-    ids = [each["id"] for each in world.json("jobs", "--name", "filler")]
+def test_the_job_list_links_to_older_and_newer_pages(page, sample):
+    ids = [job["id"] for job in sample.json("jobs", "--name", "filler")]
     page.open(name="filler")
     for link, start in [("Older", 50), ("Older", 100), ("Newer", 50), ("Newer", 0)]:
         page.follow(link)
@@ -349,23 +349,23 @@ def test_the_pages_of_the_list_lead_both_ways(page, world):
         assert page.column("jobs", "Id") == ids[start:end]
         assert page.texts("#matches") == [f"{FILLERS} jobs match. These are {start + 1} to {end}."]
         assert ("Newer" in page.texts("a"), "Older" in page.texts("a")) == (start > 0, start < 100)
-    assert f"newest 50 of {FILLERS} jobs" in world.admin("jobs", "--name", "filler").stderr
+    assert f"newest 50 of {FILLERS} jobs" in sample.admin("jobs", "--name", "filler").stderr
 
 
 @pytest.mark.parametrize("width", [390, 1280])
-def test_nothing_sticks_out_of_the_window(page, world, width):
+def test_no_element_overflows_the_window(page, sample, width):
     size = {"width": width, "height": 800, "deviceScaleFactor": 1, "mobile": False}
     page.driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
-    sticking_out = """return [...document.querySelectorAll('body *')].filter(
+    overflowing = """return [...document.querySelectorAll('body *')].filter(
         each => each.getBoundingClientRect().right > innerWidth || each.matches('div, pre, td')
             && each.scrollWidth > each.clientWidth + 1 && each.clientWidth
         ).map(each => each.tagName)"""
-    for query in [{}, {"refresh": 60, "name": "w" * 200}, {"job": world.ids["long"]}]:
+    for query in [{}, {"refresh": 60, "name": "w" * 200}, {"job": sample.ids["long"]}]:
         page.open(**query)
-        assert page.driver.execute_script(sticking_out) == [], query
+        assert page.driver.execute_script(overflowing) == [], query
 
 
-def test_the_address_works_without_its_last_slash(page, world):
+def test_the_address_works_without_its_last_slash(page, sample):
     page.driver.get(page.address.removesuffix("/"))
     page.click(page.find("#jobs a"))
     assert page.details()["name"] == HOSTILE[-1]

@@ -41,7 +41,7 @@ LIKE_CONDOR = [
 ]
 
 
-def as_condor_s(ad):
+def fields_of_ad(ad):
     def new_syntax(name):
         return split_arguments('"' + ad.get(name, "").replace('"', '""') + '"')
 
@@ -51,10 +51,10 @@ def as_condor_s(ad):
     paths = (os.path.join(ad["Iwd"], ad[name]) for name in ("In", "Out", "Err"))
     return {
         "arguments": ad["Args"].split() if "Args" in ad else new_syntax("Arguments"),
-        "environment": dict(each.split("=", 1) for each in new_syntax("Environment")),
-        "files": [None if each == os.devnull else each for each in paths],
+        "environment": dict(pair.split("=", 1) for pair in new_syntax("Environment")),
+        "files": [None if path == os.devnull else path for path in paths],
         "inputs": [
-            Path(ad["Iwd"], each) for each in ad.get("TransferInput", "").split(",") if each
+            Path(ad["Iwd"], name) for name in ad.get("TransferInput", "").split(",") if name
         ],
         "directory": ad["Iwd"],
         "numbers": [
@@ -67,10 +67,10 @@ def as_condor_s(ad):
 
 
 def dry_run(lab, text):
-    """Each job's ad after the first holds only what differs from that."""
+    """Return each job's whole ad. In HTCondor's output, later ads hold only their differences."""
     Path("job.sub").write_text(text)
-    words = ["condor_submit", "-dry-run", "ads", "job.sub"]
-    subprocess.run(words, env=lab.condor.environment, check=True, capture_output=True)
+    command = ["condor_submit", "-dry-run", "ads", "job.sub"]
+    subprocess.run(command, env=lab.condor.environment, check=True, capture_output=True)
     first, *rest = (
         {
             name: re.sub(r'^"|"$', "", value).replace('\\"', '"')
@@ -79,7 +79,7 @@ def dry_run(lab, text):
         for ad in Path("ads").read_text().split("\n\n")
         if ad.strip()
     )
-    return [first, *(first | each for each in rest)]
+    return [first, *(first | ad for ad in rest)]
 
 
 @pytest.mark.parametrize("text", LIKE_CONDOR, ids=lambda text: text[:30])
@@ -89,7 +89,7 @@ def test_files_expand_as_condor_submit_expands_them(lab, monkeypatch, text):
     for name in ("run.0/in", "run.1/in", "run.0/b.x.dat", "run.1/a.dat"):
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).touch()
-    expected = list(map(as_condor_s, dry_run(lab, f"{START}{text}\n")))
+    expected = list(map(fields_of_ad, dry_run(lab, f"{START}{text}\n")))
     assert list(map(as_ours, orders(START + text))) == expected
 
 
@@ -97,27 +97,27 @@ def test_files_expand_as_condor_submit_expands_them(lab, monkeypatch, text):
 def test_a_job_has_the_variables_that_htcondor_gives_it(lab, site):
     text = "executable = job.sh\nshould_transfer_files = YES\ntransfer_output_files = variables\n"
     text += 'environment = "MKL_NUM_THREADS=7"\nlog = log\nqueue\n'
-    theirs = Path(lab.ada.pw_dir, "variables")
-    for folder in (theirs, Path()):
+    condor_folder = Path(lab.ada.pw_dir, "variables")
+    for folder in (condor_folder, Path()):
         folder.mkdir(exist_ok=True)
         (folder / "job.sub").write_text(text)
         executable(folder / "job.sh", 'env | sed "s|$PWD|HERE|" >"$_CONDOR_SCRATCH_DIR/variables"')
-    subprocess.run(["chown", "-R", lab.ada.pw_name, theirs], check=True)
+    subprocess.run(["chown", "-R", lab.ada.pw_name, condor_folder], check=True)
     ids = {"user": lab.ada.pw_uid, "group": lab.ada.pw_gid, "env": lab.condor.environment}
-    subprocess.run(["condor_submit", "job.sub"], cwd=theirs, check=True, **ids)
+    subprocess.run(["condor_submit", "job.sub"], cwd=condor_folder, check=True, **ids)
     site.gramway("run", "-f", "job.sub", check=True)
-    lab.condor.run("condor_wait", "-wait", "300", theirs / "log")
-    expected, found = (
-        {*(each / "variables").read_text().splitlines()} for each in (theirs, Path())
+    lab.condor.run("condor_wait", "-wait", "300", condor_folder / "log")
+    expected, actual = (
+        {*(folder / "variables").read_text().splitlines()} for folder in (condor_folder, Path())
     )
-    lacking = {each.partition("=")[0] for each in expected - found}
+    lacking = {line.partition("=")[0] for line in expected - actual}
     about_htcondor_or_gpus = r"_CONDOR_(?!SCRATCH|JOB_IWD)|_CHIRP|BATCH_SYSTEM|.*DEVICE"
     assert [name for name in lacking if not re.match(about_htcondor_or_gpus, name)] == []
-    assert {"TMPDIR=HERE", "OMP_NUM_THREADS=1", "MKL_NUM_THREADS=7"} <= found
+    assert {"TMPDIR=HERE", "OMP_NUM_THREADS=1", "MKL_NUM_THREADS=7"} <= actual
 
 
 @pytest.mark.timeout(400)
-def test_a_sweep_spreads_over_slurm_and_fork(lab):
+def test_a_parameter_sweep_is_spread_over_slurm_and_fork(lab):
     fork = Harness(lab.folder / "fork", sections="[facts]\ncpus = 4\n")
     with lab.site("slurm") as cluster, fork:
         fork.let_in_others(cluster.settings.trust_folder, cluster.ada.identity)
@@ -143,15 +143,15 @@ def test_a_sweep_spreads_over_slurm_and_fork(lab):
         assert (waited.returncode, waited.stderr) == (0, "")
         for number in range(150):
             assert Path(f"run.{number}/out").read_text() == f"{number * number} {number}\n"
-        places = Counter(each.read_text() for each in Path().glob("run.*/where"))
-        assert places == {"slurm\n": 113, "\n": 37}  # as their 12 CPUs are to 4
+        places = Counter(path.read_text() for path in Path().glob("run.*/where"))
+        assert places == {"slurm\n": 113, "\n": 37}  # in proportion to their 12 and 4 CPUs
         eventually(lambda: not list(fork.home.glob("gram_scratch_*")))
-        said = lab.condor.run("condor_wait", "-wait", "5", "-num", "150", os.path.abspath("log"))
-        assert "jobs (150) done" in said
+        printed = lab.condor.run("condor_wait", "-wait", "5", "-num", "150", os.path.abspath("log"))
+        assert "jobs (150) done" in printed
     fork.check_log()
 
 
-def test_the_java_universe(site):
+def test_a_job_in_the_java_universe_runs(site):
     if not Path("/usr/bin/javac").exists():
         pytest.skip("needs a JDK")
     code = 'System.out.print(System.getProperty("a") + words[0]);'

@@ -18,7 +18,7 @@ from support.rsl import q
 
 pytestmark = [pytest.mark.timeout(180), pytest.mark.xdist_group("three sites")]
 
-# Each tells the others its address, greets the next of them directly, and is greeted.
+# Each process shares its address, connects directly to the next process, and accepts a connection.
 RING = """
 import os, pathlib, socket, subprocess
 from gramway import peers
@@ -32,7 +32,7 @@ connection, (caller, _) = listener.accept()
 print(peers.rank(), "heard", connection.recv(99).decode(), "from", caller, flush=True)
 peers.barrier()
 """
-# It stops just before the roll call, or just after it, until it is given a line.
+# This client stops just before or just after its last check of the subjobs, until it reads a line.
 STEPWISE = """
 import sys, gramway
 from clients.coallocation import coallocator
@@ -80,14 +80,22 @@ class Grid:
         )
         return f"&{program}(directory={q(Path.cwd())}){outside}(+{subjobs})"
 
-    def spawn(self, *words):
+    def spawn(self, *command):
         pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE}
-        return self.home.spawn(*self.network.enter, *words, **pipes)
+        return self.home.spawn(*self.network.enter, *command, **pipes)
 
     @contextmanager
     def full_queue(self):
-        words = ["sbatch", "--parsable", "--exclusive", "-N3", "-o/dev/null", "--wrap", "sleep 600"]
-        blocker = self.slurm.run(*words).strip()
+        command = [
+            "sbatch",
+            "--parsable",
+            "--exclusive",
+            "-N3",
+            "-o/dev/null",
+            "--wrap",
+            "sleep 600",
+        ]
+        blocker = self.slurm.run(*command).strip()
         eventually(lambda: self.queue() == ["RUNNING"])
         try:
             yield
@@ -99,10 +107,10 @@ class Grid:
 
     def scripts_at(self, site):
         folder = str(self.sites[site].settings.jobs_folder)
-        lines = (each.info["cmdline"] or () for each in psutil.process_iter(["cmdline"]))
+        lines = (process.info["cmdline"] or () for process in psutil.process_iter(["cmdline"]))
         return [line for line in lines if any(folder in word for word in line)]
 
-    def hear_until(self, client, *lines):
+    def read_until(self, client, *lines):
         awaited = set(lines)
         while awaited:
             line = client.stdout.readline()
@@ -110,7 +118,7 @@ class Grid:
             awaited.discard(line.strip())
 
     def await_all_but_slurm(self, client):
-        self.hear_until(client, "east: CHECKED_IN", "west: CHECKED_IN")
+        self.read_until(client, "east: CHECKED_IN", "west: CHECKED_IN")
         eventually(lambda: self.queue() == ["PENDING", "RUNNING"])
         assert self.scripts_at("east")
 
@@ -134,14 +142,14 @@ def started():
     return list(Path().glob("started*"))
 
 
-def test_no_program_starts_while_slurm_is_full_and_then_they_talk(grid):
+def test_no_program_starts_while_slurm_is_full_and_later_all_exchange_messages(grid):
     program = f"(executable={sys.executable})(arguments=-c {q(RING)})"
     rsl = grid.request(program, "(lease=2)(stdout=heard)", middle="(count=2)(host_count=2)")
     with grid.full_queue():
         client = grid.spawn("globusrun", rsl)
         grid.await_all_but_slurm(client)
         with pytest.raises(subprocess.TimeoutExpired):
-            client.wait(3)  # which is longer than a lease
+            client.wait(3)  # This is longer than a lease.
         assert not started()
     assert (client.communicate()[1], client.returncode) == ("", 0)
     east, west = (grid.sites[name].settings.host for name in ("east", "west"))
@@ -155,44 +163,44 @@ def test_no_program_starts_while_slurm_is_full_and_then_they_talk(grid):
 
 
 @pytest.mark.parametrize(
-    ("fault", "status", "words"),
+    ("mistake", "status", "message"),
     [
         ({"west": "(count=x)"}, 14, "west: count is"),
         ({"middle": "(queue=absent)"}, 17, "middle failed: Slurm refused the job"),
         ({"west": "(executable=/absent)"}, 5, "west failed: the executable /absent"),
     ],
 )
-def test_a_refusal_leaves_nothing_anywhere(grid, fault, status, words):
-    client = grid.spawn("globusrun", grid.request(**fault))
-    assert (words in client.communicate()[1], client.returncode) == (True, status)
+def test_a_refusal_leaves_nothing_at_any_site(grid, mistake, status, message):
+    client = grid.spawn("globusrun", grid.request(**mistake))
+    assert (message in client.communicate()[1], client.returncode) == (True, status)
     grid.check_nothing_is_left()
     assert not started()
 
 
 @pytest.mark.parametrize(
-    ("outside", "sent", "status"),
+    ("outside", "signum", "status"),
     [
         ("(barrier_timeout=0.08)", None, 111),
         ("", signal.SIGINT, 8),
         ("(lease=2)", signal.SIGKILL, -9),
     ],
-    ids=["a time-out", "Ctrl-C", "the client's death"],
+    ids=["a time-out", "Ctrl-C", "a killed client"],
 )
-def test_a_wait_that_is_ended_leaves_nothing_anywhere(grid, outside, sent, status):
+def test_a_time_out_or_a_killed_client_leaves_nothing_at_any_site(grid, outside, signum, status):
     with grid.full_queue():
         client = grid.spawn("globusrun", grid.request(outside=outside))
         grid.await_all_but_slurm(client)
-        sent and client.send_signal(sent)
-        complaints = client.communicate()[1]
-        assert client.returncode == status, complaints
-        assert sent or "middle did not reach the barrier in time" in complaints
+        signum and client.send_signal(signum)
+        stderr = client.communicate()[1]
+        assert client.returncode == status, stderr
+        assert signum or "middle did not reach the barrier in time" in stderr
         grid.check_nothing_is_left(queue=["RUNNING"])
     assert not started()
 
 
-def test_sites_that_restart_at_the_barrier_or_at_the_release_carry_on(grid):
+def test_a_request_continues_after_sites_restart_at_the_barrier_or_the_release(grid):
     client = grid.spawn(sys.executable, "-c", STEPWISE, grid.request(), "after")
-    grid.hear_until(client, "stopped")
+    grid.read_until(client, "stopped")
     east, middle = grid.sites["east"], grid.sites["middle"]
     middle.kill(), middle.start(), east.kill()
     assert not started()
@@ -205,7 +213,7 @@ def test_sites_that_restart_at_the_barrier_or_at_the_release_carry_on(grid):
 
 def test_no_program_starts_if_a_site_has_gone_down_since_it_checked_in(grid):
     client = grid.spawn(sys.executable, "-c", STEPWISE, grid.request(outside="(lease=1)"), "before")
-    grid.hear_until(client, "stopped")
+    grid.read_until(client, "stopped")
     grid.sites["west"].kill()
     status, *_, west = client.communicate("\n")[0].splitlines()
     grid.sites["west"].start()
@@ -217,7 +225,7 @@ def test_no_program_starts_if_a_site_has_gone_down_since_it_checked_in(grid):
 def test_a_release_that_cannot_reach_a_site_fails_and_cancels_the_rest(grid):
     program = '(executable=/bin/sh)(arguments=-c "touch started.$GRAMWAY_SUBJOB_LABEL; sleep 600")'
     client = grid.spawn(sys.executable, "-c", STEPWISE, grid.request(program, "(lease=2)"), "after")
-    grid.hear_until(client, "stopped")
+    grid.read_until(client, "stopped")
     grid.sites["west"].kill()
     status, east, _, west = client.communicate("\n")[0].splitlines()
     assert (status, east) == ("12", "it was cancelled with the rest")
@@ -227,37 +235,37 @@ def test_a_release_that_cannot_reach_a_site_fails_and_cancels_the_rest(grid):
     assert sorted(path.suffix for path in started()) == [".east", ".middle"]
 
 
-def test_a_stock_site_takes_part():
+def test_a_multi_request_can_include_a_stock_site():
     if missing := stock.missing_for_site():
         pytest.skip(missing)
     with (
-        stock.StockSite() as theirs,
+        stock.StockSite() as stock_site,
         schedulers.open_folder("mixed-") as top,
-        Harness(top / "it", "fork_slots = 1", theirs.enter) as ours,
+        Harness(top / "it", "fork_slots = 1", stock_site.enter) as site,
     ):
         top.chmod(0o777)
-        ours.let_in_others(theirs.folder / "certificates", "/O=Lab/CN=Lab User")
-        environment = theirs.environment() | {"PATH": ours.environment()["PATH"]}
+        site.let_in_others(stock_site.folder / "certificates", "/O=Lab/CN=Lab User")
+        environment = stock_site.environment() | {"PATH": site.environment()["PATH"]}
         script = f"touch {top}/started.$0; echo $GLOBUS_DUROC_SUBJOB_INDEX"
 
         def request(program="/bin/sh"):
             subjobs = (
-                f"(&(resourceManagerContact={ours.address})(label=new)(executable={program}))"
+                f"(&(resourceManagerContact={site.address})(label=new)(executable={program}))"
                 f"(&(resourceManagerName={stock.ADDRESS})(label=old)(subjobStartType=strict-barrier))"
             )
             shared = f"(executable=/bin/sh)(arguments=-c {q(script)} $(LOGNAME))(lease=3)"
-            words = [*theirs.enter, "globusrun", "-o", "-prefix", f"&{shared}(+{subjobs})"]
+            command = [*stock_site.enter, "globusrun", "-o", "-prefix", f"&{shared}(+{subjobs})"]
             pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-            return Process(words, env=environment, **pipes)
+            return Process(command, env=environment, **pipes)
 
         refused = request("/absent")
         assert "old: failed, because it was cancelled with the rest" in refused.communicate()[1]
         go = Pipe("go")
-        ours.command(*theirs.enter, "gramway", "submit", "/bin/cat", go.path, check=True)
-        client = request()  # which has to wait for our one slot
+        site.command(*stock_site.enter, "gramway", "submit", "/bin/cat", go.path, check=True)
+        client = request()  # This request has to wait for our site's only slot.
         with pytest.raises(subprocess.TimeoutExpired):
             client.wait(7)  # stock's own wait for a commit is no longer than a lease
         assert not list(top.glob("started*"))
         go.tell()
-        output, complaints = client.communicate()
-        assert (sorted(output.splitlines()), complaints) == (["new: 0", "old: 1"], "")
+        output, stderr = client.communicate()
+        assert (sorted(output.splitlines()), stderr) == (["new: 0", "old: 1"], "")

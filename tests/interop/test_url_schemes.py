@@ -40,7 +40,7 @@ def big(servers):
 
 
 @pytest.mark.parametrize("kind", [*WITH_FOLDERS, "stock"])
-def test_every_attribute_with_every_scheme(servers, kind):
+def test_every_staging_attribute_works_with_every_scheme(servers, kind):
     far = servers.folder()
     plant(far, {"run me": "#!/bin/sh\ncat - in ref; echo oops >&2; echo 1 >ckpt; : >empty"})
     plant(far, {"stdin": "1", (odd := "in %#'数"): "2", "ref": "3"})
@@ -64,68 +64,68 @@ def test_every_attribute_with_every_scheme(servers, kind):
 
 
 @pytest.mark.parametrize("kind", WITH_FOLDERS)
-def test_a_folder_makes_the_round_trip(servers, kind):
+def test_a_folder_is_unchanged_after_upload_and_download(servers, kind):
     far = servers.folder()
     star = "" if kind == "proftpd" else "*"  # ProFTPD makes no folder with a * in its name
     files = {f"{name.replace('*', star)}/{name}": name for name in NAMES}
     plant("a", {**files, "x/y/z/tool": "run", "void": ""})
     Path("a/hollow").mkdir(), Path("a/x/y/z/tool").chmod(0o755)
-    there = q(servers.url(kind, far / "new/b") + "/")
-    assert servers.site.finish(sh("true", f"(file_stage_out=(a/ {there}))")).reason == ""
+    url = q(servers.url(kind, far / "new/b") + "/")
+    assert servers.site.finish(sh("true", f"(file_stage_out=(a/ {url}))")).reason == ""
     if kind == "ftp":  # vsftpd lets no guest set a mode
         (far / "new/b/x/y/z/tool").chmod(0o755)
     assert tree(far / "new/b") == tree("a")
-    assert servers.site.finish(sh("true", f"(file_stage_in=({there} c/d/))")).reason == ""
+    assert servers.site.finish(sh("true", f"(file_stage_in=({url} c/d/))")).reason == ""
     assert tree("c/d") == tree("a")
 
 
 @pytest.mark.parametrize("kind", WITH_FOLDERS)
-def test_patterns_and_what_is_not_there(servers, kind):
+def test_patterns_select_files_and_a_missing_source_fails_without_retries(servers, kind):
     far = servers.folder()
     plant(far, {"1.txt": "1", "2.txt": "2", "3.dat": "3", ".4.txt": "4"})
     url = servers.url(kind, far)
     files = f"(file_stage_in=({q(url + '/*.txt')} in))(file_stage_out=(in/2* {q(url + '/out/')}))"
     assert servers.site.finish(sh("true", files)).reason == ""
     assert (sorted(os.listdir("in")), os.listdir(far / "out")) == (["1.txt", "2.txt"], ["2.txt"])
-    for name, words in [
+    for name, message in [
         ("*.png", "no file in the folder matches"),
         ("absent", "absent"),
         ("no/", "no/"),
     ]:
         status = servers.site.finish(sh("true", f"(file_stage_in=({q(f'{url}/{name}')} x))"))
-        assert (status.failure_code, words in status.reason) == (135, True)
+        assert (status.failure_code, message in status.reason) == (135, True)
         assert "tried" not in status.reason
     assert os.listdir() == ["in"]
 
 
 @pytest.mark.parametrize("direction", ["in", "out"])
 @pytest.mark.parametrize("kind", ["https", "gsiftp", "ftp", "sftp"])
-def test_a_transfer_that_the_server_cuts_is_taken_up(servers, big, kind, direction):
+def test_a_transfer_completes_after_the_server_interrupts_it(servers, big, kind, direction):
     (path, checksum), copy = big, servers.folder() / "copy"
     ends = (servers.url(kind, path), copy) if direction == "in" else (path, servers.url(kind, copy))
-    troubles = []
+    retried_at = []
 
-    class Cutter(ProgressMeter):
+    class InterruptingMeter(ProgressMeter):
         positions = ()
 
         def update(self, file, position, size, **more):
             if position > BIG / 3 and max(self.positions, default=0) <= BIG / 3:
                 servers[kind].cut()
             self.positions += (position,)
-            troubles.extend([position] * bool(self.retry_reason))
+            retried_at.extend([position] if self.retry_reason else [])
 
-    copier = copier_for(servers.user, seconds=20, meter=Cutter())
+    copier = copier_for(servers.user, seconds=20, meter=InterruptingMeter())
     with copier.storages:
         copier.copy(transfer(*ends, checksum))
     assert copy.read_bytes() == path.read_bytes()
-    # HTTP has no way to add to an upload, and the killed Apache could not tidy up.
+    # HTTP has no way to add to an upload, and the killed Apache could not delete its partial file.
     is_resumed = (kind, direction) != ("https", "out")
-    assert (troubles[0] > 1 << 20) == is_resumed
+    assert (retried_at[0] > 1 << 20) == is_resumed
     assert not is_resumed or os.listdir(copy.parent) == ["copy"]
 
 
 @pytest.mark.parametrize(("kind", "direction"), [("https", "in"), ("sftp", "out")])
-def test_a_transfer_outlasts_a_kill_of_the_site(servers, big, kind, direction):
+def test_a_transfer_resumes_after_the_site_is_killed(servers, big, kind, direction):
     site, (path, checksum), far = servers.site, big, servers.folder()
     base, _, port = servers[kind].url.rpartition(":")
     with Tap(int(port), limit=BIG // 2) as tap:
@@ -147,7 +147,7 @@ def test_a_transfer_outlasts_a_kill_of_the_site(servers, big, kind, direction):
     assert (os.listdir(far), (far / "copy").read_bytes() == path.read_bytes()) == (["copy"], True)
 
 
-def test_cancel_leaves_no_part_at_the_server(servers, big):
+def test_a_cancel_leaves_no_partial_file_at_the_server(servers, big):
     far, port = servers.folder(), str(servers.sshd.port)
     with Tap(int(port), limit=1 << 20) as tap:
         with (servers.site.home / ".ssh/known_hosts").open("a") as known:
@@ -169,13 +169,13 @@ def small_disk(servers):
 
 
 @pytest.mark.parametrize("kind", WITH_FOLDERS)
-def test_a_full_disk_is_named_and_leaves_no_half(servers, big, small_disk, kind):
+def test_a_full_disk_is_reported_and_leaves_no_partial_file(servers, big, small_disk, kind):
     out = f"(file_stage_out=({big[0]} {servers.url(kind, small_disk)}/copy))"
     status = servers.site.finish(sh("true", out))
     special = {"sftp": "may be full", "ftp": "Failure writing", "proftpd": "may be full|No space"}
-    words = special.get(kind, "No space|Insufficient")
+    message = special.get(kind, "No space|Insufficient")
     assert status.failure_code == 155
-    assert any(each in status.reason for each in words.split("|")), status.reason
+    assert any(part in status.reason for part in message.split("|")), status.reason
     eventually(lambda: not os.listdir(small_disk))
 
 
@@ -190,7 +190,7 @@ def test_small_files_share_a_few_connections(servers):
     assert servers.sshd.logins() - logins <= 4
 
 
-def test_sftp_wants_a_known_host_key(servers):
+def test_sftp_requires_a_known_host_key(servers):
     status = servers.site.finish(
         sh("cat", f"(stdin=sftp://localhost:{servers.sshd.port}/etc/passwd)")
     )
@@ -206,18 +206,18 @@ def test_gridftp_encrypts_data_and_checks_its_server(servers):
         copier_for(servers.user).copy(transfer(url, "x"))
 
 
-def test_gridftp_with_a_server_that_will_not_encrypt(servers):
+def test_gridftp_works_without_encryption_unless_the_user_requires_it(servers):
     with servers.gridftp("-disable-command-list", "PROT") as server:
         copier = copier_for(servers.user)
-        copier.copy(transfer("/etc/shells", there := f"{server.url}{os.getcwd()}/there"))
-        copier.copy(transfer(there, "back"))
-        copy = ["globus-url-copy", there, "again"]
+        copier.copy(transfer("/etc/shells", remote_url := f"{server.url}{os.getcwd()}/there"))
+        copier.copy(transfer(remote_url, "back"))
+        copy = ["globus-url-copy", remote_url, "again"]
         assert "will not encrypt" in servers.site.command(*copy, "-dcpriv").stderr
         servers.site.command(*copy, "-nodcau", check=True)
     assert Path("back").read_text() == Path("again").read_text() == Path("/etc/shells").read_text()
 
 
-def test_a_web_server_that_only_the_system_trusts(servers, monkeypatch):
+def test_a_web_server_is_accepted_if_the_system_trusts_its_certificate(servers, monkeypatch):
     subprocess.run(
         [
             "openssl",
@@ -241,11 +241,11 @@ def test_a_web_server_that_only_the_system_trusts(servers, monkeypatch):
         capture_output=True,
     )
     with storage.apache(servers.folder(), Path("cert").absolute(), Path("key").absolute()) as both:
-        wanted = transfer(f"{both[1].url}/etc/shells", "got")
+        download = transfer(f"{both[1].url}/etc/shells", "got")
         with pytest.raises(OSError, match="is not trusted and does not have your identity"):
-            copier_for(servers.user).copy(wanted)
+            copier_for(servers.user).copy(download)
         monkeypatch.setenv("SSL_CERT_FILE", os.path.abspath("cert"))
-        copier_for(servers.user).copy(wanted)
+        copier_for(servers.user).copy(download)
     assert Path("got").read_text() == Path("/etc/shells").read_text()
 
 
@@ -255,13 +255,13 @@ def test_stock_url_copy_works_against_our_server(servers):
     with site.spawn(
         "globus-gass-server", "-r", "-w", "-o", "-c", env={"GLOBUS_HOSTNAME": "localhost"}
     ) as server:
-        url, there = server.stdout.readline().strip(), os.getcwd()
+        url, folder = server.stdout.readline().strip(), os.getcwd()
         copy = ["globus-url-copy", "-s", servers.user.identity]
         for source, destination in [
-            (f"file:{there}/a%20b", f"{url}{there}/up"),
-            (f"{url}/./up", f"file:{there}/down"),
-            (f"file:{there}/none", f"{url}/./none-up"),
-            (f"{url}/./none-up", f"file:{there}/none-down"),
+            (f"file:{folder}/a%20b", f"{url}{folder}/up"),
+            (f"{url}/./up", f"file:{folder}/down"),
+            (f"file:{folder}/none", f"{url}/./none-up"),
+            (f"{url}/./none-up", f"file:{folder}/none-down"),
             ("file:/etc/hostname", f"{url}/dev/stdout"),
         ]:
             site.command(*copy, source, destination, stock=True, check=True)

@@ -7,14 +7,16 @@ from support.clusters import until
 from support.processes import run
 
 
-def test_on_a_shared_site_only_root_is_its_admin(lab):
+def test_only_root_can_administer_a_shared_site(lab):
     with lab.site("script") as site:
         job = site.job("sleep 100")
         until(job, State.ACTIVE)
-        for words in (["jobs"], ["cancel", str(job.contact)], ["drain"], ["reload"]):
-            command = lab.as_ada("gramway", "admin", words[0], site.folder, *words[1:], stderr=-1)
+        for arguments in (["jobs"], ["cancel", str(job.contact)], ["drain"], ["reload"]):
+            command = lab.as_ada(
+                "gramway", "admin", arguments[0], site.folder, *arguments[1:], stderr=-1
+            )
             assert "permission denied" in command.communicate()[1]
-        for words in (
+        for arguments in (
             ["drain"],
             ["reopen"],
             ["reload"],
@@ -22,10 +24,10 @@ def test_on_a_shared_site_only_root_is_its_admin(lab):
             ["cancel", job.contact],
             ["check"],
         ):
-            done = run("gramway", "admin", words[0], site.folder, *words[1:])
+            done = run("gramway", "admin", arguments[0], site.folder, *arguments[1:])
             assert done.returncode == 0, done
         assert f"its scheduler answers {lab.ada.pw_name}" in done.stdout
-        assert {each.owner() for each in site.settings.state_folder.iterdir()} == {"gramway"}
+        assert {path.owner() for path in site.settings.state_folder.iterdir()} == {"gramway"}
 
         Path("theirs").mkdir()
         Path("theirs/notes").touch()

@@ -9,7 +9,7 @@ from support.harness import Harness
 from support.processes import run
 
 
-def test_a_name_that_nobody_knows(site):
+def test_check_reports_an_unknown_host_name(site):
     if os.geteuid():
         pytest.skip("needs root, for a network with no name server in it")
     assert_fault(
@@ -24,7 +24,7 @@ def idle(tmp_path):
     return Harness(tmp_path / "idle")
 
 
-def test_a_full_disk(idle):
+def test_admin_check_reports_a_full_disk(idle):
     if os.geteuid():
         pytest.skip("needs root, to mount a small disk")
     idle.settings.state_folder.mkdir()

@@ -26,13 +26,13 @@ def small_disk(sites_folder):
     subprocess.run(["umount", "--lazy", disk], check=True)
 
 
-def test_a_job_that_a_full_disk_refuses_goes_to_the_next_site(small_disk, new_site):
+def test_a_job_goes_to_the_next_site_if_the_first_has_a_full_disk(small_disk, new_site):
     full, other = new_site(), new_site()
     other.let_in(full)
     user = full.user()
     subprocess.run(["cp", "/dev/zero", small_disk / "filler"], capture_output=True)
     request = as_one_job(parse("&(executable=/bin/true)"))
-    plans = [JobPlan(contact=each.contact, request=request, cancel_on=()) for each in (full, other)]
+    plans = [JobPlan(contact=site.contact, request=request, cancel_on=()) for site in (full, other)]
     for protocol in ("https", "gram"):
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("GRAMWAY_PROTOCOL", protocol)
@@ -48,8 +48,8 @@ def test_with_the_disk_full_new_jobs_are_refused_and_old_ones_kept(small_disk, n
     started.hear()
     eventually(lambda: running.status().state is State.ACTIVE)
     subprocess.run(["cp", "/dev/zero", small_disk / "filler"], capture_output=True)
-    code, words = refusal(site.submit, sh("touch ran"))
-    assert (code, "disk is full" in words) == (3, True)
+    code, message = refusal(site.submit, sh("touch ran"))
+    assert (code, "disk is full" in message) == (3, True)
     go.tell()
     eventually(lambda: (site.job_folder(running) / "exit").exists() or running.status().exit_code)
     assert output_of(done) == "kept\n"

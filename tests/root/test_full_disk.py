@@ -25,7 +25,7 @@ RESERVE = (MEGABYTES << 20) // 20
 
 @pytest.fixture
 def disk(sites_folder):
-    """The first new site is made on it."""
+    """Yield a small disk, on which `new_site` makes its first site."""
     disk = sites_folder / "site 0"
     disk.mkdir()
     if subprocess.run(
@@ -38,7 +38,7 @@ def disk(sites_folder):
 
 @contextmanager
 def kept_full(disk):
-    """Whatever space is freed is taken again."""
+    """Keep the disk full, by taking any space that is freed."""
     script = 'while :; do head -c 1G /dev/zero >>"$0" 2>/dev/null; sleep 0.01; done'
     with Process(["sh", "-c", script, disk / "filler"]) as filler:
         eventually(lambda: shutil.disk_usage(disk).free == 0)
@@ -47,34 +47,32 @@ def kept_full(disk):
 
 
 @pytest.mark.parametrize("flood", ["exec yes", "trap '' TERM; sleep 1; yes >&2"])
-def test_the_job_that_floods_the_disk_is_stopped_and_others_keep_their_output(
-    disk, new_site, flood
-):
-    site, gate = new_site(), Pipe("gate")
-    innocent = site.submit(sh("echo before; read _ <gate; echo after", KEPT))
-    until(innocent, State.ACTIVE)
+def test_a_job_that_fills_the_disk_is_stopped_and_others_keep_their_output(disk, new_site, flood):
+    site, pipe = new_site(), Pipe("gate")
+    other = site.submit(sh("echo before; read _ <gate; echo after", KEPT))
+    until(other, State.ACTIVE)
     flooder = site.submit(sh(flood, KEPT))
     status = wait_for_end(flooder)
     assert (status.failure_code, "filling the site's disk" in status.reason) == (3, True)
     assert RESERVE < shutil.disk_usage(disk).free < 2 * RESERVE
-    gate.tell()
-    assert (wait_for_end(innocent).exit_code, output_of(innocent)) == (0, "before\nafter\n")
+    pipe.tell()
+    assert (wait_for_end(other).exit_code, output_of(other)) == (0, "before\nafter\n")
     assert site.finish(sh("true")).exit_code == 0
     flooder.clean()
     assert shutil.disk_usage(disk).free > (MEGABYTES - 20) << 20
 
 
-def test_on_a_low_disk_only_the_fastest_job_is_stopped(disk, new_site):
-    site, gates = new_site(), [Pipe("slow"), Pipe("fast")]
+def test_with_little_free_space_only_the_fastest_writing_job_is_stopped(disk, new_site):
+    site, pipes = new_site(), [Pipe("slow"), Pipe("fast")]
     logging = "head -c 30M /dev/zero; echo >slow; read _ <slow; while echo; do sleep 0.1; done"
     slow = site.submit(sh(logging, KEPT))
     fast = site.submit(sh("read _ <fast; while head -c 40K /dev/zero; do sleep 0.1; done", KEPT))
-    gates[0].hear()
+    pipes[0].hear()
     until(fast, State.ACTIVE)
     eventually(lambda: (site.job_folder(slow) / "stdout").stat().st_size == 30 << 20)
     (disk / "filler").write_bytes(bytes(shutil.disk_usage(disk).free - RESERVE + 4096))
-    for gate in gates:
-        gate.tell()
+    for pipe in pipes:
+        pipe.tell()
     assert wait_for_end(fast).failure_code == 3
     assert len(output_of(fast)) >= RESERVE / 16
     assert "cut off" not in fast.status().reason
@@ -94,7 +92,7 @@ def test_lost_output_counts_only_if_the_job_explains_a_sudden_fill(
     assert (fastest.size, fastest.stream) == (30 << 20, "stdout") if is_blamed else not fastest.size
 
 
-def test_a_disk_that_stays_full_leaves_room_to_cancel_and_clean(disk, new_site):
+def test_jobs_can_be_cancelled_and_cleaned_while_the_disk_stays_full(disk, new_site):
     site = new_site()
     running = [site.submit(sh("exec sleep 100", KEPT)) for _ in range(3)]
     with site.connect() as client:
@@ -132,11 +130,11 @@ def test_a_site_on_a_full_disk_can_be_backed_up_and_started_again(disk, new_site
     assert job.status().failure_code == 8
 
 
-def test_a_folder_that_hangs_does_not_blind_the_watch(monkeypatch):
-    clock, asked = Clock(), []
+def test_the_disk_watch_checks_other_folders_while_one_hangs(monkeypatch):
+    clock, queried = Clock(), []
 
     def space_at(_, place):
-        asked.append(place.account)
+        queried.append(place.account)
         return (
             Deferred()
             if place.account == "hung"
@@ -152,4 +150,4 @@ def test_a_folder_that_hangs_does_not_blind_the_watch(monkeypatch):
         )
         watch.observe(SimpleNamespace(id=number, spec=spec, state=State.ACTIVE, **flags))
     clock.pump([2.5] * 5)
-    assert (asked.count("hung"), asked.count("sound") > 1) == (1, True)
+    assert (queried.count("hung"), queried.count("sound") > 1) == (1, True)

@@ -1,4 +1,4 @@
-"""Our commands from a network of their own, whose one way out leads to the gatekeeper's port."""
+"""Our commands in a separate network, from which only the gatekeeper's port can be reached."""
 
 import os
 import shutil
@@ -13,9 +13,9 @@ from support.processes import Process, eventually, run
 
 
 @pytest.fixture(scope="module")
-def inside(common_site, tmp_path_factory):
-    """A prefix for commands. Two socats carry the port over a socket in the file system."""
-    if os.geteuid() or not all(shutil.which(each, path=SYSTEM_PATH) for each in ("socat", "ip")):
+def in_network(common_site, tmp_path_factory):
+    """Yield the prefix that runs a command in the network. Two socats forward the port into it."""
+    if os.geteuid() or not all(shutil.which(name, path=SYSTEM_PATH) for name in ("socat", "ip")):
         pytest.skip("needs root, ip and socat")
     port, folder = common_site.contact.port, tmp_path_factory.mktemp("bridge")
     outer = ["socat", "UNIX-LISTEN:bridge,fork", f"TCP4:127.0.0.1:{port},nodelay"]
@@ -33,14 +33,14 @@ def inside(common_site, tmp_path_factory):
 
 
 @pytest.mark.parametrize("case", cases("jobs.jsonl"), ids=lambda case: case["name"])
-def test_cases(site, inside, case):
-    run_case(case, site.environment(), inside)
+def test_each_recorded_case_works_through_one_port(site, in_network, case):
+    run_case(case, site.environment(), in_network)
 
 
-def test_staging_works_there_and_would_not_over_gram(site, inside):
+def test_staging_through_one_port_works_over_https_but_not_over_gram(site, in_network):
     Path("in").write_text("b\na\n")
     command = [
-        *inside,
+        *in_network,
         "gramway",
         "run",
         "--in",

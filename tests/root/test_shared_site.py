@@ -49,7 +49,10 @@ def sh(script, more=""):
 
 @pytest.fixture(scope="session")
 def people():
-    """Ada is in a group of her own as well. Their homes are open, as on many older systems."""
+    """Yield Ada's and Bob's accounts. Ada has an extra group.
+
+    Anyone can read their homes, as on many older systems.
+    """
     if os.geteuid():
         pytest.skip("needs root, to make accounts")
     tag, homes = secrets.token_hex(3), Path(tempfile.mkdtemp())
@@ -57,7 +60,7 @@ def people():
     names = {"ada": f"gw-ada-{tag}", "bob": f"gw-bob-{tag}"}
     system("groupadd", f"gw-team-{tag}")
     for person, name in names.items():
-        extra = ["--groups", f"gw-team-{tag}"] * (person == "ada")
+        extra = ["--groups", f"gw-team-{tag}"] if person == "ada" else []
         system("useradd", "--create-home", "--home-dir", homes / person, *extra, name)
         (homes / person).chmod(0o755)
     yield {person: pwd.getpwnam(name) for person, name in names.items()}
@@ -69,7 +72,7 @@ def people():
 
 @pytest.fixture
 def idle(people):
-    """Made, but not yet served."""
+    """Yield a shared site that has been created but not started."""
     top = Path(tempfile.mkdtemp())
     top.chmod(0o755)
     site = Harness(top, shared=True)
@@ -93,7 +96,7 @@ def pipe_for_all(site, name):
     return Pipe(site.folder.parent / name)
 
 
-def test_who_runs_as_what(shared, people):
+def test_a_job_runs_as_its_account_and_the_gatekeeper_as_gramway(shared, people):
     ada = people["ada"]
     script = "grep -E '^(Uid|Gid|Groups|CapPrm)' /proc/self/status; "
     script += "pwd; umask; env >&2; exec ls /proc/self/fd"
@@ -106,16 +109,16 @@ def test_who_runs_as_what(shared, people):
     assert set(groups) == {str(ada.pw_gid), str(team)}
     assert rest == [ada.pw_dir, "0077", "0", "1", "2", "3"]
     assert "SABOTAGE" not in result.err
-    keeper = shared.gatekeeper()
-    assert set(keeper.uids()) == {pwd.getpwnam("gramway").pw_uid}
-    assert "SABOTAGE_PLAN" not in keeper.environ()
+    gatekeeper = shared.gatekeeper()
+    assert set(gatekeeper.uids()) == {pwd.getpwnam("gramway").pw_uid}
+    assert "SABOTAGE_PLAN" not in gatekeeper.environ()
 
 
-def test_one_account_cannot_get_at_another_s_job(shared, people):
-    told, go = pipe_for_all(shared, "told"), pipe_for_all(shared, "go")
-    script = f"echo secret | tee result; echo $$ $X509_USER_PROXY >{told.path}; read x <{go.path}"
+def test_one_account_cannot_access_another_s_job(shared, people):
+    report, go = pipe_for_all(shared, "told"), pipe_for_all(shared, "go")
+    script = f"echo secret | tee result; echo $$ $X509_USER_PROXY >{report.path}; read x <{go.path}"
     job = shared.submit(sh(script, KEPT), shared.ada)
-    pid, proxy = told.hear().split()
+    pid, proxy = report.hear().split()
     folder, site = Path(proxy).parent, shared.folder
     attempts = [
         f"kill -0 {pid}",
@@ -126,7 +129,7 @@ def test_one_account_cannot_get_at_another_s_job(shared, people):
         *(f"cat {site / name}" for name in ("hostkey.pem", "ca.pem", "state/jobs.sqlite")),
         *(f"touch {path}" for path in (folder / "exit", site / "grid-mapfile", site / "ban-list")),
     ]
-    tries = "; ".join(f"{each} >/dev/null 2>&1 && echo {q(each)}" for each in [*attempts, "true"])
+    tries = "; ".join(f"{line} >/dev/null 2>&1 && echo {q(line)}" for line in [*attempts, "true"])
     assert shared.run(sh(tries), shared.bob).out == "true\n"
     for relation, code in [
         (f"(stdin={proxy})", 11),
@@ -157,12 +160,12 @@ def test_one_account_cannot_get_at_another_s_job(shared, people):
     assert (wait_for_end(job).exit_code, output_of(job)) == (0, "secret\n")
 
 
-def test_a_link_in_place_of_a_staged_path_gains_a_job_nothing(shared, people):
+def test_a_link_at_a_staged_path_gives_a_job_no_extra_access(shared, people):
     victim = Path(people["ada"].pw_dir, "thesis")
     shared.run(sh("echo mine >thesis"), shared.ada)
-    loot = Path(people["bob"].pw_dir, "loot")
+    copy = Path(people["bob"].pw_dir, "loot")
     for target in (shared.settings.host_key, victim):
-        out = f"(file_stage_out=(out file:{loot}))"
+        out = f"(file_stage_out=(out file:{copy}))"
         assert shared.run(sh(f"ln -sf {target} out", out), shared.bob).status.failure_code == 155
         assert (
             shared.run(
@@ -174,15 +177,15 @@ def test_a_link_in_place_of_a_staged_path_gains_a_job_nothing(shared, people):
         job = shared.submit(sh(swap, KEPT + "(file_clean_up=out)"), shared.bob)
         wait_for_end(job)
         assert "Permission denied" in refusal(output_of, job)[1]
-    assert (victim.read_text(), loot.exists()) == ("mine\n", False)
+    assert (victim.read_text(), copy.exists()) == ("mine\n", False)
 
 
-def test_a_manager_that_talks_nonsense_harms_only_its_own_job(shared):
+def test_a_manager_that_sends_invalid_messages_harms_only_its_own_job(shared):
     go = pipe_for_all(shared, "go")
     honest = shared.submit(sh(f"read x <{go.path}; exit 3"), shared.ada)
     failure = json.loads(protocol.encode(Report(events=(Event.FAILED,), failure_code=9))[4:])
     failure[1] |= {"id": honest.contact.job_id, "job": honest.contact.job_id, "account": "root"}
-    for words in [
+    for data in [
         b"\xff" * 100,
         token(b"\xff{"),
         token(b"[" * 100_000),
@@ -192,7 +195,7 @@ def test_a_manager_that_talks_nonsense_harms_only_its_own_job(shared):
         protocol.encode(Report(events=(Event.BEGUN, Event.QUEUED, Event.STARTED))),
     ]:
         errors = shared.log.read_text().count("dropping its manager")
-        shared.plan.write_text(json.dumps({"say": words.hex()}))
+        shared.plan.write_text(json.dumps({"say": data.hex()}))
         rogue = shared.submit(sh(": rogue"), shared.bob)
         eventually(lambda errors=errors: shared.log.read_text().count("dropping its") > errors)
         assert rogue.status().state is State.UNSUBMITTED
@@ -204,8 +207,8 @@ def test_a_manager_that_talks_nonsense_harms_only_its_own_job(shared):
     assert wait_for_end(honest).exit_code == 3
 
 
-def test_accounts_that_are_never_targets(shared, people):
-    for account, words in [
+def test_no_job_runs_as_root_a_system_account_or_the_gatekeeper(shared, people):
+    for account, message in [
         ("root", "as root"),
         ("daemon", "system account"),
         ("nobody", "system account"),
@@ -213,14 +216,14 @@ def test_accounts_that_are_never_targets(shared, people):
         ("gw-absent", "no such account"),
     ]:
         shared.settings.grid_mapfile.write_text(gridmap.entry(shared.ada.identity, account))
-        assert words in refusal(shared.submit, sh("true"), shared.ada)[1]
+        assert message in refusal(shared.submit, sh("true"), shared.ada)[1]
         assert (
-            words in run("gramway", "add-user", shared.folder, "eve", "--account", account).stderr
+            message in run("gramway", "add-user", shared.folder, "eve", "--account", account).stderr
         )
 
 
-def test_the_launcher_checks_accounts_for_itself(idle, people):
-    """We play a gatekeeper that has been taken over."""
+def test_the_launcher_refuses_forbidden_requests_from_the_gatekeeper(idle, people):
+    """The test acts as a gatekeeper that an attacker controls."""
     idle.settings.grid_mapfile.write_text(gridmap.entry("/CN=a", f"root,{people['ada'].pw_name}"))
     script = f"""
 import socket, sys, threading
@@ -244,16 +247,16 @@ process._Launcher._start_gatekeeper = start
 process.manager_process.main = lambda connection: connection.send(b"forked")
 process.serve(Path({str(idle.folder)!r}))
 """
-    asked = [
+    lines = [
         f"fork-manager {name}" for name in (people["ada"].pw_name, people["bob"].pw_name, "root")
     ]
     done = subprocess.run(
-        [BIN / "python", "-c", script, *asked, "open host_key", "open folder", "open /etc/shadow"],
+        [BIN / "python", "-c", script, *lines, "open host_key", "open folder", "open /etc/shadow"],
         capture_output=True,
         text=True,
     )
-    answers = [line.partition(" -> ")[2] for line in done.stdout.splitlines()]
-    assert answers == ["b'forked'", "b''", "b''", "b'ok'", "b''", "b''"], done.stderr
+    replies = [line.partition(" -> ")[2] for line in done.stdout.splitlines()]
+    assert replies == ["b'forked'", "b''", "b''", "b'ok'", "b''", "b''"], done.stderr
 
 
 def test_identities_can_choose_and_share_accounts(shared, people):
@@ -264,11 +267,11 @@ def test_identities_can_choose_and_share_accounts(shared, people):
     assert shared.run(sh("id -un"), shared.ada).out == f"{ada}\n"
     result = shared.run(sh("id -un", f"(username={bob})"), shared.ada)
     assert result.out == f"{bob}\n"
-    hers = shared.run(sh("true"), shared.ada).job
-    assert refusal(GramJob(shared.user("twin"), hers.contact).status)[0] == 162
+    adas_job = shared.run(sh("true"), shared.ada).job
+    assert refusal(GramJob(shared.user("twin"), adas_job.contact).status)[0] == 162
 
 
-def test_an_account_can_use_its_own_user_and_no_other(shared, people):
+def test_an_account_can_use_only_its_own_user_s_credentials(shared, people):
     def as_ada(script):
         ada = people["ada"]
         return run(
@@ -315,7 +318,7 @@ def test_serve_refuses_what_others_can_write(idle, people, name):
 
 
 def test_serve_refuses_writable_adapter_code_links_and_closed_folders(idle, people, monkeypatch):
-    def complaint():
+    def error_text():
         with pytest.raises(SiteError) as raised:
             permissions.check_shared(idle.settings)
         return str(raised.value)
@@ -324,25 +327,25 @@ def test_serve_refuses_writable_adapter_code_links_and_closed_folders(idle, peop
         copy = shutil.copytree(Path(permissions.adapters.__file__).parent, idle.home / "adapters")
         (copy / "fork.py").chmod(0o666)
         patch.setattr(permissions.adapters, "__file__", str(copy / "__init__.py"))
-        assert "chmod go-w " + str(copy / "fork.py") in complaint()
+        assert "chmod go-w " + str(copy / "fork.py") in error_text()
     with monkeypatch.context() as patch:
         (idle.home / "late.pth").touch(), (idle.home / "late.pth").chmod(0o666)
         patch.syspath_prepend(idle.home)
-        assert "late.pth" in complaint()
+        assert "late.pth" in error_text()
     (policy,) = idle.settings.trust_folder.glob("*.signing_policy")
     policy.chmod(0o666)
-    assert policy.name in complaint()
+    assert policy.name in error_text()
     policy.chmod(0o644)
     idle.folder.parent.chmod(0o700)
-    assert "other accounts cannot read" in complaint()
+    assert "other accounts cannot read" in error_text()
     idle.settings.grid_mapfile.unlink()
     idle.settings.grid_mapfile.symlink_to(Path(people["bob"].pw_dir, "map"))
-    assert "run chown root " + people["bob"].pw_dir in complaint()
+    assert "run chown root " + people["bob"].pw_dir in error_text()
 
 
 def test_an_existing_grid_security_folder_works_as_it_is(idle, people):
-    theirs, authority = idle.home / "grid-security", CertificateAuthority.create("Campus", "Grid")
-    ca_file = authority.install(theirs / "certificates")
+    etc, authority = (idle.home / "grid-security", CertificateAuthority.create("Campus", "Grid"))
+    ca_file = authority.install(etc / "certificates")
     for path in list(ca_file.parent.iterdir()):  # as the IGTF's packages lay them out
         path.symlink_to(path.rename(path.with_stem("Campus-CA")).name)
     host, user = authority.issue_host(["localhost"]), authority.issue_user("Ada")
@@ -351,26 +354,26 @@ def test_an_existing_grid_security_folder_works_as_it_is(idle, people):
         ("hostkey.pem", key_pem(host.key), 0o400),
         ("grid-mapfile", f'"/O=Campus/OU=Grid/CN=Ada" {people["ada"].pw_name}\n'.encode(), 0o600),
     ]:
-        (theirs / name).write_bytes(data)
-        (theirs / name).chmod(mode)
+        (etc / name).write_bytes(data)
+        (etc / name).chmod(mode)
     toml = idle.folder / "gramway.toml"
-    toml.write_text(f'grid_security = "{theirs}"\n{toml.read_text()}')
+    toml.write_text(f'grid_security = "{etc}"\n{toml.read_text()}')
     with idle:
         visitor = User(make_proxy(user), TrustFolder(ca_file.parent))
         assert idle.run(sh("id -un"), visitor).out == f"{people['ada'].pw_name}\n"
 
 
-def test_changes_count_without_a_restart_and_each_decision_is_audited(shared, people):
-    site, keeper = shared.settings, shared.gatekeeper()
+def test_changes_apply_without_a_restart_and_each_decision_is_audited(shared, people):
+    site, gatekeeper = shared.settings, shared.gatekeeper()
     job = shared.submit(sh("true"), shared.bob)
     site.ban_list.write_text(shared.bob.identity)
     assert "is banned" in refusal(gram_client.ping, shared.bob, shared.contact)[1]
     site.ban_list.unlink()
     job.status()
-    facts = [
-        (each["decision"], each["action"], each["identity"], each["job"]) for each in shared.audit()
+    entries = [
+        (row["decision"], row["action"], row["identity"], row["job"]) for row in shared.audit()
     ]
-    assert facts == [
+    assert entries == [
         ("allow", "submit", shared.bob.identity, job.contact.job_id),
         ("deny", "ping", shared.bob.identity, None),
         ("allow", "status", shared.bob.identity, job.contact.job_id),
@@ -398,12 +401,12 @@ def test_changes_count_without_a_restart_and_each_decision_is_audited(shared, pe
     newcomer = User(make_proxy(other.issue_user("Cy")), shared.ada.trust)
     gridmap.append(site.grid_mapfile, newcomer.identity, people["ada"].pw_name)
     assert shared.finish(sh("true"), user=newcomer).state is State.DONE
-    assert shared.gatekeeper() == keeper
+    assert shared.gatekeeper() == gatekeeper
 
 
 def test_stock_batch_commands_need_no_globus_at_the_site(shared, stock_clients):
-    def stock(*words):
-        return run(*words, env=shared.environment("ada", stock=True) | {"X509_USER_PROXY": "proxy"})
+    def stock(*argv):
+        return run(*argv, env=shared.environment("ada", stock=True) | {"X509_USER_PROXY": "proxy"})
 
     shared.ada.proxy.save(Path("proxy"))
     job = stock("globus-job-submit", shared.address, "/usr/bin/seq", "3").stdout.strip()
@@ -413,7 +416,7 @@ def test_stock_batch_commands_need_no_globus_at_the_site(shared, stock_clients):
     assert stock("globus-job-get-output", "-r", shared.address, job).returncode == 1
 
 
-def test_a_job_that_is_out_of_reach_says_so_and_gives_up_its_slot(idle):
+def test_an_unreachable_job_says_why_and_frees_its_slot(idle):
     toml, mapfile = idle.folder / "gramway.toml", idle.settings.grid_mapfile
     toml.write_text(f"fork_slots = 1\n{toml.read_text()}")
     mapped = mapfile.read_text()
@@ -461,16 +464,16 @@ def test_an_identity_that_is_mapped_elsewhere_cannot_act_as_its_old_account(shar
         held.release,
     ):
         assert "no longer mapped" in refusal(attempt)[1]
-    session, anyone_s = shared.https("ada"), {"", "/wait", "/request", "/cancel"}
+    session, still_allowed = shared.https("ada"), {"", "/wait", "/request", "/cancel"}
     for path, methods in SPEC["paths"].items():
-        if (tail := path.partition("/jobs/{id}")[2]) not in anyone_s:
+        if (tail := path.partition("/jobs/{id}")[2]) not in still_allowed:
             for method in methods.keys() - {"parameters"}:
                 query = "?path=x" if tail in ("/file", "/folder") else ""
-                answer = session.request(method, f"/jobs/{job.contact.job_id}{tail}{query}")
-                assert "no longer mapped" in answer.text, (method, tail)
-    for each in (job, held):
-        each.cancel()
-        assert each.status().failure_code == 8
+                response = session.request(method, f"/jobs/{job.contact.job_id}{tail}{query}")
+                assert "no longer mapped" in response.text, (method, tail)
+    for cancelled in (job, held):
+        cancelled.cancel()
+        assert cancelled.status().failure_code == 8
     assert not Path(ada.pw_dir, "planted").exists()
 
 
@@ -489,7 +492,7 @@ def test_an_expired_account_is_refused_and_a_locked_password_is_not(shared, peop
     assert output_of(job) == "ran\n"
 
 
-def test_a_jobs_folder_that_an_account_cannot_write_is_a_fault(idle, people):
+def test_a_jobs_folder_that_an_account_cannot_write_is_reported(idle, people):
     toml = idle.folder / "gramway.toml"
     toml.write_text(f'jobs_folder = "/{{account}}/jobs"\n{toml.read_text()}')
     assert "is not writable for gw-" in run("gramway", "admin", "check", idle.folder).stdout
@@ -507,8 +510,8 @@ def test_with_a_scheduler_nothing_runs_on_the_head_node(people, stock_clients):
     site_users.add_user(site.settings, "ada", people["ada"].pw_name)
     site.user("ada").proxy.save(Path("proxy"))
 
-    def stock(*words):
-        return run(*words, env=site.environment("ada", stock=True) | {"X509_USER_PROXY": "proxy"})
+    def stock(*argv):
+        return run(*argv, env=site.environment("ada", stock=True) | {"X509_USER_PROXY": "proxy"})
 
     with site, site.connect("ada") as client:
         assert client.submit(sh("true")).wait().service == "jobmanager-batch"
@@ -519,21 +522,21 @@ def test_with_a_scheduler_nothing_runs_on_the_head_node(people, stock_clients):
         assert stock("globus-job-get-output", "-r", site.address, job).stdout == "1\n2\n3\n"
         assert stock("globus-job-clean", "-q", "-r", site.address, job).returncode == 0
         assert len(list(client.jobs(service="jobmanager"))) == 2
-        for words in (["info", f"{site.address}/jobmanager"], ["cache"]):
-            assert site.gramway(*words, user="ada").returncode == 0
+        for argv in (["info", f"{site.address}/jobmanager"], ["cache"]):
+            assert site.gramway(*argv, user="ada").returncode == 0
     shutil.rmtree(top)
 
 
-def test_the_site_s_own_host_is_closed_to_staging_but_for_the_owner_s_server(shared):
+def test_staging_from_the_site_s_own_host_is_allowed_only_from_the_owner_s_server(shared):
     with web(print) as server:
         literal, named = (
-            f"(stdin=http://{each}:{server.server_port}/x)" for each in ("127.0.0.1", "localhost")
+            f"(stdin=http://{host}:{server.server_port}/x)" for host in ("127.0.0.1", "localhost")
         )
         assert "site's own host" in refusal(shared.submit, sh("cat", literal), shared.ada)[1]
         assert "site's own host" in shared.finish(sh("cat", named), user=shared.ada).reason
     assert not server.requests
-    with serving(shared.ada) as hers:
-        request = sh("wc -l", f"(stdin={hers}/etc/shells)")
+    with serving(shared.ada) as adas_url:
+        request = sh("wc -l", f"(stdin={adas_url}/etc/shells)")
         assert shared.finish(request, user=shared.ada).exit_code == 0
         assert "site's own host" in shared.finish(request, user=shared.bob).reason
 
@@ -542,12 +545,12 @@ def test_no_program_that_a_manager_starts_inherits_the_log(lab):
     with lab.site("script-over-ssh") as site:
         until(site.job("true"), State.DONE)
         (keeper,) = (
-            each
-            for each in psutil.process_iter(["cmdline", "username"])
-            if each.info["username"] == lab.ada.pw_name
-            and "adapters.ssh_keeper" in each.info["cmdline"]
+            process
+            for process in psutil.process_iter(["cmdline", "username"])
+            if process.info["username"] == lab.ada.pw_name
+            and "adapters.ssh_keeper" in process.info["cmdline"]
         )
         assert [os.readlink(f"/proc/{keeper.pid}/fd/{number}") for number in (1, 2)] == [
             os.devnull
         ] * 2
-        assert str(site.log) not in {each.path for each in keeper.open_files()}
+        assert str(site.log) not in {file.path for file in keeper.open_files()}

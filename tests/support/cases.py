@@ -14,7 +14,7 @@ def cases(name):
 
 
 def run_case(case, env, prefix=(), folder=None):
-    """Run one of cases/jobs.jsonl. Its output goes to files, which no stray process holds open."""
+    """Run a case of jobs.jsonl. Output goes to files, since stray processes keep a pipe open."""
     folder = folder or Path.cwd()
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
         script = ["/bin/sh", "-c", f'cd "$1" || exit; shift\n{case["script"]}', "sh", folder]

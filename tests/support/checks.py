@@ -12,19 +12,22 @@ def verdicts(done):
     return [tuple(row) for row in rows]
 
 
-def assert_fault(done, step, words):
+def assert_fault(done, step, message):
+    """Assert that the check ended at the failed `step`, with the message and a hint or a cause."""
     *before, (verdict, title, text) = verdicts(done)
-    assert (done.returncode, verdict, title, words in text) == (1, "FAIL", step, True), done.stdout
-    assert "FAIL" not in (each[0] for each in before)
+    assert (done.returncode, verdict, title, message in text) == (1, "FAIL", step, True), (
+        done.stdout
+    )
+    assert "FAIL" not in (row[0] for row in before)
     assert "; " in text or " because " in text
 
 
-def check(site, *words, prefix=(), **env):
-    return site.command(*prefix, "gramway", "check", *words, env=env)
+def check(site, *arguments, prefix=(), **env):
+    return site.command(*prefix, "gramway", "check", *arguments, env=env)
 
 
-def examine(site, *words):
-    return run("gramway", "admin", "check", site.folder, *words)
+def examine(site, *arguments):
+    return run("gramway", "admin", "check", site.folder, *arguments)
 
 
 def ca_file(site, suffix):

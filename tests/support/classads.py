@@ -15,5 +15,6 @@ SIGNS = "|| && || && == != =?= =!= is isnt < <= > >= + - * / % & | ^ ?:".split()
 
 
 def ours(text):
+    """Return the expression's value, with the ads MY and TARGET."""
     my = {name.lower(): parse(value) for name, value in MY.items()}
     return evaluate(parse(text), my, {name.lower(): value for name, value in TARGET.items()})

@@ -26,7 +26,7 @@ from support.rsl import KEPT, q
 ETC = Path(__file__).parents[2] / "etc"
 MPIEXEC = "mpiexec -iface lo -n {count}"
 QUICK = {"poll_seconds": 0.3, "lag_seconds": 4}
-# Each character here means something to some scheduler.
+# Each special character in this path has a meaning for some scheduler.
 JOBS_FOLDER = '~/.gramway/it\'s "$x" %j,:@\\'
 
 
@@ -49,7 +49,7 @@ def section(name, **settings):
 
 
 class Lab:
-    """Each part starts when a test first needs it."""
+    """The accounts, schedulers and sshd of a module's tests. Each starts when first needed."""
 
     def __init__(self, stack):
         self._stack = stack
@@ -66,17 +66,17 @@ class Lab:
 
     @cached_property
     def far(self):
-        """The account at the far end of SSH. It and Ada can see none of each other's files."""
+        """The remote account of SSH services. It and Ada cannot see each other's files."""
         return self._account("far")
 
     @cached_property
     def slurm(self):
-        """Debian 13's, with accounts and a second cluster."""
+        """The Slurm of Debian 13, with accounting and a second cluster."""
         return self.start("slurm", DEBIAN13="1", ACCOUNTING="1", OTHER_CLUSTER="1", MIN_JOB_AGE="2")
 
     @cached_property
     def far_slurm(self):
-        """Debian 12's. It keeps no accounts."""
+        """The Slurm of Debian 12, without accounting."""
         return self.start("slurm", MIN_JOB_AGE="2")
 
     @cached_property
@@ -111,7 +111,7 @@ class Lab:
         return getattr(self, name, None)
 
     def service(self, kind):
-        """The settings for one of the kinds of service."""
+        """Return the settings for a kind of service."""
         adapter = {
             "script": str(ETC / "adapters/background.sh"),
             "python-class": f"python:{ETC / 'adapters/small_slurm.py'}",
@@ -125,7 +125,7 @@ class Lab:
         return settings
 
     def site(self, kind, **more):
-        """Not yet served. Its service is called `it`."""
+        """Return a new shared site that is not started yet. Its service is named `it`."""
         self._sites += 1
         top = self.folder / f"site{self._sites}"
         top.mkdir(mode=0o755)
@@ -158,7 +158,7 @@ class Lab:
 
 
 class BatchSite(Harness):
-    """Ada's jobs start in `work`, which the test can read and write as well."""
+    """A site for Ada's jobs. They start in `work`, which the test can read and write as well."""
 
     def rsl(self, script, more=""):
         return f"&(executable=/bin/sh)(arguments=-c {q(script)})(directory={q(self.work)}){more}"
@@ -183,18 +183,19 @@ def soon(**delay):
 
 
 def until(job, state):
-    """A reason has no callback, so these tests look for states in the same way."""
+    """Poll the job until it is in the state, and return its status."""
 
-    def look():
+    def reached():
         status = job.status()
         assert status.state is state or not status.state.is_final, status
         return status.state is state and status
 
-    return eventually(look, 90)
+    return eventually(reached, 90)
 
 
-def until_reason(job, words):
-    return eventually(lambda: words in (status := job.status()).reason and status, 60)
+def until_reason(job, text):
+    """Poll the job until its reason has the text, and return its status."""
+    return eventually(lambda: text in (status := job.status()).reason and status, 60)
 
 
 @pytest.fixture(scope="module")

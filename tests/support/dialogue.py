@@ -13,10 +13,10 @@ def typing(site, *arguments, **options):
 
 
 def converse(site, contact, work, user):
-    """All of it happens before the job ends."""
+    """Check stdin, output, files and progress of an interactive job while it is running."""
     require_programs("/usr/bin/python3")
 
-    def say(line):
+    def send_line(line):
         console.stdin.write(f"{line}\n")
         return console.stdout.readline().strip()
 
@@ -24,16 +24,17 @@ def converse(site, contact, work, user):
         return site.gramway(*arguments, user=user, check=True, **options).stdout
 
     with typing(site, "run", "-r", contact, "--dir", work, *PROMPT, user=user) as console:
-        assert say("print(6 * 7)") == "42"
-        job = say("import os; print(os.environ['GRAMWAY_JOB_ID'])")
+        assert send_line("print(6 * 7)") == "42"
+        job = send_line("import os; print(os.environ['GRAMWAY_JOB_ID'])")
         assert (
-            say("half = open('half', 'w'); print(half.write('so far'), half.flush())") == "6 None"
+            send_line("half = open('half', 'w'); print(half.write('so far'), half.flush())")
+            == "6 None"
         )
         assert "half" in command("ls", job).split()
         assert command("get", job, "half", "-") == "so far"
         command("put", job, "-", "new", input="from home")
-        assert say("print(open('new').read())") == "from home"
-        say("print('percent=40', file=open(os.environ['GRAMWAY_PROGRESS'], 'a')); print()")
+        assert send_line("print(open('new').read())") == "from home"
+        send_line("print('percent=40', file=open(os.environ['GRAMWAY_PROGRESS'], 'a')); print()")
         status = lambda: json.loads(command("status", job, "--json"))  # noqa: E731
         eventually(lambda: status()["progress"] == {"percent": "40"})
         assert status()["state"] == "ACTIVE"

@@ -1,4 +1,4 @@
-"""Stand-ins for schedulers that cannot run here, or that must misbehave on cue."""
+"""Substitutes for schedulers that cannot run here, or that must fail when a test says so."""
 
 from pathlib import Path
 
@@ -13,15 +13,15 @@ from gram.request_text import parse_request
 SQUEUE = "JOBID|STATE|EXIT_CODE|REASON|NAME|COMMENT|COMMAND|\n"
 
 
-class JobHandle(SubmittedJob):
-    """For replies whose tags are not what the test is about."""
+class AnyTagJob(SubmittedJob):
+    """A job that matches every tag, for tests that are not about tags."""
 
     def is_tagged_in(self, text):
         return True
 
 
 def job_7(job_id, **more):
-    """The job of `Replay.job`, whose tag is gw-7-1."""
+    """Return the job of `Replay.job`, whose tag is gw-7-1."""
     return SubmittedJob(job_id, Path("/jobs/7"), **more)
 
 
@@ -35,7 +35,7 @@ class Replay:
     def run(self, command, seconds, unwanted=()):
         self.commands.append(command)
         reply = self.replies.pop(0)
-        if isinstance(reply, dict):  # recorded, so the command must be the one that was
+        if isinstance(reply, dict):  # A recorded reply needs the recorded command.
             assert list(command.words) == reply["argv"]
             return Reply(reply["exit"], reply["stdout"], reply["stderr"])
         return Reply(0, reply, "") if isinstance(reply, str) else Reply(*reply)
@@ -49,11 +49,11 @@ class Replay:
         return " ".join(map(str, self.scheduler.submit_command(self.job(relations)).words))
 
     def poll(self, *ids):
-        seen = self.scheduler.poll([JobHandle(each, Path("/jobs/7")) for each in ids])
+        seen = self.scheduler.poll([AnyTagJob(job_id, Path("/jobs/7")) for job_id in ids])
         return {job.id: sighting for job, sighting in seen.items()}
 
     def submitted_id(self):
-        """What the adapter reads from the submission's reply, before that is confirmed."""
+        """Return the id that the adapter reads from the submission's reply, still unconfirmed."""
         adapter = self.scheduler.adapter
         return adapter.submitted_id(adapter._submit(self.job()))
 
@@ -89,7 +89,7 @@ class Puppet:
 
 
 def mock_pbs(folder):
-    """Commands that run a job at once, on two pretended hosts, and answer as OpenPBS does."""
+    """Write mock OpenPBS commands that run a job at once on two fake hosts. Return their PATH."""
     folder.mkdir()
     (folder / "nodes").write_text("localhost\nlocalhost\n127.0.0.1\n127.0.0.1\n")
     executable(

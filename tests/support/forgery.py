@@ -23,7 +23,7 @@ def name(*fields):
 
 def certify(issuer, subject, *extensions, hours=(-1, 1), key=None):
     key, now = key or any_key(), datetime.now(UTC)
-    start, end = (now + timedelta(hours=each) for each in hours)
+    start, end = (now + timedelta(hours=offset) for offset in hours)
     builder = x509.CertificateBuilder(
         issuer.certificate.subject,
         subject,
@@ -40,6 +40,7 @@ def certify(issuer, subject, *extensions, hours=(-1, 1), key=None):
 
 
 def below(issuer, common_name):
+    """Return the issuer's subject with one more common name."""
     last = x509.NameAttribute(NameOID.COMMON_NAME, common_name)
     return x509.Name([*issuer.certificate.subject, last])
 
@@ -54,8 +55,8 @@ def crl(issuer, *revoked, hours=1, signer=None, encoding=serialization.Encoding.
     builder = x509.CertificateRevocationListBuilder(
         issuer.certificate.subject, now - timedelta(days=1), now + timedelta(hours=hours)
     )
-    for each in revoked:
-        entry = x509.RevokedCertificateBuilder(each.certificate.serial_number, now)
+    for credential in revoked:
+        entry = x509.RevokedCertificateBuilder(credential.certificate.serial_number, now)
         builder = builder.add_revoked_certificate(entry.build())
     return builder.sign(signer or issuer.key, hashes.SHA256()).public_bytes(encoding)
 
@@ -73,7 +74,7 @@ FOLDER = Path("certificates")
 
 
 def root_like(ca, key, hours):
-    """Makes a root with the same name."""
+    """Return a CA with the same name as `ca`, which expires in `hours`."""
     subject, now = ca.credential.certificate.subject, datetime.now(UTC)
     end = now + timedelta(hours=hours)
     builder = x509.CertificateBuilder(

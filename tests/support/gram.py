@@ -23,6 +23,7 @@ def states_of(job):
 
 
 def refusal(action, *arguments, **options):
+    """Return the code and the message of the GramError that the action must raise."""
     with pytest.raises(GramError) as raised:
         action(*arguments, **options)
     return raised.value.code, str(raised.value)
@@ -34,16 +35,17 @@ def with_proxy(user, *arguments, **options):
 
 @contextmanager
 def callback(user, ignore=0):
-    heard, ignored = queue.SimpleQueue(), iter(range(ignore))
+    """Listen for callbacks. Yield the URL, and a function that returns all states up to the end."""
+    updates, ignored = queue.SimpleQueue(), iter(range(ignore))
 
     def serve(channel):
         update = Status.from_update(channel.read(take_request).fields)
         if next(ignored, None) is None:
-            heard.put(update)
+            updates.put(update)
             channel.send(GramReply().encode())
 
     def states():
-        names = [heard.get().state.name]
+        names = [updates.get().state.name]
         return names if names[0] in ("DONE", "FAILED") else names + states()
 
     with Listener(Endpoint("localhost", "127.0.0.1"), user.proxy, user.trust, serve) as listener:
@@ -51,7 +53,7 @@ def callback(user, ignore=0):
 
 
 def raw(port, user, request):
-    """Ask a job contact with none of our client's own checks."""
+    """Send bytes to a job contact without the client's checks, and return the reply's fields."""
     with TlsChannel.connect("localhost", port, user.proxy, user.trust) as channel:
         channel.send(request)
         return channel.read(take_reply).fields

@@ -47,7 +47,7 @@ class Https(requests.Session):
 
 class Harness(OurSite):
     def __init__(self, top, settings_text="", *more, **options):
-        if "idle_manager_seconds" not in settings_text:  # many tests wait for the last to exit
+        if "idle_manager_seconds" not in settings_text:  # Many tests wait for managers to exit.
             settings_text += "\nidle_manager_seconds = 0.1"
         super().__init__(top, settings_text, *more, **options)
 
@@ -62,19 +62,19 @@ class Harness(OurSite):
         return self.command("gramway", *arguments, **options)
 
     def connect(self, user="user", service="jobmanager"):
-        """Through the library."""
+        """Connect through the library."""
         proxy = self.environment(user)["X509_USER_PROXY"]
         trust = self.settings.trust_folder
         return gramway.connect(f"{self.address}/{service}", proxy=proxy, trust=trust)
 
     def https(self, user="user", proxy=None):
-        """A client that shares no code with ours."""
+        """Return an HTTPS client that shares no code with gramway's."""
         return Https(self, proxy or self.environment(user)["X509_USER_PROXY"])
 
     def submit(
         self, rsl, user=None, callback="", mask=0xFFFFF, submission_id=None, service="jobmanager"
     ):
-        """Send the text just as it is, and leave."""
+        """Submit the text unchanged, and return the job without following it."""
         user = user or self.user()
         with gatekeeper_connection(user, self.contact) as channel:
             delegate(channel, user)
@@ -89,7 +89,7 @@ class Harness(OurSite):
         return wait_for_end(self.submit(rsl, **options))
 
     def run(self, rsl, user=None, files=FileAccess.WRITE, service="jobmanager", **options):
-        """As `globusrun -w`, without the cost of a process."""
+        """Run a job as `globusrun -w` does, without the cost of a process."""
         user = user or self.user()
         with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
             plan = JobPlan(
@@ -107,7 +107,7 @@ class Harness(OurSite):
             return Result(status, os.fsdecode(out.read()), os.fsdecode(err.read()), job)
 
     def allow_sabotage(self):
-        """See sabotage/sitecustomize.py."""
+        """Let a test make the site's processes fail. See sabotage/sitecustomize.py."""
         self.plan = self.folder.parent / "plan"
         hooks = Path(__file__).parent / "sabotage"
         self.extra_environment = {"PYTHONPATH": str(hooks), "SABOTAGE_PLAN": str(self.plan)}

@@ -10,7 +10,7 @@ TOP = Path(__file__).parents[2]
 PAGES = {path.name: path for path in [TOP / "README.md", *sorted(TOP.glob("docs/*.md"))]}
 
 _BLOCK = re.compile(r"(?ms)^(?:<!-- (not run|file): ([^\n]*) -->\n)?```(\w*)\n(.*?)^```$")
-# A reader leaves a server in one terminal, and goes on in another.
+# A reader leaves a server in one terminal, and continues in another.
 _SERVER = re.compile(r"(?m)^(?=gramway serve |globus-gass-server )")
 _TERMINALS = """
 leave() { coproc "$@"; left=$COPROC_PID; read -r _ <&"${COPROC[0]}"; }
@@ -27,16 +27,20 @@ class Block(NamedTuple):
 
 
 def blocks(page):
-    return [Block(*found) for found in _BLOCK.findall(PAGES[page].read_text())]
+    return [Block(*groups) for groups in _BLOCK.findall(PAGES[page].read_text())]
 
 
 def examples(page, language):
-    return [each.text for each in blocks(page) if each.language == language and not each.mark]
+    return [block.text for block in blocks(page) if block.language == language and not block.mark]
 
 
 def follow(page, env, before=(), swap=()):
-    """Gives what was printed. `before` is code for before a text, and `swap` for in its place."""
-    for block in (each for each in blocks(page) if each.mark == "file"):
+    """Run the page's shell examples, and return what they print.
+
+    `before` has pairs of a text and code to put before it. `swap` has pairs of a text and its
+    replacement.
+    """
+    for block in (block for block in blocks(page) if block.mark == "file"):
         Path(block.remark).write_text(block.text)
     script = _SERVER.sub("leave ", "".join(examples(page, "sh")))
     for old, new in [*((text, f"{code}\n{text}") for text, code in before), *swap]:
@@ -44,9 +48,9 @@ def follow(page, env, before=(), swap=()):
         script = script.replace(old, str(new))
     assert "example.org" not in script
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
-        words = ["bash", "-ex", "-o", "pipefail", "-c", _TERMINALS + script]
-        status = subprocess.call(words, env=env, stdin=subprocess.DEVNULL, stdout=out, stderr=err)
+        command = ["bash", "-ex", "-o", "pipefail", "-c", _TERMINALS + script]
+        status = subprocess.call(command, env=env, stdin=subprocess.DEVNULL, stdout=out, stderr=err)
         out.seek(0), err.seek(0)
-        printed, complaints = out.read(), err.read()
-    assert (status, "Traceback" in complaints) == (0, False), printed + complaints
+        printed, stderr = out.read(), err.read()
+    assert (status, "Traceback" in stderr) == (0, False), printed + stderr
     return printed

@@ -31,16 +31,16 @@ def run(*command, env=None, **options):
 
 
 def eventually(condition, seconds=30):
-    """For the few effects that announce themselves to nobody, such as a process's exit."""
+    """Poll until the condition is true. This is for effects with no event, such as an exit."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
-        assert time.monotonic() < deadline, "it never happened"
+        assert time.monotonic() < deadline, "timed out waiting for the condition"
         time.sleep(0.02)
     return result
 
 
 class Process(subprocess.Popen):
-    """A test that has failed or timed out would wait for ever for a plain one."""
+    """A Popen that is killed if the test fails or times out, instead of being waited for."""
 
     def __exit__(self, error_type, *rest):
         if error_type:
@@ -49,7 +49,7 @@ class Process(subprocess.Popen):
 
 
 class Pipe:
-    """A FIFO at which a test and its job meet."""
+    """A FIFO through which a test and its job wait for each other."""
 
     def __init__(self, name):
         self.path = Path(name).absolute()

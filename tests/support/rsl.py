@@ -14,9 +14,10 @@ def q(text):
 
 
 def sh(script, more=""):
-    """The RSL of a job that runs a shell script in the test's own folder."""
+    """Return the RSL of a job that runs a shell script in the test's own folder."""
     return f"&(executable=/bin/sh)(arguments=-c {q(script)})(directory={q(Path.cwd())}){more}"
 
 
 def here(name):
+    """Return the RSL value for the URL of a file in the test's folder, served by the client."""
     return f"$(GLOBUSRUN_GASS_URL)#{q(encode_path(os.path.join(os.getcwd(), name)))}"

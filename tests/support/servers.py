@@ -1,4 +1,4 @@
-"""Storage servers for a module's tests: real ones, and some that misbehave on cue."""
+"""Storage servers for a module's tests: real ones, and some that fail when a test says so."""
 
 import fcntl
 import http.server
@@ -20,12 +20,12 @@ from lab import schedulers, storage
 from support.harness import Harness
 from support.transfers import serving
 
-# A program that is started with these words is still root, but file modes bind it.
+# A program that is started with this prefix is still root, but must obey file modes.
 OBEYING_MODES = ["setpriv", "--bounding-set=-dac_override,-dac_read_search", "--inh-caps=-all"]
 
 
 class Servers:
-    """Each is started when it is first wanted. All serve this host's files under their paths."""
+    """The file servers, started when first needed. All serve this host's files by their paths."""
 
     def __init__(self, stack, top):
         self._stack, self.top = stack, top
@@ -39,7 +39,7 @@ class Servers:
         return self[kind].url + encode_path(str(path))
 
     def folder(self):
-        """One that every server may write to."""
+        """Return a new folder that every server may write to."""
         (folder := Path(tempfile.mkdtemp(dir=self.top))).chmod(0o777)
         return folder
 
@@ -59,7 +59,7 @@ class Servers:
 
     def vsftpd(self, *lines):
         """Start a vsftpd that obeys file modes, with more lines in its configuration."""
-        storage.vsftpd(folder := self.folder())  # which only writes the usual configuration
+        storage.vsftpd(folder := self.folder())  # This only writes the usual settings.
         with (config := folder / "vsftpd.conf").open("a") as file:
             file.writelines(f"{line}\n" for line in lines)
         return storage.inetd("ftp", [*OBEYING_MODES, "vsftpd", config])
@@ -160,15 +160,15 @@ def servers():
     if missing := storage.missing():
         pytest.skip(missing)
     with ExitStack() as stack, pytest.MonkeyPatch.context() as patch:
-        found = Servers(stack, stack.enter_context(schedulers.open_folder("storage-")))
-        patch.setenv("HOME", str(found.site.home))
-        yield found
-        found.site.check_log()
+        started = Servers(stack, stack.enter_context(schedulers.open_folder("storage-")))
+        patch.setenv("HOME", str(started.site.home))
+        yield started
+        started.site.check_log()
 
 
 @contextmanager
-def web(answer):
-    """`answer` is given each request's handler. They are listed in `.requests`."""
+def web(respond):
+    """Run a web server that calls `respond` with each handler, and lists its `.requests`."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
         protocol_version = "HTTP/1.1"
@@ -176,12 +176,12 @@ def web(answer):
         def do_GET(self):
             server.requests.append((self.command, self.path, self.headers))
             with suppress(OSError):
-                answer(self)
+                respond(self)
 
         do_HEAD = do_PUT = do_PROPFIND = do_MKCOL = do_CONNECT = do_GET  # noqa: N815
 
         def reply(self, status=200, body=b"", **headers):
-            """With a `Content_Length` of its own, the connection is then closed."""
+            """Send a response. If the caller sets `Content_Length`, then close the connection."""
             self.close_connection = "Content_Length" in headers
             self.send_response(status)
             for name, value in {"Content_Length": len(body), **headers}.items():
@@ -208,7 +208,7 @@ def web(answer):
 
 
 class Tap:
-    """Passes connections on to a port. Once `limit` bytes have gone, it holds them for good."""
+    """A TCP proxy to a port. The connection that takes it past `limit` bytes stalls for ever."""
 
     def __init__(self, port, limit):
         self.passed, self.limit, self.is_holding = 0, limit, threading.Event()
@@ -236,13 +236,13 @@ class Tap:
         return self
 
     def __exit__(self, *_):
-        for each in self._sockets:
-            with suppress(OSError), each:
-                each.shutdown(socket.SHUT_RDWR)
+        for sock in self._sockets:
+            with suppress(OSError), sock:
+                sock.shutdown(socket.SHUT_RDWR)
 
 
 def tree(top):
-    """What a folder holds: for a file its bytes and whether it can run."""
+    """Return each path in a folder, with a file's bytes and whether the file is executable."""
     return {
         str(path.relative_to(top)): path.is_file()
         and (path.read_bytes(), bool(path.stat().st_mode & 0o100))

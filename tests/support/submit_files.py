@@ -15,16 +15,17 @@ START = "executable = /bin/echo\n"
 
 def orders(text, notices=None):
     setting = SubmitContext(folder=Path.cwd(), cluster=1, file="job.sub", before={}, after={})
-    tell = (notices if notices is not None else []).append
-    return list(orders_of(read_statements(SourceText("job.sub", text)), setting, tell))
+    notify = (notices if notices is not None else []).append
+    return list(orders_of(read_statements(SourceText("job.sub", text)), setting, notify))
 
 
 def as_ours(order):
+    """Return the fields of an order that can be compared with HTCondor's job ad."""
     texts = {
-        each.name: [node.text for node in walk(each) if isinstance(node, Literal)]
-        for each in relations(order.broker_request.request)
+        relation.name: [node.text for node in walk(relation) if isinstance(node, Literal)]
+        for relation in relations(order.broker_request.request)
     }
-    home, variables = order.outputs, texts.get("environment", [])
+    outputs, variables = order.outputs, texts.get("environment", [])
     return {
         "arguments": texts.get("arguments", []),
         "environment": {
@@ -34,15 +35,15 @@ def as_ours(order):
         },
         "files": [
             decode_path(texts["stdin"][-1]) if "stdin" in texts else None,
-            home.stdout,
-            home.stderr,
+            outputs.stdout,
+            outputs.stderr,
         ],
         "inputs": [
-            each.path
-            for each in named_files(order.broker_request.request)
-            if each.attribute == "filestagein"
+            file.path
+            for file in named_files(order.broker_request.request)
+            if file.attribute == "filestagein"
         ],
-        "directory": home.directory,
+        "directory": outputs.directory,
         "numbers": [
             int(texts.get(name, [0])[0]) for name in ("minmemory", "disk", "gpus", "priority")
         ],

@@ -23,15 +23,15 @@ def copier_for(user, rules=None, seconds=0, **parts):
         writer=1,
         rules=rules,
     )
-    patience = RetryPolicy(seconds=seconds, stall_seconds=rules.stall_seconds)
-    return Copier(StoragePool(access), patience, **parts)
+    retry_policy = RetryPolicy(seconds=seconds, stall_seconds=rules.stall_seconds)
+    return Copier(StoragePool(access), retry_policy, **parts)
 
 
 def transfer(source, destination, checksum=None):
     ends = (
         parse_url(end)
         if is_url(str(end))
-        else file_url(os.path.abspath(end) + "/" * str(end).endswith("/"))
+        else file_url(os.path.abspath(end) + ("/" if str(end).endswith("/") else ""))
         for end in (source, destination)
     )
     return Transfer(*ends, checksum and Checksum.parse(checksum))

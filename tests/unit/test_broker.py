@@ -1,4 +1,4 @@
-"""Choosing a site, and making a ground request for it."""
+"""The broker's choice of a site, and the request that it makes for that site."""
 
 import pytest
 
@@ -29,9 +29,9 @@ OFFER = QueueOffer(
 
 
 def verdict(relations):
-    (way,) = alternatives_of(parse_request(f"&{relations}"))
+    (alternative,) = alternatives_of(parse_request(f"&{relations}"))
     try:
-        return unparse(resolve(way, OFFER).request).removesuffix("(queue=long)")[1:]
+        return unparse(resolve(alternative, OFFER).request).removesuffix("(queue=long)")[1:]
     except RuledOut as reason:
         return str(reason)
 
@@ -61,17 +61,17 @@ def verdict(relations):
         ("(arguments=$(HOME))", "(arguments=$(HOME))"),
     ],
 )
-def test_a_request_against_an_offer(relations, expected):
+def test_a_request_is_resolved_for_an_offer_or_ruled_out_with_a_reason(relations, expected):
     assert verdict(relations) == expected
 
 
 @pytest.mark.parametrize(
-    ("relations", "words"),
+    ("relations", "message"),
     [
         ("(memory>=4G)", "sizes are megabytes"),
         ("(executable!=a)", 'executable takes only "="'),
         ("(|(a=1)(a=2))" * 40, "over 64 alternatives"),
     ],
 )
-def test_what_no_site_could_match(relations, words):
-    assert words in refusal(alternatives_of, parse_request(f"&{relations}"))[1]
+def test_a_request_that_no_site_could_match_is_refused(relations, message):
+    assert message in refusal(alternatives_of, parse_request(f"&{relations}"))[1]

@@ -31,11 +31,11 @@ from support.classads import ATOMS, SIGNS, ours
         ("(" * MAX_DEPTH + "1" + ")" * MAX_DEPTH, 1),
     ],
 )
-def test_values(text, value):
+def test_an_expression_has_the_expected_value(text, value):
     assert ours(text) is value
 
 
-def test_attributes_that_name_each_other_end():
+def test_evaluation_ends_for_circular_or_doubling_attributes():
     assert evaluate(parse("a"), {"a": parse("b"), "b": parse("a + 1")}) is ERROR
     doubling = {f"a{n}": parse(f"a{n - 1} + a{n - 1}") for n in range(1, 61)}
     assert evaluate(parse("a60"), doubling, {"a0": 1}) == 1 << 60
@@ -44,7 +44,7 @@ def test_attributes_that_name_each_other_end():
 
 
 @pytest.mark.parametrize(
-    ("text", "words"),
+    ("text", "message"),
     [
         ('OpSys = "LINUX"', 'write "==" to compare'),
         ("Memory >=", "at its end"),
@@ -56,15 +56,15 @@ def test_attributes_that_name_each_other_end():
         ("1" + "+1" * MAX_LENGTH, "longer than 64 KiB"),
     ],
 )
-def test_faults(text, words):
-    with pytest.raises(ValueError, match=re.escape(words)):
+def test_an_invalid_expression_gets_a_specific_error(text, message):
+    with pytest.raises(ValueError, match=re.escape(message)):
         parse(text)
 
 
 @given(st.lists(st.sampled_from([*ATOMS, *SIGNS, *FUNCTIONS, *'(){},?:!"\\.']), max_size=12))
-def test_any_text_has_a_value_or_a_named_fault(words):
+def test_any_text_has_a_value_or_an_error_with_a_hint(tokens):
     try:
-        value = ours(" ".join(words))
+        value = ours(" ".join(tokens))
     except ValueError as error:
         assert "; " in str(error)  # noqa: PT017
     else:

@@ -1,4 +1,4 @@
-"""How a client rides out a site that is down, on a clock of the test's own."""
+"""A client's retries while a site is down, on a fake clock."""
 
 from types import SimpleNamespace
 

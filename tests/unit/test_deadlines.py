@@ -1,4 +1,4 @@
-"""The gatekeeper's timers that end a job, on a clock of the test's own."""
+"""The gatekeeper's timers that end a job, on a fake clock."""
 
 import sqlite3
 import time
@@ -51,7 +51,7 @@ def test_a_lease_runs_from_its_last_renewal(clock, store):
     assert [store.has_failed_after(clock, seconds) for seconds in (29, 1)] == [False, True]
 
 
-def test_a_lease_that_is_renewed_while_its_end_cannot_be_stored_goes_on(clock, store):
+def test_a_lease_continues_if_it_is_renewed_while_its_expiry_cannot_be_stored(clock, store):
     leases, store.is_full = Leases(clock, store), True
     leases.observe(store.stored)
     assert not store.has_failed_after(clock, 35)

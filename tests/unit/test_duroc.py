@@ -17,7 +17,7 @@ from rsl.printer import unparse
 # The language
 
 
-def test_what_stands_outside_reaches_each_subjob():
+def test_attributes_outside_the_subjobs_apply_to_each_subjob():
     request = split(
         parse("""&(rsl_substitution=(S east))(count=2)(environment=(A 1))(lease=9)
         (resourceManagerContact=z)
@@ -32,7 +32,7 @@ def test_what_stands_outside_reaches_each_subjob():
         9,
     )
     assert (second.terms.start, second.terms.is_hidden) == (StartType.LOOSE, True)
-    assert [each.contact for each in first.alternatives + second.alternatives] == [
+    assert [option.contact for option in first.alternatives + second.alternatives] == [
         "east/pbs",
         "a",
         "b",
@@ -40,11 +40,11 @@ def test_what_stands_outside_reaches_each_subjob():
     assert first.alternatives[0].request == parse(
         "&(rsl_substitution=(S east))(count=3)(environment=(A 1)(B 2))"
     )
-    assert ["queue" in unparse(each.request) for each in second.alternatives] == [False, True]
+    assert ["queue" in unparse(option.request) for option in second.alternatives] == [False, True]
 
 
 @pytest.mark.parametrize(
-    ("text", "words"),
+    ("text", "message"),
     [
         ("+(count=1)", "no subjob"),
         ("+(&(label=a))(&(label=a))", 'two subjobs have the label "a"'),
@@ -62,14 +62,14 @@ def test_what_stands_outside_reaches_each_subjob():
         ("+" + "(&(a=b))" * 257, "over 256 subjobs"),
     ],
 )
-def test_faults_have_a_cure_and_a_place(text, words):
-    with pytest.raises(GramError, match=re.escape(words)) as raised:
+def test_an_invalid_multi_request_gets_a_hint_and_a_position(text, message):
+    with pytest.raises(GramError, match=re.escape(message)) as raised:
         split(parse(text))
     assert raised.value.offset is not None
 
 
 @given(st.lists(st.sampled_from(["a", "b.c", "d e", ""]), min_size=1))
-def test_hosts_survive_their_short_form(hosts):
+def test_hosts_are_the_same_after_packing_and_unpacking(hosts):
     tidy = [{"d e": "d_e", "": "unknown"}.get(host, host) for host in hosts]
     assert [host for host, count in host_runs(pack_hosts(hosts)) for _ in range(count)] == tidy
 
@@ -90,14 +90,14 @@ def test_the_barrier_never_opens_without_a_strict_subjob(subjobs, times):
         Barrier(Timing(barrier_seconds=50), 1),
         {s for s, is_in in subjobs if not is_in},
     )
-    for now in (1 + each for each in times):
+    for now in (1 + offset for offset in times):
         is_ready = barrier.is_ready(subjob_statuses, now)
         assert not (is_ready and StartType.STRICT in missing)
         assert is_ready or missing - {StartType.NONE}
         assert bool(barrier.timeout_failure(subjob_statuses, now)) == (now >= 51 and not is_ready)
 
 
-def test_a_subjob_speaks_only_for_its_own_ranks_and_once():
+def test_messages_are_routed_once_and_only_from_a_subjob_s_own_ranks():
     router = RoutingTable(World({0: "a*2", 3: "b", 4: "c"}, is_relayed=True))
     sent = {"0.2.0": "x", "1.all.0": "y", "2.3.0": "forged", "../x": "", "gone.1": ""}
     assert router.route(0, sent) == {3: {"0.2.0": "x", "1.all.0": "y"}, 4: {"1.all.0": "y"}}

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from jobmanager.workspace.file_watcher import FileWatcher
 
 
-def test_a_write_just_before_the_watch_is_not_slept_through(tmp_path):
+def test_the_first_wait_returns_at_once_so_that_no_earlier_write_is_missed(tmp_path):
     deadlines = []
 
     def wait(descriptors, until):

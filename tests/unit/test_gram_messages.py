@@ -1,3 +1,5 @@
+"""The encoding of GRAM's messages and contacts."""
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -24,13 +26,13 @@ def test_a_job_request_is_byte_for_byte_that_of_stock():
 
 
 @pytest.mark.parametrize("ending", [b"", b"\0", b"\r\n"])
-def test_each_peer_s_way_to_end_a_body(ending):
+def test_a_body_may_end_with_nothing_a_nul_or_a_line_end(ending):
     body = b'protocol-version: 2\r\n"register 8 https://h:9/"\r\n' + ending
     data = b"POST https://h:1/2/3/ HTTP/1.1\r\ncontent-length: %d\r\n\r\n" % len(body) + body
     assert take_request(bytearray(data)).fields[COMMAND] == "register 8 https://h:9/"
 
 
-def test_a_reply_without_a_length_is_whole():
+def test_a_reply_without_a_length_is_complete():
     assert (
         take_reply(bytearray(b"HTTP/1.1 403 Forbidden\r\nConnection: close\r\n\r\n\0")).status
         == 403
@@ -46,7 +48,7 @@ def test_a_reply_without_a_length_is_whole():
         (b"POST / HTTP/1.1\r\nContent-Length: 4\r\n\r\na: \\", Code.BAD_MESSAGE),
     ],
 )
-def test_bad_envelopes(data, code):
+def test_invalid_http_framing_gets_the_right_error_code(data, code):
     with pytest.raises(GramError) as raised:
         take_request(bytearray(data))
     assert raised.value.code == code
@@ -56,7 +58,7 @@ texts = st.text('\r\n"\\: a\u00e9\0') | st.just("caf\udce9")
 
 
 @given(st.dictionaries(st.sampled_from([COMMAND, "rsl", "exit-code"]), texts), st.integers(1, 40))
-def test_any_text_survives_any_cutting(fields, step):
+def test_any_text_is_read_unchanged_in_pieces_of_any_size(fields, step):
     data, buffer, taken = GramReply(fields).encode(), bytearray(), []
     for start in range(0, len(data), step):
         buffer += data[start : start + step]
@@ -99,7 +101,7 @@ def test_the_largest_status_fits_one_tls_record():
     )
 
 
-def test_a_site_s_words_cannot_steer_a_terminal():
+def test_control_characters_are_removed_from_a_site_s_explanation():
     assert str(messages.refusal(1, {messages.EXPLANATION: "a\x1b[2J\nb"})) == "a [2J b"
 
 
@@ -115,17 +117,17 @@ def test_a_site_s_words_cannot_steer_a_terminal():
         ("https://[::1]:99/", ("::1", 99, "jobmanager", None)),
     ],
 )
-def test_service_contacts(text, parts):
+def test_each_form_of_a_service_contact_is_parsed(text, parts):
     assert ServiceContact.parse(text) == ServiceContact(*parts)
 
 
 @pytest.mark.parametrize("text", ["", "gk:70000", "gk:0", "a b", "gk/a\r\nb", "a..b"])
-def test_bad_service_contacts(text):
+def test_an_invalid_service_contact_is_refused(text):
     with pytest.raises(GramError, match="is not a contact"):
         ServiceContact.parse(text)
 
 
-def test_job_contacts():
+def test_only_a_gramway_job_contact_gives_the_gatekeeper_s_port():
     ours = "https://gk:40001/2119/7/:/O=Lab/CN=host/gk"
     assert (str(JobContact.parse(ours)), JobContact.parse(ours).gatekeeper_port) == (ours, 2119)
     assert JobContact.parse("https://gk:1/17442804199243104356/398/").gatekeeper_port is None

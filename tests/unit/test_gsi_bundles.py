@@ -1,4 +1,4 @@
-"""Trust folders like the published bundles of CAs, with their oddities."""
+"""Trust folders that have the irregular contents of the published bundles of CAs."""
 
 import subprocess
 import warnings
@@ -32,13 +32,15 @@ def ca():
     return CertificateAuthority.create("Lab", "Grid")
 
 
-def openssl(*words, **options):
+def openssl(*arguments, **options):
     require_programs("openssl")
-    return subprocess.run(["openssl", *words], capture_output=True, check=True, **options).stdout
+    return subprocess.run(
+        ["openssl", *arguments], capture_output=True, check=True, **options
+    ).stdout
 
 
 def check_trust(settings_text=""):
-    """Gives what `admin check` finds in the folder, and its warnings."""
+    """Return the result of `admin check` for the trust folder, and its warnings."""
     Path("gramway.toml").write_text(settings_text)
     warned = []
     return CertificateChecks(settings_file.load(Path()), warned.append).trust(), warned
@@ -51,8 +53,8 @@ def test_a_check_counts_each_ca_once_and_only_warns_of_an_expired_one(ca):
         (FOLDER / f"00000000{suffix}").symlink_to(path.with_suffix(suffix).name)
     expired = root_like(CertificateAuthority.create("Old", "Grid"), any_key(), hours=-1)
     expired.install(FOLDER).with_suffix(".r0").write_bytes(crl(expired.credential, hours=-1))
-    found, (warning,) = check_trust("require_crls = true")
-    assert (found, "/O=Old" in warning, "expired" in warning) == (
+    summary, (warning,) = check_trust("require_crls = true")
+    assert (summary, "/O=Old" in warning, "expired" in warning) == (
         "1 CA(s) and 1 CRL(s)",
         True,
         True,
@@ -60,7 +62,7 @@ def test_a_check_counts_each_ca_once_and_only_warns_of_an_expired_one(ca):
     assert TrustFolder(FOLDER).soonest_crl_expiry() > datetime.now(UTC).timestamp()
 
 
-def test_required_crls(ca):
+def test_require_crls_refuses_the_users_of_a_ca_without_a_crl(ca):
     path, ada = ca.install(FOLDER), ca.issue_user("Ada")
     strict = TrustFolder(FOLDER, require_crls=True)
     with pytest.raises(GsiError, match="require_crls is set"):
@@ -81,14 +83,14 @@ def test_two_cas_with_one_name_each_have_their_own_users_and_crl(ca, has_key_ide
     )
     path.with_suffix(".1").write_bytes(certificate_pem(newer.credential.certificate))
     old, new = (
-        each.issue_user("Ada")
+        issuer.issue_user("Ada")
         if has_key_identifier
-        else certify(each.credential, each.subject_for("Ada"))
-        for each in (ca, newer)
+        else certify(issuer.credential, issuer.subject_for("Ada"))
+        for issuer in (ca, newer)
     )
 
     def accepted():
-        return [trust.verify(forged_proxy(each).chain).identity for each in (old, new)]
+        return [trust.verify(forged_proxy(user).chain).identity for user in (old, new)]
 
     path.with_suffix(".r0").write_bytes(crl(newer.credential, old, hours=99))
     with pytest.raises(GsiError, match="revoked"):  # the new key may sign the CRL for both
@@ -115,17 +117,19 @@ def test_two_cas_with_one_name_each_have_their_own_users_and_crl(ca, has_key_ide
     ],
     ids=["renamed", "commented out"],
 )
-def test_a_ca_that_is_put_aside_is_not_trusted(ca, disable):
+def test_a_renamed_or_commented_out_ca_is_not_trusted(ca, disable):
     disable(ca.install(FOLDER))
     with pytest.raises(GsiError, match="not trusted"):
         TrustFolder(FOLDER).verify(ca.issue_user("Ada").chain)
 
 
 @pytest.mark.parametrize("serial", ["0", "-5"])
-def test_a_root_whose_serial_is_not_positive(ca, serial):
+def test_a_root_whose_serial_is_not_positive_is_accepted(ca, serial):
     path = ca.install(FOLDER)
     Path("key").write_bytes(key_pem(any_key()))
-    Path("more").write_text("authorityKeyIdentifier = keyid, issuer:always\n" * (serial == "0"))
+    Path("more").write_text(
+        "authorityKeyIdentifier = keyid, issuer:always\n" if serial == "0" else ""
+    )
     new = ["req", "-new", "-key", "key", "-subj"]
     root_name = names.one_line(ca.credential.certificate.subject)
     path.write_bytes(openssl(*new, root_name, "-x509", "-days", "99", "-set_serial", serial))
@@ -133,8 +137,8 @@ def test_a_root_whose_serial_is_not_positive(ca, serial):
     issued = openssl(*signing, input=openssl(*new, ADA))
     with warnings.catch_warnings(action="error"):  # as if cryptography refused them already
         ada = Credential.from_pem(issued + key_pem(any_key()) + path.read_bytes())
-        hers = make_proxy(ada)
-        assert (len(hers.chain), TrustFolder(FOLDER).verify(hers.chain).identity) == (2, ADA)
+        adas = make_proxy(ada)
+        assert (len(adas.chain), TrustFolder(FOLDER).verify(adas.chain).identity) == (2, ADA)
         assert check_trust() == ("1 CA(s) and 0 CRL(s)", [])
 
 
@@ -147,7 +151,7 @@ UNTIDY = {
 
 
 @pytest.mark.parametrize("form", UNTIDY)
-def test_untidy_pem_files(ca, form):
+def test_pem_files_with_extra_white_space_are_read(ca, form):
     path, ada = ca.install(FOLDER), certify(ca.credential, ca.subject_for("Ada"))
     encrypted = ada.key.private_bytes(
         serialization.Encoding.PEM,
@@ -189,7 +193,7 @@ def test_each_label_is_that_of_openssl_and_its_number_matches_too(ca):
 @pytest.mark.parametrize("kind", [_ASN1Type.BMPString, _ASN1Type.UniversalString])
 def test_a_wide_string_matches_as_openssl_prints_it_and_as_plain_text(ca, kind):
     fields = [(NameOID.ORGANIZATION_NAME, "Lab"), (NameOID.COMMON_NAME, "J\u00f6rg/\u5c71 B")]
-    user = certify(ca.credential, x509.Name([x509.NameAttribute(*each, kind) for each in fields]))
+    user = certify(ca.credential, x509.Name([x509.NameAttribute(*field, kind) for field in fields]))
     printed, policy = as_openssl_prints(user), ca.install(FOLDER).with_suffix(".signing_policy")
     policy.write_text(
         policy.read_text().replace("/O=Lab/OU=Grid/*", printed.split("/CN")[0] + "/*")

@@ -1,3 +1,5 @@
+"""Subject names, the grid-mapfile and the ban list."""
+
 from pathlib import Path
 
 import pytest
@@ -18,24 +20,20 @@ def accounts(text, identity=JORG, encoding="utf-8"):
     return gridmap.GridMap(Path("map")).accounts(identity)
 
 
-def test_one_line_form():
+def test_the_one_line_form_escapes_special_characters():
     assert JORG == r"/O=Lab/CN=J\xC3\xB6rg a\/b\+c/emailAddress=j@x"
 
 
 @pytest.mark.parametrize(
     "spelling",
-    [
-        JORG,
-        "/O=Lab/CN=J\u00f6rg a/b+c/Email=j@x",
-        r"/o=LAB/cn=j\xc3\xb6rg a\\/b\\+c/E=j@x",
-    ],
+    [JORG, "/O=Lab/CN=J\u00f6rg a/b+c/Email=j@x", r"/o=LAB/cn=j\xc3\xb6rg a\\/b\\+c/E=j@x"],
 )
 def test_each_spelling_of_a_name_maps(spelling):
     assert accounts(f'"{spelling}" jorg') == ["jorg"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
-def test_files_as_people_save_them(encoding):
+def test_a_grid_mapfile_may_have_a_bom_crlf_comments_and_extra_spaces(encoding):
     text = (
         f'# users\r\n\r\n  "{JORG} "\t jorg , grid01  # since May\r\n/O=Lab/CN=Bo bo\r\n"{JORG}" x'
     )
@@ -52,7 +50,7 @@ def test_files_as_people_save_them(encoding):
         ('"/O=Lab/CN=Al al', "write it as"),
     ],
 )
-def test_a_bad_line_is_named_and_costs_only_itself(line, cause, caplog):
+def test_a_bad_line_is_logged_and_the_other_lines_still_count(line, cause, caplog):
     assert accounts(f'{line}\n"{JORG}" jorg') == ["jorg"]
     assert "map:1: line ignored" in caplog.text
     assert cause in caplog.text
@@ -62,7 +60,7 @@ values = st.text('aB/+="\\x4 \u00e9', min_size=1, max_size=8).filter(lambda v: v
 
 
 @given(values, values)
-def test_a_value_cannot_pass_for_two_fields(first, second):
+def test_one_value_cannot_imitate_two_fields(first, second):
     two = one_line(name(("COMMON_NAME", first), ("COMMON_NAME", second)))
     one = one_line(name(("COMMON_NAME", f"{first}/CN={second}")))
     assert accounts(gridmap.entry(two, "victim"), two) == ["victim"]
@@ -82,11 +80,7 @@ def test_a_file_is_parsed_again_only_when_it_has_changed(monkeypatch):
 
 @pytest.mark.parametrize(
     "before",
-    [
-        b"",
-        b"# J\xf6rg",
-        *('"/CN=a" a\r\n'.encode(each) for each in ("utf-8", "utf-8-sig")),
-    ],
+    [b"", b"# J\xf6rg", *('"/CN=a" a\r\n'.encode(codec) for codec in ("utf-8", "utf-8-sig"))],
 )
 def test_adding_an_entry_leaves_the_rest_of_the_file_alone(before):
     Path("real").write_bytes(before), Path("map").symlink_to("real")
@@ -107,6 +101,6 @@ def test_each_way_to_write_a_ban_counts(line):
     assert (JORG in bans, "/O=Lab/CN=Bo" in bans) == (True, False)
 
 
-def test_a_name_in_another_encoding_is_pointed_out(caplog):
+def test_a_name_that_is_not_utf_8_is_logged(caplog):
     assert accounts('"/O=Lab/CN=J\u00f6rg" jorg', "/O=Lab/CN=J\u00f6rg", "latin-1") == []
     assert "map:1: this name cannot match; save the file as UTF-8" in caplog.text

@@ -1,3 +1,5 @@
+"""TLS handshakes, and the framing of tokens."""
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -15,7 +17,7 @@ def credential():
 
 
 def handshake(client, server, wrap, step=1 << 20):
-    """Joins the two in memory, and returns the server's answer to the client's last flight."""
+    """Run a handshake in memory, and return the server's reply to the client's last flight."""
     while True:
         sent = wrap(client.outgoing())
         for start in range(0, len(sent), step):
@@ -28,7 +30,7 @@ def handshake(client, server, wrap, step=1 << 20):
 @pytest.mark.parametrize("version", [SSL.TLS1_2_VERSION, SSL.TLS1_3_VERSION])
 @pytest.mark.parametrize("framed", [False, True])
 @pytest.mark.parametrize("step", [1, 1 << 20])
-def test_bare_and_framed_handshakes(credential, version, framed, step):
+def test_a_handshake_works_with_and_without_token_framing(credential, version, framed, step):
     context = new_context(credential)
     context.set_max_proto_version(version)
     client = TlsSession(context, server_name="localhost")
@@ -41,7 +43,7 @@ def test_bare_and_framed_handshakes(credential, version, framed, step):
     client.send(b"bare")
     server.receive(client.outgoing())
     assert server.inbox == b"bare"
-    assert [each.to_cryptography() for each in server.peer_chain()] == list(credential.chain)
+    assert [cert.to_cryptography() for cert in server.peer_chain()] == list(credential.chain)
 
 
 def test_tickets_share_the_one_token_that_a_c_client_expects(credential):
@@ -68,7 +70,7 @@ def der(body):
 
 
 @given(st.lists(st.binary(max_size=300), max_size=4), st.integers(1, 50))
-def test_units_come_out_whole_however_they_arrive(bodies, step):
+def test_tokens_and_der_values_are_read_whole_from_pieces_of_any_size(bodies, step):
     for take, wrap, expected in [
         (framing.take_token, framing.token, bodies),
         (framing.take_der, der, list(map(der, bodies))),

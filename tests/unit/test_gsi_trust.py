@@ -1,3 +1,5 @@
+"""The verification of certificate chains, delegations and host names."""
+
 from datetime import timedelta
 from types import SimpleNamespace
 
@@ -43,21 +45,21 @@ def refusal(trust, credential):
     return str(raised.value)
 
 
-def test_a_proxy_of_a_proxy_stands_for_its_owner(trust, ada):
+def test_a_proxy_of_a_proxy_has_its_owner_s_identity(trust, ada):
     peer = trust.verify(proxy.make_proxy(proxy.make_proxy(ada)).chain)
     assert (peer.identity, peer.limited, len(peer.chain)) == (ADA, False, 3)
 
 
 def test_our_extension_is_byte_for_byte_that_of_globus(ada):
     def extension(language):
-        made = proxy.sign_proxy(ada, any_key().public_key(), proxy.cert_info(language))
-        return made.extensions.get_extension_for_oid(proxy.PROXY_CERT_INFO).value.value.hex()
+        certificate = proxy.sign_proxy(ada, any_key().public_key(), proxy.cert_info(language))
+        return certificate.extensions.get_extension_for_oid(proxy.PROXY_CERT_INFO).value.value.hex()
 
     assert extension(proxy.FULL) == "300c300a06082b06010505071501"
     assert extension(proxy.LIMITED) == "300f300d060b2b060104019b5001010109"
 
 
-def test_path_length(trust, ada):
+def test_a_proxy_s_path_length_is_enforced(trust, ada):
     one_more = forged_proxy(forged_proxy(ada, proxy.cert_info(path_length=1)))
     assert trust.verify(one_more.chain).identity == ADA
     assert "path length" in refusal(trust, forged_proxy(one_more))
@@ -121,7 +123,7 @@ def test_a_subject_outside_the_signing_policy_is_refused(trust, ca):
         ("", False),
     ],
 )
-def test_signing_policies(trust, ca_file, ada, conditions, allowed):
+def test_a_signing_policy_allows_only_matching_subjects(trust, ca_file, ada, conditions, allowed):
     head = "\ufeffaccess_id_CA X509 '/O=Lab/OU=Grid/CN=Certificate Authority'\r\n"
     text = f"{head}pos_rights globus CA:sign\n{conditions}"
     ca_file.with_suffix(".signing_policy").write_bytes(text.encode())
@@ -137,16 +139,16 @@ def test_a_ca_without_a_signing_policy_is_refused(trust, ca_file, ada):
 
 
 @pytest.mark.parametrize("encoding", [Encoding.PEM, Encoding.DER])
-def test_revocation_reaches_behind_a_proxy_and_counts_at_once(trust, ca, ca_file, ada, encoding):
-    hers = forged_proxy(ada)
-    assert trust.verify(hers.chain).identity == ADA  # a CA needs no CRL
+def test_a_revocation_applies_at_once_and_also_to_proxies(trust, ca, ca_file, ada, encoding):
+    adas_proxy = forged_proxy(ada)
+    assert trust.verify(adas_proxy.chain).identity == ADA  # a CA needs no CRL
     ca_file.with_suffix(".r0").write_bytes(crl(ca.credential, encoding=encoding))
-    assert trust.verify(hers.chain).identity == ADA
+    assert trust.verify(adas_proxy.chain).identity == ADA
     ca_file.with_suffix(".r0").write_bytes(crl(ca.credential, ada, encoding=encoding))
-    assert "has been revoked" in refusal(trust, hers)
+    assert "has been revoked" in refusal(trust, adas_proxy)
 
 
-def test_a_crl_that_cannot_be_relied_on_stops_its_ca(trust, ca, ca_file, ada):
+def test_an_invalid_crl_blocks_the_users_of_its_ca(trust, ca, ca_file, ada):
     for data, cause in [
         (crl(ca.credential, hours=-1), "expired at"),
         (crl(ca.credential, signer=any_key()), "did not sign"),
@@ -176,25 +178,24 @@ def test_a_removed_ca_is_distrusted_at_once_even_if_the_peer_sends_it(trust, ca,
         trust.verify(chain)
 
 
-def test_a_chain_that_has_passed_is_refused_once_it_expires_or_its_ca_is_replaced(
+def test_a_verified_chain_is_checked_again_once_it_expires_or_its_ca_is_replaced(
     trust, ca_file, ada, monkeypatch
 ):
-    hers, builds, build = forged_proxy(ada), [], trust._build_chain
+    adas_proxy, builds, build = forged_proxy(ada), [], trust._build_chain
     monkeypatch.setattr(trust, "_build_chain", lambda chain: builds.append(1) or build(chain))
-    assert trust.verify(hers.chain) == trust.verify(hers.chain)
+    assert trust.verify(adas_proxy.chain) == trust.verify(adas_proxy.chain)
     assert len(builds) == 1
-    with (
-        monkeypatch.context() as later
-    ):  # OpenSSL has its own clock, so it is enough that it is asked
-        later.setattr("gsi.trust.datetime", SimpleNamespace(now=lambda _: hers.expires))
-        trust.verify(hers.chain)
+    # OpenSSL has its own clock, so the test only checks that the chain is built again.
+    with monkeypatch.context() as later:
+        later.setattr("gsi.trust.datetime", SimpleNamespace(now=lambda _: adas_proxy.expires))
+        trust.verify(adas_proxy.chain)
     assert len(builds) == 2
     twin = certify(ada, ada.certificate.issuer, x509.BasicConstraints(True, None), key=new_key())
     ca_file.write_bytes(twin.certificate.public_bytes(Encoding.PEM))
-    assert refusal(trust, hers)
+    assert refusal(trust, adas_proxy)
 
 
-def test_dates_strength_and_length(trust, ada):
+def test_wrong_dates_weak_keys_and_long_chains_are_refused(trust, ada):
     assert "expired at" in refusal(trust, forged_proxy(ada, hours=(-2, -1)))
     assert "check the clocks" in refusal(trust, forged_proxy(ada, hours=(1, 2)))
     assert "only 1024 bits" in refusal(trust, forged_proxy(ada, key=new_key(1024)))
@@ -209,31 +210,31 @@ def test_a_proxy_never_outlives_its_issuer(ada):
 
 
 @pytest.mark.parametrize("with_chain", [False, True])
-def test_delegation(trust, ada, with_chain):
-    giver, key = proxy.make_proxy(ada), any_key()
-    answer = delegation.sign_der_request(delegation.make_request(key), giver, limited=True)
-    answer += delegation.chain_der(giver.chain) if with_chain else b""
-    received = delegation.accept_proxy(answer, key, trust.verify(giver.chain), trust)
-    assert received.chain[1:] == giver.chain
+def test_a_delegated_proxy_is_accepted_with_or_without_its_chain(trust, ada, with_chain):
+    delegator, key = proxy.make_proxy(ada), any_key()
+    reply = delegation.sign_der_request(delegation.make_request(key), delegator, limited=True)
+    reply += delegation.chain_der(delegator.chain) if with_chain else b""
+    received = delegation.accept_proxy(reply, key, trust.verify(delegator.chain), trust)
+    assert received.chain[1:] == delegator.chain
     assert proxy.is_limited(received.chain)
 
 
 def test_a_delegation_must_be_the_callers_and_on_our_key(trust, ca, ada):
     caller, key = trust.verify(ada.chain), any_key()
     others = forged_proxy(ca.issue_user("Bob"))
-    for answer in [others.chain, forged_proxy(ada, key=new_key()).chain]:
+    for reply in [others.chain, forged_proxy(ada, key=new_key()).chain]:
         with pytest.raises(GsiError):
-            delegation.accept_proxy(delegation.chain_der(answer), key, caller, trust)
+            delegation.accept_proxy(delegation.chain_der(reply), key, caller, trust)
     with pytest.raises(GsiError, match="malformed"):
         delegation.accept_proxy(b"\x30\x03abc", key, caller, trust)
 
 
-def test_no_damage_to_a_delegated_certificate_escapes_as_another_error(trust, ada):
-    sound = delegation.chain_der(forged_proxy(ada).chain[:1])
+def test_any_damage_to_a_delegated_certificate_raises_gsi_error(trust, ada):
+    valid = delegation.chain_der(forged_proxy(ada).chain[:1])
     caller = trust.verify(ada.chain)
-    for position in range(len(sound)):
-        for value in {0x01, 0x03, 0xFF} - {sound[position]}:
-            damaged = sound[:position] + bytes([value]) + sound[position + 1 :]
+    for position in range(len(valid)):
+        for value in {0x01, 0x03, 0xFF} - {valid[position]}:
+            damaged = valid[:position] + bytes([value]) + valid[position + 1 :]
             with pytest.raises(GsiError):
                 delegation.accept_proxy(damaged, any_key(), caller, trust)
 
@@ -257,10 +258,12 @@ def test_no_damage_to_a_delegated_certificate_escapes_as_another_error(trust, ad
         ("host/gk", [], "alias", "host@gk", True),
     ],
 )
-def test_host_names(trust, ca, common_name, dns_names, host, subject, matches):
+def test_a_host_certificate_matches_only_its_own_names(
+    trust, ca, common_name, dns_names, host, subject, matches
+):
     alternatives = [x509.SubjectAlternativeName(map(x509.DNSName, dns_names))] if dns_names else []
-    made = certify(ca.credential, name(*LAB, ("COMMON_NAME", common_name)), *alternatives)
-    peer = trust.verify(made.chain)
+    credential = certify(ca.credential, name(*LAB, ("COMMON_NAME", common_name)), *alternatives)
+    peer = trust.verify(credential.chain)
     if matches:
         assert check_host(peer, host, subject) is None
     else:

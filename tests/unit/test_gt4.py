@@ -33,7 +33,7 @@ WHOLE = """<?xml version="1.0" encoding="UTF-8"?>
 """
 
 
-def test_each_part_becomes_rsl():
+def test_each_element_is_translated_to_rsl():
     assert unparse(parse_request(WHOLE)) == (
         "&(executable=sim)(directory=$(HOME) # /run)(max_wall_time=10)"
         '(arguments=" a & b " "" "${X} $(Y) <""")(environment=(WHO $(LOGNAME)))'
@@ -44,16 +44,13 @@ def test_each_part_becomes_rsl():
 
 
 @pytest.mark.parametrize(
-    ("text", "words"),
+    ("text", "message"),
     [
         ('<!DOCTYPE job [<!ENTITY a "b">]><job>&a;</job>', "no DOCTYPE and no entities"),
         ('<!DOCTYPE job SYSTEM "file:///dev/zero"><job/>', "no DOCTYPE and no entities"),
         ("<?xml encoding='latin-1'?><job>\udce9</job>", "1:32: the XML is not UTF-8 text; save it"),
         ("<job><executable>&a;</executable></job>", "1:18: the XML is malformed (undefined entity"),
-        (
-            "\n<job>\r\n <exectuable/></job>",
-            "3:2: <exectuable> is not supported in <job>; did you",
-        ),
+        ("\n<job>\r\n <exectuable/></job>", "3:2: <exectuable> is not supported in <job>; did you"),
         ("<job><count>1</count><count>2</count></job>", "given twice"),
         ("<job><stdin>${GLOBUS_USER_HOM}</stdin></job>", 'did you mean "GLOBUS_USER_HOME"'),
         ("<job><holdState>Active</holdState></job>", "takes StageIn, Pending"),
@@ -65,13 +62,13 @@ def test_each_part_becomes_rsl():
     ],
     ids=lambda text: text[:30],
 )
-def test_faults_have_a_place_and_a_cure(text, words):
+def test_invalid_xml_gets_a_position_and_a_hint(text, message):
     done = run("gramway", "rsl", "-", input=text)
-    assert (done.returncode, words in done.stderr) == (1, True), done.stderr
+    assert (done.returncode, message in done.stderr) == (1, True), done.stderr
 
 
 @pytest.mark.parametrize(
-    ("text", "is_one"),
+    ("text", "expected"),
     [
         ("executable = a\nqueue", True),
         ("+A = 1\r  QUEUE 3\r", True),
@@ -82,5 +79,5 @@ def test_faults_have_a_place_and_a_cure(text, words):
         ("<job>\nqueue\n</job>", False),
     ],
 )
-def test_which_kind_a_file_is(text, is_one):
-    assert is_submit_file(text) == is_one
+def test_a_submit_file_is_distinguished_from_rsl_and_xml(text, expected):
+    assert is_submit_file(text) == expected

@@ -16,11 +16,11 @@ def test_a_command_has_help_with_an_example_and_a_version(command):
     assert VERSION in run(command, "--version", check=True).stdout
 
 
-def test_so_has_each_of_gramway_s_and_its_example_is_right(capsys):
+def test_each_subcommand_has_a_valid_example_and_a_version(capsys):
     for name, parser in subcommands():
         example = parser.format_help().partition("example:\n")[2].partition(" >")[0]
-        given = build_parser().parse_args(shlex.split(example)[1:])
-        assert given.implementation == parser.get_default("implementation")
+        args = build_parser().parse_args(shlex.split(example)[1:])
+        assert args.implementation == parser.get_default("implementation")
         with pytest.raises(SystemExit):
             build_parser().parse_args([*name.split()[1:], "--version"])
         assert capsys.readouterr().out == f"gramway {VERSION}\n"
@@ -29,7 +29,7 @@ def test_so_has_each_of_gramway_s_and_its_example_is_right(capsys):
 @pytest.mark.parametrize(
     ("typed", "offered"), [("adm", "admin"), ("admin dr", "drain"), ("run --mem", "--memory")]
 )
-def test_bash_completes(typed, offered):
+def test_bash_completes_commands_and_flags(typed, offered):
     script = f"""eval "$(gramway completion bash)"
         COMP_WORDS=(gramway {typed}) COMP_CWORD={len(typed.split())}
         $(complete -p gramway | sed 's/.*-F //; s/ .*//'); echo "${{COMPREPLY[@]}}"
@@ -37,5 +37,5 @@ def test_bash_completes(typed, offered):
     assert run("bash", "-c", script).stdout == f"{offered}\n"
 
 
-def test_bash_falls_back_on_the_names_of_files():
+def test_bash_completes_file_names_by_default():
     assert "-o default" in run("bash", "-c", 'eval "$(gramway completion bash)"; complete').stdout

@@ -9,7 +9,7 @@ from gatekeeper.faces.rest.requests import END, MAX_HEAD_BYTES, RequestParser
 from gram.errors import GramError
 
 
-def test_a_request_may_come_a_byte_at_a_time_but_not_for_ever():
+def test_a_request_may_arrive_byte_by_byte_but_its_head_has_a_size_limit():
     requests, events = RequestParser(), []
     for byte in b"PUT /a?b HTTP/1.1\r\nName: one \r\nname: two\r\nContent-Length: 2\r\n\r\nxy":
         buffer = bytearray([byte])
@@ -23,7 +23,7 @@ def test_a_request_may_come_a_byte_at_a_time_but_not_for_ever():
         requests.take(bytearray(b"a"))
 
 
-def test_the_audit_log_goes_on_after_a_rotation_that_went_wrong(tmp_path):
+def test_the_audit_log_continues_after_a_failed_rotation(tmp_path):
     audit = AuditLog(path := tmp_path / "audit.log")
     path.unlink()
     path.mkdir()

@@ -18,12 +18,12 @@ from gatekeeper.admin.globus_settings import variables_in
             {"A": "/opt", "B": "/opt/b", "C": "/opt/b", "D": "$A"},
         ),
         *[
-            (each, None)
-            for each in (". other", "[ -d x ] && A=1", "A=$B", "A=`b`", "A=$(b)", "A=b c")
+            (line, None)
+            for line in (". other", "[ -d x ] && A=1", "A=$B", "A=`b`", "A=$(b)", "A=b c")
         ],
     ],
 )
-def test_a_shell_s_line_is_understood_or_listed(text, variables):
+def test_a_shell_line_is_either_imported_or_listed_as_skipped(text, variables):
     Path("file").write_text(text)
     listed = []
     assert variables_in(Path("file"), listed.append) == (variables or {})
@@ -44,7 +44,7 @@ def test_a_shell_s_line_is_understood_or_listed(text, variables):
         "echo 'x\nA=2\n'",
     ],
 )
-def test_an_assignment_in_a_block_is_listed_and_not_obeyed(block):
+def test_an_assignment_in_a_block_is_listed_and_not_imported(block):
     Path("file").write_text(f'A=1\n{block}\nB="x\ny" \\\n C=3\n')
     listed = []
     assert variables_in(Path("file"), listed.append) == {"A": "1", "B": "x\ny", "C": "3"}

@@ -16,7 +16,7 @@ from support.fakes import Replay
 KEY = key_pem(new_key()).decode()
 
 
-def test_a_journal_of_format_1_is_taken_up():
+def test_a_dag_journal_of_format_1_can_be_read_and_updated():
     plan = {
         "directory": "/d",
         "stdout": "/d/o",
@@ -32,7 +32,7 @@ def test_a_journal_of_format_1_is_taken_up():
     }
     job = {"key": "k", "site": "s", "rsl": "&(a=b)", "homecoming": plan, "contact": None}
     lines = [{"format": 1, "relay": "r"}, {"node": "A", "jobs": [job]}]
-    (path := Path("journal")).write_text("".join(f"{json.dumps(each)}\n" for each in lines))
+    (path := Path("journal")).write_text("".join(f"{json.dumps(line)}\n" for line in lines))
     with DagJournal(path) as journal:
         journal.update("A", index=0, job={"contact": "c"})
     (job,) = records_in(path)["A"].jobs
@@ -65,7 +65,7 @@ def test_one_process_has_all_its_cpus_on_one_host():
     ],
     ids=["plain", "CRLF", "JSON", "encrypted", "source", "example"],
 )
-def test_a_key_is_told_from_a_mention_of_one(text, is_key):
+def test_a_private_key_is_distinguished_from_a_mention_of_one(text, is_key):
     Path("file").write_text(text)
     assert holds_key(Path("file")) is is_key
 
@@ -76,6 +76,6 @@ def test_another_service_of_a_contact_keeps_its_account():
     assert contact.with_service("jobmanager@bob").service == "jobmanager@bob"
 
 
-def test_an_error_is_pickled_whole():
+def test_an_error_keeps_its_fields_when_it_is_pickled():
     copy = pickle.loads(pickle.dumps(NotSubmitted(3, "full", 7)))
     assert (type(copy), copy.code, str(copy), copy.offset) == (NotSubmitted, 3, "full", 7)

@@ -1,3 +1,5 @@
+"""The typed description of a job, made from its RSL."""
+
 from operator import attrgetter
 from pathlib import Path
 
@@ -59,12 +61,12 @@ def described(relations, head="&(executable=/bin/true)"):
         ('(loglevel="error | Info")', "log_levels", {"ERROR", "INFO"}),
     ],
 )
-def test_values(relations, field, value):
+def test_each_attribute_gives_the_expected_field_value(relations, field, value):
     assert attrgetter(field)(described(relations)) == value
 
 
 @pytest.mark.parametrize(
-    ("relations", "code", "words"),
+    ("relations", "code", "message"),
     [
         ("(exectuable=a)", 1, 'unknown attribute "exectuable"; did you mean "executable"?'),
         ("(colour=red)", 1, "remove it"),
@@ -118,16 +120,16 @@ def test_values(relations, field, value):
         ("(|(count=1)(count=2))", 48, "keep only one"),
     ],
 )
-def test_refusals_have_a_code_a_cure_and_a_place(relations, code, words):
+def test_a_refusal_has_a_code_a_hint_and_a_position(relations, code, message):
     with pytest.raises(GramError) as raised:
         described(relations)
     assert raised.value.code == code
-    assert words in str(raised.value)
+    assert message in str(raised.value)
     assert raised.value.offset > len("&(executable=/bin/true)")
 
 
 @pytest.mark.parametrize(("text", "code"), [("&(count=1)", 81), ("count=1", 48), (" ", 42)])
-def test_requests_that_are_no_job(text, code):
+def test_a_request_that_describes_no_job_is_refused(text, code):
     with pytest.raises(GramError) as raised:
         described(text, head="")
     assert raised.value.code == code

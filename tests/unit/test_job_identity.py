@@ -1,4 +1,4 @@
-"""A job is known by its id and its tag, and is given up only when nothing shows that it lives."""
+"""A job is identified by its id and its tag, and is lost only if nothing shows that it runs."""
 
 import json
 from pathlib import Path
@@ -17,7 +17,7 @@ UNKNOWN_TO_SLURM = 1, "", "slurm_load_jobs error: Invalid job id specified\n"
 
 
 def listed(name, tag):
-    """The replies to a poll, where job 1 runs under this tag and a name of its own."""
+    """Return the replies to a poll, in which job 1 runs with this tag and a name of its own."""
     if name == "gridengine":
         job = "<JB_job_number>1</JB_job_number><JB_name>after-gw-5-1</JB_name><state>r</state>"
         return [QSTAT.format(f"<job_list>{job}</job_list>"), by_id(name, tag)]
@@ -57,25 +57,25 @@ def test_no_order_reaches_another_job(name, verb):
 @pytest.mark.parametrize(
     ("name", "empty"), [("slurm", SQUEUE), ("lsf", LSF), ("gridengine", QSTAT), ("condor", "")]
 )
-def test_a_job_that_a_list_leaves_out_is_asked_for_by_id(name, empty):
+def test_a_job_that_a_list_omits_is_queried_by_id(name, empty):
     (seen,) = Replay(name, empty, by_id(name, "gw-7-1")).scheduler.poll([job_7("1")]).values()
     assert seen.phase is (Phase.UNCHANGED if name == "gridengine" else Phase.RUNNING)
 
 
 def test_slurm_is_asked_for_all_missing_jobs_in_one_call():
     replay = Replay("slurm", SQUEUE, f"{SQUEUE}2|PENDING|0:0|Priority|a|b|c|\n", UNKNOWN_TO_SLURM)
-    phases = [each.phase for each in replay.poll("1", "2", "3").values()]
+    phases = [sighting.phase for sighting in replay.poll("1", "2", "3").values()]
     assert phases == [Phase.GONE, Phase.PENDING, Phase.GONE]
     assert "--jobs=1,2,3" in replay.commands[1].words
 
 
-def test_only_slurm_s_word_that_a_job_is_unknown_counts():
+def test_a_job_is_gone_only_if_slurm_says_that_it_is_unknown():
     assert Replay("slurm", SQUEUE, UNKNOWN_TO_SLURM).poll("1")["1"].phase is Phase.GONE
     with pytest.raises(Unavailable):
         Replay("slurm", SQUEUE, "").poll("1")
 
 
-def test_a_cancel_over_ssh_spares_the_group_of_a_zombie_with_the_job_s_pid():
+def test_a_cancel_over_ssh_does_not_kill_the_group_of_a_zombie_with_the_job_s_pid():
     processes = "PID\n4000 1 4000 S other\n4711 4000 4000 Z [other] <defunct>\n"
     replay = Replay("fork", processes, processes)
     replay.scheduler.order("cancel", job_7("4711"))

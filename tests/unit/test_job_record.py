@@ -1,4 +1,4 @@
-"""A job's record, on its way to the store and to a manager."""
+"""The encoding of a job's record for the store and for a manager."""
 
 import json
 import sqlite3
@@ -53,7 +53,7 @@ def test_a_job_is_the_same_after_it_has_been_written_and_read():
     assert read.subjobs[0].terms.start is StartType.LOOSE
 
 
-def test_the_changed_columns_bring_either_version_to_the_other():
+def test_the_changed_columns_turn_either_version_into_the_other():
     for before, job in [(NEW, FULL), (FULL, NEW)]:
         changes = columns.changed_columns(job, before)
         assert (len(changes), columns.with_columns(before, as_sent(changes))) == (11, job)

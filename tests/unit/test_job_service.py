@@ -48,6 +48,6 @@ def test_a_principal_with_no_rights_can_do_nothing(operation):
 
 
 @pytest.mark.parametrize("operation", sorted(set(OPERATIONS) - NEED_NO_JOB))
-def test_no_right_reaches_the_job_of_another(operation):
+def test_no_right_gives_access_to_another_owner_s_job(operation):
     error, audited = refusal_of(operation, "/CN=Bob", ALL_RIGHTS)
     assert (error.code, audited) == (Code.NOT_THE_OWNER, [("deny", "/CN=Bob")])

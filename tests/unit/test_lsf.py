@@ -15,7 +15,7 @@ WAIT = "Cannot connect to LSF. Please wait ...\n"
 
 
 @pytest.mark.parametrize(
-    ("relations", "options", "words"),
+    ("relations", "options", "expected"),
     [
         ("(queue=q)(project=p)(reservation=r)(max_wall_time=90)", {}, "-q q -P p -U r -W 90 "),
         ("(count=4)(max_cpu_time=10)", {}, "-c 40 "),
@@ -46,8 +46,8 @@ WAIT = "Cannot connect to LSF. Please wait ...\n"
         ('(name="a[1-999]")', {}, "-J a_1-999_ "),
     ],
 )
-def test_what_is_asked(relations, options, words):
-    assert words in Replay("lsf", options=options, licenses=("abaqus",)).asks(relations)
+def test_attributes_become_the_expected_bsub_options(relations, options, expected):
+    assert expected in Replay("lsf", options=options, licenses=("abaqus",)).asks(relations)
 
 
 @pytest.mark.parametrize("relations", ["(count=4)(host_count=3)", "(email_on_abort=yes)"])
@@ -56,7 +56,7 @@ def test_what_lsf_would_misread_or_cannot_do_is_refused(relations):
         Replay("lsf").job(relations)
 
 
-def test_submissions():
+def test_a_bsub_reply_gives_an_id_a_refusal_or_a_temporary_error():
     replay = Replay(
         "lsf",
         WAIT + "Job <444> is submitted to default queue <normal>.\n",
@@ -85,20 +85,20 @@ def test_submissions():
         ("UNKWN^5^-^-^-^-", Phase.UNCHANGED, ""),
     ],
 )
-def test_states(row, phase, reason):
+def test_each_lsf_state_gives_the_right_phase(row, phase, reason):
     listed = f"{WAIT}{HEADING}1^{row}^-^-\n22^RUN^-^-^-^-^-^-^-\n"
     seen, other = Replay("lsf", listed, NOT_FOUND).poll("1", "2").values()
     assert (seen.phase, reason in seen.reason, other.phase) == (phase, True, Phase.GONE)
 
 
-def test_an_ended_job_shows_its_use():
+def test_an_ended_job_shows_its_usage():
     seen = Replay("lsf", f"{HEADING}1^DONE^115 second(s)^0.5 second(s)^1.5 Gbytes^-^-^-^-\n").poll(
         "1"
     )
     assert seen["1"].usage == Usage(wall_seconds=115, cpu_seconds=0.5, peak_megabytes=1536)
 
 
-def test_an_empty_queue_is_not_a_failed_query_nor_the_other_way_round():
+def test_an_empty_queue_is_distinguished_from_a_failed_query():
     for status in (0, 255):
         assert (
             Replay("lsf", (status, "", "No job found\n"), NOT_FOUND).poll("2")["2"].phase
@@ -127,7 +127,7 @@ def test_the_last_run_in_the_history_counts():
     )
 
 
-def test_finding_and_cancelling():
+def test_a_job_is_found_by_its_tag_and_an_unknown_job_can_be_cancelled():
     replay = Replay(
         "lsf",
         "JOBID^JOB_DESCRIPTION\n4^gw-8-1\n5^gw-7-1\n",

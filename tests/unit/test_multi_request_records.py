@@ -8,7 +8,7 @@ from gatekeeper.coallocation.groups import Groups
 from gatekeeper.store.job_rows import NoSuchJob
 
 
-def test_a_group_that_is_over_does_nothing_when_it_is_woken_late():
+def test_an_ended_group_does_nothing_when_it_is_woken_late():
     clock, store = Clock(), Mock(**{"job.side_effect": NoSuchJob()})
     groups = Groups(clock, store, Mock())
     groups.observe(Mock(id=7, is_group=True))

@@ -23,11 +23,11 @@ CONTROLS = "\n\t\x1b\x7f\x85\x9b\u2028\u2029\u202e\u2067\udcff"
 
 def test_every_control_character_line_break_and_override_is_escaped():
     overrides = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
-    for each in map(chr, range(sys.maxunicode + 1)):
-        is_control = unicodedata.category(each) in ("Cc", "Cs", "Zl", "Zp")
-        if is_control or unicodedata.bidirectional(each) in overrides:
-            assert not is_plain_text(f"a{each}")
-            assert printable(f"\u00a0{each}") == f"\u00a0{ascii(each)[1:-1]}"
+    for char in map(chr, range(sys.maxunicode + 1)):
+        is_control = unicodedata.category(char) in ("Cc", "Cs", "Zl", "Zp")
+        if is_control or unicodedata.bidirectional(char) in overrides:
+            assert not is_plain_text(f"a{char}")
+            assert printable(f"\u00a0{char}") == f"\u00a0{ascii(char)[1:-1]}"
 
 
 def test_a_quotation_in_a_message_still_shows_invisible_characters():
@@ -45,7 +45,7 @@ def test_a_quotation_in_a_message_still_shows_invisible_characters():
     ],
     ids=["setting", "password", "folder", "explanation", "label"],
 )
-def test_other_texts_may_have_the_same_characters(read):
+def test_settings_passwords_and_labels_accept_ordinary_characters(read):
     assert read(ALL_ORDINARY.replace(" ", "")) == ALL_ORDINARY.replace(" ", "")
 
 

@@ -21,12 +21,12 @@ def pbs(*names):
     return Replay("openpbs", *(RECORDED[name] for name in names))
 
 
-def answer(name):
+def recorded_reply(name):
     return RECORDED[name]["exit"], RECORDED[name]["stdout"], RECORDED[name]["stderr"]
 
 
 @pytest.mark.parametrize(
-    ("name", "phase", "words"),
+    ("name", "phase", "reason"),
     [
         ("status-exit-0", Phase.ENDED, ""),
         ("status-exit-3", Phase.ENDED, ""),
@@ -50,21 +50,21 @@ def answer(name):
         ("status-moved-finished", Phase.GONE, ""),
     ],
 )
-def test_each_recorded_status(name, phase, words):
+def test_each_recorded_status_gives_the_right_phase(name, phase, reason):
     (seen,) = pbs(name).poll(RECORDED[name]["argv"][-1]).values()
-    assert (seen.phase, words in seen.reason) == (phase, True), seen
+    assert (seen.phase, reason in seen.reason) == (phase, True), seen
 
 
-def test_an_ended_job_shows_its_use():
+def test_an_ended_job_shows_its_usage():
     seen = pbs("status-over-wall-time").poll("0.pbs")["0.pbs"]
     assert seen.usage == Usage(wall_seconds=10, cpu_seconds=0, peak_megabytes=4.29)
 
 
-def test_only_the_job_that_is_said_to_be_unknown_is_gone():
+def test_a_job_is_gone_only_if_qstat_says_that_it_is_unknown():
     seen = pbs("status-many-with-unknown").poll("2.pbs", "4.pbs", "999.pbs", "6.pbs")
     phases = [Phase.ENDED, Phase.RUNNING, Phase.GONE, Phase.PENDING]
-    assert [each.phase for each in seen.values()] == phases
-    status, listed, _ = answer("status-many-with-unknown")
+    assert [sighting.phase for sighting in seen.values()] == phases
+    status, listed, _ = recorded_reply("status-many-with-unknown")
     cut_short = Replay("openpbs", (status, listed, "qstat: cannot connect to server pbs"))
     with pytest.raises(Unavailable):
         cut_short.poll("2.pbs", "999.pbs")
@@ -72,15 +72,15 @@ def test_only_the_job_that_is_said_to_be_unknown_is_gone():
         pbs("status-server-down").poll("4.pbs")
 
 
-def test_a_server_without_history_is_asked_again_without():
+def test_a_server_without_history_is_queried_again_without_the_history_flag():
     without = (0, "", "qstat: PBS is not configured to maintain job history 4.pbs\n")
     replay = Replay("openpbs", without, RECORDED["status-finished-without-x"])
     assert replay.poll("4.pbs")["4.pbs"].phase is Phase.GONE
 
 
 @pytest.mark.parametrize("name", [name for name in RECORDED if name.startswith("submit-")])
-def test_each_recorded_submission(name):
-    replay, (status, stdout, stderr) = Replay("openpbs", answer(name)), answer(name)
+def test_each_recorded_submission_gives_its_id_or_its_error(name):
+    replay, (status, stdout, stderr) = Replay("openpbs", recorded_reply(name)), recorded_reply(name)
     if not status:
         assert replay.submitted_id() == stdout.strip()
         return
@@ -89,14 +89,14 @@ def test_each_recorded_submission(name):
     assert stderr.splitlines()[-1] in str(raised.value)
 
 
-def test_our_command_is_the_one_that_the_real_server_took():
+def test_the_submit_command_equals_the_one_that_the_real_server_accepted():
     replay = Replay("openpbs", directives=("-l place=free # a comment", "-A grid"))
-    ours = replay.asks("(count=2)(host_count=2)(max_wall_time=0.083)").split()
-    theirs = re.sub(r"gw-\d+-1", "gw-7-1", " ".join(RECORDED["submit-command"]["argv"])).split()
-    assert ours == [*theirs[:-1], "/jobs/7/gw-7-1.sh"]
+    actual = replay.asks("(count=2)(host_count=2)(max_wall_time=0.083)").split()
+    recorded = re.sub(r"gw-\d+-1", "gw-7-1", " ".join(RECORDED["submit-command"]["argv"])).split()
+    assert actual == [*recorded[:-1], "/jobs/7/gw-7-1.sh"]
 
 
-def test_recorded_orders():
+def test_orders_use_the_recorded_commands_and_report_a_refusal():
     adapter = pbs(
         "release", "cancel-running", "cancel-finished", "cancel-unknown"
     ).scheduler.adapter
@@ -110,10 +110,13 @@ def test_recorded_orders():
 
 @pytest.mark.parametrize("name", ["status-two-hosts-running", "status-named"])
 def test_a_recorded_job_is_known_by_its_tag(name):
-    job_id, number = RECORDED[name]["argv"][-1], re.search(r"gw-(\d+)-1", answer(name)[1])[1]
+    job_id, number = (
+        RECORDED[name]["argv"][-1],
+        re.search(r"gw-(\d+)-1", recorded_reply(name)[1])[1],
+    )
     jobs = SubmittedJob(job_id, Path(number)), job_7(job_id)
-    ours, older = pbs(name).scheduler.poll(jobs).values()
-    assert (ours.phase is not Phase.GONE, older.phase) == (True, Phase.GONE)
+    current, older = pbs(name).scheduler.poll(jobs).values()
+    assert (current.phase is not Phase.GONE, older.phase) == (True, Phase.GONE)
 
 
 @pytest.mark.parametrize(
@@ -131,24 +134,24 @@ def test_a_recorded_job_is_known_by_its_tag(name):
     ],
 )
 def test_only_a_job_that_can_fit_a_limit_waits_for_it(relations, replies, outcome):
-    replay = Replay("openpbs", *map(answer, replies))
+    replay = Replay("openpbs", *map(recorded_reply, replies))
     with pytest.raises(outcome, match="would exceed"):
         replay.scheduler.submit(replay.job(relations))
     assert not replay.replies
 
 
 @pytest.mark.parametrize(
-    ("kind", "said", "replies"),
+    ("kind", "error", "replies"),
     [
         ("torque", "Maximum number of jobs already in queue MSG=total number of jobs", []),
         ("torque", "Maximum number of jobs already in queue for user MSG=total number", []),
-        ("openpbs", "would exceed queue workq's per-group limit", [answer("queues")]),
+        ("openpbs", "would exceed queue workq's per-group limit", [recorded_reply("queues")]),
         ("openpbs", "would exceed queue workq's per-user limit", [(170, "", "Unknown queue")]),
     ],
 )
-def test_a_limit_that_other_jobs_may_have_filled_means_later(kind, said, replies):
-    with pytest.raises(Unavailable, match=said):
-        Replay(kind, (1, "", f"qsub: {said}\n"), *replies).submitted_id()
+def test_a_limit_that_other_jobs_may_have_filled_is_a_temporary_error(kind, error, replies):
+    with pytest.raises(Unavailable, match=error):
+        Replay(kind, (1, "", f"qsub: {error}\n"), *replies).submitted_id()
 
 
 def test_a_directive_with_an_open_quote_is_refused():
@@ -160,39 +163,39 @@ TORQUE_NODES = "small\n     np = 8\n     gpus = 1\n\nlarge\n     np = 64\n     g
 
 
 @pytest.mark.parametrize(
-    ("kind", "nodes", "count", "words"),
+    ("kind", "nodes", "count", "expected"),
     [
-        ("openpbs", answer("nodes-with-gpus"), 4, "select=1:ncpus=4:mpiprocs=4:ngpus=1 --"),
+        ("openpbs", recorded_reply("nodes-with-gpus"), 4, "select=1:ncpus=4:mpiprocs=4:ngpus=1 --"),
         (
             "openpbs",
-            answer("nodes-with-gpus"),
+            recorded_reply("nodes-with-gpus"),
             6,
             "select=2:ncpus=3:mpiprocs=3:ngpus=1 -l place=sc",
         ),
         ("torque", TORQUE_NODES, 32, "nodes=4:ppn=8:gpus=1"),
     ],
 )
-def test_a_job_with_gpus_gets_the_fewest_hosts_that_can_hold_it(kind, nodes, count, words):
-    assert words in Replay(kind, nodes).asks(f"(count={count})(gpus=1)")
+def test_a_job_with_gpus_gets_the_fewest_hosts_that_can_hold_it(kind, nodes, count, expected):
+    assert expected in Replay(kind, nodes).asks(f"(count={count})(gpus=1)")
 
 
 def test_a_job_is_found_by_its_tag_also_among_others_of_its_name():
-    for name, found in [("find-by-name", "4.pbs"), ("find-by-name-none", None)]:
-        replay = Replay("openpbs", answer(name))
-        assert replay.scheduler.find(replay.job()) == found
+    for name, job_id in [("find-by-name", "4.pbs"), ("find-by-name-none", None)]:
+        replay = Replay("openpbs", recorded_reply(name))
+        assert replay.scheduler.find(replay.job()) == job_id
     record = "Job Id: {}.pbs\n    Variable_List = PBS_O_HOME=/home/lab,GRAMWAY_TA\n\tG=gw-7-{}\n\n"
     replay = Replay("openpbs", "4.pbs\n5.pbs\n", record.format(4, 10) + record.format(5, 1))
     assert replay.scheduler.find(replay.job("(name=sweep)")) == "5.pbs"
 
 
-def test_the_two_kinds_are_told_apart():
+def test_openpbs_and_torque_are_distinguished_by_their_version():
     assert Replay("pbs", RECORDED["version"]).scheduler.adapter.title == "PBS"
     torque = Replay("pbs", (0, "", "Version: 6.1.3\nCommit: 0123abc\n"))
     assert torque.scheduler.adapter.title == "Torque"
 
 
 @pytest.mark.parametrize(
-    ("kind", "relations", "words"),
+    ("kind", "relations", "expected"),
     [
         ("openpbs", "(max_wall_time=10)", "-l walltime=00:10:00"),
         ("openpbs", "(max_time=1500.5)", "-l walltime=25:00:30"),
@@ -223,8 +226,8 @@ def test_the_two_kinds_are_told_apart():
         ),
     ],
 )
-def test_what_is_asked(kind, relations, words):
-    assert words in Replay(kind, licenses=("abaqus",)).asks(relations)
+def test_attributes_become_the_expected_qsub_options(kind, relations, expected):
+    assert expected in Replay(kind, licenses=("abaqus",)).asks(relations)
 
 
 @pytest.mark.parametrize(
@@ -258,7 +261,7 @@ Job Id: 1584224.head.example.org
 
 
 @pytest.mark.parametrize(
-    ("state", "status", "phase", "words"),
+    ("state", "status", "phase", "reason"),
     [
         ("W", 0, Phase.PENDING, "start time"),
         ("E", 0, Phase.RUNNING, ""),
@@ -269,11 +272,11 @@ Job Id: 1584224.head.example.org
         ("Z", 0, Phase.UNCHANGED, ""),
     ],
 )
-def test_torque_states_under_an_id_of_another_length(state, status, phase, words):
+def test_torque_states_are_read_under_a_longer_form_of_the_id(state, status, phase, reason):
     unknown = "qstat: Unknown Job Id Error 9.head.example.org\n"
     replay = Replay("torque", (153, TORQUE.format(state, status), unknown))
     seen, gone = replay.poll("1584224.head", "9.head").values()
-    assert (seen.phase, words in seen.reason, gone.phase) == (phase, True, Phase.GONE)
+    assert (seen.phase, reason in seen.reason, gone.phase) == (phase, True, Phase.GONE)
     assert replay.commands[0].words[1] == "-f"
 
 
@@ -286,13 +289,13 @@ def test_a_server_s_name_may_start_with_a_digit():
     assert Replay("torque", "17.3com.example.org\n").submitted_id() == "17.3com.example.org"
 
 
-def test_a_torque_that_is_too_busy_is_asked_again():
-    said = "qsub: submit error (Pbs Server is currently too busy to service this request.)\n"
+def test_a_busy_torque_server_is_a_temporary_error():
+    error = "qsub: submit error (Pbs Server is currently too busy to service this request.)\n"
     with pytest.raises(Unavailable):
-        Replay("torque", (1, "", said)).submitted_id()
+        Replay("torque", (1, "", error)).submitted_id()
 
 
-def test_the_classic_request_is_shown():
+def test_adapter_show_prints_the_command_for_the_classic_request():
     run("gramway", "init", "site", "--port", "0", "--service", "pbs", check=True)
     Path("job.rsl").write_text(
         f"&(executable=/opt/sim)(arguments=-n {q('a b')})(directory=/w){CLASSIC}"

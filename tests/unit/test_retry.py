@@ -1,4 +1,4 @@
-"""The retry loop and its back-off, on a clock of the test's own."""
+"""The retry loop and its back-off, on a fake clock."""
 
 from types import SimpleNamespace
 
@@ -50,7 +50,7 @@ def test_an_action_is_repeated_until_it_succeeds(clock):
 
 
 @pytest.mark.parametrize("error", [ValueError(), KeyboardInterrupt()])
-def test_a_lasting_error_or_an_interrupt_is_raised_at_once(clock, error):
+def test_a_permanent_error_or_an_interrupt_is_raised_at_once(clock, error):
     action = Action(clock, [TimeoutError(), error])
     with pytest.raises(type(error)):
         retry(action, is_temporary, 60, BACKOFF)

@@ -1,3 +1,5 @@
+"""The parsing, evaluation and printing of RSL."""
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -12,19 +14,19 @@ from support.cases import cases
 
 
 def values_of(text, **symbols):
-    """The values of the last relation."""
+    """Return the values of the last relation."""
     tree = as_json(evaluate(parse(text), symbols))
     return tree.get("operands", [tree])[-1]["values"]
 
 
-def complaint(text):
+def error_of(text):
     with pytest.raises(RslError) as raised:
         evaluate(parse(text), {"HOME": "/home/ada"})
     return SourceText("job.rsl", text).locate(raised.value, raised.value.offset)
 
 
 @pytest.mark.parametrize("case", cases("rsl.jsonl"), ids=lambda case: case["name"])
-def test_agrees_with_the_globus_library(case):
+def test_the_parser_agrees_with_the_globus_library(case):
     if case["ok"]:
         tree = parse(case["rsl"])
         assert as_json(evaluate(tree, case["symbols"])) == case["tree"]
@@ -49,7 +51,7 @@ def test_agrees_with_the_globus_library(case):
         ("&(a=$(SET)(* gap *)x (p)q)", ["set", "x", ["p"], "q"]),
     ],
 )
-def test_what_stock_gets_wrong_or_leaves_open(text, values):
+def test_cases_that_stock_gets_wrong_or_leaves_open_have_the_expected_values(text, values):
     assert values_of(text, SET="set") == values
 
 
@@ -78,15 +80,15 @@ def test_what_stock_gets_wrong_or_leaves_open(text, values):
         ("&(a=\0)", "job.rsl:1:5: the request contains a NUL"),
     ],
 )
-def test_errors_give_place_and_cure(text, expected):
-    assert complaint(text).startswith(expected)
+def test_an_error_has_a_position_and_a_hint(text, expected):
+    assert error_of(text).startswith(expected)
 
 
-def test_limits():
-    assert "nest more than 100 deep" in complaint("&(" * 20_000 + "a=1" + ")" * 20_000)
-    assert "longer than 1 MiB" in complaint("&(a=" + "x" * MAX_LENGTH + ")")
+def test_a_request_that_is_too_deep_or_too_long_is_refused():
+    assert "nest more than 100 deep" in error_of("&(" * 20_000 + "a=1" + ")" * 20_000)
+    assert "longer than 1 MiB" in error_of("&(a=" + "x" * MAX_LENGTH + ")")
     doubling = "".join(f"(V{n + 1} $(V{n})$(V{n}))" for n in range(60))
-    assert "substitutions add more" in complaint(f"&(rsl_substitution=(V0 x){doubling})")
+    assert "substitutions add more" in error_of(f"&(rsl_substitution=(V0 x){doubling})")
 
 
 def test_the_deepest_request_allowed_is_handled():
@@ -96,7 +98,7 @@ def test_the_deepest_request_allowed_is_handled():
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
-def test_files_as_windows_saves_them(tmp_path, encoding):
+def test_a_file_may_have_a_bom_and_crlf(tmp_path, encoding):
     path = tmp_path / "job.rsl"
     path.write_bytes("&(a=1)\r\n (b=gr\u00f6\u00dfe)\r\n".encode(encoding))
     assert values_of(SourceText.read(str(path)).text) == ["gr\u00f6\u00dfe"]
@@ -132,13 +134,13 @@ requests = st.recursive(
 
 
 @given(requests)
-def test_printing_round_trips(request):
+def test_a_printed_request_parses_to_the_same_tree(request):
     assert parse(unparse(request)) == request
     assert parse(pretty(request)) == request
 
 
 @given(st.lists(st.sampled_from([*"&|+()=<!\"'^#$* \na", "(a=", "$(", "(*", "*)"])).map("".join))
-def test_any_text_parses_or_is_refused_with_a_place(text):
+def test_any_text_parses_or_is_refused_with_a_position(text):
     try:
         tree = parse(text)
     except RslError as error:

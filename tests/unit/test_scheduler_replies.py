@@ -1,4 +1,4 @@
-"""Scheduler replies that are easy to misread, and words that must not become options or code."""
+"""Scheduler replies that are easy to misread, and values that must not become options or code."""
 
 import re
 
@@ -20,13 +20,13 @@ SCHEDULERS = ["slurm", "openpbs", "torque", "lsf", "gridengine", "condor"]
 
 @pytest.mark.parametrize("name", SCHEDULERS)
 @pytest.mark.parametrize("reply", [(1, "", "no\n"), (0, "Welcome to our cluster\n", "")])
-def test_no_built_in_adapter_takes_a_failure_or_a_banner_for_an_empty_queue(name, reply):
+def test_no_built_in_adapter_mistakes_a_failure_or_a_banner_for_an_empty_queue(name, reply):
     with pytest.raises(Unavailable):
         Replay(name, reply).poll("1")
 
 
 @pytest.mark.parametrize(
-    ("row", "phase", "words"),
+    ("row", "phase", "reason"),
     [
         ("OUT_OF_MEMORY|0|OutOfMemory", Phase.FAILED, "raise max_memory"),
         ("TIMEOUT|0|TimeLimit", Phase.FAILED, "raise max_wall_time"),
@@ -41,12 +41,12 @@ def test_no_built_in_adapter_takes_a_failure_or_a_banner_for_an_empty_queue(name
         ("A_NEW_STATE|0|None", Phase.UNCHANGED, ""),
     ],
 )
-def test_slurm_states_that_are_easily_missed(row, phase, words):
+def test_rare_slurm_states_give_the_right_phase(row, phase, reason):
     seen = Replay("slurm", f"A notice\n{SQUEUE}1|{row}|a|b|c|\n").poll("1")["1"]
-    assert (seen.phase, words in seen.reason) == (phase, True)
+    assert (seen.phase, reason in seen.reason) == (phase, True)
 
 
-def test_states_with_more_to_them():
+def test_states_with_a_suffix_or_extra_letters_give_the_right_phase():
     accounts = (
         "6|CANCELLED by 1003|0:0|1-00:00:01|01:02.500||100|gw-7-1|\n"
         "6.batch|CANCELLED|0:15|00:01|0|2048K|100|batch|\n"
@@ -56,7 +56,7 @@ def test_states_with_more_to_them():
     states = {"Rr": Phase.RUNNING, "hr": Phase.RUNNING, "hRq": Phase.PENDING, "dr": Phase.UNCHANGED}
     listing = QSTAT.format("".join(JOB_LIST.format(state, state) for state in states))
     seen = Replay("gridengine", listing, "").poll(*states)
-    assert {state: each.phase for state, each in seen.items()} == states
+    assert {state: sighting.phase for state, sighting in seen.items()} == states
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_states_with_more_to_them():
         ("condor", "Submitting job(s)\n345.0 - 345.2\n"),
     ],
 )
-def test_what_a_sites_wrapper_adds_to_the_reply_does_no_harm(name, reply):
+def test_extra_lines_from_a_site_s_wrapper_do_not_hide_the_job_id(name, reply):
     assert Replay(name, reply).submitted_id() == "345"
 
 
@@ -78,20 +78,20 @@ def test_another_jobs_variables_cannot_break_a_pbs_poll():
         "{ not json\n\nJob Id: 2.pbs\n    job_state = Q\n\n"
     )
     seen = Replay("openpbs", text).poll("1.pbs", "2.pbs")
-    assert [each.phase for each in seen.values()] == [Phase.RUNNING, Phase.PENDING]
+    assert [sighting.phase for sighting in seen.values()] == [Phase.RUNNING, Phase.PENDING]
 
 
 @pytest.mark.parametrize("name", SCHEDULERS)
 def test_2000_pending_jobs_cost_one_or_two_calls_and_no_queue_is_named(name):
     ids = [str(number) for number in range(1, 2001)]
     listing = {
-        "slurm": SQUEUE + "".join(f"{each}|PENDING|0|Priority|a|b|c|\n" for each in ids),
-        "lsf": "JOBID^STAT\n" + "".join(f"{each}^PEND^-^-^-^-^-^-^-\n" for each in ids),
-        "gridengine": QSTAT.format("".join(JOB_LIST.format(each, "qw") for each in ids)),
-        "condor": str([{"ClusterId": each, "JobStatus": 1} for each in ids]).replace("'", '"'),
-    }.get(name, "".join(f"Job Id: {each}.pbs\n    job_state = Q\n\n" for each in ids))
+        "slurm": SQUEUE + "".join(f"{job_id}|PENDING|0|Priority|a|b|c|\n" for job_id in ids),
+        "lsf": "JOBID^STAT\n" + "".join(f"{job_id}^PEND^-^-^-^-^-^-^-\n" for job_id in ids),
+        "gridengine": QSTAT.format("".join(JOB_LIST.format(job_id, "qw") for job_id in ids)),
+        "condor": str([{"ClusterId": job_id, "JobStatus": 1} for job_id in ids]).replace("'", '"'),
+    }.get(name, "".join(f"Job Id: {job_id}.pbs\n    job_state = Q\n\n" for job_id in ids))
     replay = Replay(name, listing, "")
-    assert {each.phase for each in replay.poll(*ids).values()} == {Phase.PENDING}
+    assert {job_id.phase for job_id in replay.poll(*ids).values()} == {Phase.PENDING}
     assert len(replay.commands) == 1 + (name == "gridengine")
     assert {"-p", "-q", "--partition"}.isdisjoint(replay.commands[0].words)
 
@@ -100,7 +100,7 @@ def test_2000_pending_jobs_cost_one_or_two_calls_and_no_queue_is_named(name):
 @pytest.mark.parametrize(
     "attribute", ["queue", "project", "name", "reservation", "email_address", "licenses"]
 )
-def test_no_word_can_become_an_option_a_directive_or_code(name, attribute):
+def test_no_user_value_can_become_an_option_a_directive_or_code(name, attribute):
     for text in ["-V", "a b", "a;b", "$(x)", "`x`", 'a"b', "a:b=1", "a\\b", "%j", "#", "ä"]:
         if attribute == "name":  # the site keeps it, and gives the scheduler a plain word
             assert re.fullmatch(

@@ -13,7 +13,7 @@ from support.fakes import SQUEUE, Replay, executable
 from support.processes import run
 
 
-def test_a_lost_answer_from_another_cluster_is_found_there():
+def test_a_job_on_another_cluster_is_found_after_a_lost_reply():
     listed = f"CLUSTER: a\n{SQUEUE}\nCLUSTER: b\n{SQUEUE}7|PENDING|0:0|None|gw-7-1|||\n"
     replay = Replay("slurm", listed, directives=("-M a,b",))
     assert replay.scheduler.find(replay.job()) == "7;b"
@@ -40,17 +40,17 @@ def test_the_variables_of_the_slurm_job_that_a_site_runs_in_reach_no_command(mon
         ("AssocMaxSubmitJobLimit", "", Refused),
     ],
 )
-def test_a_slurm_limit_on_the_number_of_jobs_means_later_unless_it_is_0(limit, own_jobs, outcome):
-    said = f"sbatch: error: {limit}\nsbatch: error: Job violates accounting/QOS policy\n"
+def test_a_slurm_job_limit_is_a_temporary_error_unless_it_is_0(limit, own_jobs, outcome):
+    stderr = f"sbatch: error: {limit}\nsbatch: error: Job violates accounting/QOS policy\n"
     with pytest.raises(outcome, match=limit):
-        Replay("slurm", (1, "", said), SQUEUE + own_jobs).submitted_id()
+        Replay("slurm", (1, "", stderr), SQUEUE + own_jobs).submitted_id()
 
 
 @pytest.mark.parametrize(
     ("listed", "phase"),
     [
         ([{}, {}], "ended"),
-        ([{}], "gone"),  # only the history can tell how the other one ended
+        ([{}], "gone"),  # only the history shows how the other one ended
         ([{}, {"ExitBySignal": True, "ExitSignal": 9}], "failed"),
         ([{"ExitBySignal": True, "ExitSignal": 9}], "failed"),
         ([{}, {"JobStatus": 3}], "unchanged"),  # it is still being killed
@@ -63,11 +63,11 @@ def test_a_condor_job_has_ended_normally_only_if_each_of_its_processes_has(liste
     ads = [common | {"ProcId": number} | ad for number, ad in enumerate(listed)]
     replay = Replay("condor", json.dumps(ads))
     assert replay.poll("1")["1"].phase == phase
-    asked_for = replay.commands[0].words[-1].split(",")
-    assert {name for ad in ads for name in ad} <= set(asked_for)
+    requested = replay.commands[0].words[-1].split(",")
+    assert {name for ad in ads for name in ad} <= set(requested)
 
 
-def test_condor_s_system_wide_rule_of_release_counts_too():
+def test_a_held_job_is_pending_if_condor_s_system_rule_will_release_it():
     held = '[{"ClusterId": 1, "ProcId": 0, "JobStatus": 5, "HoldReasonCode": 7}]'
     settings = "# Parameters\nSYSTEM_PERIODIC_RELEASE = CurrentTime > EnteredCurrentStatus + 60\n"
     replay = Replay("condor", held, settings, held)

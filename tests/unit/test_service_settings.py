@@ -55,7 +55,7 @@ def test_added_attributes_defaults_and_ceilings_reach_the_directives(text):
 
 
 @pytest.mark.parametrize(
-    ("rsl", "code", "words"),
+    ("rsl", "code", "message"),
     [
         ("", 148, "needs the attribute badge"),
         ("(badge=1)(cpu_model=genao)", 134, 'did you mean "Genoa"?'),
@@ -67,15 +67,15 @@ def test_added_attributes_defaults_and_ceilings_reach_the_directives(text):
         ('(badge="1\n#SBATCH --qos=vip")', 134, "control character"),
     ],
 )
-def test_requests_that_the_sites_rules_refuse(rsl, code, words):
+def test_a_request_that_breaks_the_site_s_rules_is_refused(rsl, code, message):
     Path("ours.rvf").write_text(RVF)
     rules = {"rvf": "ours.rvf", "ceilings": {"max_wall_time": 60, "count": 8}}
     settings(section("it", adapter="slurm", directives="--comment={badge}", **rules))
     done = show(rsl)
-    assert (done.returncode, words in done.stderr) == (code, True), done.stderr
+    assert (done.returncode, message in done.stderr) == (code, True), done.stderr
 
 
-def test_a_directive_can_honour_what_the_adapter_does_not():
+def test_a_directive_can_support_an_attribute_that_the_adapter_lacks():
     settings(section("it", adapter="openpbs", directives=["-l scratch={min_disk}mb"]))
     assert "qsub -l scratch=50mb " in show("(min_disk=50)").stdout
     settings(section("it", adapter="openpbs", directives=["-l scratch={min_disk}mb,x={project}"]))
@@ -90,7 +90,7 @@ def test_a_ceiling_of_memory_is_a_limit_but_never_a_reservation():
 
 
 @pytest.mark.parametrize(
-    ("lines", "rvf", "words"),
+    ("lines", "rvf", "message"),
     [
         ('adapter = "slrum"', "", ':2: adapter cannot be "slrum"; did you mean "slurm"?'),
         ('adapter = "none.sh"', "", "none.sh, which is not a file"),
@@ -146,14 +146,14 @@ def test_a_ceiling_of_memory_is_a_limit_but_never_a_reservation():
         ('adapter = "lsf"\nrvf = "a.rvf"', "Attribute: a\nValues: b\nDefault: c", "default of a"),
     ],
 )
-def test_bad_settings_of_a_service_are_named_with_their_line(lines, rvf, words):
+def test_bad_settings_of_a_service_are_named_with_their_line(lines, rvf, message):
     Path("a.rvf").write_text(rvf)
     with pytest.raises(SiteError) as raised:
         settings(f"[services.it]\n{lines}\n")
-    assert words in str(raised.value)
+    assert message in str(raised.value)
 
 
-def test_a_script_saved_for_windows_is_named():
+def test_a_script_with_windows_line_ends_is_refused_with_a_hint():
     executable(Path("ours.sh"), "true").write_bytes(b"#!/bin/sh\r\ntrue\r\n")
     with pytest.raises(SiteError, match="dos2unix"):
         settings(section("it", adapter="ours.sh"))

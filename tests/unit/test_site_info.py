@@ -1,4 +1,4 @@
-"""What sites say of themselves, and the index that lists them."""
+"""The information that sites publish, and the index that lists sites."""
 
 import re
 from pathlib import Path
@@ -64,7 +64,7 @@ LSF = [
         ("lsf", LSF),
     ],
 )
-def test_schedulers_that_cannot_run_here(adapter, replies):
+def test_queues_are_read_from_the_replies_of_pbs_torque_and_lsf(adapter, replies):
     figures = {"total_slots": 16, "free_slots": 11, "waiting_jobs": 7, "hosts": 1, "memory": 8192}
     figures |= {"max_wall_time": 2880, "max_count": None if adapter == "lsf" else 24}
     assert Replay(adapter, *replies, HOST).scheduler.queues() == [
@@ -81,7 +81,7 @@ def test_a_bad_fact_is_named_with_its_line(tmp_path, text):
 
 
 @pytest.mark.parametrize(
-    ("text", "words"),
+    ("text", "message"),
     [
         ("a x\n\nA y", "index:3: a is listed twice"),
         ("site.example.org", 'index:1: "site.example.org" lists no site'),
@@ -91,6 +91,6 @@ def test_a_bad_fact_is_named_with_its_line(tmp_path, text):
     ],
     ids=lambda text: text[:20],
 )
-def test_a_bad_index(text, words):
+def test_an_invalid_index_is_refused_with_the_cause(text, message):
 
-    assert re.search(words, refusal(read_index, SourceText("index", text))[1])
+    assert re.search(message, refusal(read_index, SourceText("index", text))[1])

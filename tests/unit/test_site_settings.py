@@ -20,20 +20,20 @@ def loaded(text, encoding="utf-8"):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
-def test_settings_as_people_save_them(encoding):
+def test_settings_may_have_a_bom_crlf_any_letter_case_and_quoted_numbers(encoding):
     text = (
         'format = "1"\r\n  Port = "2200" \r\nKEEP-DAYS=0.5\r\n'
         'listen = " 0.0.0.0"\r\njobs_folder = "~/j"\r\n'
         '[Environment]\r\nOmp_Threads = 2\r\n[SERVICES.Jobmanager-X]\r\nAdapter = "Fork"'
     )
-    site = loaded(text, encoding)
-    assert (site.port, site.keep_days, site.listen) == (2200, 0.5, "0.0.0.0")
-    assert (site.jobs_folder, site.environment) == (Path.home() / "j", {"Omp_Threads": "2"})
-    assert list(site.services) == ["jobmanager", "jobmanager-fork", "jobmanager-x"]
+    settings = loaded(text, encoding)
+    assert (settings.port, settings.keep_days, settings.listen) == (2200, 0.5, "0.0.0.0")
+    assert (settings.jobs_folder, settings.environment) == (Path.home() / "j", {"Omp_Threads": "2"})
+    assert list(settings.services) == ["jobmanager", "jobmanager-fork", "jobmanager-x"]
 
 
 @pytest.mark.parametrize(
-    ("text", "words"),
+    ("text", "message"),
     [
         ("\nprot = 1", ':2: unknown setting "prot"; did you mean "port"?'),
         ("# port = 1\nport = 70000", ":2: port takes a number from 1"),
@@ -63,23 +63,23 @@ def test_settings_as_people_save_them(encoding):
         ("a = " + "[" * 5000, "too deep"),
     ],
 )
-def test_bad_settings_are_named_with_their_line(text, words):
+def test_bad_settings_are_named_with_their_line(text, message):
     with pytest.raises(SiteError) as raised:
         loaded(text)
-    assert words in str(raised.value)
+    assert message in str(raised.value)
 
 
 @pytest.mark.parametrize(
-    ("asked", "default", "services"),
+    ("requested", "default", "services"),
     [
         ([], "jobmanager", {"jobmanager", "jobmanager-fork"}),
         (["fork", "slurm"], "jobmanager-slurm", {"jobmanager-slurm", "jobmanager-fork"}),
         (["slurm"], "jobmanager-slurm", {"jobmanager-slurm", "jobmanager-fork"}),
     ],
 )
-def test_a_personal_site_s_first_scheduler_is_its_default_service(asked, default, services):
-    site = create(Path("site"), 0, asked)
-    assert (site.service_named("JobManager"), set(site.services)) == (default, services)
+def test_a_personal_site_s_first_scheduler_is_its_default_service(requested, default, services):
+    settings = create(Path("site"), 0, requested)
+    assert (settings.service_named("JobManager"), set(settings.services)) == (default, services)
 
 
 def exports(*arguments):
@@ -87,23 +87,23 @@ def exports(*arguments):
     return dict(shlex.split(line)[1].split("=", 1) for line in lines)
 
 
-def test_init_add_user_and_env():
+def test_init_add_user_and_env_set_up_a_site_and_refuse_bad_arguments():
     run("gramway", "init", "my site", "--port", "0", "--service", "quick=fork", check=True)
-    site = settings_file.load(Path("my site"))
-    assert site.folder.stat().st_mode & 0o777 == 0o700
-    assert (site.listen, site.services["jobmanager-quick"].adapter) == ("127.0.0.1", "fork")
+    settings = settings_file.load(Path("my site"))
+    assert settings.folder.stat().st_mode & 0o777 == 0o700
+    assert (settings.listen, settings.services["jobmanager-quick"].adapter) == ("127.0.0.1", "fork")
     added = run("gramway", "add-user", "my site", "Ada Lovelace", check=True)
     assert "each other's proxies" in added.stderr
-    assert f'"{added.stdout.strip()}" ' in site.grid_mapfile.read_text()
+    assert f'"{added.stdout.strip()}" ' in settings.grid_mapfile.read_text()
 
     variables = exports("my site", "--user", "Ada Lovelace")
-    assert variables["GRAMWAY_SITE"] == f"localhost:{site.port}"
+    assert variables["GRAMWAY_SITE"] == f"localhost:{settings.port}"
     path = Path(variables["X509_USER_PROXY"])
     make_proxy(read_proxy(path), timedelta(minutes=1)).save(path)
     exports("my site", "--user", "Ada Lovelace")
     assert read_proxy(path).seconds_left > 11 * 3600
 
-    for arguments, words in [
+    for arguments, message in [
         (["init", "my site"], "already exists and is not an empty folder"),
         (["init", "other", "--service", "nosuch"], "choose from"),
         (["add-user", "my site", "ada lovelace"], "already"),
@@ -113,5 +113,5 @@ def test_init_add_user_and_env():
         (["serve", "other"], "gramway init other"),
     ]:
         done = run("gramway", *arguments)
-        assert (done.returncode, words in done.stderr) == (1, True), done.stderr
+        assert (done.returncode, message in done.stderr) == (1, True), done.stderr
     assert not Path("other").exists()

@@ -23,7 +23,7 @@ from gram.locations import Url, encode_path, parse_url, unmasked_text
     [
         ({"hosts": ["*.example.org"]}, "A.Example.org.", "10.0.0.1", True),
         ({"hosts": ["*.example.org"]}, "example.org.evil.test", None, False),
-        ({"hosts": ["10.0.0.0/8"]}, "store", None, True),  # which cannot be told yet
+        ({"hosts": ["10.0.0.0/8"]}, "store", None, True),  # the address is not known yet
         ({"hosts": ["10.0.0.0/8"]}, "store", "10.0.0.1", True),
         ({"hosts": ["10.0.0.0/8"]}, "store", "11.0.0.1", False),
         ({"hosts": ["store"], "denied_hosts": ["10.0.0.0/8"]}, "store", "10.0.0.1", False),
@@ -35,7 +35,7 @@ from gram.locations import Url, encode_path, parse_url, unmasked_text
         ({}, "innocent", "169.254.0.7", False),
     ],
 )
-def test_which_hosts_the_rules_allow(rules, host, address, is_allowed):
+def test_the_staging_rules_allow_only_the_right_hosts(rules, host, address, is_allowed):
     try:
         StagingRules(**rules).check(Url(host, 443, "/"), address)
     except TransferError:
@@ -45,7 +45,7 @@ def test_which_hosts_the_rules_allow(rules, host, address, is_allowed):
 
 
 @pytest.mark.parametrize(
-    ("line", "words"),
+    ("line", "message"),
     [
         ('schemes = ["gridftp"]', 'did you mean "gsiftp"'),
         ('hosts = ["store:443"]', "with no port"),
@@ -57,20 +57,20 @@ def test_which_hosts_the_rules_allow(rules, host, address, is_allowed):
         ("retries = 3", "unknown setting"),
     ],
 )
-def test_bad_settings_are_named_with_their_line(line, words):
+def test_bad_settings_are_named_with_their_line(line, message):
     Path("gramway.toml").write_text(f"port = 1\n[staging]\n{line}\n")
-    with pytest.raises(SiteError, match=f"toml:3: .*{re.escape(words)}"):
+    with pytest.raises(SiteError, match=f"toml:3: .*{re.escape(message)}"):
         settings_file.load(Path())
 
 
 @given(
     st.binary(max_size=20).map(os.fsdecode).filter(lambda name: "\0" not in name), st.text("a@:/% ")
 )
-def test_any_name_survives_in_a_url(name, password):
+def test_any_name_is_unchanged_after_a_url_is_written_and_parsed(name, password):
     for scheme in ("https", "sftp"):
         url = Url("h", 1, encode_path(f"/{name}"), scheme, "ada", password)
-        found = parse_url(unmasked_text(url))
-        assert (found.path, found.password) == (f"/{name}", password)
+        parsed = parse_url(unmasked_text(url))
+        assert (parsed.path, parsed.password) == (f"/{name}", password)
 
 
 @given(st.text(max_size=80), st.binary(max_size=80))

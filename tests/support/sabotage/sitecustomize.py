@@ -4,8 +4,8 @@ The plan is a JSON file that a test writes. With `point`, the process named by `
 the moments just before and just after a step is stored, and at that one kills the `victims`.
 With `say`, a manager whose request holds "rogue" sends those bytes instead of doing its work.
 With `before_storing_id`, the first manager to have submitted its job makes that file and dies.
-With `die`, every manager dies "at once", or "moving": when it has told of a transfer under way.
-With `abandon_before`, a job that stands for subjobs is abandoned just before it has that event.
+With `die`, every manager dies "at once", or "moving": after it has reported a transfer's progress.
+With `abandon_before`, the job of a multi-request is abandoned just before it has that event.
 """
 
 import json
@@ -73,9 +73,9 @@ def sabotage_managers():
     def rogue_run(manager):
         die_if_planned("at once")
         link = manager._link
-        if "rogue" not in link.assignment.rsl or not (words := read_plan().get("say")):
+        if "rogue" not in link.assignment.rsl or not (data := read_plan().get("say")):
             return run(manager)
-        link.send_bytes(bytes.fromhex(words))
+        link.send_bytes(bytes.fromhex(data))
         while True:
             link.wait([])
 
@@ -88,11 +88,11 @@ def sabotage_gatekeeper():
     from jobmanager.model.record import Files
     from jobmanager.model.reports import Report
 
-    tell, apply = Store._notify_observers, Store.apply
+    notify, apply = Store._notify_observers, Store.apply
 
-    def watched_tell(store, job):
+    def watched_notify(store, job):
         pass_a_point("gatekeeper")
-        tell(store, job)
+        notify(store, job)
 
     async def racing_apply(store, job_id, report, **options):
         if store.job(job_id).is_group and read_plan().get("abandon_before") in report.events:
@@ -102,7 +102,7 @@ def sabotage_gatekeeper():
             await apply(store, job_id, Report(events=(Event.FAILED,), files=Files.GONE))
         return await apply(store, job_id, report, **options)
 
-    Store._notify_observers, Store.apply = watched_tell, racing_apply
+    Store._notify_observers, Store.apply = watched_notify, racing_apply
     if read_plan().get("no_delegation"):  # as a login method that has no proxy would submit
         from gatekeeper.auth.delegations import Delegations
 
