@@ -25,7 +25,7 @@ from gramway import peers
 pathlib.Path(f"started.{peers.rank()}").touch()
 address = subprocess.check_output("ip -o -4 address show eth0", shell=True, text=True).split()[3]
 listener = socket.create_server((address.split("/")[0], 0))
-places = [each.split() for each in peers.exchange("%s %d" % listener.getsockname())]
+places = [text.split() for text in peers.exchange("%s %d" % listener.getsockname())]
 host, port = places[(peers.rank() + 1) % peers.size()]
 socket.create_connection((host, int(port))).sendall(os.environb[b"GRAMWAY_SUBJOB_LABEL"])
 connection, (caller, _) = listener.accept()
@@ -36,15 +36,14 @@ peers.barrier()
 STEPWISE = """
 import sys, gramway
 from clients.coallocation import coallocator
-call_the_roll = coallocator.Coallocator._call_the_roll
-def stop(group, deadline):
-    steps = [lambda: input("stopped\\n"), lambda: call_the_roll(group, deadline)]
-    for step in steps if sys.argv[2] == "before" else steps[::-1]:
-        step()
-    return True
-coallocator.Coallocator._call_the_roll = stop
+name = "_check_and_decide" if sys.argv[2] == "before" else "_decide"
+step = getattr(coallocator.Coallocator, name)
+def stop(*arguments):
+    input("stopped\\n")
+    return step(*arguments)
+setattr(coallocator.Coallocator, name, stop)
 with gramway.coallocate(sys.argv[1]) as request:
-    print(request.wait(), *(each.reason for each in request.subjobs.values()), sep="\\n")
+    print(request.wait(), *(sub.reason for sub in request.subjobs.values()), sep="\\n")
 """
 
 
