@@ -8,6 +8,7 @@ from twisted.internet.task import Clock
 
 from gatekeeper.coallocation.leases import Leases
 from gatekeeper.jobs.commits import CommitDeadlines
+from gatekeeper.store.store import Store
 from gram.errors import Code
 from jobmanager.model.job import Job
 from jobmanager.model.record import JobSpec
@@ -19,9 +20,10 @@ TEXTS = dict.fromkeys(
 
 class OneJobStore:
     is_full = False
+    change_with_retries = Store.change_with_retries
 
-    def __init__(self, job):
-        self.stored = job
+    def __init__(self, clock, job):
+        self._reactor, self.stored = clock, job
 
     async def change(self, _job_id, edit):
         if self.is_full:
@@ -39,8 +41,8 @@ def clock():
 
 
 @pytest.fixture
-def store():
-    return OneJobStore(Job(id=1, spec=JobSpec(**TEXTS, lease_seconds=30)))
+def store(clock):
+    return OneJobStore(clock, Job(id=1, spec=JobSpec(**TEXTS, lease_seconds=30)))
 
 
 def test_a_lease_runs_from_its_last_renewal(clock, store):
