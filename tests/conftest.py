@@ -6,7 +6,7 @@ from hypothesis import settings
 
 from lab import stock
 from support.clusters import lab  # noqa: F401 - a fixture
-from support.harness import IMPATIENT, Harness
+from support.harness import SHORT_RETRIES, Harness
 from support.servers import servers  # noqa: F401 - a fixture
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -42,7 +42,9 @@ def pytest_collection_modifyitems(items):
 def common_site(tmp_path_factory):
     # The path has a quote in it, so that every test also tests the quoting of paths.
     with Harness(
-        tmp_path_factory.mktemp("site") / "ada's", "cancel_grace_seconds = 1", sections=IMPATIENT
+        tmp_path_factory.mktemp("site") / "ada's",
+        "cancel_grace_seconds = 1",
+        sections=SHORT_RETRIES,
     ) as site:
         yield site
 

@@ -84,7 +84,7 @@ _DEFAULTS = {
 }
 
 
-def orders_of(
+def bulk_requests_of(
     statements: list[Statement], context: SubmitContext, notify: Notify
 ) -> Iterator[BulkRequest]:
     """Yield a request for each queued job, and report each warning once. Raises `GramError`."""

@@ -54,9 +54,9 @@ def rsl(args: Namespace) -> int:
 def _requests(source: SourceText) -> list[Request]:
     """Return the file's requests, and print a note on what their RSL does not show."""
     if is_submit_file(source.text):
-        from gramway._cli.submit_files import orders_in
+        from gramway._cli.submit_files import bulk_requests_in
 
-        bulk_requests = orders_in(source, cluster=1, checks_files=False)
+        bulk_requests = bulk_requests_in(source, cluster=1, checks_files=False)
         if re.search(r"(?im)^\s*(requirements|rank)\s*=", source.text):
             print_error(f"{source.name}: Requirements and Rank have no RSL; they choose the site")
         sites = [bulk.site for bulk in bulk_requests]

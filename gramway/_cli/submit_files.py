@@ -9,7 +9,7 @@ from typing import Any
 
 from clients.broker.bulk_submitter import BulkRequest, BulkSubmitter, TrackedJob
 from clients.condor.statements import SubmitContext, read_statements
-from clients.condor.submit_file import orders_of
+from clients.condor.submit_file import bulk_requests_of
 from clients.globus.reporting import as_exit_status
 from clients.jobs.https_job import status_in
 from clients.results import pending
@@ -28,12 +28,12 @@ from gramway._cli.reporting import print_json, report_end, warn
 from rsl.source import SourceText
 
 
-def orders_in(source: SourceText, cluster: int, **options: Any) -> list[BulkRequest]:
+def bulk_requests_in(source: SourceText, cluster: int, **options: Any) -> list[BulkRequest]:
     """Return the jobs that a submit file queues. `options` are fields of `SubmitContext`."""
     context = SubmitContext(
         folder=Path.cwd(), cluster=cluster, file=source.name, before={}, after={}, **options
     )
-    bulk_requests = list(orders_of(read_statements(source), context, print_error))
+    bulk_requests = list(bulk_requests_of(read_statements(source), context, print_error))
     if not bulk_requests:
         raise GramError(
             Code.EMPTY_REQUEST, f"{source.name} queues no job; check its queue statement"
@@ -44,7 +44,7 @@ def orders_in(source: SourceText, cluster: int, **options: Any) -> list[BulkRequ
 def _bulk_requests(args: Namespace, source: SourceText) -> list[BulkRequest]:
     hint = "put those settings in the file, or use -x"
     check_no_flags(Namespace(**vars(args) | {"relations": ""}), "a submit file", hint)
-    return orders_in(source, pending.next_cluster(), relations=tuple(extra_relations(args)))
+    return bulk_requests_in(source, pending.next_cluster(), relations=tuple(extra_relations(args)))
 
 
 def submit_all(args: Namespace, source: SourceText) -> int:

@@ -21,7 +21,7 @@ from gramway._cli.main import build_parser
 from lab.ours import BIN, SYSTEM_PATH
 from support.clusters import section
 from support.fakes import executable
-from support.manual import PAGES, TOP, blocks, examples, follow
+from support.manual import PAGES, TOP, blocks, examples, run_page
 from support.processes import require_programs
 from support.rsl import sh
 
@@ -40,7 +40,7 @@ def touch(*names):
 
 
 def test_readme(new_user_env):
-    printed = follow("README.md", new_user_env).splitlines()
+    printed = run_page("README.md", new_user_env).splitlines()
     assert {"hello", "rank 0", "rank 1", "42"} <= {*printed}
     assert sum("DONE" in line for line in printed) == 3
 
@@ -54,7 +54,7 @@ def test_commands(new_site):
     Path("job").mkdir()
     touch("job/state.ckpt", "job/extra.dat")
     steered = "until [ -e steer.txt ]; do sleep 0.05; done; . ../job.sh; echo solved >solver.log"
-    printed = follow(
+    printed = run_page(
         "commands.md",
         site.environment(),
         before=[
@@ -77,7 +77,7 @@ def test_commands(new_site):
 def test_results(new_site):
     executable(Path("simulate"), SIMULATE)
     touch("in.dat")
-    follow("results.md", new_site().environment())
+    run_page("results.md", new_site().environment())
     assert Path("result.dat").read_text() == Path("run2/results/a").read_text() == "42\n"
 
 
@@ -87,7 +87,7 @@ def test_staging(servers):
     touch("data/a", "src/a", store / "model.bin", store / "input/a")
     executable(Path("simulate"), SIMULATE)
     stuck = sh(SIMULATE, f"(file_stage_out=(a.png file:{Path.cwd()}/later/a.png))")
-    follow(
+    run_page(
         "staging.md",
         servers.site.environment() | {"GLOBUS_HOSTNAME": "localhost"},
         before=[
@@ -110,7 +110,7 @@ def test_duroc(new_user_env, site):
     for name in ("ocean", "air"):
         executable(Path(name), f'echo {name} "$RUN" "$@"')
     hosts = [(f"{name}.example.org", f"${name}") for name in ("east", "west")]
-    printed = follow("duroc.md", new_user_env, swap=[("\nkill $servers", ""), *hosts])
+    printed = run_page("duroc.md", new_user_env, swap=[("\nkill $servers", ""), *hosts])
     assert examples("duroc.md", "text")[0] in printed
     assert (printed.count("ocean 7 in.dat\n"), printed.count("air 7 other.dat\n")) == (8, 1)
     (program,) = examples("duroc.md", "python")
@@ -118,11 +118,11 @@ def test_duroc(new_user_env, site):
 
 
 def test_broker(site):
-    assert "\nhello\n" in follow("broker.md", site.environment())
+    assert "\nhello\n" in run_page("broker.md", site.environment())
 
 
 def test_workflows(site):
-    assert follow("workflows.md", site.environment() | {"HOME": os.getcwd()}).startswith("1\n")
+    assert run_page("workflows.md", site.environment() | {"HOME": os.getcwd()}).startswith("1\n")
     assert (Path("B.out").read_text(), Path("D.out").read_text()) == ("B left\n", "D\n")
 
 
@@ -137,17 +137,17 @@ def test_library(site):
 
 def test_api(site):
     require_programs("curl", "openssl", "python3")
-    printed = follow("api.md", site.environment())
+    printed = run_page("api.md", site.environment())
     assert ('"state": "DONE"' in printed, printed.endswith("hello\n")) == (True, True)
 
 
 def test_site(new_user_env):
-    assert "/CN=ada" in follow("site.md", new_user_env)
+    assert "/CN=ada" in run_page("site.md", new_user_env)
 
 
 def test_operating(new_user_env):
     require_programs("curl")
-    printed = follow("operating.md", new_user_env, swap=[("9119", free_port())])
+    printed = run_page("operating.md", new_user_env, swap=[("9119", free_port())])
     assert all(text in printed for text in ("Cancelled 1", "gramway_jobs{", "demo"))
     listed = subprocess.check_output(
         ["gramway", "admin", "jobs", "site", "--json"], env=new_user_env
@@ -156,7 +156,7 @@ def test_operating(new_user_env):
 
 
 def test_production(new_user_env):
-    printed = follow("production.md", new_user_env, before=[("gramway admin restore", "stop")])
+    printed = run_page("production.md", new_user_env, before=[("gramway admin restore", "stop")])
     assert "The site has 0 job(s)" in printed
 
 
@@ -165,20 +165,20 @@ def test_applications(new_site):
     (text,) = examples("applications.md", "toml")
     text = text.replace("/opt/blast/bin/blastn", str(program)).replace('"slurm"', '"fork"')
     touch("query.fa")
-    assert follow("applications.md", new_site(sections=text).environment()) == "/data/blast\n" * 8
+    assert run_page("applications.md", new_site(sections=text).environment()) == "/data/blast\n" * 8
     assert Path("hits.txt").read_text() == "/data/blast\n"
 
 
 @pytest.mark.timeout(300)
 def test_schedulers(new_user_env, lab):
-    printed = follow("schedulers.md", lab.far_slurm.environment | new_user_env)
+    printed = run_page("schedulers.md", lab.far_slurm.environment | new_user_env)
     assert "--ntasks=4" in printed
 
 
 @pytest.mark.timeout(300)
 def test_adapters(new_user_env, new_site):
     require_programs("ps")
-    assert "RSL_QUEUE=short" in follow("adapters.md", new_user_env)
+    assert "RSL_QUEUE=short" in run_page("adapters.md", new_user_env)
     Path("mine.py").write_text(examples("adapters.md", "python")[0])
     executable(Path("enqueue"), f'exec {Path.cwd()}/mine.sh submit "$5"')
     executable(Path("list-jobs"), "ps -eo pid=,state= | sed '/Z/d; s/[A-Z]/R/'")

@@ -82,11 +82,11 @@ def test_jobs_that_the_scheduler_no_longer_lists_keep_their_true_outcomes(lab, k
         pipes = [Pipe(site.work / name) for name in ("ends", "killed")]
         script = "echo said; echo $$ >{0}; read _ <{0}; exit 3"
         ends, killed = (site.job(script.format(pipe.path.name)) for pipe in pipes)
-        pids = [int(pipe.hear()) for pipe in pipes]
+        pids = [int(pipe.receive()) for pipe in pipes]
         ids = [until(job, State.ACTIVE).scheduler_id for job in (ends, killed)]
         site.stop()
 
-        pipes[0].tell()
+        pipes[0].send()
         kill_outside_gramway(site, kind, ids[1], pids[1])
         eventually(lambda: all(map(is_gone, pids)) and not still_listed(site, kind, ids), 120)
         site.start()

@@ -10,7 +10,7 @@ from gsi.ca import CertificateAuthority
 from lab import stock
 from lab.ours import BIN
 from support import forgery
-from support.checks import assert_fault, broken_scheduler, ca_file, examine
+from support.checks import admin_check, assert_failed_step, broken_scheduler, ca_file
 from support.clusters import section
 from support.forgery import authority_of, replace_host
 from support.harness import Harness
@@ -25,7 +25,7 @@ def test_a_stock_site_passes_the_check():
         done = run(*stock_site.enter, BIN / "gramway", "check", stock.ADDRESS, env=env)
         assert (done.returncode, "is stock Globus" in done.stdout) == (0, True), done.stdout
         done = run(*stock_site.enter, BIN / "gramway", "check", f"{stock.ADDRESS}/none", env=env)
-        assert_fault(done, "service", "no such service")
+        assert_failed_step(done, "service", "no such service")
 
 
 @pytest.fixture
@@ -65,7 +65,7 @@ ERRORS = {
         lambda site: prepend(site, "prot = 1"),
     ),
     "chmod 700": ("permissions", lambda site: site.folder.chmod(0o755)),
-    "there is no folder": ("permissions", lambda site: shutil.rmtree(site.settings.trust_folder)),
+    "folder not found": ("permissions", lambda site: shutil.rmtree(site.settings.trust_folder)),
     "holds no CA": ("trust", lambda site: ca_file(site, ".0").unlink()),
     ".0: it is malformed": ("trust", lambda site: ca_file(site, ".0").write_text("x")),
     "signing_policy: No such file": (
@@ -102,7 +102,7 @@ ERRORS = {
     "ban-list: Is a directory": ("users", lambda site: site.settings.ban_list.mkdir()),
     "read users' proxies": ("permissions", open_state_folder),
     "Perl module none": ("it", missing_perl_module),
-    "cannot be asked as": ("it", broken_scheduler),
+    "cannot be queried as": ("it", broken_scheduler),
 }
 
 
@@ -110,4 +110,4 @@ ERRORS = {
 def test_admin_check_names_each_error_of_a_site(idle, message):
     step, break_site = ERRORS[message]
     break_site(idle)
-    assert_fault(examine(idle), step, message)
+    assert_failed_step(admin_check(idle), step, message)

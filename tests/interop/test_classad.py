@@ -8,7 +8,7 @@ import pytest
 
 from clients.condor.classad.functions import FUNCTIONS
 from clients.condor.classad.values import ERROR, UNDEFINED
-from support.classads import ATOMS, MY, SIGNS, TARGET, ours
+from support.classads import ATOMS, MY, SIGNS, TARGET, evaluate_text
 
 ARITIES = {"strcmp": 2, "stricmp": 2, "substr": 2, "regexp": 2, "strcat": 3, "ifThenElse": 3}
 ARITIES |= {"stringlistmember": 2, "stringlistimember": 2}
@@ -60,7 +60,7 @@ def test_generated_expressions_agree_with_htcondor(lab, tmp_path):
     pairs = (f"{name}={value!r}".replace("'", '"') for name, value in TARGET.items())
     (target := tmp_path / "target").write_text(";".join(pairs))
     printed = lab.condor.run("classad_eval", "-quiet", "-file", my, "-target-file", target, *texts)
-    results = list(zip(texts, map(ours, texts), printed.splitlines(), strict=True))
+    results = list(zip(texts, map(evaluate_text, texts), printed.splitlines(), strict=True))
     assert [result for result in results if not agrees(*result[1:])] == []
     kinds = {value if value in (ERROR, UNDEFINED) else type(value) for _, value, _ in results}
     assert kinds == {ERROR, UNDEFINED, bool, int, float, str}

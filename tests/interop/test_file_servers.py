@@ -11,7 +11,7 @@ from gass.batch import Batch
 from gass.meter import ProgressMeter
 from gram.locations import encode_path
 from lab.storage import Server
-from support.servers import OBEYING_MODES, plant, tree
+from support.servers import OBEYING_MODES, tree, write_files
 from support.transfers import copier_for, serving, transfer
 
 BIG = 48 << 20  # more than any buffer on the way
@@ -65,8 +65,8 @@ def big(servers):
 @pytest.mark.parametrize("name", ["café", "caf\x01", "caf\udcfb"])
 def test_a_name_that_the_server_would_shorten_is_refused(servers, name):
     far = servers.folder()
-    plant(".", {"new": "new", "folder/new": "new"})
-    plant(far, {"caf": "precious", "d/caf/file": "precious", name: "other", "a.txt": "a"})
+    write_files(".", {"new": "new", "folder/new": "new"})
+    write_files(far, {"caf": "precious", "d/caf/file": "precious", name: "other", "a.txt": "a"})
     for path in (far / "d", far / "d/caf"):
         path.chmod(0o777)
     before = tree(far)
@@ -89,15 +89,15 @@ def test_a_name_that_the_server_would_shorten_is_refused(servers, name):
 @pytest.mark.parametrize("kind", ["gsiftp", "ftp", "proftpd"])
 def test_other_ftp_servers_get_unusual_names_unchanged(servers, kind):
     far = servers.folder()
-    plant("a", {name: name for name in ["caf", "café", "caf\x01", "caf\udcfb", "caf\udcff"]})
+    write_files("a", {name: name for name in ["caf", "café", "caf\x01", "caf\udcfb", "caf\udcff"]})
     assert copy(servers, "a/", f"{servers.url(kind, far)}/") == ""
     assert copy(servers, f"{servers.url(kind, far)}/", "b/") == ""
     assert tree(far) == tree("b") == tree("a")
 
 
 def test_a_name_that_holds_a_telnet_command_is_refused(servers):
-    plant(far := servers.folder(), {"ab": "precious"})
-    plant(".", {"new": "new"})
+    write_files(far := servers.folder(), {"ab": "precious"})
+    write_files(".", {"new": "new"})
     os.chown(far / "ab", NOBODY, NOBODY)
     failure = copy(servers, "new", servers.url("proftpd", far / "a\udcff\udcf4b"))
     assert (tree(far), "rename the file" in failure) == ({"ab": (b"precious", False)}, True)
@@ -109,7 +109,7 @@ def test_a_name_that_holds_a_telnet_command_is_refused(servers):
 @pytest.mark.parametrize("lines", [[], ["ShowSymlinks on"], ["ShowSymlinks off"]], ids=str)
 def test_proftpd_s_links_are_copied_as_their_targets(servers, lines):
     far = servers.folder()
-    plant(far, {"data": "x" * 1000, "tool": "four", "open": "o", "sub/file": "f"})
+    write_files(far, {"data": "x" * 1000, "tool": "four", "open": "o", "sub/file": "f"})
     (far / "tool").chmod(0o755), (far / "open").chmod(0o777)
     for name in ("data", "tool", "sub"):
         (far / f"to-{name}").symlink_to(name)
@@ -133,7 +133,7 @@ def test_proftpd_s_links_are_copied_as_their_targets(servers, lines):
     ],
 )
 def test_only_links_that_form_a_loop_are_skipped(servers, start):
-    plant(far := servers.folder(), {"a/one": "1", "b/two": "2"})
+    write_files(far := servers.folder(), {"a/one": "1", "b/two": "2"})
     (far / "b").chmod(0o777)
     links = {"a/self": ".", "a/up": "..", "a/to-b": "../b", "b/to-a": "../a", "a/x -> y": "one"}
     for name, target in links.items():
@@ -148,7 +148,9 @@ def test_only_links_that_form_a_loop_are_skipped(servers, start):
 
 
 def test_an_unreadable_ftp_folder_is_reported_as_unreadable(servers):
-    plant(far := servers.folder(), {"drop/file": "1", "locked/file": "2", "same/same/file": "3"})
+    write_files(
+        far := servers.folder(), {"drop/file": "1", "locked/file": "2", "same/same/file": "3"}
+    )
     (far / "drop").chmod(0o333), (far / "locked").chmod(0)
     with servers.vsftpd() as server:
         assert "permission denied to list the folder" in copy(
@@ -160,8 +162,8 @@ def test_an_unreadable_ftp_folder_is_reported_as_unreadable(servers):
 
 
 def test_a_file_that_replaces_a_link_does_not_get_the_link_s_mode(servers):
-    plant(far := servers.folder(), {"data": "four"})
-    plant(".", {"new": "new"})
+    write_files(far := servers.folder(), {"data": "four"})
+    write_files(".", {"new": "new"})
     (far / "data").chmod(0o640), (far / "link").symlink_to("data")
     os.chown(far / "data", NOBODY, NOBODY)
     assert copy(servers, "new", servers.url("proftpd", far / "link")) == ""
@@ -192,7 +194,7 @@ def our_gass_server(servers):
 )
 def test_an_unreadable_link_fails_only_a_copy_that_includes_it(servers, start, is_listed):
     far, locked = servers.folder(), servers.folder()
-    plant(far, {"a.txt": "a"}), plant(locked, {"file": "secret"})
+    write_files(far, {"a.txt": "a"}), write_files(locked, {"file": "secret"})
     links = {"unreadable": locked / "file", "broken.txt": "nowhere", "loop.txt": "loop.txt"}
     for name, target in {**links, "through.txt": "a.txt/x"}.items():
         (far / name).symlink_to(target)
@@ -206,7 +208,7 @@ def test_an_unreadable_link_fails_only_a_copy_that_includes_it(servers, start, i
 
 
 def test_apache_lists_no_links_but_serves_one_by_name(servers):
-    plant(far := servers.folder(), {"file": "1", "sub/inner": "2"})
+    write_files(far := servers.folder(), {"file": "1", "sub/inner": "2"})
     (far / "link").symlink_to("file"), (far / "to-sub").symlink_to("sub")
     assert copy(servers, f"{servers.url('http', far)}/", "all/") == ""
     assert copy(servers, servers.url("http", far / "link"), "one") == ""
@@ -263,7 +265,7 @@ def sftp_drop_box(servers):
 @pytest.mark.parametrize("start", [vsftpd_drop_box, proftpd_drop_box, sftp_drop_box])
 def test_a_drop_box_accepts_new_files_and_keeps_its_old_ones(servers, start):
     far = servers.folder()
-    plant(".", {"a/one": "1", "a/empty": "", "other": "2"})
+    write_files(".", {"a/one": "1", "a/empty": "", "other": "2"})
     with start(servers) as server:
         assert copy(servers, "a/", f"{url_of(server, far)}/") == ""
         assert "denied" in copy(servers, "other", url_of(server, far / "one"))
@@ -287,7 +289,7 @@ def test_an_interrupted_upload_to_a_drop_box_reports_the_incomplete_file(servers
     ],
 )
 def test_an_interrupted_upload_restarts_if_the_server_only_forbids_renaming(servers, big, start):
-    plant(far := servers.folder(), {"old": "precious"})
+    write_files(far := servers.folder(), {"old": "precious"})
     with start(servers) as server:
         assert copy_with_interruption(servers, server, big, url_of(server, far / "copy")) == ""
         assert "forbids renaming" in copy(servers, big, url_of(server, far / "old"))
@@ -298,8 +300,8 @@ def test_an_interrupted_upload_restarts_if_the_server_only_forbids_renaming(serv
 
 
 def check_uploads_without_chmod(servers, server):
-    plant(far := servers.folder(), {"private": "old"})
-    plant("a", {"private": "new", "tool": "run"})
+    write_files(far := servers.folder(), {"private": "old"})
+    write_files("a", {"private": "new", "tool": "run"})
     (far / "private").chmod(0o600), Path("a/tool").chmod(0o755)
     assert copy(servers, "a/", f"{url_of(server, far)}/") == ""
     assert {path.name: path.read_text() for path in far.iterdir()} == {

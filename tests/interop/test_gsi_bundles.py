@@ -11,7 +11,7 @@ from gsi.ca import CertificateAuthority
 from gsi.credential import new_key
 from gsi.trust import TrustFolder
 from lab import storage
-from support.forgery import FOLDER, below, certify, crl, name, root_like
+from support.forgery import FOLDER, certify, crl, name, root_like, subject_below
 from support.transfers import copier_for, transfer
 
 
@@ -25,7 +25,7 @@ def test_a_web_server_is_trusted_if_its_root_is_also_a_grid_ca(ca, servers, monk
     is_ca = x509.BasicConstraints(True, None)
     middle = certify(ca.credential, name(("COMMON_NAME", "Public CA")), is_ca, key=new_key())
     host = x509.SubjectAlternativeName([x509.DNSName("localhost")])
-    server = certify(middle, below(middle, "localhost"), host)
+    server = certify(middle, subject_below(middle, "localhost"), host)
     Path("both").write_bytes(server.to_pem())
     Path("system").write_bytes(path.read_bytes())
     context = ssl.create_default_context

@@ -3,13 +3,13 @@
 import pytest
 
 from support.clusters import MPIEXEC
-from support.dialogue import converse
+from support.dialogue import check_dialogue
 
 
 @pytest.mark.parametrize("kind", ["slurm", "fork-over-ssh"])
 def test_an_interactive_job_works_on_slurm_and_over_ssh(lab, kind):
     with lab.site(kind) as site:
-        converse(site, f"{site.address}/it", site.work, "ada")
+        check_dialogue(site, f"{site.address}/it", site.work, "ada")
 
 
 @pytest.mark.parametrize("kind", ["fork", "slurm"])

@@ -9,7 +9,7 @@ import pytest
 from adapters.base import OVER_WALL_TIME
 from gram.errors import Code
 from gram.states import Hold, Signal, State
-from support.clusters import soon, until, until_reason
+from support.clusters import start_in, until, until_reason
 from support.fakes import SQUEUE, Replay, executable
 from support.gram import output_of, refusal
 from support.processes import Pipe, eventually
@@ -37,7 +37,7 @@ def test_the_lab_has_an_old_and_a_current_slurm(lab):
 def test_an_old_job_never_affects_a_new_one_with_its_id_after_slurm_loses_its_state(lab):
     cluster = lab.start("slurm", DEBIAN13="1")
     with lab.site("slurm", command_environment=cluster.environment) as site:
-        cancelled, lost = (site.job("true", soon(days=1)) for _ in range(2))
+        cancelled, lost = (site.job("true", start_in(days=1)) for _ in range(2))
         ids = {until_reason(job, "BeginTime").scheduler_id for job in (cancelled, lost)}
         site.stop()
         cluster.lose_state()
@@ -55,7 +55,7 @@ def test_jobs_that_squeue_omits_are_neither_failed_nor_cancelled(lab):
     hide = f'[ ! -e "$0.hides" ] || exec printf {shlex.quote(SQUEUE)}\nexec "$real" "$@"'
     with wrapped_slurm(lab, "squeue", hide, lag_seconds=1) as site:
         pipe = Pipe(site.work / "pipe")
-        running, queued = site.job("read _ <pipe; echo end"), site.job("true", soon(days=1))
+        running, queued = site.job("read _ <pipe; echo end"), site.job("true", start_in(days=1))
         until(running, State.ACTIVE), until_reason(queued, "BeginTime")
         (lab.folder / "wrapped-squeue/squeue.hides").touch()
         until(site.job("sleep 4"), State.DONE)  # by then, lag_seconds has passed several times
@@ -63,7 +63,7 @@ def test_jobs_that_squeue_omits_are_neither_failed_nor_cancelled(lab):
         assert queued.status().reason == "it is waiting in Slurm: BeginTime"
         job_id = queued.hold(Hold.START).scheduler_id
         assert lab.slurm.run("squeue", "-h", "-j", job_id, "-o", "%r") == "JobHeldUser\n"
-        pipe.tell()
+        pipe.send()
         assert (until(running, State.DONE).exit_code, output_of(running)) == (0, "end\n")
         queued.cancel()
 
@@ -95,7 +95,7 @@ def test_a_job_on_another_slurm_cluster_is_polled_and_controlled_there(lab):
         job.cancel()
         assert other_queue("--states=running,stopped", "-o", "%i") != [number]
 
-        queued = site.job("true", soon(days=1))
+        queued = site.job("true", start_in(days=1))
         number = until_reason(queued, "BeginTime").scheduler_id.split(";")[0]
         queued.hold(Hold.START)
         assert other_queue("-j", number, "-o", "%r") == ["JobHeldUser"]
@@ -113,7 +113,7 @@ def test_a_slurm_job_reads_no_profile_and_max_memory_overrides_the_site_s_direct
             "no none 70\n",
         ]
     profile.unlink()
-    assert "--export=NONE" in Replay("slurm", directives=("--export NONE",)).asks()
+    assert "--export=NONE" in Replay("slurm", directives=("--export NONE",)).command_line()
 
 
 @pytest.mark.parametrize(("name", "count"), [("USR1", 1), ("INT", 1), ("TERM", 2)])
@@ -212,7 +212,7 @@ def test_a_condor_hold_fails_a_job_only_if_no_site_rule_will_release_it(lab, cod
 
 
 def test_a_condor_job_s_licenses_and_gpus_are_not_multiplied_by_its_count(condor):
-    job = condor.job("true", f"(count=4)(licenses=(matlab 2)){soon(days=1)}")
+    job = condor.job("true", f"(count=4)(licenses=(matlab 2)){start_in(days=1)}")
     job_id = until_reason(job, "it is waiting in").scheduler_id
     assert condor.cluster.run("condor_q", job_id, "-af", "ConcurrencyLimits") == "matlab:0.5\n" * 4
     job.cancel()

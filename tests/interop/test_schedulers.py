@@ -13,7 +13,7 @@ import pytest
 
 from gram.errors import Code
 from gram.states import Hold, Signal, State
-from support.clusters import MPIEXEC, soon, until, until_reason
+from support.clusters import MPIEXEC, start_in, until, until_reason
 from support.gram import callback, output_of, refusal, states_of
 from support.processes import Pipe, Process, eventually, is_gone
 from support.rsl import KEPT
@@ -43,7 +43,7 @@ def mpi_sum(lab):
 
 
 def queued(site, more):
-    job = site.job("true", more + soon(days=1))
+    job = site.job("true", more + start_in(days=1))
     return job, until_reason(job, "it is waiting in").scheduler_id
 
 
@@ -124,12 +124,12 @@ def test_condor_gets_the_request_s_attributes_and_holds(condor):
 def test_a_job_starts_on_time_streams_and_sees_the_schedulers_variables(request, name, variable):
     site = request.getfixturevalue(name)
     pipe, start = Pipe(site.work / "streamed"), datetime.now(UTC) + timedelta(seconds=3)
-    rsl = site.rsl(f"echo ${variable}; read _ <streamed; date +%s", soon(seconds=4))
+    rsl = site.rsl(f"echo ${variable}; read _ <streamed; date +%s", start_in(seconds=4))
     command = ["globusrun", "-o", "-q", "-r", f"{site.address}/it", rsl]
     with Process(command, env=site.environment("ada"), stdout=subprocess.PIPE) as client:
         assert client.stdout.readline().strip().isdigit()
         assert datetime.now(UTC) > start
-        pipe.tell()
+        pipe.send()
         assert client.wait() == 0
 
 
@@ -289,7 +289,7 @@ def test_a_scheduler_that_is_down_delays_jobs_and_fails_none(lab):
             assert until_reason(running, "cannot be queried").state is State.ACTIVE
             assert until_reason(late, "the job is delayed").state is State.PENDING
             assert unwanted.cancel().state is State.FAILED
-            pipe.tell()
+            pipe.send()
         finally:
             os.kill(controller, signal.SIGCONT)
         assert until(running, State.DONE).exit_code == 3
@@ -301,7 +301,7 @@ def test_a_scheduler_that_is_down_delays_jobs_and_fails_none(lab):
 
 def test_a_queued_job_has_no_manager_and_its_client_gets_a_pending_callback(slurm):
     with callback(slurm.ada) as (url, states):
-        rsl = slurm.rsl("true", KEPT + soon(days=1))
+        rsl = slurm.rsl("true", KEPT + start_in(days=1))
         job = slurm.submit(rsl, slurm.ada, callback=url, service="it")
         until_reason(job, "BeginTime")
         eventually(lambda: not slurm.managers())
@@ -311,7 +311,7 @@ def test_a_queued_job_has_no_manager_and_its_client_gets_a_pending_callback(slur
 
 def test_two_gatekeepers_share_a_scheduler_an_account_and_its_jobs_folder(lab, slurm):
     with lab.site("slurm") as other:
-        queued = slurm.job("true", soon(days=1))
+        queued = slurm.job("true", start_in(days=1))
         jobs = [site.job(f"echo {n}; exit {n}") for n, site in enumerate([slurm, other] * 2)]
         ends = [(until(job, State.DONE).exit_code, output_of(job)) for job in jobs]
         assert ends == [(n, f"{n}\n") for n in range(4)]

@@ -9,7 +9,7 @@ import pytest
 
 from gram.states import State
 from support.clusters import section, until
-from support.fakes import Puppet
+from support.fakes import FakeAdapter
 from support.processes import eventually
 
 
@@ -58,10 +58,12 @@ def test_info_reports_the_queues_of_a_real_scheduler(lab, kind, figures):
 def test_ldif_is_valid_glue_2(new_site):
     if not Path(schema := "/etc/ldap/schema/GLUE20.schema").exists():
         pytest.skip("needs glue-schema and slapd")
-    puppet = Puppet(Path("puppet"))
-    puppet.on("describe", "echo 'name=a,b+c memory=9 total_slots=8 free_slots=3 max_wall_time=2'")
+    fake_adapter = FakeAdapter(Path("puppet"))
+    fake_adapter.on(
+        "describe", "echo 'name=a,b+c memory=9 total_slots=8 free_slots=3 max_wall_time=2'"
+    )
     more = '[applications.echo]\nexecutable = "/bin/echo"\n[facts]\ntown = "Zürich"\n'
-    site = new_site(sections=section("it", adapter=str(puppet.path)) + more)
+    site = new_site(sections=section("it", adapter=str(fake_adapter.path)) + more)
     ldif = site.gramway("info", "--ldif").stdout
     Path("db").mkdir()
     Path("slapd.conf").write_text(

@@ -21,7 +21,7 @@ from support.clusters import until, until_reason
 from support.gram import output_of, refusal
 from support.processes import Pipe, Process, eventually
 from support.rsl import KEPT, here, q
-from support.servers import plant, tree
+from support.servers import tree, write_files
 
 SFTP_GREETING = b"\0\0\0\5\1\0\0\0\3"
 SFTP_VERSION = 2  # the type of the server's reply to the greeting
@@ -59,7 +59,7 @@ def test_files_are_staged_to_and_from_the_remote_host(remote):
 
 
 def test_folders_are_staged_to_and_from_the_remote_host(remote):
-    plant("in", {"a b/数": "1", "tool": "#!/bin/sh\n", "big": os.urandom(5 << 20)})
+    write_files("in", {"a b/数": "1", "tool": "#!/bin/sh\n", "big": os.urandom(5 << 20)})
     Path("in/tool").chmod(0o755)
     result = remote.stream(
         "&(executable=in/tool)(scratch_dir=$(HOME))(directory=$(SCRATCH_DIRECTORY))"
@@ -75,7 +75,7 @@ def test_a_job_has_its_proxy_and_its_paths_are_checked_on_the_remote_host(remote
     until(job, State.DONE)
     assert output_of(job) == "600\n2\n"
     missing = remote.submit("&(executable=sim)", remote.ada, service="it")
-    assert f"{remote.account.pw_dir}/sim does not exist" in until(missing, State.FAILED).reason
+    assert f"{remote.account.pw_dir}/sim was not found" in until(missing, State.FAILED).reason
     assert refusal(remote.job, "true", "(directory=/none)(dry_run=yes)")[0] == Code.NO_DIRECTORY
 
 
@@ -247,7 +247,7 @@ def test_a_dropped_connection_loses_no_job_and_no_output(lab):
             try:
                 late = site.job("echo ran >>late")
                 assert until_reason(late, "by SSH").state is State.STAGE_IN
-                pipe.tell()
+                pipe.send()
                 eventually(lambda: not site.cluster.run("squeue", "-h"))
             finally:
                 lab.sshd.start()
@@ -267,7 +267,7 @@ def test_a_site_s_script_adapter_runs_on_the_remote_host(lab):
     ("problem", "message"),
     [
         ("unknown host", "is not in"),
-        ("changed host", "has another host key"),
+        ("changed host", "does not match"),
         ("revoked host", "is not in"),
         ("wrong key", "cannot log in"),
         ("no key", "cannot read the SSH key"),

@@ -19,7 +19,7 @@ from gatekeeper.ca import users
 from gram.states import LIFECYCLE_ORDER, State
 from lab import browser
 from support.clusters import section, until, until_reason
-from support.fakes import Puppet, executable
+from support.fakes import FakeAdapter, executable
 from support.harness import Harness
 from support.processes import Pipe, eventually
 from support.rsl import q, sh
@@ -40,8 +40,8 @@ def id_of(job):
 def sample(tmp_path_factory):
     """Yield a site with jobs in all eight states and a removed service. No test changes a state."""
     top = tmp_path_factory.mktemp("page")
-    puppet, old = Puppet(top / "puppet"), section("old", adapter="fork")
-    sections = section("it", adapter=str(puppet.path), poll_seconds=0.2) + old
+    fake_adapter, old = FakeAdapter(top / "puppet"), section("old", adapter="fork")
+    sections = section("it", adapter=str(fake_adapter.path), poll_seconds=0.2) + old
     settings = f"monitor_port = {free_port()}\nfork_slots = 20"
     with (
         Harness(top / "site", settings, sections=sections) as site,
@@ -72,13 +72,13 @@ def sample(tmp_path_factory):
         assert site.gramway("suspend", jobs["suspended"].contact).returncode == 0
         script = 'ln -s "$GRAMWAY_PROGRESS" progress; echo >started; exec sleep 900'
         add("running", State.ACTIVE, sh(script, "(name=running)"))
-        started.hear()
+        started.receive()
         for name in HOSTILE:
             script = 'printf "note=%s\\n" "$0" >>"$GRAMWAY_PROGRESS"; echo >started; exec sleep 900'
             program = executable(top / name, script)
             rsl = f"&(executable={q(program)})(directory={q(os.getcwd())})(project={q(name)})"
             add(name, State.ACTIVE, rsl)
-            started.hear()
+            started.receive()
         file = site.folder / "gramway.toml"
         file.write_text(file.read_text().replace(old, ""))
 
@@ -89,7 +89,7 @@ def sample(tmp_path_factory):
         yield SimpleNamespace(
             site=site,
             top=top,
-            puppet=puppet,
+            fake_adapter=fake_adapter,
             jobs=jobs,
             ids={key: id_of(job) for key, job in jobs.items()},
             admin=admin,
@@ -285,9 +285,9 @@ def test_no_page_that_refreshes_has_a_field_to_type_in(page):
 
 def test_a_job_s_page_shows_the_same_details_as_admin_job(page, sample):
     job = sample.jobs["queued"]
-    sample.puppet.on("hold", "echo no holds here >&2; exit 1")
+    sample.fake_adapter.on("hold", "echo no holds here >&2; exit 1")
     sample.site.gramway("hold", job.contact)
-    sample.puppet.on("poll", "echo the controller is down >&2; exit 1")
+    sample.fake_adapter.on("poll", "echo the controller is down >&2; exit 1")
     try:
         until_reason(job, "the controller is down")
         summary, history, audit = sample.admin("job", id_of(job)).stdout.split("\n\n")
@@ -295,7 +295,7 @@ def test_a_job_s_page_shows_the_same_details_as_admin_job(page, sample):
         assert "the controller is down" in page.column("jobs", "Note")[0]
         page.open(job=id_of(job))
     finally:
-        sample.puppet.on("poll", 'for id; do echo "$id pending Priority"; done')
+        sample.fake_adapter.on("poll", 'for id; do echo "$id pending Priority"; done')
     details = page.details()
     printed = [line.split("  ", 1) for line in summary.splitlines()]
     printed += [line.split(": ", 1) for line in history.splitlines()[1:] if ": " in line]

@@ -38,7 +38,7 @@ def test_stock_globusrun_shows_the_site_s_explanations(site):
         return site.command("globusrun", "-r", site.address, rsl, stock=True).stderr
 
     assert 'did you mean "executable"?' in stderr_of("&(exectuable=/bin/true)")
-    assert "Details: the executable /nope does not exist" in stderr_of("&(executable=/nope)")
+    assert "Details: the executable /nope was not found" in stderr_of("&(executable=/nope)")
 
 
 def test_status_is_not_done_for_a_failed_or_unknown_job(site):

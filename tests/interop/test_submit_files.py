@@ -12,7 +12,7 @@ from clients.condor.commands import split_arguments
 from support.fakes import executable
 from support.harness import Harness
 from support.processes import eventually
-from support.submit_files import START, as_ours, orders, run_file
+from support.submit_files import START, fields_of_order, orders, run_file
 
 LIKE_CONDOR = [
     "arguments = one \\\"two\\\" 'three'\nenvironment = a=1;b=x y;c=\nqueue",
@@ -90,7 +90,7 @@ def test_files_expand_as_condor_submit_expands_them(lab, monkeypatch, text):
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).touch()
     expected = list(map(fields_of_ad, dry_run(lab, f"{START}{text}\n")))
-    assert list(map(as_ours, orders(START + text))) == expected
+    assert list(map(fields_of_order, orders(START + text))) == expected
 
 
 @pytest.mark.timeout(400)

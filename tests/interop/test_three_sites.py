@@ -192,7 +192,7 @@ def test_a_time_out_or_a_killed_client_leaves_nothing_at_any_site(grid, outside,
         signum and client.send_signal(signum)
         stderr = client.communicate()[1]
         assert client.returncode == status, stderr
-        assert signum or "middle did not reach the barrier in time" in stderr
+        assert signum or "middle timed out before reaching the barrier" in stderr
         grid.check_nothing_is_left(queue=["RUNNING"])
     assert not started()
 
@@ -265,6 +265,6 @@ def test_a_multi_request_can_include_a_stock_site():
         with pytest.raises(subprocess.TimeoutExpired):
             client.wait(7)  # stock's own wait for a commit is no longer than a lease
         assert not list(top.glob("started*"))
-        go.tell()
+        go.send()
         output, stderr = client.communicate()
         assert (sorted(output.splitlines()), stderr) == (["new: 0", "old: 1"], "")

@@ -13,7 +13,7 @@ from gram.states import State
 from lab import storage
 from support.processes import eventually
 from support.rsl import q, sh
-from support.servers import Tap, plant, tree
+from support.servers import StallingProxy, tree, write_files
 from support.transfers import copier_for, transfer
 
 WITH_FOLDERS = ["https", "http", "gsiftp", "ftp", "proftpd", "sftp", "gass", "file"]
@@ -42,8 +42,8 @@ def big(servers):
 @pytest.mark.parametrize("kind", [*WITH_FOLDERS, "stock"])
 def test_every_staging_attribute_works_with_every_scheme(servers, kind):
     far = servers.folder()
-    plant(far, {"run me": "#!/bin/sh\ncat - in ref; echo oops >&2; echo 1 >ckpt; : >empty"})
-    plant(far, {"stdin": "1", (odd := "in %#'数"): "2", "ref": "3"})
+    write_files(far, {"run me": "#!/bin/sh\ncat - in ref; echo oops >&2; echo 1 >ckpt; : >empty"})
+    write_files(far, {"stdin": "1", (odd := "in %#'数"): "2", "ref": "3"})
 
     def url(name):
         return q(servers.url(kind, far / name))
@@ -68,7 +68,7 @@ def test_a_folder_is_unchanged_after_upload_and_download(servers, kind):
     far = servers.folder()
     star = "" if kind == "proftpd" else "*"  # ProFTPD makes no folder with a * in its name
     files = {f"{name.replace('*', star)}/{name}": name for name in NAMES}
-    plant("a", {**files, "x/y/z/tool": "run", "void": ""})
+    write_files("a", {**files, "x/y/z/tool": "run", "void": ""})
     Path("a/hollow").mkdir(), Path("a/x/y/z/tool").chmod(0o755)
     url = q(servers.url(kind, far / "new/b") + "/")
     assert servers.site.finish(sh("true", f"(file_stage_out=(a/ {url}))")).reason == ""
@@ -82,7 +82,7 @@ def test_a_folder_is_unchanged_after_upload_and_download(servers, kind):
 @pytest.mark.parametrize("kind", WITH_FOLDERS)
 def test_patterns_select_files_and_a_missing_source_fails_without_retries(servers, kind):
     far = servers.folder()
-    plant(far, {"1.txt": "1", "2.txt": "2", "3.dat": "3", ".4.txt": "4"})
+    write_files(far, {"1.txt": "1", "2.txt": "2", "3.dat": "3", ".4.txt": "4"})
     url = servers.url(kind, far)
     files = f"(file_stage_in=({q(url + '/*.txt')} in))(file_stage_out=(in/2* {q(url + '/out/')}))"
     assert servers.site.finish(sh("true", files)).reason == ""
@@ -128,14 +128,16 @@ def test_a_transfer_completes_after_the_server_interrupts_it(servers, big, kind,
 def test_a_transfer_resumes_after_the_site_is_killed(servers, big, kind, direction):
     site, (path, checksum), far = servers.site, big, servers.folder()
     base, _, port = servers[kind].url.rpartition(":")
-    with Tap(int(port), limit=BIG // 2) as tap:
+    with StallingProxy(int(port), limit=BIG // 2) as tcp_proxy:
         if kind == "sftp":
             with (site.home / ".ssh/known_hosts").open("a") as known:
-                known.write(servers.sshd.known_hosts.read_text().replace(port, str(tap.port), 1))
-        url = f"{base}:{tap.port}"
+                known.write(
+                    servers.sshd.known_hosts.read_text().replace(port, str(tcp_proxy.port), 1)
+                )
+        url = f"{base}:{tcp_proxy.port}"
         pair = f"{url}{path} {far}/copy" if direction == "in" else f"{path} {url}{far}/copy"
         job = site.submit(sh("true", f"(file_stage_{direction}=({pair} {checksum}))"))
-        tap.is_holding.wait()
+        tcp_proxy.is_holding.wait()
         with site.connect() as client:
             watched = client.job(str(job.contact))
             moved = eventually(lambda: getattr(watched.status(), f"staged_{direction}"))
@@ -143,18 +145,18 @@ def test_a_transfer_resumes_after_the_site_is_killed(servers, big, kind, directi
         site.kill()
         site.start()
         assert wait_for_end(job).reason == ""
-        assert tap.passed < 1.2 * BIG
+        assert tcp_proxy.passed < 1.2 * BIG
     assert (os.listdir(far), (far / "copy").read_bytes() == path.read_bytes()) == (["copy"], True)
 
 
 def test_a_cancel_leaves_no_partial_file_at_the_server(servers, big):
     far, port = servers.folder(), str(servers.sshd.port)
-    with Tap(int(port), limit=1 << 20) as tap:
+    with StallingProxy(int(port), limit=1 << 20) as tcp_proxy:
         with (servers.site.home / ".ssh/known_hosts").open("a") as known:
-            known.write(servers.sshd.known_hosts.read_text().replace(port, str(tap.port), 1))
-        out = f"(file_stage_out=({big[0]} sftp://127.0.0.1:{tap.port}{far}/copy))"
+            known.write(servers.sshd.known_hosts.read_text().replace(port, str(tcp_proxy.port), 1))
+        out = f"(file_stage_out=({big[0]} sftp://127.0.0.1:{tcp_proxy.port}{far}/copy))"
         job = servers.site.submit(sh("true", out))
-        tap.is_holding.wait()
+        tcp_proxy.is_holding.wait()
         assert len(os.listdir(far)) == 1
         assert job.cancel().state is State.FAILED
         eventually(lambda: not os.listdir(far))
@@ -181,7 +183,7 @@ def test_a_full_disk_is_reported_and_leaves_no_partial_file(servers, big, small_
 
 def test_small_files_share_a_few_connections(servers):
     far, log = servers.folder(), servers.top / "access.log"
-    plant(far, {str(number): "x" for number in range(60)})
+    write_files(far, {str(number): "x" for number in range(60)})
     logins = servers.sshd.logins()
     pairs = "".join(f"({servers.url(kind, far)}/ {kind}/)" for kind in ("https", "sftp"))
     assert servers.site.finish(sh("true", f"(file_stage_in={pairs})")).reason == ""

@@ -26,7 +26,7 @@ def test_only_root_can_administer_a_shared_site(lab):
         ):
             done = run("gramway", "admin", arguments[0], site.folder, *arguments[1:])
             assert done.returncode == 0, done
-        assert f"its scheduler answers {lab.ada.pw_name}" in done.stdout
+        assert f"its scheduler replies to {lab.ada.pw_name}" in done.stdout
         assert {path.owner() for path in site.settings.state_folder.iterdir()} == {"gramway"}
 
         Path("theirs").mkdir()

@@ -45,12 +45,12 @@ def test_with_the_disk_full_new_jobs_are_refused_and_old_ones_kept(small_disk, n
     done = site.submit(sh("echo kept", KEPT))
     wait_for_end(done)
     running = site.submit(sh("echo >started; read x <go; exit 4"))
-    started.hear()
+    started.receive()
     eventually(lambda: running.status().state is State.ACTIVE)
     subprocess.run(["cp", "/dev/zero", small_disk / "filler"], capture_output=True)
     code, message = refusal(site.submit, sh("touch ran"))
     assert (code, "disk is full" in message) == (3, True)
-    go.tell()
+    go.send()
     eventually(lambda: (site.job_folder(running) / "exit").exists() or running.status().exit_code)
     assert output_of(done) == "kept\n"
     assert running.status().state is not State.FAILED

@@ -55,7 +55,7 @@ def test_a_job_that_fills_the_disk_is_stopped_and_others_keep_their_output(disk,
     status = wait_for_end(flooder)
     assert (status.failure_code, "filling the site's disk" in status.reason) == (3, True)
     assert RESERVE < shutil.disk_usage(disk).free < 2 * RESERVE
-    pipe.tell()
+    pipe.send()
     assert (wait_for_end(other).exit_code, output_of(other)) == (0, "before\nafter\n")
     assert site.finish(sh("true")).exit_code == 0
     flooder.clean()
@@ -67,12 +67,12 @@ def test_with_little_free_space_only_the_fastest_writing_job_is_stopped(disk, ne
     logging = "head -c 30M /dev/zero; echo >slow; read _ <slow; while echo; do sleep 0.1; done"
     slow = site.submit(sh(logging, KEPT))
     fast = site.submit(sh("read _ <fast; while head -c 40K /dev/zero; do sleep 0.1; done", KEPT))
-    pipes[0].hear()
+    pipes[0].receive()
     until(fast, State.ACTIVE)
     eventually(lambda: (site.job_folder(slow) / "stdout").stat().st_size == 30 << 20)
     (disk / "filler").write_bytes(bytes(shutil.disk_usage(disk).free - RESERVE + 4096))
     for pipe in pipes:
-        pipe.tell()
+        pipe.send()
     assert wait_for_end(fast).failure_code == 3
     assert len(output_of(fast)) >= RESERVE / 16
     assert "cut off" not in fast.status().reason

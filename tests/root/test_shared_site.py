@@ -118,7 +118,7 @@ def test_one_account_cannot_access_another_s_job(shared, people):
     report, go = pipe_for_all(shared, "told"), pipe_for_all(shared, "go")
     script = f"echo secret | tee result; echo $$ $X509_USER_PROXY >{report.path}; read x <{go.path}"
     job = shared.submit(sh(script, KEPT), shared.ada)
-    pid, proxy = report.hear().split()
+    pid, proxy = report.receive().split()
     folder, site = Path(proxy).parent, shared.folder
     attempts = [
         f"kill -0 {pid}",
@@ -156,7 +156,7 @@ def test_one_account_cannot_access_another_s_job(shared, people):
         )[0]
         == 7
     )
-    go.tell()
+    go.send()
     assert (wait_for_end(job).exit_code, output_of(job)) == (0, "secret\n")
 
 
@@ -203,7 +203,7 @@ def test_a_manager_that_sends_invalid_messages_harms_only_its_own_job(shared):
         assert wait_for_end(rogue).state is State.DONE
     shared.plan.write_text(json.dumps({"say": token(json.dumps(failure).encode()).hex()}))
     assert shared.finish(sh(": rogue"), user=shared.bob).failure_code == 9
-    go.tell()
+    go.send()
     assert wait_for_end(honest).exit_code == 3
 
 

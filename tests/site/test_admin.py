@@ -24,7 +24,7 @@ from gram.messages import OutputRequest
 from gram.states import State
 from gsi.masking import without_keys, without_url_secrets
 from support.clusters import section, until
-from support.fakes import Puppet
+from support.fakes import FakeAdapter
 from support.gram import refusal
 from support.harness import Harness
 from support.processes import Pipe, eventually, run
@@ -45,7 +45,7 @@ def test_an_admin_can_list_inspect_and_cancel_any_user_s_jobs(new_site):
     script = 'echo percent=40 >>"$GRAMWAY_PROGRESS"; echo >started; exec sleep 100'
     started, other_job = Pipe("started"), site.submit(sh("sleep 100"))
     adas_job = site.submit(sh(script, "(project=moon)"), site.user("ada"))
-    started.hear()
+    started.receive()
     until(adas_job, State.ACTIVE)
     job_id = str(adas_job.contact.job_id)
     assert [
@@ -83,7 +83,7 @@ def test_a_drained_service_takes_no_new_jobs_even_after_a_restart(new_site):
         "drained",
     ]
     assert site.finish(sh("true")).exit_code == 0
-    gate.tell()
+    gate.send()
     assert until(running, State.DONE).exit_code == 0
     admin(site, "reopen")
     assert site.finish(sh("true"), service="jobmanager-fork").exit_code == 0
@@ -144,7 +144,7 @@ def test_waiting_jobs_do_not_start_while_their_owner_has_no_rights(new_site, los
         admin(site, "ban", identity)
     else:
         mapfile.write_text(text.replace("CN=ada", "CN=other"))
-    gate.tell()
+    gate.send()
     assert site.finish(sh("true")).exit_code == 0  # The waiting jobs hold no slot.
     eventually(
         lambda: "the job is not started" in as_json(site, "job", waiting[0].contact)["reason"]
@@ -168,7 +168,7 @@ def test_a_reload_applies_only_valid_settings_and_jobs_keep_running(new_site):
         with socket.create_server(("127.0.0.1", 0)) as other:
             for bad, expected in [
                 ("max_cuont = 1\n" + text, 'toml:1: unknown setting "max_cuont"; did you mean'),
-                ('trust_folder = "none"\n' + text, "there is no folder"),
+                ('trust_folder = "none"\n' + text, "folder not found"),
                 ('trust_folder = "cache"\n' + text, "holds no CA"),
                 ('audit_log = "state/link"\n' + text, "cannot write"),
                 (text.replace(str(site.settings.port), "1"), "cannot change port"),
@@ -186,7 +186,7 @@ def test_a_reload_applies_only_valid_settings_and_jobs_keep_running(new_site):
         file.write_text(text + '[environment]\nNEW = "yes"\n')
         assert admin(site, "reload").returncode == 0
         assert site.run(sh("echo $NEW")).out == "yes\n"
-        gate.tell()
+        gate.send()
         assert (command.stdout.read(), command.wait()) == ("b\n", 0)
     assert "ERROR the gatekeeper" not in site.log.read_text()
 
@@ -209,7 +209,7 @@ def test_a_site_falls_back_to_the_old_settings_if_the_new_ones_cannot_be_served(
 
 
 def test_the_served_settings_still_apply_after_the_files_that_they_name_change(new_site):
-    rvf, adapter, plugin = Path("a.rvf"), Puppet(Path("puppet")).path, Path("scheme.py")
+    rvf, adapter, plugin = Path("a.rvf"), FakeAdapter(Path("puppet")).path, Path("scheme.py")
     rvf.write_text("Attribute: colour\nDefault: red")
     plugin.touch()
     sections = section("it", adapter="fork", rvf=str(rvf.absolute()), prologue=":")
@@ -413,9 +413,9 @@ def test_secrets_in_urls_are_masked_for_the_admin_and_kept_for_the_owner(new_sit
 
 
 def test_a_private_key_printed_instead_of_a_scheduler_id_is_masked(new_site):
-    puppet = Puppet(Path("puppet"))
-    site = new_site(sections=section("it", adapter=str(puppet.path)))
-    puppet.on("submit", f'cat "{site.settings.host_key}"')
+    fake_adapter = FakeAdapter(Path("puppet"))
+    site = new_site(sections=section("it", adapter=str(fake_adapter.path)))
+    fake_adapter.on("submit", f'cat "{site.settings.host_key}"')
     assert (
         'it printed "[a key]"' in until(site.submit(sh("true"), service="it"), State.FAILED).reason
     )
@@ -423,9 +423,13 @@ def test_a_private_key_printed_instead_of_a_scheduler_id_is_masked(new_site):
 
 @pytest.mark.parametrize("form", ["text", "json"])
 def test_each_log_event_is_one_line_with_the_job_id_and_no_private_key(new_site, form):
-    puppet = Puppet(Path("puppet"))
-    site = new_site(f'log_format = "{form}"', sections=section("it", adapter=str(puppet.path)))
-    puppet.on("submit", f'cat "{site.settings.host_key}" >&2; printf "two\\nlines" >&2; exit 1')
+    fake_adapter = FakeAdapter(Path("puppet"))
+    site = new_site(
+        f'log_format = "{form}"', sections=section("it", adapter=str(fake_adapter.path))
+    )
+    fake_adapter.on(
+        "submit", f'cat "{site.settings.host_key}" >&2; printf "two\\nlines" >&2; exit 1'
+    )
     job = site.submit(sh("true"), service="it")
     until(job, State.FAILED)
     assert site.stop() == 0
@@ -438,7 +442,9 @@ def test_each_log_event_is_one_line_with_the_job_id_and_no_private_key(new_site,
         assert {json.loads(line)["job"] for line in lines} == {job.contact.job_id}
     else:
         assert all(f" job {job.contact.job_id}: " in line for line in lines)
-    assert ("submit for" in text, "two; lines" in lines[-1], "jobs run on" in last) == (True,) * 3
+    assert ("submit for" in text, "two; lines" in lines[-1], "jobs keep running" in last) == (
+        True,
+    ) * 3
 
 
 @pytest.mark.parametrize(
@@ -463,7 +469,7 @@ def test_a_waiting_multi_request_fails_when_its_owner_is_banned(new_site):
     group = site.submit(f"+({sh('true')})({sh('true')})", site.user("ada"))
     eventually(lambda: len(as_json(site, "jobs", "--state", "active")) == 2)
     admin(site, "ban", identity)
-    gate.tell()
+    gate.send()
     eventually(lambda: as_json(site, "job", group.contact)["state"] == "FAILED")
     assert "is banned" in as_json(site, "job", group.contact)["reason"]
 

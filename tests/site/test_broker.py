@@ -10,7 +10,7 @@ from clients.transport import https_client
 from gram.errors import Code, GramError
 from gramway._cli.main import dispatch
 from support.clusters import section
-from support.fakes import Puppet
+from support.fakes import FakeAdapter
 from support.harness import Harness
 
 
@@ -76,11 +76,11 @@ def test_the_broker_chooses_a_site_for_each_subjob(grid):
 
 
 def test_the_broker_prefers_a_batch_service_and_its_default_queue_if_the_job_fits(new_site):
-    puppet = Puppet(Path("puppet"))
+    fake_adapter = FakeAdapter(Path("puppet"))
     queues = "name=long max_wall_time=900", "name=usual is_default=yes max_wall_time=60"
-    puppet.on("describe", "".join(f"echo {queue}\n" for queue in queues))
-    puppet.on("submit", 'echo "queue=$RSL_QUEUE" >>calls; echo 1')
-    site = new_site(sections=section("it", adapter=str(puppet.path)))
+    fake_adapter.on("describe", "".join(f"echo {queue}\n" for queue in queues))
+    fake_adapter.on("submit", 'echo "queue=$RSL_QUEUE" >>calls; echo 1')
+    site = new_site(sections=section("it", adapter=str(fake_adapter.path)))
     Path("index").write_text(f"one {site.address}\n")
     for minutes, chosen in [("30", "usual"), ("90", "long")]:
         arguments = "submit", "--index", "index", "--explain", "--json", "-t", minutes, "/bin/true"

@@ -12,7 +12,7 @@ from gass.storage import Entry
 from gram.locations import Url
 from support.processes import Pipe, eventually
 from support.rsl import here, sh
-from support.servers import plant, web
+from support.servers import web, write_files
 
 FRESH = "(scratch_dir=.)(directory=$(SCRATCH_DIRECTORY))"
 
@@ -38,7 +38,7 @@ def cache_entries(site, *arguments):
 
 
 def test_fifty_jobs_that_share_an_input_and_a_program_fetch_each_once(client):
-    plant(".", {"ref": "shared", "tool": "#!/bin/sh\ncat ref"})
+    write_files(".", {"ref": "shared", "tool": "#!/bin/sh\ncat ref"})
     with file_server(Path.cwd()) as server:
         rsl = shared_rsl(f"{server.url}/ref") + f"(executable={server.url}/tool)"
         jobs = list(gramway.as_finished(client.submit_many([rsl] * 50)))
@@ -108,7 +108,7 @@ def test_another_job_finishes_a_shared_download_if_the_first_is_cancelled(client
 
 def test_eviction_and_clearing_keep_the_entries_that_are_in_use(new_site):
     site, go = new_site(sections="[staging]\ncache_megabytes = 1"), Pipe("go")
-    plant(".", {name: name * 400_000 for name in "abcd"})
+    write_files(".", {name: name * 400_000 for name in "abcd"})
 
     def use(name):
         job = site.run(shared_rsl(f"file:{Path.cwd()}/{name}", "true")).job
@@ -122,7 +122,7 @@ def test_eviction_and_clearing_keep_the_entries_that_are_in_use(new_site):
         assert cache_entries(site) == {"a": 1, "c": 0}
         assert "781.2 KiB in all; the limit is 1.0 MiB" in site.gramway("cache").stdout
         assert cache_entries(site, "clear") == {"a": 1}
-        go.tell()
+        go.send()
         assert (running.wait().exit_code, running.output()) == (0, b"400000\n")
     eventually(lambda: cache_entries(site) == {"a": 0})
     use("b"), use("a"), use("d")
@@ -130,7 +130,7 @@ def test_eviction_and_clearing_keep_the_entries_that_are_in_use(new_site):
 
 
 def test_a_shared_folder_is_staged_as_links_that_are_removed_after_the_job(site):
-    plant("set", {"a": "1", "sub/b": "2"})
+    write_files("set", {"a": "1", "sub/b": "2"})
     job = site.run(
         sh("cat in/a in/sub/b; test -L in/a", f"(file_stage_in_shared=({here('set/')} in/))")
     )
@@ -145,7 +145,7 @@ def test_a_job_can_read_the_files_that_another_job_stored_in_the_cache(site, cli
     first = client.submit(sh(f"{script}; chmod +x t; echo 0; echo 2 >&2", FRESH + keep))
     stream = f"x-gass-cache://{first.contact}stdout"
     piped = client.submit(executable="/bin/cat", stdin=stream, depends_on=first.contact)
-    go.tell()
+    go.send()
     assert (piped.wait().exit_code, piped.output()) == (0, b"0\n")
     uses = f"(executable={name}/tool)(stdin={stream})(file_stage_in=({name}/d/ in/)({name}/log .))"
     assert site.run(sh("", uses)).out == "0\n1\n2\n"
@@ -155,13 +155,13 @@ def test_a_job_can_read_the_files_that_another_job_stored_in_the_cache(site, cli
 
 
 def test_staging_a_file_over_a_shared_file_s_link_does_not_change_the_cache(site, client):
-    plant(".", {"genome": "genome", "other": "other"})
+    write_files(".", {"genome": "genome", "other": "other"})
     go, sharing = Pipe("go"), f"(file_stage_in_shared=(file:{Path.cwd()}/genome ref))"
     job = client.submit(sh("read x <go; cat kept", sharing))
     eventually(Path("ref").exists)
     Path("kept").symlink_to(Path("ref").readlink())
     assert site.run(sh("cat ref", f"(file_stage_in=({here('other')} ref))")).out == "other"
-    go.tell()
+    go.send()
     assert (job.wait().exit_code, job.output()) == (0, b"genome")
 
 

@@ -59,7 +59,7 @@ def test_setting_the_clock_forward_counts_towards_no_time_limit(site):
     for job in jobs:
         job.renew()
     for gate in gates.values():
-        gate.tell()
+        gate.send()
     assert [wait_for_end(job).exit_code for job in jobs] == [0, 0]
     assert uncommitted.status().reason == "the job is waiting for its client's commit"
 
@@ -70,10 +70,10 @@ def test_setting_the_clock_back_delays_neither_a_time_limit_nor_a_poll(site):
     polled = site.submit(sh("read _ <gate"), service="it")
     until(polled, State.ACTIVE)
     limited = site.submit(sh("echo >started; exec sleep 100", "(max_wall_time=0.05)"))
-    started.hear()
+    started.receive()
     until(limited, State.ACTIVE)
     set_clock(site, "+0")
-    gate.tell()
+    gate.send()
     assert until(polled, State.DONE).exit_code == 0
     assert "max_wall_time" in until(limited, State.FAILED).reason
 

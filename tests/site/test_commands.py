@@ -87,7 +87,7 @@ def test_a_client_whose_proxy_expires_reports_that_or_loads_a_renewed_proxy(new_
         site.user().proxy.save(Path("renewed"))
         done = site.command(*line, env={"X509_USER_PROXY": "lapses"})
         assert (done.returncode, "run grid-proxy-init, and then" in done.stderr) == (131, True)
-        go.tell("one for each job\n")
+        go.send("one for each job\n")
         assert renewed_client.stdout.read() == "b\n"
     assert renewed_client.returncode == 3
 
@@ -152,7 +152,7 @@ def test_globusrun_s_no_interrupt_flag_leaves_the_job_running_after_ctrl_c(site)
     with site.spawn("globusrun", "-n", "-o", "-r", site.address, rsl) as client:
         contact = client.stdout.readline().strip()
         client.send_signal(signal.SIGINT)
-    go.tell()
+    go.send()
     assert site.command("gramway", "wait", contact).returncode == 4
 
 
@@ -254,7 +254,7 @@ def test_gramway_submit_wait_status_and_cancel_work_together(site):
     job = site.command("gramway", "submit", "-f", "-", input=rsl, check=True).stdout.strip()
     with site.spawn("gramway", "wait", job) as waiter:
         assert site.command("gramway", "status", job).stdout.startswith("ACTIVE\n")
-        go.tell()
+        go.send()
     assert waiter.returncode == 3
     status = json.loads(site.command("gramway", "status", job, "--json").stdout)
     assert [status[key] for key in ("state", "exit_code", "reason", "progress")] == [

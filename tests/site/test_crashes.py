@@ -96,7 +96,7 @@ def test_suspend_resume_and_cancel_take_effect_after_a_kill_at_any_point(new_sit
     def scenario(point):
         rsl = sh("echo $$ >pids; exec sleep 100")
         job = with_retries(lambda: site.submit(rsl, submission_id=f"point-{point}"))
-        process = psutil.Process(int(pids.hear()))
+        process = psutil.Process(int(pids.receive()))
         assert with_retries(lambda: job.signal(2)).state is State.SUSPENDED
         # A process that has been sent SIGSTOP counts as running until it next gets a CPU.
         eventually(lambda: process.status() == psutil.STATUS_STOPPED)
@@ -114,7 +114,7 @@ def test_a_streaming_client_gets_all_output_after_the_whole_site_is_killed(new_s
     with site.spawn("globus-job-run", site.address, "/bin/sh", "-c", script) as client:
         first = client.stdout.readline()  # The rest of the output waits in buffers.
         site.kill()
-        go.tell()
+        go.send()
         site.start()
         assert first + client.stdout.read() == "".join(f"{n}\n" for n in range(1, 600001))
     assert client.returncode == 5
@@ -127,9 +127,9 @@ def test_contacts_transfers_and_callbacks_work_again_after_a_crash(new_site):
         job = site.submit(
             sh("echo >started; read x <go; echo 42 | tee result; exit 2", KEPT + out), callback=url
         )
-        started.hear()
+        started.receive()
         site.kill()
-        go.tell()
+        go.send()
         site.start()
         assert states()[-2:] == ["STAGE_OUT", "DONE"]
     assert (job.status().exit_code, output_of(job), Path("back").read_text()) == (2, "42\n", "42\n")
@@ -229,6 +229,6 @@ def test_a_job_keeps_running_and_keeps_its_output_after_its_client_is_killed(sit
     with site.spawn("globus-job-run", site.address, "/bin/sh", "-c", script) as client:
         contact = client.stdout.readline().strip()
         client.kill()
-    go.tell()
+    go.send()
     assert site.command("gramway", "wait", contact).returncode == 3
     assert site.command("globus-job-get-output", contact).stdout == f"{contact}\nlate\n"

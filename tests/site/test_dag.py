@@ -52,7 +52,7 @@ def test_no_node_runs_again_after_the_command_is_killed_halfway(site):
         post='echo "post $1" >>notes',
     )
     with site.spawn("gramway", "dag", "w.dag") as first:
-        started.hear()
+        started.receive()
         assert [first.stdout.readline()[0] for _ in "AC"] == ["A", "C"]
         assert "another command is running" in site.gramway("dag", "w.dag").stderr
         first.kill()
@@ -60,7 +60,7 @@ def test_no_node_runs_again_after_the_command_is_killed_halfway(site):
         journal.write('{"node": "D", "is_do')
     assert '"A" [fillcolor=palegreen]' in (dot := site.gramway("dag", "--dot", "w.dag").stdout)
     assert '"B" [fillcolor=lightblue]' in dot
-    gate.tell()
+    gate.send()
     done = site.gramway("dag", "w.dag")
     assert (done.returncode, sorted(nodes_run()), nodes_run()[-1]) == (0, list("ABCD"), "D")
     assert (Path("notes").read_text(), Path("B.dat").read_text()) == ("pre\npost 0\n", "B\n")
@@ -104,7 +104,7 @@ def test_a_resumed_dag_recovers_jobs_whose_staging_failed_while_no_command_ran(s
     )
     write_workflow("JOB late late.rsl\nJOB long long.rsl\n", L="echo >started; read _ <gate")
     with site.spawn("gramway", "dag", "w.dag") as first:
-        started.hear()
+        started.receive()
         eventually(
             lambda: all(
                 record.jobs[0]["contact"] for record in records_in(Path("w.dag.journal")).values()
@@ -114,7 +114,7 @@ def test_a_resumed_dag_recovers_jobs_whose_staging_failed_while_no_command_ran(s
     late, long = (
         record.jobs[0]["contact"] for record in records_in(Path("w.dag.journal")).values()
     )
-    gate.tell()
+    gate.send()
     site.gramway("release", late)
     assert [site.gramway("wait", contact).returncode for contact in (late, long)] == [44, 155]
     with site.spawn("gramway", "dag", "w.dag") as second:
@@ -134,9 +134,9 @@ def test_a_dag_continues_after_a_restart_of_the_site(new_site):
     site, started, gate = new_site(), Pipe("started"), Pipe("gate")
     write_workflow(DIAMOND, A="echo >started; read _ <gate")
     with site.spawn("gramway", "dag", "w.dag") as command:
-        started.hear()
+        started.receive()
         site.kill()
-        gate.tell()
+        gate.send()
         site.start()
         command.communicate()
     assert (command.returncode, sorted(nodes_run())) == (0, list("ABCD"))
@@ -198,7 +198,7 @@ def test_ctrl_c_leaves_a_dag_s_jobs_running_and_the_cancel_flag_cancels_them(new
     site, started = new_site(), Pipe("started")
     write_workflow(node_lines("A"), A="echo >started; exec sleep 100")
     with site.spawn("gramway", "dag", "w.dag", stderr=subprocess.PIPE) as command:
-        started.hear()
+        started.receive()
         command.send_signal(signal.SIGINT)
         assert "repeat the command to resume" in command.stderr.read()
     assert site.gramway("dag", "--cancel", "w.dag").returncode == 0
@@ -265,7 +265,7 @@ def test_a_run_on_a_private_site_is_resumed_on_another():
     write_workflow(DIAMOND, D="echo >started; exec sleep 100")
     env = {"PATH": f"{BIN}:{SYSTEM_PATH}", "HOME": os.getcwd()}
     with Process(["gramway", "dag", "w.dag"], env=env) as first:
-        started.hear()
+        started.receive()
         first.kill()
     Path("D").unlink()
     assert (run("gramway", "dag", "w.dag").returncode, sorted(nodes_run())) == (0, list("ABCDD"))
@@ -307,7 +307,7 @@ def test_jobs_of_a_renamed_node_can_be_cancelled_and_those_of_a_lost_site_abando
     def interrupt():
         write_workflow(node_lines("A"), A="echo >started; exec sleep 100")
         with site.spawn("gramway", "dag", "--fresh", "w.dag") as command:
-            started.hear()
+            started.receive()
             command.terminate()
         Path("w.dag").write_text(node_lines("B"))
 

@@ -27,7 +27,7 @@ def test_a_job_runs_a_program_made_by_its_dependency_even_after_a_site_restart(n
     assert reader.status().reason == "the job is waiting for its dependencies to end"
     site.kill()
     site.start()
-    pipe.tell()
+    pipe.send()
     assert (wait_for_end(reader).exit_code, output_of(reader)) == (0, "made\n")
 
 
@@ -37,7 +37,7 @@ def test_a_failed_job_fails_the_jobs_with_depends_on_but_not_those_with_runs_aft
     dependent = site.submit(sh("touch ran", after_jobs("depends_on", bad, good)))
     chained = site.submit(sh("touch ran", after_jobs("depends_on", dependent)))
     clean_up_job = site.submit(sh("true", after_jobs("runs_after", bad, dependent)))
-    pipe.tell()
+    pipe.send()
     assert (
         wait_for_end(dependent).reason == f"the job depends on {bad.contact}, which exited with 3"
     )
@@ -55,7 +55,7 @@ def test_a_job_can_depend_only_on_existing_jobs_of_the_same_owner(new_site):
         "someone else's" in refusal(site.submit, sh("true", after_jobs("runs_after", bobs_job)))[1]
     )
     for contact, expected in [
-        ("https://localhost:1/1/1/", "no such job"),
+        ("https://localhost:1/1/1/", "the job was not found"),
         ("4711", "no job of yours"),
         ("47", "not a job contact"),
     ]:

@@ -105,7 +105,7 @@ def test_submit_returns_after_the_release_and_later_barriers_report_no_co_alloca
     with pytest.raises(subprocess.TimeoutExpired):  # The leases expire during this wait.
         site.gramway("wait", *contacts.stdout.split(), timeout=1.5)
     for pipe, contact in zip(go, contacts.stdout.split(), strict=True):
-        pipe.tell()
+        pipe.send()
         assert site.gramway("wait", contact).returncode == 1
         assert "no co-allocator is running" in site.gramway("logs", contact).stderr
         eventually(
@@ -189,7 +189,7 @@ def test_a_cancel_that_gets_no_reply_from_the_site_is_reported(new_site):
     assert "a: RELEASED\n" in iter(client.stdout.readline, "")
     site.kill(), client.send_signal(signal.SIGINT)
     assert client.stderr.readline().startswith("a: still cancelling https://")
-    client.send_signal(signal.SIGINT), client.communicate(), pipe.tell(), site.start()
+    client.send_signal(signal.SIGINT), client.communicate(), pipe.send(), site.start()
     assert client.returncode == 130
 
 
@@ -281,7 +281,7 @@ def test_a_process_that_is_killed_at_the_barrier_fails_the_request(site, coalloc
             process for process in waiting if process.name() == "sh" and not process.children()
         ).kill()
         eventually(lambda: group.subjobs["a"].state == "FAILED")
-        assert (group.wait(), "killed at its barrier" in group.subjobs["a"].reason) == (9, True)
+        assert (group.wait(), "killed at the barrier" in group.subjobs["a"].reason) == (9, True)
     assert not os.listdir()
 
 
@@ -397,7 +397,7 @@ def test_a_multi_request_at_one_site_has_one_contact_and_survives_a_restart(new_
     with site.connect() as client:
         subjobs = client.job(contact).subjobs()
         eventually(lambda: "at its barrier" in (subjobs["a"].status().reason or ""))
-        assert "name one of those" in refusal(client.job(contact).suspend)[1]
+        assert "name one of the subjobs" in refusal(client.job(contact).suspend)[1]
         site.kill(), site.start()
         assert (subjobs["a"].output(), client.job(contact).status().state) == (b"", "PENDING")
         subjobs["b"].release()
@@ -443,7 +443,7 @@ def test_a_commit_starts_all_subjobs_and_a_cancel_ends_all_of_them(site, client)
     wait = script("echo >$GRAMWAY_SUBJOB_LABEL; sleep 99") + "(two_phase=60)"
     job = site.submit(multi("(label=a)", "(label=b)", outside=wait))
     job.signal(Signal.COMMIT_REQUEST, "commit")
-    pipes[0].hear(), pipes[1].hear()
+    pipes[0].receive(), pipes[1].receive()
     assert job.cancel().state is State.FAILED
     assert [
         subjob.last_status.error_code for subjob in client.job(str(job.contact)).subjobs().values()

@@ -99,7 +99,7 @@ def test_a_process_that_removes_its_job_marker_is_found_by_its_session(site):
     pids, _ = Pipe("pids"), Pipe("never")
     hide = "prlimit --locks=unlimited env -i sh -c 'echo $$ >pids; exec sleep 100' &"
     job = site.submit(sh(f"({hide}); read x <>never"))
-    hidden = pids.hear()
+    hidden = pids.receive()
     job.cancel()
     assert is_gone(hidden)
 
@@ -108,13 +108,13 @@ def test_a_site_with_a_lock_limit_keeps_the_limit_and_kills_no_unrelated_process
     pids, _ = Pipe("pids"), Pipe("never")
     with Harness(tmp_path / "site", enter=["prlimit", "--locks=1024:"]) as site:
         job = site.submit(sh("setsid sh -c 'echo $$ >pids; exec sleep 100' & read x <never"))
-        inner = int(pids.hear())
+        inner = int(pids.receive())
         assert resource.prlimit(inner, 10)[0] == 1024
         by_hand = (
             f"GRAMWAY_JOB_ID={job.contact.job_id} sh -c 'echo $$ >pids; exec sleep 100' & read x"
         )
         with Process(["sh", "-c", by_hand], stdin=subprocess.PIPE, start_new_session=True) as shell:
-            marked = pids.hear()
+            marked = pids.receive()
             job.cancel()
             assert (is_gone(inner), is_gone(marked), shell.poll()) == (True, True, None)
 
@@ -123,7 +123,7 @@ def test_a_cancel_does_not_kill_other_jobs_that_the_same_manager_started(new_sit
     site, pids = new_site(LONG_IDLE_TIME), Pipe("pids")
     started = []
     for _ in range(3):
-        started.append((site.submit(sh("echo $$ >pids; exec sleep 100")), pids.hear()))
+        started.append((site.submit(sh("echo $$ >pids; exec sleep 100")), pids.receive()))
     started[1][0].cancel()
     assert [is_gone(pid) for _, pid in started] == [False, True, False]
     for job, _ in started:

@@ -142,7 +142,7 @@ def test_cancel_ends_the_whole_process_tree_with_term_and_then_kill(site):
     pids, _ = Pipe("pids"), Pipe("never")
     hide = "env -i setsid sh -c 'trap \"\" TERM; echo $$ >pids; exec sleep 100' &"
     job = site.submit(sh(f"trap 'echo terminated; exit' TERM; ({hide}); read x <>never", KEPT))
-    hidden = pids.hear()
+    hidden = pids.receive()
     status = job.cancel()
     assert (status.state, status.failure_code) == (State.FAILED, 8)
     assert is_gone(hidden)
@@ -157,11 +157,11 @@ def test_cancelling_a_finished_job_changes_nothing(site):
 def test_a_running_job_has_no_manager_and_its_end_is_still_detected(new_site):
     site, started, go = new_site(), Pipe("started"), Pipe("go")
     job = site.submit(sh("echo >started; read x <go; exit 2"))
-    started.hear()
+    started.receive()
     eventually(lambda: not site.managers())
     gatekeeper = site.gatekeeper()
     assert job.status().state is State.ACTIVE
-    go.tell()
+    go.send()
     assert wait_for_end(job).exit_code == 2
     assert site.gatekeeper() == gatekeeper
 
@@ -170,7 +170,7 @@ def test_a_running_job_has_no_manager_and_its_end_is_still_detected(new_site):
 def test_a_killed_job_script_fails_the_job_and_leaves_no_process(site, generation):
     pids, _ = Pipe("pids"), Pipe("never")
     job = site.submit(sh("exec env -i sh -c 'echo $$ >pids; read x <never'"))
-    program = pids.hear()
+    program = pids.receive()
     psutil.Process(int(program)).parents()[generation].kill()
     status = wait_for_end(job)
     assert status.state is State.FAILED
@@ -204,7 +204,7 @@ def test_an_exec_that_fails_for_another_reason_fails_the_job(site):
 
 def test_the_error_for_a_missing_executable_names_it_and_suggests_a_path(site):
     reason = site.run("&(executable=date)").status.reason
-    assert reason.startswith(f"the executable {site.home}/date does not exist")
+    assert reason.startswith(f"the executable {site.home}/date was not found")
     assert "bin/date?" in reason
 
 
@@ -243,7 +243,7 @@ def test_a_cancel_never_resumes_the_job_script_that_it_has_stopped(
     script.write_text(f"trap '' TERM; echo >{pipe.path}; while :; do :; done")
     job = ForkJob(10**14 + os.getpid(), tmp_path, script, tmp_path / "log", tmp_path / "started")
     pid, sent, send = Fork().submit(job), [], psutil.Process.send_signal
-    pipe.hear()
+    pipe.receive()
     monkeypatch.setattr(psutil.Process, "send_signal", lambda *to: sent.append(to[1]) or send(*to))
     Fork().cancel(job, pid if is_pid_known else Fork().find(job), grace_seconds=1)
     assert (list(filter(None, sent)), is_gone(pid)) == ([signal.SIGSTOP, signal.SIGKILL], True)

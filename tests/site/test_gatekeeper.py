@@ -27,7 +27,7 @@ from gsi.credential import Credential
 from gsi.framing import take_byte
 from gsi.tls import TlsSession, context_for
 from support.forgery import crl, forged_proxy
-from support.gram import callback, output_of, raw, refusal, with_proxy
+from support.gram import callback, output_of, refusal, send_raw_gram, with_proxy
 from support.processes import Pipe, eventually
 from support.rsl import KEPT, sh
 
@@ -103,12 +103,12 @@ def test_a_job_contact_accepts_requests_only_from_the_job_s_owner(new_site):
     assert eves_port != job.contact.port
     for port in (job.contact.port, eves_port):
         for command in ("status", "cancel", "renew", "signal 1", messages.OUTPUT, messages.CLEAN):
-            fields = raw(
+            fields = send_raw_gram(
                 port, eve, GramRequest(job.contact.path, messages.command(command)).encode("h")
             )
             assert (fields["failure-code"], fields["status"]) == ("162", "0")
     assert refusal(GramJob(eve, job.contact).cancel)[0] == 162
-    go.tell()
+    go.send()
     assert wait_for_end(job).state is State.DONE
     limited = with_proxy(job.user, info=proxy.cert_info(proxy.LIMITED))
     assert GramJob(limited, job.contact).status().state is State.DONE
@@ -119,9 +119,9 @@ def test_an_invalid_request_to_a_job_contact_gets_its_error_code(site):
 
     def code(fields, target=job.contact.path, before=b""):
         return int(
-            raw(job.contact.port, job.user, before + GramRequest(target, fields).encode("h"))[
-                "failure-code"
-            ]
+            send_raw_gram(
+                job.contact.port, job.user, before + GramRequest(target, fields).encode("h")
+            )["failure-code"]
         )
 
     status = messages.command("status")
@@ -180,7 +180,7 @@ def test_a_callback_can_be_registered_and_unregistered(site):
         job = site.submit(sh("read x <go"), callback=first)
         job.unregister(first)
         job.register(second)
-        go.tell()
+        go.send()
         assert states()[-1] == "DONE"
         assert refusal(job.unregister, first)[0] == 78
 
@@ -218,9 +218,9 @@ def test_a_renewed_proxy_reaches_the_running_job(site):
     started, go, user = Pipe("started"), Pipe("go"), site.user()
     script = "cp $X509_USER_PROXY old; echo >started; read x <go; cat $X509_USER_PROXY"
     job = site.submit(sh(script, KEPT), with_proxy(user, timedelta(minutes=5)))
-    started.hear()
+    started.receive()
     GramJob(user, job.contact).renew()
-    go.tell()
+    go.send()
     wait_for_end(job)
     old, new = (
         Credential.from_pem(text.encode()) for text in (Path("old").read_text(), output_of(job))

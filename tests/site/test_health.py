@@ -10,7 +10,7 @@ from gatekeeper.admin.site_folder import free_port
 from gatekeeper.ca import users
 from gram.states import State
 from support.clusters import section, until
-from support.fakes import Puppet
+from support.fakes import FakeAdapter
 from support.processes import eventually, run
 from support.rsl import sh
 
@@ -37,29 +37,29 @@ def assert_ok(site):
 
 @pytest.fixture
 def monitored_site(new_site):
-    puppet = Puppet(Path("puppet"))
-    sections = section("it", adapter=str(puppet.path), poll_seconds=0.2)
+    fake_adapter = FakeAdapter(Path("puppet"))
+    sections = section("it", adapter=str(fake_adapter.path), poll_seconds=0.2)
     site = new_site(f"monitor_port = {free_port()}", sections=sections)
-    site.puppet = puppet
+    site.fake_adapter = fake_adapter
     return site
 
 
 def test_health_is_not_ok_while_a_scheduler_refuses_every_job(monitored_site):
-    monitored_site.puppet.on("submit", "echo no such partition >&2; exit 1")
+    monitored_site.fake_adapter.on("submit", "echo no such partition >&2; exit 1")
     for count in range(3):
         assert health(monitored_site).json()["status"] == "ok", count
         until(monitored_site.submit(sh("true"), service="it"), State.FAILED)
     assert_not_ok(monitored_site, "no such partition")
     assert "the service cannot start jobs" in health(monitored_site).text
     assert "partition" not in health(monitored_site).text  # Anyone on the host can read /health.
-    monitored_site.puppet.on("submit", "echo 7")
+    monitored_site.fake_adapter.on("submit", "echo 7")
     job = monitored_site.submit(sh("true"), service="it")
     eventually(lambda: job.status().scheduler_id)
     assert_ok(monitored_site)
 
 
 def test_refused_requests_of_only_one_user_do_not_change_the_health(monitored_site):
-    monitored_site.puppet.on("submit", "echo too long >&2; exit 1")
+    monitored_site.fake_adapter.on("submit", "echo too long >&2; exit 1")
     users.add_user(monitored_site.settings, "ada")
     for user in ["user"] * 3 + ["ada"]:
         assert health(monitored_site).json()["status"] == "ok"
@@ -82,7 +82,7 @@ def test_health_reports_a_site_that_can_authorize_no_user(monitored_site):
 
 
 def test_health_is_degraded_while_every_submission_fails_temporarily(monitored_site):
-    monitored_site.puppet.on("submit", "echo no controller >&2; exit 75")
+    monitored_site.fake_adapter.on("submit", "echo no controller >&2; exit 75")
     monitored_site.submit(sh("true"), service="it")
     eventually(lambda: health(monitored_site).json()["status"] == "degraded")
     assert_not_ok(monitored_site, "no controller")

@@ -136,7 +136,7 @@ def test_library_jobs_that_stage_out_one_name_have_a_directory_each(client):
         }
         for number, gate in enumerate(gates)
     )
-    for step in (Pipe.hear, Pipe.tell):  # Both jobs write their file before either ends.
+    for step in (Pipe.receive, Pipe.send):  # Both jobs write their file before either ends.
         list(map(step, gates))
     assert [job.wait().exit_code for job in jobs] == [0, 0]
     assert [Path(f"out{number}").read_text() for number in range(2)] == ["0\n", "1\n"]

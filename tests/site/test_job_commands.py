@@ -74,7 +74,7 @@ def test_a_job_with_the_in_and_out_flags_runs_in_a_fresh_directory(site):
 def test_a_missing_result_hides_neither_the_exit_code_nor_the_other_files(site):
     done = site.gramway("run", "--out", "result", "/bin/sh", "-c", "touch part; exit 3")
     assert (done.returncode, "exited with 3" in done.stderr) == (155, True)
-    assert '"result": there is no such file' in done.stderr
+    assert '"result": the file was not found' in done.stderr
     assert site.gramway("ls", done.stderr.split()[-1]).stdout == "part\n"
 
 
@@ -92,7 +92,7 @@ def test_logs_prints_stdout_and_stderr_separately(site):
     go = Pipe("go")
     script = "seq 3; echo oops >&2; read x <go"
     job = submit_json(site, "--dir", Path.cwd(), "/bin/sh", "-c", script)["id"]
-    go.tell()
+    go.send()
     site.gramway("wait", job, check=True)
     done = site.gramway("logs", "-n", 2, job)
     assert (done.stdout, done.stderr) == ("2\n3\n", "oops\n")

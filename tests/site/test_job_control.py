@@ -67,7 +67,7 @@ def test_the_hold_release_suspend_and_resume_commands_change_the_job_s_status(si
     assert status()["state"] == "SUSPENDED"
     site.command("gramway", "resume", job, check=True)
     site.command("gramway", "hold", job, "--before", "stage-out", check=True)
-    go.tell()
+    go.send()
     eventually(lambda: status()["held_before"] == "stage-out")
     site.command("gramway", "cancel", job, check=True)
     assert status()["error_code"] == 8
@@ -86,14 +86,14 @@ def test_suspension_stops_the_whole_process_tree_and_the_wall_time(site):
     pids, go = Pipe("pids"), Pipe("go")
     script = "(setsid sh -c 'echo $$ >pids; exec sleep 100' &); read x <go"
     job = site.submit(sh(script, "(max_wall_time=0.06)"))
-    hidden = psutil.Process(int(pids.hear()))
+    hidden = psutil.Process(int(pids.receive()))
     assert job.signal(Signal.SUSPEND).state is State.SUSPENDED
     eventually(lambda: hidden.status() == psutil.STATUS_STOPPED)
     # A job with a longer limit, started later, serves as the clock.
     assert site.finish(sh("sleep 100", "(max_wall_time=0.07)")).failure_code == 9
     assert job.signal(Signal.RESUME).state is State.ACTIVE
     assert hidden.status() != psutil.STATUS_STOPPED
-    go.tell()
+    go.send()
     assert wait_for_end(job).state is State.DONE
     assert states_of(job)[3:6] == ["ACTIVE", "SUSPENDED", "ACTIVE"]
     assert refusal(job.signal, Signal.SUSPEND)[0] == 94
@@ -103,7 +103,7 @@ def test_suspension_stops_the_whole_process_tree_and_the_wall_time(site):
 def test_a_suspended_job_can_be_cancelled_and_receives_sigterm(site):
     started, _ = Pipe("started"), Pipe("never")
     job = site.submit(sh("trap 'echo bye; exit' TERM; echo >started; read x <>never", KEPT))
-    started.hear()
+    started.receive()
     job.signal(Signal.SUSPEND)
     assert job.signal(Signal.CANCEL, "x").failure_code == 8
     assert output_of(job) == "bye\n"
@@ -122,7 +122,7 @@ def test_the_stdio_size_signal_checks_the_sizes_of_the_output(site):
     go = Pipe("go")
     job = site.submit(sh("echo four; echo 1 >&2; read x <go", KEPT))
     assert [refusal(job.signal, Signal.STDIO_SIZE, sizes)[0] for sizes in ("5 2", "5")] == [161] * 2
-    go.tell()
+    go.send()
     wait_for_end(job)
     for sizes in ("5 2", "-1 2", "5", "-1"):
         assert job.signal(Signal.STDIO_SIZE, sizes).state is State.DONE
@@ -143,7 +143,7 @@ def test_a_stdio_update_changes_the_output_destinations_and_the_remote_io_url(si
         assert refusal(limited.signal, Signal.STDIO_UPDATE, "&(stdout=x)")[0] == 162
         job.signal(Signal.STDIO_UPDATE, f"&(stdout={url}/new) (stdout_position=0)")
         job.signal(Signal.STDIO_UPDATE, "&(remote_io_url=second)")
-        go.tell()
+        go.send()
         assert wait_for_end(job).state is State.DONE
     assert (Path("old").read_text(), Path("new").read_text()) == ("one\n", "one\nsecond\n")
 
@@ -162,7 +162,7 @@ def test_a_restart_after_stop_manager_sends_all_output_and_runs_the_job_once(sit
         contact = first.stdout.readline().strip()
         site.command("globusrun", "-stop-manager", contact, stock=is_stock, check=True)
     assert first.returncode == 130
-    go.tell()
+    go.send()
     eventually(lambda: site.command("globus-job-status", contact).stdout == "STAGE_OUT\n")
     done = site.command(
         "globusrun", "-o", "-r", site.address, f"&(restart={contact})", stock=is_stock
@@ -187,7 +187,7 @@ def test_a_restart_reports_the_state_again_and_an_invalid_restart_is_refused(sit
         eventually(lambda: job.status().state is State.ACTIVE)
         restart = f"&(restart={q(job.contact)})"
         assert site.submit(restart + "(restartcontacts=yes)", callback=new).contact == job.contact
-        go.tell()
+        go.send()
         assert (old_states(), new_states()) == (["DONE"], ["ACTIVE", "DONE"])
     for text, code in [
         (restart + "(count=2)", 140),

@@ -45,7 +45,7 @@ def test_as_finished_yields_jobs_in_the_order_in_which_they_end(client):
         first.wait(0)
     finished = gramway.as_finished([first, refused, second])
     for pipe, job in zip(pipes[::-1], [second, first], strict=True):
-        pipe.tell()
+        pipe.send()
         assert next(finished) is job
     assert refusal(next, finished)[0] == 1
 
@@ -93,7 +93,7 @@ def test_a_job_can_be_prioritized_held_released_suspended_resumed_and_cleaned(cl
     next(job.follow())
     assert (job.suspend().state, job.resume().state) == ("SUSPENDED", "ACTIVE")
     job.hold("stage-out")
-    go.tell()
+    go.send()
     next(
         event
         for event in client.events(0)
@@ -114,7 +114,7 @@ def test_wait_and_submit_continue_after_a_crash_of_the_site(new_site):
         waits = pool.submit(job.wait), pool.submit(list, gramway.as_finished([client.job(job.id)]))
         site.kill()
         site.start()
-        go.tell()
+        go.send()
         assert waits[0].result().exit_code == waits[1].result()[0].last_status.exit_code == 2
     assert client.submit(sh("exit 3")).wait().exit_code == 3
 

@@ -118,7 +118,7 @@ def test_slots_are_assigned_by_fair_share_and_then_by_priority(new_site):
     site.kill()  # The queue survives, because it is in the store.
     site.start()
     assert not Path("order").exists()
-    go.tell()
+    go.send()
     for job in jobs.values():
         wait_for_end(job)
     assert Path("order").read_text().split() == ["b1", "a4", "b2", "a3", "a1", "a2"]
@@ -135,10 +135,10 @@ def test_a_free_slot_goes_to_the_user_with_the_fewest_running_jobs(new_site):
         site.submit(sh(f"echo {name} >>order"), user) for name, user in [("ada", ada), ("bob", bob)]
     ]
     eventually(lambda: all("slots" in job.status().reason for job in late))
-    gates[2].tell()  # Bob got the last slot, but now has no running job.
+    gates[2].send()  # Bob got the last slot, but now has no running job.
     wait_for_end(late[0])
     assert Path("order").read_text().split() == ["bob", "ada"]
-    gates[0].tell(), gates[1].tell()
+    gates[0].send(), gates[1].send()
 
 
 def test_streaming_jobs_cannot_take_all_the_managers(new_site):
@@ -149,7 +149,7 @@ def test_streaming_jobs_cannot_take_all_the_managers(new_site):
         kept = site.submit(sh("echo kept", KEPT))
         assert site.run(sh("sleep 0.5; echo at the end")).out == "at the end\n"
         assert "max_managers" in refusal(output_of, kept)[1]
-        go.tell()
+        go.send()
     eventually(lambda: not site.managers())
     assert output_of(kept) == "kept\n"
 

@@ -13,7 +13,7 @@ from gatekeeper.admin.site_folder import free_port
 from gsi.ca import CertificateAuthority
 from support import forgery
 from support.clusters import section, until_reason
-from support.fakes import Puppet
+from support.fakes import FakeAdapter
 from support.forgery import crl
 from support.processes import eventually
 from support.rsl import sh
@@ -85,8 +85,10 @@ def test_a_metric_reports_when_the_first_crl_expires(new_monitored_site):
 
 
 def test_metrics_and_health_reflect_the_site_s_current_state(new_monitored_site):
-    puppet = Puppet(Path("puppet"))
-    site = new_monitored_site(sections=section("it", adapter=str(puppet.path), poll_seconds=0.2))
+    fake_adapter = FakeAdapter(Path("puppet"))
+    site = new_monitored_site(
+        sections=section("it", adapter=str(fake_adapter.path), poll_seconds=0.2)
+    )
 
     def metrics():
         families = text_string_to_metric_families(site.get("/metrics").text)
@@ -111,7 +113,7 @@ def test_metrics_and_health_reflect_the_site_s_current_state(new_monitored_site)
         == 1
     )
     assert site.get("/health").json()["status"] == "ok"
-    puppet.on("poll", "echo cannot connect >&2; exit 1")
+    fake_adapter.on("poll", "echo cannot connect >&2; exit 1")
     eventually(lambda: site.get("/health").json()["status"] == "degraded")
     assert (
         metrics()["gramway_service_up", "it"],

@@ -140,7 +140,7 @@ def test_events_resume_after_a_restart_of_the_site(new_site):
     with site.https().get(f"/events?job={job.id}", headers=stream, stream=True) as response:
         cursor = next(event for event in events(response) if event["state"] == "ACTIVE")["cursor"]
     site.kill()
-    go.tell()
+    go.send()
     site.start()
     stream["Last-Event-ID"] = str(cursor)
     with site.https().get("/events", headers=stream, stream=True) as response:

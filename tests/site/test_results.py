@@ -103,13 +103,13 @@ def test_a_result_can_be_fetched_however_the_job_was_submitted_and_ended(
         f'read code <{gate.path}; exit "$code"',
     )
     with site.spawn(*command_for(way, end == "limit")) as command, site.connect() as client:
-        job = client.job(started.hear())
+        job = client.job(started.receive())
         if end in ("killed", "expiry"):
             command.kill()
         if end == "cancel":
             job.cancel()
         elif end != "limit":
-            gate.tell(3 if end == "non-zero" else 0)
+            gate.send(3 if end == "non-zero" else 0)
         command.communicate()
         outcome = job.wait()
     expected = {"non-zero": ("DONE", 3), "cancel": ("FAILED", None), "limit": ("FAILED", None)}
@@ -136,7 +136,7 @@ def test_wait_fetches_the_results_of_an_interrupted_run(site, number):
     if number == signal.SIGINT:
         assert stderr.endswith(f"gramway fetch {job}\n")
     else:
-        gate.tell()
+        gate.send()
     expected = (8, "half\n") if number == signal.SIGINT else (0, "whole\n")
     assert (site.gramway("wait", job, cwd="/").returncode, Path("r").read_text()) == expected
 
@@ -173,7 +173,7 @@ def test_fetch_all_takes_only_jobs_that_have_ended(new_site):
     assert (Path("early").exists(), Path("late").exists()) == (True, False)
     refused = site.gramway("fetch", running)
     assert (refused.returncode, "gramway wait" in refused.stderr) == (94, True)
-    gate.tell()
+    gate.send()
     assert (site.gramway("wait", "--all").returncode, Path("late").exists()) == (0, True)
     assert site.gramway("fetch", "--all").stdout == "No job has files waiting.\n"
 
@@ -375,10 +375,10 @@ def test_a_local_file_that_is_edited_while_the_job_runs_is_not_replaced(site):
     with site.spawn(
         "gramway", "run", *flags, "/bin/sh", "-c", script, stderr=subprocess.PIPE
     ) as command:
-        started.hear()
+        started.receive()
         for name in ("code.txt", "both.txt"):
             Path(name).write_text("mine\n")
-        gate.tell()
+        gate.send()
         (message,) = command.communicate()[1].splitlines()
     assert "both.txt has changed since the job was submitted" in message
     assert files_in() == {
@@ -544,7 +544,7 @@ def test_a_private_site_leaves_the_files_and_output_of_an_interrupted_job():
     Path("x.sub").write_text("executable = sim\noutput = o\nqueue")
     line = ["gramway", "run", "-f", "x.sub"]
     with Process(line, env=private_environment(), stderr=subprocess.PIPE, text=True) as command:
-        started.hear()
+        started.receive()
         command.send_signal(signal.SIGINT)
         output, folder = (line.split()[-1] for line in command.communicate()[1].splitlines())
     assert (Path(output).read_text(), Path(folder, "r").read_text()) == ("said\n", "42\n")

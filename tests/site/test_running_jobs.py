@@ -10,14 +10,14 @@ from pathlib import Path
 import pytest
 
 import gramway
-from support.dialogue import converse, typing
+from support.dialogue import check_dialogue, spawn_with_stdin
 from support.gram import refusal
 from support.processes import Pipe, eventually, is_gone
 from support.rsl import sh
 
 
 def test_an_interactive_job_exchanges_input_and_output_on_fork(site):
-    converse(site, site.address, Path.cwd(), "user")
+    check_dialogue(site, site.address, Path.cwd(), "user")
 
 
 def test_stdin_arrives_whole_and_globus_job_run_sends_none(site):
@@ -39,7 +39,7 @@ def test_a_job_that_does_not_read_its_stdin_blocks_the_writer(site, client):
     eventually(lambda: len(sent) == 4)
     writer.join(1)
     assert len(sent) == 4
-    go.tell()
+    go.send()
     writer.join()
     assert (job.wait().exit_code, int(job.output())) == (0, 12 << 20)
     assert "has ended" in refusal(job.write, "more")[1]
@@ -47,7 +47,7 @@ def test_a_job_that_does_not_read_its_stdin_blocks_the_writer(site, client):
 
 def test_an_interactive_job_continues_after_a_crash_of_the_site(new_site):
     site = new_site()
-    with typing(site, "run", "/bin/cat") as console:
+    with spawn_with_stdin(site, "run", "/bin/cat") as console:
         for word in ("before\n", "after\n"):
             console.stdin.write(word)
             assert console.stdout.readline() == word
@@ -58,7 +58,7 @@ def test_an_interactive_job_continues_after_a_crash_of_the_site(new_site):
 
 
 def test_ctrl_c_cancels_a_run(site):
-    with typing(site, "run", "/bin/sh", "-c", "echo $$; exec cat") as console:
+    with spawn_with_stdin(site, "run", "/bin/sh", "-c", "echo $$; exec cat") as console:
         pid = console.stdout.readline()
         console.send_signal(signal.SIGINT)
         assert console.wait() == 8
@@ -68,7 +68,7 @@ def test_ctrl_c_cancels_a_run(site):
 def test_several_consoles_share_a_job_and_ctrl_c_only_detaches(site):
     job = site.gramway("submit", "--interactive", "/bin/sh", "-c", "cat; exit 3").stdout.strip()
     with ExitStack() as stack:
-        one, other = (stack.enter_context(typing(site, "attach", job)) for _ in range(2))
+        one, other = (stack.enter_context(spawn_with_stdin(site, "attach", job)) for _ in range(2))
         for sender, line in [(one, "first\n"), (other, "second\n")]:
             sender.stdin.write(line)
             assert one.stdout.readline() == other.stdout.readline() == line
@@ -117,16 +117,16 @@ def test_put_and_get_keep_any_file_name_and_content(running_job, name):
 def test_get_and_put_explain_a_path_that_is_not_a_regular_file(running_job):
     os.mkfifo("work/fifo")
     Path("mine").touch()
-    assert "no such file" in refusal(running_job.get, "absent", "copy")[1]
+    assert "the file was not found" in refusal(running_job.get, "absent", "copy")[1]
     assert "not a regular file" in refusal(running_job.get, "fifo", "copy")[1]
     assert "is a folder" in refusal(running_job.get, ".", "copy")[1]
-    assert "folder does not exist" in refusal(running_job.put, "mine", "absent/x")[1]
+    assert "folder was not found" in refusal(running_job.put, "mine", "absent/x")[1]
     assert refusal(running_job.get, "nul\0", "copy")[0] != 0
 
 
 def test_an_interrupted_put_leaves_the_old_file(site, running_job):
     Path("work/file").write_text("old")
-    with typing(site, "put", running_job.id, "-", "file") as sender:
+    with spawn_with_stdin(site, "put", running_job.id, "-", "file") as sender:
         sender.stdin.write("new\n")
         eventually(lambda: len(os.listdir("work")) == 2)
         sender.kill()
@@ -141,7 +141,7 @@ def test_logs_follows_a_file_through_a_crash_of_the_site(new_site):
         assert follower.stdout.readline() == "one\n"
         site.kill()
         site.start()
-        go.tell()
+        go.send()
         assert follower.stdout.read() == "two\n"
     assert follower.returncode == 0
 
@@ -153,7 +153,7 @@ def test_a_failed_run_leaves_its_last_checkpoint(client):
     script = "echo 1 >a.ckpt; echo >other; read x <go; echo 22 >a.ckpt; read x <never"
     job = client.submit(sh(script), file_sync_out=[("*.ckpt", gramway.local(home))])
     eventually(lambda: (home / "a.ckpt").exists())
-    go.tell()
+    go.send()
     eventually(lambda: (home / "a.ckpt").read_text() == "22\n")
     assert job.cancel().state == "FAILED"
     assert os.listdir(home) == ["a.ckpt"]
@@ -175,7 +175,7 @@ def test_a_followed_file_is_read_to_its_end_even_if_its_folder_is_deleted(client
     script = f"echo >log; read x <{go.path}; head -c 30000000 /dev/zero >>log"
     job = client.submit(sh(script, "(scratch_dir=.)(directory=$(SCRATCH_DIRECTORY))"))
     assert next(pieces := job.read("log", follow=True)) == b"\n"
-    go.tell()
+    go.send()
     job.wait()
     assert sum(map(len, pieces)) == 30_000_000
 
@@ -184,7 +184,7 @@ def test_an_output_file_can_be_added_until_the_job_ends(site, client):
     go = Pipe("go")
     job = client.submit(sh("read x <go; echo late >result"))
     site.gramway("add-output", job.id, "result", Path("copy").absolute().as_uri(), check=True)
-    go.tell()
+    go.send()
     assert job.wait().state == "DONE"
     assert Path("copy").read_text() == "late\n"
     assert refusal(job.add_output, "result", "file:/tmp/never")[0] == 94
@@ -196,7 +196,7 @@ def test_progress_is_reported_as_events_and_is_kept_after_the_job_ends(client):
     job = client.submit(sh(f"exec >>\"$GRAMWAY_PROGRESS\"; printf '{lines}'; read x <go; echo 9"))
     first = next(event for event in events if event.id == job.id and event.progress)
     assert (first.state, first.progress) == ("ACTIVE", {"step": "2", "note": r"\x1b[2Jfine"})
-    go.tell()
+    go.send()
     assert job.wait().progress == {**first.progress, "percent": "99"}
 
 
@@ -206,7 +206,7 @@ def test_wait_draws_a_progress_bar_on_a_terminal(site, client):
     with site.spawn("gramway", "wait", job.id, stderr=child_end) as waiter:
         while b"step=7" not in shown:
             shown += os.read(terminal, 1000)
-        go.tell()
+        go.send()
     os.close(terminal), os.close(child_end)
     assert b"ACTIVE [############            ]  50% step=7" in shown
     assert waiter.returncode == 0

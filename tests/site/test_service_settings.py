@@ -9,7 +9,7 @@ from clients.jobs.handle import wait_for_end
 from gram.states import Signal, State
 from lab.ours import BIN
 from support.clusters import ETC, section, until, until_reason
-from support.fakes import Puppet, Replay, executable
+from support.fakes import FakeAdapter, Replay, executable
 from support.gram import output_of, refusal
 from support.processes import Pipe, require_programs, run
 from support.rsl import KEPT, q, sh
@@ -63,17 +63,17 @@ def test_the_prologue_and_epilogue_run_around_the_job_and_their_failures_are_rep
 def test_scheduler_commands_get_the_environment_of_serve_and_the_job_s_attributes(
     new_site, tmp_path, monkeypatch
 ):
-    puppet = Puppet(tmp_path / "puppet")
-    puppet.on(
+    fake_adapter = FakeAdapter(tmp_path / "puppet")
+    fake_adapter.on(
         "submit", 'echo "$OURS $MORE $OPTION_SIZE $RSL_QUEUE $RSL_MAX_WALL_TIME" >seen; echo 1'
     )
     monkeypatch.setenv("OURS", "inherited")
     more = {"command_environment": {"MORE": "named"}, "options": {"size": 3}}
-    site = new_site(sections=section("it", adapter=str(puppet.path), **more))
+    site = new_site(sections=section("it", adapter=str(fake_adapter.path), **more))
     until_reason(site.submit(sh("true", "(queue=q)(max_time=9.5)"), service="it"), "waiting in")
-    assert (puppet.folder / "seen").read_text() == "inherited named 3 q 10\n"
+    assert (fake_adapter.folder / "seen").read_text() == "inherited named 3 q 10\n"
     assert "gpus is not supported by it" in site.finish(sh("true", "(gpus=1)"), service="it").reason
-    puppet.on("honours", "echo gpus")
+    fake_adapter.on("honours", "echo gpus")
     until_reason(site.submit(sh("true", "(gpus=1)"), service="it"), "waiting in")
 
 
@@ -121,9 +121,9 @@ def test_a_poll_that_hangs_times_out(tmp_path, monkeypatch, caplog, code, is_fir
 def test_an_adapter_script_that_prints_no_id_fails_the_job_and_its_stderr_is_logged(
     new_site, tmp_path
 ):
-    puppet = Puppet(tmp_path / "puppet")
-    puppet.on("submit", "echo all is well; echo oops >&2")
-    site = new_site(sections=section("it", adapter=str(puppet.path)))
+    fake_adapter = FakeAdapter(tmp_path / "puppet")
+    fake_adapter.on("submit", "echo all is well; echo oops >&2")
+    site = new_site(sections=section("it", adapter=str(fake_adapter.path)))
     assert '"all is well" in place of a job\'s id' in site.finish(sh("true"), service="it").reason
     assert "oops" in site.log.read_text()
 
@@ -210,8 +210,8 @@ def test_a_job_waits_if_its_service_is_changed_to_another_adapter(new_site):
         file.write_text(text.replace(BACKGROUND, adapter))
         site.start()
         if adapter == "fork":
-            until_reason(job, "no longer leads to script")
-            pipe.tell()
+            until_reason(job, "no longer uses script")
+            pipe.send()
     assert (wait_for_end(job).exit_code, output_of(job)) == (0, "end\n")
 
 

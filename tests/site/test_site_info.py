@@ -12,7 +12,7 @@ import gramway
 from clients.broker.site_query import TIMEOUT_SECONDS
 from gram.states import State
 from support.clusters import section, until
-from support.fakes import Puppet
+from support.fakes import FakeAdapter
 from support.processes import Pipe
 from support.rsl import sh
 
@@ -41,11 +41,11 @@ def test_fork_reports_its_slots_its_host_and_the_configured_facts(new_site):
     table = site.gramway("info").stdout.splitlines()
     assert table[1].split()[:6] == [site.address, "jobmanager", "-", "1", "0", "1"]
     assert f"{site.address}/jobmanager: applications: echo" in table
-    gate.tell()
+    gate.send()
 
 
 def test_an_adapter_s_description_is_cached_and_its_errors_are_reported(new_site):
-    cached, uncached = Puppet(Path("kept")), Puppet(Path("live"))
+    cached, uncached = FakeAdapter(Path("kept")), FakeAdapter(Path("live"))
     sections = section("kept", adapter=str(cached.path), ceilings={"count": 3})
     site = new_site(sections=sections + section("live", adapter=str(uncached.path), info_seconds=0))
     for adapter in (cached, uncached):
@@ -60,7 +60,7 @@ def test_an_adapter_s_description_is_cached_and_its_errors_are_reported(new_site
     gate = Pipe("gate")
     uncached.on("describe", f"read _ <{gate.path}")
     assert services(site)["live"]["queues"][0]["total_slots"] == 8
-    gate.tell()
+    gate.send()
 
 
 def test_site_information_is_refused_to_an_unmapped_user(new_site):

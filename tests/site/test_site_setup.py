@@ -54,13 +54,13 @@ def test_the_site_s_own_variables_reach_jobs(new_site):
 def test_jobs_and_contacts_survive_a_stop_of_the_site(new_site):
     site, started, go = new_site(), Pipe("started"), Pipe("go")
     job = site.submit(sh("echo before; echo >started; read x <go; echo after; exit 6", KEPT))
-    started.hear()
+    started.receive()
     processes = [site.gatekeeper(), *site.managers()]
     assert site.stop() == 0
     eventually(
         lambda: all(not p.is_running() or p.status() == psutil.STATUS_ZOMBIE for p in processes)
     )
-    go.tell()
+    go.send()
     site.start()
     status = wait_for_end(job)
     assert (status.state, status.exit_code, output_of(job)) == (State.DONE, 6, "before\nafter\n")
@@ -72,6 +72,6 @@ def test_a_waiting_client_continues_after_a_gatekeeper_crash(new_site):
     with site.spawn("gramway", "run", "/bin/sh", "-c", script) as client:
         assert client.stdout.readline() == "one\n"
         site.gatekeeper().kill()
-        go.tell()
+        go.send()
         assert client.stdout.read() == "two\n"
     assert client.returncode == 3

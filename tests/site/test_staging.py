@@ -58,7 +58,7 @@ def test_a_shared_file_lasts_until_its_last_job_ends(site):
     short = site.run(sh("stat -L -c %h ref", shared))
     assert short.out == "3\n"  # one copy, with a link for the cache and one for each job
     eventually(lambda: not site.job_folder(short.job).exists())
-    go.tell()
+    go.send()
     wait_for_end(long)
     assert output_of(long) == "shared2\n"
     eventually(lambda: not os.path.lexists("ref"))
@@ -98,7 +98,7 @@ def test_a_slow_reader_gets_all_the_output_of_a_job_that_failed(site):
     written = Pipe("written")
     rsl = sh("head -c 30000000 /dev/zero; echo $GLOBUS_GRAM_JOB_CONTACT >written; exec sleep 60")
     with site.spawn("globusrun", "-o", "-r", site.address, rsl, text=False) as client:
-        site.command("gramway", "cancel", written.hear(), check=True)
+        site.command("gramway", "cancel", written.receive(), check=True)
         assert len(client.stdout.read()) == 30_000_000
     assert client.returncode == 8
 
@@ -135,7 +135,7 @@ def test_a_stream_goes_to_all_its_destinations_while_the_job_runs(site):
         copies = [Path("local"), Path("remote")]
         eventually(lambda: all(path.exists() and path.read_text() == "one\n" for path in copies))
         assert output_of(job) == "one\n"
-        go.tell()
+        go.send()
         wait_for_end(job)
     assert [path.read_text() for path in copies] == [output_of(job)] * 2 == ["one\ntwo\n"] * 2
 
@@ -158,7 +158,7 @@ def test_kept_output_can_be_read_by_last_lines_or_offset_and_followed(site):
     assert output_of(job, lines=60000) == output_of(job) == "1\n" + output_of(job, offset=2)
     with site.spawn("globus-job-get-output", "-f", "2", str(job.contact)) as follower:
         assert follower.stdout.readline() == "49999\n"
-        go.tell()
+        go.send()
         assert follower.stdout.read() == "50000\nend"
     assert follower.returncode == 0
 
@@ -166,7 +166,7 @@ def test_kept_output_can_be_read_by_last_lines_or_offset_and_followed(site):
 def test_a_background_process_does_not_delay_the_end_of_its_job(site):
     go = Pipe("go")
     assert site.run(sh("(read x <go) & echo done")).out == "done\n"
-    go.tell()
+    go.send()
 
 
 def test_output_that_cannot_be_delivered_is_kept(site):
@@ -239,7 +239,7 @@ def test_globus_job_run_serves_only_the_named_files_and_only_to_their_owner(new_
     script = ["/bin/sh", "-c", "echo $0 >url; read x <go", "$(GLOBUSRUN_GASS_URL)"]
     line = ["globus-job-run", site.address, "-d", os.getcwd(), "-stdin", "-s", "named", *script]
     with site.spawn(*line):
-        base = url_pipe.hear() + os.getcwd()
+        base = url_pipe.receive() + os.getcwd()
         user, eve = site.user(), site.user("eve")
         copier_for(user).copy(transfer(f"{base}/named", "got"))
         assert Path("got").read_text() == "input"
@@ -254,7 +254,7 @@ def test_globus_job_run_serves_only_the_named_files_and_only_to_their_owner(new_
         object.__setattr__(eves_copier.storages.access, "identity", user.identity)
         with pytest.raises(OSError, match=r"closed the connection|reset|Broken pipe"):
             eves_copier.copy(transfer(f"{base}/named", "x"))
-        go.tell()
+        go.send()
     with serving(eve) as url:
         assert (
             "is not trusted and does not have your identity"
@@ -277,7 +277,7 @@ def test_large_files_stream_in_bounded_memory(new_site):
         ]
         peaks = [status.partition("VmHWM:")[2].split()[0] for status in statuses]
         assert len(peaks) == 2
-        go.tell()
+        go.send()
     assert max(map(int, peaks)) < 120 << 10
 
 

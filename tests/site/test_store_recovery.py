@@ -15,7 +15,7 @@ from support.gram import output_of, refusal
 from support.harness import Harness
 from support.processes import Pipe, eventually, require_programs, run
 from support.rsl import KEPT, q, sh
-from support.servers import plant
+from support.servers import write_files
 from support.transfers import serving
 
 RESTORE_HINT = "run gramway admin restore"
@@ -61,7 +61,7 @@ def test_a_site_whose_store_is_removed_while_it_runs_accepts_no_jobs_and_loses_n
     for path in site.settings.state_folder.glob(pattern):
         path.unlink()
     code, message = refusal(site.submit, sh("touch ran"))
-    assert (code, "store of jobs is unusable" in message) == (3, True)
+    assert (code, "job store is unusable" in message) == (3, True)
     assert RESTORE_HINT in admin(site, "check").stdout
     assert RESTORE_HINT in admin(site, "reload").stderr
     assert "being served" in admin(site, "restore").stderr
@@ -69,7 +69,7 @@ def test_a_site_whose_store_is_removed_while_it_runs_accepts_no_jobs_and_loses_n
     assert RESTORE_HINT in run("gramway", "serve", site.folder).stderr
     assert "has 2 job(s)" in admin(site, "restore").stdout
     site.start()
-    gate.tell()
+    gate.send()
     assert (output_of(done), wait_for_end(running).exit_code) == ("kept\n", 3)
     assert (admin(site, "check").returncode, Path("ran").exists()) == (0, False)
 
@@ -130,7 +130,7 @@ def test_a_state_folder_that_is_removed_while_the_site_runs_can_be_restored(new_
     wait_for_end(job)
     shutil.rmtree(site.settings.state_folder)
     assert RESTORE_HINT in admin(site, "status").stderr
-    assert "store of jobs is unusable" in refusal(site.submit, sh("true"))[1]
+    assert "job store is unusable" in refusal(site.submit, sh("true"))[1]
     assert RESTORE_HINT in admin(site, "status").stderr
     site.stop()
     assert admin(site, "restore").returncode == 0
@@ -146,7 +146,7 @@ def test_a_site_with_a_damaged_store_accepts_no_jobs_and_overwrites_no_backup(ne
     eventually(lambda: not site.managers())
     damage_table(store_of(site), "usage")
     assert RESTORE_HINT in admin(site, "check").stdout
-    assert "store of jobs is unusable" in refusal(site.submit, sh("true"))[1]
+    assert "job store is unusable" in refusal(site.submit, sh("true"))[1]
     assert RESTORE_HINT in admin(site, "backup", "copy").stderr
     site.stop()
     shutil.copy("copy", "spoilt")
@@ -201,7 +201,7 @@ def test_a_restored_site_runs_nothing_that_may_have_run(new_site, service, with_
         for status in map(wait_for_end, ended.values()):
             assert (status.failure_code, "restored from a backup" in status.reason) == (126, True)
         until(running, State.ACTIVE)
-        gate.tell()
+        gate.send()
         assert wait_for_end(running).exit_code == 3
     assert sorted(Path("runs").read_text().split()) == ["held", "next", "running", "unstaged"]
     assert Path("sent").read_text() == "sent\n"
@@ -240,9 +240,9 @@ def test_a_restore_does_not_send_an_old_result_over_a_new_one(new_site):
     job = site.submit(sh("read _ <gate; echo old >old", out))
     until(job, State.ACTIVE)
     admin(site, "backup", "copy")
-    gate.tell()
+    gate.send()
     assert wait_for_end(job).failure_code == 155
     eventually(lambda: not (site.job_folder(job) / "proxy").exists())
-    plant(Path("later"), {"result": "new"})
+    write_files(Path("later"), {"result": "new"})
     restart_from(site, "copy")
     assert (wait_for_end(job).failure_code, Path("later/result").read_text()) == (126, "new")

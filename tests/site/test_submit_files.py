@@ -10,7 +10,7 @@ import pytest
 from rsl.printer import unparse
 from support.fakes import executable
 from support.gram import refusal
-from support.submit_files import START, as_ours, orders, run_file
+from support.submit_files import START, fields_of_order, orders, run_file
 
 
 def script(code):
@@ -74,7 +74,7 @@ def test_a_site_cannot_write_through_a_link(site):
 
 def test_typographic_quotes_inside_straight_ones_are_text():
     (order,) = orders(f"{START}arguments = \"it\u2019s '\u201cso\u201d'\"\nqueue")
-    assert as_ours(order)["arguments"] == ["it\u2019s", "\u201cso\u201d"]
+    assert fields_of_order(order)["arguments"] == ["it\u2019s", "\u201cso\u201d"]
 
 
 def test_each_supported_universe_is_translated(site):

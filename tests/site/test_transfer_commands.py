@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from support.processes import eventually, run
-from support.servers import plant, tree, web
+from support.servers import tree, web, write_files
 from support.transfers import copier_for, transfer
 
 
@@ -22,7 +22,7 @@ def gass_server(site, *flags):
 
 
 def test_globus_url_copy_copies_folders_patterns_and_pipes_and_lists_folders(site):
-    plant("a", {"x y": "1", "sub/z": "2"})
+    write_files("a", {"x y": "1", "sub/z": "2"})
 
     def copy(*arguments, **options):
         return site.command("globus-url-copy", *arguments, check=True, **options).stdout
@@ -48,8 +48,8 @@ def test_globus_url_copy_copies_folders_patterns_and_pipes_and_lists_folders(sit
 @pytest.mark.parametrize(("level", "copied"), list(enumerate(["a", "ab", "abc", "abcd"])))
 def test_the_sync_level_decides_which_files_are_copied(level, copied):
     (
-        plant("new", dict.fromkeys("abcde", "1")),
-        plant("old", {"b": "22", "c": "2", "d": "2", "e": "1"}),
+        write_files("new", dict.fromkeys("abcde", "1")),
+        write_files("old", {"b": "22", "c": "2", "d": "2", "e": "1"}),
     )
     os.utime("old/c", (1, 1))
     done = run("globus-url-copy", "-v", "-sync", "-sync-level", level, "new/", "old/")
@@ -57,7 +57,7 @@ def test_the_sync_level_decides_which_files_are_copied(level, copied):
 
 
 def test_a_list_of_pairs_may_have_a_bom_comments_quotes_and_windows_line_ends():
-    plant(".", {"a b": "1", "c": "2"})
+    write_files(".", {"a b": "1", "c": "2"})
     Path("list").write_bytes(b'\xef\xbb\xbf# mine\r\n\r\n "a b"\t one \r\nabsent two\r\nc three')
     done = run("globus-url-copy", "-c", "-f", "list")
     assert (done.returncode, "absent" in done.stderr) == (1, True)

@@ -25,7 +25,7 @@ from support.harness import Harness
 from support.manual import examples
 from support.processes import Pipe, eventually
 from support.rsl import here, q, sh
-from support.servers import plant, tree, web
+from support.servers import tree, web, write_files
 from support.transfers import copier_for, serving, transfer
 
 DATA = bytes(range(256)) * 40
@@ -91,7 +91,7 @@ def test_a_server_error_gives_a_clear_message_and_no_partial_file(
 
 
 def test_an_unresponsive_server_is_waited_for_once_and_not_for_each_file(user):
-    plant("a", dict.fromkeys(map(str, range(90)), "x"))
+    write_files("a", dict.fromkeys(map(str, range(90)), "x"))
     with web(lambda handler: setattr(handler, "close_connection", True)) as server:
         pairs = [transfer(f"a/{name}", f"{server.url}/{name}") for name in os.listdir("a")]
         failures = Batch(copier_for(user, seconds=0.3), keeps_going=True).run(pairs)
@@ -99,7 +99,7 @@ def test_an_unresponsive_server_is_waited_for_once_and_not_for_each_file(user):
 
 
 def test_checksums_in_a_request_are_verified(site):
-    plant(".", {"data": DATA, "tool": "#!/bin/sh\n"})
+    write_files(".", {"data": DATA, "tool": "#!/bin/sh\n"})
     wrong = f"md5:{'0' * 32}"
     for relation, code in [
         (f"(file_stage_in=({here('data')} in {MD5.upper()}))", 0),
@@ -116,7 +116,7 @@ def test_checksums_in_a_request_are_verified(site):
 def test_reading_a_served_pipe_a_second_time_is_an_error(user):
     source = Pipe("pipe")
     with serving(user) as url:
-        writer = threading.Thread(target=source.tell)
+        writer = threading.Thread(target=source.send)
         writer.start()
         copier_for(user).copy(transfer(f"{url}{source.path}", "first"))
         with pytest.raises(OSError, match="was a pipe"):
@@ -187,7 +187,7 @@ def test_a_site_enforces_its_staging_rules_and_uses_its_plugins(sites_folder):
         "bad.py": broken,
         "sets/maps/a/b": "c",
     }
-    plant(sites_folder / "code", own)
+    write_files(sites_folder / "code", own)
     sections = f"""[Staging]
         schemes = ["HTTP", "archive", "bad"]
         denied-hosts = "127.0.0.1/8"
@@ -244,7 +244,7 @@ def test_a_listing_cannot_name_a_file_outside_the_folder(user, href):
 
 @pytest.mark.parametrize("name", ["link", "link/file"])
 def test_a_transfer_does_not_follow_a_link_out_of_the_destination_folder(user, name):
-    plant(".", {f"source/{name}": "new", "outside/file": "precious", "target/other": ""})
+    write_files(".", {f"source/{name}": "new", "outside/file": "precious", "target/other": ""})
     Path("target/link").symlink_to("../outside" if "/" in name else "../outside/file")
     (failure,) = Batch(copier_for(user)).run([transfer("source/", "target/")])
     assert "leads out of the folder" in str(failure)
@@ -265,7 +265,7 @@ def test_an_endlessly_nested_listing_or_one_with_xml_entities_is_refused(user):
 
 
 def test_links_in_a_source_folder_are_followed_and_a_pair_can_use_an_earlier_pair_s_file(user):
-    plant(".", {"a/file": "1", "other/file": "2", "over": "3"})
+    write_files(".", {"a/file": "1", "other/file": "2", "over": "3"})
     for name, target in {
         "loop": ".",
         "broken": "nowhere",
@@ -289,7 +289,9 @@ def test_links_in_a_source_folder_are_followed_and_a_pair_can_use_an_earlier_pai
 
 
 def test_run_sends_and_fetches_folders_and_patterns(site):
-    plant(".", {"data/x/tool": "#!/bin/sh\necho ran", "1.txt": "1", "2.txt": "2", "old/keep": ""})
+    write_files(
+        ".", {"data/x/tool": "#!/bin/sh\necho ran", "1.txt": "1", "2.txt": "2", "old/keep": ""}
+    )
     Path("data/x/tool").chmod(0o755)
     script = "data/x/tool; mkdir new old; cp -r data new; cat *.txt | tee old/a b.png >c.png"
     flags = ["--in", "data", "--in", "*.txt", "--out", "new", "--out", "old", "--out", "*.png"]
@@ -304,7 +306,7 @@ def test_run_sends_and_fetches_folders_and_patterns(site):
 
 
 def test_a_folder_or_pattern_grants_access_to_no_other_file_of_the_client(site):
-    plant(".", {"in/a": "", "in/key": key_pem(new_key()).decode(), "1.txt": "", "secret": ""})
+    write_files(".", {"in/a": "", "in/key": key_pem(new_key()).decode(), "1.txt": "", "secret": ""})
     Path("out").mkdir(), Path("out/link").symlink_to("..")
     pairs = f"(file_stage_in=({here('in/')} .)({here('*.txt')} .))"
     pairs += f'(file_stage_out=(o/ {here("out/")})("*.png" {here("")})(one {here("new/")}))'
@@ -371,7 +373,7 @@ def test_a_terminal_shows_a_progress_bar_and_why_a_transfer_waits(new_site):
 
 
 def test_clean_up_deletes_a_folder_only_if_its_name_ends_with_a_slash(site):
-    plant(".", {"job/tree/a/b": "", "job/plain/a": "", "job/1.txt": "", "outside/a/b": ""})
+    write_files(".", {"job/tree/a/b": "", "job/plain/a": "", "job/1.txt": "", "outside/a/b": ""})
     Path("job/link").symlink_to("../outside"), Path("job/tree/out").symlink_to("../../outside")
     names = 'tree/ plain "*.txt" link/ link/a/'
     job = site.run(sh("true", f"(directory={q(Path.cwd() / 'job')})(file_clean_up={names})")).job
@@ -383,7 +385,7 @@ def test_clean_up_deletes_a_folder_only_if_its_name_ends_with_a_slash(site):
 
 
 def test_pairs_are_copied_in_order_and_no_listed_file_replaces_another(user):
-    plant(".", {"x": "1", "out/y": "", "d/log": "old", "new": "new", "p/o": "P", "q/o": "Q"})
+    write_files(".", {"x": "1", "out/y": "", "d/log": "old", "new": "new", "p/o": "P", "q/o": "Q"})
     pairs = [("x", "out/x"), ("out/", "dst/"), ("d/", "bak/"), ("new", "d/log")]
     pairs += [("p/*", "both/"), ("q/*", "both/"), ("http://localhost:1/d/..", "o/"), ("x", "o/")]
     failures = Batch(copier_for(user), keeps_going=True).run(transfer(*pair) for pair in pairs)
@@ -397,7 +399,7 @@ def test_pairs_are_copied_in_order_and_no_listed_file_replaces_another(user):
 
 
 def test_a_checksum_is_verified_even_if_the_file_was_already_copied_with_its_folder(user):
-    plant("src", {"x": "1"})
+    write_files("src", {"x": "1"})
     pairs = [transfer("src/", "in/"), transfer("src/x", "in/x", MD5)]
     assert "correct the checksum" in str(Batch(copier_for(user)).run(pairs)[0])
 

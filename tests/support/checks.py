@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from support.clusters import section
-from support.fakes import Puppet
+from support.fakes import FakeAdapter
 from support.processes import run
 
 
@@ -12,7 +12,7 @@ def verdicts(done):
     return [tuple(row) for row in rows]
 
 
-def assert_fault(done, step, message):
+def assert_failed_step(done, step, message):
     """Assert that the check ended at the failed `step`, with the message and a hint or a cause."""
     *before, (verdict, title, text) = verdicts(done)
     assert (done.returncode, verdict, title, message in text) == (1, "FAIL", step, True), (
@@ -26,7 +26,7 @@ def check(site, *arguments, prefix=(), **env):
     return site.command(*prefix, "gramway", "check", *arguments, env=env)
 
 
-def examine(site, *arguments):
+def admin_check(site, *arguments):
     return run("gramway", "admin", "check", site.folder, *arguments)
 
 
@@ -35,6 +35,6 @@ def ca_file(site, suffix):
 
 
 def broken_scheduler(site):
-    (puppet := Puppet(Path("puppet"))).on("poll", "echo cannot connect >&2; exit 1")
+    (fake_adapter := FakeAdapter(Path("puppet"))).on("poll", "echo cannot connect >&2; exit 1")
     with (site.folder / "gramway.toml").open("a") as file:
-        file.write(section("it", adapter=str(puppet.path)))
+        file.write(section("it", adapter=str(fake_adapter.path)))

@@ -14,7 +14,7 @@ ATOMS = [
 SIGNS = "|| && || && == != =?= =!= is isnt < <= > >= + - * / % & | ^ ?:".split()  # noqa: SIM905
 
 
-def ours(text):
+def evaluate_text(text):
     """Return the expression's value, with the ads MY and TARGET."""
     my = {name.lower(): parse(value) for name, value in MY.items()}
     return evaluate(parse(text), my, {name.lower(): value for name, value in TARGET.items()})

@@ -178,7 +178,7 @@ class BatchSite(Harness):
         self.check_log()
 
 
-def soon(**delay):
+def start_in(**delay):
     return f"(start_time={datetime.now(UTC) + timedelta(**delay):%Y-%m-%dT%H:%M:%SZ})"
 
 

@@ -8,11 +8,11 @@ from support.processes import eventually, require_programs
 PROMPT = "/usr/bin/python3", "-u", "-i", "-q"
 
 
-def typing(site, *arguments, **options):
+def spawn_with_stdin(site, *arguments, **options):
     return site.spawn("gramway", *arguments, stdin=subprocess.PIPE, bufsize=1, **options)
 
 
-def converse(site, contact, work, user):
+def check_dialogue(site, contact, work, user):
     """Check stdin, output, files and progress of an interactive job while it is running."""
     require_programs("/usr/bin/python3")
 
@@ -23,7 +23,7 @@ def converse(site, contact, work, user):
     def command(*arguments, **options):
         return site.gramway(*arguments, user=user, check=True, **options).stdout
 
-    with typing(site, "run", "-r", contact, "--dir", work, *PROMPT, user=user) as console:
+    with spawn_with_stdin(site, "run", "-r", contact, "--dir", work, *PROMPT, user=user) as console:
         assert send_line("print(6 * 7)") == "42"
         job = send_line("import os; print(os.environ['GRAMWAY_JOB_ID'])")
         assert (

@@ -45,7 +45,7 @@ class Replay:
         description = describe(Attributes(request), Path("/home/lab"), 7)
         return self.scheduler.job(description, Path("/jobs/7"), tag_of(7, 1))
 
-    def asks(self, relations=""):
+    def command_line(self, relations=""):
         return " ".join(map(str, self.scheduler.submit_command(self.job(relations)).words))
 
     def poll(self, *ids):
@@ -64,7 +64,7 @@ def executable(path, text):
     return path
 
 
-class Puppet:
+class FakeAdapter:
     """A script adapter. For each verb it runs the file of that name, which a test may replace."""
 
     def __init__(self, folder):

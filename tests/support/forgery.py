@@ -39,7 +39,7 @@ def certify(issuer, subject, *extensions, hours=(-1, 1), key=None):
     return Credential(key, (builder.sign(issuer.key, hashes.SHA256()), *above))
 
 
-def below(issuer, common_name):
+def subject_below(issuer, common_name):
     """Return the issuer's subject with one more common name."""
     last = x509.NameAttribute(NameOID.COMMON_NAME, common_name)
     return x509.Name([*issuer.certificate.subject, last])
@@ -47,7 +47,7 @@ def below(issuer, common_name):
 
 def forged_proxy(issuer, terms=None, oid=proxy.PROXY_CERT_INFO, subject=None, **options):
     extension = x509.UnrecognizedExtension(oid, asn1.encode_der(terms or proxy.cert_info()))
-    return certify(issuer, subject or below(issuer, "1"), extension, **options)
+    return certify(issuer, subject or subject_below(issuer, "1"), extension, **options)
 
 
 def crl(issuer, *revoked, hours=1, signer=None, encoding=serialization.Encoding.PEM):
@@ -66,7 +66,7 @@ def authority_of(site):
 
 
 def replace_host(site, hours):
-    host = certify(authority_of(site), below(authority_of(site), "localhost"), hours=hours)
+    host = certify(authority_of(site), subject_below(authority_of(site), "localhost"), hours=hours)
     key_pairs.save_pair(host, site.settings.host_certificate, site.settings.host_key)
 
 

@@ -52,7 +52,7 @@ def callback(user, ignore=0):
         yield listener.url + "/", states
 
 
-def raw(port, user, request):
+def send_raw_gram(port, user, request):
     """Send bytes to a job contact without the client's checks, and return the reply's fields."""
     with TlsChannel.connect("localhost", port, user.proxy, user.trust) as channel:
         channel.send(request)

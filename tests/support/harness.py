@@ -22,7 +22,7 @@ from lab.ours import OurSite
 from rsl.parser import parse
 from support.processes import Process, run
 
-IMPATIENT = "\n[staging]\nretry_seconds = 1\n"
+SHORT_RETRIES = "\n[staging]\nretry_seconds = 1\n"
 
 
 @dataclass

@@ -34,7 +34,7 @@ def examples(page, language):
     return [block.text for block in blocks(page) if block.language == language and not block.mark]
 
 
-def follow(page, env, before=(), swap=()):
+def run_page(page, env, before=(), swap=()):
     """Run the page's shell examples, and return what they print.
 
     `before` has pairs of a text and code to put before it. `swap` has pairs of a text and its

@@ -56,10 +56,10 @@ class Pipe:
         os.mkfifo(self.path)
         self.path.chmod(0o666)
 
-    def hear(self):
+    def receive(self):
         return self.path.read_text().strip()
 
-    def tell(self, text="go"):
+    def send(self, text="go"):
         self.path.write_text(f"{text}\n")
 
 

@@ -207,7 +207,7 @@ def web(respond):
             server.shutdown()
 
 
-class Tap:
+class StallingProxy:
     """A TCP proxy to a port. The connection that takes it past `limit` bytes stalls for ever."""
 
     def __init__(self, port, limit):
@@ -250,7 +250,7 @@ def tree(top):
     }
 
 
-def plant(top, files):
+def write_files(top, files):
     for name, content in files.items():
         (path := Path(top, name)).parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(os.fsencode(content))

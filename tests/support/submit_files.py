@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from clients.condor.statements import SubmitContext, read_statements
-from clients.condor.submit_file import orders_of
+from clients.condor.submit_file import bulk_requests_of
 from clients.jobs.file_grants import named_files
 from gram.locations import decode_path
 from rsl.source import SourceText
@@ -16,10 +16,10 @@ START = "executable = /bin/echo\n"
 def orders(text, notices=None):
     setting = SubmitContext(folder=Path.cwd(), cluster=1, file="job.sub", before={}, after={})
     notify = (notices if notices is not None else []).append
-    return list(orders_of(read_statements(SourceText("job.sub", text)), setting, notify))
+    return list(bulk_requests_of(read_statements(SourceText("job.sub", text)), setting, notify))
 
 
-def as_ours(order):
+def fields_of_order(order):
     """Return the fields of an order that can be compared with HTCondor's job ad."""
     texts = {
         relation.name: [node.text for node in walk(relation) if isinstance(node, Literal)]

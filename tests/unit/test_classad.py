@@ -10,7 +10,7 @@ from clients.condor.classad.evaluation import evaluate
 from clients.condor.classad.functions import FUNCTIONS
 from clients.condor.classad.syntax import MAX_DEPTH, MAX_LENGTH, parse
 from clients.condor.classad.values import ERROR, UNDEFINED
-from support.classads import ATOMS, SIGNS, ours
+from support.classads import ATOMS, SIGNS, evaluate_text
 
 
 @pytest.mark.parametrize(
@@ -32,7 +32,7 @@ from support.classads import ATOMS, SIGNS, ours
     ],
 )
 def test_an_expression_has_the_expected_value(text, value):
-    assert ours(text) is value
+    assert evaluate_text(text) is value
 
 
 def test_evaluation_ends_for_circular_or_doubling_attributes():
@@ -64,7 +64,7 @@ def test_an_invalid_expression_gets_a_specific_error(text, message):
 @given(st.lists(st.sampled_from([*ATOMS, *SIGNS, *FUNCTIONS, *'(){},?:!"\\.']), max_size=12))
 def test_any_text_has_a_value_or_an_error_with_a_hint(tokens):
     try:
-        value = ours(" ".join(tokens))
+        value = evaluate_text(" ".join(tokens))
     except ValueError as error:
         assert "; " in str(error)  # noqa: PT017
     else:

@@ -13,7 +13,7 @@ from gsi.credential import Credential, new_key
 from gsi.errors import GsiError, UntrustedCa
 from gsi.hostname import check_host
 from gsi.trust import TrustFolder
-from support.forgery import any_key, below, certify, crl, forged_proxy, name
+from support.forgery import any_key, certify, crl, forged_proxy, name, subject_below
 
 ADA = "/O=Lab/OU=Grid/CN=Ada"
 LAB = [("ORGANIZATION_NAME", "Lab"), ("ORGANIZATIONAL_UNIT_NAME", "Grid")]
@@ -91,7 +91,7 @@ def test_an_unknown_policy_language_is_refused(trust, ada):
 
 @pytest.mark.parametrize("last", ["proxy", "limited proxy"])
 def test_a_legacy_proxy_is_refused_by_name(trust, ada, last):
-    assert "without -old" in refusal(trust, certify(ada, below(ada, last)))
+    assert "without -old" in refusal(trust, certify(ada, subject_below(ada, last)))
 
 
 def test_a_draft_proxy_is_refused_by_name(trust, ada):
@@ -272,6 +272,6 @@ def test_a_host_certificate_matches_only_its_own_names(
 
 
 def test_a_user_cannot_name_a_host_in_a_proxy(trust, ada):
-    peer = trust.verify(forged_proxy(ada, subject=below(ada, "gk.example.org")).chain)
+    peer = trust.verify(forged_proxy(ada, subject=subject_below(ada, "gk.example.org")).chain)
     with pytest.raises(GsiError):
         check_host(peer, "gk.example.org")

@@ -43,11 +43,11 @@ def test_a_dag_journal_of_format_1_can_be_read_and_updated():
 
 def test_one_process_has_all_its_cpus_on_one_host():
     slurm = Replay("slurm")
-    assert "--ntasks=6 --nodes=1 " in slurm.asks("(count=6)(job_type=single)")
-    assert "--nodes=2 " in slurm.asks("(count=6)(job_type=single)(host_count=2)")
-    assert "--nodes" not in slurm.asks("(count=6)")
-    assert "span[hosts=1]" in Replay("lsf").asks("(count=6)(job_type=single)")
-    assert "select=1:ncpus=6" in Replay("openpbs").asks("(count=6)(job_type=single)")
+    assert "--ntasks=6 --nodes=1 " in slurm.command_line("(count=6)(job_type=single)")
+    assert "--nodes=2 " in slurm.command_line("(count=6)(job_type=single)(host_count=2)")
+    assert "--nodes" not in slurm.command_line("(count=6)")
+    assert "span[hosts=1]" in Replay("lsf").command_line("(count=6)(job_type=single)")
+    assert "select=1:ncpus=6" in Replay("openpbs").command_line("(count=6)(job_type=single)")
 
 
 @pytest.mark.parametrize(

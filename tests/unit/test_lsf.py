@@ -47,7 +47,7 @@ WAIT = "Cannot connect to LSF. Please wait ...\n"
     ],
 )
 def test_attributes_become_the_expected_bsub_options(relations, options, expected):
-    assert expected in Replay("lsf", options=options, licenses=("abaqus",)).asks(relations)
+    assert expected in Replay("lsf", options=options, licenses=("abaqus",)).command_line(relations)
 
 
 @pytest.mark.parametrize("relations", ["(count=4)(host_count=3)", "(email_on_abort=yes)"])

@@ -91,7 +91,7 @@ def test_each_recorded_submission_gives_its_id_or_its_error(name):
 
 def test_the_submit_command_equals_the_one_that_the_real_server_accepted():
     replay = Replay("openpbs", directives=("-l place=free # a comment", "-A grid"))
-    actual = replay.asks("(count=2)(host_count=2)(max_wall_time=0.083)").split()
+    actual = replay.command_line("(count=2)(host_count=2)(max_wall_time=0.083)").split()
     recorded = re.sub(r"gw-\d+-1", "gw-7-1", " ".join(RECORDED["submit-command"]["argv"])).split()
     assert actual == [*recorded[:-1], "/jobs/7/gw-7-1.sh"]
 
@@ -156,7 +156,7 @@ def test_a_limit_that_other_jobs_may_have_filled_is_a_temporary_error(kind, erro
 
 def test_a_directive_with_an_open_quote_is_refused():
     with pytest.raises(Refused, match="has an unclosed quote"):
-        Replay("openpbs", directives=("-A ada's",)).asks()
+        Replay("openpbs", directives=("-A ada's",)).command_line()
 
 
 TORQUE_NODES = "small\n     np = 8\n     gpus = 1\n\nlarge\n     np = 64\n     gpus = 0\n"
@@ -176,7 +176,7 @@ TORQUE_NODES = "small\n     np = 8\n     gpus = 1\n\nlarge\n     np = 64\n     g
     ],
 )
 def test_a_job_with_gpus_gets_the_fewest_hosts_that_can_hold_it(kind, nodes, count, expected):
-    assert expected in Replay(kind, nodes).asks(f"(count={count})(gpus=1)")
+    assert expected in Replay(kind, nodes).command_line(f"(count={count})(gpus=1)")
 
 
 def test_a_job_is_found_by_its_tag_also_among_others_of_its_name():
@@ -227,7 +227,7 @@ def test_openpbs_and_torque_are_distinguished_by_their_version():
     ],
 )
 def test_attributes_become_the_expected_qsub_options(kind, relations, expected):
-    assert expected in Replay(kind, licenses=("abaqus",)).asks(relations)
+    assert expected in Replay(kind, licenses=("abaqus",)).command_line(relations)
 
 
 @pytest.mark.parametrize(

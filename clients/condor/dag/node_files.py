@@ -10,7 +10,7 @@ from clients.broker.ranking import BrokerRequest
 from clients.condor.dag.graph import DagNode, Graph
 from clients.condor.macros import Macro
 from clients.condor.statements import Statement, SubmitContext, read_statements
-from clients.condor.submit_file import orders_of
+from clients.condor.submit_file import bulk_requests_of
 from clients.jobs.defaults import with_defaults
 from clients.results import pending
 from clients.results.plan import OutputPlan
@@ -42,7 +42,7 @@ def check_files(graph: Graph, is_done: Callable[[DagNode], bool]) -> bool:
     return names_site
 
 
-def orders_for(node: DagNode, attempt: int, notify: Notify) -> list[BulkRequest]:
+def bulk_requests_for(node: DagNode, attempt: int, notify: Notify) -> list[BulkRequest]:
     """Return the requests for a node's jobs. Raises `GramError`.
 
     The node's file is read only now, because a script may have written it.
@@ -65,7 +65,7 @@ def orders_for(node: DagNode, attempt: int, notify: Notify) -> list[BulkRequest]
         context = SubmitContext(
             folder=node.folder, cluster=cluster, file=node.file, before=before, after=overrides
         )
-        return list(orders_of(parsed, context, notify))
+        return list(bulk_requests_of(parsed, context, notify))
     values = predefined | {macro.name: macro.text for macro in (variables | overrides).values()}
     definitions = assignment("rsl_substitution", *(sequence(*pair) for pair in values.items()))
     request = Boolean("&", (definitions, parsed))

@@ -11,7 +11,7 @@ from clients.broker.bulk_submitter import BulkSubmitter, TrackedJob
 from clients.broker.ranking import SiteChoice
 from clients.condor.dag.graph import DagNode
 from clients.condor.dag.journal import DagJournal
-from clients.condor.dag.node_files import orders_for
+from clients.condor.dag.node_files import bulk_requests_for
 from clients.condor.dag.node_results import NodeResults
 from clients.jobs.https_job import HttpsJob, status_in
 from clients.jobs.site_session import is_surely_refused
@@ -78,7 +78,7 @@ class NodeJobs:
         """Plan a node's jobs. The next call of `send` submits them."""
         try:
             attempt = self._journal.record_of(node.name).attempt
-            bulk_requests = orders_for(node, attempt, self._notify)
+            bulk_requests = bulk_requests_for(node, attempt, self._notify)
             if not bulk_requests:
                 raise node.line.error(f"{node.file} queues no job")
             for bulk in bulk_requests:
