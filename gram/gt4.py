@@ -240,7 +240,7 @@ def _contact(endpoint: _Element) -> str:
 
 def _parse_xml(text: str, max_depth: int) -> _Element:
     """Return the root element. A DOCTYPE is refused, so no entity can be expanded or fetched."""
-    body = re.sub(r"(?i)^\s*(<\?xml\b[^>]*>)?", "", text)
+    body = re.sub(r"(?i)^\ufeff?\s*(<\?xml\b[^>]*>)?", "", text)
     start = len(text) - len(body)
     # Lines are counted as expat counts them. Text from the network may have any line ends.
     line_starts = [start, *(start + match.end() for match in re.finditer(r"\r\n?|\n", body))]

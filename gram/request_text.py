@@ -10,7 +10,8 @@ from rsl.tree import Request
 
 
 def is_xml(text: str) -> bool:
-    return bool(re.match(r"\s*<", text))
+    """True for XML, whose standard allows a byte order mark also in text that is not a file."""
+    return bool(re.match(r"\ufeff?\s*<", text))
 
 
 def is_submit_file(text: str) -> bool:

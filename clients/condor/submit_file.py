@@ -111,7 +111,11 @@ def bulk_requests_of(
         if macro.text and macro.line.number and key not in context.before and not is_used:
             hint = "" if key in SUPPORTED or is_custom else did_you_mean(key, SUPPORTED)
             name = _as_written(macro.name)
-            notify(macro.line.locate(f"{name} is ignored, and nothing refers to it{hint}"))
+            notify(
+                macro.line.locate(
+                    f"{name} is ignored: it is not a supported command, and no macro uses it{hint}"
+                )
+            )
 
 
 def _as_written(name: str) -> str:

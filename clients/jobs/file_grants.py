@@ -259,7 +259,7 @@ class _LocalFile:
         elif os.path.isdir(self.path) and not self.attribute.startswith("filestagein"):
             problem = "is a folder; name a file in it"
         elif not os.access(self.path, os.R_OK):
-            problem = "cannot be read here; check its name and permissions"
+            problem = "is not found or not readable on this machine; check its name and permissions"
         else:
             return
         raise GramError(_READERS[self.attribute], f"{self.path} {problem}")

@@ -12,6 +12,7 @@ from clients.jobs.handle import JobHandle, Update, Wake
 from clients.transport.https_client import HttpsClient, prefers_https
 from clients.transport.retry import OUTAGE_SECONDS, is_temporary, with_retries
 from clients.transport.user import User
+from common.retry import Backoff, retry
 from duroc.routing import MessageReader, Messages
 from gass.http import OFFSET_HEADER, header
 from gram.contacts import JobContact
@@ -26,7 +27,8 @@ from rsl.errors import printable
 
 BEFORE_QUEUE = ("UNSUBMITTED", "STAGE_IN")  # the states in which a job may still need its inputs
 
-_WAIT_SECONDS = 50.0
+_WAIT_SECONDS, _STATE_SECONDS = 50.0, 15.0
+_REFUSAL_BACKOFF = Backoff(first=1.0, longest=5.0)
 RETRY_PAUSE_SECONDS = 0.5
 GRACE_SECONDS = 2.0  # for a response that is in transit when the caller's time runs out
 _Download = Generator[bytes, None, int]  # It yields data, and returns the offset of the end.
@@ -187,25 +189,31 @@ class HttpsJob(JobHandle):
                     raise
 
     def _next_update(self, wake: Wake, previous: Update | None, deadline: float) -> Update:
-        self.use_valid_proxy()
-        # The wait ends just after the proxy expires, so that a new proxy is loaded in time.
-        proxy_seconds = max(0, self.user.proxy.seconds_left) + 1
-        seconds = min(deadline - time.monotonic(), proxy_seconds, _WAIT_SECONDS)
-        cursor = previous.fields["cursor"] if previous else 0
-        query = {
-            "seconds": round(max(0, seconds), 3),
-            "after": None if wake is Wake.END else cursor,
-            "notable": wake is Wake.STATE,
-            "progress": wake is Wake.PROGRESS,
-        }
-        fields = self.fields = get_by_deadline(deadline, self.api, f"{self._path}/wait", query)
+        wait = partial(self._wait, wake, previous.fields["cursor"] if previous else 0, deadline)
+        # A command that shows its job's output does not give up at a short refusal.
+        seconds = _STATE_SECONDS if wake is Wake.STATE else 0
+        fields = self.fields = retry(wait, _is_refusal, seconds, _REFUSAL_BACKOFF)
         status = status_in(fields)
         last_step = max(_notable_states(previous.fields), default=0) if previous else 0
         states = (state for step, state in _notable_states(fields).items() if step > last_step)
         reached = [status if state is status.state else Status(state) for state in states]
         if fields["detached"] and not status.state.is_final:  # This ends a client, as in GRAM.
             reached.append(Status(State.FAILED, Code.MANAGER_STOPPED, Code.MANAGER_STOPPED.meaning))
-        return Update(status, fields, reached)
+        # After a wait that has timed out, a state that is not notable counts too.
+        return Update(status, fields, reached or [status])
+
+    def _wait(self, wake: Wake, cursor: int, deadline: float) -> Json:
+        self.use_valid_proxy()
+        # The wait ends just after the proxy expires, so that a new proxy is loaded in time.
+        proxy_seconds = max(0, self.user.proxy.seconds_left) + 1
+        longest = _STATE_SECONDS if wake is Wake.STATE else _WAIT_SECONDS
+        query = {
+            "seconds": round(max(0, min(deadline - time.monotonic(), proxy_seconds, longest)), 3),
+            "after": None if wake is Wake.END else cursor,
+            "notable": wake is Wake.STATE,
+            "progress": wake is Wake.PROGRESS,
+        }
+        return get_by_deadline(deadline, self.api, f"{self._path}/wait", query)
 
     def _read(self, route: str, request: OutputRequest, **more: object) -> _Download:
         """Yield a stream or file. After the first response, resume if the connection breaks."""
@@ -234,6 +242,12 @@ class HttpsJob(JobHandle):
     def _ask(self, method: str, tail: str, body: Json | None = None, /, **query: object) -> Status:
         self.fields = self.api.call(method, self._path + tail, body, **query)
         return status_in(self.fields)
+
+
+def _is_refusal(error: Exception) -> bool:
+    """True if the site was reached, and did not carry out a request."""
+    is_from_site = isinstance(error, GramError) and error.code != Code.PROXY_EXPIRING
+    return is_from_site and not is_temporary(error)
 
 
 def _notable_states(fields: Json) -> dict[int, State]:

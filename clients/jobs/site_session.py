@@ -202,12 +202,14 @@ class HttpsSession(SiteSession):
         service: str,
         inputs: "InputSnapshot | None",
         key: str | None = None,
-        **grant: bool,
+        *,
+        stays: bool = True,
+        checks: bool = True,
     ) -> NewJob:
-        """Prepare a job whose output the site keeps. `grant` is passed on to `FileGrants.add`."""
+        """Prepare a job whose output the site keeps. The keywords are those of `FileGrants.add`."""
         if requests.uses_gass_url(request):
             with self._lock:
-                self.grants.add(request, FileAccess.NAMED, **{"stays": True, **grant})
+                self.grants.add(request, FileAccess.NAMED, stays=stays, checks=checks)
             request = self.with_file_url(request, inputs)
         return NewJob.of(requests.with_kept_streams(request), service, key)
 

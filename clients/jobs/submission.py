@@ -194,8 +194,10 @@ class Submission(AbstractContextManager["Submission"]):
                 if name in self._shown:
                     with_retries(partial(self._show_missed_output, name, size))
         if self.job.is_two_phase:
+            fields = self.job.fields  # A stock site's reply to the commit has no exit code.
             with suppress(GramError):  # Without it the site cleans up too, but hours later.
                 self.job.commit(Signal.COMMIT_END, _LAST_COMMIT_SECONDS)
+            self.job.fields = fields
 
     def _grants(self) -> FileGrants:
         plan = self.plan

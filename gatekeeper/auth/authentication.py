@@ -10,7 +10,7 @@ from gatekeeper.net.reactor import Reactor
 from gsi.errors import GsiError, UntrustedCa
 from gsi.trust import Peer, TrustFolder
 
-_RECHECK_SECONDS = 1.0  # for the certificates and the ban list, on a connection that is kept open
+_RECHECK_SECONDS = 1.0  # for the certificates of a connection that is kept open
 
 
 class Authenticator:
@@ -22,14 +22,17 @@ class Authenticator:
 
     def authenticate(self, connection: SecureConnection, entry: AuditEntry) -> Principal:
         """Return who makes a request. Raise `GramError` if they are unknown or banned."""
+        principal = self._by_certificate(connection, entry)
+        entry.identity = principal.identity
+        self._authorizer.check_not_banned(principal.identity)
+        return principal
+
+    def _by_certificate(self, connection: SecureConnection, entry: AuditEntry) -> Principal:
         now = self._reactor.seconds()
         peer, checked_at = self._checked.get(connection, (None, 0))
         if not peer or now - checked_at >= _RECHECK_SECONDS:
             peer = self._verify(connection)
-            entry.identity = peer.identity
-            self._authorizer.check_not_banned(peer.identity)
             self._checked[connection] = peer, now
-        entry.identity = peer.identity
         limited = LIMITED_OVER_HTTPS if connection.is_http else LIMITED_OVER_GRAM
         rights = limited if peer.limited else ALL_RIGHTS
         return Principal(peer.identity, rights, connection, entry, peer)

@@ -280,7 +280,7 @@ def _check_queue(
     if service.adapter != FORK or (rule and rule.choices):
         return
     names = [name for name, other in settings.services.items() if other.adapter != FORK]
-    hint = "no service of this site has queues, so name another site, or no queue"
+    hint = "no service of this site has queues, so remove the queue or use another site"
     if names:
         contacts = ", ".join(f"{settings.contact}/{name}" for name in names)
         hint = f"use a service that has queues: {contacts}"

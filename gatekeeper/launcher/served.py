@@ -23,7 +23,7 @@ def claim(folder: Path) -> None:
         os.lockf(lock, os.F_TLOCK, 0)
     except (BlockingIOError, PermissionError):
         raise SiteError(
-            f"{folder} is being served already; stop the running gramway serve first"
+            f"{folder} is being served already; stop the running `gramway serve` first"
         ) from None
 
 

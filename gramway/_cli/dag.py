@@ -84,7 +84,7 @@ def _cancel(args: Namespace, graph: Graph, journal: DagJournal) -> None:
         if count:
             _run(args, graph, journal, cancels=True)
         if count or args.cancel:
-            print(f"Ended the jobs of {count:,} node(s).")
+            print(f"Cancelled the jobs of {count:,} node(s).")
     except GramError as error:
         if not args.fresh:
             raise

@@ -51,7 +51,7 @@ COMMANDS = {
     "Check and inspect": [
         ("check", "check", "test each step of running a job at a site"),
         ("info", "info", "show the services, queues and free slots of sites"),
-        ("rsl", "rsl", "check a job description file, and print it as RSL"),
+        ("rsl", "rsl", "check a job description's syntax, and print it as RSL"),
     ],
     "Set up your account": [
         ("request-certificate", "request_certificate", "make a key and a certificate request"),
@@ -98,12 +98,16 @@ _PARENT_EXAMPLES = {
     "adapter": "check ~/site slurm",
 }
 
+_SYNONYMS = {"list": "jobs", "queue": "jobs", "kill": "cancel"}  # for suggestions
+
 main = entry_point("gramway._cli.main:dispatch")
 
 
 def dispatch(arguments: list[str]) -> int:
     """Run the command that the arguments name, and return its exit status."""
-    args = build_parser(arguments).parse_args(arguments)
+    args, unknown = build_parser(arguments).parse_known_args(arguments)
+    if unknown:  # The command's own parser shows the usage that helps.
+        args.parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     if getattr(args, "index", None):  # The index's site names then work wherever a contact is read.
         os.environ["GRAMWAY_INDEX"] = args.index
     try:
@@ -143,7 +147,7 @@ def _fill_parser(
     if module:
         function = name.split()[-1].replace("-", "_")
         spec = getattr(importlib.import_module(f"gramway._cli.{module}"), function)
-        parser.set_defaults(implementation=spec.function)
+        parser.set_defaults(implementation=spec.function, parser=parser)
         parser.usage, example = spec.usage, spec.example
         for add_flag in spec.flags:
             add_flag(parser)
@@ -183,6 +187,6 @@ def _add_subcommands(parser: ArgumentParser, parent: str, arguments: list[str] |
 def _reject_unknown_command(parser: ArgumentParser, word: str, names: list[str]) -> NoReturn:
     from difflib import get_close_matches
 
-    matches = get_close_matches(word.lower(), names, 1)
+    matches = get_close_matches(_SYNONYMS.get(word.lower(), word.lower()), names, 1)
     hint = f'did you mean "{matches[0]}"?' if matches else f"see {parser.prog} --help"
     parser.error(f"unknown command {quoted(word)}; {hint}")

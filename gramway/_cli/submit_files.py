@@ -109,14 +109,29 @@ def run_all(args: Namespace, source: SourceText) -> int:
 
 
 def bulk_submitter(
-    args: Namespace, user: User, default_site: ServiceContact | None, notify: Notify, **options: Any
+    args: Namespace,
+    user: User,
+    default_site: ServiceContact | None,
+    notify: Notify,
+    *,
+    stays: bool = True,
+    outage_seconds: float = 0,
+    relay_name: str | None = None,
 ) -> BulkSubmitter:
-    """Return a submitter that follows `-r` and `--explain`. `options` go to `BulkSubmitter`."""
+    """Return a submitter that follows `-r` and `--explain`."""
 
     def site_of(bulk: BulkRequest) -> ServiceContact | None:
         return site_for(args, default_site, bulk.site)
 
-    return BulkSubmitter(user, site_of, notify, explains=args.explain, **options)
+    return BulkSubmitter(
+        user,
+        site_of,
+        notify,
+        explains=args.explain,
+        stays=stays,
+        outage_seconds=outage_seconds,
+        relay_name=relay_name,
+    )
 
 
 def _record_submission(tracked: TrackedJob) -> int:

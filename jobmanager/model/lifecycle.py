@@ -1,4 +1,4 @@
-"""The table of all changes of a job's state. No other code assigns a state."""
+"""The table of the allowed changes of a job's state, which `reports.apply` follows."""
 
 import enum
 

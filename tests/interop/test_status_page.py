@@ -222,7 +222,7 @@ def test_the_counts_add_up_to_the_list_of_jobs(page, sample):
     _, head, *rows = map(str.split, sample.admin("status").stdout.splitlines())
     assert head[2:11] == [*states, "TOTAL"]
     assert [list(map(int, row[2:11])) for row in rows] == table
-    assert " ".join(rows[0][11:]) == "2 of the DONE jobs failed"
+    assert " ".join(rows[0][11:]) == "2 DONE job(s) exited non-zero"
     first = sample.json("status")["services"][0]
     assert (first["total"], first["failed"]) == (table[0][-1], 3)
 

@@ -72,7 +72,7 @@ def test_an_admin_can_list_inspect_and_cancel_any_user_s_jobs(new_site):
 def test_a_drained_service_takes_no_new_jobs_even_after_a_restart(new_site):
     site, gate = new_site(), Pipe("gate")
     running = site.submit(sh("read _ <gate"), service="jobmanager-fork")
-    assert "1 have yet to end" in admin(site, "drain", "fork", "--why", "back at noon").stdout
+    assert "1 job(s) have not ended" in admin(site, "drain", "fork", "--why", "back at noon").stdout
     site.stop()
     site.start()
     code, message = refusal(site.submit, sh("true"), service="jobmanager-fork")
@@ -113,6 +113,18 @@ def test_a_ban_closes_an_open_output_stream(new_site, protocol):
         admin(site, "ban", site.user().identity)
         assert {"https": "is banned", "gram": "broke"}[protocol] in logs.communicate()[1]
     admin(site, "cancel", job.contact)
+
+
+def test_a_command_keeps_following_its_job_through_a_short_ban(new_site):
+    site, gate = new_site(), Pipe("gate")
+    script = f"echo first; read _ <{gate.path}; echo last; exit 3"
+    with site.spawn("gramway", "run", "/bin/sh", "-c", script) as command:
+        assert command.stdout.readline() == "first\n"
+        admin(site, "ban", site.user().identity)
+        eventually(lambda: any("/wait" in line["action"] and line["code"] for line in site.audit()))
+        admin(site, "unban", site.user().identity)
+        gate.send()
+        assert (command.communicate()[0], command.returncode) == ("last\n", 3)
 
 
 def test_a_ban_closes_the_connection_of_a_reader_who_has_stopped_reading(new_site):

@@ -312,7 +312,7 @@ def test_jobs_of_a_renamed_node_can_be_cancelled_and_those_of_a_lost_site_abando
         Path("w.dag").write_text(node_lines("B"))
 
     interrupt()
-    assert site.gramway("dag", "--cancel", "w.dag").stdout == "Ended the jobs of 1 node(s).\n"
+    assert site.gramway("dag", "--cancel", "w.dag").stdout == "Cancelled the jobs of 1 node(s).\n"
     assert json.loads(site.gramway("jobs", "--json").stdout)[0]["error_code"] == 8
     interrupt()
     site.gramway("cancel", "--all")

@@ -19,7 +19,9 @@ from adapters.processes import of_job
 from clients.coallocation.lease import SubjobLease
 from clients.jobs.handle import wait_for_end
 from clients.jobs.https_job import HttpsJob
+from clients.jobs.requests import for_one_site
 from clients.jobs.site_session import NewJob
+from clients.jobs.submission import JobPlan, Submission, Until
 from duroc.request import split
 from gram.errors import Code
 from gram.states import Signal, State
@@ -475,3 +477,13 @@ def test_subjobs_end_although_an_admin_abandons_their_request_in_the_middle_of_a
         job = client.submit("+" + f"(&{script(f'read _ <{never.path}')})" * 2)
         assert [subjob.wait(30).error_code for subjob in job.subjobs().values()] == [9, 9]
     eventually(lambda: not list(site.settings.jobs_folder.iterdir()))
+
+
+def test_a_batch_submission_of_a_group_returns_while_its_subjobs_wait(site, monkeypatch):
+    monkeypatch.setattr("clients.jobs.https_job._STATE_SECONDS", 0.2)
+    request = for_one_site(parse(multi("(hold_state=start)", outside="(executable=/bin/true)")))
+    plan = JobPlan(contact=site.contact, request=request, until=Until.STAGED_IN, cancel_on=())
+    with Submission(site.user(), plan) as submission:
+        submission.submit()
+        assert submission.follow().state is State.PENDING
+        submission.job.cancel()

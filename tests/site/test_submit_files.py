@@ -146,9 +146,10 @@ def test_ignored_commands_cause_a_warning(site):
     assert done.stderr.splitlines() == [
         "job.sub:3: stream_output is ignored",
         "job.sub:7: notification has no effect; add notify_user",
-        'job.sub:2: ouput is ignored, and nothing refers to it; did you mean "output"?',
-        "job.sub:5: +Flavour is ignored, and nothing refers to it",
-        "job.sub:6: kill_sig is ignored, and nothing refers to it",
+        "job.sub:2: ouput is ignored: it is not a supported command, and no macro uses it; "
+        'did you mean "output"?',
+        "job.sub:5: +Flavour is ignored: it is not a supported command, and no macro uses it",
+        "job.sub:6: kill_sig is ignored: it is not a supported command, and no macro uses it",
     ]
     done = run_file(site, f"{START}notification = error\nnotify_user = a@example.org\nqueue 2")
     assert f"{site.address}/jobmanager does not support email_address\n" in done.stderr

@@ -63,6 +63,8 @@ def test_every_argument_has_a_help_text(capsys):
     ("command_line", "message"),
     [
         ("stauts 7319", 'gramway: error: unknown command "stauts"; did you mean "status"?'),
+        ("kill 7319", 'gramway: error: unknown command "kill"; did you mean "cancel"?'),
+        ("jobs --faild", "gramway jobs: error: unrecognized arguments: --faild"),
         ("RUN", 'gramway: error: unknown command "RUN"; did you mean "run"?'),
         ("admin drian .", 'gramway admin: error: unknown command "drian"; did you mean "drain"?'),
         ("adapter shwo", 'gramway adapter: error: unknown command "shwo"; did you mean "show"?'),

@@ -78,7 +78,9 @@ class SubmitRoutes:
             if key not in principals:
                 account = await self.jobs.guard.account_for(replace(principal, account=key[0]))
                 self.jobs.settings.service_named(fields.get("service", DEFAULT_SERVICE))
-                proxy = self.delegations.take(principal, account.name, key[1])
+                proxy = None  # Only a login with a certificate can delegate one.
+                if principal.peer:
+                    proxy = self.delegations.take(principal, account.name, key[1])
                 principals[key] = replace(principal, account=account.name, credential=proxy)
         return [principals[key] for key in keys]
 

@@ -88,7 +88,7 @@ def drain(args: Namespace) -> None:
             drains.drain(settings, name, args.why or drains.drain_reason(settings, name) or "")
         audit_action(settings, f"drain {name}")
         unfinished = sum(counts.get((name, state), 0) for state in State if not state.is_final)
-        print(f"{name} takes no new jobs; {unfinished} have yet to end")
+        print(f"{name} takes no new jobs; {unfinished} job(s) have not ended")
 
 
 @site_command("fork", _SERVICES)

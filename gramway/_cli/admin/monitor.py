@@ -61,7 +61,7 @@ def _services_table(services: list[Json]) -> str:
     for service in services:
         counts = [*(service["jobs"][name] for name in states), service["total"]]
         failed = done_but_failed(service)
-        notes = service["reason"], f"{failed} of the DONE jobs failed" if failed else ""
+        notes = service["reason"], f"{failed} DONE job(s) exited non-zero" if failed else ""
         rows.append(
             [service["name"], service["status"], *map(str, counts), "; ".join(filter(None, notes))]
         )
