@@ -20,14 +20,14 @@ class OpenRequests:
 
     def __init__(self, reactor: Reactor, authorizer: Authorizer) -> None:
         self._reactor, self._authorizer = reactor, authorizer
-        self._connections: defaultdict[tuple[str, str | None], set[Connection]] = defaultdict(set)
+        self._connections: defaultdict[tuple[str, str | None], list[Connection]] = defaultdict(list)
         self._is_watching = False
 
     @contextmanager
     def watch(self, connection: Connection, identity: str, account: str | None) -> Iterator[None]:
         """Abort the connection if the identity is banned, or may no longer act as the account."""
         key = identity, account
-        self._connections[key].add(connection)
+        self._connections[key].append(connection)  # The jobs of a batch share one connection.
         if not self._is_watching:
             self._is_watching = True
             spawn(self._keep_checking())

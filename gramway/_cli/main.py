@@ -106,8 +106,9 @@ main = entry_point("gramway._cli.main:dispatch")
 def dispatch(arguments: list[str]) -> int:
     """Run the command that the arguments name, and return its exit status."""
     args, unknown = build_parser(arguments).parse_known_args(arguments)
-    if unknown:  # The command's own parser shows the usage that helps.
-        args.parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    parser = vars(args).pop("parser")  # The command's own parser shows the usage that helps.
+    if unknown:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     if getattr(args, "index", None):  # The index's site names then work wherever a contact is read.
         os.environ["GRAMWAY_INDEX"] = args.index
     try:

@@ -2,6 +2,7 @@
 
 import os
 import resource
+import signal
 import sqlite3
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -87,7 +88,11 @@ def test_many_jobs_of_one_user_need_few_managers_and_delay_no_other_user(new_sit
     users.add_user(site.settings, "bob", None)
     with site.connect() as ada, site.connect("bob") as bob:
         bob.submit(executable="/bin/true").wait()  # This delegates Bob's proxy.
-        flood = ada.submit_many([{"executable": "/bin/true"}] * 400)
+        site.launcher.send_signal(signal.SIGSTOP)  # No job runs while the others are submitted.
+        try:
+            flood = ada.submit_many([{"executable": "/bin/true"}] * 400)
+        finally:
+            site.launcher.send_signal(signal.SIGCONT)
         assert bob.submit(executable="/bin/true").wait().exit_code == 0
         assert flood[-2].status().state == "UNSUBMITTED"
         assert flood[-1].cancel().error_code == 8  # A cancel is handled before waiting jobs.

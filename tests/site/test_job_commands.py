@@ -52,7 +52,7 @@ def test_flags_become_attributes(site):
         ("run --in absent /bin/true", "absent"),
         ("run --out a/o --out b/o /bin/true", "one name"),
         ("run --in a/i --in b/i /bin/true", "one name"),
-        ("run --out *.dat /bin/true", "no file in the folder matches"),
+        ("run --out *.dat /bin/true", "no file matches the pattern"),
         ("wait 00001", "00001"),
         ("run", "name a program"),
         ("wait", "--all"),
