@@ -2,7 +2,6 @@
 
 import os
 import resource
-import signal
 import sqlite3
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -88,11 +87,9 @@ def test_many_jobs_of_one_user_need_few_managers_and_delay_no_other_user(new_sit
     users.add_user(site.settings, "bob", None)
     with site.connect() as ada, site.connect("bob") as bob:
         bob.submit(executable="/bin/true").wait()  # This delegates Bob's proxy.
-        site.launcher.send_signal(signal.SIGSTOP)  # No job runs while the others are submitted.
-        try:
-            flood = ada.submit_many([{"executable": "/bin/true"}] * 400)
-        finally:
-            site.launcher.send_signal(signal.SIGCONT)
+        with ThreadPoolExecutor(8) as threads:  # One connection may be no faster than the jobs.
+            list(threads.map(ada.submit_many, [[{"executable": "/bin/true"}] * 50] * 8))
+        flood = list(ada.jobs())[::-1]
         assert bob.submit(executable="/bin/true").wait().exit_code == 0
         assert flood[-2].status().state == "UNSUBMITTED"
         assert flood[-1].cancel().error_code == 8  # A cancel is handled before waiting jobs.
