@@ -15,17 +15,16 @@ _LABEL = r"[A-Za-z0-9_-]{1,63}"
 HOST = rf"(?:\[(?P<ipv6>[0-9A-Fa-f:.]+)\]|(?P<host>{_LABEL}(?:\.{_LABEL}){{0,16}}\.?))"
 SERVICE_NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]*"
 
-_SERVICE = re.compile(
+# These are compiled at their first use, since most commands need only one or two.
+_SERVICE = (
     rf"(?:https://)?{HOST}(?::(?P<port>\d{{0,5}}))?"
-    rf"(?:/(?P<service>{SERVICE_NAME}(?:@[\w.$-]+)?)?)?(?::(?P<subject>.+))?",
-    re.ASCII,
+    rf"(?:/(?P<service>{SERVICE_NAME}(?:@[\w.$-]+)?)?)?(?::(?P<subject>.+))?"
 )
-_JOB = re.compile(
+_JOB = (
     rf"https://{HOST}:(?P<port>\d{{1,5}})/(?P<site_port>\d{{1,20}})/(?P<job_id>\d{{1,20}})/?"
-    r"(?::(?P<subject>.+))?",
-    re.ASCII,
+    r"(?::(?P<subject>.+))?"
 )
-_CALLBACK = re.compile(rf"https://{HOST}:(?P<port>\d{{1,5}})(?P<path>/[!-~]{{0,1000}})?", re.ASCII)
+_CALLBACK = rf"https://{HOST}:(?P<port>\d{{1,5}})(?P<path>/[!-~]{{0,1000}})?"
 
 
 def host_and_port(host: str, port: int) -> str:
@@ -37,9 +36,9 @@ def find_service(name: str, services: Collection[str]) -> str:
     return next((full for full in (name, f"{DEFAULT_SERVICE}-{name}") if full in services), "")
 
 
-def _match(pattern: re.Pattern[str], text: str, code: Code, problem: str) -> re.Match[str]:
+def _match(pattern: str, text: str, code: Code, problem: str) -> re.Match[str]:
     """Match a contact with a valid port, or raise a `GramError` that quotes it before `problem`."""
-    match = pattern.fullmatch(text.strip())
+    match = re.fullmatch(pattern, text.strip(), re.ASCII)
     if not match or not 0 < int(match["port"] or DEFAULT_PORT) <= 65535:
         raise GramError(code, f"{quoted(text)} {problem}")
     return match

@@ -5,6 +5,7 @@ import queue
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from typing import TYPE_CHECKING
 
 from clients.jobs.handle import JobHandle, Update, Wake
 from clients.transport.endpoint import open_listener
@@ -18,12 +19,14 @@ from gram.errors import Code, GramError
 from gram.job_json import to_json
 from gram.messages import OutputRequest, Status
 from gram.states import ALL_STATES_MASK, Hold, Signal
-from gram.subjob import World
 from gsi import delegation
 from gsi.channel import TlsChannel
 from gsi.framing import take_token, token
 from gsi.hostname import check_host
 from gsi.trust import Peer
+
+if TYPE_CHECKING:
+    from gram.subjob import World
 
 _POLL_SECONDS, _POLL_SECONDS_WITH_CALLBACKS = 2.0, 15.0
 
@@ -105,7 +108,7 @@ class GramJob(JobHandle):
         self.signal(Signal.COMMIT_EXTEND, str(seconds))
         self._extended_to += seconds
 
-    def release_barrier(self, world: World) -> Status:
+    def release_barrier(self, world: "World") -> Status:
         return self.signal(Signal.COMMIT_REQUEST, "commit")
 
     def stop_callbacks(self) -> None:

@@ -6,7 +6,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from clients.transport.retry import OUTAGE_SECONDS, with_retries
 from clients.transport.user import User
@@ -15,8 +15,10 @@ from gram.errors import Code, GramError
 from gram.job_json import Json
 from gram.messages import OutputRequest, Status
 from gram.states import Hold, Signal
-from gram.subjob import World
 from gsi.errors import GsiError
+
+if TYPE_CHECKING:
+    from gram.subjob import World
 
 
 class Wake(enum.Enum):
@@ -78,7 +80,7 @@ class JobHandle(ABC):
         """Keep the site from ending a subjob that has not been released yet."""
 
     @abstractmethod
-    def release_barrier(self, world: World) -> Status: ...
+    def release_barrier(self, world: "World") -> Status: ...
 
     @abstractmethod
     def _next_update(self, wake: Wake, previous: Update | None, deadline: float) -> Update:

@@ -6,6 +6,7 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
+from typing import TYPE_CHECKING
 
 from clients.jobs.gram_job import GramJob, gatekeeper_of
 from clients.jobs.handle import JobHandle, Update, Wake
@@ -13,7 +14,6 @@ from clients.transport.https_client import HttpsClient, prefers_https
 from clients.transport.retry import OUTAGE_SECONDS, is_temporary, with_retries
 from clients.transport.user import User
 from common.retry import Backoff, retry
-from duroc.routing import MessageReader, Messages
 from gass.http import OFFSET_HEADER, header
 from gram.contacts import JobContact
 from gram.errors import Code, GramError
@@ -21,9 +21,12 @@ from gram.job_json import MAX_STDIN_BYTES, Json, from_json
 from gram.messages import OutputRequest, Status
 from gram.moved import Moved
 from gram.states import Hold, Signal, State
-from gram.subjob import World
 from gsi import proxy
 from rsl.errors import printable
+
+if TYPE_CHECKING:
+    from duroc.routing import Messages
+    from gram.subjob import World
 
 BEFORE_QUEUE = ("UNSUBMITTED", "STAGE_IN")  # the states in which a job may still need its inputs
 
@@ -107,11 +110,13 @@ class HttpsJob(JobHandle):
     def renew_lease(self) -> None:
         self._ask("POST", "/lease")
 
-    def release_barrier(self, world: World) -> Status:
+    def release_barrier(self, world: "World") -> Status:
         return self._ask("POST", "/barrier", world.to_json())
 
-    def messages(self) -> Iterator[Messages]:
+    def messages(self) -> Iterator["Messages"]:
         """Yield the subjob's messages, from the first, until the job has ended."""
+        from duroc.routing import MessageReader
+
         reader = MessageReader()
         with self.api.exchange("GET", f"{self._path}/messages", {}, no_timeout=True) as response:
             try:
@@ -119,7 +124,7 @@ class HttpsJob(JobHandle):
             except ValueError as error:
                 raise GramError(Code.BAD_MESSAGE, str(error)) from None
 
-    def deliver(self, messages: Messages) -> None:
+    def deliver(self, messages: "Messages") -> None:
         self.api.call("POST", f"{self._path}/messages", {"messages": messages})
 
     def add_output(self, path: str, url: str) -> Status:

@@ -12,7 +12,7 @@ from pathlib import Path
 from gatekeeper.errors import SiteError
 from gatekeeper.launcher.accounts import own_account
 from gram.errors import Code, GramError
-from gsi.masking import without_secrets
+from gsi.masking import without_secrets, without_url_secrets
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +68,10 @@ class AuditLog:
             "time": datetime.now(UTC).isoformat("T", "milliseconds"),
             "decision": "deny" if is_denied else "allow",
             "address": entry.address,
-            **{name: getattr(entry, name) for name in ("identity", "action", "account", "job")},
+            "identity": entry.identity,
+            "action": entry.action and without_url_secrets(entry.action),
+            "account": entry.account,
+            "job": entry.job,
             "code": error.code if error else None,
             "reason": without_secrets(str(error)) if error else None,
         }

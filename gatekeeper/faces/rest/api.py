@@ -22,7 +22,6 @@ from gatekeeper.net.reactor import pause
 from gatekeeper.store.errors import as_gram_errors
 from gram.errors import Code, GramError, NotSubmitted
 from gram.job_json import Json
-from gsi.masking import without_url_secrets
 
 _IDLE_SECONDS = 600.0
 _SMALL_BODY_BYTES = 128 << 10
@@ -121,7 +120,7 @@ class RestFace:
 
     async def _read(self, exchange: HttpExchange, entry: AuditEntry) -> tuple[Route, RouteRequest]:
         """Read a request. Its body is not read if the job service is sure to refuse it."""
-        entry.action = without_url_secrets(f"{exchange.method} {exchange.path}"[:80])
+        entry.action = f"{exchange.method} {exchange.path}"[:80]
         authenticate = partial(self.authenticator.authenticate, exchange.connection, entry)
         principal = authenticate()
         if exchange.header("origin") is not None:
@@ -142,7 +141,8 @@ class RestFace:
         exchange.connection.set_timeout(None)
         if route.name not in TAKE_BYTES:  # Those handlers read the body themselves.
             args |= route.fields(await exchange.body(self._body_limit(route)))
-        principal = replace(principal, account=args.get("account"))
+        if "account" in args:
+            principal = replace(principal, account=args["account"])
         return route, RouteRequest(exchange, principal, args, entry.job, authenticate)
 
     def _count_connection(self, principal: Principal) -> None:
