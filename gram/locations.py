@@ -18,10 +18,9 @@ WEB_SCHEMES = ("https", "http")
 DEFAULT_PORTS = {"https": 443, "http": 80, "gsiftp": 2811, "ftp": 21, "sftp": 22}
 
 _SCHEME = re.compile(rf"({SCHEME_NAME})://|(file):/", re.IGNORECASE)
-_REMOTE = re.compile(
+_REMOTE = (  # It is compiled at its first use, which most commands never reach.
     rf"(?s){SCHEME_NAME}://(?:(?P<user>[^/:]*)(?::(?P<password>[^/]*))?@)?"
-    rf"{HOST}(?::(?P<port>[0-9]{{1,5}}))?(?P<path>/.*)",
-    re.ASCII,
+    rf"{HOST}(?::(?P<port>[0-9]{{1,5}}))?(?P<path>/.*)"
 )
 _FILE = re.compile(r"(?is)file:(?://(?:localhost)?)?(/.*)")
 _STRAY_PERCENT = re.compile(r"%(?![0-9A-Fa-f]{2})")
@@ -145,7 +144,7 @@ def parse_url(text: str) -> Location:
         if match := _FILE.fullmatch(text):
             return Path(decode_path(match[1]))
     else:
-        match = _REMOTE.fullmatch(text)
+        match = re.fullmatch(_REMOTE, text, re.ASCII)
     if not match or not 0 < int(match["port"] or 1) <= 65535:
         form = "file:///path" if scheme == FILE_SCHEME else f"{scheme}://host:port/path"
         shown = re.sub(r"(?<=//)([^/:@]*):[^/]*@", r"\1@", text).partition("?")[0]

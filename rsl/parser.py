@@ -4,8 +4,6 @@ import copy
 from functools import cache
 from typing import Any, NoReturn, cast
 
-from ply import yacc
-
 from rsl.errors import RslError, quoted, too_long_message
 from rsl.lexer import TOKENS, Token, Tokens, rule
 from rsl.tree import Boolean, Concatenation, Literal, Relation, Request, Sequence, Variable
@@ -94,6 +92,8 @@ class _Grammar:
 
 @cache
 def _prototype() -> Any:
+    from ply import yacc  # Many commands import this module, and never parse.
+
     return yacc.yacc(module=_Grammar(), write_tables=False, debug=False)
 
 

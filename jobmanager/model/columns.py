@@ -48,15 +48,18 @@ def changed_columns(job: Job, before: Job) -> Columns:
 
 def from_columns(columns: Columns) -> Job:
     """Return the job that has these columns, which must be complete."""
-    parts: Columns = {part: object.__new__(kind) for part, kind in _PARTS.items()}
-    return with_columns(replace(object.__new__(Job), **parts), columns)
+    values, parts = _converted(dict(columns), _READERS), dict[str, Any]()
+    for part, kind in _PARTS.items():
+        parts[part] = object.__new__(kind)  # A frozen class's own constructor is slow.
+        vars(parts[part]).update({name: values.pop(name) for name in _NAMES_IN[part]})
+    return replace(object.__new__(Job), **parts, **values)
 
 
 def with_columns(job: Job, columns: Columns) -> Job:
     values = _converted(dict(columns), _READERS)
     for part, names in _NAMES_IN.items():
-        changes = {name: values.pop(name) for name in names.intersection(values)}
-        values[part] = replace(getattr(job, part), **changes)
+        if changes := {name: values.pop(name) for name in names.intersection(values)}:
+            values[part] = replace(getattr(job, part), **changes)
     return replace(job, **values)
 
 
