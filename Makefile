@@ -13,7 +13,7 @@ test-quick: $(VENV)/installed-test
 	$(BIN)/pytest -n 2 tests/unit
 
 test: $(VENV)/installed-test
-	$(BIN)/pytest -n 6
+	$(BIN)/pytest -n 4
 
 test-all: $(VENV)/installed-packaging
 	PATH="$(abspath $(BIN)):$$PATH" .ci/test-on $(OLDEST) lowest-direct
