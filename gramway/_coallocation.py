@@ -2,7 +2,6 @@
 
 import os
 import time
-from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
@@ -18,10 +17,9 @@ from duroc.request import split
 from gass.snapshots import SnapshotStore
 from gram.contacts import ServiceContact
 from gram.errors import Code, GramError
-from gram.request_text import parse_request
 from gramway._job import AnyPath, Job
-from gramway._site import Description, Site, request_of, user_with
-from rsl.tree import Boolean, Relation, Request, is_multi
+from gramway._site import Description, Site, as_request, user_with
+from rsl.tree import Boolean, Request, is_multi
 
 
 def coallocate(
@@ -37,10 +35,12 @@ def coallocate(
     `site`, by default `$GRAMWAY_SITE`, is the site for subjobs that name none. Other keywords are
     attributes that are written outside the `+`.
     """
-    request = Boolean("+", tuple(map(_request, rsl))) if isinstance(rsl, list) else _request(rsl)
+    request = (
+        Boolean("+", tuple(map(as_request, rsl))) if isinstance(rsl, list) else as_request(rsl)
+    )
     if not is_multi(request):
         raise GramError(Code.BAD_RSL, 'give a list of subjobs, or a request with a "+"')
-    common = [_request(outside)] if outside else []
+    common = [as_request(outside)] if outside else []
     multi = split(with_required_queue(Boolean("&", (*common, request))))
     text = site or os.environ.get("GRAMWAY_SITE")
     user, default_site = user_with(proxy, trust), contact_named(text) if text else None
@@ -110,7 +110,7 @@ class Coallocation(AbstractContextManager["Coallocation"]):
 
     def add(self, subjob: Description) -> None:
         """Add a subjob. This is possible only before the release."""
-        self._group.change(None, _request(subjob))
+        self._group.change(None, as_request(subjob))
 
     def remove(self, label: str) -> None:
         """Cancel and remove a subjob. This is possible only before the release."""
@@ -118,7 +118,7 @@ class Coallocation(AbstractContextManager["Coallocation"]):
 
     def replace(self, label: str, subjob: Description) -> None:
         """Replace a subjob. The new one keeps the index, and the label unless it has its own."""
-        self._group.change(label, _request(subjob))
+        self._group.change(label, as_request(subjob))
 
     def ready(self, timeout: float | None = None) -> bool:
         """Wait until all subjobs are at the barrier. Return False after `timeout` seconds."""
@@ -166,11 +166,3 @@ def as_subjob(subjob: SubjobDriver) -> Subjob:
         error_code=status.failure_code or None,
         reason=status.reason or None,
     )
-
-
-def _request(description: Description) -> Request:
-    if isinstance(description, Mapping):
-        return request_of(None, description)
-    if not isinstance(description, str | Boolean | Relation):
-        raise TypeError(f"a subjob is RSL or a dict, not {type(description).__name__}")
-    return parse_request(description) if isinstance(description, str) else description

@@ -249,11 +249,21 @@ def _updates_of(
         yield from changes_at(api, cursor)
 
 
+def as_request(description: Description) -> Request:
+    if isinstance(description, Mapping):
+        return request_of(None, description)
+    if not isinstance(description, str | Request):
+        raise TypeError(
+            f"a job's description cannot be a {type(description).__name__}; "
+            "give RSL as a string, or attributes such as executable and arguments"
+        )
+    return parse_request(description) if isinstance(description, str) else description
+
+
 def request_of(rsl: Description | None, attributes: Mapping[str, object]) -> Boolean:
     if isinstance(rsl, Mapping):
         return request_of(None, {**rsl, **attributes})
-    request = parse_request(rsl) if isinstance(rsl, str) else rsl
-    base = Boolean("&", ()) if request is None else requests.for_one_site(request)
+    base = Boolean("&", ()) if rsl is None else requests.for_one_site(as_request(rsl))
     lists = {name: _values(value) for name, value in attributes.items() if value is not None}
     added = (assignment(name, *values) for name, values in lists.items() if values)
     return requests.extended(base, *added)

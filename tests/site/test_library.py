@@ -31,6 +31,12 @@ def test_keyword_arguments_are_literal_text_and_override_the_rsl(client):
         client.submit(executable=object())
 
 
+@pytest.mark.parametrize("description", [["/bin/echo", "hello"], Path("job.rsl"), b"&(count=1)"])
+def test_a_description_of_the_wrong_type_is_refused_with_the_cure(client, description):
+    with pytest.raises(TypeError, match="give RSL as a string"):
+        client.submit(description)
+
+
 def test_as_finished_yields_jobs_in_the_order_in_which_they_end(client):
     pipes = [Pipe(name) for name in "ab"]
     first, unparsable, refused, second = client.submit_many(
