@@ -7,16 +7,16 @@ from importlib.metadata import entry_points
 from pathlib import Path
 
 from adapters.base import Adapter
-from adapters.condor import Condor
-from adapters.gridengine import GridEngine
-from adapters.lsf import Lsf
-from adapters.pbs import OpenPbs
+from adapters.batch_systems.condor import Condor
+from adapters.batch_systems.gridengine import GridEngine
+from adapters.batch_systems.lsf import Lsf
+from adapters.batch_systems.pbs import OpenPbs
+from adapters.batch_systems.slurm import Slurm
+from adapters.batch_systems.torque import Pbs, Torque
 from adapters.perl import Perl
 from adapters.remote_fork import RemoteFork
 from adapters.script import ScriptAdapter
 from adapters.service import FORK, Service
-from adapters.slurm import Slurm
-from adapters.torque import Pbs, Torque
 from gram.site_code import load_class, split_class
 from rsl.errors import did_you_mean, quoted
 

@@ -7,9 +7,9 @@ from itertools import chain
 from typing import TypeVar
 
 from gass.journal import CopyStep, TransferJournal
-from gass.local import STDOUT
 from gass.meter import ProgressMeter
 from gass.retry_policy import RetryPolicy, RetryState, TransferStopped
+from gass.schemes.local import STDOUT
 from gass.storage import CannotResume, Entry, FileStat, OpenDownload, Storage, TransferError
 from gass.storage_pool import StoragePool
 from gram.checksums import Checksum, Digest, new_digest

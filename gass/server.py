@@ -18,7 +18,7 @@ from gass import http
 from gass.console import Console
 from gass.files import atomic_write, make_executable
 from gass.http import ByteStream, HttpChannel, header, http_date, whole_number
-from gass.local import listing_of, status_of
+from gass.schemes.local import listing_of, status_of
 from gass.snapshots import InputSnapshot, SavedEntry, split_target
 from gass.storage import FileStat, is_rewritten
 from gram.locations import decode_path, served_path

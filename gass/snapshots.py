@@ -11,8 +11,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from gass.local import listing_of, status_of
 from gass.relay import SNAPSHOT_PREFIX
+from gass.schemes.local import listing_of, status_of
 from gass.storage import MAX_DEPTH, FileStat
 from gram.locations import matches
 

@@ -8,17 +8,17 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import cast
 
 from gass.access import StorageAccess
-from gass.local import LocalStorage
-from gass.plugins import load_plugin
+from gass.schemes.local import LocalStorage
+from gass.schemes.plugins import load_plugin
+from gass.schemes.web import WebStorage
 from gass.storage import Storage, TransferError
-from gass.web import WebStorage
 from gram.locations import FILE_SCHEME, Url
 
 # These classes are imported when they are first needed.
 _REMOTE = {
-    "ftp": "gass.ftp:FtpStorage",
-    "gsiftp": "gass.gridftp:GridFtpStorage",
-    "sftp": "gass.sftp:SftpStorage",
+    "ftp": "gass.schemes.ftp:FtpStorage",
+    "gsiftp": "gass.schemes.gridftp:GridFtpStorage",
+    "sftp": "gass.schemes.sftp:SftpStorage",
 }
 
 _Factory = Callable[[], Storage]

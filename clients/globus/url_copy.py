@@ -24,9 +24,9 @@ from common.text import read_text
 from gass.access import Protection, StorageAccess
 from gass.batch import Batch
 from gass.copier import Copier, Transfer
-from gass.local import STDIN, STDOUT
 from gass.retry_policy import RetryPolicy
 from gass.rules import StagingRules
+from gass.schemes.local import STDIN, STDOUT
 from gass.storage import TransferError
 from gass.storage_pool import StoragePool
 from gram.checksums import DIGITS

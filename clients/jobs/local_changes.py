@@ -6,7 +6,7 @@ import os
 import time
 from pathlib import Path
 
-from gass.local import TICK_SECONDS
+from gass.schemes.local import TICK_SECONDS
 
 CHANGED = "has changed since the job was submitted"
 

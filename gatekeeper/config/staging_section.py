@@ -8,8 +8,8 @@ from functools import partial
 from importlib.metadata import entry_points
 from pathlib import Path
 
-from gass.plugins import ENTRY_POINTS
 from gass.rules import BUILT_IN_SCHEMES, StagingRules
+from gass.schemes.plugins import ENTRY_POINTS
 from gatekeeper.config import values as checked
 from gatekeeper.config.source import SettingsSource
 from gram.locations import SCHEME_NAME

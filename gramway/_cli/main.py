@@ -147,7 +147,7 @@ def _fill_parser(
     parser.add_argument("--version", action="version", version=f"gramway {VERSION}")
     if module:
         function = name.split()[-1].replace("-", "_")
-        spec = getattr(importlib.import_module(f"gramway._cli.{module}"), function)
+        spec = getattr(importlib.import_module(f"gramway._cli.commands.{module}"), function)
         parser.set_defaults(implementation=spec.function, parser=parser)
         parser.usage, example = spec.usage, spec.example
         for add_flag in spec.flags:

@@ -9,9 +9,9 @@ from adapters.errors import Unavailable
 from gass.access import StorageAccess, proxy_variables
 from gass.copier import Copier, Transfer
 from gass.journal import TransferJournal
-from gass.local import LocalStorage
 from gass.meter import ProgressMeter
 from gass.retry_policy import RetryPolicy
+from gass.schemes.local import LocalStorage
 from gass.storage_pool import StoragePool
 from gram.file_attributes import StageIn, StageOut
 from gram.locations import FILE_SCHEME, CacheUrl, Location, Url, as_folder, file_url

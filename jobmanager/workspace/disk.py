@@ -15,7 +15,7 @@ from typing import BinaryIO, NamedTuple, Protocol
 
 from gass.files import atomic_write
 from gass.http import CHUNK_BYTES
-from gass.local import LocalStorage
+from gass.schemes.local import LocalStorage
 from gass.storage import Storage
 
 

@@ -16,7 +16,7 @@ from adapters.errors import Misconfigured, Unavailable
 from adapters.ssh import KeeperConnection, SshShell
 from gass.files import partial_name
 from gass.http import CHUNK_BYTES
-from gass.sftp import SftpStorage
+from gass.schemes.sftp import SftpStorage
 from gass.storage import Storage
 from gram.locations import Url
 from jobmanager.workspace.disk import Disk, DiskEntry

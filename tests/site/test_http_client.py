@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from gass import web_proxy
+from gass.schemes import web_proxy
 from support.harness import Harness
 from support.rsl import sh
 from support.servers import web

@@ -6,7 +6,7 @@ import unicodedata
 
 import pytest
 
-from adapters import condor
+from adapters.batch_systems import condor
 from duroc.request import split
 from gatekeeper.config import values
 from gram import messages

@@ -5,9 +5,9 @@ import re
 
 import pytest
 
+from adapters.batch_systems.slurm import Slurm
 from adapters.commands import Command, LocalShell
 from adapters.errors import Refused, Unavailable
-from adapters.slurm import Slurm
 from adapters.ssh import _script
 from support.fakes import SQUEUE, Replay, executable
 from support.processes import run

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gass import dav
-from gass.ftp import FtpStorage
-from gass.ftp_listing import read_long_line, read_mlst_line
 from gass.rules import StagingRules
+from gass.schemes.ftp import FtpStorage
+from gass.schemes.ftp_listing import read_long_line, read_mlst_line
 from gass.storage import Entry, TransferError
 from gatekeeper.config import settings_file
 from gatekeeper.errors import SiteError

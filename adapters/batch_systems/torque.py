@@ -6,9 +6,9 @@ from contextlib import suppress
 from typing import ClassVar
 
 from adapters.base import OVER_CPU_TIME, OVER_MEMORY, OVER_WALL_TIME, Adapter, BatchJob
+from adapters.batch_systems.pbs import OpenPbs
 from adapters.commands import Command
 from adapters.errors import NotInstalled
-from adapters.pbs import OpenPbs
 from adapters.units import megabytes_in, shares
 from gram.queues import ComputeNode
 

@@ -10,8 +10,9 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import ClassVar
 
-from adapters import base, launch_program, slurm_signals
+from adapters import base
 from adapters.base import BatchJob, BatchSystemAdapter, Phase, Sighting, unparsable
+from adapters.batch_systems import launch_program, slurm_signals
 from adapters.commands import Command, Reply, VariableFilter
 from adapters.errors import Unavailable, Unsupported
 from adapters.tags import SubmittedJob, has_tag

@@ -54,7 +54,7 @@ def rsl(args: Namespace) -> int:
 def _requests(source: SourceText) -> list[Request]:
     """Return the file's requests, and print a note on what their RSL does not show."""
     if is_submit_file(source.text):
-        from gramway._cli.submit_files import bulk_requests_in
+        from gramway._cli.commands.submit_files import bulk_requests_in
 
         bulk_requests = bulk_requests_in(source, cluster=1, checks_files=False)
         if re.search(r"(?im)^\s*(requirements|rank)\s*=", source.text):

@@ -11,12 +11,13 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import ClassVar
 
-from adapters import base, launch_program, signals, units
+from adapters import base, signals, units
 from adapters.base import BatchJob, BatchSystemAdapter, Phase, Sighting
+from adapters.batch_systems import launch_program
+from adapters.batch_systems.pbs_files import copies_in, copy_flags
+from adapters.batch_systems.pbs_limits import limit_in
 from adapters.commands import Command, Reply, VariableFilter
 from adapters.errors import NotInstalled, Refused, Unsupported
-from adapters.pbs_files import copies_in, copy_flags
-from adapters.pbs_limits import limit_in
 from gram.queues import ComputeNode, Queue
 from gram.resources import PBS_FILES
 from rsl.errors import quoted

@@ -84,7 +84,7 @@ def _run_job(args: Namespace, request: Boolean) -> int:
             status = submission.follow()
         job = over_https(submission.job) if outputs or is_fresh(request) else None
         if job:
-            from gramway._cli.fetch import finish_run
+            from gramway._cli.commands.fetch import finish_run
 
             return finish_run(args, job, is_named=requests.has(request, "results"))
     if args.json:  # Stdout carries the job's output.
@@ -144,7 +144,7 @@ def _handle_request(
     """
     source = SourceText("", "") if args.file is None else SourceText.read(args.file)
     if is_submit_file(source.text):
-        from gramway._cli.submit_files import run_all, submit_all
+        from gramway._cli.commands.submit_files import run_all, submit_all
 
         return submit_all(args, source) if is_batch else run_all(args, source)
     try:

@@ -10,9 +10,9 @@ from contextlib import suppress
 from typing import TypeVar
 
 from gass.access import PROXY_EXPIRED, Protection, trust_error
-from gass.ftp import FtpControl, FtpStorage, as_latin1
 from gass.http import ByteStream, PlainStream
 from gass.rules import own_host_error
+from gass.schemes.ftp import FtpControl, FtpStorage, as_latin1
 from gass.storage import TransferError
 from gram.locations import Url
 from gsi.channel import TlsChannel

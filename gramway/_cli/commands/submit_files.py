@@ -21,7 +21,7 @@ from clients.transport.user import User
 from gram.contacts import ServiceContact
 from gram.errors import Code, GramError
 from gram.states import State
-from gramway._cli.fetch import fetch_exit_status, open_fetcher
+from gramway._cli.commands.fetch import fetch_exit_status, open_fetcher
 from gramway._cli.job_request import check_no_flags, extra_relations
 from gramway._cli.lookup import has_no_site, site_for, user_and_site
 from gramway._cli.reporting import print_json, report_end, warn

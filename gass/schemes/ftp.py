@@ -12,9 +12,9 @@ from dataclasses import replace
 from functools import cached_property, partial
 
 from gass import storage
-from gass.ftp_listing import mlst_fields, read_long_line, read_mlst_line, read_time
-from gass.ftp_replies import describe_reply, is_forbidden, lookup_error, reply_error
 from gass.http import ByteStream, PlainStream, whole_number
+from gass.schemes.ftp_listing import mlst_fields, read_long_line, read_mlst_line, read_time
+from gass.schemes.ftp_replies import describe_reply, is_forbidden, lookup_error, reply_error
 from gass.storage import CannotResume, FileStat, FileSystem, TransferError
 from gram.locations import Url, child_of
 from rsl.errors import quoted

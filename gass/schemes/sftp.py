@@ -14,7 +14,7 @@ import paramiko
 from paramiko import sftp as protocol
 
 from gass import storage
-from gass.local import check_link
+from gass.schemes.local import check_link
 from gass.storage import FileStat, FileSystem, TransferError
 from gram.locations import Url, child_of
 from gsi.errors import GsiError

@@ -14,10 +14,10 @@ from clients.terminal.command import interrupt_on_sigterm, print_error
 from clients.terminal.progress import ProgressLine, bar
 from clients.transport.retry import OUTAGE_SECONDS
 from gram.errors import GramError
+from gramway._cli.commands.submit_files import bulk_submitter
 from gramway._cli.flags import EXPLAIN, INDEX, SITE_OR_PRIVATE, flag, number_flag, one_of, switch
 from gramway._cli.lookup import has_no_site, user_and_site
 from gramway._cli.reporting import client_command, warn
-from gramway._cli.submit_files import bulk_submitter
 from rsl.errors import printable
 from rsl.source import SourceText
 

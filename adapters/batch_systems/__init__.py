@@ -1,0 +1,1 @@
+"""The adapters for Slurm, PBS, LSF, Grid Engine and HTCondor."""

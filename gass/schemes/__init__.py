@@ -1,0 +1,1 @@
+"""The URL schemes, each of which implements `gass.storage.Storage`."""

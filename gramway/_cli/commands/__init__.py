@@ -1,0 +1,1 @@
+"""The code and the flags of each `gramway` command."""
