@@ -13,4 +13,4 @@ class Results(enum.IntFlag):
     @property
     def words(self) -> list[str]:
         """The name of each kind in the set, as a job's status spells it."""
-        return [str(kind.name).lower() for kind in self] if self else []
+        return [str(kind.name).lower() for kind in self]

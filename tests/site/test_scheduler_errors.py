@@ -167,12 +167,17 @@ def test_the_reason_for_a_delay_is_cleared_when_the_job_streams_again(long_lag_s
     assert job.status().state is State.ACTIVE
 
 
-def test_a_job_that_is_held_while_the_scheduler_is_down_is_not_submitted(site, fake_adapter):
+def held_during_an_outage(site, fake_adapter):
     fake_adapter.on("submit", "exit 75")
     job = site.submit(sh("true"), service="it")
     until_reason(job, "the job is delayed")
     job.hold(Hold.START)
     eventually(lambda: "the job is held" in job.status().reason and not site.managers())
+    return job
+
+
+def test_a_job_that_is_held_while_the_scheduler_is_down_is_not_submitted(site, fake_adapter):
+    job = held_during_an_outage(site, fake_adapter)
     fake_adapter.on("submit", "echo 1")
     assert (job.status().scheduler_id, job.release().held_before) == (None, None)
     assert until_reason(job, "it is waiting in").scheduler_id == "1"
@@ -221,11 +226,7 @@ def test_jobs_that_are_delayed_by_a_full_queue_do_not_block_other_jobs(site, fak
 
 
 def test_a_submission_that_is_listed_only_after_it_was_abandoned_is_cancelled(site, fake_adapter):
-    fake_adapter.on("submit", "exit 75")
-    job = site.submit(sh("true"), service="it")
-    until_reason(job, "the job is delayed")
-    job.hold(Hold.START)
-    eventually(lambda: "the job is held" in job.status().reason and not site.managers())
+    job = held_during_an_outage(site, fake_adapter)
     fake_adapter.on("find", "echo late")
     fake_adapter.on("submit", "echo 2")
     job.release()
