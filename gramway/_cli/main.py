@@ -1,19 +1,18 @@
 """The table of `gramway` commands, and the code that parses a command line and runs one.
 
-To add a command, add a row to `COMMANDS`, and write its code in the module that the row names:
-a function with the last word of the command's name, under `@command` or a variant of it.
+To add a command, add a row to `COMMANDS`, and write its code in the module of `commands` that the
+row names: a function with the last word of the command's name, under `@command` or its variants.
 Only the chosen command's module is imported, since importing all takes longer than a short job.
 """
 
 import importlib
 import os
-from argparse import SUPPRESS, ArgumentParser, Namespace, RawDescriptionHelpFormatter
+from argparse import SUPPRESS, ArgumentParser, RawDescriptionHelpFormatter
 from typing import NoReturn
 
 from clients.terminal.command import entry_point, print_error
 from gatekeeper.errors import SiteError
 from gram import VERSION
-from gramway._cli.flags import command, flag
 from rsl.errors import quoted
 
 # Under each heading of `--help`, the rows hold a command's name, its module and its summary.
@@ -55,7 +54,7 @@ COMMANDS = {
     ],
     "Set up your account": [
         ("request-certificate", "request_certificate", "make a key and a certificate request"),
-        ("completion", "main", "print a shell script that completes these commands"),
+        ("completion", "completion", "print a shell script that completes these commands"),
     ],
     "Run a site": [
         ("init", "init", "create a site, with its own CA and a first user"),
@@ -116,18 +115,6 @@ def dispatch(arguments: list[str]) -> int:
     except SiteError as error:
         print_error(f"gramway: {error}")
         return 1
-
-
-@command(
-    "bash >> ~/.bash_completion",
-    flag("bash|zsh|tcsh", "the shell that you use", dest="shell", choices=["bash", "zsh", "tcsh"]),
-)
-def completion(args: Namespace) -> None:
-    import shtab
-
-    script = shtab.complete(build_parser(), args.shell)
-    # With `-o default`, bash completes file names where nothing else fits.
-    print(script.replace("complete -o ", "complete -o default -o "))
 
 
 def build_parser(arguments: list[str] | None = None) -> ArgumentParser:

@@ -85,6 +85,6 @@ def test_an_unknown_or_missing_command_is_a_usage_error(capsys, command_line, me
 )
 def test_only_the_chosen_command_is_imported(command_line, expected):
     loaded = modules_loaded_by(command_line)
-    modules = {module for rows in COMMANDS.values() for _, module, _ in rows} - {"main"}
+    modules = {module for rows in COMMANDS.values() for _, module, _ in rows}
     assert {module for module in modules if f"gramway._cli.commands.{module}" in loaded} == expected
     assert "difflib" not in loaded
