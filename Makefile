@@ -42,20 +42,8 @@ lint: $(VENV)/installed-lint
 bench: $(VENV)/installed-bench
 	$(BIN)/python -m bench.speed --plot docs/speed.svg
 
-staging: $(VENV)/installed
-	$(BIN)/python -m bench.staging
-
-duroc: $(VENV)/installed
-	$(BIN)/python -m bench.duroc
-
-dag: $(VENV)/installed
-	$(BIN)/python -m bench.dag
-
-scale: $(VENV)/installed
-	$(BIN)/python -m bench.scale
-
-soak: $(VENV)/installed
-	$(BIN)/python -m bench.soak
+staging duroc dag scale soak: $(VENV)/installed
+	$(BIN)/python -m bench.$@
 
 crashes: $(VENV)/installed
 	$(BIN)/python -m bench.crashes
