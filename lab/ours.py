@@ -24,6 +24,7 @@ from gsi.ca import CertificateAuthority
 from gsi.credential import Credential, read_proxy
 from gsi.files import write_private
 from gsi.trust import TrustFolder
+from lab.ports import free_port
 
 BIN = Path(sys.executable).parent
 SYSTEM_PATH = "/usr/bin:/bin:/usr/sbin:/sbin"
@@ -47,7 +48,7 @@ class OurSite:
         self._enter = enter
         self.extra_environment: dict[str, str] = {}
         self.home.mkdir(parents=True)
-        site_folder.create(self.folder, port=0, services=services, shared=shared)
+        site_folder.create(self.folder, port=free_port(), services=services, shared=shared)
         path = self.folder / settings.FILE_NAME
         path.write_text(settings_text + "\n" + path.read_text() + sections)
         self._load()

@@ -20,6 +20,7 @@ from pathlib import Path
 import psutil
 
 from lab.ours import SYSTEM_PATH
+from lab.ports import free_port
 
 _PROGRAMS = ("globus-gridftp-server", "globus-gass-server", "globus-url-copy", "apache2", "vsftpd")
 _APACHE_MODULES = ("mpm_event", "authz_core", "dav", "dav_fs", "ssl", "alias")
@@ -44,11 +45,6 @@ def kill_children(pid: int) -> None:
         with suppress(psutil.NoSuchProcess):
             if child.name() != "cat":  # `cat` copies a log.
                 child.kill()
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
 
 
 @contextmanager

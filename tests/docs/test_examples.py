@@ -13,12 +13,12 @@ from pathlib import Path
 import pytest
 
 import gramway
-from gatekeeper.admin.site_folder import free_port
 from gatekeeper.config import settings_file
 from gatekeeper.config.policy import read_rules
 from gram.request_text import parse_request
 from gramway._cli.main import build_parser
 from lab.ours import BIN, SYSTEM_PATH
+from lab.ports import free_port
 from support.clusters import section
 from support.fakes import executable
 from support.manual import PAGES, TOP, blocks, examples, run_page

@@ -14,10 +14,10 @@ from selenium.webdriver.support.expected_conditions import staleness_of
 from selenium.webdriver.support.select import Select
 from selenium.webdriver.support.wait import WebDriverWait
 
-from gatekeeper.admin.site_folder import free_port
 from gatekeeper.ca import users
 from gram.states import LIFECYCLE_ORDER, State
 from lab import browser
+from lab.ports import free_port
 from support.clusters import section, until, until_reason
 from support.fakes import FakeAdapter, executable
 from support.harness import Harness

@@ -15,7 +15,6 @@ import requests
 from adapters.commands import Reply
 from clients.jobs.handle import wait_for_end
 from gatekeeper.admin import socket_client
-from gatekeeper.admin.site_folder import free_port
 from gatekeeper.ca import users
 from gatekeeper.config import settings_file
 from gatekeeper.errors import SiteError
@@ -23,6 +22,7 @@ from gatekeeper.launcher import served
 from gram.messages import OutputRequest
 from gram.states import State
 from gsi.masking import without_keys, without_url_secrets
+from lab.ports import free_port
 from support.clusters import section, until
 from support.fakes import FakeAdapter
 from support.gram import refusal

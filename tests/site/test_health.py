@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 import requests
 
-from gatekeeper.admin.site_folder import free_port
 from gatekeeper.ca import users
 from gram.states import State
+from lab.ports import free_port
 from support.clusters import section, until
 from support.fakes import FakeAdapter
 from support.processes import eventually, run

@@ -9,8 +9,8 @@ import pytest
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
-from gatekeeper.admin.site_folder import free_port
 from gsi.ca import CertificateAuthority
+from lab.ports import free_port
 from support import forgery
 from support.clusters import section, until_reason
 from support.fakes import FakeAdapter

@@ -9,11 +9,11 @@ import sqlite3
 import sys
 from contextlib import closing
 
-from gatekeeper.admin.site_folder import free_port
 from gatekeeper.ca.key_pairs import save_pair
 from gatekeeper.launcher.accounts import own_account
 from gsi.ca import CertificateAuthority
 from gsi.proxy import make_proxy
+from lab.ports import free_port
 from support.cases import CASES
 from support.harness import Harness
 
