@@ -62,7 +62,7 @@ def read_chain(data: bytes) -> tuple[x509.Certificate, ...]:
 
 
 def load_chain(ders: list[bytes]) -> tuple[x509.Certificate, ...]:
-    """Load a chain that may be sent to a peer. Leave out a root that `load` had to renumber."""
+    """Load a chain to send to a peer, without any root CA whose serial number is invalid."""
     exact = [der for der in ders if load(der).public_bytes(Encoding.DER) == der]
     return tuple(map(load, exact or ders))
 

@@ -14,7 +14,7 @@ _RECHECK_SECONDS = 1.0  # for the certificates of a connection that is kept open
 
 
 class Authenticator:
-    """The check of a caller's certificates against the trusted CAs and the ban list."""
+    """The check of a caller's login. Certificates must be trusted, and must not be banned."""
 
     def __init__(self, reactor: Reactor, trust: TrustFolder, authorizer: Authorizer) -> None:
         self._reactor, self._trust, self._authorizer = reactor, trust, authorizer

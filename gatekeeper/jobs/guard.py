@@ -60,7 +60,7 @@ class Guard:
     def watching(
         self, principal: Principal, account: str | None = None
     ) -> AbstractContextManager[None]:
-        """Inside this, disconnect a principal who is banned, or who loses the account."""
+        """Return a context that disconnects the principal if it is banned or loses the account."""
         return self.open_requests.watch(principal.connection, principal.identity, account)
 
     async def account_for(self, principal: Principal) -> Account:

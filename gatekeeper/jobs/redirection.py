@@ -1,4 +1,4 @@
-"""The requests that give a job's streams new destinations: a restart, or signal 7."""
+"""The GRAM requests that give a job's streams new destinations: a restart, and STDIO_UPDATE."""
 
 from collections.abc import Callable, Collection
 from dataclasses import replace

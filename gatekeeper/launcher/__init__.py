@@ -1,4 +1,4 @@
-"""The launcher: the only process of a running site that stays root.
+"""The launcher: the only long-lived process of a site that runs as root.
 
 `gramway serve` becomes the launcher, so systemd or the admin starts it. It is root only on a shared
 site. It checks the site's files, starts the gatekeeper under the account `gramway`, and forks each

@@ -178,7 +178,7 @@ class Store:
         await retry_until_stored(self._reactor, job_id, lambda: self.change(job_id, edit))
 
     async def apply(self, job_id: int, report: reports.Report, *, approve: bool = False) -> Job:
-        """Store a report. With `approve`, a job that the report queues may be submitted at once."""
+        """Store a manager's report. With `approve`, also approve a waiting job's submission."""
 
         def edit(database: sqlite3.Connection, job: Job) -> Job:
             job, entered_states = reports.apply(job, report, time.time())

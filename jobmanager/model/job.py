@@ -125,7 +125,7 @@ class Job:
 
     @property
     def is_notable(self) -> bool:
-        """True if the job works or waits in its state. Other states are not worth a callback."""
+        """True if the job's state deserves a callback, because the job will spend time in it."""
         is_idle = {
             State.UNSUBMITTED: True,  # Stock `globusrun` takes this callback for the job's end.
             State.STAGE_IN: not self.spec.stages_in,
@@ -195,7 +195,10 @@ class Job:
 
     @property
     def is_polled(self) -> bool:
-        """True if polls ask about the job. One that is not listed may just be too new."""
+        """True if polls ask the scheduler about the job.
+
+        That includes a job that the last poll did not list, since it may only be too new.
+        """
         is_known = self.is_batch and self.status.scheduler_id not in (None, LOST_ID)
         has_ended = self.status.phase in (Phase.ENDED, Phase.FAILED)
         return is_known and self.is_with_adapter and not has_ended

@@ -1,4 +1,6 @@
-"""The record that the job script leaves when all of its processes have ended. It has these lines:
+"""The record that the job script leaves when all of its processes have ended.
+
+It has these lines:
 
     exit record 1
     status RANK CODE    then the two lines of `times`

@@ -261,7 +261,7 @@ def _take_request(buffer: bytearray) -> GramRequest | None:
 
 
 async def _send_output(connection: SecureConnection, manager: ManagerLink) -> int:
-    """Send a manager's bytes to the client as tokens, and return their number."""
+    """Send a manager's output to the client in GSI frames, and return the number of bytes."""
     connection.set_timeout(None)
     connection.send(GramReply(messages.command_accepted()).encode())
     count = 0
