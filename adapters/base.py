@@ -7,19 +7,23 @@ process, so it cannot remember anything between calls.
 
 import enum
 import logging
+import os
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from shlex import quote
 from typing import ClassVar, NoReturn
 
 from adapters import signals
 from adapters.commands import Command, Reply, VariableFilter, name_of
 from adapters.errors import Refused, Unavailable
 from adapters.tags import SubmittedJob
+from gram.batch_script import BatchScriptTerms, SchedulerOption
 from gram.queues import Queue
 from gram.resources import Resources
+from gram.script_outputs import as_shell_word
 from gram.usage import Usage
 from rsl.errors import quoted
 
@@ -88,6 +92,20 @@ class BatchJob(Resources):
     folder: Path  # the job's own folder
     directory: Path  # where the program runs; the user chose this text, so it needs quoting
     directives: tuple[str, ...]  # the site's directives, with the job's values filled in
+    _keeps_environment: bool = False  # The job gets the variables of the submit command.
+    _after: tuple[str, ...] = ()  # the ids of the jobs that must end before this one starts
+
+    @property
+    def _passed_options(self) -> tuple[SchedulerOption, ...]:
+        """The options of a batch script that go to the scheduler as they are."""
+        return self._script.options if self._script else ()
+
+    def _passes(self, *names: str) -> bool:
+        return any(option.name in names for option in self._passed_options)
+
+    @property
+    def _passed_words(self) -> list[str]:
+        return [word for option in self._passed_options for word in option.words]
 
     @property
     def _megabytes(self) -> int | None:
@@ -122,6 +140,9 @@ class Adapter:
     _attributes: ClassVar[Collection[str]] = ()  # attributes that only this adapter knows
     _ceilings: ClassVar[Mapping[str, int]] = {}  # maximums that `check` enforces, for brokers
     _unwanted_variables: ClassVar[VariableFilter] = VariableFilter()
+    _users_defaults: ClassVar[tuple[str, ...]] = ()  # unwanted, except in the user's own login
+    _batch_system: ClassVar[str] = ""  # the kind of batch script that the scheduler reads
+    _submit_folder_variable: ClassVar[str] = ""  # where such a script finds the job's directory
     _order_commands: ClassVar[Mapping[str, str]] = {}  # by verb; the job's id is added to each
     _licenses_are_resources: ClassVar[bool] = False
     _option_choices: ClassVar[Mapping[str, Sequence[str]]] = {}
@@ -243,6 +264,22 @@ class Adapter:
     def _shell_word_for_id(self, job: BatchJob) -> str:
         """Return the shell word that gives a running job its id, in the form that submit prints."""
         return f'"${{{self.id_variable}}}"' if self.id_variable else "''"
+
+    def _open_script_outputs(self, job: BatchJob, terms: BatchScriptTerms) -> str:
+        """Return shell code that opens a batch script's output files as descriptors 6 and 7."""
+        number = f'"${{{self.id_variable}%%.*}}"'
+        words = {
+            "j": number,
+            "x": quote(job.name or ""),
+            "u": quote(self.user),
+            "N": '"$(uname -n)"',
+        }
+        stdout, stderr = (
+            pattern and as_shell_word(job.directory, pattern, words)
+            for pattern in (terms.stdout or os.devnull, terms.stderr)
+        )
+        mode = ">>" if terms.appends else ">"
+        return f"exec 6{mode}{stdout} 7{f'{mode}{stderr}' if stderr else '>&6'}"
 
     def _script_body(self, job: BatchJob, start: str, redirects: str) -> str:
         """Return the batch script's commands. `start` runs the job, and `redirects` logs it."""

@@ -8,7 +8,9 @@ from pathlib import Path
 from adapters.base import Adapter, BatchJob
 from adapters.errors import Unsupported
 from adapters.service import Service
+from adapters.slots import in_supported_terms
 from gram.attributes import ATTRIBUTES
+from gram.batch_script import BATCH_SYSTEMS
 from gram.description import JobDescription
 from gram.resources import PBS_FILES, JobType, Resources
 from rsl.errors import quoted
@@ -20,6 +22,7 @@ ALWAYS_SUPPORTED = frozenset(
     {"count", "job_type", "name", "max_wall_time", "max_cpu_time", "max_memory"}
 )
 
+_DEPENDENCY_OPTIONS = "-w", "-W depend", "-hold_jid"  # Only Slurm's can be joined with gramway's.
 PLACEHOLDER = re.compile(r"(?<!\$)\{(\w+)\}")
 
 # Each scheduler has its own separators and expansions, and none has a reliable way to quote.
@@ -28,28 +31,36 @@ _WORD = r"\w[\w.+/-]*"
 _FORMS = {
     "queue": (r"\w[\w.+@,-]*", ". _ + - @ ,"),
     "email_address": (r"\w[\w.+=-]*(@\w[\w.-]*)?", ". _ + - = and one @"),
+    "constraint": (r"[\w(\[][\w.+:,&|*()\[\]-]*", ". _ + - : , & | * ( ) [ ]"),
     "licenses": (r"\w[\w.+@-]*", ". _ + - @"),
 }
 
 
 def batch_job(
-    description: JobDescription, service: Service, prefix: str, folder: Path, tag: str
+    description: JobDescription, service: Service, adapter: Adapter, folder: Path, tag: str
 ) -> BatchJob:
     """Build the `BatchJob` for a job's description. Raises `Unsupported`."""
-    resources = description.resources
-    resources = replace(resources, name=resources.name and _as_word(resources.name))
+    resources, prefix = description.resources, adapter.directive_prefix
+    if resources.cpus or resources.host_megabytes:
+        supported = [*adapter._supported_attributes(), *_placeholder_names(service.directives)]
+        resources = in_supported_terms(resources, set(map(canonical, supported)), service.name)
+    resources = replace(resources, name=resources.name and as_word(resources.name))
     lines = filter(None, (_fill_in(line, resources) for line in service.directives))
-    return BatchJob(
+    job = BatchJob(
         **vars(resources),
         tag=tag,
         script=folder / f"{tag}.sh",
         folder=folder,
         directory=description.directory,
+        _keeps_environment=service.uses_own_login and description.has_login_environment,
         directives=tuple(line if line[0] == "#" else f"{prefix} {line}".strip() for line in lines),
     )
+    if (description.depends_on or description.runs_after) and job._passes(*_DEPENDENCY_OPTIONS):
+        raise Unsupported("depends_on", "cannot be combined with the script's own dependencies")
+    return job
 
 
-def _as_word(name: str) -> str:
+def as_word(name: str) -> str:
     """Return a job's name in a form that every scheduler accepts. The site lists the original."""
     word = re.sub(r"[^\w.+-]+", "_", name, flags=re.ASCII)
     return (word if re.match("[A-Za-z_]", word) else f"_{word}")[:200]
@@ -73,11 +84,20 @@ def _placeholder_names(directives: Collection[str]) -> set[str]:
 
 def check_job(adapter: Adapter, job: BatchJob, service: Service) -> None:
     """Raise `Refused` if the service cannot run the job. Built-in adapters run no command here."""
+    check_batch_script(job, adapter._batch_system, service)
     needs_support = job.requested().keys() - ALWAYS_SUPPORTED or job.job_type is JobType.CONDOR
     supported = adapter._supported_attributes() if needs_support else ()
     used_directives = [line for line in service.directives if _fill_in(line, job)]
     check_supported(job, [*supported, *_placeholder_names(used_directives)], service.name)
-    for name in ("queue", "project", "reservation", "email_address"):
+    for name in (
+        "queue",
+        "project",
+        "reservation",
+        "email_address",
+        "qos",
+        "constraint",
+        "gpu_type",
+    ):
         if text := getattr(job, name):
             _check_word(name, text)
     for name in job.attributes:
@@ -93,6 +113,23 @@ def check_job(adapter: Adapter, job: BatchJob, service: Service) -> None:
             "host_count", "needs a launcher, and this service has none; use job_type single or mpi"
         )
     adapter.check(job)
+
+
+def check_batch_script(resources: Resources, system: str, service: Service) -> None:
+    """Raise `Unsupported` if a batch script is not for `system`, or has a forbidden option."""
+    if not (script := resources._script):
+        return
+    if script.system != system:
+        raise Unsupported(
+            "batch_system",
+            f"says that the script is for {BATCH_SYSTEMS[script.system]}, which {service.name} "
+            "does not use; choose another site or service, or add --ignore-directives",
+        )
+    allowed = service.scheduler_options
+    for option in (option for option in script.options if allowed is not None):
+        if option.name not in (allowed or ()):
+            detail = f"has {option.name}, which {service.name} does not allow; remove it"
+            raise Unsupported("scheduler_options", f"{detail}, or ask the site's admin to allow it")
 
 
 def check_supported(resources: Resources, supported: Collection[str], service: str) -> None:

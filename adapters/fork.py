@@ -15,13 +15,15 @@ from pathlib import Path
 import psutil
 
 from adapters import processes
-from adapters.directives import check_supported
+from adapters.directives import check_batch_script, check_supported
 from adapters.errors import Unsupported
+from adapters.service import Service
 from gram.resources import Resources
 
 _UNKNOWN_PID = "unknown"
 _PATH = "/usr/local/bin:/usr/bin:/bin"
-SUPPORTED = ("queue", "project", "priority", "min_memory")  # fork has one queue and no accounting
+# Fork has one queue and no accounting.
+SUPPORTED = ("queue", "project", "priority", "min_memory", "cpus", "host_memory")
 
 
 @dataclass(frozen=True)
@@ -45,9 +47,16 @@ class RunningScript:
 
 def check(resources: Resources) -> None:
     """Raise `Unsupported` if the fork service cannot provide these resources."""
+    check_batch_script(resources, "", Service(name="fork"))
     if (resources.host_count or 1) > 1:
         raise Unsupported("host_count", "cannot exceed 1 on fork; use a batch service")
     check_supported(resources, SUPPORTED, "fork")
+    if resources.cpus and resources.cpus > (cpus := psutil.cpu_count() or 1):
+        raise Unsupported("cpus", f"exceeds this host's CPUs; give at most {cpus}")
+    if resources.host_megabytes:
+        total = psutil.virtual_memory().total >> 20
+        if resources.host_megabytes > total:
+            raise Unsupported("host_memory", f"exceeds this host's memory; give at most {total}")
     if resources.min_megabytes:
         available = psutil.virtual_memory().total // resources.processes >> 20
         if resources.min_megabytes > available:
@@ -130,7 +139,7 @@ def _find_script(job: ForkJob, pid: str) -> psutil.Process | None:
     pids = [int(pid)] if pid.isdigit() else [child.pid for child in processes.of_job(job.job_id)]
     for leader in filter(None, map(partial(processes.session_leader, job.job_id), pids)):
         with suppress(psutil.Error):
-            if leader.cmdline() == _command(job):
+            if leader.cmdline()[-2:] == _command(job)[-2:]:  # It may have changed to bash.
                 return leader
     return None
 

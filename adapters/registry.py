@@ -32,7 +32,7 @@ BUILT_IN: Mapping[str, type[Adapter]] = {
     "gridengine": GridEngine,
     "condor": Condor,
 }
-_ALIASES = {"sge": "gridengine", "htcondor": "condor", "pbspro": "openpbs"}
+ALIASES = {"sge": "gridengine", "htcondor": "condor", "pbspro": "openpbs"}
 
 
 def resolve(text: str, folder: Path) -> str:
@@ -41,7 +41,7 @@ def resolve(text: str, folder: Path) -> str:
     Raises `ValueError` with a message that follows the setting's name.
     """
     kind, _, rest = text.partition(":")
-    name = _ALIASES.get(text.lower(), text.lower())
+    name = ALIASES.get(text.lower(), text.lower())
     if name in BUILT_IN:
         return name
     if kind.lower() == "perl":

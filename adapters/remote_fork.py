@@ -8,10 +8,11 @@ from adapters.commands import Command
 from gram.queues import Queue
 
 _START = """\
-start='echo $$; exec env -i PATH=/usr/local/bin:/usr/bin:/bin /bin/sh "$0" >/dev/null'
+start="echo \\$\\$; exec $2"' /bin/sh "$0" >/dev/null'
 exec </dev/null 2>/dev/null
 setsid -f /bin/sh -c "$start" "$1" || { /bin/sh -c "$start" "$1" & }"""
 
+_CLEAN_ENVIRONMENT = "env -i PATH=/usr/local/bin:/usr/bin:/bin"
 _TERMINATE = """\
 tenths=$1 script=$2; shift 2
 kill -s TERM -- "$@"; kill -s CONT -- "$@"
@@ -31,11 +32,12 @@ class _PsRow(NamedTuple):
 
 class RemoteFork(Adapter):
     title = "the remote host"
-    honours = ("queue", "project", "priority")  # as on the local fork service
+    honours = ("queue", "project", "priority", "cpus")  # as on the local fork service
     id_variable = "$"
 
     def submit_command(self, job: BatchJob) -> Command:
-        return Command(["/bin/sh", "-c", _START, "sh", job.script])
+        prefix = "" if job._keeps_environment else _CLEAN_ENVIRONMENT
+        return Command(["/bin/sh", "-c", _START, "sh", job.script, prefix])
 
     def poll(self, ids: Collection[str]) -> Mapping[str, Sighting]:
         """List the job scripts. A pid may have been reused, so the command line is the tag."""

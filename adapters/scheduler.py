@@ -18,7 +18,7 @@ from typing import TypeVar
 
 from adapters import registry
 from adapters.base import Adapter, BatchJob, Phase, Sighting
-from adapters.commands import Command, Reply, Shell
+from adapters.commands import Command, Reply, Shell, VariableFilter
 from adapters.directives import PLACEHOLDER, batch_job, check_job
 from adapters.errors import Refused, Unavailable
 from adapters.service import Service
@@ -65,12 +65,15 @@ class Scheduler:
 
     def _configure(self, adapter: Adapter) -> Adapter:
         """Give a new adapter its account, its options and its way to run commands."""
+        prefixes, exceptions = adapter._unwanted_variables
+        exceptions += adapter._users_defaults if self._service.uses_own_login else ()
+        unwanted = VariableFilter(prefixes, exceptions)
 
         def run(command: Command) -> Reply:
             self._set_alarm()
             variables = {**self._service.command_environment, **command.environment}
             command = replace(command, environment=variables)
-            return self._shell.run(command, self._seconds, adapter._unwanted_variables)
+            return self._shell.run(command, self._seconds, unwanted)
 
         adapter.user, adapter._run, adapter._grace_seconds = self._user, run, self._grace_seconds
         adapter.options = {**adapter.default_options, **self._service.options}
@@ -79,7 +82,7 @@ class Scheduler:
 
     def job(self, description: JobDescription, folder: Path, tag: str) -> BatchJob:
         """Build and check a `BatchJob`, so that the adapter never gets an unsafe value."""
-        job = batch_job(description, self._service, self.adapter.directive_prefix, folder, tag)
+        job = self._call("check", batch_job, description, self._service, self.adapter, folder, tag)
         self._call("check", check_job, self.adapter, job, self._service)
         return job
 
@@ -94,6 +97,9 @@ class Scheduler:
         start = f"/bin/sh {quote(str(job_script))} {job.tag} {adapter._shell_word_for_id(job)}"
         redirects = f">>{quote(str(script_log))} 2>&1"
         body = self._call("submit", adapter._script_body, job, start, redirects)
+        if job._script:
+            folder = f"export {adapter._submit_folder_variable}={quote(str(job.directory))}"
+            body = "\n".join([folder, adapter._open_script_outputs(job, job._script), body])
         directives = adapter._directives_in_file(job) if adapter.directive_prefix else ()
         return "\n".join(["#!/bin/sh", *directives, body, ""])
 

@@ -2,12 +2,19 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 FORK = "fork"
 
 Fact = str | float | bool | list[str]
+
+
+class OwnLogin(NamedTuple):
+    """The user's own SSH login, which is used by the site behind an `ssh://` address."""
+
+    address: str
+    folder: str  # It has the control socket, which the user's commands and the site share.
+    idle_seconds: float  # how long the login is kept without use
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,14 +28,11 @@ class Ssh:
     known_hosts: str = "~/.ssh/known_hosts"
     home: str = ""
     jobs_folder: str = "~/.gramway/remote"
+    scratch: str = ""
+    own_login: OwnLogin | None = None  # This follows from the site's `ssh_address`.
 
     def user_for(self, account: str) -> str:
         return self.user.replace("{account}", account)
-
-    def home_for(self, account: str, local_home: Path) -> Path:
-        if self.home:
-            return Path(self.home.replace("{account}", account))
-        return local_home if self.user_for(account) == account else Path("/home", self.user)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,11 +56,19 @@ class Service:
     epilogue: str = ""
     licenses: tuple[str, ...] = ()
     check_files: bool = True
+    #: The options of batch scripts that are passed on. None, as on a personal site, allows all.
+    scheduler_options: tuple[str, ...] | None = None
 
     @classmethod
     def from_plain(cls, plain: Mapping[str, Any]) -> Self:
         lists = {name: tuple(value) for name, value in plain.items() if isinstance(value, list)}
-        return cls(**{**plain, **lists, "ssh": plain["ssh"] and Ssh(**plain["ssh"])})
+        if ssh := plain["ssh"]:
+            ssh = Ssh(**ssh | {"own_login": ssh["own_login"] and OwnLogin(*ssh["own_login"])})
+        return cls(**{**plain, **lists, "ssh": ssh})
+
+    @property
+    def uses_own_login(self) -> bool:
+        return bool(self.ssh and self.ssh.own_login)
 
     @property
     def signature(self) -> str:

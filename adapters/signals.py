@@ -8,6 +8,7 @@ ALL = f"HUP INT QUIT {WARNINGS} TERM"
 SURVIVE_ALL = f"trap : {ALL}"
 #: This is a loop because a signal interrupts a single `wait`.
 WAIT_FOR_ALL = "until wait; do :; done"
+PID_FILE = "pid"  # In a job's folder, it has the process id of a user's batch script.
 TO_OWN_GROUP = 'kill -s "$1" 0'
 
 # A command that is started with `&` ignores INT and QUIT. Only a recent env can undo that.

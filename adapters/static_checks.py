@@ -14,5 +14,7 @@ def check_built_in(description: JobDescription, service: Service) -> None:
     if service.signature == FORK:
         fork.check(description.resources)
     elif service.adapter in registry.BUILT_IN:
-        job = batch_job(description, service, "", Path("/"), tag_of(0, 0))
-        check_job(registry.load(service), job, service)
+        adapter = registry.load(service)
+        check_job(
+            adapter, batch_job(description, service, adapter, Path("/"), tag_of(0, 0)), service
+        )

@@ -5,6 +5,7 @@ import os
 import socket
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from gass.rules import StagingRules, own_host_error
 from gass.storage import TransferError, as_connection_errors
@@ -15,6 +16,8 @@ from gsi.credential import Credential
 from gsi.errors import GsiError
 from gsi.hostname import check_host
 from gsi.trust import Peer, TrustFolder
+
+T = TypeVar("T")
 
 PROXY_EXPIRED = "the proxy has expired; renew it with globusrun -y, or with gramway retry"
 
@@ -60,6 +63,33 @@ class StorageAccess:
         `is_checked` skips the site's rules. A caller that `will_verify` the server's certificate
         must call `must_be_owner` with the connection.
         """
+
+        def connect_to(address: str) -> socket.socket:
+            seconds = min(CONNECT_SECONDS, self.rules.stall_seconds)
+            try:
+                return socket.create_connection((address, url.port), seconds)
+            except OSError as error:
+                server = host_and_port(url.host, url.port)
+                raise ConnectionError(
+                    f"cannot reach {server} ({error.strerror or error})"
+                ) from None
+
+        connection = self.open_allowed(
+            url, connect_to, is_checked=is_checked, will_verify=will_verify
+        )
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.settimeout(self.rules.stall_seconds)
+        return connection
+
+    def open_allowed(
+        self,
+        url: Url,
+        open_address: Callable[[str], T],
+        *,
+        is_checked: bool = False,
+        will_verify: bool = False,
+    ) -> T:
+        """Call `open_address` with each allowed address of the URL's host, until one is reached."""
         rules = StagingRules(denied_hosts=()) if is_checked else self.rules
         rules.check(url)
         failure: OSError | None = None
@@ -68,17 +98,13 @@ class StorageAccess:
                 rules.check(url, address)
                 if not will_verify and rules.is_for_owner_only(url, address):
                     raise own_host_error(url)
-                seconds = min(CONNECT_SECONDS, self.rules.stall_seconds)
-                connection = socket.create_connection((address, url.port), seconds)
             except TransferError as refusal:
                 failure = failure or refusal
-            except OSError as error:
-                server = host_and_port(url.host, url.port)
-                failure = ConnectionError(f"cannot reach {server} ({error.strerror or error})")
-            else:
-                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                connection.settimeout(self.rules.stall_seconds)
-                return connection
+                continue
+            try:
+                return open_address(address)
+            except ConnectionError as error:
+                failure = error
         raise failure or TransferError(f"{url.host} has no address")
 
     def must_be_owner(self, url: Url, connection: socket.socket) -> bool:

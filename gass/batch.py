@@ -1,7 +1,7 @@
 """A batch of transfers, whose folders and patterns are expanded and copied in parallel."""
 
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
@@ -10,7 +10,16 @@ from gass.copier import Copier, SourceNotAFile, Transfer
 from gass.files import is_partial
 from gass.retry_policy import TransferStopped
 from gass.storage import MAX_DEPTH, MAX_FILES, Entry, TransferError, too_many_files
-from gram.locations import Url, as_folder, child_of, is_folder, is_pattern, matches, parent_of
+from gram.locations import (
+    Url,
+    as_folder,
+    child_of,
+    is_excluded,
+    is_folder,
+    is_pattern,
+    matches,
+    parent_of,
+)
 from rsl.errors import quoted
 
 
@@ -31,7 +40,7 @@ class _FolderToList:
 
     pair: Transfer
     pattern: str = ""
-    depth: int = 0
+    path: tuple[str, ...] = ()  # the folders that lead to it from the source that was named
 
 
 T = TypeVar("T", Transfer, _FolderToList)
@@ -45,6 +54,7 @@ class Batch:
     _copy: Callable[[Transfer], object] | None = None  # copies each file in place of `Copier.copy`
     keeps_going: bool = False
     recurses: bool = True
+    excluded: Sequence[str] = ()  # patterns for the files and folders that a listing leaves out
     _failures: list[TransferFailure] = field(default_factory=list)
     _folders: list[_FolderToList] = field(default_factory=list)
     _files: list[Transfer] = field(default_factory=list)
@@ -128,10 +138,7 @@ class Batch:
         pair = folder.pair
         source = parent_of(pair.source) if folder.pattern else as_folder(pair.source)
         destination, top = as_folder(pair.destination), pair.inside or as_folder(pair.destination)
-        if folder.depth > MAX_DEPTH:
-            raise TransferError(f"the source is over {MAX_DEPTH} folders deep; check its links")
-        entries = self._copier.call(source, lambda storage: storage.list(source))
-        selected = _select(entries, folder.pattern)
+        selected = _list_folder(self._copier, source, folder.path, folder.pattern, self.excluded)
         self._entry_count += len(selected)
         if self._entry_count > MAX_FILES:
             self._copier.retry_policy.stop.set()
@@ -145,7 +152,7 @@ class Batch:
             if not entry.is_folder:
                 self._files.append(child)
             elif self.recurses and as_folder(child.source) != top:  # Skip the copy itself.
-                self._folders.append(_FolderToList(child, depth=folder.depth + 1))
+                self._folders.append(_FolderToList(child, path=(*folder.path, name)))
 
     def _in_parallel(self, items: Sequence[T], work: Callable[[T], object]) -> None:
         """Call `work` for each item on several threads, and record each `OSError` as a failure."""
@@ -183,8 +190,27 @@ def _with_file_name(pair: Transfer) -> Transfer:
     return replace(pair, destination=child_of(pair.destination, _checked_name(pair.source.name)))
 
 
-def _select(entries: Mapping[str, Entry], pattern: str) -> dict[str, Entry]:
+def list_tree(copier: Copier, top: Url, excluded: Sequence[str]) -> dict[str, Entry]:
+    """Return all that a copy of a folder would hold, by relative path. Raises `OSError`."""
+    tree: dict[str, Entry] = {}
+    folders: list[tuple[str, ...]] = [()]
+    for path in folders:
+        source = as_folder(child_of(top, "/".join(path)))
+        for name, entry in _list_folder(copier, source, path, "", excluded).items():
+            tree["/".join((*path, name))] = entry
+            folders += [(*path, name)] if entry.is_folder else []
+        if len(tree) > MAX_FILES:
+            raise too_many_files()
+    return tree
+
+
+def _list_folder(
+    copier: Copier, source: Url, path: tuple[str, ...], pattern: str, excluded: Sequence[str]
+) -> dict[str, Entry]:
     """Return the entries that match the pattern, or all if it is "", without partial files."""
+    if len(path) > MAX_DEPTH:
+        raise TransferError(f"the source is over {MAX_DEPTH} folders deep; check its links")
+    entries = copier.call(source, lambda storage: storage.list(source))
     selected = {
         _checked_name(name): entry
         for name, entry in sorted(entries.items())
@@ -192,7 +218,11 @@ def _select(entries: Mapping[str, Entry], pattern: str) -> dict[str, Entry]:
     }
     if pattern and not selected:
         raise TransferError(f"no file in the folder matches {quoted(pattern)}")
-    return selected
+    return {
+        name: entry
+        for name, entry in selected.items()
+        if not is_excluded((*path, name), excluded, is_folder=entry.is_folder)
+    }
 
 
 def _checked_name(name: str) -> str:

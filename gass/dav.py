@@ -34,6 +34,7 @@ def write_listing(folder: str, entries: Mapping[str, Entry]) -> Iterator[bytes]:
             "D:getcontentlength": entry.size,
             "D:getlastmodified": entry.modified and http_date(entry.modified),
             "A:executable": "T" if entry.is_executable else "F",
+            "D:getetag": (entry.version and f'"{entry.version}"') or None,
         }
         xml = "".join(f"<{key}>{text}</{key}>" for key, text in fields.items() if text is not None)
         href = encode_path(f"{folder.rstrip('/')}/{name}")
@@ -94,5 +95,6 @@ def _entry(response: Element) -> Entry:
         size=whole_number(text("{DAV:}getcontentlength")),
         is_folder=response.find(".//{DAV:}collection") is not None,
         is_executable=text("{http://apache.org/dav/props/}executable") == "T",
+        version=text("{DAV:}getetag"),
         modified=read_date(text("{DAV:}getlastmodified")),
     )

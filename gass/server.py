@@ -8,7 +8,7 @@ import socket
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import BinaryIO
 
@@ -151,7 +151,7 @@ class FileServer:
         is_readable = self.may_read(path)
         entries = saved.listing if saved else listing_of(path)
         listed = {
-            name: status
+            name: status if _is_settled(status) else replace(status, version="")
             for name, status in entries.items()
             if (is_readable or self.may_read(path / name)) and not self.is_withheld(path / name)
         }
@@ -182,6 +182,11 @@ class FileServer:
             if header(request, http.EXECUTABLE_HEADER):
                 make_executable(file)
         _respond(client)
+
+
+def _is_settled(status: FileStat) -> bool:
+    """True if the file's next change is sure to give it another version."""
+    return (status.modified or 0) < time.time() - 2 * status.tick
 
 
 def _start_file(client: HttpChannel, request: h11.Request, status: FileStat) -> int:

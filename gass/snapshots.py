@@ -35,7 +35,7 @@ class SavedEntry:
 
     @property
     def listing(self) -> dict[str, FileStat]:
-        return {name: entry.status for name, entry in self.entries.items()}
+        return {name: entry.sent_status for name, entry in self.entries.items()}
 
     @property
     def sent_status(self) -> FileStat:

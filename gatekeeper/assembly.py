@@ -24,6 +24,7 @@ from gatekeeper.faces.rest.info import InfoRoutes
 from gatekeeper.faces.rest.jobs import JobRoutes
 from gatekeeper.faces.rest.relays import Relays
 from gatekeeper.faces.rest.submit import SubmitRoutes
+from gatekeeper.jobs.attendance import Attendance
 from gatekeeper.jobs.callbacks import Callbacks
 from gatekeeper.jobs.commits import CommitDeadlines
 from gatekeeper.jobs.contact_ports import ContactPorts
@@ -33,6 +34,7 @@ from gatekeeper.jobs.health import Health
 from gatekeeper.jobs.intake import Intake
 from gatekeeper.jobs.orders import Orders
 from gatekeeper.jobs.service import JobService
+from gatekeeper.jobs.ssh_homes import SshHomes
 from gatekeeper.jobs.views import JobViews
 from gatekeeper.launcher_link import LauncherLink
 from gatekeeper.managers.pool import Managers
@@ -44,7 +46,7 @@ from gatekeeper.polling.disk_watch import DiskWatch
 from gatekeeper.polling.polls import Polls
 from gatekeeper.polling.progress_poller import ProgressPoller
 from gatekeeper.polling.start_failures import StartFailures
-from gatekeeper.scheduling.dependencies import Dependencies
+from gatekeeper.scheduling.dependencies import Dependencies, ParentFolders
 from gatekeeper.scheduling.quotas import JobQuota
 from gatekeeper.scheduling.slots import Slots
 from gatekeeper.scheduling.withheld_jobs import WithheldJobs
@@ -79,7 +81,18 @@ def start(reactor: Reactor, settings: Settings, store: Store, launcher: Launcher
 
     guard = Guard(settings, store, authorizer, OpenRequests(reactor, authorizer), audit)
     orders = Orders(settings, store, changes, managers)
-    intake = Intake(reactor, settings, store, guard, orders, callbacks, ports, quota, host)
+    intake = Intake(
+        reactor,
+        settings,
+        store,
+        guard,
+        orders,
+        callbacks,
+        ports,
+        quota,
+        host,
+        SshHomes(settings, store, managers),
+    )
     views = JobViews(store, managers, polls, progress, withheld)
     jobs = JobService(
         *(reactor, settings, store, guard, intake, orders, managers),
@@ -94,7 +107,12 @@ def start(reactor: Reactor, settings: Settings, store: Store, launcher: Launcher
         InfoRoutes(jobs, slots, Waiters(reactor)),
     ]
     gram = GramFace(listeners.unauthenticated, authenticator, keys, jobs)
-    rest = RestFace(listeners.unauthenticated, authenticator, jobs, routes)
+    attendance = None
+    if settings.ssh_address:
+        attendance = Attendance(reactor, settings, polls, managers, launcher.stop_site)
+        polls.is_wanted = attendance.is_needed
+    rest = RestFace(listeners.unauthenticated, authenticator, jobs, routes, attendance)
+    parent_folders = ParentFolders(store)
 
     async def serve(connection: SecureConnection) -> None:
         await (rest.serve if connection.is_http else gram.serve_gatekeeper_port)(connection)
@@ -123,6 +141,8 @@ def start(reactor: Reactor, settings: Settings, store: Store, launcher: Launcher
         managers.observe,  # starts a manager, or notifies the job's running manager
         polls.observe,  # lists the jobs to ask each scheduler about
         Dependencies(store).observe,  # frees or fails the jobs that wait for this one
+        parent_folders.observe,  # delays the clean-up of the jobs that this one depends on
+        *([attendance.observe] if attendance else []),  # notes whether the site is still needed
         DiskWatch(reactor, settings, store, managers).observe,  # lists jobs whose output may grow
         leases.observe,  # starts and stops a subjob's lease
         Groups(reactor, store, managers).observe,  # takes a group's next step
@@ -138,6 +158,9 @@ def start(reactor: Reactor, settings: Settings, store: Store, launcher: Launcher
         for observe in [*stateful, progress.observe]:
             observe(job)
     slots.open()
+    parent_folders.open()
+    if attendance:
+        attendance.open()
     callbacks.resume()
     spawn(expire_old_jobs(reactor, orders, ports))
     spawn(_announce_ready(store, launcher))

@@ -1,6 +1,7 @@
 """The gatekeeper's end of its socket to the launcher."""
 
 import os
+import signal
 import socket
 from collections import deque
 from collections.abc import Callable
@@ -32,6 +33,10 @@ class LauncherLink(Descriptor):
         self._waiting: deque[tuple[str, Deferred[socket.socket]]] = deque()
         control.setblocking(False)
         reactor.addReader(self)
+
+    def stop_site(self) -> None:
+        """Have the launcher stop the site. This works only on a personal site."""
+        os.kill(os.getppid(), signal.SIGTERM)
 
     def announce_ready(self) -> None:
         self._send_now(protocol.READY, [])

@@ -13,7 +13,14 @@ ATTRIBUTES = {
     "application": Code.BAD_EXECUTABLE,
     "arguments": Code.BAD_ARGUMENTS,
     "barrier": Code.BAD_OTHER_ATTRIBUTE,
+    "batch_append": Code.BAD_STDOUT,
+    "batch_stderr": Code.BAD_STDERR,
+    "batch_stdout": Code.BAD_STDOUT,
+    "batch_system": Code.BAD_OTHER_ATTRIBUTE,
+    "constraint": Code.BAD_OTHER_ATTRIBUTE,
     "count": Code.BAD_COUNT,
+    "count_per_host": Code.BAD_OTHER_ATTRIBUTE,
+    "cpus": Code.BAD_OTHER_ATTRIBUTE,
     "create_directory": Code.BAD_DIRECTORY,
     "depends_on": Code.BAD_OTHER_ATTRIBUTE,
     "directory": Code.BAD_DIRECTORY,
@@ -33,10 +40,12 @@ ATTRIBUTES = {
     "file_stage_out": Code.BAD_FILE_STAGE_OUT,
     "file_sync_out": Code.BAD_FILE_STAGE_OUT,
     "gass_cache": Code.BAD_GASS_CACHE,
+    "gpu_type": Code.BAD_OTHER_ATTRIBUTE,
     "gpus": Code.BAD_OTHER_ATTRIBUTE,
     "gram_my_job": Code.BAD_GRAM_MY_JOB,
     "hold_state": Code.BAD_OTHER_ATTRIBUTE,
     "host_count": Code.BAD_HOST_COUNT,
+    "host_memory": Code.BAD_OTHER_ATTRIBUTE,
     "interactive": Code.BAD_STDIN,
     "job_type": Code.BAD_JOB_TYPE,
     "lease": Code.BAD_OTHER_ATTRIBUTE,
@@ -44,12 +53,14 @@ ATTRIBUTES = {
     "licenses": Code.BAD_OTHER_ATTRIBUTE,
     "log_level": Code.BAD_OTHER_ATTRIBUTE,
     "log_pattern": Code.BAD_OTHER_ATTRIBUTE,
+    "login_environment": Code.BAD_OTHER_ATTRIBUTE,
     "max_cpu_time": Code.BAD_MAX_CPU_TIME,
     "max_memory": Code.BAD_MAX_MEMORY,
     "max_time": Code.BAD_MAX_TIME,
     "max_wall_time": Code.BAD_MAX_WALL_TIME,
     "min_disk": Code.BAD_OTHER_ATTRIBUTE,
     "min_memory": Code.BAD_MIN_MEMORY,
+    "modules": Code.BAD_OTHER_ATTRIBUTE,
     "name": Code.BAD_OTHER_ATTRIBUTE,
     "pbs_stagein": Code.BAD_OTHER_ATTRIBUTE,
     "pbs_stageout": Code.BAD_OTHER_ATTRIBUTE,
@@ -58,6 +69,7 @@ ATTRIBUTES = {
     "priority": Code.BAD_OTHER_ATTRIBUTE,
     "project": Code.BAD_PROJECT,
     "proxy_timeout": Code.BAD_PROXY_TIMEOUT,
+    "qos": Code.BAD_OTHER_ATTRIBUTE,
     "queue": Code.BAD_QUEUE,
     "remote_io_url": Code.BAD_REMOTE_IO_URL,
     "requeue": Code.BAD_OTHER_ATTRIBUTE,
@@ -70,7 +82,11 @@ ATTRIBUTES = {
     "runs_after": Code.BAD_OTHER_ATTRIBUTE,
     "save_job_description": Code.BAD_OTHER_ATTRIBUTE,
     "save_state": Code.SAVE_STATE_NOT_YES_OR_NO,
+    "scheduler_options": Code.BAD_OTHER_ATTRIBUTE,
     "scratch_dir": Code.BAD_SCRATCH_DIR,
+    "script": Code.BAD_EXECUTABLE,
+    "setup": Code.BAD_OTHER_ATTRIBUTE,
+    "stage_in_exclude": Code.BAD_FILE_STAGE_IN,
     "stage_with_proxy": Code.BAD_OTHER_ATTRIBUTE,
     "start_time": Code.BAD_OTHER_ATTRIBUTE,
     "stderr": Code.BAD_STDERR,
@@ -82,6 +98,7 @@ ATTRIBUTES = {
     "subjob": Code.BAD_OTHER_ATTRIBUTE,
     "two_phase": Code.BAD_TWO_PHASE,
     "username": Code.BAD_USERNAME,
+    "xcount": Code.BAD_OTHER_ATTRIBUTE,
 }
 
 # Globus uses a different code for these when they have a list or several values in place of one.
@@ -96,7 +113,7 @@ _NOT_ONE_VALUE = {
 # A service accepts these only if its adapter supports them.
 SCHEDULER_ATTRIBUTES = frozenset(
     {"host_count", "queue", "project", "reservation", "priority", "start_time", "requeue"}
-    | {"min_memory", "gpus", "min_disk", "licenses"}
+    | {"min_memory", "gpus", "gpu_type", "min_disk", "licenses", "qos", "constraint"}
     | {name for name in ATTRIBUTES if name.startswith(("email_", "pbs_"))}
 )
 

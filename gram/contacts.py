@@ -10,6 +10,9 @@ from rsl.errors import quoted
 
 DEFAULT_PORT = 2119
 DEFAULT_SERVICE = "jobmanager"
+SSH_PREFIX = "ssh://"
+SSH_SITE_PORT = 22  # It stands for the real port of an SSH site, which changes at each start.
+LOGIN_NEEDED = "a new SSH login is needed; run `gramway login {site}` in a terminal"
 
 _LABEL = r"[A-Za-z0-9_-]{1,63}"
 HOST = rf"(?:\[(?P<ipv6>[0-9A-Fa-f:.]+)\]|(?P<host>{_LABEL}(?:\.{_LABEL}){{0,16}}\.?))"
@@ -27,7 +30,29 @@ _JOB = (
 _CALLBACK = rf"https://{HOST}:(?P<port>\d{{1,5}})(?P<path>/[!-~]{{0,1000}})?"
 
 
+_SSH = rf"(?i:{SSH_PREFIX})(?:(?P<user>\w[\w.@+$-]{{,127}})@)?(?!-){HOST}(?::(?P<port>\d{{1,5}}))?"
+_SSH_SERVICE = rf"(?P<address>{_SSH})(?:/(?P<service>[A-Za-z][\w-]*)?)?/?"
+_SSH_JOB = rf"(?P<address>{_SSH})/(?P<job_id>\d{{1,20}})/?"
+
+
+def is_ssh(text: str) -> bool:
+    """True for the address of an SSH site or its job. The `host` of a contact has this form too."""
+    return text.lstrip()[: len(SSH_PREFIX)].lower() == SSH_PREFIX
+
+
+def ssh_destination(address: str) -> tuple[str, str, int]:
+    """Return the user, host and port in an SSH site's address. Missing ones are "" and 0."""
+    match = _match(_SSH, address, Code.BAD_SERVICE_CONTACT, "is not the address of an SSH site")
+    return match["user"] or "", match["host"] or match["ipv6"], int(match["port"] or 0)
+
+
+def _ssh_address(match: re.Match[str]) -> str:
+    return SSH_PREFIX + match["address"][len(SSH_PREFIX) :]
+
+
 def host_and_port(host: str, port: int) -> str:
+    if is_ssh(host):
+        return host
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
@@ -46,7 +71,10 @@ def _match(pattern: str, text: str, code: Code, problem: str) -> re.Match[str]:
 
 @dataclass(frozen=True)
 class ServiceContact:
-    """The address of a service: `host[:port][/service][:subject]`."""
+    """The address of a service: `host[:port][/service][:subject]`.
+
+    For `ssh://[USER@]HOST[:PORT][/SCHEDULER]`, `host` has all that comes before the scheduler.
+    """
 
     host: str
     port: int = DEFAULT_PORT
@@ -55,6 +83,11 @@ class ServiceContact:
 
     @classmethod
     def parse(cls, text: str) -> Self:
+        if is_ssh(text):
+            problem = "is not an SSH site; write ssh://[USER@]HOST[:PORT][/SCHEDULER]"
+            match = _match(_SSH_SERVICE, text, Code.BAD_SERVICE_CONTACT, problem)
+            service = (match["service"] or DEFAULT_SERVICE).lower()
+            return cls(_ssh_address(match), SSH_SITE_PORT, service)
         problem = "is not a contact; write host[:port][/service][:subject]"
         match = _match(_SERVICE, text, Code.BAD_SERVICE_CONTACT, problem)
         return cls(
@@ -65,6 +98,9 @@ class ServiceContact:
         )
 
     def __str__(self) -> str:
+        if is_ssh(self.host):
+            service = self.service.partition("@")[0]
+            return f"{self.host}/{service}".removesuffix(f"/{DEFAULT_SERVICE}")
         suffix = f":{self.subject}" if self.subject else ""
         return f"{host_and_port(self.host, self.port)}/{self.service}{suffix}"
 
@@ -79,6 +115,7 @@ class JobContact:
     """The address of a job: `https://host:port/SITE_PORT/JOB_ID/`.
 
     On a stock site, the two numbers in the path only identify the job, and neither is a port.
+    At an SSH site the address is `ssh://[USER@]HOST[:PORT]/JOB_ID/`.
     """
 
     host: str
@@ -89,6 +126,10 @@ class JobContact:
 
     @classmethod
     def parse(cls, text: str) -> Self:
+        if is_ssh(text):
+            problem = "is not a job contact; give the ssh://HOST/NUMBER/ that was printed for it"
+            match = _match(_SSH_JOB, text, Code.BAD_JOB_CONTACT, problem)
+            return cls(_ssh_address(match), SSH_SITE_PORT, SSH_SITE_PORT, int(match["job_id"]))
         problem = (
             "is not a job contact; give the https://host:port/NUMBER/NUMBER/ "
             "that was printed when the job was submitted"
@@ -107,6 +148,8 @@ class JobContact:
         return self.site_port if 0 < self.site_port <= 65535 else None
 
     def __str__(self) -> str:
+        if is_ssh(self.host):
+            return f"{self.host}/{self.job_id}/"
         suffix = f":{self.subject}" if self.subject else ""
         return f"https://{host_and_port(self.host, self.port)}{self.path}{suffix}"
 

@@ -7,11 +7,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gram.attributes import Attributes
+from gram.batch_script import NO_SYSTEM
 from gram.checksums import Checksum
 from gram.contacts import JobContact
 from gram.errors import Code, GramError
 from gram.file_attributes import FileAttributes, StageIn, StageOut
-from gram.locations import Location, fresh_directory, local_path, scratch_directory
+from gram.locations import (
+    Location,
+    is_fresh_directory,
+    local_path,
+    scratch_directory,
+)
 from gram.resources import Resources, read_resources
 from gram.states import Hold, hold_named
 from gram.subjob import SubjobRole, read_role
@@ -20,13 +26,22 @@ from rsl.errors import quoted
 MAX_DEPENDENCIES = 1000
 LOG_LEVELS = ("FATAL", "ERROR", "WARN", "INFO", "DEBUG", "TRACE")
 
+MAX_EXCLUSIONS = 200
 _DEFAULT_EXPIRATION = 4 * 3600
+_MODULE = r"\w[!-~]*"
+_BARE_NAME = r"\w[^/=]*"
 
 
 @dataclass(frozen=True, kw_only=True)
 class JobDescription:
     executable: Location
     executable_checksum: Checksum | None
+    script: str | None  # the program's text; `executable` then only gives it a name
+    is_bare_name: bool  # the executable has no folder, so it may be on the job's PATH
+    ignores_directives: bool
+    modules: tuple[str, ...]
+    setup: tuple[str, ...]  # shell commands that run before the program
+    has_login_environment: bool  # at an `ssh://` site, the job gets the variables of the login
     arguments: tuple[str, ...]
     directory: Path
     is_fresh: bool  # the directory was made for this job, and is kept while it has results
@@ -47,6 +62,7 @@ class JobDescription:
 
     stage_in: tuple[StageIn, ...]
     stage_in_shared: tuple[StageIn, ...]
+    excluded: tuple[str, ...]  # patterns for what is left out of the folders that are staged in
     stage_out: tuple[StageOut, ...]
     sync_out: tuple[StageOut, ...]  # each copies the files that match a pattern to a folder
     results: Mapping[str, Path]  # the names that the owner will fetch, each with its path
@@ -91,12 +107,26 @@ def describe(attributes: Attributes, home: Path, job_id: int) -> JobDescription:
     expiration = attributes.whole_number("expiration")
     executable = files.executable()
     stdin = files.one_file("stdin", attributes.text("stdin") or os.devnull)
+    script = attributes.text("script")
+    if script and not isinstance(executable, Path):
+        attributes.refuse("script", "is the program's text, so executable must be a plain name")
+    for name in (name for name in attributes.texts("modules") if not re.fullmatch(_MODULE, name)):
+        attributes.refuse("modules", f"cannot hold {quoted(name)}; name each module separately")
     return JobDescription(
+        script=script,
+        is_bare_name=not script
+        and bool(re.fullmatch(_BARE_NAME, attributes.texts("executable")[0])),
+        ignores_directives=(attributes.text("batch_system") or "").strip().lower() == NO_SYSTEM,
+        modules=tuple(attributes.texts("modules")),
+        setup=tuple(attributes.texts("setup")),
+        has_login_environment="login_environment" not in attributes
+        or attributes.flag("login_environment"),
+        excluded=_excluded(attributes),
         executable=executable,
         executable_checksum=files.checksum_of("executable", executable),
         arguments=tuple(attributes.texts("arguments")),
         directory=files.directory,
-        is_fresh=files.directory == fresh_directory(home, job_id),
+        is_fresh=is_fresh_directory(files.directory, job_id),
         creates_directory=attributes.flag("create_directory"),
         environment=_environment(attributes),
         library_path=tuple(filter(None, attributes.texts("library_path"))),
@@ -170,6 +200,12 @@ def _environment(attributes: Attributes) -> dict[str, str]:
                 "environment", f"cannot hold the name {quoted(name)}; write (NAME value)"
             )
     return environment
+
+
+def _excluded(attributes: Attributes) -> tuple[str, ...]:
+    if len(patterns := attributes.texts("stage_in_exclude")) > MAX_EXCLUSIONS:
+        attributes.refuse("stage_in_exclude", f"has more than {MAX_EXCLUSIONS} patterns; use fewer")
+    return tuple(patterns)
 
 
 def _holds(attributes: Attributes) -> Hold:

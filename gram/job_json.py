@@ -13,6 +13,7 @@ from rsl.errors import printable
 
 Json = dict[str, Any]
 
+TO_BE_SENT = "the job is waiting to be sent to the scheduler"  # a reason that soon passes
 MAX_STDIN_BYTES = 1 << 20  # in one request
 
 

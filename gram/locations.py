@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -24,7 +25,9 @@ _REMOTE = (  # It is compiled at its first use, which most commands never reach.
 )
 _FILE = re.compile(r"(?is)file:(?://(?:localhost)?)?(/.*)")
 _STRAY_PERCENT = re.compile(r"%(?![0-9A-Fa-f]{2})")
-_JOB_STREAM = re.compile(r"(?:https://)?[^/]+/[0-9]+/([0-9]{1,18})/+(?:dev/)?(stdout|stderr)")
+_JOB_STREAM = re.compile(
+    r"(?:(?:https://)?[^/]+/[0-9]+|ssh://[^/]+)/([0-9]{1,18})/+(?:dev/)?(stdout|stderr)"
+)
 
 
 @dataclass(frozen=True)
@@ -169,6 +172,19 @@ def matches(name: str, pattern: str) -> bool:
     return fnmatchcase(name, pattern) and (pattern.startswith(".") or not name.startswith("."))
 
 
+def is_excluded(path: Sequence[str], patterns: Iterable[str], *, is_folder: bool) -> bool:
+    """True if a pattern matches the end of a path inside a folder that is being sent.
+
+    As in rsync, a leading `/` ties a pattern to the top, and a trailing one matches only folders.
+    """
+    for pattern in (pattern for pattern in patterns if is_folder or not pattern.endswith("/")):
+        parts = pattern.removeprefix("./").strip("/").split("/")
+        end = path if pattern.startswith(("/", "./")) else path[-len(parts) :]
+        if len(end) == len(parts) and all(map(fnmatchcase, end, parts)):
+            return True
+    return False
+
+
 def names_folder(text: str) -> bool:
     """True if a path or URL is written as a folder. The query of a URL is ignored."""
     text = text.partition("?")[0] if text.lower().startswith("http") and is_url(text) else text
@@ -179,9 +195,16 @@ def scratch_directory(base: str, home: Path, job_id: int) -> Path:
     return local_path(base, home, home) / f"gram_scratch_{job_id}"
 
 
-def fresh_directory(home: Path, job_id: int) -> Path:
-    """Return the directory that the site makes for one job, and keeps while it has results."""
-    return home / "gramway-jobs" / str(job_id)
+def fresh_directory(base: Path, job_id: int) -> Path:
+    """Return the directory that the site makes for one job, and keeps while it has results.
+
+    `base` is the home folder, unless the service names a scratch folder.
+    """
+    return base / "gramway-jobs" / str(job_id)
+
+
+def is_fresh_directory(directory: Path, job_id: int) -> bool:
+    return directory == fresh_directory(directory.parent.parent, job_id)
 
 
 def served_path(target: str) -> Path:

@@ -1,6 +1,8 @@
 """The resources that a job requests from a scheduler, as checked values without file names."""
 
 import enum
+import math
+import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -9,6 +11,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from gram.attributes import Attributes
+from gram.batch_script import BatchScriptTerms, read_batch_script_terms
 from gram.errors import Code
 from rsl.errors import is_plain_text, quoted
 from rsl.tree import Literal, Sequence
@@ -52,6 +55,25 @@ class Resources:
     email_address: str | None
     email_on: frozenset[str]  # a subset of MAIL_EVENTS
     attributes: Mapping[str, tuple[str, ...]]  # the attributes that only some services have
+    cpus: int | None = None  # for each of `count`
+    count_per_host: int | None = None  # `host_count` and `count` agree with it
+    host_megabytes: int | None = None
+    gpu_type: str | None = None
+    qos: str | None = None
+    constraint: str | None = None
+    _has_count: bool = True  # If not, a batch script leaves the number of tasks to its scheduler.
+    _script: BatchScriptTerms | None = None
+
+    @property
+    def slots(self) -> int:
+        """The number of CPUs that the whole job takes."""
+        return self.count * (self.cpus or 1)
+
+    @property
+    def script_outputs(self) -> list[str]:
+        """The patterns for the names of a batch script's output files."""
+        patterns = (self._script.stdout, self._script.stderr) if self._script else ()
+        return [pattern for pattern in patterns if pattern and pattern != os.devnull]
 
     @property
     def processes(self) -> int:
@@ -75,7 +97,12 @@ class Resources:
             "max_cpu_time": _minutes(self.cpu_seconds),
             "min_memory": self.min_megabytes,
             "max_memory": self.max_megabytes,
+            "cpus": self.cpus,
+            "host_memory": self.host_megabytes,
+            "qos": self.qos,
+            "constraint": self.constraint,
             "gpus": self.gpus,
+            "gpu_type": self.gpu_type,
             "min_disk": self.disk_megabytes,
             "licenses": ",".join(f"{name}:{count}" for name, count in self.licenses.items()),
             "email_address": self.email_address,
@@ -95,17 +122,33 @@ def read_resources(attributes: Attributes) -> Resources:
     max_memory = attributes.whole_number("max_memory")
     if min_memory and max_memory and min_memory > max_memory:
         attributes.refuse("min_memory", f"is more than max_memory; give at most {max_memory}")
-    hosts = attributes.whole_number("host_count") or None
-    count = attributes.whole_number("count", minimum=1, code=Code.COUNT_NOT_A_NUMBER) or hosts or 1
+    host_memory = attributes.whole_number("host_memory") or None
+    if host_memory and (min_memory or max_memory):
+        other = "max_memory" if max_memory else "min_memory"
+        attributes.refuse("host_memory", f"cannot be combined with {other}; remove one of them")
+    if "gpu_type" in attributes and not attributes.whole_number("gpus"):
+        attributes.refuse("gpu_type", "needs a number of GPUs; add one, as in (gpus=1)")
+    script = read_batch_script_terms(attributes)
     job_type = JobType(attributes.choice("job_type", *JobType) or JobType.MULTIPLE)
+    job_type = JobType.SINGLE if script else job_type
+    count, hosts, per_host, cpus = _layout(attributes)
     if hosts and count < hosts and job_type is not JobType.SINGLE:
         attributes.refuse("host_count", f"is more than count, the total of processes; give {count}")
+    # One process can use only the CPUs of its own host. A batch script starts its own processes.
+    needs_one_host = job_type is JobType.SINGLE and count > 1 and not script
     wall_limits = [attributes.minutes_as_seconds(name) for name in ("max_wall_time", "max_time")]
     return Resources(
         count=max(count, hosts or 1),
         job_type=job_type,
-        # One process can use only the CPUs of its own host.
-        host_count=hosts or (1 if job_type is JobType.SINGLE and count > 1 else None),
+        host_count=hosts or (1 if needs_one_host else None),
+        count_per_host=per_host,
+        cpus=cpus,
+        host_megabytes=host_memory,
+        gpu_type=_plain_text(attributes, "gpu_type"),
+        qos=_plain_text(attributes, "qos"),
+        constraint=_plain_text(attributes, "constraint"),
+        _has_count="count" in attributes or not script,
+        _script=script,
         queue=_plain_text(attributes, "queue"),
         project=_plain_text(attributes, "project"),
         reservation=_plain_text(attributes, "reservation"),
@@ -129,6 +172,24 @@ def read_resources(attributes: Attributes) -> Resources:
             if name in attributes
         },
     )
+
+
+def _layout(attributes: Attributes) -> tuple[int, int | None, int | None, int | None]:
+    """Return `count`, `host_count`, `count_per_host` and `cpus`, with what follows from others."""
+    count = attributes.whole_number("count", minimum=1, code=Code.COUNT_NOT_A_NUMBER)
+    hosts = attributes.whole_number("host_count") or None
+    per_host, cpus = (attributes.whole_number(name, 1) for name in ("count_per_host", "cpus"))
+    if cpus_per_host := attributes.whole_number("xcount", 1):
+        if (count or 1) <= (hosts or 1):
+            cpus = cpus or cpus_per_host
+        else:
+            per_host = per_host or max(1, cpus_per_host // (cpus or 1))
+    if per_host:
+        hosts = hosts or math.ceil((count or 1) / per_host)
+        if (count or 0) > hosts * per_host:
+            problem = f"is more than {hosts} host(s) with {per_host} each can take; give less"
+            attributes.refuse("count", problem)
+    return count or (hosts or 1) * (per_host or 1), hosts, per_host, cpus
 
 
 def _plain_text(attributes: Attributes, name: str) -> str | None:

@@ -26,13 +26,19 @@ _LOCATIONS = (
 
 
 def predefined(
-    *, home: Path, account: str, identity: str, contact: JobContact, host_subject: str
+    *,
+    home: Path,
+    account: str,
+    identity: str,
+    contact: JobContact,
+    host_subject: str,
+    scratch: Path | None = None,
 ) -> dict[str, str]:
     system = os.uname()
     return {
         "HOME": str(home),
         "LOGNAME": account,
-        FRESH: str(fresh_directory(home, contact.job_id)),
+        FRESH: str(fresh_directory(scratch or home, contact.job_id)),
         "GLOBUS_ID": identity,
         "GLOBUS_GRAM_JOB_CONTACT": str(contact),
         "GLOBUS_GRAM_JOB_ID": f"{contact.site_port}.{contact.job_id}",

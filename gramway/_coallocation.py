@@ -1,13 +1,13 @@
 """The library's `coallocate` and `Coallocation`, which run a multi-request."""
 
-import os
 import time
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
+from clients import settings
 from clients.broker.placement import with_places
 from clients.coallocation.coallocator import Coallocator, seconds_to
-from clients.coallocation.subjob import SharedState, SubjobDriver
+from clients.coallocation.subjob import SharedState, SubjobDriver, contact_of
 from clients.jobs.defaults import with_required_queue
 from clients.jobs.file_grants import sources_of
 from clients.jobs.https_job import HttpsJob
@@ -42,8 +42,18 @@ def coallocate(
         raise GramError(Code.BAD_RSL, 'give a list of subjobs, or a request with a "+"')
     common = [as_request(outside)] if outside else []
     multi = split(with_required_queue(Boolean("&", (*common, request))))
-    text = site or os.environ.get("GRAMWAY_SITE")
-    user, default_site = user_with(proxy, trust), contact_named(text) if text else None
+    default_site = contact_named(text) if (text := site or settings.default_site()) else None
+    names = [option.contact for subjob in multi.subjobs for option in subjob.alternatives]
+    sites = (
+        [
+            contact_of(option, default_site)
+            for subjob in multi.subjobs
+            for option in subjob.alternatives
+        ]
+        if default_site or all(names)
+        else []
+    )
+    user = user_with(proxy, trust, sites)
     multi = multi if default_site else with_places(user, multi)
 
     snapshots = SnapshotStore()

@@ -12,14 +12,16 @@ from pathlib import Path
 
 from clients.jobs import requests
 from clients.jobs.defaults import with_defaults
-from clients.jobs.events import changes_at, events_at, jobs_at, listen
+from clients.jobs.events import changes_at, events_at, is_job_name, job_named, jobs_at, listen
 from clients.jobs.file_grants import sources_of
+from clients.jobs.handover import await_handover
 from clients.jobs.https_job import HttpsJob
 from clients.results.plan import OutputPlan
+from clients.settings import default_site
 from clients.transport.https_client import HttpsClient
 from clients.transport.index import contact_named
 from clients.transport.user import User
-from gram.contacts import JobContact, ServiceContact
+from gram.contacts import JobContact, ServiceContact, is_ssh
 from gram.errors import Code, GramError
 from gram.job_json import Json
 from gram.request_text import parse_request
@@ -40,22 +42,26 @@ def connect(
 ) -> "Site":
     """Connect to a site, and return a `Site`.
 
-    `site` is `host[:port][/service]`, by default `$GRAMWAY_SITE`. `proxy` is the proxy file and
-    `trust` is the folder of trusted CAs. Both have the same defaults as in the commands.
+    `site` is `host[:port][/service]` or `ssh://[user@]host[:port][/scheduler]`. `proxy` is the
+    proxy file and `trust` is the folder of trusted CAs. All have the commands' defaults.
     """
-    if not (text := site or os.environ.get("GRAMWAY_SITE")):
+    if not (text := site or default_site()):
         raise GramError(Code.BAD_SERVICE_CONTACT, "name a site, or set GRAMWAY_SITE")
     paths = tuple(os.path.abspath(path) if path else None for path in (proxy, trust))
-    return Site(HttpsClient(user_with(proxy, trust), contact_named(text)), paths)
+    contact = contact_named(text)
+    return Site(HttpsClient(user_with(proxy, trust, [contact]), contact), paths)
 
 
 @lru_cache(maxsize=16)
 def _unpickled(contact: ServiceContact, paths: _Paths, names: _Names) -> "Site":
     """Create a `Site` in another process. It connects when it is first used."""
-    return Site(HttpsClient(user_with(*paths), contact), paths, names)
+    return Site(HttpsClient(user_with(paths[0], paths[1], [contact]), contact), paths, names)
 
 
-def user_with(proxy: AnyPath | None, trust: AnyPath | None) -> User:
+def user_with(proxy: AnyPath | None, trust: AnyPath | None, sites: list[ServiceContact]) -> User:
+    """Load the credential that is needed for these sites. SSH sites need none."""
+    if sites and all(is_ssh(site.host) for site in sites):
+        return User.from_environment()
     try:
         credential = read_proxy(Path(proxy)) if proxy else current_proxy()
         return User(credential, TrustFolder(Path(trust)) if trust else TrustFolder.default())
@@ -139,7 +145,7 @@ class Site(AbstractContextManager["Site"]):
     def _submit_one(self, request: Boolean, service: str | None) -> Job:
         prepared = self._prepare(request, service)
         job = self._job_from(prepared, self._sender.session.start(prepared.job))
-        self._await_inputs([job] if self._sender.must_wait_for(prepared) else [])
+        self._await_inputs([job] if self._must_wait_for(prepared) else [])
         return job
 
     def _submit_batch(self, jobs: dict[int, PreparedJob]) -> dict[int, Job | GramError]:
@@ -148,7 +154,7 @@ class Site(AbstractContextManager["Site"]):
             index: reply if isinstance(reply, GramError) else self._job_from(prepared, reply)
             for (index, prepared), reply in zip(jobs.items(), replies, strict=True)
         }
-        reading = (job for index, job in results.items() if self._sender.must_wait_for(jobs[index]))
+        reading = (job for index, job in results.items() if self._must_wait_for(jobs[index]))
         self._await_inputs([job for job in reading if isinstance(job, Job)])
         return results
 
@@ -171,13 +177,20 @@ class Site(AbstractContextManager["Site"]):
             self._sender.serve_inputs(job.fields, prepared.inputs)
         return Job(self, job.fields, prepared.outputs)
 
+    def _must_wait_for(self, job: PreparedJob) -> bool:
+        return is_ssh(self._api.site.host) or self._sender.must_wait_for(job)
+
     def _await_inputs(self, jobs: list[Job]) -> None:
         with suppress(GramError):  # The caller needs the jobs. Their status shows any error.
             self._sender.await_staged([job._job.fields for job in jobs])
+            for job in jobs:
+                await_handover(job._job)
 
     def job(self, name: str | int) -> Job:
-        """Return a job by its contact, its id, or the first digits of its id."""
+        """Return a job by its contact, its name, its id, or the first digits of its id."""
         text = str(name).strip()
+        if is_job_name(text):
+            return Job(self, job_named(text, [self._api])[1])
         digits = text if re.fullmatch("[0-9]+", text) else JobContact.parse(text).job_id
         return Job(self, self._api.call("GET", f"/jobs/{digits}"))
 

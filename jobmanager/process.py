@@ -29,7 +29,7 @@ from jobmanager.model.copying import replace
 from jobmanager.model.protocol import Outcome, Task
 from jobmanager.runners.scheduler import refusal_as_failure
 from jobmanager.tasks import cache, kept_output, live_files, live_input, messages, progress, results
-from jobmanager.tasks.scheduler_queries import describe_service, poll_scheduler
+from jobmanager.tasks.scheduler_queries import describe_service, find_home, poll_scheduler
 from jobmanager.workspace.checks import check_dry_run
 from jobmanager.workspace.file_watcher import FileWatcher
 from jobmanager.workspace.layout import Workspace
@@ -97,6 +97,8 @@ def _run_task(link: Link) -> None:
             cache.list_or_clear_cache(link, **assignment.options)
         elif assignment.task is Task.DESCRIBE:
             describe_service(link)
+        elif assignment.task is Task.HOME:
+            find_home(link)
         else:
             _JOB_TASKS[assignment.task](link, Workspace(assignment), **assignment.options)
     except GramError as error:

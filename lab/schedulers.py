@@ -105,7 +105,7 @@ def _cluster(name: str, enter: Sequence[str], settings: dict[str, str]) -> Itera
 class Sshd:
     """An SSH server that accepts `client_key` for every account."""
 
-    def __init__(self, folder: Path, uses_pam: bool) -> None:
+    def __init__(self, folder: Path, uses_pam: bool, settings: Sequence[str]) -> None:
         self.client_key, self.known_hosts = folder / "client", folder / "known_hosts"
         self.log, self._config = folder / "log", folder / "config"
         for key in (self.client_key, host_key := folder / "host"):
@@ -115,12 +115,18 @@ class Sshd:
             self.port = probe.getsockname()[1]
         self.known_hosts.write_text(f"[127.0.0.1]:{self.port} {(folder / 'host.pub').read_text()}")
         lines = [
+            *settings,  # The first value of a setting is the one that counts.
             f"ListenAddress 127.0.0.1:{self.port}",
             f"HostKey {host_key}",
             f"AuthorizedKeysFile {self.client_key}.pub",
             f"UsePAM {'yes' if uses_pam else 'no'}",
             *("StrictModes no", "PasswordAuthentication no", "PidFile none"),
-            *("KbdInteractiveAuthentication no", "Subsystem sftp internal-sftp"),
+            "KbdInteractiveAuthentication no",
+            *(
+                []
+                if any("Subsystem" in line for line in settings)
+                else ["Subsystem sftp internal-sftp"]
+            ),
         ]
         self._config.write_text("\n".join(lines) + "\n")
 
@@ -151,13 +157,13 @@ class Sshd:
         return self._daemon.pid
 
     def logins(self) -> int:
-        return self.log.read_text().count("Accepted publickey")
+        return self.log.read_text().count("Accepted ")
 
 
 @contextmanager
-def sshd(*, uses_pam: bool = True) -> Iterator[Sshd]:
+def sshd(*, uses_pam: bool = True, settings: Sequence[str] = ()) -> Iterator[Sshd]:
     with open_folder("sshd-") as folder:
-        (server := Sshd(folder, uses_pam)).start()
+        (server := Sshd(folder, uses_pam, settings)).start()
         try:
             yield server
         finally:

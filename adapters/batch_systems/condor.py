@@ -74,7 +74,7 @@ _POLL_ATTRIBUTES = (
 
 class Condor(BatchSystemAdapter):
     title = "HTCondor"
-    honours = base.COMMON.union({"min_disk", JobType.CONDOR}) - _UNSUPPORTED
+    honours = base.COMMON.union({"min_disk", "cpus", JobType.CONDOR}) - _UNSUPPORTED
     directive_prefix = ""  # the directives go into the submit description
     id_variable = "CONDOR_CLUSTER"
     busy = "MAX_JOBS_(SUBMITTED|PER_OWNER)|Can't find address|Failed to fetch ads|SECMAN"
@@ -125,7 +125,7 @@ class Condor(BatchSystemAdapter):
             "should_transfer_files": "NO",
             "+GramwayTag": f'"{job.tag}"',
             "batch_name": job.name or job.tag,
-            "request_cpus": cpus,
+            "request_cpus": cpus * (job.cpus or 1),
             "request_memory": job._megabytes and f"{job._megabytes * cpus}M",
             "request_gpus": job.gpus,
             "request_disk": job.disk_megabytes and f"{job.disk_megabytes}M",
@@ -151,7 +151,7 @@ class Condor(BatchSystemAdapter):
         """Return how many slots the job takes. GPUs are per slot, so a GPU job takes few."""
         if job.host_count or not job.gpus or job.processes == 1:
             return job.host_count or job.processes
-        sizes = (cpus for cpus, gpus in self._slot_sizes if gpus >= job.gpus)
+        sizes = (cpus // (job.cpus or 1) for cpus, gpus in self._slot_sizes if gpus >= job.gpus)
         return fewest_hosts(job.count, sizes)
 
     @cached_property

@@ -59,6 +59,7 @@ class GridEngine(BatchSystemAdapter):
     _signal_before_kill = "USR2"  # with -notify
     _attributes = (_ENVIRONMENT,)
     _licenses_are_resources = True
+    _batch_system, _submit_folder_variable = "gridengine", "SGE_O_WORKDIR"
     _order_commands: ClassVar = {
         "hold": "qhold",
         "release": "qrls",
@@ -73,7 +74,7 @@ class GridEngine(BatchSystemAdapter):
     def submit_command(self, job: BatchJob) -> Command:
         # `-w e` refuses a job that could never run. But it assumes 0 for every measured value,
         # such as mem_free.
-        return self._qsub(job, "n" if job.min_megabytes else "e")
+        return self._qsub(job, "n" if job.min_megabytes or job._passed_options else "e")
 
     def _qsub(self, job: BatchJob, verification: str) -> Command:
         words = ["qsub", "-terse", "-w", verification, *self._options(job)]
@@ -132,11 +133,14 @@ class GridEngine(BatchSystemAdapter):
             "-a": job.start_time and f"{job.start_time:%Y%m%d%H%M.%S}",
             "-m": units.letters(job.email_on, _MAIL),
             "-M": job.email_address,
+            "-hold_jid": ",".join(job._after),
             "-l": ",".join(f"{name}={value}" for name, value in resources.items() if value),
         }
         is_parallel = job.count > 1 or _ENVIRONMENT in job.attributes
         parallel = ["-pe", self._parallel_environment(job), str(job.count)] if is_parallel else []
-        return [*units.flags(options), *parallel]
+        variables = ["-V"] if job._keeps_environment else []
+        passed = [*job._passed_words, "-hard"] if job._passed_options else []
+        return [*passed, *variables, *units.flags(options), *parallel]
 
     def _consumables(self, job: BatchJob) -> dict[str, str]:
         """Return the GPUs and licences to request, divided where Grid Engine multiplies them."""

@@ -39,7 +39,7 @@ _COUNTED_PER = {
 
 class Lsf(BatchSystemAdapter):
     title = "LSF"
-    honours = base.COMMON | {"min_disk"}
+    honours = base.COMMON | {"min_disk", "gpu_type"}
     default_options: ClassVar = {name: choices[0] for name, choices in _COUNTED_PER.items()}
     directive_prefix = "#BSUB"
     id_variable = "LSB_JOBID"
@@ -47,6 +47,7 @@ class Lsf(BatchSystemAdapter):
     _option_choices = _COUNTED_PER
     _unwanted_variables = VariableFilter(("LSB_BJOBS_",))
     _licenses_are_resources = True
+    _batch_system, _submit_folder_variable = "lsf", "LS_SUBCWD"
     _order_commands: ClassVar = {
         **dict.fromkeys(["hold", "suspend"], "bstop"),
         **dict.fromkeys(["release", "resume"], "bresume"),
@@ -70,7 +71,8 @@ class Lsf(BatchSystemAdapter):
         options = {
             "-J": job.name or job.tag,
             "-Jd": job.tag,
-            "-env": "none",
+            "-env": "all" if job._keeps_environment else "none",
+            "-w": " && ".join(f"ended({job_id})" for job_id in job._after),
             "-o": "/dev/null",
             "-n": job.count,
             "-R": " ".join(filter(None, needs)),
@@ -80,13 +82,14 @@ class Lsf(BatchSystemAdapter):
             "-W": job.wall_seconds and minutes(job.wall_seconds),
             "-c": job.cpu_seconds and minutes(job.cpu_seconds * job.count),
             "-M": self._memory_limit(job),
-            "-gpu": job.gpus and f"num={job.gpus}",
+            "-gpu": job.gpus
+            and f"num={job.gpus}" + (f":gmodel={job.gpu_type}" if job.gpu_type else ""),
             "-sp": job.priority,
             "-b": start and f"{start:%Y:%m:%d:%H:%M}",
             "-u": job.email_address,
         }
         mail = [flag for event, flag in _MAIL_FLAGS.items() if event in job.email_on]
-        words = ["bsub", *flags(options), *mail, "-r" if job.requeue else "-rn"]
+        words = ["bsub", *job._passed_words, *flags(options), *mail, "-r" if job.requeue else "-rn"]
         return Command(words, job.script, job._time_zone)
 
     def _reservations(self, job: BatchJob) -> dict[str, object]:

@@ -33,6 +33,7 @@ _WAIT_REASONS = {"H": base.HELD, "W": "the job waits for its start time, or for 
 _MAIL = {"abort": "a", "execution": "b", "termination": "e"}
 _USED = "walltime", "cput", "mem"
 _DELETED, _FINISHED = "91", "92"  # substates
+_LAYOUTS = "-l select", "-l nodes"  # A batch script may have these in a form with no attributes.
 _DISCARD = "localhost:/dev/null"  # without a host, PBS would send the stream here with scp
 
 _NO_HISTORY = "not configured to maintain job history"
@@ -63,7 +64,7 @@ fi"""
 
 class OpenPbs(BatchSystemAdapter):
     title = "PBS"
-    honours = base.COMMON.union(PBS_FILES)
+    honours = base.COMMON.union(PBS_FILES, {"cpus"})
     default_options: ClassVar[Mapping[str, str]] = {"project_flag": "-A"}
     _option_choices: ClassVar = {"project_flag": ("-A", "-P")}
     directive_prefix = "#PBS"
@@ -73,6 +74,7 @@ class OpenPbs(BatchSystemAdapter):
     _has_one_memory_figure = True
     _unwanted_variables = VariableFilter(("PBS_DPREFIX",))
     _licenses_are_resources = True
+    _batch_system, _submit_folder_variable = "pbs", "PBS_O_WORKDIR"
     _order_commands: ClassVar = {
         "hold": "qhold",
         "release": "qrls",
@@ -96,6 +98,9 @@ class OpenPbs(BatchSystemAdapter):
             raise Unsupported("queue", "must be the name of one queue at this server")
         if not -1024 <= job.priority <= 1023:
             raise Unsupported("priority", "must be from -1024 to 1023 on PBS")
+        if job._passes(*_LAYOUTS) and (job.slots > 1 or job.gpus):
+            detail = "describe the hosts, so they cannot be combined with count, cpus or gpus"
+            raise Unsupported("scheduler_options", f"{detail}; change the script instead")
         copy_flags(job)
 
     def submit_command(self, job: BatchJob) -> Command:
@@ -125,15 +130,18 @@ class OpenPbs(BatchSystemAdapter):
             "-a": job.start_time and f"{job.start_time:%Y%m%d%H%M.%S}",
             "-m": units.letters(job.email_on, _MAIL),
             "-M": job.email_address,
+            "-W": job._after and f"depend=afterany:{':'.join(job._after)}",
         }
         resources = {
             "walltime": job.wall_seconds and units.clock(job.wall_seconds),
             "pcput": job.cpu_seconds and units.clock(job.cpu_seconds),
             "cput": job.cpu_seconds and units.clock(job.cpu_seconds * job.count),
-            **self._resources(job),
+            **(job.licenses if job._passes(*_LAYOUTS) else self._resources(job)),
         }
-        words = units.flags(options | self._reservation(job))
+        words = [*job._passed_words, *units.flags(options | self._reservation(job))]
         for name, value in resources.items():
+            if name == "place" and job._passes("-l place"):
+                continue
             words += units.flags({"-l": value and f"{name}={value}"})
         for flag, value in copy_flags(job):
             if flag in words and flag != "-W":
@@ -145,7 +153,8 @@ class OpenPbs(BatchSystemAdapter):
     def _resources(self, job: BatchJob) -> dict[str, object]:
         hosts = self._hosts(job)
         chunks = (
-            f"{number}:ncpus={slots}:mpiprocs={slots}"
+            f"{number}:ncpus={slots * (job.cpus or 1)}:mpiprocs={slots}"
+            + (f":ompthreads={job.cpus}" if job.cpus else "")
             + (f":mem={job._megabytes * slots}mb" if job._megabytes else "")
             + (f":ngpus={job.gpus}" if job.gpus else "")
             for number, slots in units.shares(job.count, hosts or job.count)
@@ -164,7 +173,7 @@ class OpenPbs(BatchSystemAdapter):
                 for host in hosts
                 if int(host.get(self._gpus_field, 0)) >= job.gpus
             )
-            return units.fewest_hosts(job.count, sizes)
+            return units.fewest_hosts(job.count, (size // (job.cpus or 1) for size in sizes))
         return 1
 
     def _can_never_fit(self, job: BatchJob, message: str) -> bool:

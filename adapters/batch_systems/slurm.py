@@ -4,7 +4,6 @@ A job that was sent to a named cluster has an id such as `7;other`.
 """
 
 import re
-import time
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -13,10 +12,12 @@ from typing import ClassVar
 from adapters import base
 from adapters.base import BatchJob, BatchSystemAdapter, Phase, Sighting, unparsable
 from adapters.batch_systems import launch_program, slurm_signals
+from adapters.batch_systems.slurm_options import all_options, sbatch_options
 from adapters.commands import Command, Reply, VariableFilter
 from adapters.errors import Unavailable, Unsupported
 from adapters.tags import SubmittedJob, has_tag
-from adapters.units import megabytes_in, minutes, usage_in, whole_minutes_in
+from adapters.units import megabytes_in, usage_in, whole_minutes_in
+from gram.batch_script import BatchScriptTerms
 from gram.queues import ComputeNode, Queue
 
 _ENDED_BY_SLURM = {
@@ -40,7 +41,6 @@ _PHASES = {
     **dict.fromkeys(_ENDED_BY_SLURM, Phase.FAILED),
 }
 _OUT_OF_USE = re.compile(r"DOWN(?<!_DOWN)|DRAIN|FAIL|MAINT|FUTURE|NOT_RESPONDING|\*")
-_MAIL_TYPES = {"execution": "BEGIN", "termination": "END", "abort": "FAIL"}
 _LAST_SIGNAL = 31  # Slurm reports its own failure to start a job as the signal 53
 
 # A site's filter may replace the name or the comment, but the script's name has the tag as well.
@@ -48,18 +48,20 @@ _COLUMNS = "JobID", "State", "exit_code", "Reason", "Name", "Comment", "Command"
 _SACCT_COLUMNS = "JobIDRaw,State,ExitCode,Elapsed,TotalCPU,MaxRSS,Submit,JobName,Comment"
 
 _CLUSTERS = re.compile(r"\s(?:--clusters?[= ]|-M) *['\"]?(\w[\w.,-]*)")
-_EXPORT_NONE = re.compile(r"--export[= ] *NONE\b", re.IGNORECASE)
 _OTHER_MEMORY = re.compile(r"\s--mem(?:-per-gpu)?[= ] *\S+")
+_MEMORY_PER_UNIT = re.compile(r"\s--mem-per-[cg]pu[= ] *\S+")
 
 
 class Slurm(BatchSystemAdapter):
     title = "Slurm"
-    honours = base.COMMON | {"min_disk"}
+    honours = base.COMMON | {"min_disk", "cpus", "host_memory", "gpu_type", "qos", "constraint"}
     directive_prefix = "#SBATCH"
     id_variable = "SLURM_JOB_ID"
     busy = "(Max|Grp)Submit|standby mode|Zero Bytes|[Pp]rotocol authentication error|Munge"
     _ceilings: ClassVar = {"priority": 0}
     _has_one_memory_figure = True
+    _batch_system, _submit_folder_variable = "slurm", "SLURM_SUBMIT_DIR"
+    _users_defaults = ("SBATCH_ACCOUNT", "SBATCH_PARTITION", "SBATCH_QOS", "SLURM_ACCOUNT")
     # These variables set options and filters, or describe a job in which the site itself runs.
     _unwanted_variables = VariableFilter(
         ("SBATCH_", "SQUEUE_", "SACCT_", "SCANCEL_", "SLURM_"),
@@ -71,7 +73,7 @@ class Slurm(BatchSystemAdapter):
             raise Unsupported("priority", "can only be lowered on Slurm; give 0 or less")
 
     def submit_command(self, job: BatchJob) -> Command:
-        return Command(["sbatch", "--parsable", *self._options(job), job.script])
+        return Command(["sbatch", "--parsable", *sbatch_options(job), job.script])
 
     def submitted_id(self, reply: Reply) -> str | None:
         """Return the id that sbatch printed. On another cluster, it has the form `7;other`."""
@@ -83,44 +85,19 @@ class Slurm(BatchSystemAdapter):
         """True if the user's first job is over the limit on jobs, which must then be 0."""
         if not re.search("AssocMaxSubmitJobLimit|QOSMaxSubmitJobPerUserLimit", message):
             return False
-        listed = self._queue(_clusters_in(job.directives), "--me")
+        listed = self._queue(_clusters_in(all_options(job)), "--me")
         return all(sighting.phase._is_over for _, sighting in listed)
 
     def dry_run(self, job: BatchJob) -> None:
         script = "\n".join(["#!/bin/sh", *self._directives_in_file(job), "true\n"])
-        self.run("sbatch", "--test-only", *self._options(job), stdin=script)
-
-    def _options(self, job: BatchJob) -> list[str]:
-        # The start time is given relative to now, so that time zones do not matter.
-        delay = job.start_time and max(0, round(job.start_time.timestamp() - time.time() + 0.5))
-        options = {
-            "job-name": job.name or job.tag,
-            "comment": job.tag,
-            # NONE runs the user's login on the node. Before 23.02, NIL does so too.
-            "export": "NONE" if _EXPORT_NONE.search("\n".join(job.directives)) else "NIL",
-            "output": "/dev/null",
-            "ntasks": job.count,
-            "nodes": job.host_count,
-            "partition": job.queue,
-            "account": job.project,
-            "reservation": job.reservation,
-            "time": job.wall_seconds and minutes(job.wall_seconds),
-            "mem-per-cpu": job._megabytes and f"{job._megabytes}M",
-            "gres": job.gpus and f"gpu:{job.gpus}",
-            "tmp": job.disk_megabytes and f"{job.disk_megabytes}M",
-            "licenses": job.requested().get("licenses"),
-            "nice": -job.priority,
-            "begin": delay and f"now+{delay}",
-            "mail-user": job.email_address,
-            "mail-type": ",".join(sorted(_MAIL_TYPES[event] for event in job.email_on)),
-        }
-        words = (f"--{name}={value}" for name, value in options.items() if value)
-        return [*words, "--requeue" if job.requeue else "--no-requeue"]
+        self.run("sbatch", "--test-only", *sbatch_options(job), stdin=script)
 
     def _directives_in_file(self, job: BatchJob) -> Sequence[str]:
         lines = [slurm_signals.sent_to_script(line) for line in job.directives]
         # sbatch refuses two kinds of memory request, so the job's replaces the site's.
-        return [_OTHER_MEMORY.sub("", line) for line in lines] if job._megabytes else lines
+        rival = _OTHER_MEMORY if job._megabytes else _MEMORY_PER_UNIT
+        has_own = job._megabytes or job.host_megabytes
+        return [rival.sub("", line) for line in lines] if has_own else lines
 
     def _warning_signals(self) -> Collection[str]:
         name = slurm_signals.name_in(self._site_directives)
@@ -132,13 +109,19 @@ class Slurm(BatchSystemAdapter):
 
     def _shell_word_for_id(self, job: BatchJob) -> str:
         with_cluster = '"$SLURM_JOB_ID;$SLURM_CLUSTER_NAME"'
-        return with_cluster if _clusters_in(job.directives) else super()._shell_word_for_id(job)
+        return with_cluster if _clusters_in(all_options(job)) else super()._shell_word_for_id(job)
+
+    def _open_script_outputs(self, job: BatchJob, terms: BatchScriptTerms) -> str:
+        """Slurm has opened the files, so that its own messages about the job are in them too."""
+        return "exec 6>&1 7>&2"
 
     def _script_body(self, job: BatchJob, start: str, redirects: str) -> str:
         # Otherwise any srun in the job would inherit `--export`, and then find no program.
         lines = ["unset SLURM_EXPORT_ENV", launch_program.set_up(self, "srun", beside="sbatch")]
         body = super()._script_body(job, start, redirects)
-        if name := slurm_signals.name_in(job.directives):
+        if name := slurm_signals.name_for_batch_shell(job._passed_words):
+            body = slurm_signals.forwarding_to_program(name, f"{start} {redirects}", job.folder)
+        elif name := slurm_signals.name_in(job.directives):
             body = slurm_signals.forwarding(name, f"{start} {redirects}", job.processes)
         return "\n".join([*lines, body])
 
@@ -194,7 +177,7 @@ class Slurm(BatchSystemAdapter):
 
     def find(self, job: BatchJob) -> str | None:
         """Find a job by its tag. FAILED ones are skipped, as sbatch lists some that it refused."""
-        for job_id, (state, _, _, texts) in self._rows(_clusters_in(job.directives), "--me"):
+        for job_id, (state, _, _, texts) in self._rows(_clusters_in(all_options(job)), "--me"):
             if state != "FAILED" and re.search(rf"{job.tag}\b", texts):
                 return job_id
         return None

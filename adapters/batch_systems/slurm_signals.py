@@ -3,6 +3,8 @@
 import re
 import signal
 from collections.abc import Iterable
+from pathlib import Path
+from shlex import quote
 
 from adapters import signals
 
@@ -29,6 +31,19 @@ def sent_to_script(directive: str) -> str:
 def forwarding(name: str, command: str, processes: int) -> str:
     """Return shell code that runs the job script, and passes the signal on to the program."""
     send = _TO_TASKS if processes > 1 else signals.TO_OWN_GROUP
+    return "\n".join(
+        [signals.forwarding(name, send), signals.in_background(command), _AWAIT_STATUS]
+    )
+
+
+def name_for_batch_shell(options: Iterable[str]) -> str | None:
+    """Return the signal that a user's batch script requests for its own shell, if any."""
+    return name_in(option for option in options if re.match("--signal=R?BR?:", option, re.I))
+
+
+def forwarding_to_program(name: str, command: str, folder: Path) -> str:
+    """Return shell code that runs the job script, and signals only the user's batch script."""
+    send = f'kill -s "$1" "$(cat {quote(str(folder / signals.PID_FILE))})"'
     return "\n".join(
         [signals.forwarding(name, send), signals.in_background(command), _AWAIT_STATUS]
     )

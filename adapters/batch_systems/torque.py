@@ -15,6 +15,7 @@ from gram.queues import ComputeNode
 
 class Torque(OpenPbs):
     title = "Torque"
+    honours = OpenPbs.honours - {"cpus"}
     busy = f"{OpenPbs.busy}|too busy|Please (retry|try again)"
     _reports_kills = False
     _pbsdsh_options = ""

@@ -253,9 +253,9 @@ class BulkSubmitter(ExitStack):
 
     def _renew_proxy(self) -> None:
         """Load the user's new proxy, if any, since a workflow can outlast its first proxy."""
-        if self._user.proxy.seconds_left > _RENEW_WITHIN_SECONDS:
-            return
         with suppress(GsiError):
+            if self._user.proxy.seconds_left > _RENEW_WITHIN_SECONDS:
+                return
             user = User.from_environment()
             if user.proxy.expires > self._user.proxy.expires:
                 self._user = user
@@ -263,7 +263,7 @@ class BulkSubmitter(ExitStack):
                     broker.user = user
                 session_apis = (session.api for session in self._sessions.values())
                 for api in (*self._listening.values(), *session_apis):
-                    api.user = user
+                    api.user = user.at(api.site.host)
                     api.close()
 
     def _session(self, contact: ServiceContact) -> HttpsSession:

@@ -95,7 +95,7 @@ def _checked(need: Requirement) -> Requirement:
     is_amount = name in _AMOUNTS and symbol != "="
     if (symbol in _COMPARISONS or is_amount or name in ("memory", "disk")) and need.number is None:
         hint = "give one number, with no unit" + ("; sizes are megabytes" if "mem" in name else "")
-    elif symbol != "=" and name in KNOWN_BY_CANONICAL and name not in (*_AMOUNTS, "queue"):
+    elif symbol != "=" and name in KNOWN_BY_CANONICAL and name not in (*_AMOUNTS, "queue", "cpus"):
         hint = f'{need.relation.attribute} takes only "="'
     if hint:
         raise GramError(Code.BAD_RSL, f"{need} cannot be matched; {hint}", need.relation.offset)
@@ -109,7 +109,9 @@ def resolve(requirements: Sequence[Requirement], offer: QueueOffer) -> ResolvedR
     for need in requirements:
         name = need.relation.name
         by_name[name].append(need)
-        if name not in KNOWN_BY_CANONICAL and name not in (offer.attributes or ()):
+        is_attribute = name in KNOWN_BY_CANONICAL or name in (offer.attributes or ())
+        # `(cpus=8)` asks for CPUs, and `(cpus>=8)` for a site that has so many.
+        if not is_attribute or (name == "cpus" and need.relation.operator != "="):
             _check_fact(need, offer)
         elif need.relation.operator == "=":
             kept.append(need.relation)
@@ -130,6 +132,9 @@ def resolve(requirements: Sequence[Requirement], offer: QueueOffer) -> ResolvedR
             raise RuledOut(f"it does not support {KNOWN_BY_CANONICAL.get(name, name)}")
     count = int(amounts.get("count") or amounts.get("hostcount") or 1)
     _check_capacity(amounts, count, offer)
+    exact = (need.number for need in by_name["cpus"] if need.relation.operator == "=")
+    if (cpus := next(filter(None, exact), 0)) and cpus * count > offer.facts.get("cpus", math.inf):
+        raise RuledOut(f"it has {offer.facts['cpus']} CPUs")
     return ResolvedRequest(Boolean("&", (*kept, *decided)), count, tuple(decided))
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from clients.transport.https_client import HttpsClient
 from clients.transport.index import IndexEntry
 from clients.transport.user import User
-from gram.contacts import DEFAULT_SERVICE, ServiceContact
+from gram.contacts import DEFAULT_SERVICE, ServiceContact, is_ssh
 from gram.errors import Code, GramError
 from gram.job_json import Json
 from gram.queues import Queue, read_queue
@@ -83,8 +83,12 @@ def query_sites(
     )
     reports = [SiteReport(listing, error=timed_out) for listing in listings]
 
+    for report in reports:
+        report.error = _log_in(user, report.listing.contact.host) or report.error
+
     def ask(index: int) -> None:
-        reports[index] = _query_site(user, listings[index], seconds)
+        if reports[index].error is timed_out:
+            reports[index] = _query_site(user, listings[index], seconds)
 
     threads = [threading.Thread(target=ask, args=[n], daemon=True) for n in range(len(listings))]
     deadline = time.monotonic() + timeout
@@ -93,6 +97,19 @@ def query_sites(
     for thread in threads:
         thread.join(max(0, deadline - time.monotonic()))
     return list(reports)
+
+
+def _log_in(user: User, host: str) -> GramError | None:
+    """Log in before the time-out starts, since a person may have to answer. Return any error."""
+    try:
+        if is_ssh(host):
+            from clients.ssh.site import ssh_site
+
+            ssh_site(host).log_in()
+        user.at(host)
+    except GramError as error:
+        return error
+    return None
 
 
 def _query_site(user: User, listing: IndexEntry, seconds: int) -> SiteReport:

@@ -20,7 +20,7 @@ from clients.transport.index import contact_named
 from clients.transport.user import User
 from duroc.barrier import SubjobFailure, SubjobStatus
 from duroc.request import Alternative, StartType, SubjobRequest, Timing
-from gram.contacts import ServiceContact
+from gram.contacts import ServiceContact, is_ssh
 from gram.errors import Code, GramError
 from gram.job_json import Json
 from gram.messages import Status
@@ -73,7 +73,10 @@ class SubjobDriver:
 
     def __init__(self, shared: SharedState, subjob: SubjobRequest) -> None:
         self._shared, self.terms = shared, subjob.terms
-        self._alternatives = [(_contact_of(alt, shared.site), alt) for alt in subjob.alternatives]
+        self._alternatives = [(contact_of(alt, shared.site), alt) for alt in subjob.alternatives]
+        for contact, _ in self._alternatives:
+            if not is_ssh(contact.host):
+                shared.user.at(contact.host)  # A missing proxy is reported before threads start.
         self.phase, self.status = SubjobPhase.SUBMITTING, SubjobStatus(terms=subjob.terms)
         self.job: JobHandle | None = None
         self.error: GramError | None = None  # the last refusal, or why the cancel failed
@@ -265,7 +268,7 @@ class SubjobDriver:
             self._give_up()
 
 
-def _contact_of(alternative: Alternative, site: ServiceContact | None) -> ServiceContact:
+def contact_of(alternative: Alternative, site: ServiceContact | None) -> ServiceContact:
     text = alternative.contact
     try:
         if text and not text.startswith("/"):

@@ -21,7 +21,9 @@ _INPUTS, _OUTPUTS = ("filestagein", "filestageinshared"), ("filestageout", "file
 def with_defaults(request: Boolean) -> Boolean:
     """Give a job that stages files a fresh directory, and make a named queue a requirement."""
     if not is_multi(request) and _needs_fresh_directory(request):
-        request = requests.extended(request, FRESH_DIRECTORY, *_in_home_folder(request))
+        request = requests.extended(request, FRESH_DIRECTORY, *_in_home_folder(request, ("stdin",)))
+        if "/" in "".join(plain_texts(requests.values_of(request, "executable")) or []):
+            request = requests.extended(request, *_in_home_folder(request, ("executable",)))
     return with_required_queue(request)
 
 
@@ -45,10 +47,10 @@ def _needs_fresh_directory(request: Boolean) -> bool:
     return any([*inputs, *outputs, *_relative(requests.values_of(request, "results"))])
 
 
-def _in_home_folder(request: Boolean) -> Iterator[Relation]:
+def _in_home_folder(request: Boolean, names: tuple[str, ...]) -> Iterator[Relation]:
     """Yield the full path of a relative `executable` or `stdin` that the job does not stage in."""
     inputs = list(_relative_paths(request, _INPUTS, 1))
-    for name in ("executable", "stdin"):
+    for name in names:
         for path in _relative(requests.values_of(request, name)):
             if not any(staged == "." or f"{path}/".startswith(f"{staged}/") for staged in inputs):
                 yield assignment(name, requests.path_under("HOME", f"/{path}"))
@@ -92,6 +94,7 @@ def for_stock_site(request: Boolean, service: str, *, stays: bool) -> Boolean:
         earlier = requests.values_of(request, "filestageout")
         added.append(assignment("file_stage_out", *earlier, *pairs))
     if is_fresh(request):
+        added += _in_home_folder(request, ("executable",))  # A gramway site looks there by itself.
         added += [] if requests.has(request, "scratchdir") else [assignment("scratch_dir", ".")]
         added.append(assignment("directory", requests.variable(SCRATCH)))
     dropped = {*extensions, *(relation.name for relation in added)}

@@ -2,17 +2,22 @@
 
 import json
 import queue
+import re
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
 from clients.jobs.https_job import GRACE_SECONDS, RETRY_PAUSE_SECONDS, get_by_deadline
 from clients.transport.https_client import HttpsClient
 from clients.transport.retry import OUTAGE_SECONDS, is_temporary
-from gram.errors import GramError
+from gram.errors import Code, GramError
 from gram.job_json import Json
+from gram.states import State
+from rsl.errors import quoted
+
+_MAX_NAMESAKES = 1000
 
 
 def jobs_at(api: HttpsClient, limit: int | None = None, **filters: object) -> Iterator[Json]:
@@ -24,6 +29,25 @@ def jobs_at(api: HttpsClient, limit: int | None = None, **filters: object) -> It
         if (page := response["next"]) is None:
             return
         left -= len(response["jobs"])
+
+
+def is_job_name(text: str) -> bool:
+    """True if a text that stands for a job is neither a contact nor a number."""
+    return bool(text.strip()) and not (text.strip().isdigit() or re.search(r"://|:\d+/", text))
+
+
+def job_named(name: str, apis: Sequence[HttpsClient]) -> tuple[HttpsClient, Json]:
+    """Return the one unfinished job with this name, or else the newest. Raises `GramError`."""
+    found = [(api, row) for api in apis for row in jobs_at(api, _MAX_NAMESAKES, name=name)]
+    unfinished = [pair for pair in found if not State[pair[1]["state"]].is_final]
+    if len(unfinished) > 1:
+        ids = ", ".join(row["id"][:8] for _, row in unfinished[:5])
+        message = f"several unfinished jobs have the name {quoted(name)}; give an id, such as {ids}"
+        raise GramError(Code.BAD_JOB_CONTACT, message)
+    if not found:
+        message = f"{quoted(name)} is not a job contact, and no job has that name; see gramway jobs"
+        raise GramError(Code.BAD_JOB_CONTACT, message)
+    return max(unfinished or found, key=lambda pair: pair[1]["history"][0]["time"])
 
 
 def events_at(api: HttpsClient, after: int | None) -> Iterator[Json]:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 from clients.jobs.private_keys import holds_key, keys_in
 from gass.console import Console
+from gram.attributes import plain_texts
 from gram.errors import Code, GramError
 from gram.locations import (
     Url,
@@ -120,9 +121,11 @@ class FileGrants:
         `stays` is True if the command stays until the job ends, and so can receive its outputs.
         """
         keys: list[Path] = []
+        exclusions = [item.values for item in relations(request) if item.name == "stageinexclude"]
+        excluded = plain_texts(exclusions[-1] if exclusions else ()) or []
         for file in named_files(request):
             if file.attribute in _READERS:
-                keys += keys_in(*file.as_source)
+                keys += keys_in(*file.as_source, excluded)
                 if checks:
                     file.check_readable(allowed=files is not FileAccess.NONE)
                 self._allow_reading(file)

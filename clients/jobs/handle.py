@@ -121,7 +121,7 @@ class JobHandle(ABC):
         """Load the user's new proxy if the job has outlasted the one that the command had."""
         if self.reloads_proxy and self.user.proxy.seconds_left <= 0:
             try:
-                self.user = User.from_environment()
+                self.user = User.from_environment().at(self.contact.host)
             except GsiError:
                 message = (
                     "your proxy has expired; run grid-proxy-init, and then gramway wait or "

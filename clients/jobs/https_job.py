@@ -15,7 +15,7 @@ from clients.transport.retry import OUTAGE_SECONDS, is_temporary, with_retries
 from clients.transport.user import User
 from common.retry import Backoff, retry
 from gass.http import OFFSET_HEADER, header
-from gram.contacts import JobContact
+from gram.contacts import JobContact, is_ssh
 from gram.errors import Code, GramError
 from gram.job_json import MAX_STDIN_BYTES, Json, from_json
 from gram.messages import OutputRequest, Status
@@ -90,7 +90,8 @@ class HttpsJob(JobHandle):
         return self._ask("POST", f"/{_SIGNALS[signal][0]}", _SIGNALS[signal][1])
 
     def renew(self, *, limited: bool = True) -> None:
-        self._ask("POST", "/proxy", self.api.sign_offer(limited=limited))
+        if not is_ssh(self.contact.host):  # A job at an SSH site has no proxy.
+            self._ask("POST", "/proxy", self.api.sign_offer(limited=limited))
 
     def clean(self) -> Status:
         return self._ask("DELETE", "")
@@ -269,9 +270,9 @@ def get_by_deadline(deadline: float, api: HttpsClient, path: str, query: Json) -
 def open_job(user: User, contact: JobContact) -> JobHandle:
     """Return a handle for a job, with the best protocol that its site and the proxy allow."""
     site = gatekeeper_of(contact)
-    if site and prefers_https(user):
+    if site and prefers_https(user, site.host):
         return HttpsJob(HttpsClient(user, site, None, Code.JOB_UNREACHABLE), contact)
-    return GramJob(user, contact)
+    return GramJob(user.at(contact.host), contact)
 
 
 def over_https(job: JobHandle) -> HttpsJob | None:

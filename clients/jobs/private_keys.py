@@ -2,12 +2,12 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from gass.storage import MAX_DEPTH
-from gram.locations import matches
+from gram.locations import is_excluded, matches
 
 _READ_BYTES = 64 << 10
 
@@ -29,15 +29,25 @@ def holds_key(path: Path) -> bool:
     return False
 
 
-def keys_in(folder: Path, pattern: str = "", above: tuple[str, ...] = ()) -> Iterator[Path]:
+def keys_in(
+    folder: Path,
+    pattern: str = "",
+    excluded: Sequence[str] = (),
+    path: tuple[str, ...] = (),
+    above: tuple[str, ...] = (),
+) -> Iterator[Path]:
     """Yield the keys in a folder and all below it. With a pattern, only matching names count."""
     if (real := os.path.realpath(folder)) in above or len(above) > MAX_DEPTH:
         return
     with suppress(OSError):  # The transfer will report the error.
         for name in sorted(os.listdir(folder)):
+            child, inner_path = folder / name, (*path, name)
+            is_folder = os.path.isdir(child)
             if pattern and not matches(name, pattern):
                 continue
-            if os.path.isdir(folder / name):
-                yield from keys_in(folder / name, "", (*above, real))
-            elif holds_key(folder / name):
-                yield folder / name
+            if is_excluded(inner_path, excluded, is_folder=is_folder):
+                continue
+            if is_folder:
+                yield from keys_in(child, "", excluded, inner_path, (*above, real))
+            elif holds_key(child):
+                yield child

@@ -1,11 +1,12 @@
 """Functions that inspect an RSL request, or add to it what a command needs."""
 
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from clients.jobs.file_grants import named_files
-from gram.attributes import Attributes
+from gram.attributes import Attributes, plain_texts
 from gram.errors import Code, GramError
 from gram.locations import CACHE_SCHEME, encode_path, names_folder
 from gram.request_text import parse_request
@@ -69,6 +70,12 @@ def values_of(request: Request, name: str) -> tuple[Value, ...]:
     """Return the effective values of the attribute that has this canonical name."""
     values = [relation.values for relation in relations(request) if relation.name == name]
     return values[-1] if values else ()
+
+
+def script_outputs(request: Request) -> list[str]:
+    """Return the patterns for the names of the output files of the request's batch script."""
+    values = (*values_of(request, "batchstdout"), *values_of(request, "batchstderr"))
+    return [text for text in plain_texts(values) or [] if text != os.devnull]
 
 
 def sends(request: Request, stream: str) -> bool:

@@ -22,7 +22,7 @@ from clients.transport.https_client import HttpsClient, error_in, prefers_https
 from clients.transport.relay import Relay
 from clients.transport.retry import OUTAGE_SECONDS, is_temporary, with_retries
 from clients.transport.user import User
-from gram.contacts import ServiceContact
+from gram.contacts import ServiceContact, is_ssh
 from gram.envelope import GramRequest
 from gram.errors import Code, GramError, NotSubmitted
 from gram.job_json import Json
@@ -280,7 +280,12 @@ def open_session(
     user: User, contact: ServiceContact, grants: FileGrants, *, full_proxy: bool
 ) -> SiteSession:
     """Connect to a site, with the best protocol that it and the user's proxy allow."""
-    channel = connect(user, contact, request_http=prefers_https(user))
+    if is_ssh(contact.host):  # Log in first, so that Ctrl-C at a prompt works as usual.
+        from clients.ssh.site import ssh_site
+
+        ssh_site(contact.host).log_in()
+    user = user.at(contact.host)
+    channel = connect(user, contact, request_http=prefers_https(user, contact.host))
     if not channel.session.is_http:
         return GramSession(user, contact, grants, channel, full_proxy)
     address = channel.socket.getsockname()[0]

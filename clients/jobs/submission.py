@@ -6,13 +6,13 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from clients.jobs import requests
+from clients.jobs import handover, requests
 from clients.jobs.defaults import for_stock_site
 from clients.jobs.file_grants import FileAccess, FileGrants, is_url_for_the_job
 from clients.jobs.handle import JobHandle, Wake
@@ -20,11 +20,11 @@ from clients.jobs.https_job import HttpsJob
 from clients.jobs.site_session import NewJob, SiteSession, is_surely_refused, open_session
 from clients.jobs.stdin_forwarder import forward_input
 from clients.terminal.command import print_error
-from clients.terminal.progress import ProgressLine
+from clients.terminal.progress import ProgressLine, WaitNotice
 from clients.transport.retry import with_retries
 from clients.transport.user import User
 from gass.console import Console
-from gram.contacts import JobContact, ServiceContact
+from gram.contacts import JobContact, ServiceContact, is_ssh
 from gram.errors import Code, GramError
 from gram.job_json import Json
 from gram.messages import OutputRequest, Status
@@ -163,12 +163,21 @@ class Submission(AbstractContextManager["Submission"]):
         status = Status(State.UNSUBMITTED)
         if self.plan.until is Until.ACCEPTED:
             return status
-        for status in self.states(self._stack.enter_context(ProgressLine(sys.stderr)).show_staging):
+        line = self._stack.enter_context(ProgressLine(sys.stderr))
+        notice = self._stack.enter_context(closing(WaitNotice(line)))
+
+        def show(fields: Json) -> None:
+            line.show_staging(fields)
+            notice.show(fields)
+
+        for status in self.states(show):
             on_change(status)
             is_needed = not status.held_before or self.plan.files is not FileAccess.NONE
             is_staging = status.state is State.STAGE_IN and is_needed
             if self.plan.until is Until.STAGED_IN and not is_staging:
                 break
+        while is_ssh(self.plan.contact.host) and not handover.is_decided(status):
+            status = self._next_status()
         self.finish(status)
         return status
 

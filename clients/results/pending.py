@@ -16,36 +16,25 @@ from dataclasses import replace
 from pathlib import Path
 
 from clients.results.plan import OutputPlan
+from clients.state import make_state_folder, state_folder
 from gass.files import atomic_write
 from gram.contacts import JobContact
 from gram.errors import Code, GramError
 from gram.job_json import Json
 
-FORMAT = 2
+FORMAT = 3
 
 _MONTHS_KEPT = 3
 
 
-def _state_folder() -> Path:
-    base = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-    return Path(base, "gramway")
-
-
 def folder(name: str = "outputs") -> Path:
-    """Return one of the state folders, and create it if necessary. Raises `GramError`."""
-    path = _state_folder() / name
-    try:
-        path.mkdir(0o700, parents=True, exist_ok=True)
-    except OSError as error:
-        message = f"cannot create {path}: {error.strerror}; set XDG_STATE_HOME to a writable folder"
-        raise GramError(Code.IO, message) from None
-    return path
+    return make_state_folder(name)
 
 
 @contextmanager
 def locked(name: str) -> Iterator[None]:
     """Hold the lock of this name against the user's other threads and commands."""
-    with (_state_folder() / f"{name}.lock").open("a") as lock:
+    with (state_folder() / f"{name}.lock").open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
 
@@ -53,8 +42,8 @@ def locked(name: str) -> Iterator[None]:
 def next_cluster() -> int:
     folder()
     with locked("cluster"):
-        number = int(_read(_state_folder() / "cluster.json").get("last", 0)) + 1
-        _write(_state_folder() / "cluster.json", last=number)
+        number = int(_read(state_folder() / "cluster.json").get("last", 0)) + 1
+        _write(state_folder() / "cluster.json", last=number)
     return number
 
 
@@ -69,7 +58,7 @@ def plan_of(job: JobContact) -> OutputPlan | None:
 
 
 def all_plans() -> Iterator[tuple[JobContact, OutputPlan]]:
-    for record in filter(None, map(_read, (_state_folder() / "outputs").glob("*.json"))):
+    for record in filter(None, map(_read, (state_folder() / "outputs").glob("*.json"))):
         yield JobContact.parse(record["job"]), _plan_in(record)
 
 
@@ -109,8 +98,8 @@ def is_in_place(job: JobContact) -> bool:
 
 
 def _finished_record(job: JobContact) -> Json | None:
-    mark = f"/{job.site_port}/{job.job_id}/".encode()
-    for month in sorted((_state_folder() / "fetched").glob("*.jsonl")):
+    mark = f"/{job.job_id}/".encode()
+    for month in sorted((state_folder() / "fetched").glob("*.jsonl")):
         with month.open("rb") as file:
             for line in (row for row in file if mark in row):
                 with suppress(ValueError):  # A crash may have cut the line short.
@@ -135,7 +124,8 @@ def _plan_in(record: Json) -> OutputPlan:
 
 
 def _file(job: JobContact) -> Path:
-    return _state_folder() / "outputs" / f"{job.host.lower()}-{job.site_port}-{job.job_id}.json"
+    host = job.host.lower().replace("/", "")
+    return state_folder() / "outputs" / f"{host}-{job.site_port}-{job.job_id}.json"
 
 
 def _write(path: Path, **values: object) -> None:
@@ -150,6 +140,6 @@ def _read(path: Path) -> Json:
         return {}
     except (ValueError, TypeError):
         raise GramError(Code.IO, f"{path} is damaged; remove it") from None
-    if record.get("format") not in (1, FORMAT):
+    if record.get("format") not in range(1, FORMAT + 1):
         raise GramError(Code.IO, f"{path} is from a later gramway; upgrade gramway")
     return record

@@ -7,11 +7,12 @@ from pathlib import Path, PurePosixPath
 from typing import Self
 
 from clients.jobs.defaults import is_fresh
-from clients.jobs.requests import has, values_of
+from clients.jobs.requests import has, script_outputs, values_of
 from gram.attributes import plain_texts
 from gram.job_json import Json
 from gram.locations import is_pattern, matches
 from gram.results import EVERYTHING
+from gram.script_outputs import result_name
 from rsl.tree import Request
 
 
@@ -23,6 +24,7 @@ class OutputPlan:
     names: list[str] | None = None  # None leaves the choice of files to the job's request
     folders: bool = True  # whether the name `./` includes the job's folders
     remaps: dict[str, str] = field(default_factory=dict)  # other local paths for some names
+    with_folders: list[str] = field(default_factory=list)  # names that arrive in their folders
     submitted_at: float = field(default_factory=time.time)  # files changed later are kept
 
     # These are for a job from a submit file, whose cluster is never 0.
@@ -37,7 +39,11 @@ class OutputPlan:
         """Return a plan to fetch a request's results into a folder, or None if it has none."""
         if has(request, "results") or (is_fresh(request) and not has(request, "filestageout")):
             names = plain_texts(values_of(request, "results")) or None
-            return cls(directory=os.path.abspath(folder), names=names)
+            return cls(
+                directory=os.path.abspath(folder),
+                names=names,
+                with_folders=list(map(result_name, script_outputs(request))),
+            )
         return None
 
     @classmethod
@@ -99,6 +105,8 @@ class OutputPlan:
             raise ValueError("it was not requested")
         if is_named and first != last and not (is_pattern(last) and matches(first, last)):
             raise ValueError("it was not requested")
+        if name in self.with_folders:
+            return Path(self.directory), [*PurePosixPath(name).parent.parts, *parts]
         is_exact = is_named and first == last
         if remap := (is_exact and self.remaps.get(name)) or self.remaps.get(first):
             # A name that stands for a folder's contents may turn out to be a file.

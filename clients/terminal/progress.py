@@ -1,6 +1,7 @@
 """The progress line that a long operation shows on a terminal."""
 
 import shutil
+import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -8,10 +9,12 @@ from functools import cache
 from typing import Any, Self, TextIO
 
 from gass.relay import format_urls
+from gram.contacts import LOGIN_NEEDED
 from gram.moved import Moved, format_bytes, format_moved, staging_progress
 from rsl.errors import printable
 
 _BAR_WIDTH = 24
+_NOTICE_SECONDS = 1.5
 
 Notify = Callable[[str], object]  # shows a message to the user
 
@@ -65,6 +68,39 @@ class ProgressLine:
             self.draw(f"{job['state']} {self.transfer(job['state'], moved, job['reason'] or '')}")
         else:
             self.draw("")
+
+
+class WaitNotice:
+    """A printer of the reason why a job waits, once that reason has lasted for a moment.
+
+    It prints whole lines, since the job's output may arrive at any time. Where no terminal would
+    show them, it prints only that a login is needed.
+    """
+
+    def __init__(self, line: ProgressLine) -> None:
+        self._line, self._reason, self._shown = line, "", set[str]()
+        self._timer: threading.Timer | None = None
+
+    def show(self, job: Mapping[str, Any]) -> None:
+        has_ended = job.get("state") in ("DONE", "FAILED")
+        reason = "" if has_ended or staging_progress(job) else job.get("reason") or ""
+        needs_login = LOGIN_NEEDED.partition(";")[0] in (job.get("reason") or "")
+        reason = job["reason"] if needs_login else reason
+        if reason != self._reason:
+            self.close()
+            self._reason = reason
+            if reason and reason not in self._shown and (self._line or needs_login):
+                self._timer = threading.Timer(_NOTICE_SECONDS, self._print, [reason])
+                self._timer.start()
+
+    def _print(self, reason: str) -> None:
+        self._shown.add(reason)
+        self._line.draw("")
+        print(f"gramway: {printable(format_urls(reason))}", file=sys.stderr, flush=True)
+
+    def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
 
 
 def bar(percent: float) -> str:

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
+from clients.transport.retry import with_retries
 from clients.transport.user import User
 from gram import messages
-from gram.contacts import ServiceContact, host_and_port
+from gram.contacts import ServiceContact, host_and_port, is_ssh
 from gram.envelope import Fields, GramRequest, take_reply
 from gram.errors import Code, GramError
 from gsi import delegation
@@ -19,6 +20,7 @@ from gsi.trust import Peer
 
 REPLY_SECONDS = 120.0
 
+_SSH_SITE_START_SECONDS = 15.0
 _HTTP_CODES = {
     400: Code.CONNECTION_BROKE,
     403: Code.NOT_AUTHORIZED,
@@ -41,6 +43,9 @@ def connect(
     By default the peer must be the contact's host. A stock site ignores `request_http`, and
     speaks GRAM.
     """
+    user = user.at(contact.host)
+    if is_ssh(contact.host):
+        return _connect_to_ssh_site(user, contact.host, request_http, seconds)
     host, port, where = contact.host, contact.port, host_and_port(contact.host, contact.port)
     check = check_peer or partial(check_host, host=host, subject=contact.subject)
     with user.translating_errors(host, port):
@@ -69,6 +74,19 @@ def connect(
             cause = error.strerror or error
             message = f"{where} cannot be reached ({cause}); check the contact and any firewall"
     raise GramError(unreachable, message)
+
+
+def _connect_to_ssh_site(
+    user: User, address: str, request_http: bool, seconds: float
+) -> TlsChannel:
+    """Connect to the personal site behind an address. It may be starting, or stopping as idle."""
+    from clients.ssh.site import ssh_site
+
+    def attempt() -> TlsChannel:
+        local = ServiceContact("127.0.0.1", ssh_site(address).port())
+        return connect(user, local, request_http=request_http, seconds=seconds)
+
+    return with_retries(attempt, _SSH_SITE_START_SECONDS)
 
 
 @contextmanager
@@ -114,6 +132,8 @@ def ping(user: User, contact: ServiceContact) -> None:
 
 def versions(user: User, contact: ServiceContact) -> Fields:
     with gatekeeper_connection(user, contact) as channel:
-        delegate(channel, user)  # A stock site replies through a job manager, which needs a proxy.
+        delegate(
+            channel, user.at(contact.host)
+        )  # A stock site replies through a job manager, which needs a proxy.
         request = GramRequest(f"/{contact.service}", {"command": "version"})
         return send_request(channel, contact.host, request)

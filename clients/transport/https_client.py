@@ -19,7 +19,7 @@ from clients.transport.gram_client import REPLY_SECONDS, connect
 from clients.transport.user import User
 from common import linux
 from gass.http import HttpChannel
-from gram.contacts import ServiceContact, host_and_port
+from gram.contacts import ServiceContact, host_and_port, is_ssh
 from gram.errors import Code, GramError, NotSubmitted
 from gram.job_json import Json
 from gsi import delegation, proxy
@@ -59,14 +59,14 @@ def _leave_connections_to_parent() -> None:
 os.register_at_fork(after_in_child=_leave_connections_to_parent)
 
 
-def prefers_https(user: User) -> bool:
+def prefers_https(user: User, host: str) -> bool:
     """True if the client should ask a site for HTTPS.
 
     A limited proxy always uses GRAM. It may do more there, and its rights must not depend on the
     protocol that the client chooses.
     """
     wants_gram = os.environ.get("GRAMWAY_PROTOCOL", "").strip().lower() == "gram"
-    return not wants_gram and not proxy.is_limited(user.proxy.chain)
+    return is_ssh(host) or not (proxy.is_limited(user.proxy.chain) or wants_gram)
 
 
 @dataclass
@@ -110,7 +110,7 @@ class HttpsClient:
         connection: TlsChannel | None = None,
         unreachable: Code = Code.CANNOT_CONNECT,
     ) -> None:
-        self.user, self.site, self._unreachable = user, site, unreachable
+        self.user, self.site, self._unreachable = user.at(site.host), site, unreachable
         self._idle = [(connection, HttpChannel(connection, h11.CLIENT))] if connection else []
         self._busy: set[TlsChannel] = set()
         self._lock, self.is_retired = threading.Lock(), False
@@ -163,6 +163,8 @@ class HttpsClient:
         The caller's block must not raise a `ConnectionError` of its own. A site that has not
         responded by the monotonic `deadline` counts as unreachable.
         """
+        if is_ssh(self.site.host):
+            self._log_in_for(method, path)
         texts = {key: _query_text(value) for key, value in query.items() if value is not None}
         target = f"/v1{path}?{urlencode(texts, doseq=True, errors='surrogateescape')}".rstrip("?")
         (channel, http), response = self._acquire(deadline), None
@@ -203,6 +205,15 @@ class HttpsClient:
                     self.call("PUT", f"/delegations/{signed.pop('offer')}", signed)
                     delegations.count += 1
                     return dict(self.call("POST", path, body))
+
+    def _log_in_for(self, method: str, path: str) -> None:
+        """Log in to an SSH site's cluster, unless the site itself has all that a request needs."""
+        from clients.ssh.site import ssh_site
+
+        if method == "POST" and path in ("/jobs", "/batches"):
+            ssh_site(self.site.host).log_in()
+        elif method != "GET" or path.endswith(("/file", "/folder", "/info")):
+            ssh_site(self.site.host).try_to_log_in()
 
     def _send(
         self, http: HttpChannel, method: str, target: str, headers: Mapping[str, str], body: _Body

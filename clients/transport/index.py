@@ -10,7 +10,7 @@ from typing import Self
 
 from clients.lines import lines_of
 from clients.transport.user import User
-from gram.contacts import HOST, ServiceContact, host_and_port
+from gram.contacts import HOST, ServiceContact, host_and_port, is_ssh
 from gram.errors import Code, GramError
 from gram.locations import Url, is_url, parse_url
 from rsl.errors import RslError, quoted
@@ -91,7 +91,8 @@ def read_index(source: SourceText) -> dict[str, IndexEntry]:
             contact = ServiceContact.parse(re.sub("(?i)^https://", "", match[2]))
         except GramError as error:
             raise line.error(str(error), code) from None
-        contact = replace(contact, host=contact.host.lower(), service=contact.service.lower())
+        host = contact.host if is_ssh(contact.host) else contact.host.lower()
+        contact = replace(contact, host=host, service=contact.service.lower())
         entries[name] = IndexEntry(name, contact, _has_service(match[2]))
     if not entries:
         raise GramError(code, f"{source.name} lists no site; add a line with a name and a contact")
@@ -99,7 +100,8 @@ def read_index(source: SourceText) -> dict[str, IndexEntry]:
 
 
 def _has_service(contact: str) -> bool:
-    return bool(re.match(rf"(?i)\s*(?:https://)?+{HOST}(?::\d*)?/\w", contact))
+    """True if a contact names a service. An SSH site's default service counts as named."""
+    return is_ssh(contact) or bool(re.match(rf"(?i)\s*(?:https://)?+{HOST}(?::\d*)?/\w", contact))
 
 
 @lru_cache(maxsize=1)

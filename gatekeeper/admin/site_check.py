@@ -17,7 +17,7 @@ from adapters.commands import LocalShell, Shell
 from adapters.errors import Refused, Unavailable
 from adapters.scheduler import Scheduler
 from adapters.service import FORK, Service
-from adapters.ssh import SshShell
+from adapters.ssh.shell import SshShell
 from adapters.tags import tag_of
 from gass.files import can_make_files_in
 from gatekeeper.admin.certificate_check import CertificateChecks, reading

@@ -23,12 +23,13 @@ ALWAYS_ALLOWED = frozenset(
     | {"file_stage_in", "file_stage_out", "file_sync_out", "rsl_substitution", "username"}
     | {"stdin_checksum", "stage_with_proxy", "subjob", "barrier", "lease", "gram_my_job"}
     | {"dry_run", "two_phase", "save_state", "hold_state", "depends_on", "runs_after"}
-    | {"results", "require_queue"}
+    | {"results", "require_queue", "stage_in_exclude"}
 )
 # An application may not allow these, since each would let a job escape the confinement.
 NEVER_ALLOWED = frozenset(
     {"executable", "environment", "library_path", "directory", "scratch_dir", "gass_cache"}
-    | {"create_directory"}
+    | {"create_directory", "script", "modules", "setup", "scheduler_options"}
+    | {"batch_system", "batch_stdout", "batch_stderr"}
     | {"log_level", "log_pattern", "save_job_description"}
     | {"pbs_stagein", "pbs_stageout", "pbs_stdout", "pbs_stderr"}
 )
@@ -60,7 +61,8 @@ class Application:
         if directory:
             self._check_confined(attributes, directory)
         fixed = {"executable": self.executable, "job_type": self.job_type}
-        for name in (name for name, value in fixed.items() if value and name in attributes):
+        taken = ["script", *(name for name, value in fixed.items() if value)]
+        for name in (name for name in taken if name in attributes):
             attributes.refuse(name, f"is set by the application {self.name}; remove it")
         fixed["directory"] = directory
         added = (assignment(name, value) for name, value in fixed.items() if value)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NoReturn
 
 from gatekeeper.errors import SiteError
 from gram.attributes import KNOWN_BY_CANONICAL, Attributes
@@ -20,16 +21,20 @@ _REQUEST_KINDS = (
     "GLOBUS_GRAM_JOB_MANAGER_RESTART",
     "GLOBUS_GRAM_JOB_MANAGER_STDIO_UPDATE",
 )
-# If a request lacks the first attribute, an error about its ceiling names the second.
+# If a request lacks the first attribute, an error about its ceiling names one of the others.
 _ALTERNATIVE_NAMES = {
-    "max_wall_time": "max_time",
-    "max_memory": "min_memory",
-    "min_memory": "max_memory",
+    "max_wall_time": ("max_time",),
+    "max_memory": ("min_memory", "host_memory"),
+    "min_memory": ("max_memory", "host_memory"),
+    "count": ("cpus", "xcount", "count_per_host", "host_count"),
+    "host_count": ("count_per_host", "xcount"),
 }
 # A request that has the second gets no default for the first, which could contradict it.
 _CONFLICTING_PAIRS = [
     *(("maxwalltime", "maxtime"), ("maxtime", "maxwalltime")),
     *(("maxmemory", "minmemory"), ("minmemory", "maxmemory"), ("count", "hostcount")),
+    *(("maxmemory", "hostmemory"), ("minmemory", "hostmemory"), ("count", "countperhost")),
+    *(("hostmemory", "maxmemory"), ("hostmemory", "minmemory")),
 ]
 # A job that lacks one of these limits is unlimited.
 _LIMITS = ("max_wall_time", "max_cpu_time", "max_memory")
@@ -119,22 +124,39 @@ class ServicePolicy:
 
         A limit that the request leaves out is set to its ceiling.
         """
+        on_one_host = resources.count // (resources.host_count or resources.count)
+        reserved = resources.min_megabytes or (resources.host_megabytes or 0) / on_one_host
         amounts = {
+            "count": resources.slots,
+            "min_memory": reserved,
             "max_wall_time": (resources.wall_seconds or 0) / 60,
             "max_cpu_time": (resources.cpu_seconds or 0) / 60,
-            "max_memory": max(resources.max_megabytes or 0, resources.min_megabytes or 0),
+            "max_memory": max(resources.max_megabytes or 0, reserved),
         }
         if self.has_one_memory_figure:
             amounts["min_memory"] = amounts["max_memory"]
         requested = resources.requested()
         for name, ceiling in self.ceilings.items():
             if round(amounts.get(name, float(requested.get(name, 0))), 6) > ceiling:
-                other = _ALTERNATIVE_NAMES.get(name, name)
-                message = f"is above the site's ceiling; give at most {ceiling:.15g}"
-                attributes.refuse(name if name in attributes else other, message)
+                _refuse_above_ceiling(attributes, name, ceiling)
         implied = _LIMITS[:-1] if self.has_one_memory_figure else _LIMITS
         unlimited = (name for name in implied if name in self.ceilings and name not in requested)
+        unlimited = (
+            name for name in unlimited if name != "max_memory" or not resources.host_megabytes
+        )
         return [assignment(name, f"{self.ceilings[name]:.15g}") for name in unlimited]
+
+
+def _refuse_above_ceiling(attributes: Attributes, name: str, ceiling: float) -> NoReturn:
+    names = name, *_ALTERNATIVE_NAMES.get(name, ())
+    given = [other for other in names if other in attributes] or [name]
+    if name == "count" and given[-1] not in ("count", "host_count"):
+        problem = (
+            f"gives the job more CPUs than the site's ceiling; use at most {ceiling:.15g} in all"
+        )
+        attributes.refuse(given[-1], problem)
+    each = " for each process" if given[0] == "host_memory" else ""
+    attributes.refuse(given[0], f"is above the site's ceiling; give at most {ceiling:.15g}{each}")
 
 
 def read_rules(files: Iterable[tuple[Path, str]]) -> dict[str, AttributeRule]:

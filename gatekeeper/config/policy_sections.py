@@ -76,7 +76,7 @@ def read_facts(parent: SettingsSource) -> dict[str, Fact]:
         name = written.lower().replace("-", "_")
         if not re.fullmatch(r"[a-z]\w{,63}", name, re.ASCII) or name in facts:
             source.refuse("a fact needs a unique name of letters, digits and _", written)
-        if canonical(name) in KNOWN_BY_CANONICAL:
+        if canonical(name) in KNOWN_BY_CANONICAL and name != "cpus":
             source.refuse(f"{written} is an attribute of RSL; give the fact another name", written)
         is_number = name in ("memory", "disk", "cpus", "hosts")
         check = partial(checked.integer, 0, 10**12 - 1) if is_number else checked.fact

@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Callable
-from dataclasses import fields
 from functools import partial
 from pathlib import Path
 
@@ -32,12 +31,13 @@ _VALUE_CHECKS: dict[str, Callable[[object], object]] = {
     "directives": checked.texts,
     "licenses": checked.texts,
     "check_files": checked.flag,
+    "scheduler_options": checked.texts,
 }
 _TABLES = ("ssh", "options", "command_environment", "defaults", "ceilings", "facts")
 KEYS = ("adapter", "rvf", *_VALUE_CHECKS, *_TABLES)
 
 _SSH_CHECKS: dict[str, Callable[[object], object]] = {
-    **dict.fromkeys((field.name for field in fields(Ssh)), checked.text),
+    **dict.fromkeys(("user", "key", "known_hosts", "home", "jobs_folder", "scratch"), checked.text),
     "host": checked.host,
     "port": partial(checked.integer, 1, 65535),
 }
@@ -88,7 +88,7 @@ def _ssh(section: SettingsSource, folder: Path) -> Ssh:
     for key in {"key", "known_hosts"} & values.keys():
         if not values[key].startswith("~/"):  # `~` is expanded later, for each account.
             values[key] = str(folder / values[key])
-    for key, prefixes in [("home", ("/",)), ("jobs_folder", ("/", "~/"))]:
+    for key, prefixes in [("home", ("/",)), ("scratch", ("/",)), ("jobs_folder", ("/", "~/"))]:
         if not values.get(key, "/").startswith(prefixes):
             source.refuse(
                 f"{key} is a path on the SSH host; start it with {' or '.join(prefixes)}", key

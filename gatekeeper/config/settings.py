@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from adapters.registry import ALIASES
 from adapters.service import Fact, Service
 from gass.rules import StagingRules
 from gatekeeper.config.applications import Application
@@ -76,6 +77,9 @@ class Settings:
     min_free_megabytes: int = 512
     handshake_seconds: float = 20
     request_seconds: float = 60
+    ssh_address: str = ""
+    idle_seconds: float = 300
+    login_seconds: float = 4 * 3600
     environment: dict[str, str] = field(default_factory=dict)
     facts: Mapping[str, Fact] = field(default_factory=dict)
     staging: StagingRules = field(default_factory=StagingRules)
@@ -102,6 +106,8 @@ class Settings:
 
     def service_named(self, name: str) -> str:
         """Return the site's own name for a service that a client names. Raises `GramError`."""
+        if self.ssh_address:
+            return self._ssh_service_named(name.lower().removeprefix(f"{DEFAULT_SERVICE}-"))
         if name.lower() == DEFAULT_SERVICE:
             return self.default_service
         if name.lower() not in self.services:
@@ -110,6 +116,20 @@ class Settings:
             )
             raise GramError(Code.UNKNOWN_SERVICE, message)
         return name.lower()
+
+    def _ssh_service_named(self, name: str) -> str:
+        """At an SSH site, each service has the name of its scheduler."""
+        service = self.default_service if name == DEFAULT_SERVICE else ALIASES.get(name, name)
+        service = "pbs" if service in ("openpbs", "torque") else service
+        if service in self.services:
+            return service
+        what = "no scheduler" if name == DEFAULT_SERVICE else f"no scheduler {quoted(name)}"
+        choices = " or ".join(f"{self.ssh_address}/{other}" for other in self.services)
+        raise GramError(
+            Code.UNKNOWN_SERVICE,
+            f"the login at {self.ssh_address} has {what} on its PATH; use {choices}, where fork is "
+            "the login node itself, or correct the PATH and run gramway check",
+        )
 
     def service_by_short_name(self, name: str) -> str:
         """Return the full name of a service, given with or without "jobmanager-".

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from adapters.service import Service
+from adapters.service import OwnLogin, Service
 from gatekeeper.config import values as checked
 from gatekeeper.config.application_sections import read_applications, read_confined
 from gatekeeper.config.policy import ServicePolicy
@@ -83,6 +83,9 @@ SCALARS: dict[str, Callable[[object], object]] = {
     "keep_results_days": checked.positive,
     "handshake_seconds": checked.positive,
     "request_seconds": checked.positive,
+    "ssh_address": checked.text,
+    "idle_seconds": checked.positive,
+    "login_seconds": checked.positive,
     **{key: partial(checked.integer, *bounds) for key, bounds in BOUNDS.items()},
     **dict.fromkeys([*GRID_SECURITY_PATHS, *_PER_ACCOUNT_PATHS], checked.text),
     **dict.fromkeys(["grid_security", "ban_list", "state_folder", "audit_log"], checked.text),
@@ -105,9 +108,13 @@ def settings_from(folder: Path, origin: Origin) -> Settings:
     misplaced = {name: "" for name in environment.entries if name in SCALARS}
     replace(source, entries=misplaced).normalize_keys([])
     services = _read_services(source.table("services"), folder)
+    services = {
+        name: (_for_kind_of_site(service, source, values, folder), policy)
+        for name, (service, policy) in services.items()
+    }
     if "default_service" in values:
         values["default_service"] = _default_service(source, values["default_service"], services)
-    else:
+    elif "ssh_address" not in values:
         standard = {name: (Service(name=name), ServicePolicy()) for name in STANDARD_SERVICES}
         services = standard | services
     default_service = values.get("default_service", DEFAULT_SERVICE)
@@ -158,6 +165,21 @@ def _read_services(
             source.refuse("a service needs a unique name of letters, digits and hyphens", name)
         services[name.lower()] = read_service(source.section(name), name, folder)
     return services
+
+
+def _for_kind_of_site(
+    service: Service, source: SettingsSource, values: dict[str, Any], folder: Path
+) -> Service:
+    """Return a service with the settings that follow from the site being shared, or an SSH site."""
+    if values.get("shared"):
+        if "ssh_address" in values:
+            source.refuse("only a personal site can use a user's own SSH login", "ssh_address")
+        return replace(service, scheduler_options=service.scheduler_options or ())
+    if service.ssh and (address := values.get("ssh_address")):
+        seconds = values.get("login_seconds", Settings.login_seconds)
+        own_login = OwnLogin(address, str(folder.parent), seconds)
+        return replace(service, ssh=replace(service.ssh, own_login=own_login))
+    return service
 
 
 def _default_service(source: SettingsSource, written: str, services: Collection[str]) -> str:

@@ -3,7 +3,8 @@
 import secrets
 import shlex
 import time
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from adapters.errors import Unsupported
@@ -16,7 +17,7 @@ from gatekeeper.jobs.staging_rules import check_urls
 from gatekeeper.jobs.stock_helpers import helper_request
 from gatekeeper.launcher.accounts import Account
 from gram.attributes import Attributes
-from gram.contacts import JobContact
+from gram.contacts import SSH_SITE_PORT, JobContact
 from gram.description import JobDescription, describe
 from gram.errors import Code, GramError
 from gram.locations import CacheUrl
@@ -47,6 +48,8 @@ class SubmitRequest:
     contact: JobContact
     submission_id: str | None = None
     tree: Request | None = None  # the parsed `rsl`, or for a subjob its own part of that
+    # The account's home on the SSH host of each service that has been asked, or the error.
+    ssh_homes: Mapping[str, Path | GramError] = field(default_factory=dict)
 
     def parse(self) -> Request:
         limits = self.settings.max_request_bytes, self.settings.max_rsl_depth
@@ -58,13 +61,15 @@ class SubmitRequest:
         return substitute(self.parse(), self.variables(), self.contact.job_id, limit)
 
     def variables(self) -> dict[str, str]:
-        account = self.execution_account()
+        account, service = self.execution_account(), self.settings.services.get(self.service)
+        scratch = service and service.ssh and service.ssh.scratch
         return predefined(
             home=account.home,
             account=account.name,
             identity=self.identity,
             contact=self.contact,
             host_subject=self.host_subject,
+            scratch=self.account.expand(Path(scratch)) if scratch else None,
         )
 
     def execution_account(self) -> Account:
@@ -72,13 +77,17 @@ class SubmitRequest:
         service, account = self.settings.services.get(self.service), self.account
         if not service or not service.ssh:
             return account
-        home = service.ssh.home_for(account.name, account.home)
+        home = self.ssh_homes.get(self.service) or account.expand(Path(service.ssh.home or "~"))
+        if isinstance(home, GramError):
+            raise home
         return Account(service.ssh.user_for(account.name), home)
 
 
 def new_contact(settings: Settings, port: int) -> JobContact:
     """Return a contact with a new, random job id."""
     job_id = _LOWEST_ID + secrets.randbelow(9 * _LOWEST_ID)
+    if settings.ssh_address:
+        return JobContact(settings.ssh_address, SSH_SITE_PORT, SSH_SITE_PORT, job_id)
     return JobContact(settings.host, port, settings.port, job_id)
 
 
@@ -159,7 +168,7 @@ def _admit_at_service(submission: SubmitRequest, request: Request) -> Admitted:
         directory=str(description.directory if description.is_fresh else description.scratch or ""),
         application=application.name if application else "",
         project=(resources.project or "")[:200],
-        count=resources.count,
+        count=resources.slots,
         is_confined=allowed is not None,
         is_interactive=description.is_interactive,
         stages_in=description.stages_in,
@@ -261,8 +270,9 @@ def _check_supported(
     if description.username not in (None, account):
         problem = f"is {quoted(description.username or '')}, but you run as {account} here"
         attributes.refuse("username", f"{problem}; remove it", Code.WRONG_ACCOUNT)
-    if description.resources.count > max_count:
-        attributes.refuse("count", f"is above the site's max_count of {max_count}; ask for less")
+    if description.resources.slots > max_count:
+        name = "count" if description.resources.count > max_count else "cpus"
+        attributes.refuse(name, f"is above the site's max_count of {max_count}; ask for less")
     try:
         check_built_in(description, service)
     except Unsupported as error:
@@ -282,7 +292,7 @@ def _check_queue(
     names = [name for name, other in settings.services.items() if other.adapter != FORK]
     hint = "no service of this site has queues, so remove the queue or use another site"
     if names:
-        contacts = ", ".join(f"{settings.contact}/{name}" for name in names)
+        contacts = ", ".join(f"{settings.ssh_address or settings.contact}/{name}" for name in names)
         hint = f"use a service that has queues: {contacts}"
     problem = f"is not supported by {service.name}, which has no scheduler"
     attributes.refuse("queue", f"{problem}; {hint}")

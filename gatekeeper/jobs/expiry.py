@@ -51,6 +51,8 @@ async def expire_old_jobs(reactor: Reactor, orders: Orders, ports: ContactPorts)
     while True:
         system_time, was_behind = time.time(), is_behind
         clock = clock.advanced(reactor.seconds() - last_round, system_time)
+        if settings.ssh_address:  # Such a site is stopped for most of the time.
+            clock = clock._replace(now=system_time)
         now, last_round, is_behind = clock.now, reactor.seconds(), clock.now < system_time
         if is_behind and not was_behind:
             log.warning(

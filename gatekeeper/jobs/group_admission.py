@@ -61,9 +61,11 @@ def _service_of(alternative: Alternative, group: SubmitRequest, is_own: IsThisHo
     if not text or text.startswith("/"):
         return text[1:] or group.service
     contact = ServiceContact.parse(text)
-    if contact.port != settings.port or not is_own(contact.host):
+    is_this_site = contact.port == settings.port and is_own(contact.host)
+    if not (is_this_site or contact.host == settings.ssh_address):
+        own = settings.ssh_address or settings.contact
         message = (
-            f"{quoted(text)} is not this site, {settings.contact}, which starts jobs only at its "
+            f"{quoted(text)} is not this site, {own}, which starts jobs only at its "
             "own services; have gramway's commands co-allocate it, with no -r"
         )
         raise GramError(Code.BAD_RSL, message, alternative.offset)

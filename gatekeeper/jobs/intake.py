@@ -24,6 +24,7 @@ from gatekeeper.jobs.contact_ports import ContactPorts
 from gatekeeper.jobs.group_admission import admit_subjobs, as_subjob, group_job
 from gatekeeper.jobs.guard import Guard
 from gatekeeper.jobs.orders import Orders
+from gatekeeper.jobs.ssh_homes import SshHomes
 from gatekeeper.jobs.staging_rules import check_callback, check_urls
 from gatekeeper.launcher.accounts import Account
 from gatekeeper.net.reactor import Reactor, in_thread
@@ -34,12 +35,14 @@ from gram.attributes import Attributes
 from gram.contacts import CallbackContact, JobContact
 from gram.description import describe_redirection
 from gram.errors import Code, GramError, NotSubmitted
+from gram.file_attributes import FileAttributes
 from gram.locations import is_url
 from gsi.credential import Credential
 from jobmanager.model import controls
 from jobmanager.model.job import Job
 from jobmanager.model.protocol import Task
 from rsl.errors import quoted
+from rsl.parser import parse
 from rsl.tree import Boolean, Request, assignment, is_multi, relations, sequence
 
 log = logging.getLogger(__name__)
@@ -64,6 +67,7 @@ class Intake:
     _ports: ContactPorts
     _quota: JobQuota
     _host: HostCredential
+    _ssh_homes: SshHomes
     _thread_lock: DeferredLock = field(default_factory=DeferredLock)
 
     async def submit(
@@ -88,6 +92,7 @@ class Intake:
             settings, identity, account, service, rsl, subject, contact, submission_id
         )
         submission = replace(submission, tree=await self._compute(rsl, submission.parse))
+        submission = await self._with_ssh_homes(submission)
         if is_multi(submission.parse()):
             job, subjobs = await self._admit_group(submission)
             evaluated = ""  # A group has no RSL of its own.
@@ -116,6 +121,18 @@ class Intake:
         log.info("job %d: accepted from %s for %s", job.id, identity, job.spec.service)
         return job
 
+    async def _with_ssh_homes(self, submission: SubmitRequest) -> SubmitRequest:
+        """Add the account's home on each SSH host on which the request's jobs may run."""
+        services, request = self._settings.services, submission.parse()
+        if not any(service.ssh for service in services.values()):
+            return submission
+        names_service = is_multi(request) or any(
+            r.name == "application" for r in relations(request)
+        )
+        names = services if names_service else [submission.service]
+        homes = await self._ssh_homes.find(submission.identity, submission.account, names)
+        return replace(submission, ssh_homes=homes)
+
     async def _admit_group(self, submission: SubmitRequest) -> tuple[Job, _Subjobs]:
         # Even a short text can be much work, because each subjob repeats the shared attributes.
         multi = await self._in_thread(split, submission.parse())
@@ -139,6 +156,7 @@ class Intake:
         update = SubmitRequest(
             self._settings, spec.identity, account, spec.service, rsl, subject, contact
         )
+        update = replace(update, ssh_homes={spec.service: Path(spec.home)})
         request = await self._compute(rsl, update.evaluate)
         if redirect := redirection.for_update(request):
             self._check_destinations(job, request)
@@ -176,7 +194,20 @@ class Intake:
                     admitted.attributes.refuse(name, f"names the job {digits}, but {error}")
             if ids:
                 job = job.with_control(**{name: tuple(ids)})  # type: ignore[arg-type]
-        return admitted if job is admitted.job else replace(admitted, job=job)
+        if job is admitted.job:
+            return admitted
+        if self._settings.ssh_address:
+            ids = [*job.control.depends_on, *job.control.runs_after]
+            parents = {str(parent): self._directory_of(parent) for parent in ids}
+            job = replace(job, spec=replace(job.spec, parents=parents))
+        return replace(admitted, job=job)
+
+    def _directory_of(self, job_id: int) -> str:
+        job, rsl = self._store.job(job_id), self._store.request(job_id)[0]
+        home = Path(job.spec.home)
+        if job.is_group:
+            return str(home)
+        return str(FileAttributes(Attributes(parse(rsl, len(rsl))), home, home).directory)
 
     def _check_open(self, job: Job, subjobs: _Subjobs) -> None:
         """Refuse a job if its service is drained, the disk is full or the store is unusable."""

@@ -5,7 +5,7 @@ import os
 import sqlite3
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -27,7 +27,16 @@ from jobmanager.model.columns import changed_columns
 from jobmanager.model.controls import check_single
 from jobmanager.model.job import Job
 from jobmanager.model.lifecycle import Event
-from jobmanager.model.protocol import Assignment, Observation, Outcome, Snapshot, Stored, Task, Wait
+from jobmanager.model.protocol import (
+    Assignment,
+    Observation,
+    Outcome,
+    Parent,
+    Snapshot,
+    Stored,
+    Task,
+    Wait,
+)
 from jobmanager.model.reports import Report
 
 log = logging.getLogger(__name__)
@@ -165,6 +174,7 @@ class Managers:
                 relay_address=self.relay_address,
                 setup=application.setup if application else "",
                 progress_patterns=application.progress if application else (),
+                parents=list(self._chained_parents(job)),
                 options=dict(options),
             )
         except BaseException:
@@ -172,6 +182,22 @@ class Managers:
             raise
         link.assign(assignment)
         return link
+
+    def _chained_parents(self, job: Job) -> Iterator[Parent]:
+        control = job.control
+        for parent_id in {*control.depends_on, *control.runs_after} if control.is_chained else ():
+            with suppress(NoSuchJob):
+                if not (parent := self.store.job(parent_id)).has_succeeded:
+                    is_listed = parent.is_polled and not parent.has_left_scheduler
+                    scheduler_id = (is_listed and parent.status.scheduler_id) or ""
+                    must_succeed = parent_id in control.depends_on
+                    yield Parent(scheduler_id, parent.spec.remote_folder, must_succeed)
+
+    def retry_delayed(self) -> None:
+        """Give each delayed job a manager now, without waiting for its back-off."""
+        for job_id in self.delays.keys() & self._wakeups.keys():
+            del self.delays[job_id]
+            self._wake(job_id, NO_BACKOFF)
 
     def _wake(self, job_id: int, backoff: ManagerBackoff) -> None:
         self._cancel_wakeup(job_id)

@@ -1,11 +1,13 @@
 """The polls of the schedulers. One manager asks about all of an account's jobs at a service."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from common.retry import Backoff
 from gatekeeper.config.settings import Settings
 from gatekeeper.managers.pool import Managers
 from gatekeeper.net.reactor import Reactor, Timer, cancel, spawn
+from gatekeeper.net.waiters import Waiters
 from gatekeeper.store.errors import try_to_store
 from gatekeeper.store.store import Store
 from jobmanager.model.job import Job
@@ -14,6 +16,7 @@ from jobmanager.model.reports import Report
 
 _FIRST_SECONDS = 0.2  # No job starts sooner than this.
 _SHORTEST_GAP_SECONDS = 1.0
+_RETRY_SECONDS = 0.5  # A client may have logged in since a poll failed.
 _MAX_TIME_SHARE = 0.25  # of all time for polls, and of a young job's age for a poll's lateness
 _LONGEST_BACK_OFF = 4  # times poll_seconds
 
@@ -34,6 +37,8 @@ class _PollGroup:
     failures: int = 0
     error: str = ""
     is_polling: bool = False
+    is_paused: bool = False  # A poll has been put off, since nobody was waiting for its result.
+    is_resuming: bool = False  # That poll is under way.
     timer: Timer | None = None
 
     def due(self, now: float) -> float:
@@ -59,7 +64,25 @@ class Poller:
 class Polls(Poller):
     """The part that times the polls of the schedulers."""
 
+    is_wanted: Callable[[], bool] = lambda: True  # While this is false, polls are put off.
     _groups: dict[PollKey, _PollGroup] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._polled = Waiters(self.reactor)
+
+    def resume(self) -> None:
+        """Make each poll now that has been put off, has failed, or has not been made yet."""
+        for key, group in list(self._groups.items()):
+            has_failed = group.error and self.reactor.seconds() > group.polled_at + _RETRY_SECONDS
+            if (group.is_paused or has_failed or not group.polled_at) and not group.is_polling:
+                cancel(group.timer)
+                group.is_resuming = True
+                spawn(self._poll(key, group))
+
+    async def await_resumed(self, seconds: float) -> None:
+        for key in [key for key, group in self._groups.items() if group.is_resuming]:
+            if key in self._groups and self._groups[key].is_resuming:
+                await self._polled.wait(key, seconds)
 
     def observe(self, job: Job) -> None:
         group, status = self._groups.get(poll_key(job)), job.status
@@ -111,7 +134,10 @@ class Polls(Poller):
         if not group.jobs:
             del self._groups[key]
             return
-        group.timer, group.is_polling, group.polled_at = None, True, self.reactor.seconds()
+        group.timer, group.is_paused = None, not self.is_wanted()
+        if group.is_paused:
+            return
+        group.is_polling, group.polled_at = True, self.reactor.seconds()
         try:
             updates, group.error = await self.managers.poll(Task.POLL, dict(group.jobs))
             group.duration = self.reactor.seconds() - group.polled_at
@@ -119,7 +145,8 @@ class Polls(Poller):
             reports = {job_id: Report(sighting=seen.sighting) for job_id, seen in updates.items()}
             await try_to_store(map(self.store.apply, reports, reports.values()))
         finally:
-            group.is_polling = False
+            group.is_polling = group.is_resuming = False
+            self._polled.notify(key)
             self._plan(key, group)
 
 

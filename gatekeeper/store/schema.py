@@ -274,4 +274,9 @@ MIGRATIONS = [
         CAST(rsl AS TEXT), 'clients.commands.stock_helper', 'clients.globus.stock_helper'
     ) AS BLOB) WHERE job IN (SELECT id FROM jobs WHERE is_helper)
     """,
+    """
+    ALTER TABLE jobs ADD parents TEXT NOT NULL DEFAULT '{}';
+    ALTER TABLE jobs ADD is_chained INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE jobs ADD has_dependents INTEGER NOT NULL DEFAULT 0
+    """,
 ]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from gatekeeper.store.job_rows import Step
-from gram.job_json import Json, format_iso_time, to_json
+from gram.job_json import TO_BE_SENT, Json, format_iso_time, to_json
 from gram.messages import Status
 from gram.results import Results
 from gram.states import State
@@ -79,9 +79,13 @@ def _reason_for_waiting(job: Job) -> str:
     if status.transfer_error:
         return f"retrying a file transfer: {status.transfer_error}"
     is_pending_group = job.is_group and job.state is State.PENDING
+    is_being_sent = job.may_submit and not status.scheduler_id
     reasons = [
-        (job.awaits_other_jobs, "the job is waiting for its dependencies to end"),
-        (job.awaits_approval and job.is_batch, "the job is waiting to be sent to the scheduler"),
+        (job.awaits_approval and job.is_batch, TO_BE_SENT),
+        (
+            job.awaits_other_jobs and not is_being_sent,
+            "the job is waiting for its dependencies to end",
+        ),
         (job.awaits_approval, "the job is waiting for one of the site's slots to be free"),
         (job.is_at_barrier, "the job is waiting at its barrier for the other subjobs"),
         (is_pending_group, "the job is waiting for its subjobs to reach their barrier"),

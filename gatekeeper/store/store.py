@@ -113,6 +113,16 @@ class Store:
         condition = "identity = ? AND sequence > ? AND NOT is_helper ORDER BY sequence LIMIT ?"
         return list(self._select(condition, [identity, sequence, limit]))
 
+    def latest_home(self, like: Job) -> str:
+        """Return the home folder of the owner's latest job on the same account and host, or ""."""
+        spec = like.spec
+        jobs = self._select(
+            "identity = ? AND account = ? AND service = ? AND adapter = ? "
+            "ORDER BY accepted_at DESC LIMIT 1",
+            [spec.identity, spec.account, spec.service, spec.adapter],
+        )
+        return next((job.spec.home for job in jobs), "")
+
     def open_jobs(self) -> Iterator[Job]:
         """Yield the jobs for which the site still has something to do or to wait for."""
         return self._select(

@@ -11,7 +11,7 @@ from typing import Self
 from adapters.commands import LocalShell, Shell
 from adapters.scheduler import Scheduler
 from adapters.service import FORK
-from adapters.ssh import SshShell
+from adapters.ssh.shell import SshShell
 from clients.jobs import requests
 from clients.jobs.gram_job import GramJob
 from clients.jobs.submission import JobPlan, Submission, Until

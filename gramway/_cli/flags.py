@@ -90,12 +90,13 @@ number_flag = partial(flag, type=whole_number)
 repeatable = partial(flag, action="append", default=[])  # a flag whose values make a list
 
 HOLD_STEPS = ", ".join(step.word for step in Hold)
-JOB_HELP = "a job's contact, or the first digits of its id"
+JOB_HELP = "a job's contact, its name, or the first digits of its id"
 
-SITE = flag("-r SITE", "the site's contact or name (default: $GRAMWAY_SITE)")
+SITE = flag("-r SITE", "the site's contact, name or ssh:// address (default: your default site)")
 SITE_OR_PRIVATE = flag(
     "-r SITE",
-    "the site's contact or name (default: $GRAMWAY_SITE, the index, or else a private site)",
+    "the site's contact, name or ssh:// address "
+    "(default: your default site, the index, or else a private site)",
 )
 JSON = switch("--json", "print the result as JSON")
 JOB = flag("JOB", JOB_HELP)

@@ -1,88 +1,54 @@
-"""The flags of `run` and `submit` that describe a job, and the request that they produce."""
+"""The request that a file and the flags of `run` and `submit` produce together."""
 
 import os
-import re
-from argparse import REMAINDER, ArgumentTypeError, Namespace
+from argparse import Namespace
 from dataclasses import replace
 
 from clients.jobs import requests
-from clients.jobs.defaults import FRESH_DIRECTORY, with_defaults
+from clients.jobs.defaults import FRESH_DIRECTORY, is_fresh, with_defaults
+from gram.attributes import KNOWN_BY_CANONICAL
 from gram.errors import Code, GramError
 from gram.request_text import parse_request
-from gramway._cli.flags import EXPLAIN, INDEX, JSON, flag, number_flag, repeatable, switch
+from gram.results import EVERYTHING
+from gram.script_outputs import result_name
 from gramway._cli.staging_flags import result_names, sent_program, staged_in, staged_out
 from rsl.errors import quoted
-from rsl.tree import Boolean, Literal, Relation, Request, Text, Value, assignment, sequence
-
-
-def _minutes(text: str) -> str:
-    """Parse a time as minutes. `10:00` is refused, since it could mean minutes or hours."""
-    text = text.strip().lower()
-    if clock := re.fullmatch(r"(\d{1,5}):(\d\d):(\d\d)", text, re.ASCII):
-        return f"{int(clock[1]) * 60 + int(clock[2]) + int(clock[3]) / 60:f}"
-    if not (match := re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?([smhd]?)(?:(?<=m)in)?", text, re.ASCII)):
-        raise ArgumentTypeError("write minutes, or as in 90s, 30m, 2h, 1d or 1:30:00")
-    return f"{float(match[1]) * {'s': 1 / 60, 'h': 60, 'd': 1440}.get(match[2], 1):f}"
-
-
-def _megabytes(text: str) -> str:
-    form = r"(\d{1,8}(?:\.\d+)?) ?(?:([mgt])i?b?)?"
-    if not (match := re.fullmatch(form, text.strip().lower(), re.ASCII)):
-        raise ArgumentTypeError("write megabytes, or as in 500M or 2G")
-    return str(max(1, round(float(match[1]) * 1024 ** "mgt".index(match[2] or "m"))))
-
-
-REQUEST_FLAGS = (
-    JSON,
-    flag(
-        "-f FILE",
-        "read the job from FILE: RSL, GT4 XML or an HTCondor submit file; - is standard input",
-    ),
-    INDEX,
-    EXPLAIN,
-    number_flag("-n --count N", "the number of processes (default: 1)"),
-    number_flag("--hosts N", "the number of hosts for the processes"),
-    switch("--mpi", "start the processes with the site's MPI launcher"),
-    flag("-q --queue QUEUE", "the scheduler's queue or partition"),
-    flag("--project PROJECT", "the project or account to charge"),
-    flag("--name NAME", "the job's name in `gramway jobs` and in the scheduler"),
-    flag(
-        "-t --time TIME",
-        "the wall time limit: minutes, or as 90s, 2h, 1d or H:MM:SS",
-        type=_minutes,
-    ),
-    flag(
-        "--memory MEMORY", "the memory limit of each process: megabytes, or as 2G", type=_megabytes
-    ),
-    repeatable(
-        "-e --env NAME[=VALUE]",
-        "set an environment variable; without VALUE, copy the local one; may be repeated",
-    ),
-    flag(
-        "--dir DIR",
-        "the folder to run in, which is created if it is missing "
-        "(default: your home at the site, or a new folder with --in or --out)",
-    ),
-    repeatable(
-        "--in FILE",
-        "send a file, folder, pattern or URL to the job before it starts; may be repeated",
-        dest="inputs",
-    ),
-    repeatable(
-        "--out FILE[=URL]",
-        "fetch a file, folder or pattern when the job has ended, or send it to URL; "
-        "may be repeated",
-    ),
-    flag("--app NAME", "run one of the site's applications instead of PROGRAM"),
-    flag("-x RSL", "add RSL relations, such as '(gpus=1)'", dest="relations", default=""),
-    flag(
-        "PROGRAM",
-        "the program's path at the site, and its arguments; "
-        "a path that starts with ./ or ../ is a local file, which is sent",
-        dest="command",
-        nargs=REMAINDER,
-    ),
+from rsl.printer import unparse
+from rsl.tree import (
+    Boolean,
+    Literal,
+    Relation,
+    Request,
+    Text,
+    Value,
+    assignment,
+    canonical,
+    sequence,
 )
+
+# The attribute of each flag that has one value.
+_ATTRIBUTES = {
+    "count": "count",
+    "cpus": "cpus",
+    "hosts": "host_count",
+    "time": "max_wall_time",
+    "mem": "host_memory",
+    "memory": "max_memory",
+    "gpus": "gpus",
+    "dir": "directory",
+    "queue": "queue",
+    "project": "project",
+    "qos": "qos",
+    "constraint": "constraint",
+    "name": "name",
+    "mpi": "job_type",
+}
+# A flag that sets the first attribute also replaces the others.
+_RIVALS = {
+    "host_memory": ("max_memory", "min_memory"),
+    "max_memory": ("host_memory",),
+    "gpus": ("gpu_type",),
+}
 
 
 def check_no_flags(args: Namespace, kind: str, hint: str) -> None:
@@ -92,52 +58,95 @@ def check_no_flags(args: Namespace, kind: str, hint: str) -> None:
         raise GramError(Code.BAD_RSL, f"{kind} takes no program and no job flags; {hint}")
 
 
+def command_line_of(args: Namespace) -> list[str]:
+    return list(args.command[1:] if args.command[:1] == ["--"] else args.command)
+
+
+def with_default_flags(args: Namespace, defaults: Namespace, file_request: Request) -> Namespace:
+    """Add a site's default flags. Their lists come first, and their other values lose to all."""
+    merged, extra = Namespace(**vars(args)), Boolean("&", tuple(extra_relations(args)))
+
+    def is_given(attribute: str) -> bool:
+        by_flag = any(
+            getattr(args, flag) for flag, name in _ATTRIBUTES.items() if name == attribute
+        )
+        return by_flag or any(
+            requests.has(part, canonical(attribute)) for part in (file_request, extra)
+        )
+
+    for flag, value in vars(defaults).items():
+        if isinstance(value, list):
+            setattr(merged, flag, [*value, *getattr(args, flag)])
+        elif flag == "relations":
+            wanted = (item for item in extra_relations(defaults) if isinstance(item, Relation))
+            kept = [
+                item
+                for item in wanted
+                if not is_given(KNOWN_BY_CANONICAL.get(item.name, item.name))
+            ]
+            merged.relations = "".join(f"({unparse(item)})" for item in kept) + args.relations
+        elif value and not any(map(is_given, [name := _ATTRIBUTES[flag], *_RIVALS.get(name, ())])):
+            setattr(merged, flag, value)
+    return merged
+
+
 def build_request(args: Namespace, file_request: Request) -> Boolean:
     """Combine the file's request with the flags, which override its values but extend its lists."""
-    base = _as_single_job(file_request)
-    command_line = args.command[1:] if args.command[:1] == ["--"] else args.command
+    base, command_line = _as_single_job(file_request), command_line_of(args)
+    is_script = requests.has(base, "script")
     if not (command_line or args.app or base.operands):
         raise GramError(Code.EXECUTABLE_NOT_GIVEN, "name a program, as in: gramway run /bin/date")
-    if command_line and base.operands:
+    if command_line and base.operands and not is_script:
         raise GramError(Code.BAD_EXECUTABLE, "give -f FILE or a program, not both")
-    program = _program(command_line[0], args.inputs) if command_line and not args.app else None
-    arguments = command_line if args.app else command_line[1:]
+    if args.mpi and requests.has(base, "batchsystem"):
+        raise GramError(Code.BAD_JOB_TYPE, "a batch script starts its own processes; remove --mpi")
+    has_program = command_line and not (args.app or is_script)
     single_values = {
-        "executable": program,
+        "executable": _program(command_line[0], args.inputs) if has_program else None,
         "application": args.app,
-        "count": args.count,
-        "host_count": args.hosts,
+        **{attribute: getattr(args, flag) for flag, attribute in _ATTRIBUTES.items()},
         "job_type": "mpi" if args.mpi else None,
-        "queue": args.queue,
-        "project": args.project,
-        "name": args.name,
-        "max_wall_time": args.time,
-        "max_memory": args.memory,
+        "gpus": args.gpus and args.gpus[1],
+        "gpu_type": (args.gpus and args.gpus[0]) or None,
         "directory": args.dir and requests.with_predefined_names(args.dir),
         "create_directory": "yes" if args.dir else None,
     }
+    given = {name: value for name, value in single_values.items() if value is not None}
     lists: dict[str, list[Value]] = {
-        "arguments": list(map(requests.with_predefined_names, arguments)),
+        "arguments": list(map(requests.with_predefined_names, command_line[bool(has_program) :])),
         "environment": list(map(_variable, args.env)),
+        "modules": [Literal(name) for names in args.module for name in names.split()],
+        "setup": list(map(Literal, args.setup)),
         "file_stage_in": staged_in(args.inputs),
+        "stage_in_exclude": list(map(Literal, args.exclude)),
         "file_stage_out": staged_out(args.out),
         "results": list(map(Literal, result_names(args.out))),
     }
-    added = [
-        assignment(name, str(value) if isinstance(value, int) else value)
-        for name, value in single_values.items()
-        if value is not None
-    ]
+    added = [assignment(name, str(v) if isinstance(v, int) else v) for name, v in given.items()]
     added += [
-        assignment(name, *requests.values_of(base, name.replace("_", "")), *values)
+        assignment(name, *requests.values_of(base, canonical(name)), *values)
         for name, values in lists.items()
         if values
     ]
-    request = requests.extended(base, *added, *extra_relations(args))
-    has_place = bool(base.operands) or requests.has(request, "directory")
-    if (args.inputs or args.out) and not has_place:
+    replaced = {canonical(rival) for name in given for rival in _RIVALS.get(name, ())}
+    kept = (op for op in base.operands if not (isinstance(op, Relation) and op.name in replaced))
+    request = Boolean("&", (*kept, *added, *extra_relations(args)), offset=base.offset)
+    has_place = (bool(base.operands) and not is_script) or requests.has(request, "directory")
+    if (args.inputs or args.out or is_script) and not has_place:
         request = requests.extended(request, FRESH_DIRECTORY)
-    return with_defaults(request)
+    return with_defaults(_with_script_outputs(request))
+
+
+def _with_script_outputs(request: Boolean) -> Boolean:
+    """Make a script's output files results. Without `--out`, all that it makes is fetched too."""
+    if not requests.has(request, "script"):
+        return request
+    patterns, names = requests.script_outputs(request), requests.values_of(request, "results")
+    if is_fresh(request) and not (names or requests.has(request, "filestageout")):
+        names = (Literal(EVERYTHING),)
+        patterns = [pattern for pattern in patterns if pattern.startswith(("/", "~/", "../"))]
+    names = tuple(dict.fromkeys([*names, *(Literal(result_name(path)) for path in patterns)]))
+    return requests.extended(request, assignment("results", *names)) if names else request
 
 
 def _as_single_job(request: Request) -> Boolean:

@@ -1,15 +1,16 @@
 """The lookup of the site and the jobs that a command's arguments name."""
 
-import os
 import re
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 
-from clients.jobs.events import jobs_at
+from clients.jobs.events import is_job_name, job_named, jobs_at
 from clients.jobs.handle import JobHandle
 from clients.jobs.https_job import HttpsJob, open_job
+from clients.settings import default_site
+from clients.state import state_folder
 from clients.transport.https_client import HttpsClient
 from clients.transport.index import contact_named, current_index, has_index
 from clients.transport.user import User
@@ -20,10 +21,11 @@ from gramway._cli.reporting import warn
 
 
 def named_site(args: Namespace) -> ServiceContact | None:
-    """Return the site of `-r` or $GRAMWAY_SITE, if any. `--index` overrides the variable."""
-    default = None if getattr(args, "index", None) else os.environ.get("GRAMWAY_SITE")
-    text = args.site if args.site is not None else default or None
-    return None if text is None else contact_named(text)
+    """Return the site of `-r`, or else the user's default site, which `--index` overrides."""
+    if args.site is not None:
+        return contact_named(args.site)
+    default = "" if getattr(args, "index", None) else default_site()
+    return contact_named(default) if default else None
 
 
 def site_for(
@@ -66,8 +68,10 @@ def user_and_site(
 class JobFinder:
     """A finder of the jobs that a command names. The jobs of one site share its connections."""
 
-    def __init__(self, args: Namespace) -> None:
+    def __init__(self, args: Namespace, *, covers_ssh_sites: bool | None = None) -> None:
+        """By default, the user's SSH sites are searched too, unless `-r` names a site."""
         self._args = args
+        self._covers_ssh_sites = args.site is None if covers_ssh_sites is None else covers_ssh_sites
         self._apis: dict[tuple[str, int], HttpsClient] = {}
 
     @cached_property
@@ -80,7 +84,27 @@ class JobFinder:
 
     @cached_property
     def apis(self) -> list[HttpsClient]:
-        """The clients of the named site, or else of the index's sites that reply."""
+        """The clients of all the sites at which to look for jobs."""
+        if not (addresses := self._ssh_addresses()):
+            return self._named_apis()
+        apis = [] if has_no_site(self._args) else self._named_apis()
+        for site in map(ServiceContact.parse, addresses):
+            if (key := (site.host, site.port)) not in self._apis:
+                try:
+                    apis.append(self._apis.setdefault(key, HttpsClient(self.user, site)))
+                except GramError as error:
+                    warn(f"leaving out {site}: {error}")
+        return apis or self._named_apis()
+
+    def _ssh_addresses(self) -> list[str]:
+        if not (self._covers_ssh_sites and (state_folder() / "ssh").exists()):
+            return []
+        from clients.ssh.site import known_addresses
+
+        return known_addresses()
+
+    def _named_apis(self) -> list[HttpsClient]:
+        """Return the client of the named site, or else those of the index's sites that reply."""
         if named_site(self._args) or not has_index():
             return [self.api()]
         from clients.broker.site_query import query_sites
@@ -121,7 +145,9 @@ class JobFinder:
         return matches[0]
 
     def job(self, text: str) -> JobHandle:
-        """Return the job with this contact, or whose id starts with these digits."""
+        """Return the job with this contact or name, or whose id starts with these digits."""
+        if is_job_name(text) and not (has_no_site(self._args) and not self._ssh_addresses()):
+            return HttpsJob.of(*job_named(text.strip(), self.apis))
         if re.fullmatch(r"[0-9]{4,15}", text.strip()):
             return self._by_digits(text.strip())
         if text.strip().isdigit():

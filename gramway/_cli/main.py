@@ -53,6 +53,8 @@ COMMANDS = {
         ("rsl", "rsl", "check a job description's syntax, and print it as RSL"),
     ],
     "Set up your account": [
+        ("login", "login", "log in to an SSH site, so that its waiting jobs go on"),
+        ("logout", "login", "end the login to an SSH site; its jobs keep running"),
         ("request-certificate", "request_certificate", "make a key and a certificate request"),
         ("completion", "completion", "print a shell script that completes these commands"),
     ],

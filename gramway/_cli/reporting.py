@@ -8,6 +8,7 @@ from functools import partial
 
 from clients.globus.reporting import as_exit_status, exit_status
 from clients.jobs.handle import JobHandle
+from clients.state import state_folder
 from clients.terminal.command import print_error
 from gass.relay import format_urls
 from gram.errors import GramError
@@ -30,6 +31,10 @@ def job_command(example: str, *flags: Flag) -> Callable[[Implementation], Comman
 
 def _run_client(function: Implementation, args: Namespace) -> int | None:
     try:
+        if any((state_folder() / "chains").glob("*.json")):
+            from clients.jobs import chains
+
+            chains.resume()
         return function(args)
     except GramError as error:
         warn(error)

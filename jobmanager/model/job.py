@@ -124,6 +124,10 @@ class Job:
         return self.status.started_at is not None or self.status.exit_code is not None
 
     @property
+    def has_succeeded(self) -> bool:
+        return self.state is State.DONE and not self.status.exit_code
+
+    @property
     def is_notable(self) -> bool:
         """True if the job's state deserves a callback, because the job will spend time in it."""
         is_idle = {
@@ -147,7 +151,7 @@ class Job:
         if self.control.commit_deadline is not None or self.held_before or self.awaits_restart:
             return False
         needs_clean_up = self.status.files is Files.IN_USE or self.has_files_to_remove
-        return needs_clean_up or not self.state.is_final
+        return (needs_clean_up and not self.control.has_dependents) or not self.state.is_final
 
     @property
     def has_amendments(self) -> bool:
@@ -173,7 +177,8 @@ class Job:
     @property
     def awaits_approval(self) -> bool:
         is_queued = self.state is State.PENDING and not self.may_submit
-        return is_queued and not (self.is_failing or self.held_before or self.awaits_other_jobs)
+        waits_here = self.awaits_other_jobs and not self.control.is_chained
+        return is_queued and not (self.is_failing or self.held_before or waits_here)
 
     @property
     def awaits_restart(self) -> bool:

@@ -15,7 +15,7 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 from adapters.base import Phase, Sighting
 from adapters.service import Service
@@ -49,7 +49,8 @@ class Task(enum.StrEnum):
     MANAGE = "manage"
     CHECK = "check"  # a dry run
     DELIVER = "deliver"
-    DESCRIBE = "describe"  # ServiceDetails follow the Outcome.
+    DESCRIBE = "describe"  # ServiceDetails follow the Outcome, as they do for the next.
+    HOME = "home"
     # After the Outcome of these, the manager sends pieces of data and then an empty piece.
     OUTPUT = "output"
     READ = "read"
@@ -67,6 +68,14 @@ class Task(enum.StrEnum):
 
 
 POLLS = (Task.POLL, Task.PROGRESS, Task.OUTPUT_SIZES)
+
+
+class Parent(NamedTuple):
+    """A job that the assigned job waits for in its scheduler, and that has not yet succeeded."""
+
+    scheduler_id: str  # empty if the job has left the scheduler
+    folder: str
+    must_succeed: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,6 +98,7 @@ class Assignment:
     relay_address: str = ""
     setup: str = ""  # This field and the next come from the job's application.
     progress_patterns: Sequence[str] = ()
+    parents: Sequence[Parent] = ()
     options: dict[str, Any] = field(default_factory=dict)
 
 
@@ -145,6 +155,7 @@ class ServiceDetails:
 
     queues: tuple[Queue, ...] = ()
     honoured: tuple[str, ...] = ()
+    home: str = ""  # the account's home folder on the service's host
 
 
 ToManager = Assignment | Snapshot | Stored | bytes  # Bytes are a piece. The last one is empty.
@@ -177,6 +188,7 @@ def decode_for_manager(data: bytes) -> ToManager:
     fields["service"] = fields["service"] and Service.from_plain(fields["service"])
     fields["task"] = Task(fields["task"])
     fields["staging"] = StagingRules(**fields["staging"])
+    fields["parents"] = [Parent(*parent) for parent in fields["parents"]]
     return Assignment(**fields)
 
 
@@ -246,7 +258,7 @@ def plain_text(value: object) -> str:
 # The check for each field of a manager's messages. Each returns the typed value.
 _FIELD_CHECKS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(["reason", "reason_suffix", "transfer_error", "order_error"], plain_text),
-    **dict.fromkeys(["scheduler_id", "delay"], plain_text),
+    **dict.fromkeys(["scheduler_id", "delay", "home"], plain_text),
     **dict.fromkeys(["is_released", "is_withdrawn", "wants_poll", "keeps_delay"], bool),
     **dict.fromkeys(["keeps_directory", "is_free", "has_lost_output"], bool),
     **dict.fromkeys(["exit_code", "failure_code", "code"], lambda code: _number(code, 255)),

@@ -72,6 +72,8 @@ class JobSpec:
     has_barrier: bool = False
     lease_seconds: int = 0
     parent: int = 0  # the id of its group, if the site co-allocates it with other subjobs
+    # At an SSH site, this has the directory of each job that it depends on, by that job's id.
+    parents: Mapping[str, str] = field(default_factory=dict)
     plan: GroupPlan | None = None  # Only a group has one.
 
 
@@ -84,6 +86,8 @@ class JobControl:
     holds: Hold = _NO_HOLDS
     depends_on: tuple[int, ...] = ()  # the jobs that must succeed first, until they all have
     runs_after: tuple[int, ...] = ()  # the jobs that must end first, until they all have
+    is_chained: bool = False  # It waits for those jobs in its scheduler, and not at the site.
+    has_dependents: bool = False  # Its clean-up waits, since unfinished jobs may need its files.
     wants_suspension: bool = False
     is_detached: bool = False  # Its client has left, and will send a restart request.
     stages_out: bool = False

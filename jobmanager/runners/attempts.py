@@ -94,12 +94,13 @@ class Attempts:
         workspace, scheduler = self._workspace, self._workspace.host.scheduler
         checks.check_before_start(workspace)
         job_script.write_script(workspace)
-        workspace.disk.remove(self._job().script)
+        if self._count:
+            workspace.disk.remove(self._job().script)
         self._reply_file.unlink(missing_ok=True)
         self._increment_count()
-        job = self._job()
+        job = replace(self._job(), _after=self._unfinished_parents())
         text = scheduler.batch_script(job, workspace.script, workspace.script_log)
-        workspace.disk.write(job.script, [os.fsencode(text)], 0o700)
+        workspace.disk.write_text(job.script, text, 0o700)
         workspace.disk.make_folder(self._marker_folder)
         # A child submits, and holds the job's lock too. If this manager is killed, the next one
         # waits for the child and finds its reply. Many adapters have no other way to learn the id.
@@ -111,6 +112,15 @@ class Attempts:
                 os._exit(0)
         os.waitpid(child, 0)
         return self._recorded_id()
+
+    def _unfinished_parents(self) -> tuple[str, ...]:
+        """Return the ids of the jobs to wait for. Some schedulers refuse the id of an ended job."""
+        parents, disk = self._workspace.assignment.parents, self._workspace.disk
+        return tuple(
+            parent.scheduler_id
+            for parent in parents
+            if parent.scheduler_id and not disk.entry(Path(parent.folder, "exit"))
+        )
 
     def _increment_count(self) -> None:
         """Count an attempt on disk before it is made, so that a power cut cannot hide it."""

@@ -75,7 +75,8 @@ def _clean_up_job_host(run: ManagerRun, job: Job) -> _Kept:
     _release_inputs(workspace)
     if workspace.is_remote:
         workspace.disk.remove_tree(workspace.run_folder)
-    kept = _decide_what_to_keep(workspace, job, keeps_all) if job.may_submit else _Kept.NOTHING
+    with workspace.disk.cached():
+        kept = _decide_what_to_keep(workspace, job, keeps_all) if job.may_submit else _Kept.NOTHING
     if description.is_fresh and kept is _Kept.NOTHING:
         workspace.disk.remove_tree(description.directory)
     needs_scratch = kept is not _Kept.NOTHING and (keeps_all or description.results)
@@ -126,6 +127,8 @@ def _kept_streams(workspace: Workspace) -> list[Stream]:
 
 def _has_reached_owner(workspace: Workspace, job: Job, stream: Stream) -> bool:
     """Return True if the stream has been copied or staged out to a place that the owner named."""
+    if workspace.resources.script_outputs and workspace.description.results:
+        return True  # The batch script's own output files hold the same, and are results.
     sharing = [other for other in workspace.streams if other.file == stream.file]
     if any(other.copies and is_delivered(workspace, other) for other in sharing):
         return True

@@ -33,9 +33,6 @@ from jobmanager.workspace.file_watcher import FileWatcher
 from jobmanager.workspace.layout import Workspace
 
 _ARRIVAL_SECONDS = 0.5
-_RESERVE_SECONDS = (5.0, 60.0)  # the shortest and longest pause between tries to reserve channels
-
-
 _DEFAULT_LOG_PATTERN = "gram_$(DATE).log"
 _DEFAULT_LOG_LEVELS = frozenset({"FATAL", "ERROR", "WARN", "INFO"})
 
@@ -51,7 +48,6 @@ class ManagerRun:
         self.link, self.workspace = link, workspace
         self.transfers = Transfers(workspace, lambda: link.proxy)
         self._destinations = [place for stream in workspace.streams for place in stream.copies]
-        self._channel_refusal = ""
 
     @property
     def job(self) -> Job:
@@ -107,16 +103,7 @@ class ManagerRun:
         """True if this manager may stay while the job runs, and has work to do meanwhile."""
         may_send = self.link.assignment.may_stay and not self.job.control.is_detached
         has_work = self.job.is_at_barrier or bool(self.workspace.description.sync_out)
-        has_room = may_send and bool(self._destinations or has_work) and self._has_channels
-        return has_room and (self.stream_copiers.are_running or has_work)
-
-    @cached_property
-    def _has_channels(self) -> bool:
-        """Reserve SSH channels: one for the manager, and one for each thread that uses files."""
-        files = sum(isinstance(place, Path) for place in self._destinations)
-        streams = 1 + files + bool(self.workspace.description.sync_out)
-        self._channel_refusal = self.workspace.host.reserve(streams)
-        return not self._channel_refusal
+        return may_send and (has_work or self.stream_copiers.are_running)
 
     def stream_output(self, ended: list[int], deadline: float | None) -> Iterator[None]:
         """Send output as it is written, and yield after each round.
@@ -174,17 +161,8 @@ class ManagerRun:
         """Return the job to the gatekeeper, which does the waiting. `delay` is the reason shown."""
         if self.job.is_at_barrier and not self.job.status.hosts:  # No event reports an arrival.
             until = min(until or math.inf, time.time() + _ARRIVAL_SECONDS)
-        if self._channel_refusal:
-            until = min(until or math.inf, self._next_reservation_time())
-            if not (delay or self.job.is_at_barrier):  # At its barrier, a job has neither yet.
-                delay = f"the job's output and synced files must wait: {self._channel_refusal}"
         descriptor = None if watched is None else os.dup(watched)
         raise StartWaiting(Wait(self.job.revision, until, delay), descriptor)
-
-    def _next_reservation_time(self) -> float:
-        now, (shortest, longest) = time.time(), _RESERVE_SECONDS
-        age = now - (self.job.status.started_at or now)
-        return now + min(max(age / 10, shortest), longest)
 
     def report(self, report: Report) -> None:
         self.log("TRACE", report)

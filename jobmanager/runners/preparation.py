@@ -1,11 +1,10 @@
 """The creation of a job's folders and of the files in them. Each step is safe to repeat."""
 
-import os
-from itertools import takewhile
 from pathlib import Path
 
 from gass.meter import ProgressMeter
 from gram.errors import Code, GramError
+from gram.script_outputs import folder_of
 from jobmanager.staging.stage_in import fetch_inputs, prepare_cache
 from jobmanager.staging.transfers import Transfers
 from jobmanager.workspace import barrier, checks
@@ -38,15 +37,20 @@ def prepare(transfers: Transfers, meter: ProgressMeter) -> None:
             workspace.disk.make_folder(scratch)
     if description.is_fresh or description.creates_directory:
         with failing_as(Code.NO_DIRECTORY, f"cannot make the directory {description.directory}"):
-            _make_with_parents(workspace, description.directory)
+            if description.is_fresh or not workspace.disk.entry(description.directory):
+                _make_with_parents(workspace, description.directory)
+            _make_output_folders(workspace)
+    if description.script:
+        workspace.disk.write_text(workspace.executable, description.script, 0o700)
     if workspace.needs_named_cache:
         prepare_cache(workspace)
-    if checks.are_due(workspace):
+    if checks.are_due(workspace) and not description.is_fresh:
         checks.check_directory(workspace)
     if description.stages_in:
         fetch_inputs(transfers, meter)
     if checks.are_due(workspace):
-        checks.check_files(workspace)
+        with workspace.disk.cached():
+            checks.check_files(workspace)
 
 
 def update_folder(workspace: Workspace, proxy: str) -> None:
@@ -66,17 +70,27 @@ def update_folder(workspace: Workspace, proxy: str) -> None:
 def _make_remote_folder(workspace: Workspace) -> None:
     if not workspace.disk.entry(workspace.home):
         message = f"the folder {workspace.home} was not found on the service's host"
-        raise GramError(Code.NO_DIRECTORY, f"{message}; ask the site's admin to set its ssh.home")
+        raise GramError(Code.NO_DIRECTORY, f"{message}; ask the site's admin to correct ssh.home")
     workspace.has_remote_folder.touch()
-    _make_with_parents(workspace, workspace.run_folder.parent)
-    workspace.disk.make_folder(workspace.run_folder)
+    _make_with_parents(workspace, workspace.run_folder)
+
+
+def _make_output_folders(workspace: Workspace) -> None:
+    """Make the folders for a batch script's output files, without which it could not start."""
+    for name in filter(None, map(folder_of, workspace.resources.script_outputs)):
+        if not workspace.disk.entry(folder := workspace.description.directory / name):
+            _make_with_parents(workspace, folder)
 
 
 def _make_with_parents(workspace: Workspace, folder: Path) -> None:
-    missing = takewhile(lambda path: not workspace.disk.entry(path), [folder, *folder.parents])
-    for path in reversed(list(missing)):
-        workspace.disk.make_folder(path)
+    try:
+        workspace.disk.make_folder(folder)
+    except OSError:
+        if folder.parent == folder or workspace.disk.entry(folder.parent):
+            raise
+        _make_with_parents(workspace, folder.parent)
+        workspace.disk.make_folder(folder)
 
 
 def _write_private(workspace: Workspace, path: Path, text: str) -> None:
-    workspace.disk.write(path, [os.fsencode(text)], 0o600)
+    workspace.disk.write_text(path, text, 0o600)

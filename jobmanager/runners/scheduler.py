@@ -99,7 +99,8 @@ class SchedulerRunner:
         elif job.next_order:
             self._send_order(job.next_order)
         elif job.has_left_scheduler or job.status.scheduler_id == LOST_ID:
-            self._handle_exit()
+            with self._workspace.disk.cached():
+                self._handle_exit()
         else:
             self._watch()
 
@@ -191,6 +192,7 @@ class SchedulerRunner:
     def _is_really_gone(self) -> bool:
         """True if nothing shows that a job without an exit record still runs."""
         run, title = self._run, self._scheduler.adapter.title
+        self._workspace.disk.clear_cache()
         # Poll again, since all polls after the one that missed the job may have failed.
         sighting = self._scheduler.poll([self._submitted])[self._submitted]
         if sighting.phase not in (Phase.GONE, Phase.UNCHANGED):
@@ -207,6 +209,7 @@ class SchedulerRunner:
             raise GramError(
                 Code.SYSTEM_CANCELLED, f"{title} has lost the job, and {sighting.reason}"
             )
+        self._workspace.disk.clear_cache()
         return not ExitRecord.find(self._workspace)  # The job may have ended during the poll.
 
     def _wait_without_id(self) -> None:

@@ -13,7 +13,7 @@ from shlex import quote
 from typing import NamedTuple
 
 from adapters import signals
-from jobmanager.script import launch, process
+from jobmanager.script import launch, process, user_setup
 from jobmanager.script.process import IGNORE_SIGNALS
 from jobmanager.workspace import barrier, heartbeat
 from jobmanager.workspace.exit_record import FORMAT
@@ -26,12 +26,12 @@ _RELAYING = "relaying.pipe"
 _SCRIPT = """\
 #!/bin/sh
 # Written by gramway for job {job_id}.
-gramway_folder={folder}
+{choose_shell}gramway_folder={folder}
 {claim}
 gramway_record=$gramway_folder/record{part}
 echo {record_format} >"$gramway_record"
 trap '' USR1 USR2 XCPU
-{start_heartbeat}export PATH
+{check_parents}{start_heartbeat}export PATH
 {environment}
 {ignore_signals}
 {run}
@@ -73,7 +73,7 @@ fi
 # A stream that the manager copies goes through a pipe. Given the file itself, a program's
 # `echo oops >/dev/stderr` would truncate it. If the disk fills up, the program continues.
 _RELAY = """\
-{{ command -p cat >>{file} ||
+{{ command -p {copy} ||
   {{ echo unwritten >>"$gramway_record"; command -p cat >/dev/null; }}
 }} 5>{relaying} <{pipe} &
 """
@@ -128,7 +128,7 @@ def _launch_method(workspace: Workspace) -> _LaunchMethod:
 
 def write_script(workspace: Workspace) -> None:
     for name, text in render(workspace).items():
-        workspace.disk.write(workspace.run_folder / name, [os.fsencode(text)], 0o600)
+        workspace.disk.write_text(workspace.run_folder / name, text, 0o600)
 
 
 def make_pipes(workspace: Workspace) -> None:
@@ -157,9 +157,18 @@ def render(workspace: Workspace) -> dict[str, str]:
     part = ".$gramway_rank" if method.is_by_scheduler else ""
     preparations = service.prologue, setup and f"set -e\n{setup}"
     prologues = (_PROLOGUE.format(code=quote(code), part=part) for code in preparations if code)
-    environment = "\n".join([*process.exports(process.site_variables(workspace)), *prologues])
+    environment = "\n".join(
+        [
+            *user_setup.before_prologue(workspace),
+            *process.exports(process.site_variables(workspace)),
+            *prologues,
+            *user_setup.after_prologue(workspace, part),
+        ]
+    )
     script = _SCRIPT.format(
         job_id=workspace.job.id,
+        choose_shell=user_setup.choose_shell(workspace),
+        check_parents=user_setup.check_parents(workspace),
         folder=quote(str(workspace.run_folder)),
         claim=_claim(workspace, part),
         part=part,
@@ -200,9 +209,7 @@ def _pipes(workspace: Workspace) -> dict[Path, Path]:
 def _run_all_processes(workspace: Workspace, method: _LaunchMethod) -> str:
     """Return the code that runs all processes, directly or by a launcher, and relays output."""
     pipes = _pipes(workspace)
-    targets = (pipes.get(stream.file, stream.file) for stream in workspace.streams)
-    stdout, stderr = (_quoted(workspace, path) for path in targets)
-    outputs = f">>{stdout} 2>>{stderr} 3>&- 4>&-"
+    outputs = f"{_outputs(workspace, pipes)} 3>&- 4>&-"
     if method.launcher:
         function, processes = "", launch.launch_code(workspace, method.launcher, outputs)
     else:
@@ -221,6 +228,23 @@ def _run_all_processes(workspace: Workspace, method: _LaunchMethod) -> str:
         ),
         await_relays=_AWAIT_RELAYS if pipes else "",
     )
+
+
+def _outputs(workspace: Workspace, pipes: dict[Path, Path]) -> str:
+    """Return the redirections of the program's output.
+
+    A batch script's own output files are open as descriptors 6 and 7. The relays copy to those too.
+    """
+    targets = [pipes.get(stream.file, stream.file) for stream in workspace.streams]
+    stdout, stderr = (f">>{_quoted(workspace, path)}" for path in targets)
+    if not (script := workspace.resources._script):
+        return f"{stdout} 2{stderr}"
+    stdout = ">&6" if targets[0] == Path(os.devnull) else stdout
+    if not script.stderr and (workspace.stderr.file in pipes or targets[1] == Path(os.devnull)):
+        stderr = ">&1"
+    elif targets[1] == Path(os.devnull):
+        stderr = ">&7"
+    return f"{stdout} 2{stderr} 6>&- 7>&-"
 
 
 def _find_status(workspace: Workspace) -> str:
@@ -252,7 +276,9 @@ def _relays(workspace: Workspace, pipes: dict[Path, Path]) -> str:
     names = " ".join([*quoted.values(), relaying])
     code = f"[ -p {relaying} ] || command -p mkfifo -m 600 {names} || exit 1\n"
     for file, pipe in quoted.items():
-        code += _RELAY.format(file=file, pipe=pipe, relaying=relaying)
+        descriptor = 6 if file == _quoted(workspace, workspace.stdout.file) else 7
+        copy = f"tee -a {file} >&{descriptor}" if workspace.resources._script else f"cat >>{file}"
+        code += _RELAY.format(copy=copy, pipe=pipe, relaying=relaying)
     return f"{code}exec 5<{relaying}\n"
 
 

@@ -85,7 +85,9 @@ def launch_code(workspace: Workspace, launcher: str, outputs: str) -> str:
     is_fed = workspace.is_mpi and workspace.description.is_interactive
     if workspace.is_mpi:
         # mpiexec takes settings from the environment, and gives its own stdin to rank 0.
-        exports = process.exports(workspace.description.environment, skip="PATH")
+        description = workspace.description
+        is_set = description.modules or description.setup
+        exports = [] if is_set else process.exports(description.environment, skip="PATH")
         launcher = "\n".join([*exports, launcher])
         directory, stdin = quote(str(workspace.description.directory)), process.stdin_of(workspace)
     else:

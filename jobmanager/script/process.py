@@ -40,6 +40,10 @@ gramway_process() {{
   [ $gramway_status -le 128 ] || echo "cpu limit $(ulimit -S -t)" >>"$gramway_record"
 }}
 """
+_FIND_PROGRAM = """\
+for gramway_program in {places} {name}; do [ ! -f "$gramway_program" ] || break; done
+command -v "$gramway_program" >/dev/null || [ -f "$gramway_program" ] ||
+  {{ echo "not found" >>"$gramway_record"; exit 127; }}"""
 
 
 def signal_traps(names: str) -> str:
@@ -60,7 +64,9 @@ def function(
     description = workspace.description
     has_stdin = is_launched and workspace.is_mpi  # An MPI launcher provides it.
     is_fed = description.is_interactive and not has_stdin
-    program, settings = str(InputRecord(workspace).program), exports(description.environment)
+    program = str(InputRecord(workspace).program)
+    # With modules or a set-up, the variables were set before those, which may have changed them.
+    settings = [] if description.modules or description.setup else exports(description.environment)
     if "_CONDOR_NPROCS" in description.environment:  # a submit file's parallel job
         settings.append('export _CONDOR_PROCNO="$1"')
     if description.library_path:
@@ -71,6 +77,14 @@ def function(
         settings += [f"ulimit -t {seconds + _CPU_GRACE_SECONDS}", f"ulimit -S -t {seconds}"]
     if limits_memory and workspace.resources.max_megabytes:
         settings.append(f"ulimit -v {workspace.resources.max_megabytes << 10}")
+    if workspace.resources._script:
+        pid_file = f'"$gramway_folder/{signals.PID_FILE}"'
+        settings.append(f"/bin/sh -c 'echo $PPID' >{pid_file}")
+    word = quote(program)
+    if description.is_bare_name:
+        name, word = workspace.executable.name, '"$gramway_program"'
+        places = join(map(str, workspace.places_of_bare_name))
+        settings += _FIND_PROGRAM.format(places=places, name=quote(name)).splitlines()
     return _FUNCTION.format(
         record_signals=signal_traps(signals.WARNINGS if is_launched else signals.ALL),
         signals=signals.ALL,
@@ -81,7 +95,13 @@ def function(
         start_feeding=live_input.start_feeding(workspace, '"$1"') if is_fed else "",
         stop_feeding=live_input.STOP_FEEDING if is_fed else "",
         settings="\n".join(f"    {line}" for line in settings),
-        command=join([*_env_command(workspace, program), program, *description.arguments]),
+        command=" ".join(
+            [
+                *map(quote, _env_command(workspace, program)),
+                word,
+                *map(quote, description.arguments),
+            ]
+        ),
     )
 
 
@@ -100,8 +120,7 @@ def exports(variables: Mapping[str, str], skip: str = "") -> list[str]:
 def site_variables(workspace: Workspace) -> Mapping[str, str]:
     """Return the variables that the site sets for a job, before its prologue runs."""
     assignment, description = workspace.assignment, workspace.description
-    service, account = workspace.host.service, workspace.job.spec.account
-    user = service.ssh.user_for(account) if service.ssh else account
+    service, user = workspace.host.service, workspace.host.user
     variables = {
         "HOME": workspace.job.spec.home,
         "LOGNAME": user,
@@ -111,6 +130,9 @@ def site_variables(workspace: Workspace) -> Mapping[str, str]:
         "GRAMWAY_SIZE": str(description.resources.processes),
         "GLOBUS_GRAM_JOB_CONTACT": workspace.job.spec.contact,
     }
+    for number, directory in enumerate(workspace.job.spec.parents.values(), start=1):
+        variables.setdefault("GRAMWAY_PARENT_DIR", directory)
+        variables[f"GRAMWAY_PARENT_DIR_{number}"] = directory
     if assignment.proxy:
         variables["X509_USER_PROXY"] = str(workspace.proxy)
     if not workspace.is_remote:

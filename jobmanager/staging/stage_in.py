@@ -1,10 +1,12 @@
 """The fetching of a job's program and input files. Each step is safe to repeat."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
+from itertools import groupby
 from pathlib import Path
 
-from gass.batch import Batch
+from gass.batch import Batch, TransferFailure
 from gass.cached_fetch import fetch_once
 from gass.copier import Copier, Transfer
 from gass.meter import ProgressMeter
@@ -12,8 +14,10 @@ from gram.checksums import Checksum
 from gram.errors import Code
 from gram.file_attributes import StageIn
 from gram.locations import FILE_SCHEME, Location
+from jobmanager.staging.mirror import Mirror, can_mirror
 from jobmanager.staging.transfers import Transfers, gateway_url
 from jobmanager.workspace.checks import unusable_cache
+from jobmanager.workspace.disk import DiskEntry
 from jobmanager.workspace.failures import cause, transfer_failure
 from jobmanager.workspace.input_record import record_inputs
 from jobmanager.workspace.layout import Workspace
@@ -42,6 +46,7 @@ class _InputFetcher:
     def __init__(self, transfers: Transfers, copier: Copier) -> None:
         self._transfers, self._workspace, self._copier = transfers, transfers.workspace, copier
         self._staged: list[Path] = []
+        self._mirrored: dict[Path, DiskEntry] = {}
 
     def run(self) -> None:
         workspace, description = self._workspace, self._workspace.description
@@ -54,7 +59,7 @@ class _InputFetcher:
             prepare_cache(workspace)
             self._fetch_files(description.stage_in_shared, self._share)
         if workspace.own_directory or description.results:
-            record_inputs(workspace, self._staged)
+            record_inputs(workspace, self._staged, self._mirrored)
         if workspace.is_remote:  # The job has its own copies.
             workspace.cache.release()
         workspace.cache.trim()
@@ -77,8 +82,18 @@ class _InputFetcher:
             raise transfer_failure(code, kind, transfer, error, f"cannot fetch {source}") from None
 
     def _fetch_files(self, pairs: tuple[StageIn, ...], copy: Callable[[Transfer], None]) -> None:
-        for failure in Batch(self._copier, copy).run(map(self._transfers.transfer_for, pairs)):
-            raise transfer_failure(Code.STAGING_IN, "filestagein", *failure)
+        workspace, transfers = self._workspace, map(self._transfers.transfer_for, pairs)
+        for is_mirrored, group in groupby(transfers, partial(can_mirror, workspace)):
+            batch = Batch(self._copier, copy, excluded=workspace.description.excluded)
+            for failure in self._copy_by_mirror(group) if is_mirrored else batch.run(group):
+                raise transfer_failure(Code.STAGING_IN, "filestagein", *failure)
+
+    def _copy_by_mirror(self, folders: Iterable[Transfer]) -> Iterator[TransferFailure]:
+        for folder in folders:
+            try:
+                self._mirrored |= Mirror(self._workspace, self._copier, folder).copy_to_job()
+            except OSError as error:
+                yield TransferFailure(folder, error)
 
     def _copy(self, transfer: Transfer) -> None:
         is_program = Path(transfer.destination.path) == self._workspace.executable

@@ -25,7 +25,7 @@ from jobmanager.workspace.layout import Stream, Workspace
 from rsl.errors import quoted
 
 _DIRECTORY_SECONDS = 5.0  # how long to wait for the directory of a job that was just submitted
-_BLOCK_BYTES = 1 << 16  # how much is read at a time when lines are counted from the end
+_BLOCK_BYTES = 1 << 15  # how much is read at a time when lines are counted from the end
 _LAST_TIME = 253402300799  # the end of the year 9999
 
 
@@ -66,8 +66,6 @@ def read_file(
     link: Link, workspace: Workspace, *, path: str, offset: int, lines: int | None, follow: bool
 ) -> None:
     """Send a file from `offset`, or its last `lines`. With `follow`, go on until the job ends."""
-    if follow:
-        _reserve_for_following(link, workspace)
     disk, resolved, file = workspace.disk, _resolve_inside(link, workspace, path), None
     with failing_as(Code.STAGING_OUT, f"cannot read {quoted(path)}"):
         if disk.entry(resolved) or not follow or link.job.state.is_final:
@@ -147,8 +145,6 @@ def send_output(
     """Send a stream from `offset`, or its last `lines`. With `follow`, go on until the job ends."""
     output = workspace.stdout if stream == "stdout" else workspace.stderr
     _check_available(link, workspace, output)
-    if follow:
-        _reserve_for_following(link, workspace)
     with failing_as(Code.IO, f"cannot read the job's {stream}"), suppress(FileNotFoundError):
         output.file.open("rb").close()
         _fetch_streams(link, workspace)
@@ -166,12 +162,6 @@ def send_output(
                 _fetch_streams(link, workspace)
         link.send_pieces(_read_from(offset, file))
     link.end_pieces()
-
-
-def _reserve_for_following(link: Link, workspace: Workspace) -> None:
-    """Reserve an SSH channel to follow a file of a job that has not ended, if it needs one."""
-    if not link.job.state.is_final and (refusal := workspace.host.reserve()):
-        raise Unavailable(refusal)
 
 
 def _fetch_streams(link: Link, workspace: Workspace) -> None:

@@ -28,7 +28,7 @@ def collect(link: Link, workspace: Workspace) -> None:
     """
     if not link.job.control.world:
         raise GramError(Code.NOT_NOW, "the job has no messages until it is released")
-    may_stay = link.assignment.may_stay and not workspace.host.reserve()
+    may_stay = link.assignment.may_stay
     link.send(Outcome())
     ranks = world_of(workspace, link.job).ranks[workspace.description.part.index]
     outbox = _Outbox(workspace.disk, workspace.run_folder / "post/out", ranks)

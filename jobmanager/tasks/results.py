@@ -1,6 +1,7 @@
 """The selection of a job's result files, and the task that sends them to its owner."""
 
 import os
+import re
 import stat
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -8,18 +9,22 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from adapters.directives import as_word
 from gass.files import is_partial
 from gass.http import CHUNK_BYTES
 from gass.storage import MAX_DEPTH, MAX_FILES, too_many_files
 from gram.errors import Code, GramError
-from gram.locations import is_pattern, matches
+from gram.locations import is_pattern, local_path, matches
 from gram.results import EVERYTHING
+from gram.script_outputs import as_file_pattern, result_name
 from jobmanager.link import Link, json_line
 from jobmanager.model.protocol import Outcome
 from jobmanager.workspace.disk import DiskEntry
 from jobmanager.workspace.failures import cause
 from jobmanager.workspace.input_record import InputRecord
 from jobmanager.workspace.layout import Workspace
+
+_READ_AHEAD_FILES = 64
 
 
 class ResultItem(NamedTuple):
@@ -35,6 +40,10 @@ class ResultItem(NamedTuple):
     may_leave: bool = False  # True if its name or a link may lead out of the job's directory
     depth: int = 0  # how many folders lie between it and what the name has selected
 
+    @property
+    def is_small_file(self) -> bool:
+        return self.entry is not None and self.entry.is_file and self.entry.size <= CHUNK_BYTES
+
 
 class ResultFiles:
     """The files in a job's directory, without the inputs that the job has not changed."""
@@ -47,11 +56,28 @@ class ResultFiles:
     def default_names(self) -> Mapping[str, Path]:
         """Return the names to fetch if the owner gives none, each with its path."""
         workspace, named = self._workspace, self._workspace.description.results
+        named = {**named, **self._script_outputs()}
         if workspace.own_directory and not named:
             return {EVERYTHING: self._directory}
         if named and not workspace.job.has_unsent_files:
             return named
         return {**named, **self.staged_out_names()}
+
+    def _script_outputs(self) -> dict[str, Path]:
+        """Return the results that are a batch script's output files, with this job's id in them."""
+        description, job = self._workspace.description, self._workspace.job
+        known = {
+            "j": re.split("[;.]", job.status.scheduler_id or "")[0],
+            "u": self._workspace.host.user,
+            "x": (description.resources.name and as_word(description.resources.name)) or "",
+        }
+        return {
+            result_name(pattern): local_path(
+                as_file_pattern(pattern, known), self._directory, self._workspace.home
+            )
+            for pattern in description.resources.script_outputs
+            if result_name(pattern) in description.results
+        }
 
     def staged_out_names(self) -> Mapping[str, Path]:
         sources = (pair.source for pair in self._workspace.description.stage_out)
@@ -73,12 +99,12 @@ class ResultFiles:
 
     def remove_inputs(self) -> bool:
         """Remove unchanged inputs and empty folders. Return True if the directory is then gone."""
-        for path, entry in self._own_tree():
-            with suppress(OSError):
-                if entry and entry.is_folder:
-                    self._disk.remove_if_empty(path)
-                elif entry and self._is_disposable(path, entry):
-                    self._disk.remove(path)
+        tree = [(path, entry) for path, entry in self._own_tree() if entry]
+        disposable = [(path, entry) for path, entry in tree if self._is_disposable(path, entry)]
+        self._disk.remove_each(
+            files=[path for path, entry in disposable if not entry.is_folder],
+            folders=[path for path, entry in disposable if entry.is_folder],
+        )
         with suppress(OSError):
             return not self._workspace.own_directory or self._disk.remove_if_empty(self._directory)
         return False
@@ -107,7 +133,11 @@ class ResultFiles:
         if depth > MAX_DEPTH:
             raise OSError(f"the folder is more than {MAX_DEPTH} folders deep")
         with suppress(FileNotFoundError):
-            return dict(sorted(self._disk.entries(folder).items()))
+            entries = dict(sorted(self._disk.entries(folder).items()))
+            if self._workspace.own_directory:  # All of it is going to be listed.
+                inner = (name for name, entry in entries.items() if entry.is_folder)
+                self._disk.preload_folders(folder / name for name in inner)
+            return entries
         return {}
 
     def select(self, names: Iterable[str] | None, *, folders: bool = True) -> list[ResultItem]:
@@ -209,6 +239,13 @@ def send_results(
     """
     if link.job.control.discard:
         raise GramError(Code.OUTPUT_NOT_KEPT, link.job.why_nothing_is_kept)
+    with workspace.disk.cached():
+        _send_selected(link, workspace, names, folders, skip)
+
+
+def _send_selected(
+    link: Link, workspace: Workspace, names: list[str] | None, folders: bool, skip: int
+) -> None:
     files = ResultFiles(workspace)
     selected = files.select(names, folders=folders)
     sizes = [item.entry.size for item in selected if item.entry and item.entry.is_file]
@@ -216,6 +253,9 @@ def send_results(
     link.send(Outcome())
     pending = bytearray(json_line(totals))  # Many small files share one piece.
     for number, item in enumerate(selected):
+        if number >= skip and (number - skip) % _READ_AHEAD_FILES == 0:
+            upcoming = selected[number : number + _READ_AHEAD_FILES]
+            workspace.disk.preload_files(other.source for other in upcoming if other.is_small_file)
         for chunk in _chunks_of(workspace, item, is_skipped=number < skip):
             pending += chunk
             if len(pending) >= CHUNK_BYTES:

@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from adapters.base import Adapter, Phase, Sighting
+from adapters.commands import Command
 from adapters.errors import Unavailable
 from adapters.tags import SubmittedJob
 from gram.errors import Code, GramError
@@ -47,6 +48,18 @@ def describe_service(link: Link) -> None:
         queues = [replace(queues[0], is_default=True)]
     link.send(Outcome())
     link.send(ServiceDetails(tuple(queues), tuple(attributes)))
+
+
+def find_home(link: Link) -> None:
+    """Report the account's home folder on the service's SSH host."""
+    host = JobHost(link.assignment)
+    assert host.ssh
+    try:
+        reply = host.ssh.run(Command(["printenv", "HOME"]), host.service.command_seconds)
+    except Unavailable as error:
+        raise GramError(Code.NOT_NOW, str(error)) from None
+    link.send(Outcome())
+    link.send(ServiceDetails(home=reply.stdout.removesuffix("\n")))
 
 
 def with_readable_reason(sighting: Sighting, adapter: Adapter) -> Sighting:

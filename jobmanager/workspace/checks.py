@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from gass.files import can_make_files_in
+from gram.directive_lines import PREFIXES, systems_in
 from gram.errors import Code, GramError
 from jobmanager.workspace.disk import Disk
 from jobmanager.workspace.layout import Workspace
@@ -17,18 +18,21 @@ _USUAL_PATH = ("/bin", "/usr/bin", "/usr/local/bin")
 
 def check_before_start(workspace: Workspace) -> None:
     if are_due(workspace, at_start=True):
-        check_directory(workspace)
-        check_files(workspace)
+        with workspace.disk.cached():
+            check_directory(workspace)
+            check_files(workspace)
 
 
 def are_due(workspace: Workspace, *, at_start: bool = False) -> bool:
     """True if the job's files are to be checked now: at its stage-in, or else at its start.
 
     A job with dependencies is checked at its start, since earlier jobs may make its files. There is
-    no check if PBS stages the files, or if the service says that only its nodes have them.
+    no check if those jobs have not ended by then, if PBS stages the files, or if the service says
+    that only its nodes have them.
     """
     has_dependencies = bool(workspace.description.depends_on or workspace.description.runs_after)
     can_check = "pbs_stagein" not in workspace.resources.attributes
+    can_check &= not workspace.assignment.parents
     return workspace.host.service.check_files and can_check and has_dependencies == at_start
 
 
@@ -53,7 +57,7 @@ def check_dry_run(workspace: Workspace) -> None:
         check_directory(workspace)
     _check_streams(workspace, future_folder=description.directory if is_to_be_made else scratch)
     if must_exist(description.executable):
-        _check_executable(workspace.disk, workspace.executable)
+        _check_program(workspace)
     if must_exist(description.stdin):
         _check_stdin(workspace.disk, workspace.stdin)
 
@@ -61,7 +65,7 @@ def check_dry_run(workspace: Workspace) -> None:
 def check_files(workspace: Workspace) -> None:
     """Check in Globus's order, so that a request with two errors gets the same error."""
     _check_streams(workspace, future_folder=None)
-    _check_executable(workspace.disk, workspace.executable)
+    _check_program(workspace)
     _check_stdin(workspace.disk, workspace.stdin)
 
 
@@ -82,41 +86,68 @@ def check_directory(workspace: Workspace) -> None:
         raise GramError(Code.NO_DIRECTORY, f"permission denied for {directory}; name another")
 
 
+def _check_program(workspace: Workspace) -> None:
+    """Check the job's program. Only the job itself can search its PATH for a bare name."""
+    disk, description = workspace.disk, workspace.description
+    if description.script:
+        _check_interpreter(disk, description.executable.name, os.fsencode(description.script))
+        return
+    entry = disk.entry(workspace.executable)
+    if description.is_bare_name and not (entry and entry.is_file):
+        return
+    if workspace.host.service.uses_own_login and entry and not description.ignores_directives:
+        _check_no_directives(disk, workspace.executable)
+    _check_executable(disk, workspace.executable)
+
+
+def _check_no_directives(disk: Disk, path: Path) -> None:
+    """Refuse a batch script that is only at the site, since the job would lack what it asks for."""
+    with suppress(OSError):
+        if systems := systems_in(os.fsdecode(disk.first_chunk(path))):
+            raise GramError(
+                Code.COULD_NOT_RUN,
+                f"{path} has {PREFIXES[systems[0]]} lines, which are read only from a script on "
+                "your own machine; give gramway submit a local copy, or add --ignore-directives",
+            )
+
+
 def _check_executable(disk: Disk, path: Path) -> None:
     if not (entry := disk.entry(path)):
         usual = (Path(folder, path.name) for folder in _USUAL_PATH)
         on_path = next((other for other in usual if _is_program(disk, other)), None)
         hint = "correct the path, or stage the program from your machine (gramway run ./NAME)"
         if on_path:
-            hint = f"PATH is not searched; did you mean {on_path}?"
+            hint = f"did you mean {on_path}?"
         raise GramError(Code.NO_EXECUTABLE, f"the executable {path} was not found; {hint}")
     if not entry.is_file:
         raise GramError(Code.NOT_EXECUTABLE, f"{path} is not a file; name the program itself")
     if not disk.can_access(path, os.X_OK):
         raise GramError(Code.NOT_EXECUTABLE, f"{path} is not executable; run chmod +x on it")
     with suppress(PermissionError):
-        _check_interpreter(disk, path)
+        _check_interpreter(disk, path.name, disk.first_chunk(path))
 
 
-def _check_interpreter(disk: Disk, path: Path) -> None:
-    first_line = b"".join(disk.first_chunk(path)[:256].partition(b"\n")[:2])
+def _check_interpreter(disk: Disk, name: str, start: bytes) -> None:
+    first_line = b"".join(start[:256].partition(b"\n")[:2])
     if not (shebang := re.match(rb"(\xef\xbb\xbf)?#![ \t]*(/\S+)", first_line)):
         return
     if shebang[1] or first_line.endswith(b"\r\n"):
         raise GramError(
             Code.COULD_NOT_RUN,
-            f"the script {path.name} was saved for Windows (CRLF line ends or a byte order mark); "
+            f"the script {name} was saved for Windows (CRLF line ends or a byte order mark); "
             "convert it with dos2unix",
         )
     if not _is_program(disk, Path(os.fsdecode(shebang[2].replace(b"\0", b"")))):
         raise GramError(
             Code.NO_EXECUTABLE,
-            f"the script {path.name} needs {os.fsdecode(shebang[2])}, which cannot run here; "
+            f"the script {name} needs {os.fsdecode(shebang[2])}, which cannot run here; "
             "correct its first line",
         )
 
 
 def _check_stdin(disk: Disk, path: Path) -> None:
+    if path == Path(os.devnull):
+        return
     if _is_folder(disk, path) or not disk.can_access(path, os.R_OK):
         raise GramError(Code.NO_STDIN, f"stdin {path} not found or unreadable; name another file")
 

@@ -8,8 +8,8 @@ import errno
 import os
 import shutil
 import stat
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Protocol
 
@@ -84,6 +84,33 @@ class Disk(Protocol):
 
     def remove_tree(self, top: Path) -> None:
         """Remove as much as possible of a folder and its contents."""
+
+    def write_text(self, path: Path, text: str, mode: int) -> None:
+        """Write a text file of gramway's own atomically."""
+        self.write(path, [os.fsencode(text)], mode)
+
+    def remove_each(self, files: Collection[Path], folders: Collection[Path]) -> None:
+        """Remove the files, and then in order the folders that are empty. Ignore all errors."""
+        for remove, paths in [(self.remove, files), (self.remove_if_empty, folders)]:
+            for path in paths:
+                with suppress(OSError):
+                    remove(path)
+
+    def cached(self) -> AbstractContextManager[None]:
+        """Let a slow disk reuse its answers in this block and thread, until it changes a file."""
+        return nullcontext()
+
+    def clear_cache(self) -> None:
+        """Make the next questions in a `cached` block go to the disk again."""
+        return
+
+    def preload_folders(self, folders: Iterable[Path]) -> None:
+        """In a `cached` block, let a slow disk list these folders at the same time."""
+        return
+
+    def preload_files(self, files: Iterable[Path]) -> None:
+        """In a `cached` block, let a slow disk read these small files for `reader` at one time."""
+        return
 
     def size(self, path: Path) -> int:
         return entry.size if (entry := self.entry(path)) else 0

@@ -6,6 +6,9 @@ It has these lines:
     status RANK CODE    then the two lines of `times`
     cpu limit SECONDS   the limit that the script inherited, if a process died of a signal
     launcher CODE       if there was one; `launched` comes from each process that it started
+    skipped             a job that it depends on had not succeeded
+    setup failed        the job's own modules or set-up failed
+    not found           the program was not on the PATH
     unprepared          the site's prologue failed
     untidy              the site's epilogue failed
     unstarted           a program could not be started
@@ -94,7 +97,9 @@ class ExitRecord:
         """True if this host can see all the output and result files that the script saw."""
         workspace, disk = self._workspace, self._workspace.disk
         for stream in workspace.streams:
-            if size := max(self._numbers(f"size {stream.name}"), default=0):
+            size = max(self._numbers(f"size {stream.name}"), default=0)
+            if size and workspace.written_size(stream) < size:
+                disk.clear_cache()
                 with suppress(OSError):  # Opening a file makes NFS ask its server.
                     disk.first_chunk(workspace.as_seen_by_job(stream.file), size)
                 if workspace.written_size(stream) < size:
@@ -120,6 +125,17 @@ class ExitRecord:
         if self._has("unprepared"):
             message = f"the site's prologue failed{detail}; tell its admin"
             raise GramError(Code.COULD_NOT_RUN, message)
+        if self._has("skipped"):
+            raise GramError(Code.SYSTEM_CANCELLED, "a job that it depends on did not succeed")
+        if self._has("setup failed"):
+            message = "the job's modules or its setup commands failed; its stderr says why"
+            raise GramError(Code.COULD_NOT_RUN, message)
+        if self._has("not found"):
+            raise GramError(
+                Code.NO_EXECUTABLE,
+                f"the executable {workspace.executable} was not found, nor is it on the job's "
+                "PATH; load its module, or send it from your machine (gramway run ./NAME)",
+            )
         if self._has("unstarted"):
             detail = detail or "; its stderr says why"
             raise GramError(

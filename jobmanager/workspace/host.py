@@ -8,7 +8,7 @@ from adapters.commands import LocalShell
 from adapters.errors import Unavailable
 from adapters.scheduler import Scheduler
 from adapters.service import Service
-from adapters.ssh import SshShell
+from adapters.ssh.shell import SshShell
 from jobmanager.model.protocol import Assignment, Task
 from jobmanager.workspace.disk import Disk, LocalDisk
 
@@ -26,9 +26,15 @@ class JobHost:
             raise Unavailable(f"{spec.service} no longer uses {spec.adapter}; tell the admin")
         return self._assignment.service
 
+    @property
+    def user(self) -> str:
+        """The name of the job's account on this host."""
+        service, account = self._assignment.service, self._job.spec.account
+        return service.ssh.user_for(account) if service and service.ssh else account
+
     @cached_property
     def scheduler(self) -> Scheduler:
-        shell, account = self._ssh or LocalShell(), self._job.spec.account
+        shell, account = self.ssh or LocalShell(), self._job.spec.account
         return Scheduler(self.service, shell, account, self._assignment.grace_seconds)
 
     @cached_property
@@ -36,21 +42,14 @@ class JobHost:
         # Tasks may write at the same time, so each names its partial files differently. A job's
         # managers run one after another, and each removes the partial files of the one before.
         writer = self._job.id if self._assignment.task is Task.MANAGE else os.getpid()
-        if not self._job.spec.remote_folder or not self._ssh:
+        if not self._job.spec.remote_folder or not self.ssh:
             return LocalDisk(writer)
         from jobmanager.workspace.sftp_disk import SftpDisk
 
-        return SftpDisk(self._ssh, writer)
-
-    def reserve(self, streams: int = 1) -> str:
-        """Reserve SSH channels for files that stay open until the job ends.
-
-        Return the reason if that is refused, or else "".
-        """
-        return self._ssh.reserve(streams) if self._job.spec.remote_folder and self._ssh else ""
+        return SftpDisk(self.ssh, writer)
 
     @cached_property
-    def _ssh(self) -> SshShell | None:
+    def ssh(self) -> SshShell | None:
         if not (ssh := self.service.ssh):
             return None
         jobs_folder = Path(self._job.spec.folder).parent

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Mapping
 from contextlib import suppress
 from itertools import zip_longest
 from pathlib import Path
@@ -11,7 +11,7 @@ from jobmanager.workspace.disk import DiskEntry
 from jobmanager.workspace.layout import Workspace
 
 # Some disks store a file's time in steps of one or two seconds, and so does SFTP.
-_COARSE_STEP_SECONDS, _FINE_STEP_SECONDS = 2.0, 2e-6
+COARSE_STEP_SECONDS, _FINE_STEP_SECONDS = 2.0, 2e-6
 
 
 class InputRecord:
@@ -35,18 +35,26 @@ class InputRecord:
         return version == _version_of(entry)
 
 
-def record_inputs(workspace: Workspace, staged: Iterable[Path]) -> None:
-    """Note the size and time of each staged file, once all of them are in place."""
+def record_inputs(
+    workspace: Workspace, staged: Iterable[Path], mirrored: Mapping[Path, DiskEntry]
+) -> None:
+    """Note the size and time of each staged file, once all of them are in place.
+
+    The `mirrored` files need not be looked at, and most of them have a suitable time already.
+    """
     program = _place_program(workspace)
     paths = {*staged, *([program] if program != workspace.executable else [])}
+    unique = {(entry.size, entry.modified): path for path, entry in mirrored.items()}
+    known = {path: mirrored[path] for path in unique.values() if path not in paths}
+    paths |= mirrored.keys() - known.keys()
     entries = _entries_of(workspace, paths)
     if any(entry.modified % 1 for entry in entries.values()):
-        _backdate(workspace, entries, _FINE_STEP_SECONDS)
+        _backdate(workspace, entries, _FINE_STEP_SECONDS, unique)
     elif workspace.own_directory:
-        _backdate(workspace, entries, _COARSE_STEP_SECONDS)
+        _backdate(workspace, entries, COARSE_STEP_SECONDS, unique)
     else:  # `make` would take a new input for older than the results of an earlier job.
-        paths = set()
-    entries = _entries_of(workspace, paths)
+        paths, known = set(), {}
+    entries = known | _entries_of(workspace, paths)
     versions = {os.path.normpath(path): _version_of(entry) for path, entry in entries.items()}
     record = json.dumps({"files": versions, "program": str(program)})
     workspace.local_disk.write(workspace.inputs, [record.encode()], 0o600)
@@ -65,7 +73,12 @@ def _entries_of(workspace: Workspace, paths: set[Path]) -> dict[Path, DiskEntry]
     }
 
 
-def _backdate(workspace: Workspace, entries: dict[Path, DiskEntry], step: float) -> None:
+def _backdate(
+    workspace: Workspace,
+    entries: dict[Path, DiskEntry],
+    step: float,
+    taken: Container[tuple[int, float]],
+) -> None:
     """Give each file a slightly earlier time, which no other file of its size has.
 
     Its time then changes if the job writes to it at once, or renames another input over it.
@@ -74,6 +87,8 @@ def _backdate(workspace: Workspace, entries: dict[Path, DiskEntry], step: float)
     for path, entry in sorted(entries.items(), key=lambda pair: -pair[1].modified):
         if entry.is_file:
             time = min(entry.modified, earliest.get(entry.size, entry.modified)) - step
+            while (entry.size, time) in taken:
+                time -= step
             earliest[entry.size] = time
             with suppress(OSError):
                 workspace.disk.set_modified(path, time)

@@ -8,6 +8,7 @@ The job's folder (layout 1) belongs to its account, and is the only channel to t
     kept-for-retry       exists if clean-up has left all files, since the results were not sent
     has-remote-folder    exists until the job's files on another host have been removed
     script, script.log   the job script, and the shell's own error messages
+    program, pid         the text of a request's `script`, and the process that runs a batch script
     process, ranks/      what a launcher runs for each process, and how those ended
     environment          the script's variables, for those processes
     started              made by the script, so that it runs at most once
@@ -105,6 +106,8 @@ class Workspace:
         self.script, self.script_log = self.run_folder / "script", self.run_folder / "script.log"
 
         self.executable = self._input("executable", self.description.executable)
+        if self.description.script:
+            self.executable = self.run_folder / "program"
         self.stdin = self._input("stdin", self.description.stdin)
         self.redirection = self._redirection()
         self.stdout = self._stream("stdout", self.description.stdout)
@@ -131,6 +134,12 @@ class Workspace:
         """The job's directory, if the site has made it for this job alone."""
         directory, scratch = self.description.directory, self.description.scratch
         return directory if self.description.is_fresh or directory == scratch else None
+
+    @property
+    def places_of_bare_name(self) -> list[Path]:
+        """The paths at which a program with no folder in its name is sought before the PATH."""
+        in_home = [self.home / self.executable.name] if self.description.is_fresh else []
+        return [self.executable, *in_home]
 
     @property
     def needs_named_cache(self) -> bool:

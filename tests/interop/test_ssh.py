@@ -13,7 +13,7 @@ import pytest
 from adapters.commands import Command
 from adapters.errors import Unavailable
 from adapters.service import Ssh
-from adapters.ssh import SshShell
+from adapters.ssh.shell import SshShell
 from gram.errors import Code
 from gram.messages import OutputRequest
 from gram.states import State

@@ -8,7 +8,7 @@ import pytest
 from adapters.batch_systems.slurm import Slurm
 from adapters.commands import Command, LocalShell
 from adapters.errors import Refused, Unavailable
-from adapters.ssh import _script
+from adapters.ssh.shell import _script
 from support.fakes import SQUEUE, Replay, executable
 from support.processes import run
 

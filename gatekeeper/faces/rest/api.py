@@ -14,6 +14,7 @@ from gatekeeper.faces.rest.exchange import HttpExchange
 from gatekeeper.faces.rest.paths import TAKE_BYTES, right_for
 from gatekeeper.faces.rest.requests import RequestParser
 from gatekeeper.faces.rest.routes import NoRoute, Route, find_route
+from gatekeeper.jobs.attendance import Attendance
 from gatekeeper.jobs.guard import check_right
 from gatekeeper.jobs.service import JobService
 from gatekeeper.net.connection import SecureConnection
@@ -31,6 +32,7 @@ _SUBJOB_BODY_BYTES = 4 << 20
 # These routes need no handler: each calls the job service's operation of the same name.
 _DIRECT = ("cancel", "clean", "release", "suspend", "resume", "retry", "detach", "renew_lease")
 
+_REPORT_STATES = ("status", "list_jobs")
 _HTTP_STATUS = {
     403: (Code.NOT_AUTHORIZED, Code.NOT_THE_OWNER),
     404: (
@@ -84,6 +86,7 @@ class RestFace:
     authenticator: Authenticator
     jobs: JobService
     routes: list[object]  # A route's handler is the method of the same name in one of these.
+    attendance: Attendance | None = None  # Only an SSH site has one.
     _identities: dict[SecureConnection, str] = field(default_factory=dict)  # once authorized
     _counts: Counter[str] = field(default_factory=Counter)  # of connections, by identity
 
@@ -102,6 +105,8 @@ class RestFace:
         finally:
             if connection in self._identities:
                 self._counts[self._identities.pop(connection)] -= 1
+                if self.attendance:
+                    self.attendance.remove_client()
 
     async def _serve_request(self, exchange: HttpExchange, entry: AuditEntry) -> None:
         try:
@@ -139,6 +144,8 @@ class RestFace:
         if exchange.connection not in self._identities:
             self._count_connection(principal)
         exchange.connection.set_timeout(None)
+        if self.attendance and route.name in _REPORT_STATES:
+            await self.attendance.catch_up()
         if route.name not in TAKE_BYTES:  # Those handlers read the body themselves.
             args |= route.fields(await exchange.body(self._body_limit(route)))
         if "account" in args:
@@ -153,6 +160,8 @@ class RestFace:
         self._counts[principal.identity] += 1
         self._identities[principal.connection] = principal.identity
         self.unauthenticated.discard(principal.connection)
+        if self.attendance:
+            self.attendance.add_client()
 
     def _body_limit(self, route: Route) -> int:
         # JSON may need six bytes for each byte of a request.

@@ -78,8 +78,10 @@ class SubmitRoutes:
             if key not in principals:
                 account = await self.jobs.guard.account_for(replace(principal, account=key[0]))
                 self.jobs.settings.service_named(fields.get("service", DEFAULT_SERVICE))
-                proxy = None  # Only a login with a certificate can delegate one.
-                if principal.peer:
+                proxy = (
+                    None  # It needs a login with a certificate, and an SSH site has no use for it.
+                )
+                if principal.peer and not self.jobs.settings.ssh_address:
                     proxy = self.delegations.take(principal, account.name, key[1])
                 principals[key] = replace(principal, account=account.name, credential=proxy)
         return [principals[key] for key in keys]

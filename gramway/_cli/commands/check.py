@@ -17,12 +17,14 @@ import h11
 from clients.broker.site_query import query_sites
 from clients.jobs import requests
 from clients.jobs.submission import JobPlan, Submission
+from clients.settings import default_site
+from clients.ssh.site import ssh_site
 from clients.transport import gram_client
 from clients.transport.index import IndexEntry, contact_named
 from clients.transport.user import User
 from gass.http import HttpChannel, header
 from gass.relay import format_urls
-from gram.contacts import host_and_port
+from gram.contacts import ServiceContact, host_and_port, is_ssh
 from gram.errors import Code, GramError
 from gram.messages import Status
 from gram.request_text import parse_request
@@ -30,20 +32,24 @@ from gram.states import State
 from gram.steps import Steps
 from gramway._cli.checklist import Checklist
 from gramway._cli.flags import command, flag, number_flag
+from gramway._cli.site_flags import default_flags
 from gsi.credential import current_proxy, format_utc
 from gsi.errors import GsiError, UntrustedCa
 from gsi.names import one_line
 from gsi.proxy import identity_of, is_limited
 from gsi.trust import TrustFolder
 from rsl.errors import quoted
+from rsl.tree import Boolean, assignment
 
+_GRID_STEPS = "proxy", "trust", "name", "connection", "clock", "mapping", "service", "job"
+_SSH_STEPS = "login", "cluster", "site", "service", "job"
 _SKEW_SECONDS = 300  # how far into the past a new proxy's start is set
 _PROXY_NOTICE = timedelta(hours=1)
 
 
 @command(
     "gk.example.org",
-    flag("[SITE]", "the site to check (default: $GRAMWAY_SITE)"),
+    flag("[SITE]", "the site to check (default: your default site)"),
     flag(
         "-x RSL",
         "add RSL relations to the test job, such as '(queue=short)'",
@@ -55,7 +61,7 @@ _PROXY_NOTICE = timedelta(hours=1)
     ),
 )
 def check(args: Namespace) -> int:
-    site = args.site or os.environ.get("GRAMWAY_SITE")
+    site = args.site or default_site()
     if not site:
         raise GramError(Code.BAD_SERVICE_CONTACT, "name a site, or set GRAMWAY_SITE")
     checklist = Checklist()
@@ -71,8 +77,23 @@ class ClientChecks:
         self._refusal: GramError | None = None
 
     def steps(self) -> Steps:
-        for name in ("proxy", "trust", "name", "connection", "clock", "mapping", "service", "job"):
+        for name in _SSH_STEPS if _names_ssh_site(self._site) else _GRID_STEPS:
             yield name, getattr(self, f"_{name}_step")
+
+    def _login_step(self) -> str:
+        self._contact, self._user = contact_named(self._site), User.from_environment()
+        ssh_site(self._contact.host).log_in()
+        return f"ssh is logged in to {self._contact.host}"
+
+    def _cluster_step(self) -> str:
+        cluster = ssh_site(self._contact.host).cluster(asks_again=True)
+        folder = cluster["scratch"] or cluster["home"]
+        return f"/bin/sh and SFTP work for {cluster['user']}, whose jobs go under {folder}"
+
+    def _site_step(self) -> str:
+        self._offset: float | None = 0
+        gram_client.ping(self._user, self._contact)
+        return f"its files on this machine are in {ssh_site(self._contact.host).folder}"
 
     def _proxy_step(self) -> str:
         self._proxy = proxy = current_proxy()
@@ -152,7 +173,8 @@ class ClientChecks:
             (report,) = query_sites(self._user, [IndexEntry.of(self._contact)], long_timeout=True)
             for offer in (offer for offer in report.offers if offer.is_general_purpose):
                 if offer.closed or offer.service_error:
-                    message = offer.closed or f"{offer.service_error}; tell the site's admin"
+                    hint = "" if is_ssh(self._contact.host) else "; tell the site's admin"
+                    message = offer.closed or f"{offer.service_error}{hint}"
                     raise GramError(Code.NOT_NOW, message)
                 return f"{self._contact.service} takes jobs, for {offer.scheduler}"
         return f"{self._contact.service} exists"
@@ -162,6 +184,7 @@ class ClientChecks:
         request = requests.as_one_job(
             parse_request(f"&(executable=/bin/echo)(arguments={token}){self._relations}")
         )
+        request = _with_default_flags(request, self._contact)
         with tempfile.TemporaryFile() as output:
             plan = JobPlan(contact=self._contact, request=request, consoles=(output.fileno(),) * 2)
             with Submission(self._user, plan) as submission:
@@ -211,6 +234,22 @@ class ClientChecks:
                 f"and is cancelled; {hint}",
             )
         return status
+
+
+def _with_default_flags(request: Boolean, site: ServiceContact) -> Boolean:
+    """Add the user's default queue, account and so on, without which a job may be refused."""
+    if not (defaults := default_flags(site)):
+        return request
+    values = {name: getattr(defaults, name) for name in ("queue", "project", "qos", "constraint")}
+    values["max_wall_time"] = defaults.time
+    added = (assignment(name, value) for name, value in values.items() if value)
+    return Boolean("&", (*added, *request.operands))
+
+
+def _names_ssh_site(text: str) -> bool:
+    with suppress(GramError):  # The step that reads the name reports the error.
+        return is_ssh(text) or is_ssh(contact_named(text).host)
+    return False
 
 
 def _clock_offset(http: HttpChannel, host: str) -> float:

@@ -12,7 +12,7 @@ from gram.errors import Code, GramError
 from gram.messages import Status
 from gram.states import Hold, Signal, State
 from gramway._cli.flags import HOLD_STEPS, JOBS, JSON, SITE, flag, hold_step, switch
-from gramway._cli.lookup import JobFinder, named_https_job, named_job
+from gramway._cli.lookup import JobFinder, has_no_site, named_https_job, named_job
 from gramway._cli.reporting import client_command, job_command, print_jobs_as_json, print_json, warn
 
 _CANCELS_AT_ONCE, _CANCEL_BATCH_SIZE = 16, 1000
@@ -23,7 +23,9 @@ _CANCELS_AT_ONCE, _CANCEL_BATCH_SIZE = 16, 1000
 )
 def cancel(args: Namespace) -> int:
     """Cancel the jobs. A failure for one job does not stop the others."""
-    jobs, results, failure = JobFinder(args).jobs(), [], 0
+    # With a default site, --all must not reach the jobs at every other cluster.
+    finder = JobFinder(args, covers_ssh_sites=has_no_site(args) if args.all else None)
+    jobs, results, failure = finder.jobs(), [], 0
     is_only_job = len(jobs) == 1
     if args.all:
         jobs.reverse()  # Newest first, or each cancelled job would let a waiting job start.

@@ -19,7 +19,7 @@ from clients.results.report import UnfetchedReport
 from clients.terminal.command import print_error
 from clients.terminal.progress import ProgressLine
 from clients.transport.retry import with_retries
-from gram.contacts import JobContact
+from gram.contacts import JobContact, is_ssh
 from gram.errors import Code, GramError
 from gram.job_json import Json
 from gram.moved import Moved
@@ -131,6 +131,7 @@ def _unfetched_jobs(finder: JobFinder, failures: list[int]) -> list[HttpsJob]:
     for contact, plan in pending.all_plans():
         # A site may use another host name for itself than the client does, so match by port.
         apis = (api for api in finder.apis if api.site.port == contact.gatekeeper_port)
+        apis = (api for api in apis if api.site.host == contact.host or not is_ssh(contact.host))
         for api in apis if str(contact.job_id) not in jobs else ():
             try:
                 job = HttpsJob(api, contact)

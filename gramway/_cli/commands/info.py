@@ -1,12 +1,12 @@
 """The `gramway info` command, which shows the services, queues and free slots of sites."""
 
-import os
 from argparse import Namespace
 from dataclasses import replace
 
 from clients.broker.ldif import as_ldif
 from clients.broker.site_query import QueueOffer, SiteReport, query_sites, resolve_service_name
 from clients.globus.reporting import as_exit_status
+from clients.settings import default_site
 from clients.transport.index import IndexEntry, current_index, entry_named, has_index
 from clients.transport.user import User
 from gram.errors import Code, GramError
@@ -55,7 +55,7 @@ def _listings(args: Namespace) -> list[IndexEntry]:
     if has_index():
         return list(current_index().values())
     required_site(args)
-    return [entry_named(os.environ["GRAMWAY_SITE"])]
+    return [entry_named(default_site())]
 
 
 def _only_named_service(report: SiteReport) -> SiteReport:

@@ -5,9 +5,11 @@ import re
 from argparse import ArgumentTypeError, Namespace
 
 from clients.terminal.command import print_error
+from gram.errors import GramError
 from gram.request_text import contact_in, is_submit_file, is_xml, parse
 from gram.substitutions import GASS_URL, SCRATCH, placeholder_variables
 from gramway._cli.flags import command, flag, repeatable, switch
+from gramway._cli.job_file import is_script
 from rsl.errors import RslError, printable
 from rsl.evaluate import evaluate
 from rsl.printer import as_json, pretty
@@ -24,7 +26,7 @@ def _definition(text: str) -> tuple[str, str]:
 
 @command(
     "-D HOME=/home/ada job.rsl",
-    flag("FILE", "RSL, GT4 XML or an HTCondor submit file; - is standard input"),
+    flag("FILE", "a batch script, RSL, GT4 XML or an HTCondor submit file; - is standard input"),
     switch("--json", "print the request's syntax tree as JSON"),
     repeatable(
         "-D NAME=VALUE", "define an RSL variable; may be repeated", dest="symbols", type=_definition
@@ -32,7 +34,7 @@ def _definition(text: str) -> tuple[str, str]:
 )
 def rsl(args: Namespace) -> int:
     source, symbols = SourceText.read(args.file), dict(args.symbols)
-    is_translated = is_submit_file(source.text) or is_xml(source.text)
+    is_translated = is_script(source.text) or is_submit_file(source.text) or is_xml(source.text)
     try:
         requests = _requests(source)
         if args.json or symbols or not is_translated:
@@ -43,7 +45,9 @@ def rsl(args: Namespace) -> int:
                 if is_translated
             }
             requests = [evaluate(request, unexpanded | symbols) for request in requests]
-    except RslError as error:
+    except (RslError, GramError) as error:
+        if isinstance(error, GramError) and error.offset is None:
+            raise
         print_error(source.locate(error, error.offset))
         return 1
     texts = (json.dumps(as_json(request)) if args.json else pretty(request) for request in requests)
@@ -53,6 +57,10 @@ def rsl(args: Namespace) -> int:
 
 def _requests(source: SourceText) -> list[Request]:
     """Return the file's requests, and print a note on what their RSL does not show."""
+    if is_script(source.text):
+        from clients.batch_scripts.reader import read_script
+
+        return [read_script(source, print_error).request]
     if is_submit_file(source.text):
         from gramway._cli.commands.submit_files import bulk_requests_in
 

@@ -13,7 +13,9 @@ from clients.globus.reporting import as_exit_status
 from clients.jobs import requests
 from clients.jobs.defaults import is_fresh, with_required_queue
 from clients.jobs.file_grants import FileAccess
+from clients.jobs.handover import needs_of_this_machine
 from clients.jobs.https_job import HttpsJob, over_https
+from clients.jobs.proxy_warning import proxy_warning
 from clients.jobs.stdin_forwarder import has_input
 from clients.jobs.submission import JobPlan, RunOptions, Submission, Until
 from clients.results import pending
@@ -21,21 +23,27 @@ from clients.results.plan import OutputPlan
 from clients.results.user_log import log_submission
 from clients.terminal.command import print_error
 from clients.transport.user import User
-from gram.contacts import ServiceContact
+from gram.batch_script import NO_SYSTEM
+from gram.contacts import ServiceContact, is_ssh
 from gram.errors import Code, GramError
 from gram.messages import Status
 from gram.request_text import contact_in, is_submit_file, parse_request
 from gram.states import Hold, State
+from gramway._cli.after import NO_PARENTS, Parents, find_parents
 from gramway._cli.flags import HOLD_STEPS, JSON, SITE, SITE_OR_PRIVATE, flag, hold_step, switch
-from gramway._cli.job_request import REQUEST_FLAGS, build_request, check_no_flags
+from gramway._cli.job_file import is_script, read_job_file
+from gramway._cli.job_flags import REQUEST_FLAGS
+from gramway._cli.job_request import build_request, check_no_flags, with_default_flags
 from gramway._cli.lookup import (
     has_no_site,
     named_https_job,
+    named_site,
     required_site,
     site_for,
     user_and_site,
 )
 from gramway._cli.reporting import client_command, job_command, print_json, report_end, warn
+from gramway._cli.site_flags import default_flags
 from rsl.errors import printable
 from rsl.source import SourceText
 from rsl.tree import Boolean, Request, assignment, is_multi
@@ -53,7 +61,8 @@ def run(args: Namespace) -> int:
     return _handle_request(args, _run_job, is_batch=False)
 
 
-def _run_job(args: Namespace, request: Boolean) -> int:
+def _run_job(args: Namespace, request: Boolean, parents: Parents) -> int:
+    request = parents.added_to(request)
     if has_no_site(args) and requests.has(request, "queue"):
         raise GramError(
             Code.BAD_QUEUE,
@@ -79,6 +88,8 @@ def _run_job(args: Namespace, request: Boolean) -> int:
             if not submission.has_job:
                 return _report_dry_run(args)
             _remember_outputs(submission, outputs)
+            parents.start_chain(submission.job.contact)
+            _warn_of_short_proxy(submission)
             if has_stdin and not submission.takes_input and not os.isatty(0):
                 warn("the job gets no stdin; forwarding it needs a gramway site and HTTPS")
             status = submission.follow()
@@ -110,11 +121,11 @@ def submit(args: Namespace) -> int:
     return _handle_request(args, _submit_with_flags, is_batch=True)
 
 
-def _submit_with_flags(args: Namespace, request: Boolean) -> int:
+def _submit_with_flags(args: Namespace, request: Boolean, parents: Parents) -> int:
     extra = [assignment("hold_state", *(step.word for step in args.hold))] if args.hold else []
     extra += [assignment("interactive", "yes")] if args.interactive else []
-    site = site_for(args, None, "")
-    return _submit_job(args, site, requests.extended(request, *extra), _plan_outputs(request))
+    site, request = site_for(args, None, ""), parents.added_to(requests.extended(request, *extra))
+    return _submit_job(args, site, request, _plan_outputs(request), parents)
 
 
 @job_command("", JSON, switch("--send-files", "send the local files that the job's request names"))
@@ -136,22 +147,22 @@ def rerun(args: Namespace) -> int:
 
 
 def _handle_request(
-    args: Namespace, handle_job: Callable[[Namespace, Boolean], int], *, is_batch: bool
+    args: Namespace, handle_job: Callable[[Namespace, Boolean, Parents], int], *, is_batch: bool
 ) -> int:
     """Read the request of `run`, or with `is_batch` of `submit`, and return the exit status.
 
     A single job goes to `handle_job`. An error in the file of `-f` is shown with its position.
     """
-    source = SourceText("", "") if args.file is None else SourceText.read(args.file)
-    if is_submit_file(source.text):
+    source = read_job_file(args)
+    if is_submit_file(source.text) and not is_script(source.text):
         from gramway._cli.commands.submit_files import run_all, submit_all
 
         return submit_all(args, source) if is_batch else run_all(args, source)
     try:
-        base = Boolean("&", ()) if args.file is None else parse_request(source.text)
-        args.site = args.site if args.site is not None else contact_in(source.text) or None
+        base, megabytes_per_cpu = _read_request(args, source)
         if not is_multi(base):
-            return handle_job(args, build_request(args, base))
+            parents = find_parents(args)
+            return handle_job(args, _with_flags(args, base, megabytes_per_cpu), parents)
         hint = 'put those settings in the file, outside the "+" if they are for every subjob'
         check_no_flags(args, "a multi-request", hint)
         if is_batch and args.site is not None:
@@ -163,6 +174,36 @@ def _handle_request(
             raise
         print_error(source.locate(error, error.offset))
         return as_exit_status(error.code)
+
+
+def _read_request(args: Namespace, source: SourceText) -> tuple[Request, int | None]:
+    """Return the file's request, and the memory for each CPU if a batch script gives that."""
+    if is_script(source.text):
+        from clients.batch_scripts.reader import read_script
+
+        service = site.service if (site := named_site(args)) else ""
+        return read_script(source, print_error, service, is_plain=args.ignore_directives)
+    request = Boolean("&", ()) if args.file is None else parse_request(source.text)
+    args.site = args.site if args.site is not None else contact_in(source.text) or None
+    return request, None
+
+
+def _with_flags(args: Namespace, base: Request, megabytes_per_cpu: int | None) -> Boolean:
+    site = named_site(args)
+    if defaults := default_flags(site):
+        args = with_default_flags(args, defaults, base)
+    if megabytes_per_cpu and args.cpus and not (args.memory or args.mem):
+        args.memory = str(megabytes_per_cpu * args.cpus)
+    request = build_request(args, base)
+    if args.ignore_directives and site and is_ssh(site.host):  # Only such a site looks for them.
+        return requests.extended(request, assignment("batch_system", NO_SYSTEM))
+    return request
+
+
+def _warn_of_short_proxy(submission: Submission) -> None:
+    job, request = submission.job, submission.plan.request
+    if not is_ssh(job.contact.host) and (warning := proxy_warning(job.user.proxy, request)):
+        warn(warning.format(job=job.contact))
 
 
 def _plan_outputs(request: Boolean) -> OutputPlan | None:
@@ -188,15 +229,19 @@ def _cancel_signals(args: Namespace) -> tuple[signal.Signals, ...]:
 
 
 def _submit_job(
-    args: Namespace, site: ServiceContact | None, request: Boolean, outputs: OutputPlan | None
+    args: Namespace,
+    site: ServiceContact | None,
+    request: Boolean,
+    outputs: OutputPlan | None,
+    parents: Parents = NO_PARENTS,
 ) -> int:
-    """Submit a job, print its contact, and wait until it needs no more files from this machine."""
+    """Submit a job, print its contact, and wait until it needs this command no more."""
     user, serves_files = User.from_environment(), requests.uses_gass_url(request)
     plans = [
         JobPlan(
             contact=contact,
             request=requests.with_kept_streams(site_request),
-            until=Until.STAGED_IN if serves_files else Until.ACCEPTED,
+            until=Until.STAGED_IN if serves_files or is_ssh(contact.host) else Until.ACCEPTED,
             files=FileAccess.NAMED if serves_files else FileAccess.NONE,
         )
         for contact, site_request in places_for(user, request, site, _explainer(args))
@@ -205,11 +250,16 @@ def _submit_job(
         if not submission.has_job:
             return _report_dry_run(args)
         _remember_outputs(submission, outputs)
+        parents.start_chain(submission.job.contact)
+        _warn_of_short_proxy(submission)
         if outputs and outputs.log and isinstance(submission.job, HttpsJob):
             log_submission(outputs, submission.job)
         if not args.json:
             print(submission.job.contact)
         reached = submission.follow(_warn_if_held)
+        if is_ssh((contact := submission.plan.contact).host):
+            for sentence in needs_of_this_machine(reached, request, contact.service):
+                warn(sentence)
         if args.json:
             submission.job.status()
             print_json(submission.job.fields)

@@ -11,6 +11,7 @@ from clients.broker.bulk_submitter import BulkRequest, BulkSubmitter, TrackedJob
 from clients.condor.statements import SubmitContext, read_statements
 from clients.condor.submit_file import bulk_requests_of
 from clients.globus.reporting import as_exit_status
+from clients.jobs.handover import await_handover
 from clients.jobs.https_job import status_in
 from clients.results import pending
 from clients.results.fetch import FetchOptions
@@ -18,7 +19,7 @@ from clients.results.user_log import log_submission
 from clients.terminal.command import interrupt_on_sigterm, print_error
 from clients.terminal.progress import Notify
 from clients.transport.user import User
-from gram.contacts import ServiceContact
+from gram.contacts import ServiceContact, is_ssh
 from gram.errors import Code, GramError
 from gram.states import State
 from gramway._cli.commands.fetch import fetch_exit_status, open_fetcher
@@ -66,9 +67,21 @@ def submit_all(args: Namespace, source: SourceText) -> int:
                 failure = (
                     report_end(status_in(tracked.job.fields), f"job {tracked.label}") or failure
                 )
+        if any(is_ssh(tracked.job.contact.host) for tracked in accepted if tracked.job):
+            _hand_over(accepted)
     if args.json:
         print_json([tracked.job.fields for tracked in accepted if tracked.job])
     return failure
+
+
+def _hand_over(jobs: list[TrackedJob]) -> None:
+    """Wait until the schedulers of SSH sites have the jobs, and say how many still wait here."""
+    handles = [tracked.job for tracked in jobs if tracked.job and is_ssh(tracked.job.contact.host)]
+    for job in handles:
+        await_handover(job)
+    statuses = (status_in(job.fields) for job in handles)
+    if count := sum(not (status.scheduler_id or status.state.is_final) for status in statuses):
+        warn(f"{count:,} job(s) are not in the scheduler yet; this machine must be on to send them")
 
 
 def run_all(args: Namespace, source: SourceText) -> int:

@@ -1,9 +1,8 @@
 """The client of the SSH keeper, which runs commands and SFTP on another host.
 
-Managers are short-lived, so the process `adapters.ssh_keeper` holds the SSH connection itself. Each
-connection to the keeper's socket is one SSH channel: a JSON request, a JSON response, and then the
-bytes of SFTP if that was requested. A connection that reserves room for streams has no channel, and
-stays open as long as the streams do.
+Managers are short-lived, so the process `adapters.ssh.keeper` holds the SSH sessions. Each
+connection to the keeper's socket carries a JSON request and a JSON response. If the request has no
+script, the packets of SFTP follow.
 """
 
 import fcntl
@@ -16,20 +15,23 @@ import socket
 import subprocess
 import sys
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from shlex import join, quote
 from typing import Any
 
-from adapters import commands, descriptors
+from adapters import commands
 from adapters.commands import NO_FILTER, Command, Reply, VariableFilter
 from adapters.errors import Misconfigured, NotInstalled, Unavailable
 from adapters.service import Ssh
 from common import linux
+from gram.contacts import ssh_destination
 from gsi.framing import token
+from gsi.ssh import SshLogin
 
 MAX_MESSAGE_BYTES = 8 * commands.MAX_OUTPUT_BYTES  # JSON can take six characters for a byte
 
-_START_MARKER = "gramway begins here\n"  # any output before this is from the login shell
+_START_MARKER = "gramway begins here\n"  # Earlier output is not from this command.
 _NOT_FOUND = 127
 # These are the statuses that a shell reports for a crash. Other statuses above 128 are PBS's own.
 _CRASHES = {128 + sig: -sig for sig in (signal.SIGABRT, signal.SIGKILL, signal.SIGSEGV)}
@@ -72,9 +74,6 @@ class KeeperConnection:
     def close(self) -> None:
         self._socket.close()
 
-    def fileno(self) -> int:
-        return self._socket.fileno()
-
     def get_name(self) -> str:
         """Return the host's name, which paramiko needs for its log."""
         return self._host
@@ -97,18 +96,19 @@ class SshShell:
     def __init__(self, ssh: Ssh, account: str, socket_folder: Path, seconds: float) -> None:
         """`socket_folder` is a local folder that only the account can enter."""
         self._host, self._folder, self._seconds = ssh.host, socket_folder, seconds
+        self._key = os.path.expanduser(ssh.key.replace("{account}", account))
+        login = _login_for(ssh, account, self._key, seconds)
+        digest = hashlib.sha256(repr([socket.gethostname(), login, _LAUNCHER_PID]).encode())
+        self._name = f".ssh-{digest.hexdigest()[:16]}"
+        own = ssh.own_login
         self._settings = {
-            "host": ssh.host,
-            "port": ssh.port,
-            "user": ssh.user_for(account),
-            "key": ssh.key.replace("{account}", account),
-            "known_hosts": ssh.known_hosts.replace("{account}", account),
+            "login": vars(login if own else replace(login, socket_name=f"{self._name}.control")),
+            "folder": own.folder if own else str(socket_folder),
+            "name": own.address if own else f"{ssh.user_for(account)}@{ssh.host}",
             "seconds": seconds,
+            "login_seconds": own and own.idle_seconds,
             "owner": _LAUNCHER_PID,
         }
-        digest = hashlib.sha256(repr([socket.gethostname(), self._settings]).encode())
-        self._name = f".ssh-{digest.hexdigest()[:16]}"
-        self._reservation: tuple[int, KeeperConnection] | None = None
 
     def run(self, command: Command, seconds: float, unwanted: VariableFilter = NO_FILTER) -> Reply:
         script = _script(command, unwanted, seconds)
@@ -129,32 +129,12 @@ class SshShell:
         return reply
 
     def sftp(self) -> KeeperConnection:
-        """Open an SFTP channel. If the keeper has restarted, renew the reservation first."""
-        if self._reservation:
-            streams, channel = self._reservation
-            has_keeper_gone = descriptors.readable([channel.fileno()], 0)
-            refusal = self.reserve(streams) if has_keeper_gone else ""
-            if refusal:
-                raise Unavailable(refusal)
         return self._open({"script": None, "seconds": 0})[0]
 
-    def reserve(self, streams: int) -> str:
-        """Reserve SFTP channels that will stay open until a job ends. Return the refusal, or ""."""
-        channel, response = self._send_request({"streams": streams, "seconds": 0})
-        if refusal := response.get("error", ""):
-            channel.close()
-        else:
-            self._reservation = streams, channel
-        return str(refusal)
-
     def _open(self, request: dict[str, Any]) -> tuple[KeeperConnection, dict[str, Any]]:
-        channel, response = self._send_request(request)
-        if error_text := response.get("error"):
-            channel.close()
-            raise (Misconfigured if response["is_barred"] else Unavailable)(error_text)
-        return channel, response
-
-    def _send_request(self, request: dict[str, Any]) -> tuple[KeeperConnection, dict[str, Any]]:
+        if self._key and not os.access(self._key, os.R_OK):
+            message = f"cannot read the SSH key {self._key}; the site's admin must provide it"
+            raise Misconfigured(message)
         try:
             connection = self._connect()
         except OSError as error:
@@ -163,6 +143,9 @@ class SshShell:
         channel = KeeperConnection(connection, self._host)
         channel.send_message(request)
         response = channel.receive_message()
+        if error_text := response.get("error"):
+            channel.close()
+            raise (Misconfigured if response["is_barred"] else Unavailable)(error_text)
         connection.settimeout(self._seconds)
         return channel, response
 
@@ -192,7 +175,7 @@ class SshShell:
             listener.bind(address)
             listener.listen(socket.SOMAXCONN)
             subprocess.Popen(
-                [sys.executable, "-P", "-m", "adapters.ssh_keeper", settings],
+                [sys.executable, "-P", "-m", "adapters.ssh.keeper", settings],
                 stdin=listener.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
@@ -201,20 +184,27 @@ class SshShell:
             )
 
 
+def _login_for(ssh: Ssh, account: str, key: str, seconds: float) -> SshLogin:
+    if ssh.own_login:
+        return SshLogin.of_user(*ssh_destination(ssh.own_login.address))
+    known_hosts = ssh.known_hosts.replace("{account}", account)
+    destination = ssh.user_for(account), ssh.host, ssh.port
+    return SshLogin.of_site(*destination, seconds=seconds, known_hosts=known_hosts, key=key)
+
+
 def _script(command: Command, unwanted: VariableFilter, seconds: float) -> str:
-    """Return a script for the standard input of `/bin/sh`, since the login shell may be csh."""
+    """Return the shell code that runs a command on the host."""
     lines = [f"printf %s {quote(_START_MARKER)}; printf %s {quote(_START_MARKER)} >&2"]
     if unwanted.prefixes:
         edits = "".join(f"/^{prefix}/d;" for prefix in unwanted.exceptions)
         edits += "".join(rf"s/^\({prefix}[A-Z0-9_]*\)=.*/\1/p;" for prefix in unwanted.prefixes)
         lines.append(f"unset _none $(env | sed -n '{edits}')")
     lines += [f"export {name}={quote(value)}" for name, value in command.environment.items()]
-    # Closing a channel does not stop its command, so they would pile up if the scheduler is down.
+    # Closing a session does not stop its command, so they would pile up if the scheduler is down.
     limit = f"$(command -v timeout >/dev/null && echo timeout -s KILL {math.ceil(seconds) + 2})"
     words = f"{limit} {join(map(str, command.words))}"
     if isinstance(command.stdin, Path) or not command.stdin:
         lines.append(f"{words} <{quote(str(command.stdin or os.devnull))}")
     else:
         lines.append(f"printf %s {quote(command.stdin)} | {words}")
-    # With braces, nothing runs if the connection breaks before the whole script has arrived.
-    return "{\n" + "\n".join(lines) + "\n}\n"
+    return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""Commands and SFTP on another host, through the sessions of one SSH login."""

@@ -1,0 +1,44 @@
+"""The hand-over of a job at an SSH site to its scheduler, after which this machine may be off."""
+
+from clients.jobs import requests
+from clients.jobs.handle import JobHandle, Wake
+from gram.contacts import is_ssh
+from gram.job_json import TO_BE_SENT
+from gram.messages import Status
+from gram.states import State
+from rsl.tree import Request
+
+_STAYS_ON = "this machine must be on and logged in"
+
+
+def is_decided(status: Status) -> bool:
+    """True if the scheduler has the job, or if there is a reason why it will not get it soon."""
+    if status.state in (State.UNSUBMITTED, State.STAGE_IN):
+        return bool(status.held_before)
+    is_being_sent = not status.scheduler_id and status.reason in ("", TO_BE_SENT)
+    return status.state is not State.PENDING or not is_being_sent
+
+
+def await_handover(job: JobHandle) -> None:
+    """Wait until `is_decided` is true for a job at an SSH site. Any other site is always on."""
+    if is_ssh(job.contact.host):
+        for update in job.follow(Wake.STATE):
+            if is_decided(update.status):
+                return
+
+
+def needs_of_this_machine(status: Status, request: Request, service: str) -> list[str]:
+    """Return a sentence for each thing that a job at an SSH site cannot do by itself."""
+    if status.state.is_final:
+        return []
+    sends_files = any(requests.has(request, name) for name in ("filestageout", "filesyncout"))
+    is_unsent = not (status.scheduler_id or status.held_before)
+    unsent = f"the scheduler does not have the job yet ({status.reason})"
+    needs = {
+        f"{unsent}; {_STAYS_ON} to send it": is_unsent,
+        f"the job's files go to their URLs through this machine; {_STAYS_ON} for that": sends_files,
+        f"the login node has no scheduler; {_STAYS_ON} to enforce the time limit": (
+            service.endswith("fork") and requests.has(request, "maxwalltime")
+        ),
+    }
+    return [sentence for sentence, applies in needs.items() if applies]

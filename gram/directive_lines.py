@@ -1,0 +1,42 @@
+"""The search for a scheduler's directives, such as `#SBATCH` lines, in the text of a script."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+PREFIXES = {"slurm": "#SBATCH", "pbs": "#PBS", "lsf": "#BSUB", "gridengine": "#$"}
+
+_SYSTEMS = {prefix: system for system, prefix in PREFIXES.items()}
+_DIRECTIVE = re.compile(r"(?i)([ \t]*)(#SBATCH|#PBS|#BSUB|#\$)[ \t]*((?:-|hetjob|packjob).*)")
+
+
+class DirectiveLine(NamedTuple):
+    system: str
+    text: str  # what follows the prefix
+    offset: int  # the position of the line in the script
+    why_ignored: str  # why the scheduler would take the line for a comment, or ""
+
+
+def directive_lines(script: str) -> Iterator[DirectiveLine]:
+    """Yield each line that looks like a directive. Only Grid Engine reads past a command."""
+    offset, is_past_head = 0, False
+    for line in script.split("\n"):
+        if match := _DIRECTIVE.fullmatch(line.rstrip()):
+            indent, prefix, text = match.groups()
+            system = _SYSTEMS[prefix.upper()]
+            reasons = {
+                "comes after the first command": is_past_head and system != "gridengine",
+                "does not start in the first column": indent and system != "pbs",
+                "is not in capital letters": prefix != prefix.upper(),
+            }
+            why = next((reason for reason, applies in reasons.items() if applies), "")
+            if text.strip("- \t"):  # A row of dashes is only a decoration.
+                yield DirectiveLine(system, text, offset, why)
+        is_past_head |= bool(line.strip()) and not line.lstrip().startswith("#")
+        offset += len(line) + 1
+
+
+def systems_in(script: str) -> list[str]:
+    """Return the schedulers for which a script has directives, the most common one first."""
+    found = {line.system for line in directive_lines(script) if not line.why_ignored}
+    return [system for system in PREFIXES if system in found]

@@ -1,0 +1,47 @@
+"""The file that describes the job of `run` or `submit`: that of `-f`, or a batch script."""
+
+import os
+from argparse import Namespace
+from contextlib import suppress
+
+from gram.directive_lines import directive_lines, systems_in
+from gramway._cli.job_request import command_line_of
+from gramway._cli.reporting import warn
+from rsl.source import SourceText
+
+_HEAD_BYTES = 256 << 10  # how much of a program is searched for directives
+
+
+def read_job_file(args: Namespace) -> SourceText:
+    """Return the file, which is empty if there is none. A script's name leaves `args.command`."""
+    if args.file is not None:
+        return SourceText.read(args.file)
+    program, *arguments = command_line_of(args) or [""]
+    is_sent_as_it_is = args.ignore_directives and program.startswith(("./", "../", "/"))
+    if args.app or is_sent_as_it_is or not _is_batch_script(program):
+        return SourceText("", "")
+    args.command = ["--", *arguments]
+    return SourceText.read(program)
+
+
+def is_script(text: str) -> bool:
+    return text.startswith("#!") or bool(systems_in(text))
+
+
+def _is_batch_script(path: str) -> bool:
+    """True if a local file has directives. Warn if a scheduler would ignore all of them."""
+    head = b""
+    with suppress(OSError, ValueError):
+        if os.path.isfile(path):
+            with open(path, "rb") as file:
+                head = file.read(_HEAD_BYTES)
+    if b"\0" in head[:1024] and not head.startswith((b"\xff\xfe", b"\xfe\xff")):
+        return False
+    source = SourceText.of(path, head)
+    if systems_in(source.text):
+        return True
+    if line := next(directive_lines(source.text), None):
+        from clients.batch_scripts.reader import why_not_read
+
+        warn(source.locate(why_not_read(line), line.offset))
+    return False

@@ -1,0 +1,109 @@
+"""The flags of `run` and `submit` that describe a job, and the parsers of their values."""
+
+import re
+from argparse import REMAINDER, ArgumentTypeError
+
+from gramway._cli.flags import EXPLAIN, INDEX, JSON, flag, number_flag, repeatable, switch
+
+
+def _minutes(text: str) -> str:
+    """Parse a time as minutes. `10:00` is refused, since it could mean minutes or hours."""
+    text = text.strip().lower()
+    with_days = re.fullmatch(r"(\d{1,4})-(\d{1,2})(?::(\d\d))?(?::(\d\d))?", text, re.ASCII)
+    if clock := with_days or re.fullmatch(r"()(\d{1,5}):(\d\d):(\d\d)", text, re.ASCII):
+        days, hours, minutes, seconds = (int(part or 0) for part in clock.groups())
+        return f"{(days * 24 + hours) * 60 + minutes + seconds / 60:f}"
+    if not (match := re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?([smhd]?)(?:(?<=m)in)?", text, re.ASCII)):
+        raise ArgumentTypeError("write minutes, or as in 90s, 30m, 2h, 1d, 1:30:00 or 1-12:00:00")
+    return f"{float(match[1]) * {'s': 1 / 60, 'h': 60, 'd': 1440}.get(match[2], 1):f}"
+
+
+def _megabytes(text: str) -> str:
+    form = r"(\d{1,8}(?:\.\d+)?) ?(?:([mgt])i?b?)?"
+    if not (match := re.fullmatch(form, text.strip().lower(), re.ASCII)):
+        raise ArgumentTypeError("write megabytes, or as in 500M or 2G")
+    return str(max(1, round(float(match[1]) * 1024 ** "mgt".index(match[2] or "m"))))
+
+
+def _host_megabytes(text: str) -> str:
+    if text.strip() == "0":
+        raise ArgumentTypeError("0 means all of a node only in a #SBATCH line; give an amount")
+    return _megabytes(text)
+
+
+def _gpus(text: str) -> tuple[str, str]:
+    """Parse `[TYPE:]N` as a type, which may be empty, and a number."""
+    if not (match := re.fullmatch(r"(?:([^:\s]+):)?(\d{1,6})", text.strip(), re.ASCII)):
+        raise ArgumentTypeError("write a number, or a type and a number, as in a100:2")
+    return match[1] or "", match[2]
+
+
+#: The flags that the user's settings may give for each job at a site.
+JOB_FLAGS = (
+    number_flag("-n --count --ntasks N", "the number of processes (default: 1)"),
+    number_flag("-c --cpus --cpus-per-task N", "the number of CPUs for each process"),
+    number_flag("-N --hosts --nodes N", "the number of hosts for the processes"),
+    switch("--mpi", "start the processes with the site's MPI launcher"),
+    flag("--mem MEMORY", "the memory on each host: megabytes, or as 16G", type=_host_megabytes),
+    flag(
+        "--memory MEMORY", "the memory limit of each process: megabytes, or as 2G", type=_megabytes
+    ),
+    flag("--gpus GPUS", "the GPUs on each host: a number, or as a100:2", type=_gpus),
+    flag(
+        "-t --time TIME",
+        "the wall time limit: minutes, or as 90s, 2h, 1d, H:MM:SS or D-HH:MM:SS",
+        type=_minutes,
+    ),
+    flag("-q -p --queue --partition QUEUE", "the scheduler's queue or partition"),
+    flag("-A --project --account PROJECT", "the project or account to charge"),
+    flag("--qos QOS", "the quality of service, on Slurm"),
+    flag("--constraint FEATURES", "the features that the hosts must have, on Slurm"),
+    flag("-J --name --job-name NAME", "the job's name, which commands accept in place of its id"),
+    repeatable("--module NAME", "load an environment module before the program; may be repeated"),
+    repeatable("--setup COMMAND", "run a shell command before the program; may be repeated"),
+    repeatable(
+        "-e --env NAME[=VALUE]",
+        "set an environment variable; without VALUE, copy the local one; may be repeated",
+    ),
+    flag(
+        "--dir DIR",
+        "the folder to run in, which is created if it is missing "
+        "(default: your home at the site, or a new folder with --in, --out or a batch script)",
+    ),
+    repeatable(
+        "--in FILE",
+        "send a file, folder, pattern or URL to the job before it starts; may be repeated",
+        dest="inputs",
+    ),
+    repeatable(
+        "--exclude PATTERN", "leave matching files out of the folders of --in; may be repeated"
+    ),
+    repeatable(
+        "--out FILE[=URL]",
+        "fetch a file, folder or pattern when the job has ended, or send it to URL; "
+        "may be repeated",
+    ),
+    flag("-x RSL", "add RSL relations, such as '(requeue=yes)'", dest="relations", default=""),
+)
+
+REQUEST_FLAGS = (
+    JSON,
+    flag(
+        "-f FILE",
+        "read the job from FILE: a batch script, RSL, GT4 XML or an HTCondor submit file; "
+        "- is standard input",
+    ),
+    INDEX,
+    EXPLAIN,
+    *JOB_FLAGS,
+    repeatable("--after JOB", "start only when this job has succeeded; may be repeated"),
+    switch("--ignore-directives", "run a batch script as a plain program, without its directives"),
+    flag("--app NAME", "run one of the site's applications instead of PROGRAM"),
+    flag(
+        "PROGRAM",
+        "the program's name or path at the site, and its arguments; "
+        "a path that starts with ./ or ../ is a local file, which is sent, as is a batch script",
+        dest="command",
+        nargs=REMAINDER,
+    ),
+)
