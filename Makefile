@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 OLDEST ?= python3.11
 NEWEST ?= python3.14
 
-.PHONY: demo test-quick test test-all upgrade-cases installs docs screenshot lint bench staging duroc dag scale soak crashes fuzz clean
+.PHONY: demo test-quick test test-all upgrade-cases installs docs screenshot lint bench staging duroc dag scale soak ssh crashes fuzz clean
 
 demo: $(VENV)/installed
 	@env -u GRAMWAY_SITE $(BIN)/gramway run /bin/sh -c 'echo "Hello from job $$GLOBUS_GRAM_JOB_CONTACT"'
@@ -42,7 +42,7 @@ lint: $(VENV)/installed-lint
 bench: $(VENV)/installed-bench
 	$(BIN)/python -m bench.speed --plot docs/speed.svg
 
-staging duroc dag scale soak: $(VENV)/installed
+staging duroc dag scale soak ssh: $(VENV)/installed
 	$(BIN)/python -m bench.$@
 
 crashes: $(VENV)/installed

@@ -49,7 +49,7 @@ class Attendance:
 
     def observe(self, job: Job) -> None:
         had_jobs = bool(self._open or self._busy)
-        is_ending = job.is_with_adapter and (job.has_left_scheduler or job.is_failing)
+        is_ending = job.is_with_adapter and job.has_left_scheduler
         for jobs, belongs in [
             (self._open, not job.state.is_final),
             (self._busy, _needs_this_machine(job)),
@@ -60,7 +60,7 @@ class Attendance:
             self._restart_timer()
             if had_jobs != bool(self._open or self._busy):
                 self._update_marker()
-        self._changes.notify(self)
+        self._changes.notify(job.id)
 
     def add_client(self) -> None:
         """Count a client's connection. The client may have just logged in, so retry at once."""
@@ -77,8 +77,11 @@ class Attendance:
         """Wait for the polls that were put off, and for the outcomes of the jobs that had ended."""
         deadline = self.reactor.seconds() + _CATCH_UP_SECONDS
         await self.polls.await_resumed(_CATCH_UP_SECONDS)
-        while self._ending - self.managers.delays.keys() and self.reactor.seconds() < deadline:
-            await self._changes.wait(self, _CHECK_SECONDS)
+        for job_id in list(self._ending):
+            while job_id in self._ending and job_id not in self.managers.delays:
+                if self.reactor.seconds() > deadline:
+                    return
+                await self._changes.wait(job_id, _CHECK_SECONDS)
 
     def _update_marker(self) -> None:
         """Tell commands whether they must log in to learn the state of any job."""

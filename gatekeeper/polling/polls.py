@@ -32,6 +32,7 @@ class _PollGroup:
     jobs: dict[int, tuple[str, str, str, str]] = field(default_factory=dict)
     sent_orders: dict[int, object] = field(default_factory=dict)
     change_expected_at: float = 0  # when an order was last sent, or a manager asked for a poll
+    end_expected_at: float = 0  # when a manager last found a job's exit record
     polled_at: float = 0
     duration: float = 0  # of the last poll
     failures: int = 0
@@ -45,6 +46,8 @@ class _PollGroup:
         """Return the time of the next poll. Polls get rarer as a change gets less likely."""
         quiet = max(0, self.polled_at - self.change_expected_at) * _MAX_TIME_SHARE
         gap = max(_SHORTEST_GAP_SECONDS, quiet, self.duration / _MAX_TIME_SHARE)
+        if len(self.jobs) == 1 and self.polled_at < self.end_expected_at:
+            gap = _FIRST_SECONDS  # One early poll for a user who watches a single job is no flood.
         gaps = Backoff(min(gap, self.longest_gap), self.longest_gap * _LONGEST_BACK_OFF)
         earliest = now + min(_FIRST_SECONDS, self.longest_gap)
         return max(self.polled_at + gaps.pause(self.failures), earliest)
@@ -107,6 +110,12 @@ class Polls(Poller):
         if group := self._groups.get(poll_key(job)):
             group.change_expected_at = self.reactor.seconds()
             self._plan(poll_key(job), group)
+
+    def expect_end(self, job: Job) -> None:
+        """Poll soon, because the job's script has ended."""
+        if group := self._groups.get(poll_key(job)):
+            group.end_expected_at = self.reactor.seconds()
+        self.poll_soon(job)
 
     def error_for_job(self, job: Job) -> str:
         """Return why the last poll for the job failed, or ""."""

@@ -12,6 +12,7 @@ from common.linux import FolderWatch
 from jobmanager.link import Link
 
 _NETWORK_DISK_SECONDS = 1.0  # inotify misses what other hosts write.
+_FIRST_SECONDS = 0.2  # Many jobs are short, so the first checks of such a disk come sooner.
 _NO_INOTIFY_SECONDS = 0.05  # An account has a limited number of inotify instances.
 _BATCH_SECONDS = 0.005  # Otherwise each small write would wake the manager.
 
@@ -26,7 +27,7 @@ class FileWatcher:
 
     def __init__(self, folders: Iterable[Path]) -> None:
         self._inotify = None
-        self._woken_at = 0.0
+        self._woken_at, self._made_at = 0.0, time.monotonic()
         self._is_new = True
         with suppress(OSError):
             inotify = FileWatcher.shared = FileWatcher.shared or FolderWatch()
@@ -38,7 +39,9 @@ class FileWatcher:
         if self._is_new:  # A file may have grown before the watch began.
             self._is_new = False
             return link.wait(descriptors, time.time())
-        pause = _NETWORK_DISK_SECONDS if self._inotify else _NO_INOTIFY_SECONDS
+        age = time.monotonic() - self._made_at
+        pause = min(max(age / 10, _FIRST_SECONDS), _NETWORK_DISK_SECONDS)
+        pause = pause if self._inotify else _NO_INOTIFY_SECONDS
         until = min(until or float("inf"), time.time() + pause)
         if not self._inotify:
             return link.wait(descriptors, until)

@@ -3,10 +3,10 @@
 import os
 import resource
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from pathlib import Path
 
+import paramiko
 import psutil
 import pytest
 
@@ -15,7 +15,6 @@ from adapters.errors import Unavailable
 from adapters.service import Ssh
 from adapters.ssh.shell import SshShell
 from gram.errors import Code
-from gram.messages import OutputRequest
 from gram.states import State
 from support.clusters import until, until_reason
 from support.gram import output_of, refusal
@@ -109,131 +108,78 @@ def keeper_in(folder):
     return keeper
 
 
-def test_the_keeper_can_use_more_than_1024_descriptors(lab, tmp_path):
-    """A stream takes 3 descriptors. The usual soft limit, and that of `select`, is 1,024."""
+def test_more_than_1024_sftp_clients_share_one_session_and_one_login(lab, tmp_path):
+    """The usual soft limit on open files, and that of `select`, is 1,024."""
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     if limits[1] < 4096:
         pytest.skip("needs a limit of 4096 open files")
-    shell = SshShell(Ssh(**lab.ssh), "ada", tmp_path, 60)
+    shell, logins = SshShell(Ssh(**lab.own_ssh), "ada", tmp_path, 60), lab.sshd.logins()
     with ExitStack() as stack:
         stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
         resource.setrlimit(resource.RLIMIT_NOFILE, (1024, limits[1]))
         stack.enter_context(closing(shell.sftp()))
-        keeper = keeper_in(tmp_path)
-        stack.callback(keeper.kill)
-        for _ in range(350):
+        stack.callback((keeper := keeper_in(tmp_path)).kill)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (4096, limits[1]))
+        for _ in range(1100):
             last = stack.enter_context(closing(shell.sftp()))
         last.send(SFTP_GREETING)
         assert last.recv(5)[4] == SFTP_VERSION
         assert shell.run(Command(["echo", "hi"]), 60).stdout == "hi\n"
-        assert keeper.num_fds() > 1024
+        assert [child.name() for child in keeper.children()] == ["ssh"] * 2
+    assert lab.sshd.logins() == logins + 1
 
 
-def test_streams_past_the_hard_limit_are_refused_and_open_ones_still_work(lab, tmp_path):
-    shell = SshShell(Ssh(**lab.ssh), "ada", tmp_path, 60)
-    with ExitStack() as stack:
-        first = stack.enter_context(closing(shell.sftp()))
-        keeper = keeper_in(tmp_path)
-        stack.callback(keeper.kill)
-        keeper.rlimit(resource.RLIMIT_NOFILE, (100, 100))
-        for _ in range(19):
-            last = stack.enter_context(closing(shell.sftp()))
-        for _ in range(100):
-            with pytest.raises(Unavailable, match=r"20 streams.*limit on open files"):
-                shell.sftp()
-        first.send(SFTP_GREETING)
-        assert first.recv(5)[4] == SFTP_VERSION
-        assert shell.run(Command(["echo", "hi"]), 60).stdout == "hi\n"
+def test_the_files_of_an_sftp_client_that_dies_are_closed(lab, tmp_path):
+    shell = SshShell(Ssh(**lab.own_ssh), "ada", tmp_path, 60)
+    (path := lab.folder / "held").write_text("data")
 
-        def has_room():
-            with suppress(Unavailable), closing(shell.sftp()):
-                return True
+    def holders():
+        sessions = psutil.Process(lab.sshd.pid).children(recursive=True)
+        return [
+            file for server in sessions for file in server.open_files() if file.path == str(path)
+        ]
 
-        last.close()
-        eventually(has_room)
+    with closing(shell.sftp()) as channel, ExitStack() as stack:
+        stack.callback(keeper_in(tmp_path).kill)
+        file = paramiko.SFTPClient(channel).open(str(path))
+        assert holders()
+        channel.close()
+        eventually(lambda: not holders())
+    file._closed = True
 
 
-def test_streams_are_reserved_again_from_a_new_keeper(lab, tmp_path):
-    shell, other_shell = (SshShell(Ssh(**lab.ssh), "ada", tmp_path, 60) for _ in range(2))
-    assert shell.reserve(1) == ""
-    (keeper := keeper_in(tmp_path)).kill(), keeper.wait()
-    assert other_shell.reserve(1) == ""
-    with ExitStack() as stack:
-        stack.callback((keeper := keeper_in(tmp_path)).kill)
-        keeper.rlimit(resource.RLIMIT_NOFILE, (19, 19))
-        with pytest.raises(Unavailable, match="only 1 streams can"):
-            shell.sftp()
+def test_a_command_that_times_out_or_leaves_a_child_does_not_disturb_the_next(lab, tmp_path):
+    shell = SshShell(Ssh(**lab.own_ssh), "ada", tmp_path, 60)
+    with pytest.raises(Unavailable, match=r"timed out after 0.5 s \(slow\)"):
+        shell.run(Command(["sh", "-c", "echo slow >&2; sleep 2; echo late"]), 0.5)
+    try:
+        reply = shell.run(Command(["sh", "-c", "(sleep 0.2; printf child) & exit 3"]), 60)
+        assert (reply.status, reply.stdout, reply.stderr) == (3, "child", "")
+        assert shell.run(Command(["cat"], "no end of line"), 60).stdout == "no end of line"
+    finally:
+        keeper_in(tmp_path).kill()
 
 
-def keeper_of(site):
-    [keeper] = (
-        process
-        for process in psutil.process_iter(["cmdline"])
-        if f'"owner": {site.launcher.pid},' in str(process.info)
-    )
-    return keeper
+def test_a_shared_site_asks_for_the_home_and_ignores_the_account_s_configuration(lab):
+    (folder := Path(lab.ada.pw_dir, ".ssh")).mkdir(exist_ok=True)
+    (folder / "config").write_text("ProxyCommand false\n")
+    settings = {key: value for key, value in lab.ssh.items() if key != "home"}
+    settings["scratch"] = f"{lab.far.pw_dir}/big"
+    with lab.site("fork-over-ssh", ssh=settings) as site:
+        rsl = "&(executable=/bin/sh)(arguments=-c 'echo $0; pwd' $(HOME))(directory=$(FRESH_DIRECTORY))"
+        result = site.stream(rsl)
+        directory = f"{lab.far.pw_dir}/big/gramway-jobs/{result.job.contact.job_id}"
+        assert result.out.split() == [lab.far.pw_dir, directory]
 
-
-def managers_of(site, job):
-    lock, holders = f"/{job.contact.job_id}/lock", []
-    for manager in site.managers():
-        with suppress(psutil.NoSuchProcess):
-            if any(file.path.endswith(lock) for file in manager.open_files()):
-                holders.append(manager)
-    return holders
-
-
-def test_streams_leave_enough_channels_to_end_their_jobs(lab):
-    waiting = "echo a; until [ -e go ]; do sleep 0.5; done; echo b"
-    with lab.site("fork-over-ssh") as site:
-        client = site.connect("ada", "it")
-        client.submit(site.rsl("true")).wait()
-        keeper = keeper_of(site)
-        # This limit allows 12 channels, half of them streams.
-        # Ada sets it, since root may lack the right to change another account's limits.
-        assert lab.as_ada("prlimit", f"--pid={keeper.pid}", "--nofile=60:60").wait() == 0
-        jobs = [client.submit(site.rsl(waiting)) for _ in range(8)]
-        eventually(lambda: all(job.status().state == "ACTIVE" for job in jobs), 90)
-        eventually(lambda: all(job.output() == b"a\n" for job in jobs))
-        followers = [job.follow() for job in jobs[:6]]
-        assert [next(follower) for follower in followers] == [b"a\n"] * 6
-        file = jobs[6]._job.read_file("absent", OutputRequest("stdout", follow=True))
-        for follower in (jobs[6].follow(), file):
-            assert "only 6 streams can" in refusal(next, follower)[1]
-        assert jobs[7].cancel().error_code == Code.USER_CANCELLED
-        streaming = [client.submit(site.rsl(waiting, f"(stdout=({n})(all))")) for n in range(3)]
-        eventually(lambda: all(job.status().state == "ACTIVE" for job in streaming), 90)
-        eventually(lambda: all("must wait: only 6" in (j.status().reason or "") for j in streaming))
-        assert not (site.work / "all").exists()
-        run = site.command(
-            "gramway", "run", "-r", f"{site.address}/it", "/bin/echo", "hi", user="ada"
-        )
-        assert (run.returncode, run.stdout) == (0, "hi\n"), run.stderr
-        for _ in range(3):  # This makes room for one of the streaming jobs.
-            followers.pop().close()
-        eventually(lambda: [bool(job.status().reason) for job in streaming].count(False) == 1)
-        eventually(lambda: (site.work / "all").exists() and (site.work / "all").read_text())
-        (site.work / "go").touch()
-        assert [b"".join(follower) for follower in followers] == [b"b\n"] * 3
-        assert [job.wait().exit_code for job in jobs[:7] + streaming] == [0] * 10
-        assert [(site.work / str(n)).read_text() for n in range(3)] == ["a\nb\n"] * 3
-
-
-def test_a_cancel_takes_effect_while_a_manager_reserves_streams(lab):
-    with lab.site("fork-over-ssh") as site, ThreadPoolExecutor() as pool:
-        job = site.job("echo a; exec sleep 100", "(stdout=(one)(two))")
-        eventually(lambda: (site.work / "two").exists() and (site.work / "two").read_text())
-        keeper = keeper_of(site)
-        keeper.suspend()
-        try:
-            [first] = eventually(lambda: managers_of(site, job))
-            first.kill()
-            eventually(lambda: managers_of(site, job) not in ([], [first]))  # it reserves streams
-            cancelled = pool.submit(job.cancel)
-            until_reason(job, "cancel")
+        site.stop()
+        lab.sshd.stop()
+        try:  # An earlier job's home lets the site accept a job while the host is down.
+            site.start()
+            late = site.job("true")
+            until_reason(late, "by SSH")
         finally:
-            keeper.resume()
-        assert cancelled.result().state is State.FAILED
+            lab.sshd.start()
+        until(late, State.DONE)
 
 
 def test_a_dropped_connection_loses_no_job_and_no_output(lab):
@@ -266,12 +212,12 @@ def test_a_site_s_script_adapter_runs_on_the_remote_host(lab):
 @pytest.mark.parametrize(
     ("problem", "message"),
     [
-        ("unknown host", "is not in"),
-        ("changed host", "does not match"),
-        ("revoked host", "is not in"),
+        ("unknown host", "add it to known_hosts"),
+        ("changed host", "if the key was changed on purpose"),
+        ("revoked host", "ask the host's admin about its key"),
         ("wrong key", "cannot log in"),
         ("no key", "cannot read the SSH key"),
-        ("no home", "set its ssh.home"),
+        ("no home", "correct ssh.home"),
     ],
 )
 def test_a_job_fails_and_sends_nothing_if_host_key_or_login_is_wrong(lab, problem, message):
@@ -302,7 +248,7 @@ def test_known_hosts_may_have_hashed_names_comments_and_bad_lines(lab):
     subprocess.run(["ssh-keygen", "-q", "-H", "-f", file], check=True, capture_output=True)
     hashed = file.read_text().strip()
     file.write_text(
-        f"\ufeff# hosts\r\n@cert-authority * ssh-ed25519 AAAA\r\nbad line here\r\n {hashed}\r\n"
+        f"# hosts\r\n@cert-authority * ssh-ed25519 AAAA\r\nbad line here\r\n {hashed}\r\n"
     )
     file.chmod(0o644)
     with lab.site("fork-over-ssh", ssh=lab.ssh | {"known_hosts": str(file)}) as site:

@@ -106,6 +106,13 @@ class Lab:
             "jobs_folder": JOBS_FOLDER,
         }
 
+    @cached_property
+    def own_ssh(self):
+        """The same settings for this process. ssh refuses a key of one's own that others can read."""
+        key = shutil.copy(self.sshd.client_key, self.folder / "own-key")
+        key.chmod(0o600)
+        return self.ssh | {"key": str(key)}
+
     def cluster_of(self, kind):
         name = {"slurm-over-ssh": "far_slurm", "python-class": "slurm"}.get(kind, kind)
         return getattr(self, name, None)

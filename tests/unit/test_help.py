@@ -27,7 +27,7 @@ def test_each_subcommand_has_a_valid_example_and_a_version(capsys):
 
 
 @pytest.mark.parametrize(
-    ("typed", "offered"), [("adm", "admin"), ("admin dr", "drain"), ("run --mem", "--memory")]
+    ("typed", "offered"), [("adm", "admin"), ("admin dr", "drain"), ("run --memo", "--memory")]
 )
 def test_bash_completes_commands_and_flags(typed, offered):
     script = f"""eval "$(gramway completion bash)"

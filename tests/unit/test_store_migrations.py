@@ -63,7 +63,8 @@ def test_the_columns_of_version_8_become_typed_fields():
             **dict.fromkeys(failure, ""),
             runs_after="1 7",
         )
-        store.executescript(MIGRATIONS[8])
+        for step in MIGRATIONS[8:]:
+            store.executescript(step)
         one, two = select(store, "1 ORDER BY id", [])
     assert (one.status.failure_detail, two.status.failure_detail) == (tuple(failure.values()), None)
     assert (one.status.staged_in, one.status.staged_out) == (Moved(9), None)
