@@ -72,6 +72,12 @@ _SIZES = {
         "{clients.condor.classad.syntax.MAX_LENGTH:B}, {clients.condor.classad.syntax.MAX_DEPTH} deep"
     ),
     "A DAG": "{clients.condor.dag.parser.MAX_BYTES:B} and {clients.condor.dag.parser.MAX_NODES} nodes",
+    "A batch script": (
+        "{clients.batch_scripts.reader.MAX_SCRIPT_BYTES:B}, with {gram.batch_script.MAX_OPTIONS} "
+        "options that have no attribute"
+    ),
+    "Patterns in `stage_in_exclude`": "{gram.description.MAX_EXCLUSIONS}",
+    "A user's `settings.toml`": "{clients.settings.MAX_BYTES:B}",
     "`licenses` of one job": "{gram.resources.MAX_LICENSES}",
     "Callbacks of one job": "{gatekeeper.jobs.callbacks.MAX_CALLBACKS}",
     "A GRAM message": (
