@@ -265,6 +265,10 @@ class Adapter:
         """Return the shell word that gives a running job its id, in the form that submit prints."""
         return f'"${{{self.id_variable}}}"' if self.id_variable else "''"
 
+    def _shell_test_for_failure(self, job_id: str) -> str:
+        """Return a command that is true if the scheduler has failed a job that exited with 0."""
+        return ""
+
     def _open_script_outputs(self, job: BatchJob, terms: BatchScriptTerms) -> str:
         """Return shell code that opens a batch script's output files as descriptors 6 and 7."""
         number = f'"${{{self.id_variable}%%.*}}"'

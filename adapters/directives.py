@@ -41,6 +41,8 @@ def batch_job(
 ) -> BatchJob:
     """Build the `BatchJob` for a job's description. Raises `Unsupported`."""
     resources, prefix = description.resources, adapter.directive_prefix
+    if resources.host_megabytes and resources.max_megabytes and adapter._has_one_memory_figure:
+        raise Unsupported("host_memory", "cannot be combined with max_memory; remove one of them")
     if resources.cpus or resources.host_megabytes:
         supported = [*adapter._supported_attributes(), *_placeholder_names(service.directives)]
         resources = in_supported_terms(resources, set(map(canonical, supported)), service.name)

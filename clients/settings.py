@@ -1,6 +1,7 @@
 """The user's settings file, which has a default site and the settings of each site."""
 
 import os
+import re
 import shlex
 from collections.abc import Mapping
 from pathlib import Path
@@ -50,9 +51,9 @@ def user_settings() -> UserSettings:
     except RslError as error:
         raise GramError(Code.IO, str(error)) from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        refuse(f"it is not valid TOML ({error}); put each text in quotes")
+        refuse(f'it is not valid TOML ({error}); write each setting as name = "text"')
     values = _known_keys(table, ("format", *UserSettings._fields), "the top of the file")
-    if values.get("format", FORMAT) != FORMAT:
+    if str(values.get("format", FORMAT)) != str(FORMAT):
         refuse(f"this gramway reads only format {FORMAT}; upgrade gramway")
     if not isinstance(sections := values.get("sites", {}), dict):
         refuse('sites takes sections, as in [sites."ssh://hpc"]')
@@ -67,7 +68,7 @@ def refuse(problem: str) -> NoReturn:
 def _site_settings(name: str, section: object) -> SiteSettings:
     values = _known_keys(section, SiteSettings._fields, f"the section of {quoted(name)}")
     try:
-        flags = tuple(shlex.split(_text(values, "flags").replace("\n", " ")))
+        flags = tuple(shlex.split(re.sub(r"\s", " ", _text(values, "flags"))))
     except ValueError:
         refuse(f"the flags of {quoted(name)} have an unclosed quote; close it")
     minutes = {key: value for key, value in values.items() if key.endswith("minutes")}

@@ -42,21 +42,24 @@ _SLURM_RESERVED = """
 """
 
 # The options of the other schedulers that may be passed on: those with a value, and those without.
-# `-l` and `-W` take lists, so each of their items is an option of its own, such as `-l place`.
+# Some take lists, so each of their items is an option of its own, such as `-l place`.
 OTHER_OPTIONS = {
-    "pbs": ("-a -c -P -R -l -W -T -n", ""),
+    "pbs": ("-a -c -P -R -l -W -T", "-n"),
     "lsf": (
         "-R -M -m -n -G -g -gpu -app -sla -b -t -w -We -C -D -F -S -v -p -T -Lp -E -Ep -ext -wa "
         "-wt -nnodes -csm -alloc_flags -L",
         "-x -ul -ti -hl",
     ),
     "gridengine": (
-        "-l -A -a -dl -js -R -binding -ckpt -c -hold_jid -masterq -jc",
+        "-l -A -a -ac -q -dl -js -R -binding -ckpt -c -hold_jid -masterq -jc",
         "-notify -soft -hard",
     ),
 }
-_LISTS = {"pbs": ("-l", "-W"), "gridengine": ("-l",)}
-_RESERVED_ITEMS = ("-W block", "-W stagein", "-W stageout", "-W sandbox", "-W interactive")
+_LISTS = {"pbs": ("-l", "-W"), "gridengine": ("-l", "-ac")}
+_RESERVED_ITEMS = (
+    *("-W block", "-W stagein", "-W stageout", "-W sandbox", "-W interactive"),
+    "-ac gramway",
+)
 
 
 class SchedulerOption(NamedTuple):

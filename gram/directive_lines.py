@@ -4,10 +4,16 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+DASHES = (
+    "\u2010\u2011\u2013\u2014\u2212"  # Web pages and word processors put these in place of `-`.
+)
 PREFIXES = {"slurm": "#SBATCH", "pbs": "#PBS", "lsf": "#BSUB", "gridengine": "#$"}
 
 _SYSTEMS = {prefix: system for system, prefix in PREFIXES.items()}
-_DIRECTIVE = re.compile(r"(?i)([ \t]*)(#SBATCH|#PBS|#BSUB|#\$)[ \t]*((?:-|hetjob|packjob).*)")
+# A malformed line is a directive too, so that it gets an error. But `#$` also starts many comments.
+_DIRECTIVE = re.compile(
+    rf"(?i)(\s*)((?:#SBATCH|#PBS|#BSUB)(?=\s)|(?:#SBATCH|#PBS|#BSUB|#\$)(?=\s*[-{DASHES}]))\s*(.*)"
+)
 
 
 class DirectiveLine(NamedTuple):
@@ -30,13 +36,13 @@ def directive_lines(script: str) -> Iterator[DirectiveLine]:
                 "is not in capital letters": prefix != prefix.upper(),
             }
             why = next((reason for reason, applies in reasons.items() if applies), "")
-            if text.strip("- \t"):  # A row of dashes is only a decoration.
+            if text.partition("#")[0].strip(f"-={DASHES} \t"):  # A row of dashes is a decoration.
                 yield DirectiveLine(system, text, offset, why)
         is_past_head |= bool(line.strip()) and not line.lstrip().startswith("#")
         offset += len(line) + 1
 
 
 def systems_in(script: str) -> list[str]:
-    """Return the schedulers for which a script has directives, the most common one first."""
+    """Return the schedulers for which a script has directives, in the order of `PREFIXES`."""
     found = {line.system for line in directive_lines(script) if not line.why_ignored}
     return [system for system in PREFIXES if system in found]

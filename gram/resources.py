@@ -123,9 +123,8 @@ def read_resources(attributes: Attributes) -> Resources:
     if min_memory and max_memory and min_memory > max_memory:
         attributes.refuse("min_memory", f"is more than max_memory; give at most {max_memory}")
     host_memory = attributes.whole_number("host_memory") or None
-    if host_memory and (min_memory or max_memory):
-        other = "max_memory" if max_memory else "min_memory"
-        attributes.refuse("host_memory", f"cannot be combined with {other}; remove one of them")
+    if host_memory and min_memory:
+        attributes.refuse("host_memory", "cannot be combined with min_memory; remove one of them")
     if "gpu_type" in attributes and not attributes.whole_number("gpus"):
         attributes.refuse("gpu_type", "needs a number of GPUs; add one, as in (gpus=1)")
     script = read_batch_script_terms(attributes)

@@ -7,6 +7,7 @@ from hypothesis import settings
 from lab import stock
 from support.clusters import lab  # noqa: F401 - a fixture
 from support.harness import SHORT_RETRIES, Harness
+from support.laptops import new_user, node  # noqa: F401 - fixtures
 from support.servers import servers  # noqa: F401 - a fixture
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -98,8 +98,8 @@ class OpenPbs(BatchSystemAdapter):
             raise Unsupported("queue", "must be the name of one queue at this server")
         if not -1024 <= job.priority <= 1023:
             raise Unsupported("priority", "must be from -1024 to 1023 on PBS")
-        if job._passes(*_LAYOUTS) and (job.slots > 1 or job.gpus):
-            detail = "describe the hosts, so they cannot be combined with count, cpus or gpus"
+        if job._passes(*_LAYOUTS) and (job.slots > 1 or job.gpus or job._megabytes):
+            detail = "describe the hosts, so they exclude a count, CPUs, GPUs and memory"
             raise Unsupported("scheduler_options", f"{detail}; change the script instead")
         copy_flags(job)
 
@@ -159,7 +159,8 @@ class OpenPbs(BatchSystemAdapter):
             + (f":ngpus={job.gpus}" if job.gpus else "")
             for number, slots in units.shares(job.count, hosts or job.count)
         )
-        place = "scatter" if hosts and hosts > 1 else None
+        has_chunks = job._script and job.count_per_host  # A script's chunks may share a host.
+        place = "scatter" if hosts and hosts > 1 and not has_chunks else None
         return {"select": "+".join(chunks), "place": place, **job.licenses}
 
     def _hosts(self, job: BatchJob) -> int | None:

@@ -7,12 +7,13 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from shlex import quote
 from typing import ClassVar
 
 from adapters import base
 from adapters.base import BatchJob, BatchSystemAdapter, Phase, Sighting, unparsable
 from adapters.batch_systems import launch_program, slurm_signals
-from adapters.batch_systems.slurm_options import all_options, sbatch_options
+from adapters.batch_systems.slurm_options import sbatch_options
 from adapters.commands import Command, Reply, VariableFilter
 from adapters.errors import Unavailable, Unsupported
 from adapters.tags import SubmittedJob, has_tag
@@ -85,7 +86,7 @@ class Slurm(BatchSystemAdapter):
         """True if the user's first job is over the limit on jobs, which must then be 0."""
         if not re.search("AssocMaxSubmitJobLimit|QOSMaxSubmitJobPerUserLimit", message):
             return False
-        listed = self._queue(_clusters_in(all_options(job)), "--me")
+        listed = self._queue(_clusters_of(job), "--me")
         return all(sighting.phase._is_over for _, sighting in listed)
 
     def dry_run(self, job: BatchJob) -> None:
@@ -109,7 +110,13 @@ class Slurm(BatchSystemAdapter):
 
     def _shell_word_for_id(self, job: BatchJob) -> str:
         with_cluster = '"$SLURM_JOB_ID;$SLURM_CLUSTER_NAME"'
-        return with_cluster if _clusters_in(all_options(job)) else super()._shell_word_for_id(job)
+        return with_cluster if _clusters_of(job) else super()._shell_word_for_id(job)
+
+    def _shell_test_for_failure(self, job_id: str) -> str:
+        """A job can exit with 0 although one of its processes was killed for its memory."""
+        jobs = quote(f"--jobs={job_id.partition(';')[0]}")
+        state = f"squeue -h --states=all --format=%T {jobs} || sacct -nXP --format=State {jobs}"
+        return job_id and f"{{ {state}; }} 2>/dev/null | command -p grep -q OUT_OF_ME"
 
     def _open_script_outputs(self, job: BatchJob, terms: BatchScriptTerms) -> str:
         """Slurm has opened the files, so that its own messages about the job are in them too."""
@@ -177,7 +184,7 @@ class Slurm(BatchSystemAdapter):
 
     def find(self, job: BatchJob) -> str | None:
         """Find a job by its tag. FAILED ones are skipped, as sbatch lists some that it refused."""
-        for job_id, (state, _, _, texts) in self._rows(_clusters_in(all_options(job)), "--me"):
+        for job_id, (state, _, _, texts) in self._rows(_clusters_of(job), "--me"):
             if state != "FAILED" and re.search(rf"{job.tag}\b", texts):
                 return job_id
         return None
@@ -286,6 +293,12 @@ class Slurm(BatchSystemAdapter):
     def _order(self, job_id: str, program: str, *words: str) -> Reply:
         number, cluster = _split_id(job_id)
         return self.run(program, *cluster, *words, number)
+
+
+def _clusters_of(job: BatchJob) -> str:
+    """Return the clusters that the job's batch script names, or else those of the site."""
+    own = [option.value for option in job._passed_options if option.name == "--clusters"]
+    return (own and own[-1]) or _clusters_in(job.directives)
 
 
 def _clusters_in(directives: Sequence[str]) -> str:

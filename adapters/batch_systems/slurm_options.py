@@ -19,15 +19,10 @@ def sbatch_options(job: BatchJob) -> list[str]:
     for option in job._passed_options:
         if (name := option.name.removeprefix("--")) in _LISTS and options[name]:
             options[name] = f"{options[name]},{option.value}"
-    # An unknown option may take the next word for its value, so one that can be lost follows.
+    # An unknown option may take the next word for its value, so a spare `--parsable` follows it.
     passed = [*job._passed_words, "--parsable"] if job._passed_options else []
     words = (f"--{name}={value}" for name, value in options.items() if value)
     return [*passed, *words, "--requeue" if job.requeue else "--no-requeue"]
-
-
-def all_options(job: BatchJob) -> list[str]:
-    """Return the site's directives, and the options that the job's batch script passes on."""
-    return [*job.directives, *job._passed_words]
 
 
 def _own_options(job: BatchJob) -> dict[str, object]:

@@ -10,6 +10,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from adapters.errors import Unavailable
 from adapters.ssh.connection import Connection, Session
 from gsi.framing import token
 from gsi.ssh import SFTP_INIT, SFTP_VERSION
@@ -45,7 +46,12 @@ class SharedSftp:
             command="sftp", is_subsystem=True, first_input=token(SFTP_INIT), marker=SFTP_VERSION
         )
         length = int.from_bytes(start[-4 - len(SFTP_VERSION) :][:4])
-        extensions = await session.stdout.readexactly(length - len(SFTP_VERSION))
+        try:
+            async with asyncio.timeout(connection.seconds):
+                extensions = await session.stdout.readexactly(length - len(SFTP_VERSION))
+        except (TimeoutError, EOFError, ValueError):
+            session.close()
+            raise Unavailable(f"the SFTP server on {connection.name} did not answer") from None
         return cls(session, SFTP_VERSION + extensions, connection.seconds)
 
     @property

@@ -64,7 +64,7 @@ class ShellPool:
                     return shell
             try:
                 return await self._open()
-            except Unavailable as error:
+            except BaseException as error:
                 has_others = isinstance(error, SessionRefused) and self._count > 1
                 self._limit = self._count - 1 if has_others else MAX_SHELLS
                 await self._give_back(None)

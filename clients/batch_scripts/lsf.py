@@ -26,8 +26,13 @@ _FIELDS = {"%J": "%j", "%I": "0"}
 
 def read(lines: list[tuple[int, list[str]]], result: Translation) -> None:
     """Translate the words of each line, which comes with its position in the script."""
+    modes: dict[str, str] = {}  # the last flag for each output file
     for result.offset, words in lines:
-        for flag, values in flags_in(words, _ARITIES, result):
+        # A number may be attached to its flag, as in `-n4`.
+        parts = [part for word in words for part in re.split(r"(?<=^-[nWM])(?=\d)", word)]
+        for flag, values in flags_in(parts, _ARITIES, result):
+            if flag in _OUTPUTS:
+                modes[_OUTPUTS[flag]] = flag
             if flag in _SWITCHES:
                 for attribute in _SWITCHES[flag]:
                     result.set(*attribute)
@@ -35,6 +40,10 @@ def read(lines: list[tuple[int, list[str]]], result: Translation) -> None:
                 result.refuse_waiting(flag)
             elif not (values and _translate(flag, values[0], result)):
                 result.pass_on(flag, *values)
+    if {"-o", "-e"} & {*modes.values()}:
+        result.set("batch_append", "yes")
+        for flag in {"-oo", "-eo"} & {*modes.values()}:
+            result.warn(f"{flag} will append to its file, because the other stream does so")
 
 
 def _translate(flag: str, value: str, result: Translation) -> bool:
@@ -55,7 +64,6 @@ def _translate(flag: str, value: str, result: Translation) -> bool:
         result.set(
             _OUTPUTS[flag], os.path.join(pattern, default_name) if value.endswith("/") else pattern
         )
-        result.set("batch_append", "yes" if flag in ("-o", "-e") else "no")
     elif flag == "-cwd":
         result.set_directory(flag, value)
     elif flag == "-sp":

@@ -10,8 +10,11 @@ _ARITIES = dict.fromkeys(["-V", "-h", "-I", "-X", "-z", "-f", "-n"], 0)
 _TEXTS = {"-N": "name", "-q": "queue", "-A": "project", "-M": "email_address"}
 _MAIL_EVENTS = {"a": "abort", "b": "execution", "e": "termination"}
 _VARIABLES = {"PBS_JOBID": "%j", "PBS_JOBNAME": "%x", "USER": "%u", "PBS_O_WORKDIR": "."}
-_SELECT = re.compile(r"(\d+)((?::(?:ncpus|mpiprocs|ompthreads|ngpus)=\d+|:mem=\w+)*)", re.ASCII)
-_NODES = re.compile(r"(\d+)((?::(?:ppn|gpus)=\d+)*)", re.ASCII)
+_SELECT = re.compile(
+    r"(\d{1,9})((?::(?:ncpus|mpiprocs|ompthreads|ngpus)=\d{1,9}|:mem=\w+)*)", re.ASCII
+)
+_NODES = re.compile(r"(\d{1,9})((?::(?:ppn|gpus)=\d{1,9})*)", re.ASCII)
+_HOSTS = {"select": _SELECT, "nodes": _NODES}
 
 
 def read(lines: list[tuple[int, list[str]]], result: Translation) -> None:
@@ -34,11 +37,14 @@ def read(lines: list[tuple[int, list[str]]], result: Translation) -> None:
                 join = " ".join(values)
             else:
                 _translate(flag, values[0] if values else None, result)
-    # The memory comes last, since it depends on the number of hosts.
-    for name in sorted(resources, key=lambda name: name == "mem"):
+    # The hosts come first and the memory last, since the meaning of the others depends on them.
+    has_passed_hosts = False
+    for name in sorted(resources, key=lambda name: (name not in _HOSTS, name == "mem")):
         result.offset, value = resources[name]
-        if not (value and _resource(name, value, result)):
+        stays_as_is = has_passed_hosts and name != "walltime"
+        if stays_as_is or not (value and _resource(name, value, result)):
             result.pass_on(f"-l {name}", value)
+            has_passed_hosts |= name in _HOSTS
     result.set_default("batch_stdout", "%x.o%j")
     result.set_default("batch_stderr", "%x.e%j")
     if join == "eo":
@@ -106,15 +112,15 @@ def _resource(name: str, value: str, result: Translation) -> bool:
     ):
         hosts = int(result.get("host_count") or 1)
         result.set("host_memory", math.ceil(result.megabytes(option, value, "b") / hosts))
-    elif match := {"select": _SELECT, "nodes": _NODES}.get(name, re.compile("$.")).fullmatch(value):
-        return _chunks(int(match[1]), items_in(match[2].replace(":", ",")), result)
+    elif match := name in _HOSTS and _HOSTS[name].fullmatch(value):
+        return _chunks(name, int(match[1]), items_in(match[2].replace(":", ",")), result)
     else:
         return False
     return True
 
 
-def _chunks(hosts: int, chunk: dict[str, str | None], result: Translation) -> bool:
-    """Translate a number of equal chunks, each of which becomes a host."""
+def _chunks(kind: str, hosts: int, chunk: dict[str, str | None], result: Translation) -> bool:
+    """Translate a number of equal chunks, each of which counts as a host."""
     numbers = {name: int(value or 0) for name, value in chunk.items() if name != "mem"}
     processes = numbers.get("mpiprocs") or numbers.get("ppn") or 1
     cpus, remainder = divmod(numbers.get("ncpus", processes), processes)
@@ -122,6 +128,8 @@ def _chunks(hosts: int, chunk: dict[str, str | None], result: Translation) -> bo
         return False
     result.set("host_count", hosts)
     result.set("count", hosts * processes)
+    if kind == "select" and hosts > 1:
+        result.set("count_per_host", processes)
     if cpus > 1:
         result.set("cpus", cpus)
     if gpus := numbers.get("ngpus") or numbers.get("gpus"):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from clients.batch_scripts import gridengine, lsf, pbs, slurm
 from clients.batch_scripts.translation import Translation
 from gram.batch_script import BATCH_SYSTEMS
-from gram.directive_lines import PREFIXES, DirectiveLine, directive_lines, systems_in
+from gram.directive_lines import DASHES, PREFIXES, DirectiveLine, directive_lines, systems_in
 from gram.errors import Code, GramError
 from rsl.source import SourceText
 from rsl.tree import Boolean, assignment
@@ -86,8 +86,11 @@ def why_not_read(line: DirectiveLine) -> str:
 
 def _words_of(line: DirectiveLine) -> list[str]:
     try:
-        return shlex.split(line.text, comments=True)
+        words = shlex.split(line.text.replace("\N{NO-BREAK SPACE}", " "), comments=True)
     except ValueError:
-        raise GramError(
-            Code.BAD_RSL, "the line has an unclosed quote; close it", line.offset
-        ) from None
+        message = "the line has an unclosed quote; close it"
+        raise GramError(Code.BAD_RSL, message, line.offset) from None
+    if any(word.lstrip("-").startswith(tuple(DASHES)) for word in words):
+        message = "the line has a typographic dash; type - or -- in its place"
+        raise GramError(Code.BAD_RSL, message, line.offset)
+    return words

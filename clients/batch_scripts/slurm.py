@@ -75,7 +75,8 @@ def read(lines: list[tuple[int, list[str]]], result: Translation) -> None:
     options: dict[str, tuple[int, str]] = {}
     for result.offset, words in lines:
         for name, value in _options_in(words, result):
-            options[name] = result.offset, value
+            earlier = f"{options[name][1]}," if name == "mail-type" and name in options else ""
+            options[name] = result.offset, earlier + value  # Only the kinds of mail add up.
     values = {name: value for name, (_, value) in options.items()}
     for name, (result.offset, value) in options.items():
         if not _translate(name, value, values, result):
@@ -100,7 +101,7 @@ def _options_in(words: list[str], result: Translation) -> Iterator[tuple[str, st
             if value and name in SLURM_WITHOUT_VALUE and name != "no-kill":
                 words, value = [f"-{value}", *words], ""
         else:
-            hint = "write NAME=VALUE with no spaces, and put # before a comment"
+            hint = "write --NAME=VALUE with no spaces, and put # before a comment"
             result.refuse(quoted(word), f"is not an option of sbatch; {hint}")
         if not equals and (takes_next or name in SLURM_WITH_VALUE):
             value = words.pop(0) if words else ""

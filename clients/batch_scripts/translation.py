@@ -63,8 +63,11 @@ class Translation:
     def refuse_waiting(self, option: str) -> NoReturn:
         self.refuse(option, "makes the submit command wait; remove it, and use gramway run")
 
+    def warn(self, message: str) -> None:
+        self._warn(message, self.offset)
+
     def leave_out(self, option: str, reason: str) -> None:
-        self._warn(f"{option} is left out, because {reason}", self.offset)
+        self.warn(f"{option} is left out, because {reason}")
 
     def relations(self) -> list[Relation]:
         return [
@@ -80,11 +83,11 @@ class Translation:
             self.refuse(option, f"is {quoted(text)}; give a whole number of {minimum} or more")
         return int(text)
 
-    def megabytes(self, option: str, text: str, default_unit: str) -> int:
+    def megabytes(self, option: str, text: str, default_unit: str, kilo: int = 1024) -> int:
         if not (match := re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?)([kmgt]?)(i?b)?", text.lower())):
             self.refuse(option, f"is {quoted(text)}; give a size such as 500M or 16G")
         unit = match[2] or ("b" if match[3] else default_unit)
-        return math.ceil(float(match[1]) * 1024.0 ** (_UNITS.index(unit) - 2))
+        return math.ceil(float(match[1]) * math.pow(kilo, _UNITS.index(unit)) / (1 << 20))
 
     def set_clock_time(self, option: str, text: str) -> None:
         """Set the wall time from `[[HOURS:]MINUTES:]SECONDS`."""
@@ -110,6 +113,9 @@ class Translation:
     def set_variables(self, option: str, items: Iterable[str]) -> None:
         """Set the job's variables. An item is `NAME=VALUE`, or `NAME` for the local value."""
         for name, equals, value in (item.strip().partition("=") for item in items):
+            if name and not name.isidentifier():
+                problem = f"has the name {quoted(name)}; if a value has a comma, set it with -e"
+                self.refuse(option, problem)
             if equals or name in os.environ:
                 self.extend("environment", sequence(name, value if equals else os.environ[name]))
             else:

@@ -126,8 +126,9 @@ class ServicePolicy:
         """
         on_one_host = resources.count // (resources.host_count or resources.count)
         reserved = resources.min_megabytes or (resources.host_megabytes or 0) / on_one_host
+        places = (resources.host_count or 0) * (resources.count_per_host or 0)
         amounts = {
-            "count": resources.slots,
+            "count": max(resources.slots, places * (resources.cpus or 1)),
             "min_memory": reserved,
             "max_wall_time": (resources.wall_seconds or 0) / 60,
             "max_cpu_time": (resources.cpu_seconds or 0) / 60,
@@ -141,9 +142,6 @@ class ServicePolicy:
                 _refuse_above_ceiling(attributes, name, ceiling)
         implied = _LIMITS[:-1] if self.has_one_memory_figure else _LIMITS
         unlimited = (name for name in implied if name in self.ceilings and name not in requested)
-        unlimited = (
-            name for name in unlimited if name != "max_memory" or not resources.host_megabytes
-        )
         return [assignment(name, f"{self.ceilings[name]:.15g}") for name in unlimited]
 
 

@@ -106,6 +106,8 @@ class SchedulerRunner:
 
     def _submit(self) -> None:
         workspace, job = self._workspace, self._run.job
+        if job.control.is_chained and not workspace.assignment.job.control.is_chained:
+            self._run.return_job(time.time())  # Only a new assignment lists the job's parents.
         # A job that the scheduler keeps postponing, as at a full queue, lets other jobs go first.
         deadline = (job.control.approved_at or 0) + workspace.host.service.command_seconds
         may_submit = not (job.held_before or is_past(deadline) or job.status.is_restored)

@@ -1,8 +1,9 @@
 """The job script, which is the same for every adapter.
 
 It is run by `sh` as the job's account, and keeps running if gramway stops. Users' text enters
-it only through `shlex.quote`. Its arguments are the folder for its run-once marker, the job's id
-at its scheduler and, if the scheduler starts each process by itself, that process's rank.
+it only through `shlex.quote`, and only `setup` is run as code. Its arguments are the folder for its
+run-once marker, the job's id at its scheduler and, if the scheduler starts each process by itself,
+that process's rank.
 """
 
 import os
@@ -162,7 +163,7 @@ def render(workspace: Workspace) -> dict[str, str]:
             *user_setup.before_prologue(workspace),
             *process.exports(process.site_variables(workspace)),
             *prologues,
-            *user_setup.after_prologue(workspace, part),
+            *user_setup.after_prologue(workspace, part, method.limits_memory),
         ]
     )
     script = _SCRIPT.format(
@@ -179,7 +180,7 @@ def render(workspace: Workspace) -> dict[str, str]:
         ignore_signals=IGNORE_SIGNALS,
         run=(_run_one_process if method.is_by_scheduler else _run_all_processes)(workspace, method),
         epilogue=_EPILOGUE.format(code=quote(service.epilogue)) if service.epilogue else "",
-        results=_results(workspace),
+        results=_results(workspace) + user_setup.record_success(workspace),
     )
     files = {workspace.script.name: script}
     if method.launcher:

@@ -54,6 +54,16 @@ def signal_traps(names: str) -> str:
     )
 
 
+def limits(workspace: Workspace, limits_memory: bool) -> list[str]:
+    """Return commands that set the job's limits. They fail only where a lower limit is in force."""
+    commands = []
+    if seconds := math.ceil(workspace.resources.cpu_seconds or 0):
+        commands += [f"ulimit -t {seconds + _CPU_GRACE_SECONDS}", f"ulimit -S -t {seconds}"]
+    if limits_memory and workspace.resources.max_megabytes:
+        commands.append(f"ulimit -v {workspace.resources.max_megabytes << 10}")
+    return commands
+
+
 def function(
     workspace: Workspace, outputs: str, limits_memory: bool, is_launched: bool = False
 ) -> str:
@@ -72,11 +82,7 @@ def function(
     if description.library_path:
         paths = quote(":".join(description.library_path))
         settings.append(f'export LD_LIBRARY_PATH="${{LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}}"{paths}')
-    # These fail only where a lower limit is in force already.
-    if seconds := math.ceil(workspace.resources.cpu_seconds or 0):
-        settings += [f"ulimit -t {seconds + _CPU_GRACE_SECONDS}", f"ulimit -S -t {seconds}"]
-    if limits_memory and workspace.resources.max_megabytes:
-        settings.append(f"ulimit -v {workspace.resources.max_megabytes << 10}")
+    settings += limits(workspace, limits_memory)
     if workspace.resources._script:
         pid_file = f'"$gramway_folder/{signals.PID_FILE}"'
         settings.append(f"/bin/sh -c 'echo $PPID' >{pid_file}")

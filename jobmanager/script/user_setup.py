@@ -42,13 +42,16 @@ gramway_has_succeeded() {{
   until command -p ls "$1" 2>/dev/null | command -p grep -qx exit; do
     [ $((gramway_tries -= 1)) -ge 0 ] && command -p sleep 1 || return
   done
-  command -p grep -Eq '^(status|launcher) ' "$1/record" && ! command -p grep -Eq \\
-    '^(status [0-9]+ [1-9]|launcher [1-9]|signalled|unstarted|unwritten)' "$1/record"
+  command -p grep -qx succeeded "$1/record"
 }}
-for gramway_parent in {folders}; do
-  gramway_has_succeeded "$gramway_parent" && continue
-  echo skipped >>"$gramway_record"; true >"$gramway_folder/exit"; exit 1
-done
+{conditions} ||
+  {{ echo skipped >>"$gramway_record"; true >"$gramway_folder/exit"; exit 1; }}
+"""
+
+# These are the rules of `ExitRecord.exit_code`, for a child that starts while the site is off.
+_RECORD_SUCCESS = """\
+[ $gramway_status = 0 ] && [ "$(command -p grep -c {ended} "$gramway_record")" -ge {count} ] &&
+  ! command -p grep -Eqx {failures} "$gramway_record" && echo succeeded >>"$gramway_record"
 """
 
 
@@ -63,16 +66,34 @@ def choose_shell(workspace: Workspace) -> str:
 
 def check_parents(workspace: Workspace) -> str:
     """Return code that ends the script unless each job that it depends on has succeeded."""
-    folders = [parent.folder for parent in workspace.assignment.parents if parent.must_succeed]
-    seconds = math.ceil(workspace.host.service.lag_seconds)
-    return _CHECK_PARENTS.format(seconds=seconds, folders=join(folders)) if folders else ""
+    conditions = []
+    for parent in (parent for parent in workspace.assignment.parents if parent.must_succeed):
+        conditions.append(f"gramway_has_succeeded {quote(parent.folder)}")
+        if test := workspace.host.scheduler.adapter._shell_test_for_failure(parent.scheduler_id):
+            conditions.append(f"! {test}")
+    seconds, code = math.ceil(workspace.host.service.lag_seconds), " &&\n".join(conditions)
+    return code and _CHECK_PARENTS.format(seconds=seconds, conditions=code)
+
+
+def record_success(workspace: Workspace) -> str:
+    """Return code that tells the job's children in the scheduler that they may run."""
+    if not (workspace.job.is_batch and workspace.host.service.uses_own_login):
+        return ""
+    failures = ["signalled", "unstarted", "unwritten"]
+    if name := workspace.host.scheduler.adapter._signal_before_kill:
+        failures.append(f"warned {name}")
+    return _RECORD_SUCCESS.format(
+        ended=quote("^launched$" if workspace.is_mpi else "^status "),
+        count=1 if workspace.is_mpi else workspace.resources.processes,
+        failures=quote("|".join(failures)),
+    )
 
 
 def before_prologue(workspace: Workspace) -> list[str]:
     return [_DEFINE_MODULE] if _uses_modules(workspace) else []
 
 
-def after_prologue(workspace: Workspace, part: str) -> list[str]:
+def after_prologue(workspace: Workspace, part: str, limits_memory: bool) -> list[str]:
     """Return code that loads the job's modules and runs its `setup`, in the job's directory."""
     description = workspace.description
     commands = [*([join(["module", "load", *description.modules])] if description.modules else [])]
@@ -85,5 +106,7 @@ def after_prologue(workspace: Workspace, part: str) -> list[str]:
     steps = (
         _STEP.format(code=quote(code), stdout=stdout, stderr=stderr) for code in [enter, *commands]
     )
-    lines = [*process.exports(description.environment), *steps]
+    # The limits come first, since the user's code is subject to the site's ceilings too.
+    limits = process.limits(workspace, limits_memory)
+    lines = [*limits, *process.exports(description.environment), *steps]
     return [_SET_UP.format(part=part, steps="\n".join(lines))]

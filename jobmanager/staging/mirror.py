@@ -41,6 +41,7 @@ _SMALL_FILE_BYTES = 4 << 20  # Small files travel in archives, which saves ten r
 _ARCHIVE_BYTES = 32 << 20
 _COPY_SECONDS = 86400.0
 _IS_WHOLE = "whole"
+_KEY_DIGITS = 16
 
 # In each script, $0 is the mirror's folder, and `files` in it is the copy.
 _PREPARE = 'umask 077; mkdir -p -- "$0/files" && cd -- "$0/files" && rm -rf -- "$@" && date +%s'
@@ -49,11 +50,18 @@ _UNPACK = 'cd -- "$0/files" && tar -xf ../new.tar && rm ../new.tar'
 _COPY = f"""\
 is_whole() {{ [ "$(find ././. ! -name . | grep -c '^\\./\\./\\./')" = "$1" ]; }}
 cd -- "$0/files" 2>/dev/null && touch .. || exit 0
-find ../.. -mindepth 1 -maxdepth 1 -mtime +{KEEP_DAYS} -exec rm -rf {{}} + 2>/dev/null
+find ../.. -mindepth 1 -maxdepth 1 -name '{"[0-9a-f]" * _KEY_DIGITS}' -mtime +{KEEP_DAYS} \\
+  -exec rm -rf {{}} + 2>/dev/null
 find . -name '.gramway-*.part' -exec rm -f {{}} +
 is_whole "$1" || exit 0
 mkdir -p -- "$2" && cp "$3" . "$2" || exit
 ! is_whole "$1" || echo {_IS_WHOLE}"""
+# This moves the files in $0 into the folder $1. Unlike `cp`, it never writes into an existing file,
+# which may be a link, or be open in another job.
+_MERGE = """\
+cd -- "$0" && find . -type d -exec sh -c 'for folder; do mkdir -p "$0/$folder" &&
+  find "$folder" -maxdepth 1 ! -type d -exec sh -c "mv -f \\"\\$@\\" \\"\\$0\\"" "$0/$folder/" {} + ||
+  exit; done' "$1" {} +"""
 
 
 class _Mirrored(NamedTuple):
@@ -82,7 +90,7 @@ class Mirror:
         self._source, self._destination = transfer.source, Path(transfer.destination.path)
         names = workspace.job.spec.identity, workspace.run_folder.parent
         key = hashlib.sha256(repr([*names, split_target(self._source.target)[1]]).encode())
-        self._folder = workspace.run_folder.parent / "mirrors" / key.hexdigest()[:16]
+        self._folder = workspace.run_folder.parent / "mirrors" / key.hexdigest()[:_KEY_DIGITS]
         self._record = workspace.folder.parent / "mirrors" / f"{self._folder.name}.json"
         self._files: dict[str, _Mirrored] = {}
 
@@ -125,9 +133,20 @@ class Mirror:
             for names in list(batches(outdated, 500)) or [[]]:
                 now = int(self._disk.run(_PREPARE, self._folder, *names))
             self._send(missing, _FreeTimes(now, self._files))
+        if self._workspace.own_directory:
+            return self._copy(self._destination, "-Rfp")
         # In a folder that has earlier results, `make` must see each input as new.
-        options = "-Rfp" if self._workspace.own_directory else "-Rf"
-        arguments = self._folder, str(len(self._files)), self._destination, options
+        part = self._destination / f".gramway-{self._workspace.job.id}.part"
+        self._disk.remove_tree(part)
+        try:
+            if is_whole := self._copy(part, "-Rf"):
+                self._disk.run(_MERGE, part, self._destination, seconds=_COPY_SECONDS)
+            return is_whole
+        finally:
+            self._disk.remove_tree(part)
+
+    def _copy(self, destination: Path, options: str) -> bool:
+        arguments = self._folder, str(len(self._files)), destination, options
         return _IS_WHOLE in self._disk.run(_COPY, *arguments, seconds=_COPY_SECONDS)
 
     def _send(self, entries: dict[str, Entry], times: "_FreeTimes") -> None:

@@ -7,6 +7,7 @@ It has these lines:
     cpu limit SECONDS   the limit that the script inherited, if a process died of a signal
     launcher CODE       if there was one; `launched` comes from each process that it started
     skipped             a job that it depends on had not succeeded
+    succeeded           at an SSH site, the jobs that depend on this one may run
     setup failed        the job's own modules or set-up failed
     not found           the program was not on the PATH
     unprepared          the site's prologue failed

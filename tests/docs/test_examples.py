@@ -21,6 +21,7 @@ from lab.ours import BIN, SYSTEM_PATH
 from lab.ports import free_port
 from support.clusters import section
 from support.fakes import executable
+from support.laptops import HPC
 from support.manual import PAGES, TOP, blocks, examples, run_page
 from support.processes import require_programs
 from support.rsl import sh
@@ -176,6 +177,27 @@ def test_schedulers(new_user_env, lab):
 
 
 @pytest.mark.timeout(300)
+def test_ssh(node, new_user, monkeypatch):
+    user = new_user()
+    monkeypatch.chdir(user.laptop.home)
+    touch("data/in.dat")
+    executable(Path("analyse.py"), SIMULATE)
+    Path("job.sbatch").write_text("#!/bin/sh\n#SBATCH -n 1\necho from the script\n")
+    (modules := node.folder / "modules/python").mkdir()
+    (modules / "3.lua").touch()
+    printed = run_page("ssh.md", user.laptop.attended)
+    assert {"42", "a", "7"} <= {*printed.splitlines()}
+    assert [path.read_text() for path in Path().glob("slurm-*.out")] == ["from the script\n"]
+
+
+@pytest.mark.timeout(300)
+def test_batch_scripts(new_user):
+    printed = run_page("batch-scripts.md", new_user().laptop.attended | {"GRAMWAY_SITE": HPC})
+    assert printed.count("\ntask of job") == 2
+    assert [path.read_text().count("task") for path in Path().glob("count-*.out")] == [2]
+
+
+@pytest.mark.timeout(300)
 def test_adapters(new_user_env, new_site):
     require_programs("ps")
     assert "RSL_QUEUE=short" in run_page("adapters.md", new_user_env)
@@ -189,10 +211,11 @@ def test_adapters(new_user_env, new_site):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_every_page_with_examples_has_a_test_and_valid_syntax(page):
-    is_run = f"test_{page.lower().removesuffix('.md')}" in globals()
+    is_run = f"test_{page.lower().removesuffix('.md').replace('-', '_')}" in globals()
     assert is_run or not (examples(page, "sh") or examples(page, "python"))
     for block in blocks(page):
-        if block.language not in ("text", "mermaid"):
+        is_users_file = block.remark.endswith("settings.toml")  # `test_ssh` loads it.
+        if block.language not in ("text", "mermaid") and not is_users_file:
             CHECKS[block.language](block.text)
 
 

@@ -69,7 +69,7 @@ def test_the_sample_settings_file_has_each_setting():
         "guards_own_addresses"
     }
     assert names["[services]"] == {*service_sections.KEYS} - {"ssh"}
-    assert names["[services.ssh]"] == {field.name for field in fields(Ssh)}
+    assert names["[services.ssh]"] == {field.name for field in fields(Ssh)} - {"own_login"}
     assert names["[applications]"] == {*application_sections.KEYS}
 
 

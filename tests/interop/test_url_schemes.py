@@ -196,7 +196,7 @@ def test_sftp_requires_a_known_host_key(servers):
     status = servers.site.finish(
         sh("cat", f"(stdin=sftp://localhost:{servers.sshd.port}/etc/passwd)")
     )
-    assert (status.failure_code, "ssh-keyscan" in status.reason) == (44, True)
+    assert (status.failure_code, "add it to known_hosts" in status.reason) == (44, True)
 
 
 def test_gridftp_encrypts_data_and_checks_its_server(servers):

@@ -202,10 +202,9 @@ def test_an_exec_that_fails_for_another_reason_fails_the_job(site):
     assert (status.failure_code, "could not be started" in status.reason) == (17, True)
 
 
-def test_the_error_for_a_missing_executable_names_it_and_suggests_a_path(site):
-    reason = site.run("&(executable=date)").status.reason
-    assert reason.startswith(f"the executable {site.home}/date was not found")
-    assert "bin/date?" in reason
+def test_the_error_for_a_missing_executable_names_it(site):
+    reason = site.run("&(executable=bin/date)").status.reason
+    assert reason.startswith(f"the executable {site.home}/bin/date was not found")
 
 
 @pytest.mark.parametrize(

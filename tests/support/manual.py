@@ -41,6 +41,7 @@ def run_page(page, env, before=(), swap=()):
     replacement.
     """
     for block in (block for block in blocks(page) if block.mark == "file"):
+        Path(block.remark).parent.mkdir(parents=True, exist_ok=True)
         Path(block.remark).write_text(block.text)
     script = _SERVER.sub("leave ", "".join(examples(page, "sh")))
     for old, new in [*((text, f"{code}\n{text}") for text, code in before), *swap]:

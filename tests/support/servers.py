@@ -119,7 +119,7 @@ class Servers:
     def sshd(self):
         sshd = self._stack.enter_context(schedulers.sshd())
         (keys := self.site.home / ".ssh").mkdir()
-        shutil.copy(sshd.client_key, keys / "id_ed25519")
+        Path(shutil.copy(sshd.client_key, keys / "id_ed25519")).chmod(0o600)
         shutil.copy(sshd.known_hosts, keys / "known_hosts")
         return sshd
 
