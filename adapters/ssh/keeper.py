@@ -57,13 +57,17 @@ class Keeper:
 
     async def _handle(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         request = json.loads(await reader.readexactly(int.from_bytes(await reader.readexactly(4))))
-        if script := request["script"]:
-            result = await self._shells.run(script, request["seconds"], lambda: not reader.at_eof())
-            _send(writer, result)
-        else:
-            sftp = await self._shared_sftp()
-            _send(writer, {})
-            await sftp.serve(reader, writer)
+        match request["action"]:
+            case "run":
+                script, seconds = request["script"], request["seconds"]
+                _send(writer, await self._shells.run(script, seconds, lambda: not reader.at_eof()))
+            case "sftp":
+                sftp = await self._shared_sftp()
+                _send(writer, {})
+                await sftp.serve(reader, writer)
+            case "close":
+                self.close_sessions()
+                _send(writer, {})
 
     async def _shared_sftp(self) -> SharedSftp:
         async with self._sftp_lock:

@@ -1,8 +1,8 @@
 """The client of the SSH keeper, which runs commands and SFTP on another host.
 
 Managers are short-lived, so the process `adapters.ssh.keeper` holds the SSH sessions. Each
-connection to the keeper's socket carries a JSON request and a JSON response. If the request has no
-script, the packets of SFTP follow.
+connection to the keeper's socket carries a JSON request and a JSON response. After a request for
+SFTP, its packets follow.
 """
 
 import fcntl
@@ -112,7 +112,7 @@ class SshShell:
 
     def run(self, command: Command, seconds: float, unwanted: VariableFilter = NO_FILTER) -> Reply:
         script = _script(command, unwanted, seconds)
-        channel, response = self._open({"script": script, "seconds": seconds})
+        channel, response = self._open("run", seconds, script)
         channel.close()
         stdout, stderr = (response[key].partition(_START_MARKER)[2] for key in ("stdout", "stderr"))
         status = response["status"]
@@ -129,9 +129,15 @@ class SshShell:
         return reply
 
     def sftp(self) -> KeeperConnection:
-        return self._open({"script": None, "seconds": 0})[0]
+        return self._open("sftp")[0]
 
-    def _open(self, request: dict[str, Any]) -> tuple[KeeperConnection, dict[str, Any]]:
+    def close_sessions(self) -> None:
+        """Have the keeper close its sessions now, since the server limits their number."""
+        self._open("close")[0].close()
+
+    def _open(
+        self, action: str, seconds: float = 0, script: str = ""
+    ) -> tuple[KeeperConnection, dict[str, Any]]:
         if self._key and not os.access(self._key, os.R_OK):
             message = f"cannot read the SSH key {self._key}; the site's admin must provide it"
             raise Misconfigured(message)
@@ -139,9 +145,9 @@ class SshShell:
             connection = self._connect()
         except OSError as error:
             raise Unavailable(f"cannot start the SSH keeper in {self._folder}: {error}") from None
-        connection.settimeout(2 * self._seconds + request["seconds"] + _KEEPER_SECONDS)
+        connection.settimeout(2 * self._seconds + seconds + _KEEPER_SECONDS)
         channel = KeeperConnection(connection, self._host)
-        channel.send_message(request)
+        channel.send_message({"action": action, "seconds": seconds, "script": script})
         response = channel.receive_message()
         if error_text := response.get("error"):
             channel.close()

@@ -39,6 +39,7 @@ def describe_cluster(login: OwnLogin, scratch: str) -> dict[str, Any]:
         home = value_of("HOME")
         folder = _VARIABLE.sub(lambda match: value_of(match[1] or match[2]), scratch)
         shell.sftp().close()
+        shell.close_sessions()
     except Unavailable as error:
         raise GramError(Code.CANNOT_CONNECT, str(error)) from None
     return {

@@ -57,11 +57,11 @@ is_whole "$1" || exit 0
 mkdir -p -- "$2" && cp "$3" . "$2" || exit
 ! is_whole "$1" || echo {_IS_WHOLE}"""
 # This moves the files in $0 into the folder $1. Unlike `cp`, it never writes into an existing file,
-# which may be a link, or be open in another job.
+# which may be a link, or be open in another job. `{""}` is hidden from the outer `find`.
 _MERGE = """\
 cd -- "$0" && find . -type d -exec sh -c 'for folder; do mkdir -p "$0/$folder" &&
-  find "$folder" -maxdepth 1 ! -type d -exec sh -c "mv -f \\"\\$@\\" \\"\\$0\\"" "$0/$folder/" {} + ||
-  exit; done' "$1" {} +"""
+  find "$folder" -maxdepth 1 ! -type d -exec sh -c "mv -f \\"\\$@\\" \\"\\$0\\"" \\
+    "$0/$folder/" {""} + || exit; done' "$1" {} +"""
 
 
 class _Mirrored(NamedTuple):

@@ -113,8 +113,8 @@ def test_a_shared_site_holds_its_ceilings_and_passes_only_the_options_that_it_al
 
     rules = {"ceilings": {"count": 4, "max_memory": 300}, "scheduler_options": ["--nodelist"]}
     with lab.site("slurm-over-ssh", **rules) as site:
-        print(run("-w n2 -n 2 -c 2 --mem 600"))
-        assert run("-w n2 -n 2 -c 2 --mem 600").stdout == "hello n2\ntask\ntask\n"
+        done = run("-w n2 -n 2 -c 2 --mem 600")
+        assert done.stdout == "hello n2\ntask\ntask\n", done
         assert "<stdin>:2:1: cpus gives the job more CPUs" in run("-n 2 -c 3").stderr
         assert "at most 300 for each process" in run("--mem 1G").stderr
         assert "--exclusive, which it does not allow" in run("--exclusive").stderr

@@ -90,8 +90,7 @@ def test_a_master_of_the_user_s_own_is_used_even_if_it_is_nearly_full(node, new_
             assert session.stdout.readline().startswith(b"Welcome")
         jobs = [user.submit("true", attended=False) for _ in range(3)]
         user.output("wait", *jobs, attended=False)
-    print((user.site_folder / "log").read_text())
-    assert 0
+    assert "no more sessions" not in (user.site_folder / "log").read_text()
     user.output("logout")
     assert user.command("ssh", "-O", "check", "hpc").returncode == 0
     assert (user.laptop.prompts, node.sshd.logins()) == (1, logins)
