@@ -98,7 +98,8 @@ def test_flags_beat_the_script_and_the_output_is_also_shown(user):
 def test_a_warning_signal_reaches_only_the_script_s_own_shell(lab, user):
     Path("job.sh").write_text(
         "#!/bin/bash\n#SBATCH --signal=B:USR1@1 -t 9\n"
-        "trap 'kill -0 $! && echo warned; kill $!; exit 0' USR1\nsleep 99 & echo $SLURM_JOB_ID; wait\n"
+        "trap 'kill -0 $! && echo warned; kill $!; exit 0' USR1\n"
+        "sleep 99 & echo $SLURM_JOB_ID; wait\n"
     )
     with user.spawn("run", "-r", HPC, "--no-stdin", "job.sh", stdout=subprocess.PIPE) as run:
         lab.far_slurm.run("scancel", "--batch", "--signal=USR1", run.stdout.readline().strip())
@@ -113,7 +114,7 @@ def test_a_shared_site_holds_its_ceilings_and_passes_only_the_options_that_it_al
 
     rules = {"ceilings": {"count": 4, "max_memory": 300}, "scheduler_options": ["--nodelist"]}
     with lab.site("slurm-over-ssh", **rules) as site:
-        done = run("-w n2 -n 2 -c 2 --mem 600")
+        done = run("-w n2 -N 1 -n 2 -c 2 --mem 600")
         assert done.stdout == "hello n2\ntask\ntask\n", done
         assert "<stdin>:2:1: cpus gives the job more CPUs" in run("-n 2 -c 3").stderr
         assert "at most 300 for each process" in run("--mem 1G").stderr
@@ -124,7 +125,8 @@ def test_a_shared_site_holds_its_ceilings_and_passes_only_the_options_that_it_al
 def test_a_grid_engine_script_runs_in_its_submit_folder_and_is_refused_by_slurm(lab, user):
     Path("job.sh").write_text(
         "#$ -S /bin/bash\n#$ -N fit -cwd -l h_rt=0:5:0\n#$ -pe smp 2 -A grant\n"
-        'echo $NSLOTS ${BASH_VERSION:+bash} $SGE_ACCOUNT; [ "$PWD" = "$SGE_O_WORKDIR" ] && echo e >&2\n'
+        "echo $NSLOTS ${BASH_VERSION:+bash} $SGE_ACCOUNT\n"
+        '[ "$PWD" = "$SGE_O_WORKDIR" ] && echo e >&2\n'
     )
     with lab.site("gridengine", scheduler_options=["-A"]) as site:
         done = site.gramway("run", "-r", f"{site.address}/it", "job.sh", user="ada")

@@ -166,7 +166,8 @@ def test_a_shared_site_asks_for_the_home_and_ignores_the_account_s_configuration
     settings = {key: value for key, value in lab.ssh.items() if key != "home"}
     settings["scratch"] = f"{lab.far.pw_dir}/big"
     with lab.site("fork-over-ssh", ssh=settings) as site:
-        rsl = "&(executable=/bin/sh)(arguments=-c 'echo $0; pwd' $(HOME))(directory=$(FRESH_DIRECTORY))"
+        rsl = "&(executable=/bin/sh)(arguments=-c 'echo $0; pwd' $(HOME))"
+        rsl += "(directory=$(FRESH_DIRECTORY))"
         result = site.stream(rsl)
         directory = f"{lab.far.pw_dir}/big/gramway-jobs/{result.job.contact.job_id}"
         assert result.out.split() == [lab.far.pw_dir, directory]

@@ -108,7 +108,7 @@ class Lab:
 
     @cached_property
     def own_ssh(self):
-        """The same settings for this process. ssh refuses a key of one's own that others can read."""
+        """The same settings, for this process. ssh refuses its user's key if others can read it."""
         key = shutil.copy(self.sshd.client_key, self.folder / "own-key")
         key.chmod(0o600)
         return self.ssh | {"key": str(key)}

@@ -54,7 +54,8 @@ def settings_file(monkeypatch):
 
 
 def test_settings_are_read_as_people_save_them(settings_file, monkeypatch):
-    text = '\ufeffSite = " ssh://hpc "\r\n\r\n[Sites."ssh://hpc"]\r\nFlags = "-A \'a b\'"\r\nidle-minutes = 2\r\n'
+    text = '\ufeffSite = " ssh://hpc "\r\n\r\n[Sites."ssh://hpc"]\r\n'
+    text += "Flags = \"-A 'a b'\"\r\nidle-minutes = 2\r\n"
     settings_file.write_bytes(text.encode())
     assert user_settings().sites == {"ssh://hpc": SiteSettings(("-A", "a b"), idle_minutes=2)}
     assert default_site() == "ssh://hpc"
