@@ -41,7 +41,7 @@ NOT_SUPPORTED = "this service's adapter does not support that operation"
 # `gramway adapter check` requires these words in the reason of a job that was killed, or was
 # killed at a limit. The error code is the same for every job that a scheduler has stopped.
 KILLED, LIMIT = "killed", "limit"
-OVER_WALL_TIME = f"the job reached its {LIMIT} of wall time; raise max_wall_time or max_time"
+OVER_WALL_TIME = f"the job reached its {LIMIT} of wall time; raise max_wall_time (-t) or max_time"
 OVER_CPU_TIME = f"the job reached its {LIMIT} of CPU time; raise max_cpu_time"
 OVER_MEMORY = f"the job reached its {LIMIT} of memory; raise max_memory"
 KILLED_BY_SIGNAL = f"the job script was {KILLED} by signal"

@@ -1,5 +1,6 @@
 """The search for a scheduler's directives, such as `#SBATCH` lines, in the text of a script."""
 
+import os
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -8,6 +9,14 @@ DASHES = (
     "\u2010\u2011\u2013\u2014\u2212"  # Web pages and word processors put these in place of `-`.
 )
 PREFIXES = {"slurm": "#SBATCH", "pbs": "#PBS", "lsf": "#BSUB", "gridengine": "#$"}
+#: A file whose name ends like this is a script for that scheduler, even if it has no directives.
+SUFFIXES = {
+    ".sbatch": "slurm",
+    ".slurm": "slurm",
+    ".pbs": "pbs",
+    ".lsf": "lsf",
+    ".sge": "gridengine",
+}
 
 _SYSTEMS = {prefix: system for system, prefix in PREFIXES.items()}
 # A malformed line is a directive too, so that it gets an error. But `#$` also starts many comments.
@@ -40,6 +49,11 @@ def directive_lines(script: str) -> Iterator[DirectiveLine]:
                 yield DirectiveLine(system, text, offset, why)
         is_past_head |= bool(line.strip()) and not line.lstrip().startswith("#")
         offset += len(line) + 1
+
+
+def system_named_by(path: str) -> str:
+    """Return the scheduler that the ending of a file's name stands for, or ""."""
+    return SUFFIXES.get(os.path.splitext(path)[1].lower(), "")
 
 
 def systems_in(script: str) -> list[str]:

@@ -14,6 +14,7 @@ from rsl.errors import printable
 Json = dict[str, Any]
 
 TO_BE_SENT = "the job is waiting to be sent to the scheduler"  # a reason that soon passes
+BEING_STOPPED = "the job is being stopped"  # the start of the reason of a job that is failing
 MAX_STDIN_BYTES = 1 << 20  # in one request
 
 

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from gramway import peers, rsl
     from gramway._coallocation import Coallocation, Subjob, coallocate
     from gramway._job import FileInfo, Job, State, Status
-    from gramway._site import Site, as_finished, connect, local
+    from gramway._site import Site, as_finished, batch_script, connect, local
 
 __all__ = [
     "Adapter",
@@ -50,6 +50,7 @@ __all__ = [
     "Usage",
     "__version__",
     "as_finished",
+    "batch_script",
     "coallocate",
     "connect",
     "local",
@@ -59,7 +60,7 @@ __all__ = [
 
 _MODULES = {
     **dict.fromkeys(["FileInfo", "Job", "State", "Status"], "gramway._job"),
-    **dict.fromkeys(["Site", "as_finished", "connect", "local"], "gramway._site"),
+    **dict.fromkeys(["Site", "as_finished", "batch_script", "connect", "local"], "gramway._site"),
     **dict.fromkeys(["Entry", "Storage"], "gass.storage"),
     **dict.fromkeys(["Coallocation", "Subjob", "coallocate"], "gramway._coallocation"),
     "Moved": "gram.moved",

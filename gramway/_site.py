@@ -4,6 +4,7 @@ import os
 import queue
 import re
 import time
+import warnings
 from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from datetime import datetime
@@ -30,6 +31,8 @@ from gramway._sender import JobSender, PreparedJob
 from gsi.credential import current_proxy, read_proxy
 from gsi.errors import GsiError
 from gsi.trust import TrustFolder
+from rsl.errors import RslError
+from rsl.source import SourceText
 from rsl.tree import Boolean, Concatenation, Literal, Request, Value, Variable, assignment, sequence
 
 Description = str | Request | Mapping[str, object]
@@ -75,6 +78,23 @@ def local(path: AnyPath) -> Concatenation | Literal | Variable:
     An input file is sent as it was at submission.
     """
     return requests.local_url(os.fspath(path))
+
+
+def batch_script(path: AnyPath) -> Request:
+    """Read a script for `sbatch`, `qsub` or `bsub` on this machine, and return its request.
+
+    Pass that to `Site.submit`, whose attributes override the script's directives.
+    """
+    from clients.batch_scripts.reader import read_script
+
+    try:
+        source = SourceText.read(os.fspath(path))
+    except RslError as error:
+        raise GramError(Code.IO, str(error)) from None
+    try:
+        return read_script(source, warnings.warn).request
+    except GramError as error:
+        raise GramError(error.code, source.locate(error, error.offset)) from None
 
 
 class Site(AbstractContextManager["Site"]):

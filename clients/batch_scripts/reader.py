@@ -8,7 +8,14 @@ from typing import NamedTuple
 from clients.batch_scripts import gridengine, lsf, pbs, slurm
 from clients.batch_scripts.translation import Translation
 from gram.batch_script import BATCH_SYSTEMS
-from gram.directive_lines import DASHES, PREFIXES, DirectiveLine, directive_lines, systems_in
+from gram.directive_lines import (
+    DASHES,
+    PREFIXES,
+    DirectiveLine,
+    directive_lines,
+    system_named_by,
+    systems_in,
+)
 from gram.errors import Code, GramError
 from rsl.source import SourceText
 from rsl.tree import Boolean, assignment
@@ -35,17 +42,15 @@ def read_script(
     if len(text) > MAX_SCRIPT_BYTES or "\0" in text:
         message = f"a script must be text of at most {MAX_SCRIPT_BYTES >> 10} KiB"
         raise GramError(Code.TOO_LONG, f"{message}; send its data with --in", 0)
-    systems = [] if is_plain else systems_in(text)
-    system = next(
-        (system for system in systems if system in service), systems[0] if systems else ""
-    )
+    systems = [""] if is_plain else systems_in(text) or [system_named_by(name)]
+    system = next((system for system in systems if system in service), systems[0])
     lines = [] if is_plain else _lines_to_read(source, system, warn)
     result = Translation(system, lambda message, offset: warn(source.locate(message, offset)))
     if system:
         if system == "slurm" and not text.startswith("#!"):
             message = "a script for Slurm starts with its interpreter; add #!/bin/bash as line 1"
             raise GramError(Code.BAD_EXECUTABLE, message, 0)
-        result.offset = lines[0].offset
+        result.offset = lines[0].offset if lines else 0
         result.set("batch_system", system)
         _READERS[system]([(line.offset, _words_of(line)) for line in lines], result)
         result.offset = None

@@ -10,6 +10,8 @@ from clients.jobs import requests
 from gram.attributes import plain_texts
 from gram.errors import Code, GramError
 from gram.locations import is_url
+from gram.results import EVERYTHING
+from gram.script_outputs import result_name
 from gram.substitutions import FRESH, SCRATCH
 from rsl.tree import Boolean, Literal, Relation, Request, Sequence, assignment, is_multi, sequence
 
@@ -19,12 +21,24 @@ _INPUTS, _OUTPUTS = ("filestagein", "filestageinshared"), ("filestageout", "file
 
 
 def with_defaults(request: Boolean) -> Boolean:
-    """Give a job that stages files a fresh directory, and make a named queue a requirement."""
+    """Give a script or a job that stages files a fresh directory, and require a named queue."""
     if not is_multi(request) and _needs_fresh_directory(request):
         request = requests.extended(request, FRESH_DIRECTORY, *_in_home_folder(request, ("stdin",)))
         if "/" in "".join(plain_texts(requests.values_of(request, "executable")) or []):
             request = requests.extended(request, *_in_home_folder(request, ("executable",)))
-    return with_required_queue(request)
+    return with_required_queue(request if is_multi(request) else _with_script_outputs(request))
+
+
+def _with_script_outputs(request: Boolean) -> Boolean:
+    """Make a script's output files results. Without `--out`, all that it makes is fetched too."""
+    if not requests.has(request, "script"):
+        return request
+    patterns, names = requests.script_outputs(request), requests.values_of(request, "results")
+    if is_fresh(request) and not (names or requests.has(request, "filestageout")):
+        names = (Literal(EVERYTHING),)
+        patterns = [pattern for pattern in patterns if pattern.startswith(("/", "~/", "../"))]
+    names = tuple(dict.fromkeys([*names, *(Literal(result_name(path)) for path in patterns)]))
+    return requests.extended(request, assignment("results", *names)) if names else request
 
 
 def with_required_queue(request: Boolean) -> Boolean:
@@ -43,6 +57,8 @@ def _needs_fresh_directory(request: Boolean) -> bool:
     """Return True if jobs like this one would overwrite each other's files in the home folder."""
     if requests.has(request, "directory") or requests.has(request, "scratchdir"):
         return False
+    if requests.has(request, "script"):
+        return True
     inputs, outputs = _relative_paths(request, _INPUTS, 1), _relative_paths(request, _OUTPUTS, 0)
     return any([*inputs, *outputs, *_relative(requests.values_of(request, "results"))])
 

@@ -261,6 +261,8 @@ class _LocalFile:
             problem = "matches nothing on this machine; check the pattern"
         elif os.path.isdir(self.path) and not self.attribute.startswith("filestagein"):
             problem = "is a folder; name a file in it"
+        elif self.has_slash and os.path.isfile(self.path):
+            problem = "is not a folder; remove the / after its name"
         elif not os.access(self.path, os.R_OK):
             problem = "is not found or not readable on this machine; check its name and permissions"
         else:

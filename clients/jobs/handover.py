@@ -3,7 +3,7 @@
 from clients.jobs import requests
 from clients.jobs.handle import JobHandle, Wake
 from gram.contacts import is_ssh
-from gram.job_json import TO_BE_SENT
+from gram.job_json import BEING_STOPPED, TO_BE_SENT
 from gram.messages import Status
 from gram.states import State
 from rsl.tree import Request
@@ -13,6 +13,8 @@ _STAYS_ON = "this machine must be on and logged in"
 
 def is_decided(status: Status) -> bool:
     """True if the scheduler has the job, or if there is a reason why it will not get it soon."""
+    if status.reason.startswith(BEING_STOPPED):  # The caller must get the failure.
+        return status.state.is_final
     if status.state in (State.UNSUBMITTED, State.STAGE_IN):
         return bool(status.held_before)
     is_being_sent = not status.scheduler_id and status.reason in ("", TO_BE_SENT)

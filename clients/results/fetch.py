@@ -120,6 +120,8 @@ class _ResultFetcher:
         # If a name is missing, it may be misspelt, and the other files may be what was meant.
         if not self._errors and not (self._missing and self._has_others):
             self._confirm(takes_files)
+        elif not self._errors:
+            pending.mark(self._job.contact, pending.Mark.LACKS_RESULTS)
         return FetchOutcome(self._writer.places, self._notices(), self._error())
 
     def _without_results(self) -> FetchOutcome:

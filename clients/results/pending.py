@@ -2,10 +2,12 @@
 
 outputs/JOB.json       the plan of a job whose results have not been fetched
 outputs/JOB.arrived    the files that an unfinished fetch has put in place
+outputs/JOB.MARK       a `Mark` on a job
 fetched/MONTH.jsonl    the plans of jobs whose results have been fetched, for `gramway rerun`
 cluster.json           the number of the last submit file's cluster
 """
 
+import enum
 import fcntl
 import json
 import os
@@ -25,6 +27,13 @@ from gram.job_json import Json
 FORMAT = 3
 
 _MONTHS_KEPT = 3
+
+
+class Mark(enum.StrEnum):
+    """A note that decides whether `wait --all` and `fetch --all` include a job."""
+
+    UNREPORTED = ".unreported"  # It has no plan, and no command has said how it ended.
+    LACKS_RESULTS = ".lacks-results"  # A fetch has said that a named result does not exist.
 
 
 def folder(name: str = "outputs") -> Path:
@@ -62,6 +71,25 @@ def all_plans() -> Iterator[tuple[JobContact, OutputPlan]]:
         yield JobContact.parse(record["job"]), _plan_in(record)
 
 
+def mark(job: JobContact, kind: Mark) -> None:
+    folder()
+    _write(_file(job).with_suffix(kind), job=str(job))
+
+
+def unmark(job: JobContact, kind: Mark) -> None:
+    with suppress(OSError):
+        _file(job).with_suffix(kind).unlink()
+
+
+def is_marked(job: JobContact, kind: Mark) -> bool:
+    return _file(job).with_suffix(kind).exists()
+
+
+def all_marked(kind: Mark) -> Iterator[JobContact]:
+    for record in filter(None, map(_read, (state_folder() / "outputs").glob(f"*{kind}"))):
+        yield JobContact.parse(record["job"])
+
+
 def arrivals_file(job: JobContact) -> Path:
     folder()
     return _file(job).with_suffix(".arrived")
@@ -79,9 +107,9 @@ def finish(job: JobContact, *, is_in_place: bool = True) -> None:
 
 
 def remove(job: JobContact) -> None:
-    for path in (_file(job), _file(job).with_suffix(".arrived")):
+    for suffix in (".json", ".arrived", *Mark):
         with suppress(FileNotFoundError, NotADirectoryError):
-            path.unlink()
+            _file(job).with_suffix(suffix).unlink()
 
 
 def last_plan_of(job: JobContact) -> OutputPlan | None:

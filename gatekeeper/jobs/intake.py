@@ -39,7 +39,7 @@ from gram.file_attributes import FileAttributes
 from gram.locations import is_url
 from gsi.credential import Credential
 from jobmanager.model import controls
-from jobmanager.model.job import Job
+from jobmanager.model.job import PARENT_VARIABLE, Job
 from jobmanager.model.protocol import Task
 from rsl.errors import quoted
 from rsl.parser import parse
@@ -200,7 +200,22 @@ class Intake:
             ids = [*job.control.depends_on, *job.control.runs_after]
             parents = {str(parent): self._directory_of(parent) for parent in ids}
             job = replace(job, spec=replace(job.spec, parents=parents))
+            self._check_parent_directories(admitted, parents)
         return replace(admitted, job=job)
+
+    def _check_parent_directories(self, admitted: Admitted, directories: dict[str, str]) -> None:
+        """Refuse a job whose request mentions its parent's directory, if that is gone."""
+        description = admitted.description
+        texts = description.script or "", *description.arguments, *description.setup
+        for parent_id, directory in directories.items():
+            parent = self._store.job(int(parent_id))
+            is_gone = directory == parent.spec.directory and parent.has_lost_directory
+            if is_gone and any(PARENT_VARIABLE in text for text in texts):
+                raise GramError(
+                    Code.NO_DIRECTORY,
+                    f"the job uses ${PARENT_VARIABLE}, but the directory of job {parent_id} was "
+                    "removed when it had no more results to fetch; send the files with --in",
+                )
 
     def _directory_of(self, job_id: int) -> str:
         job, rsl = self._store.job(job_id), self._store.request(job_id)[0]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from gatekeeper.store.job_rows import Step
-from gram.job_json import TO_BE_SENT, Json, format_iso_time, to_json
+from gram.job_json import BEING_STOPPED, TO_BE_SENT, Json, format_iso_time, to_json
 from gram.messages import Status
 from gram.results import Results
 from gram.states import State
@@ -73,7 +73,7 @@ def _reason_for_waiting(job: Job) -> str:
     """Return why an unfinished job does not go on, or ""."""
     status, control = job.status, job.control
     if job.is_failing:
-        return f"the job is being stopped, because {status.reason}"
+        return f"{BEING_STOPPED}, because {status.reason}"
     if job.held_before:
         return f"the job is held before {job.held_before.word}; run `gramway release` to continue"
     if status.transfer_error:

@@ -4,12 +4,13 @@ import os
 from argparse import Namespace
 from contextlib import suppress
 
-from gram.directive_lines import directive_lines, systems_in
+from gram.directive_lines import directive_lines, system_named_by, systems_in
 from gramway._cli.job_request import command_line_of
 from gramway._cli.reporting import warn
 from rsl.source import SourceText
 
 _HEAD_BYTES = 256 << 10  # how much of a program is searched for directives
+_OWN_FLAGS = ("--in", "--out", "--after", "--module", "--dir")  # `sbatch` has none of these.
 
 
 def read_job_file(args: Namespace) -> SourceText:
@@ -20,6 +21,8 @@ def read_job_file(args: Namespace) -> SourceText:
     is_sent_as_it_is = args.ignore_directives and program.startswith(("./", "../", "/"))
     if args.app or is_sent_as_it_is or not _is_batch_script(program):
         return SourceText("", "")
+    if misplaced := next((word for word in arguments if word in _OWN_FLAGS), None):
+        warn(f"{misplaced} is passed to the script; if it is for gramway, put it before {program}")
     args.command = ["--", *arguments]
     return SourceText.read(program)
 
@@ -29,7 +32,7 @@ def is_script(text: str) -> bool:
 
 
 def _is_batch_script(path: str) -> bool:
-    """True if a local file has directives. Warn if a scheduler would ignore all of them."""
+    """True for a local batch script. Warn if a scheduler would ignore all of its directives."""
     head = b""
     with suppress(OSError, ValueError):
         if os.path.isfile(path):
@@ -38,7 +41,7 @@ def _is_batch_script(path: str) -> bool:
     if b"\0" in head[:1024] and not head.startswith((b"\xff\xfe", b"\xfe\xff")):
         return False
     source = SourceText.of(path, head)
-    if systems_in(source.text):
+    if systems_in(source.text) or (system_named_by(path) and source.text.startswith("#!")):
         return True
     if line := next(directive_lines(source.text), None):
         from clients.batch_scripts.reader import why_not_read

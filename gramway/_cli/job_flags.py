@@ -38,6 +38,12 @@ def _gpus(text: str) -> tuple[str, str]:
     return match[1] or "", match[2]
 
 
+def _directory(text: str) -> str:
+    if variable := re.search(r"\$\{?[A-Za-z_]\w*\}?", text):
+        raise ArgumentTypeError(f"{variable[0]} is not expanded at the site; write the path itself")
+    return text
+
+
 #: The flags that the user's settings may give for each job at a site.
 JOB_FLAGS = (
     number_flag("-n --count --ntasks N", "the number of processes (default: 1)"),
@@ -69,6 +75,7 @@ JOB_FLAGS = (
         "--dir DIR",
         "the folder to run in, which is created if it is missing "
         "(default: your home at the site, or a new folder with --in, --out or a batch script)",
+        type=_directory,
     ),
     repeatable(
         "--in FILE",

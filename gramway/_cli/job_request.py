@@ -5,12 +5,10 @@ from argparse import Namespace
 from dataclasses import replace
 
 from clients.jobs import requests
-from clients.jobs.defaults import FRESH_DIRECTORY, is_fresh, with_defaults
+from clients.jobs.defaults import FRESH_DIRECTORY, with_defaults
 from gram.attributes import KNOWN_BY_CANONICAL
 from gram.errors import Code, GramError
 from gram.request_text import parse_request
-from gram.results import EVERYTHING
-from gram.script_outputs import result_name
 from gramway._cli.staging_flags import result_names, sent_program, staged_in, staged_out
 from rsl.errors import quoted
 from rsl.printer import unparse
@@ -132,21 +130,9 @@ def build_request(args: Namespace, file_request: Request) -> Boolean:
     kept = (op for op in base.operands if not (isinstance(op, Relation) and op.name in replaced))
     request = Boolean("&", (*kept, *added, *extra_relations(args)), offset=base.offset)
     has_place = (bool(base.operands) and not is_script) or requests.has(request, "directory")
-    if (args.inputs or args.out or is_script) and not has_place:
+    if (args.inputs or args.out) and not has_place:
         request = requests.extended(request, FRESH_DIRECTORY)
-    return with_defaults(_with_script_outputs(request))
-
-
-def _with_script_outputs(request: Boolean) -> Boolean:
-    """Make a script's output files results. Without `--out`, all that it makes is fetched too."""
-    if not requests.has(request, "script"):
-        return request
-    patterns, names = requests.script_outputs(request), requests.values_of(request, "results")
-    if is_fresh(request) and not (names or requests.has(request, "filestageout")):
-        names = (Literal(EVERYTHING),)
-        patterns = [pattern for pattern in patterns if pattern.startswith(("/", "~/", "../"))]
-    names = tuple(dict.fromkeys([*names, *(Literal(result_name(path)) for path in patterns)]))
-    return requests.extended(request, assignment("results", *names)) if names else request
+    return with_defaults(request)
 
 
 def _as_single_job(request: Request) -> Boolean:

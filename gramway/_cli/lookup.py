@@ -151,7 +151,10 @@ class JobFinder:
         if re.fullmatch(r"[0-9]{4,15}", text.strip()):
             return self._by_digits(text.strip())
         if text.strip().isdigit():
-            raise GramError(Code.BAD_JOB_CONTACT, "give from 4 to 15 digits of a job's id")
+            message = (
+                "give from 4 to 15 digits of a job's id in `gramway jobs`, not the scheduler's"
+            )
+            raise GramError(Code.BAD_JOB_CONTACT, message)
         contact = JobContact.parse(text)
         if isinstance(job := open_job(self.user, contact), HttpsJob):
             job.api = self._apis.setdefault((job.api.site.host, job.api.site.port), job.api)

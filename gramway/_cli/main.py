@@ -109,7 +109,9 @@ def dispatch(arguments: list[str]) -> int:
     args, unknown = build_parser(arguments).parse_known_args(arguments)
     parser = vars(args).pop("parser")  # The command's own parser shows the usage that helps.
     if unknown:
-        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+        hint = "; write a scheduler's own option as a directive in a batch script"
+        takes_script = arguments[0] in ("run", "submit")
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}{hint if takes_script else ''}")
     if getattr(args, "index", None):  # The index's site names then work wherever a contact is read.
         os.environ["GRAMWAY_INDEX"] = args.index
     try:

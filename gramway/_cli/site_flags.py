@@ -8,6 +8,7 @@ from clients.transport.index import entry_named
 from gram.contacts import ServiceContact
 from gram.errors import GramError
 from gramway._cli.job_flags import JOB_FLAGS
+from gramway._cli.reporting import warn
 
 
 class _Parser(ArgumentParser):
@@ -23,6 +24,10 @@ def default_flags(site: ServiceContact | None) -> Namespace | None:
             entry = entry_named(name)
         except GramError as error:
             settings.refuse(str(error))
+        if site and site.host == f"ssh://{name}" != entry.contact.host:
+            warn(
+                f'the settings for {name} do not apply to {site.host}; write [sites."{site.host}"]'
+            )
         if (
             site
             and section.flags

@@ -19,6 +19,7 @@ P = ParamSpec("P")
 
 NEVER = 1e11  # a time that does not come
 ID_DIGITS = 15  # JavaScript's numbers hold this many
+PARENT_VARIABLE = "GRAMWAY_PARENT_DIR"
 LOST_ID = "?"  # the scheduler id of a job that has started, though its submission got no reply
 
 _LEAST_CLOCK_STEP = 5.0  # seconds; a smaller difference may come from a process that was paused
@@ -279,6 +280,12 @@ class Job:
     @property
     def has_collected_files(self) -> bool:
         return Results.FILES in self.status.collected
+
+    @property
+    def has_lost_directory(self) -> bool:
+        """True if the job's fresh or scratch directory has been emptied, or is about to be."""
+        is_removed = self.status.files is not Files.IN_USE and not self.status.keeps_directory
+        return is_removed or self.has_collected_files or self.control.discard
 
     @property
     def uncollected(self) -> Results:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from shlex import join, quote
 
 from adapters import signals
+from jobmanager.model.job import PARENT_VARIABLE
 from jobmanager.tasks import live_input, progress
 from jobmanager.workspace import barrier
 from jobmanager.workspace.input_record import InputRecord
@@ -137,8 +138,8 @@ def site_variables(workspace: Workspace) -> Mapping[str, str]:
         "GLOBUS_GRAM_JOB_CONTACT": workspace.job.spec.contact,
     }
     for number, directory in enumerate(workspace.job.spec.parents.values(), start=1):
-        variables.setdefault("GRAMWAY_PARENT_DIR", directory)
-        variables[f"GRAMWAY_PARENT_DIR_{number}"] = directory
+        variables.setdefault(PARENT_VARIABLE, directory)
+        variables[f"{PARENT_VARIABLE}_{number}"] = directory
     if assignment.proxy:
         variables["X509_USER_PROXY"] = str(workspace.proxy)
     if not workspace.is_remote:

@@ -4,16 +4,21 @@ import os
 import re
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING, cast
 
 from gass.files import can_make_files_in
-from gram.directive_lines import PREFIXES, systems_in
+from gram.directive_lines import PREFIXES, system_named_by, systems_in
 from gram.errors import Code, GramError
 from jobmanager.workspace.disk import Disk
 from jobmanager.workspace.layout import Workspace
 
+if TYPE_CHECKING:
+    from jobmanager.workspace.sftp_disk import SftpDisk
+
 STREAM_CODES = {"stdout": Code.OPENING_STDOUT, "stderr": Code.OPENING_STDERR}
 
 _USUAL_PATH = ("/bin", "/usr/bin", "/usr/local/bin")
+_SCRIPT_SUFFIXES = (".sh", ".py", ".R", ".pl", ".job")
 
 
 def check_before_start(workspace: Workspace) -> None:
@@ -94,10 +99,33 @@ def _check_program(workspace: Workspace) -> None:
         return
     entry = disk.entry(workspace.executable)
     if description.is_bare_name and not (entry and entry.is_file):
+        if workspace.host.service.uses_own_login:
+            _check_script_name(workspace)
         return
     if workspace.host.service.uses_own_login and entry and not description.ignores_directives:
         _check_no_directives(disk, workspace.executable)
     _check_executable(disk, workspace.executable)
+
+
+def _check_script_name(workspace: Workspace) -> None:
+    """Refuse a script that the job cannot find, since its user may be away when the job starts.
+
+    Other programs, such as `nvidia-smi`, may be installed only on the nodes.
+    """
+    description, name = workspace.description, workspace.executable.name
+    changes_path = (
+        description.modules or description.setup or "PATH" in dict(description.environment)
+    )
+    if not system_named_by(name):
+        if changes_path or not name.endswith(_SCRIPT_SUFFIXES):
+            return
+        if cast("SftpDisk", workspace.disk).run('command -v "$0" || true', name):
+            return
+    raise GramError(
+        Code.NO_EXECUTABLE,
+        f"the script {name} was not found at the site; correct its name, or if it is on your "
+        f"machine, write ./{name}",
+    )
 
 
 def _check_no_directives(disk: Disk, path: Path) -> None:
@@ -106,8 +134,9 @@ def _check_no_directives(disk: Disk, path: Path) -> None:
         if systems := systems_in(os.fsdecode(disk.first_chunk(path))):
             raise GramError(
                 Code.COULD_NOT_RUN,
-                f"{path} has {PREFIXES[systems[0]]} lines, which are read only from a script on "
-                "your own machine; give gramway submit a local copy, or add --ignore-directives",
+                f"{path} has {PREFIXES[systems[0]]} lines, which are not read from an executable; "
+                "give a local copy to gramway submit or gramway.batch_script, "
+                "or add --ignore-directives",
             )
 
 

@@ -127,7 +127,9 @@ class ExitRecord:
             message = f"the site's prologue failed{detail}; tell its admin"
             raise GramError(Code.COULD_NOT_RUN, message)
         if self._has("skipped"):
-            raise GramError(Code.SYSTEM_CANCELLED, "a job that it depends on did not succeed")
+            parents = " or ".join(workspace.job.spec.parents)
+            message = f"the job depends on job {parents}, which did not succeed"
+            raise GramError(Code.SYSTEM_CANCELLED, message)
         if self._has("setup failed"):
             message = "the job's modules or its setup commands failed; its stderr says why"
             raise GramError(Code.COULD_NOT_RUN, message)

@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -104,6 +105,34 @@ def test_a_warning_signal_reaches_only_the_script_s_own_shell(lab, user):
     with user.spawn("run", "-r", HPC, "--no-stdin", "job.sh", stdout=subprocess.PIPE) as run:
         lab.far_slurm.run("scancel", "--batch", "--signal=USR1", run.stdout.readline().strip())
         assert (run.stdout.read(), run.wait()) == ("warned\n", 0)
+
+
+def test_a_script_without_directives_is_known_by_its_name(user):
+    Path("plain.sbatch").write_text('#!/bin/sh\necho "$SLURM_NTASKS $*" | tee made\n')
+    done = user.gramway("run", "-r", HPC, "-n", "2", "plain.sbatch", "--in", "x")
+    assert done.stdout == Path("made").read_text() == "2 --in x\n"
+    assert "--in is passed to the script" in done.stderr
+
+
+def test_the_library_submits_a_script_and_fetches_its_output(user):
+    Path("job.sh").write_text(
+        "#!/bin/sh\n#SBATCH -n 2 -p batch -o out\necho $SLURM_NTASKS $SLURM_JOB_PARTITION"
+    )
+    Path("bad.sh").write_text("#!/bin/sh\n#SBATCH --wait\n")
+    program = f"""
+import gramway
+job = gramway.connect("{HPC}").submit(gramway.batch_script("job.sh"), queue="short")
+job.wait()
+print(*(path.name for path in job.fetch()))
+for name in "bad.sh", "missing.sh":
+    try:
+        gramway.batch_script(name)
+    except gramway.Error as error:
+        print(str(error)[:10])
+"""
+    done = user.command(sys.executable, "-c", program)
+    assert done.stdout == "out\nbad.sh:2:1\ncannot rea\n", done
+    assert Path("out").read_text() == "2 short\n"
 
 
 def test_a_shared_site_holds_its_ceilings_and_passes_only_the_options_that_it_allows(lab, node):

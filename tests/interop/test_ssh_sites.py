@@ -172,6 +172,55 @@ def test_submit_says_what_needs_this_machine(new_user):
     user.output("wait", other.stdout.strip())
 
 
+def test_submit_fails_at_once_for_a_job_that_cannot_start(new_user):
+    user = new_user()
+    user.wrap("tool.sh", "echo ran")
+    for arguments, cause in [
+        (["-p", "nope", "true"], "invalid partition"),
+        (["--module", "greet", "jbo.sbatch"], "the script jbo.sbatch was not found"),
+        (["tol.sh"], "the script tol.sh was not found"),
+        (["--dir", "$SCRATCH/a", "true"], "$SCRATCH is not expanded"),
+        (["--in", "/etc/passwd/", "true"], "is not a folder"),
+    ]:
+        done = user.gramway("submit", "-r", HPC, *arguments)
+        assert done.returncode and cause in done.stderr and "must be on" not in done.stderr, done
+    assert user.output("run", "-r", HPC, "tool.sh") == "ran"
+    assert user.gramway("wait", "--all").stderr == ""
+
+
+@pytest.mark.parametrize(("command", "status"), [("wait", 3), ("fetch", 0)])
+def test_all_names_each_failed_job_once_even_if_it_has_no_files(new_user, command, status):
+    user = new_user()
+    bare = user.submit("sh", "-c", "exit 3")
+    with_file = user.submit("--out", "a", "sh", "-c", f"{WAIT}; >a; exit 3")
+    child = user.submit("--after", with_file, "true")
+    user.output("cancel", user.submit("sleep", "99"))
+    if command == "fetch":
+        user.until(bare, "DONE")
+        early = user.gramway("fetch", "--all").stderr
+        assert "2 jobs have not ended yet" in early
+        assert f"{bare} exited with 3" in early
+    (user.remote_home / "go").touch()
+    for job, state in {bare: "DONE", with_file: "DONE", child: "FAILED"}.items():
+        user.until(job, state)
+    done = user.gramway(command, "--all")
+    exits = done.stderr.count("exited with 3\n")
+    assert (done.returncode, exits) == (status, 2 if command == "wait" else 1), done
+    assert f"{child} failed because the job depends on" in done.stderr
+    assert "cancelled" not in done.stderr
+    again = user.gramway(command, "--all")
+    assert (again.returncode, again.stderr) == (0, "")
+
+
+def test_a_child_that_needs_the_directory_of_a_fetched_parent_is_refused(new_user):
+    user = new_user()
+    user.output("wait", parent := user.submit("--out", "a", "touch", "a"))
+    done = user.gramway("submit", "--after", parent, "sh", "-c", "ls $GRAMWAY_PARENT_DIR")
+    assert done.returncode
+    assert "send the files with --in" in done.stderr
+    assert user.output("run", "--after", parent, "--in", "a", "ls") == "a"
+
+
 def test_only_changes_are_sent_and_a_queued_job_keeps_its_files(new_user):
     user, large = new_user(), os.urandom(5 << 20)
     write_files("data", {"same": "1", "edited": "old", "gone": "x", "kind": "f", "d/large": large})

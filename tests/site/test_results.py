@@ -233,6 +233,17 @@ def test_a_file_not_sent_to_its_url_is_kept_after_the_other_results_are_fetched(
     assert sorted(os.listdir()) == ["a", "b"]
 
 
+def test_a_misspelt_result_fails_one_fetch_of_all_jobs_and_keeps_its_files(new_site):
+    site = new_site()
+    job = submit_and_wait(site, "--out", "reslt", "/bin/touch", "result")
+    assert site.gramway("fetch", "--all").returncode == 155
+    for command in ("fetch", "wait"):
+        done = site.gramway(command, "--all")
+        assert (done.returncode, f"gramway ls {job}" in done.stderr) == (0, True)
+    assert site.gramway("fetch", job).returncode == 155
+    assert "result" in site.gramway("ls", job).stdout
+
+
 def test_fetch_downloads_unsent_files_from_a_directory_that_the_owner_chose(site):
     job = submit_and_wait(
         site, "--dir", "own", "--out", "b=file:/no/such/folder/b", "/bin/touch", "b"

@@ -8,6 +8,7 @@ from clients.settings import SiteSettings, default_site, user_settings
 from gram.contacts import JobContact, ServiceContact, ssh_destination
 from gram.errors import GramError
 from gram.locations import is_excluded
+from gramway._cli.site_flags import default_flags
 from gsi.ssh import LoginRefused, login_error
 
 
@@ -61,6 +62,12 @@ def test_settings_are_read_as_people_save_them(settings_file, monkeypatch):
     assert default_site() == "ssh://hpc"
     monkeypatch.setenv("GRAMWAY_SITE", "other")
     assert default_site() == "other"
+
+
+def test_a_section_that_lacks_the_scheme_of_an_ssh_site_gets_a_warning(settings_file, capfd):
+    settings_file.write_text('[sites.hpc]\nflags = "-c 2"')
+    assert default_flags(ServiceContact.parse("ssh://hpc")) is None
+    assert 'write [sites."ssh://hpc"]' in capfd.readouterr().err
 
 
 @pytest.mark.parametrize(

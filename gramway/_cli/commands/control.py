@@ -43,6 +43,8 @@ def cancel(args: Namespace) -> int:
                 results.append(job)
             if status.state is State.DONE:
                 warn(f"{label} had ended already")
+            else:
+                pending.unmark(job.contact, pending.Mark.UNREPORTED)
     print_jobs_as_json(args, results[::-1] if args.all else results)
     return failure
 

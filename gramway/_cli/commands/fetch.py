@@ -10,23 +10,24 @@ from dataclasses import replace
 from functools import partial
 
 from clients.globus.reporting import as_exit_status
-from clients.jobs.events import jobs_at
 from clients.jobs.handle import JobHandle, wait_for_end
-from clients.jobs.https_job import HttpsJob, over_https, results_in
+from clients.jobs.https_job import HttpsJob, over_https, results_in, status_in
 from clients.results import pending
 from clients.results.fetch import FetchOptions, FetchOutcome, fetch_results
 from clients.results.report import UnfetchedReport
 from clients.terminal.command import print_error
 from clients.terminal.progress import ProgressLine
 from clients.transport.retry import with_retries
-from gram.contacts import JobContact, is_ssh
+from gram.contacts import JobContact
 from gram.errors import Code, GramError
 from gram.job_json import Json
+from gram.messages import Status
 from gram.moved import Moved
 from gram.states import State
 from gramway._cli import display
 from gramway._cli.flags import JOBS, JSON, SITE, flag, switch
 from gramway._cli.lookup import JobFinder, has_no_site, require_https
+from gramway._cli.open_jobs import unfetched_jobs, unreported_jobs
 from gramway._cli.reporting import client_command, print_jobs_as_json, report_end, warn
 from rsl.errors import printable
 
@@ -118,34 +119,26 @@ def _jobs_with_results(job: HttpsJob | None) -> list[HttpsJob]:
     return subjobs or [job]
 
 
-def _unfetched_jobs(finder: JobFinder, failures: list[int]) -> list[HttpsJob]:
-    """List the jobs with files waiting at a site or a plan saved here, oldest first.
+def _jobs_to_fetch(
+    finder: JobFinder, fetcher: ResultFetcher, failures: list[int]
+) -> list[HttpsJob]:
+    """List the unfetched jobs. One whose missing result has been reported gets only a reminder."""
+    jobs = []
+    for job in unfetched_jobs(finder, failures):
+        is_known = pending.is_marked(job.contact, pending.Mark.LACKS_RESULTS)
+        if is_known and results_in(job.fields).has_files:
+            fetcher.unfetched.record_end(job, is_incomplete=True)
+        else:
+            jobs.append(job)
+    return jobs
 
-    An exit status is added to `failures` for each job that was deleted before it was fetched.
-    """
-    jobs = {}
-    for api in finder.apis:
-        for row in jobs_at(api, uncollected=True):
-            if results_in(row).has_files or results_in(row).removed:
-                jobs[row["id"]] = HttpsJob.of(api, row)
-    for contact, plan in pending.all_plans():
-        # A site may use another host name for itself than the client does, so match by port.
-        apis = (api for api in finder.apis if api.site.port == contact.gatekeeper_port)
-        apis = (api for api in apis if api.site.host == contact.host or not is_ssh(contact.host))
-        for api in apis if str(contact.job_id) not in jobs else ():
-            try:
-                job = HttpsJob(api, contact)
-                job.status()
-                jobs[job.fields["id"]] = job
-            except GramError as error:
-                if error.code not in (Code.UNKNOWN_JOB, Code.NOT_THE_OWNER):
-                    raise
-                if error.code == Code.UNKNOWN_JOB and api.site.host == contact.host:
-                    if plan.names or plan.stdout or plan.stderr:
-                        warn(f"the site has deleted {contact}; its results were not fetched")
-                        failures.append(error.code)
-                    pending.remove(contact)
-    return sorted(jobs.values(), key=lambda job: job.fields["history"][0]["time"])
+
+def _report_outcome(contact: JobContact, status: Status, label: str, *, names_code: bool) -> int:
+    """Say so if a job has not succeeded, and return the exit status for the job."""
+    pending.unmark(contact, pending.Mark.UNREPORTED)
+    if names_code and status.state is State.DONE and status.exit_code:
+        warn(f"{label} exited with {status.exit_code}")
+    return report_end(status, label)
 
 
 @client_command(
@@ -160,12 +153,13 @@ def wait(args: Namespace) -> int:
     finder, statuses = JobFinder(args), []
     jobs: Sequence[JobHandle] = finder.jobs()
     failures = list[int]()
-    if args.all:
-        ended = (job for job in _unfetched_jobs(finder, failures) if _wait_fetches_files(job))
-        jobs = list({job.contact.job_id: job for job in (*ended, *jobs)}.values())
-    names = ["the job"] if len(jobs) == 1 else [str(job.contact) for job in jobs]
     with open_fetcher() as fetcher:
         line = fetcher.line
+        if args.all:
+            unfetched = filter(_wait_fetches_files, _jobs_to_fetch(finder, fetcher, failures))
+            jobs = [*unfetched, *unreported_jobs(finder), *jobs]
+            jobs = list({job.contact.job_id: job for job in jobs}.values())
+        is_only_job = len(jobs) == 1 and not args.all
 
         def show(number: int, job_status: Json) -> None:
             prefix = f"{number}/{len(jobs)} " if len(jobs) > 1 else ""
@@ -181,7 +175,16 @@ def wait(args: Namespace) -> int:
                 failures.append(fetch_exit_status(fetched))
         line.draw("")
         print_jobs_as_json(args, jobs)
-        return next(filter(None, [*map(report_end, statuses, names), *failures]), 0)
+        codes = [
+            _report_outcome(
+                job.contact,
+                status,
+                "the job" if is_only_job else str(job.contact),
+                names_code=not is_only_job,
+            )
+            for job, status in zip(jobs, statuses, strict=True)
+        ]
+        return next(filter(None, [*codes, *failures]), 0)
 
 
 def _wait_fetches_files(job: HttpsJob) -> bool:
@@ -201,24 +204,22 @@ def _wait_fetches_files(job: HttpsJob) -> bool:
 def fetch(args: Namespace) -> int:
     """Fetch each job's results. A failure for one job does not stop the others."""
     finder, failures = JobFinder(args), list[int]()
-    if args.all and not args.jobs:
-        jobs = [
-            job for job in _unfetched_jobs(finder, failures) if State[job.fields["state"]].is_final
-        ]
-    else:
-        jobs = [
-            require_https(over_https(job) or job, "keep results to fetch") for job in finder.jobs()
-        ]
     with open_fetcher() as fetcher:
+        if args.all and not args.jobs:
+            jobs = list(filter(_has_ended, _jobs_to_fetch(finder, fetcher, failures)))
+        else:
+            action = "keep results to fetch"
+            jobs = [require_https(over_https(job) or job, action) for job in finder.jobs()]
         for job in jobs:
             label = str(job.contact) if len(jobs) > 1 else ""
             try:
-                state = job.status().state
-                if not state.is_final:
+                status = job.status()
+                if not status.state.is_final:
                     hint = "`gramway wait` waits for it and fetches its results"
-                    raise GramError(Code.NOT_NOW, f"the job is still {state.name}; {hint}")
+                    raise GramError(Code.NOT_NOW, f"the job is still {status.state.name}; {hint}")
                 for part in _jobs_with_results(job):
                     failures.append(_fetch_one(args, fetcher, part, label))
+                _report_outcome(job.contact, status, label or "the job", names_code=True)
             except GramError as error:
                 if not label:
                     raise
@@ -226,8 +227,23 @@ def fetch(args: Namespace) -> int:
                 failures.append(as_exit_status(error.code))
         if args.all and not (jobs or args.json):
             print("No job has files waiting.")
+        if args.all:
+            _report_other_jobs(finder)
     print_jobs_as_json(args, jobs)
     return next(filter(None, failures), 0)
+
+
+def _has_ended(job: HttpsJob) -> bool:
+    return State[job.fields["state"]].is_final
+
+
+def _report_other_jobs(finder: JobFinder) -> None:
+    """Name the jobs that have failed with nothing to fetch, and count those that have not ended."""
+    for job in filter(_has_ended, unreported_jobs(finder)):
+        _report_outcome(job.contact, status_in(job.fields), str(job.contact), names_code=True)
+    if count := len(finder.jobs()):
+        jobs = "1 job has" if count == 1 else f"{count:,} jobs have"
+        warn(f"{jobs} not ended yet; see: gramway jobs")
 
 
 def _fetch_one(args: Namespace, fetcher: ResultFetcher, job: HttpsJob, label: str) -> int:

@@ -252,6 +252,8 @@ def _submit_job(
         _remember_outputs(submission, outputs)
         parents.start_chain(submission.job.contact)
         _warn_of_short_proxy(submission)
+        if is_ssh(submission.job.contact.host) and not outputs:
+            pending.mark(submission.job.contact, pending.Mark.UNREPORTED)
         if outputs and outputs.log and isinstance(submission.job, HttpsJob):
             log_submission(outputs, submission.job)
         if not args.json:
@@ -263,7 +265,10 @@ def _submit_job(
         if args.json:
             submission.job.status()
             print_json(submission.job.fields)
-    return report_end(reached) if reached.state is State.FAILED else 0
+    if reached.state is not State.FAILED:
+        return 0
+    pending.unmark(submission.job.contact, pending.Mark.UNREPORTED)
+    return report_end(reached)
 
 
 def _warn_if_held(status: Status) -> None:
