@@ -183,7 +183,8 @@ def test_submit_fails_at_once_for_a_job_that_cannot_start(new_user):
         (["--in", "/etc/passwd/", "true"], "is not a folder"),
     ]:
         done = user.gramway("submit", "-r", HPC, *arguments)
-        assert done.returncode and cause in done.stderr and "must be on" not in done.stderr, done
+        assert (done.returncode > 0, cause in done.stderr) == (True, True), done
+        assert "must be on" not in done.stderr
     assert user.output("run", "-r", HPC, "tool.sh") == "ran"
     assert user.gramway("wait", "--all").stderr == ""
 
