@@ -1,5 +1,6 @@
 """The lookup of the site and the jobs that a command's arguments name."""
 
+import os
 import re
 from argparse import Namespace
 from collections.abc import Iterator
@@ -97,7 +98,7 @@ class JobFinder:
         return apis or self._named_apis()
 
     def _ssh_addresses(self) -> list[str]:
-        if not (self._covers_ssh_sites and (state_folder() / "ssh").exists()):
+        if not (self._covers_ssh_sites and os.path.exists(state_folder() / "ssh")):
             return []
         from clients.ssh.site import known_addresses
 

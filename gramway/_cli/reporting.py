@@ -1,5 +1,6 @@
 """How commands report errors, JSON results and the end of a job."""
 
+import glob
 import json
 import sys
 from argparse import Namespace
@@ -31,7 +32,7 @@ def job_command(example: str, *flags: Flag) -> Callable[[Implementation], Comman
 
 def _run_client(function: Implementation, args: Namespace) -> int | None:
     try:
-        if any((state_folder() / "chains").glob("*.json")):
+        if glob.glob("*.json", root_dir=state_folder() / "chains"):
             from clients.jobs import chains
 
             chains.resume()

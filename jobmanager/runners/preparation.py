@@ -86,10 +86,9 @@ def _make_with_parents(workspace: Workspace, folder: Path) -> None:
     try:
         workspace.disk.make_folder(folder)
     except OSError:
-        if folder.parent == folder or workspace.disk.entry(folder.parent):
-            raise
-        _make_with_parents(workspace, folder.parent)
-        workspace.disk.make_folder(folder)
+        if not workspace.disk.entry(folder.parent) and folder.parent != folder:
+            _make_with_parents(workspace, folder.parent)
+        workspace.disk.make_folder(folder)  # Another job may have just made the parent.
 
 
 def _write_private(workspace: Workspace, path: Path, text: str) -> None:

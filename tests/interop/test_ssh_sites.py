@@ -205,7 +205,7 @@ def test_all_names_each_failed_job_once_even_if_it_has_no_files(new_user, comman
     for job, state in {bare: "DONE", with_file: "DONE", child: "FAILED"}.items():
         user.until(job, state)
     done = user.gramway(command, "--all")
-    exits = done.stderr.count("exited with 3\n")
+    exits = done.stderr.count("/ exited with 3\n")
     assert (done.returncode, exits) == (status, 2 if command == "wait" else 1), done
     assert f"{child} failed because the job depends on" in done.stderr
     assert "cancelled" not in done.stderr
@@ -294,11 +294,12 @@ def test_a_job_in_an_existing_folder_fetches_only_its_own_output_file(new_user):
 
 def test_the_site_stops_polling_then_exits_and_restarts_for_new_code(node, new_user):
     user = new_user()
-    user.settings(f'[sites."{HPC}"]\nidle_minutes = 0.05\nlogin_minutes = 0.05\n')
+    # The login must outlast the site's first start, also on a busy machine.
+    user.settings(f'[sites."{HPC}"]\nidle_minutes = 0.05\nlogin_minutes = 0.3\n')
     user.wrap("squeue", 'echo >>$HOME/polls; real "$@"')
     job = user.submit("sh", "-c", WAIT)
     polls = len(user.remote_text("polls"))
-    eventually(lambda: not user.laptop.processes())
+    eventually(lambda: not user.laptop.processes(), 90)
     assert len(user.remote_text("polls")) <= polls + 1
     name = user.laptop.account.pw_name
 

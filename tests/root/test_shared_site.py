@@ -548,7 +548,7 @@ def test_no_program_that_a_manager_starts_inherits_the_log(lab):
             process
             for process in psutil.process_iter(["cmdline", "username"])
             if process.info["username"] == lab.ada.pw_name
-            and "adapters.ssh_keeper" in process.info["cmdline"]
+            and "adapters.ssh.keeper" in process.info["cmdline"]
         )
         assert [os.readlink(f"/proc/{keeper.pid}/fd/{number}") for number in (1, 2)] == [
             os.devnull
