@@ -40,10 +40,12 @@ def compare(
 ) -> tuple[list[float], list[float]]:
     """Time two commands in turn. The first round is not counted, and no job overlaps the next."""
     pairs = []
-    for _ in range(rounds + 1):
+    for number in range(rounds + 1):
         pairs.append((timed(laptop, *theirs), timed(laptop, *ours)))
         timed(laptop, "gramway", "wait", "--all")
-        time.sleep(1.5)  # The clean-up follows a job's end.
+        # The clean-up follows a job's end. Slurm starts jobs once a second, so the rounds are
+        # spread evenly over that second.
+        time.sleep(1.5 + number / rounds)
     return [pair[0] for pair in pairs[1:]], [pair[1] for pair in pairs[1:]]
 
 

@@ -73,7 +73,7 @@ def start(reactor: Reactor, settings: Settings, store: Store, launcher: Launcher
     managers = Managers(reactor, settings, store, launcher, slots, relays.address)
     changes, progress = Waiters(reactor), ProgressPoller(reactor, settings, store, managers)
     polls = Polls(reactor, settings, store, managers)
-    managers.poll_soon = polls.expect_end
+    managers.poll_soon = polls.poll_soon
     callbacks = Callbacks(reactor, settings, trust, store)
     listeners = Listeners(reactor, settings)
     ports = ContactPorts(reactor, settings, trust, store, listeners)

@@ -16,6 +16,7 @@ from jobmanager.model.reports import Report
 
 _FIRST_SECONDS = 0.2  # No job starts sooner than this.
 _SHORTEST_GAP_SECONDS = 1.0
+_WATCHED_GAP_SECONDS = 0.5  # for the only job of an SSH site, which polls only while a user waits
 _RETRY_SECONDS = 0.5  # A client may have logged in since a poll failed.
 _MAX_TIME_SHARE = 0.25  # of all time for polls, and of a young job's age for a poll's lateness
 _LONGEST_BACK_OFF = 4  # times poll_seconds
@@ -28,11 +29,11 @@ class _PollGroup:
     """The jobs that one poll covers, and the timing of that poll."""
 
     longest_gap: float
+    is_users_own: bool = False  # true at the site behind an `ssh://` address
     # The manager is given each job's scheduler id, folder, last phase and reason for that phase.
     jobs: dict[int, tuple[str, str, str, str]] = field(default_factory=dict)
     sent_orders: dict[int, object] = field(default_factory=dict)
     change_expected_at: float = 0  # when an order was last sent, or a manager asked for a poll
-    end_expected_at: float = 0  # when a manager last found a job's exit record
     polled_at: float = 0
     duration: float = 0  # of the last poll
     failures: int = 0
@@ -45,9 +46,9 @@ class _PollGroup:
     def due(self, now: float) -> float:
         """Return the time of the next poll. Polls get rarer as a change gets less likely."""
         quiet = max(0, self.polled_at - self.change_expected_at) * _MAX_TIME_SHARE
-        gap = max(_SHORTEST_GAP_SECONDS, quiet, self.duration / _MAX_TIME_SHARE)
-        if len(self.jobs) == 1 and self.polled_at < self.end_expected_at:
-            gap = _FIRST_SECONDS  # One early poll for a user who watches a single job is no flood.
+        is_watched = self.is_users_own and len(self.jobs) == 1
+        shortest = _WATCHED_GAP_SECONDS if is_watched else _SHORTEST_GAP_SECONDS
+        gap = max(shortest, quiet, self.duration / _MAX_TIME_SHARE)
         gaps = Backoff(min(gap, self.longest_gap), self.longest_gap * _LONGEST_BACK_OFF)
         earliest = now + min(_FIRST_SECONDS, self.longest_gap)
         return max(self.polled_at + gaps.pause(self.failures), earliest)
@@ -92,7 +93,9 @@ class Polls(Poller):
         if job.is_polled:
             if not group:
                 service = self.settings.service_of(job)
-                group = _PollGroup(service.poll_seconds if service else 60)
+                group = _PollGroup(
+                    service.poll_seconds if service else 60, bool(self.settings.ssh_address)
+                )
                 self._groups[poll_key(job)] = group
             folder = job.spec.remote_folder or job.spec.folder
             scheduler_id = status.scheduler_id or ""
@@ -110,12 +113,6 @@ class Polls(Poller):
         if group := self._groups.get(poll_key(job)):
             group.change_expected_at = self.reactor.seconds()
             self._plan(poll_key(job), group)
-
-    def expect_end(self, job: Job) -> None:
-        """Poll soon, because the job's script has ended."""
-        if group := self._groups.get(poll_key(job)):
-            group.end_expected_at = self.reactor.seconds()
-        self.poll_soon(job)
 
     def error_for_job(self, job: Job) -> str:
         """Return why the last poll for the job failed, or ""."""
