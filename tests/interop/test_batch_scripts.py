@@ -22,7 +22,7 @@ DIRECTIVES = [
     '#SBATCH --comment="two words; $(id)" --nice=7 -A physics --licenses=matlab:2',
     "#SBATCH --mail-type=END,FAIL,TIME_LIMIT_80 --mail-user=ada@localhost -t 0:10:00",
     "#SBATCH -w n2 -x n3 --mem=0 -O -n 8",
-    "#SBATCH --ntasks=4 --distribution=cyclic --spread-job --tmp=0 --time-min=2 -t 4",
+    "#SBATCH --ntasks=4 --distribution=cyclic --spread-job --tmp=0 --time-min=4 -t 4",
     "#SBATCH --export=ALL,COLOUR=green --requeue --signal=B:USR1@30 -t 3\n\n# note\n#SBATCH -n2",
     "#SBATCH -n 1 -n 3 --mincpus=2 --hint=nomultithread\necho first\n#SBATCH -n 12",
 ]
@@ -54,6 +54,7 @@ def facts_in(folder, directory):
             r"(?<=[-.])\d+(?=\.(out|txt))", "ID", f"{path.relative_to(folder)}\n{path.read_text()}"
         )
         name, _, text = re.sub(directory, "FOLDER", text).partition("\n")
+        text = text.replace("365-00:00:00", "UNLIMITED")  # The backfill scheduler sets that limit.
         pairs = re.findall(r"([\w:/]+)=((?:(?! [\w:/]+=).)*)", text)
         facts |= {(name, key): value.strip() for key, value in pairs if not VARYING.search(key)}
     return facts

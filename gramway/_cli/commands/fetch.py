@@ -219,7 +219,8 @@ def fetch(args: Namespace) -> int:
                     raise GramError(Code.NOT_NOW, f"the job is still {status.state.name}; {hint}")
                 for part in _jobs_with_results(job):
                     failures.append(_fetch_one(args, fetcher, part, label))
-                _report_outcome(job.contact, status, label or "the job", names_code=True)
+                name = str(job.contact) if label or args.all else "the job"
+                _report_outcome(job.contact, status, name, names_code=True)
             except GramError as error:
                 if not label:
                     raise
