@@ -57,7 +57,7 @@ _RUN_TIME = "time() - JobCurrentStartDate - (CumulativeSuspensionTime ?: 0)"
 # The shadow of a parallel job, which applies its limits, never sets its JobStatus to 2.
 _IS_RUNNING = "(JobStatus == 2 || (JobStatus == 1 && CurrentHosts > 0))"
 # HTCondor stores this text with queued jobs, and polls compare it exactly, so it must not change.
-_WALL_TIME_HOLD = "it reached its limit of wall time; raise max_wall_time (-t) or max_time"
+_WALL_TIME_HOLD = "it reached its limit of wall time; raise max_wall_time or max_time"
 # HTCondor may requeue a parallel job that its shadow has held, but it keeps the hold's reason.
 _WAS_OVER_TIME = f'HoldReason =?= "{_WALL_TIME_HOLD}"'
 _PARALLEL_UNIVERSE = 11

@@ -16,7 +16,7 @@ from jobmanager.model.reports import Report
 
 _FIRST_SECONDS = 0.2  # No job starts sooner than this.
 _SHORTEST_GAP_SECONDS = 1.0
-_WATCHED_GAP_SECONDS = 0.5  # for the only job of an SSH site, which polls only while a user waits
+_WATCHED_GAP_SECONDS = 0.5  # at an SSH site with one job, for which its user is likely waiting
 _RETRY_SECONDS = 0.5  # A client may have logged in since a poll failed.
 _MAX_TIME_SHARE = 0.25  # of all time for polls, and of a young job's age for a poll's lateness
 _LONGEST_BACK_OFF = 4  # times poll_seconds
@@ -29,7 +29,7 @@ class _PollGroup:
     """The jobs that one poll covers, and the timing of that poll."""
 
     longest_gap: float
-    is_users_own: bool = False  # true at the site behind an `ssh://` address
+    is_at_ssh_site: bool = False
     # The manager is given each job's scheduler id, folder, last phase and reason for that phase.
     jobs: dict[int, tuple[str, str, str, str]] = field(default_factory=dict)
     sent_orders: dict[int, object] = field(default_factory=dict)
@@ -46,7 +46,7 @@ class _PollGroup:
     def due(self, now: float) -> float:
         """Return the time of the next poll. Polls get rarer as a change gets less likely."""
         quiet = max(0, self.polled_at - self.change_expected_at) * _MAX_TIME_SHARE
-        is_watched = self.is_users_own and len(self.jobs) == 1
+        is_watched = self.is_at_ssh_site and len(self.jobs) == 1
         shortest = _WATCHED_GAP_SECONDS if is_watched else _SHORTEST_GAP_SECONDS
         gap = max(shortest, quiet, self.duration / _MAX_TIME_SHARE)
         gaps = Backoff(min(gap, self.longest_gap), self.longest_gap * _LONGEST_BACK_OFF)

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from adapters.base import Phase
+from adapters.batch_systems import condor
 from adapters.errors import Unavailable, Unsupported
 from adapters.registry import BUILT_IN
 from support.fakes import SQUEUE, Replay, job_7
@@ -109,3 +110,8 @@ def test_no_user_value_can_become_an_option_a_directive_or_code(name, attribute)
             continue
         with pytest.raises(Unsupported):
             Replay(name).job(f"({attribute}={q(text)})")
+
+
+def test_the_hold_reason_that_htcondor_has_stored_for_queued_jobs_never_changes():
+    stored = "it reached its limit of wall time; raise max_wall_time or max_time"
+    assert stored == condor._WALL_TIME_HOLD

@@ -27,7 +27,7 @@ from gram.states import State
 from gramway._cli import display
 from gramway._cli.flags import JOBS, JSON, SITE, flag, switch
 from gramway._cli.lookup import JobFinder, has_no_site, require_https
-from gramway._cli.open_jobs import unfetched_jobs, unreported_jobs
+from gramway._cli.outstanding_jobs import unfetched_jobs, unreported_jobs
 from gramway._cli.reporting import client_command, print_jobs_as_json, report_end, warn
 from rsl.errors import printable
 
@@ -125,18 +125,20 @@ def _jobs_to_fetch(
     """List the unfetched jobs. One whose missing result has been reported gets only a reminder."""
     jobs = []
     for job in unfetched_jobs(finder, failures):
-        is_known = pending.is_marked(job.contact, pending.Mark.LACKS_RESULTS)
-        if is_known and results_in(job.fields).has_files:
+        was_reported = pending.is_marked(job.contact, pending.Mark.LACKS_RESULTS)
+        if was_reported and results_in(job.fields).has_files:
             fetcher.unfetched.record_end(job, is_incomplete=True)
         else:
             jobs.append(job)
     return jobs
 
 
-def _report_outcome(contact: JobContact, status: Status, label: str, *, names_code: bool) -> int:
+def _report_outcome(
+    contact: JobContact, status: Status, label: str, *, prints_exit_code: bool
+) -> int:
     """Say so if a job has not succeeded, and return the exit status for the job."""
     pending.unmark(contact, pending.Mark.UNREPORTED)
-    if names_code and status.state is State.DONE and status.exit_code:
+    if prints_exit_code and status.state is State.DONE and status.exit_code:
         warn(f"{label} exited with {status.exit_code}")
     return report_end(status, label)
 
@@ -180,7 +182,7 @@ def wait(args: Namespace) -> int:
                 job.contact,
                 status,
                 "the job" if is_only_job else str(job.contact),
-                names_code=not is_only_job,
+                prints_exit_code=not is_only_job,
             )
             for job, status in zip(jobs, statuses, strict=True)
         ]
@@ -220,7 +222,7 @@ def fetch(args: Namespace) -> int:
                 for part in _jobs_with_results(job):
                     failures.append(_fetch_one(args, fetcher, part, label))
                 name = str(job.contact) if label or args.all else "the job"
-                _report_outcome(job.contact, status, name, names_code=True)
+                _report_outcome(job.contact, status, name, prints_exit_code=True)
             except GramError as error:
                 if not label:
                     raise
@@ -241,7 +243,7 @@ def _has_ended(job: HttpsJob) -> bool:
 def _report_other_jobs(finder: JobFinder) -> None:
     """Name the jobs that have failed with nothing to fetch, and count those that have not ended."""
     for job in filter(_has_ended, unreported_jobs(finder)):
-        _report_outcome(job.contact, status_in(job.fields), str(job.contact), names_code=True)
+        _report_outcome(job.contact, status_in(job.fields), str(job.contact), prints_exit_code=True)
     if count := len(finder.jobs()):
         jobs = "1 job has" if count == 1 else f"{count:,} jobs have"
         warn(f"{jobs} not ended yet; see: gramway jobs")

@@ -87,9 +87,7 @@ def _run_job(args: Namespace, request: Boolean, parents: Parents) -> int:
         with submitted(user, plans, warn) as submission:
             if not submission.has_job:
                 return _report_dry_run(args)
-            _remember_outputs(submission, outputs)
-            parents.start_chain(submission.job.contact)
-            _warn_of_short_proxy(submission)
+            _after_acceptance(submission, outputs, parents)
             if has_stdin and not submission.takes_input and not os.isatty(0):
                 warn("the job gets no stdin; forwarding it needs a gramway site and HTTPS")
             status = submission.follow()
@@ -200,8 +198,12 @@ def _with_flags(args: Namespace, base: Request, megabytes_per_cpu: int | None) -
     return request
 
 
-def _warn_of_short_proxy(submission: Submission) -> None:
+def _after_acceptance(submission: Submission, outputs: OutputPlan | None, parents: Parents) -> None:
+    """Save what this machine must do for a new job later, and warn if the proxy expires first."""
     job, request = submission.job, submission.plan.request
+    if outputs and job.is_at_gramway:
+        pending.save(job.contact, outputs)
+    parents.start_chain(job.contact)
     if not is_ssh(job.contact.host) and (warning := proxy_warning(job.user.proxy, request)):
         warn(warning.format(job=job.contact))
 
@@ -211,11 +213,6 @@ def _plan_outputs(request: Boolean) -> OutputPlan | None:
     if plan := OutputPlan.of(request):
         pending.folder()
     return plan
-
-
-def _remember_outputs(submission: Submission, outputs: OutputPlan | None) -> None:
-    if outputs and submission.job.is_at_gramway:
-        pending.save(submission.job.contact, outputs)
 
 
 def _explainer(args: Namespace) -> Callable[[str], None] | None:
@@ -249,9 +246,7 @@ def _submit_job(
     with submitted(user, plans, warn) as submission:
         if not submission.has_job:
             return _report_dry_run(args)
-        _remember_outputs(submission, outputs)
-        parents.start_chain(submission.job.contact)
-        _warn_of_short_proxy(submission)
+        _after_acceptance(submission, outputs, parents)
         if is_ssh(submission.job.contact.host) and not outputs:
             pending.mark(submission.job.contact, pending.Mark.UNREPORTED)
         if outputs and outputs.log and isinstance(submission.job, HttpsJob):
