@@ -16,7 +16,7 @@ from jobmanager import log_context
 from jobmanager.model import protocol
 from jobmanager.model.columns import with_columns
 from jobmanager.model.job import Job
-from jobmanager.model.protocol import Assignment, Outcome, Snapshot, Stored, Task, Wait
+from jobmanager.model.protocol import Action, Assignment, Outcome, Snapshot, Stored, Wait
 from jobmanager.model.reports import Report
 
 T = TypeVar("T")
@@ -50,7 +50,7 @@ class Link:
             pass  # This is a late update of the previous job.
         self.assignment, self.job, self.proxy = message, message.job, message.proxy
         self._has_reported = False
-        log_context.job = None if message.task in protocol.POLLS else message.job.id or None
+        log_context.job = None if message.action in protocol.POLLS else message.job.id or None
 
     def report(self, report: Report) -> None:
         """Send a report, and wait until it is on disk."""
@@ -79,7 +79,7 @@ class Link:
 
         In that case the pieces stop without their end mark when the manager exits.
         """
-        if not self._has_sent_outcome or self.assignment.task in (Task.WRITE, Task.INPUT):
+        if not self._has_sent_outcome or self.assignment.action in (Action.WRITE, Action.INPUT):
             self.send(Outcome(error.code, str(error)))
 
     def fileno(self) -> int:
@@ -111,7 +111,7 @@ class Link:
         self.send_bytes(token(b""))
 
     def send_json_reply(self, reply: object) -> None:
-        """Send the whole reply of a task that has succeeded."""
+        """Send the whole reply of an action that has succeeded."""
         self.send(Outcome())
         self.send_pieces([json_line(reply)])
         self.end_pieces()
@@ -165,7 +165,7 @@ class Link:
     def _receive(self) -> protocol.ToManager:
         if isinstance(message := self._decode(), Snapshot):
             job = with_columns(self.job, message.changes)
-            is_managing = self.assignment.task is Task.MANAGE
+            is_managing = self.assignment.action is Action.MANAGE
             if is_managing and _transfer_terms(job) != _transfer_terms(self.job):
                 raise ExitManager
             self.job, self.proxy = job, message.proxy or self.proxy

@@ -17,6 +17,7 @@ from gram.errors import Code, GramError
 from gram.locations import is_console
 from gram.states import Hold, State
 from gram.usage import Usage
+from jobmanager.actions import kept_output
 from jobmanager.link import Link, StartWaiting
 from jobmanager.model.lifecycle import Event
 from jobmanager.model.protocol import Wait
@@ -28,7 +29,6 @@ from jobmanager.runners.manager_run import ManagerRun
 from jobmanager.runners.preparation import prepare, stays_in_folder, update_folder
 from jobmanager.runners.scheduler import SchedulerRunner
 from jobmanager.staging.stage_out import stage_out
-from jobmanager.tasks import kept_output
 from jobmanager.workspace import barrier
 from jobmanager.workspace.checks import STREAM_CODES
 from jobmanager.workspace.exit_record import unknown_outcome

@@ -23,13 +23,21 @@ from adapters.errors import Unavailable
 from adapters.service import Service
 from common import linux
 from gram.errors import Code, GramError
+from jobmanager.actions import (
+    cache,
+    kept_output,
+    live_files,
+    live_input,
+    messages,
+    progress,
+    results,
+)
+from jobmanager.actions.scheduler_queries import describe_service, find_home, poll_scheduler
 from jobmanager.link import ExitManager, Link, StartWaiting
 from jobmanager.manager import Manager
 from jobmanager.model.copying import replace
-from jobmanager.model.protocol import Outcome, Task
+from jobmanager.model.protocol import Action, Outcome
 from jobmanager.runners.scheduler import refusal_as_failure
-from jobmanager.tasks import cache, kept_output, live_files, live_input, messages, progress, results
-from jobmanager.tasks.scheduler_queries import describe_service, find_home, poll_scheduler
 from jobmanager.workspace.checks import check_dry_run
 from jobmanager.workspace.file_watcher import FileWatcher
 from jobmanager.workspace.layout import Workspace
@@ -47,12 +55,12 @@ def preload(services: Iterable[Service]) -> None:
 def main(connection: socket.socket) -> None:
     with suppress(ExitManager):
         link = Link(connection)
-        if link.assignment.task in _POLLS:
-            _POLLS[link.assignment.task](link, **link.assignment.options)
-        elif link.assignment.task is Task.MANAGE:
+        if link.assignment.action in _POLLS:
+            _POLLS[link.assignment.action](link, **link.assignment.options)
+        elif link.assignment.action is Action.MANAGE:
             _manage(link)
         else:
-            _run_task(link)
+            _run_action(link)
             link.await_hang_up()
 
 
@@ -90,17 +98,17 @@ def _is_clean(in_use: list[object]) -> bool:
     return False
 
 
-def _run_task(link: Link) -> None:
+def _run_action(link: Link) -> None:
     assignment = link.assignment
     try:
-        if assignment.task is Task.CACHE:
+        if assignment.action is Action.CACHE:
             cache.list_or_clear_cache(link, **assignment.options)
-        elif assignment.task is Task.DESCRIBE:
+        elif assignment.action is Action.DESCRIBE:
             describe_service(link)
-        elif assignment.task is Task.HOME:
+        elif assignment.action is Action.HOME:
             find_home(link)
         else:
-            _JOB_TASKS[assignment.task](link, Workspace(assignment), **assignment.options)
+            _JOB_ACTIONS[assignment.action](link, Workspace(assignment), **assignment.options)
     except GramError as error:
         link.refuse(error)
     except (Unavailable, OSError) as error:
@@ -115,19 +123,19 @@ def _dry_run(link: Link, workspace: Workspace) -> None:
     link.send(Outcome())
 
 
-_POLLS: dict[Task, Callable[..., None]] = {
-    Task.POLL: poll_scheduler,
-    Task.PROGRESS: progress.poll_progress,
-    Task.OUTPUT_SIZES: kept_output.measure,
+_POLLS: dict[Action, Callable[..., None]] = {
+    Action.POLL: poll_scheduler,
+    Action.PROGRESS: progress.poll_progress,
+    Action.OUTPUT_SIZES: kept_output.measure,
 }
-_JOB_TASKS: dict[Task, Callable[..., None]] = {
-    Task.CHECK: _dry_run,
-    Task.OUTPUT: live_files.send_output,
-    Task.READ: live_files.read_file,
-    Task.LIST: live_files.list_folder,
-    Task.RESULTS: results.send_results,
-    Task.WRITE: live_files.write_file,
-    Task.INPUT: live_input.add_input,
-    Task.COLLECT: messages.collect,
-    Task.DELIVER: messages.deliver,
+_JOB_ACTIONS: dict[Action, Callable[..., None]] = {
+    Action.CHECK: _dry_run,
+    Action.OUTPUT: live_files.send_output,
+    Action.READ: live_files.read_file,
+    Action.LIST: live_files.list_folder,
+    Action.RESULTS: results.send_results,
+    Action.WRITE: live_files.write_file,
+    Action.INPUT: live_input.add_input,
+    Action.COLLECT: messages.collect,
+    Action.DELIVER: messages.deliver,
 }

@@ -28,11 +28,11 @@ _SIZES = {
     "A job's progress": (
         "{jobmanager.model.reports.MAX_PROGRESS_NAMES} names of 64 characters, with values of "
         "{jobmanager.model.reports.MAX_PROGRESS_LENGTH}. Only the first and last "
-        "{jobmanager.tasks.progress._END_BYTES:B} of its file are read, at most once in "
+        "{jobmanager.actions.progress._END_BYTES:B} of its file are read, at most once in "
         "{gatekeeper.polling.progress_poller.FRESH_SECONDS} s, and only when someone asks or the job ends."
     ),
     "Stdin that a job has not read": (
-        "{jobmanager.tasks.live_input._WINDOW} pieces of up to {gram.job_json.MAX_STDIN_BYTES:B}; "
+        "{jobmanager.actions.live_input._WINDOW} pieces of up to {gram.job_json.MAX_STDIN_BYTES:B}; "
         "more waits"
     ),
     "An HTTPS request": (

@@ -12,7 +12,7 @@ from gatekeeper.store.store import Store
 from gram.errors import GramError
 from gram.subjob import World
 from gsi.framing import take_token
-from jobmanager.model.protocol import Task
+from jobmanager.model.protocol import Action
 from jobmanager.model.record import Files
 
 _RETRY_SECONDS = 0.5
@@ -51,7 +51,7 @@ class GroupMessageRouter:
             return True
         is_finished = job.state.is_final and bool(job.status.failure_code)
         with suppress(GramError, ConnectionError, ValueError):
-            async with self.managers.task(Task.COLLECT, job) as manager:
+            async with self.managers.action(Action.COLLECT, job) as manager:
                 while data := await manager.read(take_token):
                     messages = reader.feed(data)
                     await self._deliver(self._routes.route(index, messages))
@@ -69,6 +69,6 @@ class GroupMessageRouter:
         """Deliver messages to a subjob, and retry until that succeeds or the subjob has ended."""
         while not (job := self.store.job(job_id)).state.is_final:
             with suppress(GramError, ConnectionError):
-                async with self.managers.task(Task.DELIVER, job, messages=messages):
+                async with self.managers.action(Action.DELIVER, job, messages=messages):
                     return
             await pause(self.reactor, _RETRY_SECONDS)

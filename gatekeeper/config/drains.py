@@ -9,7 +9,7 @@ from pathlib import Path
 
 from gass.files import atomic_write
 from gatekeeper.config.settings import Settings
-from jobmanager.tasks.kept_output import reserve_of
+from jobmanager.actions.kept_output import reserve_of
 from rsl.errors import printable
 
 DISK_IS_FULL = "the site's disk is full, so it takes no new jobs; tell its admin"

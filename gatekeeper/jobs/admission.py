@@ -206,7 +206,7 @@ def sample_job(settings: Settings, account: Account, service: str, rsl: str) -> 
 
 
 def placeholder_job(settings: Settings, identity: str, account: Account, service: str) -> Job:
-    """Return a job that is never stored, for a task that concerns an account and not a job."""
+    """Return a job that is never stored, for an action that concerns an account and not a job."""
     spec = JobSpec(
         contact="",
         identity=identity,

@@ -40,7 +40,7 @@ from gram.locations import is_url
 from gsi.credential import Credential
 from jobmanager.model import controls
 from jobmanager.model.job import PARENT_VARIABLE, Job
-from jobmanager.model.protocol import Task
+from jobmanager.model.protocol import Action
 from rsl.errors import quoted
 from rsl.parser import parse
 from rsl.tree import Boolean, Request, assignment, is_multi, relations, sequence
@@ -145,7 +145,7 @@ class Intake:
 
     async def _dry_run(self, jobs: Iterable[Admitted]) -> NoReturn:
         for admitted in jobs:
-            async with self._orders.managers.task(Task.CHECK, admitted.job, admitted.rsl):
+            async with self._orders.managers.action(Action.CHECK, admitted.job, admitted.rsl):
                 pass
         raise GramError(Code.DRY_RUN, "the dry run passed; the request is valid")
 

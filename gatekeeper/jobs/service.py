@@ -44,12 +44,12 @@ from gsi.credential import Credential
 from jobmanager.model import controls
 from jobmanager.model.job import Job
 from jobmanager.model.lifecycle import Event
-from jobmanager.model.protocol import Task
+from jobmanager.model.protocol import Action
 from jobmanager.model.reports import Report
 
 P = ParamSpec("P")
 
-# The face's part of a task: it passes bytes between its client and a manager.
+# The face's part of an action: it passes bytes between its client and a manager.
 # One that sends to the client returns the number of bytes.
 Transfer = Callable[[ManagerLink], Awaitable[Any]]
 
@@ -292,7 +292,7 @@ class JobService:
         self, job: Job, request: OutputRequest, send: Transfer, *, is_peek: bool = False
     ) -> None:
         """Send a kept stream, and note that the owner has collected it if they have read it all."""
-        async with self.managers.task(Task.OUTPUT, job, **vars(request)) as manager:
+        async with self.managers.action(Action.OUTPUT, job, **vars(request)) as manager:
             start, count = manager.offset, await send(manager)
         with suppress(NoSuchJob, GramError, sqlite3.Error):  # The stream then counts as unread.
             status = self.store.job(job.id).status
@@ -304,15 +304,15 @@ class JobService:
 
     @_needs(Right.FILES)
     async def read_file(self, job: Job, /, send: Transfer, path: str, **part: object) -> None:
-        await self._run(Task.READ, job, send, path=path, **part)
+        await self._run(Action.READ, job, send, path=path, **part)
 
     @_needs(Right.FILES)
     async def list_folder(self, job: Job, send: Transfer, path: str) -> None:
-        await self._run(Task.LIST, job, send, path=path)
+        await self._run(Action.LIST, job, send, path=path)
 
     @_needs(Right.FILES)
     async def write_file(self, job: Job, receive: Transfer, path: str, is_executable: bool) -> None:
-        await self._run(Task.WRITE, job, receive, path=path, is_executable=is_executable)
+        await self._run(Action.WRITE, job, receive, path=path, is_executable=is_executable)
 
     @_needs(Right.FILES)
     async def write_stdin(self, job: Job, receive: Transfer, key: str | None, end: bool) -> None:
@@ -321,12 +321,12 @@ class JobService:
             message = "the job takes no input as it runs; submit it with (interactive=yes)"
             raise GramError(Code.BAD_STDIN, message)
         key = (key or secrets.token_hex(8)).strip()
-        await self._run(Task.INPUT, job, receive, key=key, end=end)
+        await self._run(Action.INPUT, job, receive, key=key, end=end)
 
     @_needs(Right.FILES)
     async def read_results(self, job: Job, /, send: Transfer, **selection: object) -> None:
         await self.orders.await_clean_up(job)
-        await self._run(Task.RESULTS, job, send, **selection)
+        await self._run(Action.RESULTS, job, send, **selection)
 
     @_needs(Right.FILES)
     async def collect_results(
@@ -352,7 +352,7 @@ class JobService:
             service = self.settings.default_service
             job = placeholder_job(self.settings, principal.identity, account, service)
             options = {"clears": clear, "url": url, "folder": folder}
-            async with self.managers.task(Task.CACHE, job, "", **options) as manager:
+            async with self.managers.action(Action.CACHE, job, "", **options) as manager:
                 await send(manager)
 
     # Subjobs
@@ -368,18 +368,18 @@ class JobService:
 
     @_needs(Right.CONTROL)
     async def read_messages(self, job: Job, send: Transfer) -> None:
-        await self._run(Task.COLLECT, job, send)
+        await self._run(Action.COLLECT, job, send)
 
     @_needs(Right.FILES)
     async def deliver_messages(self, job: Job, messages: list[Json]) -> None:
         if not job.control.world:
             raise GramError(Code.NOT_NOW, "the job takes no messages until it is released")
         if not job.state.is_final:
-            async with self.managers.task(Task.DELIVER, job, messages=messages):
+            async with self.managers.action(Action.DELIVER, job, messages=messages):
                 pass
 
-    async def _run(self, task: Task, job: Job, transfer: Transfer, **options: object) -> None:
-        async with self.managers.task(task, job, None, **options) as manager:
+    async def _run(self, action: Action, job: Job, transfer: Transfer, **options: object) -> None:
+        async with self.managers.action(action, job, None, **options) as manager:
             await transfer(manager)
 
 

@@ -13,7 +13,7 @@ from gatekeeper.launcher.accounts import Account
 from gatekeeper.managers.pool import Managers
 from gatekeeper.store.store import Store
 from gram.errors import Code, GramError, NotSubmitted
-from jobmanager.model.protocol import ServiceDetails, Task
+from jobmanager.model.protocol import Action, ServiceDetails
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class SshHomes:
         )
         try:
             if key not in self._known:
-                async with self.managers.task(Task.HOME, job, "") as manager:
+                async with self.managers.action(Action.HOME, job, "") as manager:
                     reply = await manager.message()
                 if not (isinstance(reply, ServiceDetails) and reply.home.startswith("/")):
                     raise ValueError("the host has named none")

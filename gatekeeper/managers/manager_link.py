@@ -31,7 +31,7 @@ class ManagerLink(Connection):
     def __init__(self, reactor: Reactor, connection: socket.socket) -> None:
         super().__init__()
         self.forked_at = reactor.seconds()
-        self.offset = 0  # the offset at which a task's data starts
+        self.offset = 0  # the offset at which an action's data starts
         self.is_free = False  # The manager is done with its job, and can take another.
         self._descriptor: int | None = None
         # While the manager waits for its report to be stored, messages to it are held back.
@@ -63,7 +63,7 @@ class ManagerLink(Connection):
         return message
 
     async def check_outcome(self) -> None:
-        """Read the outcome of a task. Raises `GramError` unless the manager reports success."""
+        """Read the outcome of an action. Raises `GramError` unless the manager reports success."""
         outcome = None
         with suppress(ConnectionError, ValueError):
             outcome = await self.message()

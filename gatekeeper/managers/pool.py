@@ -28,28 +28,28 @@ from jobmanager.model.controls import check_single
 from jobmanager.model.job import Job
 from jobmanager.model.lifecycle import Event
 from jobmanager.model.protocol import (
+    Action,
     Assignment,
     Observation,
     Outcome,
     Parent,
     Snapshot,
     Stored,
-    Task,
     Wait,
 )
 from jobmanager.model.reports import Report
 
 log = logging.getLogger(__name__)
 
-# These tasks wait for a place and are never refused, since jobs or their results depend on them.
-_NEVER_REFUSED = (Task.COLLECT, Task.DELIVER, Task.RESULTS)
+# These actions wait for a place and are never refused, since jobs or their results depend on them.
+_NEVER_REFUSED = (Action.COLLECT, Action.DELIVER, Action.RESULTS)
 
-_Options = Mapping[str, object]  # the arguments of a task
+_Options = Mapping[str, object]  # the arguments of an action
 
 
 @dataclass
 class Managers:
-    """The part that starts managers for jobs, tasks and polls, and stores what they report."""
+    """The part that starts managers for jobs, actions and polls, and stores what they report."""
 
     reactor: Reactor
     settings: Settings
@@ -87,31 +87,31 @@ class Managers:
                 self.delays.pop(job.id, None)
 
     @asynccontextmanager
-    async def task(
-        self, task: Task, job: Job, rsl: str | None = None, **options: object
+    async def action(
+        self, action: Action, job: Job, rsl: str | None = None, **options: object
     ) -> AsyncIterator[ManagerLink]:
-        """Yield a manager that has accepted a task. Pass `rsl` for a job that is not stored."""
+        """Yield a manager that has accepted an action. Pass `rsl` for a job that is not stored."""
         check_single(job)
-        if task not in _NEVER_REFUSED and not self._quota.has_place_to_stay(job):
+        if action not in _NEVER_REFUSED and not self._quota.has_place_to_stay(job):
             message = "you have reached the site's limit of job managers (max_managers); try later"
             raise GramError(Code.NOT_NOW, message)
-        async with self._manager(task, job, rsl, options) as link:
+        async with self._manager(action, job, rsl, options) as link:
             await link.check_outcome()
             yield link
 
     @asynccontextmanager
     async def _manager(
-        self, task: Task, job: Job, rsl: str | None, options: _Options
+        self, action: Action, job: Job, rsl: str | None, options: _Options
     ) -> AsyncIterator[ManagerLink]:
         """Yield a manager that counts towards the quota, and is sent each change of its job."""
         streams = job.spec.streams_out or job.control.redirections > 0
         has_to_watch = streams or (job.spec.has_barrier and not job.status.is_released)
-        wants_to_stay = has_to_watch if task is Task.MANAGE else task is not Task.DELIVER
-        is_urgent = task is Task.MANAGE and job.is_failing
+        wants_to_stay = has_to_watch if action is Action.MANAGE else action is not Action.DELIVER
+        is_urgent = action is Action.MANAGE and job.is_failing
         place = self._quota.place(job, wants_to_stay=wants_to_stay, is_urgent=is_urgent)
         try:
             async with place as may_stay:
-                link = await self._assign(task, job, rsl, options, may_stay)
+                link = await self._assign(action, job, rsl, options, may_stay)
                 self._links[job.id].add(link)
                 try:
                     yield link
@@ -124,13 +124,13 @@ class Managers:
             self._queue.fill()
 
     async def poll(
-        self, task: Task, jobs: Mapping[int, object]
+        self, action: Action, jobs: Mapping[int, object]
     ) -> tuple[dict[int, Observation], str]:
         """Have one manager check many jobs of one account. Return the updates, and any error."""
         ids, updates = list(jobs), {}
         try:
             options = {"jobs": list(jobs.values())}
-            with closing(await self._assign(task, self.store.job(ids[0]), "", options)) as link:
+            with closing(await self._assign(action, self.store.job(ids[0]), "", options)) as link:
                 for _ in range(len(ids) + 1):
                     message = await link.message()
                     if not isinstance(message, Observation):
@@ -139,14 +139,14 @@ class Managers:
             if isinstance(message, Outcome):
                 return ({}, message.reason) if message.code else (updates, "")
         except (OSError, ValueError, LookupError) as error:
-            log.error("the %s task for %d job(s) has failed: %s", task, len(ids), error)
-        return {}, f"the process for the {task} task died; tell the site's admin"
+            log.error("the %s action for %d job(s) has failed: %s", action, len(ids), error)
+        return {}, f"the process for the {action} action died; tell the site's admin"
 
     async def _assign(
-        self, task: Task, job: Job, rsl: str | None, options: _Options, may_stay: bool = False
+        self, action: Action, job: Job, rsl: str | None, options: _Options, may_stay: bool = False
     ) -> ManagerLink:
-        """Give a task to a manager, outside any quota. The caller must close the link."""
-        link = self._idle.take(job) if task is Task.MANAGE else None
+        """Give an action to a manager, outside any quota. The caller must close the link."""
+        link = self._idle.take(job) if action is Action.MANAGE else None
         if not link:
             with await self.launcher.fork_manager(job.spec.account) as connection:
                 link = ManagerLink(self.reactor, connection)
@@ -158,7 +158,7 @@ class Managers:
                 proxy = self.store.proxy_pem(job.control.proxy_id)
             application = self.settings.applications.get(job.spec.application)
             assignment = Assignment(
-                task=task,
+                action=action,
                 job=job,
                 service=self.settings.service_of(job),
                 rsl=rsl,
@@ -271,7 +271,7 @@ class Managers:
         """
         has_reported = False
         try:
-            async with self._manager(Task.MANAGE, job, None, {}) as link:
+            async with self._manager(Action.MANAGE, job, None, {}) as link:
                 while isinstance(message := await link.message(), Report):
                     await self._store_report(link.job, message)
                     has_reported = True

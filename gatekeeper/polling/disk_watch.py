@@ -24,9 +24,9 @@ from gatekeeper.polling.polls import Poller
 from gatekeeper.store.errors import try_to_store
 from gram.errors import Code
 from gram.states import State
+from jobmanager.actions.kept_output import STREAMS, reserve_of
 from jobmanager.model.job import Job
-from jobmanager.model.protocol import Observation, Task
-from jobmanager.tasks.kept_output import STREAMS, reserve_of
+from jobmanager.model.protocol import Action, Observation
 
 log = logging.getLogger(__name__)
 
@@ -209,7 +209,7 @@ class DiskWatch(Poller):
         return result
 
     async def _measure(self, place: _JobsFolder) -> dict[int, Observation]:
-        sizes, _ = await self.managers.poll(Task.OUTPUT_SIZES, dict(self._running[place]))
+        sizes, _ = await self.managers.poll(Action.OUTPUT_SIZES, dict(self._running[place]))
         return sizes
 
 

@@ -11,7 +11,7 @@ from gatekeeper.net.waiters import Waiters
 from gatekeeper.store.errors import try_to_store
 from gatekeeper.store.store import Store
 from jobmanager.model.job import Job
-from jobmanager.model.protocol import Task
+from jobmanager.model.protocol import Action
 from jobmanager.model.reports import Report
 
 _FIRST_SECONDS = 0.2  # No job starts sooner than this.
@@ -145,7 +145,7 @@ class Polls(Poller):
             return
         group.is_polling, group.polled_at = True, self.reactor.seconds()
         try:
-            updates, group.error = await self.managers.poll(Task.POLL, dict(group.jobs))
+            updates, group.error = await self.managers.poll(Action.POLL, dict(group.jobs))
             group.duration = self.reactor.seconds() - group.polled_at
             group.failures = group.failures + 1 if group.error else 0
             reports = {job_id: Report(sighting=seen.sighting) for job_id, seen in updates.items()}

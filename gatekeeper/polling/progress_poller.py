@@ -17,7 +17,7 @@ from gatekeeper.polling.polls import Poller, PollKey, poll_key
 from gatekeeper.store.errors import try_to_store
 from gram.states import State
 from jobmanager.model.job import Job
-from jobmanager.model.protocol import Task
+from jobmanager.model.protocol import Action
 
 FRESH_SECONDS = 0.25
 
@@ -95,7 +95,7 @@ class ProgressPoller(Poller):
         start, read_at, jobs = self.reactor.seconds(), time.time(), dict(group.jobs)
         group.is_polling = True
         try:
-            updates, error = await self.managers.poll(Task.PROGRESS, jobs)
+            updates, error = await self.managers.poll(Action.PROGRESS, jobs)
             duration = self.reactor.seconds() - start
             group.fresh_until = start + max(FRESH_SECONDS, duration / _MAX_TIME_SHARE)
             store = self.store.update_progress

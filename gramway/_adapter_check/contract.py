@@ -25,8 +25,8 @@ from gramway._adapter_check.harness import (
     SiteHarness,
     format_status,
 )
+from jobmanager.actions.scheduler_queries import WAITING_IN
 from jobmanager.runners.scheduler import ORDER_REFUSED
-from jobmanager.tasks.scheduler_queries import WAITING_IN
 from jobmanager.workspace.exit_record import OUTCOME_UNKNOWN
 from rsl.tree import assignment, sequence
 

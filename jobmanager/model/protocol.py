@@ -1,7 +1,7 @@
 """The messages between the gatekeeper and a job manager: JSON after a length. It does no I/O.
 
     gatekeeper: an Assignment, then a Snapshot for each change of the job and Stored for each Report
-    manager:    Reports and then a Wait; for a task, an Outcome; for a poll, Observations before it
+    manager:    Reports and then a Wait; for an action, an Outcome; for a poll, Observations first
 
 After a Wait with `is_free`, the same manager waits for another Assignment.
 
@@ -43,7 +43,7 @@ _EMPTY_REPORT = Report()
 _ENCODER = json.JSONEncoder(default=vars)
 
 
-class Task(enum.StrEnum):
+class Action(enum.StrEnum):
     """The kinds of work that the gatekeeper can assign to a manager."""
 
     MANAGE = "manage"
@@ -67,7 +67,7 @@ class Task(enum.StrEnum):
     OUTPUT_SIZES = "output sizes"
 
 
-POLLS = (Task.POLL, Task.PROGRESS, Task.OUTPUT_SIZES)
+POLLS = (Action.POLL, Action.PROGRESS, Action.OUTPUT_SIZES)
 
 
 class Parent(NamedTuple):
@@ -80,9 +80,9 @@ class Parent(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Assignment:
-    """The first message to a manager: its task, its job, and the settings that it needs."""
+    """The first message to a manager: its action, its job, and the settings that it needs."""
 
-    task: Task
+    action: Action
     job: Job
     service: Service | None  # None if the job's service is no longer in the site's settings
     rsl: str
@@ -142,7 +142,7 @@ class Observation:
 
 @dataclass(frozen=True)
 class Outcome:
-    """The result of a task or a poll. The code 0 means success."""
+    """The result of an action or a poll. The code 0 means success."""
 
     code: int = 0
     reason: str = ""
@@ -186,7 +186,7 @@ def decode_for_manager(data: bytes) -> ToManager:
         return Snapshot(**fields)
     fields["job"] = from_columns(fields["job"])
     fields["service"] = fields["service"] and Service.from_plain(fields["service"])
-    fields["task"] = Task(fields["task"])
+    fields["action"] = Action(fields["action"])
     fields["staging"] = StagingRules(**fields["staging"])
     fields["parents"] = [Parent(*parent) for parent in fields["parents"]]
     return Assignment(**fields)

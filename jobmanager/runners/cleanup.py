@@ -8,12 +8,12 @@ from gram.errors import Code
 from gram.locations import matches
 from gram.results import Results
 from gram.states import State
+from jobmanager.actions.results import ResultFiles
 from jobmanager.model.job import Job
 from jobmanager.model.record import Files
 from jobmanager.model.reports import Report
 from jobmanager.runners.manager_run import ManagerRun
 from jobmanager.staging.streams import is_delivered
-from jobmanager.tasks.results import ResultFiles
 from jobmanager.workspace.failures import cause
 from jobmanager.workspace.layout import Stream, Workspace
 

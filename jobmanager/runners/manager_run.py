@@ -18,6 +18,7 @@ from gram.locations import local_path
 from gram.moved import Moved
 from gram.states import State
 from gram.usage import Usage
+from jobmanager.actions.progress import read_progress
 from jobmanager.link import Link, StartWaiting
 from jobmanager.model.job import Job
 from jobmanager.model.lifecycle import Event
@@ -26,7 +27,6 @@ from jobmanager.model.reports import DIED_AT_BARRIER, Report
 from jobmanager.staging.stage_out import FileSync
 from jobmanager.staging.streams import StreamCopiers
 from jobmanager.staging.transfers import Transfers
-from jobmanager.tasks.progress import read_progress
 from jobmanager.workspace.barrier import arrived_hosts, has_exited_process
 from jobmanager.workspace.exit_record import ExitRecord
 from jobmanager.workspace.file_watcher import FileWatcher

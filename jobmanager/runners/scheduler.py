@@ -16,13 +16,13 @@ from gram.attributes import ATTRIBUTES
 from gram.errors import Code, GramError
 from gram.states import State
 from gram.usage import Usage
+from jobmanager.actions.scheduler_queries import with_readable_reason
 from jobmanager.model.job import LOST_ID, Order
 from jobmanager.model.lifecycle import Event
 from jobmanager.model.reports import Report
 from jobmanager.runners.attempts import Attempts
 from jobmanager.runners.manager_run import ManagerRun, is_past
 from jobmanager.script import job_script
-from jobmanager.tasks.scheduler_queries import with_readable_reason
 from jobmanager.workspace import heartbeat
 from jobmanager.workspace.exit_record import ExitRecord, last_script_error, unknown_outcome
 from jobmanager.workspace.failures import failing_as

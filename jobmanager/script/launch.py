@@ -3,8 +3,8 @@
 from shlex import quote
 
 from adapters import signals
+from jobmanager.actions import live_input
 from jobmanager.script import process
-from jobmanager.tasks import live_input
 from jobmanager.workspace.layout import Workspace
 
 PROCESS_FILE = "process"

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from shlex import join, quote
 
 from adapters import signals
+from jobmanager.actions import live_input, progress
 from jobmanager.model.job import PARENT_VARIABLE
-from jobmanager.tasks import live_input, progress
 from jobmanager.workspace import barrier
 from jobmanager.workspace.input_record import InputRecord
 from jobmanager.workspace.layout import Workspace

@@ -9,7 +9,7 @@ from adapters.errors import Unavailable
 from adapters.scheduler import Scheduler
 from adapters.service import Service
 from adapters.ssh.shell import SshShell
-from jobmanager.model.protocol import Assignment, Task
+from jobmanager.model.protocol import Action, Assignment
 from jobmanager.workspace.disk import Disk, LocalDisk
 
 
@@ -39,9 +39,9 @@ class JobHost:
 
     @cached_property
     def disk(self) -> Disk:
-        # Tasks may write at the same time, so each names its partial files differently. A job's
+        # Actions may write at the same time, so each names its partial files differently. A job's
         # managers run one after another, and each removes the partial files of the one before.
-        writer = self._job.id if self._assignment.task is Task.MANAGE else os.getpid()
+        writer = self._job.id if self._assignment.action is Action.MANAGE else os.getpid()
         if not self._job.spec.remote_folder or not self.ssh:
             return LocalDisk(writer)
         from jobmanager.workspace.sftp_disk import SftpDisk

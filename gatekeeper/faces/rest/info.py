@@ -28,7 +28,7 @@ from gram.contacts import DEFAULT_SERVICE
 from gram.errors import GramError
 from gram.job_json import Json, format_iso_time
 from gram.queues import Queue
-from jobmanager.model.protocol import ServiceDetails, Task
+from jobmanager.model.protocol import Action, ServiceDetails
 from rsl.tree import Literal, canonical
 
 log = logging.getLogger(__name__)
@@ -117,7 +117,7 @@ class InfoRoutes:
         """Have a manager describe a service, and put the result or the error in the cache."""
         job, started_at = placeholder_job(self.jobs.settings, identity, account, name), time.time()
         try:
-            async with self.jobs.managers.task(Task.DESCRIBE, job, "") as manager:
+            async with self.jobs.managers.action(Action.DESCRIBE, job, "") as manager:
                 message = await manager.message()
                 if not isinstance(message, ServiceDetails):
                     raise ValueError("the manager sent no description")

@@ -15,7 +15,7 @@ from gatekeeper.jobs.admission import sample_job
 from gatekeeper.launcher.accounts import CLEAN_ENVIRONMENT, own_account
 from gram.errors import GramError
 from gramway._cli.flags import flag, number_flag, site_command
-from jobmanager.model.protocol import Assignment, Task
+from jobmanager.model.protocol import Action, Assignment
 from jobmanager.runners.scheduler import refusal_as_failure
 from jobmanager.script import job_script
 from jobmanager.workspace.layout import Workspace
@@ -55,7 +55,7 @@ def _workspace(settings: Settings, service: str, rsl: str) -> Workspace:
     admitted = sample_job(settings, own_account(), service, rsl)
     return Workspace(
         Assignment(
-            task=Task.CHECK,
+            action=Action.CHECK,
             job=admitted.job,
             service=settings.service_of(admitted.job),
             rsl=admitted.rsl,

@@ -19,7 +19,7 @@ from jobmanager.workspace.layout import Workspace
 
 _WINDOW = 4  # how many pieces may wait, and how many are remembered to detect a repeat
 _TIMEOUT_SECONDS = 20.0
-_BACKOFF = Backoff(0.01, 0.2)  # A shared disk causes no inotify event, so the task polls.
+_BACKOFF = Backoff(0.01, 0.2)  # A shared disk causes no inotify event, so the action polls.
 _END = "end."  # No key has a dot.
 
 _FEED = """\

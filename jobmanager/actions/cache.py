@@ -1,4 +1,4 @@
-"""The task that lists or clears an identity's part of its account's cache."""
+"""The action that lists or clears an identity's part of its account's cache."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""The tasks that read a job's output, and list, read and write the files in its directory.
+"""The actions that read a job's output, and list, read and write the files in its directory.
 
 The gatekeeper may not open those files itself. No path may lead out of the job's directory.
 """

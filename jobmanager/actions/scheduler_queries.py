@@ -1,4 +1,4 @@
-"""The tasks that query a scheduler: for all of an account's jobs at once, and for its queues."""
+"""The actions that query a scheduler: for all of an account's jobs at once, and for its queues."""
 
 from dataclasses import replace
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The selection of a job's result files, and the task that sends them to its owner."""
+"""The selection of a job's result files, and the action that sends them to its owner."""
 
 import os
 import re

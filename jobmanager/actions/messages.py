@@ -1,4 +1,4 @@
-"""The tasks that copy messages out of a subjob's folder and into it. See `duroc/peer.sh`."""
+"""The actions that copy messages out of a subjob's folder and into it. See `duroc/peer.sh`."""
 
 import os
 import re

@@ -1,1 +1,0 @@
-"""Short tasks that a manager does for the gatekeeper, such as reading a file or polling."""
