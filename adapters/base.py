@@ -9,7 +9,7 @@ import enum
 import logging
 import os
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -46,6 +46,8 @@ OVER_CPU_TIME = f"the job reached its {LIMIT} of CPU time; raise max_cpu_time"
 OVER_MEMORY = f"the job reached its {LIMIT} of memory; raise max_memory"
 KILLED_BY_SIGNAL = f"the job script was {KILLED} by signal"
 HELD = "the job is held"
+
+_MAX_QUEUED_JOBS = 1000  # for one array, where each of its packs is a job of its own
 
 _UNREACHABLE = re.compile(
     r"(cannot|can't|unable to|failed to|could not) (connect|contact)|connection (refused|reset)"
@@ -94,6 +96,17 @@ class BatchJob(Resources):
     directives: tuple[str, ...]  # the site's directives, with the job's values filled in
     _keeps_environment: bool = False  # The job gets the variables of the submit command.
     _after: tuple[str, ...] = ()  # the ids of the jobs that must end before this one starts
+    _packs: int = 0  # In a piece of an array, the script runs this many times, numbered from 1.
+    _packs_at_once: int | None = None
+
+    @property
+    def _is_native_array(self) -> bool:
+        return self._packs > 1
+
+    @property
+    def _pack_range(self) -> str:
+        """The numbers of the packs and their limit, in the form that several schedulers take."""
+        return f"1-{self._packs}" + (f"%{self._packs_at_once}" if self._packs_at_once else "")
 
     @property
     def _passed_options(self) -> tuple[SchedulerOption, ...]:
@@ -149,6 +162,10 @@ class Adapter:
     _reports_kills: ClassVar[bool] = False  # if so, a killed job is never just ENDED
     _signal_before_kill: ClassVar[str] = ""  # a signal that is sent only just before a kill
     _has_one_memory_figure: ClassVar[bool] = False  # the reservation is also the limit
+    _max_array_size: ClassVar[int] = 1  # the scheduler's default limit; 1 if it has no arrays
+    _no_room: ClassVar[str] = "(?!)"  # matches the refusal of a large array, or of too many jobs
+    _pack_number: ClassVar[str] = ""  # the shell word for the number of an array's element
+    _chains_jobs: ClassVar[bool] = False  # It honours `BatchJob._after`.
     _needs_plain_words: ClassVar[bool] = False  # as values of attributes that a site has added
 
     user: str
@@ -249,6 +266,10 @@ class Adapter:
     def _supported_attributes(self) -> Collection[str]:
         return self.honours
 
+    def _max_queued_packs(self) -> int:
+        """Return how many packs of one array may be in the scheduler at a time."""
+        return 10 * self._max_array_size if self._max_array_size > 1 else _MAX_QUEUED_JOBS
+
     def _starts_each_process(self, job: BatchJob) -> bool:
         """True if the scheduler itself runs the script once for each process."""
         return False
@@ -279,7 +300,7 @@ class Adapter:
             "N": '"$(uname -n)"',
         }
         stdout, stderr = (
-            pattern and as_shell_word(job.directory, pattern, words)
+            pattern and as_shell_word(quote(f"{job.directory}/"), pattern, words)
             for pattern in (terms.stdout or os.devnull, terms.stderr)
         )
         mode = ">>" if terms.appends else ">"
@@ -341,6 +362,21 @@ class BatchSystemAdapter(Adapter):
 
     enforces = ("max_wall_time", "max_memory")
     _reports_kills = True
+
+
+_ARRAY_PRECEDENCE = [
+    *(Phase.RUNNING, Phase.SUSPENDED, Phase.UNCHANGED, Phase.PENDING),
+    *(Phase.STUCK, Phase.GONE, Phase.FAILED, Phase.ENDED),
+]
+
+
+def by_job(listed: Iterable[tuple[str, Sighting]]) -> dict[str, Sighting]:
+    """Return one sighting for each id. An array is not over while any of its elements can run."""
+    sightings: dict[str, Sighting] = {}
+    for job_id, sighting in listed:
+        both = sighting, sightings.get(job_id, sighting)
+        sightings[job_id] = min(both, key=lambda one: _ARRAY_PRECEDENCE.index(one.phase))
+    return sightings
 
 
 def failed_query(name: str, reply: Reply) -> Unavailable:

@@ -47,6 +47,10 @@ def batch_job(
         supported = [*adapter._supported_attributes(), *_placeholder_names(service.directives)]
         resources = in_supported_terms(resources, set(map(canonical, supported)), service.name)
     resources = replace(resources, name=resources.name and as_word(resources.name))
+    if array := description.array:
+        wall_seconds = resources.wall_seconds and resources.wall_seconds * array.pack
+        cpu_seconds = resources.cpu_seconds and resources.cpu_seconds * array.pack
+        resources = replace(resources, wall_seconds=wall_seconds, cpu_seconds=cpu_seconds)
     lines = filter(None, (_fill_in(line, resources) for line in service.directives))
     job = BatchJob(
         **vars(resources),
@@ -54,6 +58,7 @@ def batch_job(
         script=folder / f"{tag}.sh",
         folder=folder,
         directory=description.directory,
+        _packs=1 if array else 0,
         _keeps_environment=service.uses_own_login and description.has_login_environment,
         directives=tuple(line if line[0] == "#" else f"{prefix} {line}".strip() for line in lines),
     )

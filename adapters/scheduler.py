@@ -95,9 +95,11 @@ class Scheduler:
         """Return the script that is submitted. Any text from the user in it has been checked."""
         adapter = self.adapter
         start = f"/bin/sh {quote(str(job_script))} {job.tag} {adapter._shell_word_for_id(job)}"
+        if job._packs:
+            start += f" {adapter._pack_number if job._is_native_array else 1}"
         redirects = f">>{quote(str(script_log))} 2>&1"
         body = self._call("submit", adapter._script_body, job, start, redirects)
-        if job._script:
+        if job._script and not job._packs:  # Each task has its own directory and files.
             folder = f"export {adapter._submit_folder_variable}={quote(str(job.directory))}"
             body = "\n".join([folder, adapter._open_script_outputs(job, job._script), body])
         directives = adapter._directives_in_file(job) if adapter.directive_prefix else ()
@@ -190,6 +192,9 @@ class Scheduler:
             return [_with_defaults(queue, host) for queue in queues or [Queue()]]
 
         return self._query("describe", query)
+
+    def max_queued_packs(self) -> int:
+        return self._query("limits", self.adapter._max_queued_packs)
 
     def supported_attributes(self) -> list[str]:
         """Return the attributes that the adapter or the site's directives pass on."""

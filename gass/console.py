@@ -22,6 +22,7 @@ class Console:
         self._descriptor, self._on_broken = descriptor, on_broken
         self._shown: Counter[str] = Counter()
         self._lock = threading.Lock()
+        self.before_write: Callable[[], object] = lambda: None
 
     def shown(self, stream: str) -> int:
         """Return how many bytes of the stream have been shown."""
@@ -56,6 +57,8 @@ class Console:
             self._write(memoryview(b"".join(self._prefix + line + b"\n" for line in lines)))
 
     def _write(self, data: memoryview) -> None:
+        if data:
+            self.before_write()
         while data:
             try:
                 data = data[os.write(self._descriptor, data) :]

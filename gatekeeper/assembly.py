@@ -24,6 +24,7 @@ from gatekeeper.faces.rest.info import InfoRoutes
 from gatekeeper.faces.rest.jobs import JobRoutes
 from gatekeeper.faces.rest.relays import Relays
 from gatekeeper.faces.rest.submit import SubmitRoutes
+from gatekeeper.faces.rest.tasks import ArrayRoutes, TaskRoutes
 from gatekeeper.jobs.attendance import Attendance
 from gatekeeper.jobs.callbacks import Callbacks
 from gatekeeper.jobs.commits import CommitDeadlines
@@ -35,6 +36,7 @@ from gatekeeper.jobs.intake import Intake
 from gatekeeper.jobs.orders import Orders
 from gatekeeper.jobs.service import JobService
 from gatekeeper.jobs.ssh_homes import SshHomes
+from gatekeeper.jobs.task_service import TaskService
 from gatekeeper.jobs.views import JobViews
 from gatekeeper.launcher_link import LauncherLink
 from gatekeeper.managers.pool import Managers
@@ -100,10 +102,12 @@ def start(reactor: Reactor, settings: Settings, store: Store, launcher: Launcher
     )
 
     authenticator = Authenticator(reactor, trust, authorizer)
+    tasks = TaskService(jobs)
     routes = [
         SubmitRoutes(jobs, Delegations(reactor, keys)),
         JobRoutes(jobs),
         FileRoutes(jobs, relays),
+        ArrayRoutes(tasks),
         InfoRoutes(jobs, slots, Waiters(reactor)),
     ]
     gram = GramFace(listeners.unauthenticated, authenticator, keys, jobs)
@@ -111,7 +115,9 @@ def start(reactor: Reactor, settings: Settings, store: Store, launcher: Launcher
     if settings.ssh_address:
         attendance = Attendance(reactor, settings, polls, managers, launcher.stop_site)
         polls.is_wanted = attendance.is_needed
-    rest = RestFace(listeners.unauthenticated, authenticator, jobs, routes, attendance)
+    rest = RestFace(
+        listeners.unauthenticated, authenticator, jobs, routes, TaskRoutes(tasks), attendance
+    )
     parent_folders = ParentFolders(store)
 
     async def serve(connection: SecureConnection) -> None:

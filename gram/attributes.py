@@ -12,6 +12,7 @@ from rsl.tree import Boolean, Literal, Relation, Request, Sequence, Value, canon
 ATTRIBUTES = {
     "application": Code.BAD_EXECUTABLE,
     "arguments": Code.BAD_ARGUMENTS,
+    "array": Code.BAD_OTHER_ATTRIBUTE,
     "barrier": Code.BAD_OTHER_ATTRIBUTE,
     "batch_append": Code.BAD_STDOUT,
     "batch_stderr": Code.BAD_STDERR,
@@ -25,6 +26,7 @@ ATTRIBUTES = {
     "depends_on": Code.BAD_OTHER_ATTRIBUTE,
     "directory": Code.BAD_DIRECTORY,
     "dry_run": Code.BAD_DRY_RUN,
+    "each": Code.BAD_OTHER_ATTRIBUTE,
     "email_address": Code.BAD_OTHER_ATTRIBUTE,
     "email_on_abort": Code.BAD_OTHER_ATTRIBUTE,
     "email_on_execution": Code.BAD_OTHER_ATTRIBUTE,
@@ -62,6 +64,7 @@ ATTRIBUTES = {
     "min_memory": Code.BAD_MIN_MEMORY,
     "modules": Code.BAD_OTHER_ATTRIBUTE,
     "name": Code.BAD_OTHER_ATTRIBUTE,
+    "pack": Code.BAD_OTHER_ATTRIBUTE,
     "pbs_stagein": Code.BAD_OTHER_ATTRIBUTE,
     "pbs_stageout": Code.BAD_OTHER_ATTRIBUTE,
     "pbs_stderr": Code.BAD_OTHER_ATTRIBUTE,

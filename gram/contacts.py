@@ -16,6 +16,7 @@ LOGIN_NEEDED = "a new SSH login is needed; run `gramway login {site}` in a termi
 
 _LABEL = r"[A-Za-z0-9_-]{1,63}"
 HOST = rf"(?:\[(?P<ipv6>[0-9A-Fa-f:.]+)\]|(?P<host>{_LABEL}(?:\.{_LABEL}){{0,16}}\.?))"
+SHORT_ID = r"[0-9]{4,15}(?:_[0-9]{1,9})?"  # the first digits of a job's id, and maybe a task
 SERVICE_NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]*"
 
 # These are compiled at their first use, since most commands need only one or two.
@@ -23,8 +24,9 @@ _SERVICE = (
     rf"(?:https://)?{HOST}(?::(?P<port>\d{{0,5}}))?"
     rf"(?:/(?P<service>{SERVICE_NAME}(?:@[\w.$-]+)?)?)?(?::(?P<subject>.+))?"
 )
+_JOB_ID = r"(?P<job_id>\d{1,20})(?:_(?P<task>\d{1,9}))?"
 _JOB = (
-    rf"https://{HOST}:(?P<port>\d{{1,5}})/(?P<site_port>\d{{1,20}})/(?P<job_id>\d{{1,20}})/?"
+    rf"https://{HOST}:(?P<port>\d{{1,5}})/(?P<site_port>\d{{1,20}})/{_JOB_ID}/?"
     r"(?::(?P<subject>.+))?"
 )
 _CALLBACK = rf"https://{HOST}:(?P<port>\d{{1,5}})(?P<path>/[!-~]{{0,1000}})?"
@@ -32,7 +34,7 @@ _CALLBACK = rf"https://{HOST}:(?P<port>\d{{1,5}})(?P<path>/[!-~]{{0,1000}})?"
 
 _SSH = rf"(?i:{SSH_PREFIX})(?:(?P<user>\w[\w.@+$-]{{,127}})@)?(?!-){HOST}(?::(?P<port>\d{{1,5}}))?"
 _SSH_SERVICE = rf"(?P<address>{_SSH})(?:/(?P<service>[A-Za-z][\w-]*)?)?/?"
-_SSH_JOB = rf"(?P<address>{_SSH})/(?P<job_id>\d{{1,20}})/?"
+_SSH_JOB = rf"(?P<address>{_SSH})/{_JOB_ID}/?"
 
 
 def is_ssh(text: str) -> bool:
@@ -48,6 +50,10 @@ def ssh_destination(address: str) -> tuple[str, str, int]:
 
 def _ssh_address(match: re.Match[str]) -> str:
     return SSH_PREFIX + match["address"][len(SSH_PREFIX) :]
+
+
+def _task_in(match: re.Match[str]) -> int | None:
+    return None if match["task"] is None else int(match["task"])
 
 
 def host_and_port(host: str, port: int) -> str:
@@ -115,7 +121,8 @@ class JobContact:
     """The address of a job: `https://host:port/SITE_PORT/JOB_ID/`.
 
     On a stock site, the two numbers in the path only identify the job, and neither is a port.
-    At an SSH site the address is `ssh://[USER@]HOST[:PORT]/JOB_ID/`.
+    At an SSH site the address is `ssh://[USER@]HOST[:PORT]/JOB_ID/`. For a task of an array,
+    `JOB_ID_INDEX` takes the place of the job's id.
     """
 
     host: str
@@ -123,24 +130,34 @@ class JobContact:
     site_port: int  # the port of the gatekeeper
     job_id: int
     subject: str | None = None
+    task: int | None = None
 
     @classmethod
     def parse(cls, text: str) -> Self:
         if is_ssh(text):
             problem = "is not a job contact; give the ssh://HOST/NUMBER/ that was printed for it"
             match = _match(_SSH_JOB, text, Code.BAD_JOB_CONTACT, problem)
-            return cls(_ssh_address(match), SSH_SITE_PORT, SSH_SITE_PORT, int(match["job_id"]))
+            numbers = SSH_SITE_PORT, SSH_SITE_PORT, int(match["job_id"])
+            return cls(_ssh_address(match), *numbers, None, _task_in(match))
         problem = (
             "is not a job contact; give the https://host:port/NUMBER/NUMBER/ "
             "that was printed when the job was submitted"
         )
         match = _match(_JOB, text, Code.BAD_JOB_CONTACT, problem)
         numbers = int(match["port"]), int(match["site_port"]), int(match["job_id"])
-        return cls(match["host"] or match["ipv6"], *numbers, match["subject"])
+        return cls(match["host"] or match["ipv6"], *numbers, match["subject"], _task_in(match))
+
+    def of_task(self, index: int | None) -> Self:
+        """Return the contact of a task of the same array, or with None that of the array."""
+        return replace(self, task=index)
+
+    @property
+    def full_id(self) -> str:
+        return str(self.job_id) if self.task is None else f"{self.job_id}_{self.task}"
 
     @property
     def path(self) -> str:
-        return f"/{self.site_port}/{self.job_id}/"
+        return f"/{self.site_port}/{self.full_id}/"
 
     @property
     def gatekeeper_port(self) -> int | None:
@@ -149,7 +166,7 @@ class JobContact:
 
     def __str__(self) -> str:
         if is_ssh(self.host):
-            return f"{self.host}/{self.job_id}/"
+            return f"{self.host}/{self.full_id}/"
         suffix = f":{self.subject}" if self.subject else ""
         return f"https://{host_and_port(self.host, self.port)}{self.path}{suffix}"
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from gram.arrays import Array, read_array
 from gram.attributes import Attributes
 from gram.batch_script import NO_SYSTEM
 from gram.checksums import Checksum
@@ -54,7 +55,8 @@ class JobDescription:
     stdout: tuple[Location, ...]
     stderr: tuple[Location, ...]
 
-    resources: Resources
+    resources: Resources  # in an array, those of each task
+    array: Array | None
     part: SubjobRole
     depends_on: tuple[str, ...]  # the ids, or id prefixes, of jobs that must succeed first
     runs_after: tuple[str, ...]  # the same for jobs that must end first, with any result
@@ -136,6 +138,7 @@ def describe(attributes: Attributes, home: Path, job_id: int) -> JobDescription:
         stdout=stdout,
         stderr=stderr,
         resources=read_resources(attributes),
+        array=read_array(attributes),
         part=read_role(attributes),
         depends_on=_job_ids(attributes, "depends_on"),
         runs_after=_job_ids(attributes, "runs_after"),
@@ -234,7 +237,9 @@ def _job_id(text: str) -> str:
     if re.fullmatch("[0-9]{4,15}", text.strip()):
         return text.strip()
     # Pad the id, so that a short id is not taken for a prefix.
-    return f"{JobContact.parse(text).job_id:015}"
+    if (contact := JobContact.parse(text)).task is not None:
+        raise GramError(Code.BAD_JOB_CONTACT, "a job cannot wait for one task; name the array")
+    return f"{contact.job_id:015}"
 
 
 def _log_levels(attributes: Attributes) -> frozenset[str]:

@@ -31,6 +31,8 @@ def to_json(contact: str, status: Status) -> Json:
         "scheduler_id": status.scheduler_id,
         "usage": status.usage.known(),
         "progress": {},
+        "tasks": None,
+        "task": None,
         "barrier": None,
         "subjobs": [],
         "staged_in": None,

@@ -1,13 +1,13 @@
 """The names of a batch script's output files. They are Slurm's patterns, as in `run-%j.out`.
 
 `%j` is the job's id at its scheduler, `%x` its name, `%u` its account and `%N` its first host.
+In an array, `%a` is the task's index and `%A` the id of the scheduler's array.
 """
 
 import glob
 import os
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from shlex import quote
 
 _FIELD = re.compile(r"%(\d*)(.)")
@@ -20,7 +20,7 @@ def as_file_pattern(pattern: str, known: Mapping[str, str] = {}) -> str:
         width, letter = field.groups()
         if letter == "%":
             return "%"
-        text = known.get("j" if letter == "A" else letter, "")
+        text = known.get(letter, "")
         return (text.zfill(min(int(width or 0), 10)) if text.isdigit() else text) or "*"
 
     exact = _FIELD.sub(value, pattern)
@@ -28,6 +28,10 @@ def as_file_pattern(pattern: str, known: Mapping[str, str] = {}) -> str:
         return exact
     folder, name = os.path.split(pattern)
     return os.path.join(_FIELD.sub(value, folder), _FIELD.sub(value, glob.escape(name)))
+
+
+def with_field(pattern: str, letter: str, text: str) -> str:
+    return _FIELD.sub(lambda field: text if field[2] == letter else field[0], pattern)
 
 
 def result_name(pattern: str) -> str:
@@ -45,12 +49,21 @@ def folder_of(pattern: str) -> str | None:
     return os.path.dirname(result_name(pattern)) or None
 
 
-def as_shell_word(directory: Path, pattern: str, words: Mapping[str, str]) -> str:
-    """Return the file's path as one word of the shell. `words` has the code for each field."""
-    start = "" if os.path.isabs(pattern) else quote(f"{directory}/")
+def as_shell_word(directory: str, pattern: str, words: Mapping[str, str]) -> str:
+    """Return the file's path as one word of the shell.
+
+    `directory` is the code for the start of a relative path, and `words` has that for each field.
+    """
+    start = "" if os.path.isabs(pattern) else directory
     if pattern.startswith("~/"):
         start, pattern = '"$HOME"', pattern[1:]
     text, *rest = _FIELD.split(pattern)
-    fields = zip(rest[1::3], rest[2::3], strict=True)
-    parts = (words.get(letter, quote(letter)) + quote(after) for letter, after in fields)
-    return start + quote(text) + "".join(parts)
+    parts = [start, quote(text)]
+    for width, letter, after in zip(rest[::3], rest[1::3], rest[2::3], strict=True):
+        word = words.get(letter, quote(letter))
+        is_padded = width and letter in "aAj" and letter in words
+        parts += [
+            f'"$(printf %0{min(int(width), 10)}d {word})"' if is_padded else word,
+            quote(after),
+        ]
+    return "".join(parts)

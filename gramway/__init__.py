@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from adapters.commands import Command, Reply
     from adapters.errors import Refused, Unavailable
     from gass.storage import Entry, Storage
+    from gram.arrays import TaskCounts, TaskState, TaskStatus
     from gram.errors import GramError as Error
     from gram.locations import Url
     from gram.moved import Moved
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from gram.usage import Usage
     from gramway import peers, rsl
     from gramway._coallocation import Coallocation, Subjob, coallocate
+    from gramway._functions.executor import Executor
     from gramway._job import FileInfo, Job, State, Status
     from gramway._site import Site, as_finished, batch_script, connect, local
 
@@ -32,6 +34,7 @@ __all__ = [
     "Command",
     "Entry",
     "Error",
+    "Executor",
     "FileInfo",
     "Job",
     "Moved",
@@ -45,6 +48,9 @@ __all__ = [
     "Status",
     "Storage",
     "Subjob",
+    "TaskCounts",
+    "TaskState",
+    "TaskStatus",
     "Unavailable",
     "Url",
     "Usage",
@@ -63,6 +69,8 @@ _MODULES = {
     **dict.fromkeys(["Site", "as_finished", "batch_script", "connect", "local"], "gramway._site"),
     **dict.fromkeys(["Entry", "Storage"], "gass.storage"),
     **dict.fromkeys(["Coallocation", "Subjob", "coallocate"], "gramway._coallocation"),
+    **dict.fromkeys(["TaskCounts", "TaskState", "TaskStatus"], "gram.arrays"),
+    "Executor": "gramway._functions.executor",
     "Moved": "gram.moved",
     "Url": "gram.locations",
 }

@@ -13,11 +13,13 @@ from typing import TYPE_CHECKING, Literal, Self
 from clients.jobs import transfers
 from clients.jobs.https_job import HttpsJob, results_in, status_in
 from clients.jobs.requests import STREAMS, for_rerun
+from clients.jobs.tasks import counts_in, only_failed, tasks_of
 from clients.results import pending
 from clients.results.fetch import FetchOptions, fetch_results, was_fetched
 from clients.results.plan import OutputPlan
 from clients.transport.retry import is_temporary
 from gass.relay import format_urls
+from gram.arrays import TaskCounts, TaskState, TaskStatus
 from gram.errors import Code, GramError
 from gram.job_json import Json
 from gram.messages import OutputRequest
@@ -63,6 +65,7 @@ class Status:
     held_before: str | None
     scheduler_id: str | None
     progress: Mapping[str, str]
+    tasks: TaskCounts | None  # only for an array
     staged_in: Moved | None
     staged_out: Moved | None
     results_waiting: tuple[str, ...]  # which of files, stdout and stderr are still unfetched
@@ -86,6 +89,7 @@ class Status:
             "results_removed": results.removed,
             "directory": results.directory or None,
             "state": State(fields["state"]),
+            "tasks": counts_in(fields),
             "usage": status_in(fields).usage,
             "history": tuple(
                 (State(step["state"]), datetime.fromisoformat(step["time"]))
@@ -136,7 +140,7 @@ class Job:
     @property
     def id(self) -> str:
         """The job's id at its site."""
-        return str(self._job.contact.job_id)
+        return self._job.contact.full_id
 
     @property
     def contact(self) -> str:
@@ -151,6 +155,16 @@ class Job:
     def subjobs(self) -> dict[str, "Job"]:
         """Return the subjobs by label, if the job is a multi-request that its site co-allocates."""
         return {row["label"]: self._site.job(row["job"]) for row in self._job.fields["subjobs"]}
+
+    def task(self, index: int) -> "Job":
+        """Return a task of an array as a job, which you can wait for, cancel, read and fetch."""
+        task = HttpsJob(self._job.api, self._job.contact.of_task(index))
+        task.status()
+        return Job(self._site, task.fields, self._outputs)
+
+    def tasks(self, *states: TaskState | str) -> Iterator[TaskStatus]:
+        """Yield the tasks of an array by index: all of them, or those in these states."""
+        return tasks_of(self._job, [TaskState(state.lower()) for state in states])
 
     def status(self) -> Status:
         """Ask the site for the job's current status."""
@@ -213,25 +227,31 @@ class Job:
         """Retry a failed stage-out. Call `wait` to get the result."""
         return self._status_after(self._job.retry())
 
-    def rerun(self) -> "Job":
-        """Submit the same request as a new job. This fails if the job used your local files."""
-        request, files = for_rerun(self._job.request())
-        if files:
+    def rerun(self, *, failed: bool = False) -> "Job":
+        """Submit the same request as a new job. With `failed`, run only an array's failed tasks.
+
+        This fails if the job used your local files, unless it is an array that you sent from here.
+        """
+        (request, files), contact = for_rerun(self._job.request()), self._job.contact
+        plan = self._outputs or pending.last_plan_of(contact)
+        if files and not (plan and plan.has_sent_files(request)):
             raise GramError(Code.STAGING_IN, "the job used your local files; submit it again")
-        job = self._site._submit_one(request, self._job.service)
-        if plan := pending.plan_for_rerun(self._job.contact):
+        if not (wanted := only_failed(self._job, request) if failed else request):
+            raise GramError(Code.NOT_NOW, "nothing in the job has failed, so nothing is run")
+        job = self._site._submit_one(wanted, self._job.service)
+        if plan := pending.plan_for_rerun(contact, wanted):
             pending.save(job._job.contact, plan)
         return job
 
     def fetch(self, to: AnyPath | None = None) -> list[Path]:
-        """Fetch the results of a job that has ended, and return the paths of the files.
+        """Fetch the results of an ended job or of an array's ended tasks, and return the paths.
 
         They go into the folder `to`, by default the one from which the job was submitted. If a file
         there has changed since then, it is kept, and the job's file gets another name, with a
         warning. If some results cannot be fetched, the others are fetched first, and then `Error`
         is raised.
         """
-        if not self.status().has_ended:
+        if not (self.status().has_ended or self.last_status.tasks):
             raise GramError(Code.NOT_NOW, f"the job is still {self.last_status.state}; wait for it")
         is_repeat = was_fetched(self._job)
         plan = self._outputs or pending.last_plan_of(self._job.contact)

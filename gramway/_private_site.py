@@ -13,6 +13,7 @@ from clients.terminal.command import print_error
 from clients.transport.user import User
 from gatekeeper.admin import site_folder, user_environment
 from gatekeeper.config.settings import FILE_NAME
+from gatekeeper.config.settings_file import BOUNDS, SIZE_LIMITS
 from gatekeeper.errors import SiteError
 from gram.contacts import ServiceContact
 from gsi.credential import read_proxy
@@ -28,9 +29,9 @@ def private_site(more_settings: str = "") -> Iterator[tuple[User, ServiceContact
             signal.signal(number, signal.default_int_handler)
     with tempfile.TemporaryDirectory(prefix="gramway-", ignore_cleanup_errors=True) as name:
         settings = site_folder.create(Path(name), port=0)
-        if more_settings:
-            file = Path(name, FILE_NAME)
-            file.write_text(more_settings + file.read_text().partition("[services")[0])
+        text = (file := Path(name, FILE_NAME)).read_text()
+        text = more_settings + text.partition("[services")[0] if more_settings else text
+        file.write_text("".join(f"{key} = {BOUNDS[key][1]}\n" for key in SIZE_LIMITS) + text)
         log = Path(name, "log")
         # The launcher exits when its standard input closes, so it stops even after a kill -9 here.
         with (

@@ -5,6 +5,7 @@ import queue
 import re
 import time
 import warnings
+from collections import defaultdict
 from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from datetime import datetime
@@ -22,6 +23,7 @@ from clients.settings import default_site
 from clients.transport.https_client import HttpsClient
 from clients.transport.index import contact_named
 from clients.transport.user import User
+from gram.arrays import Indices
 from gram.contacts import JobContact, ServiceContact, is_ssh
 from gram.errors import Code, GramError
 from gram.job_json import Json
@@ -211,7 +213,7 @@ class Site(AbstractContextManager["Site"]):
         text = str(name).strip()
         if is_job_name(text):
             return Job(self, job_named(text, [self._api])[1])
-        digits = text if re.fullmatch("[0-9]+", text) else JobContact.parse(text).job_id
+        digits = text if re.fullmatch("[0-9_]+", text) else JobContact.parse(text).full_id
         return Job(self, self._api.call("GET", f"/jobs/{digits}"))
 
     def jobs(
@@ -244,6 +246,9 @@ def as_finished(jobs: Iterable[Job | GramError], timeout: float | None = None) -
     deadline = None if timeout is None else time.monotonic() + timeout
     jobs = list(jobs)
     waiting = {job.contact: job for job in jobs if isinstance(job, Job)}
+    tasks = defaultdict(list)  # by the contacts of their arrays
+    for job in (job for job in waiting.values() if job._job.contact.task is not None):
+        tasks[str(job._job.contact.of_task(None))].append(job)
     starts: dict[HttpsClient, int] = {}  # the earliest cursor at each site
     for job in list(waiting.values()):
         if job.last_status.has_ended:
@@ -259,6 +264,9 @@ def as_finished(jobs: Iterable[Job | GramError], timeout: float | None = None) -
                 changed._job.fields = fields
                 if changed.last_status.has_ended:
                     yield waiting.pop(changed.contact)
+            for task in tasks.get(fields["job"], ()):  # An event is about the whole array.
+                if task.contact in waiting and task.status().has_ended:
+                    yield waiting.pop(task.contact)
     for refusal in (job for job in jobs if isinstance(job, GramError)):
         raise refusal
 
@@ -314,6 +322,8 @@ def _value(value: object) -> Value | str:
             return "yes" if value else "no"
         case Job():
             return value.contact
+        case range():
+            return str(Indices([value if value.step > 0 else value[::-1]] if value else []))
         case datetime():
             return value.isoformat()
         case str() | int() | float() | os.PathLike():

@@ -25,9 +25,11 @@ from jobmanager.model.record import Files
 from jobmanager.model.reports import Report
 from jobmanager.runners.cleanup import clean_up
 from jobmanager.runners.fork import ForkRunner
+from jobmanager.runners.fork_array import ForkArrayRunner
 from jobmanager.runners.manager_run import ManagerRun
 from jobmanager.runners.preparation import prepare, stays_in_folder, update_folder
 from jobmanager.runners.scheduler import SchedulerRunner
+from jobmanager.runners.scheduler_array import SchedulerArrayRunner
 from jobmanager.staging.stage_out import stage_out
 from jobmanager.workspace import barrier
 from jobmanager.workspace.checks import STREAM_CODES
@@ -39,6 +41,14 @@ _FLUSH_SECONDS = 5.0  # for the last output of a job that has failed
 _LAST_PLAIN_STATUS = 128  # A higher exit code means a signal.
 _RETRY_SECONDS = 1.0  # the first pause; the gatekeeper adds a back-off if there is no progress
 
+# The runner for a job that has a scheduler or not, and that is an array or not.
+_RUNNERS: dict[tuple[bool, bool], type[ForkRunner | SchedulerRunner]] = {
+    (False, False): ForkRunner,
+    (False, True): ForkArrayRunner,
+    (True, False): SchedulerRunner,
+    (True, True): SchedulerArrayRunner,
+}
+
 
 class Manager:
     """The driver of one job, which chooses each step and reports its result."""
@@ -47,7 +57,7 @@ class Manager:
         self._link, self._workspace = link, Workspace(link.assignment)
         self._run = ManagerRun(link, self._workspace)
         self._report = self._run.report
-        self._runner = SchedulerRunner(self._run) if link.job.is_batch else ForkRunner(self._run)
+        self._runner = _RUNNERS[link.job.is_batch, link.job.is_array](self._run)
 
     def run(self) -> NoReturn:
         """Lock the job's folder, and take steps until `StartWaiting` or `ExitManager`."""

@@ -31,6 +31,8 @@ from jobmanager.actions import (
     messages,
     progress,
     results,
+    task_results,
+    tasks,
 )
 from jobmanager.actions.scheduler_queries import describe_service, find_home, poll_scheduler
 from jobmanager.link import ExitManager, Link, StartWaiting
@@ -108,7 +110,10 @@ def _run_action(link: Link) -> None:
         elif assignment.action is Action.HOME:
             find_home(link)
         else:
-            _JOB_ACTIONS[assignment.action](link, Workspace(assignment), **assignment.options)
+            workspace, options = Workspace(assignment), dict(assignment.options)
+            if (task := options.pop("task", None)) is not None:
+                workspace = workspace.for_task(task)
+            _JOB_ACTIONS[assignment.action](link, workspace, **options)
     except GramError as error:
         link.refuse(error)
     except (Unavailable, OSError) as error:
@@ -134,6 +139,12 @@ _JOB_ACTIONS: dict[Action, Callable[..., None]] = {
     Action.READ: live_files.read_file,
     Action.LIST: live_files.list_folder,
     Action.RESULTS: results.send_results,
+    Action.TASKS: tasks.list_tasks,
+    Action.TASK_STATUS: tasks.send_status,
+    Action.TASK_OUTPUT: tasks.send_output,
+    Action.CANCEL_TASK: tasks.cancel_task,
+    Action.TASK_RESULTS: task_results.send_task_results,
+    Action.COLLECT_TASKS: task_results.collect_tasks,
     Action.WRITE: live_files.write_file,
     Action.INPUT: live_input.add_input,
     Action.COLLECT: messages.collect,

@@ -68,7 +68,8 @@ _OUTCOME_ATTRIBUTES = (
 )
 _FINAL_ATTRIBUTES = f"{_OUTCOME_ATTRIBUTES},ResidentSetSize"
 _POLL_ATTRIBUTES = (
-    f"{_OUTCOME_ATTRIBUTES},ClusterId,GramwayTag,HoldReasonCode,LastRejMatchReason,PeriodicRelease"
+    f"{_OUTCOME_ATTRIBUTES},ClusterId,GramwayTag,GramwayArray,"
+    "HoldReasonCode,LastRejMatchReason,PeriodicRelease"
 )
 
 
@@ -79,8 +80,12 @@ class Condor(BatchSystemAdapter):
     id_variable = "CONDOR_CLUSTER"
     busy = "MAX_JOBS_(SUBMITTED|PER_OWNER)|Can't find address|Failed to fetch ads|SECMAN"
     _has_one_memory_figure = True
+    _max_array_size, _no_room = 10_000, "MAX_JOBS_(SUBMITTED|PER_OWNER|PER_SUBMISSION)"
+    _pack_number = "$(($1 + 1))"
 
     def check(self, job: BatchJob) -> None:
+        if job._packs and job.processes > 1:
+            raise Unsupported("count", "cannot be above 1 in an array on HTCondor; use cpus")
         if job.count % (job.host_count or 1):
             raise Unsupported("host_count", "must divide count on HTCondor; make count a multiple")
 
@@ -124,6 +129,8 @@ class Condor(BatchSystemAdapter):
             "transfer_executable": "false",
             "should_transfer_files": "NO",
             "+GramwayTag": f'"{job.tag}"',
+            "+GramwayArray": job._is_native_array and "true",
+            "max_materialize": job._is_native_array and job._packs_at_once,
             "batch_name": job.name or job.tag,
             "request_cpus": cpus * (job.cpus or 1),
             "request_memory": job._megabytes and f"{job._megabytes * cpus}M",
@@ -145,7 +152,8 @@ class Condor(BatchSystemAdapter):
         }
         lines = [f"{name} = {value}" for name, value in commands.items() if value]
         # Later lines win, so the site's directives are defaults. $(...) keeps their conditions.
-        return "\n".join([*job.directives, *lines, f"queue {1 if is_parallel else slots}\n"])
+        count = job._packs or (1 if is_parallel else slots)
+        return "\n".join([*job.directives, *lines, f"queue {count}\n"])
 
     def _slots(self, job: BatchJob) -> int:
         """Return how many slots the job takes. GPUs are per slot, so a GPU job takes few."""
@@ -200,7 +208,9 @@ class Condor(BatchSystemAdapter):
             phase = Phase.PENDING if _process_id(ad) in released else sighting.phase
             clusters[str(ad["ClusterId"])].append(replace(sighting, phase=phase))
         totals = {str(ad["ClusterId"]): ad.get("TotalSubmitProcs", 1) for ad in ads}
-        return {job_id: _job_sighting(clusters[job_id], totals[job_id]) for job_id in clusters}
+        arrays = {str(ad["ClusterId"]) for ad in ads if ad.get("GramwayArray")}
+        jobs = {job_id: _job_sighting(clusters[job_id], totals[job_id]) for job_id in clusters}
+        return jobs | base.by_job((key, one) for key in arrays for one in clusters[key])
 
     def _to_be_released(self, held: list[dict[str, Any]]) -> set[str]:
         """Return the ids of the held jobs that a rule of the pool will release within a day."""

@@ -58,7 +58,9 @@ class GridEngine(BatchSystemAdapter):
     _ceilings: ClassVar = {"priority": 0}
     _signal_before_kill = "USR2"  # with -notify
     _attributes = (_ENVIRONMENT,)
-    _licenses_are_resources = True
+    _licenses_are_resources = _chains_jobs = True
+    _max_array_size, _no_room = 10_000, "array job with more than|jobs are allowed per"
+    _pack_number = '"$SGE_TASK_ID"'
     _batch_system, _submit_folder_variable = "gridengine", "SGE_O_WORKDIR"
     _order_commands: ClassVar = {
         "hold": "qhold",
@@ -99,7 +101,9 @@ class GridEngine(BatchSystemAdapter):
         return bool(reply.status) and _CAN_NEVER_RUN in reply.complaint
 
     def submitted_id(self, reply: Reply) -> str | None:
-        matches = re.findall(r"^(?:Your job )?(\d+)(?: \(.*)?\s*$", reply.stdout, re.MULTILINE)
+        matches = re.findall(
+            r"^(?:Your job )?(\d+)(?:\.[\d:-]+)?(?: \(.*)?\s*$", reply.stdout, re.M
+        )
         return matches[-1] if matches else None
 
     def dry_run(self, job: BatchJob) -> None:
@@ -133,6 +137,8 @@ class GridEngine(BatchSystemAdapter):
             "-a": job.start_time and f"{job.start_time:%Y%m%d%H%M.%S}",
             "-m": units.letters(job.email_on, _MAIL),
             "-M": job.email_address,
+            "-t": job._is_native_array and f"1-{job._packs}",
+            "-tc": job._is_native_array and job._packs_at_once,
             "-hold_jid": ",".join(job._after),
             "-l": ",".join(f"{name}={value}" for name, value in resources.items() if value),
         }
@@ -190,8 +196,8 @@ class GridEngine(BatchSystemAdapter):
 
     def poll(self, ids: Collection[str]) -> Mapping[str, Sighting]:
         jobs = self._elements("job_list", "qstat", "-u", self.user, "-s", "prs")
-        by_id = {job.findtext("JB_job_number", ""): job for job in jobs}
-        sightings = {job_id: self._to_sighting(by_id[job_id]) for job_id in by_id if job_id in ids}
+        listed = ((job.findtext("JB_job_number", ""), job) for job in jobs)
+        sightings = base.by_job((key, self._to_sighting(job)) for key, job in listed if key in ids)
         # Only a job's details have its reason, and its tag if it has a name of its own.
         untagged = {
             job_id

@@ -46,7 +46,9 @@ class Lsf(BatchSystemAdapter):
     busy = "Please wait|LSF is down|threshold reached|Failed in an LSF library call"
     _option_choices = _COUNTED_PER
     _unwanted_variables = VariableFilter(("LSB_BJOBS_",))
-    _licenses_are_resources = True
+    _licenses_are_resources = _chains_jobs = True
+    _max_array_size, _no_room = 1000, "[Jj]ob array index too large|threshold reached"
+    _pack_number = '"$LSB_JOBINDEX"'
     _batch_system, _submit_folder_variable = "lsf", "LS_SUBCWD"
     _order_commands: ClassVar = {
         **dict.fromkeys(["hold", "suspend"], "bstop"),
@@ -69,7 +71,7 @@ class Lsf(BatchSystemAdapter):
         needs = [span if job.host_count else "", f"rusage[{rusage}]" if rusage else ""]
         start = job.start_time and job.start_time + timedelta(seconds=-job.start_time.second % 60)
         options = {
-            "-J": job.name or job.tag,
+            "-J": (job.name or job.tag) + (_array_suffix(job) if job._is_native_array else ""),
             "-Jd": job.tag,
             "-env": "all" if job._keeps_environment else "none",
             "-w": " && ".join(f"ended({job_id})" for job_id in job._after),
@@ -125,11 +127,11 @@ class Lsf(BatchSystemAdapter):
         return self._sightings(ids, *ids)
 
     def _sightings(self, ids: Collection[str], *filters: str) -> dict[str, Sighting]:
-        return {
-            job_id: replace(self._to_sighting(*fields), tag=f"{description} {name}")
+        return base.by_job(
+            (job_id, replace(self._to_sighting(*fields), tag=f"{description} {name}"))
             for job_id, *fields, description, name in self._rows(_FIELDS, *filters)
             if job_id in ids
-        }
+        )
 
     def _to_sighting(
         self, state: str, wall: str, cpu: str, peak: str, end: str, wait: str
@@ -209,6 +211,10 @@ class Lsf(BatchSystemAdapter):
 
     def prioritize(self, job_id: str, priority: int) -> None:
         self.run("bmod", *(["-sp", str(priority)] if priority else ["-spn"]), job_id)
+
+
+def _array_suffix(job: BatchJob) -> str:
+    return f"[1-{job._packs}]" + (f"%{job._packs_at_once}" if job._packs_at_once else "")
 
 
 def _per_host(job: BatchJob) -> int:

@@ -74,6 +74,10 @@ class OpenPbs(BatchSystemAdapter):
     _has_one_memory_figure = True
     _unwanted_variables = VariableFilter(("PBS_DPREFIX",))
     _licenses_are_resources = True
+    _chains_jobs: ClassVar[bool] = True
+    _max_array_size: ClassVar[int] = 10_000
+    _no_room = "exceeds server or queue size limit|would exceed|Maximum number of jobs"
+    _pack_number = '"$PBS_ARRAY_INDEX"'
     _batch_system, _submit_folder_variable = "pbs", "PBS_O_WORKDIR"
     _order_commands: ClassVar = {
         "hold": "qhold",
@@ -119,7 +123,9 @@ class OpenPbs(BatchSystemAdapter):
     def _options(self, job: BatchJob) -> list[str]:
         options = {
             "-S": "/bin/sh",
-            "-r": "y" if job.requeue else "n",
+            # PBS refuses an array that it may not rerun. The job script then runs no task again.
+            "-r": "y" if job.requeue or job._is_native_array else "n",
+            "-J": job._is_native_array and job._pack_range,
             "-o": _DISCARD,
             "-e": _DISCARD,
             "-N": job.name or job.tag,
@@ -207,8 +213,11 @@ class OpenPbs(BatchSystemAdapter):
         return launch_program.set_up(self, "pbsdsh", beside="qsub") + body
 
     def submitted_id(self, reply: Reply) -> str | None:
-        matches = re.findall(r"^\s*(\d+(?:\.\w[\w.-]*)?)\s*$", reply.stdout, re.MULTILINE)
+        matches = re.findall(r"^\s*(\d+(?:\[\])?(?:\.\w[\w.-]*)?)\s*$", reply.stdout, re.M)
         return matches[-1] if matches else None
+
+    def _shell_word_for_id(self, job: BatchJob) -> str:
+        return '"$PBS_ARRAY_ID"' if job._is_native_array else super()._shell_word_for_id(job)
 
     def dry_run(self, job: BatchJob) -> None:
         """Check that the queue exists, since qsub has no way to test a job."""
@@ -326,7 +335,7 @@ def _words_of(directive: str) -> list[str]:
 
 def _number(job_id: str) -> str:
     """Return an id without the server's name, which some commands print in shortened form."""
-    return job_id.partition(".")[0]
+    return job_id.partition(".")[0].removesuffix("[]")
 
 
 def _fields(text: str) -> dict[str, str]:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from shlex import quote
 from typing import ClassVar
 
-from adapters import base
+from adapters import base, signals
 from adapters.base import BatchJob, BatchSystemAdapter, Phase, Sighting, unparsable
 from adapters.batch_systems import launch_program, slurm_signals
 from adapters.batch_systems.slurm_options import sbatch_options
@@ -42,10 +42,12 @@ _PHASES = {
     **dict.fromkeys(_ENDED_BY_SLURM, Phase.FAILED),
 }
 _OUT_OF_USE = re.compile(r"DOWN(?<!_DOWN)|DRAIN|FAIL|MAINT|FUTURE|NOT_RESPONDING|\*")
+_DEFAULT_MAX_JOBS = 10_000
 _LAST_SIGNAL = 31  # Slurm reports its own failure to start a job as the signal 53
 
 # A site's filter may replace the name or the comment, but the script's name has the tag as well.
-_COLUMNS = "JobID", "State", "exit_code", "Reason", "Name", "Comment", "Command"
+# ArrayJobID is the id that sbatch printed, for the elements of an array and for any other job.
+_COLUMNS = "ArrayJobID", "State", "exit_code", "Reason", "Name", "Comment", "Command"
 _SACCT_COLUMNS = "JobIDRaw,State,ExitCode,Elapsed,TotalCPU,MaxRSS,Submit,JobName,Comment"
 
 _CLUSTERS = re.compile(r"\s(?:--clusters?[= ]|-M) *['\"]?(\w[\w.,-]*)")
@@ -60,7 +62,10 @@ class Slurm(BatchSystemAdapter):
     id_variable = "SLURM_JOB_ID"
     busy = "(Max|Grp)Submit|standby mode|Zero Bytes|[Pp]rotocol authentication error|Munge"
     _ceilings: ClassVar = {"priority": 0}
-    _has_one_memory_figure = True
+    _has_one_memory_figure = _chains_jobs = True
+    _max_array_size = 1000
+    _no_room = "Invalid job array specification|(Max|Grp)Submit|temporarily unable to accept"
+    _pack_number = '"$SLURM_ARRAY_TASK_ID"'
     _batch_system, _submit_folder_variable = "slurm", "SLURM_SUBMIT_DIR"
     _users_defaults = ("SBATCH_ACCOUNT", "SBATCH_PARTITION", "SBATCH_QOS", "SLURM_ACCOUNT")
     # These variables set options and filters, or describe a job in which the site itself runs.
@@ -89,6 +94,13 @@ class Slurm(BatchSystemAdapter):
         listed = self._queue(_clusters_of(job), "--me")
         return all(sighting.phase._is_over for _, sighting in listed)
 
+    def _max_queued_packs(self) -> int:
+        """MaxJobCount is for the whole cluster, so leave some of it to other users."""
+        cluster = _cluster_option(_clusters_in(self._site_directives).partition(",")[0])
+        text = self.run("scontrol", *cluster, "show", "config", check=False).stdout
+        limit = re.search(r"^MaxJobCount += (\d+)", text, re.MULTILINE)
+        return max(1, int(limit[1] if limit else _DEFAULT_MAX_JOBS) * 9 // 10)
+
     def dry_run(self, job: BatchJob) -> None:
         script = "\n".join(["#!/bin/sh", *self._directives_in_file(job), "true\n"])
         self.run("sbatch", "--test-only", *sbatch_options(job), stdin=script)
@@ -109,8 +121,8 @@ class Slurm(BatchSystemAdapter):
         return f'{srun} --ntasks={job.count} --kill-on-bad-exit=0 --wait=0 "$@"'
 
     def _shell_word_for_id(self, job: BatchJob) -> str:
-        with_cluster = '"$SLURM_JOB_ID;$SLURM_CLUSTER_NAME"'
-        return with_cluster if _clusters_of(job) else super()._shell_word_for_id(job)
+        number = "$SLURM_ARRAY_JOB_ID" if job._is_native_array else "$SLURM_JOB_ID"
+        return f'"{number};$SLURM_CLUSTER_NAME"' if _clusters_of(job) else f'"{number}"'
 
     def _shell_test_for_failure(self, job_id: str) -> str:
         """A job can exit with 0 although one of its processes was killed for its memory."""
@@ -127,7 +139,10 @@ class Slurm(BatchSystemAdapter):
         lines = ["unset SLURM_EXPORT_ENV", launch_program.set_up(self, "srun", beside="sbatch")]
         body = super()._script_body(job, start, redirects)
         if name := slurm_signals.name_for_batch_shell(job._passed_words):
-            body = slurm_signals.forwarding_to_program(name, f"{start} {redirects}", job.folder)
+            folder = quote(str(job.folder))
+            if job._packs:
+                folder += f'/{job.tag}/"${{SLURM_ARRAY_TASK_ID:-1}}"{signals.WORK_SUFFIX}'
+            body = slurm_signals.forwarding_to_program(name, f"{start} {redirects}", folder)
         elif name := slurm_signals.name_in(job.directives):
             body = slurm_signals.forwarding(name, f"{start} {redirects}", job.processes)
         return "\n".join([*lines, body])
@@ -170,7 +185,7 @@ class Slurm(BatchSystemAdapter):
             sighting = self._to_sighting(
                 job["JobState"], job.get("ExitCode", ""), job.get("Reason", "")
             )
-            shown.append((job["JobId"], replace(sighting, tag=line)))
+            shown.append((job.get("ArrayJobId", job["JobId"]), replace(sighting, tag=line)))
         return shown
 
     def _to_sighting(self, state: str, exit_code: str, reason: str) -> Sighting:
@@ -198,7 +213,7 @@ class Slurm(BatchSystemAdapter):
         layout = ",".join(f"{column}:|" for column in _COLUMNS)
         options = selection, "--all", "--states=all", f"--Format={layout}"
         text = self.run("squeue", *_cluster_option(clusters), *options).stdout
-        if not re.search(r"^JOBID\|", text, re.MULTILINE):
+        if not re.search(r"^ARRAY_JOB_ID\|", text, re.MULTILINE):
             raise unparsable("squeue", text)
         cluster = ""
         for line in text.split("\n"):
@@ -334,7 +349,7 @@ def _select_jobs(
     numbers: Mapping[str, str], listed: Iterable[tuple[str, Sighting]]
 ) -> dict[str, Sighting]:
     """Return the listed sightings whose job numbers are in `numbers`, by their full ids."""
-    by_number = {job_id.partition(";")[0]: sighting for job_id, sighting in listed}
+    by_number = base.by_job((job_id.partition(";")[0], sighting) for job_id, sighting in listed)
     return {job_id: by_number[number] for number, job_id in numbers.items() if number in by_number}
 
 

@@ -34,8 +34,9 @@ def _own_options(job: BatchJob) -> dict[str, object]:
         "comment": not job._passes("--comment") and job.tag,  # The script's name has the tag too.
         "export": _export(job),
         "chdir": script and job.directory,
-        "output": (script and script.stdout) or os.devnull,
-        "error": script and script.stderr,
+        "output": (script and not job._packs and script.stdout) or os.devnull,
+        "error": script and not job._packs and script.stderr,
+        "array": job._is_native_array and job._pack_range,
         "ntasks": job._has_count and job.count,
         "nodes": job.host_count,
         "ntasks-per-node": job.count_per_host,

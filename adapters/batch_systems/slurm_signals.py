@@ -3,8 +3,6 @@
 import re
 import signal
 from collections.abc import Iterable
-from pathlib import Path
-from shlex import quote
 
 from adapters import signals
 
@@ -41,9 +39,12 @@ def name_for_batch_shell(options: Iterable[str]) -> str | None:
     return name_in(option for option in options if re.match("--signal=R?BR?:", option, re.I))
 
 
-def forwarding_to_program(name: str, command: str, folder: Path) -> str:
-    """Return shell code that runs the job script, and signals only the user's batch script."""
-    send = f'kill -s "$1" "$(cat {quote(str(folder / signals.PID_FILE))})"'
+def forwarding_to_program(name: str, command: str, folder: str) -> str:
+    """Return shell code that runs the job script, and signals only the user's batch script.
+
+    `folder` is a word of the shell.
+    """
+    send = f'kill -s "$1" "$(cat {folder}/{signals.PID_FILE})"'
     return "\n".join(
         [signals.forwarding(name, send), signals.in_background(command), _AWAIT_STATUS]
     )

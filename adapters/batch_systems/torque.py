@@ -18,6 +18,7 @@ class Torque(OpenPbs):
     honours = OpenPbs.honours - {"cpus"}
     busy = f"{OpenPbs.busy}|too busy|Please (retry|try again)"
     _reports_kills = False
+    _max_array_size = 1  # Torque's arrays have other options, ids and dependencies.
     _pbsdsh_options = ""
     _gpus_field = "gpus"
     _history_flag = "-f"  # Torque's -x means XML, and -f lists the ended jobs that it still keeps

@@ -12,6 +12,7 @@ _ARITIES = {
 _TEXTS = {"-N": "name", "-P": "project", "-M": "email_address", "-i": "stdin"}
 _MAIL_EVENTS = {"a": "abort", "b": "execution", "e": "termination", "s": "suspend"}
 _VARIABLES = {"JOB_ID": "%j", "JOB_NAME": "%x", "USER": "%u", "HOSTNAME": "%N", "HOME": "~"}
+_VARIABLES |= {"TASK_ID": "%a"}
 _MEMORIES = {"h_vmem": "max_memory", "mem_free": "min_memory"}
 
 
@@ -54,7 +55,9 @@ def _is_yes(text: str) -> bool:
 
 def _translate(flag: str, value: str | None, result: Translation) -> None:
     if flag == "-t":
-        result.refuse_array(flag)
+        result.set_array(flag, value)
+    elif flag == "-tc":
+        result.set_array_limit(flag, value)
     elif flag == "-h":
         result.set("hold_state", "start")
     elif flag == "-V":

@@ -21,7 +21,7 @@ _OUTPUTS = {
     "-e": "batch_stderr",
     "-eo": "batch_stderr",
 }
-_FIELDS = {"%J": "%j", "%I": "0"}
+_FIELDS = {"%J": "%j", "%I": "%a"}
 
 
 def read(lines: list[tuple[int, list[str]]], result: Translation) -> None:
@@ -51,7 +51,11 @@ def _translate(flag: str, value: str, result: Translation) -> bool:
     if flag in _TEXTS:
         result.set(_TEXTS[flag], value)
     elif flag == "-J":
-        result.refuse_array(flag) if "[" in value else result.set("name", value)
+        name, is_array, indices = value.partition("[")
+        if name:
+            result.set("name", name)
+        if is_array:
+            result.set_array(flag, indices.replace("]", "", 1))
     elif flag == "-n":
         result.set("count", result.number(flag, value))
     elif flag == "-W":

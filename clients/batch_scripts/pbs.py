@@ -55,7 +55,7 @@ def read(lines: list[tuple[int, list[str]]], result: Translation) -> None:
 
 def _translate(flag: str, value: str | None, result: Translation) -> None:
     if flag in ("-J", "-t"):
-        result.refuse_array(flag)
+        result.set_array(flag, value)
     elif flag == "-h":
         result.set("hold_state", "start")
     elif flag == "-V":
@@ -84,6 +84,8 @@ def _translate(flag: str, value: str | None, result: Translation) -> None:
     elif flag == "-W":
         if "block" in (items := items_in(value)):
             result.refuse_waiting("-W block")
+        if "max_run_subjobs" in items:
+            result.set_array_limit("-W max_run_subjobs", items.pop("max_run_subjobs"))
         result.pass_items(flag, items)
     else:
         result.pass_on(flag, value)
@@ -91,6 +93,7 @@ def _translate(flag: str, value: str | None, result: Translation) -> None:
 
 def _output_pattern(path: str, default_name: str) -> str:
     path = re.sub(r"^[\w.-]+:", "", path).replace("%", "%%")  # The host is always the job's.
+    path = path.replace("^array_index^", "%a")
     path = re.sub(r"\$\{?(\w+)\}?", lambda match: _VARIABLES.get(match[1], match[0]), path)
     return os.path.join(path, default_name) if path.endswith("/") or path == "." else path
 

@@ -31,12 +31,17 @@ class BatchScript(NamedTuple):
 
 
 def read_script(
-    source: SourceText, warn: Callable[[str], object], service: str = "", *, is_plain: bool = False
+    source: SourceText,
+    warn: Callable[[str], object],
+    service: str = "",
+    *,
+    is_plain: bool = False,
+    is_array: bool = False,
 ) -> BatchScript:
     """Return the request for a script. Raises `GramError`, with a position in the script.
 
     If the script has the directives of several schedulers, `service` may say which to read. With
-    `is_plain`, none are read.
+    `is_plain`, none are read. With `is_array`, the caller makes the job an array.
     """
     name, text = os.path.basename(source.name).strip("<>"), source.text
     if len(text) > MAX_SCRIPT_BYTES or "\0" in text:
@@ -56,6 +61,7 @@ def read_script(
         result.offset = None
         result.set_default("name", name)
         result.finish_mail()
+        result.finish_array(by_flag=is_array)
         if result.megabytes_per_cpu:
             result.set("max_memory", result.megabytes_per_cpu * int(result.get("cpus") or 1))
     if result.interpreter:

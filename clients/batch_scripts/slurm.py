@@ -134,7 +134,7 @@ def _translate(name: str, value: str, all_values: dict[str, str], result: Transl
     elif name in ("parsable", "quiet", "verbose"):
         result.leave_out(option, "it only changes what sbatch prints")
     elif name == "array":
-        result.refuse_array(option)
+        result.set_array(option, value)
     elif name == "wait":
         result.refuse_waiting(option)
     elif name == "chdir":

@@ -6,13 +6,16 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NoReturn
 
+from gram.arrays import Indices
 from gram.batch_script import SchedulerOption, problem_with
 from gram.errors import Code, GramError
+from gram.script_outputs import with_field
 from rsl.errors import quoted
 from rsl.tree import Relation, Value, assignment, sequence
 
 _MAIL_EVENTS = ("execution", "termination", "abort")
 _UNITS = "bkmgt"
+_NO_INDEX = {"gridengine": "undefined"}  # what the index gives in the name of another job's file
 
 
 class Translation:
@@ -23,6 +26,7 @@ class Translation:
         self.offset: int | None = None  # the position of the directive that is being read
         self.interpreter = ""  # a shell that a directive names, in place of the script's `#!` line
         self.megabytes_per_cpu: int | None = None
+        self._array_limit = 0
         self._values: dict[str, tuple[list[Value | str], int | None]] = {}
 
     def get(self, name: str) -> str | None:
@@ -55,10 +59,28 @@ class Translation:
     def refuse(self, option: str, problem: str) -> NoReturn:
         raise GramError(Code.BAD_OTHER_ATTRIBUTE, f"{option} {problem}", self.offset)
 
-    def refuse_array(self, option: str) -> NoReturn:
-        self.refuse(
-            option, "asks for a job array, which gramway lacks; submit a job for each index"
-        )
+    def set_array(self, option: str, text: str | None) -> None:
+        """Set the indices, and the limit if the text has one after `%`."""
+        indices, has_limit, limit = (text or "").partition("%")
+        try:
+            Indices.parse(indices)
+        except ValueError as error:
+            self.refuse(option, str(error))
+        self.set("array", indices)
+        if has_limit:
+            self.set_array_limit(option, limit)
+
+    def set_array_limit(self, option: str, text: str | None) -> None:
+        self._array_limit = self.number(option, text or "", minimum=0)
+
+    def finish_array(self, *, by_flag: bool) -> None:
+        """Complete the array and the names of the output files. A flag may make it an array."""
+        indices = self.get("array")
+        if indices and self._array_limit:
+            self._values["array"][0][0] = f"{indices}%{self._array_limit}"
+        for name in filter(self.get, ("batch_stdout", "batch_stderr")):
+            rename = _name_in_array if indices or by_flag else _name_outside_array
+            self._values[name][0][0] = rename(self.get(name) or "", self.system)
 
     def refuse_waiting(self, option: str) -> NoReturn:
         self.refuse(option, "makes the submit command wait; remove it, and use gramway run")
@@ -128,6 +150,17 @@ class Translation:
             self.set("directory", path)
         elif os.path.normpath(path) != ".":
             self.refuse(option, "has a relative path; give a full one, or use cd in the script")
+
+
+def _name_in_array(pattern: str, system: str) -> str:
+    """Give a default name the task's index. Only in Slurm does `%j` differ between the tasks."""
+    if system == "slurm":
+        return "slurm-%A_%a.out" if pattern == "slurm-%j.out" else pattern
+    return with_field(re.sub(r"%x\.[oe]%j$", r"\g<0>.%a", pattern), "j", "%A")
+
+
+def _name_outside_array(pattern: str, system: str) -> str:
+    return pattern if system == "slurm" else with_field(pattern, "a", _NO_INDEX.get(system, "0"))
 
 
 def flags_in(

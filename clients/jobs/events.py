@@ -12,6 +12,7 @@ from typing import Any
 from clients.jobs.https_job import GRACE_SECONDS, RETRY_PAUSE_SECONDS, get_by_deadline
 from clients.transport.https_client import HttpsClient
 from clients.transport.retry import OUTAGE_SECONDS, is_temporary
+from gram.contacts import SHORT_ID
 from gram.errors import Code, GramError
 from gram.job_json import Json
 from gram.states import State
@@ -33,7 +34,8 @@ def jobs_at(api: HttpsClient, limit: int | None = None, **filters: object) -> It
 
 def is_job_name(text: str) -> bool:
     """True if a text that stands for a job is neither a contact nor a number."""
-    return bool(text.strip()) and not (text.strip().isdigit() or re.search(r"://|:\d+/", text))
+    is_id = text.strip().isdigit() or re.fullmatch(SHORT_ID, text.strip())
+    return bool(text.strip()) and not (is_id or re.search(r"://|:\d+/", text))
 
 
 def job_named(name: str, apis: Sequence[HttpsClient]) -> tuple[HttpsClient, Json]:

@@ -14,7 +14,17 @@ from typing import TYPE_CHECKING
 
 from clients.jobs.private_keys import holds_key, keys_in
 from gass.console import Console
-from gram.attributes import plain_texts
+from gram.arrays import (
+    MAX_TASK_TRANSFERS,
+    TOO_MANY_TRANSFERS,
+    Array,
+    fill,
+    fill_url,
+    has_placeholder,
+    read_array,
+    with_braces,
+)
+from gram.attributes import Attributes, plain_texts
 from gram.errors import Code, GramError
 from gram.locations import (
     Url,
@@ -30,7 +40,7 @@ from gram.substitutions import GASS_URL, SCRATCH, placeholder_variables
 from gsi.channel import TlsChannel
 from rsl.errors import RslError, printable
 from rsl.evaluate import evaluate
-from rsl.tree import Literal, Request, is_multi, relations, walk
+from rsl.tree import Boolean, Literal, Request, is_multi, relations, walk
 
 if TYPE_CHECKING:
     from gass.server import FileServer
@@ -294,6 +304,7 @@ class _LocalFile:
 
 def named_files(request: Request) -> Iterator[_LocalFile]:
     """Yield the files on this machine that a request names."""
+    array = array_in(request)
     for attribute, text, before in _mentions(request):
         url = None
         with suppress(ValueError):  # The site will report an invalid URL.
@@ -301,7 +312,25 @@ def named_files(request: Request) -> Iterator[_LocalFile]:
         if isinstance(url, Url):
             source = before if attribute in ("filestageout", "filesyncout") else ""
             source = decode_path(source) if is_url(source) else source
-            yield _LocalFile(attribute, served_path(url.target), text.endswith("/"), source)
+            places = _for_each_task(array, url.target, source) if array else [(url.target, source)]
+            for target, name in places:
+                yield _LocalFile(attribute, served_path(target), text.endswith("/"), name)
+
+
+def array_in(request: Request) -> Array | None:
+    """Return the array that a request describes. The site reports any error in it."""
+    own = tuple(item for item in relations(request) if item.name in ("array", "each"))
+    with suppress(GramError):
+        return read_array(Attributes(Boolean("&", own))) if own else None
+    return None
+
+
+def _for_each_task(array: Array, target: str, source: str) -> Iterator[tuple[str, str]]:
+    varies = has_placeholder(with_braces(target)) or has_placeholder(source)
+    if varies and len(array) > MAX_TASK_TRANSFERS:
+        raise GramError(Code.BAD_FILE_STAGE_IN, f"the array {TOO_MANY_TRANSFERS}")
+    for text in map(array.input_of, array.indices) if varies else [""]:
+        yield fill_url(target, text), fill(source, text)
 
 
 def _mentions(request: Request) -> Iterator[tuple[str, str, str]]:

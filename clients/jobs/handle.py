@@ -130,8 +130,13 @@ class JobHandle(ABC):
                 raise GramError(Code.PROXY_EXPIRING, message) from None
 
 
-def wait_for_end(job: JobHandle, on_change: Callable[[Json], None] | None = None) -> Status:
-    """Return the last status of a job that this process has not submitted."""
+def wait_for_end(
+    job: JobHandle, watcher: Callable[[], Callable[[Json], None] | None] = lambda: None
+) -> Status:
+    """Return the last status of a job that this process has not submitted.
+
+    Once the job has a status, `watcher` may return a function that is to get each later one.
+    """
     try:
         status = job.status()
     except GramError as error:
@@ -140,6 +145,7 @@ def wait_for_end(job: JobHandle, on_change: Callable[[Json], None] | None = None
         status = with_retries(job.status)
     if status.state.is_final:
         return status
+    on_change = watcher()
     for update in job.follow(Wake.PROGRESS if on_change else Wake.END):
         status = update.status
         if on_change and not status.state.is_final:

@@ -3,7 +3,7 @@
 from clients.jobs import requests
 from clients.jobs.handle import JobHandle, Wake
 from gram.contacts import is_ssh
-from gram.job_json import BEING_STOPPED, TO_BE_SENT
+from gram.job_json import BEING_STOPPED, TO_BE_SENT, Json
 from gram.messages import Status
 from gram.states import State
 from rsl.tree import Request
@@ -29,6 +29,17 @@ def await_handover(job: JobHandle) -> None:
                 return
 
 
+def held_back_notice(fields: Json) -> str | None:
+    """Return a sentence if the scheduler has no room for some tasks of an array."""
+    if not (count := (fields.get("tasks") or {}).get("held_back")):
+        return None
+    condition = f", and {_STAYS_ON} to send them" if is_ssh(fields["job"]) else ""
+    return (
+        f"{count:,} tasks do not fit the scheduler's limits yet; they wait until others have ended"
+        f"{condition}; with --pack N, each scheduler job takes N tasks"
+    )
+
+
 def needs_of_this_machine(status: Status, request: Request, service: str) -> list[str]:
     """Return a sentence for each thing that a job at an SSH site cannot do by itself."""
     if status.state.is_final:
@@ -40,7 +51,9 @@ def needs_of_this_machine(status: Status, request: Request, service: str) -> lis
         f"{unsent}; {_STAYS_ON} to send it": is_unsent,
         f"the job's files go to their URLs through this machine; {_STAYS_ON} for that": sends_files,
         f"the login node has no scheduler; {_STAYS_ON} to enforce the time limit": (
-            service.endswith("fork") and requests.has(request, "maxwalltime")
+            service.endswith("fork")
+            and requests.has(request, "maxwalltime")
+            and not requests.is_array(request)
         ),
     }
     return [sentence for sentence, applies in needs.items() if applies]

@@ -53,7 +53,8 @@ class HttpsJob(JobHandle):
         self.fields = fields or {}
         self.is_two_phase = bool(self.fields.get("two_phase"))
         # No job has an id of another length, and a short one must not pass for a prefix.
-        self._path = f"/jobs/{contact.job_id if contact.job_id < 10**15 else 0:015}"
+        self._array_path = f"/jobs/{contact.job_id if contact.job_id < 10**15 else 0:015}"
+        self._path = self._array_path + ("" if contact.task is None else f"_{contact.task}")
 
     @classmethod
     def of(cls, api: HttpsClient, fields: Json) -> "HttpsJob":
@@ -63,6 +64,11 @@ class HttpsJob(JobHandle):
     def service(self) -> str:
         """Return the job's service and account, as in a contact. This needs the job's status."""
         return "@".join(filter(None, [self.fields["service"], self.fields["account"]]))
+
+    @property
+    def has_tasks(self) -> bool:
+        """True for an array, and for a task of one. This needs the job's status."""
+        return bool(self.fields.get("tasks") or self.fields.get("task"))
 
     @property
     def user(self) -> User:
@@ -170,6 +176,23 @@ class HttpsJob(JobHandle):
         body = {"kinds": list(kinds), "keep_others": keep_others, "some_files": some_files}
         return self._ask("POST", "/collected", body | totals)
 
+    def list_tasks(self, states: Sequence[str], first: int, limit: int) -> Json:
+        query = {"state": states, "first": first, "limit": limit}
+        return dict(self.api.call("GET", f"{self._path}/tasks", None, **query))
+
+    def task_results(
+        self, names: list[str] | None, folders: bool, after: int, streams: bool
+    ) -> Generator[bytes, None, None]:
+        """Like `results`, for the ended tasks of this array, or for this one task."""
+        choice = {"names": names, "folders": folders, "after": after, "streams": streams}
+        body = _without_none(choice | {"index": self.contact.task})
+        with self.api.exchange("POST", f"{self._array_path}/tasks/results", {}, body=body) as reply:
+            yield from reply.chunks()
+
+    def collect_tasks(self, indices: object, names: list[str] | None) -> None:
+        body = _without_none({"indices": str(indices), "names": names})
+        self.api.call("POST", f"{self._array_path}/tasks/collected", body)
+
     def list_folder(self, path: str) -> list[Json]:
         return list(self.api.call("GET", f"{self._path}/folder", path=path)["entries"])
 
@@ -250,6 +273,10 @@ class HttpsJob(JobHandle):
         return status_in(self.fields)
 
 
+def _without_none(fields: Json) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
 def _is_refusal(error: Exception) -> bool:
     """True if the site was reached, and did not carry out a request."""
     is_from_site = isinstance(error, GramError) and error.code != Code.PROXY_EXPIRING
@@ -272,6 +299,9 @@ def open_job(user: User, contact: JobContact) -> JobHandle:
     site = gatekeeper_of(contact)
     if site and prefers_https(user, site.host):
         return HttpsJob(HttpsClient(user, site, None, Code.JOB_UNREACHABLE), contact)
+    if contact.task is not None:
+        message = "a task can be reached only by HTTPS; run grid-proxy-init for a full proxy"
+        raise GramError(Code.BAD_JOB_CONTACT, f"{message}, and unset GRAMWAY_PROTOCOL")
     return GramJob(user.at(contact.host), contact)
 
 

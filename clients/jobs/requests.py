@@ -72,6 +72,10 @@ def values_of(request: Request, name: str) -> tuple[Value, ...]:
     return values[-1] if values else ()
 
 
+def is_array(request: Request) -> bool:
+    return has(request, "array") or has(request, "each")
+
+
 def script_outputs(request: Request) -> list[str]:
     """Return the patterns for the names of the output files of the request's batch script."""
     values = (*values_of(request, "batchstdout"), *values_of(request, "batchstderr"))
@@ -143,7 +147,7 @@ def for_rerun(text: str) -> tuple[Boolean, list[Path]]:
             return operand.values != (local_url(f"/dev/{operand.name}"),)
         return operand.name != "interactive"
 
-    request = Boolean("&", tuple(filter(is_reusable, _operands(parse_request(text)))))
+    request = Boolean("&", tuple(filter(is_reusable, _operands(parse_request(text, len(text))))))
     return request, [file.path for file in named_files(request)]
 
 

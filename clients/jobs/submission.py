@@ -158,17 +158,30 @@ class Submission(AbstractContextManager["Submission"]):
             self.job.commit()
         return self.job.contact
 
-    def follow(self, on_change: Callable[[Status], object] = lambda _: None) -> Status:
-        """Follow the job as far as the plan says, and return its status at that point."""
+    def follow(
+        self,
+        on_change: Callable[[Status], object] = lambda _: None,
+        watcher_for: Callable[[ProgressLine], Callable[[Json], None]] | None = None,
+    ) -> Status:
+        """Follow the job as far as the plan says, and return its status at that point.
+
+        `watcher_for` makes a function that gets each update in another thread, and may draw.
+        """
         status = Status(State.UNSUBMITTED)
         if self.plan.until is Until.ACCEPTED:
             return status
         line = self._stack.enter_context(ProgressLine(sys.stderr))
         notice = self._stack.enter_context(closing(WaitNotice(line)))
 
+        watch = watcher_for(line) if watcher_for else None
+        for console in self._consoles.values() if watch else ():
+            console.before_write = partial(line.draw, "")
+
         def show(fields: Json) -> None:
             line.show_staging(fields)
             notice.show(fields)
+            if watch:
+                watch(fields)
 
         for status in self.states(show):
             on_change(status)
@@ -176,7 +189,8 @@ class Submission(AbstractContextManager["Submission"]):
             is_staging = status.state is State.STAGE_IN and is_needed
             if self.plan.until is Until.STAGED_IN and not is_staging:
                 break
-        while is_ssh(self.plan.contact.host) and not handover.is_decided(status):
+        hands_over = is_ssh(self.plan.contact.host) or requests.is_array(self.plan.request)
+        while hands_over and not handover.is_decided(status):
             status = self._next_status()
         self.finish(status)
         return status

@@ -16,11 +16,12 @@ class ResultEntry:
 
     name: str  # the name or pattern that selected the entry
     path: str
-    kind: str  # file, folder, skipped, missing or error
+    kind: str  # file, folder, skipped, missing or error; for an array also task or stream
     size: int
     is_program: bool
     is_input: bool  # whether it is an input that the job did not change
     error: str
+    task: Json  # the status of a task
 
 
 class ResultsResponse:
@@ -33,6 +34,7 @@ class ResultsResponse:
             self.files, self.bytes, self.others = (
                 int(totals[name]) for name in ("files", "bytes", "others")
             )
+            self.cursor = int(totals.get("cursor", 0))
         except (KeyError, TypeError, ValueError):
             raise _malformed() from None
 
@@ -47,10 +49,11 @@ class ResultsResponse:
                     is_program=bool(fields.get("executable")),
                     is_input=bool(fields.get("input")),
                     error=str(fields.get("error", "")),
+                    task=dict(fields.get("task", {})),
                 )
             except (KeyError, TypeError, ValueError):
                 raise _malformed() from None
-            self._bytes_left = entry.size if entry.kind == "file" else 0
+            self._bytes_left = entry.size if entry.kind in ("file", "stream") else 0
             count += entry.kind in ("file", "skipped", "error")
             yield entry
             for _ in self.content():

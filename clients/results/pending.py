@@ -23,8 +23,9 @@ from gass.files import atomic_write
 from gram.contacts import JobContact
 from gram.errors import Code, GramError
 from gram.job_json import Json
+from rsl.tree import Request
 
-FORMAT = 3
+FORMAT = 4
 
 _MONTHS_KEPT = 3
 
@@ -78,7 +79,8 @@ def mark(job: JobContact, kind: Mark) -> None:
 
 def unmark(job: JobContact, kind: Mark) -> None:
     with suppress(OSError):
-        _file(job).with_suffix(kind).unlink()
+        if job.task is None:  # A mark is on the whole array.
+            _file(job).with_suffix(kind).unlink()
 
 
 def is_marked(job: JobContact, kind: Mark) -> bool:
@@ -132,15 +134,16 @@ def _finished_record(job: JobContact) -> Json | None:
             for line in (row for row in file if mark in row):
                 with suppress(ValueError):  # A crash may have cut the line short.
                     record = json.loads(line)
-                    if JobContact.parse(record["job"]).path == job.path:
+                    if JobContact.parse(record["job"]).path == job.of_task(None).path:
                         return dict(record)
     return None
 
 
-def plan_for_rerun(job: JobContact) -> OutputPlan | None:
-    """Return the job's plan, adjusted for a new job from the same request."""
+def plan_for_rerun(job: JobContact, request: Request) -> OutputPlan | None:
+    """Return the job's plan, adjusted for a new job with this request."""
     if not (plan := last_plan_of(job)):
         return None
+    plan = plan.for_array(request)
     submitted_at = time.time() if plan.submitted_at else 0
     return replace(plan, submitted_at=submitted_at, cluster=next_cluster() if plan.cluster else 0)
 

@@ -1,13 +1,18 @@
 """The output plan: which results are fetched, and to where. The site cannot choose the paths."""
 
 import os
+import re
 import time
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Self
 
 from clients.jobs.defaults import is_fresh
-from clients.jobs.requests import has, script_outputs, values_of
+from clients.jobs.file_grants import array_in
+from clients.jobs.requests import has, is_array, script_outputs, values_of
+from clients.jobs.tasks import digest_of_files
+from gram.arrays import TaskStatus, fill, has_placeholder, task_folder
 from gram.attributes import plain_texts
 from gram.job_json import Json
 from gram.locations import is_pattern, matches
@@ -27,6 +32,10 @@ class OutputPlan:
     with_folders: list[str] = field(default_factory=list)  # names that arrive in their folders
     submitted_at: float = field(default_factory=time.time)  # files changed later are kept
 
+    # These are for an array. `{}` in the names and paths stands for each task's input.
+    lines: list[str] = field(default_factory=list)  # those of `each`, if a name needs them
+    sent_files: str = ""  # a digest of the local files that the job has named, for a rerun
+
     # These are for a job from a submit file, whose cluster is never 0.
     cluster: int = 0
     process: int = 0
@@ -37,14 +46,61 @@ class OutputPlan:
     @classmethod
     def of(cls, request: Request, folder: Path | str = ".") -> Self | None:
         """Return a plan to fetch a request's results into a folder, or None if it has none."""
-        if has(request, "results") or (is_fresh(request) and not has(request, "filestageout")):
-            names = plain_texts(values_of(request, "results")) or None
-            return cls(
-                directory=os.path.abspath(folder),
-                names=names,
-                with_folders=list(map(result_name, script_outputs(request))),
-            )
-        return None
+        has_files = has(request, "results") or (
+            is_fresh(request) and not has(request, "filestageout")
+        )
+        if not (has_files or is_array(request)):
+            return None
+        plan = cls(
+            directory=os.path.abspath(folder),
+            names=plain_texts(values_of(request, "results")) or None,
+            with_folders=list(map(result_name, script_outputs(request))),
+        )
+        return plan.for_array(request)
+
+    def for_array(self, request: Request) -> Self:
+        """Add what the plan needs to know of the request, if that is for an array."""
+        if not (array := array_in(request)):
+            return self
+        needs_lines = any(map(has_placeholder, self.names or ()))
+        lines = list(array.lines) if needs_lines else []
+        return replace(self, lines=lines, sent_files=digest_of_files(request))
+
+    def has_sent_files(self, request: Request) -> bool:
+        """True if a request that the site has returned names just the files that were sent."""
+        return self.sent_files == digest_of_files(request)
+
+    def _input_of(self, index: int) -> str:
+        return self.lines[index] if index in range(len(self.lines)) else str(index)
+
+    def for_task(self, index: int) -> Self:
+        filled = partial(fill, task_input=self._input_of(index))
+        return replace(
+            self,
+            names=self.names and list(map(filled, self.names)),
+            remaps={filled(name): filled(path) for name, path in self.remaps.items()},
+            process=index,
+            stdout=self.stdout and filled(self.stdout),
+            stderr=self.stderr and filled(self.stderr),
+            log=self.log and filled(self.log),
+        )
+
+    def place_of_task_result(
+        self, task: TaskStatus, name: str, path: str
+    ) -> tuple[Path, list[str]]:
+        """Like `place_of`. A result that is not named after its task goes into its folder."""
+        text, last = self._input_of(task.index), PurePosixPath(name).name
+        chosen, parts = self.for_task(task.index).place_of(fill(name, text), path)
+        if self.cluster:  # A submit file's results follow HTCondor's rules.
+            return chosen, parts
+        if has_placeholder(last):
+            folders = PurePosixPath(fill(last, text)).parent.parts  # A line may be a path.
+        else:
+            own_part = path.removeprefix(last)  # The name itself is the same for all tasks.
+            marks = rf"(?<![0-9])0*(?:{task.index}|{re.escape(task.input)})(?![0-9])"
+            folders = () if re.search(marks, own_part) else (task_folder(task.index),)
+        below = chosen.joinpath(*parts).relative_to(self.directory).parts
+        return (Path(self.directory), [*folders, *below]) if folders else (chosen, parts)
 
     @classmethod
     def for_unknown_job(cls) -> Self:

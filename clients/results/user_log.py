@@ -1,26 +1,43 @@
 """The user log: a job's events, in the format that `condor_wait` and users' scripts read."""
 
 import os
+import time
 from datetime import datetime
 
 from clients.jobs.https_job import HttpsJob, status_in
+from clients.jobs.tasks import counts_in
 from clients.results.plan import OutputPlan
+from gram.arrays import TaskState, TaskStatus
+from gram.messages import Status
 from gram.states import State
 from rsl.errors import printable
 
 
 def log_submission(plan: OutputPlan, job: HttpsJob) -> None:
-    accepted = status_in(job.fields).history[0][1]
-    text = f"Job submitted from host: <{os.uname().nodename}>\n    {job.contact}"
-    _append(plan, _event(plan, 0, accepted, text))
+    accepted, counts = status_in(job.fields).history[0][1], counts_in(job.fields)
+    for index in range(counts.total) if counts and plan.log else [None]:
+        own, contact = plan if index is None else plan.for_task(index), job.contact.of_task(index)
+        text = f"Job submitted from host: <{os.uname().nodename}>\n    {contact}"
+        _append(own, _event(own, 0, accepted, text))
 
 
 def log_end(plan: OutputPlan, job: HttpsJob) -> None:
-    status, events = status_in(job.fields), ""
-    ended = status.history[-1][1]
+    _log_end(plan, job.api.site.host, status_in(job.fields))
+
+
+def log_task_end(plan: OutputPlan, job: HttpsJob, task: TaskStatus) -> None:
+    """Log the end of a task. Its own times are not recorded, so the events have the present one."""
+    state = State.FAILED if task.exit_code is None else State.DONE
+    states = [state] if task.state is TaskState.NEVER_STARTED else [State.ACTIVE, state]
+    history = tuple((step, time.time()) for step in states)
+    _log_end(plan, job.api.site.host, Status(state, 0, task.reason, task.exit_code, history))
+
+
+def _log_end(plan: OutputPlan, host: str, status: Status) -> None:
+    ended, events = status.history[-1][1], ""
     if status.has_run:
-        started = next((time for state, time in status.history if state is State.ACTIVE), ended)
-        events = _event(plan, 1, started, f"Job executing on host: <{job.api.site.host}>")
+        started = next((when for state, when in status.history if state is State.ACTIVE), ended)
+        events = _event(plan, 1, started, f"Job executing on host: <{host}>")
     if status.state is State.DONE:
         usages = (
             f"\t\tUsr {_duration(seconds)}, Sys {_duration(0)}  -  {span} {side} Usage"
@@ -34,8 +51,8 @@ def log_end(plan: OutputPlan, job: HttpsJob) -> None:
     _append(plan, events)
 
 
-def _event(plan: OutputPlan, kind: int, time: float, text: str) -> str:
-    moment = datetime.fromtimestamp(time).astimezone()
+def _event(plan: OutputPlan, kind: int, when: float, text: str) -> str:
+    moment = datetime.fromtimestamp(when).astimezone()
     job = f"{plan.cluster:03}.{plan.process:03}.000"
     return f"{kind:03} ({job}) {moment:%Y-%m-%d %H:%M:%S} {text}\n...\n"
 

@@ -84,6 +84,7 @@ class ResultWriter:
     on_arrival: Callable[[Path], object]
     places: dict[Path, Path] = field(default_factory=dict)  # each file's path, by its planned path
     rename_notices: list[str] = field(default_factory=list)  # about files saved under other names
+    _synced: set[Path] = field(default_factory=set)
     _has_moved: dict[Path, bool] = field(default_factory=dict)
 
     def has(self, name: str, chosen: Path, parts: list[str]) -> bool:
@@ -145,7 +146,8 @@ class ResultWriter:
 
     def sync(self) -> None:
         """Sync all files to disk, because the site is about to delete its own copies."""
-        files = set(self.places.values())
+        files = set(self.places.values()) - self._synced
+        self._synced |= files
         folders = {
             folder
             for parent in {file.parent for file in files}

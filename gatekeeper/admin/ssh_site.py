@@ -56,7 +56,10 @@ def _settings_text(plan: dict[str, Any], port: int) -> str:
         "ssh_address": plan["address"],
         "idle_seconds": plan["idle_seconds"],
         "login_seconds": plan["login_seconds"],
-        "max_count": settings_file.BOUNDS["max_count"][1],
+        **{
+            name: settings_file.BOUNDS[name][1]
+            for name in ("max_count", *settings_file.SIZE_LIMITS)
+        },
         **({"default_service": cluster["schedulers"][0]} if cluster["schedulers"] else {}),
     }
     ssh = {"host": ssh_destination(plan["address"])[1], **{k: cluster[k] for k in ("user", "home")}}

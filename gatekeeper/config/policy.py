@@ -119,10 +119,13 @@ class ServicePolicy:
         ]
         return replace(assignment(rule.name, *values), offset=relation.offset)
 
-    def limits_for(self, attributes: Attributes, resources: Resources) -> list[Relation]:
+    def limits_for(
+        self, attributes: Attributes, resources: Resources, pack: int = 1
+    ) -> list[Relation]:
         """Refuse a request that is above a ceiling, and return the limits to add to it.
 
-        A limit that the request leaves out is set to its ceiling.
+        A limit that the request leaves out is set to its ceiling. The `pack` tasks of one scheduler
+        job share the ceiling of wall time.
         """
         on_one_host = resources.count // (resources.host_count or resources.count)
         reserved = resources.min_megabytes or (resources.host_megabytes or 0) / on_one_host
@@ -136,13 +139,15 @@ class ServicePolicy:
         }
         if self.has_one_memory_figure:
             amounts["min_memory"] = amounts["max_memory"]
-        requested = resources.requested()
-        for name, ceiling in self.ceilings.items():
+        requested, ceilings = resources.requested(), dict(self.ceilings)
+        if "max_wall_time" in ceilings and pack > 1:
+            ceilings["max_wall_time"] = round(ceilings["max_wall_time"] / pack - 5e-7, 6)
+        for name, ceiling in ceilings.items():
             if round(amounts.get(name, float(requested.get(name, 0))), 6) > ceiling:
                 _refuse_above_ceiling(attributes, name, ceiling)
         implied = _LIMITS[:-1] if self.has_one_memory_figure else _LIMITS
         unlimited = (name for name in implied if name in self.ceilings and name not in requested)
-        return [assignment(name, f"{self.ceilings[name]:.15g}") for name in unlimited]
+        return [assignment(name, f"{ceilings[name]:.15g}") for name in unlimited]
 
 
 def _refuse_above_ceiling(attributes: Attributes, name: str, ceiling: float) -> NoReturn:

@@ -31,6 +31,7 @@ _SECTIONS = ("environment", "services", "applications", "confined", "staging", "
 _PER_ACCOUNT_PATHS = {"jobs_folder": "jobs", "cache_folder": "cache"}
 
 # The lowest and highest value of each integer setting. The defaults are in `Settings`.
+SIZE_LIMITS = ("max_request_bytes", "max_expanded_bytes")  # One user needs no guard against these.
 BOUNDS = {
     "lowest_uid": (1, 1 << 32),
     "fork_slots": (1, 1 << 20),

@@ -16,6 +16,7 @@ from gatekeeper.config.settings import Settings
 from gatekeeper.jobs.staging_rules import check_urls
 from gatekeeper.jobs.stock_helpers import helper_request
 from gatekeeper.launcher.accounts import Account
+from gram.arrays import TaskCounts
 from gram.attributes import Attributes
 from gram.contacts import SSH_SITE_PORT, JobContact
 from gram.description import JobDescription, describe
@@ -23,6 +24,7 @@ from gram.errors import Code, GramError
 from gram.locations import CacheUrl
 from gram.request_text import parse_request
 from gram.substitutions import predefined, substitute
+from gram.task_description import check_array
 from gsi.masking import without_url_secrets
 from jobmanager.model.job import ID_DIGITS, NEVER, Job
 from jobmanager.model.record import JobControl, JobSpec, JobStatus
@@ -137,7 +139,10 @@ def _admit_at_service(submission: SubmitRequest, request: Request) -> Admitted:
     attributes = Attributes(completed, policy.added)
     if helper or completed is not request:
         description = describe(attributes, runs_as.home, job_id)
-    if limits := policy.limits_for(attributes, description.resources):
+    if description.array:
+        check_array(attributes, description)
+    pack = description.array.pack if description.array else 1
+    if limits := policy.limits_for(attributes, description.resources, pack):
         completed = Boolean("&", (*relations(completed), *limits))
         description = describe(Attributes(completed, policy.added), runs_as.home, job_id)
     _check_supported(submission, attributes, description, service)
@@ -178,7 +183,8 @@ def _admit_at_service(submission: SubmitRequest, request: Request) -> Admitted:
         lease_seconds=part.lease_seconds,
     )
     now = time.time()
-    status = JobStatus(accepted_at=now, sent_priority=resources.priority)
+    tasks = TaskCounts(len(description.array)) if description.array else None
+    status = JobStatus(accepted_at=now, sent_priority=resources.priority, tasks=tasks)
     job = Job(id=job_id, spec=spec, control=_initial_control(description, now), status=status)
     return Admitted(job, attributes, description, rsl)
 

@@ -32,6 +32,7 @@ class Attendance:
     _open: set[int] = field(default_factory=set)  # the jobs that still need the cluster
     _busy: set[int] = field(default_factory=set)  # those that also need this machine
     _ending: set[int] = field(default_factory=set)  # those whose outcome is being read
+    _arrays: set[int] = field(default_factory=set)
     _timer: Timer | None = None
 
     def __post_init__(self) -> None:
@@ -49,15 +50,17 @@ class Attendance:
 
     def observe(self, job: Job) -> None:
         had_jobs = bool(self._open or self._busy)
-        is_ending = job.is_with_adapter and job.has_left_scheduler
+        is_ending = job.is_with_adapter and job.has_left_scheduler and not job.is_array
         for jobs, belongs in [
             (self._open, not job.state.is_final),
             (self._busy, _needs_this_machine(job)),
             (self._ending, is_ending),
+            (self._arrays, job.is_array and job.is_with_adapter),
         ]:
             jobs.add(job.id) if belongs else jobs.discard(job.id)
         if self._timer:
-            self._restart_timer()
+            if job.id not in self._arrays:  # Its tasks may keep ending for days.
+                self._restart_timer()
             if had_jobs != bool(self._open or self._busy):
                 self._update_marker()
         self._changes.notify(job.id)
@@ -77,6 +80,8 @@ class Attendance:
         """Wait for the polls that were put off, and for the outcomes of the jobs that had ended."""
         deadline = self.reactor.seconds() + _CATCH_UP_SECONDS
         await self.polls.await_resumed(_CATCH_UP_SECONDS)
+        for job_id in list(self._arrays):
+            await self.managers.refresh_array(job_id, max(0, deadline - self.reactor.seconds()))
         for job_id in list(self._ending):
             while job_id in self._ending and job_id not in self.managers.delays:
                 if self.reactor.seconds() > deadline:
@@ -103,6 +108,7 @@ def _needs_this_machine(job: Job) -> bool:
         return False
     sends_files = job.control.stages_out or job.spec.streams_out
     needs_watching = sends_files or job.spec.has_barrier or job.spec.adapter.startswith("fork@")
+    needs_watching |= bool(job.status.tasks and job.status.tasks.held_back)
     return (
         needs_watching
         or not job.is_polled

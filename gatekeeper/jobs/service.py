@@ -325,6 +325,8 @@ class JobService:
 
     @_needs(Right.FILES)
     async def read_results(self, job: Job, /, send: Transfer, **selection: object) -> None:
+        if job.is_array:
+            raise GramError(Code.NOT_NOW, "the job is an array; request its tasks' results")
         await self.orders.await_clean_up(job)
         await self._run(Action.RESULTS, job, send, **selection)
 

@@ -11,9 +11,15 @@ from gatekeeper.scheduling.withheld_jobs import WithheldJobs
 from gatekeeper.store.job_rows import NoSuchJob
 from gatekeeper.store.status import json_of, status_of
 from gatekeeper.store.store import Store
+from gram.arrays import TASK_CANCELLED, TaskState, TaskStatus
+from gram.contacts import JobContact
+from gram.errors import Code
 from gram.job_json import Json, format_iso_time
 from gram.messages import MAX_HISTORY, Status
+from gram.states import State
 from jobmanager.model.job import Job
+
+_HAS_RUN = (TaskState.RUNNING, TaskState.DONE, TaskState.FAILED)
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,30 @@ class JobViews:
             "cursor": job.sequence,
         }
 
+    def task_as_json(self, job: Job, task: TaskStatus) -> Json:
+        """Return a task's status in the form of a job's. Its history is that of the array."""
+        fields, contact = self.as_json(job), JobContact.parse(job.spec.contact).of_task(task.index)
+        state, has_run = _state_of(job, task), task.state in _HAS_RUN
+        code = Code.USER_CANCELLED if task.reason == TASK_CANCELLED else Code.SYSTEM_CANCELLED
+        reason = task.reason if task.has_ended or job.has_run else fields["reason"]
+        if task.state is TaskState.NEVER_STARTED:
+            reason = f"the task never started: {reason}"
+        last = ("STAGE_OUT", "DONE", "FAILED", *([] if has_run else ["ACTIVE", "SUSPENDED"]))
+        return fields | {
+            "id": contact.full_id,
+            "job": str(contact),
+            "state": state.name,
+            "exit_code": task.exit_code,
+            "error_code": (job.status.failure_code or code) if state is State.FAILED else None,
+            "reason": reason or None,
+            "usage": {},
+            "tasks": None,
+            "task": vars(task),
+            "stdout_size": task.stdout_size if task.has_ended else None,
+            "stderr_size": task.stderr_size if task.has_ended else None,
+            "history": [step for step in fields["history"] if step["state"] not in last],
+        }
+
     async def for_admin(self, jobs: Sequence[Job]) -> dict[int, Json]:
         """Return each job's present status, by its id. A job that has just expired is left out."""
         times, statuses = await self.progress.refresh_jobs(jobs), {}
@@ -67,3 +97,12 @@ class JobViews:
         if error := self.polls.error_for_job(job):
             return f"the job's scheduler cannot be queried at the moment: {error}"
         return self.withheld.reason_for(job) or self.managers.delays.get(job.id, "")
+
+
+def _state_of(job: Job, task: TaskStatus) -> State:
+    """Return the state that a task would have as a job, which is DONE with any exit code."""
+    if task.has_ended:
+        return State.FAILED if task.exit_code is None else State.DONE
+    if task.state is TaskState.RUNNING:
+        return State.SUSPENDED if job.state is State.SUSPENDED else State.ACTIVE
+    return State.PENDING if job.has_run else job.state

@@ -37,7 +37,8 @@ class ManagerBackoff(NamedTuple):
         """Return the back-off after one more manager. `wait` is None if that manager died."""
         if wait is None:
             return self._after_death(before, job, has_reported)
-        if job.revision != before.revision:
+        is_routine_check = job.is_array and not wait.delay
+        if job.revision != before.revision or is_routine_check:
             return NO_BACKOFF
         # A long wait needs no pause, and an added pause could overshoot the job's time limit.
         is_long = (wait.until or now) - now >= _LONG_WAIT_SECONDS

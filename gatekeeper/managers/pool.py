@@ -17,6 +17,7 @@ from gatekeeper.managers.manager_link import IdleManagers, ManagerLink
 from gatekeeper.managers.ready_queue import ManagerQueue
 from gatekeeper.managers.wakeup import Wakeup
 from gatekeeper.net.reactor import Reactor
+from gatekeeper.net.waiters import Waiters
 from gatekeeper.scheduling.quotas import ManagerQuota
 from gatekeeper.scheduling.slots import Slots
 from gatekeeper.store.errors import retry_until_stored
@@ -42,7 +43,11 @@ from jobmanager.model.reports import Report
 log = logging.getLogger(__name__)
 
 # These actions wait for a place and are never refused, since jobs or their results depend on them.
-_NEVER_REFUSED = (Action.COLLECT, Action.DELIVER, Action.RESULTS)
+_NEVER_REFUSED = (
+    *(Action.COLLECT, Action.DELIVER, Action.RESULTS, Action.TASK_RESULTS),
+    *(Action.COLLECT_TASKS, Action.TASK_STATUS, Action.CANCEL_TASK),
+)
+_ARRAY_FRESH_SECONDS = 0.25
 
 _Options = Mapping[str, object]  # the arguments of an action
 
@@ -69,6 +74,8 @@ class Managers:
         self._managed: set[int] = set()
         self._links: defaultdict[int, set[ManagerLink]] = defaultdict(set)
         self._wakeups: dict[int, Wakeup] = {}
+        self._fresh_until: dict[int, float] = {}  # for each running array that a manager has read
+        self._array_reads = Waiters(self.reactor)
 
     def observe(self, job: Job) -> None:
         """Send a stored change to the job's managers, or queue the job for a new manager."""
@@ -193,6 +200,29 @@ class Managers:
                     must_succeed = parent_id in control.depends_on
                     yield Parent(scheduler_id, parent.spec.remote_folder, must_succeed)
 
+    async def refresh_array(self, job_id: int, seconds: float, *, is_urgent: bool = False) -> None:
+        """Have a manager read the outcomes of an array's tasks, unless one has just done so.
+
+        Wait at most `seconds` for that. A manager that stays with the job keeps reading them.
+        """
+        job = self.store.job(job_id)
+        if not (job.is_array and job.is_with_adapter) or job_id in self.delays:
+            return
+        has_been_read = job_id in self._fresh_until
+        is_fresh = has_been_read and self.reactor.seconds() < self._fresh_until[job_id]
+        if (is_fresh and not is_urgent) or (job_id in self._managed and job.spec.streams_out):
+            return
+        if job_id in self._wakeups:
+            self._wake(job_id, NO_BACKOFF)
+        await self._array_reads.wait(job_id, seconds)
+
+    def _note_array_read(self, job: Job, started_at: float) -> None:
+        now = self.reactor.seconds()
+        self._fresh_until[job.id] = now + max(_ARRAY_FRESH_SECONDS, 2 * (now - started_at))
+        if not job.is_with_adapter:
+            del self._fresh_until[job.id]
+        self._array_reads.notify(job.id)
+
     def retry_delayed(self) -> None:
         """Give each delayed job a manager now, without waiting for its back-off."""
         for job_id in self.delays.keys() & self._wakeups.keys():
@@ -211,6 +241,7 @@ class Managers:
     async def _manage(self, job_id: int, backoff: ManagerBackoff) -> None:
         """Run a manager for the job, and plan when the job gets its next one."""
         self._managed.add(job_id)
+        started_at = self.reactor.seconds()
         with suppress(NoSuchJob):
             try:
                 before = self.store.job(job_id)
@@ -225,6 +256,8 @@ class Managers:
                 self.delays[job_id] = wait.delay
                 self.on_delay(job, wait.delay)
             self._plan_wakeup(job, wait, watched, backoff)
+            if job.is_array:
+                self._note_array_read(job, started_at)
             if wait or not job.needs_manager:
                 self._mark_reachable(job_id)
             elif backoff.is_unreachable:

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import islice
 
 from twisted.internet.defer import Deferred
 from twisted.internet.defer import TimeoutError as TimedOut
@@ -21,6 +22,7 @@ from jobmanager.model.protocol import Action
 
 FRESH_SECONDS = 0.25
 
+_MAX_ARRAYS = 16  # Each needs a manager of its own. The others are read at their own intervals.
 _MAX_TIME_SHARE = 0.1  # the share of the time that these polls may take
 _TIMEOUT_SECONDS = 2.0  # After this, the client gets the stored values.
 
@@ -42,10 +44,14 @@ class ProgressPoller(Poller):
     """The part that brings the stored progress of jobs up to date on request."""
 
     _groups: dict[str, dict[PollKey, _ProgressGroup]] = field(default_factory=dict)  # by identity
+    _arrays: dict[str, set[int]] = field(default_factory=dict)  # Their managers count their tasks.
 
     def observe(self, job: Job) -> None:
         spec = job.spec
-        if job.state in (State.ACTIVE, State.SUSPENDED) and not job.is_group:
+        if job.is_array:
+            arrays = self._arrays.setdefault(spec.identity, set())
+            arrays.add(job.id) if job.is_with_adapter else arrays.discard(job.id)
+        elif job.state in (State.ACTIVE, State.SUSPENDED) and not job.is_group:
             application = self.settings.applications.get(spec.application)
             patterns = application.progress if application else ()
             groups = self._groups.setdefault(spec.identity, {})
@@ -55,11 +61,21 @@ class ProgressPoller(Poller):
             group.jobs.pop(job.id, None)
 
     def has_running(self, identity: str, job_id: int | None = None) -> bool:
-        return bool(self._groups_of(identity, job_id))
+        return bool(self._groups_of(identity, job_id) or self._arrays_of(identity, job_id))
+
+    def _arrays_of(self, identity: str, job_id: int | None) -> set[int]:
+        arrays = self._arrays.get(identity, set())
+        return arrays & {job_id} if job_id else arrays
 
     async def refresh(self, identity: str, job_id: int | None = None) -> None:
         """Wait until the stored progress of one job, or of all the identity's jobs, is fresh."""
+        refreshes = [
+            Deferred.fromCoroutine(self.managers.refresh_array(array, _TIMEOUT_SECONDS))
+            for array in list(islice(self._arrays_of(identity, job_id), _MAX_ARRAYS))
+        ]
         await self._refresh(self._groups_of(identity, job_id))
+        for refresh in refreshes:
+            await refresh
 
     async def refresh_jobs(self, jobs: Sequence[Job]) -> dict[int, float]:
         """Refresh jobs of any owners at once. Return when each running job was last read."""

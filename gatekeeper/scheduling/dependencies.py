@@ -11,14 +11,14 @@ is possible. The scheduler only delays it, and its own script checks that the pa
 from collections import defaultdict
 from contextlib import suppress
 
+from adapters.base import Adapter
+from adapters.registry import BUILT_IN
 from gatekeeper.net.reactor import spawn
 from gatekeeper.store.job_rows import NoSuchJob
 from gatekeeper.store.store import Store
 from gram.errors import Code
 from gram.states import State
 from jobmanager.model.job import LOST_ID, Job
-
-_CHAINING_ADAPTERS = ("slurm", "pbs", "lsf", "gridengine")
 
 
 class Dependencies:
@@ -83,8 +83,9 @@ def _can_chain(job: Job, parent: Job) -> bool:
     """True if the job's scheduler has the parent, and the parent needs nothing after its exit."""
     is_same = (job.spec.service, job.spec.adapter) == (parent.spec.service, parent.spec.adapter)
     is_listed = parent.status.scheduler_id not in (None, LOST_ID) and not parent.state.is_final
-    can_wait = job.spec.adapter.partition("@")[0] in _CHAINING_ADAPTERS
-    return is_same and is_listed and can_wait and not parent.control.stages_out
+    can_wait = BUILT_IN.get(job.spec.adapter.partition("@")[0], Adapter)._chains_jobs
+    has_work_after_exit = parent.control.stages_out or parent.is_array
+    return is_same and is_listed and can_wait and not has_work_after_exit
 
 
 class ParentFolders:

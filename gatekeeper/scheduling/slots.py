@@ -126,7 +126,7 @@ class Slots:
             self._last_turn[job.id] = next(_turns)
         elif job.status.scheduler_id or job.state.is_final:
             self._last_turn.pop(job.id, None)
-        if job.is_with_adapter and (_is_forked(job) or not job.status.scheduler_id):
+        if job.is_with_adapter and (job.is_forked or not job.status.scheduler_id):
             pool.take(job.id, identity)
         else:
             pool.free(job.id)
@@ -173,7 +173,7 @@ class Slots:
         spec = job.spec
         if spec.is_helper:
             key, total = ("", "", ""), sys.maxsize
-        elif _is_forked(job):
+        elif job.is_forked:
             key, total = (spec.adapter, "", ""), self._fork_slots
         else:
             key, total = (spec.adapter, spec.service, spec.account), _SUBMISSIONS_AT_ONCE
@@ -200,7 +200,3 @@ class Slots:
             if self._withheld.reason_for(job):
                 return  # The job is queued again when it is released.
         self.end_reservation(job_id)
-
-
-def _is_forked(job: Job) -> bool:
-    return job.spec.adapter.partition("@")[0] == FORK

@@ -279,4 +279,5 @@ MIGRATIONS = [
     ALTER TABLE jobs ADD is_chained INTEGER NOT NULL DEFAULT 0;
     ALTER TABLE jobs ADD has_dependents INTEGER NOT NULL DEFAULT 0
     """,
+    "ALTER TABLE jobs ADD tasks TEXT NOT NULL DEFAULT ''",
 ]

@@ -45,6 +45,7 @@ def json_of(job: Job, steps: Sequence[Step], delay: str = "") -> Json:
         "service": spec.service,
         **to_json(spec.contact, status_of(job, steps, delay)),
         "progress": status.progress,
+        "tasks": status.tasks and status.tasks.as_json(),
         "staged_in": status.staged_in and vars(status.staged_in),
         "staged_out": status.staged_out and vars(status.staged_out),
         "command": spec.command or spec.title,
@@ -89,7 +90,7 @@ def _reason_for_waiting(job: Job) -> str:
         (job.awaits_approval, "the job is waiting for one of the site's slots to be free"),
         (job.is_at_barrier, "the job is waiting at its barrier for the other subjobs"),
         (is_pending_group, "the job is waiting for its subjobs to reach their barrier"),
-        (job.is_polled, status.phase_reason),
+        (job.is_polled and not (job.is_array and job.has_run), status.phase_reason),
         (control.is_detached, "the job's manager was stopped; restart the job to get its output"),
         (control.commit_deadline is not None, "the job is waiting for its client's commit"),
     ]

@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from clients.jobs.https_job import results_in
+from clients.jobs.tasks import counts_in
 from clients.terminal.command import print_error
 from clients.terminal.progress import ProgressLine, bar
 from gass.relay import format_urls
@@ -16,7 +17,7 @@ from gram.moved import Moved, format_moved, staging_progress
 from rsl.errors import printable
 
 TABLE_ROWS = 50  # how many jobs a list shows without -n
-_SHORT_ID_DIGITS = 8
+SHORT_ID_DIGITS = 8
 _COMMAND_WIDTH = 48
 _USAGE = {
     "wall_seconds": "{:,.1f} s of wall time",
@@ -33,7 +34,7 @@ def print_jobs(jobs: list[Json], limit: int | None, *extra_keys: str) -> None:
 
 
 def _table(jobs: list[Json], extra_keys: tuple[str, ...]) -> str:
-    lengths = range(_SHORT_ID_DIGITS, 16)
+    lengths = range(SHORT_ID_DIGITS, 16)
     digits = next(size for size in lengths if len({job["id"][:size] for job in jobs}) == len(jobs))
     heads = ["ID", "STATE", "EXIT", "AGE", "SERVICE", "NAME", *map(str.upper, extra_keys)]
     rows = [[*heads, "WAITING", "COMMAND", "NOTE"]]
@@ -56,7 +57,10 @@ def columns(cells: list[list[str]], *, is_cut: bool = True) -> str:
 
 def _age(job: Json) -> str:
     created = datetime.fromisoformat(job["history"][0]["time"])
-    seconds = max(0, (datetime.now(UTC) - created).total_seconds())
+    return duration(max(0, (datetime.now(UTC) - created).total_seconds()))
+
+
+def duration(seconds: float) -> str:
     units = [(86400, "d"), (3600, "h"), (60, "m")]
     size, unit = next((pair for pair in units if seconds >= 2 * pair[0]), (1, "s"))
     return f"{seconds // size:.0f}{unit}"
@@ -64,6 +68,9 @@ def _age(job: Json) -> str:
 
 def _note(job: Json) -> str:
     moved, progress = staging_progress(job), {} if job["state"] == "DONE" else job["progress"]
+    if counts := counts_in(job):
+        reason = "" if job["state"] == "DONE" else job["reason"]
+        return "; ".join(filter(None, [str(counts), reason]))
     return job["reason"] or (format_moved(moved) if moved else _pairs(progress))
 
 
@@ -104,6 +111,8 @@ def job_details(job: Json) -> str:
     results = results_in(job)
     details = {
         "command:": job.get("command"),
+        "tasks:": counts_in(job),
+        "input:": job.get("task") and job["task"]["input"],
         "results waiting:": ", ".join(results.waiting),
         "directory:": results.directory,
         "held before": job["state"] in ("DONE", "FAILED") and job["held_before"],

@@ -103,6 +103,15 @@ REQUEST_FLAGS = (
     INDEX,
     EXPLAIN,
     *JOB_FLAGS,
+    flag(
+        "--array INDICES",
+        "run a task for each index, as in 0-99, 1,5,7 or 0-99:2; with %N after them, at most N at "
+        "once; {} in the arguments, --in and --out stands for the index",
+    ),
+    flag(
+        "--each FILE", "run a task for each line of FILE, for which {} stands; - is standard input"
+    ),
+    number_flag("--pack N", "run N tasks of an array in each scheduler job, one after another"),
     repeatable("--after JOB", "start only when this job has succeeded; may be repeated"),
     switch("--ignore-directives", "run a batch script as a plain program, without its directives"),
     flag("--app NAME", "run one of the site's applications instead of PROGRAM"),

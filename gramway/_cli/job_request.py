@@ -6,11 +6,13 @@ from dataclasses import replace
 
 from clients.jobs import requests
 from clients.jobs.defaults import FRESH_DIRECTORY, with_defaults
+from common.text import decode
+from gram.arrays import lines_in
 from gram.attributes import KNOWN_BY_CANONICAL
 from gram.errors import Code, GramError
 from gram.request_text import parse_request
 from gramway._cli.staging_flags import result_names, sent_program, staged_in, staged_out
-from rsl.errors import quoted
+from rsl.errors import quoted, size
 from rsl.printer import unparse
 from rsl.tree import (
     Boolean,
@@ -23,6 +25,8 @@ from rsl.tree import (
     canonical,
     sequence,
 )
+
+MAX_EACH_BYTES = 7 << 20  # With the rest of the request, this fits the highest limit of a site.
 
 # The attribute of each flag that has one value.
 _ATTRIBUTES = {
@@ -108,6 +112,9 @@ def build_request(args: Namespace, file_request: Request) -> Boolean:
         "gpu_type": (args.gpus and args.gpus[0]) or None,
         "directory": args.dir and requests.with_predefined_names(args.dir),
         "create_directory": "yes" if args.dir else None,
+        "array": args.array,
+        "each": args.each and _read_lines(args.each),
+        "pack": args.pack,
     }
     given = {name: value for name, value in single_values.items() if value is not None}
     lists: dict[str, list[Value]] = {
@@ -133,6 +140,22 @@ def build_request(args: Namespace, file_request: Request) -> Boolean:
     if (args.inputs or args.out) and not has_place:
         request = requests.extended(request, FRESH_DIRECTORY)
     return with_defaults(request)
+
+
+def _read_lines(name: str) -> str:
+    """Return the lines of `--each` as one text."""
+    try:
+        with open(0 if name == "-" else name, "rb", closefd=name != "-") as file:
+            data = file.read(MAX_EACH_BYTES + 1)
+        if len(data) > MAX_EACH_BYTES:
+            hint = "split it, or use --array and let each task read its own line"
+            raise GramError(Code.TOO_LONG, f"{name} is larger than {size(MAX_EACH_BYTES)}; {hint}")
+        lines = lines_in(decode(data, name))
+    except OSError as error:
+        raise GramError(Code.IO, f"cannot read {name} for --each: {error.strerror}") from None
+    if not lines:
+        raise GramError(Code.EMPTY_REQUEST, f"{name} has no lines; give one for each task")
+    return "\n".join(lines)
 
 
 def _as_single_job(request: Request) -> Boolean:

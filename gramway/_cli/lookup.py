@@ -15,7 +15,7 @@ from clients.state import state_folder
 from clients.transport.https_client import HttpsClient
 from clients.transport.index import contact_named, current_index, has_index
 from clients.transport.user import User
-from gram.contacts import JobContact, ServiceContact
+from gram.contacts import SHORT_ID, JobContact, ServiceContact
 from gram.errors import Code, GramError
 from gram.states import State
 from gramway._cli.reporting import warn
@@ -149,7 +149,7 @@ class JobFinder:
         """Return the job with this contact or name, or whose id starts with these digits."""
         if is_job_name(text) and not (has_no_site(self._args) and not self._ssh_addresses()):
             return HttpsJob.of(*job_named(text.strip(), self.apis))
-        if re.fullmatch(r"[0-9]{4,15}", text.strip()):
+        if re.fullmatch(SHORT_ID, text.strip()):
             return self._by_digits(text.strip())
         if text.strip().isdigit():
             message = (

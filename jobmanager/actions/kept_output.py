@@ -3,7 +3,9 @@
 import os
 import re
 import shutil
+from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
 from jobmanager.link import Link
@@ -46,8 +48,11 @@ def trim(workspace: Workspace, stream: str) -> None:
 
 
 def _files_of(folder: Path, stream: str) -> dict[Path, int]:
-    """Return the sizes of the stream's file, and of the parts that single processes write."""
-    paths = (path for path in folder.iterdir() if re.fullmatch(rf"{stream}[.0-9]*", path.name))
+    """Return the sizes of the stream's file, and of the parts that processes or workers write."""
+    paths: Iterator[Path] = (
+        path for path in folder.iterdir() if re.fullmatch(rf"{stream}[.0-9]*", path.name)
+    )
+    paths = chain(paths, folder.glob(f"*/[0-9]*.{stream}"))
     return {path: path.stat().st_size for path in paths if not path.is_symlink()}
 
 

@@ -6,8 +6,9 @@ The gatekeeper may not open those files itself. No path may lead out of the job'
 import os
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -144,7 +145,7 @@ def send_output(
 ) -> None:
     """Send a stream from `offset`, or its last `lines`. With `follow`, go on until the job ends."""
     output = workspace.stdout if stream == "stdout" else workspace.stderr
-    _check_available(link, workspace, output)
+    check_output_is_kept(link, workspace, output)
     with failing_as(Code.IO, f"cannot read the job's {stream}"), suppress(FileNotFoundError):
         output.file.open("rb").close()
         _fetch_streams(link, workspace)
@@ -169,7 +170,7 @@ def _fetch_streams(link: Link, workspace: Workspace) -> None:
         workspace.fetch_streams()
 
 
-def _check_available(link: Link, workspace: Workspace, stream: Stream) -> None:
+def check_output_is_kept(link: Link, workspace: Workspace, stream: Stream) -> None:
     if link.job.control.discard:
         raise GramError(Code.OUTPUT_NOT_KEPT, link.job.why_nothing_is_kept)
     is_unprepared = link.job.state in (State.UNSUBMITTED, State.STAGE_IN)
@@ -193,13 +194,16 @@ def _read_from(offset: int, file: BinaryIO) -> Iterator[bytes]:
 
 def _start_of_last(lines: int, disk: Disk, path: Path) -> int:
     """Return the offset at which a file's last `lines` lines start."""
-    size = disk.size(path)
+    return start_of_last_lines(lines, disk.size(path), partial(disk.first_chunk, path))
+
+
+def start_of_last_lines(lines: int, size: int, block_at: Callable[[int], bytes]) -> int:
     if not lines:
         return size
     end = size - 1  # A newline at the very end starts no line.
     while end > 0:
         start = max(0, end - _BLOCK_BYTES)
-        block = disk.first_chunk(path, start)[: end - start]
+        block = block_at(start)[: end - start]
         newline = len(block)
         while (newline := block.rfind(b"\n", 0, newline)) >= 0:
             if not (lines := lines - 1):

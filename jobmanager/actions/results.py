@@ -1,11 +1,10 @@
 """The selection of a job's result files, and the action that sends them to its owner."""
 
 import os
-import re
 import stat
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -65,9 +64,9 @@ class ResultFiles:
 
     def _script_outputs(self) -> dict[str, Path]:
         """Return the results that are a batch script's output files, with this job's id in them."""
-        description, job = self._workspace.description, self._workspace.job
+        description = self._workspace.description
         known = {
-            "j": re.split("[;.]", job.status.scheduler_id or "")[0],
+            **self._workspace.output_fields,
             "u": self._workspace.host.user,
             "x": (description.resources.name and as_word(description.resources.name)) or "",
         }
@@ -108,6 +107,13 @@ class ResultFiles:
         with suppress(OSError):
             return not self._workspace.own_directory or self._disk.remove_if_empty(self._directory)
         return False
+
+    def fetched(self, names: Iterable[str] | None) -> tuple[list[Path], list[Path]]:
+        """Return the files that the names select in the job's own directory, and its folders."""
+        selected = {item.source for item in self.select(names) if not item.error}
+        tree = [(path, entry) for path, entry in self._own_tree() if entry]
+        files = [path for path, entry in tree if path in selected and not entry.is_folder]
+        return files, [*(path for path, entry in tree if entry.is_folder), self._directory]
 
     def _is_disposable(self, path: Path, entry: DiskEntry) -> bool:
         """True for an unchanged input, and for a folder, pipe, socket or device."""
@@ -251,21 +257,29 @@ def _send_selected(
     sizes = [item.entry.size for item in selected if item.entry and item.entry.is_file]
     totals = {"files": len(sizes), "bytes": sum(sizes), "others": files.count_others(selected)}
     link.send(Outcome())
-    pending = bytearray(json_line(totals))  # Many small files share one piece.
-    for number, item in enumerate(selected):
-        if number >= skip and (number - skip) % _READ_AHEAD_FILES == 0:
-            upcoming = selected[number : number + _READ_AHEAD_FILES]
-            workspace.disk.preload_files(other.source for other in upcoming if other.is_small_file)
-        for chunk in _chunks_of(workspace, item, is_skipped=number < skip):
-            pending += chunk
-            if len(pending) >= CHUNK_BYTES:
-                link.send_pieces([bytes(pending)])
-                pending.clear()
+    send_chunks(link, chain([json_line(totals)], chunks_of(workspace, selected, skip)))
+
+
+def send_chunks(link: Link, chunks: Iterable[bytes]) -> None:
+    pending = bytearray()  # Many small files share one piece.
+    for chunk in chunks:
+        pending += chunk
+        if len(pending) >= CHUNK_BYTES:
+            link.send_pieces([bytes(pending)])
+            pending.clear()
     link.send_pieces([bytes(pending)])
     link.end_pieces()
 
 
-def _chunks_of(workspace: Workspace, item: ResultItem, *, is_skipped: bool) -> Iterator[bytes]:
+def chunks_of(workspace: Workspace, items: list[ResultItem], skip: int = 0) -> Iterator[bytes]:
+    for number, item in enumerate(items):
+        if number >= skip and (number - skip) % _READ_AHEAD_FILES == 0:
+            upcoming = items[number : number + _READ_AHEAD_FILES]
+            workspace.disk.preload_files(other.source for other in upcoming if other.is_small_file)
+        yield from _chunks_of_item(workspace, item, is_skipped=number < skip)
+
+
+def _chunks_of_item(workspace: Workspace, item: ResultItem, *, is_skipped: bool) -> Iterator[bytes]:
     """Yield the line of JSON that describes an item, and then the bytes if it is a file."""
 
     def header(kind: str, **details: object) -> bytes:

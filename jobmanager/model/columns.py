@@ -8,6 +8,7 @@ from typing import Any
 
 from adapters.base import Phase
 from duroc.request import StartType, SubjobTerms, Timing
+from gram.arrays import TaskCounts
 from gram.errors import FailedTransfer
 from gram.moved import Moved
 from gram.results import Results
@@ -105,6 +106,7 @@ _CONVERTERS: dict[object, tuple[Any, Any]] = {
         lambda ids: " ".join(map(str, ids)),
     ),
     Mapping[str, str]: (json.loads, json.dumps),
+    TaskCounts | None: _as_json(TaskCounts.from_json, vars),
     Moved | None: _as_json(Moved.of, vars),
     FailedTransfer | None: (  # A manager's texts have been checked, and have no line ends.
         lambda text: FailedTransfer(*text.split("\n", 2)) if text else None,

@@ -116,6 +116,10 @@ class Job:
         return bool(self.status.failure_code) and not self.state.is_final
 
     @property
+    def is_array(self) -> bool:
+        return self.status.tasks is not None
+
+    @property
     def may_submit(self) -> bool:
         """True if the gatekeeper has approved the job's submission, which may have happened."""
         return self.control.approved_at is not None
@@ -148,7 +152,8 @@ class Job:
         if self.is_failing or self.has_amendments or self.next_order:
             return True
         if self.state is State.PENDING:
-            return self.may_submit and (not self.is_polled or self.has_left_scheduler)
+            has_work = self.is_array or not self.is_polled or self.has_left_scheduler
+            return self.may_submit and has_work
         if self.control.commit_deadline is not None or self.held_before or self.awaits_restart:
             return False
         needs_clean_up = self.status.files is Files.IN_USE or self.has_files_to_remove
@@ -194,6 +199,11 @@ class Job:
         return self.spec.adapter != FORK
 
     @property
+    def is_forked(self) -> bool:
+        """True if the job has no scheduler, whether it runs on this host or by SSH."""
+        return self.spec.adapter.partition("@")[0] == FORK
+
+    @property
     def is_with_adapter(self) -> bool:
         """True from the approval of the job's submission until its program has exited."""
         is_due = self.may_submit and not self.is_group
@@ -218,7 +228,7 @@ class Job:
         """The order, other than a cancel, that has yet to be sent to the job's scheduler."""
         control, status = self.control, self.status
         is_listed = self.is_batch and status.scheduler_id and self.is_with_adapter
-        if not is_listed or self.has_left_scheduler:
+        if not is_listed or (self.has_left_scheduler and not self.is_array):
             return None
         if (Hold.START in control.holds) != status.sent_hold:
             return Order.RELEASE if status.sent_hold else Order.HOLD

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple, get_args
 from adapters.base import Phase, Sighting
 from adapters.service import Service
 from gass.rules import StagingRules
+from gram.arrays import MAX_TASKS, TaskCounts, TaskState, TaskStatus
 from gram.errors import FailedTransfer
 from gram.messages import MAX_EXPLANATION
 from gram.moved import Moved
@@ -51,11 +52,17 @@ class Action(enum.StrEnum):
     DELIVER = "deliver"
     DESCRIBE = "describe"  # ServiceDetails follow the Outcome, as they do for the next.
     HOME = "home"
+    TASK_STATUS = "task status"  # A TaskStatus follows the Outcome, as it does for the next.
+    CANCEL_TASK = "cancel task"
+    COLLECT_TASKS = "collect tasks"
     # After the Outcome of these, the manager sends pieces of data and then an empty piece.
     OUTPUT = "output"
     READ = "read"
     LIST = "list"
     RESULTS = "results"
+    TASKS = "tasks"
+    TASK_OUTPUT = "task output"
+    TASK_RESULTS = "task results"
     COLLECT = "collect"
     CACHE = "cache"  # The job is a placeholder that gives the identity and the account.
     # After the Outcome of these, the gatekeeper sends pieces, and the manager a second Outcome.
@@ -159,7 +166,7 @@ class ServiceDetails:
 
 
 ToManager = Assignment | Snapshot | Stored | bytes  # Bytes are a piece. The last one is empty.
-FromManager = Report | Wait | Observation | Outcome | ServiceDetails
+FromManager = Report | Wait | Observation | Outcome | ServiceDetails | TaskStatus
 _FROM_MANAGER: dict[str, type[FromManager]] = {
     kind.__name__: kind for kind in get_args(FromManager)
 }
@@ -258,12 +265,17 @@ def plain_text(value: object) -> str:
 # The check for each field of a manager's messages. Each returns the typed value.
 _FIELD_CHECKS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(["reason", "reason_suffix", "transfer_error", "order_error"], plain_text),
-    **dict.fromkeys(["scheduler_id", "delay", "home"], plain_text),
+    **dict.fromkeys(["scheduler_id", "delay", "home", "input"], plain_text),
     **dict.fromkeys(["is_released", "is_withdrawn", "wants_poll", "keeps_delay"], bool),
     **dict.fromkeys(["keeps_directory", "is_free", "has_lost_output"], bool),
     **dict.fromkeys(["exit_code", "failure_code", "code"], lambda code: _number(code, 255)),
     **dict.fromkeys(["amendments_applied", "revision", "index", "offset"], _number),
+    **dict.fromkeys(["stdout_size", "stderr_size"], _number),
     "until": _time,
+    "state": TaskState,
+    "tasks": lambda counts: TaskCounts(
+        **{name: _number(counts[name], MAX_TASKS) for name in counts}
+    ),
     "queues": lambda queues: tuple(read_queue(dict(queue)) for queue in queues[:MAX_QUEUES]),
     "honoured": lambda names: tuple(map(plain_text, names[:MAX_QUEUES])),
     "events": _events,

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from adapters.base import Phase
 from duroc.request import SubjobTerms, Timing
+from gram.arrays import TaskCounts
 from gram.errors import FailedTransfer
 from gram.moved import Moved
 from gram.results import Results
@@ -115,6 +116,7 @@ class JobStatus:
     failure_detail: FailedTransfer | None = None
     usage: Usage = NO_USAGE
     progress: Mapping[str, str] = field(default_factory=dict)
+    tasks: TaskCounts | None = None  # Only an array has them.
     amendments_applied: int = 0
     is_restored: bool = False  # It comes from a backup, so it may have done more than is stored.
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from adapters.base import Phase, Sighting
+from gram.arrays import TaskCounts
 from gram.errors import MAX_MESSAGE, Code, FailedTransfer
 from gram.moved import Moved
 from gram.results import Results
@@ -42,6 +43,7 @@ class Report:
     keeps_directory: bool = False
     usage: Usage = NO_USAGE
     progress: Mapping[str, str] = field(default_factory=dict)
+    tasks: TaskCounts | None = None
     hosts: str = ""  # It is set when all of the job's processes are at the barrier.
     is_released: bool = False
     moved: Moved | None = None
@@ -61,7 +63,8 @@ def apply(job: Job, report: Report, now: float) -> tuple[Job, list[State]]:
     job, events = _with_observations(job, report), report.events
     if report.order and job.is_with_adapter:
         job = _after_order(job, report.order, report, now)
-    if report.sighting and job.is_with_adapter and job.status.scheduler_id:
+    # The sighting of an array is that of one of its pieces, so it says nothing of the job's state.
+    if report.sighting and job.is_with_adapter and job.status.scheduler_id and not job.is_array:
         events += IMPLIED.get((job.state, report.sighting.phase), ())
     passed: list[State] = []
     for event in events:
@@ -129,7 +132,8 @@ def _ended(job: Job, now: float) -> Job:
     is_abandoned = job.control.discard or job.status.failure_code == Code.COMMIT_OVERDUE
     seconds = job.control.final_commit_seconds
     deadline = now + seconds if seconds and not is_abandoned else None
-    return job.with_status(ended_at=now).with_control(commit_deadline=deadline)
+    tasks = job.status.tasks and job.status.tasks.at_end()
+    return job.with_status(ended_at=now, tasks=tasks).with_control(commit_deadline=deadline)
 
 
 def _after_sighting(job: Job, sighting: Sighting, now: float) -> Job:
@@ -139,7 +143,7 @@ def _after_sighting(job: Job, sighting: Sighting, now: float) -> Job:
         phase_reason=sighting.reason,
         usage=job.status.usage.updated(sighting.usage),
     )
-    if sighting.phase in (Phase.FAILED, Phase.STUCK):
+    if sighting.phase in (Phase.FAILED, Phase.STUCK) and not job.is_array:
         return job.with_failure(Code.SYSTEM_CANCELLED, sighting.reason)
     return job
 
@@ -165,6 +169,15 @@ def _after_order(job: Job, order: Order, report: Report, now: float) -> Job:
     return job.with_status(sent_hold=order is Order.HOLD, phase_reason="")
 
 
+def _with_array_observations(job: Job, report: Report) -> Job:
+    """Note the counts of an array's tasks, and the piece about which polls are to ask now."""
+    if report.scheduler_id not in (None, job.status.scheduler_id):
+        job = job.with_status(
+            scheduler_id=report.scheduler_id, phase=Phase.UNCHANGED, phase_reason=""
+        )
+    return job.with_status(tasks=report.tasks or job.status.tasks)
+
+
 def _with_observations(job: Job, report: Report) -> Job:
     """Return the job with everything in a report that is not an event, an order or a sighting."""
     if report.amendments_applied > job.status.amendments_applied:
@@ -184,6 +197,8 @@ def _with_observations(job: Job, report: Report) -> Job:
         job = job.with_status(transfer_error=report.transfer_error)
     if report.failure_code:
         job = job.with_failure(report.failure_code, report.reason, report.detail)
+    if job.is_array:
+        job = _with_array_observations(job, report)
     status, reason = job.status, job.status.reason
     if not reason.endswith(report.reason_suffix):  # A repeated report does not add it twice.
         reason = f"{reason}; {report.reason_suffix}"[:MAX_MESSAGE]

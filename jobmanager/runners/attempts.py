@@ -26,8 +26,9 @@ from jobmanager.workspace.layout import Workspace
 class Attempts:
     """The attempts to submit one job. Their number and the last reply are in its folder."""
 
-    def __init__(self, link: Link, workspace: Workspace) -> None:
-        self._link, self._workspace = link, workspace
+    def __init__(self, link: Link, workspace: Workspace, earlier: int = 0) -> None:
+        """`earlier` is the number of attempts that were for other pieces of an array."""
+        self._link, self._workspace, self._earlier = link, workspace, earlier
         self._counter = workspace.folder / "attempts"
         self._reply_file = workspace.folder / "submitted"
 
@@ -41,7 +42,7 @@ class Attempts:
 
     def recover(self) -> str | None:
         """Return the scheduler id of the last attempt, or None if that attempt can never run."""
-        if not self._count:
+        if self.count <= self._earlier:
             return None
         with suppress(Refused, Unavailable):
             return self._recorded_id()
@@ -53,13 +54,20 @@ class Attempts:
             return None
         return scheduler_id or self.id_if_started()
 
+    def abandon(self) -> str | None:
+        """Like `recover`, but if the scheduler cannot be asked, keep the attempt from starting."""
+        try:
+            return self.recover()
+        except (Unavailable, Refused):
+            return self.id_if_started()
+
     def id_if_started(self) -> str | None:
         """Return the scheduler id if the last attempt has started. Otherwise prevent its start."""
         if self.prevent_start():
             return None
-        with suppress(OSError):
-            marker = b"".join(self._workspace.disk.read(self.markers()[0]))
-            if is_id(marked_id := marker.decode("latin-1").strip()):
+        with suppress(OSError, IndexError):
+            first_line = self._workspace.disk.first_chunk(self.markers()[0]).partition(b"\n")[0]
+            if is_id(marked_id := first_line.decode("latin-1").strip()):
                 return marked_id
         return LOST_ID
 
@@ -76,14 +84,14 @@ class Attempts:
         return [self._marker_folder / name for name in sorted(names, reverse=True)]
 
     @property
-    def _count(self) -> int:
+    def count(self) -> int:
         with suppress(FileNotFoundError):
             return self._counter.stat().st_size
         return 0
 
     @property
     def _marker_folder(self) -> Path:
-        return self._workspace.run_folder / tag_of(self._workspace.job.id, self._count)
+        return self._workspace.run_folder / tag_of(self._workspace.job.id, self.count)
 
     def _job(self) -> BatchJob:
         workspace, tag = self._workspace, self._marker_folder.name
@@ -91,16 +99,14 @@ class Attempts:
 
     def _attempt(self) -> str:
         """Write the scripts for a new attempt, submit it, and return its scheduler id."""
-        workspace, scheduler = self._workspace, self._workspace.host.scheduler
-        checks.check_before_start(workspace)
-        job_script.write_script(workspace)
-        if self._count:
+        workspace = self._workspace
+        self._write_scripts()
+        if self.count > self._earlier:
             workspace.disk.remove(self._job().script)
         self._reply_file.unlink(missing_ok=True)
         self._increment_count()
         job = replace(self._job(), _after=self._unfinished_parents())
-        text = scheduler.batch_script(job, workspace.script, workspace.script_log)
-        workspace.disk.write_text(job.script, text, 0o700)
+        self._write_batch_script(job)
         workspace.disk.make_folder(self._marker_folder)
         # A child submits, and holds the job's lock too. If this manager is killed, the next one
         # waits for the child and finds its reply. Many adapters have no other way to learn the id.
@@ -112,6 +118,15 @@ class Attempts:
                 os._exit(0)
         os.waitpid(child, 0)
         return self._recorded_id()
+
+    def _write_scripts(self) -> None:
+        checks.check_before_start(self._workspace)
+        job_script.write_script(self._workspace)
+
+    def _write_batch_script(self, job: BatchJob) -> None:
+        workspace = self._workspace
+        text = workspace.host.scheduler.batch_script(job, workspace.script, workspace.script_log)
+        workspace.disk.write_text(job.script, text, 0o700)
 
     def _unfinished_parents(self) -> tuple[str, ...]:
         """Return the ids of the jobs to wait for. Some schedulers refuse the id of an ended job."""

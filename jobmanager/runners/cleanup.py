@@ -4,11 +4,14 @@ import enum
 from contextlib import suppress
 from pathlib import Path
 
+from gram.arrays import task_folder
 from gram.errors import Code
 from gram.locations import matches
 from gram.results import Results
 from gram.states import State
+from gram.task_description import is_for_each_task
 from jobmanager.actions.results import ResultFiles
+from jobmanager.actions.task_results import needs_files
 from jobmanager.model.job import Job
 from jobmanager.model.record import Files
 from jobmanager.model.reports import Report
@@ -16,6 +19,7 @@ from jobmanager.runners.manager_run import ManagerRun
 from jobmanager.staging.streams import is_delivered
 from jobmanager.workspace.failures import cause
 from jobmanager.workspace.layout import Stream, Workspace
+from jobmanager.workspace.ledger import open_ledger
 
 
 class _Kept(enum.Enum):
@@ -43,6 +47,8 @@ def clean_up(run: ManagerRun) -> Report:
         kept = _clean_up_job_host(run, job)
     streams = [] if job.control.discard else _kept_streams(workspace)
     kept_paths = {stream.file for stream in streams}
+    if not job.control.discard and workspace.ledger.exists():
+        kept_paths.add(workspace.ledger)
     if kept is not _Kept.NOTHING:
         kept_paths |= {workspace.inputs, workspace.has_remote_folder}
     if not kept_paths:
@@ -98,6 +104,8 @@ def _decide_what_to_keep(workspace: Workspace, job: Job, keeps_all: bool) -> _Ke
     if job.control.discard or not (description.is_fresh or description.results or keeps_scratch):
         return _Kept.NOTHING
     files = ResultFiles(workspace)
+    if description.array:
+        return _decide_for_array(workspace, job, keeps_all)
     if job.has_collected_files:
         if keeps_scratch:
             return _Kept.UNTIL_EXPIRY
@@ -114,6 +122,24 @@ def _decide_what_to_keep(workspace: Workspace, job: Job, keeps_all: bool) -> _Ke
     # A slow network disk may leave a file out of a listing, but will not remove that file's folder.
     has_new_files = any(files.new_files()) or not files.remove_inputs()
     return _Kept.UNTIL_FETCHED if has_new_files else _Kept.NOTHING
+
+
+def _decide_for_array(workspace: Workspace, job: Job, keeps_all: bool) -> _Kept:
+    """Decide as for any job, and remove the inputs. Each task that has run has removed its own."""
+    description, disk = workspace.description, workspace.disk
+    if not workspace.ledger.exists():  # No task has started.
+        return _Kept.NOTHING
+    with open_ledger(workspace) as ledger:
+        has_unfetched = bool(ledger.unfetched(0, 1, needs_files=needs_files(workspace)))
+        if description.is_fresh and any(map(is_for_each_task, description.stage_in)):
+            unused = [task_folder(task.index) for task in ledger.without_outcome(0)]
+            disk.remove_trees([description.directory / name for name in unused])
+    is_wanted = description.results or not description.stage_out or keeps_all
+    if has_unfetched and is_wanted and not job.has_collected_files:
+        return _Kept.UNTIL_FETCHED
+    if description.is_fresh and disk.entry(description.directory):
+        return _Kept.NOTHING if ResultFiles(workspace).remove_inputs() else _Kept.UNTIL_EXPIRY
+    return _Kept.NOTHING
 
 
 def _kept_streams(workspace: Workspace) -> list[Stream]:

@@ -8,7 +8,6 @@ from adapters.fork import Fork, ForkJob, RunningScript
 from common.linux import boot_time
 from gram.errors import Code, GramError
 from gram.states import State
-from gram.usage import Usage
 from jobmanager.model.lifecycle import Event
 from jobmanager.model.reports import Report
 from jobmanager.runners.manager_run import ManagerRun, is_past
@@ -44,7 +43,7 @@ class ForkRunner:
             finally:
                 os.close(script.ended)
         elif record := ExitRecord.find(self._workspace):
-            self._run.report_exit(record, self._job.start_marker, Usage())
+            self._run.report_exit(record.exit_code(), record.usage(self._job.start_marker))
         else:
             raise unknown_outcome(self._workspace)
 
@@ -63,10 +62,13 @@ class ForkRunner:
                     raise unknown_outcome(self._workspace)
                 _check_no_reboot_since(self._run.job.control.approved_at or 0)
                 checks.check_before_start(self._workspace)
-                job_script.write_script(self._workspace)
-                job_script.make_pipes(self._workspace)
+                self._write_scripts()
                 scheduler_id = self._fork.submit(self._job)
         self._run.report(Report(events=(Event.STARTED,), scheduler_id=scheduler_id))
+
+    def _write_scripts(self) -> None:
+        job_script.write_script(self._workspace)
+        job_script.make_pipes(self._workspace)
 
     def _apply_suspension(self, script: RunningScript) -> bool:
         """Suspend or resume the job as its owner wants. Return True if anything changed.

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import cached_property
-from pathlib import Path
 from typing import NoReturn
 
 from adapters.errors import Unavailable
@@ -28,7 +27,6 @@ from jobmanager.staging.stage_out import FileSync
 from jobmanager.staging.streams import StreamCopiers
 from jobmanager.staging.transfers import Transfers
 from jobmanager.workspace.barrier import arrived_hosts, has_exited_process
-from jobmanager.workspace.exit_record import ExitRecord
 from jobmanager.workspace.file_watcher import FileWatcher
 from jobmanager.workspace.layout import Workspace
 
@@ -77,17 +75,18 @@ class ManagerRun:
     def has_files_to_send(self) -> bool:
         return bool(self.workspace.stage_out or self.workspace.description.sync_out)
 
-    def report_exit(self, record: ExitRecord, start_marker: Path | None, usage: Usage) -> None:
+    def report_exit(self, exit_code: int, usage: Usage, reason: str = "") -> None:
         """Report the job's exit. With nothing to send, the same report takes it to its end."""
         started = [Event.STARTED] if self.job.state is State.PENDING else []
         delivered = [] if self.has_files_to_send or self._destinations else [Event.DELIVERED]
         self.report(
             Report(
                 events=(*started, Event.EXITED, *delivered),
-                exit_code=record.exit_code(),
+                exit_code=exit_code,
+                reason=reason,
                 stream_sizes=self.workspace.stream_sizes(),
                 progress=self.progress(),
-                usage=record.usage(start_marker).updated(usage),
+                usage=usage,
             )
         )
 

@@ -29,7 +29,7 @@ from jobmanager.workspace.failures import failing_as
 
 ORDER_REFUSED = " would not "  # `gramway adapter check` looks for this text
 
-_CANCEL_AGAIN_SECONDS = 30.0
+CANCEL_AGAIN_SECONDS = 30.0
 _USAGE_SECONDS = 5.0  # the time-out for accounting data that would only add usage figures
 _RECHECK_SECONDS = 0.5
 
@@ -104,13 +104,17 @@ class SchedulerRunner:
         else:
             self._watch()
 
-    def _submit(self) -> None:
+    def _may_submit(self) -> bool:
+        """False if the job must give its approval back, unless it has been submitted already."""
         workspace, job = self._workspace, self._run.job
         if job.control.is_chained and not workspace.assignment.job.control.is_chained:
             self._run.return_job(time.time())  # Only a new assignment lists the job's parents.
         # A job that the scheduler keeps postponing, as at a full queue, lets other jobs go first.
         deadline = (job.control.approved_at or 0) + workspace.host.service.command_seconds
-        may_submit = not (job.held_before or is_past(deadline) or job.status.is_restored)
+        return not (job.held_before or is_past(deadline) or job.status.is_restored)
+
+    def _submit(self) -> None:
+        workspace, job, may_submit = self._workspace, self._run.job, self._may_submit()
         with (
             failing_as(Code.IO, f"cannot prepare the job in {workspace.run_folder}"),
             refusal_as_failure(self._scheduler),
@@ -200,7 +204,10 @@ class SchedulerRunner:
         if sighting.phase not in (Phase.GONE, Phase.UNCHANGED):
             run.report(Report(sighting=with_readable_reason(sighting, self._scheduler.adapter)))
             return False
-        if sighting.phase is Phase.UNCHANGED or heartbeat.is_recent(self._workspace):
+        workspace = self._workspace
+        if sighting.phase is Phase.UNCHANGED or heartbeat.is_recent(
+            workspace, workspace.run_folder
+        ):
             if events := self._missed_start_events():
                 run.report(Report(events=events))
             if is_past(self._deadline()):
@@ -241,7 +248,8 @@ class SchedulerRunner:
             raise unknown_outcome(workspace)
         if reason := _kill_reason(record, self._scheduler.adapter, was_not_killed):
             raise GramError(Code.SYSTEM_CANCELLED, reason)
-        self._run.report_exit(record, markers[-1] if markers else None, usage)
+        own_usage = record.usage(markers[-1] if markers else None)
+        self._run.report_exit(record.exit_code(), own_usage.updated(usage))
 
     def _history(self, *, is_needed: bool) -> Sighting:
         """Return the job's accounting data. If it is unavailable, treat it as not yet written."""
@@ -270,11 +278,7 @@ class SchedulerRunner:
 
     def _stop_unconfirmed(self) -> bool:
         """Stop a job whose submission has got no reply. Return True if it can never run."""
-        try:
-            scheduler_id = self._attempts.recover()
-        except (Unavailable, Refused):  # If the job is still queued, it will be unable to start.
-            scheduler_id = self._attempts.id_if_started()
-        if scheduler_id:
+        if scheduler_id := self._attempts.abandon():
             self._run.report(Report(scheduler_id=scheduler_id))
         return not scheduler_id
 
@@ -286,7 +290,7 @@ class SchedulerRunner:
                 with suppress(Refused):  # The job may only be missing from the list.
                     self._scheduler.order(Order.CANCEL, self._submitted)
             return True
-        next_cancel = (job.status.sent_cancel_at or 0) + _CANCEL_AGAIN_SECONDS
+        next_cancel = (job.status.sent_cancel_at or 0) + CANCEL_AGAIN_SECONDS
         if time.time() < next_cancel:
             self._run.return_job(next_cancel)
         with suppress(Refused):

@@ -104,7 +104,7 @@ done <"$gramway_record"
 """
 
 
-class _LaunchMethod(NamedTuple):
+class LaunchMethod(NamedTuple):
     """How a job's processes are started. By default, they run where the script runs."""
 
     launcher: str | None = None  # shell code that runs "$@" once for each process
@@ -112,19 +112,19 @@ class _LaunchMethod(NamedTuple):
     limits_memory: bool = True
 
 
-def _launch_method(workspace: Workspace) -> _LaunchMethod:
+def launch_method(workspace: Workspace) -> LaunchMethod:
     """Return how the job's processes are started. The site's launcher overrides the adapter's."""
     service, launcher, limits_memory = workspace.host.service, None, True
     if workspace.job.is_batch:
         scheduler = workspace.host.scheduler
         limits_memory = "max_memory" not in scheduler.adapter.enforces
         if scheduler.adapter._starts_each_process(workspace.batch_job):
-            return _LaunchMethod(is_by_scheduler=True, limits_memory=limits_memory)
+            return LaunchMethod(is_by_scheduler=True, limits_memory=limits_memory)
         launcher = scheduler.launcher(workspace.batch_job)
     text = service.mpi_launcher if workspace.is_mpi else service.launcher
     if text and (workspace.is_mpi or workspace.resources.processes > 1):
         launcher = text.strip().replace("{count}", str(workspace.resources.count)) + ' "$@"'
-    return _LaunchMethod(launcher, limits_memory=limits_memory)
+    return LaunchMethod(launcher, limits_memory=limits_memory)
 
 
 def write_script(workspace: Workspace) -> None:
@@ -153,19 +153,9 @@ def gather_output(workspace: Workspace) -> None:
 
 def render(workspace: Workspace) -> dict[str, str]:
     """Return the text of each script file, by its name."""
-    service, setup = workspace.host.service, workspace.assignment.setup
-    method = _launch_method(workspace)
-    part = ".$gramway_rank" if method.is_by_scheduler else ""
-    preparations = service.prologue, setup and f"set -e\n{setup}"
-    prologues = (_PROLOGUE.format(code=quote(code), part=part) for code in preparations if code)
-    environment = "\n".join(
-        [
-            *user_setup.before_prologue(workspace),
-            *process.exports(process.site_variables(workspace)),
-            *prologues,
-            *user_setup.after_prologue(workspace, part, method.limits_memory),
-        ]
-    )
+    method = launch_method(workspace)
+    part = _part(method)
+    outputs = [_quoted(workspace, stream.file) for stream in workspace.streams]
     script = _SCRIPT.format(
         job_id=workspace.job.id,
         choose_shell=user_setup.choose_shell(workspace),
@@ -174,18 +164,54 @@ def render(workspace: Workspace) -> dict[str, str]:
         claim=_claim(workspace, part),
         part=part,
         record_format=quote(FORMAT),
-        environment=launch.with_saved_variables(environment) if method.launcher else environment,
+        environment=environment_code(workspace, method, outputs),
         start_heartbeat=heartbeat.start(workspace),
         stop_heartbeat=heartbeat.stop(workspace),
         ignore_signals=IGNORE_SIGNALS,
         run=(_run_one_process if method.is_by_scheduler else _run_all_processes)(workspace, method),
-        epilogue=_EPILOGUE.format(code=quote(service.epilogue)) if service.epilogue else "",
+        epilogue=epilogue_code(workspace),
         results=_results(workspace) + user_setup.record_success(workspace),
     )
     files = {workspace.script.name: script}
     if method.launcher:
-        files[launch.PROCESS_FILE] = launch.process_script(workspace, method.limits_memory)
+        folder = quote(str(workspace.run_folder))
+        files[launch.PROCESS_FILE] = launch.process_script(workspace, method.limits_memory, folder)
     return files
+
+
+def _part(method: LaunchMethod) -> str:
+    return ".$gramway_rank" if method.is_by_scheduler else ""
+
+
+def environment_code(workspace: Workspace, method: LaunchMethod, outputs: list[str]) -> str:
+    """Return the code that sets variables, and runs the prologue and the user's set-up.
+
+    `outputs` has the words for the files to which the set-up's stdout and stderr go.
+    """
+    setup, part = workspace.assignment.setup, _part(method)
+    preparations = workspace.host.service.prologue, setup and f"set -e\n{setup}"
+    lines = [
+        *user_setup.before_prologue(workspace),
+        *process.exports(process.site_variables(workspace)),
+        *(_PROLOGUE.format(code=quote(code), part=part) for code in preparations if code),
+        *user_setup.after_prologue(workspace, part, method.limits_memory, outputs),
+    ]
+    code = "\n".join(lines)
+    return launch.with_saved_variables(code) if method.launcher else code
+
+
+def epilogue_code(workspace: Workspace) -> str:
+    epilogue = workspace.host.service.epilogue
+    return epilogue and _EPILOGUE.format(code=quote(epilogue))
+
+
+def processes_code(workspace: Workspace, method: LaunchMethod, outputs: str) -> tuple[str, str]:
+    """Return the definitions that are needed, and the code that runs all of the processes."""
+    if method.launcher:
+        return "", launch.launch_code(workspace, method.launcher, outputs)
+    # As a pipeline, because `&` would have them ignore SIGINT and SIGQUIT.
+    calls = (f"gramway_process {rank}" for rank in range(workspace.resources.processes))
+    return process.function(workspace, outputs, method.limits_memory), " |\n".join(calls)
 
 
 def _claim(workspace: Workspace, part: str) -> str:
@@ -207,17 +233,11 @@ def _pipes(workspace: Workspace) -> dict[Path, Path]:
     return {stream.file: stream.file.with_suffix(".pipe") for stream in spooled}
 
 
-def _run_all_processes(workspace: Workspace, method: _LaunchMethod) -> str:
+def _run_all_processes(workspace: Workspace, method: LaunchMethod) -> str:
     """Return the code that runs all processes, directly or by a launcher, and relays output."""
     pipes = _pipes(workspace)
     outputs = f"{_outputs(workspace, pipes)} 3>&- 4>&-"
-    if method.launcher:
-        function, processes = "", launch.launch_code(workspace, method.launcher, outputs)
-    else:
-        function = process.function(workspace, outputs, method.limits_memory)
-        # As a pipeline, because `&` would have them ignore SIGINT and SIGQUIT.
-        ranks = range(workspace.resources.processes)
-        processes = " |\n".join(f"gramway_process {rank}" for rank in ranks)
+    function, processes = processes_code(workspace, method, outputs)
     return function + _RUN.format(
         start_relays=_relays(workspace, pipes),
         record_signals=process.signal_traps(signals.ALL),
@@ -253,7 +273,7 @@ def _find_status(workspace: Workspace) -> str:
     return _STATUS + (_AWAIT_SIGNAL if workspace.job.is_batch else "") + IGNORE_SIGNALS
 
 
-def _run_one_process(workspace: Workspace, method: _LaunchMethod) -> str:
+def _run_one_process(workspace: Workspace, method: LaunchMethod) -> str:
     """Return the code for a script that the scheduler starts once for each process."""
     parts = {
         stream.file: f'"$gramway_folder/{stream.name}.$gramway_rank"'

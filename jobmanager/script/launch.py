@@ -1,10 +1,8 @@
 """The part of the job script that calls a launcher, and the script that the launcher runs."""
 
-from shlex import quote
-
 from adapters import signals
 from jobmanager.actions import live_input
-from jobmanager.script import process
+from jobmanager.script import process, task_code
 from jobmanager.workspace.layout import Workspace
 
 PROCESS_FILE = "process"
@@ -89,7 +87,8 @@ def launch_code(workspace: Workspace, launcher: str, outputs: str) -> str:
         is_set = description.modules or description.setup
         exports = [] if is_set else process.exports(description.environment, skip="PATH")
         launcher = "\n".join([*exports, launcher])
-        directory, stdin = quote(str(workspace.description.directory)), process.stdin_of(workspace)
+        directory = task_code.path_word(workspace, description.directory)
+        stdin = process.stdin_of(workspace)
     else:
         directory, stdin = '"$gramway_folder/ranks"', ""
     return _LAUNCH.format(
@@ -103,11 +102,11 @@ def launch_code(workspace: Workspace, launcher: str, outputs: str) -> str:
     )
 
 
-def process_script(workspace: Workspace, limits_memory: bool) -> str:
-    """Return the script that a launcher runs once for each process."""
+def process_script(workspace: Workspace, limits_memory: bool, folder: str) -> str:
+    """Return the script that a launcher runs once for each process. `folder` is shell code."""
     return _PROCESS.format(
         job_id=workspace.job.id,
-        folder=quote(str(workspace.run_folder)),
+        folder=folder,
         claim=claim_rank(workspace, "$gramway_folder/ranks/status", "launched"),
         ignore_signals=process.IGNORE_SIGNALS,
         function=process.function(workspace, "", limits_memory, is_launched=True),

@@ -4,11 +4,12 @@ import math
 import re
 import sys
 from collections.abc import Mapping
-from shlex import join, quote
+from shlex import quote
 
 from adapters import signals
 from jobmanager.actions import live_input, progress
 from jobmanager.model.job import PARENT_VARIABLE
+from jobmanager.script import task_code
 from jobmanager.workspace import barrier
 from jobmanager.workspace.input_record import InputRecord
 from jobmanager.workspace.layout import Workspace
@@ -37,7 +38,7 @@ gramway_process() {{
     exec {command}
   )
   gramway_status=$?
-{stop_feeding}{after}  {{ echo "status $1 $gramway_status"; times; }} >>"$gramway_record"
+{stop_feeding}{after}  {{ echo "status $1 $gramway_status";{times} }} >>"$gramway_record"
   [ $gramway_status -le 128 ] || echo "cpu limit $(ulimit -S -t)" >>"$gramway_record"
 }}
 """
@@ -47,11 +48,12 @@ command -v "$gramway_program" >/dev/null || [ -f "$gramway_program" ] ||
   {{ echo "not found" >>"$gramway_record"; exit 127; }}"""
 
 
-def signal_traps(names: str) -> str:
+def signal_traps(names: str, *, stops_worker: bool = False) -> str:
     """Return traps that record these signals. They run once the awaited command has ended."""
     lines = {name: "signalled" if name == "TERM" else f"warned {name}" for name in names.split()}
+    stop = "; gramway_stop=yes" if stops_worker else ""
     return "\n".join(
-        f"""trap 'echo {line} >>"$gramway_record"' {name}""" for name, line in lines.items()
+        f"""trap 'echo {line} >>"$gramway_record"{stop}' {name}""" for name, line in lines.items()
     )
 
 
@@ -75,7 +77,7 @@ def function(
     description = workspace.description
     has_stdin = is_launched and workspace.is_mpi  # An MPI launcher provides it.
     is_fed = description.is_interactive and not has_stdin
-    program = str(InputRecord(workspace).program)
+    program, is_task = InputRecord(workspace).program, bool(description.array)
     # With modules or a set-up, the variables were set before those, which may have changed them.
     settings = [] if description.modules or description.setup else exports(description.environment)
     if "_CONDOR_NPROCS" in description.environment:  # a submit file's parallel job
@@ -83,30 +85,35 @@ def function(
     if description.library_path:
         paths = quote(":".join(description.library_path))
         settings.append(f'export LD_LIBRARY_PATH="${{LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}}"{paths}')
-    settings += limits(workspace, limits_memory)
+    settings += task_code.exports(workspace) + limits(workspace, limits_memory)
     if workspace.resources._script:
         pid_file = f'"$gramway_folder/{signals.PID_FILE}"'
         settings.append(f"/bin/sh -c 'echo $PPID' >{pid_file}")
-    word = quote(program)
+    word = task_code.path_word(workspace, program)
     if description.is_bare_name:
         name, word = workspace.executable.name, '"$gramway_program"'
-        places = join(map(str, workspace.places_of_bare_name))
+        places = " ".join(
+            task_code.path_word(workspace, path) for path in workspace.places_of_bare_name
+        )
         settings += _FIND_PROGRAM.format(places=places, name=quote(name)).splitlines()
     return _FUNCTION.format(
-        record_signals=signal_traps(signals.WARNINGS if is_launched else signals.ALL),
+        record_signals=signal_traps(
+            signals.WARNINGS if is_launched else signals.ALL, stops_worker=is_task
+        ),
+        times="" if is_task else " times;",  # A worker records those of all its tasks.
         signals=signals.ALL,
         before="".join(f"    {line}\n" for line in barrier.before_program(workspace)),
         after=barrier.after_program(workspace),
-        directory=quote(str(description.directory)),
+        directory=task_code.path_word(workspace, description.directory),
         redirections=f"{'' if has_stdin else stdin_of(workspace)} {outputs}".strip(),
         start_feeding=live_input.start_feeding(workspace, '"$1"') if is_fed else "",
         stop_feeding=live_input.STOP_FEEDING if is_fed else "",
         settings="\n".join(f"    {line}" for line in settings),
         command=" ".join(
             [
-                *map(quote, _env_command(workspace, program)),
+                *map(quote, _env_command(workspace, str(program))),
                 word,
-                *map(quote, description.arguments),
+                *(task_code.word(workspace, text) for text in description.arguments),
             ]
         ),
     )
@@ -115,7 +122,7 @@ def function(
 def stdin_of(workspace: Workspace) -> str:
     """Return the shell redirection for the job's stdin."""
     is_fed = workspace.description.is_interactive
-    return f"<{live_input.SOURCE if is_fed else quote(str(workspace.stdin))}"
+    return f"<{live_input.SOURCE if is_fed else task_code.path_word(workspace, workspace.stdin)}"
 
 
 def exports(variables: Mapping[str, str], skip: str = "") -> list[str]:

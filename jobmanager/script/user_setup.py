@@ -1,7 +1,6 @@
 """The parts of the job script that run before the user's program: parents, modules and set-up."""
 
 import math
-import os
 from shlex import join, quote
 
 from jobmanager.script import process
@@ -93,15 +92,15 @@ def before_prologue(workspace: Workspace) -> list[str]:
     return [_DEFINE_MODULE] if _uses_modules(workspace) else []
 
 
-def after_prologue(workspace: Workspace, part: str, limits_memory: bool) -> list[str]:
+def after_prologue(
+    workspace: Workspace, part: str, limits_memory: bool, outputs: list[str]
+) -> list[str]:
     """Return code that loads the job's modules and runs its `setup`, in the job's directory."""
     description = workspace.description
     commands = [*([join(["module", "load", *description.modules])] if description.modules else [])]
     if not (commands := [*commands, *description.setup]):
         return []
-    stdout, stderr = (
-        quote(os.fspath(workspace.as_seen_by_job(stream.file))) for stream in workspace.streams
-    )
+    stdout, stderr = outputs
     enter = f"cd -P {quote(str(description.directory))}"
     steps = (
         _STEP.format(code=quote(code), stdout=stdout, stderr=stderr) for code in [enter, *commands]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import groupby
+from itertools import filterfalse, groupby
 from pathlib import Path
 
 from gass.batch import Batch, TransferFailure
@@ -14,6 +14,7 @@ from gram.checksums import Checksum
 from gram.errors import Code
 from gram.file_attributes import StageIn
 from gram.locations import FILE_SCHEME, Location
+from gram.task_description import describe_task, is_for_each_task
 from jobmanager.staging.mirror import Mirror, can_mirror
 from jobmanager.staging.transfers import Transfers, gateway_url
 from jobmanager.workspace.checks import unusable_cache
@@ -54,7 +55,11 @@ class _InputFetcher:
             self._fetch_input("executable", description.executable, description.executable_checksum)
         if workspace.is_fetched(description.stdin):
             self._fetch_input("stdin", description.stdin, description.stdin_checksum)
-        self._fetch_files(description.stage_in, self._copy)
+        if description.array:
+            self._fetch_files(filterfalse(is_for_each_task, description.stage_in), self._copy)
+            self._fetch_inputs_of_tasks()
+        else:
+            self._fetch_files(description.stage_in, self._copy)
         if description.stage_in_shared:
             prepare_cache(workspace)
             self._fetch_files(description.stage_in_shared, self._share)
@@ -81,7 +86,24 @@ class _InputFetcher:
             code = Code.STAGING_EXECUTABLE if is_program else Code.STAGING_STDIN
             raise transfer_failure(code, kind, transfer, error, f"cannot fetch {source}") from None
 
-    def _fetch_files(self, pairs: tuple[StageIn, ...], copy: Callable[[Transfer], None]) -> None:
+    def _fetch_inputs_of_tasks(self) -> None:
+        """Fetch each task's own inputs. They are not recorded, since its worker removes them."""
+        description = self._workspace.description
+        if not any(map(is_for_each_task, description.stage_in)):
+            return
+        tasks = (describe_task(description, index) for index in self._workspace.array.indices)
+        pairs = [pair for task in tasks for pair in task.stage_in]
+        places = {
+            pair.destination if pair.into_folder else pair.destination.parent for pair in pairs
+        }
+        folders = {folder for place in places for folder in (place, *place.parents)}
+        inner = (folder for folder in folders if description.directory in folder.parents)
+        self._workspace.disk.make_folders(sorted(inner))
+        batch = Batch(self._copier, self._copier.copy, excluded=description.excluded)
+        for failure in batch.run(map(self._transfers.transfer_for, pairs)):
+            raise transfer_failure(Code.STAGING_IN, "filestagein", *failure)
+
+    def _fetch_files(self, pairs: Iterable[StageIn], copy: Callable[[Transfer], None]) -> None:
         workspace, transfers = self._workspace, map(self._transfers.transfer_for, pairs)
         for is_mirrored, group in groupby(transfers, partial(can_mirror, workspace)):
             batch = Batch(self._copier, copy, excluded=workspace.description.excluded)

@@ -19,6 +19,8 @@ from gram.locations import Url, child_of, file_url, matches, parent_of, unmasked
 from jobmanager.staging.transfers import GATEWAY_SCHEME, Transfers, gateway_url
 from jobmanager.workspace.disk import DiskEntry
 from jobmanager.workspace.failures import stage_out_failure
+from jobmanager.workspace.layout import Workspace
+from jobmanager.workspace.ledger import open_ledger
 
 _SETTLE_SECONDS = 1.0  # A file that has not changed for this long counts as complete.
 
@@ -37,10 +39,23 @@ def stage_out(transfers: Transfers, meter: ProgressMeter) -> None:
                 Path(transfer.destination.path).parent.mkdir(0o700, parents=True, exist_ok=True)
             copier.copy(transfer)
 
-        planned = (_transfer(transfers, pair) for pair in transfers.workspace.stage_out)
+        planned = (_transfer(transfers, pair) for pair in _pairs(transfers.workspace))
         failures = Batch(copier, copy, keeps_going=True).run(planned)
     if failures:
         raise stage_out_failure("filestageout", failures)
+
+
+def _pairs(workspace: Workspace) -> list[StageOut]:
+    """Return the job's transfers. A task that has failed sends only the files that it has made."""
+    if not workspace.description.array:
+        return workspace.stage_out
+    pairs = workspace.stage_out[len(workspace.description.stage_out) :]
+    with open_ledger(workspace) as ledger:
+        for outcome in ledger.outcomes() if workspace.description.stage_out else ():
+            for pair in workspace.for_task(outcome.index).description.stage_out:
+                if outcome.exit_code == 0 or workspace.disk.entry(Path(str(pair.source))):
+                    pairs.append(pair)
+    return pairs
 
 
 def _transfer(transfers: Transfers, pair: StageOut) -> Transfer:

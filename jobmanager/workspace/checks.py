@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from gass.files import can_make_files_in
+from gram.arrays import has_placeholder
 from gram.directive_lines import PREFIXES, system_named_by, systems_in
 from gram.errors import Code, GramError
 from jobmanager.workspace.disk import Disk
@@ -63,7 +64,7 @@ def check_dry_run(workspace: Workspace) -> None:
     _check_streams(workspace, future_folder=description.directory if is_to_be_made else scratch)
     if must_exist(description.executable):
         _check_program(workspace)
-    if must_exist(description.stdin):
+    if must_exist(description.stdin) and not _has_stdin_for_each_task(workspace):
         _check_stdin(workspace.disk, workspace.stdin)
 
 
@@ -71,7 +72,12 @@ def check_files(workspace: Workspace) -> None:
     """Check in Globus's order, so that a request with two errors gets the same error."""
     _check_streams(workspace, future_folder=None)
     _check_program(workspace)
-    _check_stdin(workspace.disk, workspace.stdin)
+    if not _has_stdin_for_each_task(workspace):
+        _check_stdin(workspace.disk, workspace.stdin)
+
+
+def _has_stdin_for_each_task(workspace: Workspace) -> bool:
+    return bool(workspace.description.array) and has_placeholder(str(workspace.stdin))
 
 
 def unusable_cache(workspace: Workspace, cause: str) -> GramError:

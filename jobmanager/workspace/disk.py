@@ -89,12 +89,21 @@ class Disk(Protocol):
         """Write a text file of gramway's own atomically."""
         self.write(path, [os.fsencode(text)], mode)
 
+    def make_folders(self, paths: Collection[Path]) -> None:
+        """Make each folder that does not exist. A folder comes after its parent."""
+        for path in (path for path in paths if not self.entry(path)):
+            self.make_folder(path)
+
     def remove_each(self, files: Collection[Path], folders: Collection[Path]) -> None:
         """Remove the files, and then in order the folders that are empty. Ignore all errors."""
         for remove, paths in [(self.remove, files), (self.remove_if_empty, folders)]:
             for path in paths:
                 with suppress(OSError):
                     remove(path)
+
+    def remove_trees(self, tops: Collection[Path]) -> None:
+        for top in tops:
+            self.remove_tree(top)
 
     def cached(self) -> AbstractContextManager[None]:
         """Let a slow disk reuse its answers in this block and thread, until it changes a file."""

@@ -113,7 +113,7 @@ class ExitRecord:
         disk = self._workspace.disk
         start, end = start_marker and disk.entry(start_marker), disk.entry(self._last_exit)
         wall = max(0, end.modified - start.modified) if start and end else None
-        return Usage(wall_seconds=wall, cpu_seconds=sum(self._cpu_seconds()))
+        return Usage(wall_seconds=wall, cpu_seconds=sum(cpu_seconds_in(self._text)))
 
     def exit_code(self) -> int:
         """Return the exit code of the lowest rank that failed, or of the MPI launcher.
@@ -172,22 +172,23 @@ class ExitRecord:
         limits = filter(None, [self._resources.cpu_seconds, *self._numbers("cpu limit")])
         if not (limit := min(limits, default=None)):
             return False
-        used = max(self._cpu_seconds(), default=0) / limit
+        used = max(cpu_seconds_in(self._text), default=0) / limit
         return any(used >= _LEAST_USE.get(code, math.inf) for code in self._statuses.values())
-
-    def _cpu_seconds(self) -> list[float]:
-        """Return the CPU time in each line that `times` has printed."""
-        time = r"(\d{1,9})m(\d{1,3})[.,]?(\d{0,9})s"
-        return [
-            sum(int(m) * 60 + float(f"{s}.{part}") for m, s, part in re.findall(time, line[0]))
-            for line in re.finditer(f"^{time} {time}$", self._text, re.MULTILINE)
-        ]
 
     def _has(self, line: str) -> bool:
         return f"\n{line}\n" in self._text
 
     def _numbers(self, prefix: str) -> list[int]:
         return list(map(int, re.findall(rf"^{prefix} (\d{{1,18}})$", self._text, re.MULTILINE)))
+
+
+def cpu_seconds_in(text: str) -> list[float]:
+    """Return the CPU time in each line that `times` has printed."""
+    time = r"(\d{1,9})m(\d{1,3})[.,]?(\d{0,9})s"
+    return [
+        sum(int(m) * 60 + float(f"{s}.{part}") for m, s, part in re.findall(time, line[0]))
+        for line in re.finditer(f"^{time} {time}$", text, re.MULTILINE)
+    ]
 
 
 def unknown_outcome(workspace: Workspace) -> GramError:

@@ -1,6 +1,7 @@
 """The heartbeat: a file that shows that a job runs, even if its scheduler does not list it."""
 
 from contextlib import suppress
+from pathlib import Path
 
 from adapters import signals
 from jobmanager.workspace.layout import Workspace
@@ -31,12 +32,12 @@ def stop(workspace: Workspace) -> str:
     return "kill -ALRM $gramway_heartbeat 2>/dev/null\n" if _is_needed(workspace) else ""
 
 
-def is_recent(workspace: Workspace) -> bool:
-    """True if the file was rewritten within `lag_seconds`.
+def is_recent(workspace: Workspace, folder: Path) -> bool:
+    """True if the file in `folder` was rewritten within `lag_seconds`.
 
     Its time is compared with that of a new file, since the disk may have a different clock.
     """
-    disk, folder = workspace.disk, workspace.run_folder
+    disk = workspace.disk
     with suppress(OSError):
         list(disk.read(folder / "heartbeat"))  # Opening a file makes NFS ask its server.
         disk.write(folder / "clock", [b"\n"])

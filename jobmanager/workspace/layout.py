@@ -27,12 +27,23 @@ The job's folder (layout 1) belongs to its account, and is the only channel to t
     inputs               the size and time of each staged file, and the path of the program
     sent.*               how much of a stream each destination has received
 
+An array has these too. Each of its workers has a folder TAG/NUMBER.work, laid out like the job's.
+
+    ledger               the pieces that were submitted, and the outcome of each task
+    TAG.tasks            the index and the input of each task of a piece
+    TAG/NUMBER           a worker's record, with its output beside it
+    worker, pool/        on fork, the workers' script, and the folder that takes the place of TAG/
+    cancel/              a file for each task that has been cancelled
+    *.new                output on its way from the workers' files to the job's streams
+
 An adapter may add files of its own. A job that runs over SSH has a second folder on that host,
 with all that the script uses. Its streams are copied from there to the first.
 """
 
+import copy
 import fcntl
 import os
+import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -42,11 +53,14 @@ from typing import Self
 from adapters.base import BatchJob
 from adapters.tags import tag_of
 from gass.cache import Cache
+from gram.arrays import Array
 from gram.attributes import Attributes
 from gram.description import Redirection, describe, describe_redirection
+from gram.errors import Code, GramError
 from gram.file_attributes import StageOut, is_safe_path
 from gram.locations import CacheUrl, Location, Url
 from gram.resources import JobType
+from gram.task_description import describe_task
 from jobmanager.model.protocol import Assignment
 from jobmanager.workspace.disk import Disk, LocalDisk
 from jobmanager.workspace.host import JobHost
@@ -87,6 +101,8 @@ class Workspace:
         admitted = (relation.attribute for relation in relations(self.request))
         self.description = describe(Attributes(self.request, admitted), self.home, job.id)
         self.resources = self.description.resources
+        # The values of the fields in the names of a batch script's output files.
+        self.output_fields = dict.fromkeys("jA", _number_in(job.status.scheduler_id or ""))
         self.is_mpi = self.resources.job_type is JobType.MPI
         self.host, self.local_disk = JobHost(assignment), LocalDisk(job.id)
         self.is_remote = bool(job.spec.remote_folder)
@@ -99,6 +115,7 @@ class Workspace:
         self.kept_for_retry = self.folder / "kept-for-retry"
         self.journal = self.folder / "transfers"
         self.inputs = self.folder / "inputs"
+        self.ledger = self.folder / "ledger"
         self.has_remote_folder = self.folder / "has-remote-folder"
         self.run_folder = Path(job.spec.remote_folder or self.folder)
         self.proxy = self.run_folder / "proxy"
@@ -123,6 +140,34 @@ class Workspace:
     @property
     def disk(self) -> Disk:
         return self.host.disk
+
+    @property
+    def array(self) -> Array:
+        if not self.description.array:
+            raise GramError(
+                Code.UNKNOWN_JOB, f"job {self.job.id} is not an array, so it has no tasks"
+            )
+        return self.description.array
+
+    def check_task(self, index: int) -> None:
+        if index not in self.array.indices:
+            raise GramError(Code.UNKNOWN_JOB, f"job {self.job.id} has no task {index}")
+
+    def for_task(self, index: int, scheduler_id: str = "") -> Self:
+        """Return a workspace whose directory and files are those of one task of the array."""
+        self.check_task(index)
+        task = copy.copy(self)
+        task.description, task.inputs = describe_task(self.description, index), Path(os.devnull)
+        task.output_fields = {"a": str(index), "A": _number_in(scheduler_id)}
+        return task
+
+    def task_list(self, tag: str) -> Path:
+        return self.run_folder / f"{tag}.tasks"
+
+    @property
+    def own_streams(self) -> list[Stream]:
+        """The streams that have a file of their own in the job's folder."""
+        return [stream for stream in self.streams if stream.file == self.folder / stream.name]
 
     @cached_property
     def batch_job(self) -> BatchJob:
@@ -174,6 +219,8 @@ class Workspace:
         return self.written_size(self.stdout), self.written_size(self.stderr)
 
     def written_size(self, stream: Stream) -> int:
+        if self.description.array:  # A manager writes its streams.
+            return self.local_disk.size(stream.file)
         return self.disk.size(self.as_seen_by_job(stream.file))
 
     def fetch_streams(self) -> None:
@@ -181,7 +228,8 @@ class Workspace:
 
         Several processes may do this at once, since all put the same bytes in the same places.
         """
-        spooled = filter(self.is_spooled, self.streams if self.is_remote else ())
+        is_written_there = self.is_remote and not self.description.array
+        spooled = filter(self.is_spooled, self.streams if is_written_there else ())
         for path in {stream.file for stream in spooled}:
             with suppress(FileNotFoundError), path.open("r+b", buffering=0) as copy:
                 for chunk in self.disk.read(self.as_seen_by_job(path), copy.seek(0, os.SEEK_END)):
@@ -235,7 +283,12 @@ class Workspace:
     def _stream(self, name: str, destinations: tuple[Location, ...]) -> Stream:
         if not destinations:
             return Stream(name, Path(os.devnull))
-        if len(destinations) == 1 and isinstance(destinations[0], Path):
+        is_array = bool(self.description.array)  # The output of its tasks is read from the stream.
+        if len(destinations) == 1 and isinstance(destinations[0], Path) and not is_array:
             return Stream(name, destinations[0])
         copies = tuple(place for place in destinations if not isinstance(place, CacheUrl))
-        return Stream(name, self.folder / name, copies, kept=len(copies) < len(destinations))
+        return Stream(name, self.folder / name, copies, is_array or len(copies) < len(destinations))
+
+
+def _number_in(scheduler_id: str) -> str:
+    return re.split(r"[;.[]", scheduler_id)[0]

@@ -216,6 +216,10 @@ class SftpDisk(Disk):
             return
         self.run(_MAKE_FOLDER, path)  # SFTP reports neither why that failed nor who is logged in.
 
+    def make_folders(self, paths: Collection[Path]) -> None:
+        for batch in batches(list(paths), _PATHS_PER_COMMAND):
+            self.run('mkdir -p -m 700 -- "$0" "$@"', *batch)
+
     def set_modified(self, path: Path, time: float) -> None:
         self.clear_cache()
         self._sftp.utime(bytes(path), (time, time))
@@ -245,6 +249,10 @@ class SftpDisk(Disk):
     def remove_tree(self, top: Path) -> None:
         with suppress(OSError):
             self.run(_REMOVE_TREE, top)
+
+    def remove_trees(self, tops: Collection[Path]) -> None:
+        for batch in batches(list(tops), _PATHS_PER_COMMAND):
+            self.run('rm -rf -- "$0" "$@"; true', *batch)
 
     def run(
         self, script: str, *arguments: str | Path, stdin: str = "", seconds: float = _LONG_SECONDS

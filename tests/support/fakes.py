@@ -10,7 +10,7 @@ from gram.attributes import Attributes
 from gram.description import describe
 from gram.request_text import parse_request
 
-SQUEUE = "JOBID|STATE|EXIT_CODE|REASON|NAME|COMMENT|COMMAND|\n"
+SQUEUE = "ARRAY_JOB_ID|STATE|EXIT_CODE|REASON|NAME|COMMENT|COMMAND|\n"
 
 
 class AnyTagJob(SubmittedJob):

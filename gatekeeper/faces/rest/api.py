@@ -58,6 +58,7 @@ class RouteRequest:
     args: Json  # its parameters, and the fields of its body
     job_id: int | None
     authenticate_again: Callable[[], object]  # It raises `GramError` once the login is invalid.
+    task: int | None = None  # the index, if the path names a task of the job
 
     @property
     def target(self) -> tuple[Principal, int]:
@@ -86,6 +87,7 @@ class RestFace:
     authenticator: Authenticator
     jobs: JobService
     routes: list[object]  # A route's handler is the method of the same name in one of these.
+    task_routes: object  # It has the handlers for paths that name a task.
     attendance: Attendance | None = None  # Only an SSH site has one.
     _identities: dict[SecureConnection, str] = field(default_factory=dict)  # once authorized
     _counts: Counter[str] = field(default_factory=Counter)  # of connections, by identity
@@ -137,7 +139,8 @@ class RestFace:
         guard, right = self.jobs.guard, right_for(route.name)
         check_right(principal, right)
         args = route.arguments(in_path, exchange.query)
-        if digits := args.get("id") or args.get("job"):
+        digits, _, index = (args.get("id") or args.get("job") or "").partition("_")
+        if digits:
             await guard.check_job(principal, right, guard.named_job(principal.identity, digits).id)
         else:
             guard.check_site(principal, right)
@@ -150,7 +153,8 @@ class RestFace:
             args |= route.fields(await exchange.body(self._body_limit(route)))
         if "account" in args:
             principal = replace(principal, account=args["account"])
-        return route, RouteRequest(exchange, principal, args, entry.job, authenticate)
+        task = int(index) if index else None
+        return route, RouteRequest(exchange, principal, args, entry.job, authenticate, task)
 
     def _count_connection(self, principal: Principal) -> None:
         """Count a connection towards its user's limit, and no longer as unauthenticated."""
@@ -166,7 +170,8 @@ class RestFace:
     def _body_limit(self, route: Route) -> int:
         # JSON may need six bytes for each byte of a request.
         one_job = _SMALL_BODY_BYTES + 6 * self.jobs.settings.max_request_bytes
-        limits = {"submit": one_job, "read_results": one_job}
+        with_names = "read_results", "read_task_results", "collect_task_results"
+        limits = dict.fromkeys(["submit", *with_names], one_job)
         limits["submit_many"] = max(one_job, _BATCH_BODY_BYTES)
         limits |= dict.fromkeys(["let_go", "deliver"], _SUBJOB_BODY_BYTES)
         return limits.get(route.name, _SMALL_BODY_BYTES)
@@ -176,6 +181,11 @@ class RestFace:
 
         If it does neither, the response is 204.
         """
+        if request.task is not None:
+            if not hasattr(type(self.task_routes), route.name):
+                message = f"that works only on a whole array; leave out _{request.task}"
+                raise GramError(Code.BAD_JOB_CONTACT, message)
+            return await getattr(self.task_routes, route.name)(request)
         if route.name in _DIRECT:
             return await getattr(self.jobs, route.name)(*request.target)
         owner = next(routes for routes in self.routes if hasattr(type(routes), route.name))

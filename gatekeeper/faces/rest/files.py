@@ -17,7 +17,7 @@ from gram.results import Results
 from gsi.framing import take_token
 from jobmanager.model.job import Job
 
-_BYTES, _JSON = "application/octet-stream", "application/json"
+_BYTES, JSON_TYPE = "application/octet-stream", "application/json"
 
 
 @dataclass(frozen=True)
@@ -28,15 +28,15 @@ class FileRoutes:
     relays: Relays
 
     async def stdout(self, request: RouteRequest, stream: str = "stdout") -> None:
-        part, is_peek = OutputRequest(stream, **_part(request)), request.args["peek"]
-        await self.jobs.read_output(*request.target, part, _reply(request), is_peek=is_peek)
+        part, is_peek = OutputRequest(stream, **part_of(request)), request.args["peek"]
+        await self.jobs.read_output(*request.target, part, reply(request), is_peek=is_peek)
 
     async def stderr(self, request: RouteRequest) -> None:
         await self.stdout(request, "stderr")
 
     async def read_results(self, request: RouteRequest) -> None:
         selection = {name: request.args.get(name) for name in ("names", "folders", "skip")}
-        await self.jobs.read_results(*request.target, _reply(request), **selection)
+        await self.jobs.read_results(*request.target, reply(request), **selection)
 
     async def collect_results(self, request: RouteRequest) -> Job:
         args = request.args
@@ -48,13 +48,15 @@ class FileRoutes:
 
     async def read_file(self, request: RouteRequest) -> None:
         path = request.args["path"]
-        await self.jobs.read_file(*request.target, _reply(request), path, **_part(request))
+        await self.jobs.read_file(*request.target, reply(request), path, **part_of(request))
 
     async def list_folder(self, request: RouteRequest) -> None:
-        await self.jobs.list_folder(*request.target, _reply(request, _JSON), request.args["path"])
+        await self.jobs.list_folder(
+            *request.target, reply(request, JSON_TYPE), request.args["path"]
+        )
 
     async def collect(self, request: RouteRequest) -> None:
-        await self.jobs.read_messages(*request.target, _reply(request, "application/x-ndjson"))
+        await self.jobs.read_messages(*request.target, reply(request, "application/x-ndjson"))
 
     async def write_file(self, request: RouteRequest) -> None:
         receive = partial(_receive, request, request.exchange.chunks())
@@ -73,7 +75,7 @@ class FileRoutes:
 
     async def list_cache(self, request: RouteRequest, clear: bool = False) -> None:
         url, folder = request.args.get("url"), request.args.get("folder")
-        await self.jobs.list_cache(request.principal, _reply(request, _JSON), url, folder, clear)
+        await self.jobs.list_cache(request.principal, reply(request, JSON_TYPE), url, folder, clear)
 
     async def clear_cache(self, request: RouteRequest) -> None:
         await self.list_cache(request, clear=True)
@@ -87,7 +89,7 @@ class FileRoutes:
             )
 
 
-def _reply(request: RouteRequest, content_type: str = _BYTES) -> Transfer:
+def reply(request: RouteRequest, content_type: str = _BYTES) -> Transfer:
     """Return the transfer that sends a manager's bytes as the response."""
 
     async def send(manager: ManagerLink) -> int:
@@ -114,6 +116,6 @@ async def _receive(request: RouteRequest, body: AsyncIterator[bytes], manager: M
         await manager.finish_data()
 
 
-def _part(request: RouteRequest) -> Json:
+def part_of(request: RouteRequest) -> Json:
     """Return which part of a file or stream is requested."""
     return {name: request.args.get(name) for name in ("offset", "lines", "follow")}

@@ -103,6 +103,16 @@ _OPERATIONS = {
         "collect_results",
         "Confirm that you have these results, so that the site may delete them.",
     ),
+    "GET /v1/jobs/{id}/tasks": ("list_tasks", "List the tasks of an array, by index."),
+    "POST /v1/jobs/{id}/tasks/results": (
+        "read_task_results",
+        "Download the results of an array's tasks that have ended, in the order of their ends. "
+        "Repeat this with the response's cursor until it has no tasks.",
+    ),
+    "POST /v1/jobs/{id}/tasks/collected": (
+        "collect_task_results",
+        "Confirm that you have the results of these tasks, so that the site deletes them.",
+    ),
     "GET /v1/jobs/{id}/folder": ("list_folder", "List the job's directory, or a folder in it."),
     "GET /v1/jobs/{id}/file": ("read_file", "Read one of the job's files."),
     "PUT /v1/jobs/{id}/file": (
@@ -158,7 +168,7 @@ def _paths() -> Json:
         method, path = key.split()
         item = paths.setdefault(path, {})
         if variable := re.search(r"\{(\w+)\}", path):
-            schema = schemas.JOB_ID if variable[1] == "id" else schemas.RANDOM_NAME
+            schema = schemas.JOB_OR_TASK if variable[1] == "id" else schemas.RANDOM_NAME
             item["parameters"] = [_parameter(variable[1], schema, "path")]
         item[method.lower()] = _operation(name, summary)
     return paths

@@ -5,7 +5,8 @@ Users read the descriptions, in /v1/openapi.json and in the manual.
 
 from duroc import routing
 from duroc.request import MAX_SUBJOBS
-from gram.contacts import SERVICE_NAME
+from gram.arrays import TaskState
+from gram.contacts import SERVICE_NAME, SHORT_ID
 from gram.job_json import Json
 from gram.results import Results
 from gram.states import Hold, State
@@ -84,9 +85,13 @@ def _json(schema: Json, description: str = "The request succeeded.") -> Json:
 _TEXT = _text()
 BYTES = {"application/octet-stream": {"schema": _text(format="binary")}}
 JOB_ID = _matching("[0-9]{4,15}", 15) | {"title": "a job's id, or at least 4 of its first digits"}
+JOB_OR_TASK = _matching(SHORT_ID, 25, "`ID_7` names the task 7 of an array.") | {
+    "title": JOB_ID["title"]
+}
 RANDOM_NAME = _matching("[0-9a-f]{32}", 32)
 
 _STATE = _text(enum=[state.name for state in State])
+_TASK_STATE = _text(enum=list(map(str, TaskState)))
 _STEP = _text(enum=[step.word for step in Hold])
 _KINDS = _list({"enum": Results(sum(Results)).words}, maxItems=len(Results))
 _TIME = _text(format="date-time")
@@ -124,6 +129,13 @@ QUERIES: dict[str, Json] = {
     "write_stdin": {
         "key": _matching("[A-Za-z0-9_-]+", 64, "A piece with the previous piece's key is ignored."),
         "end": _option(),
+    },
+    "list_tasks": {
+        "state": _list(_TASK_STATE, maxItems=64),
+        "first": _integer("Start at this index.", default=0),
+        "limit": _integer(
+            "With 0, the response has `indices` instead.", high=MAX_PAGE, default=100
+        ),
     },
     "list_folder": {"path": _PATH | {"default": "."}},
     "read_file": {"path": _PATH, **_PART_QUERY},
@@ -168,6 +180,8 @@ _SUBMISSION = _body(
 _SUBJOB = _body(index=_integer(high=999_999), hosts=_matching(HOSTS, MAX_HOSTS_LENGTH))
 _MESSAGE = _text(maxLength=routing.MAX_TEXT_BYTES)
 _MESSAGE_NAME = _matching(f"({routing.NAME})", 30)
+_RESULT_NAMES = _doc(_list(_PATH, maxItems=MAX_RESULT_NAMES), "The default is the job's `results`.")
+_WITH_FOLDERS = _flag("True if `./` includes the folders in the job's directory.", default=True)
 
 # The JSON body of each operation that takes one, by the operation's id.
 BODIES: dict[str, Json] = {
@@ -188,9 +202,22 @@ BODIES: dict[str, Json] = {
     ),
     "read_results": _body(
         "names",
-        names=_doc(_list(_PATH, maxItems=MAX_RESULT_NAMES), "The default is the job's `results`."),
-        folders=_flag("True if `./` includes the folders in the job's directory.", default=True),
+        names=_RESULT_NAMES,
+        folders=_WITH_FOLDERS,
         skip=_integer("Leave out the bytes of this many entries at the start.", default=0),
+    ),
+    "read_task_results": _body(
+        *("names", "index"),
+        names=_RESULT_NAMES,
+        folders=_WITH_FOLDERS,
+        after=_integer("Start after the `cursor` of an earlier response.", default=0),
+        streams=_option("Also send each task's stdout and stderr, even if it has no files."),
+        index=_integer("Send only this task."),
+    ),
+    "collect_task_results": _body(
+        "names",
+        indices=_text("Name the tasks as in `array`.", maxLength=65536),
+        names=_RESULT_NAMES,
     ),
     "collect_results": _body(
         kinds=_KINDS,
@@ -226,6 +253,15 @@ _RESULTS = _object(
     cleaned=_flag("True if the job's files and output have been deleted."),
     removed=_doc(_KINDS, "The site deleted these results before anybody fetched them."),
     removed_at=_or_null(_TIME),
+)
+_TASK_COUNTS = _object(
+    total=_integer(),
+    done=_integer("The programs of these tasks have exited with 0."),
+    failed=_integer(),
+    never_started=_integer(),
+    running=_integer(),
+    waiting=_integer(),
+    held_back=_integer("The scheduler has no room yet for this many of the waiting tasks."),
 )
 _NOTABLE = _flag("False if the job neither worked nor waited in this state.")
 _SERVICE_INFO = _object(
@@ -267,6 +303,8 @@ COMPONENTS = {
         priority={"type": "integer"},
         usage=_map({"type": "number"}),
         progress=_map(_TEXT),
+        tasks=_or_null(_TASK_COUNTS),
+        task=_or_null(_ref("Task")),
         barrier=_or_null(_BARRIER),
         subjobs=_list(_object(label=_TEXT, job=_TEXT)),
         staged_in=_or_null(_ref("Moved")),
@@ -280,6 +318,15 @@ COMPONENTS = {
         detached=_flag("True if the job sends no output until a restart."),
         history=_list(_object(state=_STATE, time=_TIME, step=_integer(low=1), notable=_NOTABLE)),
         cursor=_CURSOR,
+    ),
+    "Task": _object(
+        index=_integer(),
+        state=_TASK_STATE,
+        input=_text("`{}` stands for this text."),
+        exit_code=_or_null(_integer(high=255)),
+        reason=_TEXT,
+        stdout_size=_integer(),
+        stderr_size=_integer(),
     ),
     "Moved": _object(
         bytes=_integer(),
@@ -382,6 +429,23 @@ RESPONSES: dict[str, Json] = {
             "description": "The first line is JSON with the totals `files`, `bytes` and `others`. "
             "Then each entry has a line with `name`, `path` and `kind`. The line of a `file` is "
             "followed by its `size` bytes.",
+            "content": BYTES,
+        }
+    },
+    "list_tasks": {
+        "200": _json(
+            _object(
+                "indices",
+                tasks=_list(_ref("Task")),
+                next=_or_null(_integer("Send this as `first` for the next page.")),
+                indices=_text("This names all of the tasks, as in `array`."),
+            )
+        )
+    },
+    "read_task_results": {
+        "200": {
+            "description": "This is like a job's results, with a `cursor` among the totals. Each "
+            "task's entries follow one of the kind `task`. A `stream` has bytes like a `file`.",
             "content": BYTES,
         }
     },

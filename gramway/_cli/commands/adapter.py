@@ -17,7 +17,7 @@ from gram.errors import GramError
 from gramway._cli.flags import flag, number_flag, site_command
 from jobmanager.model.protocol import Action, Assignment
 from jobmanager.runners.scheduler import refusal_as_failure
-from jobmanager.script import job_script
+from jobmanager.script import job_script, worker_script
 from jobmanager.workspace.layout import Workspace
 from rsl.source import SourceText
 
@@ -85,10 +85,8 @@ def _batch_sections(workspace: Workspace) -> dict[str, str]:
 
 
 def _scripts(workspace: Workspace) -> dict[str, str]:
-    return {
-        str(workspace.run_folder / name): text
-        for name, text in job_script.render(workspace).items()
-    }
+    render = worker_script.render if workspace.description.array else job_script.render
+    return {str(workspace.run_folder / name): text for name, text in render(workspace).items()}
 
 
 @site_command(

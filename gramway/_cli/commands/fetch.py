@@ -4,7 +4,7 @@ import json
 import sys
 import time
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -29,6 +29,7 @@ from gramway._cli.flags import JOBS, JSON, SITE, flag, switch
 from gramway._cli.lookup import JobFinder, has_no_site, require_https
 from gramway._cli.outstanding_jobs import unfetched_jobs, unreported_jobs
 from gramway._cli.reporting import client_command, print_jobs_as_json, report_end, warn
+from gramway._cli.tasks import ArrayWatcher, report_tasks
 from rsl.errors import printable
 
 _DRAW_SECONDS = 0.5
@@ -92,7 +93,7 @@ def finish_run(args: Namespace, job: HttpsJob, *, is_named: bool) -> int:
         try:
             if is_named:
                 fetched = fetcher.fetch_quietly(
-                    job, FetchOptions(with_files=is_done, is_attached=True)
+                    job, FetchOptions(with_files=is_done or job.has_tasks, is_attached=True)
                 )
             else:
                 with_retries(partial(job.collect, ["files"] if is_done else []))
@@ -103,7 +104,8 @@ def finish_run(args: Namespace, job: HttpsJob, *, is_named: bool) -> int:
                 print_error(json.dumps(job.fields))
         fetcher.report(job, fetched)
         failure = fetch_exit_status(fetched)
-        if failure and is_done and status.exit_code:
+        has_failed_tasks = report_tasks(job, is_private=has_no_site(args))
+        if failure and is_done and status.exit_code and not has_failed_tasks:
             warn(f"the program had exited with {status.exit_code}")
         code = report_end(status)
         return code if status.state is State.FAILED else failure or code
@@ -133,12 +135,18 @@ def _jobs_to_fetch(
     return jobs
 
 
-def _report_outcome(
-    contact: JobContact, status: Status, label: str, *, prints_exit_code: bool
-) -> int:
+def _report_outcome(job: JobHandle, status: Status, label: str, *, prints_exit_code: bool) -> int:
     """Say so if a job has not succeeded, and return the exit status for the job."""
-    pending.unmark(contact, pending.Mark.UNREPORTED)
-    if prints_exit_code and status.state is State.DONE and status.exit_code:
+    pending.unmark(job.contact, pending.Mark.UNREPORTED)
+    has_failed_tasks = isinstance(job, HttpsJob) and report_tasks(
+        job, label.removeprefix("the job")
+    )
+    if (
+        prints_exit_code
+        and not has_failed_tasks
+        and status.state is State.DONE
+        and status.exit_code
+    ):
         warn(f"{label} exited with {status.exit_code}")
     return report_end(status, label)
 
@@ -168,7 +176,7 @@ def wait(args: Namespace) -> int:
             line.draw(prefix + display.progress_of(job_status, line))
 
         for number, job in enumerate(jobs, start=1):
-            statuses.append(wait_for_end(job, partial(show, number) if line else None))
+            statuses.append(_await_end(job, line, partial(show, number)))
             for part in _jobs_with_results(over_https(job)):
                 label = "" if len(jobs) == 1 and part is job else str(part.contact)
                 fetched = fetcher.fetch(
@@ -179,7 +187,7 @@ def wait(args: Namespace) -> int:
         print_jobs_as_json(args, jobs)
         codes = [
             _report_outcome(
-                job.contact,
+                job,
                 status,
                 "the job" if is_only_job else str(job.contact),
                 prints_exit_code=not is_only_job,
@@ -187,6 +195,17 @@ def wait(args: Namespace) -> int:
             for job, status in zip(jobs, statuses, strict=True)
         ]
         return next(filter(None, [*codes, *failures]), 0)
+
+
+def _await_end(job: JobHandle, line: ProgressLine, show: Callable[[Json], None]) -> Status:
+    """Wait for a job. For an array, draw a bar, and fetch its tasks' results as they end."""
+
+    def watcher() -> Callable[[Json], None] | None:
+        if isinstance(job, HttpsJob) and job.fields["tasks"]:
+            return ArrayWatcher(job, line).update
+        return show if line else None
+
+    return wait_for_end(job, watcher)
 
 
 def _wait_fetches_files(job: HttpsJob) -> bool:
@@ -216,13 +235,14 @@ def fetch(args: Namespace) -> int:
             label = str(job.contact) if len(jobs) > 1 else ""
             try:
                 status = job.status()
-                if not status.state.is_final:
+                if not (status.state.is_final or job.fields["tasks"]):
                     hint = "`gramway wait` waits for it and fetches its results"
                     raise GramError(Code.NOT_NOW, f"the job is still {status.state.name}; {hint}")
                 for part in _jobs_with_results(job):
                     failures.append(_fetch_one(args, fetcher, part, label))
                 name = str(job.contact) if label or args.all else "the job"
-                _report_outcome(job.contact, status, name, prints_exit_code=True)
+                if status.state.is_final:
+                    _report_outcome(job, status, name, prints_exit_code=True)
             except GramError as error:
                 if not label:
                     raise
@@ -243,7 +263,7 @@ def _has_ended(job: HttpsJob) -> bool:
 def _report_other_jobs(finder: JobFinder) -> None:
     """Name the jobs that have failed with nothing to fetch, and count those that have not ended."""
     for job in filter(_has_ended, unreported_jobs(finder)):
-        _report_outcome(job.contact, status_in(job.fields), str(job.contact), prints_exit_code=True)
+        _report_outcome(job, status_in(job.fields), str(job.contact), prints_exit_code=True)
     if count := len(finder.jobs()):
         jobs = "1 job has" if count == 1 else f"{count:,} jobs have"
         warn(f"{jobs} not ended yet; see: gramway jobs")

@@ -8,12 +8,13 @@ from contextlib import suppress
 from functools import partial
 
 from clients.jobs.events import jobs_at
+from clients.jobs.https_job import HttpsJob
 from clients.transport.https_client import HttpsClient
 from clients.transport.retry import with_retries
 from gram.contacts import host_and_port, is_ssh
 from gram.job_json import Json
 from gramway._cli import display
-from gramway._cli.flags import JOB_FILTERS, JSON, SITE, one_of, switch
+from gramway._cli.flags import JOB_FILTERS, JSON, SITE, number_flag, one_of, switch
 from gramway._cli.lookup import JobFinder, named_job
 from gramway._cli.reporting import client_command, job_command, print_json
 
@@ -67,8 +68,22 @@ def _watch(args: Namespace, apis: list[HttpsClient]) -> None:
         time.sleep(_WATCH_SECONDS)
 
 
-@job_command("", JSON)
+@job_command(
+    "",
+    JSON,
+    number_flag(
+        "-n N", "list at most N failed tasks of an array (default: 20)", dest="limit", default=20
+    ),
+)
 def status(args: Namespace) -> None:
     job = named_job(args)
     job.status()
-    print_json(job.fields) if args.json else print(display.job_details(job.fields))
+    if args.json:
+        print_json(job.fields)
+        return
+    print(display.job_details(job.fields))
+    if isinstance(job, HttpsJob) and job.fields["tasks"]:
+        from gramway._cli.tasks import failure_lines
+
+        if lines := failure_lines(job, args.limit):
+            print("Tasks that have not succeeded:", *lines, sep="\n")

@@ -13,19 +13,22 @@ from clients.globus.reporting import as_exit_status
 from clients.jobs import requests
 from clients.jobs.defaults import is_fresh, with_required_queue
 from clients.jobs.file_grants import FileAccess
-from clients.jobs.handover import needs_of_this_machine
+from clients.jobs.handover import held_back_notice, needs_of_this_machine
 from clients.jobs.https_job import HttpsJob, over_https
 from clients.jobs.proxy_warning import proxy_warning
 from clients.jobs.stdin_forwarder import has_input
 from clients.jobs.submission import JobPlan, RunOptions, Submission, Until
+from clients.jobs.tasks import only_failed
 from clients.results import pending
 from clients.results.plan import OutputPlan
 from clients.results.user_log import log_submission
 from clients.terminal.command import print_error
+from clients.terminal.progress import ProgressLine
 from clients.transport.user import User
 from gram.batch_script import NO_SYSTEM
 from gram.contacts import ServiceContact, is_ssh
 from gram.errors import Code, GramError
+from gram.job_json import Json
 from gram.messages import Status
 from gram.request_text import contact_in, is_submit_file, parse_request
 from gram.states import Hold, State
@@ -47,6 +50,8 @@ from gramway._cli.site_flags import default_flags
 from rsl.errors import printable
 from rsl.source import SourceText
 from rsl.tree import Boolean, Request, assignment, is_multi
+
+_NAMED_FILES = 20
 
 
 @client_command(
@@ -71,7 +76,7 @@ def _run_job(args: Namespace, request: Boolean, parents: Parents) -> int:
         )
     outputs = _plan_outputs(request)
     has_stdin = not (args.no_stdin or args.file == "-") and has_input(0)
-    has_stdin &= not requests.has(request, "stdin")
+    has_stdin &= not (requests.has(request, "stdin") or requests.is_array(request))
     with user_and_site(args) as (user, site):
         plans = [
             JobPlan(
@@ -90,7 +95,7 @@ def _run_job(args: Namespace, request: Boolean, parents: Parents) -> int:
             _after_acceptance(submission, outputs, parents)
             if has_stdin and not submission.takes_input and not os.isatty(0):
                 warn("the job gets no stdin; forwarding it needs a gramway site and HTTPS")
-            status = submission.follow()
+            status = submission.follow(watcher_for=_array_watcher(submission))
         job = over_https(submission.job) if outputs or is_fresh(request) else None
         if job:
             from gramway._cli.commands.fetch import finish_run
@@ -99,6 +104,17 @@ def _run_job(args: Namespace, request: Boolean, parents: Parents) -> int:
     if args.json:  # Stdout carries the job's output.
         print_error(json.dumps(submission.job.fields))
     return report_end(status)
+
+
+def _array_watcher(
+    submission: Submission,
+) -> Callable[[ProgressLine], Callable[[Json], None]] | None:
+    job, request = submission.job, submission.plan.request
+    if not (isinstance(job, HttpsJob) and job.has_tasks):
+        return None
+    from gramway._cli.tasks import ArrayWatcher
+
+    return lambda line: ArrayWatcher(job, line, fetches=requests.has(request, "results")).update
 
 
 @client_command(
@@ -126,20 +142,33 @@ def _submit_with_flags(args: Namespace, request: Boolean, parents: Parents) -> i
     return _submit_job(args, site, request, _plan_outputs(request), parents)
 
 
-@job_command("", JSON, switch("--send-files", "send the local files that the job's request names"))
+@job_command(
+    "",
+    JSON,
+    switch("--failed", "run only the tasks of an array that have failed or never started"),
+    switch("--send-files", "send the local files that the job's request names"),
+)
 def rerun(args: Namespace) -> int:
     job = named_https_job(args, "return a job's request")
     request, files = requests.for_rerun(job.request())
     # The names come from the site, which must not get a local file without the user's consent.
-    if files and not args.send_files:
-        names = printable(", ".join(map(str, files)))
+    plan = pending.last_plan_of(job.contact)
+    if files and not (args.send_files or (plan and plan.has_sent_files(request))):
+        names = printable(
+            ", ".join(map(str, files[:_NAMED_FILES])) + (", ..." if files[_NAMED_FILES:] else "")
+        )
         raise GramError(
             Code.STAGING_IN, f"the job used your {names}; to send that, add --send-files"
         )
     job.status()
+    if args.failed:
+        if not (failed := only_failed(job, request)):
+            warn("nothing in the job has failed, so nothing is run")
+            return 0
+        request = failed
     # The names of the results come from the site too, unless a plan for them is saved here.
-    outputs = pending.plan_for_rerun(job.contact) or (
-        OutputPlan.for_unknown_job() if _plan_outputs(request) else None
+    outputs = pending.plan_for_rerun(job.contact, request) or (
+        OutputPlan.for_unknown_job().for_array(request) if _plan_outputs(request) else None
     )
     return _submit_job(args, replace(job.api.site, service=job.service), request, outputs)
 
@@ -180,7 +209,13 @@ def _read_request(args: Namespace, source: SourceText) -> tuple[Request, int | N
         from clients.batch_scripts.reader import read_script
 
         service = site.service if (site := named_site(args)) else ""
-        return read_script(source, print_error, service, is_plain=args.ignore_directives)
+        return read_script(
+            source,
+            print_error,
+            service,
+            is_plain=args.ignore_directives,
+            is_array=bool(args.array or args.each),
+        )
     request = Boolean("&", ()) if args.file is None else parse_request(source.text)
     args.site = args.site if args.site is not None else contact_in(source.text) or None
     return request, None
@@ -234,11 +269,12 @@ def _submit_job(
 ) -> int:
     """Submit a job, print its contact, and wait until it needs this command no more."""
     user, serves_files = User.from_environment(), requests.uses_gass_url(request)
+    stays = serves_files or requests.is_array(request)  # An array may not fit its scheduler.
     plans = [
         JobPlan(
             contact=contact,
             request=requests.with_kept_streams(site_request),
-            until=Until.STAGED_IN if serves_files or is_ssh(contact.host) else Until.ACCEPTED,
+            until=Until.STAGED_IN if stays or is_ssh(contact.host) else Until.ACCEPTED,
             files=FileAccess.NAMED if serves_files else FileAccess.NONE,
         )
         for contact, site_request in places_for(user, request, site, _explainer(args))
@@ -257,6 +293,8 @@ def _submit_job(
         if is_ssh((contact := submission.plan.contact).host):
             for sentence in needs_of_this_machine(reached, request, contact.service):
                 warn(sentence)
+        if notice := held_back_notice(submission.job.fields):
+            warn(notice)
         if args.json:
             submission.job.status()
             print_json(submission.job.fields)

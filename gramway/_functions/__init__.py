@@ -1,0 +1,1 @@
+"""Python functions on a cluster: the `Executor`, and the program that runs its calls."""

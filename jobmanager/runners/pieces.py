@@ -1,0 +1,142 @@
+"""The submission of an array to a scheduler, in pieces that fit its limits.
+
+A scheduler does not tell users all of its limits. So a piece that is refused for lack of room is
+tried at half the size, or after another piece has ended.
+"""
+
+import math
+import re
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from adapters.base import BatchJob
+from adapters.errors import Refused, Unavailable
+from jobmanager.link import Link
+from jobmanager.model.job import LOST_ID
+from jobmanager.runners.attempts import Attempts
+from jobmanager.script import worker_script
+from jobmanager.workspace import checks
+from jobmanager.workspace.layout import Workspace
+from jobmanager.workspace.ledger import Ledger, Piece
+from jobmanager.workspace.worker_record import POOL
+
+
+class _PieceAttempts(Attempts):
+    """The attempts to submit one piece. All pieces of a job share one count of attempts."""
+
+    def __init__(self, link: Link, workspace: Workspace, piece: Piece, after: str = "") -> None:
+        """`after` is the id of a piece that must end before this one starts, if any."""
+        super().__init__(link, workspace, piece.earlier_attempts)
+        self._piece, self._after = piece, after
+
+    @property
+    def tag(self) -> str:
+        return self._marker_folder.name if self._piece.packs else POOL
+
+    def markers(self) -> list[Path]:
+        """Return the records of the workers, or the marker of the script that starts them."""
+        return [path for path in super().markers() if re.fullmatch(r"\d+|started", path.name)]
+
+    def _job(self) -> BatchJob:
+        packs, limit = self._piece.packs or 1, self._workspace.array.limit
+        at_once = limit if limit and limit < packs else None
+        return replace(super()._job(), _packs=packs, _packs_at_once=at_once)
+
+    def _write_scripts(self) -> None:
+        if not self._piece.position:  # Later, running workers read the script.
+            checks.check_before_start(self._workspace)
+            worker_script.write_scripts(self._workspace)
+
+    def _write_batch_script(self, job: BatchJob) -> None:
+        worker_script.write_task_list(self._workspace, self._piece, self.tag)
+        super()._write_batch_script(job)
+
+    def _unfinished_parents(self) -> tuple[str, ...]:
+        return (self._after,) if self._after else super()._unfinished_parents()
+
+
+class PieceSubmitter:
+    """The submitter of an array's pieces. Its methods raise `Refused` or `Unavailable`."""
+
+    def __init__(self, link: Link, workspace: Workspace, ledger: Ledger) -> None:
+        self._link, self._workspace, self._ledger = link, workspace, ledger
+        self._array, self._scheduler = ledger.array, workspace.host.scheduler
+        self._max_queued = 0
+
+    def recover(self) -> None:
+        """Find out whether the scheduler has the piece whose submission was interrupted."""
+        if (piece := self._ledger.last_piece()) and not piece.tag:
+            attempts = _PieceAttempts(self._link, self._workspace, piece)
+            self._settle(piece, attempts, attempts.recover())
+
+    def abandon(self) -> None:
+        """Like `recover`, but if the scheduler cannot be asked, keep the piece from starting."""
+        if (piece := self._ledger.last_piece()) and not piece.tag:
+            attempts = _PieceAttempts(self._link, self._workspace, piece)
+            self._settle(piece, attempts, attempts.abandon())
+
+    def _settle(self, piece: Piece, attempts: _PieceAttempts, scheduler_id: str | None) -> None:
+        if scheduler_id:
+            self._ledger.save_piece(replace(piece, tag=attempts.tag, scheduler_id=scheduler_id))
+        else:
+            self._ledger.drop_piece(piece)
+        self._ledger.commit()
+
+    def submit_what_fits(self) -> None:
+        ledger, size = self._ledger, 0
+        self.recover()
+        while (unsent := ledger.counts().held_back) and not ledger.figure("is full"):
+            queued = ledger.open_pieces()
+            size = queued[-1].packs if queued else size or self._scheduler.adapter._max_array_size
+            size = min(size, math.ceil(unsent / self._array.pack))
+            if queued and not self._has_room(size, queued):
+                self._note_full()
+                return
+            try:
+                self._submit(unsent, size, queued)
+            except (Refused, Unavailable) as error:
+                lacks_room = re.search(self._scheduler.adapter._no_room, str(error))
+                can_wait = queued and (lacks_room or isinstance(error, Refused))
+                if not (can_wait or (lacks_room and size > 1)):
+                    raise
+                self.recover()
+                if can_wait:
+                    self._note_full()
+                size //= 2
+            self._link.wait([], time.time())  # A cancel must not wait for thousands of pieces.
+            if self._link.job.is_failing:
+                return
+
+    def _has_room(self, packs: int, queued: list[Piece]) -> bool:
+        limit, total = self._array.limit, packs + sum(piece.packs for piece in queued)
+        if limit and total > limit and not self._chains_pieces:
+            return False
+        if limit and self._chains_pieces and queued[-1].scheduler_id == LOST_ID:
+            return False
+        self._max_queued = self._max_queued or self._scheduler.max_queued_packs()
+        return total <= self._max_queued
+
+    @property
+    def _chains_pieces(self) -> bool:
+        """True if the limit on running tasks holds because each piece waits for the one before."""
+        adapter = self._scheduler.adapter
+        return bool(self._array.limit) and adapter._chains_jobs and adapter._max_array_size > 1
+
+    def _note_full(self) -> None:
+        self._ledger.set_figure("is full", True)  # Closing a piece clears this.
+        self._ledger.commit()
+
+    def _submit(self, unsent: int, packs: int, queued: list[Piece]) -> None:
+        is_pool = self._workspace.job.is_forked
+        piece = Piece(
+            position=len(self._array) - unsent,
+            count=unsent if is_pool else min(unsent, packs * self._array.pack),
+            packs=0 if is_pool else packs,
+            earlier_attempts=Attempts(self._link, self._workspace).count,
+        )
+        self._ledger.save_piece(piece)
+        self._ledger.commit()
+        after = queued[-1].scheduler_id if queued and self._chains_pieces else ""
+        attempts = _PieceAttempts(self._link, self._workspace, piece, after)
+        self._settle(piece, attempts, attempts.submit())
