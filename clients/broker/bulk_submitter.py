@@ -41,6 +41,7 @@ class BulkRequest:
     label: str
     site: str = ""  # the site that the job's file names, if any
     outputs: OutputPlan | None = None
+    conditions: object = None  # Two jobs for which this is equal rank all queues alike.
 
 
 @dataclass(eq=False)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from clients.broker.bulk_submitter import BulkRequest
 from clients.broker.ranking import BrokerRequest
-from clients.condor.classad.syntax import Constant, Expression, parse
+from clients.condor.classad.syntax import Constant, Expression, names_in, parse
 from clients.condor.commands import JobCommands, split_arguments
 from clients.condor.matchmaking import rank_of
 from clients.condor.statements import SubmitContext
@@ -83,7 +83,13 @@ class JobTranslator:
         wanted = BrokerRequest(
             request, partial(rank_of, self.ad), tuple(self._optional_relations())
         )
-        return BulkRequest(wanted, commands.macros.get("jobid"), site=self._site(), outputs=outputs)
+        used = {
+            "requirements",
+            "rank",
+            *(name for tree in self.ad.values() for name in names_in(tree)),
+        }
+        conditions = {name: tree for name, tree in self.ad.items() if name in used}
+        return BulkRequest(wanted, commands.macros.get("jobid"), self._site(), outputs, conditions)
 
     def _program(self) -> Iterator[Relation]:
         commands = self._commands

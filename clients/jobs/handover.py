@@ -22,8 +22,8 @@ def is_decided(status: Status) -> bool:
 
 
 def await_handover(job: JobHandle) -> None:
-    """Wait until `is_decided` is true for a job at an SSH site. Any other site is always on."""
-    if is_ssh(job.contact.host):
+    """Wait until `is_decided` is true for an array, and for any job at an SSH site."""
+    if is_ssh(job.contact.host) or job.fields.get("tasks"):
         for update in job.follow(Wake.STATE):
             if is_decided(update.status):
                 return

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from clients.jobs.requests import STREAMS
-from clients.jobs.tasks import task_in
+from clients.jobs.tasks import task_in, tasks_of
 from clients.results.download import ResultEntry, ResultsResponse
 from clients.results.job_fetch import FetchOutcome, JobFetcher
 from clients.results.user_log import log_task_end
@@ -44,6 +44,8 @@ class TaskFetcher(JobFetcher):
             while (takes_files or self._has_streams) and (batch := self._fetch_batch(cursor)).tasks:
                 cursor = batch.cursor
         if self._status.state.is_final and self._job.contact.task is None and not options.is_early:
+            for task in tasks_of(self._job, [TaskState.NEVER_STARTED]) if plan.log else ():
+                self._log_end(task)
             self._has_others = self._has_others or not self._missing  # Earlier tasks may have some.
             self._confirm_if_whole(takes_files)
         return replace(self._outcome(), cursor=cursor)
@@ -96,10 +98,14 @@ class TaskFetcher(JobFetcher):
         self._has_others |= bool(entry.task.get("others"))
         if self._plan.cluster:
             self._writer.suffix = f"{self._plan.cluster}.{task.index}"
-        if (log := self._task_plan.log) and not self._journal.place_of(f"log {task.index}"):
+        self._log_end(task)
+
+    def _log_end(self, task: TaskStatus) -> None:
+        plan, key = self._plan.for_task(task.index), f"log {task.index}"
+        if plan.log and not self._journal.place_of(key):
             with self._collecting_errors():
-                log_task_end(self._task_plan, self._job, task)
-                self._journal.record(f"log {task.index}", Path(log))
+                log_task_end(plan, self._job, task)
+                self._journal.record(key, Path(plan.log))
 
     def _save_stream(self, entry: ResultEntry, chunks: Iterator[bytes]) -> None:
         """Write a task's stdout or stderr where its submit file says. The two have two files."""

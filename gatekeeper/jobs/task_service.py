@@ -3,17 +3,21 @@
 The store has only their counts. The rest is in the job's ledger, which a manager reads.
 """
 
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 
 from gatekeeper.auth.principal import Principal, Right
 from gatekeeper.jobs.service import JobService, Transfer
 from gatekeeper.net.connection import Connection
 from gram.arrays import TaskStatus
 from gram.errors import Code, GramError
+from gram.results import Results
+from jobmanager.model import controls
 from jobmanager.model.job import Job
-from jobmanager.model.protocol import Action
+from jobmanager.model.protocol import Action, Outcome
 
 _REFRESH_SECONDS = 2.0  # After this, the client gets what a manager has read last.
 _CHECK_SECONDS = 1.0
@@ -27,12 +31,14 @@ class TaskService:
     jobs: JobService
 
     @asynccontextmanager
-    async def _array(self, who: Principal, job_id: int, right: Right) -> AsyncIterator[Job]:
+    async def _array(
+        self, who: Principal, job_id: int, right: Right, *, is_urgent: bool = True
+    ) -> AsyncIterator[Job]:
         """Pass the guard, and yield the job once a manager has read its tasks' latest outcomes."""
         async with self.jobs.guard.on_job(who, right, job_id) as job:
             if not job.is_array:
                 raise GramError(Code.UNKNOWN_JOB, f"job {job.id} is not an array; it has no tasks")
-            await self.jobs.managers.refresh_array(job_id, _REFRESH_SECONDS)
+            await self.jobs.managers.refresh_array(job_id, _REFRESH_SECONDS, is_urgent=is_urgent)
             yield self.jobs.store.job(job_id)
 
     async def _status(self, job: Job, index: int) -> TaskStatus:
@@ -77,7 +83,8 @@ class TaskService:
         self, who: Principal, job_id: int, action: Action, send: Transfer, /, **options: object
     ) -> None:
         """Send a list of tasks, a task's output or files, or the results of the ended tasks."""
-        async with self._array(who, job_id, Right.FILES) as job:
+        is_bulk = action in (Action.TASKS, Action.TASK_RESULTS)
+        async with self._array(who, job_id, Right.FILES, is_urgent=not is_bulk) as job:
             if job.state.is_final and action is Action.TASK_RESULTS:
                 await self.jobs.orders.await_clean_up(job)
             async with self.jobs.managers.action(action, job, None, **options) as manager:
@@ -87,7 +94,12 @@ class TaskService:
         self, who: Principal, job_id: int, indices: str, names: list[str] | None
     ) -> Job:
         """Note that the owner has the results of these tasks, and delete those."""
-        async with self._array(who, job_id, Right.FILES) as job:
-            options = {"indices": indices, "names": names}
-            async with self.jobs.managers.action(Action.COLLECT_TASKS, job, None, **options):
-                return self.jobs.store.job(job_id)
+        jobs, options = self.jobs, {"indices": indices, "names": names}
+        async with self._array(who, job_id, Right.FILES, is_urgent=False) as job:
+            async with jobs.managers.action(Action.COLLECT_TASKS, job, None, **options) as manager:
+                outcome = await manager.message()
+            if job.state.is_final and outcome == Outcome():  # No unfetched results are left.
+                await jobs.store.change(
+                    job_id, partial(controls.collect, Results.FILES, True, time.time())
+                )
+            return jobs.store.job(job_id)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from gatekeeper.managers.pool import Managers
 from gatekeeper.polling.polls import Polls
@@ -11,10 +12,11 @@ from gatekeeper.scheduling.withheld_jobs import WithheldJobs
 from gatekeeper.store.job_rows import NoSuchJob
 from gatekeeper.store.status import json_of, status_of
 from gatekeeper.store.store import Store
-from gram.arrays import TASK_CANCELLED, TaskState, TaskStatus
+from gram.arrays import TASK_CANCELLED, TaskState, TaskStatus, task_folder
 from gram.contacts import JobContact
 from gram.errors import Code
 from gram.job_json import Json, format_iso_time
+from gram.locations import is_fresh_directory
 from gram.messages import MAX_HISTORY, Status
 from gram.states import State
 from jobmanager.model.job import Job
@@ -63,6 +65,9 @@ class JobViews:
         if task.state is TaskState.NEVER_STARTED:
             reason = f"the task never started: {reason}"
         last = ("STAGE_OUT", "DONE", "FAILED", *([] if has_run else ["ACTIVE", "SUSPENDED"]))
+        directory = fields["results"]["directory"]
+        if directory and is_fresh_directory(Path(directory), job.id):
+            directory = f"{directory}/{task_folder(task.index)}"
         return fields | {
             "id": contact.full_id,
             "job": str(contact),
@@ -71,6 +76,10 @@ class JobViews:
             "error_code": (job.status.failure_code or code) if state is State.FAILED else None,
             "reason": reason or None,
             "usage": {},
+            "results": fields["results"]
+            | {"waiting": [], "passed_over": False, "directory": directory},
+            "staged_in": None,
+            "staged_out": None,
             "tasks": None,
             "task": vars(task),
             "stdout_size": task.stdout_size if task.has_ended else None,

@@ -78,7 +78,9 @@ def _shortened(text: str) -> str:
     return text if len(text) <= _SHOWN_LENGTH else f"{text[:_SHOWN_LENGTH]}..."
 
 
-def report_tasks(job: HttpsJob, label: str = "", *, is_private: bool = False) -> bool:
+def report_tasks(
+    job: HttpsJob, label: str = "", *, is_private: bool = False, can_rerun: bool = True
+) -> bool:
     """Say which tasks of an ended array have not succeeded. Return False if it has none such.
 
     The jobs of a site that `is_private` cannot be named in later commands.
@@ -92,5 +94,6 @@ def report_tasks(job: HttpsJob, label: str = "", *, is_private: bool = False) ->
             print_error(line)
         short_id = job.fields["id"][: display.SHORT_ID_DIGITS]
         again = f"--array {indices_of(job, NOT_DONE)}" if is_private else ""
-        warn(f"to run only those again, use {again or f'gramway rerun --failed {short_id}'}")
+        if can_rerun:
+            warn(f"to run only those again, use {again or f'gramway rerun --failed {short_id}'}")
     return True

@@ -30,7 +30,8 @@ from gramway._job import AnyPath
 from gramway._site import connect, request_of
 from rsl.tree import canonical
 
-P, T = ParamSpec("P"), TypeVar("T")
+P = ParamSpec("P")
+T = TypeVar("T")
 
 MAX_DEFAULT_TASKS = 256  # Starting Python costs far more than a short call.
 
@@ -153,7 +154,7 @@ class Executor(concurrent.futures.Executor):
             future = Future[Any](cloudpickle.dumps(arguments))
         except Exception as error:  # noqa: BLE001 - the future raises it, as with a process pool
             (future := Future[Any]())._fail(error)
-        future.add_done_callback(lambda done: done.cancelled() and self._note_cancel())
+        future.add_done_callback(lambda done: self._note_cancel() if done.cancelled() else None)
         return future
 
     def _note_cancel(self) -> None:

@@ -81,12 +81,16 @@ def _streams_of(workspace: Workspace, outcome: TaskOutcome) -> Iterator[bytes]:
 def collect_tasks(
     link: Link, workspace: Workspace, *, indices: str, names: list[str] | None
 ) -> None:
-    """Note that the owner has these tasks' results, and remove those from the tasks' folders."""
+    """Note that the owner has these tasks' results, and remove those from the tasks' folders.
+
+    A second outcome follows, which is an error if other tasks have unfetched results.
+    """
     files, folders = list[Path](), list[Path]()
     with open_ledger(workspace) as ledger:
         outcomes = list(filter(None, map(ledger.outcome, _parse(indices))))
         ledger.mark_fetched(outcome.index for outcome in outcomes)
         ledger.commit()
+        has_more = ledger.unfetched(0, 1, needs_files=needs_files(workspace))
         with workspace.disk.cached():
             with_files = [
                 one for one in outcomes if one.has_files and workspace.description.is_fresh
@@ -100,6 +104,7 @@ def collect_tasks(
                 folders += task_folders
     workspace.disk.remove_each(files, folders)
     link.send(Outcome())
+    link.send(Outcome(Code.NOT_NOW) if has_more else Outcome())
 
 
 def _parse(text: str) -> Indices:

@@ -89,6 +89,9 @@ def exports(workspace: Workspace) -> list[str]:
         return []
     adapter = workspace.host.scheduler.adapter if workspace.job.is_batch else None
     lines, indices = ['export GRAMWAY_TASK="$gramway_task"'], array.indices
+    for name, value in workspace.description.environment.items():
+        if value == str(workspace.description.directory) and name.isidentifier():  # such as TMPDIR
+            lines.append(f"export {name}={_DIRECTORY}")
     if adapter and (template := _SCHEDULER_VARIABLES.get(adapter._batch_system)):
         step = indices.ranges[0].step if len(indices.ranges) == 1 else 1
         values = {"first": indices[0], "last": indices[-1], "step": step, "count": len(array)}

@@ -8,24 +8,27 @@ from pathlib import Path
 from typing import Any
 
 from clients.broker.bulk_submitter import BulkRequest, BulkSubmitter, TrackedJob
+from clients.condor.arrays import as_array
 from clients.condor.statements import SubmitContext, read_statements
 from clients.condor.submit_file import bulk_requests_of
 from clients.globus.reporting import as_exit_status
-from clients.jobs.handover import await_handover
-from clients.jobs.https_job import status_in
+from clients.jobs.handover import await_handover, held_back_notice
+from clients.jobs.https_job import HttpsJob, status_in
+from clients.jobs.tasks import counts_in
 from clients.results import pending
 from clients.results.fetch import FetchOptions
 from clients.results.user_log import log_submission
 from clients.terminal.command import interrupt_on_sigterm, print_error
 from clients.terminal.progress import Notify
 from clients.transport.user import User
-from gram.contacts import ServiceContact, is_ssh
+from gram.contacts import JobContact, ServiceContact, is_ssh
 from gram.errors import Code, GramError
 from gram.states import State
 from gramway._cli.commands.fetch import fetch_exit_status, open_fetcher
 from gramway._cli.job_request import check_no_flags, extra_relations
-from gramway._cli.lookup import has_no_site, site_for, user_and_site
+from gramway._cli.lookup import has_no_site, named_site, site_for, user_and_site
 from gramway._cli.reporting import print_json, report_end, warn
+from gramway._cli.tasks import report_tasks
 from rsl.source import SourceText
 
 
@@ -45,7 +48,10 @@ def bulk_requests_in(source: SourceText, cluster: int, **options: Any) -> list[B
 def _bulk_requests(args: Namespace, source: SourceText) -> list[BulkRequest]:
     hint = "put those settings in the file, or use -x"
     check_no_flags(Namespace(**vars(args) | {"relations": ""}), "a submit file", hint)
-    return bulk_requests_in(source, pending.next_cluster(), relations=tuple(extra_relations(args)))
+    jobs = bulk_requests_in(source, pending.next_cluster(), relations=tuple(extra_relations(args)))
+    # The broker would share separate jobs among the sites of an index.
+    has_one_site = jobs[0].site or named_site(args) or has_no_site(args)
+    return [array] if has_one_site and (array := as_array(jobs)) else jobs
 
 
 def submit_all(args: Namespace, source: SourceText) -> int:
@@ -59,7 +65,7 @@ def submit_all(args: Namespace, source: SourceText) -> int:
                 submitter.watch(tracked)
                 accepted.append(tracked)
                 if not args.json:
-                    print(tracked.job.contact)
+                    print(*_contacts_of(tracked.job), sep="\n")
         for tracked in _jobs_reaching(
             submitter, accepted, lambda state: state not in (State.UNSUBMITTED, State.STAGE_IN)
         ):
@@ -67,19 +73,32 @@ def submit_all(args: Namespace, source: SourceText) -> int:
                 failure = (
                     report_end(status_in(tracked.job.fields), f"job {tracked.label}") or failure
                 )
-        if any(is_ssh(tracked.job.contact.host) for tracked in accepted if tracked.job):
-            _hand_over(accepted)
+        handles = [tracked.job for tracked in accepted if tracked.job]
+        _hand_over([job for job in handles if is_ssh(job.contact.host) or job.has_tasks])
     if args.json:
-        print_json([tracked.job.fields for tracked in accepted if tracked.job])
+        print_json(
+            [
+                job.fields | {"id": contact.full_id, "job": str(contact)}
+                for job in handles
+                for contact in _contacts_of(job)
+            ]
+        )
     return failure
 
 
-def _hand_over(jobs: list[TrackedJob]) -> None:
-    """Wait until the schedulers of SSH sites have the jobs, and say how many still wait here."""
-    handles = [tracked.job for tracked in jobs if tracked.job and is_ssh(tracked.job.contact.host)]
-    for job in handles:
+def _contacts_of(job: HttpsJob) -> list[JobContact]:
+    """Return a contact for each of the file's jobs that this job runs."""
+    counts = counts_in(job.fields)
+    return list(map(job.contact.of_task, range(counts.total))) if counts else [job.contact]
+
+
+def _hand_over(jobs: list[HttpsJob]) -> None:
+    """Wait until the schedulers have the jobs, and say how many still wait."""
+    for job in jobs:
         await_handover(job)
-    statuses = (status_in(job.fields) for job in handles)
+        if notice := held_back_notice(job.fields):
+            warn(notice)
+    statuses = (status_in(job.fields) for job in jobs if is_ssh(job.contact.host))
     if count := sum(not (status.scheduler_id or status.state.is_final) for status in statuses):
         warn(f"{count:,} job(s) are not in the scheduler yet; this machine must be on to send them")
 
@@ -107,7 +126,8 @@ def run_all(args: Namespace, source: SourceText) -> int:
                 label = f"job {tracked.label}"
                 status = report_end(status_in(tracked.job.fields), label)
                 # The files of a failed job may be half written, so they stay at the site.
-                is_done = tracked.job.fields["state"] == State.DONE.name
+                is_done = tracked.job.fields["state"] == State.DONE.name or tracked.job.has_tasks
+                report_tasks(tracked.job, label, can_rerun=False)
                 fetched = fetcher.fetch(
                     tracked.job, FetchOptions(with_files=is_done, is_attached=True), label
                 )
