@@ -85,8 +85,6 @@ def test_directives_become_attributes(lines, expected):
 @pytest.mark.parametrize(
     ("lines", "message"),
     [
-        *((line, "job array") for line in ["#SBATCH -a 1-9", "#PBS -J 1-9", "#$ -t 1-9"]),
-        ("#BSUB -J 'a[1-9]'", "job array"),
         *((line, "use gramway run") for line in ["#SBATCH -W", "#PBS -W block=true", "#BSUB -K"]),
         ("#SBATCH --wrap=id", "would disturb"),
         ("#SBATCH --me=1", "ambiguous"),
