@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 OLDEST ?= python3.11
 NEWEST ?= python3.14
 
-.PHONY: demo test-quick test test-all upgrade-cases installs docs screenshot lint bench staging duroc dag scale soak ssh crashes fuzz clean
+.PHONY: demo test-quick test test-all upgrade-cases installs docs screenshot lint bench staging duroc dag scale soak ssh sweeps crashes fuzz clean
 
 demo: $(VENV)/installed
 	@env -u GRAMWAY_SITE $(BIN)/gramway run /bin/sh -c 'echo "Hello from job $$GLOBUS_GRAM_JOB_CONTACT"'
@@ -45,9 +45,14 @@ bench: $(VENV)/installed-bench
 staging duroc dag scale soak ssh: $(VENV)/installed
 	$(BIN)/python -m bench.$@
 
+sweeps: $(VENV)/installed-bench
+	$(BIN)/python -m bench.sweeps
+
 crashes: $(VENV)/installed
 	$(BIN)/python -m bench.crashes
 	SLURM=1 $(BIN)/python -m bench.crashes 200 60
+	$(BIN)/python -m bench.array_crashes
+	SLURM=1 $(BIN)/python -m bench.array_crashes 24 60
 
 FUZZ_SECONDS ?= 600
 fuzz: $(VENV)/installed-fuzz

@@ -49,6 +49,15 @@ _SIZES = {
     "An argument of a confined identity": (
         "{gatekeeper.config.applications.MAX_ARGUMENT_LENGTH} characters"
     ),
+    "An array": (
+        "{gram.arrays.MAX_TASKS} tasks, of which {jobmanager.script.worker_script.MAX_POOL_WORKERS} "
+        "run at once on fork; {gram.arrays.MAX_INTERLEAVED_TASKS} if its ranges overlap; "
+        "{gram.arrays.MAX_TASK_TRANSFERS} files that are staged for single tasks"
+    ),
+    "The file of `--each`": (
+        "{gramway._cli.job_request.MAX_EACH_BYTES:B} within the site's `max_request_bytes`, with "
+        "lines of {gram.arrays.MAX_LINE_LENGTH} characters"
+    ),
     "Jobs in `depends_on`, and in `runs_after`": "{gram.description.MAX_DEPENDENCIES}",
     "A multi-request": (
         "{duroc.request.MAX_SUBJOBS} subjobs, of {duroc.request.MAX_ALTERNATIVES} alternatives "

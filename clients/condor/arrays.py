@@ -10,6 +10,7 @@ from clients.jobs import requests
 from clients.jobs.defaults import is_fresh
 from clients.results.plan import OutputPlan
 from gram.arrays import PLACEHOLDER, fill, with_braces
+from gram.attributes import plain_texts
 from rsl.parser import parse
 from rsl.printer import unparse
 from rsl.tree import Boolean, Request, assignment, relations
@@ -18,7 +19,6 @@ _MAY_VARY = ("arguments", "filestagein", "results")
 # Each job needs these for itself, or must be controlled by itself.
 _NOT_FOR_TASKS = (
     "holdstate",
-    "count",
     "scratchdir",
     "filestageout",
     "filesyncout",
@@ -50,7 +50,13 @@ def as_array(jobs: Sequence[BulkRequest]) -> BulkRequest | None:
 
 
 def _can_be_task(request: Request) -> bool:
-    return is_fresh(request) and not any(requests.has(request, name) for name in _NOT_FOR_TASKS)
+    job_type = plain_texts(requests.values_of(request, "jobtype"))
+    has_one_process = not requests.has(request, "count") or job_type == ["single"]
+    return (
+        is_fresh(request)
+        and has_one_process
+        and not any(requests.has(request, name) for name in _NOT_FOR_TASKS)
+    )
 
 
 def _fixed_parts(job: BulkRequest) -> object:

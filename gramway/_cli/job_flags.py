@@ -105,7 +105,7 @@ REQUEST_FLAGS = (
     *JOB_FLAGS,
     flag(
         "--array INDICES",
-        "run a task for each index, as in 0-99, 1,5,7 or 0-99:2; with %N after them, at most N at "
+        "run a task for each index, as in 0-99, 1,5,7 or 0-99:2; with %%N after them, at most N at "
         "once; {} in the arguments, --in and --out stands for the index",
     ),
     flag(

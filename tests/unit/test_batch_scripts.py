@@ -1,7 +1,7 @@
 """The readers of batch scripts, and what the adapters make of the result."""
 
 import re
-from pathlib import Path
+from shlex import quote
 
 import pytest
 from hypothesis import given
@@ -229,4 +229,4 @@ def test_the_pattern_of_an_output_file_gives_its_name_here_and_there():
         "a%.txt",
     ]
     assert as_file_pattern("/big/%u/%5j[1].%N", {"u": "ada", "j": "42"}) == "/big/ada/00042[[]1].*"
-    assert as_shell_word(Path("/it's"), "$(a)%j", {"j": "$ID"}) == "'/it'\"'\"'s/''$(a)'$ID''"
+    assert as_shell_word(quote("/it's/"), "$(a)%j", {"j": "$ID"}) == "'/it'\"'\"'s/''$(a)'$ID''"
