@@ -127,7 +127,7 @@ def wait_until_clean(check: Callable[[], list[str]], seconds: float = 30) -> lis
 
 
 @contextmanager
-def _site() -> Iterator[OurSite]:
+def crash_site() -> Iterator[OurSite]:
     with ExitStack() as stack:
         site = OurSite(Path(stack.enter_context(tempfile.TemporaryDirectory())))
         if os.environ.get("SLURM"):
@@ -139,7 +139,7 @@ def _site() -> Iterator[OurSite]:
 
 def main(count: int = 2000, kill_count: int = 220, seed: int = 1) -> int:
     rng, start = random.Random(seed), time.monotonic()
-    with _site() as site:
+    with crash_site() as site:
         user, work = site.user(), site.home
         errors = [run_job(site, user, work, 0, random.Random(seed))]
         wait_until_clean(lambda: leftovers(site, sys.maxsize))

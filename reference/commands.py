@@ -69,7 +69,9 @@ def _globus_section(name: str, entry: str) -> str:
 def _section(name: str, parser: argparse.ArgumentParser) -> str:
     """Return a command's description, usage, table of arguments and example, in Markdown."""
     actions = [action for action in parser._actions if action.dest not in ("help", "version")]
-    rows = [[_syntax(arg), arg.help or ""] for arg in actions if arg.help != argparse.SUPPRESS]
+    rows = [
+        [_syntax(arg), (arg.help or "") % ()] for arg in actions if arg.help != argparse.SUPPRESS
+    ]
     options = ["[OPTION...]"] if any(action.option_strings for action in actions) else []
     operands = (_operand(action) for action in actions if not action.option_strings)
     usage = parser.usage or " ".join([name, *options, *operands])

@@ -47,6 +47,7 @@ _NEVER_REFUSED = (
     *(Action.COLLECT, Action.DELIVER, Action.RESULTS, Action.TASK_RESULTS),
     *(Action.COLLECT_TASKS, Action.TASK_STATUS, Action.CANCEL_TASK),
 )
+_ACTION_ATTEMPTS = 3
 _ARRAY_FRESH_SECONDS = 0.25
 
 _Options = Mapping[str, object]  # the arguments of an action
@@ -102,9 +103,16 @@ class Managers:
         if action not in _NEVER_REFUSED and not self._quota.has_place_to_stay(job):
             message = "you have reached the site's limit of job managers (max_managers); try later"
             raise GramError(Code.NOT_NOW, message)
-        async with self._manager(action, job, rsl, options) as link:
-            await link.check_outcome()
-            yield link
+        for attempts_left in reversed(range(_ACTION_ATTEMPTS)):
+            async with self._manager(action, job, rsl, options) as link:
+                try:
+                    await link.check_outcome()
+                except GramError as error:
+                    if error.code == Code.SITE_FAULT and link.is_lost and attempts_left:
+                        continue  # The manager has died, and no data has passed yet.
+                    raise
+                yield link
+                return
 
     @asynccontextmanager
     async def _manager(

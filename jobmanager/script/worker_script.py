@@ -76,7 +76,7 @@ command -p mkdir -p "$gramway_folder" || exit 1
 {processes}
   }} </dev/null 3>&- 4>&- 5<&- 8>&-
   exec 6>&- 7>&- 9>&-
-  echo "$gramway_task closing" 1<>"$gramway_folder/state"
+{await_signal}  echo "$gramway_task closing" 1<>"$gramway_folder/state"
   ! read -r _ || (cd "$gramway_folder" && command -p rm hold && command -p mkfifo hold)
 }}
 {record_signals}
@@ -116,6 +116,13 @@ _CLAIM_AGAIN = """\
 printf '%s\\n' "$2" {record_format} >>"$gramway_record" || exit 1"""
 _SKIP_IF_ENDED = """  ! command -p grep -qx "end $gramway_task" "$gramway_record" || continue\n"""
 _EXIT_IF_REQUEUED = """[ -z "$gramway_stop" ] || exit 1\n"""
+
+# A scheduler that ends a pack may signal the program first, and the worker a moment later.
+_AWAIT_SIGNAL = """\
+  case $gramway_stop$gramway_status in 129 | 130 | 137 | 143) command -p sleep 1 ;; esac
+"""
+_LAST_STATUS = """
+gramway_status=$(command -p tail -n 1 "$gramway_record" | command -p sed -n 's/^status .* //p')"""
 
 _OWN_TASKS = """\
 gramway_last=$(($3 * {pack}))
@@ -251,6 +258,8 @@ def _worker(workspace: Workspace, method: job_script.LaunchMethod) -> str:
         script = quote(quote(str(workspace.run_folder / launch.PROCESS_FILE)))
         before = _BEFORE_LAUNCH.format(script=script, process_file=launch.PROCESS_FILE)
         processes = before + processes
+    if method.launcher or workspace.resources.processes > 1:
+        processes += _LAST_STATUS
     task_source = _SHARED_TASKS if workspace.job.is_forked else _OWN_TASKS.format(pack=array.pack)
     return _WORKER.format(
         job_id=workspace.job.id,
@@ -272,6 +281,7 @@ def _worker(workspace: Workspace, method: job_script.LaunchMethod) -> str:
         set_directory=task_code.set_directory(workspace),
         open_outputs=task_code.open_outputs(workspace),
         processes=processes,
+        await_signal="" if workspace.job.is_forked else _AWAIT_SIGNAL,
         record_signals=process.signal_traps(signals.ALL, stops_worker=True),
         skip_if_ended=_SKIP_IF_ENDED if may_run_again else "",
         leave_if_stopped='\n    [ -z "$gramway_stop" ] || break' if may_run_again else "",

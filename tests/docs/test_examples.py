@@ -82,6 +82,19 @@ def test_results(new_site):
     assert Path("result.dat").read_text() == Path("run2/results/a").read_text() == "42\n"
 
 
+def test_sweeps(site):
+    touch(*(f"data/{n}.csv" for n in range(10)), "samples.txt")
+    mended = Path("mended").absolute()
+    executable(Path("fit"), f'[ $1 != 3 ] || [ -e "{mended}" ] && cp $1.csv fit-$1.json')
+    executable(Path("align"), "echo aligned $1")
+    rerun = 'gramway wait "$(gramway rerun'
+    printed = run_page("sweeps.md", site.environment(), before=[(rerun, "touch mended")])
+    assert all(text in printed for text in ("this is task 2", "_3  3  exit code 1", "aligned b"))
+    assert len(list(Path().glob("fit-*.json"))) == 10
+    done = site.command(sys.executable, "-c", "".join(examples("sweeps.md", "python")))
+    assert done.stdout == "99 of 100 tasks done, 1 failed\n42 1 b''\n332833500 (3, 1) DONE\n"
+
+
 def test_staging(servers):
     store = servers.folder()
     (store / "input").mkdir()
