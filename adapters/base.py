@@ -266,9 +266,10 @@ class Adapter:
     def _supported_attributes(self) -> Collection[str]:
         return self.honours
 
-    def _max_queued_packs(self) -> int:
-        """Return how many packs of one array may be in the scheduler at a time."""
-        return 10 * self._max_array_size if self._max_array_size > 1 else _MAX_QUEUED_JOBS
+    def _room_for_packs(self, queued: int) -> int:
+        """Return how many more packs the scheduler may get of an array that has `queued` there."""
+        most = 10 * self._max_array_size if self._max_array_size > 1 else _MAX_QUEUED_JOBS
+        return most - queued
 
     def _starts_each_process(self, job: BatchJob) -> bool:
         """True if the scheduler itself runs the script once for each process."""

@@ -193,8 +193,8 @@ class Scheduler:
 
         return self._query("describe", query)
 
-    def max_queued_packs(self) -> int:
-        return self._query("limits", self.adapter._max_queued_packs)
+    def room_for_packs(self, queued: int) -> int:
+        return self._query("limits", self.adapter._room_for_packs, queued)
 
     def supported_attributes(self) -> list[str]:
         """Return the attributes that the adapter or the site's directives pass on."""

@@ -22,7 +22,11 @@ class Console:
         self._descriptor, self._on_broken = descriptor, on_broken
         self._shown: Counter[str] = Counter()
         self._lock = threading.Lock()
-        self.before_write: Callable[[], object] = lambda: None
+        self.before_write: Callable[[memoryview], object] = lambda _: None
+
+    @property
+    def is_terminal(self) -> bool:
+        return os.isatty(self._descriptor)
 
     def shown(self, stream: str) -> int:
         """Return how many bytes of the stream have been shown."""
@@ -58,7 +62,7 @@ class Console:
 
     def _write(self, data: memoryview) -> None:
         if data:
-            self.before_write()
+            self.before_write(data)
         while data:
             try:
                 data = data[os.write(self._descriptor, data) :]

@@ -91,9 +91,14 @@ class Indices:
 
 def _parse_range(text: str) -> range:
     if not (match := _RANGE.fullmatch(text)):
-        raise ValueError(f"cannot hold {quoted(text)}; {_EXAMPLE}")
+        problem = f"cannot hold {quoted(text)}" if text else "lacks an index"
+        if re.search("[0-9]{10}", text):
+            problem = "has an index of more than 9 digits"
+        raise ValueError(f"{problem}; {_EXAMPLE}")
     first, last, step = int(match[1]), int(match[2] or match[1]), int(match[3] or 1)
-    if last < first or not step:
+    if not step:
+        raise ValueError(f"has the step 0 in {text}; give 1 or more")
+    if last < first:
         raise ValueError(f"has the empty range {text}; go from a lower index to a higher one")
     return range(first, last + 1, step)
 

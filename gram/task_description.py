@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 from gram.arrays import (
     MAX_TASK_TRANSFERS,
     TOO_MANY_TRANSFERS,
+    Array,
     fill,
     fill_url,
     has_placeholder,
@@ -25,7 +27,7 @@ from rsl.errors import quoted
 _Transfer = TypeVar("_Transfer", StageIn, StageOut)
 
 _NOT_FOR_ARRAYS = ("interactive", "file_sync_out", "barrier", "subjob", "pbs_stdout", "pbs_stderr")
-_WITHOUT_PLACEHOLDER = ("executable", "directory", "stdout", "stderr", "file_stage_in_shared")
+_WITHOUT_PLACEHOLDER = ("directory", "executable", "stdout", "stderr", "file_stage_in_shared")
 _LEADS_OUT = re.compile(r"(?m)^/.*|^(?:.*/)?\.\.(?:/.*)?$")
 
 
@@ -71,7 +73,7 @@ def check_array(attributes: Attributes, job: JobDescription) -> None:
     assert job.array
     for name in (name for name in _NOT_FOR_ARRAYS if name in attributes):
         attributes.refuse(name, "cannot be used in an array; remove it")
-    places = [job.executable], [job.directory], job.stdout, job.stderr
+    places = [job.directory], [job.executable], job.stdout, job.stderr
     shared = [pair.source for pair in job.stage_in_shared]
     for name, locations in zip(_WITHOUT_PLACEHOLDER, (*places, shared), strict=True):
         if any(map(_varies, locations)):
@@ -84,9 +86,18 @@ def check_array(attributes: Attributes, job: JobDescription) -> None:
     _check_distinct(attributes, job, own_inputs)
     paths = [*(pair.destination for pair in own_inputs), *job.outputs]
     paths += [pair.destination for pair in job.stage_out]
+    if any(map(_varies, [*job.outputs, *([] if job.is_fresh else paths)])):
+        _check_lines_differ(attributes, job.array)
     if any(map(_varies, paths)) and (line := _LEADS_OUT.search("\n".join(job.array.lines))):
         problem = f"has the line {quoted(line[0])}, which would lead out of a task's directory"
         attributes.refuse("each", f"{problem}; for files to send or fetch, use paths below it")
+
+
+def _check_lines_differ(attributes: Attributes, array: Array) -> None:
+    if array.lines and len(set(array.lines)) < len(array.lines):
+        line = quoted(Counter(array.lines).most_common(1)[0][0])
+        problem = f"has the line {line} more than once, so two tasks' files would have one name"
+        attributes.refuse("each", f"{problem}; remove the repeat, or name the files without {{}}")
 
 
 def _check_distinct(attributes: Attributes, job: JobDescription, inputs: list[StageIn]) -> None:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Literal, Self
 from clients.jobs import transfers
 from clients.jobs.https_job import HttpsJob, results_in, status_in
 from clients.jobs.requests import STREAMS, for_rerun
-from clients.jobs.tasks import counts_in, only_failed, tasks_of
+from clients.jobs.tasks import counts_in, request_to_repeat, tasks_of
 from clients.results import pending
 from clients.results.fetch import FetchOptions, fetch_results, was_fetched
 from clients.results.plan import OutputPlan
@@ -236,9 +236,12 @@ class Job:
         plan = self._outputs or pending.last_plan_of(contact)
         if files and not (plan and plan.has_sent_files(request)):
             raise GramError(Code.STAGING_IN, "the job used your local files; submit it again")
-        if not (wanted := only_failed(self._job, request) if failed else request):
+        if not (wanted := request_to_repeat(self._job, request, only_failed=failed)):
             raise GramError(Code.NOT_NOW, "nothing in the job has failed, so nothing is run")
         job = self._site._submit_one(wanted, self._job.service)
+        if job._outputs and self._job.has_tasks:  # The site has returned the request's names.
+            known = plan or OutputPlan.for_unknown_job()
+            job._outputs = known.for_rerun(wanted)
         if plan := pending.plan_for_rerun(contact, wanted):
             pending.save(job._job.contact, plan)
         return job

@@ -6,6 +6,7 @@ A job that was sent to a named cluster has an id such as `7;other`.
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from shlex import quote
 from typing import ClassVar
@@ -18,6 +19,7 @@ from adapters.commands import Command, Reply, VariableFilter
 from adapters.errors import Unavailable, Unsupported
 from adapters.tags import SubmittedJob, has_tag
 from adapters.units import megabytes_in, usage_in, whole_minutes_in
+from gram.arrays import Indices
 from gram.batch_script import BatchScriptTerms
 from gram.queues import ComputeNode, Queue
 
@@ -94,12 +96,19 @@ class Slurm(BatchSystemAdapter):
         listed = self._queue(_clusters_of(job), "--me")
         return all(sighting.phase._is_over for _, sighting in listed)
 
-    def _max_queued_packs(self) -> int:
-        """MaxJobCount is for the whole cluster, so leave some of it to other users."""
+    def _room_for_packs(self, queued: int) -> int:
+        """Leave a tenth of MaxJobCount to other users. At that limit, sbatch blocks for minutes.
+
+        The limit is for all users together, and counts each ended job for as long as it is listed.
+        """
         cluster = _cluster_option(_clusters_in(self._site_directives).partition(",")[0])
         text = self.run("scontrol", *cluster, "show", "config", check=False).stdout
         limit = re.search(r"^MaxJobCount += (\d+)", text, re.MULTILINE)
-        return max(1, int(limit[1] if limit else _DEFAULT_MAX_JOBS) * 9 // 10)
+        most = int(limit[1] if limit else _DEFAULT_MAX_JOBS)
+        options = "--all", "--noheader", "--states=all", "--format=%K"
+        listed = sum(map(_size_of, self.run("squeue", *cluster, *options).stdout.split()))
+        # On a busy cluster, an array still gets half of what is free.
+        return max(most * 9 // 10 - max(listed, queued), 0 if queued else (most - listed) // 2)
 
     def dry_run(self, job: BatchJob) -> None:
         script = "\n".join(["#!/bin/sh", *self._directives_in_file(job), "true\n"])
@@ -308,6 +317,13 @@ class Slurm(BatchSystemAdapter):
     def _order(self, job_id: str, program: str, *words: str) -> Reply:
         number, cluster = _split_id(job_id)
         return self.run(program, *cluster, *words, number)
+
+
+def _size_of(indices: str) -> int:
+    """Return how many jobs a row of squeue stands for, by its column of array indices."""
+    with suppress(ValueError):
+        return len(Indices.parse(indices.partition("%")[0]))
+    return 1
 
 
 def _clusters_of(job: BatchJob) -> str:

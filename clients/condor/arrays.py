@@ -32,7 +32,8 @@ def as_array(jobs: Sequence[BulkRequest]) -> BulkRequest | None:
     first = jobs[0]
     if len(jobs) < 2 or not first.outputs or not _can_be_task(first.broker_request.request):
         return None
-    if any(_fixed_parts(job) != _fixed_parts(first) for job in jobs):
+    has_braces = PLACEHOLDER in with_braces(unparse(first.broker_request.request))
+    if has_braces or any(_fixed_parts(job) != _fixed_parts(first) for job in jobs):
         return None
     template = _template_of([_varying_text(job.broker_request.request) for job in jobs])
     plan = _plan_of([job.outputs or first.outputs for job in jobs])

@@ -46,6 +46,10 @@ def job_named(name: str, apis: Sequence[HttpsClient]) -> tuple[HttpsClient, Json
         ids = ", ".join(row["id"][:8] for _, row in unfinished[:5])
         message = f"several unfinished jobs have the name {quoted(name)}; give an id, such as {ids}"
         raise GramError(Code.BAD_JOB_CONTACT, message)
+    if not found and (task := re.fullmatch(r"(.+)_([0-9]{1,9})", name)):
+        with suppress(GramError):
+            api, array = job_named(task[1], apis)
+            return api, api.call("GET", f"/jobs/{array['id']}_{task[2]}")
     if not found:
         message = f"{quoted(name)} is not a job contact, and no job has that name; see gramway jobs"
         raise GramError(Code.BAD_JOB_CONTACT, message)

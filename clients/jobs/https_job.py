@@ -138,7 +138,7 @@ class HttpsJob(JobHandle):
         return self._ask("POST", "/outputs", {"path": path, "url": url})
 
     def request(self) -> str:
-        return str(self.api.call("GET", f"{self._path}/request")["rsl"])
+        return str(self.api.call("GET", f"{self._array_path}/request")["rsl"])
 
     def output(self, request: OutputRequest) -> Iterator[bytes]:
         return self._read(request.stream, request)
@@ -189,8 +189,8 @@ class HttpsJob(JobHandle):
         with self.api.exchange("POST", f"{self._array_path}/tasks/results", {}, body=body) as reply:
             yield from reply.chunks()
 
-    def collect_tasks(self, indices: object, names: list[str] | None) -> None:
-        body = _without_none({"indices": str(indices), "names": names})
+    def collect_tasks(self, indices: object, names: list[str] | None, folders: bool) -> None:
+        body = _without_none({"indices": str(indices), "names": names, "folders": folders})
         self.api.call("POST", f"{self._array_path}/tasks/collected", body)
 
     def list_folder(self, path: str) -> list[Json]:

@@ -175,7 +175,8 @@ class Submission(AbstractContextManager["Submission"]):
 
         watch = watcher_for(line) if watcher_for else None
         for console in self._consoles.values() if watch else ():
-            console.before_write = partial(line.draw, "")
+            if console.is_terminal:
+                console.before_write = line.make_room
 
         def show(fields: Json) -> None:
             line.show_staging(fields)

@@ -1,7 +1,7 @@
 """Functions that list the tasks of an array, and make the request that runs some of them again."""
 
 import hashlib
-import os
+import json
 from collections.abc import Iterable, Iterator
 
 from clients.jobs import requests
@@ -29,6 +29,7 @@ def task_in(fields: Json) -> TaskStatus:
     try:
         known = {name: fields[name] for name in TaskStatus.__dataclass_fields__}
         known |= {"index": int(known["index"]), "state": TaskState(known["state"])}
+        known |= {name: str(known[name]) for name in ("input", "reason")}
         return TaskStatus(**known)
     except (KeyError, TypeError, ValueError):
         raise GramError(Code.BAD_MESSAGE, "the site sent an invalid status of a task") from None
@@ -50,24 +51,36 @@ def indices_of(job: HttpsJob, states: Iterable[TaskState]) -> str:
     return str(job.list_tasks(list(states), 0, 0)["indices"])
 
 
-def only_failed(job: HttpsJob, request: Boolean) -> Boolean | None:
-    """Return the request for what did not succeed in a job that has ended, or None if all did."""
+def request_to_repeat(job: HttpsJob, request: Boolean, *, only_failed: bool) -> Boolean | None:
+    """Return the request that runs a job, a task or an array's failed tasks again, or None.
+
+    `request` is that of the job, or of the task's array.
+    """
     status = job.status()
-    if not status.state.is_final:
+    if (only_failed or job.contact.task is not None) and not status.state.is_final:
         message = f"the job is still {status.state.name}; wait for it or cancel it first"
         raise GramError(Code.NOT_NOW, message)
-    if not (counts := counts_in(job.fields)):
-        return request if status.state is State.FAILED or status.exit_code else None
+    if only_failed and status.state is State.DONE and not status.exit_code:
+        return None
+    if job.contact.task is not None:
+        return _with_array(request, str(job.contact.task))
+    if not (only_failed and (counts := counts_in(job.fields))):
+        return request
     if counts.done == counts.total:
         return None
     _, mark, limit = "".join(plain_texts(requests.values_of(request, "array")) or []).partition("%")
+    return _with_array(request, indices_of(job, NOT_DONE) + mark + limit)
+
+
+def _with_array(request: Boolean, text: str) -> Boolean:
     others = (
         op for op in request.operands if not (isinstance(op, Relation) and op.name == "array")
     )
-    return Boolean("&", (*others, assignment("array", indices_of(job, NOT_DONE) + mark + limit)))
+    return Boolean("&", (*others, assignment("array", text)))
 
 
 def digest_of_files(request: Request) -> str:
-    """Return a digest of the local paths that a request names, to compare it with another."""
-    paths = {file.path for file in named_files(request)}
-    return hashlib.sha256(b"\0".join(sorted(map(os.fsencode, paths)))).hexdigest()
+    """Return a digest of what a request does with local files, to compare it with another's."""
+    files = {(file.attribute, str(file.path), file.source) for file in named_files(request)}
+    excluded = plain_texts(requests.values_of(request, "stageinexclude"))
+    return hashlib.sha256(json.dumps([sorted(files), excluded]).encode()).hexdigest()

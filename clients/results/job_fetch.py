@@ -212,7 +212,7 @@ class JobFetcher:
             if entry.kind not in ("file", "folder", "skipped"):
                 raise ValueError(entry.error)
             chosen, parts = self._place_of(entry)
-        except ValueError as error:
+        except (ValueError, OSError) as error:
             self._errors.append(f"{label}: {error}")
             return True
         with self._collecting_errors(chosen.joinpath(*parts)):

@@ -143,9 +143,7 @@ def plan_for_rerun(job: JobContact, request: Request) -> OutputPlan | None:
     """Return the job's plan, adjusted for a new job with this request."""
     if not (plan := last_plan_of(job)):
         return None
-    plan = plan.for_array(request)
-    submitted_at = time.time() if plan.submitted_at else 0
-    return replace(plan, submitted_at=submitted_at, cluster=next_cluster() if plan.cluster else 0)
+    return replace(plan.for_rerun(request), cluster=next_cluster() if plan.cluster else 0)
 
 
 def _plan_in(record: Json) -> OutputPlan:

@@ -1,7 +1,6 @@
 """The output plan: which results are fetched, and to where. The site cannot choose the paths."""
 
 import os
-import re
 import time
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -12,7 +11,7 @@ from clients.jobs.defaults import is_fresh
 from clients.jobs.file_grants import array_in
 from clients.jobs.requests import has, is_array, script_outputs, values_of
 from clients.jobs.tasks import digest_of_files
-from gram.arrays import TaskStatus, fill, has_placeholder, task_folder
+from gram.arrays import fill, has_placeholder
 from gram.attributes import plain_texts
 from gram.job_json import Json
 from gram.locations import is_pattern, matches
@@ -66,15 +65,21 @@ class OutputPlan:
         lines = list(array.lines) if needs_lines else []
         return replace(self, lines=lines, sent_files=digest_of_files(request))
 
+    def for_rerun(self, request: Request) -> Self:
+        """Return the plan for a new job. Its paths stay, since the site has returned `request`."""
+        submitted_at = time.time() if self.submitted_at else 0
+        sent_files = digest_of_files(request) if is_array(request) else ""
+        return replace(self, submitted_at=submitted_at, sent_files=sent_files)
+
     def has_sent_files(self, request: Request) -> bool:
         """True if a request that the site has returned names just the files that were sent."""
         return self.sent_files == digest_of_files(request)
 
-    def _input_of(self, index: int) -> str:
+    def input_of(self, index: int) -> str:
         return self.lines[index] if index in range(len(self.lines)) else str(index)
 
     def for_task(self, index: int) -> Self:
-        filled = partial(fill, task_input=self._input_of(index))
+        filled = partial(fill, task_input=self.input_of(index))
         return replace(
             self,
             names=self.names and list(map(filled, self.names)),
@@ -84,23 +89,6 @@ class OutputPlan:
             stderr=self.stderr and filled(self.stderr),
             log=self.log and filled(self.log),
         )
-
-    def place_of_task_result(
-        self, task: TaskStatus, name: str, path: str
-    ) -> tuple[Path, list[str]]:
-        """Like `place_of`. A result that is not named after its task goes into its folder."""
-        text, last = self._input_of(task.index), PurePosixPath(name).name
-        chosen, parts = self.for_task(task.index).place_of(fill(name, text), path)
-        if self.cluster:  # A submit file's results follow HTCondor's rules.
-            return chosen, parts
-        if has_placeholder(last):
-            folders = PurePosixPath(fill(last, text)).parent.parts  # A line may be a path.
-        else:
-            own_part = path.removeprefix(last)  # The name itself is the same for all tasks.
-            marks = rf"(?<![0-9])0*(?:{task.index}|{re.escape(task.input)})(?![0-9])"
-            folders = () if re.search(marks, own_part) else (task_folder(task.index),)
-        below = chosen.joinpath(*parts).relative_to(self.directory).parts
-        return (Path(self.directory), [*folders, *below]) if folders else (chosen, parts)
 
     @classmethod
     def for_unknown_job(cls) -> Self:

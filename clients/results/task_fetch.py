@@ -10,6 +10,7 @@ from clients.jobs.requests import STREAMS
 from clients.jobs.tasks import task_in, tasks_of
 from clients.results.download import ResultEntry, ResultsResponse
 from clients.results.job_fetch import FetchOutcome, JobFetcher
+from clients.results.task_places import TaskPlaces
 from clients.results.user_log import log_task_end
 from clients.transport.retry import with_retries
 from gram.arrays import Indices, TaskState, TaskStatus, fill
@@ -37,16 +38,18 @@ class TaskFetcher(JobFetcher):
         if error := self._make_destination():
             return FetchOutcome(error=error)
         cursor, self._has_others = options.after, False
+        self._places = TaskPlaces(plan, self._journal)
         self._has_streams = bool(plan.stdout or plan.stderr or plan.log)
         takes_files = options.with_files and plan.names != []
-        takes_files &= results.expects_fetch or (options.is_explicit and results.has_unsent_files)
+        takes_files &= results.expects_fetch or (
+            options.is_explicit and (results.has_files or results.has_unsent_files)
+        )
         with self._collecting_errors():
             while (takes_files or self._has_streams) and (batch := self._fetch_batch(cursor)).tasks:
                 cursor = batch.cursor
         if self._status.state.is_final and self._job.contact.task is None and not options.is_early:
             for task in tasks_of(self._job, [TaskState.NEVER_STARTED]) if plan.log else ():
                 self._log_end(task)
-            self._has_others = self._has_others or not self._missing  # Earlier tasks may have some.
             self._confirm_if_whole(takes_files)
         return replace(self._outcome(), cursor=cursor)
 
@@ -59,9 +62,19 @@ class TaskFetcher(JobFetcher):
             return self._download_batch(after)
 
         batch = with_retries(try_once)
+        places, moves = self._writer.places, self._places.moves
+        for old in moves.keys() & places.keys():
+            places[moves[old]] = moves[places.pop(old)]
         self._writer.sync()
         if complete := sorted({task.index for task in batch.tasks} - batch.incomplete):
-            with_retries(partial(self._job.collect_tasks, Indices.of(complete), self._plan.names))
+            with_retries(
+                partial(
+                    self._job.collect_tasks,
+                    Indices.of(complete),
+                    self._plan.names,
+                    self._plan.folders,
+                )
+            )
         if on_task := self._options.on_task:
             for task in batch.tasks:
                 on_task(task)
@@ -87,9 +100,13 @@ class TaskFetcher(JobFetcher):
                     raise GramError(Code.BAD_MESSAGE, "the site sent a result of no task")
                 elif entry.kind == "stream":
                     self._save_stream(entry, download.content())
-                elif entry.kind != "folder":  # A folder is made for its files.
+                elif entry.kind != "folder" or _is_named(entry, self._task):
                     self._save_entry(entry, download)
-                if len(self._errors) + len(self._missing) > problem_count:
+                # The folders of a submit file's job wait for `gramway fetch`.
+                has_rest = entry.task.get("others") and not (
+                    plan.folders or self._options.is_attached
+                )
+                if has_rest or len(self._errors) + len(self._missing) > problem_count:
                     batch.incomplete.add(self._task.index)
         return batch
 
@@ -127,4 +144,9 @@ class TaskFetcher(JobFetcher):
         return f"{self._task.index} {entry.name}"
 
     def _place_of(self, entry: ResultEntry) -> tuple[Path, list[str]]:
-        return self._plan.place_of_task_result(self._task, entry.name, entry.path)
+        return self._places.place_of(self._task, entry.name, entry.path)
+
+
+def _is_named(folder: ResultEntry, task: TaskStatus) -> bool:
+    """True for a folder that is itself a result. Others are made only for their files."""
+    return folder.path == Path(fill(folder.name, task.input)).name

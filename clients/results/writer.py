@@ -32,20 +32,39 @@ class FetchJournal:
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self._entries: dict[str, tuple[str, list[int] | None]] = {}
+        self._saved: set[tuple[str, tuple[int, ...]]] = set()
         file.seek(0)
         for line in file:
             with suppress(ValueError):  # A crash may have cut the line short.
                 key, place, stamp = json.loads(line)
-                self._entries[key] = place, stamp
+                self._remember(key, place, stamp)
+
+    def _remember(self, key: str, text: str, stamp: list[int] | None) -> None:
+        self._entries[key] = text, stamp
+        if stamp:
+            self._saved.add((text, tuple(stamp)))
 
     def __len__(self) -> int:
         return len(self._entries)
 
     def record(self, key: str, place: Path, file: str | None = None) -> None:
         """Record a result's path. `file` is the temporary file that will be renamed to it."""
-        self._entries[key] = str(place), _stamp(file) if file else None
+        self._append(key, str(place), _stamp(file) if file else None)
+
+    def _append(self, key: str, text: str, stamp: list[int] | None) -> None:
+        self._remember(key, text, stamp)
         self._file.write(b"\n" + json.dumps([key, *self._entries[key]]).encode())
         self._file.flush()
+
+    def note(self, key: str) -> str | None:
+        return self._entries[key][0] if key in self._entries else None
+
+    def set_note(self, key: str, text: str) -> None:
+        self._append(key, text, None)
+
+    def has_saved(self, place: Path) -> bool:
+        """True if the file at this path is a result, and has not changed since it was saved."""
+        return place.is_file() and (str(place), tuple(_stamp(str(place)))) in self._saved
 
     def place_of(self, key: str) -> Path | None:
         """Return where a result was saved, unless it has since been changed or removed."""

@@ -30,6 +30,7 @@ class ProgressLine:
     def __init__(self, file: TextIO) -> None:
         self._file, self._is_drawn = file, False
         self._is_closed, self._lock = False, threading.Lock()
+        self._is_taken = False  # Other output has begun a line, and not ended it.
         self._step_start: tuple[object, float, int] = (None, 0, 0)
 
     def __bool__(self) -> bool:
@@ -44,11 +45,16 @@ class ProgressLine:
 
     def draw(self, text: str) -> None:
         with self._lock:
-            if self and (text or self._is_drawn) and not self._is_closed:
+            if self and (text or self._is_drawn) and not (self._is_closed or self._is_taken):
                 width = shutil.get_terminal_size().columns - 1
                 self._file.write(f"\r{printable(format_urls(text))[:width]}\x1b[K")
                 self._file.flush()
                 self._is_drawn = bool(text)
+
+    def make_room(self, output: memoryview) -> None:
+        """Clear the line for a job's output on the same terminal."""
+        self.draw("")
+        self._is_taken = bytes(output[-1:]) != b"\n"
 
     def transfer(self, step: object, moved: Moved, error: str = "") -> str:
         """Return a transfer's progress bar, with its rate since `step` began, or with the error."""

@@ -1,5 +1,6 @@
 """A site's settings, with their defaults."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -96,6 +97,13 @@ class Settings:
     def staging_for(self, *, is_confined: bool) -> StagingRules:
         """Return the rules for a job. Only a personal site opens its own addresses to staging."""
         return replace(self.staging, guards_own_addresses=self.shared or is_confined)
+
+    def max_workers_for(self, job: Job) -> int:
+        """Return how many tasks of an array on fork may run at once."""
+        application = self.applications.get(job.spec.application)
+        policy = application.policy if application else self.policies.get(job.spec.service)
+        cpus = min(self.max_count, policy.ceilings.get("count", math.inf) if policy else math.inf)
+        return max(1, min(self.fork_slots, int(cpus) // job.spec.count))
 
     def service_of(self, job: Job) -> Service | None:
         """Return a job's service, or None if that no longer uses the scheduler that has the job."""

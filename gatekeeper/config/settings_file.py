@@ -31,7 +31,6 @@ _SECTIONS = ("environment", "services", "applications", "confined", "staging", "
 _PER_ACCOUNT_PATHS = {"jobs_folder": "jobs", "cache_folder": "cache"}
 
 # The lowest and highest value of each integer setting. The defaults are in `Settings`.
-SIZE_LIMITS = ("max_request_bytes", "max_expanded_bytes")  # One user needs no guard against these.
 BOUNDS = {
     "lowest_uid": (1, 1 << 32),
     "fork_slots": (1, 1 << 20),
@@ -46,6 +45,8 @@ BOUNDS = {
     "max_managers": (2, 1 << 20),
     "min_free_megabytes": (0, 1 << 30),
 }
+# A site that only its owner can reach sets these to their highest values.
+SIZE_LIMITS = ("max_request_bytes", "max_expanded_bytes")
 
 
 def load(folder: Path) -> Settings:

@@ -90,16 +90,15 @@ class TaskService:
             async with self.jobs.managers.action(action, job, None, **options) as manager:
                 await send(manager)
 
-    async def collect(
-        self, who: Principal, job_id: int, indices: str, names: list[str] | None
-    ) -> Job:
-        """Note that the owner has the results of these tasks, and delete those."""
-        jobs, options = self.jobs, {"indices": indices, "names": names}
-        async with self._array(who, job_id, Right.FILES, is_urgent=False) as job:
-            async with jobs.managers.action(Action.COLLECT_TASKS, job, None, **options) as manager:
+    async def collect(self, who: Principal, job_id: int, /, **selection: object) -> Job:
+        """Note that the owner has the results of some tasks, and delete those."""
+        store, managers = self.jobs.store, self.jobs.managers
+        async with self._array(who, job_id, Right.FILES, is_urgent=False):
+            job = await store.change(job_id, controls.collect_some)
+            async with managers.action(Action.COLLECT_TASKS, job, None, **selection) as manager:
                 outcome = await manager.message()
             if job.state.is_final and outcome == Outcome():  # No unfetched results are left.
-                await jobs.store.change(
+                await store.change(
                     job_id, partial(controls.collect, Results.FILES, True, time.time())
                 )
-            return jobs.store.job(job_id)
+            return store.job(job_id)

@@ -185,6 +185,7 @@ class Managers:
                 may_stay=may_stay,
                 reserve_megabytes=self.settings.min_free_megabytes,
                 staging=self.settings.staging_for(is_confined=job.spec.is_confined),
+                max_workers=self.settings.max_workers_for(job) if job.is_array else 1,
                 require_crls=self.settings.require_crls,
                 relay_address=self.relay_address,
                 setup=application.setup if application else "",

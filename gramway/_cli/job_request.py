@@ -7,11 +7,18 @@ from dataclasses import replace
 from clients.jobs import requests
 from clients.jobs.defaults import FRESH_DIRECTORY, with_defaults
 from common.text import decode
-from gram.arrays import lines_in
+from gram.arrays import PLACEHOLDER, lines_in
 from gram.attributes import KNOWN_BY_CANONICAL
 from gram.errors import Code, GramError
 from gram.request_text import parse_request
-from gramway._cli.staging_flags import result_names, sent_program, staged_in, staged_out
+from gramway._cli.staging_flags import (
+    check_no_input_is_replaced,
+    path_in_task,
+    result_names,
+    sent_program,
+    staged_in,
+    staged_out,
+)
 from rsl.errors import quoted, size
 from rsl.printer import unparse
 from rsl.tree import (
@@ -102,6 +109,7 @@ def build_request(args: Namespace, file_request: Request) -> Boolean:
         raise GramError(Code.BAD_EXECUTABLE, "give -f FILE or a program, not both")
     if args.mpi and requests.has(base, "batchsystem"):
         raise GramError(Code.BAD_JOB_TYPE, "a batch script starts its own processes; remove --mpi")
+    check_no_input_is_replaced(args.inputs, args.out)
     has_program = command_line and not (args.app or is_script)
     single_values = {
         "executable": _program(command_line[0], args.inputs) if has_program else None,
@@ -113,7 +121,7 @@ def build_request(args: Namespace, file_request: Request) -> Boolean:
         "directory": args.dir and requests.with_predefined_names(args.dir),
         "create_directory": "yes" if args.dir else None,
         "array": args.array,
-        "each": args.each and _read_lines(args.each),
+        "each": args.each and _read_lines(args.each, args.inputs),
         "pack": args.pack,
     }
     given = {name: value for name, value in single_values.items() if value is not None}
@@ -142,7 +150,7 @@ def build_request(args: Namespace, file_request: Request) -> Boolean:
     return with_defaults(request)
 
 
-def _read_lines(name: str) -> str:
+def _read_lines(name: str, inputs: list[str]) -> str:
     """Return the lines of `--each` as one text."""
     try:
         with open(0 if name == "-" else name, "rb", closefd=name != "-") as file:
@@ -155,6 +163,8 @@ def _read_lines(name: str) -> str:
         raise GramError(Code.IO, f"cannot read {name} for --each: {error.strerror}") from None
     if not lines:
         raise GramError(Code.EMPTY_REQUEST, f"{name} has no lines; give one for each task")
+    if any(path.startswith(PLACEHOLDER) for path in inputs):
+        lines = list(map(path_in_task, lines))
     return "\n".join(lines)
 
 

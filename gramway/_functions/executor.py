@@ -4,10 +4,10 @@ One thread sends the calls and follows the site's events. The calls of a `map` a
 so are the calls of `submit` that have gathered while that thread was busy.
 """
 
-import atexit
-import concurrent.futures
+import concurrent.futures.thread  # Its hook must run after ours, so it is registered first.
 import math
 import operator
+import os
 import queue
 import tempfile
 import threading
@@ -38,6 +38,18 @@ MAX_DEFAULT_TASKS = 256  # Starting Python costs far more than a short call.
 _GATHER_SECONDS = 0.02  # for a loop that submits many calls
 _OWN_ATTRIBUTES = ("executable", "arguments", "array", "each", "results", "directory", "script")
 _NOT_FOR_CHECK = ("pack", "hold_state", "start_time", "file_stage_out", "stdout", "stderr")
+
+_open_executors: set["Executor"] = set()
+
+
+def _finish_calls() -> None:
+    for executor in list(_open_executors):
+        executor.shutdown()
+
+
+# The standard executors use this hook too. With `atexit`, thread pools would already be closed.
+threading._register_atexit(_finish_calls)  # type: ignore[attr-defined]
+os.register_at_fork(after_in_child=_open_executors.clear)
 
 
 class Executor(concurrent.futures.Executor):
@@ -75,10 +87,10 @@ class Executor(concurrent.futures.Executor):
         self._sweeps: dict[str, Sweep] = {}  # those that have been sent, by contact
         self._events: queue.SimpleQueue[Json | GramError | None] = queue.SimpleQueue()
         self._has_cancels = False
-        self._error: Exception | None = None
+        self._error: BaseException | None = None
         self._thread = threading.Thread(target=self._run, name="gramway executor", daemon=True)
         self._thread.start()
-        atexit.register(self.shutdown)
+        _open_executors.add(self)
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         """Send a call to the site, and return its future."""
@@ -129,7 +141,7 @@ class Executor(concurrent.futures.Executor):
         self._note_cancel()
         if wait:
             self._thread.join()
-            atexit.unregister(self.shutdown)
+            _open_executors.discard(self)
 
     def __exit__(self, error_type: object, *_: object) -> None:
         """Wait for the calls. After Ctrl-C, cancel them, the running ones too."""
@@ -182,16 +194,19 @@ class Executor(concurrent.futures.Executor):
                     listen(listener, listener.call("GET", "/events")["cursor"], self._events)
                     interpreter.write_runner(runner := Path(name, "runner.zip"))
                     self._serve(runner)
-        except Exception as error:  # noqa: BLE001 - no future may wait for ever
+        except BaseException as error:  # noqa: BLE001 - no future may wait for ever
             self._break(error)
         finally:
             listener.retire()
 
-    def _break(self, error: Exception) -> None:
+    def _break(self, error: BaseException) -> None:
         with self._lock:
             self._error = error
         for future in self._futures():
             future._fail(error)
+        for sweep in self._sweeps.values():
+            with suppress(GramError):
+                sweep.job.cancel()
 
     def _check_python(self) -> bool:
         """Check the site's Python with a short job. Return False if nobody waits for that."""

@@ -2,6 +2,7 @@
 
 import platform
 import py_compile
+import re
 import socket
 import sys
 import sysconfig
@@ -39,9 +40,13 @@ def check_version(job: Job, python: str) -> None:
     )
     if status.exit_code != 0:
         reason = status.reason or f"it exited with {status.exit_code}"
-        message = f"{python} could not be run at the site: {reason}{stderr_of(job)}"
+        message = f"the job that checks {python} at the site has failed: {reason}{stderr_of(job)}"
         raise GramError(status.error_code or Code.COULD_NOT_RUN, message)
     theirs = printable(job.output().decode(errors="replace").strip().rpartition("\n")[2])
+    if not re.fullmatch(r"\w+ \d+\.\d+", theirs):
+        raise GramError(
+            Code.COULD_NOT_RUN, f"{python} at the site is not a Python; correct python="
+        )
     if theirs != own:
         raise GramError(
             Code.COULD_NOT_RUN,

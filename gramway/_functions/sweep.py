@@ -8,13 +8,15 @@ import tempfile
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from clients.jobs.tasks import counts_in
 from clients.results.fetch import FetchOptions, fetch_results
 from clients.results.plan import OutputPlan
+from clients.results.task_places import incomplete_folder
+from clients.transport.retry import with_retries
 from gram.arrays import Indices, TaskState, TaskStatus, fill
 from gram.errors import Code, GramError
 from gram.job_json import Json
@@ -66,7 +68,7 @@ class Future(concurrent.futures.Future[T]):
         elif self._begin():
             try:
                 value = pickle.loads(pickled)
-            except Exception as error:  # noqa: BLE001 - loading runs the user's code
+            except BaseException as error:  # noqa: BLE001 - loading runs the user's code
                 self.set_exception(error)
             else:
                 self.set_result(value)
@@ -75,8 +77,10 @@ class Future(concurrent.futures.Future[T]):
 def _exception_from(pickled: bytes, traceback: str) -> BaseException:
     last_line = traceback.strip().rpartition("\n")[2]
     error: BaseException = RuntimeError(f"the call's exception cannot be sent back: {last_line}")
-    with suppress(Exception):  # Its class may be missing here, or need other arguments.
+    with suppress(BaseException):  # Its class may be missing here, or need other arguments.
         error = pickle.loads(pickled)
+    if isinstance(error, ModuleNotFoundError):
+        error.add_note("Install the module at the site, or send its file with file_stage_in.")
     error.__cause__ = RemoteTraceback(f"\n{traceback}")
     return error
 
@@ -175,7 +179,7 @@ class Sweep:
         if has_ended:
             shutil.rmtree(self._folder, ignore_errors=True)
         elif counts and counts.running:
-            for task in self.job.tasks(TaskState.RUNNING):
+            for task in with_retries(lambda: list(self.job.tasks(TaskState.RUNNING))):
                 for future in self._unfinished.get(task.index, ()):
                     future._begin()
         return has_ended
@@ -187,16 +191,16 @@ class Sweep:
         self._unfinished.clear()
 
     def _finish_task(self, task: TaskStatus) -> None:
-        chunk, path = (
-            self._unfinished.pop(task.index, []),
-            self._folder / fill(_OUTCOMES, str(task.index)),
+        chunk, name = self._unfinished.pop(task.index, []), fill(_OUTCOMES, str(task.index))
+        path = (
+            self._folder / (incomplete_folder(task.index) if task.exit_code is None else "") / name
         )
         outcomes = list(_outcomes_in(path))
         for future, outcome in zip(chunk, outcomes, strict=False):
             future._finish(*outcome)
         path.unlink(missing_ok=True)
         if rest := chunk[len(outcomes) :]:
-            job = self.job.task(task.index)
+            job = with_retries(partial(self.job.task, task.index))
             reason = task.reason or _how_python_ended(task.exit_code or 0)
             message = f"task {job.id} ended before the call had returned: {reason}{stderr_of(job)}"
             for future in rest:

@@ -108,9 +108,11 @@ class ResultFiles:
             return not self._workspace.own_directory or self._disk.remove_if_empty(self._directory)
         return False
 
-    def fetched(self, names: Iterable[str] | None) -> tuple[list[Path], list[Path]]:
+    def fetched(
+        self, names: Iterable[str] | None, *, folders: bool
+    ) -> tuple[list[Path], list[Path]]:
         """Return the files that the names select in the job's own directory, and its folders."""
-        selected = {item.source for item in self.select(names) if not item.error}
+        selected = {item.source for item in self.select(names, folders=folders) if not item.error}
         tree = [(path, entry) for path, entry in self._own_tree() if entry]
         files = [path for path, entry in tree if path in selected and not entry.is_folder]
         return files, [*(path for path, entry in tree if entry.is_folder), self._directory]

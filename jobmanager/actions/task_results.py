@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from itertools import chain
-from pathlib import Path
 
 from gram.arrays import Indices
 from gram.errors import Code, GramError
@@ -19,8 +18,8 @@ MAX_TASKS_AT_ONCE = 500
 _ENOUGH_FILES = 10_000  # A response takes no further task once it has this many.
 
 
-def needs_files(workspace: Workspace, names: list[str] | None = None) -> bool:
-    """True if a task that has left no files has nothing to fetch, and no result is missing."""
+def may_have_nothing(workspace: Workspace, names: list[str] | None = None) -> bool:
+    """True if the results are whatever a task has made, so one without files lacks nothing."""
     return set(workspace.description.results if names is None else names) <= {EVERYTHING}
 
 
@@ -40,9 +39,11 @@ def send_task_results(
     """
     if link.job.control.discard:
         raise GramError(Code.OUTPUT_NOT_KEPT, link.job.why_nothing_is_kept)
-    only_files = needs_files(workspace, names) and not streams
+    only_files = may_have_nothing(workspace, names) and not streams
     with open_ledger(workspace) as ledger, workspace.disk.cached():
-        outcomes = ledger.unfetched(after, MAX_TASKS_AT_ONCE, needs_files=only_files, index=index)
+        outcomes = ledger.unfetched(
+            after, MAX_TASKS_AT_ONCE, only_with_files=only_files, index=index
+        )
         _preload(workspace, outcomes)
         parts, items, cursor = [], list[ResultItem](), after
         for outcome in outcomes:
@@ -79,30 +80,27 @@ def _streams_of(workspace: Workspace, outcome: TaskOutcome) -> Iterator[bytes]:
 
 
 def collect_tasks(
-    link: Link, workspace: Workspace, *, indices: str, names: list[str] | None
+    link: Link, workspace: Workspace, *, indices: str, names: list[str] | None, folders: bool
 ) -> None:
     """Note that the owner has these tasks' results, and remove those from the tasks' folders.
 
     A second outcome follows, which is an error if other tasks have unfetched results.
     """
-    files, folders = list[Path](), list[Path]()
-    with open_ledger(workspace) as ledger:
+    # A job that depends on the array may read its directory.
+    may_remove = workspace.description.is_fresh and not link.job.control.has_dependents
+    with open_ledger(workspace) as ledger, workspace.disk.cached():
         outcomes = list(filter(None, map(ledger.outcome, _parse(indices))))
         ledger.mark_fetched(outcome.index for outcome in outcomes)
         ledger.commit()
-        has_more = ledger.unfetched(0, 1, needs_files=needs_files(workspace))
-        with workspace.disk.cached():
-            with_files = [
-                one for one in outcomes if one.has_files and workspace.description.is_fresh
-            ]
-            _preload(workspace, with_files)
-            for outcome in with_files:
-                task_files, task_folders = _files_of(workspace, ledger, outcome.index).fetched(
-                    names
-                )
-                files += task_files
-                folders += task_folders
-    workspace.disk.remove_each(files, folders)
+        has_more = ledger.unfetched(0, 1, only_with_files=may_have_nothing(workspace))
+        with_files = [outcome for outcome in outcomes if outcome.has_files and may_remove]
+        _preload(workspace, with_files)
+        tasks = (_files_of(workspace, ledger, outcome.index) for outcome in with_files)
+        fetched = [files.fetched(names, folders=folders) for files in tasks]
+    workspace.disk.remove_each(
+        files=[path for files, _ in fetched for path in files],
+        folders=[path for _, task_folders in fetched for path in task_folders],
+    )
     link.send(Outcome())
     link.send(Outcome(Code.NOT_NOW) if has_more else Outcome())
 

@@ -44,6 +44,11 @@ def collect(kinds: Results, skips_files: bool, now: float, job: Job) -> Job:
     return job.with_status(collected=job.status.collected | kinds, collected_at=now)
 
 
+def collect_some(job: Job) -> Job:
+    """Note that the owner has fetched some tasks' results, which then leave the directory."""
+    return job if job.control.has_dependents else job.with_status(has_skipped_files=True)
+
+
 def hold(step: Hold, job: Job) -> Job:
     if step not in job.control.holds and not _is_before(step, job):
         is_running = step is Hold.START and job.is_with_adapter

@@ -295,7 +295,8 @@ class Job:
     def has_lost_directory(self) -> bool:
         """True if the job's fresh or scratch directory has been emptied, or is about to be."""
         is_removed = self.status.files is not Files.IN_USE and not self.status.keeps_directory
-        return is_removed or self.has_collected_files or self.control.discard
+        is_fetched = self.has_collected_files or (self.is_array and self.status.has_skipped_files)
+        return is_removed or is_fetched or self.control.discard
 
     @property
     def uncollected(self) -> Results:

@@ -52,9 +52,9 @@ class Action(enum.StrEnum):
     DELIVER = "deliver"
     DESCRIBE = "describe"  # ServiceDetails follow the Outcome, as they do for the next.
     HOME = "home"
-    TASK_STATUS = "task status"  # A TaskStatus follows the Outcome, as it does for the next.
+    TASK_STATUS = "task status"  # A TaskStatus follows the Outcome.
     CANCEL_TASK = "cancel task"
-    COLLECT_TASKS = "collect tasks"
+    COLLECT_TASKS = "collect tasks"  # It has a second Outcome.
     # After the Outcome of these, the manager sends pieces of data and then an empty piece.
     OUTPUT = "output"
     READ = "read"
@@ -102,6 +102,7 @@ class Assignment:
     reserve_megabytes: int = 0  # the disk space that must stay free
     staging: StagingRules = field(default_factory=StagingRules)
     require_crls: bool = False
+    max_workers: int = 1  # for an array on fork, by the site's slots and its ceiling on CPUs
     relay_address: str = ""
     setup: str = ""  # This field and the next come from the job's application.
     progress_patterns: Sequence[str] = ()

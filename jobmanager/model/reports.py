@@ -175,6 +175,8 @@ def _with_array_observations(job: Job, report: Report) -> Job:
         job = job.with_status(
             scheduler_id=report.scheduler_id, phase=Phase.UNCHANGED, phase_reason=""
         )
+    if report.tasks and job.status.tasks and report.tasks.total != job.status.tasks.total:
+        raise ValueError("the number of tasks cannot change")
     return job.with_status(tasks=report.tasks or job.status.tasks)
 
 

@@ -74,7 +74,7 @@ class ArrayTurn:
         first_failed = next(ledger.outcomes(only_failed=True), None)
         exit_code = (first_failed and first_failed.exit_code) or int(counts.done < counts.total)
         wall_seconds = max(0, time.time() - (job.status.started_at or time.time()))
-        usage = Usage(wall_seconds=wall_seconds, cpu_seconds=ledger.figure("cpu seconds"))
+        usage = Usage(wall_seconds=wall_seconds, cpu_seconds=ledger.variable("cpu seconds"))
         self._run.report_exit(exit_code, usage, _summary(counts))
 
     def wait(self, ended: int | None = None) -> None:

@@ -11,7 +11,7 @@ from gram.results import Results
 from gram.states import State
 from gram.task_description import is_for_each_task
 from jobmanager.actions.results import ResultFiles
-from jobmanager.actions.task_results import needs_files
+from jobmanager.actions.task_results import may_have_nothing
 from jobmanager.model.job import Job
 from jobmanager.model.record import Files
 from jobmanager.model.reports import Report
@@ -130,7 +130,7 @@ def _decide_for_array(workspace: Workspace, job: Job, keeps_all: bool) -> _Kept:
     if not workspace.ledger.exists():  # No task has started.
         return _Kept.NOTHING
     with open_ledger(workspace) as ledger:
-        has_unfetched = bool(ledger.unfetched(0, 1, needs_files=needs_files(workspace)))
+        has_unfetched = bool(ledger.unfetched(0, 1, only_with_files=may_have_nothing(workspace)))
         if description.is_fresh and any(map(is_for_each_task, description.stage_in)):
             unused = [task_folder(task.index) for task in ledger.without_outcome(0)]
             disk.remove_trees([description.directory / name for name in unused])

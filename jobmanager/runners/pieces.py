@@ -62,7 +62,7 @@ class PieceSubmitter:
     def __init__(self, link: Link, workspace: Workspace, ledger: Ledger) -> None:
         self._link, self._workspace, self._ledger = link, workspace, ledger
         self._array, self._scheduler = ledger.array, workspace.host.scheduler
-        self._max_queued = 0
+        self._room: int | None = None  # what is left of the room that the scheduler has reported
 
     def recover(self) -> None:
         """Find out whether the scheduler has the piece whose submission was interrupted."""
@@ -84,17 +84,19 @@ class PieceSubmitter:
         self._ledger.commit()
 
     def submit_what_fits(self) -> None:
-        ledger, size = self._ledger, 0
+        ledger, size = self._ledger, self._scheduler.adapter._max_array_size
         self.recover()
-        while (unsent := ledger.counts().held_back) and not ledger.figure("is full"):
+        while (unsent := ledger.counts().held_back) and not ledger.variable("is full"):
             queued = ledger.open_pieces()
-            size = queued[-1].packs if queued else size or self._scheduler.adapter._max_array_size
-            size = min(size, math.ceil(unsent / self._array.pack))
-            if queued and not self._has_room(size, queued):
+            size = min((queued and queued[-1].packs) or size, math.ceil(unsent / self._array.pack))
+            if (room := self._room_for(size, queued)) < size and queued:
                 self._note_full()
                 return
+            if (size := min(size, room)) < 1:
+                raise Unavailable(f"{self._scheduler.adapter.title} has no room for more jobs")
             try:
                 self._submit(unsent, size, queued)
+                self._room = self._room and self._room - size
             except (Refused, Unavailable) as error:
                 lacks_room = re.search(self._scheduler.adapter._no_room, str(error))
                 can_wait = queued and (lacks_room or isinstance(error, Refused))
@@ -103,19 +105,22 @@ class PieceSubmitter:
                 self.recover()
                 if can_wait:
                     self._note_full()
-                size //= 2
+                size = max(1, size // 2)
             self._link.wait([], time.time())  # A cancel must not wait for thousands of pieces.
             if self._link.job.is_failing:
                 return
 
-    def _has_room(self, packs: int, queued: list[Piece]) -> bool:
-        limit, total = self._array.limit, packs + sum(piece.packs for piece in queued)
-        if limit and total > limit and not self._chains_pieces:
-            return False
-        if limit and self._chains_pieces and queued[-1].scheduler_id == LOST_ID:
-            return False
-        self._max_queued = self._max_queued or self._scheduler.max_queued_packs()
-        return total <= self._max_queued
+    def _room_for(self, size: int, queued: list[Piece]) -> int:
+        """Return how many packs may be submitted now, by the array's limit and the scheduler's."""
+        limit, queued_packs = self._array.limit, sum(piece.packs or 0 for piece in queued)
+        overlaps = queued and (queued[-1].scheduler_id == LOST_ID or not self._chains_pieces)
+        if limit and overlaps and queued_packs + size > limit:
+            return 0
+        if size == 1 and not queued:
+            return 1
+        if self._room is None:
+            self._room = self._scheduler.room_for_packs(queued_packs)
+        return self._room
 
     @property
     def _chains_pieces(self) -> bool:
@@ -124,7 +129,7 @@ class PieceSubmitter:
         return bool(self._array.limit) and adapter._chains_jobs and adapter._max_array_size > 1
 
     def _note_full(self) -> None:
-        self._ledger.set_figure("is full", True)  # Closing a piece clears this.
+        self._ledger.set_variable("is full", True)  # Closing a piece clears this.
         self._ledger.commit()
 
     def _submit(self, unsent: int, packs: int, queued: list[Piece]) -> None:
@@ -132,7 +137,7 @@ class PieceSubmitter:
         piece = Piece(
             position=len(self._array) - unsent,
             count=unsent if is_pool else min(unsent, packs * self._array.pack),
-            packs=0 if is_pool else packs,
+            packs=None if is_pool else packs,
             earlier_attempts=Attempts(self._link, self._workspace).count,
         )
         self._ledger.save_piece(piece)

@@ -37,7 +37,7 @@ class _NewOutput:
         self._ledger, self._stream, self._name = ledger, stream, stream.name
         self._path = stream.with_suffix(".new")
         self.publish()  # The last manager may have died before it did so.
-        self._start = self.end = int(ledger.figure(f"{self._name} end"))
+        self._start = self.end = int(ledger.variable(f"{self._name} end"))
         self._file = self._path.open("wb")
         self.close = self._file.close
 
@@ -54,11 +54,11 @@ class _NewOutput:
         """Put the new output on disk. The caller then commits the ledger, and calls `publish`."""
         if self.end > self._start:
             _sync(self._file)
-            self._ledger.set_figure(f"{self._name} start", self._start)
-            self._ledger.set_figure(f"{self._name} end", self.end)
+            self._ledger.set_variable(f"{self._name} start", self._start)
+            self._ledger.set_variable(f"{self._name} end", self.end)
 
     def publish(self) -> None:
-        start, end = (int(self._ledger.figure(f"{self._name} {key}")) for key in ("start", "end"))
+        start, end = (int(self._ledger.variable(f"{self._name} {key}")) for key in ("start", "end"))
         position = max(start, self._stream.stat().st_size)
         if position < end:
             with self._path.open("rb") as source, self._stream.open("r+b") as stream:
@@ -192,7 +192,7 @@ class TaskCollector:
         worker.task, worker.has_exited = rest[0].index if rest else None, is_complete
         self._ledger.save_worker(worker)
         if is_complete:
-            self._ledger.add_to_figure("cpu seconds", record.cpu_seconds)
+            self._ledger.add_to_variable("cpu seconds", record.cpu_seconds)
         if record.failure:
             piece.reason = record.failure
             self._ledger.save_piece(piece)

@@ -85,7 +85,8 @@ def function(
     if description.library_path:
         paths = quote(":".join(description.library_path))
         settings.append(f'export LD_LIBRARY_PATH="${{LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}}"{paths}')
-    settings += task_code.exports(workspace) + limits(workspace, limits_memory)
+    exportable = {k: v for k, v in description.environment.items() if _is_exportable(k)}
+    settings += task_code.exports(workspace, exportable) + limits(workspace, limits_memory)
     if workspace.resources._script:
         pid_file = f'"$gramway_folder/{signals.PID_FILE}"'
         settings.append(f"/bin/sh -c 'echo $PPID' >{pid_file}")
@@ -111,6 +112,8 @@ def function(
         settings="\n".join(f"    {line}" for line in settings),
         command=" ".join(
             [
+                # In a pool, a task's `kill 0` must not reach the workers and the other tasks.
+                *(["$gramway_setsid"] if is_task and workspace.job.is_forked else []),
                 *map(quote, _env_command(workspace, str(program))),
                 word,
                 *(task_code.word(workspace, text) for text in description.arguments),

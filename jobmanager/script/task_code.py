@@ -5,11 +5,12 @@ The code reads the task's index from `$gramway_task`, and the text for `{}` from
 
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from shlex import join, quote
 
 from adapters import signals
-from gram.arrays import around_placeholders, task_folder
+from gram.arrays import PLACEHOLDER, around_placeholders, task_folder
 from gram.script_outputs import as_shell_word
 from gram.task_description import is_for_each_task
 from jobmanager.workspace.disk import Disk, DiskEntry
@@ -32,6 +33,7 @@ _SCHEDULER_VARIABLES = {
 
 # An input is unchanged if it has the same inode, size, time and path as before the task. A task
 # that runs again keeps its first list, so that what it had saved does not count as an input.
+# A named result stays even if it is such an input, or an empty folder.
 _DIRECTORY_FUNCTIONS = """\
 gramway_list_files() {{ command -p find "$gramway_directory" ! -type d -printf '%i %s %T@ %p\\0'; }}
 gramway_prepare() {{
@@ -40,12 +42,29 @@ gramway_prepare() {{
   gramway_list_files >"$gramway_inputs"
 }}
 gramway_tidy() {{
+  command -p find "$gramway_directory" -type l -xtype f \\( {made_by_task} \\) \\
+    -exec /bin/sh -c {replace_links} {top} {{}} +
+  set --
+  for gramway_file in {results}; do
+    [ ! -e "$gramway_file" ] || set -- "$@" "$gramway_file"
+  done
+  for gramway_file; do
+    [ -d "$gramway_file" ] && true >"$gramway_file/{keep}" || command -p touch -h "$gramway_file"
+  done
   {{ command -p cat "$gramway_inputs"; gramway_list_files; }} | LC_ALL=C command -p sort -z |
     LC_ALL=C command -p uniq -zd | command -p cut -zd ' ' -f 4- | command -p xargs -0r rm -f
   command -p find "$gramway_directory" -type d -empty -delete
+  for gramway_file; do [ ! -d "$gramway_file" ] || command -p rm -f "$gramway_file/{keep}"; done
   [ -e "$gramway_directory" ] || echo tidied >>"$gramway_record"
 }}
 """
+
+# A link that a task has made to one of its files must outlive that file, which may be an input.
+_REPLACE_LINKS = """\
+for link; do
+  case $(realpath "$link") in "$(realpath "$0")"/*) ;; *) continue ;; esac
+  cp -Ll "$link" "$link.gramway" || cp -L "$link" "$link.gramway" && mv "$link.gramway" "$link"
+done"""
 
 # Some disks store times in whole seconds, so a change just after the stage-in might not show.
 _BACKDATE = "command -p find {directory} -type f -exec touch -d '1 minute ago' {{}} +"
@@ -83,15 +102,17 @@ def set_directory(workspace: Workspace) -> str:
     return f"gramway_directory={quote(prefix)}$gramway_task"
 
 
-def exports(workspace: Workspace) -> list[str]:
-    """Return the lines that tell a program which task it is."""
+def exports(workspace: Workspace, environment: Mapping[str, str]) -> list[str]:
+    """Return the lines that tell a program which task it is. `environment` is the request's."""
     if not (array := workspace.description.array):
         return []
     adapter = workspace.host.scheduler.adapter if workspace.job.is_batch else None
     lines, indices = ['export GRAMWAY_TASK="$gramway_task"'], array.indices
-    for name, value in workspace.description.environment.items():
-        if value == str(workspace.description.directory) and name.isidentifier():  # such as TMPDIR
+    for name, value in environment.items():
+        if value == str(workspace.description.directory):  # such as TMPDIR
             lines.append(f"export {name}={_DIRECTORY}")
+        elif PLACEHOLDER in value:
+            lines.append(f"export {name}={word(workspace, value)}")
     if adapter and (template := _SCHEDULER_VARIABLES.get(adapter._batch_system)):
         step = indices.ranges[0].step if len(indices.ranges) == 1 else 1
         values = {"first": indices[0], "last": indices[-1], "step": step, "count": len(array)}
@@ -127,11 +148,19 @@ def directory_functions(workspace: Workspace) -> str:
     steps += [f"command -p cp -RPpn {join(small)} {_DIRECTORY}"] if small else []
     steps += [f"command -p cp -Rsn {join(large)} {_DIRECTORY}"] if large else []
     protect = f"command -p find {join(large)} -type f -perm /222 -exec chmod a-w {{}} +\n"
+    top = re.sub(r"[][*?\\]", r"\\\g<0>", str(description.directory))  # as a pattern for find
+    paths = (path for path in description.outputs if isinstance(path, Path))
+    results = [path for path in paths if description.directory in path.parents]
     may_run_again = workspace.resources.requeue
     return (protect if large else "") + _DIRECTORY_FUNCTIONS.format(
         run=".$gramway_task" if may_run_again else "",
         is_first_run='[ ! -e "$gramway_inputs" ] || return 0\n  ' if may_run_again else "",
         copies="".join(f"&&\n    {step} " for step in steps),
+        made_by_task=f"! -lname {quote(f'{top}/*')} -o -lname {quote(f'{top}/task-*')}",
+        replace_links=quote(_REPLACE_LINKS),
+        top=quote(str(description.directory)),
+        results=" ".join(path_word(workspace, path) for path in results),
+        keep=".gramway-keep",
     )
 
 

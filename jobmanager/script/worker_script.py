@@ -29,6 +29,7 @@ MAX_POOL_WORKERS = 1024
 _WORKER_FILE = "worker"
 _LINES_AT_ONCE = 50_000
 _CANCEL_CHECK_SECONDS = 5  # under a scheduler, where thousands of workers may share the disk
+_LOCK_SECONDS = 30  # After this, the worker that was reading the list must have been killed.
 _LINGER_SECONDS = 2  # for the output of a process that a task has left running
 
 _POOL = """\
@@ -69,6 +70,7 @@ command -p mkdir -p "$gramway_folder" || exit 1
 {start_relays}{start_watchdog}exec {open_relays}
 {directory_functions}{process_function}gramway_run_task() {{
   {set_directory}
+  echo "$gramway_task preparing" 1<>"$gramway_folder/state"
   gramway_prepare 2>&4 || {{ echo unstarted >>"$gramway_record"; return; }}
   echo "$gramway_task running" 1<>"$gramway_folder/state"
   exec 9<>"$gramway_folder/hold" <"$gramway_folder/hold"
@@ -131,9 +133,11 @@ command -p sed -n "$((gramway_last - {pack} + 1)),${{gramway_last}}p;${{gramway_
 exec 5<"$gramway_folder/tasks"
 gramway_take_task() {{ IFS=' ' read -r gramway_task gramway_input <&5; }}"""
 _SHARED_TASKS = """\
+gramway_setsid=$(command -pv setsid)
 gramway_take_task() {
+  echo "after${gramway_task} waiting" 1<>"$gramway_folder/state"
   until read -r _ <&8; do [ -z "$gramway_stop" ] || return; done
-  IFS=' ' read -r gramway_task gramway_input <&5
+  IFS=' ' read -r gramway_task gramway_input <&5 || gramway_task=
   echo >&8
   [ "$gramway_task" ]
 }"""
@@ -156,10 +160,15 @@ gramway_watchdog=$(
         case "$gramway_relays " in (*" $child "*) ;; (*) echo "$child"; descendants "$child" ;; esac
       done
     }}
+    orphans() {{
+      for file in $(grep -lzx "GRAMWAY_TASK=${{state% *}}" /proc/[0-9]*/environ); do
+        ! grep -qzx GRAMWAY_JOB_ID={job_id} "$file" || echo "$file" | tr -cd '0-9\\n'
+      done
+    }}
     stop_task() {{
       kill -STOP $$
       read -r now <"$gramway_folder/state"
-      [ "$now" = "$state" ] && victims=$(descendants $$) || victims=
+      [ "$now" = "$state" ] && victims=$(descendants $$; orphans; :) || victims=
       [ -z "$victims" ] || {{ echo "$1" >>"$gramway_record"; kill -TERM $victims; }}
       kill -CONT $$
       grace={grace_seconds}
@@ -177,6 +186,7 @@ gramway_watchdog=$(
           {check_time}[ $((seconds % {cancel_seconds})) != 0 ] ||
             [ ! -e "$gramway_top/cancel/${{state% *}}" ] || stop_task cancelled ;;
         (*closing) [ $seconds -lt {linger_seconds} ] || echo 1<>"$gramway_folder/hold" ;;
+        (*waiting) [ $seconds -lt {lock_seconds} ] || kill -HUP $$ ;;
         (*exiting) [ $seconds -lt {linger_seconds} ] || kill -KILL $gramway_relays ;;
       esac
     done
@@ -243,7 +253,7 @@ def _pool(workspace: Workspace) -> str:
         tasks=workspace.task_list(POOL).name,
         signals=signals,
         workers=array.limit or by_cores,
-        most=min(len(array), MAX_POOL_WORKERS),
+        most=min(len(array), MAX_POOL_WORKERS, workspace.assignment.max_workers),
         worker_file=quote(str(workspace.run_folder / _WORKER_FILE)),
     )
 
@@ -316,5 +326,7 @@ def _watchdog(workspace: Workspace) -> str:
         grace_seconds=math.ceil(workspace.assignment.grace_seconds),
         check_time=_CHECK_TIME.format(seconds=math.ceil(limit)) if limit else "",
         cancel_seconds=1 if workspace.job.is_forked else _CANCEL_CHECK_SECONDS,
+        lock_seconds=_LOCK_SECONDS,
+        job_id=workspace.job.id,
         linger_seconds=_LINGER_SECONDS,
     )

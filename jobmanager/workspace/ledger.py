@@ -36,8 +36,10 @@ CREATE TABLE tasks (
     stderr_size INTEGER, is_fetched INTEGER DEFAULT 0
 );
 CREATE INDEX failed_tasks ON tasks (task) WHERE exit_code IS NOT 0;
+CREATE INDEX unfetched_tasks ON tasks (number) WHERE NOT is_fetched;
+CREATE INDEX unfetched_files ON tasks (number) WHERE NOT is_fetched AND has_files;
 CREATE TABLE cancels (task INTEGER PRIMARY KEY);
-CREATE TABLE figures (name TEXT PRIMARY KEY, value);
+CREATE TABLE variables (name TEXT PRIMARY KEY, value);
 PRAGMA user_version = {FORMAT};
 COMMIT;
 """
@@ -52,7 +54,7 @@ class Piece:
 
     position: int  # of its first task among the array's tasks
     count: int
-    packs: int  # 0 if its workers take their tasks from one queue, as on fork
+    packs: int | None  # None if its workers take their tasks from one queue, as on fork
     earlier_attempts: int = 0  # the submissions of other pieces
     tag: str = ""  # the name of its folder; empty until its submission is confirmed
     scheduler_id: str = ""
@@ -119,15 +121,16 @@ class Ledger:
         self.array, self._job = workspace.array, workspace.job
         self._database, self._run, self.commit = database, database.execute, database.commit
 
-    def figure(self, name: str) -> float:
-        row = self._run("SELECT value FROM figures WHERE name = ?", [name]).fetchone()
+    def variable(self, name: str) -> float:
+        """Return a named number, which is 0 until it is set."""
+        row = self._run("SELECT value FROM variables WHERE name = ?", [name]).fetchone()
         return row[0] if row else 0
 
-    def set_figure(self, name: str, value: float) -> None:
-        self._run("REPLACE INTO figures VALUES (?, ?)", [name, value])
+    def set_variable(self, name: str, value: float) -> None:
+        self._run("REPLACE INTO variables VALUES (?, ?)", [name, value])
 
-    def add_to_figure(self, name: str, value: float) -> None:
-        self.set_figure(name, self.figure(name) + value)
+    def add_to_variable(self, name: str, value: float) -> None:
+        self.set_variable(name, self.variable(name) + value)
 
     # Pieces and workers
 
@@ -159,8 +162,8 @@ class Ledger:
         indices, piece.is_closed = self.array.indices, True
         ends = indices[piece.position], indices[piece.position + piece.count - 1]
         ended = self._value("SELECT count(*) FROM tasks WHERE task BETWEEN ? AND ?", *ends)
-        self.add_to_figure("never started", piece.count - ended)
-        self.set_figure("is full", False)
+        self.add_to_variable("never started", piece.count - ended)
+        self.set_variable("is full", False)
         self._run("DELETE FROM workers WHERE tag = ?", [piece.tag])
         self.save_piece(piece)
 
@@ -207,17 +210,19 @@ class Ledger:
     def outcomes(self, *, only_failed: bool = False, first: int = 0) -> Iterator[TaskOutcome]:
         """Yield outcomes by index, from the index `first`."""
         failed = "AND exit_code IS NOT 0" if only_failed else ""
-        while page := self._outcomes(f"task >= ? {failed} ORDER BY task LIMIT {_PAGE_ROWS}", first):
+        size = 1  # Many callers need only the first.
+        while page := self._outcomes(f"task >= ? {failed} ORDER BY task LIMIT ?", first, size):
             yield from page
-            first = page[-1].index + 1
+            first, size = page[-1].index + 1, min(10 * size, _PAGE_ROWS)
 
     def unfetched(
-        self, after: int, limit: int, *, needs_files: bool, index: int | None = None
+        self, after: int, limit: int, *, only_with_files: bool, index: int | None = None
     ) -> list[TaskOutcome]:
         """Return outcomes in the order in which the tasks have ended, after the number `after`."""
-        condition = "number > ? AND NOT is_fetched AND has_files >= ? ORDER BY number LIMIT ?"
+        with_files = "AND has_files" if only_with_files else ""
+        condition = f"number > ? AND NOT is_fetched {with_files} ORDER BY number LIMIT ?"
         condition = condition if index is None else f"task = {index:d} AND {condition}"
-        return self._outcomes(condition, after, needs_files, limit)
+        return self._outcomes(condition, after, limit)
 
     def mark_fetched(self, indices: Iterable[int]) -> None:
         query = "UPDATE tasks SET is_fetched = 1 WHERE task = ?"
@@ -238,7 +243,7 @@ class Ledger:
             total=len(self.array),
             done=ended - failed,
             failed=failed,
-            never_started=int(self.figure("never started")),
+            never_started=int(self.variable("never started")),
             running=self._value("SELECT count(task) FROM workers"),
             held_back=len(self.array) - sent,
         )

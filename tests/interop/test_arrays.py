@@ -136,3 +136,14 @@ with gramway.Executor("{HPC}", cpus=2, python=os.path.realpath(sys.executable)) 
     print(*pool.map(lambda n: n * int(os.environ["SLURM_CPUS_PER_TASK"]), range(6), chunksize=3))
 """
     assert user.command("python", "-c", program).stdout == "0 2 4 6 8 10\n"
+
+
+def test_a_child_finds_the_results_that_were_fetched_while_it_waited(new_user):
+    user = new_user()
+    parent = user.submit("--array", "1-2", "--out", "r*", "sh", "-c", "echo $0 >r$0", "{}")
+    code = 'until [ -e go ]; do sleep 0.1; done; cat "$GRAMWAY_PARENT_DIR"/task-*/r*'
+    child = user.submit("--after", parent, "sh", "-c", code)
+    user.output("wait", parent)
+    (user.remote_home / "go").touch()
+    user.output("wait", child)
+    assert (user.output("logs", child), Path("r2").read_text()) == ("1\n2", "2\n")

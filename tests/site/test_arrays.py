@@ -66,7 +66,7 @@ def test_a_line_stays_text_however_its_file_was_saved(site):
 
 def test_a_line_may_be_the_path_of_an_input_and_of_a_result(site):
     write_files("reads", {"a b.fq": "one", "[x].fq": "two"})
-    Path("lines").write_text("reads/a b.fq\nreads/[x].fq\n")
+    Path("lines").write_text(f"reads/a b.fq\n{Path.cwd()}/reads/[x].fq\n")
     flags = "--each", "lines", "--in", "{}", "--out", "{}.bam"
     site.gramway("run", *flags, "cp", "{}", "{}.bam", check=True)
     assert [Path(f"reads/{name}.fq.bam").read_text() for name in ("a b", "[x]")] == ["one", "two"]
@@ -83,6 +83,57 @@ def test_results_arrive_as_tasks_end_and_finished_tasks_leave_no_folder(site):
         gate.send()
     assert waiting.returncode == 0
     eventually(lambda: not directory.exists())
+
+
+def test_a_result_never_replaces_an_input_that_had_another_path(site):
+    write_files("reads", {"a.fq": "raw"})
+    Path("lines").write_text("reads/a.fq")
+    code = 'mkdir -p cut/reads; echo cut >"cut/$0"'
+    flags = "--each", "lines", "--in", "{}", "--out", "cut/{}"
+    site.gramway("run", *flags, "sh", "-c", code, "{}", check=True)
+    assert (Path("reads/a.fq").read_text(), Path("cut/reads/a.fq").read_text()) == ("raw", "cut\n")
+    done = site.gramway("run", "--in", "lines", "--out", "cut/l*", "true")
+    assert 'would replace your input "lines"; use --out "cut/"' in done.stderr
+
+
+def test_files_that_only_seem_to_be_named_after_a_task_are_kept_apart(site):
+    code = "mkdir res; for n in 0 1 2; do echo $0 >res/epoch$n; done; echo $0 >res/run$0.dat"
+    site.gramway("run", "--array", "0-2%1", "--out", "res/", "sh", "-c", code, "{}", check=True)
+    epochs = {f"task-{task}/res/epoch{n}": f"{task}\n" for task in range(3) for n in range(3)}
+    assert files_here() == epochs | {f"res/run{task}.dat": f"{task}\n" for task in range(3)}
+
+
+def test_a_failed_task_s_file_never_takes_the_place_of_a_good_one(site, tmp_path_factory):
+    mended = tmp_path_factory.mktemp("flag") / "mended"
+    Path("fit-1").write_text("old\n")
+    code = (
+        f'[ -e "{mended}" ] && echo good >fit-$0 && exit; echo half >fit-$0; sleep $0$0$0; exit 1'
+    )
+    job = submit(site, "--array", "0-1", "-t", "1s", "--out", "fit-{}", "sh", "-c", code, "{}")
+    eventually(lambda: status(site, job)["state"] == "DONE")
+    mended.touch()
+    again = site.gramway("rerun", task_of(job, 0), check=True).stdout.strip()
+    site.gramway("wait", job, again)
+    assert files_here() == {
+        "fit-0": "good\n",
+        "fit-1": "old\n",
+        "task-1.incomplete/fit-1": "half\n",
+    }
+
+
+def test_named_inputs_empty_folders_and_links_are_results_as_for_any_job(site):
+    Path("in").write_text("x")
+    flags = "--array 1 --in in --out in --out empty --out link -e SEED=s{}"
+    done = site.gramway("run", *flags.split(), "sh", "-c", "mkdir empty; ln -s in link; echo $SEED")
+    assert (done.returncode, done.stdout, os.listdir("task-1/empty")) == (0, "s1\n", [])
+    assert files_here() == {"in": "x", "task-1/in": "x", "task-1/link": "x"}
+
+
+def test_a_task_that_kills_its_process_group_harms_no_other(client):
+    job = client.submit(
+        executable="/bin/sh", arguments=["-c", "[ $0 != 2 ] || kill 0", "{}"], array="1-6"
+    )
+    assert (job.wait().tasks.done, job.task(2).last_status.exit_code) == (5, 143)
 
 
 def test_a_large_shared_input_is_linked_and_read_only(site):
@@ -205,6 +256,14 @@ def test_an_adapter_without_arrays_gets_a_job_for_each_pack_within_the_limit(new
     assert (indices, [workers.index(pid) for pid in workers]) == (tuple("12345"), [0, 0, 2, 2, 4])
 
 
+def test_an_array_on_fork_stays_within_the_ceiling_on_cpus(new_site):
+    site = new_site(sections=section("it", adapter="fork", ceilings={"count": 3}))
+    with site.connect(service="it") as client:
+        job = client.submit(executable="/bin/sleep", arguments=600, array="1-9%9")
+        eventually(lambda: job.status().tasks.running >= 3)
+        assert job.cancel().tasks.never_started == 6
+
+
 def test_a_pack_cannot_get_around_the_site_s_ceiling(new_site):
     site = new_site(sections=section("it", adapter="fork", ceilings={"max_wall_time": 60}))
     flags = "-r", f"{site.address}/it", "--array", "1-9", "--pack", "4", "-t", "30"
@@ -231,3 +290,15 @@ def test_a_submit_file_s_jobs_are_one_array_if_only_their_process_differs(site):
     assert (array["tasks"]["done"], "files" in array["results"]["waiting"]) == (11, False)
     Path("jobs.sub").write_text(text + "batch_name = job$(Process)\nqueue 2")
     assert "_" not in submit(site, "-f", "jobs.sub")
+
+
+def test_the_folders_of_a_submit_file_s_tasks_wait_for_fetch(site):
+    arguments = "-c 'mkdir sub$(Process); echo deep >sub$(Process)/f; echo top >top$(Process)'"
+    Path("a.sub").write_text(
+        f'executable = /bin/sh\ntransfer_executable = false\narguments = "{arguments}"\nqueue 2'
+    )
+    array = submit(site, "-f", "a.sub").split()[0].replace("_0/", "/")
+    site.gramway("wait", array, check=True)
+    assert files_here().keys() == {"a.sub", "top0", "top1"}
+    site.gramway("fetch", array, check=True)
+    assert files_here().keys() == {"a.sub", "top0", "top1", "sub0/f", "sub1/f"}

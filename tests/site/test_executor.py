@@ -125,3 +125,9 @@ def test_a_python_that_cannot_load_the_calls_gives_one_error_before_any_array(
     with pool, pytest.raises(gramway.Error, match=message):
         list(pool.map(abs, range(1000)))
     assert not any(job.last_status.tasks for job in client.jobs(name="wrong"))
+
+
+def test_a_program_that_exits_waits_for_its_calls(site):
+    code = "import gramway; future = gramway.Executor().submit(abs, -3)\n"
+    code += "future.add_done_callback(lambda done: print(done.result()))"
+    assert site.command(sys.executable, "-c", code).stdout == "3\n"

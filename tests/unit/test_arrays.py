@@ -12,6 +12,8 @@ from adapters.base import Phase
 from adapters.errors import Unsupported
 from clients.batch_scripts.reader import read_script
 from clients.results.plan import OutputPlan
+from clients.results.task_places import TaskPlaces
+from clients.results.writer import FetchJournal
 from gram.arrays import Indices, TaskState, TaskStatus, fill, fill_url
 from gram.attributes import Attributes
 from gram.description import describe
@@ -64,7 +66,9 @@ def test_a_set_of_indices_behaves_like_a_sorted_list(values, probe, count):
     [
         ("(array=1..5)", "write indices as in"),
         ("(array=5-1)", "empty range"),
-        ("(array=1-5:0)", "empty range"),
+        ("(array=1-5:0)", "the step 0"),
+        ("(array=%2)", "lacks an index"),
+        ("(each=a b a)(results=o-{})", "more than once"),
         ("(array=1-5%x)", "has the limit"),
         ("(array=0-999999999)", "more than 4,000,000 tasks"),
         ("(array=0-999999,5)", "overlap"),
@@ -169,27 +173,62 @@ def test_a_script_s_array_directive_becomes_the_attribute(lines, expected):
     assert [part for part in expected if part not in text] == []
 
 
+def place_of(plan, task, name, path):
+    chosen, parts = TaskPlaces(plan, FetchJournal(io.BytesIO())).place_of(task, name, path)
+    return str(chosen.joinpath(*parts).relative_to("/here"))
+
+
 @pytest.mark.parametrize(
-    ("name", "path", "place"),
+    ("name", "path", "exit_code", "place"),
     [
-        ("out/fit-{}.json", "fit-7.json", "fit-7.json"),
-        ("v7.json", "v7.json", "task-7/v7.json"),
-        ("res-{}/fit.json", "fit.json", "task-7/fit.json"),
-        ("results", "results/run007.dat", "results/run007.dat"),
-        ("results", "results/run17.dat", "task-7/results/run17.dat"),
-        ("*.png", "plot.png", "task-7/plot.png"),
-        ("./", "slurm-12_7.out", "slurm-12_7.out"),
+        ("fit-{}.json", "fit-7.json", 0, "fit-7.json"),
+        ("out/fit-{}.json", "fit-7.json", 3, "out/fit-7.json"),
+        ("res/{}/fit.json", "fit.json", 0, "res/7/fit.json"),
+        ("/scratch/res/{}/fit.json", "fit.json", 0, "7/fit.json"),
+        ("v7.json", "v7.json", 0, "task-7/v7.json"),
+        ("results", "results/run007.dat", 0, "results/run007.dat"),
+        ("results", "results/run17.dat", 0, "task-7/results/run17.dat"),
+        ("*.png", "plot.png", 0, "task-7/plot.png"),
+        ("fit-{}.json", "fit-7.json", None, "task-7.incomplete/fit-7.json"),
+        ("./", "slurm-12_7.out", None, "slurm-12_7.out"),
     ],
 )
-def test_a_result_that_is_not_named_after_its_task_gets_a_folder(name, path, place):
-    plan, task = OutputPlan(directory="/here", names=[name]), TaskStatus(7, TaskState.DONE, "7")
-    chosen, parts = plan.place_of_task_result(task, name, path)
-    assert chosen.joinpath(*parts) == Path("/here", place)
+def test_each_result_of_a_task_has_a_place_of_its_own(name, path, exit_code, place):
+    plan = OutputPlan(directory="/here", names=[name], with_folders=["slurm-*_*.out"])
+    assert place_of(plan, TaskStatus(7, TaskState.DONE, "7", exit_code), name, path) == place
 
 
 def test_a_site_cannot_choose_where_a_task_s_result_lands():
     plan = OutputPlan(directory="/here", names=["{}.bam"], lines=["reads/a"])
-    task = TaskStatus(0, TaskState.DONE, "../../etc/b")
-    assert plan.place_of_task_result(task, "{}.bam", "a.bam") == (Path("/here"), ["reads", "a.bam"])
+    plan = plan.for_rerun(parse_request("&(each=/etc/b)(results={}.bam)"))
+    task = TaskStatus(0, TaskState.DONE, "../../etc/b", 0)
+    assert place_of(plan, task, "{}.bam", "a.bam") == "reads/a.bam"
     with pytest.raises(ValueError, match="not requested"):
-        plan.place_of_task_result(task, "{}.bam", "b.bam")
+        place_of(plan, task, "{}.bam", "b.bam")
+    with pytest.raises(ValueError, match="lead out"):
+        place_of(OutputPlan(directory="/here"), task, "{}.bam", "b.bam")
+
+
+def test_a_site_cannot_have_other_files_sent_for_a_rerun():
+    def request(relations):
+        return parse_request(f"&(array=1-2){relations}".replace("URL", "$(GLOBUSRUN_GASS_URL)#"))
+
+    sent = '(file_stage_in=(URL"/d/" d))(stage_in_exclude=secret)(file_stage_out=(o URL"/o{}"))'
+    plan = OutputPlan.of(request(sent))
+    assert plan.has_sent_files(request(sent))
+    others = (
+        sent.replace("secret", "x"),
+        '(file_stage_in=(URL"/d/" d)(URL"/o{}" o))(stage_in_exclude=secret)',
+    )
+    assert not any(plan.has_sent_files(request(other)) for other in others)
+
+
+def test_an_array_leaves_room_in_slurm_s_table_of_jobs():
+    def room(queued, rows):
+        return Replay("slurm", "MaxJobCount             = 1000\n", rows).scheduler.room_for_packs(
+            queued
+        )
+
+    assert room(0, "") == 900
+    assert room(300, "N/A\n7\n3-300%5\n") == 600
+    assert (room(0, "1-960\n"), room(10, "1-960\n")) == (20, 0)

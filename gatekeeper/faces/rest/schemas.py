@@ -218,6 +218,7 @@ BODIES: dict[str, Json] = {
         "names",
         indices=_text("Name the tasks as in `array`.", maxLength=65536),
         names=_RESULT_NAMES,
+        folders=_WITH_FOLDERS,
     ),
     "collect_results": _body(
         kinds=_KINDS,

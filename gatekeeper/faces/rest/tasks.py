@@ -27,8 +27,8 @@ class ArrayRoutes:
         await self.tasks.read(*request.target, Action.TASK_RESULTS, reply(request), **selection)
 
     async def collect_task_results(self, request: RouteRequest) -> Job:
-        args = request.args
-        return await self.tasks.collect(*request.target, args["indices"], args.get("names"))
+        selection = {key: request.args.get(key) for key in ("indices", "names", "folders")}
+        return await self.tasks.collect(*request.target, **selection)
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from clients.jobs.https_job import HttpsJob, over_https
 from clients.jobs.proxy_warning import proxy_warning
 from clients.jobs.stdin_forwarder import has_input
 from clients.jobs.submission import JobPlan, RunOptions, Submission, Until
-from clients.jobs.tasks import only_failed
+from clients.jobs.tasks import request_to_repeat
 from clients.results import pending
 from clients.results.plan import OutputPlan
 from clients.results.user_log import log_submission
@@ -160,15 +160,19 @@ def rerun(args: Namespace) -> int:
         raise GramError(
             Code.STAGING_IN, f"the job used your {names}; to send that, add --send-files"
         )
-    job.status()
-    if args.failed:
-        if not (failed := only_failed(job, request)):
-            warn("nothing in the job has failed, so nothing is run")
-            return 0
-        request = failed
+    if not (wanted := request_to_repeat(job, request, only_failed=args.failed)):
+        warn("nothing in the job has failed, so nothing is run")
+        return 0
+    if job.has_tasks and pending.plan_of(job.contact):
+        from clients.results.fetch import FetchOptions, fetch_results
+
+        # If these came later, they would take the places of the new tasks' results.
+        for notice in fetch_results(job, FetchOptions()).notices:
+            warn(notice)
+    request = wanted
     # The names of the results come from the site too, unless a plan for them is saved here.
     outputs = pending.plan_for_rerun(job.contact, request) or (
-        OutputPlan.for_unknown_job().for_array(request) if _plan_outputs(request) else None
+        OutputPlan.for_unknown_job().for_rerun(request) if _plan_outputs(request) else None
     )
     return _submit_job(args, replace(job.api.site, service=job.service), request, outputs)
 
