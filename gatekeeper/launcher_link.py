@@ -16,6 +16,7 @@ from gatekeeper.config.settings import Settings
 from gatekeeper.errors import SiteError
 from gatekeeper.launcher import protocol
 from gatekeeper.net.reactor import Descriptor, Reactor, in_thread
+from gsi.errors import BrokenConnection
 
 _REPLY_SECONDS = 10.0
 
@@ -102,6 +103,8 @@ class LauncherLink(Descriptor):
                 self._waiting.appendleft((message, forked))
                 self._reactor.addWriter(self)
                 return
+            except ConnectionError:  # The site is stopping, so its client should try again.
+                forked.errback(BrokenConnection("the launcher has exited"))
             except OSError as error:
                 forked.errback(error)
             else:

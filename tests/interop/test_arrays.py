@@ -70,7 +70,8 @@ def test_a_requeued_pack_skips_the_tasks_that_it_has_finished(slurm):
     job = sh(site, client, code, array="1-3", pack=3, requeue=True)
     site.cluster.run("scontrol", "requeue", job_id := started.receive())
     eventually(lambda: "PENDING" in site.cluster.run("squeue", "-ho", "%T", "-j", job_id))
-    site.cluster.run("scontrol", "update", f"JobId={job_id}", "StartTime=now")
+    # Slurm fails a job that starts again within the same second.
+    site.cluster.run("scontrol", "update", f"JobId={job_id}", "StartTime=now+2")
     assert (job.wait().exit_code, job.output()) == (0, b"1\n2\n2\n3\n")
 
 
