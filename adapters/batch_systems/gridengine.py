@@ -59,7 +59,7 @@ class GridEngine(BatchSystemAdapter):
     _signal_before_kill = "USR2"  # with -notify
     _attributes = (_ENVIRONMENT,)
     _licenses_are_resources = _chains_jobs = True
-    _max_array_size, _no_room = 10_000, "array job with more than|jobs are allowed per"
+    _max_array_size, _no_room = 10_000, r"job with more than \d+ tasks|jobs are allowed per"
     _pack_number = '"$SGE_TASK_ID"'
     _batch_system, _submit_folder_variable = "gridengine", "SGE_O_WORKDIR"
     _order_commands: ClassVar = {

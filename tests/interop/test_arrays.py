@@ -1,10 +1,13 @@
 """Arrays on the real schedulers, at a shared site and at an SSH site."""
 
 import json
+import re
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
+from lab import schedulers
 from support.laptops import HPC
 from support.processes import Pipe, eventually
 
@@ -18,10 +21,13 @@ def sh(site, client, code, **attributes):
     )
 
 
-@pytest.mark.parametrize(
+on_each_scheduler = pytest.mark.parametrize(
     ("kind", "id_variable"),
     [("slurm", "SLURM_ARRAY_JOB_ID"), ("gridengine", "JOB_ID"), ("condor", "CONDOR_CLUSTER")],
 )
+
+
+@on_each_scheduler
 def test_an_array_is_the_scheduler_s_own_and_keeps_its_limit(lab, kind, id_variable):
     code = f"mkdir lock && echo $0 ${id_variable} && sleep 0.3 && rmdir lock && exit $(($0 == 7))"
     with lab.site(kind) as site, site.connect("ada", "it") as client:
@@ -36,6 +42,37 @@ def test_an_array_is_the_scheduler_s_own_and_keeps_its_limit(lab, kind, id_varia
         started.receive()
         tasks = job.cancel().tasks
         assert (tasks.failed, tasks.never_started, job.output()) == (1, 3, b"1\n")
+
+
+@contextmanager
+def cluster_with_low_limits(kind):
+    condor_limits = {"_CONDOR_MAX_JOBS_PER_SUBMISSION": "8", "_CONDOR_MAX_JOBS_PER_OWNER": "12"}
+    with schedulers.cluster(kind, **condor_limits) as cluster:
+        if kind == "slurm":
+            with Path(cluster.environment["SLURM_CONF"]).open("a") as settings:
+                settings.write("MaxArraySize=7\nMaxJobCount=15\nMinJobAge=2\n")
+            cluster.lose_state()
+        elif kind == "gridengine":
+            text = cluster.run("qconf", "-sconf").partition("\n")[2]
+            for name, value in [("max_aj_tasks", 8), ("max_u_jobs", 2)]:
+                text = re.sub(f"{name} .*", f"{name} {value}", text)
+            Path("global").write_text(text)
+            cluster.run("qconf", "-Mconf", str(Path("global").absolute()))
+        yield cluster
+
+
+@on_each_scheduler
+def test_an_array_is_split_at_the_scheduler_s_real_limits(lab, kind, id_variable):
+    with (
+        cluster_with_low_limits(kind) as cluster,
+        lab.site(kind, command_environment=cluster.environment) as site,
+        site.connect("ada", "it") as client,
+    ):
+        job = sh(site, client, f"echo $0 ${id_variable}", array="1-17")
+        assert job.wait().tasks.done == 17
+        indices, ids = zip(*map(bytes.split, job.output().splitlines()), strict=True)
+        assert sorted(map(int, indices)) == list(range(1, 18))
+        assert 3 <= len(set(ids)) <= 8
 
 
 @pytest.fixture(scope="module")
