@@ -7,12 +7,13 @@ HyperQueue's and executorlib's workers are running before their clocks start, as
 """
 
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import executorlib
@@ -113,21 +114,36 @@ def large_range(site: OurSite, rounds: int) -> list[Row]:
     ]
 
 
-def on_slurm(site: OurSite, sbatch_log: Path, rounds: int) -> list[Row]:
+@contextmanager
+def slurm_site(**settings: str) -> Iterator[OurSite]:
+    """Yield a site on a new Slurm. Each call of sbatch adds a line to `calls` in its home."""
+    with tempfile.TemporaryDirectory() as top, schedulers.cluster("slurm", **settings) as slurm:
+        site = OurSite(Path(top), sections='\n[services.jobmanager-slurm]\nadapter = "slurm"\n')
+        real, wrapper = shutil.which("sbatch", path=slurm.environment["PATH"]), Path(top, "sbatch")
+        wrapper.write_text(f'#!/bin/sh\necho . >>{site.home}/calls\nexec {real} "$@"\n')
+        wrapper.chmod(0o755)
+        path = f"{top}:{Path(sys.executable).parent}:{slurm.environment['PATH']}"
+        site.extra_environment = slurm.environment | {"PATH": path}
+        with site:
+            yield site
+
+
+def on_slurm(site: OurSite, rounds: int) -> list[Row]:
     run = "gramway", "run", "-r", f"{site.address}/jobmanager-slurm", "--array", f"1-{SLURM_TASKS}"
 
     def native() -> None:
         """`sbatch --wait` would look at the array only every 32 seconds."""
         options = f"--array=1-{SLURM_TASKS}", "--output=/dev/null", "--wrap=/bin/true"
-        job = command(site, "/usr/bin/sbatch", "--parsable", *options)
+        job = command(site, "sbatch", "--parsable", *options)
         while command(site, "squeue", "--noheader", f"--jobs={job}"):
             time.sleep(0.5)
 
     ours, packed = timer(site, *run, "/bin/true"), timer(site, *run, "--pack", "100", "/bin/true")
     figures = in_turns(rounds, lambda: timed(native), ours, packed)
-    if (calls := len(sbatch_log.read_text().split())) != 2 * rounds:
-        raise SystemExit(f"{2 * rounds} arrays took {calls} calls of sbatch.")
-    work, peer = f"{SLURM_TASKS:,} tasks on Slurm", "`sbatch --array`"
+    if (calls := len((site.home / "calls").read_text().split())) != 3 * rounds:
+        raise SystemExit(f"{3 * rounds} arrays took {calls} calls of sbatch.")
+    version = command(site, "sinfo", "--version").split()[-1].rpartition(".")[0]
+    work, peer = f"{SLURM_TASKS:,} tasks on Slurm {version}", "`sbatch --array`"
     return [
         Row(work, figures[0], figures[1], target=0.77, peer=peer),
         Row("The same with `--pack 100`", figures[0], figures[2], target=5, peer=peer),
@@ -165,23 +181,14 @@ def calls(site: OurSite, rounds: int) -> list[Row]:
 def main(rounds: int = 3) -> int:
     if missing := schedulers.missing():
         raise SystemExit(f"This benchmark {missing}.")
-    with ExitStack() as stack:
-        top = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        os.environ["XDG_STATE_HOME"] = str(top / "state")
-        (sbatch := top / "sbatch").write_text(
-            f'#!/bin/sh\necho . >>{top}/calls\nexec /usr/bin/sbatch "$@"\n'
-        )
-        sbatch.chmod(0o755)
-        site = OurSite(top, sections='\n[services.jobmanager-slurm]\nadapter = "slurm"\n')
-        slurm = stack.enter_context(schedulers.cluster("slurm"))
-        site.extra_environment = slurm.environment | {"PATH": f"{top}:{site.environment()['PATH']}"}
-        stack.enter_context(site)
-        rows = [
-            *local_tasks(site, 2 * rounds + 1),
-            *large_range(site, rounds),
-            *calls(site, rounds),
-        ]
-        rows += on_slurm(site, top / "calls", rounds)
+    with tempfile.TemporaryDirectory() as top:
+        os.environ["XDG_STATE_HOME"] = f"{top}/state"
+        with OurSite(Path(top)) as site:
+            rows = local_tasks(site, 2 * rounds + 1) + large_range(site, rounds)
+            rows += calls(site, 2 * rounds + 1)
+        for settings in ({"DEBIAN13": "1"}, {}):
+            with slurm_site(**settings) as site:
+                rows += on_slurm(site, rounds)
     print(HEAD, *rows, sep="\n")
     return 0 if all(row.is_met for row in rows) else 1
 

@@ -5,7 +5,6 @@ so are the calls of `submit` that have gathered while that thread was busy.
 """
 
 import concurrent.futures.thread  # Its hook must run after ours, so it is registered first.
-import math
 import operator
 import os
 import queue
@@ -20,20 +19,21 @@ from typing import Any, ParamSpec, TypeVar
 
 import cloudpickle
 
-from adapters.units import batches
 from clients.jobs.events import listen
 from gram.errors import GramError
 from gram.job_json import Json
 from gramway._functions import interpreter
 from gramway._functions.sweep import Future, Sweep
-from gramway._job import AnyPath
+from gramway._job import AnyPath, Job
 from gramway._site import connect, request_of
 from rsl.tree import canonical
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-MAX_DEFAULT_TASKS = 256  # Starting Python costs far more than a short call.
+# Starting Python costs far more than a short call, so a `map` has few tasks by default.
+MAX_DEFAULT_TASKS = 256
+_TASKS_PER_FORK_WORKER = 8  # With fewer, the last task would often run alone for long.
 
 _GATHER_SECONDS = 0.02  # for a loop that submits many calls
 _OWN_ATTRIBUTES = ("executable", "arguments", "array", "each", "results", "directory", "script")
@@ -81,6 +81,7 @@ class Executor(concurrent.futures.Executor):
         self._attributes = {**attributes, "executable": self._python}
         self._limit = max_workers
         self._max_workers = max_workers or MAX_DEFAULT_TASKS  # Dask submits this many at a time.
+        self._default_tasks = MAX_DEFAULT_TASKS
         self._lock, self._is_closing = threading.Lock(), False
         self._new_calls: list[Future[Any]] = []
         self._new_sweeps: list[Sweep] = []
@@ -108,15 +109,14 @@ class Executor(concurrent.futures.Executor):
         """Run the calls as one array, and yield their results in order.
 
         Each task makes `chunksize` calls, within the executor's time limit. By default the calls
-        are shared among at most 256 tasks, and the time limit is for each call.
+        are shared among at most 256 tasks, or on fork among 8 for each task that runs at once.
+        The time limit is then for each call.
         """
         if chunksize is not None and chunksize < 1:
             raise ValueError("chunksize must be 1 or more")
         deadline = None if timeout is None else time.monotonic() + timeout
         futures = [Future[T](cloudpickle.dumps(call)) for call in zip(*iterables, strict=False)]
-        size = chunksize or max(1, math.ceil(len(futures) / MAX_DEFAULT_TASKS))
-        chunks = list(map(list, batches(futures, size)))
-        sweep = Sweep(cloudpickle.dumps(fn), chunks, time_factor=1 if chunksize else size)
+        sweep = Sweep(cloudpickle.dumps(fn), futures, chunksize)
         self._add(lambda: self._new_sweeps.append(sweep))
         return self._results_of(sweep, futures[::-1], deadline)
 
@@ -223,10 +223,22 @@ class Executor(concurrent.futures.Executor):
                 with suppress(TimeoutError):
                     job.wait(timeout=1)
             interpreter.check_version(job, self._python)
+            if cores := self._fork_cores(job):
+                tasks = _TASKS_PER_FORK_WORKER * (self._limit or cores)
+                self._default_tasks = min(tasks, MAX_DEFAULT_TASKS)
             return True
         finally:
             with suppress(GramError):
                 job.clean()
+
+    def _fork_cores(self, job: Job) -> int | None:
+        """Return the number of cores of the job's host, if its service is a fork service."""
+        name = job._job.fields["service"]
+        with suppress(GramError):
+            for service in self._site._api.call("GET", "/info", service=name)["services"]:
+                if (service["name"], service["scheduler"]) == (name, "fork"):
+                    return next((queue.get("cpus") for queue in service["queues"]), None)
+        return None
 
     def _serve(self, runner: Path) -> None:
         while True:
@@ -257,11 +269,12 @@ class Executor(concurrent.futures.Executor):
         if self._new_calls:
             time.sleep(_GATHER_SECONDS)
         with self._lock:
-            if calls := [[future] for future in self._new_calls]:
+            if calls := list(self._new_calls):
                 self._new_sweeps.append(Sweep(cloudpickle.dumps(operator.call), calls, 1))
                 self._new_calls.clear()
         while self._new_sweeps:
             sweep = self._new_sweeps[0]
+            sweep.split(self._default_tasks)
             sweep.drop_cancelled()
             try:
                 if sweep.futures:

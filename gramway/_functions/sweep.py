@@ -1,6 +1,7 @@
 """A sweep: the calls of one function that an executor runs as one array."""
 
 import concurrent.futures
+import math
 import pickle
 import shutil
 import signal
@@ -12,6 +13,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+from adapters.units import batches
 from clients.jobs.tasks import counts_in
 from clients.results.fetch import FetchOptions, fetch_results
 from clients.results.plan import OutputPlan
@@ -90,11 +92,18 @@ class Sweep:
 
     job: Job
 
-    def __init__(self, function: bytes, chunks: list[list[Future[Any]]], time_factor: int) -> None:
-        """A task runs each of the `chunks`, for `time_factor` times the executor's time limits."""
-        self._function, self._time_factor = function, time_factor
-        self._unfinished, self._cursor, self._ended = dict(enumerate(chunks)), 0, 0
+    def __init__(self, function: bytes, futures: list[Future[Any]], chunksize: int | None) -> None:
+        self._function, self._chunksize, self._time_factor = function, chunksize, 1
+        self._unfinished = {0: futures}  # by the index of their task
+        self._cursor = self._ended = 0
         self.is_abandoned = False  # Nobody wants its results, not even those of running calls.
+
+    def split(self, default_tasks: int) -> None:
+        """Share the calls among tasks. Without a chunk size, the time limit is for each call."""
+        futures = self.futures
+        size = self._chunksize or max(1, math.ceil(len(futures) / default_tasks))
+        self._time_factor = 1 if self._chunksize else size
+        self._unfinished = dict(enumerate(map(list, batches(futures, size))))
 
     def send(
         self,

@@ -37,6 +37,12 @@ def test_map_is_one_array_and_returns_results_in_order(new_pool, client):
         pool.submit(abs, 1)
 
 
+def test_by_default_map_on_fork_has_eight_tasks_for_each_worker(new_pool):
+    with new_pool(max_workers=3) as pool:
+        tasks = list(pool.map(lambda _: int(os.environ["GRAMWAY_TASK"]), range(240)))
+    assert tasks == [number // 10 for number in range(240)]
+
+
 def test_an_exception_comes_back_as_itself_with_its_traceback(new_pool):
     class OwnError(Exception):
         pass
