@@ -116,6 +116,7 @@ class Array:
     lines: Sequence[str] = ()  # by index, if the tasks are for lines
     limit: int | None = None  # how many tasks may run at once
     pack: int = 1  # how many tasks each scheduler job runs
+    whole: Indices | None = None  # all indices of the sweep, if this array runs only some again
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -135,7 +136,9 @@ def read_array(attributes: Attributes) -> Array | None:
     ranges, has_limit, limit = ",".join(attributes.texts("array")).partition("%")
     if has_limit and not re.fullmatch(r"\s*[0-9]{1,9}\s*", limit):
         attributes.refuse("array", f"has the limit {quoted(limit)}; {_EXAMPLE}")
+    ranges, is_part, all_ranges = ranges.partition(" of ")
     try:
+        whole = Indices.parse(all_ranges) if is_part else None
         indices = Indices.parse(ranges if ranges.strip() or not lines else f"0-{len(lines) - 1}")
     except ValueError as error:
         attributes.refuse("array", error)
@@ -143,7 +146,7 @@ def read_array(attributes: Attributes) -> Array | None:
         problem = f"has the index {indices[-1]}, but the lines of each are 0 to {len(lines) - 1}"
         attributes.refuse("array", f"{problem}; name only those")
     pack = min(attributes.whole_number("pack", minimum=1) or 1, len(indices))
-    return Array(indices, lines, int(limit or 0) or None, pack)
+    return Array(indices, lines, int(limit or 0) or None, pack, whole)
 
 
 def lines_in(text: str) -> list[str]:
@@ -216,6 +219,11 @@ class TaskStatus:
     @property
     def has_ended(self) -> bool:
         return self.state not in (TaskState.WAITING, TaskState.RUNNING)
+
+    @property
+    def was_killed(self) -> bool:
+        """True if the ended task was stopped, or has the exit code that a signal gives."""
+        return self.exit_code is None or 128 < self.exit_code < 160
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,6 @@ from rsl.errors import quoted
 _Transfer = TypeVar("_Transfer", StageIn, StageOut)
 
 _NOT_FOR_ARRAYS = ("interactive", "file_sync_out", "barrier", "subjob", "pbs_stdout", "pbs_stderr")
-_WITHOUT_PLACEHOLDER = ("directory", "executable", "stdout", "stderr", "file_stage_in_shared")
 _LEADS_OUT = re.compile(r"(?m)^/.*|^(?:.*/)?\.\.(?:/.*)?$")
 
 
@@ -73,9 +72,13 @@ def check_array(attributes: Attributes, job: JobDescription) -> None:
     assert job.array
     for name in (name for name in _NOT_FOR_ARRAYS if name in attributes):
         attributes.refuse(name, "cannot be used in an array; remove it")
-    places = [job.directory], [job.executable], job.stdout, job.stderr
-    shared = [pair.source for pair in job.stage_in_shared]
-    for name, locations in zip(_WITHOUT_PLACEHOLDER, (*places, shared), strict=True):
+    for name, locations in [
+        ("directory", (job.directory,)),
+        ("executable", (job.executable,)),
+        ("stdout", job.stdout),
+        ("stderr", job.stderr),
+        ("file_stage_in_shared", tuple(pair.source for pair in job.stage_in_shared)),
+    ]:
         if any(map(_varies, locations)):
             attributes.refuse(name, "is the same for all tasks, so it cannot hold {}; remove that")
     if not isinstance(job.stdin, Path) and _varies(job.stdin):

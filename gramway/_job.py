@@ -241,7 +241,7 @@ class Job:
         job = self._site._submit_one(wanted, self._job.service)
         if job._outputs and self._job.has_tasks:  # The site has returned the request's names.
             known = plan or OutputPlan.for_unknown_job()
-            job._outputs = known.for_rerun(wanted)
+            job._outputs = known.for_rerun(contact, wanted)
         if plan := pending.plan_for_rerun(contact, wanted):
             pending.save(job._job.contact, plan)
         return job

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable, Iterator
 
 from clients.jobs import requests
-from clients.jobs.file_grants import named_files
+from clients.jobs.file_grants import array_in, named_files
 from clients.jobs.https_job import HttpsJob
 from gram.arrays import TaskCounts, TaskState, TaskStatus
 from gram.attributes import plain_texts
@@ -63,16 +63,19 @@ def request_to_repeat(job: HttpsJob, request: Boolean, *, only_failed: bool) -> 
     if only_failed and status.state is State.DONE and not status.exit_code:
         return None
     if job.contact.task is not None:
-        return _with_array(request, str(job.contact.task))
+        return _with_tasks(request, str(job.contact.task))
     if not (only_failed and (counts := counts_in(job.fields))):
         return request
     if counts.done == counts.total:
         return None
-    _, mark, limit = "".join(plain_texts(requests.values_of(request, "array")) or []).partition("%")
-    return _with_array(request, indices_of(job, NOT_DONE) + mark + limit)
+    return _with_tasks(request, indices_of(job, NOT_DONE))
 
 
-def _with_array(request: Boolean, text: str) -> Boolean:
+def _with_tasks(request: Boolean, indices: str) -> Boolean:
+    """Return the request for some of an array's tasks. They still see the size of the whole."""
+    text = indices
+    if array := array_in(request):
+        text += f" of {array.whole or array.indices}" + (f"%{array.limit}" if array.limit else "")
     others = (
         op for op in request.operands if not (isinstance(op, Relation) and op.name == "array")
     )

@@ -34,7 +34,7 @@ def fetch_results(job: HttpsJob, options: FetchOptions) -> FetchOutcome:
     has_work = options.is_explicit or has_files or results.removed
     if not (has_work or pending.plan_of(job.contact)):
         return FetchOutcome()
-    with open_journal(job.contact) as journal:
+    with open_journal(pending.arrivals_file(job.contact)) as journal:
         with_retries(job.status)  # Another command may have fetched the results meanwhile.
         return (TaskFetcher if job.has_tasks else JobFetcher)(job, journal, options).run()
 

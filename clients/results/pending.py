@@ -4,6 +4,7 @@ outputs/JOB.json       the plan of a job whose results have not been fetched
 outputs/JOB.arrived    the files that an unfinished fetch has put in place
 outputs/JOB.MARK       a `Mark` on a job
 fetched/MONTH.jsonl    the plans of jobs whose results have been fetched, for `gramway rerun`
+fetched/ID.owners      which task has which path, for an array and its reruns
 cluster.json           the number of the last submit file's cluster
 """
 
@@ -97,15 +98,29 @@ def arrivals_file(job: JobContact) -> Path:
     return _file(job).with_suffix(".arrived")
 
 
+def owners_file(first_job: str) -> Path:
+    return folder("fetched") / f"{first_job}.owners"
+
+
 def finish(job: JobContact, *, is_in_place: bool = True) -> None:
     """Record that a job's results are fetched, and whether all are at their planned paths."""
     if record := _read(_file(job)):
         month = folder("fetched") / f"{time.strftime('%Y-%m')}.jsonl"
-        for old in [] if month.exists() else sorted(month.parent.glob("*.jsonl"))[:-_MONTHS_KEPT]:
-            old.unlink(missing_ok=True)
+        if not month.exists():
+            _remove_old_records(month.parent)
         with month.open("ab", buffering=0) as file:
             file.write(b"\n" + json.dumps(record | {"is_in_place": is_in_place}).encode())
     remove(job)
+
+
+def _remove_old_records(top: Path) -> None:
+    for old in sorted(top.glob("*.jsonl"))[:-_MONTHS_KEPT]:
+        with suppress(FileNotFoundError):
+            ended_at = old.stat().st_mtime
+            for owners in top.glob("*.owners"):
+                if owners.stat().st_mtime <= ended_at:
+                    owners.unlink()
+            old.unlink()
 
 
 def remove(job: JobContact) -> None:
@@ -143,7 +158,7 @@ def plan_for_rerun(job: JobContact, request: Request) -> OutputPlan | None:
     """Return the job's plan, adjusted for a new job with this request."""
     if not (plan := last_plan_of(job)):
         return None
-    return replace(plan.for_rerun(request), cluster=next_cluster() if plan.cluster else 0)
+    return replace(plan.for_rerun(job, request), cluster=next_cluster() if plan.cluster else 0)
 
 
 def _plan_in(record: Json) -> OutputPlan:

@@ -13,6 +13,7 @@ from clients.jobs.requests import has, is_array, script_outputs, values_of
 from clients.jobs.tasks import digest_of_files
 from gram.arrays import fill, has_placeholder
 from gram.attributes import plain_texts
+from gram.contacts import JobContact
 from gram.job_json import Json
 from gram.locations import is_pattern, matches
 from gram.results import EVERYTHING
@@ -34,6 +35,7 @@ class OutputPlan:
     # These are for an array. `{}` in the names and paths stands for each task's input.
     lines: list[str] = field(default_factory=list)  # those of `each`, if a name needs them
     sent_files: str = ""  # a digest of the local files that the job has named, for a rerun
+    first_job: str = ""  # the id of the job that this one and any earlier reruns repeat
 
     # These are for a job from a submit file, whose cluster is never 0.
     cluster: int = 0
@@ -65,11 +67,12 @@ class OutputPlan:
         lines = list(array.lines) if needs_lines else []
         return replace(self, lines=lines, sent_files=digest_of_files(request))
 
-    def for_rerun(self, request: Request) -> Self:
-        """Return the plan for a new job. Its paths stay, since the site has returned `request`."""
+    def for_rerun(self, job: JobContact, request: Request) -> Self:
+        """Return the plan for a job's rerun. Its paths stay, since the site returned `request`."""
         submitted_at = time.time() if self.submitted_at else 0
         sent_files = digest_of_files(request) if is_array(request) else ""
-        return replace(self, submitted_at=submitted_at, sent_files=sent_files)
+        first_job = self.first_job or str(job.job_id)
+        return replace(self, submitted_at=submitted_at, sent_files=sent_files, first_job=first_job)
 
     def has_sent_files(self, request: Request) -> bool:
         """True if a request that the site has returned names just the files that were sent."""

@@ -38,13 +38,13 @@ class TaskFetcher(JobFetcher):
         if error := self._make_destination():
             return FetchOutcome(error=error)
         cursor, self._has_others = options.after, False
-        self._places = TaskPlaces(plan, self._journal)
+        self._places = TaskPlaces(self._job.contact, plan, self._journal)
         self._has_streams = bool(plan.stdout or plan.stderr or plan.log)
         takes_files = options.with_files and plan.names != []
         takes_files &= results.expects_fetch or (
             options.is_explicit and (results.has_files or results.has_unsent_files)
         )
-        with self._collecting_errors():
+        with closing(self._places), self._collecting_errors():
             while (takes_files or self._has_streams) and (batch := self._fetch_batch(cursor)).tasks:
                 cursor = batch.cursor
         if self._status.state.is_final and self._job.contact.task is None and not options.is_early:
@@ -91,7 +91,7 @@ class TaskFetcher(JobFetcher):
                 total_bytes=moved.total_bytes + download.bytes,
                 total_files=moved.total_files + download.files,
             )
-            for entry in download.entries():
+            for entry in _without_needless_folders(download.entries()):
                 problem_count = len(self._errors) + len(self._missing)
                 if entry.kind == "task":
                     batch.tasks.append(task_in(entry.task))
@@ -145,6 +145,19 @@ class TaskFetcher(JobFetcher):
 
     def _place_of(self, entry: ResultEntry) -> tuple[Path, list[str]]:
         return self._places.place_of(self._task, entry.name, entry.path)
+
+
+def _without_needless_folders(entries: Iterator[ResultEntry]) -> Iterator[ResultEntry]:
+    """Leave out the folders that hold files. Those files may go to another place."""
+    folders: list[ResultEntry] = []
+    for entry in entries:
+        if entry.kind == "folder":
+            folders.append(entry)
+            continue
+        yield from (folder for folder in folders if not entry.path.startswith(f"{folder.path}/"))
+        folders.clear()
+        yield entry
+    yield from folders
 
 
 def _is_named(folder: ResultEntry, task: TaskStatus) -> bool:

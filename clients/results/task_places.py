@@ -2,12 +2,16 @@
 
 import os
 import re
+from contextlib import ExitStack
+from functools import cached_property
 from itertools import islice
 from pathlib import Path, PurePosixPath
 
+from clients.results import pending
 from clients.results.plan import OutputPlan
-from clients.results.writer import FetchJournal
+from clients.results.writer import FetchJournal, open_journal
 from gram.arrays import TaskStatus, fill, has_placeholder, task_folder
+from gram.contacts import JobContact
 from gram.file_attributes import is_safe_path
 from gram.locations import is_pattern, matches
 
@@ -22,13 +26,22 @@ def incomplete_folder(index: int) -> str:
 
 
 class TaskPlaces:
-    """The chooser of a place for each result of a task."""
+    """The chooser of a place for each result of a task. It must be closed."""
 
-    def __init__(self, plan: OutputPlan, journal: FetchJournal) -> None:
+    def __init__(self, job: JobContact, plan: OutputPlan, journal: FetchJournal) -> None:
+        self._first_job, self._open_files = plan.first_job or str(job.job_id), ExitStack()
         self._plan, self._journal, self._top = plan, journal, Path(plan.directory)
         # They show which paths several tasks have, if an earlier array has run the other tasks.
         self._earlier_folders = list(islice(self._top.glob("task-*[0-9]"), _SAMPLED_FOLDERS))
         self.moves: dict[Path, Path] = {}  # the files that have been moved to their tasks' folders
+
+    def close(self) -> None:
+        self._open_files.close()
+
+    @cached_property
+    def _owners(self) -> FetchJournal:
+        """The index of the task that has each path, or "" if several do. Reruns share it."""
+        return self._open_files.enter_context(open_journal(pending.owners_file(self._first_job)))
 
     def place_of(self, task: TaskStatus, name: str, path: str) -> Place:
         """Return a result's place. Raises `ValueError` for one that was not requested."""
@@ -43,7 +56,7 @@ class TaskPlaces:
         else:
             above = _folders_above(name, text) if has_placeholder(name) else []
             below = [*above, *chosen.joinpath(*parts).relative_to(self._top).parts]
-        if task.exit_code is None and not is_log:
+        if task.was_killed and not is_log:
             return self._top, [incomplete_folder(task.index), *below]
         if has_placeholder(name) and not above:
             return chosen, parts
@@ -60,14 +73,14 @@ class TaskPlaces:
         last = PurePosixPath(name).name
         own_part = path if is_pattern(last) else path.removeprefix(last)
         marks = rf"(?<![0-9])0*(?:{task.index}|{re.escape(task.input)})(?![0-9])"
-        is_marked, key = bool(re.search(marks, own_part)), f"first task of {relative}"
-        if (first := self._journal.note(key)) is None:
+        is_marked, key = bool(re.search(marks, own_part)), str(self._top / relative)
+        if (first := self._owners.note(key)) is None:
             is_own = is_marked and not any((f / relative).exists() for f in self._earlier_folders)
-            self._journal.set_note(key, str(task.index) if is_own else "")
+            self._owners.set_note(key, str(task.index) if is_own else "")
             return is_own
         if first and first != str(task.index):
             self._move_to_folder(int(first), relative)
-            self._journal.set_note(key, "")
+            self._owners.set_note(key, "")
         return first == str(task.index)
 
     def _move_to_folder(self, index: int, relative: str) -> None:

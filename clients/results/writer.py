@@ -21,7 +21,6 @@ from clients.jobs.local_changes import (
 from clients.jobs.private_keys import holds_key
 from clients.results import pending
 from gass.files import atomic_write, make_executable
-from gram.contacts import JobContact
 
 _MAX_PARALLEL_SYNCS = 8
 
@@ -74,9 +73,9 @@ class FetchJournal:
 
 
 @contextmanager
-def open_journal(job: JobContact) -> Iterator[FetchJournal]:
-    """Wait until no other command is fetching the job's results, and keep others out."""
-    with pending.arrivals_file(job).open("a+b") as file:
+def open_journal(path: Path) -> Iterator[FetchJournal]:
+    """Wait until no other command has the journal open, and keep others out."""
+    with path.open("a+b") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         yield FetchJournal(file)
 

@@ -23,17 +23,14 @@ from clients.jobs.events import listen
 from gram.errors import GramError
 from gram.job_json import Json
 from gramway._functions import interpreter
+from gramway._functions.chunks import MAX_TASKS, DefaultChunks
 from gramway._functions.sweep import Future, Sweep
-from gramway._job import AnyPath, Job
+from gramway._job import AnyPath
 from gramway._site import connect, request_of
 from rsl.tree import canonical
 
 P = ParamSpec("P")
 T = TypeVar("T")
-
-# Starting Python costs far more than a short call, so a `map` has few tasks by default.
-MAX_DEFAULT_TASKS = 256
-_TASKS_PER_FORK_WORKER = 8  # With fewer, the last task would often run alone for long.
 
 _GATHER_SECONDS = 0.02  # for a loop that submits many calls
 _OWN_ATTRIBUTES = ("executable", "arguments", "array", "each", "results", "directory", "script")
@@ -80,8 +77,8 @@ class Executor(concurrent.futures.Executor):
         self._python = str(python or interpreter.default_python(self._site._api.site.host))
         self._attributes = {**attributes, "executable": self._python}
         self._limit = max_workers
-        self._max_workers = max_workers or MAX_DEFAULT_TASKS  # Dask submits this many at a time.
-        self._default_tasks = MAX_DEFAULT_TASKS
+        self._max_workers = max_workers or MAX_TASKS  # Dask submits this many at a time.
+        self._chunks = DefaultChunks()
         self._lock, self._is_closing = threading.Lock(), False
         self._new_calls: list[Future[Any]] = []
         self._new_sweeps: list[Sweep] = []
@@ -108,9 +105,8 @@ class Executor(concurrent.futures.Executor):
     ) -> Iterator[T]:
         """Run the calls as one array, and yield their results in order.
 
-        Each task makes `chunksize` calls, within the executor's time limit. By default the calls
-        are shared among at most 256 tasks, or on fork among 8 for each task that runs at once.
-        The time limit is then for each call.
+        Each task makes `chunksize` calls, within the executor's time limit. By default the time
+        limit is for each call, and the calls are shared among about 256 tasks, or fewer on fork.
         """
         if chunksize is not None and chunksize < 1:
             raise ValueError("chunksize must be 1 or more")
@@ -223,22 +219,11 @@ class Executor(concurrent.futures.Executor):
                 with suppress(TimeoutError):
                     job.wait(timeout=1)
             interpreter.check_version(job, self._python)
-            if cores := self._fork_cores(job):
-                tasks = _TASKS_PER_FORK_WORKER * (self._limit or cores)
-                self._default_tasks = min(tasks, MAX_DEFAULT_TASKS)
+            self._chunks = DefaultChunks.like(job, self._attributes, self._limit)
             return True
         finally:
             with suppress(GramError):
                 job.clean()
-
-    def _fork_cores(self, job: Job) -> int | None:
-        """Return the number of cores of the job's host, if its service is a fork service."""
-        name = job._job.fields["service"]
-        with suppress(GramError):
-            for service in self._site._api.call("GET", "/info", service=name)["services"]:
-                if (service["name"], service["scheduler"]) == (name, "fork"):
-                    return next((queue.get("cpus") for queue in service["queues"]), None)
-        return None
 
     def _serve(self, runner: Path) -> None:
         while True:
@@ -274,7 +259,7 @@ class Executor(concurrent.futures.Executor):
                 self._new_calls.clear()
         while self._new_sweeps:
             sweep = self._new_sweeps[0]
-            sweep.split(self._default_tasks)
+            sweep.split(self._chunks)
             sweep.drop_cancelled()
             try:
                 if sweep.futures:

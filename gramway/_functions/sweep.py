@@ -1,7 +1,6 @@
 """A sweep: the calls of one function that an executor runs as one array."""
 
 import concurrent.futures
-import math
 import pickle
 import shutil
 import signal
@@ -23,6 +22,7 @@ from gram.arrays import Indices, TaskState, TaskStatus, fill
 from gram.errors import Code, GramError
 from gram.job_json import Json
 from gram.states import State
+from gramway._functions.chunks import TIME_LIMITS, DefaultChunks
 from gramway._functions.interpreter import stderr_of
 from gramway._job import Job
 from gramway._site import Site, local
@@ -31,6 +31,8 @@ T = TypeVar("T")
 
 _RUNNER, _FUNCTION = "gramway-runner.zip", "gramway-function"
 _CALLS, _OUTCOMES = "gramway-calls-{}", "gramway-outcomes-{}"
+_TIMERS = {"max_wall_time": "ITIMER_REAL", "max_cpu_time": "ITIMER_PROF"}
+_TIMER_SIGNALS = signal.SIGALRM, signal.SIGPROF
 
 
 class RemoteTraceback(Exception):
@@ -96,12 +98,13 @@ class Sweep:
         self._function, self._chunksize, self._time_factor = function, chunksize, 1
         self._unfinished = {0: futures}  # by the index of their task
         self._cursor = self._ended = 0
+        self._timers: dict[str, float] = {}  # the seconds for each call, by the timer's name
         self.is_abandoned = False  # Nobody wants its results, not even those of running calls.
 
-    def split(self, default_tasks: int) -> None:
+    def split(self, default: DefaultChunks) -> None:
         """Share the calls among tasks. Without a chunk size, the time limit is for each call."""
         futures = self.futures
-        size = self._chunksize or max(1, math.ceil(len(futures) / default_tasks))
+        size = self._chunksize or default.size_for(len(futures))
         self._time_factor = 1 if self._chunksize else size
         self._unfinished = dict(enumerate(map(list, batches(futures, size))))
 
@@ -121,14 +124,19 @@ class Sweep:
         inputs = {_RUNNER: runner, **{name: folder / name for name in (_FUNCTION, _CALLS)}}
         own_inputs = attributes.get("file_stage_in") or []
         own_inputs = own_inputs.items() if isinstance(own_inputs, Mapping) else own_inputs
-        limits = {
-            name: float(attributes[name]) * self._time_factor
-            for name in ("max_wall_time", "max_time", "max_cpu_time")
-            if attributes.get(name)
-        }
+        minutes = {name: float(attributes[name]) for name in TIME_LIMITS if attributes.get(name)}
+        limits = {name: for_call * self._time_factor for name, for_call in minutes.items()}
+        if self._time_factor > 1:  # The site limits only the task, so the runner limits each call.
+            self._timers = {_TIMERS[TIME_LIMITS[name]]: 60 * minutes[name] for name in minutes}
         self.job = site.submit(
             {**attributes, **limits},
-            arguments=[_RUNNER, _FUNCTION, _CALLS, _OUTCOMES],
+            arguments=[
+                _RUNNER,
+                _FUNCTION,
+                _CALLS,
+                _OUTCOMES,
+                *(f"{t}={s}" for t, s in self._timers.items()),
+            ],
             array=f"{Indices.of(self._unfinished)}%{limit or 0}",
             service=service,
             file_stage_in=[*own_inputs, *((local(path), name) for name, path in inputs.items())],
@@ -201,9 +209,7 @@ class Sweep:
 
     def _finish_task(self, task: TaskStatus) -> None:
         chunk, name = self._unfinished.pop(task.index, []), fill(_OUTCOMES, str(task.index))
-        path = (
-            self._folder / (incomplete_folder(task.index) if task.exit_code is None else "") / name
-        )
+        path = self._folder / (incomplete_folder(task.index) if task.was_killed else "") / name
         outcomes = list(_outcomes_in(path))
         for future, outcome in zip(chunk, outcomes, strict=False):
             future._finish(*outcome)
@@ -211,6 +217,8 @@ class Sweep:
         if rest := chunk[len(outcomes) :]:
             job = with_retries(partial(self.job.task, task.index))
             reason = task.reason or _how_python_ended(task.exit_code or 0)
+            if self._timers and (task.exit_code or 0) - 128 in _TIMER_SIGNALS:
+                reason = "a call reached its time limit"
             message = f"task {job.id} ended before the call had returned: {reason}{stderr_of(job)}"
             for future in rest:
                 future._fail(GramError(Code.SYSTEM_CANCELLED, message))

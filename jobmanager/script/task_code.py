@@ -107,7 +107,7 @@ def exports(workspace: Workspace, environment: Mapping[str, str]) -> list[str]:
     if not (array := workspace.description.array):
         return []
     adapter = workspace.host.scheduler.adapter if workspace.job.is_batch else None
-    lines, indices = ['export GRAMWAY_TASK="$gramway_task"'], array.indices
+    lines, indices = ['export GRAMWAY_TASK="$gramway_task"'], array.whole or array.indices
     for name, value in environment.items():
         if value == str(workspace.description.directory):  # such as TMPDIR
             lines.append(f"export {name}={_DIRECTORY}")
@@ -115,7 +115,7 @@ def exports(workspace: Workspace, environment: Mapping[str, str]) -> list[str]:
             lines.append(f"export {name}={word(workspace, value)}")
     if adapter and (template := _SCHEDULER_VARIABLES.get(adapter._batch_system)):
         step = indices.ranges[0].step if len(indices.ranges) == 1 else 1
-        values = {"first": indices[0], "last": indices[-1], "step": step, "count": len(array)}
+        values = {"first": indices[0], "last": indices[-1], "step": step, "count": len(indices)}
         lines.append(f"export {template.format(index='$gramway_task', **values)}")
     if adapter and workspace.resources._script:
         lines.append(f"export {adapter._submit_folder_variable}={_DIRECTORY}")

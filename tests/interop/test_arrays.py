@@ -112,6 +112,15 @@ def test_a_requeued_pack_skips_the_tasks_that_it_has_finished(slurm):
     assert (job.wait().exit_code, job.output()) == (0, b"1\n2\n2\n3\n")
 
 
+def test_the_tasks_of_a_rerun_see_the_range_of_the_whole_array(slurm):
+    names = " ".join(f"$SLURM_ARRAY_TASK_{name}" for name in ("ID", "COUNT", "MIN", "MAX", "STEP"))
+    job = sh(*slurm, f"echo {names}; exit $(($0 == 8))", array="0-12:4", pack=4)
+    for _ in range(2):
+        job.wait()
+        job = job.rerun(failed=True)
+    assert (job.wait().tasks.total, job.output()) == (1, b"8 4 0 12 4\n")
+
+
 def test_a_task_can_have_several_processes(slurm):
     job = sh(*slurm, "echo $0 $GRAMWAY_RANK", each=["a b", "c"], pack=2, count=2, host_count=2)
     assert job.wait().exit_code == 0

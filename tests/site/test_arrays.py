@@ -103,6 +103,25 @@ def test_files_that_only_seem_to_be_named_after_a_task_are_kept_apart(site):
     assert files_here() == epochs | {f"res/run{task}.dat": f"{task}\n" for task in range(3)}
 
 
+def test_a_rerun_does_not_take_a_path_that_another_task_has(site):
+    Path("lines").write_text("ctrl\ntreat\n")
+    Path("skip").write_text("treat")
+    code = '[ $0 != "$(cat skip)" ] || exit 1; echo $0 >ctrl_vs_treat.csv'
+    job = submit(site, "--each", "lines", "--in", "skip", "--out", "*.csv", "sh", "-c", code, "{}")
+    assert site.gramway("wait", job).returncode == 1
+    Path("skip").write_text("")
+    site.gramway("wait", site.gramway("rerun", "--failed", job).stdout.strip(), check=True)
+    results = {name: text for name, text in files_here().items() if name.endswith(".csv")}
+    assert results == {"ctrl_vs_treat.csv": "ctrl\n", "task-1/ctrl_vs_treat.csv": "treat\n"}
+
+
+def test_a_shared_folder_leaves_no_empty_ones_and_a_signal_makes_results_incomplete(site):
+    code = "mkdir -p d/e; echo >d/f$0; [ $0 != 2 ] || kill -KILL $$"
+    site.gramway("run", "--array", "0-2", "--out", "d", "sh", "-c", code, "{}")
+    assert sorted(files_here()) == ["d/f0", "d/f1", "task-2.incomplete/d/f2"]
+    assert sorted(os.listdir()) == ["d", "task-2.incomplete"]
+
+
 def test_a_failed_task_s_file_never_takes_the_place_of_a_good_one(site, tmp_path_factory):
     mended = tmp_path_factory.mktemp("flag") / "mended"
     Path("fit-1").write_text("old\n")

@@ -43,6 +43,25 @@ def test_by_default_map_on_fork_has_eight_tasks_for_each_worker(new_pool):
     assert tasks == [number // 10 for number in range(240)]
 
 
+def test_by_default_the_time_limit_is_for_each_call(new_pool):
+    with new_pool(max_workers=1, max_wall_time=1 / 60) as pool:
+        assert len(list(pool.map(time.sleep, [0.4] * 3 + [0] * 797))) == 800
+        with pytest.raises(gramway.Error, match="a call reached its time limit"):
+            list(pool.map(time.sleep, [30] + [0] * 799))
+
+
+def test_by_default_a_task_asks_for_no_more_time_than_the_site_allows(
+    new_site, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    site = new_site(sections="[services.short]\nadapter = 'fork'\nceilings.max_wall_time = 100")
+    login = {"proxy": site.environment()["X509_USER_PROXY"], "trust": site.settings.trust_folder}
+    options = {"service": "short", "max_workers": 1, "max_wall_time": 30}
+    with gramway.Executor(site.address, **login, **options) as pool:
+        tasks = list(pool.map(lambda _: int(os.environ["GRAMWAY_TASK"]), range(40)))
+    assert tasks == [number // 3 for number in range(40)]
+
+
 def test_an_exception_comes_back_as_itself_with_its_traceback(new_pool):
     class OwnError(Exception):
         pass

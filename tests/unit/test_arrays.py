@@ -1,6 +1,7 @@
 """Arrays: their indices, their checks, what the schedulers are asked, and where results land."""
 
 import io
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from clients.results.task_places import TaskPlaces
 from clients.results.writer import FetchJournal
 from gram.arrays import Indices, TaskState, TaskStatus, fill, fill_url
 from gram.attributes import Attributes
+from gram.contacts import JobContact
 from gram.description import describe
 from gram.errors import GramError
 from gram.request_text import parse_request
@@ -26,6 +28,7 @@ from rsl.source import SourceText
 from support.fakes import SQUEUE, Replay
 
 FRESH = "(directory=/home/lab/gramway-jobs/7)"
+JOB = JobContact.parse("https://localhost:2119/1/7/")
 
 
 def described(relations):
@@ -173,8 +176,14 @@ def test_a_script_s_array_directive_becomes_the_attribute(lines, expected):
     assert [part for part in expected if part not in text] == []
 
 
+@pytest.fixture(autouse=True)
+def own_state_folder(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+
+
 def place_of(plan, task, name, path):
-    chosen, parts = TaskPlaces(plan, FetchJournal(io.BytesIO())).place_of(task, name, path)
+    with closing(TaskPlaces(JOB, plan, FetchJournal(io.BytesIO()))) as places:
+        chosen, parts = places.place_of(task, name, path)
     return str(chosen.joinpath(*parts).relative_to("/here"))
 
 
@@ -200,7 +209,7 @@ def test_each_result_of_a_task_has_a_place_of_its_own(name, path, exit_code, pla
 
 def test_a_site_cannot_choose_where_a_task_s_result_lands():
     plan = OutputPlan(directory="/here", names=["{}.bam"], lines=["reads/a"])
-    plan = plan.for_rerun(parse_request("&(each=/etc/b)(results={}.bam)"))
+    plan = plan.for_rerun(JOB, parse_request("&(each=/etc/b)(results={}.bam)"))
     task = TaskStatus(0, TaskState.DONE, "../../etc/b", 0)
     assert place_of(plan, task, "{}.bam", "a.bam") == "reads/a.bam"
     with pytest.raises(ValueError, match="not requested"):

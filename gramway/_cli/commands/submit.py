@@ -172,7 +172,9 @@ def rerun(args: Namespace) -> int:
     request = wanted
     # The names of the results come from the site too, unless a plan for them is saved here.
     outputs = pending.plan_for_rerun(job.contact, request) or (
-        OutputPlan.for_unknown_job().for_rerun(request) if _plan_outputs(request) else None
+        OutputPlan.for_unknown_job().for_rerun(job.contact, request)
+        if _plan_outputs(request)
+        else None
     )
     return _submit_job(args, replace(job.api.site, service=job.service), request, outputs)
 
