@@ -6,6 +6,8 @@ outputs/JOB.MARK       a `Mark` on a job
 fetched/MONTH.jsonl    the plans of jobs whose results have been fetched, for `gramway rerun`
 fetched/ID.owners      which task has which path, for an array and its reruns
 cluster.json           the number of the last submit file's cluster
+
+The `.arrived` and `.owners` files belong to a plan, whose format number covers them too.
 """
 
 import enum

@@ -91,7 +91,7 @@ class TaskFetcher(JobFetcher):
                 total_bytes=moved.total_bytes + download.bytes,
                 total_files=moved.total_files + download.files,
             )
-            for entry in _without_needless_folders(download.entries()):
+            for entry in _without_parent_folders(download.entries()):
                 problem_count = len(self._errors) + len(self._missing)
                 if entry.kind == "task":
                     batch.tasks.append(task_in(entry.task))
@@ -147,7 +147,7 @@ class TaskFetcher(JobFetcher):
         return self._places.place_of(self._task, entry.name, entry.path)
 
 
-def _without_needless_folders(entries: Iterator[ResultEntry]) -> Iterator[ResultEntry]:
+def _without_parent_folders(entries: Iterator[ResultEntry]) -> Iterator[ResultEntry]:
     """Leave out the folders that hold files. Those files may go to another place."""
     folders: list[ResultEntry] = []
     for entry in entries:

@@ -24,29 +24,37 @@ TIME_LIMITS = {
 
 @dataclass(frozen=True)
 class DefaultChunks:
+    """The rule for the size of chunks, if the caller gives none."""
+
     tasks: int = MAX_TASKS
     max_calls: float = math.inf  # A task with more would ask for more time than its queue allows.
 
     @classmethod
-    def like(cls, job: Job, attributes: Mapping[str, Any], workers: int | None) -> Self:
-        """Return the chunks that suit the service and the queue of a job with these attributes."""
-        name, services = job.last_status.service, []
-        with suppress(GramError):
-            services = job._job.api.call("GET", "/info", service=name)["services"]
-        for service in (service for service in services if service["name"] == name):
-            queues = service["queues"]
-            named = [queue for queue in queues if queue["name"] == attributes.get("queue")]
-            defaults = [queue for queue in queues if queue["is_default"]]
-            queue: Json = next(iter(named or defaults), {"limits": {}})
-            workers = (workers or queue.get("cpus")) if service["scheduler"] == "fork" else None
-            calls_that_fit = [
-                queue["limits"][limit] / float(attributes[key]) / int(attributes.get("pack") or 1)
-                for key, limit in TIME_LIMITS.items()
-                if float(attributes.get(key) or 0) and limit in queue["limits"]
-            ]
-            tasks = min(_TASKS_PER_FORK_WORKER * (workers or MAX_TASKS), MAX_TASKS)
-            return cls(tasks, min(calls_that_fit, default=math.inf))
-        return cls()
+    def for_job(cls, job: Job, attributes: Mapping[str, Any], max_workers: int | None) -> Self:
+        """Return the rule for the service and the queue of a job with these attributes."""
+        scheduler, queue = _scheduler_and_queue(job, attributes.get("queue"))
+        tasks = MAX_TASKS
+        if scheduler == "fork" and (workers := max_workers or queue.get("cpus")):
+            tasks = min(tasks, _TASKS_PER_FORK_WORKER * workers)
+        limits, pack = queue.get("limits", {}), int(attributes.get("pack") or 1)
+        calls_that_fit = (
+            limits[limit] / minutes / pack
+            for name, limit in TIME_LIMITS.items()
+            if limit in limits and (minutes := float(attributes.get(name) or 0))
+        )
+        return cls(tasks, min(calls_that_fit, default=math.inf))
 
     def size_for(self, calls: int) -> int:
         return max(1, int(min(math.ceil(calls / self.tasks), self.max_calls)))
+
+
+def _scheduler_and_queue(job: Job, queue_name: str | None) -> tuple[str, Json]:
+    """Ask the site about a job's service. What the site does not tell is returned empty."""
+    name = job.last_status.service
+    with suppress(GramError):
+        for service in job._job.api.call("GET", "/info", service=name)["services"]:
+            if service["name"] == name:
+                named = [queue for queue in service["queues"] if queue["name"] == queue_name]
+                defaults = [queue for queue in service["queues"] if queue["is_default"]]
+                return service["scheduler"], next(iter(named or defaults), {})
+    return "", {}

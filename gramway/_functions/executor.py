@@ -20,6 +20,7 @@ from typing import Any, ParamSpec, TypeVar
 import cloudpickle
 
 from clients.jobs.events import listen
+from gram.attributes import KNOWN_BY_CANONICAL
 from gram.errors import GramError
 from gram.job_json import Json
 from gramway._functions import interpreter
@@ -68,7 +69,8 @@ class Executor(concurrent.futures.Executor):
         trust: AnyPath | None = None,
         **attributes: object,
     ) -> None:
-        for name in (name for name in attributes if canonical(name) in _OWN_ATTRIBUTES):
+        attributes = {KNOWN_BY_CANONICAL.get(canonical(k), k): v for k, v in attributes.items()}
+        for name in (name for name in attributes if name in _OWN_ATTRIBUTES):
             raise TypeError(f"an executor sets {name} itself; remove it")
         if max_workers is not None and max_workers < 1:
             raise ValueError("max_workers must be 1 or more")
@@ -219,7 +221,7 @@ class Executor(concurrent.futures.Executor):
                 with suppress(TimeoutError):
                     job.wait(timeout=1)
             interpreter.check_version(job, self._python)
-            self._chunks = DefaultChunks.like(job, self._attributes, self._limit)
+            self._chunks = DefaultChunks.for_job(job, self._attributes, self._limit)
             return True
         finally:
             with suppress(GramError):

@@ -98,7 +98,7 @@ class Sweep:
         self._function, self._chunksize, self._time_factor = function, chunksize, 1
         self._unfinished = {0: futures}  # by the index of their task
         self._cursor = self._ended = 0
-        self._timers: dict[str, float] = {}  # the seconds for each call, by the timer's name
+        self._timers: list[str] = []  # the runner's arguments that limit the time of each call
         self.is_abandoned = False  # Nobody wants its results, not even those of running calls.
 
     def split(self, default: DefaultChunks) -> None:
@@ -127,16 +127,10 @@ class Sweep:
         minutes = {name: float(attributes[name]) for name in TIME_LIMITS if attributes.get(name)}
         limits = {name: for_call * self._time_factor for name, for_call in minutes.items()}
         if self._time_factor > 1:  # The site limits only the task, so the runner limits each call.
-            self._timers = {_TIMERS[TIME_LIMITS[name]]: 60 * minutes[name] for name in minutes}
+            self._timers = [f"{_TIMERS[TIME_LIMITS[name]]}={60 * m}" for name, m in minutes.items()]
         self.job = site.submit(
             {**attributes, **limits},
-            arguments=[
-                _RUNNER,
-                _FUNCTION,
-                _CALLS,
-                _OUTCOMES,
-                *(f"{t}={s}" for t, s in self._timers.items()),
-            ],
+            arguments=[_RUNNER, _FUNCTION, _CALLS, _OUTCOMES, *self._timers],
             array=f"{Indices.of(self._unfinished)}%{limit or 0}",
             service=service,
             file_stage_in=[*own_inputs, *((local(path), name) for name, path in inputs.items())],

@@ -44,7 +44,7 @@ def test_by_default_map_on_fork_has_eight_tasks_for_each_worker(new_pool):
 
 
 def test_by_default_the_time_limit_is_for_each_call(new_pool):
-    with new_pool(max_workers=1, max_wall_time=1 / 60) as pool:
+    with new_pool(max_workers=1, maxWallTime=1 / 60) as pool:
         assert len(list(pool.map(time.sleep, [0.4] * 3 + [0] * 797))) == 800
         with pytest.raises(gramway.Error, match="a call reached its time limit"):
             list(pool.map(time.sleep, [30] + [0] * 799))

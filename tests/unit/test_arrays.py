@@ -1,6 +1,7 @@
 """Arrays: their indices, their checks, what the schedulers are asked, and where results land."""
 
 import io
+import os
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 from adapters.base import Phase
 from adapters.errors import Unsupported
 from clients.batch_scripts.reader import read_script
+from clients.results import pending
 from clients.results.plan import OutputPlan
 from clients.results.task_places import TaskPlaces
 from clients.results.writer import FetchJournal
@@ -48,6 +50,7 @@ def described(relations):
         ('(each="a\n\n b \n" c)', [0, 1, 2], None),
         ("(each=a b c)(array=%2)", [0, 1, 2], 2),
         ("(each=a b c)(array=2)", [2], None),
+        ('(array="2,7 of 0-99%3")', [2, 7], 3),
     ],
 )
 def test_indices_and_limits_are_read_as_in_slurm(relations, indices, limit):
@@ -71,6 +74,7 @@ def test_a_set_of_indices_behaves_like_a_sorted_list(values, probe, count):
         ("(array=5-1)", "empty range"),
         ("(array=1-5:0)", "the step 0"),
         ("(array=%2)", "lacks an index"),
+        ('(array="2 of all")', "write indices as in"),
         ("(each=a b a)(results=o-{})", "more than once"),
         ("(array=1-5%x)", "has the limit"),
         ("(array=0-999999999)", "more than 4,000,000 tasks"),
@@ -205,6 +209,18 @@ def place_of(plan, task, name, path):
 def test_each_result_of_a_task_has_a_place_of_its_own(name, path, exit_code, place):
     plan = OutputPlan(directory="/here", names=[name], with_folders=["slurm-*_*.out"])
     assert place_of(plan, TaskStatus(7, TaskState.DONE, "7", exit_code), name, path) == place
+
+
+def test_the_owners_of_paths_are_kept_as_long_as_their_plans():
+    top = pending.folder("fetched")
+    for day, name in enumerate(["1.owners", "2001-01.jsonl", "2.owners"]):
+        (top / name).touch()
+        os.utime(top / name, (day * 86400, day * 86400))
+    for month in (2, 3, 4):
+        (top / f"2001-0{month}.jsonl").touch()
+    pending.save(JOB, OutputPlan(directory="/here"))
+    pending.finish(JOB)
+    assert [path.name for path in top.glob("*.owners")] == ["2.owners"]
 
 
 def test_a_site_cannot_choose_where_a_task_s_result_lands():
