@@ -14,15 +14,17 @@ from rsl.source import SourceText
 FORMAT = 1
 MAX_BYTES = 1 << 20
 SITE_VARIABLE = "GRAMWAY_SITE"
+LOGIN_METHODS = ("", "proxy", "token")
 
 
 class SiteSettings(NamedTuple):
-    """One `[sites."NAME"]` section. All but `flags` are for SSH sites."""
+    """One `[sites."NAME"]` section. All but `flags` and `login` are for SSH sites."""
 
     flags: tuple[str, ...] = ()
     scratch: str = ""
     idle_minutes: float = 5
     login_minutes: float = 240
+    login: str = ""
 
 
 class UserSettings(NamedTuple):
@@ -75,7 +77,9 @@ def _site_settings(name: str, section: object) -> SiteSettings:
     for key, value in minutes.items():
         if type(value) not in (int, float) or not 0 < value < 1e7:
             refuse(f"{key} takes a number above 0, with no quotes")
-    return SiteSettings(flags, _text(values, "scratch"), **minutes)
+    if (login := _text(values, "login").lower()) not in LOGIN_METHODS:
+        refuse('login takes "proxy" or "token"')
+    return SiteSettings(flags, _text(values, "scratch"), **minutes, login=login)
 
 
 def _known_keys(table: object, known: tuple[str, ...], place: str) -> dict[str, Any]:

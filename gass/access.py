@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from gass.rules import StagingRules, own_host_error
 from gass.storage import TransferError, as_connection_errors
+from gass.storage_token import StorageToken
 from gram.contacts import host_and_port
 from gram.locations import Url
 from gsi.channel import CONNECT_SECONDS
@@ -44,6 +45,7 @@ class StorageAccess:
     """The credential, trusted CAs and site rules with which one user connects to storage."""
 
     credential: Callable[[], Credential | None]  # a function, since the proxy may be renewed
+    storage_token: Callable[[], StorageToken] = StorageToken  # likewise
     identity: str
     trust: TrustFolder
     writer: object  # makes the names of this writer's partial files unique

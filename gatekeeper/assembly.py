@@ -65,8 +65,10 @@ def start(reactor: Reactor, settings: Settings, store: Store, launcher: Launcher
         settings.trust_folder, settings.max_chain_length, require_crls=settings.require_crls
     )
     authorizer = Authorizer(reactor, settings, trust, launcher)
+    if (targets := authorizer.all_targets()).pools:
+        authorizer.pools.adopt(store.owners_of_files(), targets)
     audit = AuditLog(settings.audit_log)
-    withheld = WithheldJobs(reactor, authorizer)
+    withheld = WithheldJobs(reactor, store, authorizer)
     keys = ProxyKeys(reactor, trust, settings.key_reuse_seconds)
 
     slots = Slots(reactor, store, settings.fork_slots, withheld)
@@ -101,7 +103,7 @@ def start(reactor: Reactor, settings: Settings, store: Store, launcher: Launcher
         *(progress, changes, callbacks, ports, leases, views),
     )
 
-    authenticator = Authenticator(reactor, trust, authorizer)
+    authenticator = Authenticator(reactor, settings, trust, authorizer)
     tasks = TaskService(jobs)
     routes = [
         SubmitRoutes(jobs, Delegations(reactor, keys)),
@@ -129,7 +131,7 @@ def start(reactor: Reactor, settings: Settings, store: Store, launcher: Launcher
     start_failures = StartFailures(reactor, store, polls)
     store.on_change.append(start_failures.observe_change)
     managers.on_delay = start_failures.observe_delay
-    health = Health(settings, host, authorizer, store, polls, start_failures)
+    health = Health(settings, host, authenticator, authorizer, store, polls, start_failures)
     AdminSocket(jobs, health, launcher).listen()
     if settings.monitor_port:
         from gatekeeper.faces.monitor.metrics import Metrics

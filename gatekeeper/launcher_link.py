@@ -79,7 +79,14 @@ class LauncherLink(Descriptor):
 
     async def check_expiry(self, account: str) -> None:
         """Raise `ValueError` with the reason, unless the account is known not to have expired."""
-        reply, child = b"", await self._request_child(f"{protocol.CHECK_EXPIRY} {account}")
+        await self._check_account(f"{protocol.CHECK_EXPIRY} {account}")
+
+    async def check_empty(self, account: str) -> None:
+        """Raise `ValueError` with the reason, unless the account is known to hold no files."""
+        await self._check_account(f"{protocol.CHECK_EMPTY} {account}")
+
+    async def _check_account(self, message: str) -> None:
+        reply, child = b"", await self._request_child(message)
         with child, suppress(TimeoutError):
             child.settimeout(_REPLY_SECONDS)
             reply = await in_thread(self._reactor, partial(child.recv, protocol.MAX_MESSAGE_BYTES))

@@ -98,6 +98,8 @@ ATTRIBUTES = {
     "stdin_checksum": Code.BAD_STDIN,
     "stdout": Code.BAD_STDOUT,
     "stdout_position": Code.BAD_STDOUT_POSITION,
+    "storage_hosts": Code.BAD_OTHER_ATTRIBUTE,
+    "storage_token": Code.BAD_OTHER_ATTRIBUTE,
     "subjob": Code.BAD_OTHER_ATTRIBUTE,
     "two_phase": Code.BAD_TWO_PHASE,
     "username": Code.BAD_USERNAME,

@@ -10,7 +10,7 @@ from gram.arrays import Array, read_array
 from gram.attributes import Attributes
 from gram.batch_script import NO_SYSTEM
 from gram.checksums import Checksum
-from gram.contacts import JobContact
+from gram.contacts import HOST, JobContact
 from gram.errors import Code, GramError
 from gram.file_attributes import FileAttributes, StageIn, StageOut
 from gram.locations import (
@@ -69,6 +69,7 @@ class JobDescription:
     sync_out: tuple[StageOut, ...]  # each copies the files that match a pattern to a folder
     results: Mapping[str, Path]  # the names that the owner will fetch, each with its path
     stages_with_proxy: bool
+    storage_hosts: tuple[str, ...]  # the servers that may see the job's storage token
     clean_up: tuple[Path, ...]
     clean_up_folders: tuple[Path, ...]
     scratch: Path | None
@@ -150,6 +151,7 @@ def describe(attributes: Attributes, home: Path, job_id: int) -> JobDescription:
         results=files.results(),
         stages_with_proxy="stage_with_proxy" not in attributes
         or attributes.flag("stage_with_proxy"),
+        storage_hosts=_storage_hosts(attributes),
         clean_up=files.clean_up(),
         clean_up_folders=files.clean_up_folders(),
         scratch=scratch_directory(scratch, home, job_id) if scratch else None,
@@ -193,6 +195,15 @@ def _check_ignored(attributes: Attributes) -> None:
             attributes.refuse(name, "has no meaning in a new job; remove it", Code.NOT_FOR_SUBMIT)
     attributes.flag("save_state")  # Every job's state is saved.
     attributes.whole_number("proxy_timeout")  # A job keeps running after its proxy expires.
+
+
+def _storage_hosts(attributes: Attributes) -> tuple[str, ...]:
+    hosts = tuple(host.strip() for host in attributes.texts("storage_hosts"))
+    for host in hosts:
+        if not re.fullmatch(rf"(?:\*\.)?{HOST}(?::[0-9]{{1,5}})?", host):
+            problem = f"cannot hold {quoted(host)}; write HOST, HOST:PORT or *.DOMAIN"
+            attributes.refuse("storage_hosts", problem)
+    return hosts
 
 
 def _environment(attributes: Attributes) -> dict[str, str]:

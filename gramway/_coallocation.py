@@ -53,7 +53,7 @@ def coallocate(
         if default_site or all(names)
         else []
     )
-    user = user_with(proxy, trust, sites)
+    user = user_with(sites, proxy, trust)
     multi = multi if default_site else with_places(user, multi)
 
     snapshots = SnapshotStore()

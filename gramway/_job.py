@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Literal, Self
 from clients.jobs import transfers
 from clients.jobs.https_job import HttpsJob, results_in, status_in
 from clients.jobs.requests import STREAMS, for_rerun
+from clients.jobs.storage_token import read_storage_token
 from clients.jobs.tasks import counts_in, request_to_repeat, tasks_of
 from clients.results import pending
 from clients.results.fetch import FetchOptions, fetch_results, was_fetched
@@ -226,6 +227,17 @@ class Job:
     def retry(self) -> Status:
         """Retry a failed stage-out. Call `wait` to get the result."""
         return self._status_after(self._job.retry())
+
+    def renew(self, *, storage_token: AnyPath | None = None) -> Status:
+        """Give the job a new proxy, or else the token in the file `storage_token`.
+
+        A new token also retries a failed stage-out.
+        """
+        if storage_token is None:
+            self._job.renew()
+            return self.status()
+        token = read_storage_token(Path(storage_token))
+        return self._status_after(self._job.renew_storage_token(token))
 
     def rerun(self, *, failed: bool = False) -> "Job":
         """Submit the same request as a new job. With `failed`, run only an array's failed tasks.

@@ -30,46 +30,60 @@ from gram.job_json import Json
 from gram.request_text import parse_request
 from gramway._job import AnyPath, Job, State, Status
 from gramway._sender import JobSender, PreparedJob
-from gsi.credential import current_proxy, read_proxy
+from gsi.credential import read_proxy
 from gsi.errors import GsiError
-from gsi.trust import TrustFolder
 from rsl.errors import RslError
 from rsl.source import SourceText
 from rsl.tree import Boolean, Concatenation, Literal, Request, Value, Variable, assignment, sequence
 
 Description = str | Request | Mapping[str, object]
-_Paths = tuple[str | None, ...]  # the paths of the proxy and of the trusted CAs
+_Paths = tuple[str | None, ...]  # the paths of the proxy, the trusted CAs and the token
 _Names = tuple[tuple[str, ...], tuple[str, ...]]  # the site's services and its applications
 
 
 def connect(
-    site: str | None = None, *, proxy: AnyPath | None = None, trust: AnyPath | None = None
+    site: str | None = None,
+    *,
+    proxy: AnyPath | None = None,
+    token: AnyPath | None = None,
+    trust: AnyPath | None = None,
 ) -> "Site":
     """Connect to a site, and return a `Site`.
 
     `site` is `host[:port][/service]` or `ssh://[user@]host[:port][/scheduler]`. `proxy` is the
-    proxy file and `trust` is the folder of trusted CAs. All have the commands' defaults.
+    proxy file, or else `token` is a file with a token, which is read for each request. `trust` is
+    the folder of trusted CAs. All have the commands' defaults.
     """
     if not (text := site or default_site()):
         raise GramError(Code.BAD_SERVICE_CONTACT, "name a site, or set GRAMWAY_SITE")
-    paths = tuple(os.path.abspath(path) if path else None for path in (proxy, trust))
+    if proxy and token:
+        raise GramError(Code.NOT_AUTHORIZED, "give a proxy or a token, not both")
+    paths = tuple(os.path.abspath(path) if path else None for path in (proxy, trust, token))
     contact = contact_named(text)
-    return Site(HttpsClient(user_with(proxy, trust, [contact]), contact), paths)
+    return Site(HttpsClient(user_with([contact], *paths), contact), paths)
 
 
 @lru_cache(maxsize=16)
 def _unpickled(contact: ServiceContact, paths: _Paths, names: _Names) -> "Site":
     """Create a `Site` in another process. It connects when it is first used."""
-    return Site(HttpsClient(user_with(paths[0], paths[1], [contact]), contact), paths, names)
+    return Site(HttpsClient(user_with([contact], *paths), contact), paths, names)
 
 
-def user_with(proxy: AnyPath | None, trust: AnyPath | None, sites: list[ServiceContact]) -> User:
+def user_with(
+    sites: list[ServiceContact],
+    proxy: AnyPath | None = None,
+    trust: AnyPath | None = None,
+    token: AnyPath | None = None,
+) -> User:
     """Load the credential that is needed for these sites. SSH sites need none."""
     if sites and all(is_ssh(site.host) for site in sites):
         return User.from_environment()
     try:
-        credential = read_proxy(Path(proxy)) if proxy else current_proxy()
-        return User(credential, TrustFolder(Path(trust)) if trust else TrustFolder.default())
+        user = User.from_environment(Path(trust) if trust else None, Path(token) if token else None)
+        user = User(read_proxy(Path(proxy)), user.trust) if proxy else user
+        for site in sites:
+            user.at(site.host, site.port)
+        return user
     except GsiError as error:
         raise GramError(Code.NOT_AUTHORIZED, str(error)) from None
 
@@ -105,9 +119,7 @@ class Site(AbstractContextManager["Site"]):
     Any thread or forked process may use it. Each method raises `gramway.Error` if it fails.
     """
 
-    def __init__(
-        self, api: HttpsClient, paths: _Paths = (None, None), names: _Names | None = None
-    ) -> None:
+    def __init__(self, api: HttpsClient, paths: _Paths = (), names: _Names | None = None) -> None:
         self._api, self._paths, self._own_sender = api, paths, JobSender(api)
         if not names:
             fields = api.call("GET", "")
@@ -115,7 +127,7 @@ class Site(AbstractContextManager["Site"]):
         self.services, self.applications = names
 
     def __reduce__(self) -> tuple[object, ...]:
-        """The paths of the proxy and the trusted CAs are pickled, and never the proxy itself."""
+        """The paths of the credentials are pickled, and never a proxy or a token itself."""
         return _unpickled, (self._api.site, self._paths, (self.services, self.applications))
 
     def __exit__(self, error_type: object, *_: object) -> None:

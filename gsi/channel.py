@@ -10,6 +10,7 @@ from common.linux import acknowledge_at_once
 from gsi.credential import Credential
 from gsi.errors import BrokenConnection
 from gsi.framing import take_all
+from gsi.public_trust import HostTrust
 from gsi.tls import TlsSession, context_for
 from gsi.trust import Peer, TrustFolder
 
@@ -27,7 +28,7 @@ class TlsChannel:
         self,
         connection: socket.socket,
         session: TlsSession,
-        trust: TrustFolder,
+        trust: TrustFolder | HostTrust,
         check_peer: Callable[[Peer], object] = lambda _: None,
     ) -> None:
         """Do the handshake. `check_peer` raises an error to refuse the peer.
@@ -59,8 +60,8 @@ class TlsChannel:
         cls,
         host: str,
         port: int,
-        credential: Credential,
-        trust: TrustFolder,
+        credential: Credential | None,
+        trust: TrustFolder | HostTrust,
         check_peer: Callable[[Peer], object] = lambda _: None,
         *,
         request_http: bool = False,

@@ -39,17 +39,22 @@ def write_private(path: Path, data: bytes) -> None:
     _replace(path, data, lambda _: None)
 
 
-def write_durably(path: Path, data: bytes) -> None:
-    """Replace a file atomically and sync it. Keep its mode and owner; a new file gets mode 644."""
+def write_durably(path: Path, data: bytes, new_mode: int = 0o644) -> None:
+    """Replace a file atomically and sync it. An existing file keeps its mode and owner."""
 
     def finish(descriptor: int) -> None:
         old = path.stat() if path.exists() else None
-        os.fchmod(descriptor, old.st_mode & 0o777 if old else 0o644)
+        os.fchmod(descriptor, old.st_mode & 0o777 if old else new_mode)
         if old and os.geteuid() == 0:
             os.fchown(descriptor, old.st_uid, old.st_gid)
         os.fsync(descriptor)
 
     _replace(path, data, finish)
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
 
 
 def _replace(path: Path, data: bytes, finish: Callable[[int], None]) -> None:

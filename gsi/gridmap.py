@@ -8,11 +8,13 @@ from pathlib import Path
 
 from common.text import decode
 from gsi.files import FileCache, write_durably
-from gsi.names import Fields, fields
+from gsi.names import ISSUER_URL, TOKEN_IDENTITY, Fields, fields
 
 log = logging.getLogger(__name__)
 
 FileReader = Callable[[Path], bytes]
+
+IDENTITY_HINT = 'write it as "/O=Example/CN=Full Name" or "https://iam.example.org,SUBJECT"'
 
 _ACCOUNT = r"[^\s,\"#/=]+"
 _QUOTED_NAME = r'"\s*(?P<quoted>/(?:[^"\\]|\\.)*)"'
@@ -30,6 +32,8 @@ class GridMap:
     def __init__(self, path: Path, read: FileReader = Path.read_bytes) -> None:
         self.path = path
         self._cache = FileCache(lambda path: _read_map(path, read))
+        self._counted: object = None  # the content that `_counts` was made from
+        self._counts = Counter[str]()
 
     def accounts(self, identity: str) -> list[str]:
         """Return the identity's accounts, if any, with the default one first. Raise `OSError`."""
@@ -39,8 +43,11 @@ class GridMap:
         return name in self._cache.get(self.path)
 
     def all_accounts(self) -> Counter[str]:
-        """Return each account with the number of identities that may use it."""
-        return Counter(name for names in self._cache.get(self.path).values() for name in set(names))
+        """Return each account or pool, with the number of identities that may use it."""
+        if (content := self._cache.get(self.path)) is not self._counted:
+            self._counts = Counter(name for names in content.values() for name in set(names))
+            self._counted = content
+        return self._counts
 
 
 class BanList:
@@ -74,6 +81,8 @@ def entry(identity: str, account: str) -> str:
 
 def is_writable(identity: str) -> bool:
     """True if a grid-mapfile line for the identity would be read back as the same identity."""
+    if re.fullmatch(TOKEN_IDENTITY, identity, re.ASCII):  # It can be only in the ban list.
+        return True
     match = re.fullmatch(_QUOTED_NAME, entry(identity, "").strip())
     return match is not None and fields(match["quoted"]) == fields(identity)
 
@@ -132,7 +141,7 @@ def _read_bans(path: Path, read: FileReader) -> set[Fields]:
         names = _banned_by(line)
         banned |= names
         if not names:
-            _warn_ignored(path, number, 'write it as "/O=Example/CN=Full Name"')
+            _warn_ignored(path, number, IDENTITY_HINT)
     return banned
 
 
@@ -145,6 +154,10 @@ def _banned_by(line: str) -> set[Fields]:
 
 
 def _possible_names(line: str) -> set[Fields]:
+    if match := re.match(
+        rf"[\"'\u2018\u201c]?\s*({ISSUER_URL})\s*,\s*([^\s\"'\u2019\u201d]+)", line
+    ):
+        return {fields(f"{match[1]},{match[2]}")}
     if match := re.match(rf"{_QUOTED_NAME}|['\u2018\u201c](/.*)['\u2019\u201d]", line):
         return {fields(match[1] or match[2])}
     return {fields(line), fields(re.split(r"\s#", line)[0])} if line.startswith("/") else set()

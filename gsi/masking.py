@@ -1,4 +1,4 @@
-"""The masking of private keys and of the secret parts of URLs, in messages and logs."""
+"""The masking of private keys, of tokens and of the secret parts of URLs, in messages and logs."""
 
 import re
 
@@ -8,6 +8,7 @@ _KEY = re.compile(
     r"|(?:[A-Za-z0-9+/]{64}[^\w+/]{1,3}){2,}[A-Za-z0-9+/=]*",
     re.DOTALL,
 )
+_TOKEN = re.compile(r"(?<![\w-])eyJ[\w-]{8,}+\.eyJ[\w-]*+(?:\.[\w-]*+)?")  # a JSON Web Token
 _LONGEST_KEY = 16 << 10
 
 _NOT_A_PORT = r"""(?![0-9]*[/\s"'()?,;])"""
@@ -31,7 +32,7 @@ _URL_SECRETS = [
 
 
 def without_keys(text: str) -> str:
-    return _KEY.sub("[a key]", text)
+    return _TOKEN.sub("[a token]", _KEY.sub("[a key]", text))
 
 
 def without_url_secrets(text: str) -> str:

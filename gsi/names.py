@@ -1,4 +1,4 @@
-"""Distinguished names in the grid's one-line form: `/O=Lab/CN=Ada Lovelace`."""
+"""The names of identities: `/O=Lab/CN=Ada Lovelace`, or for a token `ISSUER,SUBJECT`."""
 
 import re
 from functools import lru_cache
@@ -57,6 +57,9 @@ _NEEDS_ESCAPE = re.compile(rb"[/+\\]|[^ -~]")
 _ESCAPE = re.compile(rb"\\{1,2}(?:x([0-9A-Fa-f]{2})|([/+\"]))")
 _FIELD_START = re.compile(rb"(?<!\\)[/+]([A-Za-z0-9.]+)=")
 
+ISSUER_URL = r"https://[\w.:\[\]-]+(?:/[\w.~%/:@+-]*)?"
+TOKEN_IDENTITY = rf"{ISSUER_URL},[^\s\"'#\\]+"
+
 Fields = tuple[tuple[bytes, bytes], ...]
 
 
@@ -80,7 +83,10 @@ def fields(name: str) -> Fields:
 
     A bare slash is part of a value unless a `label=` follows it. So `CN=host/a` needs no
     escape, but a certificate with `/CN=` inside a value still cannot imitate another name.
+    The identity of a token has only one spelling, and its letter case counts.
     """
+    if name.lstrip().startswith("https://"):
+        return ((b"", name.strip().encode(errors="surrogateescape")),)
     lead, *rest = _FIELD_START.split(name.strip().encode(errors="surrogateescape"))
     pairs = [(b"", lead)] if lead else []
     pairs += zip(rest[::2], rest[1::2], strict=True)
@@ -91,6 +97,11 @@ def fields(name: str) -> Fields:
         )
         for label, value in pairs
     )
+
+
+def plain_fqan(fqan: str) -> str:
+    """Return a VOMS attribute without the role and capability NULL, which stand for none."""
+    return fqan.removesuffix("/Capability=NULL").removesuffix("/Role=NULL")
 
 
 def _as_utf8(value: bytes) -> bytes:

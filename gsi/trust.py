@@ -55,7 +55,7 @@ _REFUSED_KINDS = {
 
 # OpenSSL's X509_V_ERR numbers.
 _BAD_SIGNATURE, _NOT_YET_VALID, _EXPIRED = 7, 9, 10
-_NO_TRUSTED_ISSUER = (2, 18, 19, 20, 21)
+NO_TRUSTED_ISSUER = (2, 18, 19, 20, 21)
 
 
 @dataclass(frozen=True)
@@ -103,13 +103,14 @@ class TrustFolder(TrustFiles):
         self._cached_chains: dict[tuple[bytes, ...], _VerifiedChain] = {}
 
     @classmethod
-    def default(cls) -> Self:
+    def default(cls, *, may_be_empty: bool = False) -> Self:
+        """Return the user's usual folder. With `may_be_empty`, that need not exist."""
         if folder := os.environ.get("X509_CERT_DIR"):
             if not os.path.isdir(folder):
                 raise GsiError(f"X509_CERT_DIR names {folder}, which is not a folder; correct it")
             return cls(Path(folder))
         defaults = [os.path.expanduser("~/.globus/certificates"), "/etc/grid-security/certificates"]
-        for path in filter(os.path.isdir, defaults):
+        for path in [*filter(os.path.isdir, defaults), *(defaults if may_be_empty else ())]:
             return cls(Path(path))
         raise GsiError(
             f"no trusted CAs found in {' or '.join(defaults)}; set X509_CERT_DIR to their folder"
@@ -165,10 +166,10 @@ class TrustFolder(TrustFiles):
             return _chain_in(store, presented)
         except crypto.X509StoreContextError as error:
             failure = error
-        chain = tuple(pem.load(_der(certificate)) for certificate in presented)
+        chain = tuple(map(load_certificate, presented))
         # OpenSSL reports an old kind of proxy only as a bad signature, so check the kinds first.
         _accepted_kinds(chain)
-        if failure.errors[0] in (_BAD_SIGNATURE, *_NO_TRUSTED_ISSUER):
+        if failure.errors[0] in (_BAD_SIGNATURE, *NO_TRUSTED_ISSUER):
             # OpenSSL skips badly formatted files, and tries only one of two CAs with one name.
             store, signers = crypto.X509Store(), self._signers_of(chain)
             for ca in signers:
@@ -193,9 +194,9 @@ class TrustFolder(TrustFiles):
 
     def _verification_error(self, error: crypto.X509StoreContextError) -> GsiError:
         code, _depth, text = error.errors
-        certificate = pem.load(_der(error.certificate))
+        certificate = load_certificate(error.certificate)
         name = one_line(certificate.subject)
-        if code in _NO_TRUSTED_ISSUER:
+        if code in NO_TRUSTED_ISSUER:
             return UntrustedCa(one_line(certificate.issuer), self.path)
         if code == _EXPIRED:
             when = format_utc(certificate.not_valid_after_utc)
@@ -270,7 +271,7 @@ def _chain_in(store: crypto.X509Store, presented: list[crypto.X509]) -> list[cry
 
 def _check_chain(built: list[crypto.X509]) -> _VerifiedChain:
     """Check the proxy kinds and the key strengths in a chain that OpenSSL has built."""
-    chain = tuple(pem.load(_der(certificate)) for certificate in built)
+    chain = tuple(map(load_certificate, built))
     kinds = _accepted_kinds(chain)
     if (ProxyKind.FULL, ProxyKind.LIMITED) in pairwise(kinds):
         raise GsiError("a limited proxy has signed a full one; run grid-proxy-init again")
@@ -278,7 +279,7 @@ def _check_chain(built: list[crypto.X509]) -> _VerifiedChain:
         _check_strength(certificate)
     owner = kinds.index(ProxyKind.NOT_A_PROXY)
     links = [
-        _Link(signed.get_serial_number(), pem.load(_der(ca)), stem_of(ca), *_names(certificate))
+        _Link(signed.get_serial_number(), load_certificate(ca), stem_of(ca), *_names(certificate))
         for certificate, (signed, ca) in zip(chain[owner:-1], pairwise(built[owner:]), strict=True)
     ]
     peer = Peer(
@@ -296,6 +297,10 @@ def _names(certificate: x509.Certificate) -> tuple[str, str]:
     if any(isinstance(part.value, str) and "\0" in part.value for part in certificate.subject):
         raise GsiError(f'the name "{subject}" holds a NUL character; get a certificate without one')
     return subject, one_line(certificate.issuer)
+
+
+def load_certificate(certificate: crypto.X509) -> x509.Certificate:
+    return pem.load(_der(certificate))
 
 
 def _der(certificate: x509.Certificate | crypto.X509) -> bytes:

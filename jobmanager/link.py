@@ -38,7 +38,7 @@ class StartWaiting(BaseException):
 
 
 class Link:
-    """A manager's connection to the gatekeeper. `job` and `proxy` are the latest stored ones."""
+    """A manager's connection to the gatekeeper. It has the latest job and credentials."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
@@ -49,6 +49,7 @@ class Link:
         while not isinstance(message := self._decode(), Assignment):
             pass  # This is a late update of the previous job.
         self.assignment, self.job, self.proxy = message, message.job, message.proxy
+        self.storage_token = message.storage_token
         self._has_reported = False
         log_context.job = None if message.action in protocol.POLLS else message.job.id or None
 
@@ -169,6 +170,7 @@ class Link:
             if is_managing and _transfer_terms(job) != _transfer_terms(self.job):
                 raise ExitManager
             self.job, self.proxy = job, message.proxy or self.proxy
+            self.storage_token = message.storage_token or self.storage_token
         return message
 
     def _decode(self) -> protocol.ToManager:

@@ -198,12 +198,12 @@ class Manager:
         )
 
     def _amend(self) -> None:
-        """Put a new proxy or new destinations into effect."""
+        """Put new credentials or new destinations into effect."""
         job = self._link.job
         if job.state.is_final:
             self._link.run_cancellable(self._run.stream_copiers.finish)
         else:
-            update_folder(self._workspace, self._link.proxy)
+            update_folder(self._workspace, self._link)
         self._report(Report(amendments_applied=job.control.amendments))
 
     def _handle_missing_folder(self, error: OSError) -> None:

@@ -24,6 +24,7 @@ from clients.transport.user import User
 from gass.snapshots import InputSnapshot, SnapshotStore
 from gram.contacts import JobContact, ServiceContact
 from gram.errors import Code, GramError
+from gsi.credential import current_proxy
 from gsi.errors import GsiError
 from rsl.tree import is_multi
 
@@ -257,14 +258,14 @@ class BulkSubmitter(ExitStack):
         with suppress(GsiError):
             if self._user.proxy.seconds_left > _RENEW_WITHIN_SECONDS:
                 return
-            user = User.from_environment()
+            user = self._user.with_proxy(current_proxy())
             if user.proxy.expires > self._user.proxy.expires:
                 self._user = user
                 for broker in self._brokers.values():
                     broker.user = user
                 session_apis = (session.api for session in self._sessions.values())
                 for api in (*self._listening.values(), *session_apis):
-                    api.user = user.at(api.site.host)
+                    api.user = user.at(api.site.host, api.site.port)
                     api.close()
 
     def _session(self, contact: ServiceContact) -> HttpsSession:

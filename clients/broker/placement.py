@@ -44,7 +44,7 @@ def needs_broker(user: User, request: Request, site: ServiceContact) -> bool:
     if is_multi(request) or not is_exact(request):
         return not is_multi(request)
     unknown = {relation.name for relation in relations(request)} - KNOWN_BY_CANONICAL.keys()
-    return bool(unknown and prefers_https(user, site.host) and unknown & _fact_names(user, site))
+    return bool(unknown and prefers_https(user, site) and unknown & _fact_names(user, site))
 
 
 @lru_cache(maxsize=16)

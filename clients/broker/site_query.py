@@ -84,7 +84,7 @@ def query_sites(
     reports = [SiteReport(listing, error=timed_out) for listing in listings]
 
     for report in reports:
-        report.error = _log_in(user, report.listing.contact.host) or report.error
+        report.error = _log_in(user, report.listing.contact) or report.error
 
     def ask(index: int) -> None:
         if reports[index].error is timed_out:
@@ -99,14 +99,14 @@ def query_sites(
     return list(reports)
 
 
-def _log_in(user: User, host: str) -> GramError | None:
+def _log_in(user: User, contact: ServiceContact) -> GramError | None:
     """Log in before the time-out starts, since a person may have to answer. Return any error."""
     try:
-        if is_ssh(host):
+        if is_ssh(contact.host):
             from clients.ssh.site import ssh_site
 
-            ssh_site(host).log_in()
-        user.at(host)
+            ssh_site(contact.host).log_in()
+        user.at(contact.host, contact.port)
     except GramError as error:
         return error
     return None

@@ -76,7 +76,8 @@ class SubjobDriver:
         self._alternatives = [(contact_of(alt, shared.site), alt) for alt in subjob.alternatives]
         for contact, _ in self._alternatives:
             if not is_ssh(contact.host):
-                shared.user.at(contact.host)  # A missing proxy is reported before threads start.
+                # A missing proxy is reported before threads start.
+                shared.user.at(contact.host, contact.port)
         self.phase, self.status = SubjobPhase.SUBMITTING, SubjobStatus(terms=subjob.terms)
         self.job: JobHandle | None = None
         self.error: GramError | None = None  # the last refusal, or why the cancel failed

@@ -14,7 +14,7 @@ from rsl.errors import did_you_mean, quoted
 
 T = TypeVar("T")
 
-_SET_BY_SITE = r"X509_|GRAMWAY_|(?:HOME|LOGNAME|USER|PWD)$"  # `getenv` leaves out these variables
+_SET_BY_SITE = r"X509_|BEARER_TOKEN|GRAMWAY_|(?:HOME|LOGNAME|USER|PWD)$"  # `getenv` skips these
 SPELLINGS = {
     "arguments": ("args",),
     "environment": ("env",),

@@ -11,6 +11,7 @@ from clients.jobs.https_job import open_job
 from clients.jobs.submission import RunOptions, Until
 from clients.terminal.command import GlobusFlagParser, UsageError, print_error
 from clients.transport import gram_client
+from clients.transport.https_client import check_access
 from clients.transport.index import contact_named, has_index
 from clients.transport.user import User
 from gram.contacts import JobContact, ServiceContact
@@ -94,7 +95,7 @@ def _site(args: Namespace) -> ServiceContact:
 def _ping(args: Namespace) -> int:
     site, user = _site(args), User.from_environment()
     try:
-        gram_client.ping(user, site)
+        check_access(user, site)
     except GramError as error:
         print(f"\nGRAM Authentication test failure: {error}")
         return 1

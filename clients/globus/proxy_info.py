@@ -5,8 +5,9 @@ from pathlib import Path
 
 from OpenSSL import crypto
 
-from clients.terminal.command import GlobusFlagParser, hours_and_minutes, whole_number
-from gsi.credential import Credential, default_proxy_path, read_proxy
+from clients.terminal.command import GlobusFlagParser, hours_and_minutes, print_error, whole_number
+from gsi import voms
+from gsi.credential import Credential, default_proxy_path, format_utc, read_proxy
 from gsi.errors import GsiError
 from gsi.names import one_line
 from gsi.proxy import identity_of, kind_of
@@ -19,6 +20,7 @@ _FIELD_FLAGS = {
     ("-strength",): "print the key size in bits",
     ("-path",): "print the path of the proxy file",
     ("-timeleft",): "print the seconds until the proxy expires, or -1 if it has expired",
+    ("-fqan",): "print the groups and roles that its VOMS attributes claim, one on each line",
     ("-text",): "print the whole certificate",
     ("-all",): "print a summary (the default)",
 }
@@ -81,9 +83,25 @@ def _fields(proxy: Credential, path: Path, args: Namespace) -> dict[str, object]
         "strength": f"{proxy.key.key_size} bits",
         "timeleft": f"{minutes // 60}:{minutes % 60:02}:{seconds:02}",
     }
+    lines = [f"{key:9}: {value}" for key, value in summary.items()]
+    groups = _voms_certificates(proxy)
+    for group in groups:
+        lines.append(
+            f"VO       : {group.vo}, from {group.server}, until {format_utc(group.expires)}"
+        )
+        lines += [f"attribute: {fqan}" for fqan in group.fqans]
     text = crypto.dump_certificate(crypto.FILETYPE_TEXT, crypto.X509.from_cryptography(certificate))
     return fields | {
         "timeleft": seconds_left if seconds_left > 0 else -1,
         "text": text.decode(errors="replace").rstrip(),
-        "all": "\n".join(f"{key:9}: {value}" for key, value in summary.items()),
+        "fqan": "\n".join(fqan for group in groups for fqan in group.fqans),
+        "all": "\n".join(lines),
     }
+
+
+def _voms_certificates(proxy: Credential) -> tuple[voms.AttributeCertificate, ...]:
+    try:
+        return voms.certificates_in(proxy.chain)
+    except GsiError as error:
+        print_error(f"Warning: {error}")
+        return ()

@@ -157,7 +157,7 @@ class FileGrants:
             listed, others = ", ".join(names[:_MAX_LISTED_KEYS]), len(names) - _MAX_LISTED_KEYS
             more = f" and {others:,} more" if others > 0 else ""
             self._warn(
-                f"private keys are not sent: {printable(listed)}{more}; "
+                f"tokens and private keys are not sent: {printable(listed)}{more}; "
                 "to send one, name it as an input by itself"
             )
 

@@ -15,6 +15,7 @@ from gram.errors import Code, GramError
 from gram.job_json import Json
 from gram.messages import OutputRequest, Status
 from gram.states import Hold, Signal
+from gsi.credential import current_proxy
 from gsi.errors import GsiError
 
 if TYPE_CHECKING:
@@ -119,9 +120,9 @@ class JobHandle(ABC):
 
     def use_valid_proxy(self) -> None:
         """Load the user's new proxy if the job has outlasted the one that the command had."""
-        if self.reloads_proxy and self.user.proxy.seconds_left <= 0:
+        if self.reloads_proxy and not self.user.token and self.user.proxy.seconds_left <= 0:
             try:
-                self.user = User.from_environment().at(self.contact.host)
+                self.user = self.user.with_proxy(current_proxy()).at(self.contact.host, None)
             except GsiError:
                 message = (
                     "your proxy has expired; run grid-proxy-init, and then gramway wait or "

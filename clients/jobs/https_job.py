@@ -1,5 +1,6 @@
 """The job handle that speaks HTTPS, which only a gramway site offers."""
 
+import math
 import secrets
 import time
 from collections.abc import Generator, Iterable, Iterator, Sequence
@@ -35,6 +36,7 @@ _REFUSAL_BACKOFF = Backoff(first=1.0, longest=5.0)
 RETRY_PAUSE_SECONDS = 0.5
 GRACE_SECONDS = 2.0  # for a response that is in transit when the caller's time runs out
 _Download = Generator[bytes, None, int]  # It yields data, and returns the offset of the end.
+_SENDING_FAILED = Code.STAGING_OUT, Code.OPENING_STDOUT, Code.OPENING_STDERR
 _SIGNALS = {
     Signal.CANCEL: ("cancel", None),
     Signal.SUSPEND: ("suspend", None),
@@ -96,8 +98,14 @@ class HttpsJob(JobHandle):
         return self._ask("POST", f"/{_SIGNALS[signal][0]}", _SIGNALS[signal][1])
 
     def renew(self, *, limited: bool = True) -> None:
-        if not is_ssh(self.contact.host):  # A job at an SSH site has no proxy.
+        if not (is_ssh(self.contact.host) or self.user.token):  # Such a job has no proxy.
             self._ask("POST", "/proxy", self.api.sign_offer(limited=limited))
+
+    def renew_storage_token(self, token: str) -> Status:
+        """Give the job a new token, and retry its stage-out if that has failed."""
+        status = self._ask("POST", "/token", {"storage_token": token})
+        has_run = status.state is State.FAILED and status.exit_code is not None
+        return self.retry() if has_run and status.failure_code in _SENDING_FAILED else status
 
     def clean(self) -> Status:
         return self._ask("DELETE", "")
@@ -234,7 +242,7 @@ class HttpsJob(JobHandle):
     def _wait(self, wake: Wake, cursor: int, deadline: float) -> Json:
         self.use_valid_proxy()
         # The wait ends just after the proxy expires, so that a new proxy is loaded in time.
-        proxy_seconds = max(0, self.user.proxy.seconds_left) + 1
+        proxy_seconds = math.inf if self.user.token else max(0, self.user.proxy.seconds_left) + 1
         longest = _STATE_SECONDS if wake is Wake.STATE else _WAIT_SECONDS
         query = {
             "seconds": round(max(0, min(deadline - time.monotonic(), proxy_seconds, longest)), 3),
@@ -297,12 +305,12 @@ def get_by_deadline(deadline: float, api: HttpsClient, path: str, query: Json) -
 def open_job(user: User, contact: JobContact) -> JobHandle:
     """Return a handle for a job, with the best protocol that its site and the proxy allow."""
     site = gatekeeper_of(contact)
-    if site and prefers_https(user, site.host):
+    if site and prefers_https(user, site):
         return HttpsJob(HttpsClient(user, site, None, Code.JOB_UNREACHABLE), contact)
     if contact.task is not None:
         message = "a task can be reached only by HTTPS; run grid-proxy-init for a full proxy"
         raise GramError(Code.BAD_JOB_CONTACT, f"{message}, and unset GRAMWAY_PROTOCOL")
-    return GramJob(user.at(contact.host), contact)
+    return GramJob(user.at(contact.host, None), contact)
 
 
 def over_https(job: JobHandle) -> HttpsJob | None:
@@ -339,7 +347,9 @@ class KeptResults:
         """Return a message that says which results the site has deleted, and when."""
         when = f"{self.removed_at.astimezone():%Y-%m-%d %H:%M:%S}" if self.removed_at else ""
         what = printable(" and ".join(self.removed))
-        return f"the site deleted its unfetched {what} at {when}, as its keep_results_days says"
+        return (
+            f"the site deleted its unfetched {what} at {when}, by keep_results_days or by the admin"
+        )
 
 
 def results_in(fields: Json) -> KeptResults:

@@ -1,4 +1,4 @@
-"""Detection of private keys, so that a job is never sent one by accident."""
+"""Detection of private keys and tokens, so that a job is never sent one by accident."""
 
 import os
 import re
@@ -18,6 +18,8 @@ _KEY = re.compile(
     rb"PRIVATE KEY(?: BLOCK)?-----%s(?:[A-Za-z-]+: [^\r\n\\]*+%s)*+[A-Za-z0-9+/]{40}"
     % (_BETWEEN_LINES, _BETWEEN_LINES)
 )
+_ONLY_A_TOKEN = re.compile(rb"\s*eyJ[\w-]+\.eyJ[\w-]+\.[\w-]+\s*")
+_SAVED_LOGIN = re.compile(rb'"access_token": "eyJ[^"]+", "refresh_token"')
 
 
 def holds_key(path: Path) -> bool:
@@ -25,7 +27,10 @@ def holds_key(path: Path) -> bool:
         return True
     if os.path.isfile(path):
         with suppress(OSError), path.open("rb") as file:
-            return bool(_KEY.search(file.read(_READ_BYTES)))
+            data = file.read(_READ_BYTES)
+            return bool(
+                _KEY.search(data) or _ONLY_A_TOKEN.fullmatch(data) or _SAVED_LOGIN.search(data)
+            )
     return False
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from clients.jobs.file_grants import named_files
+from clients.jobs.storage_token import token_files
 from gram.attributes import Attributes, plain_texts
 from gram.errors import Code, GramError
 from gram.locations import CACHE_SCHEME, encode_path, names_folder
@@ -148,7 +149,7 @@ def for_rerun(text: str) -> tuple[Boolean, list[Path]]:
         return operand.name != "interactive"
 
     request = Boolean("&", tuple(filter(is_reusable, _operands(parse_request(text, len(text))))))
-    return request, [file.path for file in named_files(request)]
+    return request, [*(file.path for file in named_files(request)), *token_files(request)]
 
 
 def _operands(request: Request) -> tuple[Request, ...]:

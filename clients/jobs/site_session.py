@@ -16,6 +16,7 @@ from clients.jobs.file_grants import FileAccess, FileGrants
 from clients.jobs.gram_job import CallbackListener, GramJob
 from clients.jobs.handle import JobHandle
 from clients.jobs.https_job import HttpsJob
+from clients.jobs.storage_token import storage_token_of
 from clients.transport.endpoint import open_listener
 from clients.transport.gram_client import connect, delegate, gatekeeper_connection, send_request
 from clients.transport.https_client import HttpsClient, error_in, prefers_https
@@ -51,12 +52,14 @@ class NewJob(NamedTuple):
     service: str
     account: str
     key: str  # A gramway site makes only one job of all the submissions with this id.
+    storage_token: str = ""
 
     @classmethod
     def of(cls, request: Boolean, service: str, key: str | None = None) -> Self:
         name, _, account = service.partition("@")
         account = account or requests.account_in(request) or ""
-        return cls(unparse(request), name, account, key or secrets.token_hex(16))
+        key = key or secrets.token_hex(16)
+        return cls(unparse(request), name, account, key, storage_token_of(request))
 
 
 class SiteSession(ABC):
@@ -262,7 +265,8 @@ class HttpsSession(SiteSession):
     def _body(self, job: NewJob) -> Json:
         proxy = "limited" if self._is_limited else "full"
         body = {"rsl": job.rsl, "service": job.service, "submission_id": job.key, "proxy": proxy}
-        return body | {"account": job.account} if job.account else body
+        optional = {"account": job.account, "storage_token": job.storage_token}
+        return body | {name: value for name, value in optional.items() if value}
 
     def _submit(self, job: NewJob, outage_seconds: float, retry_seconds: float) -> HttpsJob:
         send = partial(self._post, "/jobs", self._body(job), job.account)
@@ -284,8 +288,8 @@ def open_session(
         from clients.ssh.site import ssh_site
 
         ssh_site(contact.host).log_in()
-    user = user.at(contact.host)
-    channel = connect(user, contact, request_http=prefers_https(user, contact.host))
+    user = user.at(contact.host, contact.port)
+    channel = connect(user, contact, request_http=prefers_https(user, contact))
     if not channel.session.is_http:
         return GramSession(user, contact, grants, channel, full_proxy)
     address = channel.socket.getsockname()[0]
@@ -317,13 +321,15 @@ def _batches(jobs: list[NewJob]) -> Iterator[list[NewJob]]:
     batch: list[NewJob] = []
     size = 0
     for job in jobs:
-        is_full = len(batch) >= _BATCH_JOBS or size + len(job.rsl) > _BATCH_BYTES
+        is_full = (
+            len(batch) >= _BATCH_JOBS or size + len(job.rsl) + len(job.storage_token) > _BATCH_BYTES
+        )
         # The site refuses a whole batch for its account, or for its first job's service.
         is_alike = batch and (job.account, job.service) == (batch[0].account, batch[0].service)
         if batch and (is_full or not is_alike):
             yield batch
             batch, size = [], 0
         batch.append(job)
-        size += len(job.rsl)
+        size += len(job.rsl) + len(job.storage_token)
     if batch:
         yield batch

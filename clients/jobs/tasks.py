@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from clients.jobs import requests
 from clients.jobs.file_grants import array_in, named_files
 from clients.jobs.https_job import HttpsJob
+from clients.jobs.storage_token import token_files
 from gram.arrays import TaskCounts, TaskState, TaskStatus
 from gram.attributes import plain_texts
 from gram.errors import Code, GramError
@@ -85,5 +86,6 @@ def _with_tasks(request: Boolean, indices: str) -> Boolean:
 def digest_of_files(request: Request) -> str:
     """Return a digest of what a request does with local files, to compare it with another's."""
     files = {(file.attribute, str(file.path), file.source) for file in named_files(request)}
+    files |= {("storagetoken", str(path), "") for path in token_files(request)}
     excluded = plain_texts(requests.values_of(request, "stageinexclude"))
     return hashlib.sha256(json.dumps([sorted(files), excluded]).encode()).hexdigest()

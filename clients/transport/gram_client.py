@@ -6,16 +6,18 @@ from contextlib import contextmanager
 from functools import partial
 
 from clients.transport.retry import with_retries
-from clients.transport.user import User
+from clients.transport.user import User, takes_no_tokens
 from gram import messages
 from gram.contacts import ServiceContact, host_and_port, is_ssh
 from gram.envelope import Fields, GramRequest, take_reply
 from gram.errors import Code, GramError
 from gsi import delegation
 from gsi.channel import CONNECT_SECONDS, TlsChannel
+from gsi.credential import Credential
 from gsi.errors import BrokenConnection, TlsAlert
 from gsi.framing import take_byte, take_der
 from gsi.hostname import check_host
+from gsi.public_trust import HostTrust
 from gsi.trust import Peer
 
 REPLY_SECONDS = 120.0
@@ -43,21 +45,35 @@ def connect(
     By default the peer must be the contact's host. A stock site ignores `request_http`, and
     speaks GRAM.
     """
-    user = user.at(contact.host)
+    user = user if check_peer and not is_ssh(contact.host) else user.at(contact.host, contact.port)
     if is_ssh(contact.host):
         return _connect_to_ssh_site(user, contact.host, request_http, seconds)
+    proxy = None if user.token and request_http else user.proxy
+    channel = open_channel(user, proxy, contact, unreachable, check_peer, request_http, seconds)
+    if user.token and not channel.session.is_http:
+        channel.close()
+        raise takes_no_tokens(host_and_port(contact.host, contact.port))
+    return channel
+
+
+def open_channel(
+    user: User,
+    proxy: Credential | None,
+    contact: ServiceContact,
+    unreachable: Code = Code.CANNOT_CONNECT,
+    check_peer: Callable[[Peer], object] | None = None,
+    request_http: bool = True,
+    seconds: float = CONNECT_SECONDS,
+) -> TlsChannel:
+    """Connect to a site that is not an SSH site, and show it `proxy`, if there is one."""
     host, port, where = contact.host, contact.port, host_and_port(contact.host, contact.port)
-    check = check_peer or partial(check_host, host=host, subject=contact.subject)
+    # A token is for the address as it was typed, so no subject can stand in for the host's name.
+    check = check_peer or partial(check_host, host=host, subject=contact.subject if proxy else None)
     with user.translating_errors(host, port):
         try:
+            trust = user.trust if check_peer else HostTrust(user.trust)
             channel = TlsChannel.connect(
-                host,
-                port,
-                user.proxy,
-                user.trust,
-                check,
-                request_http=request_http,
-                seconds=seconds,
+                host, port, proxy, trust, check, request_http=request_http, seconds=seconds
             )
             channel.socket.settimeout(REPLY_SECONDS)
             return channel
@@ -132,8 +148,7 @@ def ping(user: User, contact: ServiceContact) -> None:
 
 def versions(user: User, contact: ServiceContact) -> Fields:
     with gatekeeper_connection(user, contact) as channel:
-        delegate(
-            channel, user.at(contact.host)
-        )  # A stock site replies through a job manager, which needs a proxy.
+        # A stock site replies through a job manager, which needs a proxy.
+        delegate(channel, user.at(contact.host, contact.port))
         request = GramRequest(f"/{contact.service}", {"command": "version"})
         return send_request(channel, contact.host, request)

@@ -8,24 +8,24 @@ import threading
 import time
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlencode
 
 import h11
 
-from clients.transport.gram_client import REPLY_SECONDS, connect
-from clients.transport.user import User
+from clients.transport.gram_client import REPLY_SECONDS, connect, open_channel, ping
+from clients.transport.user import User, takes_no_tokens
 from common import linux
 from gass.http import HttpChannel
-from gram.contacts import ServiceContact, host_and_port, is_ssh
+from gram.contacts import DEFAULT_SERVICE, ServiceContact, host_and_port, is_ssh
 from gram.errors import Code, GramError, NotSubmitted
 from gram.job_json import Json
 from gsi import delegation, proxy
 from gsi.channel import CONNECT_SECONDS, TlsChannel
 from gsi.credential import certificate_pem
-from rsl.errors import printable
+from rsl.errors import printable, quoted
 
 _MAX_RESPONSE_BYTES = 256 << 20
 _MAX_IDLE = 16
@@ -59,14 +59,16 @@ def _leave_connections_to_parent() -> None:
 os.register_at_fork(after_in_child=_leave_connections_to_parent)
 
 
-def prefers_https(user: User, host: str) -> bool:
+def prefers_https(user: User, site: ServiceContact) -> bool:
     """True if the client should ask a site for HTTPS.
 
     A limited proxy always uses GRAM. It may do more there, and its rights must not depend on the
     protocol that the client chooses.
     """
     wants_gram = os.environ.get("GRAMWAY_PROTOCOL", "").strip().lower() == "gram"
-    return is_ssh(host) or not (proxy.is_limited(user.proxy.chain) or wants_gram)
+    if is_ssh(site.host) or (user := user.at(site.host, site.port)).token:
+        return True
+    return not (proxy.is_limited(user.proxy.chain) or wants_gram)
 
 
 @dataclass
@@ -110,7 +112,7 @@ class HttpsClient:
         connection: TlsChannel | None = None,
         unreachable: Code = Code.CANNOT_CONNECT,
     ) -> None:
-        self.user, self.site, self._unreachable = user.at(site.host), site, unreachable
+        self.user, self.site, self._unreachable = user.at(site.host, site.port), site, unreachable
         self._idle = [(connection, HttpChannel(connection, h11.CLIENT))] if connection else []
         self._busy: set[TlsChannel] = set()
         self._lock, self.is_retired = threading.Lock(), False
@@ -165,6 +167,8 @@ class HttpsClient:
         """
         if is_ssh(self.site.host):
             self._log_in_for(method, path)
+        if self.user.token:
+            headers = {**headers, "Authorization": f"Bearer {self.user.token.current().text}"}
         texts = {key: _query_text(value) for key, value in query.items() if value is not None}
         target = f"/v1{path}?{urlencode(texts, doseq=True, errors='surrogateescape')}".rstrip("?")
         (channel, http), response = self._acquire(deadline), None
@@ -271,6 +275,41 @@ class HttpsClient:
                 self._idle.append((channel, http))
             elif may_close:
                 channel.close()
+
+
+def issuers_of(user: User, site: ServiceContact) -> list[Json]:
+    """Return the issuers whose tokens a site takes. This shows the site no credential."""
+    address = host_and_port(site.host, site.port)
+    with open_channel(user, None, site) as channel, user.translating_errors(site.host, site.port):
+        if not channel.session.is_http:
+            raise takes_no_tokens(address)
+        http = HttpChannel(channel, h11.CLIENT)
+        request = h11.Request(method="GET", target="/v1/login", headers=[("Host", address)])
+        http.send(request, h11.EndOfMessage())
+        match HttpsResponse(http, channel, _read_head(http)).json():
+            case {"issuers": list(issuers)} if all(map(_is_issuer, issuers)):
+                return issuers
+    return []  # An earlier version of gramway has no such route.
+
+
+def _is_issuer(value: Any) -> bool:
+    match value:
+        case {"name": str(), "url": str(), "client_id": str() | None, "audiences": [_, *_]}:
+            lists = value["audiences"], value.get("scopes")
+            return all(type(texts) is list and set(map(type, texts)) <= {str} for texts in lists)
+    return False
+
+
+def check_access(user: User, site: ServiceContact) -> None:
+    """Raise `GramError` unless the user is mapped at a site, and the contact's service exists."""
+    if not user.at(site.host, site.port).token:
+        return ping(user, site)
+    service, _, account = site.service.lower().partition("@")
+    with closing(HttpsClient(user, site)) as api:
+        info = api.call("GET", "/info", seconds=0, account=account or None)
+    if service not in [DEFAULT_SERVICE, *(names := [item["name"] for item in info["services"]])]:
+        message = f"the site has no service {quoted(service)}; use one of {', '.join(names)}"
+        raise GramError(Code.UNKNOWN_SERVICE, printable(message))
 
 
 def _query_text(value: object) -> object:

@@ -4,15 +4,20 @@ import os
 import re
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Self
 
 from clients.lines import lines_of
-from clients.transport.user import User
 from gram.contacts import HOST, ServiceContact, host_and_port, is_ssh
 from gram.errors import Code, GramError
 from gram.locations import Url, is_url, parse_url
+from gsi.credential import current_proxy
+from gsi.errors import GsiError
+from gsi.names import one_line
+from gsi.proxy import identity_of
+from gsi.trust import TrustFolder
 from rsl.errors import RslError, quoted
 from rsl.source import SourceText
 
@@ -117,11 +122,13 @@ def _download_index(text: str, _period: int) -> dict[str, IndexEntry]:
             return read_index(SourceText.read(str(url)))
     except ValueError as error:
         raise RslError(f"{VARIABLE} {error}") from None
-    user, data = User.from_environment(), bytearray()
+    proxy, data = None, bytearray()
+    with suppress(GsiError):  # A user of tokens has no proxy.
+        proxy = current_proxy()
     access = StorageAccess(
-        credential=lambda: user.proxy,
-        identity=user.identity,
-        trust=user.trust,
+        credential=lambda: proxy,
+        identity=one_line(identity_of(proxy.chain)) if proxy else "nobody",
+        trust=TrustFolder.default(may_be_empty=True),
         writer=os.getpid(),
         rules=StagingRules(stall_seconds=_STALL_SECONDS),
     )

@@ -28,6 +28,8 @@ REDIRECTS = (301, 302, 303, 307, 308)
 
 _TEMPORARY_STATUSES = (408, 423, 425, 429, 500, 502, 503, 504)
 _MAX_SKIPPED_BYTES = 1 << 20
+_RENEW_TOKEN = "give the job a new one with gramway renew --storage-token"
+_TOKEN_NOT_SHOWN = "; it was not shown the storage token, since --storage-host does not name it"
 
 
 class WebConnection:
@@ -36,6 +38,7 @@ class WebConnection:
     def __init__(self, access: StorageAccess, url: Url, *, with_credentials: bool = True) -> None:
         self.is_own = is_relayed(url)  # True if the server has the user's identity, as GASS has
         self._has_expired = self._must_be_owner = False
+        self._storage_token, self._token_hint = access.storage_token, ""
         self._web_proxy = None if is_relayed(url) else web_proxy.proxy_for(access, url)
         is_forwarded = self._web_proxy and url.scheme == "http"
         self._responder = "the server or the web proxy" if is_forwarded else "the server"
@@ -60,11 +63,22 @@ class WebConnection:
     def start(self, method: str, url: Url, headers: Mapping[str, str]) -> None:
         if self._http.machine.our_state is h11.DONE:
             self._http.machine.start_next_cycle()
-        target, fields = url.target, self._headers | dict(headers)
+        target, fields = url.target, self._token_header(url) | self._headers | dict(headers)
         if self._web_proxy and url.scheme == "http":
             target = f"http://{host_and_port(url.host, url.port)}{url.target}"
             fields |= web_proxy.headers_for(self._web_proxy)
         self._send(h11.Request(method=method, target=target, headers=list(fields.items())))
+
+    def _token_header(self, url: Url) -> dict[str, str]:
+        """Return the header with the job's storage token, if this server may see the token."""
+        token = self._storage_token()
+        if not token.is_for(url):
+            self._token_hint = _TOKEN_NOT_SHOWN if token.text and url.scheme == "https" else ""
+            return {}
+        if error := token.expiry_error():
+            raise TransferError(f"{error}; {_RENEW_TOKEN}")
+        self._token_hint = f"; it refused the storage token, so {_RENEW_TOKEN}"
+        return {"Authorization": f"Bearer {token.text}"}
 
     def write(self, data: bytes) -> None:
         self._send(h11.Data(data))
@@ -110,6 +124,7 @@ class WebConnection:
         text = f"{self._responder} replied {status} {reason}".rstrip()
         if self._has_expired and status in (400, 401, 403):
             raise TransferError(PROXY_EXPIRED)
+        text += self._token_hint if status in (401, 403) else ""
         text += "; the folder may be missing, or permission denied" if status == 409 else ""
         if status in _TEMPORARY_STATUSES:
             if (seconds := retry_after(response)) > 0:

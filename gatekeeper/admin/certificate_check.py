@@ -14,9 +14,10 @@ from gsi.credential import Credential, format_utc
 from gsi.errors import GsiError
 from gsi.hostname import is_for_host
 from gsi.names import one_line
+from gsi.public_trust import HostTrust
 from gsi.signing_policy import SigningPolicy
 from gsi.trust import TrustFolder
-from gsi.trust_files import TrustedCa
+from gsi.trust_files import TrustedCa, to_openssl
 
 _CERTIFICATE_WARNING_TIME, _CRL_WARNING_TIME = timedelta(days=30), timedelta(days=1)
 _INSTALL_HINT = "install the file that the CA publishes"
@@ -41,6 +42,8 @@ class CertificateChecks:
                     if ca.der not in cas or ca.is_filed_by_hash:
                         cas[ca.der] = ca
         current = [ca for ca in cas.values() if self._is_current(ca)]
+        if not cas:
+            return "there is no CA, so only tokens are accepted"
         if not current:
             raise SiteError(f"every CA in {self._trust.path} has expired; install current ones")
         crls = set()
@@ -55,9 +58,9 @@ class CertificateChecks:
         return f"{len(current)} CA(s) and {len(crls)} CRL(s)"
 
     def ca_files(self) -> list[Path]:
-        """Return the CA files in the trust folder, of which there must be at least one."""
+        """Return the CA files in the trust folder, which only a site with issuers may lack."""
         files = self._trust.ca_files()
-        if not files:
+        if not files and not self._settings.issuers:
             raise SiteError(f"{self._trust.path} holds no CA; add HASH.0 and HASH.signing_policy")
         return files
 
@@ -99,7 +102,9 @@ class CertificateChecks:
         self._check_date(subject, host.expires, _CERTIFICATE_WARNING_TIME, "renew it")
         self.check_name(host)
         try:
-            TrustFolder(self._settings.trust_folder).verify(host.chain)
+            HostTrust(TrustFolder(self._settings.trust_folder)).verify(
+                list(map(to_openssl, host.chain))
+            )
         # This is only a warning, since clients have their own trust folders.
         except GsiError as error:
             self._warn(f"clients with the site's own CAs would refuse the certificate: {error}")

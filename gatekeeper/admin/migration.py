@@ -1,6 +1,7 @@
 """Migration from GRAM5: a new site with the same settings, and a list of what was left out."""
 
 import os
+import pwd
 import re
 import shlex
 from contextlib import suppress
@@ -17,13 +18,23 @@ from gatekeeper.admin.globus_settings import (
     variables_in,
     words_of,
 )
+from gatekeeper.admin.gridmapdir import leases_in
 from gatekeeper.admin.site_folder import PATH, command_environment_for, make_folder, toml_value
+from gatekeeper.auth.account_leases import AccountLeases
 from gatekeeper.config import settings_file
+from gatekeeper.config.mapping import Targets
 from gatekeeper.config.policy import ServicePolicy, read_rules
 from gatekeeper.config.settings import FILE_NAME, FORMAT, Settings
 from gatekeeper.config.source import rvf_text
 from gatekeeper.errors import SiteError
-from gatekeeper.launcher.accounts import SystemAccountError, check_account
+from gatekeeper.launcher.accounts import (
+    GATEKEEPER_ACCOUNT,
+    SystemAccountError,
+    acting_as_owner_of,
+    check_account,
+)
+from gatekeeper.launcher.permissions import make_state_folder
+from gatekeeper.launcher.pool_accounts import accounts_in
 from gatekeeper.logs import warnings_to
 from gram.contacts import DEFAULT_PORT, DEFAULT_SERVICE, HOST, SERVICE_NAME
 from gsi.gridmap import GridMap
@@ -39,11 +50,10 @@ _SECURITY_VARIABLES = {
     "grid_mapfile": ("GRIDMAP",),
 }
 _UNSUPPORTED_FILES = {
-    "gsi-authz.conf": "there are no callouts, such as LCMAPS; ONLY the grid-mapfile maps users",
+    "gsi-authz.conf": "there are no callouts, such as LCMAPS; write its rules as [[map]] entries",
     "ban-mapfile": "these bans are NOT APPLIED; repeat them with `gramway admin ban`",
     "ban_users.db": "these bans are NOT APPLIED; repeat them with `gramway admin ban`",
-    "gridmapdir": "there are no pool accounts; map each identity",
-    **dict.fromkeys(["vomsdir", "voms-mapfile"], "VOMS attributes are not read; map each identity"),
+    "voms-mapfile": "write a [[map]] entry with an fqan for each VOMS attribute",
 }
 _LEFTOVER = re.compile(r".*(\.(dpkg-\w+|ucf-\w+|rpm(new|save|orig)|bak|old|orig|swp)|~)")
 _VOMS_LINE = re.compile(r'(?m)^\s*"?/[^"\n=]*/(Role=|\*)|^\s*"/[^"\n=]*"')
@@ -62,7 +72,7 @@ _UNSUPPORTED_REASONS = {
     "-x509-cert-dir": "jobs get the gatekeeper's trust_folder",
     "NICE_LEVEL": "set Nice= in the systemd unit",
     "-scratch-dir-base": "a relative scratch_dir starts at the account's home",
-    "-enable-callout": "only the grid-mapfile and the ban list decide who has access",
+    "-enable-callout": "only the grid-mapfile, [[map]] and the ban list decide who has access",
     "LSF_PROFILE": "put the variables that it sets into command_environment",
     "CPU_PER_NODE": "count and host_count are passed on as they are",
 }
@@ -95,6 +105,7 @@ class Migration:
     _environment: dict[str, object] = field(default_factory=dict)
     _services: dict[str, dict[str, object]] = field(default_factory=dict)
     _files_to_copy: dict[str, Path] = field(default_factory=dict)
+    _leases: list[tuple[str, str]] = field(default_factory=list)  # accounts and their identities
 
     def write(self, folder: Path, port: int | None) -> Settings:
         """Create the new site in a folder, and return its settings."""
@@ -131,6 +142,10 @@ class Migration:
                 f"GRAM5's settings make no usable site ({error}); correct them in a copy of "
                 "its etc, and name the folder above that"
             ) from None
+        if self.shared and self._leases:
+            make_state_folder(settings, pwd.getpwnam(GATEKEEPER_ACCOUNT))
+            with acting_as_owner_of(settings.state_folder):
+                AccountLeases(settings.state_folder).grant(self._leases)
         self.not_migrated = [*dict.fromkeys(self.not_migrated), "GRAM5's jobs: let them end first"]
         return settings
 
@@ -168,6 +183,15 @@ class Migration:
             if (folder / name).exists() and _has_entries(folder / name):
                 self.not_migrated.append(f"{folder / name}: {reason}")
         self._read_accounts(Path(str(self._general["grid_mapfile"])))
+        if (vomsdir := source.follow_links(folder / "vomsdir")).is_dir():
+            self._general["vomsdir"] = str(vomsdir)
+        named = gatekeeper.pop("GRIDMAPDIR", None)
+        gridmapdir = source.resolve(named) if named else source.follow_links(folder / "gridmapdir")
+        try:
+            self._leases = list(leases_in(gridmapdir)) if named or gridmapdir.exists() else []
+        except OSError as error:
+            message = f"cannot read the leases in {gridmapdir}: {error.strerror}"
+            raise SiteError(f"{message}; correct that, or run this as root") from None
 
     def _read_accounts(self, mapfile: Path) -> None:
         """Report the entries of the grid-mapfile that the new site cannot use."""
@@ -175,14 +199,17 @@ class Migration:
             accounts = GridMap(mapfile).all_accounts()
         for name in accounts:
             try:
-                if name[0] == ".":
-                    raise ValueError(_UNSUPPORTED_FILES["gridmapdir"])
-                check_account(name, Settings.lowest_uid, shared=self.shared)
+                if not name.startswith("."):
+                    check_account(name, Settings.lowest_uid, shared=self.shared)
+                elif not self.shared:
+                    raise ValueError("only a shared site can use a pool")
+                elif not accounts_in(name[1:], Targets.of(accounts)):
+                    raise ValueError(f"the pool has no account such as {name[1:]}001")
             except ValueError as error:
                 hint = "; or see lowest_uid" if isinstance(error, SystemAccountError) else ""
                 self._skip(mapfile, "the account", name, f"{error}{hint}")
         if _VOMS_LINE.search(read_text(mapfile, "surrogateescape")):
-            self._skip(mapfile, "its VOMS lines", "", _UNSUPPORTED_FILES["vomsdir"])
+            self._skip(mapfile, "its VOMS lines", "", _UNSUPPORTED_FILES["voms-mapfile"])
 
     def _read_services(self, gatekeeper: dict[str, str]) -> None:
         """Read each file in GRAM5's grid-services folder."""

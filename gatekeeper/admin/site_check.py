@@ -1,17 +1,13 @@
 """The steps of `gramway admin check`. Each returns a summary, or raises an error."""
 
-import logging
-import multiprocessing
 import os
 import pwd
 import shutil
 import tempfile
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 from adapters.commands import LocalShell, Shell
 from adapters.errors import Refused, Unavailable
@@ -21,15 +17,20 @@ from adapters.ssh.shell import SshShell
 from adapters.tags import tag_of
 from gass.files import can_make_files_in
 from gatekeeper.admin.certificate_check import CertificateChecks, reading
+from gatekeeper.admin.run_as import run_as
 from gatekeeper.admin.socket_client import NotServing, call, settings_in_force
+from gatekeeper.admin.state_access import leases_of
+from gatekeeper.auth.key_sets import current_keys
 from gatekeeper.ca.key_pairs import read_pair
 from gatekeeper.config import settings_file
 from gatekeeper.config.drains import ALL_ARE_DRAINED, drain_reason, is_disk_full
+from gatekeeper.config.mapping import Issuer, Targets
 from gatekeeper.config.settings import Settings
 from gatekeeper.errors import SiteError
 from gatekeeper.jobs.admission import Admitted, sample_job
 from gatekeeper.launcher import accounts, permissions
 from gatekeeper.launcher.accounts import Account, acting_as_owner_of, job_account, own_account
+from gatekeeper.launcher.pool_accounts import accounts_in, first_leftover
 from gatekeeper.logs import warnings_to
 from gatekeeper.store import store_file
 from gatekeeper.store.records import open_records
@@ -37,8 +38,7 @@ from gram.errors import GramError
 from gram.steps import Steps
 from gsi.gridmap import BanList, GridMap
 from gsi.listener import listen
-
-T = TypeVar("T")
+from rsl.errors import quoted
 
 
 class SiteChecks:
@@ -53,7 +53,11 @@ class SiteChecks:
         certificates = CertificateChecks(self._settings, self._warn)
         yield "trust", certificates.trust
         yield "certificate", certificates.host_certificate
+        for issuer in self._settings.issuers.values():
+            yield "issuer", partial(self._issuer, issuer)
         yield "users", self._users
+        for pool in sorted(self._mapped.pools):
+            yield "pool", partial(self._pool, pool)
         yield "store", self._store
         yield "folder", self._jobs_folder
         yield "audit", self._audit
@@ -74,7 +78,9 @@ class SiteChecks:
         host = read_pair(settings.host_certificate, settings.host_key)
         if (settings.host, settings.host_certificate) != (old.host, old.host_certificate):
             certificates.check_name(host)
-        self._mapped_accounts()
+        self._targets()
+        for issuer in (issuer for issuer in settings.issuers.values() if issuer.keys_file):
+            current_keys(issuer)
         self._audit()
         self._port()
         return settings
@@ -88,27 +94,61 @@ class SiteChecks:
         self._gatekeeper = permissions.check(self._settings)
         return f"only {own_account().name} can change the site"
 
-    def _mapped_accounts(self) -> list[str]:
+    def _issuer(self, issuer: Issuer) -> str:
+        if not any(entry.issuer is issuer for entry in self._settings.map):
+            self._warn(f"no [[map]] entry names {issuer.name}, so all its tokens are refused")
+        count = len(current_keys(issuer))
+        return f"{issuer.url} has {count} key(s); its tokens must be for {issuer.audience[0]}"
+
+    def _targets(self) -> Targets:
         settings = self._settings
         with warnings_to(self._warn):
             with reading(settings.ban_list, "fix or remove it"):
                 BanList(settings.ban_list).all()
             with reading(settings.grid_mapfile, "restore it"):
-                return list(GridMap(settings.grid_mapfile).all_accounts())
+                self._gridmap = GridMap(settings.grid_mapfile)
+                return settings.targets_with(self._gridmap)
 
     def _users(self) -> str:
         settings, self._accounts = self._settings, []
-        for name in self._mapped_accounts():
+        mapped = self._mapped = self._targets()
+        listed = (name for name in self._gridmap.all_accounts() if name in mapped.accounts)
+        in_pools = (name for pool in sorted(mapped.pools) for name in accounts_in(pool, mapped))
+        for name in dict.fromkeys([*listed, *sorted(mapped.accounts), *in_pools]):
             try:
                 accounts.check_account(name, settings.lowest_uid, shared=settings.shared)
                 self._accounts.append(name)
             except ValueError as error:
-                self._warn(f"{settings.grid_mapfile} names {name}, but {error}; correct it")
+                is_listed = name in self._gridmap.all_accounts()
+                place = settings.grid_mapfile if is_listed else "a mapping"
+                self._warn(f"{place} names {name}, but {error}; correct it")
+        if any(entry.fqan for entry in settings.map) and not any(settings.vomsdir.glob("*/*.lsc")):
+            self._warn(f"{settings.vomsdir} has no VO/HOST.lsc file, so no FQAN can be verified")
         if not self._accounts:
             raise SiteError(
                 f"{settings.grid_mapfile} maps no usable account; map an identity to an account"
             )
         return f"{len(self._accounts)} account(s) are mapped"
+
+    def _pool(self, pool: str) -> str:
+        """Find the account that a new identity would get, as the gatekeeper does."""
+        settings, leases = self._settings, leases_of(self._settings).all
+        if not settings.shared:
+            raise SiteError(f"only a shared site can use the pool {pool}; map your own account")
+        if not (members := accounts_in(pool, self._mapped)):
+            raise SiteError(f"the pool {pool} has no account; add {pool}001, {pool}002 and so on")
+        free = [name for name in members if name not in leases and name in self._accounts]
+        for name in free:
+            entry = job_account(name, settings.lowest_uid)
+            if not (
+                left := run_as(entry, first_leftover, Account(name, Path(entry.pw_dir)), settings)
+            ):
+                break
+            hint = "empty it with gramway admin end-lease"
+            self._warn(f"{name} is not leased to anyone while it holds {quoted(left)}; {hint}")
+        else:
+            self._warn(f"no new user can get an account of {pool}; add accounts, or end leases")
+        return f"{pool} has {len(members)} account(s), of which {len(free)} have no lease"
 
     def _store(self) -> str:
         settings = self._settings
@@ -132,7 +172,7 @@ class SiteChecks:
     def _jobs_folder(self) -> str:
         entry, account = self._chosen_account()
         folder = account.expand(self._settings.jobs_folder)
-        if not _run_as(entry, can_make_files_in, folder):
+        if not run_as(entry, can_make_files_in, folder):
             hint = "fix its permissions, or change jobs_folder"
             raise SiteError(f"the jobs' folder {folder} is not writable for {account.name}; {hint}")
         return f"{account.name} can write {folder}"
@@ -141,7 +181,7 @@ class SiteChecks:
         settings = self._settings
         path = settings.audit_log
         will_be_created = path.parent == settings.state_folder and not os.path.lexists(path)
-        if not (will_be_created or _run_as(self._gatekeeper, _can_append, path)):
+        if not (will_be_created or run_as(self._gatekeeper, _can_append, path)):
             name = self._gatekeeper.pw_name if self._gatekeeper else own_account().name
             raise SiteError(f"{name} cannot write {path}; fix its permissions, or change audit_log")
         return str(path)
@@ -190,7 +230,7 @@ class SiteChecks:
         (entry, account), sample = self._chosen_account(), None
         with suppress(GramError):  # The site's rules may require more attributes.
             sample = sample_job(self._settings, account, service.name, "&(executable=/bin/true)")
-        if error := _run_as(entry, _query_scheduler, service, account.name, sample):
+        if error := run_as(entry, _query_scheduler, service, account.name, sample):
             raise SiteError(error)
         return f"its scheduler replies to {account.name}"
 
@@ -205,19 +245,6 @@ class SiteChecks:
         if all(drain_reason(settings, name) is not None for name in settings.services):
             raise SiteError(ALL_ARE_DRAINED)
         return "no error is known"
-
-
-def _run_as(entry: pwd.struct_passwd | None, function: Callable[..., T], *arguments: object) -> T:
-    """Call a function in a child process, under the given account if there is one."""
-    context = multiprocessing.get_context("fork")
-    with ProcessPoolExecutor(1, context, _start_child, (entry,)) as child:
-        return child.submit(function, *arguments).result()
-
-
-def _start_child(entry: pwd.struct_passwd | None) -> None:
-    logging.disable()  # Every error that would be logged is also raised.
-    if entry:
-        accounts.become_job_account(entry)
 
 
 def _can_append(path: Path) -> bool:

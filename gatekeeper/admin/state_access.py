@@ -3,14 +3,18 @@
 import logging
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
+from gatekeeper.auth.account_leases import AccountLeases
 from gatekeeper.auth.audit import AuditEntry, AuditLog
 from gatekeeper.config.settings import Settings
 from gatekeeper.errors import SiteError
 from gatekeeper.launcher.accounts import acting_as_owner_of, own_account
 from gatekeeper.launcher.permissions import check_state_is_kept
 from gatekeeper.store.records import Filter, Records, open_records
+from gsi import gridmap
+from gsi.tokens import identity_of
+from rsl.errors import is_plain_text, quoted
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +37,22 @@ def as_gatekeeper(settings: Settings) -> Iterator[None]:
 def records_of(settings: Settings) -> Iterator[Records]:
     with as_gatekeeper(settings), open_records(settings.state_folder) as records:
         yield records
+
+
+def leases_of(settings: Settings) -> AccountLeases:
+    with as_gatekeeper(settings) if settings.state_folder.exists() else nullcontext():
+        return AccountLeases(settings.state_folder)
+
+
+def checked_identity(settings: Settings, text: str) -> str:
+    """Return the identity that an admin has typed. An issuer's name may stand for its URL."""
+    identity = text.strip()
+    name, comma, subject = identity.partition(",")
+    if comma and (issuer := settings.issuers.get(name.strip().lower())):
+        identity = identity_of(issuer.url, subject.strip())
+    if not (is_plain_text(identity) and gridmap.is_writable(identity)):
+        raise SiteError(f"{quoted(identity)} is not a valid identity; {gridmap.IDENTITY_HINT}")
+    return identity
 
 
 def service_to_filter_by(settings: Settings, records: Records, name: str) -> str:

@@ -5,9 +5,13 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
+from gatekeeper.auth.account_leases import AccountLeases
+from gatekeeper.auth.account_pools import AccountPools
+from gatekeeper.config.mapping import Caller, Targets
 from gatekeeper.config.settings import Settings
 from gatekeeper.errors import SiteError
 from gatekeeper.launcher.accounts import Account, job_account, own_account
@@ -37,12 +41,15 @@ class Authorizer:
         self._gridmap = GridMap(settings.grid_mapfile, read)
         self._bans = BanList(settings.ban_list, read)
         self._own_account = own_account()
+        self.pools = AccountPools(reactor, AccountLeases(settings.state_folder), self._check_free)
         self._accounts: dict[tuple[str, int], Account] = {}  # by name and `_accounts_changed_at`
         try:
             self._gridmap.all_accounts()  # Errors in the file are then logged at the start.
         except OSError as error:
             raise SiteError(f"cannot read {error.filename}: {error.strerror}; restore it") from None
-        for name in (name for name in settings.confined if not self._gridmap.has_name(name)):
+        for name in settings.confined if not settings.map else ():
+            if self._gridmap.has_name(name):
+                continue
             subject = b"".join(b"/%s=%s" % pair for pair in name).decode(errors="replace")
             log.warning("[confined] names %s, who is not in the grid-mapfile; check it", subject)
 
@@ -50,25 +57,43 @@ class Authorizer:
         if _look_up_in("ban list", lambda: identity in self._bans):
             raise refusal(f'"{identity}" is banned from this site; ask its admin why')
 
-    async def account_for(self, identity: str, requested: str | None) -> Account:
-        """Return the requested account, or else the first one that the identity is mapped to."""
-        mapped = self.accounts_of(identity)
-        if requested is not None and requested not in mapped:
-            choices = " or ".join(mapped)
-            raise refusal(f"you are not mapped to {quoted(requested)} here; use {choices}")
-        return await self._usable_account(requested or mapped[0])
+    async def account_for(self, caller: Caller, requested: str | None, *, leases: bool) -> Account:
+        """Return the requested account, or else the first one that the caller is mapped to.
 
-    async def check_may_act_as(self, identity: str, account: str) -> None:
-        """Check that an identity is still mapped to an account. A mapping can be removed."""
-        if account not in self.accounts_of(identity):
-            raise refusal(f"you are no longer mapped to {account}; ask the site's admin")
+        Without `leases`, a caller who has no account in their pool only borrows a free one.
+        """
+        targets = self.targets_of(caller)
+        if requested is not None and requested not in (held := self._held(caller, targets)):
+            hint = f"use {' or '.join(held)}" if held else "name no account"
+            raise refusal(f"you are not mapped to {quoted(requested)} here; {hint}")
+        name = requested or next(iter(self._held(caller, targets[:1])), None)
+        if name is None:
+            if not self._settings.shared:
+                raise refusal("you are mapped to a pool, which only a shared site can use")
+            pool, known = targets[0][1:], self.all_targets()
+            name = await self.pools.account_for(caller.identity, pool, known, keeps=leases)
+        return await self._usable_account(name)
+
+    def accounts_of(self, caller: Caller) -> list[str]:
+        """Return the accounts that a caller's new jobs can use, with no new lease."""
+        return self._held(caller, self.targets_of(caller))
+
+    async def check_may_act_as(self, caller: Caller, account: str) -> None:
+        """Check that the owner of a job is still mapped to its account, by any line or entry."""
+        caller, listed = caller.for_existing_job(), self._listed(caller)
+        matching = [entry.target for entry in self._settings.map if not entry.mismatch(caller)]
+        if not listed + matching:
+            raise _unmapped(caller, self._settings)
+        if account not in self._held(caller, listed + matching):
+            hint = "log in with the same groups as for the job, or " if self._settings.map else ""
+            raise refusal(f"you are no longer mapped to {account}; {hint}ask the site's admin")
         await self._usable_account(account)
 
-    async def check_rights(self, identity: str, account: str | None) -> None:
+    async def check_rights(self, caller: Caller, account: str | None) -> None:
         """Check the ban list and the mapping again, for work that was allowed earlier."""
-        self.check_not_banned(identity)
+        self.check_not_banned(caller.identity)
         if account:
-            await self.check_may_act_as(identity, account)
+            await self.check_may_act_as(caller, account)
 
     def site_error(self) -> str:
         """Return why no user at all can log in, or else ""."""
@@ -77,18 +102,41 @@ class Authorizer:
             self._gridmap.all_accounts()
         except (OSError, SiteError) as error:
             return f"the grid-mapfile or the ban list is unusable: {error}"
-        if not self._trust.has_usable_ca():
+        if not self._settings.issuers and not self._trust.has_usable_ca():
             return "no CA is usable, since each has expired or lacks a current CRL"
         return ""
 
-    def accounts_of(self, identity: str) -> list[str]:
-        """Return the accounts that an identity is mapped to. Refuse it if there are none."""
-        mapped = _look_up_in("grid-mapfile", lambda: self._gridmap.accounts(identity))
-        if not mapped:
-            raise refusal(
-                f'"{identity}" is not in the site\'s grid-mapfile; ask its admin to add you'
-            )
-        return mapped
+    def targets_of(self, caller: Caller) -> list[str]:
+        """Return the accounts and pools that a caller is mapped to. Refuse it if there are none."""
+        matching = (entry.target for entry in self._settings.map if not entry.mismatch(caller))
+        if not (targets := self._listed(caller) or list(islice(matching, 1))):
+            raise _unmapped(caller, self._settings)
+        return targets
+
+    def all_targets(self) -> Targets:
+        return _look_up_in("grid-mapfile", partial(self._settings.targets_with, self._gridmap))
+
+    def _listed(self, caller: Caller) -> list[str]:
+        if not caller.identity.startswith("/"):
+            return []
+        return _look_up_in("grid-mapfile", lambda: self._gridmap.accounts(caller.identity))
+
+    def _held(self, caller: Caller, targets: list[str]) -> list[str]:
+        """Return the targets, with the caller's leased accounts in place of each pool."""
+        accounts = []
+        for target in targets:
+            if target.startswith("."):
+                accounts += self.pools.leased(caller.identity, target[1:], self.all_targets())
+            else:
+                accounts.append(target)
+        return accounts
+
+    async def _check_free(self, name: str) -> None:
+        try:
+            await self._look_up(name)
+        except OSError as error:
+            raise ValueError(f"it cannot be looked up ({error})") from None
+        await self._launcher.check_empty(name)
 
     async def _usable_account(self, name: str) -> Account:
         try:
@@ -97,7 +145,7 @@ class Authorizer:
             log.error("cannot look up the account %s: %s", name, error)
             raise GramError(Code.SITE_FAULT, f"the site cannot look up {name}; try later") from None
         except ValueError as error:
-            hint = "ask the site's admin to correct the account or the grid-mapfile"
+            hint = "ask the site's admin to correct the account or the mapping"
             raise refusal(f"you are mapped to {name}, but {error}; {hint}") from None
 
     async def _look_up(self, name: str) -> Account:
@@ -133,6 +181,18 @@ def _look_up_in(file_name: str, query: Callable[[], T]) -> T:
         log.error("the %s is unusable: %s", file_name, error)
         message = f"the site's {file_name} is unusable; tell its admin"
         raise GramError(Code.SITE_FAULT, message) from None
+
+
+def _unmapped(caller: Caller, settings: Settings) -> GramError:
+    """Return the refusal of a caller whom nothing maps, with all that the site knows of them."""
+    identity, hint = f'"{caller.identity}"', "ask its admin to add you"
+    if caller.identity.startswith("/") and all(entry.issuer for entry in settings.map):
+        return refusal(f"{identity} is not in the site's grid-mapfile; {hint}")
+    groups = quoted(" ".join(caller.groups or caller.fqans))
+    what = f"the groups {groups}" if caller.groups or caller.fqans else "no groups"
+    what += " and no compute scope" if caller.is_from_grid and not caller.has_capability else ""
+    hint = caller.voms_error or f"log in with a group that the site serves, or {hint}"
+    return refusal(f"the site maps no account to {identity} with {what}; {hint}")
 
 
 def refusal(message: str) -> GramError:

@@ -1,7 +1,9 @@
 """The host's certificate and key, which can be replaced while the site runs."""
 
 import logging
+import time
 from collections.abc import Callable
+from functools import lru_cache
 from pathlib import Path
 
 from OpenSSL import SSL
@@ -17,6 +19,8 @@ from gsi.tls import new_context, offer_http
 
 log = logging.getLogger(__name__)
 
+_REREAD_SECONDS = 5
+
 
 class HostCredential:
     """The host's certificate and key. They are loaded again whenever their files change."""
@@ -25,6 +29,7 @@ class HostCredential:
         self._paths = (settings.host_certificate, settings.host_key)
         self._name = settings.host
         self._files = FileCache(read)
+        self._read_periodically = lru_cache(len(self._paths))(lambda path, _period: read(path))
         self._last_contents: object = None
         self._logged_error = ""
         self._load()
@@ -45,9 +50,15 @@ class HostCredential:
     def has_name(self, name: str) -> bool:
         return name.lower() == self._name.lower() or is_for_host(self._certificate, name)
 
+    def _content_of(self, path: Path) -> bytes:
+        try:
+            return self._files.get(path)
+        except PermissionError:  # Only root can see the files of an ACME client change.
+            return self._read_periodically(path, time.monotonic() // _REREAD_SECONDS)
+
     def _load(self) -> None:
         try:
-            contents = {path: self._files.get(path) for path in self._paths}
+            contents = {path: self._content_of(path) for path in self._paths}
         except OSError as error:
             raise SiteError(f"cannot read {error.filename}: {error.strerror}; restore it") from None
         if contents != self._last_contents:

@@ -1,7 +1,7 @@
 """Readers of the `[applications.NAME]` and `[confined]` sections of gramway.toml."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -14,7 +14,7 @@ from gatekeeper.config.source import SettingsSource
 from gram.attributes import KNOWN_BY_CANONICAL
 from gram.contacts import DEFAULT_SERVICE, SERVICE_NAME, find_service
 from gram.resources import JobType
-from gsi.names import Fields, fields
+from gsi.names import TOKEN_IDENTITY, Fields, fields
 from rsl.errors import did_you_mean, quoted
 from rsl.tree import canonical
 
@@ -110,7 +110,7 @@ def _read_application(
 
 
 def read_confined(
-    source: SettingsSource, applications: Mapping[str, Application]
+    source: SettingsSource, applications: Mapping[str, Application], issuer_urls: Collection[str]
 ) -> dict[Fields, tuple[str, ...]]:
     """Return the applications that each confined identity may run.
 
@@ -120,8 +120,10 @@ def read_confined(
     confined: dict[Fields, tuple[str, ...]] = {}
     for written in source.entries:
         identity = written.strip()
-        if not re.match(r"/[\w.]+=", identity):
-            source.refuse('write "/O=Example/CN=Full Name" = ["application"]', written)
+        is_listed = identity.partition(",")[0] in issuer_urls
+        if not re.fullmatch(TOKEN_IDENTITY if is_listed else r"/[\w.]+=.*", identity):
+            example = '"/O=Example/CN=Full Name" = ["application"]'
+            source.refuse(f"write {example}, or an issuer's url, a comma and a subject", written)
         names = tuple(name.lower() for name in source.check(written, checked.texts))
         for name in (name for name in names if name not in applications):
             hint = did_you_mean(name, applications) or "; define it under [applications]"

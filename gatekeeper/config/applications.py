@@ -23,7 +23,7 @@ ALWAYS_ALLOWED = frozenset(
     | {"file_stage_in", "file_stage_out", "file_sync_out", "rsl_substitution", "username"}
     | {"stdin_checksum", "stage_with_proxy", "subjob", "barrier", "lease", "gram_my_job"}
     | {"dry_run", "two_phase", "save_state", "hold_state", "depends_on", "runs_after"}
-    | {"results", "require_queue", "stage_in_exclude"}
+    | {"results", "require_queue", "stage_in_exclude", "storage_token", "storage_hosts"}
 )
 # An application may not allow these, since each would let a job escape the confinement.
 NEVER_ALLOWED = frozenset(

@@ -10,9 +10,11 @@ from adapters.registry import ALIASES
 from adapters.service import Fact, Service
 from gass.rules import StagingRules
 from gatekeeper.config.applications import Application
+from gatekeeper.config.mapping import Issuer, MapEntry, Targets
 from gatekeeper.config.policy import ServicePolicy
 from gram.contacts import DEFAULT_PORT, DEFAULT_SERVICE, find_service, host_and_port
 from gram.errors import Code, GramError
+from gsi.gridmap import GridMap
 from gsi.names import Fields
 from gsi.names import fields as name_fields
 from gsi.trust import MAX_CHAIN_LENGTH
@@ -52,6 +54,7 @@ class Settings:
     host_certificate: Path
     host_key: Path
     grid_mapfile: Path
+    vomsdir: Path
     ban_list: Path
     state_folder: Path
     audit_log: Path
@@ -89,10 +92,15 @@ class Settings:
     policies: Mapping[str, ServicePolicy]  # by the name of the service
     applications: Mapping[str, Application]
     confined: Mapping[Fields, tuple[str, ...]]
+    issuers: Mapping[str, Issuer]
+    map: tuple[MapEntry, ...]
 
     @property
     def contact(self) -> str:
         return host_and_port(self.host, self.port)
+
+    def targets_with(self, gridmap: GridMap) -> Targets:
+        return Targets.of([*gridmap.all_accounts(), *(entry.target for entry in self.map)])
 
     def staging_for(self, *, is_confined: bool) -> StagingRules:
         """Return the rules for a job. Only a personal site opens its own addresses to staging."""

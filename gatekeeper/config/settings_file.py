@@ -10,6 +10,7 @@ from typing import Any
 from adapters.service import OwnLogin, Service
 from gatekeeper.config import values as checked
 from gatekeeper.config.application_sections import read_applications, read_confined
+from gatekeeper.config.mapping_sections import read_issuers, read_map
 from gatekeeper.config.policy import ServicePolicy
 from gatekeeper.config.policy_sections import read_facts
 from gatekeeper.config.service_sections import read_service
@@ -18,6 +19,7 @@ from gatekeeper.config.source import SettingsSource, text_of
 from gatekeeper.config.staging_section import read_staging
 from gatekeeper.errors import SiteError
 from gram.contacts import DEFAULT_SERVICE, SERVICE_NAME, find_service
+from gsi.tokens import audiences_of
 from rsl.errors import quoted
 from rsl.parser import MAX_DEPTH
 
@@ -26,8 +28,18 @@ GRID_SECURITY_PATHS = {
     "host_certificate": "hostcert.pem",
     "host_key": "hostkey.pem",
     "grid_mapfile": "grid-mapfile",
+    "vomsdir": "vomsdir",
 }
-_SECTIONS = ("environment", "services", "applications", "confined", "staging", "facts")
+_SECTIONS = (
+    "environment",
+    "services",
+    "applications",
+    "confined",
+    "staging",
+    "facts",
+    "issuers",
+    "map",
+)
 _PER_ACCOUNT_PATHS = {"jobs_folder": "jobs", "cache_folder": "cache"}
 
 # The lowest and highest value of each integer setting. The defaults are in `Settings`.
@@ -121,9 +133,15 @@ def settings_from(folder: Path, origin: Origin) -> Settings:
         services = standard | services
     default_service = values.get("default_service", DEFAULT_SERVICE)
     applications = read_applications(source.section("applications"), services, default_service)
+    audience = audiences_of(values.get("host", Settings.host), values.get("port", Settings.port))
+    issuers = read_issuers(source.section("issuers"), folder, audience)
     return Settings(
+        issuers=issuers,
+        map=tuple(read_map(source, issuers, is_shared=values.get("shared", False))),
         applications=applications,
-        confined=read_confined(source.section("confined"), applications),
+        confined=read_confined(
+            source.section("confined"), applications, [item.url for item in issuers.values()]
+        ),
         staging=read_staging(source.section("staging"), folder),
         facts=read_facts(source),
         folder=folder,

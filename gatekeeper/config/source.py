@@ -3,7 +3,7 @@
 import os
 import re
 import tomllib
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NoReturn, Self, TypeVar
@@ -123,6 +123,18 @@ class SettingsSource:
     def section(self, key: str) -> Self:
         """Return the table under a key, as a source that searches from the line of that key."""
         return replace(self.table(key), _start=self._line_of(key) or self._start)
+
+    def sections(self, key: str) -> Iterator[Self]:
+        """Yield each `[[key]]` table, as a source that searches from the line of its heading."""
+        tables = self.entries.get(key, [])
+        if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
+            self.refuse(f"start each entry of {key} with [[{key}]], in two brackets", key)
+        lines = enumerate(self._origin.text.split("\n"), start=1)
+        starts = (
+            number for number, line in lines if re.match(rf"(?i)\s*\[\[\W*{key}\W*\]\]", line)
+        )
+        for table in tables:
+            yield replace(self, entries=table, _start=next(starts, self._start))
 
     def refuse(self, message: str, key: str) -> NoReturn:
         self._refuse_at(message, self._line_of(key))

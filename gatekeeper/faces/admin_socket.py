@@ -4,7 +4,9 @@ import json
 import logging
 import os
 import socket
-from contextlib import suppress
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -23,6 +25,7 @@ from gatekeeper.store.errors import as_gram_errors
 from gatekeeper.store.job_rows import NoSuchJob
 from gram.errors import Code, GramError
 from gram.job_json import Json, format_iso_time
+from jobmanager.model import controls
 from jobmanager.model.job import Job
 from jobmanager.model.lifecycle import Event
 from jobmanager.model.protocol import plain_text
@@ -107,12 +110,43 @@ class AdminSocket:
                 report = Report(events=(Event.FAILED,), reason_suffix=warning, files=Files.GONE)
                 await self.jobs.store.apply(job_id, report)
 
+    async def do_close_lease(self, account: str, discards: bool) -> str:
+        """Take a pool's account from its holder, and clean its jobs. Return the holder, or ""."""
+        leases = self.jobs.guard.authorizer.pools.leases
+        jobs, lease = self.jobs.store.jobs_with_files(account), leases.all.get(account)
+        if count := sum(not job.state.is_final for job in jobs):
+            hint = "wait for them, or use gramway admin cancel"
+            raise SiteError(f"{count} job(s) of {account} have not ended; {hint}")
+        if not discards and (count := sum(bool(job.uncollected) for job in jobs)):
+            hint = "let their owner fetch them, or add --discard-results"
+            raise SiteError(f"{count} job(s) of {account} have results waiting; {hint}")
+        with _saving_leases():
+            leases.close(account)
+        for job in jobs:
+            await self.jobs.store.change(job.id, partial(controls.remove_results, time.time()))
+            await self.jobs.orders.clean(job)
+        return lease.identity if lease else ""
+
+    async def do_free_lease(self, account: str) -> None:
+        if self.jobs.store.jobs_with_files(account):
+            raise SiteError(f"a job of {account} arrived in the meantime; repeat this command")
+        with _saving_leases():
+            self.jobs.guard.authorizer.pools.free(account)
+
     async def do_reload(self) -> int:
         """Have the gatekeeper replaced. Return its pid, so the caller can recognize the new one."""
         if error := await self.do_check_store():  # The next gatekeeper would not start.
             raise SiteError(error)
         self.launcher.reload()
         return os.getpid()
+
+
+@contextmanager
+def _saving_leases() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SiteError(f"cannot save the leases: {error.strerror}; correct that") from None
 
 
 def _take_line(buffer: bytearray) -> bytes | None:

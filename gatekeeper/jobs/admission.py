@@ -13,7 +13,7 @@ from adapters.static_checks import check_built_in
 from gatekeeper.config.applications import Application, check_confined_paths
 from gatekeeper.config.policy import ServicePolicy
 from gatekeeper.config.settings import Settings
-from gatekeeper.jobs.staging_rules import check_urls
+from gatekeeper.jobs.staging_rules import check_storage_token, check_urls
 from gatekeeper.jobs.stock_helpers import helper_request
 from gatekeeper.launcher.accounts import Account
 from gram.arrays import TaskCounts
@@ -49,6 +49,7 @@ class SubmitRequest:
     host_subject: str
     contact: JobContact
     submission_id: str | None = None
+    storage_token: str = field(default="", repr=False)
     tree: Request | None = None  # the parsed `rsl`, or for a subjob its own part of that
     # The account's home on the SSH host of each service that has been asked, or the error.
     ssh_homes: Mapping[str, Path | GramError] = field(default_factory=dict)
@@ -149,6 +150,7 @@ def _admit_at_service(submission: SubmitRequest, request: Request) -> Admitted:
     if description.requires_queue and "queue" in attributes:
         _check_queue(attributes, settings, service, policy)
     check_urls(attributes, description, settings, is_confined=False)
+    check_storage_token(attributes, description, submission.storage_token)
     rsl, limit = unparse(completed), settings.max_expanded_bytes
     if len(rsl) > limit:
         message = f"with its substitutions the request is longer than {size(limit)}"

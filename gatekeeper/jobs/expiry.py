@@ -97,4 +97,4 @@ def _remove_results(now: float, job: Job) -> Job:
         return job
     kinds = " and ".join(job.uncollected.words)
     log.info("job %d: removing its unfetched %s, as keep_results_days says", job.id, kinds)
-    return controls.discard(job).with_status(removed=job.uncollected, removed_at=now)
+    return controls.remove_results(now, job)

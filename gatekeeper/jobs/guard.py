@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from gatekeeper.auth.audit import AuditLog
 from gatekeeper.auth.authorization import Authorizer
 from gatekeeper.auth.open_requests import OpenRequests
-from gatekeeper.auth.principal import Principal, Right
+from gatekeeper.auth.principal import Principal
+from gatekeeper.auth.rights import Right
 from gatekeeper.config.settings import Settings
 from gatekeeper.launcher.accounts import Account
 from gatekeeper.store.errors import as_gram_errors
@@ -48,11 +49,11 @@ class Guard:
                 yield
 
     @asynccontextmanager
-    async def on_account(self, principal: Principal) -> AsyncIterator[Account]:
+    async def on_account(self, principal: Principal, right: Right) -> AsyncIterator[Account]:
         """Allow an operation as the principal's account. The audit log gets its outcome."""
         entry = principal.audit_entry
         with self.audit.recording(entry), as_gram_errors():
-            account = await self.account_for(principal)
+            account = await self.account_for(principal, right)
             entry.account = account.name
             with self.watching(principal):
                 yield account
@@ -61,12 +62,16 @@ class Guard:
         self, principal: Principal, account: str | None = None
     ) -> AbstractContextManager[None]:
         """Return a context that disconnects the principal if it is banned or loses the account."""
-        return self.open_requests.watch(principal.connection, principal.identity, account)
+        return self.open_requests.watch(principal.connection, principal.caller, account)
 
-    async def account_for(self, principal: Principal) -> Account:
-        """Return the account under which the principal's new jobs would run."""
-        check_right(principal, Right.SUBMIT)
-        return await self.authorizer.account_for(principal.identity, principal.account)
+    async def account_for(self, principal: Principal, right: Right) -> Account:
+        """Return the account under which the principal's new jobs would run.
+
+        Asking about the site takes no lease, so that a broker's queries cannot use up a pool.
+        """
+        check_right(principal, right)
+        leases = right is not Right.ASK
+        return await self.authorizer.account_for(principal.caller, principal.account, leases=leases)
 
     async def check_job(self, principal: Principal, right: Right, job_id: int) -> Job:
         """Return a job if the principal owns it and has this right to it."""
@@ -74,8 +79,8 @@ class Guard:
         entry.job, entry.account = job.id, job.spec.account
         check_right(principal, right)
         if right.acts_as_account:
-            await self.authorizer.check_may_act_as(principal.identity, job.spec.account)
-        if right is Right.FILES:
+            await self.authorizer.check_may_act_as(principal.caller, job.spec.account)
+        if right in (Right.READ_FILES, Right.CHANGE_FILES):
             self.settings.check_confinement(job)
         return job
 
@@ -83,7 +88,7 @@ class Guard:
         """Refuse a principal who lacks a right, or who has neither an account nor any job."""
         check_right(principal, right)
         try:
-            self.authorizer.accounts_of(principal.identity)
+            self.authorizer.targets_of(principal.caller)
         except GramError:
             if not self.store.list_jobs(principal.identity):
                 raise
@@ -98,7 +103,7 @@ class Guard:
                 f"results waiting is kept for {self.settings.keep_days:g} days)",
             ) from None
         if job.spec.identity != identity:
-            raise GramError(Code.NOT_THE_OWNER, "the job is someone else's; use its owner's proxy")
+            raise GramError(Code.NOT_THE_OWNER, "the job is someone else's; log in as its owner")
         return job
 
     def named_job(self, identity: str, digits: str) -> Job:
@@ -116,7 +121,13 @@ class Guard:
 
 
 def check_right(principal: Principal, right: Right) -> None:
-    if right not in principal.rights:
-        code = Code.NOT_THE_OWNER if right is Right.REDIRECT else Code.NOT_AUTHORIZED
-        message = f"a limited proxy cannot {right.value}; run grid-proxy-init for a full one"
-        raise GramError(code, message)
+    if right in principal.rights:
+        return
+    if not principal.peer:
+        scope = f"the scope {right.scope}" if right.scope else "a compute scope"
+        message = f"your token needs {scope} to {right.words}; get a token that has it"
+        raise GramError(Code.NOT_AUTHORIZED, message)
+    code = Code.NOT_THE_OWNER if right is Right.REDIRECT else Code.NOT_AUTHORIZED
+    raise GramError(
+        code, f"a limited proxy cannot {right.words}; run grid-proxy-init for a full one"
+    )

@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass
 
 from gass.files import can_make_files_in
+from gatekeeper.auth.authentication import Authenticator
 from gatekeeper.auth.authorization import Authorizer
 from gatekeeper.auth.host_credential import HostCredential
 from gatekeeper.config.drains import ALL_ARE_DRAINED, drain_reason, is_disk_full
@@ -21,6 +22,7 @@ class Health:
 
     settings: Settings
     host: HostCredential
+    authenticator: Authenticator
     authorizer: Authorizer
     store: Store
     polls: Polls
@@ -39,9 +41,12 @@ class Health:
             ALL_ARE_DRAINED if all(service["drained"] for service in services) else "",
         ]
         errors = [error for error in checks if error]
-        is_degraded = any(service["status"] == "failing" for service in services)
+        # An issuer whose keys are missing shuts out only its own users.
+        issuers = self.authenticator.issuer_keys.values()
+        issuer_errors = [error for keys in issuers if (error := keys.error())]
+        is_degraded = issuer_errors or any(service["status"] == "failing" for service in services)
         status = "failing" if errors else "degraded" if is_degraded else "ok"
-        return {"status": status, "faults": errors, "services": services}
+        return {"status": status, "faults": errors + issuer_errors, "services": services}
 
     def _jobs_folder_error(self) -> str:
         """Check a personal site's jobs folder. On a shared site, each account has its own."""

@@ -37,7 +37,6 @@ from gram.description import describe_redirection
 from gram.errors import Code, GramError, NotSubmitted
 from gram.file_attributes import FileAttributes
 from gram.locations import is_url
-from gsi.credential import Credential
 from jobmanager.model import controls
 from jobmanager.model.job import PARENT_VARIABLE, Job
 from jobmanager.model.protocol import Action
@@ -91,7 +90,8 @@ class Intake:
         submission = SubmitRequest(
             settings, identity, account, service, rsl, subject, contact, submission_id
         )
-        submission = replace(submission, tree=await self._compute(rsl, submission.parse))
+        tree, token = await self._compute(rsl, submission.parse), principal.storage_token
+        submission = replace(submission, tree=tree, storage_token=token)
         submission = await self._with_ssh_homes(submission)
         if is_multi(submission.parse()):
             job, subjobs = await self._admit_group(submission)
@@ -100,7 +100,7 @@ class Intake:
             request = await self._compute(rsl, submission.evaluate)
             if any(relation.name == "restart" for relation in relations(request)):
                 job = self._job_to_restart(identity, Attributes(request))
-                return await self._restart(job, submission, proxy, callback)
+                return await self._restart(job, submission, principal, callback)
             admitted = await self._compute(rsl, partial(admit, submission, request))
             admitted = self._with_dependencies(admitted)
             if admitted.description.dry_run:
@@ -109,7 +109,11 @@ class Intake:
         self._check_open(job, subjobs)
         try:
             with self._quota.reserve(job, 1 + len(subjobs)):
-                await self._store.add(job, evaluated, rsl, proxy, callback, subjobs)
+                await self._store.add(
+                    *(job, evaluated, rsl, proxy, callback, subjobs),
+                    caller=principal.caller,
+                    storage_token=token,
+                )
         except sqlite3.IntegrityError:  # The same submission was being stored at the same time.
             if existing := self._store.submitted_as(identity, submission_id):
                 return existing
@@ -234,10 +238,10 @@ class Intake:
                 raise NotSubmitted(code, reason)
 
     async def _restart(
-        self, job: Job, restart: SubmitRequest, proxy: Credential | None, callback: Callback | None
+        self, job: Job, restart: SubmitRequest, principal: Principal, callback: Callback | None
     ) -> Job:
         """Do GRAM's restart: attach a client to an existing job, with a new proxy and streams."""
-        await self._guard.authorizer.check_may_act_as(job.spec.identity, job.spec.account)
+        await self._guard.authorizer.check_may_act_as(principal.caller, job.spec.account)
         # Evaluate the request again, so that its variables name the existing job's contact.
         restart = replace(restart, contact=JobContact.parse(job.spec.contact))
         request = await self._compute(restart.rsl, restart.evaluate)
@@ -247,7 +251,9 @@ class Intake:
         if callback and keep:
             self._callbacks.check_can_add(job, callback)
         # Each of these steps can be repeated, so a client can retry if the reply is lost.
-        await self._store.amend(job.id, proxy, redirect)
+        await self._store.amend(
+            job.id, principal.credential, redirect, storage_token=restart.storage_token
+        )
         await self._store.callbacks.restart(job.id, callback, keep_others=keep)
         await self._store.change(job.id, lambda job: job.with_control(is_detached=False))
         self._callbacks.observe(job)

@@ -13,7 +13,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Concatenate, ParamSpec
 
-from gatekeeper.auth.principal import Principal, Right
+from gatekeeper.auth.principal import Principal
+from gatekeeper.auth.rights import Right
 from gatekeeper.coallocation.leases import Leases
 from gatekeeper.config.settings import Settings
 from gatekeeper.jobs import commits
@@ -23,6 +24,7 @@ from gatekeeper.jobs.contact_ports import ContactPorts
 from gatekeeper.jobs.guard import Guard
 from gatekeeper.jobs.intake import Intake
 from gatekeeper.jobs.orders import Orders
+from gatekeeper.jobs.staging_rules import check_unexpired
 from gatekeeper.jobs.views import JobViews
 from gatekeeper.managers.manager_link import ManagerLink
 from gatekeeper.managers.pool import Managers
@@ -105,7 +107,7 @@ class JobService:
         callback: Callback | None = None,
     ) -> Job:
         """Store a new job, or return the one that has this submission id already."""
-        async with self.guard.on_account(principal) as account:
+        async with self.guard.on_account(principal, Right.SUBMIT) as account:
             service = self.settings.service_named(service)
             job = await self.intake.submit(
                 principal, account, service, rsl, submission_id, callback
@@ -212,7 +214,7 @@ class JobService:
     async def cancel(self, job: Job) -> None:
         await self.orders.stop(job, controls.cancel)
 
-    @_needs(Right.CONTROL)
+    @_needs(Right.CLEAN)
     async def clean(self, job: Job) -> None:
         await self.orders.clean(job)
 
@@ -255,6 +257,16 @@ class JobService:
                 await self.store.amend(subjob.id, proxy)
         await self.orders.amend(job, proxy, None)
 
+    @_needs(Right.CHANGE_FILES)
+    async def renew_storage_token(self, job: Job, token: str) -> None:
+        """Give a job and its subjobs a new token for storage."""
+        check_unexpired(token)
+        for subjob in job.subjobs:
+            with suppress(NoSuchJob):
+                await self.store.amend(subjob.id, storage_token=token)
+        await self.store.amend(job.id, storage_token=token)
+        await self.orders.await_amendments(job)
+
     @_needs(Right.CONTROL)
     async def detach(self, job: Job) -> None:
         """Do GRAM's "stop the manager": the job continues, but sends nothing until a restart."""
@@ -269,11 +281,11 @@ class JobService:
     async def redirect(self, job: Job, rsl: str) -> None:
         await self.intake.update_streams(job, rsl)
 
-    @_needs(Right.FILES)
+    @_needs(Right.CHANGE_FILES)
     async def add_output(self, job: Job, path: str, url: str) -> None:
         await self.intake.add_output(job, path, url)
 
-    @_needs(Right.FILES)
+    @_needs(Right.CHANGE_FILES)
     async def retry(self, job: Job) -> None:
         """Stage out again the results that could not be sent."""
         if job.has_unsent_results:
@@ -287,7 +299,7 @@ class JobService:
             message = f"only a failed stage-out can be retried, and the job {why}"
             raise GramError(Code.NOT_NOW, f"{message}; see `gramway rerun`") from None
 
-    @_needs(Right.CONTROL)
+    @_needs(Right.OUTPUT)
     async def read_output(
         self, job: Job, request: OutputRequest, send: Transfer, *, is_peek: bool = False
     ) -> None:
@@ -302,19 +314,19 @@ class JobService:
                 kind = Results[request.stream.upper()]
                 await self.store.change(job.id, partial(controls.collect, kind, False, time.time()))
 
-    @_needs(Right.FILES)
+    @_needs(Right.READ_FILES)
     async def read_file(self, job: Job, /, send: Transfer, path: str, **part: object) -> None:
         await self._run(Action.READ, job, send, path=path, **part)
 
-    @_needs(Right.FILES)
+    @_needs(Right.READ_FILES)
     async def list_folder(self, job: Job, send: Transfer, path: str) -> None:
         await self._run(Action.LIST, job, send, path=path)
 
-    @_needs(Right.FILES)
+    @_needs(Right.CHANGE_FILES)
     async def write_file(self, job: Job, receive: Transfer, path: str, is_executable: bool) -> None:
         await self._run(Action.WRITE, job, receive, path=path, is_executable=is_executable)
 
-    @_needs(Right.FILES)
+    @_needs(Right.CHANGE_FILES)
     async def write_stdin(self, job: Job, receive: Transfer, key: str | None, end: bool) -> None:
         """Add to a job's stdin. A piece whose `key` has been seen before is dropped."""
         if not job.spec.is_interactive:
@@ -323,14 +335,14 @@ class JobService:
         key = (key or secrets.token_hex(8)).strip()
         await self._run(Action.INPUT, job, receive, key=key, end=end)
 
-    @_needs(Right.FILES)
+    @_needs(Right.READ_FILES)
     async def read_results(self, job: Job, /, send: Transfer, **selection: object) -> None:
         if job.is_array:
             raise GramError(Code.NOT_NOW, "the job is an array; request its tasks' results")
         await self.orders.await_clean_up(job)
         await self._run(Action.RESULTS, job, send, **selection)
 
-    @_needs(Right.FILES)
+    @_needs(Right.CHANGE_FILES)
     async def collect_results(
         self, job: Job, kinds: Results, moved: Moved | None, *, skips_files: bool, is_partial: bool
     ) -> None:
@@ -348,7 +360,8 @@ class JobService:
         self, principal: Principal, send: Transfer, url: str | None, folder: str | None, clear: bool
     ) -> None:
         """Send the list of the principal's cached files, and remove them if `clear` is set."""
-        async with self.guard.on_account(principal) as account:
+        right = Right.CONTROL if clear else Right.OUTPUT
+        async with self.guard.on_account(principal, right) as account:
             if folder and self.settings.confinement_of(principal.identity) is not None:
                 raise GramError(Code.NOT_THE_OWNER, "you may not name the cache's folder")
             service = self.settings.default_service
@@ -368,11 +381,11 @@ class JobService:
         world.check_size()
         await self.store.change(job.id, partial(controls.release_barrier, world))
 
-    @_needs(Right.CONTROL)
+    @_needs(Right.OUTPUT)
     async def read_messages(self, job: Job, send: Transfer) -> None:
         await self._run(Action.COLLECT, job, send)
 
-    @_needs(Right.FILES)
+    @_needs(Right.CHANGE_FILES)
     async def deliver_messages(self, job: Job, messages: list[Json]) -> None:
         if not job.control.world:
             raise GramError(Code.NOT_NOW, "the job takes no messages until it is released")

@@ -3,7 +3,9 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from gass.relay import is_relayed
 from gass.storage import TransferError
+from gass.storage_token import StorageToken
 from gatekeeper.config.settings import Settings
 from gram.attributes import Attributes
 from gram.contacts import CallbackContact
@@ -35,6 +37,33 @@ def check_urls(
             problem = f"cannot use {location}, which would act with the account's own rights"
             hint = f"use {', '.join(_CONFINED_SCHEMES)}"
             attributes.refuse(name, f"{problem}; {hint}", Code.NOT_THE_OWNER)
+
+
+def check_storage_token(attributes: Attributes, description: JobDescription, text: str) -> None:
+    """Refuse a job that needs a storage token but has none, or whose token no server would see."""
+    if not text:
+        for name in (name for name in ("storage_token", "storage_hosts") if name in attributes):
+            hint = "give one with --storage-token, to a site that is reached by HTTPS"
+            attributes.refuse(name, f"needs a token, but none came with the request; {hint}")
+        return
+    check_unexpired(text)
+    urls = [url for _, url in _urls(description) if isinstance(url, Url) and url.scheme == "https"]
+    servers = [url for url in urls if not is_relayed(url)]
+    if (
+        servers
+        and not description.storage_hosts
+        and not any(map(StorageToken(text).is_for, servers))
+    ):
+        raise GramError(
+            Code.BAD_OTHER_ATTRIBUTE,
+            f"the storage token's audience does not name {servers[0].host}; name each server that "
+            "may see the token with --storage-host, or with the attribute storage_hosts",
+        )
+
+
+def check_unexpired(storage_token: str) -> None:
+    if error := StorageToken(storage_token).expiry_error():
+        raise GramError(Code.BAD_OTHER_ATTRIBUTE, f"{error}; get a new one")
 
 
 def check_callback(

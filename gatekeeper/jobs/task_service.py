@@ -9,7 +9,8 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
-from gatekeeper.auth.principal import Principal, Right
+from gatekeeper.auth.principal import Principal
+from gatekeeper.auth.rights import Right
 from gatekeeper.jobs.service import JobService, Transfer
 from gatekeeper.net.connection import Connection
 from gram.arrays import TaskStatus
@@ -84,7 +85,7 @@ class TaskService:
     ) -> None:
         """Send a list of tasks, a task's output or files, or the results of the ended tasks."""
         is_bulk = action in (Action.TASKS, Action.TASK_RESULTS)
-        async with self._array(who, job_id, Right.FILES, is_urgent=not is_bulk) as job:
+        async with self._array(who, job_id, Right.READ_FILES, is_urgent=not is_bulk) as job:
             if job.state.is_final and action is Action.TASK_RESULTS:
                 await self.jobs.orders.await_clean_up(job)
             async with self.jobs.managers.action(action, job, None, **options) as manager:
@@ -93,7 +94,7 @@ class TaskService:
     async def collect(self, who: Principal, job_id: int, /, **selection: object) -> Job:
         """Note that the owner has the results of some tasks, and delete those."""
         store, managers = self.jobs.store, self.jobs.managers
-        async with self._array(who, job_id, Right.FILES, is_urgent=False):
+        async with self._array(who, job_id, Right.CHANGE_FILES, is_urgent=False):
             job = await store.change(job_id, controls.collect_some)
             async with managers.action(Action.COLLECT_TASKS, job, None, **selection) as manager:
                 outcome = await manager.message()

@@ -1,4 +1,4 @@
-"""The children that the launcher forks: job managers, and checks of an account's expiry date."""
+"""The children that the launcher forks: job managers, and checks of an account."""
 
 import logging
 import os
@@ -7,10 +7,18 @@ import socket
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 
 from common import linux
 from gatekeeper.config.settings import Settings
-from gatekeeper.launcher.accounts import EXPIRED, become_job_account, has_expired, job_account
+from gatekeeper.launcher.accounts import (
+    EXPIRED,
+    Account,
+    become_job_account,
+    has_expired,
+    job_account,
+)
+from gatekeeper.launcher.pool_accounts import first_leftover
 from gatekeeper.launcher.protocol import OK
 from gatekeeper.logs import log_to_stderr
 from jobmanager import process as manager_process
@@ -57,6 +65,14 @@ def report_expiry(_: Settings, account: str, connection: socket.socket) -> None:
     """
     with suppress(ConnectionError):
         connection.send(EXPIRED.encode() if has_expired(account) else OK)
+
+
+def report_leftovers(settings: Settings, name: str, connection: socket.socket) -> None:
+    """Give up root for a pool's account, and tell the gatekeeper whether it holds any files."""
+    become_job_account(entry := job_account(name, settings.lowest_uid))
+    path = first_leftover(Account(name, Path(entry.pw_dir)), settings)
+    with suppress(ConnectionError):
+        connection.send(f"it holds files, such as {path!a:.300}".encode() if path else OK)
 
 
 def _detach_from_launcher(connection: int) -> None:

@@ -115,6 +115,11 @@ def check_shared(settings: Settings) -> pwd.struct_passwd:
         if plugin[0] == "/"
     ]
     site_code += [file for policy in settings.policies.values() for file in policy.files]
+    issuers = settings.issuers.values()
+    issuer_files = [path for item in issuers for path in (item.keys_file, item.ca_file) if path]
+    if any(entry.fqan for entry in settings.map):
+        trust_files += [settings.vomsdir, *settings.vomsdir.rglob("*")]
+    trust_files += issuer_files
     state = [settings.ban_list, settings.state_folder.parent]
     for path in [*site_files, *site_code, *state, *trust_files, *python, *sources]:
         check_only_root_writes(path)
@@ -124,6 +129,7 @@ def check_shared(settings: Settings) -> pwd.struct_passwd:
         *python,
         *packages,
         *site_code,
+        *issuer_files,
     ]:
         _check_all_can_read(path)
     for key in filter(Path.exists, [settings.host_key, settings.folder / "ca.pem"]):

@@ -5,7 +5,7 @@ Runs as:    root on a shared site, and otherwise the user who serves the site.
 Owns:       the site's lock, and the settings in force. It has no reactor, threads, network or keys.
 Does:       starts the gatekeeper, restarts it when it dies, and starts a reload on SIGHUP.
 Requests:   the gatekeeper may ask it to fork a job manager for a mapped account, to check such an
-            account's expiry date, to open one of four files, or to reload. See `_handle_request`.
+            account, to open one of four files, or to reload. See `_handle_request`.
 If killed:  the gatekeeper and the managers exit, and jobs keep running.
 
 The launcher never reads a user's request, a certificate or a user's file, so its children inherit
@@ -39,6 +39,12 @@ log = logging.getLogger(__name__)
 
 _RESTART_PAUSE_SECONDS = 1.0
 _STOP_SECONDS = 10.0
+
+_CHILDREN = {
+    protocol.FORK_MANAGER: children.run_manager,
+    protocol.CHECK_EXPIRY: children.report_expiry,
+    protocol.CHECK_EMPTY: children.report_leftovers,
+}
 
 
 def serve(folder: Path, stop_descriptor: int | None = None) -> int:
@@ -197,10 +203,8 @@ class _Launcher:
                 served.save(self._settings)  # The copy now records that there is a store.
             with suppress(OSError):
                 os.write(sys.stdout.fileno(), f"ready {self._settings.contact}\n".encode())
-        elif verb == protocol.FORK_MANAGER and descriptors and self._is_mapped(argument):
-            children.fork(children.run_manager, self._settings, argument, descriptors[0])
-        elif verb == protocol.CHECK_EXPIRY and descriptors and self._is_mapped(argument):
-            children.fork(children.report_expiry, self._settings, argument, descriptors[0])
+        elif verb in _CHILDREN and descriptors and self._is_mapped(argument):
+            children.fork(_CHILDREN[verb], self._settings, argument, descriptors[0])
         elif verb == protocol.OPEN and descriptors and argument in protocol.OPENABLE:
             with suppress(OSError), socket.socket(fileno=os.dup(descriptors[0])) as reply:
                 self._send_open_file(getattr(self._settings, argument), reply)
@@ -228,7 +232,9 @@ class _Launcher:
     def _is_mapped(self, account: str) -> bool:
         if self._settings.shared and account not in self._allowed_accounts:
             with suppress(OSError, SiteError):
-                self._allowed_accounts |= self._gridmap.all_accounts().keys() & {account}
+                targets = self._settings.targets_with(self._gridmap)
+                if account in targets.accounts or targets.pool_of(account):
+                    self._allowed_accounts.add(account)
         return account in self._allowed_accounts
 
     def _checked_path(self, path: Path) -> Path:

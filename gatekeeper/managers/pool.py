@@ -84,7 +84,9 @@ class Managers:
             if job.revision > link.job.revision:
                 is_renewed = job.control.proxy_id != link.job.control.proxy_id
                 proxy = self.store.proxy_pem(job.control.proxy_id) if is_renewed else None
-                link.send_message(Snapshot(changed_columns(job, link.job), proxy))
+                has_new_token = job.control.storage_token_id != link.job.control.storage_token_id
+                token = self.store.storage_token(job) if has_new_token else None
+                link.send_message(Snapshot(changed_columns(job, link.job), proxy, token))
                 link.job = job
         if job.id not in self._managed:
             self._cancel_wakeup(job.id)
@@ -179,6 +181,7 @@ class Managers:
                 rsl=rsl,
                 redirection=redirection,
                 proxy=proxy,
+                storage_token=self.store.storage_token(job) if action is Action.MANAGE else "",
                 trust_folder=str(self.settings.trust_folder),
                 environment=self.settings.environment,
                 grace_seconds=self.settings.cancel_grace_seconds,

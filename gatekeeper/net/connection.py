@@ -131,6 +131,10 @@ class SecureConnection(Connection):
     def is_http(self) -> bool:
         return self._session.is_http
 
+    @property
+    def has_certificate(self) -> bool:
+        return bool(self._session.peer_chain())
+
     def verify(self, trust: TrustFolder) -> Peer:
         return trust.verify(self._session.peer_chain())
 

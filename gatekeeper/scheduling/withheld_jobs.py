@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from gatekeeper.auth.authorization import Authorizer
 from gatekeeper.net.reactor import Reactor, pause, spawn
+from gatekeeper.store.store import Store
 from gram.errors import GramError
 from jobmanager.model.job import Job
 
@@ -19,8 +20,8 @@ _Rank = tuple[int, float]  # the order in which jobs get a slot
 class WithheldJobs:
     """The withheld jobs of each owner, whose rights are checked again and again."""
 
-    def __init__(self, reactor: Reactor, authorizer: Authorizer) -> None:
-        self._reactor, self._authorizer = reactor, authorizer
+    def __init__(self, reactor: Reactor, store: Store, authorizer: Authorizer) -> None:
+        self._reactor, self._store, self._authorizer = reactor, store, authorizer
         self._withheld: dict[_Owner, tuple[str, dict[int, _Rank]]] = {}  # the reason, and the jobs
         self.on_release: Callable[[int], None] = lambda job_id: None
 
@@ -51,7 +52,7 @@ class WithheldJobs:
     async def _refusal_of(self, owner: _Owner) -> str:
         """Return why the identity may not use the account, or ""."""
         try:
-            await self._authorizer.check_rights(*owner)
+            await self._authorizer.check_rights(self._store.caller(*owner), owner[1])
         except GramError as error:
             return str(error)
         return ""

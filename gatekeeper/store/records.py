@@ -118,6 +118,14 @@ class Records:
         query = f"SELECT service, count(*) FROM jobs WHERE {HAS_FAILED} AND NOT is_helper"
         return dict(self.database.execute(f"{query} GROUP BY 1"))
 
+    def counts_by_account(self) -> dict[str, tuple[int, int]]:
+        """Return how many jobs of each account have not ended, and how many have results."""
+        query = (
+            "SELECT account, sum(ended_at IS NULL), sum(results & ~collected != 0 AND NOT discard) "
+            "FROM jobs WHERE NOT is_helper GROUP BY 1"
+        )
+        return {account: (jobs, results) for account, jobs, results in self.database.execute(query)}
+
     @contextmanager
     def snapshot(self) -> Iterator[None]:
         """Make all queries inside this context see the store as it was at one moment."""

@@ -280,4 +280,19 @@ MIGRATIONS = [
     ALTER TABLE jobs ADD has_dependents INTEGER NOT NULL DEFAULT 0
     """,
     "ALTER TABLE jobs ADD tasks TEXT NOT NULL DEFAULT ''",
+    """
+    -- The groups and scopes with which an identity last submitted a job under an account.
+    CREATE TABLE callers (
+        identity TEXT,
+        account TEXT,
+        caller TEXT NOT NULL,  -- a gatekeeper.config.mapping.Caller, as JSON
+        PRIMARY KEY (identity, account)
+    ) WITHOUT ROWID;
+
+    CREATE TABLE storage_tokens (
+        id TEXT PRIMARY KEY,  -- the token's SHA-256
+        token TEXT NOT NULL
+    );
+    ALTER TABLE jobs ADD storage_token_id TEXT
+    """,
 ]

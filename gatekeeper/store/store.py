@@ -1,6 +1,7 @@
 """The gatekeeper's job store. Observers are notified of a change only once it is on disk."""
 
 import itertools
+import json
 import logging
 import os
 import sqlite3
@@ -9,15 +10,20 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
 from pathlib import Path
 
-from cryptography.hazmat.primitives import hashes
-
+from gatekeeper.config.mapping import Caller
 from gatekeeper.net.reactor import Reactor
 from gatekeeper.store import accounting, job_rows, store_file
 from gatekeeper.store.callback_rows import Callback, CallbackRows, insert_callback
+from gatekeeper.store.credential_rows import (
+    delete_unused,
+    insert_caller,
+    insert_contact_port,
+    insert_proxy,
+    insert_storage_token,
+)
 from gatekeeper.store.database import Database
 from gatekeeper.store.errors import retry_until_stored
 from gatekeeper.store.maintenance import StoreMaintenance
-from gram.contacts import JobContact
 from gram.results import Results
 from gram.states import Hold, State
 from gsi.credential import Credential
@@ -123,6 +129,14 @@ class Store:
         )
         return next((job.spec.home for job in jobs), "")
 
+    def owners_of_files(self) -> list[tuple[str, str]]:
+        """Return each account that has files of jobs, with the identity of the latest such job."""
+        query = "SELECT account, identity, max(accepted_at) FROM jobs WHERE files != ? GROUP BY 1"
+        return [(account, identity) for account, identity, _ in self._read(query, [Files.GONE])]
+
+    def jobs_with_files(self, account: str) -> list[Job]:
+        return list(self._select("account = ? AND files != ?", [account, Files.GONE]))
+
     def open_jobs(self) -> Iterator[Job]:
         """Yield the jobs for which the site still has something to do or to wait for."""
         return self._select(
@@ -142,13 +156,21 @@ class Store:
         proxy: Credential | None,
         callback: Callback | None,
         subjobs: Sequence[tuple[Job, str]] = (),
+        *,
+        caller: Caller,
+        storage_token: str = "",
     ) -> None:
         """Store a new job and its subjobs, each with its RSL, in one transaction."""
         requests = [(new_job, rsl, os.fsencode(original)), *((*sub, None) for sub in subjobs)]
 
         def insert(database: sqlite3.Connection) -> list[Job]:
-            proxy_id = _insert_proxy(database, new_job, proxy) if proxy else None
-            jobs = [job.on_current_clock().with_control(proxy_id=proxy_id) for job, *_ in requests]
+            insert_caller(database, caller, new_job.spec.account)
+            proxy_id = insert_proxy(database, new_job, proxy) if proxy else None
+            token_id = insert_storage_token(database, storage_token) if storage_token else None
+            jobs = [
+                job.on_current_clock().with_control(proxy_id=proxy_id, storage_token_id=token_id)
+                for job, *_ in requests
+            ]
             jobs = [replace(job, sequence=next(self._sequences)) for job in jobs]
             with self._rows.inserting(database, jobs):
                 for job, evaluated, as_sent in requests:
@@ -158,7 +180,7 @@ class Store:
                 if callback:
                     insert_callback(database, new_job.id, callback)
                 if proxy:
-                    _insert_contact_port(database, new_job)
+                    insert_contact_port(database, new_job)
             return jobs
 
         for job in await self._database.write(insert):
@@ -204,8 +226,9 @@ class Store:
         proxy: Credential | None = None,
         redirect: Callable[[str], str] | None = None,
         first: Callable[[Job], Job] = lambda job: job,
+        storage_token: str = "",
     ) -> Job:
-        """Give a job a new proxy or new destinations for its output.
+        """Give a job a new proxy, a new storage token or new destinations for its output.
 
         `redirect` makes the new redirection from the old one. `first` edits the job before that,
         and may raise.
@@ -214,7 +237,10 @@ class Store:
         def edit(database: sqlite3.Connection, job: Job) -> Job:
             job = first(job)
             if proxy:
-                job = job.with_control(proxy_id=_insert_proxy(database, job, proxy))
+                job = job.with_control(proxy_id=insert_proxy(database, job, proxy))
+            if storage_token:
+                token_id = insert_storage_token(database, storage_token)
+                job = job.with_control(storage_token_id=token_id)
             if redirect:
                 query = "SELECT redirection FROM requests WHERE job = ?"
                 text = redirect(os.fsdecode(database.execute(query, [job_id]).fetchone()[0]))
@@ -291,13 +317,7 @@ class Store:
             latest = store_file.latest_sequence(database)
             if count := self._rows.delete(database, condition, values):
                 database.execute("UPDATE forgotten SET sequence = ?", [latest])
-            database.execute(
-                "DELETE FROM credentials "
-                "WHERE NOT EXISTS (SELECT 1 FROM jobs WHERE proxy_id = credentials.id)"
-            )
-            database.execute(
-                "DELETE FROM contact_ports WHERE identity NOT IN (SELECT identity FROM credentials)"
-            )
+            delete_unused(database)
             return count
 
         return await self._database.write(delete, is_slow=True)
@@ -309,7 +329,20 @@ class Store:
         query = "UPDATE expiry_clock SET now = ?, doubted_seconds = ?"
         await self._database.execute(query, now, doubted_seconds)
 
-    # Proxies and contact ports
+    # Credentials and contact ports
+
+    def caller(self, identity: str, account: str) -> Caller:
+        """Return an identity as it was when it last submitted a job under an account."""
+        query = "SELECT caller FROM callers WHERE identity = ? AND account = ?"
+        row = self._read(query, [identity, account]).fetchone()
+        return Caller.from_json(json.loads(row[0])) if row else Caller(identity)
+
+    def storage_token(self, job: Job) -> str:
+        """Return a job's token for storage, or "" if it has none."""
+        if not (token_id := job.control.storage_token_id):
+            return ""
+        rows = self._read("SELECT token FROM storage_tokens WHERE id = ?", [token_id])
+        return "".join(token for (token,) in rows)
 
     def proxy_pem(self, proxy_id: str | None) -> str:
         """Return a stored proxy, or "" for the `proxy_id` of a job that has none."""
@@ -338,25 +371,3 @@ def _log_step(before: Job, job: Job) -> None:
     elif job.is_notable:
         known_as = f" as {status.scheduler_id}" if job.is_batch and status.scheduler_id else ""
         log.info("job %d: %s%s", job.id, job.state.name, known_as)
-
-
-@lru_cache(maxsize=64)
-def _id_of(proxy: Credential) -> str:
-    return proxy.certificate.fingerprint(hashes.SHA256()).hex()
-
-
-def _insert_proxy(database: sqlite3.Connection, job: Job, proxy: Credential) -> str:
-    """Store a proxy of the job's owner unless it is stored already, and return its id."""
-    proxy_id = _id_of(proxy)
-    if not database.execute("SELECT 1 FROM credentials WHERE id = ?", [proxy_id]).fetchone():
-        row = [proxy_id, job.spec.identity, proxy.expires.timestamp(), proxy.to_pem().decode()]
-        database.execute("INSERT INTO credentials VALUES (?, ?, ?, ?)", row)
-    return proxy_id
-
-
-def _insert_contact_port(database: sqlite3.Connection, job: Job) -> None:
-    database.execute(
-        "INSERT INTO contact_ports VALUES (:identity, :port) "
-        "ON CONFLICT (identity) DO UPDATE SET port = :port WHERE port != :port",
-        {"identity": job.spec.identity, "port": JobContact.parse(job.spec.contact).port},
-    )

@@ -1,5 +1,6 @@
 """The flags of `run` and `submit` that describe a job, and the parsers of their values."""
 
+import os
 import re
 from argparse import REMAINDER, ArgumentTypeError
 
@@ -89,6 +90,16 @@ JOB_FLAGS = (
         "--out FILE[=URL]",
         "fetch a file, folder or pattern when the job has ended, or send it to URL; "
         "may be repeated",
+    ),
+    flag(
+        "--storage-token FILE",
+        "give the job the token in FILE, for staging by HTTPS and as $BEARER_TOKEN_FILE",
+        type=lambda name: os.path.abspath(os.path.expanduser(name)),
+    ),
+    repeatable(
+        "--storage-host HOST",
+        "show the storage token to this server when staging; may be repeated "
+        "(default: the servers in the token's audience)",
     ),
     flag("-x RSL", "add RSL relations, such as '(requeue=yes)'", dest="relations", default=""),
 )

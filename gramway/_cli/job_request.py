@@ -51,6 +51,7 @@ _ATTRIBUTES = {
     "constraint": "constraint",
     "name": "name",
     "mpi": "job_type",
+    "storage_token": "storage_token",
 }
 # A flag that sets the first attribute also replaces the others.
 _RIVALS = {
@@ -132,6 +133,7 @@ def build_request(args: Namespace, file_request: Request) -> Boolean:
         "setup": list(map(Literal, args.setup)),
         "file_stage_in": staged_in(args.inputs),
         "stage_in_exclude": list(map(Literal, args.exclude)),
+        "storage_hosts": list(map(Literal, args.storage_host)),
         "file_stage_out": staged_out(args.out),
         "results": list(map(Literal, result_names(args.out))),
     }

@@ -44,6 +44,7 @@ COMMANDS = {
         ("put", "files", "upload a file to a job's directory"),
         ("add-output", "control", "add a file to those that a job stages out"),
         ("retry", "control", "retry a job's failed stage-out"),
+        ("renew", "control", "give a job a new proxy, or a new token for storage"),
         ("cache", "cache", "list or clear your files in a site's cache"),
     ],
     "Workflows": [("dag", "dag", "run a DAGMan workflow, or resume it")],
@@ -53,8 +54,10 @@ COMMANDS = {
         ("rsl", "rsl", "check a job description's syntax, and print it as RSL"),
     ],
     "Set up your account": [
-        ("login", "login", "log in to an SSH site, so that its waiting jobs go on"),
-        ("logout", "login", "end the login to an SSH site; its jobs keep running"),
+        ("login", "login", "log in to a site, with a browser or by SSH"),
+        ("logout", "login", "end the login to a site; its jobs keep running"),
+        ("whoami", "login", "show your identity, groups and account at a site"),
+        ("allow-audience", "login", "let a site see your tokens that are also valid elsewhere"),
         ("request-certificate", "request_certificate", "make a key and a certificate request"),
         ("completion", "completion", "print a shell script that completes these commands"),
     ],
@@ -74,6 +77,8 @@ COMMANDS = {
         ("admin job", "admin.monitor", "show a job's details, history and audit records"),
         ("admin usage", "admin.monitor", "show the total resources that jobs have used"),
         ("admin page", "admin.monitor", "print the status page's address, with its token"),
+        ("admin explain", "admin.mapping", "show how a token, proxy or identity would be mapped"),
+        ("admin leases", "admin.mapping", "list the pools, and who holds each account"),
         ("admin check", "admin.monitor", "check the site's set-up, and stop at the first error"),
     ],
     "Control jobs, services and users": [
@@ -82,6 +87,7 @@ COMMANDS = {
         ("admin reopen", "admin.control", "make drained services accept jobs again"),
         ("admin ban", "admin.control", "refuse all requests from an identity"),
         ("admin unban", "admin.control", "remove an identity from the ban list"),
+        ("admin end-lease", "admin.mapping", "empty a pool's account, so that it can be leased"),
         ("admin reload", "admin.control", "apply changed settings; jobs keep running"),
     ],
     "Back up and restore": [

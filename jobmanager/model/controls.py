@@ -25,6 +25,12 @@ def cancel(job: Job) -> Job:
     return job.with_failure(Code.USER_CANCELLED, Code.USER_CANCELLED.meaning)
 
 
+def remove_results(now: float, job: Job) -> Job:
+    """Discard a job, and record in its status which results its owner had not fetched."""
+    removed = job.uncollected
+    return discard(job).with_status(removed=removed, removed_at=now) if removed else discard(job)
+
+
 def discard(job: Job) -> Job:
     return cancel(job).with_control(discard=True, commit_deadline=None)
 

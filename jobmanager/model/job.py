@@ -318,5 +318,5 @@ class Job:
             return "the job has been cleaned, and its output and files are gone"
         return (
             f"the site deleted its unfetched {' and '.join(self.status.removed.words)} at "
-            f"{format_iso_time(self.status.removed_at)}, as the site's keep_results_days says"
+            f"{format_iso_time(self.status.removed_at)}, by keep_results_days or by the admin"
         )

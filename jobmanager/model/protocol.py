@@ -95,6 +95,7 @@ class Assignment:
     rsl: str
     redirection: str  # the RSL relations that the owner has sent since the submission, if any
     proxy: str
+    storage_token: str = ""
     trust_folder: str
     environment: dict[str, str]
     grace_seconds: float
@@ -116,6 +117,7 @@ class Snapshot:
 
     changes: Columns  # the job's fields that have changed since the last message
     proxy: str | None = None  # only when it has been renewed
+    storage_token: str | None = None  # likewise
 
 
 @dataclass(frozen=True)

@@ -83,6 +83,7 @@ class JobControl:
     """What the owner and the gatekeeper want now. A manager compares it with the status."""
 
     proxy_id: str | None = None  # the stored proxy that the job holds, if it has one
+    storage_token_id: str | None = None  # the same for its token for storage
     priority: int = 0
     holds: Hold = _NO_HOLDS
     depends_on: tuple[int, ...] = ()  # the jobs that must succeed first, until they all have
@@ -93,7 +94,7 @@ class JobControl:
     is_detached: bool = False  # Its client has left, and will send a restart request.
     stages_out: bool = False
     redirections: int = 0  # how often its streams have been given new destinations
-    amendments: int = 0  # the number of redirections and of renewals of its proxy
+    amendments: int = 0  # the number of redirections and of renewals of its proxy or token
     commit_deadline: float | None = None  # It is set while the first or last commit is awaited.
     final_commit_seconds: int = 0  # how long the clean-up waits for the last commit
     approved_at: float | None = None  # It is stored before the submission, which may have happened.

@@ -39,6 +39,8 @@ def clean_up(run: ManagerRun) -> Report:
         with suppress(OSError):  # The disk may be full.
             workspace.kept_for_retry.touch()
         workspace.disk.remove(workspace.proxy)
+        if job.control.storage_token_id:
+            workspace.disk.remove(workspace.storage_token)
         kept = _Kept.UNTIL_FETCHED if job.may_have_files else _Kept.UNTIL_EXPIRY
         return _report(workspace, job, kept)
     kept = _Kept.NOTHING

@@ -44,7 +44,7 @@ class ManagerRun:
 
     def __init__(self, link: Link, workspace: Workspace) -> None:
         self.link, self.workspace = link, workspace
-        self.transfers = Transfers(workspace, lambda: link.proxy)
+        self.transfers = Transfers(workspace, link)
         self._destinations = [place for stream in workspace.streams for place in stream.copies]
 
     @property

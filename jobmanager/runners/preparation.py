@@ -5,6 +5,7 @@ from pathlib import Path
 from gass.meter import ProgressMeter
 from gram.errors import Code, GramError
 from gram.script_outputs import folder_of
+from jobmanager.link import Link
 from jobmanager.staging.stage_in import fetch_inputs, prepare_cache
 from jobmanager.staging.transfers import Transfers
 from jobmanager.workspace import barrier, checks
@@ -25,7 +26,7 @@ def stays_in_folder(workspace: Workspace) -> bool:
 def prepare(transfers: Transfers, meter: ProgressMeter) -> None:
     """Make the job's folders, stage its inputs in, and check its files."""
     workspace, description = transfers.workspace, transfers.workspace.description
-    update_folder(workspace, transfers.proxy())
+    update_folder(workspace, transfers.link)
     barrier.make_files(workspace)
     workspace.needs_clean_up.touch()
     if description.save_description:
@@ -53,16 +54,18 @@ def prepare(transfers: Transfers, meter: ProgressMeter) -> None:
             checks.check_files(workspace)
 
 
-def update_folder(workspace: Workspace, proxy: str) -> None:
-    """Write the files that the script needs. Call it again after a new proxy or destination."""
+def update_folder(workspace: Workspace, link: Link) -> None:
+    """Write the files that the script needs. Call it again after each amendment."""
     if workspace.is_remote:
         _make_remote_folder(workspace)
     for stream in filter(workspace.is_spooled, workspace.streams):
         stream.file.touch()
     if workspace.description.is_interactive:
         workspace.disk.make_folder(workspace.run_folder / "input")
-    if proxy:
-        _write_private(workspace, workspace.proxy, proxy)
+    if link.proxy:
+        _write_private(workspace, workspace.proxy, link.proxy)
+    if link.storage_token:
+        _write_private(workspace, workspace.storage_token, f"{link.storage_token}\n")
     if url := workspace.redirection.remote_io_url or workspace.description.remote_io_url:
         _write_private(workspace, workspace.remote_io_url, f"{url}\n")
 

@@ -152,6 +152,8 @@ def site_variables(workspace: Workspace) -> Mapping[str, str]:
         variables[f"{PARENT_VARIABLE}_{number}"] = directory
     if assignment.proxy:
         variables["X509_USER_PROXY"] = str(workspace.proxy)
+    if workspace.job.control.storage_token_id:
+        variables["BEARER_TOKEN_FILE"] = str(workspace.storage_token)
     if not workspace.is_remote:
         variables["GLOBUS_LOCATION"] = sys.prefix
         variables["GLOBUS_GASS_CACHE_DEFAULT"] = str(workspace.cache_root)

@@ -1,6 +1,6 @@
 """The credential, journal and copiers with which one manager transfers a job's files."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -13,10 +13,12 @@ from gass.meter import ProgressMeter
 from gass.retry_policy import RetryPolicy
 from gass.schemes.local import LocalStorage
 from gass.storage_pool import StoragePool
+from gass.storage_token import StorageToken
 from gram.file_attributes import StageIn, StageOut
 from gram.locations import FILE_SCHEME, CacheUrl, Location, Url, as_folder, file_url
 from gsi.credential import Credential
 from gsi.trust import TrustFolder
+from jobmanager.link import Link
 from jobmanager.workspace.layout import Workspace
 
 GATEWAY_SCHEME = "gateway"  # the scheme for files on this host; `file` means the job's host
@@ -24,16 +26,19 @@ _WEB_PROXIES = proxy_variables()  # from the launcher, which imports this before
 
 
 class Transfers:
-    """The source of copiers for one job. `proxy` returns the job's latest proxy."""
+    """The source of copiers for one job. The link has the job's latest credentials."""
 
-    def __init__(self, workspace: Workspace, proxy: Callable[[], str]) -> None:
-        self.workspace, self.proxy = workspace, proxy
+    def __init__(self, workspace: Workspace, link: Link) -> None:
+        self.workspace, self.link = workspace, link
 
     @cached_property
     def access(self) -> StorageAccess:
         assignment = self.workspace.assignment
         return StorageAccess(
-            credential=lambda: _credential(self.proxy()),
+            credential=lambda: _credential(self.link.proxy),
+            storage_token=lambda: StorageToken(
+                self.link.storage_token, self.workspace.description.storage_hosts
+            ),
             identity=assignment.job.spec.identity,
             trust=TrustFolder(Path(assignment.trust_folder), require_crls=assignment.require_crls),
             writer=self.workspace.job.id,

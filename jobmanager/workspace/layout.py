@@ -3,7 +3,7 @@
 The job's folder (layout 1) belongs to its account, and is the only channel to the job script:
 
     lock                 held by the job's one manager
-    proxy                the job's credential
+    proxy, token         the job's proxy, and its token for storage
     needs-clean-up       exists from stage-in until `file_clean_up` has been done
     kept-for-retry       exists if clean-up has left all files, since the results were not sent
     has-remote-folder    exists until the job's files on another host have been removed
@@ -118,7 +118,7 @@ class Workspace:
         self.ledger = self.folder / "ledger"
         self.has_remote_folder = self.folder / "has-remote-folder"
         self.run_folder = Path(job.spec.remote_folder or self.folder)
-        self.proxy = self.run_folder / "proxy"
+        self.proxy, self.storage_token = self.run_folder / "proxy", self.run_folder / "token"
         self.remote_io_url = self.run_folder / "remote_io_url"
         self.script, self.script_log = self.run_folder / "script", self.run_folder / "script.log"
 

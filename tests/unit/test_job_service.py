@@ -11,7 +11,9 @@ from twisted.internet.defer import Deferred
 from twisted.internet.task import Clock
 
 from gatekeeper.auth.audit import AuditEntry, AuditLog
-from gatekeeper.auth.principal import ALL_RIGHTS, Principal
+from gatekeeper.auth.principal import Principal
+from gatekeeper.auth.rights import ALL_RIGHTS
+from gatekeeper.config.mapping import Caller
 from gatekeeper.jobs.guard import Guard
 from gatekeeper.jobs.service import JobService
 from gram.errors import Code, GramError
@@ -30,7 +32,9 @@ def refusal_of(operation, identity, rights):
     guard = Guard(None, store, None, None, AuditLog(Path("audit")))
     parts = {field.name: None for field in fields(JobService) if field.init}
     service = JobService(**parts | {"reactor": Clock(), "store": store, "guard": guard})
-    principal = Principal(identity, frozenset(rights), None, AuditEntry("127.0.0.1", identity))
+    principal = Principal(
+        Caller(identity), frozenset(rights), None, AuditEntry("127.0.0.1", identity)
+    )
     method, failures = getattr(service, operation), []
     parameters = list(inspect.signature(method).parameters.values())[1:]
     arguments = [ADAS_JOB.id for parameter in parameters if "*" not in str(parameter)]
@@ -44,7 +48,7 @@ def refusal_of(operation, identity, rights):
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_a_principal_with_no_rights_can_do_nothing(operation):
     error, audited = refusal_of(operation, "/CN=Ada", ())
-    assert ("limited proxy cannot" in str(error), audited) == (True, [("deny", "/CN=Ada")])
+    assert ("your token needs" in str(error), audited) == (True, [("deny", "/CN=Ada")])
 
 
 @pytest.mark.parametrize("operation", sorted(set(OPERATIONS) - NEED_NO_JOB))

@@ -12,8 +12,10 @@ from functools import partial
 
 from gatekeeper.auth.audit import AuditEntry
 from gatekeeper.auth.authentication import Authenticator
-from gatekeeper.auth.principal import Principal, Right
+from gatekeeper.auth.principal import Principal
 from gatekeeper.auth.proxy_keys import KeyOffer, ProxyKeys
+from gatekeeper.auth.rights import Right
+from gatekeeper.jobs.guard import check_right
 from gatekeeper.jobs.service import JobService
 from gatekeeper.managers.manager_link import ManagerLink
 from gatekeeper.net.connection import SecureConnection
@@ -90,8 +92,8 @@ class GramFace:
         """
         principal, refusal = None, None
         try:
-            principal = self.authenticator.authenticate(connection, entry)
-            self.jobs.guard.authorizer.accounts_of(principal.identity)
+            principal = await self.authenticator.authenticate(connection, entry)
+            self.jobs.guard.authorizer.targets_of(principal.caller)
         except GramError as error:
             refusal = error
         may_submit = principal and not refusal and Right.SUBMIT in principal.rights
@@ -128,11 +130,13 @@ class GramFace:
         entry, guard = principal.audit_entry, self.jobs.guard
         service, at_sign, account = request.target.removeprefix("ping").lstrip("/").partition("@")
         principal = replace(principal, account=account if at_sign else None)
-        entry.account = (await guard.account_for(principal)).name
+        check_right(principal, Right.SUBMIT)  # A ping shows whether a submission would work.
+        right = Right.SUBMIT if entry.action == "submit" else Right.ASK
+        entry.account = (await guard.account_for(principal, right)).name
         self.unauthenticated.discard(principal.connection)
         self.jobs.settings.service_named(service)
         if entry.action != "submit":
-            async with guard.on_account(principal):
+            async with guard.on_account(principal, right):
                 return messages.versions(VERSION) if entry.action == "version" else {}
         fields = messages.JobRequest.from_fields(request.fields)
         proxy = await self._job_proxy(principal.peer, entry.account, delegated)
@@ -161,7 +165,7 @@ class GramFace:
         try:
             request = await connection.read(_take_request)
             _note_request(entry, request)
-            principal = self.authenticator.authenticate(connection, entry)
+            principal = await self.authenticator.authenticate(connection, entry)
         except GramError as error:
             self._refuse(connection, entry, error)
         else:

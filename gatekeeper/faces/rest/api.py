@@ -1,15 +1,16 @@
 """The server of the REST face: it finds each request's route, calls it, and renders errors."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 from email.utils import formatdate
 from functools import partial
 from typing import Any
 
 from gatekeeper.auth.audit import AuditEntry
-from gatekeeper.auth.authentication import Authenticator
+from gatekeeper.auth.authentication import Authenticator, NoLogin
 from gatekeeper.auth.principal import Principal
+from gatekeeper.auth.token_check import InvalidToken
 from gatekeeper.faces.rest.exchange import HttpExchange
 from gatekeeper.faces.rest.paths import TAKE_BYTES, right_for
 from gatekeeper.faces.rest.requests import RequestParser
@@ -57,7 +58,7 @@ class RouteRequest:
     principal: Principal
     args: Json  # its parameters, and the fields of its body
     job_id: int | None
-    authenticate_again: Callable[[], object]  # It raises `GramError` once the login is invalid.
+    authenticate_again: Callable[[], Awaitable[object]]  # It raises once the login is invalid.
     task: int | None = None  # the index, if the path names a task of the job
 
     @property
@@ -113,6 +114,9 @@ class RestFace:
     async def _serve_request(self, exchange: HttpExchange, entry: AuditEntry) -> None:
         try:
             await exchange.begin()
+            if (exchange.method, exchange.path.rstrip("/")) == ("GET", "/v1/login"):
+                exchange.respond(200, {"issuers": self._issuers()}, with_date({}))
+                return
             with as_gram_errors():
                 route, request = await self._read(exchange, entry)
                 if job := await self._handle(route, request):
@@ -125,11 +129,24 @@ class RestFace:
                 self.jobs.guard.audit.record(entry, error)  # It may not have reached the service.
             self._refuse(exchange, error)
 
+    def _issuers(self) -> list[Json]:
+        return [
+            {
+                "name": issuer.name,
+                "url": issuer.url,
+                "audiences": issuer.audience,
+                "client_id": issuer.client_id or None,
+                "scopes": issuer.scopes,
+            }
+            for issuer in self.jobs.settings.issuers.values()
+        ]
+
     async def _read(self, exchange: HttpExchange, entry: AuditEntry) -> tuple[Route, RouteRequest]:
         """Read a request. Its body is not read if the job service is sure to refuse it."""
         entry.action = f"{exchange.method} {exchange.path}"[:80]
-        authenticate = partial(self.authenticator.authenticate, exchange.connection, entry)
-        principal = authenticate()
+        token = _bearer_token(exchange)
+        authenticate = partial(self.authenticator.authenticate, exchange.connection, entry, token)
+        principal = await authenticate()
         if exchange.header("origin") is not None:
             # A browser that holds a user's certificate would use it for any web page.
             message = "web pages may not use this API; send no Origin header"
@@ -150,7 +167,12 @@ class RestFace:
         if self.attendance and route.name in _REPORT_STATES:
             await self.attendance.catch_up()
         if route.name not in TAKE_BYTES:  # Those handlers read the body themselves.
-            args |= route.fields(await exchange.body(self._body_limit(route)))
+            body = await exchange.body(self._body_limit(route))
+            if token and token.encode() in body:
+                hint = "give the job a separate token with --storage-token"
+                message = f"the request holds the token of your login, which no job may get; {hint}"
+                raise GramError(Code.BAD_MESSAGE, message)
+            args |= route.fields(body)
         if "account" in args:
             principal = replace(principal, account=args["account"])
         task = int(index) if index else None
@@ -194,7 +216,17 @@ class RestFace:
     def _refuse(self, exchange: HttpExchange, error: GramError) -> None:
         """Send an error, unless a response has begun. Such a response is just cut short."""
         status = next((key for key, codes in _HTTP_STATUS.items() if error.code in codes), 400)
-        allowed = error.allowed if isinstance(error, NoRoute) else []
+        headers = {}
+        if isinstance(error, NoRoute) and error.allowed:
+            status, headers = 405, {"Allow": ", ".join(error.allowed)}
+        elif isinstance(error, InvalidToken):
+            status, headers = 401, {"WWW-Authenticate": 'Bearer error="invalid_token"'}
+        elif isinstance(error, NoLogin):
+            status, headers = 401, {"WWW-Authenticate": "Bearer"}
         if exchange.needs_response:
-            headers = with_date({"Allow": ", ".join(allowed)} if allowed else {})
-            exchange.respond(405 if allowed else status, error_json(error), headers)
+            exchange.respond(status, error_json(error), with_date(headers))
+
+
+def _bearer_token(exchange: HttpExchange) -> str | None:
+    scheme, _, token = (exchange.header("authorization") or "").partition(" ")
+    return token.strip() if scheme.lower() == "bearer" else None

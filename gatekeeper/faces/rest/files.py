@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from functools import partial
 
-from gatekeeper.auth.principal import Right
+from gatekeeper.auth.rights import Right
 from gatekeeper.faces.rest.api import RouteRequest
 from gatekeeper.faces.rest.relays import Relays
 from gatekeeper.jobs.service import JobService, Transfer
@@ -29,6 +29,7 @@ class FileRoutes:
 
     async def stdout(self, request: RouteRequest, stream: str = "stdout") -> None:
         part, is_peek = OutputRequest(stream, **part_of(request)), request.args["peek"]
+        is_peek |= Right.CONTROL not in request.principal.rights  # Collected output expires.
         await self.jobs.read_output(*request.target, part, reply(request), is_peek=is_peek)
 
     async def stderr(self, request: RouteRequest) -> None:
@@ -81,7 +82,7 @@ class FileRoutes:
         await self.list_cache(request, clear=True)
 
     async def relay(self, request: RouteRequest) -> None:
-        async with self.jobs.guard.on_site(request.principal, Right.FILES):
+        async with self.jobs.guard.on_site(request.principal, Right.SUBMIT):
             if (request.exchange.header("upgrade") or "").lower() != "gass":
                 raise GramError(Code.BAD_MESSAGE, "a relay needs the header Upgrade: gass")
             await self.relays.offer(

@@ -11,7 +11,7 @@ from twisted.internet.defer import Deferred, gatherResults
 
 from adapters import registry
 from adapters.service import FORK
-from gatekeeper.auth.principal import Right
+from gatekeeper.auth.rights import Right
 from gatekeeper.config.drains import refusal_reason
 from gatekeeper.config.policy import AttributeRule, ServicePolicy
 from gatekeeper.faces.rest.api import RouteRequest, with_date
@@ -61,12 +61,16 @@ class InfoRoutes:
             request.exchange.respond(200, SPEC)
 
     async def site(self, request: RouteRequest) -> None:
-        settings, identity = self.jobs.settings, request.principal.identity
-        async with self.jobs.guard.on_site(request.principal, Right.FOLLOW):
-            allowed = settings.confinement_of(identity)
+        settings, caller = self.jobs.settings, request.principal.caller
+        async with self.jobs.guard.on_site(request.principal, Right.ASK):
+            allowed, accounts = settings.confinement_of(caller.identity), []
+            with suppress(GramError):  # The owner of a job may no longer be mapped.
+                accounts = self.jobs.guard.authorizer.accounts_of(caller)
             fields = {
                 "version": VERSION,
-                "identity": identity,
+                "identity": caller.identity,
+                "groups": caller.groups or caller.fqans,
+                "accounts": accounts,
                 "services": list(settings.services),
                 "applications": list(settings.applications if allowed is None else allowed),
             }
@@ -74,7 +78,7 @@ class InfoRoutes:
 
     async def info(self, request: RouteRequest) -> None:
         settings = self.jobs.settings
-        async with self.jobs.guard.on_account(request.principal) as account:
+        async with self.jobs.guard.on_account(request.principal, Right.ASK) as account:
             queries = (self._service(request, account, name) for name in settings.services)
             services = await gatherResults(map(Deferred.fromCoroutine, queries), True)
         allowed = settings.confinement_of(request.principal.identity)

@@ -72,7 +72,7 @@ class JobRoutes:
                 await exchange.write(events.encode() or b"id: %d\n\n" % cursor)
             await pause(self.jobs.reactor, _BATCH_SECONDS if len(jobs) < CHANGES_AT_ONCE else 0)
             jobs, cursor = await changed_jobs(cursor, _HEARTBEAT_SECONDS)
-            request.authenticate_again()
+            await request.authenticate_again()
 
     def _as_json(self, jobs: list[Job]) -> list[Json]:
         return list(map(self.jobs.views.as_json, jobs))

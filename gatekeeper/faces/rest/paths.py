@@ -5,7 +5,7 @@ Users read the summaries and descriptions, in /v1/openapi.json and in the manual
 
 import re
 
-from gatekeeper.auth.principal import LIMITED_OVER_HTTPS, Right
+from gatekeeper.auth.rights import LIMITED_OVER_HTTPS, Right
 from gatekeeper.faces.rest import schemas
 from gram import VERSION
 from gram.job_json import Json
@@ -14,6 +14,7 @@ from gram.job_json import Json
 # `schemas` has the operation's query, body and responses under that id.
 _OPERATIONS = {
     "GET /v1": ("site", "List the services and applications that the site offers you."),
+    "GET /v1/login": ("login", "List the issuers whose tokens the site takes. It needs no login."),
     "GET /v1/info": (
         "info",
         "Describe the site's services, with their queues and the figures that a broker needs.",
@@ -29,7 +30,8 @@ _OPERATIONS = {
     ),
     "POST /v1/jobs": (
         "submit",
-        "Submit a job. Code 29 means that you must delegate a proxy first.",
+        "Submit a job. With a token, this one request is enough. With a proxy, code 29 means that "
+        "you must delegate one first.",
     ),
     "GET /v1/jobs": ("list_jobs", "List your jobs, the newest first."),
     "POST /v1/batches": (
@@ -75,6 +77,7 @@ _OPERATIONS = {
     ),
     "POST /v1/jobs/{id}/outputs": ("add_output", "Add a file to those that the job stages out."),
     "POST /v1/jobs/{id}/proxy": ("renew", "Give the job a new proxy."),
+    "POST /v1/jobs/{id}/token": ("renew_storage_token", "Give the job a new token for storage."),
     "POST /v1/jobs/{id}/lease": ("renew_lease", "Renew a subjob's lease."),
     "POST /v1/jobs/{id}/barrier": (
         "let_go",
@@ -122,13 +125,21 @@ _OPERATIONS = {
 }
 
 TAKE_BYTES = ("write_file", "write_stdin")  # The body of these operations is not JSON.
+PUBLIC = "login"  # the one operation that needs no login
+
+_NEED_PROXY = ("offer", "delegate", "renew")
 
 # Every other operation needs `Right.CONTROL`.
 _RIGHTS = {
     **dict.fromkeys(["describe", "status", "wait"], Right.STATUS),
-    **dict.fromkeys(["site", "list_jobs", "events", "request"], Right.FOLLOW),
-    **dict.fromkeys(["submit", "submit_many", "offer", "delegate"], Right.SUBMIT),
+    **dict.fromkeys(["site", "info"], Right.ASK),
+    **dict.fromkeys(["list_jobs", "events", "request"], Right.FOLLOW),
+    **dict.fromkeys(["stdout", "stderr", "collect", "list_cache"], Right.OUTPUT),
+    **dict.fromkeys(["read_file", "list_folder", "read_results"], Right.OUTPUT),
+    **dict.fromkeys(["list_tasks", "read_task_results"], Right.OUTPUT),
+    **dict.fromkeys(["submit", "submit_many", "offer", "delegate", "relay"], Right.SUBMIT),
     "cancel": Right.CANCEL,
+    "clean": Right.CLEAN,
 }
 
 
@@ -146,7 +157,8 @@ def _operation(name: str, summary: str) -> Json:
             _parameter(*item, "query") for item in schemas.QUERIES.get(name, {}).items()
         ],
         "responses": {**responses, "default": schemas.ERROR_RESPONSE},
-        "x-limited-proxy": right_for(name) in LIMITED_OVER_HTTPS,
+        "security": _security(name),
+        "x-limited-proxy": name == PUBLIC or right_for(name) in LIMITED_OVER_HTTPS,
     }
     if name in TAKE_BYTES:
         operation["requestBody"] = {"content": schemas.BYTES}
@@ -154,6 +166,15 @@ def _operation(name: str, summary: str) -> Json:
         content = {"application/json": {"schema": body}}
         operation["requestBody"] = {"required": bool(body["required"]), "content": content}
     return operation
+
+
+def _security(operation: str) -> list[Json]:
+    """Return the logins that an operation takes, with the scope that a token needs."""
+    if operation == PUBLIC:
+        return []
+    scope = right_for(operation).scope
+    by_token = [{"token": [scope] if scope else []}]
+    return [{"proxy": []}, *([] if operation in _NEED_PROXY else by_token)]
 
 
 def _parameter(name: str, schema: Json, place: str) -> Json:
@@ -177,12 +198,19 @@ def _paths() -> Json:
 SPEC: Json = {
     "openapi": "3.1.0",
     "info": {"title": "gramway", "version": VERSION},
-    "security": [{"proxy": []}],
+    "security": [{"proxy": []}, {"token": []}],
     "paths": _paths(),
     "components": {
         "schemas": schemas.COMPONENTS,
         "securitySchemes": {
-            "proxy": {"type": "mutualTLS", "description": "Log in with an RFC 3820 proxy."}
+            "proxy": {"type": "mutualTLS", "description": "Log in with an RFC 3820 proxy."},
+            "token": {
+                "type": "http",
+                "scheme": "bearer",
+                "bearerFormat": "JWT",
+                "description": "Send a WLCG token, a SciToken or an RFC 9068 access token from an "
+                "issuer in /v1/login. It needs no client certificate and no delegation.",
+            },
         },
     },
 }

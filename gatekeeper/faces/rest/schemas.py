@@ -11,6 +11,7 @@ from gram.job_json import Json
 from gram.results import Results
 from gram.states import Hold, State
 from gram.subjob import HOSTS, MAX_HOSTS_LENGTH
+from gsi import tokens
 
 MAX_BATCH = 1000
 MAX_PAGE = 1000
@@ -169,8 +170,14 @@ QUERIES: dict[str, Json] = {
 
 # Request bodies
 
+_STORAGE_TOKEN = _matching(
+    tokens.SYNTAX,
+    tokens.MAX_BYTES,
+    "The job uses this token for storage. It must not be your login.",
+) | {"title": "one token and nothing else"}
 _SUBMISSION = _body(
-    *("account", "submission_id", "proxy"),
+    *("account", "submission_id", "proxy", "storage_token"),
+    storage_token=_STORAGE_TOKEN,
     rsl=_TEXT,
     service=_SERVICE | {"default": "jobmanager"},
     account=_ACCOUNT,
@@ -189,6 +196,7 @@ BODIES: dict[str, Json] = {
     "submit_many": _body(jobs=_list(_SUBMISSION, maxItems=MAX_BATCH)),
     "delegate": _body("account", certificate=_LONG_TEXT, account=_ACCOUNT),
     "renew": _body(offer=RANDOM_NAME, certificate=_LONG_TEXT),
+    "renew_storage_token": _body(storage_token=_STORAGE_TOKEN),
     "hold": _body(before=_STEP | {"default": "start"}),
     "prioritize": _body(priority=_integer(low=-999999999, high=999999999)),
     "commit": _body(phase={"enum": ["start", "end"]}),
@@ -241,6 +249,13 @@ _FOLDER_ENTRY = _object(
     modified=_TIME,
 )
 
+_ISSUER = _object(
+    name=_TEXT,
+    url=_TEXT,
+    audiences=_doc(_list(_TEXT), "A token must have one of these audiences."),
+    client_id=_or_null(_text("This is the client for a login by the device flow.")),
+    scopes=_doc(_list(_TEXT), "Such a login asks for these scopes."),
+)
 _BARRIER = _object(
     hosts=_or_null(_text("The hosts, as in `n1*4 n2`, are set once all processes have arrived.")),
     released=_flag(),
@@ -374,9 +389,17 @@ JOB_RESPONSE = _json(_JOB)
 RESPONSES: dict[str, Json] = {
     "site": {
         "200": _json(
-            _object(version=_TEXT, identity=_TEXT, services=_list(_TEXT), applications=_list(_TEXT))
+            _object(
+                version=_TEXT,
+                identity=_TEXT,
+                groups=_doc(_list(_TEXT), "These are your token's groups, or your verified FQANs."),
+                accounts=_doc(_list(_TEXT), "A pool's account is listed once you have leased it."),
+                services=_list(_TEXT),
+                applications=_list(_TEXT),
+            )
         )
     },
+    "login": {"200": _json(_object(issuers=_list(_ISSUER)))},
     "info": {"200": _json(_ref("Info"))},
     "describe": {"200": _json({"type": "object"})},
     "offer": {

@@ -6,7 +6,8 @@ from twisted.internet.defer import Deferred, gatherResults
 
 from adapters.units import batches
 from gatekeeper.auth.delegations import Delegations, kind_of
-from gatekeeper.auth.principal import Principal, Right
+from gatekeeper.auth.principal import Principal
+from gatekeeper.auth.rights import Right
 from gatekeeper.faces.rest.api import RouteRequest, error_json
 from gatekeeper.jobs.service import JobService
 from gatekeeper.net.reactor import pause
@@ -32,7 +33,7 @@ class SubmitRoutes:
         request.exchange.respond(201, {"offer": name, "request": pem})
 
     async def delegate(self, request: RouteRequest) -> None:
-        async with self.jobs.guard.on_account(request.principal) as account:
+        async with self.jobs.guard.on_account(request.principal, Right.SUBMIT) as account:
             proxy = await self._accept(request)
             self.delegations.hold(request.principal, account.name, proxy)
         expires = format_iso_time(proxy.expires.timestamp())
@@ -40,6 +41,9 @@ class SubmitRoutes:
 
     async def renew(self, request: RouteRequest) -> Job:
         return await self.jobs.renew(*request.target, lambda: self._accept(request))
+
+    async def renew_storage_token(self, request: RouteRequest) -> Job:
+        return await self.jobs.renew_storage_token(*request.target, request.args["storage_token"])
 
     async def _accept(self, request: RouteRequest) -> Credential:
         return self.delegations.accept(
@@ -76,11 +80,11 @@ class SubmitRoutes:
         principals = {}
         for key, fields in zip(keys, jobs, strict=True):
             if key not in principals:
-                account = await self.jobs.guard.account_for(replace(principal, account=key[0]))
+                asking = replace(principal, account=key[0])
+                account = await self.jobs.guard.account_for(asking, Right.SUBMIT)
                 self.jobs.settings.service_named(fields.get("service", DEFAULT_SERVICE))
-                proxy = (
-                    None  # It needs a login with a certificate, and an SSH site has no use for it.
-                )
+                # A proxy needs a login with a certificate, and an SSH site has no use for one.
+                proxy = None
                 if principal.peer and not self.jobs.settings.ssh_address:
                     proxy = self.delegations.take(principal, account.name, key[1])
                 principals[key] = replace(principal, account=account.name, credential=proxy)
@@ -88,6 +92,8 @@ class SubmitRoutes:
 
     async def _submit(self, principal: Principal, fields: Json) -> Json:
         service, key = fields.get("service", DEFAULT_SERVICE), fields.get("submission_id")
+        if token := fields.get("storage_token"):
+            principal = replace(principal, storage_token=token)
         try:
             job = await self.jobs.submit(principal, service, fields["rsl"], key)
         except GramError as error:

@@ -20,6 +20,7 @@ from clients.jobs.submission import JobPlan, Submission
 from clients.settings import default_site
 from clients.ssh.site import ssh_site
 from clients.transport import gram_client
+from clients.transport.https_client import check_access
 from clients.transport.index import IndexEntry, contact_named
 from clients.transport.user import User
 from gass.http import HttpChannel, header
@@ -33,15 +34,14 @@ from gram.steps import Steps
 from gramway._cli.checklist import Checklist
 from gramway._cli.flags import command, flag, number_flag
 from gramway._cli.site_flags import default_flags
-from gsi.credential import current_proxy, format_utc
+from gsi.credential import current_proxy, default_proxy_path, format_utc
 from gsi.errors import GsiError, UntrustedCa
 from gsi.names import one_line
 from gsi.proxy import identity_of, is_limited
-from gsi.trust import TrustFolder
 from rsl.errors import quoted
 from rsl.tree import Boolean, assignment
 
-_GRID_STEPS = "proxy", "trust", "name", "connection", "clock", "mapping", "service", "job"
+_GRID_STEPS = "trust", "name", "connection", "clock", "mapping", "service", "job"
 _SSH_STEPS = "login", "cluster", "site", "service", "job"
 _SKEW_SECONDS = 300  # how far into the past a new proxy's start is set
 _PROXY_NOTICE = timedelta(hours=1)
@@ -77,7 +77,8 @@ class ClientChecks:
         self._refusal: GramError | None = None
 
     def steps(self) -> Steps:
-        for name in _SSH_STEPS if _names_ssh_site(self._site) else _GRID_STEPS:
+        credential = "token" if _uses_token(self._site) else "proxy"
+        for name in _SSH_STEPS if _names_ssh_site(self._site) else (credential, *_GRID_STEPS):
             yield name, getattr(self, f"_{name}_step")
 
     def _login_step(self) -> str:
@@ -95,8 +96,19 @@ class ClientChecks:
         gram_client.ping(self._user, self._contact)
         return f"its files on this machine are in {ssh_site(self._contact.host).folder}"
 
+    def _token_step(self) -> str:
+        contact = contact_named(self._site)
+        self._user = User.from_environment().at(contact.host, contact.port)
+        token = self._user.describe()
+        return f"{token['identity']}, from {token['credential']}, until {token['expires']}"
+
     def _proxy_step(self) -> str:
-        self._proxy = proxy = current_proxy()
+        try:
+            proxy = current_proxy()
+        except GsiError as error:
+            hint = f"; if the site takes tokens, run gramway login {self._site}"
+            raise GsiError(f"{error}{'' if default_proxy_path().exists() else hint}") from None
+        self._user = User.from_environment()
         start = proxy.certificate.not_valid_before_utc
         if start > datetime.now(UTC):
             raise GsiError(
@@ -110,12 +122,12 @@ class ClientChecks:
         return f"{one_line(identity_of(proxy.chain))}, until {format_utc(proxy.expires)}"
 
     def _trust_step(self) -> str:
-        trust = TrustFolder.default()
-        self._user = User(self._proxy, trust)
+        trust = self._user.trust
         if not any(trust.path.glob("*.0")):
-            raise GsiError(f"{trust.path} holds no CA; get its files from the site's admin")
+            return f"only the system's CAs, since {trust.path} holds no CA"
         try:
-            trust.verify(self._proxy.chain)
+            if not self._user.token:
+                trust.verify(self._user.proxy.chain)
         except UntrustedCa as error:  # This matters only for callbacks from a stock site.
             self._warn(str(error))
         return str(trust.path)
@@ -153,13 +165,13 @@ class ClientChecks:
         if abs(seconds) > _SKEW_SECONDS:
             raise GramError(
                 Code.NOT_AUTHORIZED,
-                f"{difference}, so new proxies are refused; correct the wrong clock with NTP",
+                f"{difference}, so new logins are refused; correct the wrong clock with NTP",
             )
         return difference if abs(seconds) > 2 else "your clock agrees with the site's"
 
     def _mapping_step(self) -> str:
         try:
-            gram_client.ping(self._user, self._contact)
+            check_access(self._user, self._contact)
         except GramError as error:
             if error.code != Code.UNKNOWN_SERVICE:
                 raise
@@ -244,6 +256,20 @@ def _with_default_flags(request: Boolean, site: ServiceContact) -> Boolean:
     values["max_wall_time"] = defaults.time
     added = (assignment(name, value) for name, value in values.items() if value)
     return Boolean("&", (*added, *request.operands))
+
+
+def _uses_token(site: str) -> bool:
+    """True if the user would show the site a token, or if their choice of a token has an error."""
+    try:
+        contact = contact_named(site)
+    except GramError:  # The step that reads the name reports the error.
+        return False
+    try:
+        return not is_ssh(contact.host) and bool(
+            User.from_environment().token_for(contact.host, contact.port)
+        )
+    except (GramError, GsiError):
+        return True
 
 
 def _names_ssh_site(text: str) -> bool:

@@ -3,11 +3,14 @@
 from argparse import Namespace
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 
 from clients.globus.reporting import as_exit_status
 from clients.jobs.handle import JobHandle
+from clients.jobs.storage_token import read_storage_token
 from clients.results import pending
 from gass.relay import format_urls
+from gram.contacts import is_ssh
 from gram.errors import Code, GramError
 from gram.messages import Status
 from gram.states import Hold, Signal, State
@@ -127,6 +130,27 @@ def retry(args: Namespace) -> None:
         message = "the command that was to receive the files has ended; use `gramway fetch`"
         raise GramError(Code.NOT_NOW, message)
     _report(args, job, job.retry())
+
+
+@job_command(
+    "--storage-token storage.jwt",
+    JSON,
+    flag(
+        "--storage-token FILE",
+        "give the job the token in FILE, and retry its stage-out if that has failed",
+        type=Path,
+    ),
+)
+def renew(args: Namespace) -> None:
+    if args.storage_token:
+        job = named_https_job(args, "give a job a token")
+        _report(args, job, job.renew_storage_token(read_storage_token(args.storage_token)))
+        return
+    if (handle := named_job(args)).user.token or is_ssh(handle.contact.host):
+        message = "the job has no proxy, and needs none; for storage, add --storage-token"
+        raise GramError(Code.RENEWAL_FAILED, message)
+    handle.renew()
+    _report(args, handle, handle.status())
 
 
 def _send_signal(args: Namespace, signal: Signal, argument: str) -> Status:

@@ -245,7 +245,8 @@ def _after_acceptance(submission: Submission, outputs: OutputPlan | None, parent
     if outputs and job.is_at_gramway:
         pending.save(job.contact, outputs)
     parents.start_chain(job.contact)
-    if not is_ssh(job.contact.host) and (warning := proxy_warning(job.user.proxy, request)):
+    has_proxy = not (is_ssh(job.contact.host) or job.user.token)
+    if has_proxy and (warning := proxy_warning(job.user.proxy, request)):
         warn(warning.format(job=job.contact))
 
 

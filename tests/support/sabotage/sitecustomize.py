@@ -103,13 +103,6 @@ def sabotage_gatekeeper():
         return await apply(store, job_id, report, **options)
 
     Store._notify_observers, Store.apply = watched_notify, racing_apply
-    if read_plan().get("no_delegation"):  # as a login method that has no proxy would submit
-        from dataclasses import replace
-
-        from gatekeeper.auth.authentication import Authenticator
-
-        log_in = Authenticator._by_certificate
-        Authenticator._by_certificate = lambda *args: replace(log_in(*args), peer=None)
 
 
 if "serve" in sys.orig_argv:

@@ -12,6 +12,7 @@ from gatekeeper.admin.socket_client import await_gatekeeper, call, settings_in_f
 from gatekeeper.admin.state_access import (
     as_gatekeeper,
     audit_action,
+    checked_identity,
     records_of,
     service_to_filter_by,
 )
@@ -24,14 +25,14 @@ from gram.states import State
 from gramway._cli.flags import JOBS, flag, site_command, switch
 from gsi import gridmap
 from gsi.names import fields
-from rsl.errors import is_plain_text, printable, quoted
+from rsl.errors import printable, quoted
 
 _CANCELS_AT_ONCE = 100
 _UNFINISHED = [state for state in State if not state.is_final]
 _SERVICES = flag("SERVICE", "a service's name (default: all)", dest="services", nargs="*")
 _identity_command = site_command(
     "'/O=Example/CN=Full Name'",
-    flag("IDENTITY", "the identity, as it is written in the grid-mapfile"),
+    flag("IDENTITY", "a certificate's subject, or ISSUER,SUBJECT for a token"),
 )
 
 
@@ -46,7 +47,8 @@ _identity_command = site_command(
 def cancel(args: Namespace) -> int:
     if bool(args.jobs) == bool(args.identity or args.service):
         raise SiteError("name jobs, or else give --identity or --service")
-    identity, settings = args.identity and _checked_identity(args), await_gatekeeper(args.folder)
+    settings = await_gatekeeper(args.folder)
+    identity = args.identity and checked_identity(settings, args.identity)
     with records_of(settings) as records:
         service = service_to_filter_by(settings, records, args.service)
         named = list({job.id: job for job in map(records.job, args.jobs)}.values())
@@ -107,12 +109,16 @@ def _services(settings: Settings, names: list[str]) -> list[str]:
 
 @_identity_command
 def ban(args: Namespace) -> None:
-    settings, identity = settings_in_force(args.folder), _checked_identity(args)
+    settings = settings_in_force(args.folder)
+    identity = checked_identity(settings, args.identity)
     if identity not in gridmap.BanList(settings.ban_list):
         settings.ban_list.touch(0o644)
         gridmap.append(settings.ban_list, identity, "")
     audit_action(settings, f"ban {identity}")
-    if not gridmap.GridMap(settings.grid_mapfile).accounts(identity):
+    if not identity.startswith("/"):
+        if identity.partition(",")[0] not in (issuer.url for issuer in settings.issuers.values()):
+            print_error("Warning: no issuer of the site has exactly that url; check its spelling.")
+    elif not gridmap.GridMap(settings.grid_mapfile).accounts(identity):
         print_error("Warning: that identity is not in the grid-mapfile; check its spelling.")
     print(
         f"{identity} is banned. Its jobs keep running; "
@@ -122,7 +128,8 @@ def ban(args: Namespace) -> None:
 
 @_identity_command
 def unban(args: Namespace) -> None:
-    settings, identity = settings_in_force(args.folder), _checked_identity(args)
+    settings = settings_in_force(args.folder)
+    identity = checked_identity(settings, args.identity)
     bans = gridmap.BanList(settings.ban_list)
     if identity not in bans:
         raise SiteError(f"{quoted(identity)} is not in {settings.ban_list}; check its spelling")
@@ -136,15 +143,6 @@ def unban(args: Namespace) -> None:
         )
     audit_action(settings, f"unban {identity}")
     print(f"{identity} is no longer banned.")
-
-
-def _checked_identity(args: Namespace) -> str:
-    """Return the identity that the arguments name, if it can be written in a grid-mapfile."""
-    identity = str(args.identity).strip()
-    if not (is_plain_text(identity) and gridmap.is_writable(identity)):
-        hint = 'write it as "/O=Example/CN=Full Name"'
-        raise SiteError(f"{quoted(identity)} is not a valid identity; {hint}")
-    return identity
 
 
 @site_command("")
