@@ -51,6 +51,7 @@ sweeps: $(VENV)/installed-bench
 crashes: $(VENV)/installed
 	$(BIN)/python -m bench.crashes
 	SLURM=1 $(BIN)/python -m bench.crashes 200 60
+	TOKENS=1 $(BIN)/python -m bench.crashes
 	$(BIN)/python -m bench.array_crashes
 	SLURM=1 $(BIN)/python -m bench.array_crashes 24 60
 

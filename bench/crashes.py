@@ -2,6 +2,9 @@
 
     python -m bench.crashes [JOBS [KILLS [SEED]]]     with SLURM=1, on a real Slurm
 
+With TOKENS=1 the user has no proxy. Their tokens last for 20 s, and their issuer is down from the
+site's first fetch of its keys on.
+
 Each job stages a file in and out, streams output, and exits with a code of its own. Its client
 stays connected throughout. The test fails on any job that ran twice, was lost or had a wrong
 outcome, and on any process, descriptor, port or folder that is left over.
@@ -12,6 +15,7 @@ import random
 import sqlite3
 import sys
 import tempfile
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -25,16 +29,21 @@ import psutil
 from clients.jobs.file_grants import FileAccess
 from clients.jobs.requests import as_one_job
 from clients.jobs.submission import JobPlan, Submission
+from clients.transport.https_client import check_access
 from clients.transport.retry import with_retries
 from clients.transport.user import User
 from gatekeeper.store.schema import FILE_NAME
 from gram.errors import GramError
 from gram.states import State
+from gsi.files import write_private
+from lab.issuer import LabIssuer, PublicCa, map_all, served_issuer
 from lab.ours import OurSite
 from lab.schedulers import cluster
 from rsl.parser import parse
 
 CLIENTS = 8
+
+_TOKEN_SECONDS = 20
 
 _REQUEST = """&(directory="{work}")(executable=/bin/sh)
 (arguments=-c "echo {number} >>runs; seq $(cat in{number}); sleep {pause}; echo end;
@@ -113,7 +122,8 @@ def leftovers(site: OurSite, descriptors: int) -> list[str]:
             leaks += [f"process {command_line}"] if is_ours and process.pid not in expected else []
     if gatekeeper.num_fds() > descriptors:
         leaks.append(f"{gatekeeper.num_fds() - descriptors} descriptors")
-    if len(ports := gatekeeper.net_connections()) != 2:  # the main port and one job port
+    usual_ports = 1 if site.settings.issuers else 2  # Only a proxy's owner gets a job port.
+    if len(ports := gatekeeper.net_connections()) != usual_ports:
         leaks.append(f"sockets {ports}")
     return leaks + [f"folder {path}" for path in site.settings.jobs_folder.iterdir()]
 
@@ -127,9 +137,47 @@ def wait_until_clean(check: Callable[[], list[str]], seconds: float = 30) -> lis
 
 
 @contextmanager
-def crash_site() -> Iterator[OurSite]:
+def token_user(site: OurSite, issuer: LabIssuer) -> Iterator[User]:
+    """Yield a user whose token a thread keeps replacing, as an agent does."""
+    file, done = site.home / "token", threading.Event()
+
+    def renew() -> None:
+        token = issuer.token(f"https://{site.address}", exp=time.time() + _TOKEN_SECONDS)
+        write_private(file, token.encode())
+
+    def keep_renewing() -> None:
+        while not done.wait(_TOKEN_SECONDS / 4):
+            renew()
+
+    renew()
+    with ThreadPoolExecutor(1) as agent:
+        agent.submit(keep_renewing)
+        try:
+            yield User.from_environment(site.settings.trust_folder, file)
+        finally:
+            done.set()
+
+
+@contextmanager
+def site_and_user() -> Iterator[tuple[OurSite, User]]:
+    if not os.environ.get("TOKENS"):
+        with crash_site() as site:
+            yield site, site.user()
+        return
     with ExitStack() as stack:
-        site = OurSite(Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        ca = PublicCa(Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        issuer = stack.enter_context(served_issuer(ca))
+        site = stack.enter_context(crash_site(issuer.section(f'ca_file = "{ca.file}"') + map_all()))
+        user = stack.enter_context(token_user(site, issuer))
+        check_access(user, site.contact)
+        issuer.is_down = True
+        yield site, user
+
+
+@contextmanager
+def crash_site(sections: str = "") -> Iterator[OurSite]:
+    with ExitStack() as stack:
+        site = OurSite(Path(stack.enter_context(tempfile.TemporaryDirectory())), sections=sections)
         if os.environ.get("SLURM"):
             site.extra_environment = stack.enter_context(cluster("slurm")).environment
             text = (file := site.folder / "gramway.toml").read_text()
@@ -139,8 +187,8 @@ def crash_site() -> Iterator[OurSite]:
 
 def main(count: int = 2000, kill_count: int = 220, seed: int = 1) -> int:
     rng, start = random.Random(seed), time.monotonic()
-    with crash_site() as site:
-        user, work = site.user(), site.home
+    with site_and_user() as (site, user):
+        work = site.home
         errors = [run_job(site, user, work, 0, random.Random(seed))]
         wait_until_clean(lambda: leftovers(site, sys.maxsize))
         descriptors = site.gatekeeper().num_fds()

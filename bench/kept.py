@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -27,9 +27,11 @@ class _Request:
     path: str
     body: str | None = None
     content_type: str = "application/json"
+    token: str = ""
 
     def send(self, connection: http.client.HTTPSConnection) -> Any:
         headers = {"Accept": "application/json", "Content-Type": self.content_type}
+        headers |= {"Authorization": f"Bearer {self.token}"} if self.token else {}
         connection.request("POST" if self.body else "GET", self.path, self.body, headers)
         response = connection.getresponse()
         text = response.read()
@@ -46,9 +48,11 @@ def kept(rig: Rig) -> Iterator[Row]:
         Path(environment["X509_USER_PROXY"]),
         environment["X509_CERT_DIR"],
     )
+    without_proxy = partial(_connect, rig.site.contact.port, None, environment["X509_CERT_DIR"])
+    token = rig.issuer.token(f"https://{rig.site.address}")
     job = rig.library.submit(_RSL)  # This also delegates a proxy.
     job.wait()
-    statuses, accepted = list[list[float]](), list[list[float]]()
+    statuses, accepted, by_token = (list[list[float]]() for _ in range(3))
     for _ in range(RUNS):
         # Start a new ARC each time, since it needs a minute to run the jobs that it has accepted.
         with arc_site() as arc:
@@ -70,20 +74,27 @@ def kept(rig: Rig) -> Iterator[Row]:
             statuses.append([values[0] for values in figures])
             at_arc = _rate(theirs, submit, JOBS)
         await_idle()
-        accepted.append(
-            [at_arc, _rate(ours, _Request("/v1/jobs", json.dumps({"rsl": _RSL})), JOBS)]
-        )
+        submit = _Request("/v1/jobs", json.dumps({"rsl": _RSL}))
+        accepted.append([at_arc, _rate(ours, submit, JOBS)])
+        await_idle()
+        by_token.append([at_arc, _rate(without_proxy, replace(submit, token=token), JOBS)])
     await_idle()
-    for work, runs in (("Jobs accepted", accepted), ("Status queries", statuses)):
+    works = {
+        "Jobs accepted": accepted,
+        "Jobs accepted by token": by_token,
+        "Status queries": statuses,
+    }
+    for work, runs in works.items():
         peers, own = zip(*runs, strict=True)
         yield Row(
             f"{work}, {CONNECTIONS} kept connections", peers, own, 1, unit=RATE, peer="ARC CE"
         )
 
 
-def _connect(port: int, proxy: Path, trust_folder: str) -> http.client.HTTPSConnection:
+def _connect(port: int, proxy: Path | None, trust_folder: str) -> http.client.HTTPSConnection:
     context = ssl.create_default_context(capath=trust_folder)
-    context.load_cert_chain(proxy)
+    if proxy:
+        context.load_cert_chain(proxy)
     context.set_alpn_protocols(["http/1.1"])
     connection = http.client.HTTPSConnection("localhost", port, context=context)
     connection.connect()

@@ -14,6 +14,7 @@ import psutil
 
 import gramway
 from lab import schedulers, stock
+from lab.issuer import LabIssuer
 from lab.network import inside
 from lab.ours import OurSite
 
@@ -51,6 +52,7 @@ class Rig:
 
     top: Path
     site: OurSite
+    issuer: LabIssuer  # The site takes its tokens.
     stock: Client
     stock_at_ours: Client
     ours: Client
@@ -66,7 +68,8 @@ def new_rig() -> Iterator[Rig]:
         top = stack.enter_context(schedulers.open_folder("speed-"))
         theirs = stack.enter_context(stock.StockSite())
         stack.enter_context(inside(theirs.account))
-        site = stack.enter_context(OurSite(top))
+        issuer = LabIssuer()
+        site = stack.enter_context(OurSite(top, sections=issuer.settings(top)))
         sshd = stack.enter_context(schedulers.sshd(uses_pam=False))
         ssh = ["ssh", "-F", "none", "-p", str(sshd.port), "-l", theirs.account]
         ssh += ["-i", str(key := top / "key"), "-o", f"UserKnownHostsFile={sshd.known_hosts}"]
@@ -78,6 +81,7 @@ def new_rig() -> Iterator[Rig]:
         yield Rig(
             top=top,
             site=site,
+            issuer=issuer,
             stock=Client(stock.ADDRESS, theirs.environment()),
             stock_at_ours=Client(site.address, site.environment(stock=True)),
             ours=Client(site.address, site.environment()),
