@@ -95,6 +95,12 @@ _SIZES = {
     ),
     "A handshake token or delegated certificate": "{gsi.framing.MAX_TOKEN_BYTES:B}",
     "`gramway.toml`, an RVF file, a GRAM5 settings file": "{gatekeeper.config.source.MAX_BYTES:B}",
+    "A token": (
+        "{gsi.tokens.MAX_BYTES:B}, with a subject of "
+        "{gatekeeper.auth.token_check.MAX_SUBJECT_LENGTH} characters"
+    ),
+    "A response of a token's issuer": "{gsi.issuers.MAX_RESPONSE_BYTES:B}",
+    "VOMS attribute certificates in one proxy": "{gsi.voms.MAX_CERTIFICATES}",
     "A proxy or key file": "{gsi.credential.MAX_FILE_BYTES:B}",
     "The output of a scheduler's command": "{adapters.commands.MAX_OUTPUT_BYTES:B}",
     "Uses of `-file` in one command line": "{clients.globus.job_line._MAX_FILES}",
@@ -106,6 +112,7 @@ _SIZES = {
 _WAITS = {
     "For an outgoing connection and its handshake": "{gsi.channel.CONNECT_SECONDS} s",
     "For a site's reply": "{clients.transport.gram_client.REPLY_SECONDS} s",
+    "For a token's issuer": "{gsi.issuers.TIMEOUT_SECONDS} s",
     "For the next request on a kept connection": "{gatekeeper.faces.rest.api._IDLE_SECONDS} s",
     "For a command to reconnect after it has lost its connection for a job's files or output": (
         "{gatekeeper.faces.rest.relays._ARRIVAL_SECONDS} s, then a transfer is tried again, "

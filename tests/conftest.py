@@ -9,7 +9,7 @@ from support.clusters import lab  # noqa: F401 - a fixture
 from support.harness import SHORT_RETRIES, Harness
 from support.laptops import new_user, node  # noqa: F401 - fixtures
 from support.servers import servers  # noqa: F401 - a fixture
-from support.tokens import common_token_site, public_ca, token_site  # noqa: F401 - fixtures
+from support.tokens import common_token_site, provider, public_ca, token_site  # noqa: F401 - fixtures
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

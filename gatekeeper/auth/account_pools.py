@@ -21,9 +21,15 @@ class AccountPools:
     """The giver of leases. A lease ends only when an admin has emptied its account."""
 
     def __init__(
-        self, reactor: Reactor, leases: AccountLeases, check_free: Callable[[str], Awaitable[None]]
+        self,
+        reactor: Reactor,
+        leases: AccountLeases,
+        check_free: Callable[[str, bool], Awaitable[None]],
     ) -> None:
-        """`check_free` raises `ValueError` if an account is unusable or holds someone's files."""
+        """`check_free` raises `ValueError` if an account is unusable or holds someone's files.
+
+        Its second argument says whether to mark the account as leased.
+        """
         self._reactor, self.leases, self._check_free = reactor, leases, check_free
         self._lock = DeferredLock()
         self._skipped_until: dict[str, float] = {}
@@ -45,7 +51,7 @@ class AccountPools:
             if held := self.leased(identity, pool, targets):
                 return held[0]
             for name in await in_thread(self._reactor, partial(accounts_in, pool, targets)):
-                if await self._is_free(name):
+                if await self._is_free(name, claims=keeps):
                     if keeps:
                         self._grant(name, identity)
                     return name
@@ -57,11 +63,11 @@ class AccountPools:
         self.leases.free(account)
         self._skipped_until.pop(account, None)
 
-    async def _is_free(self, name: str) -> bool:
+    async def _is_free(self, name: str, *, claims: bool) -> bool:
         if name in self.leases.all or self._reactor.seconds() < self._skipped_until.get(name, 0):
             return False
         try:
-            await self._check_free(name)
+            await self._check_free(name, claims)
         except ValueError as error:
             log.warning("the pool account %s is not leased, because %s", name, error)
             self._skipped_until[name] = self._reactor.seconds() + _SKIP_SECONDS

@@ -131,12 +131,12 @@ class Authorizer:
                 accounts.append(target)
         return accounts
 
-    async def _check_free(self, name: str) -> None:
+    async def _check_free(self, name: str, claims: bool) -> None:
         try:
             await self._look_up(name)
         except OSError as error:
             raise ValueError(f"it cannot be looked up ({error})") from None
-        await self._launcher.check_empty(name)
+        await self._launcher.check_empty(name, claims=claims)
 
     async def _usable_account(self, name: str) -> Account:
         try:

@@ -18,7 +18,7 @@ from gatekeeper.launcher.accounts import (
     has_expired,
     job_account,
 )
-from gatekeeper.launcher.pool_accounts import first_leftover
+from gatekeeper.launcher.pool_accounts import first_leftover, mark_as_leased
 from gatekeeper.launcher.protocol import OK
 from gatekeeper.logs import log_to_stderr
 from jobmanager import process as manager_process
@@ -27,10 +27,10 @@ log = logging.getLogger(__name__)
 
 LAUNCHER_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
-_Main = Callable[[Settings, str, socket.socket], None]
+Main = Callable[[Settings, str, socket.socket], None]
 
 
-def fork(main: _Main, settings: Settings, account: str, connection: int) -> None:
+def fork(main: Main, settings: Settings, account: str, connection: int) -> None:
     """Run `main` in a child that is connected to the gatekeeper. The child starts as root."""
     # Until the child has reset its handlers, a signal to it would be taken for one to the launcher.
     signal.pthread_sigmask(signal.SIG_BLOCK, LAUNCHER_SIGNALS)
@@ -67,12 +67,24 @@ def report_expiry(_: Settings, account: str, connection: socket.socket) -> None:
         connection.send(EXPIRED.encode() if has_expired(account) else OK)
 
 
-def report_leftovers(settings: Settings, name: str, connection: socket.socket) -> None:
-    """Give up root for a pool's account, and tell the gatekeeper whether it holds any files."""
+def report_leftovers(
+    settings: Settings, name: str, connection: socket.socket, *, claims: bool
+) -> None:
+    """Give up root for a pool's account, and tell the gatekeeper whether it holds any files.
+
+    With `claims`, an empty account is marked as leased.
+    """
     become_job_account(entry := job_account(name, settings.lowest_uid))
-    path = first_leftover(Account(name, Path(entry.pw_dir)), settings)
+    account, reply = Account(name, Path(entry.pw_dir)), OK
+    try:
+        if path := first_leftover(account, settings):
+            reply = f"it holds files, such as {path!a:.300}".encode()
+        elif claims:
+            mark_as_leased(account)
+    except OSError as error:
+        reply = f"it cannot use {error.filename!a:.300}: {error.strerror}".encode()
     with suppress(ConnectionError):
-        connection.send(f"it holds files, such as {path!a:.300}".encode() if path else OK)
+        connection.send(reply)
 
 
 def _detach_from_launcher(connection: int) -> None:

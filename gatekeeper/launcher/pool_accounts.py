@@ -46,6 +46,12 @@ def first_leftover(account: Account, settings: Settings) -> str:
     return ""
 
 
+def mark_as_leased(account: Account) -> None:
+    """Leave a file that keeps the account from being leased again, even if its lease is lost."""
+    (folder := account.home / ".gramway").mkdir(0o700, exist_ok=True)
+    (folder / "leased").touch(0o600, exist_ok=False)
+
+
 def _is_from_skeleton(path: Path, home: Path) -> bool:
     if not path.is_relative_to(home):
         return False

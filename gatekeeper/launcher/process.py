@@ -40,10 +40,11 @@ log = logging.getLogger(__name__)
 _RESTART_PAUSE_SECONDS = 1.0
 _STOP_SECONDS = 10.0
 
-_CHILDREN = {
+_CHILDREN: dict[str, children.Main] = {
     protocol.FORK_MANAGER: children.run_manager,
     protocol.CHECK_EXPIRY: children.report_expiry,
-    protocol.CHECK_EMPTY: children.report_leftovers,
+    protocol.CHECK_EMPTY: partial(children.report_leftovers, claims=False),
+    protocol.CLAIM: partial(children.report_leftovers, claims=True),
 }
 
 

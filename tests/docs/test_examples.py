@@ -25,6 +25,7 @@ from support.laptops import HPC
 from support.manual import PAGES, TOP, blocks, examples, run_page
 from support.processes import require_programs
 from support.rsl import sh
+from support.tokens import TokenUser, log_in, provider_s_site
 
 SIMULATE = "mkdir -p results; echo 42 | tee result.dat results/a a.png a.ckpt"
 
@@ -153,6 +154,15 @@ def test_api(site):
     require_programs("curl", "openssl", "python3")
     printed = run_page("api.md", site.environment())
     assert ('"state": "DONE"' in printed, printed.endswith("hello\n")) == (True, True)
+
+
+def test_login(provider, public_ca, tmp_path):
+    with provider_s_site(provider, public_ca, tmp_path / "it") as site:
+        user = TokenUser(site, SSL_CERT_FILE=public_ca.file)
+        swap = [("gramway login gateway.example.org", ""), ("gateway.example.org", site.address)]
+        log_in(user, public_ca)
+        printed = run_page("login.md", user.environment, swap=swap)
+    assert all(text in printed for text in ("hello\n", "groups:     /cms\n", "may now see"))
 
 
 def test_site(new_user_env):

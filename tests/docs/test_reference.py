@@ -12,7 +12,12 @@ from clients.condor import submit_file
 from clients.condor.classad.functions import FUNCTIONS
 from clients.condor.dag import parser
 from gass.rules import StagingRules
-from gatekeeper.config import application_sections, service_sections, settings_file
+from gatekeeper.config import (
+    application_sections,
+    mapping_sections,
+    service_sections,
+    settings_file,
+)
 from gram.attributes import ATTRIBUTES
 from reference.pages import outdated
 from reference.settings import SAMPLE, in_sample
@@ -71,6 +76,8 @@ def test_the_sample_settings_file_has_each_setting():
     assert names["[services]"] == {*service_sections.KEYS} - {"ssh"}
     assert names["[services.ssh]"] == {field.name for field in fields(Ssh)} - {"own_login"}
     assert names["[applications]"] == {*application_sections.KEYS}
+    assert names["[issuers]"] == {*mapping_sections.ISSUER_CHECKS}
+    assert names["[[map]]"] == {*mapping_sections.ENTRY_CHECKS}
 
 
 def test_the_sample_s_defaults_are_the_real_ones_and_its_examples_load():
@@ -88,7 +95,7 @@ def test_the_sample_s_defaults_are_the_real_ones_and_its_examples_load():
     )
     shutil.copy(SAMPLE.with_name("site.rvf"), ".")
     Path("archive.py").touch()
-    whole = load_sample(bool)
+    whole = load_sample(lambda line: not line.startswith(("#fqan", "#pool")))  # They have rivals.
     assert (whole.monitor_port, whole.services["jobmanager-slurm"].launcher) == (9119, "srun")
 
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -10,15 +9,11 @@ from pathlib import Path
 import pytest
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
-from gatekeeper.launcher.accounts import own_account
 from gsi.credential import key_pem
 from gsi.issuers import IssuerClient, IssuerRefusal
 from gsi.tokens import COMPUTE_SCOPES, claims_in
-from lab import oidc_provider
 from support.processes import eventually, require_programs, run
-from support.tokens import TokenSite, TokenUser, confirm_in_browser
-
-TOKEN_SECONDS = 4
+from support.tokens import TokenUser, log_in, provider_s_site
 
 
 def scitoken(site, profile, **claims):
@@ -57,35 +52,10 @@ def test_scitokens_without_the_scope_or_for_another_audience_are_refused(token_s
     assert "its audience is" in site.refusal(scitoken(site, "atjwt", aud="ANY"))[1]
 
 
-@pytest.fixture(scope="module")
-def provider(public_ca):
-    if missing := oidc_provider.missing():
-        pytest.skip(missing)
-    with oidc_provider.oidc_provider(public_ca, TOKEN_SECONDS) as url:
-        yield url
-
-
-def site_for(provider, ca, folder, more=""):
-    sections = f'[issuers.iam]\nurl = "{provider}"\nclient_id = "gramway-cli"\n'
-    sections += f'ca_file = "{ca.file}"\n{more}\n'
-    return TokenSite(
-        folder,
-        f'{sections}[[map]]\nissuer = "iam"\ngroup = "/cms"\naccount = "{own_account().name}"',
-    )
-
-
-def log_in(user, ca, **options):
-    with user.spawn("login") as login:
-        lines = login.stdout.readline(), login.stdout.readline()
-        assert re.fullmatch(r"Open https://\S+ in a browser, and enter the code \S+\n", lines[0])
-        confirm_in_browser(ca, lines[1].split()[-1], "ada", **options)
-        return "".join(login.communicate())
-
-
 def test_a_login_is_refreshed_during_a_long_wait_and_revoked_by_logout(
     provider, public_ca, tmp_path
 ):
-    with site_for(provider, public_ca, tmp_path / "it") as site:
+    with provider_s_site(provider, public_ca, tmp_path / "it") as site:
         user = TokenUser(site, SSL_CERT_FILE=public_ca.file)
         shutil.copy(site.environment()["X509_USER_PROXY"], user.home / "proxy")
         assert f"Logged in to {site.address} as {provider},ada." in log_in(user, public_ca)
@@ -129,7 +99,7 @@ def test_a_login_is_refreshed_during_a_long_wait_and_revoked_by_logout(
 
 def test_a_site_cannot_have_a_login_ask_for_another_audience(provider, public_ca, tmp_path):
     other = "https://storage.example.org"
-    with site_for(provider, public_ca, tmp_path / "it", f'audience = "{other}"') as site:
+    with provider_s_site(provider, public_ca, tmp_path / "it", f'audience = "{other}"') as site:
         user = TokenUser(site, SSL_CERT_FILE=public_ca.file)
         done = user.gramway("login")
         assert (done.stdout, f"allow-audience {site.address} {other}" in done.stderr) == ("", True)

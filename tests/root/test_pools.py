@@ -103,6 +103,9 @@ def test_an_account_that_holds_files_is_never_handed_on_even_if_its_lease_is_los
     with pool:
         assert holders(pool) == [None, "bob"]  # His job shows whose account it is.
         assert "has no free account" in pool.refusal(member(pool, "eve"))[1]
+        home = Path(pwd.getpwnam(pool.first).pw_dir)
+        assert "/.bashrc" in admin(pool, "check").stdout
+        (home / ".bashrc").write_bytes(Path("/etc/skel/.bashrc").read_bytes())  # The mark is left.
         assert f"{pool.first} is not leased to anyone while it holds" in admin(pool, "check").stdout
         assert admin(pool, "end-lease", pool.first).returncode == 0
         assert (

@@ -9,6 +9,8 @@ from subprocess import DEVNULL, PIPE
 import pytest
 import requests
 
+from gatekeeper.launcher.accounts import own_account
+from lab import oidc_provider
 from lab.issuer import LabIssuer, PublicCa
 from lab.ours import BIN, SYSTEM_PATH
 from support.harness import SHORT_RETRIES, Harness
@@ -121,3 +123,28 @@ def token_site(common_token_site):
     """Yield a site that all tests share unless they change it."""
     yield common_token_site
     common_token_site.check_log()
+
+
+@pytest.fixture(scope="session")
+def provider(public_ca):
+    if missing := oidc_provider.missing():
+        pytest.skip(missing)
+    with oidc_provider.oidc_provider(public_ca, token_seconds=4) as url:
+        yield url
+
+
+def provider_s_site(provider, ca, folder, more=""):
+    sections = f'[issuers.iam]\nurl = "{provider}"\nclient_id = "gramway-cli"\n'
+    sections += f'ca_file = "{ca.file}"\n{more}\n'
+    return TokenSite(
+        folder,
+        f'{sections}[[map]]\nissuer = "iam"\ngroup = "/cms"\naccount = "{own_account().name}"',
+    )
+
+
+def log_in(user, ca, **options):
+    with user.spawn("login") as login:
+        lines = login.stdout.readline(), login.stdout.readline()
+        assert re.fullmatch(r"Open https://\S+ in a browser, and enter the code \S+\n", lines[0])
+        confirm_in_browser(ca, lines[1].split()[-1], "ada", **options)
+        return "".join(login.communicate())
