@@ -8,7 +8,8 @@ import { readFileSync } from "node:fs";
 import { createServer } from "node:https";
 import { createRequire } from "node:module";
 
-const { Provider } = await import(createRequire(`${process.cwd()}/`).resolve("oidc-provider"));
+const installed = createRequire(`${process.cwd()}/`).resolve("oidc-provider");
+const { default: Provider } = await import(installed);
 const [port, certificate, key, seconds] = process.argv.slice(2);
 const { privateKey } = generateKeyPairSync("rsa", { modulusLength: 2048 });
 const scope = "compute.create compute.read compute.modify compute.cancel";

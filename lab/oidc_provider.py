@@ -11,7 +11,6 @@ from pathlib import Path
 from lab.issuer import PublicCa
 from lab.ports import free_port
 
-_PACKAGE = "oidc-provider@9"
 _SCRIPT = Path(__file__).with_name("oidc-provider.mjs")
 
 
@@ -35,11 +34,13 @@ def oidc_provider(ca: PublicCa, token_seconds: int) -> Iterator[str]:
 
 
 def _installed() -> Path:
-    folder = Path(os.environ.get("LAB_CACHE", "/var/cache/gramway-lab"), "oidc-provider")
+    has_old_node = subprocess.check_output(["node", "--version"]).startswith(b"v18.")
+    package = "oidc-provider@8" if has_old_node else "oidc-provider@9"  # Debian 12 has Node.js 18.
+    folder = Path(os.environ.get("LAB_CACHE", "/var/cache/gramway-lab"), package)
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (folder / "package-lock.json").exists():
             options = "--silent", "--ignore-scripts", "--prefix", str(folder)
-            subprocess.run(["npm", "install", *options, _PACKAGE], check=True)
+            subprocess.run(["npm", "install", *options, package], check=True)
     return folder
