@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
@@ -53,13 +54,15 @@ class LoginFile:
         return [cls(unquote(path.stem)) for path in paths]
 
     def read(self) -> SavedLogin:
+        if not os.path.lexists(self.path):  # The folder may be another account's, as after su.
+            return SavedLogin()
         try:
             saved = json.loads(read_secret(self.path))
             if saved["format"] != FORMAT:
                 raise GsiError(f"{self.path} is from another version of gramway; upgrade gramway")
             session = saved["session"] and Session(**saved["session"])
             return SavedLogin(session, tuple(saved["allowed_audiences"]))
-        except (FileNotFoundError, NotADirectoryError):
+        except FileNotFoundError:
             return SavedLogin()
         except GsiError as error:
             message = str(error)

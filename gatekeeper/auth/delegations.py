@@ -35,6 +35,7 @@ class Delegations:
 
     async def offer(self, principal: Principal) -> tuple[str, str]:
         """Offer a new key. Return the offer's name, and the certificate request as PEM."""
+        _peer_of(principal)  # No key is made for a caller who could not sign it.
         offer, name = await self._keys.new_offer(), secrets.token_hex(16)
         offers = self._offers[principal.identity]
         if len(offers) >= _MAX_OFFERS:

@@ -250,13 +250,14 @@ process.serve(Path({str(idle.folder)!r}))
     lines = [
         f"fork-manager {name}" for name in (people["ada"].pw_name, people["bob"].pw_name, "root")
     ]
+    lines += [f"claim {people['bob'].pw_name}", "claim root"]
     done = subprocess.run(
         [BIN / "python", "-c", script, *lines, "open host_key", "open folder", "open /etc/shadow"],
         capture_output=True,
         text=True,
     )
     replies = [line.partition(" -> ")[2] for line in done.stdout.splitlines()]
-    assert replies == ["b'forked'", "b''", "b''", "b'ok'", "b''", "b''"], done.stderr
+    assert replies == ["b'forked'", *["b''"] * 4, "b'ok'", "b''", "b''"], done.stderr
 
 
 def test_identities_can_choose_and_share_accounts(shared, people):

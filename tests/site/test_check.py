@@ -70,7 +70,7 @@ def test_check_reports_errors_of_the_proxy(site):
 def test_check_reports_errors_of_the_trust_folder(site, new_site):
     assert_failed_step(check(site, X509_CERT_DIR="none"), "trust", "not a folder")
     Path("empty").mkdir()
-    assert_failed_step(check(site, X509_CERT_DIR="empty"), "trust", "holds no CA")
+    assert_failed_step(check(site, X509_CERT_DIR="empty"), "connection", "is not trusted in empty")
     shutil.copytree(site.settings.trust_folder, "stale")
     stem = next(Path("stale").glob("*.0"))
     stem.with_suffix(".r0").write_bytes(forgery.crl(authority_of(site), hours=-1))

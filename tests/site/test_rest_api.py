@@ -73,7 +73,7 @@ def test_a_limited_proxy_may_only_read_status_and_cancel(site, client):
                 allowed.add(item[method]["operationId"])
             else:
                 assert error_codes(response) == (403, 7)
-    assert allowed == {"describe", "status", "wait", "cancel"}
+    assert allowed == {"login", "describe", "status", "wait", "cancel"}
     assert job.wait().error_code == 8
 
 
