@@ -65,8 +65,6 @@ def start(reactor: Reactor, settings: Settings, store: Store, launcher: Launcher
         settings.trust_folder, settings.max_chain_length, require_crls=settings.require_crls
     )
     authorizer = Authorizer(reactor, settings, trust, launcher)
-    if (targets := authorizer.all_targets()).pools:
-        authorizer.pools.adopt(store.owners_of_files(), targets)
     audit = AuditLog(settings.audit_log)
     withheld = WithheldJobs(reactor, store, authorizer)
     keys = ProxyKeys(reactor, trust, settings.key_reuse_seconds)

@@ -81,12 +81,12 @@ class LauncherLink(Descriptor):
         """Raise `ValueError` with the reason, unless the account is known not to have expired."""
         await self._check_account(f"{protocol.CHECK_EXPIRY} {account}")
 
-    async def check_empty(self, account: str, *, claims: bool) -> None:
-        """Raise `ValueError` with the reason, unless the account is known to hold no files.
+    async def check_empty(self, account: str) -> None:
+        """Raise `ValueError` with the reason, unless the account is known to hold no files."""
+        await self._check_account(f"{protocol.CHECK_EMPTY} {account}")
 
-        With `claims`, also mark it as leased.
-        """
-        await self._check_account(f"{protocol.CLAIM if claims else protocol.CHECK_EMPTY} {account}")
+    async def mark_as_leased(self, account: str) -> None:
+        await self._check_account(f"{protocol.MARK_AS_LEASED} {account}")
 
     async def _check_account(self, message: str) -> None:
         reply, child = b"", await self._request_child(message)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from common.text import decode
 from gsi.files import FileCache, write_durably
-from gsi.names import ISSUER_URL, TOKEN_IDENTITY, Fields, fields
+from gsi.names import TOKEN_IDENTITY, Fields, fields
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +23,8 @@ _ENTRY = re.compile(
          (?P<accounts>{_ACCOUNT}(?:\s*,\s*{_ACCOUNT})*) \s*,?\s* (?:\#.*)?""",
     re.VERBOSE,
 )
+_OTHERWISE_QUOTED = "['\u2018\u201c]((?:/|https://).*)['\u2019\u201d]"
+_NAME_STARTS = "/", "https://"  # for a certificate, and for a token
 _TYPOGRAPHIC = re.compile("[\u2018-\u201e]")
 
 
@@ -150,17 +152,15 @@ def _banned_by(line: str) -> set[Fields]:
 
     The line is read generously, because a ban that is missed would let the user in.
     """
-    return _possible_names(line) | ({fields(line.split()[0])} if line.startswith("/") else set())
+    first_word = {fields(line.split()[0])} if line.startswith(_NAME_STARTS) else set()
+    return _possible_names(line) | first_word
 
 
 def _possible_names(line: str) -> set[Fields]:
-    if match := re.match(
-        rf"[\"'\u2018\u201c]?\s*({ISSUER_URL})\s*,\s*([^\s\"'\u2019\u201d]+)", line
-    ):
-        return {fields(f"{match[1]},{match[2]}")}
-    if match := re.match(rf"{_QUOTED_NAME}|['\u2018\u201c](/.*)['\u2019\u201d]", line):
-        return {fields(match[1] or match[2])}
-    return {fields(line), fields(re.split(r"\s#", line)[0])} if line.startswith("/") else set()
+    if match := re.match(rf'{_QUOTED_NAME}|"\s*(https://[^"]*)"|{_OTHERWISE_QUOTED}', line):
+        return {fields(match[1] or match[2] or match[3])}
+    is_name = line.startswith(_NAME_STARTS)
+    return {fields(line), fields(re.split(r"\s#", line)[0])} if is_name else set()
 
 
 def _warn_ignored(path: Path, number: int, hint: str) -> None:

@@ -13,8 +13,11 @@ from gsi.pem import extensions_of
 from gsi.trust import Peer
 
 
-def check_host(peer: Peer, host: str, subject: str | None = None) -> None:
+def check_host(
+    peer: Peer, host: str, subject: str | None = None, *, takes_subject: bool = True
+) -> None:
     """Raise `GsiError` unless the peer is `host`, or `subject` (a name or `host@name`) if given."""
+    subject = subject if takes_subject else None
     if subject and subject.startswith("/"):
         if fields(subject) != fields(peer.identity):
             raise GsiError(
@@ -24,10 +27,10 @@ def check_host(peer: Peer, host: str, subject: str | None = None) -> None:
     expected = subject.rpartition("@")[2] if subject else host
     if not is_for_host(peer.end_entity, expected):
         listed = ascii(", ".join(host_names(peer.end_entity)))[1:-1] or peer.identity
-        raise GsiError(
-            f"the host's certificate is for {listed}, not {expected}; use such a name, "
-            f'or end the contact with ":{peer.identity}" if you trust it'
-        )
+        hint = "use such a name"
+        if takes_subject and peer.identity.startswith("/"):  # A public CA gives no such identity.
+            hint += f', or end the contact with ":{peer.identity}" if you trust it'
+        raise GsiError(f"the host's certificate is for {listed}, not {expected}; {hint}")
 
 
 def is_for_host(certificate: x509.Certificate, host: str) -> bool:

@@ -17,6 +17,8 @@ from gsi.errors import GsiError
 MAX_RESPONSE_BYTES = 1 << 20
 TIMEOUT_SECONDS = 10.0
 
+# Some content networks refuse the agent that urllib names by default.
+_HEADERS = {"Accept": "application/json", "User-Agent": "gramway"}
 _WELL_KNOWN = ("openid-configuration", "oauth-authorization-server")
 
 Document = dict[str, Any]
@@ -74,7 +76,7 @@ class IssuerClient:
             raise IssuerError(f"{self.url} names the address {url!a:.300}, which is not https")
         data = None if form is None else urlencode(form).encode()
         try:
-            request = urllib.request.Request(url, data, {"Accept": "application/json"})
+            request = urllib.request.Request(url, data, _HEADERS)
             with closing(self._opener.open(request, timeout=TIMEOUT_SECONDS)) as response:
                 status, body = response.status, _read_object(response)
         except (OSError, ValueError, http.client.HTTPException) as error:

@@ -2,6 +2,7 @@
 
 import re
 from functools import lru_cache
+from urllib.parse import unquote_to_bytes
 
 from cryptography import x509
 from cryptography.x509.oid import NameOID
@@ -58,7 +59,7 @@ _ESCAPE = re.compile(rb"\\{1,2}(?:x([0-9A-Fa-f]{2})|([/+\"]))")
 _FIELD_START = re.compile(rb"(?<!\\)[/+]([A-Za-z0-9.]+)=")
 
 ISSUER_URL = r"https://[\w.:\[\]-]+(?:/[\w.~%/:@+-]*)?"
-TOKEN_IDENTITY = rf"{ISSUER_URL},[^\s\"'#\\]+"
+TOKEN_IDENTITY = rf"{ISSUER_URL},[^\s\"#\\]+"  # as `gsi.tokens.identity_of` writes it
 
 Fields = tuple[tuple[bytes, bytes], ...]
 
@@ -83,10 +84,11 @@ def fields(name: str) -> Fields:
 
     A bare slash is part of a value unless a `label=` follows it. So `CN=host/a` needs no
     escape, but a certificate with `/CN=` inside a value still cannot imitate another name.
-    The identity of a token has only one spelling, and its letter case counts.
+    In the identity of a token letter case counts, and the subject may have a URL's % escapes.
     """
     if name.lstrip().startswith("https://"):
-        return ((b"", name.strip().encode(errors="surrogateescape")),)
+        issuer, _, subject = name.encode(errors="surrogateescape").partition(b",")
+        return ((b"", b"%s,%s" % (issuer.strip(), unquote_to_bytes(subject.strip()))),)
     lead, *rest = _FIELD_START.split(name.strip().encode(errors="surrogateescape"))
     pairs = [(b"", lead)] if lead else []
     pairs += zip(rest[::2], rest[1::2], strict=True)

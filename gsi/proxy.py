@@ -21,6 +21,7 @@ DRAFT_PROXY_CERT_INFO = x509.ObjectIdentifier("1.3.6.1.4.1.3536.1.222")
 
 FULL = x509.ObjectIdentifier("1.3.6.1.5.5.7.21.1")
 INDEPENDENT = x509.ObjectIdentifier("1.3.6.1.5.5.7.21.2")
+_VOMS = x509.ObjectIdentifier("1.3.6.1.4.1.8005.100.100.5")
 LIMITED = x509.ObjectIdentifier("1.3.6.1.4.1.3536.1.1.1.9")
 
 CLOCK_SKEW = timedelta(minutes=5)
@@ -105,6 +106,12 @@ def identity_of(chain: Chain) -> x509.Name:
         ):
             return certificate.subject
     return chain[-1].issuer
+
+
+def voms_extension(chain: Chain) -> bytes | None:
+    """Return the VOMS attributes of the newest proxy that has any, as DER for `gsi.voms`."""
+    extensions = (item for link in chain for item in extensions_of(link))
+    return next((item.value.public_bytes() for item in extensions if item.oid == _VOMS), None)
 
 
 def is_limited(chain: Chain) -> bool:

@@ -19,12 +19,13 @@ from gsi import pem
 from gsi.credential import Chain, format_utc
 from gsi.errors import GsiError
 from gsi.names import fields, one_line, plain_fqan
+from gsi.proxy import voms_extension
 from gsi.trust import Peer, TrustFolder
 from gsi.trust_files import MALFORMED
 
 MAX_CERTIFICATES = 16  # in one proxy
 
-_FQANS, _CERTIFICATES, _SIGNER_CHAIN = (f"1.3.6.1.4.1.8005.100.100.{n}" for n in (4, 5, 10))
+_FQANS, _SIGNER_CHAIN = "1.3.6.1.4.1.8005.100.100.4", "1.3.6.1.4.1.8005.100.100.10"
 _TARGETS = "2.5.29.55"
 _HASHES = {digest.name: digest for digest in (hashes.SHA256(), hashes.SHA384(), hashes.SHA512())}
 _CLOCK_SKEW = timedelta(minutes=5)
@@ -119,10 +120,8 @@ class AttributeCertificate:
 
 def certificates_in(chain: Chain) -> tuple[AttributeCertificate, ...]:
     """Return the attribute certificates of the newest proxy that has any. Raises `GsiError`."""
-    extensions = (extension for link in chain for extension in pem.extensions_of(link))
     try:
-        found = next((item for item in extensions if item.oid.dotted_string == _CERTIFICATES), None)
-        return _parse_all(found.value.public_bytes()) if found else ()
+        return _parse_all(der) if (der := voms_extension(chain)) else ()
     except (*MALFORMED, LookupError, RecursionError):
         raise GsiError("the VOMS attributes are malformed; run voms-proxy-init again") from None
 

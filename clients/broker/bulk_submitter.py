@@ -22,7 +22,7 @@ from clients.transport.https_client import HttpsClient
 from clients.transport.retry import is_temporary, with_retries
 from clients.transport.user import User
 from gass.snapshots import InputSnapshot, SnapshotStore
-from gram.contacts import JobContact, ServiceContact
+from gram.contacts import JobContact, ServiceContact, is_ssh
 from gram.errors import Code, GramError
 from gsi.credential import current_proxy
 from gsi.errors import GsiError
@@ -87,6 +87,7 @@ class BulkSubmitter(ExitStack):
         self._sessions: dict[tuple[str, int], HttpsSession] = {}
         self._listening: dict[tuple[str, int], HttpsClient] = {}
         self._earliest: dict[tuple[str, int], int] = {}  # the earliest cursor from each site
+        self._identities: dict[tuple[str, int], str] = {}
         self._watched: dict[str, TrackedJob] = {}
         self._snapshots = SnapshotStore()
         self._reading_files: set[TrackedJob] = set()  # Their inputs were too large to copy.
@@ -114,6 +115,13 @@ class BulkSubmitter(ExitStack):
         choices = self._with_retries(choose)
         choices = [replace(choice, request=with_defaults(choice.request)) for choice in choices]
         return TrackedJob(bulk.label, choices, bulk.outputs, broker)
+
+    def identity_at(self, site: ServiceContact) -> str:
+        """Return who the user is at a site. That stays the same while this command runs."""
+        if (key := (site.host, site.port)) not in self._identities:
+            user = None if is_ssh(site.host) else self._user.at(*key)
+            self._identities[key] = user.describe()["identity"] if user else site.host
+        return self._identities[key]
 
     def take_inputs(self, tracked: TrackedJob) -> None:
         """Take a snapshot of the job's input files, unless it has one already."""

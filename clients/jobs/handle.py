@@ -5,6 +5,8 @@ import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -15,11 +17,14 @@ from gram.errors import Code, GramError
 from gram.job_json import Json
 from gram.messages import OutputRequest, Status
 from gram.states import Hold, Signal
-from gsi.credential import current_proxy
+from gsi.credential import Credential, current_proxy
 from gsi.errors import GsiError
+from gsi.proxy import voms_extension
 
 if TYPE_CHECKING:
     from gram.subjob import World
+
+_RELOAD_BEFORE = timedelta(minutes=5)  # longer than one wait for a job's next update
 
 
 class Wake(enum.Enum):
@@ -120,15 +125,35 @@ class JobHandle(ABC):
 
     def use_valid_proxy(self) -> None:
         """Load the user's new proxy if the job has outlasted the one that the command had."""
-        if self.reloads_proxy and not self.user.token and self.user.proxy.seconds_left <= 0:
-            try:
-                self.user = self.user.with_proxy(current_proxy()).at(self.contact.host, None)
-            except GsiError:
+        if not self.reloads_proxy or self.user.token:
+            return
+        old = self.user.proxy
+        if old.seconds_left > 0 and not _has_expiring_attributes(old):
+            return
+        try:
+            if (new := current_proxy()).chain != old.chain:
+                self.user = self.user.with_proxy(new).at(self.contact.host, None)
+        except GsiError:
+            if old.seconds_left <= 0:
                 message = (
                     "your proxy has expired; run grid-proxy-init, and then gramway wait or "
                     "globus-job-get-output on the job"
                 )
                 raise GramError(Code.PROXY_EXPIRING, message) from None
+
+
+def _has_expiring_attributes(proxy: Credential) -> bool:
+    """True if a proxy's VOMS attributes are about to end, as they often do before the proxy."""
+    if not voms_extension(proxy.chain):
+        return False
+    from gsi import voms  # It is slow to import.
+
+    with suppress(GsiError):
+        return any(
+            item.expires < datetime.now(UTC) + _RELOAD_BEFORE
+            for item in voms.certificates_in(proxy.chain)
+        )
+    return False
 
 
 def wait_for_end(

@@ -68,7 +68,9 @@ def open_channel(
     """Connect to a site that is not an SSH site, and show it `proxy`, if there is one."""
     host, port, where = contact.host, contact.port, host_and_port(contact.host, contact.port)
     # A token is for the address as it was typed, so no subject can stand in for the host's name.
-    check = check_peer or partial(check_host, host=host, subject=contact.subject if proxy else None)
+    check = check_peer or partial(
+        check_host, host=host, subject=contact.subject, takes_subject=bool(proxy)
+    )
     with user.translating_errors(host, port):
         try:
             trust = user.trust if check_peer else HostTrust(user.trust)

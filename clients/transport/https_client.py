@@ -287,7 +287,10 @@ def issuers_of(user: User, site: ServiceContact) -> list[Json]:
         request = h11.Request(method="GET", target="/v1/login", headers=[("Host", address)])
         http.send(request, h11.EndOfMessage())
         match HttpsResponse(http, channel, _read_head(http)).json():
-            case {"issuers": list(issuers)} if all(map(_is_issuer, issuers)):
+            case {"address": str(own), "issuers": list(issuers)} if all(map(_is_issuer, issuers)):
+                if issuers and own.lower() != address.lower():  # Its jobs would need another login.
+                    message = f"the site calls itself {quoted(own)}; log in with that address"
+                    raise GramError(Code.BAD_SERVICE_CONTACT, message)
                 return issuers
     return []  # An earlier version of gramway has no such route.
 

@@ -86,7 +86,9 @@ class User:
         return user
 
     def with_proxy(self, proxy: Credential) -> Self:
-        """Return the user with a renewed proxy. Each site keeps the credential chosen for it."""
+        """Return the user with a renewed proxy. Raises `GsiError` if it is someone else's."""
+        if identity_of(proxy.chain) != identity_of(self.proxy.chain):
+            raise GsiError(f"the new proxy is not that of {self.identity}")
         return replace(self, _proxy=proxy)
 
     def token_for(self, host: str, port: int) -> SiteToken | None:

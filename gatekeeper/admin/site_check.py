@@ -112,11 +112,14 @@ class SiteChecks:
     def _users(self) -> str:
         settings, self._accounts = self._settings, []
         mapped = self._mapped = self._targets()
+        leased = leases_of(settings).all
         listed = (name for name in self._gridmap.all_accounts() if name in mapped.accounts)
         in_pools = (name for pool in sorted(mapped.pools) for name in accounts_in(pool, mapped))
         for name in dict.fromkeys([*listed, *sorted(mapped.accounts), *in_pools]):
             try:
                 accounts.check_account(name, settings.lowest_uid, shared=settings.shared)
+                if name in mapped.accounts and name in leased:
+                    raise ValueError("it is leased from a pool, so only its holder can use it")
                 self._accounts.append(name)
             except ValueError as error:
                 is_listed = name in self._gridmap.all_accounts()
@@ -144,7 +147,7 @@ class SiteChecks:
                 left := run_as(entry, first_leftover, Account(name, Path(entry.pw_dir)), settings)
             ):
                 break
-            hint = "empty it with gramway admin end-lease"
+            hint = "see gramway admin lease and end-lease"
             self._warn(f"{name} is not leased to anyone while it holds {quoted(left)}; {hint}")
         else:
             self._warn(f"no new user can get an account of {pool}; add accounts, or end leases")

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from urllib.parse import unquote
 
 from gatekeeper.auth.account_leases import AccountLeases
 from gatekeeper.auth.audit import AuditEntry, AuditLog
@@ -48,8 +49,9 @@ def checked_identity(settings: Settings, text: str) -> str:
     """Return the identity that an admin has typed. An issuer's name may stand for its URL."""
     identity = text.strip()
     name, comma, subject = identity.partition(",")
-    if comma and (issuer := settings.issuers.get(name.strip().lower())):
-        identity = identity_of(issuer.url, subject.strip())
+    issuer = settings.issuers.get(name.strip().lower())
+    if comma and (issuer or name.startswith("https://")):
+        identity = identity_of(issuer.url if issuer else name.strip(), unquote(subject.strip()))
     if not (is_plain_text(identity) and gridmap.is_writable(identity)):
         raise SiteError(f"{quoted(identity)} is not a valid identity; {gridmap.IDENTITY_HINT}")
     return identity

@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from gatekeeper.config.mapping import Targets
 from gatekeeper.errors import SiteError
 from gsi.files import write_durably
 from gsi.names import Fields, fields
@@ -41,8 +42,15 @@ class AccountLeases:
             cause = error.strerror if isinstance(error, OSError) else "it is damaged"
             raise SiteError(f"cannot use {self._path}: {cause}; restore it") from None
 
-    def accounts_of(self, identity: str) -> list[str]:
-        return self._by_identity.get(fields(identity), [])
+    def accounts_of(self, identity: str, pool: str, targets: Targets) -> list[str]:
+        """Return an identity's accounts in a pool, even one that a mapping has named since."""
+        held = self._by_identity.get(fields(identity), [])
+        return [account for account in held if targets.pool_by_name(account) == pool]
+
+    def check_open_to(self, identity: str, account: str) -> None:
+        """Raise `ValueError` if an account is leased to someone else, or is being emptied."""
+        if account in self.all and account not in self._by_identity.get(fields(identity), []):
+            raise ValueError("it is an account of a pool that someone else has leased")
 
     def grant(self, holders: Iterable[tuple[str, str]]) -> None:
         """Lease each account to its identity."""

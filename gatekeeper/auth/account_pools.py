@@ -1,7 +1,7 @@
 """The pools of accounts, from which each identity leases an account of its own."""
 
 import logging
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 from twisted.internet.defer import DeferredLock
@@ -9,6 +9,7 @@ from twisted.internet.defer import DeferredLock
 from gatekeeper.auth.account_leases import AccountLeases
 from gatekeeper.config.mapping import Targets
 from gatekeeper.launcher.pool_accounts import accounts_in
+from gatekeeper.launcher_link import LauncherLink
 from gatekeeper.net.reactor import Reactor, in_thread
 from gram.errors import Code, GramError
 
@@ -24,61 +25,57 @@ class AccountPools:
         self,
         reactor: Reactor,
         leases: AccountLeases,
-        check_free: Callable[[str, bool], Awaitable[None]],
+        launcher: LauncherLink,
+        look_up: Callable[[str], Awaitable[object]],
     ) -> None:
-        """`check_free` raises `ValueError` if an account is unusable or holds someone's files.
-
-        Its second argument says whether to mark the account as leased.
-        """
-        self._reactor, self.leases, self._check_free = reactor, leases, check_free
+        """`look_up` raises `ValueError` or `OSError` for an account that cannot run jobs."""
+        self._reactor, self.leases = reactor, leases
+        self._launcher, self._look_up = launcher, look_up
         self._lock = DeferredLock()
         self._skipped_until: dict[str, float] = {}
-
-    def adopt(self, owners: Iterable[tuple[str, str]], targets: Targets) -> None:
-        """Lease each pool account that has jobs but no lease to the owner of those jobs."""
-        self.leases.grant(
-            (account, identity)
-            for account, identity in owners
-            if account not in self.leases.all and targets.pool_of(account)
-        )
-
-    def leased(self, identity: str, pool: str, targets: Targets) -> list[str]:
-        return [name for name in self.leases.accounts_of(identity) if targets.pool_of(name) == pool]
 
     async def account_for(self, identity: str, pool: str, targets: Targets, *, keeps: bool) -> str:
         """Return the identity's account, or a free one, which it gets only with `keeps`."""
         async with self._lock:
-            if held := self.leased(identity, pool, targets):
+            if held := self.leases.accounts_of(identity, pool, targets):
                 return held[0]
             for name in await in_thread(self._reactor, partial(accounts_in, pool, targets)):
-                if await self._is_free(name, claims=keeps):
+                if await self._is_free(name):
                     if keeps:
-                        self._grant(name, identity)
+                        await self.lease(name, identity)
                     return name
         log.error("the pool %s has no free account; see gramway admin leases", pool)
         message = f"the site's pool of accounts {pool} has no free account for you; tell its admin"
         raise GramError(Code.NOT_AUTHORIZED, message)
 
-    def free(self, account: str) -> None:
-        self.leases.free(account)
-        self._skipped_until.pop(account, None)
-
-    async def _is_free(self, name: str, *, claims: bool) -> bool:
-        if name in self.leases.all or self._reactor.seconds() < self._skipped_until.get(name, 0):
-            return False
-        try:
-            await self._check_free(name, claims)
-        except ValueError as error:
-            log.warning("the pool account %s is not leased, because %s", name, error)
-            self._skipped_until[name] = self._reactor.seconds() + _SKIP_SECONDS
-            return False
-        return name not in self.leases.all  # An admin may have started to empty it.
-
-    def _grant(self, account: str, identity: str) -> None:
+    async def lease(self, account: str, identity: str) -> None:
+        """Give an account to an identity, with any files that it holds. Raises `GramError`."""
         try:
             self.leases.grant([(account, identity)])
         except OSError as error:
             log.error("cannot save the lease of %s: %s", account, error.strerror)
-            message = "the site cannot record an account for you; tell its admin"
+            message = f"the site cannot record the lease ({error.strerror}); tell its admin"
             raise GramError(Code.SITE_FAULT, message) from None
         log.info("leased %s to %s", account, identity)
+        try:
+            await self._launcher.mark_as_leased(account)
+        except ValueError as error:
+            log.warning("%s is not marked as leased, because %s", account, error)
+
+    def free(self, account: str) -> None:
+        self.leases.free(account)
+        self._skipped_until.pop(account, None)
+
+    async def _is_free(self, name: str) -> bool:
+        if name in self.leases.all or self._reactor.seconds() < self._skipped_until.get(name, 0):
+            return False
+        try:
+            await self._look_up(name)
+            await self._launcher.check_empty(name)
+        except ConnectionError:  # The site is stopping.
+            raise
+        except (ValueError, OSError) as error:
+            log.warning("the pool account %s is not leased, because %s", name, error)
+            self._skipped_until[name] = self._reactor.seconds() + _SKIP_SECONDS
+            return False
+        return name not in self.leases.all  # An admin may have taken it in the meantime.

@@ -41,14 +41,16 @@ class Authorizer:
         self._gridmap = GridMap(settings.grid_mapfile, read)
         self._bans = BanList(settings.ban_list, read)
         self._own_account = own_account()
-        self.pools = AccountPools(reactor, AccountLeases(settings.state_folder), self._check_free)
+        self.leases = AccountLeases(settings.state_folder)
+        self.pools = AccountPools(reactor, self.leases, launcher, self._look_up)
         self._accounts: dict[tuple[str, int], Account] = {}  # by name and `_accounts_changed_at`
         try:
             self._gridmap.all_accounts()  # Errors in the file are then logged at the start.
         except OSError as error:
             raise SiteError(f"cannot read {error.filename}: {error.strerror}; restore it") from None
-        for name in settings.confined if not settings.map else ():
-            if self._gridmap.has_name(name):
+        maps_certificates = any(not entry.issuer for entry in settings.map)
+        for name in () if maps_certificates else settings.confined:
+            if self._gridmap.has_name(name) or not name[0][0]:  # A token's identity has no label.
                 continue
             subject = b"".join(b"/%s=%s" % pair for pair in name).decode(errors="replace")
             log.warning("[confined] names %s, who is not in the grid-mapfile; check it", subject)
@@ -72,7 +74,7 @@ class Authorizer:
                 raise refusal("you are mapped to a pool, which only a shared site can use")
             pool, known = targets[0][1:], self.all_targets()
             name = await self.pools.account_for(caller.identity, pool, known, keeps=leases)
-        return await self._usable_account(name)
+        return await self._usable_account(caller, name)
 
     def accounts_of(self, caller: Caller) -> list[str]:
         """Return the accounts that a caller's new jobs can use, with no new lease."""
@@ -87,7 +89,7 @@ class Authorizer:
         if account not in self._held(caller, listed + matching):
             hint = "log in with the same groups as for the job, or " if self._settings.map else ""
             raise refusal(f"you are no longer mapped to {account}; {hint}ask the site's admin")
-        await self._usable_account(account)
+        await self._usable_account(caller, account)
 
     async def check_rights(self, caller: Caller, account: str | None) -> None:
         """Check the ban list and the mapping again, for work that was allowed earlier."""
@@ -126,20 +128,14 @@ class Authorizer:
         accounts = []
         for target in targets:
             if target.startswith("."):
-                accounts += self.pools.leased(caller.identity, target[1:], self.all_targets())
+                accounts += self.leases.accounts_of(caller.identity, target[1:], self.all_targets())
             else:
                 accounts.append(target)
         return accounts
 
-    async def _check_free(self, name: str, claims: bool) -> None:
+    async def _usable_account(self, caller: Caller, name: str) -> Account:
         try:
-            await self._look_up(name)
-        except OSError as error:
-            raise ValueError(f"it cannot be looked up ({error})") from None
-        await self._launcher.check_empty(name, claims=claims)
-
-    async def _usable_account(self, name: str) -> Account:
-        try:
+            self.leases.check_open_to(caller.identity, name)
             return await self._look_up(name)
         except OSError as error:
             log.error("cannot look up the account %s: %s", name, error)

@@ -64,6 +64,10 @@ class UnverifiedToken:
             jwt.PyJWS().decode(self._text, key.key, [key.algorithm_name])
         except jwt.PyJWTError:
             raise InvalidToken("its signature is invalid; get a new token") from None
+        return self.claimed_caller()
+
+    def claimed_caller(self) -> Caller:
+        """Check all but the signature, and return who the token says that it is for."""
         claims, scopes = self._claims, tokens.scopes_in(self._claims)
         is_from_grid = self._is_from_grid(scopes)
         self._check_times()
@@ -85,7 +89,8 @@ class UnverifiedToken:
         """Return True for a WLCG token or a SciToken, and False for one of RFC 9068."""
         claims, kind = self._claims, str(self._header.get("typ")).lower()
         is_rfc_9068 = kind.removeprefix("application/") == "at+jwt"
-        if not is_rfc_9068 and claims.keys() & {"at_hash", "c_hash", "nonce"}:
+        is_surely_for_access = is_rfc_9068 or has_capability(scopes)
+        if not is_surely_for_access and claims.keys() & {"at_hash", "c_hash", "nonce"}:
             raise InvalidToken(_ID_TOKEN)
         if "wlcg.ver" in claims:
             if not re.fullmatch(r"1\.[0-9]+", version := str(claims["wlcg.ver"])):
@@ -93,7 +98,7 @@ class UnverifiedToken:
             for name in (name for name in ("iat", "jti") if name not in claims):
                 raise InvalidToken(f'it lacks the claim "{name}", which WLCG needs; {_TELL_ISSUER}')
             return True
-        if is_rfc_9068:
+        if is_rfc_9068 and claims.get("ver") != "scitoken:2.0":
             return False
         # A SciToken of version 1 has nothing but its scopes to show what it is.
         if claims.get("ver") == "scitoken:2.0" or ("ver" not in claims and has_capability(scopes)):

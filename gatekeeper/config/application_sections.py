@@ -14,7 +14,7 @@ from gatekeeper.config.source import SettingsSource
 from gram.attributes import KNOWN_BY_CANONICAL
 from gram.contacts import DEFAULT_SERVICE, SERVICE_NAME, find_service
 from gram.resources import JobType
-from gsi.names import TOKEN_IDENTITY, Fields, fields
+from gsi.names import Fields, fields
 from rsl.errors import did_you_mean, quoted
 from rsl.tree import canonical
 
@@ -121,7 +121,7 @@ def read_confined(
     for written in source.entries:
         identity = written.strip()
         is_listed = identity.partition(",")[0] in issuer_urls
-        if not re.fullmatch(TOKEN_IDENTITY if is_listed else r"/[\w.]+=.*", identity):
+        if not re.fullmatch(".+,.+" if is_listed else r"/[\w.]+=.*", identity):
             example = '"/O=Example/CN=Full Name" = ["application"]'
             source.refuse(f"write {example}, or an issuer's url, a comma and a subject", written)
         names = tuple(name.lower() for name in source.check(written, checked.texts))

@@ -121,10 +121,14 @@ class Targets:
         return cls(names - pools, frozenset(pool[1:] for pool in pools if pool[1:]))
 
     def pool_of(self, account: str) -> str:
-        """Return the pool that has an account, or "". An account that is named itself is in none.
+        """Return the pool that has an account, or "". One that is mapped by name is in none."""
+        return "" if account in self.accounts else self.pool_by_name(account)
+
+    def pool_by_name(self, account: str) -> str:
+        """Return the pool whose accounts have names like this one's, or "".
 
         With the pools `na` and `na62`, the account na62001 belongs to the second.
         """
         pools = (pool for pool in self.pools if account.startswith(pool))
         fitting = (pool for pool in pools if re.fullmatch("[0-9]{2,}", account.removeprefix(pool)))
-        return "" if account in self.accounts else max(fitting, key=len, default="")
+        return max(fitting, key=len, default="")

@@ -110,9 +110,15 @@ class AdminSocket:
                 report = Report(events=(Event.FAILED,), reason_suffix=warning, files=Files.GONE)
                 await self.jobs.store.apply(job_id, report)
 
+    async def do_lease(self, account: str, identity: str) -> None:
+        authorizer = self.jobs.guard.authorizer
+        if account in authorizer.leases.all:
+            raise SiteError(f"{account} has a lease already; see gramway admin leases")
+        await authorizer.pools.lease(account, identity)
+
     async def do_close_lease(self, account: str, discards: bool) -> str:
         """Take a pool's account from its holder, and clean its jobs. Return the holder, or ""."""
-        leases = self.jobs.guard.authorizer.pools.leases
+        leases = self.jobs.guard.authorizer.leases
         jobs, lease = self.jobs.store.jobs_with_files(account), leases.all.get(account)
         if count := sum(not job.state.is_final for job in jobs):
             hint = "wait for them, or use gramway admin cancel"
@@ -128,8 +134,9 @@ class AdminSocket:
         return lease.identity if lease else ""
 
     async def do_free_lease(self, account: str) -> None:
-        if self.jobs.store.jobs_with_files(account):
-            raise SiteError(f"a job of {account} arrived in the meantime; repeat this command")
+        lease = self.jobs.guard.authorizer.leases.all.get(account)
+        if (lease and lease.identity) or self.jobs.store.jobs_with_files(account):
+            raise SiteError(f"{account} has been used in the meantime; repeat this command")
         with _saving_leases():
             self.jobs.guard.authorizer.pools.free(account)
 

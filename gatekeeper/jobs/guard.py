@@ -67,10 +67,10 @@ class Guard:
     async def account_for(self, principal: Principal, right: Right) -> Account:
         """Return the account under which the principal's new jobs would run.
 
-        Asking about the site takes no lease, so that a broker's queries cannot use up a pool.
+        Only a submission takes a lease, so that a broker's queries cannot use up a pool.
         """
         check_right(principal, right)
-        leases = right is not Right.ASK
+        leases = right is Right.SUBMIT
         return await self.authorizer.account_for(principal.caller, principal.account, leases=leases)
 
     async def check_job(self, principal: Principal, right: Right, job_id: int) -> Job:
@@ -103,7 +103,10 @@ class Guard:
                 f"results waiting is kept for {self.settings.keep_days:g} days)",
             ) from None
         if job.spec.identity != identity:
-            raise GramError(Code.NOT_THE_OWNER, "the job is someone else's; log in as its owner")
+            hint = "use the proxy or the token that submitted it (GRAMWAY_LOGIN chooses one)"
+            raise GramError(
+                Code.NOT_THE_OWNER, f"the job is someone else's, not {identity}'s; {hint}"
+            )
         return job
 
     def named_job(self, identity: str, digits: str) -> Job:

@@ -25,7 +25,7 @@ from gatekeeper.jobs.group_admission import admit_subjobs, as_subjob, group_job
 from gatekeeper.jobs.guard import Guard
 from gatekeeper.jobs.orders import Orders
 from gatekeeper.jobs.ssh_homes import SshHomes
-from gatekeeper.jobs.staging_rules import check_callback, check_urls
+from gatekeeper.jobs.staging_rules import check_callback, check_fit_for_storage, check_urls
 from gatekeeper.launcher.accounts import Account
 from gatekeeper.net.reactor import Reactor, in_thread
 from gatekeeper.scheduling.quotas import JobQuota
@@ -91,6 +91,8 @@ class Intake:
             settings, identity, account, service, rsl, subject, contact, submission_id
         )
         tree, token = await self._compute(rsl, submission.parse), principal.storage_token
+        if token:
+            check_fit_for_storage(token, settings)
         submission = replace(submission, tree=tree, storage_token=token)
         submission = await self._with_ssh_homes(submission)
         if is_multi(submission.parse()):

@@ -24,7 +24,7 @@ from gatekeeper.jobs.contact_ports import ContactPorts
 from gatekeeper.jobs.guard import Guard
 from gatekeeper.jobs.intake import Intake
 from gatekeeper.jobs.orders import Orders
-from gatekeeper.jobs.staging_rules import check_unexpired
+from gatekeeper.jobs.staging_rules import check_fit_for_storage
 from gatekeeper.jobs.views import JobViews
 from gatekeeper.managers.manager_link import ManagerLink
 from gatekeeper.managers.pool import Managers
@@ -260,7 +260,7 @@ class JobService:
     @_needs(Right.CHANGE_FILES)
     async def renew_storage_token(self, job: Job, token: str) -> None:
         """Give a job and its subjobs a new token for storage."""
-        check_unexpired(token)
+        check_fit_for_storage(token, self.settings)
         for subjob in job.subjobs:
             with suppress(NoSuchJob):
                 await self.store.amend(subjob.id, storage_token=token)
@@ -362,6 +362,8 @@ class JobService:
         """Send the list of the principal's cached files, and remove them if `clear` is set."""
         right = Right.CONTROL if clear else Right.OUTPUT
         async with self.guard.on_account(principal, right) as account:
+            if account.name not in self.guard.authorizer.accounts_of(principal.caller):
+                raise GramError(Code.NOT_NOW, "you have no cache here until you submit a job")
             if folder and self.settings.confinement_of(principal.identity) is not None:
                 raise GramError(Code.NOT_THE_OWNER, "you may not name the cache's folder")
             service = self.settings.default_service

@@ -1,11 +1,14 @@
 """The check of a request's URLs against the site's rules, so that a refusal comes at once."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from gass.relay import is_relayed
 from gass.storage import TransferError
 from gass.storage_token import StorageToken
+from gatekeeper.auth.rights import rights_of_token
+from gatekeeper.auth.token_check import InvalidToken, UnverifiedToken
 from gatekeeper.config.settings import Settings
 from gram.attributes import Attributes
 from gram.contacts import CallbackContact
@@ -46,7 +49,6 @@ def check_storage_token(attributes: Attributes, description: JobDescription, tex
             hint = "give one with --storage-token, to a site that is reached by HTTPS"
             attributes.refuse(name, f"needs a token, but none came with the request; {hint}")
         return
-    check_unexpired(text)
     urls = [url for _, url in _urls(description) if isinstance(url, Url) and url.scheme == "https"]
     servers = [url for url in urls if not is_relayed(url)]
     if (
@@ -61,9 +63,19 @@ def check_storage_token(attributes: Attributes, description: JobDescription, tex
         )
 
 
-def check_unexpired(storage_token: str) -> None:
-    if error := StorageToken(storage_token).expiry_error():
+def check_fit_for_storage(token: str, settings: Settings) -> None:
+    """Refuse a storage token that has expired, or with which a job could log in to this site."""
+    if error := StorageToken(token).expiry_error():
         raise GramError(Code.BAD_OTHER_ATTRIBUTE, f"{error}; get a new one")
+    with suppress(InvalidToken):
+        if rights_of_token(
+            UnverifiedToken.parse(token, settings.issuers.values()).claimed_caller()
+        ):
+            raise GramError(
+                Code.BAD_OTHER_ATTRIBUTE,
+                "the storage token would also let the job log in to this site; get one that has "
+                "only storage scopes, or only the storage server as its audience",
+            )
 
 
 def check_callback(

@@ -18,7 +18,6 @@ from gatekeeper.launcher.accounts import (
     has_expired,
     job_account,
 )
-from gatekeeper.launcher.pool_accounts import first_leftover, mark_as_leased
 from gatekeeper.launcher.protocol import OK
 from gatekeeper.logs import log_to_stderr
 from jobmanager import process as manager_process
@@ -67,22 +66,19 @@ def report_expiry(_: Settings, account: str, connection: socket.socket) -> None:
         connection.send(EXPIRED.encode() if has_expired(account) else OK)
 
 
-def report_leftovers(
-    settings: Settings, name: str, connection: socket.socket, *, claims: bool
+def run_as_account(
+    work: Callable[[Account, Settings], None],
+    settings: Settings,
+    name: str,
+    connection: socket.socket,
 ) -> None:
-    """Give up root for a pool's account, and tell the gatekeeper whether it holds any files.
-
-    With `claims`, an empty account is marked as leased.
-    """
+    """Give up root for an account, do some work, and tell the gatekeeper of any error."""
     become_job_account(entry := job_account(name, settings.lowest_uid))
-    account, reply = Account(name, Path(entry.pw_dir)), OK
     try:
-        if path := first_leftover(account, settings):
-            reply = f"it holds files, such as {path!a:.300}".encode()
-        elif claims:
-            mark_as_leased(account)
-    except OSError as error:
-        reply = f"it cannot use {error.filename!a:.300}: {error.strerror}".encode()
+        work(Account(name, Path(entry.pw_dir)), settings)
+        reply = OK
+    except (ValueError, OSError) as error:
+        reply = str(error)[:1000].encode(errors="replace")
     with suppress(ConnectionError):
         connection.send(reply)
 

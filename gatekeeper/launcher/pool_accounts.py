@@ -31,14 +31,17 @@ def folders_of(account: Account, settings: Settings) -> list[Path]:
 def first_leftover(account: Account, settings: Settings) -> str:
     """Return a file in an account's folders that a new account lacks, or "". Run as the account.
 
-    Root's files do not count, since an admin has put them there.
+    Root's files do not count, since an admin has put them there. Nor do those of an SSH
+    connection, which a query of the scheduler leaves under an account that is only borrowed.
     """
+    connection_files = str(account.expand(settings.jobs_folder) / ".ssh-")
     for top in filter(os.path.exists, folders_of(account, settings)):
         unreadable: list[OSError] = []
         for folder, folders, files in os.walk(top, onerror=unreadable.append):
             for path in (Path(folder, name) for name in (*files, *folders)):
                 status = path.lstat()
                 is_left = status.st_uid != 0 and not stat.S_ISDIR(status.st_mode)
+                is_left &= bool(status.st_size) or not str(path).startswith(connection_files)
                 if is_left and not _is_from_skeleton(path, account.home):
                     return str(path)
         if unreadable:
@@ -46,10 +49,16 @@ def first_leftover(account: Account, settings: Settings) -> str:
     return ""
 
 
-def mark_as_leased(account: Account) -> None:
+def check_empty(account: Account, settings: Settings) -> None:
+    """Raise `ValueError` if the account holds files that may be someone's."""
+    if path := first_leftover(account, settings):
+        raise ValueError(f"it holds files, such as {path!a}")
+
+
+def mark_as_leased(account: Account, _: Settings) -> None:
     """Leave a file that keeps the account from being leased again, even if its lease is lost."""
     (folder := account.home / ".gramway").mkdir(0o700, exist_ok=True)
-    (folder / "leased").touch(0o600, exist_ok=False)
+    (folder / "leased").touch(0o600)
 
 
 def _is_from_skeleton(path: Path, home: Path) -> bool:

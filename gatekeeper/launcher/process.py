@@ -29,7 +29,7 @@ from common import linux
 from gatekeeper.config import settings_file
 from gatekeeper.config.settings import Settings
 from gatekeeper.errors import SiteError
-from gatekeeper.launcher import children, permissions, protocol, served
+from gatekeeper.launcher import children, permissions, pool_accounts, protocol, served
 from gatekeeper.launcher.accounts import CLEAN_ENVIRONMENT, become, own_account
 from gatekeeper.logs import log_to_stderr
 from gsi.gridmap import GridMap
@@ -43,8 +43,8 @@ _STOP_SECONDS = 10.0
 _CHILDREN: dict[str, children.Main] = {
     protocol.FORK_MANAGER: children.run_manager,
     protocol.CHECK_EXPIRY: children.report_expiry,
-    protocol.CHECK_EMPTY: partial(children.report_leftovers, claims=False),
-    protocol.CLAIM: partial(children.report_leftovers, claims=True),
+    protocol.CHECK_EMPTY: partial(children.run_as_account, pool_accounts.check_empty),
+    protocol.MARK_AS_LEASED: partial(children.run_as_account, pool_accounts.mark_as_leased),
 }
 
 

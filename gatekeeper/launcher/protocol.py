@@ -5,7 +5,7 @@ READY = "ready"  # The gatekeeper is listening.
 FORK_MANAGER = "fork-manager"  # Takes an account. There is no reply: the manager gets the socket.
 CHECK_EXPIRY = "check-expiry"  # Takes an account.
 CHECK_EMPTY = "check-empty"  # Takes an account of a pool.
-CLAIM = "claim"  # The same, and an empty account is marked as leased.
+MARK_AS_LEASED = "mark-as-leased"  # Takes an account of a pool.
 OPEN = "open"  # Takes the name of a setting. OK comes with a descriptor of the file.
 RELOAD = "reload"  # After OK, the launcher replaces the gatekeeper.
 

@@ -129,11 +129,6 @@ class Store:
         )
         return next((job.spec.home for job in jobs), "")
 
-    def owners_of_files(self) -> list[tuple[str, str]]:
-        """Return each account that has files of jobs, with the identity of the latest such job."""
-        query = "SELECT account, identity, max(accepted_at) FROM jobs WHERE files != ? GROUP BY 1"
-        return [(account, identity) for account, identity, _ in self._read(query, [Files.GONE])]
-
     def jobs_with_files(self, account: str) -> list[Job]:
         return list(self._select("account = ? AND files != ?", [account, Files.GONE]))
 

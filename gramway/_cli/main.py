@@ -87,6 +87,7 @@ COMMANDS = {
         ("admin reopen", "admin.control", "make drained services accept jobs again"),
         ("admin ban", "admin.control", "refuse all requests from an identity"),
         ("admin unban", "admin.control", "remove an identity from the ban list"),
+        ("admin lease", "admin.mapping", "give a pool's account and its files to an identity"),
         ("admin end-lease", "admin.mapping", "empty a pool's account, so that it can be leased"),
         ("admin reload", "admin.control", "apply changed settings; jobs keep running"),
     ],

@@ -7,12 +7,16 @@ from pathlib import Path
 import pytest
 from cryptography import x509
 
+from clients.jobs.https_job import open_job
+from clients.transport.user import User
 from gatekeeper.ca.key_pairs import save_pair
 from gatekeeper.launcher.accounts import own_account
+from gram.contacts import JobContact
 from gsi.ca import CertificateAuthority
 from gsi.credential import Credential, read_proxy
 from gsi.names import one_line
 from gsi.proxy import make_proxy
+from gsi.trust import TrustFolder
 from lab import stock
 from support.harness import Harness
 from support.processes import require_programs, run
@@ -139,6 +143,18 @@ def test_attributes_that_are_not_verified_do_not_count(vo_site, case):
     make, message = REFUSED[case]
     text = outcome(vo_site, make(vo_site))
     assert ("the site maps no account to" in text, message in text) == (True, True), text
+
+
+def test_a_waiting_command_takes_a_new_proxy_when_its_attributes_end(vo_site, monkeypatch):
+    old, new = fake(vo_site, "-pastac", "0:58", "-vomslife", "1"), fake(vo_site)
+    trust = vo_site.settings.trust_folder
+    monkeypatch.setenv("X509_USER_PROXY", str(fake(vo_site, holder="bob")))
+    job = open_job(User(read_proxy(old), TrustFolder(trust)), JobContact("localhost", 1, 1, 1))
+    job.use_valid_proxy()
+    assert job.user.proxy.chain == read_proxy(old).chain
+    monkeypatch.setenv("X509_USER_PROXY", str(new))
+    job.use_valid_proxy()
+    assert job.user.proxy.chain == read_proxy(new).chain
 
 
 def test_the_user_and_the_admin_can_see_the_attributes(vo_site):

@@ -15,6 +15,7 @@ import pytest
 from gatekeeper.auth.account_leases import FILE_NAME
 from gatekeeper.ca import users
 from lab.issuer import LabIssuer
+from lab.ports import free_port
 from lab.schedulers import open_folder
 from support.clusters import require_shareable, system
 from support.processes import eventually
@@ -70,6 +71,7 @@ def test_each_identity_keeps_an_account_of_its_own_and_the_first_match_wins(pool
         assert [pool.ask(member(pool, name), path="/info").status_code for name in "xyz"] == [
             200
         ] * 3
+        assert "no cache here" in pool.refusal(member(pool, "x"), "GET", "/cache")[1]
         assert holders(pool) == [None, None]  # Asking takes no lease.
         with ThreadPoolExecutor() as threads:
             accounts = list(
@@ -101,7 +103,9 @@ def test_an_account_that_holds_files_is_never_handed_on_even_if_its_lease_is_los
         ).ok
     (pool.settings.state_folder / FILE_NAME).unlink()
     with pool:
-        assert holders(pool) == [None, "bob"]  # His job shows whose account it is.
+        assert admin(pool, "lease", pool.second, "lab,bob").returncode == 0
+        assert "has a lease already" in admin(pool, "lease", pool.second, "lab,eve").stderr
+        assert account_of(pool, member(pool, "bob")) == pool.second
         assert "has no free account" in pool.refusal(member(pool, "eve"))[1]
         home = Path(pwd.getpwnam(pool.first).pw_dir)
         assert "/.bashrc" in admin(pool, "check").stdout
@@ -147,6 +151,34 @@ def test_ending_a_lease_empties_the_account_but_not_while_it_has_jobs_or_results
         assert account_of(pool, member(pool, "bob")) == pool.first
         assert "no longer mapped" in pool.refusal(ada, "GET", f"{job}/file?path=.bashrc")[1]
         assert account_of(pool, ada) == pool.second
+
+
+def test_a_leased_account_is_not_given_to_a_second_person_by_its_name(pool):
+    with pool:
+        assert account_of(pool, member(pool, "ada")) == pool.first
+        file = pool.folder / "gramway.toml"
+        file.write_text(file.read_text().replace(pool.ops, pool.first))
+        assert admin(pool, "reload").returncode == 0
+        assert "someone else has leased" in pool.refusal(pool.token("bob", ["/ops"]))[1]
+        assert "only its holder can use it" in admin(pool, "check").stdout
+        assert account_of(pool, member(pool, "ada")) == pool.first
+        assert admin(pool, "end-lease", pool.first).returncode == 0
+        assert account_of(pool, pool.token("bob", ["/ops"])) == pool.first
+
+
+def test_neither_a_query_by_ssh_nor_a_lease_that_cannot_be_saved_uses_up_an_account(pool):
+    with (pool.folder / "gramway.toml").open("a") as file:
+        file.write(
+            f'[services.far]\nadapter = "slurm"\n'
+            f'ssh = {{ host = "127.0.0.1", port = {free_port()} }}\n'
+        )
+    with pool:
+        assert pool.ask(member(pool, "x"), path="/info?seconds=20").ok
+        assert list(Path(pwd.getpwnam(pool.first).pw_dir).glob(".gramway/jobs/.ssh-*"))
+        (pool.settings.state_folder / FILE_NAME).mkdir()
+        assert "cannot record the lease" in pool.refusal(member(pool, "ada"))[1]
+        (pool.settings.state_folder / FILE_NAME).rmdir()
+        assert account_of(pool, member(pool, "ada")) == pool.first
 
 
 def test_an_account_that_could_not_be_emptied_is_given_to_nobody(pool):

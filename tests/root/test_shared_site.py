@@ -250,7 +250,7 @@ process.serve(Path({str(idle.folder)!r}))
     lines = [
         f"fork-manager {name}" for name in (people["ada"].pw_name, people["bob"].pw_name, "root")
     ]
-    lines += [f"claim {people['bob'].pw_name}", "claim root"]
+    lines += [f"mark-as-leased {people['bob'].pw_name}", "check-empty root"]
     done = subprocess.run(
         [BIN / "python", "-c", script, *lines, "open host_key", "open folder", "open /etc/shadow"],
         capture_output=True,

@@ -81,7 +81,7 @@ def test_globus_settings_are_converted_or_listed_as_not_converted(etc_copy, line
         "$RSL_COLOUR",
     ]
     expected += ["job-manager.rvf:1", "every job as portal", "gsiftp: this service", "LCMAPS"]
-    expected += ["grid-mapfile:2", "can use a pool", "VOMS lines"]
+    expected += ["grid-mapfile:2", "the account .atlas", "VOMS lines"]
     expected += ["ban-mapfile", "a leftover", "a broken link", "$(hostname)", "port: no variable"]
     expected += ["loadleveler.pm", "fork.pm", "the account other"]
     assert "grid-proxy-init" in run("gramway", "env", "new").stderr

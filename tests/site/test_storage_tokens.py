@@ -171,7 +171,11 @@ def test_a_running_job_of_a_proxy_s_owner_finds_its_renewed_token(site):
             job.rerun()
 
 
-def test_a_token_that_cannot_be_used_is_refused_at_once(ada, site):
+def test_a_token_that_cannot_be_used_is_refused_at_once(ada, site, token_site):
+    Path("other").write_text(token_site.token(aud="ANY", scope="storage.read:/ compute.read"))
+    assert "let the job log in" in ada.gramway("run", "--storage-token=other", "/bin/true").stderr
+    Path("other").write_text(token_site.token(aud="ANY", scope="storage.read:/"))
+    assert ada.gramway("run", "--storage-token=other", "/bin/true").returncode == 0
     assert (
         "holds the token of your login"
         in ada.gramway("run", f"--storage-token={ada.file}", "/bin/true").stderr

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from datetime import timedelta
+from itertools import takewhile
 from pathlib import Path
 
 import pytest
@@ -132,6 +133,19 @@ def test_the_library_reads_a_token_anew_but_never_changes_its_identity(token_sit
             job.status()
 
 
+def test_a_dag_is_not_resumed_under_another_identity_if_a_job_could_run_twice(token_site, ada):
+    Path("a.sub").write_text(f"executable = /bin/mktemp\narguments = {Path.cwd()}/ran.XXX\nqueue\n")
+    Path("one.dag").write_text("JOB a a.sub\n")
+    assert ada.gramway("dag", "one.dag").returncode == 0
+    (journal,) = Path().glob("one.dag.*")
+    lines = journal.read_text().splitlines(keepends=True)
+    journal.write_text("".join(takewhile(lambda line: '"contact": "' not in line, lines)))
+    ada.file.write_text(token_site.token("bob"))
+    assert "so that it does not run twice" in ada.gramway("dag", "one.dag").stderr
+    ada.file.write_text(token_site.token())
+    assert (ada.gramway("dag", "one.dag").returncode, len(list(Path().glob("ran.*")))) == (0, 1)
+
+
 def test_tokens_are_not_sent_with_a_folder_or_with_the_environment(token_site, ada):
     (ada.home / "notes").write_text("plain\n")
     done = ada.gramway("run", "--in", "home/", "/bin/ls", "home")
@@ -147,6 +161,8 @@ def test_tokens_are_not_sent_with_a_folder_or_with_the_environment(token_site, a
 
 def test_login_says_what_to_do_at_a_site_that_names_no_client(token_site, site):
     assert "names no client_id" in TokenUser(token_site).gramway("login").stderr
+    alias = f"127.0.0.1:{token_site.settings.port}"
+    assert "calls itself" in TokenUser(token_site).gramway("login", alias).stderr
     assert "takes no tokens" in TokenUser(site).gramway("login").stderr
     assert f"run gramway login {token_site.address}" in TokenUser(token_site).gramway("jobs").stderr
 

@@ -5,13 +5,16 @@ from pathlib import Path
 import pytest
 
 from gatekeeper.admin.gridmapdir import leases_in
+from gatekeeper.admin.state_access import checked_identity
 from gatekeeper.auth.account_leases import FILE_NAME, AccountLeases
 from gatekeeper.config import settings_file
 from gatekeeper.config.mapping import Caller, Targets
 from gatekeeper.errors import SiteError
 from gsi.gridmap import BanList
+from gsi.tokens import identity_of
 
 IAM = 'shared = true\n[issuers.IAM]\nurl = "https://iam.example.org"\n'
+CMS = Targets.of([".cms"])
 ADA = "https://iam.example.org,ada"
 
 
@@ -110,6 +113,19 @@ def test_the_ban_list_takes_an_issuer_and_a_subject(line):
     ]
 
 
+@pytest.mark.parametrize("written", ["José L", "Jos%C3%A9%20L", "Jos%c3%a9 L"])
+def test_each_spelling_of_a_subject_bans_and_confines_it(written):
+    identity, name = identity_of("https://iam.example.org", "José L"), ADA.replace("ada", written)
+    settings = load(f'{IAM}[confined]\n"{name}" = []')
+    assert (settings.confinement_of(identity), settings.confinement_of(ADA)) == ((), None)
+    assert (
+        checked_identity(settings, name) == checked_identity(settings, f"iam,{written}") == identity
+    )
+    for line in (name, f'"{name}" # why'):
+        Path("bans").write_text(f"{line}\n")
+        assert identity in BanList(Path("bans"))
+
+
 @pytest.mark.parametrize(
     ("account", "pool"),
     [("na001", "na"), ("na62001", "na62"), ("na1", ""), ("nadia01", ""), ("na007", ""), ("na", "")],
@@ -126,7 +142,9 @@ def test_leases_are_read_from_a_gridmapdir_and_found_in_any_letter_case():
     (folder / "%2fo%3dlab%2fcn%3dbob:cms:cmsuk").hardlink_to(folder / "cms003")
     AccountLeases(Path()).grant(leases_in(folder))
     leases = AccountLeases(Path())
-    assert [leases.accounts_of(f"/O=Lab/CN={name}") for name in ("Ada L.", "Bob", "Eve")] == [
+    assert [
+        leases.accounts_of(f"/O=Lab/CN={name}", "cms", CMS) for name in ("Ada L.", "Bob", "Eve")
+    ] == [
         ["cms002"],
         ["cms003"],
         [],
@@ -144,4 +162,4 @@ def test_leases_of_format_1_can_be_read():
     Path(FILE_NAME).write_text(
         f'{{"format": 1, "leases": {{"cms001": {{"identity": "{ADA}", "since": 1.5}}}}}}'
     )
-    assert AccountLeases(Path()).accounts_of(ADA) == ["cms001"]
+    assert AccountLeases(Path()).accounts_of(ADA, "cms", CMS) == ["cms001"]

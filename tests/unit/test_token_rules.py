@@ -93,7 +93,7 @@ REFUSED = {
     "scitokens 3": (claiming(ver="scitoken:3.0", **{"wlcg.ver": None}), "no SciTokens"),
     "an ID token": (claiming(**PLAIN | {"typ": "JWT"}), "may be an ID token"),
     "WLCG's ID token": (claiming(aud="cli"), "it is an ID token"),
-    "an ID token for the site": (claiming(at_hash="x"), "it is an ID token"),
+    "an ID token for the site": (claiming(at_hash="x", scope=None), "it is an ID token"),
     "opaque": (lambda: "2YotnFZFEjr1zCsicMWpAA", "opaque token"),
     "empty": (lambda: "", "opaque token"),
     "oversized": (claiming(padding="x" * 10_000), "longer than 12 KiB"),
@@ -120,6 +120,7 @@ def test_a_token_that_breaks_a_rule_is_refused_with_that_rule(case):
         claiming(**{"wlcg.ver": "1.27"}),
         claiming(**{"wlcg.ver": None, "scope": "condor:/READ condor:/WRITE"}),
         claiming(**PLAIN),
+        claiming(nonce="x"),
         claiming(**PLAIN | {"typ": "application/at+JWT"}),
     ],
 )
@@ -150,6 +151,10 @@ def test_an_admin_can_refuse_wildcards_and_name_the_claim_for_groups():
 def test_any_capability_makes_scopes_decide_and_not_groups(scope, groups, rights):
     caller = verified(OURS.token(SITE, scope=scope, **{"wlcg.groups": groups}))
     assert rights_of_token(caller) == rights
+
+
+def test_a_scitoken_needs_a_scope_whatever_type_its_header_names():
+    assert rights_of_token(verified(OURS.token(SITE, ver="scitoken:2.0", **PLAIN))) == set()
 
 
 def test_weak_secret_and_encrypting_keys_are_never_used():

@@ -92,7 +92,7 @@ class NodeJobs:
         for index, tracked in enumerate(tracked_jobs):
             self._submitter.take_inputs(tracked)
             self._track(tracked, _NodeJob(node, index))
-        self._journal.update(node.name, jobs=list(map(_as_stored, tracked_jobs)))
+        self._journal.update(node.name, jobs=list(map(self._as_stored, tracked_jobs)))
         self.unsent += tracked_jobs
 
     def resume(self, node: DagNode) -> None:
@@ -107,9 +107,32 @@ class NodeJobs:
                     partial(self._finish_job, tracked, *stored[index]["result"])
                 )
             elif not stored[index]["contact"]:
+                self._check_same_identity(tracked, stored[index])
                 self.unsent.append(tracked)
             else:
                 self._adopt(tracked, stored[index])
+
+    def _as_stored(self, tracked: TrackedJob) -> Json:
+        choice = tracked.choices[0]
+        return {
+            "key": tracked.key,
+            "identity": self._submitter.identity_at(choice.contact),
+            "site": str(choice.contact),
+            "rsl": unparse(choice.request),
+            "outputs": tracked.outputs and vars(tracked.outputs),
+            "inputs": _inputs_key(tracked),
+            "contact": None,
+        }
+
+    def _check_same_identity(self, tracked: TrackedJob, stored: Json) -> None:
+        """A site recognizes a repeated submission only if it comes from the same identity."""
+        site = tracked.choices[0].contact
+        if (identity := self._submitter.identity_at(site)) != stored.get("identity", identity):
+            raise GramError(
+                Code.NOT_THE_OWNER,
+                f"the job of {tracked.label} may have been submitted by {stored['identity']}, and "
+                f"you are now {identity}; log in as before, so that it does not run twice",
+            )
 
     def _adopt(self, tracked: TrackedJob, stored: Json) -> None:
         contact = JobContact.parse(stored["contact"])
@@ -167,7 +190,7 @@ class NodeJobs:
             node_job = self._node_jobs[tracked]
             stored = self._journal.record_of(node_job.node.name).jobs[node_job.index]
             if stored["key"] != tracked.key:
-                self._update_journal(tracked, **_as_stored(tracked))
+                self._update_journal(tracked, **self._as_stored(tracked))
         self._journal.sync()
 
     def _update_journal(self, tracked: TrackedJob, **changes: object) -> None:
@@ -273,18 +296,6 @@ def _commit_end(job: HttpsJob) -> None:
 
 def _inputs_key(tracked: TrackedJob) -> str | None:
     return tracked.inputs.key if tracked.inputs else None
-
-
-def _as_stored(tracked: TrackedJob) -> Json:
-    choice = tracked.choices[0]
-    return {
-        "key": tracked.key,
-        "site": str(choice.contact),
-        "rsl": unparse(choice.request),
-        "outputs": tracked.outputs and vars(tracked.outputs),
-        "inputs": _inputs_key(tracked),
-        "contact": None,
-    }
 
 
 def _as_tracked_job(node: DagNode, stored: Json) -> TrackedJob:

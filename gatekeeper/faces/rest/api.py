@@ -115,7 +115,8 @@ class RestFace:
         try:
             await exchange.begin()
             if (exchange.method, exchange.path.rstrip("/")) == ("GET", "/v1/login"):
-                exchange.respond(200, {"issuers": self._issuers()}, with_date({}))
+                login = {"address": self.jobs.settings.contact, "issuers": self._issuers()}
+                exchange.respond(200, login, with_date({}))
                 return
             with as_gram_errors():
                 route, request = await self._read(exchange, entry)

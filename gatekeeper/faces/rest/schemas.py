@@ -399,7 +399,13 @@ RESPONSES: dict[str, Json] = {
             )
         )
     },
-    "login": {"200": _json(_object(issuers=_list(_ISSUER)))},
+    "login": {
+        "200": _json(
+            _object(
+                address=_text("The contacts of jobs have this HOST:PORT."), issuers=_list(_ISSUER)
+            )
+        )
+    },
     "info": {"200": _json(_ref("Info"))},
     "describe": {"200": _json({"type": "object"})},
     "offer": {

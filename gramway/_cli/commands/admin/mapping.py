@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from gatekeeper.admin import lease_end
-from gatekeeper.admin.socket_client import await_gatekeeper, settings_in_force
+from gatekeeper.admin.socket_client import await_gatekeeper, call, settings_in_force
 from gatekeeper.admin.state_access import audit_action, checked_identity, leases_of, records_of
 from gatekeeper.auth.key_sets import current_keys
 from gatekeeper.auth.rights import Right, rights_of_token
@@ -117,18 +117,19 @@ class _Explanation:
 
     def _account(self) -> str:
         settings, name, origin = self._settings, self._target, ""
+        identity, leases = self._caller.identity, leases_of(settings)
         if name.startswith("."):
-            pool, leases = name[1:], leases_of(settings)
-            members = accounts_in(pool, settings.targets_with(self._gridmap))
-            held = [name for name in leases.accounts_of(self._caller.identity) if name in members]
-            if not held:
-                if not (free := len(set(members) - leases.all.keys())):
+            pool = name[1:]
+            targets = settings.targets_with(self._gridmap)
+            if not (held := leases.accounts_of(identity, pool, targets)):
+                if not (free := len(set(accounts_in(pool, targets)) - leases.all.keys())):
                     raise SiteError(
                         f"the pool {pool} has no free account; see gramway admin leases"
                     )
                 return f"its first job would lease one of the {free} free account(s) of {pool}"
             name, origin = held[0], f", which it has leased from the pool {pool}"
         try:
+            leases.check_open_to(identity, name)
             check_account(name, settings.lowest_uid, shared=settings.shared)
         except ValueError as error:
             raise SiteError(f"it is mapped to {name}, but {error}; correct that") from None
@@ -172,6 +173,20 @@ def _pool_accounts(settings: Settings) -> Iterator[Json]:
             "unfinished_jobs": unfinished,
             "jobs_with_results": with_results,
         }
+
+
+@site_command(
+    "cms007 iam,4c1f",
+    flag("ACCOUNT", "the pool's account, which keeps its files"),
+    flag("IDENTITY", "a certificate's subject, or ISSUER,SUBJECT for a token"),
+)
+def lease(args: Namespace) -> None:
+    settings, name = await_gatekeeper(args.folder), args.account.strip()
+    identity = checked_identity(settings, args.identity)
+    lease_end.pool_account(settings, name)
+    call(settings, "lease", account=name, identity=identity)
+    audit_action(settings, f"lease {name} to {identity}")
+    print(f"{identity} now holds {name}, with any files in it.")
 
 
 @site_command(
