@@ -18,16 +18,18 @@ class StorageToken(NamedTuple):
         """True if the URL has HTTPS, and `hosts` or else the token's audience names its server."""
         if not self.text or url.scheme != "https" or is_relayed(url):
             return False
-        audiences = tokens.texts_in(tokens.claims_in(self.text), "aud")
-        named = [
-            found[1] for text in audiences if (found := re.match("https://([^/*?]+)/?$", text))
-        ]
         server = tokens.audiences_of(url.host, url.port)[0].removeprefix("https://")
         return any(
             name.endswith(host[1:]) if host.startswith("*.") else name == host
-            for host in map(str.lower, self.hosts or named)
+            for host in map(str.lower, self.hosts or self.audience_servers)
             for name in (server, server.rpartition(":")[0])
         )
+
+    @property
+    def audience_servers(self) -> list[str]:
+        """The HOST or HOST:PORT of each audience that is the URL of a server."""
+        audiences = tokens.texts_in(tokens.claims_in(self.text), "aud")
+        return [found[1] for text in audiences if (found := re.match("https://([^/*?]+)/?$", text))]
 
     @property
     def expiry(self) -> float | None:

@@ -55,9 +55,12 @@ class GridMap:
 class BanList:
     """A file with one banned identity on each line, quoted or not. No file means no bans."""
 
-    def __init__(self, path: Path, read: FileReader = Path.read_bytes) -> None:
-        self.path = path
-        self._cache = FileCache(lambda path: _read_bans(path, read))
+    def __init__(
+        self, path: Path, read: FileReader = Path.read_bytes, expand: Callable[[str], str] = str
+    ) -> None:
+        """`expand` turns the short form of an identity on a line into its full form."""
+        self.path, self._expand = path, expand
+        self._cache = FileCache(lambda path: _read_bans(path, read, expand))
 
     def __contains__(self, identity: str) -> bool:
         return fields(identity) in self.all()
@@ -72,7 +75,9 @@ class BanList:
         """Return the file's text without the lines that clearly name this identity."""
         lines = _decode(self.path, self.path.read_bytes()).splitlines(keepends=True)
         return "".join(
-            line for line in lines if fields(identity) not in _possible_names(line.strip())
+            line
+            for line in lines
+            if fields(identity) not in _possible_names(self._expand(line.strip()))
         )
 
 
@@ -137,10 +142,10 @@ def _read_map(path: Path, read: FileReader) -> dict[Fields, list[str]]:
     return accounts
 
 
-def _read_bans(path: Path, read: FileReader) -> set[Fields]:
+def _read_bans(path: Path, read: FileReader, expand: Callable[[str], str]) -> set[Fields]:
     banned = set()
     for number, line in _lines(path, read):
-        names = _banned_by(line)
+        names = _banned_by(expand(line))
         banned |= names
         if not names:
             _warn_ignored(path, number, IDENTITY_HINT)

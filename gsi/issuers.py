@@ -107,4 +107,6 @@ def _read_object(response: http.client.HTTPResponse) -> Document:
 def _plain_cause(error: object) -> str:
     if isinstance(error, ssl.SSLCertVerificationError):
         return f"its certificate is not trusted ({error.verify_message})"
+    if isinstance(error, TimeoutError):
+        return "timed out"
     return ascii(str(getattr(error, "strerror", None) or error)[:300])[1:-1]

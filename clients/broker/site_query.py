@@ -14,6 +14,7 @@ from gram.contacts import DEFAULT_SERVICE, ServiceContact, is_ssh
 from gram.errors import Code, GramError
 from gram.job_json import Json
 from gram.queues import Queue, read_queue
+from gsi.errors import GsiError
 from rsl.errors import printable
 from rsl.tree import canonical
 
@@ -109,6 +110,8 @@ def _log_in(user: User, contact: ServiceContact) -> GramError | None:
         user.at(contact.host, contact.port)
     except GramError as error:
         return error
+    except GsiError as error:  # The user may have a login at the other sites.
+        return GramError(Code.NOT_AUTHORIZED, str(error))
     return None
 
 

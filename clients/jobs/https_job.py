@@ -212,9 +212,10 @@ class HttpsJob(JobHandle):
         for start in range(0, len(data) or 1, MAX_STDIN_BYTES):
             is_last = start + MAX_STDIN_BYTES >= len(data)
             piece = data[start : start + MAX_STDIN_BYTES]
-            self._write_piece(piece, key=secrets.token_hex(8), end=end and is_last)
+            self.write_piece(piece, key=secrets.token_hex(8), end=end and is_last)
 
-    def _write_piece(self, piece: bytes, **query: object) -> None:
+    def write_piece(self, piece: bytes, **query: object) -> None:
+        """Write one piece of stdin. The site drops a piece whose `key` it has seen."""
         while True:
             try:
                 with_retries(partial(self.api.call, "POST", f"{self._path}/stdin", piece, **query))

@@ -200,7 +200,7 @@ class Submission(AbstractContextManager["Submission"]):
         """Yield each new state of the job, up to its end. The caller must then call `finish`."""
         threading.Thread(target=self._queue_updates, args=[on_update], daemon=True).start()
         if self.plan.stdin is not None and isinstance(self.job, HttpsJob):
-            forward_input(self.plan.stdin, self.job)
+            forward_input(self.plan.stdin, self.job, self._events.put)
         state = State.UNSUBMITTED
         while not state.is_final:
             status = self._next_status()

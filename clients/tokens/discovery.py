@@ -22,7 +22,10 @@ def discover() -> FoundToken | None:
 def _candidates() -> Iterator[FoundToken]:
     origin = "$BEARER_TOKEN"
     yield FoundToken(checked_token(os.environ.get("BEARER_TOKEN", ""), origin), origin)
-    if (name := os.environ.get("BEARER_TOKEN_FILE")) and os.path.exists(name):
+    if name := os.environ.get("BEARER_TOKEN_FILE"):
+        if not os.path.exists(name):  # The next token may be of another identity.
+            hint = "correct that variable, or run gramway login or grid-proxy-init"
+            raise GsiError(f"BEARER_TOKEN_FILE names {name}, which was not found; {hint}")
         yield FoundToken(read_token(Path(name)), name)
     for folder in filter(None, [os.environ.get("XDG_RUNTIME_DIR"), "/tmp"]):
         if (path := Path(folder, f"bt_u{os.geteuid()}")).exists():

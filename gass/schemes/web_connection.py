@@ -29,7 +29,7 @@ REDIRECTS = (301, 302, 303, 307, 308)
 _TEMPORARY_STATUSES = (408, 423, 425, 429, 500, 502, 503, 504)
 _MAX_SKIPPED_BYTES = 1 << 20
 _RENEW_TOKEN = "give the job a new one with gramway renew --storage-token"
-_TOKEN_NOT_SHOWN = "; it was not shown the storage token, since --storage-host does not name it"
+_TOKEN_NOT_SHOWN = "; it was not shown the storage token, since it is not named for that token"
 
 
 class WebConnection:

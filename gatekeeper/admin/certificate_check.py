@@ -11,7 +11,7 @@ from gatekeeper.ca.key_pairs import read_pair
 from gatekeeper.config.settings import Settings
 from gatekeeper.errors import SiteError
 from gsi.credential import Credential, format_utc
-from gsi.errors import GsiError
+from gsi.errors import GsiError, UntrustedCa
 from gsi.hostname import is_for_host
 from gsi.names import one_line
 from gsi.public_trust import HostTrust
@@ -106,6 +106,11 @@ class CertificateChecks:
                 list(map(to_openssl, host.chain))
             )
         # This is only a warning, since clients have their own trust folders.
+        except UntrustedCa as error:
+            hint = "for a public CA, the file needs the whole chain, as in fullchain.pem"
+            self._warn(
+                f'clients would refuse the certificate without the CA "{error.name}"; {hint}'
+            )
         except GsiError as error:
             self._warn(f"clients with the site's own CAs would refuse the certificate: {error}")
         for warning in users.expiry_warnings(self._settings):

@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from itertools import combinations
 from pathlib import Path
 
 from adapters.commands import LocalShell, Shell
@@ -36,7 +37,7 @@ from gatekeeper.store import store_file
 from gatekeeper.store.records import open_records
 from gram.errors import GramError
 from gram.steps import Steps
-from gsi.gridmap import BanList, GridMap
+from gsi.gridmap import GridMap
 from gsi.listener import listen
 from rsl.errors import quoted
 
@@ -80,7 +81,7 @@ class SiteChecks:
             certificates.check_name(host)
         self._targets()
         for issuer in (issuer for issuer in settings.issuers.values() if issuer.keys_file):
-            current_keys(issuer)
+            current_keys(settings, issuer)
         self._audit()
         self._port()
         return settings
@@ -97,14 +98,14 @@ class SiteChecks:
     def _issuer(self, issuer: Issuer) -> str:
         if not any(entry.issuer is issuer for entry in self._settings.map):
             self._warn(f"no [[map]] entry names {issuer.name}, so all its tokens are refused")
-        count = len(current_keys(issuer))
+        count = len(current_keys(self._settings, issuer))
         return f"{issuer.url} has {count} key(s); its tokens must be for {issuer.audience[0]}"
 
     def _targets(self) -> Targets:
         settings = self._settings
         with warnings_to(self._warn):
             with reading(settings.ban_list, "fix or remove it"):
-                BanList(settings.ban_list).all()
+                settings.bans().all()
             with reading(settings.grid_mapfile, "restore it"):
                 self._gridmap = GridMap(settings.grid_mapfile)
                 return settings.targets_with(self._gridmap)
@@ -125,6 +126,11 @@ class SiteChecks:
                 is_listed = name in self._gridmap.all_accounts()
                 place = settings.grid_mapfile if is_listed else "a mapping"
                 self._warn(f"{place} names {name}, but {error}; correct it")
+        for (first, early), (second, late) in combinations(enumerate(settings.map, start=1), 2):
+            if early.covers(late):
+                self._warn(
+                    f"[[map]] entry {first} ({early}) hides entry {second}; swap or merge them"
+                )
         if any(entry.fqan for entry in settings.map) and not any(settings.vomsdir.glob("*/*.lsc")):
             self._warn(f"{settings.vomsdir} has no VO/HOST.lsc file, so no FQAN can be verified")
         if not self._accounts:

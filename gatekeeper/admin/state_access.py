@@ -47,11 +47,10 @@ def leases_of(settings: Settings) -> AccountLeases:
 
 def checked_identity(settings: Settings, text: str) -> str:
     """Return the identity that an admin has typed. An issuer's name may stand for its URL."""
-    identity = text.strip()
+    identity = settings.with_issuer_url(text.strip())
     name, comma, subject = identity.partition(",")
-    issuer = settings.issuers.get(name.strip().lower())
-    if comma and (issuer or name.startswith("https://")):
-        identity = identity_of(issuer.url if issuer else name.strip(), unquote(subject.strip()))
+    if comma and name.startswith("https://"):
+        identity = identity_of(name.strip(), unquote(subject.strip()))
     if not (is_plain_text(identity) and gridmap.is_writable(identity)):
         raise SiteError(f"{quoted(identity)} is not a valid identity; {gridmap.IDENTITY_HINT}")
     return identity

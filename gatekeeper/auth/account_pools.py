@@ -11,10 +11,11 @@ from gatekeeper.config.mapping import Targets
 from gatekeeper.launcher.pool_accounts import accounts_in
 from gatekeeper.launcher_link import LauncherLink
 from gatekeeper.net.reactor import Reactor, in_thread
-from gram.errors import Code, GramError
+from gram.errors import Code, GramError, NotSubmitted
 
 log = logging.getLogger(__name__)
 
+_RESERVE_SECONDS = 60.0
 _SKIP_SECONDS = 60.0  # how long an account that could not be leased is not examined again
 
 
@@ -32,21 +33,52 @@ class AccountPools:
         self._reactor, self.leases = reactor, leases
         self._launcher, self._look_up = launcher, look_up
         self._lock = DeferredLock()
+        self._reserved: dict[tuple[str, str], tuple[str, float]] = {}  # by identity and pool
         self._skipped_until: dict[str, float] = {}
 
-    async def account_for(self, identity: str, pool: str, targets: Targets, *, keeps: bool) -> str:
-        """Return the identity's account, or a free one, which it gets only with `keeps`."""
+    def reserved_for(self, identity: str, pool: str) -> str | None:
+        account, until = self._reserved.get((identity, pool), (None, 0))
+        return (
+            account if self._reactor.seconds() < until and account not in self.leases.all else None
+        )
+
+    async def account_for(
+        self, identity: str, pool: str, targets: Targets, *, reserves: bool
+    ) -> str:
+        """Return the identity's account, or else a free one, which is not leased until `confirm`.
+
+        So neither a query nor a refused request uses up an account. With `reserves`, others get
+        that account only if no other is free.
+        """
         async with self._lock:
             if held := self.leases.accounts_of(identity, pool, targets):
                 return held[0]
-            for name in await in_thread(self._reactor, partial(accounts_in, pool, targets)):
+            if account := self.reserved_for(identity, pool):
+                return account
+            names = await in_thread(self._reactor, partial(accounts_in, pool, targets))
+            self._reserved = {
+                key: item for key, item in self._reserved.items() if self.reserved_for(*key)
+            }
+            taken = {account for account, _ in self._reserved.values()}
+            for name in sorted(names, key=taken.__contains__):
                 if await self._is_free(name):
-                    if keeps:
-                        await self.lease(name, identity)
+                    if reserves:
+                        self._reserved[identity, pool] = (
+                            name,
+                            self._reactor.seconds() + _RESERVE_SECONDS,
+                        )
                     return name
         log.error("the pool %s has no free account; see gramway admin leases", pool)
         message = f"the site's pool of accounts {pool} has no free account for you; tell its admin"
         raise GramError(Code.NOT_AUTHORIZED, message)
+
+    async def confirm(self, identity: str, account: str, pool: str, targets: Targets) -> None:
+        """Lease the account that `account_for` has returned, unless the identity has it already."""
+        if account not in (held := self.leases.accounts_of(identity, pool, targets)):
+            if held or account in self.leases.all:
+                message = f"the account {account} was leased in the meantime; submit the job again"
+                raise NotSubmitted(Code.NOT_NOW, message)
+            await self.lease(account, identity)
 
     async def lease(self, account: str, identity: str) -> None:
         """Give an account to an identity, with any files that it holds. Raises `GramError`."""

@@ -18,7 +18,7 @@ from gatekeeper.launcher.accounts import Account, job_account, own_account
 from gatekeeper.launcher_link import LauncherLink
 from gatekeeper.net.reactor import Reactor, in_thread
 from gram.errors import Code, GramError
-from gsi.gridmap import BanList, GridMap
+from gsi.gridmap import GridMap
 from gsi.trust import TrustFolder
 from rsl.errors import quoted
 
@@ -39,8 +39,9 @@ class Authorizer:
         self._reactor, self._settings, self._launcher = reactor, settings, launcher
         read = partial(launcher.read_file, settings)
         self._gridmap = GridMap(settings.grid_mapfile, read)
-        self._bans = BanList(settings.ban_list, read)
+        self._bans = settings.bans(read)
         self._own_account = own_account()
+        self._targets: tuple[object, Targets] | None = None
         self.leases = AccountLeases(settings.state_folder)
         self.pools = AccountPools(reactor, self.leases, launcher, self._look_up)
         self._accounts: dict[tuple[str, int], Account] = {}  # by name and `_accounts_changed_at`
@@ -59,22 +60,31 @@ class Authorizer:
         if _look_up_in("ban list", lambda: identity in self._bans):
             raise refusal(f'"{identity}" is banned from this site; ask its admin why')
 
-    async def account_for(self, caller: Caller, requested: str | None, *, leases: bool) -> Account:
+    async def account_for(
+        self, caller: Caller, requested: str | None, *, reserves: bool
+    ) -> Account:
         """Return the requested account, or else the first one that the caller is mapped to.
 
-        Without `leases`, a caller who has no account in their pool only borrows a free one.
+        A caller who has no account in their pool borrows a free one, until `confirm` leases it.
         """
         targets = self.targets_of(caller)
-        if requested is not None and requested not in (held := self._held(caller, targets)):
+        held, pool = self._held(caller, targets), targets[0][1:] if targets[0][0] == "." else ""
+        reserved = self.pools.reserved_for(caller.identity, pool)
+        if requested is not None and requested not in (*held, reserved):
             hint = f"use {' or '.join(held)}" if held else "name no account"
             raise refusal(f"you are not mapped to {quoted(requested)} here; {hint}")
         name = requested or next(iter(self._held(caller, targets[:1])), None)
         if name is None:
             if not self._settings.shared:
                 raise refusal("you are mapped to a pool, which only a shared site can use")
-            pool, known = targets[0][1:], self.all_targets()
-            name = await self.pools.account_for(caller.identity, pool, known, keeps=leases)
+            known = self.all_targets()
+            name = await self.pools.account_for(caller.identity, pool, known, reserves=reserves)
         return await self._usable_account(caller, name)
+
+    async def confirm(self, caller: Caller, account: str) -> None:
+        """Lease a borrowed account to its caller, whose job is about to be stored."""
+        if pool := (targets := self.all_targets()).pool_of(account):
+            await self.pools.confirm(caller.identity, account, pool, targets)
 
     def accounts_of(self, caller: Caller) -> list[str]:
         """Return the accounts that a caller's new jobs can use, with no new lease."""
@@ -116,7 +126,10 @@ class Authorizer:
         return targets
 
     def all_targets(self) -> Targets:
-        return _look_up_in("grid-mapfile", partial(self._settings.targets_with, self._gridmap))
+        listed = _look_up_in("grid-mapfile", self._gridmap.all_accounts)
+        if not self._targets or self._targets[0] is not listed:  # A long file has many accounts.
+            self._targets = listed, self._settings.targets_with(self._gridmap)
+        return self._targets[1]
 
     def _listed(self, caller: Caller) -> list[str]:
         if not caller.identity.startswith("/"):

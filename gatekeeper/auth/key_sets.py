@@ -1,6 +1,7 @@
 """The JSON Web Key Set of an issuer, from a file or from the issuer itself."""
 
 import json
+import os
 from contextlib import suppress
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import jwt
 
 from gatekeeper.auth.token_check import ALGORITHMS
 from gatekeeper.config.mapping import Issuer
+from gatekeeper.config.settings import Settings
 from gatekeeper.config.source import text_of
 from gatekeeper.errors import SiteError
 from gsi.credential import KEY_BITS
@@ -47,12 +49,16 @@ def fetch_key_set(issuer: Issuer) -> object:
         client = IssuerClient(issuer.url, issuer.ca_file)
         usable_keys(key_set := client.request(client.metadata().get("jwks_uri")))
     except (IssuerError, ValueError) as error:
-        raise SiteError(f"cannot fetch the keys of {issuer.url}: {error}") from None
+        hint = "check the issuer, and its url and ca_file"
+        raise SiteError(f"cannot fetch the keys of {issuer.url}: {error}; {hint}") from None
     return key_set
 
 
-def current_keys(issuer: Issuer) -> Keys:
+def current_keys(settings: Settings, issuer: Issuer) -> Keys:
     """Read or download an issuer's keys, for an admin's command. Raises `SiteError`."""
     if issuer.keys_file:
         return read_keys_file(issuer.keys_file)
+    if settings.shared:  # Its gatekeeper starts with none of the admin's variables.
+        for name in ("SSL_CERT_FILE", "SSL_CERT_DIR", "https_proxy", "HTTPS_PROXY"):
+            os.environ.pop(name, None)
     return usable_keys(fetch_key_set(issuer))

@@ -16,6 +16,7 @@ class Right(enum.Enum):
     CANCEL = "cancel a job", "compute.cancel"
     CLEAN = "clean a job", "compute.cancel"
     CONTROL = "change a job", "compute.modify"
+    COLLECT = "confirm that you have a job's results", "compute.modify"
     CHANGE_FILES = "change a job's files", "compute.modify"
     REDIRECT = "redirect output", "compute.modify"
     SUBMIT = "submit jobs", "compute.create"

@@ -91,6 +91,11 @@ class MapEntry:
             return "it names only the issuer, and the token has no compute scope"
         return ""
 
+    def covers(self, other: "MapEntry") -> bool:
+        """True if each of this entry's conditions is one of the other entry's too."""
+        conditions = (getattr(self, name) in ("", getattr(other, name)) for name in _CONDITIONS)
+        return all(conditions)
+
     @property
     def target(self) -> str:
         """The account, or else the pool in the form of a grid-mapfile, such as `.cms`."""

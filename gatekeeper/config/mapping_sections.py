@@ -39,7 +39,8 @@ ISSUER_CHECKS: dict[str, Callable[[object], object]] = {
     **dict.fromkeys(["groups_claim", "keys_file", "ca_file"], checked.text),
 }
 ENTRY_CHECKS: dict[str, Callable[[object], object]] = {
-    **dict.fromkeys(["issuer", "subject", "group"], checked.text),
+    **dict.fromkeys(["issuer", "subject"], checked.text),
+    "group": _matching(r"[^*]+", 'takes one group with no wildcard, as in "/cms"'),
     "scope": _matching(r"\S+", "takes one scope"),
     "fqan": _matching(r"/[^*]+", 'takes one FQAN with no wildcard, as in "/cms/Role=pilot"'),
     "account": _account,

@@ -1,6 +1,7 @@
 """A site's settings, with their defaults."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,7 +15,7 @@ from gatekeeper.config.mapping import Issuer, MapEntry, Targets
 from gatekeeper.config.policy import ServicePolicy
 from gram.contacts import DEFAULT_PORT, DEFAULT_SERVICE, find_service, host_and_port
 from gram.errors import Code, GramError
-from gsi.gridmap import GridMap
+from gsi.gridmap import BanList, FileReader, GridMap
 from gsi.names import Fields
 from gsi.names import fields as name_fields
 from gsi.trust import MAX_CHAIN_LENGTH
@@ -101,6 +102,15 @@ class Settings:
 
     def targets_with(self, gridmap: GridMap) -> Targets:
         return Targets.of([*gridmap.all_accounts(), *(entry.target for entry in self.map)])
+
+    def with_issuer_url(self, text: str) -> str:
+        """Replace the issuer's name in `NAME,SUBJECT`, which may be in quotes, by its URL."""
+        match = re.match(r"(\W?)([\w.-]+)\s*,", text)
+        issuer = self.issuers.get(match[2].lower()) if match else None
+        return f"{match[1]}{issuer.url},{text[match.end() :]}" if match and issuer else text
+
+    def bans(self, read: FileReader = Path.read_bytes) -> BanList:
+        return BanList(self.ban_list, read, self.with_issuer_url)
 
     def staging_for(self, *, is_confined: bool) -> StagingRules:
         """Return the rules for a job. Only a personal site opens its own addresses to staging."""

@@ -16,6 +16,7 @@ from twisted.internet.defer import Deferred, DeferredList
 from common import linux
 from gatekeeper.errors import SiteError
 from gatekeeper.jobs.health import Health
+from gatekeeper.jobs.orders import has_no_files
 from gatekeeper.jobs.service import JobService
 from gatekeeper.launcher_link import LauncherLink
 from gatekeeper.net.admin_protocol import socket_path
@@ -130,7 +131,9 @@ class AdminSocket:
             leases.close(account)
         for job in jobs:
             await self.jobs.store.change(job.id, partial(controls.remove_results, time.time()))
-            await self.jobs.orders.clean(job)
+            if not await self.jobs.orders.wait_until(job.id, has_no_files):
+                hint = "see the site's log, and repeat this command"
+                raise SiteError(f"the files of job {job.id} have not been removed; {hint}")
         return lease.identity if lease else ""
 
     async def do_free_lease(self, account: str) -> None:

@@ -16,6 +16,7 @@ from gatekeeper.store.job_rows import NoSuchJob
 from gatekeeper.store.store import Store
 from gram.errors import Code, GramError
 from jobmanager.model.job import ID_DIGITS, Job
+from jobmanager.model.record import Files
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Guard:
         with self.audit.recording(principal.audit_entry), as_gram_errors():
             job = await self.check_job(principal, right, job_id)
             self.audit.record(principal.audit_entry)  # The operation may take hours.
-            account = job.spec.account if right.acts_as_account else None
+            account = job.spec.account if _uses_account(right, job) else None
             with self.watching(principal, account):
                 yield job
 
@@ -65,22 +66,21 @@ class Guard:
         return self.open_requests.watch(principal.connection, principal.caller, account)
 
     async def account_for(self, principal: Principal, right: Right) -> Account:
-        """Return the account under which the principal's new jobs would run.
-
-        Only a submission takes a lease, so that a broker's queries cannot use up a pool.
-        """
+        """Return the account under which the principal's new jobs would run."""
         check_right(principal, right)
-        leases = right is Right.SUBMIT
-        return await self.authorizer.account_for(principal.caller, principal.account, leases=leases)
+        reserves = right is Right.SUBMIT
+        return await self.authorizer.account_for(
+            principal.caller, principal.account, reserves=reserves
+        )
 
     async def check_job(self, principal: Principal, right: Right, job_id: int) -> Job:
         """Return a job if the principal owns it and has this right to it."""
         job, entry = self.owned_job(principal.identity, job_id), principal.audit_entry
         entry.job, entry.account = job.id, job.spec.account
         check_right(principal, right)
-        if right.acts_as_account:
+        if _uses_account(right, job):
             await self.authorizer.check_may_act_as(principal.caller, job.spec.account)
-        if right in (Right.READ_FILES, Right.CHANGE_FILES):
+        if right in (Right.READ_FILES, Right.COLLECT, Right.CHANGE_FILES):
             self.settings.check_confinement(job)
         return job
 
@@ -121,6 +121,12 @@ class Guard:
             message = f"no job of yours has an id that starts with {digits}"
             raise GramError(Code.UNKNOWN_JOB, message)
         return self.owned_job(identity, ids[0])
+
+
+def _uses_account(right: Right, job: Job) -> bool:
+    """An owner who has lost the account can still acknowledge that the job's files are gone."""
+    has_no_effect = right in (Right.COLLECT, Right.CLEAN) and job.status.files is Files.GONE
+    return right.acts_as_account and not (has_no_effect and not job.subjobs)
 
 
 def check_right(principal: Principal, right: Right) -> None:

@@ -12,6 +12,7 @@ from typing import NoReturn, TypeVar
 from twisted.internet.defer import DeferredLock
 
 from duroc.request import split
+from gass.storage_token import StorageToken
 from gatekeeper.auth.host_credential import HostCredential
 from gatekeeper.auth.principal import Principal
 from gatekeeper.config.applications import check_confined_redirection
@@ -111,6 +112,7 @@ class Intake:
         self._check_open(job, subjobs)
         try:
             with self._quota.reserve(job, 1 + len(subjobs)):
+                await self._guard.authorizer.confirm(principal.caller, account.name)
                 await self._store.add(
                     *(job, evaluated, rsl, proxy, callback, subjobs),
                     caller=principal.caller,
@@ -176,6 +178,17 @@ class Intake:
         self._check_destinations(job, Boolean("&", (relation,)))
         redirect = redirection.for_more_output(relation, self._settings.max_expanded_bytes)
         await self._store.amend(job.id, redirect=redirect, first=controls.add_output)
+
+    async def check_new_token(self, job: Job, token: str) -> None:
+        """Refuse a new storage token that the servers of the job's old one would not be shown."""
+        check_fit_for_storage(token, self._settings)
+        old = StorageToken(self._store.storage_token(job)).audience_servers
+        if old and set(old).isdisjoint(StorageToken(token).audience_servers) and not job.is_group:
+            rsl = self._store.request(job.id)[0]
+            request = await self._compute(rsl, partial(parse, rsl, len(rsl)))
+            if all(relation.name != "storagehosts" for relation in relations(request)):
+                problem = f"the job's token is for {old[0]}, but the new one is not"
+                raise GramError(Code.BAD_OTHER_ATTRIBUTE, f"{problem}; get one for that audience")
 
     def _check_destinations(self, job: Job, request: Request) -> None:
         """Refuse new destinations of output that the site's rules do not allow."""

@@ -37,7 +37,7 @@ class Orders:
 
     async def clean(self, job: Job) -> None:
         """Cancel a job and its subjobs, and wait until their files are deleted."""
-        await self._store_and_wait(job, controls.clean, _has_no_files, Code.CANCEL_FAILED)
+        await self._store_and_wait(job, controls.clean, has_no_files, Code.CANCEL_FAILED)
         for subjob in job.subjobs:
             with suppress(NoSuchJob):
                 await self.clean(self.store.job(subjob.id))
@@ -88,5 +88,5 @@ class Orders:
         return self.store.job(job.id)
 
 
-def _has_no_files(job: Job) -> bool:
+def has_no_files(job: Job) -> bool:
     return job.status.files is Files.GONE

@@ -24,7 +24,6 @@ from gatekeeper.jobs.contact_ports import ContactPorts
 from gatekeeper.jobs.guard import Guard
 from gatekeeper.jobs.intake import Intake
 from gatekeeper.jobs.orders import Orders
-from gatekeeper.jobs.staging_rules import check_fit_for_storage
 from gatekeeper.jobs.views import JobViews
 from gatekeeper.managers.manager_link import ManagerLink
 from gatekeeper.managers.pool import Managers
@@ -260,7 +259,7 @@ class JobService:
     @_needs(Right.CHANGE_FILES)
     async def renew_storage_token(self, job: Job, token: str) -> None:
         """Give a job and its subjobs a new token for storage."""
-        check_fit_for_storage(token, self.settings)
+        await self.intake.check_new_token(job, token)
         for subjob in job.subjobs:
             with suppress(NoSuchJob):
                 await self.store.amend(subjob.id, storage_token=token)
@@ -342,7 +341,7 @@ class JobService:
         await self.orders.await_clean_up(job)
         await self._run(Action.RESULTS, job, send, **selection)
 
-    @_needs(Right.CHANGE_FILES)
+    @_needs(Right.COLLECT)
     async def collect_results(
         self, job: Job, kinds: Results, moved: Moved | None, *, skips_files: bool, is_partial: bool
     ) -> None:

@@ -58,8 +58,8 @@ def check_storage_token(attributes: Attributes, description: JobDescription, tex
     ):
         raise GramError(
             Code.BAD_OTHER_ATTRIBUTE,
-            f"the storage token's audience does not name {servers[0].host}; name each server that "
-            "may see the token with --storage-host, or with the attribute storage_hosts",
+            f"the storage token has no audience that names {servers[0].host}:{servers[0].port}; "
+            "name each server that may see it with --storage-host or the attribute storage_hosts",
         )
 
 

@@ -72,7 +72,10 @@ def test_each_identity_keeps_an_account_of_its_own_and_the_first_match_wins(pool
             200
         ] * 3
         assert "no cache here" in pool.refusal(member(pool, "x"), "GET", "/cache")[1]
-        assert holders(pool) == [None, None]  # Asking takes no lease.
+        assert [pool.refusal(member(pool, name), body={"rsl": "&(x=y)"})[0] for name in "xy"] == [
+            400
+        ] * 2
+        assert holders(pool) == [None, None]  # Neither a query nor a refused job takes a lease.
         with ThreadPoolExecutor() as threads:
             accounts = list(
                 threads.map(lambda name: account_of(pool, member(pool, name)), ["ada", "bob"] * 3)
@@ -148,6 +151,7 @@ def test_ending_a_lease_empties_the_account_but_not_while_it_has_jobs_or_results
         assert (list(scratch.iterdir()), Path("/dev/shm", pool.name).exists()) == ([roots], False)
         assert stray.wait(30) == -9
         assert pool.ask(ada, path=job).json()["results"]["removed"] == ["stdout"]
+        assert [TokenUser(pool, ada).gramway("wait", "--all").returncode for _ in "12"] == [75, 0]
         assert account_of(pool, member(pool, "bob")) == pool.first
         assert "no longer mapped" in pool.refusal(ada, "GET", f"{job}/file?path=.bashrc")[1]
         assert account_of(pool, ada) == pool.second

@@ -143,6 +143,8 @@ def test_results_wait_if_the_token_has_expired_and_are_sent_with_a_new_one(
     )
     assert ("gramway renew --storage-token" in status["reason"], storage.seen) == (True, set())
     assert "expired at" in ada.gramway("renew", job, "--storage-token=storage.jwt").stderr
+    saved_token("https://other.example.org")
+    assert "the new one is not" in ada.gramway("renew", job, "--storage-token=storage.jwt").stderr
     new = saved_token(storage.url)
     assert ada.gramway("renew", job, "--storage-token=storage.jwt").returncode == 0
     assert (ada.gramway("wait", job).returncode, storage.files["/out"]) == (0, b"result\n")

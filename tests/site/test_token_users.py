@@ -6,12 +6,14 @@ import shutil
 from datetime import timedelta
 from itertools import takewhile
 from pathlib import Path
+from subprocess import PIPE
 
 import pytest
 
 import gramway
 from clients.tokens.discovery import discover
 from gsi.errors import GsiError
+from gsi.files import write_private
 from gsi.proxy import make_proxy
 from gsi.tokens import WILDCARD_AUDIENCES
 from support.checks import assert_failed_step, verdicts
@@ -21,6 +23,27 @@ from support.tokens import TokenUser
 @pytest.fixture
 def ada(token_site):
     return TokenUser(token_site, token_site.token())
+
+
+def save_login(user, site):
+    (path := user.home / f".local/state/gramway/logins/{site.address}.json").parent.mkdir(
+        parents=True
+    )
+    session = dict.fromkeys(
+        [
+            "issuer",
+            "client_id",
+            "audience",
+            "token_endpoint",
+            "revocation_endpoint",
+            "refresh_token",
+        ],
+        "",
+    )
+    session |= {"access_token": site.token("saved"), "expires_at": 4e9, "refresh_at": 4e9}
+    path.touch(0o600)
+    path.write_text(json.dumps({"format": 1, "session": session, "allowed_audiences": []}))
+    return path
 
 
 def test_the_commands_work_with_a_token_and_no_proxy(ada):
@@ -79,6 +102,9 @@ def test_discovery_takes_the_first_token_and_stops_at_a_malformed_one(monkeypatc
     Path("file").write_text("two words")
     with pytest.raises(GsiError, match="file does not hold a token"):
         discover()
+    Path("file").unlink()
+    with pytest.raises(GsiError, match="names file, which was not found"):
+        discover()
 
 
 def test_a_proxy_comes_first_even_if_expired_unless_a_setting_says_otherwise(token_site, ada):
@@ -133,6 +159,33 @@ def test_the_library_reads_a_token_anew_but_never_changes_its_identity(token_sit
             job.status()
 
 
+def test_stdin_waits_while_the_token_is_refused_and_none_of_it_is_lost(token_site, ada):
+    with ada.spawn("run", "/bin/cat", stdin=PIPE) as command:
+        print("one", file=command.stdin, flush=True)
+        assert command.stdout.readline() == "one\n"
+        write_private(ada.file, token_site.token(scope="compute.create compute.read").encode())
+        print("two", file=command.stdin, flush=True)
+        assert "stdin is held back, because your token needs" in command.stderr.readline()
+        write_private(ada.file, token_site.token().encode())
+        assert (command.communicate("three\n")[0], command.returncode) == ("two\nthree\n", 0)
+
+
+def test_run_names_its_job_if_the_token_may_not_fetch_the_results(token_site):
+    user = TokenUser(token_site, token_site.token(scope="compute.create compute.read"))
+    done = user.gramway("run", "--out", "out", "/bin/sh", "-c", "echo result >out")
+    assert "compute.modify" in done.stderr
+    user.file.write_text(token_site.token())
+    assert user.gramway(*done.stderr.split()[-2:]).returncode == 0
+    assert Path("out").read_text() == "result\n"
+
+
+def test_the_broker_leaves_out_a_site_at_which_the_user_has_no_login(token_site, site):
+    user = TokenUser(token_site, GRAMWAY_SITE="", GRAMWAY_INDEX="index")
+    save_login(user, token_site)
+    Path("index").write_text(f"other {site.address}\nhome {token_site.address}\n")
+    assert user.gramway("run", "/bin/echo", "hello").stdout == "hello\n"
+
+
 def test_a_dag_is_not_resumed_under_another_identity_if_a_job_could_run_twice(token_site, ada):
     Path("a.sub").write_text(f"executable = /bin/mktemp\narguments = {Path.cwd()}/ran.XXX\nqueue\n")
     Path("one.dag").write_text("JOB a a.sub\n")
@@ -168,23 +221,7 @@ def test_login_says_what_to_do_at_a_site_that_names_no_client(token_site, site):
 
 
 def test_a_login_of_format_1_is_used_and_a_damaged_one_is_cured_by_logout(token_site, ada):
-    (path := ada.home / f".local/state/gramway/logins/{token_site.address}.json").parent.mkdir(
-        parents=True
-    )
-    session = dict.fromkeys(
-        [
-            "issuer",
-            "client_id",
-            "audience",
-            "token_endpoint",
-            "revocation_endpoint",
-            "refresh_token",
-        ],
-        "",
-    )
-    session |= {"access_token": token_site.token("saved"), "expires_at": 4e9, "refresh_at": 4e9}
-    path.touch(0o600)
-    path.write_text(json.dumps({"format": 1, "session": session, "allowed_audiences": []}))
+    path = save_login(ada, token_site)
     assert ada.whoami()["identity"].endswith(",saved")
     path.write_text("{")
     assert f"it is damaged; run gramway logout {token_site.address}" in ada.gramway("jobs").stderr

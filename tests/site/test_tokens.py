@@ -126,6 +126,9 @@ def test_bans_confinement_the_audit_log_and_usage_know_a_token_s_identity(tmp_pa
         assert "is banned" in site.refusal(site.token("Ada L"))[1]
         assert (site.audit()[-1]["identity"], site.audit()[-1]["decision"]) == (identity, "deny")
         assert site.ask(site.token("ada l")).ok
+        assert identity in admin(site, "jobs", "--json", "--identity=lab,Ada L").stdout
+        site.settings.ban_list.write_text('"lab,Ada L"\n')
+        assert "is banned" in site.refusal(site.token("Ada L"))[1]
         assert admin(site, "unban", identity).returncode == 0
         assert site.ask(site.token("Ada L")).ok
 

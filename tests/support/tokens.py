@@ -70,7 +70,7 @@ class TokenUser:
             "GRAMWAY_SITE": site.address,
             "X509_CERT_DIR": str(site.settings.trust_folder),
             "X509_USER_PROXY": str(self.home / "proxy"),
-            "BEARER_TOKEN_FILE": str(self.file),
+            "BEARER_TOKEN_FILE": str(self.file) if token else "",
         } | {name: str(value) for name, value in variables.items()}
         if token:
             self.file.write_text(f"{token}\n")
@@ -81,8 +81,8 @@ class TokenUser:
     def gramway(self, *arguments, **options):
         return self.command("gramway", *arguments, **options)
 
-    def spawn(self, *arguments):
-        pipes = {"stdin": DEVNULL, "stdout": PIPE, "stderr": PIPE, "text": True}
+    def spawn(self, *arguments, stdin=DEVNULL):
+        pipes = {"stdin": stdin, "stdout": PIPE, "stderr": PIPE, "text": True}
         return Process(["gramway", *arguments], env=self.environment, **pipes)
 
     def whoami(self, **options):

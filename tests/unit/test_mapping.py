@@ -86,6 +86,14 @@ def test_a_mistake_is_refused_with_its_line(text, message):
     assert message in str(refusal.value)
 
 
+def test_an_entry_hides_a_later_one_only_if_it_asks_for_no_more():
+    wide, narrow, other = (
+        entry(f"issuer='iam'\n{more}") for more in ("", "group='a'", "group='b'")
+    )
+    assert [wide.covers(narrow), narrow.covers(wide), narrow.covers(other)] == [True, False, False]
+    assert not entry("fqan='/a'").covers(narrow)
+
+
 def test_a_personal_site_has_no_pools_and_an_entry_needs_two_brackets():
     with pytest.raises(SiteError, match="only a shared site can use"):
         load("[[map]]\nfqan='/cms'\npool='cms'")

@@ -140,6 +140,7 @@ _RIGHTS = {
     **dict.fromkeys(["submit", "submit_many", "offer", "delegate", "relay"], Right.SUBMIT),
     "cancel": Right.CANCEL,
     "clean": Right.CLEAN,
+    "collect_results": Right.COLLECT,
 }
 
 

@@ -179,9 +179,14 @@ def wait(args: Namespace) -> int:
             statuses.append(_await_end(job, line, partial(show, number)))
             for part in _jobs_with_results(over_https(job)):
                 label = "" if len(jobs) == 1 and part is job else str(part.contact)
-                fetched = fetcher.fetch(
-                    part, FetchOptions(with_files=_wait_fetches_files(part)), label
-                )
+                try:
+                    options = FetchOptions(with_files=_wait_fetches_files(part))
+                    fetched = fetcher.fetch(part, options, label)
+                except GramError as error:
+                    if not (label and error.code == Code.NOT_AUTHORIZED):
+                        raise
+                    fetched = FetchOutcome(error=error)  # The other jobs may have another account.
+                    fetcher.report(part, fetched, label)
                 failures.append(fetch_exit_status(fetched))
         line.draw("")
         print_jobs_as_json(args, jobs)

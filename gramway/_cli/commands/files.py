@@ -51,7 +51,7 @@ def attach(args: Namespace) -> int:
     job = named_https_job(args, "attach a terminal to a job")
     if not job.status().state.is_final and not args.no_stdin and has_input(0):
         if job.fields["interactive"]:
-            forward_input(0, job)
+            forward_input(0, job, warn)
         else:
             warn("the job takes no input, so this only shows its output")
     try:

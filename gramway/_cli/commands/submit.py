@@ -5,7 +5,8 @@ import os
 import signal
 import sys
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from clients.broker.placement import places_for, submitted
@@ -26,7 +27,7 @@ from clients.terminal.command import print_error
 from clients.terminal.progress import ProgressLine
 from clients.transport.user import User
 from gram.batch_script import NO_SYSTEM
-from gram.contacts import ServiceContact, is_ssh
+from gram.contacts import JobContact, ServiceContact, is_ssh
 from gram.errors import Code, GramError
 from gram.job_json import Json
 from gram.messages import Status
@@ -95,15 +96,29 @@ def _run_job(args: Namespace, request: Boolean, parents: Parents) -> int:
             _after_acceptance(submission, outputs, parents)
             if has_stdin and not submission.takes_input and not os.isatty(0):
                 warn("the job gets no stdin; forwarding it needs a gramway site and HTTPS")
-            status = submission.follow(watcher_for=_array_watcher(submission))
+            with _naming(submission.job.contact):
+                status = submission.follow(watcher_for=_array_watcher(submission))
         job = over_https(submission.job) if outputs or is_fresh(request) else None
         if job:
             from gramway._cli.commands.fetch import finish_run
 
-            return finish_run(args, job, is_named=requests.has(request, "results"))
+            with _naming(job.contact):
+                return finish_run(args, job, is_named=requests.has(request, "results"))
     if args.json:  # Stdout carries the job's output.
         print_error(json.dumps(submission.job.fields))
     return report_end(status)
+
+
+@contextmanager
+def _naming(job: JobContact) -> Iterator[None]:
+    """Say how to get back to a job if the user's login ends while the command follows it."""
+    try:
+        yield
+    except GramError as error:
+        if error.code != Code.NOT_AUTHORIZED:
+            raise
+        hint = f"the site keeps the job and its results, so then run: gramway wait {job}"
+        raise GramError(error.code, f"{error}; {hint}") from None
 
 
 def _array_watcher(

@@ -111,7 +111,7 @@ def _services(settings: Settings, names: list[str]) -> list[str]:
 def ban(args: Namespace) -> None:
     settings = settings_in_force(args.folder)
     identity = checked_identity(settings, args.identity)
-    if identity not in gridmap.BanList(settings.ban_list):
+    if identity not in settings.bans():
         settings.ban_list.touch(0o644)
         gridmap.append(settings.ban_list, identity, "")
     audit_action(settings, f"ban {identity}")
@@ -130,13 +130,13 @@ def ban(args: Namespace) -> None:
 def unban(args: Namespace) -> None:
     settings = settings_in_force(args.folder)
     identity = checked_identity(settings, args.identity)
-    bans = gridmap.BanList(settings.ban_list)
+    bans = settings.bans()
     if identity not in bans:
         raise SiteError(f"{quoted(identity)} is not in {settings.ban_list}; check its spelling")
     text = bans.without(identity)
     with atomic_write(settings.ban_list, "admin") as file:
         file.write(text.encode())
-    if identity in gridmap.BanList(settings.ban_list):
+    if identity in settings.bans():
         raise SiteError(
             f"a line of {settings.ban_list} may mean this identity or a longer name, "
             "and so bans both; put that line's name in quotes, and try again"

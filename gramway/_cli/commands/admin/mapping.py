@@ -25,7 +25,7 @@ from gramway._cli.checklist import Checklist
 from gramway._cli.flags import JSON, flag, one_of, repeatable, site_command, switch
 from gramway._cli.reporting import print_json
 from gsi.credential import read_public
-from gsi.gridmap import BanList, GridMap
+from gsi.gridmap import GridMap
 from gsi.names import plain_fqan
 from gsi.pem import read_chain
 from gsi.tokens import read_token
@@ -83,7 +83,7 @@ class _Explanation:
         if args.token:
             text = read_token(Path("/dev/stdin" if args.token == "-" else args.token))
             token = UnverifiedToken.parse(text, settings.issuers.values())
-            return token.verify(current_keys(token.issuer))
+            return token.verify(current_keys(settings, token.issuer))
         if not args.proxy:
             return None
         try:
@@ -100,7 +100,7 @@ class _Explanation:
         return Caller(identity, groups=tuple(args.group), scopes=tuple(args.scope))
 
     def _ban(self) -> str:
-        if self._caller.identity in BanList(self._settings.ban_list):
+        if self._caller.identity in self._settings.bans():
             raise SiteError(f"{self._settings.ban_list} bans the identity; see gramway admin unban")
         return "the identity is not banned"
 

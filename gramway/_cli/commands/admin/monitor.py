@@ -76,15 +76,15 @@ def _services_table(services: list[Json]) -> str:
     JSON,
 )
 def jobs(args: Namespace) -> None:
+    settings = settings_in_force(args.folder)
     query = Filter(
         states=[State[name] for name in args.state],
-        identity=args.identity,
+        identity=settings.with_issuer_url(args.identity),
         name=args.name,
         id=args.id,
         failed=args.failed,
     )
     limit = args.limit if args.limit is not None or args.json else display.TABLE_ROWS
-    settings = settings_in_force(args.folder)
     with records_of(settings) as records:
         query = replace(query, service=service_to_filter_by(settings, records, args.service))
         times = _read_progress(settings, records, query, limit)
