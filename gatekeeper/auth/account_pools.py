@@ -78,6 +78,7 @@ class AccountPools:
             if held or account in self.leases.all:
                 message = f"the account {account} was leased in the meantime; submit the job again"
                 raise NotSubmitted(Code.NOT_NOW, message)
+            self._reserved.pop((identity, pool), None)
             await self.lease(account, identity)
 
     async def lease(self, account: str, identity: str) -> None:
