@@ -1,5 +1,6 @@
 """Authentication: every login method is checked here, and gives a `Principal`."""
 
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from gatekeeper.auth.audit import AuditEntry
@@ -22,7 +23,16 @@ from gram.errors import Code, GramError
 from gsi.errors import GsiError, UntrustedCa
 from gsi.trust import Peer, TrustFolder
 
-_RECHECK_SECONDS = 1.0  # for the certificates of a connection that is kept open
+_RECHECK_SECONDS = 1.0  # for the login of a connection that is kept open
+
+
+class _Login(NamedTuple):
+    """The login that was last checked on a connection, and until when it needs no new check."""
+
+    caller: Caller
+    until: float
+    token: str | None = None
+    peer: Peer | None = None
 
 
 class NoLogin(GramError):
@@ -37,7 +47,7 @@ class Authenticator:
     ) -> None:
         self._reactor, self._settings = reactor, settings
         self._trust, self._authorizer = trust, authorizer
-        self._checked: WeakKeyDictionary[object, tuple[Peer, Caller, float]] = WeakKeyDictionary()
+        self._logins: WeakKeyDictionary[object, _Login] = WeakKeyDictionary()
         self.issuer_keys: dict[str, KeysInFile | FetchedKeys] = {}
         for name, issuer in settings.issuers.items():
             if issuer.keys_file:
@@ -64,19 +74,27 @@ class Authenticator:
     async def _by_token(
         self, connection: SecureConnection, entry: AuditEntry, text: str
     ) -> Principal:
-        token = UnverifiedToken.parse(text, self._settings.issuers.values())
-        caller = token.verify(await self.issuer_keys[token.issuer.name].keys_for(token.key_id))
-        return Principal(caller, rights_of_token(caller), connection, entry)
+        if not (login := self._recent_login(connection, text)):
+            token = UnverifiedToken.parse(text, self._settings.issuers.values())
+            caller = token.verify(await self.issuer_keys[token.issuer.name].keys_for(token.key_id))
+            until = self._reactor.seconds() + min(_RECHECK_SECONDS, token.seconds_left)
+            login = self._logins[connection] = _Login(caller, until, token=text)
+        return Principal(login.caller, rights_of_token(login.caller), connection, entry)
 
     def _by_certificate(self, connection: SecureConnection, entry: AuditEntry) -> Principal:
-        now, checked = self._reactor.seconds(), self._checked.get(connection)
-        if not checked or now - checked[-1] >= _RECHECK_SECONDS:
+        if not (login := self._recent_login(connection, None)):
             peer = self._verify(connection)
             caller = caller_with_proxy(peer, self._settings, self._trust)
-            checked = self._checked[connection] = peer, caller, now
-        peer, caller, _ = checked
+            until = self._reactor.seconds() + _RECHECK_SECONDS
+            login = self._logins[connection] = _Login(caller, until, peer=peer)
         limited = LIMITED_OVER_HTTPS if connection.is_http else LIMITED_OVER_GRAM
-        return Principal(caller, limited if peer.limited else ALL_RIGHTS, connection, entry, peer)
+        rights = limited if login.peer and login.peer.limited else ALL_RIGHTS
+        return Principal(login.caller, rights, connection, entry, login.peer)
+
+    def _recent_login(self, connection: SecureConnection, token: str | None) -> _Login | None:
+        login = self._logins.get(connection)
+        is_current = login and login.token == token and self._reactor.seconds() < login.until
+        return login if is_current else None
 
     def _verify(self, connection: SecureConnection) -> Peer:
         if self._settings.issuers and not connection.has_certificate:

@@ -55,6 +55,10 @@ class UnverifiedToken:
             raise InvalidToken(f'its header lacks "kid" or has "crit"; {_TELL_ISSUER}')
         return cls(issuer, header["kid"], text, header, claims)
 
+    @property
+    def seconds_left(self) -> float:
+        return (tokens.time_in(self._claims, "exp") or 0) - time.time()
+
     def verify(self, keys: Mapping[str, jwt.PyJWK]) -> Caller:
         """Check the token with its issuer's keys, and return who it is for."""
         if not (key := keys.get(self.key_id)):

@@ -47,6 +47,22 @@ def test_a_refusal_has_the_status_and_header_of_rfc_6750(token_site):
     assert "headers are longer" in token_site.refusal(token_site.token(padding="x" * 20_000))[1]
 
 
+def test_each_request_on_one_connection_has_the_identity_of_its_own_login(token_site):
+    https, short = token_site.https(), token_site.token("eve", exp=(expiry := time.time() + 0.7))
+
+    def identity(token):
+        return (
+            https.get("", headers={"Authorization": token and f"Bearer {token}"})
+            .json()
+            .get("identity", "")
+        )
+
+    logins = token_site.token("ada"), token_site.token("bob"), None, "invalid"
+    assert [identity(token)[-3:] for token in logins] == ["ada", "bob", "ser", ""]
+    eventually(lambda: not identity(short) or time.time() > expiry)
+    assert identity(short) == ""
+
+
 def test_a_site_without_issuers_refuses_every_token(site):
     response = site.https().get(
         "/jobs", headers={"Authorization": f"Bearer {LabIssuer().token('ANY')}"}
