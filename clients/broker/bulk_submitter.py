@@ -20,7 +20,7 @@ from clients.results.plan import OutputPlan
 from clients.terminal.progress import Notify, without_repeats
 from clients.transport.https_client import HttpsClient
 from clients.transport.retry import is_temporary, with_retries
-from clients.transport.user import User
+from clients.transport.user import User, has_expiring_attributes
 from gass.snapshots import InputSnapshot, SnapshotStore
 from gram.contacts import JobContact, ServiceContact, is_ssh
 from gram.errors import Code, GramError
@@ -264,10 +264,11 @@ class BulkSubmitter(ExitStack):
     def _renew_proxy(self) -> None:
         """Load the user's new proxy, if any, since a workflow can outlast its first proxy."""
         with suppress(GsiError):
-            if self._user.proxy.seconds_left > _RENEW_WITHIN_SECONDS:
+            loses_groups = has_expiring_attributes(old := self._user.proxy)
+            if old.seconds_left > _RENEW_WITHIN_SECONDS and not loses_groups:
                 return
             user = self._user.with_proxy(current_proxy())
-            if user.proxy.expires > self._user.proxy.expires:
+            if user.proxy.expires > old.expires or (loses_groups and user.proxy.chain != old.chain):
                 self._user = user
                 for broker in self._brokers.values():
                     broker.user = user

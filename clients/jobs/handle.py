@@ -5,26 +5,21 @@ import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from clients.transport.retry import OUTAGE_SECONDS, with_retries
-from clients.transport.user import User
+from clients.transport.user import User, has_expiring_attributes
 from gram.contacts import JobContact
 from gram.errors import Code, GramError
 from gram.job_json import Json
 from gram.messages import OutputRequest, Status
 from gram.states import Hold, Signal
-from gsi.credential import Credential, current_proxy
+from gsi.credential import current_proxy
 from gsi.errors import GsiError
-from gsi.proxy import voms_extension
 
 if TYPE_CHECKING:
     from gram.subjob import World
-
-_RELOAD_BEFORE = timedelta(minutes=5)  # longer than one wait for a job's next update
 
 
 class Wake(enum.Enum):
@@ -128,7 +123,7 @@ class JobHandle(ABC):
         if not self.reloads_proxy or self.user.token:
             return
         old = self.user.proxy
-        if old.seconds_left > 0 and not _has_expiring_attributes(old):
+        if old.seconds_left > 0 and not has_expiring_attributes(old):
             return
         try:
             if (new := current_proxy()).chain != old.chain:
@@ -140,20 +135,6 @@ class JobHandle(ABC):
                     "globus-job-get-output on the job"
                 )
                 raise GramError(Code.PROXY_EXPIRING, message) from None
-
-
-def _has_expiring_attributes(proxy: Credential) -> bool:
-    """True if a proxy's VOMS attributes are about to end, as they often do before the proxy."""
-    if not voms_extension(proxy.chain):
-        return False
-    from gsi import voms  # It is slow to import.
-
-    with suppress(GsiError):
-        return any(
-            item.expires < datetime.now(UTC) + _RELOAD_BEFORE
-            for item in voms.certificates_in(proxy.chain)
-        )
-    return False
 
 
 def wait_for_end(

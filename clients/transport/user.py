@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Self
 
@@ -18,9 +19,11 @@ from gsi import tokens
 from gsi.credential import Credential, current_proxy, default_proxy_path
 from gsi.errors import GsiError, TlsAlert
 from gsi.names import one_line
-from gsi.proxy import identity_of
+from gsi.proxy import identity_of, voms_extension
 from gsi.trust import TrustFolder
 from rsl.errors import quoted
+
+_RELOAD_BEFORE = timedelta(minutes=5)  # longer than one wait for a job's next update
 
 
 @dataclass(frozen=True)
@@ -149,6 +152,20 @@ class User:
         except ConnectionError as error:
             message = f"the connection to {where} broke ({error.strerror or error}); try again"
             raise GramError(Code.CONNECTION_BROKE, message) from None
+
+
+def has_expiring_attributes(proxy: Credential) -> bool:
+    """True if a proxy's VOMS attributes are about to end, as they often do before the proxy."""
+    if not voms_extension(proxy.chain):
+        return False
+    from gsi import voms  # It is slow to import.
+
+    with suppress(GsiError):
+        return any(
+            item.expires < datetime.now(UTC) + _RELOAD_BEFORE
+            for item in voms.certificates_in(proxy.chain)
+        )
+    return False
 
 
 def _chosen_method(host: str, port: int) -> str:
