@@ -162,8 +162,10 @@ def _banned_by(line: str) -> set[Fields]:
 
 
 def _possible_names(line: str) -> set[Fields]:
-    if match := re.match(rf'{_QUOTED_NAME}|"\s*(https://[^"]*)"|{_OTHERWISE_QUOTED}', line):
-        return {fields(match[1] or match[2] or match[3])}
+    if match := re.match(rf"{_QUOTED_NAME}|{_OTHERWISE_QUOTED}", line):
+        return {fields(match[1] or match[2])}
+    if match := re.match(r'"\s*(https://.*?)"(?:[\s#,;]|$)', line):
+        return {fields(match[1]), fields(match[1].replace('\\"', '"'))}
     is_name = line.startswith(_NAME_STARTS)
     return {fields(line), fields(re.split(r"\s#", line)[0])} if is_name else set()
 

@@ -41,18 +41,18 @@ def forward_input(descriptor: int, job: HttpsJob, on_error: Callable[[GramError]
         return is_refused
 
     def run() -> None:
-        is_last = False
+        is_last, sent = False, 0
         try:
             while not is_last:
                 data, is_last = _read_available(descriptor)
                 send = partial(job.write_piece, data, key=secrets.token_hex(8), end=is_last)
                 retry(send, may_be_renewed, _RENEWAL_SECONDS, _BACKOFF)
+                sent += len(data)
         except GramError as error:
             if error.code not in _TAKES_NO_MORE and not _has_ended(job):
-                problem = (
-                    f"the rest of stdin could not be sent to {job.contact}, which waits for it"
-                )
-                on_error(GramError(error.code, f"{problem}: {error}"))
+                problem = f"stdin could not be sent after its first {sent:,} bytes, because {error}"
+                hint = f"{job.contact} waits for the rest; use gramway attach or gramway cancel"
+                on_error(GramError(Code.BAD_STDIN, f"{problem}; {hint}"))
 
     threading.Thread(target=run, daemon=True).start()
 

@@ -36,11 +36,10 @@ class AccountPools:
         self._reserved: dict[tuple[str, str], tuple[str, float]] = {}  # by identity and pool
         self._skipped_until: dict[str, float] = {}
 
-    def reserved_for(self, identity: str, pool: str) -> str | None:
-        account, until = self._reserved.get((identity, pool), (None, 0))
-        return (
-            account if self._reactor.seconds() < until and account not in self.leases.all else None
-        )
+    def reserved_for(self, identity: str, pool: str, targets: Targets) -> str | None:
+        account, until = self._reserved.get((identity, pool), ("", 0))
+        is_available = account not in self.leases.all and targets.pool_of(account) == pool
+        return account if is_available and self._reactor.seconds() < until else None
 
     async def account_for(
         self, identity: str, pool: str, targets: Targets, *, reserves: bool
@@ -48,25 +47,21 @@ class AccountPools:
         """Return the identity's account, or else a free one, which is not leased until `confirm`.
 
         So neither a query nor a refused request uses up an account. With `reserves`, others get
-        that account only if no other is free.
+        that account only if no other is free, and then the one that was reserved first.
         """
         async with self._lock:
             if held := self.leases.accounts_of(identity, pool, targets):
                 return held[0]
-            if account := self.reserved_for(identity, pool):
+            if account := self.reserved_for(identity, pool, targets):
                 return account
             names = await in_thread(self._reactor, partial(accounts_in, pool, targets))
-            self._reserved = {
-                key: item for key, item in self._reserved.items() if self.reserved_for(*key)
-            }
-            taken = {account for account, _ in self._reserved.values()}
-            for name in sorted(names, key=taken.__contains__):
+            now = self._reactor.seconds()
+            self._reserved = {key: item for key, item in self._reserved.items() if now < item[1]}
+            reserved_until = dict(sorted(self._reserved.values()))
+            for name in sorted(names, key=lambda name: reserved_until.get(name, 0)):
                 if await self._is_free(name):
                     if reserves:
-                        self._reserved[identity, pool] = (
-                            name,
-                            self._reactor.seconds() + _RESERVE_SECONDS,
-                        )
+                        self._reserved[identity, pool] = name, now + _RESERVE_SECONDS
                     return name
         log.error("the pool %s has no free account; see gramway admin leases", pool)
         message = f"the site's pool of accounts {pool} has no free account for you; tell its admin"
@@ -74,11 +69,15 @@ class AccountPools:
 
     async def confirm(self, identity: str, account: str, pool: str, targets: Targets) -> None:
         """Lease the account that `account_for` has returned, unless the identity has it already."""
-        if account not in (held := self.leases.accounts_of(identity, pool, targets)):
-            if held or account in self.leases.all:
-                message = f"the account {account} was leased in the meantime; submit the job again"
-                raise NotSubmitted(Code.NOT_NOW, message)
+        async with self._lock:
+            if account in (held := self.leases.accounts_of(identity, pool, targets)):
+                return
+            is_free = not held and targets.pool_of(account) == pool and await self._is_free(account)
+            # Until now, the identity's other requests have needed the reservation.
             self._reserved.pop((identity, pool), None)
+            if not is_free:
+                message = f"the account {account} was taken in the meantime; submit the job again"
+                raise NotSubmitted(Code.NOT_NOW, message)
             await self.lease(account, identity)
 
     async def lease(self, account: str, identity: str) -> None:

@@ -68,8 +68,10 @@ class Authorizer:
         A caller who has no account in their pool borrows a free one, until `confirm` leases it.
         """
         targets = self.targets_of(caller)
-        held, pool = self._held(caller, targets), targets[0][1:] if targets[0][0] == "." else ""
-        reserved = self.pools.reserved_for(caller.identity, pool)
+        held, pool = self._held(caller, targets), _pool_in(targets)
+        reserved = (
+            self.pools.reserved_for(caller.identity, pool, self.all_targets()) if pool else None
+        )
         if requested is not None and requested not in (*held, reserved):
             hint = f"use {' or '.join(held)}" if held else "name no account"
             raise refusal(f"you are not mapped to {quoted(requested)} here; {hint}")
@@ -83,8 +85,10 @@ class Authorizer:
 
     async def confirm(self, caller: Caller, account: str) -> None:
         """Lease a borrowed account to its caller, whose job is about to be stored."""
-        if pool := (targets := self.all_targets()).pool_of(account):
-            await self.pools.confirm(caller.identity, account, pool, targets)
+        if account not in self._held(caller, targets := self.targets_of(caller)):
+            if not (pool := _pool_in(targets)):
+                raise refusal(f"you are no longer mapped to {account}; submit the job again")
+            await self.pools.confirm(caller.identity, account, pool, self.all_targets())
 
     def accounts_of(self, caller: Caller) -> list[str]:
         """Return the accounts that a caller's new jobs can use, with no new lease."""
@@ -173,6 +177,11 @@ class Authorizer:
         account = self._accounts[key] = Account(name, Path(entry.pw_dir))
         self._reactor.callLater(_ACCOUNT_CACHE_SECONDS, self._accounts.pop, key, None)
         return account
+
+
+def _pool_in(targets: list[str]) -> str:
+    """Return the pool that a caller's jobs use by default, or "" if they use a named account."""
+    return targets[0][1:] if targets[0].startswith(".") else ""
 
 
 def _accounts_changed_at() -> int:

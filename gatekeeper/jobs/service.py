@@ -259,6 +259,8 @@ class JobService:
     @_needs(Right.CHANGE_FILES)
     async def renew_storage_token(self, job: Job, token: str) -> None:
         """Give a job and its subjobs a new token for storage."""
+        if job.state.is_final and not (job.has_unsent_results or job.subjobs):
+            raise GramError(Code.NOT_NOW, "the job has ended, and has nothing left to send")
         await self.intake.check_new_token(job, token)
         for subjob in job.subjobs:
             with suppress(NoSuchJob):

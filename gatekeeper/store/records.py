@@ -10,6 +10,7 @@ from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from gatekeeper.errors import SiteError
 from gatekeeper.store import store_file
@@ -171,6 +172,8 @@ def _condition(job_filter: Filter) -> tuple[str, list[object]]:
     """Return the filter as SQL, and the values of its parameters."""
     service = _storable(job_filter.service.lower())
     identity, name = _storable(job_filter.identity), _storable(job_filter.name)
+    # `fields` removes a subject's escapes only if the text starts with the issuer.
+    unquoted = identity if identity.startswith(("/", "https://")) else unquote(identity)
     id_range = _id_range(_digits_of(job_filter.id, 1)) if job_filter.id else []
     table: list[tuple[object, str, Sequence[object]]] = [
         (True, "NOT is_helper", ()),
@@ -179,7 +182,7 @@ def _condition(job_filter: Filter) -> tuple[str, list[object]]:
         (id_range, "id BETWEEN ? AND ?", id_range),
         (job_filter.failed, HAS_FAILED, ()),
         (job_filter.before, "(accepted_at, id) < (?, ?)", job_filter.before or ()),
-        (identity, "instr(folded_identity(identity), ?)", [_folded_identity(identity)]),
+        (identity, "instr(folded_identity(identity), ?)", [_folded_identity(unquoted)]),
         (name, "instr(folded(title), ?)", [_folded(name)]),
     ]
     parts = {sql: values for is_set, sql, values in table if is_set}

@@ -6,6 +6,7 @@ import pwd
 import secrets
 import shutil
 import string
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from lab.issuer import LabIssuer
 from lab.ports import free_port
 from lab.schedulers import open_folder
 from support.clusters import require_shareable, system
-from support.processes import eventually
+from support.processes import eventually, run
 from support.tokens import TRUE, TokenSite, TokenUser
 
 
@@ -168,6 +169,24 @@ def test_a_leased_account_is_not_given_to_a_second_person_by_its_name(pool):
         assert account_of(pool, member(pool, "ada")) == pool.first
         assert admin(pool, "end-lease", pool.first).returncode == 0
         assert account_of(pool, pool.token("bob", ["/ops"])) == pool.first
+
+
+@pytest.mark.parametrize("is_still_mapped", [True, False])
+def test_a_reserved_account_that_someone_else_has_used_since_is_not_taken(pool, is_still_mapped):
+    with pool:
+        assert pool.ask(member(pool, "ada"), "POST", "/jobs", {"rsl": f"{TRUE}(dry_run=yes)"}).ok
+        users.add_user(pool.settings, "bob", pool.first)
+        assert pool.gramway("run", "/usr/bin/touch", "secret", user="bob").returncode == 0
+        if not is_still_mapped:
+            users.remove_user(pool.settings, "bob")
+            assert "was taken in the meantime" in pool.refusal(member(pool, "ada"))[1]
+        assert account_of(pool, member(pool, "ada")) == pool.second
+
+
+def test_a_child_under_another_account_exits_even_if_its_command_is_killed():
+    code = "from gatekeeper.admin.run_as import run_as; import os; "
+    code += "run_as(None, lambda: os.kill(os.getppid(), 9))"
+    assert run(sys.executable, "-c", code, timeout=30).returncode == -9  # It waits for both.
 
 
 def test_neither_a_query_by_ssh_nor_a_lease_that_cannot_be_saved_uses_up_an_account(pool):

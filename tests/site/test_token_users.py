@@ -12,6 +12,7 @@ import pytest
 
 import gramway
 from clients.tokens.discovery import discover
+from gram.errors import Code
 from gsi.errors import GsiError
 from gsi.files import write_private
 from gsi.proxy import make_proxy
@@ -168,6 +169,18 @@ def test_stdin_waits_while_the_token_is_refused_and_none_of_it_is_lost(token_sit
         assert "stdin is held back, because your token needs" in command.stderr.readline()
         write_private(ada.file, token_site.token().encode())
         assert (command.communicate("three\n")[0], command.returncode) == ("two\nthree\n", 0)
+
+
+def test_attach_gives_up_on_stdin_that_is_refused_for_good(token_site):
+    user = TokenUser(token_site, token_site.token(scope="compute.create compute.read"))
+    job = user.gramway("submit", "--interactive", "/bin/cat").stdout.strip()
+    done = user.gramway("attach", job, input="line\n")
+    assert (done.returncode, "could not be sent after its first 0 bytes" in done.stderr) == (
+        Code.BAD_STDIN,
+        True,
+    )
+    user.file.write_text(token_site.token())
+    assert user.gramway("attach", job, input="line\n").stdout == "line\n"
 
 
 def test_run_names_its_job_if_the_token_may_not_fetch_the_results(token_site):

@@ -134,6 +134,12 @@ def test_each_spelling_of_a_subject_bans_and_confines_it(written):
         assert identity in BanList(Path("bans"))
 
 
+@pytest.mark.parametrize("line", ['"{}q"x"', '"{}q\\"x" # "why"', '{}q"x', '"{}q%22x", why'])
+def test_a_subject_with_a_quote_is_banned_however_its_line_is_quoted(line):
+    Path("bans").write_text(line.format("https://iam.example.org,"))
+    assert identity_of("https://iam.example.org", 'q"x') in BanList(Path("bans"))
+
+
 @pytest.mark.parametrize(
     ("account", "pool"),
     [("na001", "na"), ("na62001", "na62"), ("na1", ""), ("nadia01", ""), ("na007", ""), ("na", "")],

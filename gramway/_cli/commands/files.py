@@ -26,6 +26,8 @@ from rsl.errors import printable
 
 _MARKS = {"folder": "/", "link": "@"}
 
+_Outcomes = queue.SimpleQueue[tuple[str, Exception | None]]  # each stream's name and error
+
 
 @job_command(
     "-f",
@@ -36,7 +38,7 @@ _MARKS = {"folder": "/", "link": "@"}
 def logs(args: Namespace) -> None:
     if args.path is None:
         for job in kept_output.writers(named_job(args)):
-            _show_streams(args, job, follow=args.follow)
+            _show_streams(args, job, _Outcomes(), follow=args.follow)
     else:
         request = OutputRequest("", lines=args.lines, follow=args.follow)
         print_output(named_https_job(args, "serve a job's files").read_file(args.path, request))
@@ -49,22 +51,22 @@ def logs(args: Namespace) -> None:
 )
 def attach(args: Namespace) -> int:
     job = named_https_job(args, "attach a terminal to a job")
+    outcomes = _Outcomes()
     if not job.status().state.is_final and not args.no_stdin and has_input(0):
         if job.fields["interactive"]:
-            forward_input(0, job, warn)
+            forward_input(0, job, lambda error: outcomes.put(("stdin", error)))
         else:
             warn("the job takes no input, so this only shows its output")
     try:
-        _show_streams(args, job, follow=True)
+        _show_streams(args, job, outcomes, follow=True)
         return report_end(wait_for_end(job))
     except KeyboardInterrupt:
         warn("detached; the job keeps running")
         raise
 
 
-def _show_streams(args: Namespace, job: JobHandle, *, follow: bool) -> None:
+def _show_streams(args: Namespace, job: JobHandle, outcomes: _Outcomes, *, follow: bool) -> None:
     """Copy the job's stdout and stderr to this command's. The site need only have one of them."""
-    outcomes: queue.SimpleQueue[tuple[str, Exception | None]] = queue.SimpleQueue()
 
     def show(name: str, chunks: Iterator[bytes], descriptor: int) -> None:
         try:
