@@ -18,12 +18,11 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from pathlib import Path
 
-from bench.crashes import crash_site, kill_one, leftovers, wait_until_clean
+from bench.crashes import crash_site, kill_one, leftovers, plan_for, wait_until_clean
 from clients.jobs.defaults import with_defaults
-from clients.jobs.file_grants import FileAccess
 from clients.jobs.https_job import HttpsJob
 from clients.jobs.requests import as_one_job
-from clients.jobs.submission import JobPlan, Submission
+from clients.jobs.submission import Submission
 from clients.jobs.tasks import tasks_of
 from clients.results import pending
 from clients.results.fetch import EarlyFetcher, FetchOptions, fetch_results
@@ -75,14 +74,7 @@ def run_array(site: OurSite, work: Path, rng: random.Random, size: int) -> list[
 def _run(site: OurSite, request: Boolean, work: Path) -> tuple[HttpsJob, str]:
     """Do what `gramway run` does, and return the job and its output."""
     with tempfile.TemporaryFile("w+") as out:
-        consoles = out.fileno(), sys.stderr.fileno()
-        plan = JobPlan(
-            contact=site.contact,
-            request=request,
-            files=FileAccess.NAMED,
-            consoles=consoles,
-            cancel_on=(),
-        )
+        plan = plan_for(site, request, out.fileno(), sys.stderr.fileno())
         with Submission(site.user(), plan) as submission:
             outputs = OutputPlan.of(request, work)
             with_retries(submission.submit)  # A user would also retry while the site is down.

@@ -40,6 +40,7 @@ from lab.issuer import LabIssuer, PublicCa, map_all, served_issuer
 from lab.ours import OurSite
 from lab.schedulers import cluster
 from rsl.parser import parse
+from rsl.tree import Boolean
 
 CLIENTS = 8
 
@@ -53,6 +54,14 @@ _REQUEST = """&(directory="{work}")(executable=/bin/sh)
 (file_clean_up=out{number})(two_phase={two_phase})"""
 
 
+def plan_for(site: OurSite, request: Boolean, stdout: int, stderr: int) -> JobPlan:
+    """Return the plan of `gramway run`, but for any thread, and with these descriptors."""
+    files, consoles = FileAccess.NAMED, (stdout, stderr)
+    return JobPlan(
+        contact=site.contact, request=request, files=files, consoles=consoles, cancel_on=()
+    )
+
+
 def run_job(site: OurSite, user: User, work: Path, number: int, rng: random.Random) -> str | None:
     """Run one job, and return what went wrong, or None."""
     lines, code = rng.randrange(1, 20_000), rng.randrange(256)
@@ -60,16 +69,10 @@ def run_job(site: OurSite, user: User, work: Path, number: int, rng: random.Rand
     request = as_one_job(parse(_REQUEST.format(work=work, number=number, code=code, **details)))
     (work / f"source{number}").write_text(str(lines))
     with tempfile.TemporaryFile() as out:
-        consoles = (out.fileno(), out.fileno())
-        plan = JobPlan(
-            contact=site.contact,
-            request=request,
-            files=FileAccess.NAMED,
-            consoles=consoles,
-            cancel_on=(),
-        )
         try:
-            with Submission(user, plan) as submission:
+            with Submission(
+                user, plan_for(site, request, out.fileno(), out.fileno())
+            ) as submission:
                 with_retries(submission.submit)  # A user would also retry while the site is down.
                 status = submission.follow()
         except GramError as error:

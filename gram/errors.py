@@ -127,6 +127,10 @@ class Code(enum.IntEnum):
 _MEANINGS = {code.value: code.meaning for code in Code}
 
 
+# With these, a job's program may have run to its end, and only its results have not arrived.
+SENDING_FAILED = Code.STAGING_OUT, Code.OPENING_STDOUT, Code.OPENING_STDERR
+
+
 def meaning(code: int) -> str:
     return _MEANINGS.get(code, "the site reported an error")
 

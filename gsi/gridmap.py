@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from common.text import decode
 from gsi.files import FileCache, write_durably
@@ -28,28 +29,30 @@ _NAME_STARTS = "/", "https://"  # for a certificate, and for a token
 _TYPOGRAPHIC = re.compile("[\u2018-\u201e]")
 
 
+class _Accounts(NamedTuple):
+    """The content of a grid-mapfile."""
+
+    by_name: dict[Fields, list[str]]
+    counts: Counter[str]  # of the identities that may use each account
+
+
 class GridMap:
     """A grid-mapfile. Changes apply at once. An invalid line is logged and skipped."""
 
     def __init__(self, path: Path, read: FileReader = Path.read_bytes) -> None:
         self.path = path
         self._cache = FileCache(lambda path: _read_map(path, read))
-        self._counted: object = None  # the content that `_counts` was made from
-        self._counts = Counter[str]()
 
     def accounts(self, identity: str) -> list[str]:
         """Return the identity's accounts, if any, with the default one first. Raise `OSError`."""
-        return self._cache.get(self.path).get(fields(identity), [])
+        return self._cache.get(self.path).by_name.get(fields(identity), [])
 
     def has_name(self, name: Fields) -> bool:
-        return name in self._cache.get(self.path)
+        return name in self._cache.get(self.path).by_name
 
     def all_accounts(self) -> Counter[str]:
         """Return each account or pool, with the number of identities that may use it."""
-        if (content := self._cache.get(self.path)) is not self._counted:
-            self._counts = Counter(name for names in content.values() for name in set(names))
-            self._counted = content
-        return self._counts
+        return self._cache.get(self.path).counts
 
 
 class BanList:
@@ -129,7 +132,7 @@ def _lines(path: Path, read: FileReader) -> Iterator[tuple[int, str]]:
             yield number, line
 
 
-def _read_map(path: Path, read: FileReader) -> dict[Fields, list[str]]:
+def _read_map(path: Path, read: FileReader) -> _Accounts:
     accounts: dict[Fields, list[str]] = {}
     for number, line in _lines(path, read):
         if match := _ENTRY.fullmatch(line):
@@ -139,7 +142,7 @@ def _read_map(path: Path, read: FileReader) -> dict[Fields, list[str]]:
             _warn_ignored(path, number, 'the line has typographic quotes; retype them as plain "')
         else:
             _warn_ignored(path, number, 'write it as "/O=Example/CN=Full Name" account')
-    return accounts
+    return _Accounts(accounts, Counter(name for names in accounts.values() for name in set(names)))
 
 
 def _read_bans(path: Path, read: FileReader, expand: Callable[[str], str]) -> set[Fields]:

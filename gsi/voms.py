@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 from pathlib import Path
 
-from asn1crypto import cms, core
+from asn1crypto import cms, parser
 from asn1crypto import x509 as asn1_x509
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature
@@ -30,10 +30,6 @@ _TARGETS = "2.5.29.55"
 _HASHES = {digest.name: digest for digest in (hashes.SHA256(), hashes.SHA384(), hashes.SHA512())}
 _CLOCK_SKEW = timedelta(minutes=5)
 _AUTHORITY = r"(\w[\w.-]*)://(\w[\w.-]*)(?::\d+)?"  # the VO, and the host of its server
-
-
-class _Sequence(core.SequenceOf):  # type: ignore[misc]
-    _child_spec = core.Any
 
 
 @dataclass(frozen=True)
@@ -155,15 +151,30 @@ def _parse(whole: cms.AttributeCertificateV2) -> AttributeCertificate:
 
 def _inner_items(der: bytes) -> list[bytes]:
     """Return the DER of each item in a sequence of sequences, which is how VOMS stores a list."""
-    return [item.dump() for inner in _Sequence.load(der) for item in _Sequence.load(inner.dump())]
+    return [item for inner in _items(der) for item in _items(inner)]
+
+
+def _items(der: bytes) -> Iterator[bytes]:
+    _, _, _, _, rest, _ = parser.parse(der)
+    while rest:
+        size = parser.peek(rest)
+        yield rest[:size]
+        rest = rest[size:]
 
 
 def _check_targets(der: bytes, host: str) -> None:
     """An attribute certificate that names target hosts is valid only at those."""
-    targets = [asn1_x509.GeneralName.load(core.load(item).contents) for item in _inner_items(der)]
-    names = [target.chosen.contents.decode("ascii").lower() for target in targets]
+    names = [_text_in(target).lower() for target in _inner_items(der)]
     if names and host.lower() not in names:
         raise GsiError("it is limited to other hosts; run voms-proxy-init without -target")
+
+
+def _text_in(der: bytes) -> str:
+    """Return the first text in a target. VOMS wraps it in one more sequence than RFC 5755 does."""
+    while True:
+        _, is_constructed, _, _, der, _ = parser.parse(der)
+        if not is_constructed:
+            return der.decode("ascii")
 
 
 def _chains_in(text: str) -> Iterator[list[object]]:

@@ -84,8 +84,15 @@ def query_sites(
     )
     reports = [SiteReport(listing, error=timed_out) for listing in listings]
 
+    missing_credentials = []
     for report in reports:
-        report.error = _log_in(user, report.listing.contact) or report.error
+        try:
+            report.error = _log_in(user, report.listing.contact) or report.error
+        except GsiError as error:  # The user may have logged in at the other sites.
+            report.error = GramError(Code.NOT_AUTHORIZED, str(error))
+            missing_credentials.append(error)
+    if reports and len(missing_credentials) == len(reports):
+        raise missing_credentials[0]
 
     def ask(index: int) -> None:
         if reports[index].error is timed_out:
@@ -110,8 +117,6 @@ def _log_in(user: User, contact: ServiceContact) -> GramError | None:
         user.at(contact.host, contact.port)
     except GramError as error:
         return error
-    except GsiError as error:  # The user may have a login at the other sites.
-        return GramError(Code.NOT_AUTHORIZED, str(error))
     return None
 
 

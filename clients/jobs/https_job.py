@@ -17,7 +17,7 @@ from clients.transport.user import User
 from common.retry import Backoff, retry
 from gass.http import OFFSET_HEADER, header
 from gram.contacts import JobContact, is_ssh
-from gram.errors import Code, GramError
+from gram.errors import SENDING_FAILED, Code, GramError
 from gram.job_json import MAX_STDIN_BYTES, Json, from_json
 from gram.messages import OutputRequest, Status
 from gram.moved import Moved
@@ -36,7 +36,6 @@ _REFUSAL_BACKOFF = Backoff(first=1.0, longest=5.0)
 RETRY_PAUSE_SECONDS = 0.5
 GRACE_SECONDS = 2.0  # for a response that is in transit when the caller's time runs out
 _Download = Generator[bytes, None, int]  # It yields data, and returns the offset of the end.
-_SENDING_FAILED = Code.STAGING_OUT, Code.OPENING_STDOUT, Code.OPENING_STDERR
 _SIGNALS = {
     Signal.CANCEL: ("cancel", None),
     Signal.SUSPEND: ("suspend", None),
@@ -105,7 +104,7 @@ class HttpsJob(JobHandle):
         """Give the job a new token, and retry its stage-out if that has failed."""
         status = self._ask("POST", "/token", {"storage_token": token})
         has_run = status.state is State.FAILED and status.exit_code is not None
-        return self.retry() if has_run and status.failure_code in _SENDING_FAILED else status
+        return self.retry() if has_run and status.failure_code in SENDING_FAILED else status
 
     def clean(self) -> Status:
         return self._ask("DELETE", "")

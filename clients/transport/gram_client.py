@@ -45,7 +45,8 @@ def connect(
     By default the peer must be the contact's host. A stock site ignores `request_http`, and
     speaks GRAM.
     """
-    user = user if check_peer and not is_ssh(contact.host) else user.at(contact.host, contact.port)
+    # `check_peer` is for a job's own port, which takes only proxies.
+    user = user.at(contact.host, None if check_peer else contact.port)
     if is_ssh(contact.host):
         return _connect_to_ssh_site(user, contact.host, request_http, seconds)
     proxy = None if user.token and request_http else user.proxy

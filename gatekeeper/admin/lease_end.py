@@ -63,7 +63,7 @@ def pool_account(settings: Settings, name: str) -> pwd.struct_passwd:
 def _empty(account: Account, settings: Settings, shared: Sequence[Path]) -> str:
     """Make this process's account as it was when it was new. Return a file that is left, or "".
 
-    It has only the account's rights, so no link that the holder has left can lead it astray.
+    It has only the account's rights, so a link that the holder has left gives it no other access.
     """
     with suppress(ProcessLookupError):
         os.kill(-1, signal.SIGKILL)  # This reaches every other process of the account.

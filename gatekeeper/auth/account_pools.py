@@ -20,7 +20,7 @@ _SKIP_SECONDS = 60.0  # how long an account that could not be leased is not exam
 
 
 class AccountPools:
-    """The giver of leases. A lease ends only when an admin has emptied its account."""
+    """Leases free accounts. A lease ends only when an admin has emptied its account."""
 
     def __init__(
         self,
@@ -30,15 +30,16 @@ class AccountPools:
         look_up: Callable[[str], Awaitable[object]],
     ) -> None:
         """`look_up` raises `ValueError` or `OSError` for an account that cannot run jobs."""
-        self._reactor, self.leases = reactor, leases
+        self._reactor, self._leases = reactor, leases
         self._launcher, self._look_up = launcher, look_up
         self._lock = DeferredLock()
         self._reserved: dict[tuple[str, str], tuple[str, float]] = {}  # by identity and pool
         self._skipped_until: dict[str, float] = {}
 
     def reserved_for(self, identity: str, pool: str, targets: Targets) -> str | None:
+        """Return the free account that the identity's recent submission was given, if any."""
         account, until = self._reserved.get((identity, pool), ("", 0))
-        is_available = account not in self.leases.all and targets.pool_of(account) == pool
+        is_available = account not in self._leases.all and targets.pool_of(account) == pool
         return account if is_available and self._reactor.seconds() < until else None
 
     async def account_for(
@@ -46,11 +47,11 @@ class AccountPools:
     ) -> str:
         """Return the identity's account, or else a free one, which is not leased until `confirm`.
 
-        So neither a query nor a refused request uses up an account. With `reserves`, others get
-        that account only if no other is free, and then the one that was reserved first.
+        So neither a query nor a refused request uses up an account. `reserves` makes others avoid
+        the account for a minute. If all are reserved, the oldest reservation gives way.
         """
         async with self._lock:
-            if held := self.leases.accounts_of(identity, pool, targets):
+            if held := self._leases.accounts_of(identity, pool, targets):
                 return held[0]
             if account := self.reserved_for(identity, pool, targets):
                 return account
@@ -70,10 +71,10 @@ class AccountPools:
     async def confirm(self, identity: str, account: str, pool: str, targets: Targets) -> None:
         """Lease the account that `account_for` has returned, unless the identity has it already."""
         async with self._lock:
-            if account in (held := self.leases.accounts_of(identity, pool, targets)):
+            if account in (held := self._leases.accounts_of(identity, pool, targets)):
                 return
             is_free = not held and targets.pool_of(account) == pool and await self._is_free(account)
-            # Until now, the identity's other requests have needed the reservation.
+            # The identity's other requests need the reservation while that check runs.
             self._reserved.pop((identity, pool), None)
             if not is_free:
                 message = f"the account {account} was taken in the meantime; submit the job again"
@@ -83,7 +84,7 @@ class AccountPools:
     async def lease(self, account: str, identity: str) -> None:
         """Give an account to an identity, with any files that it holds. Raises `GramError`."""
         try:
-            self.leases.grant([(account, identity)])
+            self._leases.grant([(account, identity)])
         except OSError as error:
             log.error("cannot save the lease of %s: %s", account, error.strerror)
             message = f"the site cannot record the lease ({error.strerror}); tell its admin"
@@ -95,11 +96,11 @@ class AccountPools:
             log.warning("%s is not marked as leased, because %s", account, error)
 
     def free(self, account: str) -> None:
-        self.leases.free(account)
+        self._leases.free(account)
         self._skipped_until.pop(account, None)
 
     async def _is_free(self, name: str) -> bool:
-        if name in self.leases.all or self._reactor.seconds() < self._skipped_until.get(name, 0):
+        if name in self._leases.all or self._reactor.seconds() < self._skipped_until.get(name, 0):
             return False
         try:
             await self._look_up(name)
@@ -110,4 +111,4 @@ class AccountPools:
             log.warning("the pool account %s is not leased, because %s", name, error)
             self._skipped_until[name] = self._reactor.seconds() + _SKIP_SECONDS
             return False
-        return name not in self.leases.all  # An admin may have taken it in the meantime.
+        return name not in self._leases.all  # An admin may have taken it in the meantime.

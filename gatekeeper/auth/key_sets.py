@@ -7,6 +7,7 @@ from pathlib import Path
 
 import jwt
 
+from gass.access import proxy_variables
 from gatekeeper.auth.token_check import ALGORITHMS
 from gatekeeper.config.mapping import Issuer
 from gatekeeper.config.settings import Settings
@@ -35,7 +36,7 @@ def usable_keys(key_set: object) -> Keys:
 
 
 def read_keys_file(path: Path) -> Keys:
-    """Raises `SiteError`."""
+    """Return the usable keys in an issuer's `keys_file`. Raises `SiteError`."""
     try:
         return usable_keys(json.loads(text_of(path, "correct keys_file")))
     except (ValueError, RecursionError) as error:
@@ -55,10 +56,13 @@ def fetch_key_set(issuer: Issuer) -> object:
 
 
 def current_keys(settings: Settings, issuer: Issuer) -> Keys:
-    """Read or download an issuer's keys, for an admin's command. Raises `SiteError`."""
+    """Read or download an issuer's keys, for an admin's command. Raises `SiteError`.
+
+    This gives the process the gatekeeper's CAs and web proxy, so that both get the same result.
+    """
     if issuer.keys_file:
         return read_keys_file(issuer.keys_file)
-    if settings.shared:  # Its gatekeeper starts with none of the admin's variables.
-        for name in ("SSL_CERT_FILE", "SSL_CERT_DIR", "https_proxy", "HTTPS_PROXY"):
-            os.environ.pop(name, None)
+    for name in ("SSL_CERT_FILE", "SSL_CERT_DIR") if settings.shared else ():
+        os.environ.pop(name, None)
+    os.environ.update(proxy_variables(settings.environment))
     return usable_keys(fetch_key_set(issuer))

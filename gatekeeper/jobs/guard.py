@@ -124,9 +124,10 @@ class Guard:
 
 
 def _uses_account(right: Right, job: Job) -> bool:
-    """An owner who has lost the account can still acknowledge that the job's files are gone."""
-    has_no_effect = right in (Right.COLLECT, Right.CLEAN) and job.status.files is Files.GONE
-    return right.acts_as_account and not (has_no_effect and not job.subjobs)
+    """True if an operation acts as the job's account, to which the owner must then be mapped."""
+    if right in (Right.COLLECT, Right.CLEAN):  # Without files, these change only the job's record.
+        return job.status.files is not Files.GONE or bool(job.subjobs)
+    return right.acts_as_account
 
 
 def check_right(principal: Principal, right: Right) -> None:

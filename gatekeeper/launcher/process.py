@@ -26,6 +26,7 @@ from pathlib import Path
 
 from adapters.descriptors import readable
 from common import linux
+from gass.access import proxy_variables
 from gatekeeper.config import settings_file
 from gatekeeper.config.settings import Settings
 from gatekeeper.errors import SiteError
@@ -128,6 +129,8 @@ class _Launcher:
     def _start_gatekeeper(self) -> socket.socket:
         """Start a gatekeeper, and return the socket on which it sends its requests."""
         launcher_end, gatekeeper_end = linux.packet_socket_pair()
+        # The gatekeeper reaches the issuers of tokens through the web proxy that staging uses.
+        web_proxies = proxy_variables() | proxy_variables(self._settings.environment)
         with gatekeeper_end:
             subprocess.Popen(
                 [sys.executable, "-P", "-m", "gatekeeper", str(self._settings.folder)],
@@ -137,7 +140,7 @@ class _Launcher:
                 # Ctrl-C must reach only the launcher, which then stops the gatekeeper cleanly.
                 start_new_session=True,
                 cwd="/" if self._run_as else None,
-                env=CLEAN_ENVIRONMENT if self._run_as else None,
+                env={**(CLEAN_ENVIRONMENT if self._run_as else os.environ), **web_proxies},
                 preexec_fn=partial(become, self._run_as) if self._run_as else None,
             )
         self._is_ready = self._is_reloading = False

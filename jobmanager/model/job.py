@@ -8,7 +8,7 @@ from typing import Any, Concatenate, ParamSpec
 from adapters.base import Phase
 from adapters.service import FORK
 from common.linux import boot_id, boot_time
-from gram.errors import Code, FailedTransfer
+from gram.errors import SENDING_FAILED, FailedTransfer
 from gram.job_json import format_iso_time
 from gram.results import Results
 from gram.states import Hold, State
@@ -271,9 +271,10 @@ class Job:
     @property
     def has_unsent_results(self) -> bool:
         """True if the job's program ran to its end, and only the stage-out failed."""
-        codes = Code.STAGING_OUT, Code.OPENING_STDOUT, Code.OPENING_STDERR
         has_exited = self.status.exit_code is not None
-        return self.state is State.FAILED and has_exited and self.status.failure_code in codes
+        return (
+            self.state is State.FAILED and has_exited and self.status.failure_code in SENDING_FAILED
+        )
 
     @property
     def has_unsent_files(self) -> bool:

@@ -252,7 +252,8 @@ def check_toml(text):
     shutil.copy(TOP / "etc/site.rvf", ".")
     Path("archive.py").touch()
     slurm = "" if "[services." in text else '[services.jobmanager-slurm]\nadapter = "slurm"\n'
-    Path("gramway.toml").write_text(text + slurm)
+    shared = "shared = true\n" if "\npool = " in text else ""
+    Path("gramway.toml").write_text(shared + text + slurm)
     settings_file.load(Path())
 
 

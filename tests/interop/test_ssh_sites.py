@@ -41,6 +41,12 @@ def test_a_program_runs_with_its_files_its_module_and_its_cpus(node, new_user, s
     assert user.site_folder.stat().st_mode & 0o077 == 0
 
 
+def test_a_job_on_the_cluster_gets_a_storage_token(new_user):
+    Path("token").write_text("opaque-token")
+    flags = "--storage-token", "token", "sh", "-c", 'cat "$BEARER_TOKEN_FILE"'
+    assert new_user().output("run", "-r", HPC, *flags) == "opaque-token"
+
+
 def test_one_login_serves_200_jobs_with_ten_of_them_streaming(node, new_user):
     user, logins = new_user(), node.sshd.logins()
     program = f"""

@@ -145,6 +145,19 @@ def test_attributes_that_are_not_verified_do_not_count(vo_site, case):
     assert ("the site maps no account to" in text, message in text) == (True, True), text
 
 
+@pytest.mark.parametrize(
+    "tags", [b"\x86\xa0\x30\x30", b"\x86\xa0\x30\x30\x30"], ids=["rfc", "voms"]
+)
+def test_attributes_with_target_hosts_count_only_at_those(vo_site, tags):
+    def for_host(der):
+        for tag in tags:
+            der = bytes([tag, len(der)]) + der
+        return fake(vo_site, "-acextension", f"2.5.29.55/true~{der.hex()}")
+
+    assert outcome(vo_site, for_host(b"LocalHost")) == "ran\n"
+    assert "limited to other hosts" in outcome(vo_site, for_host(b"other.example.org"))
+
+
 def test_a_waiting_command_takes_a_new_proxy_when_its_attributes_end(vo_site, monkeypatch):
     old, new = fake(vo_site, "-pastac", "0:58", "-vomslife", "1"), fake(vo_site)
     trust = vo_site.settings.trust_folder

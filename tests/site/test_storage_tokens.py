@@ -143,6 +143,8 @@ def test_results_wait_if_the_token_has_expired_and_are_sent_with_a_new_one(
     )
     assert ("gramway renew --storage-token" in status["reason"], storage.seen) == (True, set())
     assert "expired at" in ada.gramway("renew", job, "--storage-token=storage.jwt").stderr
+    assert ada.gramway("get", job, "out").returncode == 0
+    assert Path("out").read_text() == "result\n"
     saved_token("https://other.example.org")
     assert "the new one is not" in ada.gramway("renew", job, "--storage-token=storage.jwt").stderr
     new = saved_token(storage.url)
@@ -171,6 +173,30 @@ def test_a_running_job_of_a_proxy_s_owner_finds_its_renewed_token(site):
         assert (job.wait().exit_code, job.output()) == (0, f"{new}\n".encode())
         with pytest.raises(gramway.Error, match="local files"):  # The site has named the file.
             job.rerun()
+
+
+def test_a_rerun_reads_the_token_s_file_again_if_the_user_agrees(ada):
+    saved_token("ANY")
+    script = 'cat "$BEARER_TOKEN_FILE"'
+    job = ada.gramway(
+        "submit", "--storage-token=storage.jwt", "/bin/sh", "-c", script
+    ).stdout.strip()
+    assert ada.gramway("wait", job).returncode == 0
+    new = saved_token("ANY")
+    assert "storage.jwt; to send that, add --send-files" in ada.gramway("rerun", job).stderr
+    again = ada.gramway("rerun", "--send-files", job).stdout.strip()
+    assert ada.gramway("logs", "-f", again).stdout == f"{new}\n"
+
+
+def test_renew_gives_a_job_a_new_proxy_if_it_has_one(ada, site):
+    script = 'openssl x509 -noout -serial -in "$X509_USER_PROXY"'
+    flags = "--interactive", "/bin/sh", "-c", f"{script}; read line; {script}"
+    job = site.gramway("submit", *flags).stdout.strip()
+    eventually(lambda: site.gramway("logs", job).stdout)
+    assert site.gramway("renew", job).returncode == 0
+    assert len(set(site.gramway("attach", job, input="\n").stdout.split())) == 2
+    job = ada.gramway("submit", "/bin/true").stdout.strip()
+    assert "has no proxy" in ada.gramway("renew", job).stderr
 
 
 def test_a_token_that_cannot_be_used_is_refused_at_once(ada, site, token_site):

@@ -194,8 +194,9 @@ def test_run_names_its_job_if_the_token_may_not_fetch_the_results(token_site):
 
 def test_the_broker_leaves_out_a_site_at_which_the_user_has_no_login(token_site, site):
     user = TokenUser(token_site, GRAMWAY_SITE="", GRAMWAY_INDEX="index")
-    save_login(user, token_site)
     Path("index").write_text(f"other {site.address}\nhome {token_site.address}\n")
+    assert [user.gramway(*words).returncode for words in (["info"], ["run", "/bin/true"])] == [1, 1]
+    save_login(user, token_site)
     assert user.gramway("run", "/bin/echo", "hello").stdout == "hello\n"
 
 

@@ -17,6 +17,7 @@ from gsi.tokens import COMPUTE_SCOPES
 from lab.issuer import LabIssuer, map_all, new_signing_key, served_issuer
 from support.checks import verdicts
 from support.processes import eventually, run
+from support.servers import web
 from support.tokens import TRUE, TokenSite, TokenUser
 
 ME = own_account().name
@@ -244,6 +245,16 @@ def test_keys_from_an_unverified_server_are_not_used(tmp_path, public_ca):
             assert "its certificate is not trusted" in admin(site, "check").stdout
 
 
+def test_the_site_and_its_check_reach_an_issuer_through_the_web_proxy(tmp_path, public_ca):
+    with served_issuer(public_ca) as issuer, web(lambda handler: handler.reply(403)) as proxy:
+        sections = issuer.section(f'ca_file = "{public_ca.file}"') + map_all()
+        sections += f'\n[environment]\nhttps_proxy = "{proxy.url}"\nno_proxy = ""\n'
+        with TokenSite(tmp_path / "it", sections, issuer) as site:
+            assert "cannot fetch the keys" in site.refusal(site.token())[1]
+            assert "403 Forbidden" in admin(site, "check").stdout
+        assert (proxy.count("CONNECT") >= 2, issuer.requests) == (True, [])
+
+
 def test_a_host_certificate_from_a_public_ca_needs_no_trust_folder(tmp_path, public_ca):
     site = TokenSite(tmp_path / "it")
     shutil.copy(public_ca.certificate, site.settings.host_certificate)
@@ -267,6 +278,9 @@ def test_a_host_certificate_from_a_public_ca_needs_no_trust_folder(tmp_path, pub
             "does not trust your CA"
             in user.gramway("jobs", env={"X509_USER_PROXY": "eve.pem"}).stderr
         )
+        shutil.rmtree(site.settings.trust_folder)
+        site.settings.trust_folder.mkdir()
+        assert (admin(site, "check").returncode, user.gramway("jobs").returncode) == (0, 0)
         person = public_ca.authority.issue_user("localhost")
         save_pair(person, site.settings.host_certificate, site.settings.host_key)
         assert "is not for a TLS server" in user.gramway("jobs").stderr
