@@ -83,6 +83,8 @@ class Sighting:
     #: A text from the scheduler that contains the job's tag, such as the job's name. If it lacks
     #: the tag, the id now belongs to another job. None means that the adapter cannot tell.
     tag: str | None = None
+    #: True if a person has cancelled the job in the scheduler. It is then never started again.
+    is_cancelled: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -166,6 +168,8 @@ class Adapter:
     _no_room: ClassVar[str] = "(?!)"  # matches the refusal of a large array, or of too many jobs
     _pack_number: ClassVar[str] = ""  # the shell word for the number of an array's element
     _chains_jobs: ClassVar[bool] = False  # It honours `BatchJob._after`.
+    _requeue_command: ClassVar[str] = ""  # shell code with which a job returns itself to the queue
+    _end_time_command: ClassVar[str] = ""  # It prints when the job reaches its limit, in Unix time.
     _needs_plain_words: ClassVar[bool] = False  # as values of attributes that a site has added
 
     user: str

@@ -47,6 +47,10 @@ def batch_job(
         supported = [*adapter._supported_attributes(), *_placeholder_names(service.directives)]
         resources = in_supported_terms(resources, set(map(canonical, supported)), service.name)
     resources = replace(resources, name=resources.name and as_word(resources.name))
+    if description.may_be_requeued and "requeue" in adapter.honours:
+        resources = replace(resources, requeue=True)
+    if description.restarts.may_restart and resources._script:  # Every attempt's output is kept.
+        resources = replace(resources, _script=resources._script._replace(appends=True))
     if array := description.array:
         wall_seconds = resources.wall_seconds and resources.wall_seconds * array.pack
         cpu_seconds = resources.cpu_seconds and resources.cpu_seconds * array.pack

@@ -131,7 +131,7 @@ def terminate_job(job_id: int, grace_seconds: float) -> None:
 
 
 def _command(job: ForkJob) -> list[str]:
-    return ["/bin/sh", str(job.script), "."]
+    return ["/bin/sh", str(job.script), str(job.start_marker.parent.relative_to(job.folder))]
 
 
 def _find_script(job: ForkJob, pid: str) -> psutil.Process | None:

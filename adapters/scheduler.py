@@ -304,4 +304,7 @@ def _validated(sighting: Sighting) -> Sighting:
     """Return a copy with the right types, since a site's own adapter may return anything."""
     figures = vars(sighting.usage or Usage())
     usage = Usage(**{name: float(value) for name, value in figures.items() if value is not None})
-    return Sighting(Phase(sighting.phase), str(sighting.reason or ""), Usage.parse(str(usage)))
+    phase, reason = Phase(sighting.phase), str(sighting.reason or "")
+    return Sighting(
+        phase, reason, Usage.parse(str(usage)), is_cancelled=bool(sighting.is_cancelled)
+    )

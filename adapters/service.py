@@ -1,10 +1,13 @@
 """The settings of one service. etc/gramway.toml explains each of them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
+from gram.description import JobDescription
+
 FORK = "fork"
+CONTAINER_RUNTIMES = ("apptainer", "singularity")
 
 Fact = str | float | bool | list[str]
 
@@ -36,12 +39,23 @@ class Ssh:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ContainerSettings:
+    """The settings for jobs that run in a container."""
+
+    runtime: str = ""  # the command, such as apptainer; without one, the service runs no container
+    options: Sequence[str] = ()
+    binds: Sequence[str] = ()
+    images: Sequence[str] = ("*",)  # patterns
+
+
+@dataclass(frozen=True, kw_only=True)
 class Service:
     """The settings that say how one of a site's services runs its jobs."""
 
     name: str
     adapter: str = FORK  # a built-in's name, a script's path, `python:...` or `perl:MODULE`
     ssh: Ssh | None = None
+    container: ContainerSettings = ContainerSettings()
     options: Mapping[str, str] = field(default_factory=dict)
     command_environment: Mapping[str, str] = field(default_factory=dict)
     command_seconds: float = 60
@@ -64,7 +78,13 @@ class Service:
         lists = {name: tuple(value) for name, value in plain.items() if isinstance(value, list)}
         if ssh := plain["ssh"]:
             ssh = Ssh(**ssh | {"own_login": ssh["own_login"] and OwnLogin(*ssh["own_login"])})
-        return cls(**{**plain, **lists, "ssh": ssh})
+        container = ContainerSettings(**plain["container"])
+        return cls(**{**plain, **lists, "ssh": ssh, "container": container})
+
+    def container_runtime(self, job: JobDescription) -> str:
+        """Return the runtime for a job, or "". On a user's own cluster, a module may provide it."""
+        may_load_one = self.uses_own_login and (job.modules or job.setup)
+        return self.container.runtime or (CONTAINER_RUNTIMES[0] if may_load_one else "")
 
     @property
     def uses_own_login(self) -> bool:

@@ -12,8 +12,8 @@ _TAG = re.compile(r"gw-(\d+)-\d+")
 _CLOCK_MARGIN_SECONDS = 600  # the scheduler's clock may be behind the site's
 
 
-def tag_of(job_id: int, attempt: int) -> str:
-    return f"gw-{job_id}-{attempt}"
+def tag_of(job_id: int, submission: int) -> str:
+    return f"gw-{job_id}-{submission}"
 
 
 @dataclass(frozen=True)

@@ -25,17 +25,14 @@ def fetch_once(cache: Cache, copier: Copier, transfer: Transfer, counted_as: Url
     latest = Entry()
     with suppress(OSError):  # The fetch will report the error.
         latest = copier.stat(source)
-    settled_at = _settled_at(source, latest)
-    # Each command serves its files under a different URL, so a unique version is a better key.
-    is_unique = isinstance(latest, FileStat) and latest.is_unique
-    name = latest.version if is_unique else unmasked_text(source)
-    with cache.source(name, str(transfer.checksum)) as record_file:
+    start_at = settled_at(source, latest)
+    with cache.source(source_name(source, latest), str(transfer.checksum)) as record_file:
         cached = SourceRecord.read(record_file)
         is_fresh = cached and _is_fresh(cached, latest, requested_at, bool(transfer.checksum))
         if cached and is_fresh and (content := cache.reuse(cached, entry)):
             copier.meter.update(counted_as, 0, 0, is_done=True)
             return content
-        time.sleep(max(0, settled_at - time.monotonic()))
+        time.sleep(max(0, start_at - time.monotonic()))
         entry.parent.mkdir(exist_ok=True)
         began_at, fetched = time.time(), copier.copy(transfer, counted_as)
         content, stamp = cache.add_content(entry)
@@ -52,6 +49,12 @@ def fetch_once(cache: Cache, copier: Copier, transfer: Transfer, counted_as: Url
         return content
 
 
+def source_name(source: Url, latest: Entry) -> str:
+    """Each command serves its files under a different URL, so a unique version is a better name."""
+    is_unique = isinstance(latest, FileStat) and latest.is_unique
+    return latest.version if is_unique else unmasked_text(source)
+
+
 def _is_fresh(cached: SourceRecord, latest: Entry, requested_at: float, has_checksum: bool) -> bool:
     """True if the cached content is current.
 
@@ -62,7 +65,7 @@ def _is_fresh(cached: SourceRecord, latest: Entry, requested_at: float, has_chec
     return has_checksum or requested_at <= cached.began_at <= time.time()
 
 
-def _settled_at(source: Url, entry: Entry) -> float:
+def settled_at(source: Url, entry: Entry) -> float:
     """Return the monotonic time after which any change to the file gives a new version.
 
     Many servers report times only to the second.

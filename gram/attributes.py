@@ -18,7 +18,11 @@ ATTRIBUTES = {
     "batch_stderr": Code.BAD_STDERR,
     "batch_stdout": Code.BAD_STDOUT,
     "batch_system": Code.BAD_OTHER_ATTRIBUTE,
+    "checkpoint_exit_code": Code.BAD_OTHER_ATTRIBUTE,
+    "checkpoint_files": Code.BAD_OTHER_ATTRIBUTE,
+    "condor_submit": Code.BAD_OTHER_ATTRIBUTE,
     "constraint": Code.BAD_OTHER_ATTRIBUTE,
+    "container_image": Code.BAD_OTHER_ATTRIBUTE,
     "count": Code.BAD_COUNT,
     "count_per_host": Code.BAD_OTHER_ATTRIBUTE,
     "cpus": Code.BAD_OTHER_ATTRIBUTE,
@@ -49,6 +53,7 @@ ATTRIBUTES = {
     "host_count": Code.BAD_HOST_COUNT,
     "host_memory": Code.BAD_OTHER_ATTRIBUTE,
     "interactive": Code.BAD_STDIN,
+    "job_ad": Code.BAD_OTHER_ATTRIBUTE,
     "job_type": Code.BAD_JOB_TYPE,
     "lease": Code.BAD_OTHER_ATTRIBUTE,
     "library_path": Code.BAD_OTHER_ATTRIBUTE,
@@ -56,19 +61,26 @@ ATTRIBUTES = {
     "log_level": Code.BAD_OTHER_ATTRIBUTE,
     "log_pattern": Code.BAD_OTHER_ATTRIBUTE,
     "login_environment": Code.BAD_OTHER_ATTRIBUTE,
+    "max_attempts": Code.BAD_OTHER_ATTRIBUTE,
     "max_cpu_time": Code.BAD_MAX_CPU_TIME,
     "max_memory": Code.BAD_MAX_MEMORY,
+    "max_retries": Code.BAD_OTHER_ATTRIBUTE,
     "max_time": Code.BAD_MAX_TIME,
     "max_wall_time": Code.BAD_MAX_WALL_TIME,
     "min_disk": Code.BAD_OTHER_ATTRIBUTE,
     "min_memory": Code.BAD_MIN_MEMORY,
     "modules": Code.BAD_OTHER_ATTRIBUTE,
     "name": Code.BAD_OTHER_ATTRIBUTE,
+    "on_exit_hold": Code.BAD_OTHER_ATTRIBUTE,
+    "on_exit_remove": Code.BAD_OTHER_ATTRIBUTE,
     "pack": Code.BAD_OTHER_ATTRIBUTE,
     "pbs_stagein": Code.BAD_OTHER_ATTRIBUTE,
     "pbs_stageout": Code.BAD_OTHER_ATTRIBUTE,
     "pbs_stderr": Code.BAD_OTHER_ATTRIBUTE,
     "pbs_stdout": Code.BAD_OTHER_ATTRIBUTE,
+    "periodic_hold": Code.BAD_OTHER_ATTRIBUTE,
+    "periodic_release": Code.BAD_OTHER_ATTRIBUTE,
+    "periodic_remove": Code.BAD_OTHER_ATTRIBUTE,
     "priority": Code.BAD_OTHER_ATTRIBUTE,
     "project": Code.BAD_PROJECT,
     "proxy_timeout": Code.BAD_PROXY_TIMEOUT,
@@ -81,6 +93,7 @@ ATTRIBUTES = {
     "restart": Code.BAD_RESTART,
     "restart_contacts": Code.BAD_OTHER_ATTRIBUTE,
     "results": Code.BAD_FILE_STAGE_OUT,
+    "retry_until": Code.BAD_OTHER_ATTRIBUTE,
     "rsl_substitution": Code.BAD_RSL,
     "runs_after": Code.BAD_OTHER_ATTRIBUTE,
     "save_job_description": Code.BAD_OTHER_ATTRIBUTE,
@@ -101,8 +114,10 @@ ATTRIBUTES = {
     "storage_hosts": Code.BAD_OTHER_ATTRIBUTE,
     "storage_token": Code.BAD_OTHER_ATTRIBUTE,
     "subjob": Code.BAD_OTHER_ATTRIBUTE,
+    "success_exit_code": Code.BAD_OTHER_ATTRIBUTE,
     "two_phase": Code.BAD_TWO_PHASE,
     "username": Code.BAD_USERNAME,
+    "warning_signal": Code.BAD_OTHER_ATTRIBUTE,
     "xcount": Code.BAD_OTHER_ATTRIBUTE,
 }
 
@@ -119,6 +134,7 @@ _NOT_ONE_VALUE = {
 SCHEDULER_ATTRIBUTES = frozenset(
     {"host_count", "queue", "project", "reservation", "priority", "start_time", "requeue"}
     | {"min_memory", "gpus", "gpu_type", "min_disk", "licenses", "qos", "constraint"}
+    | {"condor_submit"}
     | {name for name in ATTRIBUTES if name.startswith(("email_", "pbs_"))}
 )
 

@@ -11,15 +11,18 @@ from gram.attributes import Attributes
 from gram.batch_script import NO_SYSTEM
 from gram.checksums import Checksum
 from gram.contacts import HOST, JobContact
+from gram.containers import Image, read_image
 from gram.errors import Code, GramError
 from gram.file_attributes import FileAttributes, StageIn, StageOut
 from gram.locations import (
     Location,
+    Url,
     is_fresh_directory,
     local_path,
     scratch_directory,
 )
 from gram.resources import Resources, read_resources
+from gram.restarts import RestartPolicy, read_restart_policy
 from gram.states import Hold, hold_named
 from gram.subjob import SubjobRole, read_role
 from rsl.errors import quoted
@@ -40,6 +43,7 @@ class JobDescription:
     script: str | None  # the program's text; `executable` then only gives it a name
     is_bare_name: bool  # the executable has no folder, so it may be on the job's PATH
     ignores_directives: bool
+    image: Image | None  # of the container in which the program runs
     modules: tuple[str, ...]
     setup: tuple[str, ...]  # shell commands that run before the program
     has_login_environment: bool  # at an `ssh://` site, the job gets the variables of the login
@@ -57,6 +61,7 @@ class JobDescription:
 
     resources: Resources  # in an array, those of each task
     array: Array | None
+    restarts: RestartPolicy
     part: SubjobRole
     depends_on: tuple[str, ...]  # the ids, or id prefixes, of jobs that must succeed first
     runs_after: tuple[str, ...]  # the same for jobs that must end first, with any result
@@ -93,7 +98,12 @@ class JobDescription:
     @property
     def stages_in(self) -> bool:
         fetched = not (isinstance(self.executable, Path) and isinstance(self.stdin, Path))
-        return fetched or bool(self.stage_in or self.stage_in_shared)
+        return fetched or isinstance(self.image, Url) or bool(self.stage_in or self.stage_in_shared)
+
+    @property
+    def may_be_requeued(self) -> bool:
+        """True if the scheduler may run the job script again."""
+        return self.resources.requeue or self.restarts.checkpoint_code is not None
 
 
 def describe(attributes: Attributes, home: Path, job_id: int) -> JobDescription:
@@ -115,8 +125,13 @@ def describe(attributes: Attributes, home: Path, job_id: int) -> JobDescription:
         attributes.refuse("script", "is the program's text, so executable must be a plain name")
     for name in (name for name in attributes.texts("modules") if not re.fullmatch(_MODULE, name)):
         attributes.refuse("modules", f"cannot hold {quoted(name)}; name each module separately")
+    scratch_folder = scratch_directory(scratch, home, job_id) if scratch else None
+    is_fresh = is_fresh_directory(files.directory, job_id)
+    has_own_directory = is_fresh or files.directory == scratch_folder
     return JobDescription(
         script=script,
+        image=read_image(files),
+        restarts=read_restart_policy(attributes, has_own_directory=has_own_directory),
         is_bare_name=not script
         and bool(re.fullmatch(_BARE_NAME, attributes.texts("executable")[0])),
         ignores_directives=(attributes.text("batch_system") or "").strip().lower() == NO_SYSTEM,
@@ -129,7 +144,7 @@ def describe(attributes: Attributes, home: Path, job_id: int) -> JobDescription:
         executable_checksum=files.checksum_of("executable", executable),
         arguments=tuple(attributes.texts("arguments")),
         directory=files.directory,
-        is_fresh=is_fresh_directory(files.directory, job_id),
+        is_fresh=is_fresh,
         creates_directory=attributes.flag("create_directory"),
         environment=_environment(attributes),
         library_path=tuple(filter(None, attributes.texts("library_path"))),
@@ -154,7 +169,7 @@ def describe(attributes: Attributes, home: Path, job_id: int) -> JobDescription:
         storage_hosts=_storage_hosts(attributes),
         clean_up=files.clean_up(),
         clean_up_folders=files.clean_up_folders(),
-        scratch=scratch_directory(scratch, home, job_id) if scratch else None,
+        scratch=scratch_folder,
         cache=local_path(cache, home, home) if cache else None,
         remote_io_url=attributes.text("remote_io_url"),
         dry_run=attributes.flag("dry_run"),

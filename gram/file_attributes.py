@@ -54,7 +54,7 @@ class FileAttributes:
     """A reader of a request's file attributes, which resolves paths in the job's directory."""
 
     def __init__(self, attributes: Attributes, home: Path, start: Path) -> None:
-        self._attributes, self._refuse, self._home = attributes, attributes.refuse, home
+        self.attributes, self._refuse, self._home = attributes, attributes.refuse, home
         self.directory = start
         self.directory = self.path("directory", attributes.text("directory") or ".")
 
@@ -87,14 +87,14 @@ class FileAttributes:
         return location
 
     def executable(self) -> Location:
-        if (text := self._attributes.text("executable")) is None:
+        if (text := self.attributes.text("executable")) is None:
             problem = "is missing; add one such as (executable=/bin/date)"
             self._refuse("executable", problem, Code.EXECUTABLE_NOT_GIVEN)
         return self.one_file("executable", text)
 
     def checksum_of(self, kind: str, source: Location) -> Checksum | None:
         name = f"{kind}_checksum"
-        if (text := self._attributes.text(name)) is None:
+        if (text := self.attributes.text(name)) is None:
             return None
         if not isinstance(source, Url):
             self._refuse(name, f"is for a fetched {kind}; remove it, or give {kind} a URL")
@@ -111,12 +111,12 @@ class FileAttributes:
 
         The value is `destination`, `x-gass-cache-URL tag`, or several of those in parentheses.
         """
-        values = self._attributes.values(name)
+        values = self.attributes.values(name)
         groups = [value.values if isinstance(value, Sequence) else values for value in values]
         if len(groups) > MAX_DESTINATIONS:
             self._refuse(name, f"has more than {MAX_DESTINATIONS} destinations; use fewer")
         destinations = dict.fromkeys(self._destination(name, group) for group in groups)
-        if f"pbs_{name}" in self._attributes:  # PBS gets the site's copy when the job has ended.
+        if f"pbs_{name}" in self.attributes:  # PBS gets the site's copy when the job has ended.
             destinations[CacheUrl(f"{CACHE_SCHEME}://{name}")] = None
         return tuple(destination for destination in destinations if destination != _NOWHERE)
 
@@ -143,7 +143,7 @@ class FileAttributes:
         return self._check_cache_name(name, self.location(name, text))
 
     def _transfers(self, name: str, example: str) -> Iterator[tuple[str, str, dict[str, Any]]]:
-        for value in self._attributes.values(name):
+        for value in self.attributes.values(name):
             texts = plain_texts(value.values) if isinstance(value, Sequence) else None
             if not texts or len(texts) not in (2, 3):
                 self._refuse(name, f"takes pairs, as in ({name}={example})")
@@ -176,7 +176,7 @@ class FileAttributes:
 
     def sync_out(self) -> tuple[StageOut, ...]:
         name = "file_sync_out"
-        pairs = self._attributes.pairs(name, '("*.ckpt" URL)')
+        pairs = self.attributes.pairs(name, '("*.ckpt" URL)')
         if len(pairs) > MAX_DESTINATIONS:
             self._refuse(name, f"has more than {MAX_DESTINATIONS} patterns; use fewer")
         for pattern, _ in pairs:
@@ -188,19 +188,19 @@ class FileAttributes:
         )
 
     def results(self) -> dict[str, Path]:
-        texts = self._attributes.texts("results")
+        texts = self.attributes.texts("results")
         for text in texts:
             if "*" in os.path.dirname(text.rstrip("/")):
                 self._refuse("results", f"cannot use {quoted(text)}; {_WILDCARD_HINT}")
         return {text: self.path("results", text) for text in texts}
 
     def clean_up(self) -> tuple[Path, ...]:
-        texts = self._attributes.texts("file_clean_up")
+        texts = self.attributes.texts("file_clean_up")
         return tuple(self.path("file_clean_up", text) for text in texts if not text.endswith("/"))
 
     def clean_up_folders(self) -> tuple[Path, ...]:
         name, folders = "file_clean_up", []
-        for text in (text for text in self._attributes.texts(name) if text.endswith("/")):
+        for text in (text for text in self.attributes.texts(name) if text.endswith("/")):
             path = self.path(name, text)
             folders.append(path)
             if self.directory not in path.parents or ".." in path.relative_to(self.directory).parts:

@@ -35,6 +35,7 @@ def to_json(contact: str, status: Status) -> Json:
         "task": None,
         "barrier": None,
         "subjobs": [],
+        "attempts": [],
         "staged_in": None,
         "staged_out": None,
         "stdout_size": stdout_size,

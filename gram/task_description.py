@@ -20,13 +20,17 @@ from gram.arrays import (
 from gram.attributes import Attributes
 from gram.description import JobDescription
 from gram.file_attributes import StageIn, StageOut
+from gram.job_rules import RULES
 from gram.locations import Location, Url
 from gram.script_outputs import result_name
 from rsl.errors import quoted
 
 _Transfer = TypeVar("_Transfer", StageIn, StageOut)
 
-_NOT_FOR_ARRAYS = ("interactive", "file_sync_out", "barrier", "subjob", "pbs_stdout", "pbs_stderr")
+_NOT_FOR_ARRAYS = (
+    *("interactive", "file_sync_out", "barrier", "subjob", "pbs_stdout", "pbs_stderr"),
+    *("checkpoint_exit_code", *RULES),
+)
 _LEADS_OUT = re.compile(r"(?m)^/.*|^(?:.*/)?\.\.(?:/.*)?$")
 
 

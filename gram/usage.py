@@ -24,6 +24,14 @@ class Usage:
         }
         return self if values == old else type(self)(**values)
 
+    def after(self, earlier: "Usage") -> Self:
+        """Return the usage of this run and an earlier one together."""
+        values, old = self.known(), earlier.known()
+        for name in old:
+            both = values.get(name, 0), old[name]
+            values[name] = max(both) if name == "peak_megabytes" else sum(both)
+        return type(self)(**values) if old else self
+
     def __str__(self) -> str:
         return " ".join(f"{name}={value:.15g}" for name, value in self.known().items())
 

@@ -28,12 +28,13 @@ from jobmanager.runners.fork import ForkRunner
 from jobmanager.runners.fork_array import ForkArrayRunner
 from jobmanager.runners.manager_run import ManagerRun
 from jobmanager.runners.preparation import prepare, stays_in_folder, update_folder
+from jobmanager.runners.restarts import Restarts
 from jobmanager.runners.scheduler import SchedulerRunner
 from jobmanager.runners.scheduler_array import SchedulerArrayRunner
 from jobmanager.staging.stage_out import stage_out
 from jobmanager.workspace import barrier
 from jobmanager.workspace.checks import STREAM_CODES
-from jobmanager.workspace.exit_record import unknown_outcome
+from jobmanager.workspace.exit_record import Interrupted, unknown_outcome
 from jobmanager.workspace.failures import cause, failing_as
 from jobmanager.workspace.layout import Workspace
 
@@ -58,6 +59,7 @@ class Manager:
         self._run = ManagerRun(link, self._workspace)
         self._report = self._run.report
         self._runner = _RUNNERS[link.job.is_batch, link.job.is_array](self._run)
+        self._restarts = Restarts(self._run, self._runner)
 
     def run(self) -> NoReturn:
         """Lock the job's folder, and take steps until `StartWaiting` or `ExitManager`."""
@@ -75,20 +77,28 @@ class Manager:
             raise
 
     def _take_steps(self) -> NoReturn:
-        while self._link.job.needs_manager:
+        while (due := self._due_by_rules()) or self._link.job.has_step:
             try:
                 self._run.report_arrival()
-                self._take_step()
+                self._report(due) if due else self._take_step()
             except GramError as error:
-                code, detail = error.code, error.detail
-                self._report(Report(failure_code=code, reason=str(error), detail=detail))
+                self._report(self._report_of(error))
             except Unavailable as error:
                 self._postpone(error)
         job = self._link.job
         if job.held_before is Hold.STAGE_OUT and not job.control.is_detached:
             # The hold applies to files. A client that follows the output still gets all of it.
             self._link.run_cancellable(self._run.stream_copiers.finish)
-        raise StartWaiting(Wait(job.revision))
+        raise StartWaiting(Wait(job.revision, self._run.with_rules(None)))
+
+    def _due_by_rules(self) -> Report | None:
+        return self._run.rules().due_report() if self._link.job.follows_rules else None
+
+    def _report_of(self, error: GramError) -> Report:
+        job = self._link.job
+        if isinstance(error, Interrupted) and job.spec.may_restart and job.is_with_adapter:
+            return Report(interruption=str(error))
+        return Report(failure_code=error.code, reason=str(error), detail=error.detail)
 
     def _take_step(self) -> None:
         """Take the next step, which follows from the stored job alone."""
@@ -110,6 +120,8 @@ class Manager:
             self._stage_out()
         elif job.state.is_final:
             self._report(clean_up(self._run))
+        elif job.status.interruption:
+            self._restarts.after_interruption()
         else:
             self._runner.step()
 
@@ -178,11 +190,13 @@ class Manager:
         was_running, progress = self._link.job.is_with_adapter, {}
         if was_running and not self._runner.stop():
             return
+        if was_running:
+            self._restarts.note_failure()
         job, sizes, usage = self._run.job, None, self._link.job.status.usage
         if job.status.flooded_stream:
             kept_output.trim(self._workspace, job.status.flooded_stream)
-        may_have_forked = job.may_submit and not job.is_batch
-        if job.status.scheduler_id or job.status.is_restored or may_have_forked:
+        may_have_run = job.was_restarted or (job.may_submit and not job.is_batch)
+        if job.status.scheduler_id or job.status.is_restored or may_have_run:
             sizes, progress = self._workspace.stream_sizes(), self._run.progress()
             # After a restore, the files here may be older than those at their destinations.
             may_send = not (job.control.is_detached or self._is_lost_in_restore)
@@ -209,7 +223,7 @@ class Manager:
     def _handle_missing_folder(self, error: OSError) -> None:
         """Fail a job that has not started. One that may have started must wait for its disk."""
         job = self._link.job
-        if job.may_submit:
+        if job.was_approved:
             raise error
         if not job.state.is_final:
             reason = f"cannot make the job's folder {job.spec.folder}: {cause(error)}"

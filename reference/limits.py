@@ -78,7 +78,7 @@ _SIZES = {
         "{clients.condor.macros.MAX_DEPTH} deep."
     ),
     "A ClassAd expression": (
-        "{clients.condor.classad.syntax.MAX_LENGTH:B}, {clients.condor.classad.syntax.MAX_DEPTH} deep"
+        "{gram.classad.syntax.MAX_LENGTH:B}, {gram.classad.syntax.MAX_DEPTH} deep"
     ),
     "A DAG": "{clients.condor.dag.parser.MAX_BYTES:B} and {clients.condor.dag.parser.MAX_NODES} nodes",
     "A batch script": (

@@ -236,8 +236,7 @@ class Condor(BatchSystemAdapter):
 
     def _to_sighting(self, ad: Mapping[str, Any]) -> Sighting:
         if _has_ended(ad):
-            reason = _failure(ad)
-            return Sighting(Phase.FAILED, reason) if reason else Sighting(Phase.ENDED)
+            return _failure(ad) or Sighting(Phase.ENDED)
         if ad.get("HoldReason") == _WALL_TIME_HOLD and ad.get("JobStatus") != 3:
             return Sighting(Phase.STUCK, base.OVER_WALL_TIME)
         sighting = self._sighting(_PHASES, str(ad.get("JobStatus")))
@@ -265,8 +264,8 @@ class Condor(BatchSystemAdapter):
             ended = filter(_has_ended, self._ads("condor_q", *selection, fields=_FINAL_ATTRIBUTES))
             ads = list({ad.get("ProcId"): ad for ad in [*ended, *ads]}.values())
         usage = Usage(peak_megabytes=max(ad.get("ResidentSetSize", 0) for ad in ads) / 1024)
-        if reason := next(filter(None, map(_failure, ads)), None):
-            return Sighting(Phase.FAILED, reason, usage)
+        if failure := next(filter(None, map(_failure, ads)), None):
+            return replace(failure, usage=usage)
         return Sighting(Phase.ENDED if len(ads) == total else Phase.UNCHANGED, usage=usage)
 
     def describe(self) -> list[Queue]:
@@ -332,12 +331,15 @@ def _job_sighting(listed: list[Sighting], total: int) -> Sighting:
     return min(listed + unlisted, key=lambda sighting: _PRECEDENCE.index(sighting.phase))
 
 
-def _failure(ad: Mapping[str, Any]) -> str | None:
+def _failure(ad: Mapping[str, Any]) -> Sighting | None:
     if ad.get("HoldReason") == _WALL_TIME_HOLD:
-        return base.OVER_WALL_TIME
+        return Sighting(Phase.FAILED, base.OVER_WALL_TIME)
     if ad.get("JobStatus") == 3:
-        return f"the job was removed {ad.get('RemoveReason', '')}"
-    return f"{base.KILLED_BY_SIGNAL} {ad.get('ExitSignal')}" if ad.get("ExitBySignal") else None
+        reason = f"the job was removed {ad.get('RemoveReason', '')}"
+        return Sighting(Phase.FAILED, reason, is_cancelled=True)
+    if ad.get("ExitBySignal"):
+        return Sighting(Phase.FAILED, f"{base.KILLED_BY_SIGNAL} {ad.get('ExitSignal')}")
+    return None
 
 
 def _quoted(argument: str) -> str:

@@ -227,4 +227,5 @@ def _parse_termination(text: str) -> Sighting | None:
         return None
     if match[0].startswith("TERM_REQUEUE"):
         return Sighting(Phase.GONE)  # the job comes back, or its exit record decides
-    return Sighting(Phase.FAILED, _LIMITS.get(match[0], text))
+    is_cancelled = match[0].endswith(("_OWNER", "_ADMIN"))
+    return Sighting(Phase.FAILED, _LIMITS.get(match[0], text), is_cancelled=is_cancelled)

@@ -60,6 +60,7 @@ else
   for part in ../stdout.[0-9]*; do cat "$part" && rm "$part"; done
   for part in ../stderr.[0-9]*; do cat "$part" >&2 && rm "$part"; done
 fi"""
+_DELETED_BY_SOMEONE = "someone deleted the job in PBS"
 
 
 class OpenPbs(BatchSystemAdapter):
@@ -262,7 +263,9 @@ class OpenPbs(BatchSystemAdapter):
             return sighting if sighting.phase is Phase.PENDING else Sighting(sighting.phase)
         wall, cpu, peak = (record.get(f"resources_used.{name}") for name in _USED)
         reason, usage = self._failure(record), units.usage_in(wall, cpu, units.megabytes_in(peak))
-        return Sighting(Phase.FAILED, reason, usage) if reason else replace(sighting, usage=usage)
+        if not reason:
+            return replace(sighting, usage=usage)
+        return Sighting(Phase.FAILED, reason, usage, is_cancelled=reason == _DELETED_BY_SOMEONE)
 
     def _failure(self, record: Mapping[str, str]) -> str | None:
         """Return why PBS stopped a finished job, or None if its script exited by itself."""
@@ -273,7 +276,7 @@ class OpenPbs(BatchSystemAdapter):
         if status < 0:
             return self._limits.get(status, f"the job could not run, with status {status}{comment}")
         if record.get("substate") == _DELETED:
-            return "someone deleted the job in PBS"
+            return _DELETED_BY_SOMEONE
         if status > 128:  # the job script never exits with such a status
             return f"{base.KILLED_BY_SIGNAL} {status % 128}"
         copies = " or ".join(copies_in(record)) if record.get("stageout_status") == "0" else ""

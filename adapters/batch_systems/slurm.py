@@ -52,6 +52,7 @@ _LAST_SIGNAL = 31  # Slurm reports its own failure to start a job as the signal 
 _COLUMNS = "ArrayJobID", "State", "exit_code", "Reason", "Name", "Comment", "Command"
 _SACCT_COLUMNS = "JobIDRaw,State,ExitCode,Elapsed,TotalCPU,MaxRSS,Submit,JobName,Comment"
 
+_WITH_SLURM_ON_PATH = 'PATH="${GRAMWAY_LAUNCHER%/*}:$PATH"'  # The launcher is srun.
 _CLUSTERS = re.compile(r"\s(?:--clusters?[= ]|-M) *['\"]?(\w[\w.,-]*)")
 _OTHER_MEMORY = re.compile(r"\s--mem(?:-per-gpu)?[= ] *\S+")
 _MEMORY_PER_UNIT = re.compile(r"\s--mem-per-[cg]pu[= ] *\S+")
@@ -68,6 +69,10 @@ class Slurm(BatchSystemAdapter):
     _max_array_size = 1000
     _no_room = "Invalid job array specification|(Max|Grp)Submit|temporarily unable to accept"
     _pack_number = '"$SLURM_ARRAY_TASK_ID"'
+    _requeue_command = f'{_WITH_SLURM_ON_PATH} scontrol requeue "$SLURM_JOB_ID"'
+    _end_time_command = (
+        f'{_WITH_SLURM_ON_PATH} SLURM_TIME_FORMAT=%s squeue -hj "$SLURM_JOB_ID" -o %e'
+    )
     _batch_system, _submit_folder_variable = "slurm", "SLURM_SUBMIT_DIR"
     _users_defaults = ("SBATCH_ACCOUNT", "SBATCH_PARTITION", "SBATCH_QOS", "SLURM_ACCOUNT")
     # These variables set options and filters, or describe a job in which the site itself runs.
@@ -199,7 +204,8 @@ class Slurm(BatchSystemAdapter):
 
     def _to_sighting(self, state: str, exit_code: str, reason: str) -> Sighting:
         if state in _ENDED_BY_SLURM:
-            return Sighting(Phase.FAILED, f"{_ENDED_BY_SLURM[state]} ({state})")
+            text = f"{_ENDED_BY_SLURM[state]} ({state})"
+            return Sighting(Phase.FAILED, text, is_cancelled=state in ("CANCELLED", "REVOKED"))
         if state == "FAILED" and reason == "BadConstraints":
             return Sighting(Phase.FAILED, f"no node has what the job requests ({reason})")
         if state == "FAILED" and 0 < _signal_in(exit_code) <= _LAST_SIGNAL:

@@ -36,6 +36,7 @@ def _own_options(job: BatchJob) -> dict[str, object]:
         "chdir": script and job.directory,
         "output": (script and not job._packs and script.stdout) or os.devnull,
         "error": script and not job._packs and script.stderr,
+        "open-mode": script and script.appends and "append",
         "array": job._is_native_array and job._pack_range,
         "ntasks": job._has_count and job.count,
         "nodes": job.host_count,

@@ -6,10 +6,10 @@ import re
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from clients.condor.classad.evaluation import evaluate
-from clients.condor.classad.syntax import parse
-from clients.condor.classad.values import Value
 from clients.lines import SourceLine
+from gram.classad.evaluation import evaluate
+from gram.classad.syntax import parse
+from gram.classad.values import Value
 from rsl.errors import quoted
 
 MAX_EXPANSION = 1 << 20

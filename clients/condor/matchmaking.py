@@ -5,9 +5,9 @@ from typing import Any
 
 from clients.broker.matcher import RuledOut
 from clients.broker.site_query import QueueOffer
-from clients.condor.classad.evaluation import evaluate
-from clients.condor.classad.syntax import Constant, Expression, names_in
-from clients.condor.classad.values import UNDEFINED, Special, Value, truth
+from gram.classad.evaluation import evaluate
+from gram.classad.syntax import Constant, Expression, names_in
+from gram.classad.values import UNDEFINED, Special, Value, truth
 from rsl.errors import printable
 
 _ARCHITECTURES = {"x86_64": "X86_64", "i686": "INTEL", "i386": "INTEL"}

@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterator, Mapping
 
 from clients.broker.bulk_submitter import BulkRequest
-from clients.condor.classad.syntax import names_in
 from clients.condor.commands import JobCommands
 from clients.condor.macros import Macro
 from clients.condor.statements import Statement, SubmitContext, queued_jobs
 from clients.condor.translator import JobTranslator
 from clients.terminal.progress import Notify, without_repeats
+from gram.classad.syntax import names_in
 from rsl.errors import did_you_mean
 
 SUPPORTED = (

@@ -9,13 +9,13 @@ from pathlib import Path
 
 from clients.broker.bulk_submitter import BulkRequest
 from clients.broker.ranking import BrokerRequest
-from clients.condor.classad.syntax import Constant, Expression, names_in, parse
 from clients.condor.commands import JobCommands, split_arguments
 from clients.condor.matchmaking import rank_of
 from clients.condor.statements import SubmitContext
 from clients.jobs import requests
 from clients.jobs.defaults import FRESH_DIRECTORY
 from clients.results.plan import OutputPlan
+from gram.classad.syntax import Constant, Expression, names_in, parse
 from gram.errors import GramError
 from gram.locations import decode_path, is_url
 from gram.request_text import parse_request

@@ -57,7 +57,7 @@ def _needs_fresh_directory(request: Boolean) -> bool:
     """Return True if jobs like this one would overwrite each other's files in the home folder."""
     if requests.has(request, "directory") or requests.has(request, "scratchdir"):
         return False
-    if requests.has(request, "script"):
+    if requests.has(request, "script") or requests.has(request, "checkpointexitcode"):
         return True
     inputs, outputs = _relative_paths(request, _INPUTS, 1), _relative_paths(request, _OUTPUTS, 0)
     return any([*inputs, *outputs, *_relative(requests.values_of(request, "results"))])

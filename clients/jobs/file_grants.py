@@ -52,6 +52,7 @@ _MAX_LISTED_KEYS = 10
 _READERS = {
     "executable": Code.STAGING_EXECUTABLE,
     "stdin": Code.STAGING_STDIN,
+    "containerimage": Code.STAGING_IN,
     "filestagein": Code.STAGING_IN,
     "filestageinshared": Code.STAGING_IN,
 }

@@ -29,7 +29,7 @@ ALWAYS_ALLOWED = frozenset(
 NEVER_ALLOWED = frozenset(
     {"executable", "environment", "library_path", "directory", "scratch_dir", "gass_cache"}
     | {"create_directory", "script", "modules", "setup", "scheduler_options"}
-    | {"batch_system", "batch_stdout", "batch_stderr", "each"}
+    | {"batch_system", "batch_stdout", "batch_stderr", "each", "container_image", "condor_submit"}
     | {"log_level", "log_pattern", "save_job_description"}
     | {"pbs_stagein", "pbs_stageout", "pbs_stdout", "pbs_stderr"}
 )

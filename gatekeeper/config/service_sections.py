@@ -10,7 +10,7 @@ from adapters import registry
 from adapters.base import Adapter
 from adapters.directives import PLACEHOLDER
 from adapters.perl import Perl
-from adapters.service import FORK, Service, Ssh
+from adapters.service import FORK, ContainerSettings, Service, Ssh
 from gatekeeper.config import values as checked
 from gatekeeper.config.policy import AttributeRule, ServicePolicy, read_rules
 from gatekeeper.config.policy_sections import check_defaults, read_facts, with_own_rules
@@ -33,13 +33,17 @@ _VALUE_CHECKS: dict[str, Callable[[object], object]] = {
     "check_files": checked.flag,
     "scheduler_options": checked.texts,
 }
-_TABLES = ("ssh", "options", "command_environment", "defaults", "ceilings", "facts")
+_TABLES = ("ssh", "container", "options", "command_environment", "defaults", "ceilings", "facts")
 KEYS = ("adapter", "rvf", *_VALUE_CHECKS, *_TABLES)
 
 _SSH_CHECKS: dict[str, Callable[[object], object]] = {
     **dict.fromkeys(("user", "key", "known_hosts", "home", "jobs_folder", "scratch"), checked.text),
     "host": checked.host,
     "port": partial(checked.integer, 1, 65535),
+}
+_CONTAINER_CHECKS: dict[str, Callable[[object], object]] = {
+    "runtime": checked.text,
+    **dict.fromkeys(("options", "binds", "images"), checked.texts),
 }
 _GLOBUS_RVF_FOLDERS = ("/usr/share/globus/globus_gram_job_manager", "/etc/globus/gram")
 
@@ -63,6 +67,7 @@ def read_service(section: SettingsSource, name: str, folder: Path) -> tuple[Serv
         name=name.lower(),
         adapter=adapter,
         ssh=_ssh(source.section("ssh"), folder) if "ssh" in source.entries else None,
+        container=_container(source.section("container")),
         options=_options(source.table("options"), adapter_class),
         command_environment=source.table("command_environment").variables(),
         facts=read_facts(source),
@@ -94,6 +99,13 @@ def _ssh(section: SettingsSource, folder: Path) -> Ssh:
                 f"{key} is a path on the SSH host; start it with {' or '.join(prefixes)}", key
             )
     return Ssh(**values)
+
+
+def _container(section: SettingsSource) -> ContainerSettings:
+    source = section.normalize_keys(_CONTAINER_CHECKS)
+    if source.entries and "runtime" not in source.entries:
+        source.refuse('container has no runtime; add runtime = "apptainer"', "container")
+    return ContainerSettings(**source.check_all(_CONTAINER_CHECKS))
 
 
 def _options(source: SettingsSource, adapter_class: type[Adapter] | None) -> dict[str, str]:

@@ -1,13 +1,14 @@
 """The reader of gramway.toml, which checks each value and builds a `Settings`."""
 
 import re
+import shutil
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from adapters.service import OwnLogin, Service
+from adapters.service import CONTAINER_RUNTIMES, ContainerSettings, OwnLogin, Service
 from gatekeeper.config import values as checked
 from gatekeeper.config.application_sections import read_applications, read_confined
 from gatekeeper.config.mapping_sections import read_issuers, read_map
@@ -122,15 +123,15 @@ def settings_from(folder: Path, origin: Origin) -> Settings:
     misplaced = {name: "" for name in environment.entries if name in SCALARS}
     replace(source, entries=misplaced).normalize_keys([])
     services = _read_services(source.table("services"), folder)
-    services = {
-        name: (_for_kind_of_site(service, source, values, folder), policy)
-        for name, (service, policy) in services.items()
-    }
     if "default_service" in values:
         values["default_service"] = _default_service(source, values["default_service"], services)
     elif "ssh_address" not in values:
         standard = {name: (Service(name=name), ServicePolicy()) for name in STANDARD_SERVICES}
         services = standard | services
+    services = {
+        name: (_for_kind_of_site(service, source, values, folder), policy)
+        for name, (service, policy) in services.items()
+    }
     default_service = values.get("default_service", DEFAULT_SERVICE)
     applications = read_applications(source.section("applications"), services, default_service)
     audience = audiences_of(values.get("host", Settings.host), values.get("port", Settings.port))
@@ -199,6 +200,9 @@ def _for_kind_of_site(
         seconds = values.get("login_seconds", Settings.login_seconds)
         own_login = OwnLogin(address, str(folder.parent), seconds)
         return replace(service, ssh=replace(service.ssh, own_login=own_login))
+    if not (service.ssh or service.container.runtime):  # A personal site needs no setting for it.
+        runtime = next(filter(None, map(shutil.which, CONTAINER_RUNTIMES)), "")
+        return replace(service, container=ContainerSettings(runtime=runtime))
     return service
 
 

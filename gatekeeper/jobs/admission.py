@@ -9,7 +9,7 @@ from pathlib import Path
 
 from adapters.errors import Unsupported
 from adapters.service import FORK, Service
-from adapters.static_checks import check_built_in
+from adapters.static_checks import check_built_in, needs_site
 from gatekeeper.config.applications import Application, check_confined_paths
 from gatekeeper.config.policy import ServicePolicy
 from gatekeeper.config.settings import Settings
@@ -156,6 +156,7 @@ def _admit_at_service(submission: SubmitRequest, request: Request) -> Admitted:
         message = f"with its substitutions the request is longer than {size(limit)}"
         raise GramError(Code.TOO_LONG, f"{message}; stage bulky input as a file")
     ssh, part, resources = service.ssh, description.part, description.resources
+    restarts = description.restarts
     program = application.name if application else Path(description.executable.name).name
     command = shlex.join([program, *description.arguments[:100]])
     spec = JobSpec(
@@ -181,6 +182,9 @@ def _admit_at_service(submission: SubmitRequest, request: Request) -> Admitted:
         stages_in=description.stages_in,
         streams_out=_streams_out(description) or bool(description.sync_out),
         is_helper=bool(helper),
+        may_restart=restarts.may_restart and not description.array,
+        has_rules=restarts.rules.need_watching,
+        needs_site=needs_site(description, service),
         has_barrier=part.has_barrier,
         lease_seconds=part.lease_seconds,
     )

@@ -105,9 +105,10 @@ def _needs_this_machine(job: Job) -> bool:
     if job.state.is_final or job.is_failing or job.next_order:
         return job.needs_manager
     if job.held_before:
-        return False
+        return job.follows_rules and job.spec.needs_site
     sends_files = job.control.stages_out or job.spec.streams_out
     needs_watching = sends_files or job.spec.has_barrier or job.spec.adapter.startswith("fork@")
+    needs_watching |= job.spec.needs_site or bool(job.status.interruption)
     needs_watching |= bool(job.status.tasks and job.status.tasks.held_back)
     return (
         needs_watching

@@ -110,6 +110,8 @@ def _urls(description: _Transfers) -> Iterator[tuple[str, Location]]:
     if isinstance(description, JobDescription):
         inputs = [("executable", description.executable), ("stdin", description.stdin)]
         yield from ((name, source) for name, source in inputs if not isinstance(source, Path))
+        if isinstance(description.image, Url):
+            yield "container_image", description.image
         yield from (("file_stage_in", pair.source) for pair in description.stage_in)
         yield from (("file_stage_in_shared", pair.source) for pair in description.stage_in_shared)
         yield from _outputs("file_sync_out", description.sync_out, ())

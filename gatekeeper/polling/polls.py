@@ -145,10 +145,16 @@ class Polls(Poller):
             return
         group.is_polling, group.polled_at = True, self.reactor.seconds()
         try:
-            updates, group.error = await self.managers.poll(Action.POLL, dict(group.jobs))
+            asked = dict(group.jobs)
+            updates, group.error = await self.managers.poll(Action.POLL, asked)
             group.duration = self.reactor.seconds() - group.polled_at
             group.failures = group.failures + 1 if group.error else 0
-            reports = {job_id: Report(sighting=seen.sighting) for job_id, seen in updates.items()}
+            reports = {
+                job_id: Report(sighting=seen.sighting)
+                for job_id, seen in updates.items()
+                # A job that has been started again in the meantime has another scheduler id.
+                if group.jobs.get(job_id, ("",))[0] == asked[job_id][0]
+            }
             await try_to_store(map(self.store.apply, reports, reports.values()))
         finally:
             group.is_polling = group.is_resuming = False

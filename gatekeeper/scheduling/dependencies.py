@@ -84,7 +84,7 @@ def _can_chain(job: Job, parent: Job) -> bool:
     is_same = (job.spec.service, job.spec.adapter) == (parent.spec.service, parent.spec.adapter)
     is_listed = parent.status.scheduler_id not in (None, LOST_ID) and not parent.state.is_final
     can_wait = BUILT_IN.get(job.spec.adapter.partition("@")[0], Adapter)._chains_jobs
-    has_work_after_exit = parent.control.stages_out or parent.is_array
+    has_work_after_exit = parent.control.stages_out or parent.is_array or parent.spec.may_restart
     return is_same and is_listed and can_wait and not has_work_after_exit
 
 

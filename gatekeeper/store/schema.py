@@ -295,4 +295,15 @@ MIGRATIONS = [
     );
     ALTER TABLE jobs ADD storage_token_id TEXT
     """,
+    """
+    ALTER TABLE jobs ADD may_restart INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE jobs ADD has_rules INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE jobs ADD needs_site INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE jobs ADD attempts TEXT NOT NULL DEFAULT '[]';
+    ALTER TABLE jobs ADD interruption TEXT NOT NULL DEFAULT '';
+    ALTER TABLE jobs ADD earlier_attempts INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE jobs ADD earlier_submissions INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE jobs ADD earlier_usage TEXT NOT NULL DEFAULT '';
+    ALTER TABLE jobs ADD rule_state TEXT NOT NULL DEFAULT ''
+    """,
 ]

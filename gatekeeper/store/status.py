@@ -6,7 +6,7 @@ from gatekeeper.store.job_rows import Step
 from gram.job_json import BEING_STOPPED, TO_BE_SENT, Json, format_iso_time, to_json
 from gram.messages import Status
 from gram.results import Results
-from gram.states import State
+from gram.states import Hold, State
 from jobmanager.model.job import LOST_ID, Job
 from jobmanager.model.record import Files
 
@@ -46,6 +46,7 @@ def json_of(job: Job, steps: Sequence[Step], delay: str = "") -> Json:
         **to_json(spec.contact, status_of(job, steps, delay)),
         "progress": status.progress,
         "tasks": status.tasks and status.tasks.as_json(),
+        "attempts": [attempt.as_json() for attempt in status.attempts],
         "staged_in": status.staged_in and vars(status.staged_in),
         "staged_out": status.staged_out and vars(status.staged_out),
         "command": spec.command or spec.title,
@@ -75,6 +76,11 @@ def _reason_for_waiting(job: Job) -> str:
     status, control = job.status, job.control
     if job.is_failing:
         return f"{BEING_STOPPED}, because {status.reason}"
+    if status.interruption:
+        return f"the job's attempt is being stopped, because {status.interruption}"
+    if job.held_before is Hold.START and status.rule_state and status.rule_state.hold_reason:
+        reason = status.rule_state.hold_reason
+        return f"the job is held, because {reason}; run `gramway release` to continue"
     if job.held_before:
         return f"the job is held before {job.held_before.word}; run `gramway release` to continue"
     if status.transfer_error:

@@ -12,6 +12,7 @@ from clients.jobs.tasks import counts_in
 from clients.terminal.command import print_error
 from clients.terminal.progress import ProgressLine, bar
 from gass.relay import format_urls
+from gram.attempts import Attempt, attempts_in
 from gram.job_json import Json
 from gram.moved import Moved, format_moved, staging_progress
 from rsl.errors import printable
@@ -127,7 +128,24 @@ def job_details(job: Json) -> str:
     for step in job["history"]:
         moment = datetime.fromisoformat(step["time"]).astimezone()
         lines.append(f"  {moment:%Y-%m-%d %H:%M:%S}  {step['state']}")
+    for number, attempt in enumerate(attempts := attempts_in(job), start=1):
+        moment = datetime.fromtimestamp(attempt.started_at).astimezone()
+        is_running = number == len(attempts) and job["state"] in ("ACTIVE", "SUSPENDED")
+        lines.append(
+            f"  attempt {number} at {moment:%Y-%m-%d %H:%M:%S}: {_outcome(attempt, is_running)}"
+        )
     return "\n".join(printable(format_urls(line)) for line in lines)
+
+
+def _outcome(attempt: Attempt, is_running: bool) -> str:
+    parts = [f"{attempt.checkpoints} checkpoint(s)" if attempt.checkpoints else ""]
+    if attempt.exit_code is not None:
+        parts.append(f"exit code {attempt.exit_code}")
+    else:
+        parts.append(attempt.reason or ("running" if is_running else "interrupted"))
+    if attempt.ended_at:
+        parts.append(f"after {duration(attempt.ended_at - attempt.started_at)}")
+    return ", ".join(filter(None, parts))
 
 
 def progress_of(job: Json, line: ProgressLine) -> str:

@@ -39,6 +39,13 @@ def _gpus(text: str) -> tuple[str, str]:
     return match[1] or "", match[2]
 
 
+def _count(text: str) -> str:
+    """Keep a number as text, so that 0 counts as given."""
+    if not re.fullmatch(r"\d{1,9}", text.strip(), re.ASCII):
+        raise ArgumentTypeError("write a whole number")
+    return text.strip()
+
+
 def _directory(text: str) -> str:
     if variable := re.search(r"\$\{?[A-Za-z_]\w*\}?", text):
         raise ArgumentTypeError(f"{variable[0]} is not expanded at the site; write the path itself")
@@ -66,6 +73,26 @@ JOB_FLAGS = (
     flag("--qos QOS", "the quality of service, on Slurm"),
     flag("--constraint FEATURES", "the features that the hosts must have, on Slurm"),
     flag("-J --name --job-name NAME", "the job's name, which commands accept in place of its id"),
+    flag(
+        "--container IMAGE",
+        "run in a container: docker://NAME, or a .sif file or a folder; one with a relative path "
+        "is local, and is sent",
+    ),
+    flag("--retries N", "start the job again if it fails, up to N times", type=_count),
+    flag(
+        "--checkpoint-code N",
+        "if the program exits with N, save its files as a checkpoint, and start it again from them",
+        type=_count,
+    ),
+    repeatable(
+        "--checkpoint-file FILE",
+        "a file or folder of the checkpoint; may be repeated (default: the job's whole directory)",
+    ),
+    flag(
+        "--signal SIGNAL@SECONDS",
+        "send the program a signal some seconds before its time limit, as in USR1@60",
+    ),
+    number_flag("--max-attempts N", "the most times that the job may be started (default: 100)"),
     repeatable("--module NAME", "load an environment module before the program; may be repeated"),
     repeatable("--setup COMMAND", "run a shell command before the program; may be repeated"),
     repeatable(
@@ -113,6 +140,7 @@ REQUEST_FLAGS = (
     ),
     INDEX,
     EXPLAIN,
+    switch("--dry-run", "check the job at its site, but do not run it"),
     *JOB_FLAGS,
     flag(
         "--array INDICES",

@@ -3,13 +3,16 @@
 import os
 from argparse import Namespace
 from dataclasses import replace
+from pathlib import Path
 
 from clients.jobs import requests
 from clients.jobs.defaults import FRESH_DIRECTORY, with_defaults
 from common.text import decode
 from gram.arrays import PLACEHOLDER, lines_in
 from gram.attributes import KNOWN_BY_CANONICAL
+from gram.containers import DEFAULT_PROGRAM
 from gram.errors import Code, GramError
+from gram.locations import is_url
 from gram.request_text import parse_request
 from gramway._cli.staging_flags import (
     check_no_input_is_replaced,
@@ -52,6 +55,11 @@ _ATTRIBUTES = {
     "name": "name",
     "mpi": "job_type",
     "storage_token": "storage_token",
+    "container": "container_image",
+    "retries": "max_retries",
+    "checkpoint_code": "checkpoint_exit_code",
+    "signal": "warning_signal",
+    "max_attempts": "max_attempts",
 }
 # A flag that sets the first attribute also replaces the others.
 _RIVALS = {
@@ -64,6 +72,7 @@ _RIVALS = {
 def check_no_flags(args: Namespace, kind: str, hint: str) -> None:
     """Refuse a program or a flag that describes a job, for a `kind` of file that takes none."""
     allowed = {"site", "index", "explain", "json", "file", "prefix", "no_stdin", "implementation"}
+    allowed.add("dry_run")
     if any(value for name, value in vars(args).items() if name not in allowed):
         raise GramError(Code.BAD_RSL, f"{kind} takes no program and no job flags; {hint}")
 
@@ -104,6 +113,8 @@ def build_request(args: Namespace, file_request: Request) -> Boolean:
     """Combine the file's request with the flags, which override its values but extend its lists."""
     base, command_line = _as_single_job(file_request), command_line_of(args)
     is_script = requests.has(base, "script")
+    if args.container and not (command_line or args.app or base.operands):
+        command_line = [DEFAULT_PROGRAM]
     if not (command_line or args.app or base.operands):
         raise GramError(Code.EXECUTABLE_NOT_GIVEN, "name a program, as in: gramway run /bin/date")
     if command_line and base.operands and not is_script:
@@ -121,6 +132,7 @@ def build_request(args: Namespace, file_request: Request) -> Boolean:
         "gpu_type": (args.gpus and args.gpus[0]) or None,
         "directory": args.dir and requests.with_predefined_names(args.dir),
         "create_directory": "yes" if args.dir else None,
+        "container_image": args.container and _image(args.container),
         "array": args.array,
         "each": args.each and _read_lines(args.each, args.inputs),
         "pack": args.pack,
@@ -132,6 +144,7 @@ def build_request(args: Namespace, file_request: Request) -> Boolean:
         "modules": [Literal(name) for names in args.module for name in names.split()],
         "setup": list(map(Literal, args.setup)),
         "file_stage_in": staged_in(args.inputs),
+        "checkpoint_files": list(map(Literal, args.checkpoint_file)),
         "stage_in_exclude": list(map(Literal, args.exclude)),
         "storage_hosts": list(map(Literal, args.storage_host)),
         "file_stage_out": staged_out(args.out),
@@ -177,11 +190,14 @@ def _as_single_job(request: Request) -> Boolean:
 
 
 def extra_relations(args: Namespace) -> list[Request]:
-    """Return the relations of `-x`."""
+    """Return the relations of `-x` and `--dry-run`."""
+    dry_run: list[Request] = (
+        [assignment("dry_run", "yes")] if getattr(args, "dry_run", False) else []
+    )
     if not args.relations.strip():
-        return []
+        return dry_run
     request = requests.as_one_job(parse_request(f"&{args.relations}"))
-    return list(map(_without_offsets, request.operands))
+    return [*map(_without_offsets, request.operands), *dry_run]
 
 
 def _without_offsets(request: Request) -> Request:
@@ -196,6 +212,15 @@ def _program(path: str, inputs: list[str]) -> Text:
         return requests.with_predefined_names(path)
     sent_path = sent_program(path, inputs)  # It then runs beside the other files of its folder.
     return Literal(sent_path) if sent_path else requests.local_url(path)
+
+
+def _image(name: str) -> Text:
+    """As with a program, an absolute path is at the site."""
+    if is_url(name) or name.startswith(("/", "~", "$(")):
+        return requests.with_predefined_names(name)
+    from clients.jobs.images import local_image_url
+
+    return local_image_url(Path(name))
 
 
 def _variable(text: str) -> Value:

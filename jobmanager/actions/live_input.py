@@ -102,7 +102,8 @@ def _add_piece(link: Link, workspace: Workspace, key: str, data: bytes, end: boo
         if end and _END not in keys:
             disk.write(folder / f"{number + 2:012}.{_END}", [], 0o600)
         # The piece is removed before its mark, or the script would take it for a new one.
-        for name in passed[:-_WINDOW]:
+        # A job that may be started again needs all pieces again.
+        for name in [] if job.spec.may_restart else passed[:-_WINDOW]:
             disk.remove(folder / name)
             disk.remove(folder / f".{name}")
     return True

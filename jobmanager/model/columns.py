@@ -9,6 +9,7 @@ from typing import Any
 from adapters.base import Phase
 from duroc.request import StartType, SubjobTerms, Timing
 from gram.arrays import TaskCounts
+from gram.attempts import Attempt
 from gram.errors import FailedTransfer
 from gram.moved import Moved
 from gram.results import Results
@@ -17,7 +18,15 @@ from gram.subjob import World
 from gram.usage import Usage
 from jobmanager.model.copying import replace
 from jobmanager.model.job import Job
-from jobmanager.model.record import Files, GroupMember, GroupPlan, JobControl, JobSpec, JobStatus
+from jobmanager.model.record import (
+    Files,
+    GroupMember,
+    GroupPlan,
+    JobControl,
+    JobSpec,
+    JobStatus,
+    RuleState,
+)
 
 Columns = Mapping[str, Any]
 
@@ -107,6 +116,11 @@ _CONVERTERS: dict[object, tuple[Any, Any]] = {
     ),
     Mapping[str, str]: (json.loads, json.dumps),
     TaskCounts | None: _as_json(TaskCounts.from_json, vars),
+    tuple[Attempt, ...]: (
+        lambda text: tuple(Attempt(**fields) for fields in json.loads(text)),
+        lambda attempts: json.dumps(list(map(vars, attempts))),
+    ),
+    RuleState | None: _as_json(lambda fields: RuleState(**fields), vars),
     Moved | None: _as_json(Moved.of, vars),
     FailedTransfer | None: (  # A manager's texts have been checked, and have no line ends.
         lambda text: FailedTransfer(*text.split("\n", 2)) if text else None,

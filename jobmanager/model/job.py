@@ -126,7 +126,17 @@ class Job:
 
     @property
     def has_run(self) -> bool:
-        return self.status.started_at is not None or self.status.exit_code is not None
+        status = self.status
+        return status.started_at is not None or status.exit_code is not None or self.was_restarted
+
+    @property
+    def was_restarted(self) -> bool:
+        return self.status.earlier_attempts > 0
+
+    @property
+    def was_approved(self) -> bool:
+        """True if the job may have run, in this submission or in one before a restart."""
+        return self.may_submit or self.was_restarted
 
     @property
     def has_succeeded(self) -> bool:
@@ -145,6 +155,18 @@ class Job:
 
     @property
     def needs_manager(self) -> bool:
+        return self.has_step or self.follows_rules
+
+    @property
+    def follows_rules(self) -> bool:
+        """True while the job's periodic rules apply."""
+        is_in_queue = self.state in (State.PENDING, State.ACTIVE, State.SUSPENDED)
+        is_stopping = self.is_failing or self.status.interruption
+        return self.spec.has_rules and is_in_queue and not is_stopping
+
+    @property
+    def has_step(self) -> bool:
+        """True if a manager has work to do for the job, apart from applying its rules."""
         if self.is_group:
             return False
         if self.state.is_final and self.control.discard:
@@ -153,6 +175,7 @@ class Job:
             return True
         if self.state is State.PENDING:
             has_work = self.is_array or not self.is_polled or self.has_left_scheduler
+            has_work |= bool(self.status.interruption)
             return self.may_submit and has_work
         if self.control.commit_deadline is not None or self.held_before or self.awaits_restart:
             return False
@@ -228,7 +251,7 @@ class Job:
         """The order, other than a cancel, that has yet to be sent to the job's scheduler."""
         control, status = self.control, self.status
         is_listed = self.is_batch and status.scheduler_id and self.is_with_adapter
-        if not is_listed or (self.has_left_scheduler and not self.is_array):
+        if not is_listed or status.interruption or (self.has_left_scheduler and not self.is_array):
             return None
         if (Hold.START in control.holds) != status.sent_hold:
             return Order.RELEASE if status.sent_hold else Order.HOLD
@@ -279,14 +302,14 @@ class Job:
     @property
     def has_unsent_files(self) -> bool:
         """True if the job was to stage files out, and has failed for any reason."""
-        return self.state is State.FAILED and self.may_submit and self.control.stages_out
+        return self.state is State.FAILED and self.was_approved and self.control.stages_out
 
     @property
     def may_have_files(self) -> bool:
         """True if a job that has ended may have files to fetch. Its clean-up finds out."""
         is_spared = self.has_unsent_files or self.held_before is Hold.CLEAN_UP
         has_files = self.control.expects_fetch or (is_spared and bool(self.spec.directory))
-        return self.may_submit and has_files and not self.has_collected_files
+        return self.was_approved and has_files and not self.has_collected_files
 
     @property
     def has_collected_files(self) -> bool:

@@ -15,6 +15,7 @@ class Event(enum.StrEnum):
     SUSPENDED = "suspended"
     RESUMED = "resumed"
     REQUEUED = "requeued"
+    RESTARTED = "restarted"
     EXITED = "exited"
     DELIVERED = "delivered"
     FAILED = "failed"
@@ -31,10 +32,12 @@ TRANSITIONS = {
     (State.PENDING, Event.FAILED): State.FAILED,
     (State.ACTIVE, Event.SUSPENDED): State.SUSPENDED,
     (State.ACTIVE, Event.REQUEUED): State.PENDING,
+    (State.ACTIVE, Event.RESTARTED): State.PENDING,  # The site will submit it again.
     (State.ACTIVE, Event.EXITED): State.STAGE_OUT,
     (State.ACTIVE, Event.FAILED): State.FAILED,
     (State.SUSPENDED, Event.RESUMED): State.ACTIVE,
     (State.SUSPENDED, Event.REQUEUED): State.PENDING,
+    (State.SUSPENDED, Event.RESTARTED): State.PENDING,
     (State.SUSPENDED, Event.EXITED): State.STAGE_OUT,  # It ended just as it was suspended.
     (State.SUSPENDED, Event.FAILED): State.FAILED,
     (State.STAGE_OUT, Event.DELIVERED): State.DONE,

@@ -21,6 +21,7 @@ from adapters.base import Phase, Sighting
 from adapters.service import Service
 from gass.rules import StagingRules
 from gram.arrays import MAX_TASKS, TaskCounts, TaskState, TaskStatus
+from gram.attempts import MAX_ATTEMPTS, MAX_REASON_LENGTH, Attempt
 from gram.errors import FailedTransfer
 from gram.messages import MAX_EXPLANATION
 from gram.moved import Moved
@@ -31,9 +32,9 @@ from gram.usage import Usage
 from gsi.framing import token
 from jobmanager.model.columns import Columns, from_columns, to_columns
 from jobmanager.model.copying import replace
-from jobmanager.model.job import Job, Order
+from jobmanager.model.job import NEVER, Job, Order
 from jobmanager.model.lifecycle import Event
-from jobmanager.model.record import Files
+from jobmanager.model.record import Files, RuleState
 from jobmanager.model.reports import MAX_PROGRESS_NAMES, Report, valid_progress
 from rsl.errors import printable
 
@@ -223,7 +224,19 @@ def _events(names: list[str]) -> tuple[Event, ...]:
 
 
 def _sighting(fields: dict[str, Any]) -> Sighting:
-    return Sighting(Phase(fields["phase"]), plain_text(fields["reason"]), _usage(fields["usage"]))
+    phase, reason = Phase(fields["phase"]), plain_text(fields["reason"])
+    return Sighting(
+        phase, reason, _usage(fields["usage"]), is_cancelled=bool(fields["is_cancelled"])
+    )
+
+
+def _checked(fields: dict[str, Any]) -> dict[str, Any]:
+    """Return the typed values of the fields that are not None."""
+    return {name: _FIELD_CHECKS[name](value) for name, value in fields.items() if value is not None}
+
+
+def _attempt(fields: dict[str, Any]) -> Attempt:
+    return Attempt(**_checked({**fields, "reason": fields["reason"][:MAX_REASON_LENGTH]}))
 
 
 def _progress(values: object) -> dict[str, str]:
@@ -274,6 +287,15 @@ _FIELD_CHECKS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(["exit_code", "failure_code", "code"], lambda code: _number(code, 255)),
     **dict.fromkeys(["amendments_applied", "revision", "index", "offset"], _number),
     **dict.fromkeys(["stdout_size", "stderr_size"], _number),
+    **dict.fromkeys(["stdout_start", "stderr_start", "stdout_saved", "stderr_saved"], _number),
+    **dict.fromkeys(["checkpoints", "submissions", "status", "holds", "hold_code"], _number),
+    **dict.fromkeys(["interruption", "hold_reason"], plain_text),
+    **dict.fromkeys(
+        ["started_at", "ended_at", "since"], lambda time: _number(int(time), int(NEVER))
+    ),
+    "attempts": lambda attempts: tuple(map(_attempt, attempts[:MAX_ATTEMPTS])),
+    "rule_state": lambda fields: RuleState(**_checked(dict(fields))),
+    **dict.fromkeys(["wants_hold", "has_failed"], bool),
     "until": _time,
     "state": TaskState,
     "tasks": lambda counts: TaskCounts(
@@ -292,5 +314,5 @@ _FIELD_CHECKS: dict[str, Callable[[Any], Any]] = {
     "moved": lambda moved: Moved(*(_number(moved[key], _LARGEST_IN_JSON) for key in vars(Moved()))),
     "sighting": _sighting,
     "order": Order,
-    "priority": lambda priority: _number(priority, minimum=-(1 << 62)),
+    **dict.fromkeys(["priority", "hold_subcode"], lambda value: _number(value, minimum=-(1 << 62))),
 }

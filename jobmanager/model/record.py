@@ -8,6 +8,7 @@ from typing import NamedTuple
 from adapters.base import Phase
 from duroc.request import SubjobTerms, Timing
 from gram.arrays import TaskCounts
+from gram.attempts import Attempt
 from gram.errors import FailedTransfer
 from gram.moved import Moved
 from gram.results import Results
@@ -42,6 +43,27 @@ class GroupPlan(NamedTuple):
     members: tuple[GroupMember, ...]
 
 
+class RuleStatus(enum.IntEnum):
+    """The values of JobStatus in a job's rules, which are HTCondor's."""
+
+    IDLE = 1
+    RUNNING = 2
+    HELD = 5
+    SUSPENDED = 7
+
+
+@dataclass(frozen=True, kw_only=True)
+class RuleState:
+    """What a job's rules can know of its status and its holds."""
+
+    status: int
+    since: float
+    holds: int = 0  # how often the job has been held
+    hold_code: int = 0  # This and the next two are set while it is held.
+    hold_subcode: int = 0
+    hold_reason: str = ""  # It is empty if the owner has held the job.
+
+
 @dataclass(frozen=True, kw_only=True)
 class JobSpec:
     """What was requested, and where the site has placed it. It never changes.
@@ -70,6 +92,9 @@ class JobSpec:
     is_helper: bool = False  # It reads output or cleans up for a stock Globus command.
     stages_in: bool = False
     streams_out: bool = False
+    may_restart: bool = False  # It has retries, checkpoints, or rules that can start it again.
+    has_rules: bool = False  # A manager applies its rules after each change.
+    needs_site: bool = False  # Its restarts or rules would wait while the site is stopped.
     has_barrier: bool = False
     lease_seconds: int = 0
     parent: int = 0  # the id of its group, if the site co-allocates it with other subjobs
@@ -138,6 +163,14 @@ class JobStatus:
     has_skipped_files: bool = False  # The owner has fetched only some of the job's files.
     removed: Results = NO_RESULTS  # those that the site has deleted before they were collected
     removed_at: float | None = None
+
+    # Restarts
+    attempts: tuple[Attempt, ...] = ()
+    interruption: str = ""  # why the current attempt is being stopped
+    earlier_attempts: int = 0  # This and the next two are as of the site's last restart of the job.
+    earlier_submissions: int = 0
+    earlier_usage: Usage = NO_USAGE
+    rule_state: RuleState | None = None
 
     # The barrier
     hosts: str = ""  # the host of each process, once they have all arrived

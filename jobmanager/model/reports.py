@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from adapters.base import Phase, Sighting
 from gram.arrays import TaskCounts
+from gram.attempts import MAX_ATTEMPTS, Attempt
 from gram.errors import MAX_MESSAGE, Code, FailedTransfer
 from gram.moved import Moved
 from gram.results import Results
@@ -13,7 +14,7 @@ from gram.states import Hold, State
 from gram.usage import Usage
 from jobmanager.model.job import Job, Order
 from jobmanager.model.lifecycle import IMPLIED, Event, advance
-from jobmanager.model.record import NO_RESULTS, NO_USAGE, Files
+from jobmanager.model.record import NO_RESULTS, NO_USAGE, Files, RuleState
 from rsl.errors import printable
 
 PROGRESS_NAME = r"[A-Za-z_][A-Za-z0-9_.-]{0,63}"
@@ -49,9 +50,17 @@ class Report:
     moved: Moved | None = None
     transfer_error: str = ""  # why a transfer is being retried
 
+    attempts: tuple[Attempt, ...] | None = None  # those since the site last restarted the job
+    interruption: str = ""  # why the current attempt has ended, or must be stopped
+    submissions: int = 0  # how many there have been, when the job is restarted
+    rule_state: RuleState | None = None
+    wants_hold: bool | None = None  # whether one of the job's rules holds it, or releases it
+
     sighting: Sighting | None = None
     order: Order | None = None  # an order that has been sent to the scheduler
-    priority: int = 0  # the priority in that order
+    priority: int = (
+        0  # the priority in that order, or the one with which a restarted job is submitted
+    )
     order_error: str = ""  # why the scheduler refused that order
     is_withdrawn: bool = False  # No scheduler has the job, and it needs a new approval.
     wants_poll: bool = False
@@ -73,7 +82,14 @@ def apply(job: Job, report: Report, now: float) -> tuple[Job, list[State]]:
         if passed and event in _CONDITIONAL_EVENTS and (job.held_before or job.has_amendments):
             break  # The manager did not know of the hold or amendment, and must look again.
         job = _after_event(job, event, now)
+        if event is Event.RESTARTED:
+            job = _restarted(job, report.submissions, report.priority)
         passed.append(job.state)
+    if report.wants_hold is not None and job.state is State.PENDING:
+        holds = job.control.holds
+        job = job.with_control(
+            holds=holds | Hold.START if report.wants_hold else holds & ~Hold.START
+        )
     if report.sighting and job.is_with_adapter and job.status.scheduler_id:
         job = _after_sighting(job, report.sighting, now)
     return (_ended(job, now) if passed and job.state.is_final else job), passed
@@ -102,6 +118,8 @@ def _after_event(job: Job, event: Event, now: float) -> Job:
     job = job.with_status(state=advance(job.state, Event.FAILED if is_overruled else event))
     status = job.status
     match event:
+        case Event.STARTED if status.interruption:  # A hold then applies to the next attempt.
+            return job.with_status(started_at=now)
         case Event.STARTED:  # A hold that came too late has no effect.
             job = job.with_control(holds=job.control.holds & ~Hold.START)
             return job.with_status(started_at=now)
@@ -116,6 +134,29 @@ def _after_event(job: Job, event: Event, now: float) -> Job:
             job = job.with_control(wants_suspension=False)
             return job.with_status(sent_suspend=False, hosts=hosts)
     return job
+
+
+def _restarted(job: Job, submissions: int, priority: int) -> Job:
+    """Return a job that waits for a new approval, without all that is about its last submission."""
+    status = job.status
+    if not job.spec.may_restart or len(status.attempts) <= status.earlier_attempts:
+        raise ValueError("the job cannot be started again")
+    return job.with_control(approved_at=None, wants_suspension=False).with_status(
+        earlier_attempts=len(status.attempts),
+        earlier_submissions=submissions,
+        earlier_usage=status.usage.after(status.earlier_usage),
+        usage=NO_USAGE,
+        interruption="",
+        started_at=None,
+        scheduler_id=None,
+        phase=Phase.UNCHANGED,
+        phase_since=None,
+        phase_reason="",
+        sent_hold=False,
+        sent_suspend=False,
+        sent_priority=priority,
+        sent_cancel_at=None,
+    )
 
 
 def _reopened(job: Job) -> Job:
@@ -133,6 +174,8 @@ def _ended(job: Job, now: float) -> Job:
     seconds = job.control.final_commit_seconds
     deadline = now + seconds if seconds and not is_abandoned else None
     tasks = job.status.tasks and job.status.tasks.at_end()
+    usage = job.status.usage.after(job.status.earlier_usage)
+    job = job.with_status(usage=usage, earlier_usage=NO_USAGE, interruption="")
     return job.with_status(ended_at=now, tasks=tasks).with_control(commit_deadline=deadline)
 
 
@@ -144,8 +187,17 @@ def _after_sighting(job: Job, sighting: Sighting, now: float) -> Job:
         usage=job.status.usage.updated(sighting.usage),
     )
     if sighting.phase in (Phase.FAILED, Phase.STUCK) and not job.is_array:
+        if job.spec.may_restart and not sighting.is_cancelled:
+            return _interrupted(job, sighting.reason)
+        if job.status.interruption:  # The site itself has cancelled the attempt.
+            return job
         return job.with_failure(Code.SYSTEM_CANCELLED, sighting.reason)
     return job
+
+
+def _interrupted(job: Job, reason: str) -> Job:
+    """Note why an attempt has ended. A manager then stops it, and may start the job again."""
+    return job.with_status(interruption=job.status.interruption or reason or "it was killed")
 
 
 def _after_order(job: Job, order: Order, report: Report, now: float) -> Job:
@@ -180,6 +232,15 @@ def _with_array_observations(job: Job, report: Report) -> Job:
     return job.with_status(tasks=report.tasks or job.status.tasks)
 
 
+def _with_restart_observations(job: Job, report: Report) -> Job:
+    if report.attempts is not None:
+        attempts = job.status.attempts[: job.status.earlier_attempts] + report.attempts
+        job = job.with_status(attempts=attempts[:MAX_ATTEMPTS])
+    if report.interruption and job.is_with_adapter:
+        job = _interrupted(job, report.interruption)
+    return job.with_status(rule_state=report.rule_state or job.status.rule_state)
+
+
 def _with_observations(job: Job, report: Report) -> Job:
     """Return the job with everything in a report that is not an event, an order or a sighting."""
     if report.amendments_applied > job.status.amendments_applied:
@@ -201,6 +262,8 @@ def _with_observations(job: Job, report: Report) -> Job:
         job = job.with_failure(report.failure_code, report.reason, report.detail)
     if job.is_array:
         job = _with_array_observations(job, report)
+    if job.spec.may_restart or job.spec.has_rules:
+        job = _with_restart_observations(job, report)
     status, reason = job.status, job.status.reason
     if not reason.endswith(report.reason_suffix):  # A repeated report does not add it twice.
         reason = f"{reason}; {report.reason_suffix}"[:MAX_MESSAGE]

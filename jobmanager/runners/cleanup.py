@@ -84,7 +84,9 @@ def _clean_up_job_host(run: ManagerRun, job: Job) -> _Kept:
     if workspace.is_remote:
         workspace.disk.remove_tree(workspace.run_folder)
     with workspace.disk.cached():
-        kept = _decide_what_to_keep(workspace, job, keeps_all) if job.may_submit else _Kept.NOTHING
+        kept = (
+            _decide_what_to_keep(workspace, job, keeps_all) if job.was_approved else _Kept.NOTHING
+        )
     if description.is_fresh and kept is _Kept.NOTHING:
         workspace.disk.remove_tree(description.directory)
     needs_scratch = kept is not _Kept.NOTHING and (keeps_all or description.results)

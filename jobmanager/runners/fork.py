@@ -11,9 +11,10 @@ from gram.states import State
 from jobmanager.model.lifecycle import Event
 from jobmanager.model.reports import Report
 from jobmanager.runners.manager_run import ManagerRun, is_past
+from jobmanager.runners.restarts import Restarts
 from jobmanager.script import job_script
 from jobmanager.workspace import checks
-from jobmanager.workspace.exit_record import ExitRecord, unknown_outcome
+from jobmanager.workspace.exit_record import ExitRecord, Interrupted, unknown_outcome
 from jobmanager.workspace.failures import failing_as
 
 _LINGER_SECONDS = 0.05  # Many jobs end this soon, and then need no second manager.
@@ -26,7 +27,10 @@ class ForkRunner:
         workspace, folder = run.workspace, run.workspace.folder
         self._run, self._workspace, self._fork = run, workspace, Fork()
         script, log = workspace.script, workspace.script_log
-        self._job = ForkJob(workspace.job.id, folder, script, log, folder / "started")
+        earlier = workspace.job.status.earlier_submissions
+        marker = folder / (f"restart-{earlier}" if earlier else ".") / "started"
+        self._job = ForkJob(workspace.job.id, folder, script, log, marker)
+        self._restarts, self.submissions = Restarts(run, self), earlier + 1
 
     def check(self) -> None:
         """Do nothing, since the gatekeeper has checked the request."""
@@ -37,13 +41,13 @@ class ForkRunner:
         elif script := self._fork.observe(self._job):
             try:
                 if is_past(self._run.deadline):
-                    raise GramError(Code.SYSTEM_CANCELLED, OVER_WALL_TIME)
+                    raise Interrupted(OVER_WALL_TIME)
                 if not self._apply_suspension(script):
                     self._wait_while_running(script)
             finally:
                 os.close(script.ended)
         elif record := ExitRecord.find(self._workspace):
-            self._run.report_exit(record.exit_code(), record.usage(self._job.start_marker))
+            self._restarts.after_exit(record, record.usage(self._job.start_marker))
         else:
             raise unknown_outcome(self._workspace)
 
@@ -62,6 +66,9 @@ class ForkRunner:
                     raise unknown_outcome(self._workspace)
                 _check_no_reboot_since(self._run.job.control.approved_at or 0)
                 checks.check_before_start(self._workspace)
+                if self._run.job.was_restarted:
+                    ExitRecord.remove(self._workspace)
+                    self._job.start_marker.parent.mkdir(exist_ok=True)
                 self._write_scripts()
                 scheduler_id = self._fork.submit(self._job)
         self._run.report(Report(events=(Event.STARTED,), scheduler_id=scheduler_id))
@@ -88,6 +95,7 @@ class ForkRunner:
 
     def _wait_while_running(self, script: RunningScript) -> None:
         """Wait for an update. With nothing to stream, let the gatekeeper do the waiting."""
+        self._restarts.note_attempts()
         run, revision = self._run, self._run.job.revision
         if run.can_stream:
             for _ in run.stream_output([script.ended], run.deadline):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import cached_property
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from adapters.errors import Unavailable
 from gass.meter import ProgressMeter
@@ -29,6 +29,9 @@ from jobmanager.staging.transfers import Transfers
 from jobmanager.workspace.barrier import arrived_hosts, has_exited_process
 from jobmanager.workspace.file_watcher import FileWatcher
 from jobmanager.workspace.layout import Workspace
+
+if TYPE_CHECKING:
+    from jobmanager.runners.rules import Rules
 
 _ARRIVAL_SECONDS = 0.5
 _DEFAULT_LOG_PATTERN = "gram_$(DATE).log"
@@ -58,6 +61,16 @@ class ManagerRun:
         if not limit or job.state is not State.ACTIVE or job.status.started_at is None:
             return None
         return job.status.started_at + limit
+
+    def rules(self) -> "Rules":
+        from jobmanager.runners.rules import Rules  # Few jobs need the ClassAd parser.
+
+        return Rules(self.job, self.workspace.description)
+
+    def with_rules(self, until: float | None) -> float | None:
+        """Return `until`, or the time at which one of the job's rules applies if that is sooner."""
+        times = until, self.rules().next_time() if self.job.follows_rules else None
+        return min(filter(None, times), default=None)
 
     @cached_property
     def stream_copiers(self) -> StreamCopiers:
@@ -113,6 +126,7 @@ class ManagerRun:
         if self.job.is_batch:
             self.link.report(Report())  # This clears a delay that an earlier manager has reported.
         self.link.report_alive()
+        deadline = self.with_rules(deadline)
         ends_at = time.monotonic() + (deadline - time.time() if deadline else math.inf)
         while self.can_stream and self.job.revision == revision:
             self.workspace.fetch_streams()
@@ -161,7 +175,7 @@ class ManagerRun:
         if self.job.is_at_barrier and not self.job.status.hosts:  # No event reports an arrival.
             until = min(until or math.inf, time.time() + _ARRIVAL_SECONDS)
         descriptor = None if watched is None else os.dup(watched)
-        raise StartWaiting(Wait(self.job.revision, until, delay), descriptor)
+        raise StartWaiting(Wait(self.job.revision, self.with_rules(until), delay), descriptor)
 
     def report(self, report: Report) -> None:
         self.log("TRACE", report)

@@ -14,7 +14,7 @@ from adapters.base import BatchJob
 from adapters.errors import Refused, Unavailable
 from jobmanager.link import Link
 from jobmanager.model.job import LOST_ID
-from jobmanager.runners.attempts import Attempts
+from jobmanager.runners.submissions import Submissions
 from jobmanager.script import worker_script
 from jobmanager.workspace import checks
 from jobmanager.workspace.layout import Workspace
@@ -22,8 +22,8 @@ from jobmanager.workspace.ledger import Ledger, Piece
 from jobmanager.workspace.worker_record import POOL
 
 
-class _PieceAttempts(Attempts):
-    """The attempts to submit one piece. All pieces of a job share one count of attempts."""
+class _PieceSubmissions(Submissions):
+    """The submissions of one piece. All pieces of a job share one count of submissions."""
 
     def __init__(self, link: Link, workspace: Workspace, piece: Piece, after: str = "") -> None:
         """`after` is the id of a piece that must end before this one starts, if any."""
@@ -67,18 +67,20 @@ class PieceSubmitter:
     def recover(self) -> None:
         """Find out whether the scheduler has the piece whose submission was interrupted."""
         if (piece := self._ledger.last_piece()) and not piece.tag:
-            attempts = _PieceAttempts(self._link, self._workspace, piece)
-            self._settle(piece, attempts, attempts.recover())
+            submissions = _PieceSubmissions(self._link, self._workspace, piece)
+            self._settle(piece, submissions, submissions.recover())
 
     def abandon(self) -> None:
         """Like `recover`, but if the scheduler cannot be asked, keep the piece from starting."""
         if (piece := self._ledger.last_piece()) and not piece.tag:
-            attempts = _PieceAttempts(self._link, self._workspace, piece)
-            self._settle(piece, attempts, attempts.abandon())
+            submissions = _PieceSubmissions(self._link, self._workspace, piece)
+            self._settle(piece, submissions, submissions.abandon())
 
-    def _settle(self, piece: Piece, attempts: _PieceAttempts, scheduler_id: str | None) -> None:
+    def _settle(
+        self, piece: Piece, submissions: _PieceSubmissions, scheduler_id: str | None
+    ) -> None:
         if scheduler_id:
-            self._ledger.save_piece(replace(piece, tag=attempts.tag, scheduler_id=scheduler_id))
+            self._ledger.save_piece(replace(piece, tag=submissions.tag, scheduler_id=scheduler_id))
         else:
             self._ledger.drop_piece(piece)
         self._ledger.commit()
@@ -138,10 +140,10 @@ class PieceSubmitter:
             position=len(self._array) - unsent,
             count=unsent if is_pool else min(unsent, packs * self._array.pack),
             packs=None if is_pool else packs,
-            earlier_attempts=Attempts(self._link, self._workspace).count,
+            earlier_attempts=Submissions(self._link, self._workspace).count,
         )
         self._ledger.save_piece(piece)
         self._ledger.commit()
         after = queued[-1].scheduler_id if queued and self._chains_pieces else ""
-        attempts = _PieceAttempts(self._link, self._workspace, piece, after)
-        self._settle(piece, attempts, attempts.submit())
+        submissions = _PieceSubmissions(self._link, self._workspace, piece, after)
+        self._settle(piece, submissions, submissions.submit())

@@ -20,11 +20,17 @@ from jobmanager.actions.scheduler_queries import with_readable_reason
 from jobmanager.model.job import LOST_ID, Order
 from jobmanager.model.lifecycle import Event
 from jobmanager.model.reports import Report
-from jobmanager.runners.attempts import Attempts
 from jobmanager.runners.manager_run import ManagerRun, is_past
+from jobmanager.runners.restarts import Restarts
+from jobmanager.runners.submissions import Submissions
 from jobmanager.script import job_script
 from jobmanager.workspace import heartbeat
-from jobmanager.workspace.exit_record import ExitRecord, last_script_error, unknown_outcome
+from jobmanager.workspace.exit_record import (
+    ExitRecord,
+    Interrupted,
+    last_script_error,
+    unknown_outcome,
+)
 from jobmanager.workspace.failures import failing_as
 
 ORDER_REFUSED = " would not "  # `gramway adapter check` looks for this text
@@ -75,7 +81,13 @@ class SchedulerRunner:
 
     def __init__(self, run: ManagerRun) -> None:
         self._run, self._workspace = run, run.workspace
-        self._attempts = Attempts(run.link, run.workspace)
+        earlier = run.workspace.job.status.earlier_submissions
+        self._submissions = Submissions(run.link, run.workspace, earlier)
+        self._restarts = Restarts(run, self)
+
+    @property
+    def submissions(self) -> int:
+        return self._submissions.count
 
     @property
     def _scheduler(self) -> Scheduler:
@@ -119,7 +131,7 @@ class SchedulerRunner:
             failing_as(Code.IO, f"cannot prepare the job in {workspace.run_folder}"),
             refusal_as_failure(self._scheduler),
         ):
-            scheduler_id = self._attempts.submit() if may_submit else self._attempts.recover()
+            scheduler_id = self._submissions.submit() if may_submit else self._submissions.recover()
         if job.status.is_restored and not scheduler_id:
             raise unknown_outcome(workspace)
         self._run.report(Report(scheduler_id=scheduler_id, is_withdrawn=not scheduler_id))
@@ -142,13 +154,14 @@ class SchedulerRunner:
         """Return STARTED if the job has started and no poll has reported that yet."""
         job = self._run.job
         is_unreported = job.state is State.PENDING and job.status.started_at is None
-        return (Event.STARTED,) if is_unreported and self._attempts.markers() else ()
+        return (Event.STARTED,) if is_unreported and self._submissions.markers() else ()
 
     def _watch(self) -> None:
+        self._restarts.note_attempts()
         run, deadline = self._run, self._deadline()
         if is_past(deadline):
             if not ExitRecord.find(self._workspace):
-                raise GramError(Code.SYSTEM_CANCELLED, OVER_WALL_TIME)
+                raise Interrupted(OVER_WALL_TIME)
             deadline = None
         if not run.can_stream:
             run.return_job(deadline)
@@ -188,12 +201,14 @@ class SchedulerRunner:
             run.return_job(time.time() + _RECHECK_SECONDS, delay=delay)
         if record or not is_gone or self._is_really_gone():
             # After a requeue, the record may be that of an earlier run than the one that ended.
-            reports_kills = adapter._reports_kills and not self._workspace.resources.requeue
+            reports_kills = (
+                adapter._reports_kills and not self._workspace.description.may_be_requeued
+            )
             self._report_exit(record, history.usage, has_exited and reports_kills)
 
     @property
     def _was_rerun(self) -> bool:
-        return any(marker.name == "again" for marker in self._attempts.markers())
+        return any(marker.name == "again" for marker in self._submissions.markers())
 
     def _is_really_gone(self) -> bool:
         """True if nothing shows that a job without an exit record still runs."""
@@ -211,13 +226,11 @@ class SchedulerRunner:
             if events := self._missed_start_events():
                 run.report(Report(events=events))
             if is_past(self._deadline()):
-                raise GramError(Code.SYSTEM_CANCELLED, OVER_WALL_TIME)
+                raise Interrupted(OVER_WALL_TIME)
             delay = f"the job is missing from the list of {title}, but has not ended"
             run.return_job(time.time() + self._workspace.host.service.poll_seconds, delay=delay)
         if sighting.reason:
-            raise GramError(
-                Code.SYSTEM_CANCELLED, f"{title} has lost the job, and {sighting.reason}"
-            )
+            raise Interrupted(f"{title} has lost the job, and {sighting.reason}")
         self._workspace.disk.clear_cache()
         return not ExitRecord.find(self._workspace)  # The job may have ended during the poll.
 
@@ -227,29 +240,33 @@ class SchedulerRunner:
         if job.state is State.PENDING:
             self._run.report(Report(events=(Event.STARTED,)))
         elif limit and time.time() > (job.status.started_at or 0) + limit + service.lag_seconds:
-            raise GramError(Code.SYSTEM_CANCELLED, OVER_WALL_TIME)
+            raise Interrupted(OVER_WALL_TIME)
         else:
             delay = "the job's scheduler id was lost, so the site can only wait for its end"
             self._run.return_job(time.time() + service.poll_seconds, delay=delay)
 
     def _report_exit(self, record: ExitRecord | None, usage: Usage, was_not_killed: bool) -> None:
         workspace, title = self._workspace, self._scheduler.adapter.title
-        if not record and self._attempts.prevent_start() and not self._run.job.status.is_restored:
+        if (
+            not record
+            and self._submissions.prevent_start()
+            and not self._run.job.status.is_restored
+        ):
             raise GramError(
                 Code.COULD_NOT_RUN,
                 f"the job left {title} without running its script{last_script_error(workspace)}; "
                 f"it was removed or lost there, or its node cannot see {workspace.run_folder}",
             )
-        markers = self._attempts.markers()
+        markers = self._submissions.markers()
         if not (record and record.is_normal_exit) and self._was_rerun:
             message = f"{title} interrupted the job; add (requeue=yes) if it can start again"
-            raise GramError(Code.SYSTEM_CANCELLED, message)
+            raise Interrupted(message)
         if not record:
             raise unknown_outcome(workspace)
         if reason := _kill_reason(record, self._scheduler.adapter, was_not_killed):
-            raise GramError(Code.SYSTEM_CANCELLED, reason)
+            raise Interrupted(reason)
         own_usage = record.usage(markers[-1] if markers else None)
-        self._run.report_exit(record.exit_code(), own_usage.updated(usage))
+        self._restarts.after_exit(record, own_usage.updated(usage))
 
     def _history(self, *, is_needed: bool) -> Sighting:
         """Return the job's accounting data. If it is unavailable, treat it as not yet written."""
@@ -264,7 +281,7 @@ class SchedulerRunner:
         job = self._run.job
         if not job.status.scheduler_id:
             return self._stop_unconfirmed()
-        cannot_start = self._attempts.prevent_start()
+        cannot_start = self._submissions.prevent_start()
         if job.status.scheduler_id == LOST_ID and not ExitRecord.find(self._workspace):
             self._run.report(Report(reason_suffix="its id was lost, so it may still be running"))
         elif job.is_polled and not self._cancel(cannot_start):
@@ -278,7 +295,7 @@ class SchedulerRunner:
 
     def _stop_unconfirmed(self) -> bool:
         """Stop a job whose submission has got no reply. Return True if it can never run."""
-        if scheduler_id := self._attempts.abandon():
+        if scheduler_id := self._submissions.abandon():
             self._run.report(Report(scheduler_id=scheduler_id))
         return not scheduler_id
 

@@ -14,7 +14,7 @@ from shlex import quote
 from typing import NamedTuple
 
 from adapters import signals
-from jobmanager.script import launch, process, user_setup
+from jobmanager.script import launch, process, restart_code, user_setup, warning_timer
 from jobmanager.script.process import IGNORE_SIGNALS
 from jobmanager.workspace import barrier, heartbeat
 from jobmanager.workspace.exit_record import FORMAT
@@ -32,12 +32,12 @@ _SCRIPT = """\
 gramway_record=$gramway_folder/record{part}
 echo {record_format} >"$gramway_record"
 trap '' USR1 USR2 XCPU
-{check_parents}{start_heartbeat}export PATH
+{check_parents}{set_warning_time}{start_heartbeat}{begin_attempt}export PATH
 {environment}
 {ignore_signals}
 {run}
-{epilogue}{results}true >"$gramway_folder/exit{part}"
-{stop_heartbeat}exit $((gramway_status < 99 ? gramway_status : 1))
+{end_attempt}{epilogue}{results}true >"$gramway_folder/exit{part}"
+{stop_heartbeat}{requeue}exit $((gramway_status < 99 ? gramway_status : 1))
 """
 
 _CLAIM = """\
@@ -156,6 +156,7 @@ def render(workspace: Workspace) -> dict[str, str]:
     method = launch_method(workspace)
     part = _part(method)
     outputs = [_quoted(workspace, stream.file) for stream in workspace.streams]
+    run = (_run_one_process if method.is_by_scheduler else _run_all_processes)(workspace, method)
     script = _SCRIPT.format(
         job_id=workspace.job.id,
         choose_shell=user_setup.choose_shell(workspace),
@@ -168,7 +169,11 @@ def render(workspace: Workspace) -> dict[str, str]:
         start_heartbeat=heartbeat.start(workspace),
         stop_heartbeat=heartbeat.stop(workspace),
         ignore_signals=IGNORE_SIGNALS,
-        run=(_run_one_process if method.is_by_scheduler else _run_all_processes)(workspace, method),
+        set_warning_time=warning_timer.set_time(workspace),
+        begin_attempt=restart_code.begin_attempt(workspace),
+        run=restart_code.with_checkpoints(workspace, run),
+        end_attempt=restart_code.end_attempt(workspace),
+        requeue=restart_code.requeue(workspace),
         epilogue=epilogue_code(workspace),
         results=_results(workspace) + user_setup.record_success(workspace),
     )
@@ -216,13 +221,13 @@ def processes_code(workspace: Workspace, method: LaunchMethod, outputs: str) -> 
 
 def _claim(workspace: Workspace, part: str) -> str:
     """Return the code that takes the run-once marker. With a `part`, each rank has its own."""
-    once = "" if workspace.resources.requeue else "set -C\n"
+    once = "" if workspace.description.may_be_requeued else "set -C\n"
     if part:
         again = 'echo >"$gramway_folder/$1/again"; '
         claim = launch.claim_rank(workspace, "$gramway_folder/$1/started", '"$2"', once, again)
     else:
         claim = _CLAIM.format(once=once)
-    if workspace.resources.requeue:
+    if workspace.description.may_be_requeued:
         claim += f'\ncommand -p rm -f "$gramway_folder/exit{part}"'
         claim += barrier.before_requeued_run(workspace, part[1:] or "*")
     return claim

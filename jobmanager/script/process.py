@@ -4,12 +4,13 @@ import math
 import re
 import sys
 from collections.abc import Mapping
+from pathlib import Path
 from shlex import quote
 
 from adapters import signals
 from jobmanager.actions import live_input, progress
 from jobmanager.model.job import PARENT_VARIABLE
-from jobmanager.script import task_code
+from jobmanager.script import container, task_code, warning_timer
 from jobmanager.workspace import barrier
 from jobmanager.workspace.input_record import InputRecord
 from jobmanager.workspace.layout import Workspace
@@ -26,7 +27,7 @@ IGNORE_SIGNALS = f"trap '' {signals.ALL}"
 
 _FUNCTION = """\
 gramway_process() {{
-{start_feeding}  {record_signals}
+{start_feeding}{start_timer}  {record_signals}
   (
     trap - {signals}
 {before}    trap 'echo unstarted >>"$gramway_record"' EXIT
@@ -38,14 +39,16 @@ gramway_process() {{
     exec {command}
   )
   gramway_status=$?
-{stop_feeding}{after}  {{ echo "status $1 $gramway_status";{times} }} >>"$gramway_record"
+{stop_timer}{stop_feeding}{check_start}{after}\
+  {{ echo "status $1 $gramway_status";{times} }} >>"$gramway_record"
   [ $gramway_status -le 128 ] || echo "cpu limit $(ulimit -S -t)" >>"$gramway_record"
 }}
 """
 _FIND_PROGRAM = """\
-for gramway_program in {places} {name}; do [ ! -f "$gramway_program" ] || break; done
+for gramway_program in {places} {name}; do [ ! -f "$gramway_program" ] || break; done"""
+_CHECK_PROGRAM = """\
 command -v "$gramway_program" >/dev/null || [ -f "$gramway_program" ] ||
-  {{ echo "not found" >>"$gramway_record"; exit 127; }}"""
+  { echo "not found" >>"$gramway_record"; exit 127; }"""
 
 
 def signal_traps(names: str, *, stops_worker: bool = False) -> str:
@@ -78,48 +81,73 @@ def function(
     has_stdin = is_launched and workspace.is_mpi  # An MPI launcher provides it.
     is_fed = description.is_interactive and not has_stdin
     program, is_task = InputRecord(workspace).program, bool(description.array)
-    # With modules or a set-up, the variables were set before those, which may have changed them.
-    settings = [] if description.modules or description.setup else exports(description.environment)
-    if "_CONDOR_NPROCS" in description.environment:  # a submit file's parallel job
-        settings.append('export _CONDOR_PROCNO="$1"')
-    if description.library_path:
-        paths = quote(":".join(description.library_path))
-        settings.append(f'export LD_LIBRARY_PATH="${{LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}}"{paths}')
-    exportable = {k: v for k, v in description.environment.items() if _is_exportable(k)}
-    settings += task_code.exports(workspace, exportable) + limits(workspace, limits_memory)
+    word, finding = _program_word(workspace, program)
+    settings = _indented([*_settings(workspace, limits_memory), *finding])
+    warning = description.restarts.warning
+    notes = [warning_timer.NOTE_PID] if warning else []
     if workspace.resources._script:
-        pid_file = f'"$gramway_folder/{signals.PID_FILE}"'
-        settings.append(f"/bin/sh -c 'echo $PPID' >{pid_file}")
-    word = task_code.path_word(workspace, program)
-    if description.is_bare_name:
-        name, word = workspace.executable.name, '"$gramway_program"'
-        places = " ".join(
-            task_code.path_word(workspace, path) for path in workspace.places_of_bare_name
-        )
-        settings += _FIND_PROGRAM.format(places=places, name=quote(name)).splitlines()
+        notes.append(f"""/bin/sh -c 'echo $PPID' >"$gramway_folder/{signals.PID_FILE}\"""")
     return _FUNCTION.format(
         record_signals=signal_traps(
             signals.WARNINGS if is_launched else signals.ALL, stops_worker=is_task
         ),
         times="" if is_task else " times;",  # A worker records those of all its tasks.
         signals=signals.ALL,
-        before="".join(f"    {line}\n" for line in barrier.before_program(workspace)),
+        before="".join(f"    {line}\n" for line in [*notes, *barrier.before_program(workspace)]),
         after=barrier.after_program(workspace),
         directory=task_code.path_word(workspace, description.directory),
         redirections=f"{'' if has_stdin else stdin_of(workspace)} {outputs}".strip(),
         start_feeding=live_input.start_feeding(workspace, '"$1"') if is_fed else "",
         stop_feeding=live_input.STOP_FEEDING if is_fed else "",
-        settings="\n".join(f"    {line}" for line in settings),
+        start_timer=warning_timer.start(workspace),
+        stop_timer=warning_timer.STOP if warning else "",
+        check_start=container.check_start(workspace, settings, word) if description.image else "",
+        settings=settings,
         command=" ".join(
             [
                 # In a pool, a task's `kill 0` must not reach the workers and the other tasks.
                 *(["$gramway_setsid"] if is_task and workspace.job.is_forked else []),
                 *map(quote, _env_command(workspace, str(program))),
+                *([container.command(workspace)] if description.image else []),
                 word,
                 *(task_code.word(workspace, text) for text in description.arguments),
             ]
         ),
     )
+
+
+def _indented(lines: list[str]) -> str:
+    return "\n".join(f"    {line}" for line in lines)
+
+
+def _settings(workspace: Workspace, limits_memory: bool) -> list[str]:
+    """Return the lines that set a process's variables and limits."""
+    description = workspace.description
+    lines = container.find_runtime(workspace) if description.image else []
+    # With modules or a set-up, the variables were set before those, which may have changed them.
+    lines += [] if description.modules or description.setup else exports(description.environment)
+    if "_CONDOR_NPROCS" in description.environment:  # a submit file's parallel job
+        lines.append('export _CONDOR_PROCNO="$1"')
+    if description.library_path:
+        paths = quote(":".join(description.library_path))
+        lines.append(f'export LD_LIBRARY_PATH="${{LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}}"{paths}')
+    exportable = {k: v for k, v in description.environment.items() if _is_exportable(k)}
+    lines += task_code.exports(workspace, exportable) + limits(workspace, limits_memory)
+    if description.image:
+        names = [*exportable, *(["LD_LIBRARY_PATH"] if description.library_path else [])]
+        lines += container.pass_variables(names)
+    return lines
+
+
+def _program_word(workspace: Workspace, program: Path) -> tuple[str, list[str]]:
+    """Return the shell word for the program, and the lines that find one with a bare name."""
+    if not workspace.description.is_bare_name:
+        return task_code.path_word(workspace, program), []
+    places = (task_code.path_word(workspace, path) for path in workspace.places_of_bare_name)
+    lines = [_FIND_PROGRAM.format(places=" ".join(places), name=quote(workspace.executable.name))]
+    if not workspace.description.image:  # A container has a PATH of its own.
+        lines += _CHECK_PROGRAM.splitlines()
+    return '"$gramway_program"', lines
 
 
 def stdin_of(workspace: Workspace) -> str:

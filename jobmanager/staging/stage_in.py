@@ -13,8 +13,9 @@ from gass.meter import ProgressMeter
 from gram.checksums import Checksum
 from gram.errors import Code
 from gram.file_attributes import StageIn
-from gram.locations import FILE_SCHEME, Location
+from gram.locations import FILE_SCHEME, Location, Url
 from gram.task_description import describe_task, is_for_each_task
+from jobmanager.staging.images import fetch_image
 from jobmanager.staging.mirror import Mirror, can_mirror
 from jobmanager.staging.transfers import Transfers, gateway_url
 from jobmanager.workspace.checks import unusable_cache
@@ -55,6 +56,8 @@ class _InputFetcher:
             self._fetch_input("executable", description.executable, description.executable_checksum)
         if workspace.is_fetched(description.stdin):
             self._fetch_input("stdin", description.stdin, description.stdin_checksum)
+        if isinstance(description.image, Url):
+            fetch_image(workspace, self._copier, description.image)
         if description.array:
             self._fetch_files(filterfalse(is_for_each_task, description.stage_in), self._copy)
             self._fetch_inputs_of_tasks()

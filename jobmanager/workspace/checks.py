@@ -100,6 +100,9 @@ def check_directory(workspace: Workspace) -> None:
 def _check_program(workspace: Workspace) -> None:
     """Check the job's program. Only the job itself can search its PATH for a bare name."""
     disk, description = workspace.disk, workspace.description
+    if description.image:
+        _check_in_container(workspace)
+        return
     if description.script:
         _check_interpreter(disk, description.executable.name, os.fsencode(description.script))
         return
@@ -111,6 +114,20 @@ def _check_program(workspace: Workspace) -> None:
     if workspace.host.service.uses_own_login and entry and not description.ignores_directives:
         _check_no_directives(disk, workspace.executable)
     _check_executable(disk, workspace.executable)
+
+
+def _check_in_container(workspace: Workspace) -> None:
+    """Check the image. The program and its interpreter may exist only inside that."""
+    if isinstance(image := workspace.description.image, Path) and not workspace.disk.entry(image):
+        raise GramError(
+            Code.NO_EXECUTABLE,
+            f"the image {image} was not found at the site; correct its path, or if it is on your "
+            "machine, give a relative path, as in --container ./NAME",
+        )
+    if workspace.is_fetched(workspace.description.executable):
+        _check_line_ends(
+            workspace.executable.name, workspace.disk.first_chunk(workspace.executable)
+        )
 
 
 def _check_script_name(workspace: Workspace) -> None:
@@ -162,20 +179,22 @@ def _check_executable(disk: Disk, path: Path) -> None:
         _check_interpreter(disk, path.name, disk.first_chunk(path))
 
 
-def _check_interpreter(disk: Disk, name: str, start: bytes) -> None:
-    first_line = b"".join(start[:256].partition(b"\n")[:2])
-    if not (shebang := re.match(rb"(\xef\xbb\xbf)?#![ \t]*(/\S+)", first_line)):
-        return
-    if shebang[1] or first_line.endswith(b"\r\n"):
+def _check_line_ends(name: str, start: bytes) -> None:
+    if re.match(rb"\xef\xbb\xbf#![ \t]*/|#![ \t]*/[^\n]*\r\n", start[:256]):
         raise GramError(
             Code.COULD_NOT_RUN,
             f"the script {name} was saved for Windows (CRLF line ends or a byte order mark); "
             "convert it with dos2unix",
         )
-    if not _is_program(disk, Path(os.fsdecode(shebang[2].replace(b"\0", b"")))):
+
+
+def _check_interpreter(disk: Disk, name: str, start: bytes) -> None:
+    _check_line_ends(name, start)
+    shebang = re.match(rb"#![ \t]*(/\S+)", start[:256])
+    if shebang and not _is_program(disk, Path(os.fsdecode(shebang[1].replace(b"\0", b"")))):
         raise GramError(
             Code.NO_EXECUTABLE,
-            f"the script {name} needs {os.fsdecode(shebang[2])}, which cannot run here; "
+            f"the script {name} needs {os.fsdecode(shebang[1])}, which cannot run here; "
             "correct its first line",
         )
 

@@ -10,6 +10,12 @@ It has these lines:
     succeeded           at an SSH site, the jobs that depend on this one may run
     setup failed        the job's own modules or set-up failed
     not found           the program was not on the PATH
+    no runtime          the container runtime was not on the PATH
+    checkpointed        the attempt has ended at a checkpoint
+    unsaved             a checkpoint could not be saved
+    unrestored          the directory could not be saved, or put back for another attempt
+    exhausted           the scheduler has started the script after the last attempt
+    warning sent        the program has got the job's own warning signal
     unprepared          the site's prologue failed
     untidy              the site's epilogue failed
     unstarted           a program could not be started
@@ -33,12 +39,14 @@ from pathlib import Path
 from typing import Self
 
 from adapters import signals
-from adapters.base import KILLED, OVER_CPU_TIME
+from adapters.base import KILLED, LIMIT, OVER_CPU_TIME
 from gram.errors import Code, GramError
 from gram.usage import Usage
 from jobmanager.workspace.layout import Workspace
 
 OUTCOME_UNKNOWN = "the outcome is unknown"  # `gramway adapter check` looks for this text
+
+NO_ATTEMPTS_LEFT = "the job has used all of its attempts; raise max_attempts (--max-attempts)"
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +59,13 @@ _SIGNALLED = 128
 _LEAST_USE = {_SIGNALLED + signal.SIGXCPU: 0.5, _SIGNALLED + signal.SIGKILL: 0.9}
 
 
+class Interrupted(GramError):
+    """The job was killed or lost while it ran, so another attempt may succeed."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(Code.SYSTEM_CANCELLED, message)
+
+
 class ExitRecord:
     """A parsed exit record. `parts` has the suffixes of its files."""
 
@@ -58,7 +73,7 @@ class ExitRecord:
         self._workspace, self._last_exit = workspace, workspace.run_folder / f"exit{parts[-1]}"
         self._resources = workspace.resources
         paths = (workspace.run_folder / f"record{part}" for part in parts)
-        self._text = "".join(_text(workspace, path) for path in paths)
+        self._text = "".join(text_of(workspace, path) for path in paths)
         statuses = re.findall(r"^status (\d{1,9}) (\d{1,3})$", self._text, re.MULTILINE)
         self._statuses = dict(sorted((int(rank), min(int(code), 255)) for rank, code in statuses))
         self._codes = [*self._statuses.values(), *self._numbers("launcher")]
@@ -74,6 +89,12 @@ class ExitRecord:
             return None
         record = cls(workspace, parts)
         return record if record._text.startswith(f"{FORMAT}\n") else None
+
+    @staticmethod
+    def remove(workspace: Workspace) -> None:
+        """Remove the record of the last attempt, before the site submits the job again."""
+        for path in (workspace.run_folder / "exit", workspace.script_log):
+            workspace.disk.remove(path)
 
     def received(self, name: str) -> bool:
         """True if the script itself got the signal with this name, such as USR1."""
@@ -93,6 +114,11 @@ class ExitRecord:
     def is_normal_exit(self) -> bool:
         """True if nothing in the record suggests that the job was killed."""
         return not self.was_signalled and max(self._codes, default=0) < _SIGNALLED
+
+    @property
+    def has_checkpoint(self) -> bool:
+        """True if the attempt has ended at a checkpoint, from which the job is to go on."""
+        return self._has("checkpointed")
 
     def are_results_visible(self) -> bool:
         """True if this host can see all the output and result files that the script saw."""
@@ -130,6 +156,13 @@ class ExitRecord:
             parents = " or ".join(workspace.job.spec.parents)
             message = f"the job depends on job {parents}, which did not succeed"
             raise GramError(Code.SYSTEM_CANCELLED, message)
+        self._check_restarts(detail)
+        if self._has("no runtime"):
+            runtime = workspace.host.service.container_runtime(workspace.description)
+            hint = "load its module with --module, or tell the site's admin"
+            raise GramError(
+                Code.COULD_NOT_RUN, f"{runtime} was not found on the job's host; {hint}"
+            )
         if self._has("setup failed"):
             message = "the job's modules or its setup commands failed; its stderr says why"
             raise GramError(Code.COULD_NOT_RUN, message)
@@ -141,6 +174,7 @@ class ExitRecord:
             )
         if self._has("unstarted"):
             detail = detail or "; its stderr says why"
+            detail = f" in its container{detail}" if workspace.description.image else detail
             raise GramError(
                 Code.COULD_NOT_RUN, f"{workspace.executable} could not be started{detail}"
             )
@@ -153,8 +187,24 @@ class ExitRecord:
             message = f"some of the job's output was lost{detail}; tell the site's admin"
             raise GramError(Code.OPENING_STDOUT, message)
         if self._hit_cpu_limit():
-            raise GramError(Code.SYSTEM_CANCELLED, OVER_CPU_TIME)
+            raise Interrupted(OVER_CPU_TIME)
+        warning = workspace.description.restarts.warning
+        if warning and self._has("warning sent") and warning.exit_code in self._codes:
+            raise Interrupted(
+                f"the program was {KILLED} by SIG{warning.name}, the warning of its time {LIMIT}; "
+                "have it catch the signal and save its work"
+            )
         return min(launcher[0], 255) if is_mpi else next(filter(None, self._statuses.values()), 0)
+
+    def _check_restarts(self, detail: str) -> None:
+        if self._has("exhausted"):
+            raise GramError(Code.SYSTEM_CANCELLED, NO_ATTEMPTS_LEFT)
+        if self._has("unsaved"):
+            message = f"the job's checkpoint could not be saved{detail}"
+            raise GramError(Code.IO, f"{message}; check the names of its files, and your quota")
+        if self._has("unrestored"):
+            message = f"the job's directory could not be saved or restored{detail}"
+            raise GramError(Code.IO, f"{message}; check your quota")
 
     def _launch_failure(self, code: int) -> GramError:
         if code == 127:
@@ -199,8 +249,7 @@ def unknown_outcome(workspace: Workspace) -> GramError:
             "the site was restored from a backup, and the job may have run since that was made; "
             "look for its effects before you submit it again",
         )
-    return GramError(
-        Code.SYSTEM_CANCELLED,
+    return Interrupted(
         f"the job script ended without recording an exit status, so {OUTCOME_UNKNOWN}; "
         f"it was {KILLED}, the host restarted, or the disk is full{last_script_error(workspace)}",
     )
@@ -209,11 +258,12 @@ def unknown_outcome(workspace: Workspace) -> GramError:
 def last_script_error(workspace: Workspace) -> str:
     """Return the last line of the job script's log in parentheses, or "" if there is none."""
     size = workspace.disk.size(workspace.script_log)
-    lines = _text(workspace, workspace.script_log, max(0, size - 1000)).splitlines() if size else []
+    text = text_of(workspace, workspace.script_log, max(0, size - 1000)) if size else ""
+    lines = [line for line in text.splitlines() if not line.startswith("tar: Exiting with")]
     return f" ({lines[-1].removeprefix(f'{workspace.script}: ')})" if lines else ""
 
 
-def _text(workspace: Workspace, path: Path, offset: int = 0) -> str:
+def text_of(workspace: Workspace, path: Path, offset: int = 0) -> str:
     data = bytearray()
     with suppress(OSError):
         for chunk in workspace.disk.read(path, offset):

@@ -32,7 +32,8 @@ class InputRecord:
             with suppress(OSError):  # Opening a file makes NFS ask its server about it.
                 workspace.disk.reader(path).close()
             entry = workspace.disk.entry(path) or entry
-        if version and workspace.description.array:  # Its workers make large inputs read-only.
+        # An array's workers make large inputs read-only, and a restart unpacks all of them again.
+        if version and (workspace.description.array or workspace.job.spec.may_restart):
             return version[:2] == _version_of(entry)[:2]
         return version == _version_of(entry)
 

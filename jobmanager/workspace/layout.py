@@ -13,6 +13,10 @@ The job's folder (layout 1) belongs to its account, and is the only channel to t
     environment          the script's variables, for those processes
     started              made by the script, so that it runs at most once
     attempts, submitted  how often it has been submitted, and the scheduler's last reply
+    attempts.N           the log of the attempts that follow the site's restart after attempt N
+    inputs.saved         the job's own directory as it was before the first attempt
+    restart-N/           on fork, the place of `started` after the site's Nth restart
+    image                the path of the container's image, if that was fetched
     TAG.sh, TAG/         the file that was submitted, and the place of its `started`
     heartbeat            rewritten by the script while it runs under a scheduler
     clock                rewritten by a manager, to learn the disk's time
@@ -115,6 +119,7 @@ class Workspace:
         self.kept_for_retry = self.folder / "kept-for-retry"
         self.journal = self.folder / "transfers"
         self.inputs = self.folder / "inputs"
+        self.image_note = self.folder / "image"
         self.ledger = self.folder / "ledger"
         self.has_remote_folder = self.folder / "has-remote-folder"
         self.run_folder = Path(job.spec.remote_folder or self.folder)
@@ -140,6 +145,12 @@ class Workspace:
     @property
     def disk(self) -> Disk:
         return self.host.disk
+
+    @property
+    def image(self) -> str | Path | None:
+        """The container's image as the runtime gets it. A fetched one must have been staged in."""
+        image = self.description.image
+        return os.fsdecode(self.image_note.read_bytes()) if isinstance(image, Url) else image
 
     @property
     def array(self) -> Array:
@@ -171,7 +182,7 @@ class Workspace:
 
     @cached_property
     def batch_job(self) -> BatchJob:
-        """The job as its adapter gets it for the first attempt. Raises `Refused`."""
+        """The job as its adapter gets it for the first submission. Raises `Refused`."""
         return self.host.scheduler.job(self.description, self.run_folder, tag_of(self.job.id, 1))
 
     @property

@@ -9,7 +9,6 @@ from pathlib import Path
 import gramway
 from adapters.service import Ssh
 from clients.condor import submit_file
-from clients.condor.classad.functions import FUNCTIONS
 from clients.condor.dag import parser
 from gass.rules import StagingRules
 from gatekeeper.config import (
@@ -19,6 +18,7 @@ from gatekeeper.config import (
     settings_file,
 )
 from gram.attributes import ATTRIBUTES
+from gram.classad.functions import FUNCTIONS
 from reference.pages import outdated
 from reference.settings import SAMPLE, in_sample
 from support.manual import PAGES

@@ -6,8 +6,8 @@ import re
 
 import pytest
 
-from clients.condor.classad.functions import FUNCTIONS
-from clients.condor.classad.values import ERROR, UNDEFINED
+from gram.classad.functions import FUNCTIONS
+from gram.classad.values import ERROR, UNDEFINED
 from support.classads import ATOMS, MY, SIGNS, TARGET, evaluate_text
 
 ARITIES = {"strcmp": 2, "stricmp": 2, "substr": 2, "regexp": 2, "strcat": 3, "ifThenElse": 3}

@@ -1,7 +1,7 @@
 """The ClassAds and the parts of expressions that the ClassAd tests share."""
 
-from clients.condor.classad.evaluation import evaluate
-from clients.condor.classad.syntax import parse
+from gram.classad.evaluation import evaluate
+from gram.classad.syntax import parse
 
 MY = {"ImageSize": "2000", "Owner": '"ada"', "Twice": "ImageSize * 2", "Memory": "7"}
 TARGET = {"Memory": 4096, "OpSys": "LINUX", "LoadAvg": 0.25, "HasJava": True}

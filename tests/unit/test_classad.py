@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clients.condor.classad.evaluation import evaluate
-from clients.condor.classad.functions import FUNCTIONS
-from clients.condor.classad.syntax import MAX_DEPTH, MAX_LENGTH, parse
-from clients.condor.classad.values import ERROR, UNDEFINED
+from gram.classad.evaluation import evaluate
+from gram.classad.functions import FUNCTIONS
+from gram.classad.syntax import MAX_DEPTH, MAX_LENGTH, parse
+from gram.classad.values import ERROR, UNDEFINED
 from support.classads import ATOMS, SIGNS, evaluate_text
 
 

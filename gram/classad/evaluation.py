@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from clients.condor.classad.functions import FUNCTIONS, call_function
-from clients.condor.classad.syntax import Chain, Constant, Expression, Operation, Reference
-from clients.condor.classad.values import ERROR, UNDEFINED, Special, Value, binary, truth, unary
+from gram.classad.functions import FUNCTIONS, call_function
+from gram.classad.syntax import Chain, Constant, Expression, Operation, Reference
+from gram.classad.values import ERROR, UNDEFINED, Special, Value, binary, truth, unary
 
 
 def evaluate(
@@ -49,6 +49,8 @@ class _AdEvaluator:
                 return self.value(fallback) if value is UNDEFINED else value
             case Operation("{}", operands):
                 return tuple(map(self.value, operands))
+            case Operation("time", ()) if "currenttime" in self._my:
+                return self._look_up("my", "currenttime")
         values = list(map(self.value, tree.operands))
         if tree.name in FUNCTIONS:
             return call_function(tree.name, values)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from clients.condor.classad.values import ERROR, UNDEFINED, Special, Value, binary, folded, to_int64
+from gram.classad.values import ERROR, UNDEFINED, Special, Value, binary, folded, to_int64
 
 MAX_TEXT_LENGTH = 1 << 20
 

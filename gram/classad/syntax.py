@@ -7,8 +7,8 @@ from functools import cache, lru_cache
 
 import pyparsing as pp
 
-from clients.condor.classad.functions import FUNCTIONS
-from clients.condor.classad.values import ERROR, UNDEFINED, Value, to_int64
+from gram.classad.functions import FUNCTIONS
+from gram.classad.values import ERROR, UNDEFINED, Value, to_int64
 from rsl.errors import did_you_mean, quoted
 
 MAX_LENGTH = 64 << 10

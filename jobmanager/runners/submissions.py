@@ -1,8 +1,8 @@
 """The submission of a job to a scheduler, so that it runs once even if a reply is lost.
 
-Each attempt has a tag, and a folder of that name in which the script must leave its marker
+Each submission has a tag, and a folder of that name in which the script must leave its marker
 before it does anything else. Removing that folder succeeds only while it is empty. So before
-another attempt, the last is either found, or known to have started, or made unable to start.
+another submission, the last is either found, or known to have started, or made unable to start.
 """
 
 import json
@@ -19,15 +19,16 @@ from jobmanager.link import Link
 from jobmanager.model.job import LOST_ID
 from jobmanager.script import job_script
 from jobmanager.workspace import checks
+from jobmanager.workspace.exit_record import ExitRecord
 from jobmanager.workspace.failures import cause
 from jobmanager.workspace.layout import Workspace
 
 
-class Attempts:
-    """The attempts to submit one job. Their number and the last reply are in its folder."""
+class Submissions:
+    """The submissions of one job. Their number and the last reply are in its folder."""
 
     def __init__(self, link: Link, workspace: Workspace, earlier: int = 0) -> None:
-        """`earlier` is the number of attempts that were for other pieces of an array."""
+        """`earlier` is the number that were before a restart, or for other pieces of an array."""
         self._link, self._workspace, self._earlier = link, workspace, earlier
         self._counter = workspace.folder / "attempts"
         self._reply_file = workspace.folder / "submitted"
@@ -35,13 +36,13 @@ class Attempts:
     def submit(self) -> str:
         """Submit the job and return its scheduler id. Raises `Refused` or `Unavailable`."""
         with suppress(Refused):
-            return self.recover() or self._attempt()
+            return self.recover() or self._submit_once()
         # The errors of a scheduler that is down can look like refusals. So a refusal counts only
         # if it is repeated right after a query has succeeded.
-        return self.recover() or self._attempt()
+        return self.recover() or self._submit_once()
 
     def recover(self) -> str | None:
-        """Return the scheduler id of the last attempt, or None if that attempt can never run."""
+        """Return the scheduler id of the last submission, or None if that can never run."""
         if self.count <= self._earlier:
             return None
         with suppress(Refused, Unavailable):
@@ -55,14 +56,14 @@ class Attempts:
         return scheduler_id or self.id_if_started()
 
     def abandon(self) -> str | None:
-        """Like `recover`, but if the scheduler cannot be asked, keep the attempt from starting."""
+        """Like `recover`, but if the scheduler cannot be asked, keep the job from starting."""
         try:
             return self.recover()
         except (Unavailable, Refused):
             return self.id_if_started()
 
     def id_if_started(self) -> str | None:
-        """Return the scheduler id if the last attempt has started. Otherwise prevent its start."""
+        """Return the scheduler id if the last submission has started, or prevent its start."""
         if self.prevent_start():
             return None
         with suppress(OSError, IndexError):
@@ -72,7 +73,9 @@ class Attempts:
         return LOST_ID
 
     def prevent_start(self) -> bool:
-        """Make the last attempt unable to start. Return False if it has started already."""
+        """Make the last submission unable to start. Return False if it has started already."""
+        if self._workspace.job.was_restarted and self.count <= self._earlier:
+            return True
         try:
             return self._workspace.disk.remove_if_empty(self._marker_folder)
         except OSError as error:
@@ -97,12 +100,14 @@ class Attempts:
         workspace, tag = self._workspace, self._marker_folder.name
         return replace(workspace.batch_job, tag=tag, script=workspace.run_folder / f"{tag}.sh")
 
-    def _attempt(self) -> str:
-        """Write the scripts for a new attempt, submit it, and return its scheduler id."""
+    def _submit_once(self) -> str:
+        """Write the scripts for a new submission, make it, and return its scheduler id."""
         workspace = self._workspace
         self._write_scripts()
         if self.count > self._earlier:
             workspace.disk.remove(self._job().script)
+        elif workspace.job.was_restarted:
+            ExitRecord.remove(workspace)
         self._reply_file.unlink(missing_ok=True)
         self._increment_count()
         job = replace(self._job(), _after=self._unfinished_parents())
@@ -138,7 +143,7 @@ class Attempts:
         )
 
     def _increment_count(self) -> None:
-        """Count an attempt on disk before it is made, so that a power cut cannot hide it."""
+        """Count a submission on disk before it is made, so that a power cut cannot hide it."""
         with self._counter.open("ab", buffering=0) as counter:
             counter.write(b".")
             os.fsync(counter)
