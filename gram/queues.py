@@ -1,11 +1,12 @@
 """The queues of a scheduler, as an adapter reports them and as a site publishes them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple, Self
 
 from rsl.errors import did_you_mean, printable, quoted
+from rsl.tree import canonical
 
 MAX_QUEUES = 1000
 
@@ -87,3 +88,29 @@ def _whole_number(name: str, value: Any) -> int:
         if 0 <= float(value) < 1e15:
             return int(float(value))
     raise ValueError(f"a queue's {name} takes a number, not {quoted(str(value))}")
+
+
+def read_queues(service: Mapping[str, Any]) -> Iterator[tuple[Queue, dict[str, float]]]:
+    """Yield each queue in a service's description, with its limits by canonical name."""
+    for queue in service["queues"] or [{"is_default": True, "limits": {}}]:
+        known = {key: queue[key] for key in queue.keys() & vars(Queue())}
+        limits = {canonical(key): float(limit) for key, limit in queue["limits"].items()}
+        yield read_queue(known), limits
+
+
+def queue_facts(queue: Queue, added: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a queue's known properties by canonical name. The added ones override its own."""
+    values = {**vars(queue), "cpus": queue.cpus or queue.total_slots}
+    del values["name"], values["is_default"]
+    values |= added
+    return {canonical(name): value for name, value in values.items() if value not in (None, "")}
+
+
+def typed_facts(facts: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a service's added facts, with each value converted to its expected type."""
+    numbers = {name: facts[name] for name in facts.keys() & {"memory", "disk", "cpus", "hosts"}}
+    others = {
+        name: value if isinstance(value, str | int | float) else list(map(str, value))
+        for name, value in facts.items()
+    }
+    return others | {name: int(value) for name, value in numbers.items()}

@@ -13,7 +13,7 @@ from clients.transport.user import User
 from gram.contacts import DEFAULT_SERVICE, ServiceContact, is_ssh
 from gram.errors import Code, GramError
 from gram.job_json import Json
-from gram.queues import Queue, read_queue
+from gram.queues import Queue, queue_facts, read_queues, typed_facts
 from gsi.errors import GsiError
 from rsl.errors import printable
 from rsl.tree import canonical
@@ -47,17 +47,14 @@ class QueueOffer:
     @cached_property
     def facts(self) -> Mapping[str, Any]:
         """Return the queue's properties, with those of the `facts` setting, by canonical name."""
-        values = dict(vars(self.queue))
-        del values["name"], values["is_default"]
-        values |= {
+        values = {
             "site": self.site,
             "service": self.contact.service,
             "scheduler": self.scheduler,
             "applications": list(self.applications),
-            "cpus": self.queue.cpus or self.queue.total_slots,
             **self.added_facts,
         }
-        return {canonical(name): value for name, value in values.items() if value not in (None, "")}
+        return queue_facts(self.queue, values)
 
     def accepts(self, name: str) -> bool:
         return self.attributes is None or name in self.attributes
@@ -155,16 +152,15 @@ def _offers(listing: IndexEntry, info: Json) -> Iterator[QueueOffer]:
     for service in info["services"]:
         name = str(service["name"])
         attributes = frozenset(map(canonical, service["attributes"]))
-        for queue in service["queues"] or [{"is_default": True, "limits": {}}]:
-            fields = {key: queue[key] for key in queue.keys() & vars(Queue())}
+        for queue, limits in read_queues(service):
             yield QueueOffer(
                 site=listing.name,
                 contact=listing.contact.with_service(name),
                 scheduler=str(service["scheduler"]),
-                queue=read_queue(fields),
-                limits={canonical(key): float(limit) for key, limit in queue["limits"].items()},
+                queue=queue,
+                limits=limits,
                 attributes=attributes if service["measured"] else None,
-                added_facts=_typed_facts(service["facts"]),
+                added_facts=typed_facts(service["facts"]),
                 applications=tuple(
                     str(app["name"]) for app in info["applications"] if app["service"] == name
                 ),
@@ -172,13 +168,3 @@ def _offers(listing: IndexEntry, info: Json) -> Iterator[QueueOffer]:
                 service_error=printable(service["trouble"] or ""),
                 closed=printable(service["closed"] or ""),
             )
-
-
-def _typed_facts(facts: Json) -> Json:
-    """Return a service's added facts, with each value converted to its expected type."""
-    numbers = {name: facts[name] for name in facts.keys() & {"memory", "disk", "cpus", "hosts"}}
-    others = {
-        name: value if isinstance(value, str | int | float) else list(map(str, value))
-        for name, value in facts.items()
-    }
-    return others | {name: int(value) for name, value in numbers.items()}

@@ -15,6 +15,7 @@ from gatekeeper.auth.rights import Right
 from gatekeeper.config.drains import refusal_reason
 from gatekeeper.config.policy import AttributeRule, ServicePolicy
 from gatekeeper.faces.rest.api import RouteRequest, with_date
+from gatekeeper.faces.rest.info_formats import respond_with_info
 from gatekeeper.faces.rest.paths import SPEC
 from gatekeeper.jobs.admission import placeholder_job
 from gatekeeper.jobs.service import JobService
@@ -88,7 +89,7 @@ class InfoRoutes:
             if allowed is None or name in allowed
         ]
         fields = {"version": VERSION, "services": services, "applications": applications}
-        request.exchange.respond(200, fields)
+        respond_with_info(request.exchange, settings, fields)
 
     async def _service(self, request: RouteRequest, account: Account, name: str) -> Json:
         """Describe one service. If its cached description is old, start a query and wait for it."""

@@ -17,7 +17,8 @@ _OPERATIONS = {
     "GET /v1/login": ("login", "List the issuers whose tokens the site takes. It needs no login."),
     "GET /v1/info": (
         "info",
-        "Describe the site's services, with their queues and the figures that a broker needs.",
+        "Describe the site's services, with their queues and the figures that a broker needs. "
+        "With `Accept: application/ld+json`, the description is JSON-LD in the terms of GLUE 2.0.",
     ),
     "GET /v1/openapi.json": ("describe", "Get this OpenAPI description of the API."),
     "POST /v1/delegations": (

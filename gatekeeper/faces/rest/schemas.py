@@ -8,6 +8,7 @@ from duroc.request import MAX_SUBJOBS
 from gram.arrays import TaskState
 from gram.contacts import SERVICE_NAME, SHORT_ID
 from gram.job_json import Json
+from gram.json_ld import JSON_LD
 from gram.results import Results
 from gram.states import Hold, State
 from gram.subjob import HOSTS, MAX_HOSTS_LENGTH
@@ -397,6 +398,9 @@ _STREAM = {
 }
 ERROR_RESPONSE = _json(_ref("Error"), "The request was refused, or it failed.")
 JOB_RESPONSE = _json(_JOB)
+_GRAPH = _object(**{"@context": _map(_TEXT), "@graph": _list({"type": "object"})})
+_INFO_FORMATS = {"application/json": {"schema": _ref("Info")}, JSON_LD: {"schema": _GRAPH}}
+_VARY = {"Vary": {"required": True, "schema": _text(const="Accept")}}
 
 # The responses of each operation, by its id. Any other operation responds with a job's status.
 RESPONSES: dict[str, Json] = {
@@ -419,7 +423,7 @@ RESPONSES: dict[str, Json] = {
             )
         )
     },
-    "info": {"200": _json(_ref("Info"))},
+    "info": {"200": _json(_ref("Info")) | {"content": _INFO_FORMATS, "headers": _VARY}},
     "describe": {"200": _json({"type": "object"})},
     "offer": {
         "201": _json(

@@ -3,7 +3,6 @@
 from argparse import Namespace
 from dataclasses import replace
 
-from clients.broker.ldif import as_ldif
 from clients.broker.site_query import QueueOffer, SiteReport, query_sites, resolve_service_name
 from clients.globus.reporting import as_exit_status
 from clients.settings import default_site
@@ -11,7 +10,7 @@ from clients.transport.index import IndexEntry, current_index, entry_named, has_
 from clients.transport.user import User
 from gram.errors import Code, GramError
 from gramway._cli import display
-from gramway._cli.flags import INDEX, JSON, flag, switch
+from gramway._cli.flags import INDEX, JSON, flag, one_of, switch
 from gramway._cli.lookup import required_site
 from gramway._cli.reporting import client_command, print_json, warn
 from rsl.errors import printable
@@ -22,7 +21,11 @@ _HEADING = "SITE SERVICE QUEUE SLOTS FREE WAITING HOSTS MEMORY MINUTES ARCH OPSY
 @client_command(
     "--index sites.txt",
     flag("-r SITE", "a site to show, the same as SITE"),
-    JSON,
+    one_of(
+        JSON,
+        switch("--ldif", "print the result as LDIF, in the GLUE 2.0 schema"),
+        switch("--rdf", "print the result as JSON-LD, in the terms of GLUE 2.0"),
+    ),
     INDEX,
     flag(
         "SITE",
@@ -30,7 +33,6 @@ _HEADING = "SITE SERVICE QUEUE SLOTS FREE WAITING HOSTS MEMORY MINUTES ARCH OPSY
         dest="sites",
         nargs="*",
     ),
-    switch("--ldif", "print the result as LDIF, in the GLUE 2.0 schema"),
 )
 def info(args: Namespace) -> int:
     """Show the sites. The command fails only if no site replies."""
@@ -38,7 +40,14 @@ def info(args: Namespace) -> int:
     if args.json:
         print_json(list(map(_as_json, reports)))
     elif args.ldif:
+        from clients.broker.ldif import as_ldif
+
         print(as_ldif(reports), end="")
+    elif args.rdf:
+        from gram.json_ld import as_json_ld
+
+        sites = ((report.listing.contact, report.info) for report in reports if report.info)
+        print_json(as_json_ld(sites))
     elif offers := [offer for report in reports for offer in report.offers]:
         print(display.columns([_HEADING.split(), *map(_row, offers)]))
         for note in dict.fromkeys(note for offer in offers for note in _notes(offer)):
