@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from rdflib.plugins.sparql import prepareQuery
 
 import gramway
 from gatekeeper.config import settings_file
@@ -268,5 +269,6 @@ CHECKS = {
     "rsl": parse_request,
     "xml": parse_request,
     "json": json.loads,
+    "sparql": prepareQuery,
     "python": lambda text: compile(text, "example", "exec"),
 }
