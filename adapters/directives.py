@@ -115,6 +115,7 @@ def check_job(adapter: Adapter, job: BatchJob, service: Service) -> None:
         if (adapter._needs_plain_words and name not in PBS_FILES) or name in adapter._attributes:
             for text in job.attributes[name]:
                 _check_word(name, text)
+    _check_allowed("condor_submit", [name for name, _ in job._submit_commands], service)
     _check_licenses(job, service, is_strict=adapter._licenses_are_resources)
     is_multi_host = job.job_type is JobType.MULTIPLE and (job.host_count or 1) > 1
     if is_multi_host and not (
@@ -136,11 +137,15 @@ def check_batch_script(resources: Resources, system: str, service: Service) -> N
             f"says that the script is for {BATCH_SYSTEMS[script.system]}, which {service.name} "
             "does not use; choose another site or service, or add --ignore-directives",
         )
+    _check_allowed("scheduler_options", [option.name for option in script.options], service)
+
+
+def _check_allowed(attribute: str, names: list[str], service: Service) -> None:
+    """Raise `Unsupported` for an option of the scheduler that the service does not pass on."""
     allowed = service.scheduler_options
-    for option in (option for option in script.options if allowed is not None):
-        if option.name not in (allowed or ()):
-            detail = f"has {option.name}, which {service.name} does not allow; remove it"
-            raise Unsupported("scheduler_options", f"{detail}, or ask the site's admin to allow it")
+    for name in (name for name in names if allowed is not None and name not in allowed):
+        detail = f"has {name}, which {service.name} does not allow; remove it"
+        raise Unsupported(attribute, f"{detail}, or ask the site's admin to allow it")
 
 
 def check_supported(resources: Resources, supported: Collection[str], service: str) -> None:

@@ -272,10 +272,13 @@ def _with_defaults(queue: Queue, defaults: Queue) -> Queue:
 
 def _describe_host(adapter: Adapter) -> Queue:
     """Return the system, architecture and free disk space of the host that runs the commands."""
-    text = adapter.run("/bin/sh", "-c", 'uname -sm; df -Pk "$HOME"', check=False).stdout
+    script = 'uname -sm; df -Pk "$HOME"; . /etc/os-release && echo "system $ID $VERSION_ID"'
+    text = adapter.run("/bin/sh", "-c", script, check=False).stdout
     system = re.match(r"(\S+) (\S+)\n", text)
     disk = re.search(r" (\d+) +\d+% ", text)
     fields = {"opsys": system[1], "arch": system[2]} if system else {}
+    if release := re.search(r"^system (\S+) (\S+)$", text, re.MULTILINE):
+        fields |= {"os_name": release[1], "os_version": release[2]}
     return read_queue({**fields, "disk": disk and int(disk[1]) >> 10})
 
 

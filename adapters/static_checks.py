@@ -52,7 +52,7 @@ def _check_container(description: JobDescription, service: Service) -> None:
         if service.scheduler_options is None:  # The site is the user's own.
             hint = "install Apptainer so that it is on the PATH"
         if service.uses_own_login:
-            hint = "if a module provides Apptainer, add --module apptainer"
+            hint = "add --module apptainer, or put it on your login's PATH and run gramway check"
         raise Unsupported(
             "container_image", f"needs a container runtime, and {service.name} has none; {hint}"
         )

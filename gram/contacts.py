@@ -11,6 +11,8 @@ from rsl.errors import quoted
 DEFAULT_PORT = 2119
 DEFAULT_SERVICE = "jobmanager"
 SSH_PREFIX = "ssh://"
+#: The site at this address runs jobs on the user's own machine, and needs no login.
+THIS_MACHINE = f"{SSH_PREFIX}gramway.localhost"
 SSH_SITE_PORT = 22  # It stands for the real port of an SSH site, which changes at each start.
 LOGIN_NEEDED = "a new SSH login is needed; run `gramway login {site}` in a terminal"
 

@@ -109,6 +109,7 @@ class _ServiceMapper:
             "isDefault": bool(self._service.get("is_default")),
             "manager": self._manager,
             "attribute": list(self._service["attributes"]),
+            "image": list(self._service.get("images", ())),
         }
         return GlueEntity(classes, extensions, self._facts)
 
@@ -155,6 +156,8 @@ class _ServiceMapper:
             environment = {
                 "Platform": _PLATFORMS.get(str(facts["arch"]), facts["arch"]),
                 "OSFamily": facts["opsys"],
+                "OSName": facts.get("osname"),
+                "OSVersion": facts.get("osversion"),
                 "MainMemorySize": facts["memory"],
                 "TotalInstances": facts.get("hosts"),
                 "ConnectivityIn": "UNDEFINED",

@@ -11,7 +11,7 @@ from rsl.tree import canonical
 MAX_QUEUES = 1000
 
 _MAX_TEXT_LENGTH = 200
-_TEXT_FIELDS = ("name", "arch", "opsys")
+_TEXT_FIELDS = ("name", "arch", "opsys", "os_name", "os_version")
 _ARCHITECTURES = {"amd64": "x86_64", "arm64": "aarch64", "intel": "i686"}
 
 
@@ -45,6 +45,8 @@ class Queue:
     max_wall_time: int | None = None  # minutes
     arch: str = ""
     opsys: str = ""
+    os_name: str = ""  # such as debian; this and the next are as in /etc/os-release
+    os_version: str = ""
 
     @classmethod
     def _of(cls, nodes: Iterable[ComputeNode], **overrides: Any) -> Self:

@@ -11,7 +11,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from gram.attributes import Attributes
-from gram.batch_script import BatchScriptTerms, read_batch_script_terms
+from gram.batch_script import MAX_OPTIONS, BatchScriptTerms, read_batch_script_terms
 from gram.errors import Code
 from rsl.errors import is_plain_text, quoted
 from rsl.tree import Literal, Sequence
@@ -61,6 +61,7 @@ class Resources:
     gpu_type: str | None = None
     qos: str | None = None
     constraint: str | None = None
+    _submit_commands: tuple[tuple[str, str], ...] = ()  # to add to HTCondor's submit description
     _has_count: bool = True  # If not, a batch script leaves the number of tasks to its scheduler.
     _script: BatchScriptTerms | None = None
 
@@ -105,6 +106,7 @@ class Resources:
             "gpu_type": self.gpu_type,
             "min_disk": self.disk_megabytes,
             "licenses": ",".join(f"{name}:{count}" for name, count in self.licenses.items()),
+            "condor_submit": ",".join(name for name, _ in self._submit_commands),
             "email_address": self.email_address,
             **{f"email_on_{event}": "yes" for event in sorted(self.email_on)},
             **{name: " ".join(texts) for name, texts in self.attributes.items()},
@@ -146,6 +148,7 @@ def read_resources(attributes: Attributes) -> Resources:
         gpu_type=_plain_text(attributes, "gpu_type"),
         qos=_plain_text(attributes, "qos"),
         constraint=_plain_text(attributes, "constraint"),
+        _submit_commands=_submit_commands(attributes),
         _has_count="count" in attributes or not script,
         _script=script,
         queue=_plain_text(attributes, "queue"),
@@ -227,6 +230,18 @@ def _licenses(attributes: Attributes) -> Iterator[tuple[str, int]]:
                 yield name, int(count)
             case _:
                 attributes.refuse("licenses", "takes names, or pairs as in (licenses=(matlab 2))")
+
+
+def _submit_commands(attributes: Attributes) -> tuple[tuple[str, str], ...]:
+    pairs = attributes.pairs("condor_submit", "(+Site '\"north\"')")
+    if len(pairs) > MAX_OPTIONS:
+        attributes.refuse("condor_submit", f"has more than {MAX_OPTIONS} commands; use fewer")
+    for name, value in pairs:
+        is_line = value.strip() and is_plain_text(value) and not value.rstrip().endswith("\\")
+        if not (re.fullmatch(r"(?:\+|(?i:my)\.)?[A-Za-z_]\w*", name, re.ASCII) and is_line):
+            problem = f"cannot hold {quoted(f'{name} = {value}')}"
+            attributes.refuse("condor_submit", f"{problem}; give a name and a value of one line")
+    return tuple(pairs)
 
 
 def _mail_events(attributes: Attributes) -> frozenset[str]:

@@ -60,6 +60,11 @@ _IS_RUNNING = "(JobStatus == 2 || (JobStatus == 1 && CurrentHosts > 0))"
 _WALL_TIME_HOLD = "it reached its limit of wall time; raise max_wall_time or max_time"
 # HTCondor may requeue a parallel job that its shadow has held, but it keeps the hold's reason.
 _WAS_OVER_TIME = f'HoldReason =?= "{_WALL_TIME_HOLD}"'
+# These would change what runs, or hide the job from its polls. They are without underscores.
+_RESERVED_COMMANDS = (
+    "queue|if|elif|else|endif|include|use|error|warning|(job)?universe|executable|cmd|arguments|args"
+    "|env(ironment)?|initialdir|iwd|(should)?transfer.*|gramway.*|cluster(id)?|proc(id|ess)|dollar"
+)
 _PARALLEL_UNIVERSE = 11
 _LONGEST_HOLD_SECONDS = 86400  # a held job is kept if a pool's rule releases it within this time
 _OUTCOME_ATTRIBUTES = (
@@ -75,7 +80,9 @@ _POLL_ATTRIBUTES = (
 
 class Condor(BatchSystemAdapter):
     title = "HTCondor"
-    honours = base.COMMON.union({"min_disk", "cpus", JobType.CONDOR}) - _UNSUPPORTED
+    honours = (
+        base.COMMON.union({"min_disk", "cpus", "condor_submit", JobType.CONDOR}) - _UNSUPPORTED
+    )
     directive_prefix = ""  # the directives go into the submit description
     id_variable = "CONDOR_CLUSTER"
     busy = "MAX_JOBS_(SUBMITTED|PER_OWNER)|Can't find address|Failed to fetch ads|SECMAN"
@@ -86,6 +93,9 @@ class Condor(BatchSystemAdapter):
     def check(self, job: BatchJob) -> None:
         if job._packs and job.processes > 1:
             raise Unsupported("count", "cannot be above 1 in an array on HTCondor; use cpus")
+        for name, _ in job._submit_commands:
+            if re.fullmatch(_RESERVED_COMMANDS, re.sub(r"^\+|^my\.|_", "", name.lower())):
+                raise Unsupported("condor_submit", f"cannot hold {name}, which gramway sets itself")
         if job.count % (job.host_count or 1):
             raise Unsupported("host_count", "must divide count on HTCondor; make count a multiple")
 
@@ -153,7 +163,8 @@ class Condor(BatchSystemAdapter):
         lines = [f"{name} = {value}" for name, value in commands.items() if value]
         # Later lines win, so the site's directives are defaults. $(...) keeps their conditions.
         count = job._packs or (1 if is_parallel else slots)
-        return "\n".join([*job.directives, *lines, f"queue {count}\n"])
+        own = (f"{name} = {text.replace('$', '$(DOLLAR)')}" for name, text in job._submit_commands)
+        return "\n".join([*job.directives, *own, *lines, f"queue {count}\n"])
 
     def _slots(self, job: BatchJob) -> int:
         """Return how many slots the job takes. GPUs are per slot, so a GPU job takes few."""

@@ -16,6 +16,7 @@ from clients.jobs.events import listen
 from clients.jobs.file_grants import FileGrants, sources_of
 from clients.jobs.https_job import BEFORE_QUEUE, HttpsJob
 from clients.jobs.site_session import HttpsSession, is_surely_refused
+from clients.results.live_output import stream_if_running
 from clients.results.plan import OutputPlan
 from clients.terminal.progress import Notify, without_repeats
 from clients.transport.https_client import HttpsClient
@@ -26,6 +27,7 @@ from gram.contacts import JobContact, ServiceContact, is_ssh
 from gram.errors import Code, GramError
 from gsi.credential import current_proxy
 from gsi.errors import GsiError
+from rsl.errors import printable
 from rsl.tree import is_multi
 
 T = TypeVar("T")
@@ -223,10 +225,18 @@ class BulkSubmitter(ExitStack):
         site = tracked.job.api.site
         self._watched[tracked.job.fields["job"]] = tracked
         self._release_inputs(tracked)
+        self._follow(tracked)
         if (site.host, site.port) not in self._listening:
             api = self._listening[site.host, site.port] = tracked.job.api.clone()
             self.callback(api.retire)
             listen(api, self._earliest[site.host, site.port], self.events)
+
+    def _follow(self, tracked: TrackedJob) -> None:
+        """Stream a running job's output if its file asks for that, and say why a job is held."""
+        if tracked.job and self._stays:
+            stream_if_running(tracked.job, tracked.outputs)
+            if tracked.job.fields["held_before"]:
+                self._notify(printable(f"{tracked.job.contact}: {tracked.job.fields['reason']}"))
 
     def _release_inputs(self, tracked: TrackedJob) -> None:
         if tracked.job and tracked.job.fields["state"] not in BEFORE_QUEUE:
@@ -259,6 +269,7 @@ class BulkSubmitter(ExitStack):
             return None
         tracked.job.fields = event
         self._release_inputs(tracked)
+        self._follow(tracked)
         return tracked
 
     def _renew_proxy(self) -> None:

@@ -10,13 +10,17 @@ from itertools import groupby
 
 from clients.broker.matcher import Requirement, ResolvedRequest, RuledOut, alternatives_of, resolve
 from clients.broker.site_query import QueueOffer, query_sites
+from clients.jobs.requests import uses_gass_url
 from clients.terminal.progress import Notify
 from clients.transport.index import IndexEntry, current_index
 from clients.transport.retry import is_temporary
 from clients.transport.user import User
 from duroc.request import MAX_ALTERNATIVES, Alternative, SubjobRequest
 from gram.contacts import ServiceContact
+from gram.containers import SENT, is_allowed, is_in_registry
 from gram.errors import Code, GramError
+from gram.locations import is_url
+from rsl.errors import printable
 from rsl.printer import unparse
 from rsl.tree import Boolean, Relation, Request
 
@@ -133,6 +137,8 @@ class Broker:
             name, is_exact = need.relation.name, need.relation.operator == "="
             if name == "application" and not need.is_met_by(list(offer.applications)):
                 raise RuledOut(f"it does not offer {need}")
+            if name == "containerimage" and need.texts:
+                _check_image(need, offer)
             if name == "queue" and is_exact and offer.scheduler == "fork" and not self._is_named:
                 raise RuledOut("it has no queues")
         return resolve(needs, offer), wanted.rank(offer) if wanted.rank else 0
@@ -209,6 +215,15 @@ class Broker:
         head = "no site can run the job; request less, or see `gramway info`"
         code = Code.CANNOT_CONNECT if all(errors) else Code.UNSUPPORTED_VALUE
         return GramError(code, "\n  ".join([head, *lines]))
+
+
+def _check_image(need: Requirement, offer: QueueOffer) -> None:
+    if not offer.images:
+        raise RuledOut("it has no container runtime")
+    text = need.texts[0].removeprefix("file://")
+    is_sent = uses_gass_url(need.relation) or (is_url(text) and not is_in_registry(text))
+    if not is_allowed(SENT if is_sent else text, offer.images):
+        raise RuledOut(printable(f"it runs only the images {', '.join(offer.images)}"))
 
 
 def _describe_fit(fit: _Fit, verdict: str) -> str:

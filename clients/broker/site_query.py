@@ -36,6 +36,7 @@ class QueueOffer:
     attributes: frozenset[str] | None  # those that the service supports; None if unknown
     added_facts: Mapping[str, Any]  # the service's `facts` setting
     applications: tuple[str, ...]
+    images: tuple[str, ...] = ()  # the patterns of the container images that the service runs
     is_general_purpose: bool  # whether it takes jobs that name no application
     service_error: str  # what is wrong with the service, or ""
     closed: str  # why the service takes no jobs, or ""
@@ -164,6 +165,7 @@ def _offers(listing: IndexEntry, info: Json) -> Iterator[QueueOffer]:
                 applications=tuple(
                     str(app["name"]) for app in info["applications"] if app["service"] == name
                 ),
+                images=tuple(map(str, service.get("images", ()))),
                 is_general_purpose=name in general,
                 service_error=printable(service["trouble"] or ""),
                 closed=printable(service["closed"] or ""),

@@ -11,9 +11,11 @@ from clients.jobs.defaults import is_fresh
 from clients.results.plan import OutputPlan
 from gram.arrays import PLACEHOLDER, fill, with_braces
 from gram.attributes import plain_texts
+from gram.job_rules import RULES
+from gram.restarts import RESTART_ATTRIBUTES
 from rsl.parser import parse
 from rsl.printer import unparse
-from rsl.tree import Boolean, Request, assignment, relations
+from rsl.tree import Boolean, Request, assignment, canonical, relations
 
 _MAY_VARY = ("arguments", "filestagein", "results")
 # Each job needs these for itself, or must be controlled by itself.
@@ -24,6 +26,7 @@ _NOT_FOR_TASKS = (
     "filesyncout",
     "array",
     "each",
+    *map(canonical, [*RESTART_ATTRIBUTES, *RULES]),
 )
 
 
@@ -31,6 +34,8 @@ def as_array(jobs: Sequence[BulkRequest]) -> BulkRequest | None:
     """Return the array whose task N does just what job N would do, or None if there is none."""
     first = jobs[0]
     if len(jobs) < 2 or not first.outputs or not _can_be_task(first.broker_request.request):
+        return None
+    if any(job.outputs and job.outputs.streamed for job in jobs):
         return None
     has_braces = PLACEHOLDER in with_braces(unparse(first.broker_request.request))
     if has_braces or any(_fixed_parts(job) != _fixed_parts(first) for job in jobs):

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from fnmatch import fnmatch
 from typing import NoReturn, TypeVar
 
+from clients.condor.known_commands import SPELLINGS
 from clients.condor.macros import Macros, number_in
 from clients.lines import SourceLine
 from clients.terminal.progress import Notify
@@ -15,20 +16,6 @@ from rsl.errors import did_you_mean, quoted
 T = TypeVar("T")
 
 _SET_BY_SITE = r"X509_|BEARER_TOKEN|GRAMWAY_|(?:HOME|LOGNAME|USER|PWD)$"  # `getenv` skips these
-SPELLINGS = {
-    "arguments": ("args",),
-    "environment": ("env",),
-    "input": ("stdin",),
-    "output": ("stdout",),
-    "error": ("stderr",),
-    "initialdir": ("initial_dir", "iwd"),
-    "log": ("userlog",),
-    "priority": ("prio",),
-    "rank": ("preferences",),
-    "machine_count": ("node_count",),
-    "java_vm_args": ("java_vm_arguments",),
-    "batch_name": ("jobbatchname",),
-}
 
 
 class JobCommands:

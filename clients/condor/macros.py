@@ -16,6 +16,7 @@ MAX_EXPANSION = 1 << 20
 MAX_DEPTH = 64
 
 NAME = r"[\w.]+"
+NODE = "$(Node)"  # It stays in a parallel job's values until each process starts.
 
 _OPENING = re.compile(
     r"\$(\$|ENV|INT|REAL|CHOICE|SUBSTR|RANDOM_CHOICE|RANDOM_INTEGER|BASENAME|DIRNAME|F[fpdnxqab]*|)\(",
@@ -106,9 +107,7 @@ class Macros:
         if not re.fullmatch(NAME, name):
             return f"$({inner})"
         if name.lower() == "node" and not self.is_defined("node"):
-            raise ValueError(
-                "$(Node) is not supported; a process finds its number in $GRAMWAY_RANK"
-            )
+            return NODE if self.get("universe").lower() in ("parallel", "mpi") else default
         return "$" if name.lower() == "dollar" else self.get(name) or default
 
     def _value_of(self, word: str) -> str:

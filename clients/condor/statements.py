@@ -10,6 +10,8 @@ from pathlib import Path
 
 from clients.condor.macros import NAME, Macro, Macros, expand_self_reference, number_in
 from clients.lines import SourceLine, lines_of, statements_of
+from clients.terminal.progress import Notify
+from gram.errors import GramError
 from rsl.errors import RslError, quoted
 from rsl.source import SourceText
 from rsl.tree import Request
@@ -35,6 +37,13 @@ class _Branch:
     line: SourceLine
     word: str
     condition: str
+
+
+@dataclass
+class _NoMatch(Exception):
+    """A `queue matching` has found nothing. That is an error unless the file queues other jobs."""
+
+    error: GramError
 
 
 Statement = Macro | _QueueStatement | _Branch
@@ -94,7 +103,7 @@ class SubmitContext:
 
 
 def queued_jobs(
-    statements: list[Statement], context: SubmitContext, used: set[str]
+    statements: list[Statement], context: SubmitContext, used: set[str], notify: Notify
 ) -> Iterator[tuple[SourceLine, Macros]]:
     """Yield the queue line and the macros of each job.
 
@@ -104,6 +113,7 @@ def queued_jobs(
     common = dict.fromkeys(["cluster", "clusterid"], str(context.cluster))
     # One for each open `if`: whether its current branch is taken, or None if no later one can be.
     branches: list[bool | None] = []
+    unmatched: list[GramError] = []
     for statement in statements:
         macros = Macros(table, common, used)
         if isinstance(statement, _Branch):
@@ -116,7 +126,11 @@ def queued_jobs(
             table[key] = statement._replace(text=text)
         else:
             table |= context.after
-            count, items = _items(statement, macros, context.folder)
+            try:
+                count, items = _items(statement, macros, context.folder)
+            except _NoMatch as no_match:
+                unmatched.append(no_match.error)
+                continue
             if process + count * len(items) > MAX_JOBS:
                 raise statement.line.error(f"a file queues at most {MAX_JOBS:,} jobs; split it")
             for index, item in items:
@@ -127,6 +141,10 @@ def queued_jobs(
                     own["jobid"] = f"{context.cluster}.{process}"
                     yield statement.line, Macros(table, common | own | item, used)
                     process += 1
+    if unmatched and not process:
+        raise unmatched[0]
+    for error in unmatched:
+        notify(str(error))
 
 
 def _predefined(file: str) -> dict[str, Macro]:
@@ -191,7 +209,10 @@ def _items(
     text = match[5].strip() if kind == "matching" or not match[1] else rest[1].strip()
     rows = _rows(queue, kind, text, folder)
     if kind == "matching":
-        rows = _matches(rows, (match[1] or "").lower(), folder)
+        patterns, wanted = quoted(" ".join(rows)), (match[1] or "").lower()
+        if not (rows := _matches(rows, wanted, folder)):
+            what = {"files": "no file", "dirs": "no folder"}.get(wanted, "nothing")
+            raise _NoMatch(queue.line.error(f"{what} matches {patterns}; correct the pattern"))
     chosen = slice(*(int(bound) if bound else None for bound in match.group(2, 3, 4)))
     return count, [(index, _fields(names, row)) for index, row in list(enumerate(rows))[chosen]]
 

@@ -2,13 +2,19 @@
 
 from clients.jobs import requests
 from clients.jobs.handle import JobHandle, Wake
-from gram.contacts import is_ssh
+from gram.contacts import DEFAULT_SERVICE, THIS_MACHINE, is_ssh
 from gram.job_json import BEING_STOPPED, TO_BE_SENT, Json
+from gram.job_rules import RULES
 from gram.messages import Status
 from gram.states import State
-from rsl.tree import Request
+from rsl.tree import Request, canonical
 
 _STAYS_ON = "this machine must be on and logged in"
+
+
+def is_cluster(host: str) -> bool:
+    """True for an SSH site whose jobs run on another machine."""
+    return is_ssh(host) and host != THIS_MACHINE
 
 
 def is_decided(status: Status) -> bool:
@@ -56,4 +62,28 @@ def needs_of_this_machine(status: Status, request: Request, service: str) -> lis
             and not requests.is_array(request)
         ),
     }
-    return [sentence for sentence, applies in needs.items() if applies]
+    sentences = [sentence for sentence, applies in needs.items() if applies]
+    return [*sentences, *filter(None, [restarts_need_this_machine(request, service)])]
+
+
+def restarts_need_this_machine(request: Request, service: str) -> str:
+    """Return a sentence if a job at an SSH site has restarts or rules that its scheduler lacks."""
+    names = [name for name in ("max_retries", "success_exit_code", *RULES) if _has(request, name)]
+    if names and not requests.is_array(request):
+        return f"this machine applies the job's {' and '.join(names)}; {_STAYS_ON} for that"
+    if not _has(request, "checkpoint_exit_code"):
+        return ""
+    from adapters.registry import BUILT_IN
+
+    adapter = BUILT_IN.get(service.removeprefix(f"{DEFAULT_SERVICE}-"))
+    if not (adapter and adapter._requeue_command):
+        return f"the scheduler cannot requeue the job after a checkpoint; {_STAYS_ON} for that"
+    if _has(request, "warning_signal") or _has(request, "script"):
+        return ""
+    return (
+        "at its time limit, the job waits for this machine to start it again; --signal avoids that"
+    )
+
+
+def _has(request: Request, name: str) -> bool:
+    return requests.has(request, canonical(name))

@@ -4,6 +4,7 @@ import math
 import secrets
 import time
 from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
@@ -153,6 +154,14 @@ class HttpsJob(JobHandle):
     def peek(self, request: OutputRequest) -> _Download:
         """Yield a stream without marking it as read, and return the offset of its end."""
         return self._read(request.stream, request, peek=True)
+
+    def peek_part(self, stream: str, start: int, end: int | None) -> Iterator[bytes]:
+        """Like `peek`, for the bytes between two offsets. None is the stream's end."""
+        with closing(self.peek(OutputRequest(stream, start))) as chunks:
+            for chunk in chunks:
+                yield chunk if end is None else chunk[: end - start]
+                if end is not None and (start := start + len(chunk)) >= end:
+                    return
 
     def output_to_save(self, request: OutputRequest) -> Iterator[bytes]:
         end = yield from self.peek(request)

@@ -34,6 +34,14 @@ def are_equal(first: Path, second: Path) -> bool:
     return second.is_file() and filecmp.cmp(first, second, shallow=False)
 
 
+def starts_with(whole: Path, start: Path) -> bool:
+    if not start.is_file():
+        return False
+    with whole.open("rb") as first, start.open("rb") as second:
+        chunks = iter(lambda: second.read(1 << 20), b"")
+        return all(first.read(len(chunk)) == chunk for chunk in chunks)
+
+
 def free_name(place: Path, suffix: str) -> Path:
     name = f"{place}.{suffix}"
     names = itertools.chain([name], (f"{name}.{number}" for number in itertools.count(2)))

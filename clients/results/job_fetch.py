@@ -16,8 +16,8 @@ from clients.results.user_log import log_end
 from clients.results.writer import FetchJournal, ResultWriter
 from clients.transport.retry import is_temporary, with_retries
 from gram.arrays import TaskStatus
+from gram.attempts import attempts_in, output_that_counts
 from gram.errors import Code, GramError
-from gram.messages import OutputRequest
 from gram.moved import Moved
 from rsl.errors import printable, quoted
 
@@ -168,8 +168,19 @@ class JobFetcher:
         """Write stdout, stderr or both to `path`, as the plan says."""
         sizes = dict(zip(STREAMS, self._status.stream_sizes or (0, 0), strict=True))
         names = [name for name in STREAMS if getattr(self._plan, name) == path and sizes[name]]
-        chunks = (chunk for name in names for chunk in self._job.peek(OutputRequest(name)))
-        self._writer.save("stream", Path(path), [], chunks, is_expendable=not names)
+        is_streamed = any(getattr(self._plan, name) == path for name in self._plan.streamed)
+        # The stream that has begun to arrive comes first, so that the file only grows.
+        names.sort(key=lambda name: name not in self._plan.streamed)
+        attempts = [] if is_streamed else attempts_in(self._job.fields)
+        chunks = (
+            chunk
+            for name in names
+            for start, end in output_that_counts(attempts, name)
+            for chunk in self._job.peek_part(name, start, end)
+        )
+        self._writer.save(
+            "stream", Path(path), [], chunks, is_expendable=not names, may_extend=is_streamed
+        )
 
     def _write_log(self) -> None:
         if self._plan.log and not self._journal.place_of("log"):

@@ -28,7 +28,7 @@ from gram.errors import Code, GramError
 from gram.job_json import Json
 from rsl.tree import Request
 
-FORMAT = 4
+FORMAT = 5
 
 _MONTHS_KEPT = 3
 

@@ -43,6 +43,7 @@ class OutputPlan:
     stdout: str | None = None
     stderr: str | None = None
     log: str | None = None
+    streamed: list[str] = field(default_factory=list)  # the streams that arrive while the job runs
 
     @classmethod
     def of(cls, request: Request, folder: Path | str = ".") -> Self | None:

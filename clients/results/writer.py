@@ -17,6 +17,7 @@ from clients.jobs.local_changes import (
     has_changed,
     has_moved,
     notice_of,
+    starts_with,
 )
 from clients.jobs.private_keys import holds_key
 from clients.results import pending
@@ -131,8 +132,12 @@ class ResultWriter:
         *,
         is_program: bool = False,
         is_expendable: bool = False,
+        may_extend: bool = False,
     ) -> None:
-        """Write a file. With `is_expendable`, drop the file if another one has its path."""
+        """Write a file. With `is_expendable`, drop the file if another one has its path.
+
+        With `may_extend`, it replaces any file whose content it starts with.
+        """
         key, planned = _key(name, chosen, parts), chosen.joinpath(*parts)
         place = preferred = self.make_folder(chosen, parts[:-1]) / parts[-1] if parts else chosen
         if conflict := self._conflict(place, chosen, is_folder=False):
@@ -142,6 +147,8 @@ class ResultWriter:
         def rename(partial: str, target: str) -> None:
             # The name is chosen last, because the user may edit the file during the download.
             with pending.locked("arrivals"):
+                if may_extend and starts_with(Path(partial), Path(target)):
+                    os.unlink(target)
                 if copy := self._copy_of(Path(partial), preferred):
                     os.unlink(partial)
                     self.places[planned] = copy

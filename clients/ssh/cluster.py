@@ -1,4 +1,4 @@
-"""The questions that an SSH site asks its cluster: the account, the home and the schedulers."""
+"""The questions that an SSH site asks its cluster: the account, the home and the programs."""
 
 import re
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Any
 
 from adapters.commands import Command
 from adapters.errors import Unavailable
-from adapters.service import OwnLogin, Service, Ssh
+from adapters.service import CONTAINER_RUNTIMES, OwnLogin, Service, Ssh
 from adapters.ssh.shell import SshShell
 from gram.errors import Code, GramError
 
@@ -34,7 +34,9 @@ def describe_cluster(login: OwnLogin, scratch: str) -> dict[str, Any]:
         return value
 
     try:
-        find = Command(["/bin/sh", "-c", _FIND, "sh", *SCHEDULER_COMMANDS.values()])
+        find = Command(
+            ["/bin/sh", "-c", _FIND, "sh", *SCHEDULER_COMMANDS.values(), *CONTAINER_RUNTIMES]
+        )
         user, *found = shell.run(find, seconds).stdout.split("\n")
         home = value_of("HOME")
         folder = _VARIABLE.sub(lambda match: value_of(match[1] or match[2]), scratch)
@@ -46,6 +48,7 @@ def describe_cluster(login: OwnLogin, scratch: str) -> dict[str, Any]:
         "user": user,
         "home": home,
         "schedulers": [name for name, command in SCHEDULER_COMMANDS.items() if command in found],
+        "runtime": next((name for name in CONTAINER_RUNTIMES if name in found), ""),
         "scratch_setting": scratch,
         "scratch": folder and str(Path(home, folder.removeprefix("~/"))),
     }

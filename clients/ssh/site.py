@@ -1,6 +1,7 @@
 """An SSH site as a command sees it: a login, and a personal site that is started when needed."""
 
 import fcntl
+import getpass
 import json
 import os
 import signal
@@ -20,7 +21,7 @@ from clients.ssh import login
 from clients.state import make_state_folder, state_folder
 from gass.files import atomic_write
 from gram import ssh_site_files as files
-from gram.contacts import ServiceContact, is_ssh, ssh_destination
+from gram.contacts import THIS_MACHINE, ServiceContact, is_ssh, ssh_destination
 from gram.errors import Code, GramError
 from gsi.credential import Credential, read_public, read_secret
 from gsi.ssh import SshLogin
@@ -32,7 +33,7 @@ _START_SECONDS, _CHECK_SECONDS = 30.0, 0.05
 
 @cache
 def ssh_site(address: str) -> "SshSite":
-    return SshSite(address)
+    return (LocalSite if address == THIS_MACHINE else SshSite)(address)
 
 
 def known_addresses() -> list[str]:
@@ -188,6 +189,17 @@ class SshSite:
         cause = log.read_text(errors="replace").strip().rpartition("\n")[2]
         message = f"the site for {self.address} did not start on this machine ({cause}); see {log}"
         return GramError(Code.SITE_FAULT, message)
+
+
+class LocalSite(SshSite):
+    """The site for a submit file's local jobs. Unlike a private site, it outlives its command."""
+
+    def log_in(self) -> None:
+        """Do nothing, since the jobs run on this machine."""
+
+    def cluster(self, *, asks_again: bool = False) -> dict[str, Any]:
+        home = str(Path.home())
+        return {"user": getpass.getuser(), "home": home, "schedulers": [], "scratch": ""}
 
 
 def unattended_environment() -> dict[str, str]:

@@ -80,7 +80,7 @@ class WaitNotice:
     """A printer of the reason why a job waits, once that reason has lasted for a moment.
 
     It prints whole lines, since the job's output may arrive at any time. Where no terminal would
-    show them, it prints only that a login is needed.
+    show them, it prints only that a login is needed, or that one of the job's rules has held it.
     """
 
     def __init__(self, line: ProgressLine) -> None:
@@ -92,10 +92,11 @@ class WaitNotice:
         reason = "" if has_ended or staging_progress(job) else job.get("reason") or ""
         needs_login = LOGIN_NEEDED.partition(";")[0] in (job.get("reason") or "")
         reason = job["reason"] if needs_login else reason
+        is_held = job.get("held_before") and job.get("attempts")
         if reason != self._reason:
             self.close()
             self._reason = reason
-            if reason and reason not in self._shown and (self._line or needs_login):
+            if reason and reason not in self._shown and (self._line or needs_login or is_held):
                 self._timer = threading.Timer(_NOTICE_SECONDS, self._print, [reason])
                 self._timer.start()
 

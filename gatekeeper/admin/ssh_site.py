@@ -25,7 +25,7 @@ from gatekeeper.config.settings import FILE_NAME, FORMAT
 from gatekeeper.errors import SiteError
 from gatekeeper.launcher import process
 from gram import ssh_site_files as files
-from gram.contacts import ssh_destination
+from gram.contacts import THIS_MACHINE, ssh_destination
 
 
 def main(folder: Path, plan: dict[str, Any]) -> int:
@@ -65,8 +65,13 @@ def _settings_text(plan: dict[str, Any], port: int) -> str:
     ssh = {"host": ssh_destination(plan["address"])[1], **{k: cluster[k] for k in ("user", "home")}}
     if scratch := cluster["scratch"]:
         ssh |= {"scratch": scratch, "jobs_folder": f"{scratch}/.gramway/remote"}
+    service: dict[str, Any] = {"ssh": ssh}
+    if runtime := cluster.get("runtime"):
+        service["container"] = {"runtime": runtime}
+    if plan["address"] == THIS_MACHINE:
+        top_level["default_service"], service = "fork", {}
     for adapter in [*cluster["schedulers"], "fork"]:
-        top_level[f"services.{adapter}"] = {"adapter": adapter, "ssh": ssh}
+        top_level[f"services.{adapter}"] = {"adapter": adapter, **service}
     lines = (f"{key} = {toml_value(value)}\n" for key, value in top_level.items())
     return "# gramway rewrites this file each time that it starts the site.\n" + "".join(lines)
 

@@ -15,7 +15,7 @@ from clients.state import state_folder
 from clients.transport.https_client import HttpsClient
 from clients.transport.index import contact_named, current_index, has_index
 from clients.transport.user import User
-from gram.contacts import SHORT_ID, JobContact, ServiceContact
+from gram.contacts import SHORT_ID, THIS_MACHINE, JobContact, ServiceContact
 from gram.errors import Code, GramError
 from gram.states import State
 from gramway._cli.reporting import warn
@@ -33,6 +33,8 @@ def site_for(
     args: Namespace, default: ServiceContact | None, in_file: str
 ) -> ServiceContact | None:
     """Return the site for a job whose own file may name one, or None if the broker chooses."""
+    if in_file == THIS_MACHINE:  # A private site is on this machine too.
+        return default if default and has_no_site(args) else ServiceContact.parse(in_file)
     if in_file and args.site is None:
         return contact_named(in_file)
     return default or (named_site(args) if has_index() else required_site(args))

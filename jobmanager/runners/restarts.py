@@ -89,15 +89,18 @@ class Restarts:
         raise GramError(Code.SYSTEM_CANCELLED, status.interruption)
 
     def _hold_after_exit(self) -> RuleState | None:
-        rules = self._run.rules()
-        return rules.hold_by("on_exit_hold") if rules.value_of("on_exit_hold") is True else None
+        is_held = self._is("on_exit_hold", True)
+        return self._run.rules().hold_by("on_exit_hold") if is_held else None
+
+    def _is(self, rule: str, value: bool) -> bool:
+        """True if the job has the rule, and it has this value now."""
+        return rule in self._policy.rules.texts and self._run.rules().value_of(rule) is value
 
     def _wants_another_run(self, has_failed: bool) -> bool:
         """With retries, a rule can only end them early. Without, `on_exit_remove` decides."""
-        rules = self._run.rules()
         if self._policy.retries is None:
-            return rules.value_of("on_exit_remove") is False
-        is_final = True in map(rules.value_of, ["retry_until", "on_exit_remove"])
+            return self._is("on_exit_remove", False)
+        is_final = self._is("retry_until", True) or self._is("on_exit_remove", True)
         return has_failed and self._has_retries and not is_final
 
     @property

@@ -30,8 +30,7 @@ class Rules:
         self._texts, self._now = description.restarts.rules.texts, time.time()
 
     def value_of(self, rule: str) -> bool | Special:
-        """Return whether a rule is true now. It is undefined if the job does not have it."""
-        return truth(self._evaluate(self._texts.get(rule, "undefined"), self._now))
+        return truth(self._evaluate(self._texts[rule], self._now))
 
     def hold_by(self, rule: str) -> RuleState:
         """Return the job's state once this rule has held it."""
@@ -158,7 +157,7 @@ class Rules:
             "remotewallclocktime": self._earlier_seconds,
             **dict.fromkeys(["numjobstarts", "jobruncount", "numshadowstarts"], starts),
             "numjobcompletions": len(codes),
-            "jobmaxretries": policy.retries,
+            **({} if policy.retries is None else {"jobmaxretries": policy.retries}),
             "exitcode": exit_code,
             "exitbysignal": exit_code in _SIGNALS,
             "exitsignal": exit_code - 128 if exit_code and exit_code in _SIGNALS else None,

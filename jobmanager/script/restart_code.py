@@ -187,7 +187,7 @@ def requeue(workspace: Workspace) -> str:
 
 
 def _checkpoint_name(workspace: Workspace) -> str:
-    return f"gramway-checkpoint-{workspace.job.id}.tar"
+    return f".gramway-checkpoint-{workspace.job.id}.tar"
 
 
 def _words(workspace: Workspace) -> dict[str, object]:

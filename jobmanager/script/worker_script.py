@@ -18,7 +18,7 @@ import os
 from shlex import quote
 
 from adapters import signals
-from jobmanager.script import job_script, launch, process, task_code, user_setup
+from jobmanager.script import job_script, launch, process, restart_code, task_code, user_setup
 from jobmanager.workspace import heartbeat
 from jobmanager.workspace.layout import Workspace
 from jobmanager.workspace.ledger import Piece
@@ -71,7 +71,7 @@ command -p mkdir -p "$gramway_folder" || exit 1
 {directory_functions}{process_function}gramway_run_task() {{
   {set_directory}
   echo "$gramway_task preparing" 1<>"$gramway_folder/state"
-  gramway_prepare 2>&4 || {{ echo unstarted >>"$gramway_record"; return; }}
+  {prepare} 2>&4 || {{ echo unstarted >>"$gramway_record"; return; }}
   echo "$gramway_task running" 1<>"$gramway_folder/state"
   exec 9<>"$gramway_folder/hold" <"$gramway_folder/hold"
 {open_outputs}  {{
@@ -88,7 +88,7 @@ while [ -z "$gramway_stop" ] && gramway_take_task; do
   if [ -e "$gramway_top/cancel/$gramway_task" ]; then
     echo cancelled >>"$gramway_record"
   else
-    gramway_run_task{leave_if_stopped}
+    {run_task}{leave_if_stopped}
     gramway_tidy
   fi
 {separators}  echo "end $gramway_task" >>"$gramway_record"
@@ -117,6 +117,25 @@ _CLAIM_AGAIN = """\
 ! command -p grep -qsx exit "$gramway_record" || exit 0
 printf '%s\\n' "$2" {record_format} >>"$gramway_record" || exit 1"""
 _SKIP_IF_ENDED = """  ! command -p grep -qx "end $gramway_task" "$gramway_record" || continue\n"""
+_WITH_RETRIES = """\
+gramway_attempt=1
+    while
+      gramway_status=
+      gramway_run_task
+      [ "$gramway_status" ] && [ $gramway_status != {success_code} ] && [ -z "$gramway_stop" ] &&
+        [ $gramway_attempt -lt {attempts} ] && [ ! -e "$gramway_top/cancel/$gramway_task" ]
+    do
+      echo "gramway: attempt $gramway_attempt exited with $gramway_status; starting again" >&4
+      gramway_attempt=$((gramway_attempt + 1))
+      echo "task $gramway_task" >>"$gramway_record"
+    done"""
+_PREPARE_ATTEMPT = """\
+if [ $gramway_attempt = 1 ]; then
+    gramway_prepare && gramway_save "$gramway_directory" "$gramway_folder/inputs.saved" .
+  else
+    gramway_restore "$gramway_directory" "$gramway_folder/inputs.saved" . &&
+      gramway_list_files >"$gramway_inputs"
+  fi"""
 _EXIT_IF_REQUEUED = """[ -z "$gramway_stop" ] || exit 1\n"""
 
 # A scheduler that ends a pack may signal the program first, and the worker a moment later.
@@ -271,7 +290,19 @@ def _worker(workspace: Workspace, method: job_script.LaunchMethod) -> str:
     if method.launcher or workspace.resources.processes > 1:
         processes += _LAST_STATUS
     task_source = _SHARED_TASKS if workspace.job.is_forked else _OWN_TASKS.format(pack=array.pack)
+    restarts, functions = workspace.description.restarts, task_code.directory_functions(workspace)
+    run_task, prepare = "gramway_run_task", "gramway_prepare"
+    if restarts.retries:
+        attempts = min(restarts.retries + 1, restarts.max_attempts)
+        run_task = _WITH_RETRIES.format(success_code=restarts.success_code, attempts=attempts)
+        if workspace.description.is_fresh:
+            prepare, functions = (
+                _PREPARE_ATTEMPT,
+                functions + restart_code.archive_functions(workspace),
+            )
     return _WORKER.format(
+        run_task=run_task,
+        prepare=prepare,
         job_id=workspace.job.id,
         choose_shell=user_setup.choose_shell(workspace),
         folder=quote(str(workspace.run_folder)),
@@ -286,7 +317,7 @@ def _worker(workspace: Workspace, method: job_script.LaunchMethod) -> str:
         start_relays="".join(_RELAY.format(stream=name) for name in own),
         start_watchdog=_watchdog(workspace),
         open_relays=_open_relays(workspace),
-        directory_functions=task_code.directory_functions(workspace),
+        directory_functions=functions,
         process_function=function,
         set_directory=task_code.set_directory(workspace),
         open_outputs=task_code.open_outputs(workspace),

@@ -175,9 +175,9 @@ class ExitRecord:
         if self._has("unstarted"):
             detail = detail or "; its stderr says why"
             detail = f" in its container{detail}" if workspace.description.image else detail
-            raise GramError(
-                Code.COULD_NOT_RUN, f"{workspace.executable} could not be started{detail}"
-            )
+            is_bare = workspace.description.is_bare_name
+            program = workspace.executable.name if is_bare else workspace.executable
+            raise GramError(Code.COULD_NOT_RUN, f"{program} could not be started{detail}")
         launcher = self._numbers("launcher")[:1]
         is_mpi = workspace.is_mpi and bool(launcher)
         has_all_statuses = len(self._statuses) == self._resources.processes

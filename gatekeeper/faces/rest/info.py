@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from twisted.internet.defer import Deferred, gatherResults
 
 from adapters import registry
-from adapters.service import FORK
+from adapters.service import FORK, Service
 from gatekeeper.auth.rights import Right
 from gatekeeper.config.drains import refusal_reason
 from gatekeeper.config.policy import AttributeRule, ServicePolicy
@@ -113,7 +113,8 @@ class InfoRoutes:
             "measured": format_iso_time(cached.measured_at) if cached.described else None,
             "trouble": cached.error or (_SLOW if not cached.described else None),
             "closed": refusal_reason(settings, name, self.jobs.store.maintenance.error()),
-            "attributes": _accepted_attributes(described, policy),
+            "attributes": _accepted_attributes(described, service, policy),
+            "images": list(service.container.images) if _may_run_containers(service) else [],
             "facts": {**settings.facts, **service.facts},
             "queues": [_queue_json(queue, limits, policy.ceilings) for queue in queues],
         }
@@ -162,10 +163,18 @@ def _allowed(queues: tuple[Queue, ...], policy: ServicePolicy) -> list[Queue]:
     return shown
 
 
-def _accepted_attributes(described: ServiceDetails, policy: ServicePolicy) -> list[str]:
+def _may_run_containers(service: Service) -> bool:
+    """On a user's own cluster, a job may load a module that has the runtime."""
+    return bool(service.container.runtime) or service.uses_own_login
+
+
+def _accepted_attributes(
+    described: ServiceDetails, service: Service, policy: ServicePolicy
+) -> list[str]:
     """Return the attributes that the service's adapter supports and its policy allows."""
     supported = set(map(canonical, described.honoured))
     unsupported = {name for name in SCHEDULER_ATTRIBUTES if canonical(name) not in supported}
+    unsupported |= set() if _may_run_containers(service) else {"container_image"}
     names = [name for name in ATTRIBUTES if name not in unsupported] + policy.added
     forbidden = {key for key, rule in policy.rules.items() if not rule.is_allowed}
     return sorted(name for name in names if canonical(name) not in forbidden)

@@ -289,6 +289,7 @@ _SERVICE_INFO = _object(
     trouble=_or_null(_text("This says why the last query of the scheduler failed.")),
     closed=_or_null(_text("This says why the service takes no jobs.")),
     attributes=_list(_TEXT),
+    images=_doc(_list(_TEXT), "The service runs the container images that match these patterns."),
     facts={"type": "object"},
     queues=_list(_ref("Queue")),
 )
@@ -384,6 +385,8 @@ COMPONENTS = {
         disk=_or_null(_integer("This many megabytes of disk are free where jobs run.")),
         arch=_TEXT,
         opsys=_TEXT,
+        os_name=_TEXT,
+        os_version=_TEXT,
         limits=_doc(_map({"type": "number"}), "This gives the highest value of each attribute."),
     ),
     "DryRun": _object(dry_run={"const": True}),

@@ -14,6 +14,8 @@ from clients.jobs.handle import JobHandle, wait_for_end
 from clients.jobs.https_job import HttpsJob, over_https, results_in, status_in
 from clients.results import pending
 from clients.results.fetch import FetchOptions, FetchOutcome, fetch_results
+from clients.results.live_output import stream_if_running
+from clients.results.plan import OutputPlan
 from clients.results.report import UnfetchedReport
 from clients.terminal.command import print_error
 from clients.terminal.progress import ProgressLine
@@ -205,9 +207,16 @@ def wait(args: Namespace) -> int:
 def _await_end(job: JobHandle, line: ProgressLine, show: Callable[[Json], None]) -> Status:
     """Wait for a job. For an array, draw a bar, and fetch its tasks' results as they end."""
 
+    def stream_and_show(job: HttpsJob, plan: OutputPlan, fields: Json) -> None:
+        stream_if_running(job, plan)
+        show(fields)
+
     def watcher() -> Callable[[Json], None] | None:
         if isinstance(job, HttpsJob) and job.fields["tasks"]:
             return ArrayWatcher(job, line).update
+        if isinstance(job, HttpsJob) and (plan := pending.plan_of(job.contact)) and plan.streamed:
+            stream_if_running(job, plan)
+            return partial(stream_and_show, job, plan)
         return show if line else None
 
     return wait_for_end(job, watcher)

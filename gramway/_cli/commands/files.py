@@ -17,6 +17,7 @@ from clients.jobs.requests import STREAMS
 from clients.jobs.stdin_forwarder import forward_input, has_input
 from gass.console import Console
 from gass.http import CHUNK_BYTES
+from gram.attempts import attempts_in, output_of
 from gram.errors import Code, GramError
 from gram.messages import OutputRequest
 from gramway._cli.flags import JSON, flag, number_flag, switch
@@ -34,9 +35,12 @@ _Outcomes = queue.SimpleQueue[tuple[str, Exception | None]]  # each stream's nam
     flag("[FILE]", "the file to show (default: stdout and stderr)", dest="path"),
     switch("-f --follow", "keep showing new output until the job ends"),
     number_flag("-n N", "show only the last N lines", dest="lines"),
+    number_flag("--attempt N", "show only the output of the job's Nth attempt"),
 )
 def logs(args: Namespace) -> None:
-    if args.path is None:
+    if args.attempt is not None:
+        _show_attempt(args)
+    elif args.path is None:
         for job in kept_output.writers(named_job(args)):
             _show_streams(args, job, _Outcomes(), follow=args.follow)
     else:
@@ -63,6 +67,24 @@ def attach(args: Namespace) -> int:
     except KeyboardInterrupt:
         warn("detached; the job keeps running")
         raise
+
+
+def _show_attempt(args: Namespace) -> None:
+    if args.path or args.follow or args.lines is not None:
+        raise GramError(Code.UNSUPPORTED_VALUE, "--attempt takes no FILE, -f or -n; remove that")
+    job = named_https_job(args, "list a job's attempts")
+    job.status()
+    if not 1 <= args.attempt <= len(attempts := attempts_in(job.fields)):
+        message = f"the job has no attempt {args.attempt}; gramway status lists its attempts"
+        raise GramError(Code.OUTPUT_NOT_KEPT, message)
+    missing: list[str] = []
+    for name, file in zip(STREAMS, (sys.stdout, sys.stderr), strict=True):
+        try:
+            file.buffer.writelines(job.peek_part(name, *output_of(attempts, args.attempt, name)))
+        except GramError as error:
+            if error.code != Code.OUTPUT_NOT_KEPT or missing:  # The site need only have one.
+                raise
+            missing.append(name)
 
 
 def _show_streams(args: Namespace, job: JobHandle, outcomes: _Outcomes, *, follow: bool) -> None:

@@ -105,5 +105,6 @@ def _notes(offer: QueueOffer) -> list[str]:
         for name, value in offer.added_facts.items()
     )
     applications = f"applications: {', '.join(offer.applications)}" if offer.applications else ""
-    notes = [offer.closed, offer.service_error, applications, " ".join(pairs)]
+    images = f"container images: {', '.join(offer.images)}" if offer.images else ""
+    notes = [offer.closed, offer.service_error, applications, images, " ".join(pairs)]
     return [f"{offer.site}/{offer.contact.service}: {note}" for note in notes if note]

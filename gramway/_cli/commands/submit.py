@@ -14,7 +14,7 @@ from clients.globus.reporting import as_exit_status
 from clients.jobs import requests
 from clients.jobs.defaults import is_fresh, with_required_queue
 from clients.jobs.file_grants import FileAccess
-from clients.jobs.handover import held_back_notice, needs_of_this_machine
+from clients.jobs.handover import held_back_notice, is_cluster, needs_of_this_machine
 from clients.jobs.https_job import HttpsJob, over_https
 from clients.jobs.proxy_warning import proxy_warning
 from clients.jobs.stdin_forwarder import has_input
@@ -312,7 +312,7 @@ def _submit_job(
         if not args.json:
             print(submission.job.contact)
         reached = submission.follow(_warn_if_held)
-        if is_ssh((contact := submission.plan.contact).host):
+        if is_cluster((contact := submission.plan.contact).host):
             for sentence in needs_of_this_machine(reached, request, contact.service):
                 warn(sentence)
         if notice := held_back_notice(submission.job.fields):

@@ -12,7 +12,12 @@ from clients.condor.arrays import as_array
 from clients.condor.statements import SubmitContext, read_statements
 from clients.condor.submit_file import bulk_requests_of
 from clients.globus.reporting import as_exit_status
-from clients.jobs.handover import await_handover, held_back_notice
+from clients.jobs.handover import (
+    await_handover,
+    held_back_notice,
+    is_cluster,
+    restarts_need_this_machine,
+)
 from clients.jobs.https_job import HttpsJob, status_in
 from clients.jobs.tasks import counts_in
 from clients.results import pending
@@ -21,7 +26,7 @@ from clients.results.user_log import log_submission
 from clients.terminal.command import interrupt_on_sigterm, print_error
 from clients.terminal.progress import Notify
 from clients.transport.user import User
-from gram.contacts import JobContact, ServiceContact, is_ssh
+from gram.contacts import THIS_MACHINE, JobContact, ServiceContact
 from gram.errors import Code, GramError
 from gram.states import State
 from gramway._cli.commands.fetch import fetch_exit_status, open_fetcher
@@ -74,7 +79,14 @@ def submit_all(args: Namespace, source: SourceText) -> int:
                     report_end(status_in(tracked.job.fields), f"job {tracked.label}") or failure
                 )
         handles = [tracked.job for tracked in accepted if tracked.job]
-        _hand_over([job for job in handles if is_ssh(job.contact.host) or job.has_tasks])
+        _hand_over([job for job in handles if is_cluster(job.contact.host) or job.has_tasks])
+        remote = (one for one in accepted if is_cluster(one.choices[0].contact.host))
+        for sentence in dict.fromkeys(
+            restarts_need_this_machine(one.choices[0].request, one.choices[0].contact.service)
+            for one in remote
+        ):
+            if sentence:
+                warn(sentence)
     if args.json:
         print_json(
             [
@@ -98,7 +110,7 @@ def _hand_over(jobs: list[HttpsJob]) -> None:
         await_handover(job)
         if notice := held_back_notice(job.fields):
             warn(notice)
-    statuses = (status_in(job.fields) for job in jobs if is_ssh(job.contact.host))
+    statuses = (status_in(job.fields) for job in jobs if is_cluster(job.contact.host))
     if count := sum(not (status.scheduler_id or status.state.is_final) for status in statuses):
         warn(f"{count:,} job(s) are not in the scheduler yet; this machine must be on to send them")
 
@@ -107,7 +119,7 @@ def run_all(args: Namespace, source: SourceText) -> int:
     """Run the file's jobs, fetch their results, and return the first non-zero exit status."""
     bulk_requests = _bulk_requests(args, source)
     interrupt_on_sigterm()
-    may_be_private = not any(bulk.site for bulk in bulk_requests)
+    may_be_private = all(bulk.site in ("", THIS_MACHINE) for bulk in bulk_requests)
     with (
         open_fetcher(is_private=may_be_private and has_no_site(args)) as fetcher,
         user_and_site(args, may_be_private=may_be_private) as (user, default_site),
@@ -174,8 +186,11 @@ def _record_submission(tracked: TrackedJob) -> int:
         log_submission(tracked.outputs, tracked.job)
     if not tracked.error:
         return 0
+    if tracked.error.code == Code.DRY_RUN:
+        warn(f"job {tracked.label}: the dry run passed; nothing was run")
+        return 0
     warn(f"job {tracked.label}: {tracked.error}")
-    return 0 if tracked.error.code == Code.DRY_RUN else as_exit_status(tracked.error.code)
+    return as_exit_status(tracked.error.code)
 
 
 def _jobs_reaching(
