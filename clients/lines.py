@@ -22,7 +22,7 @@ class SourceLine(NamedTuple):
 
 
 def lines_of(source: SourceText) -> Iterator[SourceLine]:
-    for number, text in enumerate(source.text.split("\n"), start=1):
+    for number, text in enumerate(source.text.split("\n"), start=source.first_line):
         yield SourceLine(source.name, number, text.strip())
 
 

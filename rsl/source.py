@@ -15,6 +15,7 @@ _MAX_BYTES = 4 * MAX_LENGTH  # UTF-8 needs at most four bytes for a character.
 class SourceText:
     name: str
     text: str
+    first_line: int = 1  # It is higher if the text is only a part of the file.
 
     @classmethod
     def read(cls, path: str, limit: int = _MAX_BYTES) -> Self:
@@ -42,4 +43,4 @@ class SourceText:
         if offset is None:
             return f"{self.name}: {message}"
         lines = self.text[:offset].split("\n")
-        return f"{self.name}:{len(lines)}:{len(lines[-1]) + 1}: {message}"
+        return f"{self.name}:{self.first_line + len(lines) - 1}:{len(lines[-1]) + 1}: {message}"
