@@ -80,7 +80,15 @@ _SIZES = {
     "A ClassAd expression": (
         "{gram.classad.syntax.MAX_LENGTH:B}, {gram.classad.syntax.MAX_DEPTH} deep"
     ),
-    "A DAG": "{clients.condor.dag.parser.MAX_BYTES:B} and {clients.condor.dag.parser.MAX_NODES} nodes",
+    "A DAG, with the files that it includes and splices": (
+        "{clients.condor.dag.syntax.MAX_BYTES:B} in {clients.condor.dag.syntax.MAX_FILES} files, "
+        "nested {clients.condor.dag.syntax.MAX_DEPTH} deep. A file counts each time that it is named."
+    ),
+    "A DAG, with its running sub-DAGs": (
+        "{clients.condor.dag.parser.MAX_NODES} nodes, and sub-DAGs nested "
+        "{clients.condor.dag.sub_dags.MAX_DEPTH} deep; "
+        "{clients.condor.dag.scripts.MAX_PARALLEL} PRE scripts at once, and as many POST scripts"
+    ),
     "A batch script": (
         "{clients.batch_scripts.reader.MAX_SCRIPT_BYTES:B}, with {gram.batch_script.MAX_OPTIONS} "
         "options that have no attribute"

@@ -13,32 +13,10 @@ from clients.condor.dag.journal import records_in
 from clients.condor.dag.parser import read_graph
 from lab.ours import BIN, SYSTEM_PATH
 from rsl.source import SourceText
+from support.dags import node_lines, nodes_run, write_workflow
 from support.fakes import executable
 from support.gram import refusal
 from support.processes import Pipe, Process, eventually, run
-
-
-def write_workflow(text, **scripts):
-    """Write a DAG. Each node appends its name to `ran`, then runs the script of its name if any."""
-    for name, code in scripts.items():
-        executable(Path(name), code)
-    here = Path.cwd()
-    executable(
-        Path("work.sh"),
-        f'echo "$1" >>"{here}/ran"; echo "$1" >"$1.dat"; cd "{here}"; '
-        '[ ! -e "$1" ] || exec "./$1" "$2"',
-    )
-    Path("node.sub").write_text("executable = work.sh\narguments = $(JOB) $(RETRY)\nqueue\n")
-    Path("w.dag").write_text(text)
-
-
-def node_lines(names):
-    return "".join(f"JOB {name} node.sub\n" for name in names)
-
-
-def nodes_run():
-    return "".join(Path("ran").read_text().split()) if Path("ran").exists() else ""
-
 
 DIAMOND = node_lines("ABCD") + "PARENT A CHILD B C\nPARENT B C CHILD D\n"
 
@@ -236,7 +214,15 @@ def test_errors_in_a_dag_are_reported_before_any_node_runs(site, lines, expected
         ("RETRY A", "write RETRY NAME N"),
         ("VARS A x=1", 'macro="value"'),
         ("PARNET A CHILD B", 'did you mean "PARENT"'),
-        ("SPLICE S other.dag", "SPLICE is not supported"),
+        ("PROVISIONER P p.sub", "PROVISIONER is not supported; make it a JOB"),
+        ("SUBDAG S other.dag", "write SUBDAG EXTERNAL NAME FILE"),
+        ("INCLUDE w.dag", '"w.dag" would contain itself'),
+        ("SPLICE S none.dag", "cannot read none.dag"),
+        ("JOB C {\nexecutable = x", "add a line with only }"),
+        ("RETRY F 1\nFINAL F f.sub", 'RETRY cannot name the FINAL node "F"'),
+        ("PARENT A CHILD F\nFINAL F f.sub", 'PARENT cannot name the FINAL node "F"'),
+        ("JOB S/A x\nSUBDAG EXTERNAL S s.dag", 'reserved for the nodes of "S"'),
+        ("ENV SET a", "write ENV SET NAME=VALUE"),
         ("PARENT A CHILD A", "a cycle, A -> A"),
     ],
 )
@@ -255,9 +241,19 @@ def test_a_wide_join_and_a_long_chain_need_a_linear_number_of_links():
 
 def test_a_journal_of_a_later_format_is_refused_and_not_changed(site):
     write_workflow(DIAMOND)
-    Path("w.dag.journal").write_text('{"format": 3}\n')
+    Path("w.dag.journal").write_text('{"format": 4}\n')
     assert "upgrade" in site.gramway("dag", "--fresh", "w.dag").stderr
-    assert Path("w.dag.journal").read_text() == '{"format": 3}\n'
+    assert Path("w.dag.journal").read_text() == '{"format": 4}\n'
+
+
+def test_a_journal_of_format_2_is_resumed_and_its_failed_node_runs_again(site):
+    write_workflow(DIAMOND)
+    Path("w.dag.journal").write_text(
+        '{"format": 2, "relay": "0123456789abcdef0123456789abcdef"}\n'
+        '{"node": "A", "attempt": 0, "is_done": true}\n'
+        '{"node": "B", "attempt": 0, "has_failed": true}\n'
+    )
+    assert (site.gramway("dag", "w.dag").returncode, sorted(nodes_run())) == (0, list("BCD"))
 
 
 def test_a_run_on_a_private_site_is_resumed_on_another():

@@ -1,20 +1,47 @@
 """The graph of a DAG: its nodes and their dependencies."""
 
+import enum
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from clients.condor.dag.config import DagConfig
 from clients.condor.macros import Macro
 from clients.lines import SourceLine
 from rsl.errors import printable
+from rsl.source import SourceText
+
+SUB_DAG_SEPARATOR = "/"
 
 _MAX_SHOWN = 10
+
+
+class NodeKind(enum.Enum):
+    """The keyword that defines a node."""
+
+    JOB = enum.auto()
+    SUBDAG = enum.auto()
+    FINAL = enum.auto()
+    SERVICE = enum.auto()
+
+
+class DagStatus(enum.IntEnum):
+    """DAGMan's values of $DAG_STATUS."""
+
+    OK = 0
+    NODE_FAILED = 2
+    ABORTED = 3
+    REMOVED = 4
 
 
 @dataclass(frozen=True)
 class NodeScript:
     words: tuple[str, ...]
     line: SourceLine
+    defer_on: int | None = None  # the exit status after which the script runs again
+    defer_seconds: int = 0
+    debug_file: str = ""
+    debug_streams: str = ""  # STDOUT, STDERR or ALL
 
 
 @dataclass(frozen=True)
@@ -22,15 +49,28 @@ class AbortRule:
     """A node's ABORT-DAG-ON rule."""
 
     result: int  # the node's result that aborts the DAG
-    status: int  # the command's exit status
+    status: int  # the DAG's exit status
+    dag_status: DagStatus
+
+
+@dataclass(frozen=True)
+class StatusFileRule:
+    """A DAG's NODE_STATUS_FILE statement."""
+
+    path: Path
+    seconds: int
+    always_updates: bool
 
 
 @dataclass(eq=False)
 class DagNode:
-    name: str
+    name: str  # unique in the workflow, as it starts with the names of enclosing sub-DAGs
     file: str
     line: SourceLine
     folder: Path
+    graph: "Graph" = field(repr=False)
+    kind: NodeKind = NodeKind.JOB
+    description: SourceText | None = None  # an inline submit description, which replaces `file`
     is_noop: bool = False
     is_done: bool = False
     scripts: dict[str, NodeScript] = field(default_factory=dict)  # by PRE and POST
@@ -45,9 +85,49 @@ class DagNode:
     parent_links: list["ParentLink"] = field(default_factory=list)
     child_links: list["ParentLink"] = field(default_factory=list)
 
+    @property
+    def local_name(self) -> str:
+        """Return the node's name within its own DAG, which is the value of $JOB."""
+        return self.name.removeprefix(self.graph.prefix)
+
+    @property
+    def is_ordinary(self) -> bool:
+        """True unless this is a FINAL or SERVICE node."""
+        return self.kind in (NodeKind.JOB, NodeKind.SUBDAG)
+
+    @property
+    def has_earlier_step(self) -> bool:
+        """True if a script or a node of its DAG runs first, and so may write this node's files."""
+        return bool("PRE" in self.scripts or self.parent_links or self.kind is NodeKind.FINAL)
+
+    @property
+    def has_successor(self) -> bool:
+        """True if another node waits for this one, and so may need its results."""
+        return any(
+            node.child_links or node.graph.final not in (None, node) for node in self.with_owners()
+        )
+
+    def with_owners(self) -> Iterator["DagNode"]:
+        """Yield this node and the SUBDAG nodes that enclose it, the innermost first."""
+        node: DagNode | None = self
+        while node:
+            yield node
+            node = node.graph.owner
+
+    def peers(self, name: str) -> tuple["DagNode", "DagNode | None"]:
+        """Return the two nodes of one DAG that are, or enclose, this node and the named one.
+
+        The second is None if that DAG no longer has such a node.
+        """
+        own = next(node for node in self.with_owners() if name.startswith(node.graph.prefix))
+        return own, own.graph.node_enclosing(name)
+
     def comes_after(self, name: str) -> bool:
         """True if the named node is this one, or must be done before this one starts."""
-        return any(node.name == name for node in self.with_ancestors())
+        own, other = self.peers(name)
+        if other is None or other.kind is NodeKind.SERVICE:
+            return name == self.name
+        return own.kind is NodeKind.FINAL or other in own.with_ancestors()
 
     def with_ancestors(self) -> Iterator["DagNode"]:
         """Yield this node and its ancestors, the nearest first. A node may be repeated."""
@@ -69,12 +149,37 @@ class ParentLink:
     line: SourceLine
 
 
-@dataclass
+@dataclass(eq=False)
 class Graph:
+    """One DAG with its splices. A sub-DAG is a graph of its own."""
+
+    file: str
+    folder: Path
+    owner: DagNode | None = None  # the SUBDAG node that runs this DAG
     nodes: dict[str, DagNode] = field(default_factory=dict)
     links: list[ParentLink] = field(default_factory=list)
+    final: DagNode | None = None
     max_jobs: dict[str, int] = field(default_factory=dict)  # by category
-    dot_file: str | None = None
+    config: DagConfig = field(default_factory=DagConfig)
+    environment: dict[str, str] = field(default_factory=dict)  # from ENV SET
+    dot_file: Path | None = None
+    status_file: StatusFileRule | None = None
+    notices: list[str] = field(default_factory=list)  # about what is ignored
+
+    @property
+    def prefix(self) -> str:
+        """Return the text with which the names of this DAG's nodes start."""
+        return self.owner.name + SUB_DAG_SEPARATOR if self.owner else ""
+
+    def node_enclosing(self, name: str) -> DagNode | None:
+        """Return the named node, or the SUBDAG node of this graph that encloses it."""
+        return self.nodes.get(name) or self.sub_dag_enclosing(name)
+
+    def sub_dag_enclosing(self, name: str) -> DagNode | None:
+        while name := name.rpartition(SUB_DAG_SEPARATOR)[0]:
+            if (node := self.nodes.get(name)) and node.kind is NodeKind.SUBDAG:
+                return node
+        return None
 
     def check_acyclic(self) -> None:
         """Raise `GramError` if the graph has a cycle, naming the line that closes it."""
@@ -103,12 +208,12 @@ class Graph:
 
     def as_dot(self, colours: dict[str, str]) -> str:
         lines = ["digraph workflow {", "  node [shape=box, style=filled, fillcolor=white];"]
-        for name in self.nodes:
+        for name, node in self.nodes.items():
             colour = f" [fillcolor={colours[name]}]" if name in colours else ""
-            lines.append(f"  {_dot_name(name)}{colour};")
+            lines.append(f"  {double_quoted(node.local_name)}{colour};")
         for link in self.links:
             ends = (
-                "{" + " ".join(_dot_name(node.name) for node in end) + "}"
+                "{" + " ".join(double_quoted(node.local_name) for node in end) + "}"
                 for end in (link.parents, link.children)
             )
             lines.append(f"  {' -> '.join(ends)};")
@@ -134,5 +239,6 @@ class DependencyCounter:
         return ready
 
 
-def _dot_name(name: str) -> str:
+def double_quoted(name: str) -> str:
+    """Return the text as a string of Graphviz or of ClassAds, which escape alike."""
     return '"' + printable(name).replace("\\", "\\\\").replace('"', '\\"') + '"'

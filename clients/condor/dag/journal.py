@@ -4,6 +4,8 @@ import fcntl
 import json
 import os
 import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -12,7 +14,8 @@ from clients.results.plan import OutputPlan
 from gram.errors import Code, GramError
 from gram.job_json import Json
 
-FORMAT = 2
+FORMAT = 3
+TOP = ""  # the name of the record for the outermost DAG, which has no SUBDAG node
 
 
 @dataclass
@@ -21,10 +24,19 @@ class NodeRecord:
 
     attempt: int = 0
     is_done: bool = False
-    has_failed: bool = False  # in the last run; the next run starts the node again
+    has_failed: bool = False  # It stays failed until its DAG ends, or the user interrupts the run.
     pre: int | None = None  # the exit status of its PRE script
     jobs: list[Json] = field(default_factory=list)  # the jobs that were sent, or about to be
-    result: int | None = None  # the combined result of the node's jobs
+    result: int | None = None  # the combined result of the node's jobs, or its sub-DAG's status
+    # The rest describes the DAG that a SUBDAG node runs, or the outermost DAG.
+    is_open: bool = False  # whether the DAG has started
+    abort_status: int | None = None  # the exit status that ABORT-DAG-ON has given it
+    dag_status: int = 0  # the value of $DAG_STATUS after that abort
+    is_final_started: bool = False
+
+    @property
+    def is_in_flight(self) -> bool:
+        return bool(self.jobs) and self.result is None
 
 
 class DagJournal:
@@ -35,6 +47,7 @@ class DagJournal:
 
     def __init__(self, path: Path) -> None:
         self._is_dirty = False
+        self._together: list[Json] | None = None
         self._file = open(path, "a+b", opener=lambda name, flags: os.open(name, flags, 0o600))  # noqa: SIM115
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -69,9 +82,7 @@ class DagJournal:
 
     def in_flight(self) -> list[str]:
         """Return the names of the nodes that have jobs but no result yet."""
-        return [
-            name for name, record in self.records.items() if record.jobs and record.result is None
-        ]
+        return [name for name, record in self.records.items() if record.is_in_flight]
 
     def abandon(self) -> None:
         """Drop the records of unfinished jobs, so that the jobs are submitted again."""
@@ -108,7 +119,21 @@ class DagJournal:
         _apply(self.records, entry)
         self._append(entry)
 
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Write the updates of a block as one line, so that a kill keeps all of them or none."""
+        entries = self._together = []
+        try:
+            yield
+        finally:
+            self._together = None
+        if entries:
+            self._append({"together": entries})
+
     def _append(self, entry: Json) -> None:
+        if self._together is not None:
+            self._together.append(entry)
+            return
         self._file.write(json.dumps(entry).encode() + b"\n")
         self._is_dirty = True
 
@@ -124,8 +149,10 @@ class DagJournal:
 
 
 def records_in(path: Path) -> dict[str, NodeRecord]:
-    """Return a journal's records, without locking or changing the file."""
-    return _replay(path, path.read_bytes().rpartition(b"\n")[0])[0] if path.exists() else {}
+    """Return the records of a journal's nodes, without locking or changing the file."""
+    records = _replay(path, path.read_bytes().rpartition(b"\n")[0])[0] if path.exists() else {}
+    records.pop(TOP, None)
+    return records
 
 
 def _replay(path: Path, data: bytes) -> tuple[dict[str, NodeRecord], Json]:
@@ -137,9 +164,12 @@ def _replay(path: Path, data: bytes) -> tuple[dict[str, NodeRecord], Json]:
         for entry in [head, *entries]:
             if "places" in entry:
                 head.setdefault("results", []).append(entry)
+            elif "together" in entry:
+                for update in entry["together"]:
+                    _apply(records, update)
             elif "node" not in entry:
                 head.update(entry)
-                if head["format"] not in (1, FORMAT):
+                if head["format"] not in range(1, FORMAT + 1):
                     raise GramError(Code.IO, f"{path} is from a later gramway; upgrade gramway")
             else:
                 _apply(records, _from_format_1(entry) if head["format"] == 1 else entry)

@@ -1,11 +1,12 @@
 """The code that submits and follows the jobs of a DAG's active nodes."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import Protocol
 
 from clients.broker.bulk_submitter import BulkSubmitter, TrackedJob
 from clients.broker.ranking import SiteChoice
@@ -13,7 +14,7 @@ from clients.condor.dag.graph import DagNode
 from clients.condor.dag.journal import DagJournal
 from clients.condor.dag.node_files import bulk_requests_for
 from clients.condor.dag.node_results import NodeResults
-from clients.jobs.https_job import HttpsJob, status_in
+from clients.jobs.https_job import BEFORE_QUEUE, HttpsJob, status_in
 from clients.jobs.site_session import is_surely_refused
 from clients.results import pending
 from clients.results.fetch import FetchOptions, FetchOutcome, fetch_results, was_fetched
@@ -38,8 +39,20 @@ NOT_SUBMITTED, REMOVED = -1001, -1002
 _MAX_PARALLEL_FETCHES = 4
 # A job fails with these codes if no command was running to serve its input files.
 _STAGE_IN_ERRORS = (Code.STAGING_EXECUTABLE, Code.STAGING_STDIN, Code.STAGING_IN)
+_IDLE_STATES = (*BEFORE_QUEUE, State.PENDING.name)
 
-OnNodeEnd = Callable[[DagNode, int, str], None]  # takes the result, and the reason if it is not 0
+
+class NodeObserver(Protocol):
+    """The part of the runner that is told how far each node has come."""
+
+    def is_halted(self, node: DagNode) -> bool:
+        """True if the node must not go on, so that its jobs are cancelled."""
+
+    def on_jobs_started(self, node: DagNode) -> None:
+        """Note that none of the node's jobs waits at its site any more."""
+
+    def on_jobs_ended(self, node: DagNode, result: int, reason: str) -> None:
+        """Take the result of the node's jobs, with the reason if it is not 0."""
 
 
 @dataclass
@@ -60,34 +73,36 @@ class NodeJobs:
         submitter: BulkSubmitter,
         journal: DagJournal,
         notify: Notify,
-        on_end: OnNodeEnd,
+        observer: NodeObserver,
         unfetched: UnfetchedReport,
     ) -> None:
         self._submitter, self._journal = submitter, journal
-        self._notify, self._on_end = without_repeats(notify), on_end
+        self._notify, self._observer = without_repeats(notify), observer
         self._node_jobs: dict[TrackedJob, _NodeJob] = {}
         self._jobs_by_node: defaultdict[DagNode, set[TrackedJob]] = defaultdict(set)
+        self._idle_by_node: defaultdict[DagNode, set[TrackedJob]] = defaultdict(set)
         self._failures: dict[DagNode, tuple[int, str]] = {}
         self.unsent: list[TrackedJob] = []  # the planned jobs, which `send` submits
         self._unfetched = unfetched
         self._results = NodeResults(journal)
         self._pool = ThreadPoolExecutor(_MAX_PARALLEL_FETCHES)
-        self.is_cancelling = False
 
-    def add(self, node: DagNode) -> None:
+    def counts(self, node: DagNode) -> tuple[int, int]:
+        """Return how many of a node's jobs have not ended, and how many have not started."""
+        return len(self._jobs_by_node.get(node, ())), len(self._idle_by_node.get(node, ()))
+
+    def add(self, node: DagNode, macros: Mapping[str, int]) -> None:
         """Plan a node's jobs. The next call of `send` submits them."""
         try:
-            attempt = self._journal.record_of(node.name).attempt
-            bulk_requests = bulk_requests_for(node, attempt, self._notify)
-            if not bulk_requests:
-                raise node.line.error(f"{node.file} queues no job")
+            bulk_requests = bulk_requests_for(node, macros, self._notify)
             for bulk in bulk_requests:
                 self._results.check_inputs(node, bulk.broker_request.request)
             tracked_jobs = [self._submitter.plan(bulk) for bulk in bulk_requests]
         except GramError as error:
             if is_temporary(error):
                 raise
-            self._on_end(node, NOT_SUBMITTED, f"its job could not be submitted: {error}")
+            reason = f"its job could not be submitted: {error}"
+            self._observer.on_jobs_ended(node, NOT_SUBMITTED, reason)
             return
         for index, tracked in enumerate(tracked_jobs):
             self._submitter.take_inputs(tracked)
@@ -160,6 +175,15 @@ class NodeJobs:
     def _track(self, tracked: TrackedJob, node_job: _NodeJob) -> None:
         self._node_jobs[tracked] = node_job
         self._jobs_by_node[node_job.node].add(tracked)
+        self._idle_by_node[node_job.node].add(tracked)
+
+    def _end_idleness(self, tracked: TrackedJob) -> None:
+        node = self._node_jobs[tracked].node
+        if idle := self._idle_by_node.get(node):
+            idle.discard(tracked)
+            if not idle:
+                del self._idle_by_node[node]
+                self._observer.on_jobs_started(node)
 
     def send(self) -> None:
         """Submit the planned jobs.
@@ -180,7 +204,8 @@ class NodeJobs:
             self._save_pending(tracked)
             self._update_journal(tracked, contact=str(tracked.job.contact))
             self._submitter.watch(tracked)
-            if self.is_cancelling or self._node_jobs[tracked].node in self._failures:
+            node = self._node_jobs[tracked].node
+            if self._observer.is_halted(node) or node in self._failures:
                 _cancel(tracked)
             self.on_update(tracked)
 
@@ -201,10 +226,13 @@ class NodeJobs:
         """Handle a change of a job's status. If the job has ended, start fetching its results."""
         assert tracked.job
         status = status_in(tracked.job.fields)
+        if status.state.name not in _IDLE_STATES:
+            self._end_idleness(tracked)
         if not status.state.is_final:
             return
         node_job, code = self._node_jobs[tracked], status.failure_code
-        was_adopted, node_job.is_adopted = node_job.is_adopted and not self.is_cancelling, False
+        was_adopted = node_job.is_adopted and not self._observer.is_halted(node_job.node)
+        node_job.is_adopted = False
         if was_adopted and code == Code.STAGING_OUT:
             with suppress(GramError):
                 if not tracked.job.retry().state.is_final:
@@ -229,7 +257,7 @@ class NodeJobs:
             on_arrival=partial(self._results.claim, node),
         )
         try:
-            if node.child_links and was_fetched(job) and not pending.is_in_place(job.contact):
+            if node.has_successor and was_fetched(job) and not pending.is_in_place(job.contact):
                 pending.remove(job.contact)
                 message = "another command has fetched its results, and put them elsewhere"
                 fetched = FetchOutcome(error=GramError(Code.STAGING_OUT, message))
@@ -261,6 +289,7 @@ class NodeJobs:
     def _finish_job(self, tracked: TrackedJob, result: int, reason: str) -> None:
         """Record a job's result. A failure cancels the node's other jobs."""
         self._update_journal(tracked, result=[result, reason if result else ""])
+        self._end_idleness(tracked)
         node = self._node_jobs.pop(tracked).node
         self._jobs_by_node[node].remove(tracked)
         if tracked.job and tracked.job.fields["two_phase"]:
@@ -268,16 +297,16 @@ class NodeJobs:
             self._pool.submit(_commit_end, tracked.job)
         if result and node not in self._failures:
             self._failures[node] = result, reason
-            for other in self._jobs_by_node[node]:
-                _cancel(other)
+            self.cancel(node)
         if not self._jobs_by_node[node]:
             del self._jobs_by_node[node]
-            self._on_end(node, *self._failures.pop(node, (0, "")))
+            self._observer.on_jobs_ended(node, *self._failures.pop(node, (0, "")))
 
-    def cancel_all(self) -> None:
-        self.is_cancelling = True
-        for tracked in self._node_jobs:
+    def cancel(self, node: DagNode) -> bool:
+        """Cancel a node's jobs. Return True if it has any, so that their end is yet to come."""
+        for tracked in self._jobs_by_node.get(node, ()):
             _cancel(tracked)
+        return node in self._jobs_by_node
 
     def close(self, *, waits: bool) -> None:
         self._pool.shutdown(wait=waits, cancel_futures=not waits)

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 
-from clients.condor.dag.graph import DagNode
-from clients.condor.dag.journal import DagJournal
+from clients.condor.dag.graph import DagNode, NodeKind
+from clients.condor.dag.journal import DagJournal, NodeRecord
 from clients.jobs.file_grants import sources_of
 from gram.errors import Code, GramError
 from gram.locations import matches
@@ -26,7 +26,16 @@ class NodeResults:
 
     def is_protected(self, node: DagNode, path: Path) -> bool:
         """True if the path is a result of a node that is not this node or one of its ancestors."""
-        return not node.comes_after(self._producers.get(os.path.realpath(path), node.name))
+        producer = self._producers.get(os.path.realpath(path), node.name)
+        return not (node.comes_after(producer) or self._is_from_earlier_pass(node, producer))
+
+    def _is_from_earlier_pass(self, node: DagNode, producer: str) -> bool:
+        """True if the producer is a FINAL node, or in a sub-DAG, that has yet to run again."""
+        own, other = node.peers(producer)
+        if other is None:
+            return own.graph.owner is not None
+        is_repeated = own.graph.owner is not None or other.kind is NodeKind.FINAL
+        return is_repeated and self._journal.records.get(other.name) in (None, NodeRecord())
 
     def claim(self, node: DagNode, path: Path) -> None:
         """Record that a node produced a file, as the file arrives. Any thread may call this."""
@@ -53,13 +62,21 @@ class NodeResults:
                     self._check_input(node, path)
 
     def _check_input(self, node: DagNode, path: str) -> None:
-        ancestors = {other.name: other for other in node.with_ancestors() if other is not node}
-        producer = ancestors.get(self._producers.get(path, ""))
-        for name in ancestors.keys() & self._renamed[path].keys():
-            actual = self._renamed[path][name]
-            if os.path.lexists(actual) and not (producer and producer.comes_after(name)):
+        for name, actual in self._renamed[path].items():
+            is_expected = name != node.name and node.comes_after(name) and os.path.lexists(actual)
+            if is_expected and not self._is_superseded(node, path, name):
                 message = (
                     f"its input {path} is not the file that {name} made, which was saved as "
                     f"{os.path.basename(actual)}; rename or remove that, and repeat the command"
                 )
                 raise GramError(Code.STAGING_IN, printable(message))
+
+    def _is_superseded(self, node: DagNode, path: str, name: str) -> bool:
+        """True if the file at `path` comes from a node between the named one and `node`."""
+        producer = self._producers.get(path, node.name)
+        if producer == node.name or not node.comes_after(producer):
+            return False
+        peer = node.peers(producer)[1]
+        # The order inside a sub-DAG that has ended is no longer known.
+        is_unknown = producer != name and peer is node.peers(name)[1]
+        return peer is not None and not is_unknown and peer.comes_after(name)

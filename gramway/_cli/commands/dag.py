@@ -4,14 +4,18 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
+from clients.condor.dag.check import check_before_run, faults_in
 from clients.condor.dag.graph import DagNode, Graph
-from clients.condor.dag.journal import DagJournal, NodeRecord, records_in
-from clients.condor.dag.node_files import check_files
-from clients.condor.dag.parser import MAX_BYTES, read_graph, read_rescue_file
+from clients.condor.dag.journal import DagJournal, records_in
+from clients.condor.dag.open_dag import OpenDag
+from clients.condor.dag.parser import read_graph
+from clients.condor.dag.reports import as_dot
+from clients.condor.dag.rescue_files import rescued_nodes
 from clients.condor.dag.runner import DagRunner
+from clients.condor.dag.syntax import MAX_BYTES
 from clients.results.report import UnfetchedReport
 from clients.terminal.command import interrupt_on_sigterm, print_error
-from clients.terminal.progress import ProgressLine, bar
+from clients.terminal.progress import ProgressLine, bar, without_repeats
 from clients.transport.retry import OUTAGE_SECONDS
 from gram.errors import GramError
 from gramway._cli.commands.submit_files import bulk_submitter
@@ -36,26 +40,29 @@ from rsl.source import SourceText
         switch("--cancel", "only cancel the jobs that an earlier run has left"),
         switch("--abandon", "run again the jobs that were at a site which no longer exists"),
         switch("--dot", "only print the graph, in Graphviz's format"),
+        switch("--check", "only report the faults in the workflow's files, without using a site"),
     ),
 )
 def dag(args: Namespace) -> int:
-    graph = read_graph(SourceText.read(args.file, MAX_BYTES), Path.cwd())
+    source = SourceText.read(args.file, MAX_BYTES)
+    if args.check:
+        return _check(source)
+    graph = read_graph(source, Path.cwd())
     path = Path(f"{args.file}.journal")
     if args.dot:
-        print(_as_dot(graph, records_in(path)), end="")
+        print(as_dot(graph, records_in(path)), end="")
         return 0
     records = {} if args.fresh else records_in(path)
-    rescue, done = ("", []) if args.fresh or path.exists() else read_rescue_file(args.file)
-    done_names = {*done, *(name for name, record in records.items() if record.is_done)}
-    names_site = args.cancel or check_files(
-        graph, lambda node: node.is_done or node.name in done_names
-    )
+    rescued = {} if args.fresh or path.exists() else rescued_nodes(graph)
+    done_names = {name for name, record in records.items() if record.is_done}
+    done_names.update(*rescued.values())
+    names_site = args.cancel or check_before_run(graph, done_names, print_error)
     interrupt_on_sigterm()
     with DagJournal(path) as journal:
-        for name in done:
-            journal.update(name, is_done=True)
-        if rescue:
-            print_error(f"{rescue}: its {len(done)} finished node(s) count as done")
+        for rescue_file, names in rescued.items():
+            for name in names:
+                journal.update(name, is_done=True)
+            print_error(f"{rescue_file}: its {len(names)} finished node(s) count as done")
         if journal.was_private or args.abandon:
             journal.abandon()
         try:
@@ -64,7 +71,7 @@ def dag(args: Namespace) -> int:
             if args.cancel:
                 return 0
             journal.begin(is_private=has_no_site(args) and not (names_site or journal.in_flight()))
-            return _report_result(graph, _run(args, graph, journal))
+            return _report_result(_run(args, graph, journal))
         except (KeyboardInterrupt, GramError):
             note = (
                 "; the jobs keep running, unless you add --cancel "
@@ -72,9 +79,14 @@ def dag(args: Namespace) -> int:
             )
             warn(f"repeat the command to resume{'' if journal.was_private else note}")
             raise
-        finally:
-            if graph.dot_file:
-                Path(graph.dot_file).write_text(_as_dot(graph, journal.records))
+
+
+def _check(source: SourceText) -> int:
+    faults = faults_in(source, Path.cwd(), without_repeats(print_error))
+    summary = f"{len(faults):,} fault(s)" if faults else "no faults"
+    for text in (*faults, f"{source.name} has {summary}."):
+        print(printable(text))
+    return int(bool(faults))
 
 
 def _cancel(args: Namespace, graph: Graph, journal: DagJournal) -> None:
@@ -93,7 +105,7 @@ def _cancel(args: Namespace, graph: Graph, journal: DagJournal) -> None:
         journal.clear()
 
 
-def _run(args: Namespace, graph: Graph, journal: DagJournal, *, cancels: bool = False) -> DagRunner:
+def _run(args: Namespace, graph: Graph, journal: DagJournal, *, cancels: bool = False) -> OpenDag:
     """Run the workflow with a progress line, or with `cancels` only cancel its jobs."""
     with (
         UnfetchedReport(warn, is_private=journal.was_private) as unfetched,
@@ -106,11 +118,11 @@ def _run(args: Namespace, graph: Graph, journal: DagJournal, *, cancels: bool = 
             print_error(text)
 
         def draw() -> None:
-            line.draw(f"{bar(100 * len(run.done) / len(graph.nodes))} {_counts(graph, run)}")
+            line.draw(f"{bar(100 * len(run.top.done) / (run.top.size or 1))} {_counts(run.top)}")
 
-        def announce(node: DagNode) -> None:
+        def announce(node: DagNode, own: OpenDag) -> None:
             if not line:
-                print(f"{printable(node.name)}: done ({len(run.done)} of {len(graph.nodes)})")
+                print(f"{printable(node.name)}: done ({len(own.done)} of {own.size})")
 
         seconds = 0 if cancels else OUTAGE_SECONDS
         with bulk_submitter(
@@ -120,34 +132,25 @@ def _run(args: Namespace, graph: Graph, journal: DagJournal, *, cancels: bool = 
             run = DagRunner(graph, journal, submitter, max_jobs, report, unfetched)
             run.on_done = announce
             run.run(draw if line else lambda: None, cancels=cancels)
-    return run
+    return run.top
 
 
-def _counts(graph: Graph, run: DagRunner) -> str:
-    left = len(graph.nodes) - len(run.done) - len(run.failed) - run.running
+def _counts(top: OpenDag) -> str:
+    running = len(top.running)
     counts = {
-        "running": run.running,
-        "failed": len(run.failed),
-        "waiting" if run.running else "not run": left,
+        "running": running,
+        "failed": len(top.failed),
+        "waiting" if running else "not run": top.size - len(top.done) - len(top.failed) - running,
     }
     others = (f"{count:,} {name}" for name, count in counts.items() if count > 0)
-    return ", ".join([f"{len(run.done):,} of {len(graph.nodes):,} nodes done", *others])
+    return ", ".join([f"{len(top.done):,} of {top.size:,} nodes done", *others])
 
 
-def _report_result(graph: Graph, run: DagRunner) -> int:
-    is_complete = len(run.done) == len(graph.nodes)
+def _report_result(top: OpenDag) -> int:
     next_step = (
-        "to run them again, add --fresh" if is_complete else "repeat the command to run the rest"
+        "to run them again, add --fresh"
+        if top.is_complete
+        else "repeat the command to run the rest"
     )
-    print(f"{_counts(graph, run)}; {next_step if run.stopped_with is None else 'it was aborted'}")
-    return int(not is_complete) if run.stopped_with is None else run.stopped_with
-
-
-def _as_dot(graph: Graph, records: dict[str, NodeRecord]) -> str:
-    """Return the graph in Graphviz's format, with each node coloured by its state."""
-    colours = {name: "palegreen" for name, node in graph.nodes.items() if node.is_done}
-    for name, record in records.items():
-        if record.is_done or record.has_failed or record.jobs:
-            colour = "palegreen" if record.is_done else "lightblue" if record.jobs else "salmon"
-            colours.setdefault(name, colour)
-    return graph.as_dot(colours)
+    print(f"{_counts(top)}; {next_step if top.abort_status is None else 'it was aborted'}")
+    return top.exit_status
