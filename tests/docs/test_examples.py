@@ -139,6 +139,10 @@ def test_broker(site):
 
 def test_workflows(site):
     assert run_page("workflows.md", site.environment() | {"HOME": os.getcwd()}).startswith("1\n")
+
+
+def test_dag(site):
+    run_page("dag.md", site.environment() | {"HOME": os.getcwd()})
     assert (Path("B.out").read_text(), Path("D.out").read_text()) == ("B left\n", "D\n")
 
 

@@ -6,10 +6,12 @@ from collections import defaultdict
 from dataclasses import fields
 from pathlib import Path
 
+import pytest
+
 import gramway
 from adapters.service import Ssh
 from clients.condor import submit_file
-from clients.condor.dag import parser
+from clients.condor.dag import config, syntax
 from gass.rules import StagingRules
 from gatekeeper.config import (
     application_sections,
@@ -128,7 +130,13 @@ def test_each_name_of_peers_and_coallocation_is_described():
     assert [name for name in names if name[0] != "_" and f"`{name}" not in page("duroc.md")] == []
 
 
-def test_each_keyword_of_submit_files_and_dags_is_described():
-    text = page("workflows.md").lower()
-    names = [*submit_file.SUPPORTED, *FUNCTIONS, *parser._FORMS]
+@pytest.mark.parametrize(
+    ("file", "names"),
+    [
+        ("workflows.md", [*submit_file.SUPPORTED, *FUNCTIONS]),
+        ("dag.md", [*syntax.FORMS, *syntax.REFUSED, *config._REFUSED]),
+    ],
+)
+def test_each_keyword_of_submit_files_and_dags_is_described(file, names):
+    text = page(file).lower()
     assert [name for name in names if not re.search(rf"`{name.lower()}\b", text)] == []
