@@ -21,6 +21,7 @@ from clients.results.plan import OutputPlan
 from clients.transport.retry import is_temporary
 from gass.relay import format_urls
 from gram.arrays import TaskCounts, TaskState, TaskStatus
+from gram.attempts import Attempt, attempts_in
 from gram.errors import Code, GramError
 from gram.job_json import Json
 from gram.messages import OutputRequest
@@ -74,6 +75,7 @@ class Status:
     directory: str | None  # the fresh or scratch directory at the site, while that exists
     usage: Usage
     history: tuple[tuple[State, datetime], ...]
+    attempts: tuple[Attempt, ...]  # only for a job that may be started again
     cursor: int  # the position of this status, for `Site.events`
 
     @property
@@ -86,6 +88,7 @@ class Status:
         results = results_in(fields)
         converted: Json = {
             "reason": fields["reason"] and format_urls(fields["reason"]),
+            "attempts": tuple(attempts_in(fields)),
             "results_waiting": results.waiting,
             "results_removed": results.removed,
             "directory": results.directory or None,

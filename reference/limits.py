@@ -77,6 +77,15 @@ _SIZES = {
         "{clients.condor.macros.MAX_EXPANSION:B}, with macros "
         "{clients.condor.macros.MAX_DEPTH} deep."
     ),
+    "A job's restarts": (
+        "{gram.attempts.MAX_ATTEMPTS} attempts, each with "
+        "{jobmanager.script.restart_code.MAX_CHECKPOINTS_IN_ATTEMPT} checkpoints; "
+        "{gram.restarts.MAX_CHECKPOINT_FILES} names in `checkpoint_files`; "
+        "{gram.job_rules.MAX_RULE_BYTES:B} for all of its rules"
+    ),
+    "Files that one command writes for `stream_output`": (
+        "{clients.results.live_output.MAX_STREAMS} at once; the others wait"
+    ),
     "A ClassAd expression": (
         "{gram.classad.syntax.MAX_LENGTH:B}, {gram.classad.syntax.MAX_DEPTH} deep"
     ),

@@ -148,9 +148,10 @@ class Workspace:
 
     @property
     def image(self) -> str | Path | None:
-        """The container's image as the runtime gets it. A fetched one must have been staged in."""
-        image = self.description.image
-        return os.fsdecode(self.image_note.read_bytes()) if isinstance(image, Url) else image
+        """The container's image as the runtime gets it. A fetched one has a path once staged in."""
+        if not isinstance(image := self.description.image, Url):
+            return image
+        return os.fsdecode(self.image_note.read_bytes()) if self.image_note.exists() else image.name
 
     @property
     def array(self) -> Array:

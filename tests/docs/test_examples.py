@@ -141,6 +141,13 @@ def test_workflows(site):
     assert run_page("workflows.md", site.environment() | {"HOME": os.getcwd()}).startswith("1\n")
 
 
+def test_restarts(site):
+    printed = run_page("restarts.md", site.environment() | {"HOME": os.getcwd()})
+    assert "the last attempt exited with 3" in printed
+    assert re.findall(r"attempt (\d) at", printed) == ["1", "2", "3"]
+    assert printed.endswith("trying\nfinished after 3 steps\nagain\nagain\n")
+
+
 def test_dag(site):
     run_page("dag.md", site.environment() | {"HOME": os.getcwd()})
     assert (Path("B.out").read_text(), Path("D.out").read_text()) == ("B left\n", "D\n")

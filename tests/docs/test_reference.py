@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 import gramway
-from adapters.service import Ssh
-from clients.condor import submit_file
+from adapters.service import ContainerSettings, Ssh
+from clients.condor import known_commands
 from clients.condor.dag import config, syntax
 from gass.rules import StagingRules
 from gatekeeper.config import (
@@ -21,6 +21,7 @@ from gatekeeper.config import (
 )
 from gram.attributes import ATTRIBUTES
 from gram.classad.functions import FUNCTIONS
+from gram.job_rules import FACTS
 from reference.pages import outdated
 from reference.settings import SAMPLE, in_sample
 from support.manual import PAGES
@@ -75,7 +76,8 @@ def test_the_sample_settings_file_has_each_setting():
     assert names["[staging]"] == {field.name for field in fields(StagingRules)} - {
         "guards_own_addresses"
     }
-    assert names["[services]"] == {*service_sections.KEYS} - {"ssh"}
+    assert names["[services]"] == {*service_sections.KEYS} - {"ssh", "container"}
+    assert names["[services.container]"] == {field.name for field in fields(ContainerSettings)}
     assert names["[services.ssh]"] == {field.name for field in fields(Ssh)} - {"own_login"}
     assert names["[applications]"] == {*application_sections.KEYS}
     assert names["[issuers]"] == {*mapping_sections.ISSUER_CHECKS}
@@ -133,7 +135,8 @@ def test_each_name_of_peers_and_coallocation_is_described():
 @pytest.mark.parametrize(
     ("file", "names"),
     [
-        ("workflows.md", [*submit_file.SUPPORTED, *FUNCTIONS]),
+        ("workflows.md", [*known_commands.SUPPORTED, *FUNCTIONS]),
+        ("restarts.md", FACTS),
         ("dag.md", [*syntax.FORMS, *syntax.REFUSED, *config._REFUSED]),
     ],
 )

@@ -19,47 +19,18 @@ from gatekeeper.ca import users as site_users
 from gram.errors import GramError
 from gram.states import Signal, State
 from support.gram import callback, output_of, states_of
+from support.kills import KILL_PLANS, kill_at_every_point
 from support.processes import Pipe, eventually, is_gone
 from support.rsl import KEPT, here, sh
 from support.transfers import serving
 
 SEED = 2119
 
-KILL_PLANS = pytest.mark.parametrize(
-    ("watch", "victims"),
-    [
-        ("manager", ["manager"]),
-        ("manager", ["gatekeeper"]),
-        ("manager", ["manager", "gatekeeper"]),
-        ("gatekeeper", ["gatekeeper"]),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "+".join(value),
-)
-
-
-def kill_at_every_point(site, watch, victims, scenario):
-    """Run `scenario` once for each point at which to kill. Return the number of points."""
-    counter = site.plan.with_suffix(".count")
-    for point in count(1):
-        counter.write_bytes(b"")
-        site.plan.write_text(json.dumps({"watch": watch, "victims": victims, "point": point}))
-        job = scenario(point)
-        eventually(lambda: are_all_jobs_cleaned_up(site) and not site.managers())
-        site.plan.unlink()
-        with_retries(job.status)
-        if counter.stat().st_size < point:
-            return point - 1
-
 
 def kill_all(processes):
     for process in processes:
         with suppress(psutil.NoSuchProcess):
             process.kill()
-
-
-def are_all_jobs_cleaned_up(site):
-    with closing(sqlite3.connect(site.settings.state_folder / "jobs.sqlite")) as store:
-        return not store.execute("SELECT * FROM jobs WHERE files = 'in use'").fetchall()
 
 
 @KILL_PLANS

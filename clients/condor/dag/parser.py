@@ -269,7 +269,7 @@ class _GraphBuilder:
         )
         for node in self._nodes(line, name):
             if when.upper() == "HOLD":
-                self._ignore(line, "SCRIPT HOLD", "a job with an error fails, and is never held")
+                self._ignore(line, "SCRIPT HOLD", "gramway runs no script when a job is held")
             else:
                 node.scripts[when.upper()] = script
 
