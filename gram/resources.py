@@ -233,7 +233,7 @@ def _licenses(attributes: Attributes) -> Iterator[tuple[str, int]]:
 
 
 def _submit_commands(attributes: Attributes) -> tuple[tuple[str, str], ...]:
-    pairs = attributes.pairs("condor_submit", "(+Site '\"north\"')")
+    pairs = attributes.pairs("condor_submit", "(kill_sig SIGINT)")
     if len(pairs) > MAX_OPTIONS:
         attributes.refuse("condor_submit", f"has more than {MAX_OPTIONS} commands; use fewer")
     for name, value in pairs:

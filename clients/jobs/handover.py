@@ -2,7 +2,7 @@
 
 from clients.jobs import requests
 from clients.jobs.handle import JobHandle, Wake
-from gram.contacts import DEFAULT_SERVICE, THIS_MACHINE, is_ssh
+from gram.contacts import THIS_MACHINE, is_ssh
 from gram.job_json import BEING_STOPPED, TO_BE_SENT, Json
 from gram.job_rules import RULES
 from gram.messages import Status
@@ -75,7 +75,7 @@ def restarts_need_this_machine(request: Request, service: str) -> str:
         return ""
     from adapters.registry import BUILT_IN
 
-    adapter = BUILT_IN.get(service.removeprefix(f"{DEFAULT_SERVICE}-"))
+    adapter = BUILT_IN.get(service)
     if not (adapter and adapter._requeue_command):
         return f"the scheduler cannot requeue the job after a checkpoint; {_STAYS_ON} for that"
     if _has(request, "warning_signal") or _has(request, "script"):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from gatekeeper.admin.site_folder import toml_value
 from lab import containers
 from support.clusters import section
 from support.fakes import executable
@@ -38,10 +39,15 @@ def site(runtime, image, tmp_path_factory):
     (top / "data").mkdir()
     (top / "data/file").write_text("bound\n")
     container = {"runtime": str(runtime), "options": ["--userns"], "binds": [f"{top}/data:/data"]}
-    sections = section("jobmanager", adapter="fork", container=container)
-    sections += section("few", adapter="fork", container=container | {"images": [f"{image}*"]})
+    sections = section("few", adapter="fork", container=container | {"images": [f"{image}*"]})
     sections += f'[environment]\nAPPTAINER_NOHTTPS = "1"\nAPPTAINER_CACHEDIR = "{top}/pulled"\n'
-    with Harness(top / "a,b 'c", "cancel_grace_seconds = 5", sections=sections) as started:
+    started = Harness(top / "a,b 'c", sections=sections)
+    settings = started.folder / "gramway.toml"
+    heading = "[services.jobmanager]\n"
+    settings.write_text(
+        settings.read_text().replace(heading, f"{heading}container = {toml_value(container)}\n")
+    )
+    with started:
         yield started
     started.check_log()
 

@@ -8,7 +8,7 @@ import pytest
 
 from support.fakes import executable
 
-pytestmark = pytest.mark.timeout(600)
+pytestmark = pytest.mark.timeout(400)
 
 # Each job counts its runs in its first argument, which is a file outside its own directory.
 COUNT = 'echo >>"$1"; n=$(wc -l <"$1"); '
@@ -19,10 +19,10 @@ TRANSFER = "should_transfer_files = YES\n"
 CASES = {
     "max_retries": (
         f"{TRANSFER}max_retries = 2\ntransfer_input_files = in.0",
-        "echo $n; cat in.0 made; echo $n >>made; echo more >>in.0; exit 1",
+        "echo $n; cat in.0 made; echo $n >>made; exit 1",
     ),
     "success": (f"{TRANSFER}max_retries = 5\nsuccess_exit_code = 2", "echo $n; exit $n"),
-    "default_retries": (f"{TRANSFER}success_exit_code = 9", "echo $n; exit $n"),
+    "default_retries": (f"{TRANSFER}retry_until = 9", "echo $n; exit $n"),
     "retry_until": (
         f"{TRANSFER}max_retries = 5\nretry_until = !member(ExitCode, {{1, 2}})",
         "echo $n; exit $n",
@@ -58,7 +58,7 @@ CASES = {
         "echo $2; cat; echo $_CONDOR_PROCNO >&2",
     ),
     "local": ("universe = local\ninput = in.0", "cat - in.1; echo $n >made"),
-    "scheduler": ("universe = scheduler\nmax_retries = 1", "echo $n >>made; exit 1"),
+    "scheduler": ("universe = scheduler", "echo $n >>made; exit 1"),
     "system": (
         f'{TRANSFER}requirements = OpSysName == "Debian" && OpSysMajorVer >= 12 '
         '&& OpSysAndVer == strcat("Debian", OpSysMajorVer) && OpSysVer == 100 * OpSysMajorVer',
@@ -103,5 +103,5 @@ def test_a_job_leaves_the_same_files_as_in_htcondor(lab, site, htcondor_s_folder
         done = site.gramway("run", "-f", "job.sub", cwd=name, env=state)
     finally:
         site.gramway("logout", env=state)
-    lab.condor.run("condor_wait", "-wait", "500", htcondor_s_folder / name / "log")
+    lab.condor.run("condor_wait", "-wait", "120", htcondor_s_folder / name / "log")
     assert files_in(Path(name)) == files_in(htcondor_s_folder / name), done.stderr

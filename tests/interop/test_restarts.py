@@ -99,13 +99,13 @@ def test_a_batch_script_keeps_the_output_of_all_attempts(new_user):
 
 def test_condor_submit_adds_the_commands_that_the_site_allows(lab):
     with lab.site("condor", scheduler_options=["+Colour", "executable"]) as site:
-        more = """(condor_submit=(+Colour '"$(red)"'))"""
+        more = """(condor_submit=("+Colour" '"$(red)"'))"""
         job = site.job('grep "^Colour" "$_CONDOR_JOB_AD"', more)
         assert (wait_for_end(job).exit_code, output_of(job)) == (0, 'Colour = "$(red)"\n')
         for pair, message in [
             ("(rank 1)", "which it does not allow"),
             ("(executable /bin/id)", "which gramway sets itself"),
-            ('(+Colour "1\nqueue")', "a value of one line"),
+            ('("+Colour" "1\nqueue")', "a value of one line"),
         ]:
             with pytest.raises(GramError, match=message):
                 site.job("true", f"(condor_submit={pair})")

@@ -19,12 +19,23 @@ from gatekeeper.ca import users as site_users
 from gram.errors import GramError
 from gram.states import Signal, State
 from support.gram import callback, output_of, states_of
-from support.kills import KILL_PLANS, kill_at_every_point
+from support.kills import kill_at_every_point
 from support.processes import Pipe, eventually, is_gone
 from support.rsl import KEPT, here, sh
 from support.transfers import serving
 
 SEED = 2119
+
+KILL_PLANS = pytest.mark.parametrize(
+    ("watch", "victims"),
+    [
+        ("manager", ["manager"]),
+        ("manager", ["gatekeeper"]),
+        ("manager", ["manager", "gatekeeper"]),
+        ("gatekeeper", ["gatekeeper"]),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "+".join(value),
+)
 
 
 def kill_all(processes):

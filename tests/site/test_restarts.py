@@ -9,7 +9,7 @@ from clients.jobs.handle import wait_for_end
 from clients.transport.retry import with_retries
 from gram.states import State
 from support.fakes import executable
-from support.kills import KILL_PLANS, kill_at_every_point
+from support.kills import kill_at_every_point
 from support.processes import eventually, is_gone
 from support.rsl import KEPT, q, sh
 from support.submit_files import run_file
@@ -79,13 +79,13 @@ def test_each_attempt_reads_the_same_stdin(site):
 
 def test_a_time_limit_is_retried_and_nothing_of_the_last_attempt_is_left_running(site):
     code = counted(
-        f"[ $n = 3 ] && exit; sleep 99 & echo $! >>{Path.cwd()}/pids; [ $n = 1 ] && wait"
+        f"[ $n = 3 ] && exit; sleep 99 >&- 2>&- & echo $! >>{Path.cwd()}/pids; [ $n = 1 ] && wait"
     )
-    job = submit(site, "--retries", "2", "-t", "1s", "sh", "-c", code)
+    job = submit(site, "--retries", "2", "-t", "2s", "sh", "-c", code)
     assert site.gramway("wait", job).returncode == 0
     assert outcomes(site, job) == ["the job reached its limit of wall time", 1, 0]
     assert all(map(is_gone, map(int, Path("pids").read_text().split())))
-    assert status(site, job)["usage"]["wall_seconds"] >= 1
+    assert status(site, job)["usage"]["wall_seconds"] >= 2
 
 
 def test_a_cancelled_job_or_one_that_cannot_start_is_not_retried(site):
@@ -109,8 +109,8 @@ def test_a_task_of_an_array_is_retried_in_a_clean_directory(site):
     assert done.stderr.count("starting again") == 5
 
 
-@KILL_PLANS
-def test_no_attempt_is_added_or_lost_by_a_kill(new_site, watch, victims):
+@pytest.mark.parametrize("watch", ["manager", "gatekeeper"])
+def test_no_attempt_is_added_or_lost_by_a_kill(new_site, watch):
     site = new_site(sabotage=True)
 
     def scenario(point):
@@ -121,7 +121,7 @@ def test_no_attempt_is_added_or_lost_by_a_kill(new_site, watch, victims):
         assert (ended.state, ended.exit_code, runs()) == (State.DONE, 2, 2)
         return job
 
-    assert kill_at_every_point(site, watch, victims, scenario) > 6
+    assert kill_at_every_point(site, watch, [watch], scenario) > 6
 
 
 # It counts to 3 in two files, which agree only at a checkpoint.

@@ -5,21 +5,8 @@ import sqlite3
 from contextlib import closing
 from itertools import count
 
-import pytest
-
 from clients.transport.retry import with_retries
 from support.processes import eventually
-
-KILL_PLANS = pytest.mark.parametrize(
-    ("watch", "victims"),
-    [
-        ("manager", ["manager"]),
-        ("manager", ["gatekeeper"]),
-        ("manager", ["manager", "gatekeeper"]),
-        ("gatekeeper", ["gatekeeper"]),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "+".join(value),
-)
 
 
 def kill_at_every_point(site, watch, victims, scenario):

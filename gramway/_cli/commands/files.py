@@ -81,6 +81,7 @@ def _show_attempt(args: Namespace) -> None:
     for name, file in zip(STREAMS, (sys.stdout, sys.stderr), strict=True):
         try:
             file.buffer.writelines(job.peek_part(name, *output_of(attempts, args.attempt, name)))
+            file.flush()
         except GramError as error:
             if error.code != Code.OUTPUT_NOT_KEPT or missing:  # The site need only have one.
                 raise

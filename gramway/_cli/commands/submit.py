@@ -313,7 +313,8 @@ def _submit_job(
             print(submission.job.contact)
         reached = submission.follow(_warn_if_held)
         if is_cluster((contact := submission.plan.contact).host):
-            for sentence in needs_of_this_machine(reached, request, contact.service):
+            service = submission.job.fields.get("service", contact.service)
+            for sentence in needs_of_this_machine(reached, request, service):
                 warn(sentence)
         if notice := held_back_notice(submission.job.fields):
             warn(notice)

@@ -80,13 +80,7 @@ def submit_all(args: Namespace, source: SourceText) -> int:
                 )
         handles = [tracked.job for tracked in accepted if tracked.job]
         _hand_over([job for job in handles if is_cluster(job.contact.host) or job.has_tasks])
-        remote = (one for one in accepted if is_cluster(one.choices[0].contact.host))
-        for sentence in dict.fromkeys(
-            restarts_need_this_machine(one.choices[0].request, one.choices[0].contact.service)
-            for one in remote
-        ):
-            if sentence:
-                warn(sentence)
+        _warn_of_restarts(accepted)
     if args.json:
         print_json(
             [
@@ -113,6 +107,17 @@ def _hand_over(jobs: list[HttpsJob]) -> None:
     statuses = (status_in(job.fields) for job in jobs if is_cluster(job.contact.host))
     if count := sum(not (status.scheduler_id or status.state.is_final) for status in statuses):
         warn(f"{count:,} job(s) are not in the scheduler yet; this machine must be on to send them")
+
+
+def _warn_of_restarts(accepted: list[TrackedJob]) -> None:
+    """Say once what jobs at SSH sites cannot do while this machine is off."""
+    sentences = (
+        restarts_need_this_machine(tracked.choices[0].request, tracked.job.fields["service"])
+        for tracked in accepted
+        if tracked.job and is_cluster(tracked.job.contact.host)
+    )
+    for sentence in filter(None, dict.fromkeys(sentences)):
+        warn(sentence)
 
 
 def run_all(args: Namespace, source: SourceText) -> int:
