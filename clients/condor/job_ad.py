@@ -1,13 +1,17 @@
 """The ClassAd of a submit file's job, and the attributes that its retries and rules become."""
 
+import re
 from collections.abc import Iterator
 from functools import cached_property, partial
 
 from clients.condor.commands import JobCommands
 from clients.condor.known_commands import GPU_LIMITS, HOLD_DETAILS
+from gram.attributes import Attributes
 from gram.classad.syntax import Expression, names_in, parse
+from gram.errors import GramError
 from gram.job_rules import FACTS, RULES, check_rule
-from rsl.tree import Relation, assignment, sequence
+from gram.restarts import read_restart_policy
+from rsl.tree import Boolean, Relation, assignment, sequence
 
 
 class JobAd:
@@ -34,8 +38,20 @@ class JobAd:
             used += [other for other in more if other in self._texts and other not in used]
         return used
 
-    def restart_relations(self) -> Iterator[Relation]:
-        """Yield the attributes for the job's retries, checkpoints and rules."""
+    def restart_relations(self, *, has_own_directory: bool) -> tuple[Relation, ...]:
+        """Return the attributes for the job's retries, checkpoints and rules."""
+        if not (relations := tuple(self._restart_relations())):
+            return ()
+        try:  # The site checks them too, but cannot name the line.
+            attributes = Attributes(Boolean("&", relations))
+            read_restart_policy(attributes, has_own_directory=has_own_directory)
+        except GramError as error:
+            in_file_terms = partial(re.sub, "checkpoint_files", "transfer_checkpoint_files")
+            message = re.sub(r" \(--[\w-]+\)", "", in_file_terms(str(error)))
+            raise self._commands.line(in_file_terms(error.attribute)).error(message) from None
+        return relations
+
+    def _restart_relations(self) -> Iterator[Relation]:
         commands, rules = self._commands, self._rules
         numbers = ("max_retries", "success_exit_code", "checkpoint_exit_code")
         values = {name: commands.integer(name) for name in numbers}
@@ -62,9 +78,9 @@ class JobAd:
             try:
                 check_rule(self._texts[name], self._texts)
             except ValueError as error:
-                self._commands.refuse(
-                    f"my.{name}" if f"my.{name}" in self._commands else name, error
-                )
+                is_own = f"my.{name}" in self._commands
+                line = self._commands.line(f"my.{name}" if is_own else name)
+                raise line.error(f"{'+' if is_own else ''}{name} {error}") from None
         return used
 
     @cached_property

@@ -1,6 +1,5 @@
 """The translation of one job's submit commands into a request and an output plan."""
 
-import math
 import os
 import re
 import shlex
@@ -16,6 +15,7 @@ from clients.condor.grid import grid_site
 from clients.condor.job_ad import JobAd
 from clients.condor.macros import NODE
 from clients.condor.matchmaking import rank_of
+from clients.condor.resources import LOCAL_UNIVERSES, optional_relations, resource_relations
 from clients.condor.statements import SubmitContext
 from clients.jobs import requests
 from clients.jobs.defaults import FRESH_DIRECTORY
@@ -38,12 +38,6 @@ _UNIVERSES = (
 )
 # The Open Science Data Federation serves its public files by HTTPS from this address.
 _OSDF_URL = "https://osdf-director.osg-htc.org/"
-_MAIL = {
-    "never": (),
-    "error": ("abort",),
-    "complete": ("termination",),
-    "always": ("termination", "abort"),
-}
 # HTCondor sets these variables to the job's number of CPUs.
 _THREAD_VARIABLES = (
     *("CUBACORES", "GOMAXPROCS", "JULIA_NUM_THREADS", "MKL_NUM_THREADS", "NUMEXPR_NUM_THREADS"),
@@ -64,7 +58,7 @@ class JobTranslator:
         self._universe = commands.choice("universe", *_UNIVERSES)
         self._is_grid = self._universe in ("grid", "globus")
         self._directory = Path(os.path.abspath(context.folder / commands.text("initialdir")))
-        self._is_local = self._universe in ("local", "scheduler")
+        self._is_local = self._universe in LOCAL_UNIVERSES
         # Without file transfer, the job uses the same paths at the site as on this machine.
         transfers = commands.choice("should_transfer_files", "if_needed", "yes", "no")
         self._is_shared = transfers == "no" or self._is_local
@@ -86,8 +80,13 @@ class JobTranslator:
         if self._universe == "standard":
             limits = "no checkpoints are taken, and the job sees only its transfer_input_files"
             commands.warn("universe", f"the standard universe runs as vanilla: {limits}")
-        operands = [*self._program(), *self._environment(), *self._files(), *self._resources()]
-        operands += self.ad.restart_relations()
+        operands = [
+            *self._program(),
+            *self._environment(),
+            *self._files(),
+            *resource_relations(commands, self._universe, self.ad.megabytes),
+        ]
+        operands += self.ad.restart_relations(has_own_directory=self._has_fresh_directory)
         if urls := self._outputs_to_urls:
             operands.append(
                 assignment("file_stage_out", *(sequence(*pair) for pair in urls.items()))
@@ -104,7 +103,7 @@ class JobTranslator:
         used = self.ad.used_by("requirements", "rank", "requiregpus")
         conditions = {name: self.ad.expressions[name] for name in used}
         rank = None if self._is_local else partial(rank_of, conditions)
-        wanted = BrokerRequest(request, rank, tuple(self._optional_relations()))
+        wanted = BrokerRequest(request, rank, tuple(optional_relations(commands)))
         site = THIS_MACHINE if self._is_local else grid_site(commands) if self._is_grid else ""
         return BulkRequest(wanted, commands.macros.get("jobid"), site, outputs, conditions)
 
@@ -279,58 +278,6 @@ class JobTranslator:
                 )
             entries.append(sequence(source, f"./{base}/" if os.path.isdir(path) else f"./{base}"))
         return assignment("file_stage_in", *entries)
-
-    def _resources(self) -> Iterator[Relation]:
-        commands = self._commands
-        limits = (commands.integer(f"allowed_{kind}_duration") for kind in ("job", "execute"))
-        if seconds := min(filter(None, limits), default=0):
-            yield assignment("max_wall_time", f"{seconds / 60:.4f}".rstrip("0").rstrip("."))
-        cpus, machines = commands.integer("request_cpus") or 1, commands.integer("machine_count")
-        if self._is_local:  # HTCondor starts such a job at once, whatever it requests.
-            return
-        if queue := commands.text("batch_queue"):
-            yield assignment("queue", queue)
-        if self._universe in ("parallel", "mpi"):
-            if not machines:
-                commands.refuse(
-                    "machine_count", f"is needed in the {self._universe} universe; add it"
-                )
-            if cpus > 1:
-                commands.refuse("request_cpus", "is not supported for several processes; remove it")
-            yield assignment("count", str(machines))
-            if self._universe == "mpi":
-                yield assignment("job_type", "mpi")
-        elif (cpus := max(cpus, machines or 1)) > 1:
-            yield from (assignment("count", str(cpus)), assignment("host_count", "1"))
-            yield assignment("job_type", "single")
-        if self.ad.megabytes:
-            yield assignment("min_memory", str(math.ceil(self.ad.megabytes / cpus)))
-        if disk := commands.megabytes("request_disk", "k"):
-            yield Relation("disk", ">=", (Literal(str(disk)),))
-        if gpus := commands.integer("request_gpus"):
-            yield assignment("gpus", str(gpus))
-        others = set(commands.with_prefix("request_"))
-        others -= {f"request_{name}" for name in ("cpus", "memory", "disk", "gpus")}
-        counts = {name.removeprefix("request_"): commands.integer(name) for name in sorted(others)}
-        if licenses := [sequence(name, str(count)) for name, count in counts.items() if count]:
-            yield assignment("licenses", *licenses)
-        if priority := commands.integer("priority"):  # Some schedulers can only lower a priority.
-            yield Relation("priority", "<=" if priority > 0 else "=", (Literal(str(priority)),))
-
-    def _optional_relations(self) -> Iterator[Relation]:
-        """Yield the relations that are sent only to a service that supports them."""
-        commands = self._commands
-        if name := commands.text("batch_name").strip('"'):
-            yield assignment("name", re.sub(r"[^\w.+-]|^(?=[^A-Za-z_])", "_", name, flags=re.ASCII))
-        if group := commands.text("batch_project") or commands.text("accounting_group"):
-            yield assignment("project", group)
-        events = _MAIL[commands.choice("notification", *_MAIL)]
-        address = commands.text("notify_user")
-        if events and address:
-            yield assignment("email_address", address)
-            yield from (assignment(f"email_on_{event}", "yes") for event in events)
-        elif events:
-            commands.warn("notification", "notification has no effect; add notify_user")
 
     def _own_rsl(self) -> tuple[Request, ...]:
         if not (text := self._commands.text("globus_rsl")):

@@ -33,8 +33,11 @@ def pass_variables(names: Iterable[str]) -> list[str]:
         for name in names
         if name != "HOME"  # The runtime refuses this one.
     ]
-    # Otherwise the runtime would expand their values as shell code.
-    return [*lines, "export APPTAINER_NO_EVAL=1 SINGULARITY_NO_EVAL=1"]
+    return [
+        *lines,
+        "export APPTAINER_NO_EVAL=1 SINGULARITY_NO_EVAL=1",  # or it would expand values as code
+        'export PATH="$PATH:${gramway_runtime%/*}"',  # Its own tools may be beside it.
+    ]
 
 
 def command(workspace: Workspace) -> str:

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 
-from gatekeeper.admin.site_folder import toml_value
 from lab import containers
 from support.clusters import section
 from support.fakes import executable
@@ -18,6 +17,11 @@ from support.processes import eventually
 from support.submit_files import run_file
 
 pytestmark = pytest.mark.timeout(600)
+
+
+class ContainerSite(Harness):
+    def environment(self, *arguments, **options):
+        return super().environment(*arguments, **options) | {"GRAMWAY_SITE": f"{self.address}/any"}
 
 
 @pytest.fixture(scope="module")
@@ -39,15 +43,10 @@ def site(runtime, image, tmp_path_factory):
     (top / "data").mkdir()
     (top / "data/file").write_text("bound\n")
     container = {"runtime": str(runtime), "options": ["--userns"], "binds": [f"{top}/data:/data"]}
-    sections = section("few", adapter="fork", container=container | {"images": [f"{image}*"]})
+    sections = section("any", adapter="fork", container=container)
+    sections += section("few", adapter="fork", container=container | {"images": [f"{image}*"]})
     sections += f'[environment]\nAPPTAINER_NOHTTPS = "1"\nAPPTAINER_CACHEDIR = "{top}/pulled"\n'
-    started = Harness(top / "a,b 'c", sections=sections)
-    settings = started.folder / "gramway.toml"
-    heading = "[services.jobmanager]\n"
-    settings.write_text(
-        settings.read_text().replace(heading, f"{heading}container = {toml_value(container)}\n")
-    )
-    with started:
+    with ContainerSite(top / "a,b 'c", sections=sections) as started:
         yield started
     started.check_log()
 
@@ -63,7 +62,11 @@ def test_a_job_has_its_directory_streams_variables_and_exit_code(site, image):
 
 def test_a_local_folder_or_sif_file_is_sent_once_until_it_changes(site, runtime):
     containers.make_image(Path("root"))
-    subprocess.run([runtime, "--silent", "build", "small.sif", "root"], check=True)
+    subprocess.run(
+        [runtime, "--silent", "build", "small.sif", "root"],
+        check=True,
+        env={"PATH": f"{runtime.parent}:/usr/bin:/bin"},
+    )
 
     def run(name):
         job = site.gramway(
@@ -127,7 +130,7 @@ def test_a_service_runs_only_its_own_images_and_the_broker_knows_them(site, imag
             "not allowed by few"
             in site.gramway("run", "-r", few, "--container", other, "true").stderr
         )
-    assert f"few: container images: {image}*" in site.gramway("info").stdout
+    assert f"few: container images: {image}*" in site.gramway("info", few).stdout
     Path("index").write_text(f"few {few}\n")
     done = site.gramway(
         "run", "--index", "index", "--container", "docker://a", "true", env={"GRAMWAY_SITE": ""}

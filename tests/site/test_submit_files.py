@@ -7,6 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from clients.broker.matcher import RuledOut
+from clients.broker.site_query import QueueOffer
+from gram.contacts import ServiceContact
+from gram.queues import Queue
 from rsl.printer import unparse
 from support.fakes import executable
 from support.gram import refusal
@@ -140,16 +144,16 @@ def test_no_job_is_submitted_if_any_job_of_the_file_has_an_error(new_site):
 
 
 def test_ignored_commands_cause_a_warning(site):
-    lines = "ouput = o\nstream_output = true\nstream_error = false\n+Flavour = 1\nkill_sig = 2\n"
+    lines = "ouput = o\nstream_input = true\nstream_error = false\n+Flavour = 1\nlog_xml = 2\n"
     done = run_file(site, f"{START}{lines}notification = error\nbatch_name = b\nqueue 2")
     assert done.returncode == 0
     assert done.stderr.splitlines() == [
-        "job.sub:3: stream_output is ignored",
+        "job.sub:3: stream_input is ignored",
         "job.sub:7: notification has no effect; add notify_user",
         "job.sub:2: ouput is ignored: it is not a supported command, and no macro uses it; "
         'did you mean "output"?',
         "job.sub:5: +Flavour is ignored: it is not a supported command, and no macro uses it",
-        "job.sub:6: kill_sig is ignored: it is not a supported command, and no macro uses it",
+        "job.sub:6: log_xml is ignored: it has no effect on this job here",
     ]
     done = run_file(site, f"{START}notification = error\nnotify_user = a@example.org\nqueue 2")
     assert f"{site.address}/jobmanager does not support email_address\n" in done.stderr
@@ -158,11 +162,13 @@ def test_ignored_commands_cause_a_warning(site):
 @pytest.mark.parametrize(
     ("lines", "expected"),
     [
-        ("max_retries = 3", ":2: max_retries is not supported; use a DAG"),
-        ("universe = docker", ':2: universe cannot be "docker"'),
+        ("max_retries = 999", ":2: max_retries is 999; give at most 499"),
+        ("universe = vm", ':2: universe cannot be "vm"'),
+        ("universe = docker", ":2: universe is docker; add docker_image"),
+        ("container_image = none.sif", "add transfer_container = false"),
         ("universe = grid\ngrid_resource = arc x", ':3: grid_resource cannot be of the kind "arc"'),
         ("universe = mpi", "machine_count is needed"),
-        ("output = o.$(NODE)", ":2: $(Node) is not supported"),
+        ("queue matching files *.dat *.txt\nqueue 0", ':2: no file matches "*.dat *.txt"'),
         ("arguments = $$(Arch)", ':2: "$$(Arch)" is not supported'),
         ('arguments = a "b"', ':2: arguments has an unescaped "'),
         ('arguments = "it\'s"', "not closed"),
@@ -182,12 +188,12 @@ def test_ignored_commands_cause_a_warning(site):
         ("arguments = " + "$(" * 5000 + ")" * 5000, "nest deeper"),
         ("queue 100001", "at most 100,000 jobs"),
         ("queue process in a b", "process is set automatically"),
-        ("+SingularityImage = 1", "is not supported; start the container"),
-        ("checkpoint_exit_code = 85", ":2: checkpoint_exit_code is not supported"),
+        ("checkpoint_exit_code = 85\nshould_transfer_files = no", "with transfer_checkpoint_files"),
         ('+PreCmd = "setup.sh"', ":2: +PreCmd is not supported; run that command"),
         ('MY.PostCmd = "tidy.sh"', ":2: +PostCmd is not supported"),
-        ("periodic_hold = JobStatus == 2", "periodic_hold is not supported"),
-        ("require_gpus = Capability > 8", "require_gpus is not supported"),
+        ("periodic_hold = MemoryUsage > 2", ':2: periodic_hold names "memoryusage"'),
+        ("+Big = DiskSize > 2\n+PeriodicRemove = Big", ':2: +big names "disksize"'),
+        ("gpus_minimum_capability = high", "must be a number"),
         ("environment=\u201cA=1 B=2\u201d", ":2: environment has the typographic quote \u201c"),
         ('arguments = "-m \u2018a b\u2019"', ":2: arguments has the typographic quote \u2018"),
         ("transfer_input_files = /etc/passwd, /usr/bin/passwd", "arrive under one name"),
@@ -202,7 +208,82 @@ def test_ignored_commands_cause_a_warning(site):
     ids=lambda text: text[:24],
 )
 def test_an_error_in_a_submit_file_names_its_line_and_has_a_hint(lines, expected):
-    assert expected in refusal(orders, f"{START}{lines}\nqueue\n")[1]
+    queue = "" if lines.endswith("queue 0") else "queue\n"
+    assert expected in refusal(orders, f"{START}{lines}\n{queue}")[1]
+
+
+@pytest.mark.parametrize(
+    ("lines", "expected"),
+    [
+        ("docker_image = debian:12", "(container_image=docker://debian:12)"),
+        ("container_image = /cvmfs/a", "(container_image=/cvmfs/a)"),
+        (
+            "container_image = osdf:///a/b.sif",
+            "(container_image=https://osdf-director.osg-htc.org/a/b.sif)",
+        ),
+        ('+SingularityImage = "./a.sif"', "(container_image=./a.sif)"),
+        ("docker_image = debian", "(executable=/bin/echo)"),
+        ("shell = echo $HOME", "(executable=/bin/sh)(arguments=-c echo $HOME)"),
+        ('transfer_output_remaps = "a = file:///data/a"', "(file_stage_out=(a file:///data/a))"),
+        (
+            "+Most = 2 * Half\n+Half = 4\nperiodic_hold = NumHolds < Most",
+            "(job_ad=(most 2 * Half)(half 4))",
+        ),
+    ],
+)
+def test_a_command_becomes_its_attribute(lines, expected):
+    (order,) = orders(f"{START}{lines}\nqueue\n")
+    assert expected in unparse(order.broker_request.request).replace('"', "").replace(") (", ")(")
+
+
+def test_rules_that_state_the_defaults_leave_a_job_as_it_was():
+    lines = "max_retries = 0\non_exit_hold = False\nperiodic_remove = (false)\n"
+    (plain,), (stated,) = orders(f"{START}queue\n"), orders(f"{START}{lines}queue\n")
+    assert stated.broker_request.request == plain.broker_request.request
+
+
+def test_a_pattern_with_no_match_is_a_warning_if_other_jobs_are_queued():
+    notices = []
+    assert len(orders(f"{START}queue matching *.dat\nqueue\n", notices)) == 1
+    assert notices[0].startswith('job.sub:2: nothing matches "*.dat"')
+
+
+def test_a_batch_grid_resource_is_an_ssh_site():
+    (order,) = orders(f"{START}universe = grid\ngrid_resource = batch sge ada@hpc\nqueue\n")
+    assert order.site == "ssh://ada@hpc/gridengine"
+
+
+def test_a_service_must_have_the_gpus_that_a_job_requires():
+    lines = "request_gpus = 1\nrequire_gpus = Capability < 9\ngpus_minimum_memory = 16G\n"
+    (order,) = orders(f"{START}{lines}gpus_minimum_runtime = 11.2\nqueue\n")
+    facts = {"gpus_capability": 8.0, "gpus_max_supported_version": 12000}
+
+    def offer(**added):
+        empty = dict.fromkeys(["site", "scheduler", "service_error", "closed"], "")
+        more = {"limits": {}, "attributes": None, "applications": (), "is_general_purpose": True}
+        contact = ServiceContact.parse("host")
+        return QueueOffer(contact=contact, queue=Queue(), added_facts=added, **empty, **more)
+
+    assert order.broker_request.rank(offer(**facts, gpus_global_memory_mb=16384)) == 0
+    with pytest.raises(RuledOut, match="globalmemorymb is 16383"):
+        order.broker_request.rank(offer(**facts, gpus_global_memory_mb=16383))
+    with pytest.raises(RuledOut, match="no facts about its GPUs"):
+        order.broker_request.rank(offer())
+
+
+def test_a_local_job_runs_here_and_outlives_its_command(new_site):
+    site, state = new_site(), {"XDG_STATE_HOME": os.path.abspath("state")}
+    executable(Path("job"), "until [ -e go ]; do sleep 0.05; done; pwd")
+    done = run_file(
+        site, "universe = local\nexecutable = job\noutput = out\nqueue\n", "submit", env=state
+    )
+    try:
+        assert (done.stdout.startswith("ssh://gramway.localhost/"), done.stderr) == (True, "")
+        Path("go").touch()
+        site.gramway("wait", "--all", env=state, check=True)
+        assert Path("out").read_text() == f"{Path.cwd()}\n"
+    finally:
+        site.gramway("logout", env=state)
 
 
 def test_gramway_rsl_prints_each_job_and_needs_none_of_its_files(site):
