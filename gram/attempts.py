@@ -47,6 +47,11 @@ def attempts_in(job: Json) -> list[Attempt]:
     return list(map(Attempt.from_json, job.get("attempts", ())))
 
 
+def wall_seconds_of(attempts: Sequence[Attempt]) -> float:
+    """Return the time of the attempts that have ended."""
+    return float(sum(max(0, one.ended_at - one.started_at) for one in attempts if one.ended_at))
+
+
 def output_of(attempts: Sequence[Attempt], number: int, stream: str) -> tuple[int, int | None]:
     """Return the start and the end of an attempt's part of a stream. The first attempt is 1."""
     end = getattr(attempts[number], f"{stream}_start") if number < len(attempts) else None

@@ -1,5 +1,6 @@
 """A job's rules: ClassAd expressions that remove it, hold it, release it or start it again."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -39,7 +40,7 @@ class JobRules:
 def read_rules(attributes: Attributes) -> JobRules:
     """Return the rules of a request, or raise `GramError`."""
     texts = {name: text for name in RULES if (text := attributes.text(name))}
-    if texts.get("retry_until", "").strip().isdecimal():
+    if re.fullmatch(r"\s*[-+]?[0-9]+\s*", texts.get("retry_until", "")):
         texts["retry_until"] = f"ExitCode =?= {texts['retry_until']}"
     ad = {name.lower(): text for name, text in attributes.pairs("job_ad", '(Limit "3600")')}
     expressions = [*texts.items(), *(("job_ad", text) for text in ad.values())]

@@ -77,10 +77,14 @@ class Manager:
             raise
 
     def _take_steps(self) -> NoReturn:
-        while (due := self._due_by_rules()) or self._link.job.has_step:
+        while self._link.job.needs_manager:
             try:
                 self._run.report_arrival()
-                self._report(due) if due else self._take_step()
+                if self._run.follows_rules and self._apply_rules():
+                    continue
+                if not self._link.job.has_step:
+                    break
+                self._take_step()
             except GramError as error:
                 self._report(self._report_of(error))
             except Unavailable as error:
@@ -91,8 +95,20 @@ class Manager:
             self._link.run_cancellable(self._run.stream_copiers.finish)
         raise StartWaiting(Wait(job.revision, self._run.with_rules(None)))
 
-    def _due_by_rules(self) -> Report | None:
-        return self._run.rules().due_report() if self._link.job.follows_rules else None
+    def _apply_rules(self) -> bool:
+        """Apply the job's periodic rules. Return True if the job has changed.
+
+        The site may have been stopped, so a rule acts only after a fresh look at the job.
+        """
+        run, revision = self._run, self._link.job.revision
+        if state := (rules := run.rules()).new_state():
+            self._report(Report(rule_state=state, keeps_delay=True))
+        elif due := rules.due_report():
+            if run.job.status.scheduler_id and self._runner.refresh():
+                run.ending_at_revision = run.job.revision
+            elif run.job.revision == revision:
+                self._report(due)
+        return run.job.revision != revision
 
     def _report_of(self, error: GramError) -> Report:
         job = self._link.job

@@ -19,12 +19,13 @@ from gram.job_json import format_iso_time
 from gram.states import State
 from jobmanager.link import Link
 from jobmanager.model.protocol import Outcome
-from jobmanager.workspace.disk import Disk, DiskEntry
+from jobmanager.workspace.disk import COPY_SECONDS, Disk, DiskEntry
 from jobmanager.workspace.failures import failing_as
 from jobmanager.workspace.file_watcher import FileWatcher
 from jobmanager.workspace.layout import Stream, Workspace
 from rsl.errors import quoted
 
+_KEEP_COPY = 'mkdir -p "${1%/*}" && cp -pf "$0" "$1"'
 _DIRECTORY_SECONDS = 5.0  # how long to wait for the directory of a job that was just submitted
 _BLOCK_BYTES = 1 << 15  # how much is read at a time when lines are counted from the end
 _LAST_TIME = 253402300799  # the end of the year 9999
@@ -110,6 +111,11 @@ def write_file(link: Link, workspace: Workspace, *, path: str, is_executable: bo
             raise OSError("its folder was not found")
         link.send(Outcome())
         workspace.disk.write(resolved, link.pieces(), 0o700 if is_executable else None)
+        if link.job.spec.may_restart and workspace.own_directory:  # A restart would undo the write.
+            inside = resolved.relative_to(workspace.disk.real_path(workspace.own_directory))
+            workspace.disk.run(
+                _KEEP_COPY, resolved, workspace.uploads / inside, seconds=COPY_SECONDS
+            )
     link.send(Outcome())
 
 

@@ -1,11 +1,13 @@
 """The changes that an owner's commands make in a stored job. A manager then carries them out."""
 
+from dataclasses import replace
+
 from gram.errors import Code, GramError
 from gram.results import Results
 from gram.states import Hold, State
 from gram.subjob import World
 from jobmanager.model.job import Job
-from jobmanager.model.record import Files
+from jobmanager.model.record import Files, HoldCode
 
 
 def check_single(job: Job) -> None:
@@ -61,6 +63,8 @@ def hold(step: Hold, job: Job) -> Job:
         hint = "; `gramway suspend` stops a running job" if is_running else ""
         message = f"the job is {job.state.name}, too late for a hold before {step.word}{hint}"
         raise GramError(Code.NOT_NOW, message)
+    if step is Hold.START and (state := job.status.rule_state) and state.hold_code:
+        job = job.with_status(rule_state=replace(state, hold_code=HoldCode.BY_OWNER))
     return _for_order(job).with_control(holds=job.control.holds | step)
 
 

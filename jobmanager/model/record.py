@@ -52,6 +52,14 @@ class RuleStatus(enum.IntEnum):
     SUSPENDED = 7
 
 
+class HoldCode(enum.IntEnum):
+    """The values of HoldReasonCode."""
+
+    BY_OWNER = 1
+    BY_RULE = 3
+    AT_SUBMISSION = 15
+
+
 @dataclass(frozen=True, kw_only=True)
 class RuleState:
     """What a job's rules can know of its status and its holds."""

@@ -129,6 +129,8 @@ def _after_event(job: Job, event: Event, now: float) -> Job:
             return job.with_status(started_at=status.started_at + now - status.phase_since)
         case Event.EXITED if job.spec.has_barrier and not (job.control.world and status.hosts):
             return job.with_failure(Code.SYSTEM_CANCELLED, DIED_AT_BARRIER)
+        case Event.EXITED if status.interruption:  # It has ended before it could be stopped.
+            return job.with_status(interruption="")
         case Event.REQUEUED:
             hosts = status.hosts if status.is_released else ""
             job = job.with_control(wants_suspension=False)

@@ -17,6 +17,7 @@ from jobmanager.model.record import Files
 from jobmanager.model.reports import Report
 from jobmanager.runners.manager_run import ManagerRun
 from jobmanager.staging.streams import is_delivered
+from jobmanager.workspace.disk import COPY_SECONDS
 from jobmanager.workspace.failures import cause
 from jobmanager.workspace.layout import Stream, Workspace
 from jobmanager.workspace.ledger import open_ledger
@@ -78,6 +79,7 @@ def _clean_up_job_host(run: ManagerRun, job: Job) -> _Kept:
     # the owner has cancelled the job.
     is_cancelled = job.status.failure_code == Code.USER_CANCELLED
     keeps_all = _may_have_run(workspace, job) and job.has_unsent_files and not is_cancelled
+    keeps_all = _leave_checkpoint(workspace, job) or keeps_all
     if not keeps_all:
         _remove_named_files(run, job)
     _release_inputs(workspace)
@@ -93,6 +95,21 @@ def _clean_up_job_host(run: ManagerRun, job: Job) -> _Kept:
     if description.scratch and not needs_scratch:
         workspace.disk.remove_tree(description.scratch)
     return kept
+
+
+def _leave_checkpoint(workspace: Workspace, job: Job) -> bool:
+    """Move the checkpoint of a job that has not succeeded to its directory. Return True if so."""
+    restarts, disk = workspace.description.restarts, workspace.disk
+    has_succeeded = job.state is State.DONE and job.status.exit_code == restarts.success_code
+    if not restarts.checkpoint_code or has_succeeded or job.control.discard:
+        return False
+    target = workspace.description.directory / f"gramway-checkpoint-{job.id}.tar"
+    if disk.entry(workspace.checkpoint):
+        with suppress(OSError):  # The directory may be gone.
+            disk.run(
+                'rm -f "$1" && mv "$0" "$1"', workspace.checkpoint, target, seconds=COPY_SECONDS
+            )
+    return bool(disk.entry(target))
 
 
 def _may_have_run(workspace: Workspace, job: Job) -> bool:

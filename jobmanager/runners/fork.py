@@ -51,6 +51,12 @@ class ForkRunner:
         else:
             raise unknown_outcome(self._workspace)
 
+    def refresh(self) -> bool:
+        """Return True if a job that has started has ended by itself."""
+        if script := self._fork.observe(self._job):
+            os.close(script.ended)
+        return not script or self._restarts.has_finished
+
     def stop(self) -> bool:
         """Stop the job. Return True, since nothing of it runs afterwards."""
         job = self._run.job
@@ -64,6 +70,9 @@ class ForkRunner:
             if not (scheduler_id := self._fork.find(self._job)):
                 if self._run.job.status.is_restored:
                     raise unknown_outcome(self._workspace)
+                if self._run.job.held_before:  # One of its rules has held it since its approval.
+                    self._run.report(Report(is_withdrawn=True))
+                    return
                 _check_no_reboot_since(self._run.job.control.approved_at or 0)
                 checks.check_before_start(self._workspace)
                 if self._run.job.was_restarted:

@@ -48,6 +48,7 @@ class ManagerRun:
     def __init__(self, link: Link, workspace: Workspace) -> None:
         self.link, self.workspace = link, workspace
         self.transfers = Transfers(workspace, link)
+        self.ending_at_revision: int | None = None  # when the job was found to be ending by itself
         self._destinations = [place for stream in workspace.streams for place in stream.copies]
 
     @property
@@ -62,6 +63,10 @@ class ManagerRun:
             return None
         return job.status.started_at + limit
 
+    @property
+    def follows_rules(self) -> bool:
+        return self.job.follows_rules and self.ending_at_revision != self.job.revision
+
     def rules(self) -> "Rules":
         from jobmanager.runners.rules import Rules  # Few jobs need the ClassAd parser.
 
@@ -69,7 +74,7 @@ class ManagerRun:
 
     def with_rules(self, until: float | None) -> float | None:
         """Return `until`, or the time at which one of the job's rules applies if that is sooner."""
-        times = until, self.rules().next_time() if self.job.follows_rules else None
+        times = until, self.rules().next_time() if self.follows_rules else None
         return min(filter(None, times), default=None)
 
     @cached_property

@@ -9,10 +9,11 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import NoReturn, Protocol
 
-from gram.attempts import Attempt
+from gram.attempts import Attempt, wall_seconds_of
 from gram.errors import Code, GramError
 from gram.states import State
 from gram.usage import Usage
+from jobmanager.model.job import LOST_ID
 from jobmanager.model.lifecycle import Event
 from jobmanager.model.record import RuleState, RuleStatus
 from jobmanager.model.reports import Report
@@ -40,6 +41,12 @@ class Restarts:
         self._run, self._runner, self._workspace = run, runner, run.workspace
         self._policy = run.workspace.description.restarts
 
+    @property
+    def has_finished(self) -> bool:
+        """True if the program has exited by itself, and not at a checkpoint."""
+        record = ExitRecord.find(self._workspace)
+        return bool(record and record.is_normal_exit and not record.has_checkpoint)
+
     def note_attempts(self) -> None:
         """Store the attempts of a job that is running, or that its scheduler has requeued."""
         if self._run.job.spec.may_restart:
@@ -61,6 +68,7 @@ class Restarts:
         *earlier, last = self._logged() or [self._unlogged()]
         last = replace(last, exit_code=exit_code, has_failed=has_failed)
         self._store((*earlier, replace(last, ended_at=last.ended_at or int(time.time()))))
+        usage = usage.after(Usage(wall_seconds=wall_seconds_of(earlier)))
         if record.has_checkpoint and not self._can_restart:
             raise GramError(Code.SYSTEM_CANCELLED, NO_ATTEMPTS_LEFT)
         hold = None if record.has_checkpoint else self._hold_after_exit()
@@ -78,14 +86,20 @@ class Restarts:
             return
         status, state = run.job.status, run.job.status.rule_state
         hold = state if state and state.status == RuleStatus.HELD and state.hold_reason else None
-        if attempts := self._logged() or (status.started_at and (self._unlogged(),)):
+        record = ExitRecord.find(self._workspace)
+        if hold and record and self.has_finished:  # The hold has come too late.
+            self.after_exit(record, record.usage(None))
+            return
+        attempts = self._logged() or ((self._unlogged(),) if status.started_at else ())
+        has_succeeded = attempts and attempts[-1].exit_code == self._policy.success_code
+        may_still_run = status.scheduler_id == LOST_ID and not record
+        if attempts and not (has_succeeded or may_still_run):
             has_failed = not (hold or self._has_made_progress(attempts))
             self._store(_ended(attempts, status.interruption, has_failed=has_failed))
             if not has_failed or self._has_retries:
                 if not self._can_restart:
                     raise GramError(Code.SYSTEM_CANCELLED, NO_ATTEMPTS_LEFT)
-                seconds = max(0, time.time() - (status.started_at or time.time()))
-                self._restart(Usage(wall_seconds=seconds), hold)
+                self._restart(Usage(wall_seconds=wall_seconds_of(self._logged())), hold)
         raise GramError(Code.SYSTEM_CANCELLED, status.interruption)
 
     def _hold_after_exit(self) -> RuleState | None:

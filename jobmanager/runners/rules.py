@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 
+from gram.attempts import wall_seconds_of
 from gram.classad.evaluation import evaluate
 from gram.classad.syntax import Constant, Expression, parse
 from gram.classad.values import UNDEFINED, Special, Value, truth
@@ -12,14 +13,12 @@ from gram.description import JobDescription
 from gram.errors import Code
 from gram.states import Hold, State
 from jobmanager.model.job import Job
-from jobmanager.model.record import RuleState, RuleStatus
+from jobmanager.model.record import HoldCode, RuleState, RuleStatus
 from jobmanager.model.reports import Report
 
-# These are HTCondor's values of HoldReasonCode.
-_BY_OWNER, _BY_RULE, _AT_SUBMISSION = 1, 3, 15
 _SIGNALS = range(129, 160)  # the exit codes that a shell gives for a signal
 _LONGEST_PAUSE_SECONDS = 60  # which is also how often HTCondor applies the rules
-_FURTHEST_SECONDS = 1e8
+_LOOK_AHEAD_SECONDS = 4 * 3600
 
 
 class Rules:
@@ -42,15 +41,17 @@ class Rules:
             status=RuleStatus.HELD,
             since=int(self._now),
             holds=self._state.holds + 1,
-            hold_code=_BY_RULE,
+            hold_code=HoldCode.BY_RULE,
             hold_subcode=subcode if type(subcode) is int else 0,
             hold_reason=reason if reason and isinstance(reason, str) else self._reason(rule),
         )
 
+    def new_state(self) -> RuleState | None:
+        """Return the state to store, if the job's status has changed."""
+        return None if self._state == self._job.status.rule_state else self._state
+
     def due_report(self) -> Report | None:
-        """Return the report of a change of the job's status, or of a rule that applies now."""
-        if self._state != self._job.status.rule_state:
-            return Report(rule_state=self._state, keeps_delay=True)
+        """Return the report with which a rule takes effect, if one applies now."""
         match next(self._true_at(self._now), None):
             case "periodic_hold":
                 state = self.hold_by("periodic_hold")
@@ -66,13 +67,15 @@ class Rules:
 
     def next_time(self) -> float | None:
         """Return when a rule will apply if nothing else changes, so that no manager need poll."""
-        if self._state != self._job.status.rule_state:
+        if self.new_state():
             return self._now
+        texts = *self._texts.values(), *self._description.restarts.rules.ad.values()
+        uses_time = "time" in " ".join(texts).lower()  # in the name of an attribute, or as time()
         early, late = 0.0, 0.0
         while not any(self._true_at(self._now + late)):
-            early, late = late, late * 1.2 + 1
-            if late > _FURTHEST_SECONDS:
-                return None
+            if late > (_LOOK_AHEAD_SECONDS if uses_time else _LONGEST_PAUSE_SECONDS):
+                return self._now + late if uses_time else None
+            early, late = late, late + min(1 + late / 20, _LONGEST_PAUSE_SECONDS)
         while late - early > 1:
             middle = (early + late) / 2
             early, late = (
@@ -88,7 +91,7 @@ class Rules:
             return
         is_held = state.status == RuleStatus.HELD
         rules = ["periodic_release" if is_held else "periodic_hold", "periodic_remove"]
-        for rule in rules[1:] if state.hold_code == _BY_OWNER else rules:
+        for rule in rules[1:] if state.hold_code == HoldCode.BY_OWNER else rules:
             if rule in self._texts and truth(self._evaluate(self._texts[rule], moment)) is True:
                 yield rule
 
@@ -110,7 +113,9 @@ class Rules:
             return state
         is_first = not stored and Hold.START in self._description.holds
         return replace(
-            state, holds=state.holds + 1, hold_code=_AT_SUBMISSION if is_first else _BY_OWNER
+            state,
+            holds=state.holds + 1,
+            hold_code=HoldCode.AT_SUBMISSION if is_first else HoldCode.BY_OWNER,
         )
 
     def _evaluate(self, text: str, moment: float) -> Value:
@@ -136,7 +141,7 @@ class Rules:
         attempts = self._job.status.attempts
         if self._is_running and len(attempts) > self._job.status.earlier_attempts:
             attempts = attempts[:-1]
-        return float(sum(one.ended_at - one.started_at for one in attempts if one.ended_at))
+        return wall_seconds_of(attempts)
 
     @cached_property
     def _ad(self) -> dict[str, Expression]:
@@ -149,7 +154,8 @@ class Rules:
         first = status.attempts[0].started_at if status.attempts else current
         facts: dict[str, Value | None] = {
             "jobstatus": int(state.status),
-            "enteredcurrentstatus": int(state.since),
+            # A scheduler may have requeued and started the job since its status was last seen.
+            "enteredcurrentstatus": int(max(state.since, current or 0)),
             "qdate": int(status.accepted_at),
             "jobstartdate": first and int(first),
             "jobcurrentstartdate": current and int(current),

@@ -116,6 +116,16 @@ class SchedulerRunner:
         else:
             self._watch()
 
+    def refresh(self) -> bool:
+        """Store what is new about a submitted job. Return True if it has ended by itself."""
+        self._restarts.note_attempts()
+        if (job := self._run.job).is_polled:
+            sighting = self._scheduler.poll([self._submitted])[self._submitted]
+            if sighting.phase not in (job.status.phase, Phase.UNCHANGED):
+                adapter = self._scheduler.adapter
+                self._run.report(Report(sighting=with_readable_reason(sighting, adapter)))
+        return self._run.job.has_left_scheduler or self._restarts.has_finished
+
     def _may_submit(self) -> bool:
         """False if the job must give its approval back, unless it has been submitted already."""
         workspace, job = self._workspace, self._run.job

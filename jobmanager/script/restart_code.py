@@ -1,8 +1,8 @@
 """The parts of the job script that log its attempts, and that save and restore its checkpoints.
 
-A checkpoint is one tar file, so that a rename replaces it whole. It is in the job's directory, so
-that the owner of a job that fails can fetch it. The inputs are saved in the same way, for an
-attempt that starts before any checkpoint.
+A checkpoint is one tar file, so that a rename replaces it whole. The inputs are saved in the same
+way, for an attempt that starts before any checkpoint. Both are in the job's folder and not in its
+directory, where a confined identity could replace them.
 """
 
 import glob
@@ -50,7 +50,9 @@ _BEGIN = """\
 gramway_note start
 if [ -e "$gramway_checkpoint" ]; then
   gramway_restore {directory} "$gramway_checkpoint" {paths}
-{from_inputs}fi || {{ echo unrestored >>"$gramway_record"; true >"$gramway_folder/exit"; exit 1; }}
+{from_inputs}fi && {{
+  [ ! -d {uploads} ] || command -p cp -Rpf {uploads}/. {directory}
+}} || {{ echo unrestored >>"$gramway_record"; true >"$gramway_folder/exit"; exit 1; }}
 """
 _FROM_INPUTS = """\
 elif [ -e "$gramway_folder/inputs.saved" ]; then
@@ -68,13 +70,13 @@ while :; do
   gramway_save {directory} "$gramway_checkpoint" {paths} ||
     {{ echo unsaved >>"$gramway_record"; break; }}
   gramway_note checkpoint
+  command -p rm -rf {uploads}
   if [ $((gramway_checkpoints += 1)) = {most} ] || {is_time_up} ||
     command -p grep -Eq '^(signalled|warned |warning sent)' "$gramway_record"; then
     echo checkpointed >>"$gramway_record"
     break
   fi
-  gramway_kept=$(command -p grep -Ev '^(status |launche)' "$gramway_record")
-  echo "$gramway_kept" >"$gramway_record"
+  command -p sed -i '/^status /d; /^launche/d' "$gramway_record"
 done
 {ignore_signals}
 """
@@ -86,7 +88,6 @@ _ALL_HAVE_CHECKPOINT = """\
 _END = """\
 command -p grep -qx signalled "$gramway_record" && gramway_code= || gramway_code=$gramway_status
 echo end $(command -p date +%s) $gramway_code >>"$gramway_attempts"
-[ "$gramway_code" != {success_code} ] || command -p rm -f "$gramway_checkpoint"
 """
 
 # The warning can come just after the program has gone on, before it catches the signal again.
@@ -113,7 +114,7 @@ def begin_attempt(workspace: Workspace) -> str:
     words = _words(workspace)
     functions = _FUNCTIONS.format(
         log=quote(str(attempt_log.path_of(workspace))),
-        checkpoint=quote(str(workspace.description.directory / _checkpoint_name(workspace))),
+        checkpoint=quote(str(workspace.checkpoint)),
         sizes=" ".join(sizes),
         archive_functions=archive_functions(workspace),
     )
@@ -129,7 +130,6 @@ def archive_functions(workspace: Workspace) -> str:
     directory = workspace.description.directory
     files = [stream.file for stream in workspace.streams if directory in stream.file.parents]
     patterns = [
-        f"{_checkpoint_name(workspace)}*",
         *(glob.escape(str(file.relative_to(directory))) for file in files),
         *map(result_name, workspace.resources.script_outputs),
     ]
@@ -167,8 +167,7 @@ def with_checkpoints(workspace: Workspace, run: str) -> str:
 
 
 def end_attempt(workspace: Workspace) -> str:
-    success_code = workspace.description.restarts.success_code
-    return _END.format(success_code=success_code) if workspace.job.spec.may_restart else ""
+    return _END if workspace.job.spec.may_restart else ""
 
 
 def requeue(workspace: Workspace) -> str:
@@ -186,16 +185,13 @@ def requeue(workspace: Workspace) -> str:
     )
 
 
-def _checkpoint_name(workspace: Workspace) -> str:
-    return f".gramway-checkpoint-{workspace.job.id}.tar"
-
-
 def _words(workspace: Workspace) -> dict[str, object]:
     """Return the values that several parts of the code need."""
     restarts = workspace.description.restarts
     paths = [os.path.join(".", path) for path in restarts.checkpoint_files]
     return {
         "directory": quote(str(workspace.description.directory)),
+        "uploads": quote(str(workspace.uploads)),
         "paths": join(paths or ["."]),
         "attempts_left": restarts.max_attempts - workspace.job.status.earlier_attempts,
     }

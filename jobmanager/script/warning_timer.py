@@ -28,13 +28,15 @@ _START = """\
     [ "${time}" ] || exit
     {{
       trap '' {signals}
-      trap 'kill -KILL $!; exit' ALRM
+      trap 'kill -KILL $gramway_sleep; exit' ALRM
       PATH=/usr/bin:/bin
       gramway_wait=$(({time} - $(date +%s)))
-      sleep $((gramway_wait > 1 ? gramway_wait : 1)) & wait $!
+      sleep $((gramway_wait > 1 ? gramway_wait : 1)) & gramway_sleep=$!
+      wait $gramway_sleep
       echo 'warning sent' >>"$gramway_record"
       kill -s {name} "$(cat {pid_file})"
-      sleep 999999999 & wait $!
+      sleep 999999999 & gramway_sleep=$!
+      wait $gramway_sleep
     }} </dev/null >/dev/null 2>&1 3>&- 4>&- 5>&- 6>&- 7>&- 8>&- 9>&- &
     echo $!
   )

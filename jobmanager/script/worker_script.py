@@ -123,7 +123,8 @@ gramway_attempt=1
       gramway_status=
       gramway_run_task
       [ "$gramway_status" ] && [ $gramway_status != {success_code} ] && [ -z "$gramway_stop" ] &&
-        [ $gramway_attempt -lt {attempts} ] && [ ! -e "$gramway_top/cancel/$gramway_task" ]
+        [ $gramway_attempt -lt {attempts} ] && [ ! -e "$gramway_top/cancel/$gramway_task" ] &&
+        ! command -p tail -n 2 "$gramway_record" | command -p grep -qx unstarted
     do
       echo "gramway: attempt $gramway_attempt exited with $gramway_status; starting again" >&4
       gramway_attempt=$((gramway_attempt + 1))

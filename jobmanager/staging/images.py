@@ -9,24 +9,25 @@ They are not in the site's cache, since that may be on another host. Each versio
 
 import fcntl
 import hashlib
+import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from adapters.commands import Command, LocalShell
 from gass.cached_fetch import settled_at, source_name
 from gass.copier import Copier, Transfer
 from gram.containers import PACKED_SUFFIX
 from gram.errors import Code
 from gram.locations import Url, file_url
+from jobmanager.workspace.disk import COPY_SECONDS
 from jobmanager.workspace.failures import transfer_failure
 from jobmanager.workspace.layout import Workspace
 
 KEEP_DAYS = 7  # An image that no job has needed for this long is deleted.
 
 _UNPACK = 'mkdir "$0" && tar -xpf "$0.tar" -C "$0" && rm "$0.tar"'
-_UNPACK_SECONDS = 86400.0
+_KEY_DIGITS = 32
 
 
 def fetch_image(workspace: Workspace, copier: Copier, source: Url) -> None:
@@ -37,14 +38,14 @@ def fetch_image(workspace: Workspace, copier: Copier, source: Url) -> None:
         # Without a version, nothing shows that another job's copy is current.
         version = latest._exact_version or workspace.job.id
         names = workspace.job.spec.identity, source_name(source, latest), version
-        folder = top / hashlib.sha256(repr(names).encode()).hexdigest()[:32]
+        folder = top / hashlib.sha256(repr(names).encode()).hexdigest()[:_KEY_DIGITS]
         with _locked(workspace, folder, fcntl.LOCK_EX):
             workspace.disk.make_folders([top, folder])
             if not all(workspace.disk.entry(folder / name) for name in ("ready", "image")):
                 time.sleep(max(0, settled_at(source, latest) - time.monotonic()))
                 if _download(workspace, copier, source, folder / "image") != latest.version:
                     raise OSError("it has changed during the transfer; submit the job again")
-            workspace.local_disk.write_text(workspace.image_note, str(folder / "image"), 0o600)
+            workspace.disk.write_text(workspace.image_note, str(folder / "image"), 0o600)
             for name in (str(workspace.job.id), "ready"):
                 workspace.disk.write(folder / name, [])
     except OSError as error:
@@ -52,7 +53,8 @@ def fetch_image(workspace: Workspace, copier: Copier, source: Url) -> None:
         raise transfer_failure(
             Code.STAGING_IN, "container_image", transfer, error, action
         ) from None
-    for name in workspace.disk.names_if_any(top):
+    is_key = re.compile(f"[0-9a-f]{{{_KEY_DIGITS}}}").fullmatch
+    for name in filter(is_key, workspace.disk.names_if_any(top)):
         with suppress(OSError), _locked(workspace, top / name, fcntl.LOCK_EX | fcntl.LOCK_NB):
             _remove_if_unused(workspace, top / name)
 
@@ -63,18 +65,16 @@ def _download(workspace: Workspace, copier: Copier, source: Url, image: Path) ->
         return copier.copy(Transfer(source, file_url(image))).version
     workspace.disk.remove_tree(image)
     version = copier.copy(Transfer(source, file_url(f"{image}.tar"))).version
-    shell = workspace.host.ssh or LocalShell()
-    if (reply := shell.run(Command(["/bin/sh", "-c", _UNPACK, image]), _UNPACK_SECONDS)).status:
-        raise OSError(f"it cannot be unpacked ({reply.complaint})")
+    workspace.disk.run(_UNPACK, image, seconds=COPY_SECONDS)
     return version
 
 
 def _remove_if_unused(workspace: Workspace, folder: Path) -> None:
-    disk, jobs_folder = workspace.disk, workspace.folder.parent
+    disk, jobs_folder = workspace.disk, workspace.run_folder.parent
     last_use = disk.entry(folder / "ready") or disk.entry(folder)
     if last_use and last_use.modified < time.time() - KEEP_DAYS * 86400:
         notes = (jobs_folder / name / workspace.image_note.name for name in disk.names(folder))
-        if not any(map(Path.exists, notes)):  # A job's clean-up removes its note.
+        if not any(map(disk.entry, notes)):  # A job's clean-up removes its note.
             disk.remove(folder / "ready")
             disk.remove_tree(folder)
 

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import NamedTuple
 
 from adapters.units import batches
 from gass.batch import list_tree
@@ -27,19 +27,15 @@ from gass.snapshots import split_target
 from gass.storage import Entry, Storage
 from gram.locations import Url, child_of, file_url, is_folder
 from jobmanager.staging.transfers import gateway_url
-from jobmanager.workspace.disk import DiskEntry
+from jobmanager.workspace.disk import COPY_SECONDS, DiskEntry
 from jobmanager.workspace.input_record import COARSE_STEP_SECONDS
 from jobmanager.workspace.layout import Workspace
-
-if TYPE_CHECKING:
-    from jobmanager.workspace.sftp_disk import SftpDisk
 
 FORMAT = 1
 KEEP_DAYS = 7  # A mirror that has not been used for this long is deleted.
 
 _SMALL_FILE_BYTES = 4 << 20  # Small files travel in archives, which saves ten round trips each.
 _ARCHIVE_BYTES = 32 << 20
-_COPY_SECONDS = 86400.0
 _IS_WHOLE = "whole"
 _KEY_DIGITS = 16
 
@@ -86,7 +82,7 @@ class Mirror:
 
     def __init__(self, workspace: Workspace, copier: Copier, transfer: Transfer) -> None:
         self._workspace, self._copier = workspace, copier
-        self._disk = cast("SftpDisk", workspace.disk)
+        self._disk = workspace.disk
         self._source, self._destination = transfer.source, Path(transfer.destination.path)
         names = workspace.job.spec.identity, workspace.run_folder.parent
         key = hashlib.sha256(repr([*names, split_target(self._source.target)[1]]).encode())
@@ -140,14 +136,14 @@ class Mirror:
         self._disk.remove_tree(part)
         try:
             if is_whole := self._copy(part, "-Rf"):
-                self._disk.run(_MERGE, part, self._destination, seconds=_COPY_SECONDS)
+                self._disk.run(_MERGE, part, self._destination, seconds=COPY_SECONDS)
             return is_whole
         finally:
             self._disk.remove_tree(part)
 
     def _copy(self, destination: Path, options: str) -> bool:
         arguments = self._folder, str(len(self._files)), destination, options
-        return _IS_WHOLE in self._disk.run(_COPY, *arguments, seconds=_COPY_SECONDS)
+        return _IS_WHOLE in self._disk.run(_COPY, *arguments, seconds=COPY_SECONDS)
 
     def _send(self, entries: dict[str, Entry], times: "_FreeTimes") -> None:
         large, meter = [], self._copier.meter

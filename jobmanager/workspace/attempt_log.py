@@ -19,7 +19,7 @@ _LINE = re.compile(r"^(start|checkpoint|end) (\d{1,10})((?: +\d{1,18}){0,2}) *$"
 
 
 def path_of(workspace: Workspace) -> Path:
-    return workspace.run_folder / f"attempts.{workspace.job.status.earlier_attempts}"
+    return workspace.run_folder / f"attempt-log.{workspace.job.status.earlier_attempts}"
 
 
 def read_attempts(workspace: Workspace) -> tuple[Attempt, ...]:

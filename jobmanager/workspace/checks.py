@@ -4,7 +4,6 @@ import os
 import re
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
 
 from gass.files import can_make_files_in
 from gram.arrays import has_placeholder
@@ -12,9 +11,6 @@ from gram.directive_lines import PREFIXES, system_named_by, systems_in
 from gram.errors import Code, GramError
 from jobmanager.workspace.disk import Disk
 from jobmanager.workspace.layout import Workspace
-
-if TYPE_CHECKING:
-    from jobmanager.workspace.sftp_disk import SftpDisk
 
 STREAM_CODES = {"stdout": Code.OPENING_STDOUT, "stderr": Code.OPENING_STDERR}
 
@@ -142,7 +138,7 @@ def _check_script_name(workspace: Workspace) -> None:
     if not system_named_by(name):
         if changes_path or not name.endswith(_SCRIPT_SUFFIXES):
             return
-        if cast("SftpDisk", workspace.disk).run('command -v "$0" || true', name):
+        if workspace.disk.run('command -v "$0" || true', name):
             return
     raise GramError(
         Code.NO_EXECUTABLE,

@@ -13,10 +13,13 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Protocol
 
+from adapters.commands import Command, LocalShell
 from gass.files import atomic_write
 from gass.http import CHUNK_BYTES
 from gass.schemes.local import LocalStorage
 from gass.storage import Storage
+
+COPY_SECONDS = 86400.0  # the time-out of a script that copies files of any size
 
 
 class DiskEntry(NamedTuple):
@@ -84,6 +87,9 @@ class Disk(Protocol):
 
     def remove_tree(self, top: Path) -> None:
         """Remove as much as possible of a folder and its contents."""
+
+    def run(self, script: str, *arguments: str | Path, seconds: float = ...) -> str:
+        """Run a script whose arguments start at `$0`, and return its output."""
 
     def write_text(self, path: Path, text: str, mode: int) -> None:
         """Write a text file of gramway's own atomically."""
@@ -194,6 +200,12 @@ class LocalDisk(Disk):
         status = path.lstat()
         if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid():
             raise OSError(f"someone else has taken the name {path.name}")
+
+    def run(self, script: str, *arguments: str | Path, seconds: float = COPY_SECONDS) -> str:
+        reply = LocalShell().run(Command(["/bin/sh", "-c", script, *arguments]), seconds)
+        if reply.status:
+            raise OSError(reply.complaint)
+        return reply.stdout
 
     def set_modified(self, path: Path, time: float) -> None:
         os.utime(path, (time, time))

@@ -13,8 +13,10 @@ The job's folder (layout 1) belongs to its account, and is the only channel to t
     environment          the script's variables, for those processes
     started              made by the script, so that it runs at most once
     attempts, submitted  how often it has been submitted, and the scheduler's last reply
-    attempts.N           the log of the attempts that follow the site's restart after attempt N
+    attempt-log.N        the log of the attempts that follow the site's restart after attempt N
     inputs.saved         the job's own directory as it was before the first attempt
+    checkpoint           the last checkpoint; this and the inputs are tar files
+    uploads/             the files that the owner has put into the directory since either was saved
     restart-N/           on fork, the place of `started` after the site's Nth restart
     image                the path of the container's image, if that was fetched
     TAG.sh, TAG/         the file that was submitted, and the place of its `started`
@@ -119,11 +121,12 @@ class Workspace:
         self.kept_for_retry = self.folder / "kept-for-retry"
         self.journal = self.folder / "transfers"
         self.inputs = self.folder / "inputs"
-        self.image_note = self.folder / "image"
         self.ledger = self.folder / "ledger"
         self.has_remote_folder = self.folder / "has-remote-folder"
         self.run_folder = Path(job.spec.remote_folder or self.folder)
         self.proxy, self.storage_token = self.run_folder / "proxy", self.run_folder / "token"
+        self.image_note = self.run_folder / "image"
+        self.checkpoint, self.uploads = self.run_folder / "checkpoint", self.run_folder / "uploads"
         self.remote_io_url = self.run_folder / "remote_io_url"
         self.script, self.script_log = self.run_folder / "script", self.run_folder / "script.log"
 
@@ -151,7 +154,8 @@ class Workspace:
         """The container's image as the runtime gets it. A fetched one has a path once staged in."""
         if not isinstance(image := self.description.image, Url):
             return image
-        return os.fsdecode(self.image_note.read_bytes()) if self.image_note.exists() else image.name
+        is_staged = self.disk.entry(self.image_note)
+        return os.fsdecode(self.disk.first_chunk(self.image_note)) if is_staged else image.name
 
     @property
     def array(self) -> Array:

@@ -83,10 +83,12 @@ def test_a_local_folder_or_sif_file_is_sent_once_until_it_changes(site, runtime)
 
     images = site.settings.jobs_folder / "images"
     eventually(lambda: not list(site.settings.jobs_folder.glob("*/image")))
-    for mark in images.glob("*/ready"):
+    (images / "photos").mkdir()
+    for mark in [*images.glob("*/ready"), images / "photos"]:
         os.utime(mark, (long_ago := time.time() - 8 * 86400, long_ago))
     assert run("small.sif") == ("inside\n", False)
     assert [path.is_file() for path in images.glob("*/image")] == [True]
+    assert (images / "photos").exists()
 
 
 def test_an_image_is_pulled_from_a_registry(site, image):

@@ -1,6 +1,7 @@
 """Retries, checkpoints and rules on the fork service."""
 
 import json
+import time
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from clients.jobs.handle import wait_for_end
 from clients.transport.retry import with_retries
 from gram.states import State
+from support.clusters import section
 from support.fakes import executable
 from support.kills import kill_at_every_point
 from support.processes import eventually, is_gone
@@ -59,7 +61,7 @@ def test_each_attempt_starts_with_the_inputs_and_has_its_own_outcome_and_output(
         ("(max_retries=3)", 4),
         ("(max_retries=9)(max_attempts=2)", 2),
         ("(max_retries=9)(success_exit_code=3)", 3),
-        ("(retry_until=9)", 3),
+        ("(retry_until=-1)", 3),
         ("(max_retries=9)(retry_until=2)", 2),
         ('(max_retries=9)(on_exit_remove="ExitCode > Last")(job_ad=(last "1 + 2"))', 4),
         ('(on_exit_remove="NumJobCompletions == 2")', 2),
@@ -149,7 +151,7 @@ def test_a_job_that_makes_no_progress_fails_and_its_checkpoint_can_be_fetched(si
     job = submit(site, "--checkpoint-code", "85", "sh", "-c", code)
     assert site.gramway("wait", job).returncode != 0
     assert (status(site, job)["state"], len(outcomes(site, job))) == ("FAILED", 4)
-    (archive,) = Path().glob(".gramway-checkpoint-*.tar")
+    (archive,) = Path().glob("gramway-checkpoint-*.tar")
     assert site.command("tar", "-xOf", archive, "./state").stdout == "saved\n"
 
 
@@ -177,12 +179,13 @@ def test_a_checkpoint_needs_all_processes_and_all_its_files(site):
 
 def test_a_job_that_a_rule_holds_keeps_its_files_until_it_is_released(site):
     rule = '(on_exit_hold="ExitCode != 0")(results=mark)'
-    job = submit(site, "-x", rule, "sh", "-c", counted("echo $n >mark; [ $n = 2 ]"))
+    job = submit(site, "-x", rule, "sh", "-c", counted("echo $n >mark; cat fix >>mark"))
     reason = eventually(lambda: (now := status(site, job))["held_before"] and now["reason"])
     assert "its on_exit_hold was true: ExitCode != 0" in reason
     assert site.gramway("get", job, "mark", "-").stdout == "1\n"
+    site.gramway("put", job, "-", "fix", input="fixed\n", check=True)
     site.gramway("release", job, check=True)
-    assert (site.gramway("wait", job).returncode, Path("mark").read_text()) == (0, "2\n")
+    assert (site.gramway("wait", job).returncode, Path("mark").read_text()) == (0, "2\nfixed\n")
 
 
 def test_a_held_job_that_is_cancelled_keeps_the_files_of_its_last_attempt(site):
@@ -201,6 +204,49 @@ def test_periodic_rules_hold_release_and_remove_a_job(site):
     ended = site.finish(sh(counted("exec sleep 99"), rules + KEPT))
     assert (ended.state, runs()) == (State.FAILED, 2)
     assert ended.reason.startswith("the job was removed, because its periodic_remove was true")
+
+
+@pytest.mark.parametrize("rule", ["periodic_remove", "periodic_hold"])
+def test_a_rule_spares_a_job_that_has_ended_while_the_site_was_stopped(new_site, rule):
+    site = new_site()
+    limit = "JobStatus == 2 && time() - EnteredCurrentStatus > 1"
+    code = counted(f"until [ -e {Path.cwd()}/go ]; do sleep 0.05; done")
+    job = site.submit(sh(code, f"({rule}={q(limit)})(periodic_release=true)"))
+    started_at = eventually(lambda: Path("runs").exists() and time.time())
+    site.stop()
+    Path("go").touch()
+    eventually(lambda: time.time() > started_at + 3 and (site.job_folder(job) / "exit").exists())
+    site.start()
+    assert (wait_for_end(job).state, runs()) == (State.DONE, 1)
+
+
+def test_a_rule_can_hold_a_job_before_its_start_and_the_owner_can_keep_it_held(site):
+    rules = '(periodic_hold="NumHolds == 0")(periodic_release="HoldReasonCode == 1")'
+    rules += '(periodic_remove="HoldReasonCode == 1")'
+    job = submit(site, "-x", rules, "sh", "-c", counted(":"))
+    eventually(lambda: status(site, job)["held_before"])
+    site.gramway("hold", job, check=True)
+    assert "periodic_remove was true" in site.gramway("wait", job).stderr
+    assert not Path("runs").exists()
+
+
+def test_a_program_that_has_succeeded_is_not_run_again_if_its_script_is_then_killed(new_site):
+    site = new_site(sections=section("slow", adapter="fork", epilogue="sleep 99"))
+    ended = site.finish(sh(counted(":"), "(max_retries=2)(max_wall_time=0.02)"), service="slow")
+    assert (ended.state, runs()) == (State.FAILED, 1)
+
+
+def test_a_failed_job_in_a_scratch_directory_keeps_its_checkpoint(site):
+    more = "(scratch_dir=.)(directory=$(SCRATCH_DIRECTORY))(checkpoint_exit_code=85)"
+    job = site.submit(sh("[ -e state ] && exit 4; touch state; exit 85", more))
+    assert wait_for_end(job).exit_code == 4
+    site.gramway("fetch", job.contact, check=True)
+    assert len(list(Path().glob("gramway-checkpoint-*.tar"))) == 1
+
+
+def test_a_task_whose_program_is_not_found_is_not_retried(site):
+    done = site.gramway("run", "--array", "1-1", "--retries", "2", "no-such-program")
+    assert (done.returncode != 0, "starting again" in done.stderr) == (True, False)
 
 
 def test_a_rule_releases_a_job_that_was_submitted_on_hold_but_not_one_that_its_owner_held(site):
