@@ -12,6 +12,8 @@ MAX_RULE_BYTES = 4 << 10  # for all of a job's rules together
 PERIODIC_RULES = ("periodic_hold", "periodic_remove", "periodic_release")
 RULES = ("retry_until", "on_exit_remove", "on_exit_hold", *PERIODIC_RULES)
 
+_BOOLEANS = {"yes": "true", "no": "false"}  # as RSL and the library write them
+
 #: The attributes of a job that its site keeps up to date for the rules.
 FACTS = (
     *("JobStatus", "EnteredCurrentStatus", "CurrentTime", "QDate", "JobStartDate"),
@@ -39,7 +41,8 @@ class JobRules:
 
 def read_rules(attributes: Attributes) -> JobRules:
     """Return the rules of a request, or raise `GramError`."""
-    texts = {name: text for name in RULES if (text := attributes.text(name))}
+    given = {name: text for name in RULES if (text := attributes.text(name))}
+    texts = {name: _BOOLEANS.get(text.lower(), text) for name, text in given.items()}
     if re.fullmatch(r"\s*[-+]?[0-9]+\s*", texts.get("retry_until", "")):
         texts["retry_until"] = f"ExitCode =?= {texts['retry_until']}"
     ad = {name.lower(): text for name, text in attributes.pairs("job_ad", '(Limit "3600")')}

@@ -15,7 +15,7 @@ from pathlib import Path
 from clients.jobs import requests
 from clients.jobs.defaults import with_defaults
 from clients.jobs.events import changes_at, events_at, is_job_name, job_named, jobs_at, listen
-from clients.jobs.file_grants import sources_of
+from clients.jobs.file_grants import named_files, sources_of
 from clients.jobs.handover import await_handover
 from clients.jobs.https_job import HttpsJob
 from clients.results.plan import OutputPlan
@@ -319,7 +319,19 @@ def request_of(rsl: Description | None, attributes: Mapping[str, object]) -> Boo
     base = Boolean("&", ()) if rsl is None else requests.for_one_site(as_request(rsl))
     lists = {name: _values(value) for name, value in attributes.items() if value is not None}
     added = (assignment(name, *values) for name, values in lists.items() if values)
-    return requests.extended(base, *added)
+    return _with_packed_image(requests.extended(base, *added))
+
+
+def _with_packed_image(request: Boolean) -> Boolean:
+    """Send a container's image as one file, if it is a local folder."""
+    if requests.has(request, "containerimage"):
+        from clients.jobs.images import local_image_url
+
+        for file in named_files(request):
+            if file.attribute == "containerimage" and file.path.is_dir():
+                image = assignment("container_image", local_image_url(file.path))
+                return requests.extended(request, image)
+    return request
 
 
 def _values(value: object) -> list[Value | str]:

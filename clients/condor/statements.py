@@ -4,17 +4,19 @@ import glob
 import os
 import re
 import time
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 from clients.condor.macros import NAME, Macro, Macros, expand_self_reference, number_in
+from clients.jobs.images import local_image_url
 from clients.lines import SourceLine, lines_of, statements_of
 from clients.terminal.progress import Notify
 from gram.errors import GramError
 from rsl.errors import RslError, quoted
 from rsl.source import SourceText
-from rsl.tree import Request
+from rsl.tree import Request, Text
 
 MAX_JOBS = 100_000
 
@@ -100,6 +102,8 @@ class SubmitContext:
     after: Mapping[str, Macro]  # these override the file's own definitions
     checks_files: bool = True  # whether inputs must be readable, and outputs writable
     relations: tuple[Request, ...] = ()  # from the command line; these override the file's
+    # An image's folder is looked through once for all of the file's jobs.
+    image_url: Callable[[Path], Text] = field(default_factory=lambda: cache(local_image_url))
 
 
 def queued_jobs(

@@ -19,7 +19,6 @@ from clients.condor.resources import LOCAL_UNIVERSES, optional_relations, resour
 from clients.condor.statements import SubmitContext
 from clients.jobs import requests
 from clients.jobs.defaults import FRESH_DIRECTORY
-from clients.jobs.images import local_image_url
 from clients.results.plan import OutputPlan
 from gram.contacts import THIS_MACHINE
 from gram.containers import DEFAULT_PROGRAM, is_in_registry
@@ -54,7 +53,7 @@ class JobTranslator:
 
     def __init__(self, commands: JobCommands, context: SubmitContext) -> None:
         self._commands, self._folder = commands, context.folder
-        self._checks_files = context.checks_files
+        self._context, self._checks_files = context, context.checks_files
         self._universe = commands.choice("universe", *_UNIVERSES)
         self._is_grid = self._universe in ("grid", "globus")
         self._directory = Path(os.path.abspath(context.folder / commands.text("initialdir")))
@@ -102,7 +101,7 @@ class JobTranslator:
         request = requests.as_one_job(Boolean("&", (*operands, *self._added.operands)))
         used = self.ad.used_by("requirements", "rank", "requiregpus")
         conditions = {name: self.ad.expressions[name] for name in used}
-        rank = None if self._is_local else partial(rank_of, conditions)
+        rank = partial(rank_of, {} if self._is_local else conditions)
         wanted = BrokerRequest(request, rank, tuple(optional_relations(commands)))
         site = THIS_MACHINE if self._is_local else grid_site(commands) if self._is_grid else ""
         return BulkRequest(wanted, commands.macros.get("jobid"), site, outputs, conditions)
@@ -117,7 +116,10 @@ class JobTranslator:
                 commands.refuse("universe", f"is {self._universe}; add {self._universe}_image")
             return ""
         if self._is_local:
-            return ""  # HTCondor ignores it too.
+            commands.warn(
+                name, "the image is ignored, as in HTCondor: a local job has no container"
+            )
+            return ""
         image = commands.text(name).strip('"')
         if name == "docker_image" and not is_in_registry(image):
             return f"docker://{image}"
@@ -126,7 +128,7 @@ class JobTranslator:
             return _site_url(image)
         hint = "correct it, or add transfer_container = false if it is at the site"
         url = self._source(name, image, self._directory, hint)
-        return local_image_url(self._directory / image) if self._checks_files else url
+        return self._context.image_url(self._directory / image) if self._checks_files else url
 
     @cached_property
     def _sends_program(self) -> bool:
@@ -334,6 +336,8 @@ class JobTranslator:
         remaps = {name: path for name, path in self._remaps.items() if not is_url(path)}
         # Each node writes its own output to a file in the job's directory.
         for name in streams.values():
+            if NODE in commands.text(name) and commands.flag(f"stream_{name}"):
+                commands.warn(f"stream_{name}", f"stream_{name} is ignored for a file with $(Node)")
             if NODE in commands.text(name) and not self._is_shared:
                 own = {Path(path).name: path for path in self._listed_files(name)}
                 names, remaps = list(dict.fromkeys([*names, *own])), own | remaps

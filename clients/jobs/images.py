@@ -4,7 +4,6 @@ import hashlib
 import os
 import tarfile
 from collections.abc import Iterator
-from functools import cache
 from pathlib import Path
 
 from clients.jobs.requests import local_url
@@ -15,7 +14,6 @@ from gram.errors import Code, GramError
 from rsl.tree import Text
 
 
-@cache
 def local_image_url(path: Path) -> Text:
     """Return the URL of a local image. A folder is packed, so that its links stay links."""
     if not path.exists():

@@ -92,7 +92,10 @@ JOB_FLAGS = (
         "--signal SIGNAL@SECONDS",
         "send the program a signal some seconds before its time limit, as in USR1@60",
     ),
-    number_flag("--max-attempts N", "the most times that the job may be started (default: 100)"),
+    number_flag(
+        "--max-attempts N",
+        "the most attempts, each of which may save many checkpoints (default: 100)",
+    ),
     repeatable("--module NAME", "load an environment module before the program; may be repeated"),
     repeatable("--setup COMMAND", "run a shell command before the program; may be repeated"),
     repeatable(

@@ -94,7 +94,9 @@ class Restarts:
         has_succeeded = attempts and attempts[-1].exit_code == self._policy.success_code
         may_still_run = status.scheduler_id == LOST_ID and not record
         if attempts and not (has_succeeded or may_still_run):
-            has_failed = not (hold or self._has_made_progress(attempts))
+            # A program that cannot catch its warning would only waste the next attempt too.
+            is_futile = record and record.died_of_own_warning and not attempts[-1].checkpoints
+            has_failed = not hold and bool(is_futile or not self._has_made_progress(attempts))
             self._store(_ended(attempts, status.interruption, has_failed=has_failed))
             if not has_failed or self._has_retries:
                 if not self._can_restart:

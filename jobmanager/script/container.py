@@ -16,9 +16,13 @@ gramway_runtime=$(command -v {runtime}) ||
 _CHECK_START = """\
   [ $gramway_status != 255 ] || (
 {settings}
-    exec {runtime} /bin/sh -c 'command -v "$0"' {program}
+    exec {runtime} /bin/sh -c {can_start} {program}
   ) </dev/null >/dev/null 2>&1 || echo unstarted >>"$gramway_record"
 """
+_CAN_START = """\
+file=$(command -v "$0") || exit
+read -r line <"$file"
+case $line in '#!'*) set -- ${line#??}; [ -x "$1" ] ;; esac"""
 
 
 def find_runtime(workspace: Workspace) -> list[str]:
@@ -56,7 +60,9 @@ def command(workspace: Workspace) -> str:
 
 def check_start(workspace: Workspace, settings: str, program: str) -> str:
     """Return code that notes it if the container could not start the program."""
-    return _CHECK_START.format(settings=settings, runtime=command(workspace), program=program)
+    return _CHECK_START.format(
+        settings=settings, runtime=command(workspace), can_start=quote(_CAN_START), program=program
+    )
 
 
 def _job_folders(workspace: Workspace) -> Iterator[Path]:

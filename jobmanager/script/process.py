@@ -10,7 +10,7 @@ from shlex import quote
 from adapters import signals
 from jobmanager.actions import live_input, progress
 from jobmanager.model.job import PARENT_VARIABLE
-from jobmanager.script import container, task_code, warning_timer
+from jobmanager.script import container, leftovers, task_code, warning_timer
 from jobmanager.workspace import barrier
 from jobmanager.workspace.input_record import InputRecord
 from jobmanager.workspace.layout import Workspace
@@ -39,7 +39,7 @@ gramway_process() {{
     exec {command}
   )
   gramway_status=$?
-{stop_timer}{stop_feeding}{check_start}{after}\
+{stop_timer}{stop_feeding}{end_leftovers}{check_start}{after}\
   {{ echo "status $1 $gramway_status";{times} }} >>"$gramway_record"
   [ $gramway_status -le 128 ] || echo "cpu limit $(ulimit -S -t)" >>"$gramway_record"
 }}
@@ -84,7 +84,9 @@ def function(
     word, finding = _program_word(workspace, program)
     settings = _indented([*_settings(workspace, limits_memory), *finding])
     warning = description.restarts.warning
+    ends_leftovers = warning or description.restarts.may_restart
     notes = [warning_timer.NOTE_PID] if warning else []
+    notes += [leftovers.MARK] if ends_leftovers else []
     if workspace.resources._script:
         notes.append(f"""/bin/sh -c 'echo $PPID' >"$gramway_folder/{signals.PID_FILE}\"""")
     return _FUNCTION.format(
@@ -101,6 +103,7 @@ def function(
         stop_feeding=live_input.STOP_FEEDING if is_fed else "",
         start_timer=warning_timer.start(workspace),
         stop_timer=warning_timer.STOP if warning else "",
+        end_leftovers=leftovers.END if ends_leftovers else "",
         check_start=container.check_start(workspace, settings, word) if description.image else "",
         settings=settings,
         command=" ".join(

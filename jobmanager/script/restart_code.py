@@ -17,24 +17,36 @@ from jobmanager.workspace.layout import Workspace
 
 MAX_CHECKPOINTS_IN_ATTEMPT = 1000
 
+_SIZE = "$(command -p wc -c 2>/dev/null <{file} || echo 0)"
 _FUNCTIONS = """\
 gramway_attempts={log} gramway_checkpoint={checkpoint} gramway_checkpoints=0
 gramway_note() {{ echo "$1" $(command -p date +%s) {sizes} >>"$gramway_attempts"; }}
 gramway_count_attempts() {{ command -p grep -cs '^start ' "$gramway_attempts"; }}
 {archive_functions}"""
 
-#: These take the directory, and then the archive. `gramway_save` also takes the paths to save.
+# These take the directory, the archive, and patterns for the paths. A path that is a link is saved
+# together with its target.
 _ARCHIVE_FUNCTIONS = """\
 gramway_save() (
   trap '' {signals}
-  cd -P "$1" && gramway_file=$2 && shift 2 &&
-    command -p tar --format=posix -cf "$gramway_file.new" {tar_exclusions} "$@" &&
+  cd -P "$1" && gramway_file=$2 && shift 2 || exit
+  IFS=; set +f -- $@
+  for gramway_path; do
+    [ -L "$gramway_path" ] || continue
+    gramway_target=$(command -p realpath --relative-base=. "$gramway_path") || exit
+    case $gramway_target in
+      /*) echo "$gramway_path is a link that leads out of the job's directory" >&2; exit 1 ;;
+    esac
+    set -- "$@" "./$gramway_target"
+  done
+  command -p tar --format=posix -cf "$gramway_file.new" {tar_exclusions} "$@" &&
     command -p sync "$gramway_file.new" && command -p mv -f "$gramway_file.new" "$gramway_file" ||
     {{ command -p rm -f "$gramway_file.new"; exit 1; }}
 )
 gramway_restore() (
   cd -P "$1" && gramway_file=$2 && shift 2 || exit
-  for gramway_path; do
+  IFS=; set +f
+  for gramway_path in $@; do
     [ -e "$gramway_path" ] || [ -L "$gramway_path" ] || continue
     command -p find "$gramway_path" -type d ! -perm -700 -exec chmod u+rwx {{}} \\; &&
       command -p find "$gramway_path" -depth ! -name . {find_exclusions} \\
@@ -106,7 +118,7 @@ def begin_attempt(workspace: Workspace) -> str:
     if not workspace.job.spec.may_restart:
         return ""
     sizes = (
-        f"$(command -p wc -c <{quote(str(workspace.as_seen_by_job(stream.file)))} || echo 0)"
+        _SIZE.format(file=quote(str(workspace.as_seen_by_job(stream.file))))
         if workspace.is_spooled(stream)
         else "0"
         for stream in workspace.streams

@@ -118,7 +118,7 @@ def _check_in_container(workspace: Workspace) -> None:
         raise GramError(
             Code.NO_EXECUTABLE,
             f"the image {image} was not found at the site; correct its path, or if it is on your "
-            "machine, give a relative path, as in --container ./NAME",
+            "machine, write --container ./NAME, or in Python gramway.local(NAME)",
         )
     if workspace.is_fetched(workspace.description.executable):
         _check_line_ends(

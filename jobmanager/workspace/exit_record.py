@@ -116,6 +116,12 @@ class ExitRecord:
         return not self.was_signalled and max(self._codes, default=0) < _SIGNALLED
 
     @property
+    def died_of_own_warning(self) -> bool:
+        """True if the program has not caught the warning signal that the job has asked for."""
+        warning = self._workspace.description.restarts.warning
+        return bool(warning and self._has("warning sent") and warning.exit_code in self._codes)
+
+    @property
     def has_checkpoint(self) -> bool:
         """True if the attempt has ended at a checkpoint, from which the job is to go on."""
         return self._has("checkpointed")
@@ -174,7 +180,8 @@ class ExitRecord:
             )
         if self._has("unstarted"):
             detail = detail or "; its stderr says why"
-            detail = f" in its container{detail}" if workspace.description.image else detail
+            in_image = f" in its container, which may lack it or its interpreter{detail}"
+            detail = in_image if workspace.description.image else detail
             is_bare = workspace.description.is_bare_name
             program = workspace.executable.name if is_bare else workspace.executable
             raise GramError(Code.COULD_NOT_RUN, f"{program} could not be started{detail}")
@@ -188,8 +195,7 @@ class ExitRecord:
             raise GramError(Code.OPENING_STDOUT, message)
         if self._hit_cpu_limit():
             raise Interrupted(OVER_CPU_TIME)
-        warning = workspace.description.restarts.warning
-        if warning and self._has("warning sent") and warning.exit_code in self._codes:
+        if (warning := workspace.description.restarts.warning) and self.died_of_own_warning:
             raise Interrupted(
                 f"the program was {KILLED} by SIG{warning.name}, the warning of its time {LIMIT}; "
                 "have it catch the signal and save its work"

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+import gramway
 from lab import containers
 from support.clusters import section
 from support.fakes import executable
@@ -106,6 +107,10 @@ def test_an_image_is_pulled_from_a_registry(site, image):
 def test_a_missing_program_fails_the_job_but_the_exit_code_255_does_not(site, image):
     done = site.gramway("run", "--container", image, "python3")
     assert "python3 could not be started in its container" in done.stderr
+    Path("script").write_text("#!/bin/bash\n")
+    done = site.gramway("run", "--container", image, "--retries", "2", "./script")
+    assert done.stderr.count("FATAL") == 1
+    assert done.stderr.endswith("which may lack it or its interpreter; its stderr says why\n")
     done = site.gramway("run", "--container", image, "sh", "-c", "exit 255")
     assert (done.returncode, done.stderr) == (255, "")
 
@@ -116,6 +121,15 @@ def test_the_program_gets_its_warning_and_goes_on_from_its_checkpoint(site, imag
     )
     flags = "--container", image, "-t", "60s", "--signal", "USR1@57", "--checkpoint-code", "85"
     assert site.gramway("run", *flags, "sh", "-c", code).stdout == "inside\n"
+
+
+def test_the_library_sends_a_folder_as_it_is_at_each_submission(site):
+    containers.make_image(Path("root"))
+    with site.connect(service="any") as client:
+        for text in ("first", "second"):
+            Path("root/inside").write_text(text)
+            attributes = {"container_image": gramway.local("root"), "executable": "grep"}
+            assert client.submit(arguments=[text, "/inside"], **attributes).wait().exit_code == 0
 
 
 def test_each_task_of_an_array_runs_in_the_container(site, image):

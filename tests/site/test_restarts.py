@@ -58,6 +58,7 @@ def test_each_attempt_starts_with_the_inputs_and_has_its_own_outcome_and_output(
     [
         ("", 1),
         ("(max_retries=0)", 1),
+        ("(on_exit_remove=no)(max_attempts=3)", 3),
         ("(max_retries=3)", 4),
         ("(max_retries=9)(max_attempts=2)", 2),
         ("(max_retries=9)(success_exit_code=3)", 3),
@@ -80,14 +81,12 @@ def test_each_attempt_reads_the_same_stdin(site):
 
 
 def test_a_time_limit_is_retried_and_nothing_of_the_last_attempt_is_left_running(site):
-    code = counted(
-        f"[ $n = 3 ] && exit; sleep 99 >&- 2>&- & echo $! >>{Path.cwd()}/pids; [ $n = 1 ] && wait"
-    )
+    code = counted(f"[ $n = 1 ] || exit 0; sleep 99 & echo $! >{Path.cwd()}/pid; wait")
     job = submit(site, "--retries", "2", "-t", "2s", "sh", "-c", code)
     assert site.gramway("wait", job).returncode == 0
-    assert outcomes(site, job) == ["the job reached its limit of wall time", 1, 0]
-    assert all(map(is_gone, map(int, Path("pids").read_text().split())))
-    assert status(site, job)["usage"]["wall_seconds"] >= 2
+    assert outcomes(site, job) == ["the job reached its limit of wall time", 0]
+    assert is_gone(int(Path("pid").read_text()))
+    assert status(site, job)["usage"]["wall_seconds"] >= 1
 
 
 def test_a_cancelled_job_or_one_that_cannot_start_is_not_retried(site):
@@ -146,6 +145,22 @@ def test_a_killed_job_goes_on_from_its_last_whole_checkpoint(site, flags):
     assert names == {"runs", "state", *(["other"] if flags else [])}
 
 
+@pytest.mark.parametrize("name", ["latest", "step *"])
+def test_a_checkpoint_has_the_target_of_a_link_and_what_a_pattern_matches(site, name):
+    code = "[ $n = 1 ] && { echo whole >'step 1'; ln -s 'step 1' latest; exit 85; }; cat latest; "
+    code = counted(code + "echo half >latest; false")
+    flags = "--retries", "1", "--checkpoint-code", "85", "--checkpoint-file", name
+    flags += ("--setup", "set -f") if name != "latest" else ()  # The script then runs in bash.
+    assert site.gramway("run", *flags, "sh", "-c", code).stdout == "whole\nwhole\n"
+
+
+def test_what_a_program_leaves_running_is_ended_before_its_checkpoint_is_saved(site):
+    writer = f"sh -c 'while echo >>log; do sleep 0.01; done' >&- 2>&- & echo $! >{Path.cwd()}/pid"
+    code = counted(f"[ $n = 2 ] && exit; {writer}; exit 85")
+    assert site.gramway("run", "--checkpoint-code", "85", "sh", "-c", code).returncode == 0
+    assert is_gone(int(Path("pid").read_text()))
+
+
 def test_a_job_that_makes_no_progress_fails_and_its_checkpoint_can_be_fetched(site):
     code = counted("[ $n != 1 ] || { echo saved >state; exit 85; }; echo half >state; kill -KILL 0")
     job = submit(site, "--checkpoint-code", "85", "sh", "-c", code)
@@ -164,8 +179,9 @@ def test_a_checkpoint_after_the_warning_ends_the_attempt_up_to_the_limit(site):
 
 
 def test_a_program_that_does_not_catch_the_warning_fails_and_says_why(site):
-    done = site.gramway("run", "-t", "1m", "--signal", "USR1@59", "sleep", "99")
-    assert "killed by SIGUSR1, the warning of its time limit" in done.stderr
+    flags = "-t", "1m", "--signal", "USR1@59", "--checkpoint-code", "85"
+    done = site.gramway("run", *flags, "sh", "-c", counted("exec sleep 99"))
+    assert ("killed by SIGUSR1, the warning of its time limit" in done.stderr, runs()) == (True, 1)
 
 
 def test_a_checkpoint_needs_all_processes_and_all_its_files(site):

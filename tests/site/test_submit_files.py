@@ -275,12 +275,15 @@ def test_a_local_job_runs_here_and_outlives_its_command(new_site):
     site, state = new_site(), {"XDG_STATE_HOME": os.path.abspath("state")}
     executable(Path("job"), "until [ -e go ]; do sleep 0.05; done; pwd")
     done = run_file(
-        site, "universe = local\nexecutable = job\noutput = out\nqueue\n", "submit", env=state
+        site,
+        "universe = local\nexecutable = job\noutput = out\nbatch_name = mine\nqueue\n",
+        "submit",
+        env=state,
     )
     try:
         assert (done.stdout.startswith("ssh://gramway.localhost/"), done.stderr) == (True, "")
         Path("go").touch()
-        site.gramway("wait", "--all", env=state, check=True)
+        site.gramway("wait", "mine", env=state, check=True)
         assert Path("out").read_text() == f"{Path.cwd()}\n"
     finally:
         site.gramway("logout", env=state)
