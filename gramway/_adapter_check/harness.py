@@ -153,6 +153,7 @@ def _section(settings: Settings, name: str) -> dict[str, object]:
     section = {
         **{key: value for key, value in vars(service).items() if key != "name"},
         "ssh": service.ssh and {key: value for key, value in vars(service.ssh).items() if value},
+        "container": vars(service.container) if service.container.runtime else None,
         "prologue": f"export {PROLOGUE_VARIABLE}=set\n{service.prologue}",
         "rvf": list(map(str, policy.files)),
         "defaults": policy.written_defaults,

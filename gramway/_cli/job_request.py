@@ -10,7 +10,6 @@ from clients.jobs.defaults import FRESH_DIRECTORY, with_defaults
 from common.text import decode
 from gram.arrays import PLACEHOLDER, lines_in
 from gram.attributes import KNOWN_BY_CANONICAL
-from gram.containers import DEFAULT_PROGRAM
 from gram.errors import Code, GramError
 from gram.locations import is_url
 from gram.request_text import parse_request
@@ -114,6 +113,8 @@ def build_request(args: Namespace, file_request: Request) -> Boolean:
     base, command_line = _as_single_job(file_request), command_line_of(args)
     is_script = requests.has(base, "script")
     if args.container and not (command_line or args.app or base.operands):
+        from gram.containers import DEFAULT_PROGRAM
+
         command_line = [DEFAULT_PROGRAM]
     if not (command_line or args.app or base.operands):
         raise GramError(Code.EXECUTABLE_NOT_GIVEN, "name a program, as in: gramway run /bin/date")

@@ -30,7 +30,7 @@ _ARCHIVE_FUNCTIONS = """\
 gramway_save() (
   trap '' {signals}
   cd -P "$1" && gramway_file=$2 && shift 2 || exit
-  IFS=; set +f -- $@
+  IFS=; set +f; set -- $@
   for gramway_path; do
     [ -L "$gramway_path" ] || continue
     gramway_target=$(command -p realpath --relative-base=. "$gramway_path") || exit

@@ -20,26 +20,27 @@ NOT_REACHED = "its worker ended before its turn"
 _LOCK_SECONDS = 60
 _PAGE_ROWS = 10_000  # A reader must not keep the manager from writing.
 
+# Two managers can find the new file empty at the same time.
 _SCHEMA = f"""
-BEGIN;
-CREATE TABLE pieces (
+BEGIN IMMEDIATE;
+CREATE TABLE IF NOT EXISTS pieces (
     position INTEGER PRIMARY KEY, count INTEGER, packs INTEGER, earlier_attempts INTEGER,
     tag TEXT, scheduler_id TEXT, left_at REAL, reason TEXT, is_closed INTEGER
 );
-CREATE TABLE workers (
+CREATE TABLE IF NOT EXISTS workers (
     tag TEXT, name TEXT, record_offset INTEGER, record_size INTEGER, stdout_offset INTEGER,
     stderr_offset INTEGER, task INTEGER, has_exited INTEGER, PRIMARY KEY (tag, name)
 );
-CREATE TABLE tasks (
+CREATE TABLE IF NOT EXISTS tasks (
     number INTEGER PRIMARY KEY, task INTEGER UNIQUE, exit_code INTEGER, reason TEXT,
     has_files INTEGER, stdout_start INTEGER, stdout_size INTEGER, stderr_start INTEGER,
     stderr_size INTEGER, is_fetched INTEGER DEFAULT 0
 );
-CREATE INDEX failed_tasks ON tasks (task) WHERE exit_code IS NOT 0;
-CREATE INDEX unfetched_tasks ON tasks (number) WHERE NOT is_fetched;
-CREATE INDEX unfetched_files ON tasks (number) WHERE NOT is_fetched AND has_files;
-CREATE TABLE cancels (task INTEGER PRIMARY KEY);
-CREATE TABLE variables (name TEXT PRIMARY KEY, value);
+CREATE INDEX IF NOT EXISTS failed_tasks ON tasks (task) WHERE exit_code IS NOT 0;
+CREATE INDEX IF NOT EXISTS unfetched_tasks ON tasks (number) WHERE NOT is_fetched;
+CREATE INDEX IF NOT EXISTS unfetched_files ON tasks (number) WHERE NOT is_fetched AND has_files;
+CREATE TABLE IF NOT EXISTS cancels (task INTEGER PRIMARY KEY);
+CREATE TABLE IF NOT EXISTS variables (name TEXT PRIMARY KEY, value);
 PRAGMA user_version = {FORMAT};
 COMMIT;
 """

@@ -7,7 +7,7 @@ import pytest
 from clients.jobs.handle import wait_for_end
 from gram.errors import GramError
 from gram.states import State
-from support.clusters import until
+from support.clusters import start_in, until
 from support.fakes import executable
 from support.gram import output_of
 from support.laptops import HPC
@@ -109,3 +109,21 @@ def test_condor_submit_adds_the_commands_that_the_site_allows(lab):
         ]:
             with pytest.raises(GramError, match=message):
                 site.job("true", f"(condor_submit={pair})")
+
+
+def test_rules_hold_and_release_a_job_that_runs_under_slurm(lab):
+    rules = '(periodic_hold="JobStatus == 2 && NumHolds == 0 && RemoteWallClockTime > 1")'
+    with lab.site("slurm") as site:
+        code = "echo >>runs; [ $(wc -l <runs) = 2 ] || exec sleep 999"
+        job = site.job(code, rules + "(periodic_release=true)")
+        assert wait_for_end(job).exit_code == 0
+        reasons = [one["reason"][:26] for one in site.status_json(job)["attempts"]]
+        assert reasons == ["its periodic_hold was true", ""]
+
+
+def test_a_rule_spares_a_job_that_has_run_while_the_user_was_away(new_user):
+    user, rule = new_user(), '(periodic_remove="JobStatus == 1 && time() - QDate > 8")'
+    job = user.submit("-x", rule + start_in(seconds=6), "sh", "-c", "sleep 4; echo done >~/done")
+    user.output("logout")
+    eventually(lambda: user.remote_text("done"), 90)
+    assert user.gramway("wait", job).returncode == 0

@@ -169,7 +169,7 @@ def test_one_wait_for_a_stable_version_covers_all_files_of_a_server(monkeypatch)
     monkeypatch.setattr(cached_fetch, "_CLOCKS", {})
     url, now = Url("h", 1, "/"), time.time()
     waits = [
-        cached_fetch._settled_at(url, Entry(version="1", modified=now - age)) - time.monotonic()
+        cached_fetch.settled_at(url, Entry(version="1", modified=now - age)) - time.monotonic()
         for age in (500, 600, 500.5, -9999)
     ]
     assert [round(max(0, wait), 1) for wait in waits] == [1.1, 0, 0.6, 1.1]

@@ -2,6 +2,7 @@
 
 import io
 import os
+import sqlite3
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -24,7 +25,7 @@ from gram.description import describe
 from gram.errors import GramError
 from gram.request_text import parse_request
 from gram.task_description import check_array
-from jobmanager.workspace import worker_record
+from jobmanager.workspace import ledger, worker_record
 from rsl.printer import unparse
 from rsl.source import SourceText
 from support.fakes import SQUEUE, Replay
@@ -257,3 +258,10 @@ def test_an_array_leaves_room_in_slurm_s_table_of_jobs():
     assert room(0, "") == 900
     assert room(300, "N/A\n7\n3-300%5\n") == 600
     assert (room(0, "1-960\n"), room(10, "1-960\n")) == (20, 0)
+
+
+def test_two_managers_that_find_a_new_ledger_empty_can_both_create_its_tables():
+    with closing(sqlite3.connect("ledger")) as first, closing(sqlite3.connect("ledger")) as second:
+        first.executescript(ledger._SCHEMA)
+        second.executescript(ledger._SCHEMA)
+        assert second.execute("PRAGMA user_version").fetchone() == (ledger.FORMAT,)
