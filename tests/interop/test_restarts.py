@@ -1,5 +1,6 @@
 """Retries and checkpoints under real schedulers."""
 
+import time
 from pathlib import Path
 
 import pytest
@@ -25,9 +26,11 @@ sleep 999 & wait
 
 
 def start_requeued_jobs(cluster):
-    """Spare the test the two minutes that Slurm lets a requeued job wait."""
-    for line in cluster.run("squeue", "--noheader", "--states=PD", "--format=%i").split():
-        cluster.run("sh", "-c", f"scontrol update job {line} StartTime=now || true")
+    """Shorten a requeued job's wait. A node would refuse it within the second of the requeue."""
+    words = "env", "SLURM_TIME_FORMAT=%s", "squeue", "--noheader", "--states=PD", "--format=%i %S"
+    for job, start in map(str.split, cluster.run(*words).splitlines()):
+        if start.isdigit() and int(start) > time.time() + 30:
+            cluster.run("sh", "-c", f"scontrol update job {job} StartTime=now+3 || true")
 
 
 @pytest.mark.parametrize("kind", ["slurm", "gridengine", "condor"])
@@ -42,7 +45,7 @@ def test_each_retry_is_a_new_job_in_the_scheduler(lab, kind):
 def test_slurm_requeues_a_job_at_each_time_limit_while_the_user_is_away(lab, new_user):
     user = new_user()
     executable(Path("count"), WARNED_COUNTER.replace("count", "n"))
-    flags = "-q", "short", "--signal", "USR1@597", "--checkpoint-code", "85", "--out", "result"
+    flags = "-q", "short", "--signal", "USR1@596", "--checkpoint-code", "85", "--out", "result"
     done = user.gramway("submit", "-r", HPC, *flags, "./count")
     assert (done.returncode, done.stderr) == (0, "")
     user.output("logout")
