@@ -45,7 +45,8 @@ def apptainer() -> Path:
 
 def make_image(folder: Path) -> Path:
     """Make an image that has only BusyBox, behind absolute links, and the file /inside."""
-    (folder / "bin").mkdir(parents=True)
+    for name in ("bin", "dev", "proc", "tmp", "var/tmp"):
+        (folder / name).mkdir(parents=True)
     shutil.copy(shutil.which("busybox") or "busybox", folder / "bin")
     for name in subprocess.check_output(["busybox", "--list"], text=True).split():
         if name != "busybox":

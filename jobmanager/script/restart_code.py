@@ -66,6 +66,10 @@ if [ -e "$gramway_checkpoint" ]; then
   [ ! -d {uploads} ] || command -p cp -Rpf {uploads}/. {directory}
 }} || {{ echo unrestored >>"$gramway_record"; true >"$gramway_folder/exit"; exit 1; }}
 """
+# The files of an attempt that has succeeded are results, so the next one starts with them.
+_KEEP_FILES = """\
+[ -e "$gramway_attempts" ] || command -p rm -f "$gramway_checkpoint" "$gramway_folder/inputs.saved"
+"""
 _FROM_INPUTS = """\
 elif [ -e "$gramway_folder/inputs.saved" ]; then
   gramway_restore {directory} "$gramway_folder/inputs.saved" .
@@ -131,6 +135,12 @@ def begin_attempt(workspace: Workspace) -> str:
         archive_functions=archive_functions(workspace),
     )
     from_inputs = _FROM_INPUTS.format(**words) if workspace.own_directory else ""
+    status, success_code = workspace.job.status, workspace.description.restarts.success_code
+    if (
+        workspace.job.was_restarted
+        and status.attempts[status.earlier_attempts - 1].exit_code == success_code
+    ):
+        functions += _KEEP_FILES
     return functions + _BEGIN.format(from_inputs=from_inputs, **words)
 
 

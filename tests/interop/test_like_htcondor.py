@@ -6,7 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from lab import containers
+from support.clusters import section
 from support.fakes import executable
+from support.harness import Harness
 
 pytestmark = pytest.mark.timeout(400)
 
@@ -50,6 +53,11 @@ CASES = {
         f"{TRANSFER}checkpoint_exit_code = 85\ntransfer_checkpoint_files = state\nmax_retries = 1",
         "echo $n $(cat state); echo $n >state; case $n in 1 | 2) exit 85 ;; 3) exit 1 ;; esac",
     ),
+    "container": (
+        f"{TRANSFER}universe = container\ncontainer_image = {{image}}/\n"
+        "transfer_container = false\nenvironment = TEXT=a b\ntransfer_input_files = in.0",
+        'cat /inside in.0 >made; echo "$TEXT"; echo b >&2; exit 3',
+    ),
     "stream_output": (f"{TRANSFER}stream_output = true\nstream_error = true", "echo a; echo b >&2"),
     "nodes": (
         f"{TRANSFER}universe = parallel\nmachine_count = 2\narguments = {{runs}} node-$(Node)\n"
@@ -67,14 +75,15 @@ CASES = {
 }
 
 
-def write_case(folder, name):
+def write_case(folder, name, image):
     commands, code = CASES[name]
     folder.mkdir(parents=True)
-    executable(folder / "job", COUNT + code)
+    executable(folder / "job", code if name == "container" else COUNT + code)
     for node in "01":
         (folder / f"in.{node}").write_text(f"input {node}\n")
     runs = folder.absolute() / "runs"
-    (folder / "job.sub").write_text(f"{START}{commands}\nqueue\n".replace("{runs}", str(runs)))
+    text = f"{START}{commands}\nqueue\n".replace("{runs}", str(runs))
+    (folder / "job.sub").write_text(text.replace("{image}", str(image)))
 
 
 def files_in(folder):
@@ -83,11 +92,27 @@ def files_in(folder):
 
 
 @pytest.fixture(scope="module")
-def htcondor_s_folder(lab):
+def image(lab):
+    if missing := containers.missing():
+        pytest.skip(missing)
+    lab.condor = lab.start("condor", APPTAINER=str(containers.apptainer()))
+    return containers.make_image(lab.folder / "image")
+
+
+@pytest.fixture(scope="module")
+def site(lab):
+    container = {"runtime": str(containers.apptainer()), "options": ["--userns"]}
+    sections = section("it", adapter="fork", container=container)
+    with Harness(lab.folder / "gramway", sections=sections) as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def htcondor_s_folder(lab, image):
     """Submit every case to HTCondor, so that they all run while the tests run theirs."""
     top = Path(lab.ada.pw_dir, "cases")
     for name in CASES:
-        write_case(top / name, name)
+        write_case(top / name, name, image)
     subprocess.run(["chown", "-R", lab.ada.pw_name, top], check=True)
     ids = {"user": lab.ada.pw_uid, "group": lab.ada.pw_gid, "env": lab.condor.environment}
     for name in CASES:
@@ -96,11 +121,11 @@ def htcondor_s_folder(lab):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_a_job_leaves_the_same_files_as_in_htcondor(lab, site, htcondor_s_folder, name):
-    write_case(Path(name), name)
+def test_a_job_leaves_the_same_files_as_in_htcondor(lab, image, site, htcondor_s_folder, name):
+    write_case(Path(name), name, image)
     state = {"XDG_STATE_HOME": os.path.abspath("state")}
     try:
-        done = site.gramway("run", "-f", "job.sub", cwd=name, env=state)
+        done = site.gramway("run", "-r", f"{site.address}/it", "-f", "job.sub", cwd=name, env=state)
     finally:
         site.gramway("logout", env=state)
     lab.condor.run("condor_wait", "-wait", "120", htcondor_s_folder / name / "log")

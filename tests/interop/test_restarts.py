@@ -54,6 +54,7 @@ def test_slurm_requeues_a_job_at_each_time_limit_while_the_user_is_away(lab, new
     user.output("wait", job)
     assert (Path("result").read_text(), user.output("logs", job)) == ("2\n", "saved 0\nsaved 1")
     assert [one["exit_code"] for one in user.status(job)["attempts"]] == [85, 85, 0]
+    assert user.status(job)["usage"]["wall_seconds"] >= 4
 
 
 def test_submit_says_what_waits_for_the_user_s_machine(new_user):

@@ -74,6 +74,12 @@ def test_a_job_runs_as_often_as_it_asks(site, relations, expected):
     assert runs() == expected
 
 
+def test_the_files_of_an_attempt_that_has_succeeded_are_kept_if_a_rule_runs_the_job_again(site):
+    flags = "-x", '(on_exit_remove="NumJobStarts == 3")', "--out", "made.*"
+    site.gramway("run", *flags, "sh", "-c", counted("touch made.$n; [ $n != 2 ]"), check=True)
+    assert sorted(path.name for path in Path().glob("made.*")) == ["made.1", "made.3"]
+
+
 def test_each_attempt_reads_the_same_stdin(site):
     text = "line\n" * 1_500_000
     done = site.gramway("run", "--retries", "1", "sh", "-c", "wc -l; false", input=text)
