@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from urllib.parse import quote
 
-from gram.contacts import ServiceContact, host_and_port
+from gram.contacts import ServiceContact, host_and_port, is_ssh
 from gram.job_json import Json
 from gram.queues import Queue, queue_facts, read_queues, typed_facts
 from rsl.errors import printable
@@ -86,13 +86,13 @@ class _ServiceMapper:
             yield from self._queue(queue, limits)
 
     def _endpoint(self) -> GlueEntity:
-        error = printable(self._service["trouble"] or "")
+        contact, error = str(self._contact), printable(self._service["trouble"] or "")
         added = [f"{name}={one}" for name, fact in self._facts.items() for one in as_list(fact)]
         classes: dict[str, Json] = {
             "Entity": {"OtherInfo": added},
             "Endpoint": {
                 "ID": self._id,
-                "URL": f"https://{self._contact}",
+                "URL": contact if is_ssh(contact) else f"https://{contact}",
                 "InterfaceName": "org.globus.gram",
                 "ImplementationName": "gramway",
                 "ImplementationVersion": self._info.get("version"),
@@ -105,7 +105,7 @@ class _ServiceMapper:
             "ComputingEndpoint": {"JobDescription": "globus:rsl"},
         }
         extensions = {
-            "contact": str(self._contact),
+            "contact": contact,
             "isDefault": bool(self._service.get("is_default")),
             "manager": self._manager,
             "attribute": list(self._service["attributes"]),

@@ -153,6 +153,19 @@ def test_the_accept_header_chooses_the_format(east, accept, is_json_ld):
     assert ("@graph" in response.json(), response.headers["Vary"]) == (is_json_ld, "Accept")
 
 
+@pytest.mark.parametrize(
+    ("contact", "url"),
+    [
+        ("hpc", "https://hpc:2119/jobmanager-fork"),
+        ("ssh://ada@hpc", "ssh://ada@hpc/jobmanager-fork"),
+    ],
+)
+def test_the_url_of_a_service_has_the_scheme_of_its_site(east, contact, url):
+    info = east.https().get("/info").json()
+    graph = graph_of(json.dumps(as_json_ld([(ServiceContact.parse(contact), info)])))
+    assert url in map(str, graph.objects(None, GLUE.URL))
+
+
 def test_odd_values_in_a_site_s_reply_stay_text(east):
     info = east.https().get("/info").json()
     nested = {"@context": Path("missing").absolute().as_uri()}
