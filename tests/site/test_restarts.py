@@ -167,6 +167,15 @@ def test_what_a_program_leaves_running_is_ended_before_its_checkpoint_is_saved(s
     assert is_gone(int(Path("pid").read_text()))
 
 
+def test_an_archive_that_a_program_leaves_in_its_directory_is_never_restored(site):
+    # The account unpacks these archives, so a confined identity must not be able to supply one.
+    names = "checkpoint inputs.saved gramway-checkpoint-$id.tar .gramway-checkpoint-$id.tar"
+    plant = f"id=${{PWD##*/}}; touch planted; for name in {names}; do tar -cf $name planted; done"
+    code = counted(f"[ $n = 2 ] && exec ls -A; {plant}; rm planted; false")
+    done = site.gramway("run", "--retries", "1", "--checkpoint-code", "85", "sh", "-c", code)
+    assert (done.returncode, done.stdout, runs()) == (0, "", 2)
+
+
 def test_a_job_that_makes_no_progress_fails_and_its_checkpoint_can_be_fetched(site):
     code = counted("[ $n != 1 ] || { echo saved >state; exit 85; }; echo half >state; kill -KILL 0")
     job = submit(site, "--checkpoint-code", "85", "sh", "-c", code)
