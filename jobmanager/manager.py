@@ -93,7 +93,7 @@ class Manager:
         if job.held_before is Hold.STAGE_OUT and not job.control.is_detached:
             # The hold applies to files. A client that follows the output still gets all of it.
             self._link.run_cancellable(self._run.stream_copiers.finish)
-        raise StartWaiting(Wait(job.revision, self._run.with_rules(None)))
+        raise StartWaiting(Wait(job.revision, self._run.until_next_rule(None)))
 
     def _apply_rules(self) -> bool:
         """Apply the job's periodic rules. Return True if the job has changed.
@@ -105,7 +105,7 @@ class Manager:
             self._report(Report(rule_state=state, keeps_delay=True))
         elif due := rules.due_report():
             if run.job.status.scheduler_id and self._runner.refresh():
-                run.ending_at_revision = run.job.revision
+                run.revision_without_rules = run.job.revision
             elif run.job.revision == revision:
                 self._report(due)
         return run.job.revision != revision

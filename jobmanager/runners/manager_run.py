@@ -48,7 +48,8 @@ class ManagerRun:
     def __init__(self, link: Link, workspace: Workspace) -> None:
         self.link, self.workspace = link, workspace
         self.transfers = Transfers(workspace, link)
-        self.ending_at_revision: int | None = None  # when the job was found to be ending by itself
+        # The rules do not apply to a job that was found to have ended, until it changes again.
+        self.revision_without_rules: int | None = None
         self._destinations = [place for stream in workspace.streams for place in stream.copies]
 
     @property
@@ -65,14 +66,14 @@ class ManagerRun:
 
     @property
     def follows_rules(self) -> bool:
-        return self.job.follows_rules and self.ending_at_revision != self.job.revision
+        return self.job.follows_rules and self.revision_without_rules != self.job.revision
 
     def rules(self) -> "Rules":
         from jobmanager.runners.rules import Rules  # Few jobs need the ClassAd parser.
 
         return Rules(self.job, self.workspace.description)
 
-    def with_rules(self, until: float | None) -> float | None:
+    def until_next_rule(self, until: float | None) -> float | None:
         """Return `until`, or the time at which one of the job's rules applies if that is sooner."""
         times = until, self.rules().next_time() if self.follows_rules else None
         return min(filter(None, times), default=None)
@@ -131,7 +132,7 @@ class ManagerRun:
         if self.job.is_batch:
             self.link.report(Report())  # This clears a delay that an earlier manager has reported.
         self.link.report_alive()
-        deadline = self.with_rules(deadline)
+        deadline = self.until_next_rule(deadline)
         ends_at = time.monotonic() + (deadline - time.time() if deadline else math.inf)
         while self.can_stream and self.job.revision == revision:
             self.workspace.fetch_streams()
@@ -180,7 +181,7 @@ class ManagerRun:
         if self.job.is_at_barrier and not self.job.status.hosts:  # No event reports an arrival.
             until = min(until or math.inf, time.time() + _ARRIVAL_SECONDS)
         descriptor = None if watched is None else os.dup(watched)
-        raise StartWaiting(Wait(self.job.revision, self.with_rules(until), delay), descriptor)
+        raise StartWaiting(Wait(self.job.revision, self.until_next_rule(until), delay), descriptor)
 
     def report(self, report: Report) -> None:
         self.log("TRACE", report)

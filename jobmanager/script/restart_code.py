@@ -135,13 +135,14 @@ def begin_attempt(workspace: Workspace) -> str:
         archive_functions=archive_functions(workspace),
     )
     from_inputs = _FROM_INPUTS.format(**words) if workspace.own_directory else ""
-    status, success_code = workspace.job.status, workspace.description.restarts.success_code
-    if (
-        workspace.job.was_restarted
-        and status.attempts[status.earlier_attempts - 1].exit_code == success_code
-    ):
-        functions += _KEEP_FILES
-    return functions + _BEGIN.format(from_inputs=from_inputs, **words)
+    keep_files = _KEEP_FILES if _is_restart_after_success(workspace) else ""
+    return functions + keep_files + _BEGIN.format(from_inputs=from_inputs, **words)
+
+
+def _is_restart_after_success(workspace: Workspace) -> bool:
+    job, success_code = workspace.job, workspace.description.restarts.success_code
+    earlier = job.status.attempts[: job.status.earlier_attempts]
+    return job.was_restarted and earlier[-1].exit_code == success_code
 
 
 def archive_functions(workspace: Workspace) -> str:
@@ -201,7 +202,7 @@ def requeue(workspace: Workspace) -> str:
     if not (restarts.checkpoint_code and workspace.job.is_batch):
         return ""
     command = workspace.host.scheduler.adapter._requeue_command
-    killed = restarts.warning.exit_code if restarts.warning else "never"
+    killed = restarts.warning.exit_code if restarts.warning else "none"  # No exit code is "none".
     return command and _REQUEUE.format(
         command=command, killed_by_warning=killed, **_words(workspace)
     )

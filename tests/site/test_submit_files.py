@@ -166,6 +166,7 @@ def test_ignored_commands_cause_a_warning(site):
         ("universe = vm", ':2: universe cannot be "vm"'),
         ("universe = docker", ":2: universe is docker; add docker_image"),
         ("container_image = none.sif", "add transfer_container = false"),
+        ("universe = grid\ngrid_resource = condor a b", 'cannot be of the kind "condor"'),
         ("universe = grid\ngrid_resource = arc x", ':3: grid_resource cannot be of the kind "arc"'),
         ("universe = mpi", "machine_count is needed"),
         ("queue matching files *.dat *.txt\nqueue 0", ':2: no file matches "*.dat *.txt"'),
@@ -248,9 +249,18 @@ def test_a_pattern_with_no_match_is_a_warning_if_other_jobs_are_queued():
     assert notices[0].startswith('job.sub:2: nothing matches "*.dat"')
 
 
-def test_a_batch_grid_resource_is_an_ssh_site():
-    (order,) = orders(f"{START}universe = grid\ngrid_resource = batch sge ada@hpc\nqueue\n")
-    assert order.site == "ssh://ada@hpc/gridengine"
+@pytest.mark.parametrize(
+    ("resource", "site"),
+    [
+        ("batch sge ada@hpc", "ssh://ada@hpc/gridengine"),
+        ("Batch Condor hpc --rgahp-nologin", "ssh://hpc/condor"),
+        ("PBS hpc", "ssh://hpc/pbs"),
+        ("batch slurm --rgahp-nologin", ""),
+    ],
+)
+def test_a_batch_grid_resource_is_an_ssh_site(resource, site):
+    (order,) = orders(f"{START}universe = grid\ngrid_resource = {resource}\nqueue\n")
+    assert order.site == site
 
 
 def test_a_service_must_have_the_gpus_that_a_job_requires():
