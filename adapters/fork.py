@@ -15,6 +15,7 @@ from pathlib import Path
 import psutil
 
 from adapters import processes
+from adapters.descriptors import readable
 from adapters.directives import check_batch_script, check_supported
 from adapters.errors import Unsupported
 from adapters.service import Service
@@ -72,7 +73,7 @@ class Fork:
     def find(self, job: ForkJob) -> str | None:
         """Return the job's id if an earlier manager started the job before it died."""
         # The order matters: a script that is not alive can no longer create its marker.
-        reader = _open_if_alive(job)
+        reader = _open_if_held(_fifo(job))
         if reader is not None:
             os.close(reader)
         return _UNKNOWN_PID if reader is not None or job.start_marker.exists() else None
@@ -103,12 +104,12 @@ class Fork:
 
     def observe(self, job: ForkJob) -> RunningScript | None:
         """Return the script's state, or None if it has ended. The exit record has the outcome."""
-        ended = _open_if_alive(job)
+        ended = _open_if_held(_fifo(job))
         return None if ended is None else RunningScript(ended, _suspended_marker(job).exists())
 
     def cancel(self, job: ForkJob, scheduler_id: str, grace_seconds: float) -> None:
         """Stop all of the job's processes, and wait until none runs. The job may have ended."""
-        find = partial(processes.of_job, job.job_id)
+        find = partial(processes.of_job, job.job_id, job.folder.parent)
         if script := _find_script(job, scheduler_id):
             processes.suspend(lambda: [script])  # so that it starts no epilogue
         processes.terminate(
@@ -128,6 +129,13 @@ class Fork:
 
 def terminate_job(job_id: int, grace_seconds: float) -> None:
     processes.terminate(partial(processes.of_job, job_id), grace_seconds)
+
+
+def await_writers(fifo: Path, seconds: float) -> None:
+    """Wait until no process holds the writing end of a FIFO, or until the time is up."""
+    if (reader := _open_if_held(fifo)) is not None:
+        readable([reader], seconds)
+        os.close(reader)
 
 
 def _command(job: ForkJob) -> list[str]:
@@ -152,10 +160,10 @@ def _fifo(job: ForkJob) -> Path:
     return job.folder / "alive"
 
 
-def _open_if_alive(job: ForkJob) -> int | None:
-    """Return the reading end of the job's FIFO, or None if no script holds the writing end."""
+def _open_if_held(fifo: Path) -> int | None:
+    """Return the reading end of a FIFO, or None if no process holds the writing end."""
     try:
-        reader = os.open(_fifo(job), os.O_RDONLY | os.O_NONBLOCK)
+        reader = os.open(fifo, os.O_RDONLY | os.O_NONBLOCK)
     except FileNotFoundError:
         return None
     try:

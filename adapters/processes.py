@@ -5,13 +5,17 @@ that limit since 2.4, so no program has a reason to change it. Every process inh
 whatever happens to its parent and its environment, and one system call reads it.
 """
 
+import fcntl
 import math
 import os
+import re
 import resource
 import signal
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 import psutil
 
@@ -20,6 +24,8 @@ from common import linux
 
 VARIABLE = "GRAMWAY_JOB_ID"  # the mark that is used if the limit on file locks is already set
 
+_NO_MARK = resource.RLIM_INFINITY
+_END = "\nend"  # A scan that lacks this was cut short by a full disk.
 _RESCAN_SECONDS = 0.5  # an ordinary user gets no event when a process is created
 _KILL_SECONDS = 30.0  # after this, a process is stuck in the kernel and will die when it can
 
@@ -37,38 +43,73 @@ def mark_children(job_id: int) -> Iterator[None]:
         linux.set_lock_limit(before)
 
 
-def of_job(job_id: int) -> list[psutil.Process]:
+def of_job(job_id: int, jobs_folder: Path | None = None) -> list[psutil.Process]:
     """Return the processes that have the job's mark, and the others in their sessions.
 
-    A session whose leader is alive and unmarked is not the job's, so only its marked processes
-    count.
+    The callers that give the same `jobs_folder` at the same time share one scan of all processes.
     """
-    is_marked = _has_limit if _can_mark() else _has_variable
-    sessions, marked, processes = {}, set(), []
+    table = _shared_scan(jobs_folder) if jobs_folder else _scan()
+    line = table.partition(f"\n{job_id} ")[2].partition("\n")[0]
+    processes = []
+    for pid, _, session in (word.partition("/") for word in line.split()):
+        with suppress(OSError, psutil.Error):
+            # Check again with the process object, since the pid may have been reused.
+            process = psutil.Process(int(pid))
+            is_in_session = str(os.getsid(process.pid)) == session
+            if process.pid != os.getpid() and (is_in_session or _has_mark(process.pid, job_id)):
+                processes.append(process)
+    return processes
+
+
+def _scan() -> str:
+    """Return a line for each job: its id, and PID/SESSION for each of its processes.
+
+    A session whose leader is alive and unmarked is not the job's, so only its marked processes
+    count, and they are given without it.
+    """
+    read_mark = linux.lock_limit if _can_mark() else _variable_of
+    sessions = defaultdict[int, dict[int, int]](dict)  # the mark of each process in each session
     for pid in linux.process_ids():
         try:  # `suppress` would double the cost of this loop
-            sessions[pid] = os.getsid(pid)
-            if is_marked(pid, job_id):
-                marked.add(pid)
+            members = sessions[os.getsid(pid)]
+            members[pid] = _NO_MARK
+            members[pid] = read_mark(pid)
         except (OSError, psutil.Error):
             continue
-    leaders = {sessions[pid] for pid in marked}
-    job_sessions = {leader for leader in leaders if leader in marked or _has_ended(leader)}
-    for pid, session in sessions.items():
-        if (pid in marked or session in job_sessions) and pid != os.getpid():
-            with suppress(OSError, psutil.Error):
-                # Check again with the process object, since the pid may have been reused.
-                process = psutil.Process(pid)
-                if os.getsid(pid) in job_sessions or is_marked(pid, job_id):
-                    processes.append(process)
-    return processes
+    words = defaultdict[int, list[str]](list)
+    for leader, marks in sessions.items():
+        for mark in set(marks.values()) - {_NO_MARK}:
+            if marks.get(leader) == mark or _has_ended(leader):
+                words[mark] += (f"{pid}/{leader}" for pid in marks)
+            else:
+                words[mark] += (f"{pid}/" for pid in marks if marks[pid] == mark)
+    return "".join(f"\n{mark} {' '.join(pids)}" for mark, pids in words.items()) + _END
+
+
+def _shared_scan(folder: Path) -> str:
+    """Return a scan that began after this call, and that other callers may use too.
+
+    Each caller opens a file, and waits for its turn. The first removes the file's name, scans, and
+    writes the result there. So all who can read that result had asked before the scan began.
+    """
+    path, table = folder / f".scan-{linux.boot_id()}", ""
+    with suppress(OSError), ExitStack() as stack:
+        stack.callback(os.close, turn := os.open(folder, os.O_RDONLY))
+        shared = stack.enter_context(path.open("a+b", buffering=0))
+        fcntl.flock(turn, fcntl.LOCK_EX)
+        shared.seek(0)
+        if (written := shared.read().decode(errors="replace")).endswith(_END):
+            return written
+        path.unlink(missing_ok=True)
+        shared.write((table := _scan()).encode())
+    return table or _scan()
 
 
 def session_leader(job_id: int, pid: int) -> psutil.Process | None:
     """Return the process with this pid, if it belongs to the job and leads a session."""
     with suppress(OSError, psutil.Error):
         process = psutil.Process(pid)
-        if os.getsid(pid) == pid and (_has_limit if _can_mark() else _has_variable)(pid, job_id):
+        if os.getsid(pid) == pid and _has_mark(pid, job_id):
             return process
     return None
 
@@ -84,13 +125,14 @@ def _has_ended(pid: int) -> bool:
     return True
 
 
-def _has_limit(pid: int, job_id: int) -> bool:
-    return linux.lock_limit(pid) == job_id
+def _has_mark(pid: int, job_id: int) -> bool:
+    return (linux.lock_limit if _can_mark() else _variable_of)(pid) == job_id
 
 
-def _has_variable(pid: int, job_id: int) -> bool:
+def _variable_of(pid: int) -> int:
     process = psutil.Process(pid)
-    return process.uids().real == os.getuid() and process.environ().get(VARIABLE) == str(job_id)
+    text = process.environ().get(VARIABLE, "") if process.uids().real == os.getuid() else ""
+    return int(text) if re.fullmatch("[0-9]{1,18}", text) else _NO_MARK
 
 
 def terminate(find: Finder, grace_seconds: float) -> None:

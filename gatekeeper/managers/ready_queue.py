@@ -79,6 +79,8 @@ class ManagerQueue:
             is_urgent = bool(queues[_FAILING])
             if not any(queues):
                 del self._queues[owner]
-            elif starting.count(owner) < _PER_OWNER and self._quota.has_place(owner, is_urgent):
+            elif starting.count(owner) < (
+                _IN_ALL - _PER_OWNER if is_urgent else _PER_OWNER
+            ) and self._quota.has_place(owner, is_urgent):
                 return owner
         return None

@@ -46,10 +46,14 @@ class ForkRunner:
                     self._wait_while_running(script)
             finally:
                 os.close(script.ended)
-        elif record := ExitRecord.find(self._workspace):
-            self._restarts.after_exit(record, record.usage(self._job.start_marker))
         else:
+            self._finish_attempt()
+
+    def _finish_attempt(self) -> None:
+        job_script.await_relays(self._workspace)
+        if not (record := ExitRecord.find(self._workspace)):
             raise unknown_outcome(self._workspace)
+        self._restarts.after_exit(record, record.usage(self._job.start_marker))
 
     def refresh(self) -> bool:
         """Return True if a job that has started has ended by itself."""

@@ -14,6 +14,7 @@ from shlex import quote
 from typing import NamedTuple
 
 from adapters import signals
+from adapters.fork import await_writers
 from jobmanager.script import launch, process, restart_code, user_setup, warning_timer
 from jobmanager.script.process import IGNORE_SIGNALS
 from jobmanager.workspace import barrier, heartbeat
@@ -21,6 +22,7 @@ from jobmanager.workspace.exit_record import FORMAT
 from jobmanager.workspace.layout import Workspace
 
 _RELAYING = "relaying.pipe"
+_RELAY_SECONDS = 2
 
 # The exit code stays below 99. Grid Engine takes 99 and 100 for commands, and several schedulers
 # take higher codes for signals.
@@ -80,9 +82,9 @@ _RELAY = """\
 """
 
 # The relays end with the program, unless it has left a process behind that holds a pipe open.
-_AWAIT_RELAYS = """\
-PATH=/usr/bin:/bin sleep 2 & gramway_timer=$!
-{ read -r _ <&5; kill -KILL $gramway_timer; } & gramway_waiter=$!
+_AWAIT_RELAYS = f"""\
+PATH=/usr/bin:/bin sleep {_RELAY_SECONDS} & gramway_timer=$!
+{{ read -r _ <&5; kill -KILL $gramway_timer; }} & gramway_waiter=$!
 wait $gramway_timer 2>/dev/null && kill -KILL $gramway_waiter
 wait $gramway_waiter 2>/dev/null
 """
@@ -138,6 +140,18 @@ def make_pipes(workspace: Workspace) -> None:
         for pipe in [*pipes.values(), workspace.folder / _RELAYING]:
             with suppress(FileExistsError):
                 os.mkfifo(pipe, 0o600)
+
+
+def await_relays(workspace: Workspace) -> None:
+    """Wait until the relays of a script that has ended on this host have written their output."""
+    if _pipes(workspace) and _leaves_relays_to_manager(workspace):
+        await_writers(workspace.folder / _RELAYING, _RELAY_SECONDS)
+
+
+def _leaves_relays_to_manager(workspace: Workspace) -> bool:
+    """True if the script need not wait for its relays, which would take two more processes."""
+    job = workspace.job
+    return not (job.is_batch or job.spec.may_restart or workspace.host.service.epilogue)
 
 
 def gather_output(workspace: Workspace) -> None:
@@ -252,7 +266,7 @@ def _run_all_processes(workspace: Workspace, method: LaunchMethod) -> str:
         hold_pipes=" ".join(
             f"{fd}>{_quoted(workspace, pipe)}" for fd, pipe in enumerate(pipes.values(), 3)
         ),
-        await_relays=_AWAIT_RELAYS if pipes else "",
+        await_relays=_AWAIT_RELAYS if pipes and not _leaves_relays_to_manager(workspace) else "",
     )
 
 
