@@ -42,7 +42,7 @@ class Link:
 
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
-        self._buffer, self._has_sent_outcome = bytearray(), False
+        self._buffer = bytearray()
         self.await_assignment()
 
     def await_assignment(self) -> None:
@@ -50,7 +50,7 @@ class Link:
             pass  # This is a late update of the previous job.
         self.assignment, self.job, self.proxy = message, message.job, message.proxy
         self.storage_token = message.storage_token
-        self._has_reported = False
+        self._has_reported = self._has_sent_outcome = False
         log_context.job = None if message.action in protocol.POLLS else message.job.id or None
 
     def report(self, report: Report) -> None:

@@ -6,8 +6,8 @@ Owns:       the job's folder, for as long as it holds the lock there.
 If killed:  the job keeps running, and the gatekeeper asks for another manager.
 
 When the job only has to wait, the manager returns it to the gatekeeper. If the job has left no
-thread or open file, the manager then offers to take another job of the same owner. It exits when
-the gatekeeper's socket closes.
+thread or open file, the manager then offers to do other work for the same owner, and so it does
+after a short action. It exits when the gatekeeper's socket closes.
 """
 
 import importlib
@@ -17,7 +17,6 @@ import socket
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import NoReturn
 
 from adapters.errors import Unavailable
 from adapters.service import Service
@@ -25,6 +24,7 @@ from common import linux
 from gram.errors import Code, GramError
 from jobmanager.actions import (
     cache,
+    folder_removal,
     kept_output,
     live_files,
     live_input,
@@ -38,7 +38,7 @@ from jobmanager.actions.scheduler_queries import describe_service, find_home, po
 from jobmanager.link import ExitManager, Link, StartWaiting
 from jobmanager.manager import Manager
 from jobmanager.model.copying import replace
-from jobmanager.model.protocol import Action, Outcome
+from jobmanager.model.protocol import SHORT_ACTIONS, Action, Outcome, Wait
 from jobmanager.runners.scheduler import refusal_as_failure
 from jobmanager.workspace.checks import check_dry_run
 from jobmanager.workspace.file_watcher import FileWatcher
@@ -57,28 +57,35 @@ def preload(services: Iterable[Service]) -> None:
 def main(connection: socket.socket) -> None:
     with suppress(ExitManager):
         link = Link(connection)
-        if link.assignment.action in _POLLS:
-            _POLLS[link.assignment.action](link, **link.assignment.options)
-        elif link.assignment.action is Action.MANAGE:
-            _manage(link)
-        else:
-            _run_action(link)
+        while _do_assignment(link):
+            _await_next_job(link)
+        if link.assignment.action is not Action.MANAGE:  # A job's lock lasts until the exit.
             link.await_hang_up()
 
 
-def _manage(link: Link) -> NoReturn:
-    while True:
+def _do_assignment(link: Link) -> bool:
+    """Do the present assignment, and return True if this manager can take another."""
+    action = link.assignment.action
+    if action is Action.MANAGE:
         try:
             Manager(link).run()
         except StartWaiting as waiting:
             wait, watched = waiting.wait, waiting.watched
-        is_free = _is_clean([link.fileno(), watched, FileWatcher.shared])
-        link.send(replace(wait, is_free=is_free), watched)
-        if not is_free:
-            raise ExitManager
-        if watched is not None:
-            os.close(watched)
-        _await_next_job(link)
+        return _send_wait(link, wait, watched)
+    if action in _POLLS:
+        _POLLS[action](link, **link.assignment.options)
+    elif not _run_action(link):
+        return False
+    return action in SHORT_ACTIONS and _send_wait(link, Wait(link.job.revision))
+
+
+def _send_wait(link: Link, wait: Wait, watched: int | None = None) -> bool:
+    """Tell the gatekeeper that the work is done. Return whether this manager is free."""
+    is_free = _is_clean([link.fileno(), watched, FileWatcher.shared])
+    link.send(replace(wait, is_free=is_free), watched)
+    if watched is not None:
+        os.close(watched)
+    return is_free
 
 
 def _await_next_job(link: Link) -> None:
@@ -100,7 +107,8 @@ def _is_clean(in_use: list[object]) -> bool:
     return False
 
 
-def _run_action(link: Link) -> None:
+def _run_action(link: Link) -> bool:
+    """Do an action, and return True if it has succeeded."""
     assignment = link.assignment
     try:
         if assignment.action is Action.CACHE:
@@ -118,6 +126,9 @@ def _run_action(link: Link) -> None:
         link.refuse(error)
     except (Unavailable, OSError) as error:
         link.refuse(GramError(Code.NOT_NOW, f"the site is temporarily unable to do that: {error}"))
+    else:
+        return True
+    return False
 
 
 def _dry_run(link: Link, workspace: Workspace) -> None:
@@ -132,6 +143,7 @@ _POLLS: dict[Action, Callable[..., None]] = {
     Action.POLL: poll_scheduler,
     Action.PROGRESS: progress.poll_progress,
     Action.OUTPUT_SIZES: kept_output.measure,
+    Action.REMOVE_FOLDERS: folder_removal.remove_folders,
 }
 _JOB_ACTIONS: dict[Action, Callable[..., None]] = {
     Action.CHECK: _dry_run,

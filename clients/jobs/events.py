@@ -32,6 +32,16 @@ def jobs_at(api: HttpsClient, limit: int | None = None, **filters: object) -> It
         left -= len(response["jobs"])
 
 
+def cancel_jobs_at(api: HttpsClient) -> Iterator[str]:
+    """Cancel all of the user's jobs. Yield the contact of each, unless it is slow to end."""
+    page = None
+    while True:
+        response = api.call("POST", "/cancellations", page=page)
+        yield from response["cancelled"]
+        if (page := response["next"]) is None:
+            return
+
+
 def is_job_name(text: str) -> bool:
     """True if a text that stands for a job is neither a contact nor a number."""
     is_id = text.strip().isdigit() or re.fullmatch(SHORT_ID, text.strip())

@@ -11,7 +11,6 @@ from gatekeeper.store.job_rows import NoSuchJob
 from gatekeeper.store.store import Store
 from gram.errors import GramError
 from gram.subjob import World
-from gsi.framing import take_token
 from jobmanager.model.protocol import Action
 from jobmanager.model.record import Files
 
@@ -52,7 +51,7 @@ class GroupMessageRouter:
         is_finished = job.state.is_final and bool(job.status.failure_code)
         with suppress(GramError, ConnectionError, ValueError):
             async with self.managers.action(Action.COLLECT, job) as manager:
-                while data := await manager.read(take_token):
+                while data := await manager.piece():
                     messages = reader.feed(data)
                     await self._deliver(self._routes.route(index, messages))
                     await self._deliver(self._routes.rank_exit_notices(index, messages))

@@ -185,6 +185,7 @@ def _admit_at_service(submission: SubmitRequest, request: Request) -> Admitted:
         may_restart=restarts.may_restart and not description.array,
         has_rules=restarts.rules.need_watching,
         needs_site=needs_site(description, service),
+        keeps_log=bool(description.log_levels or description.log_pattern),
         has_barrier=part.has_barrier,
         lease_seconds=part.lease_seconds,
     )

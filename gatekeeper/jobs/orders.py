@@ -1,6 +1,6 @@
 """Orders, such as a cancel or a hold: storing one, and waiting until a manager carries it out."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -67,6 +67,19 @@ class Orders:
         """Wait until the clean-up of an ended job has found out which results it has."""
         controls.check_ended(job)
         await self.wait_until(job.id, lambda job: not job.needs_manager)
+
+    async def await_ends(self, jobs: Iterable[Job]) -> list[Job]:
+        """Wait for jobs that are being stopped, and return those that end before the time-out."""
+        now, ended = self.changes.reactor.seconds, []
+        deadline = now() + _TIMEOUT_SECONDS + self.settings.cancel_grace_seconds
+        for job in jobs:
+            latest = job if job.state.is_final else self.store.job(job.id)
+            is_reachable = job.id not in self.managers.unreachable_jobs
+            while is_reachable and not latest.state.is_final and now() < deadline:
+                latest = await self.changes.wait(job.id, deadline - now()) or latest
+            if latest.state.is_final:
+                ended.append(latest)
+        return ended
 
     async def wait_until(self, job_id: int, is_done: Condition, extra_seconds: float = 0) -> bool:
         """Wait until a job meets a condition. Return False if the wait times out."""

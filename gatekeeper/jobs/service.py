@@ -28,7 +28,7 @@ from gatekeeper.jobs.views import JobViews
 from gatekeeper.managers.manager_link import ManagerLink
 from gatekeeper.managers.pool import Managers
 from gatekeeper.net.connection import Connection
-from gatekeeper.net.reactor import Reactor
+from gatekeeper.net.reactor import Reactor, in_turns
 from gatekeeper.net.waiters import Waiters
 from gatekeeper.polling.progress_poller import FRESH_SECONDS, ProgressPoller
 from gatekeeper.store.callback_rows import Callback
@@ -43,6 +43,7 @@ from gram.states import Hold, State
 from gram.subjob import World
 from gsi.credential import Credential
 from jobmanager.model import controls
+from jobmanager.model.copying import replace
 from jobmanager.model.job import Job
 from jobmanager.model.lifecycle import Event
 from jobmanager.model.protocol import Action
@@ -212,6 +213,24 @@ class JobService:
     @_needs(Right.CANCEL)
     async def cancel(self, job: Job) -> None:
         await self.orders.stop(job, controls.cancel)
+
+    async def cancel_many(self, principal: Principal, job_ids: list[int]) -> list[str]:
+        """Cancel jobs, and return the contacts of those that have ended by it within a time.
+
+        A job that may not be cancelled is left out, and `cancel` gives the reason.
+        """
+
+        async def store_cancel(job_id: int) -> Job | None:
+            # Each job has its own line in the audit log.
+            own = replace(principal, audit_entry=replace(principal.audit_entry, action="cancel"))
+            with suppress(GramError):
+                async with self.guard.on_job(own, Right.CANCEL, job_id):
+                    return await self.store.change(job_id, controls.cancel)
+            return None
+
+        jobs = await in_turns(self.reactor, map(store_cancel, job_ids))
+        ended = await self.orders.await_ends(filter(None, jobs))
+        return [job.spec.contact for job in ended if job.state is State.FAILED]
 
     @_needs(Right.CLEAN)
     async def clean(self, job: Job) -> None:

@@ -16,7 +16,7 @@ from gsi.errors import BrokenConnection
 from gsi.framing import take_token
 from jobmanager.model import protocol
 from jobmanager.model.job import Job
-from jobmanager.model.protocol import Assignment, FromManager, Outcome, Stored, ToManager
+from jobmanager.model.protocol import Assignment, FromManager, Outcome, Stored, ToManager, Wait
 from jobmanager.model.reports import Report
 
 _MAX_IDLE = 16  # Each has about 7 MB of memory that it does not share.
@@ -33,6 +33,7 @@ class ManagerLink(Connection):
         self.forked_at = reactor.seconds()
         self.offset = 0  # the offset at which an action's data starts
         self.is_free = False  # The manager is done with its job, and can take another.
+        self.has_finished = False  # The manager has sent the last of an action's data.
         self._descriptor: int | None = None
         # While the manager waits for its report to be stored, messages to it are held back.
         self._unsent, self._is_storing = bytearray(), False
@@ -42,7 +43,7 @@ class ManagerLink(Connection):
         reactor.adoptStreamConnection(connection.fileno(), socket.AF_UNIX, factory)
 
     def assign(self, assignment: Assignment) -> None:
-        self.job, self.is_free = assignment.job, False
+        self.job, self.is_free, self.has_finished = assignment.job, False, False
         self.send_message(assignment)
 
     def send_message(self, message: ToManager) -> None:
@@ -61,6 +62,18 @@ class ManagerLink(Connection):
         message = protocol.decode_from_manager(await self.read(_take_message))
         self._is_storing = isinstance(message, Report)
         return message
+
+    async def piece(self) -> bytes:
+        """Return the next piece of an action's data, or no bytes after the last."""
+        data = await self.read(take_token)
+        self.has_finished = not data
+        return data
+
+    async def await_release(self) -> None:
+        """Wait until a manager that has finished a short action says whether it is free."""
+        with suppress(ConnectionError, ValueError):
+            message = await self.message()
+            self.is_free = isinstance(message, Wait) and message.is_free
 
     async def check_outcome(self) -> None:
         """Read the outcome of an action. Raises `GramError` unless the manager reports success."""
@@ -110,7 +123,7 @@ class ManagerLink(Connection):
 
 
 class IdleManagers:
-    """Managers that are done with a job, and wait a short time for another.
+    """Managers that are done with a job or an action, and wait a short time for more work.
 
     A fork of Python, with the pages that it then copies, costs more than all the rest of a short
     job. A manager has seen its jobs' proxies, so it serves only one identity, under one account.

@@ -6,13 +6,14 @@ import sqlite3
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from contextlib import asynccontextmanager, closing, suppress
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 
 from gatekeeper.config.settings import Settings
 from gatekeeper.launcher_link import LauncherLink
 from gatekeeper.managers.backoff import BEFORE_QUEUE, NO_BACKOFF, ManagerBackoff
+from gatekeeper.managers.folder_removals import FolderRemovals
 from gatekeeper.managers.manager_link import IdleManagers, ManagerLink
 from gatekeeper.managers.ready_queue import ManagerQueue
 from gatekeeper.managers.wakeup import Wakeup
@@ -29,6 +30,7 @@ from jobmanager.model.controls import check_single
 from jobmanager.model.job import Job
 from jobmanager.model.lifecycle import Event
 from jobmanager.model.protocol import (
+    SHORT_ACTIONS,
     Action,
     Assignment,
     Observation,
@@ -68,6 +70,7 @@ class Managers:
         self._quota = ManagerQuota(self.settings.max_managers)
         self._queue = ManagerQueue(self.reactor, self._quota, self._manage)
         self._idle = IdleManagers(self.reactor, self.settings.idle_manager_seconds)
+        self._removals = FolderRemovals(self.store, self.poll, self._end_removal)
         self.unreachable_jobs: set[int] = set()  # the jobs whose managers keep dying
         self.delays: dict[int, str] = {}  # why each waiting job is delayed
         self.poll_soon: Callable[[Job], None] = lambda job: None
@@ -90,11 +93,21 @@ class Managers:
                 link.job = job
         if job.id not in self._managed:
             self._cancel_wakeup(job.id)
-            if job.needs_manager:
+            if job.needs_manager and not job.leaves_only_folder:
                 self._queue.add(job, NO_BACKOFF)
-            else:
-                self._queue.remove(job)
-                self.delays.pop(job.id, None)
+                return
+            self._queue.remove(job)
+            self.delays.pop(job.id, None)
+            if job.needs_manager:
+                self._managed.add(job.id)
+                self._removals.add(job)
+
+    def _end_removal(self, job_id: int) -> None:
+        """Give a job a manager of its own if its folder could not be removed with the others."""
+        self._managed.remove(job_id)
+        with suppress(NoSuchJob):
+            if (job := self.store.job(job_id)).needs_manager:
+                self._queue.add(job, NO_BACKOFF)
 
     @asynccontextmanager
     async def action(
@@ -114,6 +127,8 @@ class Managers:
                         continue  # The manager has died, and no data has passed yet.
                     raise
                 yield link
+                if action in SHORT_ACTIONS and link.has_finished:
+                    await link.await_release()
                 return
 
     @asynccontextmanager
@@ -147,12 +162,17 @@ class Managers:
         ids, updates = list(jobs), {}
         try:
             options = {"jobs": list(jobs.values())}
-            with closing(await self._assign(action, self.store.job(ids[0]), "", options)) as link:
+            link = await self._assign(action, self.store.job(ids[0]), "", options)
+            try:
                 for _ in range(len(ids) + 1):
                     message = await link.message()
                     if not isinstance(message, Observation):
                         break
                     updates[ids[message.index]] = message
+                if action in SHORT_ACTIONS:
+                    await link.await_release()
+            finally:
+                self._idle.keep_or_close(link)
             if isinstance(message, Outcome):
                 return ({}, message.reason) if message.code else (updates, "")
         except (OSError, ValueError, LookupError) as error:
@@ -163,7 +183,7 @@ class Managers:
         self, action: Action, job: Job, rsl: str | None, options: _Options, may_stay: bool = False
     ) -> ManagerLink:
         """Give an action to a manager, outside any quota. The caller must close the link."""
-        link = self._idle.take(job) if action is Action.MANAGE else None
+        link = self._idle.take(job) if action in (Action.MANAGE, *SHORT_ACTIONS) else None
         if not link:
             with await self.launcher.fork_manager(job.spec.account) as connection:
                 link = ManagerLink(self.reactor, connection)

@@ -5,10 +5,10 @@ The reactor's clock is monotonic and measures waits. Stored times come from `tim
 
 import logging
 import sqlite3
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
-from twisted.internet.defer import Deferred
+from twisted.internet.defer import Deferred, gatherResults
 from twisted.internet.task import deferLater
 from twisted.internet.threads import deferToThreadPool
 from twisted.python.failure import Failure
@@ -16,6 +16,8 @@ from twisted.python.failure import Failure
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+_TURN_SECONDS = 0.001
 
 # These are zope interfaces, which mypy cannot check without a plugin.
 Reactor = Any
@@ -36,6 +38,21 @@ def spawn(work: Coroutine[Any, Any, object]) -> None:
 
 async def pause(reactor: Reactor, seconds: float) -> None:
     await deferLater(reactor, seconds)
+
+
+async def in_turns(reactor: Reactor, works: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Run coroutines at the same time, and return their results.
+
+    The reactor gets a turn after each slice of time, so other clients need not wait for them all.
+    """
+    started, turn_ends_at = [], reactor.seconds() + _TURN_SECONDS
+    for work in works:
+        started.append(Deferred.fromCoroutine(work))
+        if reactor.seconds() >= turn_ends_at:
+            await pause(reactor, 0)
+            turn_ends_at = reactor.seconds() + _TURN_SECONDS
+    results: list[T] = await gatherResults(started, consumeErrors=True)
+    return results
 
 
 async def in_thread(reactor: Reactor, work: Callable[[], T]) -> T:

@@ -306,4 +306,5 @@ MIGRATIONS = [
     ALTER TABLE jobs ADD earlier_usage TEXT NOT NULL DEFAULT '';
     ALTER TABLE jobs ADD rule_state TEXT NOT NULL DEFAULT ''
     """,
+    "ALTER TABLE jobs ADD keeps_log INTEGER NOT NULL DEFAULT 0",
 ]

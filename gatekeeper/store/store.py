@@ -30,11 +30,16 @@ from gsi.credential import Credential
 from jobmanager.model import reports
 from jobmanager.model.copying import replace
 from jobmanager.model.job import Job
+from jobmanager.model.lifecycle import Event
 from jobmanager.model.record import Files
 from rsl.errors import printable
 
 log = logging.getLogger(__name__)
 
+Position = tuple[float, int]  # a job's place in a list: its time of acceptance, and its id
+
+_NEWEST = 1e18, 0
+_FAILED = reports.Report(events=(Event.FAILED,))
 _HAS_RESULTS = (
     f"(((results & {Results.FILES:d}) | removed) & ~collected "
     f"OR (files = '{Files.IN_USE}' AND ended_at NOT NULL))"
@@ -89,7 +94,7 @@ class Store:
         states: Sequence[State] = (),
         service: str = "",
         title: str = "",
-        before: tuple[float, int] | None = None,
+        before: Position | None = None,
         limit: int = 1,
         *,
         failed: bool = False,
@@ -97,8 +102,7 @@ class Store:
     ) -> list[Job]:
         """Return an identity's jobs, newest first.
 
-        `before` is a job's time of acceptance and its id. `uncollected` selects the jobs that may
-        have files to fetch, or whose results have been deleted.
+        `uncollected` selects the jobs that may have files to fetch, or whose results were deleted.
         """
         condition = (
             "identity = ? AND (accepted_at, id) < (?, ?) AND state & ? "
@@ -107,7 +111,15 @@ class Store:
             "ORDER BY accepted_at DESC, id DESC LIMIT ?"
         )
         filters = sum(set(states or State)), service, printable(title), failed, uncollected
-        return list(self._select(condition, [identity, *(before or (1e18, 0)), *filters, limit]))
+        return list(self._select(condition, [identity, *(before or _NEWEST), *filters, limit]))
+
+    def unfinished_jobs(self, identity: str, before: Position | None, limit: int) -> list[Position]:
+        """Return the positions of an identity's jobs that have not ended, newest first."""
+        query = (
+            "SELECT accepted_at, id FROM jobs WHERE identity = ? AND (accepted_at, id) < (?, ?) "
+            "AND +ended_at IS NULL AND NOT is_helper ORDER BY accepted_at DESC, id DESC LIMIT ?"
+        )
+        return self._read(query, [identity, *(before or _NEWEST), limit]).fetchall()
 
     def changed_since(
         self, identity: str, sequence: int, job_id: int | None, limit: int
@@ -252,6 +264,9 @@ class Store:
         def update(database: sqlite3.Connection) -> tuple[Job, Job]:
             before = self._rows.latest(database, job_id)
             job = edit(database, before.on_current_clock())
+            if job.fails_without_manager:
+                job, entered_states = reports.apply(job, _FAILED, time.time())
+                job_rows.add_to_history(database, job, entered_states)
             if job == before:
                 return before, before
             job = replace(job, revision=job.revision + 1, sequence=next(self._sequences))

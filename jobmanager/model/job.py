@@ -139,6 +139,11 @@ class Job:
         return self.may_submit or self.was_restarted
 
     @property
+    def may_have_started(self) -> bool:
+        """True if the job was approved, or comes from a backup that may be older than that."""
+        return self.was_approved or self.status.is_restored
+
+    @property
     def has_succeeded(self) -> bool:
         return self.state is State.DONE and not self.status.exit_code
 
@@ -156,6 +161,20 @@ class Job:
     @property
     def needs_manager(self) -> bool:
         return self.has_step or self.follows_rules
+
+    @property
+    def fails_without_manager(self) -> bool:
+        """True if the job is failing, and no manager would have anything to stop or to write."""
+        is_waiting = self.state in (State.UNSUBMITTED, State.PENDING) and not self.may_have_started
+        return self.is_failing and is_waiting and not (self.is_group or self.spec.keeps_log)
+
+    @property
+    def leaves_only_folder(self) -> bool:
+        """True if the job has ended, and its whole clean-up is to remove its folder."""
+        spec = self.spec
+        has_other_files = spec.stages_in or spec.directory or spec.remote_folder
+        has_work = has_other_files or self.may_have_started or self.has_amendments
+        return self.state.is_final and not has_work
 
     @property
     def follows_rules(self) -> bool:

@@ -103,6 +103,7 @@ class JobSpec:
     may_restart: bool = False  # It has retries, checkpoints, or rules that can start it again.
     has_rules: bool = False  # A manager applies its rules after each change.
     needs_site: bool = False  # Its restarts or rules would wait while the site is stopped.
+    keeps_log: bool = False  # Its managers write each of its steps to a log for its owner.
     has_barrier: bool = False
     lease_seconds: int = 0
     parent: int = 0  # the id of its group, if the site co-allocates it with other subjobs

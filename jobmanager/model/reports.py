@@ -70,6 +70,8 @@ class Report:
 def apply(job: Job, report: Report, now: float) -> tuple[Job, list[State]]:
     """Return the job after a report, and the states through which it has passed."""
     job, events = _with_observations(job, report), report.events
+    if job.state is State.FAILED and not job.was_approved and Event.RETRIED not in events:
+        return job, []  # The gatekeeper has ended the job while its manager was preparing it.
     if report.order and job.is_with_adapter:
         job = _after_order(job, report.order, report, now)
     # The sighting of an array is that of one of its pieces, so it says nothing of the job's state.

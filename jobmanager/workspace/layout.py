@@ -92,6 +92,13 @@ class Stream:
         return replace(self, copies=tuple(to for to in copies if to != self.file), kept=is_kept)
 
 
+def lock_folder(folder: Path) -> int:
+    """Wait until no other manager has a job's folder. The lock ends with the descriptor."""
+    descriptor = os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+    fcntl.flock(descriptor, fcntl.LOCK_EX)
+    return descriptor
+
+
 class Workspace:
     """A job's description, and the paths of its files.
 
@@ -212,18 +219,13 @@ class Workspace:
         return self.run_folder / path.name if path.parent == self.folder else path
 
     def lock(self) -> int:
-        """Make the folder, and wait until any earlier manager has exited.
-
-        The lock lasts until the descriptor is closed.
-        """
+        """Make the folder, and lock it."""
         self.folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.folder.mkdir(mode=0o700, exist_ok=True)
         for folder in (self.folder.parent, self.folder):
             if folder.stat().st_uid != os.getuid():
                 raise PermissionError(f"{folder} belongs to another account")
-        descriptor = os.open(self.folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        return descriptor
+        return lock_folder(self.folder)
 
     def is_spooled(self, stream: Stream) -> bool:
         """True if the job writes the stream to a file in its folder."""

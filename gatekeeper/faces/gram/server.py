@@ -270,7 +270,7 @@ async def _send_output(connection: SecureConnection, manager: ManagerLink) -> in
     connection.send(GramReply(messages.command_accepted()).encode())
     count = 0
     with manager.stop_on_disconnect(connection):
-        while not connection.is_lost and (data := await manager.read(take_token)):
+        while not connection.is_lost and (data := await manager.piece()):
             connection.send(token(data))
             await connection.drain()
             count += len(data)

@@ -14,7 +14,6 @@ from gram.job_json import MAX_STDIN_BYTES, Json
 from gram.messages import OutputRequest
 from gram.moved import Moved
 from gram.results import Results
-from gsi.framing import take_token
 from jobmanager.model.job import Job
 
 _BYTES, JSON_TYPE = "application/octet-stream", "application/json"
@@ -98,7 +97,7 @@ def reply(request: RouteRequest, content_type: str = _BYTES) -> Transfer:
         headers = {"Gramway-Offset": str(manager.offset)} if content_type == _BYTES else {}
         with manager.stop_on_disconnect(exchange.connection):
             exchange.start(content_type, headers)
-            while not exchange.connection.is_lost and (data := await manager.read(take_token)):
+            while not exchange.connection.is_lost and (data := await manager.piece()):
                 await exchange.write(data)
                 count += len(data)
             exchange.end()

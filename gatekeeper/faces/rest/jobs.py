@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from functools import partial
 
 from gatekeeper.faces.rest.api import RouteRequest
+from gatekeeper.faces.rest.schemas import MAX_PAGE
 from gatekeeper.jobs.service import CHANGES_AT_ONCE, JobService
 from gatekeeper.net.reactor import pause
+from gatekeeper.store.store import Position
 from gram.contacts import DEFAULT_SERVICE
 from gram.job_json import Json
 from gram.states import Hold, State, hold_named
@@ -28,10 +30,7 @@ class JobRoutes:
         return await self.jobs.status(*request.target, with_progress=True)
 
     async def list_jobs(self, request: RouteRequest) -> None:
-        args, page = request.args, None
-        if "page" in args:
-            time, _, job_id = args["page"].partition("-")
-            page = float(time), int(job_id)
+        args, page = request.args, _page_in(request)
         states = [State[name] for name in args.get("state", [])]
         service, name = args.get("service", "").lower(), args.get("name", "")
         service = self.jobs.settings.default_service if service == DEFAULT_SERVICE else service
@@ -41,8 +40,15 @@ class JobRoutes:
             uncollected=args["uncollected"],
         )
         shown = jobs[: args["limit"]]
-        next_page = f"{shown[-1].status.accepted_at!r}-{shown[-1].id}" if shown != jobs else None
+        next_page = _as_page(shown[-1].status.accepted_at, shown[-1].id) if shown != jobs else None
         request.exchange.respond(200, {"jobs": self._as_json(shown), "next": next_page})
+
+    async def cancel_many(self, request: RouteRequest) -> None:
+        principal, page = request.principal, _page_in(request)
+        positions = self.jobs.store.unfinished_jobs(principal.identity, page, MAX_PAGE)
+        contacts = await self.jobs.cancel_many(principal, [job_id for _, job_id in positions])
+        next_page = _as_page(*positions[-1]) if len(positions) == MAX_PAGE else None
+        request.exchange.respond(200, {"cancelled": contacts, "next": next_page})
 
     async def wait(self, request: RouteRequest) -> Job:
         return await self.jobs.wait(
@@ -103,6 +109,15 @@ class JobRoutes:
 
     async def deliver(self, request: RouteRequest) -> None:
         await self.jobs.deliver_messages(*request.target, request.args["messages"])
+
+
+def _page_in(request: RouteRequest) -> Position | None:
+    time, _, job_id = request.args.get("page", "").partition("-")
+    return (float(time), int(job_id)) if time else None
+
+
+def _as_page(accepted_at: float, job_id: int) -> str:
+    return f"{accepted_at!r}-{job_id}"
 
 
 def _event(status: Json) -> str:

@@ -39,6 +39,11 @@ _OPERATIONS = {
         "submit_many",
         "Submit several jobs. Each job is accepted or refused separately.",
     ),
+    "POST /v1/cancellations": (
+        "cancel_many",
+        "Cancel your newest 1,000 jobs that have not ended, and wait a short time for their ends. "
+        "To cancel all, repeat this with each response's `next` as the `page`.",
+    ),
     "GET /v1/events": (
         "events",
         "Get the latest status of each of your jobs that has changed, the earliest change first. "
@@ -139,7 +144,7 @@ _RIGHTS = {
     **dict.fromkeys(["read_file", "list_folder", "read_results"], Right.OUTPUT),
     **dict.fromkeys(["list_tasks", "read_task_results"], Right.OUTPUT),
     **dict.fromkeys(["submit", "submit_many", "offer", "delegate", "relay"], Right.SUBMIT),
-    "cancel": Right.CANCEL,
+    **dict.fromkeys(["cancel", "cancel_many"], Right.CANCEL),
     "clean": Right.CLEAN,
     "collect_results": Right.COLLECT,
 }

@@ -119,6 +119,9 @@ _CACHE_QUERY = {
 }
 
 # The query parameters of each operation that has any, by the operation's id.
+_PAGE = _matching(r"[0-9]{1,12}\.[0-9]{1,20}-[0-9]{1,15}", 60)
+_NEXT_PAGE = _or_null(_text("Send this as `page` for the next page."))
+
 QUERIES: dict[str, Json] = {
     "stdout": _STREAM_QUERY,
     "stderr": _STREAM_QUERY,
@@ -156,8 +159,9 @@ QUERIES: dict[str, Json] = {
             "List only jobs that may have unfetched files, or have lost results."
         ),
         "limit": _integer(low=1, high=MAX_PAGE, default=100),
-        "page": _matching(r"[0-9]{1,12}\.[0-9]{1,20}-[0-9]{1,15}", 60),
+        "page": _PAGE,
     },
+    "cancel_many": {"page": _PAGE},
     "events": {
         "after": _integer("Start after this cursor (default: now). Last-Event-ID overrides it."),
         "job": _doc(JOB_ID, "Report only this job, and start with its current status."),
@@ -438,11 +442,11 @@ RESPONSES: dict[str, Json] = {
         "201": _json(_JOB, "The job is stored on disk."),
         "200": _json(_ref("DryRun"), "The dry run passed."),
     },
-    "list_jobs": {
+    "list_jobs": {"200": _json(_object(jobs=_list(_JOB), next=_NEXT_PAGE))},
+    "cancel_many": {
         "200": _json(
-            _object(
-                jobs=_list(_JOB), next=_or_null(_text("Send this as `page` for the next page."))
-            )
+            _object(cancelled=_list(_text()), next=_NEXT_PAGE),
+            "The response has the contacts of the jobs that were cancelled and have ended.",
         )
     },
     "submit_many": {

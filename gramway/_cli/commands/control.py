@@ -3,14 +3,16 @@
 from argparse import Namespace
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 from clients.globus.reporting import as_exit_status
+from clients.jobs.events import cancel_jobs_at
 from clients.jobs.handle import JobHandle
 from clients.jobs.storage_token import read_storage_token
 from clients.results import pending
 from gass.relay import format_urls
-from gram.contacts import is_ssh
+from gram.contacts import JobContact, is_ssh
 from gram.errors import Code, GramError
 from gram.messages import Status
 from gram.states import Hold, Signal, State
@@ -28,8 +30,10 @@ def cancel(args: Namespace) -> int:
     """Cancel the jobs. A failure for one job does not stop the others."""
     # With a default site, --all must not reach the jobs at every other cluster.
     finder = JobFinder(args, covers_ssh_sites=has_no_site(args) if args.all else None)
+    if args.all and not (args.jobs or args.json):
+        _cancel_in_bulk(finder)
     jobs, results, failure = finder.jobs(), [], 0
-    is_only_job = len(jobs) == 1
+    is_only_job = len(jobs) == 1 and not args.all
     if args.all:
         jobs.reverse()  # Newest first, or each cancelled job would let a waiting job start.
     for job, future in _cancel_in_parallel(jobs):
@@ -50,6 +54,15 @@ def cancel(args: Namespace) -> int:
                 pending.unmark(job.contact, pending.Mark.UNREPORTED)
     print_jobs_as_json(args, results[::-1] if args.all else results)
     return failure
+
+
+def _cancel_in_bulk(finder: JobFinder) -> None:
+    """Cancel all jobs with few requests. The caller finds what is left, and reports any errors."""
+    unreported = {str(job) for job in pending.all_marked(pending.Mark.UNREPORTED)}
+    for api in finder.apis:
+        with suppress(GramError):
+            for contact in filter(unreported.__contains__, cancel_jobs_at(api)):
+                pending.unmark(JobContact.parse(contact), pending.Mark.UNREPORTED)
 
 
 def _cancel_in_parallel(jobs: list[JobHandle]) -> Iterator[tuple[JobHandle, Future[Status]]]:
